@@ -1,0 +1,1 @@
+"""What planbus agents send and store: data only. Programs import from `planbus`, not from here."""

@@ -1,0 +1,96 @@
+"""What a planner is told, and what it may reply."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from planbus_schemas.codes import Reason, StepStatus
+from planbus_schemas.facts import Change, Fact
+from planbus_schemas.outcomes import Failure
+from planbus_schemas.plans import Plan, Schema, Step
+from planbus_schemas.tools import ToolSpec
+
+
+class _Tagged(Struct, tag_field="intent"):
+    pass
+
+
+class Answer(_Tagged, tag="answer"):
+    """End the run with this value. It is rejected unless every step in `based_on` succeeded."""
+
+    value: Any
+    based_on: list[str] = []
+
+
+class Ask(_Tagged, tag="ask"):
+    """Ask the person behind the run. The reply arrives in `State.answers`."""
+
+    text: str
+    schema: Schema | None = None
+
+
+class Continue(_Tagged, tag="continue"):
+    """Go on with the plan as it is."""
+
+
+class GiveUp(_Tagged, tag="give_up"):
+    """Fail the run, and say why."""
+
+    reason: str
+
+
+class Propose(_Tagged, tag="plan"):
+    """A plan on the wire. It stays untyped so that the router can name every fault in it."""
+
+    plan: Any
+
+
+class Unusable(_Tagged, tag="unusable"):
+    """A model's reply that is no intent, such as a plan cut short. It is rejected as a bad plan is."""
+
+    text: str
+    problems: list[str]
+
+
+Intent = Plan | Answer | Ask | Continue | GiveUp
+WireIntent = Propose | Answer | Ask | Continue | GiveUp | Unusable
+
+
+class Message(Struct, frozen=True):
+    role: Literal["user", "assistant"]
+    content: str
+
+
+class Trigger(Struct, frozen=True, omit_defaults=True):
+    """One thing that the planner is consulted about."""
+
+    reason: Reason
+    step: str | None = None
+    message: str = ""
+    # For a broken assumption: the fact as the step had last seen it, and as it is.
+    change: Change | None = None
+
+
+class State(Struct, kw_only=True):
+    """All that a planner knows. Steps go by id, and the items of a `for_each` as `id[i]`."""
+
+    goal: str = ""
+    input: dict[str, Any] = {}
+    messages: list[Message] = []
+    tools: dict[str, ToolSpec] = {}
+    # The other apps that a step may give a goal to, each with what its planner says of itself.
+    apps: dict[str, str] = {}
+    plan: Plan | None = None
+    # The steps of earlier versions that `plan` leaves out, and that are running, succeeded or failed.
+    earlier: list[Step] = []
+    revisions: int = 0
+    results: dict[str, Any] = {}
+    failures: dict[str, Failure] = {}
+    unexpected: dict[str, Any] = {}
+    statuses: dict[str, StepStatus] = {}
+    facts: dict[str, Fact] = {}
+    answers: list[Any] = []
+    reason: Reason = Reason.START
+    triggers: list[Trigger] = []
+    # What the router last turned down, as plain data in its wire form, unless it was very large.
+    rejected: dict[str, Any] | None = None

@@ -1,0 +1,30 @@
+"""What may be a name. Names end up in subjects, file names and terminals."""
+
+import re
+
+from planbus_schemas.errors import BadInput
+
+_RULES = {
+    "namespace": (r"[a-z0-9][a-z0-9_-]{0,47}", "1 to 48 lower-case letters, digits, '-' or '_'"),
+    "app name": (r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", "1 to 64 letters, digits, '.', '-' or '_'"),
+    "tool name": (r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,127}", "1 to 128 letters, digits, '.', '/', '-' or '_'"),
+    "run id": (r"\S{1,128}", "1 to 128 printable characters, with no spaces"),
+}
+_CHILD = re.compile(r"\+[0-9a-f]{16}-[0-9]+$")
+
+
+def family(run_id: str) -> str:
+    """The same for a run, its child runs and theirs."""
+    return _CHILD.sub("", run_id)[:96]
+
+
+def child_id(parent: str, call: str) -> str:
+    return f"{family(parent)}+{call}"
+
+
+def checked(what: str, name: object) -> str:
+    """Return `name`, or say what a `what` may be made of."""
+    pattern, rule = _RULES[what]
+    if isinstance(name, str) and re.fullmatch(pattern, name) and name.isprintable():
+        return name
+    raise BadInput(f"{name!r:.200} cannot be a {what}: use {rule}.".replace(" a app ", " an app "))

@@ -1,0 +1,179 @@
+"""Failures, costs, questions, and the reports of a run that clients read."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from planbus_schemas.codes import Code, Effect, Layer, QuestionKind, RunStatus, StepStatus
+from planbus_schemas.plans import Schema
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    code: Code
+    message: str
+    # Where to look, if that is not the code's own layer: a child run fails in any of them.
+    layer: Layer | None = None
+
+
+class RunError(Struct, frozen=True):
+    code: Code
+    layer: Layer
+    message: str
+    step: str | None = None
+
+
+class Cost(Struct, frozen=True):
+    usd: float = 0.0
+    tokens: int = 0
+
+
+class Work(Struct, frozen=True, omit_defaults=True):
+    """Which process worked on a request, from when by its own clock, and for how long."""
+
+    agent: str
+    began: float
+    seconds: float
+    # It has exported a span for this work, so the router need not.
+    traced: bool = False
+
+
+class Reviewed(Struct, kw_only=True):
+    """One call that an approval is asked for.
+
+    `digest` binds the approval to the resolved arguments. It is None where they are not known
+    yet: such a call is shown, but the approval does not cover it.
+    """
+
+    step: str
+    tool: str
+    args: dict[str, Any]
+    effect: Effect
+    idempotent: bool
+    digest: str | None
+
+
+class Relayed(Struct, frozen=True):
+    """The child run, and its question, that a parent's question stands for."""
+
+    run_id: str
+    question: str
+    app: str
+
+
+class Question(Struct, kw_only=True):
+    """Something that a person or another agent must settle."""
+
+    id: str
+    run_id: str
+    kind: QuestionKind
+    text: str
+    step: str | None = None
+    tool: str | None = None
+    args: dict[str, Any] | None = None
+    schema: Schema | None = None
+    effect: Effect | None = None
+    calls: list[Reviewed] = []
+    expires_at: float | None = None
+    child: Relayed | None = None
+
+
+How = Literal["approved", "denied", "answered", "expired", "void"]
+
+
+class Closing(Struct, kw_only=True, omit_defaults=True):
+    """How a child run's question was closed."""
+
+    question: str
+    how: How
+    by: str | None = None
+    value: Any = None
+    reason: str = ""
+
+
+class Standing(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A child run as its parent knows it. Amounts are totals, so only the highest `number` counts."""
+
+    number: int = 0
+    status: RunStatus = RunStatus.PLANNING
+    stopping: bool = False
+    cost: Cost = Cost()
+    steps: int = 0
+    calls: int = 0
+    # The side effects that it leaves behind. Known only once it has ended.
+    effects: Literal["none", "some", "unknown"] = "unknown"
+    # The first few of its calls with side effects, for a person to read.
+    named: tuple[str, ...] = ()
+
+
+class SideEffect(Struct, frozen=True, kw_only=True):
+    """A call of `run_id` that changed something, or may have. `digest` is of its pool and arguments."""
+
+    run_id: str
+    step: str
+    pool: str
+    # The start of the arguments, as JSON.
+    args: str
+    digest: str
+    fate: Literal["took_effect", "unknown", "undone"]
+    # For a child run: the first few of its own calls with side effects.
+    within: tuple[str, ...] = ()
+
+
+class ForkPreview(Struct, kw_only=True):
+    """The steps and items that a fork would reuse, the steps that it would run, and what they repeat."""
+
+    source: str
+    plan_version: int
+    reused: list[str]
+    to_run: list[str]
+    repeats: list[SideEffect]
+
+
+class Outcome(Struct, kw_only=True):
+    """How a run ended."""
+
+    run_id: str
+    trace_id: str
+    status: RunStatus
+    answer: Any = None
+    error: RunError | None = None
+
+
+class StepReport(Struct, kw_only=True):
+    status: StepStatus
+    attempts: int
+    tool: str
+    why: str = ""
+    error: Failure | None = None
+    # The id of its latest child run.
+    child: str | None = None
+    # Its result comes from the run that this one was forked from.
+    reused: bool = False
+
+
+class Report(Outcome, kw_only=True):
+    """A run as it stands. Items appear in `steps` as `id[i]`, and undos as `undo:id`."""
+
+    app: str = "default"
+    goal: str | None = None
+    plan_version: int = 0
+    stopping: bool = False
+    cost: Cost = Cost()
+    steps: dict[str, StepReport] = {}
+    questions: list[Question] = []
+    parent: str | None = None
+    forked_from: str | None = None
+    principal: dict[str, Any] = {}
+
+
+class Summary(Struct, kw_only=True):
+    """One line of the list of runs. Its status comes from the run log when the list is read."""
+
+    run_id: str
+    trace_id: str
+    app: str
+    goal: str | None
+    # None until a router has seen the submission.
+    started_at: float | None
+    status: RunStatus = RunStatus.PLANNING
+    parent: str | None = None

@@ -1,0 +1,86 @@
+"""What agents say about themselves: the tools that exist, and who is alive to serve them."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from msgspec import Struct
+
+from planbus_schemas.codes import EFFECTS, Effect
+from planbus_schemas.plans import Action, Step
+
+PLANNER = "@planner"
+CHECK = "@check"
+RULE = "@rule"
+FILL = "@fill"
+# Nobody serves it: `app:@run` is how logs and reports name the start of a child run.
+RUN = "@run"
+
+# The roles of routers: a service, or one that a command or a program hosts because it found none.
+STANDING = "router"
+GUEST = "guest-router"
+
+#: In seconds.
+LONGEST_TIMEOUT = 7 * 86_400
+
+
+class ToolSpec(Struct, kw_only=True):
+    """A tool as the registry describes it. `args` and `result` are JSON Schemas."""
+
+    name: str
+    app: str = "default"
+    description: str = ""
+    args: dict[str, Any] = {}
+    result: dict[str, Any] = {}
+    effect: Effect = "irreversible"
+    idempotent: bool = False
+    timeout: float = 300.0
+    requires: list[str] = []
+    settles: bool = False
+
+    @property
+    def pool(self) -> str:
+        return f"{self.app}:{self.name}"
+
+
+def is_stricter(spec: ToolSpec, effect: Effect, idempotent: bool) -> bool:
+    """Whether a review under that effect and idempotence took the tool too lightly."""
+    return EFFECTS.index(spec.effect) > EFFECTS.index(effect) or (idempotent and not spec.idempotent)
+
+
+class Presence(Struct, kw_only=True, omit_defaults=True):
+    """A live agent's heartbeat. `refuses` are pools whose code it has but its grant leaves out."""
+
+    id: str
+    role: str
+    serves: list[str] = []
+    refuses: list[str] = []
+    leaving: bool = False
+    # A standing router that was given a policy.
+    has_policy: bool = False
+    # A planner that a command hosts, which leaves other commands' runs alone.
+    passing: bool = False
+
+
+def pool_of(app: str, tool: str) -> str:
+    """The pool that `tool` names inside `app`: `search` is `app:search`, `team:search` is itself."""
+    return tool if ":" in tool else f"{app}:{tool}"
+
+
+def tool_of(action: Step | Action) -> str:
+    return f"{action.app}:{RUN}" if isinstance(action, Step) and action.app is not None else action.tool
+
+
+def planning_apps(pools: Iterable[str]) -> list[str]:
+    """The apps that can take a goal."""
+    return sorted(pool.partition(":")[0] for pool in pools if pool.endswith(f":{PLANNER}"))
+
+
+def among(app: str, pool: str, patterns: Iterable[str] | None) -> bool:
+    """Whether one of an app's names or patterns of tools matches a pool. None stands for all tools."""
+    return patterns is None or any(fnmatchcase(pool, pool_of(app, each)) for each in patterns)
+
+
+def name_in(app: str, pool: str) -> str:
+    """What a plan of `app` calls a pool."""
+    return pool.removeprefix(f"{app}:")
