@@ -1,0 +1,1 @@
+"""All that touches NATS. Programs import from `planbus`, not from here."""

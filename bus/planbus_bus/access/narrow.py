@@ -1,0 +1,61 @@
+"""Reads for a user that may see only its own subjects of a stream.
+
+The leader's read takes its subject in the body, where permissions cannot see it. A direct read takes it in
+the request's subject, but any replica may answer. So the leader is asked which sequence to wait for.
+"""
+
+import asyncio
+import contextlib
+import re
+
+from planbus_bus.connection import Interrupted
+from planbus_bus.jetstream import JetStream, Patience, Refused, Stored
+
+_NEVER = {"Nats-Expected-Last-Subject-Sequence": str(2**62)}
+# How long a replica is given to catch up, where the leader cannot be asked.
+_LAG_SECONDS = 3.0
+
+
+def reads_all(js: JetStream, stream: str) -> bool:
+    return js.connection.may(f"$JS.API.STREAM.MSG.GET.{stream}")
+
+
+async def last(js: JetStream, stream: str, subject: str) -> Stored | None:
+    """`JetStream.last` of a literal subject, by whichever way this user may."""
+    if reads_all(js, stream):
+        return await js.last(stream, subject)
+    patience, give_up = Patience(js), asyncio.get_running_loop().time() + _LAG_SECONDS
+    while (newest := await _newest(js, subject)) != 0:
+        with contextlib.suppress(Interrupted):
+            stored = await _direct(js, stream, subject)
+            if stored and stored.seq >= (newest or 0):
+                return stored
+            if newest is None and asyncio.get_running_loop().time() > give_up:
+                break
+        await patience.pause(subject)
+    return None
+
+
+async def only(js: JetStream, stream: str, subject: str) -> Stored | None:
+    """A message that is never replaced, so that any replica's copy will do."""
+    with contextlib.suppress(Interrupted):
+        if stored := await _direct(js, stream, subject):
+            return stored
+    return await last(js, stream, subject)
+
+
+async def _newest(js: JetStream, subject: str) -> int | None:
+    """The refusal of a write that expects an impossible sequence names the real one."""
+    if js.connection.may(subject):
+        try:
+            await js.store(subject, b"", _NEVER)
+        except Refused as refusal:
+            if found := re.search(r"wrong last sequence: (\d+)", str(refusal)):
+                return int(found[1])
+    return None
+
+
+async def _direct(js: JetStream, stream: str, subject: str) -> Stored | None:
+    reply = await js.connection.request(f"$JS.API.DIRECT.GET.{stream}.{subject}")
+    seq = (reply.headers or {}).get("Nats-Sequence", "")
+    return Stored(subject, int(seq), reply.data) if seq.isdecimal() else None

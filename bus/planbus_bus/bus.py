@@ -1,0 +1,230 @@
+"""One connection to one namespace, with all of its stores."""
+
+import asyncio
+import logging
+import os
+import re
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from nats.aio.msg import Msg
+
+from planbus_bus import embedded
+from planbus_bus.access.login import Login
+from planbus_bus.agents import Agents
+from planbus_bus.aside import Aside
+from planbus_bus.blobs import Blobs
+from planbus_bus.calls import Calls
+from planbus_bus.claims import Claims
+from planbus_bus.codec import Codec, Junk, Newer
+from planbus_bus.connection import Address, Connection, Subscription
+from planbus_bus.durables import Durables
+from planbus_bus.erasure import Erasure
+from planbus_bus.factform import FactForm
+from planbus_bus.factlog import FactLog
+from planbus_bus.formats import check_store
+from planbus_bus.holders import Holders
+from planbus_bus.inbox import ROUTER, Inbox
+from planbus_bus.indexes import Indexes
+from planbus_bus.jetstream import JetStream
+from planbus_bus.presence import Heartbeat, Roster, someone_answers
+from planbus_bus.queues import Delivery
+from planbus_bus.registry import Registry
+from planbus_bus.room import Room
+from planbus_bus.runlog import RunLog
+from planbus_bus.streams import await_streams, ensure_streams
+from planbus_bus.subjects import Subjects, text_of, token
+from planbus_bus.tasks import Tasks
+from planbus_bus.timers import Timers
+from planbus_bus.watches import Watches
+from planbus_schemas.messages import Ended, Envelope, Interrupt, Progress, Tick
+from planbus_schemas.tools import GUEST, STANDING, Presence
+
+log = logging.getLogger("planbus.bus")
+
+_NEWER_DELAY = 5.0
+# Each takes one of the few places that a partition of the inbox has for unacknowledged messages.
+_PUT_OFF_IN_INBOX = 64
+_PARKED = "Planbus-Parked"
+
+
+BROADCASTS = {"outcome": Ended, "progress": Progress, "interrupt": Interrupt}
+
+
+class Bus:
+    def __init__(self, connection: Connection, subjects: Subjects, patience: float | None, own: bool) -> None:
+        self.connection = connection
+        self.subjects = subjects
+        #: Whether the server is planbus's own, not one that the user named.
+        self.embedded = own
+        self.js = js = JetStream(connection, patience)
+        self.aside = aside = Aside(js, subjects)
+        self.blobs = Blobs(js, subjects)
+        self.codec = Codec(self.blobs)
+        self.inbox = Inbox(js, subjects, self.codec)
+        self.calls = Calls(js, subjects, self.codec)
+        self.log = RunLog(js, subjects, self.codec, aside)
+        self.timers = Timers(js, subjects)
+        self.claims = Claims(js, subjects, aside)
+        self.holders = Holders(connection, subjects)
+        self.registry = Registry(js, subjects, aside)
+        self.indexes = Indexes(js, subjects, aside)
+        self.watches = Watches(js, subjects)
+        self.facts = FactLog(js, subjects, FactForm(subjects, self.blobs, aside), self.registry)
+        self.agents = Agents(js, subjects, self.codec, aside)
+        self.durables = Durables(js, subjects)
+        self.erasure = Erasure(js, subjects, self.codec, aside)
+        self.room = Room(js, subjects, self.claims)
+        self._put_off: dict[int, float] = {}
+
+    def heartbeat(self, presence: Presence) -> Heartbeat:
+        return Heartbeat(self.connection, self.subjects, presence)
+
+    def roster(self) -> Roster:
+        return Roster(self.connection, self.subjects, self.aside)
+
+    async def has_live(self, role: str) -> bool:
+        return await someone_answers(self.connection, self.subjects.of("rollcall", role))
+
+    async def has_router(self) -> bool:
+        return await self.has_live(STANDING) or await self.has_live(GUEST)
+
+    async def roll_call(self) -> list[Presence]:
+        """Who answers now, for a caller that keeps no roster."""
+        roster = self.roster()
+        await roster.start()
+        await roster.stop()
+        return roster.alive()
+
+    async def broadcast(self, subject: str, envelope: Envelope) -> None:
+        """At most once, to whoever listens now."""
+        await self.connection.publish(subject, await self.codec.encode(envelope))
+
+    async def listen(self, subject: str, hear: Callable[[Envelope], None]) -> Subscription:
+        """For the broadcasts of runs, whose subjects are AREA.RUN."""
+
+        async def handle(message: Msg) -> None:
+            try:
+                envelope = await self.codec.decode(message.data, Envelope)
+                area, *run = message.subject.split(".")[2:]
+                if run != [token(envelope.run_id or "")] or not isinstance(
+                    envelope.payload, BROADCASTS[area]
+                ):
+                    raise Junk("its payload or run id is not the one that its subject names")
+            except Junk as error:
+                self.aside.note(message.subject, message.data, str(error))
+            except Newer as error:
+                log.debug("Ignored a broadcast on %r: %s", message.subject, error)
+            else:
+                hear(envelope)
+
+        return await self.connection.subscribe(subject, handle)
+
+    async def signal(self, subject: str, wake: Callable[[], object]) -> Subscription:
+        """Call `wake` whenever anything is published on a subject."""
+
+        async def handle(_: Msg) -> None:
+            wake()
+
+        return await self.connection.subscribe(subject, handle)
+
+    async def receive(self, delivery: Delivery, opening: Awaitable[Envelope]) -> Envelope | None:
+        """The opened envelope. Junk is set aside, and a newer version is left for a newer reader."""
+        try:
+            return await opening
+        except Junk as error:
+            await self.set_aside(delivery, str(error))
+        except Newer as error:
+            log.warning("Left a message on %.200r for a newer planbus: %s.", delivery.subject, error)
+            await self.put_off(delivery, _NEWER_DELAY)
+        return None
+
+    async def put_off(self, delivery: Delivery, seconds: float) -> None:
+        """Have it delivered again later. Too many would stop the inbox, so the rest wait among the timers."""
+        area, *words = delivery.subject.split(".")[2:]
+        if area == "part":
+            now, seq = time.monotonic(), delivery.counts()[1]
+            self._put_off = {each: until for each, until in self._put_off.items() if until > now}
+            if seq not in self._put_off and len(self._put_off) >= _PUT_OFF_IN_INBOX:
+                headers = {_PARKED: "1"} | {k: v for k, v in delivery.headers.items() if k == "traceparent"}
+                await self.js.store(
+                    self.subjects.of("timer.due", text_of(words[-1]) or ""), delivery.data, headers
+                )
+                return await delivery.ack()
+            self._put_off[seq] = now + 3 * seconds
+        await delivery.nak(seconds)
+
+    async def pass_on(self, delivery: Delivery) -> None:
+        """A timer that has fired goes to the inbox, and so to the router that has its run in memory."""
+        parked = _PARKED in delivery.headers
+        if parked and delivery.counts()[0] == 1:
+            return await delivery.nak(_NEWER_DELAY)
+        if (envelope := await self.receive(delivery, self.codec.decode(delivery.data, Envelope))) is None:
+            return
+        is_tick = isinstance(envelope.payload, Tick) and envelope.sender == ROUTER
+        if not (is_tick or parked) or not self.inbox.takes(envelope):
+            return await self.set_aside(delivery, "it is no timer of a run")
+        subject, data, headers = await self.inbox.message(envelope, delivery.headers.get("traceparent"))
+        if parked and headers:
+            # The inbox has seen the envelope's own id, and would take this for a repeat.
+            headers["Nats-Msg-Id"] = self.js.unguessable(f"parked-{delivery.counts()[1]}")
+        await self.js.store(subject, data, headers)
+        await delivery.ack()
+
+    async def set_aside(self, delivery: Delivery, reason: str) -> None:
+        root = self.subjects.root
+        # As its sender addressed it.
+        subject = re.sub(rf"^{root}\.part\.\d+\.", f"{root}.inbox.", delivery.subject)
+        await self.aside.put(subject, delivery.data, reason)
+        await delivery.ack()
+
+
+@asynccontextmanager
+async def open_bus(
+    url: str | None,
+    namespace: str | None,
+    *,
+    name: str,
+    patience: float | None,
+    connect_patience: float = 0,
+    restoring: bool = False,
+) -> AsyncIterator[Bus]:
+    """Connect to `url`, else to NATS_URL, else to the embedded server.
+
+    `patience` bounds how long an operation is retried once connected; a service has no bound.
+    Only with `restoring` does a namespace open that a restore is filling.
+    """
+    subjects = Subjects(namespace or os.environ.get("PLANBUS_NAMESPACE") or "default")
+    url = url or os.environ.get("NATS_URL")
+    async with AsyncExitStack() as stack:
+        if url:
+            connection = Connection(Address(url, login=Login.of(os.environ, url)), name)
+        else:
+            lease = await asyncio.to_thread(embedded.join)
+            stack.push_async_callback(asyncio.to_thread, lease.close)
+
+            def revive() -> Address:
+                lease.ensure()
+                return Address(lease.url, lease.token)
+
+            connection = Connection(Address(lease.url, lease.token), name, revive)
+        stack.push_async_callback(connection.close)
+        await connection.open(connect_patience)
+        makes_streams = connection.may(f"$JS.API.STREAM.CREATE.{subjects.stream('log')}")
+        if makes_streams:
+            await ensure_streams(JetStream(connection, 20), subjects)
+        else:
+            await await_streams(JetStream(connection, patience), subjects)
+        await check_store(JetStream(connection, patience), subjects, restoring=restoring)
+        bus, tasks = Bus(connection, subjects, patience, own=not url), Tasks()
+        stack.push_async_callback(tasks.cancel)
+        stack.push_async_callback(bus.aside.tasks.cancel)
+        stack.push_async_callback(bus.aside.tasks.wait, 1)
+
+        async def recover() -> None:
+            await (ensure_streams if makes_streams else await_streams)(bus.js, subjects)
+            await bus.registry.recover()
+
+        connection.on_reconnect.append(lambda: tasks.spawn(recover()))
+        yield bus

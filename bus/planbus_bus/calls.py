@@ -1,0 +1,73 @@
+"""The queue of calls: one subject and one consumer per pool, so that each has its own backlog."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+from planbus_bus.codec import Codec, Junk, Spilled
+from planbus_bus.jetstream import JetStream, Outgoing, Stored
+from planbus_bus.queues import Delivery, Queue, consumer_config, ensure_consumer
+from planbus_bus.subjects import Subjects
+from planbus_schemas.messages import Call, Envelope
+
+#: Names the subject of the claim that a call needs before it starts.
+CLAIM_HEADER = "Planbus-Claim"
+
+
+class Calls:
+    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec) -> None:
+        self._js = js
+        self._subjects = subjects
+        self._codec = codec
+        self._stream = subjects.stream("call")
+        self._limits: dict[str, tuple[int | None, float]] = {}
+        self._provided: set[str] = set()
+        js.connection.on_reconnect += self._limits.clear, self._provided.clear
+
+    def _config(self, pool: str, **more: Any) -> dict[str, Any]:
+        return consumer_config(self._subjects.consumer(pool), self._subjects.of("call", pool), **more)
+
+    async def message(self, envelope: Envelope, traceparent: str | None, spilled: Spilled) -> Outgoing:
+        headers = {"Nats-Msg-Id": envelope.id} | ({"traceparent": traceparent} if traceparent else {})
+        if isinstance(call := envelope.payload, Call) and not (call.effect == "read" and call.idempotent):
+            headers[CLAIM_HEADER] = self._subjects.of(
+                "claim.call", envelope.to, envelope.run_id or "", call.id
+            )
+        return Outgoing(
+            self._subjects.of("call", envelope.to),
+            await self._codec.encode_request(envelope, spilled),
+            headers,
+        )
+
+    async def open(self, delivery: Delivery | Stored, pool: str, kind: type) -> Envelope:
+        """Decode a delivery from a pool's queue. Raises Junk or Newer."""
+        envelope = await self._codec.decode(delivery.data, Envelope)
+        if not isinstance(envelope.payload, kind) or envelope.to != pool or not envelope.run_id:
+            raise Junk(f"it is no {kind.__name__.lower()} of a run to {pool}")
+        if (rate := getattr(envelope.payload, "rate", None)) is not None and rate < 1e-6:
+            raise Junk("its rate is not above 0")
+        return envelope
+
+    async def limit(self, pool: str, concurrency: int | None) -> None:
+        """Have the server hand out no more than `concurrency` of a pool's calls at once."""
+        known, since = self._limits.get(pool, (0, 0.0))
+        # A limit is set again now and then, as a router with another policy may have lifted it.
+        if known != concurrency or (concurrency and time.monotonic() > since + 1):
+            config = self._config(pool, max_ack_pending=concurrency or -1)
+            await ensure_consumer(self._js, self._stream, config, update=True)
+            self._limits[pool] = concurrency, time.monotonic()
+
+    async def provide(self, pools: set[str]) -> None:
+        """Make the consumers that are missing. One that exists keeps its limit."""
+
+        async def one(pool: str) -> None:
+            await ensure_consumer(self._js, self._stream, self._config(pool))
+            self._provided.add(pool)
+
+        for fault in await asyncio.gather(*map(one, pools - self._provided), return_exceptions=True):
+            if fault:
+                raise fault
+
+    def queue(self, pool: str, slots: int, deliver: Callable[[Delivery], None]) -> Queue:
+        return Queue(self._js, self._stream, self._config(pool), slots, deliver)

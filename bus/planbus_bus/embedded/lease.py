@@ -1,0 +1,134 @@
+"""A share in the embedded server, which runs for as long as anyone has one."""
+
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from planbus_bus.embedded import server
+from planbus_bus.embedded.home import HOST, Address, Home, unusable
+from planbus_bus.embedded.locks import POLL_SECONDS, FileLock
+from planbus_schemas.errors import Unreachable
+
+# A large store takes a while to recover.
+START_SECONDS = 60
+# A second start gets another port, in case the first was taken before the server could bind it.
+STARTS = 2
+
+
+def join(home: Path | None = None) -> "Lease":
+    """Start a server that stores in `home` (default: PLANBUS_HOME, or `.planbus`), or join the one there."""
+    if sys.platform == "win32":
+        raise Unreachable(
+            "planbus cannot run its own nats-server on Windows. "
+            "Start one with `nats-server -js`, and pass --nats URL or set NATS_URL."
+        )
+    path = Path(os.path.expanduser(home or os.environ.get("PLANBUS_HOME") or ".planbus"))
+    try:
+        path = path.absolute()
+    except FileNotFoundError:
+        raise unusable(path, "the current folder no longer exists") from None
+    return Lease(Home(path))
+
+
+class Lease:
+    """Keeps the server up until it is closed or its process ends. A child process has no part in it."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._pid = os.getpid()
+        self._mutex = threading.Lock()
+        self._share: FileLock | None
+        self._share, self._address = _attach(home)
+
+    @property
+    def url(self) -> str:
+        return f"nats://{HOST}:{self._address.port}"
+
+    @property
+    def token(self) -> str:
+        return self._address.token
+
+    def ensure(self) -> None:
+        """Bring the server back if it has died. `url` and `token` change only if its port was taken."""
+        if self._pid != os.getpid():
+            raise Unreachable("This lease belongs to the parent process. Call join() for one of your own.")
+        with self._mutex:
+            if (old := self._share) is None:
+                raise Unreachable("This lease on the embedded nats-server is closed. Call join() again.")
+            # A new share, because the old one counts for nothing if the folder was deleted.
+            self._share, self._address = _attach(self._home)
+            old.close()
+
+    def close(self) -> None:
+        """Give up the share. If it was the last, the server has exited when this returns."""
+        if self._pid != os.getpid():
+            return
+        with self._mutex:
+            share, self._share = self._share, None
+            if share is not None:
+                _detach(self._home, share)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Lease(url={self.url!r}, home={str(self._home.path)!r})"
+
+
+def _attach(home: Home) -> tuple[FileLock, Address]:
+    try:
+        home.prepare()
+        share = FileLock(home.leases)
+        try:
+            return share, _await_server(home, share)
+        except BaseException:
+            share.close()
+            raise
+    except Unreachable:
+        raise
+    except OSError as error:
+        raise unusable(home.path, error.strerror or str(error)) from error
+
+
+def _await_server(home: Home, share: FileLock) -> Address:
+    deadline = time.monotonic() + START_SECONDS
+    starts = 0
+    while time.monotonic() < deadline:
+        with FileLock(home.gate) as gate, FileLock(home.supervisor) as supervisor:
+            # No share is to be had while a server is stopping; with one, no server begins to stop.
+            shared = gate.take() and share.take(shared=True)
+            if shared and supervisor.take():
+                if starts == STARTS:
+                    raise Unreachable(
+                        f"nats-server stopped as it started, saying {home.last_words()!r}. "
+                        f"See {str(home.log)!r}, or pass --nats URL to use another server."
+                    )
+                starts += 1
+                server.start(home, supervisor)
+        if shared and (address := home.read_address()) and server.answers(address):
+            return address
+        time.sleep(POLL_SECONDS)
+    raise Unreachable(
+        f"The nats-server of {str(home.path)!r} did not answer within {START_SECONDS} s. "
+        f"See {home.log.name} there, and resume or end any suspended command that uses it."
+    )
+
+
+def _detach(home: Home, share: FileLock) -> None:
+    # If the folder is gone there is nothing to wait on, and the supervisor still stops the server.
+    with share, suppress(OSError), FileLock(home.gate) as gate:
+        if not gate.take(within=server.STOP_SECONDS):
+            return
+        share.close()
+        with FileLock(home.leases) as leases:
+            # Only a stopping supervisor refuses both kinds of lock; holders refuse only the first.
+            last = leases.take() or not leases.take(shared=True)
+        if last:
+            server.await_exit(home)

@@ -1,0 +1,204 @@
+"""Offers: a quick idempotent read goes straight to an executor and back, and only its result is stored.
+
+Nothing rests on an offer. The router holds the messages that led to it until the result is in the log, or
+else the call is in its queue. An executor answers in JetStream's words, or with the result itself.
+"""
+
+import asyncio
+import itertools
+import math
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from nats.aio.msg import Msg
+
+from planbus_bus.alarms import Alarms
+from planbus_bus.codec import plain_bytes, plain_envelope
+from planbus_bus.connection import Connection, Subscription
+from planbus_bus.inbox import objection
+from planbus_bus.jetstream import Outgoing
+from planbus_bus.mended import prompt
+from planbus_bus.queues import Delivery
+from planbus_bus.subjects import Subjects
+from planbus_schemas.messages import Envelope, Returned
+
+#: On a result: its executor takes offers, and the tool's latest calls were quick and had not queued.
+QUICK = {(_QUICK_HEADER := "Planbus-Quick"): "1"}
+#: On a queued call: an executor may have it already, from an offer.
+OFFERED_HEADER = "Planbus-Offered"
+# Nothing slows a sender down, and the server cuts a connection off once 64 MB wait for it.
+_LARGEST, _MOST_OPEN = 16 << 10, 1024
+_SILENCE_SECONDS = 1.0
+# A frozen executor goes on being sent its share.
+_SHUN_SECONDS = 10.0
+_STORED, _IN_PROGRESS, _REFUSED = b"+ACK", b"+WPI", b"-NAK"
+
+
+class Offered(NamedTuple):
+    """A call, and the message that would put it in its queue."""
+
+    request: Envelope
+    message: Outgoing
+
+
+class Round:
+    """The offers that follow from one record."""
+
+    def __init__(self) -> None:
+        self.open: dict[str, Offered] = {}
+        self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.results: list[Envelope] = []
+        self.to_queue: list[Outgoing] = []
+
+
+class Offers:
+    """A router's side."""
+
+    def __init__(self, connection: Connection, subjects: Subjects) -> None:
+        self._connection = connection
+        self._subjects = subjects
+        self._name = secrets.token_hex(6)
+        self._numbers = itertools.count()
+        self._rounds: dict[str, Round] = {}
+        self._silences: Alarms[Round] = Alarms(self._give_up)
+        # By quick pool, the subject of its offers and the start of its replies'.
+        self._quick: dict[str, tuple[str, str]] = {}
+        self._shunned: dict[str, float] = {}
+
+    async def listen(self) -> Subscription:
+        return await self._connection.subscribe(f"{self._subjects.root}.taken.*.{self._name}.*", self._hear)
+
+    def note(self, pool: str, headers: Mapping[str, str] | None) -> None:
+        """Each result says whether its pool is to get offers."""
+        if not (headers and _QUICK_HEADER in headers):
+            self._quick.pop(pool, None)
+        elif pool not in self._quick and time.monotonic() > self._shunned.get(pool, -math.inf):
+            subjects = self._subjects
+            self._quick[pool] = subjects.of("offer", pool), subjects.of("taken", pool, self._name)
+
+    def suits(self, pool: str, message: Outgoing) -> bool:
+        return pool in self._quick and len(message.data) <= _LARGEST
+
+    async def make(self, calls: Sequence[Offered]) -> Round:
+        """When the round is `over`, a call is in its `results` or `to_queue`, or its result is stored."""
+        round_, sending = Round(), []
+        for call in calls:
+            if (quick := self._quick.get(call.request.to)) and len(self._rounds) < _MOST_OPEN:
+                reply = f"{quick[1]}.{next(self._numbers)}"
+                round_.open[reply], self._rounds[reply] = call, round_
+                sending.append((quick[0], call.message, reply))
+            else:
+                round_.to_queue.append(call.message)
+        if not sending:
+            round_.over.set_result(None)
+            return round_
+        self._silences.set(round_, _SILENCE_SECONDS)
+        for subject, message, reply in sending:
+            traceparent = message.headers and message.headers.get("traceparent")
+            headers = {"traceparent": traceparent} if traceparent else None
+            await self._connection.publish(subject, message.data, reply, headers)
+        return round_
+
+    @prompt
+    async def _hear(self, message: Msg) -> None:
+        if (round_ := self._rounds.get(message.subject)) is None:
+            return
+        request, queued = round_.open[message.subject]
+        self.note(request.to, message.headers)
+        if result := _result_in(message.data, request):
+            round_.results.append(result)
+        elif message.data == _IN_PROGRESS:
+            round_.to_queue.append(_marked(queued))
+        elif message.data != _STORED:
+            round_.to_queue.append(queued)
+        self._close(round_, message.subject)
+
+    def _give_up(self, round_: Round) -> None:
+        for reply, (request, queued) in list(round_.open.items()):
+            self._quick.pop(request.to, None)
+            self._shunned[request.to] = time.monotonic() + _SHUN_SECONDS
+            round_.to_queue.append(_marked(queued))
+            self._close(round_, reply)
+
+    def _close(self, round_: Round, reply: str) -> None:
+        del round_.open[reply], self._rounds[reply]
+        if not round_.open:
+            self._silences.clear(round_)
+            if not round_.over.done():
+                round_.over.set_result(None)
+
+
+def _marked(message: Outgoing) -> Outgoing:
+    return message._replace(headers={**(message.headers or {}), OFFERED_HEADER: "1"})
+
+
+def _result_in(data: bytes, request: Envelope) -> Envelope | None:
+    """Anything but a plain result of this very call counts as a refusal."""
+    reply = plain_envelope(data) if len(data) <= _LARGEST else None
+    if reply and isinstance(reply.payload, Returned) and not reply.payload.cost and not objection(reply):
+        names = reply.payload.call, reply.sender, reply.run_id
+        return reply if names == (request.id, request.to, request.run_id) else None
+    return None
+
+
+class Offer(Delivery):
+    """An executor's side. It has no lease, and only the first word on it is sent."""
+
+    __slots__ = ("_connection", "_open", "answered")
+
+    def __init__(self, connection: Connection, message: Msg) -> None:
+        self._read(message)
+        self._connection = connection
+        self._open = True
+        #: Whether the result went back with it, and so is not stored.
+        self.answered = False
+
+    def counts(self) -> tuple[int, int]:
+        return 1, 0
+
+    async def _say(self, word: bytes, headers: dict[str, str] | None = None) -> None:
+        if self._open:
+            self._open = False
+            await self._connection.publish(self._reply, word, "", headers)
+
+    async def ack(self) -> None:
+        await self._say(_STORED)
+
+    async def nak(self, delay: float = 0) -> None:
+        await self._say(_REFUSED)
+
+    async def abandon(self) -> None:
+        await self._say(_REFUSED)
+
+    async def keep(self) -> None:
+        """Have the call queued too, once it is claimed. That copy is how the death of its holder is found."""
+        await self._say(_IN_PROGRESS)
+
+    async def answer(self, reply: Envelope, *, quick: bool) -> bool:
+        """False if the reply must be stored instead. One that is lost would take its cost with it."""
+        if not (self._open and isinstance(reply.payload, Returned) and not reply.payload.cost):
+            return False
+        if len(data := plain_bytes(reply)) > _LARGEST:
+            return False
+        self.answered = True
+        await self._say(data, QUICK if quick else None)
+        return True
+
+
+async def take_offers(
+    connection: Connection, subjects: Subjects, pool: str, deliver: Callable[[Offer], None]
+) -> Subscription | None:
+    """None for a user whose rights leave offers out. Its calls are all queued."""
+    subject, replies = subjects.of("offer", pool), subjects.of("taken", pool) + "."
+    if not (connection.rights.may_hear(subject) and connection.may(f"{replies}router.0")):
+        return None
+
+    @prompt
+    async def hear(message: Msg) -> None:
+        # An answer elsewhere could have us write where the sender may not.
+        if message.reply.startswith(replies) and message.reply.count(".") == 5:
+            deliver(Offer(connection, message))
+
+    return await connection.subscribe(subject, hear, "executors")

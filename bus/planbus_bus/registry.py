@@ -1,0 +1,166 @@
+"""The registry: descriptions of tools and planners, which outlive the processes that serve them."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from planbus_bus.aside import Aside
+from planbus_bus.codec import UNREADABLE, Junk, Newer, check_depth, outline
+from planbus_bus.jetstream import JetStream, Outgoing, Stored
+from planbus_bus.subjects import Subjects, token
+from planbus_schemas.errors import BadInput
+from planbus_schemas.facts import Declaration
+from planbus_schemas.names import checked
+from planbus_schemas.stored import Registration
+from planbus_schemas.tools import LONGEST_TIMEOUT, ToolSpec
+
+_POLICY = "@policy"
+_WORLD = "@world:"
+_LARGEST = 256 << 10
+
+
+def open_entry(stored: Stored) -> Registration:
+    """An entry speaks only for its own subject, so that permissions can hold a writer to its pools."""
+    if type(version := outline(stored.data).get("v")) is int and version > 1:
+        raise Newer(f"it has version {version}, and this planbus reads up to 1. Upgrade planbus")
+    try:
+        entry = msgspec.json.decode(stored.data, type=Registration)
+        if tool := entry.tool:
+            checked("app name", tool.app)
+            checked("tool name", tool.name.removeprefix("@"))
+    except (*UNREADABLE, BadInput) as error:
+        raise Junk(f"it is no entry of the registry: {error}") from None
+    about = _WORLD + entry.declaration.pattern if entry.declaration else tool.pool if tool else entry.key
+    entry.key = entry.key or about
+    if entry.key != about or stored.subject.split(".")[3:] != [token(about)]:
+        raise Junk(f"it is about {about!r:.200}, which is not what its subject or its key names")
+    if len(stored.data) > _LARGEST:
+        raise Junk(f"it is over {_LARGEST} bytes")
+    if tool and not 0 < tool.timeout <= LONGEST_TIMEOUT:
+        raise Junk("its timeout is not a number of seconds, up to a week")
+    if about == _POLICY and entry.policy is None:
+        raise Junk("it has no policy")
+    check_depth(stored.data)
+    return entry
+
+
+class Registry:
+    def __init__(self, js: JetStream, subjects: Subjects, aside: Aside) -> None:
+        self._aside = aside
+        self._js = js
+        self._subjects = subjects
+        self._seq = 0
+        self._created: str | None = None
+        self._lock = asyncio.Lock()
+        self._reads_begun = 0
+        self._reads_done = 0
+        self._mine: dict[str, Registration] = {}
+        # By subject, the last entry that could be read.
+        self._sound: dict[str, bytes] = {}
+        #: By pool. Planners and checks are here too, as `app:@planner` and `app:@check`.
+        self.pools: dict[str, ToolSpec] = {}
+        #: The planners and checks that are to be sent the state, each with the patterns of its facts.
+        self.briefed: dict[str, list[str]] = {}
+        #: Raises BadInput for an entry that the bus itself cannot tell to be unusable.
+        self.vet: Callable[[Registration], object] = lambda _: None
+        #: By the pattern of world keys that each is about.
+        self.declarations: dict[str, Declaration] = {}
+        #: The policy that a standing router last started with, and whether it is to outlast that router.
+        self.policy: dict[str, Any] | None = None
+        self.policy_lasts = False
+
+    def tools(self) -> dict[str, ToolSpec]:
+        """`pools` without the planners and checks."""
+        return {pool: spec for pool, spec in self.pools.items() if ":@" not in pool}
+
+    async def refresh(self) -> None:
+        """Catch up with all that was registered before this call. Callers that overlap share a read."""
+        needed = self._reads_begun + 1
+        async with self._lock:
+            if self._reads_done >= needed:
+                return
+            self._reads_begun += 1
+            stream, subject = self._subjects.stream("registry"), self._subjects.under("registry")
+            self._created = self._created or (await self._js.api(f"STREAM.INFO.{stream}"))["created"]
+            buried: dict[str, Stored] = {}
+            async for stored in self._js.read(stream, subject, self._seq):
+                self._seq = stored.seq
+                try:
+                    self.vet(entry := open_entry(stored))
+                except (Junk, Newer, BadInput) as error:
+                    self._aside.note(stored.subject, stored.data, str(error), stored.seq)
+                    # A policy that this version cannot parse may be a later one's, and is left standing.
+                    if stored.subject in self._sound and isinstance(error, Junk):
+                        buried[stored.subject] = stored
+                    continue
+                buried.pop(stored.subject, None)
+                self._sound[stored.subject] = stored.data
+                self.briefed.pop(entry.key, None)
+                if entry.key == _POLICY:
+                    self.policy, self.policy_lasts = entry.policy, entry.lasts
+                elif entry.declaration:
+                    self.declarations[entry.declaration.pattern] = entry.declaration
+                elif entry.key.startswith(_WORLD):
+                    self.declarations.pop(entry.key.removeprefix(_WORLD), None)
+                elif entry.tool:
+                    self.pools[entry.key] = entry.tool
+                    if entry.tool.name.startswith("@") and not entry.reads_log:
+                        self.briefed[entry.key] = entry.facts
+                else:
+                    self.pools.pop(entry.key, None)
+            for junk in buried.values():
+                # Or more junk would push the entry out of the history, and later readers would miss it.
+                await self._js.offer(junk.subject, self._sound[junk.subject], junk.seq)
+            self._reads_done = self._reads_begun
+
+    async def register(self, specs: Iterable[ToolSpec]) -> None:
+        await self.refresh()
+        entries = {s.pool: Registration(1, s.pool, s, reads_log=s.name.startswith("@")) for s in specs}
+        await self._write(
+            [
+                entry
+                for pool, entry in entries.items()
+                if self.pools.get(pool) != entry.tool or pool in self.briefed
+            ]
+        )
+        self._mine |= entries
+
+    async def forget(self, pools: Iterable[str]) -> None:
+        await self._write([Registration(1, pool) for pool in pools])
+
+    async def declare(self, declaration: Declaration) -> None:
+        """One that declares nothing takes the pattern's earlier declaration back."""
+        await self.refresh()
+        empty = (declaration.schema, declaration.ttl, declaration.rule) == (None, None, None)
+        entry = Registration(1, _WORLD + declaration.pattern, declaration=None if empty else declaration)
+        if self.declarations.get(declaration.pattern) != entry.declaration:
+            await self._write([entry])
+        self._mine[entry.key] = entry
+
+    async def set_policy(self, policy: dict[str, Any], *, lasts: bool) -> None:
+        await self._write([Registration(1, _POLICY, policy=policy, lasts=lasts)])
+        await self.refresh()
+
+    async def recover(self) -> None:
+        """After an outage: if the server has come back with an empty store, register again."""
+        stream = self._subjects.stream("registry")
+        if (await self._js.api(f"STREAM.INFO.{stream}"))["created"] == self._created:
+            return
+        async with self._lock:
+            self._seq, self._created = 0, None
+            self.pools.clear()
+            self.briefed.clear()
+            self._sound.clear()
+            self.declarations.clear()
+        await self._write(list(self._mine.values()))
+        await self.refresh()
+
+    async def _write(self, entries: list[Registration]) -> None:
+        messages = [Outgoing(self._subjects.of("registry", e.key), msgspec.json.encode(e)) for e in entries]
+        for entry, message in zip(entries, messages, strict=True):
+            if len(message.data) > _LARGEST:
+                raise BadInput(f'The description of "{entry.key}" is over {_LARGEST} bytes. Shorten it.')
+        await self._js.store_all(messages)
+        self._mine |= {entry.key: entry for entry in entries}

@@ -1,0 +1,51 @@
+"""Every subject and stream name of one namespace."""
+
+import hashlib
+import re
+from functools import lru_cache
+from urllib.parse import unquote
+
+from planbus_schemas.names import checked
+
+PARTITIONS = 8
+
+_UNSAFE = re.compile(r"[^A-Za-z0-9_:@-]")
+
+
+def _hashed(text: str) -> str:
+    return f"%%{hashlib.sha256(text.encode()).hexdigest()}"
+
+
+@lru_cache(maxsize=4096)
+def token(text: str) -> str:
+    """Any text as one literal token of a subject, percent-encoded. Different texts never collide."""
+    if len(text) > 200:
+        return _hashed(text)
+    return _UNSAFE.sub(lambda m: "".join(f"%{byte:02X}" for byte in m.group().encode()), text) or "%"
+
+
+def text_of(word: str) -> str | None:
+    """The text that a token stands for. None if it is a hash, or not what `token` makes."""
+    text = "" if word == "%" else unquote(word)
+    return text if token(text) == word else None
+
+
+class Subjects:
+    def __init__(self, namespace: str) -> None:
+        self.namespace = checked("namespace", namespace)
+        self.root = f"planbus.{namespace}"
+
+    def stream(self, name: str) -> str:
+        return f"planbus_{self.namespace}_{name.upper()}"
+
+    def of(self, area: str, *parts: str) -> str:
+        """A literal subject. `area` is ours, and `parts` may be anyone's text."""
+        return ".".join((self.root, area, *map(token, parts)))
+
+    def under(self, area: str) -> str:
+        return f"{self.root}.{area}.>"
+
+    def consumer(self, pool: str) -> str:
+        # A consumer's name is also a folder's, and some file systems ignore case or refuse a colon.
+        name = re.sub(r"%[0-9A-F]{2}|([A-Z])", lambda m: f"%{ord(m[1]):02X}" if m[1] else m[0], token(pool))
+        return name.replace(":", "~") if len(name) <= 200 else _hashed(pool)

@@ -1,0 +1,59 @@
+"""Background work."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Iterator
+from typing import Any
+
+from planbus_schemas.errors import PlanbusError
+
+log = logging.getLogger("planbus.bus")
+
+
+class Tasks:
+    """Background tasks that are kept until they end, and whose crashes are heard of."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Future[None]] = set()
+
+    def spawn(self, work: Awaitable[None]) -> None:
+        task = asyncio.ensure_future(work)
+        self._running.add(task)
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: asyncio.Future[None]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("%s", error, exc_info=None if isinstance(error, PlanbusError) else error)
+
+    async def wait(self, timeout: float | None = None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while self._running:
+                    await asyncio.wait(self._running)
+
+    async def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await self.wait(1)
+
+
+@contextlib.contextmanager
+def cut_short_by(failure: asyncio.Future[Any]) -> Iterator[None]:
+    """If the future fails while the block lasts, the block is cancelled and raises that error."""
+    task, inside, struck = asyncio.current_task(), True, False
+
+    def strike(_: object) -> None:
+        nonlocal struck
+        if task and inside and not failure.cancelled() and failure.exception():
+            struck = task.cancel()
+
+    failure.add_done_callback(strike)
+    try:
+        yield
+    finally:
+        inside = False
+        if task and struck:
+            task.uncancel()
+            failure.result()
