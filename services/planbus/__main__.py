@@ -1,0 +1,6 @@
+"""`python -m planbus`."""
+
+from planbus.cli import main
+
+if __name__ == "__main__":
+    main()

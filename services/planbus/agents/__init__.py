@@ -1,0 +1,1 @@
+"""Free-standing agents: subscriptions, broadcasts, and requests by name."""

@@ -1,0 +1,15 @@
+"""Topics and the names of agents, groups and subscriptions may be any short text."""
+
+import contextlib
+
+from planbus_schemas.errors import BadInput
+
+# In bytes, so that a subject with several of them, encoded, stays far below the server's limit.
+LONGEST = 200
+
+
+def named(what: str, name: object) -> str:
+    with contextlib.suppress(UnicodeError):
+        if isinstance(name, str) and 0 < len(name.encode()) <= LONGEST:
+            return name
+    raise BadInput(f"{name!r:.100} cannot be {what}: use text of 1 to {LONGEST} bytes.")

@@ -1,0 +1,1 @@
+"""What users write: apps, tools and the context that a tool receives."""

@@ -1,0 +1,129 @@
+"""Runs users' functions away from the bus, so that none of them can stall a lease."""
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import queue
+import sysconfig
+import threading
+import traceback
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 30
+_LIBRARIES = (
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<frozen",
+)
+
+
+class Escaped(Exception):
+    """Stands for an exception, such as SystemExit, that must not be raised again outside its function."""
+
+
+class Runner:
+    """Async functions go to the application's event loop, and plain ones to threads.
+
+    The threads are daemons, unlike the standard pool's: a call that never returns must not block an exit.
+    """
+
+    def __init__(self, app_loop: asyncio.AbstractEventLoop) -> None:
+        self.app_loop = app_loop
+        self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def in_thread(self, fn: Callable[[], T]) -> asyncio.Future[T]:
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        # A copy, as a task gets: it carries the caller's trace, and keeps nothing of an earlier call.
+        context = contextvars.copy_context()
+
+        def work() -> None:
+            try:
+                _report(future, context.run(fn), None)
+            except BaseException as error:
+                _report(future, None, error)
+
+        self._work.put(work)
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._serve, name="planbus-tool", daemon=True).start()
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._work.get(timeout=_IDLE_SECONDS)()
+                self._idle.release()
+            except queue.Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+
+    def on_loop(self, make: Callable[[], Coroutine[Any, Any, T]], name: str) -> asyncio.Future[T]:
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+        async def work() -> None:
+            try:
+                _report(future, await make(), None)
+            except BaseException as error:
+                _report(future, None, error)
+
+        def start() -> None:
+            task = self.app_loop.create_task(work(), name=name)
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+        self.app_loop.call_soon_threadsafe(start)
+        return future
+
+
+def _report(future: asyncio.Future[Any], value: Any, error: BaseException | None) -> None:
+    def finish() -> None:
+        if future.done():
+            return
+        if error is None:
+            future.set_result(value)
+        elif isinstance(error, Exception) and not isinstance(error, StopIteration):
+            future.set_exception(error)
+        else:
+            # A future refuses StopIteration, and the rest would stop or cancel whoever awaits it.
+            future.set_exception(Escaped(crash_text(error)))
+
+    # The bus may have closed while an abandoned call ran on.
+    with contextlib.suppress(RuntimeError):
+        future.get_loop().call_soon_threadsafe(finish)
+
+
+def crash_text(error: BaseException) -> str:
+    """An exception's type, message and place, for a failure that someone will read far from the log."""
+    if isinstance(error, Escaped):
+        return str(error)
+    error = leaves(error)[0]
+    frames = traceback.extract_tb(error.__traceback__)
+    # A line of the user's own says more than one deep inside a library.
+    frames[:] = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    place = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
+    return clip(f"{type(error).__name__}: {text_of(error)}".removesuffix(": ")) + clip(place)
+
+
+def leaves(error: BaseException) -> list[BaseException]:
+    """The exceptions within a group, such as a TaskGroup raises, or else the exception itself."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for each in error.exceptions for leaf in leaves(each)]
+    return [error]
+
+
+def text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its message cannot be printed)"
+
+
+def clip(text: str, limit: int = 2000) -> str:
+    """Text that is safe to encode and to store."""
+    text = text if len(text) <= limit else text[:limit] + "…"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,1 @@
+"""A namespace's store in one file, and back."""

@@ -1,0 +1,107 @@
+"""`agents`, `subscriptions` and `aside`. All that they show may have been written by anyone."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from planbus import display
+from planbus.cli import output
+from planbus.cli.place import Place
+from planbus.cli.styled import emit_table
+from planbus.client.client import Client
+from planbus.hosting import run_loop
+from planbus.plans.values import some
+from planbus_bus.census import take_census
+from planbus_bus.sweep import sweep
+from planbus_schemas.stored import SetAside
+
+T = TypeVar("T")
+
+_SHOWN_POOLS = 4
+
+
+def _with_client(place: Place, work: Callable[[Client], Awaitable[T]]) -> T:
+    async def main() -> T:
+        async with place.connect() as client:
+            return await work(client)
+
+    return run_loop(main())
+
+
+def agents(place: Place, *, json: bool) -> int:
+    census = _with_client(place, lambda client: take_census(client._bus))
+    if json:
+        output.emit_json(census)
+        return 0
+    if census.agents:
+        emit_table(
+            ["AGENT", "ROLE", "SERVES"],
+            ([a.id, a.role, some(a.serves, _SHOWN_POOLS)] for a in census.agents),
+        )
+    else:
+        output.note(f"Nobody is alive. `{place.command('up', app='FILE')}` starts every role.")
+    if census.pools:
+        if census.agents:
+            output.emit("")
+        emit_table(
+            ["POOL", "ALIVE", "WAITING", "RUNNING", ""],
+            (
+                [
+                    load.name if load.kind == "pool" else f"agent {load.name}",
+                    *map(str, (load.alive, load.waiting, load.running)),
+                    "nobody serves it" if load.waiting and not load.alive else "",
+                ]
+                for load in census.pools
+            ),
+        )
+    return 0
+
+
+def subscriptions(place: Place, *, json: bool) -> int:
+    found = _with_client(place, Client.subscriptions)
+    if json:
+        output.emit_json(found)
+    elif found:
+        emit_table(["NAME", "BACKLOG", "TO"], ([each.name, str(each.backlog), str(each)] for each in found))
+    else:
+        output.note("There are no durable subscriptions. client.subscribe(durable=NAME) makes one.")
+    return 0
+
+
+def unsubscribe(place: Place, name: str, *, json: bool) -> int:
+    _with_client(place, lambda client: client.unsubscribe(name))
+    if json:
+        output.emit_json({"removed": name})
+    else:
+        output.emit(f"Removed {display.one_line(name)}.")
+    return 0
+
+
+def aside(place: Place, limit: int, *, json: bool) -> int:
+    async def read(client: Client) -> list[SetAside]:
+        if not await sweep(client._bus):
+            output.note("Not all that is stored has been looked at yet. Run this again to go on.")
+        return await client._bus.aside.newest(limit)
+
+    # The list says all that the sweep's warnings would.
+    logging.disable(logging.WARNING)
+    try:
+        found = _with_client(place, read)
+    finally:
+        logging.disable(logging.NOTSET)
+    if json:
+        output.emit_json(found)
+    elif found:
+        output.emit("\n".join(map(_entry, found)))
+    else:
+        output.note("No message has been set aside.")
+    return 0
+
+
+def _entry(entry: SetAside) -> str:
+    when = display.when(entry.at) if entry.at is not None and 0 <= entry.at < 1e11 else "(no time)"
+    return (
+        f"{when}  {display.one_line(entry.subject, 200)}\n"
+        f"  {display.one_line(entry.reason)}\n"
+        f"  {display.counted(entry.size, 'byte')}: {display.one_line(entry.data, 100)}"
+    )

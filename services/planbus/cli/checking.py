@@ -1,0 +1,124 @@
+"""`check`: what a router would say of a plan, with nothing run."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from planbus import display
+from planbus.app.app import App
+from planbus.app.loading import specs_of
+from planbus.cli import output
+from planbus.cli.logs import start_logging
+from planbus.cli.place import Place
+from planbus.cli.planfiles import BadPlan, located, read_plan
+from planbus.cli.source import Source
+from planbus.cli.values import pairs
+from planbus.hosting import load_policy, run_loop
+from planbus.planner.consulting import consult_checks
+from planbus.plans.parse import parse_plan
+from planbus.plans.references import INPUT
+from planbus.plans.validate import Setting, validate
+from planbus.router.core.policy import Case, Policy
+from planbus.runs.masking import marked, mask_of_plan
+from planbus.runs.state import Run
+from planbus.runs.views import state_of
+from planbus_schemas.intents import State
+from planbus_schemas.messages import Stumbled, Submit
+from planbus_schemas.names import checked
+from planbus_schemas.plans import ANY_SIZE, Plan, Problem
+from planbus_schemas.tools import CHECK, ToolSpec, among, planning_apps, pool_of
+
+
+def check(
+    place: Place,
+    file: str,
+    source: Source,
+    inputs: list[str] | None,
+    policy_file: str | None,
+    *,
+    json: bool,
+) -> int:
+    output.reserve_stdout()
+    # A check that raises is reported as a problem, and needs no traceback besides.
+    start_logging(verbose=False)
+    logging.getLogger("planbus.planner").setLevel(logging.ERROR)
+    given = pairs("--input", inputs) if inputs else None
+    policy = None if policy_file is None else load_policy(policy_file)
+    try:
+        data = read_plan(file)
+    except BadPlan as error:
+        output.note(str(error))
+        if json:
+            output.emit_json({"ok": False, "problems": [_as_data(Problem("unreadable", str(error)))]})
+        return 2
+    app, to = source.load(), source.to
+    name = checked("app name", to) if to is not None else app.name if app else "default"
+    plan, problems = parse_plan(data, ANY_SIZE)
+    if plan is not None:
+        problems = run_loop(_problems(place, data, name, app, given, policy))
+    if json:
+        output.emit_json({"ok": not problems, "problems": [_as_data(problem) for problem in problems]})
+    if problems:
+        output.note(located(file, problems))
+    elif plan and not json:
+        output.emit(f"{file}: {display.counted(len(plan.steps), 'step')}, no problems.")
+    return 2 if problems else 0
+
+
+def _as_data(problem: Problem) -> dict[str, Any]:
+    return msgspec.structs.asdict(problem)
+
+
+async def _problems(
+    place: Place, data: Any, name: str, app: App | None, given: dict[str, Any] | None, policy: Policy | None
+) -> list[Problem]:
+    apps = None
+    if app:
+        pools = {spec.pool: spec for spec in await specs_of(app)}
+        for warning in policy.idle_rules(pools.values()) if policy else ():
+            output.note(warning)
+    else:
+        async with place.connect() as client:
+            registry = client._bus.registry
+            await registry.refresh()
+        pools = registry.tools()
+        apps = planning_apps(registry.pools)
+        policy = policy or Policy.parse(registry.policy or {}, "stored policy")
+        if not pools:
+            output.note(
+                "No tools are registered here. To check against a file's, add --app FILE or --mcp FILE."
+            )
+        if f"{name}:{CHECK}" in registry.pools:
+            output.note(f'App "{name}" has checks of its own. To run those too, add --app FILE.')
+    schemas = marked(pools)
+    mask_of_plan(data, lambda tool: schemas.get(pool_of(name, tool)), {INPUT: given}, display.secrets())
+    policy = policy or Policy()
+    limits = policy.limits_for({}, {})
+    plan, problems = parse_plan(data, limits)
+    if plan is None:
+        return problems
+    problems += validate(plan, Setting(name, pools, given, limits, _allowed(name, policy), apps=apps))
+    # As in a run, an app's checks see only plans that are valid.
+    if app and app.name == name and not problems:
+        return await _objections(app, plan, _state(name, given, pools))
+    return problems
+
+
+def _allowed(app: str, policy: Policy) -> Callable[[str], bool] | None:
+    patterns = policy.setting("allowed_tools", Case({}))[0]
+    if patterns is None:
+        return None
+    return lambda pool: among(app, pool, patterns)
+
+
+def _state(app: str, given: dict[str, Any] | None, pools: Mapping[str, ToolSpec]) -> State:
+    return state_of(Run("check", submission=Submit(app=app, input=given or {})), pools)
+
+
+async def _objections(app: App, plan: Plan, state: State) -> list[Problem]:
+    verdict = await consult_checks(app, "check", plan, state)
+    if isinstance(verdict, Stumbled):
+        return [Problem("check", f"a check of the app raised {verdict.message}. Mend the check.")]
+    return [Problem("check", objection) for objection in verdict.objections]

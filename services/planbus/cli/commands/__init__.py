@@ -1,0 +1,81 @@
+"""The root of the command line: its global flags, and every command under a heading."""
+
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+from typer.core import TyperGroup
+
+from planbus.cli import options as o
+from planbus.cli import output
+from planbus.cli.agents.commands import cli as agents
+from planbus.cli.commands import access, backups, fork, read, serve, start, steer
+from planbus.cli.insight.commands import cli as insight
+from planbus.cli.scaffold import cli as init
+from planbus.cli.world.commands import cli as world
+
+_HEADINGS = {
+    "Run": ("init", "run", "wait", "fork", "check", "eval"),
+    "Steer": ("approve", "deny", "answer", "cancel", "delete"),
+    "Inspect": ("runs", "show", "explain", "trace", "diff", "tools", "world"),
+    "Serve": ("up", "router", "planner", "executor", "console"),
+}
+
+
+class _Headed(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        placed = {name for names in _HEADINGS.values() for name in names}
+        rest = tuple(name for name in self.commands if name not in placed)
+        for heading, names in {**_HEADINGS, "Operate": rest}.items():
+            rows = [
+                (name.ljust(width), self.commands[name].get_short_help_str(200))
+                for name in names
+                if name in self.commands
+            ]
+            if rows:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
+
+
+cli = typer.Typer(
+    cls=_Headed,
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for commands in (
+    init,
+    start.cli,
+    fork.cli,
+    steer.cli,
+    read.cli,
+    insight,
+    serve.cli,
+    agents,
+    backups.cli,
+    access.cli,
+):
+    cli.add_typer(commands)
+cli.add_typer(world, name="world")
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        output.emit(f"planbus {version('planbus')}")
+        raise typer.Exit
+
+
+@cli.callback()
+def planbus(
+    context: typer.Context,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+    version: Annotated[
+        bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run AI agents: planners, a router and executor pools over NATS JetStream."""
+    context.default_map = {context.invoked_subcommand or "": {"nats": nats, "namespace": namespace}}

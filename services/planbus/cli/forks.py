@@ -1,0 +1,121 @@
+"""What `fork` does: it says what the new run reuses and repeats, and then follows it as `run` would."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from planbus import display
+from planbus.cli import output
+from planbus.cli.attendance import Attendance, detached
+from planbus.cli.logs import start_logging
+from planbus.cli.planfiles import BadPlan, located, read_plan
+from planbus.cli.planners import offer_live_tools
+from planbus.cli.process import join_callers_trace
+from planbus.cli.session import Session
+from planbus.cli.source import check_models
+from planbus.cli.values import pairs
+from planbus.client.handle import RunHandle
+from planbus.hosting import left_behind, run_loop
+from planbus.plans.parse import parse_plan
+from planbus.plans.values import some
+from planbus.runs.effects import FATES
+from planbus_schemas.errors import BadInput
+from planbus_schemas.messages import Fork, Origin
+from planbus_schemas.names import checked
+from planbus_schemas.outcomes import ForkPreview
+from planbus_schemas.plans import ANY_SIZE
+from planbus_schemas.tools import RUN, name_in
+
+_MOST_NAMED = 20
+
+
+@dataclass(frozen=True)
+class Request:
+    fork: Fork
+    plan_file: str | None
+    inputs: list[str]
+    limits: list[str]
+    run_id: str | None
+
+    def plan(self) -> Any:
+        if self.plan_file is None:
+            return None
+        if problems := parse_plan(plan := read_plan(self.plan_file), ANY_SIZE)[1]:
+            raise BadPlan(located(self.plan_file, problems))
+        return plan
+
+
+def fork(session: Session, request: Request, *, dry_run: bool, detach: bool) -> int:
+    output.reserve_stdout()
+    start_logging(verbose=session.verbose)
+    if detach and (session.yes or session.grant_file is not None or session.concurrency is not None):
+        raise BadInput("--detach hosts and approves nothing. Give --yes, --grant or --concurrency to `wait`.")
+    if request.run_id is not None:
+        checked("run id", request.run_id)
+    edits = request.plan(), pairs("--input", request.inputs), pairs("--limit", request.limits)
+    policy = session.policy()
+    join_callers_trace()
+
+    async def main() -> int:
+        async with session.place.connect() as client:
+            source = client.run(request.fork.run_id)
+            submission, preview = await source._forked(request.fork, *edits)
+            if dry_run and session.json:
+                output.emit_json(preview)
+            else:
+                (output.emit if dry_run else output.note)(describe(preview, submission.app))
+            if not (await source._read()).end:
+                stop = session.place.command("cancel", source.id)
+                output.note(
+                    f"Run {source.id} has not ended, and may yet do the same things. To stop it: {stop}"
+                )
+            if dry_run:
+                return 0
+            roles = session.roles(request.run_id, submission.app)
+            if policy is not None:
+                submission.policy = policy.as_data()
+            await session.stored_policy(client._bus, hosting=bool(roles) and submission.policy is None)
+            if roles and roles.app and roles.visit:
+                if roles.app.name != submission.app:
+                    raise BadInput(
+                        f'Run "{source.id}" is of app "{submission.app}", and so is its fork, but '
+                        f'{session.source.app_file} is app "{roles.app.name}". Give --app that app\'s file.'
+                    )
+                if session.source.models and not detach:
+                    check_models(roles.app)
+                submission.grant = roles.grant.as_data() if roles.grant else submission.grant
+                submission.origin = Origin(roles.visit.command, await left_behind(client._bus, roles.app))
+
+            async def submit() -> RunHandle:
+                if roles and not detach:
+                    await offer_live_tools(client._bus, submission, roles.app)
+                return await client._submit(submission, request.run_id)
+
+            if detach:
+                return await detached(session, await submit())
+            return await Attendance(session, client, request.plan_file).attend(roles, submit)
+
+    return run_loop(main())
+
+
+def describe(preview: ForkPreview, app: str) -> str:
+    start = f"at version {preview.plan_version} of its plan" if preview.plan_version else "from its goal"
+    runs = _named(preview.to_run) if preview.plan_version or preview.to_run else "what is planned"
+    lines = [
+        f"A fork of run {preview.source}, {start}.",
+        f"  Reuses: {_named(preview.reused)}",
+        f"  Runs:   {runs}",
+        f"  Repeats {display.counted(len(preview.repeats), 'side effect')}, each after a new approval:"
+        if preview.repeats
+        else "  Repeats no side effect.",
+    ]
+    for effect in preview.repeats:
+        owner, _, tool = effect.pool.partition(":")
+        call = f"a child run of app {owner}" if tool == RUN else name_in(app, effect.pool)
+        where = "" if effect.run_id == preview.source else f" in run {effect.run_id}"
+        lines.append(f"    {effect.step}: {call} {effect.args}, which {FATES[effect.fate]}{where}")
+        lines += [f"      {each}" for each in effect.within]
+    return display.visible("\n".join(lines))
+
+
+def _named(keys: list[str]) -> str:
+    return some(keys, _MOST_NAMED) or "nothing"

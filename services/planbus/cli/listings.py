@@ -1,0 +1,121 @@
+"""`runs` and `tools`."""
+
+from collections import Counter
+
+import msgspec
+
+from planbus import display
+from planbus.app.loading import specs_of
+from planbus.cli import output
+from planbus.cli.logs import start_logging
+from planbus.cli.place import Place
+from planbus.cli.source import Source
+from planbus.cli.styled import emit_table
+from planbus.hosting import run_loop
+from planbus.plans.values import preview, suggest
+from planbus.runs.masking import marked
+from planbus.secrecy import Finder
+from planbus_bus.bus import Bus
+from planbus_schemas.errors import BadInput
+from planbus_schemas.outcomes import Summary
+from planbus_schemas.tools import ToolSpec, name_in, pool_of
+
+
+def runs(place: Place, status: str | None, limit: int, *, json: bool) -> int:
+    async def read() -> list[Summary]:
+        async with place.connect() as client:
+            found, bus = await client.runs(limit=limit, status=status), client._bus
+            await bus.registry.refresh()
+            # A goal may spell out what its plan passes as a secret.
+            for run in found if marked(bus.registry.pools) else ():
+                if run.goal:
+                    await Finder(bus.log, bus.registry, display.secrets()).study(run.run_id)
+            return found
+
+    found = run_loop(read())
+    if json:
+        output.emit_json(found)
+    elif found:
+        rows = ([run.run_id, run.status, _when(run.started_at), run.app, _purpose(run)] for run in found)
+        emit_table(["RUN", "STATUS", "STARTED", "APP", "GOAL"], rows)
+    else:
+        output.note(f"No run is {status}." if status else "There are no runs. `planbus run` starts one.")
+    return 0
+
+
+def _purpose(run: Summary) -> str:
+    return f"{f'(child of {run.parent}) ' if run.parent else ''}{run.goal or ''}"
+
+
+def _when(at: float | None) -> str:
+    return "not yet" if at is None else display.when(at)
+
+
+async def _servers(bus: Bus) -> Counter[str]:
+    """How many live agents serve each pool."""
+    return Counter(pool for agent in await bus.roll_call() for pool in agent.serves)
+
+
+def tools(place: Place, source: Source, *, json: bool) -> int:
+    async def read() -> tuple[list[ToolSpec], Counter[str]]:
+        async with place.connect() as client:
+            return await client.tools(), await _servers(client._bus)
+
+    output.reserve_stdout()
+    start_logging(verbose=False)
+    home, live = source.to or "default", None
+    if (app := source.load_own()) is None:
+        specs, live = run_loop(read())
+    else:
+        home, specs = app.name, run_loop(specs_of(app))
+    counts = [None if live is None else live[spec.pool] for spec in specs]
+    if json:
+        output.emit_json(
+            [{**msgspec.to_builtins(s), "executors": n} for s, n in zip(specs, counts, strict=True)]
+        )
+    elif specs:
+        emit_table(
+            ["TOOL", "EFFECT", "IDEMPOTENT", *([] if live is None else ["EXECUTORS"]), "DESCRIPTION"],
+            (_row(spec, home, count) for spec, count in zip(specs, counts, strict=True)),
+        )
+    elif app:
+        output.note(source.lack_of_tools())
+    else:
+        command = place.command("executor", app="FILE")
+        output.note(f"No tools are registered. Start `{command}`, or with --mcp FILE.")
+    return 0
+
+
+def _row(spec: ToolSpec, home: str, executors: int | None) -> list[str]:
+    return [
+        name_in(home, spec.pool),
+        spec.effect,
+        "yes" if spec.idempotent else "no",
+        *([] if executors is None else [str(executors)]),
+        spec.description.partition("\n")[0],
+    ]
+
+
+def forget(place: Place, name: str, app: str | None, *, json: bool) -> int:
+    pool = pool_of(app or "default", name)
+
+    async def main() -> None:
+        async with place.connect() as client:
+            registry = client._bus.registry
+            await registry.refresh()
+            if pool not in registry.pools:
+                fix = suggest(pool, registry.pools) or " `planbus tools` lists the tools."
+                raise BadInput(f"The registry has no {preview(pool)}.{fix}")
+            if count := (await _servers(client._bus))[pool]:
+                raise BadInput(
+                    f'"{pool}" is still served, by {display.counted(count, "agent")}. '
+                    "Stop what serves it, and then forget it."
+                )
+            await registry.forget([pool])
+
+    run_loop(main())
+    if json:
+        output.emit_json({"forgotten": pool})
+    else:
+        output.emit(f"Forgot {pool}.")
+    return 0

@@ -1,0 +1,103 @@
+"""The two streams: results on stdout, all else on stderr. Neither can crash the command."""
+
+import codecs
+import io
+import json
+import os
+import select
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from planbus.display import defused, masked, masked_document, visible
+from planbus_schemas.errors import PlanbusError
+
+_ENCODING = getattr(sys.__stderr__, "encoding", None) or "utf-8"
+
+
+@dataclass
+class _Stdout:
+    fd: int = 1
+    written: bool = False
+
+
+_stdout = _Stdout()
+
+
+class _Forgiving(io.FileIO):
+    """Progress that nobody reads is no reason to stop a run, nor to fail a tool that prints."""
+
+    def write(self, data: Any) -> int:
+        _write(self.fileno(), bytes(data))
+        return len(data)
+
+
+def prepare() -> None:
+    for fd in range(3):
+        try:
+            os.fstat(fd)
+        except OSError:
+            # Or the next socket to open would take this number, and be printed to.
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+    raw = _Forgiving(2, "w", closefd=False)
+    sys.stderr = io.TextIOWrapper(io.BufferedWriter(raw), _ENCODING, "backslashreplace", line_buffering=True)
+
+
+def reserve_stdout() -> None:
+    """From here on, what an app or its subprocesses print goes to stderr."""
+    if _stdout.fd == 1:
+        _stdout.fd = os.dup(1)
+        os.dup2(2, 1)
+        sys.stdout = sys.stderr
+
+
+def unicode_terminal() -> bool:
+    return codecs.lookup(_ENCODING).name == "utf-8"
+
+
+def note(text: str, end: str = "\n") -> None:
+    sys.stderr.write(visible(text) + end)
+    sys.stderr.flush()
+
+
+def stdout_is_terminal() -> bool:
+    return os.isatty(_stdout.fd)
+
+
+def answered() -> bool:
+    return _stdout.written
+
+
+def emit(text: str, *, styled: bool = False) -> None:
+    """A pipe or a file gets the text in UTF-8, unescaped. `styled` text has been made safe already."""
+    _stdout.written = True
+    text = text if styled else masked(text)
+    encoding = "utf-8"
+    if stdout_is_terminal():
+        text, encoding = text if styled else defused(text), _ENCODING
+    _write(_stdout.fd, (text if text.endswith("\n") else text + "\n").encode(encoding, "backslashreplace"))
+
+
+def as_json(value: Any, indent: int | None = 2) -> str:
+    import msgspec
+
+    data = masked_document(msgspec.to_builtins(value))
+    return defused(json.dumps(data, indent=indent, ensure_ascii=not unicode_terminal()))
+
+
+def emit_json(value: Any, indent: int | None = 2) -> None:
+    emit(as_json(value, indent), styled=True)
+
+
+def _write(fd: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+        except OSError as error:
+            # A closed pipe means that the reader has all it wants. A result lost to a full disk is an error.
+            if fd == 2 or isinstance(error, BrokenPipeError):
+                return
+            raise PlanbusError(f"Cannot write to stdout: {error.strerror}. Send it elsewhere.") from None

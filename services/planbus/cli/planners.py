@@ -1,0 +1,81 @@
+"""Before a goal is submitted: whether anything will plan it, and with which tools."""
+
+import asyncio
+import time
+
+from planbus.app.app import App
+from planbus.cli import output
+from planbus.cli.place import Place
+from planbus.cli.source import EXAMPLE_MODEL, Source
+from planbus.planner.consulting import Metered
+from planbus.router.core.proposals import GRACE_SECONDS, RECHECK_SECONDS
+from planbus_bus.bus import Bus
+from planbus_schemas.errors import BadInput
+from planbus_schemas.messages import Origin, Submit
+from planbus_schemas.tools import PLANNER, planning_apps
+
+
+class NoPlanner(BadInput):
+    """A goal that is refused before any run exists."""
+
+
+async def _unserved(bus: Bus) -> set[str]:
+    """What earlier commands left in the embedded server's registry. Elsewhere, a pool may scale to zero."""
+    await bus.registry.refresh()
+    if not (bus.embedded and bus.registry.pools):
+        return set()
+    return bus.registry.pools.keys() - {pool for agent in await bus.roll_call() for pool in agent.serves}
+
+
+async def offer_live_tools(bus: Bus, submission: Submit, hosted: App | None) -> None:
+    """A model plans with whatever is registered. Only once this command serves is it known what is stale."""
+    if hosted and isinstance(hosted._planner, Metered) and (origin := submission.origin):
+        gone = await _unserved(bus)
+        submission.origin = Origin(origin.command, tuple(sorted(gone)))
+        if all(":@" in pool for pool in bus.registry.pools.keys() - gone):
+            output.note("The model has no tools to plan with. Add --mcp FILE, or --app FILE.")
+
+
+async def require_planner(bus: Bus, place: Place, source: Source, name: str, hosted: App | None) -> None:
+    """A service that starts alongside gets the time that a router would give it."""
+    own = hosted is not None and hosted.name == name
+    if own and hosted and hosted._planner:
+        if source.models:
+            await _refuse_beside_a_service(bus, name)
+        return
+    deadline = time.monotonic() + (0 if own and bus.embedded else GRACE_SECONDS)
+    while True:
+        gone = await _unserved(bus)
+        apps = planning_apps(bus.registry.pools.keys() - gone)
+        if name in apps:
+            return
+        if time.monotonic() >= deadline:
+            raise NoPlanner(_advice(place, source, name, apps))
+        await asyncio.sleep(RECHECK_SECONDS)
+
+
+async def _refuse_beside_a_service(bus: Bus, name: str) -> None:
+    """An app's planners share one queue, so the service might take the goal, and --model do nothing."""
+    pool = f"{name}:{PLANNER}"
+    if any(pool in agent.serves and not (agent.passing or agent.leaving) for agent in await bus.roll_call()):
+        raise BadInput(
+            f'A planner of app "{name}" is running here, and it would take the goal in place of --model. '
+            "Leave out --model, stop that planner, or use another --namespace. With no --app, --to NAME "
+            "makes the model another app, which is offered the same tools."
+        )
+
+
+def _advice(place: Place, source: Source, name: str, others: list[str]) -> str:
+    tools = "" if source.has_tools else ", and --mcp FILE for its tools"
+    code = f"an @app.planner to {source.app_file}" if source.app_file else "--app FILE"
+    service = place.command("planner", model="NAME", to=None if name == "default" else name)
+    own = place.command("planner", app="FILE")
+    ways = [
+        f"To plan with a language model, add --model NAME, as in --model {EXAMPLE_MODEL}{tools}.",
+        f"To plan in Python, add {code}.",
+        "To run a plan that you have written, add --plan FILE.",
+        f"To serve a planner for every run, start `{own}` or `{service}`.",
+    ]
+    if others:
+        ways.insert(0, f"To use another app's planner, add --to and one of: {', '.join(others[:10])}.")
+    return "\n  ".join([f'App "{name}" has no planner to make a plan of the goal.', *ways])

@@ -1,0 +1,83 @@
+"""Questions as text: all that a person needs in order to settle one."""
+
+import json
+import time
+from textwrap import indent
+from typing import Any
+
+from planbus.cli.place import Place
+from planbus.display import counted, escaped, secrets, visible
+from planbus_schemas.codes import QuestionKind
+from planbus_schemas.outcomes import Question
+
+_MOST_LISTED = 20
+_INLINE = 70
+
+
+def exactly(value: Any) -> str:
+    """A value in full. Nothing in it can pass for something else, or for nothing."""
+    text = json.dumps(value, ensure_ascii=False)
+    if len(text) > _INLINE:
+        text = json.dumps(value, ensure_ascii=False, indent=2)
+    lines = text.split("\n")
+    return "\n".join(
+        line if line.isprintable() else "".join(c if c.isprintable() else escaped(c) for c in line)
+        for line in lines
+    )
+
+
+def _field(name: str, text: str) -> str:
+    return f"  {name + ':':<11}{indent(text, ' ' * 13).lstrip()}"
+
+
+def describe(question: Question) -> str:
+    # A reason is a planner's text. Its further lines are marked, so that they cannot pass for fields.
+    text = visible(question.text).replace("\n", "\n  | ")
+    lines = [f"Question {question.id} ({question.kind.replace('_', ' ')}): {text}"]
+    if child := question.child:
+        lines.append(_field("asked by", f"app {child.app}, in child run {child.run_id}"))
+    if question.kind is not QuestionKind.CLARIFICATION and question.tool:
+        lines += [
+            _field("effect", str(question.effect)),
+            _field("tool", question.tool),
+            _field("arguments", exactly(secrets().value(question.args or {}))),
+        ]
+    elif question.kind is QuestionKind.APPROVAL:
+        for call in question.calls:
+            caveat = "" if call.digest else " (not covered: its arguments are not known yet)"
+            lines.append(f"  {call.step}: {call.effect} call to {call.tool}{caveat}")
+            lines.append(indent(exactly(secrets().value(call.args)), "      "))
+    elif question.step:
+        lines.append(_field("step", question.step))
+    if question.kind is QuestionKind.UNKNOWN_OUTCOME:
+        lines.append(
+            _field("answer", 'succeeded, failed, retry, or {"outcome": "succeeded", "value": RESULT}')
+        )
+    elif question.schema is not None:
+        lines.append(_field("schema", exactly(question.schema)))
+    if question.expires_at is not None:
+        lines.append(_field("expires", time.strftime("%F %T %Z", time.localtime(question.expires_at))))
+    return "\n".join(lines)
+
+
+def _commands(place: Place, question: Question) -> list[str]:
+    ids = question.run_id, question.id
+    if question.kind is QuestionKind.APPROVAL:
+        return [place.command("approve", *ids), place.command("deny", *ids)]
+    if question.kind is QuestionKind.UNKNOWN_OUTCOME:
+        return [place.command("answer", *ids, word) for word in ("succeeded", "failed", "retry")]
+    return [place.command("answer", *ids, "VALUE")]
+
+
+def instructions(place: Place, questions: list[Question], *, every: bool = False) -> str:
+    """Each question, with the commands that settle it."""
+    listed = questions if every else questions[:_MOST_LISTED]
+    blocks = [
+        "\n".join(
+            [describe(question), "  Settle it with:", *(f"    {c}" for c in _commands(place, question))]
+        )
+        for question in listed
+    ]
+    if rest := len(questions) - len(listed):
+        blocks.append(f"`{place.command('show', questions[0].run_id)}` has {counted(rest, 'more question')}.")
+    return "\n\n".join(blocks)

@@ -1,0 +1,63 @@
+"""`planbus init`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument
+
+from planbus.cli import options as o
+from planbus.cli import output
+from planbus_schemas.errors import BadInput
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+cli = typer.Typer(rich_markup_mode=None)
+
+# Each is `starter/NAME.txt`. The suffix keeps importers and test collectors away from the templates.
+_FILES = ("app.py", "policy.yaml", "test_app.py")
+
+
+@cli.command()
+def init(
+    folder: Annotated[str, Argument(metavar="FOLDER", help="Where to write. It is made if need be.")] = ".",
+    json: o.Json = False,
+) -> int:
+    """Write a small working app, with a policy and a test."""
+    import os
+    import shlex
+    from pathlib import Path
+
+    paths = [Path(folder, name) for name in _FILES]
+    if taken := [str(path) for path in paths if os.path.lexists(path)]:
+        raise BadInput(
+            f"Nothing was written, as that would overwrite {', '.join(taken)}. "
+            "Name a new folder: planbus init FOLDER"
+        )
+    _write_all(paths)
+    if json:
+        output.emit_json({"files": [str(path) for path in paths]})
+        return 0
+    output.emit("\n".join(map(str, paths)))
+    enter = "" if Path(folder) == Path() else f"  cd {shlex.quote(os.path.abspath(folder))}\n"
+    output.note(
+        f"Next:\n{enter}  planbus run lamp --app app.py --policy policy.yaml\n  pip install pytest && pytest"
+    )
+    return 0
+
+
+def _write_all(paths: "list[Path]") -> None:
+    """All or none, so that a second try is not refused for what the first one left."""
+    from importlib.resources import files
+
+    folder, made = paths[0].parent, []
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in paths:
+            with path.open("xb") as file:
+                made.append(path)
+                file.write((files("planbus.cli") / "starter" / f"{path.name}.txt").read_bytes())
+    except OSError as error:
+        for path in made:
+            path.unlink()
+        raise BadInput(f"Cannot write to {folder}: {error.strerror}. Name another folder.") from None

@@ -1,0 +1,98 @@
+"""`show`."""
+
+import time
+from contextlib import aclosing
+
+from planbus import display
+from planbus.cli import output
+from planbus.cli.place import Place
+from planbus.cli.questions import instructions
+from planbus.cli.results import answer_text, error_text, plan_made
+from planbus.cli.styled import emit_rows
+from planbus.cli.tree import Tree
+from planbus.client.handle import RunHandle
+from planbus.hosting import run_loop
+from planbus.narration import closing_text
+from planbus.runs.state import Run
+from planbus.yamltext import yaml_text
+from planbus_schemas.codes import RunStatus
+from planbus_schemas.events import QuestionAsked, QuestionClosed, Record
+from planbus_schemas.outcomes import Question
+
+
+def show(place: Place, run_id: str, *, events: bool, json: bool) -> int:
+    async def main() -> None:
+        async with place.connect() as client:
+            handle = client.run(run_id)
+            if json and not events:
+                output.emit_json(await handle.status())
+                return
+            run, records = await _read(handle)
+        if json:
+            output.emit_json(records)
+        elif events:
+            for record in records:
+                output.emit_json(record, indent=None)
+        else:
+            _page(place, run, records)
+
+    run_loop(main())
+    return 0
+
+
+async def _read(handle: RunHandle) -> tuple[Run, list[Record]]:
+    records: list[Record] = []
+    async with aclosing(handle._follow()) as following:
+        while True:
+            run, record = await anext(following)
+            if record is None:
+                return run, records
+            records.append(record)
+
+
+def _page(place: Place, run: Run, records: list[Record]) -> None:
+    ended = (record.at for record in records if record.status.ended)
+    tree = Tree()
+    emit_rows(tree.fit(row, None) for row in tree.render(run, next(ended, time.time()), room=None))
+    sections = []
+    if not records:
+        sections.append("No router has seen this run yet.")
+    if principal := run.submission.principal:
+        sections.append(display.one_line(f"For: {output.as_json(principal, indent=None)}", 600))
+    if settled := _settled(records):
+        sections.append("\n".join(["Settled:", *settled]))
+    if run.questions:
+        sections.append(instructions(place, list(run.questions.values()), every=True))
+    if run.end and run.end.error:
+        sections.append(error_text(run, run.end.error))
+    elif (plan := plan_made(run)) is not None:
+        sections.append(f"Plan, of which nothing has run:\n{yaml_text(display.secrets().document(plan))}")
+    elif run.end and run.status is RunStatus.SUCCEEDED:
+        sections.append(f"Answer:\n{answer_text(run.end.answer)}")
+    elif run.stop:
+        sections.append(f"Stopping ({run.stop.error.code}): {run.stop.error.message}")
+    for section in sections:
+        output.emit("\n" + display.visible(section))
+
+
+def _settled(records: list[Record]) -> list[str]:
+    asked: dict[str, Question] = {}
+    lines = []
+    for record in records:
+        for event in record.events:
+            if isinstance(event, QuestionAsked):
+                asked[event.question.id] = event.question
+            elif isinstance(event, QuestionClosed) and event.how != "void":
+                when = display.when(record.at)
+                about = _subject(asked[event.question])
+                lines.append(
+                    display.one_line(f"  {when}  {event.question} {closing_text(event)}: {about}", 600)
+                )
+    return lines
+
+
+def _subject(question: Question) -> str:
+    if question.tool and question.calls:
+        args = display.secrets().value(question.args)
+        return f"{question.step}, {question.tool} {output.as_json(args, indent=None)}"
+    return question.text

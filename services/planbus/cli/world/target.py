@@ -1,0 +1,68 @@
+"""Which keys a command is for, and how it ends."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+
+from planbus.cli import output
+from planbus.cli.place import Place
+from planbus_schemas.errors import PlanbusError, StaleWrite
+
+if TYPE_CHECKING:
+    from planbus.world.world import World
+    from planbus_bus.runlog import RunLog
+
+P = ParamSpec("P")
+
+
+class Absent(PlanbusError):
+    """The command was sound, but what it named is not there."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    world: "World"
+    log: "RunLog"
+    json: bool
+
+    def answer(self, data: Any, text: str) -> None:
+        if self.json:
+            output.emit_json(data)
+        else:
+            output.emit(text)
+
+
+@dataclass(frozen=True)
+class Target:
+    nats: str | None
+    namespace: str | None
+    run: str | None
+    json: bool
+    by: str | None = None
+
+    def do(
+        self, action: Callable[Concatenate[Opened, P], Awaitable[None]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> int:
+        from planbus.cli.values import text_of
+        from planbus.client.handle import who
+        from planbus.hosting import run_loop
+
+        async def main() -> None:
+            async with Place(self.nats, self.namespace).connect() as client:
+                client._author.name = who(self.by and text_of(self.by))
+                world = client.world
+                if self.run is not None:
+                    handle = client.run(text_of(self.run))
+                    await handle._require()
+                    world = handle.world
+                await action(Opened(world, client._bus.log, self.json), *args, **kwargs)
+
+        try:
+            run_loop(main())
+        except (Absent, StaleWrite) as error:
+            output.note(str(error))
+            if self.json:
+                code = "absent" if isinstance(error, Absent) else "stale_write"
+                output.emit_json({"error": {"code": code, "message": str(error)}})
+            return 1
+        return 0

@@ -1,0 +1,1 @@
+"""The client: submit runs, follow them, and settle their questions."""

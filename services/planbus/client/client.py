@@ -1,0 +1,261 @@
+"""A connection on which to submit runs and to find them."""
+
+import asyncio
+import contextlib
+import secrets
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, overload
+
+import msgspec
+
+from planbus.agents.asking import Inquiry, Response
+from planbus.agents.names import named
+from planbus.agents.subscription import Event, Notice, Subscription, interest_in
+from planbus.client.following import conversation_after
+from planbus.client.handle import RunHandle, who
+from planbus.client.listing import newest
+from planbus.client.submission import json_mapping, json_value, make_submission
+from planbus.history import History
+from planbus.plans.values import digest
+from planbus.telemetry.names import BROADCAST, RUN_ID, SUBMIT
+from planbus.telemetry.spans import sending
+from planbus.world.world import World
+from planbus.world.writer import Author
+from planbus_bus.bus import Bus, open_bus
+from planbus_bus.durables import Listed
+from planbus_bus.inbox import CLIENT, ROUTER
+from planbus_bus.runlog import UnreadableLog
+from planbus_bus.trace import new_trace
+from planbus_schemas import messages as m
+from planbus_schemas.codes import RunStatus
+from planbus_schemas.errors import BadInput, Unreachable
+from planbus_schemas.messages import Submit, wrap
+from planbus_schemas.names import checked
+from planbus_schemas.outcomes import Question, Summary
+from planbus_schemas.plans import Plan
+from planbus_schemas.tools import ToolSpec
+
+_PATIENCE_SECONDS = 20
+_POLL_SECONDS = 2
+
+
+@asynccontextmanager
+async def connect(
+    url: str | None = None, *, namespace: str | None = None, author: str | None = None
+) -> AsyncIterator["Client"]:
+    """Connect to `url`, else to NATS_URL, else to planbus's own server in PLANBUS_HOME.
+
+    `author` signs what is written to the world. It defaults to the user's name.
+    """
+    async with open_bus(url, namespace, name="planbus client", patience=_PATIENCE_SECONDS) as bus:
+        yield Client(bus, author)
+
+
+class Client:
+    def __init__(self, bus: Bus, author: str | None = None) -> None:
+        self._bus = bus
+        self._author = Author(who(author), lambda: new_trace()[0])
+        self.world = World(bus.facts, self._author)
+
+    async def submit(
+        self,
+        goal: str | None = None,
+        *,
+        plan: Plan | Mapping[str, Any] | None = None,
+        input: Mapping[str, Any] | None = None,
+        app: str = "default",
+        run_id: str | None = None,
+        principal: Mapping[str, Any] | None = None,
+        limits: Mapping[str, float] | None = None,
+        tools: Sequence[str] | None = None,
+        plan_only: bool = False,
+        follows: str | None = None,
+        trace_id: str | None = None,
+    ) -> RunHandle:
+        """Returns once the submission is stored. The same `run_id` and submission joins that run.
+
+        It waits while too much is queued, and then raises Overloaded. With no room, it raises StorageFull.
+        """
+        submission = make_submission(goal, plan, input, app, principal, limits, tools, plan_only=plan_only)
+        return await self._submit(submission, run_id, follows=follows, trace_id=trace_id)
+
+    async def _submit(
+        self,
+        submission: Submit,
+        run_id: str | None,
+        *,
+        follows: str | None = None,
+        trace_id: str | None = None,
+    ) -> RunHandle:
+        if follows is not None:
+            said = conversation_after(await self.run(follows)._read(), submission.principal)
+            submission = msgspec.structs.replace(submission, messages=said)
+        with sending(SUBMIT, submission.app, trace_id) as span:
+            trace = [span.trace_id, span.traceparent]
+            name = secrets.token_hex(8) if run_id is None else checked("run id", run_id)
+            span.set({RUN_ID: name})
+            if run_id is not None and await self.run(name)._exists():
+                # Joining stores nothing, and so needs no room.
+                trace = await self._reserve(name, submission, None)
+                return RunHandle(self._bus, self._author, name, trace[0])
+            async with self._bus.room.admitting(len(msgspec.json.encode(submission))):
+                if run_id is not None:
+                    # An id that is reserved already is sent too: its first submitter may have died.
+                    trace = await self._reserve(name, submission, trace)
+                envelope = wrap(
+                    submission,
+                    id=secrets.token_hex(12),
+                    sender=CLIENT,
+                    to=ROUTER,
+                    trace_id=trace[0],
+                    run_id=name,
+                )
+                await self._bus.inbox.send(envelope, trace[1])
+        return RunHandle(self._bus, self._author, name, trace[0])
+
+    async def _reserve(self, run_id: str, submission: Submit, trace: list[str] | None) -> list[str]:
+        """The trace of the first to name this id. With no `trace` of one's own, the id can only be joined."""
+        claims = self._bus.claims
+        mine = {
+            "digest": digest(msgspec.to_builtins(msgspec.structs.replace(submission, origin=None))),
+            "trace": trace,
+        }
+        version, first = await claims.get("run", run_id)
+        # A run with no reservation had its id made for it.
+        if first is None and trace:
+            if await claims.swap("run", run_id, value=mine, version=version):
+                return trace
+            version, first = await claims.get("run", run_id)
+        if not isinstance(first, dict) or first.get("digest") != mine["digest"]:
+            raise BadInput(
+                f'There is already a run "{run_id}", with another submission. '
+                "Choose another id, or submit exactly the same to join it."
+            )
+        return list(first["trace"])
+
+    def run(self, run_id: str) -> RunHandle:
+        return RunHandle(self._bus, self._author, checked("run id", run_id))
+
+    async def runs(self, *, limit: int = 50, status: RunStatus | str | None = None) -> list[Summary]:
+        """The newest runs, including submissions that no router has seen yet."""
+        if status is not None and status not in list(RunStatus):
+            raise BadInput(f"{status!r} is no status. Use one of: {', '.join(RunStatus)}.")
+        found: list[Summary] = []
+        async with contextlib.aclosing(newest(self._bus, limit)) as entries:
+            async for _, summary, _ in entries:
+                if summary and status in (None, summary.status):
+                    found.append(summary)
+                if len(found) >= limit:
+                    break
+        return found[:limit]
+
+    async def tools(self) -> list[ToolSpec]:
+        """Every registered tool, whether or not an executor is serving it now."""
+        await self._bus.registry.refresh()
+        return [spec for _, spec in sorted(self._bus.registry.tools().items())]
+
+    async def questions(self) -> AsyncIterator[Question]:
+        """Every open question of every run, and then each new one, for ever."""
+        stirred = asyncio.Event()
+        subscription = await self._bus.signal(self._bus.subjects.under("question"), stirred.set)
+        position, history = 0, None
+        try:
+            while True:
+                stirred.clear()
+                with contextlib.suppress(Unreachable):
+                    async for seq, run_id, question_id in self._bus.indexes.questions(position):
+                        if history is None or history.run.id != run_id:
+                            history = History(self._bus.log, run_id)
+                        # One run's damaged log must not hide the questions of the others.
+                        with contextlib.suppress(UnreadableLog):
+                            await history.catch_up()
+                        position = seq
+                        if question := history.run.questions.get(question_id):
+                            yield question
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_POLL_SECONDS):
+                        await stirred.wait()
+                    # The word of a question can overtake its storing.
+                    await asyncio.sleep(0.01)
+        finally:
+            await subscription.close()
+
+    @overload
+    def subscribe(
+        self,
+        *,
+        run: str | None = None,
+        kinds: str | Sequence[str] | None = None,
+        durable: str | None = None,
+        group: str | None = None,
+    ) -> Subscription[Event]: ...
+
+    @overload
+    def subscribe(
+        self, topic: str, /, *topics: str, durable: str | None = None, group: str | None = None
+    ) -> Subscription[Notice]: ...
+
+    def subscribe(
+        self,
+        *topics: str,
+        run: str | None = None,
+        kinds: str | Sequence[str] | None = None,
+        durable: str | None = None,
+        group: str | None = None,
+    ) -> Subscription[Any]:
+        """The broadcasts on some topics or, with none named, the events of runs. It takes nobody's work."""
+        interest = interest_in(topics, run, kinds)
+        return Subscription(
+            self._bus, interest, durable, group, None if run is None else self.run(run)._require
+        )
+
+    async def subscriptions(self) -> list[Listed]:
+        """The durable ones."""
+        return await self._bus.durables.all()
+
+    async def unsubscribe(self, durable: str) -> None:
+        """Remove a durable subscription, and with it the broadcasts that only it was still to get."""
+        await self._bus.durables.remove(named("a subscription's name", durable))
+
+    async def broadcast(self, topic: str, body: Any = None, *, trace_id: str | None = None) -> None:
+        """Returns once it is stored for the topic's durable subscriptions."""
+        notice = m.Notice(topic=named("a topic", topic), body=json_value("broadcast", body))
+        with sending(BROADCAST, topic, trace_id) as span:
+            envelope = wrap(
+                notice,
+                id=secrets.token_hex(12),
+                sender=self._sender,
+                to="broadcast",
+                trace_id=span.trace_id,
+                run_id=None,
+            )
+            await self._bus.agents.announce(envelope, span.traceparent)
+
+    def serve(
+        self, name: str, fn: Callable[..., Any], *, concurrency: int = 32
+    ) -> AbstractAsyncContextManager[None]:
+        """Answer the requests to a name with a function, written as a tool is, while the block lasts."""
+        from planbus.agents.serving import Agent
+
+        caller = sys._getframe(1)
+        names = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)
+        return Agent(self._bus, named("an agent's name", name), fn, concurrency, names).running()
+
+    async def request(
+        self,
+        name: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        timeout: float = 30,
+        queue: bool = False,
+        trace_id: str | None = None,
+    ) -> Response:
+        """Raises NotServed if nobody serves the name and it may not `queue`, or TimeoutError."""
+        name, body = named("an agent's name", name), json_mapping("args", args)
+        return await Inquiry(self._bus, self._sender, name, body, timeout, queue, trace_id).send()
+
+    @property
+    def _sender(self) -> str:
+        return named("an author's name", self._author.name)

@@ -1,0 +1,46 @@
+"""What a follow-up goal is told of the run that it follows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from planbus.plans.values import same
+from planbus.runs.state import Run
+from planbus_schemas.errors import BadInput
+from planbus_schemas.intents import Message
+
+LONGEST_MESSAGE = 8_000
+LONGEST_CONVERSATION = 32_000
+MOST_MESSAGES = 100
+
+
+def conversation_after(earlier: Run, principal: Mapping[str, Any]) -> list[Message]:
+    """The run's conversation and how it ended. The oldest messages go first where it is too long."""
+    if not same(earlier.submission.principal, dict(principal)):
+        raise BadInput(f'Run "{earlier.id}" was for another principal. A follow-up must be for the same one.')
+    if earlier.end is None:
+        raise BadInput(f'Run "{earlier.id}" is {earlier.status}. Wait for it to end before following it up.')
+    said = list(earlier.conversation)
+    if not earlier.submission.goal and earlier.plan_goal:
+        said.insert(len(earlier.submission.messages), Message("user", earlier.plan_goal))
+    if error := earlier.end.error:
+        ending = f"That did not succeed ({error.code}): {error.message}"
+    else:
+        answer = earlier.end.answer
+        ending = answer if isinstance(answer, str) else msgspec.json.encode(answer).decode()
+    kept: list[Message] = []
+    room = LONGEST_CONVERSATION
+    for message in reversed([*said, Message("assistant", ending)][-MOST_MESSAGES:]):
+        content = _cut(message.content)
+        if (room := room - len(content)) < 0:
+            break
+        kept.append(Message(message.role, content))
+    return kept[::-1]
+
+
+def _cut(text: str) -> str:
+    if len(text) <= LONGEST_MESSAGE:
+        return text
+    mark = f"… (cut short: it had {len(text)} characters)"
+    return text[: LONGEST_MESSAGE - len(mark)] + mark

@@ -1,0 +1,59 @@
+"""The runs of a namespace, newest first."""
+
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from typing import NamedTuple
+
+import msgspec
+
+from planbus_bus.bus import Bus
+from planbus_bus.codec import outline
+from planbus_schemas.codes import RunStatus
+from planbus_schemas.outcomes import Summary
+
+
+class Entry(NamedTuple):
+    #: Its place in the index, to go on from. None for a submission that no router has seen.
+    position: int | None
+    #: None for a run that is not wanted.
+    summary: Summary | None
+    #: The time of its last record.
+    updated_at: float | None = None
+
+
+async def newest(
+    bus: Bus, unseen: int, before: int | None = None, wanted: Callable[[Summary], bool] = lambda _: True
+) -> AsyncGenerator[Entry, None]:
+    """Without `before`, up to `unseen` waiting submissions come first. `wanted` is not told the status."""
+    seen: set[str] = set()
+    async for page in _pages(bus, unseen, before):
+        heads = await bus.log.heads([summary.run_id for _, summary in page if wanted(summary)])
+        for position, summary in page:
+            head = heads.get(summary.run_id)
+            # A submission that waits for a run that exists is only joining it.
+            if not wanted(summary) or summary.run_id in seen or (head and (head.deleted or position is None)):
+                yield Entry(position, None)
+                continue
+            seen.add(summary.run_id)
+            summary.status = head.status if head else RunStatus.PLANNING
+            yield Entry(position, summary, head.at if head else None)
+
+
+async def _pages(
+    bus: Bus, most: int, before: int | None
+) -> AsyncGenerator[list[tuple[int | None, Summary]], None]:
+    if before is None:
+        unseen: deque[Summary] = deque(maxlen=most)
+        async for stored in bus.inbox.waiting("submit", None):
+            with contextlib.suppress(KeyError, AttributeError, msgspec.ValidationError):
+                fields = outline(stored.data)
+                payload = fields["payload"] or {}
+                app, goal = payload.get("app", "default"), payload.get("goal")
+                names = {name: fields[name] for name in ("run_id", "trace_id")}
+                unseen.append(
+                    msgspec.convert({**names, "app": app, "goal": goal, "started_at": None}, Summary)
+                )
+        yield [(None, summary) for summary in reversed(unseen)]
+    async for page in bus.indexes.newest_runs(before):
+        yield [*page]

@@ -1,0 +1,1 @@
+"""The web console: an HTTP API over the client, and a page that uses it."""

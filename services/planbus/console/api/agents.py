@@ -1,0 +1,52 @@
+"""Who is alive, and what they serve."""
+
+from msgspec import Struct
+
+from planbus.console.backend import Backend
+from planbus.console.routing import PAGE, STABLE, Routes
+from planbus_bus.census import Census, census_of
+from planbus_schemas.tools import GUEST, STANDING, ToolSpec, planning_apps
+
+routes = Routes()
+
+
+class ToolList(Struct):
+    tools: list[ToolSpec]
+
+
+class Deployment(Struct):
+    """`planners` are the apps that can take a goal."""
+
+    namespace: str
+    connected: bool
+    routers: int
+    questions: int
+    apps: list[str]
+    planners: list[str]
+
+
+@routes.get(f"{STABLE}/agents")
+async def list_agents(backend: Backend) -> Census:
+    """List the agents that are alive, and each pool's backlog."""
+    await backend.bus.registry.refresh()
+    return await census_of(backend.bus, backend.roster.alive())
+
+
+@routes.get(f"{STABLE}/tools")
+async def list_tools(backend: Backend) -> ToolList:
+    """List the registered tools with their schemas, whether or not they are served now."""
+    return ToolList(await backend.client.tools())
+
+
+@routes.get(f"{PAGE}/deployment")
+async def get_deployment(backend: Backend) -> Deployment:
+    """Tell what the console is connected to. It answers through an outage."""
+    bus, questions = backend.bus, 0
+    if connected := bus.connection.up:
+        await bus.registry.refresh()
+        questions = await bus.indexes.count_questions()
+    routers = sum(agent.role in (STANDING, GUEST) for agent in backend.roster.alive())
+    apps = sorted({spec.app for spec in bus.registry.pools.values()})
+    return Deployment(
+        bus.subjects.namespace, connected, routers, questions, apps, planning_apps(bus.registry.pools)
+    )

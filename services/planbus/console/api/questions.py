@@ -1,0 +1,172 @@
+"""The open questions of all runs, and the words that settle them."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from planbus.client.handle import RunHandle
+from planbus.console.api.paging import Limit, Position
+from planbus.console.api.steering import Name, Word, discreetly
+from planbus.console.backend import ANYONE, Backend
+from planbus.console.readings import Reading
+from planbus.console.routing import STABLE, Conflict, NotFound, Routes, Sent, masked
+from planbus.plans.values import preview
+from planbus.runs.replies import objection
+from planbus_bus.runlog import UnreadableLog
+from planbus_schemas.errors import BadInput, Unreachable
+from planbus_schemas.messages import Reply, Verdict
+from planbus_schemas.outcomes import Question
+
+routes = Routes()
+
+_ONE = f"{STABLE}/runs/{{run}}/questions/{{question}}"
+_POLL_SECONDS, _STORING_SECONDS = 2.0, 0.02
+# How many questions of one run are taken from one look at its log.
+_AT_ONCE = 100
+
+
+class OpenQuestion(Question, kw_only=True):
+    """A question, with what its run is for. `why` is the plan's reason for the step."""
+
+    app: str
+    goal: str | None
+    principal: dict[str, Any]
+    why: str
+    asked_at: float
+
+
+class QuestionList(Struct):
+    """`next` is the `cursor` of the following page, or null at the end."""
+
+    questions: list[OpenQuestion]
+    next: int | None
+
+
+class NewAnswer(Struct, kw_only=True, forbid_unknown_fields=True):
+    """`value` has to fit the question's schema."""
+
+    value: Any
+    by: Name = ANYONE
+
+
+def opened(reading: Reading, question: Question) -> OpenQuestion:
+    run, task = reading.run, reading.run.askers.get(question.id)
+    return OpenQuestion(
+        **msgspec.structs.asdict(question),
+        app=run.app,
+        goal=run.goal,
+        principal=run.submission.principal,
+        why=task.step.why if task else "",
+        asked_at=reading.asked[question.id].at,
+    )
+
+
+async def _by_run(backend: Backend, after: int) -> AsyncIterator[tuple[str, dict[int, str]]]:
+    last, batch = "", dict[int, str]()
+    async for position, run_id, question_id in backend.bus.indexes.questions(after):
+        if batch and (run_id != last or len(batch) == _AT_ONCE):
+            yield last, batch
+            batch = {}
+        last, batch[position] = run_id, question_id
+    if batch:
+        yield last, batch
+
+
+async def _open(backend: Backend, after: int) -> AsyncGenerator[tuple[int, OpenQuestion | None], None]:
+    """None for an entry of the index that is no longer open."""
+    async for run_id, batch in _by_run(backend, after):
+        found: dict[int, OpenQuestion] = {}
+        # One run's damaged log must not hide the questions of the others.
+        with suppress(UnreadableLog, NotFound, BadInput):
+            async with backend.readings.open(backend.client.run(run_id)) as reading:
+                for position, question_id in batch.items():
+                    if question := reading.run.questions.get(question_id):
+                        found[position] = masked(reading.mask, opened(reading, question))
+        for position in batch:
+            yield position, found.get(position)
+
+
+@routes.get(f"{STABLE}/questions")
+async def list_questions(backend: Backend, limit: Limit = 50, cursor: Position = 0) -> QuestionList:
+    """List the open questions of all runs, oldest first.
+
+    A child run's question is listed once, under the run that a client submitted.
+    """
+    found: list[OpenQuestion] = []
+    async with aclosing(_open(backend, cursor)) as entries:
+        async for position, question in entries:
+            if question and len(found) == limit:
+                return QuestionList(found, position - 1)
+            found += [question] if question else []
+    return QuestionList(found, None)
+
+
+@routes.get(f"{STABLE}/questions/events")
+async def follow_questions(
+    backend: Backend, last_event_id: Position = 0
+) -> AsyncGenerator[Sent[OpenQuestion] | None, None]:
+    """Follow questions: each that is open, and then each new one."""
+    yield None
+    stirred, position = asyncio.Event(), last_event_id
+    subscription = await backend.bus.signal(backend.bus.subjects.under("question"), stirred.set)
+    try:
+        while True:
+            stirred.clear()
+            with suppress(Unreachable):
+                async for position, question in _open(backend, position):  # noqa: B020
+                    yield Sent(question, position) if question else None
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await stirred.wait()
+                # The word of a question can overtake its storing.
+                await asyncio.sleep(_STORING_SECONDS)
+    finally:
+        await subscription.close()
+
+
+@asynccontextmanager
+async def _settling(backend: Backend, run_id: str, word: Verdict | Reply) -> AsyncIterator[RunHandle]:
+    """Tells a word that is wrong in itself from one that comes too late."""
+    handle = await backend.handle(run_id)
+    async with discreetly(backend, run_id):
+        async with backend.readings.open(handle) as reading:
+            asked = reading.asked.get(word.question)
+        if asked is None:
+            raise NotFound(
+                f'Run "{run_id}" has no question {preview(word.question)}. '
+                f"{STABLE}/questions lists the open ones."
+            )
+        if why := objection(asked.question, word):
+            raise BadInput(why)
+        try:
+            yield handle
+        except BadInput as error:
+            raise Conflict(str(error)) from None
+
+
+@routes.post(f"{_ONE}/approve", 204)
+async def approve(backend: Backend, run: str, question: str, body: Word) -> None:
+    """Approve the calls of a question, with their exact arguments.
+
+    The first word on a question stands. The same word again is harmless, and another is a conflict.
+    """
+    async with _settling(backend, run, Verdict(question=question, approved=True, by=body.by)) as handle:
+        await handle.approve(question, by=body.by, reason=body.reason)
+
+
+@routes.post(f"{_ONE}/deny", 204)
+async def deny(backend: Backend, run: str, question: str, body: Word) -> None:
+    """Deny the calls of a question."""
+    async with _settling(backend, run, Verdict(question=question, approved=False, by=body.by)) as handle:
+        await handle.deny(question, by=body.by, reason=body.reason)
+
+
+@routes.post(f"{_ONE}/answer", 204)
+async def answer(backend: Backend, run: str, question: str, body: NewAnswer) -> None:
+    """Answer a clarification, or settle an unknown outcome."""
+    async with _settling(backend, run, Reply(question=question, value=body.value, by=body.by)) as handle:
+        await handle.answer(question, body.value, by=body.by)

@@ -1,0 +1,130 @@
+"""Finding runs, and reading one."""
+
+import copy
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import msgspec
+from msgspec import Struct
+
+from planbus import display
+from planbus.agents.subscription import Event, events_of
+from planbus.client.client import Client
+from planbus.client.listing import newest
+from planbus.console.api.paging import Limit, Position
+from planbus.console.backend import Backend
+from planbus.console.routing import STABLE, Routes, Sent, masked
+from planbus.insight.explanation import Explanation, explain
+from planbus.insight.story import Entry, story_of
+from planbus.narration import narrate
+from planbus.plans.masking import Mask
+from planbus.runs.views import report_of
+from planbus.secrecy import Finder, StudiedLog
+from planbus_schemas.codes import RunStatus
+from planbus_schemas.outcomes import Report, Summary
+
+routes = Routes()
+
+# A filter that matches little must not hold one request for ever.
+_MOST_LOOKED_AT = 10_000
+
+
+class ListedRun(Summary, kw_only=True):
+    """`updated_at` is the time of its last record."""
+
+    updated_at: float | None
+
+
+class RunList(Struct):
+    """`next` is the `cursor` of the following page, or null at the end. A page before it may be short."""
+
+    runs: list[ListedRun]
+    next: int | None
+
+
+class Explained(Explanation, kw_only=True):
+    """What `planbus explain --json` prints."""
+
+    story: list[Entry]
+
+
+@routes.get(f"{STABLE}/runs")
+async def list_runs(
+    backend: Backend,
+    status: RunStatus | None = None,
+    app: str | None = None,
+    text: str = "",
+    limit: Limit = 50,
+    cursor: Position | None = None,
+) -> RunList:
+    """List runs, newest first.
+
+    `text` is looked for in ids, app names and goals, whatever its case. On the first page, up to `limit`
+    submissions that no router has seen come before the `limit` runs.
+    """
+    sought = text.casefold()
+
+    def wanted(run: Summary) -> bool:
+        texts = run.run_id, run.trace_id, run.app, run.goal or ""
+        return app in (None, run.app) and any(sought in each.casefold() for each in texts)
+
+    found: list[ListedRun] = []
+    any_secrets, listed, looked_at = await backend.masks.any(), 0, 0
+    async with aclosing(newest(backend.bus, limit, cursor, wanted)) as entries:
+        async for position, run, updated_at in entries:
+            run = run if run and status in (None, run.status) else None
+            if position is not None and ((run and listed == limit) or looked_at == _MOST_LOOKED_AT):
+                return RunList(found, position + 1)
+            looked_at += position is not None
+            if run and run.goal and any_secrets:
+                # A goal may spell out a secret, which a search must not confirm either.
+                run.goal = (await backend.masks.of(run.run_id)).text(run.goal)
+            if run and wanted(run):
+                found.append(ListedRun(**msgspec.structs.asdict(run), updated_at=updated_at))
+                listed += position is not None
+    return RunList(found, None)
+
+
+@routes.get(f"{STABLE}/runs/{{run}}")
+async def get_run(backend: Backend, run: str) -> Report:
+    """Get a run as it stands: what `planbus show --json` prints."""
+    handle = await backend.handle(run)
+    async with backend.readings.open(handle) as reading:
+        report = report_of(reading.run)
+        if report.status is RunStatus.WAITING and not report.stopping:
+            report.stopping = await handle._cancelling()
+        return masked(reading.mask, report)
+
+
+@routes.get(f"{STABLE}/runs/{{run}}/explanation")
+async def explain_run(backend: Backend, run: str) -> Explained:
+    """Explain a run: which layer a failure or a delay lay with, the cost, and the story."""
+    async with backend.readings.open(await backend.handle(run), family=lambda _: True) as reading:
+        found = explain(reading.family, run, time.time())
+        with display.wording_with(reading.mask):
+            story = story_of(run, reading.own.records, narrate, whole=False)
+        return masked(reading.mask, Explained(**msgspec.structs.asdict(found), story=story))
+
+
+@routes.get(f"{STABLE}/runs/{{run}}/events")
+async def follow_run(
+    backend: Backend, run: str, last_event_id: Position = 0
+) -> AsyncGenerator[Sent[Event] | None, None]:
+    """Follow a run's events, from its first to its end.
+
+    They are numbered from 1. The stream closes once the run has ended.
+    """
+    # A run that is missing or deleted is refused before the stream opens.
+    async with backend.readings.open(await backend.handle(run)):
+        pass
+    yield None
+    bus, mask, count = copy.copy(backend.bus), Mask(), 0
+    bus.log = StudiedLog(bus.log, Finder(bus.log, bus.registry, mask))
+    async with aclosing(Client(bus).run(run)._follow()) as records:
+        async for state, record in records:
+            if record is None and state.end:
+                return
+            for event in events_of(record) if record else ():
+                if (count := count + 1) > last_event_id:
+                    yield Sent(masked(mask, event), count)

@@ -1,0 +1,143 @@
+"""Starting, cancelling and forking runs."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from planbus.client.handle import RunHandle
+from planbus.client.submission import make_submission
+from planbus.console.backend import ANYONE, Backend
+from planbus.console.routing import STABLE, Conflict, Routes, masked
+from planbus.documents import parse_document
+from planbus.plans.masking import MASK
+from planbus.plans.parse import parse_plan
+from planbus.plans.values import compact
+from planbus_schemas.errors import BadInput
+from planbus_schemas.messages import Fork, Submit
+from planbus_schemas.names import checked
+from planbus_schemas.outcomes import ForkPreview
+from planbus_schemas.plans import ANY_SIZE
+
+routes = Routes()
+
+Name = Annotated[str, Meta(min_length=1, max_length=200)]
+Reason = Annotated[str, Meta(max_length=10_000)]
+_MOST_PROBLEMS = 20
+
+
+class NewRun(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A goal, a plan or both. A plan is an object, or text in YAML or JSON."""
+
+    goal: str | None = None
+    plan: dict[str, Any] | str | None = None
+    input: dict[str, Any] = {}
+    app: str = "default"
+    run_id: str | None = None
+    principal: dict[str, Any] = {}
+    limits: dict[str, int | float] = {}
+    tools: list[str] | None = None
+    follows: str | None = None
+
+
+class NewFork(Struct, kw_only=True, forbid_unknown_fields=True):
+    """`input` and `limits` replace the source's, name by name."""
+
+    before: str | None = None
+    version: int | None = None
+    plan: dict[str, Any] | str | None = None
+    input: dict[str, Any] = {}
+    limits: dict[str, int | float] = {}
+    run_id: str | None = None
+
+
+class Word(Struct, kw_only=True, forbid_unknown_fields=True):
+    """`by` is recorded, and not verified."""
+
+    by: Name = ANYONE
+    reason: Reason = ""
+
+
+class Started(Struct):
+    run_id: str
+    trace_id: str
+
+
+@asynccontextmanager
+async def discreetly(backend: Backend, run_id: str) -> AsyncIterator[None]:
+    """A refusal may quote the run."""
+    try:
+        yield
+    except (BadInput, Conflict) as error:
+        raise type(error)((await backend.masks.of(run_id)).text(str(error))) from None
+
+
+def _plan(given: dict[str, Any] | str | None) -> Any:
+    """Its shape is checked now. Its tools and its size are for the router to judge."""
+    plan = parse_document(given, "plan") if isinstance(given, str) else given
+    if plan is not None and (problems := parse_plan(plan, ANY_SIZE)[1]):
+        raise BadInput("\n".join(f"plan: {problem}" for problem in problems[:_MOST_PROBLEMS]))
+    return plan
+
+
+async def _start(backend: Backend, new: Submit, run_id: str | None, follows: str | None = None) -> Started:
+    if run_id is not None:
+        checked("run id", run_id)
+    try:
+        handle = await backend.client._submit(new, run_id, follows=follows)
+    except BadInput as error:
+        if run_id is None and follows is None:
+            raise
+        raise Conflict(str(error)) from None
+    return Started(handle.id, handle.trace_id or "")
+
+
+@routes.post(f"{STABLE}/runs", 202)
+async def submit_run(backend: Backend, body: NewRun) -> Started:
+    """Start a run.
+
+    It answers once the submission is stored. The same `run_id` and submission joins that run.
+    """
+    plan = _plan(body.plan)
+    new = make_submission(body.goal, plan, body.input, body.app, body.principal, body.limits, body.tools)
+    if body.follows is not None:
+        await backend.handle(body.follows)
+    return await _start(backend, new, body.run_id, body.follows)
+
+
+@routes.post(f"{STABLE}/runs/{{run}}/cancel", 202)
+async def cancel_run(backend: Backend, run: str, body: Word) -> None:
+    """Cancel a run.
+
+    It answers once the request is stored. A run that has ended stays as it is.
+    """
+    await (await backend.handle(run)).cancel(by=body.by, reason=body.reason)
+
+
+async def _forked(backend: Backend, source: RunHandle, body: NewFork) -> tuple[Submit, ForkPreview]:
+    plan = _plan(body.plan)
+    if MASK in compact([plan, body.input]) and await backend.masks.of(source.id):
+        raise BadInput(
+            f"The fork has {MASK} where the run has a secret, and would pass on those very characters. "
+            "Put the value in its place, or a reference to an input."
+        )
+    async with discreetly(backend, source.id):
+        return await source._forked(Fork(source.id, body.before, body.version), plan, body.input, body.limits)
+
+
+@routes.post(f"{STABLE}/runs/{{run}}/fork", 202)
+async def fork_run(backend: Backend, run: str, body: NewFork) -> Started:
+    """Start a run that reuses this one's results.
+
+    A side effect that it would repeat needs a new approval.
+    """
+    submission, _ = await _forked(backend, await backend.handle(run), body)
+    return await _start(backend, submission, body.run_id)
+
+
+@routes.post(f"{STABLE}/runs/{{run}}/fork/preview", 200)
+async def preview_fork(backend: Backend, run: str, body: NewFork) -> ForkPreview:
+    """Tell what a fork would reuse, run and repeat. Nothing starts."""
+    _, preview = await _forked(backend, await backend.handle(run), body)
+    return masked(await backend.masks.of(run), preview)

@@ -1,0 +1,26 @@
+"""Users' values, which may be far too large for a page."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from planbus.plans.masking import Mask
+from planbus.plans.values import compact
+
+_LARGEST, _START = 100_000, 10_000
+
+
+class Shown(Struct):
+    """Where it is `cut`, `value` is the start of its JSON. `size` counts the characters of all of that."""
+
+    value: Any
+    size: int
+    cut: bool
+
+
+def shown(mask: Mask, value: Any, *, whole: bool = False) -> Shown:
+    """Masked before it is cut, so that no cut goes through a secret."""
+    text = compact(value := mask.value(value))
+    if whole or len(text) <= _LARGEST:
+        return Shown(value, len(text), False)
+    return Shown(text[:_START], len(text), True)

@@ -1,0 +1,47 @@
+"""All that the routes share: one client, and what has been read through it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from planbus.client.client import Client
+from planbus.client.handle import RunHandle
+from planbus.console.changes import Changes
+from planbus.console.readings import Masks, Readings
+from planbus.console.routing import NotFound
+from planbus_bus.bus import Bus
+from planbus_schemas.errors import BadInput
+
+#: Whose word it is, where a request does not say.
+ANYONE = "console"
+
+
+class Backend:
+    def __init__(self, bus: Bus) -> None:
+        self.bus = bus
+        self.client = Client(bus, ANYONE)
+        self.masks = Masks(bus)
+        self.readings = Readings(bus, self.masks)
+        self.changes = Changes(bus)
+        self.roster = bus.roster()
+        #: Streams of events end at this, or the server would wait for them.
+        self.closing = asyncio.Event()
+
+    async def handle(self, run_id: str) -> RunHandle:
+        """Raises NotFound."""
+        try:
+            handle = self.client.run(run_id)
+            await handle._require()
+        except BadInput as error:
+            raise NotFound(str(error)) from None
+        return handle
+
+
+@asynccontextmanager
+async def open_backend(bus: Bus) -> AsyncIterator[Backend]:
+    backend = Backend(bus)
+    async with AsyncExitStack() as stack:
+        await backend.roster.start()
+        stack.push_async_callback(backend.roster.stop)
+        stack.push_async_callback(backend.changes.close)
+        yield backend

@@ -1,0 +1,67 @@
+// Calls to the HTTP API. Paths are relative, so that a proxy may serve the console under any prefix.
+
+import { parse } from "./json.js";
+
+// Not a cookie, which a browser would also send to every other port of this host.
+export const stored = {
+  get: (name) => localStorage.getItem(`planbus.${name}`) ?? "",
+  set: (name, value) => localStorage.setItem(`planbus.${name}`, value),
+};
+
+export const signer = () => stored.get("name").trim() || undefined;
+
+/** The space keeps a browser from reading "." or ".." as a folder. */
+const segment = (id) => encodeURIComponent(/^\.\.?$/.test(id) ? ` ${id}` : id);
+export const runPath = (id, area = "v1") => `${area}/runs/${segment(id)}`;
+
+export const queryOf = (fields) =>
+  String(
+    new URLSearchParams(Object.entries(fields).filter(([, value]) => value != null && value !== "")),
+  ).replace(/^./, "?$&");
+
+async function call(path, options) {
+  let response;
+  try {
+    const headers = {
+      ...options?.headers,
+      Authorization: `Bearer ${stored.get("token").replace(/[^!-~]/g, "")}`,
+    };
+    response = await fetch(`api/${path}`, { ...options, headers });
+  } catch {
+    throw Object.assign(new Error("The console's server does not answer."), { code: "offline" });
+  }
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  const { code, message } = body?.error ?? {
+    code: "offline",
+    message: `A proxy answered ${response.status}.`,
+  };
+  throw Object.assign(new Error(message), { code });
+}
+
+const bodyOf = async (response) => parse((await response.text()) || "null");
+
+export const get = (path, query = {}) => call(path + queryOf(query)).then(bodyOf);
+
+export const post = (path, body) =>
+  call(path, {
+    method: "POST",
+    body: JSON.stringify(body),
+    headers: { "Content-Type": "application/json" },
+  }).then(bodyOf);
+
+/** For one part of a view, whose absence need not hide the rest. */
+export function unlessMissing(error) {
+  if (error.code !== "not_found") throw error;
+  return { missing: error.message };
+}
+
+/** Server-sent events. EventSource cannot send the token. */
+export async function* events(path, signal) {
+  const reader = (await call(path, { signal })).body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", read; !(read = await reader.read()).done;) {
+    const blocks = (rest + read.value).split("\n\n");
+    rest = blocks.pop();
+    for (const block of blocks) if (block.startsWith("data: ")) yield parse(block.slice(6));
+  }
+}

@@ -1,0 +1,61 @@
+// Keeps what is shown up to date, without ever asking faster than the server can answer.
+
+import { events } from "./api.js";
+
+const HIDDEN_MS = 20_000;
+
+/** Runs `work` again when it is stirred, or after the milliseconds that it returns. */
+export class Refresher {
+  #work;
+  #timer;
+  #turn = 0;
+  #busy = false;
+  #stirred = false;
+  #notBefore = 0;
+
+  constructor(work) {
+    this.#work = work;
+  }
+
+  /** Takes the place of a turn under way, whose `current()` is false from then on. */
+  async now() {
+    const turn = ++this.#turn;
+    const current = () => turn === this.#turn;
+    const began = performance.now();
+    clearTimeout(this.#timer);
+    [this.#busy, this.#stirred] = [true, false];
+    const pause = await this.#work(current);
+    if (!current()) return;
+    this.#busy = false;
+    this.#notBefore = performance.now() + Math.max(250, 3 * (performance.now() - began));
+    if (pause !== null) this.#after(this.#stirred ? 0 : document.hidden ? HIDDEN_MS : pause);
+  }
+
+  stir() {
+    this.#stirred = true;
+    if (!this.#busy) this.#after(0);
+  }
+
+  #after(pause) {
+    clearTimeout(this.#timer);
+    this.#timer = setTimeout(() => this.now(), Math.max(pause, this.#notBefore - performance.now()));
+  }
+}
+
+let listening;
+
+/** Only while the page is in sight: a browser has six connections to a server, for all its tabs. */
+export async function listen(hear, lost) {
+  listening?.abort();
+  const { signal } = (listening = new AbortController());
+  while (!signal.aborted && !document.hidden) {
+    try {
+      for await (const changed of events("page/changes", signal)) hear(changed);
+    } catch (error) {
+      if (error.code === "unauthorized") return lost();
+    }
+    if (signal.aborted) return;
+    lost();
+    await new Promise((resolve) => setTimeout(resolve, 2000));
+  }
+}

@@ -1,0 +1,132 @@
+// Loads and draws the view that the address names, and again whenever it may have changed.
+//
+// A view exports `load(route)`, `draw(data, route)` and `title(data)`. It may export `concerns(changed, route)`,
+// `pause(data)` for how soon to look again unprompted, and `drawn(route)`.
+
+import { get, stored } from "./api.js";
+import { toast } from "./dialog.js";
+import { h, show, visible } from "./dom.js";
+import { applyTheme, drawFrame, drawSignIn } from "./frame.js";
+import { onKey } from "./keys.js";
+import { Refresher, listen } from "./live.js";
+import { empty } from "./parts.js";
+import { here, link } from "./route.js";
+import * as agents from "./views/agents.js";
+import * as inbox from "./views/inbox.js";
+import * as run from "./views/run.js";
+import * as runs from "./views/runs.js";
+import * as world from "./views/world.js";
+import { number } from "./words.js";
+
+const VIEWS = new Map(Object.entries({ runs, run, inbox, world, agents }));
+const PASSING = ["offline", "unavailable"];
+const main = document.querySelector("main");
+const state = { view: "", title: "", deployment: null, waiting: "", trouble: "", signedIn: true };
+const viewOf = (route) => VIEWS.get(route.view) ?? runs;
+let drawnAt = "";
+let drawnFor = "";
+
+function redrawFrame(changes) {
+  Object.assign(state, changes);
+  if (!state.signedIn) return;
+  drawFrame(state);
+  document.title = visible(`${state.waiting && `(${state.waiting}) `}${state.title.slice(0, 80)} · planbus`);
+}
+
+function signOut() {
+  state.signedIn = false;
+  drawSignIn(async () => {
+    await get("page/deployment").catch((error) => {
+      throw error.code === "unauthorized" ? new Error("That is not this console's token.") : error;
+    });
+    begin();
+  });
+  return null;
+}
+
+const content = new Refresher(async (current) => {
+  const [route, address] = [here(), location.hash];
+  const view = viewOf(route);
+  const subject = `${route.view} ${route.id}`;
+  let data, drawing, title;
+  try {
+    data = await view.load(route);
+    if (!current()) return null;
+    [drawing, title] = [view.draw(data, route), view.title(data)];
+  } catch (error) {
+    if (!current()) return null;
+    if (error.code === "unauthorized") return signOut();
+    if (!error.code) console.error(error);
+    // Through an outage, what was last seen is more use than an error.
+    if (PASSING.includes(error.code) && address === drawnAt) return 2000;
+    [data, title] = [null, "Error"];
+    drawing = empty(
+      "This cannot be shown",
+      error.message,
+      " ",
+      h("a", { href: link("runs") }, "Back to the runs"),
+    );
+  }
+  const hadFocus = main.contains(document.activeElement);
+  show(main, h("div.view", { key: subject, class: `of-${route.view}` }, drawing));
+  redrawFrame({ view: route.view, title });
+  if (subject !== drawnFor) main.scrollTo(0, 0);
+  const astray = subject !== drawnFor || (hadFocus && !main.contains(document.activeElement));
+  if (astray && !document.querySelector("dialog[open]")) main.focus({ preventScroll: true });
+  if (data && address !== drawnAt) view.drawn?.(route);
+  [drawnAt, drawnFor] = [address, subject];
+  return (data && view.pause?.(data)) || 10_000;
+});
+
+const frame = new Refresher(async () => {
+  try {
+    const deployment = await get("page/deployment");
+    const waiting = deployment.questions ? number(deployment.questions) : "";
+    redrawFrame(
+      deployment.connected
+        ? { deployment, waiting, trouble: "" }
+        : { trouble: "The console has lost its connection to NATS." },
+    );
+  } catch (error) {
+    if (error.code === "unauthorized") return signOut();
+    redrawFrame({ trouble: error.message });
+  }
+  return state.trouble ? 2000 : 5000;
+});
+
+function hear(changed) {
+  const route = here();
+  if (changed.questions) frame.stir();
+  if (viewOf(route).concerns?.(changed, route)) content.stir();
+}
+
+function begin() {
+  // The token leaves the address at once, so that it is in no bookmark and no shared link.
+  const [, token] = location.hash.match(/^#token=(.+)/) ?? [];
+  if (token) {
+    stored.set("token", token);
+    history.replaceState(null, "", link("runs"));
+  }
+  if (!stored.get("token")) return signOut();
+  state.signedIn = true;
+  content.now();
+  frame.now();
+  listen(hear, () => frame.stir());
+}
+
+addEventListener("hashchange", () => {
+  for (const open of document.querySelectorAll("dialog")) open.close();
+  if (state.signedIn && !location.hash.startsWith("#token=")) content.now();
+  else begin();
+});
+addEventListener("planbus:refresh", () => (content.now(), frame.now()));
+addEventListener("visibilitychange", () => state.signedIn && begin());
+addEventListener("keydown", onKey);
+addEventListener("unhandledrejection", ({ reason }) => reason?.code && toast(reason.message));
+applyTheme();
+if (JSON.rawJSON && Map.groupBy) begin();
+else
+  show(
+    main,
+    empty("This browser is too old", "It would round long numbers in what you approve. Use a newer one."),
+  );

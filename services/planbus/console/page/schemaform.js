@@ -1,0 +1,228 @@
+// Controls drawn from a JSON Schema. The server checks the answer, so these only have to help.
+
+import { h, show } from "./dom.js";
+import { exactly, isObject, parse, typed } from "./json.js";
+
+const DEEPEST = 5;
+const MOST_RADIOS = 6;
+const INPUT_TYPES = new Map([
+  ["password", "password"],
+  ["date", "date"],
+  ["email", "email"],
+]);
+let serial = 0;
+
+/** Follows references, and sees through "this or null". */
+export function resolved(schema, root, room = 10) {
+  if (!isObject(schema) || room === 0) return {};
+  const { $ref, anyOf, ...rest } = schema;
+  if (typeof $ref === "string" && $ref.startsWith("#")) {
+    const names = $ref
+      .split("/")
+      .slice(1)
+      .map((name) => name.replaceAll("~1", "/").replaceAll("~0", "~"));
+    return {
+      ...resolved(
+        names.reduce((part, name) => part?.[name], root),
+        root,
+        room - 1,
+      ),
+      ...rest,
+    };
+  }
+  const options = [anyOf ?? []].flat().filter((option) => option?.type !== "null");
+  if (options.length === 1)
+    return { ...resolved(options[0], root, room - 1), ...rest, nullable: anyOf.length > 1 };
+  const types = [schema.type].flat().filter((type) => type !== "null");
+  return {
+    ...schema,
+    type: types.length === 1 ? types[0] : undefined,
+    nullable: [schema.type].flat().includes("null"),
+  };
+}
+
+function optionsOf(schema) {
+  const label = (value) => (typeof value === "string" && value.trim() ? value : exactly(value));
+  const listed = schema.oneOf ?? schema.anyOf;
+  if (Array.isArray(schema.enum)) return schema.enum.map((value) => [value, label(value)]);
+  if ("const" in schema) return [[schema.const, label(schema.const)]];
+  if (listed?.every?.((each) => isObject(each) && "const" in each)) {
+    return listed.map((each) => [each.const, String(each.title ?? label(each.const))]);
+  }
+  return schema.type === "boolean"
+    ? [
+        [true, "Yes"],
+        [false, "No"],
+      ]
+    : null;
+}
+
+/** Gives `{element, read}`. `read` gives undefined for a control left empty, and throws for one that is wrong. */
+export function control(given, root, name, required, depth = 0) {
+  const schema = resolved(given, root);
+  const needed = required && !schema.nullable;
+  const about = { title: String(schema.title ?? name), required: needed, schema, root, depth };
+  const options = optionsOf(schema);
+  let made;
+  if (options) made = options.length > MOST_RADIOS ? menu(about, options) : ticks(about, options, "radio");
+  else if (depth >= DEEPEST) made = anything(about);
+  else if (schema.type === "string") made = text(about);
+  else if (schema.type === "integer" || schema.type === "number") made = amount(about);
+  else if (schema.type === "array" && isObject(schema.items) && !schema.prefixItems) made = list(about);
+  else if (isObject(schema.properties)) made = record(about);
+  else made = anything(about);
+  const read = () => {
+    const value = made.read();
+    return value === undefined && required && schema.nullable ? null : value;
+  };
+  return { element: made.element, read };
+}
+
+const caption = ({ title, required }) => [title, !required && h("span.soft", " (optional)")];
+const hint = ({ schema }, ...more) => {
+  const told = [schema.description, ...more].filter(Boolean).join(" ");
+  return told && h("small", told);
+};
+const single = (about, input, ...more) =>
+  h("label.field", h("span", caption(about)), input, hint(about, ...more));
+const group = (about, ...body) => h("fieldset", h("legend", caption(about)), hint(about), body);
+
+export function ticks(about, options, type) {
+  const name = `ticks-${serial++}`;
+  const preset = type === "radio" ? [about.schema.default] : [about.schema.default ?? []].flat();
+  const required = about.required && type === "radio";
+  const inputs = options.map(([value]) =>
+    h("input", { type, name, required, checked: preset.includes(value) }),
+  );
+  const read = () => {
+    const chosen = options.filter((_, index) => inputs[index].checked).map(([value]) => value);
+    return type === "radio" ? chosen[0] : chosen.length || about.required ? chosen : undefined;
+  };
+  return {
+    element: group(
+      about,
+      options.map(([, label], index) => h("label.tick", inputs[index], label)),
+    ),
+    read,
+  };
+}
+
+function menu(about, options) {
+  const listed = options.map(([value, label], index) =>
+    h("option", { value: index, selected: value === about.schema.default }, label),
+  );
+  const select = h("select", { required: about.required }, h("option", { value: "" }), listed);
+  return {
+    element: single(about, select),
+    read: () => (select.value ? options[select.value][0] : undefined),
+  };
+}
+
+function text(about) {
+  const { schema, depth } = about;
+  const type = schema.writeOnly ? "password" : INPUT_TYPES.get(schema.format);
+  const input =
+    depth || type ? h("input", { type: type ?? "text", autocomplete: "off" }) : h("textarea", { rows: 3 });
+  input.required = about.required;
+  input.value = typeof schema.default === "string" ? schema.default : "";
+  const form = [
+    schema.pattern && `It must match ${schema.pattern}`,
+    !type && schema.format && `Format: ${schema.format}.`,
+  ];
+  return { element: single(about, input, ...form), read: () => input.value || undefined };
+}
+
+function amount(about) {
+  const { schema } = about;
+  const [min, max, value] = [schema.minimum, schema.maximum, schema.default].map(
+    (it) => it != null && exactly(it),
+  );
+  const step = schema.type === "integer" ? 1 : "any";
+  const input = h("input", { type: "number", required: about.required, min, max, step, value });
+  const range =
+    min && max ? `From ${min} to ${max}.` : (min && `At least ${min}.`) || (max && `At most ${max}.`);
+  const read = () =>
+    /^-?\d+$/.test(input.value)
+      ? parse(String(BigInt(input.value)))
+      : input.value
+        ? Number(input.value)
+        : undefined;
+  return { element: single(about, input, range), read };
+}
+
+function list(about) {
+  const options = optionsOf(resolved(about.schema.items, about.root));
+  if (options) return ticks(about, options, "checkbox");
+  const [items, place] = [new Set(), h("div")];
+  const adder = h(
+    "button",
+    { type: "button", onclick: () => add().querySelector("input, select, textarea")?.focus() },
+    "Add an item",
+  );
+  function add() {
+    const item = control(about.schema.items, about.root, "Item", true, about.depth + 1);
+    const remove = () => (items.delete(item), line.remove(), adder.focus());
+    const line = h("div.item", item.element, h("button", { type: "button", onclick: remove }, "Remove"));
+    items.add(item);
+    return place.appendChild(line);
+  }
+  const read = () =>
+    items.size || about.required ? [...items].map((item) => item.read() ?? null) : undefined;
+  return { element: group(about, place, adder), read };
+}
+
+function record(about) {
+  const { schema, root, depth } = about;
+  const required = [schema.required ?? []].flat();
+  const members = Object.entries(schema.properties).map(([name, member]) => [
+    name,
+    control(member, root, name, required.includes(name), depth + 1),
+  ]);
+  const body = h(
+    "fieldset.members",
+    members.map(([, member]) => member.element),
+  );
+  const read = () =>
+    body.disabled
+      ? undefined
+      : Object.fromEntries(
+          members.map(([name, member]) => [name, member.read()]).filter(([, value]) => value !== undefined),
+        );
+  if (about.required) return { element: depth ? group(about, body) : h("div", hint(about), body), read };
+  // Its own required members must not stand in the way while it is left out.
+  const toggle = (on) => (body.disabled = body.hidden = !on);
+  toggle(false);
+  const include = h(
+    "label.tick",
+    h("input", { type: "checkbox", onchange: (event) => toggle(event.target.checked) }),
+    "Give it",
+  );
+  return { element: group(about, include, body), read };
+}
+
+function anything(about) {
+  const input = h("textarea.code", { rows: 3, required: about.required, spellcheck: "false" });
+  if (about.schema.default !== undefined) input.value = exactly(about.schema.default);
+  return {
+    element: single(about, input, 'As JSON, so text is in "quotes".'),
+    read: () => typed(input.value, about.title),
+  };
+}
+
+/** The control for a whole answer, which can be swapped for JSON where a schema is beyond these controls. */
+export function answerControl(schema) {
+  const drawn = control(schema ?? { type: "string" }, schema, "Your answer", true);
+  const raw = anything({ title: "Your answer", required: true, schema: {} });
+  const source = schema && h("details", h("summary", "Schema"), h("pre", h("code.json", exactly(schema))));
+  const place = h("div", drawn.element);
+  let current = drawn;
+  const onclick = ({ target }) => {
+    current = current === drawn ? raw : drawn;
+    place.replaceChildren(current.element, ...(current === raw && source ? [source] : []));
+    show(target, current === raw ? "Use the form" : "Write JSON instead");
+  };
+  return {
+    element: h("div", place, h("button.link", { type: "button", onclick }, "Write JSON instead")),
+    read: () => current.read(),
+  };
+}

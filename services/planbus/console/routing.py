@@ -1,0 +1,192 @@
+"""What a route is. Its function's annotations are all that requests are checked by and described from."""
+
+import inspect
+import re
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+import msgspec
+
+from planbus.plans.masking import Mask
+from planbus.plans.values import preview, suggest
+from planbus_schemas.errors import BadInput, NotGranted, Overloaded, PlanbusError, Unreachable
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: The routes under the first are kept for good. Those under the second serve the page, and change with it.
+STABLE, PAGE = "/api/v1", "/api/page"
+#: A parameter of this name is the header by which a stream of events is resumed.
+RESUME = "last_event_id"
+
+ErrorCode = Literal[
+    "bad_input",
+    "unauthorized",
+    "forbidden",
+    "not_found",
+    "method_not_allowed",
+    "conflict",
+    "too_large",
+    "overloaded",
+    "internal",
+    "unavailable",
+]
+STATUSES: dict[ErrorCode, int] = dict(
+    zip(typing.get_args(ErrorCode), (400, 401, 403, 404, 405, 409, 413, 429, 500, 503), strict=True)
+)
+
+
+class NotFound(PlanbusError):
+    pass
+
+
+class Conflict(PlanbusError):
+    """The request is sound, but something else has happened first."""
+
+
+class TooLarge(PlanbusError):
+    pass
+
+
+class ApiError(msgspec.Struct):
+    code: ErrorCode
+    message: str
+
+
+class Refusal(msgspec.Struct):
+    """The body of every response whose status is 400 or more."""
+
+    error: ApiError
+
+
+_CODES: dict[type[PlanbusError], ErrorCode] = {
+    BadInput: "bad_input",
+    NotGranted: "forbidden",
+    NotFound: "not_found",
+    Conflict: "conflict",
+    TooLarge: "too_large",
+    Overloaded: "overloaded",
+    Unreachable: "unavailable",
+}
+
+
+def code_of(error: PlanbusError) -> ErrorCode:
+    return next((code for kind, code in _CODES.items() if isinstance(error, kind)), "internal")
+
+
+class Sent(NamedTuple, Generic[T]):
+    """One server-sent event."""
+
+    data: T
+    id: int | None = None
+
+
+def masked(mask: Mask, document: T) -> T:
+    """For encoding only: it is a copy in plain data, of the same shape, that later records cannot change."""
+    return typing.cast(T, mask.document(msgspec.to_builtins(document)))
+
+
+class Parameter(NamedTuple):
+    name: str
+    place: Literal["path", "query", "header"]
+    type: Any
+    required: bool
+    default: Any
+
+
+@dataclass(frozen=True)
+class Route:
+    """The function takes the backend, and then its parameters by name. One named `body` is the JSON body."""
+
+    method: str
+    path: str
+    status: int
+    function: Callable[..., Any]
+
+    @cached_property
+    def _hints(self) -> dict[str, Any]:
+        return typing.get_type_hints(self.function, include_extras=True)
+
+    @property
+    def body(self) -> Any:
+        return self._hints.get("body")
+
+    @property
+    def streams(self) -> bool:
+        return inspect.isasyncgenfunction(self.function)
+
+    @property
+    def result(self) -> Any:
+        """Of a stream, the data of one event."""
+        result = self._hints["return"]
+        if self.streams:
+            sent = typing.get_args(typing.get_args(result)[0])[0]
+            return typing.get_args(sent)[0]
+        return None if result is type(None) else result
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        in_path = re.findall(r"{(\w+)}", self.path)
+        return [
+            Parameter(
+                name,
+                "path" if name in in_path else "header" if name == RESUME else "query",
+                self._hints[name],
+                given.default is given.empty,
+                given.default,
+            )
+            for name, given in list(inspect.signature(self.function).parameters.items())[1:]
+            if name != "body"
+        ]
+
+    def arguments(self, texts: Mapping[str, Mapping[str, str]], body: bytes) -> dict[str, Any]:
+        """`texts` are by place, and then by name."""
+        known = [each.name for each in self.parameters if each.place == "query"]
+        for name in texts["query"].keys() - known:
+            hint = suggest(name, known) or f" It takes: {', '.join(known) or 'none'}."
+            raise BadInput(f"This route has no parameter {preview(name)}.{hint}")
+        arguments = {}
+        for each in self.parameters:
+            if (text := texts[each.place].get(each.name)) is not None:
+                arguments[each.name] = _converted(each, text)
+            elif each.required:
+                raise BadInput(f"Add the parameter `{each.name}` to the query.")
+        if self.body:
+            try:
+                arguments["body"] = msgspec.json.decode(body.strip() or b"{}", type=self.body)
+            except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+                fields = ", ".join(self.body.__struct_fields__)
+                raise BadInput(
+                    f"Cannot read the body: {error!s:.300}. Send a JSON object. Its fields: {fields}."
+                ) from None
+        return arguments
+
+
+def _converted(parameter: Parameter, text: str) -> Any:
+    try:
+        # Lax conversion would read the text "null" as no value.
+        if parameter.type in (str, str | None):
+            return text
+        return msgspec.convert(text, parameter.type, strict=False)
+    except msgspec.ValidationError as error:
+        raise BadInput(
+            f"`{parameter.name}` cannot be {preview(text)}: {error!s:.200}. See {STABLE}/openapi.json."
+        ) from None
+
+
+class Routes(list[Route]):
+    def get(self, path: str) -> Callable[[F], F]:
+        return self._adding("GET", path, 200)
+
+    def post(self, path: str, status: int) -> Callable[[F], F]:
+        return self._adding("POST", path, status)
+
+    def _adding(self, method: str, path: str, status: int) -> Callable[[F], F]:
+        def add(function: F) -> F:
+            self.append(Route(method, path, status, function))
+            return function
+
+        return add

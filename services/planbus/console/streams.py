@@ -1,0 +1,65 @@
+"""Server-sent events."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from planbus.console.routing import ApiError, Refusal, Sent, code_of
+from planbus_schemas.errors import PlanbusError
+
+# Proxies close a connection that has been silent for a minute.
+_SILENT_SECONDS = 15
+_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
+
+#: The first is None, and comes once the request is known to be sound.
+Events = AsyncGenerator[Sent[Any] | None, None]
+
+
+class EventStream(Response):
+    """Ends with its events, when the reader leaves, or when the console closes."""
+
+    def __init__(self, events: Events, closing: asyncio.Event) -> None:
+        self._events, self._closing = events, closing
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(data: bytes) -> None:
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+
+        async def pump() -> None:
+            try:
+                async for sent in self._events:
+                    if sent:
+                        name = b"" if sent.id is None else b"id: %d\n" % sent.id
+                        await write(b"%bdata: %b\n\n" % (name, msgspec.json.encode(sent.data)))
+                        # Writing to a reader that has left waits for nothing.
+                        await asyncio.sleep(0)
+            except PlanbusError as error:
+                refusal = Refusal(ApiError(code_of(error), str(error)))
+                await write(b"event: refusal\ndata: %b\n\n" % msgspec.json.encode(refusal))
+
+        async def beat() -> None:
+            while True:
+                await write(b":\n\n")
+                await asyncio.sleep(_SILENT_SECONDS)
+
+        async def left() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        async with aclosing(self._events):
+            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            tasks = [asyncio.ensure_future(each) for each in (beat(), pump(), left(), self._closing.wait())]
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+        for task in done:
+            task.result()
+        await send({"type": "http.response.body", "body": b""})

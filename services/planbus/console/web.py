@@ -1,0 +1,109 @@
+"""The routes and the page's files, as an ASGI application."""
+
+import hashlib
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from urllib.parse import unquote
+
+import msgspec
+from starlette import routing
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from planbus.console.backend import Backend
+from planbus.console.gate import Gate, refusal
+from planbus.console.openapi import ROUTES
+from planbus.console.routing import RESUME, STABLE, Route, TooLarge, code_of
+from planbus.console.settings import Settings
+from planbus.console.streams import EventStream
+from planbus_schemas.errors import PlanbusError
+from planbus_schemas.plans import Limits
+
+log = logging.getLogger("planbus.console")
+
+_PAGE = Path(__file__).with_name("page")
+# Not the system's table, in which a script may be plain text.
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_LARGEST_BODY = Limits().value_bytes
+_METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+
+_Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+def application(settings: Settings, backend: Backend) -> ASGIApp:
+    files = {
+        "/" + path.relative_to(_PAGE).as_posix().removesuffix("index.html"): _file(path)
+        for path in _PAGE.rglob("*")
+        if path.suffix in _TYPES
+    }
+    paths: dict[str, dict[str, Route]] = {}
+    for route in ROUTES:
+        paths.setdefault(route.path, {})[route.method] = route
+    routes = [routing.Route(path, _endpoint(backend, each), methods=_METHODS) for path, each in paths.items()]
+    routes += [routing.Route(path, endpoint) for path, endpoint in files.items()]
+    return Gate(routing.Router(routes, redirect_slashes=False, default=_nowhere), settings, frozenset(files))
+
+
+async def _nowhere(scope: Scope, receive: Receive, send: Send) -> None:
+    await refusal("not_found", f"There is no such route. {STABLE}/openapi.json lists them.")(
+        scope, receive, send
+    )
+
+
+def _file(path: Path) -> _Endpoint:
+    content = path.read_bytes()
+    headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
+
+    async def endpoint(request: Request) -> Response:
+        if request.headers.get("if-none-match") == headers["ETag"]:
+            return Response(None, 304, headers)
+        return Response(content, 200, headers, _TYPES[path.suffix])
+
+    return endpoint
+
+
+def _endpoint(backend: Backend, methods: dict[str, Route]) -> _Endpoint:
+    async def endpoint(request: Request) -> Response:
+        if (route := methods.get(request.method)) is None:
+            response = refusal("method_not_allowed", f"This route takes {' or '.join(methods)}.")
+            response.headers["Allow"] = ", ".join(methods)
+            return response
+        try:
+            return await _answer(backend, route, request)
+        except PlanbusError as error:
+            return refusal(code_of(error), str(error))
+        except ClientDisconnect:
+            return refusal("bad_input", "The body was cut short.")
+        except Exception:
+            log.exception("The console failed to answer %s %s.", route.method, route.path)
+            return refusal("internal", "The console failed. Its log says why.")
+
+    return endpoint
+
+
+async def _answer(backend: Backend, route: Route, request: Request) -> Response:
+    resume = request.headers.get("last-event-id")
+    texts = {
+        # No id has a space. One may be put before "." or "..", which a URL could not otherwise hold.
+        "path": {name: unquote(text).strip(" ") for name, text in request.path_params.items()},
+        "query": dict(request.query_params),
+        "header": {RESUME: resume} if resume else {},
+    }
+    result = route.function(backend, **route.arguments(texts, await _body(request) if route.body else b""))
+    if route.streams:
+        await anext(result)
+        return EventStream(result, backend.closing)
+    if (document := await result) is None:
+        return Response(None, route.status)
+    return Response(msgspec.json.encode(document), route.status, media_type="application/json")
+
+
+async def _body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _LARGEST_BODY:
+            raise TooLarge(f"The body is over {_LARGEST_BODY >> 20} MiB. Pass the path of a file instead.")
+    return bytes(body)

@@ -1,0 +1,223 @@
+"""Cases as people write them. Whatever could make a check pass without testing anything is refused."""
+
+from collections import Counter
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from planbus.documents import read_document
+from planbus.plans.values import preview, printable
+from planbus.router.core.policy import Bounds, Count, Pattern
+from planbus.strict import ArgsSchema, Strict, parse_strict
+from planbus_schemas.errors import BadInput
+
+T = TypeVar("T")
+IntentName = Literal["plan", "answer", "ask", "give_up", "continue"]
+
+_ANNOTATIONS = {"title", "description", "examples", "default", "$comment", "$schema", "$id", "$defs"}
+_OF_A_PLAN = ("uses", "uses_none", "uses_only", "order", "max_steps")
+_OF_AN_ANSWER = ("answer", "answer_schema")
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("should have some text")
+    return text
+
+
+def _tests_something(schema: dict[str, Any]) -> dict[str, Any]:
+    if not schema.keys() - _ANNOTATIONS:
+        raise ValueError("every value fits this schema. Give it a keyword such as `type` or `const`")
+    return schema
+
+
+def _chains(value: Any) -> Any:
+    chains = _listed(value)
+    chains = chains if all(isinstance(chain, list | tuple) for chain in chains) else [chains]
+    if any(len(chain) < 2 for chain in chains):
+        raise ValueError("an order has two tools or more, as in [find, update]")
+    return [list(chain) for chain in chains]
+
+
+Some = Annotated[list[T], Field(min_length=1), BeforeValidator(_listed)]
+Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_not_blank)]
+Schema = Annotated[ArgsSchema, AfterValidator(_tests_something)]
+
+
+class Match(Strict):
+    """Some calls: of a tool or a pattern of tools, and perhaps only those with certain arguments."""
+
+    tool: Pattern
+    args: Annotated[dict[str, Any], Field(min_length=1)] | None = None
+    args_schema: Schema | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named(cls, value: Any) -> Any:
+        return {"tool": value} if isinstance(value, str) else value
+
+    def __str__(self) -> str:
+        args = f" with {preview(self.args)}" if self.args else ""
+        schema = f" with arguments that fit {preview(self.args_schema)}" if self.args_schema else ""
+        return f"{preview(self.tool)}{args}{schema}"
+
+
+class Wanted(Match):
+    times: Annotated[int, Field(ge=1)] | None = None
+
+
+class Expectation(Strict):
+    intent: Some[IntentName] | None = None
+    uses: Some[Wanted] | None = None
+    uses_none: Some[Match] | None = None
+    uses_only: Some[Pattern] | None = None
+    order: Annotated[list[list[Pattern]], Field(min_length=1), BeforeValidator(_chains)] | None = None
+    max_steps: Count | None = None
+    max_repairs: Count | None = None
+    says: Some[Text] | None = None
+    answer: Any = None
+    tolerance: Annotated[float, Field(ge=0)] | None = None
+    answer_schema: Schema | None = None
+
+    @model_validator(mode="after")
+    def _expects_something(self) -> Self:
+        if not self.model_fields_set:
+            raise ValueError("it expects nothing. Add a key such as `uses`, `intent` or `answer`")
+        if self.tolerance is not None and self.answer is None:
+            raise ValueError("`tolerance` is for the numbers in `answer`. Add that, or leave it out")
+        return self
+
+    def _among(self, keys: tuple[str, ...]) -> str | None:
+        return next((key for key in keys if key in self.model_fields_set), None)
+
+
+class Progress(Strict):
+    """How far a run has come when the planner is consulted."""
+
+    plan: dict[str, Any]
+    results: dict[str, Any] = {}  # noqa: RUF012
+    failures: dict[str, Text] = {}  # noqa: RUF012
+
+    @model_validator(mode="after")
+    def _one_outcome_each(self) -> Self:
+        if both := self.results.keys() & self.failures.keys():
+            raise ValueError(f"step {preview(min(both))} has both a result and a failure. Keep one")
+        return self
+
+
+class Running(Strict):
+    """What the tools of a whole run do, and what the person behind it would say."""
+
+    stubs: dict[str, Any] = {}  # noqa: RUF012
+    errors: dict[str, Text] = {}  # noqa: RUF012
+    real: Some[Pattern] | None = None
+    approve: Some[Pattern] | None = None
+    deny: Some[Pattern] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plain(cls, value: Any) -> Any:
+        if value is False:
+            raise ValueError("leave `run` out to test the planner alone")
+        return {} if value is True else value
+
+    @model_validator(mode="after")
+    def _one_stub_each(self) -> Self:
+        if both := self.stubs.keys() & self.errors.keys():
+            raise ValueError(f"{preview(min(both))} is in both `stubs` and `errors`. Keep one")
+        return self
+
+
+class Said(Strict):
+    role: Literal["user", "assistant"]
+    content: Text
+
+
+class Case(Strict):
+    """A goal, its circumstances, and what the planner or the whole run must make of it."""
+
+    name: Text | None = None
+    goal: Text
+    input: dict[str, Any] | None = None
+    principal: dict[str, Any] | None = None
+    limits: Bounds | None = None
+    tools: Some[Pattern] | None = None
+    facts: dict[str, Any] | None = None
+    messages: Some[Said] | None = None
+    replies: Some[Any] | None = None
+    so_far: Progress | None = None
+    run: Running | None = None
+    expect: Expectation
+
+    def __str__(self) -> str:
+        return printable(" ".join((self.name or self.goal).split()), 200)
+
+    @property
+    def _intents(self) -> list[IntentName]:
+        """Never empty, so that a planner cannot meet `uses_none` by giving up."""
+        answers = self.run is not None or self.expect._among((*_OF_AN_ANSWER, "says"))
+        return self.expect.intent or ["answer" if answers else "plan"]
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        intents, expect = set(self._intents), self.expect
+        if self.run and self.so_far:
+            raise ValueError("a whole run starts from its goal. Leave out `so_far`, or `run`")
+        if self.run and intents & {"plan", "continue"}:
+            raise ValueError("a whole run ends with the intent answer, ask or give_up. Expect one of those")
+        if not self.run and "plan" not in intents and (key := expect._among(_OF_A_PLAN)):
+            raise ValueError(
+                f"`{key}` is about a plan, and the case expects the planner to {min(intents)} instead. "
+                "Add `run: true` to judge a whole run, or leave one of them out"
+            )
+        if "answer" not in intents and (key := expect._among(_OF_AN_ANSWER)):
+            raise ValueError(f"`{key}` needs an answer, which `intent` rules out. Leave one of them out")
+        if expect.says and not intents & {"answer", "ask", "give_up"}:
+            raise ValueError("`says` is about an answer, a question or a reason to give up. Mend `intent`")
+        return self
+
+
+class _File(Strict):
+    cases: Annotated[list[Any], Field(min_length=1)]
+
+
+def case_of(data: Case | Mapping[str, Any], where: str = "case") -> Case:
+    if isinstance(data, Case):
+        return data
+    name = data.get("name") or data.get("goal") if isinstance(data, Mapping) else None
+    if isinstance(name, str):
+        where = f"{where} {preview(name, 60)}"
+    return parse_strict(Case, dict(data) if isinstance(data, Mapping) else data, where)
+
+
+def load_cases(path: str | PathLike[str]) -> list[Case]:
+    """The cases of a YAML or JSON file. `str(case)` is a case's name."""
+    data, source = read_document(Path(path), "cases"), printable(str(path), 500)
+    entries = parse_strict(_File, {"cases": data} if isinstance(data, list) else data, source).cases
+    cases, faults = [], []
+    for number, entry in enumerate(entries, 1):
+        try:
+            cases.append(case_of(entry, f"{source}, case {number}"))
+        except BadInput as error:
+            faults.append(str(error))
+    if faults:
+        raise BadInput("\n".join(faults[:20]))
+    return distinct(cases)
+
+
+def distinct(cases: list[Case]) -> list[Case]:
+    for name, count in Counter(map(str, cases)).items():
+        if count > 1:
+            raise BadInput(f"{count} cases go by {preview(name, 60)}. Give each its own `name`.")
+    return cases

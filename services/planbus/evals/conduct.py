@@ -1,0 +1,143 @@
+"""What a planner did with a case, in the terms that expectations speak of."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from planbus.evals.cases import IntentName
+from planbus.plans.graph import in_order
+from planbus.plans.references import INPUT, ITEM, BadReference, dependencies, resolve
+from planbus.runs.state import Run
+from planbus.runs.views import state_of
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code, QuestionKind, RunStatus
+from planbus_schemas.plans import Action, Step
+from planbus_schemas.tools import pool_of, tool_of
+
+
+@dataclass(frozen=True)
+class Use:
+    """A call, made or planned."""
+
+    step: str
+    pool: str
+    args: dict[str, Any]
+    #: The pools of the calls that are sure to come first, whatever the timing.
+    after: frozenset[str]
+    #: The arguments that wait for a result or a model. In `args` they stand as the plan has them.
+    unknown: frozenset[str] = frozenset()
+
+
+@dataclass
+class Conduct:
+    #: None where the run failed for another cause than the planner's giving up.
+    intent: IntentName | None
+    #: The answer, the question, or the reason.
+    said: Any = None
+    repairs: int = 0
+    steps: int = 0
+    #: The calls that were made or, with the planner alone, that its plan is to make.
+    uses: list[Use] = field(default_factory=list)
+    #: Those that it only might have come to: fallbacks, undos, and steps that were denied or dropped.
+    others: list[Use] = field(default_factory=list)
+    #: Where the trial left its case's script, as with a reply that was never asked for.
+    faults: list[str] = field(default_factory=list)
+
+
+def ending(run: Run) -> tuple[IntentName | None, Any]:
+    """The intent that has ended or parked a run, and its words."""
+    if run.status is RunStatus.SUCCEEDED and run.end:
+        return "answer", run.end.answer
+    if run.stop and run.stop.error.code is Code.GAVE_UP:
+        return "give_up", run.stop.error.message.removeprefix("The planner gave up: ")
+    if run.stop:
+        return None, f"{run.stop.error.code}: {run.stop.error.message}"
+    if run.conclusion:
+        return "answer", run.conclusion[0]
+    for question in run.questions.values():
+        if question.kind is QuestionKind.CLARIFICATION:
+            return "ask", question.text
+    return None, " ".join(["it waits.", *(question.text for question in run.questions.values())])
+
+
+def repairs_in(events: Iterable[e.Event]) -> int:
+    return sum(isinstance(event, e.PlanRejected) for event in events)
+
+
+class Lineage:
+    """Every step that a run's plans defined, with the pools whose calls must come before its own.
+
+    Those are its dependencies', and those that had succeeded when the planner last left it in the plan.
+    """
+
+    def __init__(self, run: Run, events: Iterable[e.Event]) -> None:
+        self._app = run.app
+        self._values = {**state_of(run, {}).results, INPUT: run.submission.input}
+        #: By plan version and id.
+        self.steps: dict[tuple[int, str], Step] = {}
+        self.called: set[tuple[int, str]] = set()
+        #: By step or item, and pool: what came before every such call.
+        self.before: dict[tuple[str, str], frozenset[str]] = {}
+        self._after: dict[tuple[int, str], frozenset[str]] = {}
+        self._latest: dict[str, tuple[int, str]] = {}
+        pools: dict[str, str] = {}
+        done: set[str] = set()
+        for event in events:
+            if isinstance(event, e.PlanAccepted):
+                self._revise(event, frozenset(done))
+            elif isinstance(event, e.Dispatched):
+                pools[event.step] = event.pool
+                self.called.add(self.key_of(event.step))
+                before = self._before(event.step)
+                self.before[event.step, event.pool] = before & self.before.get(
+                    (event.step, event.pool), before
+                )
+            elif isinstance(event, e.StepSucceeded) and event.step in pools:
+                done.add(pools[event.step])
+
+    def _revise(self, event: e.PlanAccepted, done: frozenset[str]) -> None:
+        for step in event.steps:
+            self._latest[step.id] = key = event.version, step.id
+            self.steps[key] = step
+        needs = {name: dependencies(self.steps[key]) for name, key in self._latest.items()}
+        for name in in_order(needs):
+            if (key := self._latest[name]) not in self.called:
+                sources = [self._latest[source] for source in needs[name]]
+                self._after[key] = done.union(
+                    *(self._after[source] | {self._pool(self.steps[source])} for source in sources)
+                )
+
+    def _pool(self, action: Step | Action) -> str:
+        return pool_of(self._app, tool_of(action))
+
+    def key_of(self, task: str) -> tuple[int, str]:
+        return self._latest[task.removeprefix("undo:").partition("[")[0].partition("@")[0]]
+
+    def _before(self, task: str) -> frozenset[str]:
+        key = self.key_of(task)
+        return self._after[key] | ({self._pool(self.steps[key])} if task.startswith("undo:") else set())
+
+    def planned(self, key: tuple[int, str]) -> Iterator[Use]:
+        """The step's own call, or one for each item where those are known."""
+        step = self.steps[key]
+        try:
+            items = resolve(step.for_each, self._values.__getitem__)
+        except BadReference:
+            items = None
+        for scope in [{ITEM: item} for item in items] if isinstance(items, list) else [{}]:
+            yield self._use(step, step, self._after[key], scope)
+
+    def in_reserve(self, key: tuple[int, str]) -> Iterator[Use]:
+        step = self.steps[key]
+        yield from (self._use(step, fallback, self._after[key], {}) for fallback in step.fallbacks)
+        if step.undo:
+            yield self._use(step, step.undo, self._after[key] | {self._pool(step)}, {})
+
+    def _use(self, step: Step, action: Step | Action, after: frozenset[str], item: Mapping[str, Any]) -> Use:
+        args, unknown = dict(action.args), set(getattr(action, "fill", ()))
+        for name, template in action.args.items():
+            try:
+                args[name] = resolve(template, lambda root: (item if root in item else self._values)[root])
+            except BadReference:
+                unknown.add(name)
+        return Use(step.id, self._pool(action), args, after, frozenset(unknown))

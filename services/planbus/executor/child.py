@@ -1,0 +1,142 @@
+"""The other side of `isolation`: the process in which one isolated call runs."""
+
+import asyncio
+import gc
+import importlib
+import json
+import os
+import socket
+import sys
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+import msgspec
+
+from planbus.app.app import REIMPORTING, App
+from planbus.app.context import NO_DEPS, OnceInterrupted, Scope
+from planbus.app.loading import load_module
+from planbus.app.runner import crash_text
+from planbus.app.tool import Tool
+from planbus.executor.fence import author_of
+from planbus.executor.invocation import Invocation, failed
+from planbus.plans.masking import Mask
+from planbus.telemetry import providers, relay
+from planbus.telemetry.logs import AtWork
+from planbus.world.relay import typed_reply
+from planbus.world.writer import Author
+from planbus_schemas import errors
+from planbus_schemas.codes import Code
+from planbus_schemas.messages import Call, CallResult
+from planbus_schemas.plans import Limits
+from planbus_schemas.tools import is_stricter
+
+
+class _Line:
+    author: Author
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._socket.setblocking(True)
+        self._lines = self._socket.makefile("rb")
+        self._lock = threading.RLock()
+
+    def hear(self) -> bytes:
+        if not (line := self._lines.readline()):
+            # The executor is gone. An exception could be caught, and the tool would then go on.
+            os._exit(1)
+        return line
+
+    def say(self, *words: Any) -> None:
+        with self._lock:
+            self._socket.sendall(msgspec.json.encode(words) + b"\n")
+
+    def ask(self, *words: Any) -> Future[Any]:
+        with self._lock:
+            self.say(*words)
+            reply = msgspec.json.decode(self.hear())
+        future: Future[Any] = Future()
+        if "interrupted" in reply:
+            future.set_exception(OnceInterrupted(reply["interrupted"]))
+        elif "error" in reply:
+            future.set_exception(getattr(errors, reply["error"], errors.PlanbusError)(reply["message"]))
+        else:
+            value = reply.get("value")
+            future.set_result(typed_reply(words[1], value) if words[0] == "world" else value)
+        return future
+
+    def world(self, method: str, args: list[Any]) -> Future[Any]:
+        data = msgspec.json.encode(args)
+        # The executor would take a longer line for a broken process, and kill it.
+        if len(data) > (most := Limits().value_bytes + (1 << 19)):
+            raise errors.BadInput(
+                f"This write is {len(data)} bytes with its evidence and beliefs, and an isolated tool's "
+                f"may be {most}. Split it, or leave out isolated=True. Nothing was written."
+            )
+        return self.ask("world", method, msgspec.Raw(data))
+
+    def once_begin(self, name: str) -> Future[list[Any]]:
+        return self.ask("once_begin", name)
+
+    def once_end(self, name: str, stored: list[Any]) -> Future[None]:
+        return self.ask("once_end", name, stored)
+
+    def progress(self, message: str, done: float | None, total: float | None) -> None:
+        self.say("progress", message, done, total)
+
+
+class _Scope(Scope):
+    def spend(self, usd: float, tokens: int) -> None:
+        """Reported at once, so that a crash or a timeout cannot lose it."""
+        assert isinstance(self.host, _Line)
+        self.host.say("spend", usd, tokens)
+
+
+def _find(home: dict[str, Any], name: str) -> Tool | None:
+    sys.path[:], sys.argv[:] = home["path"], home["argv"]
+    token = REIMPORTING.set(True)
+    try:
+        module = importlib.import_module(home["module"]) if home["module"] else load_module(home["file"])
+    finally:
+        REIMPORTING.reset(token)
+    # The app itself may be in any module, under any name.
+    apps = (each for each in gc.get_objects() if issubclass(type(each), App) and each.name == home["app"])
+    tools = (app._tools[name] for app in apps if name in app._tools)
+    return next((tool for tool in tools if tool.module == module.__name__), None)
+
+
+def _call(line: _Line) -> CallResult:
+    home = json.loads(line.hear())
+    call = msgspec.json.decode(line.hear(), type=Call)
+    pool, run_id, trace_id = msgspec.json.decode(line.hear())
+    briefing = msgspec.json.decode(line.hear(), type=relay.Briefing)
+    line.author = author_of(pool, run_id, trace_id, call, {})
+    try:
+        tool = _find(home, call.tool)
+        changed = tool and is_stricter(tool.spec, call.effect, call.idempotent)
+    except BaseException as error:
+        return failed(call, Code.CRASHED, f"the tool's process could not load it: {crash_text(error)}", "no")
+    if tool is None:
+        message = f"importing {home['file']} does not register the tool. Register it at the file's top level"
+        return failed(call, Code.TOOL_CHANGED, message, "no")
+    if changed:
+        return failed(call, Code.TOOL_CHANGED, "the tool's file has changed. Restart the executor", "no")
+    scope = _Scope(line, call.idempotency_key, call.principal, NO_DEPS, call.answers)
+    invocation = Invocation(tool, call, scope)
+    work = AtWork("executor", run_id, trace_id, call.step, lambda: Mask.of(tool.spec.args, call.args))
+    relay.join(briefing, work, lambda span: line.say("span", span))
+    line.ask("ready")
+    return asyncio.run(invocation.run_async()) if invocation.function.is_async else invocation.run()
+
+
+def main() -> None:
+    line = _Line(int(sys.argv[1]))
+    result = _call(line)
+    # The process is killed once it has spoken. Only a provider of the tool's own has anything to flush.
+    providers.flush_briefly()
+    line.say("result", result)
+
+
+if __name__ == "__main__":
+    main()

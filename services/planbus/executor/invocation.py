@@ -1,0 +1,180 @@
+"""One call of one tool: arguments in, and a result, a failure or a question out. No I/O of its own."""
+
+import asyncio
+import inspect
+import logging
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+import pydantic
+
+from planbus.app.context import Asking, CallFailed, Retry, Scope, ToolError
+from planbus.app.function import Function
+from planbus.app.results import BadResult, describe
+from planbus.app.runner import clip, crash_text, leaves, text_of
+from planbus.app.tool import Tool
+from planbus.plans.masking import Mask
+from planbus.plans.schemas import violations, with_defaults
+from planbus.telemetry.logs import crashed, hidden
+from planbus_schemas.codes import Code
+from planbus_schemas.errors import NotGranted
+from planbus_schemas.messages import Call, CallResult, Clarify, Failed, Returned
+from planbus_schemas.outcomes import Cost, Failure
+from planbus_schemas.tools import is_stricter
+
+if TYPE_CHECKING:
+    from planbus.executor.grant import Grant
+
+log = logging.getLogger("planbus.executor")
+
+TookEffect = Literal["no", "yes", "maybe", "running"]
+
+
+def failed(
+    call: Call, code: Code, message: str, took_effect: TookEffect, after: float | None = None
+) -> Failed:
+    return Failed(
+        call=call.id, failure=Failure(code, clip(hidden(message))), took_effect=took_effect, retry_after=after
+    )
+
+
+def refusal(tool: Tool, call: Call, grant: "Grant | None") -> Failed | None:
+    """Why this executor will not start the call, whatever the plan and the router say.
+
+    For an MCP tool, it also makes the paths in the call that the grant confines absolute.
+    """
+    spec = tool.spec
+    if is_stricter(spec, call.effect, call.idempotent):
+        message = (
+            f"the call was reviewed as {call.effect}{', idempotent' if call.idempotent else ''}, and this "
+            f"executor's tool is {spec.effect}{'' if spec.idempotent else ', not idempotent'}. Plan it again"
+        )
+        return failed(call, Code.TOOL_CHANGED, message, "no")
+    if call.settle and not spec.settles:
+        return failed(call, Code.TOOL_CHANGED, "this executor's tool has no `settle`", "no")
+    if grant and tool.folder is not None:
+        # A server may start a relative path from anywhere, so it is sent the very path that is checked.
+        call.args = grant.anchored(spec, call.args, tool.folder)
+
+    def refused(code: Code, why: str, args: dict[str, Any]) -> Failed:
+        return failed(call, code, Mask.of(spec.args, args).message(why), "no")
+
+    if broken := violations(spec.args, call.args):
+        return refused(Code.INVALID_ARGUMENTS, "; ".join(broken), call.args)
+    if grant and (why := grant.objection(spec, call.args)):
+        return refused(Code.NOT_GRANTED, why, with_defaults(spec.args, call.args))
+    if grant and grant.bounds(spec):
+        # Aliases, validators and nested defaults can make something else of what the grant has just seen.
+        try:
+            received = tool.function.received(call.args)
+        except BaseException as error:
+            return _unreadable(call, error)
+        if why := grant.objection(spec, received):
+            return refused(Code.NOT_GRANTED, f"as the tool reads its arguments, {why}", received)
+    return None
+
+
+def _unreadable(call: Call, error: BaseException) -> Failed:
+    why = describe(error) if isinstance(error, pydantic.ValidationError) else crash_text(error)
+    return failed(call, Code.INVALID_ARGUMENTS, why, "no")
+
+
+class Invocation:
+    def __init__(self, tool: Tool, call: Call, scope: Scope) -> None:
+        self.tool = tool
+        self.call = call
+        self.scope = scope
+        self.function: Function = tool.settle if call.settle and tool.settle else tool.function
+
+    def run(self) -> CallResult:
+        if isinstance(arguments := self._bind(), Failed):
+            return arguments
+        try:
+            value = self.function.fn(**arguments)
+            if inspect.iscoroutine(value):
+                value.close()
+                raise TypeError("the tool returned a coroutine. Make it an `async def`, and await that")
+        except BaseException as error:
+            return self.with_cost(self._raised(error))
+        return self.with_cost(self._returned(value))
+
+    async def run_async(self) -> CallResult:
+        if isinstance(arguments := self._bind(), Failed):
+            return arguments
+        try:
+            value = self.function.fn(**arguments)
+            value = await value if inspect.isawaitable(value) else value
+        except BaseException as error:
+            return self.with_cost(self._raised(error))
+        return self.with_cost(self._returned(value))
+
+    def with_cost(self, result: CallResult) -> CallResult:
+        """Hands over what has been spent since the last report, so that nothing is counted twice."""
+        usd, tokens = self.scope.take_spent()
+        if usd or tokens:
+            result.cost = Cost(usd, tokens)
+        return result
+
+    def _bind(self) -> dict[str, Any] | Failed:
+        args = self.call.args
+        if self.call.settle:
+            args = {name: value for name, value in args.items() if name in self.function.arguments}
+        try:
+            return self.function.bind(args, self.scope)
+        except BaseException as error:
+            return _unreadable(self.call, error)
+
+    def _standing(self, *, question: bool = True) -> CallResult | None:
+        """What ended the call, even if the tool swallowed the exception that said so."""
+        if interrupted := self.scope.interrupted:
+            return failed(self.call, Code.UNKNOWN_OUTCOME, str(interrupted), "maybe")
+        if question and (asking := self.scope.question):
+            return Clarify(call=self.call.id, text=clip(asking.text, 20_000), schema=asking.schema)
+        return None
+
+    def _raised(self, error: BaseException) -> CallResult:
+        call, grouped = self.call, isinstance(error, BaseExceptionGroup)
+        faults = [each for each in leaves(error) if not isinstance(each, Asking)]
+        # A question must not hide that another task of the same group failed.
+        if standing := self._standing(question=not (grouped and faults)):
+            return standing
+        if isinstance(error, CallFailed):
+            return failed(call, error.code, str(error), error.took_effect)
+        crashes = [each for each in faults if not isinstance(each, ToolError | Retry)]
+        error = (crashes or faults or [error])[0]
+        # One task's word that nothing happened does not speak for the others, which were cut short.
+        if not grouped or call.idempotent:
+            if isinstance(error, ToolError):
+                return failed(call, Code.TOOL_ERROR, text_of(error) or "the tool gave no reason", "no")
+            if isinstance(error, Retry):
+                return failed(call, Code.RETRY, text_of(error), "no", getattr(error, "after", None))
+        if isinstance(error, asyncio.CancelledError) and self.scope.cancelled:
+            return failed(call, Code.CANCELLED, "the call was interrupted", "maybe")
+        if isinstance(error, NotGranted):
+            # The write was refused, but the tool may have done something else before it.
+            return failed(call, Code.NOT_GRANTED, str(error), "maybe")
+        crashed(log, error, "Tool %r raised in step %r.", call.tool, call.step)
+        if call.idempotent and self.scope.unfinished:
+            # Being idempotent rested on that `once`, so neither a retry nor a fallback is safe.
+            message = f'once("{min(self.scope.unfinished)}") did not finish: {crash_text(error)}'
+            return failed(call, Code.UNKNOWN_OUTCOME, message, "maybe")
+        return failed(call, Code.CRASHED, crash_text(error), "maybe")
+
+    def _returned(self, value: Any) -> CallResult:
+        call = self.call
+        if standing := self._standing():
+            return standing
+        try:
+            data = self.tool.result.dump(value, call.nesting)
+            encoded = msgspec.json.encode(data)
+        except Exception as error:
+            why = str(error) if isinstance(error, BadResult) else f"cannot be read: {crash_text(error)}"
+            return failed(call, Code.INVALID_RESULT, f"the tool's result {why}", "yes")
+        if len(encoded) > call.value_bytes:
+            message = (
+                f"the tool's result is {len(encoded)} bytes, and limits.value_bytes is {call.value_bytes}. "
+                "Return less, such as the path of a file, or raise that limit in the policy"
+            )
+            return failed(call, Code.TOO_LARGE, message, "yes")
+        replan = self.scope.replan
+        return Returned(call=call.id, value=data, replan=None if replan is None else clip(replan))

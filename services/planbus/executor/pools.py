@@ -1,0 +1,155 @@
+"""An executor's pools, kept the same as its tools: those of an MCP server may change while it runs."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Collection
+
+from planbus.app.tool import Tool
+from planbus.app.toolbox import Toolbox
+from planbus.executor.isolation import home_of
+from planbus.executor.pool import Pool, Shared
+from planbus_bus.tasks import Tasks
+from planbus_schemas.errors import BadInput, PlanbusError
+from planbus_schemas.tools import Presence, ToolSpec
+
+log = logging.getLogger("planbus.executor")
+
+
+class Pools:
+    def __init__(self, shared: Shared, toolbox: Toolbox, slots: int) -> None:
+        self._shared = shared
+        self._bus = shared.bus
+        self._toolbox = toolbox
+        self._slots = slots
+        self._changed = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        toolbox.on_change = self._note_change
+        self._tools = dict(toolbox.tools)
+        self._active: dict[str, Pool] = {}
+        # Those whose tools have gone, until their last calls end.
+        self._retiring: set[Pool] = set()
+        self._closers = Tasks()
+        self._follower = Tasks()
+        self.presence = Presence(id=shared.gate.holder, role="executor")
+        grant = shared.grant
+        for warning in grant.inspect([tool.spec for tool in self._tools.values()]) if grant else ():
+            log.warning("%s", warning)
+        self._granted = {name for name, tool in self._tools.items() if not grant or grant.covers(tool.spec)}
+        for name in self._granted:
+            if self._tools[name].isolated:
+                home_of(self._tools[name])
+        self._announce()
+
+    @property
+    def all(self) -> list[Pool]:
+        return [*self._active.values(), *self._retiring]
+
+    @property
+    def served(self) -> list[ToolSpec]:
+        return [pool.tool.spec for pool in self._active.values()]
+
+    def _note_change(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._changed.set)
+
+    def _announce(self) -> None:
+        pools = {name: tool.spec.pool for name, tool in self._tools.items()}
+        self.presence.serves = [pool for name, pool in pools.items() if name in self._granted]
+        self.presence.refuses = [
+            pool for name, pool in pools.items() if name not in self._granted and self._speaks_for(pool)
+        ]
+
+    def _speaks_for(self, pool: str) -> bool:
+        """A tool that the grant leaves out may be another user's, whose processes are scaled to zero."""
+        return self._bus.connection.may(self._bus.subjects.of("registry", pool))
+
+    async def start(self, prefixes: tuple[str, ...]) -> None:
+        """`prefixes` begin the pools of the MCP servers, whose earlier tools may still be registered."""
+        await self._match()
+        if self._bus.embedded:
+            mine = {tool.spec.pool for tool in self._tools.values()}
+            await self._forget(
+                {pool for pool in self._bus.registry.pools if pool.startswith(prefixes)} - mine
+            )
+        if prefixes:
+            self._follower.spawn(self._follow())
+
+    async def _match(self) -> None:
+        for name in self._active.keys() - self._granted:
+            self._retiring.add(pool := self._active.pop(name))
+            await pool.pause()
+            self._closers.spawn(self._retire(pool))
+        fresh = []
+        for name in self._granted:
+            if name not in self._active:
+                self._active[name] = Pool(self._shared, self._tools[name], self._slots)
+                fresh.append(name)
+            self._active[name].tool = self._tools[name]
+        # Queues come first: a tool that can be planned must already be served.
+        starts = await asyncio.gather(*(self._active[n].start() for n in fresh), return_exceptions=True)
+        faults = {name: fault for name, fault in zip(fresh, starts, strict=True) if fault}
+        for name in faults:
+            await self._active.pop(name).close()
+        if faults:
+            raise next(iter(faults.values()))
+        await self._bus.registry.register(
+            tool.spec
+            for name, tool in self._tools.items()
+            if name in self._granted or self._speaks_for(tool.spec.pool)
+        )
+
+    async def _retire(self, pool: Pool) -> None:
+        await pool.tasks.wait()
+        await pool.close()
+        self._retiring.discard(pool)
+
+    async def _follow(self) -> None:
+        gone: set[str] = set()
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            before, self._tools = self._tools, dict(self._toolbox.tools)
+            kept = {name for name, tool in self._tools.items() if before.get(name) is tool}
+            changed = {name for name, tool in self._tools.items() if name not in kept and self._grants(tool)}
+            self._granted = (self._granted & kept) | changed
+            self._announce()
+            gone |= {tool.spec.pool for tool in before.values()}
+            gone -= {tool.spec.pool for tool in self._tools.values()}
+            try:
+                await self._match()
+                await self._forget(gone)
+                gone = set()
+            except PlanbusError as error:
+                log.warning("The changed tools are not registered yet: %s", error)
+                await asyncio.sleep(5)
+                self._changed.set()
+
+    def _grants(self, tool: Tool) -> bool:
+        """A bound on an argument that has been renamed would let anything by."""
+        grant = self._shared.grant
+        if grant is None or not grant.covers(tool.spec):
+            return grant is None
+        try:
+            grant.inspect([each.spec for each in self._tools.values()], about=tool.spec)
+        except BadInput as error:
+            log.warning('"%s" has changed, and is not served: %s', tool.name, error)
+            return False
+        return True
+
+    async def _forget(self, pools: Collection[str]) -> None:
+        """Another executor's server may still have them."""
+        if not pools:
+            return
+        others = (agent for agent in await self._bus.roll_call() if agent.id != self.presence.id)
+        await self._bus.registry.forget({*pools} - {pool for agent in others for pool in agent.serves})
+
+    async def pause(self) -> None:
+        await self._follower.cancel()
+        await asyncio.gather(*(pool.pause() for pool in self.all))
+
+    async def close(self) -> None:
+        await self._follower.cancel()
+        await self._closers.cancel()
+        await asyncio.gather(*(pool.tasks.cancel() for pool in self.all))
+        await asyncio.gather(*(pool.queue.close() for pool in self.all))

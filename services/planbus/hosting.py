@@ -1,0 +1,280 @@
+"""Hosts roles in this process. The bus gets a thread of its own, so no user code can stall a lease."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import gc
+import logging
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from planbus.app.app import App
+from planbus.app.runner import Runner
+from planbus.app.toolbox import Toolbox
+from planbus.app.visit import Visit
+from planbus.documents import read_document
+from planbus.executor.grant import Grant
+from planbus.executor.service import Executor
+from planbus.limited import leave_checks_to_planner, may_plan, may_route
+from planbus.planner.filling import filler_of
+from planbus.planner.service import Planner
+from planbus.router.core.policy import Policy
+from planbus.router.service import Router
+from planbus.telemetry import providers
+from planbus_bus.bus import Bus, open_bus
+from planbus_bus.tasks import Tasks, cut_short_by
+from planbus_schemas.errors import BadInput
+from planbus_schemas.tools import CHECK, FILL, PLANNER, STANDING, ToolSpec
+
+log = logging.getLogger("planbus")
+
+T = TypeVar("T")
+Document = Mapping[str, Any] | str | PathLike[str]
+# Python's, before and since 3.13. Any other is the application's own choice.
+_DEFAULT_THRESHOLDS = 700, 2000
+_REGISTRY_SECONDS = 2
+
+
+def load_policy(source: Document) -> Policy:
+    if isinstance(source, Mapping):
+        return Policy.parse(dict(source))
+    return Policy.parse(read_document(Path(source), "policy"), str(source))
+
+
+def load_grant(source: Document) -> Grant:
+    if isinstance(source, Mapping):
+        return Grant(dict(source))
+    return Grant(read_document(Path(source), "grant"), str(source), Path(source).parent)
+
+
+@dataclass(kw_only=True)
+class Roles:
+    app: App | None = None
+    executor: bool = False
+    planner: bool = False
+    #: A guest router is hosted only if no standing one is alive.
+    router: Literal["standing", "guest"] | None = None
+    policy: Policy | None = None
+    grant: Grant | None = None
+    concurrency: int | None = None
+    #: A service finishes every call before it leaves. A passing command hands slow reads back.
+    finish_reads: bool = True
+    visit: Visit | None = None
+    #: On the embedded server, forget a planner that this app lacks and nobody serves.
+    whole_app: bool = False
+    connect_patience: float = 0
+    #: This process is nothing but these roles.
+    service: bool = False
+    #: Entered on the bus's own loop, for as long as it is connected or reconnecting.
+    around_bus: Callable[[Bus], AbstractContextManager[object]] = contextlib.nullcontext
+
+    @property
+    def name(self) -> str:
+        """What telemetry calls this process."""
+        hosted = [role for role in ("router", "planner", "executor") if getattr(self, role)]
+        return hosted[0] if len(hosted) == 1 else "app"
+
+
+def warn_of_idle_rules(policy: Policy | None, app: App | None, toolbox: Toolbox | None = None) -> None:
+    # The tools of MCP servers are known only to the executor that has started them.
+    if not policy or not app or (app._servers and not toolbox):
+        return
+    for warning in policy.idle_rules(
+        tool.spec for tool in (toolbox.tools if toolbox else app._tools).values()
+    ):
+        log.warning("%s", warning)
+
+
+async def _watch_for_idle_rules(bus: Bus, policy: Policy) -> None:
+    """A router with no app learns of tools from the registry, which its executors may fill later."""
+    seen: set[str] = set()
+    judged: set[str] = set()
+    told: set[str] = set()
+    while True:
+        tools = bus.registry.tools()
+        # Only once it has stood still, so that executors which start together all count.
+        if tools and tools.keys() == seen != judged:
+            judged = seen
+            for warning in policy.idle_rules(tools.values(), "that is registered so far"):
+                if warning not in told:
+                    told.add(warning)
+                    log.warning("%s", warning)
+        seen = set(tools)
+        await asyncio.sleep(_REGISTRY_SECONDS)
+
+
+def _calm_the_collector() -> None:
+    """By default it would go over the calls under way every few steps, and now and then over every module."""
+    gc.freeze()
+    if gc.get_threshold()[0] in _DEFAULT_THRESHOLDS:
+        gc.set_threshold(10_000)
+
+
+def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.run(main)
+    return uvloop.run(main)
+
+
+@asynccontextmanager
+async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIterator[list[ToolSpec]]:
+    """Enters once every role is ready, with the tools that are served.
+
+    Leaving drains the roles; being cancelled while leaving cuts that short.
+    """
+    if roles.concurrency is not None and roles.concurrency < 1:
+        raise BadInput(
+            f"Concurrency is the number of calls at once per tool: 1 or more, not {roles.concurrency}."
+        )
+    toolbox = Toolbox(dict(roles.app._tools)) if roles.app and roles.executor else None
+    runner = Runner(asyncio.get_running_loop())
+    ready: concurrent.futures.Future[list[ToolSpec]] = concurrent.futures.Future()
+    leave: concurrent.futures.Future[None] = concurrent.futures.Future()
+    left: concurrent.futures.Future[None] = concurrent.futures.Future()
+    abort: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    async def serve_roles(deps: Any) -> None:
+        this = asyncio.current_task()
+        asyncio.wrap_future(abort).add_done_callback(lambda _: this and this.cancel())
+        async with _running(roles, url, namespace, runner, toolbox, deps) as served:
+            ready.set_result(served)
+            await asyncio.shield(asyncio.wrap_future(leave))
+
+    def thread(deps: Any) -> None:
+        try:
+            with contextlib.suppress(asyncio.CancelledError):
+                run_loop(serve_roles(deps))
+            left.set_result(None)
+        except BaseException as error:
+            left.set_exception(error)
+
+    async with AsyncExitStack() as stack:
+        deps = await stack.enter_async_context(roles.app._living(toolbox)) if roles.app and toolbox else None
+        warn_of_idle_rules(roles.policy, roles.app, toolbox)
+        # After the lifespan, which may set up providers of its own.
+        providers.start(roles.name)
+        threading.Thread(target=thread, args=[deps], name="planbus-bus", daemon=True).start()
+        gone = asyncio.wrap_future(left)
+        try:
+            either: list[asyncio.Future[Any]] = [asyncio.wrap_future(ready), gone]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not gone.done():
+                if roles.service:
+                    _calm_the_collector()
+                with cut_short_by(gone):
+                    yield ready.result()
+        finally:
+            (leave if ready.done() else abort).set_result(None)
+            try:
+                await asyncio.shield(gone)
+            except asyncio.CancelledError:
+                if not abort.done():
+                    abort.set_result(None)
+                await asyncio.wait([gone], timeout=5)
+                raise
+
+
+@asynccontextmanager
+async def _running(
+    roles: Roles, url: str | None, namespace: str | None, runner: Runner, toolbox: Toolbox | None, deps: Any
+) -> AsyncIterator[list[ToolSpec]]:
+    served: list[ToolSpec] = []
+    async with AsyncExitStack() as stack:
+        bus = await stack.enter_async_context(
+            open_bus(url, namespace, name="planbus", patience=None, connect_patience=roles.connect_patience)
+        )
+        stack.enter_context(roles.around_bus(bus))
+        stack.push_async_callback(bus.connection.flush)
+        # The router comes last, when what it would call is there, and goes last, to record the last results.
+        last = await stack.enter_async_context(AsyncExitStack())
+        if app := roles.app:
+            executor = toolbox and Executor(
+                bus, app, toolbox, runner, deps, roles.grant, roles.concurrency, roles.visit
+            )
+            if roles.whole_app:
+                await bus.registry.forget(
+                    pool for pool in await left_behind(bus, app) if pool.endswith((PLANNER, FILL))
+                )
+            slots = None if roles.executor else roles.concurrency
+            if executor and not may_plan(bus, app):
+                await leave_checks_to_planner(bus, app)
+            else:
+                planner = Planner(bus, app, runner, plans=roles.planner, concurrency=slots, visit=roles.visit)
+                await stack.enter_async_context(planner.running())
+            if executor:
+                served = await stack.enter_async_context(executor.running(finish_reads=roles.finish_reads))
+        guest = roles.router == "guest" and may_route(bus)
+        if roles.router == "standing":
+            await bus.connection.require(bus.subjects.of("log", "RUN"))
+            # The embedded server is one person's workbench, where an old policy should not linger.
+            router = Router(bus, roles.policy, guest=False, lasting=roles.service and not bus.embedded)
+            await last.enter_async_context(router.running())
+            if roles.policy and roles.policy.rules and not roles.app:
+                watching = Tasks()
+                last.push_async_callback(watching.cancel)
+                watching.spawn(_watch_for_idle_rules(bus, roles.policy))
+        elif guest and await bus.has_live(STANDING):
+            understudy = Tasks()
+            last.push_async_callback(understudy.cancel)
+            understudy.spawn(_stand_in(bus, roles.policy))
+        elif guest:
+            await last.enter_async_context(Router(bus, roles.policy, guest=True).running())
+        with cut_short_by(bus.connection.shut_out):
+            yield served
+
+
+async def _stand_in(bus: Bus, policy: Policy | None) -> None:
+    """Host a guest router once the standing ones have gone, under the policy that they left."""
+    roster, governed = bus.roster(), False
+    await roster.start()
+    while await bus.has_live(STANDING):
+        governed |= any(agent.has_policy for agent in roster.alive())
+        await asyncio.sleep(1)
+    await roster.stop()
+    async with Router(bus, policy, guest=True, governed=governed).running():
+        await asyncio.Event().wait()
+
+
+async def left_behind(bus: Bus, app: App) -> tuple[str, ...]:
+    """On the embedded server, the unserved planner, filler and checks of an earlier app by this name."""
+    await bus.registry.refresh()
+    own = {*app._consultants(), *([FILL] if filler_of(app) else [])}
+    lacking = {f"{app.name}:{name}" for name in {PLANNER, CHECK, FILL} - own}
+    if not bus.embedded or not (stale := lacking & bus.registry.pools.keys()):
+        return ()
+    return tuple(sorted(stale - {pool for agent in await bus.roll_call() for pool in agent.serves}))
+
+
+@asynccontextmanager
+async def serve(
+    app: App,
+    url: str | None,
+    *,
+    namespace: str | None,
+    policy: Document | None,
+    grant: Document | None,
+    concurrency: int | None,
+    router: bool,
+) -> AsyncIterator[None]:
+    if policy is not None and not router:
+        raise BadInput(
+            "Policy belongs to the router. Leave out router=False, or give it to `planbus router`."
+        )
+    roles = Roles(
+        app=app,
+        executor=True,
+        planner=True,
+        router=("guest" if policy is None else "standing") if router else None,
+        policy=None if policy is None else load_policy(policy),
+        grant=None if grant is None else load_grant(grant),
+        concurrency=concurrency,
+    )
+    async with host(roles, url, namespace):
+        yield

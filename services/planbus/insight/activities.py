@@ -1,0 +1,69 @@
+"""What each step is doing, and how the time of what it has done divides between the layers."""
+
+from dataclasses import dataclass
+
+from planbus.insight.clocks import Clocks
+from planbus.insight.ledger import Ledger
+from planbus.insight.spans import Kind, Party, Span
+from planbus.runs.state import Task
+from planbus_schemas.events import Dispatched
+from planbus_schemas.outcomes import Work
+
+
+@dataclass(slots=True)
+class Request:
+    """What is known of a call, a fill or a consultation until its span is closed."""
+
+    call: Dispatched | None = None
+    #: The run's other calls in the pool when this one joined it.
+    ahead: int = 0
+    work: Work | None = None
+
+
+class Activities:
+    def __init__(self, ledger: Ledger, clocks: Clocks) -> None:
+        self._ledger, self._clocks = ledger, clocks
+        self.doing: dict[Task, Span] = {}
+        #: These two are by the id of a span that is under way.
+        self.requests: dict[str, Request] = {}
+        self.due: dict[str, float] = {}
+        #: The router that wrote the record at hand.
+        self.router: str | None = None
+
+    def finish(
+        self, task: Task, outcome: str, error: str | None = None, *, unstarted: bool = False
+    ) -> Span | None:
+        if span := self.doing.pop(task, None):
+            span.error = error
+            self.end(span, task, outcome, unstarted=unstarted)
+        return span
+
+    def end(self, span: Span, task: Task | None, outcome: str, *, unstarted: bool = False) -> None:
+        ledger, now = self._ledger, self._ledger.now
+        request, due = self.requests.pop(span.id, None), self.due.pop(span.id, None)
+        # From this moment, only a router was missing.
+        ready = now
+        if request and request.work:
+            span.agent = request.work.agent
+            began, ready = self._clocks.divide(span.start, now, request.work)
+            self._queue(span, request, began)
+            ledger.phase(span, Kind.WORK, span.layer or Party.EXECUTOR, began, ready, span.agent)
+        elif request and unstarted:
+            self._queue(span, request, now)
+        elif due is not None:
+            ready = min(max(due, span.start), now)
+        elif outcome not in ("abandoned", "cancelled", "void") and span.layer is not Party.ROUTER:
+            ready = max(span.start, now - self._clocks.lag())
+        ledger.phase(span, Kind.INBOX, Party.ROUTER, ready, now, self.router)
+        ledger.end(span, task, outcome)
+
+    def _queue(self, span: Span, request: Request, until: float) -> None:
+        """A wait is the policy's where this run's own calls are enough to explain it."""
+        call, ahead = request.call, request.ahead
+        rate, cap = (call.rate, call.concurrency) if call else (None, None)
+        rated = rate and (ahead + 1) / rate >= (until - span.start) / 2
+        capped = cap and ahead >= cap
+        bounds = [f"rate: {rate:g}"] if rate and (rated or not capped) else []
+        bounds += [f"concurrency: {cap}"] if cap and (capped or not rated) else []
+        kind, layer = (Kind.THROTTLE, Party.ROUTER) if rated or capped else (Kind.QUEUE, span.layer)
+        self._ledger.phase(span, kind, layer, span.start, until, None, ", ".join(bounds) or None)

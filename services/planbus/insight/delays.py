@@ -1,0 +1,224 @@
+"""Whose fault a delay was: the layer with most of the critical path, and its largest reason."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from planbus.insight.findings import Finding, brief
+from planbus.insight.path import Family, Part
+from planbus.insight.spans import Kind, Party, Span
+from planbus.insight.timeline import Timeline
+from planbus.insight.wording import lasting, share
+
+K = TypeVar("K")
+
+# For each cause: what the time went on, and the next thing to try.
+_CAUSES = {
+    "slow_tool": ("working in {name}", "Make the tool quicker, or plan calls that can run side by side."),
+    "failing_tool": (
+        "on failed calls of {name} and the back-offs between them",
+        "Mend the tool or what it depends on. `retries` in the policy sets the back-off.",
+    ),
+    "no_result": (
+        "waiting for a result of {name}",
+        "If `planbus tools` shows nobody serving it, start an executor. If not, it is queued or at work.",
+    ),
+    "busy_pool": (
+        "queued for {name}, whose executors were all busy",
+        "Start more executors, or raise their --concurrency.",
+    ),
+    "no_executor": (
+        "queued for {name}, with no executor alive or free to take it",
+        "Keep an executor running for it. If one was, other runs had filled its pool: start more.",
+    ),
+    "slow_planner": (
+        "on the planner's replies",
+        "Use a quicker planner or model, or consult it less: observe fewer steps, and plan an `answer`.",
+    ),
+    "failing_planner": (
+        "on replies of the planner that failed or were rejected",
+        "The story tells what was wrong with each. Mend that, and they need not be asked for again.",
+    ),
+    "no_planner": (
+        "waiting for a planner to take the request",
+        "Keep one running with `planbus planner --app FILE`. If one was, it was busy: start more.",
+    ),
+    "slow_check": ("in the app's checks", "Make the `@app.check` functions quicker."),
+    "slow_fill": ("filling arguments", "Pick a quicker `fill_model`, or give the arguments in the plan."),
+    "planned_delay": ("in a `delay` that the plan asked for", "Shorten the step's `delay`."),
+    "unknown_tool": (
+        "waiting for the plan's tools to be registered",
+        "Start the executors before you submit, and check the tools' names with `planbus tools`.",
+    ),
+    "throttled": (
+        "holding back calls of {name} under the policy",
+        "Raise that setting in the policy, or plan fewer calls.",
+    ),
+    "no_router": (
+        "with a message waiting for a router",
+        "Keep a router running with `planbus router`. If one was, it was overloaded or cut off: see its log.",
+    ),
+    "messaging": (
+        "passing messages, none of which waited long",
+        "Plan fewer, larger calls, or calls that can run side by side.",
+    ),
+    "routing": ("reading the world and withdrawing calls", "Look at the load on the routers and on NATS."),
+    "question": (
+        "waiting for an answer",
+        "Have someone watch for questions, or let the policy allow the calls that need no person.",
+    ),
+    "child_run": ("in a child run of {name}", "Run `planbus explain` on the child run."),
+}
+_BY_KIND = {
+    Kind.INBOX: "no_router",
+    Kind.THROTTLE: "throttled",
+    Kind.LOOK: "routing",
+    Kind.WITHDRAWAL: "routing",
+    Kind.DELAY: "planned_delay",
+    Kind.CHILD: "child_run",
+    Kind.CHECK: "slow_check",
+    Kind.FILL: "slow_fill",
+}
+# A shorter wait for a message to be taken says nothing of who is alive.
+_PROMPTLY = 0.5
+
+
+def totals(parts: Iterable[Part], key: Callable[[Part], K]) -> dict[K, float]:
+    """Largest first."""
+    sums: dict[K, float] = defaultdict(float)
+    for part in parts:
+        sums[key(part)] += part.seconds
+    return dict(sorted(sums.items(), key=lambda each: -each[1]))
+
+
+def slowest(family: Family, run_id: str, path: Sequence[Part]) -> tuple[Finding | None, float]:
+    """The finding, and its layer's portion of the path."""
+    if not path:
+        return None, 0.0
+    whole = path[-1].end - path[0].start
+    layer, of_layer = next(iter(totals(path, lambda part: part.layer).items()))
+    own = [part for part in path if part.layer is layer]
+    (cause, name), seconds = next(iter(totals(own, lambda part: _reason(family, part)).items()))
+    parts = [part for part in own if _reason(family, part) == (cause, name)]
+    longest = max(parts, key=lambda part: part.seconds)
+    timeline = family[longest.run_id]
+    span = timeline.spans[longest.span]
+    if cause == "no_executor" and _was_busy(timeline, span, longest):
+        cause = "busy_pool"
+    elif cause in ("no_executor", "no_planner", "no_router") and longest.seconds < _PROMPTLY:
+        cause = "messaging"
+    what, advice = _CAUSES[cause]
+    amount = f"{lasting(seconds)} of {lasting(whole)} ({share(seconds, whole)})"
+    found = Finding(
+        layer=layer,
+        cause=cause,
+        summary=f"It spent {amount} {what.format(name=name)}.",
+        evidence=_evidence(timeline, cause, longest, len({(part.run_id, part.span) for part in parts})),
+        advice=advice,
+        run_id=longest.run_id,
+        step=span.step,
+    )
+    if cause == "slow_tool" and (step := _narrowed(timeline, span)):
+        found.advice = f'Make the tool quicker, or raise the `concurrency` of step "{step}".'
+    if longest.run_id != run_id:
+        found.evidence.append(f"That was in the child run {longest.run_id}.")
+    return found, of_layer / whole
+
+
+def _reason(family: Family, part: Part) -> tuple[str, str]:
+    timeline = family[part.run_id]
+    span = timeline.spans[part.span]
+    if part.layer is Party.PERSON:
+        return "question", ""
+    if cause := _BY_KIND.get(part.kind):
+        return cause, span.name if "{name}" in _CAUSES[cause][0] else ""
+    if span.kind is Kind.REGISTRY:
+        return "no_planner" if span.name.endswith("planner") else "unknown_tool", ""
+    if part.layer is Party.PLANNER:
+        if part.kind is Kind.QUEUE:
+            return "no_planner", ""
+        if span.kind is Kind.BACKOFF or span.outcome in ("rejected", "planner_error"):
+            return "slow_fill" if span.step else "failing_planner", ""
+        return _BY_KIND.get(span.kind, "slow_planner"), ""
+    tool = _call_before(timeline, span).name
+    if part.kind is Kind.QUEUE:
+        return "no_executor", tool
+    if span.failed or span.kind is not Kind.ATTEMPT:
+        return "failing_tool", tool
+    return "no_result" if span.outcome in (
+        None,
+        "abandoned",
+        "cancelled",
+    ) and not span.agent else "slow_tool", tool
+
+
+def _call_before(timeline: Timeline, span: Span) -> Span:
+    """A back-off, or a wait for a late result, is about the call that it follows."""
+    while span.kind in (Kind.BACKOFF, Kind.QUESTION) and span.after:
+        span = timeline.spans[span.after]
+    return span
+
+
+def _was_busy(timeline: Timeline, call: Span, queued: Part) -> bool:
+    """Whether the tool kept working on the run's other calls, with no pause as long as half the wait."""
+    work = [
+        span
+        for span in timeline.spans.values()
+        if span.kind is Kind.WORK and span.start < queued.end and span.until(0) > queued.start
+        if timeline.spans[span.parent or ""].name == call.name
+    ]
+    pause, cursor = 0.0, queued.start
+    for span in sorted(work, key=lambda each: each.start):
+        pause, cursor = max(pause, span.start - cursor), max(cursor, span.until(0))
+    return max(pause, queued.end - cursor) < queued.seconds / 2
+
+
+def _narrowed(timeline: Timeline, span: Span) -> str | None:
+    task = timeline.run.tasks.get(span.step or "")
+    fan = task.root.fan if task else None
+    return (
+        task.root.key if task and fan and (task.step.concurrency or len(fan.items)) < len(fan.items) else None
+    )
+
+
+def _evidence(timeline: Timeline, cause: str, longest: Part, count: int) -> list[str]:
+    span, long = timeline.spans[longest.span], lasting(longest.seconds)
+    phase = timeline.spans.get(f"{span.id}/{longest.kind}")
+    subject = f'step "{span.step}"' if span.step else f'"{span.name}"'
+    agent = (phase or span).agent
+    if cause == "question":
+        by = f" by {span.agent}" if span.agent else ""
+        fate = {None: "is still open", "expired": "expired"}.get(span.outcome, f"was {span.outcome}{by}")
+        found = [f"Question {span.id} {fate} after {long}: {brief(span.detail)} [{span.rule}]"]
+    elif cause == "no_router" and span.end is None:
+        found = [f"A timer or a child's end has been due for {long}, and no router has acted on it."]
+    elif cause == "no_router":
+        what = "The submission" if span.kind is Kind.INBOX else f"The message for {subject}"
+        found = [f"{what} lay in the inbox for {long}, until {agent or 'a router'} read it."]
+    elif count > 1:
+        on = f", on {agent}" if agent else ""
+        found = [f"The longest of {count:,} on the critical path was {long}, for {subject}{on}."]
+    else:
+        found = [f"That was for {subject}{f', on {agent}' if agent else ''}."]
+    call = _call_before(timeline, span)
+    if cause in ("failing_tool", "failing_planner", "slow_fill") and call.error:
+        found.append(f"The failure was {call.outcome}: {brief(call.error)}.")
+    elif phase and phase.rule:
+        shared = "" if cause == "throttled" else ", which other runs may have used up"
+        found.append(f"The policy gives the tool `{phase.rule}`{shared}.")
+    elif cause in ("slow_tool", "slow_planner") and longest.kind is not Kind.WORK:
+        found.append("No timing has come with a reply, so time in the queue is counted as work.")
+    return found + _doubts(timeline, span, cause)
+
+
+def _doubts(timeline: Timeline, span: Span, cause: str) -> list[str]:
+    clocks, found = timeline.clocks, []
+    if (skew := clocks.skewed.get(span.agent or "")) is not None:
+        way = "ahead of" if skew > 0 else "behind"
+        found.append(f"The clock of {span.agent} is at least {lasting(abs(skew))} {way} the router's.")
+    if cause == "no_router" and timeline.records > 1 and _PROMPTLY < clocks.least_lag < float("inf"):
+        found.append(
+            f"No message seems to have waited under {lasting(clocks.least_lag)}, "
+            "so the NATS server's clock may be that far behind the router's."
+        )
+    return found

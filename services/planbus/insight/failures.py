@@ -1,0 +1,238 @@
+"""Whose fault a failure was. The last error often is not: a planner gives up because a tool is broken."""
+
+from collections import Counter
+
+from planbus.insight.delays import slowest
+from planbus.insight.findings import Finding, brief
+from planbus.insight.path import Family, critical_path
+from planbus.insight.remedies import OF_A_RUN, OF_A_STEP
+from planbus.insight.spans import Kind, Party
+from planbus.insight.timeline import Setback, Timeline
+from planbus.insight.wording import lasting, priced, times
+from planbus.plans.references import BadReference
+from planbus.plans.values import preview, some
+from planbus_schemas.codes import LAYERS, Code, StepStatus
+from planbus_schemas.events import RunStopping
+
+_NAMED = 3
+
+
+def root_cause(family: Family, run_id: str) -> Finding | None:
+    """None unless the run has begun to stop."""
+    timeline = family[run_id]
+    run = timeline.run
+    if run.stop is None:
+        return None
+    found = _of_a_stop(family, timeline, run.stop)
+    if undone := [f'"{t.undoes.key}"' for t in run.undos if t.undoes and t.status is StepStatus.SUCCEEDED]:
+        found.evidence.append(f"Undone: {some(undone, _NAMED)}.")
+    # What the ending adds is what must be seen to by hand: effects that stand, and undos that failed.
+    if run.end and run.end.error and run.end.error != run.stop.error:
+        added = run.end.error.message.removeprefix(f"{run.stop.error.message.rstrip('.')}.")
+        found.evidence.append(f"Left behind: {brief(added, 1000)}.")
+    return found
+
+
+def _of_a_stop(family: Family, timeline: Timeline, stop: RunStopping) -> Finding:
+    error = stop.error
+    if error.code is Code.CANCELLED and error.step is None:
+        return _cancelled(timeline, stop)
+    if stop.rule.startswith("limits.") and stop.rule != "limits.replans":
+        return _over_budget(family, timeline, stop)
+    if error.step and (setback := _latest(timeline, error.step)):
+        found = _of_a_step(family, timeline, setback)
+        if error.code is Code.NO_PROGRESS:
+            found.evidence.append("The planner kept offering the same call, so the router stopped the run.")
+        return found
+    # The failure that the planner had been asked to get round, if any.
+    before = next(filter(None, (_latest(timeline, t.step) for t in timeline.unanswered if t.message)), None)
+    if before and (error.code in (Code.GAVE_UP, Code.NO_PROGRESS) or stop.rule == "limits.replans"):
+        found = _of_a_step(family, timeline, before)
+        how = "ran out of replans" if stop.rule == "limits.replans" else "found no way round it"
+        found.evidence.append(f"The planner was told of it, and {how}.")
+        return found
+    return _of_the_run(timeline, stop, before)
+
+
+def _latest(timeline: Timeline, key: str | None) -> Setback | None:
+    task = timeline.run.tasks.get(key or "")
+    if task is None or task.failure is None:
+        return None
+    return next((each for each in reversed(timeline.setbacks) if each.task is task), None)
+
+
+def _told(setback: Setback) -> str:
+    failure = setback.failure
+    return f'"{setback.key}" ({setback.tool}) failed with {failure.code}: {brief(failure.message)}'
+
+
+def _of_a_step(family: Family, timeline: Timeline, last: Setback) -> Finding:
+    own = [each for each in timeline.setbacks if each.task is last.task]
+    # A fallback is only tried because the step's own tool has failed.
+    first = next(each for each in reversed(own) if each.route == own[0].route)
+    child = first.span.child if first.span else None
+    if child and child in family and (found := root_cause(family, child)):
+        found.evidence.append(
+            f'That was in run {child}, which step "{first.key}" of {timeline.run.id} started.'
+        )
+    else:
+        found = _judge(timeline, first)
+        found.evidence += _circumstances(timeline, first)
+    fallbacks = {each.route: each for each in own if each.route != first.route}
+    found.evidence += [f"Then its fallback in {_told(each)}." for each in fallbacks.values()]
+    origin = next(each for each in timeline.setbacks if not each.task.tolerated or each.task is last.task)
+    if origin.task.version < last.task.version and origin.task.failure and origin.tool != first.tool:
+        found.evidence.append(f"The trouble began in plan v{origin.task.version}, where {_told(origin)}.")
+    return found
+
+
+def _judge(timeline: Timeline, setback: Setback) -> Finding:
+    failure, span = setback.failure, setback.span
+    what, advice = OF_A_STEP.get(failure.code, ("failed", ""))
+    layer = Party(failure.layer or LAYERS[failure.code])
+    if failure.code is Code.APPROVAL_EXPIRED:
+        layer = Party.PERSON
+    elif failure.code is Code.CANCELLED and span and not span.child:
+        layer = Party.EXECUTOR
+    elif failure.code is Code.DENIED and setback.rule.removeprefix("optional (").startswith("denial"):
+        layer, what, advice = (
+            Party.PERSON,
+            "was refused",
+            "Ask them why, and plan a call that they will approve.",
+        )
+    elif failure.code is Code.CONTRADICTION and setback.rule == "assumes":
+        what = "rested on an assumption that did not hold"
+        advice = (
+            "See who changed the fact with `planbus world history KEY`, and have the planner allow for it."
+        )
+    elif failure.code is Code.UNAVAILABLE and span:
+        phase = next(iter(timeline.children.get(span.id, [])), None)
+        if phase and phase.kind is Kind.THROTTLE and "queue_seconds" in failure.message:
+            layer, what = Party.ROUTER, f"was held back by the policy's `{phase.rule}` until it was too late"
+            advice = "Raise that setting or `queue_seconds`, or plan fewer calls."
+    return Finding(
+        layer=layer,
+        cause=failure.code.value,
+        summary=f'Step "{setback.key}" ({setback.tool}) {what}: {brief(failure.message)}.',
+        advice=advice,
+        run_id=timeline.run.id,
+        step=setback.key,
+    )
+
+
+def _circumstances(timeline: Timeline, setback: Setback) -> list[str]:
+    task, found = setback.task, []
+    calls = [s for s in timeline.spans.values() if s.kind is Kind.ATTEMPT and s.name == setback.tool]
+    failed = [span for span in calls if span.failed]
+    if setback.span and setback.span.kind is Kind.ATTEMPT:
+        codes = ", ".join(f"{n:,} {code}" for code, n in Counter(span.outcome for span in failed).items())
+        worked = sum(span.outcome == "ok" for span in calls)
+        agents = list(dict.fromkeys(span.agent for span in failed if span.agent))
+        where = f" on {', '.join(agents[:_NAMED])}{' and others' * (len(agents) > _NAMED)}" if agents else ""
+        rest = f"succeeded {times(worked)}" if worked else "never succeeded"
+        if failed:
+            found.append(
+                f"In this run {setback.tool} failed {times(len(failed))} ({codes}){where}, and {rest}."
+            )
+        if setback.failure.code is Code.UNAVAILABLE:
+            found.append(f"The call was queued for {lasting(setback.span.until(0) - setback.span.start)}.")
+    if task.step.args or task.step.fill:
+        found.append(f"Plan v{task.version} gave it {_arguments(timeline, setback)}.")
+    if setback.failure.code is Code.CONTRADICTION and task.took_effect:
+        found.append(f"The call itself succeeded, and returned {preview(task.value, 200)}.")
+    if setback.failure.code in (Code.INVALID_ARGUMENTS, Code.BAD_REFERENCE):
+        for source in [each for each in task.inputs.values() if each.tolerated and each.failure][:_NAMED]:
+            if gone := _latest(timeline, source.key):
+                found.append(f"The plan does not allow for a null from an optional step: {_told(gone)}.")
+    return found
+
+
+def _arguments(timeline: Timeline, setback: Setback) -> str:
+    task = setback.task
+    try:
+        # What comes to too much is not built a second time.
+        if not task.unmet and setback.failure.code is not Code.TOO_LARGE:
+            args = timeline.run.resolve(task.step.args, task) if task.route else timeline.run.args(task)
+            return preview(args, 200)
+    except BadReference:
+        pass
+    return preview(task.step.args, 200)
+
+
+def _of_the_run(timeline: Timeline, stop: RunStopping, before: Setback | None) -> Finding:
+    run, error = timeline.run, stop.error
+    layer, advice, evidence = Party(error.layer), OF_A_RUN.get(error.code, ""), []
+    if stop.rule == "limits.replans":
+        layer = Party.PLANNER
+        evidence.append(f"It had made {run.version} versions of the plan, and no failure forced another.")
+        advice = "Have the planner settle on a plan, or raise `limits.replans` if the job takes that many."
+    elif error.code is Code.INVALID_PLAN and run.planned:
+        advice = (
+            "Have the planner mend what `state.triggers` lists. For a model, add instructions or examples."
+        )
+    elif error.code is Code.INVALID_PLAN:
+        evidence.append("The plan came with the submission, so its author was the planner.")
+    if error.code is Code.INVALID_PLAN and "there is no tool" in error.message:
+        advice += " If the tool does exist, no executor has registered it: see `planbus tools`."
+    consults = [span for span in timeline.spans.values() if span.kind in (Kind.CONSULT, Kind.CHECK)]
+    if faulty := [span for span in consults if span.failed and span.outcome != Code.GAVE_UP]:
+        agent = f", the last on {faulty[-1].agent}" if faulty[-1].agent else ""
+        evidence.append(f"{len(faulty)} of {len(consults)} consultations failed or were rejected{agent}.")
+    if before:
+        evidence.append(f"It had been consulted because {_told(before)}.")
+    elif passed := [each for each in timeline.setbacks if each.task.tolerated]:
+        evidence.append(f"Earlier, the optional step {_told(passed[-1])}.")
+    elif not run.dispatches:
+        evidence.append("No tool was called.")
+    summary = f"{brief(error.message, 1000)}."
+    if error.code is Code.INVALID_PLAN and not run.planned:
+        summary = f"The plan was rejected: {summary}"
+    return Finding(
+        layer=layer, cause=error.code.value, summary=summary, evidence=evidence, advice=advice, run_id=run.id
+    )
+
+
+def _cancelled(timeline: Timeline, stop: RunStopping) -> Finding:
+    parent = timeline.run.submission.parent
+    by_parent = parent is not None and f"run {parent.run_id}" in stop.error.message
+    asked = stop.rule == "cancel" and not by_parent
+    advice = "Run `planbus explain` on its parent." if by_parent else ""
+    return Finding(
+        layer=Party.PERSON if asked else Party.ROUTER,
+        cause=Code.CANCELLED.value,
+        summary=f"{brief(stop.error.message)}.",
+        advice="If it was cancelled for being slow, see where the time went." if asked else advice,
+        run_id=timeline.run.id,
+    )
+
+
+def _over_budget(family: Family, timeline: Timeline, stop: RunStopping) -> Finding:
+    """A limit is the router's, unless something else used it up."""
+    run, limit = timeline.run, stop.rule.removeprefix("limits.")
+    facts = f"{brief(stop.error.message.partition('. Raise that limit')[0])}."
+    found = Finding(
+        layer=Party.ROUTER,
+        cause=Code.BUDGET_EXCEEDED.value,
+        summary=facts,
+        advice=f"Raise `{stop.rule}` in the policy and the submission, or plan less.",
+        run_id=run.id,
+        step=stop.error.step,
+    )
+    if limit == "seconds":
+        path = [part for part in critical_path(family, run.id, 0) if part.start < timeline.stopped_at]
+        slow, portion = slowest(family, run.id, path)
+        if slow and portion > 0.5:
+            slow.summary = f"The run ran out of time. {slow.summary}"
+            return slow
+    elif limit == "calls":
+        wasted = [each for each in timeline.setbacks if each.span and each.span.kind is Kind.ATTEMPT]
+        if (count := len({each.span.id for each in wasted if each.span})) * 2 > run.calls_used:
+            found = _of_a_step(family, timeline, wasted[-1])
+            found.evidence.append(f"Failed calls used up {count:,} of the run's {run.calls_used:,}.")
+    elif limit in ("usd", "tokens"):
+        dearest = sorted(timeline.costs.items(), key=lambda each: -getattr(each[1], limit))
+        found.evidence += [
+            f"""{f'Step "{step}"' if step else "The planner"} spent {priced(cost)}."""
+            for step, cost in dearest[:_NAMED]
+        ]
+    return found

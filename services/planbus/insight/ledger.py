@@ -1,0 +1,121 @@
+"""The spans of one run, as they are opened and closed. `Timeline` says when."""
+
+from collections import Counter
+from typing import Any
+
+from planbus.insight.causes import Causes
+from planbus.insight.spans import Kind, Party, Span
+from planbus.runs.state import Task
+from planbus_schemas.codes import StepStatus
+from planbus_schemas.tools import tool_of
+
+_OVER = (StepStatus.SUCCEEDED, StepStatus.FAILED, StepStatus.CANCELLED, StepStatus.UNDONE)
+ROOT = "run"
+
+
+class Ledger:
+    def __init__(self) -> None:
+        #: By id. A parent comes before its children.
+        self.spans: dict[str, Span] = {}
+        self.children: dict[str, list[Span]] = {}
+        #: The activities that have not ended, oldest first.
+        self.under_way: dict[str, Span] = {}
+        self.now = 0.0
+        self.causes = Causes()
+        self.closed: list[Span] = []
+        self._tasks: dict[Task, Span] = {}
+        self._open_children: Counter[str | None] = Counter()
+        self._names: Counter[str] = Counter()
+
+    def turn(self, at: float) -> None:
+        # Two routers' clocks may differ, and no span may end before it began.
+        self.now, self.causes, self.closed = max(at, self.now), Causes(), []
+
+    def open(self, id: str, parent: Span | None, kind: Kind, layer: Party | None, **fields: Any) -> Span:
+        self._names[id] += 1
+        if (count := self._names[id]) > 1:
+            id = f"{id}~{count}"
+        fields.setdefault("start", self.now)
+        span = self.spans[id] = Span(
+            id=id, parent=parent.id if parent else None, kind=kind, layer=layer, **fields
+        )
+        if parent:
+            self.children.setdefault(parent.id, []).append(span)
+        self._open_children[span.parent] += 1
+        return span
+
+    def close(self, span: Span, outcome: str, end: float | None = None) -> None:
+        span.end, span.outcome = self.now if end is None else end, outcome
+        self._open_children[span.parent] -= 1
+        self.under_way.pop(span.id, None)
+        self.closed.append(span)
+
+    def begin(self, id: str, task: Task | None, kind: Kind, layer: Party, name: str, **fields: Any) -> Span:
+        """Open an activity of a task, or of the run itself."""
+        cause = self.causes.of(task, self.under_way.values())
+        parent = self.span_of(task) if task else self.spans[ROOT]
+        span = self.open(
+            id, parent, kind, layer, name=name, step=parent.step, after=cause and cause.id, **fields
+        )
+        self.under_way[span.id] = span
+        return span
+
+    def end(self, span: Span, task: Task | None, outcome: str) -> None:
+        self.close(span, outcome)
+        self.causes.ended(task, span)
+
+    def phase(
+        self,
+        of: Span,
+        kind: Kind,
+        layer: Party | None,
+        start: float,
+        end: float,
+        agent: str | None,
+        rule: str | None = None,
+    ) -> None:
+        if end > start:
+            fields = {"name": kind.value, "start": start, "step": of.step, "agent": agent, "rule": rule}
+            self.close(self.open(f"{of.id}/{kind}", of, kind, layer, **fields), "ok", end)
+
+    def span_of(self, task: Task) -> Span:
+        """A step's span begins with the first thing that happens to it."""
+        if task not in self._tasks:
+            parent = self.span_of(task.parent) if task.parent else self.spans[ROOT]
+            kind = Kind.ITEM if task.parent else Kind.UNDO if task.undoes else Kind.STEP
+            id = f"step:{task.key}@{task.version}"
+            self._tasks[task] = self.open(
+                id, parent, kind, None, name=task.key, step=task.key, detail=tool_of(task.step)
+            )
+        return self._tasks[task]
+
+    def reuse(self, step: str, tool: str) -> None:
+        """A fork takes this step's result from its source."""
+        fields = {"name": step, "step": step, "detail": tool}
+        self.close(self.open(f"reused:{step}", self.spans[ROOT], Kind.STEP, None, **fields), "reused")
+
+    def open_tasks(self) -> list[Task]:
+        """Items before their steps."""
+        return list(reversed(self._tasks))
+
+    def settle(self, task: Task, *, abandon: bool = False) -> None:
+        """Close a task's span if nothing more can happen in it, and then its step's."""
+        span = self._tasks.get(task)
+        if span and not self._open_children[span.id] and (abandon or is_over(task)):
+            del self._tasks[task]
+            self.close(span, _outcome(task))
+            span.error = task.failure.message if task.failure and span.failed else None
+        if task.parent:
+            self.settle(task.parent)
+
+
+def is_over(task: Task) -> bool:
+    return task.status in _OVER
+
+
+def _outcome(task: Task) -> str:
+    if task.status is StepStatus.FAILED and task.failure:
+        return task.failure.code.value
+    if task.status is StepStatus.UNKNOWN:
+        return "unknown_outcome"
+    return "cancelled" if task.status is StepStatus.CANCELLED else "ok" if is_over(task) else "abandoned"

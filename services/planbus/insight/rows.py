@@ -1,0 +1,180 @@
+"""Which spans get a row of the waterfall, and what each row says."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from heapq import nlargest
+from itertools import groupby
+
+from planbus.insight.path import Family, Part
+from planbus.insight.spans import Kind, Party, Span
+from planbus.insight.wording import lasting, priced
+
+_HOLDERS = (Kind.STEP, Kind.ITEM, Kind.UNDO)
+# The most rows directly under a run, a `for_each` and any other step, before some are folded.
+_MOST = {Kind.RUN: 40, Kind.ITEM: 10, Kind.STEP: 14}
+# No process does these.
+_UNNAMED = {Kind.BACKOFF: "", Kind.DELAY: "", Kind.REGISTRY: ""}
+# A shorter wait for a router is the ordinary cost of a message.
+_NOTABLE_SECONDS = 0.1
+
+
+@dataclass(slots=True)
+class Row:
+    depth: int
+    label: str
+    start: float
+    end: float
+    #: What the bar is drawn from, later ones on top. With none, it only shows the extent.
+    pieces: list[Span] = field(default_factory=list)
+    critical: bool = False
+    failed: bool = False
+    urgent: bool = False
+    who: str = ""
+    layer: Party | None = None
+    note: str = ""
+    #: The spans that this row stands for.
+    folded: list[Span] = field(default_factory=list)
+    #: The run that it is part of, with the step if it is about one.
+    about: tuple[str, str | None] | None = None
+
+
+def moments(rows: Sequence[Row], now: float) -> list[float]:
+    """What is folded away still counts, or a busy stretch would be cut as if it were one long wait."""
+    spans = [span for row in rows for span in (*row.pieces, *row.folded)]
+    return [time for row in rows for time in (row.start, row.end)] + [
+        time for span in spans for time in (span.start, span.until(now))
+    ]
+
+
+class Rows:
+    def __init__(self, family: Family, path: Sequence[Part], now: float, *, fold: bool) -> None:
+        self._family, self._now, self._fold = family, now, fold
+        self._critical: set[tuple[str, str]] = set()
+        for part in path:
+            self._mark(part.run_id, part.span)
+
+    def _mark(self, run_id: str, span_id: str | None) -> None:
+        while span_id and (run_id, span_id) not in self._critical:
+            self._critical.add((run_id, span_id))
+            span_id = self._family[run_id].spans[span_id].parent
+
+    def _is_critical(self, run_id: str, span: Span) -> bool:
+        if (run_id, span.id) in self._critical or (span.child, "run") in self._critical:
+            return True
+        below = self._family[run_id].children.get(span.id, ()) if span.kind in _HOLDERS else ()
+        return any(self._is_critical(run_id, each) for each in below)
+
+    def under(self, run_id: str, parent: Span, depth: int = 0) -> Iterator[Row]:
+        spans = self._family[run_id].children.get(parent.id, [])
+        if depth and parent.kind is Kind.RUN:
+            spans = [s for s in spans if s.kind is not Kind.INBOX or self._seconds(s) >= _NOTABLE_SECONDS]
+        items = bool(spans) and spans[-1].kind is Kind.ITEM
+        most = _MOST[Kind.RUN if parent.kind is Kind.RUN else Kind.ITEM if items else Kind.STEP]
+        shown = self._choose(run_id, spans, most)
+        if items:
+            spans = sorted(spans, key=lambda span: span.id not in shown)
+        for visible, group in groupby(spans, lambda span: span.id in shown):
+            members = list(group)
+            if visible or len(members) == 1:
+                for span in members:
+                    yield from self.of(run_id, span, depth)
+            else:
+                yield self._summary(run_id, members, depth)
+
+    def _choose(self, run_id: str, spans: list[Span], most: int) -> set[str]:
+        """The ends, and the longest of what failed, what is under way, what is critical and all the rest."""
+        if not self._fold or len(spans) <= most:
+            return {span.id for span in spans}
+        shown = {spans[0].id, spans[-1].id}
+        for among in (
+            [span for span in spans if span.failed],
+            [span for span in spans if span.end is None],
+            [span for span in spans if self._is_critical(run_id, span)],
+            spans,
+        ):
+            shown.update(span.id for span in nlargest(most // 5, among, key=self._seconds))
+        return shown
+
+    def _seconds(self, span: Span) -> float:
+        return span.until(self._now) - span.start
+
+    def _summary(self, run_id: str, spans: list[Span], depth: int) -> Row:
+        outcomes = Counter(span.outcome or "under way" for span in spans)
+        return Row(
+            depth,
+            f"… {len(spans):,} more",
+            min(span.start for span in spans),
+            max(span.until(self._now) for span in spans),
+            critical=any(self._is_critical(run_id, span) for span in spans),
+            failed=any(span.failed for span in spans),
+            note=", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common()),
+            folded=spans,
+        )
+
+    def of(self, run_id: str, span: Span, depth: int) -> Iterator[Row]:
+        if span.kind not in _HOLDERS:
+            yield from self._activity(run_id, span, depth, _label(span))
+            return
+        below = self._family[run_id].children.get(span.id, [])
+        label = (
+            span.name if span.kind is Kind.ITEM or span.detail == span.name else f"{span.name}: {span.detail}"
+        )
+        if below and below[0].child and span.kind is Kind.STEP:
+            label = f"{span.name}: app {below[0].name}"
+        if len(below) == 1 and (
+            below[0].child or (below[0].kind, below[0].name) == (Kind.ATTEMPT, span.detail)
+        ):
+            yield from self._activity(run_id, below[0], depth, label)
+            return
+        items = f"{len(below):,} item{'s' * (len(below) != 1)}"
+        notes = [items] if below and below[-1].kind is Kind.ITEM else []
+        if span.failed:
+            told = any(each.error for each in below)
+            notes.append("failed" if told else f"{span.outcome}: {span.error or 'failed'}")
+        elif span.outcome not in (None, "ok"):
+            notes.append(span.outcome)
+        critical, note = self._is_critical(run_id, span), ", ".join(notes)
+        row = Row(depth, label, span.start, span.until(self._now), [], critical, span.failed, note=note)
+        row.about = run_id, span.step
+        yield row
+        yield from self.under(run_id, span, depth + 1)
+
+    def _activity(self, run_id: str, span: Span, depth: int, label: str) -> Iterator[Row]:
+        timeline = self._family[run_id]
+        phases = timeline.children.get(span.id, [])
+        row = Row(depth, label, span.start, span.until(self._now), [span, *phases], about=(run_id, span.step))
+        row.critical, row.failed, row.layer = self._is_critical(run_id, span), span.failed, span.layer
+        row.who, row.note = span.agent or _UNNAMED.get(span.kind, span.layer or ""), self._note(span, phases)
+        row.urgent = span.kind is Kind.QUESTION and span.end is None
+        step = timeline.spans[span.parent or ""]
+        if span.kind is Kind.ATTEMPT and span.name != step.detail:
+            row.label = f"fallback {span.name}"
+        if span.child:
+            # The id must be whole, to be copied.
+            row.pieces, row.layer, row.who, row.urgent = [], None, "", True
+            row.note = ", ".join(filter(None, (f"run {span.child}", row.note)))
+        yield row
+        if span.child and span.child in self._family and (root := self._family[span.child].root):
+            yield from self.under(span.child, root, depth + 1)
+
+    def _note(self, span: Span, phases: list[Span]) -> str:
+        notes = []
+        for phase in phases:
+            if phase.kind is not Kind.WORK and self._seconds(phase) >= _NOTABLE_SECONDS:
+                what = {Kind.QUEUE: "queued", Kind.INBOX: "no router for"}.get(phase.kind, "throttled")
+                notes.append(f"{what} {lasting(self._seconds(phase))}")
+        notes += [priced(span.cost)] if span.cost else []
+        if span.kind is Kind.BACKOFF and span.rule:
+            notes.append(f"[{span.rule}]")
+        detail = "" if span.kind is Kind.QUESTION and span.end is not None else span.error or span.detail
+        outcome = "under way" if span.outcome is None else "" if span.outcome == "ok" else span.outcome
+        if span.kind is Kind.QUESTION and span.end is None:
+            outcome = "open"
+        said = ": ".join(filter(None, (outcome, detail)))
+        return ", ".join(filter(None, [said, *notes]))
+
+
+def _label(span: Span) -> str:
+    prefix = {Kind.ATTEMPT: "call ", Kind.SETTLE: "settle ", Kind.CHILD: "app "}.get(span.kind, "")
+    return prefix + span.name

@@ -1,0 +1,36 @@
+"""Hosting under a login that has the rights of only some roles."""
+
+import asyncio
+import itertools
+import logging
+
+from planbus.app.app import App
+from planbus_bus.bus import Bus
+from planbus_schemas.tools import CHECK
+
+log = logging.getLogger("planbus")
+
+_QUIET_TRIES = 10
+
+
+def may_route(bus: Bus) -> bool:
+    return bus.connection.may(bus.subjects.of("log", "run"))
+
+
+def may_plan(bus: Bus, app: App) -> bool:
+    return bus.connection.may(bus.subjects.of("registry", f"{app.name}:{CHECK}"))
+
+
+async def leave_checks_to_planner(bus: Bus, app: App) -> None:
+    """Checks read whole runs, as an executor may not. Its tools must not be offered before they bind."""
+    for declaration in app._declarations.values():
+        await bus.registry.declare(declaration)
+    for tries in itertools.count() if app._checks else ():
+        await bus.registry.refresh()
+        if f"{app.name}:{CHECK}" in bus.registry.pools:
+            return
+        if tries == _QUIET_TRIES:
+            log.warning(
+                'This user may not serve the checks of "%s". Waiting for `planbus planner`.', app.name
+            )
+        await asyncio.sleep(0.1 if tries < _QUIET_TRIES else 0.5)

@@ -1,0 +1,80 @@
+"""Reads the servers that an app is given."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from planbus.documents import encoding_of, read_document
+from planbus.mcp.config import ServerConfig, parse_servers
+from planbus.plans.values import check_json, preview, printable
+from planbus_schemas.errors import BadInput
+
+_STRING = r'("(?:[^"\\\n]|\\.)*+")'
+_COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
+_LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])")
+_LARGEST = 16 << 20
+
+
+def load_servers(source: Mapping[str, Any] | str | os.PathLike[str]) -> list[ServerConfig]:
+    _require_sdk()
+    if isinstance(source, Mapping):
+        return parse_servers(dict(source), "app.mcp", Path.cwd(), os.environ)
+    if not isinstance(source, str | os.PathLike):
+        raise BadInput('app.mcp takes the path of a file, or a dict such as {"mcpServers": {…}}.')
+    if str(source).lstrip().startswith("{"):
+        raise BadInput("Give the path of an MCP file, not its text. Save the JSON as mcp.json.")
+    path = Path(os.path.expanduser(source))
+    return parse_servers(_read(path), printable(str(source), 500), path.absolute().parent, os.environ)
+
+
+def _require_sdk() -> None:
+    try:
+        version = metadata.version("mcp")
+    except metadata.PackageNotFoundError:
+        version = ""
+    if [int(number) for number in re.findall(r"\d+", version)[:2]] < [2, 4]:
+        have = f", not {version}" if version else ""
+        raise BadInput(
+            f"MCP servers need the MCP SDK 2.4 or later{have}. Install it: pip install 'planbus[mcp]'"
+        )
+
+
+def _read(path: Path) -> Any:
+    """Editors allow comments and trailing commas in this file, which a plan or a policy cannot have."""
+    try:
+        raw = path.read_bytes() if path.is_file() and path.stat().st_size < _LARGEST else b""
+        text = raw.decode(encoding_of(raw)).lstrip("\ufeff")
+    except (OSError, ValueError):
+        text = ""
+    plain = _LAST_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
+    if plain == text or not plain.lstrip().startswith("{") or path.suffix.lower() in (".yaml", ".yml"):
+        return read_document(path, "MCP file")
+    start = f"Cannot read the MCP file {printable(str(path), 500)}"
+    try:
+        data = json.loads(plain, object_pairs_hook=_distinct)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise BadInput(f"{start}, line {error.lineno}: this is not valid JSON: {cause}.") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{start}: {error}.") from None
+    if check_json(data, nesting=64):
+        raise BadInput(f"{start}: it holds a value that JSON cannot carry, or is nested too deeply.")
+    return data
+
+
+def _blank(found: re.Match[str]) -> str:
+    """Strings stay. The rest turns to spaces, so that lines and columns keep their numbers."""
+    return found[1] or re.sub(r"[^\n]", " ", found[0])
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"the key {preview(key)} is repeated. Keep one of them")
+        members[key] = value
+    return members

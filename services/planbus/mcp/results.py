@@ -1,0 +1,81 @@
+"""A tool's reply, as the value of a step or as its failure."""
+
+import json
+from typing import Any
+
+from planbus.app.context import CallFailed
+from planbus.mcp.listing import Listed
+from planbus.plans.schemas import violations
+from planbus.plans.values import check_json, compact
+from planbus_schemas.codes import Code
+
+
+def value_of(reply: dict[str, Any], tool: Listed) -> Any:
+    """Raises CallFailed."""
+    blocks, structured = reply.get("content") or [], reply.get("structuredContent")
+    if not isinstance(blocks, list) or not all(map(_is_block, blocks)):
+        raise _unusable("its content is not a list of blocks")
+    texts = [text for block in blocks if (text := _text_of(block)) is not None]
+    if reply.get("isError"):
+        said = "\n".join(texts).strip() or (compact(structured) if structured else "the tool gave no reason")
+        # Servers turn any exception into such a reply, so it does not say that nothing happened.
+        raise CallFailed(Code.TOOL_ERROR, said, "maybe")
+    if tool.text:
+        if len(texts) < len(blocks):
+            raise _unusable('its override says "text", and it returned something else')
+        return "\n".join(texts)
+    if tool.structured:
+        return _checked(structured if "structuredContent" in reply else _parsed("".join(texts)), tool)
+    if structured is not None:
+        # With no schema to say so, only a value that needed the wrapper is taken to be wrapped.
+        wrapped = _is_wrapper(structured) and not isinstance(structured["result"], dict)
+        return structured["result"] if wrapped else structured
+    values = [_block_value(block) for block in blocks]
+    return values if len(values) > 1 else next(iter(values), None)
+
+
+def _unusable(why: str) -> CallFailed:
+    return CallFailed(Code.INVALID_RESULT, f"the tool's result cannot be used: {why}", "yes")
+
+
+def _checked(value: Any, tool: Listed) -> Any:
+    if tool.wrapped:
+        if not isinstance(value, dict) or "result" not in value:
+            raise _unusable('its outputSchema requires "result", which is missing')
+        value = value["result"]
+    if broken := violations(tool.spec.result, value):
+        raise _unusable(f"it does not fit its outputSchema: {'; '.join(broken)}")
+    return value
+
+
+def _is_wrapper(value: Any) -> bool:
+    return isinstance(value, dict) and list(value) == ["result"]
+
+
+def _is_block(block: Any) -> bool:
+    return isinstance(block, dict) and (block.get("type") != "text" or isinstance(block.get("text"), str))
+
+
+def _text_of(block: dict[str, Any]) -> str | None:
+    holder = block.get("resource") if block.get("type") == "resource" else block
+    text = holder.get("text") if isinstance(holder, dict) else None
+    return text if isinstance(text, str) else None
+
+
+def _block_value(block: dict[str, Any]) -> Any:
+    if block.get("type") == "text":
+        return _parsed(block["text"])
+    if block.get("type") == "resource" and isinstance(block.get("resource"), dict):
+        block = {"type": "resource", **block["resource"]}
+    return {key: value for key, value in block.items() if key not in ("_meta", "annotations")}
+
+
+def _parsed(text: str) -> Any:
+    """An object or a list, if the text is one. "007" and "true" stay text."""
+    if text.lstrip()[:1] not in ("{", "["):
+        return text
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    return text if check_json(value, nesting=60) else value

@@ -1,0 +1,143 @@
+"""An app's MCP tools, for as long as their servers run."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from planbus.app.context import CallFailed, Scope
+from planbus.app.function import Function
+from planbus.app.results import ResultType
+from planbus.app.tool import Tool
+from planbus.app.toolbox import Toolbox
+from planbus.mcp.calling import Calling
+from planbus.mcp.config import ServerConfig
+from planbus.mcp.listing import Listed, listed
+from planbus.mcp.results import value_of
+from planbus.mcp.server import Server
+from planbus.plans.values import preview
+from planbus_schemas.codes import Code
+from planbus_schemas.errors import BadInput
+
+log = logging.getLogger("planbus.mcp")
+
+_PATIENCE_SECONDS = 10
+
+
+class _Remote(Function):
+    """A function whose arguments only the server reads."""
+
+    def __init__(self, server: Server, tool: Listed) -> None:
+        self.fn, self.is_async, self.context = self._call, True, None
+        self.schema = {"properties": {}} | tool.spec.args
+        self._server = server
+        self._tool = tool
+
+    def bind(self, args: dict[str, Any], scope: Scope) -> dict[str, Any]:
+        return {"args": args, "scope": scope}
+
+    def received(self, args: dict[str, Any]) -> dict[str, Any]:
+        return args
+
+    async def _call(self, args: dict[str, Any], scope: Scope) -> Any:
+        server, tool = self._server, self._tool
+        link = await server.link(min(_PATIENCE_SECONDS, tool.spec.timeout / 2))
+        try:
+            return value_of(await Calling(link, server.config, tool, args, scope).reply(), tool)
+        except asyncio.CancelledError:
+            server.check()
+            raise
+        except CallFailed as failure:
+            # The operator vouches that an error which this tool reports leaves nothing behind.
+            clean = tool.atomic and failure.code is Code.TOOL_ERROR
+            message = server.config.secrets.hide(str(failure))
+            raise CallFailed(failure.code, message, "no" if clean else failure.took_effect) from None
+
+
+def _tool(server: Server, entry: Listed, result: ResultType) -> Tool:
+    spec, function = entry.spec, _Remote(server, entry)
+    tool = Tool(
+        fn=function.fn,
+        app=spec.app,
+        name=spec.name,
+        effect=spec.effect,
+        idempotent=spec.idempotent,
+        timeout=spec.timeout,
+        requires=[],
+        settle_fn=None,
+        isolated=False,
+        names={},
+        folder=server.config.cwd or ".",
+    )
+    tool.function, tool.result, tool.spec = function, result, spec
+    return tool
+
+
+class _Shelf:
+    """Keeps one server's share of the toolbox the same as its list."""
+
+    def __init__(self, toolbox: Toolbox, app: str) -> None:
+        self._toolbox = toolbox
+        self._app = app
+        self._result = ResultType(Any)
+        self._raw: list[Any] | None = None
+        self._entries: dict[str, Listed] = {}
+        self._warned: set[str] = set()
+
+    def stock(self, server: Server, raw: list[Any]) -> None:
+        if raw == self._raw:
+            return
+        config, entries = server.config, dict[str, Listed]()
+        names = [each.get("name") if isinstance(each, dict) else None for each in raw]
+        warnings = []
+        if self._raw is None:
+            known = [name for name in names if isinstance(name, str)]
+            warnings = config.choices.inspect(config.name, known, config.where)
+        for name, each in zip(names, raw, strict=True):
+            if isinstance(name, str) and not config.choices.serves(config.name, name):
+                continue
+            try:
+                entry = listed(each, config, self._app)
+                full = entry.spec.name
+                if full in entries or (full in self._toolbox.tools and full not in self._entries):
+                    raise BadInput(f'there is another tool named "{full}"')
+                entries[full] = entry
+            except BadInput as error:
+                why = config.secrets.hide(str(error)).rstrip(".")
+                warnings.append(f'Skipped the tool {preview(name)} of MCP server "{config.name}": {why}.')
+        if not raw:
+            warnings.append(f'MCP server "{config.name}" has no tools.')
+        for warning in warnings:
+            if warning not in self._warned:
+                log.warning("%s", warning)
+        changed = [entry for name, entry in entries.items() if self._entries.get(name) != entry]
+        gone = self._entries.keys() - entries.keys()
+        self._raw, self._entries, self._warned = raw, entries, set(warnings)
+        self._toolbox.change([_tool(server, entry, self._result) for entry in changed], gone)
+
+    def clear(self) -> None:
+        for name in self._entries:
+            del self._toolbox.tools[name]
+
+
+@asynccontextmanager
+async def stocking(toolbox: Toolbox, app: str, configs: Sequence[ServerConfig]) -> AsyncIterator[None]:
+    """Starts the servers side by side. Raises BadInput as soon as one of them fails to."""
+    for warning in (warning for config in configs for warning in config.warnings):
+        log.warning("%s", warning)
+    shelves = [_Shelf(toolbox, app) for _ in configs]
+    servers = [Server(config, shelf.stock) for config, shelf in zip(configs, shelves, strict=True)]
+    keepers = [asyncio.create_task(server.keep(), name="planbus mcp") for server in servers]
+    try:
+        await asyncio.gather(*(server.started for server in servers))
+        yield
+    finally:
+        for server, keeper in zip(servers, keepers, strict=True):
+            server.leave()
+            keeper.cancel()
+        try:
+            await asyncio.wait(keepers)
+        finally:
+            for shelf in shelves:
+                shelf.clear()

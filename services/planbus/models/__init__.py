@@ -1,0 +1,1 @@
+"""Planning and filling with a language model."""

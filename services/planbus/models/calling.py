@@ -1,0 +1,163 @@
+"""Asking a model: retries, plainer ways to ask for a form, fallback models, and the cost of it all."""
+
+import asyncio
+import json
+import logging
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from planbus.models.chat import ModelError, Prompt, PromptTooLong, Reply
+from planbus.models.faults import Fault
+from planbus.models.naming import SECONDS, Choice, Output, choices_of
+from planbus.plans.values import preview
+from planbus_schemas.errors import BadInput
+from planbus_schemas.outcomes import Cost
+
+if TYPE_CHECKING:
+    from pydantic_ai.models import Model as Client
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT = 120.0
+_FIRST_PAUSE = 0.5
+# A longer wait is the router's, where it holds no worker.
+_LONGEST_PAUSE = 5.0
+_LONGEST_RETRY_AFTER = 3600.0
+_REMEMBERED = 256
+
+
+@dataclass
+class _Question:
+    prompt: Prompt
+    #: Every fault on the way, since some of them were paid for.
+    faults: list[Fault] = field(default_factory=list)
+
+    def cost(self, *more: Cost) -> Cost:
+        costs = [fault.cost for fault in self.faults if fault.cost] + list(more)
+        return Cost(sum((cost.usd for cost in costs), 0.0), sum(cost.tokens for cost in costs))
+
+
+class Model:
+    """A language model and its fallbacks, by name. It holds no connection, so any event loop may ask it."""
+
+    def __init__(self, name: str, *, fallback: str | Sequence[str] = ()) -> None:
+        others = [fallback] if isinstance(fallback, str) else fallback
+        self._choices = choices_of(",".join([name, *others]))
+        self.name = self._choices[0].name
+        # For a model and a schema, the way of asking that worked after another was refused.
+        self._outputs: dict[tuple[Choice, int], Output] = {}
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r})"
+
+    def check(self) -> None:
+        """Raise `BadInput` if a package, a provider or a key is missing. No model is asked."""
+        for choice in self._choices:
+            _client_for(choice)
+
+    async def ask(self, prompt: Prompt) -> Reply:
+        """The first reply that any of the models gives. Its cost includes the tries that failed."""
+        question, end = _Question(prompt), time.monotonic() + SECONDS
+        failed: list[tuple[Choice, Fault]] = []
+        for number, choice in enumerate(self._choices):
+            # A model that hangs must leave its fallbacks some time.
+            left = end - time.monotonic()
+            share = max(left / (len(self._choices) - number), min(choice.timeout or 0, left))
+            try:
+                reply = await self._ask_one(choice, question, time.monotonic() + share)
+            except Fault as fault:
+                failed.append((choice, fault))
+                continue
+            if failed:
+                logger.warning("%s replied in place of another model. %s", choice.name, _told(failed))
+            return replace(reply, cost=question.cost(reply.cost))
+        raise _error(failed, question.cost())
+
+    async def _ask_one(self, choice: Choice, question: _Question, end: float) -> Reply:
+        try:
+            # The first one takes seconds of imports, which must not stall the loop's leases.
+            client = await asyncio.to_thread(_client_for, choice)
+        except BadInput as error:
+            raise Fault("unusable", str(error)) from None
+        from planbus.models.exchange import outputs_for
+
+        outputs = outputs_for(choice, client, question.prompt)
+        form = (choice, hash(json.dumps(question.prompt.schema)))
+        if known := self._outputs.get(form):
+            outputs = outputs[outputs.index(known) :]
+        refusals: list[Fault] = []
+        async with client:
+            for output in outputs:
+                try:
+                    reply = await _persist(choice, client, question, output, end)
+                except Fault as fault:
+                    if fault.kind != "form":
+                        raise
+                    refusals.append(fault)
+                    continue
+                if refusals:
+                    logger.warning(
+                        "%s is asked with output=%s, as it %s", choice.name, output, refusals[0].message
+                    )
+                    if len(self._outputs) >= _REMEMBERED:
+                        self._outputs.clear()
+                    self._outputs[form] = output
+                return reply
+        raise refusals[-1]
+
+
+async def _persist(
+    choice: Choice, client: "Client", question: _Question, output: Output, end: float
+) -> Reply:
+    from planbus.models.exchange import exchange
+
+    tries = 0
+    while True:
+        seconds = max(min(choice.timeout or _TIMEOUT, end - time.monotonic()), 0)
+        try:
+            return await exchange(choice, client, question.prompt, output, seconds)
+        except Fault as fault:
+            question.faults.append(fault)
+            tries += 1
+            pause = _pause(fault, tries)
+            too_late = time.monotonic() + pause + 1 >= end
+            if fault.kind != "passing" or tries >= choice.tries or pause > _LONGEST_PAUSE or too_late:
+                raise
+        await asyncio.sleep(pause)
+
+
+def _pause(fault: Fault, tries: int) -> float:
+    if fault.retry_after is not None:
+        return fault.retry_after
+    return min(_FIRST_PAUSE * 2.0 ** (tries - 1), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+
+
+def _client_for(choice: Choice) -> "Client":
+    try:
+        from planbus.models import exchange, providers  # noqa: F401
+    except ImportError:
+        fix = 'Run: pip install "planbus[models]"'
+        raise BadInput(f"Model {preview(choice.name)} needs the models extra. {fix}") from None
+    return providers.client_for(choice)
+
+
+def _told(failed: list[tuple[Choice, Fault]]) -> str:
+    return " ".join(
+        fault.message if fault.kind == "unusable" else f"Model {preview(choice.name)} {fault.message}"
+        for choice, fault in failed
+    )
+
+
+def _error(failed: list[tuple[Choice, Fault]], cost: Cost) -> ModelError:
+    # The router may ask again as soon as any one of the models could answer.
+    waits = [fault.retry_after or 0.0 for _, fault in failed if fault.kind == "passing"]
+    kind = PromptTooLong if any(fault.kind == "too_long" for _, fault in failed) else ModelError
+    return kind(
+        _told(failed),
+        final=not waits,
+        retry_after=min(min(waits, default=0.0), _LONGEST_RETRY_AFTER) or None,
+        cost=cost if cost.tokens or cost.usd else None,
+    )

@@ -1,0 +1,114 @@
+"""The prompt that asks for some of a call's arguments, and the check of the reply."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from planbus.models.blanks import Blanks
+from planbus.models.chat import Prompt, Reply
+from planbus.models.extracting import Unreadable, extract
+from planbus.models.guidance import Guidance
+from planbus.models.memory import digest, steps_of
+from planbus.models.previews import length, shown
+from planbus.models.quoting import BYTES_PER_TOKEN, data, prose, quote
+from planbus.models.reply_schema import blanks_schema
+from planbus.models.signatures import signature
+from planbus.models.wording import DATA_RULE
+from planbus.plans.schemas import violations
+from planbus.plans.values import listing, printable
+from planbus.runs.masking import mask_of_state
+from planbus_schemas.codes import Reason
+from planbus_schemas.intents import Message, State
+from planbus_schemas.plans import Step
+
+_RULES = (
+    "You write the missing arguments of one tool call, from its purpose and the results so far. Make nothing "
+    f"up. Reply with one JSON object that holds just those arguments, as plain values. {DATA_RULE}"
+)
+_DECLINING = "cannot_fill"
+_CUT = (
+    "Some of the above was cut. If an argument cannot be right without what was cut, as with a translation "
+    f'or an edited copy, reply {{"{_DECLINING}":why}} instead.'
+)
+
+
+class Declined(Exception):
+    """The model was shown too little to write the arguments, and says so."""
+
+
+def fill_prompt(
+    blanks: Blanks, guidance: Guidance, last: tuple[Reply, Sequence[str]] | None = None
+) -> Prompt:
+    """`last` is the reply before this one, and what was wrong with it."""
+    room = guidance.memory_tokens * BYTES_PER_TOKEN
+    state = blanks.state
+    # A step that names its sources gives them the whole budget.
+    results = {key: state.results[key] for key in blanks.needs if key in state.results} or state.results
+    sources = _sources(state, results)
+    state = msgspec.structs.replace(
+        state, results=results, plan=None, earlier=sources, triggers=[], failures={}
+    )
+    missing = {
+        key: blanks.state.failures[key].message for key in blanks.needs if key in blanks.state.failures
+    }
+    call = [f"purpose: {shown(blanks.why, 4_000)}", f"arguments so far: {shown(blanks.args, room // 4)}"]
+    if "[" in blanks.step:
+        call.append(f"the item that this call is for: {shown(blanks.item, room // 2)}")
+    if missing:
+        call.append(f"steps that failed, and gave nothing: {shown(missing, 2_000)}")
+    refused = [it.message for it in blanks.state.triggers if it.reason is Reason.REJECTED]
+    if refused:
+        call.append(f"an earlier filling was refused: {shown(refused, 2_000)}")
+    memory, schema = (
+        digest(state, guidance.memory_tokens, focus=blanks.needs),
+        blanks_schema(blanks.tool, blanks.names),
+    )
+    # Otherwise a file that is rewritten from its preview would lose the rest, and the step succeed.
+    is_cut = not memory.whole or length(blanks.item, room // 2) > room // 2
+    parts = [
+        data("Tool:", [signature(blanks.tool.name, blanks.tool, guidance.tool_tokens * BYTES_PER_TOKEN)]),
+        f"Goal: {prose(state.goal, room)}",
+        memory.text,
+        data("The call:", call),
+        f"Write: {', '.join(map(quote, blanks.names))}",
+        _CUT * is_cut,
+    ]
+    turns = [Message("user", "\n\n".join(filter(None, parts)))]
+    if last:
+        problems = data("Mend these problems, and reply again:", [shown(it, 600) for it in last[1]])
+        said = prose(last[0].text, room // 2).strip() or "(an empty reply)"
+        turns += [Message("assistant", said), Message("user", problems)]
+    system = _RULES + (f"\n\nInstructions:\n{guidance.instructions}" if guidance.instructions else "")
+    return Prompt(system, turns, _or_declining(schema) if is_cut else schema)
+
+
+def _or_declining(schema: dict[str, Any]) -> dict[str, Any]:
+    filled = {key: part for key, part in schema.items() if key != "$defs"}
+    declined = filled | {"properties": {_DECLINING: {"type": "string"}}, "required": [_DECLINING]}
+    return {"anyOf": [filled, declined], "$defs": schema["$defs"]}
+
+
+def _sources(state: State, results: dict[str, Any]) -> list[Step]:
+    """The calls that gave the results. This model repeats none of them, so it needs none of their secrets."""
+    mask = mask_of_state(state)
+    return [
+        msgspec.structs.replace(step, args=mask.value(step.args), for_each=mask.value(step.for_each))
+        for key, step in steps_of(state).items()
+        if key in results
+    ]
+
+
+def read_filled(reply: Reply, blanks: Blanks) -> dict[str, Any]:
+    """The named arguments. Whatever else the model wrote is dropped, so it changes no other."""
+    written = extract(reply, lambda found: any(name in found for name in (*blanks.names, _DECLINING)))
+    if written.get(_DECLINING) and _DECLINING not in blanks.names:
+        raise Declined(printable(str(written[_DECLINING]), 300))
+    if missing := [name for name in blanks.names if name not in written]:
+        raise Unreadable(f"the reply lacks {listing(missing)}.")
+    filled = {name: written[name] for name in blanks.names}
+    # A fault of the other arguments is not the model's to mend. The router names it at dispatch.
+    others = violations(blanks.tool.args, blanks.args)
+    if problems := [it for it in violations(blanks.tool.args, blanks.args | filled) if it not in others]:
+        raise Unreadable(*problems)
+    return filled

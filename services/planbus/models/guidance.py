@@ -1,0 +1,135 @@
+"""A user's instructions and examples for a model planner, from Python or from a file."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from planbus.documents import encoding_of, read_document
+from planbus.plans.parse import parse_plan, plan_data
+from planbus.plans.values import listing, preview, printable, suggest
+from planbus_schemas.errors import BadInput
+from planbus_schemas.intents import State
+from planbus_schemas.plans import Limits
+
+MEMORY_TOKENS = 6_000
+TOOL_TOKENS = 6_000
+
+_LONGEST = 200_000
+_MOST_EXAMPLES = 100
+_SETTINGS = ("instructions", "examples", "memory_tokens", "tool_tokens")
+_REPLIES = ("plan", "answer", "ask", "give_up")
+
+
+@dataclass(frozen=True)
+class Example:
+    state: State
+    #: The intent to learn from, in its wire form.
+    intent: dict[str, Any]
+    tools: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Guidance:
+    instructions: str = ""
+    examples: tuple[Example, ...] = ()
+    memory_tokens: int = MEMORY_TOKENS
+    tool_tokens: int = TOOL_TOKENS
+
+
+def guidance_of(
+    instructions: Any = "",
+    examples: Any = (),
+    memory_tokens: Any = MEMORY_TOKENS,
+    tool_tokens: Any = TOOL_TOKENS,
+) -> Guidance:
+    if not isinstance(instructions, str) or len(instructions) > _LONGEST:
+        raise BadInput(
+            f"instructions must be text of at most {_LONGEST:,} characters, not {preview(instructions)}."
+        )
+    if not isinstance(examples, list | tuple) or len(examples) > _MOST_EXAMPLES:
+        raise BadInput(f"examples must be a list of at most {_MOST_EXAMPLES}, not {preview(examples, 60)}.")
+    for name, tokens in (("memory_tokens", memory_tokens), ("tool_tokens", tool_tokens)):
+        if type(tokens) is not int or not 500 <= tokens <= 2_000_000:
+            raise BadInput(f"{name} must be a whole number from 500 to 2,000,000, not {preview(tokens, 60)}.")
+    read = []
+    for number, example in enumerate(examples, 1):
+        try:
+            read.append(_example(example))
+        except BadInput as error:
+            raise BadInput(f"example {number}: {error}") from None
+    return Guidance(instructions.strip(), tuple(read), memory_tokens, tool_tokens)
+
+
+def _example(given: Any) -> Example:
+    if not isinstance(given, Mapping):
+        raise BadInput(f'it must be an object such as {{"goal": …, "plan": …}}, not {preview(given, 60)}.')
+    given = plan_data(given)
+    _refuse_unknown(given, ("goal", "input", "results", *_REPLIES))
+    kinds = [kind for kind in _REPLIES if kind in given]
+    if not isinstance(given.get("goal"), str) or len(kinds) != 1:
+        raise BadInput(f'it needs a "goal" as text, and exactly one of {listing(_REPLIES)}.')
+    for key in ("input", "results"):
+        if not isinstance(given.get(key, {}), dict):
+            raise BadInput(f'"{key}" must be an object, not {preview(given[key], 60)}.')
+    state = State(goal=given["goal"], input=given.get("input", {}), results=given.get("results", {}))
+    kind, reply = kinds[0], given[kinds[0]]
+    if kind == "plan":
+        plan, problems = parse_plan(reply, Limits(plan_bytes=_LONGEST))
+        if problems or plan is None:
+            raise BadInput(" ".join(map(str, problems[:5])))
+        tools = frozenset(step.tool for step in plan.steps if step.tool)
+        return Example(state, {"intent": "plan", "plan": reply}, tools)
+    if kind == "answer":
+        if not state.results:
+            raise BadInput('an answer needs the "results" that it rests on, by step id.')
+        return Example(state, {"intent": "answer", "based_on": list(state.results), "value": reply})
+    if not isinstance(reply, str):
+        raise BadInput(f'"{kind}" must be text, not {preview(reply, 60)}.')
+    return Example(state, {"intent": kind, "text" if kind == "ask" else "reason": reply})
+
+
+def _refuse_unknown(given: Mapping[str, Any], known: Sequence[str]) -> None:
+    for key in given:
+        if key not in known:
+            raise BadInput(
+                f"there is no key {preview(key)}.{suggest(key, known) or f' Use {listing(known)}.'}"
+            )
+
+
+def read_guidance(path: Path | str) -> dict[str, Any]:
+    """Keyword arguments for `ModelPlanner`. A file that is not named as YAML or JSON is all instructions."""
+    path = Path(path)
+    structured = path.suffix.lower() in (".yaml", ".yml", ".json")
+    given = read_document(path, "instructions") if structured else None
+    try:
+        if not structured:
+            given = {"instructions": _read_text(path)}
+        if not isinstance(given, dict):
+            raise BadInput(
+                'it must be an object with "instructions" or "examples". Name plain text .md or .txt.'
+            )
+        _refuse_unknown(given, _SETTINGS)
+        given = {key: value for key, value in given.items() if value is not None}
+        guidance_of(**given)
+    except BadInput as error:
+        raise BadInput(f"Cannot use the instructions {printable(str(path), 500)}: {error}") from None
+    return given
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(4 * _LONGEST + 8)
+        if len(raw) > 4 * _LONGEST + 4:
+            raise BadInput(f"the file is over {_LONGEST:,} characters. Shorten it.")
+        text = raw.decode(encoding_of(raw)).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError:
+        text = "\0"
+    except OSError as error:
+        raise BadInput(f"{error.strerror}. Check the path.") from None
+    if "\0" in text:
+        raise BadInput("the file is not Unicode text. Save it as UTF-8.")
+    if not text.strip():
+        raise BadInput("the file is empty. Write the instructions in it.")
+    return text.strip()

@@ -1,0 +1,233 @@
+"""What a model remembers of a run: a digest of its state, within a budget of tokens."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from planbus.models.dialect import for_model, step_for_model
+from planbus.models.previews import length, shares, shown
+from planbus.models.quoting import BYTES_PER_TOKEN, data, size
+from planbus.models.standing import split_conversation, unmended
+from planbus.plans.references import INPUT, BadReference, dependencies, resolve, roots
+from planbus_schemas.codes import Reason, StepStatus
+from planbus_schemas.intents import Message, State, Trigger
+from planbus_schemas.plans import Step
+
+# An entry is left out rather than shown in fewer bytes than this.
+_LEAST = 240
+_LABEL = 140
+_FOOTNOTE = 48
+# The longest `for_each` that is shown item by item, and the most results that are shown with their calls.
+_PAIRED = 12
+_MOST = 200
+
+
+@dataclass(frozen=True)
+class Digest:
+    text: str
+    #: Nothing was cut or left out.
+    whole: bool
+
+
+class _Entry(NamedTuple):
+    name: str | None
+    value: Any
+    note: str = ""
+
+    def label(self) -> str:
+        name = "" if self.name is None else shown(self.name, _LABEL)
+        return f"{name} {self.note}".strip() + ": "
+
+
+class _Section(NamedTuple):
+    title: str
+    #: The most telling first.
+    entries: list[_Entry]
+    #: Whether they are read in the other order, as a conversation is.
+    backwards: bool = False
+
+
+def digest(state: State, tokens: int, *, focus: Sequence[str] = ()) -> Digest:
+    """`focus` names the steps whose results matter most."""
+    earlier, later = split_conversation(state)
+    sections = [
+        _Section("Earlier conversation:", _turns(earlier), backwards=True),
+        _Section("Input:", [_Entry(name, value) for name, value in state.input.items()]),
+        _Section("Facts:", _facts(state)),
+        _Section("Results:", _results(state, focus)),
+        _Section("Failed steps:", _failures(state)),
+        _Section(f"Unfinished steps{_tally(state)}:", _unfinished(state)),
+        _Section("Your questions, and the replies:", _turns(later), backwards=True),
+        _Section("What has just happened:", _events(state)),
+    ]
+    sections = [section for section in sections if section.entries]
+    frames = [size(data(section.title, ["-"])) + 2 for section in sections]
+    room = tokens * BYTES_PER_TOKEN - sum(frames)
+    needs = [_need(section.entries, room) for section in sections]
+    blocks = []
+    for section, need, share in zip(sections, needs, shares(needs, room), strict=True):
+        lines = _lines(section.entries, share, whole=need <= share)
+        blocks.append(data(section.title, lines[::-1] if section.backwards else lines))
+    return Digest("\n\n".join(blocks), whole=sum(needs) <= room)
+
+
+def _need(entries: list[_Entry], most: int) -> int:
+    total = 0
+    for entry in entries:
+        if total > most:
+            break
+        total += size(entry.label()) + length(entry.value, most) + 1
+    return total
+
+
+def _lines(entries: list[_Entry], room: int, *, whole: bool) -> list[str]:
+    if whole:
+        return [entry.label() + shown(entry.value, room) for entry in entries]
+    room -= _FOOTNOTE
+    labels: list[str] = []
+    needs: list[int] = []
+    promised = 0
+    for entry in entries:
+        label, need = entry.label(), max(length(entry.value, room), 3)
+        # The first few get enough to show their shape, however many follow.
+        least = min(need, max(_LEAST, room // 6) if len(labels) < 3 else _LEAST)
+        if promised + size(label) + 1 + (least if labels else 3) > room:
+            break
+        promised += size(label) + 1 + least
+        labels.append(label)
+        needs.append(need)
+    room -= sum(size(label) + 1 for label in labels)
+    first = shares([min(need, max(_LEAST, room // 6)) for need in needs[:3]], room)
+    floors = first + [0] * (len(needs) - len(first))
+    more = shares([need - floor for need, floor in zip(needs, floors, strict=True)], room - sum(first))
+    lines = [
+        label + shown(entry.value, floor + extra)
+        for label, entry, floor, extra in zip(labels, entries, floors, more, strict=False)
+    ]
+    left_out = len(entries) - len(lines)
+    return lines + [f"…({left_out:,} more are not shown)"] * (left_out > 0)
+
+
+def _turns(messages: Sequence[Message]) -> list[_Entry]:
+    return [_Entry(None, each.content, "user" if each.role == "user" else "you") for each in messages[::-1]]
+
+
+def _facts(state: State) -> list[_Entry]:
+    entries: list[_Entry] = []
+    for key, fact in state.facts.items():
+        if fact.disputed and not fact.settled:
+            beliefs = [
+                {"author": it.author, "value": it.value, "evidence": it.evidence} for it in fact.beliefs
+            ]
+            entries.insert(0, _Entry(key, beliefs, "is disputed"))
+        else:
+            entries.append(_Entry(key, fact.value))
+    return entries
+
+
+def steps_of(state: State) -> dict[str, Step]:
+    """Models list only their new steps, and a result says little without the call that gave it."""
+    return {step.id: step for step in (*state.earlier, *(state.plan.steps if state.plan else ()))}
+
+
+def _results(state: State, focus: Sequence[str]) -> list[_Entry]:
+    """Those that the consultation is about or the plan still needs, then the last and the first in turn."""
+    steps = steps_of(state)
+    keys = [key for key in state.results if "[" not in key or key.partition("[")[0] not in state.results]
+    wanted = [*focus, *(trigger.step for trigger in state.triggers if trigger.step)]
+    waiting = [step for step in (state.plan.steps if state.plan else ()) if step.id not in state.results]
+    wanted += [key for step in waiting for key in dependencies(step)]
+    wanted += roots(state.plan.answer) if state.plan else []
+    if len(keys) > 20:
+        keys = [key for pair in zip_longest(keys[::-1], keys) for key in pair]
+    known = [key for key in dict.fromkeys(wanted + keys) if key in state.results]
+    return [entry for key in known[:_MOST] for entry in _result(key, steps, state)] + [
+        _Entry(key, state.results[key]) for key in known[_MOST:]
+    ]
+
+
+def _result(key: str, steps: dict[str, Step], state: State) -> list[_Entry]:
+    value = state.results[key]
+    if (step := steps.get(key)) is None:
+        return [_Entry(key, value, f"{_for_item(key, steps, state)}gave")]
+    called = shown(step.tool, _LABEL) if step.tool else f"the goal {shown(step.goal, 200)}"
+    call = f"= {called} {shown(for_model(step.args), 200)}"
+    if step.for_each is None:
+        return [_Entry(key, value, f"{call} gave")]
+    items = _items(step, state)
+    if not (isinstance(value, list) and 0 < len(items) == len(value) <= _PAIRED):
+        return [_Entry(key, value, f"{call} for each item gave")]
+    # A result seldom says which item it is for, and models lose count across two lists.
+    pairs = enumerate(zip(items, value, strict=True))
+    return [
+        _Entry(key, len(value), f"{call} for each item gave a list of length"),
+        *(_Entry(f"{key}[{index}]", one, f"for {shown(item, _LABEL)} gave") for index, (item, one) in pairs),
+    ]
+
+
+def _items(step: Step, state: State) -> list[Any]:
+    try:
+        items = resolve(step.for_each, lambda root: state.input if root == INPUT else state.results[root])
+    except BadReference:
+        return []
+    return items if isinstance(items, list) else []
+
+
+def _for_item(key: str, steps: dict[str, Step], state: State) -> str:
+    """Which item `id[i]` was for. After a failure, the model must tell what is done from what is not."""
+    name, _, place = key.removesuffix("]").partition("[")
+    items = _items(steps[name], state) if name in steps and place.isdecimal() else []
+    return f"for {shown(items[int(place)], _LABEL)} " if items and int(place) < len(items) else ""
+
+
+def _failures(state: State) -> list[_Entry]:
+    required = set(unmended(state))
+    steps = steps_of(state)
+    entries: list[_Entry] = []
+    for key in sorted(state.failures, key=lambda key: (key not in required, "[" in key)):
+        failure = state.failures[key]
+        value: dict[str, Any] = {"error": failure.message}
+        if key in state.unexpected:
+            value["result"] = state.unexpected[key]
+        if key in steps:
+            value["step"] = step_for_model(steps[key])
+        kind = "required" if key in required else "an item" if "[" in key else "optional"
+        item = _for_item(key, steps, state) if len(entries) < _MOST else ""
+        entries.append(_Entry(key, value, f"({kind}) {item}{failure.code}"))
+    return entries
+
+
+def _unfinished(state: State) -> list[_Entry]:
+    if not state.plan:
+        return []
+    entries = [
+        _Entry(None, step_for_model(step), state.statuses.get(step.id, StepStatus.PENDING))
+        for step in steps_of(state).values()
+        if step.id not in state.results and step.id not in state.failures
+    ]
+    if state.plan.answer is not None:
+        entries.insert(0, _Entry(None, for_model(state.plan.answer), "the answer"))
+    return entries
+
+
+def _tally(state: State) -> str:
+    counts = Counter(status for key, status in state.statuses.items() if "[" not in key)
+    return f" (the run has {', '.join(f'{n:,} {status}' for status, n in counts.items())})" if counts else ""
+
+
+def _events(state: State) -> list[_Entry]:
+    """Rejections and replies are told elsewhere, and so is a failure's message."""
+    told = (Reason.START, Reason.REJECTED, Reason.ANSWERED, Reason.FINISHED)
+    return [_event(trigger, state) for trigger in state.triggers if trigger.reason not in told]
+
+
+def _event(trigger: Trigger, state: State) -> _Entry:
+    if change := trigger.change:
+        was, now = (fact and fact.value for fact in (change.before, change.after))
+        value = {"message": trigger.message, "fact": change.key, "was": was, "is": now}
+        return _Entry(trigger.step, value, trigger.reason)
+    failure = state.failures.get(trigger.step or "")
+    repeated = not trigger.message or (failure is not None and failure.message == trigger.message)
+    return _Entry(trigger.step, "see above" if repeated else trigger.message, trigger.reason)

@@ -1,0 +1,177 @@
+"""From a model's reply to an intent, or to the reasons why it is none."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from planbus.models import standing
+from planbus.models.chat import Reply
+from planbus.models.dialect import REFERENCE, from_model, step_from_model, unwrapped
+from planbus.models.extracting import Unreadable, extract
+from planbus.models.quoting import cut
+from planbus.plans.forms import forms_of
+from planbus.plans.references import INPUT, BadReference, resolve, roots, whole
+from planbus.plans.values import listing, preview, printable
+from planbus_schemas.intents import Answer, Ask, Continue, GiveUp, Propose, State, Unusable, WireIntent
+
+# Small enough for the run's log to keep, so that the model is shown it again.
+_KEPT_BYTES = 8_000
+_SENTENCE_BYTES = 4_000
+
+
+@dataclass(frozen=True)
+class FindTools:
+    query: str
+
+
+@dataclass(frozen=True)
+class Look:
+    path: str
+    start: int = 0
+
+
+#: A lookup is answered within the consultation. The router never hears of it.
+Lookup = FindTools | Look
+
+
+def parse(reply: Reply, state: State) -> WireIntent | Lookup:
+    try:
+        written = extract(reply, lambda found: any(key in found for key in ("reply", "intent", "steps")))
+        written = written.get("reply", written)
+        if not isinstance(written, dict):
+            raise Unreadable('"reply" must be an object with an "intent".')
+        kind = written.get("intent", "plan" if "steps" in written else None)
+        if not isinstance(kind, str) or kind not in _READERS:
+            raise Unreadable(
+                f'"intent" must be one of {listing(list(_READERS)[:5])}, not {preview(kind, 60)}.'
+            )
+        return _READERS[kind](written, state)
+    except Unreadable as error:
+        return Unusable(cut(reply.text, _KEPT_BYTES), list(error.args))
+
+
+def _plan(written: dict[str, Any], state: State) -> Propose:
+    if extra := [key for key in written if key not in ("intent", "steps", "answer", "goal", "why")]:
+        raise Unreadable(f'a plan has only "steps" and "answer", not {listing(extra)}.')
+    if not isinstance(written.get("steps"), list) or not written["steps"]:
+        raise Unreadable('a plan needs "steps", a list of at least one. If no tool fits, give up.')
+    steps = [step_from_model(step) for step in written["steps"]]
+    if not all(isinstance(step, dict) and isinstance(step.get("id"), str) for step in steps):
+        raise Unreadable('each step must be an object with "id", "why", "tool" and "args".')
+    tools = {step.id: step.tool for step in (state.plan.steps if state.plan else ()) if step.for_each is None}
+    tools |= {step["id"]: step.get("tool") if "for_each" not in step else "" for step in steps}
+    steps, answer = unwrapped([steps, from_model(written.get("answer"))], _plain_results(tools, state))
+    if problems := standing.plan_problems(steps, state) + _ids_as_text(steps, answer):
+        raise Unreadable(*problems[:20])
+    steps = standing.with_mending_marked(steps, state)
+    ids = {step["id"] for step in steps}
+    kept = [msgspec.to_builtins(step) for step in standing.tolerated(state) if step.id not in ids]
+    if standing.may_answer_unseen(answer, steps, state):
+        return Propose({"steps": steps + kept, "answer": answer})
+    if standing.continue_bar(state) and all(_is_done(step, state) for step in steps):
+        raise Unreadable(
+            "every step of this plan has run already. Answer, give new steps new ids, or give up."
+        )
+    return Propose({"steps": steps + kept})
+
+
+def _plain_results(tools: dict[str, Any], state: State) -> dict[str, str]:
+    """The steps whose tools give a value with no parts, each with its tool."""
+    return {
+        key: name
+        for key, name in tools.items()
+        if isinstance(name, str) and name in state.tools
+        if not any(form.types & {"object", "array"} for form in forms_of(state.tools[name].result))
+    }
+
+
+def _is_done(step: dict[str, Any], state: State) -> bool:
+    spared = [msgspec.to_builtins(each) | {"why": ""} for each in standing.tolerated(state)]
+    return step["id"] in state.results or step | {"why": ""} in spared
+
+
+def _ids_as_text(steps: list[dict[str, Any]], answer: Any) -> list[str]:
+    """The commonest slip of small models, and one that no schema catches where a tool takes text."""
+    afters = [key for step in steps if isinstance(step.get("after"), list) for key in step["after"]]
+    used = {*roots([steps, answer]), *(key for key in afters if isinstance(key, str))}
+    unused = {step["id"] for step in steps} - used
+    problems = []
+    for step in steps:
+        for name, value in step["args"].items() if isinstance(step.get("args"), dict) else ():
+            meant = whole(f"${{{value}}}") if isinstance(value, str) and len(value) < 200 else None
+            if meant and not meant.path and meant.root in unused and meant.root != step["id"]:
+                problems.append(
+                    f"step {preview(step['id'])}: the argument {preview(name)} is the text {preview(value)}. "
+                    f'For the result of that step, write {{"{REFERENCE}": {preview(value)}}}. '
+                    "If the text is meant, give that step another id."
+                )
+    return problems
+
+
+def _answer(written: dict[str, Any], state: State) -> Answer:
+    if bar := standing.answer_bar(state):
+        raise Unreadable(bar)
+    named = written.get("based_on", [])
+    if "answer" not in written or not isinstance(named, list) or not all(isinstance(it, str) for it in named):
+        raise Unreadable('an answer needs "based_on", a list of step ids, and "answer".')
+    template = from_model(written["answer"])
+    named = list(dict.fromkeys(named + [root for root in roots(template) if root != INPUT]))
+    grounds = dict.fromkeys(standing.grounds(state))
+    if unfounded := [key for key in named if key not in grounds]:
+        raise Unreadable(
+            f"the answer rests on {listing(unfounded)}, but only {listing(grounds)} can be used."
+        )
+    if not named:
+        raise Unreadable(f'"based_on" must name what the answer rests on, out of {listing(grounds)}.')
+    try:
+        value = resolve(template, {**state.results, INPUT: state.input}.__getitem__)
+    except BadReference as error:
+        raise Unreadable(str(error)) from None
+    return Answer(value, [key for key in named if key in state.results])
+
+
+def _ask(written: dict[str, Any], state: State) -> Ask:
+    schema = written.get("schema")
+    if not isinstance(schema, dict | None):
+        raise Unreadable('the "schema" of a question must be a JSON Schema. Or leave it out.')
+    return Ask(_sentence(written, "question"), schema or None)
+
+
+def _continue(written: dict[str, Any], state: State) -> Continue:
+    if bar := standing.continue_bar(state):
+        raise Unreadable(bar)
+    return Continue()
+
+
+def _give_up(written: dict[str, Any], state: State) -> GiveUp:
+    """The failure is told in its own words too, as the model's account of it may be wrong."""
+    causes = [
+        f" (step {preview(key)} failed: {printable(state.failures[key].message, 300)})"
+        for key in standing.unmended(state)[:3]
+    ]
+    return GiveUp(_sentence(written, "reason") + "".join(causes))
+
+
+def _look(written: dict[str, Any], state: State) -> Look:
+    start = written.get("start")
+    return Look(_sentence(written, "at"), max(start, 0) if isinstance(start, int) else 0)
+
+
+def _sentence(written: dict[str, Any], key: str) -> str:
+    text = written.get(key)
+    if not isinstance(text, str) or not text.strip():
+        raise Unreadable(f'this intent needs "{key}", as text.')
+    return cut(text.strip(), _SENTENCE_BYTES)
+
+
+_READERS: dict[str, Callable[[dict[str, Any], State], WireIntent | Lookup]] = {
+    "plan": _plan,
+    "answer": _answer,
+    "ask": _ask,
+    "continue": _continue,
+    "give_up": _give_up,
+    "find_tools": lambda written, state: FindTools(_sentence(written, "query")),
+    "look": _look,
+}

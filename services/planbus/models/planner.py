@@ -1,0 +1,182 @@
+"""The model planner: a thin shell that sends prompts, counts what they cost, and reads the replies."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import msgspec
+
+from planbus.models.blanks import Blanks
+from planbus.models.calling import Model
+from planbus.models.chat import Chat, ModelError, Prompt, PromptTooLong, Reply
+from planbus.models.extracting import Unreadable
+from planbus.models.filling import Declined, fill_prompt, read_filled
+from planbus.models.guidance import MEMORY_TOKENS, TOOL_TOKENS, Guidance, guidance_of
+from planbus.models.parsing import Lookup, parse
+from planbus.models.prompt import LOOKUPS, planning_prompt, second_look
+from planbus.plans.marks import secret_names
+from planbus.plans.parse import parse_plan
+from planbus.plans.values import listing, preview
+from planbus.runs.masking import for_a_model, mask_of_state
+from planbus_schemas.errors import BadInput
+from planbus_schemas.intents import Intent, Propose, State, Unusable, WireIntent
+from planbus_schemas.messages import Decided, Stumbled
+from planbus_schemas.outcomes import Cost
+from planbus_schemas.plans import Limits
+
+_FILL_REPAIRS = 2
+_HALVINGS = 3
+
+
+class ModelPlanner:
+    """Plans with a language model, over whatever tools are registered."""
+
+    def __init__(
+        self,
+        model: str | Chat,
+        *,
+        instructions: str = "",
+        examples: Sequence[Mapping[str, Any]] = (),
+        fallback: str | Sequence[str] = (),
+        fill_model: str | Chat | None = None,
+        memory_tokens: int = MEMORY_TOKENS,
+        tool_tokens: int = TOOL_TOKENS,
+    ) -> None:
+        self._model = _chat(model, fallback)
+        self._fill_model = self._model if fill_model is None else _chat(fill_model, ())
+        self._pick: Callable[[str], Chat] = _picked
+        self._guidance = guidance_of(instructions, examples, memory_tokens, tool_tokens)
+
+    async def __call__(self, state: State) -> Intent | Unusable:
+        """What the model makes of the state. Nothing is repaired here, and a plan's tools are not checked."""
+        intent = await _consult(state, _Sitting(self._model, self._guidance))
+        if not isinstance(intent, Propose):
+            return intent
+        plan, problems = parse_plan(intent.plan, Limits())
+        if plan is None or problems:
+            return Unusable(msgspec.json.encode(intent.plan).decode(), list(map(str, problems)))
+        return plan
+
+    def _check(self) -> None:
+        """Raise `BadInput` if a package, a provider or a key is missing. No model is asked."""
+        for model in (self._model, self._fill_model):
+            if isinstance(model, Model):
+                model.check()
+
+    def _through(self, wrap: Callable[[Chat], Chat]) -> "ModelPlanner":
+        """A copy that asks `wrap(model)` in place of every model, policy's picks included."""
+        other = copy(self)
+        other._model, other._fill_model = wrap(self._model), wrap(self._fill_model)
+        other._pick = lambda name: wrap(self._pick(name))
+        return other
+
+    async def _decide(self, request: str, state: State, model: str | None) -> Decided | Stumbled:
+        try:
+            sitting = _Sitting(self._pick(model) if model else self._model, self._guidance)
+            return Decided(request=request, intent=await _consult(state, sitting), cost=sitting.cost)
+        except ModelError as error:
+            return error.as_reply(request)
+
+    async def _fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]:
+        """The arguments that `blanks` names, and no others."""
+        sitting = _Sitting(self._pick(model) if model else self._fill_model, self._guidance)
+        last: tuple[Reply, Sequence[str]] | None = None
+        shown = _without_secrets(blanks)
+        for _ in range(1 + _FILL_REPAIRS):
+            reply = await sitting.ask(partial(fill_prompt, shown, last=last))
+            try:
+                return read_filled(reply, blanks), sitting.cost
+            except Unreadable as error:
+                last = reply, error.args
+            except Declined as why:
+                message = (
+                    f"Model {preview(reply.model)} was shown only part of what it needs ({why}). "
+                    "Work in smaller pieces, or raise the planner's memory_tokens."
+                )
+                raise ModelError(message, final=True, cost=sitting.cost) from None
+        assert last
+        raise ModelError(
+            f"Model {preview(reply.model)} could not fill {listing(blanks.names)} "
+            f"in {1 + _FILL_REPAIRS} tries: {'; '.join(last[1])}",
+            final=True,
+            cost=sitting.cost,
+        )
+
+
+class _Sitting:
+    """The calls that one request takes. Their cost is reported however it ends."""
+
+    def __init__(self, model: Chat, guidance: Guidance) -> None:
+        self._model = model
+        self.guidance = guidance
+        self.cost = Cost()
+
+    async def ask(self, build: Callable[[Guidance], Prompt]) -> Reply:
+        halvings = 0
+        while True:
+            try:
+                reply = await self._model.ask(build(self.guidance))
+            except ModelError as error:
+                self._pay(error.cost)
+                if not isinstance(error, PromptTooLong) or halvings == _HALVINGS:
+                    error.cost = self.cost if self.cost != Cost() else None
+                    raise
+                halvings += 1
+                memory, tools = self.guidance.memory_tokens, self.guidance.tool_tokens
+                self.guidance = replace(self.guidance, memory_tokens=memory // 2, tool_tokens=tools // 2)
+            else:
+                self._pay(reply.cost)
+                return reply
+
+    def _pay(self, cost: Cost | None) -> None:
+        if cost:
+            self.cost = Cost(self.cost.usd + cost.usd, self.cost.tokens + cost.tokens)
+
+
+async def _consult(state: State, sitting: _Sitting) -> WireIntent:
+    lookups: list[Lookup] = []
+    shown = for_a_model(state, mask_of_state(state))
+    for _ in range(1 + LOOKUPS):
+        reply = await sitting.ask(partial(planning_prompt, shown, lookups=lookups))
+        read = parse(reply, state)
+        read = second_look(read, state, sitting.guidance, lookups) or read
+        if not isinstance(read, Lookup):
+            return read
+        lookups.append(read)
+    return Unusable(
+        reply.text[:1_000], [f"at most {LOOKUPS} things can be looked up. Decide with what is shown."]
+    )
+
+
+def _without_secrets(blanks: Blanks) -> Blanks:
+    """A model that is to write a secret has to see where it comes from."""
+    if {*secret_names(blanks.tool.args)} & {*blanks.names}:
+        return blanks
+    mask = mask_of_state(blanks.state)
+    mask.learn(blanks.tool.args, blanks.args)
+    state = for_a_model(blanks.state, mask)
+    return replace(blanks, state=state, args=mask.value(blanks.args), item=mask.value(blanks.item))
+
+
+def _chat(model: str | Chat, fallback: str | Sequence[str]) -> Chat:
+    names = [fallback] if isinstance(fallback, str) else fallback
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise BadInput(f"fallback is a model's name or a list of names, not {preview(fallback, 60)}.")
+    if isinstance(model, str):
+        return Model(model, fallback=names)
+    if names or not callable(getattr(model, "ask", None)):
+        raise BadInput(
+            f'Give the model by name, as in ModelPlanner("openai:MODEL"), not {preview(model, 60)}.'
+        )
+    return model
+
+
+@lru_cache(maxsize=64)
+def _picked(name: str) -> Model:
+    """Policy's pick has only the fallbacks that its own name lists: the planner's may be off limits."""
+    try:
+        return Model(name)
+    except BadInput as error:
+        raise ModelError(f"The policy picks a model that cannot be used. {error}", final=True) from None

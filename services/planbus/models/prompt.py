@@ -1,0 +1,178 @@
+"""From a State to a prompt. What changes least comes first, so that a server can cache it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from planbus.models import standing, wording
+from planbus.models.chat import Prompt
+from planbus.models.dialect import message_for_model, reply_for_model
+from planbus.models.guidance import Example, Guidance, guidance_of
+from planbus.models.memory import digest
+from planbus.models.parsing import FindTools, Look, Lookup
+from planbus.models.previews import shown
+from planbus.models.quoting import BYTES_PER_TOKEN, data, prose, quote
+from planbus.models.relevance import Selection, named, search, select
+from planbus.models.reply_schema import reply_schema
+from planbus.plans.references import INPUT, BadReference, resolve, whole
+from planbus_schemas.codes import Code, Reason
+from planbus_schemas.intents import GiveUp, Message, State
+
+#: How many times a model may look something up in one consultation.
+LOOKUPS = 3
+
+_PROBLEMS = 12
+_APPS = 30
+_SAMPLES = guidance_of(examples=wording.SAMPLES).examples
+
+
+def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] = ()) -> Prompt:
+    room = guidance.memory_tokens * BYTES_PER_TOKEN
+    tools = _selection(state, guidance, lookups)
+    looked = [_look(each, state, room // 2) for each in lookups if isinstance(each, Look)]
+    memory = digest(state, guidance.memory_tokens)
+
+    apps = sorted(state.apps)[:_APPS]
+    may_look = len(lookups) < LOOKUPS
+    offered = {
+        "plan": bool(tools.shown or apps),
+        "answer": not standing.answer_bar(state),
+        "continue": not standing.continue_bar(state),
+        "ask": True,
+        "find_tools": may_look and tools.hidden > 0,
+        "look": may_look and not memory.whole,
+        "give_up": True,
+    }
+    searches = [quote(each.query) for each in lookups if isinstance(each, FindTools)]
+    parts = [
+        _tools(tools),
+        data(wording.APPS, [f"{quote(app)} {shown(state.apps[app], 300)}" for app in apps]),
+        f"Goal: {prose(state.goal, 4 * room)}",
+        memory.text,
+        data("You looked at:", looked),
+        data("The tools above now include the best matches for:", searches),
+        " ".join(_advice(state, offered)),
+    ]
+    turns = [
+        *_examples(_usable(state, guidance), guidance),
+        Message("user", _join(parts)),
+        *_repair(state, room),
+    ]
+    system = _join([wording.RULES, guidance.instructions and f"Instructions:\n{guidance.instructions}"])
+    intents = [intent for intent, possible in offered.items() if possible]
+    return Prompt(system, turns, reply_schema(state, tools.shown, apps, intents))
+
+
+def second_look(
+    read: object, state: State, guidance: Guidance, lookups: Sequence[Lookup]
+) -> FindTools | None:
+    """A model that gives up for want of a tool, without a search, is shown any that its reason matches."""
+    if not isinstance(read, GiveUp) or lookups or standing.unmended(state):
+        return None
+    unseen = set(search(state.tools, read.reason)) - _selection(state, guidance, ()).shown.keys()
+    return FindTools(read.reason) if unseen else None
+
+
+def _selection(state: State, guidance: Guidance, lookups: Sequence[Lookup]) -> Selection:
+    return select(state.tools, _topic(state), _needed(state, guidance, lookups), guidance.tool_tokens)
+
+
+def _usable(state: State, guidance: Guidance) -> list[Example]:
+    """An example would tempt the model with a tool that this run may not use."""
+    return [example for example in guidance.examples if example.tools <= state.tools.keys()]
+
+
+def _join(parts: Sequence[str]) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def _topic(state: State) -> str:
+    """A follow-up such as "and close it" says little without the turns before it."""
+    said = [each.content[:2_000] for each in state.messages[:-9:-1] if each.role == "user"]
+    return "\n".join(dict.fromkeys([state.goal[:2_000], *said]))
+
+
+def _needed(state: State, guidance: Guidance, lookups: Sequence[Lookup]) -> list[str]:
+    """The tools to show before any others. No result has a say in this."""
+    queries = [each.query for each in reversed(lookups) if isinstance(each, FindTools)]
+    steps = state.plan.steps if state.plan else []
+    problems = [trigger.message for trigger in state.triggers if trigger.reason is Reason.REJECTED]
+    return [
+        *(name for query in queries for name in search(state.tools, query)),
+        *named(state.tools, quote(state.rejected)),
+        *(step.tool for step in steps if step.id not in state.results),
+        *named(state.tools, state.goal),
+        *(step.tool for step in steps),
+        *named(state.tools, " ".join([*problems, guidance.instructions])),
+        *(name for example in _usable(state, guidance) for name in sorted(example.tools)),
+    ]
+
+
+def _tools(tools: Selection) -> str:
+    described = data("Tools:", tools.shown.values()) or "There are no tools."
+    if not tools.hidden:
+        return described
+    title = f"There are {tools.hidden:,} more tools"
+    among = ", among them:" if len(tools.listed) < tools.hidden else ":"
+    return _join([described, data(title + among, [" ".join(tools.listed)]) or f"{title}."])
+
+
+def _advice(state: State, offered: dict[str, bool]) -> list[str]:
+    # After a rejection the situation is still the one that the rejected reply was for.
+    reasons = [trigger.reason for trigger in state.triggers if trigger.reason is not Reason.REJECTED]
+    reason = min(reasons, key=list(Reason).index, default=Reason.START) if state.triggers else state.reason
+    advice = [wording.FAILED if standing.unmended(state) else wording.situation(reason)]
+    if any(failure.code in (Code.DENIED, Code.NOT_GRANTED) for failure in state.failures.values()):
+        advice.append(wording.DENIED)
+    if state.plan and reason is not Reason.FINISHED:
+        advice.append(wording.REVISING)
+    for ground in (standing.CONVERSATION, standing.FACTS):
+        if offered["answer"] and ground in standing.grounds(state):
+            advice.append(f'If the answer is in the {ground} and no tool is needed, base it on "{ground}".')
+    advice += [wording.FIND_TOOLS] * offered["find_tools"] + [wording.LOOK] * offered["look"]
+    if offered["answer"] and reason is Reason.FINISHED:
+        # After pages of results, a model has lost sight of the question.
+        advice.append(f"{wording.ANSWERING} {prose(state.goal, 600)}")
+    return list(filter(None, advice))
+
+
+def _examples(examples: Sequence[Example], guidance: Guidance) -> list[Message]:
+    turns = []
+    for example in examples or _SAMPLES:
+        tools = "" if examples else _tools(select(wording.SAMPLE_TOOLS, "", (), guidance.tool_tokens))
+        progress = digest(example.state, guidance.memory_tokens).text
+        advice = wording.situation(Reason.FINISHED) if example.state.results else ""
+        parts = ["An example.", tools, f"Goal: {example.state.goal}", progress, advice]
+        turns += [Message("user", _join(parts)), Message("assistant", quote(reply_for_model(example.intent)))]
+    return turns
+
+
+def _repair(state: State, room: int) -> list[Message]:
+    problems = [
+        (f"step {trigger.step}: " if trigger.step else "") + message_for_model(trigger.message)
+        for trigger in state.triggers
+        if trigger.reason is Reason.REJECTED
+    ]
+    if not problems:
+        return []
+    if state.rejected is None:
+        reply = "(a reply too long to repeat)"
+    elif state.rejected.get("intent") == "unusable":
+        reply = prose(str(state.rejected.get("text")), room // 2).strip() or "(an empty reply)"
+    else:
+        reply = shown(reply_for_model(state.rejected), room)
+    # Escaped quotes, in a message that is all about JSON, confuse a small model.
+    lines = [shown(problem.replace('"', "'"), 600) for problem in problems[:_PROBLEMS]]
+    lines += [f"…({len(problems):,} problems)"] * (len(problems) > _PROBLEMS)
+    return [Message("assistant", reply), Message("user", data(wording.REPAIR, lines))]
+
+
+def _look(look: Look, state: State, room: int) -> str:
+    reference = look.path if whole(look.path) else f"${{{look.path}}}"
+    label = f"{shown(look.path, 200)} from {look.start}"
+    try:
+        value: Any = resolve(reference, {**state.results, INPUT: state.input}.__getitem__)
+    except BadReference as error:
+        return f"{label} is not there: {shown(str(error), 600)}"
+    if isinstance(value, dict) and look.start:
+        value = dict(list(value.items())[look.start :])
+    return f"{label}: {shown(value[look.start :] if isinstance(value, str | list) else value, room)}"

@@ -1,0 +1,133 @@
+"""Making pydantic-ai's client for a chosen model, or saying what is missing. Nothing here sends a request."""
+
+import difflib
+import inspect
+import os
+import re
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic_ai.models import Model, infer_model
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.profiles.openai import OpenAIModelProfile
+from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
+
+from planbus.models.keys import without_keys
+from planbus.models.naming import Choice
+from planbus.plans.values import preview, printable
+from planbus_schemas.errors import BadInput
+
+_USUAL = (
+    "openai",
+    "anthropic",
+    "google",
+    "ollama",
+    "vllm",
+    "openrouter",
+    "azure",
+    "bedrock",
+    "groq",
+    "mistral",
+)
+_OWN_SERVER = "For any server with OpenAI's API, write openai:MODEL,url=http://HOST:PORT/v1"
+# Given nothing, a client would send the provider's usual key to whatever address was named.
+_NO_KEY = "no-key"
+
+
+def client_for(choice: Choice) -> Model:
+    """A new client. It belongs to the event loop that first uses it."""
+    try:
+        if is_compatible(choice):
+            return _compatible(choice)
+        return infer_model(choice.name, lambda _: _provider(choice))
+    except BadInput:
+        raise
+    except ImportError as error:
+        extra = re.search(r"pydantic-ai-slim\[[\w,-]+\]", str(error))
+        fix = f'Run: pip install "{extra[0]}"' if extra else printable(str(error), 300)
+        raise BadInput(f"Model {preview(choice.name)} needs a package that is not installed. {fix}") from None
+    except Exception as error:  # Each provider's SDK has exceptions of its own.
+        raise BadInput(f"Cannot use model {preview(choice.name)}. {_advice(choice, str(error))}") from None
+
+
+def is_compatible(choice: Choice) -> bool:
+    """Whether the server only imitates OpenAI. All such have chat completions, and few have more."""
+    if choice.provider in ("ollama", "vllm"):
+        return True
+    url = choice.url or os.environ.get("OPENAI_BASE_URL")
+    if choice.provider not in ("openai", "openai-chat") or not url:
+        return False
+    return not f".{urlsplit(url).hostname}".endswith(".openai.com")
+
+
+def key_variable(choice: Choice) -> str | None:
+    """Where the model's key is read from."""
+    if choice.key_env or choice.url:
+        return choice.key_env
+    names = _kind(choice).credential_env_vars
+    return next((name for name in names if os.environ.get(name)), names[0] if names else None)
+
+
+def _compatible(choice: Choice) -> Model:
+    provider = _provider(choice)
+    # The SDK imports this on first use, which would otherwise be on the event loop.
+    _ = provider.client.chat
+    profile = OpenAIModelProfile(
+        # Such servers turn the schema into a grammar, and rewriting it for OpenAI's rules narrows that.
+        json_schema_transformer=None,
+        supports_json_schema_output=True,
+        supports_json_object_output=True,
+        openai_chat_supports_max_completion_tokens=bool(re.match(r"gpt-[5-9]|o\d", choice.model)),
+    )
+    return OpenAIChatModel(choice.model, provider=provider, profile=profile)
+
+
+def _kind(choice: Choice) -> type[Provider[Any]]:
+    try:
+        return infer_provider_class(choice.provider)
+    except ValueError:
+        near = difflib.get_close_matches(choice.provider.lower(), _USUAL, 1, 0.7)
+        hint = f'Did you mean "{near[0]}"?' if near else f"The usual ones are {', '.join(_USUAL)}."
+        unknown = f"There is no model provider {preview(choice.provider)}."
+        raise BadInput(f"{unknown} {hint} {_OWN_SERVER}") from None
+
+
+def _provider(choice: Choice) -> Provider[Any]:
+    kind: Any = _kind(choice)
+    address = f"{choice.provider.partition('-')[0].upper()}_BASE_URL"
+    if not choice.url and not re.match("https?://", os.environ.get(address, "http://"), re.IGNORECASE):
+        raise BadInput(f"{address} does not start with http:// or https://. Mend it, or unset it.")
+    variable = key_variable(choice)
+    key = os.environ.get(variable, "") if variable else ""
+    if key and not re.fullmatch(r"[!-~]+", key):
+        fix = "Set it again, to the key alone."
+        raise BadInput(f"{variable} holds a space, a line break or another character that no key has. {fix}")
+    if not key and (choice.key_env or (variable == "OPENAI_API_KEY" and "OPENAI_BASE_URL" not in os.environ)):
+        raise BadInput(f"Cannot use model {preview(choice.name)}. {_set(variable)}")
+    given = {"base_url": choice.url, "api_key": key or _NO_KEY}
+    if not choice.url:
+        del given["base_url"]
+        if not choice.key_env and not is_compatible(choice):
+            return infer_provider(choice.provider)
+    if (
+        choice.provider.startswith("gateway/")
+        or not given.keys() <= inspect.signature(kind).parameters.keys()
+    ):
+        option = "url" if choice.url else "key_env"
+        raise BadInput(f"The provider {preview(choice.provider)} takes no {option}. {_OWN_SERVER}")
+    provider: Provider[Any] = kind(**given)
+    return provider
+
+
+def _set(variable: str | None) -> str:
+    return f"It needs a key, and {variable} is not set. Run: export {variable}=YOUR-KEY"
+
+
+def _advice(choice: Choice, said: str) -> str:
+    wanted = re.search(r"`([A-Z][A-Z0-9_]+)` environment variable", said)
+    if not wanted:
+        return printable(without_keys(said), 400)
+    if wanted[1].endswith("_BASE_URL"):
+        port = 11434 if choice.provider == "ollama" else 8000
+        return f"It needs an address. Write {choice.name},url=http://localhost:{port}/v1 or set {wanted[1]}."
+    return _set(wanted[1]) if wanted[1].endswith(("KEY", "TOKEN")) else f"Set the variable {wanted[1]}."

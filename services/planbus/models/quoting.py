@@ -1,0 +1,45 @@
+"""Putting other people's text into a prompt, so that it stays data."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+# What could end a line or a data block, or be read as a chat template's token: `<|im_end|>`, `[INST]`.
+_ACTIVE = re.compile(r"[<\x7f-\x9f\u2028\u2029\ud800-\udfff\U000e0000-\U000e007f]|\[(?=/?[A-Z_]{3,}\])")
+_MARKUP = re.compile(r"<(?=\||/?data\b)", re.IGNORECASE)
+
+#: Prose takes about four bytes a token, and JSON about three.
+BYTES_PER_TOKEN = 3
+
+
+def quote(value: Any) -> str:
+    """One line of JSON that decodes to the value, and has no `<` in it."""
+    return _ACTIVE.sub(_escape, json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+
+
+def _escape(found: re.Match[str]) -> str:
+    return json.dumps(found[0])[1:-1] if ord(found[0]) > 0xFFFF else f"\\u{ord(found[0]):04x}"
+
+
+def data(title: str, lines: Iterable[str]) -> str:
+    """A block of lines whose foreign text went through `quote`. With no line, nothing."""
+    body = "\n".join(lines)
+    return f"{title}\n<data>\n{body}\n</data>" if body else ""
+
+
+def prose(text: str, room: int) -> str:
+    """A goal or a model's own words: shown as written, but unable to open or close a block or a turn."""
+    head = cut(text, room)
+    rest = f"… ({len(text) - len(head):,} more characters)" if len(head) < len(text) else ""
+    return _MARKUP.sub("< ", head) + rest
+
+
+def size(text: str) -> int:
+    return len(text.encode(errors="replace"))
+
+
+def cut(text: str, room: int) -> str:
+    """The longest start of the text that takes at most `room` bytes."""
+    room = max(room, 0)
+    return text[:room].encode(errors="replace")[:room].decode(errors="ignore")

@@ -1,0 +1,158 @@
+"""A planner process. A request names a run, and the run's log gives the state."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import Any
+
+from planbus.app.annotations import is_async
+from planbus.app.app import DEFAULT_TIMEOUT, App
+from planbus.app.runner import Runner
+from planbus.app.visit import Visit
+from planbus.history import History
+from planbus.models.blanks import Blanks
+from planbus.planner.consulting import call_here, consult, consultant_specs
+from planbus.planner.filling import blanks_of, fill, filler_of
+from planbus.runs.masking import mask_of_state
+from planbus.runs.progress import Progress
+from planbus.runs.state import Run
+from planbus.runs.views import state_of
+from planbus.telemetry.logs import AT_WORK
+from planbus.telemetry.spans import planning
+from planbus_bus.bus import Bus
+from planbus_bus.queues import Delivery
+from planbus_bus.tasks import Tasks
+from planbus_schemas.messages import Consult, ConsultResult, Envelope, Stumbled
+from planbus_schemas.outcomes import Work
+from planbus_schemas.tools import FILL, PLANNER, Presence
+
+log = logging.getLogger("planbus.planner")
+
+_SLOTS = 32
+_CACHED_RUNS = 256
+_MOST_DELIVERIES = 5
+_MOST_DECLINES = 20
+
+
+class Planner:
+    """Serves an app's checks and rules and, with `plans`, its planner and its `fill`."""
+
+    def __init__(
+        self, bus: Bus, app: App, runner: Runner, *, plans: bool, concurrency: int | None, visit: Visit | None
+    ) -> None:
+        self._bus = bus
+        self._app = app
+        self._runner = runner
+        self._visit = visit
+        self._slots = concurrency or _SLOTS
+        self._name = f"planner-{secrets.token_hex(4)}"
+        self._tasks = Tasks()
+        self._histories: OrderedDict[tuple[str, str], tuple[History, Progress, asyncio.Lock]] = OrderedDict()
+        names = [name for name in app._consultants() if plans or name != PLANNER]
+        self._filler = filler_of(app)
+        # Any planner's process can fill with policy's model. Only one with a model of its own registers.
+        self._pools = [f"{app.name}:{name}" for name in [*names, *[FILL] * plans]]
+        self._specs = consultant_specs(app, [*[FILL] * bool(plans and self._filler), *names])
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        for declaration in self._app._declarations.values():
+            await self._bus.registry.declare(declaration)
+        if not (pools := self._pools):
+            yield
+            return
+        queues = [self._bus.calls.queue(pool, self._slots, partial(self._deliver, pool)) for pool in pools]
+        presence = Presence(id=self._name, role="planner", serves=pools, passing=self._visit is not None)
+        heartbeat = self._bus.heartbeat(presence)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(heartbeat.stop)
+            await heartbeat.start()
+            for queue in queues:
+                stack.push_async_callback(queue.close)
+                await queue.start()
+            stack.push_async_callback(self._tasks.cancel)
+            await self._bus.registry.register(self._specs)
+            yield
+            await asyncio.gather(*(queue.pause() for queue in queues))
+            # A planner has no side effects, so a slow one is simply called again elsewhere.
+            await self._tasks.wait(2)
+
+    def _deliver(self, pool: str, delivery: Delivery) -> None:
+        self._tasks.spawn(delivery.guard(self._serve(pool, delivery)))
+
+    async def _serve(self, pool: str, delivery: Delivery) -> None:
+        request = await self._bus.receive(delivery, self._bus.calls.open(delivery, pool, Consult))
+        if request is None:
+            return
+        assert isinstance(request.payload, Consult)
+        origin = request.payload.origin
+        if self._visit and await self._visit.declines(delivery, request.run_id, origin):
+            return
+        filling = pool.endswith(FILL)
+        if filling and await self._leaves_to_others(pool, delivery):
+            return
+        reply: ConsultResult | None
+        # One with an origin may have been declined many times. The router's deadline bounds that.
+        if origin is None and delivery.counts()[0] > _MOST_DELIVERIES + filling * _MOST_DECLINES:
+            reply = Stumbled(
+                request=request.id, message="each process that took the request died or failed on it"
+            )
+        else:
+            began = time.time()
+            with planning(request, delivery.headers) as span:
+                if reply := await self._reply(pool, request):
+                    seconds = time.time() - began
+                    reply.work = Work(self._name, round(began, 6), round(seconds, 6), span.recorded)
+                    log.info("Replied for %s in %.3f s: %s.", pool, seconds, span.end_in(reply))
+        if reply:
+            await self._bus.inbox.send(request.reply(reply, "result"))
+        await delivery.ack()
+
+    async def _leaves_to_others(self, pool: str, delivery: Delivery) -> bool:
+        """A process with no model gives the one that has a model time to take the request."""
+        if self._filler or delivery.counts()[0] > _MOST_DECLINES:
+            return False
+        await self._bus.registry.refresh()
+        if declines := pool in self._bus.registry.pools:
+            await delivery.nak(0.05)
+        return declines
+
+    async def _reply(self, pool: str, request: Envelope) -> ConsultResult | None:
+        key = pool, request.run_id or ""
+        fresh = History(self._bus.log, key[1]), Progress(), asyncio.Lock()
+        history, progress, lock = self._histories.setdefault(key, fresh)
+        self._histories.move_to_end(key)
+        if len(self._histories) > _CACHED_RUNS:
+            self._histories.popitem(last=False)
+        # The items of one step ask to be filled all at once, and share one reading of the log.
+        async with lock:
+            try:
+                await asyncio.gather(history.catch_up(), self._bus.registry.refresh())
+            except BaseException:
+                self._histories.pop(key, fresh)
+                raise
+        try:
+            async with asyncio.timeout(DEFAULT_TIMEOUT):
+                return await self._consult(history.run, progress, request.id)
+        except TimeoutError:
+            return Stumbled(request=request.id, message=f"it gave no reply in {DEFAULT_TIMEOUT:g} s")
+
+    async def _consult(self, run: Run, progress: Progress, request: str) -> ConsultResult | None:
+        pools = self._bus.registry.pools
+        if work := AT_WORK.get():
+            work.secrets = lambda: mask_of_state(state_of(run, pools))
+        if run.consult and run.consult.request == request:
+            return await consult(self._app, run, pools, self._bus.facts, self._call, progress)
+        if not isinstance(blanks := blanks_of(run, request, pools, progress), Blanks):
+            return blanks
+        return await fill(self._filler, request, blanks, run.fills[request].asked.model, self._call)
+
+    async def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
+        if is_async(fn):
+            return await self._runner.on_loop(lambda: call_here(fn, *args), "planbus planner")
+        return await self._runner.in_thread(lambda: fn(*args))

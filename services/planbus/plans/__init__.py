@@ -1,0 +1,1 @@
+"""Plans as data: parsing, references, validation and differences. Pure."""

@@ -1,0 +1,117 @@
+"""A call's arguments, part literal and part references, against the tool's schema."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from planbus.plans.forms import ANY, Form, Forms, type_of
+from planbus.plans.references import Reference, parts, resolve, scan, whole
+from planbus.plans.shapes import TEXT, Shape, could_fit, describe, misfit
+from planbus.plans.values import listing, path_text, preview, suggest
+
+Path = tuple[str | int, ...]
+Fault = tuple[str, str]
+
+
+def faults(template: Any, wanted: Forms, shapes: Mapping[Reference, Shape], at: Path) -> list[Fault]:
+    """The kind and message of each way in which the template can never fit."""
+    if wanted is ANY:
+        return []
+    if isinstance(template, str) and "${" in template:
+        if reference := whole(template):
+            shape = shapes.get(reference, ANY)
+            if could_fit(shape, wanted):
+                return []
+            return [("wrong_type", f"{path_text(at)}: {reference} {misfit(shape, wanted)}.")]
+        found = parts(template)
+        if not all(isinstance(part, str) for part in found):
+            # One part alone is a malformed reference, which is reported already.
+            if len(found) == 1 or could_fit(TEXT, wanted):
+                return []
+            fix = "Only a string that is one whole reference keeps the value's type."
+            message = f"{preview(template, 60)} is text, but must be {describe(wanted)}. {fix}"
+            return [("wrong_type", f"{path_text(at)}: {message}")]
+    if isinstance(template, dict) and at[-1:] == ("args",) and (typos := _typos(template, wanted, at)):
+        return typos
+    is_literal, value = constant(template)
+    if is_literal and any(form.accepts(value) for form in wanted):
+        return []
+    kind = type_of(template)
+    nearest: list[Fault] = []
+    for form in wanted:
+        if kind not in form.types:
+            continue
+        own = _member_faults(template, form, shapes, at)
+        if is_literal and not own:
+            own = _objections(value, form, at)
+        if not own:
+            return []
+        if not nearest or len(own) < len(nearest):
+            nearest = own
+    return nearest or [
+        ("wrong_type", f"{path_text(at)} must be {describe(wanted)}, not {preview(template, 60)}.")
+    ]
+
+
+def _typos(args: dict[str, Any], wanted: Forms, at: Path) -> list[Fault]:
+    """A schema that is silent on other arguments admits a misspelt one, which its tool would ignore."""
+    if len(wanted) != 1 or not (form := wanted[0]).closed:
+        return []
+    others = [name for name in args if name not in form.fields and form.field(name)][:20]
+    return [
+        ("unknown_argument", f"{path_text((*at, name))} is not {_noun(at)}.{near}")
+        for name in others
+        if (near := suggest(name, (field for field in form.fields if field not in args)))
+    ]
+
+
+def constant(template: Any) -> tuple[bool, Any]:
+    """Whether the template is free of references, and if so its value."""
+    found = scan(template)
+    if not found:
+        return True, template
+    for part in found:
+        if not isinstance(part, str):
+            return False, None
+    return True, resolve(template, lambda root: None)
+
+
+def _objections(value: Any, form: Form, at: Path) -> list[Fault]:
+    near = ""
+    if isinstance(value, str) and form.values:
+        near = suggest(value, (option for option in form.values if isinstance(option, str)))
+    return [("bad_argument", f"{message}.{near}") for message in form.objections(value, at)]
+
+
+def _member_faults(template: Any, form: Form, shapes: Mapping[Reference, Shape], at: Path) -> list[Fault]:
+    found: list[Fault] = []
+    if isinstance(template, list):
+        if not form.min_items <= len(template) <= form.max_items:
+            too_few = len(template) < form.min_items
+            bound = f"at least {form.min_items}" if too_few else f"at most {form.max_items}"
+            return [("bad_argument", f"{path_text(at)} has {len(template)} items, but must have {bound}.")]
+        for index, member in enumerate(template):
+            found += faults(member, form.item(index), shapes, (*at, index))
+            if len(found) >= 5:
+                break
+    elif isinstance(template, dict):
+        hints = ""
+        for name, member in template.items():
+            if wanted := form.field(name):
+                found += faults(member, wanted, shapes, (*at, name))
+            else:
+                near = suggest(name, (field for field in form.fields if field not in template))
+                fix = near or f" It takes {listing(form.fields, 30) or 'none'}."
+                found.append(("unknown_argument", f"{path_text((*at, name))} is not {_noun(at)}.{fix}"))
+                hints += near
+            if len(found) >= 20:
+                break
+        for name in form.required:
+            # An argument that is only misspelt is one problem, not two.
+            if name not in template and preview(name) not in hints:
+                message = f"{path_text((*at, name))} is missing. Give {describe(form.field(name))}."
+                found.append(("missing_argument", message.replace("Give anything", "It is required")))
+    return found
+
+
+def _noun(at: Path) -> str:
+    return "an argument of this tool" if at[-1] == "args" else "a field of this argument"

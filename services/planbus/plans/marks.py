@@ -1,0 +1,64 @@
+"""Which places of a schema are secret: those with `writeOnly` or a password's format."""
+
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+
+_ALTERNATIVES = ("allOf", "anyOf", "oneOf", "then", "else")
+
+
+def has_marks(schema: Any) -> bool:
+    """False only if the schema marks nothing."""
+    encoded = msgspec.json.encode(schema)
+    return b'"writeOnly":true' in encoded or b'"format":"password"' in encoded
+
+
+def secret_names(schema: Any) -> list[str]:
+    """The arguments that are secret as a whole."""
+    places = expanded([schema], schema)
+    names = [name for place in places for name in _mapping(place.get("properties"))]
+    return [name for name in names if is_marked(expanded(members_of(places, name), schema))]
+
+
+def is_marked(places: list[dict[str, Any]]) -> bool:
+    return any(place.get("writeOnly") is True or place.get("format") == "password" for place in places)
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def expanded(schemas: list[Any], root: Any) -> list[dict[str, Any]]:
+    """These schemas, and all that they may stand for. A mark in any alternative counts."""
+    found: dict[int, dict[str, Any]] = {}
+    while schemas:
+        if isinstance(schema := schemas.pop(), list):
+            schemas += schema
+        elif isinstance(schema, dict) and id(schema) not in found:
+            found[id(schema)] = schema
+            schemas += [_target(schema.get("$ref"), root), *map(schema.get, _ALTERNATIVES)]
+    return list(found.values())
+
+
+def _target(reference: Any, schema: Any) -> Any:
+    if not (isinstance(reference, str) and reference.startswith("#")):
+        return None
+    for token in unquote(reference).split("/")[1:]:
+        members = {str(i): each for i, each in enumerate(schema)} if isinstance(schema, list) else schema
+        schema = _mapping(members).get(token.replace("~1", "/").replace("~0", "~"))
+    return schema
+
+
+def members_of(places: list[dict[str, Any]], key: str | int) -> list[Any]:
+    found: list[Any] = []
+    for place in places:
+        if isinstance(key, int):
+            first = place.get("prefixItems", place.get("items"))
+            listed = first[key : key + 1] if isinstance(first, list) else []
+            found += listed or [place.get("items"), place.get("additionalItems")]
+        elif key in _mapping(place.get("properties")):
+            found.append(place["properties"][key])
+        else:
+            found += [place.get("additionalProperties"), *_mapping(place.get("patternProperties")).values()]
+    return found

@@ -1,0 +1,151 @@
+"""From plain data to a `Plan`, and from what a user writes in Python to plain data."""
+
+import dataclasses
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+import msgspec
+
+from planbus.plans.fields import salvage
+from planbus.plans.kinds import check_kind
+from planbus.plans.problems import Report
+from planbus.plans.references import INPUT, ITEM, whole
+from planbus.plans.values import check_json, find_flaw, is_name, preview
+from planbus_schemas.errors import BadInput
+from planbus_schemas.plans import Action, Estimate, Limits, Plan, Problem, Step
+
+_ID_LENGTH = 128
+_LONGEST_DELAY = 10 * 365.25 * 86_400
+_LARGEST_COUNT = 2**63 - 1
+# The policy's own limit is applied by parse_plan. This one keeps a plan within what can be sent.
+_SENDABLE_NESTING = 250
+_PLAIN = frozenset({str, int, float, bool, type(None)})
+_DEFAULTS = {
+    struct: {
+        field.name: field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+        for field in msgspec.structs.fields(struct)
+    }
+    for struct in (Plan, Step, Action, Estimate)
+}
+
+
+def parse_plan(data: Any, limits: Limits) -> tuple[Plan | None, list[Problem]]:
+    """The plan, as far as it can be read, and its problems. With any problem, it is only fit to validate."""
+    if refusal := _refusal(data, limits):
+        return None, [refusal]
+    report = Report()
+    plan = None
+    with report:
+        try:
+            plan = msgspec.convert(data, Plan)
+        except msgspec.ValidationError:
+            plan = salvage(data, report)
+        for step in plan.steps if plan else ():
+            _check_id(step.id, report)
+            _check_ranges(step, report)
+            if type(step) is Step:
+                check_kind(step, report)
+    return plan, report.problems()
+
+
+def _refusal(data: Any, limits: Limits) -> Problem | None:
+    if not isinstance(data, dict):
+        fix = ' Put the list under "steps".' if isinstance(data, list) else ""
+        return Problem("wrong_type", f'a plan is an object with "steps", not {preview(data, 60)}.{fix}')
+    steps = data.get("steps")
+    if isinstance(steps, list) and len(steps) > limits.plan_steps:
+        return Problem(
+            "limit",
+            f"the plan has {len(steps):,} steps, and the limit is {limits.plan_steps:,}. "
+            "Use for_each, or raise limits.plan_steps in the policy.",
+        )
+    if flaw := find_flaw(data, nesting=limits.nesting):
+        return Problem("limit" if flaw.too_deep else "not_json", f"{flaw.message}.")
+    size = len(msgspec.json.encode(data))
+    if size > limits.plan_bytes:
+        return Problem(
+            "limit",
+            f"the plan takes {size:,} bytes, and the limit is {limits.plan_bytes:,}. "
+            "Pass large values as input, or raise limits.plan_bytes in the policy.",
+        )
+    return None
+
+
+def _check_id(name: str, report: Report) -> None:
+    if name in (INPUT, ITEM):
+        report.add("bad_id", f"this id is taken by the reference ${{{name}}}. Choose another.", name)
+    elif len(name) > _ID_LENGTH:
+        report.add("bad_id", f"an id has at most {_ID_LENGTH} characters, not {len(name):,}.", name)
+    elif not is_name(name):
+        report.add("bad_id", f'{preview(name)} is not an id. Use letters, digits, "_" and "-".', name or None)
+
+
+def _check_ranges(step: Step, report: Report) -> None:
+    if isinstance(step.for_each, str) and whole(step.for_each) is None:
+        report.add(
+            "bad_for_each",
+            f"for_each must be a list or one whole reference such as ${{step.items}}, "
+            f"not {preview(step.for_each, 60)}.",
+            step.id,
+        )
+    if step.concurrency is not None:
+        if not 1 <= step.concurrency <= _LARGEST_COUNT:
+            wanted = "at least 1" if step.concurrency < 1 else "smaller"
+            report.add("range", f"concurrency must be {wanted}: it is {preview(step.concurrency)}.", step.id)
+        elif step.for_each is None and type(step) is Step:
+            report.add("range", "concurrency bounds the items of a for_each. Add one, or remove it.", step.id)
+    if not 0 <= step.delay <= _LONGEST_DELAY:
+        report.add("range", f"delay must be between 0 seconds and 10 years: it is {step.delay:g}.", step.id)
+    if step.estimate is not None:
+        for name, amount in msgspec.structs.asdict(step.estimate).items():
+            if not 0 <= amount <= _LARGEST_COUNT:
+                wanted = "0 or more" if amount < 0 else "smaller"
+                report.add("range", f"estimate.{name} must be {wanted}: it is {preview(amount)}.", step.id)
+
+
+def plan_data(plan: Plan | Mapping[str, Any]) -> Any:
+    """A plan as plain JSON data that shares nothing with it. `parse_plan` judges its shape."""
+    try:
+        data = _plain(plan)
+    except RecursionError:
+        raise BadInput("The plan is not JSON: it contains itself, or is nested too deeply.") from None
+    if reason := check_json(data, nesting=_SENDABLE_NESTING):
+        raise BadInput(f"The plan is not JSON: {reason}.")
+    return data
+
+
+def _plain(value: Any) -> Any:
+    """What has no JSON form is left as it is, for `check_json` to name."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if defaults := _DEFAULTS.get(kind):
+        given = zip(defaults.items(), msgspec.structs.astuple(value), strict=True)
+        return {
+            name: _plain(member)
+            for (name, default), member in given
+            if type(member) is not type(default) or member != default
+        }
+    if isinstance(value, Mapping):
+        return {_plain(key) if isinstance(key, str) else key: _plain(member) for key, member in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(member) for member in value]
+    if isinstance(value, Enum):
+        return _plain(value.value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, type):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    try:
+        if isinstance(value, msgspec.Struct):
+            return _plain(msgspec.to_builtins(value))
+        if hasattr(value, "model_dump"):
+            return _plain(value.model_dump(mode="json", by_alias=True))
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"The plan is not JSON: its {kind.__name__} cannot be written: {error}") from error
+    return value

@@ -1,0 +1,220 @@
+"""References: `${step.field[0]}` in a template, which is any JSON value that may hold them."""
+
+import json
+import re
+from collections.abc import Callable, Collection
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from planbus.plans.values import compact, is_name, listing, path_text, preview, printable, suggest
+from planbus_schemas.plans import Step
+
+INPUT = "input"
+ITEM = "item"
+
+_NAME = r"[A-Za-z0-9_\-\x80-\U0010ffff]++"
+_KEY = re.compile(rf"""\.({_NAME})|\[(-?[0-9]{{1,18}})\]|\[("(?:[^"\\]|\\.)*+")\]|\['([^']*+)'\]""")
+_ROOT = re.compile(_NAME)
+_OPENING = re.compile(r"\$?\$\{")
+_CACHED_LENGTH = 256
+
+
+class BadReference(Exception):
+    """A reference is malformed, or names something that is not there."""
+
+
+class Reference(NamedTuple):
+    root: str
+    path: tuple[str | int, ...] = ()
+
+    def __str__(self) -> str:
+        return f"${{{self.up_to(len(self.path))}}}"
+
+    def up_to(self, depth: int) -> str:
+        return path_text((self.root, *self.path[:depth]))
+
+
+class Malformed(NamedTuple):
+    """Text that opens a reference and is not one."""
+
+    text: str
+
+    def __str__(self) -> str:
+        if "}" not in self.text:
+            fix = 'Close it with "}"'
+        else:
+            fix = (
+                "A reference is a path with no spaces or operators, such as ${step.field[0]} or "
+                '${step["any key"]}. Compute values in a tool'
+            )
+        return f"{printable(self.text, 60)} is not a reference. {fix}, or write $${{ for a literal ${{."
+
+
+Part = str | Reference | Malformed
+
+
+def parts(text: str) -> tuple[Part, ...]:
+    """Split text into references and the literal text between them."""
+    return _split_cached(text) if len(text) <= _CACHED_LENGTH else _split(text)
+
+
+def _split(text: str) -> tuple[Part, ...]:
+    found: list[Part] = []
+    at = 0
+    while opening := _OPENING.search(text, at):
+        if opening.start() > at:
+            found.append(text[at : opening.start()])
+        if opening[0] == "$${":
+            found.append("${")
+            at = opening.end()
+        elif read := _read(text, opening.end()):
+            reference, at = read
+            found.append(reference)
+        else:
+            at = text.find("}", opening.end()) + 1 or len(text)
+            found.append(Malformed(text[opening.start() : at]))
+    if at < len(text):
+        found.append(text[at:])
+    return tuple(found)
+
+
+_split_cached = lru_cache(maxsize=16_384)(_split)
+
+
+def _read(text: str, at: int) -> tuple[Reference, int] | None:
+    """The reference whose root starts at `at`, and where it ends."""
+    root = _ROOT.match(text, at)
+    if root is None or not is_name(root[0]):
+        return None
+    path: list[str | int] = []
+    at = root.end()
+    while key := _KEY.match(text, at):
+        name, index, quoted, single_quoted = key.groups()
+        if name is not None and not is_name(name):
+            return None
+        try:
+            path.append(int(index) if index else json.loads(quoted) if quoted else name or single_quoted)
+        except ValueError:
+            return None
+        at = key.end()
+    return (Reference(root[0], tuple(path)), at + 1) if text.startswith("}", at) else None
+
+
+def whole(text: str) -> Reference | None:
+    """The reference, if the text is exactly one."""
+    found = parts(text) if text.startswith("${") else ()
+    return found[0] if len(found) == 1 and isinstance(found[0], Reference) else None
+
+
+def scan(template: Any) -> list[Part]:
+    """The parts of every string that holds `${`. With none, the template is its own value."""
+    found: list[Part] = []
+    _scan((template,), found)
+    return found
+
+
+def _scan(members: Collection[Any], found: list[Part]) -> None:
+    for member in members:
+        kind = type(member)
+        if kind is str:
+            if "${" in member:
+                found += parts(member)
+        elif kind is dict:
+            _scan(member.values(), found)
+        elif kind is list:
+            _scan(member, found)
+
+
+def roots(template: Any) -> list[str]:
+    """What the template refers to, in order: step ids, `input` and `item`."""
+    return list({part.root: None for part in scan(template) if isinstance(part, Reference)})
+
+
+def dependencies(step: Step) -> list[str]:
+    """The ids of the steps that must end before this one starts."""
+    found: list[Part] = []
+    _scan((step.args, step.goal, step.for_each, *step.assumes), found)
+    for fallback in step.fallbacks:
+        _scan(fallback.args.values(), found)
+    named = [part.root for part in found if isinstance(part, Reference)]
+    if step.undo is not None:
+        named += [root for root in roots(step.undo.args) if root != step.id]
+    return list(dict.fromkeys(step.after + [root for root in named if root != INPUT and root != ITEM]))
+
+
+def resolve(template: Any, lookup: Callable[[str], Any]) -> Any:
+    """The template with its references replaced. `lookup` gives the value of a root.
+
+    A whole reference yields the referenced value itself, not a copy.
+    """
+    kind = type(template)
+    if kind is str:
+        if "${" not in template:
+            return template
+        if len(found := parts(template)) == 1:
+            return _value(found[0], lookup)
+        values = [_value(part, lookup) for part in found]
+        return "".join([value if isinstance(value, str) else compact(value) for value in values])
+    if kind is dict:
+        return {key: resolve(member, lookup) for key, member in template.items()}
+    if kind is list:
+        return [resolve(member, lookup) for member in template]
+    return template
+
+
+def _value(part: Part, lookup: Callable[[str], Any]) -> Any:
+    if not isinstance(part, Reference):
+        if isinstance(part, Malformed):
+            raise BadReference(str(part))
+        return part
+    try:
+        value = lookup(part.root)
+    except KeyError:
+        raise BadReference(f"{part}: there is no value for {preview(part.root)}.") from None
+    for depth, key in enumerate(part.path):
+        if not holds(value, key):
+            raise BadReference(f"{part}: {part.up_to(depth)} {lacking(value, key)}")
+        value = value[key]
+    return value
+
+
+def holds(value: Any, key: str | int) -> bool:
+    if isinstance(key, str):
+        return isinstance(value, dict) and key in value
+    return isinstance(value, list) and -len(value) <= key < len(value)
+
+
+def lacking(value: Any, key: str | int) -> str:
+    """What is there in place of `key`. The sentence lacks its subject."""
+    if isinstance(value, dict):
+        return lacking_field(value, key)
+    if isinstance(value, list):
+        count = "1 item" if len(value) == 1 else f"{len(value)} items"
+        return f"is a list of {count}, so it has no {member_name(key)}.{index_hint(key)}"
+    return f"is {preview(value, 60)}, so it has no {member_name(key)}."
+
+
+def lacking_field(fields: Collection[str], key: str | int) -> str:
+    there = f"It has {listing(fields)}." if fields else "It has no fields."
+    if isinstance(key, int):
+        return f"is an object, so it has no item [{key}]. {there}"
+    return f"has no field {preview(key)}.{suggest(key, fields)} {there}"
+
+
+def member_name(key: str | int) -> str:
+    return f"item [{key}]" if isinstance(key, int) else f"field {preview(key)}"
+
+
+def index_hint(key: str | int) -> str:
+    return " Pick an item as in [0], or use for_each." if isinstance(key, str) else ""
+
+
+def literal(value: Any) -> Any:
+    """A template that resolves to `value`, whatever its text holds."""
+    if isinstance(value, str):
+        return value.replace("${", "$${")
+    if isinstance(value, dict):
+        return {key: literal(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [literal(member) for member in value]
+    return value

@@ -1,0 +1,174 @@
+"""What the references of a plan point at."""
+
+from typing import Any
+
+from planbus.plans.arguments import constant
+from planbus.plans.fields import Misshapen
+from planbus.plans.forms import ANY, forms_of
+from planbus.plans.problems import Report
+from planbus.plans.references import INPUT, ITEM, BadReference, Malformed, Reference, scan, whole
+from planbus.plans.setting import Setting
+from planbus.plans.shapes import (
+    LIST,
+    NULL,
+    OBJECT,
+    TEXT,
+    Exact,
+    ListOf,
+    Option,
+    Shape,
+    could_fit,
+    describe,
+    follow,
+    items_of,
+)
+from planbus.plans.values import listing, preview, printable, suggest
+from planbus_schemas.plans import Step
+
+
+class Scope:
+    """`new` holds the steps that this version would start; any other id is looked up in the past."""
+
+    def __init__(self, new: dict[str, Step], repeated: set[str], setting: Setting, report: Report) -> None:
+        self._new = new
+        self._setting = setting
+        self._report = report
+        self._roots: dict[str, Shape] = dict.fromkeys(repeated, ANY)
+        self._input = None if setting.input is None else dict(setting.input)
+        self._roots[INPUT] = ANY if self._input is None else (Exact(self._input),)
+
+    def exists(self, name: str, use: str, step: str | None) -> bool:
+        """Whether a step may be depended on. If not, that is reported."""
+        if name in self._new:
+            return True
+        past = self._setting.past.get(name)
+        if past is None:
+            near = suggest(name, (other for other in (INPUT, *self._new) if other != step))
+            if use != "after" and self._input and name in self._input:
+                near = f" Did you mean ${{input.{name}}}?"
+            elif not near and use != "after":
+                near = " Add that step, or write $${ for a literal ${."
+            self._report.add("unknown_step", f"{use}: there is no step {preview(name)}.{near}", step)
+        elif past.state == "failed":
+            message = f"{use}: step {preview(name)} failed. Define it again in this plan, or do without it."
+            self._report.add("failed_step", message, step)
+        return past is not None and past.state != "failed"
+
+    def shapes(
+        self, template: Any, step: Step | None, item: Shape | None, *, undoing: bool = False
+    ) -> dict[Reference, Shape]:
+        """The shape of each sound reference in a template. The others are reported."""
+        owner = step.id if step else None
+        shapes: dict[Reference, Shape] = {}
+        for part in scan(template):
+            if isinstance(part, Malformed):
+                self._report.add("bad_reference", str(part), owner)
+            elif isinstance(part, Reference) and part not in shapes:
+                root = self._root(part, step, item, undoing)
+                try:
+                    shapes[part] = follow(root, part) if root and part.path else root or ANY
+                except BadReference as error:
+                    self._report_path(part, error, owner)
+        return shapes
+
+    def _root(
+        self, reference: Reference, step: Step | None, item: Shape | None, undoing: bool
+    ) -> Shape | None:
+        name, owner = reference.root, step.id if step else None
+        if name == ITEM:
+            if item is None:
+                message = f"{reference} has a value only in the arguments of a step with for_each."
+                self._report.add("item_outside_for_each", message, owner)
+            return item
+        if step is not None and name == owner and name != INPUT:
+            if undoing:
+                return self._result(step) + (self._one_result(step) if step.for_each is not None else ())
+            message = f"{reference} is this step's own result, which only its undo can use."
+            self._report.add("self_reference", message, owner)
+            return None
+        if name not in self._roots:
+            if name not in self._new and not self.exists(name, str(reference), owner):
+                return None
+            self._roots[name] = self._named(name)
+        return self._roots[name]
+
+    def _report_path(self, reference: Reference, error: BadReference, owner: str | None) -> None:
+        name = reference.path[0]
+        given = self._input or {}
+        if reference.root == INPUT and isinstance(name, str) and name not in given:
+            there = suggest(name, given) or (f" The input has {listing(given)}." if given else "")
+            fix = f"Pass it with --input {printable(name)}=…"
+            self._report.add("missing_input", f"{reference}: there is no such input.{there} {fix}", owner)
+        else:
+            self._report.add("bad_path", str(error), owner)
+
+    def _named(self, name: str) -> Shape:
+        if name in self._new:
+            return self._result(self._new[name])
+        past = self._setting.past[name]
+        if past.state in ("succeeded", "tolerated"):
+            return (Exact(past.value),)
+        return self._result(past.step)
+
+    def _result(self, step: Step) -> Shape:
+        one = self._one_result(step)
+        if step.for_each is None or isinstance(step, Misshapen):
+            return one
+        return (ListOf(one, never_empty=bool(self.known_items(step))), *(NULL if step.optional else ()))
+
+    def _one_result(self, step: Step) -> Shape:
+        if isinstance(step, Misshapen):
+            return ANY
+        shape: Shape = ()
+        for name in (step.tool, *[fallback.tool for fallback in step.fallbacks]):
+            tool = self._setting.tool(name)
+            shape += (forms_of(tool.result) if tool else ANY) or ANY
+        return shape + NULL if step.optional else shape
+
+    def known_items(self, step: Step) -> list[Any] | None:
+        """The list that a for_each runs over, if it is written out or exists already."""
+        if not isinstance(step.for_each, str):
+            return step.for_each
+        reference = whole(step.for_each)
+        if reference is None or reference.root in self._new:
+            return None
+        past = self._setting.past.get(reference.root)
+        value = self._input if reference.root == INPUT else past and past.state == "succeeded" and past.value
+        try:
+            (found,) = follow((Exact(value),), reference)
+        except BadReference:
+            return None
+        return found.value if isinstance(found, Exact) and isinstance(found.value, list) else None
+
+    def item(self, step: Step, *, one_by_one: bool) -> Shape | None:
+        """The shape of `${item}` in a step, once its for_each is checked."""
+        if step.for_each is None:
+            return ANY if isinstance(step, Misshapen) else None
+        # Unless the step can do without an item, one that is known not to fit is sure to fail it.
+        certain = not step.optional and not step.fallbacks
+        if isinstance(step.for_each, list):
+            shapes = self.shapes(step.for_each, step, None)
+            written = (_written(member, shapes, certain) for member in step.for_each)
+            return tuple(option for shape in written for option in shape) or ANY
+        reference = whole(step.for_each)
+        if reference is None:
+            return ANY
+        shape = self.shapes(step.for_each, step, None).get(reference, ANY)
+        if not could_fit(shape, LIST):
+            message = f"for_each needs a list, but {reference} is {describe(shape)}."
+            self._report.add("bad_for_each", message, step.id)
+            return ANY
+        known = self.known_items(step)
+        if known is None:
+            return items_of(shape)
+        return tuple(Exact(value, certain) for value in known) if known and one_by_one else ANY
+
+
+def _written(member: Any, shapes: dict[Reference, Shape], certain: bool) -> tuple[Option, ...]:
+    is_literal, value = constant(member)
+    if is_literal:
+        return (Exact(value, certain),)
+    if isinstance(member, str):
+        reference = whole(member)
+        return shapes.get(reference, ANY) if reference else TEXT
+    return LIST if isinstance(member, list) else OBJECT

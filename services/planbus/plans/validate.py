@@ -1,0 +1,157 @@
+"""Validation: every reason why a plan cannot run, found before any of it does.
+
+Only what can never work is a problem. What merely might not is left to the checks at dispatch.
+"""
+
+from collections import Counter
+
+from planbus.plans.arguments import Path, faults
+from planbus.plans.budgets import check_budgets
+from planbus.plans.fields import Misshapen
+from planbus.plans.forms import forms_of
+from planbus.plans.graph import cycles, in_order
+from planbus.plans.kinds import check_app, with_blanks
+from planbus.plans.masking import Mask
+from planbus.plans.prerequisites import check_prerequisites
+from planbus.plans.problems import Report
+from planbus.plans.references import INPUT, dependencies
+from planbus.plans.revisions import starts_anew, unchanged
+from planbus.plans.schemas import misspelt_keywords, schema_error
+from planbus.plans.scope import Scope
+from planbus.plans.setting import Past, Setting
+from planbus.plans.shapes import Shape
+from planbus.plans.values import listing, path_text, preview, printable, suggest
+from planbus_schemas.plans import Action, Plan, Problem, Schema, Step
+from planbus_schemas.tools import ToolSpec, name_in, pool_of
+
+__all__ = ["Past", "Setting", "unchanged", "validate"]
+
+
+def validate(plan: Plan, setting: Setting) -> list[Problem]:
+    """The problems of a plan that came from `parse_plan`: at most 100, and then a count of the rest."""
+    report = Report()
+    with report:
+        _Validation(plan, setting, report).run()
+    return report.problems()
+
+
+class _Validation:
+    def __init__(self, plan: Plan, setting: Setting, report: Report) -> None:
+        self.plan = plan
+        self.setting = setting
+        self.report = report
+        self.repeated = _repeated_ids(plan, report)
+        self.steps = [
+            step
+            for step in plan.steps
+            if (past := setting.past.get(step.id)) is None or starts_anew(step, past, report)
+        ]
+        self.new = {step.id: step for step in self.steps}
+        self.scope = Scope(self.new, self.repeated, setting, report)
+        self.has_prerequisites = False
+
+    def run(self) -> None:
+        counts: dict[str, int] = {}
+        room = self.setting.limits.steps
+        for step in self.steps:
+            items = None if step.for_each is None else self.scope.known_items(step)
+            counts[step.id] = 1 if items is None else len(items)
+            # Past the budget, items go unchecked, or many steps over one long list would take for ever.
+            room -= counts[step.id]
+            self._check_step(step, self.scope.item(step, one_by_one=room >= 0))
+        self.scope.shapes(self.plan.answer, None, None)
+
+        # Which of two steps a repeated id means is not known, so it can close no cycle.
+        needs = {
+            name: [] if name in self.repeated else [other for other in dependencies(step) if other != name]
+            for name, step in self.new.items()
+        }
+        ordered = in_order(needs)
+        if len(ordered) < len(needs):
+            for cycle in cycles(needs, ordered):
+                self._report_cycle(cycle)
+        if self.has_prerequisites and not self.repeated:
+            check_prerequisites(self.new, needs, ordered, self.setting, self.report)
+        check_budgets(self.new, counts, needs, ordered, self.setting, self.report)
+
+    def _check_step(self, step: Step, item: Shape | None) -> None:
+        self._check_call(step, step, (), item)
+        if step.app is not None and not step.tool:
+            check_app(step, self.setting, self.report)
+            self.scope.shapes(step.goal, step, item)
+        for index, fallback in enumerate(step.fallbacks):
+            self._check_call(step, fallback, ("fallbacks", index), item)
+        if step.undo is not None:
+            self._check_call(step, step.undo, ("undo",), item)
+        for name in step.after:
+            if name == step.id:
+                self.report.add("self_reference", 'it cannot come after itself. Mend its "after".', step.id)
+            else:
+                self.scope.exists(name, "after", step.id)
+        if step.expect is not None:
+            self._check_schema(step.expect, "expect", step)
+        for key, schema in step.assumes.items():
+            self.scope.shapes(key, step, item)
+            self._check_schema(schema, f"assumes[{preview(key)}]", step)
+            if not key:
+                self.report.add("bad_key", "assumes has an empty key. Name a key of the world.", step.id)
+
+    def _check_schema(self, schema: Schema, where: str, step: Step) -> None:
+        if isinstance(schema, bool):
+            word = "true" if schema else "false"
+            message = f'{where} is a JSON Schema, so {word} tests nothing. Write {{"const": {word}}}.'
+            self.report.add("bad_schema", message, step.id)
+        if reason := schema_error(schema):
+            self.report.add("bad_schema", f"{where} is not a usable JSON Schema: {reason}.", step.id)
+        for message in misspelt_keywords(schema):
+            self.report.add("bad_schema", f"{where}: {message}", step.id)
+
+    def _check_call(self, step: Step, call: Step | Action, at: Path, item: Shape | None) -> None:
+        misshapen = isinstance(step, Misshapen)
+        tool = self._tool(call.tool, step.id, at) if call.tool or not (misshapen or call is step) else None
+        shapes = self.scope.shapes(call.args, step, item, undoing=call is step.undo)
+        if tool is not None and not misshapen:
+            self.has_prerequisites |= bool(tool.requires)
+            args, wanted = call.args, forms_of(tool.args)
+            if call is step and step.fill:
+                args = with_blanks(step, wanted, self.setting, self.report)
+            if found := faults(args, wanted, shapes, (*at, "args")):
+                mask = Mask()
+                mask.learn(tool.args, args, {INPUT: self.setting.input}.__getitem__)
+                for kind, message in found:
+                    self.report.add(kind, mask.message(message), step.id)
+
+    def _tool(self, name: str, step: str, at: Path) -> ToolSpec | None:
+        setting = self.setting
+        pool = pool_of(setting.app, name)
+        tool = setting.tools.get(pool)
+        if tool is not None and (setting.allowed is None or setting.allowed(pool)):
+            return tool
+        where = f"{path_text(at)}: " if at else ""
+        usable = [
+            name_in(setting.app, one) for one in setting.tools if not setting.allowed or setting.allowed(one)
+        ]
+        choice = f" The tools are {listing(sorted(usable))}." if usable else ""
+        if tool is not None:
+            self.report.add("not_allowed", f"{where}this run may not use {preview(name)}.{choice}", step)
+            return None
+        elsewhere = [one for one in usable if one.endswith((f":{name}", f".{name}"))]
+        near = f" Did you mean {preview(elsewhere[0])}?" if elsewhere else suggest(name, usable)
+        fix = near or choice or " Start an executor that serves it."
+        self.report.add("unknown_tool", f"{where}there is no tool {preview(name)}.{fix}", step)
+        return None
+
+    def _report_cycle(self, cycle: list[str]) -> None:
+        shown = cycle if len(cycle) <= 10 else [*cycle[:5], f"({len(cycle) - 7:,} more)", *cycle[-2:]]
+        loop = " → ".join(printable(name) for name in (*shown, cycle[0]))
+        message = f'these steps wait for each other in a cycle: {loop}. Remove a reference or an "after".'
+        self.report.add("cycle", message, cycle[0])
+
+
+def _repeated_ids(plan: Plan, report: Report) -> set[str]:
+    if len({step.id for step in plan.steps}) == len(plan.steps):
+        return set()
+    repeated = {name: count for name, count in Counter(step.id for step in plan.steps).items() if count > 1}
+    for name, count in repeated.items():
+        report.add("repeated_id", f"this id is repeated: {count} steps have it. Give each its own.", name)
+    return set(repeated)

@@ -1,0 +1,1 @@
+"""What follows each message. No I/O, no clock, no randomness."""

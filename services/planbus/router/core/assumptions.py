@@ -1,0 +1,149 @@
+"""`assumes`: the world is read afresh before a step goes on, and a step that waits is told when it is wrong.
+
+The core does no I/O, so it asks for a look, and the shell brings the facts with that message.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from planbus.plans.references import BadReference, roots
+from planbus.plans.schemas import violations
+from planbus.plans.values import compact, preview
+from planbus.router.core import ladder
+from planbus.router.core.turn import Turn
+from planbus.runs.state import UNSTARTED, Run, Task
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code, QuestionKind
+from planbus_schemas.facts import Change, Fact
+from planbus_schemas.outcomes import Failure
+
+
+def needs_look(turn: Turn, task: Task) -> bool:
+    """What a step saw holds only for the turn in which it saw it."""
+    step = task.step
+    if not step.assumes or task in turn.informed:
+        return False
+    if step.for_each is not None and not task.parent:
+        # Its items look for themselves. The step looks only so that a change can end its delay.
+        return _delay_ahead(task) and "item" not in roots(list(step.assumes))
+    return True
+
+
+def _delay_ahead(task: Task) -> bool:
+    return bool(task.step.delay) and not (task.parent or task.delay_served)
+
+
+def _assumed(turn: Turn, task: Task) -> list[tuple[str, Any]]:
+    pairs = [(turn.resolve(key, task), schema) for key, schema in task.step.assumes.items()]
+    return [(key if isinstance(key, str) else compact(key), schema) for key, schema in pairs]
+
+
+def ask_for_look(turn: Turn, task: Task) -> None:
+    try:
+        keys = list(dict.fromkeys(key for key, _ in _assumed(turn, task)))
+    except BadReference as error:
+        ladder.tolerate(turn, task, Failure(Code.BAD_REFERENCE, f"assumes: {error}"), "not retried")
+    else:
+        turn.emit(e.Looking(step=task.key, keys=keys))
+
+
+def on_look(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
+    """`facts` are each key's last version, even if that is a deletion or has expired."""
+    run = turn.run
+    if run.stop or run.end:
+        return
+    queued, informed = [], []
+    seen = {key: standing(turn, last) for key, last in facts.items()}
+    news = {key: now for key, now in seen.items() if key not in run.facts or not _same(run.facts[key], now)}
+    for task in dict.fromkeys(task for key in facts for task in _concerned(run, key, key in news)):
+        looking = task in run.looking
+        if looking and not all(key in facts for key in task.relied):
+            # Its own look is still on the way.
+            continue
+        if run.stop or not (looking or _can_be_called_back(task)):
+            continue
+        # Before a delay the facts are only noted: they may well become true in the meantime.
+        if (looking and _delay_ahead(task)) or not (broken := _broken(turn, task, facts, looking=looking)):
+            informed += [task] * looking
+        elif task.flight:
+            # Once withdrawn, it looks again.
+            queued.append(task.flight.call.call)
+        else:
+            _contradict(turn, task, *broken)
+    if run.stop:
+        return
+    turn.withdraw(queued, "assumption")
+    if informed := [task for task in informed if task in run.looking]:
+        noted = {key: news[key] for task in informed for key in task.relied if key in news}
+        turn.emit(e.FactsSeen(steps=[task.key for task in informed], facts=noted))
+        turn.informed.update(informed)
+
+
+def _concerned(run: Run, key: str, changed: bool) -> Iterable[Task]:
+    """Steps that wait have been held to `run.facts`, so only a change costs work for each of them."""
+    watchers = run.watchers.get(key, {})
+    if changed:
+        return watchers
+    if len(watchers) < len(run.looking):
+        return [task for task in watchers if task in run.looking]
+    return [task for task in run.looking if task in watchers]
+
+
+def _can_be_called_back(task: Task) -> bool:
+    if flight := task.flight:
+        return flight.withdrawable
+    asking = task.question is not None and task.question.kind is QuestionKind.CLARIFICATION
+    return task.status in UNSTARTED and not asking
+
+
+def _same(a: Fact | None, b: Fact | None) -> bool:
+    return (a and a.revision) == (b and b.revision)
+
+
+def _broken(
+    turn: Turn, task: Task, facts: Mapping[str, Fact | None], *, looking: bool
+) -> tuple[Change, str] | None:
+    for key, schema in _assumed(turn, task):
+        if key not in facts:
+            continue
+        last = facts[key]
+        before, now = task.relied[key], standing(turn, last)
+        changed = task.has_looked and not _same(before, now)
+        if not (looking or changed) or _its_own(turn, task, last):
+            continue
+        # What was not yet true when a delay began has until its end.
+        if (why := violations(schema, now and now.value)) and (
+            looking or task.attempts or not violations(schema, before and before.value)
+        ):
+            told = f"changed from {_shown(before)} to {_shown(now)}" if changed else f"is {_shown(now)}"
+            by = f" ({_fate(last)} by {last.author})" if last else ""
+            message = f"the fact {preview(key)} {told}{by}, which breaks `assumes`: {'; '.join(why)}"
+            if task.attempts and task.last_call and task.last_call.effect != "read":
+                message += ". An earlier attempt had begun, and whatever it did stands"
+            return Change(key, before, now), message
+    return None
+
+
+def _its_own(turn: Turn, task: Task, last: Fact | None) -> bool:
+    """A repeat is not contradicted by its own write. A fallback is another call, and would write again."""
+    repeat = task.attempts and (not task.route or task.flight or task.retries or task.answers)
+    return bool(repeat and last and (last.run_id, last.step) == (turn.run.id, task.key))
+
+
+def standing(turn: Turn, last: Fact | None) -> Fact | None:
+    return last if last and last.holds(turn.now) else None
+
+
+def _fate(last: Fact) -> str:
+    return "deleted" if last.deleted else "last written"
+
+
+def _shown(fact: Fact | None) -> str:
+    return preview(fact.value, 80) if fact else "absent"
+
+
+def _contradict(turn: Turn, task: Task, change: Change, message: str) -> None:
+    turn.void(task.question)
+    # That question showed this step as one that would run.
+    turn.void(turn.run.plan_question)
+    ladder.escalate(turn, task, Failure(Code.CONTRADICTION, message), "assumes", change=change)

@@ -1,0 +1,141 @@
+"""A parent's side of its child runs: what they may use, what they report, and their questions."""
+
+import msgspec
+
+from planbus.router.core import budget, results
+from planbus.router.core.turn import Turn
+from planbus.runs.state import Child, Task
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code, Layer, RunStatus
+from planbus_schemas.messages import CallResult, ChildReport, Failed, Returned
+from planbus_schemas.names import child_id
+from planbus_schemas.outcomes import Closing, Cost, Failure, Outcome, Question, Relayed
+from planbus_schemas.tools import name_in, pool_of
+
+_FIRST_SEARCH_SECONDS = 60.0
+_LONGEST_MESSAGE = 4000
+
+
+def start(turn: Turn, task: Task, rule: str) -> None:
+    run = turn.run
+    call = run.next_call
+    limits = _remaining(turn)
+    turn.emit(
+        e.Dispatched(
+            step=task.key,
+            call=call,
+            pool=run.pool(task),
+            effect="write",
+            idempotent=False,
+            timeout=limits["seconds"],
+            not_after=turn.now,
+            rule=rule,
+            relied_on=task.relied_on,
+            child=child_id(run.id, call),
+            limits=limits,
+        )
+    )
+    turn.watch(turn.now + _FIRST_SEARCH_SECONDS)
+
+
+def _remaining(turn: Turn) -> dict[str, int | float]:
+    """Each child may use all that is left. What they use together is held to the limit as they report it."""
+    run, limits = turn.run, turn.limits
+    left = run.submission.limits | {
+        "steps": max(limits.steps - run.steps_used - 1, 0),
+        "calls": max(limits.calls - run.calls_used - 1, 0),
+        "seconds": max(run.started_at + limits.seconds - turn.now, 1e-3),
+    }
+    for unit in ("usd", "tokens"):
+        if (bound := getattr(limits, unit)) is not None:
+            left[unit] = max(round(bound - getattr(run.spent, unit) - getattr(run.reserved, unit), 9), 0)
+    return left
+
+
+def seek_overdue(turn: Turn) -> None:
+    """Ever more rarely, so that a child that is parked for weeks adds little to the log."""
+
+    def due(child: Child) -> float:
+        return child.sought_at + max(_FIRST_SEARCH_SECONDS, child.sought_at - child.started_at)
+
+    awaited = turn.run.awaited.values()
+    if overdue := [child.id for child in awaited if turn.now >= due(child)]:
+        turn.emit(e.ChildrenSought(children=overdue))
+    for child in awaited:
+        turn.watch(due(child))
+
+
+def on_report(turn: Turn, report: ChildReport) -> None:
+    run, now = turn.run, report.standing
+    if (child := run.children.get(report.child)) is None:
+        return
+    if now is None:
+        if child.id in run.awaited:
+            _relay(turn, child, report)
+            failure = Failure(Code.LOST, f"the log of its child run {child.id} is gone", Layer.ROUTER)
+            results.on_result(turn, Failed(call=child.call.call, failure=failure), child.call.pool)
+        return
+    if now.number <= child.standing.number:
+        return
+    before = child.standing.cost
+    turn.emit(e.ChildHeard(child=child.id, standing=now))
+    turn.spend(Cost(round(now.cost.usd - before.usd, 9), now.cost.tokens - before.tokens), child.call.step)
+    _relay(turn, child, report)
+    # After a first word of "unknown", only one that says more is news.
+    if report.outcome and (child.id in run.awaited or now.effects != "unknown"):
+        results.on_result(turn, _result(turn, child, report.outcome), child.call.pool)
+    if run.awaited:
+        budget.hold_children(turn, child.call.step)
+
+
+def _result(turn: Turn, child: Child, outcome: Outcome) -> CallResult:
+    call, error, effects = child.call.call, outcome.error, child.standing.effects
+    if error is None:
+        if (size := len(msgspec.json.encode(outcome.answer))) <= (most := turn.limits.value_bytes):
+            return Returned(call=call, value=outcome.answer)
+        failure = Failure(Code.TOO_LARGE, f"its answer is {size} bytes, and limits.value_bytes is {most}")
+    elif outcome.status is RunStatus.CANCELLED and turn.run.stop and effects != "unknown":
+        return Failed(call=call, failure=Failure(Code.CANCELLED, error.message), took_effect="no")
+    else:
+        left = " with side effects that stand" if effects == "some" else ""
+        message = f"its child run {child.id} ended{left} ({error.code}): {error.message}"
+        failure = Failure(Code.CHILD_FAILED, message[:_LONGEST_MESSAGE], error.layer)
+    if effects == "unknown":
+        return Failed(call=call, failure=failure, took_effect="maybe")
+    return Failed(call=call, failure=failure, took_effect="yes" if effects == "some" else "no")
+
+
+def _relay(turn: Turn, child: Child, report: ChildReport) -> None:
+    """Have the parent's copies of the child's questions match the report."""
+    run = turn.run
+    still_open = {question.id for question in report.questions}
+    closings = {closing.question: closing for closing in report.closed}
+    for theirs, ours in list(child.questions.items()):
+        if theirs not in still_open:
+            end = closings.get(theirs) or Closing(question=theirs, how="void")
+            turn.emit(
+                e.QuestionClosed(question=ours, how=end.how, by=end.by, value=end.value, reason=end.reason)
+            )
+    # A cancel is on its way to a child that does not know of it, and no approval may overtake that.
+    if run.end or child.id not in run.awaited or (run.stop and not child.standing.stopping):
+        return
+    for question in report.questions:
+        if question.id not in child.questions:
+            turn.emit(e.QuestionAsked(question=_copy(turn, child, question), rule="a child run asks"))
+
+
+def _copy(turn: Turn, child: Child, question: Question) -> Question:
+    run, app = turn.run, child.call.pool.partition(":")[0]
+
+    def named(tool: str) -> str:
+        return name_in(run.app, pool_of(app, tool))
+
+    return msgspec.structs.replace(
+        question,
+        id=f"q{run.questions_asked + 1}",
+        run_id=run.id,
+        step=child.task.key,
+        tool=question.tool and named(question.tool),
+        calls=[msgspec.structs.replace(call, tool=named(call.tool)) for call in question.calls],
+        child=Relayed(child.id, question.id, app),
+    )

@@ -1,0 +1,195 @@
+"""`decide`: from a run and the messages that wait for it, to events."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from planbus.plans.values import digest
+from planbus.router.core import (
+    assumptions,
+    children,
+    dispatch,
+    disputes,
+    ending,
+    filling,
+    forking,
+    lineage,
+    planning,
+    proposals,
+    questions,
+    results,
+    watchdog,
+)
+from planbus.router.core.interrupts import cancel, reconsider, stop
+from planbus.router.core.policy import Bounds, Policy
+from planbus.router.core.turn import Surroundings, Turn
+from planbus.runs.state import Run
+from planbus.runs.transitions import Phase
+from planbus.strict import parse_strict
+from planbus_schemas import events as e
+from planbus_schemas import messages as m
+from planbus_schemas.codes import Code, Layer, Reason, RunStatus
+from planbus_schemas.errors import BadInput
+from planbus_schemas.facts import Fact
+from planbus_schemas.intents import Trigger
+from planbus_schemas.names import checked
+from planbus_schemas.outcomes import Failure, RunError, SideEffect
+from planbus_schemas.tools import CHECK, RUN
+
+_ROUTER = "router"
+
+
+class Arrival(NamedTuple):
+    envelope: m.Envelope
+    traceparent: str | None = None
+    #: For a `Look`: the last version of each of its keys, read just before this turn.
+    facts: Mapping[str, Fact | None] = {}
+    #: For the submission of a fork: the log of its source, and what the other forks of its family did.
+    source: Sequence[e.Record] = ()
+    others: Sequence[SideEffect] = ()
+
+
+class Decision(NamedTuple):
+    at: float
+    events: list[e.Event]
+
+
+def decide(
+    run: Run, arrivals: Sequence[Arrival], now: float, policy: Policy, outside: Surroundings
+) -> Decision:
+    """Read all the messages, and only then start what follows, so that a failure holds back its neighbours.
+
+    The events are applied to `run` as they are made. A caller that cannot store them must drop the run.
+    """
+    if run.deleted_by is not None:
+        return Decision(now, [])
+    facts: dict[str, Fact | None] = {}
+    for arrival in arrivals:
+        facts.update(arrival.facts)
+        if isinstance(tick := arrival.envelope.payload, m.Tick) and tick.at == run.timer_at:
+            # The server's clock fires the timer, and may be ahead of ours.
+            now = max(now, run.timer_at or now)
+    turn = Turn(run, now, policy, outside)
+    if run.phase is Phase.NEW:
+        # A cancel may have overtaken the submission.
+        arrivals = sorted(arrivals, key=lambda arrival: not isinstance(arrival.envelope.payload, m.Submit))
+    for arrival in arrivals:
+        _read(turn, arrival)
+        if run.deleted_by is not None:
+            # The tombstone is all that stays of the log, so it must replay alone and hold no result.
+            return Decision(now, turn.events[-1:])
+    # All at once and last, so that a step sees its keys together, and after any approval that came with them.
+    if facts and run.phase is not Phase.NEW:
+        if run.submission.dispute:
+            disputes.on_look(turn, run.submission.dispute, facts)
+        assumptions.on_look(turn, facts)
+    if run.phase is not Phase.NEW:
+        watchdog.attend(turn)
+        _advance(turn)
+        watchdog.arm(turn)
+        lineage.tell_parent(turn)
+    return Decision(now, turn.events)
+
+
+def _read(turn: Turn, arrival: Arrival) -> None:
+    payload, sender = arrival.envelope.payload, arrival.envelope.sender
+    if turn.run.phase is Phase.NEW:
+        if isinstance(payload, m.Submit):
+            _begin(turn, arrival, payload)
+    elif isinstance(payload, m.Returned | m.Failed | m.Clarify):
+        if isinstance(payload, m.Failed) and payload.failure.layer:
+            # An executor has no say in which layer is to blame.
+            failure = Failure(payload.failure.code, payload.failure.message)
+            payload = msgspec.structs.replace(payload, failure=failure)
+        # Only a child run's own report completes its step.
+        if not sender.endswith(RUN):
+            results.on_result(turn, payload, sender)
+    elif isinstance(payload, m.Decided | m.Checked | m.Stumbled):
+        (filling if payload.request in turn.run.fills else planning).on_reply(turn, payload, sender)
+    elif isinstance(payload, m.ChildReport):
+        children.on_report(turn, payload)
+    elif isinstance(payload, m.Withdrawal):
+        results.on_withdrawal(turn, payload)
+    elif isinstance(payload, m.Verdict | m.Reply):
+        questions.on_word(turn, payload)
+    elif isinstance(payload, m.Cancel):
+        cancel(turn, payload)
+    elif isinstance(payload, m.Delete) and turn.run.end and not turn.run.flights:
+        turn.emit(e.RunDeleted(by=payload.by, not_after=turn.run.not_after))
+
+
+def _record_start(turn: Turn, arrival: Arrival, submission: m.Submit, *, valid: bool = False) -> None:
+    turn.run.trace_id = arrival.envelope.trace_id
+    nonce = digest([turn.run.id, arrival.envelope.id])[:16]
+    stored = msgspec.structs.replace(submission, plan=None)
+    limits = turn.policy.limits_for(stored.principal, stored.limits) if valid else None
+    turn.emit(e.RunStarted(nonce=nonce, submission=stored, traceparent=arrival.traceparent, limits=limits))
+
+
+def _begin(turn: Turn, arrival: Arrival, submission: m.Submit) -> None:
+    try:
+        if submission.parent and arrival.envelope.sender != _ROUTER:
+            submission = msgspec.structs.replace(submission, parent=None)
+            raise BadInput("Only a router starts a child run. Give a step of the parent `app` and `goal`.")
+        checked("app name", submission.app)
+        if submission.limits:
+            parse_strict(Bounds, submission.limits, "limits")
+        if submission.plan is None and not (submission.goal or submission.fork):
+            raise BadInput("A submission needs a goal or a plan.")
+        if submission.policy is not None:
+            Policy.parse(submission.policy)
+            if not (turn.outside.takes_policies or submission.parent):
+                raise BadInput("Policy belongs to the router. Give it to `planbus router --policy FILE`.")
+    except BadInput as error:
+        _record_start(turn, arrival, msgspec.structs.replace(submission, limits={}, policy=None))
+        stop(turn, Code.INVALID_SUBMISSION, str(error), "validation")
+        return
+    if submission.origin and not (turn.outside.takes_policies or submission.parent):
+        # As with policy, a standing router lets no submission say which checks apply to it.
+        lacks = tuple(pool for pool in submission.origin.lacks if not pool.endswith(CHECK))
+        submission = msgspec.structs.replace(submission, origin=m.Origin(submission.origin.command, lacks))
+    _record_start(turn, arrival, submission, valid=True)
+    if submission.dispute:
+        turn.emit(e.Looking(keys=[submission.dispute.key]))
+        reconsider(turn, Trigger(Reason.DISPUTE, message=submission.dispute.key), "the rule for the key")
+    elif submission.fork:
+        forking.begin(turn, arrival.source, arrival.others, submission.plan)
+    elif submission.plan is None:
+        reconsider(turn, Trigger(Reason.START), "the submission has no plan")
+    else:
+        proposals.consider(turn, submission.plan)
+
+
+def _advance(turn: Turn) -> None:
+    """Go as far as the run can without a message. Each round but the last changes something."""
+    run = turn.run
+    while True:
+        phase, made = run.phase, len(turn.events)
+        if phase is Phase.PLANNING:
+            planning.advance(turn)
+        elif phase is Phase.RUNNING:
+            dispatch.start_ready(turn)
+            if run.phase is phase and not run.unfinished:
+                ending.finish(turn)
+        elif phase is Phase.STOPPING:
+            ending.wind_down(turn)
+        watchdog.wake(turn)
+        if len(turn.events) == made:
+            return
+
+
+def abort(
+    run: Run, arrival: Arrival, now: float, policy: Policy, outside: Surroundings, cause: str
+) -> Decision:
+    """Fail a run that `decide` cannot cope with, by the shortest way: nothing is undone."""
+    turn = Turn(run, now, policy, outside)
+    if run.phase is Phase.NEW:
+        _record_start(turn, arrival, m.Submit())
+    if not run.end:
+        message = f"The router could not handle a message of this run: {cause}. This is a bug in planbus."
+        stop(turn, Code.INTERNAL, message, "internal error", interrupt=True)
+        ending.stop_waiting(turn)
+        turn.emit(e.RunEnded(status=RunStatus.FAILED, error=RunError(Code.INTERNAL, Layer.ROUTER, message)))
+        lineage.tell_parent(turn)
+    return Decision(now, turn.events)

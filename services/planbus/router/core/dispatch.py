@@ -1,0 +1,163 @@
+"""Starts what is ready. Each step goes as soon as its own dependencies are met."""
+
+from dataclasses import replace
+
+from planbus.plans.masking import Mask
+from planbus.plans.references import BadReference
+from planbus.plans.schemas import violations
+from planbus.plans.values import preview
+from planbus.router.core import assumptions, budget, children, filling, ladder, unknown
+from planbus.router.core.policy import Case
+from planbus.router.core.results import unserved
+from planbus.router.core.review import approval_of, refuse_task, review
+from planbus.router.core.sizes import failure_of
+from planbus.router.core.turn import Turn
+from planbus.runs.schedule import in_doubt
+from planbus.runs.state import Task
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code, Layer, StepStatus
+from planbus_schemas.outcomes import Failure
+from planbus_schemas.tools import RUN, ToolSpec, pool_of
+
+#: The most calls of one run to one tool that are queued or running at once.
+WINDOW = 512
+_MOST_QUESTIONS = 1000
+_MAY_HAVE_RUN = Failure(
+    Code.LOST, "its run was restored from a backup, and may have made this call after that", Layer.ROUTER
+)
+
+
+def start_ready(turn: Turn) -> None:
+    run, phase = turn.run, turn.run.phase
+    while run.phase is phase and len(run.questions) < _MOST_QUESTIONS:
+        for pool in run.ready:
+            if run.flying[pool] < WINDOW and pool not in run.barred:
+                break
+        else:
+            return
+        _start(turn, next(iter(run.ready[pool])), pool)
+
+
+def _start(turn: Turn, task: Task, pool: str) -> None:
+    """Every path through here takes the task out of `ready`, bars its pool, or ends the phase."""
+    step, parent = task.step, task.parent
+    if parent and parent.fan and parent.fan.halted and not task.attempts:
+        turn.emit(e.StepCancelled(step=task.key))
+    elif assumptions.needs_look(turn, task):
+        assumptions.ask_for_look(turn, task)
+    elif step.delay and not (parent or task.delay_served):
+        turn.emit(e.StepDelayed(step=task.key, until=turn.now + step.delay))
+        # Its facts were only noted, and a delay may be short enough to end in this very turn.
+        turn.informed.discard(task)
+    elif step.for_each is not None and not parent:
+        _expand(turn, task)
+    elif task.root.refusal and not task.route:
+        refuse_task(turn, task, task.root.refusal)
+    elif in_doubt(turn.run, pool):
+        turn.emit(e.StepHeld(step=task.key, until="outcome_settled"))
+    elif isinstance(case := _prepare(turn, task, pool), Failure):
+        ladder.fall_back(turn, task, case)
+    elif not (task.undoes or budget.affords(turn, task)):
+        return
+    elif task.unfilled:
+        filling.ask(turn, task, case)
+    elif rule := review(turn, task, case):
+        _dispatch(turn, task, case, rule)
+
+
+def _prepare(turn: Turn, task: Task, pool: str) -> Case | Failure:
+    run = turn.run
+    spec = _child_spec(task) or turn.outside.pools.get(pool)
+    if spec is None:
+        return Failure(Code.UNAVAILABLE, f'"{task.tool}" is no longer in the registry')
+    try:
+        args = turn.args(task)
+    except BadReference as error:
+        return failure_of(error)
+    # The executor checks again, but a rule about arguments means nothing on ones of the wrong type.
+    if broken := violations(filling.given_part(spec.args) if task.unfilled else spec.args, args):
+        why = Mask.of(spec.args, args).message("; ".join(broken))
+        if approval_of(turn, task, spec, args):
+            return Failure(Code.TOOL_CHANGED, f"the tool's schema changed after approval: {why}")
+        return Failure(Code.INVALID_ARGUMENTS, why)
+    if missing := _missing_prerequisite(turn, spec):
+        return Failure(
+            Code.PREREQUISITE, f'"{spec.name}" may only follow a call to "{missing}", and none succeeded'
+        )
+    if turn.outside.only_refused(pool, turn.setting("unavailable_after", pool)[0]):
+        return unserved(turn, task, 0)
+    return Case(run.submission.principal, spec, args)
+
+
+def _child_spec(task: Task) -> ToolSpec | None:
+    app = None if task.route else task.step.app
+    return None if app is None else ToolSpec(name=RUN, app=app, effect="write")
+
+
+def _missing_prerequisite(turn: Turn, spec: ToolSpec) -> str | None:
+    return next((t for t in spec.requires if pool_of(spec.app, t) not in turn.run.succeeded_pools), None)
+
+
+def _dispatch(turn: Turn, task: Task, case: Case, rule: str) -> None:
+    run, spec, setting = turn.run, case.tool, turn.policy.setting
+    assert spec
+    if spec.name == RUN:
+        children.start(turn, task, rule)
+        return
+    not_after = turn.now + setting("queue_seconds", case)[0]
+    turn.emit(
+        e.Dispatched(
+            step=task.key,
+            call=run.next_call,
+            pool=spec.pool,
+            effect=spec.effect,
+            idempotent=spec.idempotent,
+            timeout=spec.timeout,
+            not_after=not_after,
+            rule=rule,
+            rate=setting("rate", case)[0],
+            concurrency=setting("concurrency", case)[0],
+            relied_on=task.relied_on,
+        )
+    )
+    turn.watch(min(turn.now + turn.setting("unavailable_after", spec.pool)[0], not_after + spec.timeout))
+    if run.restored_from and not spec.idempotent and task.doubted_route != task.route:
+        # In this very turn, so that the call is never sent.
+        unknown.lose_track(turn, task, _MAY_HAVE_RUN)
+
+
+def _expand(turn: Turn, task: Task) -> None:
+    run = turn.run
+    try:
+        values = turn.items_of(task)
+        if not isinstance(values, list):
+            raise BadReference(f"for_each needs a list, and {task.step.for_each} is {preview(values)}")
+    except BadReference as error:
+        ladder.tolerate(turn, task, failure_of(error), "not retried")
+        return
+    reused = _reusable(turn, task, values)
+    if run.steps_used + len(values) - len(reused) > turn.limits.steps:
+        facts = f'Step "{task.key}" has {len(values)} items after {run.steps_used} steps have started'
+        budget.exceed(turn, "steps", facts, task.key)
+    else:
+        turn.emit(e.StepExpanded(step=task.key, items=len(values), reused=reused))
+
+
+def _reusable(turn: Turn, task: Task, values: list[object]) -> dict[int, int]:
+    """Items of a redefined step keep what was done for the very same call: work is never redone."""
+    earlier: dict[str | None, list[int]] = {}
+    # Each item takes from the end of its list: finished work before interrupted, and else in order.
+    spares = enumerate(turn.run.spares.get(task.key, ()))
+    for index, item in sorted(spares, key=lambda each: (each[1].status is StepStatus.SUCCEEDED, -each[0])):
+        interrupted = item.status is StepStatus.CANCELLED and item.attempts and not item.route
+        fit = item.status is StepStatus.SUCCEEDED and (
+            task.step.expect is None or not violations(task.step.expect, item.value)
+        )
+        if fit or interrupted:
+            earlier.setdefault(ladder.fingerprint(turn, item), []).append(index)
+    earlier.pop(None, None)
+    reused = {}
+    for index, value in enumerate(values if earlier else ()):
+        if places := earlier.get(ladder.fingerprint(turn, replace(task, parent=task, item=value))):
+            reused[index] = places.pop()
+    return reused

@@ -1,0 +1,64 @@
+"""The two ways to change course: have the planner reconsider, or stop. Both call back queued work."""
+
+from planbus.router.core.turn import Turn
+from planbus.runs.transitions import Phase
+from planbus_schemas import events as e
+from planbus_schemas.codes import LAYERS, Code, Layer, QuestionKind
+from planbus_schemas.intents import Trigger
+from planbus_schemas.messages import Cancel
+from planbus_schemas.outcomes import RunError
+
+
+def reconsider(turn: Turn, trigger: Trigger, rule: str) -> None:
+    run = turn.run
+    was_running = run.phase is Phase.RUNNING
+    turn.emit(e.Reconsidering(trigger=trigger, rule=rule))
+    if was_running:
+        # No side effect may start until the planner has replied. A queued read does no harm.
+        queued = [
+            call
+            for call, flight in run.flights.items()
+            if flight.call.effect != "read" and flight.withdrawable
+        ]
+        turn.withdraw(queued, "reconsidering")
+
+
+def stop(
+    turn: Turn,
+    code: Code,
+    message: str,
+    rule: str,
+    *,
+    step: str | None = None,
+    layer: Layer | None = None,
+    interrupt: bool = False,
+) -> None:
+    """Begin to end the run. The first reason to stop is the one that stands."""
+    run = turn.run
+    if run.stop or run.end:
+        return
+    error = RunError(code, layer or LAYERS[code], message, step)
+    turn.emit(e.RunStopping(error=error, rule=rule, interrupt=interrupt))
+    for question in list(run.questions.values()):
+        # A child that is stopping already asks about its undos, which go on.
+        undoing = question.child and run.children[question.child.run_id].standing.stopping
+        if question.kind is not QuestionKind.UNKNOWN_OUTCOME and not undoing:
+            turn.void(question)
+    _call_back(turn)
+
+
+def cancel(turn: Turn, request: Cancel) -> None:
+    """A run that is already failing keeps its reason, and stops waiting for the calls under way."""
+    run = turn.run
+    if run.stop is None:
+        message = f"Cancelled by {request.by}" + (f": {request.reason}" if request.reason else ".")
+        stop(turn, Code.CANCELLED, message, "cancel", interrupt=request.interrupt)
+    elif request.interrupt and not (run.end or run.stop.interrupt):
+        turn.emit(e.RunStopping(error=run.stop.error, rule="cancel", interrupt=True))
+        _call_back(turn)
+
+
+def _call_back(turn: Turn) -> None:
+    """Child runs are cancelled by a command that follows from the stop itself."""
+    flights = [(call, each) for call, each in turn.run.flights.items() if not each.call.child]
+    turn.withdraw([call for call, each in flights if not (each.call.settle or each.task.undoes)], "stopping")

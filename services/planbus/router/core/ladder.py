@@ -1,0 +1,137 @@
+"""What follows a step's success or failure: retry, fall back, let it go, replan, or stop."""
+
+from typing import Any
+
+from planbus.plans.references import BadReference
+from planbus.plans.schemas import violations
+from planbus.plans.values import digest
+from planbus.router.core.interrupts import reconsider, stop
+from planbus.router.core.turn import Turn
+from planbus.runs.state import Task
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code, Reason
+from planbus_schemas.facts import Change
+from planbus_schemas.intents import Trigger
+from planbus_schemas.outcomes import Failure
+from planbus_schemas.tools import tool_of
+
+_LONGEST_PAUSE = 7 * 86_400
+
+
+def may_go_on(turn: Turn, task: Task) -> bool:
+    """Whether a task may still get another call."""
+    return turn.run.stop is None or (task.undoes is not None and turn.run.end is None)
+
+
+def succeed(turn: Turn, task: Task, value: Any, replan: str | None = None) -> None:
+    if task.step.expect is not None and (broken := violations(task.step.expect, value)):
+        failure = Failure(Code.CONTRADICTION, f"the result breaks `expect`: {'; '.join(broken)}")
+        escalate(turn, task, failure, "expect", took_effect=True, value=value)
+        return
+    trigger, rule = None, ""
+    if turn.run.stop is None and turn.has_planner:
+        observe, observe_rule = turn.setting_for("observe", task)
+        if replan is not None:
+            trigger, rule = Trigger(Reason.REPLAN, task.key, replan), "ctx.replan"
+        elif task.step.observe or observe == "always":
+            trigger, rule = (
+                Trigger(Reason.OBSERVATION, task.key),
+                "observe" if task.step.observe else observe_rule,
+            )
+    turn.emit(e.StepSucceeded(step=task.key, value=value, held=trigger is not None))
+    if trigger:
+        reconsider(turn, trigger, rule)
+
+
+def retry(turn: Turn, task: Task, failure: Failure, after: float | None = None) -> None:
+    """The first rung, for failures after which the same call is safe and might go better."""
+    retries, rule = turn.setting_for("retries", task)
+    if may_go_on(turn, task) and task.retries + 1 < retries.attempts:
+        pause = turn.backoff(retries, task.retries, task.seed)
+        # A lost executor says nothing about the tool, and its lease has already been waited out.
+        if failure.code is Code.LOST and not task.retries:
+            pause = 0
+        pause = max(pause, min(after or 0, _LONGEST_PAUSE))
+        turn.emit(e.Retrying(step=task.key, failure=failure, at=turn.now + pause, rule=rule))
+    else:
+        fall_back(turn, task, failure, f"{rule}: attempts used up")
+
+
+def fall_back(turn: Turn, task: Task, failure: Failure, why: str = "not retried") -> None:
+    if may_go_on(turn, task) and task.route < len(task.step.fallbacks):
+        tool = task.step.fallbacks[task.route].tool
+        turn.emit(
+            e.FellBack(step=task.key, failure=failure, tool=tool, rule=f"fallbacks[{task.route}] ({why})")
+        )
+    else:
+        tolerate(turn, task, failure, why)
+
+
+def tolerate(turn: Turn, task: Task, failure: Failure, why: str) -> None:
+    if not task.step.optional:
+        escalate(turn, task, failure, why)
+        return
+    turn.emit(e.StepFailed(step=task.key, failure=failure, rule=f"optional ({why})", tolerated=True))
+    if turn.run.stop is None and turn.has_planner:
+        observe, rule = turn.setting_for("observe", task)
+        if task.step.observe or observe == "always":
+            trigger = Trigger(Reason.OBSERVATION, task.key, failure.message)
+            reconsider(turn, trigger, "observe" if task.step.observe else rule)
+
+
+def escalate(
+    turn: Turn,
+    task: Task,
+    failure: Failure,
+    why: str,
+    *,
+    took_effect: bool = False,
+    value: Any = None,
+    change: Change | None = None,
+) -> None:
+    """The last rungs: the planner if there is one, and else the end."""
+    run = turn.run
+    replanning = run.stop is None and turn.has_planner
+    mark = (fingerprint(turn, task) or _print(task, task.template(0))) if replanning else None
+    turn.emit(
+        e.StepFailed(
+            step=task.key, failure=failure, rule=why, took_effect=took_effect, value=value, fingerprint=mark
+        )
+    )
+    what = f'Step "{task.key}" ({task.tool})'
+    if mark is None:
+        stop(
+            turn,
+            failure.code,
+            f"{what} failed: {failure.message}",
+            "no planner",
+            step=task.key,
+            layer=failure.layer,
+        )
+        return
+    repeats, rule = turn.setting("repeats")
+    if (times := len(run.failed_calls[mark])) >= repeats:
+        message = (
+            f"No progress: the planner offered the same call {times} times, and each time it failed. "
+            f"{what}: {failure.message}"
+        )
+        stop(turn, Code.NO_PROGRESS, message, rule, step=task.key)
+    else:
+        reason = Reason.CONTRADICTION if failure.code is Code.CONTRADICTION else Reason.FAILURE
+        reconsider(turn, Trigger(reason, task.key, failure.message, change), "planner")
+
+
+def fingerprint(turn: Turn, task: Task) -> str | None:
+    """The same for any two tasks that would make the same first call. None if that is not known yet."""
+    if task.unmet or (task.step.for_each is not None and task.parent is None):
+        return None
+    try:
+        return _print(task, turn.resolve(task.template(0), task))
+    except BadReference:
+        return None
+
+
+def _print(task: Task, args: dict[str, Any]) -> str:
+    """What is left to `fill` counts by all that the step tells the model."""
+    step = task.step
+    return digest([tool_of(step), args, *([step.fill, step.why, task.item] if step.fill else ())])

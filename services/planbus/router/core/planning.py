@@ -1,0 +1,170 @@
+"""When the planner is consulted, and what each of its intents leads to."""
+
+from planbus.plans.schemas import schema_error
+from planbus.router.core import budget, disputes, proposals
+from planbus.router.core.interrupts import stop
+from planbus.router.core.turn import Turn
+from planbus.runs.state import Run, Task
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code, QuestionKind, Reason, StepStatus
+from planbus_schemas.intents import Answer, Ask, GiveUp, Propose, Unusable, WireIntent
+from planbus_schemas.messages import Checked, ConsultResult, Decided, Stumbled
+from planbus_schemas.plans import Problem
+from planbus_schemas.tools import CHECK, PLANNER
+
+
+def advance(turn: Turn) -> None:
+    run = turn.run
+    if run.consult or run.planner_question or run.withdrawing:
+        return
+    if run.consult_failures and turn.now < run.consult_retry_at:
+        turn.watch(run.consult_retry_at)
+    elif run.proposal and _outdated(run):
+        turn.emit(e.IntentOutdated())
+    elif run.proposal:
+        proposals.consider(turn, run.proposal[0])
+    elif run.submission.dispute and disputes.advance(turn, run.submission.dispute):
+        return
+    elif not (turn.has_planner or run.submission.dispute):
+        _miss_planner(turn)
+    elif not _items_under_way(run) and budget.affords(turn, None):
+        proposals.consult(turn, PLANNER)
+
+
+def _miss_planner(turn: Turn) -> None:
+    run = turn.run
+    if turn.now < run.started_at + proposals.GRACE_SECONDS:
+        turn.watch(turn.now + proposals.RECHECK_SECONDS)
+        return
+    message = (
+        f'App "{run.app}" has no planner to make a plan of the goal. Give the app an @app.planner and '
+        "serve it (--app FILE, or `planbus planner --app FILE`), or submit a plan with --plan FILE."
+    )
+    stop(turn, Code.NO_PLANNER, message, "no planner")
+
+
+def _items_under_way(run: Run) -> bool:
+    """A failed `for_each` may be redefined, so the planner waits to hear how its last calls went."""
+    tasks = [*(flight.task for flight in run.flights.values()), *run.unknown]
+    return any(task.parent and task.parent.status is StepStatus.FAILED for task in tasks)
+
+
+def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
+    run = turn.run
+    if not run.consult or (run.consult.request, run.consult.pool) != (reply.request, sender):
+        return
+    turn.credit(reply.request, reply.work)
+    if isinstance(reply, Stumbled):
+        turn.spend(reply.cost, None)
+        stumble(turn, reply.message, final=reply.final, after=reply.retry_after)
+    elif isinstance(reply, Checked) != sender.endswith(CHECK):
+        stumble(turn, f"it replied with a {type(reply).__name__} message")
+    elif isinstance(reply, Decided):
+        turn.spend(reply.cost, None)
+        _follow(turn, reply.intent)
+    elif _outdated(run):
+        turn.emit(e.IntentOutdated())
+    elif reply.objections:
+        problems = [Problem("check", objection) for objection in reply.objections]
+        proposals.reject(turn, problems, Propose(run.proposal[0]))
+    else:
+        proposals.consider(turn, run.proposal[0], checked=True)
+
+
+def _outdated(run: Run) -> bool:
+    return len(run.triggers) > run.seen
+
+
+def stumble(turn: Turn, message: str, *, final: bool = False, after: float | None = None) -> None:
+    run = turn.run
+    assert run.consult
+    retries, rule = turn.setting("retries")
+    if not final and run.consult_failures + 1 < retries.attempts:
+        pause = turn.backoff(retries, run.consult_failures, run.consult.request)
+        pause = max(pause, min(after or 0.0, turn.limits.seconds))
+        turn.emit(e.ConsultFailed(message=message, retry_at=turn.now + pause))
+    else:
+        who = "A check" if run.proposal else "The planner"
+        stop(
+            turn,
+            Code.PLANNER_ERROR,
+            f'{who} of app "{run.app}" failed: {message}',
+            "not retried" if final else f"{rule}: attempts used up",
+        )
+
+
+def _follow(turn: Turn, intent: WireIntent) -> None:
+    run = turn.run
+    if isinstance(intent, GiveUp):
+        stop(turn, Code.GAVE_UP, f"The planner gave up: {intent.reason}", "planner")
+    elif isinstance(intent, Ask):
+        if intent.schema is not None and (why := schema_error(intent.schema)):
+            problem = Problem("bad_schema", f"the schema of the question is unusable: {why}")
+            proposals.reject(turn, [problem], intent)
+        else:
+            turn.ask(QuestionKind.CLARIFICATION, intent.text, "planner", schema=intent.schema)
+    elif isinstance(intent, Unusable):
+        faults = intent.problems[:100] or ["the reply is no plan, answer or question"]
+        proposals.reject(turn, [Problem("unusable", fault) for fault in faults], intent)
+    elif _outdated(run):
+        turn.emit(e.IntentOutdated())
+    elif isinstance(intent, Propose):
+        if run.version > turn.limits.replans:
+            last = next((f" ({t.step}: {t.message})" for t in run.triggers if t.step and t.message), "")
+            budget.exceed(turn, "replans", f"The planner wants revision {run.version}{last}")
+        else:
+            proposals.consider(turn, intent.plan)
+    elif isinstance(intent, Answer):
+        _conclude(turn, intent)
+    else:
+        _go_on(turn)
+
+
+def _conclude(turn: Turn, answer: Answer) -> None:
+    tasks = turn.run.tasks
+    unfounded = [
+        Problem("unfounded", f'the answer rests on "{key}", which has not succeeded')
+        for key in answer.based_on
+        if not (key in tasks and _has_result(tasks[key]))
+    ]
+    if unfit := disputes.objection(turn.run, answer.value):
+        unfounded.append(Problem("bad_value", unfit))
+    if unfounded:
+        proposals.reject(turn, unfounded, answer)
+    else:
+        turn.emit(e.Concluded(answer=answer.value))
+        proposals.tidy(turn)
+
+
+def _has_result(task: Task) -> bool:
+    return task.status is StepStatus.SUCCEEDED or (task.fan is not None and task.fan.whole)
+
+
+def _go_on(turn: Turn) -> None:
+    run = turn.run
+    for trigger in run.triggers:
+        if trigger.reason in (Reason.FAILURE, Reason.CONTRADICTION) and trigger.step:
+            task = run.tasks[trigger.step]
+            assert task.failure
+            message = f'Step "{task.key}" ({task.tool}) failed: {task.failure.message}'
+            rule = "Continue cannot clear a failure"
+            stop(turn, task.failure.code, message, rule, step=task.key, layer=task.failure.layer)
+            return
+    if run.submission.dispute and any(trigger.reason is Reason.FINISHED for trigger in run.triggers):
+        stop(
+            turn,
+            Code.NO_PROGRESS,
+            "The planner returned Continue, and a dispute needs an Answer.",
+            "no answer",
+        )
+    elif not run.version:
+        stop(
+            turn,
+            Code.NO_PROGRESS,
+            "The planner returned Continue, and there is no plan to go on with.",
+            "no plan",
+        )
+    elif any(trigger.reason is Reason.FINISHED for trigger in run.triggers):
+        turn.emit(e.Concluded())
+    else:
+        turn.emit(e.Continued())

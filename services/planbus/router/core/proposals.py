@@ -1,0 +1,243 @@
+"""Takes a plan or a revision through validation and the app's checks, to acceptance or rejection."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from planbus.plans.parse import parse_plan
+from planbus.plans.references import dependencies, roots
+from planbus.plans.validate import Past, Setting, unchanged, validate
+from planbus.router.core.interrupts import reconsider, stop
+from planbus.router.core.turn import Turn
+from planbus.runs.state import Run, Task
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code, Reason, RunStatus, StepStatus
+from planbus_schemas.intents import Propose, WireIntent
+from planbus_schemas.plans import Plan, Problem, Step
+from planbus_schemas.tools import CHECK, FILL, PLANNER, planning_apps
+
+#: How long a run's first plan waits for a tool, or its goal for a planner, to be registered.
+GRACE_SECONDS = 3.0
+RECHECK_SECONDS = 0.25
+_MAY_APPEAR = ("unknown_tool", "unknown_app", "no_model")
+# The largest rejected intent that the log keeps, for the planner to mend.
+_KEPT_BYTES = 64 << 10
+
+
+class _History(Mapping[str, Past]):
+    """The steps that have started, as the validator sees them."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def __getitem__(self, step_id: str) -> Past:
+        task = self._run.tasks[step_id]
+        if task.parent or task.retired:
+            raise KeyError(step_id)
+        if task.status is StepStatus.SUCCEEDED:
+            return Past(task.step, "succeeded", task.value)
+        if task.status is StepStatus.UNKNOWN:
+            return Past(task.step, "unknown")
+        if task.status in (StepStatus.FAILED, StepStatus.CANCELLED):
+            return Past(task.step, "tolerated" if task.tolerated else "failed")
+        if task.started:
+            return Past(task.step, "running")
+        raise KeyError(step_id)
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self._run.tasks if key in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __bool__(self) -> bool:
+        return bool(self._run.tasks)
+
+
+def consider(turn: Turn, data: Any, *, checked: bool = False) -> None:
+    run = turn.run
+    plan, problems = parse_plan(data, turn.limits)
+    if plan is not None:
+        problems += validate(plan, _setting(turn))
+        problems += _cut_short(run, plan)
+    since = run.proposed_at if run.proposal else turn.now
+    first = not run.version and not run.rejections
+    if (
+        problems
+        and first
+        and turn.now < since + GRACE_SECONDS
+        and all(p.kind in _MAY_APPEAR for p in problems)
+    ):
+        _hold(turn, data)
+        turn.watch(turn.now + RECHECK_SECONDS)
+    elif problems or plan is None:
+        reject(turn, problems, Propose(data))
+    elif not checked and turn.app_has(CHECK):
+        _hold(turn, data)
+        consult(turn, CHECK)
+    elif run.submission.plan_only:
+        _hand_over(turn, plan)
+    else:
+        _accept(turn, plan)
+
+
+def _hold(turn: Turn, data: Any) -> None:
+    if not turn.run.proposal or turn.run.consult:
+        turn.emit(e.PlanProposed(plan=data))
+
+
+def consult(turn: Turn, whom: str) -> None:
+    run = turn.run
+    turn.emit(
+        e.Consulted(
+            request=f"{run.nonce}-p{run.consults + 1}",
+            pool=f"{run.app}:{whom}",
+            model=turn.setting("planning_model")[0] if whom == PLANNER else None,
+            allowed=turn.setting("allowed_tools")[0],
+            deepest=run.depth >= turn.limits.depth,
+        )
+    )
+    turn.watch(turn.now + turn.setting("unavailable_after")[0])
+
+
+def _setting(turn: Turn) -> Setting:
+    run = turn.run
+    narrowed = run.submission.tools is not None or turn.setting("allowed_tools")[0] is not None
+    return Setting(
+        app=run.app,
+        tools={pool: spec for pool, spec in turn.outside.pools.items() if ":@" not in pool},
+        input=run.submission.input,
+        limits=turn.limits,
+        allowed=turn.allows if narrowed else None,
+        past=_History(run),
+        succeeded_pools=run.succeeded_pools,
+        steps_used=run.steps_used,
+        spent=run.spent,
+        elapsed=turn.now - run.started_at,
+        apps=[app for app in planning_apps(turn.outside.pools) if turn.app_has(PLANNER, app)],
+        depth=run.depth,
+        can_fill=turn.app_has(FILL) or any(each.fill_model for each in (turn.policy, *turn.policy.rules)),
+    )
+
+
+def _cut_short(run: Run, plan: Plan) -> list[Problem]:
+    """A `for_each` that a revision leaves out loses its remaining items, so it will have no result."""
+    fans = {
+        key: task.fan
+        for key, task in run.unfinished.items()
+        if task.fan and task.status is StepStatus.RUNNING
+    }
+    if not fans:
+        return []
+    listed = {step.id for step in plan.steps}
+    cut = {key for key, fan in fans.items() if not fan.whole and (fan.halted or key not in listed)}
+    needs = [(step.id, dependencies(step)) for step in plan.steps] + [(None, roots(plan.answer))]
+    revived = [
+        Problem(
+            "cut_short",
+            "its remaining items have been withdrawn, and others are still under way. "
+            "Leave it out, or use a new id for the items that are left.",
+            key,
+        )
+        for key in fans
+        if key in cut and key in listed and run.tasks[key].started
+    ]
+    return revived + [
+        Problem(
+            "cut_short",
+            f'"{key}" has items left, and a plan that leaves it out withdraws them. '
+            "Keep that step in every version, or do not refer to it.",
+            step_id,
+        )
+        for step_id, keys in needs
+        for key in keys
+        if key in cut
+    ]
+
+
+def reject(turn: Turn, problems: list[Problem], intent: WireIntent) -> None:
+    run = turn.run
+    worth_keeping = run.planned and len(msgspec.json.encode(intent)) <= _KEPT_BYTES
+    turn.emit(
+        e.PlanRejected(problems=problems, intent=msgspec.to_builtins(intent) if worth_keeping else None)
+    )
+    repairs, rule = turn.setting("repairs")
+    listing = "\n".join(map(str, problems))
+    if not run.planned:
+        stop(turn, Code.INVALID_PLAN, listing, "validation")
+    elif run.rejections > repairs:
+        stop(
+            turn,
+            Code.INVALID_PLAN,
+            f"The planner was turned down {run.rejections} times in a row:\n{listing}",
+            rule,
+        )
+
+
+def _hand_over(turn: Turn, plan: Plan) -> None:
+    """A run that was only to plan ends with the plan as its answer, and never holds a step."""
+    goal = plan.goal or turn.run.submission.goal
+    turn.emit(e.Concluded(answer=msgspec.to_builtins(msgspec.structs.replace(plan, goal=goal))))
+    turn.emit(e.RunEnded(status=RunStatus.SUCCEEDED, answer=turn.run.conclusion[0], planned=True))
+
+
+def _accept(turn: Turn, plan: Plan) -> None:
+    run = turn.run
+    fresh = {step.id: step for step in plan.steps if not _keeps(run.tasks.get(step.id), step)}
+    listed = {step.id: step for step in plan.steps}
+    for step_id in list(fresh):
+        # What counted on an optional step's null must wait for its new definition.
+        if (old := run.tasks.get(step_id)) and old.released:
+            fresh |= {
+                each.key: listed[each.key]
+                for each in old.dependents
+                if each.key in listed and run.tasks.get(each.key) is each and not each.started
+            }
+    if not fresh and plan.answer is None and any(t.reason is Reason.FINISHED for t in run.triggers):
+        message = (
+            "No progress: every step is done, and the planner's new plan has no new step and no answer. "
+            'Have it return Answer(...) when state.reason is "finished".'
+        )
+        stop(turn, Code.NO_PROGRESS, message, "nothing new")
+        return
+    turn.emit(
+        e.PlanAccepted(
+            version=run.version + 1,
+            steps=list(fresh.values()),
+            dropped=[step_id for step_id in run.listed if step_id not in listed],
+            kept=[step_id for step_id in listed if step_id not in run.listed and step_id not in fresh],
+            goal=plan.goal,
+            answer=plan.answer,
+        )
+    )
+    if run.version > 1:
+        tidy(turn)
+    elif run.forked and turn.has_planner:
+        for trigger in run.forked.unseen:
+            reconsider(turn, trigger, "the source's planner had not seen it")
+
+
+def _keeps(task: Task | None, step: Step) -> bool:
+    if task is None or not unchanged(task.step, step):
+        return False
+    if step.fill and step.why != task.step.why and not task.started:
+        # The reason is what the model fills from.
+        return False
+    return task.tolerated or task.status not in (StepStatus.FAILED, StepStatus.CANCELLED)
+
+
+def tidy(turn: Turn) -> None:
+    """After a revision or an answer: void the questions of what was dropped, and call back its items."""
+    run = turn.run
+    turn.void(run.plan_question)
+    for question, task in list(run.askers.items()):
+        if task.status is StepStatus.CANCELLED:
+            turn.void(question)
+    unwanted = [
+        call
+        for call, flight in run.flights.items()
+        if (fan := flight.task.root.fan) and fan.halted and flight.task.attempts == 1
+        if flight.withdrawable
+    ]
+    turn.withdraw(unwanted, "revised")

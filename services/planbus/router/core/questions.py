@@ -1,0 +1,46 @@
+"""Closes questions: by a verdict, by a reply, or by the clock."""
+
+from planbus.router.core import review, unknown
+from planbus.router.core.turn import Turn
+from planbus.runs.replies import objection
+from planbus_schemas import events as e
+from planbus_schemas.codes import QuestionKind
+from planbus_schemas.messages import Reply, Verdict
+
+
+def on_word(turn: Turn, word: Verdict | Reply) -> None:
+    """The first fitting word closes a question. Any other changes nothing."""
+    expire(turn)
+    question = turn.run.questions.get(word.question)
+    if question is None or objection(question, word):
+        return
+    if question.child:
+        if question.id not in turn.run.passed:
+            turn.emit(e.WordPassed(word=word))
+        return
+    task = turn.run.askers.get(question.id)
+    if isinstance(word, Reply):
+        turn.emit(e.QuestionClosed(question=question.id, how="answered", by=word.by, value=word.value))
+        if task and question.kind is QuestionKind.UNKNOWN_OUTCOME:
+            unknown.answered(turn, task, word.value, word.by)
+    elif word.approved:
+        seconds, _ = turn.setting_for("approval_expires", task) if task else turn.setting("approval_expires")
+        until = review.lapse(turn, seconds)
+        turn.emit(
+            e.QuestionClosed(
+                question=question.id, how="approved", by=word.by, reason=word.reason, until=until
+            )
+        )
+    else:
+        turn.emit(
+            closed := e.QuestionClosed(question=question.id, how="denied", by=word.by, reason=word.reason)
+        )
+        review.refuse(turn, question, closed)
+
+
+def expire(turn: Turn) -> None:
+    run = turn.run
+    while run.expiries and run.expiries[0][0] <= turn.now:
+        question = run.questions[run.expiries[0][1]]
+        turn.emit(closed := e.QuestionClosed(question=question.id, how="expired"))
+        review.refuse(turn, question, closed)

@@ -1,0 +1,136 @@
+"""Reads what executors report, and who won the claims of withdrawn calls."""
+
+from planbus.plans.schemas import schema_error
+from planbus.router.core import ladder, unknown
+from planbus.router.core.turn import Turn
+from planbus.runs.state import UNSTARTED, Flight, Task
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code, QuestionKind, StepStatus
+from planbus_schemas.messages import CallResult, Clarify, Failed, Returned, Withdrawal
+from planbus_schemas.outcomes import Failure
+
+_RETRIED = (Code.RETRY, Code.CRASHED, Code.TIMEOUT, Code.LOST)
+
+
+def on_result(turn: Turn, result: CallResult, sender: str) -> None:
+    """A result for no call in flight is a duplicate or superseded, unless it is the late one."""
+    run = turn.run
+    if (flight := run.flights.get(result.call)) and flight.call.pool == sender:
+        turn.credit(result.call, result.work)
+        turn.spend(result.cost, flight.task.key)
+        if flight.call.settle:
+            unknown.checked(turn, flight.task, result)
+        else:
+            _read(turn, flight.task, flight.call, result)
+    elif (late := run.late.get(result.call)) and late[1].pool == sender:
+        _late(turn, *late, result)
+
+
+def _read(turn: Turn, task: Task, call: e.Dispatched, result: CallResult) -> None:
+    if isinstance(result, Returned):
+        ladder.succeed(turn, task, result.value, result.replan)
+    elif isinstance(result, Clarify):
+        _clarify(turn, task, call, result)
+    elif result.took_effect == "yes" and call.effect != "read":
+        # Neither a fallback nor `optional` may pass over an effect whose result is unusable.
+        # A child run that failed did only a part of its work, which the step's undo is not meant for.
+        whole = not (call.child and result.failure.code is Code.CHILD_FAILED)
+        ladder.escalate(turn, task, result.failure, "the call took effect", took_effect=whole)
+    elif _in_doubt(result) and (not call.idempotent or result.failure.code is Code.UNKNOWN_OUTCOME):
+        unknown.lose_track(turn, task, result.failure, still_running=result.took_effect == "running")
+    elif result.failure.code is Code.CANCELLED and not ladder.may_go_on(turn, task):
+        turn.emit(e.StepCancelled(step=task.key))
+    elif result.failure.code in _RETRIED or result.retry_after is not None:
+        ladder.retry(turn, task, result.failure, result.retry_after)
+    else:
+        ladder.fall_back(turn, task, result.failure)
+
+
+def _in_doubt(result: CallResult) -> bool:
+    return isinstance(result, Failed) and result.took_effect in ("maybe", "running")
+
+
+def _clarify(turn: Turn, task: Task, call: e.Dispatched, result: Clarify) -> None:
+    if not ladder.may_go_on(turn, task):
+        turn.emit(e.StepCancelled(step=task.key))
+    elif result.schema is not None and (why := schema_error(result.schema)):
+        ladder.fall_back(turn, task, Failure(Code.INVALID_RESULT, f"its question has a bad schema: {why}"))
+    else:
+        turn.ask(
+            QuestionKind.CLARIFICATION,
+            result.text,
+            "ctx.ask",
+            step=task.key,
+            tool=task.tool,
+            args=turn.args_of(task),
+            effect=call.effect,
+            schema=result.schema,
+        )
+
+
+def _late(turn: Turn, task: Task, call: e.Dispatched, doubt: Failure, result: CallResult) -> None:
+    no_news = isinstance(result, Failed) and (
+        result.failure == doubt or result.failure.code in (Code.LOST, Code.TIMEOUT)
+    )
+    if no_news and _in_doubt(result):
+        return
+    turn.emit(e.LateResult(step=task.key, result=result))
+    turn.spend(result.cost, task.key)
+    if task.last_call is not call or _in_doubt(result):
+        return
+    if task.status is StepStatus.UNKNOWN:
+        turn.void(task.question)
+        _read(turn, task, call, result)
+    elif task.status in UNSTARTED and isinstance(result, Returned):
+        # It was declared to have failed, but it had not: this saves the step from a second call.
+        turn.void(task.question)
+        ladder.succeed(turn, task, result.value, result.replan)
+
+
+def on_withdrawal(turn: Turn, withdrawal: Withdrawal) -> None:
+    flights = turn.run.flights
+    # Backwards, because each goes back to the front of its queue.
+    for call in reversed(withdrawal.withdrawn):
+        if (flight := flights.get(call)) and flight.withdrawing:
+            _withdrawn(turn, flight)
+    for call in withdrawal.started:
+        if (flight := flights.get(call)) and flight.withdrawing:
+            _started(turn, flight)
+
+
+def _withdrawn(turn: Turn, flight: Flight) -> None:
+    task, why = flight.task, flight.withdrawing
+    if flight.call.settle:
+        unknown.inconclusive(turn, task, "nobody serves the tool")
+        return
+    turn.emit(e.Withdrawn(call=flight.call.call))
+    if why == "revised" or not ladder.may_go_on(turn, task):
+        turn.emit(e.StepCancelled(step=task.key))
+    elif why in ("unserved", "overdue"):
+        ladder.fall_back(turn, task, unserved(turn, task, turn.now - flight.at))
+
+
+def _started(turn: Turn, flight: Flight) -> None:
+    if flight.withdrawing in ("unserved", "overdue"):
+        failure = Failure(Code.LOST, "an executor took the call, and no result came")
+        call = flight.call
+        # A silent executor may only be cut off, and at work until the call's timeout.
+        last_start = max(flight.at, turn.outside.served_at(call.pool))
+        at_work = flight.withdrawing == "unserved" and turn.now < last_start + call.timeout
+        lost = Failed(call=call.call, failure=failure, took_effect="running" if at_work else "maybe")
+        on_result(turn, lost, call.pool)
+    else:
+        turn.emit(e.FoundStarted(call=flight.call.call))
+
+
+def unserved(turn: Turn, task: Task, waited: float) -> Failure:
+    tool = task.tool
+    if turn.outside.only_refused(turn.run.pool(task), 0):
+        return Failure(
+            Code.NOT_GRANTED, f'no executor has "{tool}" in its grant. Add it to one, or plan without it'
+        )
+    return Failure(
+        Code.UNAVAILABLE,
+        f'no executor took the call to "{tool}" in {waited:.0f} s. '
+        "Start one with `planbus executor --app FILE`",
+    )

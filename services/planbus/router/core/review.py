@@ -1,0 +1,184 @@
+"""Review: whether a call goes through, is denied, or waits for an approval of its exact arguments."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from planbus.plans.references import BadReference, roots
+from planbus.plans.values import digest
+from planbus.router.core import ladder
+from planbus.router.core.policy import Case
+from planbus.router.core.turn import Turn
+from planbus.runs.effects import FATES, mark, name_of
+from planbus.runs.state import UNSTARTED, Approval, Task
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code, QuestionKind
+from planbus_schemas.outcomes import Failure, Question, Reviewed, SideEffect
+from planbus_schemas.tools import RUN, ToolSpec, is_stricter
+
+_MOST_ITEMS_LISTED = 1000
+
+
+def approval_of(turn: Turn, task: Task, spec: ToolSpec, args: dict[str, Any]) -> Approval | None:
+    if not task.root.approvals:
+        return None
+    approval = task.root.approvals.get(_digest(task, spec, args))
+    return approval if approval and (approval.until is None or turn.now <= approval.until) else None
+
+
+def _digest(task: Task, spec: ToolSpec, args: dict[str, Any]) -> str:
+    return digest([task.key, task.route, spec.pool, args])
+
+
+def review(turn: Turn, task: Task, case: Case) -> str | None:
+    """The rule that lets the call go now. With None, the task has been denied or is waiting."""
+    spec, args = case.tool, case.args
+    assert spec is not None and args is not None
+    # Starting a child run changes nothing by itself. Each of the child's own calls is reviewed there.
+    is_child = spec.name == RUN
+    verdict, rule = ("allow", "default review") if is_child else turn.policy.setting("review", case)
+    if verdict == "deny":
+        ladder.tolerate(turn, task, Failure(Code.DENIED, f"the policy denies this call ({rule})"), rule)
+        return None
+    if approval := approval_of(turn, task, spec, args):
+        if not is_stricter(spec, approval.effect, approval.idempotent):
+            return "approval"
+        message = (
+            f"the tool changed after it was approved: it was {_kind(approval)}, and is now {_kind(spec)}. "
+            "Plan the step again to have it reviewed as it is"
+        )
+        ladder.fall_back(turn, task, Failure(Code.TOOL_CHANGED, message))
+        return None
+    if spec.effect != "read" and not (task.root.reviewed or task.undoes or is_child):
+        whole, plan_rule = turn.setting("review_plan")
+        if whole and task.route:
+            # No review of a plan lists fallbacks, and this one's step may have been a mere read.
+            verdict, rule = "ask", plan_rule
+        elif whole:
+            _ask_about_plan(turn, plan_rule)
+            turn.emit(e.StepHeld(step=task.key, until="plan_reviewed"))
+            return None
+    if earlier := _repeated(turn, task, spec, args):
+        verdict, rule = "ask", "it repeats a side effect"
+    if verdict == "allow":
+        return rule
+    why = f" Reason: {task.step.why}" if task.step.why else ""
+    if earlier:
+        fate = FATES[earlier.fate] + (f" ({'; '.join(earlier.within)})" if earlier.within else "")
+        why = f' It repeats step "{earlier.step}" of run {earlier.run_id}, which {fate}.{why}'
+    what = f'the child run of app "{spec.app}"' if is_child else f"the {spec.effect} call to {task.tool}"
+    turn.ask(
+        QuestionKind.APPROVAL,
+        f'Approve {what} in step "{task.key}"?{why}',
+        rule,
+        step=task.key,
+        tool=task.tool,
+        args=args,
+        effect=spec.effect,
+        calls=[_entry(task, spec, args, resolved=True)],
+        expires_at=lapse(turn, turn.policy.setting("approval_expires", case)[0]),
+    )
+    return None
+
+
+def _repeated(turn: Turn, task: Task, spec: ToolSpec, args: dict[str, Any]) -> SideEffect | None:
+    """What the very same call did before a fork or in a failed child run, or what this step did before."""
+    repeats = turn.run.repeats
+    if not repeats or spec.effect == "read" or task.undoes:
+        return None
+    return (
+        repeats.get(mark(spec.pool, args)) or repeats.get(name_of(spec.pool, args)) or repeats.get(task.key)
+    )
+
+
+def _kind(tool: ToolSpec | Approval) -> str:
+    return f"{tool.effect} and {'' if tool.idempotent else 'not '}idempotent"
+
+
+def lapse(turn: Turn, seconds: float | None) -> float | None:
+    return None if seconds is None else turn.now + seconds
+
+
+def _entry(task: Task, spec: ToolSpec, args: dict[str, Any], *, resolved: bool) -> Reviewed:
+    return Reviewed(
+        step=task.key,
+        tool=task.tool,
+        args=args,
+        effect=spec.effect,
+        idempotent=spec.idempotent,
+        digest=_digest(task, spec, args) if resolved else None,
+    )
+
+
+def _ask_about_plan(turn: Turn, rule: str) -> None:
+    run = turn.run
+    if run.plan_question:
+        return
+    calls = [
+        entry
+        for task in run.unfinished.values()
+        if not (task.reviewed or task.refusal or task.route) and (task.status in UNSTARTED or task.fan)
+        if (spec := turn.outside.pools.get(run.pool(task))) and spec.effect != "read"
+        for entry in _entries(turn, task, spec)
+    ]
+    later = sum(call.digest is None for call in calls)
+    text = f"Approve version {run.version} of the plan? Calls with side effects: {len(calls)}."
+    if later and run.forked:
+        text += f" {later} repeat what was done before the fork, or lack arguments, and are reviewed later."
+    elif later:
+        text += f" The arguments of {later} are not known yet, so the policy reviews those when they are."
+    expires_at = lapse(turn, turn.setting("approval_expires")[0])
+    turn.ask(QuestionKind.APPROVAL, text, rule, calls=calls, expires_at=expires_at)
+
+
+def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
+    """The step's calls that no approval covers yet, resolved where all that they refer to is there."""
+    step = task.step
+    needs = [task.inputs[root] for root in roots([step.args, step.for_each]) if root in task.inputs]
+    try:
+        if not all(source.released for source in needs):
+            raise BadReference
+        each = [task]
+        if task.fan:
+            each = [item for item in task.fan.items if item.status in UNSTARTED and not item.route]
+        elif step.for_each is not None:
+            if not isinstance(values := turn.items_of(task), list):
+                raise BadReference
+            each = [replace(task, key=f"{task.key}[{i}]", item=value) for i, value in enumerate(values)]
+    except BadReference:
+        each = []
+    if not each or len(each) > _MOST_ITEMS_LISTED:
+        yield _entry(task, spec, step.args, resolved=False)
+        return
+    for one in each:
+        if one.unfilled or (args := turn.args_of(one)) is None:
+            yield _entry(one, spec, step.args, resolved=False)
+        elif _repeated(turn, one, spec, args):
+            yield _entry(one, spec, args, resolved=False)
+        elif not approval_of(turn, one, spec, args):
+            yield _entry(one, spec, args, resolved=True)
+
+
+def refuse(turn: Turn, question: Question, closed: e.QuestionClosed) -> None:
+    """What a denied or expired approval covered fails, with no retry and no fallback."""
+    run = turn.run
+    if question.step is not None:
+        refuse_task(turn, run.tasks[question.step], closed)
+        return
+    for key in dict.fromkeys(call.step.partition("[")[0] for call in question.calls):
+        task = run.tasks[key]
+        # An optional step is refused when its turn comes, so that what comes after it stays in order.
+        if not task.step.optional:
+            for each in task.fan.items[: task.fan.admitted] if task.fan else [task]:
+                if each.status in UNSTARTED and not each.route:
+                    turn.void(each.question)
+                    refuse_task(turn, each, closed)
+
+
+def refuse_task(turn: Turn, task: Task, closed: e.QuestionClosed) -> None:
+    if closed.how == "expired":
+        failure, rule = Failure(Code.APPROVAL_EXPIRED, "nobody approved the call in time"), "approval_expires"
+    else:
+        message = f"denied by {closed.by}" + (f": {closed.reason}" if closed.reason else "")
+        failure, rule = Failure(Code.DENIED, message), "denial"
+    ladder.tolerate(turn, task, failure, rule)

@@ -1,0 +1,139 @@
+"""One turn of the core: the run, what it may know of the outside, and the events decided so far."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import msgspec
+
+from planbus.plans.references import BadReference
+from planbus.plans.values import digest
+from planbus.router.core.policy import Case, Policy, Retries
+from planbus.router.core.sizes import require_room
+from planbus.runs.apply import apply
+from planbus.runs.state import Run, Task
+from planbus_schemas import events as e
+from planbus_schemas.codes import QuestionKind
+from planbus_schemas.outcomes import Cost, Question, Work
+from planbus_schemas.plans import Limits
+from planbus_schemas.tools import PLANNER, ToolSpec, among
+
+
+class Surroundings(Protocol):
+    """What the shell has heard of the rest of the deployment."""
+
+    @property
+    def pools(self) -> Mapping[str, ToolSpec]: ...
+
+    @property
+    def takes_policies(self) -> bool:
+        """Whether a submission may bring its own policy."""
+
+    def served_at(self, pool: str) -> float:
+        """The last time at which somebody may have been serving the pool."""
+
+    def only_refused(self, pool: str, within: float) -> bool:
+        """Whether a live executor's grant leaves the pool out, and nobody has served it lately."""
+
+
+class Turn:
+    def __init__(self, run: Run, now: float, policy: Policy, outside: Surroundings) -> None:
+        self.run = run
+        self.now = now
+        self.policy = policy
+        self.outside = outside
+        self.events: list[e.Event] = []
+        self.wake_by: float | None = None
+        #: The tasks that have read the world in this turn.
+        self.informed: set[Task] = set()
+        self._limits: Limits | None = None
+
+    def emit(self, event: e.Event) -> None:
+        """Each event is applied at once, so that the next decision sees it and no state is copied."""
+        apply(self.run, event, self.now)
+        self.events.append(event)
+
+    def watch(self, at: float) -> None:
+        """Have the run looked at again no later than `at`."""
+        if self.wake_by is None or at < self.wake_by:
+            self.wake_by = at
+
+    @property
+    def limits(self) -> Limits:
+        # Before Python 3.12, `cached_property` takes a lock, and nearly every turn is a first use.
+        if self._limits is None:
+            self._limits = self.policy.limits_for(self.run.submission.principal, self.run.submission.limits)
+        return self._limits
+
+    @property
+    def has_planner(self) -> bool:
+        # A run that has had a planner keeps waiting for it, whatever the registry says now.
+        return self.run.planned or self.app_has(PLANNER)
+
+    def app_has(self, consultant: str, app: str | None = None) -> bool:
+        pool, origin = f"{app or self.run.app}:{consultant}", self.run.submission.origin
+        return pool in self.outside.pools and not (origin and pool in origin.lacks)
+
+    def setting(self, name: str, pool: str | None = None) -> tuple[Any, str]:
+        """A setting for the run, or for one of its pools whatever the arguments."""
+        spec = self.outside.pools.get(pool) if pool and ":@" not in pool else None
+        return self.policy.setting(name, Case(self.run.submission.principal, spec))
+
+    def setting_for(self, name: str, task: Task) -> tuple[Any, str]:
+        spec = self.outside.pools.get(self.run.pool(task))
+        by_args = any(rule.args is not None for rule in self.policy.rules)
+        args = self.args_of(task) if by_args else None
+        return self.policy.setting(name, Case(self.run.submission.principal, spec, args))
+
+    def resolve(self, template: Any, task: Task | None = None) -> Any:
+        """Raises BadReference, also for references that come to more than one value may."""
+        require_room(template, self.run.scope(task), self.limits.value_bytes)
+        return self.run.resolve(template, task)
+
+    def items_of(self, task: Task) -> Any:
+        """One reference yields a list that is there already, however large, and builds nothing."""
+        template = task.step.for_each
+        return (self.run.resolve if isinstance(template, str) else self.resolve)(template, task)
+
+    def args(self, task: Task) -> dict[str, Any]:
+        """Raises BadReference, as `resolve` does."""
+        require_room(task.template(task.route), self.run.scope(task), self.limits.value_bytes)
+        return self.run.args(task)
+
+    def args_of(self, task: Task) -> dict[str, Any] | None:
+        try:
+            return self.args(task)
+        except BadReference:
+            return None
+
+    def allows(self, pool: str) -> bool:
+        app, asked = self.run.app, self.run.submission.tools
+        return among(app, pool, asked) and among(app, pool, self.setting("allowed_tools")[0])
+
+    def backoff(self, retries: Retries, failures: int, seed: str) -> float:
+        """Jitter comes from a hash, so it differs between runs and steps and needs no randomness."""
+        pause = min(retries.backoff * 2.0 ** min(failures, 60), retries.max_backoff)
+        draw = int(digest([self.run.nonce, seed, failures])[:8], 16) / 16**8
+        return pause * (1 - retries.jitter * draw)
+
+    def spend(self, cost: Cost | None, step: str | None) -> None:
+        if cost and (cost.usd > 0 or cost.tokens > 0):
+            self.emit(e.Spent(cost=Cost(max(cost.usd, 0.0), max(cost.tokens, 0)), step=step))
+
+    def credit(self, request: str, work: Work | None) -> None:
+        if work:
+            self.emit(e.Worked(request=request, work=msgspec.structs.replace(work, agent=work.agent[:200])))
+
+    def ask(self, kind: QuestionKind, text: str, rule: str, **details: Any) -> None:
+        number = self.run.questions_asked + 1
+        question = Question(id=f"q{number}", run_id=self.run.id, kind=kind, text=text, **details)
+        self.emit(e.QuestionAsked(question=question, rule=rule))
+
+    def void(self, question: Question | str | None) -> None:
+        if question is not None:
+            self.emit(
+                e.QuestionClosed(question=question if isinstance(question, str) else question.id, how="void")
+            )
+
+    def withdraw(self, calls: list[str], why: e.Why) -> None:
+        if calls:
+            self.emit(e.Withdrawing(calls=calls, why=why))

@@ -1,0 +1,113 @@
+"""One timer per run enforces every deadline, so that no run hangs."""
+
+import math
+
+from planbus.router.core import budget, children, filling, planning, questions
+from planbus.router.core.interrupts import stop
+from planbus.router.core.turn import Turn
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code, Layer
+
+# Time for an executor's own report of a timeout to arrive first.
+_SLACK_SECONDS = 10.0
+
+
+def attend(turn: Turn) -> None:
+    """Act on all that has come due."""
+    run = turn.run
+    if not (run.stop or run.end) and (age := turn.now - run.started_at) >= turn.limits.seconds - 1e-6:
+        budget.exceed(turn, "seconds", f"The run has lasted {age:.1f} s")
+    questions.expire(turn)
+    wake(turn)
+    # Only when the timer is due, so that the work per message does not grow with the calls in flight.
+    if run.timer_at is not None and turn.now >= run.timer_at:
+        _check_calls(turn)
+        _check_consult(turn)
+        _check_fills(turn)
+        children.seek_overdue(turn)
+
+
+def wake(turn: Turn) -> None:
+    sleepers = turn.run.sleepers
+    while sleepers and sleepers[0][0] <= turn.now:
+        turn.emit(e.StepWoke(step=sleepers[0][1]))
+
+
+def _unserved_at(turn: Turn, pool: str, since: float) -> float:
+    wait: float = turn.setting("unavailable_after", pool)[0]
+    return max(since, turn.outside.served_at(pool)) + wait
+
+
+def _check_calls(turn: Turn) -> None:
+    unserved, overdue = [], []
+    for call, flight in turn.run.flights.items():
+        if flight.call.child:
+            continue
+        give_up = _unserved_at(turn, flight.call.pool, flight.at)
+        deadline = flight.call.not_after + flight.call.timeout + _SLACK_SECONDS
+        if flight.withdrawing:
+            turn.watch(turn.now + _SLACK_SECONDS)
+        elif turn.now >= give_up:
+            unserved.append(call)
+        elif turn.now >= deadline:
+            overdue.append(call)
+        else:
+            turn.watch(min(give_up, deadline))
+    if unserved or overdue:
+        # A stop may take the withdrawal over, and leave a call that had started in flight.
+        turn.watch(turn.now + _SLACK_SECONDS)
+    turn.withdraw(unserved, "unserved")
+    turn.withdraw(overdue, "overdue")
+
+
+def _check_consult(turn: Turn) -> None:
+    run = turn.run
+    if not run.consult:
+        return
+    pool = run.consult.pool
+    give_up = _unserved_at(turn, pool, run.consulted_at)
+    deadline = run.consulted_at + turn.setting("queue_seconds")[0]
+    if run.submission.dispute:
+        # Nobody would submit it again, so it waits in the queue for its app to come back.
+        give_up = math.inf
+    if turn.now >= give_up:
+        message = (
+            f'Nobody serves the {"checks" if run.proposal else "planner"} of app "{run.app}". Start '
+            f"`planbus planner --app FILE`, or if it is gone for good: planbus tools --forget {pool}"
+        )
+        stop(turn, Code.UNAVAILABLE, message, turn.setting("unavailable_after")[1], layer=Layer.PLANNER)
+    elif turn.now >= deadline:
+        planning.stumble(turn, f"no reply came in {turn.now - run.consulted_at:.0f} s")
+    else:
+        turn.watch(min(give_up, deadline))
+
+
+def _check_fills(turn: Turn) -> None:
+    run = turn.run
+    for fill in list(run.filling.values()):
+        give_up = _unserved_at(turn, fill.asked.pool, fill.at)
+        deadline = fill.at + turn.setting("queue_seconds")[0]
+        if fill.task not in run.filling:
+            # An earlier one's failure has stopped the run.
+            continue
+        if turn.now >= give_up:
+            why = f'nobody plans for app "{run.app}". Start `planbus planner --app FILE --model NAME`'
+            filling.fail(turn, fill, why, final=True, silent=True)
+        elif turn.now >= deadline:
+            filling.fail(turn, fill, f"no reply came in {turn.now - fill.at:.0f} s", silent=True)
+        else:
+            turn.watch(min(give_up, deadline))
+
+
+def arm(turn: Turn) -> None:
+    run = turn.run
+    if run.end and not run.flights:
+        return
+    for waiting in (run.sleepers, run.expiries):
+        if waiting:
+            turn.watch(waiting[0][0])
+    if not run.stop:
+        turn.watch(run.started_at + turn.limits.seconds)
+    spent = run.timer_at is not None and turn.now >= run.timer_at
+    if spent or (turn.wake_by is not None and (run.timer_at is None or turn.wake_by < run.timer_at)):
+        turn.emit(e.TimerSet(at=turn.wake_by))

@@ -1,0 +1,237 @@
+"""The shell's work on one run: decide, append, send, and only then acknowledge."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from itertools import chain
+from typing import NamedTuple
+
+from planbus.history import History
+from planbus.router.addressing import misaddressed
+from planbus.router.core.commands import SetTimer, commands
+from planbus.router.core.decide import Arrival, Decision, abort, decide
+from planbus.router.core.policy import Policy
+from planbus.router.deployment import Deployment
+from planbus.router.outbox import carry_out
+from planbus.runs.state import Run
+from planbus.runs.transitions import Phase
+from planbus.siblings import done_by_other_forks
+from planbus.telemetry.decisions import line_for
+from planbus.telemetry.logs import AtWork, at_work, crashed
+from planbus.world.sight import last_versions
+from planbus_bus.bus import Bus
+from planbus_bus.inbox import ROUTER
+from planbus_bus.offers import Offers
+from planbus_bus.queues import Delivery
+from planbus_bus.runlog import UnreadableLog
+from planbus_schemas import messages as m
+from planbus_schemas.codes import RunStatus
+from planbus_schemas.errors import BadInput
+from planbus_schemas.events import FORMAT, Record, TimerSet
+from planbus_schemas.names import checked
+
+log = logging.getLogger("planbus.router")
+
+
+#: Gives None when calls are to be queued, so that the letters in hand can be acknowledged.
+Offering = Callable[[], Offers | None]
+
+
+class Letter(NamedTuple):
+    delivery: Delivery
+    arrival: Arrival
+
+
+class Desk:
+    """Holds a cached run. The cache may be stale at any moment: only the log's sequence check says."""
+
+    def __init__(self, bus: Bus, deployment: Deployment, run_id: str, router: str | None = None) -> None:
+        self._bus = bus
+        self._deployment = deployment
+        self._run_id = run_id
+        self._router = router
+        self._history: History | None = None
+
+    @property
+    def worth_keeping(self) -> bool:
+        run = self._history.run if self._history else None
+        return run is not None and run.phase is not Phase.NEW and (run.end is None or bool(run.flights))
+
+    @property
+    def parked(self) -> bool:
+        return self._history is not None and self._history.run.status is RunStatus.WAITING
+
+    def close(self) -> None:
+        if self._history:
+            self._history.run.discard()
+            self._history = None
+
+    async def handle(self, letters: list[Letter], offering: Offering = lambda: None) -> None:
+        arrivals = [letter.arrival for letter in letters]
+        kinds = {type(arrival.envelope.payload) for arrival in arrivals}
+        if self._history is None and kinds == {m.Tick} and await self._long_over():
+            return await self._ack(letters)
+        if self._history is None and m.Submit in kinds:
+            letters = [letter for letter in letters if not await self._drop_if_spent(letter)]
+            if not letters:
+                return
+            arrivals = [letter.arrival for letter in letters]
+        # What a tool is now matters most to a plan and to a call that has waited.
+        if kinds != {m.Returned}:
+            await self._bus.registry.refresh()
+        if self._history is None and isinstance(arrivals[0].envelope.payload, m.Submit):
+            # Most likely a new run. If not, the append or the check below says so.
+            self._history = History(self._bus.log, self._run_id)
+        await self._settle(arrivals, min(letter.delivery.stored_at for letter in letters), offering)
+        if self._history and self._history.run.phase is Phase.NEW:
+            return await self._turn_away(letters)
+        if m.Look in kinds and self._history and self._history.run.end:
+            # A thawed router may have stored a watch after the end, and each write would cost a replay.
+            await self._bus.watches.end(self._run_id)
+        for letter in letters:
+            if self._history and (why := misaddressed(self._history.run, letter.arrival.envelope)):
+                await self._bus.set_aside(letter.delivery, why)
+            else:
+                await letter.delivery.ack()
+
+    async def _long_over(self) -> bool:
+        """A succeeded run has nothing in flight, so its leftover timer needs no replay."""
+        return (await self._bus.log.head(self._run_id))[1] is RunStatus.SUCCEEDED
+
+    async def _drop_if_spent(self, letter: Letter) -> bool:
+        """Retention leaves no trace in the end, so a thawed router could start a run a second time."""
+        bus, submission = self._bus, letter.arrival.envelope.payload
+        if not isinstance(submission, m.Submit):
+            return False
+        if submission.parent and letter.arrival.envelope.sender == ROUTER:
+            head = (await bus.log.heads([submission.parent.run_id])).get(submission.parent.run_id)
+            spent = head is None or head.deleted
+        else:
+            old = letter.delivery.stored_at < time.time() - self._deployment.grace()
+            spent = old and await anext(bus.inbox.waiting("submit", self._run_id), None) is None
+        if spent:
+            await letter.delivery.ack()
+        return spent
+
+    async def _settle(self, arrivals: list[Arrival], stored_at: float | None, offering: Offering) -> None:
+        """Goes on with the results of offered calls, since only the letters in hand stand for those."""
+        crashes, owed, offered = 0, False, False
+        while True:
+            history = self._history or await self._load()
+            # Until the record is stored, the run in memory is ahead of its log.
+            self._history = None
+            policy = self._policy(history, arrivals)
+            if not offered:
+                arrivals = await self._with_facts(history.run, arrivals)
+            if history.run.phase is Phase.NEW:
+                arrivals = [await self._with_source(arrival) for arrival in arrivals]
+            try:
+                decision = decide(history.run, arrivals, time.time(), policy, self._deployment)
+            except Exception as error:
+                crashes += 1
+                crashed(log, error, "The router's core crashed on run %r.", self._run_id, level=logging.ERROR)
+                if crashes < 2:
+                    continue
+                history, cause = await self._load(), f"{type(error).__name__}: {error}"
+                decision = abort(history.run, arrivals[0], time.time(), policy, self._deployment, cause)
+            if not await self._commit(history, decision, stored_at):
+                continue
+            results = (
+                await self._send(history, policy, offering(), timer_owed=owed) if decision.events else []
+            )
+            self._history = history
+            if not results:
+                return
+            owed = owed or any(isinstance(event, TimerSet) for event in decision.events)
+            arrivals, stored_at, crashes, offered = list(map(Arrival, results)), None, 0, True
+
+    async def _with_facts(self, run: Run, arrivals: list[Arrival]) -> list[Arrival]:
+        """One read serves every look of the turn, and rides on its first message."""
+        looks = [each.envelope.payload for each in arrivals if isinstance(each.envelope.payload, m.Look)]
+        keys = [key for look in looks for key in look.keys if run.cares_about(key)]
+        if not (keys or arrivals[0].facts):
+            return arrivals
+        facts = await last_versions(self._bus.facts, run.fact_scope, keys) if keys else {}
+        return [arrivals[0]._replace(facts=facts), *arrivals[1:]]
+
+    async def _with_source(self, arrival: Arrival) -> Arrival:
+        submission = arrival.envelope.payload
+        if not (isinstance(submission, m.Submit) and submission.fork):
+            return arrival
+        try:
+            records = self._bus.log.read(checked("run id", submission.fork.run_id))
+            source = [record async for _, record in records if record]
+            others = await done_by_other_forks(self._bus, source, joining=self._run_id)
+            return arrival._replace(source=source, others=others)
+        except (BadInput, UnreadableLog) as error:
+            # With no source the core refuses the fork, which would otherwise be delivered for ever.
+            log.warning("The source of fork %r cannot be read: %s", self._run_id, error)
+            return arrival
+
+    def _policy(self, history: History, arrivals: list[Arrival]) -> Policy:
+        if history.run.phase is not Phase.NEW:
+            return self._deployment.policy_for(history.run.submission, accepted=True)
+        payloads = (arrival.envelope.payload for arrival in arrivals)
+        submission = next((each for each in payloads if isinstance(each, m.Submit)), m.Submit())
+        return self._deployment.policy_for(submission, accepted=False)
+
+    async def _commit(self, history: History, decision: Decision, stored_at: float | None) -> bool:
+        run = history.run
+        if not decision.events:
+            # A thawed router would otherwise drop a result whose call it has never heard of.
+            return (await self._bus.log.head(run.id))[0] == history.seq
+        record = Record(
+            v=FORMAT,
+            commit=secrets.token_hex(8),
+            run_id=run.id,
+            trace_id=run.trace_id,
+            at=decision.at,
+            status=run.status,
+            events=decision.events,
+            router=self._router,
+            stored_at=stored_at and round(stored_at, 6),
+        )
+        if (seq := await self._bus.log.append(record, history.seq)) is None:
+            return False
+        history.seq, history.last = seq, record
+        if log.isEnabledFor(logging.INFO):
+            with at_work(AtWork("router", run.id, run.trace_id)):
+                for line in filter(None, (line_for(run, event) for event in record.events)):
+                    log.info("%s", line)
+        return True
+
+    async def _load(self) -> History:
+        history = History(self._bus.log, self._run_id)
+        await history.catch_up()
+        # Acks are not fenced, so the last writer may have died before it sent anything. No router appends
+        # until the last record's commands are stored or answered, so only those can be missing.
+        if history.last:
+            # Only a record that no stored message led to can have left an earlier one's timer unsent.
+            await self._send(history, self._policy(history, []), timer_owed=history.last.stored_at is None)
+        return history
+
+    async def _send(
+        self, history: History, policy: Policy, offers: Offers | None = None, *, timer_owed: bool
+    ) -> list[m.Envelope]:
+        run, record = history.run, history.last
+        assert record
+        limits = policy.limits_for(run.submission.principal, run.submission.limits)
+        todo = commands(run, record.events, limits)
+        if timer_owed and run.timer_at is not None and (run.flights or not run.end):
+            todo = chain(todo, [SetTimer(run.timer_at)])
+        return await carry_out(self._bus, run, record.commit, todo, offers)
+
+    async def _ack(self, letters: list[Letter]) -> None:
+        for letter in letters:
+            await letter.delivery.ack()
+
+    async def _turn_away(self, letters: list[Letter]) -> None:
+        """There is no such run, unless its submission has been overtaken or was stored just now."""
+        pending = await anext(self._bus.inbox.waiting("submit", self._run_id), None)
+        early = pending is not None or (await self._bus.log.head(self._run_id))[1] is not None
+        for letter in letters:
+            if early:
+                await letter.delivery.nak(0.2)
+            else:
+                await self._bus.set_aside(letter.delivery, f'there is no run "{self._run_id}"')

@@ -1,0 +1,131 @@
+"""Deletes the runs whose time is up. The store holds all of its state, so any router may take over."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterable
+
+from planbus.history import History
+from planbus.router.deployment import Deployment
+from planbus.runs.state import Run
+from planbus_bus.bus import Bus
+from planbus_bus.runlog import Head, UnreadableLog
+from planbus_schemas.errors import StorageFull
+from planbus_schemas.events import FORMAT, Record, RunDeleted, RunStarted
+
+_AT_ONCE = 8
+
+
+def at_rest(run: Run, now: float) -> bool:
+    """Whether it has ended, and no result of it can still come."""
+    late = (call.not_after + call.timeout for _, call, _ in run.late.values())
+    return bool(run.end) and not run.flights and all(now > deadline for deadline in late)
+
+
+def tombstone_of(run: Run, by: str, now: float) -> Record:
+    return Record(
+        v=FORMAT,
+        commit=secrets.token_hex(8),
+        run_id=run.id,
+        trace_id=run.trace_id,
+        at=now,
+        status=run.status,
+        events=[RunDeleted(by=by, not_after=run.not_after)],
+    )
+
+
+class Reaper:
+    def __init__(self, bus: Bus, deployment: Deployment, mine: Callable[[str], bool]) -> None:
+        """`mine` only shares out the work: routers that both take a run do no harm."""
+        self._bus = bus
+        self._deployment = deployment
+        self._mine = mine
+
+    async def reap(self) -> int:
+        """One round. Gives the number of runs that it deleted or forgot."""
+        # The word of a new policy may have been lost.
+        await self._bus.registry.refresh()
+        deleted, forgotten = await self._delete_due(), await self._forget_due()
+        if forgotten:
+            await self._bus.erasure.forget_families(self._is_there)
+        return deleted + forgotten
+
+    async def _is_there(self, run_id: str) -> bool:
+        # The inbox first: a submission leaves it only once it is in the log.
+        waiting = await anext(self._bus.inbox.waiting("submit", run_id), None)
+        return bool(waiting or (await self._bus.log.head(run_id))[0])
+
+    async def _delete_due(self) -> int:
+        # A run ends after it starts, so the index need only be read up to here.
+        count, cutoff = 0, time.time() - self._deployment.shortest_retention()
+        async for page in self._bus.indexes.started_before(cutoff):
+            heads = await self._bus.log.heads(mine := [run_id for run_id in page if self._mine(run_id)])
+            count += await _each(
+                self._retire(run_id, head)
+                for run_id in mine
+                if (head := heads.get(run_id)) is None or head.deleted or (head.ended and head.at < cutoff)
+            )
+        return count
+
+    async def _retire(self, run_id: str, head: Head | None) -> bool:
+        bus = self._bus
+        # Neither may keep the round from the runs that come after.
+        with contextlib.suppress(UnreadableLog, StorageFull):
+            if head is None:
+                await bus.erasure.unlist(run_id)
+            elif head.deleted or (start := await self._start_of(run_id)) is None:
+                await bus.erasure.erase(run_id)
+            else:
+                return await self._delete(run_id, start, head)
+        return False
+
+    async def _start_of(self, run_id: str) -> RunStarted | None:
+        """None for a run that is deleted or gone."""
+        async with contextlib.aclosing(self._bus.log.read(run_id)) as records:
+            async for _, record in records:
+                if record:
+                    return first if isinstance(first := record.events[0], RunStarted) else None
+        return None
+
+    async def _delete(self, run_id: str, start: RunStarted, head: Head) -> bool:
+        bus, now, parent = self._bus, time.time(), start.submission.parent
+        cutoff = now - self._deployment.retention_of(start.submission)
+        if head.at > cutoff or (parent and await self._start_of(parent.run_id)):
+            return False
+        history = History(bus.log, run_id)
+        await history.catch_up()
+        run = history.run
+        if (
+            run.deleted_by is not None
+            or not history.last
+            or history.last.at > cutoff
+            or not at_rest(run, now)
+        ):
+            return False
+        # While a message is unacknowledged, the commands of the last record may be unsent.
+        if await anext(bus.inbox.waiting(None, run_id), None):
+            return False
+        await bus.erasure.bury(tombstone_of(run, "retention", now), history.seq)
+        return True
+
+    async def _forget_due(self) -> int:
+        cutoff, due, count = time.time() - self._deployment.grace(), [], 0
+        async for grave in self._bus.erasure.graves():
+            if grave.at > cutoff:
+                break
+            if grave.not_after < cutoff and self._mine(grave.run_id):
+                due.append(grave)
+            if len(due) == _AT_ONCE:
+                count += len(await asyncio.gather(*map(self._bus.erasure.forget, due)))
+                due = []
+        return count + len(await asyncio.gather(*map(self._bus.erasure.forget, due)))
+
+
+async def _each(work: Iterable[Awaitable[bool]]) -> int:
+    shared = iter(work)
+
+    async def worker() -> int:
+        return sum([await each for each in shared])
+
+    return sum(await asyncio.gather(*(worker() for _ in range(_AT_ONCE))))

@@ -1,0 +1,176 @@
+"""A router process. Any number may run: each pulls every partition, and prefers its share of them."""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+import time
+from collections import OrderedDict, deque
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from planbus.router.core.decide import Arrival
+from planbus.router.core.policy import Policy
+from planbus.router.deployment import Deployment
+from planbus.router.desk import Desk, Letter
+from planbus.router.lookout import Lookout
+from planbus.router.upkeep import Upkeep
+from planbus.telemetry import providers
+from planbus.telemetry.logs import AT_WORK, AtWork
+from planbus_bus.bus import Bus
+from planbus_bus.offers import Offers
+from planbus_bus.presence import BEAT_SECONDS
+from planbus_bus.queues import Delivery
+from planbus_bus.replicas import review_replicas
+from planbus_bus.strays import catching_strays
+from planbus_bus.tasks import Tasks
+from planbus_schemas.errors import PlanbusError
+from planbus_schemas.messages import Returned
+from planbus_schemas.tools import GUEST, STANDING, Presence
+
+log = logging.getLogger("planbus.router")
+
+# Those that wait for a person are many, may be large, and are seldom wanted soon.
+_CACHED_RUNS, _CACHED_PARKED = 2048, 128
+_LETTERS_AT_ONCE = 256
+_SETBACK_SECONDS = 2.0
+# How long a run may go from offer to offer. Its letters take up places in their partition meanwhile.
+_OFFERING_SECONDS = 0.5
+
+
+class Router:
+    def __init__(
+        self, bus: Bus, policy: Policy | None, *, guest: bool, lasting: bool = False, governed: bool = False
+    ) -> None:
+        """A `lasting` policy also binds the guests that come after this router has gone."""
+        self._lasting = lasting
+        self._bus = bus
+        self._presence = Presence(
+            id=f"router-{secrets.token_hex(4)}",
+            role=GUEST if guest else STANDING,
+            has_policy=policy is not None and not guest,
+        )
+        self._deployment = Deployment(bus, policy, guest=guest)
+        self._deployment.governed |= governed
+        self._partitions = bus.inbox.partitions(self._deliver)
+        self._timers = bus.timers.due(
+            lambda delivery: self._tasks.spawn(delivery.guard(bus.pass_on(delivery)))
+        )
+        self._ranked_at = time.monotonic()
+        self._tasks = Tasks()
+        self._offers = Offers(bus.connection, bus.subjects)
+        self._lookout = Lookout(bus, self._tasks)
+        # All by the run's token in the subject.
+        self._mail: dict[str, deque[Delivery]] = {}
+        self._desks: OrderedDict[str, Desk] = OrderedDict()
+        self._parked: OrderedDict[str, Desk] = OrderedDict()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        bus, roster, policy = self._bus, self._deployment.roster, self._deployment.policy
+        queues = [*self._partitions, self._timers, self._lookout.queue]
+        heartbeat = bus.heartbeat(self._presence)
+        await review_replicas(bus.js, bus.subjects)
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(catching_strays(bus))
+            changes = await bus.signal(
+                bus.subjects.under("registry"), lambda: self._tasks.spawn(self._reread())
+            )
+            stack.push_async_callback(changes.close)
+            stack.push_async_callback((await self._offers.listen()).close)
+            await bus.registry.refresh()
+            # Before the first write, which may have to wait for the room that retention makes.
+            upkeep = Upkeep(bus, self._deployment, self._comes_first)
+            await stack.enter_async_context(upkeep.running())
+            if policy and self._presence.has_policy:
+                await bus.registry.set_policy(policy.as_data(), lasts=self._lasting)
+                self._deployment.unpublished = False
+            stack.push_async_callback(roster.stop)
+            await roster.start()
+            roster.on_change = self._rank
+            self._rank()
+            await bus.registry.refresh()
+            if providers.tracer or providers.meter:
+                from planbus.telemetry.reporter import Reporter
+
+                await stack.enter_async_context(Reporter(bus, self._presence.id, roster.alive).running())
+            for queue in queues:
+                stack.push_async_callback(queue.close)
+            stack.push_async_callback(self._tasks.cancel)
+            stack.push_async_callback(self._tasks.wait, 2)
+            for queue in queues:
+                stack.push_async_callback(queue.pause)
+            stack.push_async_callback(heartbeat.stop)
+            await heartbeat.start()
+            await asyncio.gather(*(queue.start() for queue in queues))
+            yield
+
+    async def _reread(self) -> None:
+        # The word of a change can overtake the change itself.
+        await asyncio.sleep(0.05)
+        await self._bus.registry.refresh()
+
+    def _comes_first(self, partition: int) -> bool:
+        # A router that is killed says no goodbye, and its share of the upkeep must pass on all the same.
+        if time.monotonic() > self._ranked_at + BEAT_SECONDS:
+            self._rank()
+        return self._partitions[partition].priority == 0
+
+    def _rank(self) -> None:
+        """Affinity only keeps caches warm. Whoever is left gets a dead router's messages at once."""
+        self._ranked_at = time.monotonic()
+        alive = self._deployment.roster.alive()
+        self._deployment.governed |= any(agent.has_policy for agent in alive)
+        routers = {p.id for p in alive if p.role in (STANDING, GUEST)}
+        routers.add(self._presence.id)
+        for index, queue in enumerate(self._partitions):
+            order = sorted(routers, key=lambda name: hashlib.sha256(f"{name}/{index}".encode()).digest())
+            queue.priority = min(order.index(self._presence.id), 9)
+
+    def _deliver(self, delivery: Delivery) -> None:
+        token = delivery.subject.rpartition(".")[2]
+        if (mail := self._mail.get(token)) is None:
+            mail = self._mail[token] = deque()
+            self._tasks.spawn(self._work(token, mail))
+        mail.append(delivery)
+
+    async def _work(self, token: str, mail: deque[Delivery]) -> None:
+        try:
+            while mail:
+                deliveries = [mail.popleft() for _ in range(min(len(mail), _LETTERS_AT_ONCE))]
+                try:
+                    await self._handle(token, deliveries)
+                except Exception as error:
+                    known = isinstance(error, PlanbusError)
+                    log.error("Run %s must wait: %s", token, error, exc_info=not known)
+                    for delivery in deliveries:
+                        await self._bus.put_off(delivery, _SETBACK_SECONDS)
+        finally:
+            del self._mail[token]
+
+    async def _handle(self, token: str, deliveries: list[Delivery]) -> None:
+        letters = [
+            Letter(delivery, Arrival(envelope, delivery.headers.get("traceparent")))
+            for delivery in deliveries
+            if (envelope := await self._bus.receive(delivery, self._bus.inbox.open(delivery)))
+        ]
+        if not letters:
+            return
+        run_id = letters[0].arrival.envelope.run_id or ""
+        # This task serves the one run, and ends with its mail.
+        AT_WORK.set(AtWork("router", run_id, letters[0].arrival.envelope.trace_id))
+        # Out of the cache while in use, so that a failure leaves nothing half done in it.
+        cached = self._desks.pop(token, None) or self._parked.pop(token, None)
+        desk = cached or Desk(self._bus, self._deployment, run_id, self._presence.id)
+        for delivery, arrival in letters:
+            if isinstance(arrival.envelope.payload, Returned):
+                self._offers.note(arrival.envelope.sender, delivery.headers)
+        mail, until = self._mail[token], time.monotonic() + _OFFERING_SECONDS
+        await desk.handle(letters, lambda: None if mail or time.monotonic() > until else self._offers)
+        if desk.worth_keeping:
+            cache, most = (self._parked, _CACHED_PARKED) if desk.parked else (self._desks, _CACHED_RUNS)
+            cache[token] = desk
+            if len(cache) > most:
+                cache.popitem(last=False)
+        else:
+            desk.close()

@@ -1,0 +1,94 @@
+"""What a planner is told of a run's steps, kept from one consultation to the next.
+
+A step that has succeeded is read once. Otherwise a run that is revised often would take quadratic time.
+"""
+
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from planbus.runs.copies import CopiedOnUse, copied
+from planbus.runs.state import Run, Task
+from planbus_schemas.codes import Code, StepStatus
+from planbus_schemas.intents import State
+from planbus_schemas.outcomes import Failure
+from planbus_schemas.plans import Step
+
+_IMMUTABLE = (str, int, bool, type(None))
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._begin(None)
+
+    def _begin(self, run: Run | None) -> None:
+        self._run = run
+        # In the order of the run's tasks, which prompts follow. An open task only holds its place.
+        self._statuses: dict[str, StepStatus] = {}
+        self._results: dict[str, Any] = {}
+        self._steps: dict[str, Step] = {}
+        # Those of the results that a planner could edit.
+        self._mutable: dict[str, Any] = {}
+        # With their parents, since an item that is reused has another, and a later place.
+        self._open: dict[str, tuple[Task, Task | None]] = {}
+
+    def tell(self, run: Run, state: State) -> None:
+        """Fill in the fields about steps, with nothing that an edit could carry back to the run."""
+        # Only a run that is stopping undoes what has succeeded.
+        if run is not self._run or run.stop:
+            self._begin(run)
+        self._follow(run)
+        statuses, results, steps = self._statuses.copy(), self._results.copy(), self._steps.copy()
+        mutable, failures, unexpected = self._mutable.copy(), {}, {}
+        for key, (task, _) in self._open.items():
+            statuses[key] = task.status
+            if task.retired:
+                del statuses[key], results[key]
+                steps.pop(key, None)
+            elif task.status is StepStatus.SUCCEEDED:
+                mutable[key] = task.value
+            elif task.fan and task.status is StepStatus.RUNNING and task.fan.whole:
+                # The step is whole as soon as the planner has seen its last items.
+                mutable[key] = [item.value for item in task.fan.items]
+                statuses[key] = StepStatus.SUCCEEDED
+            else:
+                del results[key]
+                if task.failure and task.status in (StepStatus.FAILED, StepStatus.UNKNOWN):
+                    failures[key] = task.failure
+                    if task.failure.code is Code.CONTRADICTION and task.took_effect:
+                        unexpected[key] = task.value
+                elif task.status is not StepStatus.RUNNING:
+                    steps.pop(key, None)
+        for key in run.listed:
+            steps.pop(key, None)
+        results.update(copied(mutable))
+        state.statuses, state.results, state.unexpected = statuses, results, copied(unexpected)
+        state.failures = msgspec.json.decode(msgspec.json.encode(failures), type=dict[str, Failure])
+        state.earlier = CopiedOnUse.of(steps.values())
+
+    def _follow(self, run: Run) -> None:
+        for key, (task, parent) in list(self._open.items()):
+            if run.tasks.get(key) is not task or task.parent is not parent:
+                del self._open[key], self._statuses[key], self._results[key]
+                self._steps.pop(key, None)
+        # A key is only ever added at the end, so all that is left comes before what is new.
+        new = list(islice(reversed(run.tasks), len(run.tasks) - len(self._statuses)))
+        for key in reversed(new):
+            task = run.tasks[key]
+            self._open[key] = task, task.parent
+            self._statuses[key], self._results[key] = task.status, None
+            if key == task.step.id:
+                self._steps[key] = task.step
+        for key, (task, _) in list(self._open.items()):
+            if _is_final(task):
+                del self._open[key]
+                self._statuses[key] = task.status
+                (self._results if type(task.value) in _IMMUTABLE else self._mutable)[key] = task.value
+
+
+def _is_final(task: Task) -> bool:
+    """A revision may yet replace the items of an unfinished step, and a `for_each` that had none."""
+    if task.status is not StepStatus.SUCCEEDED or task.retired:
+        return False
+    return task.root.status is StepStatus.SUCCEEDED and (task.fan is None or bool(task.fan.items))

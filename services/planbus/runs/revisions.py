@@ -1,0 +1,105 @@
+"""How a new plan version changes a run: finished work stays, and what has not started is replaced."""
+
+from planbus.plans.references import dependencies
+from planbus.runs import reuse, schedule
+from planbus.runs.state import UNSTARTED, Fan, Run, Task
+from planbus.runs.transitions import Move
+from planbus_schemas.codes import StepStatus
+from planbus_schemas.events import PlanAccepted, StepExpanded
+from planbus_schemas.plans import Step
+
+
+def revise(run: Run, event: PlanAccepted) -> None:
+    run.version, run.plan_goal, run.answer, run.conclusion = event.version, event.goal, event.answer, []
+    for step_id in event.dropped:
+        del run.listed[step_id]
+    run.listed.update({step_id: run.tasks[step_id].step for step_id in event.kept})
+    run.listed.update({step.id: step for step in event.steps})
+    fresh = [_define(run, step) for step in event.steps]
+    for task in list(run.unfinished.values()):
+        if task.key not in run.listed:
+            drop(run, task)
+    for task in fresh:
+        for step_id in dependencies(task.step):
+            source = task.inputs[step_id] = run.tasks[step_id]
+            source.dependents.append(task)
+            task.unmet += not source.released
+        if not task.unmet:
+            schedule.make_ready(run, task)
+    schedule.unblock(run)
+
+
+def drop(run: Run, task: Task, *, forget: bool = True) -> None:
+    """Stop waiting for whatever of a step is not under way."""
+    failed = task.status is StepStatus.FAILED
+    if task.fan:
+        schedule.halt(run, task, spare_started=not failed and task.started)
+    elif task.status in UNSTARTED and not task.started:
+        schedule.cancel(run, task)
+        if forget and not task.attempts:
+            del run.tasks[task.key]
+    if failed:
+        run.unfinished.pop(task.key, None)
+
+
+def _define(run: Run, step: Step) -> Task:
+    task = Task(step.id, step, run.version, f"{run.version}:{step.id}", {})
+    if old := run.tasks.get(step.id):
+        drop(run, old)
+        if old.fan:
+            run.spares.setdefault(step.id, []).extend(old.fan.items)
+        # An approval is used up by the call that ran under it.
+        task.approvals = {
+            digest: approval
+            for digest, approval in old.approvals.items()
+            if (owner := run.tasks.get(approval.step)) is None or not owner.attempts
+        }
+        if not old.released:
+            task.dependents = [each for each in old.dependents if each.status is StepStatus.PENDING]
+            for dependent in task.dependents:
+                dependent.inputs[step.id] = task
+        for each in (old, *(old.fan.items if old.fan else ())):
+            _retire(run, each)
+    run.tasks[step.id] = run.unfinished[step.id] = task
+    return task
+
+
+def _retire(run: Run, task: Task) -> None:
+    """Free a task's key. One that took effect stays in sight, as `key@version`."""
+    run.tasks.pop(task.key, None)
+    task.retired = True
+    if task.took_effect:
+        task.key = f"{task.key}@{task.root.version}"
+        run.tasks[task.key] = task
+
+
+def expand(run: Run, parent: Task, event: StepExpanded) -> None:
+    schedule.lift(run, parent)
+    schedule.unwatch(run, parent)
+    parent.move(Move.START)
+    earlier = run.spares.pop(parent.key, [])
+    inherited = run.inherited.pop(parent.key, {}) if parent.version == 1 else {}
+    items = []
+    for index, value in enumerate(run.resolve(parent.step.for_each, parent)):
+        key = f"{parent.key}[{index}]"
+        item = Task(key, parent.step, parent.version, f"{parent.version}:{key}", parent.inputs, parent, value)
+        if index in inherited:
+            reuse.adopt(run, item, inherited[index])
+        elif (place := event.reused.get(index)) is not None:
+            old = earlier[place]
+            if old.status is StepStatus.SUCCEEDED:
+                del run.tasks[old.key]
+                item = old
+                item.key, item.parent, item.retired = key, parent, False
+            else:
+                item.seed, item.answers, item.filled = old.seed, old.answers, old.filled
+                item.attempts, item.cleared = old.attempts, old.cleared
+        run.tasks[key] = item
+        items.append(item)
+    taken = set(event.reused.values())
+    if left := [
+        old for place, old in enumerate(earlier) if (old.attempts or old.reused) and place not in taken
+    ]:
+        run.spares[parent.key] = left
+    parent.fan = Fan(items)
+    schedule.admit(run, parent)

@@ -1,0 +1,172 @@
+"""The bookkeeping behind `apply`: what is ready, asleep or in flight, and what a finished task frees."""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+
+from planbus.runs.state import UNSTARTED, Flight, Run, Task
+from planbus.runs.transitions import Move, Phase
+from planbus_schemas.codes import StepStatus
+from planbus_schemas.outcomes import Cost
+
+
+def make_ready(run: Run, task: Task, *, first: bool = False) -> None:
+    if task.status is StepStatus.PENDING and (run.stop is None or task.undoes):
+        queue = run.ready.setdefault(run.queue(task), OrderedDict())
+        queue[task] = None
+        if first:
+            queue.move_to_end(task, last=False)
+
+
+def lift(run: Run, task: Task) -> None:
+    """Take a task out of wherever it waits, before it moves."""
+    if run.ready and (queue := run.ready.get(pool := run.queue(task))) is not None:
+        queue.pop(task, None)
+        if not queue:
+            del run.ready[pool]
+    if run.blocked:
+        run.blocked.pop(task, None)
+    if run.looking and task in run.looking:
+        run.flying[run.looking.pop(task)] -= 1
+    if run.filling and task in run.filling:
+        run.flying[run.filling.pop(task).queue] -= 1
+    if task.wake_at is not None:
+        del run.sleepers[bisect_left(run.sleepers, (task.wake_at, task.key))]
+        task.wake_at = None
+    land(run, task)
+    if task.status is StepStatus.UNKNOWN:
+        del run.unknown[task]
+        if not in_doubt(run, pool := run.pool(task)):
+            run.barred.discard(pool)
+
+
+def unwatch(run: Run, task: Task) -> None:
+    for key in task.relied:
+        run.watchers[key].pop(task, None)
+
+
+def in_doubt(run: Run, pool: str) -> bool:
+    return any(run.pool(task) == pool for task in run.unknown)
+
+
+def sleep(run: Run, task: Task, until: float) -> None:
+    task.wake_at = until
+    insort(run.sleepers, (until, task.key))
+
+
+def unblock(run: Run) -> None:
+    for task in reversed(run.blocked):
+        make_ready(run, task, first=True)
+    run.blocked.clear()
+
+
+def take_off(run: Run, flight: Flight) -> None:
+    flight.task.flight = run.flights[flight.call.call] = flight
+    run.flying[flight.call.pool] += 1
+    _reserve(run, flight.task, 1)
+
+
+def land(run: Run, task: Task) -> None:
+    if flight := task.flight:
+        del run.flights[flight.call.call]
+        run.flying[flight.call.pool] -= 1
+        run.withdrawing -= flight.withdrawing is not None
+        task.flight = None
+        if child := flight.call.child:
+            del run.awaited[child]
+            run.parked.pop(child, None)
+        _reserve(run, task, -1)
+
+
+def _reserve(run: Run, task: Task, sign: int) -> None:
+    if estimate := task.step.estimate:
+        run.reserved = add(run.reserved, sign * estimate.usd, sign * estimate.tokens)
+
+
+def add(cost: Cost, usd: float, tokens: int) -> Cost:
+    # Rounded, so that ten times 0.1 is not more than a limit of 1.
+    return Cost(round(cost.usd + usd, 9), cost.tokens + tokens)
+
+
+def release(run: Run, task: Task) -> None:
+    """Let what depends on a finished task go on."""
+    task.released = True
+    if task.parent and task.parent.fan:
+        task.parent.fan.released += 1
+        item_over(run, task.parent)
+        return
+    run.unfinished.pop(task.key, None)
+    for dependent in task.dependents:
+        dependent.unmet -= 1
+        if not dependent.unmet:
+            make_ready(run, dependent)
+
+
+def undone(task: Task) -> None:
+    task.move(Move.UNDO)
+    if (parent := task.parent) and parent.fan:
+        parent.fan.undone += 1
+        if parent.fan.undone == len(parent.fan.items) and parent.status is StepStatus.SUCCEEDED:
+            parent.move(Move.UNDO)
+
+
+def item_over(run: Run, parent: Task) -> None:
+    assert parent.fan
+    parent.fan.active -= 1
+    admit(run, parent)
+
+
+def admit(run: Run, parent: Task) -> None:
+    """Start as many items as the step's concurrency allows, or finish the step if none is left."""
+    fan = parent.fan
+    assert fan
+    room = parent.step.concurrency or len(fan.items)
+    while not fan.halted and fan.admitted < len(fan.items) and fan.active < room:
+        item = fan.items[fan.admitted]
+        fan.admitted += 1
+        if item.released:
+            fan.released += 1
+        else:
+            fan.active += 1
+            make_ready(run, item)
+    if parent.status is not StepStatus.RUNNING or fan.active:
+        return
+    if fan.released == len(fan.items):
+        parent.move(Move.SUCCEED)
+        parent.value = [item.value for item in fan.items]
+        release(run, parent)
+    elif fan.halted:
+        parent.move(Move.CANCEL)
+        run.unfinished.pop(parent.key, None)
+
+
+def cancel(run: Run, task: Task) -> None:
+    lift(run, task)
+    unwatch(run, task)
+    task.move(Move.CANCEL)
+    if task.parent:
+        item_over(run, task.parent)
+    else:
+        run.unfinished.pop(task.key, None)
+
+
+def halt(run: Run, parent: Task, *, spare_started: bool) -> None:
+    """Cancel the items that are not under way."""
+    fan = parent.fan
+    assert fan
+    fan.halted = True
+    for index, item in enumerate(fan.items):
+        if item.status in UNSTARTED and not (spare_started and item.attempts):
+            lift(run, item)
+            unwatch(run, item)
+            item.move(Move.CANCEL)
+            fan.active -= index < fan.admitted
+    admit(run, parent)
+
+
+def cancel_unstarted(run: Run) -> None:
+    assert run.phase is Phase.STOPPING
+    for task in list(run.unfinished.values()):
+        if task.fan:
+            halt(run, task, spare_started=False)
+        elif task.status in UNSTARTED:
+            cancel(run, task)

@@ -1,0 +1,108 @@
+"""Every move that a run or a step may make. Any other is a bug, and raises."""
+
+from enum import StrEnum
+
+from planbus_schemas import events as e
+from planbus_schemas.codes import StepStatus
+
+
+class IllegalMove(Exception):
+    pass
+
+
+class Phase(StrEnum):
+    NEW = "new"
+    PLANNING = "planning"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    ENDED = "ended"
+
+
+_PLANNING = (e.Consulted, e.ConsultFailed, e.IntentOutdated, e.PlanProposed, e.PlanRejected, e.Reconsidering)
+_STARTING = (e.StepDelayed, e.StepExpanded, e.StepHeld, e.Filling)
+
+#: Events that are listed for no phase, such as a call's result, are legal in all but NEW and change none.
+RUN_MOVES: dict[Phase, dict[type, Phase]] = {
+    Phase.NEW: {e.RunStarted: Phase.PLANNING},
+    Phase.PLANNING: {
+        **dict.fromkeys(_PLANNING, Phase.PLANNING),
+        **dict.fromkeys((e.Forked, e.StepReused), Phase.PLANNING),
+        e.PlanAccepted: Phase.RUNNING,
+        e.Continued: Phase.RUNNING,
+        e.Concluded: Phase.RUNNING,
+        e.RunStopping: Phase.STOPPING,
+    },
+    Phase.RUNNING: {
+        **dict.fromkeys(_STARTING, Phase.RUNNING),
+        e.Reconsidering: Phase.PLANNING,
+        e.RunStopping: Phase.STOPPING,
+        e.RunEnded: Phase.ENDED,
+    },
+    Phase.STOPPING: {e.RunStopping: Phase.STOPPING, e.UndoBegan: Phase.STOPPING, e.RunEnded: Phase.ENDED},
+    Phase.ENDED: {},
+}
+# All before the tombstone is erased, so a reader meets it wherever it had got to.
+for _moves in RUN_MOVES.values():
+    _moves[e.RunDeleted] = Phase.ENDED
+_BOUND_TO_PHASES = {event for moves in RUN_MOVES.values() for event in moves}
+
+
+def next_phase(phase: Phase, event: type) -> Phase:
+    if event not in _BOUND_TO_PHASES and phase is not Phase.NEW:
+        return phase
+    try:
+        return RUN_MOVES[phase][event]
+    except KeyError:
+        raise IllegalMove(f"{event.__name__} cannot happen while a run is {phase}") from None
+
+
+class Move(StrEnum):
+    DELAY = "delay"
+    WAKE = "wake"
+    START = "start"
+    WITHDRAW = "withdraw"
+    ASK = "ask"
+    RESUME = "resume"
+    SUCCEED = "succeed"
+    RETRY = "retry"
+    FALL_BACK = "fall back"
+    FAIL = "fail"
+    LOSE_TRACK = "lose track"
+    CANCEL = "cancel"
+    UNDO = "undo"
+
+
+_S = StepStatus
+_SETTLE = {
+    Move.SUCCEED: _S.SUCCEEDED,
+    Move.RETRY: _S.DELAYED,
+    Move.FALL_BACK: _S.PENDING,
+    Move.FAIL: _S.FAILED,
+    Move.CANCEL: _S.CANCELLED,
+}
+
+STEP_MOVES: dict[StepStatus, dict[Move, StepStatus]] = {
+    # A pending or delayed step succeeds when a late result overtakes its retry.
+    _S.PENDING: {**_SETTLE, Move.DELAY: _S.DELAYED, Move.START: _S.RUNNING, Move.ASK: _S.WAITING},
+    _S.DELAYED: {
+        Move.WAKE: _S.PENDING,
+        Move.SUCCEED: _S.SUCCEEDED,
+        Move.FAIL: _S.FAILED,
+        Move.CANCEL: _S.CANCELLED,
+    },
+    _S.WAITING: {Move.RESUME: _S.PENDING, Move.CANCEL: _S.CANCELLED},
+    _S.RUNNING: {**_SETTLE, Move.WITHDRAW: _S.PENDING, Move.ASK: _S.WAITING, Move.LOSE_TRACK: _S.UNKNOWN},
+    _S.UNKNOWN: {**_SETTLE, Move.ASK: _S.WAITING},
+    _S.SUCCEEDED: {Move.UNDO: _S.UNDONE},
+    # A call whose result was unwanted still took effect.
+    _S.FAILED: {Move.UNDO: _S.UNDONE},
+    _S.CANCELLED: {},
+    _S.UNDONE: {},
+}
+
+
+def next_status(key: str, status: StepStatus, move: Move) -> StepStatus:
+    try:
+        return STEP_MOVES[status][move]
+    except KeyError:
+        raise IllegalMove(f'step "{key}" cannot {move} while it is {status}') from None

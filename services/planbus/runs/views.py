@@ -1,0 +1,95 @@
+"""A run as its readers see it: a report for clients, and a State for planners."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from planbus.runs.progress import Progress
+from planbus.runs.state import Run
+from planbus_schemas.codes import Reason
+from planbus_schemas.intents import State
+from planbus_schemas.outcomes import Outcome, Report, StepReport
+from planbus_schemas.tools import PLANNER, ToolSpec, among, name_in, planning_apps
+
+_ORDER = list(Reason)
+
+
+def outcome_of(run: Run) -> Outcome:
+    answer, error = (run.end.answer, run.end.error) if run.end else (None, None)
+    return Outcome(run_id=run.id, trace_id=run.trace_id, status=run.status, answer=answer, error=error)
+
+
+def report_of(run: Run) -> Report:
+    steps = {
+        key: StepReport(
+            status=task.status,
+            attempts=sum(item.attempts for item in task.fan.items) if task.fan else task.attempts,
+            tool=task.tool,
+            why=task.step.why,
+            error=task.failure,
+            child=task.child.id if task.child else None,
+            reused=task.reused,
+        )
+        for key, task in run.tasks.items()
+    }
+    return Report(
+        **msgspec.structs.asdict(outcome_of(run)),
+        app=run.app,
+        goal=run.goal,
+        plan_version=run.version,
+        stopping=run.stop is not None and run.end is None,
+        cost=run.spent,
+        steps=steps,
+        questions=list(run.questions.values()),
+        parent=run.submission.parent.run_id if run.submission.parent else None,
+        forked_from=run.submission.fork.run_id if run.submission.fork else None,
+        principal=dict(run.submission.principal),
+    )
+
+
+def _offered(run: Run, pools: Mapping[str, ToolSpec]) -> dict[str, ToolSpec]:
+    allowed = run.consult.allowed if run.consult else None
+    return {
+        name_in(run.app, pool): spec
+        for pool, spec in pools.items()
+        if ":@" not in pool and among(run.app, pool, run.submission.tools) and among(run.app, pool, allowed)
+    }
+
+
+def _other_apps(run: Run, pools: Mapping[str, ToolSpec]) -> dict[str, str]:
+    """A run whose tools are narrowed is told only of the apps that could use one of them."""
+    if run.consult and run.consult.deepest:
+        return {}
+    apps = [app for app in planning_apps(pools) if app != run.app]
+    if apps and (tools := run.submission.tools) is not None:
+        usable = {
+            spec.app for pool, spec in pools.items() if ":@" not in pool and among(run.app, pool, tools)
+        }
+        apps = [app for app in apps if app in usable]
+    return {app: pools[f"{app}:{PLANNER}"].description for app in apps}
+
+
+def state_of(run: Run, pools: Mapping[str, ToolSpec], progress: Progress | None = None) -> State:
+    """A copy, so that a planner that sorts or edits what it is given changes nothing.
+
+    Whoever asks about a run again and again keeps a `progress` for it.
+    """
+    if origin := run.submission.origin:
+        lacking = set(origin.lacks)
+        pools = {pool: spec for pool, spec in pools.items() if pool not in lacking}
+    state = State(
+        goal=run.goal or "",
+        input=run.submission.input,
+        messages=run.conversation,
+        tools=_offered(run, pools),
+        apps=_other_apps(run, pools),
+        plan=run.plan,
+        revisions=max(run.version - 1, 0),
+        answers=run.answers,
+        reason=min((trigger.reason for trigger in run.triggers), key=_ORDER.index, default=Reason.START),
+        triggers=run.triggers,
+        rejected=run.rejected,
+    )
+    state = msgspec.json.decode(msgspec.json.encode(state), type=State)
+    (progress or Progress()).tell(run, state)
+    return state

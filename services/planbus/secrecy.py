@@ -1,0 +1,107 @@
+"""Reads the secrets of runs from their logs and from the registry, for whoever is about to show them."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Any
+
+from planbus.history import History
+from planbus.plans.masking import Mask
+from planbus.runs.masking import Secrets, marked
+from planbus_bus.registry import Registry
+from planbus_bus.runlog import RunLog, UnreadableLog
+from planbus_schemas import events as e
+
+# A secret may be marked by a tool of the run's parent, or of one of its children.
+_MOST_RELATIVES = 200
+_NAME_TOOLS = (e.RunStarted, e.PlanProposed, e.PlanRejected, e.PlanAccepted, e.RunEnded)
+
+
+@dataclass
+class _Studied:
+    history: History
+    secrets: Secrets
+
+
+class Finder:
+    """Adds to one mask the secrets of each run that it studies. With no marked tool, it reads no log."""
+
+    def __init__(self, log: RunLog, registry: Registry, mask: Mask) -> None:
+        self.mask = mask
+        self._log = log
+        self._registry = registry
+        self._runs: dict[str, _Studied] = {}
+        self._schemas: dict[str, Any] = {}
+        self._lock = asyncio.Lock()
+
+    async def before_showing(self, seq: int, record: e.Record) -> None:
+        if (studied := self._runs.get(record.run_id)) and seq <= studied.history.seq:
+            return
+        if _may_name_tools(record):
+            await self.study(record.run_id)
+        elif self._schemas:
+            await self._study(record.run_id)
+
+    async def study(self, run_id: str) -> None:
+        await self._refresh()
+        if self._schemas:
+            await self._study(run_id)
+
+    async def _refresh(self) -> None:
+        await self._registry.refresh()
+        self._schemas = marked(self._registry.pools)
+
+    async def _study(self, run_id: str) -> None:
+        async with self._lock:
+            waiting, seen = [run_id], set[str]()
+            while waiting and len(seen) <= _MOST_RELATIVES:
+                if (each := waiting.pop()) not in seen:
+                    seen.add(each)
+                    waiting += await self._catch_up(each)
+
+    async def _catch_up(self, run_id: str) -> list[str]:
+        """Returns the relatives that what is new speaks of."""
+        if (studied := self._runs.get(run_id)) is None:
+            studied = self._runs[run_id] = _Studied(History(self._log, run_id), Secrets(self.mask))
+        run, relatives, named = studied.history.run, [], False
+        # Whoever reads that log for itself reports the damage.
+        with contextlib.suppress(UnreadableLog):
+            async for record in studied.history.step():
+                studied.secrets.notice(run, record)
+                named = named or _may_name_tools(record)
+                relatives += [other for event in record.events if (other := _relative(event))]
+        if named:
+            # After the log, since a plan may name a tool that was registered a moment ago.
+            await self._refresh()
+        studied.secrets.learn(run, self._schemas)
+        return relatives
+
+
+def _may_name_tools(record: e.Record) -> bool:
+    return any(isinstance(event, _NAME_TOOLS) or _relative(event) for event in record.events)
+
+
+def _relative(event: e.Event) -> str | None:
+    match event:
+        case e.RunStarted(submission=submission) if source := submission.parent or submission.fork:
+            return source.run_id
+        case e.Dispatched() | e.ChildHeard():
+            return event.child
+        case e.QuestionAsked(question=question) if question.child:
+            return question.child.run_id
+    return None
+
+
+class StudiedLog(RunLog):
+    """A log that yields no record until its secrets are in the mask, so that no reader can forget them."""
+
+    def __init__(self, log: RunLog, finder: Finder) -> None:
+        vars(self).update(vars(log))
+        self.finder = finder
+
+    async def read(self, run_id: str, after: int = 0) -> AsyncGenerator[tuple[int, e.Record | None], None]:
+        async for seq, record in super().read(run_id, after):
+            if record:
+                await self.finder.before_showing(seq, record)
+            yield seq, record

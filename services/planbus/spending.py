@@ -1,0 +1,20 @@
+"""Costs, added up and told."""
+
+from collections.abc import Iterable
+
+from planbus_schemas.outcomes import Cost
+
+
+def total(costs: Iterable[Cost]) -> Cost:
+    every = list(costs)
+    return Cost(sum((cost.usd for cost in every), 0.0), sum(cost.tokens for cost in every))
+
+
+def cost_parts(cost: Cost) -> list[str]:
+    """Nothing for what is 0: a model with no known price is not free."""
+    tokens = f"{cost.tokens:,} token{'' if cost.tokens == 1 else 's'}"
+    return [tokens] * bool(cost.tokens) + [dollars(cost.usd)] * bool(cost.usd)
+
+
+def dollars(usd: float) -> str:
+    return f"${usd:,.2f}" if usd >= 1 else f"${usd:.6f}".rstrip("0").ljust(5, "0")

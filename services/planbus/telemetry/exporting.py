@@ -1,0 +1,91 @@
+"""Makes the SDK's providers from the standard variables. A fault in those is logged, and stops no run."""
+
+import logging
+import os
+import secrets
+import sys
+from importlib.metadata import entry_points
+from typing import Any
+from urllib.parse import urlsplit
+
+from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, SERVICE_NAME, OTELResourceDetector, Resource
+
+from planbus_schemas.errors import BadInput
+
+log = logging.getLogger("planbus.telemetry")
+
+_INSTANCE = secrets.token_hex(8)
+
+
+def install(signal: str, exporters: list[str], role: str) -> Any:
+    """The provider, now the global one so that a tool's own spans go the same way. None if there is none."""
+    try:
+        made = [_exporter(signal, name) for name in exporters]
+        return (_for_traces if signal == "TRACES" else _for_metrics)(made, _resource(role))
+    except BadInput as error:
+        log.warning("No %s are exported: %s", signal.lower(), error)
+    except Exception as error:
+        log.warning(
+            "No %s are exported: %s. Check the OTEL_* variables.", signal.lower(), str(error).rstrip(".")
+        )
+    return None
+
+
+def _resource(role: str) -> Resource:
+    ours = Resource.create({SERVICE_NAME: f"planbus-{role}", SERVICE_INSTANCE_ID: _INSTANCE})
+    return ours.merge(OTELResourceDetector().detect())
+
+
+def _for_traces(exporters: list[Any], resource: Resource) -> Any:
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    # The SDK's own shutdown waits half a minute for a collector that is down.
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    for exporter in exporters:
+        provider.add_span_processor(BatchSpanProcessor(exporter))
+    trace.set_tracer_provider(provider)
+    return provider
+
+
+def _for_metrics(exporters: list[Any], resource: Resource) -> Any:
+    from opentelemetry import metrics
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+
+    readers = [it if isinstance(it, MetricReader) else PeriodicExportingMetricReader(it) for it in exporters]
+    metrics.set_meter_provider(provider := MeterProvider(readers, resource, shutdown_on_exit=False))
+    return provider
+
+
+def _exporter(signal: str, name: str) -> Any:
+    installed = entry_points(group=f"opentelemetry_{signal.lower()}_exporter")
+    variable, fix = f"OTEL_{signal}_EXPORTER", "Install its package, or use otlp, console or none."
+    if name == "otlp":
+        name, variable, fix = _otlp(signal)
+    if name not in installed.names:
+        raise BadInput(f"the exporter {name!r:.100}, which {variable} asks for, is not installed. {fix}")
+    # Stdout is for a command's result.
+    return installed[name].load()(**({"out": sys.stderr} if name == "console" else {}))
+
+
+def _otlp(signal: str) -> tuple[str, str, str]:
+    """The exporter's name, the variable that chose it, and what to do if it is missing."""
+    chooser, protocol = _setting(signal, "PROTOCOL")
+    if protocol == "grpc":
+        fix = "Run `pip install opentelemetry-exporter-otlp-proto-grpc`, or use http/protobuf and port 4318."
+        return "otlp_proto_grpc", chooser, fix
+    if protocol not in ("", "http/protobuf"):
+        raise BadInput(f"{chooser} is {protocol!r:.100}. Use http/protobuf or grpc.")
+    variable, endpoint = _setting(signal, "ENDPOINT")
+    if endpoint and urlsplit(endpoint).scheme not in ("http", "https"):
+        raise BadInput(f"{variable} is no URL. Start it with http:// or https://.")
+    asker = variable if endpoint else f"OTEL_{signal}_EXPORTER"
+    return "otlp_proto_http", asker, 'Run: pip install "planbus[otel]"'
+
+
+def _setting(signal: str, what: str) -> tuple[str, str]:
+    own, shared = f"OTEL_EXPORTER_OTLP_{signal}_{what}", f"OTEL_EXPORTER_OTLP_{what}"
+    variable = own if os.environ.get(own) else shared
+    return variable, os.environ.get(variable, "").strip()

@@ -1,0 +1,61 @@
+"""The ids of a run's spans. They follow from its log, so any process can name one before it is exported."""
+
+import hashlib
+from typing import NamedTuple
+
+from planbus.runs.state import Run
+from planbus.telemetry import providers
+from planbus_bus.trace import is_trace_id, valid
+
+
+class Parent(NamedTuple):
+    """A place in a trace. With no `span_id`, whatever starts here is the trace's root."""
+
+    trace_id: str
+    span_id: str | None
+    sampled: bool
+
+    @classmethod
+    def parse(cls, traceparent: str | None) -> "Parent | None":
+        if not (traceparent := valid(traceparent)):
+            return None
+        _, trace_id, span_id, flags = traceparent.split("-")
+        return cls(trace_id, span_id, bool(int(flags, 16) & 1))
+
+    @property
+    def header(self) -> str:
+        return f"00-{self.trace_id}-{self.span_id}-{self.sampled:02x}" if self.span_id else ""
+
+
+def _hex(text: str, size: int) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=size).hexdigest()
+
+
+def span_id(run: Run, name: str) -> str:
+    """`name` is the span's id in the run's timeline. For a request, that is the request's own id."""
+    return _hex(f"{run.nonce}/{name}", 8)
+
+
+def work_id(request: str) -> str:
+    """Of the span in which a worker serves a request. A request's id holds its run's nonce."""
+    return _hex(f"{request}/work", 8)
+
+
+def usable(trace_id: str) -> str:
+    """A foreign sender may have written anything."""
+    return trace_id if is_trace_id(trace_id) else _hex(trace_id, 16)
+
+
+def origin_of(run: Run) -> Parent:
+    """The submitter's span and its sampling decision. Failing those, the router's sampler decides."""
+    if given := Parent.parse(run.traceparent):
+        return given
+    trace_id = usable(run.trace_id)
+    return Parent(trace_id, None, bool(providers.tracer and providers.tracer.samples(trace_id)))
+
+
+def traceparent_of(run: Run, request: str) -> str | None:
+    """What goes with a request. A router that exports no spans names none of its own."""
+    if providers.tracer and providers.tracer.sets_ids:
+        return origin_of(run)._replace(span_id=span_id(run, request)).header
+    return run.traceparent

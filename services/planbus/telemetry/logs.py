@@ -1,0 +1,133 @@
+"""Log lines, in text or JSON, that say which role, run and trace they belong to."""
+
+import json
+import logging
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from planbus.plans.masking import Mask
+from planbus.plans.values import printable
+from planbus.telemetry.providers import shows_content
+
+_LONGEST = 16_000
+_MOST_CAUSES = 10
+
+
+@dataclass
+class AtWork:
+    """The request that the code at hand is serving."""
+
+    role: str
+    run_id: str | None
+    trace_id: str
+    step: str | None = None
+    #: Asked only once there is something to hide them in.
+    secrets: Callable[[], Mask] | None = None
+
+    @cached_property
+    def mask(self) -> Mask:
+        return self.secrets() if self.secrets else Mask()
+
+
+AT_WORK: ContextVar[AtWork | None] = ContextVar("at_work", default=None)
+
+
+@contextmanager
+def at_work(work: AtWork) -> Iterator[None]:
+    token = AT_WORK.set(work)
+    try:
+        yield
+    finally:
+        AT_WORK.reset(token)
+
+
+#: Set while planbus talks through the SDK of a model or of MCP. Those log and trace whole messages, and
+#: addresses with keys in them, and planbus reports their failures itself.
+IN_SDK: ContextVar[bool] = ContextVar("in_sdk", default=False)
+
+
+@contextmanager
+def in_sdk() -> Iterator[None]:
+    token = IN_SDK.set(True)
+    try:
+        yield
+    finally:
+        IN_SDK.reset(token)
+
+
+def hidden(text: str) -> str:
+    """Without the secrets of the request at hand."""
+    work = AT_WORK.get()
+    return work.mask.text(text) if work and work.secrets else text
+
+
+def _ids() -> dict[str, str]:
+    work = AT_WORK.get()
+    return {name: getattr(work, name, None) or "" for name in ("role", "run_id", "trace_id", "step")}
+
+
+def crashed(
+    log: logging.Logger, error: BaseException, message: str, *args: Any, level: int = logging.WARNING
+) -> None:
+    """Logs an exception. Its own words may quote an argument, so they are content."""
+    if log.isEnabledFor(level):
+        record = log.makeRecord(log.name, level, "", 0, message, args, None)
+        whole = shows_content()
+        record.exc_text = hidden(
+            "".join(traceback.format_exception(error)) if whole else _bare(error)
+        ).strip()
+        log.handle(record)
+
+
+def _bare(error: BaseException) -> str:
+    """A traceback with the types of its exceptions, and none of their messages."""
+    blocks: list[str] = []
+    waiting = [error]
+    while waiting and len(blocks) < _MOST_CAUSES:
+        each = waiting.pop()
+        frames = "".join(traceback.format_tb(each.__traceback__))
+        blocks.append(f"Traceback (most recent call last):\n{frames}{type(each).__qualname__}\n")
+        cause = each.__cause__ or (None if each.__suppress_context__ else each.__context__)
+        waiting += [
+            *filter(None, [cause]),
+            *(each.exceptions if isinstance(each, BaseExceptionGroup) else ()),
+        ]
+    return "That led to:\n".join(reversed(blocks))
+
+
+class LogFormatter(logging.Formatter):
+    """Text or JSON, with the ids of the run that is being served and without its secrets.
+
+    Only a record's first line starts at the margin, so no text within one can pass for another.
+    """
+
+    def __init__(self, *, json: bool = False, role: str = "app", timed: bool = True) -> None:
+        super().__init__()
+        self._json, self._role, self._timed = json, role, timed
+
+    def format(self, record: logging.LogRecord) -> str:
+        ids = {name: value for name, value in _ids().items() if value}
+        message = hidden(record.getMessage())[:_LONGEST]
+        failure = self.formatException(record.exc_info) if record.exc_info else record.exc_text
+        failure = hidden(failure or "")[-_LONGEST:]
+        moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created)) + f".{int(record.msecs):03}Z"
+        if self._json:
+            line = {"time": moment, "level": record.levelname, "logger": record.name, "role": self._role}
+            return json.dumps(line | ids | {"message": message} | ({"exception": failure} if failure else {}))
+        ids = {"role": self._role, **ids} if self._timed else ids
+        # The ids come before the message, where it cannot imitate them.
+        about = " ".join(f"{name}={_word(value)}" for name, value in ids.items())
+        head = [moment] * self._timed + [record.levelname, about and f"[{about}]", f"{record.name}:", message]
+        lines = [*" ".join(filter(None, head)).split("\n"), *failure.splitlines()]
+        return "\n  | ".join(printable(line, 2 * _LONGEST) for line in lines)
+
+
+def _word(value: str) -> str:
+    value = value[:300]
+    return json.dumps(value) if any(each in value for each in ' "=') or not value.isprintable() else value

@@ -1,0 +1,113 @@
+"""Whether this process has telemetry, and through which providers."""
+
+import atexit
+import contextlib
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING, Any
+
+from planbus.telemetry import names
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import Meter
+
+    from planbus.telemetry.tracer import Tracer
+
+#: The longest that a collector can hold up an exit, or the end of a router.
+PATIENCE_SECONDS = 2.0
+
+#: Each is None while it is off.
+tracer: "Tracer | None" = None
+meter: "Meter | None" = None
+
+_lock = threading.Lock()
+_in_use: dict[str, Any] = {}
+_tried: set[str] = set()
+_flushes: queue.SimpleQueue[tuple[tuple[str, ...], Future[None]]] = queue.SimpleQueue()
+_flushing_since = 0.0
+_APIS = {"TRACES": ("trace", "get_tracer_provider"), "METRICS": ("metrics", "get_meter_provider")}
+
+
+def shows_content() -> bool:
+    return os.environ.get(names.CONTENT_VARIABLE, "").lower() in ("true", "span_only", "span_and_event")
+
+
+def exporters_of(signal: str) -> list[str]:
+    """Unlike the SDK's own default, nothing is exported until a variable says where to or how."""
+    get = os.environ.get
+    named = get(f"OTEL_{signal}_EXPORTER", "").strip().lower()
+    if not (named or get("OTEL_EXPORTER_OTLP_ENDPOINT") or get(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT")):
+        return []
+    return [name for each in (named or "otlp").split(",") if (name := each.strip()) not in ("", "none")]
+
+
+def start(role: str, *, only: str | None = None) -> None:
+    """Take up the program's own providers, or make those that the environment asks for. Bears repeating."""
+    global tracer, meter
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return
+    with _lock:
+        for signal in [only] if only else _APIS:
+            if signal in _in_use or (provider := programs_own(signal) or _made(signal, role)) is None:
+                continue
+            if not _in_use:
+                # Started now, since a thread cannot be started once the interpreter is exiting.
+                threading.Thread(target=_flush_for_ever, name="planbus-telemetry", daemon=True).start()
+                atexit.register(flush_briefly)
+            _in_use[signal] = provider
+            if signal == "METRICS":
+                meter = provider.get_meter(names.SCOPE)
+            else:
+                from planbus.telemetry.tracer import Tracer
+
+                tracer = Tracer(provider)
+
+
+def programs_own(signal: str) -> Any:
+    # A program that has not imported OpenTelemetry has no provider, and need not pay for the import.
+    module, getter = _APIS[signal]
+    get: Callable[[], Any] | None = getattr(sys.modules.get(f"opentelemetry.{module}"), getter, None)
+    provider = get() if get else None
+    # The API's own classes are stand-ins that do nothing.
+    return None if type(provider).__module__.startswith(f"opentelemetry.{module}") else provider
+
+
+def _made(signal: str, role: str) -> Any:
+    if signal in _tried or not (exporters := exporters_of(signal)):
+        return None
+    _tried.add(signal)
+    from planbus.telemetry.exporting import install
+
+    return install(signal, exporters, role)
+
+
+def flush(*signals: str) -> Future[None]:
+    """Done once what has been recorded is sent, or given up on. No caller need wait that long."""
+    done: Future[None] = Future()
+    done.set_running_or_notify_cancel()
+    _flushes.put((signals, done))
+    return done
+
+
+def flush_briefly() -> None:
+    # A flush that is still waiting has had its patience already.
+    if _in_use and not (_flushing_since and time.monotonic() > _flushing_since + PATIENCE_SECONDS):
+        wait([flush(*_APIS)], PATIENCE_SECONDS)
+
+
+def _flush_for_ever() -> None:
+    global _flushing_since
+    while True:
+        signals, done = _flushes.get()
+        _flushing_since = time.monotonic()
+        for signal in signals:
+            # An exporter logs its own failures.
+            with contextlib.suppress(Exception):
+                _in_use[signal].force_flush()
+        _flushing_since = 0.0
+        done.set_result(None)

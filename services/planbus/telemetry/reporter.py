@@ -1,0 +1,194 @@
+"""A router's telemetry. It follows the run log, and so is never in a run's way.
+
+All routers share one consumer, and acknowledge a record only once its spans have been flushed. What a
+killed router had not sent is therefore sent by another, even for a run that has ended.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from planbus.insight.spans import Span
+from planbus.insight.timeline import Timeline
+from planbus.plans.masking import Mask
+from planbus.secrecy import Finder
+from planbus.telemetry import metrics, providers, runspans
+from planbus_bus.bus import Bus
+from planbus_bus.census import backlogs
+from planbus_bus.queues import Delivery, Queue, consumer_config
+from planbus_bus.runlog import UnreadableLog, record_fields
+from planbus_schemas.errors import PlanbusError
+from planbus_schemas.events import Record
+from planbus_schemas.tools import GUEST, STANDING, Presence
+
+log = logging.getLogger("planbus.telemetry")
+
+_CONSUMER = "planbus~telemetry"
+# With no router that reports for this long, what has been missed is left unreported.
+_FORGOTTEN_SECONDS = 3600
+_RECORDS_AT_ONCE = 512
+# With their stand-ins, these fit the SDK's queue, which drops spans once it is full.
+_SPANS_AT_ONCE = 512
+_CACHED_RUNS = 2048
+_PAUSE_SECONDS = 0.5
+_BACKLOG_SECONDS = 5.0
+_LEAVING_SECONDS = 10.0
+
+
+@dataclass
+class _Followed:
+    timeline: Timeline
+    seq: int = 0
+    finder: Finder | None = None
+
+
+class Reporter:
+    def __init__(self, bus: Bus, router: str, alive: Callable[[], list[Presence]]) -> None:
+        self._router = router
+        self._alive = alive
+        self._bus = bus
+        self._stream = bus.subjects.stream("log")
+        config = consumer_config(
+            _CONSUMER,
+            bus.subjects.under("log"),
+            deliver_policy="new",
+            headers_only=True,
+            inactive_threshold=_FORGOTTEN_SECONDS * 10**9,
+        )
+        self._held: list[Delivery] = []
+        self._queue = Queue(bus.js, self._stream, config, _RECORDS_AT_ONCE, self._take)
+        self._runs: OrderedDict[str, _Followed] = OrderedDict()
+        self._metrics = providers.meter and metrics.Metrics(providers.meter, bus.registry.pools)
+        self._stirred = asyncio.Event()
+        self._leaving: float | None = None
+        self._unflushed = 0
+        self._flushing_since: float | None = None
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self._queue.start()
+        tasks = [asyncio.create_task(self._report_for_ever())]
+        tasks += [asyncio.create_task(self._watch_backlog())] if self._metrics else []
+        try:
+            yield
+            await self._finish(tasks[0])
+        finally:
+            for task in tasks:
+                task.cancel()
+            await self._queue.close()
+
+    async def _finish(self, reporting: asyncio.Task[None]) -> None:
+        """A command's router may be the only one that there will be, so it sends what is left."""
+        self._leaving = time.monotonic()
+        self._stirred.set()
+        give_up = self._leaving + _LEAVING_SECONDS
+        while (now := time.monotonic()) < give_up and not (await asyncio.wait([reporting], timeout=0.05))[0]:
+            if now > (self._flushing_since or now) + providers.PATIENCE_SECONDS:
+                return
+
+    def _take(self, delivery: Delivery) -> None:
+        self._held.append(delivery)
+        if self._leaving or len(self._held) * 2 >= _RECORDS_AT_ONCE:
+            self._stirred.set()
+
+    async def _report_for_ever(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stirred.wait(), 0.02 if self._leaving else _PAUSE_SECONDS)
+            self._stirred.clear()
+            batch, self._held = self._held, []
+            try:
+                await self._report(batch)
+                if self._leaving and await self._caught_up():
+                    return
+            except PlanbusError as error:
+                log.warning("Telemetry must wait: %s", error)
+                for delivery in batch:
+                    await delivery.nak(1)
+                if self._leaving:
+                    return
+
+    async def _caught_up(self) -> bool:
+        others = any(it.role in (STANDING, GUEST) and it.id != self._router for it in self._alive())
+        # On a busy bus there is always more, and those who stay will see to it.
+        if others and self._leaving and time.monotonic() > self._leaving + 1:
+            return True
+        info = await self._bus.js.api(f"CONSUMER.INFO.{self._stream}.{_CONSUMER}")
+        return not (info["num_pending"] or info["num_ack_pending"])
+
+    async def _report(self, batch: list[Delivery]) -> None:
+        wanted: dict[str, set[int]] = {}
+        for delivery in batch:
+            wanted.setdefault(delivery.subject, set()).add(delivery.counts()[1])
+        for subject, seqs in wanted.items():
+            try:
+                await self._report_run(subject, seqs)
+            except Exception as error:
+                if isinstance(error, PlanbusError) and not isinstance(error, UnreadableLog):
+                    raise
+                log.warning("No telemetry for %.200r, whose log cannot be folded: %r", subject, type(error))
+        await self._flush()
+        for delivery in batch:
+            await delivery.ack()
+
+    async def _report_run(self, subject: str, seqs: set[int]) -> None:
+        """Records that other routers report are read too, as a span is the sum of several."""
+        followed = self._runs.pop(subject, None)
+        if followed is None or followed.seq >= min(seqs):
+            if (run_id := await self._run_id(subject)) is None:
+                return
+            followed = _Followed(Timeline(run_id))
+        timeline, last = followed.timeline, max(seqs)
+        async for seq, record in self._bus.log.read(timeline.run.id, followed.seq):
+            followed.seq = seq
+            ended = timeline.add(record) if record else []
+            if record and seq in seqs:
+                await self._export(followed, record, ended)
+            if seq >= last:
+                break
+        if not timeline.run.end:
+            self._runs[subject] = followed
+            if len(self._runs) > _CACHED_RUNS:
+                self._runs.popitem(last=False)
+
+    async def _run_id(self, subject: str) -> str | None:
+        """A subject may hold only the hash of a long id."""
+        async for stored in self._bus.js.read(self._stream, subject):
+            if fields := record_fields(stored):
+                return str(fields["run_id"])
+        return None
+
+    async def _export(self, followed: _Followed, record: Record, ended: list[Span]) -> None:
+        if self._metrics:
+            self._metrics.add(followed.timeline, record, ended)
+        if not ((tracer := providers.tracer) and tracer.sets_ids):
+            return
+        if providers.shows_content():
+            followed.finder = followed.finder or Finder(self._bus.log, self._bus.registry, Mask())
+            await followed.finder.before_showing(followed.seq, record)
+        mask = followed.finder.mask if followed.finder else None
+        for start in range(0, len(ended), _SPANS_AT_ONCE):
+            some = ended[start : start + _SPANS_AT_ONCE]
+            runspans.export(tracer, followed.timeline, record, some, mask)
+            self._unflushed += len(some)
+            # This loop also renews leases.
+            await (self._flush() if self._unflushed >= _SPANS_AT_ONCE else asyncio.sleep(0))
+
+    async def _flush(self) -> None:
+        if self._unflushed:
+            self._unflushed, self._flushing_since = 0, time.monotonic()
+            await asyncio.shield(asyncio.wrap_future(providers.flush("TRACES")))
+            self._flushing_since = None
+
+    async def _watch_backlog(self) -> None:
+        try:
+            while True:
+                with contextlib.suppress(PlanbusError):
+                    metrics.backlog = await backlogs(self._bus, self._alive())
+                await asyncio.sleep(_BACKLOG_SECONDS)
+        finally:
+            metrics.backlog = {}

@@ -1,0 +1,177 @@
+"""The spans that a process opens around its own work. With telemetry off, they only carry the ids along."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from planbus.plans.masking import Mask
+from planbus.telemetry import names, providers
+from planbus.telemetry.ids import Parent, usable, work_id
+from planbus.telemetry.logs import AT_WORK, AtWork
+from planbus_bus.trace import HANDLING, is_trace_id, new_trace
+from planbus_schemas.messages import Call, Clarify, Envelope, Failed, Stumbled
+from planbus_schemas.tools import CHECK, FILL
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+
+class Open:
+    """A span that is under way, or the lack of one."""
+
+    def __init__(self, trace_id: str, traceparent: str, span: "Span | None" = None) -> None:
+        self.trace_id = trace_id
+        #: For what is sent from within the span. Empty if there is no span to name.
+        self.traceparent = traceparent
+        self._span = span
+        self._failed = False
+        self.recorded = span is not None and span.is_recording()
+
+    def set(self, attributes: Mapping[str, Any]) -> None:
+        if self._span:
+            self._span.set_attributes({key: value for key, value in attributes.items() if value is not None})
+
+    def fail(self, code: str) -> None:
+        """The first code stands."""
+        if self._span and self._span.is_recording() and providers.tracer and not self._failed:
+            self._failed = True
+            providers.tracer.fail(self._span, code)
+
+    def end_in(self, reply: object) -> str:
+        """Returns the outcome. Its message is left to the router, which knows all of a run's secrets."""
+        if not isinstance(reply, Failed | Stumbled):
+            return "asked" if isinstance(reply, Clarify) else "ok"
+        code = reply.failure.code.value if isinstance(reply, Failed) else "planner_error"
+        self.fail(code)
+        return code
+
+
+#: The span of the request that the code at hand is serving.
+SERVED: ContextVar[Open | None] = ContextVar("served", default=None)
+
+
+@contextmanager
+def span(
+    name: str,
+    attributes: Mapping[str, Any],
+    *,
+    kind: str = "INTERNAL",
+    trace_id: str | None = None,
+    span_id: str | None = None,
+) -> Iterator[Open]:
+    """A child of whatever the caller is part of, unless `trace_id` names another trace."""
+    trace_id, traceparent = new_trace(trace_id)
+    if (tracer := providers.tracer) is None:
+        yield Open(trace_id, traceparent)
+        return
+    parent = Parent.parse(traceparent) or Parent(trace_id, None, tracer.samples(trace_id))
+    with tracer.current(tracer.start(name, parent, attributes, kind=kind, span_id=span_id)) as started:
+        opened = Open(*new_trace(), started)
+        try:
+            yield opened
+        except Exception as error:
+            opened.fail(type(error).__name__)
+            raise
+
+
+@contextmanager
+def sending(verb: str, name: str, trace_id: str | None, *, waits: bool = False) -> Iterator[Open]:
+    """A client's span. Only a client that sends something pays for starting telemetry."""
+    providers.start("client")
+    with span(f"{verb} {name}", {}, kind="CLIENT" if waits else "PRODUCER", trace_id=trace_id) as opened:
+        yield opened
+
+
+class _Within:
+    """Whatever is logged, submitted or traced within belongs to the request that came with `traceparent`."""
+
+    def __init__(self, work: AtWork, traceparent: str) -> None:
+        self._work = work
+        self._traceparent = traceparent
+
+    def __enter__(self) -> Open:
+        work, traceparent = self._work, self._traceparent
+        trace_id = traceparent.split("-")[1] if traceparent else usable(work.trace_id)
+        opened = Open(trace_id, traceparent)
+        self._tokens = AT_WORK.set(work), HANDLING.set((trace_id, traceparent)), SERVED.set(opened)
+        return opened
+
+    def __exit__(self, *_: object) -> None:
+        at_work, handling, served = self._tokens
+        SERVED.reset(served)
+        HANDLING.reset(handling)
+        AT_WORK.reset(at_work)
+
+
+@contextmanager
+def serving(
+    work: AtWork, traceparent: str, name: str, attributes: Mapping[str, Any], span_id: str | None = None
+) -> Iterator[Open]:
+    with _Within(work, traceparent) as opened:
+        if providers.tracer:
+            given = {names.RUN_ID: work.run_id, names.STEP_ID: work.step, **attributes}
+            with providers.tracer.outside(), span(name, given, kind="SERVER", span_id=span_id) as opened:
+                SERVED.set(opened)
+                yield opened
+        else:
+            yield opened
+
+
+def executing(
+    request: Envelope, call: Call, schema: Any, headers: Mapping[str, str]
+) -> AbstractContextManager[Open]:
+    work = AtWork("executor", request.run_id, request.trace_id, call.step, lambda: Mask.of(schema, call.args))
+    if not providers.tracer:
+        return _Within(work, headers.get("traceparent", ""))
+    attributes = {
+        names.OPERATION: names.EXECUTE_TOOL,
+        names.TOOL_NAME: call.tool,
+        names.CALL_ID: call.id,
+        names.ATTEMPT: call.attempt,
+    }
+    name = f"{names.EXECUTE_TOOL} {call.tool}"
+    return serving(work, headers.get("traceparent", ""), name, attributes, work_id(call.id))
+
+
+def planning(request: Envelope, headers: Mapping[str, str]) -> AbstractContextManager[Open]:
+    app, _, whom = request.to.partition(":")
+    verb = {CHECK: names.CHECK, FILL: names.FILL}.get(whom, names.PLAN)
+    work = AtWork("planner", request.run_id, request.trace_id)
+    attributes = {names.OPERATION: verb if verb == names.PLAN else None, names.AGENT_NAME: app}
+    return serving(work, headers.get("traceparent", ""), f"{verb} {app}", attributes, work_id(request.id))
+
+
+def answering(
+    request: Envelope, call: Call, schema: Any, headers: Mapping[str, str]
+) -> AbstractContextManager[Open]:
+    """A named agent's request belongs to no run, and its sender may have no span."""
+    trace_id = request.trace_id if is_trace_id(request.trace_id) else new_trace()[0]
+    work = AtWork("agent", None, trace_id, None, lambda: Mask.of(schema, call.args))
+    attributes = {names.OPERATION: names.INVOKE_AGENT, names.AGENT_NAME: call.tool}
+    given = headers.get("traceparent", "")
+    return serving(work, given if trace_id in given else "", f"{names.INVOKE_AGENT} {call.tool}", attributes)
+
+
+def writing(keys: int) -> AbstractContextManager[object]:
+    """A key may be made from an argument, so only their number is told. No trace begins with a write."""
+    within = providers.tracer and new_trace()[1]
+    return span(names.WRITE_WORLD, {names.KEYS: keys}, kind="CLIENT") if within else nullcontext()
+
+
+def chatting(provider: str, model: str) -> AbstractContextManager[Open]:
+    return span(f"{names.CHAT} {model}", _about(provider, model), kind="CLIENT")
+
+
+def count_tokens(chat: Open, provider: str, model: str, sent: int, received: int) -> None:
+    chat.set({names.INPUT_TOKENS: sent, names.OUTPUT_TOKENS: received})
+    if providers.meter:
+        usage = providers.meter.create_histogram(
+            *names.TOKEN_USAGE, explicit_bucket_boundaries_advisory=[4.0**power for power in range(12)]
+        )
+        for kind, tokens in (("input", sent), ("output", received)):
+            usage.record(tokens, {**_about(provider, model), names.TOKEN_TYPE: kind})
+
+
+def _about(provider: str, model: str) -> dict[str, str]:
+    return {names.OPERATION: names.CHAT, names.PROVIDER: provider, names.REQUEST_MODEL: model}

@@ -1,0 +1,150 @@
+"""Contexts for calling a tool alone. They are the real ones, over memory in place of the bus."""
+
+import copy
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from planbus.app.context import Asking, Context, OnceInterrupted, Scope, SyncContext
+from planbus.client.submission import json_value
+from planbus.executor.fence import Keys, fenced
+from planbus.plans.schemas import violations
+from planbus.testing.shelf import MemoryShelf, world_on
+from planbus.world.relay import finish
+from planbus.world.writer import Author
+from planbus_schemas.errors import BadInput, PlanbusError
+from planbus_schemas.outcomes import Cost
+
+
+class ProgressReport(NamedTuple):
+    message: str
+    done: float | None
+    total: float | None
+
+
+class MemoryHost:
+    """The `once` values of one step, which outlast its attempts, and its way to a world in memory."""
+
+    def __init__(self, shelf: MemoryShelf, keys: Keys, author: Author) -> None:
+        self._shelf, self._keys, self.author = shelf, keys, author
+        self.attempt = 1
+        # Attempts up to this one were declared to have had no effect.
+        self.cleared = 0
+        self.reports: list[ProgressReport] = []
+        self._values: dict[str, list[Any]] = {}
+        self._begun: dict[str, int] = {}
+
+    def once_begin(self, name: str) -> Future[list[Any]]:
+        future: Future[list[Any]] = Future()
+        if stored := self._values.get(name):
+            future.set_result(copy.deepcopy(stored))
+        elif (begun := self._begun.get(name, 0)) > self.cleared:
+            message = f'attempt {begun} began once("{name}") and did not finish it'
+            future.set_exception(OnceInterrupted(message))
+        else:
+            self._begun[name] = self.attempt
+            future.set_result([])
+        return future
+
+    def once_end(self, name: str, stored: list[Any]) -> Future[None]:
+        self._begun.pop(name, None)
+        self._values[name] = copy.deepcopy(stored)
+        future: Future[None] = Future()
+        future.set_result(None)
+        return future
+
+    def world(self, method: str, args: list[Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            future.set_result(finish(fenced(self._shelf, self._keys, self.author.run_id or "", method, args)))
+        except PlanbusError as error:
+            future.set_exception(error)
+        return future
+
+    def progress(self, message: str, done: float | None, total: float | None) -> None:
+        self.reports.append(ProgressReport(message, done, total))
+
+
+class _Recording:
+    _scope: Scope
+
+    @property
+    def question(self) -> Asking | None:
+        """What the tool asked and has no answer to: its `.text` and `.schema`."""
+        return self._scope.question
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(round(self._scope.usd, 9), self._scope.tokens)
+
+    @property
+    def progress_reports(self) -> list[ProgressReport]:
+        assert isinstance(self._scope.host, MemoryHost)
+        return list(self._scope.host.reports)
+
+    @property
+    def replan_reason(self) -> str | None:
+        return self._scope.replan
+
+    def answer(self, value: Any) -> None:
+        """Answer the question. Then call the tool again with this context, as an executor would."""
+        scope, value = self._scope, json_value("answer", value)
+        if scope.question is None:
+            raise BadInput("The tool has no open question. Call it first, or pass answers=[...].")
+        if scope.question.schema is not None and (broken := violations(scope.question.schema, value)):
+            raise BadInput(f"That answer does not fit the tool's question: {'; '.join(broken)}.")
+        scope.answers.append(value)
+        scope.question, scope.asked, scope.replan = None, 0, None
+
+    def cancel(self) -> None:
+        """Make `cancelled` true."""
+        self._scope.cancelled = True
+
+
+class RecordingContext(Context, _Recording):
+    pass
+
+
+class RecordingSyncContext(SyncContext, _Recording):
+    pass
+
+
+def _scope(
+    principal: Mapping[str, Any] | None,
+    deps: Any,
+    answers: Sequence[Any],
+    key: str,
+    facts: Mapping[str, Any] | None,
+) -> Scope:
+    if not isinstance(answers, list | tuple):
+        raise BadInput(f"`answers` is a list, with one for each question: write answers=[{answers!r}].")
+    who = json_value("principal", dict(principal or {}))
+    shelf = MemoryShelf(time.time)
+    world_on(shelf, facts)
+    host = MemoryHost(shelf, Keys(), Author("tool", lambda: "0" * 32, "test", "test"))
+    return Scope(host, key, who, deps, list(json_value("answers", list(answers))))
+
+
+def context(
+    *,
+    principal: Mapping[str, Any] | None = None,
+    deps: Any = None,
+    answers: Sequence[Any] = (),
+    idempotency_key: str = "test",
+    facts: Mapping[str, Any] | None = None,
+) -> RecordingContext:
+    """A context for an async tool. A question beyond `answers` raises `Asking`."""
+    return RecordingContext(_scope(principal, deps, answers, idempotency_key, facts))
+
+
+def sync_context(
+    *,
+    principal: Mapping[str, Any] | None = None,
+    deps: Any = None,
+    answers: Sequence[Any] = (),
+    idempotency_key: str = "test",
+    facts: Mapping[str, Any] | None = None,
+) -> RecordingSyncContext:
+    """A context for a plain tool. A question beyond `answers` raises `Asking`."""
+    return RecordingSyncContext(_scope(principal, deps, answers, idempotency_key, facts))

@@ -1,0 +1,90 @@
+"""The world in memory. No method suspends, so plain tests can drive it too."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from planbus.world.relay import SyncWorld
+from planbus.world.world import World
+from planbus.world.writer import Author
+from planbus_schemas.errors import BadInput
+from planbus_schemas.facts import Declaration, Fact, Moment, Page, Prepared
+
+
+class MemoryShelf:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self.log: list[Fact] = []
+        # For each revision, the last one of the write that it is part of.
+        self._ends: list[int] = []
+        self._keys: dict[tuple[str | None, str], list[Fact]] = {}
+        self._writes: dict[str, list[Fact]] = {}
+        self._declared: dict[str, Declaration] = {}
+
+    def _at(self, scope: str | None, key: str, revision: int | None = None) -> Fact | None:
+        versions = reversed(self._keys.get((scope, key), ()))
+        return copy.deepcopy(next((f for f in versions if revision is None or f.revision <= revision), None))
+
+    async def get(self, scope: str | None, key: str) -> Fact | None:
+        fact = self._at(scope, key)
+        return fact if fact and fact.holds(self._clock()) else None
+
+    async def prepare(self, scope: str | None, keys: list[str], write: str, run_id: str | None) -> Prepared:
+        repeated = copy.deepcopy(self._writes.get(write))
+        return Prepared(
+            [self._at(scope, key) for key in keys], await self.declarations(), repeated, self._clock()
+        )
+
+    async def commit(self, facts: list[Fact], write: str, run_id: str | None) -> list[Fact] | None:
+        if write not in self._writes:
+            if any(f.revision != (last.revision if (last := self._at(f.scope, f.key)) else 0) for f in facts):
+                return None
+            self._writes[write] = stored = copy.deepcopy(facts)
+            for fact in stored:
+                self.log.append(fact)
+                fact.revision = len(self.log)
+                self._keys.setdefault((fact.scope, fact.key), []).append(fact)
+            self._ends += [len(self.log)] * len(stored)
+        return copy.deepcopy(self._writes[write])
+
+    async def back_off(self, conflicts: int) -> None:
+        """Nobody else is writing at the same moment, so there is nothing to wait out."""
+
+    async def moment(self, revision: int | None) -> Moment:
+        if revision is None:
+            return Moment(len(self.log), self._clock())
+        if revision > len(self.log):
+            raise BadInput(f"The world has no revision {revision} yet. Its newest is {len(self.log)}.")
+        return Moment(self._ends[revision - 1], self.log[revision - 1].at) if revision else Moment(0, 0.0)
+
+    async def snapshot(self, scope: str | None, keys: list[str], revision: int) -> list[Fact]:
+        return [fact for key in keys if (fact := self._at(scope, key, revision))]
+
+    async def scan(self, scope: str | None, prefix: str, revision: int, cursor: list[str] | None) -> Page:
+        keys = [key for place, key in self._keys if place == scope and key.startswith(prefix)]
+        return Page(await self.snapshot(scope, keys, revision))
+
+    async def versions(self, scope: str | None, key: str, after: int) -> Page:
+        return Page(
+            copy.deepcopy([f for f in self._keys.get((scope, key), ()) if f.revision > after]), len(self.log)
+        )
+
+    async def changes(self, scope: str | None, prefix: str, after: int, wait: bool) -> Page:
+        facts = [fact for fact in self.log[after:] if fact.scope == scope and fact.key.startswith(prefix)]
+        if wait and not facts:
+            raise BadInput("This watch would wait for ever: in a test, nothing else writes meanwhile.")
+        return Page(copy.deepcopy(facts), len(self.log))
+
+    async def declare(self, declaration: Declaration) -> None:
+        self._declared[declaration.pattern] = declaration
+
+    async def declarations(self) -> list[Declaration]:
+        return list(self._declared.values())
+
+
+def world_on(shelf: MemoryShelf, facts: Mapping[str, Any] | None) -> SyncWorld:
+    """The test's own hand on a world that starts with these values."""
+    world = SyncWorld(World(shelf, Author("test", lambda: "0" * 32)))
+    for key, value in (facts or {}).items():
+        world.put(key, value)
+    return world

@@ -1,0 +1,187 @@
+"""A whole run of an app through the router's own core, with no server and no waiting."""
+
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from planbus.app.app import App
+from planbus.client.submission import json_value, make_submission
+from planbus.documents import read_document
+from planbus.hosting import Document, load_grant, load_policy
+from planbus.runs.replies import objection
+from planbus.runs.views import report_of, state_of
+from planbus.testing.agents import Agents, MadeCall
+from planbus.testing.cast import Apps, Fills, cast_of
+from planbus.testing.shelf import world_on
+from planbus.testing.stage import Stage
+from planbus_schemas import messages as m
+from planbus_schemas.codes import QuestionKind, RunStatus
+from planbus_schemas.errors import BadInput
+from planbus_schemas.outcomes import Cost, Question, RunError, StepReport
+from planbus_schemas.plans import Plan
+
+_TESTER = "test"
+
+
+def _each(act: Callable[[Stage], None], stages: Iterable[Stage]) -> None:
+    """One lifespan's failure leaves no other open."""
+    with ExitStack() as stack:
+        for stage in stages:
+            stack.callback(act, stage)
+
+
+class Simulation:
+    """A run that has ended or waits for a person. Each method goes on until that is so again.
+
+    The app's lifespan is left when the run ends. To leave a waiting run, use `with` or `close`.
+    """
+
+    status: RunStatus
+    answer: Any
+    error: RunError | None
+    steps: dict[str, StepReport]
+    questions: list[Question]
+    plan_version: int
+    cost: Cost
+
+    def __init__(self, agents: Agents, submission: m.Submit, facts: Mapping[str, Any] | None) -> None:
+        self._agents = agents
+        self._bench = agents.bench
+        #: After a write to it, `advance(0)` lets the run react.
+        self.world = world_on(agents.bench.shelf, facts)
+        self._abandon = weakref.finalize(self, _each, Stage.abandon, list(agents.stages.values()))
+        self._go_on(submission)
+
+    @property
+    def results(self) -> dict[str, Any]:
+        """The values of the steps and items that have succeeded, as a planner sees them."""
+        return state_of(self._bench.run, {}).results
+
+    @property
+    def calls(self) -> list[MadeCall]:
+        return list(self._agents.calls)
+
+    @property
+    def elapsed(self) -> float:
+        """Virtual seconds since the submission."""
+        return self._bench.now
+
+    @property
+    def transcript(self) -> str:
+        return self._bench.mask().text("\n".join(self._bench.transcript.lines))
+
+    def __repr__(self) -> str:
+        return f"<simulation, {self.status}>\n{self.transcript}"
+
+    def approve(self, question: Question | str | None = None, *, by: str = _TESTER, reason: str = "") -> Self:
+        """`question` is a question, its id or its step. It may be left out where one approval is pending."""
+        return self._settle(m.Verdict(question=self._pick(question), approved=True, by=by, reason=reason))
+
+    def deny(self, question: Question | str | None = None, *, by: str = _TESTER, reason: str = "") -> Self:
+        return self._settle(m.Verdict(question=self._pick(question), approved=False, by=by, reason=reason))
+
+    def reply(self, value: Any, question: Question | str | None = None, *, by: str = _TESTER) -> Self:
+        """Answer a clarification or an unknown outcome."""
+        asked = self._pick(question, approval=False)
+        return self._settle(m.Reply(question=asked, value=json_value("answer", value), by=by))
+
+    def cancel(self, *, by: str = _TESTER, reason: str = "") -> Self:
+        return self._go_on(m.Cancel(by=by, reason=reason))
+
+    def advance(self, seconds: float) -> Self:
+        """Let time pass with the questions unanswered."""
+        if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+            raise BadInput(f"advance takes a number of seconds, 0 or more, not {seconds!r}.")
+        return self._go_on(None, seconds)
+
+    def close(self) -> None:
+        self._abandon.detach()
+        _each(Stage.close, self._agents.stages.values())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _pick(self, question: Question | str | None, *, approval: bool = True) -> str:
+        if not self.questions:
+            raise BadInput(f"The run has no open question. It is {self.status}:\n{self.transcript}")
+        if question is None:
+            fitting = [q for q in self.questions if (q.kind is QuestionKind.APPROVAL) == approval]
+            found = fitting or self.questions
+        else:
+            name = question.id if isinstance(question, Question) else question
+            found = [q for q in self.questions if q.id == name] or [
+                q for q in self.questions if q.step == name
+            ]
+        if len(found) != 1:
+            listing = ", ".join(f"{q.id} ({q.step or q.kind})" for q in self.questions[:10])
+            raise BadInput(f"Name one of the open questions, by its id or its step: {listing}.")
+        return found[0].id
+
+    def _settle(self, word: m.Verdict | m.Reply) -> Self:
+        if why := objection(self._bench.run.questions[word.question], word):
+            raise BadInput(why.replace("`answer`", "`reply`"))
+        return self._go_on(word)
+
+    def _go_on(self, word: m.Inbound | None, seconds: float = 0.0) -> Self:
+        run = self._bench.run
+        if run.end:
+            return self
+        if not self._abandon.alive:
+            raise BadInput("This simulation is closed. Go on with it inside its `with` block.")
+        if word is not None:
+            self._agents.tell(self._bench, "client", word)
+        self._agents.play(self._bench.now + seconds)
+        report = report_of(run)
+        self.status, self.answer, self.error = report.status, report.answer, report.error
+        self.steps, self.questions = report.steps, report.questions
+        self.plan_version, self.cost = report.plan_version, report.cost
+        if run.end:
+            self.close()
+        return self
+
+
+def simulate(
+    app: App,
+    goal: str | None = None,
+    *,
+    plan: Plan | Mapping[str, Any] | str | PathLike[str] | None = None,
+    input: Mapping[str, Any] | None = None,
+    principal: Mapping[str, Any] | None = None,
+    limits: Mapping[str, float] | None = None,
+    tools: Sequence[str] | None = None,
+    policy: Document | None = None,
+    grant: Document | None = None,
+    stubs: Mapping[str, Any] | None = None,
+    facts: Mapping[str, Any] | None = None,
+    apps: Apps | None = None,
+    fills: Mapping[str, Any] | None = None,
+) -> Simulation:
+    """Run a goal or a plan until it ends or waits for a person. A plan, policy or grant may be a file.
+
+    A stub takes the place of a tool's function: a result, a function, an exception, `TimedOut()`,
+    `Lost()`, or a tuple of those for successive calls, the last of which repeats.
+
+    `apps` are the others that steps may call on, or by name what a child run of each answers.
+    `fills` stands in for the model that fills arguments, by step.
+    """
+    if not isinstance(app, App):
+        raise BadInput(f"simulate takes the App first, not a {type(app).__name__}.")
+    data = read_document(Path(plan), "plan") if isinstance(plan, str | PathLike) else plan
+    submission = make_submission(goal, data, input, app.name, principal, limits, tools)
+    rules = load_policy({} if policy is None else policy)
+    cast, bounds = cast_of(app, apps), None if grant is None else load_grant(grant)
+    filler = None if fills is None else Fills(fills)
+    agents = Agents(cast, rules, bounds, stubs or {}, filler)
+    simulation = Simulation(agents, submission, facts)
+    # Not logged, since pytest hides the log of a test that passes.
+    for warning in agents.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return simulation

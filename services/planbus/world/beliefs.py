@@ -1,0 +1,124 @@
+"""How differing beliefs become one value. Pure."""
+
+import copy
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from planbus.app.runner import crash_text
+from planbus.plans.values import preview, same
+from planbus.world.keys import Settler, enforce, matches, storable
+from planbus_schemas.errors import BadInput
+from planbus_schemas.facts import Belief, Declaration, Fact
+
+# Each version holds all the beliefs, so their number bounds how fast a key's history grows.
+MOST_BELIEFS = 100
+
+
+def joined(key: str, beliefs: list[Belief], new: Belief) -> list[Belief]:
+    """An author's belief replaces its earlier one, but two steps of one run are two witnesses."""
+    kept = [
+        old
+        for old in beliefs
+        if old.author != new.author or (old.run_id == new.run_id and old.step != new.step)
+    ]
+    if len(kept) >= MOST_BELIEFS:
+        raise BadInput(
+            f"{preview(key)} already has {MOST_BELIEFS} beliefs. Use `put` to settle it and start afresh."
+        )
+    return [*kept, new]
+
+
+def held_by(fact: Fact) -> list[Belief]:
+    """A value that was simply put is its author's belief."""
+    if fact.beliefs:
+        return fact.beliefs
+    fields = {name: getattr(fact, name) for name in Belief.__struct_fields__}
+    return [Belief(**fields)]
+
+
+def reconcile(
+    fact: Fact, standing: Fact | None, declared: list[Declaration], functions: Mapping[str, Settler]
+) -> None:
+    """Set the value of a new version from its beliefs, by the rule of the most specific pattern with one."""
+    beliefs = fact.beliefs
+    if all(same(each.value, beliefs[0].value) for each in beliefs):
+        adopt(fact, beliefs[-1].value)
+        return
+    fact.disputed = True
+    adopt(fact, standing.value if standing else beliefs[0].value)
+    ruling = next((each for each in declared if each.rule), None)
+    if standing and _upheld(standing, beliefs, ruling):
+        settle(fact, standing.value, standing.reason)
+    elif ruling is None:
+        fact.reason = "no rule is declared for this key"
+    elif ruling.rule == "function" and ruling.pattern in functions:
+        _call(fact, functions[ruling.pattern], declared)
+    elif ruling.rule in ("function", "planner", "person"):
+        fact.awaiting, fact.reason = ruling.pattern, f"it is for the {ruling.rule} to settle"
+    else:
+        winners, why = _winners(beliefs, ruling)
+        if winners and all(same(each.value, winners[0].value) for each in winners):
+            settle(fact, winners[-1].value, f"{ruling.rule}: {why}")
+        else:
+            fact.reason = f"{ruling.rule}: {'there is a tie' if winners else why}"
+
+
+def _upheld(standing: Fact, beliefs: list[Belief], ruling: Declaration | None) -> bool:
+    """What someone has judged is not reopened by an author who only repeats itself."""
+    new = beliefs[-1]
+    return (
+        standing.settled
+        and (ruling is None or ruling.rule in ("planner", "person"))
+        and any(old.author == new.author and same(old.value, new.value) for old in standing.beliefs)
+    )
+
+
+def _winners(beliefs: list[Belief], ruling: Declaration) -> tuple[list[Belief], str]:
+    if ruling.rule == "latest":
+        return beliefs[-1:], f"{beliefs[-1].author} spoke last"
+    if ruling.rule == "confidence":
+        best = max(each.confidence or 0.0 for each in beliefs)
+        winners = [each for each in beliefs if (each.confidence or 0.0) == best]
+        return winners, f"{winners[-1].author} is the most confident, at {best:g}"
+    if ruling.rule == "majority":
+        camps = [
+            next(i for i, other in enumerate(beliefs) if same(other.value, each.value)) for each in beliefs
+        ]
+        votes = Counter(camps)
+        most = max(votes.values())
+        winners = [each for each, camp in zip(beliefs, camps, strict=True) if votes[camp] == most]
+        return winners, f"{most} of {len(beliefs)} hold it"
+    for pattern in ruling.trusted:
+        if winners := [each for each in beliefs if matches(pattern, each.author)]:
+            return winners, f"{winners[-1].author} is the most trusted"
+    return [], "none of the authors is on the list"
+
+
+def _call(fact: Fact, function: Settler, declared: list[Declaration]) -> None:
+    """A rule that fails loses no belief: the dispute stays open, and says why."""
+    name = getattr(function, "__name__", "the function")
+    try:
+        value = choice_of(function(copy.deepcopy(fact.beliefs)), fact.key)
+        enforce(declared, fact.key, value)
+    except Exception as error:
+        fact.reason = f"function: {name} failed: {crash_text(error)}"
+    else:
+        settle(fact, value, f"function: {name} chose it")
+
+
+def choice_of(returned: Any, key: str) -> Any:
+    """A rule may return the winning belief, or a value of its own."""
+    return storable(key, "value", returned.value if isinstance(returned, Belief) else returned)
+
+
+def settle(fact: Fact, value: Any, reason: str) -> None:
+    adopt(fact, value)
+    fact.settled, fact.reason, fact.awaiting = True, reason, None
+
+
+def adopt(fact: Fact, value: Any) -> None:
+    """The fact's evidence and confidence are those of the latest belief that holds its value."""
+    backer = next((each for each in reversed(fact.beliefs) if same(each.value, value)), None)
+    fact.value = value
+    fact.evidence, fact.confidence = (backer.evidence, backer.confidence) if backer else (None, None)

@@ -1,0 +1,117 @@
+"""Keys, patterns of keys, and what may be stored under one."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from planbus.app.results import BadResult, to_json
+from planbus.plans.schemas import misspelt_keywords, schema_error, violations
+from planbus.plans.values import check_json, preview
+from planbus_schemas.errors import BadInput
+from planbus_schemas.facts import Belief, Declaration
+from planbus_schemas.plans import Limits, Schema
+
+LONGEST_KEY = 4096
+_LONGEST_AUTHOR = 1000
+_LARGEST = sys.float_info.max
+_NAMED_RULES = ("latest", "confidence", "majority", "planner", "person")
+
+Settler = Callable[[list[Belief]], Any]
+
+
+def checked_key(key: object, *, prefix: bool = False) -> str:
+    if (
+        not isinstance(key, str)
+        or not (key or prefix)
+        or len(key) > LONGEST_KEY
+        or check_json(key, nesting=1)
+    ):
+        raise BadInput(f"{key!r:.100} cannot be a key: use text of 1 to {LONGEST_KEY} characters.")
+    return key
+
+
+def checked_author(author: object) -> str:
+    if not isinstance(author, str) or not 0 < len(author) <= _LONGEST_AUTHOR or check_json(author, nesting=1):
+        raise BadInput(f"{author!r:.100} cannot be an author: use text of 1 to {_LONGEST_AUTHOR} characters.")
+    return author
+
+
+@lru_cache(maxsize=1024)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    *inner, last = map(re.escape, pattern.split("*"))
+    # Atomic groups, so that no pattern can make matching slow.
+    middle = "".join(f"(?>.*?{part})" for part in inner[1:])
+    return re.compile(f"{inner[0]}{middle}.*{last}" if inner else last, re.S)
+
+
+def matches(pattern: str, key: str) -> bool:
+    """In a pattern, `*` stands for any text, slashes included, and nothing else is special."""
+    return _compiled(pattern).fullmatch(key) is not None
+
+
+def governing(declarations: Iterable[Declaration], key: str) -> list[Declaration]:
+    """Those that match, the most specific first."""
+    found = [each for each in declarations if matches(each.pattern, key)]
+    return sorted(
+        found, key=lambda each: (-len(each.pattern.replace("*", "")), each.pattern.count("*"), each.pattern)
+    )
+
+
+def storable(key: str, what: str, value: Any) -> Any:
+    """A private copy of `value` as JSON data."""
+    limits = Limits()
+    try:
+        data = msgspec.json.encode(to_json(value, limits.nesting))
+    except BadResult as error:
+        raise BadInput(f"Cannot write {preview(key)}: its {what} {error}.") from None
+    if len(data) > limits.value_bytes:
+        raise BadInput(
+            f"Cannot write {preview(key)}: its {what} is {len(data)} bytes, and the most is "
+            f"{limits.value_bytes}. Store it elsewhere, and write where it is."
+        )
+    return msgspec.json.decode(data)
+
+
+def enforce(declarations: list[Declaration], key: str, value: Any) -> None:
+    for each in declarations:
+        if each.schema is not None and (broken := violations(each.schema, value)):
+            raise BadInput(
+                f"Cannot write {preview(key)}: the value breaks the schema declared for "
+                f"{preview(each.pattern)}: {'; '.join(broken)}. Nothing was written."
+            )
+
+
+def checked_number(what: str, value: float | None, most: float = _LARGEST) -> float | None:
+    fits = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= most
+    if value is not None and not fits:
+        bound = "0 or more" if most == _LARGEST else f"from 0 to {most:g}"
+        raise BadInput(f"`{what}` is a number, {bound}, not {value!r:.100}.")
+    return value
+
+
+def declaration(
+    pattern: str,
+    schema: Schema | None,
+    ttl: float | None,
+    rule: str | Sequence[str] | Settler | None,
+    app: str,
+) -> Declaration:
+    made = Declaration(pattern=checked_key(pattern), schema=schema, ttl=checked_number("ttl", ttl), app=app)
+    if schema is not None and (why := schema_error(schema) or " ".join(misspelt_keywords(schema))):
+        raise BadInput(f"The schema for {preview(pattern)} cannot be used: {why}")
+    if callable(rule):
+        made.rule = "function"
+    elif isinstance(rule, list | tuple) and rule and all(isinstance(author, str) for author in rule):
+        made.rule, made.trusted = "trusted", list(rule)
+    elif rule in _NAMED_RULES:
+        made.rule = rule  # type: ignore[assignment]
+    elif rule is not None:
+        raise BadInput(
+            f"{rule!r} is no rule. Use one of {', '.join(_NAMED_RULES)}, a list of authors from the most "
+            "trusted down, or a function of the beliefs."
+        )
+    return made

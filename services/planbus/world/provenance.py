@@ -1,0 +1,223 @@
+"""Why a fact is what it is: the steps that wrote it, and what those steps rested on."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from planbus.plans.references import BadReference, literal
+from planbus.plans.values import compact, preview, same
+from planbus.runs.apply import apply
+from planbus.runs.state import Run, Task
+from planbus.world.keys import checked_key
+from planbus.world.shelf import Shelf
+from planbus_bus.runlog import RunLog, UnreadableLog
+from planbus_schemas import events as e
+from planbus_schemas.facts import Belief, Fact, Relied
+
+_MOST_NODES = 2000
+_MOST_ITEMS = 20
+_LARGEST_ARGUMENT = 4096
+
+#: Why the walk went no further here.
+Stop = Literal["seen", "depth", "size", "absent", "gone", "unreadable", "unknown_step"]
+
+
+class Approval(Struct):
+    by: str | None
+    at: float
+    reason: str
+
+
+class StepTrail(Struct, kw_only=True):
+    """`result`, and each argument that `previewed` names, is the start of its JSON."""
+
+    run_id: str
+    step: str
+    stop: Stop | None = None
+    goal: str | None = None
+    tool: str | None = None
+    why: str = ""
+    status: str | None = None
+    args: dict[str, Any] | None = None
+    previewed: list[str] = []
+    result: str | None = None
+    rule: str | None = None
+    approval: Approval | None = None
+    relied_on: list["FactTrail"] = []
+    inputs: list["StepTrail"] = []
+    items: list["StepTrail"] = []
+    more_items: int = 0
+
+
+class Side(Struct):
+    belief: Belief
+    holds: bool
+    step: StepTrail | None
+
+
+class FactTrail(Struct, kw_only=True):
+    key: str
+    version: int
+    scope: str | None
+    stop: Stop | None = None
+    fact: Fact | None = None
+    sides: list[Side] = []
+    step: StepTrail | None = None
+
+
+@dataclass
+class _Call:
+    """A dispatch, with what later events overwrite in its task."""
+
+    at: float
+    event: e.Dispatched
+    task: Task
+    tool: str
+    template: dict[str, Any]
+    approval: Approval | None
+    plan_goal: str | None
+
+
+@dataclass
+class _Past:
+    run: Run
+    # By the key that the step had then: a later plan may give it to another.
+    calls: dict[str, list[_Call]] = field(default_factory=dict)
+    last: dict[Task, _Call] = field(default_factory=dict)
+
+
+async def _read(log: RunLog, run_id: str) -> _Past:
+    past = _Past(run := Run(run_id))
+    approvals: dict[str, Approval] = {}
+    async for _, record in log.read(run_id):
+        if record is None:
+            continue
+        run.trace_id = record.trace_id
+        for event in record.events:
+            if isinstance(event, e.QuestionClosed) and event.how == "approved":
+                asked = run.questions[event.question]
+                given = Approval(event.by, record.at, event.reason)
+                # A child's question names the child's steps, whose ids this run may use too.
+                approvals |= {call.step: given for call in asked.calls if call.digest and not asked.child}
+            elif isinstance(event, e.Dispatched) and not event.settle:
+                task = run.tasks[event.step]
+                approval = approvals.get(event.step) if event.rule == "approval" else None
+                filled = literal(task.filled) if task.filled and not task.route else {}
+                template = task.template(task.route) | filled
+                past.last[task] = _Call(record.at, event, task, task.tool, template, approval, run.plan_goal)
+                past.calls.setdefault(event.step, []).append(past.last[task])
+            apply(run, event, record.at)
+    return past
+
+
+async def _version(shelf: Shelf, scope: str | None, key: str, version: int) -> Fact | None:
+    after = 0
+    while (page := await shelf.versions(scope, key, after)).facts:
+        after = page.cursor
+        if page.facts[-1].version >= version:
+            return next((fact for fact in page.facts if fact.version == version), None)
+    return None
+
+
+async def why(
+    shelf: Shelf, log: RunLog, scope: str | None, key: str, version: int | None = None, *, depth: int = 12
+) -> FactTrail | None:
+    """Of the key's last version unless one is named, be it a deletion. None if there is no such version."""
+    checked_key(key)
+    if version is None:
+        fact = next(iter(await shelf.snapshot(scope, [key], (await shelf.moment(None)).revision)), None)
+    else:
+        fact = await _version(shelf, scope, key, version)
+    return await _Walk(shelf, log).fact(fact, depth) if fact else None
+
+
+class _Walk:
+    def __init__(self, shelf: Shelf, log: RunLog) -> None:
+        self._shelf = shelf
+        self._log = log
+        self._runs: dict[str, _Past | Stop] = {}
+        self._seen: set[object] = set()
+
+    def _stop(self, node: object, depth: int) -> Stop | None:
+        if node in self._seen:
+            return "seen"
+        if depth < 0 or len(self._seen) >= _MOST_NODES:
+            return "depth" if depth < 0 else "size"
+        self._seen.add(node)
+        return None
+
+    async def fact(self, fact: Fact, depth: int) -> FactTrail:
+        trail = FactTrail(key=fact.key, version=fact.version, scope=fact.scope)
+        trail.stop = self._stop((fact.scope, fact.key, fact.version), depth)
+        if trail.stop:
+            return trail
+        trail.fact = fact
+        trail.sides = [
+            Side(belief, same(belief.value, fact.value), await self._writer(belief, depth - 1))
+            for belief in fact.beliefs
+        ]
+        trail.step = await self._writer(fact, depth - 1)
+        return trail
+
+    async def _writer(self, claim: Fact | Belief, depth: int) -> StepTrail | None:
+        if claim.run_id is None or claim.step is None:
+            return None
+        if claim.run_id not in self._runs:
+            try:
+                self._runs[claim.run_id] = await _read(self._log, claim.run_id)
+            except UnreadableLog:
+                self._runs[claim.run_id] = "unreadable"
+        past = self._runs[claim.run_id]
+        if not isinstance(past, _Past):
+            return StepTrail(run_id=claim.run_id, step=claim.step, stop=past)
+        # An imported fact may name a run whose id is another run's here.
+        if not past.run.trace_id or claim.trace_id not in (None, past.run.trace_id):
+            return StepTrail(run_id=claim.run_id, step=claim.step, stop="gone")
+        if not (calls := past.calls.get(claim.step)):
+            return StepTrail(run_id=claim.run_id, step=claim.step, stop="unknown_step")
+        call = next((each for each in reversed(calls) if each.at <= claim.at), calls[0])
+        return await self._step(past, call.task, call, depth)
+
+    async def _step(self, past: _Past, task: Task, call: _Call | None, depth: int) -> StepTrail:
+        run = past.run
+        trail = StepTrail(
+            run_id=run.id,
+            step=task.key,
+            stop=self._stop((task, call and call.event.call), depth),
+            goal=run.submission.goal or (call.plan_goal if call else run.plan_goal),
+            tool=call.tool if call else task.tool,
+        )
+        if trail.stop:
+            return trail
+        trail.why, trail.status = task.step.why, task.status
+        if task.took_effect or task.released:
+            trail.result = preview(task.value, 200)
+        if call:
+            trail.rule, trail.approval = call.event.rule, call.approval
+            _arguments(trail, run, call)
+            for relied in call.event.relied_on:
+                trail.relied_on.append(await self._relied(relied, depth - 1))
+        for source in task.inputs.values():
+            trail.inputs.append(await self._step(past, source, past.last.get(source), depth - 1))
+        if task.fan:
+            for item in task.fan.items[:_MOST_ITEMS]:
+                trail.items.append(await self._step(past, item, past.last.get(item), depth - 1))
+            trail.more_items = len(task.fan.items) - len(trail.items)
+        return trail
+
+    async def _relied(self, relied: Relied, depth: int) -> FactTrail:
+        key, version, scope = relied.key, relied.version, relied.scope
+        for fact in await self._shelf.snapshot(scope, [key], relied.revision) if version else ():
+            if fact.version == version:
+                return await self.fact(fact, depth)
+        return FactTrail(key=key, version=version, scope=scope, stop="gone" if version else "absent")
+
+
+def _arguments(trail: StepTrail, run: Run, call: _Call) -> None:
+    try:
+        args = run.resolve(call.template, call.task)
+    except BadReference:
+        args = call.template
+    trail.previewed = [name for name, value in args.items() if len(compact(value)) > _LARGEST_ARGUMENT]
+    trail.args = args | {name: preview(args[name], 200) for name in trail.previewed}

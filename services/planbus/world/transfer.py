@@ -1,0 +1,387 @@
+"""A world as JSON lines, out and in. docs/world-commands.md describes the format."""
+
+import json
+import secrets
+import tempfile
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby, islice
+from typing import IO, Any
+
+import msgspec
+
+from planbus.plans.schemas import fits
+from planbus.plans.values import check_json, compact, digest, preview, printable, suggest
+from planbus.world.keys import checked_key, checked_number, declaration, enforce, governing, storable
+from planbus.world.world import World
+from planbus.world.writer import MOST_KEYS
+from planbus_schemas.errors import BadInput, StaleWrite
+from planbus_schemas.facts import Belief, Declaration, Fact, Moment
+from planbus_schemas.names import checked
+
+FORMAT = 1
+_HEADER, _EXEMPT = "planbus_world", "predates_schema"
+_BATCH_BYTES = 8 << 20
+_DEFAULTS = msgspec.to_builtins(Fact(key=""))
+_ALWAYS = ("key", "value", "version", "at")
+
+
+async def export(
+    world: World, prefix: str = "", *, latest: bool = False, at: int | None = None
+) -> AsyncGenerator[dict[str, Any], None]:
+    """Each line's object: the header, the declarations, the versions and the trailer."""
+    checked_key(prefix, prefix=True)
+    moment = await world._moment(at)
+    declared = [each for each in await world._shelf.declarations() if _reaches(each.pattern, prefix)]
+    yield {_HEADER: FORMAT, "revision": moment.revision, "prefix": prefix, "latest": latest}
+    for each in sorted(declared, key=lambda each: each.pattern):
+        yield {"declaration": msgspec.to_builtins(each)}
+    schemas, count = [each for each in declared if each.schema is not None], 0
+    async for fact in (_standing if latest else _written)(world, prefix, moment):
+        fields = msgspec.to_builtins(fact) | {"scope": None}
+        line = {name: value for name, value in fields.items() if name in _ALWAYS or value != _DEFAULTS[name]}
+        if not (fact.deleted or all(fits(each.schema, fact.value) for each in governing(schemas, fact.key))):
+            line[_EXEMPT] = True
+        count += 1
+        yield line
+    yield {"end": {"declarations": len(declared), "versions": count}}
+
+
+def _reaches(pattern: str, prefix: str) -> bool:
+    head, star, _ = pattern.partition("*")
+    return head.startswith(prefix) or (bool(star) and prefix.startswith(head))
+
+
+async def _standing(world: World, prefix: str, moment: Moment) -> AsyncGenerator[Fact, None]:
+    async for facts in world._pages(prefix, moment):
+        for fact in facts:
+            if fact.holds(moment.at):
+                yield fact
+
+
+async def _written(world: World, prefix: str, moment: Moment) -> AsyncGenerator[Fact, None]:
+    after = 0
+    while (page := await world._shelf.changes(world._scope, prefix, after, False)).facts:
+        after = page.cursor
+        for fact in page.facts:
+            if fact.revision > moment.revision:
+                return
+            yield fact
+
+
+class Imported(msgspec.Struct):
+    """`present` counts the versions that the world had already."""
+
+    written: int = 0
+    present: int = 0
+    keys: int = 0
+    declarations: int = 0
+
+
+class _Fault(Exception):
+    def __init__(self, line: int, message: str) -> None:
+        self.line, self.message = line, message
+
+
+@dataclass(slots=True)
+class _Key:
+    """All that an import remembers of a key. Values wait on disk."""
+
+    # The world's last version, which the file must continue or be a part of.
+    held: int = 0
+    revision: int = 0
+    held_mark: str = ""
+    # The file's last version so far.
+    last: int = 0
+    mark: str = ""
+    line: int = 0
+    joined: bool = False
+
+
+def _mark(fact: Fact) -> str:
+    return digest(msgspec.structs.replace(fact, revision=0, scope=None))
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in members:
+            raise BadInput(f"the field {preview(name)} is repeated. Keep one of them.")
+        members[name] = value
+    return members
+
+
+_decode = json.JSONDecoder(object_pairs_hook=_distinct).decode
+
+
+def _object(text: str) -> dict[str, Any]:
+    shape = 'Write one object on each line, as in {"key": "a", "value": 1}'
+    try:
+        data = _decode(text)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise BadInput(f"this is not JSON ({cause}). {shape}; if the file was cut, copy it again.") from None
+    except BadInput:
+        raise
+    except (ValueError, RecursionError):
+        raise BadInput("a value is nested too deeply, or a number is too long. Store it as text.") from None
+    if not isinstance(data, dict):
+        raise BadInput(f"{preview(data, 40)} is not an object. {shape}. `jq -c '.[]'` does that to a list.")
+    if flaw := check_json(data, nesting=200):
+        raise BadInput(f"{flaw}.")
+    return data
+
+
+def _known(data: Any, fields: Iterable[str]) -> None:
+    for name in data if isinstance(data, dict) else ():
+        if name not in fields:
+            raise BadInput(f"there is no field {preview(name)}.{suggest(name, fields) or ' Remove it.'}")
+
+
+class _Reader:
+    """Checks all that can be told from the file alone."""
+
+    def __init__(self, standing: list[Declaration]) -> None:
+        self.standing = {each.pattern: each for each in standing}
+        self.declared: dict[str, Declaration] = {}
+        self.plain = True
+        self._versions = 0
+        self._ended = False
+
+    def facts(self, lines: Iterable[str]) -> Iterator[tuple[int, Fact, bool, int]]:
+        """Each with its line, whether it predates the file's schemas, and its size."""
+        last = 0
+        for number, raw in enumerate(lines, 1):
+            if not (text := raw.lstrip("\ufeff").rstrip().rstrip("\x1a")):
+                continue
+            try:
+                data = _object(text)
+                exempt = not self.plain and data.pop(_EXEMPT, False) is True
+                fact = self._take(data, first=not last)
+            except msgspec.ValidationError as error:
+                raise _Fault(number, f"{printable(str(error), 300)}. Mend it, or export again.") from None
+            except BadInput as error:
+                raise _Fault(number, str(error)) from None
+            last = number
+            if fact:
+                self._versions += 1
+                yield number, fact, exempt, len(text)
+        if not last:
+            raise _Fault(0, "it is empty. Give it what `planbus world export` wrote.")
+        if not (self.plain or self._ended):
+            raise _Fault(last, "the file is cut short: it has no trailer. Copy or export it again.")
+
+    def _take(self, data: dict[str, Any], *, first: bool) -> Fact | None:
+        if self._ended or (_HEADER in data and not first):
+            raise BadInput("an export must be all of its file. Import each part as a file of its own.")
+        if _HEADER in data:
+            if (version := msgspec.convert(data[_HEADER], int)) != FORMAT:
+                fix = "Upgrade planbus" if version > FORMAT else "Export it again"
+                raise BadInput(f"the file has format {version}, and this planbus reads {FORMAT}. {fix}.")
+            self.plain = False
+        elif self.plain:
+            return self._put(data)
+        elif "end" in data:
+            counts = {"declarations": len(self.declared), "versions": self._versions}
+            if data["end"] != counts:
+                raise BadInput(
+                    f"the trailer counts {preview(data['end'])}, but the file has {preview(counts)}. "
+                    "Copy it again, or mend the trailer if you added or removed lines."
+                )
+            self._ended = True
+        elif "declaration" in data:
+            self._declare(data["declaration"])
+        else:
+            return self._version(data)
+        return None
+
+    def _put(self, data: dict[str, Any]) -> Fact:
+        if data.keys() & {"version", "declaration", "end"}:
+            raise BadInput(
+                "this belongs in an export, but the file has no header. "
+                'Restore its first line, or keep only "key" and "value".'
+            )
+        _known(data, ("key", "value"))
+        if missing := [name for name in ("key", "value") if name not in data]:
+            raise BadInput(f'there is no "{missing[0]}". Write it as {{"key": "a", "value": 1}}.')
+        return Fact(key=checked_key(data["key"]), value=storable(data["key"], "value", data["value"]))
+
+    def _declare(self, data: Any) -> None:
+        if self._versions:
+            raise BadInput("a declaration comes after a version. Move it up, under the header.")
+        _known(data, Declaration.__struct_fields__)
+        made = msgspec.convert(data, Declaration)
+        rule = made.trusted if made.rule == "trusted" else None
+        declaration(made.pattern, made.schema, made.ttl, rule, checked("app name", made.app))
+        if made.pattern in self.declared:
+            raise BadInput(f"{preview(made.pattern)} is declared twice. Keep one of them.")
+        if self.standing.get(made.pattern, made) != made:
+            raise BadInput(
+                f"{preview(made.pattern)} is declared otherwise here. Import into another --namespace, "
+                "or take that back with `planbus world declare PATTERN --remove`."
+            )
+        self.declared[made.pattern] = made
+
+    def _version(self, data: dict[str, Any]) -> Fact:
+        _known(data, _DEFAULTS)
+        fact = msgspec.convert(data, Fact)
+        if missing := [name for name in _ALWAYS if name not in data]:
+            raise BadInput(
+                f'there is no "{missing[0]}". Plain puts go in a file of their own, with no header.'
+            )
+        if not 0 < fact.version < 2**63:
+            raise BadInput(f"{preview(fact.version)} is no version. They count from 1.")
+        checked_key(fact.key)
+        for belief in data.get("beliefs", ()):
+            _known(belief, Belief.__struct_fields__)
+        claims: list[Fact | Belief] = [fact, *fact.beliefs]
+        for claim in claims:
+            storable(fact.key, "value", claim.value)
+            storable(fact.key, "evidence", claim.evidence)
+            checked_number("confidence", claim.confidence, 1)
+        return fact
+
+
+async def restore(world: World, lines: Iterable[str], name: str) -> Imported:
+    """Nothing is written unless the whole file is sound. What the world has already is passed over."""
+    reader = _Reader(await world._shelf.declarations())
+    with tempfile.TemporaryFile() as spool:
+        try:
+            keys = await _check(world, reader, lines, spool)
+        except _Fault as fault:
+            line = f", line {fault.line}" if fault.line else ""
+            message = fault.message.removesuffix(" Nothing was written.")
+            raise BadInput(f"Cannot import {name}{line}: {message} Nothing was written.") from None
+        done = Imported(keys=len(keys))
+        for pattern, each in reader.declared.items():
+            if pattern not in reader.standing:
+                await world._shelf.declare(each)
+                done.declarations += 1
+        spool.seek(0)
+        for batch in _batches(_missing(spool, keys, done, plain=reader.plain)):
+            if reader.plain:
+                await world.put_many({fact.key: fact.value for fact in batch})
+            elif not await _commit(world, batch, keys):
+                raise StaleWrite(
+                    f"Somebody else wrote one of the keys of {name} while it was being imported, after "
+                    f"{done.written:,} versions. Run the import again: it goes on, or names the key."
+                )
+            done.written += len(batch)
+    return done
+
+
+async def _check(world: World, reader: _Reader, lines: Iterable[str], spool: IO[bytes]) -> dict[str, _Key]:
+    keys: dict[str, _Key] = {}
+    moment = await world._moment(None)
+    for chunk in _chunks(reader.facts(lines)):
+        fresh = {fact.key: _Key() for _, fact, _ in chunk if fact.key not in keys}
+        for held in await world._shelf.snapshot(world._scope, list(fresh), moment.revision):
+            mark = _mark(held)
+            if reader.plain:
+                mark = digest(held.value) if held.holds(moment.at) and not held.disputed else ""
+            fresh[held.key] = _Key(held.version, held.revision, mark)
+        keys |= fresh
+        everything = [*(reader.standing | reader.declared).values()]
+        local = [each for each in everything if each.pattern not in reader.declared]
+        for line, fact, exempt in chunk:
+            key = keys[fact.key]
+            if reader.plain:
+                key.mark = digest(fact.value)
+            else:
+                _follow(key, fact, line)
+            if not fact.deleted and (reader.plain or fact.version > key.held):
+                try:
+                    enforce(governing(local if exempt else everything, fact.key), fact.key, fact.value)
+                except BadInput as error:
+                    cause = str(error).removesuffix(" Nothing was written.")
+                    raise _Fault(line, f"{cause} Mend the value, or change the declaration.") from None
+            try:
+                spool.write(f"{compact(fact)}\n".encode())
+            except OSError as error:
+                raise _Fault(line, f"it cannot be staged: {error.strerror}. Set TMPDIR elsewhere.") from None
+    for name, key in () if reader.plain else keys.items():
+        if key.held and not key.joined and not await _overtaken(world, name, key):
+            raise _conflict(name, key)
+    return keys
+
+
+def _chunks(facts: Iterator[tuple[int, Fact, bool, int]]) -> Iterator[list[tuple[int, Fact, bool]]]:
+    chunk, total = [], 0
+    for line, fact, exempt, size in facts:
+        chunk.append((line, fact, exempt))
+        if len(chunk) == MOST_KEYS or (total := total + size) > _BATCH_BYTES:
+            yield chunk
+            chunk, total = [], 0
+    yield chunk
+
+
+def _follow(key: _Key, fact: Fact, line: int) -> None:
+    if key.last and fact.version != key.last + 1:
+        raise _Fault(
+            line,
+            f"{preview(fact.key)} has version {fact.version} after version {key.last} (line {key.line}). "
+            "Put its versions in order, with none left out, or export again.",
+        )
+    key.last, key.line = fact.version, line
+    if fact.version <= key.held:
+        key.mark = _mark(fact)
+    if fact.version == key.held:
+        if key.mark != key.held_mark:
+            raise _conflict(fact.key, key)
+        key.joined = True
+
+
+async def _overtaken(world: World, name: str, key: _Key) -> bool:
+    """Whether the world has the file's last version of the key, and has gone on from there."""
+    if key.last < key.held:
+        async for fact in world._versions(name):
+            if fact.version >= key.last:
+                return _mark(fact) == key.mark
+    return False
+
+
+def _conflict(name: str, key: _Key) -> _Fault:
+    return _Fault(
+        key.line,
+        f"{preview(name)} exists here with another history, now at version {key.held}. Import into an "
+        'empty --namespace, or write on top of it from lines with only "key" and "value".',
+    )
+
+
+def _missing(
+    spool: IO[bytes], keys: dict[str, _Key], done: Imported, *, plain: bool
+) -> Iterator[tuple[Fact, int]]:
+    decode = msgspec.json.Decoder(Fact).decode
+    for line in spool:
+        key = keys[(fact := decode(line)).key]
+        if key.mark == key.held_mark if plain else fact.version <= key.held:
+            done.present += 1
+        else:
+            yield fact, len(line)
+
+
+def _batches(facts: Iterator[tuple[Fact, int]]) -> Iterator[list[Fact]]:
+    """In the file's order. A batch can name a key only once, and never splits what was one write."""
+    batch: dict[str, Fact] = {}
+    total = 0
+    for (at, _), group in groupby(facts, lambda each: (each[0].at, each[0].trace_id)):
+        while write := list(islice(group, MOST_KEYS if at else 1)):
+            full = len(batch) + len(write) > MOST_KEYS or total > _BATCH_BYTES
+            cut = full or any(fact.key in batch for fact, _ in write)
+            for fact, size in write:
+                if cut or fact.key in batch:
+                    yield list(batch.values())
+                    batch, total, cut = {}, 0, False
+                batch[fact.key] = fact
+                total += size
+    if batch:
+        yield list(batch.values())
+
+
+async def _commit(world: World, batch: list[Fact], keys: dict[str, _Key]) -> bool:
+    for fact in batch:
+        fact.scope, fact.revision = world._scope, keys[fact.key].revision
+    stored = await world._shelf.commit(batch, secrets.token_hex(12), None)
+    for fact in stored or ():
+        keys[fact.key].revision = fact.revision
+    return stored is not None
