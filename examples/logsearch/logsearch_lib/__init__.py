@@ -1,0 +1,1 @@
+"""Reading, searching and summing up logs. Nothing here knows about planbus."""

@@ -1,0 +1,1 @@
+"""Finds and respells a name in Python source. Nothing here knows of planbus."""
