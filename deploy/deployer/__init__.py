@@ -1,0 +1,1 @@
+"""Turns one description of an app's users into local processes, a Compose project or Kubernetes objects."""
