@@ -1,0 +1,1 @@
+limits: {replans: 10000}
