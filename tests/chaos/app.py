@@ -1,0 +1,78 @@
+"""The app under faults: a tool for each effect, and a planner that revises its plan."""
+
+import asyncio
+import os
+import random
+import secrets
+
+from chaos.ledger import Ledger
+from chaos.orders import ANSWER, steps_of
+from planbus import App, Context, Continue, GiveUp, Plan, Retry, Step
+from planbus.executor.gate import Gate
+
+app = App("chaos")
+ledger = Ledger(os.environ["CHAOS_LEDGER"])
+
+
+def _introduce(gate, bus, holder, *more, init=Gate.__init__, **named):
+    """Whoever settles an unknown outcome has to know which process held the call."""
+    ledger.note("executor", holder)
+    init(gate, bus, holder, *more, **named)
+
+
+Gate.__init__ = _introduce
+
+
+async def dawdle():
+    await asyncio.sleep(random.uniform(0, 0.15))
+
+
+@app.tool(effect="read")
+async def look(name: str, size: int, busy: bool) -> str:
+    ledger.note("look", name)
+    if busy and len(ledger.find("look", name)) == 1:
+        raise Retry("busy", after=0.5)
+    await dawdle()
+    return "x" * size
+
+
+@app.tool(effect="write", idempotent=True)
+async def count(name: str, counter: str, seen: str, ctx: Context) -> int:
+    fact = await ctx.world.update(counter, lambda old: {"n": old["n"] + 1, "by": name}, default={"n": 0})
+    ledger.note("wrote", name, key=counter, version=fact.version)
+    await dawdle()
+    pair = await ctx.world.put_many({f"{side}/{name}": {"n": 1, "by": name} for side in ("left", "right")})
+    for key, fact in pair.items():
+        ledger.note("wrote", name, key=key, version=fact.version)
+    if None in (await ctx.world.get_many(pair)).values():
+        ledger.note("stale", name)
+    return len(seen)
+
+
+async def act(tool, name, usd):
+    ledger.note("start", name, tool=tool, usd=usd)
+    await dawdle()
+    ledger.note("effect", name, tool=tool, usd=usd, receipt=(receipt := secrets.token_hex(6)))
+    await dawdle()
+    return receipt
+
+
+@app.tool(effect="write")
+async def charge(name: str, usd: int) -> str:
+    return await act("charge", name, usd)
+
+
+@app.tool(effect="irreversible")
+async def wire(name: str, usd: int) -> str:
+    return await act("wire", name, usd)
+
+
+@app.planner
+async def plan(state):
+    await dawdle()
+    if state.failures:
+        return GiveUp(f"{', '.join(state.failures)} failed")
+    first, *rest = [Step(**step) for step in steps_of(state.input)]
+    if "look" not in state.results:
+        return Plan([Step(first.id, first.tool, first.args, observe=True)])
+    return Continue() if "count" in state.results else Plan(rest, answer=ANSWER)

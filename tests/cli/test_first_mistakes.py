@@ -1,0 +1,40 @@
+"""What a newcomer is told after a typo in a policy, a forgotten process or a wrong folder."""
+
+from pathlib import Path
+
+from cli.harness import APP, plan, planbus, report, step
+
+MISSPELT = "rules: [{tool: sned, review: deny}, {tool: add, review: allow}]"
+
+
+def test_a_router_with_no_app_warns_of_a_misspelt_rule_once_tools_are_registered(nats, start):
+    Path("policy.yaml").write_text(MISSPELT)
+    router = start("router", "--policy", "policy.yaml").expect("ready")
+    planbus("executor", *APP, "--register")
+    router.expect('rules[0]: "sned" matches no tool that is registered so far. Did you mean "send"?')
+    router.process.terminate()
+    router.finish()
+    assert router.log.read_text().count("matches no tool") == 1
+
+
+def test_check_warns_of_a_misspelt_rule(command):
+    Path("policy.yaml").write_text(MISSPELT)
+    _, file = plan(step("a", "add", {"a": 1}))
+    assert 'Did you mean "send"?' in command("check", file, *APP, "--policy", "policy.yaml").err
+
+
+def test_a_goal_with_no_planner_says_how_to_serve_an_apps_own(nats, command):
+    assert "start `planbus planner --app FILE`" in command("run", "anything", code=2).err
+
+
+def test_a_missing_run_may_be_in_another_folder(monkeypatch):
+    for name in ("NATS_URL", "PLANBUS_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    assert "Each folder has its own embedded server" in planbus("show", "elsewhere", code=2).stderr
+
+
+def test_an_approver_can_see_who_a_run_is_for(nats, command):
+    sending = plan(step("a", "send", {"text": "hi"}))
+    parked = report("run", *sending, *APP, "--principal", "tenant=acme", code=3)
+    assert parked["principal"] == {"tenant": "acme"}
+    assert 'For: {"tenant": "acme"}' in command("show", parked["run_id"]).out

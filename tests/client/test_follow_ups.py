@@ -1,0 +1,47 @@
+import pytest
+
+import planbus
+from planbus.client.following import LONGEST_CONVERSATION, LONGEST_MESSAGE
+from support.services import asked
+
+
+async def test_a_follow_up_hears_the_earlier_runs_of_its_own_principal_once_they_have_ended(nats):
+    app, heard = planbus.App(), {}
+
+    @app.planner
+    async def plan(state):
+        heard[state.goal] = [(message.role, message.content) for message in state.messages]
+        if state.goal == "book" and not state.answers:
+            return planbus.Ask("Where to?")
+        if state.goal == "cheaper":
+            return planbus.GiveUp("nothing is cheaper")
+        return planbus.Answer({"usd": 90} if state.goal == "book" else "x" * 50_000)
+
+    ann = {"user": "ann"}
+    async with app.serve(), planbus.connect() as client:
+        run = await client.submit("book", principal=ann)
+        (question,) = await asked(run)
+        with pytest.raises(planbus.PlanbusError, match="Wait for it to end"):
+            await client.submit("cheaper", principal=ann, follows=run.id)
+        await run.answer(question, "Oslo")
+        await run.result()
+        with pytest.raises(planbus.PlanbusError, match="another principal"):
+            await client.submit("cheaper", principal={"user": "bob"}, follows=run.id)
+        with pytest.raises(planbus.PlanbusError, match="no run"):
+            await client.submit("cheaper", follows="missing")
+        for goal in ["cheaper", "why", "2", "3", "4", "5", "last"]:
+            run = await client.submit(goal, principal=ann, follows=run.id)
+            await run.result()
+
+    assert heard["cheaper"] == [
+        ("user", "book"),
+        ("assistant", "Where to?"),
+        ("user", "Oslo"),
+        ("assistant", '{"usd":90}'),
+        ("user", "cheaper"),
+    ]
+    assert "nothing is cheaper" in heard["why"][-2][1]
+    *earlier, goal = heard["last"]
+    assert goal == ("user", "last") and ("user", "book") not in earlier
+    assert LONGEST_MESSAGE < sum(len(text) for _, text in earlier) <= LONGEST_CONVERSATION
+    assert earlier[-1][1].endswith("it had 50000 characters)")

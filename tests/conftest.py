@@ -1,0 +1,31 @@
+import os
+import secrets
+
+import pytest
+
+from support.servers import Server
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path, monkeypatch):
+    """No test reaches a server, a collector, a store or a namespace other than its own."""
+    monkeypatch.delenv("NATS_URL", raising=False)
+    monkeypatch.delenv("PLANBUS_NAMESPACE", raising=False)
+    for name in [name for name in os.environ if name.startswith(("OTEL_", "TRACEPARENT", "PLANBUS_LOG_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PLANBUS_HOME", str(tmp_path / "planbus-home"))
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("nats"))
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def nats(server, own_home, monkeypatch):
+    """Points this process and its children at a fresh namespace on the shared server."""
+    monkeypatch.setenv("NATS_URL", server.url)
+    monkeypatch.setenv("PLANBUS_NAMESPACE", f"t{secrets.token_hex(5)}")
+    return server.url

@@ -1,0 +1,88 @@
+"""Each figure of docs/limits.md is the code's."""
+
+import re
+from pkgutil import resolve_name
+
+import msgspec
+import pytest
+
+from manual.pages import rows, text_of
+from planbus.app.app import DEFAULT_TIMEOUT
+from planbus.executor.service import DEFAULT_CONCURRENCY
+from planbus.hosting import load_policy
+from planbus_schemas.errors import BadInput
+from planbus_schemas.names import checked
+from planbus_schemas.plans import Limits
+
+DAY = 86_400
+UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "day": DAY, "days": DAY, "years": 365.25 * DAY}
+UNITS |= dict.fromkeys(("", "s", "bytes", "characters"), 1)
+
+CONSTANTS = {
+    "A step's id": "planbus.plans.parse:_ID_LENGTH",
+    "A key of the world": "planbus.world.keys:LONGEST_KEY",
+    "An author": "planbus.world.keys:_LONGEST_AUTHOR",
+    "A topic, or an agent's name": "planbus.agents.names:LONGEST",
+    "A tool's `timeout`": "planbus_schemas.tools:LONGEST_TIMEOUT",
+    "A step's `delay`": "planbus.plans.parse:_LONGEST_DELAY",
+    "The `timeout` of a request to a named agent": "planbus_bus.agents:LONGEST_SECONDS",
+    "A plan, policy or grant file": "planbus.documents:_LARGEST",
+    "The body of an HTTP request": "planbus.console.web:_LARGEST_BODY",
+    "A tool's description and schemas": "planbus_bus.registry:_LARGEST",
+    "A broadcast, a request or a response": "planbus_bus.codec:INLINE",
+    "Keys in one `put_many`": "planbus.world.writer:MOST_KEYS",
+    "Beliefs about one key": "planbus.world.beliefs:MOST_BELIEFS",
+    "Facts in a planner's state": "planbus.world.sight:MOST_FACTS",
+    "Topics in one subscription": "planbus.agents.subscription:_MOST_TOPICS",
+    "A model and its fallbacks": "planbus.models.naming:_MOST_MODELS",
+    "Examples for a model": "planbus.models.guidance:_MOST_EXAMPLES",
+    "Tools of one MCP server": "planbus.mcp.link:_MOST_TOOLS",
+    "Questions in one call of an MCP tool": "planbus.mcp.questions:_MOST_QUESTIONS",
+    "A run's calls in flight to one tool": "planbus.router.core.dispatch:WINDOW",
+    "A run's open questions": "planbus.router.core.dispatch:_MOST_QUESTIONS",
+    "A child run's questions that its parent shows": "planbus.router.core.lineage:MOST_RELAYED",
+    "The pause that a `Retry` asks for": "planbus.router.core.ladder:_LONGEST_PAUSE",
+    "Messages that wait for a live subscriber": "planbus_bus.feeds:MOST_WAITING",
+    "The size of those messages": "planbus_bus.feeds:MOST_WAITING_BYTES",
+    "Earlier messages that `follows` gives a planner": "planbus.client.following:MOST_MESSAGES",
+    "The length of those messages": "planbus.client.following:LONGEST_CONVERSATION",
+    "The length of one of them": "planbus.client.following:LONGEST_MESSAGE",
+    "A client's wait for a server": "planbus.client.client:_PATIENCE_SECONDS",
+}
+# These have no constant, so they are tried at the bound and just past it.
+TRIALS = {
+    "A namespace": lambda most: checked("namespace", "a" * most),
+    "An app's name": lambda most: checked("app name", "a" * most),
+    "A tool's name": lambda most: checked("tool name", "a" * most),
+    "A run's id": lambda most: checked("run id", "a" * most),
+    "`limits.nesting`": lambda most: load_policy({"limits": {"nesting": most}}),
+    "`limits.depth`": lambda most: load_policy({"limits": {"depth": most}}),
+}
+
+
+def figures(heading):
+    def value(text):
+        number, _, unit = text.partition(" ")
+        return None if text == "none" else int(number.replace(",", "")) * UNITS[unit]
+
+    return {row[0]: value(row[1]) for row in rows("docs/limits.md", heading)}
+
+
+def test_the_defaults_of_a_run_are_the_codes():
+    defaults = msgspec.structs.asdict(Limits())
+    assert figures("## A run's limits") == {f"`{name}`": value for name, value in defaults.items()}
+
+
+def test_the_fixed_bounds_are_the_codes():
+    stated = figures("## Fixed bounds")
+    for what, attempt in TRIALS.items():
+        attempt(most := stated.pop(what))
+        with pytest.raises(BadInput):
+            attempt(most + 1)
+    assert stated.pop("A run's input, or a fact's value") == Limits().value_bytes
+    assert stated == {what: resolve_name(name) for what, name in CONSTANTS.items()}
+
+
+def test_the_defaults_of_a_tool_are_the_codes():
+    assert ["`timeout`", f"{DEFAULT_TIMEOUT:g}"] in [row[:2] for row in rows("docs/tools.md", "## Options")]
+    assert re.findall(r"up to (\d+) calls", text_of("docs/tools.md")) == [str(DEFAULT_CONCURRENCY)]

@@ -1,0 +1,159 @@
+import json
+import socket
+from pathlib import Path
+
+import pytest
+
+from planbus.app.loading import specs_of
+from planbus.mcp.config import parse_servers
+from planbus.mcp.listing import listed
+from planbus.plans.parse import parse_plan
+from planbus.plans.schemas import fits
+from planbus.plans.validate import Setting, validate
+from planbus_schemas.errors import BadInput
+from planbus_schemas.plans import Limits
+from support.calls import outcome_of, serving
+from support.mcp_desk import READ, WRITE, Desk, takes, tool
+
+GITHUB = Path(__file__).parents[3] / "shared/data/mcp-github/tools.jsonl"
+TREE = {
+    **takes(root={"$ref": "#/$defs/Node"}),
+    "$defs": {"Node": takes(size={"type": "integer"}, children={"items": {"$ref": "#/$defs/Node"}})},
+}
+
+
+def spec_of(raw, **entry):
+    (config,) = parse_servers({"s": {"command": "run", **entry}}, "mcp.json", Path(), {})
+    return listed(raw, config, "default").spec
+
+
+def problems(specs, *steps):
+    plan, found = parse_plan({"steps": list(steps)}, Limits())
+    found += validate(plan, Setting("default", {spec.pool: spec for spec in specs}, {}, Limits()))
+    return [problem.message for problem in found]
+
+
+@pytest.mark.parametrize(
+    ("hints", "override", "effect", "idempotent"),
+    [
+        ({}, {}, "irreversible", False),
+        (READ | {"idempotentHint": False}, {}, "read", True),
+        (WRITE, {}, "write", False),
+        (WRITE | {"idempotentHint": True}, {}, "write", True),
+        ({"destructiveHint": False}, {}, "irreversible", False),
+        ({"openWorldHint": False}, {}, "irreversible", False),
+        ({}, {"effect": "read"}, "read", True),
+        (READ, {"effect": "irreversible"}, "irreversible", False),
+        (READ, {"idempotent": False}, "read", False),
+    ],
+)
+def test_hints_are_read_cautiously_and_an_override_wins(hints, override, effect, idempotent):
+    spec = spec_of(tool("t", hints), overrides={"t": override})
+    assert (spec.name, spec.effect, spec.idempotent) == ("s.t", effect, idempotent)
+
+
+def test_a_tool_s_own_override_beats_patterns_and_the_first_pattern_beats_the_rest():
+    overrides = {"g*": {"timeout": 5}, "*": {"effect": "read", "timeout": 9}, "s.get": {"effect": "write"}}
+    spec = spec_of(tool("get"), overrides=overrides)
+    assert (spec.effect, spec.timeout) == ("write", 5)
+
+
+async def test_an_override_that_names_no_tool_stops_the_start(tmp_path):
+    desk = Desk(tmp_path, tool("get_env", READ), overrides={"get_evn": {"effect": "irreversible"}})
+    with pytest.raises(BadInput, match=r'overrides: "get_evn" matches no tool.*Did you mean "get_env"'):
+        await specs_of(desk.app)
+
+
+async def test_an_operator_chooses_the_tools_and_hears_of_idle_patterns(tmp_path, caplog):
+    choices = {"includeTools": ["a*", "z*"], "excludeTools": ["s.ab"], "disabledTools": ["ac"]}
+    desk = Desk(tmp_path, *map(tool, ["aa", "ab", "ac", "b"]), **choices)
+    assert [spec.name for spec in await specs_of(desk.app)] == ["s.aa"]
+    assert '"z*" matches no tool' in caplog.text
+
+
+@pytest.mark.parametrize("era", ["legacy", "modern"])
+async def test_a_malformed_tool_spoils_no_other_and_a_remote_ref_is_not_fetched(tmp_path, caplog, era):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        remote = takes(x={"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json"})
+        bad = [
+            *(7, {"inputSchema": {}}, {"name": "bare"}, tool("a b"), tool("first"), tool("own")),
+            tool("text", inputSchema="object"),
+            tool("list", inputSchema={"type": "array"}),
+            tool("typo", inputSchema=takes(x={"type": "text"})),
+            tool("dangling", inputSchema=takes(x={"$ref": "#/$defs/None"})),
+            tool("hint", {"readOnlyHint": "yes"}),
+            tool("half", description="\ud83d"),
+            tool("huge", description="x" * 300_000),
+            tool("far_in", inputSchema=remote),
+            tool("far_out", outputSchema=remote),
+        ]
+        desk = Desk(tmp_path, tool("first"), *bad, tool("tree", inputSchema=TREE), era=era)
+        desk.app.tool(name="s.own")(lambda: None)
+        specs = await specs_of(desk.app)
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+    assert [spec.name for spec in specs] == ["s.first", "s.own", "s.tree"]
+    assert caplog.text.count("Skipped the tool") == len(bad)
+    assert caplog.text.count("A $ref may only point inside its own schema") >= 2
+    assert specs[2].args == TREE
+
+
+def test_recursive_schemas_are_checked_at_depth_in_arguments_and_in_unwrapped_results():
+    wrapped = {**takes(result={"$ref": "#/$defs/Node"}), "required": ["result"], "$defs": TREE["$defs"]}
+    specs = [spec_of(tool("t", READ, inputSchema=TREE, outputSchema=wrapped))]
+
+    def second(size):
+        args = {"root": {"children": [{"children": [{"size": size}]}]}}
+        return problems(specs, {"id": "a", "tool": "s.t"}, {"id": "b", "tool": "s.t", "args": args})
+
+    assert second("${a.children[0].size}") == []
+    assert "must be an integer" in second("big")[0]
+    assert 'Did you mean "size"' in second("${a.sise}")[0]
+    assert not fits(specs[0].result, {"children": [{"size": "big"}]})
+
+
+def test_a_misspelt_argument_is_caught_though_the_schema_admits_others():
+    specs = [spec_of(tool("t", inputSchema=takes(dryRun={"type": "boolean"})))]
+    assert (
+        'Did you mean "dryRun"' in problems(specs, {"id": "a", "tool": "s.t", "args": {"dry_run": True}})[0]
+    )
+    assert problems(specs, {"id": "a", "tool": "s.t", "args": {"colour": "red"}}) == []
+
+
+def test_a_tool_with_no_arguments_may_say_so_loosely():
+    for schema in ({}, {"type": "object", "properties": None, "required": None}):
+        assert spec_of(tool("t", inputSchema=schema)).args == {"type": "object"}
+
+
+def test_no_secret_is_registered():
+    raw = tool("t", description="Uses hunter22.", inputSchema=takes(key={"default": "hunter22"}))
+    assert "hunter22" not in repr(spec_of(raw, env={"DB_PASSWORD": "hunter22"}))
+
+
+def sample(schema):
+    if "enum" in schema:
+        return schema["enum"][0]
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return sample({key: schema[key] for key in schema.keys() & {"type"}} | options[0])
+    kind = schema.get("type", "string")
+    kind = kind if isinstance(kind, str) else kind[0]
+    if kind == "object":
+        return {name: sample(schema["properties"][name]) for name in schema.get("required", ())}
+    if kind == "array":
+        return [sample(schema["items"])]
+    return {"string": "x" * schema.get("minLength", 1), "boolean": True}.get(kind, schema.get("minimum", 1))
+
+
+@pytest.mark.skipif(not GITHUB.exists(), reason="needs the GitHub MCP server's tools")
+async def test_all_of_github_s_tools_register_and_run_in_one_plan(tmp_path, nats):
+    tools = [json.loads(line) for line in GITHUB.read_text().splitlines()]
+    desk = Desk(tmp_path, *tools, overrides={"*": {"text": True}})
+    async with serving(desk.app) as client:
+        specs = await client.tools()
+        assert len(specs) == len(tools) == 117
+        steps = [{"id": spec.name[2:], "tool": spec.name, "args": sample(spec.args)} for spec in specs]
+        outcome = await (await client.submit(plan={"steps": steps})).result(60)
+        assert outcome.status == "succeeded", outcome
+        assert "owner is missing" in (await outcome_of(client, "s.list_issues")).error.message
+    assert {entry["tool"] for entry in desk.noted("call")} == {each["name"] for each in tools}

@@ -1,0 +1,199 @@
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+
+import pytest
+
+from planbus import App
+from planbus.app.loading import specs_of
+from planbus_schemas.errors import BadInput
+from support.calls import eventually, one_step, outcome_of, question_of, serving
+from support.mcp_desk import READ, WRITE, Desk, Step, alive, state, takes, tool
+
+
+def shell(script, **entry):
+    app = App()
+    app.mcp({"s": {"command": "sh", "args": ["-c", script], **entry}})
+    return app
+
+
+@pytest.mark.parametrize(
+    ("script", "entry", "words"),
+    [
+        ("", {"command": "no-such-server"}, ['there is no command "no-such-server"']),
+        ("echo bad key $KEY >&2; exit 3", {}, ["exited with status 3", "stderr ended with:\n  bad key ***"]),
+        ("echo Usage: run; kill -9 $$", {}, ["killed by signal 9", 'stdout had "Usage: run"']),
+        ("yes junk", {}, ["over 10,000 lines and no message", 'stdout had "junk"']),
+        ("cat >/dev/null", {"startupTimeout": 0.2}, ["no list of tools in 0.2 s", "startupTimeout"]),
+    ],
+)
+async def test_a_server_that_does_not_start_is_explained(script, entry, words):
+    with pytest.raises(BadInput, match='MCP server "s" did not start') as raised:
+        await specs_of(shell(script, env={"KEY": "hunter22"}, **entry))
+    assert all(word in str(raised.value) for word in words), raised.value
+
+
+async def test_a_banner_and_a_server_that_dies_of_the_newer_protocol_are_borne(tmp_path, caplog):
+    entry = Desk(tmp_path, tool("echo")).entry
+    (tmp_path / "brittle").touch()
+    app = shell(f"echo Welcome; printf Loading; exec {entry['command']} {' '.join(entry['args'])}")
+    assert [spec.name for spec in await specs_of(app)] == ["s.echo"]
+    assert 'printed "Welcome" on stdout' in caplog.text
+
+
+async def test_a_server_that_dies_idle_is_started_again_with_growing_pauses(tmp_path, caplog):
+    desk = Desk(tmp_path, tool("echo"))
+    async with desk.app._living():
+        (tmp_path / "broken").touch()
+        os.kill(desk.noted("started")[0]["pid"], signal.SIGKILL)
+        await eventually(lambda: "again in 0.4 s" in caplog.text)
+        assert "killed by signal 9" in caplog.text
+        assert "the disk is full" in caplog.text
+        (tmp_path / "broken").unlink()
+        assert (await Step(desk.app, "s.echo", {"a": 1}).call()).value == {"a": 1}
+    assert not any(alive(entry["pid"]) for entry in desk.noted("started"))
+
+
+async def test_an_idempotent_call_that_loses_its_server_is_repeated_with_the_same_key(tmp_path, nats):
+    desk = Desk(tmp_path, tool("die", WRITE | {"idempotentHint": True}))
+    async with serving(desk.app) as client:
+        assert (await outcome_of(client, "s.die", {"a": 1})).answer == {"a": 1}
+    first, second = desk.noted("call")
+    assert first["key"] == second["key"]
+    assert first["pid"] != second["pid"]
+
+
+async def test_any_other_call_that_loses_its_server_has_an_unknown_outcome(tmp_path, nats, caplog):
+    desk = Desk(tmp_path, tool("die", WRITE), tool("echo", READ), env={"API_TOKEN": "hunter22"})
+    async with serving(desk.app) as client:
+        question = await question_of(await client.submit(plan=one_step("s.die")))
+        assert question.kind == "unknown_outcome"
+        assert "exited with status 7" in question.text
+        assert "out of memory, with ***" in question.text
+        assert (await outcome_of(client, "s.echo")).status == "succeeded"
+    assert [entry["tool"] for entry in desk.noted("call")] == ["die", "echo"]
+    assert "hunter22" not in caplog.text
+
+
+async def test_a_server_that_hangs_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr("planbus.mcp.process._GRACE_SECONDS", 0.05)
+    desk = Desk(tmp_path, tool("slow", READ), tool("echo", READ))
+    async with desk.app._living():
+        call = asyncio.create_task(Step(desk.app, "s.slow").call())
+        await eventually(lambda: desk.noted("call"))
+        os.kill(pid := desk.noted("started")[0]["pid"], signal.SIGSTOP)
+        await eventually(lambda: state(pid).startswith("T"))
+        desk.app._servers[0].choices.startupTimeout = 0.5
+        call.cancel()
+        await eventually(lambda: len(desk.noted("started")) > 1)
+        desk.app._servers[0].choices.startupTimeout = 30
+        assert (await Step(desk.app, "s.echo").call()).value == {}
+        assert not alive(pid)
+
+
+async def test_leaving_ends_a_server_though_the_sdk_swallows_the_cancellation(tmp_path, monkeypatch):
+    listing = asyncio.Event()
+
+    async def tools(link):
+        listing.set()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        return []
+
+    desk = Desk(tmp_path, tool("announce", READ), startupTimeout=600)
+    async with asyncio.timeout(60), desk.app._living():
+        monkeypatch.setattr("planbus.mcp.link.Link.tools", tools)
+        await Step(desk.app, "s.announce").call()
+        await listing.wait()
+    [started] = desk.noted("started")
+    assert not alive(started["pid"])
+
+
+async def test_progress_is_passed_on(tmp_path):
+    desk = Desk(tmp_path, tool("slow", READ))
+    async with desk.app._living():
+        call = asyncio.create_task((step := Step(desk.app, "s.slow")).call())
+        assert await eventually(lambda: step.host.reports) == [("a quarter", 1, 4)]
+        call.cancel()
+
+
+async def test_approval_timeouts_and_cancels_apply_and_reach_the_server(tmp_path, nats):
+    desk = Desk(
+        tmp_path,
+        tool("drop"),
+        tool("slow", READ),
+        tool("slow_2", READ),
+        overrides={"slow_2": {"timeout": 0.3}},
+    )
+    async with serving(desk.app, policy={"retries": {"attempts": 1}}) as client:
+        run = await client.submit(plan=one_step("s.drop"))
+        question = await question_of(run)
+        assert (question.kind, desk.noted("call")) == ("approval", [])
+        await run.approve(question)
+        assert (await run.result(60)).status == "succeeded"
+
+        run = await client.submit(plan=one_step("s.slow"))
+        await eventually(lambda: len(desk.noted("call")) == 2)
+        await run.cancel()
+        await eventually(lambda: desk.noted("cancelled"))
+        assert (await outcome_of(client, "s.slow_2")).error.code == "timeout"
+
+
+@pytest.mark.parametrize("era", ["legacy", "modern"])
+async def test_changes_to_the_list_reach_the_registry_and_the_pools(tmp_path, nats, era):
+    kept = tool("announce", READ)
+    pay = tool("pay", inputSchema=takes(usd={}))
+    desk = Desk(tmp_path, kept, tool("old"), tool("edit", READ), pay, era=era)
+    grant = {"tools": {"s.*": {}, "s.pay": {"args": {"properties": {"usd": {"maximum": 5}}}}}}
+    async with serving(desk.app, grant=grant) as client:
+
+        async def effects():
+            return {spec.name: spec.effect for spec in await client.tools()}
+
+        async def settled():
+            return "s.old" not in await effects()
+
+        assert (await effects())["s.old"] == "irreversible"
+        edit = tool("edit", WRITE, inputSchema=takes(n={"type": "integer"}))
+        desk.list(kept, edit, tool("pay", inputSchema=takes(dollars={})), tool("new", READ))
+        await outcome_of(client, "s.announce")
+        await eventually(settled)
+        assert await effects() == {
+            "s.announce": "read",
+            "s.edit": "write",
+            "s.pay": "irreversible",
+            "s.new": "read",
+        }
+        assert (await outcome_of(client, "s.new", {"a": 1})).answer == {"a": 1}
+        assert (await outcome_of(client, "s.edit", {"n": 1})).answer == {"n": 1}
+        # The grant's bound no longer fits the tool, so the tool is no longer served.
+        roster = client._bus.roster()
+        await roster.start()
+        await eventually(lambda: any(agent.refuses == ["default:s.pay"] for agent in roster.alive()))
+        await roster.stop()
+
+
+async def test_no_process_outlives_a_planbus_that_is_killed(tmp_path):
+    deaf = f"trap '' TERM; sleep 100 & echo $$ $! > {tmp_path}/next; mv {tmp_path}/next {tmp_path}/pids; wait"
+    program = f"""
+import asyncio, pathlib
+from planbus.mcp.config import parse_servers
+from planbus.mcp.process import Process
+async def main():
+    entry = dict(command="sh", args=["-c", {deaf!r}])
+    (config,) = parse_servers(dict(s=entry), "", pathlib.Path(), {{}})
+    await Process(config, print).start({{"PATH": {os.defpath!r}}})
+    await asyncio.sleep(100)
+asyncio.run(main())
+"""
+    host = await asyncio.create_subprocess_exec(sys.executable, "-c", program)
+    try:
+        await eventually((tmp_path / "pids").exists)
+        pids = (tmp_path / "pids").read_text().split()
+        assert [alive(pid) for pid in pids] == [True, True]
+    finally:
+        host.kill()
+        await host.wait()
+    await eventually(lambda: not any(map(alive, pids)))

@@ -1,0 +1,79 @@
+"""Instructions and examples, and the snippets of docs/models.md."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from planbus import ModelPlanner, Plan, PlanbusError, State, Step
+from planbus.models.guidance import read_guidance
+from planbus.plans.schemas import fits
+from planbus.testing import simulate
+from planbus_schemas.tools import ToolSpec
+from support.scripted import Scripted, give_up
+
+PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text()
+PRICED = State(goal="Milk?", tools={"price": ToolSpec(name="price")})
+
+
+def snippet(language):
+    return re.search(rf"```{language}\n(.*?)```", PAGE, re.S)[1]
+
+
+def test_the_manuals_app_runs_the_manuals_reply():
+    names = {}
+    exec(snippet("python"), names)
+    model = names["planner"]._model = Scripted(snippet("json"))
+    assert simulate(names["app"], "What does tea cost?").answer == 3.5
+    assert fits(model.prompts[0].schema, json.loads(snippet("json")))
+    assert "Product names are in lower case." in model.prompts[0].system
+
+
+async def test_the_manuals_examples_are_shown_in_the_models_form(tmp_path):
+    (tmp_path / "shop.yaml").write_text(snippet("yaml"))
+    model = Scripted(give_up())
+    await ModelPlanner(model, **read_guidance(tmp_path / "shop.yaml"))(PRICED)
+    replies = [json.loads(turn.content)["reply"] for turn in model.prompts[0].turns[1::2]]
+    assert replies[0]["answer"] == {"value_of": "quote"}
+    assert replies[1:] == [
+        {"intent": "answer", "based_on": ["quote"], "answer": "Yes, it costs 3.50."},
+        {"intent": "ask", "question": "Which product?"},
+        {"intent": "give_up", "reason": "No tool places orders."},
+    ]
+
+
+async def test_an_example_is_left_out_where_its_tool_may_not_be_used():
+    model = Scripted(give_up())
+    examples = [{"goal": f"Use {tool}", "plan": Plan([Step("s", tool)])} for tool in ("price", "wipe")]
+    await ModelPlanner(model, examples=examples)(PRICED)
+    assert "Use price" in model.told()
+    assert "wipe" not in model.told()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_any_other_file_is_all_instructions(tmp_path, encoding):
+    (tmp_path / "notes.md").write_bytes("# Café\r\nrule: be brief".encode(encoding))
+    assert read_guidance(tmp_path / "notes.md") == {"instructions": "# Café\nrule: be brief"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "told"),
+    [
+        ("a.yaml", b"Be brief.", "Name plain text .md"),
+        ("a.yaml", b"instruction: x", 'Did you mean "instructions"'),
+        ("a.yaml", b"instructions: [a]", "must be text"),
+        ("a.yaml", b"tool_tokens: 6k", "whole number"),
+        ("a.yaml", b"examples: [{goal: g}]", "example 1: it needs"),
+        ("a.yaml", b"examples: [{goal: g, answer: 1}]", '"results"'),
+        ("a.yaml", b"examples: [{goal: g, plan: {steps: [{id: a, tol: t}]}}]", 'Did you mean "tool"'),
+        ("a.txt", b" \n", "empty"),
+        ("a.txt", b"caf\xe9", "UTF-8"),
+        ("a.txt", None, "Check the path"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, told):
+    if content:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(PlanbusError, match=f"{name}.*{re.escape(told)}"):
+        read_guidance(tmp_path / name)

@@ -1,0 +1,22 @@
+import os
+
+import nats as nats_py
+import pytest
+
+import planbus
+
+
+@pytest.fixture
+async def client(nats):
+    async with planbus.connect() as client:
+        yield client
+
+
+@pytest.fixture
+async def nc(nats, client):
+    """A bare NATS connection, once the namespace has its streams."""
+    connection = await nats_py.connect(nats)
+    connection.namespace = os.environ["PLANBUS_NAMESPACE"]
+    connection.root = f"planbus.{connection.namespace}"
+    yield connection
+    await connection.close()

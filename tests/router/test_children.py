@@ -1,0 +1,284 @@
+"""A parent and its child runs, with each message between them carried by hand."""
+
+import pytest
+
+from planbus.router.core import lineage
+from planbus.router.core.commands import Seek, Tell
+from planbus_schemas import events as e
+from planbus_schemas import messages as m
+from planbus_schemas.intents import Answer, Ask, Continue, GiveUp
+from planbus_schemas.outcomes import Cost, Question
+from planbus_schemas.tools import ToolSpec
+from support.story import TOOLS, Story, step
+
+
+def child(id="sub", app="team", goal="help", **fields):
+    return {"id": id, "app": app, "goal": goal, **fields}
+
+
+class Family:
+    def __init__(self, *steps, answer="done", pinned=None, **more):
+        self.parent = Story(*steps, answer=answer, begin=False, **more)
+        self.stories, self._carried = {self.parent.run.id: self.parent}, set()
+        theirs = [ToolSpec(name=t.name, app="team", effect=t.effect, idempotent=t.idempotent) for t in TOOLS]
+        planner = ToolSpec(name="@planner", app="team", description="Helps.")
+        self.parent.outside.pools |= {spec.pool: spec for spec in [*theirs, planner]}
+        self.parent.submission.policy, self.parent.outside.takes_policies = pinned, True
+        self.parent.submit()
+        self.parent.outside.takes_policies = False
+        self.carry()
+
+    def told(self):
+        return [(s, each) for s in self.stories.values() for each in s.commands if isinstance(each, Tell)]
+
+    def carry(self):
+        while fresh := [(story, each) for story, each in self.told() if each.name not in self._carried]:
+            sender, message = fresh[0]
+            self._carried.add(message.name)
+            if message.run_id not in self.stories:
+                self.stories[message.run_id] = Story(bench=sender.bench.beside(message.run_id), begin=False)
+            self.stories[message.run_id].tell("router", message.payload)
+        return self.parent
+
+    def of(self, key="sub", parent=None):
+        return self.stories[(parent or self.parent).report.steps[key].child]
+
+    def planned(self, *steps, key="sub"):
+        self.of(key).plans(*steps, answer="theirs")
+        self.carry()
+        return self.of(key)
+
+
+def test_a_child_gets_its_goal_and_input_and_yields_its_answer_and_cost():
+    job = child(goal="help ${who}", args={"name": "${who}"})
+    family = Family(step("who"), job, answer="${sub}", principal={"id": 7})
+    family.parent.returns("who", "${ann}")
+    family.carry()
+    sub = family.of()
+    assert (sub.state.goal, sub.state.input) == ("help ${ann}", {"name": "${ann}"})
+    assert (sub.run.submission.principal, sub.report.parent) == ({"id": 7}, family.parent.run.id)
+    sub.decides(Answer(42), cost=Cost(0.5, 10))
+    assert family.carry().ending == ("succeeded", 42) and family.parent.report.cost == Cost(0.5, 10)
+
+
+def test_every_message_between_them_bears_repeating_in_any_order():
+    family = Family(child())
+    sub = family.planned(step("a", "send"))
+    family.parent.approve("sub")
+    family.carry()
+    sub.returns("a", cost=Cost(1, 1))
+    family.carry()
+    for _, message in reversed(family.told()):
+        assert family.stories[message.run_id].tell("router", message.payload) == []
+    assert len(sub.sent) == 1 and family.parent.report.cost == Cost(1, 1)
+
+
+def test_no_executor_can_speak_for_a_child_and_no_client_can_start_one():
+    family = Family(child())
+    assert family.parent.tell("team:@run", m.Returned(call=family.parent.last(e.Dispatched).call)) == []
+    forged = Story(planner=True, parent=m.Parent(run_id="other", step="sub", depth=0, home="default"))
+    assert forged.ending == ("failed", "invalid_submission") and forged.report.parent is None
+
+
+def test_a_child_inherits_what_is_left_and_what_binds_its_parent():
+    bounds = {"limits": {"usd": 2, "seconds": 100}, "tools": ["read", "team:put"], "grant": {"tools": {}}}
+    family = Family(step("a"), child(after=["a"]), **bounds)
+    family.parent.wait(10)
+    family.parent.returns("a", cost=Cost(0.5, 0))
+    family.carry()
+    limits = family.of().last(e.RunStarted).limits
+    assert (limits.usd, limits.seconds) == (1.5, 90)
+    assert set(family.of().state.tools) == {"default:read", "put"}
+    sub = family.planned(step("theirs", "put"), step("ours", "default:read"))
+    assert (sub.call("theirs").grant, sub.call("ours").grant) == (None, {"tools": {}})
+
+
+def test_a_pinned_policy_goes_to_the_child_even_at_a_standing_router():
+    family = Family(child(), pinned={"repairs": 1})
+    assert family.of().run.submission.policy == {"repairs": 1} and family.of().consulting == "start"
+
+
+def test_children_side_by_side_are_stopped_once_their_sum_is_over_budget():
+    family = Family(child(for_each=[1, 2]), limits={"usd": 1})
+    subs = [family.planned(step("a"), step("b", after=["a"]), key=f"sub[{n}]") for n in (0, 1)]
+    for sub in subs:
+        sub.returns("a", cost=Cost(0.6, 0))
+    family.carry()
+    for sub in subs:
+        sub.withdrawals_settle()
+    assert family.carry().ending == ("failed", "budget_exceeded")
+    assert [sub.report.status for sub in subs] == ["cancelled", "cancelled"]
+
+
+def test_depth_is_bounded_and_the_deepest_planner_is_offered_no_app():
+    family = Family(child(), planner=True, policy={"limits": {"depth": 1}})
+    assert family.parent.state.apps == {"team": "Helps."} and family.of().state.apps == {}
+    sub = family.planned(child(app="default"))
+    assert "limits.depth is 1" in sub.state.triggers[-1].message
+
+
+@pytest.mark.parametrize(
+    ("job", "said"),
+    [
+        (child(app="taem"), 'there is no app "taem" with a planner. Did you mean "team"?'),
+        (child(goal="${nothing}"), 'there is no step "nothing"'),
+        (child(goal=" "), '"goal" is missing'),
+        ({"id": "sub", "goal": "help"}, '"app" is missing'),
+        ({"id": "sub"}, '"tool" is missing'),
+        (child(fill=["x"]), '"fill" is for the arguments of a tool'),
+    ],
+)
+def test_a_faulty_child_step_is_rejected(job, said):
+    parent = Family(job).parent
+    parent.wait(5)
+    (problem,) = parent.last(e.PlanRejected).problems
+    assert said in problem.message
+
+
+@pytest.mark.parametrize("at_the_parent", [True, False])
+def test_a_grandchilds_approval_is_listed_once_and_settled_at_either_end(at_the_parent):
+    family = Family(child())
+    middle = family.planned(child("deeper"))
+    last = family.of("deeper", middle)
+    last.plans(step("a", "send", {"to": "bo"}), answer=1)
+    parent = family.carry()
+    (question,) = parent.report.questions
+    assert parent.report.status == "waiting"
+    assert (question.step, question.tool, question.args) == ("sub", "team:send", {"to": "bo"})
+    assert [c for s in family.stories.values() for c in s.commands if isinstance(c, Question)] == [question]
+    if at_the_parent:
+        parent.approve(question)
+        assert parent.report.status == "running" and parent.deny(question) == []
+    else:
+        last.approve("a")
+    family.carry()
+    assert last.flying == ["a"] and parent.report.questions == []
+    assert (parent.last(e.QuestionClosed).how, parent.last(e.QuestionClosed).by) == ("approved", "ann")
+
+
+def test_a_childs_planner_gets_its_answer_and_the_parents_does_not():
+    family = Family(child())
+    family.of().decides(Ask("which?", {"type": "integer"}))
+    assert family.carry().answer("sub", "text") == []
+    family.parent.answer("sub", 3)
+    family.carry()
+    assert (family.of().state.answers, family.parent.state.answers) == ([3], [])
+
+
+def test_many_questions_reach_the_parent_a_few_at_a_time():
+    family = Family(child())
+    family.planned(step("a", "send", for_each=list(range(lineage.MOST_RELAYED + 1))))
+    family.parent.approve("sub")
+    assert len(family.carry().report.questions) == lineage.MOST_RELAYED
+    assert family.parent.report.questions[-1].child.question == f"q{lineage.MOST_RELAYED + 1}"
+
+
+def test_a_cancelled_parent_stays_for_the_questions_of_its_childs_undo():
+    family = Family(child())
+    sub = family.planned(step("a", "write", undo={"tool": "send"}), step("b", "send", after=["a"]))
+    sub.returns("a")
+    stale = family.carry().question("sub")
+    family.parent.cancel()
+    assert family.parent.approve(stale) == []
+    assert family.carry().report.status == "waiting"
+    family.parent.approve("sub")
+    family.carry()
+    sub.returns("undo:a")
+    assert family.carry().ending == ("cancelled", "cancelled") and sub.calls("b") == []
+
+
+def test_a_failing_parent_lets_its_childs_side_effect_finish_and_names_it():
+    family = Family(child(), step("x"))
+    sub = family.planned(step("a", "write"), step("b", after=["a"]))
+    family.parent.fails("x")
+    family.carry()
+    sub.withdrawals_settle(started=["a"])
+    assert family.carry().report.status == "running"
+    sub.returns("a")
+    assert '"sub" left side effects in its child run' in family.carry().report.error.message
+
+
+@pytest.mark.parametrize("layer", ["planner", "executor", "router"])
+def test_a_childs_failure_keeps_its_layer(layer):
+    family = Family(child())
+    sub = family.of()
+    if layer == "router":
+        sub.cancel()
+    elif layer == "planner":
+        sub.decides(GiveUp("no idea"))
+    else:
+        family.planned(step("a")).fails("a")
+        sub.decides(Continue())
+    assert family.carry().ending == ("failed", "child_failed") and family.parent.report.error.layer == layer
+
+
+def test_a_child_that_did_nothing_goes_on_to_the_fallback():
+    family = Family(child(fallbacks=[{"tool": "cache"}]))
+    family.of().decides(GiveUp("no"))
+    assert family.carry().call("sub").tool == "cache"
+
+
+def test_a_child_that_left_effects_is_neither_passed_over_nor_started_again_unasked():
+    job = child(optional=True, fallbacks=[{"tool": "cache"}], undo={"tool": "erase"})
+    family = Family(job, planner=True)
+    sub = family.planned(step("a", "write", observe=True))
+    sub.returns("a")
+    sub.decides(GiveUp("no"))
+    parent = family.carry()
+    assert parent.consulting == "failure" and parent.sent == []
+    parent.plans(job)
+    assert 'It repeats step "sub"' in parent.question("sub").text and len(parent.run.children) == 1
+
+
+def test_a_fork_names_what_a_grandchild_did_before_it_starts_the_child_again():
+    family = Family(child())
+    middle = family.planned(child("deeper"))
+    last = family.of("deeper", middle)
+    last.plans(step("a", "write", {"usd": 5}), step("b"), answer=1)
+    last.returns("a")
+    last.returns("b")
+    assert family.carry().fork().ending == ("succeeded", "done")
+    fork = family.parent.fork(before="sub")
+    assert 'took effect (team:write {"usd": 5})' in fork.question("sub").text and not fork.run.children
+    direct = family.parent.fork(step("own", "team:write", {"usd": 5}), step("new", "team:write", {"usd": 6}))
+    assert direct.asking == [("approval", "own")] and direct.flying == ["new"]
+
+
+def test_a_childs_call_in_doubt_is_the_parents_unknown_outcome_until_its_late_result():
+    family = Family(child(optional=True), answer="${sub}")
+    sub = family.planned(step("a", "write"))
+    sub.cancel()
+    sub.withdrawals_settle(started=["a"])
+    assert family.carry().asking == [("unknown_outcome", "sub")]
+    sub.fails("a")
+    assert family.carry().ending == ("succeeded", None)
+
+
+def test_a_child_whose_log_is_gone_is_found_out():
+    family = Family(child())
+    family.planned(step("a", "send"))
+    parent = family.parent
+    parent.wait(86_400)
+    sought = [command for command in parent.commands if isinstance(command, Seek)]
+    assert 5 < len(sought) < 15
+    parent.tell("router", m.ChildReport(child=sought[0].child))
+    assert parent.asking == [("unknown_outcome", "sub")]
+
+
+def test_a_revision_keeps_a_running_child_and_its_question():
+    family = Family(child(), step("x", observe=True), planner=True)
+    family.planned(step("a", "send"))
+    family.parent.returns("x")
+    family.parent.plans(step("y", args={"got": "${sub}"}), answer="${y}")
+    family.parent.approve("sub")
+    family.carry()
+    family.of().returns("a")
+    assert family.carry().call("y").args == {"got": "theirs"}
+
+
+def test_only_its_steps_own_undo_takes_back_a_child_that_succeeded():
+    family = Family(child(undo={"tool": "erase", "args": {"what": "${sub}"}}), step("x", after=["sub"]))
+    sub = family.planned(step("a", "write", undo={"tool": "erase"}))
+    sub.returns("a")
+    family.carry().fails("x")
+    assert family.carry().call("undo:sub").args == {"what": "theirs"} and sub.calls("undo:a") == []

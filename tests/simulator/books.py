@@ -1,0 +1,89 @@
+"""One run's log as the server stored it, read event by event without the product's own `apply`."""
+
+from collections import Counter
+
+from planbus_schemas import events as e
+
+_SETTLING = e.StepSucceeded | e.StepFailed | e.StepCancelled | e.Retrying | e.FellBack | e.LateResult
+
+
+class Book:
+    def __init__(self, run_id):
+        self.run_id = run_id
+        #: The run's goal, which its tools have in their tags.
+        self.name = None
+        self.trace_id = self.end = self.stop = None
+        self.deleted = self.reconsidering = False
+        #: When the planner was first consulted about what it is now reconsidering.
+        self.consulted_at = None
+        self.version = self.bytes = self.events = 0
+        self.steps = {}
+        self.calls = {}
+        self.withdrawn = set()
+        #: The calls of a tool's `settle` that the run has stopped waiting for.
+        self.given_up = set()
+        self.succeeded = {}
+        self.doubted = set()
+        #: By step, the pool of a call whose outcome is unknown as yet.
+        self.unsettled = {}
+        self.recorded = set()
+        self.questions = {}
+        self.looked_at = {}
+        self.retries = Counter()
+
+    def add(self, event, now):
+        self.events += 1
+        if isinstance(event, _SETTLING):
+            self.unsettled.pop(event.step, None)
+        match event:
+            case e.RunStarted():
+                self.name = event.submission.goal
+            case e.PlanAccepted():
+                self.version = event.version
+                self.steps = {name: step for name, step in self.steps.items() if name not in event.dropped}
+                self.steps |= {step.id: step for step in event.steps}
+                for step in event.steps:
+                    self._redefine(step)
+            case e.Reconsidering():
+                self.reconsidering = True
+            case e.Consulted() if self.consulted_at is None:
+                self.consulted_at = now
+            case e.Dispatched():
+                self.calls[event.call] = event
+            case e.Withdrawn():
+                self.withdrawn.add(event.call)
+            case e.StepSucceeded():
+                self.succeeded[event.step] = event.value
+                self.recorded.add(event.value)
+            case e.LateResult():
+                self.recorded.add(getattr(event.result, "value", None))
+            case e.OutcomeUnknown():
+                self.doubted.add(event.step)
+                pools = [call.pool for call in self.calls.values() if call.step == event.step]
+                self.unsettled[event.step] = pools[-1]
+            case e.SettleFailed():
+                self.given_up |= {c.call for c in self.calls.values() if c.settle and c.step == event.step}
+            case e.Retrying() if "the word of" not in event.rule:
+                self.retries[event.step] += 1
+            case e.FellBack() | e.UndoBegan():
+                del self.retries[event.step]
+            case e.QuestionAsked():
+                self.questions[event.question.id] = event.question
+            case e.QuestionClosed():
+                self.questions.pop(event.question, None)
+            case e.Looking():
+                self.looked_at[event.step] = now
+            case e.RunStopping():
+                self.stop = event
+            case e.RunEnded():
+                self.end = event
+            case e.RunDeleted():
+                self.deleted = True
+        if isinstance(event, e.PlanAccepted | e.Continued | e.Concluded | e.RunStopping):
+            self.reconsidering, self.consulted_at = False, None
+
+    def _redefine(self, step):
+        for key in [key for key in self.retries if key.partition("[")[0] == step.id]:
+            del self.retries[key]
+        # With other arguments its items are other work.
+        self.succeeded = {key: v for key, v in self.succeeded.items() if not key.startswith(f"{step.id}[")}

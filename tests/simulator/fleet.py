@@ -1,0 +1,82 @@
+"""The routers, planners and executors, started as `planbus` starts them, and again when they die."""
+
+import asyncio
+
+from planbus import hosting
+from planbus.app.runner import Runner
+from planbus.app.toolbox import Toolbox
+from simulator.loop import Process
+from simulator.scripts import MOST_ATTEMPTS, MOST_REPLANS
+from simulator.tools import DENIED_USD, GRANTED_USD, grant_of, shop
+
+URL = "nats://model.invalid"
+NAMESPACE = "sim"
+MOST_SKEW = 0.5
+
+
+class Fleet:
+    def __init__(self, kernel, chance, theme, ledger):
+        self.kernel, self.chance, self.ledger = kernel, chance, ledger
+        too_much = {"properties": {"usd": {"minimum": DENIED_USD}}}
+        self.policy = {
+            "rules": [
+                {"tool": "pay", "args": too_much, "review": "deny"},
+                *chance.choice(
+                    ([], [], [{"tool": "append", "concurrency": 2}], [{"tool": "append", "rate": 4}])
+                ),
+            ],
+            "retries": {"attempts": MOST_ATTEMPTS},
+            "limits": {"replans": MOST_REPLANS},
+            **theme.policy,
+        }
+        self.slots = chance.choice(theme.slots)
+        self.skew = chance.choice((0, 0.02, MOST_SKEW))
+        routers = [f"router-{letter}" for letter in "abc"[: chance.choice((2, 2, 3))]]
+        planners = [f"planner-{letter}" for letter in "ab"[: chance.choice((1, 2))]]
+        self.processes = {}
+        self.ready = set()
+        self._leave = {}
+        for name in (*routers, *planners, *GRANTED_USD):
+            self._start(name)
+
+    def _roles(self, name, role):
+        if role == "router":
+            return hosting.Roles(router="standing", policy=hosting.load_policy(self.policy), service=True)
+        if role == "planner":
+            return hosting.Roles(app=shop(False), planner=True, service=True)
+        app, grant = shop(name == "executor-a"), hosting.load_grant(grant_of(name))
+        return hosting.Roles(app=app, executor=True, grant=grant, concurrency=self.slots, service=True)
+
+    def _start(self, name):
+        skew = self.chance.uniform(-self.skew, self.skew)
+        process = self.processes[name] = Process(self.kernel, name, name.partition("-")[0], skew)
+        self._leave[name] = process.create_future()
+        self.ledger.note(name, "starts")
+        task = process.create_task(self._serve(process))
+        task.add_done_callback(lambda _: task.cancelled() or task.result())
+
+    async def _serve(self, process):
+        roles = self._roles(process.name, process.role)
+        roles.connect_patience = 60
+        toolbox = Toolbox(dict(roles.app._tools)) if roles.executor else None
+        async with hosting._running(roles, URL, NAMESPACE, Runner(process), toolbox, self.ledger):
+            self.ready.add(process.name)
+            await asyncio.shield(self._leave[process.name])
+        self.kill(process)
+
+    def kill(self, process):
+        if process.alive:
+            process.kill()
+            self.ready.discard(process.name)
+            self.kernel.after(self.chance.choice((0.1, 0.5, 2, 5)), self._start, process.name)
+
+    def drain(self, process):
+        if not self._leave[process.name].done():
+            self._leave[process.name].set_result(None)
+
+    @property
+    def whole(self):
+        return all(
+            name in self.ready and not (process.frozen or self._leave[name].done())
+            for name, process in self.processes.items()
+        )

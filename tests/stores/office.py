@@ -1,0 +1,63 @@
+"""The app of the recorded stores. Their parked runs call these tools, so keep each one as it is."""
+
+from planbus import Answer, App, Context, GiveUp, Plan, Step, ToolError
+
+LARGE = "large " * 50_000
+POLICY = {"rules": [{"tool": "wire", "review": "ask"}]}
+
+
+def office():
+    """`app.did` lists the side effects."""
+    app = App()
+    app.did = []
+    app.declare("stock/*", schema={"type": "integer"}, rule="confidence")
+    app.declare("owner", rule="person")
+
+    @app.tool(effect="read")
+    async def echo(text: str) -> str:
+        return text
+
+    @app.tool(effect="read")
+    async def large() -> str:
+        return LARGE
+
+    @app.tool(effect="read")
+    async def size(text: str) -> int:
+        return len(text)
+
+    @app.tool(effect="read")
+    async def refuse() -> str:
+        raise ToolError("it is closed")
+
+    @app.tool(effect="write")
+    async def charge(name: str) -> str:
+        app.did.append(name)
+        return name
+
+    @app.tool
+    async def wire(name: str) -> str:
+        app.did.append(name)
+        return name
+
+    @app.tool(effect="write")
+    async def crash() -> str:
+        raise OSError("the line went dead")
+
+    @app.tool(effect="write")
+    async def book(ctx: Context) -> str:
+        ticket = await ctx.once("ticket", lambda: app.did.append("ticket") or "T7")
+        await ctx.run_world.put("ticket", ticket)
+        booked = await ctx.world.update("booked", lambda n: n + 1, default=0)
+        return f"{ticket} {booked.value} {await ctx.ask('Which seat?')}"
+
+    @app.planner
+    async def plan(state):
+        """The goal is a tool and its argument."""
+        if "only" in state.results:
+            return Answer(state.results["only"])
+        if state.reason != "start":
+            return GiveUp(str(state.reason))
+        tool, name = state.goal.split()
+        return Plan([Step("only", tool, {"name": name})])
+
+    return app

@@ -1,0 +1,123 @@
+"""Records a store with this version of planbus, in the next numbered folder: `make record-store`."""
+
+import asyncio
+import gzip
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import planbus
+from planbus.backups.taking import back_up
+from planbus.hosting import Roles, host
+from planbus.router.core.policy import Policy
+from stores.office import LARGE, POLICY, office
+from stores.shelf import FORMATS, NAMESPACE, SHELF, recorded, seen_by, streams_of
+from support.parts import stored
+from support.servers import Server
+from support.services import asked, eventually
+
+
+def step(id, tool, after=None, **args):
+    return {"id": id, "tool": tool, "args": args, "after": [after] if after else []}
+
+
+def plan(*steps):
+    return {"steps": list(steps), "answer": f"${{{steps[-1]['id']}}}"}
+
+
+ENDING = {
+    "finished": plan(
+        step("each", "echo", text="${item}") | {"for_each": ["a", "b"]},
+        step("spare", "refuse") | {"fallbacks": [{"tool": "echo", "args": {"text": "spare"}}]},
+        step("big", "large"),
+    ),
+    "failed": plan(
+        step("pay", "charge", name="paid") | {"undo": {"tool": "charge", "args": {"name": "refunded"}}},
+        step("ship", "refuse", "pay"),
+    ),
+    "stuck": plan(step("pay", "charge", name="kept"), step("ship", "refuse", "pay")),
+    "parent": plan({"id": "child", "app": "default", "goal": "charge child"}),
+    "deleted": plan(step("say", "echo", text="bye")),
+}
+PARKED = {
+    "approval": plan(
+        step("big", "large"),
+        step("pay", "wire", "big", name="wired"),
+        step("n", "size", "pay", text="${big}"),
+    ),
+    "asking": plan(step("book", "book")),
+    "unknown": plan(step("call", "crash")),
+    "family": plan({"id": "child", "app": "default", "goal": "wire relayed"}),
+    "assuming": plan(step("pay", "wire", name="assumed") | {"assumes": {"open": {"const": True}}}),
+    "cancelled": plan(step("pay", "wire", name="never")),
+}
+
+
+async def write_the_world(world):
+    await world.put("stock/widget", 5, expect_version=0)
+    await world.update("stock/widget", lambda n: n - 1)
+    await world.put_many({"manual": LARGE, "gone": 1, "open": True})
+    await world.delete("gone")
+    await world.put("colour", "red", ttl=86_400, evidence={"seen": "today"})
+    for author, count, confidence in ("sensor", 3, 0.4), ("stocktake", 7, 0.9):
+        await world.propose("stock/bolt", count, author=author, confidence=confidence)
+        await world.propose("owner", author, author=author)
+
+
+async def drained(bus):
+    return not await stored(bus, "inbox")
+
+
+async def fill(client):
+    async with office().serve(policy=POLICY):
+        await write_the_world(client.world)
+        dispute = f"dispute-{(await client.world.get('owner')).revision}"
+        await eventually(client.run(dispute)._exists)
+        runs = {name: await client.submit(plan=p, run_id=name) for name, p in (ENDING | PARKED).items()}
+        planned = await client.submit("charge planned", run_id="planned", principal={"user": "ada"})
+        for run in planned, *(runs[name] for name in ENDING):
+            await run.result(60)
+        for run in client.run(dispute), *(runs[name] for name in PARKED):
+            await asked(run)
+        mended = plan(ENDING["stuck"]["steps"][0], step("ship", "echo", "pay", text="shipped"))
+        await (await runs["stuck"].fork(plan=mended, run_id="fork")).result(60)
+        await runs["cancelled"].cancel(by="ada")
+        await runs["cancelled"].result(60)
+        await runs["deleted"].delete(by="ada")
+        await eventually(lambda: drained(client._bus))
+    # With a router alone a call stays in its queue, and with none a submission does.
+    async with host(Roles(router="standing", policy=Policy.parse(POLICY)), None, None):
+        await client.submit(plan=plan(step("pay", "charge", name="queued")), run_id="queued")
+        await eventually(lambda: stored(client._bus, "call"))
+        await eventually(lambda: drained(client._bus))
+    await client.submit("charge unseen", run_id="unseen")
+
+
+async def record(folder):
+    async with planbus.connect(author="ada") as client:
+        await fill(client)
+        data = {"at": time.time(), "formats": FORMATS, "seen": await seen_by(client)}
+        text = json.dumps(data | {"streams": await streams_of(client._bus)}, indent=1)
+        folder.mkdir()
+        await back_up(client._bus, folder / "store.backup")
+        (folder / "store.json.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+
+
+def main():
+    folder = SHELF / str(max((int(each.name) for each in recorded()), default=0) + 1)
+    for name in [name for name in os.environ if name.startswith(("NATS_", "OTEL_", "PLANBUS_REPLICAS"))]:
+        del os.environ[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        server = Server(Path(scratch))
+        os.environ.update(NATS_URL=server.url, PLANBUS_NAMESPACE=NAMESPACE)
+        try:
+            asyncio.run(record(folder))
+        finally:
+            server.kill()
+    print(f"Recorded tests/stores/{folder.name}. Commit it, and keep the earlier ones.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""Every store that an earlier planbus recorded opens whole, in place and from its backup."""
+
+import gzip
+import json
+import re
+
+import pytest
+
+import planbus
+from planbus import PlanbusError
+from planbus.backups.restoring import restore
+from planbus_bus.bus import open_bus
+from planbus_bus.connection import Address, Connection
+from planbus_bus.jetstream import JetStream
+from planbus_bus.sweep import sweep
+from stores.office import LARGE, POLICY, office
+from stores.shelf import FORMATS, NAMESPACE, Recorded, recorded, seen_by
+from support.parts import a_bus
+from support.servers import Server
+from support.services import asked
+
+every_store = pytest.mark.parametrize("folder", recorded(), ids=lambda folder: folder.name)
+
+
+@pytest.fixture
+def url(tmp_path, monkeypatch):
+    server = Server(tmp_path)
+    monkeypatch.setenv("NATS_URL", server.url)
+    monkeypatch.setenv("PLANBUS_NAMESPACE", NAMESPACE)
+    yield server.url
+    server.kill()
+
+
+def differences(then, now, path=""):
+    """A later version may add fields, and no more."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return [x for key in then for x in differences(then[key], now.get(key, "(lost)"), f"{path}/{key}")]
+    if isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
+        return [x for n, each in enumerate(then) for x in differences(each, now[n], f"{path}/{n}")]
+    same = now == (pytest.approx(then, abs=1e-4, rel=0) if isinstance(then, float) else then)
+    return [] if same else [f"{path}: {then!r:.200} is now {now!r:.200}"]
+
+
+@every_store
+@pytest.mark.parametrize("way", ["in place", "from its backup"])
+async def test_it_reads_as_it_did_and_its_parked_runs_finish(url, folder, way):
+    store, app = Recorded(folder), office()
+    if way == "in place":
+        connection = Connection(Address(url), "test")
+        await connection.open(0)
+        await store.put_back(JetStream(connection, 20))
+        await connection.close()
+    else:
+        async with open_bus(None, None, name="test", patience=20, restoring=True) as bus:
+            await restore(bus, store.backup(), final=True)
+
+    async with planbus.connect() as client:
+        seen = await seen_by(client)
+        assert differences(store.seen, seen) == []
+        assert {run["status"] for run in seen["reports"].values()} >= {"succeeded", "failed", "cancelled"}
+        assert seen["reports"]["finished"]["answer"] == seen["history"]["manual"][0]["value"] == LARGE
+        assert [belief["value"] for belief in seen["history"]["stock/bolt"][-1]["beliefs"]] == [3, 7]
+        with pytest.raises(PlanbusError, match="was deleted"):
+            await client.run("deleted").status()
+        with pytest.raises(PlanbusError, match="another submission"):
+            await client.submit("charge other", run_id="planned")
+        assert (await client._bus.claims.get("fork", "stuck"))[1] == ["fork"]
+        dispute = next(name for name in seen["runs"] if name.startswith("dispute-"))
+        parked, questions = (
+            {"approval", "family", "assuming", "asking", "unknown", dispute},
+            client.questions(),
+        )
+        assert {(await anext(questions)).run_id for _ in parked} == parked
+        await questions.aclose()
+
+        async with app.serve(policy=POLICY):
+            for name in "approval", "family":
+                await client.run(name).approve()
+            words = {"asking": "12A", "unknown": {"outcome": "succeeded", "value": "sent"}, dispute: "sensor"}
+            for name, word in words.items():
+                await client.run(name).answer((await asked(client.run(name)))[0], word)
+            answers = {"approval": len(LARGE), "family": "relayed", "asking": "T7 1 12A", "unknown": "sent"}
+            for name, answer in (
+                answers | {"queued": "queued", "unseen": "unseen", dispute: "sensor"}
+            ).items():
+                assert (await client.run(name).result(60)).answer == answer
+            await client.world.put("open", False, expect_version=1)
+            assert "contradiction" in (await client.run("assuming").result(60)).error.message
+            assert (await (await client.run("fork").fork(before="ship")).result(60)).answer == "shipped"
+        assert sorted(app.did) == ["queued", "relayed", "unseen", "wired"]
+        assert (await client.world.get("owner")).value == "sensor"
+        assert await sweep(client._bus, 60) and await client._bus.aside.newest(10) == []
+
+
+def test_the_formats_of_this_version_have_been_recorded():
+    assert FORMATS in [Recorded(folder).formats for folder in recorded()], "run `make record-store`"
+
+
+@every_store
+def test_all_but_the_chunks_of_blobs_carry_a_version_and_nothing_names_a_machine(folder):
+    for stream in Recorded(folder).streams:
+        assert int(stream["config"]["metadata"]["planbus.format"]) >= 1
+        for subject, _, _, text in stream["messages"]:
+            assert ".blob." in subject or json.loads(text)["v"] >= 1
+    for file in folder.iterdir():
+        text = gzip.decompress(file.read_bytes()).decode()
+        assert re.findall(r"(?<![\w*])/[\w.-]+/[\w./-]+|127\.0\.0\.1|localhost", text) == []
+
+
+async def test_a_store_of_a_later_format_is_refused(nats):
+    async with a_bus() as bus:
+        config = (await bus.js.api(f"STREAM.INFO.{bus.subjects.stream('registry')}"))["config"]
+        config["metadata"]["planbus.format"] = later = str(FORMATS["store"] + 1)
+        await bus.js.api(f"STREAM.UPDATE.{config['name']}", config)
+    for opening in planbus.connect(), office().serve():
+        with pytest.raises(PlanbusError, match=rf"has format '{later}'.*Upgrade planbus"):
+            async with opening:
+                pass

@@ -1,0 +1,213 @@
+"""A model's HTTP server on loopback, with scripted replies.
+
+    with ModelServer({"answer": 4}, Status(429, retry_after=0), Says("{", finish="length")) as server:
+        await Model(server.name).ask(prompt)
+        server.requests[0].text
+
+It speaks OpenAI's chat completions, and enough of the Responses, Anthropic and Gemini APIs for one reply.
+"""
+
+import json
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@dataclass
+class Says:
+    """A reply. Plain text or JSON data in a script stands for one of these."""
+
+    content: object
+    finish: str = "stop"
+    #: In and out. None leaves the usage out.
+    tokens: tuple[int, int] | None = (100, 20)
+    #: Seconds to wait first, or a threading.Event to wait for.
+    delay: object = 0
+    #: More fields of the message, such as `refusal`.
+    extra: dict = field(default_factory=dict)
+
+    @property
+    def text(self):
+        return self.content if isinstance(self.content, str) else json.dumps(self.content)
+
+
+@dataclass
+class Status:
+    code: int
+    message: str = "scripted failure"
+    retry_after: object = None
+    #: Sent in place of the usual error: bytes as they are, anything else as JSON.
+    body: object = None
+
+
+@dataclass
+class HangUp:
+    """Closes the connection without a word."""
+
+
+@dataclass
+class Request:
+    path: str
+    headers: dict
+    body: dict
+
+    @property
+    def text(self):
+        """All that a chat model was told."""
+        return "\n".join(str(message["content"]) for message in self.body["messages"])
+
+    @property
+    def schema(self):
+        return self.body.get("response_format", {}).get("json_schema", {}).get("schema")
+
+
+class ModelServer:
+    """Each request takes the next of `script`, or else `then`. A function there gets the `Request`."""
+
+    def __init__(self, *script, then=None):
+        self.script = list(script)
+        self.then = Status(410, "the script has no more replies") if then is None else then
+        self.requests = []
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._http.owner = self
+        self.url = f"http://127.0.0.1:{self._http.server_port}/v1"
+        self.name = self.named("scripted")
+
+    def named(self, model):
+        """The name of a model on this server, as `--model` and policy take it."""
+        return f"openai:{model},url={self.url}"
+
+    def __enter__(self):
+        threading.Thread(target=self._http.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._closed.set()
+        self._http.shutdown()
+        self._http.server_close()
+
+    def _next(self, request):
+        with self._lock:
+            self.requests.append(request)
+            move = self.script.pop(0) if self.script else self.then
+        move = move(request) if callable(move) else move
+        move = move if isinstance(move, Says | Status | HangUp) else Says(move)
+        if isinstance(move, Says) and isinstance(move.delay, threading.Event):
+            move.delay.wait(120)
+        elif isinstance(move, Says):
+            self._closed.wait(move.delay)
+        return move
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        request = Request(self.path, {key.lower(): value for key, value in self.headers.items()}, body)
+        move = self.server.owner._next(request)
+        if isinstance(move, Status):
+            error = {"error": {"message": move.message}} if move.body is None else move.body
+            self._send(move.code, error, move.retry_after)
+        elif isinstance(move, Says):
+            dialect = next(form for mark, form in _DIALECTS.items() if mark in self.path)
+            if dialect is _anthropic and body.get("stream"):
+                self._send(200, _anthropic_events(dialect(move, body)), kind="text/event-stream")
+            else:
+                self._send(200, dialect(move, body))
+
+    def _send(self, code, body, retry_after=None, kind="text/html"):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            self.send_response(code)
+            self.send_header("content-type", kind if isinstance(body, bytes) else "application/json")
+            self.send_header("content-length", str(len(data)))
+            if retry_after is not None:
+                self.send_header("retry-after", str(retry_after))
+            self.end_headers()
+            self.wfile.write(data)
+        except ConnectionError:
+            pass  # The client gave up waiting.
+
+    def log_message(self, *_):
+        pass
+
+
+def _chat(says, asked):
+    message = {"role": "assistant", "content": says.text, **says.extra}
+    if asked.get("tools"):
+        function = {"name": asked["tools"][0]["function"]["name"], "arguments": says.text}
+        message |= {"content": None, "tool_calls": [{"id": "c", "type": "function", "function": function}]}
+    reply = {"id": "r", "object": "chat.completion", "created": 1, "model": asked["model"]}
+    if says.tokens:
+        given, got = says.tokens
+        reply["usage"] = {"prompt_tokens": given, "completion_tokens": got, "total_tokens": given + got}
+    return reply | {"choices": [{"index": 0, "message": message, "finish_reason": says.finish}]}
+
+
+def _responses(says, asked):
+    content = [{"type": "output_text", "text": says.text, "annotations": []}]
+    cut, (given, got) = says.finish == "length", says.tokens
+    return {
+        "id": "r",
+        "object": "response",
+        "created_at": 1,
+        "model": asked["model"],
+        "status": "incomplete" if cut else "completed",
+        "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+        "output": [{"id": "m", "type": "message", "role": "assistant", "content": content}],
+        "usage": {"input_tokens": given, "output_tokens": got, "total_tokens": given + got},
+    }
+
+
+def _anthropic(says, asked):
+    part = {"type": "text", "text": says.text}
+    if asked.get("tools"):
+        part = {"type": "tool_use", "id": "c", "name": asked["tools"][0]["name"], "input": says.content}
+    return {
+        "id": "r",
+        "type": "message",
+        "role": "assistant",
+        "model": asked["model"],
+        "content": [part],
+        "stop_reason": "max_tokens" if says.finish == "length" else "end_turn",
+        "usage": {"input_tokens": says.tokens[0], "output_tokens": says.tokens[1]},
+    }
+
+
+def _anthropic_events(message):
+    [part] = message["content"]
+    if part["type"] == "text":
+        empty, delta = {"text": ""}, {"type": "text_delta", "text": part["text"]}
+    else:
+        empty, delta = {"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(part["input"])}
+    events = {
+        "message_start": {"message": message | {"content": [], "stop_reason": None}},
+        "content_block_start": {"index": 0, "content_block": part | empty},
+        "content_block_delta": {"index": 0, "delta": delta},
+        "content_block_stop": {"index": 0},
+        "message_delta": {"delta": {"stop_reason": message["stop_reason"]}, "usage": message["usage"]},
+        "message_stop": {},
+    }
+    lines = (
+        f"event: {name}\ndata: {json.dumps({'type': name, **data})}\n\n" for name, data in events.items()
+    )
+    return "".join(lines).encode()
+
+
+def _gemini(says, asked):
+    content = {"role": "model", "parts": [{"text": says.text}]}
+    return {
+        "candidates": [
+            {"content": content, "finishReason": "MAX_TOKENS" if says.finish == "length" else "STOP"}
+        ],
+        "usageMetadata": {"promptTokenCount": says.tokens[0], "candidatesTokenCount": says.tokens[1]},
+    }
+
+
+_DIALECTS = {
+    "/chat/completions": _chat,
+    "/responses": _responses,
+    "/messages": _anthropic,
+    ":generate": _gemini,
+}

@@ -1,0 +1,97 @@
+"""A world that changes under a run, and what must hold of the steps that assume its facts."""
+
+from planbus.plans.schemas import violations
+from planbus.plans.values import compact
+from planbus.world.relay import SyncWorld, finish
+from planbus.world.world import World
+from planbus.world.writer import Author
+from planbus_schemas import events as e
+from planbus_schemas import messages as m
+from support.random_runs.inventions import KEYS
+
+
+class Facts:
+    def __init__(self, bench, rng, worlds):
+        self.bench, self.run, self.rng, self.worlds = bench, bench.run, rng, worlds
+        self.watched = set()
+        #: The keys of the writes that no router has passed on yet.
+        self.unfed = []
+        # The assumptions of each task that were true when it last looked.
+        self.held = {}
+        for key in () if worlds else KEYS:
+            if rng.random() < 0.9:
+                self._world().put(key, 1)
+
+    def _world(self, step=None, scope=None):
+        author = Author("someone", lambda: "0" * 32, step and self.run.id, step)
+        return SyncWorld(World(self.bench.shelf, author, scope))
+
+    def change(self, step=None):
+        rng = self.rng
+        world = self._world(step, self.run.id if rng.random() < 0.15 else None)
+        key = rng.choice(["k", *KEYS])
+        if rng.random() < 0.15:
+            world.delete(key)
+        else:
+            world.put(key, rng.choice([0, 1, 2, 3]), ttl=rng.choice([None, None, None, 1, 30]))
+        for each in self.worlds.values():
+            each.facts.unfed += [key] * (key in each.facts.watched)
+
+    def looks(self):
+        """As the lookout would: some writes at once, and now and then twice."""
+        count = self.rng.randint(1, len(self.unfed))
+        keys, self.unfed = dict.fromkeys(self.unfed[:count]), self.unfed[count:]
+        return [m.Look(keys=[key]) for key in keys if key in self.watched] * self.rng.choice([1, 1, 2])
+
+    def _versions(self, key):
+        shelf = self.bench.shelf
+        scopes = self.run.id, None
+        return [fact for scope in scopes for fact in finish(shelf.snapshot(scope, [key], len(shelf.log)))]
+
+    def _fact(self, key):
+        return next((fact for fact in self._versions(key) if fact.holds(self.bench.now)), None)
+
+    def _assumed(self, task):
+        pairs = [(self.run.resolve(key, task), schema) for key, schema in task.step.assumes.items()]
+        return [(key if isinstance(key, str) else compact(key), schema) for key, schema in pairs]
+
+    def _fits(self, key, schema):
+        return not violations(schema, (fact := self._fact(key)) and fact.value)
+
+    def _wrote(self, task, key):
+        return any(fact.step == task.key for fact in self._versions(key))
+
+    def after_turn(self, messages, events):
+        read = {key for _, each in messages if isinstance(each, m.Look) for key in each.keys}
+        for event in events:
+            if isinstance(event, e.FactsSeen):
+                for task in filter(None, map(self.run.tasks.get, event.steps)):
+                    self.held[task] = [each for each in self._assumed(task) if self._fits(*each)]
+            elif isinstance(event, e.Dispatched) and not event.settle:
+                self._check_dispatch(event, read)
+
+    def _check_dispatch(self, event, read):
+        task = self.run.tasks[event.step]
+        revisions = {}
+        for key, schema in self._assumed(task):
+            assert key in read, f"{task.key} was dispatched without a fresh read of {key}"
+            repeat = task.attempts > 1 and self._wrote(task, key)
+            assert repeat or self._fits(key, schema), f"{task.key} was dispatched though {key} does not fit"
+            revisions[key] = fact.revision if (fact := self._fact(key)) else 0
+        assert {each.key: each.revision for each in event.relied_on} == revisions
+
+    def check_nobody_waits_in_vain(self):
+        """For when every look has been delivered."""
+        run = self.run
+        assert not run.looking, "a step waits for a look that is not coming"
+        for task, held in self.held.items() if not run.stop else ():
+            approving = task.question and task.question.kind == "approval"
+            queued = task.flight and not (task.flight.started or task.flight.withdrawing)
+            if not (approving or task.status == "delayed" or task in run.blocked or queued):
+                continue
+            for key, schema in held if task.status != "unknown" else ():
+                # An expiry is no write.
+                expired = any(not (f.deleted or f.holds(self.bench.now)) for f in self._versions(key))
+                assert expired or self._wrote(task, key) or self._fits(key, schema), (
+                    f"{task.key} is {task.status}, though {key} no longer fits"
+                )

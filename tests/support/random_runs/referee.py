@@ -1,0 +1,288 @@
+"""What must hold in every run. It keeps its own books, from what crosses the wire and the log."""
+
+import math
+from collections import Counter
+
+from planbus.plans.references import dependencies
+from planbus.plans.values import compact
+from planbus.router.core.commands import Send
+from planbus.router.core.policy import Case
+from planbus.runs.state import UNSTARTED
+from planbus.runs.transitions import Phase
+from planbus_schemas import events as e
+from planbus_schemas import messages as m
+from planbus_schemas.codes import Code
+from planbus_schemas.outcomes import Cost, Question
+
+
+class Referee:
+    def __init__(self, bench):
+        self.bench, self.run = bench, bench.run
+        self.specs = dict(bench.outside.pools)
+        self.planning = self.stopping = self.concluded = self.plan_approved = self.heard = False
+        self.last_call = {}
+        # The idempotency keys of calls that may have taken effect.
+        self.spent_keys = set()
+        self.approved = {}
+        self.used_approvals = {}
+        self.done = {}
+        self.open_questions = {}
+        self.unheard_failures = set()
+        self.unheard = set()
+        self.seen = {}
+        self.request = None
+        self.unknown = {}
+        self.undone = set()
+        self.late = set()
+        # By call or request: the tokens that the router has been told of.
+        self.tokens = {}
+        self.filling, self.filled = {}, {}
+        # By id: the calls that began, and may have changed something. `earlier` are from before a fork.
+        self.touched, self.earlier = {}, []
+        self.taken_back = set()
+        self.callers = {}
+        self.results = []
+        # The steps whose side effects a dry run said that this fork would repeat.
+        self.foretold = None
+
+    def descends_from(self, source):
+        self.earlier = [call for call in source.touched.values() if "step" in call.args] + source.earlier
+
+    def lasting(self):
+        return [
+            call
+            for call in self.touched.values()
+            if "step" in call.args and self.callers[call.id].key not in self.taken_back
+        ]
+
+    def check_reuse(self, events, source, before):
+        whole = set()
+        for event in events:
+            assert set(dependencies(event.definition)) <= whole, (
+                f"{event.step} rests on a step that runs again"
+            )
+            whole |= {event.step} if event.whole else set()
+            kept = {f"{event.step}[{index}]": each for index, each in event.items.items()}
+            for key, each in ({event.step: event.result} if event.result else kept).items():
+                assert before not in (key, event.step)
+                assert each.failure or (event.step, each.value) in source.results, (
+                    f"{key} never had that result"
+                )
+                version = self.run.submission.fork.version
+                assert version or key not in source.taken_back, f"{key} was undone"
+                self.results.append((event.step, each.value))
+
+    def started(self, call):
+        if call.effect != "read" and not call.settle:
+            self.touched[call.id] = call
+        if not (call.idempotent or call.settle):
+            assert call.idempotency_key not in self.spent_keys, f"{call.step} started twice by itself"
+            self.spent_keys.add(call.idempotency_key)
+
+    def finished(self, call, result):
+        harmless = isinstance(result, m.Failed) and result.took_effect == "no"
+        if call.settle:
+            harmless = harmless and result.failure.code is Code.TOOL_ERROR
+        if harmless:
+            settled = [k for k, c in self.touched.items() if c.idempotency_key == call.idempotency_key]
+            for key in settled if call.settle else [call.id]:
+                self.touched.pop(key, None)
+        if harmless or (isinstance(result, m.Clarify) and not call.settle):
+            self.spent_keys.discard(call.idempotency_key)
+
+    def planner_saw(self, request, state):
+        self.seen[request] = {*state.failures, *state.results}
+
+    def after_turn(self, messages, events, commands):
+        for _, message in messages:
+            if isinstance(message, m.Decided) and message.cost:
+                self.tokens[message.request] = message.cost.tokens
+        self.heard = False
+        sent = {c.request.id: c.request for c in commands if isinstance(c, Send)}
+        for event in events:
+            self._follow(event, sent)
+            self.heard = isinstance(event, e.ChildHeard) and self.run.children[event.child].call.step
+        for command in commands:
+            if isinstance(command, Question):
+                assert command.id in self.run.questions and not self.run.submission.parent
+        self._check_books()
+
+    def _follow(self, event, sent):
+        match event:
+            case e.Dispatched(settle=False):
+                assert not self.planning, f"{event.step} was dispatched while planning"
+                assert self.stopping == event.step.startswith("undo:")
+                assert event.pool not in self.unknown.values(), "a call to a tool with an unknown outcome"
+                assert event.step not in self.unknown
+                if call := sent.get(event.call):
+                    self._check_call(event, call)
+                elif event.child:
+                    self._check_child(event)
+            case e.Spent(cost=Cost(tokens=1)) if event.step != self.heard:
+                self.tokens[len(self.tokens)] = 1
+            case e.Filling():
+                self.filling[event.request] = self.run.fills[event.request].task
+            case e.Filled():
+                task = self.filling[event.request]
+                assert task not in self.filled, f"{event.step} was filled twice"
+                self.filled[task] = event.args
+            case e.QuestionAsked() if event.question.child:
+                pass
+            case e.QuestionClosed() if event.question not in self.open_questions:
+                pass
+            case e.Reconsidering():
+                self.planning = True
+                if event.trigger.step:
+                    self.unheard.add(event.trigger.step)
+            case e.Consulted() if event.pool.endswith("planner"):
+                self.request = event.request
+            case e.PlanAccepted() | e.Continued() | e.Concluded():
+                unheard = self.unheard | self.unheard_failures
+                assert unheard <= self.seen.get(self.request, set()), "the planner never saw something"
+                self.unheard.clear()
+                assert not (self.unheard_failures and isinstance(event, e.Continued))
+                self.planning, self.unheard_failures = False, set()
+                if not isinstance(event, e.Continued):
+                    self.concluded = isinstance(event, e.Concluded)
+            case e.RunStopping():
+                self.planning, self.stopping = False, True
+            case e.QuestionAsked():
+                self.open_questions[event.question.id] = event.question
+                if event.question.kind == "clarification":
+                    self.unknown.pop(event.question.step, None)
+            case e.QuestionClosed():
+                question = self.open_questions.pop(event.question)
+                if event.how == "approved":
+                    self.plan_approved = True
+                    for call in question.calls:
+                        if call.digest:
+                            mark = call.step, call.tool, compact(call.args)
+                            self.approved[mark] = event.until or math.inf
+                            self.used_approvals.pop(mark, None)
+            case e.OutcomeUnknown():
+                self.unknown[event.step] = (
+                    f"default:{call.tool if (call := self.last_call[event.step]) else '@run'}"
+                )
+            case e.LateResult() if self.run.end:
+                self.late.add(event.step)
+            case e.UndoBegan():
+                assert event.step not in self.undone, "undone twice"
+                assert not self.unknown, "an undo began before an outcome was settled"
+                assert not self.run.tasks[event.step].undoes.reused, "a fork undid what it only reused"
+                self.undone.add(event.step)
+            case e.RunEnded(status="succeeded"):
+                self._check_success()
+            case e.StepSucceeded() | e.StepFailed() | e.Retrying() | e.FellBack() | e.StepCancelled():
+                self._settled(event)
+
+    def _settled(self, event):
+        self.unknown.pop(event.step, None)
+        call = self.last_call.get(event.step)
+        if isinstance(event, e.StepSucceeded):
+            self.results.append((event.step.partition("[")[0], event.value))
+            if event.step.startswith("undo:"):
+                self.taken_back.add(event.step.removeprefix("undo:"))
+        if isinstance(event, e.StepFailed) and not event.tolerated:
+            self.unheard_failures.add(event.step)
+            if event.rule == "assumes":
+                name = event.step.partition("[")[0]
+                self.approved = {k: at for k, at in self.approved.items() if k[0].partition("[")[0] != name}
+        elif isinstance(event, e.Retrying) and ("the word of" in event.rule or "on_unknown" in event.rule):
+            self.spent_keys.discard(call and call.idempotency_key)
+        elif isinstance(event, e.StepSucceeded) and call and "step" in call.args:
+            task = self.run.tasks.get(event.step)
+            self.done[call.idempotency_key] = event.value
+            if task and task.status == "succeeded":
+                self.done[task.step.tool, compact(call.args)] = event.value
+
+    def _check_child(self, event):
+        self.last_call[event.step] = None
+        task = self.run.tasks[event.step]
+        for earlier in self.run.children.values():
+            if earlier.task is task and earlier.id != event.child:
+                assert earlier.standing.effects == "unknown" or task.cleared, (
+                    "a child was run again by itself"
+                )
+        self._check_order(task.root)
+
+    def _check_call(self, event, call):
+        self.last_call[call.step] = call
+        task, policy = self.run.tasks[call.step], self.bench.policy
+        self.callers[call.id] = task
+        assert call.idempotency_key not in self.done, f"{call.step} succeeded, and was sent again"
+        twins = task.parent and sum(item.item == task.item for item in task.parent.fan.items) > 1
+        if not twins and (work := (task.step.tool, compact(call.args))) in self.done:
+            assert task.step.expect and self.done[work] == "odd", f"the work of {call.step} was redone"
+        verdict = policy.setting("review", Case({}, self.specs[event.pool], call.args))[0]
+        assert verdict != "deny"
+        if task.step.fill and not task.route:
+            assert call.args["step"] == task.step.id, "a model set an argument that was not left to it"
+            assert call.args["blank"].startswith("${a} of "), "filled text was read as a reference"
+            assert call.args["blank"] == self.filled.get(task, call.args)["blank"]
+        same_call = [c for c in self.earlier if (c.tool, c.args) == (call.tool, call.args)]
+        # A revision may have moved an item, so only its arguments tell it from the others.
+        same_step = not task.parent and any(each.step == call.step for each in self.earlier)
+        if call.effect != "read" and (same_call or same_step):
+            verdict = "ask"
+            if self.foretold is not None and task.version == 1 and event.rule == "approval":
+                assert self.foretold, f"the dry run did not name {call.step}"
+        if verdict == "ask":
+            mark = call.step, call.tool, compact(call.args)
+            assert call.sent_at <= self.approved.get(mark, -1), "no approval, or a lapsed one"
+            user = self.used_approvals.setdefault(mark, task)
+            assert user is task or not user.attempts, "one approval served two calls"
+            self.used_approvals[mark] = task
+        if policy.review_plan and call.effect != "read" and not task.undoes:
+            assert self.plan_approved, "a side effect before any review"
+        if task.undoes:
+            left = [each.root for each in self.run.effects]
+            assert not any(task.undoes.root in each.inputs.values() for each in left), "undone too early"
+        else:
+            self._check_order(task.root)
+
+    def _check_order(self, task):
+        for name in dependencies(task.step):
+            source = task.inputs[name]
+            assert source.status == "succeeded" or source.tolerated, f"{task.key} started before {name}"
+            self._check_order(source)
+
+    def _check_success(self):
+        run = self.run
+        assert not (self.unheard_failures or self.unknown or self.stopping or self.planning or run.flights)
+        for name, step in run.listed.items() if not self.concluded else ():
+            task = run.tasks[name]
+            assert task.status == "succeeded" or (step.optional and task.tolerated), (
+                f"{name} is {task.status}"
+            )
+            for item in task.fan.items if task.fan else ():
+                assert item.status == "succeeded" or (step.optional and item.tolerated)
+
+    def _check_books(self):
+        run = self.run
+        pools = [*(flight.call.pool for flight in run.flights.values()), *run.looking.values()]
+        pools += [fill.queue for fill in run.filling.values()]
+        assert +run.flying == Counter(pools)
+        assert run.withdrawing == sum(bool(flight.withdrawing) for flight in run.flights.values())
+        assert all(key == task.key for key, task in run.tasks.items())
+        assert all(run.tasks.get(task.key) is task for task in run.effects), "an effect is out of sight"
+        assert all(task.status in ("waiting", "unknown") for task in run.askers.values())
+        if run.phase is Phase.PLANNING:
+            queued = [f for f in run.flights.values() if not (f.started or f.withdrawing or f.call.settle)]
+            assert all(flight.call.effect == "read" for flight in queued), "a side effect may start"
+        if run.flights or run.sleepers or run.consult or run.filling:
+            assert run.timer_at is not None or run.withdrawing, "nothing watches the run"
+        for task in run.tasks.values():
+            if (fan := task.fan) and not task.retired:
+                under_way = sum(item.status in ("running", "unknown") for item in fan.items)
+                assert under_way <= fan.active <= (task.step.concurrency or len(fan.items))
+
+    def at_the_end(self):
+        run = self.run
+        self.bench.assert_replays()
+        assert not run.questions
+        if run.end.error and "stopped short" not in run.end.error.message:
+            assert not {task.key for task in run.effects} - self.late, "an effect was never undone"
+        assert not [key for key, task in run.tasks.items() if task.status in UNSTARTED]
+        for task in run.tasks.values():
+            in_doubt = task.fan and any(item.status == "unknown" for item in task.fan.items)
+            assert task.status != "running" or in_doubt, f"{task.key} is left running"

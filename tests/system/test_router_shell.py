@@ -1,0 +1,203 @@
+"""Each rule of the shell's ordering, with the test as the executor and as the hand of fate."""
+
+import gc
+import time
+
+import msgspec
+import pytest
+
+from planbus import App
+from planbus.client.client import Client
+from planbus.history import History
+from planbus.router import desk
+from planbus.router.core import results
+from planbus.router.core.decide import Arrival
+from planbus.router.deployment import Deployment
+from planbus.router.service import Router
+from planbus.runs.state import Task
+from planbus_schemas.messages import Envelope, Returned, Submit
+from planbus_schemas.tools import ToolSpec
+from support.calls import serving
+from support.parts import a_bus, envelope, pulling, stored
+from support.services import asked, eventually, plan, step
+
+POOL = "default:t"
+SUBMIT = envelope(Submit(plan=plan(step("a", "t"), step("b", "t", after=["a"]), answer="${b}")))
+
+
+class Post:
+    """Stands in for a delivery, to see whether it is acknowledged."""
+
+    acked = False
+    subject, data, stored_at = "inbox", b"", time.time()
+
+    async def ack(self):
+        self.acked = True
+
+
+@pytest.fixture
+async def bus(nats):
+    async with a_bus() as bus:
+        await bus.registry.register([ToolSpec(name="t", effect="write")])
+        yield bus
+
+
+def a_desk(bus):
+    return desk.Desk(bus, Deployment(bus, None, guest=False), "r")
+
+
+async def hand(to, message, post=None):
+    post = post or Post()
+    await to.handle([desk.Letter(post, Arrival(message))])
+    return post
+
+
+async def calls(bus):
+    return [await bus.codec.decode(each.data, Envelope) for each in await stored(bus, "call")]
+
+
+def result(call, value=1):
+    return call.reply(Returned(call=call.id, value=value), "result")
+
+
+async def run_of(bus):
+    history = History(bus.log, "r")
+    await history.catch_up()
+    return history.run
+
+
+async def die(*_):
+    raise ConnectionError("the router died here")
+
+
+async def test_nothing_is_sent_or_acknowledged_before_the_append(bus, monkeypatch):
+    monkeypatch.setattr(bus.log, "append", die)
+    with pytest.raises(ConnectionError):
+        await hand(a_desk(bus), SUBMIT, post := Post())
+    assert not post.acked and await calls(bus) == []
+
+
+async def test_the_next_router_sends_what_a_dead_one_stored_and_did_not_send(bus, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ConnectionError):
+        patch.setattr(desk, "carry_out", die)
+        await hand(a_desk(bus), SUBMIT, post := Post())
+    assert not post.acked and await calls(bus) == []
+    for _ in range(2):
+        assert (await hand(a_desk(bus), SUBMIT)).acked
+        assert [call.payload.step for call in await calls(bus)] == ["a"]
+    assert len(await stored(bus, "log")) == len(await stored(bus, "timer")) == 1
+
+
+async def test_a_stale_router_checks_the_log_before_it_drops_a_result_that_it_does_not_know(bus):
+    stale = a_desk(bus)
+    await hand(stale, SUBMIT)
+    await hand(a_desk(bus), result((await calls(bus))[0]))
+    assert (await hand(stale, result((await calls(bus))[1], "kept"))).acked
+    assert (await run_of(bus)).end.answer == "kept"
+
+
+async def test_a_stale_router_cannot_fork_the_history(bus):
+    stale = a_desk(bus)
+    await hand(stale, SUBMIT)
+    [first] = await calls(bus)
+    await hand(a_desk(bus), result(first, "first"))
+    assert (await hand(stale, result(first, "again"))).acked
+    assert (await run_of(bus)).tasks["a"].value == "first"
+    assert len(await stored(bus, "log")) == len(await calls(bus)) == 2
+
+
+async def test_another_pool_cannot_complete_a_call(bus):
+    await hand(a_desk(bus), SUBMIT)
+    [first] = await calls(bus)
+    await hand(a_desk(bus), envelope(Returned(call=first.id), sender="default:other"))
+    assert (await run_of(bus)).tasks["a"].status == "running"
+
+
+@pytest.mark.parametrize(("crashes", "status"), [(1, "running"), (99, "failed")])
+async def test_only_a_message_that_keeps_crashing_the_core_fails_its_run(bus, monkeypatch, crashes, status):
+    await hand(a_desk(bus), SUBMIT)
+    real, left = results.on_result, [None] * crashes
+
+    def crash(*args):
+        real(*args)
+        if left:
+            raise KeyError(left.pop())
+
+    monkeypatch.setattr(results, "on_result", crash)
+    assert (await hand(a_desk(bus), result((await calls(bus))[0]))).acked
+    run = await run_of(bus)
+    assert run.status == status
+    assert (run.end.error.layer == "router") if run.end else (run.tasks["a"].status == "succeeded")
+
+
+async def test_a_message_of_a_newer_version_is_left_for_a_newer_router(bus, caplog):
+    async with Router(bus, None, guest=False).running():
+        await bus.inbox.send(msgspec.structs.replace(SUBMIT, v=2))
+        await eventually(lambda: "newer planbus" in caplog.text)
+    assert len(await stored(bus, "inbox")) == 1
+    assert await stored(bus, "log") == await stored(bus, "aside") == []
+
+
+async def test_routers_share_the_partitions_and_agree_on_whose_each_is(nats):
+    async with a_bus() as one, a_bus() as two:
+        routers = [Router(each, None, guest=False) for each in (one, two)]
+        async with routers[0].running():
+            async with routers[1].running():
+                ranks = [router._partitions for router in routers]
+                await eventually(
+                    lambda: all(a.priority + b.priority == 1 for a, b in zip(*ranks, strict=True))
+                )
+            await eventually(lambda: not any(queue.priority for queue in ranks[0]))
+
+
+async def test_a_router_keeps_few_parked_runs_in_memory_and_still_resumes_them_all(bus, monkeypatch):
+    monkeypatch.setattr("planbus.router.service._CACHED_PARKED", 2)
+    await bus.registry.register([ToolSpec(name="u", effect="irreversible")])
+    router, client = Router(bus, None, guest=False), Client(bus)
+    async with router.running():
+        runs = [await client.submit(plan=plan(step("a", "u"))) for _ in range(5)]
+        for run in runs:
+            await asked(run)
+        await eventually(lambda: not router._mail)
+        assert (len(router._parked), len(router._desks)) == (2, 0)
+        for run in runs:
+            await run.deny()
+        assert {(await run.result(30)).error.code for run in runs} == {"denied"}
+
+
+async def test_all_messages_of_a_run_reach_one_partition(bus):
+    async with pulling(bus.inbox.partitions) as take:
+        for run_id in map(str, range(40)):
+            await bus.inbox.send(envelope(Submit(goal="g"), run_id=run_id))
+            await bus.inbox.send(envelope(Returned(call="c"), sender=POOL, run_id=run_id))
+        places = {tuple((await take()).subject.split(".")[3::3]) for _ in range(80)}
+    assert len(places) == 40 and len({partition for partition, _ in places}) == 8
+
+
+async def test_an_ended_run_is_freed_without_the_garbage_collector(nats):
+    app = App()
+
+    @app.tool(effect="read")
+    async def pair(n: int) -> list[int]:
+        return [n, n]
+
+    def tasks():
+        return [each for each in gc.get_objects() if type(each) is Task and each.key.startswith("freed")]
+
+    steps = [
+        {"id": "freed1", "tool": "pair", "args": {"n": 1}},
+        {"id": "freed2", "tool": "pair", "for_each": "${freed1}", "args": {"n": "${item}"}},
+    ]
+    gc.disable()
+    try:
+        async with serving(app) as client:
+            run = await client.submit(plan={"steps": steps})
+
+            async def succeeded():
+                # The handle's own copy of the run would count too.
+                return (await client._bus.log.head(run.id))[1] == "succeeded"
+
+            await eventually(succeeded)
+            await eventually(lambda: not tasks())
+    finally:
+        gc.enable()
