@@ -1,7 +1,9 @@
 """The logsearch example through the real command, checked against grep."""
 
+import bz2
 import gzip
 import json
+import lzma
 import os
 import shutil
 import subprocess
@@ -59,7 +61,6 @@ def test_the_counts_on_the_sample_equal_greps(run):
     assert answer["total"] == sum(counts.values()) > 0
 
 
-@needs_zgrep
 def test_the_command_that_the_answer_offers_gives_its_counts(run):
     answer = report_of(run("503s on /checkout", EXAMPLE / "sample", "--json"))["answer"]
     assert answer["query"] == {"terms": ["503", "/checkout"], "match": "all"}
@@ -67,6 +68,18 @@ def test_the_command_that_the_answer_offers_gives_its_counts(run):
     for file in answer["files"]:
         check = answer["check"].replace("FILE", file["file"])
         assert count("sh", "-c", check, cwd=EXAMPLE / "sample") == file["count"]
+
+
+@pytest.mark.parametrize(("command", "module"), [("xz", lzma), ("bzip2", bz2)])
+def test_the_answer_says_how_to_check_a_file_that_gzip_cannot_read(run, logs, command, module):
+    if not shutil.which(command):
+        pytest.skip(f"{command} is not installed")
+    (logs / "old.1").write_bytes(module.compress(b"the Disk is full\nthe disk is fine\n" * 30))
+    text = run("disk full", logs).stdout
+    assert "Found 30 lines" in text
+    check, hint = text.partition("To check a file's count: ")[2].splitlines()[:2]
+    assert command in hint
+    assert count("sh", "-c", check.replace("gzip", command).replace("FILE", "old.1"), cwd=logs) == 30
 
 
 def test_the_answer_prints_as_text(run):

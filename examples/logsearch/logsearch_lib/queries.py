@@ -90,4 +90,5 @@ def grep_command(query: Query) -> str:
     patterns = [f"-e {shlex.quote(term)}" for term in query["terms"]]
     *filters, last = patterns if query["match"] == "all" else [" ".join(patterns)]
     commands = [*(f"grep -i -F -a {pattern}" for pattern in filters), f"grep -c -i -F -a {last}"]
-    return " | ".join([f"z{commands[0]} FILE", *commands[1:]])
+    # Not zgrep: xz and bzip2 take the same flags as gzip, but bzgrep cannot take -F with -e.
+    return " | ".join(["gzip -cdf FILE", *commands])

@@ -106,6 +106,7 @@ def _notes(answer: dict[str, Any]) -> Iterator[str]:
     if not all(term.isascii() for term in answer["query"]["terms"]):
         yield "Letters beyond ASCII match in Unicode files only, not in Latin-1 or other legacy encodings."
     yield f"Case is ignored. To check a file's count: {printable(answer['check'])}"
+    yield "For a file compressed with xz or bzip2, put that command in place of gzip."
     if answer["skipped"]:
         yield "Skipped:"
         yield from _capped(
