@@ -20,6 +20,7 @@ def refused(*arguments, saying):
     return done
 
 
+@pytest.mark.slow
 def test_every_problem_of_a_plan_is_named_with_its_fix_and_no_step_runs(nats):
     steps = [
         step("typo", "sned", {"text": "x"}),

@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+import pytest
+
 from cli.harness import APP, plan, planbus, report, step
 
 MISSPELT = "rules: [{tool: sned, review: deny}, {tool: add, review: allow}]"
 
 
+@pytest.mark.slow
 def test_a_router_with_no_app_warns_of_a_misspelt_rule_once_tools_are_registered(nats, start):
     Path("policy.yaml").write_text(MISSPELT)
     router = start("router", "--policy", "policy.yaml").expect("ready")

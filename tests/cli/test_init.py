@@ -10,6 +10,7 @@ import pytest
 FILES = ["app.py", "policy.yaml", "test_app.py"]
 
 
+@pytest.mark.slow
 def test_the_tests_that_it_writes_pass(command, tmp_path):
     said = command("init", "my shop/new")
     assert said.out.splitlines() == [f"my shop/new/{name}" for name in FILES]

@@ -44,6 +44,7 @@ def mcp():
     return ["--mcp", "my mcp.json"]
 
 
+@pytest.mark.slow
 def test_a_goal_is_repaired_parked_and_resumed_by_the_printed_commands(nats, command, model, mcp):
     Path("house.md").write_text("Write in capitals.")
     update = step("put", "notes.update", id={"value_of": "get.id"}, text={"fill_in": "the new text"})

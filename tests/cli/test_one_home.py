@@ -33,6 +33,7 @@ def app_file(name, effect="write", items=1, delay=0):
     return ["--app", f"{name}.py"]
 
 
+@pytest.mark.slow
 def test_commands_that_run_at_once_each_use_their_own_code(start):
     commands = {
         name: start("run", "go", *app_file(name, items=20, delay=2), "--json")
@@ -54,6 +55,7 @@ def test_another_files_command_does_not_go_on_with_a_parked_run():
     assert report("wait", "r", *one)["answer"] == ["one", "one"]
 
 
+@pytest.mark.slow
 def test_a_file_with_no_planner_or_check_neither_waits_for_an_earlier_files_nor_removes_them():
     planbus("run", *APP, *plan(step("a", "add", {"a": 1})))
     Path("other.py").write_text(TOOLS_ONLY)

@@ -22,6 +22,7 @@ def test_a_parked_run_goes_on_by_the_commands_that_it_prints(nats):
     assert json.loads(lines[-1])["status"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_a_denied_call_never_runs(nats):
     (question,) = report("run", *APP, *plan(SEND), "--id", "r", code=3)["questions"]
     assert (question["kind"], question["tool"], question["args"]) == ("approval", "send", {"text": "hi"})
@@ -30,6 +31,7 @@ def test_a_denied_call_never_runs(nats):
     assert calls() == []
 
 
+@pytest.mark.slow
 def test_yes_gives_approvals_only_and_answers_take_the_form_that_fits(nats):
     asks = [step(kind, "ask", {"kind": kind}) for kind in ("integer", "string")]
     steps = plan(SEND, *asks, step("both", "echo", {"value": ["${integer}", "${string}"]}))
@@ -42,6 +44,7 @@ def test_yes_gives_approvals_only_and_answers_take_the_form_that_fits(nats):
     assert report("wait", "r", *APP)["answer"] == [-5, "12345"]
 
 
+@pytest.mark.slow
 def test_an_unknown_outcome_is_settled_by_a_persons_word(nats):
     parked = planbus("run", *APP, *plan(step("a", "crash")), "--id", "r", "--yes", code=3, crashes=True)
     assert "planbus answer r q1 succeeded" in parked.stderr
@@ -49,6 +52,7 @@ def test_an_unknown_outcome_is_settled_by_a_persons_word(nats):
     assert report("wait", "r", *APP)["status"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_a_cancellation_is_stored_with_no_router(nats):
     planbus("run", *APP, *plan(SEND), "--id", "r", code=3)
     assert "is stored" in planbus("cancel", "r", "--by", "ada").stdout

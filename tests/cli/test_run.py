@@ -4,10 +4,13 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from cli.harness import APP, COMMAND, calls, plan, planbus, report, step
 from support.servers import until
 
 
+@pytest.mark.slow
 def test_a_goal_is_planned_revised_and_answered_as_text(nats):
     done = planbus("run", *APP, "--id", "r", "--", "--odd [b]goal\x1b")
     assert done.stdout == "--odd [b]goal\x1b\n"
@@ -35,6 +38,7 @@ def test_what_tools_print_stays_out_of_the_json(nats):
     assert "printed by its child" in done.stderr
 
 
+@pytest.mark.slow
 def test_decisions_are_told_with_their_rules_and_a_fan_out_in_counts(nats):
     steps = plan(
         step("fan", "echo", {"value": "${item}"}, for_each=list(range(300))),
@@ -57,6 +61,7 @@ def test_closed_pipes_do_not_fail_a_run(nats):
     assert (done.returncode, calls()) == (0, ["add 1"])
 
 
+@pytest.mark.slow
 def test_the_same_id_joins_a_run_and_another_submission_is_refused(nats):
     command = ["run", *APP, *plan(step("a", "add", {"a": 1})), "--id", "once"]
     assert planbus(*command).stdout == planbus(*command).stdout == "2\n"
@@ -64,6 +69,7 @@ def test_the_same_id_joins_a_run_and_another_submission_is_refused(nats):
     assert calls() == ["add 1"]
 
 
+@pytest.mark.slow
 def test_a_detached_run_keeps_its_policy_until_a_wait_picks_it_up(nats):
     Path("policy.yaml").write_text("rules: [{principal: {tier: gold}, review: allow}]")
     flags = [*plan(step("a", "send", {"text": "hi"})), "--policy", "policy.yaml", "--principal", "tier=gold"]
@@ -72,6 +78,7 @@ def test_a_detached_run_keeps_its_policy_until_a_wait_picks_it_up(nats):
     assert planbus("wait", run_id, *APP).stdout == "sent\n"
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_the_run_to_be_waited_for(nats, start):
     command = start("run", *APP, *plan(step("a", "tick")), "--id", "r", "--json").expect("3/7 chewing")
     command.process.send_signal(signal.SIGINT)
@@ -81,6 +88,7 @@ def test_ctrl_c_leaves_the_run_to_be_waited_for(nats, start):
     assert report("wait", "r", *APP)["status"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_two_commands_share_the_embedded_server_and_leave_no_process(start, tmp_path):
     def users_of_the_home():
         listing = subprocess.run(["ps", "-Aww", "-o", "args"], capture_output=True, text=True, check=True)

@@ -31,6 +31,7 @@ def shown(nats, command):
     return shown
 
 
+@pytest.mark.slow
 def test_no_command_shows_a_secret_and_the_tool_gets_it_whole(shown, monkeypatch):
     Path("policy.json").write_text(
         json.dumps({"rules": [{"tool": "*", "review": "ask"}], "retries": {"backoff": 0.001}})

@@ -32,6 +32,7 @@ def test_a_client_says_what_to_start_and_separate_services_finish_its_run(nats, 
     assert report("check", "plan.json", code=2)["problems"][0]["kind"] == "unknown_tool"
 
 
+@pytest.mark.slow
 def test_the_first_signal_lets_a_call_finish(nats, start):
     up = start("up", *APP).expect("ready")
     client = start("run", *plan(step("a", "hold")), "--json")
@@ -43,6 +44,7 @@ def test_the_first_signal_lets_a_call_finish(nats, start):
     assert json.loads(client.finish())["answer"] == "held"
 
 
+@pytest.mark.slow
 def test_cancel_says_what_still_runs_and_a_second_signal_aborts(nats, start):
     up = start("up", *APP).expect("ready")
     planbus("run", *plan(step("a", "hold")), "--id", "r", "--detach")
@@ -53,6 +55,7 @@ def test_cancel_says_what_still_runs_and_a_second_signal_aborts(nats, start):
     up.finish(128 + signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_a_standing_routers_policy_cannot_be_overridden_and_outlives_it(nats, start):
     Path("policy.yaml").write_text("rules: [{tool: send, review: allow}]")
     flags = [*APP, *plan(step("a", "send", {"text": "hi"}))]

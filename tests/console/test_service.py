@@ -17,6 +17,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_a_console_alone_works_as_a_client_and_approver_and_leaves_at_a_signal(tmp_path, services):
     users = {
         "all": {"role": "admin"},

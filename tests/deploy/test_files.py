@@ -36,6 +36,7 @@ def accepted_by_nats(env, folder):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_both_targets_run_the_same_processes_by_the_products_own_names(app, tmp_path):
     (app / ".env").write_text("SECRET=1")
     state = app / "inside"

@@ -50,6 +50,7 @@ def count(*command, cwd=None):
 
 
 @needs_zgrep
+@pytest.mark.slow
 def test_the_counts_on_the_sample_equal_greps(run):
     answer = report_of(run(QUESTION, EXAMPLE / "sample", "--json"))["answer"]
     counts = {file["file"]: file["count"] for file in answer["files"]}

@@ -85,6 +85,7 @@ def test_the_readme_publishes_one_post_confirmed_and_one_not(tmp_path):
     assert [entry["confirmed"] for entry in feed(next(tmp_path.glob("*/site")))] == [True, None]
 
 
+@pytest.mark.slow
 def test_with_the_monitor_down_the_rest_finishes_and_nobody_is_asked(monitor, publish, web, tmp_path):
     monitor.terminate()
     monitor.wait()
@@ -101,6 +102,7 @@ def test_with_the_monitor_down_the_rest_finishes_and_nobody_is_asked(monitor, pu
     assert feed(site) == [{"title": "The workshop opens on Monday", **report["answer"]}]
 
 
+@pytest.mark.slow
 def test_with_the_monitor_up_a_live_page_is_confirmed_and_any_other_undone(monitor, publish, web, tmp_path):
     assert publish("opening.txt", f"{web}/site")["answer"]["confirmed"] is True
     site = tmp_path / "site"

@@ -50,6 +50,7 @@ def lib(monkeypatch):
     return import_module("rename_lib.tracing")
 
 
+@pytest.mark.slow
 def test_the_readme_renames_a_copy_whose_tests_then_pass(tmp_path):
     before = contents(EXAMPLE / "tree")
     script = "".join(re.findall(r"```sh\n(.*?)```", (EXAMPLE / "README.md").read_text(), re.S))

@@ -4,6 +4,8 @@ import asyncio
 import json
 import time
 
+import pytest
+
 import planbus
 from cli import harness
 from planbus import App, GiveUp, Plan, Step, ToolError
@@ -37,6 +39,7 @@ async def command(*arguments, **options):
     return await asyncio.to_thread(harness.planbus, *arguments, **options)
 
 
+@pytest.mark.slow
 async def test_explain_names_the_layer_of_a_fault_seeded_in_each(nats):
     async with planbus.connect() as client:
         runs = [await client.submit(goal, run_id=goal) for goal in ("delegate", "forbidden", "crash")]

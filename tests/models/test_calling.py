@@ -45,6 +45,7 @@ async def failure(name, prompt=PLAIN):
     return caught.value
 
 
+@pytest.mark.slow
 async def test_a_local_server_gets_the_conversation_the_settings_and_the_schema_unchanged(server):
     server.script = ["{}"]
     reply = await Model(f"{server.name},temperature=0,max_tokens=50").ask(FORMED)

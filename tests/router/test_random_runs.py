@@ -28,6 +28,7 @@ def play(seed):
 
 
 @pytest.mark.parametrize("first", range(FIRST, LAST, BATCH))
+@pytest.mark.slow
 def test_random_runs_end_and_break_no_rule(first):
     endings = Counter(play(seed).status for seed in range(first, min(first + BATCH, LAST)))
     # Were every plan rejected, no rule could break.

@@ -26,6 +26,7 @@ def simulator(*arguments, exits=0, **environment):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_invariants_hold_in_every_theme_and_a_seed_has_one_history_in_any_process():
     batch = simulator("run", f"0:{len(THEMES)}", PYTHONHASHSEED="1")
     histories = re.findall(r"seed \d+: history (\w+)", batch)
@@ -41,6 +42,7 @@ def test_the_invariants_hold_in_every_theme_and_a_seed_has_one_history_in_any_pr
     assert re.findall(r"seed \d+: history (\w+)", again) == [histories[9]]
 
 
+@pytest.mark.slow
 def test_a_removed_rule_is_caught_and_the_report_says_how_to_see_it_again():
     verdict = simulator("mutants", "--only", "send-before-append")
     (seed,) = re.findall(r"^send-before-append: seed (\d+) breaks 1: ", verdict)

@@ -25,6 +25,7 @@ async def is_deleted(run):
     return True
 
 
+@pytest.mark.slow
 async def test_child_runs_cross_processes_and_outlive_a_killed_router(services, client):
     file, env = APP.with_name("two_apps.py"), {"PYTHONPATH": str(TESTS)}
     router, *_ = services.ready(
@@ -133,6 +134,7 @@ def echoing():
 FILLED = Plan([Step("a", "echo", fill=["text"], for_each=[1, 2, 3], why="greet")], answer="${a}")
 
 
+@pytest.mark.slow
 async def test_policys_model_fills_for_a_planner_that_is_code(client):
     app = echoing()
     app.planner(lambda state: FILLED)

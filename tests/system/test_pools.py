@@ -20,6 +20,7 @@ ARITHMETIC = {
 }
 
 
+@pytest.mark.slow
 async def test_a_tool_in_a_new_executor_is_usable_at_once_by_a_planner_that_never_heard_of_it(
     services, client, tmp_path
 ):
@@ -76,6 +77,7 @@ def most_at_once(entries):
     return max(itertools.accumulate(1 if entry["event"] == "start" else -1 for entry in entries))
 
 
+@pytest.mark.slow
 async def test_an_executor_takes_no_more_than_its_concurrency_and_leaves_the_rest_to_others(services, client):
     services.start(flags=["--concurrency", 2])
     names = [f"n{i}" for i in range(8)]
@@ -96,6 +98,7 @@ async def test_an_executor_takes_no_more_than_its_concurrency_and_leaves_the_res
     assert sorted(most_at_once(services.entries(pid=pid)) for pid in pids) == [2, 3]
 
 
+@pytest.mark.slow
 async def test_a_concurrency_limit_holds_across_executors_routers_and_runs(services, client):
     services.start(routers=2, executors=3, policy={"rules": [{"tool": "read", "concurrency": 2}]})
     each = plan(step("a", "read", for_each=list("abcd"), name="${item}", seconds=0.1))
@@ -105,6 +108,7 @@ async def test_a_concurrency_limit_holds_across_executors_routers_and_runs(servi
     assert most_at_once(services.entries()) == 2
 
 
+@pytest.mark.slow
 async def test_a_rate_holds_across_three_executors_and_a_back_off_holds_no_slot(services, client):
     services.start(executors=3, policy={"rules": [{"tool": "api", "rate": 5}]}, flags=["--concurrency", 1])
     # As many are told to back off as there are slots, so the rest could not run if they kept them.
@@ -126,6 +130,7 @@ async def test_a_rate_holds_across_three_executors_and_a_back_off_holds_no_slot(
     assert services.entries("start", name="n3")[0]["at"] < min(retried)
 
 
+@pytest.mark.slow
 async def test_a_tool_that_nobody_serves_in_time_is_unavailable_and_never_runs_later(services, client):
     _, executor = services.start(policy={"unavailable_after": 0.5})
     executor.terminate()
@@ -138,6 +143,7 @@ async def test_a_tool_that_nobody_serves_in_time_is_unavailable_and_never_runs_l
 
 
 @pytest.mark.skipif(not NESTFUL.exists(), reason="needs the NESTFUL data (IBM, Apache-2.0)")
+@pytest.mark.slow
 async def test_the_arithmetic_gold_plans_of_nestful_give_what_direct_evaluation_gives(
     services, client, tmp_path
 ):

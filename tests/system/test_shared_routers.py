@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from planbus import App
 from support.services import APP, asked, eventually, plan, step
 
@@ -20,6 +22,7 @@ def sending_app():
     return app
 
 
+@pytest.mark.slow
 async def test_a_router_with_no_policy_applies_that_of_the_router_beside_it(services, client):
     services.start(policy=DENY)
     [lax] = services.start(executors=0)
@@ -47,6 +50,7 @@ async def test_a_guest_stands_in_under_the_same_policy_when_the_standing_router_
         assert (await (await client.submit(plan=plan(step("a", "send")))).result(30)).error.code == "denied"
 
 
+@pytest.mark.slow
 async def test_a_run_keeps_its_grant_whoever_goes_on_with_it(services, client, tmp_path):
     steps = [step("a", "wire", name="allowed"), step("b", "charge", after=["a"], name="forbidden")]
     (tmp_path / "plan.json").write_text(json.dumps(plan(*steps)))

@@ -172,6 +172,7 @@ async def test_a_planner_in_the_same_program_sees_its_results_and_the_callers_tr
     assert outcome.trace_id == f"{span.get_span_context().trace_id:032x}"
 
 
+@pytest.mark.slow
 async def test_many_calls_with_large_arguments_at_once_do_not_cost_the_connection(calls, client, caplog):
     sizes = [6_000_000 + 10 * n for n in range(16)]
     steps = [

@@ -7,6 +7,7 @@ from support.servers import Server
 from support.services import Services, asked, events, eventually, plan, step
 
 
+@pytest.mark.slow
 async def test_once_and_two_questions_survive_a_restart_of_everything(tmp_path, monkeypatch):
     server, services = Server(tmp_path), Services(tmp_path)
     monkeypatch.setenv("NATS_URL", server.url)
@@ -35,6 +36,7 @@ async def test_once_and_two_questions_survive_a_restart_of_everything(tmp_path, 
         server.kill()
 
 
+@pytest.mark.slow
 async def test_each_answer_wakes_only_its_own_step(services, client):
     services.start()
     run = await client.submit(
@@ -55,6 +57,7 @@ async def _succeeded(run, count):
 
 
 @pytest.mark.parametrize(("effect", "code"), [("write", None), ("irreversible", "tool_changed")])
+@pytest.mark.slow
 async def test_an_approval_after_a_deploy_goes_on_or_says_that_the_tool_changed(
     services, client, effect, code
 ):
@@ -99,6 +102,7 @@ async def test_neither_a_denial_nor_the_text_false_has_an_effect(services, clien
     assert services.entries() == []
 
 
+@pytest.mark.slow
 async def test_approving_twice_across_a_planner_error_and_a_restart_has_one_effect(
     services, client, tmp_path
 ):
@@ -175,6 +179,7 @@ async def test_cancel_starts_nothing_new_and_says_what_still_runs(services, clie
     assert (await run.status()).status == "cancelled"
 
 
+@pytest.mark.slow
 async def test_a_timed_out_call_is_unknown_until_its_thread_returns(services, client):
     services.start()
     run = await client.submit(plan=plan(step("a", "hasty", name="a", gated=True), answer="${a}"))

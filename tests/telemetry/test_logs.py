@@ -53,6 +53,7 @@ def test_a_wrong_setting_names_the_right_ones(monkeypatch, variable):
         start_logging(verbose=False)
 
 
+@pytest.mark.slow
 async def test_no_level_shows_a_prompt(monkeypatch, capsys):
     pytest.importorskip("pydantic_ai")
     from planbus.models.calling import Model

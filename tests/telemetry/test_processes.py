@@ -128,6 +128,7 @@ async def test_one_trace_crosses_every_process_though_the_first_router_dies_havi
     ]
 
 
+@pytest.mark.slow
 def test_a_command_imports_no_sdk_when_off_and_leaves_a_collector_that_never_replies(nats, collector):
     script = """
 import asyncio, os, sys, planbus

@@ -164,6 +164,7 @@ def test_a_runs_keys_are_its_own(world):
     world("get", "k", code=1)
 
 
+@pytest.mark.slow
 def test_watch_prints_each_version_as_it_comes_and_ends_with_its_reader(world):
     world("put", "a/1", "old")
     world("put", "a/1", "missed")
@@ -187,6 +188,7 @@ def test_watch_prints_each_version_as_it_comes_and_ends_with_its_reader(world):
     )
 
 
+@pytest.mark.slow
 def test_an_export_pipes_into_another_namespace(world, tmp_path):
     fill({"a": 1, "b": "é\u2028"})
     assert world("export", tmp_path / "w.jsonl", "--json")["versions"] == 2

@@ -43,6 +43,7 @@ async def test_an_empty_world_answers_every_read(world):
     assert await world.put_many({}) == await world.get_many([]) == {}
 
 
+@pytest.mark.slow
 async def test_history_keeps_every_version_with_its_provenance(world):
     began = time.time()
     written = [await world.put("k", n, evidence={"line": n}, confidence=n / 1100) for n in range(1100)]

@@ -54,6 +54,7 @@ async def test_a_seat_sells_out_while_its_booking_waits_and_the_planner_revises(
     assert not [each for each in await stored(client._bus, "claim") if ".watch." in each.subject]
 
 
+@pytest.mark.slow
 async def test_a_change_made_while_every_router_is_down_still_wakes_the_run(client, tmp_path):
     services = Services(tmp_path)
     try:

@@ -75,6 +75,7 @@ async def test_a_quiet_prefix_is_not_searched_for_in_the_same_writes_again(clien
     assert (page.facts, page.cursor) == ([], 20)
 
 
+@pytest.mark.slow
 async def test_a_watch_misses_and_repeats_nothing_when_the_server_is_killed(tmp_path):
     server = Server(tmp_path)
     try:
