@@ -39,6 +39,7 @@ class Code(StrEnum):
     NO_PROGRESS = "no_progress"
     FILL_FAILED = "fill_failed"
     CHILD_FAILED = "child_failed"
+    REPEATS_EFFECT = "repeats_effect"
 
     DENIED = "denied"
     APPROVAL_EXPIRED = "approval_expired"
@@ -63,6 +64,7 @@ LAYERS: dict[Code, Layer] = {
             Code.NO_PROGRESS,
             Code.FILL_FAILED,
             Code.CHILD_FAILED,
+            Code.REPEATS_EFFECT,
         ),
         Layer.PLANNER,
     ),

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from planbus_schemas.codes import Reason, StepStatus
 from planbus_schemas.facts import Change, Fact
-from planbus_schemas.outcomes import Failure
+from planbus_schemas.outcomes import Failure, SideEffect
 from planbus_schemas.plans import Plan, Schema, Step
 from planbus_schemas.tools import ToolSpec
 
@@ -88,6 +88,8 @@ class State(Struct, kw_only=True):
     failures: dict[str, Failure] = {}
     unexpected: dict[str, Any] = {}
     statuses: dict[str, StepStatus] = {}
+    # The side effects of the runs that this one follows or was forked from.
+    effects: list[SideEffect] = []
     facts: dict[str, Fact] = {}
     answers: list[Any] = []
     reason: Reason = Reason.START

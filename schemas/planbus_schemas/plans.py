@@ -43,6 +43,7 @@ class Step(Struct, omit_defaults=True, forbid_unknown_fields=True, repr_omit_def
     fill: list[str] = []
     app: str | None = None
     goal: str | None = None
+    again: bool = False
 
 
 class Plan(Struct, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True):

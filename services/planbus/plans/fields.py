@@ -31,6 +31,7 @@ _EXPECTED = {
     "assumes": 'an object of world keys and JSON Schemas, such as {"seats": {"minimum": 1}}',
     "observe": "true or false",
     "optional": "true or false",
+    "again": "true or false",
     "fallbacks": "a list of {tool, args}",
     "undo": "an object with tool and args",
     "delay": "a number of seconds",
