@@ -228,6 +228,8 @@ class Dispatched(_Event, tag="dispatched", kw_only=True):
     relied_on: list[Relied] = []
     child: str | None = None
     limits: dict[str, int | float] = {}
+    # Of a side effect that is not idempotent: the same for the same tool and arguments.
+    fingerprint: str | None = None
 
 
 class Withdrawing(_Event, tag="withdrawing", kw_only=True):
@@ -256,6 +258,8 @@ class Retrying(_Event, tag="retrying", kw_only=True):
     failure: Failure
     at: float
     rule: str
+    # What is known of the attempt that failed, if it is an idempotent write.
+    took_effect: Literal["no", "maybe", "running"] = "no"
 
 
 class FellBack(_Event, tag="fell_back", kw_only=True):
@@ -281,6 +285,8 @@ class OutcomeUnknown(_Event, tag="outcome_unknown", kw_only=True):
     step: str
     failure: Failure
     still_running: bool = False
+    # The doubt is about earlier attempts only, so the last one's result is not awaited.
+    earlier: bool = False
 
 
 class SettleFailed(_Event, tag="settle_failed", kw_only=True):

@@ -88,7 +88,7 @@ class State(Struct, kw_only=True):
     failures: dict[str, Failure] = {}
     unexpected: dict[str, Any] = {}
     statuses: dict[str, StepStatus] = {}
-    # The side effects of the runs that this one follows or was forked from.
+    # The side effects of the runs that this one follows.
     effects: list[SideEffect] = []
     facts: dict[str, Fact] = {}
     answers: list[Any] = []

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from planbus_schemas.codes import Effect
 from planbus_schemas.facts import Dispute
 from planbus_schemas.intents import Message, State, WireIntent
-from planbus_schemas.outcomes import Closing, Cost, Failure, Outcome, Question, Standing, Work
+from planbus_schemas.outcomes import Closing, Cost, Failure, Outcome, Question, SideEffect, Standing, Work
 from planbus_schemas.plans import Schema
 
 VERSION = 1
@@ -58,6 +58,8 @@ class Submit(_Payload, tag="submit", kw_only=True):
     plan: Any = None
     input: dict[str, Any] = {}
     messages: list[Message] = []
+    # What the runs that it follows did.
+    effects: list[SideEffect] = []
     principal: dict[str, Any] = {}
     limits: dict[str, int | float] = {}
     tools: list[str] | None = None

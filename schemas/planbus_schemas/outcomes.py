@@ -117,6 +117,8 @@ class SideEffect(Struct, frozen=True, kw_only=True):
     fate: Literal["took_effect", "unknown", "undone"]
     # For a child run: the first few of its own calls with side effects.
     within: tuple[str, ...] = ()
+    # In a run that follows `run_id`: only a step with `again` may make this call.
+    needs_again: bool = False
 
 
 class ForkPreview(Struct, kw_only=True):

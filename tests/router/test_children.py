@@ -218,7 +218,7 @@ def test_a_child_that_did_nothing_goes_on_to_the_fallback():
     assert family.carry().call("sub").tool == "cache"
 
 
-def test_a_child_that_left_effects_is_neither_passed_over_nor_started_again_unasked():
+def test_a_child_that_left_effects_is_neither_passed_over_nor_started_again_by_accident():
     job = child(optional=True, fallbacks=[{"tool": "cache"}], undo={"tool": "erase"})
     family = Family(job, planner=True)
     sub = family.planned(step("a", "write", observe=True))
@@ -227,7 +227,9 @@ def test_a_child_that_left_effects_is_neither_passed_over_nor_started_again_unas
     parent = family.carry()
     assert parent.consulting == "failure" and parent.sent == []
     parent.plans(job)
-    assert 'It repeats step "sub"' in parent.question("sub").text and len(parent.run.children) == 1
+    assert parent.last(e.PlanRejected).problems[0].kind == "repeats_effect" and len(parent.run.children) == 1
+    parent.plans(job | {"again": True})
+    assert len(parent.run.children) == 2 and not parent.asking
 
 
 def test_a_fork_names_what_a_grandchild_did_before_it_starts_the_child_again():

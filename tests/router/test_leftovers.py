@@ -11,14 +11,6 @@ from support.story import Story, step
 UNDO = {"tool": "erase"}
 
 
-def test_an_idempotent_write_that_is_left_in_doubt_is_named_in_the_error():
-    story = Story(step("a", "put", undo=UNDO))
-    story.times_out("a")
-    story.wait(10)
-    story.fails("a")
-    assert '"a" may have taken effect, and was not undone.' in story.report.error.message
-
-
 def test_a_repeat_that_succeeds_ends_the_doubt():
     story = Story(step("a", "put"), step("b", after=["a"]))
     story.times_out("a")

@@ -13,6 +13,7 @@ import msgspec
 from planbus.agents.asking import Inquiry, Response
 from planbus.agents.names import named
 from planbus.agents.subscription import Event, Notice, Subscription, interest_in
+from planbus.client.effects import effects_after
 from planbus.client.following import conversation_after
 from planbus.client.handle import RunHandle, who
 from planbus.client.listing import newest
@@ -90,8 +91,10 @@ class Client:
         trace_id: str | None = None,
     ) -> RunHandle:
         if follows is not None:
-            said = conversation_after(await self.run(follows)._read(), submission.principal)
-            submission = msgspec.structs.replace(submission, messages=said)
+            earlier = await self.run(follows)._read()
+            said = conversation_after(earlier, submission.principal)
+            effects = await effects_after(self._bus, earlier)
+            submission = msgspec.structs.replace(submission, messages=said, effects=effects)
         with sending(SUBMIT, submission.app, trace_id) as span:
             trace = [span.trace_id, span.traceparent]
             name = secrets.token_hex(8) if run_id is None else checked("run id", run_id)
@@ -118,10 +121,9 @@ class Client:
     async def _reserve(self, run_id: str, submission: Submit, trace: list[str] | None) -> list[str]:
         """The trace of the first to name this id. With no `trace` of one's own, the id can only be joined."""
         claims = self._bus.claims
-        mine = {
-            "digest": digest(msgspec.to_builtins(msgspec.structs.replace(submission, origin=None))),
-            "trace": trace,
-        }
+        # A late result can change the `effects` between two submissions of the same follow-up.
+        asked = msgspec.structs.replace(submission, origin=None, effects=[])
+        mine = {"digest": digest(msgspec.to_builtins(asked)), "trace": trace}
         version, first = await claims.get("run", run_id)
         # A run with no reservation had its id made for it.
         if first is None and trace:

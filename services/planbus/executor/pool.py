@@ -217,7 +217,7 @@ class Pool:
             # However it put it, it failed because it was told to stop.
             report.cost = last.cost
             report.took_effect = "no" if last.took_effect == "no" else "maybe"
-        elif job.result.done() and not call.idempotent:
+        elif job.result.done() and not rereadable(call):
             return await self._report(request, job.result.result(), "result", began)
         await self._report(request, report if report.cost else invocation.with_cost(report), "timeout", began)
         if report.took_effect == "running":
@@ -230,7 +230,7 @@ class Pool:
             result = await job.result
         finally:
             self._resize(strays=-1)
-        if not call.idempotent:
+        if not rereadable(call):
             await self._report(request, result, "result")
 
     def _resize(self, *, strays: int = 0, kept: int = 0) -> None:

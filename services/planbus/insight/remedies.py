@@ -61,6 +61,10 @@ OF_A_STEP: dict[Code, tuple[str, str]] = {
         "could not have its arguments filled",
         "Look at the policy's `fill_model` and the planner's log, or give the arguments in the plan.",
     ),
+    Code.REPEATS_EFFECT: (
+        "would have repeated a side effect",
+        "Use the earlier call's result, or set `again: true` if a second is meant. The tool was never run.",
+    ),
     Code.DENIED: (
         "was refused",
         "Change that rule if the call is wanted. If it is not, the policy has done its job: mend the plan.",

@@ -6,7 +6,18 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from planbus.runs import approvals, children, fills, looks, reuse, revisions, schedule, strays
+from planbus.runs import (
+    approvals,
+    children,
+    doubts,
+    fills,
+    looks,
+    repeats,
+    reuse,
+    revisions,
+    schedule,
+    strays,
+)
 from planbus.runs.state import Flight, Run, Task
 from planbus.runs.transitions import IllegalMove, Move, Phase, next_phase
 from planbus_schemas import events as e
@@ -38,6 +49,7 @@ def _move(run: Run, key: str, move: Move) -> Task:
     schedule.lift(run, task)
     if task.status is StepStatus.UNKNOWN:
         task.cleared = task.attempts
+        doubts.on_settled(run, task)
     task.move(move)
     if move in (Move.SUCCEED, Move.FAIL):
         schedule.unwatch(run, task)
@@ -62,6 +74,7 @@ def _started(run: Run, event: e.RunStarted, at: float) -> None:
     run.restored_from = event.submission.restored_from
     run.nonce, run.submission, run.traceparent = event.nonce, event.submission, event.traceparent
     run.started_at = at
+    run.followed = {effect.digest: effect for effect in event.submission.effects if effect.needs_again}
     run.conversation = list(event.submission.messages)
     if event.submission.goal:
         run.conversation.append(Message("user", event.submission.goal))
@@ -241,6 +254,7 @@ def _dispatched(run: Run, event: e.Dispatched, at: float) -> None:
         raise IllegalMove(f'step "{task.key}" cannot start while its run is {run.phase}')
     else:
         _move(run, event.step, Move.START)
+        repeats.record(run, task, event)
         run.steps_used += not task.attempts
         run.calls_used += 1
         task.attempts += 1
@@ -280,6 +294,8 @@ def _found_started(run: Run, event: e.FoundStarted, at: float) -> None:
 def _took_effect(run: Run, task: Task, value: Any) -> None:
     task.value, task.took_effect = value, True
     strays.accounted_for(run, task)
+    if task.doubts:
+        doubts.on_effect(run, task)
     if task.step.undo:
         run.effects.append(task)
 
@@ -306,6 +322,7 @@ def _retrying(run: Run, event: e.Retrying, at: float) -> None:
     task = _move(run, event.step, Move.RETRY)
     task.failure = event.failure
     task.retries += 1
+    doubts.add(run, task, event)
     schedule.sleep(run, task, event.at)
 
 
@@ -347,7 +364,8 @@ def _unknown(run: Run, event: e.OutcomeUnknown, at: float) -> None:
     task.failure, task.still_running, task.settle_tried = event.failure, event.still_running, False
     assert task.last_call
     run.unknown[task], task.doubted_route = None, task.route
-    run.late[task.last_call.call] = task, task.last_call, event.failure
+    if not event.earlier:
+        run.late[task.last_call.call] = task, task.last_call, event.failure
 
 
 @_on(e.SettleFailed)
@@ -358,6 +376,7 @@ def _settle_failed(run: Run, event: e.SettleFailed, at: float) -> None:
 @_on(e.LateResult)
 def _late(run: Run, event: e.LateResult, at: float) -> None:
     strays.came_late(run, event.result)
+    doubts.on_late_result(run, event.result)
     del run.late[event.result.call]
 
 

@@ -1,6 +1,6 @@
 """The bookkeeping behind child runs: how each stands, and which of its questions the parent repeats."""
 
-from planbus.runs.effects import side_effect
+from planbus.runs import repeats
 from planbus.runs.state import Child, Flight, Run
 from planbus_schemas import events as e
 from planbus_schemas.codes import RunStatus
@@ -11,7 +11,9 @@ def begin(run: Run, flight: Flight) -> None:
     assert flight.call.child
     # There is no queue to withdraw it from. Only a cancel reaches it.
     flight.started = True
-    child = Child(flight.call.child, flight.call, flight.task, started_at=flight.at, sought_at=flight.at)
+    child = Child(
+        flight.call.child, flight.call, flight.task, run.version, started_at=flight.at, sought_at=flight.at
+    )
     run.children[child.id] = run.awaited[child.id] = flight.task.child = child
 
 
@@ -25,9 +27,7 @@ def hear(run: Run, event: e.ChildHeard, at: float) -> None:
         run.parked[child.id] = None
     if now.status in (RunStatus.FAILED, RunStatus.CANCELLED) and now.effects == "some":
         run.strays[child.task, child.call.pool] = f"left side effects in its child run {child.id}"
-        # So that no planner starts the very same child again without a person's word.
-        effect = side_effect(run, child.task, child.call.pool, "took_effect")
-        run.repeats[effect.digest] = effect
+    repeats.record_named(run, child)
 
 
 def seek(run: Run, event: e.ChildrenSought, at: float) -> None:

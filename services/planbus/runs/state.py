@@ -22,7 +22,7 @@ from planbus_schemas.events import (
 )
 from planbus_schemas.facts import Fact, Relied
 from planbus_schemas.intents import Message, Trigger
-from planbus_schemas.messages import Submit
+from planbus_schemas.messages import Returned, Submit
 from planbus_schemas.outcomes import Cost, Failure, Question, SideEffect, Standing
 from planbus_schemas.plans import Action, Plan, Step
 from planbus_schemas.tools import pool_of, tool_of
@@ -36,6 +36,25 @@ class Approval:
     effect: Effect
     idempotent: bool
     until: float | None
+
+
+@dataclass(slots=True, frozen=True)
+class Doubt:
+    """An attempt of an idempotent write that may have taken effect."""
+
+    running: bool = False
+    # Its own result, if that came while a later attempt was under way.
+    result: Returned | None = None
+
+
+@dataclass(slots=True, frozen=True)
+class Made:
+    """A side effect that is not idempotent, and the version of the plan under which it began."""
+
+    task: Task
+    route: int
+    pool: str
+    version: int
 
 
 @dataclass(slots=True, eq=False)
@@ -110,6 +129,8 @@ class Task:
     still_running: bool = False
     settle_tried: bool = False
     cleared: int = 0
+    # By call.
+    doubts: dict[str, Doubt] = field(default_factory=dict)
     # The route whose outcome was last unknown, since any restore.
     doubted_route: int | None = None
     # Its result comes from the source of a fork.
@@ -154,7 +175,7 @@ class Task:
         if self.status not in UNSTARTED:
             return self.status is not StepStatus.CANCELLED
         asking = self.question is not None and self.question.kind is QuestionKind.CLARIFICATION
-        return asking or bool(self.answers)
+        return asking or bool(self.answers or self.doubts)
 
     def move(self, move: Move) -> None:
         self.status = next_status(self.key, self.status, move)
@@ -191,6 +212,8 @@ class Child:
     id: str
     call: Dispatched
     task: Task
+    # The version of the plan under which it began.
+    version: int
     started_at: float
     sought_at: float
     standing: Standing = field(default_factory=Standing)
@@ -240,6 +263,8 @@ class Run:
     flying: Counter[str] = field(default_factory=Counter)
     withdrawing: int = 0
     unknown: dict[Task, None] = field(default_factory=dict)
+    # The tasks that have `doubts`.
+    doubting: dict[Task, None] = field(default_factory=dict)
     # Calls that were given up on, and why, whose true result may yet come.
     late: dict[str, tuple[Task, Dispatched, Failure]] = field(default_factory=dict)
     # What a failure would undo, oldest first.
@@ -265,8 +290,14 @@ class Run:
     # What this run last reported to its own parent.
     told: Standing = field(default_factory=Standing)
 
+    # What only a step with `again` may repeat: by fingerprint, this run's calls and those of the runs that
+    # it follows, and by name those of its child runs.
+    made: dict[str, dict[tuple[Task, int], Made]] = field(default_factory=dict)
+    followed: dict[str, SideEffect] = field(default_factory=dict)
+    made_by_children: dict[str, Made] = field(default_factory=dict)
+
     forked: Forked | None = None
-    # Not to be repeated unasked, by step and by digest: what came before a fork, or a failed child run left.
+    # What came before a fork, by step and by digest. It is not repeated without an approval.
     repeats: dict[str, SideEffect] = field(default_factory=dict)
     # For each `for_each` step of the first plan, the items that the source had done.
     inherited: dict[str, dict[int, Kept]] = field(default_factory=dict)

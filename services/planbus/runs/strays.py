@@ -13,7 +13,7 @@ _MOST_NAMED = 5
 
 
 def call_failed(run: Run, task: Task, failure: Failure) -> None:
-    """An idempotent write in doubt is no unknown outcome, as a repeat would settle it. None may come."""
+    """An idempotent write that was cut off may have taken effect, until a retry or a decision settles it."""
     call = task.flight.call if task.flight else None
     if call and call.idempotent and call.effect != "read" and not call.settle and failure.code in _CUT_OFF:
         run.strays.setdefault((task, call.pool), "may have taken effect")
@@ -24,6 +24,8 @@ def came_late(run: Run, result: CallResult) -> None:
     if not isinstance(result, Returned):
         if not isinstance(result, Failed) or result.took_effect != "no":
             broke_off(run, task, call)
+        return
+    if call.idempotent and task.took_effect and task.last_call and task.last_call.pool == call.pool:
         return
     run.strays[task, call.pool] = "took effect after all"
     if task.status is StepStatus.FAILED and task.failure:

@@ -83,8 +83,16 @@ _SETTLE = {
 
 STEP_MOVES: dict[StepStatus, dict[Move, StepStatus]] = {
     # A pending or delayed step succeeds when a late result overtakes its retry.
-    _S.PENDING: {**_SETTLE, Move.DELAY: _S.DELAYED, Move.START: _S.RUNNING, Move.ASK: _S.WAITING},
+    # Its outcome is unknown when an attempt is in doubt and the retry cannot start.
+    _S.PENDING: {
+        **_SETTLE,
+        Move.DELAY: _S.DELAYED,
+        Move.START: _S.RUNNING,
+        Move.ASK: _S.WAITING,
+        Move.LOSE_TRACK: _S.UNKNOWN,
+    },
     _S.DELAYED: {
+        Move.LOSE_TRACK: _S.UNKNOWN,
         Move.WAKE: _S.PENDING,
         Move.SUCCEED: _S.SUCCEEDED,
         Move.FAIL: _S.FAILED,

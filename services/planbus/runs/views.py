@@ -81,6 +81,7 @@ def state_of(run: Run, pools: Mapping[str, ToolSpec], progress: Progress | None 
         goal=run.goal or "",
         input=run.submission.input,
         messages=run.conversation,
+        effects=run.submission.effects,
         tools=_offered(run, pools),
         apps=_other_apps(run, pools),
         plan=run.plan,

@@ -19,6 +19,7 @@ from planbus.router.core import (
     proposals,
     questions,
     results,
+    unknown,
     watchdog,
 )
 from planbus.router.core.interrupts import cancel, reconsider, stop
@@ -166,6 +167,10 @@ def _advance(turn: Turn) -> None:
     run = turn.run
     while True:
         phase, made = run.phase, len(turn.events)
+        if run.doubting:
+            unknown.pursue_idle(turn)
+        if run.phase is not phase:
+            continue
         if phase is Phase.PLANNING:
             planning.advance(turn)
         elif phase is Phase.RUNNING:

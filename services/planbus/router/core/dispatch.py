@@ -6,7 +6,7 @@ from planbus.plans.masking import Mask
 from planbus.plans.references import BadReference
 from planbus.plans.schemas import violations
 from planbus.plans.values import preview
-from planbus.router.core import assumptions, budget, children, filling, ladder, unknown
+from planbus.router.core import assumptions, budget, children, filling, ladder, repeats, unknown
 from planbus.router.core.policy import Case
 from planbus.router.core.results import unserved
 from planbus.router.core.review import approval_of, refuse_task, review
@@ -57,6 +57,9 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
         turn.emit(e.StepHeld(step=task.key, until="outcome_settled"))
     elif isinstance(case := _prepare(turn, task, pool), Failure):
         ladder.fall_back(turn, task, case)
+    elif not task.unfilled and (repeat := repeats.objection(turn, task, case)):
+        # A fallback would make the same effect another way.
+        ladder.tolerate(turn, task, repeat, "again")
     elif not (task.undoes or budget.affords(turn, task)):
         return
     elif task.unfilled:
@@ -91,7 +94,7 @@ def _prepare(turn: Turn, task: Task, pool: str) -> Case | Failure:
 
 def _child_spec(task: Task) -> ToolSpec | None:
     app = None if task.route else task.step.app
-    return None if app is None else ToolSpec(name=RUN, app=app, effect="write")
+    return None if app is None else repeats.child_spec(app)
 
 
 def _missing_prerequisite(turn: Turn, spec: ToolSpec) -> str | None:
@@ -118,6 +121,7 @@ def _dispatch(turn: Turn, task: Task, case: Case, rule: str) -> None:
             rate=setting("rate", case)[0],
             concurrency=setting("concurrency", case)[0],
             relied_on=task.relied_on,
+            fingerprint=repeats.fingerprint_of(spec, case.args or {}),
         )
     )
     turn.watch(min(turn.now + turn.setting("unavailable_after", spec.pool)[0], not_after + spec.timeout))

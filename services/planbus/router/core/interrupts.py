@@ -1,12 +1,14 @@
-"""The two ways to change course: have the planner reconsider, or stop. Both call back queued work."""
+"""What calls back queued work: the planner reconsiders, an outcome is unknown, or the run stops."""
 
 from planbus.router.core.turn import Turn
+from planbus.runs import doubts
+from planbus.runs.state import Task
 from planbus.runs.transitions import Phase
 from planbus_schemas import events as e
 from planbus_schemas.codes import LAYERS, Code, Layer, QuestionKind
 from planbus_schemas.intents import Trigger
 from planbus_schemas.messages import Cancel
-from planbus_schemas.outcomes import RunError
+from planbus_schemas.outcomes import Failure, RunError
 
 
 def reconsider(turn: Turn, trigger: Trigger, rule: str) -> None:
@@ -21,6 +23,19 @@ def reconsider(turn: Turn, trigger: Trigger, rule: str) -> None:
             if flight.call.effect != "read" and flight.withdrawable
         ]
         turn.withdraw(queued, "reconsidering")
+
+
+def mark_unknown(
+    turn: Turn, task: Task, failure: Failure, *, still_running: bool = False, earlier: bool = False
+) -> None:
+    """Until the outcome is settled, the run makes no new call to that tool."""
+    run, pool = turn.run, turn.run.pool(task)
+    turn.void(task.question)
+    turn.emit(e.OutcomeUnknown(step=task.key, failure=failure, still_running=still_running, earlier=earlier))
+    queued = [
+        call for call, flight in run.flights.items() if flight.call.pool == pool and flight.withdrawable
+    ]
+    turn.withdraw(queued, "unknown_outcome")
 
 
 def stop(
@@ -38,6 +53,10 @@ def stop(
     if run.stop or run.end:
         return
     error = RunError(code, layer or LAYERS[code], message, step)
+    # A stop cancels the retries that would have ended their doubt.
+    for task in doubts.unstarted(run):
+        assert task.failure
+        mark_unknown(turn, task, task.failure, earlier=True)
     turn.emit(e.RunStopping(error=error, rule=rule, interrupt=interrupt))
     for question in list(run.questions.values()):
         # A child that is stopping already asks about its undos, which go on.

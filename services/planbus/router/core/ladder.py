@@ -1,21 +1,23 @@
 """What follows a step's success or failure: retry, fall back, let it go, replan, or stop."""
 
-from typing import Any
+from typing import Any, Literal
 
 from planbus.plans.references import BadReference
 from planbus.plans.schemas import violations
 from planbus.plans.values import digest
-from planbus.router.core.interrupts import reconsider, stop
+from planbus.router.core.interrupts import mark_unknown, reconsider, stop
+from planbus.router.core.policy import Retries
 from planbus.router.core.turn import Turn
 from planbus.runs.state import Task
 from planbus_schemas import events as e
-from planbus_schemas.codes import Code, Reason
+from planbus_schemas.codes import Code, Reason, StepStatus
 from planbus_schemas.facts import Change
 from planbus_schemas.intents import Trigger
 from planbus_schemas.outcomes import Failure
 from planbus_schemas.tools import tool_of
 
 _LONGEST_PAUSE = 7 * 86_400
+_REFUSALS = (Code.DENIED, Code.APPROVAL_EXPIRED)
 
 
 def may_go_on(turn: Turn, task: Task) -> bool:
@@ -43,22 +45,63 @@ def succeed(turn: Turn, task: Task, value: Any, replan: str | None = None) -> No
         reconsider(turn, trigger, rule)
 
 
-def retry(turn: Turn, task: Task, failure: Failure, after: float | None = None) -> None:
+def succeeded_late(turn: Turn, task: Task) -> bool:
+    """An attempt in doubt may have reported its success while a later one was under way."""
+    if result := next((doubt.result for doubt in task.doubts.values() if doubt.result), None):
+        succeed(turn, task, result.value, result.replan)
+    return result is not None
+
+
+def stays_in_doubt(turn: Turn, task: Task, failure: Failure) -> bool:
+    """The retries are over. If an earlier attempt may have taken effect, nothing may pass over that."""
+    if not task.doubts or task.status is StepStatus.UNKNOWN:
+        return False
+    if not succeeded_late(turn, task):
+        message = f"an earlier attempt may have taken effect, and the retry failed: {failure.message}"
+        mark_unknown(turn, task, Failure(failure.code, message, failure.layer), earlier=True)
+    return True
+
+
+def cancel(turn: Turn, task: Task) -> None:
+    if not stays_in_doubt(turn, task, Failure(Code.CANCELLED, "it was no longer wanted")):
+        turn.emit(e.StepCancelled(step=task.key))
+
+
+def may_retry(turn: Turn, task: Task) -> bool:
+    retries: Retries = turn.setting_for("retries", task)[0]
+    return may_go_on(turn, task) and task.retries + 1 < retries.attempts
+
+
+def retry(
+    turn: Turn,
+    task: Task,
+    failure: Failure,
+    after: float | None = None,
+    took_effect: Literal["no", "maybe", "running"] = "no",
+) -> None:
     """The first rung, for failures after which the same call is safe and might go better."""
     retries, rule = turn.setting_for("retries", task)
-    if may_go_on(turn, task) and task.retries + 1 < retries.attempts:
+    if may_retry(turn, task):
         pause = turn.backoff(retries, task.retries, task.seed)
         # A lost executor says nothing about the tool, and its lease has already been waited out.
         if failure.code is Code.LOST and not task.retries:
             pause = 0
         pause = max(pause, min(after or 0, _LONGEST_PAUSE))
-        turn.emit(e.Retrying(step=task.key, failure=failure, at=turn.now + pause, rule=rule))
+        at = turn.now + pause
+        turn.emit(e.Retrying(step=task.key, failure=failure, at=at, rule=rule, took_effect=took_effect))
     else:
         fall_back(turn, task, failure, f"{rule}: attempts used up")
 
 
 def fall_back(turn: Turn, task: Task, failure: Failure, why: str = "not retried") -> None:
-    if may_go_on(turn, task) and task.route < len(task.step.fallbacks):
+    if stays_in_doubt(turn, task, failure):
+        return
+    # A retry that was refused comes here once the outcome of the earlier attempts is settled.
+    if failure.code is Code.CONTRADICTION and task.doubts:
+        escalate(turn, task, failure, why)
+    elif failure.code in _REFUSALS and task.doubts:
+        tolerate(turn, task, failure, why)
+    elif may_go_on(turn, task) and task.route < len(task.step.fallbacks):
         tool = task.step.fallbacks[task.route].tool
         turn.emit(
             e.FellBack(step=task.key, failure=failure, tool=tool, rule=f"fallbacks[{task.route}] ({why})")
@@ -68,6 +111,8 @@ def fall_back(turn: Turn, task: Task, failure: Failure, why: str = "not retried"
 
 
 def tolerate(turn: Turn, task: Task, failure: Failure, why: str) -> None:
+    if stays_in_doubt(turn, task, failure):
+        return
     if not task.step.optional:
         escalate(turn, task, failure, why)
         return
@@ -90,6 +135,8 @@ def escalate(
     change: Change | None = None,
 ) -> None:
     """The last rungs: the planner if there is one, and else the end."""
+    if not took_effect and stays_in_doubt(turn, task, failure):
+        return
     run = turn.run
     replanning = run.stop is None and turn.has_planner
     mark = (fingerprint(turn, task) or _print(task, task.template(0))) if replanning else None

@@ -7,6 +7,7 @@ import msgspec
 
 from planbus.plans.values import compact
 from planbus.router.core.turn import Turn
+from planbus.runs import repeats
 from planbus.runs.effects import left_behind, named
 from planbus.runs.state import Child, Run
 from planbus.runs.views import outcome_of
@@ -23,7 +24,8 @@ def submission_of(run: Run, child: Child) -> Submit:
     given, inherited = run.args(child.task, 0), run.submission
     goal, tools = given["goal"], inherited.tools
     return Submit(
-        app=child.call.pool.partition(":")[0],
+        app=(app := child.call.pool.partition(":")[0]),
+        effects=repeats.inherited(run, child.task, app),
         goal=goal if isinstance(goal, str) else compact(goal),
         input=given["input"],
         principal=inherited.principal,

@@ -2,8 +2,9 @@
 
 from planbus.plans.schemas import schema_error
 from planbus.router.core import budget, disputes, proposals
-from planbus.router.core.interrupts import stop
+from planbus.router.core.interrupts import mark_unknown, stop
 from planbus.router.core.turn import Turn
+from planbus.runs import doubts
 from planbus.runs.state import Run, Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind, Reason, StepStatus
@@ -27,6 +28,11 @@ def advance(turn: Turn) -> None:
         return
     elif not (turn.has_planner or run.submission.dispute):
         _miss_planner(turn)
+    elif abandoned := [task for task in doubts.unstarted(run) if _of_failed_step(task)]:
+        # A revision would cancel their retries.
+        for task in abandoned:
+            assert task.failure
+            mark_unknown(turn, task, task.failure, earlier=True)
     elif not _items_under_way(run) and budget.affords(turn, None):
         proposals.consult(turn, PLANNER)
 
@@ -46,7 +52,11 @@ def _miss_planner(turn: Turn) -> None:
 def _items_under_way(run: Run) -> bool:
     """A failed `for_each` may be redefined, so the planner waits to hear how its last calls went."""
     tasks = [*(flight.task for flight in run.flights.values()), *run.unknown]
-    return any(task.parent and task.parent.status is StepStatus.FAILED for task in tasks)
+    return any(map(_of_failed_step, tasks))
+
+
+def _of_failed_step(task: Task) -> bool:
+    return task.parent is not None and task.parent.status is StepStatus.FAILED
 
 
 def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:

@@ -8,6 +8,7 @@ import msgspec
 from planbus.plans.parse import parse_plan
 from planbus.plans.references import dependencies, roots
 from planbus.plans.validate import Past, Setting, unchanged, validate
+from planbus.router.core import repeats
 from planbus.router.core.interrupts import reconsider, stop
 from planbus.router.core.turn import Turn
 from planbus.runs.state import Run, Task
@@ -61,6 +62,8 @@ def consider(turn: Turn, data: Any, *, checked: bool = False) -> None:
     if plan is not None:
         problems += validate(plan, _setting(turn))
         problems += _cut_short(run, plan)
+        if not problems and (run.made or run.followed):
+            problems += repeats.problems(turn, _fresh(run, plan))
     since = run.proposed_at if run.proposal else turn.now
     first = not run.version and not run.rejections
     if (
@@ -182,9 +185,14 @@ def _hand_over(turn: Turn, plan: Plan) -> None:
     turn.emit(e.RunEnded(status=RunStatus.SUCCEEDED, answer=turn.run.conclusion[0], planned=True))
 
 
+def _fresh(run: Run, plan: Plan) -> dict[str, Step]:
+    """The steps that the plan adds or redefines."""
+    return {step.id: step for step in plan.steps if not _keeps(run.tasks.get(step.id), step)}
+
+
 def _accept(turn: Turn, plan: Plan) -> None:
     run = turn.run
-    fresh = {step.id: step for step in plan.steps if not _keeps(run.tasks.get(step.id), step)}
+    fresh = _fresh(run, plan)
     listed = {step.id: step for step in plan.steps}
     for step_id in list(fresh):
         # What counted on an optional step's null must wait for its new definition.

@@ -36,14 +36,26 @@ def _read(turn: Turn, task: Task, call: e.Dispatched, result: CallResult) -> Non
         # A child run that failed did only a part of its work, which the step's undo is not meant for.
         whole = not (call.child and result.failure.code is Code.CHILD_FAILED)
         ladder.escalate(turn, task, result.failure, "the call took effect", took_effect=whole)
-    elif _in_doubt(result) and (not call.idempotent or result.failure.code is Code.UNKNOWN_OUTCOME):
+    elif _in_doubt(result) and not _doubt_is_harmless(turn, task, call, result):
         unknown.lose_track(turn, task, result.failure, still_running=result.took_effect == "running")
     elif result.failure.code is Code.CANCELLED and not ladder.may_go_on(turn, task):
-        turn.emit(e.StepCancelled(step=task.key))
-    elif result.failure.code in _RETRIED or result.retry_after is not None:
-        ladder.retry(turn, task, result.failure, result.retry_after)
+        ladder.cancel(turn, task)
+    elif _is_retried(result):
+        took_effect = "no" if call.effect == "read" or result.took_effect == "yes" else result.took_effect
+        ladder.retry(turn, task, result.failure, result.retry_after, took_effect)
     else:
         ladder.fall_back(turn, task, result.failure)
+
+
+def _is_retried(result: Failed) -> bool:
+    return result.failure.code in _RETRIED or result.retry_after is not None
+
+
+def _doubt_is_harmless(turn: Turn, task: Task, call: e.Dispatched, result: Failed) -> bool:
+    """An idempotent read changes nothing, and an idempotent write's doubt lasts only until its retry."""
+    if not call.idempotent or result.failure.code is Code.UNKNOWN_OUTCOME:
+        return False
+    return call.effect == "read" or (_is_retried(result) and ladder.may_retry(turn, task))
 
 
 def _in_doubt(result: CallResult) -> bool:
@@ -52,7 +64,7 @@ def _in_doubt(result: CallResult) -> bool:
 
 def _clarify(turn: Turn, task: Task, call: e.Dispatched, result: Clarify) -> None:
     if not ladder.may_go_on(turn, task):
-        turn.emit(e.StepCancelled(step=task.key))
+        ladder.cancel(turn, task)
     elif result.schema is not None and (why := schema_error(result.schema)):
         ladder.fall_back(turn, task, Failure(Code.INVALID_RESULT, f"its question has a bad schema: {why}"))
     else:
@@ -74,17 +86,30 @@ def _late(turn: Turn, task: Task, call: e.Dispatched, doubt: Failure, result: Ca
     )
     if no_news and _in_doubt(result):
         return
+    doubted = call.call in task.doubts
     turn.emit(e.LateResult(step=task.key, result=result))
     turn.spend(result.cost, task.key)
-    if task.last_call is not call or _in_doubt(result):
+    if not (doubted or task.last_call is call) or _in_doubt(result):
         return
     if task.status is StepStatus.UNKNOWN:
+        # Of several attempts in doubt, one success settles all, and one failure only itself.
+        if not isinstance(result, Returned) and (task.doubts or _last_in_doubt(turn, task)):
+            return
+        if task.last_call is not call and not isinstance(result, Returned):
+            assert task.failure
+            turn.void(task.question)
+            ladder.fall_back(turn, task, task.failure, "no attempt took effect")
+            return
         turn.void(task.question)
         _read(turn, task, call, result)
     elif task.status in UNSTARTED and isinstance(result, Returned):
         # It was declared to have failed, but it had not: this saves the step from a second call.
         turn.void(task.question)
         ladder.succeed(turn, task, result.value, result.replan)
+
+
+def _last_in_doubt(turn: Turn, task: Task) -> bool:
+    return task.last_call is not None and task.last_call.call in turn.run.late
 
 
 def on_withdrawal(turn: Turn, withdrawal: Withdrawal) -> None:
@@ -105,7 +130,7 @@ def _withdrawn(turn: Turn, flight: Flight) -> None:
         return
     turn.emit(e.Withdrawn(call=flight.call.call))
     if why == "revised" or not ladder.may_go_on(turn, task):
-        turn.emit(e.StepCancelled(step=task.key))
+        ladder.cancel(turn, task)
     elif why in ("unserved", "overdue"):
         ladder.fall_back(turn, task, unserved(turn, task, turn.now - flight.at))
 

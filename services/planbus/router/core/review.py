@@ -82,7 +82,7 @@ def review(turn: Turn, task: Task, case: Case) -> str | None:
 
 
 def _repeated(turn: Turn, task: Task, spec: ToolSpec, args: dict[str, Any]) -> SideEffect | None:
-    """What the very same call did before a fork or in a failed child run, or what this step did before."""
+    """What the very same call did before a fork, or what this step did before."""
     repeats = turn.run.repeats
     if not repeats or spec.effect == "read" or task.undoes:
         return None

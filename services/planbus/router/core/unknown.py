@@ -1,9 +1,9 @@
-"""Unknown outcomes: a call that is not idempotent, of which nobody knows whether it took effect."""
+"""Unknown outcomes: a call that will not be retried, of which nobody knows whether it took effect."""
 
 from typing import Any
 
 from planbus.router.core import ladder
-from planbus.router.core.interrupts import stop
+from planbus.router.core.interrupts import mark_unknown, stop
 from planbus.router.core.turn import Turn
 from planbus.runs.state import Task
 from planbus_schemas import events as e
@@ -13,12 +13,7 @@ from planbus_schemas.outcomes import Failure
 
 
 def lose_track(turn: Turn, task: Task, failure: Failure, *, still_running: bool = False) -> None:
-    run, pool = turn.run, turn.run.pool(task)
-    turn.emit(e.OutcomeUnknown(step=task.key, failure=failure, still_running=still_running))
-    queued = [
-        call for call, flight in run.flights.items() if flight.call.pool == pool and flight.withdrawable
-    ]
-    turn.withdraw(queued, "unknown_outcome")
+    mark_unknown(turn, task, failure, still_running=still_running)
     pursue(turn, task)
 
 
@@ -28,10 +23,20 @@ def pursue(turn: Turn, task: Task) -> None:
         settle(turn, task)
 
 
+def pursue_idle(turn: Turn) -> None:
+    """Those that became unknown because a retry could not go on."""
+    run = turn.run
+    for task in [task for task in run.doubting if task in run.unknown]:
+        if task in run.unknown and not (task.flight or task.question):
+            pursue(turn, task)
+
+
 def settle(turn: Turn, task: Task) -> bool:
     """False if policy leaves the outcome unknown for good."""
     run, call, failure = turn.run, task.last_call, task.failure
     assert call and failure
+    if ladder.succeeded_late(turn, task):
+        return True
     spec = turn.outside.pools.get(call.pool)
     # A step that the backup lacked may have run under another idempotency key, which no check would find.
     same_key = not run.restored_from or task.version <= run.restored_version
@@ -55,14 +60,13 @@ def settle(turn: Turn, task: Task) -> bool:
         return True
     choice, rule = turn.setting_for("on_unknown", task)
     text = f'Nobody knows whether step "{task.key}" ({task.tool}) took effect: {failure.message}'
-    retries = turn.setting_for("retries", task)[0]
     if choice == "fail":
         stop(turn, Code.UNKNOWN_OUTCOME, text, rule, step=task.key, layer=failure.layer)
         return False
     if choice == "assume_failed":
         ladder.fall_back(turn, task, failure, rule)
-    elif choice == "retry" and ladder.may_go_on(turn, task) and task.retries + 1 < retries.attempts:
-        at = turn.now + turn.backoff(retries, task.retries, task.seed)
+    elif choice == "retry" and ladder.may_retry(turn, task):
+        at = turn.now + turn.backoff(turn.setting_for("retries", task)[0], task.retries, task.seed)
         turn.emit(e.Retrying(step=task.key, failure=failure, at=at, rule=rule))
     else:
         turn.ask(
@@ -101,7 +105,7 @@ def checked(turn: Turn, task: Task, result: CallResult) -> None:
         inconclusive(
             turn, task, result.failure.message if isinstance(result, Failed) else "it asked a question"
         )
-    elif task.still_running:
+    elif task.still_running or any(doubt.running for doubt in task.doubts.values()):
         inconclusive(turn, task, "nothing has happened yet, but the call is still running")
     else:
         ladder.retry(turn, task, task.failure)

@@ -1,0 +1,52 @@
+"""The side effects that a follow-up is told of: those of the run that it follows, and of its descendants."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from planbus.history import History
+from planbus.plans.masking import Mask
+from planbus.runs import repeats
+from planbus.runs.effects import own_effects, side_effect
+from planbus.runs.state import Run
+from planbus.secrecy import Finder
+from planbus_bus.bus import Bus
+from planbus_schemas.codes import RunStatus, StepStatus
+from planbus_schemas.outcomes import SideEffect
+
+#: Beyond these latest ones, only those that need `again` are kept, and without their arguments.
+MOST_DESCRIBED = 1000
+
+
+async def effects_after(bus: Bus, earlier: Run) -> list[SideEffect]:
+    """Oldest first. What a failed run left stays guarded through all the follow-ups that come after it."""
+    finder = Finder(bus.log, bus.registry, Mask())
+    effects = [effect for effect in earlier.submission.effects if effect.needs_again]
+    guarded, waiting = earlier.status is not RunStatus.SUCCEEDED, [earlier]
+    while waiting:
+        run = waiting.pop()
+        if own := list(_effects(run, guarded=guarded)):
+            await finder.study(run.id)
+            effects += [_masked(effect, finder.mask) for effect in own]
+        for child in run.children.values():
+            if child.standing.effects != "none" and child.task.status is not StepStatus.UNDONE:
+                history = History(bus.log, child.id)
+                await history.catch_up()
+                waiting.append(history.run)
+    older = [replace(each, args="", within=()) for each in effects[:-MOST_DESCRIBED] if each.needs_again]
+    return older + effects[-MOST_DESCRIBED:]
+
+
+def _effects(run: Run, *, guarded: bool) -> Iterator[SideEffect]:
+    for effect in run.forked.effects if run.forked else ():
+        yield replace(effect, needs_again=guarded and effect.fate != "undone")
+    effects = own_effects(run)
+    for mark, made in repeats.all_made(run) if guarded else ():
+        if fate := repeats.fate(run, made):
+            effect = side_effect(run, made.task, made.pool, fate)
+            effects[made.task, made.pool] = replace(effect, digest=mark, needs_again=True)
+    yield from effects.values()
+
+
+def _masked(effect: SideEffect, mask: Mask) -> SideEffect:
+    return replace(effect, args=mask.text(effect.args), within=tuple(map(mask.text, effect.within)))

@@ -1,0 +1,108 @@
+"""No side effect is repeated by accident: a step that repeats one must say `again`.
+
+A plan is rejected for it where the arguments are known already. Every call is checked again at dispatch.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from planbus.plans.references import INPUT, ITEM, BadReference, resolve
+from planbus.plans.values import digest
+from planbus.router.core.policy import Case
+from planbus.router.core.sizes import require_room
+from planbus.router.core.turn import Turn
+from planbus.runs.effects import FATES, name_of
+from planbus.runs.repeats import fate, fingerprint, is_earlier
+from planbus.runs.state import Made, Run, Task
+from planbus_schemas.codes import Code, StepStatus
+from planbus_schemas.outcomes import Failure
+from planbus_schemas.plans import Problem, Step
+from planbus_schemas.tools import RUN, ToolSpec
+
+_MOST_PROBLEMS = 100
+_MEANT = "If a second one is meant, set `again: true` on the step"
+
+
+def fingerprint_of(spec: ToolSpec, args: Mapping[str, Any]) -> str | None:
+    """None for a call that may safely be repeated."""
+    return None if spec.idempotent or spec.effect == "read" else fingerprint(spec.pool, args, spec.args)
+
+
+def objection(turn: Turn, task: Task, case: Case) -> Failure | None:
+    assert case.tool and case.args is not None
+    if task.step.again or task.undoes or not (task.version > 1 or turn.run.followed):
+        return None
+    why = _repeated(turn.run, case.tool, case.args, lambda made: is_earlier(made, task))
+    return Failure(Code.REPEATS_EFFECT, why) if why else None
+
+
+def problems(turn: Turn, fresh: Mapping[str, Step]) -> list[Problem]:
+    """`fresh` are the steps that a valid plan adds or redefines."""
+    run, found = turn.run, []
+    for step in fresh.values():
+        old = run.tasks.get(step.id)
+        # Its items keep the results of identical calls, and which those are is decided when it expands.
+        takes_over = step.for_each is not None and (step.id in run.spares or bool(old and old.fan))
+        if not (step.again or step.fill or takes_over) and (why := _first_repeat(turn, step, fresh)):
+            found.append(Problem("repeats_effect", f"{why}.", step.id))
+            if len(found) == _MOST_PROBLEMS:
+                break
+    return found
+
+
+def _first_repeat(turn: Turn, step: Step, fresh: Mapping[str, Step]) -> str | None:
+    run = turn.run
+    spec = turn.outside.pools.get(run.pools(step)[0]) if step.app is None else child_spec(step.app)
+    if spec is None or spec.idempotent or spec.effect == "read":
+        return None
+    try:
+        calls = _known_arguments(turn, step, fresh)
+        return next(filter(None, (_repeated(run, spec, args, lambda _: True) for args in calls)), None)
+    except BadReference:
+        return None
+
+
+def child_spec(app: str) -> ToolSpec:
+    return ToolSpec(name=RUN, app=app, effect="write")
+
+
+def _known_arguments(turn: Turn, step: Step, fresh: Mapping[str, Step]) -> Iterator[dict[str, Any]]:
+    """Raises BadReference where they depend on a result that is yet to come."""
+    run, item = turn.run, None
+
+    def lookup(root: str) -> Any:
+        if root in (INPUT, ITEM):
+            return run.submission.input if root == INPUT else item
+        if root in fresh or root not in run.tasks or run.tasks[root].status is not StepStatus.SUCCEEDED:
+            raise BadReference(root)
+        return run.tasks[root].value
+
+    def known(template: Any) -> Any:
+        require_room(template, lookup, turn.limits.value_bytes)
+        return resolve(template, lookup)
+
+    template = Task(step.id, step, 0, "", {}).template(0)
+    items = [None] if step.for_each is None else known(step.for_each)
+    for each in items if isinstance(items, list) else ():
+        item = each
+        yield known(template)
+
+
+def _repeated(run: Run, spec: ToolSpec, args: dict[str, Any], counts: Callable[[Made], bool]) -> str | None:
+    if (mark := fingerprint_of(spec, args)) is None:
+        return None
+    # Of a child run's calls, its parent knows only the names.
+    name = name_of(spec.pool, args) if run.followed or run.made_by_children else ""
+    if effect := run.followed.get(mark) or (run.followed and run.followed.get(digest(name))):
+        what = f'step "{effect.step}" of run {effect.run_id}, which {FATES[effect.fate]}'
+        return f"it repeats the call of {what}. Leave it out. {_MEANT}"
+    for made in run.made.get(mark, {}).values():
+        if counts(made) and (how := fate(run, made)):
+            done = made.task
+            has_result = done.status is StepStatus.SUCCEEDED and not (done.retired or done.parent)
+            instead = f"Refer to ${{{done.key}}} for its result" if has_result else "Leave it out"
+            return f'it repeats the call of step "{done.key}", which {FATES[how]}. {instead}. {_MEANT}'
+    made_by_child = run.made_by_children.get(name)
+    if made_by_child and counts(made_by_child) and fate(run, made_by_child):
+        return f'it repeats a call of the child run of "{made_by_child.task.key}". Leave it out. {_MEANT}'
+    return None
