@@ -90,7 +90,6 @@ async def test_hosted_providers_get_one_object_with_its_keys_still_optional(serv
     assert len(server.requests) == 1, "the SDK must not retry by itself"
     reply = await model.ask(FORMED)
     assert (json.loads(reply.text), reply.cut, reply.cost.tokens) == ({"ask": "Où?"}, False, 120)
-    assert reply.cost.usd > 0
     sent = schema_in(server.requests[1].body)
     assert (sent["type"], sent["required"]) == ("object", ["reply"])
     assert "required" not in sent["$defs"]["step"]

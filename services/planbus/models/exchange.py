@@ -9,7 +9,6 @@ from pydantic_ai import messages as m
 from pydantic_ai.direct import model_request
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
-from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from planbus.models.chat import Prompt, Reply
@@ -17,7 +16,7 @@ from planbus.models.faults import Fault, fault_of, too_long
 from planbus.models.keys import without_traces_of_keys
 from planbus.models.naming import SECONDS, Choice, Output
 from planbus.models.prices import cost_of
-from planbus.models.providers import is_compatible, key_variable
+from planbus.models.providers import is_compatible, key_variable, settings_for
 from planbus.plans.values import printable
 from planbus.telemetry.logs import in_sdk
 from planbus.telemetry.names import RESPONSE_MODEL
@@ -67,7 +66,7 @@ async def _exchange(
             response = await model_request(
                 client,
                 _messages(prompt, output),
-                model_settings=_settings(choice),
+                model_settings=settings_for(choice, client),
                 model_request_parameters=_parameters(schema, output),
                 instrument=False,
             )
@@ -114,15 +113,6 @@ def _messages(prompt: Prompt, output: Output) -> list[m.ModelMessage]:
         else m.ModelResponse([m.TextPart(turn.content)])
         for turn in prompt.turns
     ]
-
-
-def _settings(choice: Choice) -> ModelSettings:
-    settings = ModelSettings(max_retries=0, timeout=SECONDS)
-    if choice.temperature is not None:
-        settings["temperature"] = choice.temperature
-    if choice.max_tokens is not None:
-        settings["max_tokens"] = choice.max_tokens
-    return settings
 
 
 def _parameters(schema: dict[str, Any] | None, output: Output) -> ModelRequestParameters:

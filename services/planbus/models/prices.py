@@ -1,10 +1,15 @@
 """What a reply cost. Prices come with the genai-prices package, and are never fetched."""
 
 import logging
+import os
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from urllib.parse import urlsplit
 
+from pydantic_ai.exceptions import UserError
 from pydantic_ai.messages import ModelResponse
+from pydantic_ai.models import Model
 from pydantic_ai.usage import RequestUsage
 
 from planbus.models.naming import Choice
@@ -27,21 +32,46 @@ def cost_of(choice: Choice, response: ModelResponse, *, sent: int, received: int
         return Cost(usd, usage.total_tokens)
     if usage.cost is not None:
         return Cost(float(usage.cost), usage.total_tokens)
-    for model in (response.model_name, choice.model):
-        try:
-            price = replace(response, model_name=model, usage=usage).cost()
-        except (LookupError, ValueError):
-            continue
-        return Cost(float(price.total_price), usage.total_tokens)
+    # Counts of cached tokens that do not add up must not make a reply free.
+    for counted in (usage, RequestUsage(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)):
+        if (listed := _list_price(choice, replace(response, usage=counted))) is not None:
+            return Cost(listed, usage.total_tokens)
     if hosted:
         _warn_of_no_price(choice.name)
     return Cost(0.0, usage.total_tokens)
 
 
+def has_price(choice: Choice, client: Model) -> bool:
+    """Whether `cost_of` will be able to price this model's replies. No request is sent."""
+    sample = ModelResponse(
+        [], usage=RequestUsage(input_tokens=1, output_tokens=1), provider_name=client.system
+    )
+    # A Hugging Face model may have no address.
+    with suppress(UserError):
+        sample.provider_url = client.base_url
+    return choice.price is not None or _list_price(choice, sample) is not None
+
+
+def _list_price(choice: Choice, response: ModelResponse) -> float | None:
+    if choice.url or _is_from_environment(response.provider_url):
+        # Any server can bear a hosted model's name, so only its address may select a price list.
+        response = replace(response, provider_name="self-hosted", pricing_provider=None)
+    for model in (response.model_name, choice.model):
+        with suppress(LookupError, ValueError):
+            return float(replace(response, model_name=model).cost().total_price)
+    return None
+
+
+def _is_from_environment(url: str | None) -> bool:
+    host = urlsplit(url or "").hostname
+    addresses = (value.lower() for name, value in os.environ.items() if name.endswith("_BASE_URL"))
+    return host is not None and any(host in address for address in addresses)
+
+
 @lru_cache(maxsize=64)
 def _warn_of_no_price(name: str) -> None:
     logger.warning(
-        "The price of %s is not known, so it counts against a limit in tokens but not one in usd. "
+        "The price of %s is not known, so its cost is counted in tokens alone. "
         "State its dollars for a million tokens in and out, as in %s,price=0.15/0.60",
         name,
         name,

@@ -8,12 +8,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic_ai.models import Model, infer_model
-from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel, OpenAIResponsesModelSettings
 from pydantic_ai.profiles.openai import OpenAIModelProfile
 from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
+from pydantic_ai.settings import ModelSettings
 
 from planbus.models.keys import without_keys
-from planbus.models.naming import Choice
+from planbus.models.naming import SECONDS, Choice
 from planbus.plans.values import preview, printable
 from planbus_schemas.errors import BadInput
 
@@ -32,14 +33,21 @@ _USUAL = (
 _OWN_SERVER = "For any server with OpenAI's API, write openai:MODEL,url=http://HOST:PORT/v1"
 # Given nothing, a client would send the provider's usual key to whatever address was named.
 _NO_KEY = "no-key"
+# The SDKs that add headers from the environment to every request, each with the providers that go to its
+# own server. Most other providers are reached through OpenAI's SDK too.
+_SDKS = {
+    "openai": ("openai", "openai-chat", "openai-responses", "litellm"),
+    "anthropic": ("anthropic",),
+    "groq": ("groq",),
+}
 
 
 def client_for(choice: Choice) -> Model:
     """A new client. It belongs to the event loop that first uses it."""
     try:
         if is_compatible(choice):
-            return _compatible(choice)
-        return infer_model(choice.name, lambda _: _provider(choice))
+            return _confined(choice, _compatible(choice))
+        return _confined(choice, infer_model(choice.name, lambda _: _provider(choice)))
     except BadInput:
         raise
     except ImportError as error:
@@ -48,6 +56,52 @@ def client_for(choice: Choice) -> Model:
         raise BadInput(f"Model {preview(choice.name)} needs a package that is not installed. {fix}") from None
     except Exception as error:  # Each provider's SDK has exceptions of its own.
         raise BadInput(f"Cannot use model {preview(choice.name)}. {_advice(choice, str(error))}") from None
+
+
+def settings_for(choice: Choice, client: Model) -> ModelSettings:
+    settings = OpenAIResponsesModelSettings(timeout=SECONDS)
+    if not _sdk_name(client):
+        settings["max_retries"] = 0
+    # Servers that only imitate chat completions store nothing by that key, and some refuse it.
+    at_openai = client.system in ("openai", "azure") and not is_compatible(choice)
+    if at_openai or isinstance(client, OpenAIResponsesModel):
+        settings["openai_store"] = False
+    if choice.temperature is not None:
+        settings["temperature"] = choice.temperature
+    if choice.max_tokens is not None:
+        settings["max_tokens"] = choice.max_tokens
+    return settings
+
+
+def _sdk_name(client: Model) -> str | None:
+    package = type(getattr(client, "client", None)).__module__.partition(".")[0]
+    return package if package in _SDKS else None
+
+
+def _confined(choice: Choice, client: Model) -> Model:
+    """Takes back the headers that the SDK read from the environment, if they are for another server."""
+    if (name := _sdk_name(client)) is None:
+        return client
+    sdk: Any = client.client  # type: ignore[attr-defined]
+    # As a setting of the request, this would copy the SDK's client, and a copy reads the environment again.
+    sdk.max_retries = 0
+    if not _is_sdks_own_server(choice, name):
+        lines = os.environ.get(f"{name.upper()}_CUSTOM_HEADERS", "").split("\n")
+        ambient = {(key.strip(), value.strip()) for key, _, value in (line.partition(":") for line in lines)}
+        # The SDKs have no option for this. Omitting a header by name would drop the model's own key too.
+        sdk._custom_headers = dict(each for each in sdk._custom_headers.items() if each not in ambient)
+        sdk.organization = sdk.project = None
+    return client
+
+
+def _is_sdks_own_server(choice: Choice, sdk: str) -> bool:
+    if choice.provider not in _SDKS[sdk]:
+        return False
+    if not choice.url:
+        return True
+    if address := os.environ.get(f"{sdk.upper()}_BASE_URL"):
+        return choice.url == address.rstrip("/")
+    return f".{urlsplit(choice.url).hostname}".endswith(f".{sdk}.com")
 
 
 def is_compatible(choice: Choice) -> bool:
