@@ -196,5 +196,9 @@ def test_a_model_is_not_silently_passed_over_for_a_planner_that_is_running(nats,
     start("up", *APP).expect("ready")
     assert "in place of --model" in command("run", "Say it", "--model", model.name, code=2).err
 
-    model.script = [planning(step("say", "default:echo", value="heard"), answer={"value_of": "say"})]
-    assert command("run", "Say it", "--model", model.name, "--to", "trial").out == "heard\n"
+    model.script = [{"reply": {"intent": "give_up", "reason": "I cannot."}}]
+    model.then = planning(step("say", "default:echo", value="heard"), answer={"value_of": "say"})
+    flags = ["run", "Say it", "--model", model.name, "--to", "trial", "--json"]
+    reports = command(*flags, code=1), command(*flags, "--uses", "default:*")
+    assert [json.loads(each.out)["reply"] for each in reports] == ["I cannot.", "heard"]
+    assert ["default:echo" in asked.text for asked in model.requests] == [False, True]

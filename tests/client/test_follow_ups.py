@@ -6,7 +6,7 @@ from support.services import asked
 
 
 async def test_a_follow_up_hears_the_earlier_runs_of_its_own_principal_once_they_have_ended(nats):
-    app, heard = planbus.App(), {}
+    app, heard, replies = planbus.App(), {}, {}
 
     @app.planner
     async def plan(state):
@@ -31,8 +31,9 @@ async def test_a_follow_up_hears_the_earlier_runs_of_its_own_principal_once_they
             await client.submit("cheaper", follows="missing")
         for goal in ["cheaper", "why", "2", "3", "4", "5", "last"]:
             run = await client.submit(goal, principal=ann, follows=run.id)
-            await run.result()
+            replies[goal] = (await run.result()).reply
 
+    assert replies["cheaper"] == "nothing is cheaper"
     assert heard["cheaper"] == [
         ("user", "book"),
         ("assistant", "Where to?"),
@@ -40,7 +41,7 @@ async def test_a_follow_up_hears_the_earlier_runs_of_its_own_principal_once_they
         ("assistant", '{"usd":90}'),
         ("user", "cheaper"),
     ]
-    assert "nothing is cheaper" in heard["why"][-2][1]
+    assert heard["why"][-2] == ("assistant", "nothing is cheaper")
     *earlier, goal = heard["last"]
     assert goal == ("user", "last") and ("user", "book") not in earlier
     assert LONGEST_MESSAGE < sum(len(text) for _, text in earlier) <= LONGEST_CONVERSATION

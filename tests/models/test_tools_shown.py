@@ -98,7 +98,7 @@ def test_only_what_can_be_done_now_is_offered():
 async def test_a_goal_can_be_given_to_another_app():
     reply = plan({"id": "s", "why": "", "app": "billing", "goal": "Refund order 7"})
     model = Scripted(reply)
-    decided = await ModelPlanner(model)(State(apps={"billing": "Handles refunds."}))
+    decided = await ModelPlanner(model)(State(apps={"billing": "Handles refunds."}, uses=["billing"]))
     assert decided == Plan([Step("s", app="billing", goal="Refund order 7")])
     assert "Handles refunds." in model.told()
     assert fits(model.prompts[0].schema, reply)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import (
@@ -37,13 +38,21 @@ DEFAULT_TIMEOUT = 300.0
 #: True while the process of an isolated call imports the app, only to find its tool.
 REIMPORTING = ContextVar("reimporting", default=False)
 MAIN_GUARD = 'Put the code that starts the program under `if __name__ == "__main__":`.'
+_USE = re.compile(r"[\w.*?!\[\]-]{1,100}(:[\w./*?!\[\]-]{1,200})?", re.ASCII)
 
 
 class App:
-    """`lifespan` makes a context manager, plain or async. Each executor enters it once, for `ctx.deps`."""
+    """`lifespan` makes a context manager, plain or async. Each executor enters it once, for `ctx.deps`.
 
-    def __init__(self, name: str = "default", lifespan: Callable[..., Any] | None = None) -> None:
+    A model that plans for the app may use only its tools and what `uses` adds: other apps' tools, as in
+    `"billing:*"`, and apps to give goals to, as in `"research"`.
+    """
+
+    def __init__(
+        self, name: str = "default", lifespan: Callable[..., Any] | None = None, *, uses: Sequence[str] = ()
+    ) -> None:
         self.name = checked("app name", name)
+        self._uses = checked_uses(uses)
         if not (lifespan is None or _is_manager(lifespan) or accepts(lifespan, 0) or accepts(lifespan, 1)):
             raise BadInput(
                 "A lifespan is a function that yields the value of ctx.deps. It takes the app, or nothing."
@@ -274,6 +283,16 @@ class App:
         if hasattr(made, "__aenter__"):
             return await stack.enter_async_context(made)
         return stack.enter_context(made) if _is_manager(made) else made
+
+
+def checked_uses(uses: object) -> list[str]:
+    forms = 'another app\'s tools, as in "billing:refund" or "billing:*", or an app, as in "research"'
+    if not isinstance(uses, list | tuple) or len(uses) > 1_000:
+        raise BadInput(f"`uses` is a list of up to 1,000 names, not {uses!r:.100}. Each names {forms}.")
+    for each in uses:
+        if not (isinstance(each, str) and _USE.fullmatch(each)):
+            raise BadInput(f"{each!r:.100} cannot be in `uses`. Name {forms}.")
+    return list(uses)
 
 
 def _is_manager(value: Any) -> bool:

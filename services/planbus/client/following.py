@@ -7,6 +7,8 @@ import msgspec
 
 from planbus.plans.values import same
 from planbus.runs.state import Run
+from planbus.runs.views import quotes_an_error, reply_of
+from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Message
 
@@ -24,19 +26,25 @@ def conversation_after(earlier: Run, principal: Mapping[str, Any]) -> list[Messa
     said = list(earlier.conversation)
     if not earlier.submission.goal and earlier.plan_goal:
         said.insert(len(earlier.submission.messages), Message("user", earlier.plan_goal))
-    if error := earlier.end.error:
-        ending = f"That did not succeed ({error.code}): {error.message}"
-    else:
-        answer = earlier.end.answer
-        ending = answer if isinstance(answer, str) else msgspec.json.encode(answer).decode()
     kept: list[Message] = []
     room = LONGEST_CONVERSATION
-    for message in reversed([*said, Message("assistant", ending)][-MOST_MESSAGES:]):
+    for message in reversed([*said, Message("assistant", _ending(earlier))][-MOST_MESSAGES:]):
         content = _cut(message.content)
         if (room := room - len(content)) < 0:
             break
         kept.append(Message(message.role, content))
     return kept[::-1]
+
+
+def _ending(run: Run) -> str:
+    """A planner takes this for its own words to the user, so it holds no error and no approver's note."""
+    assert run.end
+    if run.end.error:
+        cancelled = run.status is RunStatus.CANCELLED
+        return reply_of(run) or ("That was cancelled." if cancelled else "That did not succeed.")
+    answer = run.end.answer
+    text = answer if isinstance(answer, str) else msgspec.json.encode(answer).decode()
+    return (reply_of(run) or "That has ended.") if quotes_an_error(run, text) else text
 
 
 def _cut(text: str) -> str:

@@ -20,3 +20,5 @@ class Blanks:
     #: The ids of the steps that this one depends on, whose results matter most.
     needs: list[str]
     item: Any = None
+    #: The run has a limit in dollars.
+    needs_price: bool = False

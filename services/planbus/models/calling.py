@@ -27,6 +27,10 @@ _FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 5.0
 _LONGEST_RETRY_AFTER = 3600.0
 _REMEMBERED = 256
+_NO_PRICE = (
+    "has no known price, so limits.usd could not stop it, and it was not asked. Add its US dollars for a "
+    "million tokens in and out to its name, as in ,price=0.15/0.60, or ,price=0/0 if it is free."
+)
 
 
 @dataclass
@@ -83,6 +87,7 @@ class Model:
         except BadInput as error:
             raise Fault("unusable", str(error)) from None
         from planbus.models.exchange import outputs_for
+        from planbus.models.prices import has_price
 
         outputs = outputs_for(choice, client, question.prompt)
         form = (choice, hash(json.dumps(question.prompt.schema)))
@@ -90,6 +95,8 @@ class Model:
             outputs = outputs[outputs.index(known) :]
         refusals: list[Fault] = []
         async with client:
+            if question.prompt.needs_price and not has_price(choice, client):
+                raise Fault("lasting", _NO_PRICE)
             for output in outputs:
                 try:
                     reply = await _persist(choice, client, question, output, end)

@@ -16,6 +16,8 @@ class Prompt:
     turns: list[Message]
     #: The JSON Schema of the reply. A provider may ignore it.
     schema: dict[str, Any] | None = None
+    #: The run has a limit in dollars, so a model whose price is not known may not be asked.
+    needs_price: bool = False
 
 
 @dataclass(frozen=True)

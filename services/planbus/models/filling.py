@@ -47,7 +47,7 @@ def fill_prompt(
     results = {key: state.results[key] for key in blanks.needs if key in state.results} or state.results
     sources = _sources(state, results)
     state = msgspec.structs.replace(
-        state, results=results, plan=None, earlier=sources, triggers=[], failures={}
+        state, results=results, plan=None, earlier=sources, triggers=[], failures={}, effects=[]
     )
     missing = {
         key: blanks.state.failures[key].message for key in blanks.needs if key in blanks.state.failures

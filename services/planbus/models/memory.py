@@ -11,6 +11,7 @@ from planbus.models.previews import length, shares, shown
 from planbus.models.quoting import BYTES_PER_TOKEN, data, size
 from planbus.models.standing import split_conversation, unmended
 from planbus.plans.references import INPUT, BadReference, dependencies, resolve, roots
+from planbus.runs.effects import FATES
 from planbus_schemas.codes import Reason, StepStatus
 from planbus_schemas.intents import Message, State, Trigger
 from planbus_schemas.plans import Step
@@ -54,6 +55,7 @@ def digest(state: State, tokens: int, *, focus: Sequence[str] = ()) -> Digest:
     earlier, later = split_conversation(state)
     sections = [
         _Section("Earlier conversation:", _turns(earlier), backwards=True),
+        _Section("Side effects of earlier runs:", _effects(state)),
         _Section("Input:", [_Entry(name, value) for name, value in state.input.items()]),
         _Section("Facts:", _facts(state)),
         _Section("Results:", _results(state, focus)),
@@ -112,6 +114,15 @@ def _lines(entries: list[_Entry], room: int, *, whole: bool) -> list[str]:
 
 def _turns(messages: Sequence[Message]) -> list[_Entry]:
     return [_Entry(None, each.content, "user" if each.role == "user" else "you") for each in messages[::-1]]
+
+
+def _effects(state: State) -> list[_Entry]:
+    """Those that were undone come last, as they are the first to do without."""
+    names = {tool.pool: name for name, tool in state.tools.items()}
+    return [
+        _Entry(names.get(it.pool, it.pool), [it.args, *it.within] if it.within else it.args, FATES[it.fate])
+        for it in sorted(state.effects, key=lambda it: it.fate == "undone")
+    ]
 
 
 def _facts(state: State) -> list[_Entry]:

@@ -11,6 +11,7 @@ from planbus.models.chat import Reply
 from planbus.models.dialect import REFERENCE, from_model, step_from_model, unwrapped
 from planbus.models.extracting import Unreadable, extract
 from planbus.models.quoting import cut
+from planbus.models.scope import scope_problems
 from planbus.plans.forms import forms_of
 from planbus.plans.references import INPUT, BadReference, resolve, roots, whole
 from planbus.plans.values import listing, preview, printable
@@ -63,7 +64,8 @@ def _plan(written: dict[str, Any], state: State) -> Propose:
     tools = {step.id: step.tool for step in (state.plan.steps if state.plan else ()) if step.for_each is None}
     tools |= {step["id"]: step.get("tool") if "for_each" not in step else "" for step in steps}
     steps, answer = unwrapped([steps, from_model(written.get("answer"))], _plain_results(tools, state))
-    if problems := standing.plan_problems(steps, state) + _ids_as_text(steps, answer):
+    problems = scope_problems(steps, state) + standing.plan_problems(steps, state)
+    if problems := problems + _ids_as_text(steps, answer):
         raise Unreadable(*problems[:20])
     steps = standing.with_mending_marked(steps, state)
     ids = {step["id"] for step in steps}
@@ -146,12 +148,13 @@ def _continue(written: dict[str, Any], state: State) -> Continue:
 
 
 def _give_up(written: dict[str, Any], state: State) -> GiveUp:
-    """The failure is told in its own words too, as the model's account of it may be wrong."""
+    """The error quotes the failure too, as the model's account of it may be wrong. The reply does not."""
     causes = [
         f" (step {preview(key)} failed: {printable(state.failures[key].message, 300)})"
         for key in standing.unmended(state)[:3]
     ]
-    return GiveUp(_sentence(written, "reason") + "".join(causes))
+    reason = _sentence(written, "reason")
+    return GiveUp(reason + "".join(causes), reason if causes else None)
 
 
 def _look(written: dict[str, Any], state: State) -> Look:

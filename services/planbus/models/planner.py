@@ -1,6 +1,7 @@
 """The model planner: a thin shell that sends prompts, counts what they cost, and reads the replies."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -16,12 +17,14 @@ from planbus.models.filling import Declined, fill_prompt, read_filled
 from planbus.models.guidance import MEMORY_TOKENS, TOOL_TOKENS, Guidance, guidance_of
 from planbus.models.parsing import Lookup, parse
 from planbus.models.prompt import LOOKUPS, planning_prompt, second_look
+from planbus.models.scope import in_scope
+from planbus.models.withholding import without_notes, without_secret_arguments
 from planbus.plans.marks import secret_names
 from planbus.plans.parse import parse_plan
 from planbus.plans.values import listing, preview
 from planbus.runs.masking import for_a_model, mask_of_state
 from planbus_schemas.errors import BadInput
-from planbus_schemas.intents import Intent, Propose, State, Unusable, WireIntent
+from planbus_schemas.intents import Answer, Ask, GiveUp, Intent, Propose, State, Unusable, WireIntent
 from planbus_schemas.messages import Decided, Stumbled
 from planbus_schemas.outcomes import Cost
 from planbus_schemas.plans import Limits
@@ -31,7 +34,7 @@ _HALVINGS = 3
 
 
 class ModelPlanner:
-    """Plans with a language model, over whatever tools are registered."""
+    """Plans with a language model, over its app's tools and whatever the app `uses`."""
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class ModelPlanner:
         self._guidance = guidance_of(instructions, examples, memory_tokens, tool_tokens)
 
     async def __call__(self, state: State) -> Intent | Unusable:
-        """What the model makes of the state. Nothing is repaired here, and a plan's tools are not checked."""
+        """What the model makes of the state. Nothing is repaired here, and a plan is not validated."""
         intent = await _consult(state, _Sitting(self._model, self._guidance))
         if not isinstance(intent, Propose):
             return intent
@@ -72,18 +75,22 @@ class ModelPlanner:
         other._pick = lambda name: wrap(self._pick(name))
         return other
 
-    async def _decide(self, request: str, state: State, model: str | None) -> Decided | Stumbled:
+    async def _decide(
+        self, request: str, state: State, model: str | None, needs_price: bool = False
+    ) -> Decided | Stumbled:
         try:
-            sitting = _Sitting(self._pick(model) if model else self._model, self._guidance)
+            sitting = _Sitting(self._pick(model) if model else self._model, self._guidance, needs_price)
             return Decided(request=request, intent=await _consult(state, sitting), cost=sitting.cost)
         except ModelError as error:
             return error.as_reply(request)
 
     async def _fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]:
         """The arguments that `blanks` names, and no others."""
-        sitting = _Sitting(self._pick(model) if model else self._fill_model, self._guidance)
+        sitting = _Sitting(
+            self._pick(model) if model else self._fill_model, self._guidance, blanks.needs_price
+        )
         last: tuple[Reply, Sequence[str]] | None = None
-        shown = _without_secrets(blanks)
+        shown = _without_secrets(replace(blanks, state=without_notes(blanks.state) or blanks.state))
         for _ in range(1 + _FILL_REPAIRS):
             reply = await sitting.ask(partial(fill_prompt, shown, last=last))
             try:
@@ -108,8 +115,9 @@ class ModelPlanner:
 class _Sitting:
     """The calls that one request takes. Their cost is reported however it ends."""
 
-    def __init__(self, model: Chat, guidance: Guidance) -> None:
+    def __init__(self, model: Chat, guidance: Guidance, needs_price: bool = False) -> None:
         self._model = model
+        self._needs_price = needs_price
         self.guidance = guidance
         self.cost = Cost()
 
@@ -117,7 +125,7 @@ class _Sitting:
         halvings = 0
         while True:
             try:
-                reply = await self._model.ask(build(self.guidance))
+                reply = await self._model.ask(replace(build(self.guidance), needs_price=self._needs_price))
             except ModelError as error:
                 self._pay(error.cost)
                 if not isinstance(error, PromptTooLong) or halvings == _HALVINGS:
@@ -136,12 +144,25 @@ class _Sitting:
 
 
 async def _consult(state: State, sitting: _Sitting) -> WireIntent:
+    """An approver's note may steer a plan. Words for the user are written again without it in sight."""
+    intent = await _ask(state, sitting)
+    if not isinstance(intent, Answer | Ask | GiveUp) or (redacted := without_notes(state)) is None:
+        return intent
+    if not isinstance(intent, GiveUp):
+        return await _ask(redacted, sitting)
+    with suppress(ModelError):
+        if isinstance(second := await _ask(redacted, sitting), GiveUp):
+            return GiveUp(intent.reason, second.reply or second.reason)
+    return GiveUp(intent.reason, "")
+
+
+async def _ask(state: State, sitting: _Sitting) -> WireIntent:
     lookups: list[Lookup] = []
-    shown = for_a_model(state, mask_of_state(state))
+    shown = in_scope(without_secret_arguments(for_a_model(state, mask_of_state(state))))
     for _ in range(1 + LOOKUPS):
         reply = await sitting.ask(partial(planning_prompt, shown, lookups=lookups))
         read = parse(reply, state)
-        read = second_look(read, state, sitting.guidance, lookups) or read
+        read = second_look(read, shown, sitting.guidance, lookups) or read
         if not isinstance(read, Lookup):
             return read
         lookups.append(read)

@@ -123,8 +123,12 @@ def _advice(state: State, offered: dict[str, bool]) -> list[str]:
     advice = [wording.FAILED if standing.unmended(state) else wording.situation(reason)]
     if any(failure.code in (Code.DENIED, Code.NOT_GRANTED) for failure in state.failures.values()):
         advice.append(wording.DENIED)
+    if state.failures:
+        advice.append(wording.OWN_WORDS)
     if state.plan and reason is not Reason.FINISHED:
         advice.append(wording.REVISING)
+    if standing.may_repeat(state):
+        advice.append(wording.AGAIN)
     for ground in (standing.CONVERSATION, standing.FACTS):
         if offered["answer"] and ground in standing.grounds(state):
             advice.append(f'If the answer is in the {ground} and no tool is needed, base it on "{ground}".')

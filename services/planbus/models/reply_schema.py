@@ -52,17 +52,18 @@ def _choice(*words: str) -> Json:
     return {"type": "string", "enum": list(words)}
 
 
-def _step(call: Json) -> Json:
+def _step(call: Json, again: bool) -> Json:
     each = _either([_REFERENCE, {"type": "array", "items": _ANY}])
     options = {"for_each": each, "after": _TEXTS, "observe": _FLAG, "optional": _FLAG}
-    return _object({"id": _ID, "why": _TEXT, **call}, options)
+    return _object({"id": _ID, "why": _TEXT, **call}, options | ({"again": _FLAG} if again else {}))
 
 
 def reply_schema(state: State, tools: Iterable[str], apps: Sequence[str], intents: Collection[str]) -> Json:
     builder = _Builder([_REFERENCE])
-    steps = [builder.step(name, state.tools[name]) for name in tools]
+    again = standing.may_repeat(state)
+    steps = [builder.step(name, state.tools[name], again) for name in tools]
     if apps:
-        steps.append(_step({"app": _choice(*apps), "goal": _TEXT}))
+        steps.append(_step({"app": _choice(*apps), "goal": _TEXT}, again))
     grounds = standing.grounds(state)
     ground = _choice(*grounds) if 0 < len(grounds) <= _MOST_VALUES else _TEXT
     fields: dict[str, tuple[Json, Json]] = {
@@ -120,11 +121,11 @@ class _Builder:
         anything += [{"type": "array", "items": _ANY}, {"type": "object", "additionalProperties": _ANY}]
         self.defs: Json = {"any": {"anyOf": anything}}
 
-    def step(self, name: str, tool: ToolSpec) -> Json:
+    def step(self, name: str, tool: ToolSpec, again: bool) -> Json:
         self._forms = 0
         forms = [form for form in forms_of(tool.args) if "object" in form.types]
         args = [self._fields(form, 0, [_BLANK]) for form in forms] or [_object({})]
-        return _step({"tool": _choice(name), "args": _either(args)})
+        return _step({"tool": _choice(name), "args": _either(args)}, again and not tool.idempotent)
 
     def value(self, forms: Forms, depth: int, also: Sequence[Json] = ()) -> Json:
         options = [option for form in forms for option in self._options(form, depth)]

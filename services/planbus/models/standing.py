@@ -124,6 +124,12 @@ def continue_bar(state: State) -> str | None:
     return None
 
 
+def may_repeat(state: State) -> bool:
+    """Whether a new step could repeat a side effect, and so need `again`."""
+    has_effects = bool(state.apps) or not all(tool.idempotent for tool in state.tools.values())
+    return bool(state.effects) or (state.plan is not None and has_effects)
+
+
 def plan_problems(steps: list[dict[str, Any]], state: State) -> list[str]:
     """A failure is waved away by making its step optional, or by dropping the step that was to mend it."""
     always_optional = {step.id for step in state.plan.steps if step.optional} if state.plan else set()

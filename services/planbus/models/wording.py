@@ -54,6 +54,11 @@ FAILED = (
     "again with other arguments or another tool, now or after finding out more. Otherwise ask, or give up."
 )
 DENIED = "A step was denied. Do not reach the same effect another way: give up, unless the reason says how."
+OWN_WORDS = "If you give up, the user reads your reason, so do not copy an error's text into it."
+AGAIN = (
+    "Do not repeat a call that has taken effect, or may have. If the goal needs the very same call once "
+    'more, give that step "again": true.'
+)
 FIND_TOOLS = (
     'To see other tools, reply {"reply":{"intent":"find_tools","query":their names or what you need}}.'
 )

@@ -12,11 +12,50 @@ from planbus_schemas.outcomes import Outcome, Report, StepReport
 from planbus_schemas.tools import PLANNER, ToolSpec, among, name_in, planning_apps
 
 _ORDER = list(Reason)
+_ERRORS = (Reason.FAILURE, Reason.CONTRADICTION, Reason.REJECTED)
+# In characters. A router makes the comparison, and a text that would take longer is withheld.
+_MOST_COMPARED = 200_000_000
 
 
 def outcome_of(run: Run) -> Outcome:
     answer, error = (run.end.answer, run.end.error) if run.end else (None, None)
-    return Outcome(run_id=run.id, trace_id=run.trace_id, status=run.status, answer=answer, error=error)
+    return Outcome(
+        run_id=run.id,
+        trace_id=run.trace_id,
+        status=run.status,
+        answer=answer,
+        error=error,
+        reply=reply_of(run),
+    )
+
+
+def reply_of(run: Run) -> str | None:
+    """The words for the end user: the answer's text, or what the planner said as it gave up."""
+    if run.end is None:
+        return None
+    answer = run.stop.reply if run.stop else run.end.answer
+    text = answer.get("text") if isinstance(answer, dict) else answer
+    return text if isinstance(text, str) and text and not quotes_an_error(run, text) else None
+
+
+def quotes_an_error(run: Run, text: str) -> bool:
+    """Whether the text holds the message of a failure or a rejection, or an approver's note."""
+    messages = {task.failure.message for task in run.tasks.values() if task.failure}
+    messages |= {trigger.message for trigger in run.triggers if trigger.reason in _ERRORS}
+    # A note, and an exception's own text, follow a colon. One word alone is too common to tell by.
+    tails = {part for each in messages for part in _tails(each) if " " in part}
+    errors = {each.strip(" .").casefold() for each in messages | tails} - {""}
+    if not errors:
+        return False
+    if len(errors) * len(text) > _MOST_COMPARED:
+        return True
+    folded = text.casefold()
+    return any(each in folded for each in errors)
+
+
+def _tails(message: str) -> list[str]:
+    parts = message.split(": ", 4)
+    return [": ".join(parts[start:]) for start in range(1, len(parts))]
 
 
 def report_of(run: Run) -> Report:

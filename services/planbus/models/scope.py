@@ -1,0 +1,70 @@
+"""What a model may use: its own app's tools, and the tools and apps that the app's `uses` adds."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+import msgspec
+
+from planbus.plans.revisions import unchanged
+from planbus.plans.values import listing, preview, suggest
+from planbus_schemas.intents import State
+from planbus_schemas.plans import Step
+
+
+def in_scope(state: State) -> State:
+    """The state without the other apps' tools, and the other apps, that `uses` leaves out."""
+    tools = {name: spec for name, spec in state.tools.items() if ":" not in name or _is_used(name, state)}
+    apps = {name: about for name, about in state.apps.items() if _is_used(name, state)}
+    return msgspec.structs.replace(state, tools=tools, apps=apps)
+
+
+def _is_used(name: str, state: State) -> bool:
+    """A pattern with a colon is for tools, and one without is for apps."""
+    return any(fnmatchcase(name, each) for each in state.uses if (":" in each) == (":" in name))
+
+
+def scope_problems(steps: list[dict[str, Any]], state: State) -> list[str]:
+    """The calls that a model's plan may not make. `state` is the whole one.
+
+    What is out of scope is refused in the same words as what does not exist. The router's validator
+    lists everything in the registry, so a misspelt name is left to it only if nothing is hidden.
+    """
+    offered = in_scope(state)
+    own = {spec.app for name, spec in state.tools.items() if ":" not in name}
+    hides = (len(offered.tools), len(offered.apps)) != (len(state.tools), len(state.apps))
+    problems = []
+    for step in steps:
+        for kind, name in _targets(step):
+            known = offered.tools if kind == "tool" else offered.apps
+            app, colon, bare = name.partition(":")
+            if kind == "tool" and (app in own or not colon):
+                fine = (bare if colon else name) in known or not hides
+            else:
+                fine = name in known or (kind == "app" and name in own)
+            if not (fine or _is_kept(step, state)):
+                fix = suggest(name, known) or (f" The {kind}s are {listing(sorted(known))}." if known else "")
+                problems.append(f"step {preview(step['id'])}: there is no {kind} {preview(name)}.{fix}")
+    return problems
+
+
+def _targets(step: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """What is misshapen is left to the validator, which rejects it."""
+    fallbacks = step.get("fallbacks")
+    for call in (step, step.get("undo"), *(fallbacks if isinstance(fallbacks, list) else ())):
+        for kind in ("tool", "app"):
+            if isinstance(call, dict) and isinstance(name := call.get(kind), str) and name:
+                yield kind, name
+
+
+def _is_kept(written: dict[str, Any], state: State) -> bool:
+    """A submitted plan may name any tool, and a model that revises it may repeat such a step unchanged."""
+    try:
+        step = msgspec.convert(written, Step)
+    except msgspec.ValidationError:
+        return False
+    return any(
+        unchanged(step, old) and (not step.fill or step.why == old.why)
+        for old in (state.plan.steps if state.plan else ())
+        if old.id == step.id
+    )

@@ -1,0 +1,42 @@
+"""Parts of a run's state that a model is not shown, since it could pass them on."""
+
+import re
+
+from msgspec.structs import replace
+
+from planbus.runs.masking import marked
+from planbus_schemas.intents import State
+
+# As the router words a denial. A child run's failure quotes it too.
+_NOTE = re.compile(r"denied by [^:\n]*: .*", re.DOTALL)
+_HIDDEN = "(arguments withheld)"
+
+
+def without_notes(state: State) -> State | None:
+    """The state without approvers' notes, or None if it has none."""
+    failures = {
+        key: replace(it, message=_NOTE.sub("denied", it.message)) for key, it in state.failures.items()
+    }
+    triggers = [replace(it, message=_NOTE.sub("denied", it.message)) for it in state.triggers]
+    if (failures, triggers) == (state.failures, state.triggers):
+        return None
+    # A rejected reply was written with the notes in sight.
+    return replace(state, failures=failures, triggers=triggers, rejected=None)
+
+
+def without_secret_arguments(state: State) -> State:
+    """This run cannot know an earlier run's secrets, so it shows no arguments of a tool that may take one."""
+    if not state.effects:
+        return state
+    secret = marked(state.tools)
+    plain = {spec.pool for name, spec in state.tools.items() if name not in secret}
+
+    def call(text: str) -> str:
+        pool = text.partition(" ")[0]
+        return text if pool in plain or ":" not in pool else f"{pool} {_HIDDEN}"
+
+    effects = [
+        replace(it, args=it.args if it.pool in plain else _HIDDEN, within=tuple(map(call, it.within)))
+        for it in state.effects
+    ]
+    return replace(state, effects=effects)
