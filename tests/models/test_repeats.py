@@ -1,12 +1,13 @@
 """A model is told what earlier runs did, and can say that it means to do it again."""
 
-from planbus import ModelPlanner, Plan, State, Step
+from planbus import App, ModelPlanner, Plan, State, Step
 from planbus.models.memory import digest
 from planbus.models.quoting import BYTES_PER_TOKEN, size
 from planbus.plans.schemas import violations
+from planbus.testing import simulate
 from planbus_schemas.outcomes import SideEffect
 from planbus_schemas.tools import ToolSpec
-from support.scripted import Scripted, give_up, plan, step
+from support.scripted import Scripted, give_up, plan, ref, step
 
 ARGS = {"type": "object", "properties": {"usd": {"type": "integer"}}}
 LOGIN = {"type": "object", "properties": {"password": {"type": "string", "writeOnly": True}}}
@@ -32,6 +33,21 @@ async def test_again_is_offered_once_there_is_something_to_repeat():
     assert violations(model.prompts[-1].schema, reply)
 
 
+def test_a_model_whose_repeat_is_rejected_can_say_that_it_means_it():
+    app, outcomes = App(), iter(["red", "green"])
+
+    @app.tool(effect="write")
+    def run_tests() -> str:
+        return next(outcomes)
+
+    meant = plan(step("b", "run_tests", again=True), answer=ref("b"))
+    model = Scripted(plan(step("a", "run_tests")), plan(step("b", "run_tests")), meant)
+    app.planner(ModelPlanner(model))
+    assert simulate(app, "Test until green").answer == "green"
+    assert "it repeats the call" in model.told()
+    assert violations(model.prompts[-1].schema, meant) == []
+
+
 async def test_earlier_effects_are_shown_as_data_and_without_secrets():
     secret = '{"password":"hunter2-hunter2"}'
     effects = [
@@ -43,7 +59,7 @@ async def test_earlier_effects_are_shown_as_data_and_without_secrets():
     model = Scripted(give_up())
     await ModelPlanner(model)(State(tools=TOOLS, effects=effects))
     block = model.told().partition("Side effects of earlier runs:\n<data>\n")[2].partition("\n</data>")[0]
-    paid, login, child, undone = block.splitlines()
+    child, login, paid, undone = block.splitlines()
     assert paid == r'"refund" took effect: "{\"usd\":20}"'
     assert login.startswith('"login" may have taken effect')
     assert r"default:refund {\"usd\":5}" in child

@@ -117,11 +117,11 @@ def _turns(messages: Sequence[Message]) -> list[_Entry]:
 
 
 def _effects(state: State) -> list[_Entry]:
-    """Those that were undone come last, as they are the first to do without."""
+    """The latest come first, and those that were undone last."""
     names = {tool.pool: name for name, tool in state.tools.items()}
     return [
         _Entry(names.get(it.pool, it.pool), [it.args, *it.within] if it.within else it.args, FATES[it.fate])
-        for it in sorted(state.effects, key=lambda it: it.fate == "undone")
+        for it in sorted(state.effects, key=lambda it: it.fate != "undone")[::-1]
     ]
 
 
