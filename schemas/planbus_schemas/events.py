@@ -42,6 +42,8 @@ class RunStopping(_Event, tag="run_stopping", kw_only=True):
     rule: str
     # Whether calls under way are told to stop, and not waited for.
     interrupt: bool = False
+    # What a planner that gave up has to say to the end user.
+    reply: str | None = None
 
 
 class RunEnded(_Event, tag="run_ended", kw_only=True):
@@ -98,6 +100,8 @@ class Consulted(_Event, tag="consulted", kw_only=True):
     allowed: list[str] | None = None
     # The run is at `limits.depth`, so no app is offered.
     deepest: bool = False
+    # The run has a `usd` limit, so only a model with a known price may be asked.
+    needs_price: bool = False
 
 
 class ConsultFailed(_Event, tag="consult_failed", kw_only=True):
@@ -190,6 +194,7 @@ class Filling(_Event, tag="filling", kw_only=True):
     request: str
     pool: str
     model: str | None = None
+    needs_price: bool = False
 
 
 class Filled(_Event, tag="filled", kw_only=True):

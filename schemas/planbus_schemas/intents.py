@@ -33,10 +33,11 @@ class Continue(_Tagged, tag="continue"):
     """Go on with the plan as it is."""
 
 
-class GiveUp(_Tagged, tag="give_up"):
-    """Fail the run, and say why."""
+class GiveUp(_Tagged, tag="give_up", omit_defaults=True):
+    """Fail the run, and say why. The end user is told `reply`, or without one the reason."""
 
     reason: str
+    reply: str | None = None
 
 
 class Propose(_Tagged, tag="plan"):
@@ -80,6 +81,8 @@ class State(Struct, kw_only=True):
     tools: dict[str, ToolSpec] = {}
     # The other apps that a step may give a goal to, each with what its planner says of itself.
     apps: dict[str, str] = {}
+    # The app's `uses`: patterns of the other apps' tools, and of the apps, that a model may be offered.
+    uses: list[str] = []
     plan: Plan | None = None
     # The steps of earlier versions that `plan` leaves out, and that are running, succeeded or failed.
     earlier: list[Step] = []

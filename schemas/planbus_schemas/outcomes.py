@@ -139,6 +139,8 @@ class Outcome(Struct, kw_only=True):
     status: RunStatus
     answer: Any = None
     error: RunError | None = None
+    # The words for the end user, also after a failure. Never an error's text or an approver's note.
+    reply: str | None = None
 
 
 class StepReport(Struct, kw_only=True):

@@ -133,6 +133,7 @@ def test_a_fork_is_previewed_and_started(api):
     assert "nope" in api.post(f"{at(run)}/fork", 400, before="nope")
     report = api.until(api.post(f"{at(run)}/fork", 202, input={"text": "new"})["run_id"], "succeeded")
     assert (report["answer"], report["forked_from"], report["steps"]["a"]["reused"]) == ("new", run, True)
+    assert report["reply"] == "new"
 
 
 def test_the_world_is_listed_with_history_disputes_and_provenance(api):

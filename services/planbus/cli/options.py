@@ -31,6 +31,10 @@ Instructions = Annotated[
     str | None,
     Option("--instructions", metavar="FILE", help="For --model: plain text, or YAML with examples too."),
 ]
+Uses = Annotated[
+    list[str] | None,
+    Option("--uses", metavar="PATTERN", help="Offer the model APP:TOOL, APP:* or an APP too. Repeatable."),
+]
 AppName = Annotated[
     str | None, Option("--to", metavar="APP", help="The app's name, where no --app file gives one.")
 ]

@@ -61,7 +61,7 @@ async def _refuse_beside_a_service(bus: Bus, name: str) -> None:
         raise BadInput(
             f'A planner of app "{name}" is running here, and it would take the goal in place of --model. '
             "Leave out --model, stop that planner, or use another --namespace. With no --app, --to NAME "
-            "makes the model another app, which is offered the same tools."
+            f"makes the model another app, and --uses '{name}:*' offers it the same tools."
         )
 
 

@@ -24,6 +24,7 @@ class Source:
     instructions: str | None = None
     #: The app's name, where no file gives one.
     to: str | None = None
+    uses: Sequence[str] | None = None
 
     @property
     def has_tools(self) -> bool:
@@ -46,6 +47,7 @@ class Source:
             "model": self.models,
             "fill_model": self.fill_model,
             "instructions": self.instructions,
+            "uses": self.uses,
         }
 
     def load(self, name: str | None = None, *, stand_in: "Chat | None" = None) -> "App | None":
@@ -53,7 +55,7 @@ class Source:
 
         `stand_in` is the model of an app that has no other.
         """
-        from planbus.app.app import App
+        from planbus.app.app import App, checked_uses
         from planbus.app.loading import load_app
         from planbus.planner.consulting import Metered
 
@@ -68,6 +70,9 @@ class Source:
         elif self.fill_model is not None or self.instructions is not None:
             flag = "--instructions" if self.fill_model is None else "--fill-model"
             raise BadInput(f"{flag} goes with the model that plans. Add one, as in --model {EXAMPLE_MODEL}.")
+        if self.uses and app._planner is None:
+            raise BadInput(f"--uses goes with the model that plans. Add one, as in --model {EXAMPLE_MODEL}.")
+        app._uses = [*app._uses, *checked_uses(self.uses or ())]
         return app if self.hosts else None
 
     def load_own(self, *, stand_in: "Chat | None" = None) -> "App | None":

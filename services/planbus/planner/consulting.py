@@ -36,7 +36,9 @@ Caller = Callable[..., Awaitable[Any]]
 class Metered(Protocol):
     """A planner that pays for a model, which policy may pick, and so has a cost to report."""
 
-    async def _decide(self, request: str, state: State, model: str | None) -> Decided | Stumbled: ...
+    async def _decide(
+        self, request: str, state: State, model: str | None, needs_price: bool
+    ) -> Decided | Stumbled: ...
 
 
 def consultant_specs(app: App, names: Iterable[str]) -> list[ToolSpec]:
@@ -55,12 +57,17 @@ async def call_here(fn: Callable[..., Any], *args: Any) -> Any:
 
 
 async def consult_planner(
-    app: App, request: str, state: State, call: Caller = call_here, model: str | None = None
+    app: App,
+    request: str,
+    state: State,
+    call: Caller = call_here,
+    model: str | None = None,
+    needs_price: bool = False,
 ) -> Decided | Stumbled:
     assert app._planner
     try:
         if isinstance(app._planner, Metered):
-            reply: Decided | Stumbled = await call(app._planner._decide, request, state, model)
+            reply: Decided | Stumbled = await call(app._planner._decide, request, state, model, needs_price)
             return reply
         intent = await call(app._planner, state)
     except (Exception, SystemExit) as error:
@@ -86,6 +93,7 @@ async def consult(
     asked, proposal, dispute = run.consult, run.proposal, run.submission.dispute
     request = asked.request
     state = state_of(run, pools, progress)
+    state.uses = list(app._uses)
     try:
         facts = await look(shelf, run.fact_scope, run.assumed(), app._facts)
     except BadInput as error:
@@ -95,7 +103,7 @@ async def consult(
         plan = msgspec.json.decode(msgspec.json.encode(proposal[0]), type=Plan)
         return await consult_checks(app, request, plan, state, call)
     if not (dispute and asked.pool.endswith(RULE)):
-        return await consult_planner(app, request, state, call, asked.model)
+        return await consult_planner(app, request, state, call, asked.model, asked.needs_price)
     if dispute.pattern not in app._settlers or dispute.key not in state.facts:
         return Stumbled(request=request, message="the fact is gone, or this app has no function for it")
     try:
@@ -116,7 +124,7 @@ def _for_the_wire(intent: Any) -> WireIntent:
     if isinstance(intent, Answer):
         intent = Answer(to_json(intent.value), intent.based_on)
     elif isinstance(intent, GiveUp):
-        intent = GiveUp(clip(str(intent.reason)))
+        intent = GiveUp(clip(str(intent.reason)), None if intent.reply is None else clip(str(intent.reply)))
     elif not isinstance(intent, Ask | Continue | Unusable):
         raise BadInput(
             f"{preview(repr(intent))} is no Plan(...), Answer(...), Ask(...), Continue() or GiveUp(...)"

@@ -41,7 +41,8 @@ def blanks_of(
     state = state_of(run, pools, progress)
     state.triggers = [Trigger(Reason.REJECTED, task.key, fault) for fault in task.fill_faults[-1:]]
     args, item = msgspec.json.decode(msgspec.json.encode([run.args(task), task.item]))
-    return Blanks(task.key, tool, list(task.step.fill), args, task.step.why, state, list(task.inputs), item)
+    names, needs = list(task.step.fill), list(task.inputs)
+    return Blanks(task.key, tool, names, args, task.step.why, state, needs, item, fill.asked.needs_price)
 
 
 async def fill(

@@ -14,7 +14,7 @@ from planbus.client.submission import json_value, make_submission
 from planbus.documents import read_document
 from planbus.hosting import Document, load_grant, load_policy
 from planbus.runs.replies import objection
-from planbus.runs.views import report_of, state_of
+from planbus.runs.views import outcome_of, report_of, state_of
 from planbus.testing.agents import Agents, MadeCall
 from planbus.testing.cast import Apps, Fills, cast_of
 from planbus.testing.shelf import world_on
@@ -22,7 +22,7 @@ from planbus.testing.stage import Stage
 from planbus_schemas import messages as m
 from planbus_schemas.codes import QuestionKind, RunStatus
 from planbus_schemas.errors import BadInput
-from planbus_schemas.outcomes import Cost, Question, RunError, StepReport
+from planbus_schemas.outcomes import Cost, Outcome, Question, RunError, StepReport
 from planbus_schemas.plans import Plan
 
 _TESTER = "test"
@@ -56,6 +56,11 @@ class Simulation:
         self.world = world_on(agents.bench.shelf, facts)
         self._abandon = weakref.finalize(self, _each, Stage.abandon, list(agents.stages.values()))
         self._go_on(submission)
+
+    @property
+    def outcome(self) -> Outcome:
+        """What a client's `result()` gives, with `reply`: the words for the end user."""
+        return outcome_of(self._bench.run)
 
     @property
     def results(self) -> dict[str, Any]:

@@ -37,6 +37,7 @@ def fork(
     model: o.Models = None,
     fill_model: o.FillModel = None,
     instructions: o.Instructions = None,
+    uses: o.Uses = None,
     policy: o.PolicyFile = None,
     grant: o.GrantFile = None,
     concurrency: o.Concurrency = None,
@@ -56,7 +57,7 @@ def fork(
     from planbus.cli.session import Session
     from planbus_schemas.messages import Fork
 
-    source = Source(app, mcp, model, fill_model, instructions)
+    source = Source(app, mcp, model, fill_model, instructions, uses=uses)
     session = Session(Place(nats, namespace), source, policy, grant, concurrency, yes, json, verbose)
     request = forks.Request(Fork(source_id, before, version), plan, inputs or [], limits or [], run_id)
     return forks.fork(session, request, dry_run=dry_run, detach=detach)

@@ -18,6 +18,7 @@ def up(
     model: o.Models = None,
     fill_model: o.FillModel = None,
     instructions: o.Instructions = None,
+    uses: o.Uses = None,
     to: o.AppName = None,
     policy: o.PolicyFile = None,
     grant: o.GrantFile = None,
@@ -34,7 +35,7 @@ def up(
     """Serve every role and the console in one process. With no app, the only role is a router."""
     from planbus.cli import services
 
-    place, source = Place(nats, namespace), Source(app, mcp, model, fill_model, instructions, to)
+    place, source = Place(nats, namespace), Source(app, mcp, model, fill_model, instructions, to, uses)
     roles = {"router", "planner", "executor", *([] if no_console else ["console"])}
     return services.serve(
         place,
@@ -80,6 +81,7 @@ def planner(
     model: o.Models = None,
     fill_model: o.FillModel = None,
     instructions: o.Instructions = None,
+    uses: o.Uses = None,
     to: o.AppName = None,
     concurrency: o.Concurrency = None,
     verbose: o.Verbose = False,
@@ -91,7 +93,7 @@ def planner(
     """Serve an app's planner and checks, or a model as its planner."""
     from planbus.cli import services
 
-    place, source = Place(nats, namespace), Source(app, None, model, fill_model, instructions, to)
+    place, source = Place(nats, namespace), Source(app, None, model, fill_model, instructions, to, uses)
     return services.serve(
         place,
         {"planner"},

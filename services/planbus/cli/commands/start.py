@@ -20,6 +20,7 @@ def run(
     model: o.Models = None,
     fill_model: o.FillModel = None,
     instructions: o.Instructions = None,
+    uses: o.Uses = None,
     plan: Annotated[str | None, Option("--plan", metavar="FILE", help="A plan, in YAML or JSON.")] = None,
     plan_only: Annotated[bool, Option("--plan-only", help="Print the goal's plan, and run nothing.")] = False,
     follows: Annotated[
@@ -62,7 +63,7 @@ def run(
     from planbus.cli.request import Request
     from planbus.cli.session import Session
 
-    source = Source(app, mcp, model, fill_model, instructions, to)
+    source = Source(app, mcp, model, fill_model, instructions, to, uses)
     session = Session(Place(nats, namespace), source, policy, grant, concurrency, yes, json, verbose)
     request = Request(
         goal, plan, inputs or [], to, run_id, principal or [], limits or [], tools or None, plan_only, follows
@@ -78,6 +79,7 @@ def wait(
     model: o.Models = None,
     fill_model: o.FillModel = None,
     instructions: o.Instructions = None,
+    uses: o.Uses = None,
     policy: o.PolicyFile = None,
     grant: o.GrantFile = None,
     concurrency: o.Concurrency = None,
@@ -91,7 +93,7 @@ def wait(
     from planbus.cli import running
     from planbus.cli.session import Session
 
-    source = Source(app, mcp, model, fill_model, instructions)
+    source = Source(app, mcp, model, fill_model, instructions, uses=uses)
     session = Session(Place(nats, namespace), source, policy, grant, concurrency, yes, json, verbose)
     return running.wait(session, run_id)
 
@@ -122,6 +124,7 @@ def evaluate(
     model: o.Models = None,
     fill_model: o.FillModel = None,
     instructions: o.Instructions = None,
+    uses: o.Uses = None,
     to: o.AppName = None,
     policy: o.PolicyFile = None,
     grant: o.GrantFile = None,
@@ -150,7 +153,7 @@ def evaluate(
 
     return evaluating.score(
         cases,
-        Source(app, mcp, model, fill_model, instructions, to),
+        Source(app, mcp, model, fill_model, instructions, to, uses),
         names or [],
         repeats=repeats,
         threshold=threshold,

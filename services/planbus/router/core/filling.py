@@ -22,7 +22,8 @@ from planbus_schemas.tools import FILL
 def ask(turn: Turn, task: Task, case: Case) -> None:
     run = turn.run
     request, model = f"{run.nonce}-f{run.fills_asked + 1}", turn.policy.setting("fill_model", case)[0]
-    turn.emit(e.Filling(step=task.key, request=request, pool=f"{run.app}:{FILL}", model=model))
+    pool, needs_price = f"{run.app}:{FILL}", turn.limits.usd is not None
+    turn.emit(e.Filling(step=task.key, request=request, pool=pool, model=model, needs_price=needs_price))
     turn.watch(turn.now + min(turn.setting(name)[0] for name in ("unavailable_after", "queue_seconds")))
 
 

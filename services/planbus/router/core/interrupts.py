@@ -47,6 +47,7 @@ def stop(
     step: str | None = None,
     layer: Layer | None = None,
     interrupt: bool = False,
+    reply: str | None = None,
 ) -> None:
     """Begin to end the run. The first reason to stop is the one that stands."""
     run = turn.run
@@ -57,7 +58,7 @@ def stop(
     for task in doubts.unstarted(run):
         assert task.failure
         mark_unknown(turn, task, task.failure, earlier=True)
-    turn.emit(e.RunStopping(error=error, rule=rule, interrupt=interrupt))
+    turn.emit(e.RunStopping(error=error, rule=rule, interrupt=interrupt, reply=reply))
     for question in list(run.questions.values()):
         # A child that is stopping already asks about its undos, which go on.
         undoing = question.child and run.children[question.child.run_id].standing.stopping
@@ -73,7 +74,7 @@ def cancel(turn: Turn, request: Cancel) -> None:
         message = f"Cancelled by {request.by}" + (f": {request.reason}" if request.reason else ".")
         stop(turn, Code.CANCELLED, message, "cancel", interrupt=request.interrupt)
     elif request.interrupt and not (run.end or run.stop.interrupt):
-        turn.emit(e.RunStopping(error=run.stop.error, rule="cancel", interrupt=True))
+        turn.emit(e.RunStopping(error=run.stop.error, rule="cancel", interrupt=True, reply=run.stop.reply))
         _call_back(turn)
 
 

@@ -106,7 +106,8 @@ def stumble(turn: Turn, message: str, *, final: bool = False, after: float | Non
 def _follow(turn: Turn, intent: WireIntent) -> None:
     run = turn.run
     if isinstance(intent, GiveUp):
-        stop(turn, Code.GAVE_UP, f"The planner gave up: {intent.reason}", "planner")
+        reply = intent.reason if intent.reply is None else intent.reply
+        stop(turn, Code.GAVE_UP, f"The planner gave up: {intent.reason}", "planner", reply=reply)
     elif isinstance(intent, Ask):
         if intent.schema is not None and (why := schema_error(intent.schema)):
             problem = Problem("bad_schema", f"the schema of the question is unusable: {why}")

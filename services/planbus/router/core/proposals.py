@@ -99,6 +99,7 @@ def consult(turn: Turn, whom: str) -> None:
             model=turn.setting("planning_model")[0] if whom == PLANNER else None,
             allowed=turn.setting("allowed_tools")[0],
             deepest=run.depth >= turn.limits.depth,
+            needs_price=turn.limits.usd is not None,
         )
     )
     turn.watch(turn.now + turn.setting("unavailable_after")[0])
