@@ -1,8 +1,21 @@
 """Costs, added up and told."""
 
 from collections.abc import Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 from planbus_schemas.outcomes import Cost
+
+
+@dataclass
+class Meter:
+    """Collects the cost of the models that a code planner asks, so that it counts against the run."""
+
+    needs_price: bool
+    costs: list[Cost] = field(default_factory=list)
+
+
+METER: ContextVar[Meter | None] = ContextVar("planbus.meter", default=None)
 
 
 def total(costs: Iterable[Cost]) -> Cost:

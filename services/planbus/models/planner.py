@@ -23,6 +23,7 @@ from planbus.plans.marks import secret_names
 from planbus.plans.parse import parse_plan
 from planbus.plans.values import listing, preview
 from planbus.runs.masking import for_a_model, mask_of_state
+from planbus.spending import METER, Meter
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Answer, Ask, GiveUp, Intent, Propose, State, Unusable, WireIntent
 from planbus_schemas.messages import Decided, Stumbled
@@ -54,7 +55,12 @@ class ModelPlanner:
 
     async def __call__(self, state: State) -> Intent | Unusable:
         """What the model makes of the state. Nothing is repaired here, and a plan is not validated."""
-        intent = await _consult(state, _Sitting(self._model, self._guidance))
+        meter = METER.get() or Meter(needs_price=False)
+        sitting = _Sitting(self._model, self._guidance, meter.needs_price)
+        try:
+            intent = await _consult(state, sitting)
+        finally:
+            meter.costs.append(sitting.cost)
         if not isinstance(intent, Propose):
             return intent
         plan, problems = parse_plan(intent.plan, Limits())

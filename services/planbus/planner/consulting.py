@@ -16,6 +16,7 @@ from planbus.plans.values import preview
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
 from planbus.runs.views import state_of
+from planbus.spending import METER, Meter, total
 from planbus.telemetry.logs import crashed
 from planbus.world.beliefs import choice_of
 from planbus.world.shelf import Shelf
@@ -63,6 +64,19 @@ async def consult_planner(
     call: Caller = call_here,
     model: str | None = None,
     needs_price: bool = False,
+) -> Decided | Stumbled:
+    token = METER.set(meter := Meter(needs_price))
+    try:
+        reply = await _ask_planner(app, request, state, call, model, needs_price)
+    finally:
+        METER.reset(token)
+    if meter.costs:
+        reply.cost = total(meter.costs)
+    return reply
+
+
+async def _ask_planner(
+    app: App, request: str, state: State, call: Caller, model: str | None, needs_price: bool
 ) -> Decided | Stumbled:
     assert app._planner
     try:
