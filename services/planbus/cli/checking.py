@@ -77,8 +77,6 @@ async def _problems(
     apps = None
     if app:
         pools = {spec.pool: spec for spec in await specs_of(app)}
-        for warning in policy.idle_rules(pools.values()) if policy else ():
-            output.note(warning)
     else:
         async with place.connect() as client:
             registry = client._bus.registry
@@ -92,6 +90,8 @@ async def _problems(
             )
         if f"{name}:{CHECK}" in registry.pools:
             output.note(f'App "{name}" has checks of its own. To run those too, add --app FILE.')
+    for warning in policy.inspect(pools.values(), "of this app" if app else "here") if policy else ():
+        output.note(warning)
     schemas = marked(pools)
     mask_of_plan(data, lambda tool: schemas.get(pool_of(name, tool)), {INPUT: given}, display.secrets())
     policy = policy or Policy()

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,9 +10,12 @@ import msgspec
 from pydantic import BeforeValidator, Field
 
 from planbus.executor.fence import Keys
+from planbus.invisible import refuse_invisible
 from planbus.plans.forms import forms_of
+from planbus.plans.keywords import places
 from planbus.plans.schemas import violations, with_defaults
 from planbus.plans.tightening import tightened, with_numbers
+from planbus.plans.typos import misnaming, names, nearly_names
 from planbus.plans.values import preview, suggest
 from planbus.strict import ArgsSchema, Strict, parse_strict
 from planbus_schemas.errors import BadInput
@@ -50,10 +52,14 @@ class _File(Strict):
 class Grant:
     """Every entry that matches a tool binds it. Relative folders start from `base`."""
 
-    def __init__(self, data: Any, source: str = "grant", base: Path | None = None) -> None:
+    def __init__(
+        self, data: Any, source: str = "grant", base: Path | None = None, *, stored: bool = False
+    ) -> None:
         if isinstance(data, dict) and isinstance(data.get("tools"), dict):
             data = {**data, "tools": {name: {} if e is None else e for name, e in data["tools"].items()}}
         self._file = file = parse_strict(_File, data, source)
+        if not stored:
+            refuse_invisible(data, source)
         self._entries = file.tools
         self.keys = Keys(tuple(file.world.read), tuple(file.world.write)) if file.world else Keys()
         self._source = source
@@ -75,7 +81,7 @@ class Grant:
         return data
 
     def _matching(self, spec: ToolSpec) -> list[_Entry]:
-        return [entry for pattern, entry in self._entries.items() if _names(pattern, spec)]
+        return [entry for pattern, entry in self._entries.items() if names(pattern, spec)]
 
     def covers(self, spec: ToolSpec) -> bool:
         return bool(self._matching(spec))
@@ -88,10 +94,14 @@ class Grant:
         """Raises if a bound could never bind. Returns warnings about entries that match no tool."""
         warnings = []
         for pattern, entry in self._entries.items():
-            if about and not _names(pattern, about):
+            if about and not names(pattern, about):
                 continue
-            matched = [spec for spec in specs if _names(pattern, spec)]
+            matched = [spec for spec in specs if names(pattern, spec)]
             if not matched:
+                # Under a wider entry, the tool that was meant would be served without these bounds.
+                for spec in specs if entry.args or entry.paths else ():
+                    if nearly_names(pattern, spec) and self.covers(spec):
+                        raise BadInput(f"{self._source}: {misnaming(pattern, spec)}.")
                 hint = suggest(pattern, [spec.name for spec in specs])
                 warnings.append(f'{self._source}: "{pattern}" matches no tool of this app.{hint}')
                 continue
@@ -114,7 +124,9 @@ class Grant:
         # With the defaults filled in, or leaving an argument out would slip under a bound on it.
         args = with_defaults(spec.args, args)
         for entry in entries:
-            if entry.args is not None and (broken := violations(entry.tight, with_numbers(entry.args, args))):
+            if entry.args and (
+                broken := violations(entry.tight, with_numbers(entry.args, args), formats=True)
+            ):
                 return f"the arguments are outside this executor's grant: {'; '.join(broken)}"
             if why := self._path_objection(spec, entry, args):
                 return why
@@ -151,7 +163,7 @@ class Grant:
 
 @lru_cache(maxsize=64)
 def _parsed(encoded: bytes) -> Grant:
-    return Grant(msgspec.json.decode(encoded), "the run's grant")
+    return Grant(msgspec.json.decode(encoded), "the run's grant", stored=True)
 
 
 def grants_on(call: Call, own: Grant | None) -> list[Grant]:
@@ -160,17 +172,9 @@ def grants_on(call: Call, own: Grant | None) -> list[Grant]:
     return [grant for grant in (own, brought) if grant]
 
 
-def _names(pattern: str, spec: ToolSpec) -> bool:
-    return fnmatchcase(spec.pool if ":" in pattern else spec.name, pattern)
-
-
 def _bounded(schema: Any) -> Iterator[list[str]]:
     """The path of each field that a schema names, through lists."""
-    if isinstance(schema, dict):
-        yield from _bounded(schema.get("items"))
-        for name, part in schema.get("properties", {}).items():
-            yield [name]
-            yield from ([name, *rest] for rest in _bounded(part))
+    return ([key for key in place if key is not None] for place, _ in places(schema))
 
 
 def _fields(schema: Any, path: list[str], root: dict[str, Any], room: int = 12) -> set[str]:

@@ -1,15 +1,22 @@
-"""JSON Schema ignores a keyword that it does not know, so a misspelt one accepts everything."""
+"""JSON Schema's keywords: which there are, and which part of a value each speaks of.
 
-from collections.abc import Iterator
+JSON Schema ignores a keyword that it does not know, so a misspelt one accepts everything.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
+from urllib.parse import unquote
 
 from planbus.plans.values import path_text, preview, suggest
 
+OF_ITEMS = ("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains")
+_OF_THE_SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _HOLD_SCHEMAS = (
-    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
+    *OF_ITEMS,
     *("additionalProperties", "unevaluatedProperties", "propertyNames", "contentSchema"),
-    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+    *_OF_THE_SAME_VALUE,
 )
 _NAME_SCHEMAS = (
     *("properties", "patternProperties", "dependentSchemas", "dependencies"),
@@ -31,6 +38,11 @@ _KEYWORDS = (
 _KNOWN = frozenset(_KEYWORDS)
 _SHORTHANDS = {"min": "minimum", "max": "maximum", "equals": "const", "eq": "const", "regex": "pattern"}
 _MOST = 10
+_DEEPEST = 12
+_MOST_PLACES = 2_000
+
+#: Where a part of a value lies: the names of fields, and None for any item of a list.
+Place = tuple[str | None, ...]
 
 
 def misspelt_keywords(schema: Any) -> list[str]:
@@ -63,3 +75,49 @@ def _fix(key: str, value: Any) -> str:
         return near
     field = {"properties": {key: value if isinstance(value, dict) else {"const": value}}}
     return f" To check a field of that name, write {preview(field)}.{near}"
+
+
+def applied(schemas: Iterable[Any], root: Any) -> list[dict[str, Any]]:
+    """These schemas, and those that they apply to the same value, as by `anyOf`, `not` or `$ref`."""
+    found: dict[int, dict[str, Any]] = {}
+    todo = list(schemas)
+    while todo:
+        schema = todo.pop()
+        if isinstance(schema, list):
+            todo += schema
+        elif isinstance(schema, dict) and id(schema) not in found:
+            found[id(schema)] = schema
+            todo += (schema[key] for key in _OF_THE_SAME_VALUE if key in schema)
+            todo += schema.get("dependentSchemas", {}).values()
+            if "$ref" in schema:
+                todo.append(_target(schema["$ref"], root))
+    return list(found.values())
+
+
+def _target(reference: str, root: Any) -> Any:
+    if reference != "#" and not reference.startswith("#/"):
+        return None
+    for token in unquote(reference).split("/")[1:]:
+        key = token.replace("~1", "/").replace("~0", "~")
+        try:
+            root = root[int(key) if isinstance(root, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return root
+
+
+def places(schema: Any) -> Iterator[tuple[Place, list[dict[str, Any]]]]:
+    """Each part of a value that a usable schema names, outermost first, with all that it says of it."""
+    todo: deque[tuple[Place, list[Any]]] = deque([((), [schema])])
+    for _ in range(_MOST_PLACES):
+        if not todo:
+            return
+        place, schemas = todo.popleft()
+        yield place, (here := applied(schemas, schema))
+        members: dict[str | None, list[Any]] = {}
+        for each in here if len(place) < _DEEPEST else ():
+            for name, member in each.get("properties", {}).items():
+                members.setdefault(name, []).append(member)
+            if items := [each[key] for key in OF_ITEMS if key in each]:
+                members.setdefault(None, []).extend(items)
+        todo += (((*place, key), parts) for key, parts in members.items())

@@ -5,6 +5,7 @@ A schema is compiled once and remembered by identity, so it must not be changed 
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
+from functools import partial
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
@@ -14,7 +15,16 @@ import msgspec
 from planbus.plans.keywords import misspelt_keywords
 from planbus.plans.values import listing, path_text, preview, printable
 
-__all__ = ["SchemaCache", "fits", "misspelt_keywords", "schema_error", "violations", "with_defaults"]
+__all__ = [
+    "SchemaCache",
+    "Undecidable",
+    "evaluate",
+    "fits",
+    "misspelt_keywords",
+    "schema_error",
+    "violations",
+    "with_defaults",
+]
 
 T = TypeVar("T")
 
@@ -24,6 +34,10 @@ _FULL_REPORT_BYTES = 16_384
 # Stands for the value in the library's messages, which would otherwise quote all of it.
 _MASK = "\x00"
 _TYPES = "string, number, integer, boolean, null, array or object"
+
+
+class Undecidable(Exception):
+    """Whether a condition holds cannot be told. The message says why, and quotes no argument."""
 
 
 class SchemaCache(Generic[T]):
@@ -55,11 +69,11 @@ class SchemaCache(Generic[T]):
         return built
 
 
-def _compile(schema: Any) -> jsonschema_rs.Validator | str:
+def _compile(schema: Any, formats: bool | None = None) -> jsonschema_rs.Validator | str:
     if not isinstance(schema, dict | bool):
         return f'a schema is an object such as {{"type": "string"}}, not {preview(schema, 60)}'
     try:
-        return jsonschema_rs.validator_for(schema, offline=True, mask=_MASK)
+        return jsonschema_rs.validator_for(schema, offline=True, mask=_MASK, validate_formats=formats)
     except jsonschema_rs.ValidationError as error:
         if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Referencing):
             if "meta-schema" in error.message:
@@ -73,6 +87,7 @@ def _compile(schema: Any) -> jsonschema_rs.Validator | str:
 
 
 _validators = SchemaCache(_compile)
+_format_validators = SchemaCache(partial(_compile, formats=True))
 
 
 def schema_error(schema: Any) -> str | None:
@@ -82,7 +97,7 @@ def schema_error(schema: Any) -> str | None:
 
 
 def fits(schema: Any, value: Any) -> bool:
-    """Whether the value fits. Nothing fits a schema that is not usable."""
+    """Whether the value is known to fit. Where False would let something through, use `evaluate`."""
     validator = _validators.get(schema)
     try:
         return not isinstance(validator, str) and validator.is_valid(value)
@@ -90,9 +105,36 @@ def fits(schema: Any, value: Any) -> bool:
         return False
 
 
-def violations(schema: Any, value: Any, *, at: Sequence[str | int] = ()) -> list[str]:
-    """The first few ways in which the value does not fit. `at` is where the value itself lies."""
-    validator = _validators.get(schema)
+def evaluate(schema: Any, value: Any, *, formats: bool = False) -> bool:
+    """Whether the value fits. Raises Undecidable where `fits` would say no without knowing.
+
+    With `formats`, the keyword `format` is a check and not only a note.
+    """
+    validator = (_format_validators if formats else _validators).get(schema)
+    if isinstance(validator, str):
+        raise Undecidable(f"the schema is not usable: {validator}")
+    try:
+        validator.validate(value)
+    except jsonschema_rs.ValidationError as error:
+        # The library reports this, from any depth, only if the verdict depends on that pattern.
+        if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.BacktrackLimitExceeded):
+            raise Undecidable(_gave_up(error)) from None
+        return False
+    except ValueError as error:
+        raise Undecidable(f"the value cannot be checked: {printable(str(error))}") from None
+    return True
+
+
+def _gave_up(error: jsonschema_rs.ValidationError) -> str:
+    return (
+        f"the pattern at {path_text(error.schema_path)} takes too many steps on this text. "
+        "Shorten the text, or write the pattern with no look-around or back-reference"
+    )
+
+
+def violations(schema: Any, value: Any, *, at: Sequence[str | int] = (), formats: bool = False) -> list[str]:
+    """The first few ways in which the value is not known to fit. `at` is where the value itself lies."""
+    validator = (_format_validators if formats else _validators).get(schema)
     if isinstance(validator, str):
         return [f"the schema is not usable: {validator}"]
     try:
@@ -131,6 +173,8 @@ def _explain(error: jsonschema_rs.ValidationError, at: Sequence[str | int]) -> I
         message = f"{_MASK} is not one of {listing(error.kind.options)}"
     elif isinstance(error.kind, kinds.Constant):
         message = f"{_MASK} is not {preview(error.kind.expected_value, 60)}"
+    elif isinstance(error.kind, kinds.BacktrackLimitExceeded):
+        message = f"it cannot be checked, as {_gave_up(error)}"
     if _MASK in message:
         message = message.replace(_MASK, preview(error.instance, 60), 1)
     where = path_text([*at, *error.instance_path])

@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import heapq
 import json
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from math import isfinite
@@ -16,6 +17,8 @@ _SCALARS = frozenset({str, int, float, bool, type(None)})
 # Python refuses to write an integer of more than 4,300 digits.
 _INTEGER_BITS = 14_000
 _SUGGESTION_POOL = 2_000
+# Fillers, the grapheme joiner, the blank Braille cell and variation selectors, which Unicode files elsewhere.
+_BLANKS = frozenset("\u034f\u115f\u1160\u2800\u3164\uffa0") | set(map(chr, range(0xFE00, 0xFE10)))
 
 
 class Flaw(NamedTuple):
@@ -180,6 +183,11 @@ def printable(text: str, limit: int = 120) -> str:
     if not text.isprintable():
         text = "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def is_invisible(char: str) -> bool:
+    """Whether a character shows as nothing, or passes for a plain space."""
+    return char != " " and (char in _BLANKS or unicodedata.category(char) in ("Cc", "Cf", "Zs", "Zl", "Zp"))
 
 
 def listing(values: Iterable[Any], most: int = 12) -> str:

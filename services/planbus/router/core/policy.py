@@ -1,19 +1,21 @@
 """Policy: what the router allows, asks about, retries and bounds. docs/policy.md is its reference."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from functools import cached_property, partial
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import msgspec
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
+from planbus.invisible import refuse_invisible
 from planbus.models.naming import choices_of
-from planbus.plans.schemas import fits, with_defaults
-from planbus.plans.tightening import tightened, with_numbers
-from planbus.plans.values import check_json, same, suggest
+from planbus.plans.schemas import Undecidable, evaluate, with_defaults
+from planbus.plans.tightening import catches, tightened, with_numbers
+from planbus.plans.typos import Typo, looks_like, misnaming, names, nearly_names, typos_in
+from planbus.plans.values import check_json, path_text, preview, same, suggest
 from planbus.strict import ArgsSchema, Strict, parse_strict
 from planbus_schemas.codes import Effect
 from planbus_schemas.errors import BadInput
@@ -118,6 +120,9 @@ _DEFAULTS: dict[str, Any] = {
     "repeats": 4,
     "review": "allow",
 }
+# What a rule that cannot be evaluated gives. Its call is refused, so the other settings play no part.
+_IN_DOUBT = {"review": "deny", "on_unknown": "ask"}
+_MOST_TOOLS_REMEMBERED = 20_000
 #: A setting's value, and the name of the rule that gave it.
 _Found = tuple[Any, str]
 
@@ -129,6 +134,26 @@ class Case:
     principal: Mapping[str, Any]
     tool: ToolSpec | None = None
     args: dict[str, Any] | None = None
+
+
+class Refusal(NamedTuple):
+    message: str
+    rule: str
+
+
+@dataclass(slots=True)
+class _Suspicion:
+    """A rule seems to have a typo, unless some tool `clears` it by being what the rule says."""
+
+    message: str
+    clears: Callable[[ToolSpec], bool]
+    cleared_by: ToolSpec | None = None
+
+    def stands(self, pools: Mapping[str, ToolSpec]) -> bool:
+        # The tools are searched again only once the one that was found has gone or changed.
+        if self.cleared_by is None or pools.get(self.cleared_by.pool) is not self.cleared_by:
+            self.cleared_by = next(filter(self.clears, pools.values()), None)
+        return self.cleared_by is None
 
 
 def _one_name(a: Any, b: Any) -> bool:
@@ -166,25 +191,75 @@ class Rule(_Settings):
         return self
 
     @cached_property
-    def _schema(self) -> Any:
-        """In doubt, a rule that allows does not match, and a rule that asks or denies does."""
-        return tightened(self.args, present=True) if self.review == "allow" else self.args
+    def _sets(self) -> frozenset[str]:
+        return frozenset(n for n in (*_Settings.model_fields, "review") if getattr(self, n) is not None)
 
-    def matches(self, case: Case) -> bool:
+    @cached_property
+    def _permitted(self) -> Any:
+        return tightened(self.args, present=True)
+
+    def _covers(self, spec: ToolSpec) -> bool:
+        return self.effect in (None, spec.effect) and (self.tool is None or names(self.tool, spec))
+
+    def _is_for(self, principal: Mapping[str, Any]) -> bool | Undecidable:
+        verdict: bool | Undecidable = True
         for key, wanted in (self.principal or {}).items():
             options = [wanted, *wanted] if isinstance(wanted, list) else [wanted]
-            if key not in case.principal or not any(_one_name(case.principal[key], each) for each in options):
+            if key in principal and any(_one_name(principal[key], each) for each in options):
+                continue
+            # A permission is for the very value. Anything else must not be shaken off by a stray space.
+            if self.review == "allow" or not (near := _near_miss(principal, key, options)):
                 return False
+            verdict = Undecidable(near)
+        return verdict
+
+    def matches(self, case: Case) -> bool:
+        """Raises Undecidable, unless another of its conditions is known to fail."""
         if (spec := case.tool) is None:
-            return self.tool is None and self.effect is None and self.args is None
-        if self.tool is not None and not fnmatchcase(spec.pool if ":" in self.tool else spec.name, self.tool):
+            if self.tool is not None or self.effect is not None or self.args is not None:
+                return False
+        elif not self._covers(spec):
             return False
-        if self.effect is not None and self.effect != spec.effect:
+        if not (verdict := self._is_for(case.principal)):
             return False
-        if self.args is None or case.args is None:
-            return self.args is None
+        if spec and self.args is not None and (case.args is None or not self._fits(spec, case.args)):
+            return False
+        if isinstance(verdict, Undecidable):
+            raise verdict
+        return True
+
+    def _fits(self, spec: ToolSpec, args: dict[str, Any]) -> bool:
+        """A value of a type that the schema does not bound matches any rule but one that allows."""
         # With the defaults filled in, or leaving an argument out would slip under a bound on it.
-        return fits(self._schema, with_numbers(self.args, with_defaults(spec.args, case.args)))
+        args = with_defaults(spec.args, args)
+        if self.review == "allow":
+            return evaluate(self._permitted, with_numbers(self.args, args), formats=True)
+        return catches(self.args, args)
+
+    def _suspicions(self, spec: ToolSpec) -> Iterator[_Suspicion]:
+        """The typos that this rule would have, were this the only tool."""
+        if self._covers(spec):
+            for typo in typos_in(self.args, spec) if self.args else ():
+                yield _Suspicion(typo.message, partial(self._means, typo))
+        elif self.tool and self.effect in (None, spec.effect) and nearly_names(self.tool, spec):
+            yield _Suspicion(misnaming(self.tool, spec), partial(names, self.tool))
+
+    def _means(self, typo: Typo, spec: ToolSpec) -> bool:
+        return self._covers(spec) and typo.suits(spec)
+
+
+def _near_miss(principal: Mapping[str, Any], key: str, options: list[Any]) -> str | None:
+    """Why a principal that is not what a rule names may yet be meant by it."""
+    for name in [key] if key in principal else [name for name in principal if looks_like(name, key)]:
+        value = principal[name]
+        for each in value if isinstance(value, list) else [value]:
+            for option in options:
+                if _one_name(each, option) or looks_like(each, option):
+                    return (
+                        f"{path_text(['principal', name])} is {preview(value, 60)}, which is nearly its "
+                        f"{key}: {preview(option, 60)}. Give the same value in the run and in the rule"
+                    )
+    return None
 
 
 class Policy(_Settings):
@@ -200,6 +275,13 @@ class Policy(_Settings):
     def parse(cls, data: Any, source: str = "policy") -> "Policy":
         return parse_strict(cls, data, source)
 
+    @classmethod
+    def written(cls, data: Any, source: str = "policy") -> "Policy":
+        """As `parse`, for one that its author can still mend. One that is stored must stay in force."""
+        policy = cls.parse(data, source)
+        refuse_invisible(data, source)
+        return policy
+
     def as_data(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True)
 
@@ -207,8 +289,12 @@ class Policy(_Settings):
         """A setting's value, and the name of the rule that gave it: the first that matches and sets it."""
         rules, otherwise = self._sources[name]
         for rule, found in rules:
-            if rule.matches(case):
-                return found
+            try:
+                if rule.matches(case):
+                    return found
+            except Undecidable:
+                if name in _IN_DOUBT:
+                    return _IN_DOUBT[name], found[1]
         if name == "review" and case.tool and case.tool.effect == "irreversible":
             return "ask", "default review"
         return otherwise
@@ -227,21 +313,93 @@ class Policy(_Settings):
             sources[name] = rules, (_DEFAULTS.get(name), f"default {name}") if own is None else (own, name)
         return sources
 
-    def idle_rules(self, specs: Iterable[ToolSpec], whose: str = "of this app") -> list[str]:
-        """Warnings of rules that match none of these tools. A misspelt `deny` denies nothing."""
-        specs, warnings = list(specs), []
+    def refusal(self, case: Case, pools: Mapping[str, ToolSpec]) -> Refusal | None:
+        """Why no verdict on a call, or on a run, can be trusted. `pools` are all the known tools."""
+        if not self.rules:
+            return None
+        for index, suspicion in self._suspicions(case.tool) if case.tool else ():
+            if suspicion.stands(pools):
+                why = f"rules[{index}] of the policy seems to be meant for it: {suspicion.message}"
+                return Refusal(f"the call is refused, since {why}", f"rules[{index}]")
+        settled: set[str] = set()
+        for index, rule in self._as_far_as_conditions_go:
+            try:
+                if not rule._sets <= settled and rule.matches(case):
+                    # Limits combine, so a later rule's count too.
+                    settled |= rule._sets - {"limits"}
+            except Undecidable as why:
+                what, name = "call" if case.tool else "run", f"rules[{index}]"
+                return Refusal(
+                    f"the {what} is refused, since {name} of the policy cannot be evaluated: {why}", name
+                )
+        return None
+
+    @cached_property
+    def _as_far_as_conditions_go(self) -> list[tuple[int, Rule]]:
+        """The rules up to the last with `args` or `principal`, as only those can be in doubt."""
+        rules = list(enumerate(self.rules))
+        return rules[: max((index + 1 for index, rule in rules if rule.args or rule.principal), default=0)]
+
+    def _suspicions(self, spec: ToolSpec) -> list[tuple[int, _Suspicion]]:
+        """Those of the rules that ask or deny. They are worked out once for each definition of a tool."""
+        known = self._suspected.get(spec.pool)
+        if known is None or (known[0] is not spec and known[0] != spec):
+            if len(self._suspected) >= _MOST_TOOLS_REMEMBERED:
+                self._suspected.clear()
+            found = [
+                (index, suspicion)
+                for index, rule in enumerate(self.rules)
+                if rule.review in ("ask", "deny")
+                for suspicion in self._suspicions_of(index, spec)
+            ]
+            known = self._suspected[spec.pool] = spec, found
+        return known[1]
+
+    @cached_property
+    def _suspected(self) -> dict[str, tuple[ToolSpec, list[tuple[int, _Suspicion]]]]:
+        return {}
+
+    def _suspicions_of(self, index: int, spec: ToolSpec) -> list[_Suspicion]:
+        """A typo does no harm where earlier rules decide all that the mended rule would."""
+        if spec.name.startswith("@") or not (found := list(self.rules[index]._suspicions(spec))):
+            return []
+        earlier = (rule for rule in self.rules[:index] if not (rule.args or rule.principal))
+        decided = {name for rule in earlier if rule._covers(spec) for name in rule._sets}
+        return [] if self.rules[index]._sets <= decided else found
+
+    def inspect(self, specs: Iterable[ToolSpec], whose: str = "of this app") -> list[str]:
+        """Raises BadInput for a rule that nearly names one of these tools, or an argument or a value of one.
+
+        Returns warnings of other rules that match none of them, whose tool may come later.
+        """
+        pools = {spec.pool: spec for spec in specs if not spec.name.startswith("@")}
+        typos, warnings = [], []
         for index, rule in enumerate(self.rules):
-            if rule.tool is None or ":" in rule.tool:
-                continue
-            named = [spec for spec in specs if fnmatchcase(spec.name, rule.tool)]
-            known = {name for spec in named for name in spec.args.get("properties", ())}
-            where = f'policy, rules[{index}]: "{rule.tool}"'
-            if not named:
-                hint = suggest(rule.tool, [spec.name for spec in specs])
-                warnings.append(f"{where} matches no tool {whose}.{hint}")
-            elif stray := [name for name in (rule.args or {}).get("properties", ()) if name not in known]:
-                warnings.append(f'{where} has no argument "{stray[0]}".{suggest(stray[0], known)}')
+            named = [spec for spec in pools.values() if rule.tool is None or names(rule.tool, spec)]
+            suspicions = (s for spec in named or pools.values() for s in self._suspicions_of(index, spec))
+            if typo := next((each for each in suspicions if each.stands(pools)), None):
+                typos.append(f"policy, rules[{index}]: {typo.message}.")
+            elif warning := _idle(rule, named, list(pools.values()), whose):
+                warnings.append(f'policy, rules[{index}]: "{rule.tool}" {warning}')
+        if typos:
+            raise BadInput("\n".join(typos[:20]))
         return warnings
+
+    def unmatched(self, case: Case, *, approved: bool) -> dict[str, Any]:
+        """The `args` of each rule that would have stopped a call, had its arguments been others.
+
+        The executor holds them against the arguments as the tool reads them, which no router can see.
+        The call must have no `refusal`.
+        """
+        found = {}
+        for index, rule in self._as_far_as_conditions_go:
+            if not (rule.review and case.tool and rule._covers(case.tool) and rule._is_for(case.principal)):
+                continue
+            if rule.matches(case):
+                break
+            if rule.review == "deny" or (rule.review == "ask" and not approved):
+                found[f"rules[{index}]"] = rule.args
+        return found
 
     @cached_property
     def _common_limits(self) -> Limits:
@@ -251,7 +409,7 @@ class Policy(_Settings):
         """A submission can narrow a limit and never widen it."""
         limits = self._common_limits
         for rule, (bounds, _) in reversed(self._sources["limits"][0]):
-            if rule.matches(Case(principal)):
+            if rule._is_for(principal) is True:
                 limits = msgspec.structs.replace(limits, **bounds._given)
         if not asked:
             return limits
@@ -261,3 +419,16 @@ class Policy(_Settings):
             if (own := getattr(limits, name)) is None or value < own
         }
         return msgspec.structs.replace(limits, **narrower) if narrower else limits
+
+
+def _idle(rule: Rule, named: list[ToolSpec], specs: list[ToolSpec], whose: str) -> str | None:
+    if rule.tool is None or "[" in rule.tool:
+        return None
+    app, _, tool = rule.tool.rpartition(":")
+    if not named:
+        # A rule for an app that is not here says nothing of these tools.
+        others = [spec.name for spec in specs if fnmatchcase(spec.app, app or "*")]
+        return f"matches no tool {whose}.{suggest(tool, others)}" if others else None
+    known = {name for spec in named for name in spec.args.get("properties", ())}
+    stray = next((name for name in (rule.args or {}).get("properties", ()) if name not in known), None)
+    return None if stray is None else f"has no argument {preview(stray)}.{suggest(stray, known)}"
