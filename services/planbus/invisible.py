@@ -33,14 +33,26 @@ def _faults(value: Any, path: _Path) -> Iterator[tuple[_Path, str]]:
         for index, member in enumerate(value):
             yield from _faults(member, (*path, index))
     elif isinstance(value, str):
-        if why := _fault(value, is_name="args" not in path or path[-2] == "required"):
+        is_name = "args" not in path or path[-2] == "required"
+        if why := _fault(value, is_name=is_name) or (None if is_name else _never_equal(value, path)):
             yield path, why
-        elif path[-1] == "pattern" and value.endswith("\n") and value.strip():
-            yield path, f"{preview(value)} ends in a line break. In YAML, write `|-` in place of `|` or `>`"
+
+
+def _never_equal(text: str, path: _Path) -> str | None:
+    """Why no argument that looks the same would match."""
+    if path[-1] == "pattern" and text.endswith("\n") and text.strip():
+        return f"{preview(text)} ends in a line break. In YAML, write `|-` in place of `|` or `>`"
+    if (path[-1] == "const" or path[-2] == "enum") and text.strip() not in (text, ""):
+        return f"{preview(text)} starts or ends with white space. Remove it, or match it with a `pattern`"
+    if len(unicodedata.normalize("NFC", text)) < len(text):
+        return (
+            f"{preview(text)} has an accent as a character of its own. Retype it, or escape it in a `pattern`"
+        )
+    return None
 
 
 def _fault(text: str, *, is_name: bool) -> str | None:
-    """Text that an argument is compared with may have lines, tabs and outer spaces. A name may not."""
+    """Text that an argument is compared with may have lines and tabs. A name may not."""
     for index, char in enumerate("" if text.isascii() and text.isprintable() else text):
         in_word = char in _PARTS_OF_WORDS and not text[index - 1 : index].isascii()
         if is_invisible(char) and not in_word and (is_name or char not in "\t\n\r"):

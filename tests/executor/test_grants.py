@@ -13,6 +13,7 @@ from planbus_schemas.messages import Returned
 from support.calls import invoke, outcome_of, serving, tool_of
 
 CONFINED = {"paths": {"path": ["workspace"]}}
+DROP = {"pattern": "DROP(?! VIEW)"}
 AT_MOST_900 = {"args": {"properties": {"usd": {"maximum": 900}}}}
 
 
@@ -183,3 +184,48 @@ async def test_an_executor_serves_its_grant_and_another_may_serve_the_rest(nats,
             assert (await outcome_of(client, *call)).error.code == "not_granted"
         async with app.serve(grant={"tools": {"cancel": {}}}, router=False):
             assert (await outcome_of(client, "cancel")).answer == "done"
+
+
+@pytest.mark.parametrize("bound", [{"not": DROP}, {"if": DROP, "then": False}, {"oneOf": [DROP, True]}])
+def test_a_grant_that_cannot_be_evaluated_refuses_the_call_and_says_why(bound):
+    def query(sql: str): ...
+
+    grant = Grant({"tools": {"it": {"args": {"properties": {"sql": bound}}}}})
+    result = invoke(query, {"sql": "INSERT 1; " * 110_000}, grant=grant)
+    assert (result.failure.code, result.took_effect) == ("not_granted", "no")
+    assert "cannot be checked, as the pattern at properties.sql" in result.failure.message
+
+
+def test_a_grant_checks_formats():
+    def ping(host: str): ...
+
+    entry = {"args": {"properties": {"host": {"format": "ipv4"}}}}
+    assert [granted(ping, entry, {"host": host}) for host in ("10.0.0.1", "example.com")] == [True, False]
+
+
+def test_a_bound_is_not_lost_to_a_typo():
+    def book(usd: int): ...
+
+    (app := App()).tool(book)
+    specs = [app._tools["book"].spec]
+    with pytest.raises(BadInput, match=r'"boko" matches no tool\. Did you mean "book"'):
+        Grant({"tools": {"*": {}, "boko": AT_MOST_900}}).inspect(specs)
+    assert len(Grant({"tools": {"*": {}, "book[s]": AT_MOST_900}}).inspect(specs)) == 1
+    with pytest.raises(BadInput, match='no such tool has an argument "uds"'):
+        Grant({"tools": {"book": {"args": {"allOf": [{"properties": {"uds": {"maximum": 9}}}]}}}}).inspect(
+            specs
+        )
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"tools": {"*": {}, "book\u200b": AT_MOST_900}},
+        {"tools": {"it": {"paths": {"path": ["my\xa0files"]}}}},
+        {"tools": {"it": {"args": {"properties": {"env": {"not": {"const": "\ufeffprod"}}}}}}},
+        {"tools": {}, "world": {"write": ["stock/*\t"]}},
+    ],
+)
+def test_an_invisible_character_in_a_grant_is_refused(data):
+    with pytest.raises(BadInput, match="cannot be seen"):
+        Grant(data)

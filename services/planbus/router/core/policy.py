@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -134,6 +134,8 @@ class Case:
     principal: Mapping[str, Any]
     tool: ToolSpec | None = None
     args: dict[str, Any] | None = None
+    # Each setting asks again, and the arguments may be large. An entry keeps its rule's id from reuse.
+    _verdicts: dict[int, tuple["Rule", bool]] = field(default_factory=dict, init=False, compare=False)
 
 
 class Refusal(NamedTuple):
@@ -215,6 +217,11 @@ class Rule(_Settings):
 
     def matches(self, case: Case) -> bool:
         """Raises Undecidable, unless another of its conditions is known to fail."""
+        if (known := case._verdicts.get(id(self))) is None:
+            known = case._verdicts[id(self)] = self, self._matches(case)
+        return known[1]
+
+    def _matches(self, case: Case) -> bool:
         if (spec := case.tool) is None:
             if self.tool is not None or self.effect is not None or self.args is not None:
                 return False
@@ -393,11 +400,10 @@ class Policy(_Settings):
         """
         found = {}
         for index, rule in self._as_far_as_conditions_go:
-            if not (rule.review and case.tool and rule._covers(case.tool) and rule._is_for(case.principal)):
-                continue
-            if rule.matches(case):
+            if rule.review and rule.matches(case):
                 break
-            if rule.review == "deny" or (rule.review == "ask" and not approved):
+            stops = rule.review == "deny" or (rule.review == "ask" and not approved)
+            if stops and case.tool and rule._covers(case.tool) and rule._is_for(case.principal):
                 found[f"rules[{index}]"] = rule.args
         return found
 
