@@ -71,7 +71,7 @@ async def test_a_pool_grows_with_its_servers_and_a_broken_one_hands_its_requests
             await release.wait()
             return name
 
-        return client.serve("pool", work, concurrency=1)
+        return client.serve("pool", work, concurrency=1, idempotent=True)
 
     async with server("stays"):
         with pytest.raises(KeyError):
@@ -82,6 +82,39 @@ async def test_a_pool_grows_with_its_servers_and_a_broken_one_hands_its_requests
                 raise KeyError
         release.set()
         assert [response.value for response in await requests] == ["stays"] * 3
+
+
+async def test_a_request_that_may_have_acted_is_not_started_again(client):
+    paid = []
+
+    async def pay() -> None:
+        paid.append(1)
+        await asyncio.Event().wait()
+
+    with pytest.raises(KeyError):
+        async with client.serve("bank", pay):
+            request = asyncio.create_task(client.request("bank"))
+            await eventually(lambda: paid)
+            raise KeyError
+    async with client.serve("bank", pay):
+        failure = (await request).failure
+    assert (failure.code, paid) == ("lost", [1])
+    assert "may have acted" in failure.message
+
+
+async def test_a_server_that_leaves_under_load_loses_no_request(client):
+    served = []
+
+    async def echo(n: int) -> int:
+        served.append(n)
+        return n
+
+    async with client.serve("echo", echo, concurrency=4):
+        async with client.serve("echo", echo, concurrency=4):
+            requests = asyncio.gather(*(client.request("echo", {"n": n}) for n in range(200)))
+            while len(served) < 20:
+                await asyncio.sleep(0)
+        assert [response.value for response in await requests] == sorted(served) == list(range(200))
 
 
 async def test_a_name_that_nobody_serves_is_an_error_unless_the_request_may_queue(client):

@@ -60,7 +60,7 @@ class _Host:
 
 class Agent:
     def __init__(
-        self, bus: Bus, name: str, fn: Callable[..., Any], slots: int, names: dict[str, Any]
+        self, bus: Bus, name: str, fn: Callable[..., Any], slots: int, idempotent: bool, names: dict[str, Any]
     ) -> None:
         if not callable(fn):
             raise BadInput(f"An agent is served by a function, not by {fn!r:.100}.")
@@ -68,6 +68,7 @@ class Agent:
             raise BadInput(f"Concurrency is the number of requests at once: 1 or more, not {slots!r}.")
         self._bus = bus
         self._name = name
+        self._most_deliveries = _MOST_DELIVERIES if idempotent else 1
         self._tool = Tool(
             fn=fn,
             app=AGENT,
@@ -90,10 +91,12 @@ class Agent:
         self._queue = bus.agents.queue(
             name, slots, lambda each: self._tasks.spawn(each.guard(self._serve(each)))
         )
+        # A request that was handed back could not be told from one that had started.
+        self._queue.keeps_late = True
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Leaving finishes the requests under way. Leaving with an error hands them to another server."""
+        """Leaving finishes the requests under way. Leaving with an error loses them, as dying does."""
         providers.start("agent")
         heartbeat = self._bus.heartbeat(self._presence)
         async with AsyncExitStack() as stack:
@@ -147,8 +150,11 @@ class Agent:
     def _refusal(self, request: Request, call: Call) -> CallResult | None:
         if not isinstance(request.body, dict | None):
             return failed(call, Code.INVALID_ARGUMENTS, "the body is no mapping of names to arguments", "no")
-        if call.attempt > _MOST_DELIVERIES:
-            return failed(call, Code.LOST, "each process that took the request died or let it go", "maybe")
+        if call.attempt > self._most_deliveries:
+            message = "the process that had the request died or went silent, and may have acted on it"
+            if self._most_deliveries == 1:
+                message += ". If a request may safely be repeated, serve the agent with idempotent=True"
+            return failed(call, Code.LOST, message, "maybe")
         return refusal(self._tool, call, None)
 
     async def _run(self, envelope: Envelope, call: Call, scope: Scope) -> CallResult:
