@@ -204,3 +204,19 @@ def test_an_export_pipes_into_another_namespace(world, tmp_path):
 def test_help_loads_nothing_heavy():
     program = "import sys, planbus.cli.commands; print({'nats', 'pydantic', 'rich'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_declaring_one_thing_keeps_the_others(world, tmp_path):
+    (schema := tmp_path / "s.yaml").write_text("type: integer")
+    world("declare", "n/*", "--schema", schema, "--trust", "ann")
+    world("declare", "n/*", "--ttl", "60")
+    kept = {"pattern": "n/*", "schema": {"type": "integer"}, "ttl": 60}
+    assert world("declare", "--json") == [kept | {"rule": "trusted", "trusted": ["ann"]}]
+    world("declare", "n/*", "--rule", "latest")
+    assert world("declare", "--json") == [kept | {"rule": "latest"}]
+
+
+def test_a_new_export_is_for_its_owner_alone(world, tmp_path):
+    world("put", "salary/ann", "90000")
+    world("export", file := tmp_path / "world.jsonl")
+    assert file.stat().st_mode & 0o777 == 0o600

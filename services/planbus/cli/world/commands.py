@@ -238,7 +238,7 @@ def declare(
     nats: o.Nats = None,
     namespace: o.Namespace = None,
 ) -> int:
-    """Replace what is declared for a pattern. With nothing to declare, list the declarations."""
+    """Set a pattern's schema, ttl or rule. With nothing to declare, list the declarations."""
     from planbus.cli.world import declaring
 
     wanted = declaring.requested(pattern, schema, ttl, rule, trust, to, remove=remove)

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from planbus.cli import output
 from planbus.cli.styled import emit_table
 from planbus.cli.values import text_of
@@ -55,9 +57,22 @@ async def _declared(opened: Opened, pattern: str | None) -> list[Declaration]:
 async def declare(opened: Opened, wanted: Declaration, remove: bool) -> None:
     if remove:
         await _declared(opened, wanted.pattern)
+    elif old := next(
+        (d for d in await opened.world._shelf.declarations() if d.pattern == wanted.pattern), None
+    ):
+        wanted = _amended(old, wanted)
     await opened.world._shelf.declare(wanted)
     done = "Took back the declaration of" if remove else "Declared"
     opened.answer(wanted, f"{done} {wording.name(wanted.pattern)}.")
+
+
+def _amended(old: Declaration, given: Declaration) -> Declaration:
+    """What no flag names stays, or setting a `ttl` would drop the schema."""
+    return replace(
+        old if given.rule is None else given,
+        schema=old.schema if given.schema is None else given.schema,
+        ttl=old.ttl if given.ttl is None else given.ttl,
+    )
 
 
 async def show(opened: Opened, pattern: str | None) -> None:

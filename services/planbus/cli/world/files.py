@@ -85,7 +85,8 @@ def replacing(file: str) -> Iterator[IO[bytes]]:
             return
         path = Path(os.path.realpath(file))
         draft = path.parent / f".planbus-export-{secrets.token_hex(4)}.tmp"
-        with draft.open("xb") as out:
+        # As private as the store that it comes from, and as a backup.
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as out:
             if old:
                 draft.chmod(stat.S_IMODE(old.st_mode))
             yield out
