@@ -71,7 +71,7 @@ async def test_every_other_use_of_a_key_is_refused_and_writes_nothing(client, ki
 
 @kinds
 async def test_an_uncaught_refusal_fails_the_step_as_not_granted_with_no_retry(client, kind):
-    async with app.serve(grant=GRANT):
+    async with app.serve(grant=GRANT, policy={"on_unknown": "assume_failed"}):
         report = await finished(client, calling("a", kind, call("put", "prices/a", 0)))
     step = report.steps["a"]
     assert (report.status, step.error.code, step.attempts) == ("failed", "not_granted", 1)
