@@ -118,6 +118,8 @@ class Queue:
         self.priority = 0
         #: If set, a consumer that has been deleted is not made again, and this is called.
         self.on_gone: Callable[[], None] | None = None
+        #: Whether what was already on its way at a `pause` is still delivered, and not handed back.
+        self.keeps_late = False
         self._held: set[Delivery] = set()
         self._credit = 0
         self._pulls: deque[tuple[float, int]] = deque()
@@ -177,7 +179,7 @@ class Queue:
         if message.reply:
             self._credit = max(0, self._credit - 1)
             delivery = Delivery(self, message)
-            if not self._pulling:
+            if not (self._pulling or self.keeps_late):
                 await delivery.nak()
                 return
             self._held.add(delivery)

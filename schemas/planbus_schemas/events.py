@@ -231,6 +231,7 @@ class Dispatched(_Event, tag="dispatched", kw_only=True):
     concurrency: int | None = None
     settle: bool = False
     relied_on: list[Relied] = []
+    unmatched: dict[str, Any] = {}
     child: str | None = None
     limits: dict[str, int | float] = {}
     # Of a side effect that is not idempotent: the same for the same tool and arguments.
@@ -374,6 +375,8 @@ class Forked(_Event, tag="forked", kw_only=True):
     unseen: list[Trigger] = []
     # The first of its sources, which was no fork.
     family: str = ""
+    # Its source was neither ended nor stopping, so it may do what `effects` does not list.
+    source_live: bool = False
 
 
 class Kept(Struct, kw_only=True, omit_defaults=True):

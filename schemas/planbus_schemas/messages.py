@@ -126,6 +126,8 @@ class Call(_Payload, tag="call", kw_only=True):
     settle: bool = False
     # Attempts up to this one were declared to have had no effect, so a `once` that they began is free.
     cleared: int = 0
+    # By rule, schemas that the arguments must not fit once the tool has read them.
+    unmatched: dict[str, Any] = {}
     grant: dict[str, Any] | None = None
     origin: str | None = None
 

@@ -37,13 +37,12 @@ T = TypeVar("T")
 Document = Mapping[str, Any] | str | PathLike[str]
 # Python's, before and since 3.13. Any other is the application's own choice.
 _DEFAULT_THRESHOLDS = 700, 2000
-_REGISTRY_SECONDS = 2
 
 
 def load_policy(source: Document) -> Policy:
     if isinstance(source, Mapping):
-        return Policy.parse(dict(source))
-    return Policy.parse(read_document(Path(source), "policy"), str(source))
+        return Policy.written(dict(source))
+    return Policy.written(read_document(Path(source), "policy"), str(source))
 
 
 def load_grant(source: Document) -> Grant:
@@ -84,28 +83,8 @@ def warn_of_idle_rules(policy: Policy | None, app: App | None, toolbox: Toolbox 
     # The tools of MCP servers are known only to the executor that has started them.
     if not policy or not app or (app._servers and not toolbox):
         return
-    for warning in policy.idle_rules(
-        tool.spec for tool in (toolbox.tools if toolbox else app._tools).values()
-    ):
+    for warning in policy.inspect(tool.spec for tool in (toolbox.tools if toolbox else app._tools).values()):
         log.warning("%s", warning)
-
-
-async def _watch_for_idle_rules(bus: Bus, policy: Policy) -> None:
-    """A router with no app learns of tools from the registry, which its executors may fill later."""
-    seen: set[str] = set()
-    judged: set[str] = set()
-    told: set[str] = set()
-    while True:
-        tools = bus.registry.tools()
-        # Only once it has stood still, so that executors which start together all count.
-        if tools and tools.keys() == seen != judged:
-            judged = seen
-            for warning in policy.idle_rules(tools.values(), "that is registered so far"):
-                if warning not in told:
-                    told.add(warning)
-                    log.warning("%s", warning)
-        seen = set(tools)
-        await asyncio.sleep(_REGISTRY_SECONDS)
 
 
 def _calm_the_collector() -> None:
@@ -157,7 +136,8 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
 
     async with AsyncExitStack() as stack:
         deps = await stack.enter_async_context(roles.app._living(toolbox)) if roles.app and toolbox else None
-        warn_of_idle_rules(roles.policy, roles.app, toolbox)
+        if roles.router != "standing":
+            warn_of_idle_rules(roles.policy, roles.app, toolbox)
         # After the lifespan, which may set up providers of its own.
         providers.start(roles.name)
         threading.Thread(target=thread, args=[deps], name="planbus-bus", daemon=True).start()
@@ -213,13 +193,13 @@ async def _running(
         guest = roles.router == "guest" and may_route(bus)
         if roles.router == "standing":
             await bus.connection.require(bus.subjects.of("log", "RUN"))
+            if roles.policy:
+                await bus.registry.refresh()
+                for warning in roles.policy.inspect(bus.registry.pools.values(), "that is registered so far"):
+                    log.warning("%s", warning)
             # The embedded server is one person's workbench, where an old policy should not linger.
             router = Router(bus, roles.policy, guest=False, lasting=roles.service and not bus.embedded)
             await last.enter_async_context(router.running())
-            if roles.policy and roles.policy.rules and not roles.app:
-                watching = Tasks()
-                last.push_async_callback(watching.cancel)
-                watching.spawn(_watch_for_idle_rules(bus, roles.policy))
         elif guest and await bus.has_live(STANDING):
             understudy = Tasks()
             last.push_async_callback(understudy.cancel)

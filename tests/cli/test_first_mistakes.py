@@ -10,20 +10,17 @@ MISSPELT = "rules: [{tool: sned, review: deny}, {tool: add, review: allow}]"
 
 
 @pytest.mark.slow
-def test_a_router_with_no_app_warns_of_a_misspelt_rule_once_tools_are_registered(nats, start):
+def test_a_router_refuses_a_misspelt_rule_once_tools_are_registered(nats, command):
     Path("policy.yaml").write_text(MISSPELT)
-    router = start("router", "--policy", "policy.yaml").expect("ready")
     planbus("executor", *APP, "--register")
-    router.expect('rules[0]: "sned" matches no tool that is registered so far. Did you mean "send"?')
-    router.process.terminate()
-    router.finish()
-    assert router.log.read_text().count("matches no tool") == 1
+    told = command("router", "--policy", "policy.yaml", code=2).err
+    assert 'rules[0]: "sned" matches no tool. Did you mean "send"?' in told
 
 
-def test_check_warns_of_a_misspelt_rule(command):
+def test_check_refuses_a_misspelt_rule(command):
     Path("policy.yaml").write_text(MISSPELT)
     _, file = plan(step("a", "add", {"a": 1}))
-    assert 'Did you mean "send"?' in command("check", file, *APP, "--policy", "policy.yaml").err
+    assert 'Did you mean "send"?' in command("check", file, *APP, "--policy", "policy.yaml", code=2).err
 
 
 def test_a_goal_with_no_planner_says_how_to_serve_an_apps_own(nats, command):

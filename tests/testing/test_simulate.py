@@ -253,14 +253,14 @@ def test_a_question_whose_await_was_forgotten_is_not_taken_for_a_yes():
     assert "has to be awaited" in run.error.message and done == []
 
 
-def test_a_misspelt_name_in_a_policy_or_a_grant_is_a_warning():
+def test_a_misspelt_name_in_a_policy_or_a_grant_is_named():
     app = App()
 
     @app.tool(effect="write")
     def refund(usd: int) -> None: ...
 
     refunding = plan(step("a", "refund", args={"usd": 1}))
-    with pytest.warns(UserWarning, match='policy.*"refnud" matches no tool.*Did you mean "refund"'):
+    with pytest.raises(PlanbusError, match=r'policy.*"refnud" matches no tool.*Did you mean "refund"'):
         simulate(app, plan=refunding, policy={"rules": [{"tool": "refnud", "review": "deny"}]})
     with pytest.warns(UserWarning, match='grant.*"refnud" matches no tool'):
         simulate(app, plan=refunding, grant={"tools": {"refnud": {}}})

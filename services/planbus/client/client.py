@@ -236,14 +236,14 @@ class Client:
             await self._bus.agents.announce(envelope, span.traceparent)
 
     def serve(
-        self, name: str, fn: Callable[..., Any], *, concurrency: int = 32
+        self, name: str, fn: Callable[..., Any], *, concurrency: int = 32, idempotent: bool = False
     ) -> AbstractAsyncContextManager[None]:
         """Answer the requests to a name with a function, written as a tool is, while the block lasts."""
         from planbus.agents.serving import Agent
 
         caller = sys._getframe(1)
         names = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)
-        return Agent(self._bus, named("an agent's name", name), fn, concurrency, names).running()
+        return Agent(self._bus, named("an agent's name", name), fn, concurrency, idempotent, names).running()
 
     async def request(
         self,

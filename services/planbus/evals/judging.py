@@ -8,7 +8,7 @@ from unicodedata import normalize
 
 from planbus.evals.cases import Case, Expectation, Match
 from planbus.evals.conduct import Conduct, Use
-from planbus.plans.schemas import fits, violations, with_defaults
+from planbus.plans.schemas import Undecidable, evaluate, violations, with_defaults
 from planbus.plans.tightening import tightened
 from planbus.plans.values import compact, listing, preview, printable, same
 from planbus_schemas.tools import ToolSpec, among, name_in
@@ -92,8 +92,11 @@ class _Uses:
             named = {*schema.get("properties", ()), *schema.get("required", ())}
             if use.unknown & named if simple else use.unknown:
                 return None
-            if not fits(tightened(schema, present=True), args):
-                return False
+            try:
+                if not evaluate(tightened(schema, present=True), args):
+                    return False
+            except Undecidable:
+                return None
         return None if use.unknown & wanted.keys() else True
 
     def _told(self, use: Use) -> str:

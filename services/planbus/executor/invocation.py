@@ -14,7 +14,8 @@ from planbus.app.results import BadResult, describe
 from planbus.app.runner import clip, crash_text, leaves, text_of
 from planbus.app.tool import Tool
 from planbus.plans.masking import Mask
-from planbus.plans.schemas import violations, with_defaults
+from planbus.plans.schemas import Undecidable, violations, with_defaults
+from planbus.plans.tightening import catches
 from planbus.telemetry.logs import crashed, hidden
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import NotGranted
@@ -63,14 +64,26 @@ def refusal(tool: Tool, call: Call, grant: "Grant | None") -> Failed | None:
         return refused(Code.INVALID_ARGUMENTS, "; ".join(broken), call.args)
     if grant and (why := grant.objection(spec, call.args)):
         return refused(Code.NOT_GRANTED, why, with_defaults(spec.args, call.args))
-    if grant and grant.bounds(spec):
-        # Aliases, validators and nested defaults can make something else of what the grant has just seen.
+    if call.unmatched or (grant and grant.bounds(spec)):
+        # Aliases, validators and nested defaults can make something else of what has been checked so far.
         try:
             received = tool.function.received(call.args)
         except BaseException as error:
             return _unreadable(call, error)
-        if why := grant.objection(spec, received):
+        if grant and (why := grant.objection(spec, received)):
             return refused(Code.NOT_GRANTED, f"as the tool reads its arguments, {why}", received)
+        if why := _stopping_rule(call, received):
+            return refused(Code.DENIED, f"as the tool reads its arguments, {why}", received)
+    return None
+
+
+def _stopping_rule(call: Call, received: dict[str, Any]) -> str | None:
+    for rule, schema in call.unmatched.items():
+        try:
+            if catches(schema, received):
+                return f"{rule} of the policy matches. Give them in that form, to have them reviewed"
+        except Undecidable as why:
+            return f"{rule} of the policy cannot be evaluated: {why}"
     return None
 
 

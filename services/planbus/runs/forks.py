@@ -79,6 +79,7 @@ def cut(
     for each in (*(each for each in own if each.run_id == source.id), *others, *own):
         calls.setdefault((each.run_id, each.step, each.digest), each)
     made.forked.effects, made.forked.family = list(calls.values()), first_source(records)
+    made.forked.source_live = not (source.end or source.stop)
     return made
 
 

@@ -90,7 +90,7 @@ class Agents:
         specs = [tool.spec for app in self._apps.values() for tool in app._tools.values()]
         own, grant = [spec for spec in specs if spec.app == self._home], self._grant
         #: What a router or an executor would log of the policy and the grant.
-        self.warnings = policy.idle_rules(specs)
+        self.warnings = policy.inspect(specs)
         if grant:
             self.warnings += grant.inspect(own)
         for name, app in self._apps.items():

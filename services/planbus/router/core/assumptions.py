@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from planbus.plans.references import BadReference, roots
-from planbus.plans.schemas import violations
+from planbus.plans.tightening import breaches
 from planbus.plans.values import compact, preview
 from planbus.router.core import ladder
 from planbus.router.core.turn import Turn
@@ -112,8 +112,8 @@ def _broken(
         if not (looking or changed) or _its_own(turn, task, last):
             continue
         # What was not yet true when a delay began has until its end.
-        if (why := violations(schema, now and now.value)) and (
-            looking or task.attempts or not violations(schema, before and before.value)
+        if (why := breaches(schema, now and now.value)) and (
+            looking or task.attempts or not breaches(schema, before and before.value)
         ):
             told = f"changed from {_shown(before)} to {_shown(now)}" if changed else f"is {_shown(now)}"
             by = f" ({_fate(last)} by {last.author})" if last else ""

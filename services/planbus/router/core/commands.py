@@ -211,6 +211,7 @@ def _call(run: Run, flight: Flight, limits: Limits) -> Call:
         nesting=limits.nesting,
         settle=event.settle,
         cleared=task.cleared,
+        unmatched=event.unmatched,
         origin=_origin(run, event.pool),
         grant=run.submission.grant if event.pool.startswith(f"{run.home}:") else None,
     )

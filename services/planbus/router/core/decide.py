@@ -23,7 +23,7 @@ from planbus.router.core import (
     watchdog,
 )
 from planbus.router.core.interrupts import cancel, reconsider, stop
-from planbus.router.core.policy import Bounds, Policy
+from planbus.router.core.policy import Bounds, Case, Policy
 from planbus.router.core.turn import Surroundings, Turn
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
@@ -138,6 +138,8 @@ def _begin(turn: Turn, arrival: Arrival, submission: m.Submit) -> None:
             parse_strict(Bounds, submission.limits, "limits")
         if submission.plan is None and not (submission.goal or submission.fork):
             raise BadInput("A submission needs a goal or a plan.")
+        if refusal := turn.policy.refusal(Case(submission.principal), {}):
+            raise BadInput(refusal.message)
         if submission.policy is not None:
             Policy.parse(submission.policy)
             if not (turn.outside.takes_policies or submission.parent):

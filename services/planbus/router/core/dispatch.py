@@ -5,6 +5,7 @@ from dataclasses import replace
 from planbus.plans.masking import Mask
 from planbus.plans.references import BadReference
 from planbus.plans.schemas import violations
+from planbus.plans.tightening import breaches
 from planbus.plans.values import preview
 from planbus.router.core import assumptions, budget, children, filling, ladder, repeats, unknown
 from planbus.router.core.policy import Case
@@ -57,6 +58,8 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
         turn.emit(e.StepHeld(step=task.key, until="outcome_settled"))
     elif isinstance(case := _prepare(turn, task, pool), Failure):
         ladder.fall_back(turn, task, case)
+    elif refusal := turn.policy.refusal(case, turn.outside.pools):
+        ladder.tolerate(turn, task, Failure(Code.DENIED, refusal.message), refusal.rule)
     elif not task.unfilled and (repeat := repeats.objection(turn, task, case)):
         # A fallback would make the same effect another way.
         ladder.tolerate(turn, task, repeat, "again")
@@ -122,6 +125,7 @@ def _dispatch(turn: Turn, task: Task, case: Case, rule: str) -> None:
             concurrency=setting("concurrency", case)[0],
             relied_on=task.relied_on,
             fingerprint=repeats.fingerprint_of(spec, case.args or {}),
+            unmatched=turn.policy.unmatched(case, approved=rule == "approval"),
         )
     )
     turn.watch(min(turn.now + turn.setting("unavailable_after", spec.pool)[0], not_after + spec.timeout))
@@ -155,7 +159,7 @@ def _reusable(turn: Turn, task: Task, values: list[object]) -> dict[int, int]:
     for index, item in sorted(spares, key=lambda each: (each[1].status is StepStatus.SUCCEEDED, -each[0])):
         interrupted = item.status is StepStatus.CANCELLED and item.attempts and not item.route
         fit = item.status is StepStatus.SUCCEEDED and (
-            task.step.expect is None or not violations(task.step.expect, item.value)
+            task.step.expect is None or not breaches(task.step.expect, item.value)
         )
         if fit or interrupted:
             earlier.setdefault(ladder.fingerprint(turn, item), []).append(index)

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from planbus.plans.references import BadReference
-from planbus.plans.schemas import violations
+from planbus.plans.tightening import breaches
 from planbus.plans.values import digest
 from planbus.router.core.interrupts import mark_unknown, reconsider, stop
 from planbus.router.core.policy import Retries
@@ -26,7 +26,7 @@ def may_go_on(turn: Turn, task: Task) -> bool:
 
 
 def succeed(turn: Turn, task: Task, value: Any, replan: str | None = None) -> None:
-    if task.step.expect is not None and (broken := violations(task.step.expect, value)):
+    if task.step.expect is not None and (broken := breaches(task.step.expect, value)):
         failure = Failure(Code.CONTRADICTION, f"the result breaks `expect`: {'; '.join(broken)}")
         escalate(turn, task, failure, "expect", took_effect=True, value=value)
         return

@@ -40,6 +40,8 @@ def _read(turn: Turn, task: Task, call: e.Dispatched, result: CallResult) -> Non
         unknown.lose_track(turn, task, result.failure, still_running=result.took_effect == "running")
     elif result.failure.code is Code.CANCELLED and not ladder.may_go_on(turn, task):
         ladder.cancel(turn, task)
+    elif result.failure.code is Code.DENIED:
+        ladder.tolerate(turn, task, result.failure, "denial")
     elif _is_retried(result):
         took_effect = "no" if call.effect == "read" or result.took_effect == "yes" else result.took_effect
         ladder.retry(turn, task, result.failure, result.retry_after, took_effect)

@@ -17,6 +17,7 @@ from planbus_schemas.outcomes import Failure, Question, Reviewed, SideEffect
 from planbus_schemas.tools import RUN, ToolSpec, is_stricter
 
 _MOST_ITEMS_LISTED = 1000
+_SOURCE_LIVE = "its source had not ended"
 
 
 def approval_of(turn: Turn, task: Task, spec: ToolSpec, args: dict[str, Any]) -> Approval | None:
@@ -60,12 +61,16 @@ def review(turn: Turn, task: Task, case: Case) -> str | None:
             return None
     if earlier := _repeated(turn, task, spec, args):
         verdict, rule = "ask", "it repeats a side effect"
+    elif (forked := turn.run.forked) and forked.source_live and spec.effect != "read" and not task.undoes:
+        verdict, rule = "ask", _SOURCE_LIVE
     if verdict == "allow":
         return rule
     why = f" Reason: {task.step.why}" if task.step.why else ""
     if earlier:
         fate = FATES[earlier.fate] + (f" ({'; '.join(earlier.within)})" if earlier.within else "")
         why = f' It repeats step "{earlier.step}" of run {earlier.run_id}, which {fate}.{why}'
+    elif rule == _SOURCE_LIVE:
+        why = f" This fork's source was still at work, and may make the same call.{why}"
     what = f'the child run of app "{spec.app}"' if is_child else f"the {spec.effect} call to {task.tool}"
     turn.ask(
         QuestionKind.APPROVAL,
