@@ -9,6 +9,7 @@ from typing import Annotated, Generic, Literal, NotRequired, TypedDict, TypeVar
 
 import pytest
 from pydantic import BaseModel, Field, field_validator
+from typing_extensions import Doc
 
 from planbus import App, Context, SyncContext
 from planbus_schemas.errors import BadInput
@@ -266,3 +267,43 @@ def test_two_tools_cannot_share_a_name():
     app.tool(name="a")(lambda: 1)
     with pytest.raises(BadInput, match='two tools named "a"'):
         app.tool(name="a")(lambda: 2)
+
+
+def test_text_in_an_annotation_is_the_description():
+    class Trip(BaseModel):
+        days: Annotated[int, "nights away"] = Field(1, alias="n")
+
+    class Bag(TypedDict):
+        kilos: NotRequired[Annotated[int, "its weight"]]
+
+    @dataclass
+    class Seat:
+        row: Annotated[int, Doc("from the front")]
+
+    def book(
+        city: Annotated[str, "an IATA code"],
+        via: Annotated[str, "a stop"] | None,
+        note: Annotated[str, "loses", Field(description="wins")],
+        trip: Annotated[Trip, "the trip"],
+        bag: Bag,
+        seat: Seat,
+    ) -> Annotated[str, "a booking number"]: ...
+
+    def described(schema):
+        return {
+            name: each["description"] for name, each in schema["properties"].items() if "description" in each
+        }
+
+    spec = tool_of(book).spec
+    assert described(spec.args) == {
+        "city": "an IATA code",
+        "via": "a stop",
+        "note": "wins",
+        "trip": "the trip",
+    }
+    assert {name: described(each) for name, each in spec.args["$defs"].items()} == {
+        "Trip": {"n": "nights away"},
+        "Bag": {"kilos": "its weight"},
+        "Seat": {"row": "from the front"},
+    }
+    assert spec.result["description"] == "a booking number"

@@ -78,7 +78,7 @@ UNFIT = [
     (Any, {1: "a", "1": "b"}, "keys"),
     (Any, CYCLE, "itself"),
     (str, "\ud800", "surrogate"),
-    (Any, {"\ud800": 1}, "surrogate"),
+    (Any, {"\ud800": 1}, "valid text"),
     (int, 10**5000, "too long"),
     (Any, nested(65), "nested"),
     (Any, nested(5000), "nested"),

@@ -7,27 +7,73 @@ import inspect
 import sys
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import typing_extensions
 
+_WAITS = frozenset(("run", "run_until_complete", "run_sync", "run_coroutine_threadsafe", "async_to_sync"))
+
+
+def _layers(fn: Any) -> Iterator[Any]:
+    """From the outside in: decorators, partials and callable objects, and last the function itself."""
+    # This raises for wrappers that form a cycle.
+    inspect.unwrap(fn)
+    yield fn
+    call = type(fn).__call__
+    is_object = inspect.isfunction(call) and not inspect.isclass(fn)
+    if is_object:
+        yield from _layers(call)
+    if hasattr(fn, "__wrapped__"):
+        yield from _layers(fn.__wrapped__)
+    elif isinstance(fn, functools.partial):
+        yield from _layers(fn.func)
+
 
 def innermost(fn: Callable[..., Any]) -> Any:
     """The function as it was written, beneath decorators, partials and callable objects."""
-    while True:
-        fn = inspect.unwrap(fn)
-        if isinstance(fn, functools.partial):
-            fn = fn.func
-        elif inspect.isfunction(call := type(fn).__call__) and not inspect.isclass(fn):
-            fn = call
-        else:
-            return fn
+    return list(_layers(fn))[-1]
 
 
 def is_async(fn: Callable[..., Any]) -> bool:
-    # A plain decorator around an async function hands its coroutine on.
-    return any(inspect.iscoroutinefunction(each) for each in (fn, type(fn).__call__, innermost(fn)))
+    """Whether to call it on the event loop. The outermost layer that has a say decides."""
+    for layer in _layers(fn):
+        if inspect.iscoroutinefunction(layer):
+            return True
+        # Most plain decorators hand a coroutine on, and some need the running loop to do so.
+        if _runs_a_loop(layer):
+            return False
+    return False
+
+
+def _runs_a_loop(fn: Any) -> bool:
+    """Whether a plain function, or one of its module that it calls, names a way to wait for a coroutine.
+
+    Only its code can tell: to find out by calling it would repeat whatever else it does. If it hands a
+    coroutine on after all, that is still awaited.
+    """
+    if not inspect.isfunction(fn := getattr(fn, "__func__", fn)):
+        return False
+    called = filter(inspect.isfunction, map(fn.__globals__.get, fn.__code__.co_names))
+    return any(_WAITS.intersection(each.__code__.co_names) for each in (fn, *called))
+
+
+def wants_positions(fn: Callable[..., Any]) -> bool:
+    """Whether a decorator cannot take by name the arguments of the function that it wraps."""
+    if not hasattr(fn, "__wrapped__"):
+        return False
+    if hasattr(fn, "dispatch") and hasattr(fn, "registry"):
+        # functools.singledispatch goes by its first positional argument.
+        return True
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind(**inspect.signature(fn).parameters)
+    except TypeError:
+        return True
+    except ValueError:
+        # Some built-in wrappers, such as lru_cache, do not say what they take.
+        return False
+    # pydantic.validate_call knows a parameter that has an alias only by that, or by its position.
+    return hasattr(fn, "raw_function")
 
 
 def fixed_keywords(fn: Callable[..., Any]) -> set[str]:

@@ -14,7 +14,7 @@ from datetime import timedelta
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal, Protocol
 
-from planbus.app.results import BadResult, to_json
+from planbus.app.results import BadResult, to_json, to_private_json
 from planbus.app.runner import clip
 from planbus.plans.schemas import schema_error
 from planbus.world.relay import SyncWorld, relay
@@ -294,7 +294,7 @@ class Context(_Base):
         self._scope.unfinished.add(name)
         try:
             value = fn()
-            value = to_json(await value if inspect.isawaitable(value) else value)
+            value = to_private_json(await value if inspect.isawaitable(value) else value)
         except (ToolError, Retry):
             await asyncio.shield(asyncio.wrap_future(self._end_once(name, [])))
             raise
@@ -334,7 +334,7 @@ class SyncContext(_Base):
             return stored[0]
         self._scope.unfinished.add(name)
         try:
-            value = to_json(fn())
+            value = to_private_json(fn())
         except (ToolError, Retry):
             self._end_once(name, []).result()
             raise

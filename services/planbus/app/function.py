@@ -11,38 +11,31 @@ import msgspec
 import pydantic
 import pydantic_core
 from pydantic.fields import FieldInfo
-from pydantic.json_schema import GenerateJsonSchema
 
-from planbus.app.annotations import fixed_keywords, innermost, is_async, resolve
+from planbus.app import coreschema
+from planbus.app.annotations import fixed_keywords, innermost, is_async, resolve, wants_positions
 from planbus.app.context import Context, Scope, SyncContext
-from planbus.plans.values import check_json
+from planbus.app.jsonschemas import Schemas
+from planbus.app.runner import awaiting
+from planbus.app.scalars import encode_bytes
 from planbus_schemas.errors import BadInput
 
 _NO_DEFAULT = inspect.Parameter.empty
-
-
-class _Schemas(GenerateJsonSchema):
-    """A default that JSON cannot hold, such as a sentinel or infinity, is left out of the schema."""
-
-    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
-
-    def encode_default(self, dft: Any) -> Any:
-        encoded = super().encode_default(dft)
-        if check_json(encoded, nesting=64) or (encoded is None and isinstance(dft, float)):
-            raise pydantic_core.PydanticSerializationError("the default is not JSON")
-        return encoded
 
 
 class Function:
     """Raises BadInput with a message that goes on from the tool's name."""
 
     def __init__(self, fn: Callable[..., Any], name: str, names: dict[str, Any]) -> None:
-        self.fn = fn
         self.is_async = is_async(fn)
         self.context: str | None = None
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise BadInput("is a generator. Return a list in place of `yield`.")
         signature, fixed = inspect.signature(fn), fixed_keywords(fn)
+        self.fn = _by_position(fn, signature) if wants_positions(fn) else fn
+        if not self.is_async:
+            self.fn = awaiting(self.fn)
+        self._defaults = {each.name: each.default for each in signature.parameters.values()}
         self.returns = resolve(signature.return_annotation, fn, names)
         fields: dict[str, Any] = {}
         self._names: dict[str, str] = {}
@@ -51,10 +44,10 @@ class Function:
                 continue
             _require_fillable(parameter, fn)
             annotation = resolve(parameter.annotation, fn, names)
-            if self._is_context(annotation, parameter.name):
+            if kind := self._context_in(annotation, parameter.name, fn):
                 if self.context:
                     raise BadInput(f'takes two contexts, "{self.context}" and "{parameter.name}". Keep one.')
-                self.context = parameter.name
+                self.context, self._context_kind = parameter.name, kind
             else:
                 # Aliases let a parameter have a name that pydantic reserves, such as `json` or `_id`.
                 key = f"p{len(fields)}"
@@ -64,38 +57,64 @@ class Function:
             name, __config__=pydantic.ConfigDict(extra="forbid"), **fields
         )
         self.model.model_rebuild(_types_namespace=names)
-        self.schema = self.model.model_json_schema(schema_generator=_Schemas)
+        self.schema = self.model.model_json_schema(schema_generator=Schemas)
+        self._validator = coreschema.validator(self.model.__pydantic_core_schema__)
 
     @property
     def arguments(self) -> list[str]:
         """The names that a plan gives the parameters: their aliases, where they have any."""
         return list(self.schema["properties"])
 
-    def _is_context(self, annotation: Any, name: str) -> bool:
+    def _context_in(self, annotation: Any, name: str, fn: Callable[..., Any]) -> type | None:
         options = (annotation, *typing.get_args(annotation))
-        wanted, other = (Context, SyncContext) if self.is_async else (SyncContext, Context)
-        if any(option is other for option in options):
+        if not (kind := next((each for each in options if each is Context or each is SyncContext), None)):
+            return None
+        # A decorator may make an async function of a plain one, or the reverse.
+        if (kind is Context) not in (self.is_async, inspect.iscoroutinefunction(innermost(fn))):
             raise BadInput(
-                f"is {'async' if self.is_async else 'a plain function'}, "
-                f'so annotate "{name}" as {wanted.__name__}, not {other.__name__}.'
+                f"is {'async' if self.is_async else 'a plain function'}, so annotate "
+                f'"{name}" as {"Context" if self.is_async else "SyncContext"}, not {kind.__name__}.'
             )
-        return any(option is wanted for option in options)
+        return Context if kind is Context else SyncContext
 
     def _read(self, args: dict[str, Any]) -> pydantic.BaseModel:
-        return self.model.model_validate_json(msgspec.json.encode(args))
+        model: pydantic.BaseModel = self._validator.validate_json(msgspec.json.encode(args))
+        return model
 
     def bind(self, args: dict[str, Any], scope: Scope) -> dict[str, Any]:
         """Keyword arguments for the function. Raises pydantic's ValidationError."""
-        values = self._read(args).__dict__
-        bound = {name: values[key] for key, name in self._names.items()}
+        model = self._read(args)
+        values, given = model.__dict__, model.model_fields_set
+        # What the plan leaves out stays out, as in a direct call, so that a decorator may supply it.
+        bound = {
+            name: values[key]
+            for key, name in self._names.items()
+            if key in given or values[key] is not self._defaults[name]
+        }
         if self.context:
-            bound[self.context] = Context(scope) if self.is_async else SyncContext(scope)
+            bound[self.context] = self._context_kind(scope)
         return bound
+
+    def with_defaults(self, bound: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._defaults[name] for name in self._names.values()} | bound
 
     def received(self, args: dict[str, Any]) -> dict[str, Any]:
         """What the function would be given, after defaults, aliases and validators, in the form of `args`."""
         plain: dict[str, Any] = _plain(self._read(args))
         return plain
+
+
+def _by_position(fn: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
+    def call(**arguments: Any) -> Any:
+        bound = signature.bind(**arguments)
+        if any(
+            signature.parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY for name in bound.kwargs
+        ):
+            # These come after a parameter that is left out, and a position can leave no gap.
+            bound.apply_defaults()
+        return fn(*bound.args, **bound.kwargs)
+
+    return call
 
 
 def _require_fillable(parameter: inspect.Parameter, fn: Callable[..., Any]) -> None:
@@ -150,6 +169,8 @@ def _plain(value: Any) -> Any:
         return [_plain(part) for part in value]
     if isinstance(value, Enum):
         return _plain(value.value)
+    if isinstance(value, bytes):
+        return encode_bytes(value)
     if hasattr(value, "get_secret_value"):
         return _plain(value.get_secret_value())
     return pydantic_core.to_jsonable_python(value, fallback=str, inf_nan_mode="strings")

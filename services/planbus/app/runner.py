@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import contextvars
+import decimal
+import inspect
 import os
 import queue
 import sysconfig
 import threading
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -20,6 +23,8 @@ _LIBRARIES = (
     "<frozen",
 )
 
+_app_loop: contextvars.ContextVar[asyncio.AbstractEventLoop] = contextvars.ContextVar("app_loop")
+
 
 class Escaped(Exception):
     """Stands for an exception, such as SystemExit, that must not be raised again outside its function."""
@@ -29,18 +34,20 @@ class Runner:
     """Async functions go to the application's event loop, and plain ones to threads.
 
     The threads are daemons, unlike the standard pool's: a call that never returns must not block an exit.
+    Each function sees the context variables of whoever made the runner, so make it within the lifespan.
     """
 
     def __init__(self, app_loop: asyncio.AbstractEventLoop) -> None:
         self.app_loop = app_loop
+        self._decimal = decimal.getcontext()
+        self.context = contextvars.copy_context()
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def in_thread(self, fn: Callable[[], T]) -> asyncio.Future[T]:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        # A copy, as a task gets: it carries the caller's trace, and keeps nothing of an earlier call.
-        context = contextvars.copy_context()
+        context = self._for_a_call()
 
         def work() -> None:
             try:
@@ -52,6 +59,19 @@ class Runner:
         if not self._idle.acquire(blocking=False):
             threading.Thread(target=self._serve, name="planbus-tool", daemon=True).start()
         return future
+
+    def _for_a_call(self) -> contextvars.Context:
+        """The application's variables, and over them the caller's, such as its trace."""
+        context = self.context.copy()
+        context.run(self._adopt, contextvars.copy_context())
+        return context
+
+    def _adopt(self, caller: contextvars.Context) -> None:
+        for variable, value in caller.items():
+            variable.set(value)
+        _app_loop.set(self.app_loop)
+        # decimal's settings are changed in place, so calls that shared them would change each other's sums.
+        decimal.setcontext(self._decimal.copy())
 
     def _serve(self) -> None:
         while True:
@@ -76,8 +96,35 @@ class Runner:
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
-        self.app_loop.call_soon_threadsafe(start)
+        self.app_loop.call_soon_threadsafe(start, context=self._for_a_call())
         return future
+
+
+def awaiting(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A plain function may return an awaitable, as `lambda: fetch()` does. Its thread then waits for that."""
+
+    def call(**arguments: Any) -> Any:
+        value = fn(**arguments)
+        return _wait_for(value) if inspect.isawaitable(value) else value
+
+    return call
+
+
+def _wait_for(awaitable: Awaitable[T]) -> T:
+    outcome: Future[T] = Future()
+
+    async def work() -> None:
+        try:
+            outcome.set_result(await awaitable)
+        except BaseException as error:
+            # SystemExit would stop the loop.
+            outcome.set_exception(error)
+
+    if loop := _app_loop.get(None):
+        asyncio.run_coroutine_threadsafe(work(), loop).result()
+    else:
+        asyncio.run(work())
+    return outcome.result()
 
 
 def _report(future: asyncio.Future[Any], value: Any, error: BaseException | None) -> None:

@@ -4,6 +4,7 @@ The test's thread only waits, so it makes no difference whether a loop is runnin
 """
 
 import asyncio
+import contextvars
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 from planbus.app.annotations import is_async
 from planbus.app.app import App
+from planbus.app.context import NO_DEPS
 from planbus.app.runner import Runner
 from planbus.executor.invocation import Invocation, failed
 from planbus.executor.jobs import Job, LoopJob, ThreadJob
@@ -29,7 +31,8 @@ class Stage:
         self._entered: Future[None] = Future()
         self._left: Future[None] = Future()
         self._leave: Future[None] = Future()
-        threading.Thread(target=self._main, args=[app], name="planbus-simulation", daemon=True).start()
+        run = contextvars.copy_context().run
+        threading.Thread(target=run, args=[self._main, app], name="planbus-simulation", daemon=True).start()
         self._entered.result()
 
     def _main(self, app: App) -> None:
@@ -41,8 +44,8 @@ class Stage:
             self._left.set_result(None)
 
     async def _live(self, app: App) -> None:
-        self._runner = Runner(asyncio.get_running_loop())
         async with app._living() as self.deps:
+            self._runner = Runner(asyncio.get_running_loop())
             self._entered.set_result(None)
             await asyncio.wrap_future(self._leave)
 
@@ -57,13 +60,19 @@ class Stage:
             self._left.result()
 
     def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._runner.app_loop).result()
+        # Not in the test's context, whose variables would hide those that the lifespan has set.
+        context, loop = self._runner.context.copy(), self._runner.app_loop
+        future: Future[T] = context.run(asyncio.run_coroutine_threadsafe, work, loop)
+        return future.result()
 
     async def call(self, fn: Callable[..., Any], *args: Any) -> Any:
         return await (call_here(fn, *args) if is_async(fn) else self._runner.in_thread(lambda: fn(*args)))
 
     async def invoke(self, invocation: Invocation) -> CallResult:
         """A tool's own work takes real time, so its timeout does too."""
+        tool = invocation.tool
+        if tool.isolated and invocation.function in (tool.function, tool.settle):
+            invocation.scope.deps = NO_DEPS
         job: Job = (LoopJob if invocation.function.is_async else ThreadJob)(invocation, self._runner)
         if (await asyncio.wait([job.result], timeout=invocation.tool.timeout))[0]:
             return job.result.result()

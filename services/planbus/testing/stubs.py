@@ -9,6 +9,7 @@ from planbus.app.annotations import is_async
 from planbus.app.app import App
 from planbus.app.context import Context, Scope, SyncContext
 from planbus.app.function import Function
+from planbus.app.runner import awaiting
 from planbus.app.tool import Tool
 from planbus.executor.invocation import Invocation, failed
 from planbus.plans.schemas import violations, with_defaults
@@ -105,7 +106,8 @@ class _StandIn(Function):
     """`fn` gets those of the tool's arguments that it names, and a context if it asks for one."""
 
     def __init__(self, tool: Tool, fn: Callable[..., Any]) -> None:
-        self.fn, self.is_async, self._tool = fn, is_async(fn), tool
+        self.is_async, self._tool = is_async(fn), tool
+        self.fn = fn if self.is_async else awaiting(fn)
         parameters = inspect.signature(fn).parameters.values()
         self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
@@ -122,7 +124,10 @@ class _StandIn(Function):
     def bind(self, args: dict[str, Any], scope: Scope) -> dict[str, Any]:
         own = Context(scope) if self.is_async else SyncContext(scope)
         tool, bound = self._tool, {}
-        given = with_defaults(tool.spec.args, args) if _is_remote(tool) else tool.function.bind(args, scope)
+        if _is_remote(tool):
+            given = with_defaults(tool.spec.args, args)
+        else:
+            given = tool.function.with_defaults(tool.function.bind(args, scope))
         for name, value in {"ctx": own, **given}.items():
             is_context = isinstance(value, Context | SyncContext)
             if name in self._named or (self._takes_all and not is_context):

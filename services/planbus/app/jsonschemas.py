@@ -1,0 +1,96 @@
+"""The JSON Schema of an annotation, with the forms that `coreschema` adds to pydantic's."""
+
+import contextlib
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic_core
+from pydantic.json_schema import GenerateJsonSchema
+
+from planbus.app.coreschema import Node, fields_of, is_secret, listed_name, written_names
+from planbus.app.scalars import BINARY
+from planbus.plans.values import check_json
+
+#: In the schema of an object: the other names of its fields, each with the name that is listed.
+ALIASES = "x-aliases"
+
+
+class Schemas(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def encode_default(self, dft: Any) -> Any:
+        """A default that JSON cannot hold, such as a sentinel or infinity, is left out of the schema."""
+        try:
+            encoded = super().encode_default(dft)
+        except UnicodeDecodeError:
+            raise pydantic_core.PydanticSerializationError("the default is not text") from None
+        if check_json(encoded, nesting=64) or (encoded is None and isinstance(dft, float)):
+            raise pydantic_core.PydanticSerializationError("the default is not JSON")
+        return encoded
+
+    def bytes_schema(self, schema: Any) -> Node:
+        text = super().bytes_schema(schema)
+        return {"anyOf": [text, BINARY]} if text["format"] == "binary" else text
+
+    def generate_inner(self, schema: Any) -> Node:
+        found = super().generate_inner(schema)
+        if found.get("type") == "string" and found.get("anyOf", [None])[-1] == BINARY:
+            # pydantic's types over bytes call themselves text, which is true of all but a secret.
+            untrue = "type" if found.get("writeOnly") else "anyOf"
+            found = {key: each for key, each in found.items() if key != untrue}
+        # pydantic marks `SecretStr` and `SecretBytes`, and not `Secret[T]`.
+        return found | {"writeOnly": True} if is_secret(schema) else found
+
+    def model_schema(self, schema: Any) -> Node:
+        fields = schema["cls"].model_fields.items()
+        hints = {name: typing.Annotated[each.annotation, None, *each.metadata] for name, each in fields}
+        return self._object(super().model_schema(schema), schema["schema"], hints)
+
+    def dataclass_schema(self, schema: Any) -> Node:
+        return self._object(super().dataclass_schema(schema), schema["schema"], _hints(schema["cls"]))
+
+    def typed_dict_schema(self, schema: Any) -> Node:
+        return self._object(super().typed_dict_schema(schema), schema, _hints(schema.get("cls")))
+
+    def _object(self, found: Node, node: Any, hints: Mapping[str, Any]) -> Node:
+        while node["type"].startswith("function-") and "schema" in node:
+            node = node["schema"]
+        if "properties" not in found or node["type"] not in ("model-fields", "dataclass-args", "typed-dict"):
+            return found
+        reading, fields, properties = self.mode == "validation", fields_of(node), found["properties"]
+        for name, field in fields.items():
+            key = listed_name(name, field) if reading else field.get("serialization_alias", name)
+            if key in properties and (text := description_in(hints.get(name))):
+                properties[key] = {"description": text} | properties[key]
+        other = {listed_name(name, fields[name]): key for name, key in written_names(node).items()}
+        return _under_either_name(found, other) if reading and other else found
+
+
+def _under_either_name(found: Node, other: Mapping[str, str]) -> Node:
+    """An object as it is listed, or as a tool that returns it writes it."""
+    written = found | {"properties": {other.get(key, key): each for key, each in found["properties"].items()}}
+    if "required" in found:
+        written["required"] = [other.get(key, key) for key in found["required"]]
+    about = {key: found[key] for key in ("title", "description") if key in found}
+    forms = [{key: each for key, each in form.items() if key not in about} for form in (found, written)]
+    return about | {"anyOf": forms, ALIASES: {alias: key for key, alias in other.items()}}
+
+
+def _hints(kind: Any) -> dict[str, Any]:
+    # pydantic may know names that we do not, such as those of the function that defined the class.
+    with contextlib.suppress(NameError, TypeError):
+        return typing.get_type_hints(kind, include_extras=True)
+    return dict(getattr(kind, "__annotations__", {}))
+
+
+def description_in(hint: Any) -> str | None:
+    """The text in `Annotated[int, "text"]` or `Annotated[int, Doc("text")]`, also if that is optional."""
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Annotated:
+        texts = (getattr(each, "documentation", each) for each in reversed(parts[1:]))
+        return next((text for text in texts if isinstance(text, str)), None) or description_in(parts[0])
+    if origin in (typing.Union, types.UnionType, typing.Required, typing.NotRequired):
+        return "; ".join(filter(None, map(description_in, parts))) or None
+    return None
