@@ -520,6 +520,7 @@ def test_stored_and_written_forms_are_read_as_they_were_meant(annotation, data, 
         (datetime, "2026-03-28T09:00:00+01:00[../Oslo]", "time zone is not known"),
         (datetime, "soon", "x: Input should be a valid datetime"),
         (pydantic.NaiveDatetime, "2026-03-28T09:00:00+01:00[Europe/Oslo]", "should not have timezone"),
+        (Transfer, {"dryRun": "true"}, "boolean"),
         (bytes, {"base64": "no!"}, "base64"),
         (Annotated[bytes, Field(max_length=2)], {"base64": "iVBOR/8="}, "at most 2 bytes"),
     ],
@@ -574,7 +575,7 @@ def paying(seen):
     return app
 
 
-@pytest.mark.parametrize("source", ["${draft}", "${input.payment}"])
+@pytest.mark.parametrize("source", ["${draft}", "${input.payment}", PAYMENT])
 def test_a_value_passes_validation_and_the_router_whole(source):
     seen = []
     steps = [{"id": "draft", "tool": "draft"}, {"id": "pay", "tool": "pay", "args": {"payment": source}}]
@@ -601,6 +602,17 @@ def test_input_answers_and_facts_refuse_what_would_change_or_be_shown(value, wor
         sync_context(answers=[value])
     with pytest.raises(BadInput, match=words):
         sync_context().world.put("key", value)
+
+
+@pytest.mark.parametrize("name", ["cents", "Cents"])
+def test_a_rule_sees_a_field_under_either_name(name):
+    bound = {"payment": {"properties": {"cents": {"minimum": 100}}, "required": ["cents"]}}
+    policy = {"rules": [{"tool": "pay", "args": {"properties": bound}, "review": "deny"}]}
+    for cents, status in ((5, "succeeded"), (500, "failed")):
+        payment = {name: cents, "receipt": "", "due": "2026-01-02T00:00:00Z"}
+        assert (
+            simulate(paying([]), plan=one_step("pay", {"payment": payment}), policy=policy).status == status
+        )
 
 
 def test_once_and_the_world_keep_secrets_zones_and_numbers():

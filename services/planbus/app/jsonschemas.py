@@ -11,10 +11,8 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from planbus.app.coreschema import Node, fields_of, is_secret, listed_name, written_names
 from planbus.app.scalars import BINARY
+from planbus.plans.spellings import ALIASES
 from planbus.plans.values import check_json
-
-#: In the schema of an object: the other names of its fields, each with the name that is listed.
-ALIASES = "x-aliases"
 
 
 class Schemas(GenerateJsonSchema):
@@ -75,7 +73,13 @@ def _under_either_name(found: Node, other: Mapping[str, str]) -> Node:
         written["required"] = [other.get(key, key) for key in found["required"]]
     about = {key: found[key] for key in ("title", "description") if key in found}
     forms = [{key: each for key, each in form.items() if key not in about} for form in (found, written)]
-    return about | {"anyOf": forms, ALIASES: {alias: key for key, alias in other.items()}}
+    # Either form would let by anything under the other's names, and pydantic would read "true" as true.
+    named = {
+        name: each for key, each in found["properties"].items() if key in other for name in (key, other[key])
+    }
+    checks = {name: {"properties": {name: each}} for name, each in named.items()}
+    aliases = {alias: key for key, alias in other.items()}
+    return about | {"anyOf": forms, "dependentSchemas": checks, ALIASES: aliases}
 
 
 def _hints(kind: Any) -> dict[str, Any]:
