@@ -18,6 +18,7 @@ from planbus.app.context import NO_DEPS, OnceInterrupted, Scope
 from planbus.app.loading import load_module
 from planbus.app.runner import crash_text
 from planbus.app.tool import Tool
+from planbus.executor import contextvariables
 from planbus.executor.fence import author_of
 from planbus.executor.invocation import Invocation, failed
 from planbus.plans.masking import Mask
@@ -108,12 +109,15 @@ def _find(home: dict[str, Any], name: str) -> Tool | None:
 
 def _call(line: _Line) -> CallResult:
     home = json.loads(line.hear())
+    variables = msgspec.json.decode(line.hear(), type=contextvariables.Captured)
     call = msgspec.json.decode(line.hear(), type=Call)
     pool, run_id, trace_id = msgspec.json.decode(line.hear())
     briefing = msgspec.json.decode(line.hear(), type=relay.Briefing)
     line.author = author_of(pool, run_id, trace_id, call, {})
     try:
         tool = _find(home, call.tool)
+        if tool and tool.module:
+            contextvariables.restore(variables, {home["known_as"]: tool.module})
         changed = tool and is_stricter(tool.spec, call.effect, call.idempotent)
     except BaseException as error:
         return failed(call, Code.CRASHED, f"the tool's process could not load it: {crash_text(error)}", "no")

@@ -14,7 +14,9 @@ import msgspec
 
 from planbus.app.app import MAIN_GUARD
 from planbus.app.context import OnceInterrupted
+from planbus.app.runner import Runner
 from planbus.app.tool import Tool
+from planbus.executor import contextvariables
 from planbus.executor.invocation import Invocation, TookEffect, failed
 from planbus.telemetry import relay
 from planbus.world.relay import typed_arguments
@@ -44,6 +46,7 @@ def home_of(tool: Tool) -> dict[str, Any]:
     return {
         "module": name if by_name else None,
         "file": os.path.abspath(file),
+        "known_as": tool.module,
         "app": tool.app,
         "path": [str(entry) for entry in sys.path],
         "argv": sys.argv,
@@ -53,8 +56,9 @@ def home_of(tool: Tool) -> dict[str, Any]:
 class ProcessJob:
     """The child speaks JSON lines on a socket of its own, so a tool may print as it likes."""
 
-    def __init__(self, invocation: Invocation) -> None:
+    def __init__(self, invocation: Invocation, runner: Runner) -> None:
         self._invocation = invocation
+        self._context = runner.context
         self._process: asyncio.subprocess.Process | None = None
         self._stopped = False
         self._began = False
@@ -135,6 +139,7 @@ class ProcessJob:
         host = self._invocation.scope.host
         # Not msgspec: a path or an argument of the command need not be Unicode.
         writer.write(json.dumps(home_of(self._invocation.tool)).encode() + b"\n")
+        say(self._context.copy().run(contextvariables.capture))
         say(self._invocation.call)
         say([host.author.name, host.author.run_id, host.author.trace()])
         say(relay.briefing())
