@@ -31,15 +31,38 @@ async def test_each_kind_of_reply_becomes_a_value(tmp_path):
         ("reply", says(structuredContent={"result": [1]}), [1]),
         ("reply_count", says(structuredContent={"result": 3}), 3),
         ("reply_count", says('{"result": 3}'), 3),
+        ("reply", {"content": [IMAGE], "structuredContent": {"a": 1}}, {"a": 1, "_content": [IMAGE]}),
+        ("reply", {"content": [IMAGE], "structuredContent": {"a": IMAGE}}, {"a": IMAGE}),
+        (
+            "reply",
+            {"content": [IMAGE], "structuredContent": {"result": 1}},
+            {"result": 1, "_content": [IMAGE]},
+        ),
+        (
+            "reply_whole",
+            says("one", structuredContent={"result": 1}),
+            {"content": ["one"], "structuredContent": {"result": 1}},
+        ),
+        ("reply_whole", says(), {"content": [], "structuredContent": None}),
         ("reply_text", says('{"a": 1}'), '{"a": 1}'),
     ]
     tools = tool("reply"), tool("reply_count", outputSchema=COUNT), tool("reply_text")
-    desk = Desk(tmp_path, *tools, overrides={"reply_text": {"text": True}})
+    overrides = {"reply_text": {"text": True}, "reply_whole": {"content": True}}
+    desk = Desk(tmp_path, *tools, tool("reply_whole", outputSchema=COUNT), overrides=overrides)
     async with desk.app._living():
         assert desk.app._tools["s.reply_count"].spec.result == {"type": "integer"}
         for name, reply, value in cases:
             assert (await Step(desk.app, f"s.{name}", {"reply": reply}).call()).value == value
     assert desk.app._tools == {}
+
+
+async def test_a_server_gets_a_time_in_the_format_that_it_asks_for(tmp_path):
+    zoned = "2026-03-28T09:00:00+01:00[Europe/Oslo]"
+    schema = takes(times={"items": {"type": "string", "format": "date-time"}}, note={"type": "string"})
+    desk = Desk(tmp_path, tool("plain", READ, inputSchema=schema))
+    async with desk.app._living():
+        result = await Step(desk.app, "s.plain", {"times": [zoned], "note": zoned}).call()
+    assert result.value == {"times": ["2026-03-28T09:00:00+01:00"], "note": zoned}
 
 
 async def test_a_failure_says_honestly_whether_anything_happened(tmp_path):
@@ -50,6 +73,13 @@ async def test_a_failure_says_honestly_whether_anything_happened(tmp_path):
         ("reply", {"content": "text"}, "invalid_result", "yes", "not a list of blocks"),
         ("reply_count", says(structuredContent={"result": "3"}), "invalid_result", "yes", "outputSchema"),
         ("reply_count", says("three"), "invalid_result", "yes", "outputSchema"),
+        (
+            "reply_count",
+            {"content": [IMAGE], "structuredContent": {"result": 3}},
+            "invalid_result",
+            "yes",
+            '"content": true',
+        ),
         ("reply_strict", {}, "invalid_arguments", "no", "integer"),
     ]
     desk = Desk(

@@ -20,18 +20,47 @@ def value_of(reply: dict[str, Any], tool: Listed) -> Any:
         said = "\n".join(texts).strip() or (compact(structured) if structured else "the tool gave no reason")
         # Servers turn any exception into such a reply, so it does not say that nothing happened.
         raise CallFailed(Code.TOOL_ERROR, said, "maybe")
+    if tool.content:
+        return {"content": [_block_value(block) for block in blocks], "structuredContent": structured}
     if tool.text:
         if len(texts) < len(blocks):
             raise _unusable('its override says "text", and it returned something else')
         return "\n".join(texts)
     if tool.structured:
-        return _checked(structured if "structuredContent" in reply else _parsed("".join(texts)), tool)
+        value = _checked(structured if "structuredContent" in reply else _parsed("".join(texts)), tool)
+        return _with_attachments(value, _attachments(blocks, value))
     if structured is not None:
         # With no schema to say so, only a value that needed the wrapper is taken to be wrapped.
         wrapped = _is_wrapper(structured) and not isinstance(structured["result"], dict)
-        return structured["result"] if wrapped else structured
+        attachments = _attachments(blocks, structured)
+        return _with_attachments(
+            structured["result"] if wrapped and not attachments else structured, attachments
+        )
     values = [_block_value(block) for block in blocks]
     return values if len(values) > 1 else next(iter(values), None)
+
+
+def _attachments(blocks: list[dict[str, Any]], structured: Any) -> list[Any]:
+    """The images, audio and resources beside structured content. Text there only says the same in words."""
+    found = [_block_value(block) for block in blocks if block.get("type") != "text"]
+    held = compact(structured) if found else ""
+
+    def is_held(block: dict[str, Any]) -> bool:
+        body = next((block[key] for key in ("data", "blob", "text", "uri") if key in block), block)
+        return compact(body) in held
+
+    return [block for block in found if not is_held(block)]
+
+
+def _with_attachments(value: Any, attachments: list[Any]) -> Any:
+    if not attachments:
+        return value
+    if not isinstance(value, dict) or "_content" in value:
+        raise _unusable(
+            "its structured content has no place for the image, audio or resource beside it. "
+            'Set "content": true in its override'
+        )
+    return value | {"_content": attachments}
 
 
 def _unusable(why: str) -> CallFailed:
