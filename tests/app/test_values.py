@@ -453,6 +453,7 @@ def test_the_json_form_of_a_result(annotation, value, data):
         (dict[int | str, int], {1: 1}, "a key of type int"),
         (dict, {404: 1}, "a key of type int"),
         (float, 2**53 + 1, "another value"),
+        (set[float], {2**53 + 1}, "an item of type int"),
         (Annotated[str, AfterValidator(str.lower)], "A", "another value"),
         (datetime, MORNING.replace(tzinfo=Summer()), "would lose its time zone"),
         (Tally, Tally(1, iter([1])), "more is of type list_iterator"),

@@ -85,10 +85,15 @@ class Comparison(NamedTuple):
 
     def _of_keys(self, sent: Set[Any], got: Set[Any], path: _Path, what: str) -> str | None:
         twins = {key: key for key in got}
-        kinds = set(map(type, got))
+        samples = {type(key): key for key in got}
+
+        def is_converted(key: Any) -> bool:
+            alike = type(key) in samples or any(_are_comparable(key, each) for each in samples.values())
+            return self.converted and not alike
+
         for key in sent:
             twin = twins.get(key, _MISSING)
-            if twin is _MISSING and (id(key) in self.untyped or (self.converted and type(key) not in kinds)):
+            if twin is _MISSING and (id(key) in self.untyped or is_converted(key)):
                 continue
             if twin is _MISSING and what == "a key" and isinstance(key, str):
                 return _say((*path, key), "would be lost")
