@@ -113,7 +113,6 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
             f"Concurrency is the number of calls at once per tool: 1 or more, not {roles.concurrency}."
         )
     toolbox = Toolbox(dict(roles.app._tools)) if roles.app and roles.executor else None
-    runner = Runner(asyncio.get_running_loop())
     ready: concurrent.futures.Future[list[ToolSpec]] = concurrent.futures.Future()
     leave: concurrent.futures.Future[None] = concurrent.futures.Future()
     left: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -138,7 +137,8 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
         deps = await stack.enter_async_context(roles.app._living(toolbox)) if roles.app and toolbox else None
         if roles.router != "standing":
             warn_of_idle_rules(roles.policy, roles.app, toolbox)
-        # After the lifespan, which may set up providers of its own.
+        # After the lifespan, which may set context variables, and set up providers of its own.
+        runner = Runner(asyncio.get_running_loop())
         providers.start(roles.name)
         threading.Thread(target=thread, args=[deps], name="planbus-bus", daemon=True).start()
         gone = asyncio.wrap_future(left)

@@ -54,7 +54,7 @@ def make_submission(
     return Submit(
         app=checked("app name", app),
         goal=json_value("goal", goal),
-        plan=None if plan is None else plan_data(plan),
+        plan=None if plan is None else plan_data(plan, to_json),
         input=json_mapping("input", input),
         principal=json_mapping("principal", principal),
         limits=parse_strict(Bounds, json_mapping("limits", limits), "limits")._given if limits else {},

@@ -104,9 +104,6 @@ class Invocation:
             return arguments
         try:
             value = self.function.fn(**arguments)
-            if inspect.iscoroutine(value):
-                value.close()
-                raise TypeError("the tool returned a coroutine. Make it an `async def`, and await that")
         except BaseException as error:
             return self.with_cost(self._raised(error))
         return self.with_cost(self._returned(value))

@@ -161,7 +161,7 @@ class Pool:
         job: Job
         began = time.time()
         if self.tool.isolated:
-            job = ProcessJob(invocation)
+            job = ProcessJob(invocation, shared.runner)
         else:
             job = (LoopJob if invocation.function.is_async else ThreadJob)(invocation, shared.runner)
         shared.running[call.id] = job, call

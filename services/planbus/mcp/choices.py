@@ -23,6 +23,8 @@ class Override(Strict):
     atomic: bool | None = None
     #: Text is never read as JSON.
     text: bool | None = None
+    #: The result is the reply's content and its structured content, side by side.
+    content: bool | None = None
     #: The arguments that are masked wherever they are displayed.
     secret: list[str] | None = None
 

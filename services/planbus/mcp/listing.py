@@ -53,6 +53,7 @@ class Listed:
     wrapped: bool
     atomic: bool
     text: bool
+    content: bool
 
 
 def _with_secrets(args: dict[str, Any], names: list[str], *, strict: bool) -> dict[str, Any]:
@@ -105,6 +106,11 @@ def listed(raw: Any, config: ServerConfig, app: str) -> Listed:
     spec.timeout = float(override.timeout or spec.timeout)
     if override.text:
         spec.result = {"type": "string"}
+    if override.content:
+        spec.result = {
+            "type": "object",
+            "properties": {"content": {"type": "array"}, "structuredContent": {}},
+        }
     if override.secret:
         entries = (config.choices.overrides.get(each) for each in (entry.name, spec.name))
         own = any(each and each.secret for each in entries)
@@ -118,6 +124,7 @@ def listed(raw: Any, config: ServerConfig, app: str) -> Listed:
         wrapped=inner is not None,
         atomic=bool(override.atomic),
         text=bool(override.text),
+        content=bool(override.content),
     )
 
 

@@ -16,6 +16,7 @@ from planbus.mcp.config import ServerConfig
 from planbus.mcp.listing import Listed, listed
 from planbus.mcp.results import value_of
 from planbus.mcp.server import Server
+from planbus.plans.spellings import without_zone_names
 from planbus.plans.values import preview
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
@@ -35,7 +36,7 @@ class _Remote(Function):
         self._tool = tool
 
     def bind(self, args: dict[str, Any], scope: Scope) -> dict[str, Any]:
-        return {"args": args, "scope": scope}
+        return {"args": without_zone_names(self.schema, args), "scope": scope}
 
     def received(self, args: dict[str, Any]) -> dict[str, Any]:
         return args

@@ -134,7 +134,7 @@ def stumbled(request: str, error: BaseException) -> Stumbled:
 
 def _for_the_wire(intent: Any) -> WireIntent:
     if isinstance(intent, Plan):
-        return Propose(plan_data(intent))
+        return Propose(plan_data(intent, to_json))
     if isinstance(intent, Answer):
         intent = Answer(to_json(intent.value), intent.based_on)
     elif isinstance(intent, GiveUp):

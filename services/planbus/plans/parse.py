@@ -1,7 +1,7 @@
 """From plain data to a `Plan`, and from what a user writes in Python to plain data."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any
 
@@ -104,10 +104,18 @@ def _check_ranges(step: Step, report: Report) -> None:
                 report.add("range", f"estimate.{name} must be {wanted}: it is {preview(amount)}.", step.id)
 
 
-def plan_data(plan: Plan | Mapping[str, Any]) -> Any:
-    """A plan as plain JSON data that shares nothing with it. `parse_plan` judges its shape."""
+def _dumped(value: Any) -> Any:
+    is_struct = isinstance(value, msgspec.Struct)
+    return msgspec.to_builtins(value) if is_struct else value.model_dump(mode="json", by_alias=True)
+
+
+def plan_data(plan: Plan | Mapping[str, Any], to_json: Callable[[Any], Any] = _dumped) -> Any:
+    """A plan as plain JSON data that shares nothing with it. `parse_plan` judges its shape.
+
+    `to_json` converts the models and structs among its arguments.
+    """
     try:
-        data = _plain(plan)
+        data = _plain(plan, to_json)
     except RecursionError:
         raise BadInput("The plan is not JSON: it contains itself, or is nested too deeply.") from None
     if reason := check_json(data, nesting=_SENDABLE_NESTING):
@@ -115,7 +123,7 @@ def plan_data(plan: Plan | Mapping[str, Any]) -> Any:
     return data
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, to_json: Callable[[Any], Any]) -> Any:
     """What has no JSON form is left as it is, for `check_json` to name."""
     kind = type(value)
     if kind in _PLAIN:
@@ -123,16 +131,19 @@ def _plain(value: Any) -> Any:
     if defaults := _DEFAULTS.get(kind):
         given = zip(defaults.items(), msgspec.structs.astuple(value), strict=True)
         return {
-            name: _plain(member)
+            name: _plain(member, to_json)
             for (name, default), member in given
             if type(member) is not type(default) or member != default
         }
     if isinstance(value, Mapping):
-        return {_plain(key) if isinstance(key, str) else key: _plain(member) for key, member in value.items()}
+        return {
+            _plain(key, to_json) if isinstance(key, str) else key: _plain(member, to_json)
+            for key, member in value.items()
+        }
     if isinstance(value, list | tuple | range):
-        return [_plain(member) for member in value]
+        return [_plain(member, to_json) for member in value]
     if isinstance(value, Enum):
-        return _plain(value.value)
+        return _plain(value.value, to_json)
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, int | float):
@@ -140,12 +151,12 @@ def _plain(value: Any) -> Any:
     if isinstance(value, type):
         return value
     if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {
+            field.name: _plain(getattr(value, field.name), to_json) for field in dataclasses.fields(value)
+        }
     try:
-        if isinstance(value, msgspec.Struct):
-            return _plain(msgspec.to_builtins(value))
-        if hasattr(value, "model_dump"):
-            return _plain(value.model_dump(mode="json", by_alias=True))
+        if isinstance(value, msgspec.Struct) or hasattr(value, "model_dump"):
+            return _plain(to_json(value), to_json)
     except (TypeError, ValueError) as error:
         raise BadInput(f"The plan is not JSON: its {kind.__name__} cannot be written: {error}") from error
     return value

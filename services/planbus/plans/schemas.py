@@ -13,6 +13,7 @@ import jsonschema_rs
 import msgspec
 
 from planbus.plans.keywords import misspelt_keywords
+from planbus.plans.spellings import ALIASES, with_listed_names
 from planbus.plans.values import listing, path_text, preview, printable
 
 __all__ = [
@@ -181,9 +182,15 @@ def _explain(error: jsonschema_rs.ValidationError, at: Sequence[str | int]) -> I
     yield printable(f"{where}: {message}" if where else message, 300)
 
 
+_has_aliases = SchemaCache(lambda schema: ALIASES.encode() in msgspec.json.encode(schema))
+
+
 def with_defaults(schema: Any, args: dict[str, Any]) -> dict[str, Any]:
-    """A copy of `args` that also has the defaults of the schema's top-level properties."""
-    filled = dict(args)
+    """A copy of `args` that also has the defaults of the schema's top-level properties.
+
+    A field that is given under an alias is also put under its listed name.
+    """
+    filled = with_listed_names(schema, args) if _has_aliases.get(schema) else dict(args)
     properties = schema.get("properties") if isinstance(schema, dict) else None
     if isinstance(properties, dict):
         for name, described in properties.items():
