@@ -104,7 +104,7 @@ async def test_large_values_and_errors_reach_a_tool_whole(app, client, kind):
 
 
 async def test_a_write_too_large_to_leave_an_isolated_tool_is_refused_clearly(app, client):
-    async with app.serve(policy={"retries": {"attempts": 1}}):
+    async with app.serve(policy={"retries": {"attempts": 1}, "on_unknown": "assume_failed"}):
         report = await finished(client, step("a", "hoard"))
     assert "Split it, or leave out isolated=True" in report.steps["a"].error.message
     assert await client.world.list() == []
