@@ -28,6 +28,7 @@ from planbus_bus.holders import Holders
 from planbus_bus.inbox import ROUTER, Inbox
 from planbus_bus.indexes import Indexes
 from planbus_bus.jetstream import JetStream
+from planbus_bus.policies import Policies
 from planbus_bus.presence import Heartbeat, Roster, someone_answers
 from planbus_bus.queues import Delivery
 from planbus_bus.registry import Registry
@@ -69,6 +70,7 @@ class Bus:
         self.claims = Claims(js, subjects, aside)
         self.holders = Holders(connection, subjects)
         self.registry = Registry(js, subjects, aside)
+        self.policies = Policies(self.registry, self.claims)
         self.indexes = Indexes(js, subjects, aside)
         self.watches = Watches(js, subjects)
         self.facts = FactLog(js, subjects, FactForm(subjects, self.blobs, aside), self.registry)
@@ -90,11 +92,14 @@ class Bus:
     async def has_router(self) -> bool:
         return await self.has_live(STANDING) or await self.has_live(GUEST)
 
-    async def roll_call(self) -> list[Presence]:
-        """Who answers now, for a caller that keeps no roster."""
+    async def roll_call(self, seconds: float = 0) -> list[Presence]:
+        """Who answers now, for a caller that keeps no roster. Listening for `seconds` finds the slow too."""
         roster = self.roster()
-        await roster.start()
-        await roster.stop()
+        try:
+            if await roster.start():
+                await asyncio.sleep(seconds)
+        finally:
+            await roster.stop()
         return roster.alive()
 
     async def broadcast(self, subject: str, envelope: Envelope) -> None:

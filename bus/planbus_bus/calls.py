@@ -1,18 +1,21 @@
 """The queue of calls: one subject and one consumer per pool, so that each has its own backlog."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
 
 from planbus_bus.codec import Codec, Junk, Spilled
-from planbus_bus.jetstream import JetStream, Outgoing, Stored
+from planbus_bus.jetstream import JetStream, Outgoing, Refused, Stored
 from planbus_bus.queues import Delivery, Queue, consumer_config, ensure_consumer
 from planbus_bus.subjects import Subjects
 from planbus_schemas.messages import Call, Envelope
 
 #: Names the subject of the claim that a call needs before it starts.
 CLAIM_HEADER = "Planbus-Claim"
+# The server removes the consumers of a command that was killed. Their messages stay.
+_ABANDONED_SECONDS = 86_400
 
 
 class Calls:
@@ -25,17 +28,24 @@ class Calls:
         self._provided: set[str] = set()
         js.connection.on_reconnect += self._limits.clear, self._provided.clear
 
-    def _config(self, pool: str, **more: Any) -> dict[str, Any]:
-        return consumer_config(self._subjects.consumer(pool), self._subjects.of("call", pool), **more)
+    def _config(self, queue: str, **more: Any) -> dict[str, Any]:
+        if "#" in queue:
+            more["inactive_threshold"] = _ABANDONED_SECONDS * 10**9
+        return consumer_config(self._subjects.consumer(queue), self._subjects.queue(queue), **more)
 
-    async def message(self, envelope: Envelope, traceparent: str | None, spilled: Spilled) -> Outgoing:
-        headers = {"Nats-Msg-Id": envelope.id} | ({"traceparent": traceparent} if traceparent else {})
+    async def message(
+        self, envelope: Envelope, traceparent: str | None, spilled: Spilled, queue: str | None = None
+    ) -> Outgoing:
+        """`queue` is a command's own. A request that has moved to it must not be taken for a repeat."""
+        queue = queue or envelope.to
+        headers = {"Nats-Msg-Id": envelope.id + queue.removeprefix(envelope.to)}
+        headers |= {"traceparent": traceparent} if traceparent else {}
         if isinstance(call := envelope.payload, Call) and not (call.effect == "read" and call.idempotent):
             headers[CLAIM_HEADER] = self._subjects.of(
                 "claim.call", envelope.to, envelope.run_id or "", call.id
             )
         return Outgoing(
-            self._subjects.of("call", envelope.to),
+            self._subjects.queue(queue),
             await self._codec.encode_request(envelope, spilled),
             headers,
         )
@@ -51,6 +61,12 @@ class Calls:
 
     async def limit(self, pool: str, concurrency: int | None) -> None:
         """Have the server hand out no more than `concurrency` of a pool's calls at once."""
+        if "#" in pool:
+            # A command makes and removes its own consumers, so nothing is remembered of them.
+            if concurrency:
+                config = self._config(pool, max_ack_pending=concurrency)
+                await ensure_consumer(self._js, self._stream, config, update=True)
+            return
         known, since = self._limits.get(pool, (0, 0.0))
         # A limit is set again now and then, as a router with another policy may have lifted it.
         if known != concurrency or (concurrency and time.monotonic() > since + 1):
@@ -68,6 +84,12 @@ class Calls:
         for fault in await asyncio.gather(*map(one, pools - self._provided), return_exceptions=True):
             if fault:
                 raise fault
+
+    async def remove_if_empty(self, queue: str) -> None:
+        """A consumer with a backlog stays, since it holds the policy's `concurrency` for the next command."""
+        if await self._js.last(self._stream, self._subjects.queue(queue)) is None:
+            with contextlib.suppress(Refused):
+                await self._js.api(f"CONSUMER.DELETE.{self._stream}.{self._subjects.consumer(queue)}")
 
     def queue(self, pool: str, slots: int, deliver: Callable[[Delivery], None]) -> Queue:
         return Queue(self._js, self._stream, self._config(pool), slots, deliver)

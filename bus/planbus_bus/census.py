@@ -9,7 +9,7 @@ import msgspec
 from planbus_bus.bus import Bus
 from planbus_bus.durables import consumers
 from planbus_bus.presence import AGENT, BEAT_SECONDS
-from planbus_bus.subjects import text_of
+from planbus_bus.subjects import queue_named, text_of
 from planbus_schemas.tools import Presence
 
 
@@ -72,7 +72,7 @@ async def _loads(
     stored: Counter[str] = Counter()
     for subject, count in state.get("subjects", {}).items():
         word = subject.split(".")[3]
-        stored[text_of(word) or word] += count
+        stored[(queue_named(subject) if kind == "pool" else text_of(word)) or word] += count
     loads = []
     for name in sorted({*known, *servers, *stored}):
         running = min(held.get(bus.subjects.consumer(name), 0), stored[name]) if servers[name] else 0

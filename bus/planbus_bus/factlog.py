@@ -29,6 +29,8 @@ class FactLog:
         self._js = js
         self._subjects = subjects
         self._registry = registry
+        #: By pattern, those of an app that a command hosts. They hold for this process's writes only.
+        self.private_declarations: dict[str, Declaration] = {}
         self._stream = subjects.stream("world")
         self._facts = subjects.under("world.fact")
         # A write of many keys asks for each at once, and too many such would time each other out.
@@ -73,7 +75,8 @@ class FactLog:
                 repeated = await self._landed(write, *doubt)
         finally:
             await declared
-        return Prepared(current, list(self._registry.declarations.values()), repeated, time.time())
+        declarations = self._registry.declarations | self.private_declarations
+        return Prepared(current, list(declarations.values()), repeated, time.time())
 
     def _mark(self, write: str, run_id: str) -> str:
         return self._subjects.of("world.write", run_id, write)

@@ -20,6 +20,7 @@ _KINDS: dict[type, str] = {
     m.Reply: "answer",
     m.Cancel: "cancel",
     m.Delete: "delete",
+    m.Host: "host",
     **dict.fromkeys((m.Returned, m.Failed, m.Clarify), "result"),
     **dict.fromkeys((m.Decided, m.Checked, m.Stumbled), "intent"),
     **dict.fromkeys((m.Tick, m.Look, m.Withdrawal, m.ChildReport), "router"),

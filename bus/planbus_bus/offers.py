@@ -30,6 +30,7 @@ QUICK = {(_QUICK_HEADER := "Planbus-Quick"): "1"}
 OFFERED_HEADER = "Planbus-Offered"
 # Nothing slows a sender down, and the server cuts a connection off once 64 MB wait for it.
 _LARGEST, _MOST_OPEN = 16 << 10, 1024
+_MOST_QUEUES = 20_000
 _SILENCE_SECONDS = 1.0
 # A frozen executor goes on being sent its share.
 _SHUN_SECONDS = 10.0
@@ -41,6 +42,7 @@ class Offered(NamedTuple):
 
     request: Envelope
     message: Outgoing
+    queue: str
 
 
 class Round:
@@ -75,6 +77,9 @@ class Offers:
         if not (headers and _QUICK_HEADER in headers):
             self._quick.pop(pool, None)
         elif pool not in self._quick and time.monotonic() > self._shunned.get(pool, -math.inf):
+            if len(self._quick) + len(self._shunned) > _MOST_QUEUES:
+                # Those of commands that have gone. The others come back with their next result.
+                self._quick, self._shunned = {}, {}
             subjects = self._subjects
             self._quick[pool] = subjects.of("offer", pool), subjects.of("taken", pool, self._name)
 
@@ -85,7 +90,7 @@ class Offers:
         """When the round is `over`, a call is in its `results` or `to_queue`, or its result is stored."""
         round_, sending = Round(), []
         for call in calls:
-            if (quick := self._quick.get(call.request.to)) and len(self._rounds) < _MOST_OPEN:
+            if (quick := self._quick.get(call.queue)) and len(self._rounds) < _MOST_OPEN:
                 reply = f"{quick[1]}.{next(self._numbers)}"
                 round_.open[reply], self._rounds[reply] = call, round_
                 sending.append((quick[0], call.message, reply))
@@ -105,8 +110,8 @@ class Offers:
     async def _hear(self, message: Msg) -> None:
         if (round_ := self._rounds.get(message.subject)) is None:
             return
-        request, queued = round_.open[message.subject]
-        self.note(request.to, message.headers)
+        request, queued, queue = round_.open[message.subject]
+        self.note(queue, message.headers)
         if result := _result_in(message.data, request):
             round_.results.append(result)
         elif message.data == _IN_PROGRESS:
@@ -116,9 +121,9 @@ class Offers:
         self._close(round_, message.subject)
 
     def _give_up(self, round_: Round) -> None:
-        for reply, (request, queued) in list(round_.open.items()):
-            self._quick.pop(request.to, None)
-            self._shunned[request.to] = time.monotonic() + _SHUN_SECONDS
+        for reply, (_, queued, queue) in list(round_.open.items()):
+            self._quick.pop(queue, None)
+            self._shunned[queue] = time.monotonic() + _SHUN_SECONDS
             round_.to_queue.append(_marked(queued))
             self._close(round_, reply)
 

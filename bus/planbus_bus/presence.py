@@ -80,11 +80,13 @@ class Roster:
         self._listening_since = time.time()
         self.on_change: Callable[[], None] = lambda: None
 
-    async def start(self) -> None:
+    async def start(self) -> bool:
+        """Whether anybody answered the roll call."""
         self._subscription = await self._connection.subscribe(self._subjects.under("presence"), self._hear)
         self._connection.on_reconnect.append(self._listen_afresh)
-        if await someone_answers(self._connection, self._subjects.of("rollcall")):
+        if answered := await someone_answers(self._connection, self._subjects.of("rollcall")):
             await asyncio.sleep(_ROLL_CALL_SECONDS)
+        return answered
 
     async def stop(self) -> None:
         if self._subscription:

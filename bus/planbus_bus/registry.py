@@ -13,12 +13,20 @@ from planbus_bus.subjects import Subjects, token
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Declaration
 from planbus_schemas.names import checked
-from planbus_schemas.stored import Registration
+from planbus_schemas.stored import PolicyVersion, Registration
 from planbus_schemas.tools import LONGEST_TIMEOUT, ToolSpec
 
 _POLICY = "@policy"
 _WORLD = "@world:"
 _LARGEST = 256 << 10
+
+
+def policy_key(app: str | None) -> str:
+    return _POLICY if app is None else f"{_POLICY}:{app}"
+
+
+def _is_policy(key: str) -> bool:
+    return key.partition(":")[0] == _POLICY
 
 
 def open_entry(stored: Stored) -> Registration:
@@ -40,7 +48,7 @@ def open_entry(stored: Stored) -> Registration:
         raise Junk(f"it is over {_LARGEST} bytes")
     if tool and not 0 < tool.timeout <= LONGEST_TIMEOUT:
         raise Junk("its timeout is not a number of seconds, up to a week")
-    if about == _POLICY and entry.policy is None:
+    if _is_policy(about) and entry.policy is None and not entry.version:
         raise Junk("it has no policy")
     check_depth(stored.data)
     return entry
@@ -67,9 +75,17 @@ class Registry:
         self.vet: Callable[[Registration], object] = lambda _: None
         #: By the pattern of world keys that each is about.
         self.declarations: dict[str, Declaration] = {}
-        #: The policy that a standing router last started with, and whether it is to outlast that router.
-        self.policy: dict[str, Any] | None = None
-        self.policy_lasts = False
+        #: By pool, the release of the app that registered it, where it has said so.
+        self.releases: dict[str, str] = {}
+        #: By app. The namespace's is under None.
+        self.policies: dict[str | None, PolicyVersion] = {}
+        # By subject, the sequence of its last message, sound or not.
+        self._last: dict[str, int] = {}
+
+    @property
+    def policy(self) -> dict[str, Any] | None:
+        """The namespace's."""
+        return self.policies[None].policy if None in self.policies else None
 
     def tools(self) -> dict[str, ToolSpec]:
         """`pools` without the planners and checks."""
@@ -86,7 +102,7 @@ class Registry:
             self._created = self._created or (await self._js.api(f"STREAM.INFO.{stream}"))["created"]
             buried: dict[str, Stored] = {}
             async for stored in self._js.read(stream, subject, self._seq):
-                self._seq = stored.seq
+                self._seq = self._last[stored.subject] = stored.seq
                 try:
                     self.vet(entry := open_entry(stored))
                 except (Junk, Newer, BadInput) as error:
@@ -98,14 +114,21 @@ class Registry:
                 buried.pop(stored.subject, None)
                 self._sound[stored.subject] = stored.data
                 self.briefed.pop(entry.key, None)
-                if entry.key == _POLICY:
-                    self.policy, self.policy_lasts = entry.policy, entry.lasts
+                self.releases.pop(entry.key, None)
+                if _is_policy(entry.key):
+                    version = msgspec.convert(entry, PolicyVersion, from_attributes=True)
+                    self.policies[entry.key.partition(":")[2] or None] = version
+                    if entry.key in self._mine:
+                        # An empty store is to get the latest, whoever set it.
+                        self._mine[entry.key] = entry
                 elif entry.declaration:
                     self.declarations[entry.declaration.pattern] = entry.declaration
                 elif entry.key.startswith(_WORLD):
                     self.declarations.pop(entry.key.removeprefix(_WORLD), None)
                 elif entry.tool:
                     self.pools[entry.key] = entry.tool
+                    if entry.release:
+                        self.releases[entry.key] = entry.release
                     if entry.tool.name.startswith("@") and not entry.reads_log:
                         self.briefed[entry.key] = entry.facts
                 else:
@@ -115,14 +138,19 @@ class Registry:
                 await self._js.offer(junk.subject, self._sound[junk.subject], junk.seq)
             self._reads_done = self._reads_begun
 
-    async def register(self, specs: Iterable[ToolSpec]) -> None:
+    async def register(self, specs: Iterable[ToolSpec], release: str = "") -> None:
         await self.refresh()
-        entries = {s.pool: Registration(1, s.pool, s, reads_log=s.name.startswith("@")) for s in specs}
+        entries = {
+            s.pool: Registration(1, s.pool, s, reads_log=s.name.startswith("@"), release=release)
+            for s in specs
+        }
         await self._write(
             [
                 entry
                 for pool, entry in entries.items()
-                if self.pools.get(pool) != entry.tool or pool in self.briefed
+                if self.pools.get(pool) != entry.tool
+                or pool in self.briefed
+                or self.releases.get(pool, "") != release
             ]
         )
         self._mine |= entries
@@ -139,9 +167,23 @@ class Registry:
             await self._write([entry])
         self._mine[entry.key] = entry
 
-    async def set_policy(self, policy: dict[str, Any], *, lasts: bool) -> None:
-        await self._write([Registration(1, _POLICY, policy=policy, lasts=lasts)])
-        await self.refresh()
+    async def require_policy_rights(self, app: str | None) -> None:
+        await self._js.connection.require(self._subjects.of("registry", policy_key(app)))
+
+    def policy_position(self, app: str | None) -> int:
+        """Where a policy stood at the last refresh, for `swap_policy`."""
+        return self._last.get(self._subjects.of("registry", policy_key(app)), 0)
+
+    async def swap_policy(self, app: str | None, version: PolicyVersion, position: int) -> None:
+        """Stores nothing if another writer came first. Refresh to find out."""
+        entry = Registration(1, policy_key(app), **msgspec.structs.asdict(version))
+        message = self._message(entry)
+        await self._js.swap(message.subject, message.data, position)
+
+    def keep_policy(self, app: str | None) -> None:
+        """Have `recover` store this policy again."""
+        entry = Registration(1, policy_key(app), **msgspec.structs.asdict(self.policies[app]))
+        self._mine[entry.key] = entry
 
     async def recover(self) -> None:
         """After an outage: if the server has come back with an empty store, register again."""
@@ -153,14 +195,17 @@ class Registry:
             self.pools.clear()
             self.briefed.clear()
             self._sound.clear()
+            self._last.clear()
+            self.releases.clear()
             self.declarations.clear()
         await self._write(list(self._mine.values()))
         await self.refresh()
 
+    def _message(self, entry: Registration) -> Outgoing:
+        if len(data := msgspec.json.encode(entry)) > _LARGEST:
+            raise BadInput(f'The description of "{entry.key}" is over {_LARGEST} bytes. Shorten it.')
+        return Outgoing(self._subjects.of("registry", entry.key), data)
+
     async def _write(self, entries: list[Registration]) -> None:
-        messages = [Outgoing(self._subjects.of("registry", e.key), msgspec.json.encode(e)) for e in entries]
-        for entry, message in zip(entries, messages, strict=True):
-            if len(message.data) > _LARGEST:
-                raise BadInput(f'The description of "{entry.key}" is over {_LARGEST} bytes. Shorten it.')
-        await self._js.store_all(messages)
+        await self._js.store_all([self._message(entry) for entry in entries])
         self._mine |= {entry.key: entry for entry in entries}

@@ -30,6 +30,12 @@ def text_of(word: str) -> str | None:
     return text if token(text) == word else None
 
 
+def queue_named(subject: str) -> str | None:
+    """The reverse of `Subjects.queue`."""
+    parts = [text_of(word) or "" for word in subject.split(".")[3:]]
+    return "#".join(parts) if len(parts) in (1, 2) and all(parts) and "#" not in "".join(parts) else None
+
+
 class Subjects:
     def __init__(self, namespace: str) -> None:
         self.namespace = checked("namespace", namespace)
@@ -41,6 +47,10 @@ class Subjects:
     def of(self, area: str, *parts: str) -> str:
         """A literal subject. `area` is ours, and `parts` may be anyone's text."""
         return ".".join((self.root, area, *map(token, parts)))
+
+    def queue(self, name: str) -> str:
+        """The subject of a queue of calls: `call.POOL`, or `call.POOL.HOST` for a command's own."""
+        return self.of("call", *name.split("#"))
 
     def under(self, area: str) -> str:
         return f"{self.root}.{area}.>"

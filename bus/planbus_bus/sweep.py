@@ -20,7 +20,7 @@ from planbus_bus.indexes import open_summary
 from planbus_bus.jetstream import Refused, Stored
 from planbus_bus.registry import open_entry
 from planbus_bus.runlog import record_fields
-from planbus_bus.subjects import text_of, token
+from planbus_bus.subjects import queue_named, token
 from planbus_bus.watches import Watch
 from planbus_schemas import messages as m
 from planbus_schemas.errors import PlanbusError
@@ -36,7 +36,7 @@ def _words(stored: Stored) -> list[str]:
 
 
 async def _call(bus: Bus, stored: Stored) -> None:
-    if len(words := _words(stored)) != 1 or not (pool := text_of(words[0])):
+    if not (pool := (queue_named(stored.subject) or "").partition("#")[0]):
         raise Junk("its subject names no pool")
     envelope = await bus.calls.open(stored, pool, m.Consult if ":@" in pool else m.Call)
     if not (await bus.log.head(envelope.run_id or ""))[0]:

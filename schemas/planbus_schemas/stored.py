@@ -19,9 +19,33 @@ class Registration(Struct, omit_defaults=True):
     reads_log: bool = False
     # Patterns of the keys of the world to put in that state.
     facts: list[str] = []
-    policy: dict[str, Any] | None = None
-    lasts: bool = False
+    # A digest of the code of the app that registered it, by which the pools of one release are found.
+    release: str = ""
     declaration: Declaration | None = None
+    # For a policy: see `PolicyVersion`.
+    policy: dict[str, Any] | None = None
+    version: int = 0
+    at: float | None = None
+    by: str = ""
+    source: str = ""
+    lasts: bool = False
+    lapsed: bool = False
+
+
+class PolicyVersion(Struct, frozen=True, kw_only=True):
+    """A stored policy, of the namespace or of one app. With no `policy`, it was cleared."""
+
+    policy: dict[str, Any] | None
+    # From 1. Version 0 is from a planbus that recorded no owner and no history.
+    version: int = 0
+    at: float | None = None
+    by: str = ""
+    # What set it, such as `router --policy prod.yaml`.
+    source: str = ""
+    # A command set it. A flag can be forgotten, so it holds until it is replaced or cleared.
+    lasts: bool = False
+    # A program set it, and has since been started with none. Only its retention still counts.
+    lapsed: bool = False
 
 
 class Claim(Struct, omit_defaults=True):

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from planbus_schemas.codes import EFFECTS, Effect
+from planbus_schemas.facts import Declaration
 from planbus_schemas.plans import Action, Step
 
 PLANNER = "@planner"
@@ -56,10 +57,26 @@ class Presence(Struct, kw_only=True, omit_defaults=True):
     serves: list[str] = []
     refuses: list[str] = []
     leaving: bool = False
-    # A standing router that was given a policy.
-    has_policy: bool = False
-    # A planner that a command hosts, which leaves other commands' runs alone.
-    passing: bool = False
+    # Digests of the definitions that it serves. Without them, it is taken to serve those that are registered.
+    definitions: list[str] = []
+
+
+class PrivateApp(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An app as one command hosts it. It is stored with that command's run, and never in the registry."""
+
+    app: str
+    # Names its queues. The router sets it.
+    id: str = ""
+    # Its tools, and its planner and checks as `@planner` and `@check`.
+    specs: list[ToolSpec] = []
+    declarations: list[Declaration] = []
+    # It has no planner, and leaves its goal to the app's planner service.
+    shares_planner: bool = False
+
+
+def private_queue(pool: str, host: str) -> str:
+    """A pool's queue at one command. The queue that services share has the pool's own name."""
+    return f"{pool}#{host}"
 
 
 def pool_of(app: str, tool: str) -> str:

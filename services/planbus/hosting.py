@@ -16,20 +16,23 @@ from typing import Any, Literal, TypeVar
 from planbus.app.app import App
 from planbus.app.runner import Runner
 from planbus.app.toolbox import Toolbox
-from planbus.app.visit import Visit
+from planbus.client.handle import who
+from planbus.definitions import Command, Definitions, PrivateDefinitions, ServiceDefinitions
 from planbus.documents import read_document
 from planbus.executor.grant import Grant
 from planbus.executor.service import Executor
 from planbus.limited import leave_checks_to_planner, may_plan, may_route
+from planbus.planner.consulting import Metered, consultant_specs
 from planbus.planner.filling import filler_of
 from planbus.planner.service import Planner
+from planbus.policy.storing import serving_app
 from planbus.router.core.policy import Policy
 from planbus.router.service import Router
 from planbus.telemetry import providers
 from planbus_bus.bus import Bus, open_bus
 from planbus_bus.tasks import Tasks, cut_short_by
 from planbus_schemas.errors import BadInput
-from planbus_schemas.tools import CHECK, FILL, PLANNER, STANDING, ToolSpec
+from planbus_schemas.tools import FILL, PLANNER, STANDING, ToolSpec
 
 log = logging.getLogger("planbus")
 
@@ -58,12 +61,18 @@ class Roles:
     planner: bool = False
     #: A guest router is hosted only if no standing one is alive.
     router: Literal["standing", "guest"] | None = None
+    #: The command's, else the app's, else the namespace's.
     policy: Policy | None = None
+    #: What the history of policies is to say set it.
+    source: str = "app.serve"
     grant: Grant | None = None
     concurrency: int | None = None
     #: A service finishes every call before it leaves. A passing command hands slow reads back.
     finish_reads: bool = True
-    visit: Visit | None = None
+    #: The app is hosted for this command's run only.
+    command: Command | None = None
+    #: It leaves once it has registered, so its entries must outlast the release that is alive now.
+    registers_only: bool = False
     #: On the embedded server, forget a planner that this app lacks and nobody serves.
     whole_app: bool = False
     connect_patience: float = 0
@@ -84,6 +93,14 @@ def warn_of_idle_rules(policy: Policy | None, app: App | None, toolbox: Toolbox 
     if not policy or not app or (app._servers and not toolbox):
         return
     for warning in policy.inspect(tool.spec for tool in (toolbox.tools if toolbox else app._tools).values()):
+        log.warning("%s", warning)
+
+
+async def inspect_policy(bus: Bus, policy: Policy, toolbox: Toolbox | None = None) -> None:
+    """Before it is stored: raises BadInput for a misspelt rule, and warns of one that matches no tool."""
+    await bus.registry.refresh()
+    own = {tool.spec.pool: tool.spec for tool in toolbox.tools.values()} if toolbox else {}
+    for warning in policy.inspect((bus.registry.pools | own).values(), "that is registered so far"):
         log.warning("%s", warning)
 
 
@@ -135,7 +152,7 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
 
     async with AsyncExitStack() as stack:
         deps = await stack.enter_async_context(roles.app._living(toolbox)) if roles.app and toolbox else None
-        if roles.router != "standing":
+        if roles.command:
             warn_of_idle_rules(roles.policy, roles.app, toolbox)
         # After the lifespan, which may set context variables, and set up providers of its own.
         runner = Runner(asyncio.get_running_loop())
@@ -174,62 +191,75 @@ async def _running(
         stack.push_async_callback(bus.connection.flush)
         # The router comes last, when what it would call is there, and goes last, to record the last results.
         last = await stack.enter_async_context(AsyncExitStack())
+        if roles.policy and not roles.command:
+            await inspect_policy(bus, roles.policy, toolbox)
         if app := roles.app:
-            executor = toolbox and Executor(
-                bus, app, toolbox, runner, deps, roles.grant, roles.concurrency, roles.visit
-            )
-            if roles.whole_app:
-                await bus.registry.forget(
-                    pool for pool in await left_behind(bus, app) if pool.endswith((PLANNER, FILL))
+            if roles.router and not roles.command and (roles.policy is not None or may_route(bus)):
+                # First, so that no tool can be called before its rules hold.
+                policy = None if roles.policy is None else roles.policy.as_data()
+                await stack.enter_async_context(
+                    serving_app(bus, app.name, policy, by=who(None), source=roles.source, lasts=roles.service)
                 )
+            definitions = await _definitions(stack, bus, app, roles)
+            executor = toolbox and Executor(
+                bus, app, toolbox, runner, deps, roles.grant, roles.concurrency, definitions
+            )
             slots = None if roles.executor else roles.concurrency
             if executor and not may_plan(bus, app):
                 await leave_checks_to_planner(bus, app)
             else:
-                planner = Planner(bus, app, runner, plans=roles.planner, concurrency=slots, visit=roles.visit)
+                planner = Planner(
+                    bus, app, runner, plans=roles.planner, concurrency=slots, definitions=definitions
+                )
                 await stack.enter_async_context(planner.running())
             if executor:
                 served = await stack.enter_async_context(executor.running(finish_reads=roles.finish_reads))
+            await stack.enter_async_context(definitions.running())
         guest = roles.router == "guest" and may_route(bus)
         if roles.router == "standing":
             await bus.connection.require(bus.subjects.of("log", "RUN"))
-            if roles.policy:
-                await bus.registry.refresh()
-                for warning in roles.policy.inspect(bus.registry.pools.values(), "that is registered so far"):
-                    log.warning("%s", warning)
-            # The embedded server is one person's workbench, where an old policy should not linger.
-            router = Router(bus, roles.policy, guest=False, lasting=roles.service and not bus.embedded)
-            await last.enter_async_context(router.running())
+            shared = None if roles.app else roles.policy
+            await last.enter_async_context(Router(bus).running(shared, by=who(None), source=roles.source))
         elif guest and await bus.has_live(STANDING):
             understudy = Tasks()
             last.push_async_callback(understudy.cancel)
             understudy.spawn(_stand_in(bus, roles.policy))
         elif guest:
-            await last.enter_async_context(Router(bus, roles.policy, guest=True).running())
+            await last.enter_async_context(Router(bus, guest=True, expected=roles.policy).running())
         with cut_short_by(bus.connection.shut_out):
             yield served
 
 
+async def _definitions(stack: AsyncExitStack, bus: Bus, app: App, roles: Roles) -> Definitions:
+    if roles.command:
+        private = PrivateDefinitions(bus, app, roles.command)
+        stack.push_async_callback(private.remove_queues)
+        return private
+    if roles.whole_app and bus.embedded:
+        await _forget_earlier_planner(bus, app)
+    for declaration in app._declarations.values():
+        await bus.registry.declare(declaration)
+    # A model may come from a flag, which the app's other services lack.
+    names = [name for name in app._consultants() if name != PLANNER or not isinstance(app._planner, Metered)]
+    code = [*(tool.spec for tool in app._tools.values()), *consultant_specs(app, names)]
+    return ServiceDefinitions(bus, [] if roles.registers_only else code)
+
+
 async def _stand_in(bus: Bus, policy: Policy | None) -> None:
-    """Host a guest router once the standing ones have gone, under the policy that they left."""
-    roster, governed = bus.roster(), False
-    await roster.start()
+    """Host a router once the router services have gone."""
     while await bus.has_live(STANDING):
-        governed |= any(agent.has_policy for agent in roster.alive())
         await asyncio.sleep(1)
-    await roster.stop()
-    async with Router(bus, policy, guest=True, governed=governed).running():
+    async with Router(bus, guest=True, expected=policy).running():
         await asyncio.Event().wait()
 
 
-async def left_behind(bus: Bus, app: App) -> tuple[str, ...]:
-    """On the embedded server, the unserved planner, filler and checks of an earlier app by this name."""
+async def _forget_earlier_planner(bus: Bus, app: App) -> None:
+    """The unserved planner and filler of an earlier app by this name."""
     await bus.registry.refresh()
     own = {*app._consultants(), *([FILL] if filler_of(app) else [])}
-    lacking = {f"{app.name}:{name}" for name in {PLANNER, CHECK, FILL} - own}
-    if not bus.embedded or not (stale := lacking & bus.registry.pools.keys()):
-        return ()
-    return tuple(sorted(stale - {pool for agent in await bus.roll_call() for pool in agent.serves}))
+    lacking = {f"{app.name}:{name}" for name in {PLANNER, FILL} - own}
+    if stale := lacking & bus.registry.pools.keys():
+        await bus.registry.forget(stale - {pool for agent in await bus.roll_call() for pool in agent.serves})
 
 
 @asynccontextmanager
@@ -251,7 +281,7 @@ async def serve(
         app=app,
         executor=True,
         planner=True,
-        router=("guest" if policy is None else "standing") if router else None,
+        router="guest" if router else None,
         policy=None if policy is None else load_policy(policy),
         grant=None if grant is None else load_grant(grant),
         concurrency=concurrency,

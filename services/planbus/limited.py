@@ -23,8 +23,6 @@ def may_plan(bus: Bus, app: App) -> bool:
 
 async def leave_checks_to_planner(bus: Bus, app: App) -> None:
     """Checks read whole runs, as an executor may not. Its tools must not be offered before they bind."""
-    for declaration in app._declarations.values():
-        await bus.registry.declare(declaration)
     for tries in itertools.count() if app._checks else ():
         await bus.registry.refresh()
         if f"{app.name}:{CHECK}" in bus.registry.pools:

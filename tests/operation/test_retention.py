@@ -27,7 +27,7 @@ YEAR = 365 * 86_400
 async def reap(bus, monkeypatch, later, **policy):
     """One round of a router whose clock is `later` seconds on."""
     wind_on(monkeypatch, later)
-    return await Reaper(bus, Deployment(bus, Policy.parse(policy), guest=True), lambda _: True).reap()
+    return await Reaper(bus, Deployment(bus, expected=Policy.parse(policy)), lambda _: True).reap()
 
 
 async def finish(client, *steps, **options):
@@ -167,7 +167,7 @@ async def test_nothing_that_comes_late_revives_a_forgotten_run(client, app, monk
         (0, envelope(Submit(goal="charge b", parent=parent), sender="router", run_id="r+child")),
     ]:
         delivery = SimpleNamespace(stored_at=time.time() - age, ack=note, nak=note)
-        desk = Desk(bus, Deployment(bus, None, guest=True), late.run_id)
+        desk = Desk(bus, Deployment(bus), late.run_id)
         await desk.handle([Letter(delivery, Arrival(late))])
     assert fates == ["dropped"] * 2
     await bus.inbox.send(envelope(Returned(call="x-1", value=1), sender="default:charge"))
@@ -189,7 +189,7 @@ async def test_withdrawn_calls_leave_the_backlog_of_a_pool_that_nobody_serves(cl
         await eventually(both_queued)
         await unwanted.cancel()
         await unwanted.result(30)
-        await Upkeep(bus, Deployment(bus, None, guest=True), lambda _: True)._clear_calls()
+        await Upkeep(bus, Deployment(bus), lambda _: True)._clear_calls()
         assert [wanted.id.encode() in each.data for each in await stored(bus, "call")] == [True]
     async with app.serve():
         assert (await wanted.result(30)).answer == "a"

@@ -80,7 +80,7 @@ async def test_a_cancel_finds_out_that_a_childs_log_is_gone(client):
 
 async def test_a_standing_router_applies_the_policy_that_a_child_inherits(client):
     deployment, parent = (
-        Deployment(client._bus, None, guest=False),
+        Deployment(client._bus),
         Parent(run_id="r", step="s", depth=1, home="a"),
     )
     assert deployment.policy_for(Submit(policy={"repairs": 1}, parent=parent), accepted=False).repairs == 1

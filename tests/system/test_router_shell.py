@@ -43,7 +43,7 @@ async def bus(nats):
 
 
 def a_desk(bus):
-    return desk.Desk(bus, Deployment(bus, None, guest=False), "r")
+    return desk.Desk(bus, Deployment(bus), "r")
 
 
 async def hand(to, message, post=None):
@@ -131,7 +131,7 @@ async def test_only_a_message_that_keeps_crashing_the_core_fails_its_run(bus, mo
 
 
 async def test_a_message_of_a_newer_version_is_left_for_a_newer_router(bus, caplog):
-    async with Router(bus, None, guest=False).running():
+    async with Router(bus).running():
         await bus.inbox.send(msgspec.structs.replace(SUBMIT, v=2))
         await eventually(lambda: "newer planbus" in caplog.text)
     assert len(await stored(bus, "inbox")) == 1
@@ -140,7 +140,7 @@ async def test_a_message_of_a_newer_version_is_left_for_a_newer_router(bus, capl
 
 async def test_routers_share_the_partitions_and_agree_on_whose_each_is(nats):
     async with a_bus() as one, a_bus() as two:
-        routers = [Router(each, None, guest=False) for each in (one, two)]
+        routers = [Router(each) for each in (one, two)]
         async with routers[0].running():
             async with routers[1].running():
                 ranks = [router._partitions for router in routers]
@@ -153,7 +153,7 @@ async def test_routers_share_the_partitions_and_agree_on_whose_each_is(nats):
 async def test_a_router_keeps_few_parked_runs_in_memory_and_still_resumes_them_all(bus, monkeypatch):
     monkeypatch.setattr("planbus.router.service._CACHED_PARKED", 2)
     await bus.registry.register([ToolSpec(name="u", effect="irreversible")])
-    router, client = Router(bus, None, guest=False), Client(bus)
+    router, client = Router(bus), Client(bus)
     async with router.running():
         runs = [await client.submit(plan=plan(step("a", "u"))) for _ in range(5)]
         for run in runs:

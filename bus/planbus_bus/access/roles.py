@@ -95,10 +95,11 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
     for role in roles & {"executor", "planner"}:
         tell("presence.*")
         hear("rollcall", f"rollcall.{role}")
+        needs.own.update(f"{root}.{tail}" for tail in ("presence.>", "rollcall"))
     if "executor" in roles:
         tell("progress.*")
         hear("interrupt.>")
-        needs.own.update(f"{root}.{tail}" for tail in ("holder.*", "presence.>", "rollcall"))
+        needs.own.add(f"{root}.holder.*")
     if "planner" in roles:
         read("log", "blob")
     if roles & {"observer", "client", "approver", "agent"}:
@@ -152,7 +153,7 @@ def denial(subject: str, *, hearing: bool = False) -> NotGranted:
             covers(pattern, subject) for pattern in (needs.hears if hearing else needs.sends | needs.tells)
         )
 
-    pool = next((word for word in words if ":" in word), "")
+    pool = next((word for word in words if ":" in word and not word.startswith("@")), "")
     server: Role = "planner" if ":@" in pool else "executor"
     if pool and may(server, pool) and not may(server):
         return NotGranted(

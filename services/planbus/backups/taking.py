@@ -60,7 +60,8 @@ async def back_up(bus: Bus, path: Path) -> Contents:
         revision = (await bus.facts.moment(None)).revision
         await copy("world", "world", end=revision)
         cells = [("claim", f"claim.{kind}") for kind in ("run", "fork", "call", "once", "grave", "restored")]
-        for area, under in [*cells, ("registry", "registry")]:
+        # A policy is in the history before it leaves the registry.
+        for area, under in [*cells, ("registry", "registry"), ("claim", "claim.policy")]:
             # An entry that is replaced meanwhile moves to the end.
             await copy(area, under, await copy(area, under))
         await copy("blob", "blob")

@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 from planbus import display
-from planbus.cli import output, results
+from planbus.cli import output, private, results
 from planbus.cli.process import LifespanFailed, cancelled_by_signals, hosted
 from planbus.cli.questions import instructions
 from planbus.cli.session import Session
@@ -45,6 +45,18 @@ class Attendance:
         self._plan_file = plan_file
         self._watch: Watch | None = None
         self._code: int | None = None
+
+    async def join(self, roles: Roles | None, handle: RunHandle) -> int:
+        """For a submission that names a run which exists."""
+        if roles:
+            await private.join(self._client._bus, roles, *await private.submission_of(handle))
+        return await self.follow(roles, handle)
+
+    async def follow(self, roles: Roles | None, handle: RunHandle) -> int:
+        async def known() -> RunHandle:
+            return handle
+
+        return await self.attend(roles, known)
 
     async def attend(self, roles: Roles | None, begin: Callable[[], Awaitable[RunHandle]]) -> int:
         session = self._session

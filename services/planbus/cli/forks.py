@@ -4,22 +4,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from planbus import display
-from planbus.cli import output
+from planbus.cli import output, private
 from planbus.cli.attendance import Attendance, detached
 from planbus.cli.logs import start_logging
 from planbus.cli.planfiles import BadPlan, located, read_plan
-from planbus.cli.planners import offer_live_tools
 from planbus.cli.process import join_callers_trace
 from planbus.cli.session import Session
 from planbus.cli.source import check_models
 from planbus.cli.values import pairs
-from planbus.client.handle import RunHandle
-from planbus.hosting import left_behind, run_loop
+from planbus.hosting import run_loop
 from planbus.plans.parse import parse_plan
 from planbus.plans.values import some
 from planbus.runs.effects import FATES
 from planbus_schemas.errors import BadInput
-from planbus_schemas.messages import Fork, Origin
+from planbus_schemas.messages import Fork
 from planbus_schemas.names import checked
 from planbus_schemas.outcomes import ForkPreview
 from planbus_schemas.plans import ANY_SIZE
@@ -70,11 +68,11 @@ def fork(session: Session, request: Request, *, dry_run: bool, detach: bool) -> 
                 )
             if dry_run:
                 return 0
-            roles = session.roles(request.run_id, submission.app)
+            roles = session.roles(submission.app)
             if policy is not None:
                 submission.policy = policy.as_data()
-            await session.stored_policy(client._bus, hosting=bool(roles) and submission.policy is None)
-            if roles and roles.app and roles.visit:
+            shares = submission.private is not None and submission.private.shares_planner
+            if roles and roles.app:
                 if roles.app.name != submission.app:
                     raise BadInput(
                         f'Run "{source.id}" is of app "{submission.app}", and so is its fork, but '
@@ -83,16 +81,19 @@ def fork(session: Session, request: Request, *, dry_run: bool, detach: bool) -> 
                 if session.source.models and not detach:
                     check_models(roles.app)
                 submission.grant = roles.grant.as_data() if roles.grant else submission.grant
-                submission.origin = Origin(roles.visit.command, await left_behind(client._bus, roles.app))
-
-            async def submit() -> RunHandle:
-                if roles and not detach:
-                    await offer_live_tools(client._bus, submission, roles.app)
-                return await client._submit(submission, request.run_id)
-
+                shares = roles.app._planner is None and (
+                    shares or (not submission.private and (await source._read()).planned)
+                )
+                if not detach:
+                    submission.private = private.outline(roles.app)
+            await session.governing_policy(client._bus, submission)
             if detach:
-                return await detached(session, await submit())
-            return await Attendance(session, client, request.plan_file).attend(roles, submit)
+                return await detached(session, await client._submit(submission, request.run_id))
+            attendance = Attendance(session, client, request.plan_file)
+            if request.run_id is not None and await client.run(request.run_id)._exists():
+                return await attendance.join(roles, await client._submit(submission, request.run_id))
+            submit = private.submitter(client, roles, submission, request.run_id, shares_planner=shares)
+            return await attendance.attend(roles, submit)
 
     return run_loop(main())
 

@@ -9,10 +9,10 @@ from planbus.cli.place import Place
 from planbus.cli.source import EXAMPLE_MODEL, Source
 from planbus.planner.consulting import Metered
 from planbus.router.core.proposals import GRACE_SECONDS, RECHECK_SECONDS
+from planbus.runs.private import visible_pools
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
-from planbus_schemas.messages import Origin, Submit
-from planbus_schemas.tools import PLANNER, planning_apps
+from planbus_schemas.tools import PrivateApp, planning_apps
 
 
 class NoPlanner(BadInput):
@@ -20,19 +20,17 @@ class NoPlanner(BadInput):
 
 
 async def _unserved(bus: Bus) -> set[str]:
-    """What earlier commands left in the embedded server's registry. Elsewhere, a pool may scale to zero."""
+    """What earlier services left in the embedded server's registry. Elsewhere, a pool may scale to zero."""
     await bus.registry.refresh()
     if not (bus.embedded and bus.registry.pools):
         return set()
     return bus.registry.pools.keys() - {pool for agent in await bus.roll_call() for pool in agent.serves}
 
 
-async def offer_live_tools(bus: Bus, submission: Submit, hosted: App | None) -> None:
-    """A model plans with whatever is registered. Only once this command serves is it known what is stale."""
-    if hosted and isinstance(hosted._planner, Metered) and (origin := submission.origin):
-        gone = await _unserved(bus)
-        submission.origin = Origin(origin.command, tuple(sorted(gone)))
-        if all(":@" in pool for pool in bus.registry.pools.keys() - gone):
+async def note_lack_of_tools(bus: Bus, hosted: App | None, private: PrivateApp | None) -> None:
+    if hosted and isinstance(hosted._planner, Metered):
+        await bus.registry.refresh()
+        if all(":@" in pool for pool in visible_pools(private, bus.registry.pools)):
             output.note("The model has no tools to plan with. Add --mcp FILE, or --app FILE.")
 
 
@@ -40,8 +38,6 @@ async def require_planner(bus: Bus, place: Place, source: Source, name: str, hos
     """A service that starts alongside gets the time that a router would give it."""
     own = hosted is not None and hosted.name == name
     if own and hosted and hosted._planner:
-        if source.models:
-            await _refuse_beside_a_service(bus, name)
         return
     deadline = time.monotonic() + (0 if own and bus.embedded else GRACE_SECONDS)
     while True:
@@ -52,17 +48,6 @@ async def require_planner(bus: Bus, place: Place, source: Source, name: str, hos
         if time.monotonic() >= deadline:
             raise NoPlanner(_advice(place, source, name, apps))
         await asyncio.sleep(RECHECK_SECONDS)
-
-
-async def _refuse_beside_a_service(bus: Bus, name: str) -> None:
-    """An app's planners share one queue, so the service might take the goal, and --model do nothing."""
-    pool = f"{name}:{PLANNER}"
-    if any(pool in agent.serves and not (agent.passing or agent.leaving) for agent in await bus.roll_call()):
-        raise BadInput(
-            f'A planner of app "{name}" is running here, and it would take the goal in place of --model. '
-            "Leave out --model, stop that planner, or use another --namespace. With no --app, --to NAME "
-            f"makes the model another app, and --uses '{name}:*' offers it the same tools."
-        )
 
 
 def _advice(place: Place, source: Source, name: str, others: list[str]) -> str:

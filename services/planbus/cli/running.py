@@ -1,17 +1,17 @@
 """`run` and `wait`."""
 
-from planbus.cli import output
+import msgspec
+
+from planbus.cli import output, private
 from planbus.cli.attendance import Attendance, detached
 from planbus.cli.logs import start_logging
-from planbus.cli.planners import offer_live_tools, require_planner
+from planbus.cli.planners import require_planner
 from planbus.cli.process import join_callers_trace
 from planbus.cli.request import Request
 from planbus.cli.session import Session
 from planbus.cli.source import check_models
-from planbus.client.handle import RunHandle
-from planbus.hosting import left_behind, run_loop, warn_of_idle_rules
+from planbus.hosting import run_loop, warn_of_idle_rules
 from planbus_schemas.errors import BadInput
-from planbus_schemas.messages import Origin
 
 
 def run(session: Session, request: Request, *, detach: bool) -> int:
@@ -25,7 +25,7 @@ def run(session: Session, request: Request, *, detach: bool) -> int:
     submission = request.submission()
     join_callers_trace()
     policy = session.policy()
-    roles = session.roles(request.run_id)
+    roles = session.roles()
     app = roles.app if roles else None
     if app and request.to is None:
         submission.app = app.name
@@ -34,31 +34,36 @@ def run(session: Session, request: Request, *, detach: bool) -> int:
         check_models(app)
     if policy is not None:
         submission.policy = policy.as_data()
+    if detach:
         warn_of_idle_rules(policy, app)
+    elif roles:
+        roles.policy = policy
+    if app and not detach:
+        submission.private = private.outline(app)
     if roles and roles.grant and roles.app and roles.app.name == submission.app:
         # Any later command on this server may be the one to go on with the run.
         submission.grant = roles.grant.as_data()
 
     async def main() -> int:
         async with session.place.connect() as client:
-            stored = await session.stored_policy(client._bus, hosting=roles is not None and not detach)
-            request.check_size(submission, policy or stored)
             if request.follows is not None and request.to is None and roles is None:
                 submission.app = (await client.run(request.follows)._read()).app
-            if roles and roles.app and roles.visit and roles.app.name == submission.app:
-                submission.origin = Origin(roles.visit.command, await left_behind(client._bus, roles.app))
-
-            async def submit() -> RunHandle:
-                if not detach:
-                    await offer_live_tools(client._bus, submission, app)
-                return await client._submit(submission, request.run_id, follows=request.follows)
-
+            request.check_size(submission, await session.governing_policy(client._bus, submission))
             if detach:
-                return await detached(session, await submit())
-            joins = request.run_id is not None and await client.run(request.run_id)._exists()
-            if submission.plan is None and not joins:
+                handle = await client._submit(submission, request.run_id, follows=request.follows)
+                return await detached(session, handle)
+            attendance = Attendance(session, client, request.plan_file)
+            if request.run_id is not None and await client.run(request.run_id)._exists():
+                # Raises unless it is the same submission.
+                handle = await client._submit(submission, request.run_id, follows=request.follows)
+                return await attendance.join(roles, handle)
+            if submission.plan is None:
                 await require_planner(client._bus, session.place, session.source, submission.app, app)
-            return await Attendance(session, client, request.plan_file).attend(roles, submit)
+            shares = submission.plan is None and app is not None and app._planner is None
+            submit = private.submitter(
+                client, roles, submission, request.run_id, shares_planner=shares, follows=request.follows
+            )
+            return await attendance.attend(roles, submit)
 
     return run_loop(main())
 
@@ -67,33 +72,34 @@ def wait(session: Session, run_id: str) -> int:
     output.reserve_stdout()
     start_logging(verbose=session.verbose)
     policy = session.policy()
-    early = session.roles(run_id)
+    early = session.roles()
 
     async def main() -> int:
         async with session.place.connect() as client:
             handle = client.run(run_id)
-            found = await handle._read()
-            roles, file = early, session.source.app_file
-            if roles and roles.app and roles.app.name != found.app and file is None:
-                roles = session.roles(run_id, found.app)
-            if roles:
-                roles.policy = policy
+            found, submission = await private.submission_of(handle)
+            roles, file, name = early, session.source.app_file, submission.app
+            if roles and roles.app and roles.app.name != name and file is None:
+                roles = session.roles(submission.private.app if submission.private else name)
             if roles and not found.end and (session.source.models or found.planned or not found.version):
                 check_models(roles.app)
-            if roles and roles.app and roles.app.name != found.app and not found.end:
-                names = f'The run is of app "{found.app}", and {file} is app "{roles.app.name}".'
+            if roles and roles.app and roles.app.name != name and not (found.end or submission.private):
+                names = f'The run is of app "{name}", and {file} is app "{roles.app.name}".'
                 output.note(f"{names} Something else has to serve the run's own tools.")
-            pinned = found.submission.policy is not None
-            await session.stored_policy(client._bus, hosting=bool(roles) and not (pinned or found.end))
-            if policy is not None and pinned and policy.as_data() != found.submission.policy:
+            if policy is not None and submission.policy not in (None, policy.as_data()):
                 raise BadInput(
                     f'Run "{run_id}" keeps the policy that it was submitted with, so --policy would have no '
                     "effect. Leave it out, or cancel the run and start another."
                 )
-
-            async def known() -> RunHandle:
-                return handle
-
-            return await Attendance(session, client, None).attend(roles, known)
+            if roles:
+                roles.policy = policy
+                submission = await private.join(client._bus, roles, found, submission)
+            if policy is not None and not found.end:
+                if not (roles and roles.command and roles.command.submitted):
+                    raise BadInput(f'This command does not host run "{run_id}", so leave out --policy.')
+                submission = msgspec.structs.replace(submission, policy=policy.as_data())
+            if not found.end:
+                await session.governing_policy(client._bus, submission)
+            return await Attendance(session, client, None).follow(roles, handle)
 
     return run_loop(main())

@@ -51,6 +51,7 @@ def serve(
     # Before the app is loaded, which may take long.
     with nullcontext() if address is None else endpoints(state, address):
         roles = _roles(wanted, source, policy, grant, concurrency)
+        roles.registers_only = register
         if address:
             # It has a way to say that it is not ready, and to exit would only get it started again.
             roles.connect_patience = math.inf
@@ -74,6 +75,9 @@ def _roles(
 ) -> Roles:
     roles = Roles(
         service=True,
+        source="planbus "
+        + ("router" if wanted == {"router"} else "up")
+        + f" --policy {policy}" * bool(policy),
         policy=None if policy is None else load_policy(policy),
         grant=None if grant is None else load_grant(grant),
         app=source.load_own(),

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from planbus.app.visit import Visit
 from planbus.cli import output
 from planbus.cli.place import Place
 from planbus.cli.source import Source
 from planbus.hosting import Roles, load_grant, load_policy
+from planbus.policy.select import select
+from planbus.policy.storing import refusal_on
 from planbus.router.core.policy import Policy
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Submit
-from planbus_schemas.tools import STANDING
 
 
 @dataclass(frozen=True)
@@ -30,31 +30,24 @@ class Session:
             return None
         if not self.source.hosts:
             raise BadInput(
-                "--policy is for a router, and this command hosts none. Add --app FILE, --mcp FILE or "
-                f"--model NAME, or start `{self.place.command('router', policy=self.policy_file)}`."
+                "--policy goes with an app that this command hosts. Add --app FILE, --mcp FILE or "
+                f"--model NAME, or run `{self.place.command('policy', 'apply', self.policy_file)}`."
             )
         return load_policy(self.policy_file)
 
-    async def stored_policy(self, bus: Bus, *, hosting: bool) -> Policy:
-        """The policy of the last standing router. While one is alive, no other can apply."""
+    async def governing_policy(self, bus: Bus, submission: Submit) -> Policy:
+        """The policy that a router will apply to the run. Raises BadInput if --policy cannot be that."""
         await bus.registry.refresh()
-        stored = bus.registry.policy
-        if stored and not (bus.registry.policy_lasts or await bus.has_live(STANDING)):
-            stored = None
-        if self.policy_file is not None:
-            if await bus.has_live(STANDING):
-                raise BadInput(
-                    "A router is running here, and its policy applies. Leave out --policy, restart that "
-                    f"router as `{self.place.command('router', policy=self.policy_file)}`, "
-                    "or use another --namespace."
-                )
-        elif stored and hosting and not await bus.has_live(STANDING):
-            output.note(
-                "Applying the policy that the last `planbus router` here stored. --policy gives another."
-            )
-        return Policy.parse(stored or {}, "stored policy")
+        if self.policy_file is not None and (why := refusal_on(bus, submission)):
+            raise BadInput(f"{self.policy_file}: {why}")
+        row, policy = select(bus.registry.policies, submission)
+        if self.policy_file is None and self.source.hosts and row not in ("run", "default"):
+            whose = () if row in ("namespace", "unowned") else ("--to", submission.app)
+            show = " ".join([self.place.command("policy", "show"), *whose])
+            output.note(f"Applying the policy that is stored here. To see it: {show}")
+        return Policy.parse(policy, "stored policy")
 
-    def roles(self, run_id: str | None = None, app_name: str | None = None) -> Roles | None:
+    def roles(self, app_name: str | None = None) -> Roles | None:
         """`app_name` counts where no file names the app."""
         if not self.source.has_tools and (self.grant_file is not None or self.concurrency is not None):
             flag = "--concurrency" if self.grant_file is None else "--grant"
@@ -71,7 +64,6 @@ class Session:
             executor=self.source.has_tools,
             planner=True,
             router="guest",
-            visit=Visit(run_id),
             finish_reads=False,
             concurrency=self.concurrency,
         )

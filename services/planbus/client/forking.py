@@ -39,6 +39,7 @@ def make_fork(
         # A child run's grant is about the app of its first ancestor, and a fork has no ancestor.
         grant=old.grant if source.home == old.app else None,
         origin=None,
+        # It keeps `private`: the fork of a command's run is for that command's code, and not for a service.
         parent=None,
         # What the source did after its backup is in no log, unless it has since got to its end.
         restored_from=None if source.status is RunStatus.SUCCEEDED else source.restored_from,

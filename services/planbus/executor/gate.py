@@ -35,7 +35,8 @@ class Later(NamedTuple):
 
 
 class Gate:
-    def __init__(self, bus: Bus, holder: str) -> None:
+    def __init__(self, bus: Bus, holder: str, *, private: bool = False) -> None:
+        self._private = private
         self._bus = bus
         self._claims = bus.claims
         self.holder = holder
@@ -95,7 +96,9 @@ class Gate:
 
     async def _yield_to(self, rival: Claim, delivery: Delivery, call: Call) -> Verdict | Later | Failed:
         deliveries, seq = delivery.counts()
-        if rival.state == "withdrawn" or rival.seq != seq or call.id in self.done:
+        # A call that has moved to a command's queue may have been claimed from one that nobody pulls now.
+        is_copy = rival.seq != seq and not self._private
+        if rival.state == "withdrawn" or is_copy or call.id in self.done:
             return Verdict.DROP
         if rival.delivery > deliveries:
             return Verdict.LEAVE

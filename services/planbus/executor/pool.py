@@ -11,7 +11,7 @@ from typing import Any
 from planbus.app.context import Scope
 from planbus.app.runner import Runner
 from planbus.app.tool import Tool
-from planbus.app.visit import Visit
+from planbus.definitions import Definitions
 from planbus.executor.fence import Keys
 from planbus.executor.gate import FRESH_SECONDS, Gate, Later, Verdict
 from planbus.executor.grant import Grant, grants_on
@@ -55,7 +55,7 @@ class Shared:
     grant: Grant | None
     deps: Any
     functions: Mapping[str, Settler]
-    visit: Visit | None
+    definitions: Definitions
     running: dict[str, tuple[Job, Call]] = field(default_factory=dict)
     # Calls that timed out and could not be stopped.
     strays: Tasks = field(default_factory=Tasks)
@@ -71,7 +71,8 @@ class Pool:
         self._in_hand = shared.gate.in_hand
         self.tasks = Tasks()
         self._slots = Slots(slots, self.tasks, self._serve)
-        self.queue = shared.bus.calls.queue(tool.spec.pool, slots, self._slots.take)
+        self._queue_name = shared.definitions.queue(tool.spec.pool)
+        self.queue = shared.bus.calls.queue(self._queue_name, slots, self._slots.take)
         self._offers: Subscription | None = None
         self._alarms = Alarms(_wake)
         # The offers that have turned out slow, and the latest calls in a row that were quick.
@@ -79,9 +80,9 @@ class Pool:
 
     async def start(self) -> None:
         await self.queue.start()
-        if rereadable(spec := self.tool.spec):
+        if rereadable(self.tool.spec):
             bus = self._bus
-            self._offers = await take_offers(bus.connection, bus.subjects, spec.pool, self._slots.take)
+            self._offers = await take_offers(bus.connection, bus.subjects, self._queue_name, self._slots.take)
 
     async def pause(self) -> None:
         """Take no more."""
@@ -101,9 +102,6 @@ class Pool:
             return
         call = request.payload
         assert isinstance(call, Call)
-        visit = self._shared.visit
-        if visit and await visit.declines(delivery, request.run_id, call.origin):
-            return
         if isinstance(delivery, Offer) and not (
             self._offers and rereadable(call) and rereadable(self.tool.spec) and self._shared.gate.fresh(call)
         ):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Collection
 
 from planbus.app.tool import Tool
 from planbus.app.toolbox import Toolbox
@@ -20,6 +19,7 @@ class Pools:
     def __init__(self, shared: Shared, toolbox: Toolbox, slots: int) -> None:
         self._shared = shared
         self._bus = shared.bus
+        self._definitions = shared.definitions
         self._toolbox = toolbox
         self._slots = slots
         self._changed = asyncio.Event()
@@ -55,9 +55,12 @@ class Pools:
 
     def _announce(self) -> None:
         pools = {name: tool.spec.pool for name, tool in self._tools.items()}
-        self.presence.serves = [pool for name, pool in pools.items() if name in self._granted]
+        queue = self._definitions.queue
+        self.presence.serves = [queue(pool) for name, pool in pools.items() if name in self._granted]
         self.presence.refuses = [
-            pool for name, pool in pools.items() if name not in self._granted and self._speaks_for(pool)
+            queue(pool)
+            for name, pool in pools.items()
+            if name not in self._granted and self._speaks_for(pool)
         ]
 
     def _speaks_for(self, pool: str) -> bool:
@@ -69,9 +72,8 @@ class Pools:
         await self._match()
         if self._bus.embedded:
             mine = {tool.spec.pool for tool in self._tools.values()}
-            await self._forget(
-                {pool for pool in self._bus.registry.pools if pool.startswith(prefixes)} - mine
-            )
+            earlier = {pool for pool in self._bus.registry.pools if pool.startswith(prefixes)}
+            await self._definitions.retire(self.presence, earlier - mine)
         if prefixes:
             self._follower.spawn(self._follow())
 
@@ -93,11 +95,12 @@ class Pools:
             await self._active.pop(name).close()
         if faults:
             raise next(iter(faults.values()))
-        await self._bus.registry.register(
+        specs = [
             tool.spec
             for name, tool in self._tools.items()
             if name in self._granted or self._speaks_for(tool.spec.pool)
-        )
+        ]
+        await self._definitions.publish(self.presence, specs)
 
     async def _retire(self, pool: Pool) -> None:
         await pool.tasks.wait()
@@ -118,7 +121,7 @@ class Pools:
             gone -= {tool.spec.pool for tool in self._tools.values()}
             try:
                 await self._match()
-                await self._forget(gone)
+                await self._definitions.retire(self.presence, gone)
                 gone = set()
             except PlanbusError as error:
                 log.warning("The changed tools are not registered yet: %s", error)
@@ -136,13 +139,6 @@ class Pools:
             log.warning('"%s" has changed, and is not served: %s', tool.name, error)
             return False
         return True
-
-    async def _forget(self, pools: Collection[str]) -> None:
-        """Another executor's server may still have them."""
-        if not pools:
-            return
-        others = (agent for agent in await self._bus.roll_call() if agent.id != self.presence.id)
-        await self._bus.registry.forget({*pools} - {pool for agent in others for pool in agent.serves})
 
     async def pause(self) -> None:
         await self._follower.cancel()

@@ -11,7 +11,7 @@ from typing import Any
 from planbus.app.app import App
 from planbus.app.runner import Runner
 from planbus.app.toolbox import Toolbox
-from planbus.app.visit import Visit
+from planbus.definitions import Definitions
 from planbus.executor.gate import Gate
 from planbus.executor.grant import Grant
 from planbus.executor.jobs import TASK_PREFIX
@@ -38,11 +38,12 @@ class Executor:
         deps: Any,
         grant: Grant | None,
         concurrency: int | None,
-        visit: Visit | None,
+        definitions: Definitions,
     ) -> None:
         self._bus = bus
         name = f"executor-{secrets.token_hex(6)}"
-        self._shared = Shared(bus, runner, Gate(bus, name), grant, deps, app._settlers, visit)
+        gate = Gate(bus, name, private=definitions.private)
+        self._shared = Shared(bus, runner, gate, grant, deps, app._settlers, definitions)
         self._pools = Pools(self._shared, toolbox, concurrency or DEFAULT_CONCURRENCY)
         self._presence = self._pools.presence
         self._prefixes = tuple(f"{app.name}:{server.name}." for server in app._servers)

@@ -13,12 +13,13 @@ from typing import Any
 from planbus.app.annotations import is_async
 from planbus.app.app import DEFAULT_TIMEOUT, App
 from planbus.app.runner import Runner
-from planbus.app.visit import Visit
+from planbus.definitions import Definitions
 from planbus.history import History
 from planbus.models.blanks import Blanks
 from planbus.planner.consulting import call_here, consult, consultant_specs
 from planbus.planner.filling import blanks_of, fill, filler_of
 from planbus.runs.masking import mask_of_state
+from planbus.runs.private import visible_pools
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
 from planbus.runs.views import state_of
@@ -43,12 +44,19 @@ class Planner:
     """Serves an app's checks and rules and, with `plans`, its planner and its `fill`."""
 
     def __init__(
-        self, bus: Bus, app: App, runner: Runner, *, plans: bool, concurrency: int | None, visit: Visit | None
+        self,
+        bus: Bus,
+        app: App,
+        runner: Runner,
+        *,
+        plans: bool,
+        concurrency: int | None,
+        definitions: Definitions,
     ) -> None:
         self._bus = bus
         self._app = app
         self._runner = runner
-        self._visit = visit
+        self._definitions = definitions
         self._slots = concurrency or _SLOTS
         self._name = f"planner-{secrets.token_hex(4)}"
         self._tasks = Tasks()
@@ -61,13 +69,12 @@ class Planner:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        for declaration in self._app._declarations.values():
-            await self._bus.registry.declare(declaration)
         if not (pools := self._pools):
             yield
             return
-        queues = [self._bus.calls.queue(pool, self._slots, partial(self._deliver, pool)) for pool in pools]
-        presence = Presence(id=self._name, role="planner", serves=pools, passing=self._visit is not None)
+        names = {pool: self._definitions.queue(pool) for pool in pools}
+        queues = [self._bus.calls.queue(names[p], self._slots, partial(self._deliver, p)) for p in pools]
+        presence = Presence(id=self._name, role="planner", serves=list(names.values()))
         heartbeat = self._bus.heartbeat(presence)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(heartbeat.stop)
@@ -76,7 +83,7 @@ class Planner:
                 stack.push_async_callback(queue.close)
                 await queue.start()
             stack.push_async_callback(self._tasks.cancel)
-            await self._bus.registry.register(self._specs)
+            await self._definitions.publish(presence, self._specs)
             yield
             await asyncio.gather(*(queue.pause() for queue in queues))
             # A planner has no side effects, so a slow one is simply called again elsewhere.
@@ -90,15 +97,11 @@ class Planner:
         if request is None:
             return
         assert isinstance(request.payload, Consult)
-        origin = request.payload.origin
-        if self._visit and await self._visit.declines(delivery, request.run_id, origin):
-            return
         filling = pool.endswith(FILL)
         if filling and await self._leaves_to_others(pool, delivery):
             return
         reply: ConsultResult | None
-        # One with an origin may have been declined many times. The router's deadline bounds that.
-        if origin is None and delivery.counts()[0] > _MOST_DELIVERIES + filling * _MOST_DECLINES:
+        if delivery.counts()[0] > _MOST_DELIVERIES + filling * _MOST_DECLINES:
             reply = Stumbled(
                 request=request.id, message="each process that took the request died or failed on it"
             )
@@ -115,7 +118,7 @@ class Planner:
 
     async def _leaves_to_others(self, pool: str, delivery: Delivery) -> bool:
         """A process with no model gives the one that has a model time to take the request."""
-        if self._filler or delivery.counts()[0] > _MOST_DECLINES:
+        if self._filler or self._definitions.private or delivery.counts()[0] > _MOST_DECLINES:
             return False
         await self._bus.registry.refresh()
         if declines := pool in self._bus.registry.pools:
@@ -143,7 +146,7 @@ class Planner:
             return Stumbled(request=request.id, message=f"it gave no reply in {DEFAULT_TIMEOUT:g} s")
 
     async def _consult(self, run: Run, progress: Progress, request: str) -> ConsultResult | None:
-        pools = self._bus.registry.pools
+        pools = visible_pools(run.submission.private, self._bus.registry.pools)
         if work := AT_WORK.get():
             work.secrets = lambda: mask_of_state(state_of(run, pools))
         if run.consult and run.consult.request == request:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from itertools import chain
 from typing import NamedTuple
 
+import msgspec
+
 from planbus.history import History
 from planbus.router.addressing import misaddressed
 from planbus.router.core.commands import SetTimer, commands
@@ -14,6 +16,7 @@ from planbus.router.core.decide import Arrival, Decision, abort, decide
 from planbus.router.core.policy import Policy
 from planbus.router.deployment import Deployment
 from planbus.router.outbox import carry_out
+from planbus.runs.private import hosted, queue_of
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
 from planbus.siblings import done_by_other_forks
@@ -43,6 +46,10 @@ class Letter(NamedTuple):
     arrival: Arrival
 
 
+def _carrying(arrival: Arrival, payload: m.Payload) -> Arrival:
+    return arrival._replace(envelope=msgspec.structs.replace(arrival.envelope, payload=payload))
+
+
 class Desk:
     """Holds a cached run. The cache may be stale at any moment: only the log's sequence check says."""
 
@@ -61,6 +68,9 @@ class Desk:
     @property
     def parked(self) -> bool:
         return self._history is not None and self._history.run.status is RunStatus.WAITING
+
+    def queue_of(self, pool: str) -> str:
+        return queue_of(self._history.run.submission.private if self._history else None, pool)
 
     def close(self) -> None:
         if self._history:
@@ -121,6 +131,8 @@ class Desk:
             history = self._history or await self._load()
             # Until the record is stored, the run in memory is ahead of its log.
             self._history = None
+            if not offered:
+                arrivals = self._with_hosts(history.run, arrivals)
             policy = self._policy(history, arrivals)
             if not offered:
                 arrivals = await self._with_facts(history.run, arrivals)
@@ -169,9 +181,39 @@ class Desk:
             log.warning("The source of fork %r cannot be read: %s", self._run_id, error)
             return arrival
 
+    def _with_hosts(self, run: Run, arrivals: list[Arrival]) -> list[Arrival]:
+        """Drops a command's policy where it is refused, and has a new run begin as the command hosts it."""
+        if not any(isinstance(arrival.envelope.payload, m.Host) for arrival in arrivals):
+            return arrivals
+        arrivals = list(arrivals)
+        for index, arrival in enumerate(arrivals):
+            host = arrival.envelope.payload
+            if isinstance(host, m.Host) and host.policy is not None and not self._takes_policy(run, arrival):
+                arrivals[index] = _carrying(arrival, m.Host(private=host.private))
+        for index, arrival in enumerate(arrivals) if run.phase is Phase.NEW else ():
+            if isinstance(submission := arrival.envelope.payload, m.Submit):
+                arrivals[index] = _carrying(arrival, self._hosted(submission, arrivals))
+        return arrivals
+
+    def _takes_policy(self, run: Run, arrival: Arrival) -> bool:
+        submission = self._hosted(run.submission, [arrival])
+        try:
+            Policy.parse(submission.policy)
+        except BadInput:
+            return False
+        return not self._deployment.policy_refusal(submission)
+
+    def _hosted(self, submission: m.Submit, arrivals: list[Arrival]) -> m.Submit:
+        for envelope in (arrival.envelope for arrival in arrivals):
+            if isinstance(envelope.payload, m.Host):
+                submission = hosted(
+                    submission, self._run_id, envelope.payload, inherited=envelope.sender == ROUTER
+                )
+        return submission
+
     def _policy(self, history: History, arrivals: list[Arrival]) -> Policy:
         if history.run.phase is not Phase.NEW:
-            return self._deployment.policy_for(history.run.submission, accepted=True)
+            return self._deployment.policy_for(self._hosted(history.run.submission, arrivals), accepted=True)
         payloads = (arrival.envelope.payload for arrival in arrivals)
         submission = next((each for each in payloads if isinstance(each, m.Submit)), m.Submit())
         return self._deployment.policy_for(submission, accepted=False)

@@ -1,6 +1,7 @@
 """Follows the world's writes: wakes the runs that assume a key, and starts runs to settle disputes."""
 
 import asyncio
+import contextlib
 import logging
 from collections import deque
 
@@ -12,6 +13,7 @@ from planbus_bus.inbox import ROUTER
 from planbus_bus.jetstream import Outgoing, Stored
 from planbus_bus.queues import Delivery
 from planbus_bus.restores import restored_from
+from planbus_bus.runlog import UnreadableLog
 from planbus_bus.tasks import Tasks
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import PlanbusError
@@ -95,7 +97,10 @@ class Lookout:
         current = await self._bus.facts.get(fact.scope, fact.key)
         if current is None or current.version != fact.version or await self._in_hand(fact):
             return None
-        declared = governing(await self._bus.facts.declarations(), fact.key)
+        author = await self._submission_of(fact.run_id)
+        own = {each.pattern: each for each in author.private.declarations} if author.private else {}
+        shared = {each.pattern: each for each in await self._bus.facts.declarations()}
+        declared = governing(list((shared | own).values()), fact.key)
         ruling = next((each for each in declared if each.rule), None)
         if ruling is None or ruling.rule not in ("function", "planner", "person"):
             return None
@@ -109,9 +114,21 @@ class Lookout:
         )
         goal = f"Settle the dispute about {preview(fact.key)}"
         restored = await restored_from(self._bus.claims, fact.revision)
-        return Submit(
+        submission = Submit(
             app=ruling.app, goal=goal, input={"key": fact.key}, dispute=dispute, restored_from=restored
         )
+        if ruling.pattern in own:
+            submission.private = author.private
+        return submission
+
+    async def _submission_of(self, run_id: str | None) -> Submit:
+        """A command's declarations are in the log of the run that it hosts."""
+        if run_id is None:
+            return Submit()
+        history = History(self._bus.log, run_id)
+        with contextlib.suppress(UnreadableLog):
+            await history.catch_up()
+        return history.run.submission
 
     async def _in_hand(self, fact: Fact) -> bool:
         """Whether the key's own dispute run added this belief. A run for each such would never end."""

@@ -22,6 +22,7 @@ from planbus.router.core.commands import (
     Withdraw,
 )
 from planbus.router.core.disputes import is_open_to
+from planbus.runs.private import queue_of
 from planbus.runs.state import Run
 from planbus.telemetry.ids import traceparent_of
 from planbus.world.keys import LONGEST_KEY
@@ -73,15 +74,16 @@ async def carry_out(
     for number, command in enumerate(commands):
         if isinstance(command, Send):
             is_call = isinstance(command.request, m.Call)
-            await bus.calls.limit(command.pool, command.concurrency)
+            queue = queue_of(run.submission.private, command.pool)
+            await bus.calls.limit(queue, command.concurrency)
             reply_to = bus.inbox.subject("result" if is_call else "intent", command.pool, run.id)
             body = command.request
-            if isinstance(body, m.Consult):
+            if isinstance(body, m.Consult) and queue == command.pool:
                 body = await briefed(bus, run, command.pool, body)
             request = wrap(body, body.id, command.pool, reply_to)
-            message = await bus.calls.message(request, traceparent_of(run, body.id), spilled)
-            if offers and _may_be_offered(command) and offers.suits(command.pool, message):
-                offered.append(Offered(request, message))
+            message = await bus.calls.message(request, traceparent_of(run, body.id), spilled, queue)
+            if offers and _may_be_offered(command) and offers.suits(queue, message):
+                offered.append(Offered(request, message, queue))
                 continue
             stored.append(message)
             if (size := size + len(message.data)) > _BYTES_AT_ONCE:

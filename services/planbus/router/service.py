@@ -39,19 +39,11 @@ _OFFERING_SECONDS = 0.5
 
 
 class Router:
-    def __init__(
-        self, bus: Bus, policy: Policy | None, *, guest: bool, lasting: bool = False, governed: bool = False
-    ) -> None:
-        """A `lasting` policy also binds the guests that come after this router has gone."""
-        self._lasting = lasting
+    def __init__(self, bus: Bus, *, guest: bool = False, expected: Policy | None = None) -> None:
+        """A `guest` is hosted by a command or a program that found no router service."""
         self._bus = bus
-        self._presence = Presence(
-            id=f"router-{secrets.token_hex(4)}",
-            role=GUEST if guest else STANDING,
-            has_policy=policy is not None and not guest,
-        )
-        self._deployment = Deployment(bus, policy, guest=guest)
-        self._deployment.governed |= governed
+        self._presence = Presence(id=f"router-{secrets.token_hex(4)}", role=GUEST if guest else STANDING)
+        self._deployment = Deployment(bus, expected=expected)
         self._partitions = bus.inbox.partitions(self._deliver)
         self._timers = bus.timers.due(
             lambda delivery: self._tasks.spawn(delivery.guard(bus.pass_on(delivery)))
@@ -66,8 +58,12 @@ class Router:
         self._parked: OrderedDict[str, Desk] = OrderedDict()
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        bus, roster, policy = self._bus, self._deployment.roster, self._deployment.policy
+    async def running(
+        self, policy: Policy | None = None, *, by: str = "", source: str = ""
+    ) -> AsyncIterator[None]:
+        """`policy` becomes the namespace's before any run is routed."""
+        bus, roster = self._bus, self._deployment.roster
+        self._deployment.pending = None if policy is None else policy.as_data()
         queues = [*self._partitions, self._timers, self._lookout.queue]
         heartbeat = bus.heartbeat(self._presence)
         await review_replicas(bus.js, bus.subjects)
@@ -82,9 +78,9 @@ class Router:
             # Before the first write, which may have to wait for the room that retention makes.
             upkeep = Upkeep(bus, self._deployment, self._comes_first)
             await stack.enter_async_context(upkeep.running())
-            if policy and self._presence.has_policy:
-                await bus.registry.set_policy(policy.as_data(), lasts=self._lasting)
-                self._deployment.unpublished = False
+            if policy is not None:
+                await bus.policies.set(None, policy.as_data(), by=by, source=source)
+                self._deployment.pending = None
             stack.push_async_callback(roster.stop)
             await roster.start()
             roster.on_change = self._rank
@@ -120,7 +116,6 @@ class Router:
         """Affinity only keeps caches warm. Whoever is left gets a dead router's messages at once."""
         self._ranked_at = time.monotonic()
         alive = self._deployment.roster.alive()
-        self._deployment.governed |= any(agent.has_policy for agent in alive)
         routers = {p.id for p in alive if p.role in (STANDING, GUEST)}
         routers.add(self._presence.id)
         for index, queue in enumerate(self._partitions):
@@ -164,7 +159,7 @@ class Router:
         desk = cached or Desk(self._bus, self._deployment, run_id, self._presence.id)
         for delivery, arrival in letters:
             if isinstance(arrival.envelope.payload, Returned):
-                self._offers.note(arrival.envelope.sender, delivery.headers)
+                self._offers.note(desk.queue_of(arrival.envelope.sender), delivery.headers)
         mail, until = self._mail[token], time.monotonic() + _OFFERING_SECONDS
         await desk.handle(letters, lambda: None if mail or time.monotonic() > until else self._offers)
         if desk.worth_keeping:

@@ -16,7 +16,7 @@ from planbus_bus.codec import Junk, Newer, outline
 from planbus_bus.jetstream import Refused, Stored
 from planbus_bus.room import OPEN_SHARE
 from planbus_bus.runlog import UnreadableLog
-from planbus_bus.subjects import PARTITIONS, text_of
+from planbus_bus.subjects import PARTITIONS, queue_named
 from planbus_bus.tasks import Tasks
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.messages import VERSION, Envelope, Tick
@@ -106,7 +106,7 @@ class Upkeep:
             return 0
         state = (await bus.js.api(f"STREAM.INFO.{stream}", {"subjects_filter": ">"}))["state"]
         for subject in state.get("subjects") or ():
-            pool = text_of(subject.split(".", 3)[3])
+            pool = queue_named(subject)
             if not pool or self._is_served(pool):
                 continue
             awaited: dict[str, set[str] | None] = {}

@@ -9,7 +9,7 @@ from typer.core import TyperGroup
 from planbus.cli import options as o
 from planbus.cli import output
 from planbus.cli.agents.commands import cli as agents
-from planbus.cli.commands import access, backups, fork, read, serve, start, steer
+from planbus.cli.commands import access, backups, fork, policy, read, serve, start, steer
 from planbus.cli.insight.commands import cli as insight
 from planbus.cli.scaffold import cli as init
 from planbus.cli.world.commands import cli as world
@@ -58,6 +58,7 @@ for commands in (
 ):
     cli.add_typer(commands)
 cli.add_typer(world, name="world")
+cli.add_typer(policy.cli, name="policy")
 
 
 def _version(wanted: bool) -> None:

@@ -1,0 +1,233 @@
+"""Where a process puts the definitions of what it serves: in the registry, or with one command's run."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import msgspec
+
+from planbus.app.app import App
+from planbus.plans.values import digest
+from planbus_bus.bus import Bus
+from planbus_bus.inbox import CLIENT, ROUTER
+from planbus_bus.presence import BEAT_SECONDS
+from planbus_bus.tasks import Tasks
+from planbus_schemas.errors import NotGranted, PlanbusError
+from planbus_schemas.messages import Host, wrap
+from planbus_schemas.tools import Presence, PrivateApp, ToolSpec, private_queue
+
+log = logging.getLogger("planbus")
+
+_LOOK_SECONDS = 2.0
+# An agent need not answer a roll call, so listen for a whole beat.
+_LISTEN_SECONDS = 1.2 * BEAT_SECONDS
+_LEAVING_SECONDS = 2.0
+
+
+class Definitions(Protocol):
+    #: Whether they are for one command's runs only.
+    private: bool
+
+    def queue(self, pool: str) -> str:
+        """The name of the queue that this process pulls a pool's requests from."""
+
+    async def publish(self, presence: Presence, specs: Sequence[ToolSpec]) -> None:
+        """`specs` replace those that the same agent published before."""
+
+    async def retire(self, presence: Presence, pools: Collection[str]) -> None:
+        """The agent no longer has these."""
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        """Entered once every agent of the process has published."""
+
+
+def _digest(value: Any) -> str:
+    return digest(msgspec.to_builtins(value))[:10]
+
+
+class ServiceDefinitions:
+    """The last service to start sets a pool's entry. If it goes, one that is left puts its own back."""
+
+    private = False
+
+    def __init__(self, bus: Bus, code: Sequence[ToolSpec]) -> None:
+        """`code` is what the app's file defines, whichever of it this process serves."""
+        self._bus = bus
+        self._code = {spec.pool for spec in code}
+        self._release = _digest(sorted(code, key=lambda spec: spec.pool))
+        self._agents: dict[str, tuple[Presence, Sequence[ToolSpec]]] = {}
+        # Other releases of this code: they have registered a pool that this one has too.
+        self._rivals: set[str] = set()
+
+    def queue(self, pool: str) -> str:
+        return pool
+
+    async def publish(self, presence: Presence, specs: Sequence[ToolSpec]) -> None:
+        self._agents[presence.id] = presence, specs
+        served = set(presence.serves)
+        presence.definitions = [self._release, *(_digest(spec) for spec in specs if spec.pool in served)]
+        await self._bus.registry.refresh()
+        self._note_rivals()
+        await self._register(specs)
+
+    async def retire(self, presence: Presence, pools: Collection[str]) -> None:
+        """Another executor's MCP server may still have them."""
+        if pools:
+            others = (agent for agent in await self._bus.roll_call() if agent.id != presence.id)
+            await self._bus.registry.forget({*pools} - {pool for agent in others for pool in agent.serves})
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        tasks = Tasks()
+        if self._agents and self._bus.connection.rights.may_hear(self._bus.subjects.under("presence")):
+            # Before any run, which would wait for a check that a rollback has removed.
+            await self.reconcile()
+            tasks.spawn(self._follow())
+        try:
+            yield
+        finally:
+            await tasks.cancel()
+
+    async def _follow(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            try:
+                await self.reconcile()
+            except PlanbusError as error:
+                log.warning("The registry may be out of date: %s", error)
+
+    async def reconcile(self) -> None:
+        bus, registry = self._bus, self._bus.registry
+        await registry.refresh()
+        self._note_rivals()
+        if not (self._replaced() or self._left_over()):
+            return
+        before = dict(registry.pools), dict(registry.releases)
+        alive = [agent for agent in await bus.roll_call(_LISTEN_SECONDS) if agent.id not in self._agents]
+        await registry.refresh()
+        if before != (registry.pools, registry.releases):
+            # A service has started meanwhile, and may not have been heard yet.
+            return
+        live = {each for agent in alive for each in agent.definitions}
+        served = {pool for agent in alive for pool in agent.serves}
+        unsaid = {pool for agent in alive if not agent.definitions for pool in agent.serves}
+        gone = [p for p in self._left_over() if p not in served and registry.releases[p] not in live]
+        await registry.forget(gone)
+        await self._register(
+            spec
+            for spec in self._replaced()
+            if spec.pool not in registry.pools
+            or not (spec.pool in unsaid or _digest(registry.pools[spec.pool]) in live)
+        )
+
+    def _note_rivals(self) -> None:
+        releases = self._bus.registry.releases
+        self._rivals |= {releases[pool] for pool in self._code if pool in releases} - {self._release}
+
+    def _replaced(self) -> list[ToolSpec]:
+        """What this process serves, and the registry describes otherwise."""
+        pools = self._bus.registry.pools
+        served = {pool for presence, _ in self._agents.values() for pool in presence.serves}
+        specs = (spec for _, specs in self._agents.values() for spec in specs)
+        return [spec for spec in specs if spec.pool in served and pools.get(spec.pool) != spec]
+
+    def _left_over(self) -> list[str]:
+        """What another release of this code has registered, and this one lacks."""
+        bus = self._bus
+        if not self._rivals:
+            return []
+        own = self._code | {spec.pool for _, specs in self._agents.values() for spec in specs}
+        return [
+            pool
+            for pool, release in bus.registry.releases.items()
+            if release in self._rivals and pool not in own
+            if bus.connection.may(bus.subjects.of("registry", pool))
+        ]
+
+    async def _register(self, specs: Iterable[ToolSpec]) -> None:
+        """The tools of MCP servers and a model's planner come from flags, and belong to no release."""
+        specs = list(specs)
+        for release, of_code in (self._release, True), ("", False):
+            if chosen := [spec for spec in specs if (spec.pool in self._code) == of_code]:
+                await self._bus.registry.register(chosen, release)
+
+
+@dataclass
+class Command:
+    """The run that `run`, `wait` or `fork` hosts an app for."""
+
+    run_id: str
+    #: Names the command's queues.
+    host_id: str
+    #: Whether the run has been submitted, and so must be told what the command hosts.
+    submitted: bool = False
+    shares_planner: bool = False
+    #: For a run that brought none.
+    policy: dict[str, Any] | None = None
+    #: What it hosts, once it does.
+    hosted: PrivateApp | None = None
+
+
+class PrivateDefinitions:
+    """Only the command's run and its children learn of them, so nothing else is sent to its queues."""
+
+    private = True
+
+    def __init__(self, bus: Bus, app: App, command: Command) -> None:
+        if not bus.connection.may(bus.subjects.of("log", "run")):
+            raise NotGranted(
+                "A command that hosts an app makes queues of its own, which takes the admin role. Use an "
+                "admin's key, or start `planbus executor` and `planbus planner` and leave --app, --mcp and "
+                "--model out of this command."
+            )
+        self._bus = bus
+        self._app = app
+        self._command = command
+        self._specs: dict[str, Sequence[ToolSpec]] = {}
+        self._queues: set[str] = set()
+        self._running = False
+        bus.facts.private_declarations = dict(app._declarations)
+
+    def queue(self, pool: str) -> str:
+        self._queues.add(queue := private_queue(pool, self._command.host_id))
+        return queue
+
+    async def publish(self, presence: Presence, specs: Sequence[ToolSpec]) -> None:
+        self._specs[presence.id] = specs
+        if self._running:
+            await self._tell_run()
+
+    async def retire(self, presence: Presence, pools: Collection[str]) -> None:
+        """`publish` has left them out."""
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self._tell_run()
+        self._running = True
+        yield
+
+    async def remove_queues(self) -> None:
+        """The server removes them in the end anyway, so an outage does not hold the command up."""
+        with contextlib.suppress(PlanbusError, TimeoutError):
+            async with asyncio.timeout(_LEAVING_SECONDS if self._bus.connection.up else 0):
+                await asyncio.gather(*map(self._bus.calls.remove_if_empty, self._queues))
+
+    async def _tell_run(self) -> None:
+        command = self._command
+        command.hosted = PrivateApp(
+            app=self._app.name,
+            specs=sorted((spec for specs in self._specs.values() for spec in specs), key=lambda s: s.name),
+            declarations=list(self._app._declarations.values()),
+            shares_planner=command.shares_planner,
+        )
+        if command.submitted:
+            host = Host(private=command.hosted, policy=command.policy)
+            name = secrets.token_hex(12)
+            await self._bus.inbox.send(
+                wrap(host, id=name, sender=CLIENT, to=ROUTER, trace_id=name, run_id=command.run_id)
+            )

@@ -1,0 +1,60 @@
+"""A run whose app a command hosts: which pools it sees, and which queue each request goes to."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from planbus.plans.values import digest
+from planbus_schemas.messages import Host, Submit
+from planbus_schemas.tools import FILL, PLANNER, PrivateApp, ToolSpec, private_queue
+
+
+def host_id(run_id: str) -> str:
+    """It follows from the run, so that a command which joins the run pulls from the same queues."""
+    return digest(run_id)[:16]
+
+
+def has_tools(private: PrivateApp) -> bool:
+    return any(not spec.name.startswith("@") for spec in private.specs)
+
+
+def is_private(private: PrivateApp | None, pool: str) -> bool:
+    """A command with tools stands for the whole app. One with none uses the services' tools and checks."""
+    app, _, name = pool.partition(":")
+    if private is None or app != private.app:
+        return False
+    if name in (PLANNER, FILL) and private.shares_planner:
+        return False
+    # The process that plans also fills arguments.
+    wanted = PLANNER if name == FILL else name
+    return has_tools(private) or any(spec.name == wanted for spec in private.specs)
+
+
+def queue_of(private: PrivateApp | None, pool: str) -> str:
+    return private_queue(pool, private.id) if private and is_private(private, pool) else pool
+
+
+def visible_pools(private: PrivateApp | None, registered: Mapping[str, ToolSpec]) -> Mapping[str, ToolSpec]:
+    if private is None:
+        return registered
+    shared = {pool: spec for pool, spec in registered.items() if not is_private(private, pool)}
+    return shared | {spec.pool: spec for spec in private.specs if is_private(private, spec.pool)}
+
+
+def routes(private: PrivateApp) -> object:
+    """All that decides which queue a request goes to."""
+    return private.id, private.shares_planner, has_tools(private) or {spec.name for spec in private.specs}
+
+
+def hosted(submission: Submit, run_id: str, host: Host, *, inherited: bool) -> Submit:
+    """The submission once a command hosts the run. It keeps a policy of its own, and its queues.
+
+    A child run takes its parent's queues, which is `inherited`.
+    """
+    before, private = submission.private, host.private
+    if before and before.app != private.app:
+        return submission
+    if not inherited:
+        private = msgspec.structs.replace(private, id=(before and before.id) or host_id(run_id))
+    policy = host.policy if submission.policy is None else submission.policy
+    return msgspec.structs.replace(submission, private=private, policy=policy)
