@@ -13,6 +13,7 @@ import msgspec
 
 from planbus.app.app import App
 from planbus.plans.values import digest
+from planbus.runs.masking import marked
 from planbus_bus.bus import Bus
 from planbus_bus.inbox import CLIENT, ROUTER
 from planbus_bus.presence import BEAT_SECONDS
@@ -27,6 +28,12 @@ _LOOK_SECONDS = 2.0
 # An agent need not answer a roll call, so listen for a whole beat.
 _LISTEN_SECONDS = 1.2 * BEAT_SECONDS
 _LEAVING_SECONDS = 2.0
+_MARKS = "marks", "private"
+
+
+async def has_private_marks(bus: Bus) -> bool:
+    """Whether a command has ever hosted a tool that marks a secret. If not, only the registry has marks."""
+    return bool((await bus.claims.get(*_MARKS))[0])
 
 
 class Definitions(Protocol):
@@ -225,6 +232,8 @@ class PrivateDefinitions:
             declarations=list(self._app._declarations.values()),
             shares_planner=command.shares_planner,
         )
+        if marked({spec.pool: spec for spec in command.hosted.specs}):
+            await self._bus.claims.swap(*_MARKS, value=True, version=0)
         if command.submitted:
             host = Host(private=command.hosted, policy=command.policy)
             name = secrets.token_hex(12)

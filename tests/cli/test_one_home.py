@@ -56,13 +56,12 @@ def test_another_files_command_does_not_go_on_with_a_parked_run():
 
 
 @pytest.mark.slow
-def test_a_file_with_no_planner_or_check_neither_waits_for_an_earlier_files_nor_removes_them():
+def test_a_file_with_no_planner_or_check_does_not_wait_for_an_earlier_files():
     planbus("run", *APP, *plan(step("a", "add", {"a": 1})))
     Path("other.py").write_text(TOOLS_ONLY)
     Path("hi.json").write_text(json.dumps({"steps": [step("a", "hi")]}))
     assert report("run", "--app", "other.py", "--plan", "hi.json")["status"] == "succeeded"
-    for pool in ("default:@check", "default:@planner"):
-        planbus("tools", "--forget", pool)
+    assert report("tools") == []
 
 
 @pytest.mark.slow

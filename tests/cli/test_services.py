@@ -60,7 +60,8 @@ def test_a_standing_routers_policy_cannot_be_overridden_and_outlives_it(nats, st
     Path("policy.yaml").write_text("rules: [{tool: send, review: allow}]")
     flags = [*APP, *plan(step("a", "send", {"text": "hi"}))]
     router = start("router", "--policy", "policy.yaml").expect("ready")
-    assert "Leave out --policy" in planbus("run", *flags, "--policy", "policy.yaml", code=2).stderr
+    Path("other.yaml").write_text("rules: [{review: allow}]")
+    assert "this one differs" in planbus("run", *flags, "--policy", "other.yaml", code=2).stderr
     router.process.terminate()
     router.finish()
     assert "Applying the policy" in planbus("run", *flags).stderr

@@ -55,7 +55,7 @@ async def test_finished_runs_go_with_all_they_stored_and_parked_ones_stay(client
 
     # Past the hour in which a call may start.
     wind_on(monkeypatch, 7200)
-    async with App("one").serve(policy={"retention": 1}), App("two").serve(policy={"retention": 1}):
+    async with App().serve(policy={"retention": 1}), App().serve(policy={"retention": 1}):
         await eventually(nothing_else, 100 + RUNS)
     assert sorted(each.parent or "" for each in await client.runs()) == ["", "stay"]
     assert await stored(client._bus, "blob")
@@ -97,6 +97,29 @@ async def test_a_guests_policy_shortens_the_retention_of_its_own_runs_only(clien
         await own.result(30)
     assert await reap(client._bus, monkeypatch, 3600, retention=60)
     assert await listed(client) == {others.id}
+
+
+async def test_an_apps_retention_holds_for_its_own_runs_and_their_ids_only(client, app, monkeypatch):
+    bus, scratch = client._bus, App("scratch")
+    scratch.tool(name="echo", effect="read")(lambda text: text)
+    async with app.serve(policy={"queue_seconds": 60}), scratch.serve(policy={"retention": 60}):
+        await finish(client, "echo a", run_id="kept")
+        await finish(client, "echo b", app="scratch")
+    assert await reap(bus, monkeypatch, 7200)
+    assert await listed(client) == {"kept"}
+    for _ in "deleted", "and not yet forgotten":
+        await reap(bus, monkeypatch, DEFAULT_RETENTION + 60)
+    await reap(bus, monkeypatch, DEFAULT_RETENTION + 7200)
+    assert "claim.grave.kept" in await subjects_in(bus)
+
+
+async def test_forever_outlasts_the_program_whose_policy_it_was(client, app, monkeypatch):
+    async with app.serve(policy={"retention": "forever"}):
+        await finish(client, "echo a", run_id="kept")
+    async with app.serve():
+        pass
+    await reap(client._bus, monkeypatch, 50 * YEAR)
+    assert await listed(client) == {"kept"}
 
 
 async def test_a_handle_tells_that_its_run_is_gone_and_forks_leave_nothing(client, app, monkeypatch):

@@ -8,6 +8,8 @@ import pytest
 
 import planbus
 from planbus import Answer, App, Overloaded, Plan, PlanbusError, Step, StorageFull
+from planbus.hosting import Roles, host
+from planbus.router.core.policy import Policy
 from planbus.router.deployment import Deployment
 from planbus.router.upkeep import Upkeep
 from support.depot import AREAS, chain, fill_up, question_of
@@ -82,7 +84,8 @@ async def test_a_router_with_a_shorter_retention_frees_a_full_store(small, app):
     async with app.serve(policy={"retention": "forever"}):
         await (await small.submit(plan=chain("large", "echo e"))).result(30)
     await fill_up(small)
-    async with asyncio.timeout(30), App("other").serve(policy={"retention": 1}):
+    router = Roles(router="standing", policy=Policy.parse({"retention": 1}))
+    async with asyncio.timeout(30), host(router, None, None):
         await small.world.put("k", 1)
 
 

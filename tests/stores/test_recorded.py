@@ -7,6 +7,7 @@ import re
 import pytest
 
 import planbus
+from cli.harness import calls, report
 from planbus import PlanbusError
 from planbus.backups.restoring import restore
 from planbus_bus.bus import open_bus
@@ -14,10 +15,10 @@ from planbus_bus.connection import Address, Connection
 from planbus_bus.jetstream import JetStream
 from planbus_bus.sweep import sweep
 from stores.office import LARGE, POLICY, office
-from stores.shelf import FORMATS, NAMESPACE, Recorded, recorded, seen_by
+from stores.shelf import FORMATS, NAMESPACE, SHELF, Recorded, recorded, seen_by
 from support.parts import a_bus
 from support.servers import Server
-from support.services import asked
+from support.services import asked, events
 
 every_store = pytest.mark.parametrize("folder", recorded(), ids=lambda folder: folder.name)
 
@@ -29,6 +30,13 @@ def url(tmp_path, monkeypatch):
     monkeypatch.setenv("PLANBUS_NAMESPACE", NAMESPACE)
     yield server.url
     server.kill()
+
+
+async def put_back(url, store):
+    connection = Connection(Address(url), "test")
+    await connection.open(0)
+    await store.put_back(JetStream(connection, 20))
+    await connection.close()
 
 
 def differences(then, now, path=""):
@@ -46,10 +54,7 @@ def differences(then, now, path=""):
 async def test_it_reads_as_it_did_and_its_parked_runs_finish(url, folder, way):
     store, app = Recorded(folder), office()
     if way == "in place":
-        connection = Connection(Address(url), "test")
-        await connection.open(0)
-        await store.put_back(JetStream(connection, 20))
-        await connection.close()
+        await put_back(url, store)
     else:
         async with open_bus(None, None, name="test", patience=20, restoring=True) as bus:
             await restore(bus, store.backup(), final=True)
@@ -90,6 +95,45 @@ async def test_it_reads_as_it_did_and_its_parked_runs_finish(url, folder, way):
         assert sorted(app.did) == ["queued", "relayed", "unseen", "wired"]
         assert (await client.world.get("owner")).value == "sensor"
         assert await sweep(client._bus, 60) and await client._bus.aside.newest(10) == []
+
+
+@every_store
+async def test_its_policy_governs_under_a_router_with_none_and_its_app_may_edit_it(url, folder):
+    await put_back(url, Recorded(folder))
+    wire = {"steps": [{"id": "a", "tool": "wire", "args": {"name": "new"}}], "answer": "done"}
+    edited = {"rules": [{"tool": "wire", "review": "deny"}]}
+    async with planbus.connect() as client:
+        assert (await client._bus.policies.get(None)).policy == POLICY
+        async with office().serve():
+            await asked(run := await client.submit(plan=wire))
+            assert [event.rule for event in await events(run, "question_asked")] == ["rules[0].review"]
+        if folder.name == "1":
+            # It recorded no owner, so the policy may have been this very app's.
+            async with office().serve(policy=edited):
+                await (run := await client.submit(plan=wire)).result(60)
+                assert (await run.status()).steps["a"].error.code == "denied"
+        await client._bus.policies.set(None, edited, by="ada", source="test")
+        assert [each.policy async for each in client._bus.policies.history(None)][:2] == [edited, POLICY]
+
+
+@pytest.mark.parametrize("run_id", ["parked", "queued", "killed"])
+@pytest.mark.slow
+async def test_a_run_that_the_first_release_left_under_run_app_goes_on_with_wait(
+    url, run_id, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    await put_back(url, Recorded(SHELF / "commands" / "1"))
+    wait = ["wait", run_id, "--app", str(SHELF / "commands" / "till.py")]
+    if run_id == "parked":
+        report("approve", run_id)
+    if run_id == "killed":
+        [question] = report(*wait, code=3)["questions"]
+        assert question["kind"] == "unknown_outcome"
+        report("answer", run_id, question["id"], '{"outcome": "succeeded", "value": "seen"}')
+    # Its policy allows the second step, which would ask, and its grant refuses the third.
+    ended = report(*wait, code=1)
+    assert (ended["error"]["code"], ended["error"]["step"]) == ("not_granted", "third")
+    assert calls() == [f"pay {run_id}"] * (run_id != "killed") + ["mail ada"]
 
 
 def test_the_formats_of_this_version_have_been_recorded():

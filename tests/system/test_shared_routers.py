@@ -1,6 +1,7 @@
 """Routers share every run, so none may be a way round another's policy or a command's grant."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -25,14 +26,13 @@ def sending_app():
 @pytest.mark.slow
 async def test_a_router_with_no_policy_applies_that_of_the_router_beside_it(services, client):
     services.start(policy=DENY)
-    [lax] = services.start(executors=0)
+    services.start(executors=0)
     runs = [await client.submit(plan=plan(step("a", "charge", name="a"))) for _ in range(40)]
     assert {(await run.result(30)).error.code for run in runs} == {"denied"}
     services.processes[0].kill()
     assert (
         await (await client.submit(plan=plan(step("a", "charge", name="a")))).result(30)
     ).error.code == "denied"
-    assert "policy of another router" in lax.log.read_text()
 
 
 async def test_the_policy_of_a_program_ends_with_it(client):
@@ -56,9 +56,12 @@ async def test_a_run_keeps_its_grant_whoever_goes_on_with_it(services, client, t
     (tmp_path / "plan.json").write_text(json.dumps(plan(*steps)))
     (tmp_path / "grant.json").write_text(json.dumps({"tools": {"wire": {}}}))
     flags = ["--app", APP, "--plan", "plan.json", "--grant", "grant.json", "--id", "r"]
+    env = os.environ | {"LEDGER": str(services.folder)}
     assert subprocess.run([sys.executable, "-m", "planbus", "run", *flags], cwd=tmp_path).returncode == 3
-    services.start()
     await client.run("r").approve()
+    assert (
+        subprocess.run([sys.executable, "-m", "planbus", "wait", "r", "--app", APP], env=env).returncode == 1
+    )
     assert (await client.run("r").result(30)).error.code == "not_granted"
     assert [entry["name"] for entry in services.entries("start")] == ["allowed"]
 

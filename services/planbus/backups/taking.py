@@ -59,7 +59,8 @@ async def back_up(bus: Bus, path: Path) -> Contents:
         # What follows is no older than the logs. A blob is stored before whatever names it.
         revision = (await bus.facts.moment(None)).revision
         await copy("world", "world", end=revision)
-        cells = [("claim", f"claim.{kind}") for kind in ("run", "fork", "call", "once", "grave", "restored")]
+        kinds = "run", "fork", "call", "once", "grave", "restored", "marks"
+        cells = [("claim", f"claim.{kind}") for kind in kinds]
         # A policy is in the history before it leaves the registry.
         for area, under in [*cells, ("registry", "registry"), ("claim", "claim.policy")]:
             # An entry that is replaced meanwhile moves to the end.

@@ -11,6 +11,7 @@ from planbus.cli.logs import announce, start_logging
 from planbus.cli.place import Place
 from planbus.cli.process import cancelled_by_signals, hosted
 from planbus.cli.source import Source, check_models
+from planbus.cli.values import text_of
 from planbus.console import settings
 from planbus.health import Health, endpoints
 from planbus.hosting import Roles, load_grant, load_policy, run_loop
@@ -73,11 +74,10 @@ def _console_settings(wanted: set[str], listen: str | None, hosts: Sequence[str]
 def _roles(
     wanted: set[str], source: Source, policy: str | None, grant: str | None, concurrency: int | None
 ) -> Roles:
+    command = "planbus router" if wanted == {"router"} else "planbus up"
     roles = Roles(
         service=True,
-        source="planbus "
-        + ("router" if wanted == {"router"} else "up")
-        + f" --policy {policy}" * bool(policy),
+        source=command if policy is None else f"{command} --policy {text_of(policy)}",
         policy=None if policy is None else load_policy(policy),
         grant=None if grant is None else load_grant(grant),
         app=source.load_own(),

@@ -16,8 +16,8 @@ from planbus_schemas.messages import Submit
 from planbus_schemas.stored import PolicyVersion
 from planbus_schemas.tools import ToolSpec
 
-_DAY = 86_400
-DEFAULT_RETENTION = 7 * _DAY
+LONGEST_GRACE = 86_400
+DEFAULT_RETENTION = 7 * 86_400
 _MOST_PARSED = 256
 
 
@@ -81,7 +81,7 @@ class Deployment:
 
     def grace(self) -> float:
         """How long a tombstone outlasts its run, and the last time at which one of its calls may start."""
-        return min(self.shortest_retention(), _DAY)
+        return min(self.shortest_retention(), LONGEST_GRACE)
 
     def _shared_retention(self) -> float | str:
         shared = self._stored().get(None)

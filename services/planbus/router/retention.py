@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 from planbus.history import History
-from planbus.router.deployment import Deployment
+from planbus.router.deployment import LONGEST_GRACE, Deployment
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
 from planbus_bus.runlog import Head, UnreadableLog
@@ -90,7 +90,8 @@ class Reaper:
 
     async def _delete(self, run_id: str, start: RunStarted, head: Head) -> bool:
         bus, now, parent = self._bus, time.time(), start.submission.parent
-        cutoff = now - self._deployment.retention_of(start.submission)
+        retention = self._deployment.retention_of(start.submission)
+        cutoff = now - retention
         if head.at > cutoff or (parent and await self._start_of(parent.run_id)):
             return False
         history = History(bus.log, run_id)
@@ -106,6 +107,9 @@ class Reaper:
         # While a message is unacknowledged, the commands of the last record may be unsent.
         if await anext(bus.inbox.waiting(None, run_id), None):
             return False
+        # Graves go by the shortest retention of all, which may be another app's.
+        if (longer := min(retention, LONGEST_GRACE) - self._deployment.grace()) > 0:
+            run.not_after = max(run.not_after, now) + longer
         await bus.erasure.bury(tombstone_of(run, "retention", now), history.seq)
         return True
 

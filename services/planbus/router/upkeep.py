@@ -27,6 +27,8 @@ log = logging.getLogger("planbus.router")
 _LOOK_SECONDS = 0.5
 # A round that finds nothing to do is followed by a rest that is this many times as long.
 _REST = 20
+# One app's short retention has every app's runs looked at, which must not keep a router busy.
+_LONGEST_REST = 60
 _OVERDUE_SECONDS = 2.0
 # Parked runs have timers, and so may ended ones. Reading one takes far less than a hundredth of this.
 _REST_PER_TIMER = 0.02
@@ -157,6 +159,6 @@ async def _repeat(what: str, work: Callable[[], Awaitable[int]], pause: Callable
         # The pause is asked for again and again, since a new policy may shorten it.
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
-            rest = 0 if done else min(_REST * (ended - began), _REST * pause())
+            rest = 0 if done else min(_REST * (ended - began), max(_REST * pause(), _LONGEST_REST))
             if time.monotonic() >= ended + max(pause(), rest):
                 break

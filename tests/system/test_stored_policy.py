@@ -1,0 +1,111 @@
+"""A policy has an owner: the namespace or an app. No router has one of its own."""
+
+import asyncio
+
+import pytest
+
+from planbus import App
+from planbus.backups.archive import reading
+from planbus.backups.restoring import restore
+from planbus.backups.taking import back_up
+from planbus.hosting import Roles, host, load_policy
+from planbus_bus.bus import open_bus
+from planbus_schemas.errors import BadInput
+from planbus_schemas.messages import Submit
+from support.parts import a_bus
+from support.services import plan, step
+
+DENY, ALLOW = {"rules": [{"tool": "drop", "review": "deny"}]}, {"rules": [{"review": "allow"}]}
+DROP = plan(step("a", "drop"))
+
+
+def dropper(name="default"):
+    app = App(name)
+    app.tool(name="drop", effect="write")(lambda: "dropped")
+    return app
+
+
+def router(policy=None):
+    return host(Roles(router="standing", policy=policy and load_policy(policy)), None, None)
+
+
+def up(policy=None):
+    policy = policy and load_policy(policy)
+    roles = Roles(app=dropper(), executor=True, router="standing", policy=policy, service=True)
+    return host(roles, None, None)
+
+
+async def fate(client, app="default", policy=None):
+    outcome = await (await client._submit(Submit(app=app, plan=DROP, policy=policy), None)).result(30)
+    return outcome.error.code if outcome.error else outcome.answer
+
+
+@pytest.fixture(autouse=True)
+def unfrozen(monkeypatch):
+    monkeypatch.setattr("planbus.hosting._calm_the_collector", lambda: None)
+
+
+async def test_the_namespaces_policy_outlives_its_router_and_changes_at_once(client):
+    async with router(DENY):
+        pass
+    async with router(), dropper().serve():
+        assert await fate(client) == "denied"
+        await client._bus.policies.set(None, ALLOW, by="ada", source="test")
+        assert await fate(client) == "done"
+
+
+async def test_another_policy_is_refused_where_the_namespace_has_one_that_differs(client):
+    async with router(DENY), dropper().serve(policy=DENY):
+        with pytest.raises(BadInput, match="namespace has a policy, and this one differs"):
+            async with App("scratch").serve(policy={"retention": 2}):
+                pass
+        assert await fate(client, policy=ALLOW) == "invalid_submission"
+        assert await fate(client, policy=DENY) == await fate(client) == "denied"
+        assert "scratch" not in client._bus.registry.policies
+
+
+async def test_an_apps_policy_governs_its_runs_only_whichever_router_has_them(client):
+    async with router(), dropper("strict").serve(policy=DENY), dropper("lax").serve():
+        assert [await fate(client, app) for app in ("strict", "lax")] == ["denied", "done"]
+        assert await fate(client, "strict", ALLOW) == "invalid_submission"
+        assert await fate(client, "lax", DENY) == "denied"
+
+
+async def test_an_apps_policy_holds_while_it_is_down_and_beside_a_replica_with_none(client):
+    async with dropper().serve(policy=DENY), dropper().serve():
+        assert await fate(client) == "denied"
+    async with router():
+        assert await fate(client) == "denied"
+
+
+async def test_an_edited_policy_holds_after_a_restart_and_a_forgotten_flag_loses_none(client, caplog):
+    for policy, wanted in (ALLOW, "done"), (DENY, "denied"), (None, "denied"):
+        async with up(policy):
+            assert await fate(client) == wanted
+    assert "policy clear --to default" in caplog.text
+
+
+async def test_rivals_each_get_a_version_and_the_same_policy_again_gets_none(client):
+    async def apply(number):
+        async with a_bus() as bus:
+            return (await bus.policies.set(None, {"repairs": number}, by="ada", source="test")).version
+
+    versions = await asyncio.gather(*map(apply, range(6)))
+    history = [each async for each in client._bus.policies.history(None)]
+    assert [each.version for each in history] == sorted(versions, reverse=True) == [6, 5, 4, 3, 2, 1]
+    assert [history[6 - version].policy["repairs"] for version in versions] == list(range(6))
+    assert await apply(history[0].policy["repairs"]) == 6
+
+
+async def test_a_backup_has_the_policies_and_their_history(client, tmp_path):
+    bus = client._bus
+    for number in range(6):
+        await bus.policies.set(None, {"repairs": number}, by="ada", source="test")
+    await bus.policies.set("shop", DENY, by="ada", source="test")
+    await back_up(bus, tmp_path / "backup")
+    async with open_bus(None, f"{bus.subjects.namespace}-2", name="test", patience=20, restoring=True) as new:
+        with reading(tmp_path / "backup") as archive:
+            await restore(new, archive)
+        for owner, count in (None, 6), ("shop", 1):
+            history = [each async for each in new.policies.history(owner)]
+            assert len(history) == count and history == [each async for each in bus.policies.history(owner)]
