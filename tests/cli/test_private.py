@@ -37,6 +37,16 @@ async def linger() -> None:
     while not os.path.exists("go"):
         await asyncio.sleep(0.02)
 
+inside = []
+
+@app.tool(effect="write")
+async def crowd() -> int:
+    inside.append(1)
+    await asyncio.sleep(0.02)
+    seen = len(inside)
+    inside.pop()
+    return seen
+
 @app.check
 def work_in_progress(plan):
     return None
@@ -144,6 +154,12 @@ def test_wait_takes_on_a_run_that_no_service_is_there_for(nats, command):
     command("run", *plan(MAIL), "--id", "r", "--detach")
     assert command("wait", "r", *dev(), "--policy", "policy.yaml").out == "dev\n"
     assert json.loads(command("tools", "--json").out) == []
+
+
+def test_a_policys_concurrency_holds_in_its_queue(nats, command):
+    Path("policy.yaml").write_text("rules: [{tool: crowd, concurrency: 1}]")
+    steps = plan(step("a", "crowd", for_each=list(range(5))))
+    assert json.loads(command("run", *dev(), *steps, "--policy", "policy.yaml").out) == [1] * 5
 
 
 def test_its_declarations_hold_for_its_run_only(nats, command):

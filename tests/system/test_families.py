@@ -78,13 +78,14 @@ async def test_a_cancel_finds_out_that_a_childs_log_is_gone(client):
         assert (await run.status()).steps["sub"].status == "unknown"
 
 
-async def test_a_standing_router_applies_the_policy_that_a_child_inherits(client):
+async def test_a_child_inherits_its_parents_policy_until_the_namespace_has_one(client):
     deployment, parent = (
         Deployment(client._bus),
         Parent(run_id="r", step="s", depth=1, home="a"),
     )
     assert deployment.policy_for(Submit(policy={"repairs": 1}, parent=parent), accepted=False).repairs == 1
-    assert deployment.policy_for(Submit(policy={"repairs": 1}), accepted=False).repairs is None
+    await client._bus.policies.set(None, {"repairs": 2}, by="ada", source="test")
+    assert deployment.policy_for(Submit(policy={"repairs": 1}, parent=parent), accepted=False).repairs == 2
 
 
 async def test_a_fork_outlives_its_source_with_a_large_result(client):

@@ -96,9 +96,10 @@ class Gate:
 
     async def _yield_to(self, rival: Claim, delivery: Delivery, call: Call) -> Verdict | Later | Failed:
         deliveries, seq = delivery.counts()
-        # A call that has moved to a command's queue may have been claimed from one that nobody pulls now.
-        is_copy = rival.seq != seq and not self._private
-        if rival.state == "withdrawn" or is_copy or call.id in self.done:
+        if self._private:
+            # The call may have been claimed from the services' queue, where nobody would notice its loss now.
+            rival.seq = seq
+        if rival.state == "withdrawn" or rival.seq != seq or call.id in self.done:
             return Verdict.DROP
         if rival.delivery > deliveries:
             return Verdict.LEAVE
