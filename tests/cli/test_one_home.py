@@ -68,8 +68,9 @@ def test_a_file_with_no_planner_or_check_does_not_wait_for_an_earlier_files():
 def test_a_word_that_can_no_longer_count_is_refused_with_no_router_running():
     flags = [*APP, *plan(step("a", "send", {"text": "hi"}))]
     Path("policy.yaml").write_text("rules: [{tool: sned, review: deny}]")
-    parked = planbus("run", *flags, "--id", "r", "--policy", "policy.yaml", code=3)
-    assert 'Did you mean "send"' in parked.stderr
+    assert 'Did you mean "send"' in planbus("run", *flags, "--policy", "policy.yaml", code=2).stderr
+    Path("policy.yaml").write_text("rules: [{tool: send, review: ask}]")
+    planbus("run", *flags, "--id", "r", "--policy", "policy.yaml", code=3)
     Path("policy.yaml").write_text("rules: [{tool: send, review: deny}]")
     assert "keeps the policy" in planbus("wait", "r", *APP, "--policy", "policy.yaml", code=2).stderr
     assert report("cancel", "r")["stopping"]

@@ -3,7 +3,9 @@
 import json
 from pathlib import Path
 
-from cli.harness import APP, calls, plan, step
+from cli.harness import APP, calls, plan, planbus, step
+from planbus_schemas.tools import ToolSpec
+from support.parts import a_bus
 
 SEND = step("a", "send", {"text": "hi"})
 
@@ -43,3 +45,11 @@ def test_bad_input_changes_nothing(nats, command):
     assert "no version 7" in command("policy", "show", "--at-version", "7", code=2).err
     assert "no policy" in command("policy", "clear", code=2).err
     assert "app name" in command("policy", "history", "--to", "a b", code=2).err
+
+
+async def test_a_misspelt_rule_is_not_stored(nats):
+    async with a_bus() as bus:
+        await bus.registry.register([ToolSpec(name="drop_table")])
+        Path("typo.yaml").write_text("rules: [{tool: drop_tabel, review: deny}]")
+        assert "drop_table" in planbus("policy", "apply", "typo.yaml", code=2).stderr
+        assert await bus.policies.get(None) is None
