@@ -230,6 +230,7 @@ async def test_the_doubt_passes_to_a_fork_and_to_a_dispute_that_no_router_had_se
     namespace = await restore(path)
     async with planbus.connect(namespace=namespace) as restored, app.serve(namespace=namespace):
         fork = await restored.run("r").fork(plan=chain("charge a"))
+        await fork.approve(await question_of(fork, "approval"))
         await question_of(fork, "unknown_outcome")
         await starts(restored, fact)
         later = await restored.world.propose("owner", "c", author="c")
