@@ -14,6 +14,7 @@ from planbus_schemas.intents import Message, Trigger
 from planbus_schemas.messages import CallResult, Reply, Submit, Verdict
 from planbus_schemas.outcomes import Cost, Failure, How, Question, RunError, SideEffect, Standing, Work
 from planbus_schemas.plans import Limits, Problem, Step
+from planbus_schemas.tools import PrivateApp
 
 FORMAT = 1
 
@@ -66,6 +67,14 @@ class RunRestored(_Event, tag="run_restored", kw_only=True):
     """The log up to here comes from a backup. What the run did after that is not known."""
 
     taken_at: float
+
+
+class RunHosted(_Event, tag="run_hosted", kw_only=True):
+    """These replace the submission's. With `moved`, the open requests are queued again for the command."""
+
+    private: PrivateApp
+    policy: dict[str, Any] | None = None
+    moved: bool = False
 
 
 class TimerSet(_Event, tag="timer_set", kw_only=True):
@@ -404,6 +413,7 @@ Event = (
     | RunEnded
     | RunDeleted
     | RunRestored
+    | RunHosted
     | TimerSet
     | Spent
     | Worked

@@ -9,6 +9,7 @@ from planbus_schemas.facts import Dispute
 from planbus_schemas.intents import Message, State, WireIntent
 from planbus_schemas.outcomes import Closing, Cost, Failure, Outcome, Question, SideEffect, Standing, Work
 from planbus_schemas.plans import Schema
+from planbus_schemas.tools import PrivateApp
 
 VERSION = 1
 
@@ -20,16 +21,6 @@ class _Payload(Struct, tag_field="kind", kw_only=True, omit_defaults=True):
 # From clients to the router.
 
 
-class Origin(Struct, frozen=True):
-    """The command that submitted a run, and hosts its app's file for a while.
-
-    Many files go by one app name. `lacks` is a planner or checks that another of them left in the registry.
-    """
-
-    command: str
-    lacks: tuple[str, ...] = ()
-
-
 class Parent(Struct, frozen=True, kw_only=True):
     """The step that a child run works for. Only a router may say so."""
 
@@ -37,7 +28,7 @@ class Parent(Struct, frozen=True, kw_only=True):
     step: str
     # 1 for a child of a run that a client submitted.
     depth: int
-    # The app of that first run, which its grant and its origin are about.
+    # The app of that first run, which its grant is about.
     home: str
 
 
@@ -63,11 +54,13 @@ class Submit(_Payload, tag="submit", kw_only=True):
     principal: dict[str, Any] = {}
     limits: dict[str, int | float] = {}
     tools: list[str] | None = None
-    # Honoured only by a router that a `planbus run` or `wait` hosts.
+    # Refused where the namespace or the app has a policy that differs.
     policy: dict[str, Any] | None = None
     # The executors of the run's app hold it to this grant as well as to their own.
     grant: dict[str, Any] | None = None
-    origin: Origin | None = None
+    private: PrivateApp | None = None
+    # Only in stored runs, where it marks one that `run --app` submitted to the shared queues.
+    origin: dict[str, Any] | None = None
     dispute: Dispute | None = None
     # Run no tool: the run's answer is its first valid plan.
     plan_only: bool = False
@@ -101,6 +94,13 @@ class Delete(_Payload, tag="delete", kw_only=True):
     by: str
 
 
+class Host(_Payload, tag="host", kw_only=True):
+    """A command hosts the run's app from now on. `policy` is for a run that brought none."""
+
+    private: PrivateApp
+    policy: dict[str, Any] | None = None
+
+
 # Between the router and executors.
 
 
@@ -129,7 +129,6 @@ class Call(_Payload, tag="call", kw_only=True):
     # By rule, schemas that the arguments must not fit once the tool has read them.
     unmatched: dict[str, Any] = {}
     grant: dict[str, Any] | None = None
-    origin: str | None = None
 
 
 class Returned(_Payload, tag="returned", kw_only=True):
@@ -186,7 +185,6 @@ class Consult(_Payload, tag="consult", kw_only=True):
     """
 
     id: str
-    origin: str | None = None
     # Only for a planner that does not read the log: the state, the plan to check, and policy's model.
     state: State | None = None
     plan: Any = None
@@ -282,13 +280,13 @@ class Notice(_Payload, tag="notice", kw_only=True):
 CallResult = Returned | Failed | Clarify
 ConsultResult = Decided | Checked | Stumbled
 Internal = Tick | Look | Withdrawal | ChildReport
-Inbound = Submit | Verdict | Reply | Cancel | Delete | CallResult | ConsultResult | Internal
+Inbound = Submit | Verdict | Reply | Cancel | Delete | Host | CallResult | ConsultResult | Internal
 Payload = Inbound | Call | Consult | Progress | Interrupt | Asked | Ended | Request | Notice
 
 MessageType = Literal["request", "result", "clarification"]
 
 MESSAGE_TYPES: dict[type, MessageType] = {
-    **dict.fromkeys((Submit, Cancel, Delete, Call, Consult, Interrupt, Tick, Look, Request), "request"),
+    **dict.fromkeys((Submit, Cancel, Delete, Host, Call, Consult, Interrupt, Tick, Look, Request), "request"),
     **dict.fromkeys((Verdict, Reply, Returned, Failed, Progress, Withdrawal, Ended), "result"),
     **dict.fromkeys((Decided, Checked, Stumbled, Notice, ChildReport), "result"),
     **dict.fromkeys((Clarify, Asked), "clarification"),

@@ -12,10 +12,11 @@ from planbus.runs.masking import Secrets, marked
 from planbus_bus.registry import Registry
 from planbus_bus.runlog import RunLog, UnreadableLog
 from planbus_schemas import events as e
+from planbus_schemas.messages import Submit
 
 # A secret may be marked by a tool of the run's parent, or of one of its children.
 _MOST_RELATIVES = 200
-_NAME_TOOLS = (e.RunStarted, e.PlanProposed, e.PlanRejected, e.PlanAccepted, e.RunEnded)
+_NAME_TOOLS = (e.RunStarted, e.RunHosted, e.PlanProposed, e.PlanRejected, e.PlanAccepted, e.RunEnded)
 
 
 @dataclass
@@ -25,7 +26,7 @@ class _Studied:
 
 
 class Finder:
-    """Adds to one mask the secrets of each run that it studies. With no marked tool, it reads no log."""
+    """Adds to one mask the secrets of each run that it studies."""
 
     def __init__(self, log: RunLog, registry: Registry, mask: Mask) -> None:
         self.mask = mask
@@ -33,24 +34,32 @@ class Finder:
         self._registry = registry
         self._runs: dict[str, _Studied] = {}
         self._schemas: dict[str, Any] = {}
+        # The marked tools that commands have hosted, which are in their runs' logs and not in the registry.
+        self._private: dict[str, Any] = {}
         self._lock = asyncio.Lock()
 
     async def before_showing(self, seq: int, record: e.Record) -> None:
         if (studied := self._runs.get(record.run_id)) and seq <= studied.history.seq:
             return
         if _may_name_tools(record):
-            await self.study(record.run_id)
-        elif self._schemas:
+            self._note_private(record)
+            await self._refresh()
+        if self._schemas:
             await self._study(record.run_id)
 
     async def study(self, run_id: str) -> None:
         await self._refresh()
-        if self._schemas:
-            await self._study(run_id)
+        await self._study(run_id)
+
+    def _note_private(self, record: e.Record) -> None:
+        for event in record.events:
+            holder = event.submission if isinstance(event, e.RunStarted) else event
+            if isinstance(holder, Submit | e.RunHosted) and holder.private:
+                self._private |= marked({spec.pool: spec for spec in holder.private.specs})
 
     async def _refresh(self) -> None:
         await self._registry.refresh()
-        self._schemas = marked(self._registry.pools)
+        self._schemas = marked(self._registry.pools) | self._private
 
     async def _study(self, run_id: str) -> None:
         async with self._lock:
@@ -68,6 +77,7 @@ class Finder:
         # Whoever reads that log for itself reports the damage.
         with contextlib.suppress(UnreadableLog):
             async for record in studied.history.step():
+                self._note_private(record)
                 studied.secrets.notice(run, record)
                 named = named or _may_name_tools(record)
                 relatives += [other for event in record.events if (other := _relative(event))]

@@ -194,7 +194,9 @@ def test_eval_scores_a_model_over_mcp_tools_and_replays_it_without_one(command, 
 
 def test_a_model_is_not_silently_passed_over_for_a_planner_that_is_running(nats, command, start, model):
     start("up", *APP).expect("ready")
-    assert "in place of --model" in command("run", "Say it", "--model", model.name, code=2).err
+    model.script = [planning(step("say", "echo", value="mine"), answer={"value_of": "say"})]
+    assert command("run", "Say it", "--model", model.name).out == "mine\n"
+    model.requests.clear()
 
     model.script = [{"reply": {"intent": "give_up", "reason": "I cannot."}}]
     model.then = planning(step("say", "default:echo", value="heard"), answer={"value_of": "say"})

@@ -42,6 +42,13 @@ def test_every_world_command_is_listed_with_exactly_its_flags():
     }
 
 
+def test_every_policy_command_is_listed_with_exactly_its_flags():
+    listed = documented("docs/commands.md", "## Policy commands")
+    assert {name: flags | SERVER | {"--json"} for name, flags in listed.items()} == {
+        name: flags_of(command) for name, command in COMMANDS["policy"].commands.items()
+    }
+
+
 def test_every_flag_is_explained_here_or_on_its_commands_page():
     page = text_of("docs/commands.md")
     below = page.split("## Groups of flags")[1].split("\n## ", 1)[1]
@@ -67,6 +74,6 @@ def test_a_page_uses_only_commands_and_flags_that_exist(page):
         name, *rest = use.split()
         assert name in COMMANDS, use
         command = COMMANDS[name]
-        if name == "world" and rest and rest[0].isalpha():
+        if name in ("world", "policy") and rest and rest[0].isalpha():
             command = command.commands[rest[0]]
         assert flags_in(use) <= flags_of(command) | {"--help"}, use

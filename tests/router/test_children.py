@@ -23,9 +23,8 @@ class Family:
         theirs = [ToolSpec(name=t.name, app="team", effect=t.effect, idempotent=t.idempotent) for t in TOOLS]
         planner = ToolSpec(name="@planner", app="team", description="Helps.")
         self.parent.outside.pools |= {spec.pool: spec for spec in [*theirs, planner]}
-        self.parent.submission.policy, self.parent.outside.takes_policies = pinned, True
+        self.parent.submission.policy = pinned
         self.parent.submit()
-        self.parent.outside.takes_policies = False
         self.carry()
 
     def told(self):

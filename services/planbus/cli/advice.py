@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from planbus.cli import output
 from planbus.cli.place import Place
+from planbus.runs.private import queue_of
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import Unreachable
@@ -54,18 +55,24 @@ def _unserved(run: Run, agents: list[Presence], place: Place) -> Iterator[str]:
     wanted = {pool for pool, calls in run.flying.items() if calls}
     wanted |= {run.consult.pool} if run.consult else set()
     wanted |= {fill.asked.pool for fill in run.filling.values()}
-    for pool in sorted(wanted - {pool for agent in agents for pool in agent.serves}):
+    served = {queue for agent in agents for queue in agent.serves}
+    for pool in sorted(wanted):
+        if (queue := queue_of(run.submission.private, pool)) in served:
+            continue
         app, _, name = pool.partition(":")
         if name == RUN:
             continue
-        if name in (PLANNER, FILL):
+        if any(queue in agent.refuses for agent in agents):
+            yield f'No executor has a grant for "{name_in(run.app, pool)}". Start one that has.'
+        elif queue != pool:
+            command = place.command("wait", run.id, app="FILE")
+            yield f'Only a command hosts app "{app}" for this run, and none is running. Run `{command}`.'
+        elif name in (PLANNER, FILL):
             command = place.command("planner", app="FILE")
             yield f'Nobody serves the {name[1:]} of app "{app}". Start `{command}`, or with --model NAME.'
         elif name == CHECK:
             command = place.command("planner", app="FILE")
             yield f'Nobody serves the check of app "{app}". Start `{command}`.'
-        elif any(pool in agent.refuses for agent in agents):
-            yield f'No executor has a grant for "{name_in(run.app, pool)}". Start one that has.'
         else:
             command = place.command("executor", app="FILE")
             yield f'No executor serves "{name_in(run.app, pool)}". Start `{command}`, or with --mcp FILE.'

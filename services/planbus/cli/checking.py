@@ -20,6 +20,7 @@ from planbus.planner.consulting import consult_checks
 from planbus.plans.parse import parse_plan
 from planbus.plans.references import INPUT
 from planbus.plans.validate import Setting, validate
+from planbus.policy.select import select
 from planbus.router.core.policy import Case, Policy
 from planbus.runs.masking import marked, mask_of_plan
 from planbus.runs.state import Run
@@ -83,7 +84,7 @@ async def _problems(
             await registry.refresh()
         pools = registry.tools()
         apps = planning_apps(registry.pools)
-        policy = policy or Policy.parse(registry.policy or {}, "stored policy")
+        policy = policy or Policy.parse(select(registry.policies, Submit(app=name)).policy, "stored policy")
         if not pools:
             output.note(
                 "No tools are registered here. To check against a file's, add --app FILE or --mcp FILE."

@@ -19,6 +19,7 @@ from planbus.hosting import run_loop
 from planbus.plans.diff import PlanDiff, diff, lines
 from planbus.plans.parse import parse_plan
 from planbus.runs.masking import marked, mask_of_plan
+from planbus.runs.private import visible_pools
 from planbus.runs.versions import versions_in
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import ANY_SIZE, Plan
@@ -78,8 +79,9 @@ async def _sides(place: Place, old: str, new: str | None) -> list[_Named]:
 
 async def _learn_from(client: Client, run_id: str, plans: list[Plan]) -> None:
     """A file that is compared with a run is taken to be for the same app."""
-    if plans and (schemas := marked(client._bus.registry.pools)):
-        app = (await client.run(run_id)._read()).app
+    run = await client.run(run_id)._read()
+    if plans and (schemas := marked(visible_pools(run.submission.private, client._bus.registry.pools))):
+        app = run.app
         by_name = {name_in(app, pool): schema for pool, schema in schemas.items()}
         for plan in plans:
             mask_of_plan(msgspec.to_builtins(plan), by_name.get, {}, display.secrets())

@@ -11,6 +11,7 @@ from planbus.cli.logs import start_logging
 from planbus.cli.place import Place
 from planbus.cli.source import Source
 from planbus.cli.styled import emit_table
+from planbus.definitions import has_private_marks
 from planbus.hosting import run_loop
 from planbus.plans.values import preview, suggest
 from planbus.runs.masking import marked
@@ -27,7 +28,7 @@ def runs(place: Place, status: str | None, limit: int, *, json: bool) -> int:
             found, bus = await client.runs(limit=limit, status=status), client._bus
             await bus.registry.refresh()
             # A goal may spell out what its plan passes as a secret.
-            for run in found if marked(bus.registry.pools) else ():
+            for run in found if marked(bus.registry.pools) or await has_private_marks(bus) else ():
                 if run.goal:
                     await Finder(bus.log, bus.registry, display.secrets()).study(run.run_id)
             return found

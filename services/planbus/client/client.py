@@ -122,7 +122,7 @@ class Client:
         """The trace of the first to name this id. With no `trace` of one's own, the id can only be joined."""
         claims = self._bus.claims
         # A late result can change the `effects` between two submissions of the same follow-up.
-        asked = msgspec.structs.replace(submission, origin=None, effects=[])
+        asked = msgspec.structs.replace(submission, private=None, effects=[])
         mine = {"digest": digest(msgspec.to_builtins(asked)), "trace": trace}
         version, first = await claims.get("run", run_id)
         # A run with no reservation had its id made for it.

@@ -15,6 +15,7 @@ from planbus.client.forking import make_fork
 from planbus.client.submission import json_value
 from planbus.history import History
 from planbus.plans.values import same
+from planbus.policy.storing import refusal_on
 from planbus.runs.replies import objection
 from planbus.runs.state import Run
 from planbus.runs.views import outcome_of, report_of
@@ -30,7 +31,6 @@ from planbus_schemas.errors import BadInput, StorageFull, Unreachable
 from planbus_schemas.events import QuestionClosed, Record
 from planbus_schemas.outcomes import ForkPreview, Outcome, Question, Report
 from planbus_schemas.plans import Plan
-from planbus_schemas.tools import STANDING
 
 # Broadcasts can be lost, so the log is also looked at this often.
 _POLL_SECONDS = 1.0
@@ -265,8 +265,9 @@ class RunHandle:
         records = [record async for _, record in self._bus.log.read(self.id) if record]
         others = await done_by_other_forks(self._bus, records)
         submission, preview = make_fork(records, fork, plan, input, limits, others)
-        if submission.policy is not None and await self._bus.has_live(STANDING):
-            # Such a router would refuse it. Its own policy applies.
+        await self._bus.registry.refresh()
+        if refusal_on(self._bus, submission):
+            # The policy that is in force applies.
             submission.policy = None
         return submission, preview
 

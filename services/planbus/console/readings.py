@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from planbus.client.handle import RunHandle
 from planbus.console.routing import NotFound
+from planbus.definitions import has_private_marks
 from planbus.family import Folded, family_of
 from planbus.insight.timeline import Timeline
 from planbus.plans.masking import Mask
@@ -64,7 +65,7 @@ class Masks:
         if (schemas := marked(self._bus.registry.pools)) != self._schemas:
             # What was studied under other marks has to be studied again.
             self._schemas, self._finders = schemas, _Recent(self._finder)
-        return bool(schemas)
+        return bool(schemas) or await has_private_marks(self._bus)
 
     async def of(self, run_id: str, *others: str) -> Mask:
         """Covers all that these logs held before this call. So read first, and ask for the mask after."""

@@ -84,7 +84,7 @@ class Timeline:
         run, task = self.run, self._subject(event)
         if isinstance(event, e.Spent):
             self._spend(event, task)
-        if run.end or isinstance(event, e.RunDeleted | e.RunRestored | e.TimerSet | e.Spent):
+        if run.end or isinstance(event, e.RunDeleted | e.RunRestored | e.RunHosted | e.TimerSet | e.Spent):
             return apply(run, event, record.at)
         self._deliberation.stir(event)
         # Endings come first, as some of what an event means is gone from the run once it is applied.

@@ -112,6 +112,12 @@ def _restored(run: Run, event: e.RunRestored, at: float) -> None:
         task.doubted_route = None
 
 
+@_on(e.RunHosted)
+def _hosted(run: Run, event: e.RunHosted, at: float) -> None:
+    run.submission = msgspec.structs.replace(run.submission, private=event.private, policy=event.policy)
+    run.hostings += 1
+
+
 @_on(e.TimerSet)
 def _timer(run: Run, event: e.TimerSet, at: float) -> None:
     run.timer_at = event.at

@@ -289,6 +289,8 @@ class Run:
     passed: dict[str, None] = field(default_factory=dict)
     # What this run last reported to its own parent.
     told: Standing = field(default_factory=Standing)
+    #: How often a command has changed what hosts it.
+    hostings: int = 0
 
     # What only a step with `again` may repeat: by fingerprint, this run's calls and those of the runs that
     # it follows, and by name those of its child runs.
@@ -363,7 +365,7 @@ class Run:
 
     @property
     def home(self) -> str:
-        """The app that the submission's grant and origin are about."""
+        """The app that the submission's grant is about."""
         return self.submission.parent.home if self.submission.parent else self.app
 
     @property

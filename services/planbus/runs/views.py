@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from planbus.runs.private import visible_pools
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
 from planbus_schemas.codes import Reason
@@ -113,9 +114,7 @@ def state_of(run: Run, pools: Mapping[str, ToolSpec], progress: Progress | None 
 
     Whoever asks about a run again and again keeps a `progress` for it.
     """
-    if origin := run.submission.origin:
-        lacking = set(origin.lacks)
-        pools = {pool: spec for pool, spec in pools.items() if pool not in lacking}
+    pools = visible_pools(run.submission.private, pools)
     state = State(
         goal=run.goal or "",
         input=run.submission.input,

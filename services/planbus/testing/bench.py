@@ -38,7 +38,9 @@ class Registry:
     absent: set[str] = field(default_factory=set)
     # The absent pools that a grant leaves out.
     refused: set[str] = field(default_factory=set)
-    takes_policies: bool = False
+
+    def policy_refusal(self, submission: m.Submit) -> str | None:
+        return None
 
     def served_at(self, pool: str) -> float:
         return 0.0 if pool in self.absent or pool in self.refused else self.now

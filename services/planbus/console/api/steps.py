@@ -21,6 +21,7 @@ from planbus.insight.path import horizon
 from planbus.insight.spans import Span
 from planbus.plans.references import BadReference
 from planbus.plans.values import preview
+from planbus.runs.private import visible_pools
 from planbus.runs.state import Run, Task
 from planbus_schemas.codes import Effect, RunStatus, StepStatus
 from planbus_schemas.messages import Progress
@@ -172,7 +173,7 @@ async def get_step(
         state, mask = reading.run, reading.mask
         if (task := state.tasks.get(step)) is None:
             raise NotFound(f"The plan has no step {preview(step)} now. A later version may have dropped it.")
-        spec = backend.bus.registry.pools.get(state.pool(task))
+        spec = visible_pools(state.submission.private, backend.bus.registry.pools).get(state.pool(task))
         args, resolved = _arguments(state, task)
         if spec and resolved:
             mask.learn(spec.args, args)

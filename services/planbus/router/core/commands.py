@@ -8,12 +8,13 @@ import msgspec
 
 from planbus.plans.values import digest
 from planbus.router.core import lineage
+from planbus.runs.private import is_private
 from planbus.runs.state import Flight, Run
 from planbus.runs.views import outcome_of
 from planbus_schemas import events as e
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.facts import Dispute
-from planbus_schemas.messages import Call, Cancel, Consult, Delete, Inbound, Interrupt
+from planbus_schemas.messages import Call, Cancel, Consult, Delete, Host, Inbound, Interrupt
 from planbus_schemas.outcomes import Outcome, Question, Summary
 from planbus_schemas.plans import Limits
 
@@ -123,10 +124,12 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                 yield Send(event.pool, _call(run, flight, limits), event.concurrency)
         elif isinstance(event, e.Consulted):
             if run.consult is event:
-                yield Send(event.pool, Consult(id=event.request, origin=_origin(run, event.pool)))
+                yield Send(event.pool, Consult(id=event.request))
         elif isinstance(event, e.Filling):
             if (fill := run.fills.get(event.request)) and fill.task in run.filling:
-                yield Send(event.pool, Consult(id=event.request, origin=_origin(run, event.pool)))
+                yield Send(event.pool, Consult(id=event.request))
+        elif isinstance(event, e.RunHosted):
+            yield from _rehost(run, event, limits)
         elif isinstance(event, e.Withdrawing):
             yield from _withdraw(run, event)
         elif isinstance(event, e.TimerSet):
@@ -185,9 +188,18 @@ def summary_of(run: Run) -> Summary:
     )
 
 
-def _origin(run: Run, pool: str) -> str | None:
-    origin = run.submission.origin
-    return origin.command if origin and pool.startswith(f"{run.home}:") else None
+def _rehost(run: Run, event: e.RunHosted, limits: Limits) -> Iterator[Command]:
+    """A call that is now in two queues starts once, since both copies need the same claim."""
+    host = Host(private=event.private, policy=event.policy)
+    yield from (Tell(child, f"{child}-host-{run.hostings}", host) for child in run.awaited)
+    if not event.moved:
+        return
+    for flight in run.flights.values():
+        if not (flight.call.child or flight.withdrawing) and is_private(event.private, flight.call.pool):
+            yield Send(flight.call.pool, _call(run, flight, limits), flight.call.concurrency)
+    for asked in (run.consult, *(fill.asked for fill in run.filling.values())):
+        if asked and is_private(event.private, asked.pool):
+            yield Send(asked.pool, Consult(id=asked.request))
 
 
 def _call(run: Run, flight: Flight, limits: Limits) -> Call:
@@ -212,7 +224,6 @@ def _call(run: Run, flight: Flight, limits: Limits) -> Call:
         settle=event.settle,
         cleared=task.cleared,
         unmatched=event.unmatched,
-        origin=_origin(run, event.pool),
         grant=run.submission.grant if event.pool.startswith(f"{run.home}:") else None,
     )
 

@@ -25,6 +25,7 @@ from planbus.router.core import (
 from planbus.router.core.interrupts import cancel, reconsider, stop
 from planbus.router.core.policy import Bounds, Case, Policy
 from planbus.router.core.turn import Surroundings, Turn
+from planbus.runs.private import host_id, hosted, routes
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
 from planbus.strict import parse_strict
@@ -36,7 +37,7 @@ from planbus_schemas.facts import Fact
 from planbus_schemas.intents import Trigger
 from planbus_schemas.names import checked
 from planbus_schemas.outcomes import Failure, RunError, SideEffect
-from planbus_schemas.tools import CHECK, RUN
+from planbus_schemas.tools import RUN
 
 _ROUTER = "router"
 
@@ -116,8 +117,19 @@ def _read(turn: Turn, arrival: Arrival) -> None:
         questions.on_word(turn, payload)
     elif isinstance(payload, m.Cancel):
         cancel(turn, payload)
+    elif isinstance(payload, m.Host):
+        _host(turn, payload, sender)
     elif isinstance(payload, m.Delete) and turn.run.end and not turn.run.flights:
         turn.emit(e.RunDeleted(by=payload.by, not_after=turn.run.not_after))
+
+
+def _host(turn: Turn, host: m.Host, sender: str) -> None:
+    before = turn.run.submission
+    after = hosted(before, turn.run.id, host, inherited=sender == _ROUTER)
+    if turn.run.end or after.private is None or after == before:
+        return
+    moved = before.private is None or routes(before.private) != routes(after.private)
+    turn.emit(e.RunHosted(private=after.private, policy=after.policy, moved=moved))
 
 
 def _record_start(turn: Turn, arrival: Arrival, submission: m.Submit, *, valid: bool = False) -> None:
@@ -142,16 +154,17 @@ def _begin(turn: Turn, arrival: Arrival, submission: m.Submit) -> None:
             raise BadInput(refusal.message)
         if submission.policy is not None:
             Policy.parse(submission.policy)
-            if not (turn.outside.takes_policies or submission.parent):
-                raise BadInput("Policy belongs to the router. Give it to `planbus router --policy FILE`.")
+            # A child run's was accepted with its parent.
+            if not submission.parent and (why := turn.outside.policy_refusal(submission)):
+                raise BadInput(why)
     except BadInput as error:
         _record_start(turn, arrival, msgspec.structs.replace(submission, limits={}, policy=None))
         stop(turn, Code.INVALID_SUBMISSION, str(error), "validation")
         return
-    if submission.origin and not (turn.outside.takes_policies or submission.parent):
-        # As with policy, a standing router lets no submission say which checks apply to it.
-        lacks = tuple(pool for pool in submission.origin.lacks if not pool.endswith(CHECK))
-        submission = msgspec.structs.replace(submission, origin=m.Origin(submission.origin.command, lacks))
+    if submission.private and arrival.envelope.sender != _ROUTER:
+        # No client may name another run's queues.
+        private = msgspec.structs.replace(submission.private, id=host_id(turn.run.id))
+        submission = msgspec.structs.replace(submission, private=private)
     _record_start(turn, arrival, submission, valid=True)
     if submission.dispute:
         turn.emit(e.Looking(keys=[submission.dispute.key]))

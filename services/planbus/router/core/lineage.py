@@ -34,7 +34,7 @@ def submission_of(run: Run, child: Child) -> Submit:
         tools=None if tools is None else [pool_of(run.app, each) for each in tools],
         policy=inherited.policy,
         grant=inherited.grant,
-        origin=inherited.origin,
+        private=inherited.private,
         restored_from=run.restored_from,
         parent=Parent(run_id=run.id, step=child.call.step, depth=run.depth + 1, home=run.home),
     )

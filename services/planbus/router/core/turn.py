@@ -10,12 +10,14 @@ from planbus.plans.values import digest
 from planbus.router.core.policy import Case, Policy, Retries
 from planbus.router.core.sizes import require_room
 from planbus.runs.apply import apply
+from planbus.runs.private import queue_of, visible_pools
 from planbus.runs.state import Run, Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import QuestionKind
+from planbus_schemas.messages import Submit
 from planbus_schemas.outcomes import Cost, Question, Work
 from planbus_schemas.plans import Limits
-from planbus_schemas.tools import PLANNER, ToolSpec, among
+from planbus_schemas.tools import PLANNER, PrivateApp, ToolSpec, among
 
 
 class Surroundings(Protocol):
@@ -24,9 +26,8 @@ class Surroundings(Protocol):
     @property
     def pools(self) -> Mapping[str, ToolSpec]: ...
 
-    @property
-    def takes_policies(self) -> bool:
-        """Whether a submission may bring its own policy."""
+    def policy_refusal(self, submission: Submit) -> str | None:
+        """Why the policy that a submission brings cannot govern its run."""
 
     def served_at(self, pool: str) -> float:
         """The last time at which somebody may have been serving the pool."""
@@ -35,17 +36,49 @@ class Surroundings(Protocol):
         """Whether a live executor's grant leaves the pool out, and nobody has served it lately."""
 
 
+class _PrivateSurroundings:
+    """The deployment as a run sees it whose app a command hosts."""
+
+    def __init__(self, shared: Surroundings, run: Run, private: PrivateApp, now: float) -> None:
+        self._now = now
+        self._shared = shared
+        self._run = run
+        self.private = private
+        self.pools = visible_pools(private, shared.pools)
+
+    def policy_refusal(self, submission: Submit) -> str | None:
+        return self._shared.policy_refusal(submission)
+
+    def served_at(self, pool: str) -> float:
+        queue = queue_of(self.private, pool)
+        # A command comes and goes, so its absence is no fault. `queue_seconds` bounds the wait for it.
+        awaited = queue != pool and pool in self.pools and not (self._run.stop or self.only_refused(pool, 0))
+        return self._now if awaited else self._shared.served_at(queue)
+
+    def only_refused(self, pool: str, within: float) -> bool:
+        return self._shared.only_refused(queue_of(self.private, pool), within)
+
+
 class Turn:
     def __init__(self, run: Run, now: float, policy: Policy, outside: Surroundings) -> None:
         self.run = run
         self.now = now
         self.policy = policy
-        self.outside = outside
+        self._shared = outside
+        self._private: _PrivateSurroundings | None = None
         self.events: list[e.Event] = []
         self.wake_by: float | None = None
         #: The tasks that have read the world in this turn.
         self.informed: set[Task] = set()
         self._limits: Limits | None = None
+
+    @property
+    def outside(self) -> Surroundings:
+        if (private := self.run.submission.private) is None:
+            return self._shared
+        if self._private is None or self._private.private is not private:
+            self._private = _PrivateSurroundings(self._shared, self.run, private, self.now)
+        return self._private
 
     def emit(self, event: e.Event) -> None:
         """Each event is applied at once, so that the next decision sees it and no state is copied."""
@@ -70,8 +103,7 @@ class Turn:
         return self.run.planned or self.app_has(PLANNER)
 
     def app_has(self, consultant: str, app: str | None = None) -> bool:
-        pool, origin = f"{app or self.run.app}:{consultant}", self.run.submission.origin
-        return pool in self.outside.pools and not (origin and pool in origin.lacks)
+        return f"{app or self.run.app}:{consultant}" in self.outside.pools
 
     def setting(self, name: str, pool: str | None = None) -> tuple[Any, str]:
         """A setting for the run, or for one of its pools whatever the arguments."""
