@@ -16,6 +16,7 @@ def api(server, tmp_path_factory):
     services = Services(tmp_path_factory.mktemp("console"))
     place = "--nats", server.url, "--namespace", f"c{secrets.token_hex(5)}"
     flags = "--app", APP, "--listen", "127.0.0.1:0", "--allow-host", "Console.Example"
+    flags += "--policy", APP.with_name("policy.yaml")
     process = services.spawn("up", *place, *flags, env={"PLANBUS_CONSOLE_TOKEN": TOKEN})
     try:
         yield (api := Api(link_of(process)))

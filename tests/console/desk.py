@@ -1,9 +1,9 @@
 """An app with a little of all that the console shows. Its tools repeat whatever text they are given."""
 
 import asyncio
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import SecretStr
+from pydantic import BaseModel, Field, SecretStr
 
 from planbus import App, Context, GiveUp, Plan, Retry, Step, ToolError
 
@@ -43,6 +43,33 @@ async def toil(text: str, ctx: Context) -> None:
 @app.tool
 async def send(value: Any = None) -> Any:
     return value
+
+
+class Scope(BaseModel):
+    path: str
+    recursive: bool = True
+
+
+@app.tool
+async def purge(
+    scope: Scope,
+    also: Annotated[list[str], Field(default_factory=lambda: ["backups"])],
+    wipe: bool = True,
+    key: Annotated[str, Field(json_schema_extra={"writeOnly": True})] = "the-default-key",
+) -> dict:
+    return {"recursive": scope.recursive, "wipe": wipe, "has_key": key == "the-default-key"}
+
+
+@app.tool
+async def hurry(value: Any) -> None:
+    """The policy gives its approvals two seconds."""
+
+
+@app.tool(effect="write", idempotent=True)
+async def stamp(number: int, jams_at: int) -> int:
+    if number == jams_at:
+        raise ToolError("jammed")
+    return number
 
 
 @app.tool(effect="write")

@@ -266,3 +266,22 @@ def test_the_manual_lists_exactly_the_routes_that_are_kept(api):
         if operation["tags"] == ["v1"]
     }
     assert set(re.findall(r"^\| `(GET|POST) (\S+)`", manual, re.M)) == described
+
+
+def test_a_closed_question_says_who_closed_it_and_hides_a_secret_answer(api):
+    schema = {"type": "object", "properties": {"pin": {"type": "string", "format": "password"}}}
+    path = api.asked(run := api.start(step("a", "ask", {"text": "Who?", "schema": schema})))
+    state = f"{at(run, 'page')}/questions/q1"
+    assert api.get(state)["closed"] is None
+    api.post(f"{path}/answer", value={"user": "ann", "pin": "7310"}, by="ada")
+    closed = {"question": "q1", "how": "answered", "by": "ada", "value": {"user": "ann", "pin": "***"}}
+    assert api.get(state)["closed"] == closed
+    assert "no question" in api.get(f"{at(run, 'page')}/questions/q2", 404)
+
+
+def test_a_submission_has_the_plan_that_was_given_and_none_of_the_planner(api):
+    api.asked(planned := api.start(goal="child: hello"))
+    api.post(f"{at(planned)}/cancel")
+    api.until(given := api.start(step("a", "echo")), "succeeded")
+    plans = [api.get(f"{at(run, 'page')}/submission")["plan"] for run in (planned, given)]
+    assert plans == [None, "steps:\n  - id: a\n    tool: echo\nanswer: done\n"]

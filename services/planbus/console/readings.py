@@ -18,7 +18,7 @@ from planbus.runs.state import Run
 from planbus.secrecy import Finder
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
-from planbus_schemas.events import QuestionAsked
+from planbus_schemas.events import QuestionAsked, QuestionClosed
 from planbus_schemas.outcomes import Question
 
 T = TypeVar("T")
@@ -81,6 +81,7 @@ class Masks:
 class Asked(NamedTuple):
     question: Question
     at: float
+    closed: QuestionClosed | None = None
 
 
 class Reading:
@@ -104,6 +105,8 @@ class Reading:
             for event in record.events:
                 if isinstance(event, QuestionAsked):
                     self.asked[event.question.id] = Asked(event.question, record.at)
+                elif isinstance(event, QuestionClosed):
+                    self.asked[event.question] = self.asked[event.question]._replace(closed=event)
         self._noted = self.timeline, len(self.own.records)
 
     @property

@@ -1,3 +1,4 @@
+import re
 import shutil
 from urllib.parse import urlencode
 
@@ -53,3 +54,40 @@ def page(stranger, api):
 @pytest.fixture
 def visit(page, api):
     return lambda view, **query: page.goto(f"{api.link}#/{view}?{urlencode(query)}")
+
+
+class Held:
+    """Requests reach the server, and their replies wait until the test releases or loses them."""
+
+    def __init__(self, page, pattern):
+        self._page, self._replies, self._holding = page, [], True
+        page.route(re.compile(pattern), self._hold)
+
+    def _hold(self, route):
+        if self._holding:
+            self._replies.append((route, route.fetch()))
+        else:
+            route.fallback()
+
+    def wait(self):
+        # Playwright calls handlers only while it is being called.
+        until(lambda: self._page.evaluate("true") and self._replies, 60, "a request to hold")
+
+    def _take(self):
+        self.wait()
+        self._holding = False
+        return self._replies
+
+    def release(self):
+        for route, response in self._take():
+            route.fulfill(response=response)
+
+    def lose(self):
+        for route, _ in self._take():
+            route.abort()
+
+
+@pytest.fixture
+def hold(page):
+    yield lambda pattern: Held(page, pattern)
+    page.unroute_all(behavior="ignoreErrors")

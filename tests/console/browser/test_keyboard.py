@@ -109,10 +109,14 @@ def test_questions_are_answered_in_forms_drawn_from_their_schemas(page, api):
         "stops": ["Yx"],
     }
 
+    expect(page.locator(".closing")).to_contain_text("Answered by console")
+    press(page, "j")
     expect(page.get_by_role("heading", name="Did crash take effect?")).to_be_visible()
-    press(page, "a", "Space", "Tab", "7", "Enter")
+    press(page, "a", "Space", "Tab", "7", "Control+Enter")
     assert api.until(crashes, "succeeded")["answer"] == 7
 
+    expect(page.locator(".closing")).to_contain_text("Answered by console")
+    press(page, "j")
     expect(page.get_by_role("heading", name="Approve send")).to_be_visible()
     tab_to(page, page.get_by_label("Reason"))
     press(page, "n", "o", "Enter", "Control+Enter", "Escape", "d", "Enter")

@@ -108,7 +108,7 @@ def test_an_approval_shows_its_arguments_exactly_and_no_secret(page, visit, api)
     assert "hunter2" not in page.content()
     # Settled elsewhere, it gives its place to no other question.
     api.post(f"{exact}/approve")
-    expect(page.locator("article")).to_contain_text("no longer open")
+    expect(page.locator("article")).to_contain_text("Approved by console")
     expect(page.get_by_role("button", name="Approve")).to_have_count(0)
     assert api.get(f"{at(run, 'page')}/step", step="pay")["arguments"]["cut"]
 

@@ -12,14 +12,15 @@ from planbus.client.handle import RunHandle
 from planbus.console.api.paging import Limit, Position
 from planbus.console.api.steering import Name, Word, discreetly
 from planbus.console.backend import ANYONE, Backend
-from planbus.console.readings import Reading
-from planbus.console.routing import STABLE, Conflict, NotFound, Routes, Sent, masked
+from planbus.console.readings import Asked, Reading
+from planbus.console.routing import PAGE, STABLE, Conflict, NotFound, Routes, Sent, masked
+from planbus.plans.masking import Mask
 from planbus.plans.values import preview
 from planbus.runs.replies import objection
 from planbus_bus.runlog import UnreadableLog
 from planbus_schemas.errors import BadInput, Unreachable
 from planbus_schemas.messages import Reply, Verdict
-from planbus_schemas.outcomes import Question
+from planbus_schemas.outcomes import Closing, Question
 
 routes = Routes()
 
@@ -44,6 +45,13 @@ class QuestionList(Struct):
 
     questions: list[OpenQuestion]
     next: int | None
+
+
+class QuestionState(Struct):
+    """`closed` is null while it is open."""
+
+    question: OpenQuestion
+    closed: Closing | None
 
 
 class NewAnswer(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -128,18 +136,33 @@ async def follow_questions(
         await subscription.close()
 
 
+def _asked(reading: Reading, run_id: str, question: str) -> Asked:
+    if (asked := reading.asked.get(question)) is None:
+        raise NotFound(
+            f'Run "{run_id}" has no question {preview(question)}. {STABLE}/questions lists the open ones.'
+        )
+    return asked
+
+
+@routes.get(f"{PAGE}/runs/{{run}}/questions/{{question}}")
+async def get_question(backend: Backend, run: str, question: str) -> QuestionState:
+    """Get a question, open or not, with who closed it and how."""
+    async with backend.readings.open(await backend.handle(run)) as reading:
+        asked, _, event = _asked(reading, run, question)
+        closed = None
+        if event:
+            value = Mask.of(asked.schema, event.value).value(event.value)
+            closed = Closing(question=question, how=event.how, by=event.by, value=value, reason=event.reason)
+        return masked(reading.mask, QuestionState(opened(reading, asked), closed))
+
+
 @asynccontextmanager
 async def _settling(backend: Backend, run_id: str, word: Verdict | Reply) -> AsyncIterator[RunHandle]:
     """Tells a word that is wrong in itself from one that comes too late."""
     handle = await backend.handle(run_id)
     async with discreetly(backend, run_id):
         async with backend.readings.open(handle) as reading:
-            asked = reading.asked.get(word.question)
-        if asked is None:
-            raise NotFound(
-                f'Run "{run_id}" has no question {preview(word.question)}. '
-                f"{STABLE}/questions lists the open ones."
-            )
+            asked = _asked(reading, run_id, word.question)
         if why := objection(asked.question, word):
             raise BadInput(why)
         try:

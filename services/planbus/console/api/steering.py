@@ -1,24 +1,27 @@
 """Starting, cancelling and forking runs."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 
 from planbus.client.handle import RunHandle
 from planbus.client.submission import make_submission
 from planbus.console.backend import ANYONE, Backend
-from planbus.console.routing import STABLE, Conflict, Routes, masked
+from planbus.console.routing import PAGE, STABLE, Conflict, Routes, masked
 from planbus.documents import parse_document
 from planbus.plans.masking import MASK
 from planbus.plans.parse import parse_plan
 from planbus.plans.values import compact
+from planbus.yamltext import yaml_text
+from planbus_schemas import events as e
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Fork, Submit
 from planbus_schemas.names import checked
 from planbus_schemas.outcomes import ForkPreview
-from planbus_schemas.plans import ANY_SIZE
+from planbus_schemas.plans import ANY_SIZE, Plan
 
 routes = Routes()
 
@@ -39,6 +42,19 @@ class NewRun(Struct, kw_only=True, forbid_unknown_fields=True):
     limits: dict[str, int | float] = {}
     tools: list[str] | None = None
     follows: str | None = None
+
+
+class Submitted(Struct, kw_only=True):
+    """What a run was started with. `plan` is YAML. With `masked`, some of it stands for a secret."""
+
+    app: str
+    goal: str | None
+    plan: str | None
+    input: dict[str, Any]
+    principal: dict[str, Any]
+    limits: dict[str, int | float]
+    tools: list[str] | None
+    masked: bool
 
 
 class NewFork(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -104,6 +120,40 @@ async def submit_run(backend: Backend, body: NewRun) -> Started:
     if body.follows is not None:
         await backend.handle(body.follows)
     return await _start(backend, new, body.run_id, body.follows)
+
+
+def _submitted_plan(records: Sequence[e.Record]) -> Any:
+    """A submission is stored without its plan, which is the first that no planner was asked for."""
+    for event in (event for record in records for event in record.events):
+        match event:
+            case e.PlanProposed():
+                return event.plan
+            case e.PlanRejected():
+                return (event.intent or {}).get("plan")
+            case e.PlanAccepted():
+                return msgspec.to_builtins(Plan(event.steps, event.goal, event.answer))
+            case e.Reconsidering():
+                break
+    return None
+
+
+@routes.get(f"{PAGE}/runs/{{run}}/submission")
+async def get_submission(backend: Backend, run: str) -> Submitted:
+    """Get what a run was started with, in order to start another like it."""
+    async with backend.readings.open(await backend.handle(run)) as reading:
+        old, plan = reading.run.submission, _submitted_plan(reading.own.records)
+        given = {"goal": old.goal, "plan": plan, "input": old.input, "principal": old.principal}
+        shown = masked(reading.mask, given)
+        return Submitted(
+            app=old.app,
+            goal=shown["goal"],
+            plan=None if plan is None else yaml_text(shown["plan"]),
+            input=shown["input"],
+            principal=shown["principal"],
+            limits=old.limits,
+            tools=old.tools,
+            masked=shown != given,
+        )
 
 
 @routes.post(f"{STABLE}/runs/{{run}}/cancel", 202)

@@ -1,4 +1,4 @@
-// What stands in front of the page: dialogs, and brief confirmations.
+// What stands in front of the page: dialogs, their forms, and messages.
 
 import { h, show } from "./dom.js";
 
@@ -9,6 +9,13 @@ export function toast(text) {
   show(place, h("p", text));
   clearTimeout(fading);
   fading = setTimeout(() => show(place), 4000);
+}
+
+/** For a reply that comes after its reader has moved on. It stays until it is dismissed. */
+export function notify(tone, ...text) {
+  const dismiss = h("button.bare", { "aria-label": "Dismiss", onclick: () => message.remove() }, "✕");
+  const message = h("div", { class: `is-${tone}` }, h("p", text), dismiss);
+  document.getElementById("lasting").append(message);
 }
 
 /** `make` is given the function that closes it. The browser keeps focus inside, and returns it after. */
@@ -28,8 +35,17 @@ export function dialog(title, make) {
 export const labelled = (label, control, hint) =>
   h("label.field", h("span", label), control, hint && h("small", hint));
 
-/** A form that is sent once at a time, and keeps what was typed when `act` throws. It is given the button's value. */
-export function form(act, body, buttons) {
+/** Whether there is just one thing to fill in and one button, so that Enter can only mean "send". */
+function isSimple(element) {
+  const controls = [...element.querySelectorAll(":is(input, select, textarea, button:not(.link)):enabled")];
+  return new Set(controls.map((each) => (each.type === "radio" ? each.name : each))).size === 2;
+}
+
+/**
+ * A form that is sent once at a time, and keeps what was typed when `act` throws. `act` is given the button's
+ * value. `what` names the action in a refusal that comes when the form has gone.
+ */
+export function form(what, act, body, buttons) {
   const refusal = h("p.refusal", { role: "alert" });
   let busy = false;
   const onsubmit = async (event) => {
@@ -40,16 +56,25 @@ export function form(act, body, buttons) {
     try {
       await act(event.submitter?.value);
     } catch (error) {
-      show(refusal, error.message);
+      if (element.isConnected) show(refusal, error.message);
+      else notify("failed", h("strong", `${what}: `), error.message);
     } finally {
       element.ariaBusy = busy = false;
     }
   };
   const onkeydown = (event) => {
-    const only = element.querySelectorAll("footer button");
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey) && only.length === 1)
-      element.requestSubmit(only[0]);
+    if (event.key !== "Enter") return;
+    const { target } = event;
+    const senders = element.querySelectorAll("footer button:not([type=button])");
+    // A key that is still held down was pressed for whatever opened this form.
+    if (event.repeat && !target.matches("textarea")) event.preventDefault();
+    else if (event.ctrlKey || event.metaKey) {
+      event.preventDefault();
+      if (senders.length === 1 && !event.repeat) element.requestSubmit(senders[0]);
+    } else if (target.matches("input, select") && !isSimple(element)) event.preventDefault();
   };
-  const element = h("form", { onsubmit, onkeydown }, body, refusal, h("footer", buttons));
+  // So was the second half of a double click.
+  const onclick = (event) => event.detail > 1 && event.preventDefault();
+  const element = h("form", { onsubmit, onkeydown }, body, refusal, h("footer", { onclick }, buttons));
   return element;
 }

@@ -70,6 +70,7 @@ function settings() {
   const signOut = () => (stored.set("token", ""), location.reload());
   dialog("Settings", (close) =>
     form(
+      "Settings",
       () => (stored.set("name", name.value), stored.set("theme", theme.value), applyTheme(), close()),
       [
         labelled("Your name", name, "It is recorded with what you approve, deny, answer and cancel."),
@@ -91,7 +92,7 @@ export function drawSignIn(enter) {
     return h(
       "div.signin.card",
       h("h1.brand", logo(), "planbus"),
-      form(send, labelled("Token", token, hint), h("button.primary", "Sign in")),
+      form("Signing in", send, labelled("Token", token, hint), h("button.primary", "Sign in")),
     );
   };
   show(document.getElementById("bar"));

@@ -2,7 +2,7 @@
 
 import { dialog } from "./dialog.js";
 import { h } from "./dom.js";
-import { go } from "./route.js";
+import { go, replace } from "./route.js";
 
 const PLACES = { r: "runs", i: "inbox", w: "world", a: "agents" };
 const HELP = [
@@ -14,7 +14,7 @@ const HELP = [
   ["↑|↓|←|→", "Move through the graph"],
   ["r", "Review a run's question"],
   ["f|c", "Fork, cancel"],
-  ["a|d", "Go to Approve or the answer, and to Deny. Enter says it"],
+  ["a|d", "Go to Approve or the answer, and to Deny. Enter presses the button"],
   ["Ctrl Enter", "Send a form"],
   ["Esc", "Leave a field, a dialog or a selection"],
 ];
@@ -35,7 +35,7 @@ function moveRow(scope, by) {
   const from = focused >= 0 ? focused : rows.findIndex((row) => row.ariaCurrent);
   const row = rows[from < 0 ? 0 : Math.min(Math.max(from + by, 0), rows.length - 1)];
   row?.focus();
-  if (row?.dataset.row === "follow") location.replace(row.href);
+  if (row?.dataset.row === "follow") replace(row.href);
 }
 
 function press(scope, key) {

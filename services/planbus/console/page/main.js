@@ -10,7 +10,7 @@ import { applyTheme, drawFrame, drawSignIn } from "./frame.js";
 import { onKey } from "./keys.js";
 import { Refresher, listen } from "./live.js";
 import { empty } from "./parts.js";
-import { here, link } from "./route.js";
+import { here, isStale, link, markDrawn, subjectOf } from "./route.js";
 import * as agents from "./views/agents.js";
 import * as inbox from "./views/inbox.js";
 import * as run from "./views/run.js";
@@ -23,8 +23,6 @@ const PASSING = ["offline", "unavailable"];
 const main = document.querySelector("main");
 const state = { view: "", title: "", deployment: null, waiting: "", trouble: "", signedIn: true };
 const viewOf = (route) => VIEWS.get(route.view) ?? runs;
-let drawnAt = "";
-let drawnFor = "";
 
 function redrawFrame(changes) {
   Object.assign(state, changes);
@@ -35,6 +33,7 @@ function redrawFrame(changes) {
 
 function signOut() {
   state.signedIn = false;
+  main.classList.remove("stale");
   drawSignIn(async () => {
     await get("page/deployment").catch((error) => {
       throw error.code === "unauthorized" ? new Error("That is not this console's token.") : error;
@@ -47,18 +46,20 @@ function signOut() {
 const content = new Refresher(async (current) => {
   const [route, address] = [here(), location.hash];
   const view = viewOf(route);
-  const subject = `${route.view} ${route.id}`;
+  const subject = subjectOf(route);
+  // The event that ends this turn comes a moment after the address has changed.
+  const overtaken = () => !current() || address !== location.hash;
   let data, drawing, title;
   try {
     data = await view.load(route);
-    if (!current()) return null;
+    if (overtaken()) return 0;
     [drawing, title] = [view.draw(data, route), view.title(data)];
   } catch (error) {
-    if (!current()) return null;
+    if (overtaken()) return 0;
     if (error.code === "unauthorized") return signOut();
     if (!error.code) console.error(error);
     // Through an outage, what was last seen is more use than an error.
-    if (PASSING.includes(error.code) && address === drawnAt) return 2000;
+    if (PASSING.includes(error.code) && !isStale()) return 2000;
     [data, title] = [null, "Error"];
     drawing = empty(
       "This cannot be shown",
@@ -67,14 +68,15 @@ const content = new Refresher(async (current) => {
       h("a", { href: link("runs") }, "Back to the runs"),
     );
   }
+  const before = markDrawn();
+  main.classList.remove("stale");
   const hadFocus = main.contains(document.activeElement);
   show(main, h("div.view", { key: subject, class: `of-${route.view}` }, drawing));
   redrawFrame({ view: route.view, title });
-  if (subject !== drawnFor) main.scrollTo(0, 0);
-  const astray = subject !== drawnFor || (hadFocus && !main.contains(document.activeElement));
+  if (subject !== before.subject) main.scrollTo(0, 0);
+  const astray = subject !== before.subject || (hadFocus && !main.contains(document.activeElement));
   if (astray && !document.querySelector("dialog[open]")) main.focus({ preventScroll: true });
-  if (data && address !== drawnAt) view.drawn?.(route);
-  [drawnAt, drawnFor] = [address, subject];
+  if (data && address !== before.address) view.drawn?.(route);
   return (data && view.pause?.(data)) || 10_000;
 });
 
@@ -114,7 +116,16 @@ function begin() {
   listen(hear, () => frame.stir());
 }
 
+/** The buttons and forms of a view are dead from the moment that the address names something else. */
+function blockIfStale(event) {
+  if (!state.signedIn || !isStale() || !event.target.closest("button, form")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+for (const type of ["click", "submit"]) main.addEventListener(type, blockIfStale, { capture: true });
 addEventListener("hashchange", () => {
+  main.classList.toggle("stale", state.signedIn && isStale());
   for (const open of document.querySelectorAll("dialog")) open.close();
   if (state.signedIn && !location.hash.startsWith("#token=")) content.now();
   else begin();

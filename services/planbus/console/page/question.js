@@ -1,8 +1,10 @@
 // One question, with all that a person needs in order to settle it.
 
-import { post, runPath, signer } from "./api.js";
+import { get, post, runPath, signer } from "./api.js";
 import { dialog, form, labelled, toast } from "./dialog.js";
-import { h } from "./dom.js";
+import { h, kept, show } from "./dom.js";
+import { exactly } from "./json.js";
+import { Refresher } from "./live.js";
 import { effect, fields, runLink, section, tag, time } from "./parts.js";
 import { refresh } from "./route.js";
 import { answerControl, control, ticks } from "./schemaform.js";
@@ -20,6 +22,17 @@ const OUTCOMES = [
   ["failed", "It did not take effect: treat it as failed"],
   ["retry", "Call it again, even if that does it twice"],
 ];
+const TONES = { approved: "succeeded", answered: "succeeded", denied: "failed", expired: "failed" };
+const DIALOG_POLL_MS = 1000;
+
+export const keyOf = (question) => `${question.run_id} ${question.id}`;
+const pathOf = (run, id, area) => `${runPath(run, area)}/questions/${encodeURIComponent(id)}`;
+
+/** Gives `{question, closed}`, which is what a card shows. */
+export const loadQuestion = (run, id) => get(pathOf(run, id, "page"));
+
+// What was sent from this page. With no router running, it is stored and its question stays open.
+const sent = new Map();
 
 export function headline(question) {
   const tool = question.tool && toolName(question.tool);
@@ -35,12 +48,20 @@ export const kindTag = (question) =>
     ? tag(question.kind, "unknown")
     : (question.kind === "approval" && effect(question.effect)) || tag(question.kind);
 
-const call = ({ tool, effect: kind, args }, note) =>
+export const closedTag = ({ how }) => tag(how === "void" ? "withdrawn" : how, TONES[how]);
+
+const call = ({ tool, effect: kind, args, unstated }, note) =>
   h(
     "div.call",
     { class: `is-${kind}` },
     h("header", h("strong.id", toolName(tool)), effect(kind), h("span.soft", note ?? CONSEQUENCES[kind])),
     named(args),
+    unstated &&
+      h(
+        "p",
+        "And the tool's own defaults, which are not shown, for ",
+        h("code", unstated.map(exactly).join(", ")),
+      ),
   );
 
 function subject(question) {
@@ -56,21 +77,69 @@ function subject(question) {
     ];
     return Array.isArray(beliefs) && section("Beliefs", h("dl.named", beliefs.map(side)));
   }
-  if (question.tool) return call(question);
+  if (question.tool) return call({ ...question, unstated: question.calls[0]?.unstated });
   return question.calls.map((each) =>
     call(each, `step ${each.step}${each.digest ? "" : ". Not covered: its arguments are not known yet."}`),
   );
 }
 
-/** `done` is called once the word is recorded. */
-export function card(question, done) {
-  const path = `${runPath(question.run_id)}/questions/${encodeURIComponent(question.id)}`;
+/**
+ * Once it is closed it stays, and says how. `onward` is shown then. `done` is called when the server has taken
+ * what this reader sent.
+ */
+export function card({ question, closed }, { onward, done }) {
+  const key = keyOf(question);
+  const what = `Question ${question.id} of run ${question.run_id}`;
   const say = async (verb, body, told) => {
-    await post(`${path}/${verb}`, { ...body, by: signer() });
-    toast(`${told} ${question.id} of run ${question.run_id}.`);
-    done();
-    refresh();
+    try {
+      await post(`${pathOf(question.run_id, question.id)}/${verb}`, { ...body, by: signer() });
+      sent.set(key, told);
+      toast(`${told} ${question.id} of run ${question.run_id}.`);
+      done?.();
+    } finally {
+      refresh();
+    }
   };
+  const makeForm = () =>
+    question.kind === "approval" ? verdictForm(what, say) : answerForm(what, question, say);
+  const ending = closed ? closing(closed) : sent.has(key) && pending(sent.get(key));
+  return h(
+    "div.question",
+    { key },
+    kept("details", () => details(question)),
+    h("fieldset.settle", { disabled: Boolean(ending) }, kept("form", makeForm)),
+    h("div", { role: "status" }, ending),
+    ending && onward,
+  );
+}
+
+function closing({ how, by, value, reason }) {
+  const [heading, more] = {
+    approved: [`Approved by ${by}`, reason],
+    denied: [`Denied by ${by}`, reason],
+    answered: [`Answered by ${by}`, code(value ?? null)],
+    expired: ["Expired", "Nobody approved it in time, so it is refused."],
+    void: [
+      "Withdrawn",
+      "The run no longer asks this: it has stopped, changed its plan or found out by itself.",
+    ],
+  }[how];
+  return h(
+    "div.closing",
+    { class: `is-${TONES[how] ?? "plain"}` },
+    h("strong", heading),
+    more && h("p", more),
+  );
+}
+
+const pending = (told) =>
+  h(
+    "div.closing.is-waiting",
+    h("strong", `${told} here, and stored`),
+    h("p", "The question closes once a router has acted on that."),
+  );
+
+function details(question) {
   return h(
     "div.question",
     fields(
@@ -89,35 +158,29 @@ export function card(question, done) {
       ["Expires", question.expires_at && new Date(question.expires_at * 1000).toLocaleString()],
     ),
     subject(question),
-    question.kind === "approval" ? verdictForm(say) : answerForm(question, say),
   );
 }
 
-export const asked = (question) => h("span.soft", time(question.asked_at));
+export const asked = (question, label) => h("span.soft", label, time(question.asked_at));
 
-function verdictForm(say) {
-  // Enter in this field must not approve, which the form's first button would do.
-  const reason = h("input", {
-    type: "text",
-    onkeydown: (event) => event.key === "Enter" && event.preventDefault(),
-  });
-  // Nor may the second half of a double click, which could land on the next question.
-  const onclick = (event) => event.detail > 1 && event.preventDefault();
+function verdictForm(what, say) {
+  const reason = h("input", { type: "text" });
   return form(
+    what,
     (verb) => say(verb, { reason: reason.value }, verb === "approve" ? "Approved" : "Denied"),
     labelled(["Reason", h("span.soft", " (optional)")], reason),
     [
-      h("button.primary", { value: "approve", "data-key": "a", onclick }, "Approve"),
-      h("button.danger", { value: "deny", "data-key": "d", onclick }, "Deny"),
+      h("button.primary", { value: "approve", "data-key": "a" }, "Approve"),
+      h("button.danger", { value: "deny", "data-key": "d" }, "Deny"),
     ],
   );
 }
 
-function answerForm(question, say) {
+function answerForm(what, question, say) {
   const answer =
     question.kind === "unknown_outcome" ? outcomeControl(question.schema) : answerControl(question.schema);
   const send = () => say("answer", { value: answer.read() ?? null }, "Answered");
-  return form(send, h("div", { "data-key": "a" }, answer.element), h("button.primary", "Answer"));
+  return form(what, send, h("div", { "data-key": "a" }, answer.element), h("button.primary", "Answer"));
 }
 
 function outcomeControl(schema) {
@@ -135,7 +198,16 @@ function outcomeControl(schema) {
 
 /** It stays on this question whatever the run does meanwhile. */
 export function review(question) {
-  dialog(headline(question), (close) => card(question, close))
-    .querySelector("h2")
-    .focus();
+  const place = h("div");
+  const element = dialog(headline(question), () => place);
+  const draw = (state) => show(place, card(state, { done: () => element.close() }));
+  const watcher = new Refresher(async () => {
+    // Through an outage the card stays as it is, and the bar says that the page is not live.
+    const state = await loadQuestion(question.run_id, question.id).catch(() => null);
+    if (state) draw(state);
+    return element.open && !state?.closed ? DIALOG_POLL_MS : null;
+  });
+  draw({ question });
+  element.querySelector("h2").focus();
+  watcher.now();
 }

@@ -15,8 +15,24 @@ export function changed(fields) {
   return link(view, { ...query, ...fields });
 }
 
-/** For typing and arrow keys, which should not fill the history. */
-export const amend = (fields) => location.replace(changed(fields));
+// The address changes at once, and the view when its data comes. Between the two, the old one is on screen.
+let drawn = { address: "", subject: "" };
+
+export const subjectOf = (route) => `${route.view} ${route.id}`;
+
+/** Notes that the screen now matches the address. Gives what was on it before. */
+export function markDrawn() {
+  const before = drawn;
+  drawn = { address: location.hash, subject: subjectOf(here()) };
+  return before;
+}
+
+export const isStale = () => location.hash !== drawn.address;
+
+/** For typing and arrow keys, which should not fill the history. A view that was left cannot use it. */
+export const replace = (href) => subjectOf(here()) === drawn.subject && location.replace(href);
+
+export const amend = (fields) => replace(changed(fields));
 
 export const go = (view, query) => location.assign(link(view, query));
 

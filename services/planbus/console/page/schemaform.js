@@ -57,12 +57,29 @@ function optionsOf(schema) {
     : null;
 }
 
-/** Gives `{element, read}`. `read` gives undefined for a control left empty, and throws for one that is wrong. */
+// A schema has stars in place of a secret default, which must not be sent as if they were the value.
+const isSecret = (schema) => schema.writeOnly === true || schema.format === "password";
+const isSame = (one, other) => other !== undefined && exactly(one) === exactly(other);
+
+/**
+ * Gives `{element, read}`. `read` gives what the control shows, and throws if that is wrong. A control starts
+ * with its default, so it gives undefined only where leaving it out brings no default back.
+ */
 export function control(given, root, name, required, depth = 0) {
   const schema = resolved(given, root);
-  const needed = required && !schema.nullable;
-  const about = { title: String(schema.title ?? name), required: needed, schema, root, depth };
+  const preset = schema.default !== undefined && !isSecret(schema);
+  const always = required || (preset && (schema.default !== null || schema.nullable));
+  const about = {
+    title: String(schema.title ?? name),
+    required: always && !schema.nullable,
+    schema,
+    root,
+    depth,
+  };
   const options = optionsOf(schema);
+  // A radio button cannot be unticked.
+  if (options && always && schema.nullable && !options.some(([value]) => value === null))
+    options.push([null, "None"]);
   let made;
   if (options) made = options.length > MOST_RADIOS ? menu(about, options) : ticks(about, options, "radio");
   else if (depth >= DEEPEST) made = anything(about);
@@ -73,7 +90,7 @@ export function control(given, root, name, required, depth = 0) {
   else made = anything(about);
   const read = () => {
     const value = made.read();
-    return value === undefined && required && schema.nullable ? null : value;
+    return value === undefined && always && schema.nullable ? null : value;
   };
   return { element: made.element, read };
 }
@@ -87,16 +104,22 @@ const single = (about, input, ...more) =>
   h("label.field", h("span", caption(about)), input, hint(about, ...more));
 const group = (about, ...body) => h("fieldset", h("legend", caption(about)), hint(about), body);
 
+/** No items is an empty list, unless the list is one that may be absent and is so by default or by its bounds. */
+function orNothing(items, { required, schema }) {
+  const absent = schema.minItems > 0 || schema.default === null;
+  return items.length || required || !absent ? items : undefined;
+}
+
 export function ticks(about, options, type) {
   const name = `ticks-${serial++}`;
   const preset = type === "radio" ? [about.schema.default] : [about.schema.default ?? []].flat();
   const required = about.required && type === "radio";
   const inputs = options.map(([value]) =>
-    h("input", { type, name, required, checked: preset.includes(value) }),
+    h("input", { type, name, required, checked: preset.some((each) => isSame(value, each)) }),
   );
   const read = () => {
     const chosen = options.filter((_, index) => inputs[index].checked).map(([value]) => value);
-    return type === "radio" ? chosen[0] : chosen.length || about.required ? chosen : undefined;
+    return type === "radio" ? chosen[0] : orNothing(chosen, about);
   };
   return {
     element: group(
@@ -109,7 +132,7 @@ export function ticks(about, options, type) {
 
 function menu(about, options) {
   const listed = options.map(([value, label], index) =>
-    h("option", { value: index, selected: value === about.schema.default }, label),
+    h("option", { value: index, selected: isSame(value, about.schema.default) }, label),
   );
   const select = h("select", { required: about.required }, h("option", { value: "" }), listed);
   return {
@@ -121,15 +144,20 @@ function menu(about, options) {
 function text(about) {
   const { schema, depth } = about;
   const type = schema.writeOnly ? "password" : INPUT_TYPES.get(schema.format);
+  const preset = typeof schema.default === "string" && !isSecret(schema) ? schema.default : undefined;
   const input =
-    depth || type ? h("input", { type: type ?? "text", autocomplete: "off" }) : h("textarea", { rows: 3 });
-  input.required = about.required;
-  input.value = typeof schema.default === "string" ? schema.default : "";
+    type || (depth && !preset?.includes("\n"))
+      ? h("input", { type: type ?? "text", autocomplete: "off" })
+      : h("textarea", { rows: 3 });
+  const blank = preset === "" || (preset && !schema.nullable) ? "" : undefined;
+  input.required = about.required && blank === undefined;
+  input.value = preset ?? "";
   const form = [
     schema.pattern && `It must match ${schema.pattern}`,
     !type && schema.format && `Format: ${schema.format}.`,
+    isSecret(schema) && schema.default != null && !about.required && "Left empty, it keeps its default.",
   ];
-  return { element: single(about, input, ...form), read: () => input.value || undefined };
+  return { element: single(about, input, ...form), read: () => input.value || blank };
 }
 
 function amount(about) {
@@ -150,6 +178,9 @@ function amount(about) {
   return { element: single(about, input, range), read };
 }
 
+/** The default of a list or an object gives each of its parts theirs. */
+const startingAt = (schema, value) => (value === undefined ? schema : { ...schema, default: value });
+
 function list(about) {
   const options = optionsOf(resolved(about.schema.items, about.root));
   if (options) return ticks(about, options, "checkbox");
@@ -159,25 +190,33 @@ function list(about) {
     { type: "button", onclick: () => add().querySelector("input, select, textarea")?.focus() },
     "Add an item",
   );
-  function add() {
-    const item = control(about.schema.items, about.root, "Item", true, about.depth + 1);
+  function add(value) {
+    const item = control(startingAt(about.schema.items, value), about.root, "Item", true, about.depth + 1);
     const remove = () => (items.delete(item), line.remove(), adder.focus());
     const line = h("div.item", item.element, h("button", { type: "button", onclick: remove }, "Remove"));
     items.add(item);
     return place.appendChild(line);
   }
+  if (Array.isArray(about.schema.default)) about.schema.default.forEach((value) => add(value));
   const read = () =>
-    items.size || about.required ? [...items].map((item) => item.read() ?? null) : undefined;
+    orNothing(
+      [...items].map((item) => item.read() ?? null),
+      about,
+    );
   return { element: group(about, place, adder), read };
 }
 
 function record(about) {
   const { schema, root, depth } = about;
   const required = [schema.required ?? []].flat();
-  const members = Object.entries(schema.properties).map(([name, member]) => [
-    name,
-    control(member, root, name, required.includes(name), depth + 1),
-  ]);
+  const preset = new Map(isObject(schema.default) ? Object.entries(schema.default) : []);
+  const titles = Object.values(schema.properties).map((member) => member?.title);
+  const members = Object.entries(schema.properties).map(([name, member]) => {
+    // The title of a type, which is behind a reference or is shared, does not say which field this is.
+    const own = member?.title && titles.indexOf(member.title) === titles.lastIndexOf(member.title);
+    const named = { ...startingAt(member, preset.get(name)), title: own ? member.title : name };
+    return [name, control(named, root, name, required.includes(name), depth + 1)];
+  });
   const body = h(
     "fieldset.members",
     members.map(([, member]) => member.element),
@@ -191,10 +230,11 @@ function record(about) {
   if (about.required) return { element: depth ? group(about, body) : h("div", hint(about), body), read };
   // Its own required members must not stand in the way while it is left out.
   const toggle = (on) => (body.disabled = body.hidden = !on);
-  toggle(false);
+  const checked = isObject(schema.default);
+  toggle(checked);
   const include = h(
     "label.tick",
-    h("input", { type: "checkbox", onchange: (event) => toggle(event.target.checked) }),
+    h("input", { type: "checkbox", checked, onchange: (event) => toggle(event.target.checked) }),
     "Give it",
   );
   return { element: group(about, include, body), read };
@@ -202,7 +242,8 @@ function record(about) {
 
 function anything(about) {
   const input = h("textarea.code", { rows: 3, required: about.required, spellcheck: "false" });
-  if (about.schema.default !== undefined) input.value = exactly(about.schema.default);
+  if (about.schema.default !== undefined && !isSecret(about.schema))
+    input.value = exactly(about.schema.default);
   return {
     element: single(about, input, 'As JSON, so text is in "quotes".'),
     read: () => typed(input.value, about.title),

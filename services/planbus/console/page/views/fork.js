@@ -5,29 +5,38 @@ import { dialog, form, labelled } from "../dialog.js";
 import { h, show } from "../dom.js";
 import { typed } from "../json.js";
 import { fields, problem } from "../parts.js";
-import { go } from "../route.js";
 import { counted, some, toolName } from "../words.js";
-import { codeField } from "./start.js";
+import { codeField, starter } from "./start.js";
 
 const FATES = { took_effect: "took effect", unknown: "may have taken effect", undone: "was undone" };
 
+// By source, until a fork of it is known to have started. So closing the dialog does not make a second one.
+const starters = new Map();
+
 export function forkRun(run, chosen) {
-  const steps = run.nodes.filter((node) => !node.undo && !node.retired).map((node) => node.step);
+  const id = run.run_id;
+  if (!starters.has(id))
+    starters.set(
+      id,
+      starter(`${runPath(id)}/fork`, () => starters.delete(id)),
+    );
+  const start = starters.get(id);
+  // Of a step's items, only the chosen one is offered.
+  const steps = run.nodes
+    .filter((node) => !node.undo && !node.retired)
+    .flatMap(({ step, items }) => (items && chosen?.startsWith(`${step}[`) ? [step, chosen] : [step]));
   const before = h(
     "select",
     { autofocus: true },
     h("option", { value: "" }, "Only what did not finish"),
     steps.map((value) =>
-      h(
-        "option",
-        { value, selected: value === chosen?.replace(/\[\d+\]$/, "") },
-        `${value}, and all that depends on it`,
-      ),
+      h("option", { value, selected: value === chosen }, `${value}, and all that depends on it`),
     ),
   );
   const numbers = Array.from({ length: run.plan_version }, (_, index) => index + 1);
   const version = h(
     "select",
+    { onchange: () => (editor.open || plan.value) && showPlan() },
     h("option", { value: "" }, "The last"),
     numbers.map((value) => h("option", { value }, `Version ${value}`)),
   );
@@ -49,37 +58,39 @@ export function forkRun(run, chosen) {
     const mine = ++turn;
     let told;
     try {
-      told = describe(await post(`${runPath(run.run_id)}/fork/preview`, body()));
+      told = describe(await post(`${runPath(id)}/fork/preview`, body()));
     } catch (error) {
       told = problem("It cannot be forked so", error.message);
     }
     if (mine === turn) show(preview, told);
   };
-  const ontoggle = async () => {
-    if (original || plan.value) return;
-    plan.value = (await get(`${runPath(run.run_id, "page")}/versions`, { version: version.value })).text;
-    original = plan.value;
+  /** An unedited plan is not sent, so the box must hold that of the chosen version, or nothing. */
+  const showPlan = async () => {
+    const wanted = version.value;
+    if (plan.value === original) plan.value = "";
+    const { text } = await get(`${runPath(id, "page")}/versions`, { version: wanted });
+    if (wanted !== version.value) return;
+    plan.value ||= text;
+    original = text;
   };
-  dialog("Fork this run", (close) =>
+  const editor = h(
+    "details",
+    { ontoggle: () => plan.value || showPlan() },
+    h("summary", "Edit the plan or the limits"),
+    labelled("Plan", plan),
+    labelled("Limits to replace", limits),
+  );
+  const element = dialog("Fork this run", () =>
     form(
-      async () => {
-        const { run_id: id } = await post(`${runPath(run.run_id)}/fork`, body());
-        close();
-        go("run", { id });
-      },
+      `Forking run ${id}`,
+      () => start(body(), element),
       h(
         "div",
         { oninput: () => (clearTimeout(timer), (timer = setTimeout(look, 250))) },
         labelled("Run again", before),
         numbers.length > 1 && labelled("From which version of the plan", version),
         labelled(["Inputs to replace", h("span.soft", " (optional)")], input),
-        h(
-          "details",
-          { ontoggle },
-          h("summary", "Edit the plan or the limits"),
-          labelled("Plan", plan),
-          labelled("Limits to replace", limits),
-        ),
+        editor,
         preview,
       ),
       h("button.primary", "Start the fork"),

@@ -2,6 +2,7 @@
 
 import { h } from "../dom.js";
 import { icon } from "../parts.js";
+import { replace } from "../route.js";
 import { refresh } from "../route.js";
 import { Graph, layout } from "../vendor/dagre/dagre.esm.js";
 import { toolName } from "../words.js";
@@ -134,7 +135,7 @@ export function graph(nodes, selected, linkTo) {
     event.preventDefault();
     const step = (from === selected && neighbour(plan, from, event.key)?.step) || from;
     [...viewport().querySelectorAll(".node")].find((node) => node.key === step).focus();
-    location.replace(linkTo(step));
+    replace(linkTo(step));
   };
   const edge = ({ from, to, path }) =>
     h("path", {

@@ -1,87 +1,90 @@
-// Approvals and questions. The one on show changes only when its reader moves on.
+// Approvals and questions. The one on show changes only when its reader moves on, whoever settles it.
 
-import { get } from "../api.js";
-import { h, kept } from "../dom.js";
+import { get, unlessMissing } from "../api.js";
+import { h } from "../dom.js";
 import { brief } from "../json.js";
-import { empty, runLink } from "../parts.js";
-import { asked, card, headline, kindTag } from "../question.js";
-import { amend, changed, link } from "../route.js";
+import { empty } from "../parts.js";
+import { asked, card, closedTag, headline, keyOf, kindTag, loadQuestion } from "../question.js";
+import { changed, link } from "../route.js";
 
 const LIMIT = 100;
 
 export const title = () => "Inbox";
 export const concerns = ({ questions }) => questions;
 
-const address = (question) => ({ run: question?.run_id ?? "", question: question?.id ?? "" });
-const keyOf = (question) => `${question.run_id} ${question.id}`;
-// With no router running, a word is stored and its question stays open.
-const said = new Set();
+const linkTo = (question) => changed({ run: question.run_id, question: question.id });
+const byAge = (one, other) =>
+  one.asked_at - other.asked_at || keyOf(one).localeCompare(keyOf(other), "en", { numeric: true });
 
-export async function load(route) {
-  const page = await get("v1/questions", { limit: LIMIT, cursor: route.cursor });
-  const first = page.questions.find((question) => !said.has(keyOf(question)));
-  return { ...page, chosen: route.question ? `${route.run} ${route.question}` : first && keyOf(first) };
+export async function load({ cursor, run, question }) {
+  const [page, named] = await Promise.all([
+    get("v1/questions", { limit: LIMIT, cursor }),
+    question && loadQuestion(run ?? " ", question).catch(unlessMissing),
+  ]);
+  return { ...page, chosen: named || (page.questions[0] && { question: page.questions[0] }) };
 }
 
 export function draw({ questions, next, chosen }, route) {
-  const shown = questions.find((question) => keyOf(question) === chosen);
-  // Or the next refresh could put another question under the reader's finger.
-  if (shown && !route.question) history.replaceState(null, "", changed(address(shown)));
-  if (!questions.length && !route.cursor) {
-    if (route.question) history.replaceState(null, "", link("inbox"));
+  if (!chosen && !route.cursor) {
     return h(
       "div.card",
       empty("Nothing is waiting for you", "Approvals and questions appear here as runs ask them."),
     );
   }
-  const moveOn = () => {
-    said.add(chosen);
-    const at = questions.indexOf(shown);
-    amend(
-      address(
-        [...questions.slice(at), ...questions.slice(0, at)].find((question) => !said.has(keyOf(question))),
-      ),
-    );
-  };
+  const shown = chosen?.question;
+  // Or the next refresh could put another question under the reader's finger.
+  if (shown && !route.question) history.replaceState(null, "", linkTo(shown));
+  const isShown = (question) => Boolean(shown) && keyOf(question) === keyOf(shown);
+  const rows = !shown || questions.some(isShown) ? questions : withRow(questions, shown);
+  const at = rows.findIndex(isShown);
+  const [following] = [...rows.slice(at + 1), ...rows.slice(0, at)];
+  const onward = following
+    ? h("p", h("a.button", { href: linkTo(following) }, "Next question"))
+    : !route.cursor && h("p.soft", "Nothing is waiting for you now.");
   return h(
     "div.split.leading",
     h(
       "nav.card.entries",
       { "aria-label": "Open questions" },
       route.cursor && h("a.entry", { key: "first", href: link("inbox") }, "Back to the oldest"),
-      questions.map((question) => entry(question, question === shown)),
+      rows.map((question) => entry(question, isShown(question) && chosen)),
       next !== null &&
         h("a.entry", { key: "next", href: link("inbox", { cursor: next }) }, "Later questions"),
     ),
     h(
       "article.card.panel",
-      { key: chosen },
+      { key: shown && keyOf(shown) },
       shown
-        ? [h("header", h("h1", headline(shown)), asked(shown)), kept(chosen, () => card(shown, moveOn))]
-        : route.question
-          ? empty(
-              "This question is no longer open",
-              "See how it ended in run ",
-              runLink(route.run ?? ""),
-              ", or press ",
-              h("kbd", "j"),
-              " for the next.",
-            )
-          : empty("Your words are stored", "These questions close once a router has acted on them."),
+        ? [
+            h(
+              "header",
+              h("h1", headline(shown)),
+              chosen.closed && closedTag(chosen.closed),
+              asked(shown, "asked "),
+            ),
+            card(chosen, { onward }),
+          ]
+        : empty(chosen ? "This question cannot be shown" : "There are no later questions", chosen?.missing),
     ),
   );
 }
 
-const entry = (question, current) =>
+/** A closed question keeps its place in the list while it is on show, so that `j` goes on from there. */
+function withRow(questions, shown) {
+  const later = questions.findIndex((question) => byAge(question, shown) > 0);
+  return questions.toSpliced(later < 0 ? questions.length : later, 0, shown);
+}
+
+const entry = (question, chosen) =>
   h(
     "a.entry",
     {
       key: keyOf(question),
-      href: changed(address(question)),
+      href: linkTo(question),
       "data-row": "follow",
-      "aria-current": current && "true",
+      "aria-current": chosen && "true",
     },
-    h("div", h("strong", headline(question)), kindTag(question)),
+    h("div", h("strong", headline(question)), chosen.closed ? closedTag(chosen.closed) : kindTag(question)),
     question.kind !== "clarification" && question.args && h("p.id", brief(question.args)),
     h("div", h("p.soft", question.goal?.slice(0, 200) || question.run_id), asked(question)),
   );

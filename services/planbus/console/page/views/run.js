@@ -10,6 +10,7 @@ import { counted, ended, lasting, priced } from "../words.js";
 import * as explanation from "./explanation.js";
 import { forkRun } from "./fork.js";
 import * as plan from "./plan.js";
+import { reuseRun } from "./start.js";
 import * as versions from "./versions.js";
 import * as waterfall from "./waterfall.js";
 
@@ -80,6 +81,9 @@ function heading(run, route) {
       ),
     ),
     run.started_at &&
+      !(run.parent || run.forked_from) &&
+      h("button", { key: "reuse", onclick: () => reuseRun(run.run_id) }, "New run like this…"),
+    run.started_at &&
       h("button", { key: "fork", "data-key": "f", onclick: () => forkRun(run, route.step) }, "Fork…"),
     !ended(run.status) &&
       h("button.danger", { key: "cancel", "data-key": "c", onclick: () => cancelRun(run) }, "Cancel…"),
@@ -130,6 +134,7 @@ function cancelRun(run) {
   const reason = h("input", { type: "text", autofocus: true });
   dialog("Cancel this run?", (close) =>
     form(
+      `Cancelling run ${run.run_id}`,
       async () => {
         await post(`${runPath(run.run_id)}/cancel`, { reason: reason.value, by: signer() });
         close();

@@ -1,34 +1,102 @@
-// The dialog that starts a run.
+// The dialog that starts a run, and how any run is started from the page.
 
-import { post, stored } from "../api.js";
-import { dialog, form, labelled } from "../dialog.js";
+import { get, post, runPath, stored } from "../api.js";
+import { dialog, form, labelled, notify } from "../dialog.js";
 import { h } from "../dom.js";
 import { typed } from "../json.js";
-import { go } from "../route.js";
+import { runLink } from "../parts.js";
+import { go, refresh } from "../route.js";
 
 const EXAMPLE = "steps:\n  - {id: count, tool: count_lines, args: {path: notes.txt}}\nanswer: ${count}";
+const PLAN_HINT =
+  "YAML or JSON. If the plan has no answer, or a step fails or is observed, the app's planner takes over. " +
+  "It works toward the goal, and may add steps with side effects.";
 
 export const codeField = (rows, placeholder) =>
   h("textarea.code", { rows, placeholder, spellcheck: "false" });
 
-// What was typed outlasts the dialog: it is there after a stray Esc, and for the next run like it.
-let fields;
+const newId = () =>
+  Array.from(crypto.getRandomValues(new Uint8Array(8)), (byte) => byte.toString(16).padStart(2, "0")).join(
+    "",
+  );
 
-export function startRun(deployment) {
-  const { apps = [], planners = [] } = deployment ?? {};
-  fields ??= {
+/**
+ * Gives a function that starts one run however often it is called, since it names the run itself.
+ * The function opens the run only while its dialog is open. `started` is called once the run exists.
+ */
+export function starter(path, started) {
+  let id = newId();
+  // The requests that are under way, or whose fate is not known.
+  let unanswered = 0;
+  return async (body, element) => {
+    const named = body.run_id ?? id;
+    unanswered++;
+    try {
+      await post(path, { ...body, run_id: named });
+    } catch (error) {
+      if (["offline", "unavailable", "internal"].includes(error.code)) {
+        error.message += ` The run may have started, as ${named}. Sending this again starts no second one.`;
+      } else if (--unanswered > 0 && error.code === "conflict" && named === id) {
+        id = newId();
+        error.message = `An earlier try, with other values, did start run ${named}. Send this again to start a second run.`;
+      }
+      throw error;
+    }
+    started();
+    if (element.open) {
+      element.close();
+      go("run", { id: named });
+    } else {
+      notify("succeeded", "Run ", runLink(named), " has started.");
+      refresh();
+    }
+  };
+}
+
+// What was typed outlasts a stray Esc, until its run has started. By the run that it was copied from, or "".
+const drafts = new Map();
+
+function newDraft(source, given = {}) {
+  const fields = {
     goal: h("textarea", { rows: 2, autofocus: true }),
     plan: codeField(6, EXAMPLE),
     input: codeField(2, '{"name": "value"}'),
     principal: codeField(1, '{"tenant": "acme"}'),
     limits: codeField(1, '{"usd": 2, "seconds": 3600}'),
+    tools: codeField(1, '["search", "fs.*"]'),
     id: h("input", { type: "text" }),
   };
-  const { goal, plan, input, principal, limits, id } = fields;
-  const names = apps.length ? apps : ["default"];
-  const preferred = names.includes(stored.get("app")) ? stored.get("app") : planners[0];
+  for (const name of ["goal", "plan", "input", "principal", "limits", "tools"]) {
+    const value = given[name] ?? "";
+    fields[name].value = typeof value === "string" ? value : JSON.stringify(value).replace(/^{}$/, "");
+  }
+  const start = starter("v1/runs", () => drafts.get(source) === draft && drafts.delete(source));
+  const draft = { fields, start, app: given.app, masked: given.masked };
+  drafts.set(source, draft);
+  return draft;
+}
+
+/** Opens the dialog with what another run was started with, unless the reader moves on meanwhile. */
+export async function reuseRun(source) {
+  const address = location.hash;
+  const [given, deployment] = await Promise.all([
+    get(`${runPath(source, "page")}/submission`),
+    get("page/deployment"),
+  ]);
+  if (address === location.hash && !document.querySelector("dialog[open]"))
+    startRun(deployment, source, given);
+}
+
+export function startRun(deployment, source = "", given = {}) {
+  const { apps = [], planners = [] } = deployment ?? {};
+  const unsent = drafts.get(source);
+  const draft = unsent ?? newDraft(source, given);
+  const { goal, plan, input, principal, limits, tools, id } = draft.fields;
+  const names = [...new Set([...(apps.length ? apps : ["default"]), draft.app])].filter(Boolean);
+  const preferred = draft.app ?? (names.includes(stored.get("app")) ? stored.get("app") : planners[0]);
   const app = h(
     "select",
+    { onchange: () => (draft.app = app.value) },
     names.map((value) =>
       h(
         "option",
@@ -41,41 +109,57 @@ export function startRun(deployment) {
   const file = h("input", {
     type: "file",
     hidden: true,
-    onchange: async () => (plan.value = await file.files[0].text()),
+    // Emptied, or picking the same file after an edit would keep its old text.
+    onchange: async () => ((plan.value = await file.files[0].text()), (file.value = "")),
   });
   const send = async () => {
-    const { run_id: started } = await post("v1/runs", {
-      app: app.value,
+    if (draft.masked && [goal, plan, input, principal].some((field) => field.value.includes("***")))
+      throw new Error("The form has *** where that run has a secret. Put the value in its place.");
+    const body = {
+      app: (draft.app = app.value),
       goal: goal.value.trim() || null,
       plan: plan.value.trim() ? plan.value : null,
       input: typed(input.value, "The input"),
       principal: typed(principal.value, "The principal"),
       limits: typed(limits.value, "Limits"),
+      tools: typed(tools.value, "Tools"),
       run_id: id.value.trim() || null,
-    });
-    stored.set("app", app.value);
-    go("run", { id: started });
+    };
+    await draft.start(body, element);
+    stored.set("app", body.app);
   };
-  dialog("New run", (close) =>
+  const discard = () => {
+    drafts.delete(source);
+    element.close();
+    startRun(deployment, source, given);
+  };
+  const element = dialog("New run", () =>
     form(
-      () => send().then(close),
+      "Starting a run",
+      send,
       [
+        source &&
+          h("p", "Copied from run ", runLink(source), ". It reuses no result, so side effects happen again."),
+        unsent &&
+          Object.values(draft.fields).some((field) => field.value) &&
+          h(
+            "p.soft",
+            "This is the draft that you left. ",
+            h("button.link", { type: "button", onclick: discard }, "Discard it"),
+          ),
         labelled("Goal", goal, "For the app's planner."),
         labelled("App", app),
-        labelled(
-          ["Plan", h("span.soft", " (optional)")],
-          plan,
-          "YAML or JSON. With a plan, the goal only describes it.",
-        ),
+        labelled(["Plan", h("span.soft", " (optional)")], plan, PLAN_HINT),
         h("button.link", { type: "button", onclick: () => file.click() }, "Read the plan from a file"),
         file,
         labelled(["Input", h("span.soft", " (optional)")], input),
         h(
           "details",
-          { open: [principal, limits, id].some((field) => field.value) },
-          h("summary", "Principal, limits and id"),
+          { open: [principal, limits, tools, id].some((field) => field.value) },
+          h("summary", "Principal, limits, tools and id"),
           labelled("Principal", principal),
           labelled("Limits", limits, "They can only narrow what policy allows."),
+          labelled("Tools", tools, "The only ones that the run may use."),
           labelled("Run id", id),
         ),
       ],

@@ -1,0 +1,2 @@
+rules:
+  - {tool: hurry, approval_expires: 2}
