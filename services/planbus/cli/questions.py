@@ -8,7 +8,7 @@ from typing import Any
 from planbus.cli.place import Place
 from planbus.display import counted, escaped, secrets, visible
 from planbus_schemas.codes import QuestionKind
-from planbus_schemas.outcomes import Question
+from planbus_schemas.outcomes import Question, Reviewed
 
 _MOST_LISTED = 20
 _INLINE = 70
@@ -30,6 +30,11 @@ def _field(name: str, text: str) -> str:
     return f"  {name + ':':<11}{indent(text, ' ' * 13).lstrip()}"
 
 
+def _unstated(call: Reviewed) -> str:
+    names = ", ".join(map(exactly, call.unstated))
+    return f"the tool's own defaults, which are not shown, for {names}"
+
+
 def describe(question: Question) -> str:
     # A reason is a planner's text. Its further lines are marked, so that they cannot pass for fields.
     text = visible(question.text).replace("\n", "\n  | ")
@@ -41,12 +46,14 @@ def describe(question: Question) -> str:
             _field("effect", str(question.effect)),
             _field("tool", question.tool),
             _field("arguments", exactly(secrets().value(question.args or {}))),
+            *(_field("and", _unstated(call)) for call in question.calls if call.unstated),
         ]
     elif question.kind is QuestionKind.APPROVAL:
         for call in question.calls:
             caveat = "" if call.digest else " (not covered: its arguments are not known yet)"
             lines.append(f"  {call.step}: {call.effect} call to {call.tool}{caveat}")
             lines.append(indent(exactly(secrets().value(call.args)), "      "))
+            lines += [f"      and {_unstated(call)}"] if call.unstated else []
     elif question.step:
         lines.append(_field("step", question.step))
     if question.kind is QuestionKind.UNKNOWN_OUTCOME:

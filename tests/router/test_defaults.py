@@ -1,0 +1,133 @@
+"""An approval shows the tool's defaults, and covers no others."""
+
+from typing import Annotated, Literal
+
+import msgspec
+import pytest
+from pydantic import BaseModel, Field
+
+from planbus.cli.questions import describe
+from planbus.plans.defaults import complete
+from planbus.router.core import review
+from planbus_schemas.intents import Continue
+from support.story import Story, step
+
+Secret = Annotated[str, Field(json_schema_extra={"writeOnly": True})]
+
+
+class Card(BaseModel):
+    kind: Literal["card"]
+    capture: bool = True
+
+
+class Wire(BaseModel):
+    kind: Literal["wire"]
+    fee: int = 9
+    tags: list[str] = Field(default_factory=list)
+
+
+class Login(BaseModel):
+    user: str = "root"
+    password: Secret = "hunter2"
+
+
+class Pay(BaseModel):
+    ways: list[Card | Wire]
+    wipe: bool = True
+    login: Login = Login()
+    token: Secret | None = None
+
+
+def test_defaults_are_added_at_every_depth_and_secret_ones_are_masked():
+    args = {"ways": [{"kind": "card"}, {"kind": "wire"}, {"kind": "wire", "fee": 0}], "wipe": False}
+    before = msgspec.json.encode(args)
+    whole = complete(Pay.model_json_schema(), args)
+    assert whole.args == {
+        "ways": [{"kind": "card", "capture": True}, {"kind": "wire", "fee": 9}, {"kind": "wire", "fee": 0}],
+        "wipe": False,
+        "login": {"user": "root", "password": "***"},
+        "token": None,
+    }
+    assert (whole.unstated, msgspec.json.encode(args)) == (("ways[].tags",), before)
+
+
+def test_a_default_on_which_the_alternatives_differ_is_only_named():
+    either = {"anyOf": [{"properties": {"n": {"default": n}}} for n in (1, 2)]}
+    assert complete({"properties": {"a": either}}, {"a": {}})[:2] == ({"a": {}}, ("a.n",))
+
+
+def test_an_argument_that_a_model_will_fill_has_no_default():
+    assert complete(wiping(True), {}, later=["wipe"])[:2] == ({}, ())
+
+
+def test_defaults_do_not_swell_a_question_without_bound():
+    schema = {"properties": {"rows": {"items": {"properties": {"text": {"default": "x" * 10_000}}}}}}
+    whole = complete(schema, {"rows": [{}] * 1000})
+    assert (len(msgspec.json.encode(whole.args)) < 1.1 * 2**20, whole.unstated) == (True, ("rows[].text",))
+
+
+def wiping(default):
+    return {"type": "object", "properties": {"wipe": {"type": "boolean", "default": default}}}
+
+
+def parked(schema, policy, args=None):
+    """Its write waits for an approval, and the planner is being consulted, so that nothing starts yet."""
+    s = Story(step("a"), step("look", observe=True, after=["a"]), planner=True, policy=policy)
+    s.redeploy("write", args=schema)
+    s.returns("a")
+    s.returns("look")
+    s.plans(step("again", observe=True), step("w", "write", args))
+    s.returns("again")
+    return s
+
+
+ONE, WHOLE = {"rules": [{"tool": "write", "review": "ask"}]}, {"review_plan": True}
+either_review = pytest.mark.parametrize("policy", [ONE, WHOLE], ids=["one call", "the plan"])
+
+
+@either_review
+def test_a_person_and_a_program_see_the_defaults_and_the_call_is_sent_as_planned(policy):
+    s = parked(Pay.model_json_schema(), policy, args := {"ways": [{"kind": "wire"}]})
+    [question] = s.report.questions
+    [call] = question.calls
+    assert (call.args["wipe"], question.args) == (True, call.args if policy is ONE else None)
+    text = describe(question)
+    assert '"wipe": true' in text and 'not shown, for "ways[].tags"' in text
+    assert b"hunter2" not in msgspec.json.encode(question)
+    s.approve(question)
+    s.decides(Continue())
+    assert [sent.args for sent in s.calls("w")] == [args]
+
+
+@either_review
+@pytest.mark.parametrize("before", [wiping(False), {"type": "object"}], ids=["changed", "added"])
+def test_a_default_that_changes_after_the_question_is_asked_about_again(policy, before):
+    s = parked(before, policy)
+    s.redeploy("write", args=wiping(True))
+    s.approve(s.report.questions[0])
+    s.decides(Continue())
+    assert (s.calls("w"), s.question("w").args) == ([], {"wipe": True})
+    assert "defaults have changed" in s.question("w").text
+    s.approve("w")
+    assert len(s.calls("w")) == 1
+
+
+def test_a_default_that_the_call_does_not_rely_on_may_change():
+    s = parked(wiping(False), ONE, {"wipe": False})
+    s.redeploy("write", args=wiping(True))
+    s.approve("w")
+    s.decides(Continue())
+    assert len(s.calls("w")) == 1
+
+
+@either_review
+def test_an_approval_that_recorded_no_defaults_still_counts(policy, monkeypatch):
+    with monkeypatch.context() as patch:
+        entry = review._entry
+        patch.setattr(
+            review, "_entry", lambda *a, **k: msgspec.structs.replace(entry(*a, **k), args={}, defaults=None)
+        )
+        s = parked(wiping(True), policy)
+        s.approve(s.report.questions[0])
+    s.decides(Continue())
+    assert len(s.calls("w")) == 1
