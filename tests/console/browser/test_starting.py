@@ -135,7 +135,8 @@ def test_a_run_is_reused_on_purpose_with_its_bounds(page, visit, api, goal):
     button(page, "New run like this…").click()
     expect(page.locator("dialog")).to_contain_text(f"Copied from run {source}")
     button(page, "Start").click()
-    assert (copy := opened(page)) != source
+    copy = opened(page)
+    assert copy != source
     assert api.until(copy, "succeeded")["answer"] == 2**63 + 1
     kept = api.get(f"{at(copy, 'page')}/submission")
     assert {name: kept[name] for name in (*given, "goal")} == {**given, "goal": goal}
