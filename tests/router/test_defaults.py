@@ -66,6 +66,13 @@ def test_defaults_do_not_swell_a_question_without_bound():
     assert (len(msgspec.json.encode(whole.args)) < 1.1 * 2**20, whole.unstated) == (True, ("rows[].text",))
 
 
+def test_a_huge_argument_is_walked_only_so_far_and_still_bound_to_its_defaults():
+    rows = {"rows": [{"wipe": False}] * 20_000 + [{}]}
+    kept, wiped = (complete({"properties": {"rows": {"items": wiping(it)}}}, rows) for it in (False, True))
+    assert (wiped.args, wiped.unstated) == (rows, ("rows…",))
+    assert kept.digest != wiped.digest
+
+
 def wiping(default):
     return {"type": "object", "properties": {"wipe": {"type": "boolean", "default": default}}}
 

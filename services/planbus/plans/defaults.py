@@ -1,5 +1,6 @@
 """The arguments that a tool will get: those of a call, and its schema's defaults for the rest."""
 
+import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from planbus.plans.values import digest, same
 
 # Each item of a long list can take defaults, which would make a question far larger than its call.
 _MOST_ADDED_BYTES = 1 << 20
+# Of objects and lists. A router's other runs wait for this walk.
+_MOST_VISITED = 10_000
 
 _Schema = dict[str, Any]
 
@@ -35,12 +38,12 @@ def complete(schema: _Schema, args: dict[str, Any], later: Collection[str] = ())
 class _Walk:
     def __init__(self, root: _Schema) -> None:
         self._root = root
-        self._room = _MOST_ADDED_BYTES
+        self._room, self._visited = _MOST_ADDED_BYTES, 0
         self._expansions: dict[tuple[int, ...], list[_Schema]] = {}
         #: By path, the digests of the defaults that were relied on.
         self.used: dict[str, dict[str, None]] = {}
         self.unstated: dict[str, None] = {}
-        self._defaults: dict[tuple[str | int, ...], tuple[Any, int | None]] = {}
+        self._defaults: dict[tuple[object, ...], tuple[Any, int | None]] = {}
 
     def _places(self, schemas: list[Any]) -> list[_Schema]:
         if (key := tuple(map(id, schemas))) not in self._expansions:
@@ -50,6 +53,10 @@ class _Walk:
     def fill(self, schemas: list[Any], value: Any, path: str) -> Any:
         # A secret is masked by the parts that were given, so whatever was added to it would show.
         if not isinstance(value, dict | list) or not (places := self._places(schemas)) or is_marked(places):
+            return value
+        self._visited += 1
+        if self._visited > _MOST_VISITED:
+            self._give_up(re.split(r"[.\[]", path, maxsplit=1)[0])
             return value
         if isinstance(value, list):
             return self._items(places, value, f"{path}[]")
@@ -65,11 +72,19 @@ class _Walk:
                 filled[name], self._room = default, self._room - size
         return filled
 
+    def _give_up(self, argument: str) -> None:
+        """The rest of the argument may rely on any default of the schema."""
+        if (rest := f"{argument}…") not in self.unstated:
+            self.unstated[rest], self.used[rest] = None, {digest(self._root): None}
+
     def _items(self, places: list[_Schema], items: list[Any], path: str) -> list[Any]:
-        return [
-            self.fill(members_of(places, index), item, path) if isinstance(item, dict | list) else item
-            for index, item in enumerate(items)
-        ]
+        filled = list(items)
+        for index, item in enumerate(items):
+            if isinstance(item, dict | list):
+                filled[index] = self.fill(members_of(places, index), item, path)
+                if self._visited > _MOST_VISITED:
+                    break
+        return filled
 
     def _default(self, members: list[Any], path: str) -> tuple[Any, int | None]:
         """With its size, which is None unless all the alternatives state the same one."""
