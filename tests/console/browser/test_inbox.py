@@ -62,6 +62,17 @@ def test_a_card_stays_though_the_inbox_is_empty_for_a_while(page, visit, api):
     expect(page.locator(".entry")).to_have_count(1)
 
 
+def test_a_reason_that_is_being_typed_does_not_turn_into_shortcuts(page, visit, api):
+    first, _ = pay(api, 5), pay(api, 5000)
+    visit("inbox")
+    page.get_by_label("Reason").fill("it is ")
+    api.post(f"{at(first)}/questions/q1/approve", by="ada")
+    expect(page.locator(".closing strong")).to_have_text("Approved by ada")
+    page.keyboard.type("just a test")
+    expect(page.get_by_label("Reason")).to_have_value("it is just a test")
+    expect(page.locator(".call .named")).to_have_text("value5")
+
+
 def test_a_second_press_cannot_land_on_the_next_question(page, visit, api):
     _, first, last = pay(api, 1), pay(api, 5), pay(api, 5000)
     visit("inbox", run=first, question="q1")

@@ -23,6 +23,13 @@ def tab_to(page, locator):
     raise AssertionError(f"Tab does not reach {locator}")
 
 
+def move_on(page):
+    """Once the answer is taken, its field gives up the focus."""
+    expect(page.locator(".closing")).to_contain_text("Answered by console")
+    expect(page.locator("main")).to_be_focused()
+    press(page, "j")
+
+
 def test_a_run_is_started_read_approved_forked_and_cancelled(page, api):
     expect(page.locator(".brand .tag")).to_be_visible()
     press(page, "n")
@@ -109,14 +116,12 @@ def test_questions_are_answered_in_forms_drawn_from_their_schemas(page, api):
         "stops": ["Yx"],
     }
 
-    expect(page.locator(".closing")).to_contain_text("Answered by console")
-    press(page, "j")
+    move_on(page)
     expect(page.get_by_role("heading", name="Did crash take effect?")).to_be_visible()
     press(page, "a", "Space", "Tab", "7", "Control+Enter")
     assert api.until(crashes, "succeeded")["answer"] == 7
 
-    expect(page.locator(".closing")).to_contain_text("Answered by console")
-    press(page, "j")
+    move_on(page)
     expect(page.get_by_role("heading", name="Approve send")).to_be_visible()
     tab_to(page, page.get_by_label("Reason"))
     press(page, "n", "o", "Enter", "Control+Enter", "Escape", "d", "Enter")

@@ -74,7 +74,8 @@ const content = new Refresher(async (current) => {
   show(main, h("div.view", { key: subject, class: `of-${route.view}` }, drawing));
   redrawFrame({ view: route.view, title });
   if (subject !== before.subject) main.scrollTo(0, 0);
-  const astray = subject !== before.subject || (hadFocus && !main.contains(document.activeElement));
+  const astray =
+    subject !== before.subject || (hadFocus && !document.activeElement.matches("main, main :not(:disabled)"));
   if (astray && !document.querySelector("dialog[open]")) main.focus({ preventScroll: true });
   if (data && address !== before.address) view.drawn?.(route);
   return (data && view.pause?.(data)) || 10_000;

@@ -107,7 +107,8 @@ export function card({ question, closed }, { onward, done }) {
     "div.question",
     { key },
     kept("details", () => details(question)),
-    h("fieldset.settle", { disabled: Boolean(ending) }, kept("form", makeForm)),
+    // If another closes it, a field keeps its focus: the rest of what is being typed would be shortcuts.
+    h("fieldset.settle", { class: ending && "closed", disabled: sent.has(key) }, kept("form", makeForm)),
     h("div", { role: "status" }, ending),
     ending && onward,
   );
