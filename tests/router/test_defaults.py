@@ -4,11 +4,13 @@ from typing import Annotated, Literal
 
 import msgspec
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SecretStr
 
+from planbus import App
 from planbus.cli.questions import describe
 from planbus.plans.defaults import complete
 from planbus.router.core import review
+from planbus.testing import simulate
 from planbus_schemas.intents import Continue
 from support.story import Story, step
 
@@ -49,6 +51,21 @@ def test_defaults_are_added_at_every_depth_and_secret_ones_are_masked():
         "token": None,
     }
     assert (whole.unstated, msgspec.json.encode(args)) == (("ways[].tags",), before)
+
+
+class Options(BaseModel):
+    dry_run: bool = Field(False, validation_alias="dryRun")
+
+
+@pytest.mark.parametrize("given", [{"dry_run": True}, {"dryRun": True}, {}])
+def test_a_field_with_two_names_is_shown_once(given):
+    app = App()
+
+    @app.tool
+    def deploy(options: Options, key: SecretStr = SecretStr("hunter2")) -> None: ...  # noqa: B008
+
+    with simulate(app, plan={"steps": [step("a", "deploy", {"options": given})]}) as run:
+        assert run.questions[0].args == {"options": given or {"dryRun": False}, "key": "***"}
 
 
 def test_a_default_on_which_the_alternatives_differ_is_only_named():
