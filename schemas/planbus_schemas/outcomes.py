@@ -37,11 +37,13 @@ class Work(Struct, frozen=True, omit_defaults=True):
     traced: bool = False
 
 
-class Reviewed(Struct, kw_only=True):
+class Reviewed(Struct, kw_only=True, omit_defaults=True):
     """One call that an approval is asked for.
 
     `digest` binds the approval to the resolved arguments. It is None where they are not known
     yet: such a call is shown, but the approval does not cover it.
+
+    `args` include the tool's defaults. `unstated` names the arguments whose defaults are not in them.
     """
 
     step: str
@@ -50,6 +52,9 @@ class Reviewed(Struct, kw_only=True):
     effect: Effect
     idempotent: bool
     digest: str | None
+    unstated: tuple[str, ...] = ()
+    # A digest of the defaults that the call relies on. With None, the approval holds whatever they are.
+    defaults: str | None = None
 
 
 class Relayed(Struct, frozen=True):

@@ -136,7 +136,7 @@ async def test_an_agent_approves_pending_and_new_questions_through_the_client(se
         questions = agent.questions()
         for name in ("early", "late"):
             question = await anext(questions)
-            assert question.args == {"name": name}
+            assert question.args == {"name": name, "seconds": 0, "gated": False}
             await agent.run(question.run_id).approve(question, by="approver-bot")
             if name == "early":
                 runs.append(await client.submit(plan=plan(step("a", "wire", name="late"))))

@@ -9,7 +9,9 @@ def grant(run: Run, question: Question, until: float | None) -> None:
         owner = run.tasks[call.step.partition("[")[0] if question.step is None else call.step].root
         owner.reviewed |= question.step is None
         if call.digest:
-            owner.approvals[call.digest] = Approval(call.step, call.effect, call.idempotent, until)
+            owner.approvals[call.digest] = Approval(
+                call.step, call.effect, call.idempotent, until, call.defaults
+            )
 
 
 def void(task: Task) -> None:

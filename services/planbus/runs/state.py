@@ -36,6 +36,7 @@ class Approval:
     effect: Effect
     idempotent: bool
     until: float | None
+    defaults: str | None
 
 
 @dataclass(slots=True, frozen=True)

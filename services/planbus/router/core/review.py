@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from planbus.plans.defaults import complete
 from planbus.plans.references import BadReference, roots
 from planbus.plans.values import digest
 from planbus.router.core import ladder
@@ -41,7 +42,9 @@ def review(turn: Turn, task: Task, case: Case) -> str | None:
     if verdict == "deny":
         ladder.tolerate(turn, task, Failure(Code.DENIED, f"the policy denies this call ({rule})"), rule)
         return None
-    if approval := approval_of(turn, task, spec, args):
+    approval = approval_of(turn, task, spec, args)
+    outdated = approval and approval.defaults and approval.defaults != complete(spec.args, args).digest
+    if approval and not outdated:
         if not is_stricter(spec, approval.effect, approval.idempotent):
             return "approval"
         message = (
@@ -50,7 +53,9 @@ def review(turn: Turn, task: Task, case: Case) -> str | None:
         )
         ladder.fall_back(turn, task, Failure(Code.TOOL_CHANGED, message))
         return None
-    if spec.effect != "read" and not (task.root.reviewed or task.undoes or is_child):
+    if outdated:
+        verdict, rule = "ask", "the tool's defaults have changed"
+    elif spec.effect != "read" and not (task.root.reviewed or task.undoes or is_child):
         whole, plan_rule = turn.setting("review_plan")
         if whole and task.route:
             # No review of a plan lists fallbacks, and this one's step may have been a mere read.
@@ -71,6 +76,9 @@ def review(turn: Turn, task: Task, case: Case) -> str | None:
         why = f' It repeats step "{earlier.step}" of run {earlier.run_id}, which {fate}.{why}'
     elif rule == _SOURCE_LIVE:
         why = f" This fork's source was still at work, and may make the same call.{why}"
+    if outdated:
+        why = f" The tool's defaults have changed since it was last approved.{why}"
+    entry = _entry(task, spec, args, resolved=True)
     what = f'the child run of app "{spec.app}"' if is_child else f"the {spec.effect} call to {task.tool}"
     turn.ask(
         QuestionKind.APPROVAL,
@@ -78,9 +86,9 @@ def review(turn: Turn, task: Task, case: Case) -> str | None:
         rule,
         step=task.key,
         tool=task.tool,
-        args=args,
+        args=entry.args,
         effect=spec.effect,
-        calls=[_entry(task, spec, args, resolved=True)],
+        calls=[entry],
         expires_at=lapse(turn, turn.policy.setting("approval_expires", case)[0]),
     )
     return None
@@ -105,13 +113,16 @@ def lapse(turn: Turn, seconds: float | None) -> float | None:
 
 
 def _entry(task: Task, spec: ToolSpec, args: dict[str, Any], *, resolved: bool) -> Reviewed:
+    whole = complete(spec.args, args, () if resolved else task.step.fill)
     return Reviewed(
         step=task.key,
         tool=task.tool,
-        args=args,
+        args=whole.args,
         effect=spec.effect,
         idempotent=spec.idempotent,
         digest=_digest(task, spec, args) if resolved else None,
+        unstated=whole.unstated,
+        defaults=whole.digest,
     )
 
 
