@@ -241,6 +241,8 @@ class Dispatched(_Event, tag="dispatched", kw_only=True):
     settle: bool = False
     relied_on: list[Relied] = []
     unmatched: dict[str, Any] = {}
+    # The secret results of other steps that are in the call's arguments.
+    secrets: list[str] = []
     child: str | None = None
     limits: dict[str, int | float] = {}
     # Of a side effect that is not idempotent: the same for the same tool and arguments.

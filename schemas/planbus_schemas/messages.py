@@ -128,6 +128,8 @@ class Call(_Payload, tag="call", kw_only=True):
     cleared: int = 0
     # By rule, schemas that the arguments must not fit once the tool has read them.
     unmatched: dict[str, Any] = {}
+    # Secrets in `args` that the tool's schema may not mark. Keep them out of messages and logs.
+    secrets: list[str] = []
     grant: dict[str, Any] | None = None
 
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import Any
 
 from planbus.history import History
 from planbus.plans.masking import Mask
@@ -13,9 +12,10 @@ from planbus_bus.registry import Registry
 from planbus_bus.runlog import RunLog, UnreadableLog
 from planbus_schemas import events as e
 from planbus_schemas.messages import Submit
+from planbus_schemas.tools import ToolSpec
 
 # A secret may be marked by a tool of the run's parent, or of one of its children.
-_MOST_RELATIVES = 200
+_MOST_RELATIVES = 100_000
 _NAME_TOOLS = (e.RunStarted, e.RunHosted, e.PlanProposed, e.PlanRejected, e.PlanAccepted, e.RunEnded)
 
 
@@ -33,9 +33,13 @@ class Finder:
         self._log = log
         self._registry = registry
         self._runs: dict[str, _Studied] = {}
-        self._schemas: dict[str, Any] = {}
+        self._tools: dict[str, ToolSpec] = {}
         # The marked tools that commands have hosted, which are in their runs' logs and not in the registry.
-        self._private: dict[str, Any] = {}
+        self._private: dict[str, ToolSpec] = {}
+        # Kept here, so that a study that is cancelled leaves the rest of its work to the next.
+        self._unread: dict[str, None] = {}
+        self._unlearnt: set[str] = set()
+        self._stale = False
         self._lock = asyncio.Lock()
 
     async def before_showing(self, seq: int, record: e.Record) -> None:
@@ -44,7 +48,7 @@ class Finder:
         if _may_name_tools(record):
             self._note_private(record)
             await self._refresh()
-        if self._schemas:
+        if self._tools:
             await self._study(record.run_id)
 
     async def study(self, run_id: str) -> None:
@@ -59,33 +63,39 @@ class Finder:
 
     async def _refresh(self) -> None:
         await self._registry.refresh()
-        self._schemas = marked(self._registry.pools) | self._private
+        self._tools = marked(self._registry.pools) | self._private
 
     async def _study(self, run_id: str) -> None:
         async with self._lock:
-            waiting, seen = [run_id], set[str]()
-            while waiting and len(seen) <= _MOST_RELATIVES:
-                if (each := waiting.pop()) not in seen:
-                    seen.add(each)
-                    waiting += await self._catch_up(each)
+            self._unread[run_id] = None
+            for _ in range(_MOST_RELATIVES):
+                if (each := next(iter(self._unread), None)) is None:
+                    break
+                await self._catch_up(each)
+                del self._unread[each]
+            if self._stale:
+                # After the logs, since a plan may name a tool that was registered a moment ago.
+                await self._refresh()
+                self._stale = False
+            while self._unlearnt:
+                studied = self._runs[self._unlearnt.pop()]
+                studied.secrets.learn(studied.history.run, self._tools)
 
-    async def _catch_up(self, run_id: str) -> list[str]:
-        """Returns the relatives that what is new speaks of."""
+    async def _catch_up(self, run_id: str) -> None:
         if (studied := self._runs.get(run_id)) is None:
             studied = self._runs[run_id] = _Studied(History(self._log, run_id), Secrets(self.mask))
-        run, relatives, named = studied.history.run, [], False
+        self._unlearnt.add(run_id)
         # Whoever reads that log for itself reports the damage.
         with contextlib.suppress(UnreadableLog):
             async for record in studied.history.step():
                 self._note_private(record)
-                studied.secrets.notice(run, record)
-                named = named or _may_name_tools(record)
-                relatives += [other for event in record.events if (other := _relative(event))]
-        if named:
-            # After the log, since a plan may name a tool that was registered a moment ago.
-            await self._refresh()
-        studied.secrets.learn(run, self._schemas)
-        return relatives
+                studied.secrets.notice(studied.history.run, record)
+                self._stale = self._stale or _may_name_tools(record)
+                for event in record.events:
+                    # With no marks in sight, only the run that this one comes from could have any.
+                    wanted = self._tools or self._private or isinstance(event, e.RunStarted)
+                    if wanted and (other := _relative(event)):
+                        self._unread[other] = None
 
 
 def _may_name_tools(record: e.Record) -> bool:

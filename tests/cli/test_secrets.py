@@ -97,6 +97,29 @@ def test_a_goal_that_spells_a_secret_out_is_masked_once_a_plan_passes_it(shown):
     shown("runs")
 
 
+@pytest.mark.parametrize(
+    "slip", [pytest.param({"tool": "brun"}, marks=pytest.mark.slow), {"after": ["nothing"]}]
+)
+def test_a_rejected_plans_inputs_are_masked(shown, slip):
+    rejected = plan(step("a", "burn", {"token": "${input.second}"}) | slip)
+    shown("run", *rejected, *VAULT, *INPUTS[2:], "--id", "bad", code=2, masks=False)
+    shown("show", "bad", "--events")
+
+
+def test_a_secret_result_is_masked_in_a_plain_argument_and_in_the_answer(shown, caplog):
+    steps = [step("t", "issue"), step("u", "spend", {"text": "${t[0].token}"})]
+    Path("plan.json").write_text(json.dumps({"steps": steps, "answer": "${t[0].token} has ${u}"}))
+    ran = shown("run", "--plan", "plan.json", *VAULT, "--id", "r", "--yes")
+    assert "*** has 16" in ran and "spending '***'" in ran + caplog.text
+    for arguments in (
+        ["show", "r"],
+        ["show", "r", "--events"],
+        ["show", "r", "--json"],
+        ["explain", "r", "--all"],
+    ):
+        shown(*arguments, masks="--events" in arguments)
+
+
 def test_an_evaluation_shows_no_secret(shown):
     case = {"name": "c", "goal": "go", "input": {"first": FIRST, "second": SECOND}, "expect": {"answer": 2}}
     case["run"] = {"stubs": {"store": {"echo": FIRST}, "burn": None}}

@@ -1,5 +1,6 @@
 """Tools with secret arguments, which do their best to let them out."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +31,22 @@ def store(logins: list[Login], ctx: SyncContext) -> dict:
 @app.tool
 def burn(token: SecretStr, remark: str = "") -> None:
     raise ValueError(f"cannot burn {token.get_secret_value()} for {remark}")
+
+
+class Session(BaseModel):
+    token: SecretStr
+
+
+@app.tool(effect="read")
+def issue() -> list[Session]:
+    return [Session(token=SecretStr("xvk/é-xvk-issued"))]
+
+
+@app.tool(effect="write")
+def spend(text: str, ctx: SyncContext) -> int:
+    ctx.progress(f"spending {text}")
+    logging.getLogger("vault").warning("spending %r", text)
+    return len(text)
 
 
 @app.planner

@@ -97,6 +97,11 @@ async def login(password: SecretStr, ctx: Context) -> dict:
     return {"echo": told, "long": f"{'x' * 9_975}{told}{'x' * 100_000}"}
 
 
+@app.tool(effect="read")
+async def issue() -> dict[str, SecretStr]:
+    return {"token": SecretStr("zqj/é-zqj-issued")}
+
+
 @app.planner
 def plan(state):
     """Its first plan fails, and its second hands the goal to a child run, which asks for an approval."""

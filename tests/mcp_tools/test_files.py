@@ -1,3 +1,4 @@
+import base64
 import json
 import re
 from importlib import metadata
@@ -11,6 +12,7 @@ from planbus.mcp.files import load_servers
 from planbus_schemas.errors import BadInput
 
 TOKEN = "ghp_0123456789"
+BASIC = base64.b64encode(f"ann:{TOKEN}".encode()).decode()
 
 
 def server(entry, folder=Path("/project"), **environ):
@@ -107,13 +109,16 @@ def test_a_key_that_is_nobody_s_is_warned_of():
         {"command": "run", "args": [f"--token={TOKEN}"]},
         {"command": "run", "args": ["${GITHUB_PAT}"]},
         {"command": "run", "args": [f"postgres://me:{TOKEN}@db/shop"]},
+        {"command": "run", "args": ["--header", f"Authorization: Bearer {TOKEN}"]},
+        {"command": "run", "args": [f"Server=db;Password={TOKEN};Pooling=true"]},
+        {"url": "https://example.com/mcp", "headers": {"X-Login": f"Basic {BASIC}"}},
         {"url": f"https://example.com/mcp?k={TOKEN}"},
         {"url": "https://example.com/mcp", "headers": {"Authorization": f"Bearer {TOKEN}"}},
     ],
 )
 def test_a_secret_is_masked_wherever_it_was_given(entry):
     found = server(entry, GITHUB_PAT=TOKEN)
-    assert found.secrets.hide(f"bad {TOKEN}!") == "bad ***!"
+    assert found.secrets.given.text(f"bad {TOKEN}!") == "bad ***!"
     assert TOKEN not in repr(found)
 
 

@@ -131,6 +131,31 @@ def test_no_secret_is_registered():
     assert "hunter22" not in repr(spec_of(raw, env={"DB_PASSWORD": "hunter22"}))
 
 
+@pytest.mark.parametrize(
+    "env", [{"AUTH_METHOD": "password"}, {"URL": "postgres://postgres:password@db/shop"}, {"KEY": "string"}]
+)
+def test_masking_changes_nothing_that_a_schema_requires_or_allows(env):
+    method = {"enum": ["password", "key"], "default": "password"}
+    schema = takes(
+        password={"$ref": "#/$defs/password"},
+        method=method,
+        description={"const": {"description": "password"}},
+        title={"type": "string", "pattern": "^password", "format": "password"},
+    ) | {
+        "required": ["password"],
+        "dependentRequired": {"method": ["password"]},
+        "$defs": {"password": {"type": "string"}},
+    }
+    spec = spec_of(tool("t", inputSchema=schema, outputSchema=schema), env=env)
+    assert spec.args == spec.result == schema
+
+
+def test_a_secret_is_masked_in_every_annotation_of_a_schema():
+    said = {"title": "hunter22", "description": "?key=%68unter22", "examples": [{"type": "hunter22"}]}
+    schema = takes(required={"anyOf": [said | {"x-note": ["hunter22"]}]}, enum={"items": said})
+    assert "unter22" not in repr(spec_of(tool("t", inputSchema=schema), env={"DB_PASSWORD": "hunter22"}))
+
+
 def sample(schema):
     if "enum" in schema:
         return schema["enum"][0]

@@ -39,7 +39,7 @@ def denied(*replies):
 
 def remembered(run):
     """What a follow-up is told that the assistant said last."""
-    return conversation_after(run._bench.run, {})[-1].content
+    return conversation_after(run._bench.run, {}, run._bench.mask())[-1].content
 
 
 def test_a_models_words_are_written_without_the_note_and_the_error_keeps_it():

@@ -9,8 +9,13 @@ from hypothesis import strategies as st
 from planbus.plans.masking import Mask
 from planbus.plans.values import preview
 from planbus.runs.masking import mask_of_plan
+from planbus_schemas.tools import ToolSpec
 
 SECRET = {"writeOnly": True}
+TOOLS = {
+    "default:t": ToolSpec(name="t", args={"properties": {"key": SECRET, "password": SECRET, "user": {}}}),
+    "default:u": ToolSpec(name="u", args={"properties": {"key": {}}}),
+}
 
 
 def holding(*values):
@@ -49,9 +54,33 @@ def test_a_plans_secrets_are_followed_to_inputs_results_and_items():
         "input": {"a": "aaaa", "b": "bbbb", "rows": [{"key": "cccc", "n": "dddd"}]},
         "login": {"key": 12345},
     }
-    mask = mask_of_plan({"steps": steps}, {"t": {"properties": {"key": SECRET}}}.get, known)
+    mask = mask_of_plan({"steps": steps}, TOOLS, "default", known)
     said = "aaaa bbbb cccc dddd 12345 912345 plain undone Bearer ${later.key}"
     assert mask.text(said) == "*** bbbb *** dddd *** 912345 plain *** Bearer ${later.key}"
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        {"steps": [{"tool": "misspelt", "args": {"login": [{"password": "${input.a}"}], "user": "bbbb"}}]},
+        {"steps": [{"tool": "t", "args": {"pasword": "${input.a}", "usr": "bbbb"}}]},
+        {"steps": [{"tool": "t", "arguments": {"password": "aaaa", "user": "bbbb"}}]},
+        {"steps": {"a": {"tool": "t", "args": {"password": "aaaa", "user": "bbbb"}}}},
+    ],
+)
+def test_a_slip_in_a_plan_does_not_make_its_secret_public(plan):
+    assert mask_of_plan(plan, TOOLS, "default", {"input": {"a": "aaaa"}}).text("aaaa bbbb") == "*** bbbb"
+
+
+def test_a_preview_reads_only_what_it_shows():
+    class Unread(list):
+        def __iter__(self):
+            raise AssertionError("it was read")
+
+    value = {"pin": 731, "key": "hunter22", "rows": ["x" * 20 + "hunter22"] * 1000, "rest": Unread([1])}
+    shown = holding(731, "hunter22").preview(value, 200)
+    assert shown.startswith('{"pin":"***","key":"***","rows":["xxx') and len(shown) == 200
+    assert "hunt" not in shown
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

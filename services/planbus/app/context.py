@@ -17,6 +17,7 @@ from typing import Any, Literal, Protocol
 from planbus.app.results import BadResult, to_json, to_private_json
 from planbus.app.runner import clip
 from planbus.plans.schemas import schema_error
+from planbus.telemetry.logs import AT_WORK, AtWork
 from planbus.world.relay import SyncWorld, relay
 from planbus.world.world import World
 from planbus.world.writer import Author
@@ -114,6 +115,8 @@ class Scope:
     unfinished: set[str] = field(default_factory=set)
     # One for each name of a `once`, so that a call's own threads or tasks wait for each other.
     locks: dict[str, Any] = field(default_factory=dict)
+    # Kept here, since a thread that the tool starts has no context variables.
+    work: AtWork | None = field(default_factory=AT_WORK.get)
     _counting: threading.Lock = field(default_factory=threading.Lock)
 
     def spend(self, usd: float, tokens: int) -> None:
@@ -123,7 +126,8 @@ class Scope:
 
     def progress(self, message: str, done: float | None, total: float | None) -> None:
         done, total = (None if n is None or not math.isfinite(n) else float(n) for n in (done, total))
-        self.host.progress(clip(str(message), 500), done, total)
+        text = self.work.hidden(str(message), 500) if self.work else str(message)
+        self.host.progress(clip(text, 500), done, total)
 
     def take_spent(self) -> tuple[float, int]:
         with self._counting:

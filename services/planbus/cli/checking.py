@@ -29,7 +29,7 @@ from planbus_schemas.intents import State
 from planbus_schemas.messages import Stumbled, Submit
 from planbus_schemas.names import checked
 from planbus_schemas.plans import ANY_SIZE, Plan, Problem
-from planbus_schemas.tools import CHECK, ToolSpec, among, planning_apps, pool_of
+from planbus_schemas.tools import CHECK, ToolSpec, among, planning_apps
 
 
 def check(
@@ -93,8 +93,7 @@ async def _problems(
             output.note(f'App "{name}" has checks of its own. To run those too, add --app FILE.')
     for warning in policy.inspect(pools.values(), "of this app" if app else "here") if policy else ():
         output.note(warning)
-    schemas = marked(pools)
-    mask_of_plan(data, lambda tool: schemas.get(pool_of(name, tool)), {INPUT: given}, display.secrets())
+    mask_of_plan(data, marked(pools), name, {INPUT: given}, display.secrets())
     policy = policy or Policy()
     limits = policy.limits_for({}, {})
     plan, problems = parse_plan(data, limits)

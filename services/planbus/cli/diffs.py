@@ -23,7 +23,6 @@ from planbus.runs.private import visible_pools
 from planbus.runs.versions import versions_in
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import ANY_SIZE, Plan
-from planbus_schemas.tools import name_in
 
 _STYLES = {"+": "green", "-": "red", "~": "yellow"}
 _Named = tuple[str, Plan]
@@ -80,11 +79,9 @@ async def _sides(place: Place, old: str, new: str | None) -> list[_Named]:
 async def _learn_from(client: Client, run_id: str, plans: list[Plan]) -> None:
     """A file that is compared with a run is taken to be for the same app."""
     run = await client.run(run_id)._read()
-    if plans and (schemas := marked(visible_pools(run.submission.private, client._bus.registry.pools))):
-        app = run.app
-        by_name = {name_in(app, pool): schema for pool, schema in schemas.items()}
+    if plans and (tools := marked(visible_pools(run.submission.private, client._bus.registry.pools))):
         for plan in plans:
-            mask_of_plan(msgspec.to_builtins(plan), by_name.get, {}, display.secrets())
+            mask_of_plan(msgspec.to_builtins(plan), tools, run.app, {}, display.secrets())
 
 
 def _from_file(file: str) -> Plan:

@@ -12,7 +12,7 @@ from planbus.cli.prompts import Prompt, discard_typing, someone_is_there
 from planbus.client.handle import RunHandle, who
 from planbus.runs.state import Run
 from planbus_schemas.codes import QuestionKind, RunStatus
-from planbus_schemas.events import QuestionClosed, Record
+from planbus_schemas.events import Dispatched, QuestionClosed, Record
 from planbus_schemas.messages import Envelope, Progress, Verdict
 
 # A router acks a message just after it records it, so the inbox is briefly not empty.
@@ -40,6 +40,8 @@ class Watch:
         self._input_ended = False
         # Questions that have had our word, which a router may not have read yet.
         self._settled: set[str] = set()
+        # Progress that came before its call's record did, and so before that call's secrets were known.
+        self._early: dict[str, Progress] = {}
 
     async def follow(self) -> Run:
         """The run once it has ended, or once nothing can go on without a person who is not here."""
@@ -59,6 +61,7 @@ class Watch:
                 if record:
                     self._notice(record)
                     self._display.record(record)
+                    self._show_early(record)
                 elif run.end:
                     return run
                 else:
@@ -71,8 +74,16 @@ class Watch:
         return self._prompt is not None and self._prompt.reading
 
     def _hear(self, envelope: Envelope) -> None:
-        if isinstance(envelope.payload, Progress):
-            self._display.progress(envelope.payload)
+        if isinstance(progress := envelope.payload, Progress):
+            if (task := self.run.tasks.get(progress.step)) and task.last_call:
+                self._display.progress(progress)
+            else:
+                self._early[progress.step] = progress
+
+    def _show_early(self, record: Record) -> None:
+        for event in record.events:
+            if isinstance(event, Dispatched) and (progress := self._early.pop(event.step, None)):
+                self._display.progress(progress)
 
     def _notice(self, record: Record) -> None:
         for event in record.events:

@@ -19,7 +19,9 @@ from planbus.client.handle import RunHandle, who
 from planbus.client.listing import newest
 from planbus.client.submission import json_mapping, json_value, make_submission
 from planbus.history import History
+from planbus.plans.masking import Mask
 from planbus.plans.values import digest
+from planbus.secrecy import Finder
 from planbus.telemetry.names import BROADCAST, RUN_ID, SUBMIT
 from planbus.telemetry.spans import sending
 from planbus.world.world import World
@@ -92,7 +94,8 @@ class Client:
     ) -> RunHandle:
         if follows is not None:
             earlier = await self.run(follows)._read()
-            said = conversation_after(earlier, submission.principal)
+            await (finder := Finder(self._bus.log, self._bus.registry, Mask())).study(follows)
+            said = conversation_after(earlier, submission.principal, finder.mask)
             effects = await effects_after(self._bus, earlier)
             submission = msgspec.structs.replace(submission, messages=said, effects=effects)
         with sending(SUBMIT, submission.app, trace_id) as span:

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from planbus.plans.masking import Mask
 from planbus.plans.values import same
 from planbus.runs.state import Run
 from planbus.runs.views import quotes_an_error, reply_of
@@ -17,18 +18,19 @@ LONGEST_CONVERSATION = 32_000
 MOST_MESSAGES = 100
 
 
-def conversation_after(earlier: Run, principal: Mapping[str, Any]) -> list[Message]:
+def conversation_after(earlier: Run, principal: Mapping[str, Any], mask: Mask) -> list[Message]:
     """The run's conversation and how it ended. The oldest messages go first where it is too long."""
     if not same(earlier.submission.principal, dict(principal)):
         raise BadInput(f'Run "{earlier.id}" was for another principal. A follow-up must be for the same one.')
     if earlier.end is None:
         raise BadInput(f'Run "{earlier.id}" is {earlier.status}. Wait for it to end before following it up.')
-    said = list(earlier.conversation)
+    # The follow-up's own log will not tell what was secret in the earlier run.
+    said = [Message(each.role, mask.results.text(each.content)) for each in earlier.conversation]
     if not earlier.submission.goal and earlier.plan_goal:
         said.insert(len(earlier.submission.messages), Message("user", earlier.plan_goal))
     kept: list[Message] = []
     room = LONGEST_CONVERSATION
-    for message in reversed([*said, Message("assistant", _ending(earlier))][-MOST_MESSAGES:]):
+    for message in reversed([*said, Message("assistant", mask.text(_ending(earlier)))][-MOST_MESSAGES:]):
         content = _cut(message.content)
         if (room := room - len(content)) < 0:
             break

@@ -21,9 +21,8 @@ from planbus.app.tool import Tool
 from planbus.executor import contextvariables
 from planbus.executor.fence import author_of
 from planbus.executor.invocation import Invocation, failed
-from planbus.plans.masking import Mask
 from planbus.telemetry import providers, relay
-from planbus.telemetry.logs import AtWork
+from planbus.telemetry.logs import on_call
 from planbus.world.relay import typed_reply
 from planbus.world.writer import Author
 from planbus_schemas import errors
@@ -126,9 +125,9 @@ def _call(line: _Line) -> CallResult:
         return failed(call, Code.TOOL_CHANGED, message, "no")
     if changed:
         return failed(call, Code.TOOL_CHANGED, "the tool's file has changed. Restart the executor", "no")
-    scope = _Scope(line, call.idempotency_key, call.principal, NO_DEPS, call.answers)
+    work = on_call(run_id, trace_id, call, tool.spec.args)
+    scope = _Scope(line, call.idempotency_key, call.principal, NO_DEPS, call.answers, work=work)
     invocation = Invocation(tool, call, scope)
-    work = AtWork("executor", run_id, trace_id, call.step, lambda: Mask.of(tool.spec.args, call.args))
     relay.join(briefing, work, lambda span: line.say("span", span))
     line.ask("ready")
     return asyncio.run(invocation.run_async()) if invocation.function.is_async else invocation.run()

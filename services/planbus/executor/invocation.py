@@ -58,7 +58,7 @@ def refusal(tool: Tool, call: Call, grant: "Grant | None") -> Failed | None:
         call.args = grant.anchored(spec, call.args, tool.folder)
 
     def refused(code: Code, why: str, args: dict[str, Any]) -> Failed:
-        return failed(call, code, Mask.of(spec.args, args).message(why), "no")
+        return failed(call, code, Mask.of(spec.args, args, call.secrets).message(why), "no")
 
     if broken := violations(spec.args, call.args):
         return refused(Code.INVALID_ARGUMENTS, "; ".join(broken), call.args)
@@ -139,7 +139,9 @@ class Invocation:
         if interrupted := self.scope.interrupted:
             return failed(self.call, Code.UNKNOWN_OUTCOME, str(interrupted), "maybe")
         if question and (asking := self.scope.question):
-            return Clarify(call=self.call.id, text=clip(asking.text, 20_000), schema=asking.schema)
+            return Clarify(
+                call=self.call.id, text=clip(hidden(asking.text, 20_000), 20_000), schema=asking.schema
+            )
         return None
 
     def _raised(self, error: BaseException) -> CallResult:
@@ -187,4 +189,4 @@ class Invocation:
             )
             return failed(call, Code.TOO_LARGE, message, "yes")
         replan = self.scope.replan
-        return Returned(call=call.id, value=data, replan=None if replan is None else clip(replan))
+        return Returned(call=call.id, value=data, replan=None if replan is None else clip(hidden(replan)))

@@ -26,7 +26,7 @@ class Calling:
         self._args = args
         self._scope = scope
         self._idempotent = tool.spec.idempotent
-        self._interview = Interview(scope, args, idempotent=self._idempotent)
+        self._interview = Interview(scope, args, config.secrets.sensitive, idempotent=self._idempotent)
 
     async def reply(self) -> dict[str, Any]:
         """Raises Asking, CallFailed or Retry."""
@@ -79,7 +79,7 @@ class Calling:
         ):
             message = "the tool wants sampling or roots from its client, and planbus only puts questions"
             raise CallFailed(Code.TOOL_ERROR, message, "maybe")
-        return {key: self._config.secrets.hide_in(each.get("params")) for key, each in requests.items()}
+        return {key: each.get("params") for key, each in requests.items()}
 
     async def _in_one_request(self) -> dict[str, Any]:
         """An older server keeps the request open while it asks. It is held for a prompt answer."""
@@ -107,8 +107,7 @@ class Calling:
     async def _finish(self, exchange: Exchange) -> dict[str, Any]:
         try:
             while isinstance(outcome := await self._link.exchanges.follow(exchange), Question):
-                params = self._config.secrets.hide_in(outcome.params)
-                outcome.respond((await self._interview.respond({"": params}, None))[""])
+                outcome.respond((await self._interview.respond({"": outcome.params}, None))[""])
         except Asking:
             self._link.exchanges.hold(self._scope.idempotency_key, exchange)
             raise

@@ -29,6 +29,7 @@ from planbus_schemas.errors import BadInput
 
 _MOST_PAGES = 1_000
 _MOST_TOOLS = 10_000
+_LONGEST_MESSAGE = 2_000
 _REFUSED = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.HEADER_MISMATCH)
 _RAW: ContextVar[list[dict[str, Any]]] = ContextVar("raw")
 
@@ -169,7 +170,9 @@ class Link:
         """The raw reply. Raises CallFailed, or Retry if the request is known not to have been taken."""
 
         async def on_progress(progress: float, total: float | None, message: str | None) -> None:
-            exchange.progress(self._config.secrets.hide(message or ""), progress, total)
+            exchange.progress(
+                self._config.secrets.given.text(message or "", _LONGEST_MESSAGE), progress, total
+            )
 
         if self.ended:
             raise Retry(f'MCP server "{self._config.name}" is being started again')
@@ -203,7 +206,7 @@ class Link:
             if self._stdio:
                 await self._stdio.process.settle()
             return CallFailed(Code.LOST, f"{server} was lost during the call: {self.explain(error)}", "maybe")
-        said = self._config.secrets.hide(error.message)
+        said = self._config.secrets.given.text(error.message, _LONGEST_MESSAGE)
         if status in (429, 503):
             return Retry(f"{server} answered HTTP {status}", after)
         if error.code == types.URL_ELICITATION_REQUIRED:
@@ -228,7 +231,8 @@ class Link:
         """What went wrong with the connection, with no secret in it."""
         error = leaves(error)[0]
         cause = error.__cause__ if isinstance(error, MCPError) and error.__cause__ else error
-        why = printable(self._config.secrets.hide(text_of(cause) or type(cause).__name__), 400).rstrip(".")
+        said = self._config.secrets.given.text(text_of(cause) or type(cause).__name__, _LONGEST_MESSAGE)
+        why = printable(said, 400).rstrip(".")
         if self._stdio:
             return f"{self._stdio.process.fate or why}.{self._stdio.process.last_words()}"
         if self._status and not isinstance(cause, httpx2.TransportError):

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from planbus.common.redact import redact_schema
 from planbus.mcp.config import ServerConfig
 from planbus.plans.forms import forms_of
 from planbus.plans.schemas import schema_error
@@ -83,8 +84,9 @@ def listed(raw: Any, config: ServerConfig, app: str) -> Listed:
         raise BadInput("it can only be called as an MCP task, which planbus does not do")
     # Servers written in Go have null for an empty `required` or `properties`.
     given = {key: value for key, value in entry.input_schema.items() if value is not None}
-    args = config.secrets.hide_in({"type": "object"} | given)
-    output = config.secrets.hide_in(entry.output_schema or {})
+    secrets = config.secrets.sensitive
+    args = redact_schema({"type": "object"} | given, secrets)
+    output = redact_schema(entry.output_schema or {}, secrets)
     for key, schema in (("inputSchema", args), ("outputSchema", output)):
         if why := schema_error(schema):
             raise BadInput(f"its {key} is not usable: {why}")
@@ -97,7 +99,7 @@ def listed(raw: Any, config: ServerConfig, app: str) -> Listed:
     spec = ToolSpec(
         name=checked("tool name", f"{config.name}.{entry.name}"),
         app=app,
-        description=config.secrets.hide_in(entry.description or entry.title or hints.title or "").strip(),
+        description=secrets.text(entry.description or entry.title or hints.title or "").strip(),
         args=args,
         result=output if inner is None else inner,
         effect=effect,

@@ -66,7 +66,7 @@ class Process(asyncio.SubprocessProtocol):
                 lambda: self, command, *config.argv[1:], env=env, cwd=config.cwd, start_new_session=True
             )
         except (OSError, ValueError) as error:
-            shown = preview(config.secrets.hide(config.argv[0]), 300)
+            shown = preview(config.secrets.given.text(config.argv[0]), 300)
             if isinstance(error, FileNotFoundError):
                 raise BadInput(f"there is no command {shown}. Install it, or give its full path") from None
             raise BadInput(f"{shown} cannot be run: {getattr(error, 'strerror', None) or error}") from None
@@ -114,7 +114,7 @@ class Process(asyncio.SubprocessProtocol):
             self._deliver(message)
             line = line[:start]
         if line and self._junk is None:
-            self._junk = preview(self._config.secrets.hide(line[:_TAIL_BYTES]), 200)
+            self._junk = preview(self._config.secrets.given.text(line[:_TAIL_BYTES]), 200)
             log.warning(
                 'MCP server "%s" printed %s on stdout, which is for MCP alone. Such lines are ignored.',
                 *(self._config.name, self._junk),
@@ -151,7 +151,7 @@ class Process(asyncio.SubprocessProtocol):
 
     def last_words(self) -> str:
         """Lines to put after a sentence."""
-        text = self._config.secrets.hide(self._stderr.decode(errors="replace"))
+        text = self._config.secrets.given.text(self._stderr.decode(errors="replace"))
         # The first line of a full buffer is cut, perhaps in the middle of a secret.
         lines = text.splitlines()[1 if len(self._stderr) == _TAIL_BYTES else 0 :]
         tail = [f"\n  {printable(line.expandtabs(4), 300)}" for line in lines if line.strip()][-_TAIL_LINES:]

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from planbus.app.context import Asking, CallFailed, Scope
+from planbus.common.redact import Redactor, redact_schema
 from planbus.plans.schemas import schema_error
 from planbus.plans.values import check_json, digest
 from planbus_schemas.codes import Code
@@ -30,14 +31,17 @@ def clarification(params: Any) -> tuple[str, Schema]:
     return text, {**form, "type": ["object", "null"], "additionalProperties": False}
 
 
-def response_to(params: dict[str, Any], answer: Any) -> dict[str, Any]:
+def response_to(params: dict[str, Any], answer: Any, secrets: Redactor) -> dict[str, Any]:
     if _declines(answer):
         return {"action": "decline"}
     if params.get("mode") == "url":
         return {"action": "accept"}
     fields = (params.get("requestedSchema") or {}).get("properties") or {}
     defaults = {name: each.get("default") for name, each in fields.items() if isinstance(each, dict)}
-    content = defaults | (answer if isinstance(answer, dict) else {})
+    given = answer if isinstance(answer, dict) else {}
+    # A form may send back the masked default that it was shown.
+    masked = {name for name, each in defaults.items() if given.get(name) == secrets.value(each) != each}
+    content = defaults | {name: each for name, each in given.items() if name not in masked}
     return {"action": "accept", "content": {key: each for key, each in content.items() if each is not None}}
 
 
@@ -55,7 +59,8 @@ class Interview:
     An answer is given only to the question that it was for: a call that starts again may ask another.
     """
 
-    def __init__(self, scope: Scope, args: dict[str, Any], *, idempotent: bool) -> None:
+    def __init__(self, scope: Scope, args: dict[str, Any], secrets: Redactor, *, idempotent: bool) -> None:
+        self._secrets = secrets
         self._scope = scope
         self._args = args
         self._note = "" if idempotent else _MAY_REPEAT
@@ -82,13 +87,14 @@ class Interview:
         before, responses = list(self._used), {}
         for key, params in questions.items():
             text, schema = clarification(params)
+            text, schema = self._secrets.text(text), redact_schema(schema, self._secrets)
             about = digest([text, schema])
             answered = (index for index, each in enumerate(self._asked) if each.get("about") == about)
             index = next((index for index in answered if index not in self._used), None)
             if index is None:
                 raise await self._ask({"about": about, "text": text, "schema": schema}, before, reply)
             self._used.append(index)
-            responses[key] = response_to(params, self._scope.answers[index])
+            responses[key] = response_to(params, self._scope.answers[index], self._secrets)
         return responses
 
     async def _ask(self, question: dict[str, Any], used: list[int], reply: Any) -> Asking | CallFailed:

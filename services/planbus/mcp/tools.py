@@ -16,6 +16,7 @@ from planbus.mcp.config import ServerConfig
 from planbus.mcp.listing import Listed, listed
 from planbus.mcp.results import value_of
 from planbus.mcp.server import Server
+from planbus.plans.masking import Mask
 from planbus.plans.spellings import without_zone_names
 from planbus.plans.values import preview
 from planbus_schemas.codes import Code
@@ -24,6 +25,7 @@ from planbus_schemas.errors import BadInput
 log = logging.getLogger("planbus.mcp")
 
 _PATIENCE_SECONDS = 10
+_LONGEST_MESSAGE = 2_000
 
 
 class _Remote(Function):
@@ -44,15 +46,21 @@ class _Remote(Function):
     async def _call(self, args: dict[str, Any], scope: Scope) -> Any:
         server, tool = self._server, self._tool
         link = await server.link(min(_PATIENCE_SECONDS, tool.spec.timeout / 2))
+        reply: dict[str, Any] = {}
         try:
-            return value_of(await Calling(link, server.config, tool, args, scope).reply(), tool)
+            reply = await Calling(link, server.config, tool, args, scope).reply()
+            return value_of(reply, tool)
         except asyncio.CancelledError:
             server.check()
             raise
         except CallFailed as failure:
             # The operator vouches that an error which this tool reports leaves nothing behind.
             clean = tool.atomic and failure.code is Code.TOOL_ERROR
-            message = server.config.secrets.hide(str(failure))
+            message = server.config.secrets.given.text(str(failure), _LONGEST_MESSAGE)
+            # A result that is refused is not stored, so nobody could learn its secrets later.
+            result = reply.get("structuredContent")
+            result = result.get("result") if tool.wrapped and isinstance(result, dict) else result
+            message = Mask.of(tool.spec.result, result).text(message)
             raise CallFailed(failure.code, message, "no" if clean else failure.took_effect) from None
 
 
@@ -105,7 +113,7 @@ class _Shelf:
                     raise BadInput(f'there is another tool named "{full}"')
                 entries[full] = entry
             except BadInput as error:
-                why = config.secrets.hide(str(error)).rstrip(".")
+                why = config.secrets.given.text(str(error)).rstrip(".")
                 warnings.append(f'Skipped the tool {preview(name)} of MCP server "{config.name}": {why}.')
         if not raw:
             warnings.append(f'MCP server "{config.name}" has no tools.')

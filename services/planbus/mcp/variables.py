@@ -1,57 +1,60 @@
 """Variables in an MCP file, and the secrets that they bring."""
 
+import base64
+import contextlib
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from planbus.common.redact import Redactor
 from planbus.plans.values import printable
 from planbus_schemas.errors import BadInput
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{([^{}]*)\}")
 _SECRET_NAME = re.compile(r"token|key|secret|passw|credential|auth|cookie|(?<![a-z])(pat|pass|pwd)\b", re.I)
 _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
+# In a query or a connection string, and a header as a proxy such as mcp-remote takes it among its arguments.
+_PARAMETER = re.compile(r"(?<![\w-])([\w-]++)(?:=|:\s++(?:Bearer |Token )?)([^\s&;]++)")
+_BASIC = re.compile(r"\bBasic ([A-Za-z0-9+/=]+)")
 # A server that had one of these could act as this process, or approve its own calls.
 _LOGINS = ("NATS_CREDS", "NATS_NKEY", "NATS_TOKEN", "NATS_PASSWORD", "NATS_KEY", "PLANBUS_CONSOLE_TOKEN")
 # Shorter values, such as "true" or a port, turn up in any text.
 _SHORTEST = 6
-_MASK = "***"
 
 
 class Secrets:
-    """The values that a server was given. A message shows none; a description, none that looks secret."""
+    """Sorts the values that a server was given by how well they have to be hidden."""
 
     def __init__(self) -> None:
-        self._given: set[str] = set()
-        self._secret: set[str] = set()
+        #: For errors, logs and progress: every value.
+        self.given = Redactor()
+        #: For descriptions and questions: the values that look secret.
+        self.sensitive = Redactor()
 
     def add(self, name: str, value: str) -> None:
-        self._given.add(value)
+        if len(value) >= _SHORTEST:
+            self.given.include(value)
         self.note(name, value)
 
     def note(self, name: str, value: str) -> None:
         """Keep only what looks secret in the value."""
-        self._secret.update(_PASSWORD_IN_URL.findall(value))
-        if _SECRET_NAME.search(name.replace("_", " ")):
+        found = _PASSWORD_IN_URL.findall(value)
+        found += [each for key, each in _PARAMETER.findall(value) if _looks_secret(key)]
+        if _looks_secret(name):
             # A server may echo the token without its "Bearer", or one line of a key.
-            self._secret.update([value, value.rpartition(" ")[2], *value.splitlines()])
-
-    def hide(self, text: str) -> str:
-        return _masked(text, self._given | self._secret)
-
-    def hide_in(self, data: Any) -> Any:
-        if isinstance(data, dict):
-            return {key: self.hide_in(value) for key, value in data.items()}
-        if isinstance(data, list):
-            return [self.hide_in(item) for item in data]
-        return _masked(data, self._secret) if isinstance(data, str) else data
+            found += [value, value.rpartition(" ")[2], *value.splitlines()]
+        for login in _BASIC.findall(value):
+            with contextlib.suppress(ValueError):
+                found += [login, base64.b64decode(login).decode().partition(":")[2]]
+        for secret in found:
+            if len(secret) >= _SHORTEST:
+                self.given.include(secret)
+                self.sensitive.include(secret)
 
 
-def _masked(text: str, values: set[str]) -> str:
-    for value in sorted(values, key=len, reverse=True):
-        text = text.replace(value, _MASK) if len(value) >= _SHORTEST else text
-    return text
+def _looks_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name.replace("_", " ")))
 
 
 def expand(text: str, environ: Mapping[str, str], folder: Path, secrets: Secrets) -> str:

@@ -12,8 +12,7 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
 from planbus.models.chat import Prompt, Reply
-from planbus.models.faults import Fault, fault_of, too_long
-from planbus.models.keys import without_traces_of_keys
+from planbus.models.faults import Fault, fault_of, too_long, without_traces_of_keys
 from planbus.models.naming import SECONDS, Choice, Output
 from planbus.models.prices import cost_of
 from planbus.models.providers import is_compatible, key_variable, settings_for

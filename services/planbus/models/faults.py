@@ -1,9 +1,11 @@
 """Why one request to a model brought no reply, and what to do about it."""
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Literal
 
+from planbus.common.redact import keys_in
 from planbus_schemas.outcomes import Cost
 
 
@@ -27,6 +29,16 @@ _TOO_LONG = re.compile(
     r"context[ _](size|length|window)|prompt is too long|too many tokens|maximum model length", re.IGNORECASE
 )
 _OF_THE_FORM = re.compile(r"schema|grammar|response_format|tool_choice|tools param", re.IGNORECASE)
+# Providers quote the ends of a key that they refuse.
+_PARTLY_HIDDEN = re.compile(r"(?<![\w-])[\w-]{2,}\*{4,}[\w-]*")
+
+
+def without_keys(text: str) -> str:
+    return keys_in(os.environ).text(text)
+
+
+def without_traces_of_keys(text: str) -> str:
+    return _PARTLY_HIDDEN.sub("<key>", without_keys(text))
 
 
 def fault_of(status: int, said: str, retry_after: float | None, *, key: str | None) -> Fault:

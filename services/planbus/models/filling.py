@@ -1,6 +1,6 @@
 """The prompt that asks for some of a call's arguments, and the check of the reply."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -99,14 +99,16 @@ def _sources(state: State, results: dict[str, Any]) -> list[Step]:
     ]
 
 
-def read_filled(reply: Reply, blanks: Blanks) -> dict[str, Any]:
+def read_filled(
+    reply: Reply, blanks: Blanks, restore: Callable[[dict[str, Any]], dict[str, Any]] = dict
+) -> dict[str, Any]:
     """The named arguments. Whatever else the model wrote is dropped, so it changes no other."""
     written = extract(reply, lambda found: any(name in found for name in (*blanks.names, _DECLINING)))
     if written.get(_DECLINING) and _DECLINING not in blanks.names:
         raise Declined(printable(str(written[_DECLINING]), 300))
     if missing := [name for name in blanks.names if name not in written]:
         raise Unreadable(f"the reply lacks {listing(missing)}.")
-    filled = {name: written[name] for name in blanks.names}
+    filled = restore({name: written[name] for name in blanks.names})
     # A fault of the other arguments is not the model's to mend. The router names it at dispatch.
     others = violations(blanks.tool.args, blanks.args)
     if problems := [it for it in violations(blanks.tool.args, blanks.args | filled) if it not in others]:

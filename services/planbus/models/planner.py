@@ -18,11 +18,10 @@ from planbus.models.guidance import MEMORY_TOKENS, TOOL_TOKENS, Guidance, guidan
 from planbus.models.parsing import Lookup, parse
 from planbus.models.prompt import LOOKUPS, planning_prompt, second_look
 from planbus.models.scope import in_scope
+from planbus.models.secrets import Redacted, RedactedBlanks
 from planbus.models.withholding import without_notes, without_secret_arguments
-from planbus.plans.marks import secret_names
 from planbus.plans.parse import parse_plan
 from planbus.plans.values import listing, preview
-from planbus.runs.masking import for_a_model, mask_of_state
 from planbus.spending import METER, Meter
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Answer, Ask, GiveUp, Intent, Propose, State, Unusable, WireIntent
@@ -96,11 +95,12 @@ class ModelPlanner:
             self._pick(model) if model else self._fill_model, self._guidance, blanks.needs_price
         )
         last: tuple[Reply, Sequence[str]] | None = None
-        shown = _without_secrets(replace(blanks, state=without_notes(blanks.state) or blanks.state))
+        redacted = RedactedBlanks(replace(blanks, state=without_notes(blanks.state) or blanks.state))
+        shown = redacted.blanks()
         for _ in range(1 + _FILL_REPAIRS):
             reply = await sitting.ask(partial(fill_prompt, shown, last=last))
             try:
-                return read_filled(reply, blanks), sitting.cost
+                return read_filled(reply, blanks, redacted.restored), sitting.cost
             except Unreadable as error:
                 last = reply, error.args
             except Declined as why:
@@ -164,27 +164,17 @@ async def _consult(state: State, sitting: _Sitting) -> WireIntent:
 
 async def _ask(state: State, sitting: _Sitting) -> WireIntent:
     lookups: list[Lookup] = []
-    shown = in_scope(without_secret_arguments(for_a_model(state, mask_of_state(state))))
+    shown = in_scope(without_secret_arguments((redacted := Redacted(state)).state()))
     for _ in range(1 + LOOKUPS):
         reply = await sitting.ask(partial(planning_prompt, shown, lookups=lookups))
         read = parse(reply, state)
         read = second_look(read, shown, sitting.guidance, lookups) or read
         if not isinstance(read, Lookup):
-            return read
+            return redacted.checked(read)
         lookups.append(read)
     return Unusable(
         reply.text[:1_000], [f"at most {LOOKUPS} things can be looked up. Decide with what is shown."]
     )
-
-
-def _without_secrets(blanks: Blanks) -> Blanks:
-    """A model that is to write a secret has to see where it comes from."""
-    if {*secret_names(blanks.tool.args)} & {*blanks.names}:
-        return blanks
-    mask = mask_of_state(blanks.state)
-    mask.learn(blanks.tool.args, blanks.args)
-    state = for_a_model(blanks.state, mask)
-    return replace(blanks, state=state, args=mask.value(blanks.args), item=mask.value(blanks.item))
 
 
 def _chat(model: str | Chat, fallback: str | Sequence[str]) -> Chat:

@@ -13,7 +13,7 @@ from pydantic_ai.profiles.openai import OpenAIModelProfile
 from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
-from planbus.models.keys import without_keys
+from planbus.models.faults import without_keys
 from planbus.models.naming import SECONDS, Choice
 from planbus.plans.values import preview, printable
 from planbus_schemas.errors import BadInput

@@ -14,7 +14,7 @@ import msgspec
 
 from planbus.documents import read_document
 from planbus.models.chat import Chat, ModelError, Prompt, Reply
-from planbus.models.keys import without_keys
+from planbus.models.faults import without_keys
 from planbus.plans.values import preview, printable
 from planbus_schemas.errors import BadInput
 from planbus_schemas.outcomes import Cost

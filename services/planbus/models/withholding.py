@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from planbus.runs.masking import marked
+from planbus.runs.masking import takes_secrets
 from planbus_schemas.intents import State
 
 # As the router words a denial. A child run's failure quotes it too.
@@ -28,8 +28,7 @@ def without_secret_arguments(state: State) -> State:
     """This run cannot know an earlier run's secrets, so it shows no arguments of a tool that may take one."""
     if not state.effects:
         return state
-    secret = marked(state.tools)
-    plain = {spec.pool for name, spec in state.tools.items() if name not in secret}
+    plain = {spec.pool for spec in state.tools.values() if not takes_secrets(spec)}
 
     def call(text: str) -> str:
         pool = text.partition(" ")[0]

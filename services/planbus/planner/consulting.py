@@ -17,7 +17,7 @@ from planbus.runs.progress import Progress
 from planbus.runs.state import Run
 from planbus.runs.views import state_of
 from planbus.spending import METER, Meter, total
-from planbus.telemetry.logs import crashed
+from planbus.telemetry.logs import crashed, hidden
 from planbus.world.beliefs import choice_of
 from planbus.world.shelf import Shelf
 from planbus.world.sight import look
@@ -90,7 +90,7 @@ async def _ask_planner(
         return Decided(request=request, intent=_for_the_wire(intent))
     except Exception as error:
         why = f"the answer {error}" if isinstance(error, BadResult) else text_of(error)
-        return Stumbled(request=request, message=clip(f"what it returned cannot be used: {why}"))
+        return Stumbled(request=request, message=clip(hidden(f"what it returned cannot be used: {why}")))
 
 
 async def consult(
@@ -129,7 +129,7 @@ async def consult(
 
 def stumbled(request: str, error: BaseException) -> Stumbled:
     crashed(log, error, "A planner, a check or a rule raised.")
-    return Stumbled(request=request, message=crash_text(error))
+    return Stumbled(request=request, message=hidden(crash_text(error)))
 
 
 def _for_the_wire(intent: Any) -> WireIntent:
@@ -168,9 +168,9 @@ async def consult_checks(
                     f"{name} returned {preview(repr(verdict))}. "
                     "Return None to accept the plan, or a reason as text to reject it"
                 )
-                return Stumbled(request=request, message=clip(message))
+                return Stumbled(request=request, message=clip(hidden(message)))
             if reason and verdict is not True:
-                objections.append(clip(f"{name} rejects the plan: {reason}"))
+                objections.append(clip(hidden(f"{name} rejects the plan: {reason}")))
     return Checked(request=request, objections=objections[:100])
 
 

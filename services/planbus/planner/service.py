@@ -18,11 +18,12 @@ from planbus.history import History
 from planbus.models.blanks import Blanks
 from planbus.planner.consulting import call_here, consult, consultant_specs
 from planbus.planner.filling import blanks_of, fill, filler_of
-from planbus.runs.masking import mask_of_state
+from planbus.plans.masking import Mask
+from planbus.runs.masking import marked
 from planbus.runs.private import visible_pools
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
-from planbus.runs.views import state_of
+from planbus.secrecy import Finder
 from planbus.telemetry.logs import AT_WORK
 from planbus.telemetry.spans import planning
 from planbus_bus.bus import Bus
@@ -61,6 +62,7 @@ class Planner:
         self._name = f"planner-{secrets.token_hex(4)}"
         self._tasks = Tasks()
         self._histories: OrderedDict[tuple[str, str], tuple[History, Progress, asyncio.Lock]] = OrderedDict()
+        self._finders: OrderedDict[str, Finder] = OrderedDict()
         names = [name for name in app._consultants() if plans or name != PLANNER]
         self._filler = filler_of(app)
         # Any planner's process can fill with policy's model. Only one with a model of its own registers.
@@ -141,14 +143,25 @@ class Planner:
                 raise
         try:
             async with asyncio.timeout(DEFAULT_TIMEOUT):
+                await self._learn_secrets(history.run)
                 return await self._consult(history.run, progress, request.id)
         except TimeoutError:
             return Stumbled(request=request.id, message=f"it gave no reply in {DEFAULT_TIMEOUT:g} s")
 
+    async def _learn_secrets(self, run: Run) -> None:
+        """A secret may come from a parent or a child. Siblings share one reading of their parent's log."""
+        pools = visible_pools(run.submission.private, self._bus.registry.pools)
+        if (work := AT_WORK.get()) and (marked(pools) or run.submission.fork):
+            key = run.submission.parent.run_id if run.submission.parent else run.id
+            finder = self._finders.pop(key, None) or Finder(self._bus.log, self._bus.registry, Mask())
+            self._finders[key] = finder
+            if len(self._finders) > _CACHED_RUNS:
+                self._finders.popitem(last=False)
+            await finder.study(run.id)
+            work.secrets = lambda: finder.mask
+
     async def _consult(self, run: Run, progress: Progress, request: str) -> ConsultResult | None:
         pools = visible_pools(run.submission.private, self._bus.registry.pools)
-        if work := AT_WORK.get():
-            work.secrets = lambda: mask_of_state(state_of(run, pools))
         if run.consult and run.consult.request == request:
             return await consult(self._app, run, pools, self._bus.facts, self._call, progress)
         if not isinstance(blanks := blanks_of(run, request, pools, progress), Blanks):

@@ -17,8 +17,24 @@ def has_marks(schema: Any) -> bool:
 def secret_names(schema: Any) -> list[str]:
     """The arguments that are secret as a whole."""
     places = expanded([schema], schema)
-    names = [name for place in places for name in _mapping(place.get("properties"))]
+    names = argument_names(schema)
     return [name for name in names if is_marked(expanded(members_of(places, name), schema))]
+
+
+def nested_secret_names(schema: Any) -> set[str]:
+    """The fields that are secret as a whole, at any depth."""
+    names: set[str] = set()
+    waiting = [schema]
+    while waiting:
+        if isinstance(part := waiting.pop(), dict):
+            fields = _mapping(part.get("properties"))
+            names |= {name for name, field in fields.items() if is_marked(expanded([field], schema))}
+        waiting += part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+    return names
+
+
+def argument_names(schema: Any) -> list[str]:
+    return [name for place in expanded([schema], schema) for name in _mapping(place.get("properties"))]
 
 
 def is_marked(places: list[dict[str, Any]]) -> bool:
@@ -55,7 +71,8 @@ def members_of(places: list[dict[str, Any]], key: str | int) -> list[Any]:
     for place in places:
         if isinstance(key, int):
             first = place.get("prefixItems", place.get("items"))
-            listed = first[key : key + 1] if isinstance(first, list) else []
+            # Counted from the end, it may be any of them.
+            listed = (first[key : key + 1] if key >= 0 else first) if isinstance(first, list) else []
             found += listed or [place.get("items"), place.get("additionalItems")]
         elif key in _mapping(place.get("properties")):
             found.append(place["properties"][key])

@@ -1,51 +1,40 @@
-"""How secrets are hidden. Whatever displays a value asks here.
+"""Which values are secret. Whatever displays a value asks here.
 
-A tool's schema marks arguments. The values that stand at those marks are then hidden wherever they
-appear: in the input that they came from, in a message that quotes them, in a result that echoes them.
+A tool's schemas mark arguments and results. The values that stand at those marks are then hidden wherever
+they appear: in the input that they came from, in a message that quotes them, in a result that echoes them.
 """
 
 import json
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from urllib.parse import quote, quote_plus
 
+from planbus.common.redact import Redactor, is_scalar
 from planbus.plans.marks import expanded, has_marks, is_marked, members_of
 from planbus.plans.references import BadReference, Reference, parts, resolve, whole
-from planbus.plans.values import printable
-
-MASK = "***"
+from planbus.plans.values import compact
 
 #: Gives the value of a reference's root, or raises KeyError.
 Lookup = Callable[[str], Any]
 
-# Anything shorter is in too many other words to be hidden as part of one.
-_SHORTEST = 4
 _DEEPEST = 200
-# A number, however short, is known for a secret where it stands as the value of a field.
-_FIELD = re.compile(r'(?<=": )-?[0-9][0-9.]*')
-_CUTS = ("…", "...")
 # The fields of planbus's own documents that hold users' values, and those that a reader goes by.
-_VALUES = frozenset(("args", "input", "value", "answer", "answers", "for_each", "old", "new"))
+_VALUES = frozenset(("args", "input", "value", "evidence", "answer", "answers", "for_each", "old", "new"))
 _NAMES = frozenset(("id", "run_id", "trace_id", "step", "tool", "app", "event", "kind", "status", "code"))
 
 
-class Mask:
-    """The secrets that are known so far. It is false while there are none."""
+class Mask(Redactor):
+    """A redactor that learns its secrets from schemas."""
 
     def __init__(self) -> None:
-        self._values: set[str | int | float] = set()
-        # The ways in which a secret may be written, by their first characters.
-        self._forms: dict[str, set[str]] = {}
-        self._numbers: set[str] = set()
-        self._heads: re.Pattern[str] | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self._values)
+        super().__init__()
+        #: Those that a tool returned. No person wrote them, so no model ever has to repeat one.
+        self.results = Redactor()
 
     @classmethod
-    def of(cls, schema: Any, args: Any) -> "Mask":
+    def of(cls, schema: Any, args: Any, secrets: Sequence[str] = ()) -> "Mask":
+        """`secrets` are those that the schema does not know of, such as a call's `secrets`."""
         mask = cls()
+        mask.add(list(secrets))
         if has_marks(schema):
             mask.learn(schema, args)
         return mask
@@ -53,6 +42,11 @@ class Mask:
     def learn(self, schema: Any, args: Any, lookup: Lookup | None = None) -> bool:
         """With `lookup`, `args` is a template. False if a secret in it has no value yet."""
         return self._learn([schema], schema, args, lookup, _DEEPEST)
+
+    def learn_result(self, schema: Any, value: Any) -> None:
+        for secret in marked_values(schema, value):
+            self.include(secret)
+            self.results.include(secret)
 
     def _learn(self, schemas: list[Any], root: Any, value: Any, lookup: Lookup | None, room: int) -> bool:
         if not (room and (places := expanded(schemas, root))):
@@ -84,59 +78,38 @@ class Mask:
                     waiting.append((resolve(value, lookup), None))
                 except BadReference:
                     waiting += [] if references else [(value, None)]
-            elif _is_scalar(value) and value not in ("", MASK) and value not in self._values:
-                self._values.add(value)
-                self._numbers.update([] if isinstance(value, str) else [str(value)])
-                for form in _forms_of(value):
-                    self._forms.setdefault(form[:_SHORTEST], set()).add(form)
-                self._heads = None
+            elif is_scalar(value):
+                self.include(value)
         return known
 
-    def holds(self, value: Any) -> bool:
-        return _is_scalar(value) and value in self._values
+    def preview(self, value: Any, limit: int) -> str:
+        """The start of a value as JSON. The work follows `limit`, and not the value's size."""
+        room = limit
 
-    def text(self, text: str) -> str:
-        """Also hides a secret that has been escaped, or that a preview has cut short."""
-        if self._numbers:
-            text = _FIELD.sub(lambda found: MASK if found[0] in self._numbers else found[0], text)
-        if not self._forms:
+        def start_of(value: Any) -> Any:
+            nonlocal room
+            room -= 1
+            if isinstance(value, dict | list):
+                kept = {}
+                for key, member in _items(value):
+                    if room <= 0:
+                        break
+                    name = start_of(key) if isinstance(key, str) else key
+                    kept[name] = start_of(member)
+                return kept if isinstance(value, dict) else list(kept.values())
+            if not isinstance(value, str) or self.holds(value):
+                return self.value(value)
+            text = self.text(value, max(room, 0))
+            room -= len(text)
             return text
-        if self._heads is None:
-            self._heads = re.compile("|".join(map(re.escape, sorted(self._forms, key=len, reverse=True))))
-        pieces, copied, at = [], 0, 0
-        while head := self._heads.search(text, at):
-            start = head.start()
-            end = max(_reach(text, start, form) for form in self._forms[head[0]])
-            if end > copied:
-                # Secrets that overlap are hidden as one.
-                pieces += [text[copied:start], MASK] if start >= copied else []
-                copied = end
-            at = start + 1
-        return "".join([*pieces, text[copied:]])
 
-    def message(self, text: str) -> str:
-        """For a message about the very arguments, where even a short number is likely to be the secret."""
-        text = self.text(text)
-        for value in self._values:
-            if len(short := str(value)) < _SHORTEST:
-                text = re.sub(rf"(?<![\w\[]){re.escape(short)}(?!\w)", MASK, text)
-        return text
-
-    def value(self, value: Any) -> Any:
-        """A copy of a JSON value, of the same shape."""
-        if not self._values:
-            return value
-        if isinstance(value, dict):
-            return {self.text(str(key)): self.value(member) for key, member in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.value(member) for member in value]
-        return MASK if self.holds(value) else self.text(value) if isinstance(value, str) else value
+        return compact(start_of(value))[:limit]
 
     def document(self, data: Any) -> Any:
         """A report or a record as JSON data. Its own names and numbers stay, so that it can still be read."""
-        if isinstance(data, dict) and self._values:
+        if isinstance(data, dict) and self:
             return {key: self._field(key, member) for key, member in data.items()}
-        if isinstance(data, list | tuple) and self._values:
+        if isinstance(data, list | tuple) and self:
             return [self.document(member) for member in data]
         return self.text(data) if isinstance(data, str) else data
 
@@ -157,35 +130,17 @@ def _items(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from enumerate(value)
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, str | int | float) and not isinstance(value, bool)
-
-
-def _forms_of(value: str | int | float) -> set[str]:
-    if len(text := str(value)) < _SHORTEST:
-        return {f'"{text}"', f"'{text}'"} if isinstance(value, str) else set()
-    once = {text, text.replace("${", "$${"), " ".join(text.split()), repr(text)[1:-1]}
-    once |= {json.dumps(text, ensure_ascii=ascii)[1:-1] for ascii in (True, False)}
-    once |= {quote(text, safe="", errors="replace"), quote_plus(text, errors="replace")}
-    twice = {json.dumps(form, ensure_ascii=False)[1:-1] for form in once}
-    forms = {form for form in once | twice if len(form) >= _SHORTEST}
-    return forms | {printable(form, 12 * len(form)) for form in forms}
-
-
-def _reach(text: str, start: int, form: str) -> int:
-    """Where the secret that starts here ends, or 0 if this is not it."""
-    if text.startswith(form, start):
-        end = start + len(form)
-        # A number is not hidden within a longer one.
-        inside = form.isdigit() and (text[start - 1 : start].isdigit() or text[end : end + 1].isdigit())
-        return 0 if inside else end
-    end = start + next(i for i, char in enumerate(form) if text[start + i : start + i + 1] != char)
-    for cut in _CUTS:
-        if text.startswith(cut, end):
-            # pydantic keeps both ends of a long value.
-            after = end + len(cut)
-            tails = (
-                size for size in range(min(len(form), 64), 2, -1) if text.startswith(form[-size:], after)
-            )
-            return after + size if (size := next(tails, 0)) else end
-    return 0
+def marked_values(root: Any, value: Any, path: Sequence[str | int] = ()) -> Iterator[str | int | float]:
+    """The secrets in `value`, which is the part at `path` of what the schema `root` describes."""
+    places = expanded([root], root)
+    for key in path:
+        places = places if is_marked(places) else expanded(members_of(places, key), root)
+    waiting = [(places, value)]
+    while waiting:
+        places, value = waiting.pop()
+        if is_marked(places):
+            waiting += [(places, member) for _, member in _items(value)]
+            if is_scalar(value):
+                yield value
+        elif places:
+            waiting += [(expanded(members_of(places, key), root), member) for key, member in _items(value)]

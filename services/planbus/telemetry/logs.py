@@ -2,18 +2,21 @@
 
 import json
 import logging
+import os
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
+from planbus.common.redact import Redactor, keys_in
 from planbus.plans.masking import Mask
 from planbus.plans.values import printable
 from planbus.telemetry.providers import shows_content
+from planbus_schemas.messages import Call
 
 _LONGEST = 16_000
 _MOST_CAUSES = 10
@@ -34,12 +37,51 @@ class AtWork:
     def mask(self) -> Mask:
         return self.secrets() if self.secrets else Mask()
 
+    @cached_property
+    def _keys(self) -> Redactor:
+        return keys_in(os.environ)
+
+    def hidden(self, text: str, limit: int | None = None) -> str:
+        return self._keys.text(self.mask.text(text, limit) if self.secrets else text, limit)
+
+
+def on_call(run_id: str | None, trace_id: str, call: Call, schema: Any) -> AtWork:
+    """`schema` is that of the tool's arguments."""
+    return AtWork("executor", run_id, trace_id, call.step, lambda: Mask.of(schema, call.args, call.secrets))
+
 
 AT_WORK: ContextVar[AtWork | None] = ContextVar("at_work", default=None)
 
 
+@cache
+def redact_log_records() -> None:
+    """From now on, what is logged while a request is served has no secret, whichever handler gets it."""
+    usual = logging.getLogRecordFactory()
+
+    def redacted(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = usual(*args, **kwargs)
+        if (work := AT_WORK.get()) and (current_mask() or work._keys):
+            # A record that cannot be formatted is for its handler to report.
+            with suppress(Exception):
+                _redact(record, work)
+        return record
+
+    logging.setLogRecordFactory(redacted)
+
+
+def _redact(record: logging.LogRecord, work: AtWork) -> None:
+    """A record with no secret keeps its arguments and its exception, which a handler may want apart."""
+    if record.exc_info and record.exc_info[1]:
+        failure = "".join(traceback.format_exception(record.exc_info[1])).strip()
+        if (shown := work.hidden(failure)) != failure:
+            record.exc_info, record.exc_text = None, shown
+    if (shown := work.hidden(message := record.getMessage())) != message:
+        record.msg, record.args = shown, ()
+
+
 @contextmanager
 def at_work(work: AtWork) -> Iterator[None]:
+    redact_log_records()
     token = AT_WORK.set(work)
     try:
         yield
@@ -61,10 +103,21 @@ def in_sdk() -> Iterator[None]:
         IN_SDK.reset(token)
 
 
-def hidden(text: str) -> str:
-    """Without the secrets of the request at hand."""
+def current_mask() -> Mask | None:
+    """The secrets of the request at hand."""
     work = AT_WORK.get()
-    return work.mask.text(text) if work and work.secrets else text
+    return work.mask if work and work.secrets else None
+
+
+def hidden(text: str, limit: int = _LONGEST) -> str:
+    """The start of the text, without the secrets of the request at hand and the keys in the environment."""
+    work = AT_WORK.get()
+    return work.hidden(text, limit) if work else keys_in(os.environ).text(text, limit)
+
+
+def _hidden_end(text: str) -> str:
+    """A traceback ends in what matters most."""
+    return hidden(text[-4 * _LONGEST :], 5 * _LONGEST)[-_LONGEST:]
 
 
 def _ids() -> dict[str, str]:
@@ -79,7 +132,7 @@ def crashed(
     if log.isEnabledFor(level):
         record = log.makeRecord(log.name, level, "", 0, message, args, None)
         whole = shows_content()
-        record.exc_text = hidden(
+        record.exc_text = _hidden_end(
             "".join(traceback.format_exception(error)) if whole else _bare(error)
         ).strip()
         log.handle(record)
@@ -115,7 +168,7 @@ class LogFormatter(logging.Formatter):
         ids = {name: value for name, value in _ids().items() if value}
         message = hidden(record.getMessage())[:_LONGEST]
         failure = self.formatException(record.exc_info) if record.exc_info else record.exc_text
-        failure = hidden(failure or "")[-_LONGEST:]
+        failure = _hidden_end(failure) if failure else ""
         moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created)) + f".{int(record.msecs):03}Z"
         if self._json:
             line = {"time": moment, "level": record.levelname, "logger": record.name, "role": self._role}

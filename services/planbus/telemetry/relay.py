@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from planbus.telemetry import providers
 from planbus.telemetry.ids import Parent
-from planbus.telemetry.logs import AT_WORK, AtWork, LogFormatter
+from planbus.telemetry.logs import AT_WORK, AtWork, LogFormatter, redact_log_records
 from planbus_bus.trace import HANDLING, new_trace
 
 Say = Callable[[dict[str, Any]], None]
@@ -31,6 +31,7 @@ def briefing() -> Briefing:
 def join(briefing: Briefing, work: AtWork, say: Say) -> None:
     """In the tool's process, for the rest of its life. What the tool's own file has set up is left alone."""
     AT_WORK.set(work)
+    redact_log_records()
     HANDLING.set((briefing.trace_id, briefing.traceparent))
     if briefing.lines and not logging.getLogger().handlers:
         (handler := logging.StreamHandler()).setFormatter(LogFormatter(**briefing.lines))

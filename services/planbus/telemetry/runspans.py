@@ -7,7 +7,6 @@ from planbus.insight.spans import Kind, Party, Span
 from planbus.insight.timeline import Timeline
 from planbus.plans.masking import Mask
 from planbus.plans.references import BadReference
-from planbus.plans.values import compact
 from planbus.telemetry import names as n
 from planbus.telemetry.ids import origin_of, span_id, work_id
 from planbus.telemetry.tracer import Tracer, nanoseconds
@@ -98,7 +97,7 @@ def _content(timeline: Timeline, record: e.Record, span: Span, mask: Mask) -> di
     if span.kind is Kind.RUN and run.end:
         return {
             n.GOAL: run.goal and _shown(mask, run.goal),
-            n.ANSWER: _shown(mask, compact(mask.value(run.end.answer))),
+            n.ANSWER: mask.preview(run.end.answer, _LONGEST_CONTENT),
         }
     if span.kind in _CALLS and (task := run.tasks.get(span.step or "")):
         tools = [task.step.tool, *(each.tool for each in task.step.fallbacks)]
@@ -107,8 +106,8 @@ def _content(timeline: Timeline, record: e.Record, span: Span, mask: Mask) -> di
         for event in record.events:
             if isinstance(event, e.StepSucceeded) and event.step == span.step and span.outcome == "ok":
                 found[n.RESULT] = event.value
-    return {name: compact(mask.value(value))[:_LONGEST_CONTENT] for name, value in found.items()}
+    return {name: mask.preview(value, _LONGEST_CONTENT) for name, value in found.items()}
 
 
 def _shown(mask: Mask | None, text: str) -> str | None:
-    return None if mask is None else mask.text(text)[:_LONGEST_CONTENT]
+    return None if mask is None else mask.text(text, _LONGEST_CONTENT)[:_LONGEST_CONTENT]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from planbus.plans.masking import Mask
 from planbus.telemetry import names, providers
 from planbus.telemetry.ids import Parent, usable, work_id
-from planbus.telemetry.logs import AT_WORK, AtWork
+from planbus.telemetry.logs import AT_WORK, AtWork, on_call, redact_log_records
 from planbus_bus.trace import HANDLING, is_trace_id, new_trace
 from planbus_schemas.messages import Call, Clarify, Envelope, Failed, Stumbled
 from planbus_schemas.tools import CHECK, FILL
@@ -94,6 +94,7 @@ class _Within:
         work, traceparent = self._work, self._traceparent
         trace_id = traceparent.split("-")[1] if traceparent else usable(work.trace_id)
         opened = Open(trace_id, traceparent)
+        redact_log_records()
         self._tokens = AT_WORK.set(work), HANDLING.set((trace_id, traceparent)), SERVED.set(opened)
         return opened
 
@@ -121,7 +122,7 @@ def serving(
 def executing(
     request: Envelope, call: Call, schema: Any, headers: Mapping[str, str]
 ) -> AbstractContextManager[Open]:
-    work = AtWork("executor", request.run_id, request.trace_id, call.step, lambda: Mask.of(schema, call.args))
+    work = on_call(request.run_id, request.trace_id, call, schema)
     if not providers.tracer:
         return _Within(work, headers.get("traceparent", ""))
     attributes = {

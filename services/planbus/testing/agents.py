@@ -2,12 +2,12 @@
 
 import heapq
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from planbus.app.app import App
 from planbus.app.context import Scope
@@ -20,6 +20,7 @@ from planbus.planner.filling import Filler, blanks_of, fill, filler_of
 from planbus.router.core.commands import Send, SetTimer, Tell, Watch, Withdraw
 from planbus.router.core.policy import Policy
 from planbus.runs.progress import Progress
+from planbus.telemetry.logs import AtWork, at_work, on_call
 from planbus.testing.bench import Bench, over_the_wire
 from planbus.testing.contexts import MemoryHost
 from planbus.testing.stage import Stage, timed_out
@@ -51,6 +52,15 @@ def _with_own_tools(app: App) -> App:
         app = copy(app)
         app._tools = dict(app._tools)
     return app
+
+
+T = TypeVar("T")
+
+
+async def _serving(request: AtWork, work: Awaitable[T]) -> T:
+    """As a service does, so that errors, logs and prompts lack the same secrets."""
+    with at_work(request):
+        return await work
 
 
 class Agents:
@@ -164,14 +174,15 @@ class Agents:
     def _consult(self, bench: Bench, pool: str, request: str) -> None:
         run, pools, stage = bench.run, bench.outside.pools, self.stages[bench.run.app]
         progress = self._progress.setdefault(run.id, Progress())
+        at = AtWork("planner", run.id, run.trace_id, None, bench.mask)
         if run.consult and run.consult.request == request:
             work = consult(self._apps[run.app], run, pools, bench.shelf, stage.call, progress)
-            self.tell(bench, pool, stage.wait_for(work))
+            self.tell(bench, pool, stage.wait_for(_serving(at, work)))
         elif isinstance(blanks := blanks_of(run, request, pools, progress), Blanks):
             filling = fill(
                 self._fillers[run.app], request, blanks, run.fills[request].asked.model, stage.call
             )
-            self.tell(bench, pool, stage.wait_for(filling))
+            self.tell(bench, pool, stage.wait_for(_serving(at, filling)))
 
     def _execute(self, bench: Bench, pool: str, call: m.Call) -> None:
         if call.id not in self._queued:
@@ -188,6 +199,7 @@ class Agents:
             return
         host.attempt, host.cleared, host.author = call.attempt, call.cleared, author
         scope = Scope(host, call.idempotency_key, call.principal, stage.deps, call.answers)
+        scope.work = on_call(run.id, run.trace_id, call, tool.spec.args)
         invocation = Invocation(tool, call, scope)
         if not call.settle:
             known_as = name_in(self._home, pool)
@@ -197,7 +209,7 @@ class Agents:
                 self._suffer(bench, stage, invocation, stub)
                 return
             invocation.function = stub
-        result = stage.wait_for(stage.invoke(invocation))
+        result = stage.wait_for(_serving(scope.work, stage.invoke(invocation)))
         self.tell(bench, pool, held_to_schema(invocation, result))
 
     def _suffer(self, bench: Bench, stage: Stage, invocation: Invocation, fault: Fault) -> None:

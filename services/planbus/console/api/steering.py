@@ -9,10 +9,10 @@ from msgspec import Meta, Struct
 
 from planbus.client.handle import RunHandle
 from planbus.client.submission import make_submission
+from planbus.common.redact import MASK
 from planbus.console.backend import ANYONE, Backend
 from planbus.console.routing import PAGE, STABLE, Conflict, Routes, masked
 from planbus.documents import parse_document
-from planbus.plans.masking import MASK
 from planbus.plans.parse import parse_plan
 from planbus.plans.values import compact
 from planbus.yamltext import yaml_text

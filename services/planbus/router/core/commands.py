@@ -224,6 +224,7 @@ def _call(run: Run, flight: Flight, limits: Limits) -> Call:
         settle=event.settle,
         cleared=task.cleared,
         unmatched=event.unmatched,
+        secrets=event.secrets,
         grant=run.submission.grant if event.pool.startswith(f"{run.home}:") else None,
     )
 

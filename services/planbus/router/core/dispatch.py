@@ -13,6 +13,7 @@ from planbus.router.core.results import unserved
 from planbus.router.core.review import approval_of, refuse_task, review
 from planbus.router.core.sizes import failure_of
 from planbus.router.core.turn import Turn
+from planbus.runs.masking import secrets_passed
 from planbus.runs.schedule import in_doubt
 from planbus.runs.state import Task
 from planbus_schemas import events as e
@@ -126,6 +127,7 @@ def _dispatch(turn: Turn, task: Task, case: Case, rule: str) -> None:
             relied_on=task.relied_on,
             fingerprint=repeats.fingerprint_of(spec, case.args or {}),
             unmatched=turn.policy.unmatched(case, approved=rule == "approval"),
+            secrets=secrets_passed(run, task, turn.outside.pools),
         )
     )
     turn.watch(min(turn.now + turn.setting("unavailable_after", spec.pool)[0], not_after + spec.timeout))

@@ -1,0 +1,149 @@
+"""What a model is shown in place of a run's secrets, and what becomes of its copies of that."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from planbus.common.redact import MASK
+from planbus.models.blanks import Blanks
+from planbus.models.extracting import Unreadable
+from planbus.plans.marks import expanded, is_marked, members_of
+from planbus.plans.references import INPUT, ITEM, BadReference, Reference, resolve, scan
+from planbus.plans.values import compact, preview
+from planbus.runs.masking import mask_of_state
+from planbus.telemetry.logs import current_mask
+from planbus_schemas.facts import Fact
+from planbus_schemas.intents import Propose, State, Unusable, WireIntent
+from planbus_schemas.plans import Step
+
+_PLACEHOLDER = f"{MASK} stands for a secret that you cannot see, and would be passed on as those characters."
+
+
+class Redacted:
+    """A state as a model may see it. A secret that a plan can refer to is shown as its reference.
+
+    What a person wrote in the goal or the conversation stays, since the model may have to repeat it.
+    """
+
+    def __init__(self, state: State) -> None:
+        self._true = state
+        self.mask = mask_of_state(state, current_mask())
+
+    def state(self) -> State:
+        state, mask, results, changed = self._true, self.mask, self.mask.results, msgspec.structs.replace
+        if not mask:
+            return state
+
+        def step(it: Step) -> Step:
+            written = {name: getattr(it, name) for name in ("args", "for_each", "why", "goal", "expect")}
+            return changed(
+                it,
+                **{name: results.value(value) for name, value in written.items()},
+                fallbacks=[changed(each, args=results.value(each.args)) for each in it.fallbacks],
+                undo=it.undo and changed(it.undo, args=results.value(it.undo.args)),
+            )
+
+        def fact(it: Fact) -> Fact:
+            beliefs = [
+                changed(b, value=mask.value(b.value), evidence=mask.value(b.evidence)) for b in it.beliefs
+            ]
+            return changed(it, value=mask.value(it.value), evidence=mask.value(it.evidence), beliefs=beliefs)
+
+        plan, triggers = state.plan, []
+        for trigger in state.triggers:
+            if change := trigger.change:
+                before, after = (it and fact(it) for it in (change.before, change.after))
+                change = changed(change, before=before, after=after)
+            triggers.append(changed(trigger, message=mask.text(trigger.message), change=change))
+        return changed(
+            state,
+            goal=results.text(state.goal),
+            messages=[changed(it, content=results.text(it.content)) for it in state.messages],
+            plan=plan and changed(plan, steps=list(map(step, plan.steps)), answer=results.value(plan.answer)),
+            earlier=list(map(step, state.earlier)) if results else state.earlier,
+            rejected=results.value(state.rejected),
+            answers=results.value(state.answers),
+            input=self._referred(state.input, Reference(INPUT)),
+            results={key: self._referred(value, Reference(key)) for key, value in state.results.items()},
+            unexpected=mask.value(state.unexpected),
+            failures={key: changed(it, message=mask.text(it.message)) for key, it in state.failures.items()},
+            effects=[changed(it, args=mask.text(it.args)) for it in state.effects],
+            facts={key: fact(it) for key, it in state.facts.items()},
+            triggers=triggers,
+        )
+
+    def _referred(self, value: Any, at: Reference) -> Any:
+        if isinstance(value, dict):
+            return {
+                self.mask.text(key): self._referred(each, at._replace(path=(*at.path, key)))
+                for key, each in value.items()
+            }
+        if isinstance(value, list):
+            return [self._referred(each, at._replace(path=(*at.path, i))) for i, each in enumerate(value)]
+        # A reference would spell out a key that is itself a secret.
+        can_refer = self.mask.holds(value) and "[" not in at.root and self.mask.text(str(at)) == str(at)
+        return str(at) if can_refer else self.mask.value(value)
+
+    def _is_copied(self, written: Any) -> bool:
+        """Whether the model's text has a placeholder, and the run has no such characters of its own."""
+        if MASK not in compact(written):
+            return False
+        state = self._true
+        # The answer of a run that this one follows was masked before it came here.
+        asked, answered = ([it for it in state.messages if it.role == role] for role in ("user", "assistant"))
+        shown = bool(self.mask) or MASK in compact(answered)
+        return shown and MASK not in compact([state.goal, asked, state.input, state.results])
+
+    def checked(self, intent: WireIntent) -> WireIntent:
+        if isinstance(intent, Propose):
+            calls = [{**step, "why": ""} for step in intent.plan["steps"]]
+            if self._is_copied(calls):
+                return Unusable(compact(intent.plan), [f"{_PLACEHOLDER} Refer to the value that holds it."])
+        return intent
+
+
+class RedactedBlanks(Redacted):
+    def __init__(self, blanks: Blanks) -> None:
+        super().__init__(blanks.state)
+        self._blanks = blanks
+        self.mask.learn(blanks.tool.args, blanks.args)
+
+    def blanks(self) -> Blanks:
+        blanks, mask = self._blanks, self.mask
+        if not mask:
+            return blanks
+        item = self._referred(blanks.item, Reference(ITEM))
+        why = mask.results.text(blanks.why)
+        return replace(blanks, state=self.state(), args=mask.value(blanks.args), item=item, why=why)
+
+    def restored(self, filled: dict[str, Any]) -> dict[str, Any]:
+        """A secret argument gets the secret that the model refers to, and no other may. Raises Unreadable."""
+        if self._is_copied(filled):
+            raise Unreadable(_PLACEHOLDER)
+        schema = self._blanks.tool.args
+        restored: dict[str, Any] = self._restored(filled, expanded([schema], schema))
+        return restored
+
+    def _restored(self, value: Any, places: list[dict[str, Any]]) -> Any:
+        def within(key: str | int) -> list[dict[str, Any]]:
+            return places if is_marked(places) else expanded(members_of(places, key), self._blanks.tool.args)
+
+        if isinstance(value, dict):
+            return {key: self._restored(each, within(key)) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._restored(each, within(at)) for at, each in enumerate(value)]
+        for part in scan(value):
+            known = {**self._true.results, INPUT: self._true.input, ITEM: self._blanks.item}
+            try:
+                secret = resolve(str(part), known.__getitem__) if isinstance(part, Reference) else None
+            except BadReference:
+                continue
+            if not self.mask.holds(secret):
+                continue
+            if not is_marked(places):
+                raise Unreadable(
+                    f"{preview(str(part))} is a secret, and only a secret argument is filled with one."
+                )
+            value = secret if value == str(part) else value.replace(str(part), str(secret))
+        return value

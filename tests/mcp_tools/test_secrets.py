@@ -1,0 +1,53 @@
+"""A server repeats the key that it was given."""
+
+import base64
+import json
+from urllib.parse import quote
+
+import pytest
+
+from planbus.app.context import Asking, Scope
+from planbus.common.redact import Redactor
+from planbus.mcp.questions import Interview
+from planbus.testing.contexts import MemoryHost
+from support.mcp_desk import READ, Desk, Step, takes, tool
+
+KEY = "zqj/é+zqj=0123"
+FORMS = [KEY, quote(KEY), json.dumps(KEY), base64.b64encode(f"ann:{KEY}".encode()).decode()]
+
+
+def says(text, **more):
+    return {"reply": {"content": [{"type": "text", "text": text}], **more}}
+
+
+async def test_no_error_or_question_has_the_key_and_a_result_is_left_as_it_is(tmp_path):
+    issued = takes(token={"writeOnly": True, "maxLength": 4})
+    tools = tool("reply", READ), tool("reply_issue", outputSchema=issued), tool("refuse"), tool("ask", READ)
+    desk = Desk(tmp_path, *tools, env={"API_KEY": KEY})
+    async with desk.app._living():
+        failed = await Step(desk.app, "s.reply", says(" ".join(FORMS), isError=True)).call()
+        refused = await Step(desk.app, "s.refuse", {"url": f"/?key={quote(KEY)}"}).call()
+        misfit = says("", structuredContent={"token": "xvk-issued"})
+        unusable = await Step(desk.app, "s.reply_issue", misfit).call()
+        assert (await Step(desk.app, "s.reply", says(KEY)).call()).value == KEY
+        asked = await Step(desk.app, "s.ask", {"questions": [f"Use {quote(KEY)}?"]}).call()
+    assert failed.failure.message == '*** *** "***" YW5uO***'
+    assert "/?key=***'" in refused.failure.message and asked.text == "Use ***?"
+    assert '"***" is longer' in unusable.failure.message
+
+
+async def test_a_questions_default_is_masked_for_the_person_and_goes_back_as_it_came():
+    (secrets := Redactor()).include(KEY)
+    params = {"message": "Which?", "requestedSchema": takes(key={"type": "string", "default": KEY})}
+    host = MemoryHost(None, None, None)
+
+    async def respond(*answers):
+        interview = Interview(Scope(host, "k", answers=list(answers)), {}, secrets, idempotent=True)
+        await interview.recall()
+        return await interview.respond({"q": params}, None)
+
+    with pytest.raises(Asking) as asked:
+        await respond()
+    assert asked.value.schema["properties"]["key"]["default"] == "***"
+    for answer in ({}, {"key": "***"}):
+        assert (await respond(answer))["q"]["content"] == {"key": KEY}
