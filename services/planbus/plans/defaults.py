@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from planbus.common.redact import MASK
 from planbus.plans.marks import expanded, is_marked, members_of
-from planbus.plans.masking import MASK
 from planbus.plans.spellings import ALIASES
 from planbus.plans.values import digest, same
 
