@@ -7,7 +7,7 @@ from planbus_bus.subjects import Subjects
 from planbus_schemas.errors import PlanbusError
 
 #: It goes up when an older planbus could do harm in the store. It covers subjects, and the chunks of blobs.
-STORE_FORMAT = 1
+STORE_FORMAT = 2
 METADATA = {"planbus.format": str(STORE_FORMAT)}
 _RESTORING = "planbus.restoring"
 
@@ -32,6 +32,19 @@ async def check_store(js: JetStream, subjects: Subjects, *, restoring: bool = Fa
             "Wait for it, or run `planbus restore FILE` again."
         )
     return _RESTORING in metadata
+
+
+async def is_older(js: JetStream, subjects: Subjects) -> bool:
+    """Whether no router of this format has worked in the store yet."""
+    return int(((await _config(js, subjects)).get("metadata") or {}).get("planbus.format", 1)) < STORE_FORMAT
+
+
+async def upgrade_store(js: JetStream, subjects: Subjects) -> None:
+    """Format 2 only adds to format 1, so nothing is rewritten. The mark keeps earlier releases out."""
+    if await is_older(js, subjects):
+        config = await _config(js, subjects)
+        config["metadata"] = (config.get("metadata") or {}) | METADATA
+        await js.api(f"STREAM.UPDATE.{config['name']}", config)
 
 
 async def mark_restoring(js: JetStream, subjects: Subjects, *, under_way: bool) -> None:

@@ -386,7 +386,7 @@ class Forked(_Event, tag="forked", kw_only=True):
     unseen: list[Trigger] = []
     # The first of its sources, which was no fork.
     family: str = ""
-    # Its source was neither ended nor stopping, so it may do what `effects` does not list.
+    # Its source or another fork was still at work, and may do what `effects` does not list.
     source_live: bool = False
 
 

@@ -30,8 +30,9 @@ from planbus.router.core.policy import Policy
 from planbus.router.service import Router
 from planbus.telemetry import providers
 from planbus_bus.bus import Bus, open_bus
+from planbus_bus.formats import is_older
 from planbus_bus.tasks import Tasks, cut_short_by
-from planbus_schemas.errors import BadInput
+from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.tools import FILL, PLANNER, STANDING, ToolSpec
 
 log = logging.getLogger("planbus")
@@ -191,6 +192,8 @@ async def _running(
         stack.push_async_callback(bus.connection.flush)
         # The router comes last, when what it would call is there, and goes last, to record the last results.
         last = await stack.enter_async_context(AsyncExitStack())
+        if roles.command or (roles.app and roles.policy):
+            await _refuse_older_routers(bus)
         if roles.policy and not roles.command:
             await inspect_policy(bus, roles.policy, toolbox)
         if app := roles.app:
@@ -228,6 +231,15 @@ async def _running(
             await last.enter_async_context(Router(bus, guest=True, expected=roles.policy).running())
         with cut_short_by(bus.connection.shut_out):
             yield served
+
+
+async def _refuse_older_routers(bus: Bus) -> None:
+    # In this order, since a router upgrades the store before it answers.
+    if await bus.has_router() and await is_older(bus.js, bus.subjects):
+        raise PlanbusError(
+            "The routers here are of an earlier release. They would ignore an app's policy, and send a "
+            "command's calls to the services. Upgrade them first, or use another --namespace."
+        )
 
 
 async def _definitions(stack: AsyncExitStack, bus: Bus, app: App, roles: Roles) -> Definitions:

@@ -1,6 +1,7 @@
 """The forks that stem from one run are a family, so that none repeats unasked what another has done."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from planbus.history import History
 from planbus.runs.effects import side_effects
@@ -13,12 +14,17 @@ from planbus_schemas.outcomes import SideEffect
 _MOST_READ = 16
 
 
-async def done_by_other_forks(
-    bus: Bus, source: Sequence[Record], *, joining: str | None = None
-) -> list[SideEffect]:
-    """Newest first. A router names the fork that it is `joining` to the family, before that can act."""
+class OtherForks(NamedTuple):
+    #: Newest first.
+    effects: list[SideEffect]
+    #: One of them is still at work, and may do what `effects` does not list.
+    live: bool
+
+
+async def other_forks(bus: Bus, source: Sequence[Record], *, joining: str | None = None) -> OtherForks:
+    """A router names the fork that it is `joining` to the family, before that can act."""
     if not source:
-        return []
+        return OtherForks([], live=False)
     family = first_source(source)
     while True:
         version, listed = await bus.claims.get("fork", family)
@@ -29,10 +35,14 @@ async def done_by_other_forks(
             break
     own: list[SideEffect] = []
     carried: list[SideEffect] = []
+    live = False
     for run_id in forks[:_MOST_READ]:
         if run_id not in (joining, source[0].run_id):
+            # The inbox first: a submission leaves it only once it is in the log.
+            submitted = await anext(bus.inbox.waiting("submit", run_id), None) is not None
             history = History(bus.log, run_id)
             await history.catch_up()
+            live |= not (history.run.end or history.run.stop) if history.last else submitted
             for effect in side_effects(history.run):
                 (own if effect.run_id == run_id else carried).append(effect)
-    return own + carried
+    return OtherForks(own + carried, live)

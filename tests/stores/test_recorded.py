@@ -12,8 +12,10 @@ from planbus import PlanbusError
 from planbus.backups.restoring import restore
 from planbus_bus.bus import open_bus
 from planbus_bus.connection import Address, Connection
+from planbus_bus.formats import is_older
 from planbus_bus.jetstream import JetStream
 from planbus_bus.sweep import sweep
+from planbus_schemas.tools import Presence
 from stores.office import LARGE, POLICY, office
 from stores.shelf import FORMATS, NAMESPACE, SHELF, Recorded, recorded, seen_by
 from support.parts import a_bus
@@ -160,3 +162,18 @@ async def test_a_store_of_a_later_format_is_refused(nats):
         with pytest.raises(PlanbusError, match=rf"has format '{later}'.*Upgrade planbus"):
             async with opening:
                 pass
+
+
+async def test_a_router_upgrades_a_store_and_an_apps_policy_is_refused_beside_an_earlier_one(url):
+    await put_back(url, Recorded(SHELF / "1"))
+    async with a_bus() as bus:
+        # What an earlier router looks like from outside: it answers, in a store that it has not upgraded.
+        heartbeat = bus.heartbeat(Presence(id="earlier", role="router"))
+        await heartbeat.start()
+        with pytest.raises(PlanbusError, match="earlier release"):
+            async with office().serve(policy=POLICY):
+                pass
+        await heartbeat.stop()
+        assert await is_older(bus.js, bus.subjects)
+        async with office().serve(policy=POLICY):
+            assert not await is_older(bus.js, bus.subjects)

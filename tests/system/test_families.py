@@ -1,12 +1,13 @@
 """Child runs, forks and `fill` over a real server."""
 
+import asyncio
 import contextlib
 import re
 from pathlib import Path
 
 import pytest
 
-from planbus import App, ModelPlanner, Plan, Step, ToolError
+from planbus import App, Context, ModelPlanner, Plan, Step, ToolError
 from planbus.router.deployment import Deployment
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Parent, Submit
@@ -153,3 +154,53 @@ async def test_a_process_with_no_model_leaves_filling_to_the_one_that_has_one(cl
         run = await client.submit(plan=FILLED)
         assert (await run.result(timeout=30)).answer == ["hi"] * 3
         assert await events(run, "fill_failed") == []
+
+
+async def test_a_fork_gets_the_own_keys_that_clients_and_reused_steps_wrote(client):
+    app, seen = App(), []
+
+    @app.tool(effect="read")
+    async def note(ctx: Context, text: str) -> None:
+        seen.append({fact.key: fact.value for fact in await ctx.run_world.list()})
+        await ctx.run_world.put_many({"last": text, text: True})
+
+    steps = [
+        {"id": "a", "tool": "note", "args": {"text": "a"}},
+        {"id": "b", "tool": "note", "args": {"text": "b"}, "after": ["a"]},
+    ]
+    async with app.serve():
+        run = await client.submit(plan={"steps": steps})
+        await run.result(30)
+        await run.world.put("hook", 1)
+        for before in "b", "b", "a":
+            run = await run.fork(before=before)
+            await run.result(30)
+    after_a = {"a": True, "last": "a", "hook": 1}
+    assert seen[2:5] == [after_a, after_a, {"hook": 1}]
+
+
+async def test_of_two_forks_side_by_side_the_later_asks_before_a_side_effect(client):
+    app, paid, gate = App(), [], asyncio.Event()
+
+    @app.tool(effect="read")
+    async def quote(ctx: Context) -> None:
+        if not await ctx.world.get("open"):
+            raise ToolError("closed")
+        await gate.wait()
+
+    @app.tool(effect="write")
+    async def pay() -> None:
+        paid.append(1)
+
+    plan = {"steps": [{"id": "q", "tool": "quote"}, {"id": "p", "tool": "pay", "after": ["q"]}]}
+    async with app.serve():
+        source = await client.submit(plan=plan)
+        await source.result(30)
+        await client.world.put("open", True)
+        first = await source.fork()
+        await eventually(lambda: events(first, "dispatched"))
+        second = await source.fork()
+        await eventually(lambda: events(second, "dispatched"))
+        gate.set()
+        await first.result(30)
+        assert ((await asked(second))[0].step, paid) == ("p", [1])

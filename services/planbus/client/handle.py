@@ -19,7 +19,7 @@ from planbus.policy.storing import refusal_on
 from planbus.runs.replies import objection
 from planbus.runs.state import Run
 from planbus.runs.views import outcome_of, report_of
-from planbus.siblings import done_by_other_forks
+from planbus.siblings import other_forks
 from planbus.world.world import World
 from planbus.world.writer import Author
 from planbus_bus.bus import Bus
@@ -263,8 +263,8 @@ class RunHandle:
     ) -> tuple[m.Submit, ForkPreview]:
         await self._require()
         records = [record async for _, record in self._bus.log.read(self.id) if record]
-        others = await done_by_other_forks(self._bus, records)
-        submission, preview = make_fork(records, fork, plan, input, limits, others)
+        others = await other_forks(self._bus, records)
+        submission, preview = make_fork(records, fork, plan, input, limits, others.effects)
         await self._bus.registry.refresh()
         if refusal_on(self._bus, submission):
             # The policy that is in force applies.

@@ -19,7 +19,7 @@ from planbus.router.outbox import carry_out
 from planbus.runs.private import hosted, queue_of
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
-from planbus.siblings import done_by_other_forks
+from planbus.siblings import other_forks
 from planbus.telemetry.decisions import line_for
 from planbus.telemetry.logs import AtWork, at_work, crashed
 from planbus.world.sight import last_versions
@@ -174,8 +174,8 @@ class Desk:
         try:
             records = self._bus.log.read(checked("run id", submission.fork.run_id))
             source = [record async for _, record in records if record]
-            others = await done_by_other_forks(self._bus, source, joining=self._run_id)
-            return arrival._replace(source=source, others=others)
+            others = await other_forks(self._bus, source, joining=self._run_id)
+            return arrival._replace(source=source, others=others.effects, others_live=others.live)
         except (BadInput, UnreadableLog) as error:
             # With no source the core refuses the fork, which would otherwise be delivered for ever.
             log.warning("The source of fork %r cannot be read: %s", self._run_id, error)

@@ -10,6 +10,7 @@ from planbus.router.briefing import briefed
 from planbus.router.core import lineage
 from planbus.router.core.commands import (
     Command,
+    CopyKeys,
     Erase,
     Retract,
     Seek,
@@ -25,6 +26,7 @@ from planbus.router.core.disputes import is_open_to
 from planbus.runs.private import queue_of
 from planbus.runs.state import Run
 from planbus.telemetry.ids import traceparent_of
+from planbus.world.forking import copy_own_keys
 from planbus.world.keys import LONGEST_KEY
 from planbus.world.world import World
 from planbus.world.writer import Author
@@ -110,6 +112,8 @@ async def carry_out(
             stored.append(
                 await bus.inbox.message(wrap(m.Look(keys=command.keys), f"{commit}-{number}", ROUTER))
             )
+        elif isinstance(command, CopyKeys):
+            await copy_own_keys(bus.facts, command.source, run.id, command.reused)
         elif isinstance(command, Unwatch):
             await bus.watches.end(run.id)
         elif isinstance(command, Settle):

@@ -18,6 +18,7 @@ from planbus.router.upkeep import Upkeep
 from planbus.telemetry import providers
 from planbus.telemetry.logs import AT_WORK, AtWork
 from planbus_bus.bus import Bus
+from planbus_bus.formats import upgrade_store
 from planbus_bus.offers import Offers
 from planbus_bus.presence import BEAT_SECONDS
 from planbus_bus.queues import Delivery
@@ -66,6 +67,7 @@ class Router:
         self._deployment.pending = None if policy is None else policy.as_data()
         queues = [*self._partitions, self._timers, self._lookout.queue]
         heartbeat = bus.heartbeat(self._presence)
+        await upgrade_store(bus.js, bus.subjects)
         await review_replicas(bus.js, bus.subjects)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(catching_strays(bus))

@@ -83,8 +83,17 @@ class Seek:
     child: str
 
 
+@dataclass(slots=True)
+class CopyKeys:
+    """Give a fork its source's own keys of the world, before any of its calls or reads."""
+
+    source: str
+    reused: set[str]
+
+
 Command = (
-    Watch
+    CopyKeys
+    | Watch
     | Unwatch
     | Settle
     | Erase
@@ -112,6 +121,10 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
         yield from (Tell(child, f"{child}-delete", Delete(by=run.deleted_by)) for child in run.children)
         yield Erase()
         return
+    if run.forked and run.submission.fork and any(event is run.forked for event in events):
+        reused = [event for event in events if isinstance(event, e.StepReused)]
+        items = {f"{event.step}[{index}]" for event in reused for index in event.items}
+        yield CopyKeys(run.submission.fork.run_id, items | {event.step for event in reused})
     if keys := [key for event in events if type(event) in _READING for key in _to_read(run, event)]:
         yield Watch(list(dict.fromkeys(keys)))
     for event in events:

@@ -50,6 +50,7 @@ class Arrival(NamedTuple):
     #: For the submission of a fork: the log of its source, and what the other forks of its family did.
     source: Sequence[e.Record] = ()
     others: Sequence[SideEffect] = ()
+    others_live: bool = False
 
 
 class Decision(NamedTuple):
@@ -170,7 +171,7 @@ def _begin(turn: Turn, arrival: Arrival, submission: m.Submit) -> None:
         turn.emit(e.Looking(keys=[submission.dispute.key]))
         reconsider(turn, Trigger(Reason.DISPUTE, message=submission.dispute.key), "the rule for the key")
     elif submission.fork:
-        forking.begin(turn, arrival.source, arrival.others, submission.plan)
+        forking.begin(turn, arrival.source, arrival.others, submission.plan, others_live=arrival.others_live)
     elif submission.plan is None:
         reconsider(turn, Trigger(Reason.START), "the submission has no plan")
     else:

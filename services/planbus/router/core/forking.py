@@ -15,7 +15,9 @@ from planbus_schemas.intents import Propose, Trigger
 from planbus_schemas.outcomes import SideEffect
 
 
-def begin(turn: Turn, source: Sequence[Record], others: Sequence[SideEffect], data: Any) -> None:
+def begin(
+    turn: Turn, source: Sequence[Record], others: Sequence[SideEffect], data: Any, *, others_live: bool
+) -> None:
     """All that the fork keeps goes into its own log, so it outlives its source."""
     submission, edited = turn.run.submission, None
     if data is not None:
@@ -30,6 +32,7 @@ def begin(turn: Turn, source: Sequence[Record], others: Sequence[SideEffect], da
     except BadInput as error:
         stop(turn, Code.INVALID_SUBMISSION, str(error), "validation")
         return
+    made.forked.source_live |= others_live
     turn.emit(made.forked)
     for event in made.reused:
         turn.emit(event)

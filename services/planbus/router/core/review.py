@@ -18,7 +18,7 @@ from planbus_schemas.outcomes import Failure, Question, Reviewed, SideEffect
 from planbus_schemas.tools import RUN, ToolSpec, is_stricter
 
 _MOST_ITEMS_LISTED = 1000
-_SOURCE_LIVE = "its source had not ended"
+_SOURCE_LIVE = "its source or another fork had not ended"
 
 
 def approval_of(turn: Turn, task: Task, spec: ToolSpec, args: dict[str, Any]) -> Approval | None:
@@ -75,7 +75,9 @@ def review(turn: Turn, task: Task, case: Case) -> str | None:
         fate = FATES[earlier.fate] + (f" ({'; '.join(earlier.within)})" if earlier.within else "")
         why = f' It repeats step "{earlier.step}" of run {earlier.run_id}, which {fate}.{why}'
     elif rule == _SOURCE_LIVE:
-        why = f" This fork's source was still at work, and may make the same call.{why}"
+        why = (
+            f" This fork's source, or another fork of it, was still at work, and may make the same call.{why}"
+        )
     if outdated:
         why = f" The tool's defaults have changed since it was last approved.{why}"
     entry = _entry(task, spec, args, resolved=True)
