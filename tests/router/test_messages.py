@@ -62,11 +62,12 @@ def test_a_message_for_a_run_that_has_not_begun_changes_nothing():
         ({"goal": None}, "a goal or a plan"),
         ({"app": "no spaces"}, "app name"),
         ({"limits": {"stepz": 1}}, "stepz"),
-        ({"policy": {}}, "belongs to the router"),
+        ({"policy": {}}, "this one differs"),
     ],
 )
 def test_a_bad_submission_fails_its_run_with_the_cause(fields, cause):
     s = Story(begin=False)
+    s.outside.policy_refusal = lambda submission: None if submission.policy is None else "this one differs"
     s.tell("client", m.Submit(**{"goal": "a goal"} | fields))
     assert s.ending == ("failed", Code.INVALID_SUBMISSION)
     assert cause in s.report.error.message

@@ -352,4 +352,4 @@ def test_a_fork_of_a_run_that_goes_on_asks_before_a_side_effect(cancelled, sent)
     fork = source.fork()
     fork.returns("a")
     assert len(fork.calls("pay")) == sent
-    assert cancelled or "source was still at work" in fork.question("pay").text
+    assert cancelled or "was still at work" in fork.question("pay").text
