@@ -3,6 +3,7 @@ import pytest
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code
 from planbus_schemas.intents import Answer, Propose
+from planbus_schemas.messages import Decided
 from planbus_schemas.outcomes import Cost
 from support.story import Story, plan, step
 
@@ -65,6 +66,72 @@ def test_a_call_does_not_start_if_its_estimate_and_those_in_flight_pass_the_budg
     s.returns("a", [1, 2, 3])
     s.withdrawals_settle()
     assert (stopped_by(s), s.report.error.step, len(s.sent)) == ("limits.usd", "f[2]", 1)
+
+
+def test_a_wide_step_with_no_estimate_starts_only_what_the_first_costs_leave_room_for():
+    s = Story(step("f", "write", for_each=list(range(100))), limits={"usd": 1})
+    assert s.flying == ["f[0]"]
+    while s.flying:
+        s.returns(s.flying[0], cost=Cost(usd=0.3))
+    assert (stopped_by(s), len(s.sent), s.report.cost.usd) == ("limits.usd", 4, 1.2)
+
+
+def test_a_cheap_first_call_does_not_let_all_the_others_start():
+    s = Story(step("f", for_each=list(range(100))), limits={"usd": 1})
+    s.returns("f[0]")
+    assert len(s.flying) == 4
+    for index in range(1, 5):
+        s.returns(f"f[{index}]")
+    assert len(s.flying) == 95
+
+
+def test_the_first_calls_of_different_tools_start_together():
+    assert Story(step("a"), step("b", "write"), limits={"usd": 1}).flying == ["a", "b"]
+
+
+def test_fills_wait_for_their_price_as_calls_do():
+    s = Story(step("f", "write", for_each=list(range(9)), fill=["x"]), fills=True, limits={"tokens": 100})
+    s.decides(Answer({"x": 1}), cost=Cost(tokens=150))
+    assert (stopped_by(s), len(s.all(e.Filling)), s.sent) == ("limits.tokens", 1, [])
+
+
+def test_a_check_is_not_asked_beyond_the_limit_on_calls():
+    s = Story(planner=True, checks=True, limits={"calls": 1})
+    s.plans(step("a"))
+    assert (stopped_by(s), len(s.all(e.Consulted))) == ("limits.calls", 1)
+
+
+def test_the_error_gives_the_final_figure_with_reads_under_way_and_undos():
+    paid = step("a", "write", undo={"tool": "erase"})
+    s = Story(paid, step("r"), step("z", after=["a"]), limits={"tokens": 1_000_000})
+    s.returns("a", cost=Cost(tokens=1_234_567))
+    s.withdrawals_settle(started=["r"])
+    s.fails("r", Code.CANCELLED, cost=Cost(tokens=10))
+    s.returns("undo:a", cost=Cost(tokens=100))
+    assert s.report.cost.tokens == 1_234_677
+    assert s.report.error.message.startswith("The run has used 1234677 tokens, and limits.tokens is 1000000.")
+
+
+@pytest.mark.parametrize("tool", ["read", "put", "write"])
+def test_a_call_that_timed_out_counts_once_and_in_full(tool):
+    s = Story(step("a", tool))
+    first = s.call("a")
+    s.fails(first, Code.TIMEOUT, "running", cost=Cost(usd=2))
+    s.wait(1)
+    s.returns(first, cost=Cost(usd=3))
+    assert s.returns(first, cost=Cost(usd=3)) == [] and s.report.cost.usd == 3
+
+
+@pytest.mark.parametrize("overtaken_by", ["a cancel", "another request"])
+def test_a_planners_reply_counts_though_nothing_waits_for_it(overtaken_by):
+    s = Story(planner=True, policy={"queue_seconds": 5, "unavailable_after": 5})
+    asked = s.consult
+    s.cancel() if overtaken_by == "a cancel" else s.wait(7)
+    reply = Decided(request=asked.request.id, intent=Answer(1), cost=Cost(usd=2))
+    assert s.tell("default:read", reply) == []
+    for _ in range(2):
+        s.tell(asked.pool, reply)
+    assert s.report.cost.usd == 2 and s.report.answer is None
 
 
 def test_a_plan_whose_estimates_pass_the_budget_is_rejected():

@@ -1,15 +1,16 @@
 """A parent and its child runs, with each message between them carried by hand."""
 
 import pytest
+from msgspec.structs import replace
 
 from planbus.router.core import lineage
 from planbus.router.core.commands import Seek, Tell
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
-from planbus_schemas.intents import Answer, Ask, Continue, GiveUp
+from planbus_schemas.intents import Answer, Ask, Continue, GiveUp, Propose
 from planbus_schemas.outcomes import Cost, Question
 from planbus_schemas.tools import ToolSpec
-from support.story import TOOLS, Story, step
+from support.story import TOOLS, Story, plan, step
 
 
 def child(id="sub", app="team", goal="help", **fields):
@@ -46,6 +47,24 @@ class Family:
         self.of(key).plans(*steps, answer="theirs")
         self.carry()
         return self.of(key)
+
+    def play(self, steps_of, cost=None, planning=None):
+        """In rounds, each planner and tool that is at work replies, until none is."""
+        self.finished, self.widths = [], []
+        while True:
+            self.carry()
+            calls = [
+                (s, key) for s in self.stories.values() for key in s.flying if not s.report.steps[key].child
+            ]
+            asked = [story for story in self.stories.values() if story.consulting]
+            if not (calls or asked):
+                return self.parent.report
+            self.finished += calls
+            self.widths.append(len(calls))
+            for story, key in calls:
+                story.returns(key, cost=cost)
+            for story in asked:
+                story.decides(Propose(plan(*steps_of(story.run), answer="theirs")), cost=planning)
 
 
 def test_a_child_gets_its_goal_and_input_and_yields_its_answer_and_cost():
@@ -97,16 +116,93 @@ def test_a_pinned_policy_goes_to_the_child_even_at_a_standing_router():
     assert family.of().run.submission.policy == {"repairs": 1} and family.of().consulting == "start"
 
 
-def test_children_side_by_side_are_stopped_once_their_sum_is_over_budget():
-    family = Family(child(for_each=[1, 2]), limits={"usd": 1})
-    subs = [family.planned(step("a"), step("b", after=["a"]), key=f"sub[{n}]") for n in (0, 1)]
-    for sub in subs:
-        sub.returns("a", cost=Cost(0.6, 0))
+def series(count, tool="write"):
+    return step("work", tool, {"n": "${item}"}, for_each=list(range(count)), concurrency=1)
+
+
+@pytest.mark.parametrize(("unit", "cost"), [("usd", Cost(usd=0.3)), ("tokens", Cost(tokens=300))])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_children_side_by_side_pass_the_budget_by_one_call_at_most_and_the_figure_is_true(unit, cost, depth):
+    each = getattr(cost, unit)
+    family = Family(child(for_each=[1, 2, 3, 4]), limits={unit: type(each)(each * 10 / 3)})
+    report = family.play(lambda run: [child(for_each=[1, 2])] if run.depth < depth else [series(3)], cost)
+    assert len(family.finished) == 4
+    assert (report.error.code, getattr(report.cost, unit)) == ("budget_exceeded", 4 * each)
+    assert f"have used {4 * each:g} {unit}, and limits.{unit}" in report.error.message
+
+
+def test_a_parent_that_spends_beside_its_children_shares_the_same_budget():
+    family = Family(child(for_each=[1, 2]), series(9, "team:write"), limits={"usd": 1})
+    report = family.play(lambda run: [series(9)], Cost(usd=0.25))
+    assert (report.error.code, report.cost.usd, len(family.finished)) == ("budget_exceeded", 1, 4)
+
+
+def test_the_planners_of_children_share_it_too():
+    family = Family(child(for_each=list(range(8))), limits={"usd": 1})
+    report = family.play(lambda run: [step("a")], planning=Cost(usd=0.4))
+    assert (report.error.code, report.cost.usd) == ("budget_exceeded", 1.2)
+
+
+@pytest.mark.parametrize("unit", ["steps", "calls"])
+def test_a_tree_that_never_ends_stops_exactly_at_its_limit(unit):
+    family = Family(child(for_each=[1, 2, 3]), limits={unit: 25})
+    report = family.play(lambda run: [step("a", "write"), child(for_each=[1, 2], after=["a"])])
+    kinds = (e.Dispatched, e.Consulted) if unit == "calls" else e.Dispatched
+    assert sum(len(story.all(kinds)) for story in family.stories.values()) == 25
+    assert report.error.code == "budget_exceeded" and f"limits.{unit} is 25" in report.error.message
+
+
+@pytest.mark.parametrize("limits", [{"usd": 1.4}, {"steps": 18}, {"calls": 22}])
+@pytest.mark.parametrize("greedy", ["sub[0]", "sub[3]"])
+def test_a_job_that_fits_exactly_succeeds_however_uneven_its_children(limits, greedy):
+    family = Family(child(for_each=[1, 2, 3, 4]), limits=limits)
+    report = family.play(lambda run: [series(11 if run.submission.parent.step == greedy else 1)], Cost(0.1))
+    assert (report.status, report.cost.usd) == ("succeeded", 1.4)
+
+
+def test_what_a_parked_child_was_given_goes_to_one_that_needs_it():
+    family = Family(child("idle"), child("busy"), limits={"steps": 12})
+    family.planned(step("a", "send"), key="idle")
+    family.play(lambda run: [series(9)])
+    assert (len(family.finished), family.parent.report.status) == (9, "waiting")
+    family.parent.approve("idle")
+    assert family.play(lambda run: []).status == "succeeded"
+
+
+def test_under_default_limits_all_children_work_at_once_and_none_has_to_ask():
+    family = Family(child(for_each=list(range(30))))
+    subs = [family.planned(step("a", for_each=[1, 2, 3]), key=f"sub[{n}]") for n in range(30)]
+    assert all(len(sub.flying) == 3 for sub in subs) and family.parent.all(e.AllowanceGiven) == []
+
+
+def test_under_an_ample_budget_children_work_at_once_as_soon_as_prices_are_known():
+    family = Family(child(for_each=list(range(21))), limits={"usd": 100})
+    family.play(lambda run: [series(1)], Cost(usd=0.1))
+    assert max(family.widths) >= 15 and family.parent.ending == ("succeeded", "done")
+
+
+def test_a_child_that_waits_for_budget_does_not_count_as_waiting_for_a_person():
+    family = Family(step("slow"), child(), limits={"usd": 1})
+    assert (family.of().consulting, family.of().report.status) == (None, "planning")
+    family.parent.returns("slow")
     family.carry()
-    for sub in subs:
-        sub.withdrawals_settle()
-    assert family.carry().ending == ("failed", "budget_exceeded")
-    assert [sub.report.status for sub in subs] == ["cancelled", "cancelled"]
+    sub = family.of()
+    sub.plans(step("a", "send"), step("b", "write"), answer=1)
+    assert (sub.asking, sub.report.status) == ([], "running")
+    family.carry()
+    assert (sub.flying, family.parent.report.status) == (["b"], "running")
+
+
+def test_a_child_of_the_release_has_no_allowance_and_keeps_to_its_own_limits():
+    family = Family(child(), limits={"usd": 1})
+    submission = next(each.payload for _, each in family.told())
+    submission = replace(submission, parent=replace(submission.parent, allowance=None))
+    old = Story(bench=family.parent.bench.beside("old"), begin=False)
+    old.tell("router", submission)
+    old.plans(series(3))
+    old.returns("work[0]", cost=Cost(usd=0.5))
+    old.returns("work[1]", cost=Cost(usd=0.5))
+    assert old.ending == ("failed", "budget_exceeded")
 
 
 def test_depth_is_bounded_and_the_deepest_planner_is_offered_no_app():

@@ -1,6 +1,6 @@
 """The bookkeeping behind child runs: how each stands, and which of its questions the parent repeats."""
 
-from planbus.runs import repeats
+from planbus.runs import allowances, repeats
 from planbus.runs.state import Child, Flight, Run
 from planbus_schemas import events as e
 from planbus_schemas.codes import RunStatus
@@ -15,6 +15,8 @@ def begin(run: Run, flight: Flight) -> None:
         flight.call.child, flight.call, flight.task, run.version, started_at=flight.at, sought_at=flight.at
     )
     run.children[child.id] = run.awaited[child.id] = flight.task.child = child
+    child.allowance = flight.call.allowance
+    allowances.update(run, child)
 
 
 def hear(run: Run, event: e.ChildHeard, at: float) -> None:
@@ -22,8 +24,16 @@ def hear(run: Run, event: e.ChildHeard, at: float) -> None:
     run.steps_used += now.steps - child.standing.steps
     run.calls_used += now.calls - child.standing.calls
     child.standing = now
+    allowances.learn(run, now.account.prices)
+    allowances.update(run, child)
     run.parked.pop(child.id, None)
-    if child.id in run.awaited and now.status is RunStatus.WAITING and (now.stopping or not run.stop):
+    current = not child.allowance or now.account.heard >= child.allowance.number
+    if (
+        child.id in run.awaited
+        and current
+        and now.status is RunStatus.WAITING
+        and (now.stopping or not run.stop)
+    ):
         run.parked[child.id] = None
     if now.status in (RunStatus.FAILED, RunStatus.CANCELLED) and now.effects == "some":
         run.strays[child.task, child.call.pool] = f"left side effects in its child run {child.id}"

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from planbus.router.core import budget, results
+from planbus.router.core import allowances, results
 from planbus.router.core.turn import Turn
 from planbus.runs.state import Child, Task
 from planbus_schemas import events as e
@@ -33,13 +33,14 @@ def start(turn: Turn, task: Task, rule: str) -> None:
             relied_on=task.relied_on,
             child=child_id(run.id, call),
             limits=limits,
+            allowance=allowances.first(turn, len(run.ready[run.pool(task)])),
         )
     )
     turn.watch(turn.now + _FIRST_SEARCH_SECONDS)
 
 
 def _remaining(turn: Turn) -> dict[str, int | float]:
-    """Each child may use all that is left. What they use together is held to the limit as they report it."""
+    """The most that a child could get, to check its plans against. Its allowance is what binds it."""
     run, limits = turn.run, turn.limits
     left = run.submission.limits | {
         "steps": max(limits.steps - run.steps_used - 1, 0),
@@ -48,7 +49,7 @@ def _remaining(turn: Turn) -> dict[str, int | float]:
     }
     for unit in ("usd", "tokens"):
         if (bound := getattr(limits, unit)) is not None:
-            left[unit] = max(round(bound - getattr(run.spent, unit) - getattr(run.reserved, unit), 9), 0)
+            left[unit] = max(round(bound - getattr(run.spent, unit), 9), 0)
     return left
 
 
@@ -79,13 +80,13 @@ def on_report(turn: Turn, report: ChildReport) -> None:
         return
     before = child.standing.cost
     turn.emit(e.ChildHeard(child=child.id, standing=now))
-    turn.spend(Cost(round(now.cost.usd - before.usd, 9), now.cost.tokens - before.tokens), child.call.step)
+    if now.cost != before:
+        more = Cost(round(now.cost.usd - before.usd, 9), now.cost.tokens - before.tokens)
+        turn.emit(e.Spent(cost=more, step=child.call.step))
     _relay(turn, child, report)
     # After a first word of "unknown", only one that says more is news.
     if report.outcome and (child.id in run.awaited or now.effects != "unknown"):
         results.on_result(turn, _result(turn, child, report.outcome), child.call.pool)
-    if run.awaited:
-        budget.hold_children(turn, child.call.step)
 
 
 def _result(turn: Turn, child: Child, outcome: Outcome) -> CallResult:

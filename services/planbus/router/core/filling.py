@@ -32,7 +32,6 @@ def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
     if fill.asked.pool != sender:
         return
     turn.credit(reply.request, reply.work)
-    turn.spend(reply.cost if isinstance(reply, Decided | Stumbled) else None, fill.asked.step)
     if turn.run.filling.get(fill.task) is not fill:
         turn.emit(e.FillFailed(step=fill.asked.step, request=reply.request, message="no longer wanted"))
     elif isinstance(reply, Stumbled):

@@ -6,6 +6,7 @@ from itertools import islice
 import msgspec
 
 from planbus.plans.values import compact
+from planbus.router.core import allowances
 from planbus.router.core.turn import Turn
 from planbus.runs import repeats
 from planbus.runs.effects import left_behind, named
@@ -36,7 +37,13 @@ def submission_of(run: Run, child: Child) -> Submit:
         grant=inherited.grant,
         private=inherited.private,
         restored_from=run.restored_from,
-        parent=Parent(run_id=run.id, step=child.call.step, depth=run.depth + 1, home=run.home),
+        parent=Parent(
+            run_id=run.id,
+            step=child.call.step,
+            depth=run.depth + 1,
+            home=run.home,
+            allowance=child.call.allowance,
+        ),
     )
 
 
@@ -47,18 +54,21 @@ def tell_parent(turn: Turn) -> None:
         return
     # Late results are judged once the last is in, so that each does not cost a walk of the plan.
     judged = run.end and not (told.status.ended and run.flights)
+    account = allowances.account(turn)
     now = Standing(
         number=told.number + 1,
-        status=run.status,
+        status=run.status_when(demanding=bool(account.demands)),
         stopping=run.stop is not None,
         cost=run.spent,
         steps=run.steps_used,
         calls=run.calls_used,
         effects=left_behind(run) if judged else told.effects,
         named=named(run) if judged else told.named,
+        account=account,
     )
     if (
         _gist(now) != _gist(told)
+        or (run.allowance and run.allowance.recall and (now.calls, now.steps) != (told.calls, told.steps))
         or now.calls - told.calls >= min(max(turn.limits.calls // 100, 1), 100)
         or now.steps - told.steps >= max(turn.limits.steps // 100, 1)
         or any(isinstance(event, e.QuestionAsked | e.QuestionClosed) for event in turn.events)
@@ -68,7 +78,7 @@ def tell_parent(turn: Turn) -> None:
 
 def _gist(standing: Standing) -> object:
     status = None if standing.status in ("planning", "running") else standing.status
-    return status, standing.stopping, standing.cost, standing.effects
+    return status, standing.stopping, standing.cost, standing.effects, standing.account
 
 
 def report(run: Run, events: Sequence[e.Event] = ()) -> ChildReport:

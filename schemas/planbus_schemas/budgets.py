@@ -1,0 +1,60 @@
+"""How a run and its child runs share one budget."""
+
+from msgspec import Struct
+
+
+class Amounts(Struct, frozen=True, omit_defaults=True):
+    """So much of each of the limits that a run shares with its child runs."""
+
+    steps: int = 0
+    calls: int = 0
+    usd: float = 0.0
+    tokens: int = 0
+
+
+class Price(Struct, frozen=True, omit_defaults=True):
+    """The most that one call of a pool has cost, among this many `calls`."""
+
+    calls: int = 0
+    usd: float = 0.0
+    tokens: int = 0
+
+
+class Demand(Struct, frozen=True, omit_defaults=True):
+    """Calls of one pool that wait for budget. `usd` and `tokens` are the plan's estimate for each."""
+
+    pool: str
+    usd: float = 0.0
+    tokens: int = 0
+    # 1 if each call begins a step, and 0 for retries and requests to a planner.
+    steps: int = 0
+    count: int = 1
+
+
+class Allowance(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a parent lets a child run use. `given` is a total, so only the highest `number` counts."""
+
+    number: int = 0
+    given: Amounts = Amounts()
+    # Steps and calls are scarce: the child is to give back those that it is not using.
+    recall: bool = False
+    # The pool of one call that may start now, though `given` does not cover it.
+    overdraft: str | None = None
+    # The limits of the run that a client submitted, and what the calls of its whole tree have cost.
+    usd: float | None = None
+    tokens: int | None = None
+    prices: dict[str, Price] = {}
+
+
+class Account(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A child run's side of its allowance, as of the one with the number `heard`."""
+
+    heard: int = 0
+    # A total. It goes down by what the child has used or reserved beyond its allowance.
+    returned: Amounts = Amounts()
+    # A call whose price nobody knows is under way, in the child or below it.
+    unpriced: bool = False
+    demands: tuple[Demand, ...] = ()
+    # The demands lack steps or calls, and not only money.
+    short: bool = False
+    prices: dict[str, Price] = {}

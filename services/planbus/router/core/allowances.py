@@ -1,0 +1,158 @@
+"""How a tree of runs shares one budget: a child run uses only what its parent has set aside for it.
+
+Steps and calls are given ahead, so that most children never ask, and recalled when another run lacks them.
+Money is given for calls that are ready, and what they do not use goes back at once.
+"""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from planbus.router.core import budget, prices
+from planbus.router.core.turn import Turn
+from planbus.runs.allowances import minus, plus
+from planbus.runs.state import Child
+from planbus_schemas import events as e
+from planbus_schemas.budgets import Account, Allowance, Amounts, Demand
+
+#: The most kinds of call that one report asks for. The others follow as those are met.
+_MOST_DEMANDS = 32
+
+
+def first(turn: Turn, starting: int) -> Allowance:
+    """For a child run that starts now, as one of so many. Starting it takes a step and a call."""
+    return _allowance(turn, 0, _ahead(turn, minus(budget.free(turn), Amounts(1, 1)), starting))
+
+
+def _recalled(turn: Turn) -> bool:
+    return bool(turn.run.allowance and turn.run.allowance.recall)
+
+
+def _ahead(turn: Turn, left: Amounts, starting: int = 0) -> Amounts:
+    """An even share of half of the free steps and calls. The other half is for whoever needs more."""
+    if _recalled(turn):
+        return Amounts()
+    shares = 2 * (len(turn.run.awaited) + starting)
+    return Amounts(max(left.steps, 0) // shares, max(left.calls, 0) // shares)
+
+
+def _allowance(turn: Turn, number: int, given: Amounts) -> Allowance:
+    top = turn.run.allowance or turn.limits
+    known = dict(turn.run.prices) if prices.bounds(turn) else {}
+    return Allowance(
+        number=number, given=given, recall=_recalled(turn), usd=top.usd, tokens=top.tokens, prices=known
+    )
+
+
+def _give(
+    turn: Turn, child: Child, more: Amounts, overdraft: str | None = None, recall: bool = False
+) -> None:
+    assert child.allowance
+    new = _allowance(turn, child.allowance.number + 1, plus(child.allowance.given, more))
+    new = replace(new, overdraft=overdraft, recall=new.recall or recall)
+    turn.emit(e.AllowanceGiven(child=child.id, allowance=new))
+
+
+def on_allowance(turn: Turn, allowance: Allowance) -> None:
+    run = turn.run
+    if run.allowance and allowance.number > run.allowance.number and not run.end:
+        turn.emit(e.AllowanceReceived(allowance=allowance))
+        turn.overdraft = allowance.overdraft
+
+
+def serve(turn: Turn) -> None:
+    """Meet the demands of child runs, oldest first, as far as the budget goes."""
+    run = turn.run
+    if not run.allowance:
+        budget.stop_if_over(turn)
+    # Hundreds may wait for the same thing, and what one cannot have, neither can the next.
+    unmet: set[tuple[tuple[Demand, ...], bool]] = set()
+    for child in list(run.demanding.values()):
+        account = child.standing.account
+        if any(budget.refuses(turn, demand, child.call.step) for demand in account.demands) or run.stop:
+            return
+        wish = account.demands, account.short
+        if (wish not in unmet or child.id in run.overdrawing) and not _meet(turn, child):
+            unmet.add(wish)
+    if not run.stop and (_recalled(turn) or (not run.allowance and _lacks_counts(turn))):
+        for child in run.awaited.values():
+            if child.allowance and not child.allowance.recall and (child.held.steps or child.held.calls):
+                _give(turn, child, Amounts(), recall=True)
+
+
+def _meet(turn: Turn, child: Child) -> bool:
+    account, left = child.standing.account, budget.free(turn)
+    more, overdraft = Amounts(), None
+    met = False
+    for demand in account.demands:
+        counts = Amounts(demand.steps, 1) if account.short else Amounts()
+        cost, priced = prices.expected(turn, demand)
+        if priced and (calls := budget.covered(plus(counts, cost), minus(left, more), demand.count)):
+            more, met = plus(more, plus(counts, cost), calls), True
+        elif (
+            not met
+            and budget.covered(counts, left, 1)
+            # One overdraft for want of money is the last that the money allows.
+            and not (priced and turn.run.overdrawing)
+            and budget.take_overdraft(turn, demand, child)
+        ):
+            more, overdraft, met = counts, demand.pool, True
+            break
+    if met:
+        ahead = _ahead(turn, minus(left, more)) if account.short else Amounts()
+        _give(turn, child, plus(more, ahead), overdraft)
+    return met
+
+
+def _waiting(turn: Turn) -> list[tuple[Demand, Child | None]]:
+    theirs = [(d, child) for child in turn.run.demanding.values() for d in child.standing.account.demands]
+    return [*((demand, None) for demand in turn.waiting.values()), *theirs]
+
+
+def _lacks_counts(turn: Turn) -> bool:
+    """Whether a call waits for a step or a call that no free one covers."""
+    if not (turn.waiting or turn.run.demanding):
+        return False
+    left = budget.free(turn)
+    return any(
+        left.calls < 1 or left.steps < demand.steps
+        for demand, child in _waiting(turn)
+        if child is None or child.standing.account.short
+    )
+
+
+def account(turn: Turn) -> Account:
+    """What a child run reports of its allowance at the end of a turn."""
+    run, told = turn.run, turn.run.told.account
+    if run.allowance is None:
+        return told
+    metered = prices.bounds(turn)
+    known = dict(run.prices) if metered else {}
+    if run.end:
+        return Account(prices=known)
+    left = budget.free(turn)
+    keep = 0 if run.allowance.recall else 1
+    kept = Amounts(keep * max(left.steps, 0), keep * max(left.calls, 0))
+    back = minus(left, kept)
+    # Spending that no limit bounds is held by nobody.
+    back = Amounts(back.steps, back.calls, back.usd * ("usd" in metered), back.tokens * ("tokens" in metered))
+    demands = () if run.stop else _demands(turn)
+    return Account(
+        heard=run.allowance.number,
+        returned=plus(told.returned, back),
+        unpriced=bool(metered and (run.overdrawing or prices.reserved(turn).unpriced)),
+        demands=demands,
+        short=kept.calls < sum(d.count for d in demands)
+        or kept.steps < sum(d.steps * d.count for d in demands),
+        prices=known,
+    )
+
+
+def _demands(turn: Turn) -> tuple[Demand, ...]:
+    """Its own and its children's, but for those on which it could not use an overdraft if it got one."""
+    counts = Counter[Demand]()
+    for demand, child in _waiting(turn):
+        unpriced = not prices.expected(turn, demand).priced
+        if not unpriced or budget.alone_in_overdraft(turn, demand.pool, child):
+            counts[replace(demand, count=1)] += demand.count
+    return tuple(replace(demand, count=count) for demand, count in list(counts.items())[:_MOST_DEMANDS])
