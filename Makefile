@@ -7,7 +7,8 @@
 #   make test-browser                    test the console in the chromium that is on PATH
 #   make test-install                    install the last commit from a wheel and from git, and run it
 #   make test-random                     drive the router's core through 20,000 random runs
-#   make simulate [SEEDS=0:1000]         remove each ordering rule in the simulator, then run its long batch
+#   make mutants                         remove each rule in the simulator, and fail unless a check notices
+#   make simulate [SEEDS=0:1000]         the same, and then the simulator's long batch
 #   make chaos [CHAOS='--seed 2']        2,000 runs on a three-node cluster, under 103 faults
 #   make chaos-short                     the same in small, with one fault of each kind
 #   make deploy-local [APP=dir]          deploy as processes; also deploy-compose, and deploy-kubernetes IMAGE=...
@@ -40,7 +41,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 AS_JSON := import json, os; print(json.dumps(os.path.expanduser(os.environ["RUN_LOGS"])))
 
 .PHONY: deploy-local deploy-compose deploy-kubernetes test-deploy
-.PHONY: soak test-retention run test test-slow lint test-install test-random simulate chaos chaos-short schemas diagrams record-store measure bench bench-page bench-install real-model install
+.PHONY: soak test-retention run test test-slow lint test-install test-random mutants simulate chaos chaos-short schemas diagrams record-store measure bench bench-page bench-install real-model install
 .NOTPARALLEL:
 
 run: .venv/installed-run
@@ -72,8 +73,10 @@ test-random: install
 	PLANBUS_SEEDS=0:20000 $(BIN)/pytest --timeout 0 tests/router/test_random_runs.py
 	INSIGHT_SEEDS=500 $(BIN)/pytest tests/insight/test_random_logs.py
 
-simulate: install
+mutants: install
 	$(BIN)/python tests/simulator mutants
+
+simulate: mutants
 	$(BIN)/python tests/simulator run "$${SEEDS:-0:1000}"
 
 chaos-short: CHAOS = --runs 33 --faults 11 --longest 2 --seconds 600

@@ -30,12 +30,24 @@ class Book:
         self.questions = {}
         self.looked_at = {}
         self.retries = Counter()
+        self.usd = 0.0
+        #: The calls for which it last asked its parent for budget.
+        self.demands = ()
+        #: By step, its call that is under way. `abandoned` are those that ended with no word of their cost.
+        self.open, self.most_open, self.abandoned = {}, 0, set()
+        #: The calls with side effects whose step has since neither succeeded nor been called unknown.
+        self.unaccounted = {}
 
     def add(self, event, now):
         self.events += 1
         if isinstance(event, _SETTLING):
             self.unsettled.pop(event.step, None)
+        self._follow_calls(event)
         match event:
+            case e.ParentTold():
+                self.demands = event.standing.account.demands
+            case e.Spent():
+                self.usd += event.cost.usd
             case e.RunStarted():
                 self.name = event.submission.goal
             case e.PlanAccepted():
@@ -81,6 +93,21 @@ class Book:
                 self.deleted = True
         if isinstance(event, e.PlanAccepted | e.Continued | e.Concluded | e.RunStopping):
             self.reconsidering, self.consulted_at = False, None
+
+    def _follow_calls(self, event):
+        if isinstance(event, e.Dispatched) and event.effect != "read" and not (event.child or event.settle):
+            self.open[event.step], self.unaccounted[event.call] = event.call, event.step
+            self.most_open = max(self.most_open, len(self.open))
+        elif isinstance(event, e.Withdrawn):
+            self.open.pop(self.calls[event.call].step, None)
+        elif isinstance(event, _SETTLING | e.OutcomeUnknown) and not isinstance(event, e.LateResult):
+            call, failure = self.open.pop(event.step, None), getattr(event, "failure", None)
+            if call and failure and failure.code in ("lost", "timeout"):
+                self.abandoned.add(call)
+            if isinstance(event, e.StepSucceeded | e.OutcomeUnknown):
+                self.unaccounted = {call: key for call, key in self.unaccounted.items() if key != event.step}
+        elif isinstance(event, e.RunEnded):
+            self.abandoned.update(self.open.values())
 
     def _redefine(self, step):
         for key in [key for key in self.retries if key.partition("[")[0] == step.id]:

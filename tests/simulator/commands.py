@@ -1,8 +1,13 @@
 """The simulator's command line."""
 
 import argparse
+import io
+import os
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from itertools import repeat
 
 from simulator.mutants import MUTANTS
 from simulator.simulation import Simulation
@@ -10,7 +15,8 @@ from simulator.surgery import Stale, compiled, edited
 from simulator.themes import seeds_of
 
 _TAIL = 60
-_SEEDS_TO_TRY = 150
+# A search ends at the first seed that catches its mutant. So many, that no change makes one miss by chance.
+_SEEDS_TO_TRY = 500
 _SEEDS_FOR_COVERED = 10
 
 
@@ -31,6 +37,8 @@ def _parser():
     run.set_defaults(command=_run)
     mutants = commands.add_parser("mutants", help="remove each rule in turn, and expect a breach")
     mutants.add_argument("--only", choices=MUTANTS, metavar="MUTANT", action="append")
+    mutants.add_argument("--seeds", type=int, default=_SEEDS_TO_TRY, help="the most to try for each")
+    mutants.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many to try at once")
     mutants.set_defaults(command=_mutants)
     return parser
 
@@ -81,16 +89,25 @@ def _mutants(options):
     # Before the first seed, so that nobody waits minutes to hear of a stale one.
     for name in names:
         compiled(MUTANTS[name].edits)
-    wrong = [name for name in names if not _verdict(name, MUTANTS[name])]
+    wrong = []
+    with ProcessPoolExecutor(min(options.jobs, len(names))) as pool:
+        for name, (right, text) in zip(names, pool.map(_try, names, repeat(options.seeds)), strict=True):
+            print(text, end="", flush=True)
+            wrong += [] if right else [name]
     print(f"Not as expected: {', '.join(wrong)}" if wrong else f"All {len(names)} are as expected.")
     return int(bool(wrong))
 
 
-def _hunt(mutant):
+def _try(name, seeds):
+    with redirect_stdout(io.StringIO()) as text:
+        return _verdict(name, MUTANTS[name], seeds), text.getvalue()
+
+
+def _hunt(mutant, seeds):
     """The first simulation that fails as expected or crashes, and the breaches that came before it."""
     others = []
     with edited(mutant.edits):
-        for seed in seeds_of(mutant.theme, _SEEDS_FOR_COVERED if mutant.covered else _SEEDS_TO_TRY):
+        for seed in seeds_of(mutant.theme, _SEEDS_FOR_COVERED if mutant.covered else seeds):
             if breach := (simulation := Simulation(seed).run()).breach:
                 if mutant.covered or breach[0] in (*mutant.breaks, "crash"):
                     return simulation, others
@@ -98,11 +115,11 @@ def _hunt(mutant):
     return None, others
 
 
-def _verdict(name, mutant):
-    found, others = _hunt(mutant)
+def _verdict(name, mutant, seeds):
+    found, others = _hunt(mutant, seeds)
     if found is None:
         word = f"covered. {mutant.covered}" if mutant.covered else f"NOT CAUGHT by {mutant.breaks}."
-        print(f"{name}: {word}", *others[:5], flush=True)
+        print(f"{name}: {word}", *others[:5])
         return bool(mutant.covered)
     # A mutant that merely crashes, or a seed that fails anyway, proves nothing about the rule.
     if mutant.covered or found.breach[0] == "crash":
@@ -111,5 +128,5 @@ def _verdict(name, mutant):
     if (control := Simulation(found.seed).run()).breach:
         _report(control)
         return False
-    print(f"{name}: seed {found.seed} breaks {found.breach[0]}: {found.breach[1][:150]}", flush=True)
+    print(f"{name}: seed {found.seed} breaks {found.breach[0]}: {found.breach[1][:150]}")
     return True

@@ -412,6 +412,70 @@ MUTANTS = {
         "executors die",
         breaks=(9,),
     ),
+    "repeat-accepted": Mutant(
+        "A plan that repeats a side effect without `again` is rejected.",
+        [instead(f"{CORE}.repeats", "step.again or step.fill or takes_over", "True")],
+        "effects come twice",
+        breaks=("repeat",),
+    ),
+    "repeat-dispatched": Mutant(
+        "A call whose arguments come later is checked for a repeat when it starts.",
+        [instead(f"{CORE}.repeats", "task.step.again or task.undoes or", "True or")],
+        "effects come twice",
+        breaks=("repeat",),
+    ),
+    "doubt-is-failure": Mutant(
+        "An idempotent write that ends its retries in doubt is an unknown outcome.",
+        [instead(f"{CORE}.results", 'call.effect == "read" or (_is_retried', "True or (_is_retried")],
+        "effects come twice",
+        breaks=("doubt",),
+    ),
+    "earlier-doubt-forgotten": Mutant(
+        "A retry that fails cleanly leaves the doubt about an earlier attempt.",
+        [instead(f"{CORE}.ladder", "not task.doubts or task.status is StepStatus.UNKNOWN", "True")],
+        "effects come twice",
+        breaks=("doubt",),
+    ),
+    "allowance-ignored": Mutant(
+        "A child run uses only the steps and calls that its parent has set aside for it.",
+        [instead(f"{CORE}.budget", "if covered(Amounts(demand.steps, 1), left, 1):", "if True:")],
+        "budgets are tight",
+        breaks=("budget",),
+    ),
+    "child-overdraws": Mutant(
+        "A call of a child run waits until its parent has reserved its cost, or allowed it an overdraft.",
+        [
+            instead(
+                f"{CORE}.budget",
+                "if priced and covered(cost, left, 1):",
+                "if run.allowance or (priced and covered(cost, left, 1)):",
+            )
+        ],
+        "budgets are tight",
+        breaks=("budget",),
+    ),
+    "no-recall": Mutant(
+        "A run that lacks steps or calls recalls those that its child runs are not using.",
+        [
+            instead(
+                f"{CORE}.allowances", "if child.allowance and not child.allowance.recall and", "if False and"
+            )
+        ],
+        "budgets are tight",
+        breaks=("budget",),
+    ),
+    "late-cost-dropped": Mutant(
+        "A result's cost counts even when nothing waits for it.",
+        [
+            before(
+                f"{CORE}.prices",
+                "more = Cost()",
+                "if request.rpartition('-')[2].isdigit() and request not in run.flights: return",
+            )
+        ],
+        "executors pause",
+        breaks=("budget",),
+    ),
     "endless-retries": Mutant(
         "Attempts are bounded.",
         [instead(f"{CORE}.ladder", "task.retries + 1 < retries.attempts", "True")],

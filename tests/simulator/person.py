@@ -53,7 +53,14 @@ class Person:
 
     async def _submit(self, script):
         plan = None if script.planned else script.plan
-        return await insist(self.client.submit, script.name, plan=plan, app=script.app, run_id=script.name)
+        return await insist(
+            self.client.submit,
+            script.name,
+            plan=plan,
+            app=script.app,
+            run_id=script.name,
+            limits=script.limits,
+        )
 
     async def _follow(self, script):
         await asyncio.sleep(script.starts_at)

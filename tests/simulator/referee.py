@@ -7,12 +7,17 @@ import msgspec
 from planbus_schemas import events as e
 from simulator.books import Book
 from simulator.fleet import MOST_SKEW
-from simulator.scripts import MOST_ATTEMPTS, MOST_REPLANS, POISON
+from simulator.scripts import COPY, ECHO, MOST_ATTEMPTS, MOST_REPLANS, POISON
+from simulator.spending import Spending
 from simulator.tools import DENIED_USD, GRANTED_USD, PAIR, TALLIES
 
 _BYTES_AN_EVENT = 1000
 _DEFAULT_ARGS = {"seconds": 0, "flaw": "", "usd": 0}
 _decode_record = msgspec.json.Decoder(e.Record).decode
+
+
+def _tag(book, step):
+    return f"{book.name}/{step.removesuffix(COPY)}"
 
 
 class Referee:
@@ -25,6 +30,7 @@ class Referee:
         self._claimed_at = {}
         self._never_to_start = set()
         self._reported = []
+        self._spending = Spending(self)
 
     def require(self, holds, invariant, text):
         if not holds:
@@ -46,6 +52,7 @@ class Referee:
                 self._never_to_start.add(words[-1])
         elif words[2] == "part" and words[4] == "result":
             self._reported.append(msgspec.json.decode(message.data)["payload"])
+            self._spending.on_result(self._reported[-1])
 
     def on_finished(self, message):
         """An acknowledged message is gone for good."""
@@ -63,6 +70,7 @@ class Referee:
         self.require(ahead <= MOST_SKEW + 1e-3, "clock", f"{book.run_id} is {ahead:.1f} s ahead of time")
         for event in record.events:
             self._on_event(book, event)
+            self._spending.on_event(book, event)
             book.add(event, self.kernel.now)
             if not isinstance(event, e.TimerSet | e.ChildrenSought):
                 self.moved_at = self.kernel.now
@@ -77,6 +85,14 @@ class Referee:
                 require(event.version == book.version + 1, 4, f"{run} has version {event.version} twice")
                 require(POISON not in [step.id for step in event.steps], 1, f"{run} took a bad plan")
                 require(event.version <= MOST_REPLANS + 1, 11, f"{run} replans beyond its limit")
+                for step in event.steps:
+                    known = step.id.endswith(COPY) and "${" not in step.args["tag"]
+                    repeats = (
+                        known and step.args["take"] == book.steps[step.id.removesuffix(COPY)].args["take"]
+                    )
+                    require(step.again or not repeats, "repeat", f"{run} accepts {step.id} without `again`")
+            case e.FellBack() | e.StepFailed() | e.StepCancelled():
+                self._check_doubt(book, event.step)
             case e.Dispatched():
                 self._on_dispatch(book, event)
             case e.Withdrawn():
@@ -115,11 +131,21 @@ class Referee:
             closed_at = self.ledger.closed.get(key, self.kernel.now)
             require(closed_at >= book.looked_at.get(call.step, self.kernel.now), "assumes", f"{what} goes on")
 
+    def _check_doubt(self, book, step):
+        for start in self.ledger.starts:
+            if book.unaccounted.get(start.call) == step and start.tool != "once":
+                acts = start.took_effect or start in self.ledger.at_work()
+                self.require(
+                    not acts, "doubt", f"{step} of {book.run_id} is passed over, and {start.call} acts"
+                )
+
     def _earned(self, book, event):
+        if event.step == ECHO:
+            return event.value == book.steps[ECHO].args["text"]
         if children := [call.child for call in book.calls.values() if call.step == event.step and call.child]:
             end = self.book(children[-1]).end
             return end and end.status == "succeeded" and end.answer == event.value
-        own = [s for s in self.ledger.starts if s.tag == f"{book.name}/{event.step}" and s.took_effect]
+        own = [s for s in self.ledger.starts if s.tag == _tag(book, event.step) and s.took_effect]
         return own and (event.value in self.ledger.vouched or event.value in [s.receipt for s in own])
 
     def _on_end(self, book, end):
@@ -138,16 +164,18 @@ class Referee:
         if book is None:
             return self.fail(1, f"{what}, and no stored record dispatches its call")
         call = book.calls[start.call]
-        require(
-            start.tag == f"{book.name}/{call.step}", 1, f"{what}, and the log has its call as {call.step}"
-        )
+        require(start.tag == _tag(book, call.step), 1, f"{what}, and the log has its call as {call.step}")
         if not start.idempotent:
             # A fallback does the same work again, with whichever tool.
             earlier = [each for each in ledger.of(start.work)[:-1] if not each.idempotent]
             in_doubt = sum(each.end != "nothing happened" for each in earlier)
+            if call.step.endswith(COPY) and any(book.calls[s.call].step != call.step for s in earlier):
+                require(book.steps[call.step].again, "repeat", f"{what}, which an earlier version had done")
+                in_doubt -= 1
             require(in_doubt <= ledger.releases[start.work], 3, f"{what} again, with nobody's word for it")
         if start.tool == "once":
             return
+        self._spending.on_start(book)
         usd = start.args["usd"]
         require(usd <= GRANTED_USD[start.process.name], 5, f"{what} with {usd} usd, beyond its grant")
         require(usd < DENIED_USD, 6, f"{what}, which policy denies")
@@ -174,6 +202,9 @@ class Referee:
             known = start.receipt in book.recorded or book.calls[start.call].step in book.doubted
             self.require(known, 3, f"{what} took effect, and the log does not even say that it may have")
         for book in self.books.values():
+            self._spending.at_rest(book)
+            for step in set(book.unaccounted.values()) if book.end and not book.deleted else ():
+                self._check_doubt(book, step)
             for question in book.questions.values():
                 step = question.kind == "approval" and not question.child and book.steps.get(question.step)
                 broken = step and self.ledger.closed.keys() & step.assumes.keys()

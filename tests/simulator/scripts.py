@@ -16,9 +16,13 @@ APP = "shop"
 BARE = "bare"
 #: A step of every plan that must be rejected.
 POISON = "poison"
+#: Ends the id of a step that repeats another's call. With `ECHO`, its arguments are known only at dispatch.
+COPY, ECHO = "-copy", "echo"
 MOST_ATTEMPTS = 3
 MOST_REPLANS = 3
 _FLAWS = ("retry", "retry", "retry always", "error", "error", "crash", "overrun", "ask", "replan")
+_DOUBTS = ("crash always", "crash, then error", "retry, then crash", "overrun")
+_LIMITS = ({"usd": 0.15}, {"usd": 0.3}, {"usd": 0.8}, {"calls": 14}, {"calls": 24}, {"steps": 9})
 _TOOLS = {"observe": "look", "looks": "look", "items": "append", "delay": "append", "guarded": "send"}
 
 
@@ -36,6 +40,9 @@ class Script:
     starts_at: float
     cancels_after: float | None
     deleted: bool
+    limits: dict
+    #: Whether the planner plans a finished call again, with its arguments "known" or "later".
+    repeats: str | None
 
 
 @lru_cache(maxsize=256)
@@ -60,6 +67,8 @@ def script_of(name):
         starts_at=chance.uniform(0, 8),
         cancels_after=chance.choice((0, 0.03, 0.1, 0.5, 2, 6)) if chance.random() < theme.cancels else None,
         deleted=chance.random() < theme.deletions,
+        limits=chance.choice(_LIMITS) if chance.random() < theme.budgets else {},
+        repeats=chance.choice(("known", "later")) if chance.random() < theme.repeats else None,
     )
 
 
@@ -67,7 +76,7 @@ def _step(chance, theme, run, name, kind):
     if kind == "child":
         return Step(name, app=APP, goal=f"{run}-{name}", optional=chance.random() < 0.2)
     tag = f"{run}/{name}" + "[${item}]" * (kind in ("items", "looks"))
-    flaw = chance.choice(_FLAWS) if chance.random() < theme.flaws else ""
+    flaw = chance.choice(_DOUBTS if kind == "put" else _FLAWS) if chance.random() < theme.flaws else ""
     args = {"tag": tag, "take": 0, "seconds": chance.choice(theme.seconds), "flaw": flaw}
     step = Step(name, f"{APP}:{_TOOLS.get(kind, kind)}", args, optional=chance.random() < 0.1)
     if kind == "pay":
@@ -88,7 +97,7 @@ def _step(chance, theme, run, name, kind):
         step.assumes = {f"open/{tag}": {"not": {"const": False}}}
     if kind in ("append", "send", "pay") and chance.random() < 0.4:
         step.undo = Action(tool=f"{APP}:append", args={"tag": f"{run}/undo:{name}", "take": 0})
-    if kind in ("send", "pay", "look") and chance.random() < max(0.3, theme.flaws):
+    if kind in ("send", "pay", "look", "put") and chance.random() < max(0.3, theme.flaws):
         tool = chance.choice(("append", "send"))
         step.fallbacks = [Action(tool=f"{APP}:{tool}", args={"tag": tag, "take": 0})]
     return step
@@ -96,6 +105,10 @@ def _step(chance, theme, run, name, kind):
 
 def _retake(step, take, flaw):
     """The same step with other arguments, and so other work, which no earlier approval covers."""
+    if step.id == ECHO:
+        return step
+    if step.id.endswith(COPY) and not step.again:
+        return replace(step, again=True)
     if step.app:
         return replace(step, goal=f"{step.goal}t{take}")
 
@@ -117,6 +130,8 @@ async def planner(state):
     failed = [step.id for step in failed if not step.optional or state.reason == "contradiction"]
     if failed and script.temper == "gives up":
         return GiveUp("a step failed")
+    if script.repeats and not (failed or state.revisions) and (copy := _copy(script, state)):
+        return replace(state.plan, steps=[*state.plan.steps, *copy])
     revising = script.revises and not state.revisions and state.reason in ("observation", "replan")
     steps = [
         _retake(step, state.revisions + 1, "error" if script.temper == "never learns" else "")
@@ -128,6 +143,20 @@ async def planner(state):
     if steps != state.plan.steps:
         return replace(state.plan, steps=steps)
     return Answer(script.name) if state.reason == "finished" else Continue()
+
+
+def _copy(script, state):
+    """It says `again` only once it has been turned down."""
+    for step in state.plan.steps:
+        plain = step.tool.endswith(("append", "send")) and not (step.for_each or step.fallbacks)
+        if plain and state.statuses[step.id] == "succeeded":
+            again = any(trigger.reason == "rejected" for trigger in state.triggers)
+            copy = Step(step.id + COPY, step.tool, step.args, again=again)
+            if script.repeats == "known":
+                return [copy]
+            echo = Step(ECHO, "echo", {"text": step.args["tag"]})
+            return [echo, replace(copy, args=step.args | {"tag": f"${{{ECHO}}}"})]
+    return None
 
 
 def _open(script, state):

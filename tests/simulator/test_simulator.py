@@ -36,6 +36,7 @@ def test_the_invariants_hold_in_every_theme_and_a_seed_has_one_history_in_any_pr
         *("kill before", "kill after", "freeze", "stall", "lose", "delay", "10071", "outcome_unknown"),
         *("withdrawing", "child_heard", "facts_seen", "step_delayed", "plan_rejected", "question_closed"),
         *("run_deleted", "book", "note", "send", "succeeded", "failed", "cancelled", "from offers"),
+        *("allowance_given", "spent", "put"),
     ):
         assert re.search(rf"[:,] {word} \d", batch), word
     again = simulator("run", "9", PYTHONHASHSEED="2")
@@ -50,6 +51,11 @@ def test_a_removed_rule_is_caught_and_the_report_says_how_to_see_it_again():
     assert re.search(rf"^Seed {seed} \(routers die\) breaks 1: ", report, re.M)
     assert re.search(r"^ +\d+\.\d{3} executor-\w +begins ", report, re.M)
     assert f"Again: python tests/simulator run {seed} --history --without send-before-append" in report
+
+
+def test_a_mutant_that_no_seed_catches_fails_the_command():
+    verdict = simulator("mutants", "--only", "send-before-append", "--seeds", "0", exits=1)
+    assert "send-before-append: NOT CAUGHT" in verdict and "Not as expected: send-before-append" in verdict
 
 
 @pytest.mark.parametrize("name", MUTANTS)

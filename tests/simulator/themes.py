@@ -9,7 +9,7 @@ OUTAGES = ("election", "restart")
 ANY = (*KILLS, *PAUSES, *PAUSES, *LOSSES, *OUTAGES, "mute")
 
 EFFECTS = ("append", "append", "send", "pay", "book", "note")
-ALL = (*EFFECTS, "look", "look", "observe", "items", "delay", "guarded", "migrate", "child")
+ALL = (*EFFECTS, "look", "look", "observe", "items", "delay", "guarded", "migrate", "child", "put")
 MOMENTS = (
     *("append", "dispatch", "timer", "tick", "tell", "withdraw", "watch", "ack", "read", "pull"),
     *("claim", "tool", "once", "world", "result", "intent", "submit", "intake", "delivery", "broadcast"),
@@ -30,6 +30,9 @@ class Theme:
     cancels: float = 0.15
     deletions: float = 0.15
     parks: float = 0.15
+    #: The shares of runs with a tight budget, and of planners that plan a finished call again.
+    budgets: float = 0
+    repeats: float = 0.15
     policy: dict = field(default_factory=dict)
     runs: int = 5
     #: For each tool of an executor. With one, calls queue.
@@ -100,6 +103,7 @@ THEMES = (
         ("child", "child", "child", "append", "send", "delay"),
         {"append": 0.04, "tell": 0.1, "submit": 0.2, "read": 0.01, "intake": 0.5},
         cancels=0.5,
+        budgets=0.3,
         runs=3,
     ),
     Theme(
@@ -166,6 +170,27 @@ THEMES = (
         runs=6,
         slots=(2, 8, 8),
         seconds=(*[0] * 10, 0.1, 4.5),
+    ),
+    Theme(
+        "budgets are tight",
+        ("child", "child", "child", "append", "put", "guarded"),
+        {"append": 0.02, "tell": 0.06, "tool": 0.02},
+        (*KILLS, *PAUSES, *LOSSES),
+        flaws=0.1,
+        cancels=0.05,
+        parks=0.5,
+        budgets=1,
+        runs=3,
+        slots=(8,),
+    ),
+    Theme(
+        "effects come twice",
+        ("append", "append", "send", "put", "put", "observe"),
+        {"tool": 0.1, "result": 0.1, "append": 0.03},
+        flaws=0.5,
+        cancels=0.2,
+        repeats=0.9,
+        runs=4,
     ),
 )
 

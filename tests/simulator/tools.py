@@ -7,12 +7,14 @@ from functools import cache
 from planbus import App, Context, Retry, ToolError
 from planbus.app.context import Asking
 from simulator.ledger import work_of
-from simulator.scripts import APP, check, planner
+from simulator.scripts import APP, MOST_ATTEMPTS, check, planner
 
 TIMEOUT = 5.0
 #: By executor, the most that its grant lets `pay` pay. Policy denies what is above `DENIED_USD`.
 GRANTED_USD = {"executor-a": 100, "executor-b": 500}
 DENIED_USD = 800
+#: What each call with a side effect reports with `ctx.spend`.
+PRICE = 0.1
 TALLIES = ("tally/0", "tally/1")
 PAIR = ("pair/left", "pair/right")
 
@@ -39,16 +41,19 @@ def _entry(ctx, tool, args, effect, idempotent):
 
 
 async def _misbehave(ctx, start, flaw):
-    first = len(ctx.deps.of(start.work, start.tool)) == 1
+    attempt = len(ctx.deps.of(start.work, start.tool))
+    first = attempt == 1
+    if flaw == "retry, then crash":
+        flaw = "retry always" if attempt < MOST_ATTEMPTS else "crash always"
     if flaw == "retry always" or (flaw == "retry" and first):
         raise Retry("busy")
-    if flaw == "error":
+    if flaw == "error" or (flaw == "crash, then error" and not first):
         raise ToolError("refused")
     if flaw == "ask":
         await ctx.ask("Really?")
     elif flaw == "replan":
         ctx.replan("look at this")
-    elif flaw == "crash" and first:
+    elif flaw == "crash always" or (flaw.startswith("crash") and first):
         start.took_effect = True
         raise RuntimeError("crashed after its effect")
     elif flaw == "overrun" and first:
@@ -85,12 +90,18 @@ async def _find_payment(ctx: Context, tag: str, take: int) -> str:
     raise ToolError("nothing was paid")
 
 
+async def _echo(text: str) -> str:
+    return text
+
+
 def _add(app, name, effect, idempotent, body=None, **options):
     async def tool(
         ctx: Context, tag: str, take: int, seconds: float = 0, flaw: str = "", usd: int = 0
     ) -> str:
         args = {"tag": tag, "take": take, "seconds": seconds, "flaw": flaw, "usd": usd}
         with _entry(ctx, name, args, effect, idempotent) as start:
+            if effect != "read":
+                ctx.spend(usd=PRICE)
             await _misbehave(ctx, start, flaw)
             await asyncio.sleep(seconds / 2)
             if body:
@@ -109,6 +120,8 @@ def shop(upgraded):
     app.planner(planner)
     app.check(check)
     _add(app, "look", "read", True)
+    app.tool(name="echo", effect="read")(_echo)
+    _add(app, "put", "write", True)
     _add(app, "note", "write", True, _note)
     _add(app, "book", "write", True, _book)
     _add(app, "append", "write", False)

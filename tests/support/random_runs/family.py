@@ -10,6 +10,7 @@ from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Limits
 from support.random_runs.inventions import Dice, invent_edit, invent_plan, invent_policy
+from support.random_runs.spending import Spending
 from support.random_runs.world import World
 from support.story import Replayed
 
@@ -25,8 +26,10 @@ class Family:
         self.worlds = {}
         self.lost = set()
 
-    def join(self, bench):
-        self.worlds[bench.run.id] = world = World(self, bench)
+    def join(self, bench, parent=None):
+        limits = self.bench.policy.limits_for({}, {})
+        spending = parent.spending if parent else Spending(limits, fixed_prices=self.rng.fixed_prices)
+        self.worlds[bench.run.id] = world = World(self, bench, spending)
         return world
 
     def play(self):
@@ -63,12 +66,14 @@ class Family:
             if isinstance(command.payload, m.Submit):
                 assert command.run_id not in self.worlds, "one id served two child runs"
                 self._check_heritage(sender, command.payload)
-                self.join(sender.bench.beside(command.run_id))
+                self.join(sender.bench.beside(command.run_id), sender)
             self.worlds[command.run_id].inbox.append(("router", command.payload))
 
     def lose(self, world):
         if world.run.submission.parent:
             self.lost.add(world.run.id)
+            # What it had used and not reported is lost with it.
+            world.spending.whole = False
             del self.worlds[world.run.id]
 
     def _check_heritage(self, parent, submission):

@@ -1,4 +1,4 @@
-"""Random plans, policies and intents. A call's arguments always name its step, and its item."""
+"""Random plans, policies and intents. A call's arguments name its step, or its original, and its item."""
 
 import random
 
@@ -21,7 +21,10 @@ class Dice(random.Random):
         super().__init__(seed)
         self.tools = self.sample(_TOOLS, self.choice([2, 4, len(_TOOLS)]))
         self.planner = self.random() < 0.7
-        self._odds = {}
+        #: Many child runs under a tight budget.
+        self.thrifty = self.planner and self.random() < 0.25
+        self.fixed_prices = self.random() < 0.7
+        self._odds = {"child": 0.5} if self.thrifty else {}
 
     def has(self, feature, odds=(0, 0.2, 0.2, 0.7)):
         if feature not in self._odds:
@@ -49,6 +52,9 @@ def invent_policy(rng):
     }
     if rng.random() < 0.15:
         policy["limits"] |= rng.choice([{"steps": 5}, {"calls": 9}, {"usd": 0.5}, {"seconds": 60}])
+    elif rng.thrifty:
+        unit, most = rng.choice([("steps", 20), ("calls", 40), ("usd", 1.2), ("usd", 0.5), ("tokens", 120)])
+        policy["limits"][unit] = type(most)(most * rng.choice([0.25, 0.5, 1, 4]))
     odd = {"properties": {"item": {"enum": [1, 3]}}, "required": ["item"]}
     policy["rules"] = [
         rng.choice([{"tool": rng.choice(rng.tools)}, {"effect": "write"}, {"args": odd}])
@@ -139,6 +145,19 @@ def invent_intent(rng, state, written):
         steps.append(step)
         usable.append(name)
     past = [name for name in usable if name not in {step["id"] for step in steps}]
-    return Propose(
-        invent_plan(rng, steps, past, rng.choice([0, 0, 1, 2]) if written else None, deepest=deepest)
-    )
+    plan = invent_plan(rng, steps, past, rng.choice([0, 0, 1, 2]) if written else None, deepest=deepest)
+    originals = [s for s in written.values() if s.get("tool") and not (s.get("fill") or "from" in s["args"])]
+    if originals and rng.has("repeat", (0, 0.3, 0.8)):
+        plan["steps"] += invent_copy(rng, rng.choice(originals), f"copy{len(written)}")
+    return Propose(plan)
+
+
+def invent_copy(rng, original, name):
+    """The same calls under another id. Some take their items from a step that has yet to run."""
+    copy = {"id": name, "tool": original["tool"], "args": original["args"], "again": rng.random() < 0.3}
+    if "item" not in copy["args"]:
+        return [copy]
+    if rng.random() < 0.5:
+        return [copy | {"for_each": rng.sample(range(5), 2)}]
+    source = {"id": f"{name}-list", "tool": "read", "args": {"step": f"{name}-list"}}
+    return [source, copy | {"for_each": f"${{{source['id']}}}"}]

@@ -12,15 +12,17 @@ from planbus.runs.transitions import Phase
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code
-from planbus_schemas.outcomes import Cost, Question
+from planbus_schemas.outcomes import Question
+from support.random_runs.effects import Effects
 
 
 class Referee:
     def __init__(self, bench):
         self.bench, self.run = bench, bench.run
         self.specs = dict(bench.outside.pools)
-        self.planning = self.stopping = self.concluded = self.plan_approved = self.heard = False
+        self.planning = self.stopping = self.concluded = self.plan_approved = False
         self.last_call = {}
+        self.effects = Effects()
         # The idempotency keys of calls that may have taken effect.
         self.spent_keys = set()
         self.approved = {}
@@ -73,6 +75,7 @@ class Referee:
                 self.results.append((event.step, each.value))
 
     def started(self, call):
+        self.effects.started(call)
         if call.effect != "read" and not call.settle:
             self.touched[call.id] = call
         if not (call.idempotent or call.settle):
@@ -80,6 +83,7 @@ class Referee:
             self.spent_keys.add(call.idempotency_key)
 
     def finished(self, call, result):
+        self.effects.finished(call, result)
         harmless = isinstance(result, m.Failed) and result.took_effect == "no"
         if call.settle:
             harmless = harmless and result.failure.code is Code.TOOL_ERROR
@@ -95,13 +99,13 @@ class Referee:
 
     def after_turn(self, messages, events, commands):
         for _, message in messages:
-            if isinstance(message, m.Decided) and message.cost:
-                self.tokens[message.request] = message.cost.tokens
-        self.heard = False
+            self.effects.hears(message)
+            if cost := getattr(message, "cost", None):
+                self.tokens[getattr(message, "call", None) or message.request] = cost.tokens
         sent = {c.request.id: c.request for c in commands if isinstance(c, Send)}
         for event in events:
+            self.effects.follow(self.run, event, sent)
             self._follow(event, sent)
-            self.heard = isinstance(event, e.ChildHeard) and self.run.children[event.child].call.step
         for command in commands:
             if isinstance(command, Question):
                 assert command.id in self.run.questions and not self.run.submission.parent
@@ -118,8 +122,6 @@ class Referee:
                     self._check_call(event, call)
                 elif event.child:
                     self._check_child(event)
-            case e.Spent(cost=Cost(tokens=1)) if event.step != self.heard:
-                self.tokens[len(self.tokens)] = 1
             case e.Filling():
                 self.filling[event.request] = self.run.fills[event.request].task
             case e.Filled():
@@ -193,7 +195,7 @@ class Referee:
             task = self.run.tasks.get(event.step)
             self.done[call.idempotency_key] = event.value
             if task and task.status == "succeeded":
-                self.done[task.step.tool, compact(call.args)] = event.value
+                self.done[task.step.id, task.step.tool, compact(call.args)] = event.value
 
     def _check_child(self, event):
         self.last_call[event.step] = None
@@ -211,7 +213,7 @@ class Referee:
         self.callers[call.id] = task
         assert call.idempotency_key not in self.done, f"{call.step} succeeded, and was sent again"
         twins = task.parent and sum(item.item == task.item for item in task.parent.fan.items) > 1
-        if not twins and (work := (task.step.tool, compact(call.args))) in self.done:
+        if not twins and (work := (task.step.id, task.step.tool, compact(call.args))) in self.done:
             assert task.step.expect and self.done[work] == "odd", f"the work of {call.step} was redone"
         verdict = policy.setting("review", Case({}, self.specs[event.pool], call.args))[0]
         assert verdict != "deny"
@@ -279,6 +281,7 @@ class Referee:
     def at_the_end(self):
         run = self.run
         self.bench.assert_replays()
+        self.effects.at_the_end()
         assert not run.questions
         if run.end.error and "stopped short" not in run.end.error.message:
             assert not {task.key for task in run.effects} - self.late, "an effect was never undone"

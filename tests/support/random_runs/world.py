@@ -9,10 +9,11 @@ from planbus.testing.bench import over_the_wire
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code
 from planbus_schemas.intents import Answer
-from planbus_schemas.outcomes import Cost, Failure
+from planbus_schemas.outcomes import Failure
 from support.random_runs.facts import Facts
 from support.random_runs.inventions import invent_intent
 from support.random_runs.referee import Referee
+from support.random_runs.spending import FILL_COST, PLANNER_COST, TOOL_COST
 from support.story import TOOLS
 
 _FAULTS = [
@@ -28,7 +29,8 @@ _FAULTS = [
 
 
 class World:
-    def __init__(self, family, bench):
+    def __init__(self, family, bench, spending):
+        self.spending = spending
         self.family, self.bench, self.run = family, bench, bench.run
         self.rng = rng = family.rng
         self.referee = Referee(bench)
@@ -66,7 +68,9 @@ class World:
             self.facts.check_nobody_waits_in_vain()
 
     def turn(self, messages):
+        self.spending.hears(self.run, messages)
         decision, commands = self.bench.deliver(messages)
+        self.spending.after_turn(self.run, decision.events)
         self.delivered += [each for each in messages if not isinstance(each[1], m.Tick)]
         for command in commands:
             if isinstance(command, SetTimer):
@@ -121,7 +125,9 @@ class World:
         at = self.run.timer_at
         assert at in self.timers, "the run hangs, with no timer"
         idle = not (self.run.flights or self.run.sleepers or self.run.consult or self.run.filling)
-        assert not idle or at < self.bench.now + 1000, "the run hangs until its time is up"
+        # One that waits for budget is answered at once, unless a log above it is lost.
+        orphan = self.run.told.account.demands and not self.spending.whole
+        assert not idle or orphan or at < self.bench.now + 1000, "the run hangs until its time is up"
         self.timers.remove(at)
         self.bench.move_to(at)
         self.turn([("router", m.Tick(at=at))])
@@ -149,12 +155,15 @@ class World:
             self.running[call.id] = pool, call
             self.referee.started(call)
 
+    def cost(self, price):
+        return price if self.rng.fixed_prices or self.rng.random() < 0.3 else None
+
     def finish(self):
         rng = self.rng
         pool, call = self.take(self.running)
         if call.effect != "read" and self.run.watchers and rng.has("own writes"):
             self.facts.change(call.step)
-        cost = Cost(0.05, 1) if rng.random() < 0.3 else None
+        cost = self.cost(TOOL_COST)
         if rng.random() > self.trouble * (2 if call.settle else 1):
             value = rng.sample(range(5), rng.randint(0, 3)) if rng.random() < 0.9 else "odd"
             result = m.Returned(
@@ -169,7 +178,9 @@ class World:
             return
         elif rng.has("loss", (0.1, 0.3, 0.9)):
             code, effect = rng.choice([(Code.LOST, "maybe"), (Code.TIMEOUT, "running")])
-            result = m.Failed(call=call.id, failure=Failure(code, "no word"), took_effect=effect)
+            # A timeout reports the cost so far, and the late result reports it again.
+            cost = cost if code is Code.TIMEOUT else None
+            result = m.Failed(call=call.id, failure=Failure(code, "no word"), took_effect=effect, cost=cost)
             if rng.random() < 0.6:
                 self.running[call.id] = pool, call
         else:
@@ -188,14 +199,18 @@ class World:
             reply = m.Stumbled(request=request, message="it raised")
         elif filling:
             offered = {"blank": f"${{a}} of {request}", "step": "forged"} if roll > 0.15 else "no object"
-            reply = m.Decided(request=request, intent=Answer(offered), cost=Cost(0.01, 7))
+            reply = m.Decided(request=request, intent=Answer(offered), cost=FILL_COST)
         elif run.proposal:
             reply = m.Checked(request=request, objections=["no"] * (roll < 0.2))
         else:
             state = state_of(run, {}, self.progress)
             # As text, since order counts too.
             assert msgspec.json.encode(state) == msgspec.json.encode(state_of(run, {}))
-            reply = m.Decided(request=request, intent=invent_intent(self.rng, state, self.written))
+            reply = m.Decided(
+                request=request,
+                intent=invent_intent(self.rng, state, self.written),
+                cost=self.cost(PLANNER_COST),
+            )
             self.referee.planner_saw(request, state)
         self.inbox.append((send.pool, reply))
 
