@@ -50,8 +50,10 @@ class Account(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A child run's side of its allowance, as of the one with the number `heard`."""
 
     heard: int = 0
-    # A total. It goes down by what the child has used or reserved beyond its allowance.
+    # A total. It goes down by what the child has used beyond its allowance.
     returned: Amounts = Amounts()
+    # What it has reserved beyond its allowance. No other call may use that when it comes free.
+    overdrawn: Amounts = Amounts()
     # A call whose price nobody knows is under way, in the child or below it.
     unpriced: bool = False
     demands: tuple[Demand, ...] = ()

@@ -70,10 +70,10 @@ def test_a_call_does_not_start_if_its_estimate_and_those_in_flight_pass_the_budg
 
 def test_a_wide_step_with_no_estimate_starts_only_what_the_first_costs_leave_room_for():
     s = Story(step("f", "write", for_each=list(range(100))), limits={"usd": 1})
-    assert s.flying == ["f[0]"]
+    assert len(s.flying) == 4
     while s.flying:
-        s.returns(s.flying[0], cost=Cost(usd=0.3))
-    assert (stopped_by(s), len(s.sent), s.report.cost.usd) == ("limits.usd", 4, 1.2)
+        s.returns(s.flying[0], cost=Cost(usd=0.15))
+    assert (stopped_by(s), len(s.sent), s.report.cost.usd) == ("limits.usd", 7, 1.05)
 
 
 def test_a_cheap_first_call_does_not_let_all_the_others_start():
@@ -85,14 +85,15 @@ def test_a_cheap_first_call_does_not_let_all_the_others_start():
     assert len(s.flying) == 95
 
 
-def test_the_first_calls_of_different_tools_start_together():
-    assert Story(step("a"), step("b", "write"), limits={"usd": 1}).flying == ["a", "b"]
+def test_the_first_calls_of_a_small_plan_start_together():
+    assert Story(step("a"), step("b"), step("c", "write"), limits={"usd": 1}).flying == ["a", "b", "c"]
 
 
 def test_fills_wait_for_their_price_as_calls_do():
     s = Story(step("f", "write", for_each=list(range(9)), fill=["x"]), fills=True, limits={"tokens": 100})
+    assert len(s.all(e.Filling)) == 4
     s.decides(Answer({"x": 1}), cost=Cost(tokens=150))
-    assert (stopped_by(s), len(s.all(e.Filling)), s.sent) == ("limits.tokens", 1, [])
+    assert (stopped_by(s), len(s.all(e.Filling)), s.sent) == ("limits.tokens", 4, [])
 
 
 def test_a_check_is_not_asked_beyond_the_limit_on_calls():

@@ -137,6 +137,13 @@ def test_a_parent_that_spends_beside_its_children_shares_the_same_budget():
     assert (report.error.code, report.cost.usd, len(family.finished)) == ("budget_exceeded", 1, 4)
 
 
+def test_what_an_overdraft_leaves_of_its_reservation_pays_for_no_other_call():
+    family = Family(child(), limits={"usd": 1})
+    last = step("c", after=["b"], estimate={"usd": 0.1})
+    report = family.play(lambda run: [step("a"), step("b", after=["a"]), last], Cost(usd=0.6))
+    assert (report.error.code, report.cost.usd) == ("budget_exceeded", 1.2)
+
+
 def test_the_planners_of_children_share_it_too():
     family = Family(child(for_each=list(range(8))), limits={"usd": 1})
     report = family.play(lambda run: [step("a")], planning=Cost(usd=0.4))

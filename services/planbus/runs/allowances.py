@@ -63,7 +63,8 @@ def update(run: Run, child: Child) -> None:
         return
     standing, account, live = child.standing, child.standing.account, child.id in run.awaited
     used = Amounts(standing.steps, standing.calls, standing.cost.usd, standing.cost.tokens)
-    held = at_least_zero(minus(minus(child.allowance.given, account.returned), used)) if live else Amounts()
+    unused = minus(minus(child.allowance.given, account.returned), used)
+    held = at_least_zero(plus(unused, account.overdrawn)) if live else Amounts()
     run.lent, child.held = plus(run.lent, minus(held, child.held)), held
     # Demands from before the latest allowance may have been met by it.
     asks = live and account.demands and account.heard >= child.allowance.number

@@ -66,7 +66,9 @@ class Facts:
         for event in events:
             if isinstance(event, e.FactsSeen):
                 for task in filter(None, map(self.run.tasks.get, event.steps)):
-                    self.held[task] = [each for each in self._assumed(task) if self._fits(*each)]
+                    # A fact that is absent is not yet true, whatever a schema says of null.
+                    present = [each for each in self._assumed(task) if self._fact(each[0])]
+                    self.held[task] = [each for each in present if self._fits(*each)]
             elif isinstance(event, e.Dispatched) and not event.settle:
                 self._check_dispatch(event, read)
 

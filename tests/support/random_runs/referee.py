@@ -71,7 +71,10 @@ class Referee:
                     f"{key} never had that result"
                 )
                 version = self.run.submission.fork.version
-                assert version or key not in source.taken_back, f"{key} was undone"
+                # The result may be that of an earlier definition of the step, which has another key now.
+                retired = [t for k, t in source.run.tasks.items() if k.startswith(f"{key}@")]
+                stands = key not in source.taken_back or any(t.status != "undone" for t in retired)
+                assert version or stands, f"{key} was undone"
                 self.results.append((event.step, each.value))
 
     def started(self, call):
@@ -226,7 +229,9 @@ class Referee:
         same_step = not task.parent and any(each.step == call.step for each in self.earlier)
         if call.effect != "read" and (same_call or same_step):
             verdict = "ask"
-            if self.foretold is not None and task.version == 1 and event.rule == "approval":
+            # No dry run can tell that a copy repeats a call, if its items are yet to come.
+            knowable = same_step or not call.step.startswith("copy")
+            if self.foretold is not None and knowable and task.version == 1 and event.rule == "approval":
                 assert self.foretold, f"the dry run did not name {call.step}"
         if verdict == "ask":
             mark = call.step, call.tool, compact(call.args)

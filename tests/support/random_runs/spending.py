@@ -51,11 +51,10 @@ class Spending:
 
     def _count(self, run, event):
         if isinstance(event, e.Dispatched) and not event.settle:
-            # A revision may bring a step's id back for another step.
-            task = run.tasks[event.step]
-            first = not self.attempts[task]
-            self.attempts[task] += 1
-            self.steps[event.call] = task
+            # A revision may give a step's id to another step, and an item's attempts to another item.
+            task = self.steps[event.call] = run.tasks[event.step]
+            first = not self.attempts[run.id, task.seed]
+            self.attempts[run.id, task.seed] += 1
             self.ever.update(calls=1, steps=first)
             if not task.undoes:
                 self.counts.update(calls=1, steps=first)
@@ -64,9 +63,9 @@ class Spending:
             self.counts["calls"] += 1
         elif isinstance(event, e.Withdrawn):
             task = self.steps[event.call]
-            self.attempts[task] -= 1
+            self.attempts[run.id, task.seed] -= 1
             if not task.undoes:
-                self.counts.subtract(calls=1, steps=not self.attempts[task])
+                self.counts.subtract(calls=1, steps=not self.attempts[run.id, task.seed])
         elif isinstance(event, e.Spent) and event.request:
             self.ever.update(usd=event.cost.usd, tokens=event.cost.tokens)
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from planbus.router.core import budget, prices
 from planbus.router.core.turn import Turn
-from planbus.runs.allowances import minus, plus
+from planbus.runs.allowances import at_least_zero, minus, plus
 from planbus.runs.state import Child
 from planbus_schemas import events as e
 from planbus_schemas.budgets import Account, Allowance, Amounts, Demand
@@ -133,13 +133,16 @@ def account(turn: Turn) -> Account:
     left = budget.free(turn)
     keep = 0 if run.allowance.recall else 1
     kept = Amounts(keep * max(left.steps, 0), keep * max(left.calls, 0))
-    back = minus(left, kept)
+    unspent = plus(left, plus(run.lent, prices.reserved(turn).cost))
+    overdrawn = minus(at_least_zero(minus(Amounts(), left)), at_least_zero(minus(Amounts(), unspent)))
+    back = minus(plus(left, overdrawn), kept)
     # Spending that no limit bounds is held by nobody.
     back = Amounts(back.steps, back.calls, back.usd * ("usd" in metered), back.tokens * ("tokens" in metered))
     demands = () if run.stop else _demands(turn)
     return Account(
         heard=run.allowance.number,
         returned=plus(told.returned, back),
+        overdrawn=overdrawn,
         unpriced=bool(metered and (run.overdrawing or prices.reserved(turn).unpriced)),
         demands=demands,
         short=kept.calls < sum(d.count for d in demands)

@@ -19,6 +19,8 @@ from planbus_schemas.codes import Code
 from planbus_schemas.outcomes import RunError
 from planbus_schemas.tools import CHECK, PLANNER, RULE, RUN
 
+#: So many calls of a pool may start before one has reported its cost, so that a small plan waits for none.
+_MOST_UNPRICED = 4
 _USE = re.compile(r"^The run (?:has|and its child runs have) used \S+ (steps|calls|usd|tokens)\b")
 
 
@@ -103,11 +105,11 @@ def covered(cost: Amounts, left: Amounts, most: int) -> int:
 
 
 def alone_in_overdraft(turn: Turn, pool: str, child: Child | None) -> bool:
-    """Whether no other run than this one, or than `child`, has an overdraft. A pool has one at a time."""
+    """Whether no other run than this one, or than `child`, has an overdraft, and the pool has room for one."""
     own, others = prices.reserved(turn).unpriced, turn.run.overdrawing
     if child:
         return not own and len(others) == (child.id in others)
-    return not others and pool not in own
+    return not others and own[pool] < _MOST_UNPRICED
 
 
 def take_overdraft(turn: Turn, demand: Demand, child: Child | None = None) -> bool:
@@ -139,7 +141,8 @@ def affords(turn: Turn, what: Task | str) -> bool:
         if priced and covered(cost, left, 1):
             return True
         # It had its overdraft when it went to read the world.
-        looked = not priced and task in turn.informed and run.told.account.unpriced
+        account = run.told.account
+        looked = task in turn.informed and (account.unpriced or account.overdrawn != Amounts())
         if (looked and alone_in_overdraft(turn, demand.pool, None)) or take_overdraft(turn, demand):
             return True
     queue = run.queue(task) if task else demand.pool

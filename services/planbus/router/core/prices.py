@@ -26,8 +26,8 @@ class Expected(NamedTuple):
 
 class Reserved(NamedTuple):
     cost: Amounts
-    #: The pools of the calls under way whose price nobody knows.
-    unpriced: set[str]
+    #: By pool, the calls under way whose price nobody knows.
+    unpriced: Counter[str]
 
 
 def bounds(turn: Turn) -> dict[str, float]:
@@ -90,7 +90,7 @@ def reserved(turn: Turn) -> Reserved:
     """For the run's own calls under way, and for those that only wait for a read of the world."""
     run = turn.run
     looking = [task for task, queue in run.looking.items() if queue]
-    cost, unpriced = Amounts(sum(not task.attempts for task in looking), len(looking)), set[str]()
+    cost, unpriced = Amounts(sum(not task.attempts for task in looking), len(looking)), Counter[str]()
     if not bounds(turn):
         return Reserved(cost, unpriced)
     calls = Counter(demand_of(run, task) for task in looking)
@@ -102,5 +102,5 @@ def reserved(turn: Turn) -> Reserved:
         each = expected(turn, demand)
         cost = plus(cost, each.cost, count)
         if not each.priced:
-            unpriced.add(demand.pool)
+            unpriced[demand.pool] += count
     return Reserved(cost, unpriced)
