@@ -105,7 +105,7 @@ def covered(cost: Amounts, left: Amounts, most: int) -> int:
 
 
 def alone_in_overdraft(turn: Turn, pool: str, child: Child | None) -> bool:
-    """Whether no other run than this one, or than `child`, has an overdraft, and the pool has room for one."""
+    """Whether no run but this one, or but `child`, has an overdraft, and the pool has room for one."""
     own, others = prices.reserved(turn).unpriced, turn.run.overdrawing
     if child:
         return not own and len(others) == (child.id in others)
