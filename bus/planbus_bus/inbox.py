@@ -23,7 +23,7 @@ _KINDS: dict[type, str] = {
     m.Host: "host",
     **dict.fromkeys((m.Returned, m.Failed, m.Clarify), "result"),
     **dict.fromkeys((m.Decided, m.Checked, m.Stumbled), "intent"),
-    **dict.fromkeys((m.Tick, m.Look, m.Withdrawal, m.ChildReport), "router"),
+    **dict.fromkeys((m.Tick, m.Look, m.Withdrawal, m.ChildReport, m.ChildAllowance), "router"),
 }
 _UNACKED = 512
 _LONGEST_NAME = 256

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from planbus_schemas.budgets import Allowance
 from planbus_schemas.codes import Effect, RunStatus
 from planbus_schemas.facts import Fact, Relied
 from planbus_schemas.intents import Message, Trigger
@@ -82,8 +83,11 @@ class TimerSet(_Event, tag="timer_set", kw_only=True):
 
 
 class Spent(_Event, tag="spent", kw_only=True):
+    """What a call or `request` cost beyond what was known. A cost of nothing shows that its pool is free."""
+
     cost: Cost
     step: str | None = None
+    request: str | None = None
 
 
 class Worked(_Event, tag="worked", kw_only=True):
@@ -226,7 +230,7 @@ class FillFailed(_Event, tag="fill_failed", kw_only=True):
 
 
 class Dispatched(_Event, tag="dispatched", kw_only=True):
-    """With `child`, the call is that run, on the pool `app:@run`, and `limits` are what it may use."""
+    """With `child`, the call is that run, on the pool `app:@run`, and `limits` are the most it could use."""
 
     step: str
     call: str
@@ -247,6 +251,7 @@ class Dispatched(_Event, tag="dispatched", kw_only=True):
     limits: dict[str, int | float] = {}
     # Of a side effect that is not idempotent: the same for the same tool and arguments.
     fingerprint: str | None = None
+    allowance: Allowance | None = None
 
 
 class Withdrawing(_Event, tag="withdrawing", kw_only=True):
@@ -374,6 +379,15 @@ class ParentTold(_Event, tag="parent_told", kw_only=True):
     standing: Standing
 
 
+class AllowanceGiven(_Event, tag="allowance_given", kw_only=True):
+    child: str
+    allowance: Allowance
+
+
+class AllowanceReceived(_Event, tag="allowance_received", kw_only=True):
+    allowance: Allowance
+
+
 # Forks.
 
 
@@ -456,6 +470,8 @@ Event = (
     | ChildrenSought
     | WordPassed
     | ParentTold
+    | AllowanceGiven
+    | AllowanceReceived
     | Forked
     | StepReused
 )

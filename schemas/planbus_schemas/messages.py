@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from planbus_schemas.budgets import Allowance
 from planbus_schemas.codes import Effect
 from planbus_schemas.facts import Dispute
 from planbus_schemas.intents import Message, State, WireIntent
@@ -30,6 +31,7 @@ class Parent(Struct, frozen=True, kw_only=True):
     depth: int
     # The app of that first run, which its grant is about.
     home: str
+    allowance: Allowance | None = None
 
 
 class Fork(Struct, frozen=True, omit_defaults=True):
@@ -249,6 +251,12 @@ class ChildReport(_Payload, tag="child_report", kw_only=True):
     outcome: Outcome | None = None
 
 
+class ChildAllowance(_Payload, tag="child_allowance", kw_only=True):
+    """From a parent to a child run."""
+
+    allowance: Allowance
+
+
 # From the router to clients.
 
 
@@ -281,7 +289,7 @@ class Notice(_Payload, tag="notice", kw_only=True):
 
 CallResult = Returned | Failed | Clarify
 ConsultResult = Decided | Checked | Stumbled
-Internal = Tick | Look | Withdrawal | ChildReport
+Internal = Tick | Look | Withdrawal | ChildReport | ChildAllowance
 Inbound = Submit | Verdict | Reply | Cancel | Delete | Host | CallResult | ConsultResult | Internal
 Payload = Inbound | Call | Consult | Progress | Interrupt | Asked | Ended | Request | Notice
 
@@ -290,7 +298,7 @@ MessageType = Literal["request", "result", "clarification"]
 MESSAGE_TYPES: dict[type, MessageType] = {
     **dict.fromkeys((Submit, Cancel, Delete, Host, Call, Consult, Interrupt, Tick, Look, Request), "request"),
     **dict.fromkeys((Verdict, Reply, Returned, Failed, Progress, Withdrawal, Ended), "result"),
-    **dict.fromkeys((Decided, Checked, Stumbled, Notice, ChildReport), "result"),
+    **dict.fromkeys((Decided, Checked, Stumbled, Notice, ChildReport, ChildAllowance), "result"),
     **dict.fromkeys((Clarify, Asked), "clarification"),
 }
 

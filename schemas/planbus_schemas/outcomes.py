@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from planbus_schemas.budgets import Account
 from planbus_schemas.codes import Code, Effect, Layer, QuestionKind, RunStatus, StepStatus
 from planbus_schemas.plans import Schema
 
@@ -108,6 +109,7 @@ class Standing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     effects: Literal["none", "some", "unknown"] = "unknown"
     # The first few of its calls with side effects, for a person to read.
     named: tuple[str, ...] = ()
+    account: Account = Account()
 
 
 class SideEffect(Struct, frozen=True, kw_only=True):

@@ -25,7 +25,16 @@ log = logging.getLogger("planbus")
 
 _LOST = Failure(Code.LOST, "the call was under way in the backup from which its run was restored")
 # Their commands are for whatever the run still waits for, however long ago they happened.
-_LASTING = (e.RunStarted, e.QuestionAsked, e.QuestionClosed, e.Consulted, e.Filling, e.WordPassed, e.RunEnded)
+_LASTING = (
+    e.RunStarted,
+    e.QuestionAsked,
+    e.QuestionClosed,
+    e.Consulted,
+    e.Filling,
+    e.WordPassed,
+    e.AllowanceGiven,
+    e.RunEnded,
+)
 
 
 async def resume(bus: Bus, run_id: str, restored_from: float | None, now: float, *, deleted: bool) -> bool:

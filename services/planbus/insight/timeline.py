@@ -82,7 +82,7 @@ class Timeline:
 
     def _fold(self, event: e.Event, record: e.Record) -> None:
         run, task = self.run, self._subject(event)
-        if isinstance(event, e.Spent):
+        if isinstance(event, e.Spent) and event.cost != Cost():
             self._spend(event, task)
         if run.end or isinstance(event, e.RunDeleted | e.RunRestored | e.RunHosted | e.TimerSet | e.Spent):
             return apply(run, event, record.at)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from planbus.runs import (
+    allowances,
     approvals,
     children,
     doubts,
@@ -63,6 +64,8 @@ _on(e.ChildHeard)(children.hear)
 _on(e.ChildrenSought)(children.seek)
 _on(e.WordPassed)(children.pass_word)
 _on(e.ParentTold)(children.tell_parent)
+_on(e.AllowanceGiven)(allowances.give)
+_on(e.AllowanceReceived)(allowances.receive)
 _on(e.Forked)(reuse.begin)
 _on(e.StepReused)(reuse.take)
 
@@ -75,6 +78,8 @@ def _started(run: Run, event: e.RunStarted, at: float) -> None:
     run.nonce, run.submission, run.traceparent = event.nonce, event.submission, event.traceparent
     run.started_at = at
     run.followed = {effect.digest: effect for effect in event.submission.effects if effect.needs_again}
+    if (parent := event.submission.parent) and parent.allowance:
+        allowances.receive(run, e.AllowanceReceived(allowance=parent.allowance), at)
     run.conversation = list(event.submission.messages)
     if event.submission.goal:
         run.conversation.append(Message("user", event.submission.goal))
@@ -126,6 +131,8 @@ def _timer(run: Run, event: e.TimerSet, at: float) -> None:
 @_on(e.Spent)
 def _spent(run: Run, event: e.Spent, at: float) -> None:
     run.spent = schedule.add(run.spent, event.cost.usd, event.cost.tokens)
+    if event.request:
+        allowances.pay(run, event.request, event.cost)
 
 
 @_on(e.Worked)
@@ -144,6 +151,7 @@ def _reconsidering(run: Run, event: e.Reconsidering, at: float) -> None:
 @_on(e.Consulted)
 def _consulted(run: Run, event: e.Consulted, at: float) -> None:
     run.consult, run.consulted_at = event, at
+    run.requests[event.request] = event
     run.consults += 1
     run.calls_used += 1
     if not run.proposal:
@@ -252,6 +260,7 @@ def _expanded(run: Run, event: e.StepExpanded, at: float) -> None:
 @_on(e.Dispatched)
 def _dispatched(run: Run, event: e.Dispatched, at: float) -> None:
     task = run.tasks[event.step]
+    run.requests[event.call] = event
     run.dispatches += 1
     run.not_after = max(run.not_after, event.not_after)
     if event.settle:

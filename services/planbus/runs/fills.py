@@ -10,6 +10,7 @@ def begin(run: Run, event: Filling, at: float) -> None:
     schedule.lift(run, task := run.tasks[event.step])
     fill = run.fills[event.request] = run.filling[task] = Fill(event, task, at, run.queue(task))
     run.flying[fill.queue] += 1
+    run.requests[event.request] = event
     run.fills_asked += 1
     run.calls_used += 1
 

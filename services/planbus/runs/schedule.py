@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 from collections import OrderedDict
 
+from planbus.runs import allowances
 from planbus.runs.state import UNSTARTED, Flight, Run, Task
 from planbus.runs.transitions import Move, Phase
 from planbus_schemas.codes import StepStatus
@@ -62,7 +63,7 @@ def unblock(run: Run) -> None:
 def take_off(run: Run, flight: Flight) -> None:
     flight.task.flight = run.flights[flight.call.call] = flight
     run.flying[flight.call.pool] += 1
-    _reserve(run, flight.task, 1)
+    _count(run, flight, 1)
 
 
 def land(run: Run, task: Task) -> None:
@@ -74,12 +75,16 @@ def land(run: Run, task: Task) -> None:
         if child := flight.call.child:
             del run.awaited[child]
             run.parked.pop(child, None)
-        _reserve(run, task, -1)
+            allowances.update(run, run.children[child])
+        _count(run, flight, -1)
 
 
-def _reserve(run: Run, task: Task, sign: int) -> None:
-    if estimate := task.step.estimate:
-        run.reserved = add(run.reserved, sign * estimate.usd, sign * estimate.tokens)
+def _count(run: Run, flight: Flight, sign: int) -> None:
+    pool, estimate = flight.call.pool, flight.task.step.estimate
+    kind = (pool, estimate.usd, estimate.tokens) if estimate else (pool, 0.0, 0)
+    run.calling[kind] += sign
+    if not run.calling[kind]:
+        del run.calling[kind]
 
 
 def add(cost: Cost, usd: float, tokens: int) -> Cost:

@@ -9,6 +9,7 @@ from typing import Any
 
 from planbus.plans.references import resolve
 from planbus.runs.transitions import Move, Phase, next_status
+from planbus_schemas.budgets import Allowance, Amounts, Price
 from planbus_schemas.codes import Effect, QuestionKind, RunStatus, StepStatus
 from planbus_schemas.events import (
     Consulted,
@@ -220,6 +221,10 @@ class Child:
     standing: Standing = field(default_factory=Standing)
     # The ids of its open questions, each with the id of the parent's copy.
     questions: dict[str, str] = field(default_factory=dict)
+    # Its latest allowance, what it has yet to use of that, and the number of the last with an overdraft.
+    allowance: Allowance | None = None
+    held: Amounts = field(default_factory=Amounts)
+    overdraft: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -341,8 +346,18 @@ class Run:
     calls_used: int = 0
     steps_used: int = 0
     spent: Cost = field(default_factory=Cost)
-    # The estimates of the calls in flight.
-    reserved: Cost = field(default_factory=Cost)
+    # The calls in flight, by pool and by their estimate of usd and tokens.
+    calling: Counter[tuple[str, float, int]] = field(default_factory=Counter)
+    # Every call and request by id, what each has cost, and what that says of its pool.
+    requests: dict[str, Dispatched | Consulted | Filling] = field(default_factory=dict)
+    paid: dict[str, Cost] = field(default_factory=dict)
+    prices: dict[str, Price] = field(default_factory=dict)
+    # What its parent lets it use. None at the top of a tree, where the limits themselves say.
+    allowance: Allowance | None = None
+    # What its child runs hold, those that wait for more, and those that have an overdraft.
+    lent: Amounts = field(default_factory=Amounts)
+    demanding: dict[str, Child] = field(default_factory=dict)
+    overdrawing: dict[str, Child] = field(default_factory=dict)
     succeeded_pools: set[str] = field(default_factory=set)
     # For each call that failed, the plan versions that had offered it.
     failed_calls: dict[str, set[int]] = field(default_factory=dict)
@@ -371,10 +386,14 @@ class Run:
 
     @property
     def status(self) -> RunStatus:
+        return self.status_when(demanding=bool(self.told.account.demands))
+
+    def status_when(self, *, demanding: bool) -> RunStatus:
+        """A child run that waits for budget will go on without a person."""
         if self.end:
             return self.end.status
         retrying_planner = self.consult_failures and not self.planner_question
-        calling = len(self.flights) > len(self.parked) or self.passed or self.filling
+        calling = len(self.flights) > len(self.parked) or self.passed or self.filling or demanding
         if self.questions and not (
             calling or self.sleepers or self.looking or self.consult or self.proposal or retrying_planner
         ):

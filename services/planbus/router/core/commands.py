@@ -14,7 +14,7 @@ from planbus.runs.views import outcome_of
 from planbus_schemas import events as e
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.facts import Dispute
-from planbus_schemas.messages import Call, Cancel, Consult, Delete, Host, Inbound, Interrupt
+from planbus_schemas.messages import Call, Cancel, ChildAllowance, Consult, Delete, Host, Inbound, Interrupt
 from planbus_schemas.outcomes import Outcome, Question, Summary
 from planbus_schemas.plans import Limits
 
@@ -176,6 +176,10 @@ def _to_family(run: Run, event: e.Event, events: Sequence[e.Event]) -> Iterator[
         yield from map(Seek, run.awaited)
     elif isinstance(event, e.ChildrenSought):
         yield from (Seek(child) for child in event.children if child in run.awaited)
+    elif isinstance(event, e.AllowanceGiven):
+        if (child := run.awaited.get(event.child)) and child.allowance is event.allowance:
+            name = f"{child.id}-allowance-{event.allowance.number}"
+            yield Tell(child.id, name, ChildAllowance(allowance=event.allowance))
     elif isinstance(event, e.WordPassed):
         if (question := run.questions.get(event.word.question)) and question.child:
             word = msgspec.structs.replace(event.word, question=question.child.question)

@@ -7,6 +7,7 @@ import msgspec
 
 from planbus.plans.values import digest
 from planbus.router.core import (
+    allowances,
     assumptions,
     children,
     dispatch,
@@ -16,6 +17,7 @@ from planbus.router.core import (
     forking,
     lineage,
     planning,
+    prices,
     proposals,
     questions,
     results,
@@ -107,11 +109,15 @@ def _read(turn: Turn, arrival: Arrival) -> None:
             payload = msgspec.structs.replace(payload, failure=failure)
         # Only a child run's own report completes its step.
         if not sender.endswith(RUN):
+            prices.charge(turn, payload, sender)
             results.on_result(turn, payload, sender)
     elif isinstance(payload, m.Decided | m.Checked | m.Stumbled):
+        prices.charge(turn, payload, sender)
         (filling if payload.request in turn.run.fills else planning).on_reply(turn, payload, sender)
     elif isinstance(payload, m.ChildReport):
         children.on_report(turn, payload)
+    elif isinstance(payload, m.ChildAllowance):
+        allowances.on_allowance(turn, payload.allowance)
     elif isinstance(payload, m.Withdrawal):
         results.on_withdrawal(turn, payload)
     elif isinstance(payload, m.Verdict | m.Reply):
@@ -187,6 +193,7 @@ def _advance(turn: Turn) -> None:
             unknown.pursue_idle(turn)
         if run.phase is not phase:
             continue
+        turn.waiting.clear()
         if phase is Phase.PLANNING:
             planning.advance(turn)
         elif phase is Phase.RUNNING:
@@ -195,6 +202,8 @@ def _advance(turn: Turn) -> None:
                 ending.finish(turn)
         elif phase is Phase.STOPPING:
             ending.wind_down(turn)
+        if run.awaited:
+            allowances.serve(turn)
         watchdog.wake(turn)
         if len(turn.events) == made:
             return

@@ -33,7 +33,7 @@ def start_ready(turn: Turn) -> None:
     run, phase = turn.run, turn.run.phase
     while run.phase is phase and len(run.questions) < _MOST_QUESTIONS:
         for pool in run.ready:
-            if run.flying[pool] < WINDOW and pool not in run.barred:
+            if run.flying[pool] < WINDOW and pool not in run.barred and pool not in turn.waiting:
                 break
         else:
             return
@@ -41,12 +41,14 @@ def start_ready(turn: Turn) -> None:
 
 
 def _start(turn: Turn, task: Task, pool: str) -> None:
-    """Every path through here takes the task out of `ready`, bars its pool, or ends the phase."""
+    """Every path through here takes the task out of `ready`, has its pool wait, or ends the phase."""
     step, parent = task.step, task.parent
     if parent and parent.fan and parent.fan.halted and not task.attempts:
         turn.emit(e.StepCancelled(step=task.key))
     elif assumptions.needs_look(turn, task):
-        assumptions.ask_for_look(turn, task)
+        # Budget first: what the step sees holds only for one turn, so it could not wait after that.
+        if not pool or budget.affords(turn, task):
+            assumptions.ask_for_look(turn, task)
     elif step.delay and not (parent or task.delay_served):
         turn.emit(e.StepDelayed(step=task.key, until=turn.now + step.delay))
         # Its facts were only noted, and a delay may be short enough to end in this very turn.

@@ -49,7 +49,7 @@ def advance(turn: Turn, dispute: Dispute) -> bool:
     run = turn.run
     if (fact := run.facts.get(dispute.key)) is None:
         return True
-    if dispute.rule == "function" and budget.affords(turn, None):
+    if dispute.rule == "function" and budget.affords(turn, RULE):
         proposals.consult(turn, RULE)
     elif dispute.rule == "person" and run.answers:
         turn.emit(e.Concluded(answer=run.answers[-1]))

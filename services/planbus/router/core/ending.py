@@ -1,7 +1,7 @@
 """How a run ends: with its answer, or after it has stopped and undone what it can."""
 
 from planbus.plans.references import BadReference
-from planbus.router.core import dispatch, disputes, unknown
+from planbus.router.core import budget, dispatch, disputes, unknown
 from planbus.router.core.interrupts import reconsider, stop
 from planbus.router.core.sizes import failure_of
 from planbus.router.core.turn import Turn
@@ -39,6 +39,8 @@ def wind_down(turn: Turn) -> None:
         undoing = _has_undos(run)
         effects_under_way = any(_has_effect(f) and not f.call.settle for f in run.flights.values())
         if effects_under_way and (undoing or not run.stop.interrupt):
+            return
+        if budget.awaits_costs(turn):
             return
         if not undoing:
             _end(turn, "")
@@ -97,7 +99,7 @@ def _end(turn: Turn, note: str) -> None:
     if len(left) > 5:
         note += f" Nor could {len(left) - 5} more."
     note += strays.warning(run)
-    error = run.stop.error
+    error = budget.restated(run, run.stop.error)
     if note:
         error = RunError(error.code, error.layer, f"{error.message.rstrip('.')}.{note}", error.step)
     status = RunStatus.CANCELLED if error.code is Code.CANCELLED else RunStatus.FAILED

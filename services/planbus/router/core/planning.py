@@ -33,7 +33,7 @@ def advance(turn: Turn) -> None:
         for task in abandoned:
             assert task.failure
             mark_unknown(turn, task, task.failure, earlier=True)
-    elif not _items_under_way(run) and budget.affords(turn, None):
+    elif not _items_under_way(run) and budget.affords(turn, PLANNER):
         proposals.consult(turn, PLANNER)
 
 
@@ -65,12 +65,10 @@ def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
         return
     turn.credit(reply.request, reply.work)
     if isinstance(reply, Stumbled):
-        turn.spend(reply.cost, None)
         stumble(turn, reply.message, final=reply.final, after=reply.retry_after)
     elif isinstance(reply, Checked) != sender.endswith(CHECK):
         stumble(turn, f"it replied with a {type(reply).__name__} message")
     elif isinstance(reply, Decided):
-        turn.spend(reply.cost, None)
         _follow(turn, reply.intent)
     elif _outdated(run):
         turn.emit(e.IntentOutdated())

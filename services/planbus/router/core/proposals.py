@@ -8,7 +8,7 @@ import msgspec
 from planbus.plans.parse import parse_plan
 from planbus.plans.references import dependencies, roots
 from planbus.plans.validate import Past, Setting, unchanged, validate
-from planbus.router.core import repeats
+from planbus.router.core import budget, repeats
 from planbus.router.core.interrupts import reconsider, stop
 from planbus.router.core.turn import Turn
 from planbus.runs.state import Run, Task
@@ -78,7 +78,8 @@ def consider(turn: Turn, data: Any, *, checked: bool = False) -> None:
         reject(turn, problems, Propose(data))
     elif not checked and turn.app_has(CHECK):
         _hold(turn, data)
-        consult(turn, CHECK)
+        if budget.affords(turn, CHECK):
+            consult(turn, CHECK)
     elif run.submission.plan_only:
         _hand_over(turn, plan)
     else:

@@ -17,7 +17,6 @@ def on_result(turn: Turn, result: CallResult, sender: str) -> None:
     run = turn.run
     if (flight := run.flights.get(result.call)) and flight.call.pool == sender:
         turn.credit(result.call, result.work)
-        turn.spend(result.cost, flight.task.key)
         if flight.call.settle:
             unknown.checked(turn, flight.task, result)
         else:
@@ -90,7 +89,6 @@ def _late(turn: Turn, task: Task, call: e.Dispatched, doubt: Failure, result: Ca
         return
     doubted = call.call in task.doubts
     turn.emit(e.LateResult(step=task.key, result=result))
-    turn.spend(result.cost, task.key)
     if not (doubted or task.last_call is call) or _in_doubt(result):
         return
     if task.status is StepStatus.UNKNOWN:

@@ -13,9 +13,10 @@ from planbus.runs.apply import apply
 from planbus.runs.private import queue_of, visible_pools
 from planbus.runs.state import Run, Task
 from planbus_schemas import events as e
+from planbus_schemas.budgets import Demand
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.messages import Submit
-from planbus_schemas.outcomes import Cost, Question, Work
+from planbus_schemas.outcomes import Question, Work
 from planbus_schemas.plans import Limits
 from planbus_schemas.tools import PLANNER, PrivateApp, ToolSpec, among
 
@@ -70,6 +71,10 @@ class Turn:
         self.wake_by: float | None = None
         #: The tasks that have read the world in this turn.
         self.informed: set[Task] = set()
+        #: By queue, the calls that wait for budget.
+        self.waiting: dict[str, Demand] = {}
+        #: The pool for which the parent has just allowed an overdraft.
+        self.overdraft: str | None = None
         self._limits: Limits | None = None
 
     @property
@@ -146,10 +151,6 @@ class Turn:
         pause = min(retries.backoff * 2.0 ** min(failures, 60), retries.max_backoff)
         draw = int(digest([self.run.nonce, seed, failures])[:8], 16) / 16**8
         return pause * (1 - retries.jitter * draw)
-
-    def spend(self, cost: Cost | None, step: str | None) -> None:
-        if cost and (cost.usd > 0 or cost.tokens > 0):
-            self.emit(e.Spent(cost=Cost(max(cost.usd, 0.0), max(cost.tokens, 0)), step=step))
 
     def credit(self, request: str, work: Work | None) -> None:
         if work:
