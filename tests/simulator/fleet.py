@@ -5,9 +5,11 @@ import asyncio
 from planbus import hosting
 from planbus.app.runner import Runner
 from planbus.app.toolbox import Toolbox
+from planbus.hosting import Command
+from planbus.runs.private import host_id
 from simulator.loop import Process
 from simulator.scripts import MOST_ATTEMPTS, MOST_REPLANS
-from simulator.tools import DENIED_USD, GRANTED_USD, grant_of, shop
+from simulator.tools import COMMAND, DENIED_USD, GRANTED_USD, grant_of, shop
 
 URL = "nats://model.invalid"
 NAMESPACE = "sim"
@@ -15,7 +17,7 @@ MOST_SKEW = 0.5
 
 
 class Fleet:
-    def __init__(self, kernel, chance, theme, ledger):
+    def __init__(self, kernel, chance, theme, ledger, private_run):
         self.kernel, self.chance, self.ledger = kernel, chance, ledger
         too_much = {"properties": {"usd": {"minimum": DENIED_USD}}}
         self.policy = {
@@ -36,15 +38,24 @@ class Fleet:
         self.processes = {}
         self.ready = set()
         self._leave = {}
-        for name in (*routers, *planners, *GRANTED_USD):
+        self.private_run, self.command, self._policy_is_stored = private_run, None, False
+        executors = [name for name in GRANTED_USD if private_run or name != COMMAND]
+        for name in (*routers, *planners, *executors):
             self._start(name)
 
     def _roles(self, name, role):
         if role == "router":
-            return hosting.Roles(router="standing", policy=hosting.load_policy(self.policy), service=True)
+            # Whoever restarts a router forgets the flag.
+            policy = None if self._policy_is_stored else hosting.load_policy(self.policy)
+            return hosting.Roles(router="standing", policy=policy, service=True)
         if role == "planner":
             return hosting.Roles(app=shop(False), planner=True, service=True)
         app, grant = shop(name == "executor-a"), hosting.load_grant(grant_of(name))
+        if name == COMMAND:
+            # `run --app` at first, and `wait --app` after each death.
+            submitted = self.private_run in self.ledger.accepted
+            self.command = Command(self.private_run, host_id(self.private_run), submitted)
+            return hosting.Roles(app=app, executor=True, planner=True, grant=grant, command=self.command)
         return hosting.Roles(app=app, executor=True, grant=grant, concurrency=self.slots, service=True)
 
     def _start(self, name):
@@ -61,6 +72,7 @@ class Fleet:
         toolbox = Toolbox(dict(roles.app._tools)) if roles.executor else None
         async with hosting._running(roles, URL, NAMESPACE, Runner(process), toolbox, self.ledger):
             self.ready.add(process.name)
+            self._policy_is_stored |= process.role == "router"
             await asyncio.shield(self._leave[process.name])
         self.kill(process)
 

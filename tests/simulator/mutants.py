@@ -476,6 +476,34 @@ MUTANTS = {
         "executors pause",
         breaks=("budget",),
     ),
+    "policy-forgotten": Mutant(
+        "A router that starts without a policy leaves the stored one in force.",
+        [
+            before(
+                "planbus.router.service",
+                "bus, roster = self._bus, self._deployment.roster",
+                "policy = policy or Policy()",
+            )
+        ],
+        "a command runs beside the services",
+        breaks=("policy",),
+    ),
+    "command-takes-all": Mutant(
+        "A command pulls only from its own queues.",
+        [
+            instead(
+                "planbus.definitions", "queue := private_queue(pool, self._command.host_id)", "queue := pool"
+            )
+        ],
+        "a command runs beside the services",
+        breaks=("private",),
+    ),
+    "private-call-shared": Mutant(
+        "The calls of a command's run go to its own queues.",
+        [instead(OUTBOX, "queue = queue_of(run.submission.private, command.pool)", "queue = command.pool")],
+        "a command runs beside the services",
+        breaks=("private",),
+    ),
     "endless-retries": Mutant(
         "Attempts are bounded.",
         [instead(f"{CORE}.ladder", "task.retries + 1 < retries.attempts", "True")],

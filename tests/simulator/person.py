@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 
+from planbus.client.submission import make_submission
 from planbus_schemas.errors import BadInput, Unreachable
 from simulator.ledger import work_of
 from simulator.scripts import script_of
@@ -27,6 +28,8 @@ class Person:
         self.parked = []
         self.back = asyncio.Event()
         self.errands = 0
+        #: By run, the app that a command hosts for it.
+        self.private = {}
         self._guarded = set()
 
     def begin(self):
@@ -53,14 +56,9 @@ class Person:
 
     async def _submit(self, script):
         plan = None if script.planned else script.plan
-        return await insist(
-            self.client.submit,
-            script.name,
-            plan=plan,
-            app=script.app,
-            run_id=script.name,
-            limits=script.limits,
-        )
+        submission = make_submission(script.name, plan, None, script.app, None, script.limits, None)
+        submission.private = self.private.get(script.name)
+        return await insist(self.client._submit, submission, script.name)
 
     async def _follow(self, script):
         await asyncio.sleep(script.starts_at)

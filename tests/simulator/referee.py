@@ -9,7 +9,7 @@ from simulator.books import Book
 from simulator.fleet import MOST_SKEW
 from simulator.scripts import COPY, ECHO, MOST_ATTEMPTS, MOST_REPLANS, POISON
 from simulator.spending import Spending
-from simulator.tools import DENIED_USD, GRANTED_USD, PAIR, TALLIES
+from simulator.tools import COMMAND, DENIED_USD, GRANTED_USD, PAIR, TALLIES
 
 _BYTES_AN_EVENT = 1000
 _DEFAULT_ARGS = {"seconds": 0, "flaw": "", "usd": 0}
@@ -26,6 +26,7 @@ class Referee:
         self.books = {}
         self.on_look = lambda key: None
         self.troubled = lambda: True
+        self.private_run = None
         self.moved_at = 0.0
         self._claimed_at = {}
         self._never_to_start = set()
@@ -125,6 +126,8 @@ class Referee:
         if call.settle:
             return
         require(call.effect == "read" or not book.reconsidering, 7, f"{what} is dispatched during planning")
+        denied = call.pool.endswith(":pay") and book.steps[call.step].args["usd"] >= DENIED_USD
+        require(not denied, "policy", f"{what} is dispatched, and the policy denies it")
         blocked = call.pool in book.unsettled.values() and not book.stop
         require(not blocked, "doubt", f"{what} is dispatched while an outcome of its tool is unknown")
         for key in book.steps[call.step].assumes if call.step in book.steps else ():
@@ -178,7 +181,8 @@ class Referee:
         self._spending.on_start(book)
         usd = start.args["usd"]
         require(usd <= GRANTED_USD[start.process.name], 5, f"{what} with {usd} usd, beyond its grant")
-        require(usd < DENIED_USD, 6, f"{what}, which policy denies")
+        is_private = book.name.split("-")[:2] == (self.private_run or "").split("-")
+        require(is_private == (start.process.name == COMMAND), "private", f"{what} in {start.process.name}")
         if start.effect == "irreversible":
             approved = [(tool, _DEFAULT_ARGS | args) for tool, args in ledger.approvals]
             require((start.tool, start.args) in approved, 6, f"{what}, which nobody approved")

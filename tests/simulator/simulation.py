@@ -20,6 +20,7 @@ from simulator.model.server import Server
 from simulator.patches import simulated
 from simulator.person import NAME, Person, insist
 from simulator.referee import Referee
+from simulator.scripts import APP, script_of
 from simulator.themes import theme_of
 from simulator.tools import PAIR, TALLIES
 
@@ -47,6 +48,9 @@ class Simulation(logging.Handler):
         )
         self.ledger = Ledger(self.note)
         self.referee = Referee(self.kernel, self.ledger, self.fail)
+        scripts = [script_of(f"{seed}-r{number}") for number in range(self.theme.runs)]
+        own = [script.name for script in scripts if script.app == APP and self.theme.private]
+        self.private_run = self.referee.private_run = next(iter(own), None)
         self.server.on_stored, self.server.on_finished = self._on_stored, self.referee.on_finished
         self.kernel.on_error = self._on_error
 
@@ -92,7 +96,9 @@ class Simulation(logging.Handler):
         gc.disable()
         try:
             with simulated(self.kernel, self.server, self.seed):
-                self.fleet = Fleet(self.kernel, self._chance("fleet"), self.theme, self.ledger)
+                self.fleet = Fleet(
+                    self.kernel, self._chance("fleet"), self.theme, self.ledger, self.private_run
+                )
                 self.faults = Faults(
                     self.kernel, self._chance("faults"), self.theme, self.server, self.fleet, self.note
                 )
@@ -111,6 +117,8 @@ class Simulation(logging.Handler):
         await self._until(lambda: self.fleet.whole)
         async with planbus.connect(URL, namespace=NAMESPACE, author=NAME) as client:
             self.person = person = Person(client, self.ledger, self.seed, self.theme)
+            if command := self.fleet.command:
+                person.private[command.run_id] = msgspec.structs.replace(command.hosted, id=command.host_id)
             self.referee.on_look = person.notice_look
             self.referee.troubled = lambda: set(self.faults.dealt) - {"mute"}
             self.faults.begin()

@@ -112,6 +112,21 @@ class Probe:
             await asyncio.sleep(0.02)
 
 
+async def deleted_consumers(p):
+    await p.open("call")
+    await p.consume("call", "call.a")
+    waiting = await p.pull("call")
+    while not (await p.api("CONSUMER.INFO.call.c", {}))["num_waiting"]:
+        await asyncio.sleep(0.02)
+    for _ in range(2):
+        reply = await p.ask("$JS.API.CONSUMER.DELETE.call.c")
+        p.seen.append(json.loads((await reply.get()).data).get("error", {}).get("err_code"))
+    p.seen.append((await waiting.get()).headers["Status"])
+    await p.put("call.a", "kept for the next consumer")
+    await p.consume("call", "call.a")
+    await p.hear(await p.pull("call"))
+
+
 async def appends(p):
     await p.open("log", "claim")
     events, _ = await p.listen(f"{ROOT}.events.>")
@@ -269,7 +284,9 @@ async def for_real(script, url, restart=None, replicas=1):
     return probe.seen
 
 
-@pytest.mark.parametrize("script", [appends, batches, leases, partitions, schedules, restarts])
+@pytest.mark.parametrize(
+    "script", [appends, deleted_consumers, batches, leases, partitions, schedules, restarts]
+)
 async def test_the_model_behaves_as_one_server_does(script, tmp_path):
     server = Server(tmp_path)
 

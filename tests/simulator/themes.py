@@ -33,6 +33,8 @@ class Theme:
     #: The shares of runs with a tight budget, and of planners that plan a finished call again.
     budgets: float = 0
     repeats: float = 0.15
+    #: Whether a command hosts the app for one of the runs, beside the services.
+    private: bool = False
     policy: dict = field(default_factory=dict)
     runs: int = 5
     #: For each tool of an executor. With one, calls queue.
@@ -111,6 +113,14 @@ THEMES = (
         ("migrate", "migrate", "pay", "send", "look"),
         {"tool": 0.15, "append": 0.02},
         ("drain", "drain", "kill after", "freeze"),
+    ),
+    Theme(
+        "a command runs beside the services",
+        ("append", "send", "pay", "pay", "look", "observe", "child"),
+        {"tool": 0.1, "append": 0.04, "dispatch": 0.04, "claim": 0.05},
+        (*KILLS, *KILLS, *PAUSES),
+        deletions=0,
+        private=True,
     ),
     Theme(
         "the cluster shakes",

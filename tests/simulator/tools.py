@@ -10,8 +10,10 @@ from simulator.ledger import work_of
 from simulator.scripts import APP, MOST_ATTEMPTS, check, planner
 
 TIMEOUT = 5.0
+#: The process that hosts the app for one run, as `run --app` does.
+COMMAND = "executor-command"
 #: By executor, the most that its grant lets `pay` pay. Policy denies what is above `DENIED_USD`.
-GRANTED_USD = {"executor-a": 100, "executor-b": 500}
+GRANTED_USD = {"executor-a": 100, "executor-b": 500, COMMAND: 500}
 DENIED_USD = 800
 #: What each call with a side effect reports with `ctx.spend`.
 PRICE = 0.1

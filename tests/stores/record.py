@@ -83,6 +83,7 @@ async def fill(client):
             await asked(run)
         mended = plan(ENDING["stuck"]["steps"][0], step("ship", "echo", "pay", text="shipped"))
         await (await runs["stuck"].fork(plan=mended, run_id="fork")).result(60)
+        await (await client.submit("charge follow-up", run_id="follow-up", follows="stuck")).result(60)
         await runs["cancelled"].cancel(by="ada")
         await runs["cancelled"].result(60)
         await runs["deleted"].delete(by="ada")

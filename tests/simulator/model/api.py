@@ -97,6 +97,15 @@ def _consumer(server, stream, body, name):
     return stream.consumers[name].info()
 
 
+def _delete_consumer(server, stream, body, name):
+    if name not in stream.consumers:
+        raise Refusal(10014, "consumer not found")
+    consumer = stream.consumers.pop(name)
+    consumer.pending.clear()
+    consumer.drop_pulls("409")
+    return {"success": True}
+
+
 def _consumers(server, stream, body):
     return {"consumers": [each.info() for each in stream.consumers.values()][body.get("offset", 0) :]}
 
@@ -108,6 +117,7 @@ _ON_A_STREAM = {
     "STREAM.MSG.GET": _get,
     "STREAM.MSG.DELETE": _delete,
     "CONSUMER.CREATE": _create_consumer,
+    "CONSUMER.DELETE": _delete_consumer,
     "CONSUMER.INFO": _consumer,
     "CONSUMER.LIST": _consumers,
 }
