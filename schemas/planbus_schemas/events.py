@@ -249,8 +249,8 @@ class Dispatched(_Event, tag="dispatched", kw_only=True):
     secrets: list[str] = []
     child: str | None = None
     limits: dict[str, int | float] = {}
-    # Of a side effect that is not idempotent: the same for the same tool and arguments.
-    fingerprint: str | None = None
+    # Of a side effect that is not idempotent: an equal call shares one of these.
+    fingerprints: tuple[str, ...] = ()
     allowance: Allowance | None = None
 
 

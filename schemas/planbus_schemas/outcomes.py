@@ -109,6 +109,8 @@ class Standing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     effects: Literal["none", "some", "unknown"] = "unknown"
     # The first few of its calls with side effects, for a person to read.
     named: tuple[str, ...] = ()
+    # Of the latest of those that are not idempotent, for a later step not to repeat.
+    fingerprints: tuple[str, ...] = ()
     account: Account = Account()
 
 
@@ -126,6 +128,8 @@ class SideEffect(Struct, frozen=True, kw_only=True):
     within: tuple[str, ...] = ()
     # In a run that follows `run_id`: only a step with `again` may make this call.
     needs_again: bool = False
+    # If it is not idempotent and its effect may stand: an equal call shares one of these.
+    fingerprints: tuple[str, ...] = ()
 
 
 class ForkPreview(Struct, kw_only=True):

@@ -1,5 +1,6 @@
 """What a follow-up is told of earlier runs' side effects, and may not repeat."""
 
+import pytest
 from pydantic import SecretStr
 
 import planbus
@@ -51,7 +52,7 @@ async def chain(*goals):
 
 async def test_a_failed_runs_payment_is_told_masked_and_guarded_through_later_follow_ups(nats):
     outcome, paid, (effect,) = await chain("pay and fail", "chat", "pay")
-    assert paid == [20] and "repeats the call of step" in outcome.error.message
+    assert paid == [20] and "repeats a call of step" in outcome.error.message
     assert (effect.step, effect.pool, effect.fate, effect.needs_again) == (
         "p",
         "default:pay",
@@ -59,6 +60,26 @@ async def test_a_failed_runs_payment_is_told_masked_and_guarded_through_later_fo
         True,
     )
     assert effect.args == '{"usd": 20, "card": "***"}'
+
+
+@pytest.mark.parametrize("goal", ["pay and fail", "delegate and fail"])
+async def test_a_follow_up_of_a_fork_does_not_repeat_what_the_fork_reused(nats, goal):
+    app, paid, _ = shop()
+    async with app.serve(policy=ALLOW), planbus.connect() as client:
+        await (source := await client.submit(goal)).result()
+        await (fork := await source.fork()).result()
+        outcome = await (await client.submit("pay", follows=fork.id)).result()
+    assert paid == [20] and "repeats a call" in outcome.error.message
+
+
+async def test_a_follow_up_does_not_repeat_what_a_fork_of_its_run_did(nats):
+    app, paid, _ = shop()
+    plan = Plan([Step("p", "pay", {"usd": 20, "card": "4111-1111"})], answer="${p}")
+    async with app.serve(policy=ALLOW), planbus.connect() as client:
+        await (source := await client.submit("chat and fail")).result()
+        await (await source.fork(plan=plan)).result()
+        outcome = await (await client.submit("pay", follows=source.id)).result()
+    assert paid == [20] and "repeats a call" in outcome.error.message
 
 
 async def test_a_follow_up_that_says_again_pays_again(nats):
@@ -77,4 +98,4 @@ async def test_what_was_undone_may_be_done_anew(nats):
 
 async def test_a_childs_payment_is_not_repeated_by_the_follow_ups_child(nats):
     outcome, paid, _ = await chain("delegate and fail", "delegate")
-    assert paid == [20] and "repeats the call of step" in outcome.error.message
+    assert paid == [20] and "repeats a call of step" in outcome.error.message

@@ -44,7 +44,7 @@ def test_a_model_whose_repeat_is_rejected_can_say_that_it_means_it():
     model = Scripted(plan(step("a", "run_tests")), plan(step("b", "run_tests")), meant)
     app.planner(ModelPlanner(model))
     assert simulate(app, "Test until green").answer == "green"
-    assert "it repeats the call" in model.told()
+    assert "it repeats a call" in model.told()
     assert violations(model.prompts[-1].schema, meant) == []
 
 

@@ -152,3 +152,17 @@ def test_the_planner_hears_of_a_failed_for_each_once_its_items_in_doubt_are_sett
     assert (s.asking, s.consulting) == ([("unknown_outcome", "a[0]")], None)
     s.answer("a[0]", "succeeded")
     assert s.consulting == "failure"
+
+
+@pytest.mark.parametrize("ends", [True, False])
+def test_an_undo_waits_for_an_attempt_that_is_still_running(ends):
+    s = retrying(step("a", "put", undo={"tool": "erase"}), step("b", after=["a"]))
+    s.returns("a")
+    s.fails("b")
+    assert s.flying == []
+    if ends:
+        s.returns(s.calls("a")[0])
+    else:
+        s.wait(300)
+    s.returns("undo:a")
+    assert ("may have taken effect again" in s.report.error.message) is not ends

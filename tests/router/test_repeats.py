@@ -43,8 +43,10 @@ def test_a_later_version_that_makes_the_same_call_is_rejected_whatever_policy_al
 
 
 def test_an_argument_that_spells_out_its_default_is_the_same_call():
-    s = paid()
-    s.redeploy("send", args={"type": "object", "properties": {"currency": {"default": "USD"}}})
+    s = Story(step("pay", "send", USD), planner=True, policy=ALLOW, begin=False)
+    s.redeploy("send", args=MONEY)
+    s.submit()
+    s.returns("pay")
     s.plans(step("payout", "send", USD | {"currency": "USD"}))
     s.plans(step("payout", "send", USD | {"currency": "EUR"}))
     assert (len(rejected(s)), s.flying) == (1, ["payout"])
@@ -178,3 +180,52 @@ def test_a_deliberate_loop_finishes_with_no_person():
     assert loop(again=True).answer == "green after 3 edits"
     error = loop(again=False).error
     assert error.code is Code.INVALID_PLAN and "`again: true`" in error.message
+
+
+MONEY = {"type": "object", "properties": {"currency": {"default": "USD"}}}
+LETTER = "Dear customer, " * 20
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [({"m": USD}, {"m": USD | {"currency": "USD"}}), ({"m": USD | {"currency": "USD"}}, {"m": USD})],
+)
+def test_a_nested_default_makes_no_other_call(first, second):
+    s = Story(step("pay", "write", first), planner=True, begin=False)
+    s.redeploy("write", args={"type": "object", "properties": {"m": MONEY}})
+    s.submit()
+    s.returns("pay")
+    s.plans(step("payout", "write", second))
+    assert rejected(s) == [("repeats_effect", "payout")]
+
+
+def test_the_same_arguments_are_the_same_call_whatever_a_deploy_does_to_the_defaults():
+    s = paid()
+    s.redeploy("send", args={"type": "object", "properties": {"usd": {"default": 20}, "new": {"default": 1}}})
+    s.plans(step("payout", "send", USD))
+    assert rejected(s) == [("repeats_effect", "payout")]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "flying"),
+    [
+        ({"order": 17, "usd": 20}, {"usd": 20.0, "order": 17}, []),
+        ({"body": LETTER, "to": "ann"}, {"body": LETTER, "to": "bob"}, ["b"]),
+    ],
+)
+def test_the_calls_of_two_children_are_compared_by_value(first, second, flying):
+    family = Family(child(goal="one"), planner=True, answer=None)
+    family.planned(step("a", "write", first)).returns("a")
+    family.carry().plans(child("sub2", goal="two"))
+    family.carry()
+    assert family.planned(step("b", "write", second), key="sub2").flying == flying
+
+
+def test_a_grandchild_does_not_repeat_a_call_of_the_first_run():
+    family = Family(step("pay", "write", USD), planner=True, answer=None)
+    family.parent.returns("pay")
+    family.carry().plans(child())
+    family.carry()
+    last = family.of("deeper", family.planned(child("deeper")))
+    last.plans(step("b", "default:write", USD))
+    assert rejected(last) == [("repeats_effect", "b")]

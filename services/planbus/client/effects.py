@@ -1,15 +1,16 @@
 """The side effects that a follow-up is told of: those of the run that it follows, and of its descendants."""
 
 from collections.abc import Iterator
+from contextlib import aclosing
 
 from msgspec.structs import replace
 
 from planbus.history import History
 from planbus.plans.masking import Mask
-from planbus.runs import repeats
 from planbus.runs.effects import own_effects, side_effect
 from planbus.runs.state import Run
 from planbus.secrecy import Finder
+from planbus.siblings import other_forks
 from planbus_bus.bus import Bus
 from planbus_schemas.codes import RunStatus, StepStatus
 from planbus_schemas.outcomes import SideEffect
@@ -33,19 +34,31 @@ async def effects_after(bus: Bus, earlier: Run) -> list[SideEffect]:
                 history = History(bus.log, child.id)
                 await history.catch_up()
                 waiting.append(history.run)
+    effects += await _of_forks(bus, earlier) if guarded else []
     older = [replace(each, args="", within=()) for each in effects[:-MOST_DESCRIBED] if each.needs_again]
     return older + effects[-MOST_DESCRIBED:]
 
 
 def _effects(run: Run, *, guarded: bool) -> Iterator[SideEffect]:
     for effect in run.forked.effects if run.forked else ():
-        yield replace(effect, needs_again=guarded and effect.fate != "undone")
-    effects = own_effects(run)
-    for mark, made in repeats.all_made(run) if guarded else ():
-        if fate := repeats.fate(run, made):
-            effect = side_effect(run, made.task, made.pool, fate)
-            effects[made.task, made.pool] = replace(effect, digest=mark, needs_again=True)
-    yield from effects.values()
+        # The first release stored no fingerprints, and a digest is one unless it is of a float.
+        marks = effect.fingerprints or (effect.digest,)
+        yield replace(effect, needs_again=guarded and effect.fate != "undone", fingerprints=marks)
+    undos = [side_effect(run, task, run.pool(task), "took_effect") for task in run.undos if task.took_effect]
+    for effect in *own_effects(run).values(), *undos:
+        yield replace(effect, needs_again=guarded and bool(effect.fingerprints))
+
+
+async def _of_forks(bus: Bus, earlier: Run) -> list[SideEffect]:
+    """A fork may have gone on where the run failed."""
+    async with aclosing(bus.log.read(earlier.id)) as records:
+        first = await anext((record async for _, record in records if record), None)
+    effects = (await other_forks(bus, [first] if first else [])).effects
+    return [
+        replace(effect, args="", within=(), needs_again=True)
+        for effect in reversed(effects)
+        if effect.fingerprints and effect.run_id != earlier.id
+    ]
 
 
 def _masked(effect: SideEffect, mask: Mask) -> SideEffect:

@@ -77,7 +77,12 @@ def _started(run: Run, event: e.RunStarted, at: float) -> None:
     run.restored_from = event.submission.restored_from
     run.nonce, run.submission, run.traceparent = event.nonce, event.submission, event.traceparent
     run.started_at = at
-    run.followed = {effect.digest: effect for effect in event.submission.effects if effect.needs_again}
+    run.followed = {
+        mark: effect
+        for effect in event.submission.effects
+        if effect.needs_again
+        for mark in effect.fingerprints
+    }
     if (parent := event.submission.parent) and parent.allowance:
         allowances.receive(run, e.AllowanceReceived(allowance=parent.allowance), at)
     run.conversation = list(event.submission.messages)
@@ -192,6 +197,7 @@ def _proposed(run: Run, event: e.PlanProposed, at: float) -> None:
 def _rejected(run: Run, event: e.PlanRejected, at: float) -> None:
     _replied(run)
     run.rejections += 1
+    run.errors |= dict.fromkeys(problem.message for problem in event.problems)
     run.rejected = event.intent
     run.triggers = [trigger for trigger in run.triggers if trigger.reason is not Reason.REJECTED]
     run.triggers += [Trigger(Reason.REJECTED, problem.step, problem.message) for problem in event.problems]
@@ -335,9 +341,10 @@ def _retrying(run: Run, event: e.Retrying, at: float) -> None:
     strays.call_failed(run, run.tasks[event.step], event.failure)
     looks.back_in_reach(run, run.tasks[event.step])
     task = _move(run, event.step, Move.RETRY)
+    run.errors[event.failure.message] = None
     task.failure = event.failure
     task.retries += 1
-    doubts.add(run, task, event)
+    doubts.add(run, task, event, at)
     schedule.sleep(run, task, event.at)
 
 
@@ -345,6 +352,7 @@ def _retrying(run: Run, event: e.Retrying, at: float) -> None:
 def _fell_back(run: Run, event: e.FellBack, at: float) -> None:
     strays.call_failed(run, run.tasks[event.step], event.failure)
     task = _move(run, event.step, Move.FALL_BACK)
+    run.errors[event.failure.message] = None
     task.failure, task.retries, task.answers = event.failure, 0, []
     task.route += 1
     schedule.make_ready(run, task, first=True)
@@ -354,6 +362,7 @@ def _fell_back(run: Run, event: e.FellBack, at: float) -> None:
 def _failed(run: Run, event: e.StepFailed, at: float) -> None:
     strays.call_failed(run, run.tasks[event.step], event.failure)
     task = _move(run, event.step, Move.FAIL)
+    run.errors[event.failure.message] = None
     task.failure, task.tolerated = event.failure, event.tolerated
     if event.took_effect:
         _took_effect(run, task, event.value)
@@ -376,11 +385,14 @@ def _failed(run: Run, event: e.StepFailed, at: float) -> None:
 @_on(e.OutcomeUnknown)
 def _unknown(run: Run, event: e.OutcomeUnknown, at: float) -> None:
     task = _move(run, event.step, Move.LOSE_TRACK)
+    run.errors[event.failure.message] = None
     task.failure, task.still_running, task.settle_tried = event.failure, event.still_running, False
     assert task.last_call
     run.unknown[task], task.doubted_route = None, task.route
     if not event.earlier:
         run.late[task.last_call.call] = task, task.last_call, event.failure
+        if event.still_running and task.last_call.idempotent:
+            doubts.add_overrun(task, task.last_call, at)
 
 
 @_on(e.SettleFailed)
@@ -406,6 +418,7 @@ def _cancelled(run: Run, event: e.StepCancelled, at: float) -> None:
 def _undo_began(run: Run, event: e.UndoBegan, at: float) -> None:
     done = run.effects.pop()
     assert done.step.undo
+    doubts.on_undo(run, done)
     step = Step(event.step, done.step.undo.tool, done.step.undo.args, why=f"undo {done.key}")
     inputs = {**done.inputs, done.step.id: done}
     task = Task(event.step, step, done.version, f"undo:{done.seed}", inputs, item=done.item, undoes=done)

@@ -11,9 +11,7 @@ def begin(run: Run, flight: Flight) -> None:
     assert flight.call.child
     # There is no queue to withdraw it from. Only a cancel reaches it.
     flight.started = True
-    child = Child(
-        flight.call.child, flight.call, flight.task, run.version, started_at=flight.at, sought_at=flight.at
-    )
+    child = Child(flight.call.child, flight.call, flight.task, started_at=flight.at, sought_at=flight.at)
     run.children[child.id] = run.awaited[child.id] = flight.task.child = child
     child.allowance = flight.call.allowance
     allowances.update(run, child)
@@ -37,7 +35,7 @@ def hear(run: Run, event: e.ChildHeard, at: float) -> None:
         run.parked[child.id] = None
     if now.status in (RunStatus.FAILED, RunStatus.CANCELLED) and now.effects == "some":
         run.strays[child.task, child.call.pool] = f"left side effects in its child run {child.id}"
-    repeats.record_named(run, child)
+    repeats.record_child(run, child)
 
 
 def seek(run: Run, event: e.ChildrenSought, at: float) -> None:

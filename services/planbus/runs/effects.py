@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from planbus.plans.references import BadReference
 from planbus.plans.values import digest, preview
+from planbus.runs import repeats
 from planbus.runs.state import Run, Task
 from planbus_schemas.codes import StepStatus
 from planbus_schemas.events import Dispatched
@@ -85,6 +86,7 @@ def side_effect(run: Run, task: Task, pool: str, fate: Fate) -> SideEffect:
         digest=mark(pool, args),
         fate=fate,
         within=child.standing.named if child else (),
+        fingerprints=repeats.left_by(run, task, pool),
     )
 
 

@@ -1,32 +1,38 @@
 """The calls that must not be repeated by accident: side effects that are not idempotent, by fingerprint."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from planbus.plans.values import digest, same
+import msgspec
+
+from planbus.plans.defaults import complete
+from planbus.plans.schemas import SchemaCache
+from planbus.plans.values import digest
 from planbus.runs.state import Child, Made, Run, Task
 from planbus_schemas.codes import StepStatus
 from planbus_schemas.events import Dispatched
 from planbus_schemas.outcomes import SideEffect
-from planbus_schemas.tools import RUN
 
-#: Each child run stores those that it inherits.
-MOST_INHERITED = 200
+#: The most fingerprints that a child run reports to its parent, or inherits from it.
+MOST_PASSED = 400
+
+_has_defaults = SchemaCache(lambda schema: b'"default"' in msgspec.json.encode(schema))
 
 
-def fingerprint(pool: str, args: Mapping[str, Any], schema: Mapping[str, Any] | None = None) -> str:
-    """The same for calls that the tool cannot tell apart: 20 is 20.0, and a default need not be given."""
-    properties = (schema or {}).get("properties")
-    known = properties if isinstance(properties, dict) else {}
+def fingerprints(pool: str, args: dict[str, Any], schema: Mapping[str, Any] | None = None) -> tuple[str, ...]:
+    """Two calls are the same if they share one: of the arguments as given, or with the tool's defaults.
 
-    def is_default(name: str) -> bool:
-        about = known.get(name)
-        return isinstance(about, dict) and "default" in about and same(about["default"], args[name])
-
-    return digest([pool, {name: _whole(value) for name, value in args.items() if not is_default(name)}])
+    The first still matches after a deploy has changed the defaults.
+    """
+    given = digest([pool, _whole(args)])
+    if not (schema and _has_defaults.get(schema)):
+        return (given,)
+    completed = digest([pool, _whole(complete(dict(schema), args).args)])
+    return (given,) if completed == given else (given, completed)
 
 
 def _whole(value: Any) -> Any:
+    """20.0 is 20."""
     if isinstance(value, dict):
         return {key: _whole(member) for key, member in value.items()}
     if isinstance(value, list):
@@ -38,16 +44,23 @@ def record(run: Run, task: Task, call: Dispatched) -> None:
     """Before the attempt is counted. A call belongs to the version of the plan under which it began."""
     if call.idempotent or call.effect == "read":
         return
-    # A child run has no fingerprint of its own, nor has any call in a log of format 1.
-    equal = run.made.setdefault(call.fingerprint or fingerprint(call.pool, run.args(task)), {})
-    if not task.attempts or (task, task.route) not in equal:
-        equal[task, task.route] = Made(task, task.route, call.pool, run.version)
+    made = run.made.setdefault((task, task.route), Made(task, task.route, call.pool, run.version))
+    if not task.attempts:
+        made.version = run.version
+    # The start of a child run has none in its event, nor has any call that the first release logged.
+    _index(run, made, call.fingerprints or fingerprints(call.pool, run.args(task)))
 
 
-def record_named(run: Run, child: Child) -> None:
-    """A child run that has ended names the first few of its calls."""
-    for name in child.standing.named:
-        run.made_by_children.setdefault(name, Made(child.task, 0, child.call.pool, child.version))
+def record_child(run: Run, child: Child) -> None:
+    """The calls of a child run that has ended count as its step's."""
+    _index(run, run.made[child.task, 0], child.standing.fingerprints)
+
+
+def _index(run: Run, made: Made, marks: Iterable[str]) -> None:
+    for mark in marks:
+        if mark not in made.fingerprints:
+            made.fingerprints[mark] = None
+            run.made_by_fingerprint.setdefault(mark, []).append(made)
 
 
 def fate(run: Run, made: Made) -> Literal["took_effect", "unknown"] | None:
@@ -65,32 +78,48 @@ def fate(run: Run, made: Made) -> Literal["took_effect", "unknown"] | None:
     return "unknown" if task.flight or task.status is StepStatus.UNKNOWN or broke_off else None
 
 
-def inherited(run: Run, task: Task, app: str) -> list[SideEffect]:
-    """What the step itself may not repeat, its child run may not either, however its goal is worded."""
-    if task.step.again:
-        return []
-
-    def is_of_app(pool: str) -> bool:
-        return pool.startswith(f"{app}:") and not pool.endswith(RUN)
-
-    effects = [effect for effect in run.followed.values() if is_of_app(effect.pool)]
-    if task.version > 1:
-        calls = [(mark, made.pool, made) for mark, made in all_made(run)]
-        calls += [(digest(name), name.partition(" ")[0], made) for name, made in run.made_by_children.items()]
-        effects += [
-            SideEffect(
-                run_id=run.id, step=made.task.key, pool=pool, args="", digest=mark, fate=how, needs_again=True
-            )
-            for mark, pool, made in calls
-            if is_of_app(pool) and is_earlier(made, task) and (how := fate(run, made))
-        ]
-    return effects[-MOST_INHERITED:]
-
-
 def is_earlier(made: Made, task: Task) -> bool:
     """An item that a redefined step has taken over, finished or not, is of that step's version."""
     return made.version < task.version and made.task.root is not task.root and made.task.seed != task.seed
 
 
-def all_made(run: Run) -> Iterator[tuple[str, Made]]:
-    return ((mark, made) for mark, equal in run.made.items() for made in equal.values())
+def left_by(run: Run, task: Task, pool: str) -> tuple[str, ...]:
+    """The fingerprints of the task's calls to the pool that left an effect, or may have."""
+    calls = (run.made.get((task, route)) for route in range(task.route + 1))
+    return tuple(
+        m for made in calls if made and made.pool == pool and fate(run, made) for m in made.fingerprints
+    )
+
+
+def for_parent(run: Run) -> tuple[str, ...]:
+    marks = [mark for made in run.made.values() if fate(run, made) for mark in made.fingerprints]
+    return tuple(marks[-MOST_PASSED:])
+
+
+def inherited(run: Run, task: Task) -> list[SideEffect]:
+    """What the step itself may not repeat, its child run may not either, however its goal is worded."""
+    if task.step.again:
+        return []
+    latest: list[SideEffect] = []
+    room = MOST_PASSED
+    for made in reversed(run.made.values()) if task.version > 1 else ():
+        if room > 0 and is_earlier(made, task) and (how := fate(run, made)):
+            marks = tuple(made.fingerprints)[-room:]
+            room -= len(marks)
+            latest.append(
+                SideEffect(
+                    run_id=run.id,
+                    step=made.task.key,
+                    pool=made.pool,
+                    args="",
+                    digest="",
+                    fate=how,
+                    needs_again=True,
+                    fingerprints=marks,
+                )
+            )
+    for effect in reversed(run.submission.effects):
+        if room > 0 and effect.needs_again:
+            room -= len(effect.fingerprints)
+            latest.append(effect)
+    return latest[::-1]

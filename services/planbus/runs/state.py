@@ -49,7 +49,7 @@ class Doubt:
     result: Returned | None = None
 
 
-@dataclass(slots=True, frozen=True)
+@dataclass(slots=True, eq=False)
 class Made:
     """A side effect that is not idempotent, and the version of the plan under which it began."""
 
@@ -57,6 +57,8 @@ class Made:
     route: int
     pool: str
     version: int
+    # For a child run, those of its own calls too.
+    fingerprints: dict[str, None] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
@@ -133,6 +135,8 @@ class Task:
     cleared: int = 0
     # By call.
     doubts: dict[str, Doubt] = field(default_factory=dict)
+    # The attempts of an idempotent write that ran on after their timeout, and how long an undo awaits each.
+    overruns: dict[str, float] = field(default_factory=dict)
     # The route whose outcome was last unknown, since any restore.
     doubted_route: int | None = None
     # Its result comes from the source of a fork.
@@ -214,8 +218,6 @@ class Child:
     id: str
     call: Dispatched
     task: Task
-    # The version of the plan under which it began.
-    version: int
     started_at: float
     sought_at: float
     standing: Standing = field(default_factory=Standing)
@@ -298,11 +300,11 @@ class Run:
     #: How often a command has changed what hosts it.
     hostings: int = 0
 
-    # What only a step with `again` may repeat: by fingerprint, this run's calls and those of the runs that
-    # it follows, and by name those of its child runs.
-    made: dict[str, dict[tuple[Task, int], Made]] = field(default_factory=dict)
+    # What only a step with `again` may repeat: this run's calls, by task and route and by fingerprint,
+    # and by fingerprint those of the runs that it follows.
+    made: dict[tuple[Task, int], Made] = field(default_factory=dict)
+    made_by_fingerprint: dict[str, list[Made]] = field(default_factory=dict)
     followed: dict[str, SideEffect] = field(default_factory=dict)
-    made_by_children: dict[str, Made] = field(default_factory=dict)
 
     forked: Forked | None = None
     # What came before a fork, by step and by digest. It is not repeated without an approval.
@@ -337,6 +339,8 @@ class Run:
     proposal: list[Any] = field(default_factory=list)
     proposed_at: float = 0.0
     rejections: int = 0
+    # The messages of all failures and rejections so far, none of which is for the end user.
+    errors: dict[str, None] = field(default_factory=dict)
     rejected: dict[str, Any] | None = None
     answers: list[Any] = field(default_factory=list)
     answered_by: str | None = None

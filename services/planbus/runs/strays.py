@@ -21,11 +21,11 @@ def call_failed(run: Run, task: Task, failure: Failure) -> None:
 
 def came_late(run: Run, result: CallResult) -> None:
     task, call, _ = run.late[result.call]
+    if call.idempotent and task.took_effect and task.last_call and task.last_call.pool == call.pool:
+        return
     if not isinstance(result, Returned):
         if not isinstance(result, Failed) or result.took_effect != "no":
             broke_off(run, task, call)
-        return
-    if call.idempotent and task.took_effect and task.last_call and task.last_call.pool == call.pool:
         return
     run.strays[task, call.pool] = "took effect after all"
     if task.status is StepStatus.FAILED and task.failure:

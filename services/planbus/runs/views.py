@@ -1,5 +1,6 @@
 """A run as its readers see it: a report for clients, and a State for planners."""
 
+import re
 from collections.abc import Mapping
 
 import msgspec
@@ -13,7 +14,6 @@ from planbus_schemas.outcomes import Outcome, Report, StepReport
 from planbus_schemas.tools import PLANNER, ToolSpec, among, name_in, planning_apps
 
 _ORDER = list(Reason)
-_ERRORS = (Reason.FAILURE, Reason.CONTRADICTION, Reason.REJECTED)
 # In characters. A router makes the comparison, and a text that would take longer is withheld.
 _MOST_COMPARED = 200_000_000
 
@@ -41,17 +41,15 @@ def reply_of(run: Run) -> str | None:
 
 def quotes_an_error(run: Run, text: str) -> bool:
     """Whether the text holds the message of a failure or a rejection, or an approver's note."""
-    messages = {task.failure.message for task in run.tasks.values() if task.failure}
-    messages |= {trigger.message for trigger in run.triggers if trigger.reason in _ERRORS}
     # A note, and an exception's own text, follow a colon. One word alone is too common to tell by.
-    tails = {part for each in messages for part in _tails(each) if " " in part}
-    errors = {each.strip(" .").casefold() for each in messages | tails} - {""}
+    parts = {part.strip(" .").casefold() for each in run.errors for part in (each, *_tails(each))}
+    errors = [part for part in parts if " " in part]
     if not errors:
         return False
     if len(errors) * len(text) > _MOST_COMPARED:
         return True
     folded = text.casefold()
-    return any(each in folded for each in errors)
+    return any(each in folded and re.search(rf"(?<!\w){re.escape(each)}(?!\w)", folded) for each in errors)
 
 
 def _tails(message: str) -> list[str]:

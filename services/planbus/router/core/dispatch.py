@@ -127,7 +127,7 @@ def _dispatch(turn: Turn, task: Task, case: Case, rule: str) -> None:
             rate=setting("rate", case)[0],
             concurrency=setting("concurrency", case)[0],
             relied_on=task.relied_on,
-            fingerprint=repeats.fingerprint_of(spec, case.args or {}),
+            fingerprints=repeats.fingerprints_of(spec, case.args or {}),
             unmatched=turn.policy.unmatched(case, approved=rule == "approval"),
             secrets=secrets_passed(run, task, turn.outside.pools),
         )

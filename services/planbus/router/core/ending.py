@@ -59,6 +59,10 @@ def wind_down(turn: Turn) -> None:
                 return
         elif _undo_under_way(run):
             return
+        elif turn.now < (until := max(run.effects[-1].overruns.values(), default=0.0)):
+            # An earlier attempt that is still running could make the effect again after the undo.
+            turn.watch(until)
+            return
         else:
             # One at a time, latest first: a step finishes after all that it depends on.
             turn.emit(e.UndoBegan(step=f"undo:{run.effects[-1].key}"))

@@ -25,8 +25,8 @@ def submission_of(run: Run, child: Child) -> Submit:
     given, inherited = run.args(child.task, 0), run.submission
     goal, tools = given["goal"], inherited.tools
     return Submit(
-        app=(app := child.call.pool.partition(":")[0]),
-        effects=repeats.inherited(run, child.task, app),
+        app=child.call.pool.partition(":")[0],
+        effects=repeats.inherited(run, child.task),
         goal=goal if isinstance(goal, str) else compact(goal),
         input=given["input"],
         principal=inherited.principal,
@@ -64,6 +64,7 @@ def tell_parent(turn: Turn) -> None:
         calls=run.calls_used,
         effects=left_behind(run) if judged else told.effects,
         named=named(run) if judged else told.named,
+        fingerprints=repeats.for_parent(run) if judged else told.fingerprints,
         account=account,
     )
     if (

@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from planbus.plans.references import INPUT, ITEM, BadReference, resolve
-from planbus.plans.values import digest
 from planbus.router.core.policy import Case
 from planbus.router.core.sizes import require_room
 from planbus.router.core.turn import Turn
-from planbus.runs.effects import FATES, name_of
-from planbus.runs.repeats import fate, fingerprint, is_earlier
+from planbus.runs.effects import FATES
+from planbus.runs.repeats import fate, fingerprints, is_earlier
 from planbus.runs.state import Made, Run, Task
 from planbus_schemas.codes import Code, StepStatus
 from planbus_schemas.outcomes import Failure
@@ -23,9 +22,9 @@ _MOST_PROBLEMS = 100
 _MEANT = "If a second one is meant, set `again: true` on the step"
 
 
-def fingerprint_of(spec: ToolSpec, args: Mapping[str, Any]) -> str | None:
-    """None for a call that may safely be repeated."""
-    return None if spec.idempotent or spec.effect == "read" else fingerprint(spec.pool, args, spec.args)
+def fingerprints_of(spec: ToolSpec, args: dict[str, Any]) -> tuple[str, ...]:
+    """A call that may safely be repeated has none."""
+    return () if spec.idempotent or spec.effect == "read" else fingerprints(spec.pool, args, spec.args)
 
 
 def objection(turn: Turn, task: Task, case: Case) -> Failure | None:
@@ -89,20 +88,14 @@ def _known_arguments(turn: Turn, step: Step, fresh: Mapping[str, Step]) -> Itera
 
 
 def _repeated(run: Run, spec: ToolSpec, args: dict[str, Any], counts: Callable[[Made], bool]) -> str | None:
-    if (mark := fingerprint_of(spec, args)) is None:
-        return None
-    # Of a child run's calls, its parent knows only the names.
-    name = name_of(spec.pool, args) if run.followed or run.made_by_children else ""
-    if effect := run.followed.get(mark) or (run.followed and run.followed.get(digest(name))):
-        what = f'step "{effect.step}" of run {effect.run_id}, which {FATES[effect.fate]}'
-        return f"it repeats the call of {what}. Leave it out. {_MEANT}"
-    for made in run.made.get(mark, {}).values():
-        if counts(made) and (how := fate(run, made)):
-            done = made.task
-            has_result = done.status is StepStatus.SUCCEEDED and not (done.retired or done.parent)
-            instead = f"Refer to ${{{done.key}}} for its result" if has_result else "Leave it out"
-            return f'it repeats the call of step "{done.key}", which {FATES[how]}. {instead}. {_MEANT}'
-    made_by_child = run.made_by_children.get(name)
-    if made_by_child and counts(made_by_child) and fate(run, made_by_child):
-        return f'it repeats a call of the child run of "{made_by_child.task.key}". Leave it out. {_MEANT}'
+    for mark in fingerprints_of(spec, args):
+        if effect := run.followed.get(mark):
+            what = f'step "{effect.step}" of run {effect.run_id}, which {FATES[effect.fate]}'
+            return f"it repeats a call of {what}. Leave it out. {_MEANT}"
+        for made in run.made_by_fingerprint.get(mark, ()):
+            if counts(made) and (how := fate(run, made)):
+                done = made.task
+                has_result = done.status is StepStatus.SUCCEEDED and not (done.retired or done.parent)
+                instead = f"Refer to ${{{done.key}}} for its result" if has_result else "Leave it out"
+                return f'it repeats a call of step "{done.key}", which {FATES[how]}. {instead}. {_MEANT}'
     return None
