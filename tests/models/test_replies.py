@@ -1,6 +1,7 @@
 """The words for the end user stay apart from errors and from approvers' notes."""
 
 import pytest
+from pydantic import Secret
 
 from planbus import Answer, App, GiveUp, ModelPlanner, Plan, Step, ToolError
 from planbus.client.following import conversation_after
@@ -40,6 +41,17 @@ def denied(*replies):
 def remembered(run):
     """What a follow-up is told that the assistant said last."""
     return conversation_after(run._bench.run, {}, run._bench.mask())[-1].content
+
+
+def test_a_follow_up_is_not_told_a_short_secret():
+    app = App()
+
+    @app.tool(effect="read")
+    def pay(cvv: Secret[int]) -> None: ...
+
+    steps = [{"id": "pay", "tool": "pay", "args": {"cvv": "${input.cvv}"}}]
+    run = simulate(app, plan={"steps": steps, "answer": {"cvv": "${input.cvv}", "n": 1}}, input={"cvv": 737})
+    assert remembered(run) == '{"cvv":"***","n":1}'
 
 
 def test_a_models_words_are_written_without_the_note_and_the_error_keeps_it():

@@ -30,7 +30,9 @@ def conversation_after(earlier: Run, principal: Mapping[str, Any], mask: Mask) -
         said.insert(len(earlier.submission.messages), Message("user", earlier.plan_goal))
     kept: list[Message] = []
     room = LONGEST_CONVERSATION
-    for message in reversed([*said, Message("assistant", mask.text(_ending(earlier)))][-MOST_MESSAGES:]):
+    for message in reversed(
+        [*said, Message("assistant", mask.text(_ending(earlier, mask)))][-MOST_MESSAGES:]
+    ):
         content = _cut(message.content)
         if (room := room - len(content)) < 0:
             break
@@ -38,15 +40,20 @@ def conversation_after(earlier: Run, principal: Mapping[str, Any], mask: Mask) -
     return kept[::-1]
 
 
-def _ending(run: Run) -> str:
+def _ending(run: Run, mask: Mask) -> str:
     """A planner takes this for its own words to the user, so it holds no error and no approver's note."""
     assert run.end
     if run.end.error:
         cancelled = run.status is RunStatus.CANCELLED
         return reply_of(run) or ("That was cancelled." if cancelled else "That did not succeed.")
-    answer = run.end.answer
-    text = answer if isinstance(answer, str) else msgspec.json.encode(answer).decode()
-    return (reply_of(run) or "That has ended.") if quotes_an_error(run, text) else text
+    if quotes_an_error(run, _as_text(run.end.answer)):
+        return reply_of(run) or "That has ended."
+    # A short secret is recognised as a value, and no longer once it is part of a text.
+    return _as_text(mask.value(run.end.answer))
+
+
+def _as_text(answer: Any) -> str:
+    return answer if isinstance(answer, str) else msgspec.json.encode(answer).decode()
 
 
 def _cut(text: str) -> str:
