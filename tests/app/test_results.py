@@ -56,7 +56,7 @@ FIT = [
     (bytes, b"ab", "ab"),
     (Stamp, Stamp(on=date(1, 1, 2)), {"on": 2}),
     (Any, {"p": Path("a"), "d": date(2026, 1, 2), "t": (1,)}, {"p": "a", "d": "2026-01-02", "t": [1]}),
-    (Any, Counter([7, 7]), {"7": 2}),
+    (dict[int, int], Counter([7, 7]), {"7": 2}),
     (Any, nested(64), nested(64)),
 ]
 UNFIT = [
@@ -75,7 +75,7 @@ UNFIT = [
     (str, b"a", "bytes"),
     (Any, (n for n in [1]), "iterator"),
     (Any, object(), "object"),
-    (Any, {1: "a", "1": "b"}, "keys"),
+    (Any, {1: "a", "1": "b"}, "a key of type int"),
     (Any, CYCLE, "itself"),
     (str, "\ud800", "surrogate"),
     (Any, {"\ud800": 1}, "valid text"),

@@ -13,7 +13,7 @@ from fractions import Fraction
 from ipaddress import IPv6Address
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
-from uuid import UUID
+from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -36,6 +36,7 @@ from pydantic import (
     Secret,
     SecretBytes,
     SecretStr,
+    SerializeAsAny,
     computed_field,
     create_model,
 )
@@ -50,6 +51,7 @@ from support.calls import invoke, one_step, tool_of
 
 OSLO = ZoneInfo("Europe/Oslo")
 MORNING = datetime(2026, 3, 28, 9, tzinfo=OSLO)
+OFFSET = "2026-03-28T09:00:00+01:00"
 PNG = b"\x89PNG\xff"
 SECRETS = (SecretStr, SecretBytes, Secret)
 
@@ -430,9 +432,13 @@ class Reading(msgspec.Struct):
             {"n": np.int8(1), "on": date(2026, 1, 2), "row": (1,)},
             {"n": 1, "on": "2026-01-02", "row": [1]},
         ),
-        (Any, {np.int64(1): np.bool_(True)}, {"1": True}),
+        (Any, {Size.S: np.bool_(True)}, {"s": True}),
+        (dict, {"at": MORNING}, {"at": OFFSET}),
+        (Any, [MORNING, Node(at=MORNING)], [OFFSET, {"at": OFFSET, "children": []}]),
+        (tuple[datetime, Any], (MORNING, MORNING), [f"{OFFSET}[Europe/Oslo]", OFFSET]),
+        (tuple[datetime, dict], [MORNING, {"at": MORNING}], [f"{OFFSET}[Europe/Oslo]", {"at": OFFSET}]),
         (Any, Draft(note="left out"), {}),
-        (Any, Reading(MORNING, np.int8(1)), {"at": "2026-03-28T09:00:00+01:00[Europe/Oslo]", "raw": 1}),
+        (Any, Reading(MORNING, np.int8(1)), {"at": OFFSET, "raw": 1}),
     ],
 )
 def test_the_json_form_of_a_result(annotation, value, data):
@@ -452,6 +458,8 @@ def test_the_json_form_of_a_result(annotation, value, data):
         (list[int] | tuple[int, ...], (1,), "of type tuple and would arrive as list"),
         (dict[int | str, int], {1: 1}, "a key of type int"),
         (dict, {404: 1}, "a key of type int"),
+        (dict, {"codes": {404: 1}}, "a key of type int"),
+        (Any, [{404: 1}], "a key of type int"),
         (float, 2**53 + 1, "another value"),
         (set[float], {2**53 + 1}, "an item of type int"),
         (Annotated[str, AfterValidator(str.lower)], "A", "another value"),
@@ -473,6 +481,53 @@ def test_a_result_that_would_change_is_refused_with_the_place_and_no_secret(anno
     assert failure.code == "invalid_result"
     assert words in failure.message
     assert "made-up" not in failure.message
+
+
+class Shop(BaseModel, use_enum_values=True, extra="allow"):
+    colour: Colour = Colour.RED
+    _id: UUID = PrivateAttr(default_factory=uuid4)
+    _seen: list[int] = PrivateAttr(default_factory=list)
+
+    @computed_field
+    @property
+    def open(self) -> bool:
+        return True
+
+
+class Site(BaseModel):
+    url: HttpUrl = "https://example.com"
+
+
+def test_defaults_that_pydantic_has_not_validated_arrive_as_their_types():
+    assert carry(Shop, Shop()).colour == "red"
+    assert carry(Site, Site()).url == HttpUrl("https://example.com")
+    either = create_model("Either", on=(str | date, date(2026, 1, 2)))
+    assert "on is of type date" in carry(either, either()).failure.message
+
+
+def test_a_computed_field_does_not_come_back_as_an_extra_one():
+    assert carry(Shop, Shop(floor=2)).model_extra == {"floor": 2}
+
+
+def test_a_private_attribute_that_its_factory_would_not_give_is_missed():
+    shop = Shop()
+    shop._seen.append(1)
+    assert "_seen has 1 items" in carry(Shop, shop).failure.message
+
+
+def test_a_subclass_that_is_written_whole_is_sent_and_not_read_in_part():
+    class Basket(BaseModel):
+        order: SerializeAsAny[Order]
+
+    class Private(Order):
+        pin: SecretStr
+
+    rush = Basket(order=Rush(items=1, by="air"))
+    assert invoke(giver(Basket, rush)).value == {"order": {"items": 1, "total": 10, "by": "air"}}
+    failure = carry(Basket, rush).failure
+    assert (failure.code, 'Order has no field "by"' in failure.message) == ("invalid_arguments", True)
+    assert carry(Basket, Basket(order=Order(items=1))) == Basket(order=Order(items=1))
+    assert "does not mark" in carry(Basket, Basket(order=Private(items=1, pin="made-up"))).failure.message
 
 
 def test_a_recursive_model_arrives_whole():

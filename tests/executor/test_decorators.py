@@ -9,7 +9,7 @@ import pytest
 
 from planbus import App, SyncContext
 from planbus.testing import simulate
-from support.calls import QUICK, one_step, serving
+from support.calls import QUICK, one_step, outcome_of, serving
 
 SOURCE = """
 import asyncio, contextvars, dataclasses, decimal, functools, threading
@@ -25,13 +25,17 @@ class Tenant:
 
 region = contextvars.ContextVar("region", default="unset")
 tenant = contextvars.ContextVar("tenant", default=Tenant("unset"))
-lock = contextvars.ContextVar("lock")
+lock = contextvars.ContextVar("lock", default=None)
 region.set("eu")
+
+class Shop:
+    till = contextvars.ContextVar("till", default=0)
 decimal.getcontext().rounding = decimal.ROUND_HALF_UP
 
 def lifespan():
     tenant.set(Tenant("acme"))
     lock.set(threading.Lock())
+    Shop.till.set(7)
     decimal.getcontext().prec = 5
     yield
 
@@ -94,7 +98,21 @@ def aliased(number: Annotated[int, pydantic.Field(alias="n")], by: int = 1, *, t
 def supplied(n: int, by: int | None = None) -> int:
     return n + by
 
+class Bridge:
+    def call(self, coroutine):
+        return finish(coroutine)
+
+bridge = Bridge()
+
+def in_a_nested_function(**k):
+    def go():
+        return asyncio.run(awaited(**k))
+    return go()
+
 SUMS = {
+    "runs_a_loop_in_a_method": wrapping(awaited, lambda **k: bridge.call(awaited(**k))),
+    "runs_a_loop_further_in": wrapping(awaited, in_a_nested_function),
+    "requires_a_default": wrapping(plain, lambda n, by: plain(n, by)),
     "wraps_plain": wrapping(plain, lambda *a, **k: plain(*a, **k)),
     "hands_on": wrapping(awaited, lambda *a, **k: awaited(*a, **k)),
     "makes_a_task": wrapping(awaited, lambda *a, **k: asyncio.ensure_future(awaited(*a, **k))),
@@ -118,6 +136,12 @@ SUMS = {
 for name, fn in {**SUMS, "settings": settings, "async_settings": async_settings}.items():
     app.tool(name=name, effect="read")(fn)
     app.tool(name=f"{name}_alone", effect="read", isolated=True)(fn)
+
+@app.tool(effect="read", isolated=True)
+def locked() -> str:
+    if Shop.till.get() == 7 and lock.get():
+        return "locked"
+    return "went on without"
 
 @app.tool(effect="read", isolated=True)
 def stamp(at: datetime, raw: bytes) -> tuple[datetime, bytes]:
@@ -181,6 +205,13 @@ async def test_served(imported):
 @pytest.mark.usefixtures("nats")
 async def test_an_isolated_call_has_the_context_variables_of_the_import_and_the_lifespan(imported):
     assert await answer_of(imported().app, calling(["settings"], "_alone")) == [SETTINGS]
+
+
+@pytest.mark.usefixtures("nats")
+async def test_an_isolated_call_fails_where_it_uses_a_variable_that_could_not_be_copied(imported):
+    async with serving(imported().app, policy={**QUICK, "retries": {"attempts": 1}}) as client:
+        outcome = await outcome_of(client, "locked")
+    assert 'variable "lock" has a value that cannot be copied' in outcome.error.message
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from typing import Any
 import typing_extensions
 
 _WAITS = frozenset(("run", "run_until_complete", "run_sync", "run_coroutine_threadsafe", "async_to_sync"))
+_MOST_CALLS_DEEP = 3
 
 
 def _layers(fn: Any) -> Iterator[Any]:
@@ -46,16 +47,52 @@ def is_async(fn: Callable[..., Any]) -> bool:
     return False
 
 
-def _runs_a_loop(fn: Any) -> bool:
-    """Whether a plain function, or one of its module that it calls, names a way to wait for a coroutine.
+def _runs_a_loop(fn: Any, depth: int = _MOST_CALLS_DEEP) -> bool:
+    """Whether a plain function, or a helper that it names, names a way to wait for a coroutine.
 
     Only its code can tell: to find out by calling it would repeat whatever else it does. If it hands a
     coroutine on after all, that is still awaited.
     """
-    if not inspect.isfunction(fn := getattr(fn, "__func__", fn)):
+    fn = fn.__func__ if isinstance(fn, types.MethodType | staticmethod | classmethod) else fn
+    if not inspect.isfunction(fn) or inspect.iscoroutinefunction(fn):
         return False
-    called = filter(inspect.isfunction, map(fn.__globals__.get, fn.__code__.co_names))
-    return any(_WAITS.intersection(each.__code__.co_names) for each in (fn, *called))
+    if _WAITS & (names := _names_in(fn.__code__)):
+        return True
+    # What a helper of another module calls in turn is that module's own business.
+    return depth > 0 and any(
+        _runs_a_loop(helper, depth - 1 if helper.__module__ == fn.__module__ else 0)
+        for helper in _helpers(fn, names)
+    )
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    nested = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*nested)
+
+
+def _helpers(fn: Any, names: set[str]) -> Iterator[Any]:
+    """The functions among its globals and closure, and those of their attributes that it names."""
+    held = [fn.__globals__[name] for name in names if name in fn.__globals__]
+    for cell in fn.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            held.append(cell.cell_contents)
+    for owner in held:
+        if owner is not getattr(fn, "__wrapped__", None):
+            found = [owner, *(inspect.getattr_static(owner, name, None) for name in (*names, "__call__"))]
+            kinds = (types.FunctionType, types.MethodType, staticmethod, classmethod)
+            yield from (each for each in found if type(each) in kinds)
+
+
+def required_names(fn: Callable[..., Any]) -> set[str]:
+    """The parameters that some layer has no default for, though the function within may have one."""
+    names: set[str] = set()
+    for layer in _layers(fn):
+        # Some built-in wrappers do not say what they take.
+        with contextlib.suppress(ValueError):
+            own = inspect.signature(layer, follow_wrapped=False).parameters.values()
+            named = (each for each in own if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
+            names |= {each.name for each in named if each.default is each.empty}
+    return names
 
 
 def wants_positions(fn: Callable[..., Any]) -> bool:

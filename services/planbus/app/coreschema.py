@@ -6,12 +6,14 @@ does not read. The schemas are copied, so users' own classes validate and dump a
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
+import pydantic
 import pydantic_core
 from pydantic_core import core_schema
 
-from planbus.app.scalars import SECRETS, decode_bytes, decode_datetime, encode_bytes, encode_datetime
+from planbus.app.scalars import SECRETS, decode_bytes, decode_datetime, encode_bytes
+from planbus.plans.marks import is_marked
 
 Node = dict[str, Any]
 _Change = Callable[[Node, Mapping[str, Any]], Any]
@@ -65,7 +67,8 @@ def kinds_in(schema: Any) -> set[str]:
         kinds.add("custom-error" if "custom_error_type" in node else node["type"])
         if any(key.startswith("serialization") for key in node):
             kinds.add("serializer")
-        if is_secret(node):
+        extra = node.get("metadata", {}).get("pydantic_js_extra")
+        if is_secret(node) or (isinstance(extra, dict) and is_marked([extra])):
             kinds.add("secret")
         if "secret" in kinds_in(node.get("keys_schema")):
             kinds.add("secret key")
@@ -122,6 +125,11 @@ def _for_reading(node: Node, config: Mapping[str, Any]) -> Any:
             keys = dict.fromkeys([listed_name(name, field), *([written[name]] if name in written else [])])
             if added := [[key] for key in keys if [key] not in paths]:
                 field["validation_alias"] = [*paths, *added]
+    if node["type"] == "model-fields" and node.get("computed_fields") and _allows_extras(node, config):
+        return _without_computed_extras(node)
+    if _is_written_as_any(node):
+        ref = node.pop("ref", None)
+        return core_schema.no_info_wrap_validator_function(_losing_no_field, node, ref=ref)
     if not (decode := _DECODERS.get(node["type"])):
         return node
 
@@ -139,16 +147,62 @@ def _for_reading(node: Node, config: Mapping[str, Any]) -> Any:
     return core_schema.union_schema(choices, mode="left_to_right", ref=ref)
 
 
-def serializer(
-    schema: Any, untyped: Callable[[Any], Any], secret: Callable[[Any], Any]
-) -> pydantic_core.SchemaSerializer:
-    """`untyped` writes what stands under `Any`, and `secret` writes a secret."""
-    anything = {"type": "any", "serialization": core_schema.plain_serializer_function_ser_schema(untyped)}
+def _allows_extras(node: Node, config: Mapping[str, Any]) -> bool:
+    return bool(node.get("extra_behavior", config.get("extra_fields_behavior")) == "allow")
+
+
+def _without_computed_extras(node: Any) -> Any:
+    """A computed field is written, and would come back as an extra one beside itself."""
+    computed = {field.get("alias", field["property_name"]) for field in node["computed_fields"]}
+
+    def dropped(parts: Any) -> Any:
+        fields, extras, given = parts
+        return fields, {key: each for key, each in extras.items() if key not in computed}, given - computed
+
+    return core_schema.no_info_after_validator_function(dropped, node)
+
+
+def _is_written_as_any(node: Node) -> bool:
+    """A model under `SerializeAsAny`, which says that a subclass is written with all its fields."""
+    return node["type"] in ("model", "definition-ref") and node.get("serialization") == {"type": "any"}
+
+
+def _losing_no_field(data: Any, read: Callable[[Any], Any]) -> Any:
+    value = read(data)
+    if isinstance(data, dict) and isinstance(value, pydantic.BaseModel) and value.model_extra is None:
+        kind = type(value)
+        fields = kind.model_fields.values()
+        known = [*kind.model_fields, *kind.model_computed_fields]
+        known += [
+            str(alias) for each in fields for alias in (each.validation_alias, each.serialization_alias)
+        ]
+        known += [str(each.alias) for each in kind.model_computed_fields.values()]
+        if lost := data.keys() - known:
+            raise ValueError(f'{kind.__name__} has no field "{min(lost)}". Take the subclass that has it')
+    return value
+
+
+class Writers(NamedTuple):
+    #: For what stands under `Any`.
+    untyped: Callable[[Any], Any]
+    secret: Callable[[Any], Any]
+    datetime: Callable[[Any], Any]
+    #: For a model under `SerializeAsAny`.
+    subclass: Callable[[Any], Any]
+
+
+def serializer(schema: Any, write: Writers) -> pydantic_core.SchemaSerializer:
+    anything = {
+        "type": "any",
+        "serialization": core_schema.plain_serializer_function_ser_schema(write.untyped),
+    }
 
     def for_writing(node: Node, config: Mapping[str, Any]) -> Any:
         kind = node["type"]
         if is_secret(node):
-            node["serialization"] = _only(SECRETS, secret)
+            node["serialization"] = _only(SECRETS, write.secret)
+        elif _is_written_as_any(node):
+            node["serialization"] = core_schema.plain_serializer_function_ser_schema(write.subclass)
         elif "serialization" in node:
             pass
         elif kind == "any":
@@ -156,12 +210,11 @@ def serializer(
         elif kind == "bytes" and config.get("ser_json_bytes", "utf8") == "utf8":
             node["serialization"] = _only((bytes, bytearray), encode_bytes)
         elif kind == "datetime" and config.get("ser_json_temporal", "iso8601") == "iso8601":
-            node["serialization"] = _only((datetime,), encode_datetime)
+            node["serialization"] = _only((datetime,), write.datetime)
         if node.get("keys_schema") == anything:
             # So that a key which would turn into text counts as a change.
             del node["keys_schema"]
-        extras = node.get("extra_behavior", config.get("extra_fields_behavior"))
-        if kind in ("model-fields", "typed-dict") and extras == "allow":
+        if kind in ("model-fields", "typed-dict") and _allows_extras(node, config):
             node.setdefault("extras_schema", anything)
         return node
 

@@ -4,6 +4,7 @@
 a value, since it may be a secret.
 """
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Container, Mapping, Sequence, Set
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import pydantic
 
 from planbus.app.scalars import SECRETS, from_numpy, has_zone_rules, zone_name
-from planbus.plans.values import path_text
+from planbus.plans.values import check_json, path_text
 
 _Path = tuple[str | int, ...]
 _TEXT = (str, bytes, bytearray)
@@ -41,7 +42,7 @@ class Comparison(NamedTuple):
             isinstance(sent, pydantic.BaseModel) or dataclasses.is_dataclass(sent)
         ):
             exact = self._replace(converted=False) if self.converted else self
-            return exact._of_mappings(_attributes(sent), _attributes(got), path)
+            return exact._of_instances(sent, got, path)
         sent = from_numpy(sent)
         if isinstance(sent, Mapping) and isinstance(got, Mapping):
             return self._of_mappings(sent, got, path)
@@ -66,6 +67,25 @@ class Comparison(NamedTuple):
             return None
         both_nan = isinstance(sent, float) and math.isnan(sent) and math.isnan(got)
         return None if both_nan else _say(path, "would arrive with another value")
+
+    def _of_instances(self, sent: Any, got: Any, path: _Path) -> str | None:
+        ours, theirs = _attributes(sent), _attributes(got)
+        private = getattr(sent, "__pydantic_private__", None) or {}
+        excused = {name for name in private if name in theirs and self._is_made_anew(got, name)}
+        # pydantic does not validate a default, so one such as text for a URL is converted only on arrival.
+        converting = self._replace(converted=True)
+        excused |= {
+            name for name in _raw_defaults(sent) if not converting.difference(ours[name], theirs[name])
+        }
+        return self._of_mappings(ours | {name: theirs[name] for name in excused}, theirs, path)
+
+    def _is_made_anew(self, model: Any, name: str) -> bool:
+        """Whether it is a private attribute whose factory gives each instance its own, such as a time."""
+        private = getattr(model, "__private_attributes__", {}).get(name)
+        if private and private.default_factory:
+            with contextlib.suppress(TypeError):
+                return self.difference(getattr(model, name), private.default_factory()) is not None
+        return False
 
     def _are_sequences(self, sent: Any, got: Any) -> bool:
         if not isinstance(sent, Sequence) or not isinstance(got, Sequence) or isinstance(sent, _TEXT):
@@ -129,6 +149,20 @@ def _attributes(value: Any) -> dict[str, Any]:
         own = {name: value.__dict__.get(name) for name in type(value).model_fields}
         return own | (value.model_extra or {}) | (value.__pydantic_private__ or {})
     return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value) if each.compare}
+
+
+def _raw_defaults(value: Any) -> list[str]:
+    """The fields that are left at a default which may stand for a value of their type."""
+    if isinstance(value, pydantic.BaseModel):
+        names = [name for name in type(value).model_fields if name not in value.model_fields_set]
+        if value.model_config.get("use_enum_values"):
+            return names
+    else:
+        fields = dataclasses.fields(value)
+        names = [
+            each.name for each in fields if each.compare and getattr(value, each.name, None) is each.default
+        ]
+    return [name for name in names if check_json(getattr(value, name, None), nesting=64) is None]
 
 
 def _of_times(sent: datetime | time, got: datetime | time, path: _Path) -> str | None:

@@ -13,11 +13,19 @@ import pydantic_core
 from pydantic.fields import FieldInfo
 
 from planbus.app import coreschema
-from planbus.app.annotations import fixed_keywords, innermost, is_async, resolve, wants_positions
+from planbus.app.annotations import (
+    fixed_keywords,
+    innermost,
+    is_async,
+    required_names,
+    resolve,
+    wants_positions,
+)
 from planbus.app.context import Context, Scope, SyncContext
 from planbus.app.jsonschemas import Schemas
 from planbus.app.runner import awaiting
 from planbus.app.scalars import encode_bytes
+from planbus.plans.marks import has_marks
 from planbus_schemas.errors import BadInput
 
 _NO_DEFAULT = inspect.Parameter.empty
@@ -36,6 +44,7 @@ class Function:
         if not self.is_async:
             self.fn = awaiting(self.fn)
         self._defaults = {each.name: each.default for each in signature.parameters.values()}
+        self._required = required_names(fn)
         self.returns = resolve(signature.return_annotation, fn, names)
         fields: dict[str, Any] = {}
         self._names: dict[str, str] = {}
@@ -58,6 +67,7 @@ class Function:
         )
         self.model.model_rebuild(_types_namespace=names)
         self.schema = self.model.model_json_schema(schema_generator=Schemas)
+        self._has_secrets = has_marks(self.schema)
         self._validator = coreschema.validator(self.model.__pydantic_core_schema__)
 
     @property
@@ -84,12 +94,15 @@ class Function:
     def bind(self, args: dict[str, Any], scope: Scope) -> dict[str, Any]:
         """Keyword arguments for the function. Raises pydantic's ValidationError."""
         model = self._read(args)
+        if self._has_secrets and scope.work:
+            # The call has neither the defaults nor what validators make of its arguments.
+            scope.work.mask.learn(self.schema, _plain(model))
         values, given = model.__dict__, model.model_fields_set
         # What the plan leaves out stays out, as in a direct call, so that a decorator may supply it.
         bound = {
             name: values[key]
             for key, name in self._names.items()
-            if key in given or values[key] is not self._defaults[name]
+            if key in given or name in self._required or values[key] is not self._defaults[name]
         }
         if self.context:
             bound[self.context] = self._context_kind(scope)

@@ -1,22 +1,41 @@
 """The JSON Schema of an annotation, with the forms that `coreschema` adds to pydantic's."""
 
 import contextlib
+import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pydantic_core
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 
-from planbus.app.coreschema import Node, fields_of, is_secret, listed_name, written_names
-from planbus.app.scalars import BINARY
+from planbus.app.coreschema import Node, fields_of, is_secret, kinds_in, listed_name, written_names
+from planbus.app.scalars import BINARY, SECRETS
+from planbus.common.redact import keys_in
+from planbus.plans.masking import marked_values
 from planbus.plans.spellings import ALIASES
 from planbus.plans.values import check_json
+
+# What pydantic writes in place of a secret.
+_ASTERISKS = "*" * 10
 
 
 class Schemas(GenerateJsonSchema):
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def generate(self, schema: Any, mode: JsonSchemaMode = "validation") -> Node:
+        self._has_secrets = "secret" in kinds_in(schema)
+        root = super().generate(schema, mode)
+        # A schema is published: to models, to the API and in run logs. Only now are all its marks known.
+        for place in _subschemas(root):
+            if "default" in place and _has_secret_default(place, root):
+                del place["default"]
+        return root
+
+    def default_schema(self, schema: Any) -> Node:
+        found = super().default_schema(schema)
+        return found | {"writeOnly": True} if isinstance(schema.get("default"), SECRETS) else found
 
     def encode_default(self, dft: Any) -> Any:
         """A default that JSON cannot hold, such as a sentinel or infinity, is left out of the schema."""
@@ -33,6 +52,8 @@ class Schemas(GenerateJsonSchema):
         return {"anyOf": [text, BINARY]} if text["format"] == "binary" else text
 
     def generate_inner(self, schema: Any) -> Node:
+        if self.mode == "serialization" and self._has_secrets:
+            schema = _keeping_marks(schema)
         found = super().generate_inner(schema)
         if found.get("type") == "string" and found.get("anyOf", [None])[-1] == BINARY:
             # pydantic's types over bytes call themselves text, which is true of all but a secret.
@@ -64,6 +85,41 @@ class Schemas(GenerateJsonSchema):
                 properties[key] = {"description": text} | properties[key]
         other = {listed_name(name, fields[name]): key for name, key in written_names(node).items()}
         return _under_either_name(found, other) if reading and other else found
+
+
+def _subschemas(schema: Any) -> Iterator[Node]:
+    if isinstance(schema, list):
+        for each in schema:
+            yield from _subschemas(each)
+    elif isinstance(schema, dict):
+        yield schema
+        for keyword, value in schema.items():
+            if keyword in ("properties", "patternProperties", "dependentSchemas", "$defs"):
+                yield from _subschemas(list(value.values()))
+            elif keyword not in ("default", "examples", "const", "enum"):
+                yield from _subschemas(value)
+
+
+def _has_secret_default(place: Node, root: Node) -> bool:
+    default = place["default"]
+    marked = marked_values(place | {"$defs": root.get("$defs", {})}, default)
+    return (
+        any(secret != "" for secret in marked)
+        or repr(_ASTERISKS) in repr(default)
+        or keys_in(os.environ).value(default) != default
+    )
+
+
+def _keeping_marks(node: Any) -> Any:
+    """A serialiser's return type replaces the schema of what it writes, so that stays as an alternative."""
+    serialization = node.get("serialization", {})
+    if not serialization.get("return_schema") or is_secret(node):
+        return node
+    bare: Any = {key: each for key, each in node.items() if key not in ("serialization", "ref")}
+    if kinds_in(bare).isdisjoint(("secret", "definition-ref")):
+        return node
+    either = pydantic_core.core_schema.union_schema([serialization["return_schema"], bare])
+    return node | {"serialization": serialization | {"return_schema": either}}
 
 
 def _under_either_name(found: Node, other: Mapping[str, str]) -> Node:

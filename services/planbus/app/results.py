@@ -23,6 +23,8 @@ from planbus.app import coreschema
 from planbus.app.equality import Comparison
 from planbus.app.jsonschemas import Schemas, description_in
 from planbus.app.scalars import SECRETS, encode_bytes, encode_datetime, from_numpy, without_numpy
+from planbus.common.redact import Redactor
+from planbus.plans.masking import marked_values
 from planbus.plans.schemas import fits, violations
 from planbus.plans.values import check_json
 from planbus_schemas.errors import BadInput
@@ -64,6 +66,11 @@ def to_json(value: Any, nesting: int = 64) -> Any:
     return _Encoder(nesting, reads_back=True).untyped(value)
 
 
+def to_answer(value: Any) -> Any:
+    """As `to_json`. No annotation reads an answer back, so a time has no zone's name."""
+    return value if to_json(value) is value else _Encoder(64, zones=False).untyped(value)
+
+
 def to_private_json(value: Any) -> Any:
     """For data that is never shown and is read back as JSON, so it may hold secrets."""
     return _Encoder(64, allowed=SECRETS).untyped(value)
@@ -78,12 +85,19 @@ class _Encoder:
     allowed: tuple[type, ...] = ()
     #: Whether a model or a time that has no annotation over it must read back equal too.
     reads_back: bool = False
+    #: Whether a time that has no annotation over it is written with its zone's name, for one to read.
+    zones: bool = True
+    #: Whether a key that has no annotation over it must be text, since nothing will turn it back.
+    text_keys: bool = False
+    #: The times that were written with a zone's name, each with its form that has none.
+    zoned: dict[str, str] = dataclasses.field(default_factory=dict)
     # What stood under `Any`, by id. Holding the values keeps their ids from being used again.
     seen: dict[int, Any] = dataclasses.field(default_factory=dict)
     secrets: list[Any] = dataclasses.field(default_factory=list)
     # Kept and not raised, since a union would take an exception for a reason to try its next choice.
     problem: Exception | None = None
-    marks_secrets: bool = False
+    #: True where the tool's return annotation describes what is being written.
+    annotated: bool = False
 
     def untyped(self, value: Any) -> Any:
         return self._checked(self.write_unknown(value))
@@ -110,7 +124,7 @@ class _Encoder:
             _encoder.reset(token)
 
     def write_any(self, value: Any) -> Any:
-        if type(value) in _SCALARS:
+        if type(value) in _SCALARS and value not in self.zoned:
             return value
         self.seen[id(value)] = value
         return self.write_unknown(value)
@@ -121,8 +135,24 @@ class _Encoder:
         except _FAULTS as error:
             self.problem = self.problem or error
 
+    def write_datetime(self, value: datetime) -> str:
+        return encode_datetime(value) if self.annotated else self._untyped_datetime(value)
+
+    def _untyped_datetime(self, value: datetime) -> str:
+        plain: str = pydantic_core.to_jsonable_python(value)
+        if not self.zones or (text := encode_datetime(value)) == plain:
+            return plain
+        self.zoned[text] = plain
+        return text
+
+    def write_subclass(self, value: Any) -> Any:
+        if not isinstance(value, pydantic.BaseModel):
+            return self.write_unknown(value)
+        kind: Any = type(value)
+        return self._serialized(_codec_of(kind), value)
+
     def write_secret(self, value: Any) -> Any:
-        if not self.marks_secrets:
+        if not self.annotated:
             return self.write_unknown(value)
         try:
             return self._revealed(value)
@@ -136,7 +166,8 @@ class _Encoder:
 
     def _plain(self, value: Any, room: int) -> Any:
         if (kind := type(value)) in _SCALARS:
-            return value
+            # Such a text was a time in a value that stood for another, and no annotation has read it.
+            return value if self.zones else self.zoned.get(value, value)
         if kind in _WRITTEN_AS_TEXT:
             return pydantic_core.to_jsonable_python(value)
         if isinstance(value, float):
@@ -160,6 +191,8 @@ class _Encoder:
     def _key(self, key: Any) -> Any:
         if type(key) is str:
             return key
+        if self.text_keys and not isinstance(key, str):
+            raise _changed(f"it has a key of type {type(key).__name__} that would arrive changed")
         data = self._plain(key, 2)
         return next(iter(pydantic_core.to_jsonable_python({tuple(data) if type(data) is list else data: 0})))
 
@@ -171,7 +204,7 @@ class _Encoder:
         if isinstance(value, datetime):
             if self.reads_back:
                 _codec_of(datetime).require_equal(value, encode_datetime(value), self)
-            return encode_datetime(value)
+            return self._untyped_datetime(value)
         if isinstance(value, Enum):
             return self._plain(value.value, room)
         if isinstance(value, pydantic.BaseModel) or pydantic.dataclasses.is_pydantic_dataclass(type(value)):
@@ -192,15 +225,21 @@ class _Encoder:
         kind: Any = type(value)
         codec = _codec_of(kind)
         # No schema describes this model, so none marks its secrets.
-        marks_secrets, self.marks_secrets = self.marks_secrets, False
+        annotated, self.annotated = self.annotated, False
         data = self._serialized(codec, value)
-        self.marks_secrets = marks_secrets
+        self.annotated = annotated
         if self.reads_back and not self.problem:
             codec.require_equal(value, data, self)
         return data
 
 
 _encoder: ContextVar[_Encoder] = ContextVar("encoder")
+_WRITERS = coreschema.Writers(
+    untyped=lambda value: _encoder.get().write_any(value),
+    secret=lambda value: _encoder.get().write_secret(value),
+    datetime=lambda value: _encoder.get().write_datetime(value),
+    subclass=lambda value: _encoder.get().write_subclass(value),
+)
 
 
 def _refuse(value: Any) -> NoReturn:
@@ -222,9 +261,7 @@ class _Codec:
     def __init__(self, schema: Any) -> None:
         self.kinds = coreschema.kinds_in(schema)
         self.validator = coreschema.validator(schema)
-        self.serializer = coreschema.serializer(
-            schema, lambda value: _encoder.get().write_any(value), lambda it: _encoder.get().write_secret(it)
-        )
+        self.serializer = coreschema.serializer(schema, _WRITERS)
 
     def read(self, data: Any, *, strict: bool | None = None) -> Any:
         return self.validator.validate_json(msgspec.json.encode(data), strict=strict)
@@ -286,11 +323,11 @@ class ResultType:
                     # A copy, since the tool may go on to change what it has returned.
                     return msgspec.to_builtins(checked)
         if not self.schema and self._is_plain:
-            return _Encoder(nesting).untyped(value)
+            return _Encoder(nesting, zones=False, text_keys=True).untyped(value)
         value = without_numpy(value)
         try:
             checked = self._codec.validator.validate_python(value, strict=True)
-            return self._converted(value, checked, [], nesting)
+            return self._converted(value, checked, _Encoder(nesting))
         except (pydantic.ValidationError, BadResult) as error:
             # A validator that decodes, as that of `Base64Bytes` does, must not be given the decoded value.
             if self._has_validators and (written := self._as_it_is(value, nesting)):
@@ -304,21 +341,21 @@ class ResultType:
             checked = self._codec.read(data, strict=not fits(self.schema, data))
         except pydantic.ValidationError as error:
             raise BadResult(f"does not fit the return annotation: {describe(error)}") from None
-        return self._converted(value, checked, stand_in.secrets, nesting)
+        return self._converted(value, checked, stand_in)
 
     def _as_it_is(self, value: Any, nesting: int) -> list[Any]:
         """`[data]` if the value reads back equal, else `[]`."""
         with contextlib.suppress(Exception):
             if not isinstance(value, Iterator):
-                data, encoder = self._write(value, nesting)
+                data, encoder = self._write(value, nesting, {})
                 if not Comparison(encoder.seen).difference(value, self._codec.read(data)):
                     return [data]
         return []
 
-    def _converted(self, value: Any, checked: Any, secrets: list[Any], nesting: int) -> Any:
-        """`checked` is what validation has made of `value`, and `secrets` are those that it was shown."""
-        data, encoder = self._write(checked, nesting)
-        if any(secret not in encoder.secrets for secret in secrets):
+    def _converted(self, value: Any, checked: Any, stand_in: _Encoder) -> Any:
+        """`checked` is what validation has made of `value`, or of the JSON that `stand_in` wrote for it."""
+        data, encoder = self._write(checked, stand_in.nesting, stand_in.zoned)
+        if any(secret not in encoder.secrets for secret in stand_in.secrets):
             raise BadResult("holds a secret where the return annotation has none. Declare it as SecretStr")
         if why := self._codec.difference(value, checked, encoder):
             # What is one choice of a union as it is must not be made into another.
@@ -329,15 +366,27 @@ class ResultType:
         self._codec.require_equal(checked, data, encoder)
         return data
 
-    def _write(self, value: Any, nesting: int) -> tuple[Any, _Encoder]:
-        encoder = _Encoder(nesting, marks_secrets=True)
+    def _write(self, value: Any, nesting: int, zoned: dict[str, str]) -> tuple[Any, _Encoder]:
+        encoder = _Encoder(nesting, zones=False, text_keys=True, zoned=zoned, annotated=True)
         data = encoder.typed(self._codec, value)
+        if encoder.secrets and self._shows_any(encoder.secrets, data):
+            raise BadResult(
+                "has a secret in a place that its schema does not mark, so it would be shown. "
+                "Have its serialiser leave the secret in its field, or return a type that declares it"
+            )
         # pydantic trusts an instance, though nothing has checked a dataclass's fields. A model's own
         # serialiser may depart from the schema.
         if self.schema and (broken := violations(self.schema, data)) and self._misfilled(value):
             why = "it has a field of another type" if encoder.secrets else "; ".join(broken)
             raise BadResult(f"does not fit the return annotation: {why}")
         return data, encoder
+
+    def _shows_any(self, secrets: list[Any], data: Any) -> bool:
+        """A serialiser may move a secret, and a subclass may add one."""
+        marked, unmarked = set(marked_values(self.schema, data)), Redactor()
+        for secret in set(marked_values({"writeOnly": True}, secrets)) - marked:
+            unmarked.include(secret)
+        return bool(unmarked.value(data) != data)
 
     def _misfilled(self, value: Any) -> bool:
         """Whether any part of the value has another type than its annotation."""

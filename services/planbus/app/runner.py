@@ -151,9 +151,13 @@ def crash_text(error: BaseException) -> str:
     error = leaves(error)[0]
     frames = traceback.extract_tb(error.__traceback__)
     # A line of the user's own says more than one deep inside a library.
-    frames[:] = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    frames[:] = [frame for frame in frames if not is_library(frame.filename)] or frames
     place = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
     return clip(f"{type(error).__name__}: {text_of(error)}".removesuffix(": ")) + clip(place)
+
+
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
 
 
 def leaves(error: BaseException) -> list[BaseException]:

@@ -11,26 +11,73 @@ import functools
 import io
 import pickle
 import sys
+import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
+
+from planbus.app.runner import is_library
 
 
 class Captured(msgspec.Struct):
     decimal: bytes
-    #: The places that hold a variable, as (module, name), and its value.
-    variables: list[tuple[list[tuple[str, str]], bytes]]
+    #: The places that hold a variable, as (module, name), and its value if that can be copied.
+    variables: list[tuple[list[tuple[str, str]], bytes | None]]
+
+
+class _NotCopied:
+    """Stands for a value that is only in the executor. Left unset, the variable would give its default."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            f'the context variable "{self._name}" has a value that cannot be copied to an isolated tool. '
+            "Make the value in the tool, or leave out isolated=True"
+        )
+
+    __getattr__ = __call__ = __bool__ = __str__ = __eq__ = __iter__ = __getitem__ = _refuse
+    __enter__ = __exit__ = __aenter__ = __aexit__ = _refuse
 
 
 def capture() -> Captured:
-    variables = []
-    for variable, value in contextvars.copy_context().items():
-        # Only a value whose copy equals it can be in two processes. A connection cannot.
-        with contextlib.suppress(Exception):
-            if (places := _places(variable)) and pickle.loads(data := pickle.dumps(value)) == value:
-                variables.append((places, data))
+    found = ((_places(variable), value) for variable, value in contextvars.copy_context().items())
+    variables = [(places, _copy_of(value)) for places, value in found if places]
     return Captured(pickle.dumps(decimal.getcontext()), variables)
+
+
+def _copy_of(value: Any) -> bytes | None:
+    """Only a value whose copy equals it can be in two processes. A connection cannot."""
+    with contextlib.suppress(Exception):
+        if pickle.loads(data := pickle.dumps(value)) == value:
+            return data
+    return None
+
+
+def _is_users(module: Any) -> bool:
+    file = _members(module).get("__file__")
+    return isinstance(file, str) and not is_library(file)
+
+
+def _members(holder: Any) -> dict[str, Any]:
+    """Runs none of the holder's code: a proxy may raise when it is asked for anything."""
+    try:
+        return dict(
+            vars(holder) if issubclass(type(holder), type) else object.__getattribute__(holder, "__dict__")
+        )
+    except (AttributeError, TypeError):
+        return {}
+
+
+def _held(module: Any) -> dict[str, Any]:
+    """A module's globals, and in the user's own modules also their attributes, as `Class.name`."""
+    held = _members(module)
+    for key, member in list(held.items()) if _is_users(module) else ():
+        if not issubclass(type(member), types.ModuleType):
+            held |= {f"{key}.{name}": each for name, each in _members(member).items()}
+    return held
 
 
 @functools.lru_cache(maxsize=1024)
@@ -39,8 +86,7 @@ def _places(variable: contextvars.ContextVar[Any]) -> list[tuple[str, str]]:
     for name, module in list(sys.modules.items()):
         # planbus's own are about the executor's work, and not the call's.
         if name.partition(".")[0] not in ("planbus", "planbus_bus"):
-            members = list(getattr(module, "__dict__", {}).items())
-            places += [(name, key) for key, member in members if member is variable]
+            places += [(name, key) for key, member in _held(module).items() if member is variable]
     return places
 
 
@@ -53,6 +99,13 @@ def restore(captured: Captured, renamed: Mapping[str, str]) -> None:
 
     decimal.setcontext(pickle.loads(captured.decimal))
     for places, data in captured.variables:
-        found = (getattr(sys.modules.get(renamed.get(module, module)), key, None) for module, key in places)
-        if variable := next((each for each in found if isinstance(each, contextvars.ContextVar)), None):
-            variable.set(Unpickler(io.BytesIO(data)).load())
+        for name, key in places:
+            module = sys.modules.get(renamed.get(name, name))
+            if not isinstance(variable := _held(module).get(key), contextvars.ContextVar):
+                continue
+            if data is not None:
+                variable.set(Unpickler(io.BytesIO(data)).load())
+                break
+            # An import sets its own again, and a library makes its own state in a new process.
+            if _is_users(module) and variable not in contextvars.copy_context():
+                variable.set(_NotCopied(variable.name))
