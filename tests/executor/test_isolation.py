@@ -92,7 +92,7 @@ async def test_a_timeout_ends_the_process_and_its_children_and_keeps_the_cost():
     async with serving(load_app("risky.py"), policy={**QUICK, "retries": {"attempts": 10}}) as client:
         run = await client.submit(plan=one_step("hang_briefly"), limits={"usd": 1})
         await gone(await hanging())
-        assert "has spent 1 usd" in (await run.result(60)).error.message
+        assert "has used 1 usd" in (await run.result(60)).error.message
 
 
 async def test_a_cancel_ends_the_process_and_its_children():
