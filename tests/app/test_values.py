@@ -42,7 +42,7 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
-from planbus import App, SyncContext
+from planbus import Answer, App, SyncContext
 from planbus.plans.marks import has_marks
 from planbus.testing import simulate, sync_context
 from planbus_schemas.errors import BadInput
@@ -678,3 +678,9 @@ def test_once_and_the_world_keep_secrets_zones_and_numbers():
         assert essence(login) == essence(Login(password="made-up"))
     ctx.world.put("seen", [np.int64(2), MORNING])
     assert essence(receive(tuple[int, datetime], ctx.world.get("seen").value)) == essence((2, MORNING))
+
+
+def test_a_planners_answer_has_times_that_the_standard_library_reads():
+    app = App()
+    app.planner(lambda state: Answer({"at": MORNING}))
+    assert simulate(app, "when").answer == {"at": OFFSET}

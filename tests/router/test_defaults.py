@@ -65,7 +65,8 @@ def test_a_field_with_two_names_is_shown_once(given):
     def deploy(options: Options, key: SecretStr = SecretStr("hunter2")) -> None: ...  # noqa: B008
 
     with simulate(app, plan={"steps": [step("a", "deploy", {"options": given})]}) as run:
-        assert run.questions[0].args == {"options": given or {"dryRun": False}, "key": "***"}
+        assert run.questions[0].args == {"options": given or {"dryRun": False}}
+        assert list(run.questions[0].calls[0].unstated) == ["key"]
 
 
 def test_a_default_on_which_the_alternatives_differ_is_only_named():

@@ -9,7 +9,7 @@ import msgspec
 
 from planbus.app.app import App, accepts
 from planbus.app.context import ToolError
-from planbus.app.results import BadResult, to_json
+from planbus.app.results import BadResult, to_answer, to_json
 from planbus.app.runner import clip, crash_text, text_of
 from planbus.plans.parse import plan_data
 from planbus.plans.values import preview
@@ -136,7 +136,7 @@ def _for_the_wire(intent: Any) -> WireIntent:
     if isinstance(intent, Plan):
         return Propose(plan_data(intent, to_json))
     if isinstance(intent, Answer):
-        intent = Answer(to_json(intent.value), intent.based_on)
+        intent = Answer(to_answer(intent.value), intent.based_on)
     elif isinstance(intent, GiveUp):
         intent = GiveUp(clip(str(intent.reason)), None if intent.reply is None else clip(str(intent.reply)))
     elif not isinstance(intent, Ask | Continue | Unusable):
