@@ -10,7 +10,7 @@ import msgspec
 from planbus_bus.claims import Claims
 from planbus_bus.registry import Registry, policy_key
 from planbus_schemas.errors import PlanbusError
-from planbus_schemas.stored import PolicyVersion
+from planbus_schemas.stored import Owner, PolicyVersion
 
 _MOST_TRIES = 100
 
@@ -31,13 +31,16 @@ class Policies:
         source: str,
         lasts: bool = True,
         lapsed: bool = False,
+        owner: Owner | None = None,
+        anew: bool = False,
     ) -> PolicyVersion:
-        """Gives the version that has this policy. Setting the same again adds none."""
-        registry, wanted = self._registry, _content(PolicyVersion(policy=policy, lasts=lasts, lapsed=lapsed))
+        """Gives the version that has this policy. Setting the same again adds none, unless `anew`."""
+        registry = self._registry
+        wanted = _content(PolicyVersion(policy=policy, lasts=lasts, lapsed=lapsed, owner=owner))
         for _ in range(_MOST_TRIES):
             await registry.refresh()
             current, position = registry.policies.get(app), registry.policy_position(app)
-            if current and current.version and _content(current) == wanted:
+            if current and current.version and _content(current) == wanted and not anew:
                 registry.keep_policy(app)
                 return current
             await registry.require_policy_rights(app)
@@ -54,6 +57,7 @@ class Policies:
                 source=source,
                 lasts=lasts,
                 lapsed=lapsed,
+                owner=owner,
             )
             await registry.swap_policy(app, following, position)
             await registry.refresh()
@@ -87,4 +91,4 @@ class Policies:
 
 def _content(version: PolicyVersion) -> bytes:
     # As JSON, where `true` is not 1.
-    return msgspec.json.encode([version.policy, version.lasts, version.lapsed], order="sorted")
+    return msgspec.json.encode([version.policy, version.lasts, version.lapsed, version.owner], order="sorted")

@@ -8,6 +8,17 @@ from planbus_schemas.facts import Declaration
 from planbus_schemas.tools import ToolSpec
 
 
+class Owner(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The code that set an app's policy. An app's name does not tell, since many are "default"."""
+
+    file: str
+    tools: list[str] = []
+    # The app's runs that started before this time were another owner's.
+    since: float = 0
+    # Those are kept at least this long.
+    earlier_retention: float | Literal["forever"] = 0
+
+
 class Registration(Struct, omit_defaults=True):
     """An entry of the registry. With nothing but its `key`, it has been forgotten."""
 
@@ -19,7 +30,7 @@ class Registration(Struct, omit_defaults=True):
     reads_log: bool = False
     # Patterns of the keys of the world to put in that state.
     facts: list[str] = []
-    # A digest of the code of the app that registered it, by which the pools of one release are found.
+    # Digests of the file and the code of the app that registered it, by which one release's pools are found.
     release: str = ""
     declaration: Declaration | None = None
     # For a policy: see `PolicyVersion`.
@@ -30,6 +41,7 @@ class Registration(Struct, omit_defaults=True):
     source: str = ""
     lasts: bool = False
     lapsed: bool = False
+    owner: Owner | None = None
 
 
 class PolicyVersion(Struct, frozen=True, kw_only=True):
@@ -46,6 +58,7 @@ class PolicyVersion(Struct, frozen=True, kw_only=True):
     lasts: bool = False
     # A program set it, and has since been started with none. Only its retention still counts.
     lapsed: bool = False
+    owner: Owner | None = None
 
 
 class Claim(Struct, omit_defaults=True):

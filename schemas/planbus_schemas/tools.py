@@ -72,6 +72,8 @@ class PrivateApp(Struct, frozen=True, kw_only=True, omit_defaults=True):
     declarations: list[Declaration] = []
     # It has no planner, and leaves its goal to the app's planner service.
     shares_planner: bool = False
+    # The run, or the one that it is a fork of, was submitted to the services. Their policy still governs it.
+    adopted: bool = False
 
 
 def private_queue(pool: str, host: str) -> str:

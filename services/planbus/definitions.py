@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import logging
 import secrets
+import time
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
@@ -28,6 +30,8 @@ _LOOK_SECONDS = 2.0
 # An agent need not answer a roll call, so listen for a whole beat.
 _LISTEN_SECONDS = 1.2 * BEAT_SECONDS
 _LEAVING_SECONDS = 2.0
+# How long a later release may be gone before an earlier one takes that for a rollback, and not a restart.
+_RESTART_SECONDS = 120.0
 _MARKS = "marks", "private"
 
 
@@ -62,14 +66,20 @@ class ServiceDefinitions:
 
     private = False
 
-    def __init__(self, bus: Bus, code: Sequence[ToolSpec]) -> None:
+    def __init__(self, bus: Bus, code: Sequence[ToolSpec], file: str) -> None:
         """`code` is what the app's file defines, whichever of it this process serves."""
         self._bus = bus
         self._code = {spec.pool for spec in code}
-        self._release = _digest(sorted(code, key=lambda spec: spec.pool))
+        # From the working directory, since each release may be deployed to a folder of its own.
+        path, here = Path(file), Path.cwd()
+        self._file = _digest(str(path.relative_to(here) if path.is_relative_to(here) else path))
+        self._release = f"{self._file}-{_digest(sorted(code, key=lambda spec: spec.pool))}"
         self._agents: dict[str, tuple[Presence, Sequence[ToolSpec]]] = {}
-        # Other releases of this code: they have registered a pool that this one has too.
+        # Other releases of this file: they have registered a pool that this one has too.
         self._rivals: set[str] = set()
+        # Those that came after this process, each with the last time that it was known to be alive.
+        self._later: dict[str, float] = {}
+        self._started = False
 
     def queue(self, pool: str) -> str:
         return pool
@@ -90,7 +100,7 @@ class ServiceDefinitions:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        tasks = Tasks()
+        tasks, self._started = Tasks(), True
         if self._agents and self._bus.connection.rights.may_hear(self._bus.subjects.under("presence")):
             # Before any run, which would wait for a check that a rollback has removed.
             await self.reconcile()
@@ -123,7 +133,10 @@ class ServiceDefinitions:
         live = {each for agent in alive for each in agent.definitions}
         served = {pool for agent in alive for pool in agent.serves}
         unsaid = {pool for agent in alive if not agent.definitions for pool in agent.serves}
-        gone = [p for p in self._left_over() if p not in served and registry.releases[p] not in live]
+        now = time.monotonic()
+        self._later |= dict.fromkeys(live & self._later.keys(), now)
+        spared = live | {release for release, at in self._later.items() if now - at < _RESTART_SECONDS}
+        gone = [p for p in self._left_over() if p not in served and registry.releases[p] not in spared]
         await registry.forget(gone)
         await self._register(
             spec
@@ -134,7 +147,11 @@ class ServiceDefinitions:
 
     def _note_rivals(self) -> None:
         releases = self._bus.registry.releases
-        self._rivals |= {releases[pool] for pool in self._code if pool in releases} - {self._release}
+        found = {releases[pool] for pool in self._code if releases.get(pool, "").startswith(self._file)}
+        found -= {self._release, *self._rivals}
+        self._rivals |= found
+        if self._started:
+            self._later |= dict.fromkeys(found, time.monotonic())
 
     def _replaced(self) -> list[ToolSpec]:
         """What this process serves, and the registry describes otherwise."""

@@ -5,9 +5,15 @@ import concurrent.futures
 import contextlib
 import gc
 import logging
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+)
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -25,7 +31,8 @@ from planbus.limited import leave_checks_to_planner, may_plan, may_route
 from planbus.planner.consulting import Metered, consultant_specs
 from planbus.planner.filling import filler_of
 from planbus.planner.service import Planner
-from planbus.policy.storing import serving_app
+from planbus.plans.values import same
+from planbus.policy.storing import is_superseded, serving_app
 from planbus.router.core.policy import Policy
 from planbus.router.service import Router
 from planbus.telemetry import providers
@@ -33,6 +40,7 @@ from planbus_bus.bus import Bus, open_bus
 from planbus_bus.formats import is_older
 from planbus_bus.tasks import Tasks, cut_short_by
 from planbus_schemas.errors import BadInput, PlanbusError
+from planbus_schemas.stored import Owner
 from planbus_schemas.tools import FILL, PLANNER, STANDING, ToolSpec
 
 log = logging.getLogger("planbus")
@@ -58,6 +66,8 @@ def load_grant(source: Document) -> Grant:
 @dataclass(kw_only=True)
 class Roles:
     app: App | None = None
+    #: The file that is served, or that calls `serve`. It tells apps of one name apart.
+    file: str = ""
     executor: bool = False
     planner: bool = False
     #: A guest router is hosted only if no standing one is alive.
@@ -97,11 +107,19 @@ def warn_of_idle_rules(policy: Policy | None, app: App | None, toolbox: Toolbox 
         log.warning("%s", warning)
 
 
-async def inspect_policy(bus: Bus, policy: Policy, toolbox: Toolbox | None = None) -> None:
+async def inspect_policy(bus: Bus, policy: Policy, app: App | None, toolbox: Toolbox | None = None) -> None:
     """Before it is stored: raises BadInput for a misspelt rule, and warns of one that matches no tool."""
     await bus.registry.refresh()
     own = {tool.spec.pool: tool.spec for tool in toolbox.tools.values()} if toolbox else {}
-    for warning in policy.inspect((bus.registry.pools | own).values(), "that is registered so far"):
+    try:
+        warnings = policy.inspect((bus.registry.pools | own).values(), "that is registered so far")
+    except BadInput as error:
+        stored = bus.registry.policies.get(app.name if app else None)
+        if not (stored and same(stored.policy, policy.as_data())):
+            raise
+        # It is in force already, and a tool that has come since must not keep a service from restarting.
+        warnings = [str(error)]
+    for warning in warnings:
         log.warning("%s", warning)
 
 
@@ -194,14 +212,26 @@ async def _running(
         last = await stack.enter_async_context(AsyncExitStack())
         if roles.command or (roles.app and roles.policy):
             await _refuse_older_routers(bus)
-        if roles.policy and not roles.command:
-            await inspect_policy(bus, roles.policy, toolbox)
+        given = None if roles.command else roles.policy
+        if given and not roles.app and await is_superseded(bus, given.as_data()):
+            given = None
+        if given:
+            await inspect_policy(bus, given, roles.app, toolbox)
         if app := roles.app:
             if roles.router and not roles.command and (roles.policy is not None or may_route(bus)):
                 # First, so that no tool can be called before its rules hold.
                 policy = None if roles.policy is None else roles.policy.as_data()
+                owner = Owner(file=roles.file, tools=sorted(toolbox.tools if toolbox else app._tools))
                 await stack.enter_async_context(
-                    serving_app(bus, app.name, policy, by=who(None), source=roles.source, lasts=roles.service)
+                    serving_app(
+                        bus,
+                        app.name,
+                        policy,
+                        owner=owner,
+                        by=who(None),
+                        source=roles.source,
+                        lasts=roles.service,
+                    )
                 )
             definitions = await _definitions(stack, bus, app, roles)
             executor = toolbox and Executor(
@@ -221,7 +251,7 @@ async def _running(
         guest = roles.router == "guest" and may_route(bus)
         if roles.router == "standing":
             await bus.connection.require(bus.subjects.of("log", "RUN"))
-            shared = None if roles.app else roles.policy
+            shared = None if roles.app else given
             await last.enter_async_context(Router(bus).running(shared, by=who(None), source=roles.source))
         elif guest and await bus.has_live(STANDING):
             understudy = Tasks()
@@ -254,7 +284,7 @@ async def _definitions(stack: AsyncExitStack, bus: Bus, app: App, roles: Roles) 
     # A model may come from a flag, which the app's other services lack.
     names = [name for name in app._consultants() if name != PLANNER or not isinstance(app._planner, Metered)]
     code = [*(tool.spec for tool in app._tools.values()), *consultant_specs(app, names)]
-    return ServiceDefinitions(bus, [] if roles.registers_only else code)
+    return ServiceDefinitions(bus, [] if roles.registers_only else code, roles.file)
 
 
 async def _stand_in(bus: Bus, policy: Policy | None) -> None:
@@ -274,8 +304,7 @@ async def _forget_earlier_planner(bus: Bus, app: App) -> None:
         await bus.registry.forget(stale - {pool for agent in await bus.roll_call() for pool in agent.serves})
 
 
-@asynccontextmanager
-async def serve(
+def serve(
     app: App,
     url: str | None,
     *,
@@ -284,13 +313,15 @@ async def serve(
     grant: Document | None,
     concurrency: int | None,
     router: bool,
-) -> AsyncIterator[None]:
+) -> AbstractAsyncContextManager[None]:
     if policy is not None and not router:
         raise BadInput(
             "Policy belongs to the router. Leave out router=False, or give it to `planbus router`."
         )
     roles = Roles(
         app=app,
+        # The caller of `App.serve`. `__main__` may be a web server that many programs share.
+        file=str(Path(sys._getframe(2).f_code.co_filename).resolve()),
         executor=True,
         planner=True,
         router="guest" if router else None,
@@ -298,5 +329,10 @@ async def serve(
         grant=None if grant is None else load_grant(grant),
         concurrency=concurrency,
     )
+    return _serving(roles, url, namespace)
+
+
+@asynccontextmanager
+async def _serving(roles: Roles, url: str | None, namespace: str | None) -> AsyncIterator[None]:
     async with host(roles, url, namespace):
         yield

@@ -9,7 +9,10 @@ import pytest
 
 import planbus as library
 from cli.harness import calls, plan, step
+from planbus.router.deployment import Deployment
+from planbus.router.retention import Reaper
 from planbus_bus.durables import consumers
+from support.depot import wind_on
 from support.parts import stored
 from support.services import asked, eventually
 
@@ -154,6 +157,52 @@ def test_wait_takes_on_a_run_that_no_service_is_there_for(nats, command):
     command("run", *plan(MAIL), "--id", "r", "--detach")
     assert command("wait", "r", *dev(), "--policy", "policy.yaml").out == "dev\n"
     assert json.loads(command("tools", "--json").out) == []
+
+
+def parked(run_id, policy=None):
+    """A run that a program has left at its question."""
+
+    async def main():
+        async with production().serve(policy=policy), library.connect() as client:
+            steps = [MAIL, step("b", "pay", {"id": "${a}"}, after=["a"])]
+            await asked(await client.submit(plan={"steps": steps, "answer": "${b}"}, run_id=run_id))
+
+    asyncio.run(main())
+
+
+def shop():
+    (path := Path(f"shop_{secrets.token_hex(4)}.py")).write_text(DEV.replace("id: int", "id: str"))
+    return ["--app", str(path)]
+
+
+def test_wait_and_fork_leave_a_run_under_the_policy_of_the_program_that_had_it(nats, command):
+    parked(
+        "r", {"rules": [{"tool": "pay", "args": {"properties": {"id": {"const": "MARK"}}}, "review": "deny"}]}
+    )
+    Path("lax.yaml").write_text("rules: [{review: allow}]")
+    for verb in "fork", "wait":
+        assert "differs" in command(verb, "r", *shop(), "--policy", "lax.yaml", code=2).err
+        assert "b: failed: denied" in command(verb, "r", "--yes", *shop()).err
+
+
+def test_the_retention_that_wait_gives_a_run_holds(nats, command, monkeypatch):
+    parked("r")
+    Path("keep.yaml").write_text("retention: forever")
+    command("wait", "r", "--yes", *shop(), "--policy", "keep.yaml")
+
+    async def reaped():
+        async with library.connect() as client:
+            wind_on(monkeypatch, 30 * 86_400)
+            return await Reaper(client._bus, Deployment(client._bus), lambda _: True).reap()
+
+    assert asyncio.run(reaped()) == 0
+
+
+def test_wait_with_another_apps_file_leaves_the_run_to_the_right_one(nats, command):
+    parked("r")
+    Path("elsewhere.py").write_text(DEV.replace("App()", 'App("other")'))
+    assert "only follows it" in command("wait", "r", "--app", "elsewhere.py", code=3).err
+    assert command("wait", "r", "--yes", *shop()).out == "stub\n"
 
 
 def test_a_policys_concurrency_holds_in_its_queue(nats, command):

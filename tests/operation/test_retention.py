@@ -7,9 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from planbus import App, PlanbusError, SyncContext
+from planbus.hosting import Roles, host
+from planbus.policy.storing import DEFAULT_RETENTION
 from planbus.router.core.decide import Arrival
 from planbus.router.core.policy import Policy
-from planbus.router.deployment import DEFAULT_RETENTION, Deployment
+from planbus.router.deployment import Deployment
 from planbus.router.desk import Desk, Letter
 from planbus.router.retention import Reaper
 from planbus.router.upkeep import Upkeep
@@ -55,7 +57,7 @@ async def test_finished_runs_go_with_all_they_stored_and_parked_ones_stay(client
 
     # Past the hour in which a call may start.
     wind_on(monkeypatch, 7200)
-    async with App().serve(policy={"retention": 1}), App().serve(policy={"retention": 1}):
+    async with app.serve(policy={"retention": 1}), app.serve(policy={"retention": 1}):
         await eventually(nothing_else, 100 + RUNS)
     assert sorted(each.parent or "" for each in await client.runs()) == ["", "stay"]
     assert await stored(client._bus, "blob")
@@ -97,6 +99,19 @@ async def test_a_guests_policy_shortens_the_retention_of_its_own_runs_only(clien
         await own.result(30)
     assert await reap(client._bus, monkeypatch, 3600, retention=60)
     assert await listed(client) == {others.id}
+
+
+async def test_another_program_of_the_same_name_shortens_no_earlier_runs_retention(client, app, monkeypatch):
+    async with app.serve(policy={"retention": "forever"}):
+        await finish(client, "echo a", run_id="kept")
+    for file in "other.py", "other.py", "third.py":
+        roles = Roles(
+            app=app, file=file, executor=True, router="guest", policy=Policy.parse({"retention": 60})
+        )
+        async with host(roles, None, None):
+            await finish(client, "echo b", run_id=file)
+    await reap(client._bus, monkeypatch, YEAR)
+    assert "kept" in (left := await listed(client)) and "third.py" not in left
 
 
 async def test_an_apps_retention_holds_for_its_own_runs_and_their_ids_only(client, app, monkeypatch):

@@ -224,6 +224,7 @@ def verdicts(rules, spec, *others):
         *((typo, "drop_table") for typo in ("shop:drop_tabel", "shpo:drop_table", "shpo:*", "*:drop_tabel")),
         *((typo, "db.drop_table") for typo in ("db.dorp_*", "db_drop_*", "drop_table", "drop_*", "*_tabel")),
         ("pya", "pay"),
+        *((typo, "delete_user") for typo in ("delte_*", "delet_*", "*_users")),
     ],
 )
 def test_a_rule_that_nearly_names_a_tool_is_refused_until_it_is_said_to_be_meant(written, tool):
@@ -247,6 +248,14 @@ def test_a_rule_that_nearly_names_a_tool_is_refused_until_it_is_said_to_be_meant
         ("*drop*", "get_property"),
         ("drop_*", "dropdown"),
         ("rm", "rs"),
+        ("drop_*", "crop_image"),
+        ("kill_*", "fill_form"),
+        ("pay*", "say_hello"),
+        ("pay*", "play_song"),
+        ("send_*", "seed_database"),
+        ("delete_*", "deleted_items"),
+        ("db.drop_image", "db.crop_image"),
+        ("lock_user", "block_user"),
     ],
 )
 def test_another_name_is_no_typo(written, tool):

@@ -56,7 +56,7 @@ async def test_a_rollback_takes_the_newer_schema_tools_and_check_with_it(client)
 
 
 @pytest.mark.slow
-async def test_the_newer_definitions_stand_while_they_are_alive_and_no_longer(client):
+async def test_the_newer_definitions_stand_while_they_are_alive_and_no_longer(client, monkeypatch):
     async def is_old():
         return await registered(client) == OLD
 
@@ -69,6 +69,14 @@ async def test_the_newer_definitions_stand_while_they_are_alive_and_no_longer(cl
                 await client._bus.roll_call(1.5)
             assert await client._bus.js.last_seq(client._bus.subjects.stream("registry")) == version
             assert await registered(client) == NEW
+
+        async def schema_is_back():
+            return (await registered(client))[0] == OLD[0]
+
+        # The newer one may only be restarting, so its other pools stay for now.
+        await eventually(schema_is_back)
+        assert (await registered(client))[1] == NEW[1]
+        monkeypatch.setattr("planbus.definitions._RESTART_SECONDS", 0)
         await eventually(is_old)
         assert (await (await client.submit(plan=PAY)).result(30)).status == "succeeded"
 
@@ -81,6 +89,12 @@ async def test_what_another_file_of_the_app_has_registered_stays_while_it_is_sca
         pass
     async with old().serve():
         assert (await registered(client))[1] == ["default:@check", "default:mail", "default:pay"]
+
+
+async def test_another_file_that_shares_a_pool_is_no_release_of_this_one(client):
+    for app, file in (new(), "billing.py"), (old(), "mail.py"):
+        async with host(Roles(app=app, file=file, executor=True), None, None):
+            assert (await registered(client))[1] == NEW[1]
 
 
 async def test_a_tool_that_was_only_registered_outlasts_the_release_before_it(client):

@@ -9,6 +9,7 @@ from planbus.backups.archive import reading
 from planbus.backups.restoring import restore
 from planbus.backups.taking import back_up
 from planbus.hosting import Roles, host, load_policy
+from planbus.policy.storing import APPLY
 from planbus_bus.bus import open_bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Submit
@@ -83,6 +84,59 @@ async def test_an_edited_policy_holds_after_a_restart_and_a_forgotten_flag_loses
         async with up(policy):
             assert await fate(client) == wanted
     assert "policy clear --to default" in caplog.text
+
+
+def program(file, policy, app=None):
+    roles = Roles(app=app or dropper(), file=file, executor=True, router="guest", policy=load_policy(policy))
+    return host(roles, None, None)
+
+
+async def test_a_program_never_replaces_the_policy_that_a_service_set(client):
+    async with up(DENY):
+        pass
+    async with dropper().serve(policy=DENY):
+        pass
+    with pytest.raises(BadInput, match="policy clear --to default"):
+        async with dropper().serve(policy=ALLOW):
+            pass
+    assert [(each.policy, each.lasts) async for each in client._bus.policies.history("default")] == [
+        (DENY, True)
+    ]
+
+
+async def test_a_running_programs_policy_is_replaced_only_by_its_next_release(client):
+    async with program("/srv/1/main.py", DENY):
+        for file, app in ("/srv/1/other.py", dropper()), ("/home/main.py", App()):
+            with pytest.raises(BadInput, match=r"main\.py is running with"):
+                async with program(file, ALLOW, app):
+                    pass
+        assert await fate(client) == "denied"
+        async with program("/srv/2/main.py", ALLOW):
+            assert await fate(client) == "done"
+
+
+async def test_a_program_is_known_by_the_file_that_serves_it(client):
+    async with dropper().serve(policy=DENY):
+        assert (await client._bus.policies.get("default")).owner.file == __file__
+
+
+async def test_a_routers_file_replaces_an_applied_policy_only_once_it_is_edited(client, caplog):
+    async def restarted_with(policy):
+        async with router(policy):
+            return (await client._bus.policies.get(None)).policy
+
+    await restarted_with(ALLOW)
+    await client._bus.policies.set(None, DENY, by="ada", source=f"{APPLY} hot.yaml")
+    assert await restarted_with(ALLOW) == DENY
+    assert "hot.yaml" in caplog.text
+    assert await restarted_with(DENY) == DENY
+    assert await restarted_with(ALLOW) == ALLOW
+
+
+async def test_a_tool_that_came_later_keeps_no_router_from_restarting(client, caplog):
+    policy = {"rules": [{"tool": "drops", "review": "deny"}]}
+    async with router(policy), dropper().serve(), router(policy):
+        assert 'Did you mean "drop"' in caplog.text
 
 
 async def test_rivals_each_get_a_version_and_the_same_policy_again_gets_none(client):

@@ -16,6 +16,7 @@ from planbus.hosting import run_loop
 from planbus.plans.parse import parse_plan
 from planbus.plans.values import some
 from planbus.runs.effects import FATES
+from planbus.runs.private import is_adopted
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Fork
 from planbus_schemas.names import checked
@@ -85,7 +86,7 @@ def fork(session: Session, request: Request, *, dry_run: bool, detach: bool) -> 
                     shares or (not submission.private and (await source._read()).planned)
                 )
                 if not detach:
-                    submission.private = private.outline(roles.app)
+                    submission.private = private.outline(roles.app, adopted=is_adopted(submission))
             await session.governing_policy(client._bus, submission)
             if detach:
                 return await detached(session, await client._submit(submission, request.run_id))

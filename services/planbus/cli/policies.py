@@ -10,6 +10,7 @@ from planbus.cli.styled import emit_table
 from planbus.cli.values import text_of
 from planbus.client.handle import who
 from planbus.hosting import inspect_policy, load_policy, run_loop
+from planbus.policy.storing import APPLY
 from planbus.yamltext import yaml_text
 from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked
@@ -27,8 +28,8 @@ def apply(place: Place, file: str, by: str | None, *, json: bool) -> int:
     async def main() -> PolicyVersion:
         async with place.connect() as client:
             bus = client._bus
-            await inspect_policy(bus, policy)
-            source = f"planbus policy apply {text_of(file)}"
+            await inspect_policy(bus, policy, None)
+            source = f"{APPLY} {text_of(file)}"
             return await bus.policies.set(None, policy.as_data(), by=who(by and text_of(by)), source=source)
 
     stored = run_loop(main())

@@ -12,18 +12,20 @@ from planbus.client.client import Client
 from planbus.client.handle import RunHandle
 from planbus.definitions import Command
 from planbus.hosting import Roles
-from planbus.runs.private import host_id
+from planbus.plans.parse import parse_plan
+from planbus.runs.private import host_id, is_adopted
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
 from planbus_bus.bus import Bus
 from planbus_schemas.messages import Envelope, Submit
-from planbus_schemas.tools import PLANNER, PrivateApp, ToolSpec
+from planbus_schemas.plans import ANY_SIZE
+from planbus_schemas.tools import PLANNER, PrivateApp, ToolSpec, tool_of
 
 
-def outline(app: App) -> PrivateApp:
+def outline(app: App, *, adopted: bool = False) -> PrivateApp:
     """Enough of it to choose a policy by, before its MCP servers have said which tools they have."""
     has_tools = bool(app._tools or app._servers)
-    return PrivateApp(app=app.name, specs=[ToolSpec(app=app.name, name="tool")] * has_tools)
+    return PrivateApp(app=app.name, specs=[ToolSpec(app=app.name, name="tool")] * has_tools, adopted=adopted)
 
 
 def submitter(
@@ -42,8 +44,9 @@ def submitter(
 
     async def submit() -> RunHandle:
         command = roles.command if roles else None
-        if roles and command:
-            submission.private = command.hosted
+        if roles and command and command.hosted:
+            adopted = submission.private is not None and submission.private.adopted
+            submission.private = msgspec.structs.replace(command.hosted, adopted=adopted)
             await note_lack_of_tools(client._bus, roles.app, command.hosted)
         handle = await client._submit(submission, run_id, follows=follows)
         if command:
@@ -77,6 +80,11 @@ async def join(bus: Bus, roles: Roles, run: Run, submission: Submit) -> Submit:
     if private and private.app != app.name:
         output.note(f'Run {run.id} needs app "{private.app}" from --app, and this is app "{app.name}".')
         return submission
+    if not (private or submission.origin or _uses(submission, app)):
+        output.note(
+            f'Run {run.id} is of app "{submission.app}", and this is app "{app.name}". This only follows it.'
+        )
+        return submission
     if not (private or submission.origin) and await _has_services(bus, app):
         output.note(
             f'Services are running app "{app.name}", and run {run.id} is theirs. This only follows it.'
@@ -90,7 +98,14 @@ async def join(bus: Bus, roles: Roles, run: Run, submission: Submit) -> Submit:
         shares_planner=needs_planner and app._planner is None,
         policy=None if roles.policy is None else roles.policy.as_data(),
     )
-    return msgspec.structs.replace(submission, private=outline(app))
+    return msgspec.structs.replace(submission, private=outline(app, adopted=is_adopted(submission)))
+
+
+def _uses(submission: Submit, app: App) -> bool:
+    """Whether the run is the app's, or was submitted with a plan that calls it."""
+    plan = None if submission.plan is None else parse_plan(submission.plan, ANY_SIZE)[0]
+    tools = map(tool_of, plan.steps if plan else ())
+    return submission.app == app.name or any(tool.startswith(f"{app.name}:") for tool in tools)
 
 
 async def _has_services(bus: Bus, app: App) -> bool:

@@ -81,6 +81,7 @@ def _roles(
         policy=None if policy is None else load_policy(policy),
         grant=None if grant is None else load_grant(grant),
         app=source.load_own(),
+        file=source.file,
         executor="executor" in wanted and source.has_tools,
         planner="planner" in wanted,
         router="standing" if "router" in wanted else None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from planbus_schemas.errors import BadInput
@@ -33,6 +34,12 @@ class Source:
     @property
     def hosts(self) -> bool:
         return self.has_tools or bool(self.models)
+
+    @property
+    def file(self) -> str:
+        """What tells this code from other code of the same app name: a full path, or a module's name."""
+        given = self.app_file or next(iter(self.mcp_files or ()), "")
+        return str(path.resolve()) if given and (path := Path(given).expanduser()).exists() else given
 
     def lack_of_tools(self) -> str:
         if self.mcp_files:

@@ -41,6 +41,20 @@ def nearly(a: str, b: str) -> bool:
     return {a[:3], b[:3]} != {"get", "set"} and (a[1:] == b[1:] or a == b[1::-1] + b[2:])
 
 
+def _misspells(a: str, b: str) -> bool:
+    """`nearly`, for tools' names. One letter often makes another word, as in `drop` and `crop`."""
+    if not nearly(a, b):
+        return False
+    ours, theirs = (_WORD.findall(_snake_case(each)) for each in (a, b))
+    short, long = sorted(("".join(ours), "".join(theirs)), key=len)
+    if sorted(short) == sorted(long) or long == f"{short}s":
+        return True
+    initials = [[word[0] for word in words] for words in (ours, theirs)]
+    if short[:1] != long[:1] or (len(ours) == len(theirs) and initials[0] != initials[1]):
+        return False
+    return len(short) > 4 and long not in (f"{short}d", f"{short}r")
+
+
 def names(pattern: str, spec: ToolSpec) -> bool:
     """Whether the `tool` of a rule, or an entry of a grant, matches a tool."""
     return fnmatchcase(spec.pool if ":" in pattern else spec.name, pattern)
@@ -53,7 +67,7 @@ def nearly_names(pattern: str, spec: ToolSpec) -> bool:
     app = f"{spec.app}:" if ":" in pattern else ""
     own = {app + spec.name, app + re.split(r"[./]", spec.name)[-1]}
     if "*" not in pattern and "?" not in pattern:
-        return pattern in own or any(nearly(pattern, name) for name in (*own, spec.pool))
+        return pattern in own or any(_misspells(pattern, name) for name in (*own, spec.pool))
     # Word by word, since one letter less in `*drop*` would find `get_property`.
     wanted, own = _snake_case(pattern), set(map(_snake_case, own))
     mended = {
@@ -61,7 +75,7 @@ def nearly_names(pattern: str, spec: ToolSpec) -> bool:
         for word in _WORD.finditer(wanted)
         for name in own
         for other in _WORD.findall(name)
-        if nearly(word[0], other)
+        if _misspells(word[0], other)
     }
     return any(fnmatchcase(name, each) for name in own for each in (wanted, *mended))
 

@@ -58,7 +58,8 @@ def _unowned(stored: Stored, run: Submit) -> PolicyVersion | None:
 
 
 def _runs_own_code(run: Submit, app: str) -> bool:
-    return run.private is not None and run.private.app == app and has_tools(run.private)
+    private = run.private
+    return private is not None and private.app == app and has_tools(private) and not private.adopted
 
 
 #: The first row that has a policy governs the run, alone. With none, every setting has its default.
@@ -66,7 +67,7 @@ TABLE = (
     Row("namespace", "Set by `planbus router --policy` or `planbus policy apply`.", True, _namespace),
     Row(
         "app",
-        "Set by `up --app --policy` or `app.serve(policy=…)`, unless a command hosts the run's tools.",
+        "Set by `up --app --policy` or `app.serve(policy=…)`, unless `run --app` started the run.",
         True,
         _app,
     ),

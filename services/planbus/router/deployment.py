@@ -8,7 +8,7 @@ from functools import lru_cache
 import msgspec
 
 from planbus.policy.select import PolicyData, Stored, retention_order, select
-from planbus.policy.storing import refusal_on
+from planbus.policy.storing import DEFAULT_RETENTION, refusal_on
 from planbus.router.core.policy import Case, Policy
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
@@ -17,7 +17,6 @@ from planbus_schemas.stored import PolicyVersion
 from planbus_schemas.tools import ToolSpec
 
 LONGEST_GRACE = 86_400
-DEFAULT_RETENTION = 7 * 86_400
 _MOST_PARSED = 256
 
 
@@ -71,6 +70,12 @@ class Deployment:
         return max(
             self._retention(retention_order(self._stored(), submission), submission) or DEFAULT_RETENTION, own
         )
+
+    def earlier_retention(self, submission: Submit, started_at: float) -> float:
+        """What a run is due if it started before its app's policy passed to another owner, or 0."""
+        stored = self._registry.policies.get(submission.app)
+        owner = stored.owner if stored else None
+        return _seconds(owner.earlier_retention) if owner and started_at < owner.since else 0
 
     def shortest_retention(self) -> float:
         """No run that has ended since then is looked at."""

@@ -186,17 +186,23 @@ class Desk:
         if not any(isinstance(arrival.envelope.payload, m.Host) for arrival in arrivals):
             return arrivals
         arrivals = list(arrivals)
+        payloads = (arrival.envelope.payload for arrival in arrivals if run.phase is Phase.NEW)
+        given = next((each for each in payloads if isinstance(each, m.Submit)), run.submission)
         for index, arrival in enumerate(arrivals):
             host = arrival.envelope.payload
-            if isinstance(host, m.Host) and host.policy is not None and not self._takes_policy(run, arrival):
+            if (
+                isinstance(host, m.Host)
+                and host.policy is not None
+                and not self._takes_policy(given, arrival)
+            ):
                 arrivals[index] = _carrying(arrival, m.Host(private=host.private))
         for index, arrival in enumerate(arrivals) if run.phase is Phase.NEW else ():
             if isinstance(submission := arrival.envelope.payload, m.Submit):
                 arrivals[index] = _carrying(arrival, self._hosted(submission, arrivals))
         return arrivals
 
-    def _takes_policy(self, run: Run, arrival: Arrival) -> bool:
-        submission = self._hosted(run.submission, [arrival])
+    def _takes_policy(self, given: m.Submit, arrival: Arrival) -> bool:
+        submission = self._hosted(given, [arrival])
         try:
             Policy.parse(submission.policy)
         except BadInput:

@@ -80,23 +80,30 @@ class Reaper:
                 return await self._delete(run_id, start, head)
         return False
 
-    async def _start_of(self, run_id: str) -> RunStarted | None:
-        """None for a run that is deleted or gone."""
+    async def _start_of(self, run_id: str) -> tuple[float, RunStarted] | None:
+        """When and how it started. None for a run that is deleted or gone."""
         async with contextlib.aclosing(self._bus.log.read(run_id)) as records:
             async for _, record in records:
                 if record:
-                    return first if isinstance(first := record.events[0], RunStarted) else None
+                    return (record.at, first) if isinstance(first := record.events[0], RunStarted) else None
         return None
 
-    async def _delete(self, run_id: str, start: RunStarted, head: Head) -> bool:
-        bus, now, parent = self._bus, time.time(), start.submission.parent
-        retention = self._deployment.retention_of(start.submission)
-        cutoff = now - retention
-        if head.at > cutoff or (parent and await self._start_of(parent.run_id)):
+    async def _delete(self, run_id: str, first: tuple[float, RunStarted], head: Head) -> bool:
+        bus, now = self._bus, time.time()
+        deployment, (started_at, start) = self._deployment, first
+        parent = start.submission.parent
+        retention = max(
+            deployment.retention_of(start.submission),
+            deployment.earlier_retention(start.submission, started_at),
+        )
+        if head.at > now - retention or (parent and await self._start_of(parent.run_id)):
             return False
         history = History(bus.log, run_id)
         await history.catch_up()
         run = history.run
+        # `wait --policy` may have given it a policy since it started.
+        retention = max(retention, deployment.retention_of(run.submission))
+        cutoff = now - retention
         if (
             run.deleted_by is not None
             or not history.last

@@ -9,6 +9,7 @@ from collections import OrderedDict, deque
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from planbus.policy.storing import is_applied
 from planbus.router.core.decide import Arrival
 from planbus.router.core.policy import Policy
 from planbus.router.deployment import Deployment
@@ -81,7 +82,9 @@ class Router:
             upkeep = Upkeep(bus, self._deployment, self._comes_first)
             await stack.enter_async_context(upkeep.running())
             if policy is not None:
-                await bus.policies.set(None, policy.as_data(), by=by, source=source)
+                # The history must show what a router last started with, for `is_superseded`.
+                anew = is_applied(bus.registry.policies.get(None))
+                await bus.policies.set(None, policy.as_data(), by=by, source=source, anew=anew)
                 self._deployment.pending = None
             stack.push_async_callback(roster.stop)
             await roster.start()

@@ -46,6 +46,11 @@ def routes(private: PrivateApp) -> object:
     return private.id, private.shares_planner, has_tools(private) or {spec.name for spec in private.specs}
 
 
+def is_adopted(submission: Submit) -> bool:
+    """Whether a command that hosts this run, or a fork of it, has it from the services."""
+    return submission.private is None or submission.private.adopted
+
+
 def hosted(submission: Submit, run_id: str, host: Host, *, inherited: bool) -> Submit:
     """The submission once a command hosts the run. It keeps a policy of its own, and its queues.
 
@@ -55,6 +60,8 @@ def hosted(submission: Submit, run_id: str, host: Host, *, inherited: bool) -> S
     if before and before.app != private.app:
         return submission
     if not inherited:
-        private = msgspec.structs.replace(private, id=(before and before.id) or host_id(run_id))
+        private = msgspec.structs.replace(
+            private, id=(before and before.id) or host_id(run_id), adopted=is_adopted(submission)
+        )
     policy = host.policy if submission.policy is None else submission.policy
     return msgspec.structs.replace(submission, private=private, policy=policy)
