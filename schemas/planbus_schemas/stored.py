@@ -11,7 +11,9 @@ from planbus_schemas.tools import ToolSpec
 class Owner(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The code that set an app's policy. An app's name does not tell, since many are "default"."""
 
+    # Its name, and a digest of its folder: every role can read the registry, so no path goes there.
     file: str
+    folder: str = ""
     tools: list[str] = []
     # The app's runs that started before this time were another owner's.
     since: float = 0

@@ -31,7 +31,7 @@ from planbus.limited import leave_checks_to_planner, may_plan, may_route
 from planbus.planner.consulting import Metered, consultant_specs
 from planbus.planner.filling import filler_of
 from planbus.planner.service import Planner
-from planbus.plans.values import same
+from planbus.plans.values import digest, same
 from planbus.policy.storing import is_superseded, serving_app
 from planbus.router.core.policy import Policy
 from planbus.router.service import Router
@@ -221,7 +221,11 @@ async def _running(
             if roles.router and not roles.command and (roles.policy is not None or may_route(bus)):
                 # First, so that no tool can be called before its rules hold.
                 policy = None if roles.policy is None else roles.policy.as_data()
-                owner = Owner(file=roles.file, tools=sorted(toolbox.tools if toolbox else app._tools))
+                owner = Owner(
+                    file=Path(roles.file).name,
+                    folder=digest(str(Path(roles.file).parent)),
+                    tools=sorted(toolbox.tools if toolbox else app._tools),
+                )
                 await stack.enter_async_context(
                     serving_app(
                         bus,

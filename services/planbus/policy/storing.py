@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -100,7 +99,7 @@ async def serving_app(
 
 def _is_same_owner(a: Owner, b: Owner) -> bool:
     """Each release may be deployed to a folder of its own, and unrelated files are often both main.py."""
-    return a.file == b.file or (Path(a.file).name == Path(b.file).name and bool({*a.tools} & {*b.tools}))
+    return a.file == b.file and (a.folder == b.folder or bool({*a.tools} & {*b.tools}))
 
 
 async def _obstacle(
