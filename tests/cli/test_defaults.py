@@ -23,9 +23,9 @@ def test_the_prompt_and_show_have_the_defaults_of_a_call(nats, terminal):
     Path("disk.py").write_text(APP)
     steps = plan(step("a", "purge", {"path": "/srv"}))
     screen = terminal("run", "--app", "disk.py", *steps, "--id", "r")
-    whole = '{"path": "/srv", "wipe": true, "key": "***"}'
-    for text in (whole, "Approve? [yes/no]"):
+    whole = '{"path": "/srv", "wipe": true}'
+    for text in (whole, 'not shown, for "key"', "Approve? [yes/no]"):
         screen.expect(text)
-    assert whole in planbus("show", "r").stdout
+    assert whole in (shown := planbus("show", "r").stdout) and "the-default-key" not in shown
     screen.type("yes\n")
     assert screen.finish().endswith("\ntrue\n")

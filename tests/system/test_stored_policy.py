@@ -117,7 +117,7 @@ async def test_a_running_programs_policy_is_replaced_only_by_its_next_release(cl
 
 async def test_a_program_is_known_by_the_file_that_serves_it(client):
     async with dropper().serve(policy=DENY):
-        assert (await client._bus.policies.get("default")).owner.file == __file__
+        assert (await client._bus.policies.get("default")).owner.file == "test_stored_policy.py"
 
 
 async def test_a_routers_file_replaces_an_applied_policy_only_once_it_is_edited(client, caplog):

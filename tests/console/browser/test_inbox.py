@@ -185,9 +185,9 @@ def test_an_expired_approval_stays_and_says_so(page, visit, api):
 def test_a_card_shows_the_defaults_that_the_tool_will_get(page, api, read):
     api.asked(run := api.start(step("a", "purge", {"scope": {"path": "/srv"}}), answer="${a}"))
     read(run)
-    expect(page.locator(".call dt")).to_have_text(["scope", "wipe", "key"])
-    expect(page.locator(".call dd")).to_have_text(['{"path": "/srv", "recursive": true}', "true", '"***"'])
-    expect(page.locator(".call > p")).to_contain_text('not shown, for "also"')
+    expect(page.locator(".call dt")).to_have_text(["scope", "wipe"])
+    expect(page.locator(".call dd")).to_have_text(['{"path": "/srv", "recursive": true}', "true"])
+    expect(page.locator(".call > p")).to_contain_text(re.compile('not shown, for (?=.*"also")(?=.*"key")'))
     button(page, "Approve").click()
     assert api.until(run, "succeeded")["answer"] == {"recursive": True, "wipe": True, "has_key": True}
 
