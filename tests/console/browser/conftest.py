@@ -64,10 +64,14 @@ class Held:
         page.route(re.compile(pattern), self._hold)
 
     def _hold(self, route):
+        if not self._holding:
+            return route.fallback()
+        response = route.fetch()
+        # The test goes on during the fetch, and may have released the others by now.
         if self._holding:
-            self._replies.append((route, route.fetch()))
+            self._replies.append((route, response))
         else:
-            route.fallback()
+            route.fulfill(response=response)
 
     def wait(self):
         # Playwright calls handlers only while it is being called.
