@@ -3,7 +3,7 @@
 import pytest
 from pydantic import Secret
 
-from planbus import Answer, App, GiveUp, ModelPlanner, Plan, Step, ToolError
+from planbus import Answer, App, Continue, GiveUp, ModelPlanner, Plan, Step, ToolError
 from planbus.client.following import conversation_after
 from planbus.models.chat import ModelError
 from planbus.testing import simulate
@@ -54,10 +54,10 @@ def test_a_follow_up_is_not_told_a_short_secret():
     assert remembered(run) == '{"cvv":"***","n":1}'
 
 
-def test_a_models_words_are_written_without_the_note_and_the_error_keeps_it():
+def test_a_models_words_are_written_without_the_note_and_the_denied_step_keeps_it():
     run, model = denied(plan(REFUND), give_up("You look like a cheat."), give_up(SORRY))
     assert (run.status, run.outcome.reply, remembered(run)) == ("failed", SORRY, SORRY)
-    assert NOTE in run.error.message
+    assert NOTE in run.steps["r"].error.message and NOTE not in run.error.message
     assert [NOTE in model.told(index) for index in range(3)] == [False, True, False]
     assert run.cost.tokens == 300
 
@@ -85,7 +85,7 @@ def test_a_note_in_a_child_runs_failure_is_kept_from_the_parents_words():
     model = Scripted(plan({"id": "c", "why": "", "app": "shop", "goal": "Refund"}), give_up(SORRY))
     front = App("front", uses=["shop"])
     front.planner(ModelPlanner(model))
-    child = shop(ModelPlanner(Scripted(plan(REFUND), give_up())))
+    child = shop(lambda state: Continue() if state.failures else Plan([Step("r", "refund")]))
     run = simulate(front, "Refund me", apps=[child]).deny(by="boss", reason=NOTE)
     assert (run.outcome.reply, NOTE in model.told(1), NOTE in model.told(2)) == (SORRY, True, False)
 

@@ -12,6 +12,7 @@ from planbus.models.dialect import REFERENCE, from_model, step_from_model, unwra
 from planbus.models.extracting import Unreadable, extract
 from planbus.models.quoting import cut
 from planbus.models.scope import scope_problems
+from planbus.models.withholding import without_notes
 from planbus.plans.forms import forms_of
 from planbus.plans.references import INPUT, BadReference, resolve, roots, whole
 from planbus.plans.values import listing, preview, printable
@@ -148,9 +149,13 @@ def _continue(written: dict[str, Any], state: State) -> Continue:
 
 
 def _give_up(written: dict[str, Any], state: State) -> GiveUp:
-    """The error quotes the failure too, as the model's account of it may be wrong. The reply does not."""
+    """The error quotes the failure too, as the model's account of it may be wrong. The reply does not.
+
+    An approver's note stays with the step that was denied.
+    """
+    failures = (without_notes(state) or state).failures
     causes = [
-        f" (step {preview(key)} failed: {printable(state.failures[key].message, 300)})"
+        f" (step {preview(key)} failed: {printable(failures[key].message, 300)})"
         for key in standing.unmended(state)[:3]
     ]
     reason = _sentence(written, "reason")
