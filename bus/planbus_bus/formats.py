@@ -36,13 +36,16 @@ async def check_store(js: JetStream, subjects: Subjects, *, restoring: bool = Fa
 
 async def is_older(js: JetStream, subjects: Subjects) -> bool:
     """Whether no router of this format has worked in the store yet."""
-    return int(((await _config(js, subjects)).get("metadata") or {}).get("planbus.format", 1)) < STORE_FORMAT
+    return _is_older(await _config(js, subjects))
+
+
+def _is_older(config: dict[str, Any]) -> bool:
+    return int((config.get("metadata") or {}).get("planbus.format", 1)) < STORE_FORMAT
 
 
 async def upgrade_store(js: JetStream, subjects: Subjects) -> None:
     """Format 2 only adds to format 1, so nothing is rewritten. The mark keeps earlier releases out."""
-    if await is_older(js, subjects):
-        config = await _config(js, subjects)
+    if _is_older(config := await _config(js, subjects)):
         config["metadata"] = (config.get("metadata") or {}) | METADATA
         await js.api(f"STREAM.UPDATE.{config['name']}", config)
 

@@ -78,8 +78,10 @@ async def _sides(place: Place, old: str, new: str | None) -> list[_Named]:
 
 async def _learn_from(client: Client, run_id: str, plans: list[Plan]) -> None:
     """A file that is compared with a run is taken to be for the same app."""
+    if not plans:
+        return
     run = await client.run(run_id)._read()
-    if plans and (tools := marked(visible_pools(run.submission.private, client._bus.registry.pools))):
+    if tools := marked(visible_pools(run.submission.private, client._bus.registry.pools)):
         for plan in plans:
             mask_of_plan(msgspec.to_builtins(plan), tools, run.app, {}, display.secrets())
 

@@ -96,7 +96,7 @@ class Client:
             earlier = await self.run(follows)._read()
             await (finder := Finder(self._bus.log, self._bus.registry, Mask())).study(follows)
             said = conversation_after(earlier, submission.principal, finder.mask)
-            effects = await effects_after(self._bus, earlier)
+            effects = await effects_after(self._bus, earlier, finder)
             submission = msgspec.structs.replace(submission, messages=said, effects=effects)
         with sending(SUBMIT, submission.app, trace_id) as span:
             trace = [span.trace_id, span.traceparent]

@@ -19,9 +19,8 @@ from planbus_schemas.outcomes import SideEffect
 MOST_DESCRIBED = 1000
 
 
-async def effects_after(bus: Bus, earlier: Run) -> list[SideEffect]:
+async def effects_after(bus: Bus, earlier: Run, finder: Finder) -> list[SideEffect]:
     """Oldest first. What a failed run left stays guarded through all the follow-ups that come after it."""
-    finder = Finder(bus.log, bus.registry, Mask())
     effects = [effect for effect in earlier.submission.effects if effect.needs_again]
     guarded, waiting = earlier.status is not RunStatus.SUCCEEDED, [earlier]
     while waiting:
