@@ -8,7 +8,7 @@ import msgspec
 
 from planbus.common.redact import MASK
 from planbus.plans.marks import expanded, is_marked, members_of
-from planbus.plans.spellings import ALIASES
+from planbus.plans.spellings import aliases_in
 from planbus.plans.values import digest, same
 
 # Each item of a long list can take defaults, which would make a question far larger than its call.
@@ -126,8 +126,7 @@ def _may_describe(place: _Schema, value: dict[str, Any]) -> bool:
 
 def _left_out(places: list[_Schema], value: dict[str, Any]) -> dict[str, list[Any]]:
     """A field that has two names is given under either, and left out under its listed one."""
-    tables = [place[ALIASES] for place in places if isinstance(place.get(ALIASES), dict)]
-    listed = {alias: str(name) for table in tables for alias, name in table.items()}
+    listed = dict(aliases_in(places))
     given = {listed.get(name, name) for name in value}
     found: dict[str, list[Any]] = {}
     for place in places:

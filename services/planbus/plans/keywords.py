@@ -89,14 +89,13 @@ def applied(schemas: Iterable[Any], root: Any) -> list[dict[str, Any]]:
             found[id(schema)] = schema
             todo += (schema[key] for key in _OF_THE_SAME_VALUE if key in schema)
             todo += schema.get("dependentSchemas", {}).values()
-            if "$ref" in schema:
-                todo.append(_target(schema["$ref"], root))
+            if (reference := schema.get("$ref", "")) == "#" or reference.startswith("#/"):
+                todo.append(pointed_at(reference, root))
     return list(found.values())
 
 
-def _target(reference: str, root: Any) -> Any:
-    if reference != "#" and not reference.startswith("#/"):
-        return None
+def pointed_at(reference: str, root: Any) -> Any:
+    """What the JSON Pointer in a local `$ref` names, or None."""
     for token in unquote(reference).split("/")[1:]:
         key = token.replace("~1", "/").replace("~0", "~")
         try:

@@ -1,9 +1,10 @@
 """Which places of a schema are secret: those with `writeOnly` or a password's format."""
 
 from typing import Any
-from urllib.parse import unquote
 
 import msgspec
+
+from planbus.plans.keywords import pointed_at
 
 _ALTERNATIVES = ("allOf", "anyOf", "oneOf", "then", "else")
 
@@ -58,12 +59,7 @@ def expanded(schemas: list[Any], root: Any) -> list[dict[str, Any]]:
 
 
 def _target(reference: Any, schema: Any) -> Any:
-    if not (isinstance(reference, str) and reference.startswith("#")):
-        return None
-    for token in unquote(reference).split("/")[1:]:
-        members = {str(i): each for i, each in enumerate(schema)} if isinstance(schema, list) else schema
-        schema = _mapping(members).get(token.replace("~1", "/").replace("~0", "~"))
-    return schema
+    return pointed_at(reference, schema) if isinstance(reference, str) and reference.startswith("#") else None
 
 
 def members_of(places: list[dict[str, Any]], key: str | int) -> list[Any]:

@@ -14,15 +14,19 @@ _ZONE_NAME = re.compile(r"\[[\w/+-]{1,64}\]\Z")
 _Change = Callable[[list[dict[str, Any]], Any], Any]
 
 
+def aliases_in(places: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    """Each other name of a field, with its listed one."""
+    tables = [place[ALIASES] for place in places if isinstance(place.get(ALIASES), dict)]
+    return [(alias, str(name)) for table in tables for alias, name in table.items()]
+
+
 def with_listed_names(schema: Any, args: dict[str, Any]) -> dict[str, Any]:
     """Each field that goes by an alias is also under its listed name, so that no rule overlooks it."""
 
     def change(places: list[dict[str, Any]], value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        tables = [place[ALIASES] for place in places if isinstance(place.get(ALIASES), dict)]
-        aliases = [(alias, name) for table in tables for alias, name in table.items() if alias in value]
-        return {str(name): value[alias] for alias, name in aliases} | value
+        return {name: value[alias] for alias, name in aliases_in(places) if alias in value} | value
 
     changed: dict[str, Any] = _walk([schema], schema, args, change)
     return changed
