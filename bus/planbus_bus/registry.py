@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import msgspec
 
@@ -23,6 +22,10 @@ _LARGEST = 256 << 10
 
 def policy_key(app: str | None) -> str:
     return _POLICY if app is None else f"{_POLICY}:{app}"
+
+
+def _policy_entry(app: str | None, version: PolicyVersion) -> Registration:
+    return Registration(1, policy_key(app), **msgspec.structs.asdict(version))
 
 
 def _is_policy(key: str) -> bool:
@@ -81,11 +84,6 @@ class Registry:
         self.policies: dict[str | None, PolicyVersion] = {}
         # By subject, the sequence of its last message, sound or not.
         self._last: dict[str, int] = {}
-
-    @property
-    def policy(self) -> dict[str, Any] | None:
-        """The namespace's."""
-        return self.policies[None].policy if None in self.policies else None
 
     def tools(self) -> dict[str, ToolSpec]:
         """`pools` without the planners and checks."""
@@ -176,13 +174,12 @@ class Registry:
 
     async def swap_policy(self, app: str | None, version: PolicyVersion, position: int) -> None:
         """Stores nothing if another writer came first. Refresh to find out."""
-        entry = Registration(1, policy_key(app), **msgspec.structs.asdict(version))
-        message = self._message(entry)
+        message = self._message(_policy_entry(app, version))
         await self._js.swap(message.subject, message.data, position)
 
     def keep_policy(self, app: str | None) -> None:
         """Have `recover` store this policy again."""
-        entry = Registration(1, policy_key(app), **msgspec.structs.asdict(self.policies[app]))
+        entry = _policy_entry(app, self.policies[app])
         self._mine[entry.key] = entry
 
     async def recover(self) -> None:

@@ -60,7 +60,7 @@ async def seen_by(client):
         "revision": await world.revision(),
         "tools": await client.tools(),
         "declarations": client._bus.registry.declarations,
-        "policy": client._bus.registry.policy,
+        "policy": client._bus.registry.policies[None].policy,
     }
     return json.loads(msgspec.json.encode(seen))
 

@@ -44,7 +44,7 @@ def _effects(run: Run, *, guarded: bool) -> Iterator[SideEffect]:
         marks = effect.fingerprints or (effect.digest,)
         yield replace(effect, needs_again=guarded and effect.fate != "undone", fingerprints=marks)
     undos = [side_effect(run, task, run.pool(task), "took_effect") for task in run.undos if task.took_effect]
-    for effect in *own_effects(run).values(), *undos:
+    for effect in *own_effects(run), *undos:
         yield replace(effect, needs_again=guarded and bool(effect.fingerprints))
 
 

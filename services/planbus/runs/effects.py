@@ -99,15 +99,15 @@ def named(run: Run) -> tuple[str, ...]:
     return (*names[:_MOST_NAMED], *["and more"] * more)
 
 
-def own_effects(run: Run) -> dict[tuple[Task, str], SideEffect]:
-    """By task and pool. An undo is none."""
+def own_effects(run: Run) -> list[SideEffect]:
+    """One for each task and pool. An undo is none."""
     found: dict[tuple[Task, str], SideEffect] = {}
     for task, pool, fate in _traces(run):
         if not (task.undoes or (task, pool) in found):
             found[task, pool] = side_effect(run, task, pool, fate)
-    return found
+    return list(found.values())
 
 
 def side_effects(run: Run) -> list[SideEffect]:
     """The run's own, and then those of the runs that it was forked from."""
-    return [*own_effects(run).values(), *(run.forked.effects if run.forked else ())]
+    return [*own_effects(run), *(run.forked.effects if run.forked else ())]

@@ -1,6 +1,6 @@
 """The calls that must not be repeated by accident: side effects that are not idempotent, by fingerprint."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
@@ -12,6 +12,7 @@ from planbus.runs.state import Child, Made, Run, Task
 from planbus_schemas.codes import StepStatus
 from planbus_schemas.events import Dispatched
 from planbus_schemas.outcomes import SideEffect
+from planbus_schemas.tools import ToolSpec
 
 #: The most fingerprints that a child run reports to its parent, or inherits from it.
 MOST_PASSED = 400
@@ -19,7 +20,11 @@ MOST_PASSED = 400
 _has_defaults = SchemaCache(lambda schema: b'"default"' in msgspec.json.encode(schema))
 
 
-def fingerprints(pool: str, args: dict[str, Any], schema: Mapping[str, Any] | None = None) -> tuple[str, ...]:
+def is_repeatable(call: ToolSpec | Dispatched) -> bool:
+    return call.idempotent or call.effect == "read"
+
+
+def fingerprints(pool: str, args: dict[str, Any], schema: dict[str, Any] | None = None) -> tuple[str, ...]:
     """Two calls are the same if they share one: of the arguments as given, or with the tool's defaults.
 
     The first still matches after a deploy has changed the defaults.
@@ -27,7 +32,7 @@ def fingerprints(pool: str, args: dict[str, Any], schema: Mapping[str, Any] | No
     given = digest([pool, _whole(args)])
     if not (schema and _has_defaults.get(schema)):
         return (given,)
-    completed = digest([pool, _whole(complete(dict(schema), args).args)])
+    completed = digest([pool, _whole(complete(schema, args).args)])
     return (given,) if completed == given else (given, completed)
 
 
@@ -42,7 +47,7 @@ def _whole(value: Any) -> Any:
 
 def record(run: Run, task: Task, call: Dispatched) -> None:
     """Before the attempt is counted. A call belongs to the version of the plan under which it began."""
-    if call.idempotent or call.effect == "read":
+    if is_repeatable(call):
         return
     made = run.made.setdefault((task, task.route), Made(task, task.route, call.pool, run.version))
     if not task.attempts:

@@ -11,7 +11,7 @@ from planbus.router.core.policy import Case
 from planbus.router.core.sizes import require_room
 from planbus.router.core.turn import Turn
 from planbus.runs.effects import FATES
-from planbus.runs.repeats import fate, fingerprints, is_earlier
+from planbus.runs.repeats import fate, fingerprints, is_earlier, is_repeatable
 from planbus.runs.state import Made, Run, Task
 from planbus_schemas.codes import Code, StepStatus
 from planbus_schemas.outcomes import Failure
@@ -24,7 +24,7 @@ _MEANT = "If a second one is meant, set `again: true` on the step"
 
 def fingerprints_of(spec: ToolSpec, args: dict[str, Any]) -> tuple[str, ...]:
     """A call that may safely be repeated has none."""
-    return () if spec.idempotent or spec.effect == "read" else fingerprints(spec.pool, args, spec.args)
+    return () if is_repeatable(spec) else fingerprints(spec.pool, args, spec.args)
 
 
 def objection(turn: Turn, task: Task, case: Case) -> Failure | None:
@@ -52,7 +52,7 @@ def problems(turn: Turn, fresh: Mapping[str, Step]) -> list[Problem]:
 def _first_repeat(turn: Turn, step: Step, fresh: Mapping[str, Step]) -> str | None:
     run = turn.run
     spec = turn.outside.pools.get(run.pools(step)[0]) if step.app is None else child_spec(step.app)
-    if spec is None or spec.idempotent or spec.effect == "read":
+    if spec is None or is_repeatable(spec):
         return None
     try:
         calls = _known_arguments(turn, step, fresh)

@@ -2,8 +2,7 @@
 
 import { h } from "../dom.js";
 import { icon } from "../parts.js";
-import { replace } from "../route.js";
-import { refresh } from "../route.js";
+import { refresh, replace } from "../route.js";
 import { Graph, layout } from "../vendor/dagre/dagre.esm.js";
 import { toolName } from "../words.js";
 import { bar, remarks } from "./step.js";
