@@ -2,17 +2,11 @@
 
 import dataclasses
 import math
-import random
 import threading
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
-from decimal import Decimal
-from enum import Enum, IntFlag, StrEnum
-from fractions import Fraction
-from ipaddress import IPv6Address
-from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import UTC, date, datetime, timedelta, timezone
+from typing import Annotated, Any
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
@@ -22,16 +16,11 @@ import pydantic
 import pytest
 from pydantic import (
     AfterValidator,
-    AliasChoices,
-    AliasPath,
-    AwareDatetime,
     Base64Bytes,
     Base64Str,
     BaseModel,
-    ConfigDict,
     Field,
     HttpUrl,
-    Json,
     PrivateAttr,
     Secret,
     SecretBytes,
@@ -46,306 +35,19 @@ from planbus import Answer, App, SyncContext
 from planbus.plans.marks import has_marks
 from planbus.testing import simulate, sync_context
 from planbus_schemas.errors import BadInput
-from planbus_schemas.messages import Failed
 from support.calls import invoke, one_step, tool_of
-
-OSLO = ZoneInfo("Europe/Oslo")
-MORNING = datetime(2026, 3, 28, 9, tzinfo=OSLO)
-OFFSET = "2026-03-28T09:00:00+01:00"
-PNG = b"\x89PNG\xff"
-SECRETS = (SecretStr, SecretBytes, Secret)
-
-
-class Colour(Enum):
-    RED = "red"
-    TWO = 2
-
-
-class Size(StrEnum):
-    S = "s"
-
-
-class Rights(IntFlag):
-    READ = 1
-    WRITE = 2
-
-
-class Summer(tzinfo):
-    """A zone with rules and no name, like those of dateutil."""
-
-    def utcoffset(self, when):
-        return when and timedelta(hours=1 + (3 < when.month < 11))
-
-    def dst(self, when):
-        return None
-
-
-def giver(annotation, value):
-    def give() -> annotation:
-        return value
-
-    return tool_of(give)
-
-
-class Pair:
-    """Two tools with one annotation. Each method gives what the second receives, or the failure."""
-
-    def __init__(self, annotation):
-        def give() -> annotation:
-            return self._value
-
-        def take(x: annotation):
-            self._value = x
-
-        self._give, self._take = tool_of(give), tool_of(take)
-
-    def receive(self, data):
-        result = invoke(self._take, {"x": data})
-        return result if isinstance(result, Failed) else self._value
-
-    def carry(self, value):
-        self._value = value
-        result = invoke(self._give)
-        return result if isinstance(result, Failed) else self.receive(result.value)
-
-
-def receive(annotation, data):
-    return Pair(annotation).receive(data)
-
-
-def carry(annotation, value):
-    return Pair(annotation).carry(value)
-
-
-def essence(value):
-    """All that a tool can see of a value. Written apart from the product's own comparison."""
-    if isinstance(value, np.generic):
-        return essence(value.item())
-    if isinstance(value, SECRETS):
-        return "secret", essence(value.get_secret_value())
-    if isinstance(value, pydantic.RootModel):
-        return type(value), essence(value.root)
-    if isinstance(value, BaseModel):
-        return type(value), essence(dict(value))
-    if dataclasses.is_dataclass(value):
-        return type(value), essence(vars(value))
-    if isinstance(value, dict):
-        return dict, frozenset((essence(key), essence(each)) for key, each in value.items())
-    if isinstance(value, set | frozenset):
-        return set, frozenset(map(essence, value))
-    if isinstance(value, list | tuple | deque):
-        return type(value), tuple(map(essence, value))
-    if isinstance(value, datetime):
-        # The same time of day, half a year on, shows the zone's rules.
-        return value.isoformat(), (value + timedelta(days=183)).isoformat()
-    if isinstance(value, time):
-        return value.isoformat(), isinstance(value.tzinfo, ZoneInfo)
-    if isinstance(value, str | int | float) and not isinstance(value, bool):
-        return "text or number", value
-    return type(value), str(value)
-
-
-class Kind(NamedTuple):
-    annotation: Any
-    make: Callable[[random.Random], Any]
-    #: Every value has to arrive. Others may be refused.
-    sure: bool = True
-    hashable: bool = True
-
-
-def among(annotation, *values, sure=True):
-    return Kind(annotation, lambda rng: rng.choice(values), sure)
-
-
-TEXT = among(str, "", "1", "null", "${a}", "größe\x00😀", '{"base64": ""}', "2026-03-28T09:00+01:00[CET]")
-ZONED = among(
-    datetime,
+from support.values import (
     MORNING,
-    datetime(2026, 10, 25, 2, 30, tzinfo=OSLO),
-    datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=OSLO),
-    datetime(2026, 3, 29, 2, 30, tzinfo=OSLO),
-    datetime(1880, 1, 1, tzinfo=ZoneInfo("America/New_York")),
-    datetime(2026, 1, 1, 0, 0, 0, 1, tzinfo=ZoneInfo("Europe/London")),
-    datetime(2026, 1, 1, tzinfo=ZoneInfo("UTC")),
-    datetime(2026, 1, 1, tzinfo=timezone(timedelta(hours=-3, minutes=-30))),
+    OFFSET,
+    PNG,
+    Colour,
+    Size,
+    Summer,
+    carry,
+    essence,
+    giver,
+    receive,
 )
-KEYS = [
-    TEXT,
-    ZONED,
-    among(int, 0, -1, 2**53 + 1, -(10**40), np.int64(3), np.uint8(255)),
-    among(bool, True, False, np.bool_(True)),
-    among(float, 0.1, -0.0, 1e308, 5e-324, 2.0, np.float32(0.1), np.float64(2.5)),
-    among(Decimal, Decimal("1.10"), Decimal("1E+30"), Decimal("0." + "3" * 40)),
-    among(date, date.min, date(2026, 2, 28)),
-    among(UUID, UUID(int=7)),
-    among(Size, Size.S),
-    among(Path, Path("a/b"), Path("/")),
-]
-LEAVES = [
-    *KEYS,
-    among(None, None),
-    among(bytes, b"", b"ab", PNG, "ü".encode(), b'{"base64": "AA=="}'),
-    among(Annotated[bytes, Field(max_length=5)], b"ab", PNG),
-    among(Base64Bytes, PNG, b"abcd", b"", sure=False),
-    among(Base64Str, "hello", "YWJj", sure=False),
-    among(SecretStr, SecretStr("made-up"), SecretStr("")),
-    among(SecretBytes, SecretBytes(b"made-up"), SecretBytes(PNG)),
-    among(Secret[date], Secret[date](date(2026, 1, 2))),
-    among(datetime, datetime(2026, 1, 1), datetime(2026, 1, 1, tzinfo=UTC)),
-    among(AwareDatetime, MORNING),
-    among(time, time(9), time(9, 1, 2, 3, tzinfo=UTC)),
-    among(timedelta, timedelta(days=400, microseconds=1), timedelta(seconds=-1.5)),
-    among(Colour, *Colour),
-    among(Rights, Rights.READ),
-    among(Literal["a", 1, None], "a", 1, None),
-    among(Fraction, Fraction(1, 3)),
-    among(Annotated[int, AfterValidator(lambda n: n * 2)], 0, 2, sure=False),
-    among(complex, 1 + 2j),
-    among(IPv6Address, IPv6Address("::1")),
-    among(HttpUrl, HttpUrl("https://example.com/a?b=c")),
-]
-# These do not fit their annotations, or have no JSON form. In a union they might stand for another choice.
-MISFITS = [
-    among(float, math.nan, math.inf, np.float32("nan"), 2**53 + 1, sure=False),
-    among(Decimal, Decimal("NaN"), Decimal("Infinity"), sure=False),
-    among(int, 10**5000, np.timedelta64(1, "ns"), sure=False),
-    among(str, "\ud800", sure=False),
-    among(Rights, Rights.READ | Rights.WRITE, sure=False),
-    among(date, datetime(2026, 1, 1, 12), sure=False),
-    among(time, time(9, tzinfo=OSLO), sure=False),
-    among(datetime, MORNING.replace(tzinfo=Summer()), sure=False),
-    among(datetime, MORNING.replace(tzinfo=timezone(timedelta(seconds=61))), sure=False),
-    among(Json[str], "a", '"a"', sure=False),
-]
-
-
-def several(rng, kind):
-    return [kind.make(rng) for _ in range(rng.randint(0, 3))]
-
-
-def holding(make_class, build=lambda cls, value: cls(a=value), *, sure=True):
-    def wrap(rng, inner):
-        cls = make_class(inner.annotation)
-        return Kind(cls, lambda rng: build(cls, inner.make(rng)), sure and inner.sure, hashable=False)
-
-    return wrap
-
-
-def model(field=..., *, sure=True, **config):
-    def make_class(annotation):
-        # With a default, a field that is not found would be reset without a word.
-        return create_model("Model", __config__=ConfigDict(**config), a=(annotation | None, field))
-
-    def optional(annotation):
-        return make_class(Annotated[annotation, None])
-
-    return holding(optional, lambda cls, value: cls.model_construct(a=value), sure=sure)
-
-
-def collection(annotate, build):
-    def wrap(rng, inner):
-        return Kind(annotate(inner.annotation), lambda rng: build(several(rng, inner)), inner.sure, False)
-
-    return wrap
-
-
-def as_set(rng, inner):
-    cls = rng.choice([set, frozenset])
-    return collection(lambda it: cls[it], cls)(rng, inner) if inner.hashable else inner
-
-
-def as_mapping(rng, inner):
-    key, cls = (
-        rng.choice([*KEYS, *KEYS, *[kind_of(rng, 1, LEAVES)] * 5]),
-        rng.choice([dict, dict, OrderedDict]),
-    )
-    if not key.hashable or "Secret" in str(key.annotation):
-        return inner
-
-    def make(rng):
-        return cls({each: inner.make(rng) for each in several(rng, key)})
-
-    return Kind(cls[key.annotation, inner.annotation], make, inner.sure and key in KEYS, hashable=False)
-
-
-def as_pair(rng, inner):
-    other = rng.choice(LEAVES)
-    annotation = tuple[inner.annotation, other.annotation]
-    sure = inner.sure and other.sure
-    return Kind(annotation, lambda rng: (inner.make(rng), other.make(rng)), sure, inner.hashable)
-
-
-def as_union(rng, inner):
-    choices = rng.sample([inner, kind_of(rng, 1, LEAVES)], 2)
-    annotation = Annotated[choices[0].annotation, None] | Annotated[choices[1].annotation, None]
-    return Kind(
-        annotation, lambda rng: rng.choice(choices).make(rng), False, all(c.hashable for c in choices)
-    )
-
-
-WRAPPERS = [
-    as_set,
-    as_mapping,
-    as_mapping,
-    as_pair,
-    as_union,
-    as_union,
-    collection(lambda it: list[it], list),
-    collection(lambda it: tuple[it, ...], tuple),
-    collection(lambda it: deque[it], deque),
-    collection(lambda it: Sequence[it], list),
-    holding(lambda it: dataclasses.make_dataclass("Data", [("a", it)])),
-    holding(lambda it: TypedDict("Typed", {"a": it})),
-    holding(lambda it: NamedTuple("Named", [("a", it)])),
-    holding(lambda it: pydantic.RootModel[it], lambda cls, value: cls.model_construct(value), sure=False),
-    model(),
-    model(strict=True),
-    model(Field(None, alias="A")),
-    model(Field(None, serialization_alias="A")),
-    model(Field(serialization_alias="A"), extra="forbid"),
-    model(Field(None, validation_alias="A"), extra="allow"),
-    model(Field(None, validation_alias=AliasChoices("B", "C"), serialization_alias="C")),
-    model(Field(None, validation_alias=AliasPath("b", 0))),
-    model(Field(None), alias_generator=pydantic.AliasGenerator(serialization_alias=str.upper)),
-    model(Field(None, exclude=True), sure=False),
-    model(ser_json_bytes="base64", sure=False),
-    model(ser_json_bytes="hex", val_json_bytes="hex", ser_json_timedelta="float", sure=False),
-]
-
-
-def kind_of(rng, depth, leaves=(*LEAVES, *MISFITS)):
-    if depth == 0:
-        return rng.choice(leaves)
-    wrap = rng.choice(WRAPPERS)
-    return wrap(rng, kind_of(rng, rng.randrange(depth), LEAVES if wrap is as_union else leaves))
-
-
-def check(kind, rng, story, tries=3):
-    pair = Pair(kind.annotation)
-    for _ in range(tries):
-        value = kind.make(rng)
-        got = pair.carry(value)
-        if isinstance(got, Failed):
-            assert not kind.sure, f"{story}: {kind.annotation} was refused: {got.failure.message}"
-            assert got.failure.code in ("invalid_result", "invalid_arguments"), story
-            assert "cannot be read" not in got.failure.message, story
-            assert "made-up" not in got.failure.message or got.failure.code == "invalid_arguments", story
-        else:
-            assert essence(got) == essence(value), (
-                f"{story}: {value!r} arrived as {got!r} in {kind.annotation}"
-            )
-
-
-@pytest.mark.parametrize("batch", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 16))])
-def test_any_value_arrives_equal_or_is_refused(batch):
-    for seed in range(batch * 60, batch * 60 + 60):
-        rng = random.Random(seed)
-        check(kind_of(rng, 3), rng, f"seed {seed}")
-
-
-def test_every_simple_type_arrives_equal_or_is_refused():
-    for seed, kind in enumerate([*LEAVES, *MISFITS]):
-        check(kind, random.Random(seed), f"seed {seed}", 8)
 
 
 class Transfer(BaseModel):
