@@ -12,6 +12,7 @@ class Book:
         self.run_id = run_id
         #: The run's goal, which its tools have in their tags.
         self.name = None
+        self.principal = {}
         self.trace_id = self.end = self.stop = None
         self.deleted = self.reconsidering = False
         #: When the planner was first consulted about what it is now reconsidering.
@@ -49,7 +50,7 @@ class Book:
             case e.Spent():
                 self.usd += event.cost.usd
             case e.RunStarted():
-                self.name = event.submission.goal
+                self.name, self.principal = event.submission.goal, event.submission.principal
             case e.PlanAccepted():
                 self.version = event.version
                 self.steps = {name: step for name, step in self.steps.items() if name not in event.dropped}

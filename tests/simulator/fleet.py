@@ -8,7 +8,7 @@ from planbus.app.toolbox import Toolbox
 from planbus.hosting import Command
 from planbus.runs.private import host_id
 from simulator.loop import Process
-from simulator.scripts import MOST_ATTEMPTS, MOST_REPLANS
+from simulator.scripts import BARRED, MOST_ATTEMPTS, MOST_REPLANS
 from simulator.tools import COMMAND, DENIED_USD, GRANTED_USD, grant_of, shop
 
 URL = "nats://model.invalid"
@@ -23,6 +23,7 @@ class Fleet:
         self.policy = {
             "rules": [
                 {"tool": "pay", "args": too_much, "review": "deny"},
+                {"tool": "pay", "principal": {"team": BARRED}, "review": "deny"},
                 *chance.choice(
                     ([], [], [{"tool": "append", "concurrency": 2}], [{"tool": "append", "rate": 4}])
                 ),

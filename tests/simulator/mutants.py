@@ -488,6 +488,12 @@ MUTANTS = {
         "a command runs beside the services",
         breaks=("policy",),
     ),
+    "rule-fails-open": Mutant(
+        "A rule that cannot be evaluated refuses the call.",
+        [instead(f"{CORE}.policy", "raise verdict", "return False")],
+        "a command runs beside the services",
+        breaks=("policy",),
+    ),
     "command-takes-all": Mutant(
         "A command pulls only from its own queues.",
         [

@@ -56,7 +56,9 @@ class Person:
 
     async def _submit(self, script):
         plan = None if script.planned else script.plan
-        submission = make_submission(script.name, plan, None, script.app, None, script.limits, None)
+        submission = make_submission(
+            script.name, plan, None, script.app, script.principal, script.limits, None
+        )
         submission.private = self.private.get(script.name)
         return await insist(self.client._submit, submission, script.name)
 

@@ -128,6 +128,8 @@ class Referee:
         require(call.effect == "read" or not book.reconsidering, 7, f"{what} is dispatched during planning")
         denied = call.pool.endswith(":pay") and book.steps[call.step].args["usd"] >= DENIED_USD
         require(not denied, "policy", f"{what} is dispatched, and the policy denies it")
+        doubtful = call.pool.endswith(":pay") and "team" in book.principal
+        require(not doubtful, "policy", f"{what} is dispatched, and a rule about it cannot be evaluated")
         blocked = call.pool in book.unsettled.values() and not book.stop
         require(not blocked, "doubt", f"{what} is dispatched while an outcome of its tool is unknown")
         for key in book.steps[call.step].assumes if call.step in book.steps else ():

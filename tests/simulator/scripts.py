@@ -18,6 +18,8 @@ BARE = "bare"
 POISON = "poison"
 #: Ends the id of a step that repeats another's call. With `ECHO`, its arguments are known only at dispatch.
 COPY, ECHO = "-copy", "echo"
+#: The policy denies this team its payments. With a space after it, that rule cannot be evaluated.
+BARRED = "audit"
 MOST_ATTEMPTS = 3
 MOST_REPLANS = 3
 _FLAWS = ("retry", "retry", "retry always", "error", "error", "crash", "overrun", "ask", "replan")
@@ -43,6 +45,7 @@ class Script:
     limits: dict
     #: Whether the planner plans a finished call again, with its arguments "known" or "later".
     repeats: str | None
+    principal: dict
 
 
 @lru_cache(maxsize=256)
@@ -69,6 +72,7 @@ def script_of(name):
         deleted=chance.random() < theme.deletions,
         limits=chance.choice(_LIMITS) if chance.random() < theme.budgets else {},
         repeats=chance.choice(("known", "later")) if chance.random() < theme.repeats else None,
+        principal={"team": f"{BARRED} "} if chance.random() < theme.typos else {},
     )
 
 

@@ -33,6 +33,8 @@ class Theme:
     #: The shares of runs with a tight budget, and of planners that plan a finished call again.
     budgets: float = 0
     repeats: float = 0.15
+    #: The share of runs whose principal is nearly one that a rule names.
+    typos: float = 0
     #: Whether a command hosts the app for one of the runs, beside the services.
     private: bool = False
     policy: dict = field(default_factory=dict)
@@ -120,6 +122,7 @@ THEMES = (
         {"tool": 0.1, "append": 0.04, "dispatch": 0.04, "claim": 0.05},
         (*KILLS, *KILLS, *PAUSES),
         deletions=0,
+        typos=0.2,
         private=True,
     ),
     Theme(
