@@ -60,10 +60,10 @@ class Policies:
                 owner=owner,
             )
             await registry.swap_policy(app, following, position)
-            await registry.refresh()
-            if (now := registry.policies.get(app)) and now.at == following.at and now.version == number:
+            # By number, since a rival may have replaced it already, and must not be overwritten in turn.
+            if (stored := await self.get(app, number)) and stored.at == following.at:
                 registry.keep_policy(app)
-                return now
+                return stored
         raise PlanbusError(f"The policy was changed by others {_MOST_TRIES} times in a row. Try again.")
 
     async def get(self, app: str | None, number: int | None = None) -> PolicyVersion | None:

@@ -151,6 +151,20 @@ async def test_rivals_each_get_a_version_and_the_same_policy_again_gets_none(cli
     assert await apply(history[0].policy["repairs"]) == 6
 
 
+async def test_a_policy_that_a_rival_replaces_at_once_is_not_stored_again(client, monkeypatch):
+    bus, swap = client._bus, client._bus.registry.swap_policy
+
+    async def overtaken(*arguments):
+        monkeypatch.setattr(bus.registry, "swap_policy", swap)
+        await swap(*arguments)
+        async with a_bus() as rival:
+            await rival.policies.set(None, DENY, by="bob", source="test")
+
+    monkeypatch.setattr(bus.registry, "swap_policy", overtaken)
+    assert (await bus.policies.set(None, ALLOW, by="ada", source="test")).version == 1
+    assert [each.policy async for each in bus.policies.history(None)] == [DENY, ALLOW]
+
+
 async def test_a_backup_has_the_policies_and_their_history(client, tmp_path):
     bus = client._bus
     for number in range(6):
