@@ -21,6 +21,7 @@ from planbus_bus.access.rights import WHO_AM_I, Rights, rights_in
 from planbus_bus.access.roles import denial
 from planbus_bus.alarms import Alarms
 from planbus_bus.mended import MendedClient, prompt
+from planbus_bus.problems import Problems
 from planbus_schemas.errors import NotGranted, PlanbusError, Unreachable
 
 log = logging.getLogger("planbus.bus")
@@ -100,6 +101,7 @@ class Connection:
         self.clustered = False
         #: The queues on it that cannot pull just now.
         self.stalled: set[object] = set()
+        self.problems = Problems()
         self.rights = Rights()
         #: Fails once the server has refused this login for good. The connection is closed.
         self.shut_out: asyncio.Future[None] = asyncio.get_running_loop().create_future()

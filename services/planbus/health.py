@@ -64,6 +64,8 @@ class Health:
             return why
         if not (self._connection and self._connection.up):
             return "not connected to NATS"
+        if problems := self._connection.problems.current():
+            return "\n".join(problems)
         return "JetStream does not serve its queues" if self._connection.stalled else None
 
 
