@@ -70,7 +70,7 @@ class SchemaCache(Generic[T]):
         return built
 
 
-def _compile(schema: Any, formats: bool | None = None) -> jsonschema_rs.Validator | str:
+def _compile(schema: Any, formats: bool = False) -> jsonschema_rs.Validator | str:
     if not isinstance(schema, dict | bool):
         return f'a schema is an object such as {{"type": "string"}}, not {preview(schema, 60)}'
     try:
