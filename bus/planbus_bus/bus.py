@@ -34,7 +34,7 @@ from planbus_bus.queues import Delivery
 from planbus_bus.registry import Registry
 from planbus_bus.room import Room
 from planbus_bus.runlog import RunLog
-from planbus_bus.streams import await_streams, ensure_streams
+from planbus_bus.streams import await_streams, ensure_streams, raise_consumer_limits
 from planbus_bus.subjects import Subjects, text_of, token
 from planbus_bus.tasks import Tasks
 from planbus_bus.timers import Timers
@@ -222,6 +222,8 @@ async def open_bus(
         else:
             await await_streams(JetStream(connection, patience), subjects)
         await check_store(JetStream(connection, patience), subjects, restoring=restoring)
+        if makes_streams and patience is None:
+            await raise_consumer_limits(JetStream(connection, patience), subjects)
         bus, tasks = Bus(connection, subjects, patience, own=not url), Tasks()
         stack.push_async_callback(tasks.cancel)
         stack.push_async_callback(bus.aside.tasks.cancel)

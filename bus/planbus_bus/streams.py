@@ -3,10 +3,12 @@
 import asyncio
 import itertools
 import logging
+import math
 from typing import Any
 
 from planbus_bus.formats import METADATA
 from planbus_bus.jetstream import JetStream, Patience, Refused
+from planbus_bus.limits import limits_of
 from planbus_bus.replicas import chosen_replicas, wanted_replicas
 from planbus_bus.subjects import PARTITIONS, Subjects
 from planbus_schemas.errors import BadInput, Unreachable
@@ -20,6 +22,9 @@ _LATEST = {"max_msgs_per_subject": 1}
 _DAY = 86_400 * 10**9
 # Not `max_bytes`, which the server would reserve for each namespace.
 _FREE = {"max_msgs": 100_000, "max_msg_size": 260 << 10}
+#: These have a consumer for each pool, subscription or agent. Unless told a number, the server allows 1,000.
+_CONSUMED = ("call", "log", "topic", "request")
+MAX_CONSUMERS = 50_000
 
 
 def _shapes(subjects: Subjects) -> dict[str, dict[str, Any]]:
@@ -62,14 +67,34 @@ async def ensure_streams(js: JetStream, subjects: Subjects) -> None:
     replicas = wanted_replicas(js.connection)
     names = await js.api("STREAM.NAMES", {"subject": f"{subjects.root}.>"})
     existing = set(names.get("streams") or ())
+    missing = {a: shape for a, shape in _shapes(subjects).items() if subjects.stream(a) not in existing}
+    if not missing:
+        return
+    limits = limits_of(await js.api("INFO"), replicas)
 
     async def create(area: str, shape: dict[str, Any]) -> None:
         name = subjects.stream(area)
         config = {"name": name, "subjects": [subjects.under(area)], "allow_direct": True, **shape}
+        # An account's own limit replaces the server's default, and a stream may not ask for more.
+        if area in _CONSUMED and limits.consumers == math.inf:
+            config["max_consumers"] = MAX_CONSUMERS
         await _create(js, config | {"num_replicas": replicas, "metadata": METADATA})
 
-    shapes = _shapes(subjects).items()
-    await asyncio.gather(*(create(a, shape) for a, shape in shapes if subjects.stream(a) not in existing))
+    await asyncio.gather(*(create(area, shape) for area, shape in missing.items()))
+
+
+async def raise_consumer_limits(js: JetStream, subjects: Subjects) -> None:
+    """On the streams for which neither an operator nor the account has set one."""
+    for name in map(subjects.stream, _CONSUMED):
+        config = (await js.api(f"STREAM.INFO.{name}"))["config"]
+        if config.get("max_consumers", 0) > 0:
+            continue
+        if limits_of(await js.api("INFO"), config["num_replicas"]).consumers < math.inf:
+            return
+        try:
+            await js.api(f"STREAM.UPDATE.{name}", config | {"max_consumers": MAX_CONSUMERS})
+        except Refused as refusal:
+            log.warning("Cannot raise max_consumers of %s to %d: %s", name, MAX_CONSUMERS, refusal)
 
 
 async def await_streams(js: JetStream, subjects: Subjects) -> None:
