@@ -20,6 +20,7 @@ restart: unless-stopped
 init: true
 stop_grace_period: <grace>s
 read_only: true
-tmpfs: [/tmp]
+# Docker mounts a tmpfs `noexec` unless told, and `uvx` and `npx` run what they fetch into HOME, which is here.
+tmpfs: ["/tmp:exec"]
 cap_drop: [ALL]
 security_opt: ["no-new-privileges:true"]

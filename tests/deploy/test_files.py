@@ -45,6 +45,8 @@ def test_both_targets_run_the_same_processes_by_the_products_own_names(app, tmp_
     (state / "env/packing.env").write_text("API_KEY='a $b'\n")
     write("kubernetes", app, state)
     services = documents(state / "compose.yaml")[0]["services"]
+    # HOME is there, and with it whatever `uvx` and `npx` fetch and run.
+    assert services["packing"]["tmpfs"] == ["/tmp:exec"]
     objects = {
         (each["kind"], each["metadata"]["name"]): each
         for name in ("planbus", "secrets")
