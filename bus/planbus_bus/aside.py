@@ -18,6 +18,8 @@ from planbus_schemas.stored import SetAside
 log = logging.getLogger("planbus.bus")
 
 KEPT_BYTES = 4096
+KEPT_DAYS = 7
+_KEPT_WHEN_FOLDED = 1000
 _UNDER_WAY = 256
 _REMEMBERED = 1024
 
@@ -42,7 +44,14 @@ class Aside:
             data=data[:KEPT_BYTES].decode(errors="replace"),
         )
         place = self._subjects.of("aside", key or secrets.token_hex(12))
-        await self._js.swap(place, msgspec.json.encode(entry), 0)
+        expiry = {"Nats-TTL": f"{KEPT_DAYS * 24}h"} if self._subjects.folded else None
+        await self._js.swap(place, msgspec.json.encode(entry), 0, expiry)
+
+    async def trim(self) -> None:
+        """For a router. In the stream of the claims, the server cannot bound this list by itself."""
+        if self._subjects.folded:
+            body = {"filter": self._subjects.under("aside"), "keep": _KEPT_WHEN_FOLDED}
+            await self._js.api(f"STREAM.PURGE.{self._subjects.stream('aside')}", body)
 
     def note(self, subject: str, data: bytes, reason: str, seq: int | None = None) -> None:
         """For a reader that passes over a message and must not wait. However many do, it is listed once.
@@ -69,8 +78,8 @@ class Aside:
     async def newest(self, limit: int) -> list[SetAside]:
         stream = self._subjects.stream("aside")
         end = (await self._js.api(f"STREAM.INFO.{stream}"))["state"]["last_seq"]
-        entries = []
-        async for stored in self._js.read(stream, self._subjects.under("aside"), max(end - limit, 0)):
+        entries, after = [], 0 if self._subjects.folded else max(end - limit, 0)
+        async for stored in self._js.read(stream, self._subjects.under("aside"), after):
             if stored.seq > end:
                 break
             try:
@@ -81,7 +90,7 @@ class Aside:
                 entries.append(
                     SetAside(v=1, subject=stored.subject, reason=reason, size=len(stored.data), data=text)
                 )
-        return entries[::-1]
+        return entries[::-1][:limit]
 
 
 def key_of(subject: str, data: bytes, when: int) -> str:

@@ -34,7 +34,7 @@ from planbus_bus.queues import Delivery
 from planbus_bus.registry import Registry
 from planbus_bus.room import Room
 from planbus_bus.runlog import RunLog
-from planbus_bus.streams import await_streams, ensure_streams, raise_consumer_limits
+from planbus_bus.streams import await_streams, ensure_streams, ensure_streams_in_time, raise_consumer_limits
 from planbus_bus.subjects import Subjects, text_of, token
 from planbus_bus.tasks import Tasks
 from planbus_bus.timers import Timers
@@ -77,7 +77,7 @@ class Bus:
         self.agents = Agents(js, subjects, self.codec, aside)
         self.durables = Durables(js, subjects)
         self.erasure = Erasure(js, subjects, self.codec, aside)
-        self.room = Room(js, subjects, self.claims)
+        self.room = Room(js, subjects, self.claims, aside)
         self._put_off: dict[int, float] = {}
 
     def heartbeat(self, presence: Presence) -> Heartbeat:
@@ -153,6 +153,7 @@ class Bus:
             self._put_off = {each: until for each, until in self._put_off.items() if until > now}
             if seq not in self._put_off and len(self._put_off) >= _PUT_OFF_IN_INBOX:
                 headers = {_PARKED: "1"} | {k: v for k, v in delivery.headers.items() if k == "traceparent"}
+                await self.timers.wait_for_room(delivery.data)
                 await self.js.store(
                     self.subjects.of("timer.due", text_of(words[-1]) or ""), delivery.data, headers
                 )
@@ -198,6 +199,7 @@ async def open_bus(
     """Connect to `url`, else to NATS_URL, else to the embedded server.
 
     `patience` bounds how long an operation is retried once connected; a service has no bound.
+    With `connect_patience`, it also waits for an account that has no room.
     Only with `restoring` does a namespace open that a restore is filling.
     """
     subjects = Subjects(namespace or os.environ.get("PLANBUS_NAMESPACE") or "default")
@@ -218,7 +220,8 @@ async def open_bus(
         await connection.open(connect_patience)
         makes_streams = connection.may(f"$JS.API.STREAM.CREATE.{subjects.stream('log')}")
         if makes_streams:
-            await ensure_streams(JetStream(connection, 20), subjects)
+            ensure = ensure_streams_in_time if connect_patience else ensure_streams
+            await ensure(JetStream(connection, 20), subjects)
         else:
             await await_streams(JetStream(connection, patience), subjects)
         await check_store(JetStream(connection, patience), subjects, restoring=restoring)
@@ -230,7 +233,7 @@ async def open_bus(
         stack.push_async_callback(bus.aside.tasks.wait, 1)
 
         async def recover() -> None:
-            await (ensure_streams if makes_streams else await_streams)(bus.js, subjects)
+            await (ensure_streams_in_time if makes_streams else await_streams)(bus.js, subjects)
             await bus.registry.recover()
 
         connection.on_reconnect.append(lambda: tasks.spawn(recover()))

@@ -7,6 +7,7 @@ anything, and a *grave* takes the place of its entry in the index. When its time
 import asyncio
 import contextlib
 import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from planbus_schemas.errors import StorageFull
 from planbus_schemas.events import Record, RunDeleted
 
 _PATIENCE_SECONDS = 20
+_SKEW_SECONDS = 300
 # To an executor, a `once` that some later attempt has begun: it has no value, and must not be run.
 _BLANK_ONCE = {"begun": 2**31}
 
@@ -71,6 +73,7 @@ class Erasure:
         bulk = await self._find(self._bulk(run_id))
         onces = await self._find([self._onces(run_id)])
         index = await self._find([("run", token(run_id))])
+        calls = await self._find([self._calls(run_id)])
         async with contextlib.aclosing(self._log.read(run_id)) as records:
             # Not a tuple as the default: for one, Python 3.11's `anext` raises SystemError.
             opening = await anext(records, None)
@@ -89,7 +92,13 @@ class Erasure:
         at, event = found
         version, noted = await self._claims.get("grave", run_id)
         if noted != (times := [at, event.not_after]):
-            await self._claims.swap("grave", run_id, value=times, version=version)
+            try:
+                await self._claims.swap("grave", run_id, value=times, version=version)
+            except StorageFull:
+                # In a stream that has a limit of its own, only other claims can make way for the grave.
+                if time.time() > event.not_after + _SKEW_SECONDS:
+                    await self._purge(calls)
+                await self._claims.swap("grave", run_id, value=times, version=version)
         await self._purge(index)
 
     async def _blank(self, onces: list[tuple[str, str, int]]) -> None:
@@ -115,7 +124,7 @@ class Erasure:
 
     async def forget(self, grave: Grave) -> None:
         run = token(grave.run_id)
-        guards = ("claim", f"call.*.{run}.>"), self._onces(grave.run_id), ("world", f"write.{run}.>")
+        guards = self._calls(grave.run_id), self._onces(grave.run_id), ("world", f"write.{run}.>")
         rest = await self._find([*self._bulk(grave.run_id), *guards, ("run", run)])
         reservation = await self._find([("claim", f"run.{run}")])
         last = await self._last(grave.run_id)
@@ -162,6 +171,9 @@ class Erasure:
             ("timer", f"set.{run}.>"),
             ("question", f"{run}.>"),
         ]
+
+    def _calls(self, run_id: str) -> tuple[str, str]:
+        return "claim", f"call.*.{token(run_id)}.>"
 
     def _onces(self, run_id: str) -> tuple[str, str]:
         return "claim", f"once.*.{token(run_id)}.>"

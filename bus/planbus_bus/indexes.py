@@ -104,9 +104,12 @@ class Indexes:
 
     async def count_questions(self) -> int:
         """How many may be open."""
-        return int(
-            (await self._js.api(f"STREAM.INFO.{self._subjects.stream('question')}"))["state"]["messages"]
-        )
+        path = f"STREAM.INFO.{self._subjects.stream('question')}"
+        if not self._subjects.folded:
+            return int((await self._js.api(path))["state"]["messages"])
+        # From past the end of the list, there comes only its length.
+        query = {"subjects_filter": self._subjects.under("question"), "offset": 2**30}
+        return int((await self._js.api(path, query))["total"])
 
     async def questions(self, after: int) -> AsyncIterator[tuple[int, str, str]]:
         """For each question that may be open, oldest first: a position to go on from, its run and its id."""

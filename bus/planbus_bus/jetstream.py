@@ -165,13 +165,13 @@ class JetStream:
             if error:
                 raise Refused(message.subject, error.err_code, error.description)
 
-    async def swap(self, subject: str, data: bytes, expected: int) -> int | None:
+    async def swap(self, subject: str, data: bytes, expected: int, headers: Headers = None) -> int | None:
         """Store if `expected` is the subject's last sequence (0 for none).
 
         None means that it is not, which may be this very write's doing after a lost ack: read back.
         """
         try:
-            return await self.store(subject, data, {_EXPECTED: str(expected)})
+            return await self.store(subject, data, {_EXPECTED: str(expected), **(headers or {})})
         except Refused as refusal:
             if refusal.code != WRONG_SEQUENCE:
                 raise

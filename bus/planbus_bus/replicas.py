@@ -5,6 +5,7 @@ import os
 
 from planbus_bus.connection import Connection
 from planbus_bus.jetstream import JetStream, Refused
+from planbus_bus.limits import limits_of
 from planbus_bus.subjects import Subjects
 from planbus_schemas.errors import BadInput
 
@@ -39,10 +40,13 @@ async def review_replicas(js: JetStream, subjects: Subjects) -> None:
         if name.startswith(subjects.stream("")) and config["num_replicas"] < wanted:
             short.append(config)
     if short and not chosen_replicas():
+        limits = limits_of(await js.api("INFO"), wanted)
+        lack = limits.tiered and limits.lack(len(short))
         log.warning(
             'Namespace "%s" has %d streams with fewer than %d replicas, so the loss of one node can stop it. '
-            "Start a router with PLANBUS_REPLICAS=%d to add them, or set it to %d to keep them so.",
-            *(subjects.namespace, len(short), wanted, wanted, min(each["num_replicas"] for each in short)),
+            "%sStart a router with PLANBUS_REPLICAS=%d to add them, or set it to %d to keep them so.",
+            *(subjects.namespace, len(short), wanted, f"It first needs {lack}. " if lack else "", wanted),
+            min(each["num_replicas"] for each in short),
         )
         return
     for config in short:

@@ -1,13 +1,17 @@
 """How much storage is left, and whether there is enough of it for another run."""
 
 import asyncio
+import contextlib
 import math
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Mapping
 from typing import Any, NamedTuple
 
+from planbus_bus.aside import Aside
 from planbus_bus.claims import Claims
+from planbus_bus.codec import INLINE
 from planbus_bus.jetstream import JetStream, Refused
+from planbus_bus.limits import Limits, in_bytes, limits_of
+from planbus_bus.streams import NO_RESERVATION, grow_streams
 from planbus_bus.subjects import Subjects
 from planbus_schemas.errors import Overloaded, StorageFull
 
@@ -18,46 +22,61 @@ MOST_WAITING = 100_000
 _GROWTH_BYTES, _COPIES = 8 << 10, 3
 _FRESH_SECONDS = 0.25
 # Those that every client may ask about. All else in the account is taken off the capacity.
-_AREAS = ("inbox", "call", "log", "blob", "claim", "run")
-_NO_RESERVATION = 10047
+_AREAS = ("inbox", "call", "log", "blob", "claim", "run", "question", "timer")
+_QUEUES, _WHOLE = ("inbox", "call"), ""
+# The capacity that is noted where only streams have limits. Any number has clients look at those.
+_ONLY_STREAMS = 2**62
+_NOTING_SECONDS = 5
 # A limit that is further off than this, and than four times what is in use, is not worth watching.
 _IN_SIGHT = 1 << 30
 
 
+class _Use(NamedTuple):
+    """Of one stream, or of the whole storage."""
+
+    name: str
+    used: int
+    capacity: float
+    messages: int = 0
+
+
 class _Reading(NamedTuple):
     waiting: int = 0
-    capacity: float = math.inf
-    used: int = 0
     growth: int = 0
+    #: By area. Empty with no limit in sight.
+    uses: Mapping[str, _Use] = {}
 
 
 class Room:
     """Routers find the limit and note it in a cell, since a client may not be allowed to ask for it."""
 
-    def __init__(self, js: JetStream, subjects: Subjects, claims: Claims) -> None:
+    def __init__(self, js: JetStream, subjects: Subjects, claims: Claims, aside: Aside) -> None:
         self._js = js
         self._subjects = subjects
         self._claims = claims
+        self._aside = aside
+        self._grown_under: Limits | None = None
         self._lock = asyncio.Lock()
         self._reading, self._read_at = _Reading(), -math.inf
         # The growth of this client's own submissions that the reading may not show: unsent, and sent.
         self._unsent = self._sent = 0
 
-    @asynccontextmanager
+    @contextlib.asynccontextmanager
     async def admitting(self, size: int) -> AsyncIterator[None]:
         """Waits while the work that is queued could use up the room. Raises Overloaded or StorageFull."""
         loop, growth = asyncio.get_running_loop(), _GROWTH_BYTES + _COPIES * size
         give_up = loop.time() + (math.inf if self._js.patience is None else self._js.patience)
+        needs = {_WHOLE: growth, "log": _GROWTH_BYTES + min(size, INLINE), "blob": size * (size > INLINE)}
         while True:
             now = await self._read()
-            spare = now.capacity * OPEN_SHARE - now.used - growth
-            if spare < 0:
-                raise StorageFull(
-                    f"Storage is too full for this run: {_size(now.used)} of {_size(now.capacity)} are used, "
-                    f"it may need {_size(growth)}, and {1 - OPEN_SHARE:.0%} is kept for accepted runs. "
-                    f"Nothing was submitted. {StorageFull.FIX}"
-                )
-            if now.waiting < MOST_WAITING and now.growth + self._unsent + self._sent <= spare:
+            queued, crowded = now.growth + self._unsent + self._sent, False
+            for area, use in now.uses.items():
+                need = needs.get(area, 0)
+                spare = use.capacity * OPEN_SHARE - use.used - need
+                if spare < 0 and area not in _QUEUES:
+                    raise _too_full(use, need)
+                crowded |= spare < (queued if area in (_WHOLE, "log") else 0)
+            if now.waiting < MOST_WAITING and not crowded:
                 break
             if loop.time() > give_up:
                 raise Overloaded(
@@ -78,43 +97,61 @@ class Room:
             loop = asyncio.get_running_loop()
             if loop.time() > self._read_at + _FRESH_SECONDS:
                 sent = self._sent
-                (_, capacity), inbox = await asyncio.gather(self._claims.get("room"), self._state("inbox"))
-                self._reading = _Reading(inbox["messages"])
-                if type(capacity) is int and 0 <= capacity < 2**63:
-                    states = [inbox, *await asyncio.gather(*map(self._state, _AREAS[1:]))]
-                    growth = sum(_GROWTH_BYTES * s["messages"] + _COPIES * s["bytes"] for s in states[:2])
-                    used = sum(state["bytes"] for state in states)
-                    self._reading = _Reading(inbox["messages"], capacity, used, growth)
+                (_, noted), inbox = await asyncio.gather(self._claims.get("room"), self._use("inbox"))
+                self._reading = _Reading(inbox.messages)
+                is_limited = type(noted) is int and 0 <= noted < 2**63
+                if is_limited or inbox.capacity < math.inf:
+                    uses = await self._uses()
+                    queued = [uses[area] for area in _QUEUES]
+                    growth = sum(_GROWTH_BYTES * use.messages + _COPIES * use.used for use in queued)
+                    whole = _Use("Storage", _total(uses), noted if is_limited else math.inf)
+                    self._reading = _Reading(inbox.messages, growth, {_WHOLE: whole, **uses})
                 self._read_at, self._sent = loop.time(), self._sent - sent
             return self._reading
 
-    async def _state(self, area: str) -> dict[str, int]:
-        state: dict[str, int] = (await self._info(area))["state"]
-        return state
+    async def _uses(self) -> dict[str, _Use]:
+        areas = [area for area in self._subjects.areas() if area in _AREAS]
+        return dict(zip(areas, await asyncio.gather(*map(self._use, areas)), strict=True))
+
+    async def _use(self, area: str) -> _Use:
+        info = await self._info(area)
+        state, most = info["state"], info["config"].get("max_bytes", 0)
+        name = f"The stream {self._subjects.stream(area)}"
+        return _Use(name, state["bytes"], most if most > 0 else math.inf, state["messages"])
 
     async def _info(self, area: str) -> dict[str, Any]:
         return await self._js.api(f"STREAM.INFO.{self._subjects.stream(area)}")
 
     async def survey(self) -> float:
-        """For a router: bring the cell up to date. Gives the share in use, or 0 with no limit in sight."""
-        account = await self._js.api("INFO")
-        copies = (await self._info("log"))["config"]["num_replicas"] if self._js.connection.clustered else 1
-        tier = (account.get("tiers") or {}).get(f"R{copies}")
-        taken, limit = (tier or account)["storage"] // copies, (tier or account)["limits"]["max_storage"]
-        # An account's limit counts every replica, unless it is a tier's.
-        limit = limit // (1 if tier else copies) if limit > 0 else math.inf
+        """For a router: follow the account's limits. Gives the share in use, or 0 with no limit in sight."""
+        await self._aside.trim()
+        replicas = (await self._info("log"))["config"]["num_replicas"]
+        limits = limits_of(await self._js.api("INFO"), replicas)
+        if limits.max_bytes_required and (seen := limits._replace(stored=0)) != self._grown_under:
+            # With little patience, so that no update is sent long after the reading that it rests on.
+            await grow_streams(JetStream(self._js.connection, 1), self._subjects, replicas)
+            self._grown_under = seen
+        uses = await self._uses()
+        taken, limit = limits.stored, limits.storage
         horizon = max(4 * taken, _IN_SIGHT)
-        if not self._js.connection.clustered:
+        if not (self._js.connection.clustered or limits.max_bytes_required):
             limit = min(limit, await self._server_limit(int(min(limit, horizon))))
-        version, noted = await self._claims.get("room")
-        capacity = None
+        capacity, shares = None, [use.used / use.capacity for use in uses.values()]
         if limit < horizon:
-            ours = sum(state["bytes"] for state in await asyncio.gather(*map(self._state, _AREAS)))
-            capacity = max(limit - max(taken - ours, 0), 0)
-        close = type(noted) is int and capacity is not None and abs(capacity - noted) <= limit / 50
+            capacity = max(int(limit) - max(taken - _total(uses), 0), 0)
+            shares.append(taken / max(limit, 1))
+        elif any(use.capacity < math.inf for use in uses.values()):
+            capacity = _ONLY_STREAMS
+        version, noted = await self._claims.get("room")
+        close = (
+            type(noted) is int and capacity is not None and abs(capacity - noted) <= min(limit, horizon) / 50
+        )
         if not close and capacity != noted and taken < limit:
-            await self._claims.swap("room", value=capacity, version=version)
-        return 0.0 if capacity is None else float(taken / max(limit, 1))
+            # To wait here for room would keep the next survey from making it.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_NOTING_SECONDS):
+                    await self._claims.swap("room", value=capacity, version=version)
+        return max(shares)
 
     async def _server_limit(self, below: int) -> float:
         """A server tells no client of its own limit, but says whether it could reserve so many bytes."""
@@ -135,10 +172,19 @@ class Room:
         try:
             await self._js.api(f"STREAM.CREATE.{name}", config)
         except Refused as refusal:
-            return refusal.code != _NO_RESERVATION
+            return refusal.code != NO_RESERVATION
         await self._js.api(f"STREAM.DELETE.{name}")
         return True
 
 
-def _size(count: float) -> str:
-    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:.0f} KiB"
+def _total(uses: dict[str, _Use]) -> int:
+    return sum(use.used for use in uses.values())
+
+
+def _too_full(use: _Use, need: int) -> StorageFull:
+    needed = f"it may need {in_bytes(need)}, " if need else ""
+    return StorageFull(
+        f"{use.name} is too full for this run: {in_bytes(use.used)} of {in_bytes(use.capacity)} are used, "
+        f"{needed}and {1 - OPEN_SHARE:.0%} is kept for accepted runs. "
+        f"Nothing was submitted. {StorageFull.FIX}"
+    )

@@ -6,17 +6,23 @@ import logging
 import math
 from typing import Any
 
+from planbus_bus.aside import KEPT_DAYS
 from planbus_bus.formats import METADATA
 from planbus_bus.jetstream import JetStream, Patience, Refused
-from planbus_bus.limits import limits_of
+from planbus_bus.limits import LEAST_BYTES, Limits, limits_of, tiers_of
 from planbus_bus.replicas import chosen_replicas, wanted_replicas
-from planbus_bus.subjects import PARTITIONS, Subjects
-from planbus_schemas.errors import BadInput, Unreachable
+from planbus_bus.subjects import FOLDED, PARTITIONS, Subjects
+from planbus_schemas.errors import BadInput, PlanbusError, Unreachable
 
 log = logging.getLogger("planbus.bus")
 
 _AWAITED_TRIES = 30
 _NAME_IN_USE, _NO_PEERS, _NO_CLUSTER = 10058, 10005, 10074
+NO_RESERVATION, _NO_MORE_STREAMS = 10047, 10027
+_OVER_LIMIT_SECONDS = 2.0
+_OVER_LIMIT_FIX = "Raise the account's limit, or delete streams that it no longer needs."
+#: In a stream's metadata, the `max_bytes` that planbus gave it.
+_SIZED = "planbus.max_bytes"
 _QUEUE = {"retention": "workqueue"}
 _LATEST = {"max_msgs_per_subject": 1}
 _DAY = 86_400 * 10**9
@@ -25,6 +31,10 @@ _FREE = {"max_msgs": 100_000, "max_msg_size": 260 << 10}
 #: These have a consumer for each pool, subscription or agent. Unless told a number, the server allows 1,000.
 _CONSUMED = ("call", "log", "topic", "request")
 MAX_CONSUMERS = 50_000
+
+
+class OverLimit(PlanbusError):
+    """The account has no room for the namespace."""
 
 
 def _shapes(subjects: Subjects) -> dict[str, dict[str, Any]]:
@@ -55,32 +65,130 @@ def _shapes(subjects: Subjects) -> dict[str, dict[str, Any]]:
         "registry": {"max_msgs_per_subject": 4},
         "run": _LATEST,
         "question": _LATEST,
-        "aside": {"max_msgs": 10_000, "max_age": 7 * _DAY, "max_msg_size": 64 << 10},
+        "aside": {"max_msgs": 10_000, "max_age": KEPT_DAYS * _DAY, "max_msg_size": 64 << 10},
         # A notice is kept only until each durable subscription to its topic has had it.
         "topic": {**_FREE, "retention": "interest", "max_age": 7 * _DAY},
         "request": {**_FREE, **_QUEUE, "max_age": _DAY, "allow_msg_ttl": True, "discard": "new"},
     }
 
 
+def _config(subjects: Subjects, area: str, limits: Limits) -> dict[str, Any]:
+    config = {
+        "name": subjects.stream(area),
+        "subjects": [subjects.under(area)],
+        "allow_direct": True,
+        "num_replicas": limits.replicas,
+        "metadata": METADATA,
+        **_shapes(subjects)[area],
+    }
+    if area == "claim" and subjects.folded:
+        # What is set aside then expires by a header.
+        config |= {"subjects": [*map(subjects.under, (area, *FOLDED))], "allow_msg_ttl": True}
+    # An account's own limit replaces the server's default, and a stream may not ask for more.
+    if area in _CONSUMED and limits.consumers == math.inf:
+        config["max_consumers"] = MAX_CONSUMERS
+    if limits.max_bytes_required:
+        config |= {"max_bytes": LEAST_BYTES, "metadata": METADATA | {_SIZED: str(LEAST_BYTES)}}
+        # The server allows no `discard: new` beside schedules, so `Timers` keeps that stream from filling.
+        if area not in ("timer", "aside"):
+            config |= {"discard": "new", "max_msgs": -1}
+    return config
+
+
+async def _missing(js: JetStream, subjects: Subjects) -> list[str]:
+    """The areas whose streams are yet to be made. It also learns whether the namespace is folded."""
+
+    async def holding(subject: str) -> list[str]:
+        return (await js.api("STREAM.NAMES", {"subject": subject})).get("streams") or []
+
+    existing, claims = await holding(f"{subjects.root}.>"), subjects.stream("claim")
+    unfolded = Subjects(subjects.namespace)
+    if any(unfolded.stream(area) in existing for area in FOLDED):
+        subjects.folded = False
+    elif claims in existing:
+        subjects.folded = claims in await holding(subjects.under(FOLDED[0]))
+    return [area for area in subjects.areas() if subjects.stream(area) not in existing]
+
+
 async def ensure_streams(js: JetStream, subjects: Subjects) -> None:
-    """Create what is missing. A stream that exists is left as its operator has set it."""
-    replicas = wanted_replicas(js.connection)
-    names = await js.api("STREAM.NAMES", {"subject": f"{subjects.root}.>"})
-    existing = set(names.get("streams") or ())
-    missing = {a: shape for a, shape in _shapes(subjects).items() if subjects.stream(a) not in existing}
-    if not missing:
+    """Create what is missing, or raise OverLimit. A stream that exists is left as its operator has set it."""
+    wanted = wanted_replicas(js.connection)
+    while await _missing(js, subjects):
+        # In this order, a stream that a rival makes meanwhile is not counted both as used and as needed.
+        account = await js.api("INFO")
+        if not (missing := await _missing(js, subjects)):
+            return
+        choices = [wanted] if chosen_replicas() else tiers_of(account) or [wanted]
+        if len(choices) > 1 and "claim" not in missing:
+            choices = [(await js.api(f"STREAM.INFO.{subjects.stream('claim')}"))["config"]["num_replicas"]]
+        choices.sort(key=lambda replicas: abs(replicas - wanted))
+        limits, missing = _fit(subjects, missing, [limits_of(account, replicas) for replicas in choices])
+        if "claim" in missing:
+            # First and alone: of rivals who chose differently, this settles whose choice holds.
+            await _create(js, _config(subjects, "claim", limits))
+            continue
+        await asyncio.gather(*(_create(js, _config(subjects, area, limits)) for area in missing))
+        if limits.max_bytes_required:
+            await grow_streams(js, subjects, limits.replicas)
         return
-    limits = limits_of(await js.api("INFO"), replicas)
 
-    async def create(area: str, shape: dict[str, Any]) -> None:
-        name = subjects.stream(area)
-        config = {"name": name, "subjects": [subjects.under(area)], "allow_direct": True, **shape}
-        # An account's own limit replaces the server's default, and a stream may not ask for more.
-        if area in _CONSUMED and limits.consumers == math.inf:
-            config["max_consumers"] = MAX_CONSUMERS
-        await _create(js, config | {"num_replicas": replicas, "metadata": METADATA})
 
-    await asyncio.gather(*(create(area, shape) for area, shape in missing.items()))
+def _fit(subjects: Subjects, missing: list[str], choices: list[Limits]) -> tuple[Limits, list[str]]:
+    """The first of the choices that has room, and the areas that need a stream under it."""
+    is_new, lacks = len(missing) == len(subjects.areas()), []
+    for limits in choices:
+        if "claim" in missing and (subjects.folded or set(FOLDED) <= set(missing)):
+            subjects.folded = limits.calls_for_folding
+            missing = [area for area in subjects.areas() if area in missing or area in FOLDED]
+        if not (lack := limits.lack(len(missing))):
+            return limits, missing
+        lacks.append(lack)
+    what = f'Namespace "{subjects.namespace}"' + ("" if is_new else " lacks some of its streams, and")
+    raise OverLimit(f"{what} needs {'; or '.join(lacks)}. {_OVER_LIMIT_FIX}")
+
+
+async def ensure_streams_in_time(js: JetStream, subjects: Subjects) -> None:
+    """For a service, which names a limit that is in its way and waits for it to be raised."""
+    while True:
+        try:
+            await ensure_streams(js, subjects)
+            return js.connection.problems.clear(OverLimit)
+        except OverLimit as error:
+            js.connection.problems.report(OverLimit, str(error))
+        await asyncio.sleep(_OVER_LIMIT_SECONDS)
+
+
+async def grow_streams(js: JetStream, subjects: Subjects, replicas: int) -> None:
+    """Share out the account's storage as `max_bytes`. A size that an operator has set is left alone.
+
+    The server would drop messages to meet a lower size, and an update cannot be made conditional. So none is
+    lowered, and they follow from the account's limits and not from use, so that rivals write the same.
+    """
+    while True:
+        before = limits_of(await js.api("INFO"), replicas)
+        infos = await asyncio.gather(*(js.api(f"STREAM.INFO.{subjects.stream(a)}") for a in subjects.areas()))
+        if (limits := limits_of(await js.api("INFO"), replicas)).reserved == before.reserved:
+            break
+    configs = {
+        area: config
+        for area, config in zip(subjects.areas(), (info["config"] for info in infos), strict=True)
+        if str(config["max_bytes"]) == config.get("metadata", {}).get(_SIZED)
+    }
+    budget = limits.budget(sum(config["max_bytes"] for config in configs.values()))
+    while configs:
+        try:
+            sizes = limits.sizes(configs, budget)
+            # Smallest first: where the servers have less than the account may use, none is left at its least.
+            for area in sorted(sizes, key=sizes.__getitem__):
+                if (size := sizes[area]) > (config := configs[area])["max_bytes"]:
+                    larger = {"max_bytes": size, "metadata": config["metadata"] | {_SIZED: str(size)}}
+                    await js.api(f"STREAM.UPDATE.{config['name']}", config | larger)
+                    config |= larger
+            return
+        except Refused as refusal:
+            if refusal.code not in (NO_RESERVATION, _NO_PEERS):
+                raise
+            budget //= 2
 
 
 async def raise_consumer_limits(js: JetStream, subjects: Subjects) -> None:
@@ -100,11 +208,9 @@ async def raise_consumer_limits(js: JetStream, subjects: Subjects) -> None:
 async def await_streams(js: JetStream, subjects: Subjects) -> None:
     """For a user that may not create them. A service waits for a router, and a command only briefly."""
     await js.connection.require(f"$JS.API.STREAM.INFO.{subjects.stream('registry')}")
-    wanted = {subjects.stream(area) for area in _shapes(subjects)}
     lack = f'Namespace "{subjects.namespace}" has no streams yet, and this user may not create them.'
     for tries in itertools.count():
-        names = await js.api("STREAM.NAMES", {"subject": f"{subjects.root}.>"})
-        if wanted <= set(names.get("streams") or ()):
+        if not await _missing(js, subjects):
             return
         if tries == _AWAITED_TRIES:
             if js.patience is not None:
@@ -130,6 +236,8 @@ async def _create(js: JetStream, config: dict[str, Any]) -> None:
             if refusal.code == _NO_CLUSTER and replicas > 1:
                 # A lone server can have a cluster's name, as a leaf node does.
                 return await _create(js, config | {"num_replicas": 1})
+            if refusal.code in (NO_RESERVATION, _NO_MORE_STREAMS):
+                raise OverLimit(f"Cannot create {config['name']}. {refusal}") from None
             if refusal.code != _NO_PEERS:
                 raise
         try:

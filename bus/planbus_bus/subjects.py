@@ -8,6 +8,13 @@ from urllib.parse import unquote
 from planbus_schemas.names import checked
 
 PARTITIONS = 8
+#: The first words of the subjects that are stored. Each has a stream, which is named after it.
+AREAS = (
+    *("inbox", "call", "log", "timer", "world", "claim", "blob", "registry"),
+    *("run", "question", "aside", "topic", "request"),
+)
+#: Where an account has few streams, these are kept in that of the claims, which has the same readers.
+FOLDED = ("run", "question", "aside")
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_:@-]")
 
@@ -40,9 +47,15 @@ class Subjects:
     def __init__(self, namespace: str) -> None:
         self.namespace = checked("namespace", namespace)
         self.root = f"planbus.{namespace}"
+        #: Set as the namespace is opened.
+        self.folded = False
 
-    def stream(self, name: str) -> str:
-        return f"planbus_{self.namespace}_{name.upper()}"
+    def areas(self) -> list[str]:
+        """Those that have a stream of their own."""
+        return [area for area in AREAS if not (self.folded and area in FOLDED)]
+
+    def stream(self, area: str) -> str:
+        return f"planbus_{self.namespace}_{'CLAIM' if self.folded and area in FOLDED else area.upper()}"
 
     def of(self, area: str, *parts: str) -> str:
         """A literal subject. `area` is ours, and `parts` may be anyone's text."""

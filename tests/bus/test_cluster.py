@@ -79,7 +79,6 @@ async def test_a_stream_that_the_nodes_have_yet_to_make_is_waited_for_but_not_fo
 
 async def test_too_few_nodes_are_waited_for_and_then_named(bus, monkeypatch):
     monkeypatch.setenv("PLANBUS_REPLICAS", "5")
-    monkeypatch.setattr("planbus_bus.streams._shapes", lambda _: {"log": {}})
     with pytest.raises(Unreachable, match="has no 5 nodes"):
         await ensure_streams(JetStream(bus.connection, 0.1), Subjects("five"))
 

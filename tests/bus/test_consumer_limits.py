@@ -11,7 +11,7 @@ AREAS = ("call", "log", "topic", "request")
 LOW_DEFAULT = {"default_max_consumers": 2}
 
 
-async def consumers_made(bus, area, most=6):
+async def consumers_made(bus, area, most=10):
     stream = bus.subjects.stream(area)
     for count in range(most):
         config = consumer_config(f"c{count}", bus.subjects.of(area, str(count)))
@@ -22,7 +22,7 @@ async def consumers_made(bus, area, most=6):
     return most
 
 
-@pytest.mark.parametrize(("account", "allowed"), [({}, 6), ({"max_consumers": 4}, 4)])
+@pytest.mark.parametrize(("account", "allowed"), [({}, 10), ({"max_consumers": 8}, 8)])
 async def test_only_an_accounts_own_limit_bounds_the_consumers(tmp_path, account, allowed):
     with Hosted(tmp_path, LOW_DEFAULT, **account) as server:
         async with open_bus(server.url, "n", name="test", patience=None) as bus:
@@ -37,4 +37,4 @@ async def test_a_service_raises_the_limit_of_a_stream_unless_its_operator_set_on
                 await bus.js.api(f"STREAM.UPDATE.{config['name']}", config | {"max_consumers": limit})
             assert await consumers_made(bus, "call") == 2
         async with open_bus(server.url, "n", name="test", patience=None) as bus:
-            assert [await consumers_made(bus, area) for area in ("call", "topic")] == [6, 3]
+            assert [await consumers_made(bus, area) for area in ("call", "topic")] == [10, 3]

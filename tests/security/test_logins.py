@@ -1,10 +1,5 @@
 """Each way to log in gets through to a real server over TLS, and a wrong one is named but never shown."""
 
-import base64
-import json
-import secrets
-
-import nkeys
 import pytest
 
 from deployer.certificates import new_authority, new_certificate
@@ -12,6 +7,7 @@ from planbus_bus.access.keys import Key
 from planbus_bus.access.login import Login
 from planbus_bus.connection import Address, Connection
 from planbus_schemas.errors import PlanbusError
+from support.hosted import under_an_operator
 from support.servers import Server
 from support.services import eventually
 
@@ -85,34 +81,11 @@ async def test_nothing_is_sent_to_a_server_without_tls(serve):
     assert "It takes a path" in await refusal(server, NATS_NKEY=Key.new().seed.decode())
 
 
-def jwt(issuer, subject, **claims):
-    def encoded(data):
-        return base64.urlsafe_b64encode(data).rstrip(b"=")
-
-    body = {"iss": issuer.public_key.decode(), "sub": subject, "nats": claims | {"version": 2}}
-    signed = b".".join(
-        encoded(json.dumps(each).encode()) for each in ({"typ": "JWT", "alg": "ed25519-nkey"}, body)
-    )
-    return (signed + b"." + encoded(issuer.sign(signed))).decode()
-
-
 async def test_a_credentials_file(serve, tmp_path):
-    kinds = nkeys.PREFIX_BYTE_OPERATOR, nkeys.PREFIX_BYTE_ACCOUNT, nkeys.PREFIX_BYTE_ACCOUNT
-    operator, *accounts = (
-        nkeys.from_seed(nkeys.encode_seed(secrets.token_bytes(32), kind)) for kind in kinds
-    )
-    system, ours = (account.public_key.decode() for account in accounts)
-    unlimited = dict.fromkeys(("subs", "data", "payload"), -1)
-    known = {
-        name: jwt(operator, name, type="account", limits=unlimited | {"conn": -1}) for name in (system, ours)
-    }
-    server = serve(
-        TLS % "false"
-        + f'operator: "{jwt(operator, operator.public_key.decode(), type="operator")}"\n'
-        + f"system_account: {system}\nresolver: MEMORY\nresolver_preload: {json.dumps(known)}\n"
-    )
-    token = jwt(accounts[1], (user := Key.new()).public, type="user", **unlimited)
-    for name, key in ("right", user), ("wrong", Key.new()):
-        (tmp_path / f"{name}.creds").write_text(f"{token}\n\n{key.seed.decode()}\n")
+    config, credentials = under_an_operator(ours={})
+    server = serve(TLS % "false" + config)
+    token = credentials["ours"].split()[0]
+    (tmp_path / "right.creds").write_text(credentials["ours"])
+    (tmp_path / "wrong.creds").write_text(f"{token}\n\n{Key.new().seed.decode()}\n")
     await (await log_in(server, NATS_CREDS="right.creds")).close()
     assert "refused the credentials in NATS_CREDS" in await refusal(server, NATS_CREDS="wrong.creds")

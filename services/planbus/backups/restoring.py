@@ -82,8 +82,9 @@ async def _make_way(bus: Bus) -> None:
     js, subjects = bus.js, bus.subjects
     if await check_store(js, subjects, restoring=True):
         # All that is here is from a restore that broke off. The registry's stream carries the mark.
-        for area in ("log", "world", "claim", "blob", "inbox", "call", "timer", "run", "question"):
-            await js.api(f"STREAM.DELETE.{subjects.stream(area)}")
+        filled = "log", "world", "claim", "blob", "inbox", "call", "timer", "run", "question"
+        for stream in dict.fromkeys(map(subjects.stream, filled)):
+            await js.api(f"STREAM.DELETE.{stream}")
         await js.api(f"STREAM.PURGE.{subjects.stream('registry')}")
         return await ensure_streams(js, subjects)
     for area in "log", "world", "inbox":

@@ -62,7 +62,8 @@ async def carry_out(
 
     async def tick(at: float) -> Outgoing:
         envelope = wrap(m.Tick(at=at), f"{commit}-timer", ROUTER)
-        return bus.timers.message(run.id, envelope.id, at, await bus.codec.encode(envelope))
+        await bus.timers.wait_for_room(data := await bus.codec.encode(envelope))
+        return bus.timers.message(run.id, envelope.id, at, data)
 
     stored: list[Outgoing] = []
     offered: list[Offered] = []
