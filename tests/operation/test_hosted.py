@@ -263,7 +263,8 @@ async def test_a_router_sets_no_timer_that_would_push_out_another(account, app):
         async with host(
             Roles(router="standing", around_bus=health.following, app=app, executor=True), None, None
         ):
-            await eventually(lambda: "TIMER is full" in health.why_not_ready())
+            health.stage = None
+            await eventually(lambda: "TIMER is full" in (health.why_not_ready() or ""))
             await bus.js.api(f"STREAM.PURGE.{bus.subjects.stream('timer')}")
             assert (await run.result(30)).answer == "d"
 
