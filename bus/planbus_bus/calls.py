@@ -8,7 +8,8 @@ from typing import Any
 
 from planbus_bus.codec import Codec, Junk, Spilled
 from planbus_bus.jetstream import JetStream, Outgoing, Refused, Stored
-from planbus_bus.queues import Delivery, Queue, consumer_config, ensure_consumer
+from planbus_bus.queues import Delivery, Queue, consumer_config, ensure_consumer, limit_consumer
+from planbus_bus.receiver import Receiver
 from planbus_bus.subjects import Subjects
 from planbus_schemas.messages import Call, Envelope
 
@@ -24,6 +25,7 @@ class Calls:
         self._subjects = subjects
         self._codec = codec
         self._stream = subjects.stream("call")
+        self._receiver = Receiver(js.connection)
         self._limits: dict[str, tuple[int | None, float]] = {}
         self._provided: set[str] = set()
         js.connection.on_reconnect += self._limits.clear, self._provided.clear
@@ -65,13 +67,13 @@ class Calls:
             # A command makes and removes its own consumers, so nothing is remembered of them.
             if concurrency:
                 config = self._config(pool, max_ack_pending=concurrency)
-                await ensure_consumer(self._js, self._stream, config, update=True)
+                await limit_consumer(self._js, self._stream, config)
             return
         known, since = self._limits.get(pool, (0, 0.0))
         # A limit is set again now and then, as a router with another policy may have lifted it.
         if known != concurrency or (concurrency and time.monotonic() > since + 1):
             config = self._config(pool, max_ack_pending=concurrency or -1)
-            await ensure_consumer(self._js, self._stream, config, update=True)
+            await limit_consumer(self._js, self._stream, config)
             self._limits[pool] = concurrency, time.monotonic()
 
     async def provide(self, pools: set[str]) -> None:
@@ -92,4 +94,4 @@ class Calls:
                 await self._js.api(f"CONSUMER.DELETE.{self._stream}.{self._subjects.consumer(queue)}")
 
     def queue(self, pool: str, slots: int, deliver: Callable[[Delivery], None]) -> Queue:
-        return Queue(self._js, self._stream, self._config(pool), slots, deliver)
+        return Queue(self._js, self._stream, self._config(pool), slots, deliver, self._receiver)

@@ -99,8 +99,6 @@ class Connection:
         random.shuffle(self._urls)
         #: Whether the server is a node of a cluster.
         self.clustered = False
-        #: The queues on it that cannot pull just now.
-        self.stalled: set[object] = set()
         self.problems = Problems()
         self.rights = Rights()
         #: Fails once the server has refused this login for good. The connection is closed.

@@ -9,12 +9,11 @@ import msgspec
 from planbus_bus.codec import UNREADABLE
 from planbus_bus.feeds import Durable
 from planbus_bus.jetstream import JetStream, Refused
-from planbus_bus.queues import NO_CONSUMER, consumer_config, ensure_consumer
+from planbus_bus.queues import NO_CONSUMER, TOO_MANY_CONSUMERS, consumer_config, ensure_consumer
 from planbus_bus.subjects import Subjects, text_of
 from planbus_schemas.errors import BadInput, PlanbusError
 
 _AREAS = ("log", "topic")
-_TOO_MANY = 10026
 
 
 class Interest(msgspec.Struct, kw_only=True):
@@ -63,7 +62,7 @@ class Durables:
             try:
                 await ensure_consumer(self._js, stream, config)
             except Refused as refusal:
-                if refusal.code != _TOO_MANY:
+                if refusal.code != TOO_MANY_CONSUMERS:
                     raise
                 raise PlanbusError(
                     "The server allows no more durable subscriptions. See `planbus subscriptions`."

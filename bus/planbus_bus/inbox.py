@@ -6,6 +6,7 @@ from planbus_bus.codec import Codec, Junk
 from planbus_bus.connection import Headers
 from planbus_bus.jetstream import JetStream, Outgoing, Stored
 from planbus_bus.queues import Delivery, Queue, consumer_config
+from planbus_bus.receiver import Receiver
 from planbus_bus.subjects import PARTITIONS, Subjects, token
 from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput
@@ -87,6 +88,7 @@ class Inbox:
         return envelope
 
     def partitions(self, deliver: Callable[[Delivery], None]) -> list[Queue]:
+        receiver = Receiver(self._js.connection)
         # More credit than may be unacknowledged, so that the preferred router never runs out and spills.
         return [
             Queue(
@@ -101,6 +103,7 @@ class Inbox:
                 ),
                 4 * _UNACKED,
                 deliver,
+                receiver,
             )
             for index in range(PARTITIONS)
         ]

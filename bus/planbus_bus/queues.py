@@ -1,36 +1,47 @@
 """Work queues: a pull loop on the raw API, and leases on what it delivers."""
 
 import asyncio
-import logging
-from collections import deque
+import math
+import re
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from nats.aio.msg import Msg
 
-from planbus_bus.connection import Subscription
 from planbus_bus.jetstream import JetStream, Refused
+from planbus_bus.receiver import LEASE_SECONDS, Receiver
 from planbus_bus.trace import valid
 from planbus_schemas.errors import PlanbusError
 
-log = logging.getLogger("planbus.bus")
-
-LEASE_SECONDS = 3.0
-_RENEW_SECONDS = LEASE_SECONDS / 4
 # Shorter than a lease, so that what a frozen process swallowed is not handed to it a second time.
 _PULL_SECONDS = 2.5
-_CONSUMER_EXISTS = 10148
-NO_CONSUMER = 10014
+# Among many queues, an idle one pulls less often. It asks for one message, so it cannot swallow one twice.
+# Another account's way back lasts for 10 s.
+_IDLE_PULL_SECONDS = 8.0
+# On a slow link a turn takes only what is waiting. If that takes longer to come, the link is still slow.
+_TURN_SECONDS, _SLOW_TURN_SECONDS = 0.01, 0.15
+# Room for one message of the largest size that planbus sends, which takes 1 s at 2 Mbit/s.
+_PULL_BYTES = 320 << 10
+_LARGE_BYTES = 16 << 10
+# One is open while the other is replaced.
+_OPEN_PULLS = 2
+_LATE_SECONDS = 0.5
+# Trouble that is over sooner, as at a change of leader, is no news.
+_GRACE_SECONDS = 3.0
+_NEW_LEADER = ("Leadership Change", "Server Shutdown")
+_TOO_MANY_UNACKED = 10121
+NO_CONSUMER, TOO_MANY_CONSUMERS = 10014, 10026
 
 
 class Delivery:
     """A message whose lease is renewed until `ack` or `nak`. Acks are not fenced."""
 
-    __slots__ = ("_queue", "_reply", "data", "headers", "subject")
+    __slots__ = ("_key", "_queue", "_reply", "data", "headers", "subject")
 
-    def __init__(self, queue: "Queue", message: Msg) -> None:
+    def __init__(self, queue: "Queue", message: Msg, key: tuple[str, str]) -> None:
         self._queue = queue
+        self._key = key
         self._read(message)
 
     def _read(self, message: Msg) -> None:
@@ -86,15 +97,67 @@ def consumer_config(name: str, subject: str, **more: Any) -> dict[str, Any]:
     }
 
 
-async def ensure_consumer(
-    js: JetStream, stream: str, config: dict[str, Any], *, update: bool = False
-) -> None:
-    body = {"stream_name": stream, "config": config, "action": "" if update else "create"}
+async def ensure_consumer(js: JetStream, stream: str, config: dict[str, Any]) -> dict[str, Any]:
+    """Gives its real configuration. One that exists is left as it is."""
     try:
-        await js.api(f"CONSUMER.CREATE.{stream}.{config['durable_name']}", body)
+        return await _store_consumer(js, stream, config, "create")
+    except Refused:
+        # It may be there already, with other settings or from before a limit was lowered.
+        if found := await consumer_info(js, stream, config["durable_name"]):
+            return dict(found["config"])
+        raise
+
+
+async def limit_consumer(js: JetStream, stream: str, config: dict[str, Any]) -> None:
+    """Give it the `max_ack_pending` of `config`, and keep whatever else an operator has set."""
+    found = await consumer_info(js, stream, config["durable_name"])
+    real = found["config"] if found else await ensure_consumer(js, stream, config)
+    if real.get("max_ack_pending") != config["max_ack_pending"]:
+        await _store_consumer(js, stream, real | {"max_ack_pending": config["max_ack_pending"]}, "")
+
+
+async def consumer_info(js: JetStream, stream: str, name: str) -> dict[str, Any] | None:
+    try:
+        return await js.api(f"CONSUMER.INFO.{stream}.{name}")
     except Refused as refusal:
-        if refusal.code != _CONSUMER_EXISTS:
+        if refusal.code != NO_CONSUMER:
             raise
+        return None
+
+
+async def _store_consumer(js: JetStream, stream: str, config: dict[str, Any], action: str) -> dict[str, Any]:
+    body = {"stream_name": stream, "config": config, "action": action}
+    try:
+        return dict((await js.api(f"CONSUMER.CREATE.{stream}.{config['durable_name']}", body))["config"])
+    except Refused as refusal:
+        # Only the refusal tells of a limit that is the server's own.
+        most = refusal.code == _TOO_MANY_UNACKED and re.search(r"limit of (\d+)", str(refusal))
+        if not most or int(most[1]) == config["max_ack_pending"]:
+            raise
+        return await _store_consumer(js, stream, config | {"max_ack_pending": int(most[1])}, action)
+
+
+def cause_of(error: PlanbusError) -> str:
+    """Why a consumer cannot be made, and the fix, in words that are the same for every consumer."""
+    if isinstance(error, Refused) and error.code == TOO_MANY_CONSUMERS:
+        return (
+            'JetStream says "maximum consumers limit reached". Each tool takes one. Raise max_consumers of '
+            "the account or the stream, or drop unused tools with `planbus tools --forget`."
+        )
+    return re.sub(r"(?<=CONSUMER\.)(CREATE|INFO)\.([^.]+)\.[^:\s]+", r"\1.\2", str(error))
+
+
+class _Pull(NamedTuple):
+    batch: int
+    sent_at: float
+    #: When it will have ended, unless it was lost.
+    due: float
+    is_turn: bool
+
+
+class Trouble(NamedTuple):
+    cause: str
+    report_at: float
 
 
 class Queue:
@@ -107,12 +170,17 @@ class Queue:
         config: dict[str, Any],
         slots: int,
         deliver: Callable[[Delivery], None],
+        receiver: Receiver | None = None,
     ) -> None:
+        """Queues with the same `receiver` take one subscription between them."""
         self._js = js
         self._connection = js.connection
+        self._receiver = receiver or Receiver(js.connection)
         self._stream = stream
         self._config = config
-        self._next = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{config['durable_name']}"
+        self.name: str = config["durable_name"]
+        self.number = ""
+        self._next = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{self.name}"
         self._deliver = deliver
         self.slots = slots
         self.priority = 0
@@ -120,115 +188,194 @@ class Queue:
         self.on_gone: Callable[[], None] | None = None
         #: Whether what was already on its way at a `pause` is still delivered, and not handed back.
         self.keeps_late = False
-        self._held: set[Delivery] = set()
-        self._credit = 0
-        self._pulls: deque[tuple[float, int]] = deque()
-        self._pulling = False
-        self._broken = False
-        self._inbox = self._connection.new_inbox()
-        self._subscription: Subscription | None = None
-        self._keeper: asyncio.Task[None] | None = None
+        self.pulling = False
+        self.pulls: dict[str, _Pull] = {}
+        self._pulled = self._credit = 0
+        self._heard_at = -math.inf
+        # By the message's sequence and time, which no other has even in a stream that was made anew.
+        self._held: dict[tuple[str, str], Delivery] = {}
+        self._idle = True
+        # Whether large messages are waiting, and whether the next one fits in no pull that bounds its bytes.
+        self._bulky = self._oversize = False
+        self._adopt(config)
+        self.trouble: Trouble | None = None
+        #: Whether it pulls nothing until it is repaired.
+        self.stopped = self.repairing = False
+        self.repaired_at = -math.inf
+
+    def _adopt(self, config: dict[str, Any]) -> None:
+        """A server or an operator may have bounded the consumer's pulls."""
+        self._most_batch: float = config.get("max_batch") or math.inf
+        self._most_nanos: float = config.get("max_expires") or math.inf
+        self._most_bytes: int = min(config.get("max_bytes") or _PULL_BYTES, _PULL_BYTES)
+        self._most_pulls: int = min(config.get("max_waiting") or _OPEN_PULLS, _OPEN_PULLS)
 
     async def start(self) -> None:
+        """A service outwaits a refusal to make the consumer. Anyone else is told."""
         await self._connection.require(self._next)
-        await self._ensure()
-        self._subscription = await self._connection.subscribe(self._inbox, self._on_message)
-        self._connection.on_reconnect.append(self._forget_pulls)
-        self._pulling = True
+        try:
+            if self._may_create():
+                async with self._receiver.requests:
+                    self._adopt(await ensure_consumer(self._js, self._stream, self._config))
+        except Refused as refusal:
+            if self._js.patience is not None:
+                raise PlanbusError(f'Cannot make the consumer "{self.name}": {cause_of(refusal)}') from None
+            self._stop(cause_of(refusal), 0)
+        if self._receiver.has(self.name):
+            # Nothing would tell its deliveries from the other queue's.
+            self._receiver = Receiver(self._connection)
+        self.pulling = True
+        await self._receiver.add(self)
         await self.top_up()
-        self._keeper = asyncio.create_task(self._keep())
 
-    async def _ensure(self) -> None:
+    def _may_create(self) -> bool:
         """Where this user may not make the consumer, a router does, once the pool is registered."""
-        if self._connection.may(f"$JS.API.CONSUMER.CREATE.{self._stream}.{self._config['durable_name']}"):
-            await ensure_consumer(self._js, self._stream, self._config)
+        return self._connection.may(f"$JS.API.CONSUMER.CREATE.{self._stream}.{self.name}")
 
     async def pause(self) -> None:
         """Take no more. The leases of what is held go on."""
-        self._pulling = False
-        if self._subscription:
-            await self._subscription.close(drain=True)
-            self._subscription = None
+        if self.pulling:
+            self.pulling = False
+            await self._receiver.cancel_pulls()
 
     async def close(self) -> None:
-        await self.pause()
-        self._connection.stalled.discard(self)
-        if self._keeper:
-            self._keeper.cancel()
-            self._connection.on_reconnect.remove(self._forget_pulls)
-            self._keeper = None
+        try:
+            await self.pause()
+        finally:
+            self._receiver.remove(self)
 
-    def _forget_pulls(self) -> None:
+    def forget_pulls(self) -> None:
         self._credit = 0
-        self._pulls.clear()
+        self.pulls.clear()
 
     async def top_up(self) -> None:
-        free = self.slots - len(self._held)
-        if not self._pulling or self._broken or free <= self._credit or self._credit * 2 > free:
+        free, receiver = self.slots - len(self._held), self._receiver
+        if dozing := self._idle and receiver.crowded:
+            free = min(free, 1)
+        if free <= self._credit or self._credit * 2 > free or len(self.pulls) >= self._most_pulls:
             return
-        batch = free - self._credit
-        request: dict[str, Any] = {"batch": batch, "expires": int(_PULL_SECONDS * 1e9)}
+        if self.stopped or not (self.pulling and receiver.inbox):
+            return
+        is_turn = self._bulky and receiver.slow
+        if is_turn and (self.pulls or not receiver.take_turn(self)):
+            return
+        seconds = _TURN_SECONDS if is_turn else _IDLE_PULL_SECONDS if dozing else _PULL_SECONDS
+        batch, expires = int(min(free - self._credit, self._most_batch)), min(seconds * 1e9, self._most_nanos)
+        request: dict[str, Any] = {"batch": batch, "expires": int(expires), "max_bytes": self._most_bytes}
+        if self._oversize:
+            batch, self._oversize = 1, False
+            request = {"batch": 1, "expires": int(expires)}
         if groups := self._config.get("priority_groups"):
             request |= {"group": groups[0], "priority": self.priority}
         self._credit += batch
-        self._pulls.append((asyncio.get_running_loop().time() + _PULL_SECONDS + 0.5, batch))
-        if not await self._connection.publish(self._next, msgspec.json.encode(request), self._inbox):
-            self._forget_pulls()
+        self._pulled += 1
+        now, number = asyncio.get_running_loop().time(), str(self._pulled)
+        self.pulls[number] = _Pull(batch, now, now + expires / 1e9 + _LATE_SECONDS, is_turn)
+        reply = f"{receiver.inbox}.{self.number}.{number}"
+        if not await self._connection.publish(self._next, msgspec.json.encode(request), reply):
+            self.forget_pulls()
 
-    async def _on_message(self, message: Msg) -> None:
-        if message.reply:
-            self._credit = max(0, self._credit - 1)
-            delivery = Delivery(self, message)
-            if not (self._pulling or self.keeps_late):
-                await delivery.nak()
-                return
-            self._held.add(delivery)
-            self._deliver(delivery)
-        elif message.headers and message.headers.get("Status") == "408":
-            self._credit = max(0, self._credit - int(message.headers.get("Nats-Pending-Messages", 0)))
+    async def on_delivery(self, message: Msg, key: tuple[str, str]) -> None:
+        self._credit = max(0, self._credit - 1)
+        self._heard_at, self._idle = asyncio.get_running_loop().time(), False
+        if len(message.data) >= _LARGE_BYTES:
+            self._bulky = True
+        if key in self._held:
+            # Its lease lapsed while it was on its way, or in an outage. Either delivery's ack settles both.
             await self.top_up()
+        elif self.pulling or self.keeps_late:
+            delivery = self._held[key] = Delivery(self, message, key)
+            self._deliver(delivery)
         else:
-            # A leader change, a shutdown or a deleted consumer. The keeper starts afresh, after a pause.
-            self._broken = True
-            self._connection.stalled.add(self)
+            await self._connection.publish(message.reply, b"-NAK")
+        if self.pulls and not self._credit:
+            await self._end(*self.pulls)
+
+    async def on_status(self, number: str, headers: dict[str, str]) -> None:
+        if (pull := self.pulls.get(number)) is None:
+            return
+        status, words = headers.get("Status"), headers.get("Description", "")
+        unused = int(headers.get("Nats-Pending-Messages", pull.batch))
+        self._credit = max(0, self._credit - unused)
+        self._heard_at = asyncio.get_running_loop().time()
+        if status == "408":
+            self._bulky, self._idle = False, unused == pull.batch and not pull.is_turn
+        elif words == "Message Size Exceeds MaxBytes":
+            self._bulky, self._idle, self._oversize = True, False, unused == pull.batch
+        elif words == "Exceeded MaxWaiting" and len(self.pulls) > 1:
+            self._most_pulls = 1
+        elif words != "Batch Completed":
+            self._stop(self._explain(status, words), _GRACE_SECONDS)
+        await self._end(number)
+
+    def _explain(self, status: str | None, words: str) -> str:
+        if status == "503" or words == "Consumer Deleted":
+            maker = "that JetStream is up" if self._may_create() else "that a router runs, which makes it"
+            return f"it is missing, or has no leader. Check {maker}."
+        if words in _NEW_LEADER:
+            return f'JetStream says "{words}". Check that most of its nodes are up.'
+        return (
+            f'JetStream says "{status} {words:.200}". Change that setting of the consumer, or delete the '
+            f"consumer from {self._stream} to have it made anew."
+        )
+
+    async def _end(self, *numbers: str) -> None:
+        for number in numbers:
+            pull = self.pulls.pop(number)
+            if pull.is_turn and self._bulky and self._heard_at > pull.sent_at + _SLOW_TURN_SECONDS:
+                self._receiver.note_slow()
+        await self._receiver.pass_turn()
+        await self.top_up()
 
     async def _release(self, delivery: Delivery, word: bytes | None) -> None:
-        self._held.discard(delivery)
+        if self._held.get(delivery._key) is delivery:
+            del self._held[delivery._key]
         if word is not None:
             await self._connection.publish(delivery._reply, word)
         await self.top_up()
 
-    async def _keep(self) -> None:
-        mending: asyncio.Task[None] | None = None
-        try:
-            while not self._connection.closed:
-                await asyncio.sleep(_RENEW_SECONDS)
-                for delivery in list(self._held):
-                    await self._connection.publish(delivery._reply, b"+WPI")
-                now = asyncio.get_running_loop().time()
-                while self._pulls and self._pulls[0][0] < now:
-                    self._pulls.popleft()
-                # A pull that was lost on the way sends no status, so its credit lapses with its time.
-                self._credit = min(self._credit, sum(batch for _, batch in self._pulls))
-                if self._broken and self._pulling and (mending is None or mending.done()):
-                    mending = asyncio.create_task(self._mend())
-                await self.top_up()
-        finally:
-            if mending:
-                mending.cancel()
+    async def keep(self, now: float) -> bool:
+        """Renew the leases. True if a pull is overdue."""
+        for delivery in list(self._held.values()):
+            await self._connection.publish(delivery._reply, b"+WPI")
+        # Not at once: on a cluster, the status that ends a pull can overtake its last messages.
+        if now > self._heard_at + _LATE_SECONDS:
+            self._recount()
+        if self.trouble and not self.stopped and now > self.repaired_at + _LATE_SECONDS:
+            self.trouble = None
+        await self.top_up()
+        return any(pull.due < now for pull in self.pulls.values())
 
-    async def _mend(self) -> None:
+    def _recount(self) -> None:
+        self._credit = min(self._credit, sum(pull.batch for pull in self.pulls.values()))
+
+    async def drop_pulls(self, due_by: float) -> None:
+        if lost := [number for number, pull in self.pulls.items() if pull.due < due_by]:
+            for number in lost:
+                del self.pulls[number]
+            self._recount()
+            await self.top_up()
+
+    def _stop(self, cause: str, grace: float) -> None:
+        report_at = asyncio.get_running_loop().time() + grace
+        self.trouble = Trouble(cause, min(report_at, self.trouble.report_at) if self.trouble else report_at)
+        self.stopped = True
+
+    async def repair(self) -> None:
+        """The trouble stands until the next pull has gone unrefused."""
         try:
-            if self.on_gone:
-                await self._js.api(f"CONSUMER.INFO.{self._stream}.{self._config['durable_name']}")
-            else:
-                await self._ensure()
+            async with self._receiver.requests:
+                if found := await consumer_info(self._js, self._stream, self.name):
+                    self._adopt(found["config"])
+                elif self.on_gone:
+                    return self.on_gone()
+                elif self.pulling and self._may_create():
+                    self._adopt(await ensure_consumer(self._js, self._stream, self._config))
+                else:
+                    return
         except PlanbusError as error:
-            if self.on_gone and isinstance(error, Refused) and error.code == NO_CONSUMER:
-                return self.on_gone()
-            log.warning("Cannot pull from %s: %s", self._config["durable_name"], error)
-            return
-        self._broken = False
-        self._connection.stalled.discard(self)
-        self._forget_pulls()
+            return self._stop(cause_of(error), _GRACE_SECONDS)
+        finally:
+            self.repairing, self.repaired_at = False, asyncio.get_running_loop().time()
+        self.stopped = False
         await self.top_up()

@@ -64,9 +64,7 @@ class Health:
             return why
         if not (self._connection and self._connection.up):
             return "not connected to NATS"
-        if problems := self._connection.problems.current():
-            return "\n".join(problems)
-        return "JetStream does not serve its queues" if self._connection.stalled else None
+        return "\n".join(self._connection.problems.current()) or None
 
 
 def host_and_port(text: str, source: str, *, lowest: int = 1) -> tuple[str, int]:

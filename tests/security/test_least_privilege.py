@@ -143,7 +143,7 @@ async def test_idle_workers_are_ready_and_a_call_waits_for_another_users_pool_at
             return {"bank~pay", "bank~statement", "bank~@planner", "bank~@check", "bank~@fill"} <= {*names}
 
         await eventually(queues)
-        await eventually(lambda: not any(bus.connection.stalled for bus in buses))
+        await eventually(lambda: not any(bus.connection.problems.current() for bus in buses))
         # A router that has never heard the pool served, as after a long time at zero.
         await (roster := client._bus.roster()).start()
         await eventually(lambda: any("bank:pay" in each.serves for each in roster.alive()))

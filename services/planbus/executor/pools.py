@@ -78,9 +78,10 @@ class Pools:
             self._follower.spawn(self._follow())
 
     async def _match(self) -> None:
-        for name in self._active.keys() - self._granted:
-            self._retiring.add(pool := self._active.pop(name))
-            await pool.pause()
+        gone = [self._active.pop(name) for name in self._active.keys() - self._granted]
+        self._retiring.update(gone)
+        await asyncio.gather(*(pool.pause() for pool in gone))
+        for pool in gone:
             self._closers.spawn(self._retire(pool))
         fresh = []
         for name in self._granted:
@@ -91,9 +92,8 @@ class Pools:
         # Queues come first: a tool that can be planned must already be served.
         starts = await asyncio.gather(*(self._active[n].start() for n in fresh), return_exceptions=True)
         faults = {name: fault for name, fault in zip(fresh, starts, strict=True) if fault}
-        for name in faults:
-            await self._active.pop(name).close()
         if faults:
+            await asyncio.gather(*(self._active.pop(name).close() for name in faults))
             raise next(iter(faults.values()))
         specs = [
             tool.spec

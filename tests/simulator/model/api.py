@@ -110,6 +110,10 @@ def _consumers(server, stream, body):
     return {"consumers": [each.info() for each in stream.consumers.values()][body.get("offset", 0) :]}
 
 
+def _consumer_names(server, stream, body):
+    return {"consumers": list(stream.consumers)[body.get("offset", 0) :], "total": len(stream.consumers)}
+
+
 _ON_A_STREAM = {
     "STREAM.UPDATE": _update,
     "STREAM.INFO": _info,
@@ -120,6 +124,7 @@ _ON_A_STREAM = {
     "CONSUMER.DELETE": _delete_consumer,
     "CONSUMER.INFO": _consumer,
     "CONSUMER.LIST": _consumers,
+    "CONSUMER.NAMES": _consumer_names,
 }
 
 

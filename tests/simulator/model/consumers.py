@@ -13,6 +13,8 @@ class Pull:
     reply: str
     left: int
     priority: int
+    #: The bytes that it may still be sent, if it has set a bound.
+    room: int | None
 
 
 class Consumer:
@@ -36,7 +38,8 @@ class Consumer:
             self.serve()
 
     def pull(self, reply, request):
-        self.pulls.append(pull := Pull(reply, request.get("batch", 1), request.get("priority", 0)))
+        pull = Pull(reply, request.get("batch", 1), request.get("priority", 0), request.get("max_bytes"))
+        self.pulls.append(pull)
         if expires := request.get("expires"):
             self.kernel.after(expires / 1e9, self._expire, pull)
         self.serve()
@@ -44,7 +47,11 @@ class Consumer:
     def _expire(self, pull):
         if pull in self.pulls:
             self.pulls.remove(pull)
-            self.server.send(pull.reply, b"", {"Status": "408", "Nats-Pending-Messages": str(pull.left)})
+            self._end(pull, "408", "Request Timeout")
+
+    def _end(self, pull, status, words):
+        headers = {"Status": status, "Description": words, "Nats-Pending-Messages": str(pull.left)}
+        self.server.send(pull.reply, b"", headers)
 
     def drop_pulls(self, status=None):
         pulls, self.pulls = self.pulls, []
@@ -57,6 +64,11 @@ class Consumer:
             self.pulls.remove(pull)
             if not self.server.listeners(pull.reply):
                 continue
+            if pull.room is not None:
+                pull.room -= len(self.stream.messages[next(iter(queue))].data)
+                if pull.room < 0:
+                    self._end(pull, "409", "Message Size Exceeds MaxBytes")
+                    continue
             pull.left -= 1
             if pull.left:
                 self.pulls.append(pull)
@@ -65,6 +77,8 @@ class Consumer:
             else:
                 del self.again[seq := next(iter(self.again))]
             self._deliver(self.stream.messages[seq], pull)
+            if pull.room and not pull.left:
+                self._end(pull, "409", "Batch Completed")
 
     def _next(self):
         while self.again and (seq := next(iter(self.again))) not in self.pending:
