@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from planbus_bus.aside import Aside
 from planbus_bus.claims import Claims
 from planbus_bus.codec import INLINE
-from planbus_bus.jetstream import JetStream, Refused
+from planbus_bus.jetstream import JetStream
 from planbus_bus.limits import Limits, in_bytes, limits_of
-from planbus_bus.streams import NO_RESERVATION, grow_streams
+from planbus_bus.streams import could_reserve, grow_streams
 from planbus_bus.subjects import Subjects
 from planbus_schemas.errors import Overloaded, StorageFull
 
@@ -156,25 +156,16 @@ class Room:
     async def _server_limit(self, below: int) -> float:
         """A server tells no client of its own limit, but says whether it could reserve so many bytes."""
         await self._info("aside")
-        if await self._could_reserve(below):
+        if await could_reserve(self._js, self._subjects, below):
             return math.inf
         low, high = 0, below
         while high - low > max(high // 200, 1024):
             middle = (low + high) // 2
-            low, high = (middle, high) if await self._could_reserve(middle) else (low, middle)
+            low, high = (
+                (middle, high) if await could_reserve(self._js, self._subjects, middle) else (low, middle)
+            )
         # With none to be had, other streams have reserved it all, which says nothing of what is in use.
         return low or math.inf
-
-    async def _could_reserve(self, size: int) -> bool:
-        # Its subject is taken, so the stream is never made.
-        name = self._subjects.stream("room")
-        config = {"name": name, "subjects": [self._subjects.under("aside")], "max_bytes": size}
-        try:
-            await self._js.api(f"STREAM.CREATE.{name}", config)
-        except Refused as refusal:
-            return refusal.code != NO_RESERVATION
-        await self._js.api(f"STREAM.DELETE.{name}")
-        return True
 
 
 def _total(uses: dict[str, _Use]) -> int:

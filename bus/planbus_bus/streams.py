@@ -18,7 +18,7 @@ log = logging.getLogger("planbus.bus")
 
 _AWAITED_TRIES = 30
 _NAME_IN_USE, _NO_PEERS, _NO_CLUSTER = 10058, 10005, 10074
-NO_RESERVATION, _NO_MORE_STREAMS = 10047, 10027
+_NO_RESERVATION, _NO_MORE_STREAMS = 10047, 10027
 _OVER_LIMIT_SECONDS = 2.0
 _OVER_LIMIT_FIX = "Raise the account's limit, or delete streams that it no longer needs."
 #: In a stream's metadata, the `max_bytes` that planbus gave it.
@@ -174,21 +174,32 @@ async def grow_streams(js: JetStream, subjects: Subjects, replicas: int) -> None
         for area, config in zip(subjects.areas(), (info["config"] for info in infos), strict=True)
         if str(config["max_bytes"]) == config.get("metadata", {}).get(_SIZED)
     }
-    budget = limits.budget(sum(config["max_bytes"] for config in configs.values()))
-    while configs:
-        try:
-            sizes = limits.sizes(configs, budget)
-            # Smallest first: where the servers have less than the account may use, none is left at its least.
-            for area in sorted(sizes, key=sizes.__getitem__):
-                if (size := sizes[area]) > (config := configs[area])["max_bytes"]:
-                    larger = {"max_bytes": size, "metadata": config["metadata"] | {_SIZED: str(size)}}
-                    await js.api(f"STREAM.UPDATE.{config['name']}", config | larger)
-                    config |= larger
-            return
-        except Refused as refusal:
-            if refusal.code not in (NO_RESERVATION, _NO_PEERS):
-                raise
-            budget //= 2
+    budget = limits.budget(ours := sum(config["max_bytes"] for config in configs.values()))
+    # With no limit on the account, the server's own may be lower than the budget.
+    while (
+        limits.storage == math.inf and budget > ours and not await could_reserve(js, subjects, budget - ours)
+    ):
+        budget //= 2
+    for area, size in limits.sizes(configs, budget).items() if configs else ():
+        if size > (config := configs[area])["max_bytes"]:
+            larger = {"max_bytes": size, "metadata": config["metadata"] | {_SIZED: str(size)}}
+            try:
+                await js.api(f"STREAM.UPDATE.{config['name']}", config | larger)
+            except Refused as refusal:
+                log.warning("Cannot raise max_bytes of %s to %d: %s", config["name"], size, refusal)
+
+
+async def could_reserve(js: JetStream, subjects: Subjects, size: int) -> bool:
+    """Only a server that is in no cluster ever says no. The namespace's streams must exist."""
+    # Its subject is taken, so the stream is never made.
+    name = subjects.stream("room")
+    config = {"name": name, "subjects": [subjects.under("aside")], "max_bytes": size}
+    try:
+        await js.api(f"STREAM.CREATE.{name}", config)
+    except Refused as refusal:
+        return refusal.code != _NO_RESERVATION
+    await js.api(f"STREAM.DELETE.{name}")
+    return True
 
 
 async def raise_consumer_limits(js: JetStream, subjects: Subjects) -> None:
@@ -236,7 +247,7 @@ async def _create(js: JetStream, config: dict[str, Any]) -> None:
             if refusal.code == _NO_CLUSTER and replicas > 1:
                 # A lone server can have a cluster's name, as a leaf node does.
                 return await _create(js, config | {"num_replicas": 1})
-            if refusal.code in (NO_RESERVATION, _NO_MORE_STREAMS):
+            if refusal.code in (_NO_RESERVATION, _NO_MORE_STREAMS):
                 raise OverLimit(f"Cannot create {config['name']}. {refusal}") from None
             if refusal.code != _NO_PEERS:
                 raise

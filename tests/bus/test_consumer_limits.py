@@ -8,7 +8,7 @@ from planbus_bus.queues import consumer_config
 from support.hosted import Hosted
 
 AREAS = ("call", "log", "topic", "request")
-LOW_DEFAULT = {"default_max_consumers": 2}
+LOW_DEFAULT = {"limits": {"default_max_consumers": 2}}
 
 
 async def consumers_made(bus, area, most=10):

@@ -159,6 +159,13 @@ async def test_no_stream_is_larger_than_the_account_allows(account):
         assert {config["max_bytes"] for config in (await configs(client._bus)).values()} == {3 * MIB}
 
 
+async def test_a_server_that_has_less_than_the_account_may_use_gives_what_it_has(account):
+    account(server={"max_file_store": 500 * MIB}, max_bytes_required=True)
+    async with planbus.connect() as client:
+        sizes = {area: config["max_bytes"] for area, config in (await configs(client._bus)).items()}
+        assert min(sizes["log"], sizes["blob"]) > 50 * MIB and min(sizes.values()) > MIB
+
+
 @pytest.mark.parametrize(
     ("limits", "words"),
     [
@@ -212,6 +219,20 @@ async def test_one_full_stream_refuses_runs_until_the_account_grows(account, app
         async with app.serve():
             await eventually(lambda: has_grown(bus))
             assert (await (await client.submit(plan=chain("charge c", "large"))).result(30)).answer == LARGE
+
+
+@pytest.mark.slow
+async def test_an_accepted_run_waits_at_a_full_log_and_goes_on_when_the_account_grows(account, app, caplog):
+    server = account(**SMALL)
+    async with app.serve(), planbus.connect() as client:
+        run = await client.submit(plan=chain("hold h", "charge c"))
+        await eventually(lambda: "h" in app.did)
+        await fill(client._bus, "log")
+        app.gate.set()
+        await eventually(lambda: "work waits until there is room" in caplog.text)
+        server.allow(**SMALL | {"max_file": 100 * MIB})
+        assert (await run.result(30)).answer == "c"
+    assert app.did == ["h", "c"]
 
 
 async def has_grown(bus):

@@ -12,16 +12,16 @@ from support.servers import Server
 
 
 class Hosted(Server):
-    """`account` is its `jetstream` block, and `server` the server's `jetstream.limits`."""
+    """`account` is its `jetstream` block, and `server` the server's."""
 
     def __init__(self, folder, server=None, **account):
-        self._config, self._limits = folder / "nats.conf", server or {}
+        self._config, self._server = folder / "nats.conf", server or {}
         self._write(account)
         super().__init__(folder, "-c", str(self._config))
 
     def _write(self, account):
         config = {
-            "jetstream": {"store_dir": str(self._config.with_name("store")), "limits": self._limits},
+            "jetstream": {"store_dir": str(self._config.with_name("store")), **self._server},
             "accounts": {"A": {"jetstream": account, "users": [{"user": "a", "password": "a"}]}},
             "no_auth_user": "a",
         }
