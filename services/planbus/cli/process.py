@@ -3,9 +3,11 @@
 import asyncio
 import os
 import signal
+import threading
 import traceback
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any
 
 from planbus.app.app import App
 from planbus.app.runner import crash_text
@@ -17,6 +19,39 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import ToolSpec
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class _Forks(threading.local):
+    """Gives a process that a tool forks the signal handling that it would have outside planbus."""
+
+    def __init__(self, replaced: dict[int, tuple[Any, Any]]) -> None:
+        #: For each signal, our handler and the one that a child gets in its place. All threads share it.
+        self.replaced = replaced
+        self._blocked: set[signal.Signals] = set()
+
+    def before(self) -> None:
+        # Python discards a signal that is caught before the child's first line, as by a prompt terminate().
+        if self.replaced:
+            self._blocked = set(_SIGNALS) - signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+    def after(self) -> None:
+        blocked, self._blocked = self._blocked, set()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
+
+    def in_child(self) -> None:
+        if self.replaced:
+            # Or the child's signals would be written to the event loop of its parent.
+            signal.set_wakeup_fd(-1)
+        while self.replaced:
+            number, (ours, usual) = self.replaced.popitem()
+            if signal.getsignal(number) is ours:
+                signal.signal(number, usual)
+        self.after()
+
+
+_forks = _Forks({})
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_forks.before, after_in_parent=_forks.after, after_in_child=_forks.in_child)
 
 
 def join_callers_trace() -> None:
@@ -41,6 +76,9 @@ def cancelled_by_signals() -> Iterator[list[int]]:
         loop.call_soon_threadsafe(task.cancel)
 
     earlier = {number: signal.signal(number, handle) for number in _SIGNALS}
+    # The earlier handler of SIGINT is asyncio's, which would cancel a task that the child does not run.
+    usual = earlier | {signal.SIGINT: signal.default_int_handler}
+    _forks.replaced.update({number: (handle, usual[number]) for number in _SIGNALS})
     try:
         yield received
     except asyncio.CancelledError:
@@ -51,6 +89,7 @@ def cancelled_by_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
+        _forks.replaced.clear()
 
 
 class LifespanFailed(BadInput):
