@@ -11,6 +11,7 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
+from planbus.common.proxies import PROXY_STATUSES, proxy_note
 from planbus.models.chat import Prompt, Reply
 from planbus.models.faults import Fault, fault_of, too_long, without_traces_of_keys
 from planbus.models.naming import SECONDS, Choice, Output
@@ -171,10 +172,13 @@ def _fault(choice: Choice, client: Model, error: Exception) -> Fault:
         fault = fault_of(status, said, error.retry_after, key=key_variable(choice))
         if status in (404, 405) and choice.provider == "openai-responses":
             fault.message += f" If the server has only chat completions, write openai:{choice.model}."
+        if status in PROXY_STATUSES:
+            fault.message += proxy_note(client.base_url or "")
         return fault
     if isinstance(error, x.ModelConnectionError):
         address = _quoted(choice.url or _without_password(client.base_url or "its address"))
-        return Fault("passing", f"cannot be reached at {address} ({said}). Check that its server is running.")
+        fix = f"Check that its server is running.{proxy_note(client.base_url or '')}"
+        return Fault("passing", f"cannot be reached at {address} ({said}). {fix}")
     if isinstance(error, x.ContentFilterError):
         return Fault("lasting", f"declined to reply ({said}). Reword the goal, or name a fallback.")
     if isinstance(error, x.UserError):

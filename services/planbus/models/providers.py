@@ -4,15 +4,18 @@ import difflib
 import inspect
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx2
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel, OpenAIResponsesModelSettings
 from pydantic_ai.profiles.openai import OpenAIModelProfile
 from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
+from planbus.common.proxies import must_bypass_proxy, unusable_proxy
 from planbus.models.faults import without_keys
 from planbus.models.naming import SECONDS, Choice
 from planbus.plans.values import preview, printable
@@ -50,12 +53,13 @@ def client_for(choice: Choice) -> Model:
         return _confined(choice, infer_model(choice.name, lambda _: _provider(choice)))
     except BadInput:
         raise
-    except ImportError as error:
+    except Exception as error:  # Each provider's SDK has exceptions of its own.
+        if (why := unusable_proxy(error)) or not isinstance(error, ImportError):
+            why = why or _advice(choice, str(error))
+            raise BadInput(f"Cannot use model {preview(choice.name)}. {why}") from None
         extra = re.search(r"pydantic-ai-slim\[[\w,-]+\]", str(error))
         fix = f'Run: pip install "{extra[0]}"' if extra else printable(str(error), 300)
         raise BadInput(f"Model {preview(choice.name)} needs a package that is not installed. {fix}") from None
-    except Exception as error:  # Each provider's SDK has exceptions of its own.
-        raise BadInput(f"Cannot use model {preview(choice.name)}. {_advice(choice, str(error))}") from None
 
 
 def settings_for(choice: Choice, client: Model) -> ModelSettings:
@@ -159,17 +163,33 @@ def _provider(choice: Choice) -> Provider[Any]:
     if not key and (choice.key_env or (variable == "OPENAI_API_KEY" and "OPENAI_BASE_URL" not in os.environ)):
         raise BadInput(f"Cannot use model {preview(choice.name)}. {_set(variable)}")
     given = {"base_url": choice.url, "api_key": key or _NO_KEY}
+    local = must_bypass_proxy(choice.url or os.environ.get(address, ""))
     if not choice.url:
         del given["base_url"]
         if not choice.key_env and not is_compatible(choice):
-            return infer_provider(choice.provider)
+            return _direct(kind, {}) if local else infer_provider(choice.provider)
     if (
         choice.provider.startswith("gateway/")
         or not given.keys() <= inspect.signature(kind).parameters.keys()
     ):
         option = "url" if choice.url else "key_env"
         raise BadInput(f"The provider {preview(choice.provider)} takes no {option}. {_OWN_SERVER}")
-    provider: Provider[Any] = kind(**given)
+    provider: Provider[Any] = _direct(kind, given) if local else kind(**given)
+    return provider
+
+
+def _direct(kind: Callable[..., Provider[Any]], given: dict[str, Any]) -> Provider[Any]:
+    """A provider that uses no proxy, if it takes an HTTP client of this kind."""
+    taken = inspect.signature(kind).parameters.get("http_client")
+    if taken is None or "httpx.AsyncClient" in str(taken.annotation):
+        return kind(**given)
+    # Given a transport, the client reads no proxy from the environment, and still reads its certificates.
+    http = httpx2.AsyncClient(
+        transport=httpx2.AsyncHTTPTransport(), timeout=httpx2.Timeout(SECONDS, connect=5)
+    )
+    provider = kind(**given, http_client=http)
+    # So that it is closed with the model, as one of the provider's own making is.
+    provider._own_http_client = http
     return provider
 
 

@@ -4,12 +4,14 @@ import logging
 import os
 import secrets
 import sys
+from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any
 from urllib.parse import urlsplit
 
 from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, SERVICE_NAME, OTELResourceDetector, Resource
 
+from planbus.common.proxies import must_bypass_proxy
 from planbus_schemas.errors import BadInput
 
 log = logging.getLogger("planbus.telemetry")
@@ -67,7 +69,11 @@ def _exporter(signal: str, name: str) -> Any:
     if name not in installed.names:
         raise BadInput(f"the exporter {name!r:.100}, which {variable} asks for, is not installed. {fix}")
     # Stdout is for a command's result.
-    return installed[name].load()(**({"out": sys.stderr} if name == "console" else {}))
+    options: dict[str, Any] = {"out": sys.stderr} if name == "console" else {}
+    if name == "otlp_proto_http" and must_bypass_proxy(_setting(signal, "ENDPOINT")[1] or "http://localhost"):
+        options["session"] = session = import_module("requests").Session()
+        session.trust_env = False
+    return installed[name].load()(**options)
 
 
 def _otlp(signal: str) -> tuple[str, str, str]:
