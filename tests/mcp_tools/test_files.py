@@ -75,7 +75,7 @@ def test_an_editor_s_file_is_read_with_its_comments_and_env_file(tmp_path):
         ({"command": "run", "overrides": {"x": {"efect": "read"}}}, 'Did you mean "effect"'),
         ({"command": "run", "overrides": {"x": {"effect": "readonly"}}}, "overrides.x.effect"),
         ({"command": "run", "overrides": {"x": {"timeout": 0}}}, "overrides.x.timeout"),
-        ({"command": "run", "tools": {"x": {}}}, '"overrides"'),
+        ({"command": "run", "tools": {"x": {"effect": "read"}}}, '"overrides"'),
         ({"command": "run", "disabled": "false"}, "true or false"),
         ({"command": "run", "args": f"--token {TOKEN}"}, "args: should be a list"),
         ({"command": "run", "env": [f"TOKEN={TOKEN}"]}, "env: should be an object"),

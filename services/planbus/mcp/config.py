@@ -13,7 +13,7 @@ from typing import Any, Literal
 from urllib.parse import parse_qsl, urlsplit
 
 from planbus.mcp.choices import Choices, Override
-from planbus.mcp.variables import Secrets, expand, read_env_file
+from planbus.mcp.variables import Secrets, Variables
 from planbus.plans.values import path_text, preview
 from planbus.strict import parse_strict
 from planbus_schemas.errors import BadInput
@@ -30,6 +30,7 @@ _URLS = ("url", "httpUrl", "serverUrl")
 _TYPE_KEYS = ("type", "transport", "transportType")
 _KEYS = (
     *("command", "args", "env", "envFile", "cwd", "headers", "disabled", "enabled", "disabledTools", "tools"),
+    "enabledTools",
     *(*_URLS, *_TYPE_KEYS, *Choices.model_fields),
 )
 # Other clients' keys. Their lists of tools that need no approval bind nothing here: that is for the policy.
@@ -37,6 +38,8 @@ _FOREIGN = (
     *("alwaysAllow", "autoApprove", "trust", "timeout", "description", "name", "icon", "source", "note"),
     *("dev", "gallery", "version", "watchPaths", "isActive", "comment", "id"),
 )
+# What follows is a script, whose `$NAME` is the shell's to expand.
+_SHELL = re.compile(r"(?:^|[\s/])(?:a|ba|da|k|z)?sh\s+(?:-\S+\s+){0,4}-[a-z]*c\s")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,13 +60,19 @@ class ServerConfig:
 
 def parse_servers(data: Any, source: str, folder: Path, environ: Mapping[str, str]) -> list[ServerConfig]:
     """The servers that are not disabled. Relative folders and files start from `folder`."""
-    key, entries = _entries(data, source)
+    key, holder = _holder(data, source)
+    entries = holder[key]
+    if isinstance(entries, list):
+        entries = _by_name(entries, f"{source}, {key}")
     servers = []
     for name, entry in entries.items():
         where = f"{source}, {path_text([key, str(name)])}"
+        if isinstance(entry, str | list) and not str(name)[:1].isalnum():
+            # JSON has no comments, so people write "//" or "_comment".
+            continue
         if not isinstance(entry, dict):
             raise BadInput(f'{where}: a server is an object with a "command" or a "url", as in {_EXAMPLE}.')
-        reader = _Entry(entry, where, folder, environ)
+        reader = _Entry(entry, where, folder, environ, holder)
         if not reader.flag("disabled", False) and reader.flag("enabled", True):
             servers.append(reader.server(re.sub(r"[^A-Za-z0-9_./-]+", "_", str(name)).strip("_./-")))
     if not servers:
@@ -71,29 +80,49 @@ def parse_servers(data: Any, source: str, folder: Path, environ: Mapping[str, st
     return servers
 
 
-def _entries(data: Any, source: str) -> tuple[str, dict[str, Any]]:
+def _by_name(entries: list[Any], where: str) -> dict[str, Any]:
+    named = {str(each["name"]): each for each in entries if isinstance(each, dict) and "name" in each}
+    if len(named) < len(entries):
+        raise BadInput(f'{where}: in a list, each server needs a "name" of its own.')
+    return named
+
+
+def _holder(data: Any, source: str) -> tuple[str, dict[str, Any]]:
+    """The key of the servers, and the object that has it."""
     data = data if isinstance(data, dict) else {}
-    if misplaced := sorted(data.keys() & Choices.model_fields.keys()):
+    # Gemini CLI has `excludeTools` at the top too, for all servers.
+    if misplaced := sorted(data.keys() & Choices.model_fields.keys() - {"excludeTools"}):
         raise BadInput(f'{source}: "{misplaced[0]}" belongs in the entry of a server. Move it there.')
     # VS Code's settings hold the same under "mcp".
     for holder in (data, data.get("mcp")):
-        found = [key for key in ("mcpServers", "servers") if isinstance(holder, dict) and key in holder]
+        holder = holder if isinstance(holder, dict) else {}
+        found = [key for key in ("mcpServers", "servers") if isinstance(holder.get(key), dict | list)]
+        if len(found) > 1:
+            found = [key for key in found if holder[key] and isinstance(holder[key], dict)] or found[:1]
         if len(found) > 1:
             raise BadInput(f'{source} has both "mcpServers" and "servers". Keep all servers under one.')
-        if found and isinstance(holder, dict) and isinstance(holder[found[0]], dict):
-            return found[0], holder[found[0]]
+        if found:
+            return found[0], data | holder
     if data and all(isinstance(each, dict) and each.keys() & {"command", *_URLS} for each in data.values()):
-        return "mcpServers", data
+        return "mcpServers", {"mcpServers": data}
     raise BadInput(f'{source} has no "mcpServers" object. It should look like {_EXAMPLE}.')
 
 
 class _Entry:
-    def __init__(self, data: dict[str, Any], where: str, folder: Path, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, data: dict[str, Any], where: str, folder: Path, environ: Mapping[str, str], file: dict[str, Any]
+    ) -> None:
+        # Some clients keep how to reach the server in an object of its own.
+        for key in ("transport", "command"):
+            if isinstance(inner := data.get(key), dict):
+                inner = {"command" if name == "path" else name: value for name, value in inner.items()}
+                data = data | {key: None} | inner
         self._data = {key: value for key, value in data.items() if value is not None}
+        self._excluded = file.get("excludeTools") or []
         self._where = where
         self._folder = folder
-        self._environ = environ
         self._secrets = Secrets()
+        self._variables = Variables(environ, folder, file.get("inputs"), self._secrets)
 
     def _fault(self, key: str, message: str) -> BadInput:
         return BadInput(f"{self._where}.{key}: {message}")
@@ -103,23 +132,27 @@ class _Entry:
             raise self._fault(key, "should be true or false, with no quotes.")
         return value
 
-    def _text(self, key: str, value: Any) -> str:
+    def _text(self, key: str, value: Any, *, bare: bool = True) -> str:
         if isinstance(value, bool | int | float):
             return json.dumps(value)
         if not isinstance(value, str | os.PathLike) or "\0" in str(value):
             raise self._fault(key, "should be text.")
         try:
-            return expand(str(value), self._environ, self._folder, self._secrets)
+            return self._variables.expand(str(value), bare=bare)
         except BadInput as error:
             raise self._fault(key, str(error)) from None
 
-    def _path(self, key: str) -> Path:
-        return self._folder / os.path.expanduser(self._text(key, self._data[key]))
+    def _path(self, key: str, value: Any) -> Path:
+        return self._folder / os.path.expanduser(self._text(key, value))
 
     def _texts(self, key: str) -> list[str]:
         if not isinstance(values := self._data.get(key, []), list | tuple):
             raise self._fault(key, 'should be a list of texts, such as ["--flag", "value"].')
-        return [self._text(f"{key}[{index}]", value) for index, value in enumerate(values)]
+        texts, line = [], f"{self._data.get('command')} " if key == "args" else ""
+        for index, value in enumerate(values):
+            texts.append(self._text(f"{key}[{index}]", value, bare=not _SHELL.search(line)))
+            line = f"{line[-200:]}{value} "
+        return texts
 
     def _pairs(self, key: str, name_pattern: str, first: Mapping[str, str]) -> dict[str, str]:
         given = self._data.get(key, {})
@@ -140,7 +173,7 @@ class _Entry:
             name=name,
             where=self._where,
             transport=transport,
-            choices=self._choices(),
+            choices=self._choices(warnings),
             secrets=self._secrets,
             warnings=warnings,
             **(self._process() if transport == "stdio" else self._endpoint()),
@@ -153,7 +186,7 @@ class _Entry:
         for key, value in self._data.items():
             if key in _KEYS or key in _FOREIGN or not str(key)[:1].isalpha():
                 continue
-            if key in Override.model_fields or _overrides_something(value):
+            if key in (*Override.model_fields, "list") or _overrides_something(value):
                 form = '"overrides": {"TOOL": {"effect": "read"}}'
                 raise BadInput(f"{self._where}: {preview(key)} would change nothing. Write {form}.")
             if near := difflib.get_close_matches(key.lower(), ours, n=1, cutoff=0.8):
@@ -179,21 +212,30 @@ class _Entry:
             raise self._fault(key, f'this type needs a "{"command" if transport == "stdio" else "url"}".')
         return transport
 
-    def _choices(self) -> Choices:
+    def _choices(self, warnings: list[str]) -> Choices:
         data = {key: self._data[key] for key in Choices.model_fields if key in self._data}
-        if "tools" in self._data:
-            if not isinstance(self._data["tools"], list) or "includeTools" in data:
-                raise self._fault("tools", 'choose tools with "includeTools", and set them in "overrides".')
-            data["includeTools"] = self._texts("tools")
+        excluded = self._texts("disabledTools")
+        for key in (key for key in ("tools", "enabledTools") if key in self._data):
+            tools = self._data[key]
+            if isinstance(tools, dict) and not _overrides_something(tools):
+                # Another client's settings by tool.
+                excluded += [str(name) for name, each in tools.items() if _is_off(each)]
+                warnings.append(f"{self._where}.{key}: planbus heeds only which of these are turned off.")
+            elif isinstance(tools, list | str) and "includeTools" not in data:
+                data["includeTools"] = [tools] if isinstance(tools, str) else self._texts(key)
+            else:
+                raise self._fault(key, 'choose tools with "includeTools", and set them in "overrides".')
         choices = parse_strict(Choices, data, self._where)
-        choices.excludeTools += self._texts("disabledTools")
+        shared = parse_strict(Choices, {"excludeTools": self._excluded}, self._where.rpartition(", ")[0])
+        choices.excludeTools += excluded + shared.excludeTools
         return choices
 
     def _process(self) -> dict[str, Any]:
         if isinstance(self._data["command"], list):
             argv = self._texts("command")
         else:
-            argv = [self._text("command", self._data["command"]).strip()]
+            line = self._data["command"]
+            argv = [self._text("command", line, bare=not _SHELL.search(str(line))).strip()]
             # Some clients take a whole command line here.
             if (
                 "args" not in self._data
@@ -208,14 +250,14 @@ class _Entry:
         for flag, word in pairwise(argv):
             if flag.startswith("-") or "=" in word or "://" in word:
                 self._secrets.note(*(word.split("=", 1) if "=" in word else (flag, word)))
-        cwd = self._path("cwd") if self._data.get("cwd") else None
+        cwd = self._path("cwd", self._data["cwd"]) if self._data.get("cwd") else None
         if cwd and not cwd.is_dir():
             raise self._fault("cwd", f"there is no folder {preview(str(cwd), 300)}. Check the path.")
-        filed = {}
-        if "envFile" in self._data:
-            path = self._path("envFile")
+        filed: dict[str, str] = {}
+        files = self._data.get("envFile") or []
+        for path in [self._path("envFile", each) for each in (files if isinstance(files, list) else [files])]:
             try:
-                filed = read_env_file(path)
+                filed |= self._variables.read_file(path)
             except BadInput as error:
                 raise self._fault("envFile", str(error)) from None
         return {"argv": argv, "cwd": cwd and str(cwd), "env": self._pairs("env", r"[^=\s\0]+", filed)}
@@ -237,6 +279,12 @@ class _Entry:
             if not (value.isascii() and value.isprintable()):
                 raise self._fault(f"headers.{name}", "should be one line of ASCII text.")
         return {"url": url, "headers": headers}
+
+
+def _is_off(setting: Any) -> bool:
+    if isinstance(setting, dict):
+        return setting.get("enabled") is False or setting.get("disabled") is True
+    return setting is False
 
 
 def _overrides_something(value: Any, room: int = 4) -> bool:

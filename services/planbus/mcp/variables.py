@@ -2,16 +2,25 @@
 
 import base64
 import contextlib
+import io
+import json
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from planbus.common.redact import Redactor
+from planbus.documents import encoding_of
 from planbus.plans.values import printable
 from planbus_schemas.errors import BadInput
 
-_VARIABLE = re.compile(r"\$\$\{|\$\{([^{}]*)\}")
+_BRACED = re.compile(r"\$\$?\{")
+# With no braces, only a word of its own in capitals, since a password or a hash may have a `$` anywhere.
+_ANY_VARIABLE = re.compile(r"\$\$?\{|(?<![\w$])\$\$?[A-Z_][A-Z0-9_]++(?![\w$])")
+_BRACE = re.compile("[{}]")
+_DEEPEST = 8
+_LARGEST = 1 << 20
 _SECRET_NAME = re.compile(r"token|key|secret|passw|credential|auth|cookie|(?<![a-z])(pat|pass|pwd)\b", re.I)
 _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 # In a query or a connection string, and a header as a proxy such as mcp-remote takes it among its arguments.
@@ -57,52 +66,109 @@ def _looks_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name.replace("_", " ")))
 
 
-def expand(text: str, environ: Mapping[str, str], folder: Path, secrets: Secrets) -> str:
-    """Raises BadInput with a message that goes on from the name of the key."""
-    workspace = folder.parent if folder.name in (".vscode", ".cursor") else folder
-    places = {
-        "workspaceFolder": str(workspace),
-        "workspaceFolderBasename": workspace.name,
-        "userHome": os.path.expanduser("~"),
-        "pathSeparator": os.sep,
-        "/": os.sep,
-    }
+class Variables:
+    def __init__(self, environ: Mapping[str, str], folder: Path, inputs: Any, secrets: Secrets) -> None:
+        """`inputs` is VS Code's list of the values that it would ask its user for."""
+        self._environ = environ
+        self._secrets = secrets
+        self._room = 2 * _LARGEST
+        self._inputs = {
+            each["id"]: each
+            for each in (inputs if isinstance(inputs, list) else ())
+            if isinstance(each, dict) and isinstance(each.get("id"), str)
+        }
+        workspace = folder.parent if folder.name in (".vscode", ".cursor") else folder
+        self._places = {
+            "workspaceFolder": str(workspace),
+            "workspaceFolderBasename": workspace.name,
+            "userHome": os.path.expanduser("~"),
+            "pathSeparator": os.sep,
+            "/": os.sep,
+        }
 
-    def value_of(found: re.Match[str]) -> str:
-        if found[1] is None:
-            return "${"
-        name, has_default, default = found[1].removeprefix("env:").partition(":-")
-        if name in places:
-            return places[name]
+    def expand(
+        self, text: str, *, bare: bool = True, first: Mapping[str, str] | None = None, depth: int = 0
+    ) -> str:
+        """With `bare`, also `$NAME`. Raises BadInput with a message that goes on from the name of the key."""
+        if depth > _DEEPEST:
+            raise BadInput(f"has defaults over {_DEEPEST} deep, or one that refers to itself. Simplify them.")
+        parts, start = [], 0
+        while found := (_ANY_VARIABLE if bare else _BRACED).search(text, start):
+            parts.append(text[start : found.start()])
+            start, inside = found.end(), found[0][1:]
+            if inside.startswith("$"):
+                parts.append(inside)
+                continue
+            if inside == "{":
+                start = _end_of_braces(text, start)
+                inside = text[found.end() : start - 1]
+            name, has_default, default = inside.removeprefix("env:").partition(":-")
+            asked = self._inputs.get(name[6:], {}) if name.startswith("input:") else {}
+            if not has_default and isinstance(asked.get("default"), str | int | float):
+                given = asked["default"]
+                has_default, default = "yes", given if isinstance(given, str) else json.dumps(given)
+            name, value = self._look_up(name, first or {})
+            if has_default and not value:
+                value = self.expand(default, bare=bare, first=first, depth=depth + 1)
+            if value is None:
+                shown = printable(name, 60)
+                literal = "${ is written $${" if found[0] == "${" else "$ before capitals is written $$"
+                raise BadInput(
+                    f"needs the environment variable {shown}, which is not set. "
+                    f"Set it, or give a default with ${{{shown}:-value}}. A literal {literal}."
+                )
+            self._secrets.note("password" if asked.get("password") else name, value)
+            # Variables that refer to each other can double at each step.
+            self._room -= len(value) + 100
+            if self._room < 0:
+                raise BadInput("has too many variables, or too long ones. Shorten them.")
+            parts.append(value)
+        return "".join(parts) + text[start:]
+
+    def _look_up(self, name: str, first: Mapping[str, str]) -> tuple[str, str | None]:
+        if name in self._places or name in first:
+            return name, self._places[name] if name in self._places else first[name]
         if name.startswith("input:"):
             name = re.sub(r"\W", "_", name.removeprefix("input:")).upper()
-        value = environ.get(name)
+        value = self._environ.get(name)
         if name in _LOGINS or (name == "NATS_URL" and "@" in (value or "")):
             raise BadInput(
                 f"names {name}, which holds planbus's own login. "
                 "If the server needs a login, put one for it in a variable of another name."
             )
-        if has_default and not value:
-            return default
-        if value is None:
-            shown = printable(name, 60)
-            raise BadInput(
-                f"needs the environment variable {shown}, which is not set. "
-                f"Set it, or give a default with ${{{shown}:-value}}. A literal ${{ is written $${{."
-            )
-        secrets.note(name, value)
-        return value
+        return name, value
 
-    return _VARIABLE.sub(value_of, text)
+    def read_file(self, path: Path) -> dict[str, str]:
+        """An `envFile`. `dotenv_values` would pass over a bad line, and read an unset name as empty."""
+        from dotenv.parser import parse_stream
+
+        shown = printable(str(path), 300)
+        try:
+            with path.open("rb") as file:
+                raw = file.read(_LARGEST + 1)
+            if len(raw) > _LARGEST:
+                raise BadInput(f"{shown} is over {_LARGEST >> 20} MiB. Check the path.")
+            text = raw.decode(encoding_of(raw))
+        except (OSError, UnicodeError) as error:
+            why = getattr(error, "strerror", None) or "it is not UTF-8"
+            raise BadInput(f"cannot read {shown}: {why}. Check the file.") from None
+        values: dict[str, str] = {}
+        for name, value, (source, line), broken in parse_stream(io.StringIO(text, newline=None)):
+            line += source[: len(source) - len(source.lstrip())].count("\n")
+            if broken or "\0" in source or (name and not re.fullmatch(r"[\w.-]+", name, re.ASCII)):
+                raise BadInput(f"{shown}, line {line}: write NAME=value, and close each quote.")
+            if name and value is not None:
+                literal = source.partition("=")[2].lstrip().startswith("'")
+                try:
+                    values[name] = value if literal else self.expand(value, bare=False, first=values)
+                except BadInput as error:
+                    raise BadInput(f"{shown}, line {line}: {error}") from None
+        return values
 
 
-def read_env_file(path: Path) -> dict[str, str]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            lines = file.read(1 << 20).splitlines()
-    except (OSError, ValueError) as error:
-        why = getattr(error, "strerror", None) or "it is not UTF-8"
-        raise BadInput(f"cannot read {printable(str(path), 300)}: {why}. Check the file.") from None
-    pattern = r"""\s*(?:export\s+)?(\w+)\s*=\s*(?:"(.*)"|'(.*)'|(.*?))(?:\s+#.*|\s*)"""
-    found = (re.fullmatch(pattern, line) for line in lines)
-    return {each[1]: each[2] or each[3] or each[4] or "" for each in found if each}
+def _end_of_braces(text: str, start: int) -> int:
+    depth = 1
+    for brace in _BRACE.finditer(text, start):
+        if not (depth := depth + (1 if brace[0] == "{" else -1)):
+            return brace.end()
+    raise BadInput("has a ${ with no }. Close it. A literal ${ is written $${.")
