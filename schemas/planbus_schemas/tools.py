@@ -38,6 +38,8 @@ class ToolSpec(Struct, kw_only=True):
     timeout: float = 300.0
     requires: list[str] = []
     settles: bool = False
+    # What its MCP server says of how to use its tools.
+    instructions: str = ""
 
     @property
     def pool(self) -> str:

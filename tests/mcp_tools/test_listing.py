@@ -76,27 +76,31 @@ async def test_a_malformed_tool_spoils_no_other_and_a_remote_ref_is_not_fetched(
     with socket.create_server(("127.0.0.1", 0)) as listener:
         remote = takes(x={"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json"})
         bad = [
-            *(7, {"inputSchema": {}}, {"name": "bare"}, tool("a b"), tool("first"), tool("own")),
-            tool("text", inputSchema="object"),
+            *(7, {"inputSchema": {}}, tool("first", READ), tool("own")),
             tool("list", inputSchema={"type": "array"}),
+            tool("half", description="\ud83d"),
+        ]
+        odd = [
+            {"name": "bare"},
+            tool("text", inputSchema="object", outputSchema=[], annotations=7),
             tool("typo", inputSchema=takes(x={"type": "text"})),
             tool("dangling", inputSchema=takes(x={"$ref": "#/$defs/None"})),
             tool("hint", {"readOnlyHint": "yes"}),
-            tool("half", description="\ud83d"),
             tool("huge", description="x" * 300_000),
             tool("far_in", inputSchema=remote),
             tool("far_out", outputSchema=remote),
         ]
-        desk = Desk(tmp_path, tool("first"), *bad, tool("tree", inputSchema=TREE), era=era)
+        desk = Desk(tmp_path, tool("first"), *bad, *odd, tool("tree", inputSchema=TREE), era=era)
         desk.app.tool(name="s.own")(lambda: None)
         specs = await specs_of(desk.app)
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
-    assert [spec.name for spec in specs] == ["s.first", "s.own", "s.tree"]
+    assert {spec.name[2:] for spec in specs} == {"first", "own", "tree", *(each["name"] for each in odd)}
+    assert {spec.effect for spec in specs} == {"irreversible"}
     assert caplog.text.count("Skipped the tool") == len(bad)
-    assert caplog.text.count("A $ref may only point inside its own schema") >= 2
-    assert specs[2].args == TREE
+    assert caplog.text.count('Schema: properties.x["$ref"]') == 3
+    assert next(spec.args for spec in specs if spec.name == "s.tree") == TREE
 
 
 def test_recursive_schemas_are_checked_at_depth_in_arguments_and_in_unwrapped_results():

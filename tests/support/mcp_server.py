@@ -101,13 +101,16 @@ def call(params):
 
 def result_of(method, params):
     capabilities = {"tools": {"listChanged": True}}
+    said = {"instructions": path.read_text()} if (path := FOLDER / "instructions").exists() else {}
     if method == "server/discover" and MODERN:
-        return {"supportedVersions": ["2026-07-28"], "capabilities": capabilities}
+        return {"supportedVersions": ["2026-07-28"], "capabilities": capabilities, **said}
     if method == "server/discover" and (FOLDER / "brittle").exists():
         os._exit(1)
     if method == "initialize":
         about = {"name": "test", "version": "1"}
-        return {"protocolVersion": "2025-06-18", "capabilities": capabilities, "serverInfo": about}
+        return {"protocolVersion": "2025-06-18", "capabilities": capabilities, "serverInfo": about, **said}
+    if method == "tools/list" and (path := FOLDER / "pages.json").exists():
+        return json.loads(path.read_text())[params.get("cursor", "first")]
     if method == "tools/list":
         tools, start = json.loads((FOLDER / "tools.json").read_text()), int(params.get("cursor", 0))
         return {"tools": tools[start : start + 3]} | (

@@ -16,6 +16,7 @@ from planbus.plans.keywords import places
 from planbus.plans.schemas import violations, with_defaults
 from planbus.plans.tightening import tightened, with_numbers
 from planbus.plans.typos import misnaming, names, nearly_names
+from planbus.plans.unchecked import doubt
 from planbus.plans.values import preview, suggest
 from planbus.strict import ArgsSchema, Strict, parse_strict
 from planbus_schemas.errors import BadInput
@@ -128,6 +129,8 @@ class Grant:
                 broken := violations(entry.tight, with_numbers(entry.args, args), formats=True)
             ):
                 return f"the arguments are outside this executor's grant: {'; '.join(broken)}"
+            if entry.args and (why := doubt(entry.args, spec.args, args)):
+                return f"this executor's grant cannot be evaluated: {why}"
             if why := self._path_objection(spec, entry, args):
                 return why
         return None

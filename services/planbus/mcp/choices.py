@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 from fnmatch import fnmatchcase
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
+from planbus.plans.schemas import schema_error
 from planbus.plans.values import listing, preview, suggest
 from planbus.strict import Strict
 from planbus_schemas.codes import Effect
@@ -13,6 +14,12 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import LONGEST_TIMEOUT
 
 _Seconds = Annotated[float, Field(gt=0, le=LONGEST_TIMEOUT)]
+
+
+def _is_usable(schema: dict[str, Any]) -> dict[str, Any]:
+    if why := schema_error(schema):
+        raise ValueError(why)
+    return schema
 
 
 class Override(Strict):
@@ -27,24 +34,33 @@ class Override(Strict):
     content: bool | None = None
     #: The arguments that are masked wherever they are displayed.
     secret: list[str] | None = None
+    #: The result is a list, even of one item or of none.
+    as_list: bool | None = Field(None, alias="list")
+    #: In place of the server's.
+    inputSchema: Annotated[dict[str, Any], AfterValidator(_is_usable)] | None = None
 
 
 class Choices(Strict):
-    """The keys are spelt as in the file. A pattern names `tool` or `server.tool`."""
+    """The keys are spelt as in the file. A pattern names `tool` or `server.tool`.
+
+    A tool goes by two names if the server's own for it cannot be served.
+    """
 
     includeTools: list[str] | None = None
     excludeTools: list[str] = Field(default_factory=list)
     overrides: dict[str, Override] = Field(default_factory=dict)
     startupTimeout: _Seconds = 30
 
-    def serves(self, server: str, tool: str) -> bool:
-        included = self.includeTools is None or any(_names(each, server, tool) for each in self.includeTools)
-        return included and not any(_names(each, server, tool) for each in self.excludeTools)
+    def serves(self, server: str, *tool: str) -> bool:
+        included = self.includeTools is None or any(_names(each, server, *tool) for each in self.includeTools)
+        return included and not any(_names(each, server, *tool) for each in self.excludeTools)
 
-    def override(self, server: str, tool: str) -> Override:
+    def override(self, server: str, *tool: str) -> Override:
         """For each setting, the tool's own entry wins, and then the first pattern that has it."""
-        matching = sorted((each for each in self.overrides if _names(each, server, tool)), key=_is_pattern)
-        settings = (self.overrides[each].model_dump(exclude_unset=True) for each in reversed(matching))
+        matching = sorted((each for each in self.overrides if _names(each, server, *tool)), key=_is_pattern)
+        settings = (
+            self.overrides[each].model_dump(exclude_unset=True, by_alias=True) for each in reversed(matching)
+        )
         return Override(**{key: value for each in settings for key, value in each.items()})
 
     def inspect(self, server: str, tools: Collection[str], where: str) -> list[str]:
@@ -66,5 +82,7 @@ def _is_pattern(text: str) -> bool:
     return any(character in text for character in "*?[")
 
 
-def _names(pattern: str, server: str, tool: str) -> bool:
-    return fnmatchcase(tool, pattern.removeprefix(f"{server}.")) or fnmatchcase(tool, pattern)
+def _names(pattern: str, server: str, *tool: str) -> bool:
+    return any(
+        fnmatchcase(name, each) for name in tool for each in (pattern, pattern.removeprefix(f"{server}."))
+    )

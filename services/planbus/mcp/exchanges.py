@@ -23,6 +23,17 @@ class Entangled(Exception):
     """Several requests stood at questions at once, and none could be told from another."""
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """An HTTP error in answer to a request."""
+
+    status: int
+    retry_after: str | None
+    #: The server's own words, with no secret in them.
+    said: str
+    in_session: bool
+
+
 @dataclass(eq=False)
 class Question:
     params: dict[str, Any]
@@ -42,8 +53,7 @@ class Exchange:
     questions: deque[Question] = field(default_factory=deque)
     stirred: asyncio.Event = field(default_factory=asyncio.Event)
     entangled: bool = False
-    #: Over HTTP, the status and the Retry-After of a refusal.
-    refusal: tuple[int, str | None] | None = None
+    refusal: Refusal | None = None
 
     def success(self) -> dict[str, Any] | None:
         failed = self.task.cancelled() or self.task.exception() or self.task.result().get("isError")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
@@ -17,8 +18,9 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from planbus.app.context import CallFailed, Retry
 from planbus.app.runner import leaves, text_of
+from planbus.common.proxies import PROXY_STATUSES, proxy_note, unusable_proxy
 from planbus.mcp.config import ServerConfig
-from planbus.mcp.exchanges import CURRENT, Exchange, Exchanges
+from planbus.mcp.exchanges import CURRENT, Exchange, Exchanges, Refusal
 from planbus.mcp.quiet import silence_sdk
 from planbus.mcp.transports import Stdio, remote
 from planbus.plans.values import printable
@@ -29,6 +31,8 @@ from planbus_schemas.errors import BadInput
 
 _MOST_PAGES = 1_000
 _MOST_TOOLS = 10_000
+_LARGEST_LIST = 64 << 20
+_PROBE_SECONDS = 2
 _LONGEST_MESSAGE = 2_000
 _REFUSED = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.HEADER_MISMATCH)
 _RAW: ContextVar[list[dict[str, Any]]] = ContextVar("raw")
@@ -42,11 +46,13 @@ class Link:
         self._config = config
         self._stir = stir
         self._stdio = Stdio(config, self._end) if config.transport == "stdio" else None
-        self._status: int | None = None
+        self._refusal: Refusal | None = None
         self.exchanges = Exchanges()
         self.ended = False
         #: The server's questions come as replies, and not as requests of its own.
         self.modern = False
+        #: What the server says of how to use its tools.
+        self.instructions = ""
 
     def _end(self) -> None:
         self.ended = True
@@ -71,11 +77,13 @@ class Link:
             )
             async with self._client:
                 self.modern = self._client.protocol_version in MODERN_PROTOCOL_VERSIONS
+                self.instructions = self._client.instructions or ""
                 listening = asyncio.create_task(self._listen())
                 try:
                     yield
                 finally:
                     listening.cancel()
+                    await self._await_refusals()
                     await self.exchanges.close()
         finally:
             dead, self.ended = self.ended, True
@@ -85,6 +93,12 @@ class Link:
                         await self._stdio.process.settle()
                 finally:
                     await self._stdio.process.stop()
+
+    async def _await_refusals(self) -> None:
+        """Once a session is lost, the other calls under way are about to learn that they were not taken."""
+        if self._refusal and (running := [each.task for each in self.exchanges.running]):
+            self.ended = True
+            await asyncio.wait(running, timeout=_PROBE_SECONDS)
 
     async def _listen(self) -> None:
         tools = self._client.server_capabilities.tools
@@ -113,9 +127,26 @@ class Link:
     async def _on_response(self, response: httpx2.Response) -> None:
         """The SDK words every refusal alike."""
         if response.request.method == "POST" or self._config.transport == "sse":
-            self._status = response.status_code if response.is_error else None
-            if self._status and (exchange := CURRENT.get()):
-                exchange.refusal = self._status, response.headers.get("retry-after")
+            self._refusal = await self._refusal_in(response) if response.is_error else None
+            if self._refusal and (exchange := CURRENT.get()):
+                exchange.refusal = self._refusal
+
+    async def _refusal_in(self, response: httpx2.Response) -> Refusal:
+        said: Any = ""
+        # Not a gateway's page of HTML, which says no more than its status.
+        if response.headers.get("content-type", "").lower().startswith(("application/json", "text/plain")):
+            with contextlib.suppress(httpx2.HTTPError, httpx2.StreamError, ValueError, RecursionError):
+                said = (await response.aread()).decode(errors="replace")
+                said = json.loads(said)
+        for key in ("error", "detail", "message"):
+            said = said[key] if isinstance(said, dict) and key in said else said
+        said = self._config.secrets.given.text(said if isinstance(said, str) else "", _LONGEST_MESSAGE)
+        return Refusal(
+            response.status_code,
+            response.headers.get("retry-after"),
+            printable(" ".join(said.split()), 400).rstrip("."),
+            "mcp-session-id" in response.request.headers,
+        )
 
     async def _keep_raw(self, message: Any, send: Any) -> Any:
         """The SDK would reject a whole list for one odd tool, and a whole result for one odd block."""
@@ -144,8 +175,9 @@ class Link:
         }
 
     async def tools(self) -> list[Any]:
-        found: list[Any] = []
-        cursor = None
+        # By their JSON, since a server whose cursors go round in a circle repeats its tools.
+        found: dict[str, Any] = {}
+        cursor, followed, size = None, set[str](), 0
         _RAW.set(pages := list[dict[str, Any]]())
         for _ in range(_MOST_PAGES):
             try:
@@ -157,12 +189,21 @@ class Link:
             page = pages.pop()
             if not isinstance(page.get("tools"), list):
                 raise BadInput('its reply to tools/list has no list of "tools"')
-            found += page["tools"]
-            if not (cursor := page.get("nextCursor")):
-                return found
-            if len(found) > _MOST_TOOLS:
+            listed = {json.dumps(tool): tool for tool in page["tools"][: _MOST_TOOLS + 1]}
+            found |= listed
+            if not isinstance(cursor := page.get("nextCursor"), str | None):
+                raise BadInput('the "nextCursor" in its reply to tools/list is not text')
+            size += sum(map(len, listed)) + len(cursor or "")
+            if max(len(found), len(page["tools"])) > _MOST_TOOLS or size > _LARGEST_LIST:
                 break
-        raise BadInput(f"its list of tools goes on past {_MOST_TOOLS} tools or {_MOST_PAGES} pages")
+            # Only since 2026-07-28 is an empty cursor one to follow. Older servers end their lists with it.
+            if cursor is None or cursor in followed or not (cursor or self.modern):
+                return list(found.values())
+            followed.add(cursor)
+        raise BadInput(
+            f"its list of tools goes on past {_MOST_TOOLS:,} tools, {_MOST_PAGES:,} pages "
+            f"or {_LARGEST_LIST >> 20} MiB"
+        )
 
     async def call(
         self, exchange: Exchange, args: dict[str, Any], key: str, state: str | None, responses: Any
@@ -195,11 +236,14 @@ class Link:
 
     async def _failure(self, error: MCPError, exchange: Exchange) -> Exception:
         server = f'MCP server "{self._config.name}"'
-        status, after = exchange.refusal or (0, None)
+        refusal = exchange.refusal
         unsent = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
         if unsent or isinstance(error, SessionNotFoundError):
             self._end()
             return Retry(f"{server} did not take the call: {self.explain(error)}")
+        if refusal and await self._session_is_lost(refusal, exchange):
+            self._end()
+            return Retry(f"{server} has lost its session: {self._about(refusal)}")
         if isinstance(error, ConnectionClosedError):
             # Over HTTP only this request may have broken. Listing the tools will show.
             self._stir()
@@ -207,8 +251,8 @@ class Link:
                 await self._stdio.process.settle()
             return CallFailed(Code.LOST, f"{server} was lost during the call: {self.explain(error)}", "maybe")
         said = self._config.secrets.given.text(error.message, _LONGEST_MESSAGE)
-        if status in (429, 503):
-            return Retry(f"{server} answered HTTP {status}", after)
+        if refusal and refusal.status in (429, 503):
+            return Retry(f"{server}: {self._about(refusal)}", refusal.retry_after)
         if error.code == types.URL_ELICITATION_REQUIRED:
             pages = error.data.get("elicitations") if isinstance(error.data, dict) else None
             urls = [str(each.get("url")) for each in pages or () if isinstance(each, dict)]
@@ -216,12 +260,25 @@ class Link:
         if error.code in _REFUSED:
             self._stir()
             return CallFailed(Code.TOOL_ERROR, f"{server} refused the call: {said}", "no")
-        if status:
+        if refusal:
             self._stir()
-            if status < 500:
-                return CallFailed(Code.TOOL_ERROR, f"{server}: {_about(status)}", "no")
-            return CallFailed(Code.CRASHED, f"{server}: {_about(status)}", "maybe")
+            if refusal.status < 500:
+                return CallFailed(Code.TOOL_ERROR, f"{server}: {self._about(refusal)}", "no")
+            return CallFailed(Code.CRASHED, f"{server}: {self._about(refusal)}", "maybe")
         return CallFailed(Code.TOOL_ERROR, said, "maybe")
+
+    async def _session_is_lost(self, refusal: Refusal, exchange: Exchange) -> bool:
+        """The protocol has 404 for that, but many servers answer 400, each in words of its own."""
+        if not refusal.in_session or refusal.status not in (400, 404, 410):
+            return False
+        # If only the call was at fault, a request with no arguments is taken.
+        exchange.refusal = None
+        if not self.ended:
+            with contextlib.suppress(MCPError, TimeoutError):
+                async with asyncio.timeout(_PROBE_SECONDS):
+                    await self._client.session.send_ping()
+        again: Refusal | None = exchange.refusal
+        return self.ended or (again is not None and again.status == refusal.status)
 
     @property
     def exited(self) -> bool:
@@ -235,18 +292,20 @@ class Link:
         why = printable(said, 400).rstrip(".")
         if self._stdio:
             return f"{self._stdio.process.fate or why}.{self._stdio.process.last_words()}"
-        if self._status and not isinstance(cause, httpx2.TransportError):
-            return f"{_about(self._status)}."
+        if unusable := unusable_proxy(cause):
+            return unusable
+        if self._refusal and not isinstance(cause, httpx2.TransportError):
+            return self._about(self._refusal)
         # The rest of an address may hold a key.
-        return f"{urlsplit(self._config.url).netloc.rpartition('@')[2]}: {why}."
+        return f"{urlsplit(self._config.url).netloc.rpartition('@')[2]}: {why}.{proxy_note(self._config.url)}"
+
+    def _about(self, refusal: Refusal) -> str:
+        about = f"it answered HTTP {refusal.status}" + (f" ({refusal.said})." if refusal.said else ".")
+        if refusal.status in (401, 403):
+            about += ' Give a valid token in "headers"; planbus does no OAuth login.'
+        elif refusal.status in (404, 405) and not refusal.in_session:
+            about += ' Check the path in "url". An older server may need "type": "sse".'
+        return about + (proxy_note(self._config.url) if refusal.status in PROXY_STATUSES else "")
 
     def last_words(self) -> str:
         return self._stdio.process.last_words() if self._stdio else ""
-
-
-def _about(status: int) -> str:
-    if status in (401, 403):
-        return f'it answered HTTP {status}. Give a valid token in "headers"; planbus does no OAuth login'
-    if status in (404, 405):
-        return f'it answered HTTP {status}. Check the path in "url". An older server may need "type": "sse"'
-    return f"it answered HTTP {status}"

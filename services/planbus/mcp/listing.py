@@ -1,6 +1,10 @@
 """What a server says of a tool, as the registry describes it."""
 
-from collections.abc import Iterator
+import hashlib
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +12,11 @@ import msgspec
 
 from planbus.common.redact import redact_schema
 from planbus.mcp.config import ServerConfig
+from planbus.mcp.dialects import DEFINITIONS
+from planbus.mcp.schemas import Mended, mended
 from planbus.plans.forms import forms_of
-from planbus.plans.schemas import schema_error
-from planbus.plans.values import check_json, listing, preview, printable, suggest
+from planbus.plans.unchecked import UNCHECKED
+from planbus.plans.values import check_json, listing, preview, suggest
 from planbus_schemas.codes import Effect
 from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked
@@ -18,29 +24,11 @@ from planbus_schemas.tools import ToolSpec
 
 # Below the registry's own bound, which would refuse every tool that was registered along with this one.
 _LARGEST = 250 << 10
-_DEFINITIONS = ("$defs", "definitions")
-
-
-class _Hints(msgspec.Struct, rename="camel"):
-    title: str | None = None
-    read_only_hint: bool | None = None
-    destructive_hint: bool | None = None
-    idempotent_hint: bool | None = None
-    open_world_hint: bool | None = None
-
-
-class _Execution(msgspec.Struct, rename="camel"):
-    task_support: str | None = None
-
-
-class _Entry(msgspec.Struct, rename="camel"):
-    name: str
-    input_schema: dict[str, Any]
-    output_schema: dict[str, Any] | None = None
-    title: str | None = None
-    description: str | None = None
-    annotations: _Hints | None = None
-    execution: _Execution | None = None
+_LONGEST_DESCRIPTION = 20_000
+# Each of the server's tools carries them, since a grant or a policy may leave out any.
+_LONGEST_INSTRUCTIONS = 2_048
+_LONGEST_NAME = 128
+_NO_NAME = re.compile(r"[^A-Za-z0-9_./-]+")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +43,26 @@ class Listed:
     atomic: bool
     text: bool
     content: bool
+    as_list: bool
+    #: The places of the keywords that were dropped from its schemas.
+    dropped: list[str]
+
+
+def served_names(server: str, names: Collection[str]) -> dict[str, str]:
+    """Each of a server's names as it follows `server.`. One that can be served as it is, always is."""
+    room = _LONGEST_NAME - len(server) - 1
+    letters = {
+        name: "".join(c for c in unicodedata.normalize("NFKD", name[:500]) if not unicodedata.combining(c))
+        for name in names
+    }
+    plain = {name: _NO_NAME.sub("_", text.replace("ß", "ss")) for name, text in letters.items()}
+    uses = Counter(plain.values())
+    for name, text in plain.items():
+        spelt = letters[name].replace("ß", "ss").isascii()
+        if len(text) > room or (text != name and (uses[text] > 1 or not spelt)):
+            digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+            plain[name] = f"{text[: room - 9].strip('_')}_{digest}"
+    return plain
 
 
 def _with_secrets(args: dict[str, Any], names: list[str], *, strict: bool) -> dict[str, Any]:
@@ -70,71 +78,101 @@ def _with_secrets(args: dict[str, Any], names: list[str], *, strict: bool) -> di
     return args | {"properties": properties}
 
 
-def listed(raw: Any, config: ServerConfig, app: str) -> Listed:
-    """Raises BadInput with the reason why the tool cannot be served."""
+def listed(raw: Any, config: ServerConfig, app: str, served: str = "", instructions: str = "") -> Listed:
+    """Raises BadInput with the reason why the tool cannot be served. A malformed field counts as absent."""
     if why := check_json(raw, nesting=64):
         raise BadInput(f"it is not plain JSON: {why}")
-    try:
-        entry = msgspec.convert(raw, _Entry)
-    except msgspec.ValidationError as error:
-        raise BadInput(printable(str(error), 200)) from None
-    if not entry.name:
+    if not isinstance(raw, dict) or not (name := _text(raw.get("name"))):
         raise BadInput("it has no name")
-    if entry.execution and entry.execution.task_support == "required":
+    if _object(raw.get("execution")).get("taskSupport") == "required":
         raise BadInput("it can only be called as an MCP task, which planbus does not do")
-    # Servers written in Go have null for an empty `required` or `properties`.
-    given = {key: value for key, value in entry.input_schema.items() if value is not None}
-    secrets = config.secrets.sensitive
-    args = redact_schema({"type": "object"} | given, secrets)
-    output = redact_schema(entry.output_schema or {}, secrets)
-    for key, schema in (("inputSchema", args), ("outputSchema", output)):
-        if why := schema_error(schema):
-            raise BadInput(f"its {key} is not usable: {why}")
-    if args["type"] != "object":
-        raise BadInput("its inputSchema is not that of an object")
-    hints, override = entry.annotations or _Hints(), config.choices.override(config.name, entry.name)
+    served, secrets = served or name, config.secrets.sensitive
+    hints, override = _object(raw.get("annotations")), config.choices.override(config.name, name, served)
+    about = _text(raw.get("description")) or _text(raw.get("title")) or _text(hints.get("title"))
+    about = secrets.text(about, _LONGEST_DESCRIPTION).strip()
+    room = _LARGEST - len(about.encode()) - (24 << 10)
+    taken = _arguments(raw.get("inputSchema") if override.inputSchema is None else override.inputSchema, room)
+    room -= len(msgspec.json.encode(taken.schema))
+    given = mended(_object(raw.get("outputSchema")), room)
+    args, output = redact_schema(taken.schema, secrets), redact_schema(given.schema, secrets)
     effect = override.effect or _effect(hints)
-    idempotent = effect == "read" or bool(hints.idempotent_hint)
+    idempotent = effect == "read" or hints.get("idempotentHint") is True
     inner = _unwrapped(output)
     spec = ToolSpec(
-        name=checked("tool name", f"{config.name}.{entry.name}"),
+        name=checked("tool name", f"{config.name}.{served}"),
         app=app,
-        description=secrets.text(entry.description or entry.title or hints.title or "").strip(),
+        description=about,
         args=args,
         result=output if inner is None else inner,
         effect=effect,
         idempotent=idempotent if override.idempotent is None else override.idempotent,
+        instructions=instructions,
     )
     spec.timeout = float(override.timeout or spec.timeout)
     if override.text:
         spec.result = {"type": "string"}
+    if override.as_list:
+        spec.result = {"type": "array", "items": {"type": "string"} if override.text else {}}
     if override.content:
         spec.result = {
             "type": "object",
             "properties": {"content": {"type": "array"}, "structuredContent": {}},
         }
     if override.secret:
-        entries = (config.choices.overrides.get(each) for each in (entry.name, spec.name))
+        entries = (config.choices.overrides.get(each) for each in (name, served, spec.name))
         own = any(each and each.secret for each in entries)
         spec.args = _with_secrets(args, override.secret, strict=own)
     if len(msgspec.json.encode(spec)) > _LARGEST:
         raise BadInput(f"its description and schemas are over {_LARGEST >> 10} KiB")
     return Listed(
-        name=entry.name,
+        name=name,
         spec=spec,
         structured=bool(output),
         wrapped=inner is not None,
         atomic=bool(override.atomic),
         text=bool(override.text),
         content=bool(override.content),
+        as_list=bool(override.as_list),
+        dropped=[
+            f"{key}: {secrets.text(place)}"
+            for key, schema in (("inputSchema", taken), ("outputSchema", given))
+            for place in schema.dropped[:5]
+        ],
     )
 
 
-def _effect(hints: _Hints) -> Effect:
+def instructions_of(said: str, config: ServerConfig) -> str:
+    encoded = config.secrets.sensitive.text(said, _LONGEST_DESCRIPTION).strip().encode(errors="replace")
+    return encoded[:_LONGEST_INSTRUCTIONS].decode(errors="ignore") + "…" * (
+        len(encoded) > _LONGEST_INSTRUCTIONS
+    )
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _arguments(given: Any, room: int) -> Mended:
+    found = mended(_object(given), room)
+    types = found.schema.get("type", "object")
+    if "object" not in ([types] if isinstance(types, str) else types):
+        raise BadInput("its inputSchema is not that of an object")
+    found.schema = {"type": "object"} | found.schema | {"type": "object"}
+    if found.unchecked:
+        found.schema[UNCHECKED] = found.unchecked
+    return found
+
+
+def _effect(hints: dict[str, Any]) -> Effect:
     """A hint that is left out means the worst: destructive, and seen outside."""
-    if hints.read_only_hint:
+    if hints.get("readOnlyHint") is True:
         return "read"
-    return "write" if hints.destructive_hint is False and hints.open_world_hint is False else "irreversible"
+    contained = hints.get("destructiveHint") is False and hints.get("openWorldHint") is False
+    return "write" if contained else "irreversible"
 
 
 def _unwrapped(schema: dict[str, Any]) -> dict[str, Any] | None:
@@ -144,9 +182,9 @@ def _unwrapped(schema: dict[str, Any]) -> dict[str, Any] | None:
     inner = schema["properties"]["result"]
     # A reference to anywhere else would point at another place once the wrapper has gone.
     movable = all(ref.startswith(("#/$defs/", "#/definitions/")) for ref in _references(schema))
-    if not isinstance(inner, dict) or not movable or inner.keys() & _DEFINITIONS:
+    if not isinstance(inner, dict) or not movable or inner.keys() & DEFINITIONS:
         return None
-    return inner | {key: schema[key] for key in ("$schema", *_DEFINITIONS) if key in schema}
+    return inner | {key: schema[key] for key in ("$schema", *DEFINITIONS) if key in schema}
 
 
 def _references(schema: Any) -> Iterator[str]:

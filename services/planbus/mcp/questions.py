@@ -5,7 +5,7 @@ from typing import Any
 
 from planbus.app.context import Asking, CallFailed, Scope
 from planbus.common.redact import Redactor, redact_schema
-from planbus.plans.schemas import schema_error
+from planbus.mcp.schemas import mended
 from planbus.plans.values import check_json, digest
 from planbus_schemas.codes import Code
 from planbus_schemas.plans import Schema
@@ -15,6 +15,7 @@ _MAY_REPEAT = (
     "\n(This tool is not idempotent. If its server has let the call go by the time you answer, "
     "it starts again, and repeats whatever it did before it asked.)"
 )
+_LARGEST_FORM = 64 << 10
 
 
 def clarification(params: Any) -> tuple[str, Schema]:
@@ -24,8 +25,9 @@ def clarification(params: Any) -> tuple[str, Schema]:
     text, form = str(params.get("message", "")), params.get("requestedSchema") or {}
     if params.get("mode") == "url":
         return f"{text}\nOpen {params.get('url')} and then answer true.", {"type": "boolean"}
-    if why := schema_error(form) if isinstance(form, dict) else "it has no form":
-        raise _unusable(why)
+    if not isinstance(form, dict):
+        raise _unusable("it has no form")
+    form = mended(form, _LARGEST_FORM).schema
     if not form.get("properties"):
         return text, {"type": "boolean"}
     return text, {**form, "type": ["object", "null"], "additionalProperties": False}
@@ -36,7 +38,8 @@ def response_to(params: dict[str, Any], answer: Any, secrets: Redactor) -> dict[
         return {"action": "decline"}
     if params.get("mode") == "url":
         return {"action": "accept"}
-    fields = (params.get("requestedSchema") or {}).get("properties") or {}
+    fields = (params.get("requestedSchema") or {}).get("properties")
+    fields = fields if isinstance(fields, dict) else {}
     defaults = {name: each.get("default") for name, each in fields.items() if isinstance(each, dict)}
     given = answer if isinstance(answer, dict) else {}
     # A form may send back the masked default that it was shown.

@@ -25,7 +25,9 @@ def value_of(reply: dict[str, Any], tool: Listed) -> Any:
     if tool.text:
         if len(texts) < len(blocks):
             raise _unusable('its override says "text", and it returned something else')
-        return "\n".join(texts)
+        return texts if tool.as_list else "\n".join(texts)
+    if tool.as_list:
+        return _items(blocks, structured)
     if tool.structured:
         value = _checked(structured if "structuredContent" in reply else _parsed("".join(texts)), tool)
         return _with_attachments(value, _attachments(blocks, value))
@@ -40,14 +42,27 @@ def value_of(reply: dict[str, Any], tool: Listed) -> Any:
     return values if len(values) > 1 else next(iter(values), None)
 
 
+def _items(blocks: list[dict[str, Any]], structured: Any) -> list[Any]:
+    """Servers send a list as a block for each item, or whole in one block or as structured content."""
+    whole = structured["result"] if _is_wrapper(structured) else structured
+    if isinstance(whole, list):
+        return whole
+    values = [_block_value(block) for block in blocks] or [whole] * (whole is not None)
+    return values[0] if len(values) == 1 and isinstance(values[0], list) else values
+
+
 def _attachments(blocks: list[dict[str, Any]], structured: Any) -> list[Any]:
     """The images, audio and resources beside structured content. Text there only says the same in words."""
     found = [_block_value(block) for block in blocks if block.get("type") != "text"]
-    held = compact(structured) if found else ""
+    held, waiting = set[str](), [structured] if found else []
+    while waiting:
+        if isinstance(part := waiting.pop(), str):
+            held.add(part)
+        waiting += part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
 
     def is_held(block: dict[str, Any]) -> bool:
         body = next((block[key] for key in ("data", "blob", "text", "uri") if key in block), block)
-        return compact(body) in held
+        return isinstance(body, str) and body in held
 
     return [block for block in found if not is_held(block)]
 

@@ -27,7 +27,7 @@ _BETWEEN_LISTS = 0.1
 
 
 class Server:
-    def __init__(self, config: ServerConfig, on_tools: Callable[["Server", list[Any]], None]) -> None:
+    def __init__(self, config: ServerConfig, on_tools: Callable[["Server", list[Any], str], None]) -> None:
         self.config = config
         self._on_tools = on_tools
         self._link: Link | None = None
@@ -105,7 +105,7 @@ class Server:
                 deadline.reschedule(None)
                 slow.cancel()
                 try:
-                    self._on_tools(self, tools)
+                    self._on_tools(self, tools, link.instructions)
                 except BadInput as error:
                     # The file is at fault, and not the server.
                     self.started.set_exception(error)
@@ -138,7 +138,7 @@ class Server:
             seconds = self.config.choices.startupTimeout
             try:
                 async with asyncio.timeout(seconds):
-                    self._on_tools(self, await link.tools())
+                    self._on_tools(self, await link.tools(), link.instructions)
             except Exception as error:
                 # A server may be silent because it is at work, and a restart would cut that work short.
                 if link.exchanges.running and not link.ended:

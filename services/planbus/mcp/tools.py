@@ -13,7 +13,7 @@ from planbus.app.tool import Tool
 from planbus.app.toolbox import Toolbox
 from planbus.mcp.calling import Calling
 from planbus.mcp.config import ServerConfig
-from planbus.mcp.listing import Listed, listed
+from planbus.mcp.listing import Listed, instructions_of, listed, served_names
 from planbus.mcp.results import value_of
 from planbus.mcp.server import Server
 from planbus.plans.masking import Mask
@@ -90,28 +90,36 @@ class _Shelf:
         self._toolbox = toolbox
         self._app = app
         self._result = ResultType(Any)
-        self._raw: list[Any] | None = None
+        self._said: tuple[list[Any], str] | None = None
         self._entries: dict[str, Listed] = {}
         self._warned: set[str] = set()
 
-    def stock(self, server: Server, raw: list[Any]) -> None:
-        if raw == self._raw:
+    def stock(self, server: Server, raw: list[Any], instructions: str) -> None:
+        if (said := (raw, instructions)) == self._said:
             return
         config, entries = server.config, dict[str, Listed]()
         names = [each.get("name") if isinstance(each, dict) else None for each in raw]
+        served = served_names(config.name, [name for name in names if isinstance(name, str)])
+        instructions = instructions_of(instructions, config)
         warnings = []
-        if self._raw is None:
-            known = [name for name in names if isinstance(name, str)]
+        if self._said is None:
+            known = list(dict.fromkeys([*served.values(), *served]))
             warnings = config.choices.inspect(config.name, known, config.where)
         for name, each in zip(names, raw, strict=True):
-            if isinstance(name, str) and not config.choices.serves(config.name, name):
+            alias = served[name] if isinstance(name, str) else ""
+            if isinstance(name, str) and not config.choices.serves(config.name, name, alias):
                 continue
             try:
-                entry = listed(each, config, self._app)
+                entry = listed(each, config, self._app, alias, instructions)
                 full = entry.spec.name
                 if full in entries or (full in self._toolbox.tools and full not in self._entries):
                     raise BadInput(f'there is another tool named "{full}"')
                 entries[full] = entry
+                if entry.dropped:
+                    warnings.append(
+                        f'"{full}" is served without the parts of its schemas that cannot be checked: '
+                        f"{'; '.join(entry.dropped)}. A rule or a grant that depends on one refuses the call."
+                    )
             except BadInput as error:
                 why = config.secrets.given.text(str(error)).rstrip(".")
                 warnings.append(f'Skipped the tool {preview(name)} of MCP server "{config.name}": {why}.')
@@ -122,7 +130,7 @@ class _Shelf:
                 log.warning("%s", warning)
         changed = [entry for name, entry in entries.items() if self._entries.get(name) != entry]
         gone = self._entries.keys() - entries.keys()
-        self._raw, self._entries, self._warned = raw, entries, set(warnings)
+        self._said, self._entries, self._warned = said, entries, set(warnings)
         self._toolbox.change([_tool(server, entry, self._result) for entry in changed], gone)
 
     def clear(self) -> None:

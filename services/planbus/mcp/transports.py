@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from mcp.client.stdio import get_default_environment
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
+from planbus.common.proxies import must_bypass_proxy
 from planbus.mcp.config import ServerConfig
 from planbus.mcp.process import Process
 
@@ -71,17 +72,38 @@ async def _bound_farewell(request: httpx2.Request) -> None:
         request.extensions["timeout"] = httpx2.Timeout(_FAREWELL_SECONDS).as_dict()
 
 
+async def _bound_body(response: httpx2.Response) -> None:
+    """The SDK bounds each event of a stream, but reads any other body whole, however it inflates."""
+    if response.is_success and response.headers.get("content-type", "").lower().startswith(
+        "text/event-stream"
+    ):
+        return
+    unbounded = response.aiter_bytes
+
+    async def bounded(chunk_size: int | None = None) -> AsyncGenerator[bytes, None]:
+        size = 0
+        async with contextlib.aclosing(unbounded(chunk_size)) as parts:
+            async for part in parts:
+                if (size := size + len(part)) > _LARGEST_EVENT:
+                    raise httpx2.StreamError(f"it is over {_LARGEST_EVENT >> 20} MiB")
+                yield part
+
+    response.aiter_bytes = bounded  # type: ignore[method-assign]
+
+
 @asynccontextmanager
 async def remote(
     config: ServerConfig, on_response: Callable[[httpx2.Response], Awaitable[None]]
 ) -> AsyncIterator[Any]:
     def client(headers: Any = None, timeout: Any = None, auth: Any = None) -> httpx2.AsyncClient:
         # A call is bounded by its tool's timeout, and the calls at once by the executor's slots.
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
         return httpx2.AsyncClient(
             headers=config.headers,
             timeout=httpx2.Timeout(10, read=None),
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2),
-            event_hooks={"request": [_bound_farewell], "response": [on_response]},
+            limits=limits,
+            transport=httpx2.AsyncHTTPTransport(limits=limits) if must_bypass_proxy(config.url) else None,
+            event_hooks={"request": [_bound_farewell], "response": [_bound_body, on_response]},
         )
 
     if config.transport == "sse":

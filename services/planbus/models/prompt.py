@@ -1,6 +1,7 @@
 """From a State to a prompt. What changes least comes first, so that a server can cache it."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from planbus.models import standing, wording
@@ -45,6 +46,7 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
     searches = [quote(each.query) for each in lookups if isinstance(each, FindTools)]
     parts = [
         _tools(tools),
+        _server_notes(state, tools, guidance.tool_tokens * BYTES_PER_TOKEN // 4),
         data(wording.APPS, [f"{quote(app)} {shown(state.apps[app], 300)}" for app in apps]),
         f"Goal: {prose(state.goal, 4 * room)}",
         memory.text,
@@ -114,6 +116,25 @@ def _tools(tools: Selection) -> str:
     title = f"There are {tools.hidden:,} more tools"
     among = ", among them:" if len(tools.listed) < tools.hidden else ":"
     return _join([described, data(title + among, [" ".join(tools.listed)]) or f"{title}."])
+
+
+def _server_notes(state: State, tools: Selection, room: int) -> str:
+    """What the MCP servers of the tools on show say of them. They share the room."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name in sorted(tools.shown):
+        if said := state.tools[name].instructions:
+            groups.setdefault((name.partition(".")[0], said), []).append(name)
+    lines = [
+        f"{quote(_pattern_of(names))} {shown(said, room // len(groups))}"
+        for (_, said), names in groups.items()
+    ]
+    return data(wording.SERVER_NOTES, lines)
+
+
+def _pattern_of(names: list[str]) -> str:
+    """The name of a server may have dots too."""
+    columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return ".".join([*(each[0] for each in takewhile(lambda each: len(set(each)) == 1, columns)), "*"])
 
 
 def _advice(state: State, offered: dict[str, bool]) -> list[str]:

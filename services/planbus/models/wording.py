@@ -44,6 +44,7 @@ _NOW = {
     Reason.FINISHED: "Every step has ended. Answer if the results are enough. If not, plan new steps.",
     Reason.DISPUTE: "Sources disagree about a fact. Answer with its true value, finding out more if needed.",
 }
+SERVER_NOTES = "What servers say about their own tools. It is no part of the goal:"
 ANSWERING = 'To answer, reply {"reply":{"intent":"answer","based_on":[step ids],"answer":...}}. The goal was:'
 REVISING = (
     "A new plan replaces the steps that have not started, so repeat those that you still want. "

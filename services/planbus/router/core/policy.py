@@ -15,6 +15,7 @@ from planbus.models.naming import choices_of
 from planbus.plans.schemas import Undecidable, evaluate, with_defaults
 from planbus.plans.tightening import catches, tightened, with_numbers
 from planbus.plans.typos import Typo, looks_like, misnaming, names, nearly_names, typos_in
+from planbus.plans.unchecked import doubt
 from planbus.plans.values import check_json, path_text, preview, same, suggest
 from planbus.strict import ArgsSchema, Strict, parse_strict
 from planbus_schemas.codes import Effect
@@ -240,8 +241,13 @@ class Rule(_Settings):
         # With the defaults filled in, or leaving an argument out would slip under a bound on it.
         args = with_defaults(spec.args, args)
         if self.review == "allow":
-            return evaluate(self._permitted, with_numbers(self.args, args), formats=True)
-        return catches(self.args, args)
+            fits = evaluate(self._permitted, with_numbers(self.args, args), formats=True)
+        else:
+            fits = catches(self.args, args)
+        # Only the verdict that lets a call by needs the tool's own checks behind it.
+        if self.review and fits == (self.review == "allow") and (why := doubt(self.args, spec.args, args)):
+            raise Undecidable(why)
+        return fits
 
     def _suspicions(self, spec: ToolSpec) -> Iterator[_Suspicion]:
         """The typos that this rule would have, were this the only tool."""

@@ -1,0 +1,111 @@
+"""Rewrites what older drafts, OpenAPI and JavaScript spell differently. No check is lost here."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from planbus.plans.schemas import schema_error
+
+Path = tuple[str | int, ...]
+
+HOLD_SCHEMAS = (
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames", "contentSchema"),
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+)
+DEFINITIONS = ("$defs", "definitions")
+NAME_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "dependencies", *DEFINITIONS)
+
+# The last draft in which `items` may be a list.
+_WITH_TUPLES = "https://json-schema.org/draft/2019-09/schema"
+_REJECT_NULL = ("$ref", "allOf", "anyOf", "oneOf", "const", "not")
+_CLASS = re.compile(r"\\.|\[((?:\\.|[^\]\\])*+)\]?", re.DOTALL)
+_IN_CLASS = re.compile(r"(\\[dDsSwW])-|\\.|-(?=\\[dDsSwW])", re.DOTALL)
+
+
+def children(node: dict[str, Any]) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """The schemas right inside this one, each with the way to it."""
+    for key, value in node.items():
+        members: Any = ()
+        if key in NAME_SCHEMAS and isinstance(value, dict):
+            members = value.items()
+        elif key in HOLD_SCHEMAS and isinstance(value, list):
+            members = enumerate(value)
+        elif key in HOLD_SCHEMAS and isinstance(value, dict):
+            yield (key,), value
+        yield from (((key, name), member) for name, member in members if isinstance(member, dict))
+
+
+def nodes(node: dict[str, Any], path: Path = ()) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Outermost first. Whoever gets a node may change it before its children are looked for."""
+    yield path, node
+    for way, child in list(children(node)):
+        yield from nodes(child, (*path, *way))
+
+
+def standardise(root: dict[str, Any]) -> None:
+    """Changes the schema in place."""
+    if "$schema" in root and schema_error({"$schema": root["$schema"]}):
+        del root["$schema"]
+    draft = root.get("$schema", "")
+    tuples = prefixes = False
+    for _, node in nodes(root):
+        # Servers written in Go have null for whatever is empty.
+        for key in [key for key, value in node.items() if value is None and key not in ("const", "default")]:
+            del node[key]
+        # And those in PHP an empty list.
+        node.update({key: {} for key in NAME_SCHEMAS if node.get(key) == []})
+        _gather_required(node)
+        if "draft-04" not in draft:
+            _exclusive_bounds(node)
+        if node.pop("nullable", None) is True:
+            _admit_null(node)
+        if isinstance(pattern := node.get("pattern"), str) and "-" in pattern:
+            node["pattern"] = _CLASS.sub(_plain_hyphens, pattern)
+        tuples |= isinstance(node.get("items"), list)
+        prefixes |= "prefixItems" in node
+    if tuples and not prefixes and "draft-0" not in draft:
+        root["$schema"] = _WITH_TUPLES
+
+
+def _gather_required(node: dict[str, Any]) -> None:
+    """In draft 3, each property says whether it is required."""
+    if isinstance(node.get("required"), bool) or node.get("required") == []:
+        del node["required"]
+    names, properties = node.get("required", []), node.get("properties")
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        return
+    fields = properties.items() if isinstance(properties, dict) else ()
+    flagged = [name for name, each in fields if isinstance(each, dict) and each.get("required") is True]
+    if names or flagged:
+        node["required"] = list(dict.fromkeys(names + flagged))
+
+
+def _exclusive_bounds(node: dict[str, Any]) -> None:
+    for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(node.get(flag), bool) and node.pop(flag) and bound in node:
+            node[flag] = node.pop(bound)
+
+
+def _admit_null(node: dict[str, Any]) -> None:
+    types = [node["type"]] if isinstance(node.get("type"), str) else node.get("type")
+    if isinstance(types, list) and "null" not in types:
+        node["type"] = [*types, "null"]
+    if isinstance(node.get("enum"), list) and None not in node["enum"]:
+        node["enum"].append(None)
+    strict = {key: node.pop(key) for key in _REJECT_NULL if key in node}
+    if list(strict) == ["anyOf"] and isinstance(strict["anyOf"], list):
+        node["anyOf"] = [*strict["anyOf"], {"type": "null"}]
+    elif strict:
+        node["anyOf"] = [strict, {"type": "null"}]
+
+
+def _plain_hyphens(found: re.Match[str]) -> str:
+    r"""In JavaScript, a hyphen beside a class, as in `[\w-.]`, is a hyphen and makes no range."""
+
+    def escape(part: re.Match[str]) -> str:
+        return f"{part[1] or ''}\\-" if part[1] or part[0] == "-" else part[0]
+
+    # One that comes first or last is a hyphen anywhere.
+    edges = re.fullmatch(r"(\[\^?-?)(.*?)((?<!\\)-\]|\]|)", found[0], re.DOTALL)
+    return f"{edges[1]}{_IN_CLASS.sub(escape, edges[2])}{edges[3]}" if edges else found[0]
