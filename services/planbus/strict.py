@@ -1,16 +1,19 @@
 """Strict models for the files that operators write, with errors that say where and how to mend them."""
 
 import typing
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import pydantic
 
-from planbus.plans.schemas import misspelt_keywords, schema_error
+from planbus.plans.schemas import is_too_costly, misspelt_keywords, parts_of, schema_error
+from planbus.plans.subschemas import MOST_PARTS
 from planbus.plans.values import check_json, path_text, preview, suggest
 from planbus_schemas.errors import BadInput
 
 M = TypeVar("M", bound="Strict")
 
+_MOST_PARTS = 2 * MOST_PARTS
 _MAPPING = "should be a mapping of keys to values"
 _WANTED = {
     "model_type": _MAPPING,
@@ -38,8 +41,25 @@ class Strict(pydantic.BaseModel):
         return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def _usable(schema: dict[str, Any]) -> dict[str, Any]:
-    if why := check_json(schema, nesting=64) or schema_error(schema) or " ".join(misspelt_keywords(schema)):
+@dataclass
+class _Document:
+    stored: bool = False
+    parts: float = 0
+
+
+def _usable(schema: dict[str, Any], info: pydantic.ValidationInfo) -> dict[str, Any]:
+    document = info.context or _Document()
+    if why := check_json(schema, nesting=64):
+        raise ValueError(why)
+    if document.parts <= _MOST_PARTS:
+        document.parts += parts_of(schema)
+    if document.parts > _MOST_PARTS:
+        raise ValueError(
+            f"the schemas up to here have more than {_MOST_PARTS:,} parts. Use fewer or smaller ones"
+        )
+    # What is stored must stay in force. Such a schema refuses the calls that depend on it.
+    excused = document.stored and is_too_costly(schema)
+    if not excused and (why := schema_error(schema) or " ".join(misspelt_keywords(schema))):
         raise ValueError(why)
     return schema
 
@@ -47,9 +67,9 @@ def _usable(schema: dict[str, Any]) -> dict[str, Any]:
 ArgsSchema = Annotated[dict[str, Any], pydantic.AfterValidator(_usable)]
 
 
-def parse_strict(model: type[M], data: Any, source: str) -> M:
+def parse_strict(model: type[M], data: Any, source: str, *, stored: bool = False) -> M:
     try:
-        return model.model_validate(data)
+        return model.model_validate(data, context=_Document(stored))
     except pydantic.ValidationError as error:
         raise BadInput("\n".join(_explain(model, each, source) for each in error.errors()[:20])) from None
 

@@ -174,7 +174,7 @@ def test_ten_thousand_steps_need_no_recursion():
     assert "(9,993 more)" in problem.message
 
 
-@pytest.mark.parametrize(("count", "said"), [(150, "and 50 more"), (5_000, "and at least 900 more")])
+@pytest.mark.parametrize(("count", "said"), [(150, "and 50 more"), (5_000, "and at least 100 more")])
 def test_problems_are_capped_and_the_rest_counted(count, said):
     problems = check(*(step(f"s{n}", "zz") for n in range(count)))
     assert len(problems) == 101

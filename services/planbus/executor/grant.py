@@ -24,6 +24,7 @@ from planbus_schemas.messages import Call
 from planbus_schemas.tools import ToolSpec
 
 _ANY_FIELD = "*"
+_MOST_SEEN = 250
 _Folder = Annotated[
     str,
     Field(min_length=1),
@@ -58,7 +59,7 @@ class Grant:
     ) -> None:
         if isinstance(data, dict) and isinstance(data.get("tools"), dict):
             data = {**data, "tools": {name: {} if e is None else e for name, e in data["tools"].items()}}
-        self._file = file = parse_strict(_File, data, source)
+        self._file = file = parse_strict(_File, data, source, stored=stored)
         if not stored:
             refuse_invisible(data, source)
         self._entries = file.tools
@@ -108,7 +109,7 @@ class Grant:
                 continue
             bounded = [*_bounded(entry.args), *(path.split(".") for path in entry.paths)]
             for *within, name in (path[: end + 1] for path in bounded for end in range(len(path))):
-                found = [_fields(spec.args, within, spec.args) for spec in matched]
+                found = [_fields(spec.args, within, spec.args, set()) for spec in matched]
                 known = {field for fields in found for field in fields}
                 if name not in known and _ANY_FIELD not in known:
                     hint = suggest(name, known) or f" Name one of: {', '.join(sorted(known)) or '(none)'}."
@@ -180,10 +181,13 @@ def _bounded(schema: Any) -> Iterator[list[str]]:
     return ([key for key in place if key is not None] for place, _ in places(schema))
 
 
-def _fields(schema: Any, path: list[str], root: dict[str, Any], room: int = 12) -> set[str]:
+def _fields(schema: Any, path: list[str], root: dict[str, Any], seen: set[tuple[int, int]]) -> set[str]:
     """The fields that a tool's schema has at a path, with `_ANY_FIELD` if it takes others too."""
-    if not isinstance(schema, dict) or not room:
+    if not isinstance(schema, dict) or len(seen) > _MOST_SEEN:
         return set() if schema is False else {_ANY_FIELD}
+    if (id(schema), len(path)) in seen:
+        return set()
+    seen.add((id(schema), len(path)))
     if "$ref" in schema:
         parts = [root.get("$defs", {}).get(schema["$ref"].removeprefix("#/$defs/"))]
     elif schema.get("type") == "array":
@@ -191,11 +195,11 @@ def _fields(schema: Any, path: list[str], root: dict[str, Any], room: int = 12) 
     else:
         parts = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
     if parts:
-        return {field for part in parts for field in _fields(part, path, root, room - 1)}
+        return {field for part in parts for field in _fields(part, path, root, seen)}
     if "properties" not in schema or schema.get("additionalProperties"):
         return {_ANY_FIELD} if schema.get("type", "object") == "object" else set()
     if path:
-        return _fields(schema["properties"].get(path[0], False), path[1:], root, room - 1)
+        return _fields(schema["properties"].get(path[0], False), path[1:], root, seen)
     return set(schema["properties"])
 
 

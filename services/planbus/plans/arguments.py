@@ -4,21 +4,31 @@ from collections.abc import Mapping
 from typing import Any
 
 from planbus.plans.forms import ANY, Form, Forms, type_of
+from planbus.plans.problems import Report
 from planbus.plans.references import Reference, parts, resolve, scan, whole
-from planbus.plans.shapes import TEXT, Shape, could_fit, describe, misfit
+from planbus.plans.shapes import TEXT, Shape, could_fit, describe, effort_for, effort_of, misfit
 from planbus.plans.values import listing, path_text, preview, suggest
 
 Path = tuple[str | int, ...]
 Fault = tuple[str, str]
 
+# The effort of wording a fault, or of looking for a near miss.
+_WORDING = 40
 
-def faults(template: Any, wanted: Forms, shapes: Mapping[Reference, Shape], at: Path) -> list[Fault]:
-    """The kind and message of each way in which the template can never fit."""
-    if wanted is ANY:
+
+def faults(
+    template: Any, wanted: Forms, shapes: Mapping[Reference, Shape], at: Path, report: Report
+) -> list[Fault]:
+    """The kind and message of each way in which the template can never fit, as far as `report` affords."""
+    if wanted is ANY or not (
+        report.affords(0) and report.affords(_effort(wanted) * (1 + effort_for(template)))
+    ):
         return []
     if isinstance(template, str) and "${" in template:
         if reference := whole(template):
             shape = shapes.get(reference, ANY)
+            if not report.affords(_effort(wanted) * (effort_of(shape) - 1)):
+                return []
             if could_fit(shape, wanted):
                 return []
             return [("wrong_type", f"{path_text(at)}: {reference} {misfit(shape, wanted)}.")]
@@ -30,7 +40,11 @@ def faults(template: Any, wanted: Forms, shapes: Mapping[Reference, Shape], at: 
             fix = "Only a string that is one whole reference keeps the value's type."
             message = f"{preview(template, 60)} is text, but must be {describe(wanted)}. {fix}"
             return [("wrong_type", f"{path_text(at)}: {message}")]
-    if isinstance(template, dict) and at[-1:] == ("args",) and (typos := _typos(template, wanted, at)):
+    if (
+        isinstance(template, dict)
+        and at[-1:] == ("args",)
+        and (typos := _typos(template, wanted, at, report))
+    ):
         return typos
     is_literal, value = constant(template)
     if is_literal and any(form.accepts(value) for form in wanted):
@@ -40,10 +54,10 @@ def faults(template: Any, wanted: Forms, shapes: Mapping[Reference, Shape], at: 
     for form in wanted:
         if kind not in form.types:
             continue
-        own = _member_faults(template, form, shapes, at)
+        own = _member_faults(template, form, shapes, at, report)
         if is_literal and not own:
             own = _objections(value, form, at)
-        if not own:
+        if not own or (nearest and not report.affords(_WORDING)):
             return []
         if not nearest or len(own) < len(nearest):
             nearest = own
@@ -52,7 +66,11 @@ def faults(template: Any, wanted: Forms, shapes: Mapping[Reference, Shape], at: 
     ]
 
 
-def _typos(args: dict[str, Any], wanted: Forms, at: Path) -> list[Fault]:
+def _effort(wanted: Forms) -> int:
+    return sum(form.effort for form in wanted)
+
+
+def _typos(args: dict[str, Any], wanted: Forms, at: Path, report: Report) -> list[Fault]:
     """A schema that is silent on other arguments admits a misspelt one, which its tool would ignore."""
     if len(wanted) != 1 or not (form := wanted[0]).closed:
         return []
@@ -60,7 +78,8 @@ def _typos(args: dict[str, Any], wanted: Forms, at: Path) -> list[Fault]:
     return [
         ("unknown_argument", f"{path_text((*at, name))} is not {_noun(at)}.{near}")
         for name in others
-        if (near := suggest(name, (field for field in form.fields if field not in args)))
+        if report.affords(_WORDING + len(form.fields))
+        and (near := suggest(name, (field for field in form.fields if field not in args)))
     ]
 
 
@@ -82,7 +101,9 @@ def _objections(value: Any, form: Form, at: Path) -> list[Fault]:
     return [("bad_argument", f"{message}.{near}") for message in form.objections(value, at)]
 
 
-def _member_faults(template: Any, form: Form, shapes: Mapping[Reference, Shape], at: Path) -> list[Fault]:
+def _member_faults(
+    template: Any, form: Form, shapes: Mapping[Reference, Shape], at: Path, report: Report
+) -> list[Fault]:
     found: list[Fault] = []
     if isinstance(template, list):
         if not form.min_items <= len(template) <= form.max_items:
@@ -90,22 +111,23 @@ def _member_faults(template: Any, form: Form, shapes: Mapping[Reference, Shape],
             bound = f"at least {form.min_items}" if too_few else f"at most {form.max_items}"
             return [("bad_argument", f"{path_text(at)} has {len(template)} items, but must have {bound}.")]
         for index, member in enumerate(template):
-            found += faults(member, form.item(index), shapes, (*at, index))
+            found += faults(member, form.item(index), shapes, (*at, index), report)
             if len(found) >= 5:
                 break
     elif isinstance(template, dict):
         hints = ""
         for name, member in template.items():
             if wanted := form.field(name):
-                found += faults(member, wanted, shapes, (*at, name))
-            else:
+                found += faults(member, wanted, shapes, (*at, name), report)
+            elif report.affords(_WORDING + len(form.fields)):
                 near = suggest(name, (field for field in form.fields if field not in template))
                 fix = near or f" It takes {listing(form.fields, 30) or 'none'}."
                 found.append(("unknown_argument", f"{path_text((*at, name))} is not {_noun(at)}.{fix}"))
                 hints += near
             if len(found) >= 20:
                 break
-        for name in form.required:
+        # Once the effort is spent, a misspelt argument has no hint, and would seem to be missing.
+        for name in form.required if report.affords(len(form.required) / 4) else ():
             # An argument that is only misspelt is one problem, not two.
             if name not in template and preview(name) not in hints:
                 message = f"{path_text((*at, name))} is missing. Give {describe(form.field(name))}."

@@ -6,16 +6,17 @@ Every approximation here admits more values than the schema does, never fewer.
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
-from planbus.plans.schemas import SchemaCache, fits, schema_error, violations
+from planbus.plans.costs import PLANNED
+from planbus.plans.schemas import SchemaCache, Undecidable, evaluate, is_plain, schema_error, violations
+from planbus.plans.subschemas import Path
 
 ALL_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 
 _TYPE_OF = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 _MOST_FORMS = 128
 _DEEPEST = 32
-_URI = "urn:planbus:schema"
 # With any of these, a schema may have fields that `properties` does not list.
 _OPENERS = ("patternProperties", "if", "dependentSchemas", "dependencies", "$dynamicRef", "$recursiveRef")
 
@@ -29,11 +30,11 @@ def type_of(value: Any) -> str:
 class Node:
     """One place in a schema."""
 
-    def __init__(self, schema: Any, root: "Node | None" = None, pointer: str = "") -> None:
+    def __init__(self, schema: Any, root: "Node | None" = None, path: Path = ()) -> None:
         self.keywords: dict[str, Any] = schema if isinstance(schema, dict) else {}
         self._never = schema is False
         self._root: Node = root or self
-        self._pointer = pointer
+        self._path = path
         self._children: dict[str | int, Node] = {}
         self._schema = schema
         self._forms: Forms | None = None
@@ -42,21 +43,21 @@ class Node:
         node = self
         for key in keys:
             if key not in node._children:
-                token = quote(str(key).replace("~", "~0").replace("/", "~1"), safe="$")
-                node._children[key] = Node(node._schema[key], self._root, f"{node._pointer}/{token}")
+                node._children[key] = Node(node._schema[key], self._root, (*node._path, key))
             node = node._children[key]
         return node
 
-    @cached_property
-    def alone(self) -> Any:
-        """This place as a schema of its own, in which a `$ref` still finds its target."""
-        whole = self._root.keywords
-        if self is self._root:
-            return self._schema
-        schema = {"$ref": f"{_URI}#{self._pointer}", "definitions": {"whole": {**whole, "$id": _URI}}}
-        if "$schema" in whole:
-            schema["$schema"] = whole["$schema"]
-        return True if schema_error(schema) else schema
+    def accepts(self, value: Any) -> bool:
+        """What cannot be told at little cost may fit, and is checked at dispatch."""
+        try:
+            return evaluate(self._root._schema, value, part=self._path, budget=PLANNED)
+        except Undecidable:
+            return True
+
+    def objections(self, value: Any, at: Sequence[str | int]) -> list[str]:
+        if self.accepts(value):
+            return []
+        return violations(self._root._schema, value, at=at, part=self._path, budget=PLANNED)
 
     def forms(self, depth: int = 0) -> "Forms":
         if self._forms is None:
@@ -136,11 +137,16 @@ class Form:
         self.max_items = min(self.max_items, keywords.get("maxItems", self.max_items))
         self._prefix = max(self._prefix, len(keywords.get(_item_keywords(keywords)[0], ())))
 
+    @cached_property
+    def effort(self) -> int:
+        """Of `accepts`, in the units of `Report.affords`."""
+        return sum(1 if is_plain(node._root._schema) else 10 for node in self.nodes) or 1
+
     def accepts(self, value: Any) -> bool:
-        return all(fits(node.alone, value) for node in self.nodes)
+        return all(node.accepts(value) for node in self.nodes)
 
     def objections(self, value: Any, at: Sequence[str | int]) -> list[str]:
-        return [message for node in self.nodes for message in violations(node.alone, value, at=at)]
+        return [message for node in self.nodes for message in node.objections(value, at)]
 
     def field(self, name: str) -> "Forms":
         """What an object's field may be. Nothing, if the schema forbids it."""

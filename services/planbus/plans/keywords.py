@@ -40,6 +40,7 @@ _SHORTHANDS = {"min": "minimum", "max": "maximum", "equals": "const", "eq": "con
 _MOST = 10
 _DEEPEST = 12
 _MOST_PLACES = 2_000
+_MOST_SUBSCHEMAS = 50_000
 
 #: Where a part of a value lies: the names of fields, and None for any item of a list.
 Place = tuple[str | None, ...]
@@ -77,6 +78,11 @@ def _fix(key: str, value: Any) -> str:
     return f" To check a field of that name, write {preview(field)}.{near}"
 
 
+def named(schema: dict[str, Any], keyword: str) -> dict[str, Any]:
+    """The subschemas under a keyword such as `properties`. One that the draft lacks may hold anything."""
+    return found if isinstance(found := schema.get(keyword), dict) else {}
+
+
 def applied(schemas: Iterable[Any], root: Any) -> list[dict[str, Any]]:
     """These schemas, and those that they apply to the same value, as by `anyOf`, `not` or `$ref`."""
     found: dict[int, dict[str, Any]] = {}
@@ -88,8 +94,8 @@ def applied(schemas: Iterable[Any], root: Any) -> list[dict[str, Any]]:
         elif isinstance(schema, dict) and id(schema) not in found:
             found[id(schema)] = schema
             todo += (schema[key] for key in _OF_THE_SAME_VALUE if key in schema)
-            todo += schema.get("dependentSchemas", {}).values()
-            if (reference := schema.get("$ref", "")) == "#" or reference.startswith("#/"):
+            todo += named(schema, "dependentSchemas").values()
+            if (reference := str(schema.get("$ref"))) == "#" or reference.startswith("#/"):
                 todo.append(pointed_at(reference, root))
     return list(found.values())
 
@@ -108,14 +114,16 @@ def pointed_at(reference: str, root: Any) -> Any:
 def places(schema: Any) -> Iterator[tuple[Place, list[dict[str, Any]]]]:
     """Each part of a value that a usable schema names, outermost first, with all that it says of it."""
     todo: deque[tuple[Place, list[Any]]] = deque([((), [schema])])
+    room = _MOST_SUBSCHEMAS
     for _ in range(_MOST_PLACES):
-        if not todo:
+        if not todo or room < 0:
             return
         place, schemas = todo.popleft()
         yield place, (here := applied(schemas, schema))
+        room -= sum(1 + len(named(each, "properties")) for each in here)
         members: dict[str | None, list[Any]] = {}
         for each in here if len(place) < _DEEPEST else ():
-            for name, member in each.get("properties", {}).items():
+            for name, member in named(each, "properties").items():
                 members.setdefault(name, []).append(member)
             if items := [each[key] for key in OF_ITEMS if key in each]:
                 members.setdefault(None, []).extend(items)

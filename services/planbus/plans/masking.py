@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from planbus.common.redact import Redactor, is_scalar
-from planbus.plans.marks import expanded, has_marks, is_marked, members_of
+from planbus.plans.marks import Place, has_marks
 from planbus.plans.references import BadReference, Reference, parts, resolve, whole
 from planbus.plans.values import compact
 
@@ -17,6 +17,7 @@ from planbus.plans.values import compact
 Lookup = Callable[[str], Any]
 
 _DEEPEST = 200
+_LONGEST_JOINED = 16_384
 # The fields of planbus's own documents that hold users' values, and those that a reader goes by.
 _VALUES = frozenset(("args", "input", "value", "evidence", "answer", "answers", "for_each", "old", "new"))
 _NAMES = frozenset(("id", "run_id", "trace_id", "step", "tool", "app", "event", "kind", "status", "code"))
@@ -41,39 +42,56 @@ class Mask(Redactor):
 
     def learn(self, schema: Any, args: Any, lookup: Lookup | None = None) -> bool:
         """With `lookup`, `args` is a template. False if a secret in it has no value yet."""
-        return self._learn([schema], schema, args, lookup, _DEEPEST)
+        return self._learn(Place(schema), args, lookup, _DEEPEST, {})
 
     def learn_result(self, schema: Any, value: Any) -> None:
         for secret in marked_values(schema, value):
             self.include(secret)
             self.results.include(secret)
 
-    def _learn(self, schemas: list[Any], root: Any, value: Any, lookup: Lookup | None, room: int) -> bool:
-        if not (room and (places := expanded(schemas, root))):
+    def _learn(
+        self,
+        place: Place,
+        value: Any,
+        lookup: Lookup | None,
+        room: int,
+        followed: dict[tuple[Place, str], bool],
+    ) -> bool:
+        if not (room and place.schemas):
             return True
-        if is_marked(places):
-            return self.add(value, lookup)
         if lookup and isinstance(value, str) and whole(value):
-            try:
-                value, lookup = resolve(value, lookup), None
-            except BadReference:
-                return False
-        known = [self._learn(members_of(places, k), root, v, lookup, room - 1) for k, v in _items(value)]
+            # A template may name one large value any number of times.
+            if (place, value) not in followed:
+                try:
+                    followed[place, value] = self._learn(place, resolve(value, lookup), None, room, followed)
+                except BadReference:
+                    followed[place, value] = False
+            return followed[place, value]
+        if place.is_marked:
+            return self.add(value, lookup)
+        known = [
+            self._learn(place.member(key), each, lookup, room - 1, followed) for key, each in _items(value)
+        ]
         return all(known)
 
     def add(self, value: Any, lookup: Lookup | None = None) -> bool:
         """All of the value is secret. In a template, so is whatever it refers to."""
         known, waiting = True, [(value, lookup)]
+        sizes: dict[Reference, int] = {}
         while waiting:
             value, lookup = waiting.pop()
             waiting += [(member, lookup) for _, member in _items(value)]
             if lookup and isinstance(value, str) and "${" in value:
                 references = [part for part in parts(value) if isinstance(part, Reference)]
-                for part in references:
+                for part in (part for part in references if part not in sizes):
                     try:
-                        waiting.append((resolve(f"${{{_spelt(part)}}}", lookup), None))
+                        waiting.append((found := resolve(f"${{{_spelt(part)}}}", lookup), None))
+                        sizes[part] = len(compact(found))
                     except BadReference:
-                        known = False
+                        known, sizes[part] = False, 0
+                # Each piece is hidden by itself, so text that references multiply need not be built.
+                if whole(value) or sum(sizes[part] for part in references) > _LONGEST_JOINED:
+                    continue
                 try:
                     waiting.append((resolve(value, lookup), None))
                 except BadReference:
@@ -132,15 +150,15 @@ def _items(value: Any) -> Iterator[tuple[Any, Any]]:
 
 def marked_values(root: Any, value: Any, path: Sequence[str | int] = ()) -> Iterator[str | int | float]:
     """The secrets in `value`, which is the part at `path` of what the schema `root` describes."""
-    places = expanded([root], root)
+    place = Place(root)
     for key in path:
-        places = places if is_marked(places) else expanded(members_of(places, key), root)
-    waiting = [(places, value)]
+        place = place if place.is_marked else place.member(key)
+    waiting = [(place, value)]
     while waiting:
-        places, value = waiting.pop()
-        if is_marked(places):
-            waiting += [(places, member) for _, member in _items(value)]
+        place, value = waiting.pop()
+        if place.is_marked:
+            waiting += [(place, member) for _, member in _items(value)]
             if is_scalar(value):
                 yield value
-        elif places:
-            waiting += [(expanded(members_of(places, key), root), member) for key, member in _items(value)]
+        elif place.schemas:
+            waiting += [(place.member(key), member) for key, member in _items(value)]

@@ -6,7 +6,9 @@ from planbus.plans.values import printable
 from planbus_schemas.plans import Problem
 
 _SHOWN = 100
-_COUNTED = 1_000
+_COUNTED = 200
+# Each unit is one comparison of a value's shape with a schema's, which takes a few microseconds.
+_EFFORT = 150_000
 
 
 class _Enough(Exception):
@@ -22,6 +24,13 @@ class Report:
 
     def __init__(self) -> None:
         self._found: dict[Problem, None] = {}
+        self._added = 0
+        self._effort: float = _EFFORT
+
+    def affords(self, effort: float) -> bool:
+        """Shapes multiply, so past a bound the types of a plan's arguments are left to dispatch."""
+        self._effort -= effort
+        return self._effort >= 0
 
     def __enter__(self) -> None:
         return None
@@ -31,12 +40,13 @@ class Report:
 
     def add(self, kind: str, message: str, step: str | None = None) -> None:
         self._found[Problem(kind, message, step and printable(step, 128))] = None
-        if len(self._found) >= _COUNTED:
+        self._added += 1
+        if self._added >= _COUNTED:
             raise _Enough
 
     def problems(self) -> list[Problem]:
         found = list(self._found)
         if len(found) <= _SHOWN:
             return found
-        count = f"{'at least ' if len(found) >= _COUNTED else ''}{len(found) - _SHOWN}"
+        count = f"{'at least ' if self._added >= _COUNTED else ''}{len(found) - _SHOWN}"
         return [*found[:_SHOWN], Problem("more", f"and {count} more. Mend these first.")]

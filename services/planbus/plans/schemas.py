@@ -1,27 +1,33 @@
-"""Checking values against JSON Schemas. A `$ref` is never fetched, from the network or from a file.
+"""Checking values against JSON Schemas, in bounded time and memory. A `$ref` is never fetched.
 
 A schema is compiled once and remembered by identity, so it must not be changed after its first use.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
-from functools import partial
-from itertools import islice
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 import jsonschema_rs
 import msgspec
 
+from planbus.plans.checker import Checker, explain
+from planbus.plans.costs import DEPLOYED, Budget
 from planbus.plans.keywords import misspelt_keywords
+from planbus.plans.patterns import TooCostly
 from planbus.plans.spellings import ALIASES, with_listed_names
-from planbus.plans.values import listing, path_text, preview, printable
+from planbus.plans.subschemas import MOST_PARTS, Graph, Path
+from planbus.plans.values import path_text, preview, printable
 
 __all__ = [
     "SchemaCache",
     "Undecidable",
     "evaluate",
     "fits",
+    "is_plain",
+    "is_too_costly",
     "misspelt_keywords",
+    "parts_of",
     "schema_error",
     "violations",
     "with_defaults",
@@ -29,11 +35,9 @@ __all__ = [
 
 T = TypeVar("T")
 
-_MOST = 5
-# The library builds every error before it yields the first, which takes seconds on a large value.
-_FULL_REPORT_BYTES = 16_384
-# Stands for the value in the library's messages, which would otherwise quote all of it.
-_MASK = "\x00"
+# What JSON text takes as Python's objects.
+_BYTES_PER_CHARACTER = 8
+_BYTES_PER_PART = 2_000
 _TYPES = "string, number, integer, boolean, null, array or object"
 
 
@@ -42,10 +46,21 @@ class Undecidable(Exception):
 
 
 class SchemaCache(Generic[T]):
-    """What `build` makes of a schema, found by identity and then by content. It empties when full."""
+    """What `build` makes of a schema, found by identity and then by content. It empties when full.
 
-    def __init__(self, build: Callable[[Any], T], *, entries: int = 4_096, size: int = 16 << 20) -> None:
+    `size` bounds the memory that the schemas take, together with what `weigh` says of the things built.
+    """
+
+    def __init__(
+        self,
+        build: Callable[[Any], T],
+        *,
+        entries: int = 4_096,
+        size: int = 64 << 20,
+        weigh: Callable[[T], float] = lambda built: 0,
+    ) -> None:
         self._build = build
+        self._weigh = weigh
         self._entries = entries
         self._size = size
         self._held = 0
@@ -65,121 +80,121 @@ class SchemaCache(Generic[T]):
         built = self._by_content.get(content)
         if built is None:
             built = self._by_content[content] = self._build(schema)
+            self._held += int(self._weigh(built))
         self._by_identity[id(schema)] = (schema, built)
-        self._held += len(content)
+        self._held += len(content) * _BYTES_PER_CHARACTER
         return built
 
 
-def _compile(schema: Any, formats: bool = False) -> jsonschema_rs.Validator | str:
-    if not isinstance(schema, dict | bool):
-        return f'a schema is an object such as {{"type": "string"}}, not {preview(schema, 60)}'
-    try:
-        return jsonschema_rs.validator_for(schema, offline=True, mask=_MASK, validate_formats=formats)
-    except jsonschema_rs.ValidationError as error:
-        if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Referencing):
-            if "meta-schema" in error.message:
-                return "$schema names no known draft. Leave it out"
-            return f"{printable(error.message, 200)}. A $ref may only point inside its own schema"
-        if error.instance_path[-1:] == ["type"] and isinstance(error.instance, str):
-            return f"{path_text(error.instance_path)}: {preview(error.instance)} is not a type. Use {_TYPES}"
-        return next(_explain(error, ()))
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
-        return printable(str(error), 200)
+class _Compiled:
+    """The graph is built at once. The library, which takes longer, is asked on first use."""
+
+    def __init__(self, schema: Any, formats: bool = False) -> None:
+        self._formats = formats
+        self.graph = Graph(schema)
+        self.too_costly = False
+        self._refusal: str | None = None
+        try:
+            if not isinstance(schema, dict | bool):
+                raise ValueError(
+                    f'a schema is an object such as {{"type": "string"}}, not {preview(schema, 60)}'
+                )
+            self.graph.build()
+        except (TooCostly, TypeError, ValueError, RecursionError) as why:
+            self._refusal, self.too_costly = printable(str(why), 300), isinstance(why, TooCostly)
+
+    @cached_property
+    def checker(self) -> Checker | str:
+        try:
+            return self._refusal or Checker(self.graph, self._formats)
+        except jsonschema_rs.ValidationError as error:
+            if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Referencing):
+                if "meta-schema" in error.message:
+                    return "$schema names no known draft. Leave it out"
+                return f"{printable(error.message, 200)}. A $ref may only point inside its own schema"
+            if error.instance_path[-1:] == ["type"] and isinstance(error.instance, str):
+                return (
+                    f"{path_text(error.instance_path)}: {preview(error.instance)} is not a type. Use {_TYPES}"
+                )
+            return next(explain(error, ()))
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            return printable(str(error), 200)
+
+    def weight(self) -> float:
+        return min(self.graph.parts, MOST_PARTS) * _BYTES_PER_PART
 
 
-_validators = SchemaCache(_compile)
-_format_validators = SchemaCache(partial(_compile, formats=True))
+_compiled = SchemaCache(_Compiled, size=128 << 20, weigh=_Compiled.weight)
+_compiled_with_formats = SchemaCache(partial(_Compiled, formats=True), weigh=_Compiled.weight)
 
 
 def schema_error(schema: Any) -> str | None:
-    """Why this is not a usable JSON Schema, or None if it is one."""
-    validator = _validators.get(schema)
-    return validator if isinstance(validator, str) else None
+    """Why this is not a usable JSON Schema, or None if it is one. One that is too costly is not usable."""
+    checker = _compiled.get(schema).checker
+    return checker if isinstance(checker, str) else None
+
+
+def is_too_costly(schema: Any) -> bool:
+    return _compiled.get(schema).too_costly
+
+
+def is_plain(schema: Any) -> bool:
+    """Whether any value is checked quickly, with no need to work out the cost first."""
+    checker = _compiled.get(schema).checker
+    return not isinstance(checker, str) and checker.costs.is_plain
+
+
+def parts_of(schema: Any) -> float:
+    """What it costs to find out whether a schema is usable."""
+    return min(_compiled.get(schema).graph.parts, MOST_PARTS)
 
 
 def fits(schema: Any, value: Any) -> bool:
     """Whether the value is known to fit. Where False would let something through, use `evaluate`."""
-    validator = _validators.get(schema)
     try:
-        return not isinstance(validator, str) and validator.is_valid(value)
-    except ValueError:
+        return evaluate(schema, value)
+    except Undecidable:
         return False
 
 
-def evaluate(schema: Any, value: Any, *, formats: bool = False) -> bool:
-    """Whether the value fits. Raises Undecidable where `fits` would say no without knowing.
+def evaluate(
+    schema: Any, value: Any, *, formats: bool = False, part: Path = (), budget: Budget = DEPLOYED
+) -> bool:
+    """Whether the value fits the schema, or a `part` of it. Raises Undecidable if that cannot be told.
 
     With `formats`, the keyword `format` is a check and not only a note.
     """
-    validator = (_format_validators if formats else _validators).get(schema)
-    if isinstance(validator, str):
-        raise Undecidable(f"the schema is not usable: {validator}")
+    checker = (_compiled_with_formats if formats else _compiled).get(schema).checker
+    if isinstance(checker, str):
+        raise Undecidable(f"the schema is not usable: {checker}")
     try:
-        validator.validate(value)
-    except jsonschema_rs.ValidationError as error:
-        # The library reports this, from any depth, only if the verdict depends on that pattern.
-        if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.BacktrackLimitExceeded):
-            raise Undecidable(_gave_up(error)) from None
-        return False
-    except ValueError as error:
+        return checker.fits(checker.part(part), value, budget)
+    except TooCostly as why:
+        raise Undecidable(str(why)) from None
+    except (TypeError, ValueError, RecursionError) as error:
         raise Undecidable(f"the value cannot be checked: {printable(str(error))}") from None
-    return True
 
 
-def _gave_up(error: jsonschema_rs.ValidationError) -> str:
-    return (
-        f"the pattern at {path_text(error.schema_path)} takes too many steps on this text. "
-        "Shorten the text, or write the pattern with no look-around or back-reference"
-    )
-
-
-def violations(schema: Any, value: Any, *, at: Sequence[str | int] = (), formats: bool = False) -> list[str]:
+def violations(
+    schema: Any,
+    value: Any,
+    *,
+    at: Sequence[str | int] = (),
+    formats: bool = False,
+    part: Path = (),
+    budget: Budget = DEPLOYED,
+) -> list[str]:
     """The first few ways in which the value is not known to fit. `at` is where the value itself lies."""
-    validator = (_format_validators if formats else _validators).get(schema)
-    if isinstance(validator, str):
-        return [f"the schema is not usable: {validator}"]
+    checker = (_compiled_with_formats if formats else _compiled).get(schema).checker
+    if isinstance(checker, str):
+        return [f"the schema is not usable: {checker}"]
     try:
-        if validator.is_valid(value):
-            return []
-        if len(msgspec.json.encode(value)) > _FULL_REPORT_BYTES:
-            validator.validate(value)
-        errors = list(islice(validator.iter_errors(value), _MOST))
-    except jsonschema_rs.ValidationError as first:
-        errors = [first]
+        node = checker.part(part)
+        return [] if checker.fits(node, value, budget) else checker.objections(node, value, tuple(at), budget)
+    except TooCostly as why:
+        return [f"{path_text(at) or 'it'} cannot be checked, as {why}"]
     except (TypeError, ValueError, RecursionError) as error:
         return [f"the value cannot be checked: {printable(str(error))}"]
-    return list(islice((message for error in errors for message in _explain(error, at)), _MOST))
-
-
-def _explain(error: jsonschema_rs.ValidationError, at: Sequence[str | int]) -> Iterator[str]:
-    kinds = jsonschema_rs.ValidationErrorKind
-    message = error.message
-    if isinstance(error.kind, kinds.AnyOf | kinds.OneOfNotValid) and error.kind.context:
-        # Alternatives of another type say nothing of what is wrong; the nearest of the rest does.
-        types: dict[str, None] = {}
-        near = []
-        for branch in error.kind.context:
-            for cause in branch:
-                if isinstance(cause.kind, kinds.Type) and cause.instance_path == error.instance_path:
-                    types.update(dict.fromkeys(cause.kind.types))
-                    break
-            else:
-                near.append(branch)
-        if near and all(near):
-            for cause in min(near, key=len):
-                yield from _explain(cause, at)
-            return
-        message = f"{_MASK} is not of type {' or '.join(map(preview, types))}" if types else message
-    elif isinstance(error.kind, kinds.Enum) and isinstance(error.kind.options, list):
-        message = f"{_MASK} is not one of {listing(error.kind.options)}"
-    elif isinstance(error.kind, kinds.Constant):
-        message = f"{_MASK} is not {preview(error.kind.expected_value, 60)}"
-    elif isinstance(error.kind, kinds.BacktrackLimitExceeded):
-        message = f"it cannot be checked, as {_gave_up(error)}"
-    if _MASK in message:
-        message = message.replace(_MASK, preview(error.instance, 60), 1)
-    where = path_text([*at, *error.instance_path])
-    yield printable(f"{where}: {message}" if where else message, 300)
 
 
 _has_aliases = SchemaCache(lambda schema: ALIASES.encode() in msgspec.json.encode(schema))

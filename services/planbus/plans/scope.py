@@ -1,5 +1,6 @@
 """What the references of a plan point at."""
 
+from itertools import chain
 from typing import Any
 
 from planbus.plans.arguments import constant
@@ -19,6 +20,7 @@ from planbus.plans.shapes import (
     Shape,
     could_fit,
     describe,
+    effort_of,
     follow,
     items_of,
 )
@@ -34,6 +36,7 @@ class Scope:
         self._setting = setting
         self._report = report
         self._roots: dict[str, Shape] = dict.fromkeys(repeated, ANY)
+        self._undone: tuple[Step, Shape] | None = None
         self._input = None if setting.input is None else dict(setting.input)
         self._roots[INPUT] = ANY if self._input is None else (Exact(self._input),)
 
@@ -43,7 +46,8 @@ class Scope:
             return True
         past = self._setting.past.get(name)
         if past is None:
-            near = suggest(name, (other for other in (INPUT, *self._new) if other != step))
+            others = (other for other in chain([INPUT], self._new) if other != step)
+            near = suggest(name, others) if self._report.affords(200 + 4 * min(len(self._new), 1_000)) else ""
             if use != "after" and self._input and name in self._input:
                 near = f" Did you mean ${{input.{name}}}?"
             elif not near and use != "after":
@@ -65,6 +69,8 @@ class Scope:
                 self._report.add("bad_reference", str(part), owner)
             elif isinstance(part, Reference) and part not in shapes:
                 root = self._root(part, step, item, undoing)
+                if root and len(root) > 1 and not self._report.affords(len(root) * len(part.path) / 2):
+                    root = ANY
                 try:
                     shapes[part] = follow(root, part) if root and part.path else root or ANY
                 except BadReference as error:
@@ -82,7 +88,10 @@ class Scope:
             return item
         if step is not None and name == owner and name != INPUT:
             if undoing:
-                return self._result(step) + (self._one_result(step) if step.for_each is not None else ())
+                if self._undone is None or self._undone[0] is not step:
+                    one = self._one_result(step) if step.for_each is not None else ()
+                    self._undone = step, self._result(step) + one
+                return self._undone[1]
             message = f"{reference} is this step's own result, which only its undo can use."
             self._report.add("self_reference", message, owner)
             return None
@@ -120,7 +129,7 @@ class Scope:
         if isinstance(step, Misshapen):
             return ANY
         shape: Shape = ()
-        for name in (step.tool, *[fallback.tool for fallback in step.fallbacks]):
+        for name in dict.fromkeys((step.tool, *[fallback.tool for fallback in step.fallbacks])):
             tool = self._setting.tool(name)
             shape += (forms_of(tool.result) if tool else ANY) or ANY
         return shape + NULL if step.optional else shape
@@ -148,19 +157,23 @@ class Scope:
         certain = not step.optional and not step.fallbacks
         if isinstance(step.for_each, list):
             shapes = self.shapes(step.for_each, step, None)
-            written = (_written(member, shapes, certain) for member in step.for_each)
+            written = [_written(member, shapes, certain) for member in step.for_each]
+            if not self._report.affords(sum(len(shape) - 1 for shape in written) / 8):
+                return ANY
             return tuple(option for shape in written for option in shape) or ANY
         reference = whole(step.for_each)
         if reference is None:
             return ANY
         shape = self.shapes(step.for_each, step, None).get(reference, ANY)
+        if not self._report.affords(len(shape) - 1):
+            return ANY
         if not could_fit(shape, LIST):
             message = f"for_each needs a list, but {reference} is {describe(shape)}."
             self._report.add("bad_for_each", message, step.id)
             return ANY
         known = self.known_items(step)
         if known is None:
-            return items_of(shape)
+            return items_of(shape) if self._report.affords(effort_of(shape)) else ANY
         return tuple(Exact(value, certain) for value in known) if known and one_by_one else ANY
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import msgspec
+
 from planbus.plans.forms import ALL_TYPES, ANY, Form, Forms, forms_of, type_of
 from planbus.plans.references import (
     BadReference,
@@ -103,6 +105,23 @@ def items_of(shape: Shape) -> Shape:
         elif "array" in option.types:
             found += option.items()
     return tuple(found) or ANY
+
+
+def effort_of(shape: Shape) -> float:
+    """What it takes to compare a shape with one form, in the units of `Report.affords`."""
+    effort: float = len(shape)
+    for option in shape:
+        if isinstance(option, ListOf):
+            effort += len(option.item)
+        elif isinstance(option, Exact):
+            effort += effort_for(option.value)
+    return effort
+
+
+def effort_for(value: Any) -> float:
+    if isinstance(value, str):
+        return len(value) / 1_000
+    return len(msgspec.json.encode(value)) / 100 if isinstance(value, dict | list) else 0
 
 
 def could_fit(shape: Shape, wanted: Forms, depth: int = 0) -> bool:

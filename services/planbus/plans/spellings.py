@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from planbus.plans.marks import expanded, members_of
+from planbus.plans.marks import Place
 
 #: In the schema of an object: the other names of its fields, each with the name that is listed first.
 ALIASES = "x-aliases"
@@ -28,7 +28,7 @@ def with_listed_names(schema: Any, args: dict[str, Any]) -> dict[str, Any]:
             return value
         return {name: value[alias] for alias, name in aliases_in(places) if alias in value} | value
 
-    changed: dict[str, Any] = _walk([schema], schema, args, change)
+    changed: dict[str, Any] = _walk(Place(schema), args, change)
     return changed
 
 
@@ -39,15 +39,15 @@ def without_zone_names(schema: Any, args: dict[str, Any]) -> dict[str, Any]:
         is_time = isinstance(value, str) and any(place.get("format") == "date-time" for place in places)
         return _ZONE_NAME.sub("", value) if is_time else value
 
-    changed: dict[str, Any] = _walk([schema], schema, args, change)
+    changed: dict[str, Any] = _walk(Place(schema), args, change)
     return changed
 
 
-def _walk(schemas: list[Any], root: Any, value: Any, change: _Change) -> Any:
-    if not (places := expanded(schemas, root)):
+def _walk(place: Place, value: Any, change: _Change) -> Any:
+    if not place.schemas:
         return value
     if isinstance(value, dict):
-        value = {key: _walk(members_of(places, key), root, each, change) for key, each in value.items()}
+        value = {key: _walk(place.member(key), each, change) for key, each in value.items()}
     elif isinstance(value, list):
-        value = [_walk(members_of(places, i), root, each, change) for i, each in enumerate(value)]
-    return change(places, value)
+        value = [_walk(place.member(index), each, change) for index, each in enumerate(value)]
+    return change(place.schemas, value)

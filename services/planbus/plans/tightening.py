@@ -4,7 +4,8 @@ import sys
 from decimal import Decimal
 from typing import Any
 
-from planbus.plans.keywords import OF_ITEMS, applied
+from planbus.plans.costs import PLANNED, Budget
+from planbus.plans.keywords import OF_ITEMS, applied, named
 from planbus.plans.schemas import SchemaCache, evaluate, schema_error, violations
 
 # The keywords that JSON Schema applies to one type, and lets every other type pass.
@@ -25,30 +26,34 @@ _NAME_BOUNDS = {"properties", "patternProperties", "dependentSchemas", "$defs", 
 def tightened(schema: Any, *, present: bool = False) -> Any:
     """A schema that permits something, made to mean what it seems to: `maximum` passes numbers only.
 
-    With `present`, what it names under `properties` must also be there.
+    With `present`, what it names under `properties` must also be there. One that is not usable stays so.
     """
+    return schema if schema_error(schema) else _tightened(schema, present=present)
+
+
+def _tightened(schema: Any, *, present: bool) -> Any:
     if isinstance(schema, list):
-        return [tightened(part, present=present) for part in schema]
+        return [_tightened(part, present=present) for part in schema]
     if not isinstance(schema, dict):
         return schema
     tight = dict(schema)
     for key in schema.keys() & _HOLD_BOUNDS:
-        tight[key] = tightened(schema[key], present=present)
+        tight[key] = _tightened(schema[key], present=present)
     for key in schema.keys() & _NAME_BOUNDS:
-        tight[key] = {name: tightened(part, present=present) for name, part in schema[key].items()}
-    if present and (named := [name for name, part in schema.get("properties", {}).items() if part]):
-        tight["required"] = sorted({*named, *schema.get("required", ())})
+        tight[key] = {name: _tightened(part, present=present) for name, part in named(schema, key).items()}
+    if present and (fields := [name for name, part in named(schema, "properties").items() if part]):
+        tight["required"] = sorted({*fields, *schema.get("required", ())})
     if types := [kind for kind, keywords in _SPEAK_OF.items() if keywords & schema.keys()]:
         tight.setdefault("type", types)
     return tight
 
 
-_tight = SchemaCache(lambda schema: schema if schema_error(schema) else tightened(schema))
+_tight = SchemaCache(tightened)
 
 
-def breaches(schema: Any, value: Any) -> list[str]:
+def breaches(schema: Any, value: Any, budget: Budget = PLANNED) -> list[str]:
     """The ways in which a value breaks what is expected of it: `minimum` lets no null through."""
-    return violations(_tight.get(schema), value)
+    return violations(_tight.get(schema), value, budget=budget)
 
 
 def catches(schema: Any, args: dict[str, Any]) -> bool:
@@ -63,31 +68,58 @@ def with_numbers(schema: Any, value: Any, *, eager: bool = False) -> Any:
     With `eager`, also where it lists a number, or may bound one by `patternProperties`.
     """
 
-    def read(here: list[dict[str, Any]], value: Any) -> Any:
-        if not here:
+    return value if schema_error(schema) else _Place([schema], schema, eager, {}).read(value)
+
+
+class _Place:
+    """All that a schema says of one place in a value. Each is worked out once, however many values it has."""
+
+    def __init__(
+        self, schemas: list[Any], root: Any, eager: bool, known: dict[frozenset[int], "_Place"]
+    ) -> None:
+        self._here = here = applied(schemas, root)
+        self._root, self._eager, self._known = root, eager, known
+        self._is_about_numbers = any(_is_about_numbers(each, eager) for each in here)
+        self._fields = {name for each in here for name in named(each, "properties")}
+        self._listed = max((len(_first_items(each)) for each in here), default=0)
+        self._members: dict[str | int | None, _Place] = {}
+
+    def read(self, value: Any) -> Any:
+        if not self._here:
             return value
         if isinstance(value, dict):
             return {
-                key: read(applied(_of_field(here, key, eager), schema), part) for key, part in value.items()
+                key: self._member(key if key in self._fields else None).read(v) for key, v in value.items()
             }
         if isinstance(value, list):
-            listed = max(len(each.get("prefixItems", ())) for each in here)
-            kinds = [applied(_of_item(here, index), schema) for index in range(listed + 1)]
-            return [read(kinds[min(index, listed)], part) for index, part in enumerate(value)]
-        if isinstance(value, str) and any(_is_about_numbers(each, eager) for each in here):
-            return _as_number(value)
-        return value
+            return [self._member(min(index, self._listed)).read(v) for index, v in enumerate(value)]
+        return _as_number(value) if isinstance(value, str) and self._is_about_numbers else value
 
-    return read(applied([schema], schema), value)
+    def _member(self, key: str | int | None) -> "_Place":
+        if key not in self._members:
+            found = (
+                _of_item(self._here, key) if isinstance(key, int) else _of_field(self._here, key, self._eager)
+            )
+            if (same := frozenset(map(id, found))) not in self._known:
+                self._known[same] = _Place(found, self._root, self._eager, self._known)
+            self._members[key] = self._known[same]
+        return self._members[key]
 
 
-def _of_field(schemas: list[dict[str, Any]], name: str, eager: bool) -> list[Any]:
-    found = [each.get("properties", {}).get(name, each.get("additionalProperties")) for each in schemas]
-    return found + [part for each in schemas if eager for part in each.get("patternProperties", {}).values()]
+def _first_items(schema: dict[str, Any]) -> list[Any]:
+    return found if isinstance(found := schema.get("prefixItems"), list) else []
+
+
+def _of_field(schemas: list[dict[str, Any]], name: Any, eager: bool) -> list[Any]:
+    found = [named(each, "properties").get(name, each.get("additionalProperties")) for each in schemas]
+    return found + [part for each in schemas if eager for part in named(each, "patternProperties").values()]
 
 
 def _of_item(schemas: list[dict[str, Any]], index: int) -> list[Any]:
-    found = [each.get("prefixItems", [])[index : index + 1] or each.get("items") for each in schemas]
+    found = [
+        _first_items(each)[index] if index < len(_first_items(each)) else each.get("items")
+        for each in schemas
+    ]
     return found + [each.get("contains") for each in schemas]
 
 

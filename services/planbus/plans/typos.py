@@ -13,6 +13,7 @@ from typing import Any
 
 from planbus.plans.forms import Forms, forms_of
 from planbus.plans.keywords import Place, places
+from planbus.plans.schemas import schema_error
 from planbus.plans.values import is_invisible, path_text, preview
 from planbus_schemas.tools import ToolSpec
 
@@ -110,7 +111,7 @@ class Typo:
 
 def typos_in(schema: Any, spec: ToolSpec) -> Iterator[Typo]:
     """What a schema for arguments says that nearly holds of this tool's."""
-    for place, schemas in places(schema):
+    for place, schemas in () if schema_error(schema) else places(schema):
         if not (forms := _forms_at(spec, place)):
             continue
         named = {

@@ -11,20 +11,24 @@ from planbus.plans.fields import Misshapen
 from planbus.plans.forms import forms_of
 from planbus.plans.graph import cycles, in_order
 from planbus.plans.kinds import check_app, with_blanks
+from planbus.plans.marks import has_marks
 from planbus.plans.masking import Mask
 from planbus.plans.prerequisites import check_prerequisites
 from planbus.plans.problems import Report
 from planbus.plans.references import INPUT, dependencies
 from planbus.plans.revisions import starts_anew, unchanged
-from planbus.plans.schemas import misspelt_keywords, schema_error
+from planbus.plans.schemas import misspelt_keywords, parts_of, schema_error
 from planbus.plans.scope import Scope
 from planbus.plans.setting import Past, Setting
 from planbus.plans.shapes import Shape
-from planbus.plans.values import listing, path_text, preview, printable, suggest
+from planbus.plans.subschemas import MOST_PARTS
+from planbus.plans.values import compact, listing, path_text, preview, printable, suggest
 from planbus_schemas.plans import Action, Plan, Problem, Schema, Step
 from planbus_schemas.tools import ToolSpec, name_in, pool_of
 
 __all__ = ["Past", "Setting", "unchanged", "validate"]
+
+_PARTS_PER_STEP = 2
 
 
 def validate(plan: Plan, setting: Setting) -> list[Problem]:
@@ -49,6 +53,8 @@ class _Validation:
         self.new = {step.id: step for step in self.steps}
         self.scope = Scope(self.new, self.repeated, setting, report)
         self.has_prerequisites = False
+        self.schemas: set[str] = set()
+        self.parts_left: float = MOST_PARTS + _PARTS_PER_STEP * len(self.steps)
 
     def run(self) -> None:
         counts: dict[str, int] = {}
@@ -97,6 +103,18 @@ class _Validation:
                 self.report.add("bad_key", "assumes has an empty key. Name a key of the world.", step.id)
 
     def _check_schema(self, schema: Schema, where: str, step: Step) -> None:
+        if self.parts_left < 0:
+            return
+        if (text := compact(schema)) not in self.schemas:
+            self.schemas.add(text)
+            self.parts_left -= parts_of(schema)
+            if self.parts_left < 0:
+                message = (
+                    f"the schemas up to this {where} are too large to compile together: a plan's may have "
+                    f"{MOST_PARTS:,} parts, and {_PARTS_PER_STEP} for each step. Use fewer or smaller ones."
+                )
+                self.report.add("bad_schema", message, step.id)
+                return
         if isinstance(schema, bool):
             word = "true" if schema else "false"
             message = f'{where} is a JSON Schema, so {word} tests nothing. Write {{"const": {word}}}.'
@@ -115,9 +133,10 @@ class _Validation:
             args, wanted = call.args, forms_of(tool.args)
             if call is step and step.fill:
                 args = with_blanks(step, wanted, self.setting, self.report)
-            if found := faults(args, wanted, shapes, (*at, "args")):
+            if found := faults(args, wanted, shapes, (*at, "args"), self.report):
                 mask = Mask()
-                mask.learn(tool.args, args, {INPUT: self.setting.input}.__getitem__)
+                if has_marks(tool.args):
+                    mask.learn(tool.args, args, {INPUT: self.setting.input}.__getitem__)
                 for kind, message in found:
                     self.report.add(kind, mask.message(message), step.id)
 

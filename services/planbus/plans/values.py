@@ -16,7 +16,7 @@ _canonical = msgspec.json.Encoder(order="sorted").encode
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 # Python refuses to write an integer of more than 4,300 digits.
 _INTEGER_BITS = 14_000
-_SUGGESTION_POOL = 2_000
+_SUGGESTION_POOL = 1_000
 # Fillers, the grapheme joiner, the blank Braille cell and variation selectors, which Unicode files elsewhere.
 _BLANKS = frozenset("\u034f\u115f\u1160\u2800\u3164\uffa0") | set(map(chr, range(0xFE00, 0xFE10)))
 
@@ -216,12 +216,19 @@ def path_text(path: Sequence[str | int]) -> str:
     return text + "…" if len(path) > 12 else text
 
 
+def _ends(word: str) -> str:
+    return word if len(word) <= 40 else word[:20] + word[-20:]
+
+
 def suggest(word: str, options: Iterable[str]) -> str:
     """` Did you mean "x"?` for the option nearest to `word`, or nothing if none is near."""
     wanted = word[:128].casefold()
     letters = set(wanted)
     pool = {option[:128].casefold(): option for option in islice(options, _SUGGESTION_POOL) if option != word}
     # difflib is slow, so it sees only the options that share most of their letters with the word.
-    shortlist = heapq.nsmallest(16, pool, key=lambda option: len(letters.symmetric_difference(option)))
-    nearest = difflib.get_close_matches(wanted, shortlist, n=1, cutoff=0.65)
-    return f" Did you mean {preview(pool[nearest[0]])}?" if nearest else ""
+    # Its time grows with up to the cube of their length, so of long ones it sees fewer, and only their ends.
+    most = 16 if len(wanted) <= 24 else 4
+    shortlist = heapq.nsmallest(most, pool, key=lambda option: len(letters.symmetric_difference(option)))
+    ends = {_ends(option): pool[option] for option in reversed(shortlist)}
+    nearest = difflib.get_close_matches(_ends(wanted), ends, n=1, cutoff=0.65)
+    return f" Did you mean {preview(ends[nearest[0]])}?" if nearest else ""

@@ -6,6 +6,7 @@ The core does no I/O, so it asks for a look, and the shell brings the facts with
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from planbus.plans.costs import PLANNED, SharedBudget
 from planbus.plans.references import BadReference, roots
 from planbus.plans.tightening import breaches
 from planbus.plans.values import compact, preview
@@ -16,6 +17,25 @@ from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind
 from planbus_schemas.facts import Change, Fact
 from planbus_schemas.outcomes import Failure
+
+# What one look may take in steps, beyond one check of each of its facts.
+_STEPS_PER_LOOK = 5_000_000
+
+
+class _Checks:
+    """Thousands of steps may assume something of one large fact, and one look checks them all."""
+
+    def __init__(self) -> None:
+        self._budget = SharedBudget(PLANNED, _STEPS_PER_LOOK)
+        self._found: dict[tuple[str, int], list[str]] = {}
+        self._texts: dict[int, str] = {}
+
+    def breaches(self, schema: Any, fact: Fact | None) -> list[str]:
+        if id(schema) not in self._texts:
+            self._texts[id(schema)] = compact(schema)
+        if (key := (self._texts[id(schema)], id(fact))) not in self._found:
+            self._found[key] = breaches(schema, fact and fact.value, self._budget)
+        return self._found[key]
 
 
 def needs_look(turn: Turn, task: Task) -> bool:
@@ -52,7 +72,7 @@ def on_look(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
     run = turn.run
     if run.stop or run.end:
         return
-    queued, informed = [], []
+    queued, informed, checks = [], [], _Checks()
     seen = {key: standing(turn, last) for key, last in facts.items()}
     news = {key: now for key, now in seen.items() if key not in run.facts or not _same(run.facts[key], now)}
     for task in dict.fromkeys(task for key in facts for task in _concerned(run, key, key in news)):
@@ -63,7 +83,9 @@ def on_look(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
         if run.stop or not (looking or _can_be_called_back(task)):
             continue
         # Before a delay the facts are only noted: they may well become true in the meantime.
-        if (looking and _delay_ahead(task)) or not (broken := _broken(turn, task, facts, looking=looking)):
+        if (looking and _delay_ahead(task)) or not (
+            broken := _broken(turn, task, facts, checks, looking=looking)
+        ):
             informed += [task] * looking
         elif task.flight:
             # Once withdrawn, it looks again.
@@ -101,7 +123,7 @@ def _same(a: Fact | None, b: Fact | None) -> bool:
 
 
 def _broken(
-    turn: Turn, task: Task, facts: Mapping[str, Fact | None], *, looking: bool
+    turn: Turn, task: Task, facts: Mapping[str, Fact | None], checks: _Checks, *, looking: bool
 ) -> tuple[Change, str] | None:
     for key, schema in _assumed(turn, task):
         if key not in facts:
@@ -112,8 +134,8 @@ def _broken(
         if not (looking or changed) or _its_own(turn, task, last):
             continue
         # What was not yet true when a delay began has until its end.
-        if (why := breaches(schema, now and now.value)) and (
-            looking or task.attempts or not breaches(schema, before and before.value)
+        if (why := checks.breaches(schema, now)) and (
+            looking or task.attempts or not checks.breaches(schema, before)
         ):
             told = f"changed from {_shown(before)} to {_shown(now)}" if changed else f"is {_shown(now)}"
             by = f" ({_fate(last)} by {last.author})" if last else ""

@@ -286,12 +286,12 @@ class Policy(_Settings):
 
     @classmethod
     def parse(cls, data: Any, source: str = "policy") -> "Policy":
-        return parse_strict(cls, data, source)
+        return parse_strict(cls, data, source, stored=True)
 
     @classmethod
     def written(cls, data: Any, source: str = "policy") -> "Policy":
         """As `parse`, for one that its author can still mend. One that is stored must stay in force."""
-        policy = cls.parse(data, source)
+        policy = parse_strict(cls, data, source)
         refuse_invisible(data, source)
         return policy
 
