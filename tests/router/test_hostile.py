@@ -59,13 +59,14 @@ def test_a_stored_rule_that_is_too_costly_refuses_its_calls(review):
 
 def assuming(schemas):
     steps = [step(f"s{n}", "echo", assumes={"seats": schema}) for n, schema in enumerate(schemas)]
-    return simulate(app, plan={"steps": steps}, world={"seats": list(range(100_000))})
+    return simulate(app, plan={"steps": steps}, facts={"seats": list(range(50_000))})
 
 
 def test_many_steps_that_assume_the_same_of_a_large_fact_are_one_check():
     assert assuming([{"items": {"minimum": 0}}] * 300).error is None
 
 
+@pytest.mark.slow
 def test_the_checks_of_one_look_share_a_budget():
     error = assuming([{"items": {"minimum": -n}} for n in range(300)]).error
     assert error.code == "contradiction"

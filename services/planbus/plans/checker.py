@@ -114,8 +114,7 @@ class Checker:
 
         Where the library's errors would be too many, this goes down to a part of the value that is at fault.
         """
-        room = budget.room(value)
-        budget.spend(min(room, _MOST_ERRORS * _ERROR_STEPS) + room / 8)
+        room = budget.room_to_explain(value)
         left = 2 * room
         while left > 0:
             if said := self._reported(node, value, at, room) or self._own_objections(node, value, at):

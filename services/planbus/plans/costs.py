@@ -51,13 +51,16 @@ class Budget:
     def spend(self, steps: float) -> None:
         """Each check has the whole of a plain budget."""
 
+    def room_to_explain(self, value: Any) -> float:
+        return self.room(value)
+
 
 class SharedBudget(Budget):
     """For many checks of the same few values, none of which may change meanwhile."""
 
     def __init__(self, each: Budget, together: float) -> None:
         self._each = each
-        self._left = together
+        self._left = self._left_to_explain = together
         self._rooms: dict[int, tuple[Any, float]] = {}
 
     def room(self, value: Any) -> float:
@@ -71,6 +74,13 @@ class SharedBudget(Budget):
 
     def spend(self, steps: float) -> None:
         self._left -= steps
+
+    def room_to_explain(self, value: Any) -> float:
+        """It is counted apart, so that the wording of one verdict never changes another."""
+        self.room(value)
+        room = self._rooms[id(value)][1] if self._left_to_explain > 0 else 0
+        self._left_to_explain -= room
+        return room
 
 
 #: For the schemas of tools, rules, grants, declarations and questions.
@@ -290,7 +300,9 @@ class _Walk(_Places):
         if (place.per_character or place.patterns) and (texts := of(str)):
             self._read(place, texts, path)
         if place.comparisons and (numbers := of(int, float)):
-            self.spend(place.comparisons * 6 * sum(map(_digits, numbers)), path)
+            sizes = list(filter(None, map(abs, numbers)))
+            is_odd = sizes and (_digits(min(sizes)) or _digits(max(sizes)))
+            self.spend(len(sizes) + (place.comparisons * 6 * sum(map(_digits, sizes)) if is_odd else 0), path)
         below = self._items(place, of(list, tuple), path) + self._fields(place, of(dict), path)
         return [each for each in below if all(each)]
 
