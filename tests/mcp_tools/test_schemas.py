@@ -55,6 +55,7 @@ def test_another_spelling_is_checked_as_it_is_meant(schema, good, bad):
     ("schema", "good", "bad"),
     [
         (TEXT | {"pattern": ODD}, "a", 1),
+        (TEXT | {"pattern": r"^(\p{L}{1,100}){1,100}$"}, "a", 1),
         ({"type": "text", "maxLength": 1}, "a", "aa"),
         (TEXT | {"$ref": "#/$defs/Missing"}, "a", 1),
         (takes(a="string", b=TEXT), {"a": ""}, {"b": 1}),
@@ -86,6 +87,13 @@ def test_a_vast_schema_is_cut_to_its_top_level_and_keeps_its_secrets(count):
     spec = entry_of(takes(vast=vast, size=NUMBER, login=takes(key={"writeOnly": True}))).spec
     assert fits(spec.args, {"vast": {"f1": "a"}}) and not fits(spec.args, {"size": ""})
     assert secret_names(spec.args) == ["login"] and list(spec.args["x-unchecked"]) == ["*"]
+
+
+def test_a_schema_that_is_too_costly_only_as_a_whole_is_cut_too():
+    chain = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(30)} | {"d30": TEXT}
+    spec = entry_of(takes(a={"$ref": "#/$defs/d0"}, size=NUMBER) | {"$defs": chain}).spec
+    assert fits(spec.args, {"a": ""}) and not fits(spec.args, {"size": ""})
+    assert list(spec.args["x-unchecked"]) == ["*"]
 
 
 def test_a_secret_in_a_dropped_keyword_stays_secret():

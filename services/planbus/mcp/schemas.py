@@ -9,14 +9,15 @@ import msgspec
 from planbus.mcp.dialects import DEFINITIONS, HOLD_SCHEMAS, NAME_SCHEMAS, Path, children, nodes, standardise
 from planbus.plans.keywords import pointed_at
 from planbus.plans.marks import has_marks
-from planbus.plans.schemas import schema_error
+from planbus.plans.schemas import is_too_costly, parts_of, schema_error
+from planbus.plans.subschemas import MOST_PARTS
 from planbus.plans.unchecked import ALL, UNCHECKED
 from planbus.plans.values import path_text, printable
 
 Node = dict[str, Any]
 
-# Keywords and nodes that are compiled alone, in search of those at fault.
-_MOST_PROBES = 2_000
+# Keywords are compiled alone, in search of those at fault. Each try costs this much besides its own parts.
+_PARTS_PER_PROBE = 10
 _ROUNDS = 4
 _ANNOTATIONS = {
     *("title", "description", "examples", "deprecated", "readOnly", "writeOnly", "format", "$comment"),
@@ -116,12 +117,15 @@ class _Pruning:
         self._draft = {"$schema": root["$schema"]} if "$schema" in root else {}
         self._marked = has_marks(root)
         self._verdicts: dict[bytes, bool] = {}
+        self._parts_left: float = MOST_PARTS
         # The nodes that have lost a check, by their ids, which they are kept alive for.
         self.lost: dict[int, tuple[Node, str]] = {}
 
     def _compiles(self, node: Node) -> bool:
         if (known := self._verdicts.get(key := msgspec.json.encode(node))) is None:
-            known = self._verdicts[key] = not schema_error(_copy(node) | self._draft)
+            probe = _copy(node) | self._draft
+            self._parts_left -= _PARTS_PER_PROBE + (0 if is_too_costly(probe) else parts_of(probe))
+            known = self._verdicts[key] = not schema_error(probe)
         return known
 
     def _note(self, path: Path, node: Node, *keys: str) -> None:
@@ -155,9 +159,9 @@ class _Pruning:
                 and not (key in ("title", "description") and isinstance(value, str))
             }
             for key, value in () if self._compiles(own) else own.items():
-                if len(self._verdicts) <= _MOST_PROBES and not self._compiles({key: value}):
+                if self._parts_left >= 0 and not self._compiles({key: value}):
                     self._drop(path, node, key)
-            if len(self._verdicts) > _MOST_PROBES:
+            if self._parts_left < 0:
                 return False
         return True
 
