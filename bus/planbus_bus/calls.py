@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from planbus_bus.codec import Codec, Junk, Spilled
+from planbus_bus.codec import Codec, Junk
 from planbus_bus.jetstream import JetStream, Outgoing, Refused, Stored
 from planbus_bus.queues import Delivery, Queue, consumer_config, ensure_consumer, limit_consumer
 from planbus_bus.receiver import Receiver
+from planbus_bus.sharing import SharedValues
 from planbus_bus.subjects import Subjects
 from planbus_schemas.messages import Call, Envelope
 
@@ -36,7 +37,11 @@ class Calls:
         return consumer_config(self._subjects.consumer(queue), self._subjects.queue(queue), **more)
 
     async def message(
-        self, envelope: Envelope, traceparent: str | None, spilled: Spilled, queue: str | None = None
+        self,
+        envelope: Envelope,
+        traceparent: str | None,
+        shared: SharedValues | None,
+        queue: str | None = None,
     ) -> Outgoing:
         """`queue` is a command's own. A request that has moved to it must not be taken for a repeat."""
         queue = queue or envelope.to
@@ -48,7 +53,7 @@ class Calls:
             )
         return Outgoing(
             self._subjects.queue(queue),
-            await self._codec.encode_request(envelope, spilled),
+            await self._codec.encode(envelope, shared),
             headers,
         )
 

@@ -1,7 +1,8 @@
 """Envelopes and records as bytes. Whatever is too large for one message travels by reference.
 
-A document over `INLINE` bytes is sent as `{"v", "spilled", "blobs"}`: `spilled` is the document with
-nulls in place of its large parts, and each of `blobs` gives the path of one and the blob that holds it.
+A document over `INLINE` bytes, or with a question about large arguments, is sent as `{"v", "spilled",
+"blobs"}`: `spilled` is the document with nulls in place of its large parts, and each of `blobs` gives the
+path of one and the blob that holds it.
 """
 
 from typing import Any, TypeVar
@@ -10,8 +11,10 @@ import msgspec
 from msgspec.structs import replace
 
 from planbus_bus.blobs import Blob, BlobMissing, Blobs
-from planbus_schemas.events import FORMAT, Record
-from planbus_schemas.messages import VERSION, Call, Consult, Envelope
+from planbus_bus.sharing import Known, Path, SharedValues, memory_for
+from planbus_schemas.events import FORMAT, QuestionAsked, Record, StepSucceeded
+from planbus_schemas.messages import VERSION, Asked, Call, ChildReport, Consult, Envelope
+from planbus_schemas.outcomes import Question, Reviewed
 
 INLINE = 256 << 10
 _LARGE_PART = 32 << 10
@@ -24,9 +27,7 @@ _ONE_BRACKET = bytes.maketrans(b"{}", b"[]")
 _HOLDERS = {"args", "outcome", "intent", "question", "submission", "result"}
 
 T = TypeVar("T", Envelope, Record)
-Path = list[str | int]
-#: By a value's identity and its blob's owner, the value (which keeps that identity its own) and the blob.
-Spilled = dict[tuple[int, str | None], tuple[Any, Blob]]
+WithArgs = TypeVar("WithArgs", Call, Question, Reviewed)
 
 
 class Junk(Exception):
@@ -48,7 +49,60 @@ class InParts(msgspec.Struct):
     blobs: list[Part]
 
 
+class _Cutter:
+    """Takes large values out of a document before it is encoded, since it may hold one thousands of times."""
+
+    def __init__(self, shared: SharedValues) -> None:
+        self._shared = shared
+        self.parts: list[tuple[Path, Any]] = []
+
+    def record(self, record: Record) -> Record:
+        events = list(record.events)
+        for index, event in enumerate(events):
+            if isinstance(event, QuestionAsked):
+                question = self._question(event.question, ["events", index, "question"])
+                events[index] = replace(event, question=question)
+            elif isinstance(event, StepSucceeded) and self._shared.of_value(event.value):
+                self.parts.append((["events", index, "value"], event.value))
+                events[index] = replace(event, value=None)
+        return replace(record, events=events)
+
+    def envelope(self, envelope: Envelope) -> Envelope:
+        payload = envelope.payload
+        if isinstance(payload, Call):
+            payload = self._args(payload, ["payload"])
+        elif isinstance(payload, Asked):
+            payload = replace(payload, question=self._question(payload.question, ["payload", "question"]))
+        elif isinstance(payload, ChildReport):
+            listed = enumerate(payload.questions)
+            payload = replace(
+                payload, questions=[self._question(q, ["payload", "questions", i]) for i, q in listed]
+            )
+        return replace(envelope, payload=payload)
+
+    def _question(self, question: Question, path: Path) -> Question:
+        calls = [self._args(call, [*path, "calls", index]) for index, call in enumerate(question.calls)]
+        return replace(self._args(question, path), calls=calls)
+
+    def _args(self, holder: WithArgs, path: Path) -> WithArgs:
+        return replace(holder, args=self._cut(holder.args, [*path, "args"]))
+
+    def _cut(self, value: Any, path: Path) -> Any:
+        rest, parts = self._shared.split(value)
+        self.parts += [(path + within, part) for within, part in parts]
+        return rest
+
+
+def _has_questions(document: Envelope | Record) -> bool:
+    if isinstance(document, Record):
+        return QuestionAsked in map(type, document.events)
+    return isinstance(document.payload, Asked | ChildReport)
+
+
 _encode = msgspec.json.Encoder().encode
+# These give views of the bytes, and build no values.
+_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _DECODERS: dict[type, msgspec.json.Decoder[Any]] = {t: msgspec.json.Decoder(t) for t in (Envelope, Record)}
 _IN_EVERY_VERSION: dict[type, set[str]] = {Envelope: {"id", "from", "to"}, Record: {"commit", "run_id"}}
 _KNOWN: dict[type, int] = {Envelope: VERSION, Record: FORMAT}
@@ -59,26 +113,16 @@ class Codec:
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
 
-    async def encode(self, document: Envelope | Record) -> bytes:
-        return await self._encode(document, [])
-
-    async def encode_request(self, envelope: Envelope, spilled: Spilled) -> bytes:
-        """For one of many requests of a run: an argument that they share is encoded and hashed once."""
-        if not isinstance(call := envelope.payload, Call):
-            return await self.encode(envelope)
-        parts: list[Part] = []
-        if spilled:
-            owner = self._owner(envelope)
-            places = {name: (id(value), owner) for name, value in call.args.items()}
-            known = {name: spilled[place][1] for name, place in places.items() if place in spilled}
-            parts = [Part(["payload", "args", name], blob) for name, blob in known.items()]
-            envelope = replace(envelope, payload=replace(call, args=call.args | dict.fromkeys(known)))
-        data = await self._encode(envelope, parts)
-        for part in parts:
-            if len(part.path) == 3 and part.path[1] == "args":
-                value = call.args[str(part.path[2])]
-                spilled[id(value), self._owner(envelope)] = value, part.blob
-        return data
+    async def encode(self, document: Envelope | Record, shared: SharedValues | None = None) -> bytes:
+        """`shared` are the values of the document's run, which are then not encoded and stored again."""
+        is_record = isinstance(document, Record)
+        if not (_has_questions(document) or (shared and is_record)):
+            if len(data := _encode(document)) <= INLINE:
+                if shared is not None and is_record:
+                    shared.memory += memory_for(data)
+                return data
+            del data
+        return await self._in_parts(document, SharedValues() if shared is None else shared)
 
     def _owner(self, document: Envelope | Record) -> str | None:
         """The agent that is not the router. What routers keep, or tell everyone, has no owner."""
@@ -88,71 +132,152 @@ class Codec:
             return self._blobs.owner(document.to)
         return None if document.sender == "router" else self._blobs.owner(document.sender)
 
-    async def _encode(self, document: Envelope | Record, parts: list[Part]) -> bytes:
-        data = _encode(document)
-        return data if len(data) <= INLINE and not parts else await self._spill(document, data, parts)
+    async def _in_parts(self, document: Envelope | Record, shared: SharedValues) -> bytes:
+        run_id, owner, cutter = document.run_id or "", self._owner(document), _Cutter(shared)
+        rest = cutter.record(document) if isinstance(document, Record) else cutter.envelope(document)
+        parts = [Part(path, await self._store(document, path, value, shared)) for path, value in cutter.parts]
+        data = _encode(rest)
+        if isinstance(document, Record):
+            shared.memory += memory_for(data)
+        if len(data) <= INLINE and not parts:
+            return data
+        tree: dict[str, Any] = _fields(data)
 
-    async def _spill(self, document: Envelope | Record, data: bytes, parts: list[Part]) -> bytes:
-        tree, owner = msgspec.json.decode(data), self._owner(document)
+        async def spill(field: Any, path: Path) -> Any:
+            if len(part := _encode(field)) <= _LARGE_PART:
+                return field
+            parts.append(Part(path, await self._blobs.put(run_id, part, owner)))
+            return None
 
-        async def spill(holder: dict[str, Any], key: str, path: Path) -> None:
-            if len(part := _encode(holder[key])) > _LARGE_PART:
-                parts.append(Part([*path, key], await self._blobs.put(tree["run_id"], part, owner)))
-                holder[key] = None
-
-        async def spill_fields(holder: dict[str, Any], path: Path) -> None:
+        async def spill_fields(raw: msgspec.Raw, path: Path) -> dict[str, Any]:
+            holder: dict[str, Any] = _fields(raw)
             for key, field in holder.items():
-                if key in _HOLDERS and isinstance(field, dict) and path[-1] != "args":
-                    await spill_fields(field, [*path, key])
-                await spill(holder, key, path)
+                if key in _HOLDERS and memoryview(field)[0] == ord("{") and path[-1] != "args":
+                    holder[key] = await spill_fields(field, [*path, key])
+                holder[key] = await spill(holder[key], [*path, key])
+            return holder
 
-        body = "payload" if isinstance(document, Envelope) else "events"
-        if body == "payload":
-            await spill_fields(tree[body], [body])
-        else:
-            for index, event in enumerate(tree[body]):
-                await spill_fields(event, [body, index])
-        if len(_encode(tree)) > INLINE:
-            await spill(tree, body, [])
+        if len(data) > INLINE:
+            if isinstance(document, Record):
+                body, events = "events", enumerate(_items(tree["events"]))
+                tree[body] = [await spill_fields(event, [body, index]) for index, event in events]
+            else:
+                body = "payload"
+                tree[body] = await spill_fields(tree[body], [body])
+            if len(_encode(tree)) > INLINE:
+                tree[body] = await spill(tree[body], [body])
+        if isinstance(document, Record):
+            shared.by_event = _by_event(parts)
         return _encode(InParts(document.v, tree, parts))
 
-    async def decode(self, data: bytes, kind: type[T]) -> T:
-        """Raises Junk or Newer."""
+    async def _store(self, document: Envelope | Record, path: Path, value: Any, shared: SharedValues) -> Blob:
+        run_id, owner = document.run_id or "", self._owner(document)
+        if (known := shared.of_value(value)) and (known.run_id, known.blob.owner) == (run_id, owner):
+            return known.blob
+        blob = await self._blobs.put(run_id, data := _encode(value), owner)
+        if isinstance(document, Record) and (equal := shared.of_blob(blob)):
+            # The run keeps what its record holds, and would otherwise have a copy for each question.
+            _put_at(document, path, equal.value)
+        elif _has_questions(document):
+            shared.add(Known(value, blob, run_id), data)
+        return blob
+
+    async def decode(self, data: bytes, kind: type[T], shared: SharedValues | None = None) -> T:
+        """Raises Junk or Newer. With `shared`, all the places that refer to a blob get one object."""
+        if shared is not None:
+            memory = memory_for(data)
+            shared.memory += memory if kind is Record else 0
+            shared.referred += len(data)
+            if shared.reserve:
+                await shared.reserve(memory)
         try:
             document: T = _DECODERS[kind].decode(data)
         except UNREADABLE as error:
-            return await self._gather(data, kind, error)
-        _check_version(document.v, kind)
-        if kind is Envelope:
-            check_depth(data)
-        return document
+            # Only its text: the error refers to this frame, which would keep the values until a collection.
+            cause = str(error)
+        else:
+            _check_version(document.v, kind)
+            if kind is Envelope:
+                check_depth(data)
+            return document
+        return await self._gather(
+            data, kind, cause, SharedValues() if shared is None and kind is Record else shared
+        )
 
-    async def _gather(self, data: bytes, kind: type[T], cause: Exception) -> T:
+    async def _gather(self, data: bytes, kind: type[T], cause: str, shared: SharedValues | None) -> T:
         fields = outline(data)
         if isinstance(version := fields.get("v"), int) and fields.keys() >= _IN_EVERY_VERSION[kind]:
             _check_version(version, kind)
         try:
             spilled = msgspec.json.decode(data, type=InParts)
         except UNREADABLE:
-            raise Junk(str(cause)) from None
+            raise Junk(cause) from None
         if kind is Envelope:
             check_depth(data)
-            if sum(abs(part.blob.size) for part in spilled.blobs) > _LARGEST_ENVELOPE:
+            blobs = [part.blob for part in spilled.blobs]
+            if sum(abs(blob.size) for blob in (blobs if shared is None else set(blobs))) > _LARGEST_ENVELOPE:
                 raise Junk(f"its blobs come to over {_LARGEST_ENVELOPE} bytes")
+        # A value that has parts put into it is changed, and so cannot be shared.
+        filled = {
+            tuple(part.path[:depth])
+            for part in spilled.blobs
+            for depth in range(min(len(part.path), _DEEPEST))
+        }
         try:
             for part in reversed(spilled.blobs):
+                if len(part.path) > _DEEPEST or any(isinstance(key, int) and key < 0 for key in part.path):
+                    raise IndexError
                 holder: Any = spilled.spilled
                 for key in part.path[:-1]:
                     holder = holder[key]
-                content = await self._blobs.get(spilled.spilled["run_id"], part.blob)
-                holder[part.path[-1]] = msgspec.json.decode(content)
-                if kind is Envelope:
-                    check_depth(content)
+                run_id, keep = spilled.spilled["run_id"], tuple(part.path) not in filled
+                holder[part.path[-1]] = await self._load(run_id, part.blob, kind, shared, keep=keep)
+            if shared is not None and kind is Record:
+                shared.by_event = _by_event(spilled.blobs)
             return msgspec.convert(spilled.spilled, kind, str_keys=True)
         except (*UNREADABLE, BlobMissing) as error:
             raise Junk(str(error)) from None
         except (LookupError, TypeError):
             raise Junk("it has blobs, and no run id or no place for one of them") from None
+
+    async def _load(
+        self, run_id: str, blob: Blob, kind: type, shared: SharedValues | None, *, keep: bool
+    ) -> Any:
+        if shared is not None:
+            shared.referred += blob.size
+            if keep and (known := shared.of_blob(blob)):
+                return known.value
+            if shared.reserve:
+                await shared.reserve(blob.size)
+        data = await self._blobs.get(run_id, blob)
+        if shared is not None and shared.reserve:
+            await shared.reserve(memory_for(data) - len(data))
+        value = msgspec.json.decode(data)
+        if kind is Envelope:
+            check_depth(data)
+        if shared is not None and keep:
+            shared.add(Known(value, blob, run_id), data)
+        elif shared is not None:
+            shared.memory += memory_for(data)
+        return value
+
+
+def _put_at(holder: Any, path: Path, value: Any) -> None:
+    *steps, last = path
+    for key in steps:
+        holder = getattr(holder, str(key)) if isinstance(holder, msgspec.Struct) else holder[key]
+    if isinstance(holder, msgspec.Struct):
+        setattr(holder, str(last), value)
+    else:
+        holder[last] = value
+
+
+def _by_event(parts: list[Part]) -> dict[str | int, set[Blob]]:
+    found: dict[str | int, set[Blob]] = {}
+    for part in parts:
+        if len(part.path) > 1:
+            found.setdefault(part.path[1], set()).add(part.blob)
+    return found
 
 
 def plain_bytes(envelope: Envelope) -> bytes:

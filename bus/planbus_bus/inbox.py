@@ -7,6 +7,7 @@ from planbus_bus.connection import Headers
 from planbus_bus.jetstream import JetStream, Outgoing, Stored
 from planbus_bus.queues import Delivery, Queue, consumer_config
 from planbus_bus.receiver import Receiver
+from planbus_bus.sharing import SharedValues
 from planbus_bus.subjects import PARTITIONS, Subjects, token
 from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput
@@ -77,9 +78,9 @@ class Inbox:
     def subject(self, kind: str, sender: str, run_id: str) -> str:
         return self._subjects.of(f"inbox.{kind}", sender, run_id)
 
-    async def open(self, delivery: Delivery) -> m.Envelope:
+    async def open(self, delivery: Delivery, shared: SharedValues | None = None) -> m.Envelope:
         """Decode a delivery, and hold it to what its subject says. Raises Junk or Newer."""
-        envelope = await self._codec.decode(delivery.data, m.Envelope)
+        envelope = await self._codec.decode(delivery.data, m.Envelope, shared)
         claimed = [_KINDS.get(type(envelope.payload)), token(envelope.sender), token(envelope.run_id or "")]
         if delivery.subject.split(".")[-3:] != claimed or not envelope.run_id:
             raise Junk("its payload, sender or run id is not the one that its subject names")

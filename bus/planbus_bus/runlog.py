@@ -9,6 +9,7 @@ import msgspec
 from planbus_bus.aside import Aside
 from planbus_bus.codec import UNREADABLE, Codec, Junk, Newer, outline
 from planbus_bus.jetstream import JetStream, Stored
+from planbus_bus.sharing import SharedValues
 from planbus_bus.subjects import Subjects, token
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import PlanbusError
@@ -59,10 +60,11 @@ class RunLog:
         self._codec = codec
         self._stream = subjects.stream("log")
 
-    async def append(self, record: Record, after: int) -> int | None:
+    async def append(self, record: Record, after: int, shared: SharedValues | None = None) -> int | None:
         """The record's sequence, or None if the log has moved on from `after`."""
         subject = self._subjects.of("log", record.run_id)
-        if seq := await self._js.swap(subject, await self._codec.encode(record), after):
+        data = await self._codec.encode(record, shared)
+        if seq := await self._js.swap(subject, data, after):
             return seq
         winner = await self._js.next(self._stream, subject, after)
         return winner.seq if winner and outline(winner.data).get("commit") == record.commit else None
@@ -98,9 +100,11 @@ class RunLog:
         found = await asyncio.gather(*(self._js.last(self._stream, each) for each in subjects))
         return [each for each in found if each]
 
-    async def read(self, run_id: str, after: int = 0) -> AsyncGenerator[tuple[int, Record | None], None]:
+    async def read(
+        self, run_id: str, after: int = 0, shared: SharedValues | None = None
+    ) -> AsyncGenerator[tuple[int, Record | None], None]:
         """Each sequence with its record, or with None where something else than a record was stored."""
-        first, shed = not after, False
+        first, shed, shared = not after, False, SharedValues() if shared is None else shared
         async for stored in self._js.read(self._stream, self._subjects.of("log", run_id), after):
             if shed and not tombstone_in(stored):
                 yield stored.seq, None
@@ -110,7 +114,7 @@ class RunLog:
                 yield stored.seq, _stand_in(stored)
                 continue
             try:
-                record = await self._codec.decode(stored.data, Record)
+                record = await self._codec.decode(stored.data, Record, shared)
                 if record.run_id != run_id:
                     raise Junk("it is a record of another run")
             except (Junk, Newer) as error:

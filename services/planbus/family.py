@@ -5,6 +5,7 @@ from collections import deque
 from planbus.insight.path import chain
 from planbus.insight.timeline import Timeline
 from planbus_bus.runlog import RunLog
+from planbus_bus.sharing import SharedValues
 from planbus_schemas.events import Record, RunStarted
 
 #: The most child runs that are read with one run. The rest are drawn as single bars.
@@ -18,11 +19,12 @@ class Folded:
         self._log = log
         self.timeline = Timeline(run_id)
         self.records: list[Record] = []
+        self.shared = SharedValues()
         self._seq = 0
 
     async def catch_up(self) -> None:
         run_id = self.timeline.run.id
-        async for seq, record in self._log.read(run_id, self._seq):
+        async for seq, record in self._log.read(run_id, self._seq, self.shared):
             if record:
                 if self.records and any(isinstance(event, RunStarted) for event in record.events[:1]):
                     # The id of a forgotten run has been used again.

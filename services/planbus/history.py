@@ -1,32 +1,57 @@
 """Reads a run from its log, and keeps up with it."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 
 from planbus.runs.apply import replay
 from planbus.runs.state import Run
+from planbus_bus.blobs import Blob
 from planbus_bus.runlog import RunLog
-from planbus_schemas.events import Record, RunStarted
+from planbus_bus.sharing import SharedValues
+from planbus_schemas.events import QuestionAsked, QuestionClosed, Record, RunStarted
 
 
 class History:
-    def __init__(self, log: RunLog, run_id: str) -> None:
+    def __init__(self, log: RunLog, run_id: str, shared: SharedValues | None = None) -> None:
         self._log = log
         self.run = Run(run_id)
         self.seq = 0
         self.last: Record | None = None
+        self.shared = SharedValues() if shared is None else shared
+        #: The size of the large values in the open questions, each counted once.
+        self.question_bytes = 0
+        self._blobs_of: dict[str, set[Blob]] = {}
+        self._uses: Counter[Blob] = Counter()
 
     async def step(self) -> AsyncIterator[Record]:
         """Apply each record that is new, and yield it."""
-        async for seq, record in self._log.read(self.run.id, self.seq):
-            if record:
-                if self.last and record.events and isinstance(record.events[0], RunStarted):
-                    # Retention has freed the id since, and this is another run.
-                    self.run = Run(self.run.id)
-                replay(self.run, record)
-                self.last = record
-            self.seq = seq
-            if record:
-                yield record
+        async for seq, record in self._log.read(self.run.id, self.seq, self.shared):
+            if record is None:
+                self.seq = seq
+                continue
+            if self.last and record.events and isinstance(record.events[0], RunStarted):
+                # Retention has freed the id since, and this is another run.
+                self.run = Run(self.run.id)
+            replay(self.run, record)
+            self.appended(seq, record)
+            yield record
+
+    def appended(self, seq: int, record: Record) -> None:
+        """The record has been applied, and is the last that was read or written with `shared`."""
+        self.seq, self.last = seq, record
+        blobs, self.shared.by_event = self.shared.by_event, {}
+        for index, event in enumerate(record.events) if blobs or self._blobs_of else ():
+            if isinstance(event, QuestionAsked) and index in blobs:
+                self._blobs_of[event.question.id] = blobs[index]
+                for blob in blobs[index]:
+                    self.question_bytes += 0 if self._uses[blob] else blob.size
+                    self._uses[blob] += 1
+            elif isinstance(event, QuestionClosed):
+                for blob in self._blobs_of.pop(event.question, ()):
+                    self._uses[blob] -= 1
+                    if not self._uses[blob]:
+                        del self._uses[blob]
+                        self.question_bytes -= blob.size
 
     async def catch_up(self) -> bool:
         """Whether there was anything new."""

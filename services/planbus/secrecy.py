@@ -10,6 +10,7 @@ from planbus.plans.masking import Mask
 from planbus.runs.masking import Secrets, marked
 from planbus_bus.registry import Registry
 from planbus_bus.runlog import RunLog, UnreadableLog
+from planbus_bus.sharing import SharedValues
 from planbus_schemas import events as e
 from planbus_schemas.messages import Submit
 from planbus_schemas.tools import ToolSpec
@@ -41,6 +42,9 @@ class Finder:
         self._unlearnt: set[str] = set()
         self._stale = False
         self._lock = asyncio.Lock()
+
+    def memory(self) -> int:
+        return sum(each.history.shared.memory for each in self._runs.values())
 
     async def before_showing(self, seq: int, record: e.Record) -> None:
         if (studied := self._runs.get(record.run_id)) and seq <= studied.history.seq:
@@ -120,8 +124,10 @@ class StudiedLog(RunLog):
         vars(self).update(vars(log))
         self.finder = finder
 
-    async def read(self, run_id: str, after: int = 0) -> AsyncGenerator[tuple[int, e.Record | None], None]:
-        async for seq, record in super().read(run_id, after):
+    async def read(
+        self, run_id: str, after: int = 0, shared: SharedValues | None = None
+    ) -> AsyncGenerator[tuple[int, e.Record | None], None]:
+        async for seq, record in super().read(run_id, after, shared):
             if record:
                 await self.finder.before_showing(seq, record)
             yield seq, record

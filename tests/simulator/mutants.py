@@ -22,7 +22,7 @@ class Mutant(NamedTuple):
 
 
 _SETTLE = "await self._settle(arrivals, min("
-_APPEND = "await self._bus.log.append(record, history.seq)"
+_APPEND = "await self._bus.log.append(record, history.seq, history.shared)"
 _WINNER = 'winner and outline(winner.data).get("commit") == record.commit'
 _CLAIMED = "if stored := await"
 _STORE_WATCHES = "for watch in watches if len(watch.key) <= LONGEST_KEY"
@@ -42,7 +42,7 @@ MUTANTS = {
         "The router sends a record's commands before it acknowledges.",
         [
             before(DESK, _SETTLE, "self._letters = letters"),
-            before(DESK, "history.seq, history.last = seq, record", "await self._ack(self._letters)"),
+            before(DESK, "history.appended(seq, record)", "await self._ack(self._letters)"),
         ],
         "routers die",
         breaks=(2,),
@@ -77,8 +77,8 @@ MUTANTS = {
         [
             instead(
                 LOG,
-                "await self._js.swap(subject, await self._codec.encode(record), after)",
-                "await self._js.store(subject, await self._codec.encode(record))",
+                "await self._js.swap(subject, data, after)",
+                "await self._js.store(subject, data)",
             )
         ],
         "routers pause",

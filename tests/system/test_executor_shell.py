@@ -37,7 +37,9 @@ async def send(bus, tool, id="c", **changes):
     now = time.time()
     fields = {"effect": tool, "idempotent": tool == "read", "sent_at": now, "not_after": now + 60, "args": {}}
     call = Call(id=id, step="s", tool=tool, attempt=1, idempotency_key="k", **fields | changes)
-    message = await bus.calls.message(envelope(call, sender="router", to=f"default:{tool}", id=id), None, {})
+    message = await bus.calls.message(
+        envelope(call, sender="router", to=f"default:{tool}", id=id), None, None
+    )
     return await bus.js.store(message.subject, message.data)
 
 

@@ -7,12 +7,14 @@ import os
 import select
 import sys
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from planbus.display import defused, masked, masked_document, visible
 from planbus_schemas.errors import PlanbusError
 
 _ENCODING = getattr(sys.__stderr__, "encoding", None) or "utf-8"
+_PIECE = 1 << 16
 
 
 @dataclass
@@ -87,6 +89,23 @@ def as_json(value: Any, indent: int | None = 2) -> str:
 
 def emit_json(value: Any, indent: int | None = 2) -> None:
     emit(as_json(value, indent), styled=True)
+
+
+def stream_json(data: Any) -> None:
+    """As `emit_json`, a piece at a time. Only the structs in `data` are masked here."""
+    import msgspec
+
+    def plain(struct: Any) -> Any:
+        return masked_document(msgspec.to_builtins(struct))
+
+    _stdout.written = True
+    encoding, text = _ENCODING if stdout_is_terminal() else "utf-8", io.StringIO()
+    encoder = json.JSONEncoder(indent=2, ensure_ascii=not unicode_terminal(), default=plain)
+    for piece in chain(encoder.iterencode(data), [None]):
+        text.write("\n" if piece is None else piece)
+        if piece is None or text.tell() > _PIECE:
+            _write(_stdout.fd, defused(text.getvalue()).encode(encoding, "backslashreplace"))
+            text = io.StringIO()
 
 
 def _write(fd: int, data: bytes) -> None:

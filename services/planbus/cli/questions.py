@@ -10,7 +10,7 @@ from planbus.display import counted, escaped, secrets, visible
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.outcomes import Question, Reviewed
 
-_MOST_LISTED = 20
+_MOST_LISTED, _MOST_CHARACTERS = 20, 4 << 20
 _INLINE = 70
 
 
@@ -78,13 +78,13 @@ def _commands(place: Place, question: Question) -> list[str]:
 
 def instructions(place: Place, questions: list[Question], *, every: bool = False) -> str:
     """Each question, with the commands that settle it."""
-    listed = questions if every else questions[:_MOST_LISTED]
-    blocks = [
-        "\n".join(
-            [describe(question), "  Settle it with:", *(f"    {c}" for c in _commands(place, question))]
-        )
-        for question in listed
-    ]
-    if rest := len(questions) - len(listed):
-        blocks.append(f"`{place.command('show', questions[0].run_id)}` has {counted(rest, 'more question')}.")
+    blocks, size = list[str](), 0
+    for question in questions if every else questions[:_MOST_LISTED]:
+        commands = (f"    {command}" for command in _commands(place, question))
+        blocks.append("\n".join([describe(question), "  Settle it with:", *commands]))
+        if (size := size + len(blocks[-1])) > _MOST_CHARACTERS:
+            break
+    if rest := len(questions) - len(blocks):
+        show = place.command("show", questions[0].run_id) + " --json" * (size > _MOST_CHARACTERS)
+        blocks.append(f"`{show}` has {counted(rest, 'more question')}.")
     return "\n\n".join(blocks)

@@ -3,6 +3,8 @@
 import time
 from contextlib import aclosing
 
+import msgspec
+
 from planbus import display
 from planbus.cli import output
 from planbus.cli.place import Place
@@ -13,6 +15,7 @@ from planbus.cli.tree import Tree
 from planbus.client.handle import RunHandle
 from planbus.hosting import run_loop
 from planbus.narration import closing_text
+from planbus.plans.values import preview
 from planbus.runs.state import Run
 from planbus.yamltext import yaml_text
 from planbus_schemas.codes import RunStatus
@@ -25,11 +28,16 @@ def show(place: Place, run_id: str, *, events: bool, json: bool) -> int:
         async with place.connect() as client:
             handle = client.run(run_id)
             if json and not events:
-                output.emit_json(await handle.status())
+                report = await handle.status()
+                # A thousand questions may share one large value, which JSON spells out for each.
+                questions, report.questions = report.questions, []
+                output.stream_json(
+                    display.masked_document(msgspec.to_builtins(report)) | {"questions": questions}
+                )
                 return
             run, records = await _read(handle)
         if json:
-            output.emit_json(records)
+            output.stream_json(records)
         elif events:
             for record in records:
                 output.emit_json(record, indent=None)
@@ -94,5 +102,5 @@ def _settled(records: list[Record]) -> list[str]:
 def _subject(question: Question) -> str:
     if question.tool and question.calls:
         args = display.secrets().value(question.args)
-        return f"{question.step}, {question.tool} {output.as_json(args, indent=None)}"
+        return f"{question.step}, {question.tool} {preview(args, 600)}"
     return question.text

@@ -16,9 +16,9 @@ from planbus.agents.subscription import Event, Notice, Subscription, interest_in
 from planbus.client.effects import effects_after
 from planbus.client.following import conversation_after
 from planbus.client.handle import RunHandle, who
+from planbus.client.histories import Histories
 from planbus.client.listing import newest
 from planbus.client.submission import json_mapping, json_value, make_submission
-from planbus.history import History
 from planbus.plans.masking import Mask
 from planbus.plans.values import digest
 from planbus.secrecy import Finder
@@ -60,6 +60,7 @@ class Client:
     def __init__(self, bus: Bus, author: str | None = None) -> None:
         self._bus = bus
         self._author = Author(who(author), lambda: new_trace()[0])
+        self._histories = Histories(bus.log)
         self.world = World(bus.facts, self._author)
 
     async def submit(
@@ -105,7 +106,7 @@ class Client:
             if run_id is not None and await self.run(name)._exists():
                 # Joining stores nothing, and so needs no room.
                 trace = await self._reserve(name, submission, None)
-                return RunHandle(self._bus, self._author, name, trace[0])
+                return RunHandle(self._bus, self._author, name, trace[0], self._histories)
             async with self._bus.room.admitting(len(msgspec.json.encode(submission))):
                 if run_id is not None:
                     # An id that is reserved already is sent too: its first submitter may have died.
@@ -119,7 +120,7 @@ class Client:
                     run_id=name,
                 )
                 await self._bus.inbox.send(envelope, trace[1])
-        return RunHandle(self._bus, self._author, name, trace[0])
+        return RunHandle(self._bus, self._author, name, trace[0], self._histories)
 
     async def _reserve(self, run_id: str, submission: Submit, trace: list[str] | None) -> list[str]:
         """The trace of the first to name this id. With no `trace` of one's own, the id can only be joined."""
@@ -141,7 +142,7 @@ class Client:
         return list(first["trace"])
 
     def run(self, run_id: str) -> RunHandle:
-        return RunHandle(self._bus, self._author, checked("run id", run_id))
+        return RunHandle(self._bus, self._author, checked("run id", run_id), None, self._histories)
 
     async def runs(self, *, limit: int = 50, status: RunStatus | str | None = None) -> list[Summary]:
         """The newest runs, including submissions that no router has seen yet."""
@@ -165,19 +166,18 @@ class Client:
         """Every open question of every run, and then each new one, for ever."""
         stirred = asyncio.Event()
         subscription = await self._bus.signal(self._bus.subjects.under("question"), stirred.set)
-        position, history = 0, None
+        position = 0
         try:
             while True:
                 stirred.clear()
                 with contextlib.suppress(Unreachable):
                     async for seq, run_id, question_id in self._bus.indexes.questions(position):
-                        if history is None or history.run.id != run_id:
-                            history = History(self._bus.log, run_id)
+                        question = None
                         # One run's damaged log must not hide the questions of the others.
                         with contextlib.suppress(UnreadableLog):
-                            await history.catch_up()
+                            question = (await self._histories.read(run_id)).questions.get(question_id)
                         position = seq
-                        if question := history.run.questions.get(question_id):
+                        if question:
                             yield question
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_SECONDS):

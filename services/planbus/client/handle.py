@@ -6,12 +6,12 @@ import getpass
 import secrets
 import time
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
 from typing import Any
 
 import msgspec
 
 from planbus.client.forking import make_fork
+from planbus.client.histories import Histories
 from planbus.client.submission import json_value
 from planbus.history import History
 from planbus.plans.values import same
@@ -36,10 +36,19 @@ from planbus_schemas.plans import Plan
 _POLL_SECONDS = 1.0
 _LONGEST_POLL_SECONDS = 30.0
 _CONFIRM_SECONDS = 5.0
+# The word of a record can overtake its storing.
+_STORING_SECONDS = 0.005
 
 
 class RunHandle:
-    def __init__(self, bus: Bus, author: Author, run_id: str, trace_id: str | None = None) -> None:
+    def __init__(
+        self,
+        bus: Bus,
+        author: Author,
+        run_id: str,
+        trace_id: str | None = None,
+        histories: Histories | None = None,
+    ) -> None:
         self._bus = bus
         self._author = author
         self.id = run_id
@@ -48,6 +57,7 @@ class RunHandle:
         #: Known once the run has been submitted or read through this handle.
         self.trace_id = trace_id
         self._history = History(bus.log, run_id)
+        self._histories = histories or Histories(bus.log)
         self._lock = asyncio.Lock()
         self._revision = 0
 
@@ -290,7 +300,11 @@ class RunHandle:
 
     async def _settle(self, word: m.Verdict | m.Reply) -> None:
         """The first word on a question stands. Saying the same again is harmless, and else an error."""
-        run = await self._read()
+        if not await self._exists():
+            await self._require()
+            await self._refuse_forgotten()
+        self._refuse_deleted(run := await self._histories.read(self.id))
+        self.trace_id = run.trace_id or self.trace_id
         if question := run.questions.get(word.question):
             if why := objection(question, word):
                 raise BadInput(why)
@@ -302,19 +316,30 @@ class RunHandle:
             await self._send(word)
             if not await self._bus.has_router():
                 return
-        with contextlib.suppress(TimeoutError):
-            async with (
-                asyncio.timeout(_CONFIRM_SECONDS if question else None),
-                aclosing(self._follow()) as records,
-            ):
-                async for _, record in records:
-                    for event in record.events if record else ():
-                        if isinstance(event, QuestionClosed) and event.question == word.question:
-                            return _confirm(event, word)
-                    if record is None and question is None:
-                        raise BadInput(
-                            f'Run "{self.id}" has no question "{word.question}". Open: {_listing(run)}.'
-                        )
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CONFIRM_SECONDS):
+                    _confirm(await self._closing(word.question), word)
+        elif closed := run.closed.get(word.question):
+            _confirm(closed, word)
+        else:
+            raise BadInput(f'Run "{self.id}" has no question "{word.question}". Open: {_listing(run)}.')
+
+    async def _closing(self, question: str) -> QuestionClosed:
+        stirred, pause = asyncio.Event(), _POLL_SECONDS
+        subscription = await self._bus.signal(self._bus.subjects.of("events", self.id), stirred.set)
+        try:
+            while True:
+                stirred.clear()
+                with self._through_outages():
+                    self._refuse_deleted(run := await self._histories.read(self.id))
+                    if closed := run.closed.get(question):
+                        return closed
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(pause := min(pause * 2, _POLL_SECONDS)):
+                        await stirred.wait()
+                        pause = _STORING_SECONDS
+        finally:
+            await subscription.close()
 
     async def _cancelling(self) -> bool:
         return await anext(self._bus.inbox.waiting("cancel", self.id), None) is not None

@@ -25,24 +25,24 @@ T = TypeVar("T")
 
 _MOST_RUNS, _IDLE_SECONDS = 256, 60.0
 # Of all kept runs together. The one that is being read stays, whatever its size.
-_MOST_SPANS = 200_000
+_MOST_BYTES, _BYTES_PER_SPAN = 200 << 20, 1000
 
 
 class _Recent(Generic[T]):
-    def __init__(self, make: Callable[[str], T], spans: Callable[[T], int] = lambda _: 0) -> None:
-        self._make, self._spans = make, spans
+    def __init__(self, make: Callable[[str], T], size: Callable[[T], int]) -> None:
+        self._make, self._size = make, size
         self._kept: OrderedDict[str, tuple[float, T]] = OrderedDict()
 
     def use(self, run_id: str) -> T:
-        now, spans = time.monotonic(), sum(self._spans(each) for _, each in self._kept.values())
+        now, size = time.monotonic(), sum(self._size(each) for _, each in self._kept.values())
         used, value = self._kept.pop(run_id, (now, None))
         if value is None or now - used > _IDLE_SECONDS:
             value = self._make(run_id)
         while self._kept:
             used, oldest = next(iter(self._kept.values()))
-            if len(self._kept) < _MOST_RUNS and spans <= _MOST_SPANS and now - used <= _IDLE_SECONDS:
+            if len(self._kept) < _MOST_RUNS and size <= _MOST_BYTES and now - used <= _IDLE_SECONDS:
                 break
-            spans -= self._spans(oldest)
+            size -= self._size(oldest)
             self._kept.popitem(last=False)
         self._kept[run_id] = now, value
         return value
@@ -54,7 +54,7 @@ class Masks:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._schemas: dict[str, Any] = {}
-        self._finders = _Recent(self._finder)
+        self._finders = _Recent(self._finder, Finder.memory)
 
     def _finder(self, _: str) -> Finder:
         return Finder(self._bus.log, self._bus.registry, Mask())
@@ -64,7 +64,7 @@ class Masks:
         await self._bus.registry.refresh()
         if (schemas := marked(self._bus.registry.pools)) != self._schemas:
             # What was studied under other marks has to be studied again.
-            self._schemas, self._finders = schemas, _Recent(self._finder)
+            self._schemas, self._finders = schemas, _Recent(self._finder, Finder.memory)
         return bool(schemas) or await has_private_marks(self._bus)
 
     async def of(self, run_id: str, *others: str) -> Mask:
@@ -117,14 +117,15 @@ class Reading:
     def run(self) -> Run:
         return self.own.timeline.run
 
-    def spans(self) -> int:
-        return sum(len(each.timeline.spans) for each in (self.own, *self.descendants.values()))
+    def memory(self) -> int:
+        family = self.own, *self.descendants.values()
+        return sum(len(each.timeline.spans) * _BYTES_PER_SPAN + each.shared.memory for each in family)
 
 
 class Readings:
     def __init__(self, bus: Bus, masks: Masks) -> None:
         self._bus, self._masks = bus, masks
-        self._recent = _Recent(lambda run_id: Reading(bus, run_id), Reading.spans)
+        self._recent = _Recent(lambda run_id: Reading(bus, run_id), Reading.memory)
 
     @asynccontextmanager
     async def open(

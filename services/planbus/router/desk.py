@@ -28,6 +28,7 @@ from planbus_bus.inbox import ROUTER
 from planbus_bus.offers import Offers
 from planbus_bus.queues import Delivery
 from planbus_bus.runlog import UnreadableLog
+from planbus_bus.sharing import SharedValues
 from planbus_schemas import messages as m
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import BadInput
@@ -53,12 +54,25 @@ def _carrying(arrival: Arrival, payload: m.Payload) -> Arrival:
 class Desk:
     """Holds a cached run. The cache may be stale at any moment: only the log's sequence check says."""
 
-    def __init__(self, bus: Bus, deployment: Deployment, run_id: str, router: str | None = None) -> None:
+    def __init__(
+        self,
+        bus: Bus,
+        deployment: Deployment,
+        run_id: str,
+        router: str | None = None,
+        shared: SharedValues | None = None,
+    ) -> None:
         self._bus = bus
         self._deployment = deployment
         self._run_id = run_id
         self._router = router
         self._history: History | None = None
+        #: Its messages are decoded with these too, so that a result that is in the log is read once.
+        self.shared = SharedValues() if shared is None else shared
+
+    @property
+    def run(self) -> Run | None:
+        return self._history.run if self._history else None
 
     @property
     def worth_keeping(self) -> bool:
@@ -92,7 +106,7 @@ class Desk:
             await self._bus.registry.refresh()
         if self._history is None and isinstance(arrivals[0].envelope.payload, m.Submit):
             # Most likely a new run. If not, the append or the check below says so.
-            self._history = History(self._bus.log, self._run_id)
+            self._history = History(self._bus.log, self._run_id, self.shared)
         await self._settle(arrivals, min(letter.delivery.stored_at for letter in letters), offering)
         if self._history and self._history.run.phase is Phase.NEW:
             return await self._turn_away(letters)
@@ -139,7 +153,9 @@ class Desk:
             if history.run.phase is Phase.NEW:
                 arrivals = [await self._with_source(arrival) for arrival in arrivals]
             try:
-                decision = decide(history.run, arrivals, time.time(), policy, self._deployment)
+                decision = decide(
+                    history.run, arrivals, time.time(), policy, self._deployment, history.question_bytes
+                )
             except Exception as error:
                 crashes += 1
                 crashed(log, error, "The router's core crashed on run %r.", self._run_id, level=logging.ERROR)
@@ -148,6 +164,8 @@ class Desk:
                 history, cause = await self._load(), f"{type(error).__name__}: {error}"
                 decision = abort(history.run, arrivals[0], time.time(), policy, self._deployment, cause)
             if not await self._commit(history, decision, stored_at):
+                # The run may have been deleted since, with its blobs, and its id used again.
+                self.shared.forget()
                 continue
             results = (
                 await self._send(history, policy, offering(), timer_owed=owed) if decision.events else []
@@ -171,8 +189,10 @@ class Desk:
         submission = arrival.envelope.payload
         if not (isinstance(submission, m.Submit) and submission.fork):
             return arrival
+        theirs = SharedValues()
+        theirs.reserve = self.shared.reserve
         try:
-            records = self._bus.log.read(checked("run id", submission.fork.run_id))
+            records = self._bus.log.read(checked("run id", submission.fork.run_id), 0, theirs)
             source = [record async for _, record in records if record]
             others = await other_forks(self._bus, source, joining=self._run_id)
             return arrival._replace(source=source, others=others.effects, others_live=others.live)
@@ -240,9 +260,9 @@ class Desk:
             router=self._router,
             stored_at=stored_at and round(stored_at, 6),
         )
-        if (seq := await self._bus.log.append(record, history.seq)) is None:
+        if (seq := await self._bus.log.append(record, history.seq, history.shared)) is None:
             return False
-        history.seq, history.last = seq, record
+        history.appended(seq, record)
         if log.isEnabledFor(logging.INFO):
             with at_work(AtWork("router", run.id, run.trace_id)):
                 for line in filter(None, (line_for(run, event) for event in record.events)):
@@ -250,7 +270,7 @@ class Desk:
         return True
 
     async def _load(self) -> History:
-        history = History(self._bus.log, self._run_id)
+        history = History(self._bus.log, self._run_id, self.shared)
         await history.catch_up()
         # Acks are not fenced, so the last writer may have died before it sent anything. No router appends
         # until the last record's commands are stored or answered, so only those can be missing.
@@ -268,7 +288,7 @@ class Desk:
         todo = commands(run, record.events, limits)
         if timer_owed and run.timer_at is not None and (run.flights or not run.end):
             todo = chain(todo, [SetTimer(run.timer_at)])
-        return await carry_out(self._bus, run, record.commit, todo, offers)
+        return await carry_out(self._bus, run, record.commit, todo, offers, history.shared)
 
     async def _ack(self, letters: list[Letter]) -> None:
         for letter in letters:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterable
 from itertools import islice
 
@@ -31,10 +32,10 @@ from planbus.world.keys import LONGEST_KEY
 from planbus.world.world import World
 from planbus.world.writer import Author
 from planbus_bus.bus import Bus
-from planbus_bus.codec import Spilled
 from planbus_bus.inbox import CLIENT, ROUTER
 from planbus_bus.jetstream import Outgoing
 from planbus_bus.offers import Offered, Offers
+from planbus_bus.sharing import SharedValues
 from planbus_bus.watches import Watch as Watching
 from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput, StaleWrite
@@ -47,7 +48,12 @@ _RUNS_AT_ONCE = 32
 
 
 async def carry_out(
-    bus: Bus, run: Run, commit: str, commands: Iterable[Command], offers: Offers | None = None
+    bus: Bus,
+    run: Run,
+    commit: str,
+    commands: Iterable[Command],
+    offers: Offers | None = None,
+    shared: SharedValues | None = None,
 ) -> list[m.Envelope]:
     """Returns once all is stored. Every message has an id, so that a repeat stores nothing new.
 
@@ -62,19 +68,25 @@ async def carry_out(
 
     async def tick(at: float) -> Outgoing:
         envelope = wrap(m.Tick(at=at), f"{commit}-timer", ROUTER)
+        if at <= time.time():
+            # The server would take a quarter of a second to fire it.
+            return await bus.inbox.message(envelope)
         await bus.timers.wait_for_room(data := await bus.codec.encode(envelope))
         return bus.timers.message(run.id, envelope.id, at, data)
 
     stored: list[Outgoing] = []
     offered: list[Offered] = []
     size = 0
-    spilled: Spilled = {}
+    shared = SharedValues() if shared is None else shared
     retracted: list[str] = []
     told: dict[str, list[Tell]] = {}
     sought: list[str] = []
     ended: m.Envelope | None = None
     timer: SetTimer | None = None
     for number, command in enumerate(commands):
+        if size > _BYTES_AT_ONCE:
+            await bus.js.store_all(stored)
+            stored, size = [], 0
         if isinstance(command, Send):
             is_call = isinstance(command.request, m.Call)
             queue = queue_of(run.submission.private, command.pool)
@@ -84,14 +96,12 @@ async def carry_out(
             if isinstance(body, m.Consult) and queue == command.pool:
                 body = await briefed(bus, run, command.pool, body)
             request = wrap(body, body.id, command.pool, reply_to)
-            message = await bus.calls.message(request, traceparent_of(run, body.id), spilled, queue)
+            message = await bus.calls.message(request, traceparent_of(run, body.id), shared, queue)
             if offers and _may_be_offered(command) and offers.suits(queue, message):
                 offered.append(Offered(request, message, queue))
                 continue
             stored.append(message)
-            if (size := size + len(message.data)) > _BYTES_AT_ONCE:
-                await bus.js.store_all(stored)
-                stored, size = [], 0
+            size += len(message.data)
         elif isinstance(command, Tell):
             told.setdefault(command.run_id, []).append(command)
         elif isinstance(command, Seek):
@@ -127,7 +137,8 @@ async def carry_out(
         elif isinstance(command, Question):
             asked = wrap(m.Asked(question=command), f"{run.nonce}-{command.id}", CLIENT)
             subject = bus.indexes.question_subject(run.id, command.id)
-            stored.append(Outgoing(subject, await bus.codec.encode(asked), {"Nats-Msg-Id": asked.id}))
+            stored.append(Outgoing(subject, await bus.codec.encode(asked, shared), {"Nats-Msg-Id": asked.id}))
+            size += len(stored[-1].data)
         elif isinstance(command, Retract):
             retracted.append(command.question)
         elif isinstance(command, Outcome):

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import secrets
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -15,7 +15,9 @@ from planbus.router.core.policy import Policy
 from planbus.router.deployment import Deployment
 from planbus.router.desk import Desk, Letter
 from planbus.router.lookout import Lookout
+from planbus.router.memory import MemoryBudget, Reservation
 from planbus.router.upkeep import Upkeep
+from planbus.runcache import CACHED_BYTES, RunCache
 from planbus.telemetry import providers
 from planbus.telemetry.logs import AT_WORK, AtWork
 from planbus_bus.bus import Bus
@@ -24,6 +26,7 @@ from planbus_bus.offers import Offers
 from planbus_bus.presence import BEAT_SECONDS
 from planbus_bus.queues import Delivery
 from planbus_bus.replicas import review_replicas
+from planbus_bus.sharing import SharedValues
 from planbus_bus.strays import catching_strays
 from planbus_bus.tasks import Tasks
 from planbus_schemas.errors import PlanbusError
@@ -34,7 +37,7 @@ log = logging.getLogger("planbus.router")
 
 # Those that wait for a person are many, may be large, and are seldom wanted soon.
 _CACHED_RUNS, _CACHED_PARKED = 2048, 128
-_LETTERS_AT_ONCE = 256
+_LETTERS_AT_ONCE, _BYTES_AT_ONCE = 256, 8 << 20
 _SETBACK_SECONDS = 2.0
 # How long a run may go from offer to offer. Its letters take up places in their partition meanwhile.
 _OFFERING_SECONDS = 0.5
@@ -56,8 +59,9 @@ class Router:
         self._lookout = Lookout(bus, self._tasks)
         # All by the run's token in the subject.
         self._mail: dict[str, deque[Delivery]] = {}
-        self._desks: OrderedDict[str, Desk] = OrderedDict()
-        self._parked: OrderedDict[str, Desk] = OrderedDict()
+        self._desks = RunCache[Desk](_CACHED_RUNS)
+        self._parked = RunCache[Desk](_CACHED_PARKED, CACHED_BYTES // 4)
+        self._memory = MemoryBudget()
 
     @asynccontextmanager
     async def running(
@@ -138,39 +142,46 @@ class Router:
         try:
             while mail:
                 deliveries = [mail.popleft() for _ in range(min(len(mail), _LETTERS_AT_ONCE))]
+                reservation = Reservation(self._memory)
                 try:
-                    await self._handle(token, deliveries)
+                    await self._handle(token, deliveries, reservation)
                 except Exception as error:
                     known = isinstance(error, PlanbusError)
                     log.error("Run %s must wait: %s", token, error, exc_info=not known)
                     for delivery in deliveries:
                         await self._bus.put_off(delivery, _SETBACK_SECONDS)
+                finally:
+                    reservation.release()
         finally:
             del self._mail[token]
 
-    async def _handle(self, token: str, deliveries: list[Delivery]) -> None:
-        letters = [
-            Letter(delivery, Arrival(envelope, delivery.headers.get("traceparent")))
-            for delivery in deliveries
-            if (envelope := await self._bus.receive(delivery, self._bus.inbox.open(delivery)))
-        ]
-        if not letters:
-            return
-        run_id = letters[0].arrival.envelope.run_id or ""
-        # This task serves the one run, and ends with its mail.
-        AT_WORK.set(AtWork("router", run_id, letters[0].arrival.envelope.trace_id))
+    async def _open(self, token: str, deliveries: list[Delivery], shared: SharedValues) -> list[Letter]:
+        """Those that one turn has no room for leave `deliveries`, and go back to the run's mail."""
+        letters, most = [], shared.memory + shared.referred + _BYTES_AT_ONCE
+        for count, delivery in enumerate(deliveries, 1):
+            if envelope := await self._bus.receive(delivery, self._bus.inbox.open(delivery, shared)):
+                letters.append(Letter(delivery, Arrival(envelope, delivery.headers.get("traceparent"))))
+            if shared.memory + shared.referred > most:
+                self._mail[token].extendleft(reversed(deliveries[count:]))
+                del deliveries[count:]
+        return letters
+
+    async def _handle(self, token: str, deliveries: list[Delivery], reservation: Reservation) -> None:
         # Out of the cache while in use, so that a failure leaves nothing half done in it.
-        cached = self._desks.pop(token, None) or self._parked.pop(token, None)
-        desk = cached or Desk(self._bus, self._deployment, run_id, self._presence.id)
-        for delivery, arrival in letters:
-            if isinstance(arrival.envelope.payload, Returned):
-                self._offers.note(desk.queue_of(arrival.envelope.sender), delivery.headers)
-        mail, until = self._mail[token], time.monotonic() + _OFFERING_SECONDS
-        await desk.handle(letters, lambda: None if mail or time.monotonic() > until else self._offers)
-        if desk.worth_keeping:
-            cache, most = (self._parked, _CACHED_PARKED) if desk.parked else (self._desks, _CACHED_RUNS)
-            cache[token] = desk
-            if len(cache) > most:
-                cache.popitem(last=False)
-        else:
+        desk = self._desks.pop(token) or self._parked.pop(token)
+        shared = desk.shared if desk else SharedValues()
+        shared.reserve = reservation.grow
+        if letters := await self._open(token, deliveries, shared):
+            run_id = letters[0].arrival.envelope.run_id or ""
+            # This task serves the one run, and ends with its mail.
+            AT_WORK.set(AtWork("router", run_id, letters[0].arrival.envelope.trace_id))
+            desk = desk or Desk(self._bus, self._deployment, run_id, self._presence.id, shared)
+            for delivery, arrival in letters:
+                if isinstance(arrival.envelope.payload, Returned):
+                    self._offers.note(desk.queue_of(arrival.envelope.sender), delivery.headers)
+            mail, until = self._mail[token], time.monotonic() + _OFFERING_SECONDS
+            await desk.handle(letters, lambda: None if mail or time.monotonic() > until else self._offers)
+        if desk and desk.run and desk.worth_keeping:
+            (self._parked if desk.parked else self._desks).put(token, desk, desk.run, shared.memory)
+        elif desk:
             desk.close()

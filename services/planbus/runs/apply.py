@@ -457,6 +457,7 @@ def _asked(run: Run, event: e.QuestionAsked, at: float) -> None:
 @_on(e.QuestionClosed)
 def _closed(run: Run, event: e.QuestionClosed, at: float) -> None:
     question = run.questions.pop(event.question)
+    run.closed[event.question] = event
     if question.child:
         children.closed(run, question)
         return

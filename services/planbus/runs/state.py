@@ -319,6 +319,7 @@ class Run:
     looking: dict[Task, str] = field(default_factory=dict)
 
     questions: dict[str, Question] = field(default_factory=dict)
+    closed: dict[str, QuestionClosed] = field(default_factory=dict)
     askers: dict[str, Task] = field(default_factory=dict)
     expiries: list[tuple[float, str]] = field(default_factory=list)
     planner_question: str | None = None

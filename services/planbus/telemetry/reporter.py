@@ -8,19 +8,20 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from planbus.insight.spans import Span
 from planbus.insight.timeline import Timeline
 from planbus.plans.masking import Mask
+from planbus.runcache import CACHED_BYTES, RunCache
 from planbus.secrecy import Finder
 from planbus.telemetry import metrics, providers, runspans
 from planbus_bus.bus import Bus
 from planbus_bus.census import backlogs
 from planbus_bus.queues import Delivery, Queue, consumer_config
 from planbus_bus.runlog import UnreadableLog, record_fields
+from planbus_bus.sharing import SharedValues
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.events import Record
 from planbus_schemas.tools import GUEST, STANDING, Presence
@@ -44,6 +45,7 @@ class _Followed:
     timeline: Timeline
     seq: int = 0
     finder: Finder | None = None
+    shared: SharedValues = field(default_factory=SharedValues)
 
 
 class Reporter:
@@ -61,7 +63,7 @@ class Reporter:
         )
         self._held: list[Delivery] = []
         self._queue = Queue(bus.js, self._stream, config, _RECORDS_AT_ONCE, self._take)
-        self._runs: OrderedDict[str, _Followed] = OrderedDict()
+        self._runs = RunCache[_Followed](_CACHED_RUNS, CACHED_BYTES // 2)
         self._metrics = providers.meter and metrics.Metrics(providers.meter, bus.registry.pools)
         self._stirred = asyncio.Event()
         self._leaving: float | None = None
@@ -137,13 +139,13 @@ class Reporter:
 
     async def _report_run(self, subject: str, seqs: set[int]) -> None:
         """Records that other routers report are read too, as a span is the sum of several."""
-        followed = self._runs.pop(subject, None)
+        followed = self._runs.pop(subject)
         if followed is None or followed.seq >= min(seqs):
             if (run_id := await self._run_id(subject)) is None:
                 return
             followed = _Followed(Timeline(run_id))
         timeline, last = followed.timeline, max(seqs)
-        async for seq, record in self._bus.log.read(timeline.run.id, followed.seq):
+        async for seq, record in self._bus.log.read(timeline.run.id, followed.seq, followed.shared):
             followed.seq = seq
             ended = timeline.add(record) if record else []
             if record and seq in seqs:
@@ -151,9 +153,7 @@ class Reporter:
             if seq >= last:
                 break
         if not timeline.run.end:
-            self._runs[subject] = followed
-            if len(self._runs) > _CACHED_RUNS:
-                self._runs.popitem(last=False)
+            self._runs.put(subject, followed, timeline.run, followed.shared.memory)
 
     async def _run_id(self, subject: str) -> str | None:
         """A subject may hold only the hash of a long id."""

@@ -1,7 +1,7 @@
 """The open questions of all runs, and the words that settle them."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
@@ -28,6 +28,8 @@ _ONE = f"{STABLE}/runs/{{run}}/questions/{{question}}"
 _POLL_SECONDS, _STORING_SECONDS = 2.0, 0.02
 # How many questions of one run are taken from one look at its log.
 _AT_ONCE = 100
+# A page, and a look, ends early with the question that takes it past this.
+_BYTES_AT_ONCE = 8 << 20
 
 
 class OpenQuestion(Question, kw_only=True):
@@ -73,6 +75,16 @@ def opened(reading: Reading, question: Question) -> OpenQuestion:
     )
 
 
+def first_of(questions: Iterable[Question]) -> list[Question]:
+    """As many as one response has room for."""
+    found, size = list[Question](), 0
+    for question in questions:
+        found.append(question)
+        if (size := size + len(msgspec.json.encode(question))) > _BYTES_AT_ONCE:
+            break
+    return found
+
+
 async def _by_run(backend: Backend, after: int) -> AsyncIterator[tuple[str, dict[int, str]]]:
     last, batch = "", dict[int, str]()
     async for position, run_id, question_id in backend.bus.indexes.questions(after):
@@ -87,29 +99,41 @@ async def _by_run(backend: Backend, after: int) -> AsyncIterator[tuple[str, dict
 async def _open(backend: Backend, after: int) -> AsyncGenerator[tuple[int, OpenQuestion | None], None]:
     """None for an entry of the index that is no longer open."""
     async for run_id, batch in _by_run(backend, after):
-        found: dict[int, OpenQuestion] = {}
-        # One run's damaged log must not hide the questions of the others.
-        with suppress(UnreadableLog, NotFound, BadInput):
-            async with backend.readings.open(backend.client.run(run_id)) as reading:
-                for position, question_id in batch.items():
-                    if question := reading.run.questions.get(question_id):
-                        found[position] = masked(reading.mask, opened(reading, question))
-        for position in batch:
-            yield position, found.get(position)
+        while batch:
+            found: dict[int, OpenQuestion | None] = {}
+            try:
+                async with backend.readings.open(backend.client.run(run_id)) as reading:
+                    size = 0
+                    for position, question_id in batch.items():
+                        question = reading.run.questions.get(question_id)
+                        found[position] = (
+                            masked(reading.mask, opened(reading, question)) if question else None
+                        )
+                        if (size := size + len(msgspec.json.encode(found[position]))) > _BYTES_AT_ONCE:
+                            break
+            except (UnreadableLog, NotFound, BadInput):
+                # One run's damaged log must not hide the questions of the others.
+                found = dict.fromkeys(batch)
+            for position, listed in found.items():
+                del batch[position]
+                yield position, listed
 
 
 @routes.get(f"{STABLE}/questions")
 async def list_questions(backend: Backend, limit: Limit = 50, cursor: Position = 0) -> QuestionList:
     """List the open questions of all runs, oldest first.
 
-    A child run's question is listed once, under the run that a client submitted.
+    A child run's question is listed once, under the run that a client submitted. A page of large
+    questions has fewer than `limit`.
     """
-    found: list[OpenQuestion] = []
+    found, size = list[OpenQuestion](), 0
     async with aclosing(_open(backend, cursor)) as entries:
         async for position, question in entries:
-            if question and len(found) == limit:
+            if question and (len(found) == limit or size > _BYTES_AT_ONCE):
                 return QuestionList(found, position - 1)
-            found += [question] if question else []
+            if question:
+                found.append(question)
+                size += len(msgspec.json.encode(question))
     return QuestionList(found, None)
 
 

@@ -13,6 +13,7 @@ from planbus.agents.subscription import Event, events_of
 from planbus.client.client import Client
 from planbus.client.listing import newest
 from planbus.console.api.paging import Limit, Position
+from planbus.console.api.questions import first_of
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Routes, Sent, masked
 from planbus.insight.explanation import Explanation, explain
@@ -88,10 +89,14 @@ async def list_runs(
 
 @routes.get(f"{STABLE}/runs/{{run}}")
 async def get_run(backend: Backend, run: str) -> Report:
-    """Get a run as it stands: what `planbus show --json` prints."""
+    """Get a run as it stands: what `planbus show --json` prints.
+
+    Its `questions` end with the one that takes them past 8 MiB. The list of open questions has them all.
+    """
     handle = await backend.handle(run)
     async with backend.readings.open(handle) as reading:
         report = report_of(reading.run)
+        report.questions = first_of(report.questions)
         if report.status is RunStatus.WAITING and not report.stopping:
             report.stopping = await handle._cancelling()
         return masked(reading.mask, report)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from planbus.console.api.paging import Position
-from planbus.console.api.questions import OpenQuestion, opened
+from planbus.console.api.questions import OpenQuestion, first_of, opened
 from planbus.console.api.values import Shown, shown
 from planbus.console.backend import Backend
 from planbus.console.readings import Reading
@@ -152,7 +152,9 @@ async def get_overview(backend: Backend, run: str, whole: bool = False) -> Overv
             error=end.error if end else state.stop.error if state.stop else None,
             failure=root_cause(reading.family, run),
             cost=spending(reading.timeline, seconds),
-            questions=[opened(reading, each) for each in islice(state.questions.values(), _QUESTIONS)],
+            questions=[
+                opened(reading, each) for each in first_of(islice(state.questions.values(), _QUESTIONS))
+            ],
             open_questions=len(state.questions),
             nodes=[_node(backend, state, task) for task in state.tasks.values() if task.parent is None],
         )

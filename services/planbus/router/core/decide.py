@@ -61,11 +61,17 @@ class Decision(NamedTuple):
 
 
 def decide(
-    run: Run, arrivals: Sequence[Arrival], now: float, policy: Policy, outside: Surroundings
+    run: Run,
+    arrivals: Sequence[Arrival],
+    now: float,
+    policy: Policy,
+    outside: Surroundings,
+    question_bytes: int = 0,
 ) -> Decision:
     """Read all the messages, and only then start what follows, so that a failure holds back its neighbours.
 
     The events are applied to `run` as they are made. A caller that cannot store them must drop the run.
+    `question_bytes` is what the large values in its open questions take, which only their store can tell.
     """
     if run.deleted_by is not None:
         return Decision(now, [])
@@ -76,6 +82,7 @@ def decide(
             # The server's clock fires the timer, and may be ahead of ours.
             now = max(now, run.timer_at or now)
     turn = Turn(run, now, policy, outside)
+    turn.question_bytes = question_bytes
     if run.phase is Phase.NEW:
         # A cancel may have overtaken the submission.
         arrivals = sorted(arrivals, key=lambda arrival: not isinstance(arrival.envelope.payload, m.Submit))

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import msgspec
+
 from planbus.plans.masking import Mask
 from planbus.plans.references import BadReference
 from planbus.plans.schemas import violations
@@ -24,6 +26,10 @@ from planbus_schemas.tools import RUN, ToolSpec, pool_of
 #: The most calls of one run to one tool that are queued or running at once.
 WINDOW = 512
 _MOST_QUESTIONS = 1000
+# One value of the largest size leaves room for other questions.
+_MOST_QUESTION_BYTES = 80 << 20
+# Arguments are checked and hashed for each call, and a router's other runs wait for that.
+_TURN_BYTES = 2 << 20
 _MAY_HAVE_RUN = Failure(
     Code.LOST, "its run was restored from a backup, and may have made this call after that", Layer.ROUTER
 )
@@ -37,7 +43,16 @@ def start_ready(turn: Turn) -> None:
                 break
         else:
             return
-        _start(turn, next(iter(run.ready[pool])), pool)
+        task = next(iter(run.ready[pool]))
+        if turn.question_bytes > _MOST_QUESTION_BYTES:
+            if any(isinstance(event, e.QuestionClosed) for event in turn.events):
+                turn.watch(turn.now)
+            return
+        # What a task has seen of the world holds only for this turn.
+        if turn.args_bytes >= _TURN_BYTES and task not in turn.informed:
+            turn.watch(turn.now)
+            return
+        _start(turn, task, pool)
 
 
 def _start(turn: Turn, task: Task, pool: str) -> None:
@@ -48,6 +63,7 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
     elif assumptions.needs_look(turn, task):
         # Budget first: what the step sees holds only for one turn, so it could not wait after that.
         if not pool or budget.affords(turn, task):
+            turn.args_bytes += len(msgspec.json.encode(turn.args_of(task))) if pool else 0
             assumptions.ask_for_look(turn, task)
     elif step.delay and not (parent or task.delay_served):
         turn.emit(e.StepDelayed(step=task.key, until=turn.now + step.delay))
@@ -83,6 +99,7 @@ def _prepare(turn: Turn, task: Task, pool: str) -> Case | Failure:
         args = turn.args(task)
     except BadReference as error:
         return failure_of(error)
+    turn.args_bytes += len(msgspec.json.encode(args))
     # The executor checks again, but a rule about arguments means nothing on ones of the wrong type.
     if broken := violations(filling.given_part(spec.args) if task.unfilled else spec.args, args):
         why = Mask.of(spec.args, args).message("; ".join(broken))

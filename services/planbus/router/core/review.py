@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from planbus.plans.defaults import complete
 from planbus.plans.references import BadReference, roots
 from planbus.plans.values import digest
@@ -18,6 +20,8 @@ from planbus_schemas.outcomes import Failure, Question, Reviewed, SideEffect
 from planbus_schemas.tools import RUN, ToolSpec, is_stricter
 
 _MOST_ITEMS_LISTED = 1000
+# Each listed call is hashed, and all in one turn.
+_MOST_LISTED_BYTES = 32 << 20
 _SOURCE_LIVE = "its source or another fork had not ended"
 
 
@@ -169,9 +173,14 @@ def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
         yield _entry(task, spec, step.args, resolved=False)
         return
     for one in each:
+        if turn.args_bytes > _MOST_LISTED_BYTES:
+            yield _entry(task, spec, step.args, resolved=False)
+            return
         if one.unfilled or (args := turn.args_of(one)) is None:
             yield _entry(one, spec, step.args, resolved=False)
-        elif _repeated(turn, one, spec, args):
+            continue
+        turn.args_bytes += len(msgspec.json.encode(args))
+        if _repeated(turn, one, spec, args):
             yield _entry(one, spec, args, resolved=False)
         elif not approval_of(turn, one, spec, args):
             yield _entry(one, spec, args, resolved=True)

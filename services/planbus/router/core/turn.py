@@ -75,6 +75,8 @@ class Turn:
         self.waiting: dict[str, Demand] = {}
         #: The pool for which the parent has just allowed an overdraft.
         self.overdraft: str | None = None
+        #: The size of the arguments that this turn has worked on, and of those in questions as it began.
+        self.args_bytes = self.question_bytes = 0
         self._limits: Limits | None = None
 
     @property

@@ -123,7 +123,7 @@ function questions(run) {
       h("span.says.soft", question.step && `step ${question.step}`, question.why && `: ${question.why}`),
       h("button.primary", { "data-key": "r", onclick: () => review(question) }, "Review…"),
     );
-  const rest = run.open_questions - QUESTIONS_SHOWN;
+  const rest = run.open_questions - Math.min(run.questions.length, QUESTIONS_SHOWN);
   return [
     run.questions.slice(0, QUESTIONS_SHOWN).map(line),
     rest > 0 && h("a.rest", { href: link("inbox") }, `${counted(rest, "more question")} in the inbox`),
