@@ -1,4 +1,4 @@
-"""A loopback proxy in front of a test's own servers, whose connections can be held up or cut."""
+"""A loopback proxy in front of a test's own servers, whose connections can be held up, slowed or cut."""
 
 import asyncio
 import re
@@ -8,12 +8,14 @@ from support.cluster import free_port
 
 _NAME = re.compile(rb'"server_name":"(\w+)"')
 _GREETING_BYTES = 4096
+_PACKET_BYTES = 16 << 10
 
 
 class _End(asyncio.Protocol):
     def __init__(self, link):
         self.link, self.transport, self.other = link, None, None
         self.held, self.waiting = False, []
+        self._crossing = None
 
     def connection_made(self, transport):
         self.transport = transport
@@ -25,9 +27,27 @@ class _End(asyncio.Protocol):
 
     def flush(self):
         target = self.other.transport
-        if self.waiting and target and not (self.held or self.link.isolated or target.is_closing()):
-            target.write(b"".join(self.waiting))
-            self.waiting.clear()
+        if not (self.waiting and target) or self.held or self.link.isolated or target.is_closing():
+            return
+        if self._crossing:
+            return
+        proxy, data = self.link.proxy, b"".join(self.waiting)
+        self.waiting.clear()
+        if proxy.rate is None:
+            proxy.moved += len(data)
+            return target.write(data)
+        data, rest = data[:_PACKET_BYTES], data[_PACKET_BYTES:]
+        self.waiting += [rest] if rest else []
+        self._crossing = asyncio.get_running_loop().call_at(
+            proxy.book(type(self), len(data)), self._arrive, data
+        )
+
+    def _arrive(self, data):
+        self._crossing = None
+        if not self.other.transport.is_closing():
+            self.link.proxy.moved += len(data)
+            self.other.transport.write(data)
+        self.flush()
 
     def connection_lost(self, error):
         self.link.cut()
@@ -86,12 +106,23 @@ class Proxy:
     def __init__(self):
         self.links = []
         self.isolated = None
+        #: Bytes a second in each direction, which all connections share. None for no limit.
+        self.rate = None
+        #: The bytes that have crossed, either way.
+        self.moved = 0
+        self._free_at = {}
         self._doors, self._servers = {}, []
 
     def via(self, port):
         if port not in self._doors:
             self._doors[port] = socket.create_server(("127.0.0.1", free_port()))
         return self._doors[port].getsockname()[1]
+
+    def book(self, direction, size):
+        """When so many more bytes will have crossed. A timer that fires late is made up for, a little."""
+        start = max(self._free_at.get(direction, 0), asyncio.get_running_loop().time() - 0.01)
+        self._free_at[direction] = start + size / self.rate
+        return self._free_at[direction]
 
     async def start(self):
         for port, door in self._doors.items():
