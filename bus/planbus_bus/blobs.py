@@ -2,16 +2,22 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncIterator
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import msgspec
 
 from planbus_bus.access import narrow
-from planbus_bus.jetstream import JetStream, Refused, Stored
+from planbus_bus.jetstream import JetStream, Refused
 from planbus_bus.subjects import Subjects
 
 CHUNK = 256 << 10
 _CHUNKS_AT_ONCE = 16
+# The calls of a `for_each` often share a large argument, which should cross the link once.
+_CACHED_BYTES = 16 << 20
+
+T = TypeVar("T")
 
 
 class Blob(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -33,7 +39,10 @@ class Blobs:
         self._js = js
         self._subjects = subjects
         self._stream = subjects.stream("blob")
-        self._reading: dict[tuple[str, Blob], asyncio.Future[bytes]] = {}
+        self._writing: dict[str, asyncio.Future[None]] = {}
+        self._reading: dict[str, asyncio.Future[bytes]] = {}
+        self._cache: OrderedDict[str, bytes] = OrderedDict()
+        self._cached_bytes = 0
 
     def owner(self, agent: str) -> str | None:
         """Where there are no permissions, all of a run's agents share one copy of a value."""
@@ -45,47 +54,96 @@ class Blobs:
     async def put(self, run_id: str, data: bytes, owner: str | None = None) -> Blob:
         blob = Blob(hashlib.sha256(data).hexdigest(), len(data), owner)
         base = self._base(run_id, blob)
-        if await narrow.last(self._js, self._stream, f"{base}.done"):
-            return blob
-        starts = range(0, len(data), CHUNK)
-        for first in range(0, len(starts), _CHUNKS_AT_ONCE):
-            await asyncio.gather(
-                *(
-                    self._store(f"{base}.{at // CHUNK}", data[at : at + CHUNK])
-                    for at in starts[first : first + _CHUNKS_AT_ONCE]
-                )
-            )
-        await self._store(f"{base}.done", b"")
+        await _shared(self._writing, base, lambda: self._write(base, data))
         return blob
 
-    async def _store(self, subject: str, data: bytes) -> None:
+    async def _write(self, base: str, data: bytes) -> None:
+        if await narrow.last(self._js, self._stream, f"{base}.done"):
+            return
+
+        async def store(index: int) -> None:
+            await self._store(f"{base}.{index}", data[index * CHUNK : (index + 1) * CHUNK], len(data))
+
+        await _each_chunk(len(data), store)
+        await self._store(f"{base}.done", b"", 0)
+
+    async def _store(self, subject: str, data: bytes, part_of: int) -> None:
         try:
-            await self._js.store(subject, data)
+            await self._js.store(subject, data, None, part_of)
         except Refused:
-            if await narrow.last(self._js, self._stream, subject) is None:
+            if await self._fetch(subject, len(data), part_of) is None:
                 raise
 
     async def get(self, run_id: str, blob: Blob) -> bytes:
-        """Calls that want the same blob at the same time share one read."""
-        key = run_id, blob
-        if (reading := self._reading.get(key)) is None:
-            reading = self._reading[key] = asyncio.ensure_future(self._read(run_id, blob))
-            reading.add_done_callback(lambda _: self._reading.pop(key))
-        return await asyncio.shield(reading)
-
-    async def _read(self, run_id: str, blob: Blob) -> bytes:
-        base, count = self._base(run_id, blob), -(-blob.size // CHUNK)
-        whole = narrow.reads_all(self._js, self._stream)
-        found = self._js.read(self._stream, f"{base}.*") if whole else self._one_by_one(base, count)
-        chunks = {stored.subject.rpartition(".")[2]: stored.data async for stored in found}
-        count = min(len(chunks), count)
-        data = b"".join(chunks.get(str(index), b"") for index in range(count))
-        if len(data) != blob.size or hashlib.sha256(data).hexdigest() != blob.sha256:
-            raise BlobMissing(f"the blob {blob.sha256} of {blob.size} bytes is missing or damaged")
+        base = self._base(run_id, blob)
+        if (data := self._cache.get(base)) is None:
+            data = await _shared(self._reading, base, lambda: self._read(base, blob))
+        else:
+            self._cache.move_to_end(base)
+        if len(data) != blob.size:
+            raise _missing(blob)
         return data
 
-    async def _one_by_one(self, base: str, count: int) -> AsyncIterator[Stored]:
-        for index in range(count):
-            if (stored := await narrow.only(self._js, self._stream, f"{base}.{index}")) is None:
-                return
-            yield stored
+    async def _read(self, base: str, blob: Blob) -> bytes:
+        chunks: dict[int, bytes] = {}
+
+        async def fetch(index: int) -> None:
+            size = min(CHUNK, blob.size - index * CHUNK)
+            if (chunk := await self._fetch(f"{base}.{index}", size, blob.size)) is None:
+                raise _missing(blob)
+            chunks[index] = chunk
+
+        await _each_chunk(blob.size, fetch)
+        data = b"".join([chunks.pop(index) for index in range(len(chunks))])
+        if hashlib.sha256(data).hexdigest() != blob.sha256:
+            raise _missing(blob)
+        if len(data) <= _CACHED_BYTES:
+            self._cache[base] = data
+            self._cached_bytes += len(data)
+            while self._cached_bytes > _CACHED_BYTES:
+                self._cached_bytes -= len(self._cache.popitem(last=False)[1])
+        return data
+
+    async def _fetch(self, subject: str, size: int, part_of: int) -> bytes | None:
+        js, stored = self._js, None
+        download = await js.connection.downloads.acquire(size, part_of)
+        try:
+            stored = await js.only(self._stream, subject) or await narrow.last(js, self._stream, subject)
+        finally:
+            js.connection.downloads.release(download, size if stored else 0)
+        return stored.data if stored else None
+
+
+def _missing(blob: Blob) -> BlobMissing:
+    return BlobMissing(f"the blob {blob.sha256} of {blob.size} bytes is missing or damaged")
+
+
+async def _shared(running: dict[str, asyncio.Future[T]], key: str, work: Callable[[], Awaitable[T]]) -> T:
+    """Callers that want the same transfer at the same time share one."""
+
+    def forget(done: asyncio.Future[T]) -> None:
+        del running[key]
+        if not done.cancelled():
+            done.exception()  # Every caller may have left.
+
+    if (transfer := running.get(key)) is None:
+        transfer = running[key] = asyncio.ensure_future(work())
+        transfer.add_done_callback(forget)
+    return await asyncio.shield(transfer)
+
+
+async def _each_chunk(size: int, move: Callable[[int], Awaitable[None]]) -> None:
+    """Several at once, up to the first that fails."""
+    count = -(-size // CHUNK)
+    indexes = iter(range(count))
+
+    async def work() -> None:
+        for index in indexes:
+            await move(index)
+
+    workers = [asyncio.ensure_future(work()) for _ in range(min(count, _CHUNKS_AT_ONCE))]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()

@@ -12,13 +12,14 @@ from nats.aio.msg import Msg
 
 from planbus_bus import embedded
 from planbus_bus.access.login import Login
+from planbus_bus.address import Address
 from planbus_bus.agents import Agents
 from planbus_bus.aside import Aside
 from planbus_bus.blobs import Blobs
 from planbus_bus.calls import Calls
 from planbus_bus.claims import Claims
 from planbus_bus.codec import Codec, Junk, Newer
-from planbus_bus.connection import Address, Connection, Subscription
+from planbus_bus.connection import Connection, Subscription
 from planbus_bus.durables import Durables
 from planbus_bus.erasure import Erasure
 from planbus_bus.factform import FactForm
@@ -28,8 +29,10 @@ from planbus_bus.holders import Holders
 from planbus_bus.inbox import ROUTER, Inbox
 from planbus_bus.indexes import Indexes
 from planbus_bus.jetstream import JetStream
+from planbus_bus.monitor import monitor
 from planbus_bus.policies import Policies
 from planbus_bus.presence import Heartbeat, Roster, someone_answers
+from planbus_bus.problems import Problems
 from planbus_bus.queues import Delivery
 from planbus_bus.registry import Registry
 from planbus_bus.room import Room
@@ -195,6 +198,7 @@ async def open_bus(
     patience: float | None,
     connect_patience: float = 0,
     restoring: bool = False,
+    problems: Problems | None = None,
 ) -> AsyncIterator[Bus]:
     """Connect to `url`, else to NATS_URL, else to the embedded server.
 
@@ -206,7 +210,9 @@ async def open_bus(
     url = url or os.environ.get("NATS_URL")
     async with AsyncExitStack() as stack:
         if url:
-            connection = Connection(Address(url, login=Login.of(os.environ, url)), name)
+            domain = os.environ.get("PLANBUS_JS_DOMAIN", "").strip() or None
+            address = Address(url, login=Login.of(os.environ, url), domain=domain)
+            connection = Connection(address, name, problems=problems)
         else:
             lease = await asyncio.to_thread(embedded.join)
             stack.push_async_callback(asyncio.to_thread, lease.close)
@@ -215,7 +221,7 @@ async def open_bus(
                 lease.ensure()
                 return Address(lease.url, lease.token)
 
-            connection = Connection(Address(lease.url, lease.token), name, revive)
+            connection = Connection(Address(lease.url, lease.token), name, revive, lease.restart, problems)
         stack.push_async_callback(connection.close)
         await connection.open(connect_patience)
         makes_streams = connection.may(f"$JS.API.STREAM.CREATE.{subjects.stream('log')}")
@@ -237,4 +243,6 @@ async def open_bus(
             await bus.registry.recover()
 
         connection.on_reconnect.append(lambda: tasks.spawn(recover()))
+        if patience is None:
+            tasks.spawn(monitor(bus.js, subjects))
         yield bus

@@ -7,7 +7,8 @@ from typing import Literal
 
 from nats.aio.msg import Msg
 
-from planbus_bus.connection import Connection, Interrupted, NoResponders, Subscription
+from planbus_bus.connection import Connection, Subscription
+from planbus_bus.replies import Interrupted, NoResponders
 from planbus_bus.subjects import Subjects
 
 # After an outage, the time that the others are given to come back too.

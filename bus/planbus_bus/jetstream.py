@@ -2,10 +2,9 @@
 
 import asyncio
 import base64
-import contextlib
 import hmac
-import logging
 import math
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -14,10 +13,10 @@ from typing import Any, NamedTuple
 import msgspec
 from nats.aio.msg import Msg
 
-from planbus_bus.connection import Connection, Headers, Interrupted
+from planbus_bus.connection import Connection, Headers
+from planbus_bus.disk import Disk
+from planbus_bus.replies import Interrupted, NoResponders, TimedOut
 from planbus_schemas.errors import PlanbusError, StorageFull, Unreachable
-
-log = logging.getLogger("planbus.bus")
 
 NOT_FOUND = 10037
 WRONG_SEQUENCE = 10071
@@ -33,9 +32,14 @@ _REPLICA_SECONDS, _SHUN_SECONDS = 0.5, 10.0
 _BATCH_DROPPED = {10176, 10210}
 # The account's limit, the server's, and a write that the store refused.
 _FULL, _NOT_STORED = {10002, 10023}, 10077
-_FULL_PAUSE, _FULL_WARNING_SECONDS = 0.5, 60
+_FULL_PAUSE = 0.5
+_AS_WHEN_FULL = "as when the server's disk is full"
+# Retrying is reported after this long. A cluster is first given the time for an election.
+_REPORT_SECONDS, _CLUSTER_REPORT_SECONDS = 3.0, 10.0
+_TIMEOUT_SECONDS = 5.0
 _EXPECTED = "Nats-Expected-Last-Subject-Sequence"
-_BATCH, _BATCH_BYTES = 512, 8 << 20
+# A read asks for few bytes at first, so that the many small ones leave each other room on the link.
+_BATCH, _FIRST_BYTES = 512, 64 << 10
 _ASKED_AT_ONCE = 32
 
 
@@ -79,26 +83,54 @@ class JetStream:
     def __init__(self, connection: Connection, patience: float | None) -> None:
         self.connection = connection
         self.patience = patience
-        # The server cuts a connection off once 64 MB wait for it.
-        self._bulk = asyncio.Semaphore(3)
+        self.disk = Disk(connection)
         self._shun_until = 0.0
         self._salt = secrets.token_bytes(16)
         #: When a write last found storage full, by the monotonic clock.
-        self.full_at = self._warned_at = -math.inf
+        self.full_at = -math.inf
+
+    @property
+    def paused(self) -> bool:
+        """Whether this is a service that must take no work, since its clock is far off."""
+        return self.patience is None and self.connection.clock.paused
 
     async def _outwaited(self, subject: str, error: _Error) -> bool:
         """With storage full, a service keeps what it has to store and tries again. Anyone else is told."""
-        over = error.err_code == _NOT_STORED and "maximum bytes" in error.description
+        over = error.err_code == _NOT_STORED and re.search(
+            "maximum (bytes|messages) exceeded", error.description
+        )
         if subject.startswith("$JS.") or not (over or error.err_code in _FULL):
             return False
         self.full_at, what = time.monotonic(), f"Storage at {self.connection.address} is full"
         if self.patience is not None or self.connection.closed:
             raise StorageFull(f"{what} ({error.description}), so this was not stored. {StorageFull.FIX}")
-        if self.full_at > self._warned_at + _FULL_WARNING_SECONDS:
-            self._warned_at = self.full_at
-            log.warning("%s, and work waits until there is room. %s", what, StorageFull.FIX)
+        text = f"{what} ({error.description}), and work waits until there is room. {StorageFull.FIX}"
+        self.connection.problems.report(StorageFull, text, seconds=4 * _FULL_PAUSE)
         await asyncio.sleep(_FULL_PAUSE)
         return True
+
+    def _refused(self, subject: str, error: _Error) -> Refused:
+        """A service reports a refused write, unless it only lost a race. Callers judge the API's refusals."""
+        raced = error.err_code == WRONG_SEQUENCE or "maximum messages per subject" in error.description
+        if self.patience is None and not (raced or subject.startswith("$JS.")):
+            text = str(Refused(area := _area(subject), error.err_code, error.description))
+            self.connection.problems.report((area, error.err_code), text, seconds=_TIMEOUT_SECONDS)
+        return Refused(subject, error.err_code, error.description)
+
+    async def _cause(self, subject: str, failure: Interrupted) -> str | None:
+        """Why a request got no reply. None where that has been reported already."""
+        if isinstance(failure, NoResponders):
+            return "nothing serves that subject"
+        if not isinstance(failure, TimedOut):
+            return "the connection was lost"
+        if subject.startswith("$JS."):
+            return "no reply"
+        if not (fault := await self.disk.fault(subject)):
+            return f"no reply, {_AS_WHEN_FULL}"
+        self.full_at = time.monotonic()
+        if self.patience is not None:
+            raise StorageFull(fault)
+        return None
 
     def unguessable(self, message_id: str) -> str:
         """For a stream that others write too. Ids match across subjects, so a guess would shut a message out.
@@ -109,11 +141,15 @@ class JetStream:
             return message_id
         return hmac.digest(self._salt, message_id.encode(), "sha256")[:16].hex()
 
-    async def _exchange(self, subject: str, data: bytes, headers: Headers = None) -> tuple[bytes, _Ack]:
+    async def _exchange(
+        self, subject: str, data: bytes, headers: Headers = None, part_of: int = 0
+    ) -> tuple[bytes, _Ack]:
         patience, unfound = Patience(self), 0
         while True:
             try:
-                reply = (await self.connection.request(subject, data, headers)).data
+                reply = (
+                    await self.connection.request(subject, data, headers, _TIMEOUT_SECONDS, part_of)
+                ).data
                 ack = _decode_ack(reply)
                 if ack.error is None:
                     return reply, ack
@@ -123,25 +159,43 @@ class JetStream:
                 if early and unfound < _NO_STREAM_TRIES:
                     unfound += 1
                 elif ack.error.err_code not in _TRANSIENT:
-                    raise Refused(subject, ack.error.err_code, ack.error.description)
-            except Interrupted:
-                pass
-            await patience.pause(subject)
+                    raise self._refused(subject, ack.error)
+                cause: str | None = ack.error.description
+            except Interrupted as failure:
+                cause = await self._cause(subject, failure)
+            await patience.pause(subject, cause)
 
     async def api(self, path: str, body: Any = None) -> dict[str, Any]:
         subject, patience = f"$JS.API.{path}", Patience(self)
         while True:
+            asked_at = time.monotonic()
             reply, _ = await self._exchange(subject, b"" if body is None else msgspec.json.encode(body))
             answer = msgspec.json.decode(reply, type=dict[str, Any])
+            if path.startswith("STREAM.INFO."):
+                self._learn_from(answer, asked_at)
             # While there is no leader, any replica describes a stream or a consumer as it last knew it.
             describes = self.connection.clustered and path.startswith(("STREAM.INFO.", "CONSUMER.INFO."))
-            if not describes or answer.get("cluster", {}).get("leader"):
+            if not (describes and "cluster" in answer) or answer["cluster"].get("leader"):
                 return answer
-            await patience.pause(subject)
+            await patience.pause(subject, "it has no leader")
 
-    async def store(self, subject: str, data: bytes, headers: Headers = None) -> int:
-        """Store a message. It may be sent twice, so it needs an id or must bear repeating."""
-        return (await self._exchange(subject, data, headers))[1].seq
+    def _learn_from(self, stream: dict[str, Any], asked_at: float) -> None:
+        cluster = stream.get("cluster") or {}
+        leader = cluster.get("leader")
+        # A lone server names no cluster, or as a leaf node names one after itself.
+        if leader and cluster.get("name") in (None, leader) and "raft_group" not in cluster:
+            self.connection.clustered = False
+        if "ts" in stream:
+            self.connection.clock.note(
+                str(leader) if self.connection.clustered else "", stream["ts"], asked_at
+            )
+
+    async def store(self, subject: str, data: bytes, headers: Headers = None, part_of: int = 0) -> int:
+        """Store a message. It may be sent twice, so it needs an id or must bear repeating.
+
+        `part_of` is the size of the value that it is a piece of. Smaller values cross the link first.
+        """
+        return (await self._exchange(subject, data, headers, part_of))[1].seq
 
     async def store_all(self, messages: Sequence[Outgoing]) -> None:
         """Like `store`, with all of them under way at once."""
@@ -202,25 +256,45 @@ class JetStream:
         self, stream: str, subject: str, after: int = 0, up_to: int = 2**63
     ) -> AsyncIterator[Stored]:
         """Every message after `after`, with no consumer. Only the leader may say that there are no more."""
+        size = _FIRST_BYTES
         while after < up_to and (first := await self.next(stream, subject, after)) and first.seq <= up_to:
             yield first
             after = first.seq
-            for stored in await self._batch(stream, subject, after, up_to - after) if after < up_to else ():
+            for stored in await self._batch(stream, subject, after, up_to - after, size):
                 if stored.seq > up_to:
                     return
                 yield stored
                 after = stored.seq
+            size = min(4 * size, self.connection.downloads.limit)
 
-    async def _batch(self, stream: str, subject: str, after: int, most: int) -> list[Stored]:
+    async def _batch(self, stream: str, subject: str, after: int, most: int, size: int) -> list[Stored]:
         """Some of what follows `after`, with no gap. A replica answers, so it may end early."""
         count = min(most, _BATCH)
-        query = {"seq": after + 1, "next_by_subj": subject, "batch": count, "max_bytes": _BATCH_BYTES}
-        if time.monotonic() < self._shun_until:
+        query = {"seq": after + 1, "next_by_subj": subject, "batch": count, "max_bytes": size}
+        if not count or time.monotonic() < self._shun_until:
             return []
         found, end = await self._direct(stream, query, _REPLICA_SECONDS if self.connection.clustered else 3)
         if self.connection.clustered and not (found or end):
             self._shun_until = time.monotonic() + _SHUN_SECONDS
         return found
+
+    async def only(self, stream: str, subject: str) -> Stored | None:
+        """A message that is never replaced, from any replica. None if that one lacks it or is silent."""
+        if time.monotonic() < self._shun_until:
+            return None
+        timeout = 2 * _REPLICA_SECONDS if self.connection.clustered else _TIMEOUT_SECONDS
+        api, query = f"$JS.API.DIRECT.GET.{stream}", msgspec.json.encode({"last_by_subj": subject})
+        if not self.connection.may(api):
+            # Permissions can see the subject only in this form.
+            api, query = f"{api}.{subject}", b""
+        try:
+            reply = await self.connection.request(api, query, None, timeout)
+        except Interrupted as failure:
+            if isinstance(failure, TimedOut) and self.connection.clustered:
+                self._shun_until = time.monotonic() + _SHUN_SECONDS
+            return None
+        seq = (reply.headers or {}).get("Nats-Sequence", "")
+        return Stored(subject, int(seq), reply.data) if seq.isdecimal() else None
 
     async def lasts(self, stream: str, subjects: list[str], up_to: int = 0) -> list[Stored] | None:
         """Each subject's last message as of a sequence. None if more than the server's 1,024 match."""
@@ -229,9 +303,11 @@ class JetStream:
             return []
         found: dict[str, Stored] = {}
         after, timeout, patience = 0, _REPLICA_SECONDS if clustered else 30, Patience(self)
+        size = _FIRST_BYTES
         while True:
-            query = {"multi_last": subjects, "up_to_seq": up_to, "max_bytes": _BATCH_BYTES}
+            query = {"multi_last": subjects, "up_to_seq": up_to, "max_bytes": size}
             more, end = await self._direct(stream, query | ({"seq": after + 1} if after else {}), timeout)
+            size = min(4 * size, self.connection.downloads.limit)
             for stored in more:
                 # A replica that lagged may have given an earlier one.
                 found[stored.subject], after = stored, stored.seq
@@ -244,7 +320,7 @@ class JetStream:
             up_to = up_to or int(end.get("Nats-UpTo-Sequence", 0))
             if not more:
                 timeout = timeout if end else min(timeout * 1.5, 30)
-                await patience.pause(f"a read of {stream}")
+                await patience.pause(f"a read of {stream}", "no replica has it all")
 
     async def _any_between(self, stream: str, subjects: list[str], after: int, up_to: int) -> bool:
         """Whether the leader has more. A replica that gave sequence `after` has all that came before it."""
@@ -262,8 +338,13 @@ class JetStream:
     ) -> tuple[list[Stored], dict[str, str]]:
         """The messages, and the headers of the status that ends them, if one came."""
         await self.connection.require(f"$JS.API.DIRECT.GET.{stream}")
-        async with self._bulk:
-            return await self._collect(stream, query, timeout)
+        found: list[Stored] = []
+        download = await self.connection.downloads.acquire(query["max_bytes"])
+        try:
+            found, end = await self._collect(stream, query, timeout)
+        finally:
+            self.connection.downloads.release(download, sum(len(stored.data) for stored in found))
+        return found, end
 
     async def _collect(
         self, stream: str, query: dict[str, Any], timeout: float
@@ -289,7 +370,11 @@ class JetStream:
             if await self.connection.publish(
                 f"$JS.API.DIRECT.GET.{stream}", msgspec.json.encode(query), inbox
             ):
-                await asyncio.wait([end], timeout=timeout)
+                # What was asked for comes whether or not we wait, so we wait for as long as it is coming.
+                count = -1
+                while not end.done() and (len(found) > count or self.connection.receiving):
+                    count = len(found)
+                    await asyncio.wait([end], timeout=timeout)
             finish()
         finally:
             self.connection.on_reconnect.remove(finish)
@@ -302,18 +387,9 @@ class JetStream:
             return await self.swap(*writes[0])
         patience = Patience(self)
         while True:
-            batch = secrets.token_hex(12)
-            for number, (subject, data, expected) in enumerate(writes, 1):
-                headers = {
-                    "Nats-Batch-Id": batch,
-                    "Nats-Batch-Sequence": str(number),
-                    _EXPECTED: str(expected),
-                }
-                if number < len(writes):
-                    await self.connection.publish(subject, data, "", headers)
-            with contextlib.suppress(Interrupted):
-                reply = await self.connection.request(subject, data, headers | {"Nats-Batch-Commit": "1"}, 15)
-                ack = _decode_ack(reply.data)
+            subject = writes[-1][0]
+            try:
+                ack = _decode_ack(await self._send_batch(writes))
                 if ack.error is None:
                     return ack.seq
                 if ack.error.err_code == WRONG_SEQUENCE:
@@ -321,31 +397,76 @@ class JetStream:
                 if await self._outwaited(subject, ack.error):
                     continue
                 if ack.error.err_code not in _TRANSIENT | _BATCH_DROPPED:
-                    raise Refused(subject, ack.error.err_code, ack.error.description)
-            await patience.pause(subject)
+                    raise self._refused(subject, ack.error)
+                cause: str | None = ack.error.description
+                if ack.error.err_code in _BATCH_DROPPED and patience.is_long():
+                    # A batch is staged on the disk, and dropped if that fails.
+                    cause = await self._cause(subject, TimedOut()) and f"{cause}, {_AS_WHEN_FULL}"
+            except Interrupted as failure:
+                cause = await self._cause(subject, failure)
+            await patience.pause(subject, cause)
+
+    async def _send_batch(self, writes: Sequence[tuple[str, bytes, int]]) -> bytes:
+        batch, unanswered = secrets.token_hex(12), 0
+        for number, (subject, data, expected) in enumerate(writes, 1):
+            headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number), _EXPECTED: str(expected)}
+            if number == len(writes):
+                break
+            if (unanswered := unanswered + len(data)) < self.connection.uploads.limit:
+                await self.connection.publish(subject, data, "", headers)
+            # The server answers these with nothing, or an error. Waiting keeps the batch within the window.
+            elif refusal := (await self.connection.request(subject, data, headers, 15)).data:
+                return refusal
+            else:
+                unanswered = 0
+        return (await self.connection.request(subject, data, headers | {"Nats-Batch-Commit": "1"}, 15)).data
+
+
+def _area(subject: str) -> str:
+    """As much of a subject as names its stream, so that there is one report for all the runs in it."""
+    return ".".join(subject.split(".")[: 5 if subject.startswith("$JS.") else 3])
 
 
 class Patience:
-    """Spaces the tries of one operation, and ends them when the time for it is up."""
+    """Spaces the tries of one operation, reports them if they go on, and ends them when the time is up."""
 
     def __init__(self, js: JetStream) -> None:
         self._js = js
         self._pause = 0.01
+        self._made = self._last = time.monotonic()
         self._began: float | None = None
 
-    async def pause(self, what: str) -> None:
-        connection, patience = self._js.connection, self._js.patience
-        now = asyncio.get_running_loop().time()
+    def is_long(self) -> bool:
+        wait = _CLUSTER_REPORT_SECONDS if self._js.connection.clustered else _REPORT_SECONDS
+        return self._began is not None and time.monotonic() > self._made + wait
+
+    async def pause(self, what: str, cause: str | None = "no reply") -> None:
+        """`cause` is None where it has been reported already."""
+        connection, patience, now = self._js.connection, self._js.patience, time.monotonic()
         self._began = self._began or now
         if connection.shut_out.done():
             raise Unreachable(str(connection.shut_out.exception()))
         if connection.closed or (patience is not None and now - self._began > patience):
             raise Unreachable(
-                f"JetStream at {connection.address} does not answer on {what}. "
-                f"Check that {'most of its nodes are' if connection.clustered else 'the server is'} up, "
-                "and that this account may use that subject."
+                self._problem(what, cause if connection.up else " ".join(connection.problems.current()))
+            )
+        # The connection reports its own loss.
+        if cause and connection.up and self.is_long():
+            # The report lapses unless another try fails.
+            area = _area(what)
+            connection.problems.report(
+                area, self._problem(area, cause), seconds=min(now - self._last, 30) + 1.5
             )
         if now - self._began > _MOVE_ON_SECONDS:
             await connection.move_on(_MOVE_ON_SECONDS)
+        self._last = now
         await asyncio.sleep(self._pause)
         self._pause = min(self._pause * 2, 0.5)
+
+    def _problem(self, what: str, cause: str | None) -> str:
+        connection = self._js.connection
+        return (
+            f"JetStream at {connection.address} does not answer on {what}{f' ({cause})' if cause else ''}. "
+            f"Check that {'most of its nodes are' if connection.clustered else 'the server is'} up, "
+            "and that this account may use that subject."
+        )

@@ -1,6 +1,7 @@
 """nats-py's client, mended where it would stop or is slow. This uses its private names."""
 
 import re
+import time
 from typing import Any, TypeVar
 
 from nats.aio.client import Client
@@ -15,6 +16,7 @@ _ALL_PLAIN = re.compile(f"(?:{_PLAIN})+").fullmatch
 _ONE_PLAIN = re.compile(rf"NATS/1\.0\r\n{_PLAIN}\r\n".encode()).fullmatch
 # Far below what makes a sender wait.
 _BUFFERED = 256 << 10
+_STALLED_SECONDS = 1.0
 
 
 def prompt(handler: F) -> F:
@@ -32,7 +34,30 @@ for _name in "MSG_RE", "HMSG_RE":
     )
 
 
+class _Parser(parser.Parser):
+    """Notes when a read ends in the middle of a message."""
+
+    midway_at = 0.0
+
+    async def parse(self, data: bytes = b"") -> None:
+        await super().parse(data)
+        self.midway_at = time.monotonic() if self.state == parser.AWAITING_MSG_PAYLOAD else 0.0
+        if self.midway_at and data:
+            # The server's pongs are queued behind that message, so their absence shows nothing.
+            self.nc._pings_outstanding = 0
+
+
 class MendedClient(Client):
+    _ps: _Parser
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ps = _Parser(self)
+
+    @property
+    def receiving(self) -> bool:
+        return self._ps.midway_at > time.monotonic() - _STALLED_SECONDS
+
     def publish_plainly(self, subject: str, data: bytes, reply: str, headers: dict[str, str] | None) -> bool:
         """`publish`, at a fraction of its cost. False, with nothing sent, if this is no ordinary case."""
         queue, flusher = self._flush_queue, self._flusher_task

@@ -10,7 +10,8 @@ from nats.aio.msg import Msg
 
 from planbus_bus.aside import Aside
 from planbus_bus.codec import UNREADABLE
-from planbus_bus.connection import Connection, NoResponders, Subscription, is_inbox
+from planbus_bus.connection import Connection, Subscription, is_inbox
+from planbus_bus.replies import NoResponders
 from planbus_bus.subjects import Subjects, token
 from planbus_schemas.tools import Presence
 

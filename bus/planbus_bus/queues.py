@@ -254,7 +254,7 @@ class Queue:
             free = min(free, 1)
         if free <= self._credit or self._credit * 2 > free or len(self.pulls) >= self._most_pulls:
             return
-        if self.stopped or not (self.pulling and receiver.inbox):
+        if self.stopped or not (self.pulling and receiver.inbox) or self._js.paused:
             return
         is_turn = self._bulky and receiver.slow
         if is_turn and (self.pulls or not receiver.take_turn(self)):
@@ -283,7 +283,7 @@ class Queue:
         if key in self._held:
             # Its lease lapsed while it was on its way, or in an outage. Either delivery's ack settles both.
             await self.top_up()
-        elif self.pulling or self.keeps_late:
+        elif (self.pulling or self.keeps_late) and not self._js.paused:
             delivery = self._held[key] = Delivery(self, message, key)
             self._deliver(delivery)
         else:

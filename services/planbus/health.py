@@ -13,6 +13,7 @@ from typing import Literal
 
 from planbus_bus.bus import Bus
 from planbus_bus.connection import Connection
+from planbus_bus.problems import Problems
 from planbus_schemas.errors import BadInput
 
 # Long, since the restart that follows leaves the outcomes of the calls under way unknown.
@@ -26,12 +27,14 @@ class Health:
     def __init__(self) -> None:
         self._turned: dict[str, float] = {}
         self._connection: Connection | None = None
+        #: The connection is given these, so that they show while the process is still starting.
+        self.problems = Problems()
         #: None while the roles are served.
         self.stage: Literal["starting", "draining"] | None = "starting"
 
     @contextmanager
     def following(self, bus: Bus) -> Iterator[None]:
-        self._connection = bus.connection
+        self._connection, self.problems = bus.connection, bus.connection.problems
         with self.watching("the bus"):
             yield
 
@@ -60,11 +63,10 @@ class Health:
         return None
 
     def why_not_ready(self) -> str | None:
-        if why := self.why_not_alive() or self.stage:
-            return why
-        if not (self._connection and self._connection.up):
-            return "not connected to NATS"
-        return "\n".join(self._connection.problems.current()) or None
+        state = self.why_not_alive() or self.stage
+        if not (state or (self._connection and self._connection.up)):
+            state = "not connected to NATS"
+        return "\n".join(filter(None, [state, *self.problems.current()])) or None
 
 
 def host_and_port(text: str, source: str, *, lowest: int = 1) -> tuple[str, int]:

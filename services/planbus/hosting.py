@@ -38,6 +38,7 @@ from planbus.router.service import Router
 from planbus.telemetry import providers
 from planbus_bus.bus import Bus, open_bus
 from planbus_bus.formats import is_older
+from planbus_bus.problems import Problems
 from planbus_bus.tasks import Tasks, cut_short_by
 from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.stored import Owner
@@ -91,6 +92,8 @@ class Roles:
     service: bool = False
     #: Entered on the bus's own loop, for as long as it is connected or reconnecting.
     around_bus: Callable[[Bus], AbstractContextManager[object]] = contextlib.nullcontext
+    #: Where the bus reports what keeps it from its work.
+    problems: Problems | None = None
 
     @property
     def name(self) -> str:
@@ -204,7 +207,14 @@ async def _running(
     served: list[ToolSpec] = []
     async with AsyncExitStack() as stack:
         bus = await stack.enter_async_context(
-            open_bus(url, namespace, name="planbus", patience=None, connect_patience=roles.connect_patience)
+            open_bus(
+                url,
+                namespace,
+                name="planbus",
+                patience=None,
+                connect_patience=roles.connect_patience,
+                problems=roles.problems,
+            )
         )
         stack.enter_context(roles.around_bus(bus))
         stack.push_async_callback(bus.connection.flush)

@@ -8,8 +8,9 @@ import pytest
 
 import planbus
 from planbus_bus import holders
+from planbus_bus.address import Address
 from planbus_bus.bus import open_bus
-from planbus_bus.connection import Address, Connection
+from planbus_bus.connection import Connection
 from planbus_bus.jetstream import JetStream, Refused
 from planbus_bus.streams import ensure_streams
 from planbus_bus.subjects import Subjects

@@ -5,9 +5,10 @@ import time
 import pytest
 
 from planbus.hosting import run_loop
-from planbus_bus.blobs import BlobMissing
+from planbus_bus.address import Address
+from planbus_bus.blobs import BlobMissing, Blobs
 from planbus_bus.bus import open_bus
-from planbus_bus.connection import Address, Interrupted
+from planbus_bus.replies import Interrupted
 from planbus_bus.runlog import UnreadableLog
 from planbus_bus.subjects import token
 from planbus_schemas.codes import RunStatus
@@ -104,8 +105,9 @@ async def test_a_claim_whose_ack_is_lost_is_still_ours(bus, monkeypatch):
 
 async def test_racing_writers_of_a_blob_leave_one_copy_and_damage_is_noticed(bus):
     data = bytes(range(256)) * 8000
-    [blob] = set(await asyncio.gather(*(bus.blobs.put("r", data) for _ in range(4))))
-    assert await bus.blobs.get("r", blob) == data
+    writers = [Blobs(bus.js, bus.subjects) for _ in range(4)]
+    [blob] = set(await asyncio.gather(*(writer.put("r", data) for writer in writers)))
+    assert await writers[0].get("r", blob) == data
     chunks = await stored(bus, "blob")
     assert sum(len(chunk.data) for chunk in chunks) == len(data)
     await bus.js.api(f"STREAM.PURGE.{bus.subjects.stream('blob')}", {"filter": chunks[1].subject})

@@ -1,13 +1,12 @@
 import signal
 import socket
 import time
-import urllib.error
-import urllib.request
 
 import pytest
 
 import planbus
 from planbus.health import Health, endpoints
+from support.probes import probe
 from support.servers import Server, until
 from support.services import APP, Services, eventually, plan, step
 
@@ -18,23 +17,15 @@ def address():
         return f"127.0.0.1:{taken.getsockname()[1]}"
 
 
-def probe(address, path):
-    try:
-        reply = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{address}/{path}")
-    except urllib.error.HTTPError as error:
-        reply = error
-    except OSError:
-        return None
-    with reply:
-        return reply.status, reply.read().decode().strip()
-
-
 async def test_a_service_is_alive_throughout_and_ready_only_while_it_serves(tmp_path, address, monkeypatch):
     server, services = Server(tmp_path), Services(tmp_path)
     monkeypatch.setenv("NATS_URL", server.url)
 
     def reaches(*state):
-        until(lambda: probe(address, "readyz") == state, what=str(state))
+        def first_line():
+            return (answer := probe(address, "readyz")) and (answer[0], answer[1].splitlines()[0])
+
+        until(lambda: first_line() == state, what=str(state))
         assert probe(address, "healthz") == (200, "ok")
 
     try:

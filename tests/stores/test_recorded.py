@@ -10,8 +10,9 @@ import planbus
 from cli.harness import calls, report
 from planbus import PlanbusError
 from planbus.backups.restoring import restore
+from planbus_bus.address import Address
 from planbus_bus.bus import open_bus
-from planbus_bus.connection import Address, Connection
+from planbus_bus.connection import Connection
 from planbus_bus.formats import is_older
 from planbus_bus.jetstream import JetStream
 from planbus_bus.sweep import sweep

@@ -8,8 +8,8 @@ import asyncio
 import contextlib
 import re
 
-from planbus_bus.connection import Interrupted
 from planbus_bus.jetstream import JetStream, Patience, Refused, Stored
+from planbus_bus.replies import Interrupted
 
 _NEVER = {"Nats-Expected-Last-Subject-Sequence": str(2**62)}
 # How long a replica is given to catch up, where the leader cannot be asked.
@@ -34,14 +34,6 @@ async def last(js: JetStream, stream: str, subject: str) -> Stored | None:
                 break
         await patience.pause(subject)
     return None
-
-
-async def only(js: JetStream, stream: str, subject: str) -> Stored | None:
-    """A message that is never replaced, so that any replica's copy will do."""
-    with contextlib.suppress(Interrupted):
-        if stored := await _direct(js, stream, subject):
-            return stored
-    return await last(js, stream, subject)
 
 
 async def _newest(js: JetStream, subject: str) -> int | None:

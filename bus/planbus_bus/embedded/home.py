@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 from planbus_schemas.errors import BadInput
 
 HOST = "127.0.0.1"
+# Enough for a server to start and get some work done before the disk is full again.
+_ROOM_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,17 @@ class Home:
         )
         _write_private(self.address, json.dumps(asdict(address)))
         _write_private(self.log, "")
+
+    def has_room(self) -> bool:
+        """Found by writing, which also meets a quota or a disk that has become read-only."""
+        try:
+            with tempfile.TemporaryFile(dir=self.path) as trial:
+                trial.write(os.urandom(_ROOM_BYTES))
+                trial.flush()
+                os.fsync(trial.fileno())
+        except OSError:
+            return False
+        return True
 
     def last_words(self) -> str:
         lines = self.log.read_text(errors="replace").strip().splitlines()

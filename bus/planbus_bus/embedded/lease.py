@@ -63,6 +63,16 @@ class Lease:
             self._share, self._address = _attach(self._home)
             old.close()
 
+    def restart(self, name: str) -> bool:
+        """Stop that server, for `ensure` to start the next. False while its disk has no room."""
+        with self._mutex, suppress(OSError), FileLock(self._home.gate) as gate:
+            if self._share and self._home.has_room() and gate.take(within=server.STOP_SECONDS):
+                # Another holder may have restarted it already.
+                if (address := self._home.read_address()) and address.name == name:
+                    server.stop(self._home)
+                return True
+        return False
+
     def close(self) -> None:
         """Give up the share. If it was the last, the server has exited when this returns."""
         if self._pid != os.getpid():

@@ -52,6 +52,12 @@ def await_exit(home: Home) -> None:
         _take_store(home, store, supervisor)
 
 
+def stop(home: Home) -> None:
+    """Stop the supervisor and the server, though there are leases."""
+    with FileLock(home.supervisor) as supervisor, FileLock(home.store) as store:
+        _take_store(home, store, supervisor)
+
+
 def answers(address: Address) -> bool:
     """Whether that very server greets clients, which it does only once JetStream is ready."""
     try:
@@ -65,7 +71,7 @@ def answers(address: Address) -> bool:
 
 
 def _take_store(home: Home, store: FileLock, supervisor: FileLock) -> None:
-    """Take the store's lock, from a server that has outlived its supervisor if need be."""
+    """Take the store's lock, stopping the server that holds it if need be."""
     if store.take(within=0.1):
         return
     # The store is still locked, so the group still has a member and its id has not been reused.

@@ -119,7 +119,7 @@ def _console(
 async def _serve(
     roles: Roles, console: settings.Settings | None, place: Place, health: Health, register: bool
 ) -> int:
-    roles.around_bus = health.following
+    roles.around_bus, roles.problems = health.following, health.problems
     with cancelled_by_signals() as signals, health.watching("the app"):
         hosting = hosted(roles, place) if roles.router or roles.app else nullcontext(())
         # The console goes last, so that it shows the roles finishing.

@@ -70,6 +70,8 @@ class Gate:
         return await self._claims.start(pool, run_id, call.id, seq, deliveries, self.holder)
 
     async def admit(self, delivery: Delivery, pool: str, run_id: str, call: Call) -> Verdict | Later | Failed:
+        if self._bus.js.paused:
+            return Later(1)
         # A withdrawn call must not use up a turn.
         rated = call.rate is not None and await self._claims.find(pool, run_id, call.id) is None
         if rated and call.rate and (later := await self._wait_for_turn(pool, call.rate)):
@@ -91,6 +93,8 @@ class Gate:
         # After the claim, so that a call cannot start once its claim might have been cleared away.
         if time.time() > call.not_after:
             message = "the call waited in its queue for longer than the policy's queue_seconds. Add executors"
+            if self._bus.connection.clock.skewed:
+                message = "the call looks expired to its executor, whose clock is off. See that one's log"
             return failed(call, Code.UNAVAILABLE, message, "no", after=0)
         return verdict
 

@@ -18,7 +18,7 @@ from planbus_bus.room import OPEN_SHARE
 from planbus_bus.runlog import UnreadableLog
 from planbus_bus.subjects import PARTITIONS, queue_named
 from planbus_bus.tasks import Tasks
-from planbus_schemas.errors import PlanbusError
+from planbus_schemas.errors import NotGranted, PlanbusError
 from planbus_schemas.messages import VERSION, Envelope, Tick
 from planbus_schemas.tools import FILL
 
@@ -51,13 +51,13 @@ class Upkeep:
         tasks = Tasks()
         retention = self._deployment.shortest_retention
         tasks.spawn(
-            _repeat("Retention", self._reaper.reap, lambda: min(retention() / 10, self._longest_rest()))
+            self._repeat("Retention", self._reaper.reap, lambda: min(retention() / 10, self._longest_rest()))
         )
-        tasks.spawn(_repeat("The look at storage", self._survey, lambda: 2 if self._share else 10))
-        tasks.spawn(_repeat("The clearing of queues", self._clear_calls, lambda: 5))
-        tasks.spawn(_repeat("The look at timers", self._fire_overdue, self._timer_rest))
+        tasks.spawn(self._repeat("The look at storage", self._survey, lambda: 2 if self._share else 10))
+        tasks.spawn(self._repeat("The clearing of queues", self._clear_calls, lambda: 5))
+        tasks.spawn(self._repeat("The look at timers", self._fire_overdue, self._timer_rest))
         if self._bus.connection.rights.listed:
-            tasks.spawn(_repeat("The making of queues", self._provide_queues, lambda: 0.5))
+            tasks.spawn(self._repeat("The making of queues", self._provide_queues, lambda: 0.5))
         try:
             yield
         finally:
@@ -147,18 +147,23 @@ class Upkeep:
             return True
         return False
 
-
-async def _repeat(what: str, work: Callable[[], Awaitable[int]], pause: Callable[[], float]) -> None:
-    while True:
-        began, done = time.monotonic(), 0
-        try:
-            done = await work()
-        except Exception as error:
-            log.warning("%s must wait: %s", what, error, exc_info=not isinstance(error, PlanbusError))
-        ended = time.monotonic()
-        # The pause is asked for again and again, since a new policy may shorten it.
+    async def _repeat(
+        self, what: str, work: Callable[[], Awaitable[int]], pause: Callable[[], float]
+    ) -> None:
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            rest = 0 if done else min(_REST * (ended - began), max(_REST * pause(), _LONGEST_REST))
-            if time.monotonic() >= ended + max(pause(), rest):
-                break
+            began, done = time.monotonic(), 0
+            try:
+                # A clock that is far off would have runs deleted and timers fired too soon.
+                done = 0 if self._bus.js.paused else await work()
+                self._bus.connection.problems.clear(what)
+            except (Refused, NotGranted) as error:
+                self._bus.connection.problems.report(what, f"{what} must wait: {error}")
+            except Exception as error:
+                log.warning("%s must wait: %s", what, error, exc_info=not isinstance(error, PlanbusError))
+            ended = time.monotonic()
+            # The pause is asked for again and again, since a new policy may shorten it.
+            while True:
+                await asyncio.sleep(_LOOK_SECONDS)
+                rest = 0 if done else min(_REST * (ended - began), max(_REST * pause(), _LONGEST_REST))
+                if time.monotonic() >= ended + max(pause(), rest):
+                    break

@@ -110,6 +110,8 @@ class Client:
     max_payload = MAX_PAYLOAD
     connected_server_version = SimpleNamespace(major=2, minor=15, patch=1)
     discovered_servers = ()
+    last_error = None
+    receiving = False
 
     def __init__(self, *_, **__):
         self.link = None
