@@ -12,6 +12,7 @@ from nats.aio.msg import Msg
 from planbus_bus.aside import Aside
 from planbus_bus.codec import INLINE, Codec, Junk, Newer
 from planbus_bus.jetstream import JetStream
+from planbus_bus.listeners import Listeners
 from planbus_bus.presence import AGENT, someone_answers
 from planbus_bus.queues import Delivery, Queue, consumer_config, ensure_consumer
 from planbus_bus.subjects import Subjects, token
@@ -34,7 +35,10 @@ def inline(what: str, envelope: Envelope) -> bytes:
 
 
 class Agents:
-    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, aside: Aside) -> None:
+    def __init__(
+        self, js: JetStream, subjects: Subjects, codec: Codec, aside: Aside, listeners: Listeners
+    ) -> None:
+        self._listeners = listeners
         self._aside = aside
         self._js = js
         self._subjects = subjects
@@ -84,7 +88,7 @@ class Agents:
             "Nats-TTL": f"{math.ceil(seconds)}s",
         }
         subject = self._subjects.of("request", envelope.to, envelope.sender)
-        subscription = await self._js.connection.subscribe(envelope.reply_to or "", hear)
+        subscription = await self._listeners.add(envelope.reply_to or "", hear)
         try:
             await self._js.store(subject, inline("request", envelope), headers)
             return await response

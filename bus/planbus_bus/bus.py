@@ -19,7 +19,7 @@ from planbus_bus.blobs import Blobs
 from planbus_bus.calls import Calls
 from planbus_bus.claims import Claims
 from planbus_bus.codec import Codec, Junk, Newer
-from planbus_bus.connection import Connection, Subscription
+from planbus_bus.connection import Connection
 from planbus_bus.durables import Durables
 from planbus_bus.erasure import Erasure
 from planbus_bus.factform import FactForm
@@ -29,6 +29,7 @@ from planbus_bus.holders import Holders
 from planbus_bus.inbox import ROUTER, Inbox
 from planbus_bus.indexes import Indexes
 from planbus_bus.jetstream import JetStream
+from planbus_bus.listeners import Listener, Listeners
 from planbus_bus.monitor import monitor
 from planbus_bus.policies import Policies
 from planbus_bus.presence import Heartbeat, Roster, someone_answers
@@ -62,6 +63,7 @@ class Bus:
         self.subjects = subjects
         #: Whether the server is planbus's own, not one that the user named.
         self.embedded = own
+        self.listeners = Listeners(connection)
         self.js = js = JetStream(connection, patience)
         self.aside = aside = Aside(js, subjects)
         self.blobs = Blobs(js, subjects)
@@ -77,14 +79,14 @@ class Bus:
         self.indexes = Indexes(js, subjects, aside)
         self.watches = Watches(js, subjects)
         self.facts = FactLog(js, subjects, FactForm(subjects, self.blobs, aside), self.registry)
-        self.agents = Agents(js, subjects, self.codec, aside)
+        self.agents = Agents(js, subjects, self.codec, aside, self.listeners)
         self.durables = Durables(js, subjects)
         self.erasure = Erasure(js, subjects, self.codec, aside)
         self.room = Room(js, subjects, self.claims, aside)
         self._put_off: dict[int, float] = {}
 
     def heartbeat(self, presence: Presence) -> Heartbeat:
-        return Heartbeat(self.connection, self.subjects, presence)
+        return Heartbeat(self.connection, self.subjects, self.listeners, presence)
 
     def roster(self) -> Roster:
         return Roster(self.connection, self.subjects, self.aside)
@@ -109,7 +111,7 @@ class Bus:
         """At most once, to whoever listens now."""
         await self.connection.publish(subject, await self.codec.encode(envelope))
 
-    async def listen(self, subject: str, hear: Callable[[Envelope], None]) -> Subscription:
+    async def listen(self, subject: str, hear: Callable[[Envelope], None]) -> Listener:
         """For the broadcasts of runs, whose subjects are AREA.RUN."""
 
         async def handle(message: Msg) -> None:
@@ -127,15 +129,15 @@ class Bus:
             else:
                 hear(envelope)
 
-        return await self.connection.subscribe(subject, handle)
+        return await self.listeners.add(subject, handle)
 
-    async def signal(self, subject: str, wake: Callable[[], object]) -> Subscription:
+    async def signal(self, subject: str, wake: Callable[[], object]) -> Listener:
         """Call `wake` whenever anything is published on a subject."""
 
         async def handle(_: Msg) -> None:
             wake()
 
-        return await self.connection.subscribe(subject, handle)
+        return await self.listeners.add(subject, handle)
 
     async def receive(self, delivery: Delivery, opening: Awaitable[Envelope]) -> Envelope | None:
         """The opened envelope. Junk is set aside, and a newer version is left for a newer reader."""

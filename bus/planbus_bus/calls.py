@@ -3,21 +3,38 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from planbus_bus.codec import Codec, Junk
 from planbus_bus.jetstream import JetStream, Outgoing, Refused, Stored
-from planbus_bus.queues import Delivery, Queue, consumer_config, ensure_consumer, limit_consumer
+from planbus_bus.queues import (
+    TOO_MANY_CONSUMERS,
+    Delivery,
+    Queue,
+    cause_of,
+    consumer_config,
+    consumer_info,
+    ensure_consumer,
+    limit_consumer,
+)
 from planbus_bus.receiver import Receiver
 from planbus_bus.sharing import SharedValues
-from planbus_bus.subjects import Subjects
+from planbus_bus.subjects import Subjects, queue_named
+from planbus_schemas.errors import PlanbusError
 from planbus_schemas.messages import Call, Envelope
 
 #: Names the subject of the claim that a call needs before it starts.
 CLAIM_HEADER = "Planbus-Claim"
-# The server removes the consumers of a command that was killed. Their messages stay.
+# If no router does, the server removes the consumers of a command that was killed. Their messages stay.
 _ABANDONED_SECONDS = 86_400
+_AT_ONCE = 32
+_REFUSED_SECONDS = 5.0
+
+
+class ConsumerRefused(PlanbusError):
+    def __init__(self, refusal: Refused) -> None:
+        super().__init__(f"Cannot make the consumer of a pool: {cause_of(refusal)}")
 
 
 class Calls:
@@ -29,7 +46,12 @@ class Calls:
         self._receiver = Receiver(js.connection)
         self._limits: dict[str, tuple[int | None, float]] = {}
         self._provided: set[str] = set()
-        js.connection.on_reconnect += self._limits.clear, self._provided.clear
+        # By pool, the name of its consumer.
+        self._names: dict[str, str] = {}
+        js.connection.on_reconnect.append(self._forget)
+
+    def _forget(self) -> None:
+        self._limits, self._provided = {}, set()
 
     def _config(self, queue: str, **more: Any) -> dict[str, Any]:
         if "#" in queue:
@@ -68,18 +90,24 @@ class Calls:
 
     async def limit(self, pool: str, concurrency: int | None) -> None:
         """Have the server hand out no more than `concurrency` of a pool's calls at once."""
-        if "#" in pool:
-            # A command makes and removes its own consumers, so nothing is remembered of them.
-            if concurrency:
-                config = self._config(pool, max_ack_pending=concurrency)
-                await limit_consumer(self._js, self._stream, config)
-            return
         known, since = self._limits.get(pool, (0, 0.0))
         # A limit is set again now and then, as a router with another policy may have lifted it.
-        if known != concurrency or (concurrency and time.monotonic() > since + 1):
-            config = self._config(pool, max_ack_pending=concurrency or -1)
-            await limit_consumer(self._js, self._stream, config)
-            self._limits[pool] = concurrency, time.monotonic()
+        due = known != concurrency or (concurrency and time.monotonic() > since + 1)
+        # A command makes and removes its own consumers, so nothing is remembered of them.
+        if not (concurrency if "#" in pool else due):
+            return
+        try:
+            await limit_consumer(
+                self._js, self._stream, self._config(pool, max_ack_pending=concurrency or -1)
+            )
+        except Refused as refusal:
+            self._js.connection.problems.report(self, str(ConsumerRefused(refusal)), seconds=_REFUSED_SECONDS)
+            # With no limit to keep, a call can wait in the stream until its consumer is made.
+            if concurrency or refusal.code != TOO_MANY_CONSUMERS:
+                raise ConsumerRefused(refusal) from None
+        else:
+            if "#" not in pool:
+                self._limits[pool] = concurrency, time.monotonic()
 
     async def provide(self, pools: set[str]) -> None:
         """Make the consumers that are missing. One that exists keeps its limit."""
@@ -88,15 +116,61 @@ class Calls:
             await ensure_consumer(self._js, self._stream, self._config(pool))
             self._provided.add(pool)
 
-        for fault in await asyncio.gather(*map(one, pools - self._provided), return_exceptions=True):
-            if fault:
-                raise fault
+        try:
+            await _each(one, pools - self._provided)
+        except Refused as refusal:
+            raise ConsumerRefused(refusal) from None
 
-    async def remove_if_empty(self, queue: str) -> None:
+    async def remove(self, queues: Iterable[str]) -> None:
         """A consumer with a backlog stays, since it holds the policy's `concurrency` for the next command."""
-        if await self._js.last(self._stream, self._subjects.queue(queue)) is None:
-            with contextlib.suppress(Refused):
-                await self._js.api(f"CONSUMER.DELETE.{self._stream}.{self._subjects.consumer(queue)}")
+
+        async def one(queue: str) -> None:
+            if await self._js.last(self._stream, self._subjects.queue(queue)) is None:
+                await self._delete(self._subjects.consumer(queue))
+
+        await _each(one, queues)
+
+    async def remove_retired(self, pools: set[str], is_wanted: Callable[[str], bool]) -> int:
+        """Remove the idle consumers that are not for `pools`. Calls stay in the stream in any case."""
+        names, removed = await self._consumers(), []
+        self._names = {pool: self._names.get(pool) or self._subjects.consumer(pool) for pool in pools}
+        self._provided = {pool for pool, name in self._names.items() if name in names}
+        self._limits = {pool: limit for pool, limit in self._limits.items() if pool in self._provided}
+
+        async def one(name: str) -> None:
+            info = await consumer_info(self._js, self._stream, name)
+            if not info or info["num_pending"] or info["num_ack_pending"] or info["num_waiting"]:
+                return
+            queue = queue_named(info["config"].get("filter_subject", ""))
+            # Any other is an operator's own.
+            if queue and self._subjects.consumer(queue) == name and not is_wanted(queue):
+                await self._delete(name)
+                removed.append(name)
+
+        await _each(one, names - set(self._names.values()))
+        return len(removed)
+
+    async def _consumers(self) -> set[str]:
+        names: list[str] = []
+        while True:
+            page = await self._js.api(f"CONSUMER.NAMES.{self._stream}", {"offset": len(names)})
+            names += page["consumers"] or ()
+            if not page["consumers"] or len(names) >= page["total"]:
+                return set(names)
+
+    async def _delete(self, name: str) -> None:
+        with contextlib.suppress(Refused):
+            await self._js.api(f"CONSUMER.DELETE.{self._stream}.{name}")
 
     def queue(self, pool: str, slots: int, deliver: Callable[[Delivery], None]) -> Queue:
         return Queue(self._js, self._stream, self._config(pool), slots, deliver, self._receiver)
+
+
+async def _each(work: Callable[[str], Awaitable[None]], names: Iterable[str]) -> None:
+    ordered = sorted(names)
+    for start in range(0, len(ordered), _AT_ONCE):
+        for fault in await asyncio.gather(
+            *map(work, ordered[start : start + _AT_ONCE]), return_exceptions=True
+        ):
+            if fault:
+                raise fault

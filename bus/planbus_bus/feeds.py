@@ -10,6 +10,7 @@ from nats.aio.msg import Msg
 
 from planbus_bus.connection import Connection, Subscription
 from planbus_bus.jetstream import JetStream
+from planbus_bus.listeners import Listener, Listeners
 from planbus_bus.queues import Delivery, Queue
 from planbus_bus.subjects import Subjects
 from planbus_schemas.errors import PlanbusError, Unreachable
@@ -99,19 +100,20 @@ class Live(_Waiting):
 class OneRun(_Waiting):
     """A run's log from its first record, with no consumer."""
 
-    def __init__(self, js: JetStream, subjects: Subjects, run_id: str) -> None:
+    def __init__(self, js: JetStream, subjects: Subjects, listeners: Listeners, run_id: str) -> None:
         super().__init__(js.connection)
+        self._listeners = listeners
         self._js = js
         self._subjects = subjects
         self._run_id = run_id
         self._seq = 0
-        self._subscription: Subscription | None = None
+        self._subscription: Listener | None = None
 
     async def start(self) -> None:
         async def stir(_: Msg) -> None:
             self._stirred.set()
 
-        self._subscription = await self._connection.subscribe(self._subjects.of("events", self._run_id), stir)
+        self._subscription = await self._listeners.add(self._subjects.of("events", self._run_id), stir)
 
     async def take(self) -> Heard:
         stream, subject = self._subjects.stream("log"), self._subjects.of("log", self._run_id)

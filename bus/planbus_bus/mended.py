@@ -14,6 +14,10 @@ F = TypeVar("F")
 _PLAIN = r"([A-Za-z-]+): ([!-~]+)\r\n"
 _ALL_PLAIN = re.compile(f"(?:{_PLAIN})+").fullmatch
 _ONE_PLAIN = re.compile(rf"NATS/1\.0\r\n{_PLAIN}\r\n".encode()).fullmatch
+_END_OF_PULL = re.compile(
+    rb"NATS/1\.0 (40[89]) (\w[\w ]*\w)\r\nNats-Pending-Messages: (\d+)\r\nNats-Pending-Bytes: (\d+)\r\n\r\n"
+).fullmatch
+_END_NAMES = "Status", "Description", "Nats-Pending-Messages", "Nats-Pending-Bytes"
 # Far below what makes a sender wait.
 _BUFFERED = 256 << 10
 _STALLED_SECONDS = 1.0
@@ -86,6 +90,8 @@ class MendedClient(Client):
     async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
         if plain := _ONE_PLAIN(headers or b""):
             return {plain[1].decode(): plain[2].decode()}
+        if end := _END_OF_PULL(headers or b""):
+            return dict(zip(_END_NAMES, map(bytes.decode, end.groups()), strict=True))
         try:
             return await super()._process_headers(headers)
         except (IndexError, UnicodeError):

@@ -5,27 +5,28 @@ else the call is in its queue. An executor answers in JetStream's words, or with
 """
 
 import asyncio
+import hashlib
 import itertools
 import math
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from nats.aio.msg import Msg
 
 from planbus_bus.alarms import Alarms
 from planbus_bus.codec import plain_bytes, plain_envelope
-from planbus_bus.connection import Connection, Subscription
+from planbus_bus.connection import Connection, Headers, Subscription
 from planbus_bus.inbox import objection
 from planbus_bus.jetstream import Outgoing
 from planbus_bus.mended import prompt
 from planbus_bus.queues import Delivery
-from planbus_bus.subjects import Subjects
+from planbus_bus.subjects import Subjects, token
 from planbus_schemas.messages import Envelope, Returned
 
-#: On a result: its executor takes offers, and the tool's latest calls were quick and had not queued.
-QUICK = {(_QUICK_HEADER := "Planbus-Quick"): "1"}
+# On a result: the tool's latest calls were quick and had not queued. It names the executors that take offers.
+_QUICK_HEADER = "Planbus-Quick"
 #: On a queued call: an executor may have it already, from an offer.
 OFFERED_HEADER = "Planbus-Offered"
 # Nothing slows a sender down, and the server cuts a connection off once 64 MB wait for it.
@@ -65,8 +66,8 @@ class Offers:
         self._numbers = itertools.count()
         self._rounds: dict[str, Round] = {}
         self._silences: Alarms[Round] = Alarms(self._give_up)
-        # By quick pool, the subject of its offers and the start of its replies'.
-        self._quick: dict[str, tuple[str, str]] = {}
+        # By quick pool, the subject of its offers, the start of its replies', and the group that takes them.
+        self._quick: dict[str, tuple[str, str, str]] = {}
         self._shunned: dict[str, float] = {}
 
     async def listen(self) -> Subscription:
@@ -74,14 +75,20 @@ class Offers:
 
     def note(self, pool: str, headers: Mapping[str, str] | None) -> None:
         """Each result says whether its pool is to get offers."""
-        if not (headers and _QUICK_HEADER in headers):
+        if not (group := headers and headers.get(_QUICK_HEADER)):
             self._quick.pop(pool, None)
-        elif pool not in self._quick and time.monotonic() > self._shunned.get(pool, -math.inf):
+        elif (quick := self._quick.get(pool)) and quick[2] == group:
+            return
+        elif time.monotonic() > self._shunned.get(pool, -math.inf):
             if len(self._quick) + len(self._shunned) > _MOST_QUEUES:
                 # Those of commands that have gone. The others come back with their next result.
                 self._quick, self._shunned = {}, {}
             subjects = self._subjects
-            self._quick[pool] = subjects.of("offer", pool), subjects.of("taken", pool, self._name)
+            self._quick[pool] = (
+                subjects.of("offer", pool, group),
+                subjects.of("taken", pool, self._name),
+                group,
+            )
 
     def suits(self, pool: str, message: Outgoing) -> bool:
         return pool in self._quick and len(message.data) <= _LARGEST
@@ -181,29 +188,56 @@ class Offer(Delivery):
         """Have the call queued too, once it is claimed. That copy is how the death of its holder is found."""
         await self._say(_IN_PROGRESS)
 
-    async def answer(self, reply: Envelope, *, quick: bool) -> bool:
+    async def answer(self, reply: Envelope, headers: Headers) -> bool:
         """False if the reply must be stored instead. One that is lost would take its cost with it."""
         if not (self._open and isinstance(reply.payload, Returned) and not reply.payload.cost):
             return False
         if len(data := plain_bytes(reply)) > _LARGEST:
             return False
         self.answered = True
-        await self._say(data, QUICK if quick else None)
+        await self._say(data, headers)
         return True
 
 
-async def take_offers(
-    connection: Connection, subjects: Subjects, pool: str, deliver: Callable[[Offer], None]
-) -> Subscription | None:
-    """None for a user whose rights leave offers out. Its calls are all queued."""
-    subject, replies = subjects.of("offer", pool), subjects.of("taken", pool) + "."
-    if not (connection.rights.may_hear(subject) and connection.may(f"{replies}router.0")):
-        return None
+class Takers:
+    """An executor's pools that take offers, on one subscription. Executors with the same pools share them."""
+
+    def __init__(self, connection: Connection, subjects: Subjects, pools: Iterable[str]) -> None:
+        self._connection = connection
+        self._subjects = subjects
+        self._group = hashlib.sha256(" ".join(sorted(pools)).encode()).hexdigest()[:16]
+        #: The header of a result that asks for offers.
+        self.quick = {_QUICK_HEADER: self._group}
+        self._takers: dict[str, Callable[[Offer], None]] = {}
+        self._subscription: Subscription | None = None
+
+    async def start(self) -> None:
+        subject = f"{self._subjects.root}.offer.*.{self._group}"
+        if self._connection.rights.may_hear(subject):
+            self._subscription = await self._connection.subscribe(subject, self._hear, "executors")
+
+    def add(self, pool: str, deliver: Callable[[Offer], None]) -> bool:
+        """False for a user whose rights leave offers out. Its calls are all queued."""
+        if not (self._subscription and self._connection.may(self._subjects.of("taken", pool, "router", "0"))):
+            return False
+        self._takers[token(pool)] = deliver
+        return True
+
+    def remove(self, pool: str) -> None:
+        del self._takers[token(pool)]
+
+    async def close(self) -> None:
+        subscription, self._subscription = self._subscription, None
+        if subscription:
+            await subscription.close(drain=True)
 
     @prompt
-    async def hear(message: Msg) -> None:
+    async def _hear(self, message: Msg) -> None:
+        word = message.subject.split(".")[3]
         # An answer elsewhere could have us write where the sender may not.
-        if message.reply.startswith(replies) and message.reply.count(".") == 5:
-            deliver(Offer(connection, message))
-
-    return await connection.subscribe(subject, hear, "executors")
+        if message.reply.startswith(f"{self._subjects.root}.taken.{word}.") and message.reply.count(".") == 5:
+            offer = Offer(self._connection, message)
+            if deliver := self._takers.get(word):
+                deliver(offer)
+            else:
+                await offer.nak()

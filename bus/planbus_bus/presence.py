@@ -10,7 +10,8 @@ from nats.aio.msg import Msg
 
 from planbus_bus.aside import Aside
 from planbus_bus.codec import UNREADABLE
-from planbus_bus.connection import Connection, Subscription, is_inbox
+from planbus_bus.connection import MIN_PAYLOAD, Connection, Subscription, is_inbox
+from planbus_bus.listeners import Listener, Listeners
 from planbus_bus.replies import NoResponders
 from planbus_bus.subjects import Subjects, token
 from planbus_schemas.tools import Presence
@@ -21,25 +22,43 @@ BEAT_SECONDS = 1.0
 _GONE_SECONDS = 3.0
 _ROLL_CALL_SECONDS = 0.1
 _SLOW_SECONDS = 0.5
-_ANSWER_SECONDS = 1.5
+_ANSWER_SECONDS = 1.0
+# A request stays open for longer, so that an answer that was read late still counts.
+_OPEN_SECONDS = 30.0
 _MOST = 100_000
+
+
+def _parts(presence: Presence) -> list[tuple[str, bytes]]:
+    """By id. An agent with more pools than one message can name beats as two or more."""
+    if len(data := msgspec.json.encode(presence)) <= MIN_PAYLOAD:
+        return [(presence.id, data)]
+    lists = {name: getattr(presence, name) for name in ("serves", "refuses", "definitions")}
+    first, second = (
+        msgspec.structs.replace(presence, **{name: items[half::2] for name, items in lists.items()})
+        for half in (0, 1)
+    )
+    first.id, second.id = f"{presence.id}-1", f"{presence.id}-2"
+    return _parts(first) + _parts(second)
 
 
 class Heartbeat:
     """Announces one agent, every second and at each roll call."""
 
-    def __init__(self, connection: Connection, subjects: Subjects, presence: Presence) -> None:
+    def __init__(
+        self, connection: Connection, subjects: Subjects, listeners: Listeners, presence: Presence
+    ) -> None:
+        self._listeners = listeners
         self._connection = connection
         self._subjects = subjects
         self._presence = presence
-        self._subscriptions: list[Subscription] = []
+        self._subscriptions: list[Listener] = []
         self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         role = self._presence.role
         names = [(role, name) for name in self._presence.serves] if role == AGENT else []
         for subject in (self._subjects.of("rollcall", *who) for who in [(), (role,), *names]):
-            self._subscriptions.append(await self._connection.subscribe(subject, self._on_roll_call))
+            self._subscriptions.append(await self._listeners.add(subject, self._on_roll_call, exact=True))
         await self._announce()
         self._task = asyncio.create_task(self._beat())
 
@@ -50,8 +69,8 @@ class Heartbeat:
             await self._connection.publish(message.reply)
 
     async def _announce(self) -> None:
-        subject = self._subjects.of("presence", self._presence.id)
-        await self._connection.publish(subject, msgspec.json.encode(self._presence))
+        for name, data in _parts(self._presence):
+            await self._connection.publish(self._subjects.of("presence", name), data)
 
     async def _beat(self) -> None:
         while not self._connection.closed:
@@ -133,6 +152,10 @@ class Roster:
             return now
         return max(heard, self._listening_since)
 
+    def served_within(self, seconds: float) -> set[str]:
+        since = time.time() - max(seconds, _GONE_SECONDS)
+        return {pool for pool, at in self._served.items() if at > since}
+
     def only_refused(self, pool: str, within: float) -> bool:
         """Whether a live executor's grant leaves the pool out, and nobody has served it lately."""
         now = time.time()
@@ -142,12 +165,13 @@ class Roster:
 
 async def someone_answers(connection: Connection, subject: str) -> bool:
     """A listener that is there but slow counts, unless it may be an observer of every subject."""
-    asked = await connection.begin(subject, timeout=_ANSWER_SECONDS)
+    asked = await connection.begin(subject, timeout=_OPEN_SECONDS)
     if not (await asyncio.wait([asked], timeout=_SLOW_SECONDS))[0]:
-        unused = await connection.begin(f"{subject}-{secrets.token_hex(4)}", timeout=_ANSWER_SECONDS)
-        await asyncio.wait([asked, unused], return_when=asyncio.FIRST_COMPLETED)
-        if not asked.done() and isinstance(unused.exception(), NoResponders):
-            return True
-        await asyncio.wait([asked])
-        return asked.exception() is None or not connection.up
+        unused = await connection.begin(f"{subject}-{secrets.token_hex(4)}", timeout=_OPEN_SECONDS)
+        await asyncio.wait([asked, unused], timeout=_ANSWER_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if not (asked.done() or unused.done()):
+            # It may be this process that was slow, with the server's word still unread.
+            await connection.flush()
+        if not (asked.done() and isinstance(asked.exception(), NoResponders | None)):
+            return not connection.up or (unused.done() and isinstance(unused.exception(), NoResponders))
     return not isinstance(asked.exception(), NoResponders)

@@ -336,6 +336,9 @@ class Queue:
 
     async def keep(self, now: float) -> bool:
         """Renew the leases. True if a pull is overdue."""
+        if self._idle and self._credit == len(self.pulls) == 1 and not (self._held or self.trouble):
+            # There may be thousands like this one.
+            return next(iter(self.pulls.values())).due < now
         for delivery in list(self._held.values()):
             await self._connection.publish(delivery._reply, b"+WPI")
         # Not at once: on a cluster, the status that ends a pull can overtake its last messages.

@@ -18,6 +18,8 @@ from planbus_schemas.tools import LONGEST_TIMEOUT, ToolSpec
 _POLICY = "@policy"
 _WORLD = "@world:"
 _LARGEST = 256 << 10
+# Thousands would outlast their timeout, and be stored twice.
+_WRITES_AT_ONCE = 128
 
 
 def policy_key(app: str | None) -> str:
@@ -204,5 +206,7 @@ class Registry:
         return Outgoing(self._subjects.of("registry", entry.key), data)
 
     async def _write(self, entries: list[Registration]) -> None:
-        await self._js.store_all([self._message(entry) for entry in entries])
+        messages = [self._message(entry) for entry in entries]
+        for start in range(0, len(messages), _WRITES_AT_ONCE):
+            await self._js.store_all(messages[start : start + _WRITES_AT_ONCE])
         self._mine |= {entry.key: entry for entry in entries}

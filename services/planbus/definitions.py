@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
@@ -23,8 +22,6 @@ from planbus_bus.tasks import Tasks
 from planbus_schemas.errors import NotGranted, PlanbusError
 from planbus_schemas.messages import Host, wrap
 from planbus_schemas.tools import Presence, PrivateApp, ToolSpec, private_queue
-
-log = logging.getLogger("planbus")
 
 _LOOK_SECONDS = 2.0
 # An agent need not answer a roll call, so listen for a whole beat.
@@ -115,8 +112,9 @@ class ServiceDefinitions:
             await asyncio.sleep(_LOOK_SECONDS)
             try:
                 await self.reconcile()
+                self._bus.connection.problems.clear(self)
             except PlanbusError as error:
-                log.warning("The registry may be out of date: %s", error)
+                self._bus.connection.problems.report(self, f"The registry may be out of date: {error}")
 
     async def reconcile(self) -> None:
         bus, registry = self._bus, self._bus.registry
@@ -236,10 +234,10 @@ class PrivateDefinitions:
         yield
 
     async def remove_queues(self) -> None:
-        """The server removes them in the end anyway, so an outage does not hold the command up."""
+        """A router removes them in the end anyway, so an outage does not hold the command up."""
         with contextlib.suppress(PlanbusError, TimeoutError):
             async with asyncio.timeout(_LEAVING_SECONDS if self._bus.connection.up else 0):
-                await asyncio.gather(*map(self._bus.calls.remove_if_empty, self._queues))
+                await self._bus.calls.remove(self._queues)
 
     async def _tell_run(self) -> None:
         command = self._command

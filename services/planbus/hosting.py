@@ -26,6 +26,7 @@ from planbus.client.handle import who
 from planbus.definitions import Command, Definitions, PrivateDefinitions, ServiceDefinitions
 from planbus.documents import read_document
 from planbus.executor.grant import Grant
+from planbus.executor.pools import check_count
 from planbus.executor.service import Executor
 from planbus.limited import leave_checks_to_planner, may_plan, may_route
 from planbus.planner.consulting import Metered, consultant_specs
@@ -151,6 +152,8 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
         raise BadInput(
             f"Concurrency is the number of calls at once per tool: 1 or more, not {roles.concurrency}."
         )
+    if roles.app:
+        check_count(roles.app._tools)
     toolbox = Toolbox(dict(roles.app._tools)) if roles.app and roles.executor else None
     ready: concurrent.futures.Future[list[ToolSpec]] = concurrent.futures.Future()
     leave: concurrent.futures.Future[None] = concurrent.futures.Future()

@@ -1,7 +1,7 @@
 """Queues under the limits of a server, an account or a consumer, and on a slow link."""
 
+# ruff: noqa: F811
 import asyncio
-import signal
 from contextlib import asynccontextmanager
 
 import pytest
@@ -11,35 +11,9 @@ from planbus_bus.bus import open_bus
 from planbus_bus.queues import Queue, consumer_config, ensure_consumer
 from planbus_bus.receiver import Receiver
 from planbus_schemas.errors import PlanbusError
+from support.calls import eventually
+from support.limited import limited  # noqa: F401
 from support.parts import a_bus, pulling
-from support.servers import Server
-
-
-@pytest.fixture
-def limited(tmp_path, monkeypatch):
-    """Starts a server with these limits. A second call reloads it with others."""
-    servers = []
-
-    def configure(server="", account="", top=""):
-        (tmp_path / "nats.conf").write_text(
-            f'{top}\njetstream {{ store_dir: "{tmp_path}/store", limits {{ {server} }} }}\nno_auth_user: u\n'
-            f"accounts {{ A {{ jetstream {{ {account or 'max_streams: -1'} }}, users: [{{ user: u }}] }} }}"
-        )
-        if servers:
-            return servers[0].process.send_signal(signal.SIGHUP)
-        servers.append(Server(tmp_path, "-c", str(tmp_path / "nats.conf")))
-        monkeypatch.setenv("NATS_URL", servers[0].url)
-
-    yield configure
-    for server in servers:
-        server.kill()
-
-
-async def eventually(condition):
-    async with asyncio.timeout(30):
-        while not (value := condition()):
-            await asyncio.sleep(0.02)
-    return value
 
 
 def a_service_bus(url=None):
@@ -140,16 +114,17 @@ async def test_two_queues_on_one_consumer_each_get_what_they_pulled(nats):
 
 @pytest.mark.slow
 async def test_a_lack_of_consumers_is_named_once_and_work_goes_on_when_there_is_room(limited, caplog):
-    limited(account="max_consumers: 2")
+    limited(account="max_consumers: 8")
+    pools = "jklmnopqrs"
     async with a_service_bus() as bus, a_bus() as client:
         await put(bus, "s")
-        async with pulling(lambda deliver: [bus.calls.queue(pool, 1, deliver) for pool in "pqrs"]) as take:
+        async with pulling(lambda deliver: [bus.calls.queue(pool, 1, deliver) for pool in pools]) as take:
             [problem] = await eventually(bus.connection.problems.current)
             assert '"r" and others: JetStream says "maximum consumers limit reached"' in problem
             assert "Raise max_consumers" in problem
             with pytest.raises(PlanbusError, match="Raise max_consumers"):
                 await client.calls.queue("t", 1, print).start()
-            limited(account="max_consumers: 4")
+            limited(account="max_consumers: 10")
             assert (await take()).subject == bus.subjects.queue("s")
             await eventually(lambda: not bus.connection.problems.current())
     assert caplog.messages == [problem]

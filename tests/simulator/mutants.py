@@ -393,7 +393,7 @@ MUTANTS = {
         [
             before(
                 POOL,
-                "reply, quick = request.reply(result, kind)",
+                "reply = request.reply(result, kind)",
                 "if type(result).__name__ == 'Clarify':",
                 "    await self._bus.inbox.send(request.reply(result, kind))",
                 "    await asyncio.Event().wait()",

@@ -87,7 +87,7 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
         send(f"registry.{word}", f"inbox.{'intent' if ':@' in pool else 'result'}.{word}.*")
         keep("blob", f"*.{word}.*.*")
         if ":@" not in pool:
-            hear(f"offer.{word}")
+            hear(f"offer.{word}.*")
             send(f"taken.{word}.*.*")
         for kind in () if ":@" in pool else ("call", "once", "rate"):
             keep("claim", f"{kind}.{word}.>")
@@ -99,7 +99,8 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
     if "executor" in roles:
         tell("progress.*")
         hear("interrupt.>")
-        needs.own.add(f"{root}.holder.*")
+        # One subscription is for all of its offers. Only those of its pools come into its account.
+        needs.own.update((f"{root}.holder.*", f"{root}.offer.*.*"))
     if "planner" in roles:
         read("log", "blob")
     if roles & {"observer", "client", "approver", "agent"}:

@@ -132,7 +132,7 @@ class Subscription(Generic[T]):
             return await bus.durables.open(self._durable, interest)
         if interest.run and self._require_run and not self._group:
             await self._require_run()
-            return OneRun(bus.js, bus.subjects, interest.run)
+            return OneRun(bus.js, bus.subjects, bus.listeners, interest.run)
         # Kinds are picked out here, so a member that wants others must not be handed this one's records.
         group = self._group and token(self._group) + (f"~{digest(interest.kinds)}" if interest.kinds else "")
         return Live(bus.connection, subjects_of(interest, bus.subjects, "events"), group or "")

@@ -100,23 +100,31 @@ def _row(spec: ToolSpec, home: str, executors: int | None) -> list[str]:
 def forget(place: Place, name: str, app: str | None, *, json: bool) -> int:
     pool = pool_of(app or "default", name)
 
-    async def main() -> None:
+    async def main() -> int:
         async with place.connect() as client:
             registry = client._bus.registry
             await registry.refresh()
-            if pool not in registry.pools:
+            home, _, tool = pool.partition(":")
+            pools = [
+                each
+                for each, spec in registry.pools.items()
+                if each == pool or (spec.app, "*") == (home, tool)
+            ]
+            if not pools:
                 fix = suggest(pool, registry.pools) or " `planbus tools` lists the tools."
                 raise BadInput(f"The registry has no {preview(pool)}.{fix}")
-            if count := (await _servers(client._bus))[pool]:
+            servers = await _servers(client._bus)
+            if served := next((each for each in pools if servers[each]), None):
                 raise BadInput(
-                    f'"{pool}" is still served, by {display.counted(count, "agent")}. '
+                    f'"{served}" is still served, by {display.counted(servers[served], "agent")}. '
                     "Stop what serves it, and then forget it."
                 )
-            await registry.forget([pool])
+            await registry.forget(pools)
+            return len(pools)
 
-    run_loop(main())
+    count = run_loop(main())
     if json:
         output.emit_json({"forgotten": pool})
     else:
-        output.emit(f"Forgot {pool}.")
+        output.emit(f"Forgot {pool}{f' ({count:,} in all)' * pool.endswith('*')}.")
     return 0

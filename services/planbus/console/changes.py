@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 import msgspec
 
 from planbus_bus.bus import Bus
-from planbus_bus.connection import Subscription
 from planbus_bus.feeds import Heard, Live
+from planbus_bus.listeners import Listener as Hearing
 from planbus_bus.subjects import text_of
 from planbus_bus.tasks import Tasks
 from planbus_schemas.messages import Envelope, Progress
@@ -59,7 +59,7 @@ class Changes:
         self._bus = bus
         self._listeners: set[Listener] = set()
         self._feed: Live | None = None
-        self._hearing: Subscription | None = None
+        self._hearing: Hearing | None = None
         # Progress is never stored. This is the last word of each step, by run and step, with when it came.
         self._progress: OrderedDict[tuple[str | None, str], tuple[float, Progress]] = OrderedDict()
         self._tasks = Tasks()

@@ -24,8 +24,7 @@ from planbus.telemetry.spans import SERVED, executing
 from planbus.world.keys import Settler
 from planbus_bus.alarms import Alarms
 from planbus_bus.bus import Bus
-from planbus_bus.connection import Subscription
-from planbus_bus.offers import QUICK, Offer, take_offers
+from planbus_bus.offers import Offer, Takers
 from planbus_bus.queues import Delivery
 from planbus_bus.tasks import Tasks
 from planbus_schemas.codes import Code
@@ -62,7 +61,8 @@ class Shared:
 
 
 class Pool:
-    def __init__(self, shared: Shared, tool: Tool, slots: int) -> None:
+    def __init__(self, shared: Shared, takers: Takers, tool: Tool, slots: int) -> None:
+        self._takers = takers
         self._shared = shared
         self._bus = shared.bus
         self.tool = tool
@@ -73,21 +73,21 @@ class Pool:
         self._slots = Slots(slots, self.tasks, self._serve)
         self._queue_name = shared.definitions.queue(tool.spec.pool)
         self.queue = shared.bus.calls.queue(self._queue_name, slots, self._slots.take)
-        self._offers: Subscription | None = None
+        self._offers = False
         self._alarms = Alarms(_wake)
         # The offers that have turned out slow, and the latest calls in a row that were quick.
         self._kept = self._streak = 0
 
     async def start(self) -> None:
         await self.queue.start()
-        if rereadable(self.tool.spec):
-            bus = self._bus
-            self._offers = await take_offers(bus.connection, bus.subjects, self._queue_name, self._slots.take)
+        self._offers = rereadable(self.tool.spec) and self._takers.add(self._queue_name, self._slots.take)
 
     async def pause(self) -> None:
         """Take no more."""
-        offers, self._offers = self._offers, None
-        await asyncio.gather(self.queue.pause(), *([offers.close(drain=True)] if offers else []))
+        if self._offers:
+            self._offers = False
+            self._takers.remove(self._queue_name)
+        await self.queue.pause()
         self._slots.hand_back(math.inf)
 
     async def close(self) -> None:
@@ -250,9 +250,10 @@ class Pool:
             result.work = Work(self._shared.gate.holder, _to_micros(began), _to_micros(seconds), traced)
         if span:
             log.info("Called %s in %.3f s: %s.", self.tool.name, seconds, span.end_in(result))
-        reply, quick = request.reply(result, kind), bool(self._offers) and self._streak >= _STREAK
-        if not (offer and await offer.answer(reply, quick=quick)):
-            await self._bus.inbox.send(reply, None, QUICK if quick else None)
+        reply = request.reply(result, kind)
+        headers = self._takers.quick if self._offers and self._streak >= _STREAK else None
+        if not (offer and await offer.answer(reply, headers)):
+            await self._bus.inbox.send(reply, None, headers)
 
 
 def rereadable(what: Call | ToolSpec) -> bool:

@@ -3,16 +3,29 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Mapping
 
 from planbus.app.tool import Tool
 from planbus.app.toolbox import Toolbox
 from planbus.executor.isolation import home_of
 from planbus.executor.pool import Pool, Shared
+from planbus_bus.offers import Takers
 from planbus_bus.tasks import Tasks
 from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.tools import Presence, ToolSpec
 
 log = logging.getLogger("planbus.executor")
+
+MOST_TOOLS = 10_000
+
+
+def check_count(tools: Mapping[str, Tool]) -> None:
+    """Each tool takes one of the namespace's consumers, so no app may have so many that others get none."""
+    if len(tools) > MOST_TOOLS:
+        raise BadInput(
+            f'App "{next(iter(tools.values())).app}" has {len(tools):,} tools, and the most is '
+            f"{MOST_TOOLS:,}. Split it into several apps, or serve fewer tools of its MCP servers."
+        )
 
 
 class Pools:
@@ -26,6 +39,7 @@ class Pools:
         self._loop = asyncio.get_running_loop()
         toolbox.on_change = self._note_change
         self._tools = dict(toolbox.tools)
+        check_count(self._tools)
         self._active: dict[str, Pool] = {}
         # Those whose tools have gone, until their last calls end.
         self._retiring: set[Pool] = set()
@@ -40,6 +54,7 @@ class Pools:
             if self._tools[name].isolated:
                 home_of(self._tools[name])
         self._announce()
+        self._takers = Takers(self._bus.connection, self._bus.subjects, self.presence.serves)
 
     @property
     def all(self) -> list[Pool]:
@@ -69,6 +84,7 @@ class Pools:
 
     async def start(self, prefixes: tuple[str, ...]) -> None:
         """`prefixes` begin the pools of the MCP servers, whose earlier tools may still be registered."""
+        await self._takers.start()
         await self._match()
         if self._bus.embedded:
             mine = {tool.spec.pool for tool in self._tools.values()}
@@ -86,7 +102,7 @@ class Pools:
         fresh = []
         for name in self._granted:
             if name not in self._active:
-                self._active[name] = Pool(self._shared, self._tools[name], self._slots)
+                self._active[name] = Pool(self._shared, self._takers, self._tools[name], self._slots)
                 fresh.append(name)
             self._active[name].tool = self._tools[name]
         # Queues come first: a tool that can be planned must already be served.
@@ -109,10 +125,16 @@ class Pools:
 
     async def _follow(self) -> None:
         gone: set[str] = set()
+        problems = self._bus.connection.problems
         while True:
             await self._changed.wait()
             self._changed.clear()
-            before, self._tools = self._tools, dict(self._toolbox.tools)
+            try:
+                check_count(tools := dict(self._toolbox.tools))
+            except BadInput as error:
+                problems.report(self, f"The changed tools are not served: {error}")
+                continue
+            before, self._tools = self._tools, tools
             kept = {name for name, tool in self._tools.items() if before.get(name) is tool}
             changed = {name for name, tool in self._tools.items() if name not in kept and self._grants(tool)}
             self._granted = (self._granted & kept) | changed
@@ -123,8 +145,9 @@ class Pools:
                 await self._match()
                 await self._definitions.retire(self.presence, gone)
                 gone = set()
+                problems.clear(self)
             except PlanbusError as error:
-                log.warning("The changed tools are not registered yet: %s", error)
+                problems.report(self, f"The changed tools are not registered yet: {error}")
                 await asyncio.sleep(5)
                 self._changed.set()
 
@@ -142,10 +165,11 @@ class Pools:
 
     async def pause(self) -> None:
         await self._follower.cancel()
-        await asyncio.gather(*(pool.pause() for pool in self.all))
+        await asyncio.gather(self._takers.close(), *(pool.pause() for pool in self.all))
 
     async def close(self) -> None:
         await self._follower.cancel()
+        await self._takers.close()
         await self._closers.cancel()
         await asyncio.gather(*(pool.tasks.cancel() for pool in self.all))
         await asyncio.gather(*(pool.queue.close() for pool in self.all))

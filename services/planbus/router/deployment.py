@@ -46,6 +46,7 @@ class Deployment:
         self._expected = expected
         # By the identity of the data, which each entry keeps alive. A turn then encodes nothing.
         self._parsed: dict[int, tuple[PolicyData, Policy]] = {}
+        self._shortest: tuple[Stored, float] | None = None
 
     @property
     def pools(self) -> Mapping[str, ToolSpec]:
@@ -79,6 +80,12 @@ class Deployment:
 
     def shortest_retention(self) -> float:
         """No run that has ended since then is looked at."""
+        if self._shortest is None or self._shortest[0] != self._stored():
+            # It is asked for twice a second, and each of a thousand apps may have a policy.
+            self._shortest = dict(self._stored()), self._find_shortest()
+        return self._shortest[1]
+
+    def _find_shortest(self) -> float:
         policies = [self._policy(each.policy) for each in self._stored().values() if each.policy]
         policies += [self._expected] if self._expected else []
         given = (each.retention for policy in policies for each in (policy, *policy.rules))
@@ -109,7 +116,7 @@ class Deployment:
         if not data:
             return _parse(b"{}")
         if id(data) not in self._parsed:
-            if len(self._parsed) >= _MOST_PARSED:
+            if len(self._parsed) >= _MOST_PARSED + len(self._registry.policies):
                 self._parsed.clear()
             self._parsed[id(data)] = data, _parse(msgspec.json.encode(data))
         return self._parsed[id(data)][1]

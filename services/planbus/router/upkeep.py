@@ -7,11 +7,13 @@ import math
 import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
 
 from planbus.history import History
 from planbus.router.deployment import Deployment
 from planbus.router.retention import Reaper
 from planbus_bus.bus import Bus
+from planbus_bus.calls import ConsumerRefused
 from planbus_bus.codec import Junk, Newer, outline
 from planbus_bus.jetstream import Refused, Stored
 from planbus_bus.room import OPEN_SHARE
@@ -30,6 +32,7 @@ _REST = 20
 # One app's short retention has every app's runs looked at, which must not keep a router busy.
 _LONGEST_REST = 60
 _OVERDUE_SECONDS = 2.0
+_TIDY_SECONDS = 5.0
 # Parked runs have timers, and so may ended ones. Reading one takes far less than a hundredth of this.
 _REST_PER_TIMER = 0.02
 _REMEMBERED_RUNS = 1024
@@ -54,7 +57,7 @@ class Upkeep:
             self._repeat("Retention", self._reaper.reap, lambda: min(retention() / 10, self._longest_rest()))
         )
         tasks.spawn(self._repeat("The look at storage", self._survey, lambda: 2 if self._share else 10))
-        tasks.spawn(self._repeat("The clearing of queues", self._clear_calls, lambda: 5))
+        tasks.spawn(self._repeat("The clearing of queues", self._tidy_queues, lambda: _TIDY_SECONDS))
         tasks.spawn(self._repeat("The look at timers", self._fire_overdue, self._timer_rest))
         if self._bus.connection.rights.listed:
             tasks.spawn(self._repeat("The making of queues", self._provide_queues, lambda: 0.5))
@@ -96,20 +99,42 @@ class Upkeep:
 
     async def _provide_queues(self) -> int:
         """Workers with accounts of their own may not. Without one, none is ready, and no scaler can count."""
-        specs = self._bus.registry.pools
-        # Any planner fills arguments, registered for it or not.
-        await self._bus.calls.provide({*specs, *(f"{spec.app}:{FILL}" for spec in specs.values())})
+        await self._bus.calls.provide(self._registered())
         return 0
 
-    async def _clear_calls(self) -> int:
-        """Withdrawn calls stay queued for a pool that nobody serves, and an autoscaler would count them."""
-        bus, stream, count = self._bus, self._bus.subjects.stream("call"), 0
+    def _registered(self) -> set[str]:
+        specs = self._bus.registry.pools
+        # Any planner fills arguments, registered for it or not.
+        return {*specs, *(f"{app}:{FILL}" for app in {spec.app for spec in specs.values()})}
+
+    async def _tidy_queues(self) -> int:
         if not self._prefers(0):
             return 0
-        state = (await bus.js.api(f"STREAM.INFO.{stream}", {"subjects_filter": ">"}))["state"]
+        bus = self._bus
+        state = (await bus.js.api(f"STREAM.INFO.{bus.subjects.stream('call')}", {"subjects_filter": ">"}))[
+            "state"
+        ]
+        count = await self._clear_calls(state)
+        await bus.registry.refresh()
+        registered = self._registered()
+        served = self._deployment.roster.served_within(_TIDY_SECONDS)
+        count += await bus.calls.remove_retired(registered | served, self._is_wanted)
+        # Their consumers were refused, or were removed while their pools were retired.
+        await bus.calls.provide(registered.intersection(map(queue_named, state.get("subjects") or ())))
+        return count
+
+    def _is_wanted(self, pool: str) -> bool:
+        """A registered pool that nobody serves is only scaled to zero, and a scaler reads its consumer."""
+        return (
+            pool in self._bus.registry.pools or self._deployment.served_at(pool) > time.time() - _TIDY_SECONDS
+        )
+
+    async def _clear_calls(self, state: dict[str, Any]) -> int:
+        """Withdrawn calls stay queued for a pool that nobody serves, and an autoscaler would count them."""
+        bus, stream, count, served = self._bus, self._bus.subjects.stream("call"), 0, self._served()
         for subject in state.get("subjects") or ():
             pool = queue_named(subject)
-            if not pool or self._is_served(pool):
+            if not pool or pool in served:
                 continue
             awaited: dict[str, set[str] | None] = {}
             async for stored in bus.js.read(stream, subject):
@@ -126,6 +151,9 @@ class Upkeep:
                 if (wanted := awaited[run_id]) is not None and request not in wanted:
                     count += await self._drop("call", stored)
         return count
+
+    def _served(self) -> set[str]:
+        return {pool for agent in self._deployment.roster.alive() for pool in agent.serves}
 
     def _is_served(self, pool: str) -> bool:
         return any(pool in agent.serves for agent in self._deployment.roster.alive())
@@ -156,7 +184,7 @@ class Upkeep:
                 # A clock that is far off would have runs deleted and timers fired too soon.
                 done = 0 if self._bus.js.paused else await work()
                 self._bus.connection.problems.clear(what)
-            except (Refused, NotGranted) as error:
+            except (Refused, ConsumerRefused, NotGranted) as error:
                 self._bus.connection.problems.report(what, f"{what} must wait: {error}")
             except Exception as error:
                 log.warning("%s must wait: %s", what, error, exc_info=not isinstance(error, PlanbusError))

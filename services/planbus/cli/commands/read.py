@@ -63,7 +63,12 @@ def tools(
     mcp: o.McpFile = None,
     to: o.AppName = None,
     forget: Annotated[
-        str | None, Option("--forget", metavar="POOL", help="Drop an entry, such as default:old_tool.")
+        str | None,
+        Option(
+            "--forget",
+            metavar="POOL",
+            help="Drop an entry, such as shop:old_tool, or all of 'shop:*'.",
+        ),
     ] = None,
     json: o.Json = False,
     nats: o.Nats = None,

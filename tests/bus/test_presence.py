@@ -1,0 +1,29 @@
+import asyncio
+import time
+
+import pytest
+
+from planbus_bus.presence import someone_answers
+from support.parts import a_bus
+
+
+@pytest.mark.parametrize(("listens_to", "found"), [("who.x", True), ("who.>", False)])
+async def test_a_caller_that_stalls_still_tells_a_slow_listener_from_an_observer(
+    nats, monkeypatch, listens_to, found
+):
+    monkeypatch.setattr("planbus_bus.presence._SLOW_SECONDS", 0.01)
+    monkeypatch.setattr("planbus_bus.presence._ANSWER_SECONDS", 0.05)
+    async with a_bus() as bus:
+        connection, begin = bus.connection, bus.connection.begin
+
+        async def stall_after(subject, **more):
+            asked = await begin(subject, **more)
+            if subject != "who.x":
+                # As under load: every timer is due before the request has even been written.
+                asyncio.get_running_loop().call_soon(time.sleep, 0.2)
+                time.sleep(0.2)
+            return asked
+
+        monkeypatch.setattr(connection, "begin", stall_after)
+        await bus.signal(listens_to, lambda: None)
+        assert await someone_answers(connection, "who.x") is found
