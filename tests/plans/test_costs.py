@@ -130,9 +130,10 @@ def test_an_ordinary_schema_is_checked_on_a_large_value(name):
             list(range(9_000)),
             "has more than 9 items",
         ),
+        ({"maxItems": 9}, [1] * 1_100_000, 'does not fit {"maxItems": 9}'),
         (each(DECIMAL), ["1.5"] * 5_000 + ["-."], '[5000]: "-." does not match'),
     ],
-    ids=["rows", "tree", "length", "pattern"],
+    ids=["rows", "tree", "length", "huge", "pattern"],
 )
 def test_the_part_at_fault_is_named_where_the_errors_would_be_too_many(schema, value, said):
     assert said in violations(schema, value)[0]
@@ -152,6 +153,11 @@ def test_the_part_at_fault_is_named_where_the_errors_would_be_too_many(schema, v
 )
 def test_a_pattern_is_dear_only_if_its_automaton_is_large(pattern, is_quick):
     assert (Pattern(pattern).steps_per_character < 1) is is_quick
+
+
+@pytest.mark.parametrize("large", [{"not": {"title": "x" * 2_000_000}}, {"enum": ["x" * 2_000_000, "y"]}])
+def test_a_large_keyword_is_not_copied_into_the_error_of_each_item(large):
+    assert len(violations({"items": large}, [1] * 900)) == 1
 
 
 def test_recursion_that_branches_is_decided_without_its_errors():

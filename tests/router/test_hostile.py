@@ -12,7 +12,16 @@ from support.story import Story, step
 
 app = App()
 FAN_OUT = HOSTILE["any_of"].plan["steps"][0]["expect"]
-LARGE = ("long_chain", "many_schemas", "enum", "contains", "typos", "long_typos")
+LARGE = (
+    "long_chain",
+    "many_schemas",
+    "enum",
+    "contains",
+    "typos",
+    "long_typos",
+    "malformed",
+    "one_typo_often",
+)
 
 
 @app.tool(effect="read")

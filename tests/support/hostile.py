@@ -85,6 +85,29 @@ HOSTILE = {
         chain(1_500, lambda next: {"allOf": [next]}, {"items": ref(0)}), "nested more than 32 deep", _DEEP
     ),
     "long_chain": _refused(chain(30_000, lambda next: next, _SHORT), "too large to compile"),
+    "scopes": _refused(
+        {
+            "$id": "urn:all",
+            "$ref": "urn:a0",
+            "$defs": {
+                f"{side}{n}": {
+                    "$id": f"urn:{side}{n}",
+                    "properties": {next: {"$ref": f"urn:{next}{n + 1}"} for next in "ab" if n < 30},
+                }
+                for n in range(31)
+                for side in "ab"
+            },
+        },
+        "too large to compile",
+    ),
+    "long_name": _refused(
+        {"properties": {"x" * 500_000: {"anyOf": [_SHORT] * 4_000}}}, "too large to compile"
+    ),
+    "malformed": _refused(
+        {"$schema": "http://json-schema.org/draft-07/schema#", "items": {"required": [1] * 200_000}},
+        "breaks the rules of its draft",
+    ),
+    "unique_types": _refused({"type": [10**30 + n for n in range(20_000)]}, "too large to compile"),
     "large_patterns": _refused(
         {"allOf": [{"pattern": rf"\p{{L}}{{150}}{n}"} for n in range(300)]}, "too large to compile"
     ),
@@ -97,6 +120,14 @@ HOSTILE = {
     ),
     "error_tree": _broken(
         {"anyOf": [{"items": {"type": "string"}}] * 10}, list(range(100_000)), "does not fit the schema"
+    ),
+    "error_copies": _broken(
+        {"anyOf": [{"type": "null"}] * 1_000}, "x" * 2_000_000, "does not fit the schema"
+    ),
+    "error_paths": _broken(
+        {"additionalProperties": {"anyOf": [{"type": "null"}] * 1_000}},
+        {"x" * 2_000_000: 1},
+        "breaks `expect`",
     ),
     "backtracking": _broken({"contains": {"pattern": _BACKTRACKS}}, _LINES, _GIVES_UP),
     "backtracking_names": _broken(

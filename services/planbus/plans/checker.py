@@ -10,7 +10,7 @@ import jsonschema_rs
 
 from planbus.plans.costs import Budget, Costs, gave_up
 from planbus.plans.patterns import DFA_CACHE, TooCostly
-from planbus.plans.subschemas import Graph, Path, Subschema
+from planbus.plans.subschemas import Graph, Path, Subschema, copy_weight
 from planbus.plans.values import listing, path_text, preview, printable
 
 #: Stands for the value in the library's messages, which would otherwise quote all of it.
@@ -19,6 +19,8 @@ _MOST = 5
 # The library builds every error before it yields the first, so they are counted beforehand.
 _MOST_ERRORS = 2_000
 _ERROR_STEPS = 250
+# Even one error copies its value, at up to 30 times its size as JSON. This is about a million items.
+_LARGEST_COPY = 5_000
 # For one call of the library from here.
 _CALL_STEPS = 50
 _NOT_ALONE = "a part of the schema cannot be checked alone"
@@ -89,18 +91,12 @@ class Checker:
             return True
         if unfinished is not None:
             # The library reports this, from any depth, only if the verdict depends on that pattern.
-            first = self._first_error(node, value) if self._has_few_errors(node, value, room) else None
+            first = (
+                _first_error(*self._posed(node, value)) if self._has_few_errors(node, value, room) else None
+            )
             if not first or isinstance(first.kind, jsonschema_rs.ValidationErrorKind.BacktrackLimitExceeded):
                 raise TooCostly(gave_up(unfinished))
         return False
-
-    def _first_error(self, node: Subschema, value: Any) -> jsonschema_rs.ValidationError | None:
-        validator, posed = self._posed(node, value)
-        try:
-            validator.validate(posed)
-        except jsonschema_rs.ValidationError as error:
-            return error
-        return None
 
     def _has_few_errors(self, node: Subschema, value: Any, room: float) -> bool:
         try:
@@ -117,7 +113,9 @@ class Checker:
         room = budget.room_to_explain(value)
         left = 2 * room
         while left > 0:
-            if said := self._reported(node, value, at, room) or self._own_objections(node, value, at):
+            is_huge = copy_weight(value) > _LARGEST_COPY
+            said = [] if is_huge else self._reported(node, value, at, room)
+            if said := said or self._own_objections(node, value, at, is_huge=is_huge):
                 return said
             # Its members together cost no more than it does.
             try:
@@ -142,36 +140,41 @@ class Checker:
             validator, posed = self._posed(node, value)
             errors = list(islice(validator.iter_errors(posed), _MOST))
         elif self.costs.is_plain and node not in self._branching:
-            errors = [self._first_error(node, value)]
+            errors = [_first_error(*self._posed(node, value))]
         skip = int(node is not self.graph.root)
         return list(islice((said for each in errors for said in explain(each, at, skip)), _MOST))
 
-    def _own_objections(self, node: Subschema, value: Any, at: Path) -> list[str]:
-        own = {key: each for key, each in node.keywords.items() if key in _OF_CONTAINERS}
-        errors = jsonschema_rs.validator_for(own | self._draft, **self._options).iter_errors(value)
-        return [said for error in islice(errors, _MOST) for said in explain(error, at)]
+    def _own_objections(self, node: Subschema, value: Any, at: Path, *, is_huge: bool) -> list[str]:
+        for key in (key for key in _OF_CONTAINERS if key in node.keywords):
+            alone = {key: node.keywords[key]}
+            validator = jsonschema_rs.validator_for(alone | self._draft, **self._options)
+            if is_huge and not validator.is_valid(value):
+                return [_located(at, f"{preview(value, 60)} does not fit {preview(alone)}")]
+            if not is_huge and (error := _first_error(validator, value)):
+                return list(explain(error, at))
+        return []
 
     @cached_property
     def _branching(self) -> set[Subschema]:
-        """The subschemas whose first error may hold those of many members, under anyOf or oneOf."""
+        """The subschemas whose first error may hold many others, under anyOf or oneOf."""
         above: dict[Subschema, list[Subschema]] = {}
         for node in self.graph.nodes.values():
-            for each in (*node.same, *node.targets, *_of_members(node)):
+            for each in (*node.same, *node.targets, *node.of_members):
                 above.setdefault(each, []).append(node)
-
-        def reaching(nodes: list[Subschema]) -> set[Subschema]:
-            found = set(nodes)
-            for node in nodes:
-                nodes += (new := [each for each in above.get(node, ()) if each not in found])
-                found.update(new)
-            return found
-
-        nested = reaching([node for node in self.graph.nodes.values() if _of_members(node)])
-        return reaching([node for node in nested if node.path[-2:-1] in (("anyOf",), ("oneOf",))])
+        todo = [node for node in self.graph.nodes.values() if node.listed("anyOf") or node.listed("oneOf")]
+        found = set(todo)
+        for node in todo:
+            todo += (new := [each for each in above.get(node, ()) if each not in found])
+            found.update(new)
+        return found
 
 
-def _of_members(node: Subschema) -> list[Subschema]:
-    return [*(each for _, each in node.members), *node.fields, *node.items, *node.names]
+def _first_error(validator: jsonschema_rs.Validator, value: Any) -> jsonschema_rs.ValidationError | None:
+    try:
+        validator.validate(value)
+    except jsonschema_rs.ValidationError as error:
+        return error
+    return None
 
 
 def _below(node: Subschema, value: Any) -> Iterator[tuple[Subschema, Any, Path]]:
@@ -190,7 +193,8 @@ def _below(node: Subschema, value: Any) -> Iterator[tuple[Subschema, Any, Path]]
         is_object, listed = isinstance(value, dict), dict(node.members)
         rest = by_keyword.get("additionalProperties" if is_object else "items", [])
         rest = [] if is_object and "patternProperties" in by_keyword else rest
-        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+        members = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, member in members if rest or (is_object and listed) else islice(members, len(listed)):
             yield from ((each, member, (key,)) for each in ([listed[key]] if key in listed else rest))
 
 

@@ -4,7 +4,6 @@ The cost is counted in *steps*: one is a plain subschema on one value, which tak
 alternative is taken to be tried, so the count depends only on the schema and the value.
 """
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from planbus.plans.patterns import Pattern, TooCostly
-from planbus.plans.subschemas import Graph, Path, Subschema
+from planbus.plans.subschemas import Graph, Path, Subschema, copy_weight, uniqueness_steps
 from planbus.plans.values import path_text
 
 # The library remembers the verdicts of references, so recursion repeats only a little of their work.
@@ -26,7 +25,6 @@ _OWN_STEPS = 20
 _STEPS_PER_BYTE = 32
 _COMPARISONS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _DEPENDENCIES = ("dependentRequired", "dependencies")
-_canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 class Budget:
@@ -122,7 +120,7 @@ class _Place:
     def price(self, node: Subschema, times: int) -> None:
         keywords = node.keywords
         listed = node.listed("enum")
-        self.errors += times * (1 + len(listed) / 16 + len(node.listed("required")))
+        self.errors += times * (1 + len(node.listed("required")) + node.quoted)
         self.per_value += times * (1 + _keyword_steps(node))
         self.per_member += times * ("properties" in keywords) * 0.25
         self.per_character += times * (
@@ -152,14 +150,14 @@ class _Place:
 def _keyword_steps(node: Subschema) -> float:
     keywords = node.keywords
     steps = len(node.listed("required")) / 2 + len(node.listed("properties")) / 16
-    steps += sum(len(_canonical(keywords[key])) / 8 for key in _DEPENDENCIES if key in keywords)
+    steps += sum(len(msgspec.json.encode(keywords[key])) / 8 for key in _DEPENDENCIES if key in keywords)
     kinds = set(map(type, listed := node.listed("enum")))
     if kinds == {int}:
         steps += len(listed) / 50
     elif not kinds <= {str, type(None)}:
-        steps += len(_canonical(listed)) / 4
+        steps += len(msgspec.json.encode(listed)) / 4
     if isinstance(constant := keywords.get("const"), dict | list):
-        steps += len(_canonical(constant)) / 4
+        steps += len(msgspec.json.encode(constant)) / 4
     for key in _COMPARISONS:
         if isinstance(bound := keywords.get(key), int | float):
             steps += _digits(bound) * 6 + (60 if key == "multipleOf" and type(bound) is float else 0)
@@ -277,11 +275,14 @@ class _Walk(_Places):
     def __init__(self, room: float, repeats: float, known: dict[Any, _Place], most_errors: float) -> None:
         super().__init__(room, repeats, known)
         self._errors_left = most_errors
+        # An error also holds its path, which has at most the longest key of each place.
+        self._keys = 0.0
         self.unfinished: list[Path] = []
 
     def visit(self, reached: _Reached, values: list[Any]) -> list[tuple[_Reached, list[Any]]]:
         place, path = self.place(reached), next(iter(reached)).path
-        self._errors_left -= place.errors * len(values)
+        if self._errors_left < inf:
+            self._errors_left -= place.errors * (len(values) * (1 + self._keys) + copy_weight(values))
         self.spend(place.per_value * len(values) + len(reached) if self._errors_left >= 0 else inf, path)
         if place.is_constant:
             return []
@@ -333,7 +334,7 @@ class _Walk(_Places):
             return []
         self._count(sum(map(len, lists)) if place.items or place.unique else 0, 0.5, path)
         for items in lists if place.unique else ():
-            self.spend(place.unique * _uniqueness_steps(items), (*path, "uniqueItems"))
+            self.spend(place.unique * uniqueness_steps(items), (*path, "uniqueItems"))
         listed = min(sum(isinstance(key, int) for key in place.members), max(map(len, lists)))
         columns: list[list[Any]] = [[] for _ in range(listed)]
         for items in lists if listed else ():
@@ -348,6 +349,8 @@ class _Walk(_Places):
         if not (objects and (place.members or place.fields or place.names)):
             return []
         self._count(sum(map(len, objects)), 2 + place.per_member, path)
+        if self._errors_left < inf:
+            self._keys += max(map(len, chain.from_iterable(objects)), default=0) / 10_000
         columns: dict[str | int, list[Any]] = defaultdict(list)
         others: list[Any] = []
         for each in objects:
@@ -357,18 +360,6 @@ class _Walk(_Places):
         below = [(place.member(name), column) for name, column in columns.items()]
         names = list(chain.from_iterable(objects)) if place.names else []
         return [*below, (place.fields, others), (place.names, names)]
-
-
-def _uniqueness_steps(items: list[Any]) -> float:
-    """The library hashes numbers as floats and lists without their bounds, and compares all that collide."""
-    steps = 4.0 * len(items) + len(_canonical(items)) / 2
-    kinds = set(map(type, items))
-    if kinds <= {str, float} or (kinds == {int} and max(map(abs, items)) <= 2**53):
-        return steps
-    distinct = list(set(map(_canonical, items)))
-    rounded = json.loads(b"[" + b",".join(distinct) + b"]", parse_int=float)
-    hashes = Counter(_canonical(item).translate(None, b"[],") for item in rounded)
-    return steps + max(map(len, distinct)) * 3 * sum(count * (count - 1) for count in hashes.values())
 
 
 def gave_up(path: Path) -> str:

@@ -20,14 +20,15 @@ DFA_CACHE = 256 << 10
 
 _TOKEN = re.compile(
     r"""(?P<flags>\(\?[a-zA-Z-]++\))
-    | (?P<open>\((?:\?(?:<?[=!]|P?<[^>()]*+>|[a-zA-Z-]*+:))?)
+    | (?P<open>\((?:\?(?:<?[=!]|P?<[^>()]{0,64}+>|[a-zA-Z-]*+:))?)
     | (?P<repeat>[*+?]|\{\s*+(?P<least>\d{1,9})\s*+(?P<comma>,\s*+(?P<most>\d{1,9})?\s*+)?\})\??
-    | (?P<again>\\[1-9]\d*+|\\k<[^>()]*+>)
+    | (?P<again>\\[1-9]\d*+|\\k<[^>()]{0,64}+>)
     | (?P<empty>[$^]|\\[bBAz<>])
-    | \[\^?\]?(?:\[:\^?[a-z]++:\]|\\.|[^]])*+\]? | \\[pPux]\{[^}()]*+\} | \\(?:u\w{4}|x\w\w|[pPc]\w|.) | .""",
+    | \[\^?\]?(?:\[:\^?[a-z]++:\]|\\.|[^]])*+\]? | \\[pPux]\{[^}()]{0,64}+\}
+    | \\(?:u\w{4}|x\w\w|[pPc]\w|.) | .""",
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
-_VERBOSE = re.compile(r"\(\?[a-zA-Z-]*x[a-zA-Z-]*[:)]")
+_VERBOSE = re.compile(r"\(\?[a-zA-Z-]{0,8}x[a-zA-Z-]{0,8}[:)]")
 _IGNORES_CASE = re.compile(r"\(\?[a-zA-Z]*i")
 _BEYOND_ASCII = re.compile(r"[^\0-\x7f]|\\[pPu]|\\x[^0-7]")
 _NEGATED = re.compile(r"^\.|^\[\^|\\[SWD]")
@@ -132,18 +133,22 @@ class Pattern:
         )
         self._folds_case = bool(_IGNORES_CASE.search(source))
         self._validators: dict[int, jsonschema_rs.Validator] = {}
+        once = sum(self._parts_of(term) for term, _ in self._terms)
         built = sum(copies * self._parts_of(term) for term, copies in self._terms)
         self._search_parts = 20 + len(source) if self.is_large else len(source) / 8
         # One that backtracks is compiled again under each limit that it is tried with.
-        self.parts = 4 + self._search_parts + (built * 5 if self.backtracks else min(built, _MOST_PARTS))
+        self.parts = (
+            4 + self._search_parts + (built * 5 if self.backtracks else min(built, once + _MOST_PARTS))
+        )
 
     def _parts_of(self, term: _Term) -> float:
         if term.looks:
             return 4
+        classes = term.atom.lower().count("\\p")
         if self._folds_case and term.atom[:1] in ("[", "\\") and _BEYOND_ASCII.search(term.atom):
-            return 70
-        if "\\p" in term.atom.lower():
-            return 17
+            return 70 * max(1, classes)
+        if classes:
+            return 17 * classes
         return 0.6 if _NEGATED.search(term.atom) else 0.02 * len(term.atom)
 
     @cached_property

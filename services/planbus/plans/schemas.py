@@ -37,6 +37,14 @@ T = TypeVar("T")
 
 # What JSON text takes as Python's objects.
 _BYTES_PER_CHARACTER = 8
+_MOST_COPIED = 20 << 20
+_DRAFTS = {
+    "draft-04": "http://json-schema.org/draft-04/schema#",
+    "draft-06": "http://json-schema.org/draft-06/schema#",
+    "draft-07": "http://json-schema.org/draft-07/schema#",
+    "2019-09": "https://json-schema.org/draft/2019-09/schema",
+    "": "https://json-schema.org/draft/2020-12/schema",
+}
 _BYTES_PER_PART = 2_000
 _TYPES = "string, number, integer, boolean, null, array or object"
 
@@ -86,6 +94,16 @@ class SchemaCache(Generic[T]):
         return built
 
 
+def _is_large_and_malformed(schema: dict[str, Any]) -> bool:
+    """The library's error for a malformed schema has one for each fault, each with a copy of a part of it."""
+    encoded = msgspec.json.encode(schema)
+    if len(encoded) * (encoded.count(b",") + encoded.count(b"{")) <= _MOST_COPIED:
+        return False
+    # Only with a draft that is built in, as this function has no offline mode.
+    draft = next(uri for name, uri in _DRAFTS.items() if name in str(schema.get("$schema")))
+    return not jsonschema_rs.meta.is_valid(schema | {"$schema": draft})
+
+
 class _Compiled:
     """The graph is built at once. The library, which takes longer, is asked on first use."""
 
@@ -106,6 +124,10 @@ class _Compiled:
     @cached_property
     def checker(self) -> Checker | str:
         try:
+            if not self._refusal and _is_large_and_malformed(self.graph.root.keywords):
+                return (
+                    "it breaks the rules of its draft, and is too large to say where. Check its parts singly"
+                )
             return self._refusal or Checker(self.graph, self._formats)
         except jsonschema_rs.ValidationError as error:
             if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Referencing):

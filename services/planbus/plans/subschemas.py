@@ -4,6 +4,8 @@ The graph is built before the library sees the schema, so nothing in it is taken
 Compiling is counted in *parts*: one is a plain subschema, which takes some 30 µs and 2 KB.
 """
 
+import json
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +29,9 @@ _SAME_BY_NAME = ("dependentSchemas", "dependencies")
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _ANY_ITEM = ("items", "additionalItems", "unevaluatedItems", "contains")
 _ANY_FIELD = ("additionalProperties", "unevaluatedProperties")
+_QUOTED = ("enum", "const", "not", "pattern", "required", "dependentRequired", "dependencies")
+_STEPS_PER_PART = 750
+_canonical = msgspec.json.Encoder(order="sorted").encode
 _ANCHORS = ("$anchor", "$dynamicAnchor")
 _APPLICATORS = frozenset((*_SAME, *_SAME_BY_NAME, *_REFERENCES, *_ANY_ITEM, *_ANY_FIELD)) | {
     "properties",
@@ -52,10 +57,18 @@ class Subschema:
     #: It is higher than that of whatever this applies to the same value.
     height: int = 0
     applied: int = 0
+    #: The members that all of those name.
+    breadth: int = 0
+    #: The `copy_weight` of what its errors quote of it.
+    quoted: float = 0
 
     @property
     def keywords(self) -> dict[str, Any]:
         return self.schema if isinstance(self.schema, dict) else {}
+
+    @property
+    def of_members(self) -> list["Subschema"]:
+        return [*(each for _, each in self.members), *self.fields, *self.items, *self.names]
 
     def listed(self, keyword: str) -> Collection[Any]:
         """A keyword that its draft does not have may hold anything."""
@@ -72,6 +85,7 @@ class Graph:
 
     def __init__(self, schema: Any) -> None:
         self.parts = 0.0
+        self._longest_id = 0
         self.nodes: dict[Path, Subschema] = {}
         self.patterns: dict[str, Pattern] = {}
         self._schema = schema
@@ -84,13 +98,15 @@ class Graph:
     def build(self) -> None:
         """Raises TooCostly, or ValueError for a reference to nothing. `parts` then tells how far it got."""
         encoded = msgspec.json.encode(self._schema)
-        self._spend(1 + len(encoded) / 200 + encoded.count(b"{") / 8)
-        if b'id":"' in encoded or b'nchor":' in encoded:
+        self._spend(1 + len(encoded) / 200 + encoded.count(b"{") / 8 + encoded.count(b",") / 32)
+        if isinstance(self._schema, dict):
             self._index(self._schema, ())
         while self._todo:
             self._link(self._todo.pop())
         for node in self.nodes.values():
             self._measure(node, 0)
+        if len(self._resources) > 1:
+            self._count_scopes()
 
     def _spend(self, parts: float) -> None:
         self.parts += parts
@@ -101,13 +117,18 @@ class Graph:
             )
 
     def _index(self, value: Any, path: Path) -> None:
+        if isinstance(value, list) and len(value) > 8:
+            # The library checks the schema against its draft's, where some lists must have unique items.
+            self._spend(uniqueness_steps(value) / _STEPS_PER_PART)
         for key, member in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(member, dict | list):
                 self._index(member, (*path, key))
             elif key in ("$id", "id") and isinstance(member, str):
                 address, _, anchor = member.partition("#")
                 self._named.setdefault(f"#{anchor}" if anchor else _file(address), []).append((path, value))
-                self._resources[path] = value
+                self._longest_id = max(self._longest_id, len(member))
+                if address:
+                    self._resources[path] = value
             elif key in (*_ANCHORS, "$recursiveAnchor"):
                 self._named.setdefault(f"#{member}" if key in _ANCHORS else "#", []).append((path, value))
                 if key != "$anchor":
@@ -115,13 +136,16 @@ class Graph:
 
     def _node(self, path: Path, schema: Any) -> Subschema:
         if path not in self.nodes:
-            self._spend(1 + len(path) // 8)
+            # The library keeps the address of each in full.
+            self._spend(1 + len(path) // 8 + (self._longest_id + len(str(path))) // 500)
             self.nodes[path] = Subschema(path, schema)
             self._todo.append(self.nodes[path])
         return self.nodes[path]
 
     def _link(self, node: Subschema) -> None:
         for key, value in node.keywords.items():
+            if key in _QUOTED:
+                node.quoted += copy_weight(value)
             if key == "pattern" and isinstance(value, str):
                 node.pattern = self._pattern(value)
             elif key not in _APPLICATORS:
@@ -152,7 +176,7 @@ class Graph:
 
     def _pattern(self, source: str) -> Pattern:
         if source not in self.patterns:
-            self._spend(len(source) / 8)
+            self._spend(len(source) / 4)
             self.patterns[source] = Pattern(source)
             self._spend(self.patterns[source].parts)
         return self.patterns[source]
@@ -214,6 +238,7 @@ class Graph:
             self._measure(each, depth + 1)
         node.height = 1 + max((each.height for each in below), default=0)
         node.applied = 1 + node.repeats * sum(each.applied for each in below)
+        node.breadth = len(node.members) + sum(each.breadth for each in below)
         if depth + node.height > DEEPEST:
             raise TooCostly(
                 f"$ref, allOf, anyOf and the like are nested more than {DEEPEST} deep {_at(node)}. "
@@ -224,6 +249,41 @@ class Graph:
                 f"through $ref, allOf, anyOf and the like, more than {MOST_APPLIED:,} "
                 f"subschemas would apply to one value {_at(node)}. Use fewer alternatives"
             )
+        if node.repeats > 1 or "allOf" in node.keywords:
+            # The library merges what these apply.
+            self._spend((node.applied + node.breadth) // 200)
+
+    def _count_scopes(self) -> None:
+        """The library compiles a subschema again for each chain of `$id`s by which it is reached."""
+        todo: list[tuple[Subschema, tuple[Path, ...]]] = [(self.root, ((),))]
+        seen = set(todo)
+        while todo:
+            node, scope = todo.pop()
+            for each in (*node.same, *node.targets, *node.of_members):
+                around = (each.path[:end] for end in range(len(each.path), -1, -1))
+                base = next(path for path in around if path in self._resources)
+                if (reached := (each, scope if base in scope else (*scope, base))) not in seen:
+                    seen.add(reached)
+                    todo.append(reached)
+                self._spend(1 + each.quoted + (each.pattern is not None))
+
+
+def uniqueness_steps(items: list[Any]) -> float:
+    """The library hashes numbers as floats and lists without their bounds, and compares all that collide."""
+    steps = 4.0 * len(items) + len(_canonical(items)) / 2
+    kinds = set(map(type, items))
+    if kinds <= {str, float} or (kinds == {int} and max(map(abs, items)) <= 2**53):
+        return steps
+    distinct = list(set(map(_canonical, items)))
+    rounded = json.loads(b"[" + b",".join(distinct) + b"]", parse_int=float)
+    hashes = Counter(_canonical(item).translate(None, b"[],") for item in rounded)
+    return steps + max(map(len, distinct)) * 3 * sum(count * (count - 1) for count in hashes.values())
+
+
+def copy_weight(value: Any) -> float:
+    """An error holds a copy of its value and of its keyword. This is how many plain errors that is worth."""
+    encoded = msgspec.json.encode(value)
+    return len(encoded) / 20_000 + (encoded.count(b",") + encoded.count(b"[") + 4 * encoded.count(b"{")) / 200
 
 
 def _at(node: Subschema) -> str:
