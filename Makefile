@@ -79,7 +79,7 @@ mutants: install
 simulate: mutants
 	$(BIN)/python tests/simulator run "$${SEEDS:-0:1000}"
 
-chaos-short: CHAOS = --runs 33 --faults 11 --longest 2 --seconds 600
+chaos-short: CHAOS = --runs 34 --faults 17 --longest 2 --seconds 600
 chaos chaos-short: install
 	@$(BIN)/python -m compileall -q schemas bus services
 	PYTHONPATH=tests $(BIN)/python -m chaos $(CHAOS)

@@ -22,6 +22,8 @@ from chaos.trial import Trial
 from chaos.verdict import judge
 from planbus.hosting import run_loop
 
+ROUTER_MB = 300
+
 
 def table(title, counts):
     print(f"\n{title}")
@@ -44,7 +46,10 @@ async def main(options, folder):
         evidence = await trial.evidence()
     wrong = judge(evidence) | {
         "services that died by themselves": stage.deaths,
-        "orders never accepted": ["an order"] * (options.runs - len(evidence.orders)),
+        f"routers that took over {ROUTER_MB} MB": [
+            f"{name} took {peak} MB" for name, peak in stage.router_peaks.items() if peak > ROUTER_MB
+        ],
+        "orders never accepted": ["an order"] * (len(trial.people.orders) - len(evidence.orders)),
         "faults that found no run open": ["a fault"] * (options.faults - trial.landed.total()),
     }
     table(
@@ -62,6 +67,8 @@ async def main(options, folder):
         "retries": trial.events["retrying"],
         "unknown outcomes": trial.events["outcome_unknown"],
         "late results": trial.events["late_result"],
+        "nodes that a full disk made unhealthy": stage.failed_disks,
+        "MB in the largest router": max(stage.router_peaks.values(), default=0),
         "services that gave up at their start": stage.false_starts,
     }
     table("Work", work | dict(sorted(trial.people.counts.items())))

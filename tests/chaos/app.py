@@ -4,14 +4,17 @@ import asyncio
 import os
 import random
 import secrets
+from typing import Any
 
 from chaos.ledger import Ledger
-from chaos.orders import ANSWER, steps_of
+from chaos.orders import answer_of, steps_of
 from planbus import App, Context, Continue, GiveUp, Plan, Retry, Step
 from planbus.executor.gate import Gate
 
 app = App("chaos")
 ledger = Ledger(os.environ["CHAOS_LEDGER"])
+# Every other release renames the steps, and has one more argument to `charge`.
+SUFFIX = "_v2" * (int(os.environ["CHAOS_RELEASE"]) % 2)
 
 
 def _introduce(gate, bus, holder, *more, init=Gate.__init__, **named):
@@ -57,9 +60,27 @@ async def act(tool, name, usd):
     return receipt
 
 
-@app.tool(effect="write")
-async def charge(name: str, usd: int) -> str:
-    return await act("charge", name, usd)
+if SUFFIX:
+
+    @app.tool(effect="write")
+    async def charge(name: str, usd: int, memo: str = "") -> str:
+        return await act("charge", name, usd)
+
+else:
+
+    @app.tool(effect="write")
+    async def charge(name: str, usd: int) -> str:
+        return await act("charge", name, usd)
+
+
+@app.tool(effect="read")
+async def echo(x: Any = None) -> Any:
+    return x
+
+
+@app.tool(effect="irreversible")
+async def mail(name: str, usd: int, body: str) -> str:
+    return await act("mail", name, usd)
 
 
 @app.tool(effect="irreversible")
@@ -71,8 +92,8 @@ async def wire(name: str, usd: int) -> str:
 async def plan(state):
     await dawdle()
     if state.failures:
-        return GiveUp(f"{', '.join(state.failures)} failed")
-    first, *rest = [Step(**step) for step in steps_of(state.input)]
-    if "look" not in state.results:
+        return GiveUp(", ".join(f"{step}: {failure.code}" for step, failure in state.failures.items()))
+    first, *rest = [Step(**step) for step in steps_of(state.input, SUFFIX)]
+    if first.id not in state.results:
         return Plan([Step(first.id, first.tool, first.args, observe=True)])
-    return Continue() if "count" in state.results else Plan(rest, answer=ANSWER)
+    return Continue() if rest[0].id in state.results else Plan(rest, answer=answer_of(SUFFIX))

@@ -1,13 +1,18 @@
 """The faults. One node and one service may be down at the same time, and now and then everything is."""
 
 import asyncio
+import resource
 import signal
 from typing import NamedTuple
 
-from chaos.stage import ROLES
+from chaos.stage import ROLES, within
+from chaos.workloads import WORKLOADS
 
-OF_NODES = ["kill node", "freeze node", "isolate node"]
-OF_SERVICES = [f"{verb} {role}" for role in ROLES for verb in ("kill", "freeze")] + ["cut connections"]
+OF_NODES = ["kill node", "freeze node", "isolate node", "full disk", "rolling restart"]
+OF_SERVICES = [f"{verb} {role}" for role in ROLES for verb in ("kill", "freeze")] + [
+    "cut connections",
+    *WORKLOADS,
+]
 EVERYTHING = "restart everything"
 KINDS = [*OF_NODES, *OF_SERVICES, EVERYTHING]
 # A lease is 3 s, and an election begins after 4 to 9 s. Some faults outlast those, and some do not.
@@ -36,12 +41,19 @@ def schedule(count, kinds, longest, chance):
     ]
 
 
-async def inflict(stage, fault):
+async def inflict(people, fault):
     """Returns once the victim is back."""
+    stage = people.stage
     verb, _, target = fault.kind.partition(" ")
     if fault.kind == EVERYTHING:
         stage.kill()
         await stage.start()
+    elif fault.kind in WORKLOADS:
+        await WORKLOADS[fault.kind](people, fault)
+    elif fault.kind == "full disk":
+        await _fill_disk(stage, fault)
+    elif fault.kind == "rolling restart":
+        await _restart_in_turn(stage)
     elif target == "node":
         await _hurt_node(stage, verb, fault)
     elif verb == "cut":
@@ -61,6 +73,32 @@ async def _hurt_node(stage, verb, fault):
     await asyncio.sleep(fault.seconds)
     mend()
     await stage.formed()
+
+
+async def _fill_disk(stage, fault):
+    """No file of one node can be written, which takes no privilege. Then its operator restarts it."""
+    node = stage.cluster.nodes[fault.dice % 3]
+    soft, hard = resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (0, hard))
+    await asyncio.sleep(fault.seconds)
+    if node.process.poll() is None:
+        stage.failed_disks += await asyncio.to_thread(node.monitor, "healthz") is None
+        resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (soft, hard))
+    await asyncio.sleep(fault.seconds / 2)
+    node.kill()
+    node.start()
+    await stage.formed()
+
+
+async def _restart_in_turn(stage):
+    """In lame-duck mode a node hands its leaderships on, warns its clients, and then drops them and ends."""
+    for node in stage.cluster.nodes:
+        node.process.send_signal(signal.SIGUSR2)
+        if not await within(60, lambda node=node: node.process.poll() is not None):
+            stage.ledger.note("stuck", node.name, what="leave lame-duck mode")
+        node.kill()
+        node.start()
+        await stage.formed()
 
 
 async def _cut(stage, fault):

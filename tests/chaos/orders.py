@@ -1,6 +1,5 @@
 """The work: each run is an order that reads, counts itself in the world, charges twice and wires money."""
 
-ANSWER = {"seen": "${count}", "charges": "${charge}", "wire": "${wire}"}
 OPEN = "shop/open"
 
 
@@ -23,37 +22,66 @@ def charges_of(order):
     return [f"{order['name']}-{part}" for part in "ab"]
 
 
-def steps_of(order):
+def steps_of(order, suffix=""):
+    """`suffix` ends the id of each step."""
     name, usd = order["name"], order["usd"]
     return [
-        {"id": "look", "tool": "look", "args": {key: order[key] for key in ("name", "size", "busy")}},
         {
-            "id": "count",
-            "tool": "count",
-            "args": {"name": name, "counter": order["counter"], "seen": "${look}"},
+            "id": f"look{suffix}",
+            "tool": "look",
+            "args": {key: order[key] for key in ("name", "size", "busy")},
         },
         {
-            "id": "charge",
+            "id": f"count{suffix}",
+            "tool": "count",
+            "args": {"name": name, "counter": order["counter"], "seen": f"${{look{suffix}}}"},
+        },
+        {
+            "id": f"charge{suffix}",
             "tool": "charge",
             "for_each": charges_of(order),
             "args": {"name": "${item}", "usd": usd},
-            "after": ["count"],
+            "after": [f"count{suffix}"],
             **({"delay": order["delay"]} if order["delay"] else {}),
         },
         {
-            "id": "wire",
+            "id": f"wire{suffix}",
             "tool": "wire",
             "args": {"name": name, "usd": usd},
-            "after": ["charge"],
+            "after": [f"charge{suffix}"],
+            "observe": order.get("parked", False),
             **({"assumes": {OPEN: {"const": True}}} if order["assumes"] else {}),
         },
     ]
 
 
+def answer_of(suffix=""):
+    return {"seen": f"${{count{suffix}}}", "charges": f"${{charge{suffix}}}", "wire": f"${{wire{suffix}}}"}
+
+
+def _mailing(order):
+    name = order["name"]
+    return [
+        {"id": "look", "tool": "look", "args": {"name": name, "size": order["size"], "busy": False}},
+        {
+            "id": "mail",
+            "tool": "mail",
+            "for_each": [f"{name}/{number}" for number in range(order["width"])],
+            "args": {"name": "${item}", "usd": 0, "body": "${look}"},
+        },
+    ]
+
+
 def submission_of(order):
+    if order["kind"] == "hostile":
+        # In an app with no planner, so that the run ends with its own error.
+        steps = [step | {"tool": "chaos:echo"} for step in order["plan"]["steps"]]
+        return {"plan": {"steps": steps}, "app": "hostile"}
+    if order["kind"] == "wide":
+        return {"plan": {"steps": _mailing(order), "answer": "sent"}}
     if order["kind"] == "goal":
         return {"goal": "Fill the order", "input": order}
     if order["kind"] == "child":
         step = {"id": "child", "app": "chaos", "goal": "Fill the order", "args": order}
         return {"plan": {"steps": [step], "answer": "${child}"}, "input": order}
-    return {"plan": {"steps": steps_of(order), "answer": ANSWER}, "input": order}
+    return {"plan": {"steps": steps_of(order), "answer": answer_of()}, "input": order}

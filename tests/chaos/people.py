@@ -16,6 +16,14 @@ class People:
         #: By name, the orders whose submission was acknowledged, and those of them that have not ended.
         self.accepted, self.open = {}, set()
         self.counts = Counter()
+        #: The mails that are to be approved, and by order what its approval waits for.
+        self.wanted, self.parked = set(), {}
+        #: Set by whoever runs the trial. Each order is a task of the group.
+        self.group, self.orders = None, []
+
+    def place(self, order, wait=0):
+        self.orders.append(task := self.group.create_task(self._order(order, wait)))
+        return task
 
     async def insist(self, action):
         while True:
@@ -25,10 +33,11 @@ class People:
                 self.counts["client calls that gave up, and were repeated"] += 1
                 await asyncio.sleep(0.5)
 
-    async def order(self, order, wait):
+    async def _order(self, order, wait):
         await asyncio.sleep(wait)
         name = order["name"]
-        run = await self.insist(lambda: self.client.submit(**submission_of(order), app="chaos", run_id=name))
+        submission = {"app": "chaos", "run_id": name} | submission_of(order)
+        run = await self.insist(lambda: self.client.submit(**submission))
         self.accepted[name] = order
         self.open.add(name)
         await self._tally(name, f"tally/{order['usd'] % _TALLIES}")
@@ -60,10 +69,16 @@ class People:
 
     async def _settle(self, question, run_id, question_id):
         run, name = self.client.run(question.run_id), question.args["name"]
-        if question.kind == "approval":
+        if question.kind == "approval" and question.tool == "mail":
+            if name in self.wanted:
+                self.ledger.note("approved", name, usd=question.args["usd"])
+                await self._say("approved", lambda: run.approve(question))
+        elif question.kind == "approval":
             # A run can be under way before its submission is acknowledged.
             while name not in self.accepted:
                 await asyncio.sleep(0.2)
+            if self.accepted[name].get("parked"):
+                await self.parked.setdefault(name, asyncio.Event()).wait()
             word = "approved" if self.accepted[name]["approve"] else "denied"
             self.ledger.note(word, name, usd=question.args["usd"])
             answer = run.approve if word == "approved" else run.deny

@@ -1,12 +1,13 @@
 """The processes that faults are aimed at. All are children of this one, and all end with it."""
 
 import asyncio
+import contextlib
 import json
 import os
 import re
+import resource
 import subprocess
 import sys
-from contextlib import asynccontextmanager
 from pathlib import Path
 
 from chaos.ledger import Ledger
@@ -18,6 +19,18 @@ ROLES = {"router": 2, "planner": 2, "executor": 3}
 # An idempotent call may be hit by one fault after another.
 POLICY = {"retries": {"attempts": 20}}
 _CLUSTER_AWAY = re.compile("Cannot reach a nats-server|does not answer on|nodes that are up")
+_ROUTER_CAP_BYTES = 1 << 30
+_DRAIN_SECONDS = 150
+# The shortest that the server allows. It ends sooner once its clients have gone.
+_LAME_DUCK = 'lame_duck_duration: "30s"\nlame_duck_grace_period: "1s"'
+
+
+async def within(seconds, condition):
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not condition():
+                await asyncio.sleep(0.03)
+    return condition()
 
 
 class Service:
@@ -31,7 +44,10 @@ class Service:
         self.log = stage.folder / f"{self.role}-{len(stage.processes)}.log"
         with self.log.open("w") as log:
             command = [sys.executable, "-m", "planbus", self.role, *flags]
-            self.process = subprocess.Popen(command, stderr=log, env=stage.env)
+            env = stage.env | {"CHAOS_RELEASE": str(stage.release)}
+            self.process = subprocess.Popen(command, stderr=log, env=env)
+        if self.role == "router":
+            resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (_ROUTER_CAP_BYTES,) * 2)
         stage.processes[self.process.pid] = self.process
 
     async def ready(self):
@@ -49,9 +65,25 @@ class Service:
             self.start()
         raise RuntimeError(f"A {self.role} cannot start. See its logs in {self.stage.folder}.")
 
+    async def replace(self):
+        """As a rollout does: the new process is ready before the old one is asked to finish."""
+        old, log = self.process, self.log
+        self.start()
+        await self.ready()
+        was_alive = old.poll() is None
+        old.terminate()
+        await within(_DRAIN_SECONDS, lambda: old.poll() is not None)
+        if not was_alive or old.returncode != 0:
+            self.stage.deaths.append(f"{log.name} was to drain, and its exit code is {old.returncode}")
+        old.kill()
+        old.wait()
+
     def kill(self):
         if self.process.poll() is not None:
             self.stage.deaths.append(f"{self.log.name} ended with {self.process.returncode}")
+        elif self.role == "router":
+            peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())
+            self.stage.router_peaks[self.log.name] = int(peak[1]) >> 10
         self.process.kill()
         self.process.wait()
 
@@ -60,14 +92,18 @@ class Stage:
     def __init__(self, folder):
         self.folder = folder
         self.proxy = Proxy()
-        self.cluster = Cluster(folder, jetstream="sync_interval: always", via=self.proxy.via)
+        self.cluster = Cluster(
+            folder, config=_LAME_DUCK, jetstream="sync_interval: always", via=self.proxy.via
+        )
         self.ledger = Ledger(folder / "ledger.jsonl")
         self.policy = folder / "policy.json"
         self.policy.write_text(json.dumps(POLICY))
         self.env = os.environ | {"NATS_URL": self.cluster.url, "CHAOS_LEDGER": str(folder / "ledger.jsonl")}
         self.services = [Service(self, role) for role, count in ROLES.items() for _ in range(count)]
         self.processes = {}
-        self.false_starts = 0
+        self.false_starts = self.failed_disks = self.release = 0
+        #: By its log's name, the most memory that each router had, in MB.
+        self.router_peaks = {}
         #: The services that ended with no fault aimed at them.
         self.deaths = []
 
@@ -94,7 +130,7 @@ class Stage:
         )
 
 
-@asynccontextmanager
+@contextlib.asynccontextmanager
 async def staged(folder):
     stage = Stage(folder)
     try:
@@ -103,4 +139,8 @@ async def staged(folder):
         yield stage
     finally:
         stage.kill()
+        # One that was being replaced is no service any more.
+        for process in stage.processes.values():
+            process.kill()
+            process.wait()
         stage.proxy.close()

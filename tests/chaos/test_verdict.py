@@ -18,13 +18,22 @@ def true_record():
     """The executor of one charge died before its effect, and a person had it retried."""
     keys = ["counter/0", "left/o", "right/o"]
     return Evidence(
-        orders={"o": {"name": "o", "size": 10, "counter": "counter/0"}, "denied": {"name": "denied"}},
+        orders={
+            "o": {"name": "o", "size": 10, "counter": "counter/0"},
+            "denied": {"name": "denied"},
+            "hostile": {"kind": "hostile", "code": "invalid_plan", "cause": "too costly"},
+            "wide": {"kind": "wide"},
+            "parked": {"parked": True},
+        },
         runs={
             "o": {
                 "status": "succeeded",
                 "answer": {"seen": 10, "charges": ["for o-a", "for o-b"], "wire": "for o"},
             },
             "denied": {"status": "failed", "answer": None},
+            "hostile": {"status": "failed", "error": "invalid_plan: too costly to check"},
+            "wide": {"status": "cancelled"},
+            "parked": {"status": "failed", "error": "gave_up: count_v2: repeats_effect"},
         },
         ledger=[
             *[{"event": "wrote", "name": "o", "key": key, "version": 1} for key in keys],
@@ -32,6 +41,7 @@ def true_record():
             *call("o-b", "charge", "start", "retry", "start", "effect"),
             *call("o", "wire", "approved", "start", "effect"),
             *call("denied", "wire", "denied"),
+            *call("wide/0", "mail", "approved", "start", "effect"),
         ],
         world={key: [{"n": 1, "by": "o"}] for key in keys},
     )
@@ -61,6 +71,7 @@ DOCTORED = {
         lambda e: e.ledger.append(drop(e, "approved", "o")),
         lambda e: first(e, "approved", "o").update(usd=4),
         lambda e: e.ledger.extend(call("denied", "wire", "start", "effect")),
+        lambda e: drop(e, "approved", "wide/0"),
     ],
     "lost world writes": [
         lambda e: e.world.pop("left/o"),
@@ -74,7 +85,17 @@ DOCTORED = {
         lambda e: first(e, "effect", "o").update(receipt="another"),
         lambda e: drop(e, "wrote", "o"),
     ],
-    "failures other than a denial": [lambda e: drop(e, "denied", "denied")],
+    "failures that no order called for": [
+        lambda e: drop(e, "denied", "denied"),
+        lambda e: e.runs["wide"].update(status="failed"),
+        lambda e: e.runs["parked"].update(error="tool_changed: charge"),
+    ],
+    "hostile runs that did not fail with their cause": [
+        lambda e: e.runs["hostile"].update(error="internal: it kept crashing"),
+        lambda e: e.runs["hostile"].update(error="invalid_plan: there is no such tool"),
+        lambda e: e.runs["hostile"].update(status="succeeded", error=None),
+    ],
+    "work that a fault held up": [lambda e: e.ledger.append({"event": "stuck", "name": "o", "what": "end"})],
 }
 
 

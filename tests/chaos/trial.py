@@ -1,7 +1,6 @@
 """Feeds orders to the stage, lands each fault among them, and gathers the evidence."""
 
 import asyncio
-import contextlib
 import random
 import time
 from collections import Counter, defaultdict
@@ -9,6 +8,7 @@ from collections import Counter, defaultdict
 from chaos.faults import EVERYTHING, OF_NODES, OF_SERVICES, inflict, schedule
 from chaos.orders import OPEN, make_order
 from chaos.people import People
+from chaos.stage import within
 from chaos.verdict import Evidence
 from planbus.history import History
 from planbus.runs.views import report_of
@@ -33,14 +33,14 @@ class Trial:
 
     async def run(self):
         await self.client.world.put(OPEN, True)
-        async with asyncio.TaskGroup() as self._group:
-            self._tasks = [self._group.create_task(self.people.clerk())]
+        async with asyncio.TaskGroup() as self.people.group:
+            clerk = self.people.group.create_task(self.people.clerk())
             for act in self._acts:
                 await asyncio.gather(self._lane(act, OF_NODES), self._lane(act, OF_SERVICES))
                 await self._lane(act, [EVERYTHING])
             self._release(len(self._orders), 0)
             await self._drain()
-            for task in self._tasks:
+            for task in clerk, *self.people.orders:
                 task.cancel()
 
     def _release(self, count, seconds):
@@ -48,19 +48,19 @@ class Trial:
         for index, (order, when) in enumerate(share):
             # Half go before the fault, and the rest while it lasts.
             wait = when * seconds if index % 2 else 0
-            self._tasks.append(self._group.create_task(self.people.order(order, wait)))
+            self.people.place(order, wait)
 
     async def _lane(self, act, kinds):
         for fault in (fault for fault in act if fault.kind in kinds):
-            await _within(60, lambda: len(self.people.open) < _MOST_OPEN)
+            await within(60, lambda: len(self.people.open) < _MOST_OPEN)
             self._release(-(-len(self._orders) // self._faults_left), fault.seconds)
             self._faults_left -= 1
-            await _within(60, lambda: self.people.open)
+            await within(60, lambda: self.people.open)
             # Not for long: a fault should sometimes land in the election that another has caused.
             seen = len(self.stage.ledger.catch_up())
-            amid = await _within(self._aim_seconds, lambda seen=seen: self._began_since(seen))
+            amid = await within(self._aim_seconds, lambda seen=seen: self._began_since(seen))
             # The runs that were open may have ended, with an election still holding up the new ones.
-            await _within(60, lambda: self.people.open)
+            await within(60, lambda: self.people.open)
             open_runs = len(self.people.open)
             self.landed[fault.kind] += bool(open_runs)
             self.amid_calls[fault.kind] += bool(open_runs and amid)
@@ -68,16 +68,16 @@ class Trial:
                 f"{time.strftime('%X')}  {fault.kind}, with {open_runs} runs open",
                 flush=True,
             )
-            await inflict(self.stage, fault)
+            await inflict(self.people, fault)
 
     def _began_since(self, seen):
         return any(entry["event"] == "start" for entry in self.stage.ledger.catch_up()[seen:])
 
     async def _drain(self):
         def progress():
-            return sum(not task.done() for task in self._tasks[1:]), len(self.stage.ledger.catch_up())
+            return sum(not task.done() for task in self.people.orders), len(self.stage.ledger.catch_up())
 
-        while (before := progress())[0] and await _within(_HUNG_SECONDS, lambda b=before: progress() != b):
+        while (before := progress())[0] and await within(_HUNG_SECONDS, lambda b=before: progress() != b):
             await asyncio.sleep(0.2)
 
     async def evidence(self):
@@ -90,7 +90,7 @@ class Trial:
                 runs[report.run_id] = {
                     "status": report.status,
                     "answer": report.answer,
-                    "error": report.error,
+                    "error": report.error and f"{report.error.code}: {report.error.message}",
                 }
                 names += [step.child for step in report.steps.values() if step.child]
         after = 0
@@ -106,11 +106,3 @@ class Trial:
         async for record in history.step():
             self.events.update(event.__struct_config__.tag for event in record.events)
         return report_of(history.run) if history.seq else None
-
-
-async def _within(seconds, condition):
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            while not condition():
-                await asyncio.sleep(0.03)
-    return condition()

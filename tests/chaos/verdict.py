@@ -47,8 +47,8 @@ def unapproved(evidence):
         call = entry["name"], entry["usd"]
         if entry["event"] == "approved":
             approved.add(call)
-        elif entry["tool"] == "wire" and call not in approved:
-            yield f"{entry['name']} wired {entry['usd']} with no approval before it"
+        elif entry["tool"] in ("wire", "mail") and call not in approved:
+            yield f"{entry['name']} began a {entry['tool']} for {entry['usd']} with no approval before it"
 
 
 def lost_writes(evidence):
@@ -79,7 +79,7 @@ def unfounded(evidence):
     for entry in evidence.noted("wrote"):
         written[entry["name"]].add(entry["key"])
     for name, order in evidence.orders.items():
-        if (run := evidence.runs.get(name)) and run["status"] == "succeeded":
+        if (run := evidence.runs.get(name)) and run["status"] == "succeeded" and not _is_hostile(order):
             charges = [receipts.get(each, "no effect") for each in charges_of(order)]
             true = {"seen": order["size"], "charges": charges, "wire": receipts.get(name, "no effect")}
             if run["answer"] != true:
@@ -91,8 +91,33 @@ def unfounded(evidence):
 def needless_failures(evidence):
     denied = {entry["name"] for entry in evidence.noted("denied")}
     for name in evidence.orders.keys() - denied:
-        if (run := evidence.runs.get(name)) and run["status"] in ("failed", "cancelled"):
+        order, run = evidence.orders[name], evidence.runs.get(name)
+        if not run or run["status"] not in ("failed", "cancelled") or _is_hostile(order):
+            continue
+        called_off = order.get("kind") == "wide" and run["status"] == "cancelled"
+        # A planner whose steps were renamed under it asks for their effects again.
+        kept_from_repeating = order.get("parked") and "repeats" in str(run.get("error"))
+        if not (called_off or kept_from_repeating):
             yield f"{name} {run['status']}: {run.get('error')}"
+
+
+def _is_hostile(order):
+    return order.get("kind") == "hostile"
+
+
+def hostile_unexplained(evidence):
+    for name, order in evidence.orders.items():
+        run = evidence.runs.get(name)
+        ended = run and run["status"] in ("succeeded", "failed", "cancelled")
+        if _is_hostile(order) and ended:
+            code, _, message = str(run.get("error")).partition(": ")
+            if code != order["code"] or order["cause"] not in message:
+                yield f"{name} {run['status']}: {code}: {message:.300}"
+
+
+def stuck(evidence):
+    for entry in evidence.noted("stuck"):
+        yield f"{entry['name']} did not {entry['what']} in time"
 
 
 CHECKS = {
@@ -103,7 +128,9 @@ CHECKS = {
     "doubled world writes": doubled_writes,
     "stale snapshots": stale_reads,
     "successes that the ledger does not bear out": unfounded,
-    "failures other than a denial": needless_failures,
+    "failures that no order called for": needless_failures,
+    "hostile runs that did not fail with their cause": hostile_unexplained,
+    "work that a fault held up": stuck,
 }
 
 
