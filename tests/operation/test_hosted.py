@@ -183,16 +183,17 @@ async def test_too_small_an_account_is_refused_before_any_stream_is_made(account
     assert not list(tmp_path.glob("store/**/planbus_*"))
 
 
-async def test_a_service_names_the_limit_and_starts_once_it_is_raised(account, monkeypatch, caplog):
+async def test_a_service_names_the_limit_and_starts_once_it_is_raised(account, monkeypatch):
     monkeypatch.setattr("planbus_bus.streams._OVER_LIMIT_SECONDS", 0.05)
-    server = account(max_streams=4)
+    server, health = account(max_streams=4), Health()
 
     async def serve():
-        async with open_bus(None, None, name="test", patience=None, connect_patience=math.inf) as bus:
+        waiting = {"patience": None, "connect_patience": math.inf, "problems": health.problems}
+        async with open_bus(None, None, name="test", **waiting) as bus:
             return bus.connection.problems.current()
 
     serving = asyncio.create_task(serve())
-    await eventually(lambda: "needs 10 streams, and the account allows 4" in caplog.text)
+    await eventually(lambda: "needs 10 streams, and the account allows 4" in health.why_not_ready())
     server.allow(max_streams=10)
     assert await asyncio.wait_for(serving, 30) == []
 
