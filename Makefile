@@ -112,6 +112,8 @@ measure: install
 	$(BIN)/python benchmarks/mcp_pools.py
 	$(BIN)/python benchmarks/parked.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/overload.py
+	$(BIN)/python benchmarks/growth.py
 
 soak: install
 	$(BIN)/python benchmarks/soak.py

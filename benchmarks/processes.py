@@ -20,12 +20,16 @@ class Fleet:
         self._home = home
         self._logs: dict[subprocess.Popen[bytes], Path] = {}
 
-    def start(self, *arguments: str, count: int = 1) -> list[subprocess.Popen[bytes]]:
+    def start(
+        self, *arguments: str, count: int = 1, env: dict[str, str] | None = None
+    ) -> list[subprocess.Popen[bytes]]:
         """Returns once they are ready."""
         started = []
         for _ in range(count):
             with (log := self._home / f"service-{len(self._logs)}.log").open("w") as errors:
-                started.append(subprocess.Popen([*PLANBUS, *arguments], stderr=errors))
+                started.append(
+                    subprocess.Popen([*PLANBUS, *arguments], stderr=errors, env=os.environ | (env or {}))
+                )
             self._logs[started[-1]] = log
         give_up = time.monotonic() + _READY_SECONDS
         for process in started:
@@ -47,6 +51,9 @@ class Fleet:
                 if (folder / "comm").read_text().startswith("nats-server") and str(self._home) in command:
                     return int(folder.name)
         raise SystemExit("The embedded server is not running.")
+
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._logs if process.poll() is None]
 
     def complaints(self) -> list[str]:
         lines = (line for log in self._logs.values() for line in log.read_text().splitlines())
