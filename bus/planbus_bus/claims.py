@@ -93,6 +93,11 @@ class Claims:
             )
         return stored.seq, cell and cell.value
 
+    async def remove(self, kind: str, *key: str) -> None:
+        await self._js.api(
+            f"STREAM.PURGE.{self._stream}", {"filter": self._subjects.of(f"claim.{kind}", *key)}
+        )
+
     async def swap(self, kind: str, *key: str, value: Any, version: int) -> int | None:
         """Write a cell that is still at `version`. The new version, or None if a rival came first."""
         subject = self._subjects.of(f"claim.{kind}", *key)

@@ -74,13 +74,13 @@ class Erasure:
         onces = await self._find([self._onces(run_id)])
         index = await self._find([("run", token(run_id))])
         calls = await self._find([self._calls(run_id)])
-        async with contextlib.aclosing(self._log.read(run_id)) as records:
-            # Not a tuple as the default: for one, Python 3.11's `anext` raises SystemError.
-            opening = await anext(records, None)
-        first = opening[1] if opening else None
         if (last := await self._last(run_id)) is None:
             return
         if (found := tombstone_in(last)) is None:
+            async with contextlib.aclosing(self._log.read(run_id)) as records:
+                # Not a tuple as the default: for one, Python 3.11's `anext` raises SystemError.
+                opening = await anext(records, None)
+            first = opening[1] if opening else None
             if first is None or not isinstance(first.events[0], RunDeleted):
                 return
             await self._purge(bulk)
@@ -168,6 +168,7 @@ class Erasure:
             ("blob", f"{run}.>"),
             ("world", f"fact.{run}.>"),
             ("claim", f"watch.*.{run}"),
+            ("claim", f"suspect.{token(run)}"),
             ("timer", f"set.{run}.>"),
             ("question", f"{run}.>"),
         ]

@@ -109,6 +109,11 @@ class Inbox:
             for index in range(PARTITIONS)
         ]
 
+    async def holds(self, seq: int) -> bool:
+        """Whether the message at that sequence is still unacknowledged."""
+        found = await self._js.next(self._stream, self._subjects.under("part"), seq - 1)
+        return found is not None and found.seq == seq
+
     def waiting(self, kind: str | None, run_id: str | None) -> AsyncIterator[Stored]:
         """What no router has acknowledged yet. None matches every kind, or every run."""
         subject = f"{self._subjects.root}.part.*.{kind or '*'}.*.{'*' if run_id is None else token(run_id)}"

@@ -102,6 +102,10 @@ class Indexes:
         body = {"filter": self.question_subject(run_id, question)}
         await self._js.api(f"STREAM.PURGE.{self._subjects.stream('question')}", body)
 
+    async def close_questions(self, run_id: str) -> None:
+        body = {"filter": f"{self._subjects.of('question', run_id)}.>"}
+        await self._js.api(f"STREAM.PURGE.{self._subjects.stream('question')}", body)
+
     async def count_questions(self) -> int:
         """How many may be open."""
         path = f"STREAM.INFO.{self._subjects.stream('question')}"

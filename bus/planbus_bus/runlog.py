@@ -81,6 +81,13 @@ class RunLog:
         status = fields and fields.get("status")
         return last.seq, RunStatus(status) if status in list(RunStatus) else None
 
+    async def opening(self, run_id: str) -> dict[str, Any]:
+        """The fields of the first record, with null in place of its large parts. Empty if there is none."""
+        async for stored in self._js.read(self._stream, self._subjects.of("log", run_id)):
+            if fields := record_fields(stored):
+                return fields
+        return {}
+
     async def heads(self, run_ids: list[str]) -> dict[str, Head]:
         """For those that have a log."""
         wanted = {self._subjects.of("log", run_id): run_id for run_id in run_ids}
@@ -105,7 +112,14 @@ class RunLog:
     ) -> AsyncGenerator[tuple[int, Record | None], None]:
         """Each sequence with its record, or with None where something else than a record was stored."""
         first, shed, shared = not after, False, SharedValues() if shared is None else shared
-        async for stored in self._js.read(self._stream, self._subjects.of("log", run_id), after):
+        subject = self._subjects.of("log", run_id)
+        if not after:
+            if (last := await self._js.last(self._stream, subject)) is None:
+                return
+            # A run that no router can replay is ended by a record that stands for its whole history.
+            if (gist := _gist(last)) and _first(gist) == RunStarted.__struct_config__.tag:
+                after = last.seq - 1
+        async for stored in self._js.read(self._stream, subject, after):
             if shed and not tombstone_in(stored):
                 yield stored.seq, None
                 continue

@@ -30,7 +30,7 @@ class History:
                 self.seq = seq
                 continue
             if self.last and record.events and isinstance(record.events[0], RunStarted):
-                # Retention has freed the id since, and this is another run.
+                # Retention has freed the id since, and this is another run. Or the run was ended unread.
                 self.run = Run(self.run.id)
             replay(self.run, record)
             self.appended(seq, record)

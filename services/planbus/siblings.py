@@ -43,6 +43,7 @@ async def other_forks(bus: Bus, source: Sequence[Record], *, joining: str | None
             history = History(bus.log, run_id)
             await history.catch_up()
             live |= not (history.run.end or history.run.stop) if history.last else submitted
+            live |= history.run.history_lost
             for effect in side_effects(history.run):
                 (own if effect.run_id == run_id else carried).append(effect)
     return OtherForks(own + carried, live)

@@ -7,7 +7,7 @@ from simulator.surgery import before, instead
 BUS, CLAIMS, FACTS, LOG = (f"planbus_bus.{name}" for name in ("bus", "claims", "factlog", "runlog"))
 DESK, OUTBOX, LOOKOUT = (f"planbus.router.{name}" for name in ("desk", "outbox", "lookout"))
 GATE, POOL, CALL = (f"planbus.executor.{name}" for name in ("gate", "pool", "invocation"))
-CORE = "planbus.router.core"
+CORE, QUARANTINE = "planbus.router.core", "planbus.router.quarantine"
 
 
 class Mutant(NamedTuple):
@@ -69,6 +69,12 @@ MUTANTS = {
     "no-resend": Mutant(
         "After a load, the router sends the last record's commands again.",
         [instead(DESK, "if history.last:", "if False:")],
+        "routers die",
+        breaks=(2,),
+    ),
+    "one-death-convicts": Mutant(
+        "A run is failed only once several routers have died on it, with no other run at work.",
+        [instead(QUARANTINE, "note.deaths < MOST_DEATHS", "False")],
         "routers die",
         breaks=(2,),
     ),

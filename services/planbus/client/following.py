@@ -24,6 +24,10 @@ def conversation_after(earlier: Run, principal: Mapping[str, Any], mask: Mask) -
         raise BadInput(f'Run "{earlier.id}" was for another principal. A follow-up must be for the same one.')
     if earlier.end is None:
         raise BadInput(f'Run "{earlier.id}" is {earlier.status}. Wait for it to end before following it up.')
+    if earlier.history_lost:
+        raise BadInput(
+            f'What run "{earlier.id}" did is not known, so a follow-up could repeat it. Start anew.'
+        )
     # The follow-up's own log will not tell what was secret in the earlier run.
     said = [Message(each.role, mask.results.text(each.content)) for each in earlier.conversation]
     if not earlier.submission.goal and earlier.plan_goal:

@@ -182,7 +182,7 @@ def _of_the_run(timeline: Timeline, stop: RunStopping, before: Setback | None) -
         evidence.append(f"It had been consulted because {_told(before)}.")
     elif passed := [each for each in timeline.setbacks if each.task.tolerated]:
         evidence.append(f"Earlier, the optional step {_told(passed[-1])}.")
-    elif not run.dispatches:
+    elif not (run.dispatches or run.history_lost):
         evidence.append("No tool was called.")
     summary = f"{brief(error.message, 1000)}."
     if error.code is Code.INVALID_PLAN and not run.planned:

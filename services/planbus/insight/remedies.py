@@ -87,5 +87,5 @@ OF_A_RUN: dict[Code, str] = {
     Code.UNAVAILABLE: "Start one with `planbus planner --app FILE`.",
     Code.TOO_LARGE: "Answer with less, or raise `limits.value_bytes`.",
     Code.INVALID_SUBMISSION: "Mend the submission, and submit it again.",
-    Code.INTERNAL: "Report it, with the router's log and `planbus show RUN --events`.",
+    Code.INTERNAL: "If it looks like a bug, report it with the router's log and `planbus show RUN --events`.",
 }

@@ -30,10 +30,11 @@ from planbus_bus.queues import Delivery
 from planbus_bus.runlog import UnreadableLog
 from planbus_bus.sharing import SharedValues
 from planbus_schemas import messages as m
-from planbus_schemas.codes import RunStatus
+from planbus_schemas.codes import Code, Layer, RunStatus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.events import FORMAT, Record, TimerSet
 from planbus_schemas.names import checked
+from planbus_schemas.outcomes import RunError
 
 log = logging.getLogger("planbus.router")
 
@@ -119,6 +120,27 @@ class Desk:
             else:
                 await letter.delivery.ack()
 
+    async def fail(self, error: RunError, submit: m.Envelope | None) -> bool:
+        """End the run without reading its messages. False if there was none to end.
+
+        The last record's commands are not sent again: they may be what kills, and the end takes them back.
+        """
+        while True:
+            history = History(self._bus.log, self._run_id, self.shared)
+            await history.catch_up()
+            if history.run.end or not (history.last or submit):
+                return False
+            if (stop := history.run.stop) and stop.error.code is Code.CANCELLED is not error.code:
+                error = RunError(
+                    Code.CANCELLED, Layer.ROUTER, f"{stop.error.message.rstrip('.')}. {error.message}"
+                )
+            policy = self._policy(history, [])
+            first = submit or m.wrap(m.Submit(), id="", sender=ROUTER, to=ROUTER, trace_id="", run_id=None)
+            decision = abort(history.run, Arrival(first), time.time(), policy, self._deployment, error)
+            if await self._commit(history, decision, None):
+                await self._send(history, policy, timer_owed=True)
+                return True
+
     async def _long_over(self) -> bool:
         """A succeeded run has nothing in flight, so its leftover timer needs no replay."""
         return (await self._bus.log.head(self._run_id))[1] is RunStatus.SUCCEEDED
@@ -156,13 +178,18 @@ class Desk:
                 decision = decide(
                     history.run, arrivals, time.time(), policy, self._deployment, history.question_bytes
                 )
+            except MemoryError:
+                # Another run may have taken the memory, which only the quarantine can tell.
+                raise
             except Exception as error:
                 crashes += 1
                 crashed(log, error, "The router's core crashed on run %r.", self._run_id, level=logging.ERROR)
                 if crashes < 2:
                     continue
                 history, cause = await self._load(), f"{type(error).__name__}: {error}"
-                decision = abort(history.run, arrivals[0], time.time(), policy, self._deployment, cause)
+                why = f"The router could not handle a message of this run: {cause}. This is a bug in planbus."
+                fault = RunError(Code.INTERNAL, Layer.ROUTER, why)
+                decision = abort(history.run, arrivals[0], time.time(), policy, self._deployment, fault)
             if not await self._commit(history, decision, stored_at):
                 # The run may have been deleted since, with its blobs, and its id used again.
                 self.shared.forget()

@@ -1,10 +1,17 @@
 """Bounds the bytes that a router's turns read and decode at one time."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from planbus.history import History
+from planbus_bus.bus import Bus
+from planbus_bus.sharing import SharedValues
 
 #: A turn that needs no more than this never waits.
 _SMALL_BYTES = 256 << 10
 _BUDGET_BYTES = 32 << 20
+_BACKGROUND_BYTES = 32 << 20
 
 
 class MemoryBudget:
@@ -14,6 +21,16 @@ class MemoryBudget:
         self._held: dict[Reservation, int] = {}
         self._waiting: dict[Reservation, tuple[int, asyncio.Future[None]]] = {}
         self._total = 0
+
+    @contextmanager
+    def reading(self) -> Iterator[SharedValues]:
+        """For a read of a log outside any turn."""
+        shared, reservation = SharedValues(), Reservation(self)
+        shared.reserve = reservation.grow
+        try:
+            yield shared
+        finally:
+            reservation.release()
 
     async def take(self, reservation: "Reservation", size: int) -> None:
         self._held.setdefault(reservation, 0)
@@ -42,17 +59,41 @@ class MemoryBudget:
 class Reservation:
     """What one turn has taken of the budget."""
 
-    __slots__ = ("_budget", "_size")
+    __slots__ = ("_budget", "size")
 
     def __init__(self, budget: MemoryBudget) -> None:
         self._budget = budget
-        self._size = 0
+        self.size = 0
 
     async def grow(self, size: int) -> None:
-        self._size += size
-        if self._size > _SMALL_BYTES and size > 0:
+        self.size += size
+        if self.size > _SMALL_BYTES and size > 0:
             await self._budget.take(self, size)
 
     def release(self) -> None:
-        if self._size > _SMALL_BYTES:
+        if self.size > _SMALL_BYTES:
             self._budget.release(self)
+
+
+class _TooLarge(Exception):
+    pass
+
+
+async def replay_if_safe(bus: Bus, history: History) -> bool:
+    """For work that can be left undone. A replay outside a turn could kill routers with no run to blame."""
+    size = 0
+
+    async def count(more: int) -> None:
+        nonlocal size
+        if (size := size + more) > _BACKGROUND_BYTES:
+            raise _TooLarge
+
+    status = (await bus.log.head(history.run.id))[1]
+    waiting = await anext(bus.inbox.waiting(None, history.run.id), None)
+    if waiting and not (status and status.ended):
+        return False
+    history.shared.reserve = count
+    try:
+        return await history.catch_up()
+    except _TooLarge:
+        return False

@@ -204,7 +204,7 @@ async def _seek(bus: Bus, parent: str, child: str) -> m.ChildReport | None:
     history = History(bus.log, child)
     await history.catch_up()
     found, its = history.run, history.run.submission.parent
-    if found.deleted_by is None and its and its.run_id == parent:
+    if found.deleted_by is None and not found.history_lost and its and its.run_id == parent:
         return lineage.report(found)
     return m.ChildReport(child=child)
 

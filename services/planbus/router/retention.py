@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from planbus.history import History
 from planbus.router.deployment import LONGEST_GRACE, Deployment
+from planbus.router.memory import MemoryBudget
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
 from planbus_bus.runlog import Head, UnreadableLog
@@ -39,6 +40,7 @@ class Reaper:
     def __init__(self, bus: Bus, deployment: Deployment, mine: Callable[[str], bool]) -> None:
         """`mine` only shares out the work: routers that both take a run do no harm."""
         self._bus = bus
+        self._memory = MemoryBudget()
         self._deployment = deployment
         self._mine = mine
 
@@ -82,10 +84,12 @@ class Reaper:
 
     async def _start_of(self, run_id: str) -> tuple[float, RunStarted] | None:
         """When and how it started. None for a run that is deleted or gone."""
-        async with contextlib.aclosing(self._bus.log.read(run_id)) as records:
-            async for _, record in records:
-                if record:
-                    return (record.at, first) if isinstance(first := record.events[0], RunStarted) else None
+        with self._memory.reading() as shared:
+            async with contextlib.aclosing(self._bus.log.read(run_id, 0, shared)) as records:
+                async for _, record in records:
+                    if record:
+                        first = record.events[0]
+                        return (record.at, first) if isinstance(first, RunStarted) else None
         return None
 
     async def _delete(self, run_id: str, first: tuple[float, RunStarted], head: Head) -> bool:
@@ -98,8 +102,9 @@ class Reaper:
         )
         if head.at > now - retention or (parent and await self._start_of(parent.run_id)):
             return False
-        history = History(bus.log, run_id)
-        await history.catch_up()
+        with self._memory.reading() as shared:
+            history = History(bus.log, run_id, shared)
+            await history.catch_up()
         run = history.run
         # `wait --policy` may have given it a policy since it started.
         retention = max(retention, deployment.retention_of(run.submission))

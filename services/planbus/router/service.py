@@ -8,14 +8,17 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from planbus.policy.storing import is_applied
 from planbus.router.core.decide import Arrival
 from planbus.router.core.policy import Policy
 from planbus.router.deployment import Deployment
 from planbus.router.desk import Desk, Letter
+from planbus.router.lastresort import fail_run
 from planbus.router.lookout import Lookout
 from planbus.router.memory import MemoryBudget, Reservation
+from planbus.router.quarantine import Quarantine
 from planbus.router.upkeep import Upkeep
 from planbus.runcache import CACHED_BYTES, RunCache
 from planbus.telemetry import providers
@@ -62,6 +65,8 @@ class Router:
         self._desks = RunCache[Desk](_CACHED_RUNS)
         self._parked = RunCache[Desk](_CACHED_PARKED, CACHED_BYTES // 4)
         self._memory = MemoryBudget()
+        self._quarantine = Quarantine(bus, self._empty_caches)
+        self._fail = partial(fail_run, bus, self._deployment, self._presence.id)
 
     @asynccontextmanager
     async def running(
@@ -131,6 +136,10 @@ class Router:
             order = sorted(routers, key=lambda name: hashlib.sha256(f"{name}/{index}".encode()).digest())
             queue.priority = min(order.index(self._presence.id), 9)
 
+    def _empty_caches(self) -> None:
+        self._desks.clear()
+        self._parked.clear()
+
     def _deliver(self, delivery: Delivery) -> None:
         token = delivery.subject.rpartition(".")[2]
         if (mail := self._mail.get(token)) is None:
@@ -144,7 +153,8 @@ class Router:
                 deliveries = [mail.popleft() for _ in range(min(len(mail), _LETTERS_AT_ONCE))]
                 reservation = Reservation(self._memory)
                 try:
-                    await self._handle(token, deliveries, reservation)
+                    turn = partial(self._handle, token, reservation)
+                    await self._quarantine.handle(token, deliveries, reservation, turn, self._fail)
                 except Exception as error:
                     known = isinstance(error, PlanbusError)
                     log.error("Run %s must wait: %s", token, error, exc_info=not known)
@@ -166,7 +176,7 @@ class Router:
                 del deliveries[count:]
         return letters
 
-    async def _handle(self, token: str, deliveries: list[Delivery], reservation: Reservation) -> None:
+    async def _handle(self, token: str, reservation: Reservation, deliveries: list[Delivery]) -> None:
         # Out of the cache while in use, so that a failure leaves nothing half done in it.
         desk = self._desks.pop(token) or self._parked.pop(token)
         shared = desk.shared if desk else SharedValues()

@@ -11,6 +11,7 @@ from typing import Any
 
 from planbus.history import History
 from planbus.router.deployment import Deployment
+from planbus.router.memory import replay_if_safe
 from planbus.router.retention import Reaper
 from planbus_bus.bus import Bus
 from planbus_bus.calls import ConsumerRefused
@@ -162,11 +163,12 @@ class Upkeep:
         """The requests that a run still wants a reply to. None where its log does not say."""
         history = History(self._bus.log, run_id)
         with contextlib.suppress(UnreadableLog):
-            if await history.catch_up():
+            if await replay_if_safe(self._bus, history):
                 run = history.run
                 fills = (fill.asked.request for fill in run.filling.values())
                 return {*run.flights, *fills, *([run.consult.request] if run.consult else [])}
-        return None
+        status = (await self._bus.log.head(run_id))[1]
+        return set() if status and status.ended and history.shared.memory else None
 
     async def _drop(self, area: str, stored: Stored) -> bool:
         with contextlib.suppress(Refused):

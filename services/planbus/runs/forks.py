@@ -51,6 +51,8 @@ def source_of(run_id: str, records: Sequence[e.Record]) -> Run:
         raise BadInput(f'Run "{run_id}" was deleted by {source.deleted_by}, so it cannot be forked.')
     if source.phase is Phase.NEW:
         raise BadInput(f'There is no run "{run_id}" to fork, or no router has seen it yet.')
+    if source.history_lost:
+        raise BadInput(f'What run "{run_id}" did is not known, so a fork could repeat it. Submit a new run.')
     if source.submission.dispute:
         raise BadInput(f'Run "{run_id}" settles a dispute, which no fork can. Propose a belief instead.')
     return source

@@ -28,6 +28,8 @@ from planbus_schemas.outcomes import Cost, Failure, Question, SideEffect, Standi
 from planbus_schemas.plans import Action, Plan, Step
 from planbus_schemas.tools import pool_of, tool_of
 
+#: The `rule` of the stop of a run that was ended without a replay of its log.
+UNREPLAYABLE = "its log cannot be replayed"
 UNSTARTED = (StepStatus.PENDING, StepStatus.DELAYED, StepStatus.WAITING)
 
 
@@ -379,6 +381,11 @@ class Run:
     def next_call(self) -> str:
         """The id that the next dispatch takes."""
         return f"{self.nonce}-{self.dispatches + 1}"
+
+    @property
+    def history_lost(self) -> bool:
+        """Whether it may have had steps and side effects that this state does not show."""
+        return self.stop is not None and self.stop.rule == UNREPLAYABLE
 
     @property
     def depth(self) -> int:

@@ -33,7 +33,7 @@ from planbus.runs.transitions import Phase
 from planbus.strict import parse_strict
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
-from planbus_schemas.codes import Code, Layer, Reason, RunStatus
+from planbus_schemas.codes import Code, Reason, RunStatus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Fact
 from planbus_schemas.intents import Trigger
@@ -217,16 +217,19 @@ def _advance(turn: Turn) -> None:
 
 
 def abort(
-    run: Run, arrival: Arrival, now: float, policy: Policy, outside: Surroundings, cause: str
+    run: Run, arrival: Arrival, now: float, policy: Policy, outside: Surroundings, error: RunError
 ) -> Decision:
     """Fail a run that `decide` cannot cope with, by the shortest way: nothing is undone."""
     turn = Turn(run, now, policy, outside)
     if run.phase is Phase.NEW:
         _record_start(turn, arrival, m.Submit())
     if not run.end:
-        message = f"The router could not handle a message of this run: {cause}. This is a bug in planbus."
-        stop(turn, Code.INTERNAL, message, "internal error", interrupt=True)
+        stop(turn, error.code, error.message, "internal error", interrupt=True)
         ending.stop_waiting(turn)
-        turn.emit(e.RunEnded(status=RunStatus.FAILED, error=RunError(Code.INTERNAL, Layer.ROUTER, message)))
+        turn.emit(e.RunEnded(status=status_after(error), error=error))
         lineage.tell_parent(turn)
     return Decision(now, turn.events)
+
+
+def status_after(error: RunError) -> RunStatus:
+    return RunStatus.CANCELLED if error.code is Code.CANCELLED else RunStatus.FAILED

@@ -1,0 +1,257 @@
+"""A run whose messages keep killing routers is ended, and no other is.
+
+A death is an exception that nothing in the router catches, after which the test starts the router anew.
+"""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from planbus.client.client import Client
+from planbus.family import Folded
+from planbus.insight.failures import root_cause
+from planbus.router import quarantine
+from planbus.router.deployment import Deployment
+from planbus.router.lastresort import fail_run
+from planbus.router.service import Router
+from planbus_schemas.errors import BadInput, PlanbusError
+from planbus_schemas.messages import Call, Envelope, Returned
+from planbus_schemas.tools import ToolSpec
+from support.parts import a_bus, pulling, stored
+from support.services import asked, events, eventually, plan, step
+
+POISON = "POISON" * 50_000
+
+
+class Died(BaseException):
+    pass
+
+
+class Routers:
+    """One router after another. `fatal(run_id, data)` says whether reading a blob kills one."""
+
+    def __init__(self, fatal=lambda run_id, data: b"POISON" in data, error=Died):
+        self.fatal, self.error, self.deaths = fatal, error, 0
+
+    async def _one(self):
+        async with a_bus() as bus:
+            get, router, dead = bus.blobs.get, Router(bus), asyncio.Event()
+
+            async def fragile(run_id, blob):
+                if not self.fatal(run_id, data := await get(run_id, blob)):
+                    return data
+                self.deaths += 1
+                if self.error is Died:
+                    # From here on it writes nothing to the store.
+                    bus.js._exchange = stuck
+                    dead.set()
+                    await stuck()
+                raise self.error
+
+            async def stuck(*_):
+                raise Died
+
+            bus.blobs.get, self.latest = fragile, router
+            router._tasks._ended = lambda task: (
+                router._tasks._running.discard(task) or task.cancelled() or task.exception()
+            )
+            with contextlib.suppress(Died):
+                async with router.running():
+                    await dead.wait()
+                    # In place of waiting for the leases to lapse.
+                    for queue in router._partitions:
+                        await queue.pause()
+                    for queue in router._partitions:
+                        for delivery in list(queue._held.values()):
+                            await delivery.nak()
+
+    @contextlib.asynccontextmanager
+    async def running(self):
+        async def for_ever():
+            while True:
+                await self._one()
+
+        task = asyncio.create_task(for_ever())
+        try:
+            yield self
+        finally:
+            task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+
+
+@pytest.fixture
+async def bus(nats, monkeypatch):
+    monkeypatch.setattr(quarantine, "_PAUSE_SECONDS", 0.0)
+    monkeypatch.setattr(quarantine, "_DRAIN_SECONDS", 0.05)
+    monkeypatch.setattr("planbus.router.service._SETBACK_SECONDS", 0.01)
+    async with a_bus() as bus:
+        specs = [ToolSpec(name="t", effect="write"), ToolSpec(name="mail", effect="irreversible")]
+        await bus.registry.register(specs)
+        yield bus
+
+
+async def call_of(bus, run, name="a"):
+    async def found():
+        queued = [await bus.codec.decode(each.data, Envelope) for each in await stored(bus, "call")]
+        ours = (each for each in queued if each.run_id == run.id and isinstance(each.payload, Call))
+        return next((each for each in ours if each.payload.step == name), None)
+
+    return await eventually(found)
+
+
+async def answer(bus, run, value):
+    call = await call_of(bus, run)
+    await bus.inbox.send(call.reply(Returned(call=call.id, value=value), f"{call.id}-result"))
+
+
+async def settled(bus):
+    async def empty():
+        return not await stored(bus, "inbox")
+
+    await eventually(empty)
+
+
+async def notes(bus):
+    return [each for each in await stored(bus, "claim") if ".suspect." in each.subject]
+
+
+async def explained(bus, run):
+    await (folded := Folded(bus.log, run.id)).catch_up()
+    return root_cause({run.id: folded.timeline}, run.id)
+
+
+@pytest.mark.parametrize("error", [Died, MemoryError])
+async def test_a_fatal_result_fails_its_run_and_none_that_was_at_work_beside_it(bus, error):
+    client = Client(bus)
+    async with Router(bus).running():
+        bad = await client.submit(plan=plan(step("a", "t"), step("b", "t")))
+        others = [await client.submit(plan=plan(step("a", "t"))) for _ in range(4)]
+        for run in (bad, *others):
+            await call_of(bus, run)
+        await settled(bus)
+    for run in (*others[:2], bad, *others[2:]):
+        await answer(bus, run, POISON if run is bad else "x" * len(POISON))
+    async with Routers(error=error).running() as routers:
+        outcome = await bad.result(60)
+        assert {(await run.result(60)).status for run in others} == {"succeeded"}
+        await settled(bus)
+    assert (outcome.status, outcome.error.code, outcome.error.layer) == ("failed", "internal", "router")
+    assert routers.deaths == 1 + quarantine.MOST_DEATHS
+    finding = await explained(bus, bad)
+    assert finding.layer == "router" and "Routers died" in finding.summary and "(result)" in finding.summary
+    assert len(await events(bad, "withdrawn")) == 2
+    assert len(await stored(bus, "aside")) == 1
+
+
+async def test_a_fatal_submission_fails_its_run(bus):
+    run = await Client(bus).submit(plan=plan(step("a", "t")), input={"doc": POISON})
+    async with Routers().running():
+        outcome = await run.result(60)
+    assert (outcome.status, outcome.trace_id) == ("failed", run.trace_id)
+    assert "(submit)" in outcome.error.message
+
+
+async def test_a_cancel_goes_past_a_fatal_message(bus, monkeypatch):
+    monkeypatch.setattr(quarantine, "_PAUSE_SECONDS", 600.0)
+    async with Routers().running() as routers:
+        run = await Client(bus).submit(plan=plan(step("a", "t")))
+        await answer(bus, run, POISON)
+        await eventually(lambda: routers.deaths == 3 and routers.latest._quarantine._paused)
+        await run.cancel(by="ann")
+        outcome = await run.result(60)
+    assert (outcome.status, outcome.error.message, routers.deaths) == ("cancelled", "Cancelled by ann.", 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cancels", [True, False])
+async def test_a_run_whose_log_kills_routers_is_ended_without_a_replay(bus, cancels):
+    client = Client(bus)
+    child = {"id": "c", "app": "other", "goal": "help"}
+    await bus.registry.register([ToolSpec(name="@planner", app="other", effect="read")])
+    async with Router(bus).running():
+        steps = step("a", "t"), step("b", "t"), step("m", "mail"), child
+        run = await client.submit("a goal", plan=plan(*steps), input={"doc": POISON})
+        await asked(run)
+        queued = await call_of(bus, run, "b")
+        [started] = [each.child for each in await events(run, "dispatched") if each.child]
+        await settled(bus)
+    before = len([each for each in await stored(bus, "log") if each.subject.endswith(run.id)])
+    await (run.cancel(by="ann") if cancels else answer(bus, run, 1))
+    async with Routers().running() as routers:
+        outcome = await client.run(run.id).result(60)
+        assert (await client.run(started).result(60)).status == "cancelled"
+        await settled(bus)
+        assert len([each for each in await stored(bus, "log") if each.subject.endswith(run.id)]) == before + 1
+        assert outcome.status == ("cancelled" if cancels else "failed") and outcome.error.layer == "router"
+        assert "without a replay" in (await explained(bus, run)).summary
+        assert (await run.status()).goal == "a goal" and await stored(bus, "question") == []
+        assert (await bus.claims.find(queued.to, run.id, queued.id)).state == "withdrawn"
+        with pytest.raises(BadInput, match="could repeat it"):
+            await run.fork()
+        with pytest.raises(BadInput, match="could repeat it"):
+            await client.submit("go on", follows=run.id)
+        await run.delete()
+        await settled(bus)
+        assert (await bus.log.heads([run.id]))[run.id].deleted
+    assert routers.deaths == 2 + quarantine.MOST_DEATHS and await notes(bus) == []
+
+
+async def test_messages_that_are_put_off_again_and_again_fail_no_run(bus):
+    routers = Routers(lambda *_: routers.deaths < 4 * quarantine.MOST_DEATHS, PlanbusError)
+    run = await Client(bus).submit(plan=plan(step("m", "mail")), input={"doc": POISON})
+    async with routers.running():
+        await asked(run)
+        await settled(bus)
+
+        async def no_notes():
+            return not await notes(bus)
+
+        await eventually(no_notes)
+
+
+async def test_a_run_that_outlives_fewer_deaths_goes_on(bus):
+    routers = Routers(lambda *_: routers.deaths < quarantine.MOST_DEATHS)
+    run = await Client(bus).submit(plan=plan(step("m", "mail")), input={"doc": POISON})
+    async with routers.running():
+        await asked(run)
+    assert routers.deaths == quarantine.MOST_DEATHS
+
+
+async def test_a_router_that_only_waits_for_the_server_takes_its_note_back(bus, monkeypatch):
+    monkeypatch.setattr(quarantine, "_STALLED_SECONDS", 0.2)
+    run, tries, room = await Client(bus).submit(plan=plan(step("m", "mail"))), [], asyncio.Event()
+    async with a_bus() as own:
+        append = own.log.append
+
+        async def no_room(*args):
+            tries.append(await notes(bus))
+            if len(tries) == 1:
+                raise PlanbusError("not now")
+            await room.wait()
+            return await append(*args)
+
+        async def taken_back():
+            return len(tries) == 2 and not await notes(bus)
+
+        monkeypatch.setattr(own.log, "append", no_room)
+        async with Router(own).running():
+            await eventually(taken_back)
+            room.set()
+            await asked(run)
+    # The note is stored before the turn begins, and only for a second delivery.
+    assert list(map(len, tries)) == [0, 1]
+
+
+@pytest.mark.parametrize("replay", [True, False])
+async def test_the_end_is_stored_before_the_messages_are_set_aside(bus, monkeypatch, replay):
+    async def refuse(*_):
+        raise PlanbusError("not now")
+
+    await Client(bus).submit(plan=plan(step("a", "t")))
+    monkeypatch.setattr(bus.log, "append", refuse)
+    async with pulling(bus.inbox.partitions) as take:
+        with pytest.raises(PlanbusError, match="not now"):
+            await fail_run(bus, Deployment(bus), "router", [await take()], replay)
+    assert len(await stored(bus, "inbox")) == 1 and await stored(bus, "aside") == []
