@@ -26,7 +26,7 @@ def answer(server, path, body):
     if stream.leaderless:
         raise Refusal(10008, "JetStream system temporarily unavailable")
     reply = handler(server, stream, body, *words[size + 1 :])
-    return reply | {"cluster": {"leader": "model"}} if server.clustered else reply
+    return reply | {"cluster": {"name": "model", "leader": "node"}} if server.clustered else reply
 
 
 def _create(server, name, config):
