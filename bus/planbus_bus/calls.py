@@ -28,7 +28,7 @@ from planbus_schemas.messages import Call, Envelope
 CLAIM_HEADER = "Planbus-Claim"
 # If no router does, the server removes the consumers of a command that was killed. Their messages stay.
 _ABANDONED_SECONDS = 86_400
-_AT_ONCE = 32
+_AT_ONCE = 8
 _REFUSED_SECONDS = 5.0
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 LEASE_SECONDS = 3.0
 _TICK_SECONDS = LEASE_SECONDS / 4
-_REQUESTS_AT_ONCE, _REPAIRS_AT_ONCE = 32, 256
+_REQUESTS_AT_ONCE, _REPAIRS_AT_ONCE = 8, 256
 _CROWD = 100
 # An echo is a message to ourselves. It comes back behind all that the server had already sent.
 _ECHO = "echo"
@@ -30,7 +30,7 @@ class Receiver:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        #: Thousands of requests at once would all time out.
+        #: Making a consumer is slow, and every client's requests wait behind those that are under way.
         self.requests = asyncio.Semaphore(_REQUESTS_AT_ONCE)
         #: Pulls are answered on subjects that begin with this. None while nothing may be pulled.
         self.inbox: str | None = None

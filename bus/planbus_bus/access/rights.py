@@ -1,6 +1,7 @@
 """The permissions of a login, as the server reports them. They choose routes: only the server enforces."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import msgspec
 
@@ -14,14 +15,38 @@ def covers(pattern: str, subject: str) -> bool:
     return len(wanted) == len(words) and all(a in ("*", b) for a, b in zip(wanted, words, strict=True))
 
 
-class Permission(msgspec.Struct, frozen=True):
+class _Patterns:
+    """A tree by token, since an executor's rights have a dozen patterns for each of its tools."""
+
+    def __init__(self, patterns: Iterable[str] = ()) -> None:
+        self._next: dict[str, _Patterns] = {}
+        self._ends = False
+        for pattern in patterns:
+            node = self
+            for word in pattern.split("."):
+                node = node._next.setdefault(word, _Patterns())
+            node._ends = True
+
+    def cover(self, words: list[str]) -> bool:
+        if not words:
+            return self._ends
+        if (rest := self._next.get(">")) and rest._ends:
+            return True
+        return any(self._next[word].cover(words[1:]) for word in {words[0], "*"} if word in self._next)
+
+
+class Permission(msgspec.Struct, frozen=True, dict=True):
     allow: Sequence[str] | None = None
     deny: Sequence[str] | None = None
 
-    def lets(self, subject: str) -> bool:
+    @cached_property
+    def _patterns(self) -> tuple[_Patterns, _Patterns]:
         # A rule for a subscription may name a queue group after its subject.
-        allowed = self.allow is None or any(covers(each.split(" ")[0], subject) for each in self.allow)
-        return allowed and not any(covers(each, subject) for each in self.deny or ())
+        return _Patterns(each.split(" ")[0] for each in self.allow or ()), _Patterns(self.deny or ())
+
+    def lets(self, subject: str) -> bool:
+        (allowed, denied), words = self._patterns, subject.split(".")
+        return (self.allow is None or allowed.cover(words)) and not denied.cover(words)
 
 
 class Rights(msgspec.Struct, frozen=True):
