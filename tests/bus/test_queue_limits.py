@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 import asyncio
+import json
 from contextlib import asynccontextmanager
 
 import pytest
@@ -194,3 +195,19 @@ async def test_a_backlog_that_outlasts_a_lease_on_the_link_is_sent_about_once(na
                 await delivery.ack()
             await bus.connection.request(f"$JS.API.STREAM.INFO.{stream}", timeout=30)
     assert sum(passed) < 1.15 * size * len(sent)
+
+
+async def test_among_many_queues_an_idle_one_asks_for_one_message_until_it_has_work(nats, monkeypatch):
+    monkeypatch.setattr("planbus_bus.receiver._CROWD", 0)
+    async with a_bus() as bus:
+        pulls = []
+
+        async def note(message):
+            pulls.append(json.loads(message.data))
+
+        await bus.connection.subscribe(f"$JS.API.CONSUMER.MSG.NEXT.{bus.subjects.stream('call')}.p", note)
+        async with pulling(lambda deliver: bus.calls.queue("p", 8, deliver)) as take:
+            sent = [await put(bus, "p") for _ in range(8)]
+            assert [(await take()).counts()[1] for _ in sent] == sent
+            await eventually(lambda: len(pulls) > 1)
+    assert [(pull["batch"], pull["expires"] / 1e9) for pull in pulls[:2]] == [(1, 8), (7, 2.5)]
