@@ -1,7 +1,10 @@
 """A large value is stored once and is in memory once, and what a router holds is bounded in bytes."""
 
 import asyncio
+import gc
+import sys
 from contextlib import aclosing
+from types import SimpleNamespace
 
 import pytest
 
@@ -154,7 +157,7 @@ async def test_a_router_forgets_large_runs_before_it_has_too_many_bytes(bus):
 
 
 def test_a_long_run_is_not_pushed_out_between_two_of_its_steps():
-    cache, long = RunCache(10, 100), Run("long", tasks=dict.fromkeys(map(str, range(100_000))))
+    cache, long = RunCache(10, 100), SimpleNamespace(tasks=range(100_000))
     for key, run in (("long", long), ("short", Run("short")), ("latest", Run("latest"))):
         cache.put(key, key, run, 1000)
     assert [cache.get(key) for key in ("long", "short", "latest")] == ["long", None, "latest"]
@@ -218,3 +221,26 @@ async def test_a_history_counts_each_value_of_its_open_questions_once(bus):
             await history.catch_up()
             sizes.append(history.question_bytes)
     assert sizes == [len(TEXT) + 2, len(TEXT) + 2, 0]
+
+
+async def test_a_run_that_leaves_the_cache_frees_its_values_without_the_garbage_collector(bus):
+    await bus.registry.register([ToolSpec(name="t", effect="write")])
+    router, steps = Router(bus), (step("a", "t"), step("b", "t", text="${a}"))
+
+    async def next_call(count):
+        return (queued := await stored(bus, "call"))[count - 1 :] and queued[count - 1]
+
+    async with router.running():
+        run = await Client(bus).submit(plan=plan(*steps))
+        call = await bus.codec.decode((await eventually(lambda: next_call(1))).data, Envelope)
+        await bus.inbox.send(call.reply(Returned(call=call.id, value=TEXT), "result"))
+        await eventually(lambda: next_call(2))
+        value = (await eventually(lambda: router._desks.get(run.id))).run.tasks["a"].value
+        gc.disable()
+        try:
+            router._desks.clear()
+            # This function's name for it, and the argument.
+            references = sys.getrefcount(value)
+        finally:
+            gc.enable()
+    assert references == 2

@@ -87,11 +87,6 @@ class Desk:
     def queue_of(self, pool: str) -> str:
         return queue_of(self._history.run.submission.private if self._history else None, pool)
 
-    def close(self) -> None:
-        if self._history:
-            self._history.run.discard()
-            self._history = None
-
     async def handle(self, letters: list[Letter], offering: Offering = lambda: None) -> None:
         arrivals = [letter.arrival for letter in letters]
         kinds = {type(arrival.envelope.payload) for arrival in arrivals}

@@ -1,6 +1,7 @@
 """A router process. Any number may run: each pulls every partition, and prefers its share of them."""
 
 import asyncio
+import gc
 import hashlib
 import logging
 import secrets
@@ -139,6 +140,7 @@ class Router:
     def _empty_caches(self) -> None:
         self._desks.clear()
         self._parked.clear()
+        gc.collect()
 
     def _deliver(self, delivery: Delivery) -> None:
         token = delivery.subject.rpartition(".")[2]
@@ -193,5 +195,3 @@ class Router:
             await desk.handle(letters, lambda: None if mail or time.monotonic() > until else self._offers)
         if desk and desk.run and desk.worth_keeping:
             (self._parked if desk.parked else self._desks).put(token, desk, desk.run, shared.memory)
-        elif desk:
-            desk.close()

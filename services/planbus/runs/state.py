@@ -421,11 +421,11 @@ class Run:
         """The run whose own keys this one sees."""
         return self.submission.dispute.scope if self.submission.dispute else self.id
 
-    def discard(self) -> None:
-        """After its last use. Tasks refer to each other, so they would wait for the garbage collector."""
+    def __del__(self) -> None:
+        """Tasks refer to each other, so their values would wait for the garbage collector."""
         for task in self.tasks.values():
             task.dependents.clear()
-            task.fan = None
+            task.fan = task.flight = task.child = None
 
     def cares_about(self, key: str) -> bool:
         """Whether a change of the key could make any difference now."""
