@@ -21,6 +21,7 @@ LARGE = (
     "long_typos",
     "malformed",
     "one_typo_often",
+    "just_affordable",
 )
 
 

@@ -54,6 +54,8 @@ _STEPS = "steps on this value"
 _GIVES_UP = "takes too many steps on this text"
 _LINES = [f"some ordinary words in a line of text that ends badly {n}!" for n in range(500)]
 _BACKTRACKS = r"^(?=.*\w)(\w+\s?)*(?<!x)$"
+#: On a list of numbers, it takes a few milliseconds, which one check may.
+AFFORDABLE = {"items": {"allOf": [{"minimum": -n} for n in range(40)]}}
 _DEEP = nested(40, lambda inner: [inner], 1)
 
 HOSTILE = {
@@ -160,6 +162,17 @@ HOSTILE = {
             echo("c", "${d}"),
         ],
         "there is no step",
+    ),
+    "just_affordable": Hostile(
+        {
+            "steps": [
+                echo("a", [*range(2_000)]),
+                echo("b", "${a}", for_each=[*range(300)], expect=AFFORDABLE),
+                echo("c", after=["b"], expect={"type": "string"}),
+            ]
+        },
+        "contradiction",
+        'Step "c"',
     ),
     "multiplied_value": Hostile(
         {"steps": [echo("a", "x" * 10_000), echo("b", "${a}" * 100), echo("c", "${b}" * 10_000)]},

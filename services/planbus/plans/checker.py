@@ -7,8 +7,9 @@ from typing import Any
 from urllib.parse import quote
 
 import jsonschema_rs
+import msgspec
 
-from planbus.plans.costs import Budget, Costs, gave_up
+from planbus.plans.costs import METER, Budget, Costs, gave_up
 from planbus.plans.patterns import DFA_CACHE, TooCostly
 from planbus.plans.subschemas import Graph, Path, Subschema, copy_weight
 from planbus.plans.values import listing, path_text, preview, printable
@@ -23,6 +24,10 @@ _ERROR_STEPS = 250
 _LARGEST_COPY = 5_000
 # For one call of the library from here.
 _CALL_STEPS = 50
+# Up to this many steps a byte, a check costs no more than it did to read the value.
+_FREE_RATE = 2
+# Counted for the wording of a failure, which can take far longer than the verdict.
+_EXPLAINING_STEPS = 20_000
 _NOT_ALONE = "a part of the schema cannot be checked alone"
 _URI = "urn:planbus:schema"
 _OF_CONTAINERS = ("type", "required", "minItems", "maxItems", "minProperties", "maxProperties", "uniqueItems")
@@ -87,6 +92,9 @@ class Checker:
                 steps, unfinished = self.costs.estimate(node, value, room)
             finally:
                 budget.spend(steps)
+                _count(steps)
+        elif self.costs.rate > _FREE_RATE and METER.get():
+            _count(self.costs.rate * len(msgspec.json.encode(value)))
         if self._is_valid(node, value):
             return True
         if unfinished is not None:
@@ -112,6 +120,7 @@ class Checker:
         """
         room = budget.room_to_explain(value)
         left = 2 * room
+        _count(min(room, _EXPLAINING_STEPS))
         while left > 0:
             is_huge = copy_weight(value) > _LARGEST_COPY
             said = [] if is_huge else self._reported(node, value, at, room)
@@ -167,6 +176,11 @@ class Checker:
             todo += (new := [each for each in above.get(node, ()) if each not in found])
             found.update(new)
         return found
+
+
+def _count(steps: float) -> None:
+    if meter := METER.get():
+        meter.steps += steps
 
 
 def _first_error(validator: jsonschema_rs.Validator, value: Any) -> jsonschema_rs.ValidationError | None:

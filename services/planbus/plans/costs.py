@@ -6,6 +6,7 @@ alternative is taken to be tried, so the count depends only on the schema and th
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import chain
 from math import inf
@@ -85,6 +86,17 @@ class SharedBudget(Budget):
 DEPLOYED = Budget(2_500_000)
 #: For those of a plan, which anybody may send, and which a router checks for each of many steps.
 PLANNED = Budget(50_000, taper=5_000_000)
+
+
+@dataclass(slots=True)
+class Meter:
+    """Adds up the steps of many checks, each of which is within its own budget."""
+
+    steps: float = 0
+
+
+#: Every check is counted here, where its caller has set one.
+METER: ContextVar[Meter | None] = ContextVar("METER", default=None)
 
 
 class Estimate(NamedTuple):

@@ -171,7 +171,13 @@ class Desk:
                 arrivals = [await self._with_source(arrival) for arrival in arrivals]
             try:
                 decision = decide(
-                    history.run, arrivals, time.time(), policy, self._deployment, history.question_bytes
+                    history.run,
+                    arrivals,
+                    time.time(),
+                    policy,
+                    self._deployment,
+                    history.question_bytes,
+                    in_parts=not offered,
                 )
             except MemoryError:
                 # Another run may have taken the memory, which only the quarantine can tell.
@@ -189,10 +195,12 @@ class Desk:
                 # The run may have been deleted since, with its blobs, and its id used again.
                 self.shared.forget()
                 continue
-            results = (
-                await self._send(history, policy, offering(), timer_owed=owed) if decision.events else []
-            )
+            offers = None if decision.unread else offering()
+            results = await self._send(history, policy, offers, timer_owed=owed) if decision.events else []
             self._history = history
+            if decision.unread:
+                arrivals, crashes = list(decision.unread), 0
+                continue
             if not results:
                 return
             owed = owed or any(isinstance(event, TimerSet) for event in decision.events)

@@ -43,6 +43,8 @@ from planbus_schemas.outcomes import Outcome, Question, Summary
 
 log = logging.getLogger("planbus.router")
 
+# The results of offers are stored nowhere else, so one turn must check them all against their `expect`.
+_MOST_CHECKED_OFFERS = 8
 _BYTES_AT_ONCE = 8 << 20
 _RUNS_AT_ONCE = 32
 
@@ -76,7 +78,7 @@ async def carry_out(
 
     stored: list[Outgoing] = []
     offered: list[Offered] = []
-    size = 0
+    size = checked = 0
     shared = SharedValues() if shared is None else shared
     retracted: list[str] = []
     told: dict[str, list[Tell]] = {}
@@ -98,8 +100,10 @@ async def carry_out(
             request = wrap(body, body.id, command.pool, reply_to)
             message = await bus.calls.message(request, traceparent_of(run, body.id), shared, queue)
             if offers and _may_be_offered(command) and offers.suits(queue, message):
-                offered.append(Offered(request, message, queue))
-                continue
+                checked += (checks := run.flights[body.id].task.step.expect is not None)
+                if not checks or checked <= _MOST_CHECKED_OFFERS:
+                    offered.append(Offered(request, message, queue))
+                    continue
             stored.append(message)
             size += len(message.data)
         elif isinstance(command, Tell):

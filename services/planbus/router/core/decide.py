@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from planbus.plans.costs import METER
 from planbus.plans.values import digest
 from planbus.router.core import (
     allowances,
@@ -58,6 +59,8 @@ class Arrival(NamedTuple):
 class Decision(NamedTuple):
     at: float
     events: list[e.Event]
+    #: The results that are left for the next turn.
+    unread: Sequence[Arrival] = ()
 
 
 def decide(
@@ -67,11 +70,14 @@ def decide(
     policy: Policy,
     outside: Surroundings,
     question_bytes: int = 0,
+    *,
+    in_parts: bool = False,
 ) -> Decision:
     """Read all the messages, and only then start what follows, so that a failure holds back its neighbours.
 
     The events are applied to `run` as they are made. A caller that cannot store them must drop the run.
     `question_bytes` is what the large values in its open questions take, which only their store can tell.
+    With `in_parts`, results are left unread once the turn is spent, as if they had not come yet.
     """
     if run.deleted_by is not None:
         return Decision(now, [])
@@ -83,10 +89,24 @@ def decide(
             now = max(now, run.timer_at or now)
     turn = Turn(run, now, policy, outside)
     turn.question_bytes = question_bytes
+    metering = METER.set(turn.meter)
+    try:
+        return _decide(turn, arrivals, facts, in_parts)
+    finally:
+        METER.reset(metering)
+
+
+def _decide(
+    turn: Turn, arrivals: Sequence[Arrival], facts: Mapping[str, Fact | None], in_parts: bool
+) -> Decision:
+    run, now, unread = turn.run, turn.now, []
     if run.phase is Phase.NEW:
         # A cancel may have overtaken the submission.
         arrivals = sorted(arrivals, key=lambda arrival: not isinstance(arrival.envelope.payload, m.Submit))
     for arrival in arrivals:
+        if in_parts and turn.is_spent and isinstance(arrival.envelope.payload, m.CallResult):
+            unread.append(arrival)
+            continue
         _read(turn, arrival)
         if run.deleted_by is not None:
             # The tombstone is all that stays of the log, so it must replay alone and hold no result.
@@ -101,7 +121,7 @@ def decide(
         _advance(turn)
         watchdog.arm(turn)
         lineage.tell_parent(turn)
-    return Decision(now, turn.events)
+    return Decision(now, turn.events, unread)
 
 
 def _read(turn: Turn, arrival: Arrival) -> None:

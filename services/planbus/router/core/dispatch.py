@@ -49,7 +49,7 @@ def start_ready(turn: Turn) -> None:
                 turn.watch(turn.now)
             return
         # What a task has seen of the world holds only for this turn.
-        if turn.args_bytes >= _TURN_BYTES and task not in turn.informed:
+        if (turn.args_bytes >= _TURN_BYTES or turn.is_spent) and task not in turn.informed:
             turn.watch(turn.now)
             return
         _start(turn, task, pool)

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from planbus.plans.costs import Meter
 from planbus.plans.references import BadReference
 from planbus.plans.values import digest
 from planbus.router.core.policy import Case, Policy, Retries
@@ -19,6 +20,8 @@ from planbus_schemas.messages import Submit
 from planbus_schemas.outcomes import Question, Work
 from planbus_schemas.plans import Limits
 from planbus_schemas.tools import PLANNER, PrivateApp, ToolSpec, among
+
+_TURN_STEPS = 1_000_000
 
 
 class Surroundings(Protocol):
@@ -77,7 +80,13 @@ class Turn:
         self.overdraft: str | None = None
         #: The size of the arguments that this turn has worked on, and of those in questions as it began.
         self.args_bytes = self.question_bytes = 0
+        self.meter = Meter()
         self._limits: Limits | None = None
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether its schema checks have held the router's other runs for long enough, some 40 ms."""
+        return self.meter.steps > _TURN_STEPS
 
     @property
     def outside(self) -> Surroundings:
