@@ -1,5 +1,6 @@
 """Where a connection goes, and with which credentials."""
 
+import itertools
 import re
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -26,6 +27,12 @@ class Address:
             raise BadInput(
                 f"PLANBUS_JS_DOMAIN is {self.domain!r:.100}, and a domain has no dot, space, * or >. "
                 "Give the `domain` in the `jetstream` block of the server that stores the streams."
+            )
+        if _has_comma_in_credentials(self.urls):
+            # Part of the secret would be taken for a host, which is looked up and named in errors.
+            raise BadInput(
+                "The NATS URL seems to have a comma in its password or token, and a comma separates servers. "
+                "Write it as %2C, or begin each server's URL with its scheme, such as nats://."
             )
         if any(url.startswith(("ws://", "wss://")) for url in self.urls) and not find_spec("aiohttp"):
             raise BadInput(
@@ -54,6 +61,13 @@ def _parts(url: str) -> tuple[str, str | None, str]:
     match = _URL.fullmatch(url)
     assert match
     return match[1] or "", match[2], match[3]
+
+
+def _has_comma_in_credentials(urls: list[str]) -> bool:
+    return any(
+        "@" in url and "://" not in url and ("://" in before or "@" not in before)
+        for before, url in itertools.pairwise(urls)
+    )
 
 
 def without_credentials(url: str) -> str:

@@ -7,6 +7,7 @@ import pytest
 
 import planbus
 from planbus import App
+from planbus_bus.address import Address
 from planbus_bus.bus import open_bus
 from planbus_schemas.errors import BadInput, Unreachable
 from support.cluster import free_port
@@ -95,6 +96,18 @@ def leaf_of(start, hub, own):
 async def linked(leaf):
     async with open_bus(leaf.url, None, name="test", patience=20, connect_patience=30):
         pass
+
+
+@pytest.mark.parametrize("login", ["nats://u:sec,ret", "u:sec,ret", "nats://sec,r,et", "nats://u:p@sec,ret"])
+def test_a_bare_comma_in_credentials_is_refused_without_repeating_them(login):
+    with pytest.raises(BadInput, match="Write it as %2C") as refusal:
+        Address(f"{login}@127.0.0.1:4222")
+    assert "sec" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("url", ["u:p@a,u:p@b", "nats://u:p@a,b", "nats://a,nats://u:p@b"])
+def test_each_server_of_a_list_may_have_credentials(url):
+    assert str(Address(url)) == url.replace("u:p@", "")
 
 
 @pytest.mark.parametrize("own", [None, "domain: edge"])
