@@ -222,11 +222,11 @@ async def await_streams(js: JetStream, subjects: Subjects) -> None:
     lack = f'Namespace "{subjects.namespace}" has no streams yet, and this user may not create them.'
     for tries in itertools.count():
         if not await _missing(js, subjects):
-            return
-        if tries == _AWAITED_TRIES:
+            return js.connection.problems.clear(await_streams)
+        if tries >= _AWAITED_TRIES:
             if js.patience is not None:
                 raise Unreachable(f"{lack} Start a router first.")
-            log.warning("%s Waiting for a router.", lack)
+            js.connection.problems.report(await_streams, f"{lack} Waiting for a router.")
         await asyncio.sleep(0.1 if tries < _AWAITED_TRIES else 0.5)
 
 
