@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from planbus.app.context import Retry
@@ -27,7 +27,9 @@ _BETWEEN_LISTS = 0.1
 
 
 class Server:
-    def __init__(self, config: ServerConfig, on_tools: Callable[["Server", list[Any], str], None]) -> None:
+    def __init__(
+        self, config: ServerConfig, on_tools: Callable[["Server", list[Any], str], Awaitable[None]]
+    ) -> None:
         self.config = config
         self._on_tools = on_tools
         self._link: Link | None = None
@@ -105,7 +107,7 @@ class Server:
                 deadline.reschedule(None)
                 slow.cancel()
                 try:
-                    self._on_tools(self, tools, link.instructions)
+                    await self._on_tools(self, tools, link.instructions)
                 except BadInput as error:
                     # The file is at fault, and not the server.
                     self.started.set_exception(error)
@@ -138,7 +140,7 @@ class Server:
             seconds = self.config.choices.startupTimeout
             try:
                 async with asyncio.timeout(seconds):
-                    self._on_tools(self, await link.tools(), link.instructions)
+                    tools = await link.tools()
             except Exception as error:
                 # A server may be silent because it is at work, and a restart would cut that work short.
                 if link.exchanges.running and not link.ended:
@@ -148,4 +150,6 @@ class Server:
                     raise TimeoutError(f"it has answered nothing for {seconds:g} s") from None
                 else:
                     raise
+            else:
+                await self._on_tools(self, tools, link.instructions)
             await asyncio.sleep(_BETWEEN_LISTS)

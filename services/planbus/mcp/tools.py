@@ -83,6 +83,11 @@ def _tool(server: Server, entry: Listed, result: ResultType) -> Tool:
     return tool
 
 
+def _skipped(name: Any, config: ServerConfig, why: str) -> str:
+    why = config.secrets.given.text(why).rstrip(".")
+    return f'Skipped the tool {preview(name)} of MCP server "{config.name}": {why}.'
+
+
 class _Shelf:
     """Keeps one server's share of the toolbox the same as its list."""
 
@@ -94,10 +99,10 @@ class _Shelf:
         self._entries: dict[str, Listed] = {}
         self._warned: set[str] = set()
 
-    def stock(self, server: Server, raw: list[Any], instructions: str) -> None:
+    async def stock(self, server: Server, raw: list[Any], instructions: str) -> None:
         if (said := (raw, instructions)) == self._said:
             return
-        config, entries = server.config, dict[str, Listed]()
+        config, found, entries = server.config, list[Listed](), dict[str, Listed]()
         names = [each.get("name") if isinstance(each, dict) else None for each in raw]
         served = served_names(config.name, [name for name in names if isinstance(name, str)])
         instructions = instructions_of(instructions, config)
@@ -110,19 +115,22 @@ class _Shelf:
             if isinstance(name, str) and not config.choices.serves(config.name, name, alias):
                 continue
             try:
-                entry = listed(each, config, self._app, alias, instructions)
-                full = entry.spec.name
-                if full in entries or (full in self._toolbox.tools and full not in self._entries):
-                    raise BadInput(f'there is another tool named "{full}"')
-                entries[full] = entry
-                if entry.dropped:
-                    warnings.append(
-                        f'"{full}" is served without the parts of its schemas that cannot be checked: '
-                        f"{'; '.join(entry.dropped)}. A rule or a grant that depends on one refuses the call."
-                    )
+                # Compiling one tool's schemas may take a second, and the app's other tools must go on.
+                found.append(await asyncio.to_thread(listed, each, config, self._app, alias, instructions))
             except BadInput as error:
-                why = config.secrets.given.text(str(error)).rstrip(".")
-                warnings.append(f'Skipped the tool {preview(name)} of MCP server "{config.name}": {why}.')
+                warnings.append(_skipped(name, config, str(error)))
+        # Nothing is awaited from here on, or another server could take a name that was free.
+        for entry in found:
+            full = entry.spec.name
+            if full in entries or (full in self._toolbox.tools and full not in self._entries):
+                warnings.append(_skipped(entry.name, config, f'there is another tool named "{full}"'))
+                continue
+            entries[full] = entry
+            if entry.dropped:
+                warnings.append(
+                    f'"{full}" is served without the parts of its schemas that cannot be checked: '
+                    f"{'; '.join(entry.dropped)}. A rule or a grant that depends on one refuses the call."
+                )
         if not raw:
             warnings.append(f'MCP server "{config.name}" has no tools.')
         for warning in warnings:
