@@ -11,10 +11,12 @@ from typing import Any
 import msgspec
 
 from planbus.common.redact import redact_schema
+from planbus.mcp.choices import Override
 from planbus.mcp.config import ServerConfig
 from planbus.mcp.dialects import DEFINITIONS
 from planbus.mcp.schemas import Mended, mended
 from planbus.plans.forms import forms_of
+from planbus.plans.marks import has_marks
 from planbus.plans.unchecked import UNCHECKED
 from planbus.plans.values import check_json, listing, preview, suggest
 from planbus_schemas.codes import Effect
@@ -28,6 +30,7 @@ _LONGEST_DESCRIPTION = 20_000
 # Each of the server's tools carries them, since a grant or a policy may leave out any.
 _LONGEST_INSTRUCTIONS = 2_048
 _LONGEST_NAME = 128
+_SHARED = ("$schema", *DEFINITIONS)
 _NO_NAME = re.compile(r"[^A-Za-z0-9_./-]+")
 
 
@@ -109,15 +112,7 @@ def listed(raw: Any, config: ServerConfig, app: str, served: str = "", instructi
         instructions=instructions,
     )
     spec.timeout = float(override.timeout or spec.timeout)
-    if override.text:
-        spec.result = {"type": "string"}
-    if override.as_list:
-        spec.result = {"type": "array", "items": {"type": "string"} if override.text else {}}
-    if override.content:
-        spec.result = {
-            "type": "object",
-            "properties": {"content": {"type": "array"}, "structuredContent": {}},
-        }
+    spec.result = _overridden(spec.result, output, override)
     if override.secret:
         entries = (config.choices.overrides.get(each) for each in (name, served, spec.name))
         own = any(each and each.secret for each in entries)
@@ -139,6 +134,29 @@ def listed(raw: Any, config: ServerConfig, app: str, served: str = "", instructi
             for place in schema.dropped[:5]
         ],
     )
+
+
+def _overridden(result: dict[str, Any], output: dict[str, Any], override: Override) -> dict[str, Any]:
+    """The schema of the result in the form that an override gives it. What was secret stays so."""
+    secret = {"writeOnly": True} if has_marks(output) else {}
+    if override.content:
+        inner, shared = _nested(output) if secret else ({}, {})
+        fields = {"content": {"type": "array"}, "structuredContent": inner}
+        return {"type": "object", "properties": fields} | shared
+    if override.text:
+        text = {"type": "string"} | secret
+        return {"type": "array", "items": text} if override.as_list else text
+    if not override.as_list or result.get("type") == "array":
+        return result
+    return {"type": "array", "items": secret}
+
+
+def _nested(schema: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A schema with secrets as a part of another, and the keywords that it needs at the top of that."""
+    if not _is_movable(schema):
+        return {"writeOnly": True}, {}
+    shared = {key: schema[key] for key in _SHARED if key in schema}
+    return {key: each for key, each in schema.items() if key not in (*_SHARED, "$id", "id")}, shared
 
 
 def instructions_of(said: str, config: ServerConfig) -> str:
@@ -180,11 +198,14 @@ def _unwrapped(schema: dict[str, Any]) -> dict[str, Any] | None:
     if list(schema.get("properties", ())) != ["result"] or schema.get("required") != ["result"]:
         return None
     inner = schema["properties"]["result"]
-    # A reference to anywhere else would point at another place once the wrapper has gone.
-    movable = all(ref.startswith(("#/$defs/", "#/definitions/")) for ref in _references(schema))
-    if not isinstance(inner, dict) or not movable or inner.keys() & DEFINITIONS:
+    if not isinstance(inner, dict) or not _is_movable(schema) or inner.keys() & DEFINITIONS:
         return None
-    return inner | {key: schema[key] for key in ("$schema", *DEFINITIONS) if key in schema}
+    return inner | {key: schema[key] for key in _SHARED if key in schema}
+
+
+def _is_movable(schema: dict[str, Any]) -> bool:
+    """A reference to anywhere else would point at another place, were the schema wrapped or unwrapped."""
+    return all(ref.startswith(("#/$defs/", "#/definitions/")) for ref in _references(schema))
 
 
 def _references(schema: Any) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from planbus.app.context import CallFailed
 from planbus.mcp.listing import Listed
-from planbus.plans.schemas import violations
+from planbus.plans.schemas import fits, violations
 from planbus.plans.values import check_json, compact
 from planbus_schemas.codes import Code
 
@@ -28,6 +28,8 @@ def value_of(reply: dict[str, Any], tool: Listed) -> Any:
         return texts if tool.as_list else "\n".join(texts)
     if tool.as_list:
         return _items(blocks, structured)
+    if structured is None and tool.spec.result.get("type") == "array":
+        return _fitting(_listed_blocks(blocks, tool), tool)
     if tool.structured:
         value = _checked(structured if "structuredContent" in reply else _parsed("".join(texts)), tool)
         return _with_attachments(value, _attachments(blocks, value))
@@ -49,6 +51,17 @@ def _items(blocks: list[dict[str, Any]], structured: Any) -> list[Any]:
         return whole
     values = [_block_value(block) for block in blocks] or [whole] * (whole is not None)
     return values[0] if len(values) == 1 and isinstance(values[0], list) else values
+
+
+def _listed_blocks(blocks: list[dict[str, Any]], tool: Listed) -> Any:
+    """The list that an outputSchema promises, from a reply with no structured content."""
+    values = [_block_value(block) for block in blocks]
+    if len(values) == 1:
+        whole = values[0].get("result") if tool.wrapped and isinstance(values[0], dict) else values[0]
+        # One list is the whole result, unless it only makes sense as an item.
+        if isinstance(whole, list) and (fits(tool.spec.result, whole) or not fits(tool.spec.result, values)):
+            return whole
+    return values
 
 
 def _attachments(blocks: list[dict[str, Any]], structured: Any) -> list[Any]:
@@ -87,6 +100,10 @@ def _checked(value: Any, tool: Listed) -> Any:
         if not isinstance(value, dict) or "result" not in value:
             raise _unusable('its outputSchema requires "result", which is missing')
         value = value["result"]
+    return _fitting(value, tool)
+
+
+def _fitting(value: Any, tool: Listed) -> Any:
     if broken := violations(tool.spec.result, value):
         raise _unusable(f"it does not fit its outputSchema: {'; '.join(broken)}")
     return value

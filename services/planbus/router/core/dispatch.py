@@ -5,7 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from planbus.plans.masking import Mask
-from planbus.plans.references import BadReference
+from planbus.plans.references import BadReference, whole
 from planbus.plans.schemas import violations
 from planbus.plans.tightening import breaches
 from planbus.plans.values import preview
@@ -155,12 +155,23 @@ def _dispatch(turn: Turn, task: Task, case: Case, rule: str) -> None:
         unknown.lose_track(turn, task, _MAY_HAVE_RUN)
 
 
+def _advice_on_lists(turn: Turn, task: Task) -> str:
+    """An MCP server sends a list of one item as that item. Such a tool is `server.tool`, with no schema."""
+    reference = whole(str(task.step.for_each))
+    source = turn.run.tasks.get(reference.root) if reference and not reference.path else None
+    spec = turn.outside.pools.get(turn.run.pool(source)) if source else None
+    if spec is None or spec.result or "." not in spec.name:
+        return ""
+    return f'. If "{spec.name}" is an MCP tool that returns a list, set "list": true in its override'
+
+
 def _expand(turn: Turn, task: Task) -> None:
     run = turn.run
     try:
         values = turn.items_of(task)
         if not isinstance(values, list):
-            raise BadReference(f"for_each needs a list, and {task.step.for_each} is {preview(values)}")
+            why = f"for_each needs a list, and {task.step.for_each} is {preview(values)}"
+            raise BadReference(why + _advice_on_lists(turn, task))
     except BadReference as error:
         ladder.tolerate(turn, task, failure_of(error), "not retried")
         return
