@@ -1,8 +1,10 @@
 """One compiled schema. Nothing else calls the library on a value, and this does only what it can afford."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from copy import deepcopy
+from functools import cached_property, reduce
 from itertools import islice
+from operator import getitem
 from typing import Any
 from urllib.parse import quote
 
@@ -30,6 +32,7 @@ _FREE_RATE = 2
 _EXPLAINING_STEPS = 20_000
 _NOT_ALONE = "a part of the schema cannot be checked alone"
 _URI = "urn:planbus:schema"
+_OF_CONTENT = ("contentEncoding", "contentMediaType")
 _OF_CONTAINERS = ("type", "required", "minItems", "maxItems", "minProperties", "maxProperties", "uniqueItems")
 
 
@@ -42,7 +45,8 @@ class Checker:
         if any(pattern.is_large for pattern in graph.patterns.values()):
             self._options["pattern_options"] = jsonschema_rs.FancyRegexOptions(dfa_size_limit=DFA_CACHE)
         self._draft = {key: each for key, each in graph.root.keywords.items() if key == "$schema"}
-        self._whole = jsonschema_rs.validator_for(graph.root.schema, **self._options)
+        self._schema = graph.root.schema if formats else _without_content_checks(graph)
+        self._whole = jsonschema_rs.validator_for(self._schema, **self._options)
 
     @cached_property
     def costs(self) -> Costs:
@@ -55,7 +59,7 @@ class Checker:
     @cached_property
     def _parts(self) -> jsonschema_rs.Validator | None:
         """Has each subschema under a property of its own, so that what they share is compiled once."""
-        whole = self.graph.root.keywords
+        whole = self._schema if isinstance(self._schema, dict) else {}
         parts = {
             key: {"$ref": f"{_URI}#{_pointer(node.path)}"}
             for node, key in self._keys.items()
@@ -181,6 +185,20 @@ class Checker:
 def _count(steps: float) -> None:
     if meter := METER.get():
         meter.steps += steps
+
+
+def _without_content_checks(graph: Graph) -> Any:
+    """The library takes these annotations for checks in draft 7, and has no option against that."""
+    found = [
+        (path, key)
+        for path, node in graph.nodes.items()
+        for key in _OF_CONTENT
+        if isinstance(node.keywords.get(key), str)
+    ]
+    schema = deepcopy(graph.root.schema) if found else graph.root.schema
+    for path, key in found:
+        reduce(getitem, path, schema).pop(key, None)
+    return schema
 
 
 def _first_error(validator: jsonschema_rs.Validator, value: Any) -> jsonschema_rs.ValidationError | None:
