@@ -1,7 +1,8 @@
 """What it would cost to check a value, worked out before the library is asked. It cannot be interrupted.
 
 The cost is counted in *steps*: one is a plain subschema on one value, which takes some 40 ns. Every
-alternative is taken to be tried, so the count depends only on the schema and the value.
+alternative is taken to be tried, unless a tag rules it out. The count depends only on the schema and
+the value.
 """
 
 from collections import Counter, defaultdict
@@ -16,6 +17,7 @@ import msgspec
 
 from planbus.plans.patterns import Pattern, TooCostly
 from planbus.plans.subschemas import Graph, Path, Subschema, copy_weight, uniqueness_steps
+from planbus.plans.unions import tags_in
 from planbus.plans.values import path_text
 
 # The library remembers the verdicts of references, so recursion repeats only a little of their work.
@@ -23,6 +25,10 @@ from planbus.plans.values import path_text
 _REPEATS = 4
 # For each subschema that is looked at here, in Python.
 _OWN_STEPS = 20
+# For each set of values with the same tags.
+_GROUP_STEPS = 200
+# To tell whether two numbers are equal, the library makes fractions of them unless both are small integers.
+_FRACTION_STEPS = 50
 _STEPS_PER_BYTE = 32
 _COMPARISONS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _DEPENDENCIES = ("dependentRequired", "dependencies")
@@ -106,6 +112,9 @@ class Estimate(NamedTuple):
 
 
 _Reached = dict[Subschema, int]
+_Tags = dict[Subschema, tuple[str, str]]
+#: The tags that an object has, by their names.
+_Tagged = tuple[tuple[str, str], ...]
 
 
 @dataclass(eq=False, slots=True)
@@ -117,17 +126,29 @@ class _Place:
     per_member: float = 0
     per_character: float = 0
     comparisons: float = 0
+    #: The numbers in `const` and `enum`: small integers, and the rest.
+    integers: float = 0
+    fractions: float = 0
     unique: float = 0
     patterns: dict[Pattern, tuple[Path, int]] = field(default_factory=dict)
     members: dict[str | int, _Reached] = field(default_factory=dict)
     fields: _Reached = field(default_factory=dict)
     items: _Reached = field(default_factory=dict)
     names: _Reached = field(default_factory=dict)
+    tags: dict[str, set[str]] = field(default_factory=dict)
 
     def member(self, key: str | int) -> _Reached:
         reached = dict(self.items if isinstance(key, int) else self.fields)
         _add(reached, self.members[key].items())
         return reached
+
+    def tags_of(self, fields: dict[str, Any]) -> _Tagged:
+        """All that no alternative has are taken for one, or each would get a place of its own."""
+        return tuple(
+            (name, tag if tag in known else "")
+            for name, known in self.tags.items()
+            if isinstance(tag := fields.get(name), str)
+        )
 
     def price(self, node: Subschema, times: int) -> None:
         keywords = node.keywords
@@ -139,8 +160,11 @@ class _Place:
             0.01 * bool(listed or "minLength" in keywords or "maxLength" in keywords)
             + bool("format" in keywords or "contentEncoding" in keywords or "contentMediaType" in keywords)
         )
-        numbers = sum(type(each) in (int, float) for each in (keywords.get("const"), *listed))
-        self.comparisons += times * (numbers + sum(key in keywords for key in _COMPARISONS))
+        numbers = [each for each in (keywords.get("const"), *listed) if type(each) in (int, float)]
+        integers = sum(type(each) is int and each.bit_length() < 64 for each in numbers)
+        self.integers += times * integers
+        self.fractions += times * (len(numbers) - integers)
+        self.comparisons += times * (len(numbers) + sum(key in keywords for key in _COMPARISONS))
         self.unique += times * (keywords.get("uniqueItems") is True)
         if node.pattern:
             path, count = self.patterns.get(node.pattern, (node.path, 0))
@@ -156,7 +180,8 @@ class _Place:
         if self.unique or any(pattern.backtracks for pattern in self.patterns):
             return inf
         reading = sum(pattern.steps_per_character * times for pattern, (_, times) in self.patterns.items())
-        return max(self.per_value / 2, self.per_character + reading, self.comparisons * 8) + self.per_member
+        comparing = self.comparisons * 8 + self.fractions * _FRACTION_STEPS / 2
+        return max(self.per_value / 2, self.per_character + reading, comparing) + self.per_member
 
 
 def _keyword_steps(node: Subschema) -> float:
@@ -164,16 +189,25 @@ def _keyword_steps(node: Subschema) -> float:
     steps = len(node.listed("required")) / 2 + len(node.listed("properties")) / 16
     steps += sum(len(msgspec.json.encode(keywords[key])) / 8 for key in _DEPENDENCIES if key in keywords)
     kinds = set(map(type, listed := node.listed("enum")))
-    if kinds == {int}:
+    if kinds - {type(None)} == {int}:
         steps += len(listed) / 50
     elif not kinds <= {str, type(None)}:
         steps += len(msgspec.json.encode(listed)) / 4
     if isinstance(constant := keywords.get("const"), dict | list):
         steps += len(msgspec.json.encode(constant)) / 4
+    steps += _FRACTION_STEPS * sum(
+        _numbers_in(each) for each in (constant, *listed) if isinstance(each, dict | list)
+    )
     for key in _COMPARISONS:
         if isinstance(bound := keywords.get(key), int | float):
             steps += _digits(bound) * 6 + (60 if key == "multipleOf" and type(bound) is float else 0)
     return steps
+
+
+def _numbers_in(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_numbers_in, value.values() if isinstance(value, dict) else value))
+    return type(value) in (int, float)
 
 
 def _digits(number: float) -> float:
@@ -191,13 +225,14 @@ def _add(reached: _Reached, more: Iterable[tuple[Subschema, int]]) -> None:
 class _Places:
     """Builds each place once, and counts that work with the rest."""
 
-    def __init__(self, room: float, repeats: float, known: dict[Any, _Place]) -> None:
+    def __init__(self, room: float, repeats: float, known: dict[Any, _Place], tags: _Tags) -> None:
         self.steps = 0.0
         self.built: dict[Any, _Place] = {}
         self.capped = False
         self._room = room
         self._repeats = repeats
         self._known = known
+        self._tags = tags
 
     def spend(self, steps: float, path: Path) -> None:
         self.steps += steps
@@ -208,8 +243,8 @@ class _Places:
                 "Use a smaller value, or fewer alternatives and simpler patterns"
             )
 
-    def place(self, start: _Reached) -> _Place:
-        key = frozenset(start.items())
+    def place(self, start: _Reached, tagged: _Tagged = ()) -> _Place:
+        key, given = (frozenset(start.items()), tagged), dict(tagged)
         if place := self._known.get(key) or self.built.get(key):
             return place
         self.built[key] = place = _Place()
@@ -221,11 +256,19 @@ class _Places:
                 below = len(node.same) + len(node.targets) + len(node.members) + len(node.fields)
                 self.spend(_OWN_STEPS * (1 + below / 4 + len(node.listed("enum")) / 64), node.path)
                 place.price(node, times)
-                self._pass_on(node, times * node.repeats, place, levels)
+                self._pass_on(node, times * node.repeats, place, levels, given)
         return place
 
-    def _pass_on(self, node: Subschema, times: int, place: _Place, levels: dict[int, _Reached]) -> None:
+    def _pass_on(
+        self, node: Subschema, times: int, place: _Place, levels: dict[int, _Reached], given: dict[str, str]
+    ) -> None:
         for each in node.same:
+            if each in self._tags:
+                name, tag = self._tags[each]
+                place.tags.setdefault(name, set()).add(tag)
+                if given.get(name, tag) != tag:
+                    place.per_value += times / 2
+                    continue
             _add(levels[each.height], [(each, times)])
         for each in node.targets:
             self.capped |= times > self._repeats
@@ -244,7 +287,8 @@ class Costs:
     """Those of a schema that the library has compiled, and so is well-formed."""
 
     def __init__(self, graph: Graph) -> None:
-        places = _Places(_OWN_STEPS * (100 + 8 * len(graph.nodes)), _REPEATS, {})
+        self._tags = tags_in(graph)
+        places = _Places(_OWN_STEPS * (100 + 8 * len(graph.nodes)), _REPEATS, {}, self._tags)
         #: The most steps for each byte of any value. For most schemas, no value need be walked.
         self.rate = inf
         try:
@@ -269,9 +313,9 @@ class Costs:
     def estimate(self, node: Subschema, value: Any, room: float, *, most_errors: float = inf) -> Estimate:
         """Of the verdict, or with `most_errors` of the errors. Raises TooCostly beyond that or `room`."""
         walk = (
-            _Walk(room, inf, {}, most_errors)
+            _Walk(room, inf, {}, {}, most_errors)
             if most_errors < inf
-            else _Walk(room, _REPEATS, self._known, inf)
+            else _Walk(room, _REPEATS, self._known, self._tags, inf)
         )
         todo: list[tuple[_Reached, list[Any]]] = [({node: 1}, [value])]
         while todo:
@@ -284,8 +328,10 @@ class Costs:
 
 
 class _Walk(_Places):
-    def __init__(self, room: float, repeats: float, known: dict[Any, _Place], most_errors: float) -> None:
-        super().__init__(room, repeats, known)
+    def __init__(
+        self, room: float, repeats: float, known: dict[Any, _Place], tags: _Tags, most_errors: float
+    ) -> None:
+        super().__init__(room, repeats, known, tags)
         self._errors_left = most_errors
         # An error also holds its path, which has at most the longest key of each place.
         self._keys = 0.0
@@ -293,9 +339,24 @@ class _Walk(_Places):
 
     def visit(self, reached: _Reached, values: list[Any]) -> list[tuple[_Reached, list[Any]]]:
         place, path = self.place(reached), next(iter(reached)).path
+        if not place.tags:
+            return self._visit(place, len(reached), values, path)
+        self.spend(len(values) * len(place.tags) * _OWN_STEPS / 2, path)
+        groups = defaultdict[_Tagged, list[Any]](list)
+        for value in values:
+            groups[place.tags_of(value) if isinstance(value, dict) else ()].append(value)
+        return [
+            below
+            for tagged, group in groups.items()
+            for below in self._visit(self.place(reached, tagged), len(reached) + _GROUP_STEPS, group, path)
+        ]
+
+    def _visit(
+        self, place: _Place, own: int, values: list[Any], path: Path
+    ) -> list[tuple[_Reached, list[Any]]]:
         if self._errors_left < inf:
             self._errors_left -= place.errors * (len(values) * (1 + self._keys) + copy_weight(values))
-        self.spend(place.per_value * len(values) + len(reached) if self._errors_left >= 0 else inf, path)
+        self.spend(place.per_value * len(values) + own if self._errors_left >= 0 else inf, path)
         if place.is_constant:
             return []
         kinds = set(map(type, values))
@@ -313,6 +374,8 @@ class _Walk(_Places):
         if (place.per_character or place.patterns) and (texts := of(str)):
             self._read(place, texts, path)
         if place.comparisons and (numbers := of(int, float)):
+            floats = sum(type(each) is float for each in numbers) if place.integers and float in kinds else 0
+            self.spend(_FRACTION_STEPS * (place.fractions * len(numbers) + place.integers * floats), path)
             sizes = list(filter(None, map(abs, numbers)))
             is_odd = sizes and (_digits(min(sizes)) or _digits(max(sizes)))
             self.spend(len(sizes) + (place.comparisons * 6 * sum(map(_digits, sizes)) if is_odd else 0), path)

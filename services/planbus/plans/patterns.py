@@ -54,6 +54,7 @@ class _Term:
     atom: str = ""
     branches: list[list["_Term"]] = field(default_factory=list)
     looks: bool = False
+    forbids: bool = False
     least: int = 1
     most: float = 1
 
@@ -68,7 +69,7 @@ def _parse(source: str) -> tuple[_Term, bool]:
     for token in _TOKEN.finditer(source):
         text, terms = token[0], groups[-1].branches[-1]
         if token["open"]:
-            groups.append(_Term(branches=[[]], looks=text[-1] in "=!"))
+            groups.append(_Term(branches=[[]], looks=text[-1] in "=!", forbids=text[-1] == "!"))
             terms.append(groups[-1])
             backtracks |= groups[-1].looks
         elif text == ")" and len(groups) > 1:
@@ -118,7 +119,16 @@ def _degree(term: _Term) -> int:
 
 def _has_long_tail(branch: list[_Term]) -> bool:
     """What follows the last look-around is handed to the DFA as a whole."""
-    return any(_longest(term) > 256 for term in takewhile(lambda term: not term.looks, reversed(branch)))
+    tail = takewhile(lambda term: not (term.looks or _is_stepwise(term)), reversed(branch))
+    return any(_longest(term) > 256 for term in tail)
+
+
+def _is_stepwise(term: _Term) -> bool:
+    """As `((?!word).)*`. Each round costs a backtrack, so the engine counts what it reads."""
+    if term.most != inf or len(term.branches) != 1 or len(term.branches[0]) != 2:
+        return False
+    guard, step = term.branches[0]
+    return guard.forbids and guard.least == guard.most == 1 and bool(step.atom) and step.most == 1
 
 
 class Pattern:
