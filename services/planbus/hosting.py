@@ -135,11 +135,19 @@ def _calm_the_collector() -> None:
 
 
 def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    results: list[T] = []
+
+    async def keep() -> None:
+        # Not the task's result: Python 3.11 takes the `repr` of that, which for a run can be gigabytes.
+        results.append(await main)
+
     try:
         import uvloop
     except ImportError:
-        return asyncio.run(main)
-    return uvloop.run(main)
+        asyncio.run(keep())
+    else:
+        uvloop.run(keep())
+    return results[0]
 
 
 @asynccontextmanager

@@ -2,6 +2,7 @@ import json
 
 from planbus.cli import output, questions
 from planbus.cli.place import Place
+from planbus.hosting import run_loop
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.outcomes import Question
 
@@ -23,3 +24,17 @@ def test_json_is_written_a_question_at_a_time(monkeypatch):
     output.stream_json({"questions": asking(10, body := "x" * 100_000)})
     assert max(map(len, pieces)) < 2 * len(body)
     assert [each["args"] for each in json.loads(b"".join(pieces))["questions"]] == [{"body": body}] * 10
+
+
+def test_what_a_command_has_read_is_never_turned_into_text_on_the_way_out():
+    shown = []
+
+    class Large:
+        def __repr__(self):
+            shown.append(self)
+            return "large"
+
+    async def read():
+        return Large()
+
+    assert isinstance(run_loop(read()), Large) and shown == []

@@ -30,7 +30,7 @@ async def detached(session: Session, handle: RunHandle) -> int:
     elif session.source.models or session.source.mcp_files:
         output.note(f"--detach serves no model and no tool. If nothing else does, go on with: {command}")
     if session.json:
-        output.emit_json(await handle.status())
+        output.emit_report(await handle.status())
     else:
         output.emit(handle.id)
     return 0
@@ -80,7 +80,7 @@ class Attendance:
         if (plan := results.plan_made(run)) is not None:
             return self._hand_over(run, plan)
         if self._session.json:
-            output.emit_json(report_of(run))
+            output.emit_report(report_of(run))
         if run.end:
             return results.conclude(run, self._plan_file, json=self._session.json)
         output.note(f"\nRun {run.id} waits for a person.\n")
@@ -108,7 +108,7 @@ class Attendance:
             with suppress(Unreachable):
                 run = await self._watch.handle._read()
         if self._session.json:
-            output.emit_json(report_of(run))
+            output.emit_report(report_of(run))
         output.note(f"Run {run.id} is left as it is ({run.status}).")
         output.note(f"  Follow it: {self._wait_command(run)}")
         output.note(f"  Stop it:   {self._session.place.command('cancel', run.id)}")

@@ -8,10 +8,13 @@ import select
 import sys
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from planbus.display import defused, masked, masked_document, visible
 from planbus_schemas.errors import PlanbusError
+
+if TYPE_CHECKING:
+    from planbus_schemas.outcomes import Report
 
 _ENCODING = getattr(sys.__stderr__, "encoding", None) or "utf-8"
 _PIECE = 1 << 16
@@ -89,6 +92,14 @@ def as_json(value: Any, indent: int | None = 2) -> str:
 
 def emit_json(value: Any, indent: int | None = 2) -> None:
     emit(as_json(value, indent), styled=True)
+
+
+def emit_report(report: "Report") -> None:
+    """A thousand questions may share one large value, which JSON spells out for each."""
+    import msgspec
+
+    rest = msgspec.to_builtins(msgspec.structs.replace(report, questions=[]))
+    stream_json(masked_document(rest) | {"questions": report.questions})
 
 
 def stream_json(data: Any) -> None:

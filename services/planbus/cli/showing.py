@@ -3,8 +3,6 @@
 import time
 from contextlib import aclosing
 
-import msgspec
-
 from planbus import display
 from planbus.cli import output
 from planbus.cli.place import Place
@@ -28,12 +26,7 @@ def show(place: Place, run_id: str, *, events: bool, json: bool) -> int:
         async with place.connect() as client:
             handle = client.run(run_id)
             if json and not events:
-                report = await handle.status()
-                # A thousand questions may share one large value, which JSON spells out for each.
-                questions, report.questions = report.questions, []
-                output.stream_json(
-                    display.masked_document(msgspec.to_builtins(report)) | {"questions": questions}
-                )
+                output.emit_report(await handle.status())
                 return
             run, records = await _read(handle)
         if json:

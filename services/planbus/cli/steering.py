@@ -54,7 +54,7 @@ def answer(place: Place, run_id: str, question: str, value: str, by: str | None,
 
 async def _say(handle: RunHandle, text: str, json: bool) -> None:
     if json:
-        output.emit_json(await handle.status())
+        output.emit_report(await handle.status())
     else:
         output.emit(text)
 

@@ -1,5 +1,6 @@
 """The calls that must not be repeated by accident: side effects that are not idempotent, by fingerprint."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from planbus_schemas.tools import ToolSpec
 #: The most fingerprints that a child run reports to its parent, or inherits from it.
 MOST_PASSED = 400
 
+_WHOLE_FLOATS = re.compile(rb"\.0[,\]}]"), re.compile(rb"e\+?\d+[,\]}]")
 _has_defaults = SchemaCache(lambda schema: b'"default"' in msgspec.json.encode(schema))
 
 
@@ -29,11 +31,18 @@ def fingerprints(pool: str, args: dict[str, Any], schema: dict[str, Any] | None 
 
     The first still matches after a deploy has changed the defaults.
     """
-    given = digest([pool, _whole(args)])
+    given = _fingerprint(pool, args)
     if not (schema and _has_defaults.get(schema)):
         return (given,)
-    completed = digest([pool, _whole(complete(schema, args).args)])
+    filled = complete(schema, args).args
+    completed = given if filled == args else _fingerprint(pool, filled)
     return (given,) if completed == given else (given, completed)
+
+
+def _fingerprint(pool: str, args: dict[str, Any]) -> str:
+    # A walk in Python holds a router up on a large value, and few values hold a float such as 20.0.
+    text = msgspec.json.encode(args)
+    return digest([pool, _whole(args) if any(each.search(text) for each in _WHOLE_FLOATS) else args])
 
 
 def _whole(value: Any) -> Any:
