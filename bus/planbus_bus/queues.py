@@ -23,6 +23,8 @@ _IDLE_PULL_SECONDS = 8.0
 _TURN_SECONDS, _SLOW_TURN_SECONDS = 0.01, 0.15
 # Room for one message of the largest size that planbus sends, which takes 1 s at 2 Mbit/s.
 _PULL_BYTES = 320 << 10
+# Many small messages on a fast link get more, or a router's pulls would run out and spill to other routers.
+_MOST_PULL_BYTES = 5 << 20
 _LARGE_BYTES = 16 << 10
 # One is open while the other is replaced.
 _OPEN_PULLS = 2
@@ -197,6 +199,7 @@ class Queue:
         self._idle = True
         # Whether large messages are waiting, and whether the next one fits in no pull that bounds its bytes.
         self._bulky = self._oversize = False
+        self._bytes = _PULL_BYTES
         self._adopt(config)
         self.trouble: Trouble | None = None
         #: Whether it pulls nothing until it is repaired.
@@ -207,7 +210,7 @@ class Queue:
         """A server or an operator may have bounded the consumer's pulls."""
         self._most_batch: float = config.get("max_batch") or math.inf
         self._most_nanos: float = config.get("max_expires") or math.inf
-        self._most_bytes: int = min(config.get("max_bytes") or _PULL_BYTES, _PULL_BYTES)
+        self._most_bytes: int = config.get("max_bytes") or _MOST_PULL_BYTES
         self._most_pulls: int = min(config.get("max_waiting") or _OPEN_PULLS, _OPEN_PULLS)
 
     async def start(self) -> None:
@@ -261,7 +264,8 @@ class Queue:
             return
         seconds = _TURN_SECONDS if is_turn else _IDLE_PULL_SECONDS if dozing else _PULL_SECONDS
         batch, expires = int(min(free - self._credit, self._most_batch)), min(seconds * 1e9, self._most_nanos)
-        request: dict[str, Any] = {"batch": batch, "expires": int(expires), "max_bytes": self._most_bytes}
+        size = min(_PULL_BYTES if is_turn else self._bytes, self._most_bytes)
+        request: dict[str, Any] = {"batch": batch, "expires": int(expires), "max_bytes": size}
         if self._oversize:
             batch, self._oversize = 1, False
             request = {"batch": 1, "expires": int(expires)}
@@ -279,7 +283,7 @@ class Queue:
         self._credit = max(0, self._credit - 1)
         self._heard_at, self._idle = asyncio.get_running_loop().time(), False
         if len(message.data) >= _LARGE_BYTES:
-            self._bulky = True
+            self._bulky, self._bytes = True, _PULL_BYTES
         if key in self._held:
             # Its lease lapsed while it was on its way, or in an outage. Either delivery's ack settles both.
             await self.top_up()
@@ -302,6 +306,9 @@ class Queue:
             self._bulky, self._idle = False, unused == pull.batch and not pull.is_turn
         elif words == "Message Size Exceeds MaxBytes":
             self._bulky, self._idle, self._oversize = True, False, unused == pull.batch
+            small = (pull.batch - unused) * _LARGE_BYTES > self._bytes
+            fast = self._heard_at < pull.due and not self._receiver.slow
+            self._bytes = min(2 * self._bytes, _MOST_PULL_BYTES) if small and fast else _PULL_BYTES
         elif words == "Exceeded MaxWaiting" and len(self.pulls) > 1:
             self._most_pulls = 1
         elif words != "Batch Completed":

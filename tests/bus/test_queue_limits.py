@@ -211,3 +211,20 @@ async def test_among_many_queues_an_idle_one_asks_for_one_message_until_it_has_w
             assert [(await take()).counts()[1] for _ in sent] == sent
             await eventually(lambda: len(pulls) > 1)
     assert [(pull["batch"], pull["expires"] / 1e9) for pull in pulls[:2]] == [(1, 8), (7, 2.5)]
+
+
+async def test_pulls_grow_for_small_messages_and_shrink_for_large_ones(nats, monkeypatch):
+    monkeypatch.setattr("planbus_bus.receiver._LATE_SECONDS", 60)
+    monkeypatch.setattr("planbus_bus.queues._LATE_SECONDS", 60)
+    async with a_bus() as bus:
+        sizes = []
+
+        async def note(message):
+            sizes.append(json.loads(message.data)["max_bytes"] >> 10)
+
+        await bus.connection.subscribe(f"$JS.API.CONSUMER.MSG.NEXT.{bus.subjects.stream('call')}.p", note)
+        for size in [10_000] * 40 + [300_000] * 3:
+            await put(bus, "p", b"x" * size)
+        async with pulling(lambda deliver: bus.calls.queue("p", 512, deliver)):
+            await eventually(lambda: len(sizes) > 2)
+    assert sizes[:3] == [320, 640, 320]
