@@ -7,9 +7,9 @@ from planbus.runs.apply import apply
 from planbus.runs.transitions import IllegalMove
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
-from planbus_schemas.codes import Code
+from planbus_schemas.codes import Code, Layer
 from planbus_schemas.intents import Answer
-from planbus_schemas.outcomes import Cost
+from planbus_schemas.outcomes import Cost, RunError
 from support.story import Story, step
 
 
@@ -75,7 +75,8 @@ def test_a_bad_submission_fails_its_run_with_the_cause(fields, cause):
 
 def aborted(s):
     bench = s.bench
-    decision = abort(s.run, bench.arrival("client", s.submission), bench.now, bench.policy, s.outside, "boom")
+    error = RunError(Code.INTERNAL, Layer.ROUTER, "boom")
+    decision = abort(s.run, bench.arrival("client", s.submission), bench.now, bench.policy, s.outside, error)
     bench.replay(decision)
     bench.assert_replays()
     return decision.events
