@@ -2,13 +2,10 @@
 
 import asyncio
 import itertools
-import logging
 
 from planbus.app.app import App
 from planbus_bus.bus import Bus
 from planbus_schemas.tools import CHECK
-
-log = logging.getLogger("planbus")
 
 _QUIET_TRIES = 10
 
@@ -26,9 +23,8 @@ async def leave_checks_to_planner(bus: Bus, app: App) -> None:
     for tries in itertools.count() if app._checks else ():
         await bus.registry.refresh()
         if f"{app.name}:{CHECK}" in bus.registry.pools:
-            return
-        if tries == _QUIET_TRIES:
-            log.warning(
-                'This user may not serve the checks of "%s". Waiting for `planbus planner`.', app.name
-            )
+            return bus.connection.problems.clear(CHECK)
+        if tries >= _QUIET_TRIES:
+            text = f'This user may not serve the checks of "{app.name}". Waiting for `planbus planner`.'
+            bus.connection.problems.report(CHECK, text)
         await asyncio.sleep(0.1 if tries < _QUIET_TRIES else 0.5)
