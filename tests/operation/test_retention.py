@@ -227,7 +227,7 @@ async def test_withdrawn_calls_leave_the_backlog_of_a_pool_that_nobody_serves(cl
         await eventually(both_queued)
         await unwanted.cancel()
         await unwanted.result(30)
-        await Upkeep(bus, Deployment(bus), lambda _: True)._clear_calls()
+        await Upkeep(bus, Deployment(bus), lambda _: True)._tidy_queues()
         assert [wanted.id.encode() in each.data for each in await stored(bus, "call")] == [True]
     async with app.serve():
         assert (await wanted.result(30)).answer == "a"
