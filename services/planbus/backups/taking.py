@@ -81,5 +81,8 @@ async def _deleted_among(bus: Bus, runs: list[str]) -> list[str]:
     deleted = []
     for start in range(0, len(runs), _HEADS_AT_ONCE):
         heads = await bus.log.heads(page := runs[start : start + _HEADS_AT_ONCE])
-        deleted += [run_id for run_id in page if run_id not in heads or heads[run_id].deleted]
+        for run_id in page:
+            # A log that this planbus cannot read has no head either, and is still there.
+            if heads[run_id].deleted if run_id in heads else not (await bus.log.head(run_id))[0]:
+                deleted.append(run_id)
     return deleted
