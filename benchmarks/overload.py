@@ -220,7 +220,7 @@ async def tools(count: int = 5000) -> Bars:
         executor.terminate()
         executor.wait()
         began = time.monotonic()
-        subprocess.run([*PLANBUS, "tools", "--forget", "many"], check=True, capture_output=True)
+        subprocess.run([*PLANBUS, "tools", "--forget", "many:*"], check=True, capture_output=True)
         while (left := await consumers(client) - before) > 0 and time.monotonic() < began + 300:
             await asyncio.sleep(0.5)
     print(

@@ -201,7 +201,7 @@ async def test_an_unfit_server_is_named_without_its_secret(tmp_path, flags, cred
 
 
 def test_an_address_hides_its_credentials():
-    assert str(Address("nats://u:p@ss@a:1,tok@b:2", "t")) == "nats://a:1,b:2"
+    assert str(Address("nats://u:p@ss@a:1,nats://tok@b:2", "t")) == "nats://a:1,nats://b:2"
 
 
 def test_any_text_is_one_literal_token_and_none_collide():
