@@ -49,6 +49,7 @@ CONSTANTS = {
     "Tools of one MCP server": "planbus.mcp.link:_MOST_TOOLS",
     "Questions in one call of an MCP tool": "planbus.mcp.questions:_MOST_QUESTIONS",
     "A run's calls in flight to one tool": "planbus.router.core.dispatch:WINDOW",
+    "Tools that a run has calls in flight to": "planbus.router.core.dispatch:MOST_POOLS",
     "A run's open questions": "planbus.router.core.dispatch:_MOST_QUESTIONS",
     "A child run's questions that its parent shows": "planbus.router.core.lineage:MOST_RELAYED",
     "The pause that a `Retry` asks for": "planbus.router.core.ladder:_LONGEST_PAUSE",

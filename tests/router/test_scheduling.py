@@ -88,6 +88,18 @@ def test_a_full_window_holds_up_no_other_tool_and_no_delay(monkeypatch):
     assert s.flying == ["a", "other", "c"]
 
 
+def test_a_run_calls_only_so_many_tools_at_once(monkeypatch):
+    monkeypatch.setattr(dispatch, "MOST_POOLS", 2)
+    s = Story(
+        step("a"), step("b", "cache"), step("c", "put"), step("d", after=["a"]), step("e"), step("f", delay=5)
+    )
+    assert (sorted(s.flying), s.statuses["f"]) == (["a", "b", "e"], "delayed")
+    s.returns("a")
+    assert sorted(s.flying) == ["b", "d", "e"]
+    s.returns("b")
+    assert sorted(s.flying) == ["c", "d", "e"]
+
+
 def test_a_call_carries_its_tools_rate_and_concurrency():
     s = Story(
         step("a"), step("b", "cache"), policy={"rules": [{"tool": "read", "rate": 5, "concurrency": 2}]}

@@ -52,7 +52,7 @@ def no_router(place: Place, run_id: str) -> str:
 
 
 def _unserved(run: Run, agents: list[Presence], place: Place) -> Iterator[str]:
-    wanted = {pool for pool, calls in run.flying.items() if calls}
+    wanted = set(run.flying)
     wanted |= {run.consult.pool} if run.consult else set()
     wanted |= {fill.asked.pool for fill in run.filling.values()}
     served = {queue for agent in agents for queue in agent.serves}

@@ -27,9 +27,9 @@ def lift(run: Run, task: Task) -> None:
     if run.blocked:
         run.blocked.pop(task, None)
     if run.looking and task in run.looking:
-        run.flying[run.looking.pop(task)] -= 1
+        _free_slot(run, run.looking.pop(task))
     if run.filling and task in run.filling:
-        run.flying[run.filling.pop(task).queue] -= 1
+        _free_slot(run, run.filling.pop(task).queue)
     if task.wake_at is not None:
         del run.sleepers[bisect_left(run.sleepers, (task.wake_at, task.key))]
         task.wake_at = None
@@ -38,6 +38,13 @@ def lift(run: Run, task: Task) -> None:
         del run.unknown[task]
         if not in_doubt(run, pool := run.pool(task)):
             run.barred.discard(pool)
+
+
+def _free_slot(run: Run, pool: str) -> None:
+    """An idle pool has no entry, so that the entries count the busy ones."""
+    run.flying[pool] -= 1
+    if not run.flying[pool]:
+        del run.flying[pool]
 
 
 def unwatch(run: Run, task: Task) -> None:
@@ -69,7 +76,7 @@ def take_off(run: Run, flight: Flight) -> None:
 def land(run: Run, task: Task) -> None:
     if flight := task.flight:
         del run.flights[flight.call.call]
-        run.flying[flight.call.pool] -= 1
+        _free_slot(run, flight.call.pool)
         run.withdrawing -= flight.withdrawing is not None
         task.flight = None
         if child := flight.call.child:

@@ -1,5 +1,6 @@
 """Starts what is ready. Each step goes as soon as its own dependencies are met."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import msgspec
@@ -25,6 +26,8 @@ from planbus_schemas.tools import RUN, ToolSpec, pool_of
 
 #: The most calls of one run to one tool that are queued or running at once.
 WINDOW = 512
+#: The most tools that one run has calls in flight to. Each costs the server a synced write a second.
+MOST_POOLS = 128
 _MOST_QUESTIONS = 1000
 # One value of the largest size leaves room for other questions.
 _MOST_QUESTION_BYTES = 80 << 20
@@ -38,7 +41,7 @@ _MAY_HAVE_RUN = Failure(
 def start_ready(turn: Turn) -> None:
     run, phase = turn.run, turn.run.phase
     while run.phase is phase and len(run.questions) < _MOST_QUESTIONS:
-        for pool in run.ready:
+        for pool in _open_pools(turn):
             if run.flying[pool] < WINDOW and pool not in run.barred and pool not in turn.waiting:
                 break
         else:
@@ -53,6 +56,15 @@ def start_ready(turn: Turn) -> None:
             turn.watch(turn.now)
             return
         _start(turn, task, pool)
+
+
+def _open_pools(turn: Turn) -> Iterable[str]:
+    """Of those with a task that is ready. A task that has just seen the world had its place already."""
+    run = turn.run
+    if len(run.flying) < MOST_POOLS:
+        return run.ready
+    informed = sorted({run.queue(task) for task in turn.informed})
+    return (pool for pool in ("", *run.flying, *informed) if pool in run.ready)
 
 
 def _start(turn: Turn, task: Task, pool: str) -> None:
