@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "logsearch"
 QUESTION = 'When did the "connection refused" errors start, and where?'
 needs_zgrep = pytest.mark.skipif(not shutil.which("zgrep"), reason="zgrep is not installed")
