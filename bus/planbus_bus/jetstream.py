@@ -58,6 +58,12 @@ class Stored(NamedTuple):
     data: bytes
 
 
+def stored_in(reply: Msg, subject: str) -> Stored | None:
+    """What a direct read of one subject gave. None if the reply is a status."""
+    seq = (reply.headers or {}).get("Nats-Sequence", "")
+    return Stored(subject, int(seq), reply.data) if seq.isdecimal() else None
+
+
 class Outgoing(NamedTuple):
     subject: str
     data: bytes
@@ -293,8 +299,7 @@ class JetStream:
             if isinstance(failure, TimedOut) and self.connection.clustered:
                 self._shun_until = time.monotonic() + _SHUN_SECONDS
             return None
-        seq = (reply.headers or {}).get("Nats-Sequence", "")
-        return Stored(subject, int(seq), reply.data) if seq.isdecimal() else None
+        return stored_in(reply, subject)
 
     async def lasts(self, stream: str, subjects: list[str], up_to: int = 0) -> list[Stored] | None:
         """Each subject's last message as of a sequence. None if more than the server's 1,024 match."""

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import re
 
-from planbus_bus.jetstream import JetStream, Patience, Refused, Stored
+from planbus_bus.jetstream import JetStream, Patience, Refused, Stored, stored_in
 from planbus_bus.replies import Interrupted
 
 _NEVER = {"Nats-Expected-Last-Subject-Sequence": str(2**62)}
@@ -48,6 +48,4 @@ async def _newest(js: JetStream, subject: str) -> int | None:
 
 
 async def _direct(js: JetStream, stream: str, subject: str) -> Stored | None:
-    reply = await js.connection.request(f"$JS.API.DIRECT.GET.{stream}.{subject}")
-    seq = (reply.headers or {}).get("Nats-Sequence", "")
-    return Stored(subject, int(seq), reply.data) if seq.isdecimal() else None
+    return stored_in(await js.connection.request(f"$JS.API.DIRECT.GET.{stream}.{subject}"), subject)
