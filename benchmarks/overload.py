@@ -205,11 +205,13 @@ def with_tools(count: int) -> dict[str, str]:
 async def tools(count: int = 5000) -> Bars:
     async with staged() as (services, client, router):
         before, began = await consumers(client), time.monotonic()
-        [executor] = services.start("executor", "--app", APP, env=with_tools(count - 3))
+        starting = asyncio.to_thread(services.start, "executor", "--app", APP, env=with_tools(count - 3))
+        [executor], registering = await beside(starting)
         ready = time.monotonic() - began
         steps = [{"id": f"s{n}", "tool": f"many:t{n}", "args": {"x": n}} for n in range(count - 3)]
         run = await client.submit(plan={"steps": steps, "answer": [f"${{{step['id']}}}" for step in steps]})
-        if (outcome := await run.result(600)).answer != [*range(count - 3)]:
+        outcome, calling = await beside(run.result(600))
+        if outcome.answer != [*range(count - 3)]:
             raise SystemExit(f"wrong outcome: {outcome!r:.500}")
         await asyncio.sleep(10)
         pids = executor.pid, router.pid, services.server()
@@ -223,12 +225,17 @@ async def tools(count: int = 5000) -> Bars:
         subprocess.run([*PLANBUS, "tools", "--forget", "many:*"], check=True, capture_output=True)
         while (left := await consumers(client) - before) > 0 and time.monotonic() < began + 300:
             await asyncio.sleep(0.5)
+        unanswered = [line for line in services.complaints() if "does not answer" in line]
     print(
         f"{count:,} tools: ready in {ready:.0f} s, and each was called. Executor, router and server took "
         f"{', '.join(memory)} MB, and {', '.join(shares)} of a core when idle. Of {most - before:,} "
-        f"consumers, {max(left, 0)} were left {time.monotonic() - began:.0f} s after they were forgotten"
+        f"consumers, {max(left, 0)} were left {time.monotonic() - began:.0f} s after they were forgotten. "
+        f"The slowest run took {registering:.2f} s beside the start and {calling:.2f} s beside the calls"
     )
-    return {"forgotten tools leave no consumer": left <= 0}
+    return {
+        "forgotten tools leave no consumer": left <= 0,
+        "the server answers others throughout": not unanswered,
+    }
 
 
 async def limits() -> Bars:
@@ -243,7 +250,7 @@ async def limits() -> Bars:
         async def register() -> str:
             command = [*PLANBUS, "executor", "--app", APP, "--register"]
             return subprocess.run(
-                command, env=os.environ | with_tools(9_995), capture_output=True, text=True
+                command, env=os.environ | with_tools(9_998), capture_output=True, text=True
             ).stderr
 
         trials: dict[str, tuple[str, Callable[[], Awaitable[Any]]]] = {

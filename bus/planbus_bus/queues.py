@@ -101,19 +101,21 @@ def consumer_config(name: str, subject: str, **more: Any) -> dict[str, Any]:
 
 async def ensure_consumer(js: JetStream, stream: str, config: dict[str, Any]) -> dict[str, Any]:
     """Gives its real configuration. One that exists is left as it is."""
-    try:
-        return await _store_consumer(js, stream, config, "create")
-    except Refused:
-        # It may be there already, with other settings or from before a limit was lowered.
-        if found := await consumer_info(js, stream, config["durable_name"]):
-            return dict(found["config"])
-        raise
+    # The server answers requests for info only while it has no others. Asking first puts us in that line,
+    # so that making thousands of consumers does not keep everybody else in it waiting.
+    if not (found := await consumer_info(js, stream, config["durable_name"])):
+        try:
+            return await _store_consumer(js, stream, config, "create")
+        except Refused:
+            # Another process may just have made it, with other settings.
+            if not (found := await consumer_info(js, stream, config["durable_name"])):
+                raise
+    return dict(found["config"])
 
 
 async def limit_consumer(js: JetStream, stream: str, config: dict[str, Any]) -> None:
     """Give it the `max_ack_pending` of `config`, and keep whatever else an operator has set."""
-    found = await consumer_info(js, stream, config["durable_name"])
-    real = found["config"] if found else await ensure_consumer(js, stream, config)
+    real = await ensure_consumer(js, stream, config)
     if real.get("max_ack_pending") != config["max_ack_pending"]:
         await _store_consumer(js, stream, real | {"max_ack_pending": config["max_ack_pending"]}, "")
 
