@@ -46,6 +46,7 @@ def test_a_repeated_id_is_refused(nats):
     refused("run", *APP, *plan(FIRST, FIRST), saying=["this id is repeated", "Give each its own"])
 
 
+@pytest.mark.slow
 def test_a_plan_past_a_limit_is_refused(nats):
     flags = plan(*(step(f"s{n}", "add", {"a": n}) for n in range(10_001)))
     refused("run", *APP, *flags, saying=["plan.json: the plan has 10,001 steps", "raise limits.plan_steps"])
@@ -63,6 +64,7 @@ def test_a_broken_app_file_is_refused_with_its_line():
     refused("run", "go", "--app", "broken.py", saying=["broken.py, line 2", "no_such_module", "Install it"])
 
 
+@pytest.mark.slow
 def test_a_lifespan_that_raises_is_named(nats):
     Path("living.py").write_text(
         "import planbus\ndef life():\n    raise OSError('no database')\n    yield\n"
@@ -81,6 +83,7 @@ def test_a_lifespan_that_raises_while_closing_does_not_change_the_result(nats):
     assert "lifespan failed while closing: OSError: stuck" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("role", "fix"), [("planner", "@app.planner"), ("executor", "@app.tool")])
 def test_a_service_with_nothing_to_serve_says_so(role, fix):
     Path("empty.py").write_text("import planbus\napp = planbus.App()\n")
@@ -108,6 +111,7 @@ def test_a_server_that_is_too_old_is_named():
         refused("run", *APP, *plan(FIRST), "--nats", url, saying=["2.9.0", "2.14"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "saying"),
     [
@@ -128,6 +132,7 @@ def test_a_repeated_yaml_key_is_refused():
     refused("run", "--plan", "plan.yaml", saying=["plan.yaml, line 2", "repeated", "Keep one"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "encoding"), [("bom.yaml", "utf-8-sig"), ("WIDE.YAML", "utf-16")])
 def test_a_plan_reads_the_same_however_it_was_saved(nats, name, encoding):
     text = "steps:\r\n- {id: a, tool: echo, args: {value: [no, 2026-01-02, é]}}\r\nanswer: ${a}\r\n"

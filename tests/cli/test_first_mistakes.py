@@ -27,12 +27,14 @@ def test_a_goal_with_no_planner_says_how_to_serve_an_apps_own(nats, command):
     assert "start `planbus planner --app FILE`" in command("run", "anything", code=2).err
 
 
+@pytest.mark.slow
 def test_a_missing_run_may_be_in_another_folder(monkeypatch):
     for name in ("NATS_URL", "PLANBUS_HOME"):
         monkeypatch.delenv(name, raising=False)
     assert "Each folder has its own embedded server" in planbus("show", "elsewhere", code=2).stderr
 
 
+@pytest.mark.slow
 def test_an_approver_can_see_who_a_run_is_for(nats, command):
     sending = plan(step("a", "send", {"text": "hi"}))
     parked = report("run", *sending, *APP, "--principal", "tenant=acme", code=3)

@@ -71,6 +71,7 @@ def test_a_goal_is_repaired_parked_and_resumed_by_the_printed_commands(nats, com
     assert "Write in capitals." in model.requests[-1].text
 
 
+@pytest.mark.slow
 def test_a_model_replaces_the_code_planner_falls_back_and_hears_the_run_that_it_follows(nats, command, model):
     model.script = [Status(401), echoing("Paris"), echoing("Two million")]
     flags = [*APP, "--model", model.name]
@@ -83,6 +84,7 @@ def test_a_model_replaces_the_code_planner_falls_back_and_hears_the_run_that_it_
     assert "Paris" in model.requests[2].text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "form"), [("plan.yaml", []), ("plan.json", ["--json"])])
 def test_a_plan_that_was_only_made_is_checked_and_run_as_it_was_printed(nats, command, model, name, form):
     odd = ["no", "007", "a: b # c", "two\nlines\n", " \x1b\u202e\U000e0041", {"<<": None, "": 1e-7}]
@@ -192,6 +194,7 @@ def test_eval_scores_a_model_over_mcp_tools_and_replays_it_without_one(command, 
     assert (len(model.requests), calls(), (tmp_path / "planbus-home").exists()) == (3, [], False)
 
 
+@pytest.mark.slow
 def test_a_model_is_not_silently_passed_over_for_a_planner_that_is_running(nats, command, start, model):
     start("up", *APP).expect("ready")
     model.script = [planning(step("say", "echo", value="mine"), answer={"value_of": "say"})]

@@ -23,6 +23,7 @@ def test_a_goal_is_planned_revised_and_answered_as_text(nats):
     assert "from 1 to 2" in planbus("diff", "r@3", "r", code=2).stderr
 
 
+@pytest.mark.slow
 def test_inputs_are_json_only_where_they_strictly_are(nats):
     given = {"a": "1", "b": "007", "c": "NaN", "d": '{"x": [1]}', "e": "x=y", "f": "1e999", "g": "é"}
     flags = [word for key, value in given.items() for word in ("--input", f"{key}={value}")]
@@ -31,6 +32,7 @@ def test_inputs_are_json_only_where_they_strictly_are(nats):
     assert json.loads(done.stdout) == given | {"a": 1, "d": {"x": [1]}}
 
 
+@pytest.mark.slow
 def test_what_tools_print_stays_out_of_the_json(nats):
     done = planbus("run", *APP, *plan(step("a", "noisy")), "--json")
     assert json.loads(done.stdout)["answer"] == "quiet"

@@ -64,6 +64,7 @@ def test_only_an_explicit_word_settles_a_prompt_and_tools_run_meanwhile(nats, te
     assert screen.finish().endswith("\n42\n")
 
 
+@pytest.mark.slow
 def test_a_prompt_goes_away_when_someone_else_settles_it(nats, terminal):
     Path("policy.yaml").write_text("{review_plan: true, rules: [{tool: send, review: allow}]}")
     steps = plan(SEND, step("b", "send", {"text": "${a}"}))

@@ -27,6 +27,7 @@ def test_the_seam_recovers_and_never_reports_a_wrong_success(nats):
     assert off["wrong"] == seam["wrong"] == 0 < control["wrong"]
 
 
+@pytest.mark.slow
 def test_the_benchmark_fails_when_a_bar_is_missed(nats):
     # This one run meets no garbled total, so the control proves nothing.
     done = benchmark("--runs", "1", "--seed", "1", "--nats", nats)

@@ -88,6 +88,7 @@ async def gone(pids):
     await eventually(lambda: not any(map(alive, pids)), "the processes to end")
 
 
+@pytest.mark.slow
 async def test_a_timeout_ends_the_process_and_its_children_and_keeps_the_cost():
     async with serving(load_app("risky.py"), policy={**QUICK, "retries": {"attempts": 10}}) as client:
         run = await client.submit(plan=one_step("hang_briefly"), limits={"usd": 1})
@@ -152,6 +153,7 @@ def test_a_module_of_a_package_may_be_the_main_program():
     assert subprocess.run(command, capture_output=True, text=True, timeout=60).stdout == "succeeded None\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("comment", ["", "# This once had a __main__ guard.\n"])
 async def test_a_script_with_no_main_guard_is_told_so_and_does_not_multiply(script, comment):
     script.write_text(SOURCE + comment + "asyncio.run(main())\n")

@@ -271,6 +271,7 @@ async def test_an_attempt_that_outlives_its_deleted_run_repeats_nothing(client, 
     assert not any(b"private" in each.data for each in await stored(client._bus, "claim"))
 
 
+@pytest.mark.slow
 async def test_a_killed_routers_share_of_retention_passes_to_those_that_are_left(client, app):
     bus = client._bus
 

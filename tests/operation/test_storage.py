@@ -35,6 +35,7 @@ async def small(request, tmp_path, monkeypatch):
         server.kill()
 
 
+@pytest.mark.slow
 async def test_new_runs_are_refused_while_accepted_ones_can_still_finish(small, app):
     async with app.serve():
         await small._bus.room.survey()
@@ -58,6 +59,7 @@ async def test_new_runs_are_refused_while_accepted_ones_can_still_finish(small, 
         assert (await (await eventually(accepted)).result(30)).answer == "e"
 
 
+@pytest.mark.slow
 async def test_with_no_room_at_all_work_waits_and_delete_makes_room(small, app):
     async with app.serve():
         old = await small.submit(plan=chain("large", "echo e"))

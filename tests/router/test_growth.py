@@ -69,6 +69,7 @@ def counting_lines():
         threading.settrace(before[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [chain, fan_out, revised])
 def test_the_work_for_a_step_does_not_grow_with_its_run(shape):
     def lines(steps):

@@ -38,6 +38,7 @@ async def test_killing_one_of_two_routers_loses_nothing_and_repeats_nothing(serv
     assert sorted(names) == sorted(f"{n}-{i}" for n in range(24) for i in range(12))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", ["read", "upsert"])
 async def test_an_idempotent_call_whose_executor_dies_is_retried_with_the_same_key(services, client, tool):
     services.start(routers=2, executors=2)
@@ -70,6 +71,7 @@ async def test_any_other_call_whose_executor_dies_is_an_unknown_outcome_and_is_n
     assert len(services.entries("start", name="a")) == 1
 
 
+@pytest.mark.slow
 async def test_the_late_result_of_a_frozen_executor_settles_its_unknown_outcome(services, client):
     services.start(executors=2)
     run = await client.submit(plan=plan(step("a", "charge", name="a", gated=True), answer="${a}"))
@@ -106,6 +108,7 @@ async def test_a_thawed_router_writes_nothing_stale_and_drops_no_result(services
         assert [event.step for event in await events(run, kind)] == ["a", "b", "c"]
 
 
+@pytest.mark.slow
 async def test_sigterm_takes_no_new_work_keeps_the_lease_and_finishes_the_step_once(services, client):
     _, leaving = services.start()
     run = await client.submit(plan=plan(step("a", "charge", name="a", seconds=4.5), answer="${a}"))
@@ -143,6 +146,7 @@ async def test_calls_that_outlast_their_lease_run_once_even_if_they_block_the_lo
     assert logs.count('async tool "blocking" is blocking the event loop') == 1
 
 
+@pytest.mark.slow
 async def test_every_run_ends_though_a_router_dies_for_good_and_the_server_restarts_in_the_takeover(
     tmp_path, monkeypatch
 ):
@@ -193,6 +197,7 @@ async def test_a_lease_that_lapses_in_an_outage_does_not_make_a_running_call_los
         server.kill()
 
 
+@pytest.mark.slow
 async def test_services_carry_on_with_a_server_that_comes_back_empty(tmp_path, monkeypatch):
     server, services = Server(tmp_path), Services(tmp_path)
     monkeypatch.setenv("NATS_URL", server.url)

@@ -122,6 +122,7 @@ async def explained(bus, run):
     return root_cause({run.id: folded.timeline}, run.id)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [Died, MemoryError])
 async def test_a_fatal_result_fails_its_run_and_none_that_was_at_work_beside_it(bus, error):
     client = Client(bus)

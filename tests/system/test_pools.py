@@ -46,6 +46,7 @@ async def test_a_tool_in_a_new_executor_is_usable_at_once_by_a_planner_that_neve
     assert (await (await client.submit("weather")).result(30)).answer == "clear"
 
 
+@pytest.mark.slow
 async def test_services_may_start_in_any_order_after_the_run_is_submitted(services, client):
     run = await client.submit(plan=plan(step("a", "add", a=1), answer="${a}"))
     assert (await run.status()).status == "planning"
@@ -55,6 +56,7 @@ async def test_services_may_start_in_any_order_after_the_run_is_submitted(servic
     assert (await run.result(30)).answer == 2
 
 
+@pytest.mark.slow
 async def test_a_fast_branch_does_not_wait_for_a_slow_one_and_the_join_runs_once(services, client):
     services.start(executors=2)
     run = await client.submit(

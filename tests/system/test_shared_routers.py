@@ -43,6 +43,7 @@ async def test_the_policy_of_a_program_ends_with_it(client):
     assert question.kind == "approval"
 
 
+@pytest.mark.slow
 async def test_a_guest_stands_in_under_the_same_policy_when_the_standing_router_goes(services, client):
     [router] = services.start(executors=0, policy={"rules": [{"tool": "send", "review": "deny"}]})
     async with sending_app().serve():

@@ -95,6 +95,7 @@ async def test_a_value_leads_back_through_steps_an_approval_and_an_earlier_run(c
         assert part in tree
 
 
+@pytest.mark.slow
 async def test_each_side_of_a_dispute_has_its_own_step(client):
     await client.world.declare("start", rule="majority")
     sources = [{"who": "a", "value": 1}, {"who": "b", "value": 2}, {"who": "c", "value": 2}]
@@ -139,6 +140,7 @@ async def test_a_shared_step_is_followed_once_and_depth_is_bounded(client):
     assert [step.stop for step in shallow.step.inputs] == ["depth", "depth"]
 
 
+@pytest.mark.slow
 async def test_a_run_that_is_gone_is_not_mistaken_for_another_with_its_id(client):
     namesake = await finish(client, {"id": "s", "tool": "double", "args": {"n": 1}})
     for run_id in ("purged", namesake.id):
