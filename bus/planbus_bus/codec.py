@@ -2,7 +2,7 @@
 
 A document over `INLINE` bytes, or with a question about large arguments, is sent as `{"v", "spilled",
 "blobs"}`: `spilled` is the document with nulls in place of its large parts, and each of `blobs` gives the
-path of one and the blob that holds it.
+path of one and the blob that holds it. A list of those that is itself too large is a blob too.
 """
 
 from typing import Any, TypeVar
@@ -46,7 +46,7 @@ class Part(msgspec.Struct):
 class InParts(msgspec.Struct):
     v: int
     spilled: dict[str, Any]
-    blobs: list[Part]
+    blobs: list[Part] | Blob
 
 
 class _Cutter:
@@ -168,6 +168,8 @@ class Codec:
                 tree[body] = await spill(tree[body], [body])
         if isinstance(document, Record):
             shared.by_event = _by_event(parts)
+        if len(listed := _encode(parts)) > INLINE:
+            return _encode(InParts(document.v, tree, await self._blobs.put(run_id, listed, owner)))
         return _encode(InParts(document.v, tree, parts))
 
     async def _store(self, document: Envelope | Record, path: Path, value: Any, shared: SharedValues) -> Blob:
@@ -212,19 +214,18 @@ class Codec:
             spilled = msgspec.json.decode(data, type=InParts)
         except UNREADABLE:
             raise Junk(cause) from None
+        parts = await self._parts(spilled, shared)
         if kind is Envelope:
             check_depth(data)
-            blobs = [part.blob for part in spilled.blobs]
+            blobs = [part.blob for part in parts]
             if sum(abs(blob.size) for blob in (blobs if shared is None else set(blobs))) > _LARGEST_ENVELOPE:
                 raise Junk(f"its blobs come to over {_LARGEST_ENVELOPE} bytes")
         # A value that has parts put into it is changed, and so cannot be shared.
         filled = {
-            tuple(part.path[:depth])
-            for part in spilled.blobs
-            for depth in range(min(len(part.path), _DEEPEST))
+            tuple(part.path[:depth]) for part in parts for depth in range(min(len(part.path), _DEEPEST))
         }
         try:
-            for part in reversed(spilled.blobs):
+            for part in reversed(parts):
                 if len(part.path) > _DEEPEST or any(isinstance(key, int) and key < 0 for key in part.path):
                     raise IndexError
                 holder: Any = spilled.spilled
@@ -233,12 +234,24 @@ class Codec:
                 run_id, keep = spilled.spilled["run_id"], tuple(part.path) not in filled
                 holder[part.path[-1]] = await self._load(run_id, part.blob, kind, shared, keep=keep)
             if shared is not None and kind is Record:
-                shared.by_event = _by_event(spilled.blobs)
+                shared.by_event = _by_event(parts)
             return msgspec.convert(spilled.spilled, kind, str_keys=True)
         except (*UNREADABLE, BlobMissing) as error:
             raise Junk(str(error)) from None
         except (LookupError, TypeError):
             raise Junk("it has blobs, and no run id or no place for one of them") from None
+
+    async def _parts(self, spilled: InParts, shared: SharedValues | None) -> list[Part]:
+        if not isinstance(blob := spilled.blobs, Blob):
+            return blob
+        if not isinstance(run_id := spilled.spilled.get("run_id"), str) or blob.size > _LARGEST_ENVELOPE:
+            raise Junk("its list of blobs is too large, or it has no run id")
+        if shared is not None and shared.reserve:
+            await shared.reserve(blob.size)
+        try:
+            return msgspec.json.decode(await self._blobs.get(run_id, blob), type=list[Part])
+        except (*UNREADABLE, BlobMissing) as error:
+            raise Junk(str(error)) from None
 
     async def _load(
         self, run_id: str, blob: Blob, kind: type, shared: SharedValues | None, *, keep: bool

@@ -244,3 +244,14 @@ async def test_a_run_that_leaves_the_cache_frees_its_values_without_the_garbage_
         finally:
             gc.enable()
     assert references == 2
+
+
+async def test_a_record_fits_in_a_message_however_long_the_paths_of_its_large_values(bus):
+    body = {"k" * 20_000: [TEXT[:17_000]] * 30}
+    async with Router(bus).running():
+        run = await Client(bus).submit(plan=mails("${input.doc}", 2), input={"doc": body})
+        questions = await asked(run, 2)
+    assert [question.args["body"] for question in questions] == [body] * 2
+    with pytest.raises(Junk, match="missing or damaged"):
+        listed = (await stored(bus, "question"))[0].data
+        await bus.codec.decode(listed.replace(b'"sha256":"', b'"sha256":"0'), Envelope)
