@@ -11,7 +11,7 @@ import pytest
 from planbus.client.client import Client
 from planbus.family import Folded
 from planbus.insight.failures import root_cause
-from planbus.router import quarantine
+from planbus.router import desk, quarantine
 from planbus.router.deployment import Deployment
 from planbus.router.lastresort import fail_run
 from planbus.router.service import Router
@@ -32,7 +32,7 @@ class Routers:
     """One router after another. `fatal(run_id, data)` says whether reading a blob kills one."""
 
     def __init__(self, fatal=lambda run_id, data: b"POISON" in data, error=Died):
-        self.fatal, self.error, self.deaths = fatal, error, 0
+        self.fatal, self.error, self.deaths, self.latest = fatal, error, 0, None
 
     async def _one(self):
         async with a_bus() as bus:
@@ -256,3 +256,92 @@ async def test_the_end_is_stored_before_the_messages_are_set_aside(bus, monkeypa
         with pytest.raises(PlanbusError, match="not now"):
             await fail_run(bus, Deployment(bus), "router", [await take()], replay)
     assert len(await stored(bus, "inbox")) == 1 and await stored(bus, "aside") == []
+
+
+async def noted(bus, run, deaths):
+    """As if so many routers had died on the oldest message in the inbox, which is then delivered again."""
+    async with pulling(bus.inbox.partitions) as take:
+        deliveries = [await take() for _ in await stored(bus, "inbox")]
+    note = quarantine._Note(min(each.counts()[1] for each in deliveries), deaths, 0)
+    await bus.claims.swap("suspect", run.id, value=note, version=0)
+    return deliveries
+
+
+@pytest.mark.slow
+async def test_a_log_that_takes_long_to_kill_a_router_counts_that_death(bus, monkeypatch):
+    monkeypatch.setattr(quarantine, "_STALLED_SECONDS", 0.8)
+    async with Router(bus).running():
+        steps = [step(f"s{n}", "t") for n in range(12)]
+        run = await Client(bus).submit(plan=plan(*steps, step("a", "t")))
+        for each in steps:
+            call = await call_of(bus, run, each["id"])
+            await bus.inbox.send(call.reply(Returned(call=call.id), f"{call.id}-result"))
+            await settled(bus)
+    await answer(bus, run, 1)
+    [delivery] = await noted(bus, run, quarantine.MOST_DEATHS)
+    await delivery.nak()
+    deaths = []
+    async with a_bus() as own:
+        decode = own.codec.decode
+
+        async def slowly(data, *rest):
+            await asyncio.sleep(0.15)
+            deaths.append((await bus.claims.get("suspect", run.id))[1]["deaths"])
+            return await decode(data, *rest)
+
+        monkeypatch.setattr(own.codec, "decode", slowly)
+        async with Router(own).running():
+            await run.result(60)
+    assert deaths[:13] == [quarantine.MOST_DEATHS + 1] * 13
+
+
+async def test_a_cancel_that_comes_ahead_of_a_fatal_submission_is_not_lost(bus):
+    run = await Client(bus).submit(plan=plan(step("a", "t")), input={"doc": POISON})
+    await run.cancel(by="ann")
+    submission, cancel = await noted(bus, run, quarantine.MOST_DEATHS)
+    await cancel.nak()
+    async with Routers().running() as routers:
+
+        async def cancel_was_seen():
+            return await stored(bus, "aside") or routers.latest._quarantine._paused
+
+        await eventually(lambda: routers.latest)
+        await eventually(cancel_was_seen)
+        await submission.nak()
+        outcome = await run.result(60)
+    assert (outcome.status, routers.deaths) == ("cancelled", 0)
+
+
+@pytest.mark.parametrize("replay", [True, False])
+async def test_a_failed_run_is_listed_though_no_router_lived_to_send_its_commands(bus, monkeypatch, replay):
+    run = await Client(bus).submit(plan=plan(step("a", "t")))
+    await fail_with_commands_unsent(bus, monkeypatch, lambda: events(run, "run_started"), replay)
+    assert [each.run_id for each in await Client(bus).runs()] == [run.id]
+
+
+async def test_a_cancel_that_no_router_lived_to_carry_out_still_calls_work_back(bus, monkeypatch):
+    await bus.registry.register([ToolSpec(name="@planner", app="other", effect="read")])
+    async with Router(bus).running():
+        run = await Client(bus).submit(plan=plan(step("a", "t"), {"id": "c", "app": "other", "goal": "help"}))
+        queued = await call_of(bus, run)
+        await settled(bus)
+    [child] = [each.child for each in await events(run, "dispatched") if each.child]
+    await run.cancel()
+    await fail_with_commands_unsent(bus, monkeypatch, lambda: events(run, "run_stopping"), True)
+    claim = await bus.claims.find(queued.to, run.id, queued.id)
+    assert claim and claim.state == "withdrawn"
+    assert await anext(bus.inbox.waiting("cancel", child), None)
+
+
+async def fail_with_commands_unsent(bus, monkeypatch, is_recorded, replay):
+    async def send_nothing_new(bus, run, *_):
+        if await is_recorded():
+            raise PlanbusError("not now")
+        return []
+
+    with monkeypatch.context() as patch:
+        patch.setattr(desk, "carry_out", send_nothing_new)
+        async with Router(bus).running():
+            await eventually(is_recorded)
+    async with pulling(bus.inbox.partitions) as take:
+        await fail_run(bus, Deployment(bus), "router", [await take()], replay)

@@ -32,12 +32,23 @@ from planbus_bus.sharing import SharedValues
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code, Layer, RunStatus
 from planbus_schemas.errors import BadInput
-from planbus_schemas.events import FORMAT, Record, TimerSet
+from planbus_schemas.events import (
+    FORMAT,
+    QuestionClosed,
+    Record,
+    RunStarted,
+    RunStopping,
+    TimerSet,
+    Withdrawing,
+)
 from planbus_schemas.names import checked
 from planbus_schemas.outcomes import RunError
+from planbus_schemas.plans import Limits
 
 log = logging.getLogger("planbus.router")
 
+# Their commands list the run and call its work back, and no later event would repeat them.
+_OUTLASTING_THE_END = RunStarted, RunStopping, Withdrawing, QuestionClosed
 
 #: Gives None when calls are to be queued, so that the letters in hand can be acknowledged.
 Offering = Callable[[], Offers | None]
@@ -118,7 +129,8 @@ class Desk:
     async def fail(self, error: RunError, submit: m.Envelope | None) -> bool:
         """End the run without reading its messages. False if there was none to end.
 
-        The last record's commands are not sent again: they may be what kills, and the end takes them back.
+        The last record's calls and questions are not sent again: they may be what kills, and the end takes
+        them back.
         """
         while True:
             history = History(self._bus.log, self._run_id, self.shared)
@@ -130,6 +142,11 @@ class Desk:
                     Code.CANCELLED, Layer.ROUTER, f"{stop.error.message.rstrip('.')}. {error.message}"
                 )
             policy = self._policy(history, [])
+            if last := history.last:
+                owed = [event for event in last.events if isinstance(event, _OUTLASTING_THE_END)]
+                todo = commands(history.run, owed, Limits())
+                # Messages are numbered within a commit, and these are only some of that commit's.
+                await carry_out(self._bus, history.run, f"{last.commit}-owed", todo)
             first = submit or m.wrap(m.Submit(), id="", sender=ROUTER, to=ROUTER, trace_id="", run_id=None)
             decision = abort(history.run, Arrival(first), time.time(), policy, self._deployment, error)
             if await self._commit(history, decision, None):

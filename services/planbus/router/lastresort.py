@@ -9,16 +9,18 @@ from typing import Any
 import msgspec
 
 from planbus.plans.values import printable
+from planbus.router.core.commands import summary_of
 from planbus.router.core.decide import status_after
 from planbus.router.deployment import Deployment
 from planbus.router.desk import Desk
 from planbus.router.quarantine import MOST_DEATHS, kind_of
-from planbus.runs.state import UNREPLAYABLE
+from planbus.runs.state import UNREPLAYABLE, Run
 from planbus_bus.bus import Bus
 from planbus_bus.codec import UNREADABLE, outline
 from planbus_bus.inbox import CLIENT, ROUTER
 from planbus_bus.jetstream import Refused
 from planbus_bus.queues import Delivery
+from planbus_bus.sharing import SharedValues
 from planbus_bus.subjects import token
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
@@ -32,7 +34,12 @@ _SKEW_SECONDS = 3600
 
 
 async def fail_run(
-    bus: Bus, deployment: Deployment, router: str, deliveries: list[Delivery], replay: bool
+    bus: Bus,
+    deployment: Deployment,
+    router: str,
+    deliveries: list[Delivery],
+    replay: bool,
+    shared: SharedValues | None = None,
 ) -> None:
     """The end is stored before the messages go, or a death in between would leave the run hanging."""
     ended_now, theirs = False, deliveries[0].subject.rpartition(".")[2]
@@ -41,7 +48,7 @@ async def fail_run(
         error = await _error(bus, run_id, deliveries, replay=replay)
         submit = _submit_among(run_id, deliveries)
         if replay:
-            ended_now = await Desk(bus, deployment, run_id, router).fail(error, submit)
+            ended_now = await Desk(bus, deployment, run_id, router, shared).fail(error, submit)
         else:
             await _end_unread(bus, run_id, router, error, submit)
         log.error("Run %r: %s", run_id, error.message)
@@ -128,6 +135,10 @@ async def _end_unread(bus: Bus, run_id: str, router: str, error: RunError, submi
                 run_id=run_id,
             )
             await bus.broadcast(bus.subjects.of("outcome", run_id), ended)
+    if await bus.js.last(bus.subjects.stream("run"), bus.subjects.of("run", run_id)) is None:
+        # No router lived to list it, and retention finds only the runs that are listed.
+        run = Run(run_id, trace_id, submission=started.submission, started_at=opening.get("at", time.time()))
+        await bus.js.store_all([bus.indexes.run_message(summary_of(run))])
     if status is not RunStatus.SUCCEEDED:
         await _withdraw_calls(bus, run_id)
         await bus.indexes.close_questions(run_id)

@@ -82,6 +82,9 @@ class Quarantine:
         # The clock of the note's writer may be ahead.
         if note.deaths > 1 and abs(age := time.time() - note.at) < _PAUSE_SECONDS:
             return await self._put_off(token, deliveries, note, _PAUSE_SECONDS - max(age, 0))
+        if note.deaths >= MOST_DEATHS and note.message not in map(_seq, deliveries):
+            # Failing removes the note. It may also need the noted message, if that is the submission.
+            return await self._put_off(token, deliveries, note, _DRAIN_SECONDS)
         if note.deaths > MOST_DEATHS:
             await self._among_others(lambda those: fail(those, False), deliveries)
             return await self._remove(token)
@@ -166,7 +169,7 @@ class Quarantine:
             await take_back(cleared=False)
             raise
         else:
-            return await take_back(cleared=message in map(_seq, deliveries) or deaths >= MOST_DEATHS)
+            return await take_back(cleared=message in map(_seq, deliveries))
         finally:
             watching.cancel()
         await self._put_off(token, deliveries, note, _DRAIN_SECONDS)

@@ -67,7 +67,6 @@ class Router:
         self._parked = RunCache[Desk](_CACHED_PARKED, CACHED_BYTES // 4)
         self._memory = MemoryBudget()
         self._quarantine = Quarantine(bus, self._empty_caches)
-        self._fail = partial(fail_run, bus, self._deployment, self._presence.id)
 
     @asynccontextmanager
     async def running(
@@ -156,7 +155,8 @@ class Router:
                 reservation = Reservation(self._memory)
                 try:
                     turn = partial(self._handle, token, reservation)
-                    await self._quarantine.handle(token, deliveries, reservation, turn, self._fail)
+                    fail = partial(self._fail, reservation)
+                    await self._quarantine.handle(token, deliveries, reservation, turn, fail)
                 except Exception as error:
                     known = isinstance(error, PlanbusError)
                     log.error("Run %s must wait: %s", token, error, exc_info=not known)
@@ -166,6 +166,12 @@ class Router:
                     reservation.release()
         finally:
             del self._mail[token]
+
+    async def _fail(self, reservation: Reservation, deliveries: list[Delivery], replay: bool) -> None:
+        # The quarantine takes a turn whose reservation does not grow for one that waits for the server.
+        shared = SharedValues()
+        shared.reserve = reservation.grow
+        await fail_run(self._bus, self._deployment, self._presence.id, deliveries, replay, shared)
 
     async def _open(self, token: str, deliveries: list[Delivery], shared: SharedValues) -> list[Letter]:
         """Those that one turn has no room for leave `deliveries`, and go back to the run's mail."""
