@@ -3,6 +3,8 @@
 from planbus import Answer, App, Context, GiveUp, Plan, Step, ToolError
 
 LARGE = "large " * 50_000
+# The paths of its large parts are so long that their list is a blob too.
+FOLDERS = {"folder " * 2500: ["page " * 3300] * 4}
 POLICY = {"rules": [{"tool": "wire", "review": "ask"}]}
 
 
@@ -38,6 +40,10 @@ def office():
     async def wire(name: str) -> str:
         app.did.append(name)
         return name
+
+    @app.tool
+    async def file(text: str, folders: dict[str, list[str]]) -> bool:
+        return (text, folders) == (LARGE, FOLDERS)
 
     @app.tool(effect="write")
     async def crash() -> str:

@@ -12,9 +12,11 @@ import planbus
 from planbus.backups.taking import back_up
 from planbus.hosting import Roles, host
 from planbus.router.core.policy import Policy
-from stores.office import LARGE, POLICY, office
+from planbus.router.deployment import Deployment
+from planbus.router.lastresort import fail_run
+from stores.office import FOLDERS, LARGE, POLICY, office
 from stores.shelf import FORMATS, NAMESPACE, SHELF, recorded, seen_by, streams_of
-from support.parts import stored
+from support.parts import pulling, stored
 from support.servers import Server
 from support.services import asked, eventually
 
@@ -52,7 +54,12 @@ PARKED = {
     "family": plan({"id": "child", "app": "default", "goal": "wire relayed"}),
     "assuming": plan(step("pay", "wire", name="assumed") | {"assumes": {"open": {"const": True}}}),
     "cancelled": plan(step("pay", "wire", name="never")),
+    "unread": plan(step("pay", "wire", name="never")),
 }
+SHARING = plan(
+    step("big", "large"),
+    step("each", "file", text="${big}", folders="${input.folders}") | {"for_each": [1, 2]},
+)
 
 
 async def write_the_world(world):
@@ -81,6 +88,7 @@ async def fill(client):
             await run.result(60)
         for run in client.run(dispute), *(runs[name] for name in PARKED):
             await asked(run)
+        await asked(await client.submit(plan=SHARING, input={"folders": FOLDERS}, run_id="sharing"), 2)
         mended = plan(ENDING["stuck"]["steps"][0], step("ship", "echo", "pay", text="shipped"))
         await (await runs["stuck"].fork(plan=mended, run_id="fork")).result(60)
         await (await client.submit("charge follow-up", run_id="follow-up", follows="stuck")).result(60)
@@ -88,6 +96,9 @@ async def fill(client):
         await runs["cancelled"].result(60)
         await runs["deleted"].delete(by="ada")
         await eventually(lambda: drained(client._bus))
+    await runs["unread"].cancel(by="ada")
+    async with pulling(client._bus.inbox.partitions) as take:
+        await fail_run(client._bus, Deployment(client._bus), "router", [await take()], replay=False)
     # With a router alone a call stays in its queue, and with none a submission does.
     async with host(Roles(router="standing", policy=Policy.parse(POLICY)), None, None):
         await client.submit(plan=plan(step("pay", "charge", name="queued")), run_id="queued")

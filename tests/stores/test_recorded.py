@@ -64,6 +64,9 @@ async def test_it_reads_as_it_did_and_its_parked_runs_finish(url, folder, way):
 
     async with planbus.connect() as client:
         seen = await seen_by(client)
+        if way != "in place" and "unread" in seen["runs"]:
+            # A restore dates it by the one record that stands for its history.
+            del store.seen["runs"]["unread"]["started_at"]
         assert differences(store.seen, seen) == []
         assert {run["status"] for run in seen["reports"].values()} >= {"succeeded", "failed", "cancelled"}
         assert seen["reports"]["finished"]["answer"] == seen["history"]["manual"][0]["value"] == LARGE
@@ -78,7 +81,9 @@ async def test_it_reads_as_it_did_and_its_parked_runs_finish(url, folder, way):
             {"approval", "family", "assuming", "asking", "unknown", dispute},
             client.questions(),
         )
-        assert {(await anext(questions)).run_id for _ in parked} == parked
+        sharing = ["sharing"] * 2 * (folder.name != "1")
+        listed = [*parked, *sharing]
+        assert sorted([(await anext(questions)).run_id for _ in listed]) == sorted(listed)
         await questions.aclose()
 
         async with app.serve(policy=POLICY):
@@ -92,12 +97,20 @@ async def test_it_reads_as_it_did_and_its_parked_runs_finish(url, folder, way):
                 answers | {"queued": "queued", "unseen": "unseen", dispute: "sensor"}
             ).items():
                 assert (await client.run(name).result(60)).answer == answer
+            if sharing:
+                for question in await asked(run := client.run("sharing"), 2):
+                    await run.approve(question)
+                assert (await run.result(60)).answer == [True, True]
+                with pytest.raises(PlanbusError, match="is not known"):
+                    await client.run("unread").fork()
             await client.world.put("open", False, expect_version=1)
             assert "contradiction" in (await client.run("assuming").result(60)).error.message
             assert (await (await client.run("fork").fork(before="ship")).result(60)).answer == "shipped"
         assert sorted(app.did) == ["queued", "relayed", "unseen", "wired"]
         assert (await client.world.get("owner")).value == "sensor"
-        assert await sweep(client._bus, 60) and await client._bus.aside.newest(10) == []
+        assert await sweep(client._bus, 60)
+        # The cancel of "unread" was set aside, and no backup has those.
+        assert len(await client._bus.aside.newest(10)) == (bool(sharing) and way == "in place")
 
 
 @every_store
