@@ -45,7 +45,7 @@ CONSTANTS = {
     "An MCP server's `envFile`": "planbus.mcp.variables:_LARGEST",
     "An MCP server's instructions": "planbus.mcp.listing:_LONGEST_INSTRUCTIONS",
     "An MCP tool's description": "planbus.mcp.listing:_LONGEST_DESCRIPTION",
-    "Different large values in a run's open questions": "planbus.router.core.dispatch:_MOST_QUESTION_BYTES",
+    "Different large values in a run's open questions": "planbus.router.core.turn:_MOST_QUESTION_BYTES",
     "Tools of one MCP server": "planbus.mcp.link:_MOST_TOOLS",
     "Questions in one call of an MCP tool": "planbus.mcp.questions:_MOST_QUESTIONS",
     "A run's calls in flight to one tool": "planbus.router.core.dispatch:WINDOW",

@@ -16,7 +16,9 @@ from planbus.runcache import RunCache
 from planbus.runs.state import Run
 from planbus_bus.codec import Junk
 from planbus_bus.sharing import SharedValues
-from planbus_schemas.messages import Envelope, Returned
+from planbus_schemas.codes import Code
+from planbus_schemas.messages import Clarify, Envelope, Failed, Returned
+from planbus_schemas.outcomes import Failure
 from planbus_schemas.tools import ToolSpec
 from support.parts import a_bus, envelope, stored
 from support.services import asked, events, eventually, plan, step
@@ -102,7 +104,7 @@ async def test_one_turn_works_on_few_large_arguments(bus):
 
 
 async def test_questions_with_large_values_of_their_own_are_asked_as_others_are_settled(bus, monkeypatch):
-    monkeypatch.setattr("planbus.router.core.dispatch._MOST_QUESTION_BYTES", 2 * len(TEXT) + 1000)
+    monkeypatch.setattr("planbus.router.core.turn._MOST_QUESTION_BYTES", 2 * len(TEXT) + 1000)
     monkeypatch.setattr("planbus.router.core.dispatch._TURN_BYTES", 1000)
     client = Client(bus)
     async with Router(bus).running(), aclosing(client.questions()) as questions:
@@ -117,6 +119,33 @@ async def test_questions_with_large_values_of_their_own_are_asked_as_others_are_
             return len(await events(run, "dispatched")) == 5
 
         await eventually(all_sent)
+
+
+@pytest.mark.parametrize(("body", "whole"), [("Dear ${item}, ${input.doc}", 2), ("${input.doc}", 5)])
+@pytest.mark.parametrize("kind", ["clarification", "unknown_outcome"])
+async def test_questions_about_calls_that_were_made_leave_out_what_has_no_room(
+    bus, monkeypatch, kind, body, whole
+):
+    monkeypatch.setattr("planbus.router.core.turn._MOST_QUESTION_BYTES", 2 * len(TEXT) + 1000)
+    await bus.registry.register([ToolSpec(name="mail", effect="write")])
+    async with Router(bus).running():
+        run = await Client(bus).submit(plan=mails(body, 5), input={"doc": TEXT})
+
+        async def all_queued():
+            return len(calls := await stored(bus, "call")) == 5 and calls
+
+        calls = [await bus.codec.decode(each.data, Envelope) for each in await eventually(all_queued)]
+        for call in calls:
+            assert await bus.claims.start(call.to, run.id, call.id, 1, 1) is None
+        for call in calls:
+            doubt = Failed(call=call.id, failure=Failure(Code.TIMEOUT, "no reply"), took_effect="maybe")
+            result = Clarify(call=call.id, text="Which?") if kind == "clarification" else doubt
+            await bus.inbox.send(call.reply(result, f"{call.id}-result"))
+        questions = await asked(run, 5)
+    assert {(question.kind, question.args["to"]) for question in questions} == {(kind, n) for n in range(5)}
+    bodies = [question.args["body"] for question in questions]
+    assert sum(each.endswith(TEXT) for each in bodies) == whole
+    assert bodies.count("(300,010 bytes, left out)") == 5 - whole
 
 
 async def test_the_review_of_a_plan_lists_calls_up_to_a_size(bus, monkeypatch):

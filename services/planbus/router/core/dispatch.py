@@ -29,8 +29,6 @@ WINDOW = 512
 #: The most tools that one run has calls in flight to. Each costs the server a synced write a second.
 MOST_POOLS = 128
 _MOST_QUESTIONS = 1000
-# One value of the largest size leaves room for other questions.
-_MOST_QUESTION_BYTES = 80 << 20
 # Arguments are checked and hashed for each call, and a router's other runs wait for that.
 _TURN_BYTES = 2 << 20
 _MAY_HAVE_RUN = Failure(
@@ -47,7 +45,7 @@ def start_ready(turn: Turn) -> None:
         else:
             return
         task = next(iter(run.ready[pool]))
-        if turn.question_bytes > _MOST_QUESTION_BYTES:
+        if turn.question_room < 0:
             if any(isinstance(event, e.QuestionClosed) for event in turn.events):
                 turn.watch(turn.now)
             return

@@ -75,7 +75,7 @@ def _clarify(turn: Turn, task: Task, call: e.Dispatched, result: Clarify) -> Non
             "ctx.ask",
             step=task.key,
             tool=task.tool,
-            args=turn.args_of(task),
+            args=turn.args_to_show(task),
             effect=call.effect,
             schema=result.schema,
         )

@@ -22,6 +22,9 @@ from planbus_schemas.plans import Limits
 from planbus_schemas.tools import PLANNER, PrivateApp, ToolSpec, among
 
 _TURN_STEPS = 1_000_000
+# One value of the largest size leaves room for other questions.
+_MOST_QUESTION_BYTES = 80 << 20
+_LARGE_BYTES = 16 << 10
 
 
 class Surroundings(Protocol):
@@ -80,6 +83,8 @@ class Turn:
         self.overdraft: str | None = None
         #: The size of the arguments that this turn has worked on, and of those in questions as it began.
         self.args_bytes = self.question_bytes = 0
+        # By identity, the sizes of the large arguments that `args_to_show` has let through.
+        self._shown: dict[int, int] = {}
         self.meter = Meter()
         self._limits: Limits | None = None
 
@@ -87,6 +92,10 @@ class Turn:
     def is_spent(self) -> bool:
         """Whether its schema checks have held the router's other runs for long enough, some 40 ms."""
         return self.meter.steps > _TURN_STEPS
+
+    @property
+    def question_room(self) -> int:
+        return _MOST_QUESTION_BYTES - self.question_bytes
 
     @property
     def outside(self) -> Surroundings:
@@ -152,6 +161,19 @@ class Turn:
             return self.args(task)
         except BadReference:
             return None
+
+    def args_to_show(self, task: Task) -> dict[str, Any] | None:
+        """For a question about a call that was made. Unlike an approval, it cannot wait for room."""
+        if (args := self.args_of(task)) is None:
+            return None
+        shown = dict(args)
+        for name, value in args.items():
+            if id(value) not in self._shown and (size := len(msgspec.json.encode(value))) >= _LARGE_BYTES:
+                if size + sum(self._shown.values()) > self.question_room:
+                    shown[name] = f"({size:,} bytes, left out)"
+                else:
+                    self._shown[id(value)] = size
+        return shown
 
     def allows(self, pool: str) -> bool:
         app, asked = self.run.app, self.run.submission.tools

@@ -75,7 +75,7 @@ def settle(turn: Turn, task: Task) -> bool:
             rule,
             step=task.key,
             tool=task.tool,
-            args=turn.args_of(task),
+            args=turn.args_to_show(task),
             effect=call.effect,
             schema=_answer_schema(spec.result if spec else {}),
         )
