@@ -2,11 +2,12 @@
 
 from collections import deque
 
+from planbus.history import begins_run
 from planbus.insight.path import chain
 from planbus.insight.timeline import Timeline
 from planbus_bus.runlog import RunLog
 from planbus_bus.sharing import SharedValues
-from planbus_schemas.events import Record, RunStarted
+from planbus_schemas.events import Record
 
 #: The most child runs that are read with one run. The rest are drawn as single bars.
 MOST_CHILDREN = 200
@@ -26,8 +27,7 @@ class Folded:
         run_id = self.timeline.run.id
         async for seq, record in self._log.read(run_id, self._seq, self.shared):
             if record:
-                if self.records and any(isinstance(event, RunStarted) for event in record.events[:1]):
-                    # The id of a forgotten run has been used again.
+                if self.records and begins_run(record):
                     self.timeline, self.records = Timeline(run_id), []
                 self.timeline.add(record)
                 self.records.append(record)

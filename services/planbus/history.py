@@ -11,6 +11,11 @@ from planbus_bus.sharing import SharedValues
 from planbus_schemas.events import QuestionAsked, QuestionClosed, Record, RunStarted
 
 
+def begins_run(record: Record) -> bool:
+    """A later record does so if retention has freed the id for another run, or if it ends a run unread."""
+    return bool(record.events) and isinstance(record.events[0], RunStarted)
+
+
 class History:
     def __init__(self, log: RunLog, run_id: str, shared: SharedValues | None = None) -> None:
         self._log = log
@@ -29,8 +34,7 @@ class History:
             if record is None:
                 self.seq = seq
                 continue
-            if self.last and record.events and isinstance(record.events[0], RunStarted):
-                # Retention has freed the id since, and this is another run. Or the run was ended unread.
+            if self.last and begins_run(record):
                 self.run = Run(self.run.id)
             replay(self.run, record)
             self.appended(seq, record)

@@ -9,8 +9,11 @@ from pydantic import SecretStr
 
 import planbus
 from planbus import Answer, App, Context, Plan, Step
+from planbus.router.lastresort import _end_unread
 from planbus.telemetry import exporting, names, providers
 from planbus_bus.trace import HANDLING
+from planbus_schemas.codes import Code, Layer
+from planbus_schemas.outcomes import RunError
 from support import mcp_desk
 from support.collector import lineages
 from support.services import eventually, plan, step
@@ -228,3 +231,14 @@ def test_what_cannot_be_exported_is_said_once_with_the_fix(
     providers.start("router")
     assert [advice in message for message in caplog.messages] == [True] * bool(advice)
     assert providers.tracer is None and isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+
+async def test_a_run_that_is_ended_without_a_replay_still_gets_its_span(host, app, client):
+    async with app.serve():
+        run = await client.submit(
+            plan=plan(step("a", "echo", text="x"), {**step("b", "echo", text="${a}"), "delay": 999})
+        )
+        await eventually(lambda: any(span.name == "step a" for span in host.spans()))
+        await _end_unread(client._bus, run.id, "router", RunError(Code.INTERNAL, Layer.ROUTER, "fatal"), None)
+    [root] = [span for span in host.spans() if span.name == "invoke_agent default"]
+    assert root.trace_id == run.trace_id and "internal" in root.attributes.values()

@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
+from planbus.history import begins_run
 from planbus.insight.spans import Span
 from planbus.insight.timeline import Timeline
 from planbus.plans.masking import Mask
@@ -144,16 +145,18 @@ class Reporter:
             if (run_id := await self._run_id(subject)) is None:
                 return
             followed = _Followed(Timeline(run_id))
-        timeline, last = followed.timeline, max(seqs)
-        async for seq, record in self._bus.log.read(timeline.run.id, followed.seq, followed.shared):
+        run_id, last = followed.timeline.run.id, max(seqs)
+        async for seq, record in self._bus.log.read(run_id, followed.seq, followed.shared):
             followed.seq = seq
-            ended = timeline.add(record) if record else []
+            if record and followed.timeline.records and begins_run(record):
+                followed.timeline = Timeline(run_id)
+            ended = followed.timeline.add(record) if record else []
             if record and seq in seqs:
                 await self._export(followed, record, ended)
             if seq >= last:
                 break
-        if not timeline.run.end:
-            self._runs.put(subject, followed, timeline.run, followed.shared.memory)
+        if not followed.timeline.run.end:
+            self._runs.put(subject, followed, followed.timeline.run, followed.shared.memory)
 
     async def _run_id(self, subject: str) -> str | None:
         """A subject may hold only the hash of a long id."""
