@@ -115,7 +115,7 @@ HOSTILE = {
     ),
     "many_schemas": _invalid(
         [echo(f"s{n}", expect={"pattern": rf"\p{{L}}{{150}}{n}"}) for n in range(300)],
-        "too large to compile together",
+        "too large to compile together: a plan's may have 10,000 parts",
     ),
     "recursion": _broken(
         {"type": "array", "anyOf": [{"items": {"$ref": "#"}}] * 2}, _DEEP, "breaks `expect`"

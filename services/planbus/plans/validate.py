@@ -21,14 +21,14 @@ from planbus.plans.schemas import misspelt_keywords, parts_of, schema_error
 from planbus.plans.scope import Scope
 from planbus.plans.setting import Past, Setting
 from planbus.plans.shapes import Shape
-from planbus.plans.subschemas import MOST_PARTS
 from planbus.plans.values import compact, listing, path_text, preview, printable, suggest
 from planbus_schemas.plans import Action, Plan, Problem, Schema, Step
 from planbus_schemas.tools import ToolSpec, name_in, pool_of
 
 __all__ = ["Past", "Setting", "unchanged", "validate"]
 
-_PARTS_PER_STEP = 2
+# The router's other runs wait while these are compiled, for up to 40 µs a part.
+_PLAN_PARTS, _PARTS_PER_STEP = 10_000, 2
 
 
 def validate(plan: Plan, setting: Setting) -> list[Problem]:
@@ -54,7 +54,7 @@ class _Validation:
         self.scope = Scope(self.new, self.repeated, setting, report)
         self.has_prerequisites = False
         self.schemas: set[str] = set()
-        self.parts_left: float = MOST_PARTS + _PARTS_PER_STEP * len(self.steps)
+        self.parts_left: float = _PLAN_PARTS + _PARTS_PER_STEP * len(self.steps)
 
     def run(self) -> None:
         counts: dict[str, int] = {}
@@ -111,7 +111,7 @@ class _Validation:
             if self.parts_left < 0:
                 message = (
                     f"the schemas up to this {where} are too large to compile together: a plan's may have "
-                    f"{MOST_PARTS:,} parts, and {_PARTS_PER_STEP} for each step. Use fewer or smaller ones."
+                    f"{_PLAN_PARTS:,} parts, and {_PARTS_PER_STEP} for each step. Use fewer or smaller ones."
                 )
                 self.report.add("bad_schema", message, step.id)
                 return
