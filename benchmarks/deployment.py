@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from planbus_bus.embedded import server
+from planbus_bus.embedded.home import Home
+
 TOOLS = Path(__file__).with_name("tools.py")
 
 
@@ -16,7 +19,12 @@ def scratch_home() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="planbus-bench-") as folder:
         os.environ.pop("NATS_URL", None)
         os.environ["PLANBUS_HOME"] = folder
-        yield Path(folder)
+        try:
+            yield Path(folder)
+        finally:
+            # It outlives killed services for a moment, and would write to the folder as that is removed.
+            if (home := Home(Path(folder))).config.exists():
+                server.stop(home)
 
 
 @contextmanager

@@ -81,7 +81,7 @@ async def children(client: Client, services: Fleet, n: int) -> None:
     await expect(client, [{"id": "a", "app": "default", "goal": "${item}", "for_each": goals}], "${a}", goals)
 
 
-USUAL = {steps: 500, items: 1000, questions: 100, tools: 500, apps: 30, keys: 5000, children: 200}
+USUAL = {steps: 500, items: 1000, questions: 100, tools: 200, apps: 30, keys: 5000, children: 200}
 KINDS = {work.__name__: work for work in USUAL}
 
 
