@@ -103,14 +103,18 @@ async def ensure_consumer(js: JetStream, stream: str, config: dict[str, Any]) ->
     """Gives its real configuration. One that exists is left as it is."""
     # The server answers requests for info only while it has no others. Asking first puts us in that line,
     # so that making thousands of consumers does not keep everybody else in it waiting.
-    if not (found := await consumer_info(js, stream, config["durable_name"])):
-        try:
-            return await _store_consumer(js, stream, config, "create")
-        except Refused:
-            # Another process may just have made it, with other settings.
-            if not (found := await consumer_info(js, stream, config["durable_name"])):
-                raise
-    return dict(found["config"])
+    found = await consumer_info(js, stream, config["durable_name"])
+    return dict(found["config"]) if found else await _create_consumer(js, stream, config)
+
+
+async def _create_consumer(js: JetStream, stream: str, config: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return await _store_consumer(js, stream, config, "create")
+    except Refused:
+        # Another process may just have made it, with other settings.
+        if found := await consumer_info(js, stream, config["durable_name"]):
+            return dict(found["config"])
+        raise
 
 
 async def limit_consumer(js: JetStream, stream: str, config: dict[str, Any]) -> None:
@@ -382,7 +386,7 @@ class Queue:
                 elif self.on_gone:
                     return self.on_gone()
                 elif self.pulling and self._may_create():
-                    self._adopt(await ensure_consumer(self._js, self._stream, self._config))
+                    self._adopt(await _create_consumer(self._js, self._stream, self._config))
                 else:
                     return
         except PlanbusError as error:
