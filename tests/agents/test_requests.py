@@ -145,6 +145,7 @@ async def test_an_agent_is_cancelled_at_the_deadline(client):
                 await client.request("stall", timeout=0.3, queue=True)
 
 
+@pytest.mark.slow
 async def test_the_listing_shows_who_is_alive_and_the_backlog_of_pools_with_nobody(client, echo, capfd):
     await client._bus.registry.register([ToolSpec(name="idle", effect="read")])
     await client.submit(plan={"steps": [{"id": name, "tool": "idle"} for name in "ab"]})

@@ -51,6 +51,7 @@ async def test_a_durable_subscription_gets_what_it_was_away_for_and_what_it_cras
             assert (await take(events))[0].data.answer == expected
 
 
+@pytest.mark.slow
 async def test_what_a_killed_subscriber_held_comes_again(client):
     async with planbus.connect() as doomed:
         held = await doomed.subscribe("t", durable="d").__aenter__()

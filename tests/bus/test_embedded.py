@@ -312,6 +312,7 @@ def test_ensure_moves_to_another_port_if_the_old_one_was_taken(home):
         assert store(lease, "one") == 1
 
 
+@pytest.mark.slow
 def test_a_join_that_races_with_a_shutdown_gets_a_working_server(home, holders):
     for count in range(1, 5):
         [holder] = holders()

@@ -42,6 +42,7 @@ def test_every_problem_of_a_plan_is_named_with_its_fix_and_no_step_runs(nats):
     refused("check", "plan.json", *APP, saying=saying)
 
 
+@pytest.mark.slow
 def test_a_repeated_id_is_refused(nats):
     refused("run", *APP, *plan(FIRST, FIRST), saying=["this id is repeated", "Give each its own"])
 
@@ -52,6 +53,7 @@ def test_a_plan_past_a_limit_is_refused(nats):
     refused("run", *APP, *flags, saying=["plan.json: the plan has 10,001 steps", "raise limits.plan_steps"])
 
 
+@pytest.mark.slow
 def test_a_misshapen_plan_is_refused_before_any_server_starts(tmp_path):
     done = refused("run", *plan({**FIRST, "argz": {}}), "--json", saying=['plan.json, step "first"', "argz"])
     found = json.loads(done.stdout)
@@ -59,6 +61,7 @@ def test_a_misshapen_plan_is_refused_before_any_server_starts(tmp_path):
     assert not (tmp_path / "planbus-home").exists()
 
 
+@pytest.mark.slow
 def test_a_broken_app_file_is_refused_with_its_line():
     Path("broken.py").write_text("import planbus\nimport no_such_module\n")
     refused("run", "go", "--app", "broken.py", saying=["broken.py, line 2", "no_such_module", "Install it"])
@@ -73,6 +76,7 @@ def test_a_lifespan_that_raises_is_named(nats):
     refused("up", "--app", "living.py", saying=["living.py, line 3", "lifespan", "no database"])
 
 
+@pytest.mark.slow
 def test_a_lifespan_that_raises_while_closing_does_not_change_the_result(nats):
     Path("living.py").write_text(
         "import planbus\ndef life():\n    yield\n    raise OSError('stuck')\n"
@@ -90,12 +94,14 @@ def test_a_service_with_nothing_to_serve_says_so(role, fix):
     refused(role, "--app", "empty.py", saying=["empty.py has no", fix])
 
 
+@pytest.mark.slow
 def test_an_unreachable_server_is_named():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
     refused("--nats", f"nats://{address}", "run", *APP, *plan(FIRST), saying=[address, "Start"])
 
 
+@pytest.mark.slow
 def test_a_server_that_is_too_old_is_named():
     def pretend(listener):
         with listener.accept()[0] as peer, peer.makefile("rb") as lines:
@@ -127,6 +133,7 @@ def test_a_slip_in_the_flags_still_gives_one_json_value(flags, saying):
     assert saying in report("run", "go", *flags, code=2)["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_repeated_yaml_key_is_refused():
     Path("plan.yaml").write_text("steps: []\nsteps: []\n")
     refused("run", "--plan", "plan.yaml", saying=["plan.yaml, line 2", "repeated", "Keep one"])

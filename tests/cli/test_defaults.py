@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from cli.harness import plan, planbus, step
 
 APP = """
@@ -19,6 +21,7 @@ def purge(
 """
 
 
+@pytest.mark.slow
 def test_the_prompt_and_show_have_the_defaults_of_a_call(nats, terminal):
     Path("disk.py").write_text(APP)
     steps = plan(step("a", "purge", {"path": "/srv"}))

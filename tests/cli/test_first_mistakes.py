@@ -23,6 +23,7 @@ def test_check_refuses_a_misspelt_rule(command):
     assert 'Did you mean "send"?' in command("check", file, *APP, "--policy", "policy.yaml", code=2).err
 
 
+@pytest.mark.slow
 def test_a_goal_with_no_planner_says_how_to_serve_an_apps_own(nats, command):
     assert "start `planbus planner --app FILE`" in command("run", "anything", code=2).err
 

@@ -18,6 +18,7 @@ app.planner(lambda state: Plan([Step("a", "send")], answer="${a}"))
 """
 
 
+@pytest.mark.slow
 def test_a_fork_reuses_names_what_it_repeats_and_waits_for_a_person(nats, command):
     command(
         "run", *APP, *plan(*STEPS, step("end", "echo", {"value": "bad"}, after=["two"])), "--id", "r", code=1

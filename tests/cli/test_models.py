@@ -108,6 +108,7 @@ def test_an_answer_that_needs_no_tool_is_still_printed_as_a_plan(nats, command):
     assert command("run", "--plan", "plan.yaml", *APP).out == "Write ${name}.\n"
 
 
+@pytest.mark.slow
 def test_a_model_is_not_offered_what_an_earlier_command_left_in_the_registry(command, model, mcp):
     model.then = {"reply": {"intent": "give_up", "reason": "No tool fits."}}
     command("run", "Look", *APP, "--model", model.name, code=1)
@@ -165,6 +166,7 @@ def test_a_slip_is_named_before_any_server_starts(command, tmp_path, arguments, 
     assert not (tmp_path / "planbus-home").exists()
 
 
+@pytest.mark.slow
 def test_eval_scores_a_model_over_mcp_tools_and_replays_it_without_one(command, model, mcp, tmp_path):
     cases = [
         {"name": "alone", "goal": "Fix it", "expect": {"order": ["notes.find", "notes.update"]}},

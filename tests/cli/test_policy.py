@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from cli.harness import APP, calls, plan, planbus, step
 from planbus_schemas.tools import ToolSpec
 from support.parts import a_bus
@@ -15,6 +17,7 @@ def write(review):
     return "policy.yaml"
 
 
+@pytest.mark.slow
 def test_a_policy_is_applied_shown_listed_and_cleared(nats, command):
     assert "no policy of the namespace" in command("policy", "show").err
     for review in "allow", "allow", "deny":
@@ -47,6 +50,7 @@ def test_bad_input_changes_nothing(nats, command):
     assert "app name" in command("policy", "history", "--to", "a b", code=2).err
 
 
+@pytest.mark.slow
 async def test_a_misspelt_rule_is_not_stored(nats):
     async with a_bus() as bus:
         await bus.registry.register([ToolSpec(name="drop_table")])

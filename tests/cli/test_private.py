@@ -198,6 +198,7 @@ def test_the_retention_that_wait_gives_a_run_holds(nats, command, monkeypatch):
     assert asyncio.run(reaped()) == 0
 
 
+@pytest.mark.slow
 def test_wait_with_another_apps_file_leaves_the_run_to_the_right_one(nats, command):
     parked("r")
     Path("elsewhere.py").write_text(DEV.replace("App()", 'App("other")'))

@@ -54,6 +54,7 @@ def test_decisions_are_told_with_their_rules_and_a_fan_out_in_counts(nats):
     assert done.stdout == ""
 
 
+@pytest.mark.slow
 def test_closed_pipes_do_not_fail_a_run(nats):
     reader, writer = os.pipe()
     os.close(reader)

@@ -9,6 +9,7 @@ from support.servers import until
 SEND = step("a", "send", {"text": "hi"})
 
 
+@pytest.mark.slow
 def test_the_tree_nests_steps_and_folds_items(nats, terminal):
     steps = plan(
         step("top", "tick", why="[red]first[/red]"),
@@ -40,6 +41,7 @@ def test_a_huge_plan_fits_an_ascii_screen(nats, terminal):
     assert screen.raw.isascii()
 
 
+@pytest.mark.slow
 def test_only_an_explicit_word_settles_a_prompt_and_tools_run_meanwhile(nats, terminal):
     long = "x" * 3000 + "\u202e"
     steps = plan(

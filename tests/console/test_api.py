@@ -17,6 +17,7 @@ def open_questions(api, *runs):
     return found
 
 
+@pytest.mark.slow
 def test_a_plan_is_submitted_approved_and_followed_to_its_end(api):
     text = "steps:\n  - {id: pay, tool: send, args: {value: '${input.usd}'}, why: it is owed}\nanswer: ${pay}"
     with api.events("v1/questions/events") as questions:

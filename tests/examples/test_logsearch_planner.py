@@ -136,6 +136,7 @@ async def test_it_gives_up_when_no_log_can_be_read(ask, tmp_path):
     assert "No log could be read. a.gz: the gzip data is cut short." in report.error.message
 
 
+@pytest.mark.slow
 async def test_the_text_stays_short_however_many_files_match(ask, tmp_path):
     for n in range(300):
         (tmp_path / f"{n}.log").write_text(f"{1900 + n % 200}-01-01 00:00:00 hit\n")

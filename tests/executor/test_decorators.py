@@ -207,6 +207,7 @@ async def test_an_isolated_call_has_the_context_variables_of_the_import_and_the_
     assert await answer_of(imported().app, calling(["settings"], "_alone")) == [SETTINGS]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("nats")
 async def test_an_isolated_call_fails_where_it_uses_a_variable_that_could_not_be_copied(imported):
     async with serving(imported().app, policy={**QUICK, "retries": {"attempts": 1}}) as client:

@@ -135,6 +135,7 @@ async def test_deps_are_out_of_reach_and_the_error_says_why(script):
     assert "an isolated tool has no ctx.deps" in error.message
 
 
+@pytest.mark.slow
 async def test_no_process_outlives_an_executor_that_is_killed(script):
     executor = subprocess.Popen([sys.executable, script, "hang"])
     try:
@@ -145,6 +146,7 @@ async def test_no_process_outlives_an_executor_that_is_killed(script):
     await gone(pids)
 
 
+@pytest.mark.slow
 def test_a_module_of_a_package_may_be_the_main_program():
     Path("shop").mkdir()
     Path("shop/__init__.py").write_text("NAME = 'shop'")

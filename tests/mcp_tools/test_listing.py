@@ -174,6 +174,7 @@ def sample(schema):
     return {"string": "x" * schema.get("minLength", 1), "boolean": True}.get(kind, schema.get("minimum", 1))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not GITHUB.exists(), reason="needs the GitHub MCP server's tools")
 async def test_all_of_github_s_tools_register_and_run_in_one_plan(tmp_path, nats):
     tools = [json.loads(line) for line in GITHUB.read_text().splitlines()]

@@ -17,6 +17,7 @@ def address():
         return f"127.0.0.1:{taken.getsockname()[1]}"
 
 
+@pytest.mark.slow
 async def test_a_service_is_alive_throughout_and_ready_only_while_it_serves(tmp_path, address, monkeypatch):
     server, services = Server(tmp_path), Services(tmp_path)
     monkeypatch.setenv("NATS_URL", server.url)

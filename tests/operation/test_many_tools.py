@@ -53,6 +53,7 @@ async def until_left(bus, names):
     await eventually(left, f"only {names}")
 
 
+@pytest.mark.slow
 async def test_an_executor_and_a_client_take_under_ten_subscriptions(nats, unhurried):
     buses, app, gate = [], app_with(120), asyncio.Event()
 

@@ -42,6 +42,7 @@ async def listed(client):
     return {each.run_id for each in await client.runs()}
 
 
+@pytest.mark.slow
 async def test_finished_runs_go_with_all_they_stored_and_parked_ones_stay(client, app, monkeypatch):
     async with app.serve():
         parked = await client.submit(plan=chain({"app": "default", "goal": "large"}, "wire w"), run_id="stay")
@@ -239,6 +240,7 @@ async def test_a_thawed_router_may_erase_a_run_of_which_nothing_is_left(client):
     assert await subjects_in(bus) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effect", ["write", "once"])
 async def test_an_attempt_that_outlives_its_deleted_run_repeats_nothing(client, effect):
     app, attempts, did, thawed, over = App(), [], [], threading.Event(), threading.Event()

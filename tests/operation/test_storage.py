@@ -115,6 +115,7 @@ async def test_many_timers_are_read_seldom_unless_storage_has_been_full(client):
     assert upkeep._timer_rest() == 1
 
 
+@pytest.mark.slow
 async def test_stored_bytes_grow_linearly_with_steps_and_revisions(client):
     app, bus = App(), client._bus
 

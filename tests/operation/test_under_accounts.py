@@ -56,6 +56,7 @@ def violations(place):
     return set(re.findall(r'Violation.*Subject "(.*?)"', logs))
 
 
+@pytest.mark.slow
 async def test_retention_removes_what_every_role_stored(place, start, monkeypatch):
     web, admin = await start()
     await admin.world.put("shared", LARGE)
@@ -77,6 +78,7 @@ async def test_retention_removes_what_every_role_stored(place, start, monkeypatc
     assert violations(place) == set()
 
 
+@pytest.mark.slow
 async def test_a_client_is_refused_early_and_an_admin_makes_room(place, start, app):
     web, admin = await start()
     await eventually(lambda: admin._bus.js.last("planbus_default_CLAIM", "planbus.default.claim.room"))

@@ -182,6 +182,7 @@ def test_under_default_limits_all_children_work_at_once_and_none_has_to_ask():
     assert all(len(sub.flying) == 3 for sub in subs) and family.parent.all(e.AllowanceGiven) == []
 
 
+@pytest.mark.slow
 def test_under_an_ample_budget_children_work_at_once_as_soon_as_prices_are_known():
     family = Family(child(for_each=list(range(21))), limits={"usd": 100})
     family.play(lambda run: [series(1)], Cost(usd=0.1))

@@ -146,6 +146,7 @@ async def test_a_fatal_result_fails_its_run_and_none_that_was_at_work_beside_it(
     assert len(await stored(bus, "aside")) == 1
 
 
+@pytest.mark.slow
 async def test_a_fatal_submission_fails_its_run(bus):
     run = await Client(bus).submit(plan=plan(step("a", "t")), input={"doc": POISON})
     async with Routers().running():

@@ -67,6 +67,7 @@ async def test_a_run_keeps_its_grant_whoever_goes_on_with_it(services, client, t
     assert [entry["name"] for entry in services.entries("start")] == ["allowed"]
 
 
+@pytest.mark.slow
 async def test_calls_that_wait_for_a_slow_rate_hold_up_no_call_outside_it(services, client):
     rules = [{"tool": "api", "principal": {"tier": "free"}, "rate": 0.001}]
     services.start(policy={"rules": rules}, flags=["--concurrency", 2])

@@ -65,6 +65,7 @@ async def test_a_result_past_the_limit_or_not_json_fails_once(calls, client, too
     assert calls == [tool]
 
 
+@pytest.mark.slow
 async def test_a_large_plan_a_large_input_and_many_middling_results_all_arrive_whole(calls, client):
     steps = [step(f"s{i}", "echo", value=f"{i}" + "x" * 20_000) for i in range(100)]
     run = await client.submit(

@@ -74,6 +74,7 @@ async def test_an_approval_after_a_deploy_goes_on_or_says_that_the_tool_changed(
     assert len(services.entries("start")) == (0 if code else 1)
 
 
+@pytest.mark.slow
 async def test_neither_a_denial_nor_the_text_false_has_an_effect(services, client):
     services.start()
     run = await client.submit(plan=plan(step("a", "wire", name="a")))
@@ -128,6 +129,7 @@ async def test_approving_twice_across_a_planner_error_and_a_restart_has_one_effe
     assert len(services.entries("start")) == 1
 
 
+@pytest.mark.slow
 async def test_an_agent_approves_pending_and_new_questions_through_the_client(services, client):
     services.start()
     runs = [await client.submit(plan=plan(step("a", "wire", name="early")))]
@@ -146,6 +148,7 @@ async def test_an_agent_approves_pending_and_new_questions_through_the_client(se
         assert [closed.by for closed in await events(run, "question_closed")] == ["approver-bot"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", ["charge", "read"])
 async def test_cancel_starts_nothing_new_and_says_what_still_runs(services, client, tool):
     services.start(flags=["--concurrency", 1])

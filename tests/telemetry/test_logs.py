@@ -71,6 +71,7 @@ async def test_no_level_shows_a_prompt(monkeypatch, capsys):
     assert "987654" not in logged and "Its own line" in logged
 
 
+@pytest.mark.slow
 def test_a_service_that_logs_json_writes_nothing_else(tmp_path):
     (tmp_path / "app.py").write_text(
         "import logging, warnings, planbus\n"

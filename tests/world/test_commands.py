@@ -121,6 +121,7 @@ def test_a_list_too_long_to_sort_is_whole_and_a_limit_still_sorts(world, monkeyp
     assert world("list", "none", "--json") == []
 
 
+@pytest.mark.slow
 def test_users_text_cannot_forge_a_line_or_drive_the_terminal(world):
     nasty = "a\nb\x1b[2J\u202e"
     world("propose", nasty, nasty, "--by", "ann", "--evidence", nasty)

@@ -75,6 +75,7 @@ async def test_eight_processes_lose_no_increment(bus):
     assert sum(map(str.__ne__, authors, authors[1:])) > 8, "the processes did not overlap"
 
 
+@pytest.mark.slow
 async def test_transfers_never_show_a_reader_a_wrong_total(bus, rival):
     world, keys, chance = plain(bus), [f"account/{n}" for n in range(5)], random.Random(1)
     await world.put_many(dict.fromkeys(keys, 100))

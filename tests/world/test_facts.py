@@ -118,6 +118,7 @@ async def test_prefixes_need_not_end_at_a_slash(world):
         assert found == sorted(key for key in keys if key.startswith(prefix)), prefix
 
 
+@pytest.mark.slow
 async def test_a_listing_may_hold_more_keys_than_the_server_gives_at_once(world):
     everything = {}
     for batch in range(3):
@@ -127,6 +128,7 @@ async def test_a_listing_may_hold_more_keys_than_the_server_gives_at_once(world)
     assert await world.get_many(everything) == everything
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "size"), [(200, 60_000), (20, 1_000_000)], ids=["inline", "by reference"])
 async def test_pages_are_bounded_in_bytes(client, world, count, size):
     written = {f"k/{n}": f"{n:04}" * (size // 4) for n in range(count)}

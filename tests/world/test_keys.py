@@ -18,6 +18,7 @@ KEYS = [
 ]
 
 
+@pytest.mark.slow
 async def test_awkward_keys_work_and_never_collide(nats):
     async with planbus.connect() as client:
         world = client.world

@@ -79,6 +79,7 @@ async def test_a_change_made_while_every_router_is_down_still_wakes_the_run(clie
     assert (done.returncode, json.loads(done.stdout)["error"]["code"]) == (1, "contradiction")
 
 
+@pytest.mark.slow
 async def test_a_change_withdraws_a_call_that_waits_for_a_slot(client, tmp_path):
     services = Services(tmp_path)
     try:

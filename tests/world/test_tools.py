@@ -81,6 +81,7 @@ async def test_every_method_works_and_each_version_says_where_it_came_from(app, 
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "isolated"])
 async def test_large_values_and_errors_reach_a_tool_whole(app, client, kind):
     app.declare("stock/*", schema={"type": "integer"})

@@ -65,6 +65,7 @@ async def command(*arguments):
     return await asyncio.to_thread(subprocess.check_output, words, text=True, timeout=60)
 
 
+@pytest.mark.slow
 async def test_a_value_leads_back_through_steps_an_approval_and_an_earlier_run(client):
     earlier = await finish(client, {"id": "count", "tool": "note", "args": {"key": "free", "value": 9}})
     steps = [
