@@ -8,7 +8,7 @@ import types
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-_FIX = "Say in tests/simulator/mutants.py how its rule is removed from the code as it is now."
+_FIX = "Say in tests/simulator/mutants/ how its rule is removed from the code as it is now."
 
 
 class Stale(Exception):
@@ -32,6 +32,17 @@ class Edit(NamedTuple):
         indent = rest[: len(rest) - len(rest.lstrip(" "))]
         rest = rest if self.new is None else rest.replace(self.old, self.new)
         return source[:start] + "".join(f"{indent}{line}\n" for line in self.before) + rest
+
+
+class Mutant(NamedTuple):
+    rule: str
+    edits: list
+    #: Any change of the product changes what each seed does, so this theme's seeds are tried in turn.
+    theme: str
+    #: The checks that are to catch it.
+    breaks: tuple = ()
+    #: Why the removal breaks nothing, where another rule covers this one.
+    covered: str = ""
 
 
 def instead(module, old, new):

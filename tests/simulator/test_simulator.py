@@ -84,7 +84,7 @@ def test_an_edit_reaches_imported_code_and_is_undone():
     ],
 )
 def test_an_edit_that_no_longer_fits_is_refused(old, new, why):
-    with pytest.raises(Stale, match=f"{why}.*mutants.py"):
+    with pytest.raises(Stale, match=f"{why}.*mutants/"):
         compiled([instead(SUBJECTS, old, new)])
 
 

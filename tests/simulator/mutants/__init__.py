@@ -1,0 +1,8 @@
+"""Each rule that the invariants rest on, how to remove it, and the check that then fails.
+
+Most are rules of order. The others show that the checks of the remaining invariants can fail.
+"""
+
+from simulator.mutants import bus, core, executor, router
+
+MUTANTS = router.MUTANTS | core.MUTANTS | executor.MUTANTS | bus.MUTANTS

@@ -1,0 +1,123 @@
+"""The rules of the executor and the planner."""
+
+from simulator.surgery import Mutant, before, instead
+
+GATE = "planbus.executor.gate"
+POOL = "planbus.executor.pool"
+CALL = "planbus.executor.invocation"
+
+
+MUTANTS = {
+    "ack-before-result": Mutant(
+        "The executor stores the result before it acknowledges the call.",
+        [
+            before(
+                POOL, "if await _ends(job, timeout):", "if await _ends(job, timeout): await delivery.ack()"
+            ),
+        ],
+        "executors die",
+        breaks=(2,),
+    ),
+    "ack-before-intent": Mutant(
+        "The planner stores its reply before it acknowledges the request.",
+        [before("planbus.planner.service", 'request.reply(reply, "result")', "await delivery.ack()")],
+        "executors die",
+        breaks=(2,),
+    ),
+    "start-unclaimed": Mutant(
+        "A call with a side effect starts only once its attempt is claimed.",
+        [instead(GATE, "rival := await self.claim(delivery, pool, run_id, call)", "rival := None")],
+        "executors die",
+        breaks=(3,),
+    ),
+    "deadline-before-claim": Mutant(
+        "The executor checks `not_after` after it has claimed.",
+        [
+            before(GATE, "unwanted = call.id in self._unwanted", "late = time.time() > call.not_after"),
+            instead(GATE, "if time.time() > call.not_after:", "if late:"),
+        ],
+        "deadlines are short",
+        breaks=(11,),
+    ),
+    "lost-shares-id": Mutant(
+        "A lost attempt is reported under another message id than its true result.",
+        [instead(POOL, "verdict, verdict.failure.code)", 'verdict, "result")')],
+        "executors pause",
+        breaks=(3,),
+    ),
+    "bystander-acks": Mutant(
+        "An executor that finds the call alive in other hands does not acknowledge it.",
+        [
+            instead(POOL, "return await delivery.abandon()", "return await delivery.ack()"),
+            instead(POOL, "(delivery.abandon() if", "(delivery.ack() if"),
+        ],
+        "leases lapse",
+        breaks=(2,),
+    ),
+    "rival-ignored": Mutant(
+        "Whoever finds the claim of a holder that is gone reports the attempt lost.",
+        [before(GATE, 'if fate == "silent":', "return Verdict.DROP")],
+        "executors die",
+        breaks=(2,),
+    ),
+    "holder-not-asked": Mutant(
+        "Whoever finds another's claim asks its holder first.",
+        [before(GATE, 'if fate == "held":', 'fate = "gone"')],
+        "leases lapse",
+        breaks=("alarm",),
+    ),
+    "copy-raises-alarm": Mutant(
+        "A claim names its message, so that a second copy of the call is dropped.",
+        [instead(GATE, " or rival.seq != seq", "")],
+        "routers die",
+        covered="The copy still meets the claim and cannot start. At worst it raises a false alarm.",
+    ),
+    "reads-never-claim": Mutant(
+        "A read that has queued looks for a withdrawal, and one that runs long claims after all.",
+        [
+            instead(GATE, "if not fresh and", "if False and"),
+            instead(POOL, "if not claimed and", "if False and"),
+        ],
+        "plans change",
+        covered="A read that runs after its withdrawal changes nothing, and its result is dropped. "
+        "The rule saves work.",
+    ),
+    "slow-offer-dropped": Mutant(
+        "The queued copy of a slow offer stays until its holder is done.",
+        [before(GATE, "found.seq = found.seq or", "return Verdict.DROP")],
+        "reads are quick",
+        breaks=(2,),
+    ),
+    "stricter-runs": Mutant(
+        "An executor whose tool is stricter than the review refuses the call.",
+        [instead(CALL, "is_stricter(spec, call.effect, call.idempotent)", "False")],
+        "a deploy is rolling",
+        breaks=(6,),
+    ),
+    "once-unmarked": Mutant(
+        "A `once` is marked as begun before its effect.",
+        [instead("planbus.executor.host", '{"begun": self._call.attempt}', "{}")],
+        "executors die",
+        breaks=(3,),
+    ),
+    "grant-ignored": Mutant(
+        "An executor enforces its own grant.",
+        [before(CALL, "if is_stricter(", "grant = None")],
+        "a deploy is rolling",
+        breaks=(5,),
+    ),
+    "question-holds-worker": Mutant(
+        "A call that asks a question gives its worker up.",
+        [
+            before(
+                POOL,
+                "reply = request.reply(result, kind)",
+                "if type(result).__name__ == 'Clarify':",
+                "    await self._bus.inbox.send(request.reply(result, kind))",
+                "    await asyncio.Event().wait()",
+            )
+        ],
+        "executors die",
+        breaks=(8,),
+    ),
+}

@@ -1,0 +1,147 @@
+"""The rules of the router's shell."""
+
+from simulator.surgery import Mutant, before, instead
+
+DESK = "planbus.router.desk"
+OUTBOX = "planbus.router.outbox"
+LOOKOUT = "planbus.router.lookout"
+QUARANTINE = "planbus.router.quarantine"
+
+_SETTLE = "await self._settle(arrivals, min("
+_APPEND = "await self._bus.log.append(record, history.seq, history.shared)"
+_STORE_WATCHES = "for watch in watches if len(watch.key) <= LONGEST_KEY"
+_WATCH_NOW = (
+    "await bus.js.store_all([bus.watches.message(Watching(1, key, run.id, run.trace_id, run.fact_scope))"
+    " for key in {}])"
+)
+
+MUTANTS = {
+    "ack-before-append": Mutant(
+        "The router appends before it acknowledges.",
+        [before(DESK, _SETTLE, "await self._ack(letters)")],
+        "routers die",
+        breaks=(2,),
+    ),
+    "ack-before-send": Mutant(
+        "The router sends a record's commands before it acknowledges.",
+        [
+            before(DESK, _SETTLE, "self._letters = letters"),
+            before(DESK, "history.appended(seq, record)", "await self._ack(self._letters)"),
+        ],
+        "routers die",
+        breaks=(2,),
+    ),
+    "send-before-append": Mutant(
+        "The router appends before it sends.",
+        [
+            before(
+                DESK,
+                _APPEND,
+                "history.last = record",
+                "await self._send(history, self._policy(history, []), timer_owed=False)",
+            )
+        ],
+        "routers die",
+        breaks=(1,),
+    ),
+    "no-confirmation": Mutant(
+        "With nothing to append, the router confirms the log's last sequence before it acknowledges.",
+        [instead(DESK, "(await self._bus.log.head(run.id))[0] == history.seq", "True")],
+        "routers pause",
+        breaks=(2,),
+    ),
+    "no-resend": Mutant(
+        "After a load, the router sends the last record's commands again.",
+        [instead(DESK, "if history.last:", "if False:")],
+        "routers die",
+        breaks=(2,),
+    ),
+    "one-death-convicts": Mutant(
+        "A run is failed only once several routers have died on it, with no other run at work.",
+        [instead(QUARANTINE, "note.deaths < MOST_DEATHS", "False")],
+        "routers die",
+        breaks=(2,),
+    ),
+    "one-timer-id": Mutant(
+        "Each timer of the watchdog has a fresh message id.",
+        [instead(OUTBOX, 'f"{commit}-timer"', 'f"{run.nonce}-timer"')],
+        "deadlines are short",
+        breaks=(2,),
+    ),
+    "overtaken-submission": Mutant(
+        "A message for a run with no log waits if the run's submission is still in the inbox.",
+        [instead(DESK, "if early:", "if False:")],
+        "families",
+        breaks=(2,),
+    ),
+    "offer-forgotten": Mutant(
+        "An offer that brings no result is queued.",
+        [instead(OUTBOX, "if round_.to_queue:", "if not round_.results:")],
+        "reads are quick",
+        breaks=(2,),
+    ),
+    "ack-between-offers": Mutant(
+        "The router acknowledges only once it has no offer open.",
+        [
+            before(DESK, _SETTLE, "self._letters = letters"),
+            before(DESK, "owed = owed or", "await self._ack(self._letters)"),
+        ],
+        "reads are quick",
+        breaks=(2,),
+    ),
+    "timer-not-owed": Mutant(
+        "After a load, the router sends the timer that offers may have put off.",
+        [instead(DESK, "history.last.stored_at is None", "False")],
+        "reads are quick",
+        breaks=(2,),
+    ),
+    "read-before-watch": Mutant(
+        "A run watches a key before it reads it.",
+        [
+            instead(OUTBOX, _STORE_WATCHES, "for watch in ()"),
+            before(OUTBOX, "for child in sought:", _WATCH_NOW.format("run.watchers if not run.looking")),
+        ],
+        "facts change",
+        breaks=("assumes",),
+    ),
+    "look-sent-before-watch": Mutant(
+        "The watch is stored before the message that has the key read.",
+        [
+            instead(OUTBOX, _STORE_WATCHES, "for watch in ()"),
+            before(OUTBOX, "for child in sought:", _WATCH_NOW.format("run.watchers")),
+        ],
+        "facts change",
+        covered="No router reads the key until the last record's commands are all stored, the watch among "
+        "them: its writer finishes sending first, and any other sends them again when it loads the run.",
+    ),
+    "change-acked-first": Mutant(
+        "A change of the world is acknowledged once the runs that watch it have their message.",
+        [before(LOOKOUT, "await self._nudges(writes)", "for write in writes: await write.ack()")],
+        "facts change",
+        breaks=("assumes",),
+    ),
+    "graves-stay": Mutant(
+        "Retention leaves nothing of a run in the end.",
+        [instead("planbus.router.retention", "if grave.at > cutoff:", "if True:")],
+        "runs are forgotten",
+        breaks=(11,),
+    ),
+    "policy-forgotten": Mutant(
+        "A router that starts without a policy leaves the stored one in force.",
+        [
+            before(
+                "planbus.router.service",
+                "bus, roster = self._bus, self._deployment.roster",
+                "policy = policy or Policy()",
+            )
+        ],
+        "a command runs beside the services",
+        breaks=("policy",),
+    ),
+    "private-call-shared": Mutant(
+        "The calls of a command's run go to its own queues.",
+        [instead(OUTBOX, "queue = queue_of(run.submission.private, command.pool)", "queue = command.pool")],
+        "a command runs beside the services",
+        breaks=("private",),
+    ),
+}
