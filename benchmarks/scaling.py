@@ -12,7 +12,7 @@ from processes import APP, chain, fleet, verdict
 import planbus
 from planbus.client.client import Client
 from planbus.client.handle import RunHandle
-from planbus_bus.census import take_census
+from planbus_bus.census import collect_stats
 
 SLOTS, QUICK_RUNS, BACKLOG = 4, 50, 500
 LEAST_EFFICIENCY, MOST_DELAY = 0.85, 1.5
@@ -32,7 +32,7 @@ async def served_by(run: RunHandle, count: int) -> int:
 async def until_queued(client: Client, waiting: int, running: int) -> None:
     async with asyncio.timeout(120):
         while True:
-            [pool] = [each for each in (await take_census(client._bus)).pools if each.name == "default:nap"]
+            [pool] = [each for each in (await collect_stats(client._bus)).pools if each.name == "default:nap"]
             if (pool.waiting, pool.running) == (waiting, running):
                 return
             await asyncio.sleep(0.1)

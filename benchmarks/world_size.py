@@ -74,7 +74,7 @@ async def scanned(world: World) -> int:
 
 async def consumers() -> list[dict[str, Any]]:
     """Those on the world's stream."""
-    async with open_bus(None, None, name="world_size", patience=20) as bus:
+    async with open_bus(None, None, name="world_size", retry_timeout=20) as bus:
         return (await bus.js.api(f"CONSUMER.LIST.{bus.subjects.stream('world')}"))["consumers"] or []
 
 

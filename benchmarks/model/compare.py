@@ -164,7 +164,7 @@ async def try_case(case: Case, arm: str, repair: bool, meter: Meter) -> Trial:
         run = await client.submit(case.goal, principal={"repair": repair})
         ending, answer = await ending_of(run)
         events = [
-            event async for record in History(client._bus.log, run.id).step() for event in record.events
+            event async for record in History(client._bus.log, run.id).read_new() for event in record.events
         ]
     if meter.stopped:
         ending = "cut_off"

@@ -9,19 +9,19 @@ from typing import Any
 import msgspec
 from nats.aio.msg import Msg
 
-from planbus_bus.aside import Aside
-from planbus_bus.codec import INLINE, Codec, Junk, Newer
+from planbus_bus.aside import DeadLetters
+from planbus_bus.codec import INLINE, Codec, MalformedMessage, UnsupportedVersion
 from planbus_bus.jetstream import JetStream
 from planbus_bus.listeners import Listeners
-from planbus_bus.presence import AGENT, someone_answers
-from planbus_bus.queues import Delivery, Queue, consumer_config, ensure_consumer
+from planbus_bus.presence import AGENT, has_responder
+from planbus_bus.queues import Delivery, PullConsumer, consumer_config, ensure_consumer
 from planbus_bus.subjects import Subjects, token
-from planbus_bus.trace import headers_of
+from planbus_bus.trace import trace_headers
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import CallResult, Envelope, Notice, Request
 
 #: How long the server keeps a request, and an agent's consumer that nobody pulls from.
-LONGEST_SECONDS = 86_400
+MAX_REQUEST_SECONDS = 86_400
 
 
 def inline(what: str, envelope: Envelope) -> bytes:
@@ -36,7 +36,7 @@ def inline(what: str, envelope: Envelope) -> bytes:
 
 class Agents:
     def __init__(
-        self, js: JetStream, subjects: Subjects, codec: Codec, aside: Aside, listeners: Listeners
+        self, js: JetStream, subjects: Subjects, codec: Codec, aside: DeadLetters, listeners: Listeners
     ) -> None:
         self._listeners = listeners
         self._aside = aside
@@ -49,7 +49,7 @@ class Agents:
         assert isinstance(envelope.payload, Notice)
         subject = self._subjects.of("topic", envelope.payload.topic, envelope.sender)
         # With no `Nats-Msg-Id`, a retry after a lost acknowledgement would reach durable subscribers twice.
-        headers = {"Nats-Msg-Id": envelope.id, **headers_of(traceparent)}
+        headers = {"Nats-Msg-Id": envelope.id, **trace_headers(traceparent)}
         await self._js.store(subject, inline("broadcast", envelope), headers)
 
     async def open_notice(self, subject: str, data: bytes) -> Envelope:
@@ -59,11 +59,11 @@ class Agents:
         if not isinstance(notice, Notice) or subject != self._subjects.of(
             "topic", notice.topic, envelope.sender
         ):
-            raise Junk("it is no notice of the topic and the sender that its subject names")
+            raise MalformedMessage("it is no notice of the topic and the sender that its subject names")
         return envelope
 
     async def is_served(self, name: str) -> bool:
-        return await someone_answers(self._js.connection, self._subjects.of("rollcall", AGENT, name))
+        return await has_responder(self._js.connection, self._subjects.of("rollcall", AGENT, name))
 
     def reply_subject(self, name: str, sender: str, request: str) -> str:
         return self._subjects.of("reply", name, sender, request)
@@ -76,15 +76,15 @@ class Agents:
             try:
                 reply = await self._codec.decode(message.data, Envelope)
                 if not isinstance(reply.payload, CallResult) or reply.sender != envelope.to:
-                    raise Junk("it is no response from the agent that was asked")
-            except (Junk, Newer) as error:
-                return self._aside.note(message.subject, message.data, str(error))
+                    raise MalformedMessage("it is no response from the agent that was asked")
+            except (MalformedMessage, UnsupportedVersion) as error:
+                return self._aside.put_nowait(message.subject, message.data, str(error))
             if not response.done():
                 response.set_result(reply.payload)
 
         headers = {
             "Nats-Msg-Id": envelope.id,
-            **headers_of(traceparent),
+            **trace_headers(traceparent),
             "Nats-TTL": f"{math.ceil(seconds)}s",
         }
         subject = self._subjects.of("request", envelope.to, envelope.sender)
@@ -100,24 +100,26 @@ class Agents:
         envelope = await self._codec.decode(data, Envelope)
         name, sender = envelope.to, envelope.sender
         if not isinstance(envelope.payload, Request) or subject != self._subjects.of("request", name, sender):
-            raise Junk("it is no request to the agent, and from the sender, that its subject names")
+            raise MalformedMessage(
+                "it is no request to the agent, and from the sender, that its subject names"
+            )
         if max(map(len, (envelope.id, envelope.payload.id, envelope.trace_id, sender))) > 256:
-            raise Junk("its id, sender or trace id is over 256 characters")
+            raise MalformedMessage("its id, sender or trace id is over 256 characters")
         # Or a sender could have the agent publish wherever the agent may.
         prefix = self._subjects.of("reply", name, sender)
         if not re.fullmatch(rf"{re.escape(prefix)}\.[A-Za-z0-9_:@%-]{{1,256}}", envelope.reply_to or ""):
-            raise Junk(f"its reply_to is not {prefix}.ID")
+            raise MalformedMessage(f"its reply_to is not {prefix}.ID")
         return envelope
 
     def _config(self, name: str) -> dict[str, Any]:
         subject = f"{self._subjects.root}.request.{token(name)}.*"
         return consumer_config(
-            self._subjects.consumer(name), subject, inactive_threshold=LONGEST_SECONDS * 10**9
+            self._subjects.consumer(name), subject, inactive_threshold=MAX_REQUEST_SECONDS * 10**9
         )
 
     async def expect(self, name: str) -> None:
         """Make the consumer by whose backlog an autoscaler starts the first server."""
         await ensure_consumer(self._js, self._stream, self._config(name))
 
-    def queue(self, name: str, slots: int, deliver: Callable[[Delivery], None]) -> Queue:
-        return Queue(self._js, self._stream, self._config(name), slots, deliver)
+    def queue(self, name: str, slots: int, deliver: Callable[[Delivery], None]) -> PullConsumer:
+        return PullConsumer(self._js, self._stream, self._config(name), slots, deliver)

@@ -11,7 +11,7 @@ K = TypeVar("K", bound=Hashable)
 _GRAIN_SECONDS = 0.01
 
 
-class Alarms(Generic[K]):
+class Deadlines(Generic[K]):
     def __init__(self, ring: Callable[[K], object]) -> None:
         self._ring = ring
         self._loop = asyncio.get_running_loop()

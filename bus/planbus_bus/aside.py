@@ -8,7 +8,7 @@ from collections import OrderedDict
 
 import msgspec
 
-from planbus_bus.codec import UNREADABLE
+from planbus_bus.codec import DECODE_ERRORS
 from planbus_bus.jetstream import JetStream
 from planbus_bus.subjects import Subjects
 from planbus_bus.tasks import Tasks
@@ -19,12 +19,12 @@ log = logging.getLogger("planbus.bus")
 
 KEPT_BYTES = 4096
 KEPT_DAYS = 7
-_KEPT_WHEN_FOLDED = 1000
+_KEPT_WHEN_MERGED = 1000
 _UNDER_WAY = 256
 _REMEMBERED = 1024
 
 
-class Aside:
+class DeadLetters:
     def __init__(self, js: JetStream, subjects: Subjects) -> None:
         self._js = js
         self._subjects = subjects
@@ -44,16 +44,16 @@ class Aside:
             data=data[:KEPT_BYTES].decode(errors="replace"),
         )
         place = self._subjects.of("aside", key or secrets.token_hex(12))
-        expiry = {"Nats-TTL": f"{KEPT_DAYS * 24}h"} if self._subjects.folded else None
+        expiry = {"Nats-TTL": f"{KEPT_DAYS * 24}h"} if self._subjects.merged else None
         await self._js.swap(place, msgspec.json.encode(entry), 0, expiry)
 
     async def trim(self) -> None:
         """For a router. In the stream of the claims, the server cannot bound this list by itself."""
-        if self._subjects.folded:
-            body = {"filter": self._subjects.under("aside"), "keep": _KEPT_WHEN_FOLDED}
+        if self._subjects.merged:
+            body = {"filter": self._subjects.under("aside"), "keep": _KEPT_WHEN_MERGED}
             await self._js.api(f"STREAM.PURGE.{self._subjects.stream('aside')}", body)
 
-    def note(self, subject: str, data: bytes, reason: str, seq: int | None = None) -> None:
+    def put_nowait(self, subject: str, data: bytes, reason: str, seq: int | None = None) -> None:
         """For a reader that passes over a message and must not wait. However many do, it is listed once.
 
         With no `seq` the message was never stored, and its repeats are listed once a minute.
@@ -78,13 +78,13 @@ class Aside:
     async def newest(self, limit: int) -> list[SetAside]:
         stream = self._subjects.stream("aside")
         end = (await self._js.api(f"STREAM.INFO.{stream}"))["state"]["last_seq"]
-        entries, after = [], 0 if self._subjects.folded else max(end - limit, 0)
+        entries, after = [], 0 if self._subjects.merged else max(end - limit, 0)
         async for stored in self._js.read(stream, self._subjects.under("aside"), after):
             if stored.seq > end:
                 break
             try:
                 entries.append(msgspec.json.decode(stored.data, type=SetAside))
-            except UNREADABLE as error:
+            except DECODE_ERRORS as error:
                 text = stored.data[:KEPT_BYTES].decode(errors="replace")
                 reason = f"it is no entry of this list: {error}"[:1000]
                 entries.append(

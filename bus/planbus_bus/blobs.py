@@ -46,7 +46,7 @@ class Blobs:
 
     def owner(self, agent: str) -> str | None:
         """Where there are no permissions, all of a run's agents share one copy of a value."""
-        return agent if self._js.connection.rights.listed else None
+        return agent if self._js.connection.rights.restricted else None
 
     def _base(self, run_id: str, blob: Blob) -> str:
         return self._subjects.of("blob", run_id, *filter(None, [blob.owner]), blob.sha256)

@@ -14,29 +14,29 @@ from planbus_bus import embedded
 from planbus_bus.access.login import Login
 from planbus_bus.address import Address
 from planbus_bus.agents import Agents
-from planbus_bus.aside import Aside
+from planbus_bus.aside import DeadLetters
 from planbus_bus.blobs import Blobs
 from planbus_bus.calls import Calls
 from planbus_bus.claims import Claims
-from planbus_bus.codec import Codec, Junk, Newer
+from planbus_bus.codec import Codec, MalformedMessage, UnsupportedVersion
 from planbus_bus.connection import Connection
 from planbus_bus.durables import Durables
-from planbus_bus.erasure import Erasure
-from planbus_bus.factform import FactForm
+from planbus_bus.erasure import RunPurger
+from planbus_bus.factform import FactCodec
 from planbus_bus.factlog import FactLog
 from planbus_bus.formats import check_store
-from planbus_bus.holders import Holders
+from planbus_bus.holders import ClaimProbe
 from planbus_bus.inbox import ROUTER, Inbox
 from planbus_bus.indexes import Indexes
 from planbus_bus.jetstream import JetStream
 from planbus_bus.listeners import Listener, Listeners
 from planbus_bus.monitor import monitor
 from planbus_bus.policies import Policies
-from planbus_bus.presence import Heartbeat, Roster, someone_answers
+from planbus_bus.presence import Heartbeat, Roster, has_responder
 from planbus_bus.problems import Problems
 from planbus_bus.queues import Delivery
 from planbus_bus.registry import Registry
-from planbus_bus.room import Room
+from planbus_bus.room import StorageAdmission
 from planbus_bus.runlog import RunLog
 from planbus_bus.streams import await_streams, ensure_streams, ensure_streams_in_time, raise_consumer_limits
 from planbus_bus.subjects import Subjects, text_of, token
@@ -65,7 +65,7 @@ class Bus:
         self.embedded = own
         self.listeners = Listeners(connection)
         self.js = js = JetStream(connection, patience)
-        self.aside = aside = Aside(js, subjects)
+        self.dead_letters = aside = DeadLetters(js, subjects)
         self.blobs = Blobs(js, subjects)
         self.codec = Codec(self.blobs)
         self.inbox = Inbox(js, subjects, self.codec)
@@ -73,26 +73,26 @@ class Bus:
         self.log = RunLog(js, subjects, self.codec, aside)
         self.timers = Timers(js, subjects)
         self.claims = Claims(js, subjects, aside)
-        self.holders = Holders(connection, subjects)
+        self.claim_probe = ClaimProbe(connection, subjects)
         self.registry = Registry(js, subjects, aside)
         self.policies = Policies(self.registry, self.claims)
         self.indexes = Indexes(js, subjects, aside)
         self.watches = Watches(js, subjects)
-        self.facts = FactLog(js, subjects, FactForm(subjects, self.blobs, aside), self.registry)
+        self.facts = FactLog(js, subjects, FactCodec(subjects, self.blobs, aside), self.registry)
         self.agents = Agents(js, subjects, self.codec, aside, self.listeners)
         self.durables = Durables(js, subjects)
-        self.erasure = Erasure(js, subjects, self.codec, aside)
-        self.room = Room(js, subjects, self.claims, aside)
+        self.purger = RunPurger(js, subjects, self.codec, aside)
+        self.admission = StorageAdmission(js, subjects, self.claims, aside)
         self._put_off: dict[int, float] = {}
 
     def heartbeat(self, presence: Presence) -> Heartbeat:
         return Heartbeat(self.connection, self.subjects, self.listeners, presence)
 
     def roster(self) -> Roster:
-        return Roster(self.connection, self.subjects, self.aside)
+        return Roster(self.connection, self.subjects, self.dead_letters)
 
     async def has_live(self, role: str) -> bool:
-        return await someone_answers(self.connection, self.subjects.of("rollcall", role))
+        return await has_responder(self.connection, self.subjects.of("rollcall", role))
 
     async def has_router(self) -> bool:
         return await self.has_live(STANDING) or await self.has_live(GUEST)
@@ -121,10 +121,10 @@ class Bus:
                 if run != [token(envelope.run_id or "")] or not isinstance(
                     envelope.payload, BROADCASTS[area]
                 ):
-                    raise Junk("its payload or run id is not the one that its subject names")
-            except Junk as error:
-                self.aside.note(message.subject, message.data, str(error))
-            except Newer as error:
+                    raise MalformedMessage("its payload or run id is not the one that its subject names")
+            except MalformedMessage as error:
+                self.dead_letters.put_nowait(message.subject, message.data, str(error))
+            except UnsupportedVersion as error:
                 log.debug("Ignored a broadcast on %r: %s", message.subject, error)
             else:
                 hear(envelope)
@@ -143,14 +143,14 @@ class Bus:
         """The opened envelope. Junk is set aside, and a newer version is left for a newer reader."""
         try:
             return await opening
-        except Junk as error:
-            await self.set_aside(delivery, str(error))
-        except Newer as error:
+        except MalformedMessage as error:
+            await self.dead_letter(delivery, str(error))
+        except UnsupportedVersion as error:
             log.warning("Left a message on %.200r for a newer planbus: %s.", delivery.subject, error)
-            await self.put_off(delivery, _NEWER_DELAY)
+            await self.defer(delivery, _NEWER_DELAY)
         return None
 
-    async def put_off(self, delivery: Delivery, seconds: float) -> None:
+    async def defer(self, delivery: Delivery, seconds: float) -> None:
         """Have it delivered again later. Too many would stop the inbox, so the rest wait among the timers."""
         area, *words = delivery.subject.split(".")[2:]
         if area == "part":
@@ -158,7 +158,7 @@ class Bus:
             self._put_off = {each: until for each, until in self._put_off.items() if until > now}
             if seq not in self._put_off and len(self._put_off) >= _PUT_OFF_IN_INBOX:
                 headers = {_PARKED: "1"} | {k: v for k, v in delivery.headers.items() if k == "traceparent"}
-                await self.timers.wait_for_room(delivery.data)
+                await self.timers.wait_for_capacity(delivery.data)
                 await self.js.store(
                     self.subjects.of("timer.due", text_of(words[-1]) or ""), delivery.data, headers
                 )
@@ -166,7 +166,7 @@ class Bus:
             self._put_off[seq] = now + 3 * seconds
         await delivery.nak(seconds)
 
-    async def pass_on(self, delivery: Delivery) -> None:
+    async def forward_timer(self, delivery: Delivery) -> None:
         """A timer that has fired goes to the inbox, and so to the router that has its run in memory."""
         parked = _PARKED in delivery.headers
         if parked and delivery.counts()[0] == 1:
@@ -174,20 +174,20 @@ class Bus:
         if (envelope := await self.receive(delivery, self.codec.decode(delivery.data, Envelope))) is None:
             return
         is_tick = isinstance(envelope.payload, Tick) and envelope.sender == ROUTER
-        if not (is_tick or parked) or not self.inbox.takes(envelope):
-            return await self.set_aside(delivery, "it is no timer of a run")
+        if not (is_tick or parked) or not self.inbox.accepts(envelope):
+            return await self.dead_letter(delivery, "it is no timer of a run")
         subject, data, headers = await self.inbox.message(envelope, delivery.headers.get("traceparent"))
         if parked and headers:
             # The inbox has seen the envelope's own id, and would take this for a repeat.
-            headers["Nats-Msg-Id"] = self.js.unguessable(f"parked-{delivery.counts()[1]}")
+            headers["Nats-Msg-Id"] = self.js.salted_id(f"parked-{delivery.counts()[1]}")
         await self.js.store(subject, data, headers)
         await delivery.ack()
 
-    async def set_aside(self, delivery: Delivery, reason: str) -> None:
+    async def dead_letter(self, delivery: Delivery, reason: str) -> None:
         root = self.subjects.root
         # As its sender addressed it.
         subject = re.sub(rf"^{root}\.part\.\d+\.", f"{root}.inbox.", delivery.subject)
-        await self.aside.put(subject, delivery.data, reason)
+        await self.dead_letters.put(subject, delivery.data, reason)
         await delivery.ack()
 
 
@@ -197,8 +197,8 @@ async def open_bus(
     namespace: str | None,
     *,
     name: str,
-    patience: float | None,
-    connect_patience: float = 0,
+    retry_timeout: float | None,
+    connect_timeout: float = 0,
     restoring: bool = False,
     problems: Problems | None = None,
 ) -> AsyncIterator[Bus]:
@@ -213,7 +213,7 @@ async def open_bus(
     async with AsyncExitStack() as stack:
         if url:
             domain = os.environ.get("PLANBUS_JS_DOMAIN", "").strip() or None
-            address = Address(url, login=Login.of(os.environ, url), domain=domain)
+            address = Address(url, login=Login.from_environ(os.environ, url), domain=domain)
             connection = Connection(address, name, problems=problems)
         else:
             lease = await asyncio.to_thread(embedded.join)
@@ -225,26 +225,26 @@ async def open_bus(
 
             connection = Connection(Address(lease.url, lease.token), name, revive, lease.restart, problems)
         stack.push_async_callback(connection.close)
-        await connection.open(connect_patience)
-        makes_streams = connection.may(f"$JS.API.STREAM.CREATE.{subjects.stream('log')}")
+        await connection.open(connect_timeout)
+        makes_streams = connection.may_publish(f"$JS.API.STREAM.CREATE.{subjects.stream('log')}")
         if makes_streams:
-            ensure = ensure_streams_in_time if connect_patience else ensure_streams
+            ensure = ensure_streams_in_time if connect_timeout else ensure_streams
             await ensure(JetStream(connection, 20), subjects)
         else:
-            await await_streams(JetStream(connection, patience), subjects)
-        await check_store(JetStream(connection, patience), subjects, restoring=restoring)
-        if makes_streams and patience is None:
-            await raise_consumer_limits(JetStream(connection, patience), subjects)
-        bus, tasks = Bus(connection, subjects, patience, own=not url), Tasks()
+            await await_streams(JetStream(connection, retry_timeout), subjects)
+        await check_store(JetStream(connection, retry_timeout), subjects, restoring=restoring)
+        if makes_streams and retry_timeout is None:
+            await raise_consumer_limits(JetStream(connection, retry_timeout), subjects)
+        bus, tasks = Bus(connection, subjects, retry_timeout, own=not url), Tasks()
         stack.push_async_callback(tasks.cancel)
-        stack.push_async_callback(bus.aside.tasks.cancel)
-        stack.push_async_callback(bus.aside.tasks.wait, 1)
+        stack.push_async_callback(bus.dead_letters.tasks.cancel)
+        stack.push_async_callback(bus.dead_letters.tasks.wait, 1)
 
         async def recover() -> None:
             await (ensure_streams_in_time if makes_streams else await_streams)(bus.js, subjects)
             await bus.registry.recover()
 
         connection.on_reconnect.append(lambda: tasks.spawn(recover()))
-        if patience is None:
+        if retry_timeout is None:
             tasks.spawn(monitor(bus.js, subjects))
         yield bus

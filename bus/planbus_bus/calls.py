@@ -6,21 +6,21 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from planbus_bus.codec import Codec, Junk
+from planbus_bus.codec import Codec, MalformedMessage
 from planbus_bus.jetstream import JetStream, Outgoing, Refused, Stored
 from planbus_bus.queues import (
     TOO_MANY_CONSUMERS,
     Delivery,
-    Queue,
-    cause_of,
+    PullConsumer,
     consumer_config,
     consumer_info,
     ensure_consumer,
+    explain_refusal,
     limit_consumer,
 )
 from planbus_bus.receiver import Receiver
 from planbus_bus.sharing import SharedValues
-from planbus_bus.subjects import Subjects, queue_named
+from planbus_bus.subjects import Subjects, queue_name_of
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.messages import Call, Envelope
 
@@ -34,7 +34,7 @@ _REFUSED_SECONDS = 5.0
 
 class ConsumerRefused(PlanbusError):
     def __init__(self, refusal: Refused) -> None:
-        super().__init__(f"Cannot make the consumer of a pool: {cause_of(refusal)}")
+        super().__init__(f"Cannot make the consumer of a pool: {explain_refusal(refusal)}")
 
 
 class Calls:
@@ -83,9 +83,9 @@ class Calls:
         """Decode a delivery from a pool's queue. Raises Junk or Newer."""
         envelope = await self._codec.decode(delivery.data, Envelope)
         if not isinstance(envelope.payload, kind) or envelope.to != pool or not envelope.run_id:
-            raise Junk(f"it is no {kind.__name__.lower()} of a run to {pool}")
+            raise MalformedMessage(f"it is no {kind.__name__.lower()} of a run to {pool}")
         if (rate := getattr(envelope.payload, "rate", None)) is not None and rate < 1e-6:
-            raise Junk("its rate is not above 0")
+            raise MalformedMessage("its rate is not above 0")
         return envelope
 
     async def limit(self, pool: str, concurrency: int | None) -> None:
@@ -109,7 +109,7 @@ class Calls:
             if "#" not in pool:
                 self._limits[pool] = concurrency, time.monotonic()
 
-    async def provide(self, pools: set[str]) -> None:
+    async def ensure_consumers(self, pools: set[str]) -> None:
         """Make the consumers that are missing. One that exists keeps its limit."""
 
         async def one(pool: str) -> None:
@@ -121,7 +121,7 @@ class Calls:
         except Refused as refusal:
             raise ConsumerRefused(refusal) from None
 
-    async def remove(self, queues: Iterable[str]) -> None:
+    async def remove_consumers(self, queues: Iterable[str]) -> None:
         """A consumer with a backlog stays, since it holds the policy's `concurrency` for the next command."""
 
         async def one(queue: str) -> None:
@@ -141,7 +141,7 @@ class Calls:
             info = await consumer_info(self._js, self._stream, name)
             if not info or info["num_pending"] or info["num_ack_pending"] or info["num_waiting"]:
                 return
-            queue = queue_named(info["config"].get("filter_subject", ""))
+            queue = queue_name_of(info["config"].get("filter_subject", ""))
             # Any other is an operator's own.
             if queue and self._subjects.consumer(queue) == name and not is_wanted(queue):
                 await self._delete(name)
@@ -162,8 +162,8 @@ class Calls:
         with contextlib.suppress(Refused):
             await self._js.api(f"CONSUMER.DELETE.{self._stream}.{name}")
 
-    def queue(self, pool: str, slots: int, deliver: Callable[[Delivery], None]) -> Queue:
-        return Queue(self._js, self._stream, self._config(pool), slots, deliver, self._receiver)
+    def queue(self, pool: str, slots: int, deliver: Callable[[Delivery], None]) -> PullConsumer:
+        return PullConsumer(self._js, self._stream, self._config(pool), slots, deliver, self._receiver)
 
 
 async def _each(work: Callable[[str], Awaitable[None]], names: Iterable[str]) -> None:

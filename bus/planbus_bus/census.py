@@ -7,9 +7,9 @@ from typing import Literal
 import msgspec
 
 from planbus_bus.bus import Bus
-from planbus_bus.durables import consumers
-from planbus_bus.presence import AGENT, BEAT_SECONDS
-from planbus_bus.subjects import queue_named, text_of
+from planbus_bus.durables import list_consumers
+from planbus_bus.presence import AGENT, HEARTBEAT_SECONDS
+from planbus_bus.subjects import queue_name_of, text_of
 from planbus_schemas.tools import Presence
 
 
@@ -29,29 +29,31 @@ class Load(msgspec.Struct):
     running: int
 
 
-class Census(msgspec.Struct):
+class ClusterStats(msgspec.Struct):
     agents: list[Alive]
     pools: list[Load]
 
 
-async def take_census(bus: Bus) -> Census:
+async def collect_stats(bus: Bus) -> ClusterStats:
     roster = bus.roster()
     await roster.start()
     # An agent need not answer a roll call, so listen for a whole beat.
-    await asyncio.gather(asyncio.sleep(BEAT_SECONDS * 1.2), bus.registry.refresh())
+    await asyncio.gather(asyncio.sleep(HEARTBEAT_SECONDS * 1.2), bus.registry.refresh())
     await roster.stop()
-    return await census_of(bus, roster.alive())
+    return await stats_of(bus, roster.alive())
 
 
-async def census_of(bus: Bus, heard: list[Presence]) -> Census:
+async def stats_of(bus: Bus, heard: list[Presence]) -> ClusterStats:
     """The pools that nobody serves are those of the registry as it was last read."""
     alive = sorted(heard, key=lambda agent: (agent.role, agent.id))
-    return Census([Alive(each.id, each.role, each.serves) for each in alive], await _all_loads(bus, alive))
+    return ClusterStats(
+        [Alive(each.id, each.role, each.serves) for each in alive], await _all_loads(bus, alive)
+    )
 
 
 async def backlogs(bus: Bus, alive: list[Presence]) -> dict[str, int]:
     """What waits for each pool, for each named agent as `@agent:NAME`, and for the routers as `@router`."""
-    inbox = [info["num_pending"] async for info in consumers(bus.js, bus.subjects.stream("inbox"))]
+    inbox = [info["num_pending"] async for info in list_consumers(bus.js, bus.subjects.stream("inbox"))]
     loads = await _all_loads(bus, alive)
     return {"@router": sum(inbox)} | {"@agent:" * (it.kind == "agent") + it.name: it.waiting for it in loads}
 
@@ -66,13 +68,13 @@ async def _loads(
 ) -> list[Load]:
     stream = bus.subjects.stream("call" if kind == "pool" else "request")
     servers = Counter(name for agent in alive for name in set(agent.serves))
-    held = {info["name"]: info["num_ack_pending"] async for info in consumers(bus.js, stream)}
+    held = {info["name"]: info["num_ack_pending"] async for info in list_consumers(bus.js, stream)}
     # By subject, not by consumer: what waits for a pool that never started has none.
     state = (await bus.js.api(f"STREAM.INFO.{stream}", {"subjects_filter": ">"}))["state"]
     stored: Counter[str] = Counter()
     for subject, count in state.get("subjects", {}).items():
         word = subject.split(".")[3]
-        stored[(queue_named(subject) if kind == "pool" else text_of(word)) or word] += count
+        stored[(queue_name_of(subject) if kind == "pool" else text_of(word)) or word] += count
     loads = []
     for name in sorted({*known, *servers, *stored}):
         running = min(held.get(bus.subjects.consumer(name), 0), stored[name]) if servers[name] else 0

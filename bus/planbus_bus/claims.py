@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from planbus_bus.access import narrow
-from planbus_bus.aside import Aside
-from planbus_bus.codec import UNREADABLE
+from planbus_bus.aside import DeadLetters
+from planbus_bus.codec import DECODE_ERRORS
 from planbus_bus.jetstream import JetStream, Stored
 from planbus_bus.subjects import Subjects
 from planbus_schemas.errors import PlanbusError
@@ -24,7 +24,7 @@ class Cell(msgspec.Struct):
 
 
 class Claims:
-    def __init__(self, js: JetStream, subjects: Subjects, aside: Aside) -> None:
+    def __init__(self, js: JetStream, subjects: Subjects, aside: DeadLetters) -> None:
         self._aside = aside
         self._js = js
         self._subjects = subjects
@@ -63,8 +63,8 @@ class Claims:
             claim = msgspec.json.decode(stored.data, type=Claim)
             # A later version's may mean anything, so its call may have started.
             return claim if claim.v == 1 else Claim(1)
-        except UNREADABLE as error:
-            self._aside.note(stored.subject, stored.data, f"it is no claim: {error}", stored.seq)
+        except DECODE_ERRORS as error:
+            self._aside.put_nowait(stored.subject, stored.data, f"it is no claim: {error}", stored.seq)
             # It may have replaced the claim of a call that started.
             return Claim(1)
 
@@ -78,8 +78,8 @@ class Claims:
             if is_turn and msgspec.convert(cell.value, float) > time.time() + 3600:
                 raise msgspec.ValidationError("its turn is over an hour away")
             return cell
-        except UNREADABLE as error:
-            self._aside.note(stored.subject, stored.data, f"it is no claim: {error}", stored.seq)
+        except DECODE_ERRORS as error:
+            self._aside.put_nowait(stored.subject, stored.data, f"it is no claim: {error}", stored.seq)
             return None
 
     async def get(self, kind: str, *key: str) -> tuple[int, Any]:

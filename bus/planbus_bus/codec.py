@@ -30,11 +30,11 @@ T = TypeVar("T", Envelope, Record)
 WithArgs = TypeVar("WithArgs", Call, Question, Reviewed)
 
 
-class Junk(Exception):
+class MalformedMessage(Exception):
     """Not a message of planbus, or a broken one."""
 
 
-class Newer(Exception):
+class UnsupportedVersion(Exception):
     """Written by a later version of planbus, which must be the one to read it."""
 
 
@@ -106,7 +106,7 @@ _items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _DECODERS: dict[type, msgspec.json.Decoder[Any]] = {t: msgspec.json.Decoder(t) for t in (Envelope, Record)}
 _IN_EVERY_VERSION: dict[type, set[str]] = {Envelope: {"id", "from", "to"}, Record: {"commit", "run_id"}}
 _KNOWN: dict[type, int] = {Envelope: VERSION, Record: FORMAT}
-UNREADABLE = (msgspec.MsgspecError, UnicodeError, RecursionError)
+DECODE_ERRORS = (msgspec.MsgspecError, UnicodeError, RecursionError)
 
 
 class Codec:
@@ -189,12 +189,12 @@ class Codec:
         if shared is not None:
             memory = memory_for(data)
             shared.memory += memory if kind is Record else 0
-            shared.referred += len(data)
+            shared.referenced_bytes += len(data)
             if shared.reserve:
                 await shared.reserve(memory)
         try:
             document: T = _DECODERS[kind].decode(data)
-        except UNREADABLE as error:
+        except DECODE_ERRORS as error:
             # Only its text: the error refers to this frame, which would keep the values until a collection.
             cause = str(error)
         else:
@@ -207,19 +207,19 @@ class Codec:
         )
 
     async def _gather(self, data: bytes, kind: type[T], cause: str, shared: SharedValues | None) -> T:
-        fields = outline(data)
+        fields = peek_fields(data)
         if isinstance(version := fields.get("v"), int) and fields.keys() >= _IN_EVERY_VERSION[kind]:
             _check_version(version, kind)
         try:
             spilled = msgspec.json.decode(data, type=InParts)
-        except UNREADABLE:
-            raise Junk(cause) from None
+        except DECODE_ERRORS:
+            raise MalformedMessage(cause) from None
         parts = await self._parts(spilled, shared)
         if kind is Envelope:
             check_depth(data)
             blobs = [part.blob for part in parts]
             if sum(abs(blob.size) for blob in (blobs if shared is None else set(blobs))) > _LARGEST_ENVELOPE:
-                raise Junk(f"its blobs come to over {_LARGEST_ENVELOPE} bytes")
+                raise MalformedMessage(f"its blobs come to over {_LARGEST_ENVELOPE} bytes")
         # A value that has parts put into it is changed, and so cannot be shared.
         filled = {
             tuple(part.path[:depth]) for part in parts for depth in range(min(len(part.path), _DEEPEST))
@@ -236,28 +236,28 @@ class Codec:
             if shared is not None and kind is Record:
                 shared.by_event = _by_event(parts)
             return msgspec.convert(spilled.spilled, kind, str_keys=True)
-        except (*UNREADABLE, BlobMissing) as error:
-            raise Junk(str(error)) from None
+        except (*DECODE_ERRORS, BlobMissing) as error:
+            raise MalformedMessage(str(error)) from None
         except (LookupError, TypeError):
-            raise Junk("it has blobs, and no run id or no place for one of them") from None
+            raise MalformedMessage("it has blobs, and no run id or no place for one of them") from None
 
     async def _parts(self, spilled: InParts, shared: SharedValues | None) -> list[Part]:
         if not isinstance(blob := spilled.blobs, Blob):
             return blob
         if not isinstance(run_id := spilled.spilled.get("run_id"), str) or blob.size > _LARGEST_ENVELOPE:
-            raise Junk("its list of blobs is too large, or it has no run id")
+            raise MalformedMessage("its list of blobs is too large, or it has no run id")
         if shared is not None and shared.reserve:
             await shared.reserve(blob.size)
         try:
             return msgspec.json.decode(await self._blobs.get(run_id, blob), type=list[Part])
-        except (*UNREADABLE, BlobMissing) as error:
-            raise Junk(str(error)) from None
+        except (*DECODE_ERRORS, BlobMissing) as error:
+            raise MalformedMessage(str(error)) from None
 
     async def _load(
         self, run_id: str, blob: Blob, kind: type, shared: SharedValues | None, *, keep: bool
     ) -> Any:
         if shared is not None:
-            shared.referred += blob.size
+            shared.referenced_bytes += blob.size
             if keep and (known := shared.of_blob(blob)):
                 return known.value
             if shared.reserve:
@@ -293,17 +293,17 @@ def _by_event(parts: list[Part]) -> dict[str | int, set[Blob]]:
     return found
 
 
-def plain_bytes(envelope: Envelope) -> bytes:
+def encode_inline(envelope: Envelope) -> bytes:
     """With nothing spilled, however large."""
     return _encode(envelope)
 
 
-def plain_envelope(data: bytes) -> Envelope | None:
+def decode_inline(data: bytes) -> Envelope | None:
     """None for anything but a sound envelope of this version, with no blobs."""
     try:
         envelope: Envelope = _DECODERS[Envelope].decode(data)
         check_depth(data)
-    except (*UNREADABLE, Junk):
+    except (*DECODE_ERRORS, MalformedMessage):
         return None
     return envelope if envelope.v == VERSION else None
 
@@ -317,20 +317,20 @@ def check_depth(data: bytes) -> None:
     for _ in range(_DEEPEST):
         if not (brackets := brackets.replace(b"[]", b"")):
             return
-    raise Junk(f"it is nested over {_DEEPEST} deep")
+    raise MalformedMessage(f"it is nested over {_DEEPEST} deep")
 
 
-def outline(data: bytes) -> dict[str, Any]:
+def peek_fields(data: bytes) -> dict[str, Any]:
     """A document's top-level fields, with no blob fetched. Empty for junk."""
     try:
         tree = msgspec.json.decode(data, type=dict[str, Any])
-    except UNREADABLE:
+    except DECODE_ERRORS:
         return {}
     return tree["spilled"] if isinstance(tree.get("spilled"), dict) else tree
 
 
 def _check_version(version: int, kind: type) -> None:
     if version < 1:
-        raise Junk(f"there is no version {version}")
+        raise MalformedMessage(f"there is no version {version}")
     if version > _KNOWN[kind]:
-        raise Newer(f"it has version {version}, and this planbus reads up to {_KNOWN[kind]}")
+        raise UnsupportedVersion(f"it has version {version}, and this planbus reads up to {_KNOWN[kind]}")

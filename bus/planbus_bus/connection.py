@@ -19,9 +19,9 @@ from planbus_bus.access.rights import WHO_AM_I, Rights, rights_in
 from planbus_bus.access.roles import denial
 from planbus_bus.address import Address, with_host, without_credentials
 from planbus_bus.clock import Clock
-from planbus_bus.mended import MendedClient
+from planbus_bus.mended import PatchedClient
 from planbus_bus.problems import Problems
-from planbus_bus.replies import Interrupted, NoResponders, Replies
+from planbus_bus.replies import NoReply, NoResponders, Replies
 from planbus_bus.window import Window
 from planbus_schemas.errors import BadInput, NotGranted, PlanbusError, Unreachable
 
@@ -87,7 +87,7 @@ class Connection:
         self.name = name
         self.closed = False
         #: When the connection last came back, by the monotonic clock.
-        self.back_at: float | None = None
+        self.reconnected_at: float | None = None
         self.on_reconnect: list[Callable[[], None]] = []
         self._urls = address.urls
         random.shuffle(self._urls)
@@ -99,10 +99,10 @@ class Connection:
         self._api = _API
         self.rights = Rights()
         #: Fails once the server has refused this login for good. The connection is closed.
-        self.shut_out: asyncio.Future[None] = self._loop.create_future()
+        self.auth_failed: asyncio.Future[None] = self._loop.create_future()
         self._refusal: str | None = None
         self._dialled_at, self._greeted = 0.0, False
-        self._client = MendedClient()
+        self._client = PatchedClient()
         self._up = asyncio.Event()
         self._prefix = f"_INBOX.{secrets.token_hex(10)}"
         self._numbers = itertools.count()
@@ -158,7 +158,7 @@ class Connection:
                 return None
         except NoResponders:
             pass
-        except (Interrupted, NotGranted):
+        except (NoReply, NotGranted):
             # The first real request will name that.
             return None
         if self.address.domain:
@@ -179,12 +179,12 @@ class Connection:
                 return
             except (NoResponders, NotGranted):
                 return
-            except Interrupted:
+            except NoReply:
                 await asyncio.sleep(_RECONNECT_PAUSE)
         raise Unreachable(f"The nats-server at {self.address} took the login, and then stopped answering.")
 
-    def may(self, subject: str) -> bool:
-        return self.rights.may(self._routed(subject))
+    def may_publish(self, subject: str) -> bool:
+        return self.rights.may_publish(self._routed(subject))
 
     def _routed(self, subject: str) -> str:
         """The rest of planbus names the JetStream API as if there were no domains."""
@@ -194,7 +194,7 @@ class Connection:
         """Before a publish that has no reply to fail in, or a subscription."""
 
         def allowed() -> bool:
-            return self.rights.may_hear(subject) if hearing else self.may(subject)
+            return self.rights.may_subscribe(subject) if hearing else self.may_publish(subject)
 
         if not allowed():
             # The server may have been reloaded since.
@@ -219,7 +219,7 @@ class Connection:
     async def _dial(self) -> bool:
         self._refusal, login = None, self.address.login
         for url in list(self._urls):
-            client = MendedClient()
+            client = PatchedClient()
             self._last_error = None
             try:
                 async with asyncio.timeout(_CONNECT_SECONDS):
@@ -281,7 +281,7 @@ class Connection:
         """The server names only the subject of a publish that it refuses, and nats-py lower-cases it."""
         asked = [(reply, to) for reply, to in self._replies.subjects().items() if to.lower() == subject]
         # Subjects may differ only in case.
-        refused = [(reply, to) for reply, to in asked if not self.may(to)] or asked
+        refused = [(reply, to) for reply, to in asked if not self.may_publish(to)] or asked
         for reply, to in refused:
             self._replies.fail(reply, denial(to))
         return bool(refused)
@@ -324,8 +324,8 @@ class Connection:
                 unrefused = time.monotonic()
             elif time.monotonic() > unrefused + _REFUSED_SECONDS:
                 self.closed = True
-                self.shut_out.set_exception(Unreachable(self._refusal))
-                self.shut_out.exception()  # Nobody need be waiting.
+                self.auth_failed.set_exception(Unreachable(self._refusal))
+                self.auth_failed.exception()  # Nobody need be waiting.
                 return self._tell_waiters()
             await asyncio.sleep(_RECONNECT_PAUSE)
             problem = self._refusal or self._diagnosis()
@@ -339,15 +339,15 @@ class Connection:
             if time.monotonic() > lost_at + _WARNING_SECONDS:
                 self.problems.report(self, f"{problem} Still trying.")
         self.problems.clear(self)
-        self.back_at = time.monotonic()
+        self.reconnected_at = time.monotonic()
         log.info("Reconnected to %s.", self.address)
         self._tell_waiters()
         for callback in list(self.on_reconnect):
             callback()
 
-    async def move_on(self, stayed: float) -> None:
+    async def fail_over(self, stayed: float) -> None:
         """Leave a node after that many seconds. One that is cut off from its cluster still answers pings."""
-        if self.clustered and self.up and time.monotonic() > (self.back_at or 0) + stayed:
+        if self.clustered and self.up and time.monotonic() > (self.reconnected_at or 0) + stayed:
             await asyncio.shield(_discard(self._client))
             self._lost()
 
@@ -371,7 +371,7 @@ class Connection:
                 "on this loop, or hand the call to that one with asyncio.run_coroutine_threadsafe."
             )
 
-    def next_return(self) -> asyncio.Future[None]:
+    def next_reconnect(self) -> asyncio.Future[None]:
         """Done when the connection next comes back, or is closed."""
         if self._return is None:
             self._return = asyncio.get_running_loop().create_future()
@@ -410,7 +410,7 @@ class Connection:
             return False
         return True
 
-    async def begin(
+    async def start_request(
         self, subject: str, data: bytes = b"", headers: Headers = None, timeout: float = 5, part_of: int = 0
     ) -> asyncio.Future[Msg]:
         """Send a request, and give the future of its reply, so that many can be under way.
@@ -429,7 +429,7 @@ class Connection:
     async def request(
         self, subject: str, data: bytes = b"", headers: Headers = None, timeout: float = 5, part_of: int = 0
     ) -> Msg:
-        return await (await self.begin(subject, data, headers, timeout, part_of))
+        return await (await self.start_request(subject, data, headers, timeout, part_of))
 
     async def flush(self) -> None:
         """Wait until the server has seen all that was sent, if it can be reached."""

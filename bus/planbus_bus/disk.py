@@ -13,7 +13,7 @@ import time
 import msgspec
 
 from planbus_bus.connection import Connection
-from planbus_bus.replies import Interrupted
+from planbus_bus.replies import NoReply
 from planbus_schemas.errors import NotGranted
 
 log = logging.getLogger("planbus.bus")
@@ -70,12 +70,12 @@ class Disk:
             else "Free some space there and restart it, since it takes no more writes until then."
         )
         connection.problems.report(self, fault, seconds=_REPORTED_SECONDS)
-        connection.next_return().add_done_callback(lambda _: connection.problems.clear(self))
+        connection.next_reconnect().add_done_callback(lambda _: connection.problems.clear(self))
         return fault
 
     async def _ask(self, path: str, **query: object) -> _Reply:
-        if self._connection.may(subject := f"$JS.API.{path}"):
-            with contextlib.suppress(Interrupted, NotGranted):
+        if self._connection.may_publish(subject := f"$JS.API.{path}"):
+            with contextlib.suppress(NoReply, NotGranted):
                 reply = await self._connection.request(
                     subject, msgspec.json.encode(query), None, _REPLY_SECONDS
                 )

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from planbus_bus.codec import UNREADABLE
-from planbus_bus.feeds import Durable
+from planbus_bus.codec import DECODE_ERRORS
+from planbus_bus.feeds import DurableFeed
 from planbus_bus.jetstream import JetStream, Refused
 from planbus_bus.queues import NO_CONSUMER, TOO_MANY_CONSUMERS, consumer_config, ensure_consumer
 from planbus_bus.subjects import Subjects, text_of
@@ -16,7 +16,7 @@ from planbus_schemas.errors import BadInput, PlanbusError
 _AREAS = ("log", "topic")
 
 
-class Interest(msgspec.Struct, kw_only=True):
+class SubscriptionFilter(msgspec.Struct, kw_only=True):
     """With no topics, it is in the events of runs."""
 
     topics: list[str] = []
@@ -29,14 +29,14 @@ class Interest(msgspec.Struct, kw_only=True):
         return f"{', '.join(self.kinds) or 'events'} of {f'run {self.run!r}' if self.run else 'all runs'}"
 
 
-def subjects_of(interest: Interest, subjects: Subjects, area: str) -> list[str]:
+def subjects_of(interest: SubscriptionFilter, subjects: Subjects, area: str) -> list[str]:
     """`area` is where records are to be heard: `log` or `events`."""
     if interest.topics:
         return [f"{subjects.of('topic', topic)}.*" for topic in interest.topics]
     return [subjects.of(area, interest.run) if interest.run else f"{subjects.of(area)}.*"]
 
 
-class Listed(Interest, kw_only=True):
+class DurableInfo(SubscriptionFilter, kw_only=True):
     """`backlog` counts the notices, or the records of events, that it has yet to finish with."""
 
     name: str
@@ -48,9 +48,12 @@ class Durables:
         self._js = js
         self._subjects = subjects
 
-    async def open(self, name: str, interest: Interest) -> Durable:
+    async def open(self, name: str, interest: SubscriptionFilter) -> DurableFeed:
         area = "topic" if interest.topics else "log"
-        stream, wanted = self._subjects.stream(area), Listed(name=name, **msgspec.structs.asdict(interest))
+        stream, wanted = (
+            self._subjects.stream(area),
+            DurableInfo(name=name, **msgspec.structs.asdict(interest)),
+        )
         config = consumer_config(
             self._subjects.consumer(name),
             "",
@@ -74,9 +77,9 @@ class Durables:
                     f"The durable subscription {name!r} is to {known}, not to {wanted}. "
                     "Choose another name, or remove it with `planbus subscriptions --remove NAME`."
                 )
-        return Durable(self._js, name, stream, config)
+        return DurableFeed(self._js, name, stream, config)
 
-    async def _find(self, name: str) -> list[tuple[str, Listed]]:
+    async def _find(self, name: str) -> list[tuple[str, DurableInfo]]:
         found = []
         for stream in map(self._subjects.stream, _AREAS):
             try:
@@ -87,9 +90,9 @@ class Durables:
                     raise
         return found
 
-    async def all(self) -> list[Listed]:
+    async def all(self) -> list[DurableInfo]:
         streams = map(self._subjects.stream, _AREAS)
-        found = [_listed(info) for stream in streams async for info in consumers(self._js, stream)]
+        found = [_listed(info) for stream in streams async for info in list_consumers(self._js, stream)]
         return sorted(found, key=lambda each: each.name)
 
     async def remove(self, name: str) -> None:
@@ -99,7 +102,7 @@ class Durables:
             await self._js.api(f"CONSUMER.DELETE.{stream}.{self._subjects.consumer(name)}")
 
 
-async def consumers(js: JetStream, stream: str) -> AsyncIterator[dict[str, Any]]:
+async def list_consumers(js: JetStream, stream: str) -> AsyncIterator[dict[str, Any]]:
     offset = 0
     while page := (await js.api(f"CONSUMER.LIST.{stream}", {"offset": offset})).get("consumers"):
         for info in page:
@@ -107,13 +110,13 @@ async def consumers(js: JetStream, stream: str) -> AsyncIterator[dict[str, Any]]
         offset += len(page)
 
 
-def _listed(info: dict[str, Any]) -> Listed:
+def _listed(info: dict[str, Any]) -> DurableInfo:
     config = info["config"]
     # One that another NATS client made has no description.
     filters = config.get("filter_subjects") or [config.get("filter_subject") or ">"]
     words = [text_of(word) or word for each in filters for word in each.split(".")[3:4]] or ["*"]
-    listed = Listed(name=info["name"], topics=words if info["stream_name"].endswith("TOPIC") else [])
-    with contextlib.suppress(KeyError, *UNREADABLE):
-        listed = msgspec.json.decode(config["metadata"]["planbus"], type=Listed)
+    listed = DurableInfo(name=info["name"], topics=words if info["stream_name"].endswith("TOPIC") else [])
+    with contextlib.suppress(KeyError, *DECODE_ERRORS):
+        listed = msgspec.json.decode(config["metadata"]["planbus"], type=DurableInfo)
     listed.backlog = info["num_pending"] + info["num_ack_pending"]
     return listed

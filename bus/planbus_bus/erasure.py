@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from planbus_bus.aside import Aside
+from planbus_bus.aside import DeadLetters
 from planbus_bus.claims import Cell, Claims
-from planbus_bus.codec import UNREADABLE, Codec, outline
+from planbus_bus.codec import DECODE_ERRORS, Codec, peek_fields
 from planbus_bus.jetstream import JetStream, Stored
-from planbus_bus.runlog import RunLog, opens_midway, tombstone_in
+from planbus_bus.runlog import RunLog, starts_midway, tombstone_in
 from planbus_bus.subjects import Subjects, text_of, token
 from planbus_schemas.errors import StorageFull
 from planbus_schemas.events import Record, RunDeleted
@@ -28,7 +28,7 @@ _SKEW_SECONDS = 300
 _BLANK_ONCE = {"begun": 2**31}
 
 
-class Grave(NamedTuple):
+class PendingPurge(NamedTuple):
     run_id: str
     at: float
     #: No call of the run starts later than this.
@@ -36,39 +36,39 @@ class Grave(NamedTuple):
     seq: int
 
 
-class Erasure:
-    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, aside: Aside) -> None:
+class RunPurger:
+    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, aside: DeadLetters) -> None:
         # What is to make room must never wait for room.
         self._js = js = JetStream(js.connection, _PATIENCE_SECONDS)
         self._subjects = subjects
         self._log = RunLog(js, subjects, codec, aside)
         self._claims = Claims(js, subjects, aside)
 
-    async def bury(self, tombstone: Record, after: int) -> None:
+    async def delete(self, tombstone: Record, after: int) -> None:
         """Delete a run whose log still ends at `after`. With no room for that, as much goes as can."""
         try:
             if await self._log.append(tombstone, after):
-                await self.erase(tombstone.run_id)
+                await self.purge(tombstone.run_id)
         except StorageFull:
-            if await self.shed(tombstone.run_id):
+            if await self.truncate(tombstone.run_id):
                 with contextlib.suppress(StorageFull):
                     await self._log.append(tombstone, after)
-                    await self.erase(tombstone.run_id)
+                    await self.purge(tombstone.run_id)
 
-    async def shed(self, run_id: str) -> bool:
+    async def truncate(self, run_id: str) -> bool:
         """Delete an ended run without writing: its last record stands in for the tombstone, and reads as one.
 
         False if that record could not be told from a whole log.
         """
         bulk = await self._find([*self._bulk(run_id), self._onces(run_id)])
         last = await self._last(run_id)
-        if last is None or not (opens_midway(last) or tombstone_in(last)):
+        if last is None or not (starts_midway(last) or tombstone_in(last)):
             return False
         await self._purge([("log", last.subject, last.seq - 1)])
         await self._purge(bulk)
         return True
 
-    async def erase(self, run_id: str) -> None:
+    async def purge(self, run_id: str) -> None:
         """For a run that has been deleted or shed."""
         bulk = await self._find(self._bulk(run_id))
         onces = await self._find([self._onces(run_id)])
@@ -86,7 +86,7 @@ class Erasure:
             await self._purge(bulk)
             # Under a commit id of its own, or the record that it stands in for would be taken for it.
             await self._log.append(msgspec.structs.replace(first, commit=f"{first.commit}-end"), last.seq)
-            return await self.erase(run_id)
+            return await self.purge(run_id)
         await self._purge([*bulk, ("log", last.subject, last.seq - 1)])
         await self._blank(onces)
         at, event = found
@@ -106,47 +106,47 @@ class Erasure:
         try:
             for area, subject, up_to in onces:
                 async for stored in self._js.read(self._subjects.stream(area), subject, 0, up_to):
-                    if outline(stored.data).get("value") != _BLANK_ONCE:
+                    if peek_fields(stored.data).get("value") != _BLANK_ONCE:
                         blank = msgspec.json.encode(Cell(1, secrets.token_hex(8), _BLANK_ONCE))
                         await self._js.swap(stored.subject, blank, stored.seq)
         except StorageFull:
             await self._purge(onces)
 
-    async def graves(self) -> AsyncIterator[Grave]:
+    async def pending_purges(self) -> AsyncIterator[PendingPurge]:
         """Oldest first."""
         async for stored in self._js.read(
             self._subjects.stream("claim"), self._subjects.under("claim.grave")
         ):
-            with contextlib.suppress(*UNREADABLE):
+            with contextlib.suppress(*DECODE_ERRORS):
                 cell = msgspec.json.decode(stored.data, type=Cell)
                 if cell.v == 1 and (run_id := text_of(stored.subject.split(".", 4)[4])):
-                    yield Grave(run_id, *msgspec.convert(cell.value, tuple[float, float]), stored.seq)
+                    yield PendingPurge(run_id, *msgspec.convert(cell.value, tuple[float, float]), stored.seq)
 
-    async def forget(self, grave: Grave) -> None:
+    async def finish_purge(self, grave: PendingPurge) -> None:
         run = token(grave.run_id)
         guards = self._calls(grave.run_id), self._onces(grave.run_id), ("world", f"write.{run}.>")
         rest = await self._find([*self._bulk(grave.run_id), *guards, ("run", run)])
         reservation = await self._find([("claim", f"run.{run}")])
         last = await self._last(grave.run_id)
         if (found := last and tombstone_in(last)) and found[0] != grave.at:
-            await self.erase(grave.run_id)
+            await self.purge(grave.run_id)
         elif last and found:
             # The id is free only once the tombstone has gone, and so that goes last.
             await self._purge([*rest, *reservation])
             await self._purge([("log", last.subject, last.seq)])
         await self._purge([("claim", self._subjects.of("claim.grave", grave.run_id), grave.seq)])
 
-    async def forget_families(self, is_there: Callable[[str], Awaitable[bool]]) -> None:
+    async def purge_fork_lists(self, is_there: Callable[[str], Awaitable[bool]]) -> None:
         """The list of a run's forks serves each of them, and so goes with the last."""
         async for stored in self._js.read(self._subjects.stream("claim"), self._subjects.under("claim.fork")):
-            forks = outline(stored.data).get("value")
+            forks = peek_fields(stored.data).get("value")
             for fork in forks if isinstance(forks, list) else ():
                 if isinstance(fork, str) and await is_there(fork):
                     break
             else:
                 await self._purge([("claim", stored.subject, stored.seq)])
 
-    async def unlist(self, run_id: str) -> None:
+    async def unindex(self, run_id: str) -> None:
         """A thawed router may have listed a run again after it was forgotten."""
         entry = await self._find([("run", token(run_id))])
         if await self._last(run_id) is None:
@@ -154,7 +154,7 @@ class Erasure:
 
     async def _last(self, run_id: str) -> Stored | None:
         last = await self._js.last(self._subjects.stream("log"), self._subjects.of("log", run_id))
-        if last and "commit" not in outline(last.data):
+        if last and "commit" not in peek_fields(last.data):
             # Junk on top of a tombstone shares its fate.
             async for stored in self._js.read(self._subjects.stream("log"), last.subject):
                 if tombstone_in(stored):

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from planbus_bus.access.roles import WORLD
-from planbus_bus.aside import Aside
+from planbus_bus.access.roles import WORLD_OWNER
+from planbus_bus.aside import DeadLetters
 from planbus_bus.blobs import Blob, BlobMissing, Blobs
-from planbus_bus.codec import UNREADABLE
+from planbus_bus.codec import DECODE_ERRORS
 from planbus_bus.jetstream import Stored
 from planbus_bus.subjects import Subjects, token
 from planbus_schemas.errors import PlanbusError
@@ -60,13 +60,13 @@ def _known(entry: Entry, stored: Stored) -> Entry:
     return entry
 
 
-class FactForm:
+class FactCodec:
     """A subject is `world.fact.SCOPE.F1.F2.F3.H1.H2.H3.H4.HASH`, all hashes, so that a key may be any text.
 
     F1 to F3 stand for the key's first parts between slashes, which is what makes a prefix cheap to list.
     """
 
-    def __init__(self, subjects: Subjects, blobs: Blobs, aside: Aside) -> None:
+    def __init__(self, subjects: Subjects, blobs: Blobs, aside: DeadLetters) -> None:
         self._aside = aside
         self._subjects = subjects
         self._blobs = blobs
@@ -93,14 +93,14 @@ class FactForm:
             return data
         for name in ("value", "beliefs", "evidence"):
             if len(part := msgspec.json.encode(fields.get(name))) > _INLINE // 4:
-                entry.blobs[name] = await self._blobs.put(fact.scope or _SHARED, part, WORLD)
+                entry.blobs[name] = await self._blobs.put(fact.scope or _SHARED, part, WORLD_OWNER)
                 del fields[name]
         return msgspec.json.encode(entry)
 
     def entry(self, stored: Stored) -> Entry:
         try:
             entry = _decode_entry(stored.data)
-        except UNREADABLE as error:
+        except DECODE_ERRORS as error:
             raise PlanbusError(
                 f"Revision {stored.seq} of the world is damaged: {error}. Restore a backup."
             ) from None
@@ -114,7 +114,7 @@ class FactForm:
             if self.subject(fact.scope, fact.key) != stored.subject:
                 raise ValueError("it is on the subject of another key")
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-            self._aside.note(stored.subject, stored.data, f"it is no fact: {error}", stored.seq)
+            self._aside.put_nowait(stored.subject, stored.data, f"it is no fact: {error}", stored.seq)
             return None
         fact.revision = stored.seq
         return Opened(entry, fact, len(stored.data) + sum(blob.size for blob in entry.blobs.values()))

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import msgspec
 
-from planbus_bus.factform import BUCKET_DIGITS, FORMAT, Entry, FactForm, Opened
+from planbus_bus.factform import BUCKET_DIGITS, FORMAT, Entry, FactCodec, Opened
 from planbus_bus.jetstream import JetStream, Stored
-from planbus_bus.queues import Delivery, Queue, consumer_config
+from planbus_bus.queues import Delivery, PullConsumer, consumer_config
 from planbus_bus.registry import Registry
 from planbus_bus.subjects import Subjects
 from planbus_bus.watches import FEED
@@ -25,7 +25,7 @@ _WIDE = 16
 class FactLog:
     """The `Shelf` of `planbus.world`, on JetStream. That protocol says what each method means."""
 
-    def __init__(self, js: JetStream, subjects: Subjects, form: FactForm, registry: Registry) -> None:
+    def __init__(self, js: JetStream, subjects: Subjects, form: FactCodec, registry: Registry) -> None:
         self._js = js
         self._subjects = subjects
         self._registry = registry
@@ -39,27 +39,27 @@ class FactLog:
         self._buried: dict[tuple[str, int], int] = {}
         #: By a client's write that met a conflict: its first subject, the sequence expected, and its size.
         self._doubted: dict[str, tuple[str, int, int]] = {}
-        self.form = form
+        self.codec = form
 
     async def get(self, scope: str | None, key: str) -> Fact | None:
         fact = await self._latest(scope, key)
         return fact if fact and fact.holds(time.time()) else None
 
     async def _latest(self, scope: str | None, key: str) -> Fact | None:
-        stored = await self._js.last(self._stream, self.form.subject(scope, key))
+        stored = await self._js.last(self._stream, self.codec.subject(scope, key))
         if stored is None:
             return None
         opened = await self._unearth(stored)
         if (revision := opened.fact.revision if opened else 0) != stored.seq:
             self._buried[stored.subject, revision] = stored.seq
-        return await self.form.whole(opened) if opened else None
+        return await self.codec.whole(opened) if opened else None
 
     async def _unearth(self, stored: Stored) -> Opened | None:
         """The fact in a message, or the last one under it if it is junk."""
-        while (opened := self.form.open(stored)) is None:
+        while (opened := self.codec.open(stored)) is None:
             if stored.seq == 1 or not {"*", ">"}.isdisjoint(stored.subject.split(".")):
                 return None
-            if not (earlier := await self._js.lasts(self._stream, [stored.subject], stored.seq - 1)):
+            if not (earlier := await self._js.last_of_each(self._stream, [stored.subject], stored.seq - 1)):
                 return None
             stored = earlier[0]
         return opened
@@ -83,7 +83,7 @@ class FactLog:
 
     async def _marked(self, write: str, run_id: str) -> list[Fact] | None:
         mark = await self._js.last(self._stream, self._mark(write, run_id))
-        return None if mark is None else await self._rest(mark.seq, self.form.entry(mark).size - 1)
+        return None if mark is None else await self._rest(mark.seq, self.codec.entry(mark).size - 1)
 
     async def _rest(self, after: int, count: int) -> list[Fact]:
         """The messages of one write lie side by side."""
@@ -92,7 +92,7 @@ class FactLog:
             return facts
         async for stored in self._js.read(self._stream, self._facts, after):
             if stored.seq <= after + count:
-                facts.append(await self.form.decode(stored))
+                facts.append(await self.codec.decode(stored))
             if stored.seq >= after + count:
                 break
         if len(facts) < count:
@@ -104,9 +104,9 @@ class FactLog:
         size = marks + len(facts)
         writes = []
         for index, fact in enumerate(facts, marks):
-            subject = self.form.subject(fact.scope, fact.key)
+            subject = self.codec.subject(fact.scope, fact.key)
             expected = self._buried.get((subject, fact.revision), fact.revision)
-            writes.append((subject, await self.form.encode(fact, write, index, size), expected))
+            writes.append((subject, await self.codec.encode(fact, write, index, size), expected))
         if run_id is not None:
             writes.insert(
                 0, (self._mark(write, run_id), msgspec.json.encode(Entry(FORMAT, write, 0, size)), 0)
@@ -125,7 +125,7 @@ class FactLog:
 
     async def _landed(self, write: str, subject: str, expected: int, count: int) -> list[Fact] | None:
         winner = await self._js.next(self._stream, subject, expected)
-        if winner and (opened := self.form.open(winner)) and opened.entry.write == write:
+        if winner and (opened := self.codec.open(winner)) and opened.entry.write == write:
             return await self._rest(winner.seq - 1, count)
         return None
 
@@ -150,22 +150,22 @@ class FactLog:
 
     async def _first_from(self, position: int) -> Opened | None:
         async for stored in self._js.read(self._stream, self._facts, position - 1):
-            if opened := self.form.open(stored):
+            if opened := self.codec.open(stored):
                 return opened
         return None
 
     async def _lasts(self, subjects: list[str], revision: int) -> list[Opened] | None:
         """None if too many match."""
-        if (found := await self._js.lasts(self._stream, subjects, revision)) is None:
+        if (found := await self._js.last_of_each(self._stream, subjects, revision)) is None:
             return None
         return [opened for stored in found if (opened := await self._unearth(stored))]
 
     async def snapshot(self, scope: str | None, keys: list[str], revision: int) -> list[Fact]:
-        subjects = list({self.form.subject(scope, key) for key in keys})
+        subjects = list({self.codec.subject(scope, key) for key in keys})
         facts: list[Fact] = []
         for start in range(0, len(subjects) if revision else 0, _PAGE):
             found = await self._lasts(subjects[start : start + _PAGE], revision)
-            facts += [await self.form.whole(opened) for opened in found or ()]
+            facts += [await self.codec.whole(opened) for opened in found or ()]
         return facts
 
     async def scan(self, scope: str | None, prefix: str, revision: int, cursor: list[str] | None) -> Page:
@@ -173,22 +173,22 @@ class FactLog:
         parts = [""] if cursor is None else list(cursor)
         while parts and revision:
             part = parts.pop()
-            subjects = part.split() if "." in part else [self.form.filter(scope, prefix, part)]
+            subjects = part.split() if "." in part else [self.codec.filter(scope, prefix, part)]
             if (found := await self._lasts(subjects, revision)) is None:
                 if len(part) >= BUCKET_DIGITS:
                     raise PlanbusError("Over 60 million keys match. Use a longer prefix that ends in `/`.")
                 parts += [part + digit for digit in "fedcba9876543210"]
             elif wanted := [o for o in found if o.fact.scope == scope and o.fact.key.startswith(prefix)]:
                 first, *rest = _pages(wanted)
-                parts += [" ".join(self.form.subject(scope, o.fact.key) for o in page) for page in rest]
-                return Page([await self.form.whole(opened) for opened in first], parts or None)
+                parts += [" ".join(self.codec.subject(scope, o.fact.key) for o in page) for page in rest]
+                return Page([await self.codec.whole(opened) for opened in first], parts or None)
         return Page([])
 
     async def versions(self, scope: str | None, key: str, after: int) -> Page:
-        return await self._read(self.form.subject(scope, key), "", after)
+        return await self._read(self.codec.subject(scope, key), "", after)
 
     async def changes(self, scope: str | None, prefix: str, after: int, wait: bool) -> Page:
-        subject = self.form.filter(scope, prefix)
+        subject = self.codec.filter(scope, prefix)
         if not wait:
             return await self._read(subject, prefix, after, await self._newest())
         stirred = asyncio.Event()
@@ -220,8 +220,8 @@ class FactLog:
         page, weight = Page([], after), 0
         async for stored in self._js.read(self._stream, subject, after):
             page.cursor = stored.seq
-            if (opened := self.form.open(stored)) and opened.fact.key.startswith(prefix):
-                page.facts.append(await self.form.whole(opened))
+            if (opened := self.codec.open(stored)) and opened.fact.key.startswith(prefix):
+                page.facts.append(await self.codec.whole(opened))
                 weight += opened.weight
                 if len(page.facts) >= _PAGE or weight > _PAGE_BYTES:
                     return page
@@ -234,10 +234,10 @@ class FactLog:
         await self._registry.refresh()
         return list(self._registry.declarations.values())
 
-    def feed(self, deliver: Callable[[Delivery], None]) -> Queue:
+    def feed(self, deliver: Callable[[Delivery], None]) -> PullConsumer:
         """Every write, once, for whichever router takes it."""
         config = consumer_config(FEED, self._facts, max_ack_pending=4096)
-        return Queue(self._js, self._stream, config, 1024, deliver)
+        return PullConsumer(self._js, self._stream, config, 1024, deliver)
 
 
 def _pages(found: list[Opened]) -> list[list[Opened]]:

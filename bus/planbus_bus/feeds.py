@@ -11,18 +11,18 @@ from nats.aio.msg import Msg
 from planbus_bus.connection import Connection, Subscription
 from planbus_bus.jetstream import JetStream
 from planbus_bus.listeners import Listener, Listeners
-from planbus_bus.queues import Delivery, Queue
+from planbus_bus.queues import Delivery, PullConsumer
 from planbus_bus.subjects import Subjects
 from planbus_schemas.errors import PlanbusError, Unreachable
 
 log = logging.getLogger("planbus.bus")
 
-MOST_WAITING = 10_000
-MOST_WAITING_BYTES = 32 << 20
+MAX_BUFFERED = 10_000
+MAX_BUFFERED_BYTES = 32 << 20
 _POLL_SECONDS = 1.0
 
 
-class Heard(NamedTuple):
+class Received(NamedTuple):
     subject: str
     data: bytes
     #: Its place in a stream, where that is known.
@@ -36,7 +36,7 @@ class Feed(Protocol):
 
     async def start(self) -> None: ...
 
-    async def take(self) -> Heard: ...
+    async def take(self) -> Received: ...
 
     async def close(self) -> None: ...
 
@@ -44,7 +44,7 @@ class Feed(Protocol):
 class _Waiting:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._waiting: deque[Heard] = deque()
+        self._waiting: deque[Received] = deque()
         self._stirred = asyncio.Event()
         self.missed = 0
 
@@ -57,7 +57,7 @@ class _Waiting:
         self._stirred.clear()
 
 
-class Live(_Waiting):
+class LiveFeed(_Waiting):
     """What is published while it listens. A reader that falls far behind loses the oldest."""
 
     def __init__(self, connection: Connection, subjects: list[str], group: str) -> None:
@@ -74,9 +74,11 @@ class Live(_Waiting):
 
     async def _hear(self, message: Msg) -> None:
         seq = (message.headers or {}).get("Nats-Sequence", "")
-        self._waiting.append(Heard(message.subject, message.data, int(seq[:20]) if seq.isdecimal() else None))
+        self._waiting.append(
+            Received(message.subject, message.data, int(seq[:20]) if seq.isdecimal() else None)
+        )
         self._bytes += len(message.data)
-        while len(self._waiting) > MOST_WAITING or self._bytes > MOST_WAITING_BYTES:
+        while len(self._waiting) > MAX_BUFFERED or self._bytes > MAX_BUFFERED_BYTES:
             if not self.missed:
                 log.warning(
                     "A subscription is too slow, and is losing messages. One with durable= would not."
@@ -85,7 +87,7 @@ class Live(_Waiting):
             self._bytes -= len(self._waiting.popleft().data)
         self._stirred.set()
 
-    async def take(self) -> Heard:
+    async def take(self) -> Received:
         while not self._waiting:
             await self._pause()
         self._bytes -= len(self._waiting[0].data)
@@ -97,7 +99,7 @@ class Live(_Waiting):
         self._waiting.clear()
 
 
-class OneRun(_Waiting):
+class RunFeed(_Waiting):
     """A run's log from its first record, with no consumer."""
 
     def __init__(self, js: JetStream, subjects: Subjects, listeners: Listeners, run_id: str) -> None:
@@ -115,13 +117,13 @@ class OneRun(_Waiting):
 
         self._subscription = await self._listeners.add(self._subjects.of("events", self._run_id), stir)
 
-    async def take(self) -> Heard:
+    async def take(self) -> Received:
         stream, subject = self._subjects.stream("log"), self._subjects.of("log", self._run_id)
         while True:
             with contextlib.suppress(Unreachable):
                 if stored := await self._js.next(stream, subject, self._seq):
                     self._seq = stored.seq
-                    return Heard(stored.subject, stored.data, stored.seq)
+                    return Received(stored.subject, stored.data, stored.seq)
             await self._pause()
 
     async def close(self) -> None:
@@ -129,19 +131,19 @@ class OneRun(_Waiting):
             await self._subscription.close()
 
 
-class Durable(_Waiting):
+class DurableFeed(_Waiting):
     """From a consumer. It holds one message at a time, so that a slow member leaves the rest to its group."""
 
     def __init__(self, js: JetStream, name: str, stream: str, config: dict[str, Any]) -> None:
         super().__init__(js.connection)
         self._name = name
         self._removed = False
-        self._queue = Queue(js, stream, config, 1, self._deliver)
+        self._queue = PullConsumer(js, stream, config, 1, self._deliver)
         # Making it again would hide that its messages are gone.
-        self._queue.on_gone = self._on_gone
+        self._queue.on_deleted = self._on_gone
 
     def _deliver(self, delivery: Delivery) -> None:
-        self._waiting.append(Heard(delivery.subject, delivery.data, delivery.counts()[1], delivery))
+        self._waiting.append(Received(delivery.subject, delivery.data, delivery.counts()[1], delivery))
         self._stirred.set()
 
     def _on_gone(self) -> None:
@@ -151,7 +153,7 @@ class Durable(_Waiting):
     async def start(self) -> None:
         await self._queue.start()
 
-    async def take(self) -> Heard:
+    async def take(self) -> Received:
         while not self._waiting:
             if self._removed:
                 raise PlanbusError(f"The durable subscription {self._name!r} has been removed.")

@@ -34,7 +34,7 @@ async def check_store(js: JetStream, subjects: Subjects, *, restoring: bool = Fa
     return _RESTORING in metadata
 
 
-async def is_older(js: JetStream, subjects: Subjects) -> bool:
+async def has_older_format(js: JetStream, subjects: Subjects) -> bool:
     """Whether no router of this format has worked in the store yet."""
     return _is_older(await _config(js, subjects))
 

@@ -8,7 +8,7 @@ from typing import Literal
 from nats.aio.msg import Msg
 
 from planbus_bus.connection import Connection, Subscription
-from planbus_bus.replies import Interrupted, NoResponders
+from planbus_bus.replies import NoReply, NoResponders
 from planbus_bus.subjects import Subjects
 
 # After an outage, the time that the others are given to come back too.
@@ -18,11 +18,11 @@ _REPLY_SECONDS = 1.0
 _MOVING_SECONDS = {"gone": 3.0, "silent": 9.0}
 _AGAIN_SECONDS = 0.5
 
-Fate = Literal["held", "done", "gone", "silent", "too soon"]
-_REPLIES: dict[bytes, Fate] = {b"1": "held", b"2": "done"}
+ProbeResult = Literal["held", "done", "gone", "silent", "too soon"]
+_REPLIES: dict[bytes, ProbeResult] = {b"1": "held", b"2": "done"}
 
 
-class Holders:
+class ClaimProbe:
     def __init__(self, connection: Connection, subjects: Subjects) -> None:
         self._connection = connection
         self._subjects = subjects
@@ -39,23 +39,25 @@ class Holders:
 
         return await self._connection.subscribe(self._subjects.of("holder", holder), reply)
 
-    async def ask(self, holder: str, call: str) -> Fate:
+    async def ask(self, holder: str, call: str) -> ProbeResult:
         """`silent` is a process that is connected and does not answer, such as a frozen one."""
         connection, subject = self._connection, self._subjects.of("holder", holder)
         # Counted, not read from the clock: this process may itself be frozen for a while.
         waited = 0.0
-        fate: Fate
+        fate: ProbeResult
         while True:
             try:
                 reply = await connection.request(subject, call.encode(), None, _REPLY_SECONDS)
             except NoResponders:
                 fate = "gone"
-            except Interrupted:
+            except NoReply:
                 fate = "silent"
             else:
                 return _REPLIES.get(reply.data, "gone")
             now = time.monotonic()
-            if not connection.up or (connection.back_at and now < connection.back_at + _RETURN_SECONDS):
+            if not connection.up or (
+                connection.reconnected_at and now < connection.reconnected_at + _RETURN_SECONDS
+            ):
                 return "too soon"
             if not connection.clustered or waited >= _MOVING_SECONDS[fate]:
                 return fate

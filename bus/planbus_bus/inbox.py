@@ -2,10 +2,10 @@
 
 from collections.abc import AsyncIterator, Callable
 
-from planbus_bus.codec import Codec, Junk
+from planbus_bus.codec import Codec, MalformedMessage
 from planbus_bus.connection import Headers
 from planbus_bus.jetstream import JetStream, Outgoing, Stored
-from planbus_bus.queues import Delivery, Queue, consumer_config
+from planbus_bus.queues import Delivery, PullConsumer, consumer_config
 from planbus_bus.receiver import Receiver
 from planbus_bus.sharing import SharedValues
 from planbus_bus.subjects import PARTITIONS, Subjects, token
@@ -67,12 +67,12 @@ class Inbox:
     async def message(self, envelope: m.Envelope, traceparent: str | None = None) -> Outgoing:
         """The envelope's sender is part of the subject, where permissions can hold it to the truth."""
         kind = _KINDS[type(envelope.payload)]
-        headers = {"Nats-Msg-Id": self._js.unguessable(envelope.id)}
+        headers = {"Nats-Msg-Id": self._js.salted_id(envelope.id)}
         headers |= {"traceparent": traceparent} if traceparent else {}
         subject = self.subject(kind, envelope.sender, envelope.run_id or "")
         return Outgoing(subject, await self._codec.encode(envelope), headers)
 
-    def takes(self, envelope: m.Envelope) -> bool:
+    def accepts(self, envelope: m.Envelope) -> bool:
         return type(envelope.payload) in _KINDS and bool(envelope.run_id) and not objection(envelope)
 
     def subject(self, kind: str, sender: str, run_id: str) -> str:
@@ -83,16 +83,16 @@ class Inbox:
         envelope = await self._codec.decode(delivery.data, m.Envelope, shared)
         claimed = [_KINDS.get(type(envelope.payload)), token(envelope.sender), token(envelope.run_id or "")]
         if delivery.subject.split(".")[-3:] != claimed or not envelope.run_id:
-            raise Junk("its payload, sender or run id is not the one that its subject names")
+            raise MalformedMessage("its payload, sender or run id is not the one that its subject names")
         if why := objection(envelope):
-            raise Junk(why)
+            raise MalformedMessage(why)
         return envelope
 
-    def partitions(self, deliver: Callable[[Delivery], None]) -> list[Queue]:
+    def partitions(self, deliver: Callable[[Delivery], None]) -> list[PullConsumer]:
         receiver = Receiver(self._js.connection)
         # More credit than may be unacknowledged, so that the preferred router never runs out and spills.
         return [
-            Queue(
+            PullConsumer(
                 self._js,
                 self._stream,
                 consumer_config(
@@ -109,12 +109,12 @@ class Inbox:
             for index in range(PARTITIONS)
         ]
 
-    async def holds(self, seq: int) -> bool:
+    async def is_pending(self, seq: int) -> bool:
         """Whether the message at that sequence is still unacknowledged."""
         found = await self._js.next(self._stream, self._subjects.under("part"), seq - 1)
         return found is not None and found.seq == seq
 
-    def waiting(self, kind: str | None, run_id: str | None) -> AsyncIterator[Stored]:
+    def pending(self, kind: str | None, run_id: str | None) -> AsyncIterator[Stored]:
         """What no router has acknowledged yet. None matches every kind, or every run."""
         subject = f"{self._subjects.root}.part.*.{kind or '*'}.*.{'*' if run_id is None else token(run_id)}"
         return self._js.read(self._stream, subject)

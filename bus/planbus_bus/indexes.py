@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from planbus_bus.aside import Aside
-from planbus_bus.codec import UNREADABLE, Junk, Newer, outline
+from planbus_bus.aside import DeadLetters
+from planbus_bus.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion, peek_fields
 from planbus_bus.jetstream import JetStream, Outgoing, Stored
 from planbus_bus.runlog import record_fields
 from planbus_bus.subjects import Subjects, text_of, token
@@ -30,18 +30,18 @@ def open_summary(stored: Stored) -> Summary:
     try:
         entry = _decode_entry(stored.data)
         version, summary = entry.v, entry.run
-    except UNREADABLE as error:
-        if type(version := outline(stored.data).get("v", 0)) is not int or version < 2:
-            raise Junk(f"it is no entry of the index of runs: {error}") from None
+    except DECODE_ERRORS as error:
+        if type(version := peek_fields(stored.data).get("v", 0)) is not int or version < 2:
+            raise MalformedMessage(f"it is no entry of the index of runs: {error}") from None
     if version > 1:
-        raise Newer(f"it has version {version}")
+        raise UnsupportedVersion(f"it has version {version}")
     if stored.subject.split(".")[3:] != [token(summary.run_id)] or not 0 <= (summary.started_at or 0) < 1e11:
-        raise Junk("it is about another run than its subject names, or no real time")
+        raise MalformedMessage("it is about another run than its subject names, or no real time")
     return summary
 
 
 class Indexes:
-    def __init__(self, js: JetStream, subjects: Subjects, aside: Aside) -> None:
+    def __init__(self, js: JetStream, subjects: Subjects, aside: DeadLetters) -> None:
         self._aside = aside
         self._js = js
         self._subjects = subjects
@@ -56,7 +56,7 @@ class Indexes:
         """Pages of run ids, oldest first."""
         page = []
         async for stored in self._js.read(self._subjects.stream("run"), self._subjects.under("run")):
-            with contextlib.suppress(Junk, Newer):
+            with contextlib.suppress(MalformedMessage, UnsupportedVersion):
                 # One from a clock that was far ahead must not hide those behind it.
                 if cutoff < (open_summary(stored).started_at or 0) < time.time() + _SKEW_SECONDS:
                     break
@@ -77,9 +77,9 @@ class Indexes:
             async for stored in self._js.read(stream, self._subjects.under("run"), max(end - width, 0), end):
                 try:
                     page.append((stored.seq, open_summary(stored)))
-                except (Junk, Newer) as error:
-                    if isinstance(error, Junk):
-                        self._aside.note(stored.subject, stored.data, str(error), stored.seq)
+                except (MalformedMessage, UnsupportedVersion) as error:
+                    if isinstance(error, MalformedMessage):
+                        self._aside.put_nowait(stored.subject, stored.data, str(error), stored.seq)
                     page += [(stored.seq, it) for it in await self._from_log(stored.subject.split(".", 3)[3])]
             yield page[::-1]
             # Retention leaves wide gaps behind a run that is parked for long.
@@ -89,7 +89,7 @@ class Indexes:
         """Junk may have replaced the entry of a real run."""
         if (run_id := text_of(word)) is not None:
             first = await self._js.next(self._subjects.stream("log"), self._subjects.of("log", run_id), 0)
-            with contextlib.suppress(*UNREADABLE, LookupError, TypeError):
+            with contextlib.suppress(*DECODE_ERRORS, LookupError, TypeError):
                 if first and (record := record_fields(first)):
                     fields = {"app": "default", "goal": None, **record["events"][0]["submission"], **record}
                     return [msgspec.convert({**fields, "started_at": record["at"]}, Summary)]
@@ -109,7 +109,7 @@ class Indexes:
     async def count_questions(self) -> int:
         """How many may be open."""
         path = f"STREAM.INFO.{self._subjects.stream('question')}"
-        if not self._subjects.folded:
+        if not self._subjects.merged:
             return int((await self._js.api(path))["state"]["messages"])
         # From past the end of the list, there comes only its length.
         query = {"subjects_filter": self._subjects.under("question"), "offset": 2**30}

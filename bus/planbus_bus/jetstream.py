@@ -15,7 +15,7 @@ from nats.aio.msg import Msg
 
 from planbus_bus.connection import Connection, Headers
 from planbus_bus.disk import Disk
-from planbus_bus.replies import Interrupted, NoResponders, TimedOut
+from planbus_bus.replies import NoReply, NoResponders, TimedOut
 from planbus_schemas.errors import PlanbusError, StorageFull, Unreachable
 
 NOT_FOUND = 10037
@@ -88,7 +88,7 @@ class JetStream:
 
     def __init__(self, connection: Connection, patience: float | None) -> None:
         self.connection = connection
-        self.patience = patience
+        self.retry_timeout = patience
         self.disk = Disk(connection)
         self._shun_until = 0.0
         self._salt = secrets.token_bytes(16)
@@ -98,7 +98,7 @@ class JetStream:
     @property
     def paused(self) -> bool:
         """Whether this is a service that must take no work, since its clock is far off."""
-        return self.patience is None and self.connection.clock.paused
+        return self.retry_timeout is None and self.connection.clock.paused
 
     async def _outwaited(self, subject: str, error: _Error) -> bool:
         """With storage full, a service keeps what it has to store and tries again. Anyone else is told."""
@@ -108,7 +108,7 @@ class JetStream:
         if subject.startswith("$JS.") or not (over or error.err_code in _FULL):
             return False
         self.full_at, what = time.monotonic(), f"Storage at {self.connection.address} is full"
-        if self.patience is not None or self.connection.closed:
+        if self.retry_timeout is not None or self.connection.closed:
             raise StorageFull(f"{what} ({error.description}), so this was not stored. {StorageFull.FIX}")
         text = f"{what} ({error.description}), and work waits until there is room. {StorageFull.FIX}"
         self.connection.problems.report(StorageFull, text, seconds=4 * _FULL_PAUSE)
@@ -118,12 +118,12 @@ class JetStream:
     def _refused(self, subject: str, error: _Error) -> Refused:
         """A service reports a refused write, unless it only lost a race. Callers judge the API's refusals."""
         raced = error.err_code == WRONG_SEQUENCE or "maximum messages per subject" in error.description
-        if self.patience is None and not (raced or subject.startswith("$JS.")):
+        if self.retry_timeout is None and not (raced or subject.startswith("$JS.")):
             text = str(Refused(area := _area(subject), error.err_code, error.description))
             self.connection.problems.report((area, error.err_code), text, seconds=_TIMEOUT_SECONDS)
         return Refused(subject, error.err_code, error.description)
 
-    async def _cause(self, subject: str, failure: Interrupted) -> str | None:
+    async def _cause(self, subject: str, failure: NoReply) -> str | None:
         """Why a request got no reply. None where that has been reported already."""
         if isinstance(failure, NoResponders):
             return "nothing serves that subject"
@@ -134,23 +134,23 @@ class JetStream:
         if not (fault := await self.disk.fault(subject)):
             return f"no reply, {_AS_WHEN_FULL}"
         self.full_at = time.monotonic()
-        if self.patience is not None:
+        if self.retry_timeout is not None:
             raise StorageFull(fault)
         return None
 
-    def unguessable(self, message_id: str) -> str:
+    def salted_id(self, message_id: str) -> str:
         """For a stream that others write too. Ids match across subjects, so a guess would shut a message out.
 
         It then tells only this process's repeats, and the reader must bear those of others.
         """
-        if not self.connection.rights.listed:
+        if not self.connection.rights.restricted:
             return message_id
         return hmac.digest(self._salt, message_id.encode(), "sha256")[:16].hex()
 
     async def _exchange(
         self, subject: str, data: bytes, headers: Headers = None, part_of: int = 0
     ) -> tuple[bytes, _Ack]:
-        patience, unfound = Patience(self), 0
+        patience, unfound = RetryBudget(self), 0
         while True:
             try:
                 reply = (
@@ -167,12 +167,12 @@ class JetStream:
                 elif ack.error.err_code not in _TRANSIENT:
                     raise self._refused(subject, ack.error)
                 cause: str | None = ack.error.description
-            except Interrupted as failure:
+            except NoReply as failure:
                 cause = await self._cause(subject, failure)
             await patience.pause(subject, cause)
 
     async def api(self, path: str, body: Any = None) -> dict[str, Any]:
-        subject, patience = f"$JS.API.{path}", Patience(self)
+        subject, patience = f"$JS.API.{path}", RetryBudget(self)
         while True:
             asked_at = time.monotonic()
             reply, _ = await self._exchange(subject, b"" if body is None else msgspec.json.encode(body))
@@ -205,22 +205,22 @@ class JetStream:
 
     async def store_all(self, messages: Sequence[Outgoing]) -> None:
         """Like `store`, with all of them under way at once."""
-        replies = [await self.connection.begin(*message) for message in messages]
+        replies = [await self.connection.start_request(*message) for message in messages]
         for message, reply in zip(messages, replies, strict=True):
             try:
                 stored = _decode_ack((await reply).data).error is None
-            except Interrupted:
+            except NoReply:
                 stored = False
             if not stored:
                 await self.store(*message)
 
     async def store_in_order(self, messages: Sequence[Outgoing]) -> None:
         """With no retry, which could reorder or repeat them. Raises unless all were stored."""
-        replies = [await self.connection.begin(*message, timeout=60) for message in messages]
+        replies = [await self.connection.start_request(*message, timeout=60) for message in messages]
         for message, reply in zip(messages, replies, strict=True):
             try:
                 error = _decode_ack((await reply).data).error
-            except Interrupted:
+            except NoReply:
                 raise Unreachable(f"JetStream at {self.connection.address} stopped answering.") from None
             if error:
                 raise Refused(message.subject, error.err_code, error.description)
@@ -237,9 +237,9 @@ class JetStream:
                 raise
             return None
 
-    async def offer(self, subject: str, data: bytes, expected: int) -> None:
+    async def swap_nowait(self, subject: str, data: bytes, expected: int) -> None:
         """`swap` with no wait and no retry, for a write that this account may not be allowed."""
-        if self.connection.may(subject):
+        if self.connection.may_publish(subject):
             await self.connection.publish(subject, data, "", {_EXPECTED: str(expected)})
 
     async def last(self, stream: str, subject: str) -> Stored | None:
@@ -290,24 +290,24 @@ class JetStream:
             return None
         timeout = 2 * _REPLICA_SECONDS if self.connection.clustered else _TIMEOUT_SECONDS
         api, query = f"$JS.API.DIRECT.GET.{stream}", msgspec.json.encode({"last_by_subj": subject})
-        if not self.connection.may(api):
+        if not self.connection.may_publish(api):
             # Permissions can see the subject only in this form.
             api, query = f"{api}.{subject}", b""
         try:
             reply = await self.connection.request(api, query, None, timeout)
-        except Interrupted as failure:
+        except NoReply as failure:
             if isinstance(failure, TimedOut) and self.connection.clustered:
                 self._shun_until = time.monotonic() + _SHUN_SECONDS
             return None
         return stored_in(reply, subject)
 
-    async def lasts(self, stream: str, subjects: list[str], up_to: int = 0) -> list[Stored] | None:
+    async def last_of_each(self, stream: str, subjects: list[str], up_to: int = 0) -> list[Stored] | None:
         """Each subject's last message as of a sequence. None if more than the server's 1,024 match."""
         clustered = self.connection.clustered
         if clustered and not up_to and not (up_to := await self.last_seq(stream)):
             return []
         found: dict[str, Stored] = {}
-        after, timeout, patience = 0, _REPLICA_SECONDS if clustered else 30, Patience(self)
+        after, timeout, patience = 0, _REPLICA_SECONDS if clustered else 30, RetryBudget(self)
         size = _FIRST_BYTES
         while True:
             query = {"multi_last": subjects, "up_to_seq": up_to, "max_bytes": size}
@@ -390,7 +390,7 @@ class JetStream:
         """`swap` for several subjects of one stream, all or none. Gives the last one's sequence."""
         if len(writes) == 1:
             return await self.swap(*writes[0])
-        patience = Patience(self)
+        patience = RetryBudget(self)
         while True:
             subject = writes[-1][0]
             try:
@@ -407,7 +407,7 @@ class JetStream:
                 if ack.error.err_code in _BATCH_DROPPED and patience.is_long():
                     # A batch is staged on the disk, and dropped if that fails.
                     cause = await self._cause(subject, TimedOut()) and f"{cause}, {_AS_WHEN_FULL}"
-            except Interrupted as failure:
+            except NoReply as failure:
                 cause = await self._cause(subject, failure)
             await patience.pause(subject, cause)
 
@@ -432,7 +432,7 @@ def _area(subject: str) -> str:
     return ".".join(subject.split(".")[: 5 if subject.startswith("$JS.") else 3])
 
 
-class Patience:
+class RetryBudget:
     """Spaces the tries of one operation, reports them if they go on, and ends them when the time is up."""
 
     def __init__(self, js: JetStream) -> None:
@@ -447,10 +447,10 @@ class Patience:
 
     async def pause(self, what: str, cause: str | None = "no reply") -> None:
         """`cause` is None where it has been reported already."""
-        connection, patience, now = self._js.connection, self._js.patience, time.monotonic()
+        connection, patience, now = self._js.connection, self._js.retry_timeout, time.monotonic()
         self._began = self._began or now
-        if connection.shut_out.done():
-            raise Unreachable(str(connection.shut_out.exception()))
+        if connection.auth_failed.done():
+            raise Unreachable(str(connection.auth_failed.exception()))
         if connection.closed or (patience is not None and now - self._began > patience):
             raise Unreachable(
                 self._problem(what, cause if connection.up else " ".join(connection.problems.current()))
@@ -463,7 +463,7 @@ class Patience:
                 area, self._problem(area, cause), seconds=min(now - self._last, 30) + 1.5
             )
         if now - self._began > _MOVE_ON_SECONDS:
-            await connection.move_on(_MOVE_ON_SECONDS)
+            await connection.fail_over(_MOVE_ON_SECONDS)
         self._last = now
         await asyncio.sleep(self._pause)
         self._pause = min(self._pause * 2, 0.5)

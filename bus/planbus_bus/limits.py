@@ -4,14 +4,14 @@ import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from planbus_bus.subjects import AREAS, FOLDED, PARTITIONS
+from planbus_bus.subjects import AREAS, MERGED_AREAS, PARTITIONS
 
 #: The `max_bytes` of a new stream, where the account requires one. It holds a few of the largest messages.
 LEAST_BYTES = 1 << 20
 _WEIGHTS = {"log": 30, "blob": 30, "world": 10, "inbox": 8, "call": 8, "claim": 6, "timer": 3, "registry": 2}
 # What a namespace reserves of an account that requires `max_bytes` and does not limit their sum.
 _UNLIMITED_BYTES = 10 << 30
-_FEWEST_STREAMS = len(AREAS) - len(FOLDED)
+_FEWEST_STREAMS = len(AREAS) - len(MERGED_AREAS)
 
 
 class Limits(NamedTuple):
@@ -49,13 +49,13 @@ class Limits(NamedTuple):
             )
         if self.max_bytes_required and self.stream_bytes < LEAST_BYTES:
             return (
-                f"streams{kind} of {in_bytes(LEAST_BYTES)}, "
-                f"and the account allows {in_bytes(self.stream_bytes)} (storage_max_stream_bytes)"
+                f"streams{kind} of {format_bytes(LEAST_BYTES)}, "
+                f"and the account allows {format_bytes(self.stream_bytes)} (storage_max_stream_bytes)"
             )
         if self.max_bytes_required and streams * LEAST_BYTES > self.storage - self.reserved:
             return (
-                f"{in_bytes(streams * LEAST_BYTES)} for its streams{kind}, and the account allows "
-                f"{in_bytes(self.storage)}, of which {in_bytes(self.reserved)} are reserved (max_storage)"
+                f"{format_bytes(streams * LEAST_BYTES)} for its streams{kind}, and the account allows "
+                f"{format_bytes(self.storage)}, of which {format_bytes(self.reserved)} are reserved (max_storage)"
             )
         return None
 
@@ -103,5 +103,5 @@ def tiers_of(account: dict[str, Any]) -> list[int]:
     return sorted((int(name[1:]) for name in account.get("tiers") or ()), reverse=True)
 
 
-def in_bytes(count: float) -> str:
+def format_bytes(count: float) -> str:
     return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:.0f} KiB"

@@ -52,7 +52,7 @@ class Listeners:
                 one_of_many
                 and crowded
                 and key not in self._shared
-                and self._connection.rights.may_hear(wider)
+                and self._connection.rights.may_subscribe(wider)
             ):
                 key, one_of_many = (wider, True), False
             if key not in self._shared:

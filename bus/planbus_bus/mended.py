@@ -23,7 +23,7 @@ _BUFFERED = 256 << 10
 _STALLED_SECONDS = 1.0
 
 
-def prompt(handler: F) -> F:
+def inline_handler(handler: F) -> F:
     """Marks a handler that never waits for the server, so that the socket's reader can call it itself."""
     handler.prompt = True  # type: ignore[attr-defined]
     return handler
@@ -51,7 +51,7 @@ class _Parser(parser.Parser):
             self.nc._pings_outstanding = 0
 
 
-class MendedClient(Client):
+class PatchedClient(Client):
     _ps: _Parser
 
     def __init__(self) -> None:

@@ -25,7 +25,7 @@ async def monitor(js: JetStream, subjects: Subjects) -> None:
                 # The server writes to this one by itself, so no unanswered request would show a fault.
                 await js.disk.fault(subjects.of("timer.due", "RUN"))
             for stream in streams if due or connection.clock.skewed else ():
-                if connection.may(f"$JS.API.STREAM.INFO.{stream}"):
+                if connection.may_publish(f"$JS.API.STREAM.INFO.{stream}"):
                     await js.api(f"STREAM.INFO.{stream}")
                     if not connection.clock.skewed:
                         break

@@ -41,7 +41,7 @@ class Policies:
             await registry.refresh()
             current, position = registry.policies.get(app), registry.policy_position(app)
             if current and current.version and _content(current) == wanted and not anew:
-                registry.keep_policy(app)
+                registry.remember_policy(app)
                 return current
             await registry.require_policy_rights(app)
             if current:
@@ -62,7 +62,7 @@ class Policies:
             await registry.swap_policy(app, following, position)
             # By number, since a rival may have replaced it already, and must not be overwritten in turn.
             if (stored := await self.get(app, number)) and stored.at == following.at:
-                registry.keep_policy(app)
+                registry.remember_policy(app)
                 return stored
         raise PlanbusError(f"The policy was changed by others {_MOST_TRIES} times in a row. Try again.")
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import msgspec
 from nats.aio.msg import Msg
 
-from planbus_bus.aside import Aside
-from planbus_bus.codec import UNREADABLE
+from planbus_bus.aside import DeadLetters
+from planbus_bus.codec import DECODE_ERRORS
 from planbus_bus.connection import MIN_PAYLOAD, Connection, Subscription, is_inbox
 from planbus_bus.listeners import Listener, Listeners
 from planbus_bus.replies import NoResponders
@@ -18,7 +18,7 @@ from planbus_schemas.tools import Presence
 
 #: The role of whoever serves a named agent.
 AGENT = "agent"
-BEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 _GONE_SECONDS = 3.0
 _ROLL_CALL_SECONDS = 0.1
 _SLOW_SECONDS = 0.5
@@ -65,7 +65,7 @@ class Heartbeat:
     async def _on_roll_call(self, message: Msg) -> None:
         await self._announce()
         # A worker may not reply into another account. Its heartbeat gets there.
-        if is_inbox(message.reply) and self._connection.may(message.reply):
+        if is_inbox(message.reply) and self._connection.may_publish(message.reply):
             await self._connection.publish(message.reply)
 
     async def _announce(self) -> None:
@@ -74,7 +74,7 @@ class Heartbeat:
 
     async def _beat(self) -> None:
         while not self._connection.closed:
-            await asyncio.sleep(BEAT_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             await self._announce()
 
     async def stop(self) -> None:
@@ -89,7 +89,7 @@ class Heartbeat:
 class Roster:
     """The agents that have been heard from lately."""
 
-    def __init__(self, connection: Connection, subjects: Subjects, aside: Aside) -> None:
+    def __init__(self, connection: Connection, subjects: Subjects, aside: DeadLetters) -> None:
         self._aside = aside
         self._connection = connection
         self._subjects = subjects
@@ -104,7 +104,7 @@ class Roster:
         """Whether anybody answered the roll call."""
         self._subscription = await self._connection.subscribe(self._subjects.under("presence"), self._hear)
         self._connection.on_reconnect.append(self._listen_afresh)
-        if answered := await someone_answers(self._connection, self._subjects.of("rollcall")):
+        if answered := await has_responder(self._connection, self._subjects.of("rollcall")):
             await asyncio.sleep(_ROLL_CALL_SECONDS)
         return answered
 
@@ -119,10 +119,10 @@ class Roster:
     async def _hear(self, message: Msg) -> None:
         try:
             presence = msgspec.json.decode(message.data, type=Presence)
-        except UNREADABLE as error:
-            return self._aside.note(message.subject, message.data, f"it is no heartbeat: {error}")
+        except DECODE_ERRORS as error:
+            return self._aside.put_nowait(message.subject, message.data, f"it is no heartbeat: {error}")
         if message.subject.split(".")[3:] != [token(presence.id)]:
-            return self._aside.note(
+            return self._aside.put_nowait(
                 message.subject, message.data, "its id is not the one that its subject names"
             )
         now = time.time()
@@ -163,11 +163,11 @@ class Roster:
         return refused and now - self._served.get(pool, 0.0) > max(within, _GONE_SECONDS)
 
 
-async def someone_answers(connection: Connection, subject: str) -> bool:
+async def has_responder(connection: Connection, subject: str) -> bool:
     """A listener that is there but slow counts, unless it may be an observer of every subject."""
-    asked = await connection.begin(subject, timeout=_OPEN_SECONDS)
+    asked = await connection.start_request(subject, timeout=_OPEN_SECONDS)
     if not (await asyncio.wait([asked], timeout=_SLOW_SECONDS))[0]:
-        unused = await connection.begin(f"{subject}-{secrets.token_hex(4)}", timeout=_OPEN_SECONDS)
+        unused = await connection.start_request(f"{subject}-{secrets.token_hex(4)}", timeout=_OPEN_SECONDS)
         await asyncio.wait([asked, unused], timeout=_ANSWER_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if not (asked.done() or unused.done()):
             # It may be this process that was slow, with the server's word still unread.

@@ -11,7 +11,7 @@ from nats.aio.msg import Msg
 
 from planbus_bus.jetstream import JetStream, Refused
 from planbus_bus.receiver import LEASE_SECONDS, Receiver
-from planbus_bus.trace import valid
+from planbus_bus.trace import valid_traceparent
 from planbus_schemas.errors import PlanbusError
 
 # Shorter than a lease, so that what a frozen process swallowed is not handed to it a second time.
@@ -41,7 +41,7 @@ class Delivery:
 
     __slots__ = ("_key", "_queue", "_reply", "data", "headers", "subject")
 
-    def __init__(self, queue: "Queue", message: Msg, key: tuple[str, str]) -> None:
+    def __init__(self, queue: "PullConsumer", message: Msg, key: tuple[str, str]) -> None:
         self._queue = queue
         self._key = key
         self._read(message)
@@ -51,7 +51,7 @@ class Delivery:
         self.subject = message.subject
         self.data = message.data
         self.headers = message.headers or {}
-        if "traceparent" in self.headers and not valid(self.headers["traceparent"]):
+        if "traceparent" in self.headers and not valid_traceparent(self.headers["traceparent"]):
             del self.headers["traceparent"]
 
     def counts(self) -> tuple[int, int]:
@@ -74,7 +74,7 @@ class Delivery:
             self, b'-NAK {"delay":%d}' % (min(delay, 86_400) * 1e9) if delay else b"-NAK"
         )
 
-    async def guard(self, work: Awaitable[None]) -> None:
+    async def nak_on_error(self, work: Awaitable[None]) -> None:
         """Do the work on this message, and hand the message back if the work breaks off."""
         try:
             await work
@@ -82,7 +82,7 @@ class Delivery:
             await self.nak(1 if isinstance(error, Exception) else 0)
             raise
 
-    async def abandon(self) -> None:
+    async def release(self) -> None:
         """Let go and say nothing: a later delivery of the same message is in someone else's hands."""
         await self._queue._release(self, None)
 
@@ -145,7 +145,7 @@ async def _store_consumer(js: JetStream, stream: str, config: dict[str, Any], ac
         return await _store_consumer(js, stream, config | {"max_ack_pending": int(most[1])}, action)
 
 
-def cause_of(error: PlanbusError) -> str:
+def explain_refusal(error: PlanbusError) -> str:
     """Why a consumer cannot be made, and the fix, in words that are the same for every consumer."""
     if isinstance(error, Refused) and error.code == TOO_MANY_CONSUMERS:
         return (
@@ -168,7 +168,7 @@ class Trouble(NamedTuple):
     report_at: float
 
 
-class Queue:
+class PullConsumer:
     """Pulls from one consumer, never more than `slots` less what is held."""
 
     def __init__(
@@ -193,9 +193,9 @@ class Queue:
         self.slots = slots
         self.priority = 0
         #: If set, a consumer that has been deleted is not made again, and this is called.
-        self.on_gone: Callable[[], None] | None = None
+        self.on_deleted: Callable[[], None] | None = None
         #: Whether what was already on its way at a `pause` is still delivered, and not handed back.
-        self.keeps_late = False
+        self.deliver_after_pause = False
         self.pulling = False
         self.pulls: dict[str, _Pull] = {}
         self._pulled = self._credit = 0
@@ -227,9 +227,11 @@ class Queue:
                 async with self._receiver.requests:
                     self._adopt(await ensure_consumer(self._js, self._stream, self._config))
         except Refused as refusal:
-            if self._js.patience is not None:
-                raise PlanbusError(f'Cannot make the consumer "{self.name}": {cause_of(refusal)}') from None
-            self._stop(cause_of(refusal), 0)
+            if self._js.retry_timeout is not None:
+                raise PlanbusError(
+                    f'Cannot make the consumer "{self.name}": {explain_refusal(refusal)}'
+                ) from None
+            self._stop(explain_refusal(refusal), 0)
         if self._receiver.has(self.name):
             # Nothing would tell its deliveries from the other queue's.
             self._receiver = Receiver(self._connection)
@@ -239,7 +241,7 @@ class Queue:
 
     def _may_create(self) -> bool:
         """Where this user may not make the consumer, a router does, once the pool is registered."""
-        return self._connection.may(f"$JS.API.CONSUMER.CREATE.{self._stream}.{self.name}")
+        return self._connection.may_publish(f"$JS.API.CONSUMER.CREATE.{self._stream}.{self.name}")
 
     async def pause(self) -> None:
         """Take no more. The leases of what is held go on."""
@@ -293,7 +295,7 @@ class Queue:
         if key in self._held:
             # Its lease lapsed while it was on its way, or in an outage. Either delivery's ack settles both.
             await self.top_up()
-        elif (self.pulling or self.keeps_late) and not self._js.paused:
+        elif (self.pulling or self.deliver_after_pause) and not self._js.paused:
             delivery = self._held[key] = Delivery(self, message, key)
             self._deliver(delivery)
         else:
@@ -383,14 +385,14 @@ class Queue:
             async with self._receiver.requests:
                 if found := await consumer_info(self._js, self._stream, self.name):
                     self._adopt(found["config"])
-                elif self.on_gone:
-                    return self.on_gone()
+                elif self.on_deleted:
+                    return self.on_deleted()
                 elif self.pulling and self._may_create():
                     self._adopt(await _create_consumer(self._js, self._stream, self._config))
                 else:
                     return
         except PlanbusError as error:
-            return self._stop(cause_of(error), _GRACE_SECONDS)
+            return self._stop(explain_refusal(error), _GRACE_SECONDS)
         finally:
             self.repairing, self.repaired_at = False, asyncio.get_running_loop().time()
         self.stopped = False

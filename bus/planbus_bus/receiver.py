@@ -12,7 +12,7 @@ from planbus_bus.connection import Connection, Subscription
 from planbus_bus.tasks import Tasks
 
 if TYPE_CHECKING:
-    from planbus_bus.queues import Queue
+    from planbus_bus.queues import PullConsumer
 
 LEASE_SECONDS = 3.0
 _TICK_SECONDS = LEASE_SECONDS / 4
@@ -34,10 +34,10 @@ class Receiver:
         self.requests = asyncio.Semaphore(_REQUESTS_AT_ONCE)
         #: Pulls are answered on subjects that begin with this. None while nothing may be pulled.
         self.inbox: str | None = None
-        self._queues: dict[Queue, None] = {}
+        self._queues: dict[PullConsumer, None] = {}
         # Those that may be sent messages, by their number and by their consumer's name.
-        self._numbered: dict[str, Queue] = {}
-        self._named: dict[str, Queue] = {}
+        self._numbered: dict[str, PullConsumer] = {}
+        self._named: dict[str, PullConsumer] = {}
         self._numbers = itertools.count()
         self._subscription: Subscription | None = None
         self._subscribing = asyncio.Lock()
@@ -45,12 +45,12 @@ class Receiver:
         self._keeper: asyncio.Task[None] | None = None
         self._repairs = Tasks()
         self._causes: set[str] = set()
-        self._overdue: list[Queue] = []
+        self._overdue: list[PullConsumer] = []
         self._echo_sent_at = math.inf
         self._unechoed_bytes = 0
         self._slow_until = -math.inf
-        self._turn: Queue | None = None
-        self._line: dict[Queue, None] = {}
+        self._turn: PullConsumer | None = None
+        self._line: dict[PullConsumer, None] = {}
 
     @property
     def crowded(self) -> bool:
@@ -59,7 +59,7 @@ class Receiver:
     def has(self, consumer: str) -> bool:
         return consumer in self._named
 
-    async def add(self, queue: "Queue") -> None:
+    async def add(self, queue: "PullConsumer") -> None:
         queue.number = str(next(self._numbers))
         self._queues[queue] = None
         self._named[queue.name] = self._numbered[queue.number] = queue
@@ -94,7 +94,7 @@ class Receiver:
         for queue in list(self._named.values()):
             await queue.top_up()
 
-    def remove(self, queue: "Queue") -> None:
+    def remove(self, queue: "PullConsumer") -> None:
         self._queues.pop(queue, None)
         if self._keeper and not self._queues:
             self._keeper.cancel()
@@ -127,7 +127,7 @@ class Receiver:
     async def _send_echo(self) -> None:
         now, self._unechoed_bytes = _now(), 0
         subject = f"{self.inbox}.{_ECHO}.{int(now * 1000)}"
-        if self.inbox and self._connection.may(subject) and await self._connection.publish(subject):
+        if self.inbox and self._connection.may_publish(subject) and await self._connection.publish(subject):
             self._echo_sent_at = min(self._echo_sent_at, now)
         else:
             await self._drop_lost(now)
@@ -151,7 +151,7 @@ class Receiver:
     def note_slow(self) -> None:
         self._slow_until = _now() + _SLOW_SECONDS
 
-    def take_turn(self, queue: "Queue") -> bool:
+    def take_turn(self, queue: "PullConsumer") -> bool:
         """On a slow link, the queues with large messages pull one at a time."""
         if self._turn and self._turn.pulls:
             self._line[queue] = None
@@ -178,7 +178,7 @@ class Receiver:
         finally:
             await self._repairs.cancel()
 
-    def _look_after(self, troubled: list["Queue"], now: float) -> None:
+    def _look_after(self, troubled: list["PullConsumer"], now: float) -> None:
         causes: dict[str, list[str]] = {}
         for queue in troubled:
             if queue.trouble and now >= queue.trouble.report_at:

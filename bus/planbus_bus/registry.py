@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
-from planbus_bus.aside import Aside
-from planbus_bus.codec import UNREADABLE, Junk, Newer, check_depth, outline
+from planbus_bus.aside import DeadLetters
+from planbus_bus.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion, check_depth, peek_fields
 from planbus_bus.jetstream import JetStream, Outgoing, Stored
 from planbus_bus.subjects import Subjects, token
 from planbus_schemas.errors import BadInput
@@ -36,31 +36,31 @@ def _is_policy(key: str) -> bool:
 
 def open_entry(stored: Stored) -> Registration:
     """An entry speaks only for its own subject, so that permissions can hold a writer to its pools."""
-    if type(version := outline(stored.data).get("v")) is int and version > 1:
-        raise Newer(f"it has version {version}, and this planbus reads up to 1. Upgrade planbus")
+    if type(version := peek_fields(stored.data).get("v")) is int and version > 1:
+        raise UnsupportedVersion(f"it has version {version}, and this planbus reads up to 1. Upgrade planbus")
     try:
         entry = msgspec.json.decode(stored.data, type=Registration)
         if tool := entry.tool:
             checked("app name", tool.app)
             checked("tool name", tool.name.removeprefix("@"))
-    except (*UNREADABLE, BadInput) as error:
-        raise Junk(f"it is no entry of the registry: {error}") from None
+    except (*DECODE_ERRORS, BadInput) as error:
+        raise MalformedMessage(f"it is no entry of the registry: {error}") from None
     about = _WORLD + entry.declaration.pattern if entry.declaration else tool.pool if tool else entry.key
     entry.key = entry.key or about
     if entry.key != about or stored.subject.split(".")[3:] != [token(about)]:
-        raise Junk(f"it is about {about!r:.200}, which is not what its subject or its key names")
+        raise MalformedMessage(f"it is about {about!r:.200}, which is not what its subject or its key names")
     if len(stored.data) > _LARGEST:
-        raise Junk(f"it is over {_LARGEST} bytes")
+        raise MalformedMessage(f"it is over {_LARGEST} bytes")
     if tool and not 0 < tool.timeout <= LONGEST_TIMEOUT:
-        raise Junk("its timeout is not a number of seconds, up to a week")
+        raise MalformedMessage("its timeout is not a number of seconds, up to a week")
     if _is_policy(about) and entry.policy is None and not entry.version:
-        raise Junk("it has no policy")
+        raise MalformedMessage("it has no policy")
     check_depth(stored.data)
     return entry
 
 
 class Registry:
-    def __init__(self, js: JetStream, subjects: Subjects, aside: Aside) -> None:
+    def __init__(self, js: JetStream, subjects: Subjects, aside: DeadLetters) -> None:
         self._aside = aside
         self._js = js
         self._subjects = subjects
@@ -75,9 +75,9 @@ class Registry:
         #: By pool. Planners and checks are here too, as `app:@planner` and `app:@check`.
         self.pools: dict[str, ToolSpec] = {}
         #: The planners and checks that are to be sent the state, each with the patterns of its facts.
-        self.briefed: dict[str, list[str]] = {}
+        self.needs_state: dict[str, list[str]] = {}
         #: Raises BadInput for an entry that the bus itself cannot tell to be unusable.
-        self.vet: Callable[[Registration], object] = lambda _: None
+        self.validate: Callable[[Registration], object] = lambda _: None
         #: By the pattern of world keys that each is about.
         self.declarations: dict[str, Declaration] = {}
         #: By pool, the release of the app that registered it, where it has said so.
@@ -104,16 +104,16 @@ class Registry:
             async for stored in self._js.read(stream, subject, self._seq):
                 self._seq = self._last[stored.subject] = stored.seq
                 try:
-                    self.vet(entry := open_entry(stored))
-                except (Junk, Newer, BadInput) as error:
-                    self._aside.note(stored.subject, stored.data, str(error), stored.seq)
+                    self.validate(entry := open_entry(stored))
+                except (MalformedMessage, UnsupportedVersion, BadInput) as error:
+                    self._aside.put_nowait(stored.subject, stored.data, str(error), stored.seq)
                     # A policy that this version cannot parse may be a later one's, and is left standing.
-                    if stored.subject in self._sound and isinstance(error, Junk):
+                    if stored.subject in self._sound and isinstance(error, MalformedMessage):
                         buried[stored.subject] = stored
                     continue
                 buried.pop(stored.subject, None)
                 self._sound[stored.subject] = stored.data
-                self.briefed.pop(entry.key, None)
+                self.needs_state.pop(entry.key, None)
                 self.releases.pop(entry.key, None)
                 if _is_policy(entry.key):
                     version = msgspec.convert(entry, PolicyVersion, from_attributes=True)
@@ -130,12 +130,12 @@ class Registry:
                     if entry.release:
                         self.releases[entry.key] = entry.release
                     if entry.tool.name.startswith("@") and not entry.reads_log:
-                        self.briefed[entry.key] = entry.facts
+                        self.needs_state[entry.key] = entry.facts
                 else:
                     self.pools.pop(entry.key, None)
             for junk in buried.values():
                 # Or more junk would push the entry out of the history, and later readers would miss it.
-                await self._js.offer(junk.subject, self._sound[junk.subject], junk.seq)
+                await self._js.swap_nowait(junk.subject, self._sound[junk.subject], junk.seq)
             self._reads_done = self._reads_begun
 
     async def register(self, specs: Iterable[ToolSpec], release: str = "") -> None:
@@ -149,13 +149,13 @@ class Registry:
                 entry
                 for pool, entry in entries.items()
                 if self.pools.get(pool) != entry.tool
-                or pool in self.briefed
+                or pool in self.needs_state
                 or self.releases.get(pool, "") != release
             ]
         )
         self._mine |= entries
 
-    async def forget(self, pools: Iterable[str]) -> None:
+    async def unregister(self, pools: Iterable[str]) -> None:
         await self._write([Registration(1, pool) for pool in pools])
 
     async def declare(self, declaration: Declaration) -> None:
@@ -179,7 +179,7 @@ class Registry:
         message = self._message(_policy_entry(app, version))
         await self._js.swap(message.subject, message.data, position)
 
-    def keep_policy(self, app: str | None) -> None:
+    def remember_policy(self, app: str | None) -> None:
         """Have `recover` store this policy again."""
         entry = _policy_entry(app, self.policies[app])
         self._mine[entry.key] = entry
@@ -192,7 +192,7 @@ class Registry:
         async with self._lock:
             self._seq, self._created = 0, None
             self.pools.clear()
-            self.briefed.clear()
+            self.needs_state.clear()
             self._sound.clear()
             self._last.clear()
             self.releases.clear()

@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 from nats.aio.msg import Msg
 
-from planbus_bus.alarms import Alarms
-from planbus_bus.mended import prompt
+from planbus_bus.alarms import Deadlines
+from planbus_bus.mended import inline_handler
 
 _RECHECK_SECONDS = 0.25
 
 
-class Interrupted(Exception):
+class NoReply(Exception):
     """No reply came. The request may or may not have taken effect."""
 
 
-class NoResponders(Interrupted):
+class NoResponders(NoReply):
     pass
 
 
-class TimedOut(Interrupted):
+class TimedOut(NoReply):
     pass
 
 
@@ -43,7 +43,7 @@ class Replies:
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count()
         self._open: dict[str, _Request] = {}
-        self._timeouts: Alarms[str] = Alarms(self._time_out)
+        self._timeouts: Deadlines[str] = Deadlines(self._time_out)
         # The latest request that has been answered, and when.
         self._answered, self._answered_at = -1, 0.0
 
@@ -73,14 +73,14 @@ class Replies:
         if request := self._open.pop(reply, None):
             self._timeouts.clear(reply)
             if not request.future.done():
-                request.future.set_exception(error or Interrupted())
+                request.future.set_exception(error or NoReply())
                 request.future.exception()  # A batch's sender may have left before it looked at this one.
 
     def fail_all(self) -> None:
         for reply in list(self._open):
             self.fail(reply)
 
-    @prompt
+    @inline_handler
     async def hear(self, message: Msg) -> None:
         if (request := self._open.get(message.subject)) is None:
             return

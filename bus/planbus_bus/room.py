@@ -6,18 +6,18 @@ import math
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, NamedTuple
 
-from planbus_bus.aside import Aside
+from planbus_bus.aside import DeadLetters
 from planbus_bus.claims import Claims
 from planbus_bus.codec import INLINE
 from planbus_bus.jetstream import JetStream
-from planbus_bus.limits import Limits, in_bytes, limits_of
+from planbus_bus.limits import Limits, format_bytes, limits_of
 from planbus_bus.streams import could_reserve, grow_streams
 from planbus_bus.subjects import Subjects
 from planbus_schemas.errors import Overloaded, StorageFull
 
 #: New runs may fill this share of the storage. The rest is for those that have been accepted.
-OPEN_SHARE = 0.8
-MOST_WAITING = 100_000
+ADMISSION_SHARE = 0.8
+MAX_QUEUED = 100_000
 # What a queued message is taken to grow into, beside copies of itself.
 _GROWTH_BYTES, _COPIES = 8 << 10, 3
 _FRESH_SECONDS = 0.25
@@ -47,10 +47,10 @@ class _Reading(NamedTuple):
     uses: Mapping[str, _Use] = {}
 
 
-class Room:
+class StorageAdmission:
     """Routers find the limit and note it in a cell, since a client may not be allowed to ask for it."""
 
-    def __init__(self, js: JetStream, subjects: Subjects, claims: Claims, aside: Aside) -> None:
+    def __init__(self, js: JetStream, subjects: Subjects, claims: Claims, aside: DeadLetters) -> None:
         self._js = js
         self._subjects = subjects
         self._claims = claims
@@ -65,23 +65,23 @@ class Room:
     async def admitting(self, size: int) -> AsyncIterator[None]:
         """Waits while the work that is queued could use up the room. Raises Overloaded or StorageFull."""
         loop, growth = asyncio.get_running_loop(), _GROWTH_BYTES + _COPIES * size
-        give_up = loop.time() + (math.inf if self._js.patience is None else self._js.patience)
+        give_up = loop.time() + (math.inf if self._js.retry_timeout is None else self._js.retry_timeout)
         needs = {_WHOLE: growth, "log": _GROWTH_BYTES + min(size, INLINE), "blob": size * (size > INLINE)}
         while True:
             now = await self._read()
             queued, crowded = now.growth + self._unsent + self._sent, False
             for area, use in now.uses.items():
                 need = needs.get(area, 0)
-                spare = use.capacity * OPEN_SHARE - use.used - need
+                spare = use.capacity * ADMISSION_SHARE - use.used - need
                 if spare < 0 and area not in _QUEUES:
                     raise _too_full(use, need)
                 crowded |= spare < (queued if area in (_WHOLE, "log") else 0)
-            if now.waiting < MOST_WAITING and not crowded:
+            if now.waiting < MAX_QUEUED and not crowded:
                 break
             if loop.time() > give_up:
                 raise Overloaded(
                     f"Too much work is queued for another run: {now.waiting:,} messages wait for a router"
-                    f"{'' if now.waiting >= MOST_WAITING else ', and what is queued may fill the storage'}. "
+                    f"{'' if now.waiting >= MAX_QUEUED else ', and what is queued may fill the storage'}. "
                     "Nothing was submitted. Try again later, or add workers: `planbus agents` shows who lags."
                 )
             await asyncio.sleep(_FRESH_SECONDS)
@@ -122,7 +122,7 @@ class Room:
     async def _info(self, area: str) -> dict[str, Any]:
         return await self._js.api(f"STREAM.INFO.{self._subjects.stream(area)}")
 
-    async def survey(self) -> float:
+    async def measure(self) -> float:
         """For a router: follow the account's limits. Gives the share in use, or 0 with no limit in sight."""
         await self._aside.trim()
         replicas = (await self._info("log"))["config"]["num_replicas"]
@@ -173,9 +173,9 @@ def _total(uses: dict[str, _Use]) -> int:
 
 
 def _too_full(use: _Use, need: int) -> StorageFull:
-    needed = f"it may need {in_bytes(need)}, " if need else ""
+    needed = f"it may need {format_bytes(need)}, " if need else ""
     return StorageFull(
-        f"{use.name} is too full for this run: {in_bytes(use.used)} of {in_bytes(use.capacity)} are used, "
-        f"{needed}and {1 - OPEN_SHARE:.0%} is kept for accepted runs. "
+        f"{use.name} is too full for this run: {format_bytes(use.used)} of {format_bytes(use.capacity)} are used, "
+        f"{needed}and {1 - ADMISSION_SHARE:.0%} is kept for accepted runs. "
         f"Nothing was submitted. {StorageFull.FIX}"
     )

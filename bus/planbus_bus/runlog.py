@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from planbus_bus.aside import Aside
-from planbus_bus.codec import UNREADABLE, Codec, Junk, Newer, outline
+from planbus_bus.aside import DeadLetters
+from planbus_bus.codec import DECODE_ERRORS, Codec, MalformedMessage, UnsupportedVersion, peek_fields
 from planbus_bus.jetstream import JetStream, Stored
 from planbus_bus.sharing import SharedValues
 from planbus_bus.subjects import Subjects, token
@@ -53,7 +53,7 @@ class UnreadableLog(PlanbusError):
 
 
 class RunLog:
-    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, aside: Aside) -> None:
+    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, aside: DeadLetters) -> None:
         self._aside = aside
         self._js = js
         self._subjects = subjects
@@ -67,7 +67,7 @@ class RunLog:
         if seq := await self._js.swap(subject, data, after):
             return seq
         winner = await self._js.next(self._stream, subject, after)
-        return winner.seq if winner and outline(winner.data).get("commit") == record.commit else None
+        return winner.seq if winner and peek_fields(winner.data).get("commit") == record.commit else None
 
     async def head(self, run_id: str) -> tuple[int, RunStatus | None]:
         """The last sequence (0 for no log) and the status there, from the leader."""
@@ -81,7 +81,7 @@ class RunLog:
         status = fields and fields.get("status")
         return last.seq, RunStatus(status) if status in list(RunStatus) else None
 
-    async def opening(self, run_id: str) -> dict[str, Any]:
+    async def first_fields(self, run_id: str) -> dict[str, Any]:
         """The fields of the first record, with null in place of its large parts. Empty if there is none."""
         async for stored in self._js.read(self._stream, self._subjects.of("log", run_id)):
             if fields := record_fields(stored):
@@ -103,7 +103,7 @@ class RunLog:
 
     async def _lasts(self, subjects: list[str]) -> list[Stored]:
         if len(subjects) > _FROM_THE_LEADER:
-            return await self._js.lasts(self._stream, subjects) or []
+            return await self._js.last_of_each(self._stream, subjects) or []
         found = await asyncio.gather(*(self._js.last(self._stream, each) for each in subjects))
         return [each for each in found if each]
 
@@ -123,22 +123,26 @@ class RunLog:
             if shed and not tombstone_in(stored):
                 yield stored.seq, None
                 continue
-            if first and opens_midway(stored):
+            if first and starts_midway(stored):
                 first, shed = False, True
                 yield stored.seq, _stand_in(stored)
                 continue
             try:
                 record = await self._codec.decode(stored.data, Record, shared)
                 if record.run_id != run_id:
-                    raise Junk("it is a record of another run")
-            except (Junk, Newer) as error:
+                    raise MalformedMessage("it is a record of another run")
+            except (MalformedMessage, UnsupportedVersion) as error:
                 # Skipping a real record would fork the run's history.
                 if record_fields(stored):
-                    fix = "Upgrade planbus" if isinstance(error, Newer) else "Restore the store from a backup"
+                    fix = (
+                        "Upgrade planbus"
+                        if isinstance(error, UnsupportedVersion)
+                        else "Restore the store from a backup"
+                    )
                     raise UnreadableLog(
                         f'Record {stored.seq} of run "{run_id}" cannot be read: {error}. {fix}.'
                     ) from None
-                self._aside.note(stored.subject, stored.data, f"it is no record: {error}", stored.seq)
+                self._aside.put_nowait(stored.subject, stored.data, f"it is no record: {error}", stored.seq)
                 yield stored.seq, None
             else:
                 first = False
@@ -148,10 +152,10 @@ class RunLog:
 def _gist(stored: Stored) -> _Gist | None:
     try:
         gist = _decode_gist(stored.data)
-    except UNREADABLE:
+    except DECODE_ERRORS:
         try:
-            gist = msgspec.convert(outline(stored.data), _Gist)
-        except UNREADABLE:
+            gist = msgspec.convert(peek_fields(stored.data), _Gist)
+        except DECODE_ERRORS:
             return None
     return gist if stored.subject.split(".", 3)[3] == token(gist.run_id) else None
 
@@ -160,7 +164,7 @@ def _first(gist: _Gist) -> str | None:
     return gist.events[0].event if gist.events else None
 
 
-def opens_midway(stored: Stored) -> bool:
+def starts_midway(stored: Stored) -> bool:
     """Whether it is a later record of an ended run. A log that begins so was deleted for want of room."""
     gist = _gist(stored)
     whole = None, RunStarted.__struct_config__.tag, RunDeleted.__struct_config__.tag
@@ -168,7 +172,7 @@ def opens_midway(stored: Stored) -> bool:
 
 
 def _stand_in(stored: Stored) -> Record:
-    fields = outline(stored.data)
+    fields = peek_fields(stored.data)
     deleted = RunDeleted(by="a deletion while storage was full", not_after=fields["at"] + _UNKNOWN_SECONDS)
     record = msgspec.convert({"v": 1, "trace_id": "", **fields, "events": []}, Record)
     return msgspec.structs.replace(record, events=[deleted])
@@ -179,14 +183,14 @@ def tombstone_in(stored: Stored) -> tuple[float, RunDeleted] | None:
     if (gist := _gist(stored)) is None or _first(gist) != RunDeleted.__struct_config__.tag:
         return None
     try:
-        return gist.at, msgspec.convert(outline(stored.data)["events"][0], RunDeleted)
-    except UNREADABLE:
+        return gist.at, msgspec.convert(peek_fields(stored.data)["events"][0], RunDeleted)
+    except DECODE_ERRORS:
         return None
 
 
 def record_fields(stored: Stored) -> dict[str, Any] | None:
     """The top-level fields of what claims to be a record of the run whose log it is in."""
-    fields = outline(stored.data)
+    fields = peek_fields(stored.data)
     run_id = fields.get("run_id")
     ours = "commit" in fields and isinstance(run_id, str) and stored.subject.split(".")[3:] == [token(run_id)]
     return fields if ours else None

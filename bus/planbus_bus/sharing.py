@@ -35,7 +35,7 @@ class SharedValues:
         #: An estimate of the memory that the records and blobs so far take.
         self.memory = 0
         #: The bytes of the documents that were read, with each blob counted at each use.
-        self.referred = 0
+        self.referenced_bytes = 0
         #: The blobs of the last record, by the index of their event.
         self.by_event: dict[str | int, set[Blob]] = {}
         #: Awaited with a number of bytes, before that many more are read or decoded.
@@ -44,7 +44,7 @@ class SharedValues:
     def __bool__(self) -> bool:
         return bool(self._by_blob)
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         self._by_blob.clear()
         self._by_id.clear()
         self._kept = self.memory = 0

@@ -16,7 +16,9 @@ async def catching_strays(bus: Bus) -> AsyncIterator[None]:
     """For as long as a router runs. A sender that waits for an acknowledgement is refused."""
 
     async def catch(message: Msg) -> None:
-        bus.aside.note(message.subject, message.data, "the inbox's subjects end in KIND.SENDER.RUN")
+        bus.dead_letters.put_nowait(
+            message.subject, message.data, "the inbox's subjects end in KIND.SENDER.RUN"
+        )
         if is_inbox(message.reply):
             await bus.connection.publish(message.reply, _REFUSAL)
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from planbus_bus.aside import KEPT_DAYS
 from planbus_bus.formats import METADATA
-from planbus_bus.jetstream import JetStream, Patience, Refused
+from planbus_bus.jetstream import JetStream, Refused, RetryBudget
 from planbus_bus.limits import LEAST_BYTES, Limits, limits_of, tiers_of
 from planbus_bus.replicas import chosen_replicas, wanted_replicas
-from planbus_bus.subjects import FOLDED, PARTITIONS, Subjects
+from planbus_bus.subjects import MERGED_AREAS, PARTITIONS, Subjects
 from planbus_schemas.errors import BadInput, PlanbusError, Unreachable
 
 log = logging.getLogger("planbus.bus")
@@ -33,11 +33,11 @@ _CONSUMED = ("call", "log", "topic", "request")
 MAX_CONSUMERS = 50_000
 
 
-class OverLimit(PlanbusError):
+class AccountLimitReached(PlanbusError):
     """The account has no room for the namespace."""
 
 
-def _shapes(subjects: Subjects) -> dict[str, dict[str, Any]]:
+def stream_settings(subjects: Subjects) -> dict[str, dict[str, Any]]:
     root = subjects.root
     partitioned = "{{partition(%d,3)}}.{{wildcard(1)}}.{{wildcard(2)}}.{{wildcard(3)}}" % PARTITIONS  # noqa: UP031
     return {
@@ -79,11 +79,11 @@ def _config(subjects: Subjects, area: str, limits: Limits) -> dict[str, Any]:
         "allow_direct": True,
         "num_replicas": limits.replicas,
         "metadata": METADATA,
-        **_shapes(subjects)[area],
+        **stream_settings(subjects)[area],
     }
-    if area == "claim" and subjects.folded:
+    if area == "claim" and subjects.merged:
         # What is set aside then expires by a header.
-        config |= {"subjects": [*map(subjects.under, (area, *FOLDED))], "allow_msg_ttl": True}
+        config |= {"subjects": [*map(subjects.under, (area, *MERGED_AREAS))], "allow_msg_ttl": True}
     # An account's own limit replaces the server's default, and a stream may not ask for more.
     if area in _CONSUMED and limits.consumers == math.inf:
         config["max_consumers"] = MAX_CONSUMERS
@@ -103,10 +103,10 @@ async def _missing(js: JetStream, subjects: Subjects) -> list[str]:
 
     existing, claims = await holding(f"{subjects.root}.>"), subjects.stream("claim")
     unfolded = Subjects(subjects.namespace)
-    if any(unfolded.stream(area) in existing for area in FOLDED):
-        subjects.folded = False
+    if any(unfolded.stream(area) in existing for area in MERGED_AREAS):
+        subjects.merged = False
     elif claims in existing:
-        subjects.folded = claims in await holding(subjects.under(FOLDED[0]))
+        subjects.merged = claims in await holding(subjects.under(MERGED_AREAS[0]))
     return [area for area in subjects.areas() if subjects.stream(area) not in existing]
 
 
@@ -137,14 +137,14 @@ def _fit(subjects: Subjects, missing: list[str], choices: list[Limits]) -> tuple
     """The first of the choices that has room, and the areas that need a stream under it."""
     is_new, lacks = len(missing) == len(subjects.areas()), []
     for limits in choices:
-        if "claim" in missing and (subjects.folded or set(FOLDED) <= set(missing)):
-            subjects.folded = limits.calls_for_folding
-            missing = [area for area in subjects.areas() if area in missing or area in FOLDED]
+        if "claim" in missing and (subjects.merged or set(MERGED_AREAS) <= set(missing)):
+            subjects.merged = limits.calls_for_folding
+            missing = [area for area in subjects.areas() if area in missing or area in MERGED_AREAS]
         if not (lack := limits.lack(len(missing))):
             return limits, missing
         lacks.append(lack)
     what = f'Namespace "{subjects.namespace}"' + ("" if is_new else " lacks some of its streams, and")
-    raise OverLimit(f"{what} needs {'; or '.join(lacks)}. {_OVER_LIMIT_FIX}")
+    raise AccountLimitReached(f"{what} needs {'; or '.join(lacks)}. {_OVER_LIMIT_FIX}")
 
 
 async def ensure_streams_in_time(js: JetStream, subjects: Subjects) -> None:
@@ -152,9 +152,9 @@ async def ensure_streams_in_time(js: JetStream, subjects: Subjects) -> None:
     while True:
         try:
             await ensure_streams(js, subjects)
-            return js.connection.problems.clear(OverLimit)
-        except OverLimit as error:
-            js.connection.problems.report(OverLimit, str(error))
+            return js.connection.problems.clear(AccountLimitReached)
+        except AccountLimitReached as error:
+            js.connection.problems.report(AccountLimitReached, str(error))
         await asyncio.sleep(_OVER_LIMIT_SECONDS)
 
 
@@ -224,14 +224,14 @@ async def await_streams(js: JetStream, subjects: Subjects) -> None:
         if not await _missing(js, subjects):
             return js.connection.problems.clear(await_streams)
         if tries >= _AWAITED_TRIES:
-            if js.patience is not None:
+            if js.retry_timeout is not None:
                 raise Unreachable(f"{lack} Start a router first.")
             js.connection.problems.report(await_streams, f"{lack} Waiting for a router.")
         await asyncio.sleep(0.1 if tries < _AWAITED_TRIES else 0.5)
 
 
 async def _create(js: JetStream, config: dict[str, Any]) -> None:
-    patience, address, replicas = Patience(js), js.connection.address, config["num_replicas"]
+    patience, address, replicas = RetryBudget(js), js.connection.address, config["num_replicas"]
     while True:
         try:
             await js.api(f"STREAM.CREATE.{config['name']}", config)
@@ -248,7 +248,7 @@ async def _create(js: JetStream, config: dict[str, Any]) -> None:
                 # A lone server can have a cluster's name, as a leaf node does.
                 return await _create(js, config | {"num_replicas": 1})
             if refusal.code in (_NO_RESERVATION, _NO_MORE_STREAMS):
-                raise OverLimit(f"Cannot create {config['name']}. {refusal}") from None
+                raise AccountLimitReached(f"Cannot create {config['name']}. {refusal}") from None
             if refusal.code != _NO_PEERS:
                 raise
         try:

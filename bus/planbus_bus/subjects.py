@@ -14,7 +14,7 @@ AREAS = (
     *("run", "question", "aside", "topic", "request"),
 )
 #: Where an account has few streams, these are kept in that of the claims, which has the same readers.
-FOLDED = ("run", "question", "aside")
+MERGED_AREAS = ("run", "question", "aside")
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_:@-]")
 
@@ -37,7 +37,7 @@ def text_of(word: str) -> str | None:
     return text if token(text) == word else None
 
 
-def queue_named(subject: str) -> str | None:
+def queue_name_of(subject: str) -> str | None:
     """The reverse of `Subjects.queue`."""
     parts = [text_of(word) or "" for word in subject.split(".")[3:]]
     return "#".join(parts) if len(parts) in (1, 2) and all(parts) and "#" not in "".join(parts) else None
@@ -48,14 +48,14 @@ class Subjects:
         self.namespace = checked("namespace", namespace)
         self.root = f"planbus.{namespace}"
         #: Set as the namespace is opened.
-        self.folded = False
+        self.merged = False
 
     def areas(self) -> list[str]:
         """Those that have a stream of their own."""
-        return [area for area in AREAS if not (self.folded and area in FOLDED)]
+        return [area for area in AREAS if not (self.merged and area in MERGED_AREAS)]
 
     def stream(self, area: str) -> str:
-        return f"planbus_{self.namespace}_{'CLAIM' if self.folded and area in FOLDED else area.upper()}"
+        return f"planbus_{self.namespace}_{'CLAIM' if self.merged and area in MERGED_AREAS else area.upper()}"
 
     def of(self, area: str, *parts: str) -> str:
         """A literal subject. `area` is ours, and `parts` may be anyone's text."""

@@ -14,13 +14,13 @@ from planbus_bus.aside import key_of
 from planbus_bus.blobs import CHUNK
 from planbus_bus.bus import Bus
 from planbus_bus.claims import Cell
-from planbus_bus.codec import UNREADABLE, Junk, Newer
+from planbus_bus.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion
 from planbus_bus.factform import Entry
 from planbus_bus.indexes import open_summary
 from planbus_bus.jetstream import Refused, Stored
 from planbus_bus.registry import open_entry
 from planbus_bus.runlog import record_fields
-from planbus_bus.subjects import queue_named, token
+from planbus_bus.subjects import queue_name_of, token
 from planbus_bus.watches import Watch
 from planbus_schemas import messages as m
 from planbus_schemas.errors import PlanbusError
@@ -36,11 +36,11 @@ def _words(stored: Stored) -> list[str]:
 
 
 async def _call(bus: Bus, stored: Stored) -> None:
-    if not (pool := (queue_named(stored.subject) or "").partition("#")[0]):
-        raise Junk("its subject names no pool")
+    if not (pool := (queue_name_of(stored.subject) or "").partition("#")[0]):
+        raise MalformedMessage("its subject names no pool")
     envelope = await bus.calls.open(stored, pool, m.Consult if ":@" in pool else m.Call)
     if not (await bus.log.head(envelope.run_id or ""))[0]:
-        raise Junk(f"there is no run {envelope.run_id!r:.200}")
+        raise MalformedMessage(f"there is no run {envelope.run_id!r:.200}")
 
 
 async def _request(bus: Bus, stored: Stored) -> None:
@@ -55,12 +55,12 @@ async def _timer(bus: Bus, stored: Stored) -> None:
     envelope, words = await bus.codec.decode(stored.data, m.Envelope), _words(stored)
     is_set = words[0] == "set" and isinstance(envelope.payload, m.Tick)
     if not (is_set or words[0] == "due") or words[1:2] != [token(envelope.run_id or "")]:
-        raise Junk("it is no timer of the run that its subject names")
+        raise MalformedMessage("it is no timer of the run that its subject names")
 
 
 async def _log(bus: Bus, stored: Stored) -> None:
     if record_fields(stored) is None:
-        raise Junk("it is no record of the run that its subject names")
+        raise MalformedMessage("it is no record of the run that its subject names")
     await bus.codec.decode(stored.data, Record)
 
 
@@ -79,7 +79,7 @@ async def _run(bus: Bus, stored: Stored) -> None:
 async def _question(bus: Bus, stored: Stored) -> None:
     asked = (await bus.codec.decode(stored.data, m.Envelope)).payload
     if not isinstance(asked, m.Asked) or _words(stored) != [token(asked.question.run_id), asked.question.id]:
-        raise Junk("it is not the question that its subject names")
+        raise MalformedMessage("it is not the question that its subject names")
 
 
 async def _world(bus: Bus, stored: Stored) -> None:
@@ -88,15 +88,15 @@ async def _world(bus: Bus, stored: Stored) -> None:
         return
     # It raises only for a later format, and lists junk itself.
     with contextlib.suppress(PlanbusError):
-        bus.facts.form.open(stored)
-    await bus.aside.tasks.wait()
+        bus.facts.codec.open(stored)
+    await bus.dead_letters.tasks.wait()
 
 
 async def _blob(bus: Bus, stored: Stored) -> None:
     # A run, and maybe an owner.
     named = re.fullmatch(r"([^.]+\.){1,2}[0-9a-f]{64}\.(\d+|done)", ".".join(_words(stored)))
     if not named or len(stored.data) > CHUNK:
-        raise Junk("it is no chunk of a blob")
+        raise MalformedMessage("it is no chunk of a blob")
 
 
 _CHECKS: dict[str, Callable[[Bus, Stored], Awaitable[None]]] = {
@@ -134,10 +134,10 @@ async def _sweep(bus: Bus, area: str, position: int, seconds: float) -> tuple[in
     async for stored in bus.js.read(stream, bus.subjects.under(area), position):
         try:
             await _CHECKS[area](bus, stored)
-        except Newer:
+        except UnsupportedVersion:
             pass
-        except (Junk, *UNREADABLE) as error:
-            await bus.aside.put(
+        except (MalformedMessage, *DECODE_ERRORS) as error:
+            await bus.dead_letters.put(
                 stored.subject, stored.data, str(error), key_of(stored.subject, stored.data, stored.seq)
             )
             if area in _QUEUES:

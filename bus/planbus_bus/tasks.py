@@ -40,7 +40,7 @@ class Tasks:
 
 
 @contextlib.contextmanager
-def cut_short_by(failure: asyncio.Future[Any]) -> Iterator[None]:
+def cancel_on_failure(failure: asyncio.Future[Any]) -> Iterator[None]:
     """If the future fails while the block lasts, the block is cancelled and raises that error."""
     task, inside, struck = asyncio.current_task(), True, False
 

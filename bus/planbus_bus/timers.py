@@ -7,8 +7,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from planbus_bus.jetstream import JetStream, Outgoing
-from planbus_bus.limits import in_bytes
-from planbus_bus.queues import Delivery, Queue, consumer_config
+from planbus_bus.limits import format_bytes
+from planbus_bus.queues import Delivery, PullConsumer, consumer_config
 from planbus_bus.subjects import Subjects
 from planbus_schemas.errors import StorageFull
 
@@ -27,7 +27,7 @@ class Timers:
         self._lock = asyncio.Lock()
         self._allowance, self._good_until = 0.0, -math.inf
 
-    async def wait_for_room(self, data: bytes) -> None:
+    async def wait_for_capacity(self, data: bytes) -> None:
         """Before each write. At its `max_bytes` the stream drops old timers, and cannot be set not to."""
         size, problems = len(data) + _OVERHEAD_BYTES, self._js.connection.problems
         async with self._lock:
@@ -39,8 +39,10 @@ class Timers:
                     self._good_until = time.monotonic() + (_FRESH_SECONDS if most > 0 else _UNBOUNDED_SECONDS)
                     problems.clear(Timers)
                     break
-                full = f"The stream {info['config']['name']} is full at {in_bytes(most)}. {StorageFull.FIX}"
-                if self._js.patience is not None:
+                full = (
+                    f"The stream {info['config']['name']} is full at {format_bytes(most)}. {StorageFull.FIX}"
+                )
+                if self._js.retry_timeout is not None:
                     raise StorageFull(full)
                 problems.report(Timers, full)
                 await asyncio.sleep(_FRESH_SECONDS)
@@ -56,6 +58,6 @@ class Timers:
         }
         return Outgoing(self._subjects.of("timer.set", run_id, timer_id), data, headers)
 
-    def due(self, deliver: Callable[[Delivery], None]) -> Queue:
+    def due(self, deliver: Callable[[Delivery], None]) -> PullConsumer:
         config = consumer_config("due", self._subjects.under("timer.due"))
-        return Queue(self._js, self._subjects.stream("timer"), config, 256, deliver)
+        return PullConsumer(self._js, self._subjects.stream("timer"), config, 256, deliver)

@@ -11,10 +11,10 @@ _TRACE_ID = re.compile(r"[0-9a-f]{32}")
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 #: The trace id and `traceparent` of the request that the code at hand is serving.
-HANDLING: ContextVar[tuple[str, str] | None] = ContextVar("handling", default=None)
+CURRENT_TRACE: ContextVar[tuple[str, str] | None] = ContextVar("handling", default=None)
 
 
-def valid(traceparent: str | None) -> str | None:
+def valid_traceparent(traceparent: str | None) -> str | None:
     """W3C says to ignore one that is malformed."""
     return traceparent if traceparent and _TRACEPARENT.fullmatch(traceparent) else None
 
@@ -30,13 +30,13 @@ def new_trace(trace_id: str | None = None) -> tuple[str, str]:
     """
     if trace_id is not None and not is_trace_id(trace_id):
         raise BadInput(f"{trace_id!r:.100} is no trace id: give 32 lower-case hex digits.")
-    current = _of_span() or HANDLING.get()
+    current = _of_span() or CURRENT_TRACE.get()
     if current and trace_id in (None, current[0]):
         return current
     return trace_id or secrets.token_hex(16), ""
 
 
-def headers_of(traceparent: str | None) -> dict[str, str]:
+def trace_headers(traceparent: str | None) -> dict[str, str]:
     return {"traceparent": traceparent} if traceparent else {}
 
 

@@ -5,7 +5,7 @@ import contextlib
 
 import msgspec
 
-from planbus_bus.codec import UNREADABLE
+from planbus_bus.codec import DECODE_ERRORS
 from planbus_bus.factform import key_hash
 from planbus_bus.jetstream import JetStream, Outgoing, Stored
 from planbus_bus.subjects import Subjects, token
@@ -33,7 +33,7 @@ class Watches:
 
     def message(self, watch: Watch) -> Outgoing:
         subject = f"{self._root}.{key_hash(watch.key)}.{token(watch.run_id)}"
-        return Outgoing(subject, msgspec.json.encode(watch), {"Nats-Msg-Id": self._js.unguessable(subject)})
+        return Outgoing(subject, msgspec.json.encode(watch), {"Nats-Msg-Id": self._js.salted_id(subject)})
 
     async def on(self, hashes: set[str]) -> list[Watch]:
         """The watches on any of these keys, by their hashes. The usual case, none at all, costs one read."""
@@ -42,14 +42,14 @@ class Watches:
         watches = []
         for found in await asyncio.gather(*(self._read(f"{self._root}.{each}.*") for each in hashes)):
             for stored in found:
-                with contextlib.suppress(*UNREADABLE):
+                with contextlib.suppress(*DECODE_ERRORS):
                     watches.append(msgspec.json.decode(stored.data, type=Watch))
         return watches
 
     async def _read(self, subject: str) -> list[Stored]:
         return [stored async for stored in self._js.read(self._stream, subject)]
 
-    async def fed_through(self, revision: int) -> bool:
+    async def forwarded_through(self, revision: int) -> bool:
         """Whether the routers have passed on every write of the world up to a revision."""
         feed = await self._js.api(f"CONSUMER.INFO.{self._world}.{FEED}")
         idle = not feed["num_pending"] and not feed["num_ack_pending"]

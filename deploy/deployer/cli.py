@@ -15,7 +15,7 @@ from deployer.local import Local
 from deployer.state import State
 from deployer.templates import DEPLOY
 from deployer.topology import CONSOLE, Topology, read_topology
-from planbus.accounts import size_of
+from planbus.accounts import parse_size
 from planbus.cli import output
 from planbus_schemas.errors import BadInput, PlanbusError
 
@@ -71,7 +71,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _deploy(options: argparse.Namespace) -> None:
-    volume, topology, name = size_of(options.volume), read_topology(options.app), options.name
+    volume, topology, name = parse_size(options.volume), read_topology(options.app), options.name
     for warning in topology.warnings:
         output.note(warning)
     state = State(options.state or DEPLOY / "state" / options.target / name)

@@ -7,7 +7,7 @@ import urllib.request
 from typing import Any
 
 from deployer.topology import SUBJECTS, Service
-from planbus_bus.access.accounts import hub
+from planbus_bus.access.accounts import hub_account
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -16,7 +16,7 @@ def triggers(service: Service) -> list[dict[str, str]]:
     """The metadata of a `nats-jetstream` trigger for each pool, but for the server's address."""
     return [
         {
-            "account": hub(SUBJECTS),
+            "account": hub_account(SUBJECTS),
             "stream": SUBJECTS.stream("call"),
             "consumer": SUBJECTS.consumer(pool),
             "lagThreshold": str(service.settings.concurrency),

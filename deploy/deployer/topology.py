@@ -13,7 +13,7 @@ from planbus.accounts import Description, Member, read_users
 from planbus.cli.commands import cli
 from planbus.documents import read_document
 from planbus.hosting import load_policy, run_loop
-from planbus.strict import Strict, parse_strict
+from planbus.strict import StrictModel, parse_strict
 from planbus_bus.access.roles import User
 from planbus_bus.subjects import Subjects
 from planbus_schemas.errors import BadInput
@@ -38,7 +38,7 @@ _OURS = (
 Count = Annotated[int, pydantic.Field(ge=1, le=100_000)]
 
 
-class Settings(Strict):
+class Settings(StrictModel):
     flags: list[str] = pydantic.Field(default_factory=list)
     replicas: Annotated[int, pydantic.Field(ge=0, le=1000)] | None = None
     max_replicas: Count = 8
@@ -48,7 +48,7 @@ class Settings(Strict):
     grace: Count = 310
 
 
-class _Services(Strict):
+class _Services(StrictModel):
     services: dict[str, Settings]
 
 

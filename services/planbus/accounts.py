@@ -12,7 +12,7 @@ from planbus.app.app import App
 from planbus.app.loading import load_app, specs_of
 from planbus.documents import read_document
 from planbus.hosting import load_grant
-from planbus.strict import Strict, parse_strict
+from planbus.strict import StrictModel, parse_strict
 from planbus_bus.access.accounts import render
 from planbus_bus.access.keys import Key
 from planbus_bus.access.roles import TRUSTED, Role, User, WorldAccess
@@ -37,7 +37,7 @@ def _listed(value: Any) -> Any:
 _OneOrMore = pydantic.BeforeValidator(_listed)
 
 
-class Member(Strict):
+class Member(StrictModel):
     role: Annotated[list[Role], _OneOrMore, pydantic.Field(min_length=1)]
     app: str | None = None
     to: str | None = None
@@ -47,7 +47,7 @@ class Member(Strict):
     world: WorldAccess | None = None
 
 
-class Description(Strict):
+class Description(StrictModel):
     users: Annotated[dict[str, Member], pydantic.Field(min_length=1)]
 
 
@@ -128,7 +128,7 @@ async def _tools(app: App, member: Member, folder: Path) -> set[str]:
     return pools
 
 
-def size_of(text: str) -> int:
+def parse_size(text: str) -> int:
     if not (match := re.fullmatch(r"([1-9][0-9]{0,5})([MGT])i", text)):
         raise BadInput(f"{text!r:.100} is no size. Give a whole number of Mi, Gi or Ti, such as 20Gi.")
     return int(match[1]) << 10 * (2 + "MGT".index(match[2]))
@@ -159,7 +159,7 @@ def key_file(out: Path, user: User) -> Path:
 def _read_key(path: Path) -> Key | None:
     if not path.exists():
         return None
-    if not (key := Key.within(path.read_bytes())):
+    if not (key := Key.find_in(path.read_bytes())):
         raise BadInput(f"{path} holds no whole key. Restore it, or delete it to give that user a new one.")
     return key
 

@@ -14,30 +14,30 @@ import msgspec
 
 from planbus.app.app import App
 from planbus.plans.values import digest
-from planbus.runs.masking import marked
+from planbus.runs.masking import tools_for_masking
 from planbus_bus.bus import Bus
 from planbus_bus.inbox import CLIENT, ROUTER
-from planbus_bus.presence import BEAT_SECONDS
+from planbus_bus.presence import HEARTBEAT_SECONDS
 from planbus_bus.tasks import Tasks
 from planbus_schemas.errors import NotGranted, PlanbusError
 from planbus_schemas.messages import Host, wrap
 from planbus_schemas.tools import Presence, PrivateApp, ToolSpec, private_queue
 
-_LOOK_SECONDS = 2.0
+_RECONCILE_SECONDS = 2.0
 # An agent need not answer a roll call, so listen for a whole beat.
-_LISTEN_SECONDS = 1.2 * BEAT_SECONDS
+_LISTEN_SECONDS = 1.2 * HEARTBEAT_SECONDS
 _LEAVING_SECONDS = 2.0
 # How long a later release may be gone before an earlier one takes that for a rollback, and not a restart.
 _RESTART_SECONDS = 120.0
 _MARKS = "marks", "private"
 
 
-async def has_private_marks(bus: Bus) -> bool:
+async def has_private_secret_marks(bus: Bus) -> bool:
     """Whether a command has ever hosted a tool that marks a secret. If not, only the registry has marks."""
     return bool((await bus.claims.get(*_MARKS))[0])
 
 
-class Definitions(Protocol):
+class Registrar(Protocol):
     #: Whether they are for one command's runs only.
     private: bool
 
@@ -58,7 +58,7 @@ def _digest(value: Any) -> str:
     return digest(msgspec.to_builtins(value))[:10]
 
 
-class ServiceDefinitions:
+class ServiceRegistrar:
     """The last service to start sets a pool's entry. If it goes, one that is left puts its own back."""
 
     private = False
@@ -93,12 +93,14 @@ class ServiceDefinitions:
         """Another executor's MCP server may still have them."""
         if pools:
             others = (agent for agent in await self._bus.roll_call() if agent.id != presence.id)
-            await self._bus.registry.forget({*pools} - {pool for agent in others for pool in agent.serves})
+            await self._bus.registry.unregister(
+                {*pools} - {pool for agent in others for pool in agent.serves}
+            )
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         tasks, self._started = Tasks(), True
-        if self._agents and self._bus.connection.rights.may_hear(self._bus.subjects.under("presence")):
+        if self._agents and self._bus.connection.rights.may_subscribe(self._bus.subjects.under("presence")):
             # Before any run, which would wait for a check that a rollback has removed.
             await self.reconcile()
             tasks.spawn(self._follow())
@@ -109,7 +111,7 @@ class ServiceDefinitions:
 
     async def _follow(self) -> None:
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_RECONCILE_SECONDS)
             try:
                 await self.reconcile()
                 self._bus.connection.problems.clear(self)
@@ -135,7 +137,7 @@ class ServiceDefinitions:
         self._later |= dict.fromkeys(live & self._later.keys(), now)
         spared = live | {release for release, at in self._later.items() if now - at < _RESTART_SECONDS}
         gone = [p for p in self._left_over() if p not in served and registry.releases[p] not in spared]
-        await registry.forget(gone)
+        await registry.unregister(gone)
         await self._register(
             spec
             for spec in self._replaced()
@@ -168,7 +170,7 @@ class ServiceDefinitions:
             pool
             for pool, release in bus.registry.releases.items()
             if release in self._rivals and pool not in own
-            if bus.connection.may(bus.subjects.of("registry", pool))
+            if bus.connection.may_publish(bus.subjects.of("registry", pool))
         ]
 
     async def _register(self, specs: Iterable[ToolSpec]) -> None:
@@ -180,7 +182,7 @@ class ServiceDefinitions:
 
 
 @dataclass
-class Command:
+class HostedRun:
     """The run that `run`, `wait` or `fork` hosts an app for."""
 
     run_id: str
@@ -195,13 +197,13 @@ class Command:
     hosted: PrivateApp | None = None
 
 
-class PrivateDefinitions:
+class PrivateRegistrar:
     """Only the command's run and its children learn of them, so nothing else is sent to its queues."""
 
     private = True
 
-    def __init__(self, bus: Bus, app: App, command: Command) -> None:
-        if not bus.connection.may(bus.subjects.of("log", "run")):
+    def __init__(self, bus: Bus, app: App, command: HostedRun) -> None:
+        if not bus.connection.may_publish(bus.subjects.of("log", "run")):
             raise NotGranted(
                 "A command that hosts an app makes queues of its own, which takes the admin role. Use an "
                 "admin's key, or start `planbus executor` and `planbus planner` and leave --app, --mcp and "
@@ -237,7 +239,7 @@ class PrivateDefinitions:
         """A router removes them in the end anyway, so an outage does not hold the command up."""
         with contextlib.suppress(PlanbusError, TimeoutError):
             async with asyncio.timeout(_LEAVING_SECONDS if self._bus.connection.up else 0):
-                await self._bus.calls.remove(self._queues)
+                await self._bus.calls.remove_consumers(self._queues)
 
     async def _tell_run(self) -> None:
         command = self._command
@@ -247,7 +249,7 @@ class PrivateDefinitions:
             declarations=list(self._app._declarations.values()),
             shares_planner=command.shares_planner,
         )
-        if marked({spec.pool: spec for spec in command.hosted.specs}):
+        if tools_for_masking({spec.pool: spec for spec in command.hosted.specs}):
             await self._bus.claims.swap(*_MARKS, value=True, version=0)
         if command.submitted:
             host = Host(private=command.hosted, policy=command.policy)

@@ -28,11 +28,11 @@ _process = _Process()
 _borrowed: "ContextVar[Mask | None]" = ContextVar("mask", default=None)
 
 
-def escaped(char: str) -> str:
+def escape_char(char: str) -> str:
     return "\\u007f" if char == "\x7f" else json.dumps(char)[1:-1]
 
 
-def secrets() -> "Mask":
+def process_mask() -> "Mask":
     """Whatever is in this mask is kept off the command line's two streams."""
     from planbus.plans.masking import Mask
 
@@ -42,7 +42,7 @@ def secrets() -> "Mask":
 
 
 @contextmanager
-def wording_with(mask: "Mask") -> Iterator[None]:
+def masking_with(mask: "Mask") -> Iterator[None]:
     """For text that goes elsewhere than to the streams, and has secrets of its own."""
     earlier = _borrowed.set(mask)
     try:
@@ -62,16 +62,16 @@ def masked_document(data: Any) -> Any:
 
 def visible(text: str) -> str:
     """Text with its lines and tabs, and with every other control character written as in JSON."""
-    return defused(masked(text))
+    return escape_controls(masked(text))
 
 
-def defused(text: str) -> str:
-    return _HIDDEN.sub(lambda found: escaped(found[0]), text.replace("\r\n", "\n"))
+def escape_controls(text: str) -> str:
+    return _HIDDEN.sub(lambda found: escape_char(found[0]), text.replace("\r\n", "\n"))
 
 
 def one_line(text: str, limit: int = 300) -> str:
     text = masked(text)
-    shown = defused(" ".join(text[: limit * 2].split("\n")).replace("\t", " "))
+    shown = escape_controls(" ".join(text[: limit * 2].split("\n")).replace("\t", " "))
     return shown if len(shown) <= limit and len(text) <= limit * 2 else shown[: limit - 1] + "…"
 
 
@@ -79,7 +79,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def when(at: float) -> str:
+def local_time(at: float) -> str:
     """In local time. A stored time may be any number."""
     try:
         return time.strftime("%F %T", time.localtime(at))

@@ -15,7 +15,7 @@ import msgspec
 from planbus.plans.values import check_json, preview, printable
 from planbus_schemas.errors import BadInput
 
-_LARGEST = 64 << 20
+_MAX_BYTES = 64 << 20
 _DEEPEST = 200
 _ALIASED_VALUES = 1_000_000
 
@@ -86,14 +86,14 @@ def _naming(document: str) -> Iterator[None]:
 def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            raw = file.read(_LARGEST + 1)
+            raw = file.read(_MAX_BYTES + 1)
     except FileNotFoundError:
         raise _Fault("there is no such file. Check the path.") from None
     except IsADirectoryError:
         raise _Fault("it is a directory. Name a YAML or JSON file.") from None
     except (OSError, ValueError) as error:
         raise _Fault(f"{getattr(error, 'strerror', error)}. Check the path and its permissions.") from None
-    if len(raw) > _LARGEST:
+    if len(raw) > _MAX_BYTES:
         raise _Fault(
             "the file is over 64 MiB. Keep large values in files of their own, and pass their paths."
         )
@@ -352,7 +352,7 @@ class _Builder:
             raise _Fault(f"the alias {alias} is inside its own anchor, so it never ends. Remove it.", line)
         self._aliased_values += node.count
         self._aliased_length += node.length
-        if self._aliased_values > _ALIASED_VALUES or self._aliased_length > _LARGEST:
+        if self._aliased_values > _ALIASED_VALUES or self._aliased_length > _MAX_BYTES:
             raise _Fault("aliases expand to over a million values or 64 MiB. Use fewer of them.", line)
         if len(self._open) + node.height > _DEEPEST:
             raise _too_deep(line)

@@ -13,7 +13,7 @@ from planbus_schemas.events import Record
 MOST_CHILDREN = 200
 
 
-class Folded:
+class TimelineReader:
     """One run's log, as far as it has been read."""
 
     def __init__(self, log: RunLog, run_id: str) -> None:
@@ -34,7 +34,7 @@ class Folded:
             self._seq = seq
 
 
-async def family_of(log: RunLog, root: Timeline, known: dict[str, Folded]) -> dict[str, Timeline]:
+async def read_family(log: RunLog, root: Timeline, known: dict[str, TimelineReader]) -> dict[str, Timeline]:
     """`known` holds the descendants that an earlier call read, and gains the others."""
     family = {root.run.id: root}
     waiting = deque(_children(root))
@@ -42,7 +42,7 @@ async def family_of(log: RunLog, root: Timeline, known: dict[str, Folded]) -> di
         if not waiting:
             break
         parent, child_id = waiting.popleft()
-        folded = known.setdefault(child_id, Folded(log, child_id))
+        folded = known.setdefault(child_id, TimelineReader(log, child_id))
         await folded.catch_up()
         child = folded.timeline
         # One that is deleted, or that no router has seen yet, has no parent to name.

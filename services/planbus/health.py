@@ -33,13 +33,13 @@ class Health:
         self.stage: Literal["starting", "draining"] | None = "starting"
 
     @contextmanager
-    def following(self, bus: Bus) -> Iterator[None]:
+    def watch_bus(self, bus: Bus) -> Iterator[None]:
         self._connection, self.problems = bus.connection, bus.connection.problems
-        with self.watching("the bus"):
+        with self.watch_loop("the bus"):
             yield
 
     @contextmanager
-    def watching(self, name: str) -> Iterator[None]:
+    def watch_loop(self, name: str) -> Iterator[None]:
         """The running event loop has to turn for as long as the block lasts."""
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
@@ -81,7 +81,7 @@ def host_and_port(text: str, source: str, *, lowest: int = 1) -> tuple[str, int]
 
 
 @contextmanager
-def endpoints(health: Health, address: str) -> Iterator[None]:
+def serve_health(health: Health, address: str) -> Iterator[None]:
     host, port = host_and_port(address, "--health or PLANBUS_HEALTH")
     checks = {"/healthz": health.why_not_alive, "/readyz": health.why_not_ready}
 

@@ -28,7 +28,7 @@ class History:
         self._blobs_of: dict[str, set[Blob]] = {}
         self._uses: Counter[Blob] = Counter()
 
-    async def step(self) -> AsyncIterator[Record]:
+    async def read_new(self) -> AsyncIterator[Record]:
         """Apply each record that is new, and yield it."""
         async for seq, record in self._log.read(self.run.id, self.seq, self.shared):
             if record is None:
@@ -60,6 +60,6 @@ class History:
     async def catch_up(self) -> bool:
         """Whether there was anything new."""
         before = self.seq
-        async for _ in self.step():
+        async for _ in self.read_new():
             pass
         return self.seq != before

@@ -22,14 +22,14 @@ from typing import Any, Literal, TypeVar
 from planbus.app.app import App
 from planbus.app.runner import Runner
 from planbus.app.toolbox import Toolbox
-from planbus.client.handle import who
-from planbus.definitions import Command, Definitions, PrivateDefinitions, ServiceDefinitions
+from planbus.client.handle import user_name
+from planbus.definitions import HostedRun, PrivateRegistrar, Registrar, ServiceRegistrar
 from planbus.documents import read_document
 from planbus.executor.grant import Grant
 from planbus.executor.pools import check_count
 from planbus.executor.service import Executor
 from planbus.limited import leave_checks_to_planner, may_plan, may_route
-from planbus.planner.consulting import Metered, consultant_specs
+from planbus.planner.consulting import MeteredPlanner, planner_pool_specs
 from planbus.planner.filling import filler_of
 from planbus.planner.service import Planner
 from planbus.plans.values import digest, same
@@ -38,9 +38,9 @@ from planbus.router.core.policy import Policy
 from planbus.router.service import Router
 from planbus.telemetry import providers
 from planbus_bus.bus import Bus, open_bus
-from planbus_bus.formats import is_older
+from planbus_bus.formats import has_older_format
 from planbus_bus.problems import Problems
-from planbus_bus.tasks import Tasks, cut_short_by
+from planbus_bus.tasks import Tasks, cancel_on_failure
 from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.stored import Owner
 from planbus_schemas.tools import FILL, PLANNER, STANDING, ToolSpec
@@ -55,8 +55,8 @@ _DEFAULT_THRESHOLDS = 700, 2000
 
 def load_policy(source: Document) -> Policy:
     if isinstance(source, Mapping):
-        return Policy.written(dict(source))
-    return Policy.written(read_document(Path(source), "policy"), str(source))
+        return Policy.parse_new(dict(source))
+    return Policy.parse_new(read_document(Path(source), "policy"), str(source))
 
 
 def load_grant(source: Document) -> Grant:
@@ -73,7 +73,7 @@ class Roles:
     executor: bool = False
     planner: bool = False
     #: A guest router is hosted only if no standing one is alive.
-    router: Literal["standing", "guest"] | None = None
+    router: Literal["service", "guest"] | None = None
     #: The command's, else the app's, else the namespace's.
     policy: Policy | None = None
     #: What the history of policies is to say set it.
@@ -83,16 +83,16 @@ class Roles:
     #: A service finishes every call before it leaves. A passing command hands slow reads back.
     finish_reads: bool = True
     #: The app is hosted for this command's run only.
-    command: Command | None = None
+    command: HostedRun | None = None
     #: It leaves once it has registered, so its entries must outlast the release that is alive now.
     registers_only: bool = False
     #: On the embedded server, forget a planner that this app lacks and nobody serves.
-    whole_app: bool = False
-    connect_patience: float = 0
+    forget_stale_planner: bool = False
+    connect_timeout: float = 0
     #: This process is nothing but these roles.
     service: bool = False
     #: Entered on the bus's own loop, for as long as it is connected or reconnecting.
-    around_bus: Callable[[Bus], AbstractContextManager[object]] = contextlib.nullcontext
+    bus_context: Callable[[Bus], AbstractContextManager[object]] = contextlib.nullcontext
     #: Where the bus reports what keeps it from its work.
     problems: Problems | None = None
 
@@ -103,7 +103,7 @@ class Roles:
         return hosted[0] if len(hosted) == 1 else "app"
 
 
-def warn_of_idle_rules(policy: Policy | None, app: App | None, toolbox: Toolbox | None = None) -> None:
+def warn_of_unmatched_rules(policy: Policy | None, app: App | None, toolbox: Toolbox | None = None) -> None:
     # The tools of MCP servers are known only to the executor that has started them.
     if not policy or not app or (app._servers and not toolbox):
         return
@@ -127,7 +127,7 @@ async def inspect_policy(bus: Bus, policy: Policy, app: App | None, toolbox: Too
         log.warning("%s", warning)
 
 
-def _calm_the_collector() -> None:
+def _tune_gc() -> None:
     """By default it would go over the calls under way every few steps, and now and then over every module."""
     gc.freeze()
     if gc.get_threshold()[0] in _DEFAULT_THRESHOLDS:
@@ -171,7 +171,7 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
     async def serve_roles(deps: Any) -> None:
         this = asyncio.current_task()
         asyncio.wrap_future(abort).add_done_callback(lambda _: this and this.cancel())
-        async with _running(roles, url, namespace, runner, toolbox, deps) as served:
+        async with run_roles(roles, url, namespace, runner, toolbox, deps) as served:
             ready.set_result(served)
             await asyncio.shield(asyncio.wrap_future(leave))
 
@@ -186,7 +186,7 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
     async with AsyncExitStack() as stack:
         deps = await stack.enter_async_context(roles.app._living(toolbox)) if roles.app and toolbox else None
         if roles.command:
-            warn_of_idle_rules(roles.policy, roles.app, toolbox)
+            warn_of_unmatched_rules(roles.policy, roles.app, toolbox)
         # After the lifespan, which may set context variables, and set up providers of its own.
         runner = Runner(asyncio.get_running_loop())
         providers.start(roles.name)
@@ -197,8 +197,8 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not gone.done():
                 if roles.service:
-                    _calm_the_collector()
-                with cut_short_by(gone):
+                    _tune_gc()
+                with cancel_on_failure(gone):
                     yield ready.result()
         finally:
             (leave if ready.done() else abort).set_result(None)
@@ -212,7 +212,7 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
 
 
 @asynccontextmanager
-async def _running(
+async def run_roles(
     roles: Roles, url: str | None, namespace: str | None, runner: Runner, toolbox: Toolbox | None, deps: Any
 ) -> AsyncIterator[list[ToolSpec]]:
     served: list[ToolSpec] = []
@@ -222,12 +222,12 @@ async def _running(
                 url,
                 namespace,
                 name="planbus",
-                patience=None,
-                connect_patience=roles.connect_patience,
+                retry_timeout=None,
+                connect_timeout=roles.connect_timeout,
                 problems=roles.problems,
             )
         )
-        stack.enter_context(roles.around_bus(bus))
+        stack.enter_context(roles.bus_context(bus))
         stack.push_async_callback(bus.connection.flush)
         # The router comes last, when what it would call is there, and goes last, to record the last results.
         last = await stack.enter_async_context(AsyncExitStack())
@@ -253,7 +253,7 @@ async def _running(
                         app.name,
                         policy,
                         owner=owner,
-                        by=who(None),
+                        by=user_name(None),
                         source=roles.source,
                         lasts=roles.service,
                     )
@@ -274,42 +274,46 @@ async def _running(
                 served = await stack.enter_async_context(executor.running(finish_reads=roles.finish_reads))
             await stack.enter_async_context(definitions.running())
         guest = roles.router == "guest" and may_route(bus)
-        if roles.router == "standing":
+        if roles.router == "service":
             await bus.connection.require(bus.subjects.of("log", "RUN"))
             shared = None if roles.app else given
-            await last.enter_async_context(Router(bus).running(shared, by=who(None), source=roles.source))
+            await last.enter_async_context(
+                Router(bus).running(shared, by=user_name(None), source=roles.source)
+            )
         elif guest and await bus.has_live(STANDING):
             understudy = Tasks()
             last.push_async_callback(understudy.cancel)
             understudy.spawn(_stand_in(bus, roles.policy))
         elif guest:
             await last.enter_async_context(Router(bus, guest=True, expected=roles.policy).running())
-        with cut_short_by(bus.connection.shut_out):
+        with cancel_on_failure(bus.connection.auth_failed):
             yield served
 
 
 async def _refuse_older_routers(bus: Bus) -> None:
     # In this order, since a router upgrades the store before it answers.
-    if await bus.has_router() and await is_older(bus.js, bus.subjects):
+    if await bus.has_router() and await has_older_format(bus.js, bus.subjects):
         raise PlanbusError(
             "The routers here are of an earlier release. They would ignore an app's policy, and send a "
             "command's calls to the services. Upgrade them first, or use another --namespace."
         )
 
 
-async def _definitions(stack: AsyncExitStack, bus: Bus, app: App, roles: Roles) -> Definitions:
+async def _definitions(stack: AsyncExitStack, bus: Bus, app: App, roles: Roles) -> Registrar:
     if roles.command:
-        private = PrivateDefinitions(bus, app, roles.command)
+        private = PrivateRegistrar(bus, app, roles.command)
         stack.push_async_callback(private.remove_queues)
         return private
-    if roles.whole_app and bus.embedded:
+    if roles.forget_stale_planner and bus.embedded:
         await _forget_earlier_planner(bus, app)
     for declaration in app._declarations.values():
         await bus.registry.declare(declaration)
     # A model may come from a flag, which the app's other services lack.
-    names = [name for name in app._consultants() if name != PLANNER or not isinstance(app._planner, Metered)]
-    code = [*(tool.spec for tool in app._tools.values()), *consultant_specs(app, names)]
-    return ServiceDefinitions(bus, [] if roles.registers_only else code, roles.file)
+    names = [
+        name for name in app._consultants() if name != PLANNER or not isinstance(app._planner, MeteredPlanner)
+    ]
+    code = [*(tool.spec for tool in app._tools.values()), *planner_pool_specs(app, names)]
+    return ServiceRegistrar(bus, [] if roles.registers_only else code, roles.file)
 
 
 async def _stand_in(bus: Bus, policy: Policy | None) -> None:
@@ -326,7 +330,9 @@ async def _forget_earlier_planner(bus: Bus, app: App) -> None:
     own = {*app._consultants(), *([FILL] if filler_of(app) else [])}
     lacking = {f"{app.name}:{name}" for name in {PLANNER, FILL} - own}
     if stale := lacking & bus.registry.pools.keys():
-        await bus.registry.forget(stale - {pool for agent in await bus.roll_call() for pool in agent.serves})
+        await bus.registry.unregister(
+            stale - {pool for agent in await bus.roll_call() for pool in agent.serves}
+        )
 
 
 def serve(

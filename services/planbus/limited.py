@@ -11,11 +11,11 @@ _QUIET_TRIES = 10
 
 
 def may_route(bus: Bus) -> bool:
-    return bus.connection.may(bus.subjects.of("log", "run"))
+    return bus.connection.may_publish(bus.subjects.of("log", "run"))
 
 
 def may_plan(bus: Bus, app: App) -> bool:
-    return bus.connection.may(bus.subjects.of("registry", f"{app.name}:{CHECK}"))
+    return bus.connection.may_publish(bus.subjects.of("registry", f"{app.name}:{CHECK}"))
 
 
 async def leave_checks_to_planner(bus: Bus, app: App) -> None:

@@ -1,7 +1,7 @@
 """One line of text for each event that a person would want to hear of."""
 
 from planbus.display import counted, one_line
-from planbus.plans.values import preview, some
+from planbus.plans.values import abridged, preview
 from planbus.runs.state import Run
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Reason
@@ -46,7 +46,7 @@ def _of_the_run(run: Run, event: e.Event) -> str | None:
             )
         case e.PlanAccepted():
             changes = {"new": [step.id for step in event.steps], "left out": event.dropped}
-            told = [f"{what}: {some(ids, 6)}" for what, ids in changes.items() if ids]
+            told = [f"{what}: {abridged(ids, 6)}" for what, ids in changes.items() if ids]
             return f"plan revised to v{event.version}: {'; '.join(told) or 'the same steps'}"
         case e.Forked() if fork := run.submission.fork:
             return f"forked from run {fork.run_id}"

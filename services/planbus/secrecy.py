@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from planbus.history import History
 from planbus.plans.masking import Mask
-from planbus.runs.masking import Secrets, marked
+from planbus.runs.masking import RunSecrets, tools_for_masking
 from planbus_bus.registry import Registry
 from planbus_bus.runlog import RunLog, UnreadableLog
 from planbus_bus.sharing import SharedValues
@@ -23,10 +23,10 @@ _NAME_TOOLS = (e.RunStarted, e.RunHosted, e.PlanProposed, e.PlanRejected, e.Plan
 @dataclass
 class _Studied:
     history: History
-    secrets: Secrets
+    secrets: RunSecrets
 
 
-class Finder:
+class SecretCollector:
     """Adds to one mask the secrets of each run that it studies."""
 
     def __init__(self, log: RunLog, registry: Registry, mask: Mask) -> None:
@@ -55,7 +55,7 @@ class Finder:
         if self._tools:
             await self._study(record.run_id)
 
-    async def study(self, run_id: str) -> None:
+    async def collect(self, run_id: str) -> None:
         await self._refresh()
         await self._study(run_id)
 
@@ -63,11 +63,11 @@ class Finder:
         for event in record.events:
             holder = event.submission if isinstance(event, e.RunStarted) else event
             if isinstance(holder, Submit | e.RunHosted) and holder.private:
-                self._private |= marked({spec.pool: spec for spec in holder.private.specs})
+                self._private |= tools_for_masking({spec.pool: spec for spec in holder.private.specs})
 
     async def _refresh(self) -> None:
         await self._registry.refresh()
-        self._tools = marked(self._registry.pools) | self._private
+        self._tools = tools_for_masking(self._registry.pools) | self._private
 
     async def _study(self, run_id: str) -> None:
         async with self._lock:
@@ -87,13 +87,13 @@ class Finder:
 
     async def _catch_up(self, run_id: str) -> None:
         if (studied := self._runs.get(run_id)) is None:
-            studied = self._runs[run_id] = _Studied(History(self._log, run_id), Secrets(self.mask))
+            studied = self._runs[run_id] = _Studied(History(self._log, run_id), RunSecrets(self.mask))
         self._unlearnt.add(run_id)
         # Whoever reads that log for itself reports the damage.
         with contextlib.suppress(UnreadableLog):
-            async for record in studied.history.step():
+            async for record in studied.history.read_new():
                 self._note_private(record)
-                studied.secrets.notice(studied.history.run, record)
+                studied.secrets.add_record(studied.history.run, record)
                 self._stale = self._stale or _may_name_tools(record)
                 for event in record.events:
                     # With no marks in sight, only the run that this one comes from could have any.
@@ -117,10 +117,10 @@ def _relative(event: e.Event) -> str | None:
     return None
 
 
-class StudiedLog(RunLog):
+class SecretAwareLog(RunLog):
     """A log that yields no record until its secrets are in the mask, so that no reader can forget them."""
 
-    def __init__(self, log: RunLog, finder: Finder) -> None:
+    def __init__(self, log: RunLog, finder: SecretCollector) -> None:
         vars(self).update(vars(log))
         self.finder = finder
 

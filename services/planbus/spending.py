@@ -8,17 +8,17 @@ from planbus_schemas.outcomes import Cost
 
 
 @dataclass
-class Meter:
+class CostMeter:
     """Collects the cost of the models that a code planner asks, so that it counts against the run."""
 
     needs_price: bool
     costs: list[Cost] = field(default_factory=list)
 
 
-METER: ContextVar[Meter | None] = ContextVar("planbus.meter", default=None)
+COST_METER: ContextVar[CostMeter | None] = ContextVar("planbus.meter", default=None)
 
 
-def total(costs: Iterable[Cost]) -> Cost:
+def total_cost(costs: Iterable[Cost]) -> Cost:
     every = list(costs)
     return Cost(sum((cost.usd for cost in every), 0.0), sum(cost.tokens for cost in every))
 

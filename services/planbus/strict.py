@@ -6,14 +6,14 @@ from typing import Annotated, Any, TypeVar
 
 import pydantic
 
-from planbus.plans.schemas import is_too_costly, misspelt_keywords, parts_of, schema_error
-from planbus.plans.subschemas import MOST_PARTS
+from planbus.plans.schemas import compile_cost, is_too_costly, misspelt_keywords, schema_error
+from planbus.plans.subschemas import MAX_PARTS
 from planbus.plans.values import check_json, path_text, preview, suggest
 from planbus_schemas.errors import BadInput
 
-M = TypeVar("M", bound="Strict")
+M = TypeVar("M", bound="StrictModel")
 
-_MOST_PARTS = 2 * MOST_PARTS
+_MAX_DOCUMENT_PARTS = 2 * MAX_PARTS
 _MAPPING = "should be a mapping of keys to values"
 _WANTED = {
     "model_type": _MAPPING,
@@ -28,7 +28,7 @@ _WANTED = {
 }
 
 
-class Strict(pydantic.BaseModel):
+class StrictModel(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
 
     @pydantic.field_validator("*", mode="before")
@@ -51,11 +51,11 @@ def _usable(schema: dict[str, Any], info: pydantic.ValidationInfo) -> dict[str, 
     document = info.context or _Document()
     if why := check_json(schema, nesting=64):
         raise ValueError(why)
-    if document.parts <= _MOST_PARTS:
-        document.parts += parts_of(schema)
-    if document.parts > _MOST_PARTS:
+    if document.parts <= _MAX_DOCUMENT_PARTS:
+        document.parts += compile_cost(schema)
+    if document.parts > _MAX_DOCUMENT_PARTS:
         raise ValueError(
-            f"the schemas up to here have more than {_MOST_PARTS:,} parts. Use fewer or smaller ones"
+            f"the schemas up to here have more than {_MAX_DOCUMENT_PARTS:,} parts. Use fewer or smaller ones"
         )
     # What is stored must stay in force. Such a schema refuses the calls that depend on it.
     excused = document.stored and is_too_costly(schema)
@@ -74,7 +74,7 @@ def parse_strict(model: type[M], data: Any, source: str, *, stored: bool = False
         raise BadInput("\n".join(_explain(model, each, source) for each in error.errors()[:20])) from None
 
 
-def _explain(model: type[Strict], error: Any, source: str) -> str:
+def _explain(model: type[StrictModel], error: Any, source: str) -> str:
     place = error["loc"]
     if place[-1:] == ("[key]",):
         where = path_text(place[:-2])
@@ -97,7 +97,7 @@ def _explain(model: type[Strict], error: Any, source: str) -> str:
     return f"{source}, {path}: {text}" if path else f"{source}: {text}"
 
 
-def _model_at(model: type[Strict], place: tuple[str | int, ...]) -> type[Strict]:
+def _model_at(model: type[StrictModel], place: tuple[str | int, ...]) -> type[StrictModel]:
     keyed = False
     for part in place:
         if keyed or isinstance(part, int):
@@ -105,7 +105,7 @@ def _model_at(model: type[Strict], place: tuple[str | int, ...]) -> type[Strict]
             continue
         todo = [model.model_fields[part].annotation]
         keyed = typing.get_origin(todo[0]) is dict
-        while not (isinstance(found := todo.pop(0), type) and issubclass(found, Strict)):
+        while not (isinstance(found := todo.pop(0), type) and issubclass(found, StrictModel)):
             todo += typing.get_args(found)
         model = found
     return model

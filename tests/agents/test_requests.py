@@ -11,7 +11,7 @@ import planbus
 from planbus import Context, SyncContext, ToolError
 from planbus.agents.asking import NotServed
 from planbus.cli.agents import listings
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus_schemas.tools import ToolSpec
 from support.parts import stored
 from support.services import eventually
@@ -159,7 +159,7 @@ async def test_the_listing_shows_who_is_alive_and_the_backlog_of_pools_with_nobo
         requests = asyncio.gather(*(client.request("x\x1b[2J") for _ in range(3)))
         await started.wait()
         for as_json in True, False:
-            await asyncio.to_thread(listings.agents, Place(None, None), json=as_json)
+            await asyncio.to_thread(listings.agents, ConnectionOptions(None, None), json=as_json)
         release.set()
         await requests
     printed = capfd.readouterr().out

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from planbus.app.loading import load_app
 from planbus.hosting import load_grant, load_policy
-from planbus.router.core.policy import Case, Policy, Retries, Rule
+from planbus.router.core.policy import Policy, Retries, Rule, RuleInput
 from support.calls import invoke
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -40,7 +40,7 @@ def test_the_policy_and_the_grant_of_the_manual_load(tmp_path):
 def test_every_setting_is_documented_with_its_default():
     rows = re.findall(r"^\| (`.*?) \|(.*)", (DOCS / "policy.md").read_text(), re.M)
     documented = {name: rest for names, rest in reversed(rows) for name in re.findall(r"`(\w+)`", names)}
-    defaults = {name: Policy().setting(name, Case({}))[0] for name in Rule.model_fields}
+    defaults = {name: Policy().setting(name, RuleInput({}))[0] for name in Rule.model_fields}
     defaults |= Retries().model_dump()
     assert defaults.keys() <= documented.keys()
     for name, value in defaults.items():

@@ -1,7 +1,7 @@
 import pytest
 
 from planbus.hosting import load_policy
-from planbus.router.core.policy import Case, Policy
+from planbus.router.core.policy import Policy, RuleInput
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import ToolSpec
 
@@ -24,7 +24,7 @@ def load(tmp_path):
 
 
 def review(policy, tool, args=None, principal=None, **spec):
-    return policy.setting("review", Case(principal or {}, ToolSpec(name=tool, **spec), args or {}))
+    return policy.setting("review", RuleInput(principal or {}, ToolSpec(name=tool, **spec), args or {}))
 
 
 def test_the_first_matching_rule_wins_and_with_none_only_irreversible_calls_ask(load):
@@ -46,7 +46,7 @@ def test_rules_see_defaults_and_numbers_written_as_text(load):
     assert review(load(SAMPLE), "refund", {"usd": "19.99"})[0] == "allow"
     for default, verdict in [(5, "allow"), (500, "ask")]:
         spec = ToolSpec(name="refund", args={"properties": {"usd": {"default": default}}})
-        assert load(SAMPLE).setting("review", Case({}, spec, {}))[0] == verdict
+        assert load(SAMPLE).setting("review", RuleInput({}, spec, {}))[0] == verdict
     denying = load("rules: [{args: {properties: {usd: {type: number, minimum: 100}}}, review: deny}]")
     assert [review(denying, "pay", {"usd": usd})[0] for usd in ("5000", "5")] == ["deny", "ask"]
 
@@ -60,8 +60,8 @@ def test_a_rule_may_name_an_app_or_several_principals(load):
 
 def test_each_setting_comes_from_the_first_rule_that_sets_it(load):
     policy = load("rate: 9\nrules: [{tool: a, review: allow}, {tool: a, rate: 1}, {tool: a, rate: 2}]")
-    assert policy.setting("rate", Case({}, ToolSpec(name="a"))) == (1, "rules[1].rate")
-    assert policy.setting("rate", Case({}, ToolSpec(name="b"))) == (9, "rate")
+    assert policy.setting("rate", RuleInput({}, ToolSpec(name="a"))) == (1, "rules[1].rate")
+    assert policy.setting("rate", RuleInput({}, ToolSpec(name="b"))) == (9, "rate")
 
 
 def test_a_submission_narrows_limits_and_never_widens_them(load):

@@ -28,7 +28,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 async def bus(cluster):
-    async with open_bus(cluster.url, "shared", name="test", patience=60) as bus:
+    async with open_bus(cluster.url, "shared", name="test", retry_timeout=60) as bus:
         yield bus
 
 
@@ -134,21 +134,21 @@ async def test_an_executor_on_its_way_to_another_node_has_not_lost_its_calls(clu
     monkeypatch.setattr(holders, "_MOVING_SECONDS", {"gone": 60, "silent": 60})
     request, asks = bus.connection.request, []
     monkeypatch.setattr(bus.connection, "request", lambda *args: asks.append(args) or request(*args))
-    asking = asyncio.create_task(bus.holders.ask("mover", "call"))
+    asking = asyncio.create_task(bus.claim_probe.ask("mover", "call"))
     await eventually(lambda: len(asks) > 1 or asking.done())
-    async with open_bus(cluster.url, "shared", name="test", patience=60) as mover:
-        await mover.holders.answer("mover", lambda call: True)
+    async with open_bus(cluster.url, "shared", name="test", retry_timeout=60) as mover:
+        await mover.claim_probe.answer("mover", lambda call: True)
         assert await asking == "held"
     monkeypatch.setattr(holders, "_MOVING_SECONDS", {"gone": 0.1, "silent": 60})
-    assert await bus.holders.ask("mover", "call") == "gone"
+    assert await bus.claim_probe.ask("mover", "call") == "gone"
 
 
 async def test_a_process_that_was_given_one_node_moves_on_to_the_others(cluster):
     connection = Connection(Address(cluster.nodes[0].url), "test")
     await connection.open()
     try:
-        back = connection.next_return()
-        await connection.move_on(0)
+        back = connection.next_reconnect()
+        await connection.fail_over(0)
         await back
         assert connection._client.connected_url.port in [node.port for node in cluster.nodes[1:]]
     finally:

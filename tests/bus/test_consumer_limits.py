@@ -25,16 +25,16 @@ async def consumers_made(bus, area, most=10):
 @pytest.mark.parametrize(("account", "allowed"), [({}, 10), ({"max_consumers": 8}, 8)])
 async def test_only_an_accounts_own_limit_bounds_the_consumers(tmp_path, account, allowed):
     with Hosted(tmp_path, LOW_DEFAULT, **account) as server:
-        async with open_bus(server.url, "n", name="test", patience=None) as bus:
+        async with open_bus(server.url, "n", name="test", retry_timeout=None) as bus:
             assert [await consumers_made(bus, area) for area in AREAS] == [allowed] * 4
 
 
 async def test_a_service_raises_the_limit_of_a_stream_unless_its_operator_set_one(tmp_path):
     with Hosted(tmp_path, LOW_DEFAULT) as server:
-        async with open_bus(server.url, "n", name="test", patience=10) as bus:
+        async with open_bus(server.url, "n", name="test", retry_timeout=10) as bus:
             for area, limit in ("call", -1), ("topic", 3):
                 config = (await bus.js.api(f"STREAM.INFO.{bus.subjects.stream(area)}"))["config"]
                 await bus.js.api(f"STREAM.UPDATE.{config['name']}", config | {"max_consumers": limit})
             assert await consumers_made(bus, "call") == 2
-        async with open_bus(server.url, "n", name="test", patience=None) as bus:
+        async with open_bus(server.url, "n", name="test", retry_timeout=None) as bus:
             assert [await consumers_made(bus, area) for area in ("call", "topic")] == [10, 3]

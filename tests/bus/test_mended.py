@@ -6,7 +6,7 @@ import pytest
 from nats.aio.client import Client
 from nats.errors import ConnectionClosedError, MaxPayloadError
 
-from planbus_bus.mended import MendedClient
+from planbus_bus.mended import PatchedClient
 
 NAMES = ["Nats-Msg-Id", "a", "", " a", "a b", "a:", "a: b\r\nc", "é", "a\n"]
 VALUES = ["1", "a:b", "", " a", "a ", "a b", "a\r\nB: c", "a\n", "a\rb", "é", "\x7f", "\x00"]
@@ -20,7 +20,7 @@ HEADERS = [
 
 @pytest.fixture
 async def client(nats):
-    await (client := MendedClient()).connect(nats)
+    await (client := PatchedClient()).connect(nats)
     yield client
     await client.close()
 

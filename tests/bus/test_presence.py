@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from planbus_bus.presence import someone_answers
+from planbus_bus.presence import has_responder
 from support.parts import a_bus
 
 
@@ -14,7 +14,7 @@ async def test_a_caller_that_stalls_still_tells_a_slow_listener_from_an_observer
     monkeypatch.setattr("planbus_bus.presence._SLOW_SECONDS", 0.01)
     monkeypatch.setattr("planbus_bus.presence._ANSWER_SECONDS", 0.05)
     async with a_bus() as bus:
-        connection, begin = bus.connection, bus.connection.begin
+        connection, begin = bus.connection, bus.connection.start_request
 
         async def stall_after(subject, **more):
             asked = await begin(subject, **more)
@@ -26,4 +26,4 @@ async def test_a_caller_that_stalls_still_tells_a_slow_listener_from_an_observer
 
         monkeypatch.setattr(connection, "begin", stall_after)
         await bus.signal(listens_to, lambda: None)
-        assert await someone_answers(connection, "who.x") is found
+        assert await has_responder(connection, "who.x") is found

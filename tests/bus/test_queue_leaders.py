@@ -9,7 +9,7 @@ from support.parts import pulling
 async def test_a_change_of_leader_loses_no_message_and_is_no_news(tmp_path, caplog):
     with Cluster(tmp_path) as cluster:
         async with (
-            open_bus(cluster.url, None, name="test", patience=60) as bus,
+            open_bus(cluster.url, None, name="test", retry_timeout=60) as bus,
             pulling(lambda deliver: bus.calls.queue("p", 4, deliver)) as take,
         ):
             for _ in range(2):

@@ -9,7 +9,7 @@ import pytest
 
 import planbus
 from planbus_bus.bus import open_bus
-from planbus_bus.queues import Queue, consumer_config, ensure_consumer
+from planbus_bus.queues import PullConsumer, consumer_config, ensure_consumer
 from planbus_bus.receiver import Receiver
 from planbus_schemas.errors import PlanbusError
 from support.calls import eventually
@@ -18,7 +18,7 @@ from support.parts import a_bus, pulling
 
 
 def a_service_bus(url=None):
-    return open_bus(url, None, name="test", patience=None)
+    return open_bus(url, None, name="test", retry_timeout=None)
 
 
 async def put(bus, pool, data=b"x"):
@@ -188,7 +188,9 @@ async def test_a_backlog_that_outlasts_a_lease_on_the_link_is_sent_about_once(na
         sent = {await put(sender, pool, b"x" * size) for pool in pools for _ in range(count)}
         receiver, stream = Receiver(bus.connection), bus.subjects.stream("call")
         configs = [consumer_config(pool, bus.subjects.queue(pool)) for pool in pools]
-        async with pulling(lambda to: [Queue(bus.js, stream, c, 512, to, receiver) for c in configs]) as take:
+        async with pulling(
+            lambda to: [PullConsumer(bus.js, stream, c, 512, to, receiver) for c in configs]
+        ) as take:
             got = []
             while set(got) != sent:
                 got.append((delivery := await take()).counts()[1])

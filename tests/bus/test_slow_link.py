@@ -29,7 +29,7 @@ async def link(nats, server, monkeypatch):
 
 @pytest.fixture
 async def far(link):
-    async with open_bus(link.url, None, name="far", patience=60) as bus:
+    async with open_bus(link.url, None, name="far", retry_timeout=60) as bus:
         link.rate, link.moved = RATE, 0
         yield bus
 

@@ -8,7 +8,7 @@ from planbus.hosting import run_loop
 from planbus_bus.address import Address
 from planbus_bus.blobs import BlobMissing, Blobs
 from planbus_bus.bus import open_bus
-from planbus_bus.replies import Interrupted
+from planbus_bus.replies import NoReply
 from planbus_bus.runlog import UnreadableLog
 from planbus_bus.subjects import token
 from planbus_schemas.codes import RunStatus
@@ -43,7 +43,7 @@ def lose_next_reply(bus, monkeypatch):
     async def once(*args):
         monkeypatch.setattr(bus.connection, "request", request)
         await request(*args)
-        raise Interrupted
+        raise NoReply
 
     monkeypatch.setattr(bus.connection, "request", once)
 
@@ -132,7 +132,7 @@ async def test_the_registry_outlives_its_writer_and_forgets_on_request(bus):
     await bus.registry.refresh()
     assert list(bus.registry.pools.values()) == specs
     assert len({bus.subjects.consumer(spec.pool).lower() for spec in specs}) == 4
-    await bus.registry.forget(["default:a.b"])
+    await bus.registry.unregister(["default:a.b"])
     await bus.registry.refresh()
     assert list(bus.registry.pools.values()) == specs[1:]
 
@@ -193,7 +193,9 @@ async def test_an_unfit_server_is_named_without_its_secret(tmp_path, flags, cred
     server = Server(tmp_path, *flags)
     try:
         with pytest.raises(Unreachable, match=words) as caught:
-            async with open_bus(server.url.replace("//", f"//{credentials}"), None, name="test", patience=1):
+            async with open_bus(
+                server.url.replace("//", f"//{credentials}"), None, name="test", retry_timeout=1
+            ):
                 pass
     finally:
         server.kill()

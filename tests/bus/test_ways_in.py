@@ -94,7 +94,7 @@ def leaf_of(start, hub, own):
 
 
 async def linked(leaf):
-    async with open_bus(leaf.url, None, name="test", patience=20, connect_patience=30):
+    async with open_bus(leaf.url, None, name="test", retry_timeout=20, connect_timeout=30):
         pass
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from chaos.ledger import Ledger
 from chaos.orders import answer_of, steps_of
 from planbus import App, Context, Continue, GiveUp, Plan, Retry, Step
-from planbus.executor.gate import Gate
+from planbus.executor.gate import Admission
 
 app = App("chaos")
 ledger = Ledger(os.environ["CHAOS_LEDGER"])
@@ -17,13 +17,13 @@ ledger = Ledger(os.environ["CHAOS_LEDGER"])
 SUFFIX = "_v2" * (int(os.environ["CHAOS_RELEASE"]) % 2)
 
 
-def _introduce(gate, bus, holder, *more, init=Gate.__init__, **named):
+def _introduce(gate, bus, holder, *more, init=Admission.__init__, **named):
     """Whoever settles an unknown outcome has to know which process held the call."""
     ledger.note("executor", holder)
     init(gate, bus, holder, *more, **named)
 
 
-Gate.__init__ = _introduce
+Admission.__init__ = _introduce
 
 
 async def dawdle():

@@ -103,6 +103,6 @@ class Trial:
 
     async def _replay(self, run_id):
         history = History(self.client._bus.log, run_id)
-        async for record in history.step():
+        async for record in history.read_new():
             self.events.update(event.__struct_config__.tag for event in record.events)
         return report_of(history.run) if history.seq else None

@@ -1,7 +1,7 @@
 import json
 
 from planbus.cli import output, questions
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus.hosting import run_loop
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.outcomes import Question
@@ -13,7 +13,7 @@ def asking(count, body):
 
 
 def test_text_stops_after_a_few_large_questions_and_says_where_the_others_are():
-    text = questions.instructions(Place(None, None), asking(1000, "x" * 2_000_000), every=True)
+    text = questions.instructions(ConnectionOptions(None, None), asking(1000, "x" * 2_000_000), every=True)
     assert text.count("Settle it with") == 3
     assert text.endswith("`planbus show r --json` has 997 more questions.")
 

@@ -9,9 +9,9 @@ import pytest
 
 import planbus as library
 from cli.harness import calls, plan, step
-from planbus.router.deployment import Deployment
+from planbus.router.deployment import ClusterView
 from planbus.router.retention import Reaper
-from planbus_bus.durables import consumers
+from planbus_bus.durables import list_consumers
 from support.depot import wind_on
 from support.parts import stored
 from support.services import asked, eventually
@@ -112,7 +112,7 @@ def test_a_deployment_keeps_its_calls_and_its_registry_beside_a_command(beside, 
         assert len(app.paid) == 30
         assert [each.data for each in await stored(bus, "registry")] == [each.data for each in before]
         assert [
-            it async for it in consumers(bus.js, bus.subjects.stream("call")) if "%23" in it["name"]
+            it async for it in list_consumers(bus.js, bus.subjects.stream("call")) if "%23" in it["name"]
         ] == []
 
     beside(work)
@@ -193,7 +193,7 @@ def test_the_retention_that_wait_gives_a_run_holds(nats, command, monkeypatch):
     async def reaped():
         async with library.connect() as client:
             wind_on(monkeypatch, 30 * 86_400)
-            return await Reaper(client._bus, Deployment(client._bus), lambda _: True).reap()
+            return await Reaper(client._bus, ClusterView(client._bus), lambda _: True).reap()
 
     assert asyncio.run(reaped()) == 0
 

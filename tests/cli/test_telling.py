@@ -14,7 +14,7 @@ def test_a_fill_and_a_childs_question_are_told_with_where_they_come_from():
     team.planner(lambda state: Plan([Step("out", "send")], answer="sent"))
     plan = Plan([Step("write", "draft", fill=["text"]), Step("job", app="team", goal="Send ${write}")])
     with simulate(home, plan=plan, apps=[team], fills={"write": {"text": "hi"}}) as simulation:
-        run, records = simulation._bench.run, simulation._bench.records
+        run, records = simulation._harness.run, simulation._harness.records
         told = "\n".join(narrate(run, event, 0) or "" for record in records for event in record.events)
         (child,) = run.children
         assert 'write: filled {"text": "hi"}' in told

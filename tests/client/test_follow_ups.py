@@ -1,7 +1,7 @@
 import pytest
 
 import planbus
-from planbus.client.following import LONGEST_CONVERSATION, LONGEST_MESSAGE
+from planbus.client.following import MAX_CONVERSATION_LENGTH, MAX_MESSAGE_LENGTH
 from support.services import asked
 
 
@@ -44,5 +44,5 @@ async def test_a_follow_up_hears_the_earlier_runs_of_its_own_principal_once_they
     assert heard["why"][-2] == ("assistant", "nothing is cheaper")
     *earlier, goal = heard["last"]
     assert goal == ("user", "last") and ("user", "book") not in earlier
-    assert LONGEST_MESSAGE < sum(len(text) for _, text in earlier) <= LONGEST_CONVERSATION
+    assert MAX_MESSAGE_LENGTH < sum(len(text) for _, text in earlier) <= MAX_CONVERSATION_LENGTH
     assert earlier[-1][1].endswith("it had 50000 characters)")

@@ -13,7 +13,7 @@ from deployer.cli import main
 from deployer.scaling import page
 from deployer.templates import DEPLOY
 from deployer.topology import flags_of
-from planbus.health import Health, endpoints
+from planbus.health import Health, serve_health
 from planbus_bus.embedded import find_server
 from planbus_bus.subjects import Subjects
 from support.cluster import free_port
@@ -73,7 +73,7 @@ def test_both_targets_run_the_same_processes_by_the_products_own_names(app, tmp_
         assert f"{health_port}); c.request('GET', '/readyz')" in services[name]["healthcheck"]["test"][-1]
         paths |= {pod[probe]["httpGet"]["path"] for probe in pod if probe.endswith("Probe")}
     (health := Health()).why_not_ready = lambda: None
-    with endpoints(health, f"127.0.0.1:{(port := free_port())}"):
+    with serve_health(health, f"127.0.0.1:{(port := free_port())}"):
         assert len(paths) == 2 and all(page(port, path[1:]) for path in paths)
     assert flags_of(container("Job", "packing-register")["args"])["register"]
     port = flags_of(services["console"]["command"])["listen"].partition(":")[2]

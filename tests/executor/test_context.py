@@ -167,7 +167,7 @@ async def test_the_latest_progress_is_heard_and_a_cancel_is_seen():
             if saw_cancel.wait(0.01):
                 raise ToolError("stopped")
 
-    async with serving(app) as client, open_bus(None, None, name="watcher", patience=20) as bus:
+    async with serving(app) as client, open_bus(None, None, name="watcher", retry_timeout=20) as bus:
         await bus.listen(bus.subjects.under("progress"), lambda word: heard.append(word.payload))
         await bus.connection.flush()
         run = await client.submit(plan=one_step("work"))

@@ -46,7 +46,7 @@ def delegate(state):
 
 def family(simulation):
     """The run, and then its children, in the form of stories."""
-    runs = [SimpleNamespace(run=bench.run, bench=bench) for bench in simulation._bench.runs.values()]
+    runs = [SimpleNamespace(run=bench.run, bench=bench) for bench in simulation._harness.runs.values()]
     assert_sound(fold(runs[0].bench.records), explained(*runs))
     return runs
 
@@ -109,7 +109,7 @@ def test_a_fork_shows_what_it_reused():
     source = Story(step("a"), step("b", after=["a"]))
     source.returns("a")
     source.fails("b")
-    bench = source.bench.beside("again")
+    bench = source.bench.for_run("again")
     bench.deliver([("client", Submit(fork=Fork(source.run.id)))])
     fork = SimpleNamespace(run=bench.run, bench=bench)
     outcomes = {span.name: span.outcome for span in fold(bench.records).children["run"]}

@@ -42,7 +42,7 @@ def test_every_field_is_listed(page, heading, struct):
 def test_every_key_of_a_grant_is_listed():
     keys = {f"`tools.NAME.{key}`" for key in grant._Entry.model_fields}
     keys |= {f"`world.{key}`" for key in grant._World.model_fields}
-    assert grant._File.model_fields.keys() == {"tools", "world"}
+    assert grant.GrantFile.model_fields.keys() == {"tools", "world"}
     assert keys <= {row[0] for row in rows("docs/policy.md", "## Grants")}
 
 

@@ -23,7 +23,7 @@ from planbus.evals import load_cases
 from planbus.hosting import load_grant, load_policy
 from planbus.models.guidance import guidance_of
 from planbus.plans.parse import parse_plan
-from planbus.plans.validate import Setting, validate
+from planbus.plans.validate import ValidationContext, validate
 from planbus.router.core.policy import Policy
 from planbus.strict import parse_strict
 from planbus.testing import simulate
@@ -63,7 +63,7 @@ def test_the_python_of_a_page_runs(page, nats, monkeypatch, capsys):
 def load_plan(data):
     """A page need not define the tools that its plan names."""
     plan, problems = parse_plan(data, Limits())
-    problems = problems or validate(plan, Setting("default", {}))
+    problems = problems or validate(plan, ValidationContext("default", {}))
     assert [problem for problem in problems if problem.kind != "unknown_tool"] == []
 
 

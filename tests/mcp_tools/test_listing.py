@@ -6,10 +6,10 @@ import pytest
 
 from planbus.app.loading import specs_of
 from planbus.mcp.config import parse_servers
-from planbus.mcp.listing import listed
+from planbus.mcp.listing import parse_tool
 from planbus.plans.parse import parse_plan
 from planbus.plans.schemas import fits
-from planbus.plans.validate import Setting, validate
+from planbus.plans.validate import ValidationContext, validate
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Limits
 from support.calls import outcome_of, serving
@@ -24,12 +24,12 @@ TREE = {
 
 def spec_of(raw, **entry):
     (config,) = parse_servers({"s": {"command": "run", **entry}}, "mcp.json", Path(), {})
-    return listed(raw, config, "default").spec
+    return parse_tool(raw, config, "default").spec
 
 
 def problems(specs, *steps):
     plan, found = parse_plan({"steps": list(steps)}, Limits())
-    found += validate(plan, Setting("default", {spec.pool: spec for spec in specs}, {}, Limits()))
+    found += validate(plan, ValidationContext("default", {spec.pool: spec for spec in specs}, {}, Limits()))
     return [problem.message for problem in found]
 
 

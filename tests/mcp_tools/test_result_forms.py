@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from planbus.mcp.config import parse_servers
-from planbus.mcp.listing import listed
+from planbus.mcp.listing import parse_tool
 from planbus.mcp.results import value_of
 from planbus.plans.masking import marked_values
 from planbus.testing import simulate
@@ -17,7 +17,7 @@ ROWS = {"type": "array", "items": {"type": "object"}}
 
 def entry_of(output, **override):
     (config,) = parse_servers({"s": {"command": "run", "overrides": {"*": override}}}, "mcp.json", Path(), {})
-    return listed(tool("t", outputSchema=output), config, "default")
+    return parse_tool(tool("t", outputSchema=output), config, "default")
 
 
 def blocks(*values):

@@ -6,11 +6,11 @@ import pytest
 
 from planbus.executor.grant import Grant
 from planbus.mcp.config import parse_servers
-from planbus.mcp.listing import listed
+from planbus.mcp.listing import parse_tool
 from planbus.mcp.questions import clarification
 from planbus.plans.marks import secret_names
 from planbus.plans.schemas import fits, schema_error
-from planbus.router.core.policy import Case, Policy
+from planbus.router.core.policy import Policy, RuleInput
 from planbus.testing import simulate
 from planbus_schemas.errors import BadInput
 from support.mcp_desk import READ, Desk, takes, tool
@@ -23,7 +23,7 @@ TEXT, NUMBER = {"type": "string"}, {"type": "number"}
 def entry_of(schema, **override):
     servers = {"s": {"command": "run", "overrides": {"*": override}}}
     (config,) = parse_servers(servers, "mcp.json", Path(), {})
-    return listed(tool("t", inputSchema=schema, outputSchema=schema), config, "default")
+    return parse_tool(tool("t", inputSchema=schema, outputSchema=schema), config, "default")
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ FORCE = {"properties": {"force": {"const": True}}}
 
 
 def review(spec, rule, **args):
-    policy, case = Policy.parse({"rules": [rule]}), Case({}, spec, args)
+    policy, case = Policy.parse({"rules": [rule]}), RuleInput({}, spec, args)
     refusal = policy.refusal(case, {spec.pool: spec})
     return "in doubt" if refusal else policy.setting("review", case)[0]
 

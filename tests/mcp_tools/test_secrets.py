@@ -6,9 +6,9 @@ from urllib.parse import quote
 
 import pytest
 
-from planbus.app.context import Asking, Scope
+from planbus.app.context import Asking, CallScope
 from planbus.common.redact import Redactor
-from planbus.mcp.questions import Interview
+from planbus.mcp.questions import Elicitation
 from planbus.testing.contexts import MemoryHost
 from support.mcp_desk import READ, Desk, Step, takes, tool
 
@@ -42,7 +42,7 @@ async def test_a_questions_default_is_masked_for_the_person_and_goes_back_as_it_
     host = MemoryHost(None, None, None)
 
     async def respond(*answers):
-        interview = Interview(Scope(host, "k", answers=list(answers)), {}, secrets, idempotent=True)
+        interview = Elicitation(CallScope(host, "k", answers=list(answers)), {}, secrets, idempotent=True)
         await interview.recall()
         return await interview.respond({"q": params}, None)
 

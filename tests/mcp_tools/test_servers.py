@@ -104,7 +104,7 @@ async def test_leaving_ends_a_server_though_the_sdk_swallows_the_cancellation(tm
 
     desk = Desk(tmp_path, tool("announce", READ), startupTimeout=600)
     async with asyncio.timeout(60), desk.app._living():
-        monkeypatch.setattr("planbus.mcp.link.Link.tools", tools)
+        monkeypatch.setattr("planbus.mcp.link.Connection.tools", tools)
         await Step(desk.app, "s.announce").call()
         await listing.wait()
     [started] = desk.noted("started")

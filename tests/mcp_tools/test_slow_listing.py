@@ -2,7 +2,7 @@ import asyncio
 import threading
 
 from planbus.app.loading import specs_of
-from planbus.mcp.listing import listed
+from planbus.mcp.listing import parse_tool
 from support.mcp_desk import Desk, tool
 
 
@@ -12,7 +12,7 @@ async def test_the_loop_goes_on_while_a_tool_is_compiled(tmp_path, monkeypatch):
     def once_the_loop_has_turned(*args):
         loop.call_soon_threadsafe((turned := threading.Event()).set)
         assert turned.wait(10)
-        return listed(*args)
+        return parse_tool(*args)
 
     monkeypatch.setattr("planbus.mcp.tools.listed", once_the_loop_has_turned)
     assert [spec.name for spec in await specs_of(Desk(tmp_path, tool("a")).app)] == ["s.a"]

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from planbus.models.naming import _OPTIONS, Choice, choices_of
+from planbus.models.naming import _OPTIONS, ModelSpec, parse_model_specs
 from planbus.router.core.policy import Policy
 from planbus_schemas.errors import BadInput
 
@@ -12,9 +12,9 @@ PAGE = (Path(__file__).parents[2] / "docs/providers.md").read_text()
 
 def test_options_belong_to_the_model_before_them():
     name = "ollama:qwen3:8b,url=http://[::1]:1/v1/chat/completions/,tries=1, gateway/groq:a/b@2,price=1/2.5"
-    assert choices_of(name) == [
-        Choice("ollama", "qwen3:8b", url="http://[::1]:1/v1", tries=1),
-        Choice("gateway/groq", "a/b@2", price=(1, 2.5)),
+    assert parse_model_specs(name) == [
+        ModelSpec("ollama", "qwen3:8b", url="http://[::1]:1/v1", tries=1),
+        ModelSpec("gateway/groq", "a/b@2", price=(1, 2.5)),
     ]
 
 
@@ -44,7 +44,7 @@ def test_options_belong_to_the_model_before_them():
 )
 def test_a_bad_name_is_refused_with_the_fix_and_no_secret_is_repeated(name, advice):
     with pytest.raises(BadInput, match=re.escape(advice)) as caught:
-        choices_of(name)
+        parse_model_specs(name)
     assert "sk-" not in str(caught.value) and not re.search(r"[:=\"]SECRET", str(caught.value))
 
 
@@ -53,4 +53,4 @@ def test_the_manual_has_every_option_and_policy_takes_each_of_its_names():
     names = re.findall(r"(?:--model |_model: \"?|^\| `)([\w-]+:[^\s`\"]+)", PAGE, re.M)
     assert len(names) > 5
     for name in names:
-        assert choices_of(Policy(planning_model=name).planning_model)
+        assert parse_model_specs(Policy(planning_model=name).planning_model)

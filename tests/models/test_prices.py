@@ -6,7 +6,7 @@ from pydantic_ai.usage import RequestUsage
 
 from planbus import App, ModelPlanner, Plan, Step
 from planbus.evals import evaluate
-from planbus.models.naming import choices_of
+from planbus.models.naming import parse_model_specs
 from planbus.models.prices import cost_of, has_price
 from planbus.models.providers import client_for
 from planbus.testing import simulate
@@ -59,7 +59,7 @@ def test_a_list_price_holds_only_at_its_providers_address(monkeypatch, name, add
         monkeypatch.delenv(f"{provider}_BASE_URL", raising=False)
     if address:
         monkeypatch.setenv(address, "http://127.0.0.1:8000/v1")
-    [choice] = choices_of(name)
+    [choice] = parse_model_specs(name)
     client = client_for(choice)
     assert has_price(choice, client) is known
     for cached in (0, 5_000):

@@ -4,7 +4,7 @@ import pytest
 
 from planbus.models.calling import Model
 from planbus.models.chat import Prompt
-from planbus.models.naming import choices_of
+from planbus.models.naming import parse_model_specs
 from planbus.models.providers import client_for, settings_for
 from planbus_schemas.intents import Message
 from support.model_server import ModelServer
@@ -95,5 +95,5 @@ async def test_an_api_that_can_store_a_prompt_is_told_not_to(server, monkeypatch
 def test_openai_itself_would_be_told_not_to_store(monkeypatch, name):
     monkeypatch.setenv("OPENAI_API_KEY", "own-key")
     monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
-    [choice] = choices_of(name)
+    [choice] = parse_model_specs(name)
     assert settings_for(choice, client_for(choice))["openai_store"] is False

@@ -40,7 +40,7 @@ def denied(*replies):
 
 def remembered(run):
     """What a follow-up is told that the assistant said last."""
-    return conversation_after(run._bench.run, {}, run._bench.mask())[-1].content
+    return conversation_after(run._harness.run, {}, run._harness.mask())[-1].content
 
 
 def test_a_follow_up_is_not_told_a_short_secret():

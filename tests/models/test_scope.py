@@ -3,7 +3,7 @@
 import pytest
 
 from planbus import Answer, App, ModelPlanner, Plan, PlanbusError, Step, ToolError
-from planbus.cli.source import Source
+from planbus.cli.source import AppOptions
 from planbus.testing import simulate
 from support.scripted import Scripted, give_up, intent, plan, ref, step
 
@@ -138,10 +138,10 @@ def test_a_misshapen_uses_is_refused_with_the_forms_that_it_takes(uses):
 
 def test_the_flag_adds_to_the_files_uses(tmp_path):
     (tmp_path / "scoped.py").write_text('import planbus\napp = planbus.App("bot", uses=["hr"])\n')
-    source = Source(str(tmp_path / "scoped.py"), models=["openai:any"], uses=["hr:holidays"])
+    source = AppOptions(str(tmp_path / "scoped.py"), models=["openai:any"], uses=["hr:holidays"])
     app, model = source.load(), Scripted(give_up())
     app._planner = ModelPlanner(model)
     simulate(app, "Hi", apps=[hr()])
     assert offered(model) == ["holidays", "Personnel"]
     with pytest.raises(PlanbusError, match="--uses goes with the model"):
-        Source(uses=["hr"]).load()
+        AppOptions(uses=["hr"]).load()

@@ -75,7 +75,7 @@ async def test_under_accounts_an_observer_backs_up_and_only_an_admin_restores(pl
     grant = {"tools": {name.partition(":")[2]: {} for name in USERS["worker"]["tools"]}}
 
     def router(place):
-        return place.login("router", host(Roles(router="standing"), None, None))
+        return place.login("router", host(Roles(router="service"), None, None))
 
     def worker(place):
         return place.login("worker", app.serve(grant=grant, router=False))

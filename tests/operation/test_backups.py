@@ -23,7 +23,7 @@ from support.services import events, eventually
 async def restore(path, namespace=None, **options):
     namespace = namespace or f"r{secrets.token_hex(5)}"
     with reading(path) as archive:
-        async with open_bus(None, namespace, name="test", patience=20, restoring=True) as bus:
+        async with open_bus(None, namespace, name="test", retry_timeout=20, restoring=True) as bus:
             await restoring.restore(bus, archive, **options)
     return namespace
 
@@ -200,7 +200,7 @@ async def test_a_second_restore_does_not_clear_away_the_first(client, path, monk
 async def test_a_final_backup_sends_a_queued_call_and_never_one_that_had_started(client, app, path):
     async with app.serve():
         pass
-    async with host(Roles(router="standing"), None, None):
+    async with host(Roles(router="service"), None, None):
         for name in "queued", "started":
             await client.submit(plan=chain(f"charge {name}"), run_id=name)
             await eventually(lambda name=name: events(client.run(name), "dispatched"))

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import planbus
-from planbus.health import Health, endpoints
+from planbus.health import Health, serve_health
 from support.probes import probe
 from support.servers import Server, until
 from support.services import APP, Services, eventually, plan, step
@@ -53,12 +53,12 @@ async def test_a_service_is_alive_throughout_and_ready_only_while_it_serves(tmp_
 
 async def test_a_loop_that_does_not_turn_is_not_alive(address, monkeypatch):
     health = Health()
-    with endpoints(health, address), health.watching("the app"):
+    with serve_health(health, address), health.watch_loop("the app"):
         assert probe(address, "healthz") == (200, "ok") and probe(address, "other")[0] == 404
         monkeypatch.setattr("planbus.health.STUCK_SECONDS", 0.05)
         time.sleep(0.06)
         assert probe(address, "healthz")[0] == 503 and "the app" in probe(address, "readyz")[1]
-        with pytest.raises(planbus.PlanbusError, match="free port"), endpoints(health, address):
+        with pytest.raises(planbus.PlanbusError, match="free port"), serve_health(health, address):
             pass
 
 
@@ -66,5 +66,5 @@ async def test_a_loop_that_does_not_turn_is_not_alive(address, monkeypatch):
     "text", ["", "8080", ":8080", "localhost", "127.0.0.1:0", "127.0.0.1:70000", "http://a:1"]
 )
 def test_an_address_is_a_host_and_a_port(text):
-    with pytest.raises(planbus.PlanbusError, match="HOST:PORT"), endpoints(Health(), text):
+    with pytest.raises(planbus.PlanbusError, match="HOST:PORT"), serve_health(Health(), text):
         pass

@@ -218,5 +218,5 @@ def test_a_host_that_has_slept_is_not_taken_for_skewed(monkeypatch):
 async def test_a_client_is_told_of_its_clock_and_is_not_paused(nats, monkeypatch, caplog):
     real = time.time
     monkeypatch.setattr(time, "time", lambda: real() - 1200)
-    async with open_bus(None, None, name="test", patience=20) as bus:
+    async with open_bus(None, None, name="test", retry_timeout=20) as bus:
         assert "20 minutes behind" in caplog.text and not bus.js.paused

@@ -72,12 +72,12 @@ async def test_runs_questions_and_junk_are_kept_apart_in_ten_streams(account, ap
     async with app.serve(), planbus.connect() as client:
         bus = client._bus
         assert (await bus.js.api("INFO"))["streams"] == 10
-        await bus.aside.put("first", b"junk", "it is junk")
+        await bus.dead_letters.put("first", b"junk", "it is junk")
         runs = [await client.submit(plan=chain("scribble", f"wire {name}", "large")) for name in "ab"]
         for run in runs:
             await question_of(run, "approval")
         await eventually(lambda: counted(bus, 2))
-        assert [entry.subject for entry in await bus.aside.newest(1)] == ["first"]
+        assert [entry.subject for entry in await bus.dead_letters.newest(1)] == ["first"]
         for run in runs:
             await run.approve()
             assert (await run.result(30)).answer == LARGE
@@ -96,15 +96,15 @@ async def counted(bus, questions):
 
 
 async def test_junk_among_the_claims_is_bounded_and_expires(account, monkeypatch):
-    monkeypatch.setattr("planbus_bus.aside._KEPT_WHEN_FOLDED", 2)
+    monkeypatch.setattr("planbus_bus.aside._KEPT_WHEN_MERGED", 2)
     account(**SMALL)
     async with planbus.connect() as client:
         bus = client._bus
         await bus.claims.swap("kept", value=1, version=0)
         for name in "abc":
-            await bus.aside.put(name, b"junk", "it is junk")
-        await bus.room.survey()
-        assert [entry.subject for entry in await bus.aside.newest(10)] == ["c", "b"]
+            await bus.dead_letters.put(name, b"junk", "it is junk")
+        await bus.admission.measure()
+        assert [entry.subject for entry in await bus.dead_letters.newest(10)] == ["c", "b"]
         assert (await bus.claims.get("kept"))[1] == 1
         last = f"$JS.API.DIRECT.GET.{bus.subjects.stream('aside')}.{(await stored(bus, 'aside'))[0].subject}"
         assert (await bus.connection.request(last)).headers["Nats-TTL"] == "168h"
@@ -116,7 +116,7 @@ async def test_a_backup_moves_a_parked_run_into_a_small_account(account, app, na
         await question_of(run, "approval")
         await back_up(client._bus, tmp_path / "backup")
     account(**SMALL)
-    async with open_bus(None, None, name="test", patience=10, restoring=True) as bus:
+    async with open_bus(None, None, name="test", retry_timeout=10, restoring=True) as bus:
         # As after a restore that broke off, whose streams are made again.
         await mark_restoring(bus.js, bus.subjects, under_way=True)
         with reading(tmp_path / "backup") as archive:
@@ -144,7 +144,7 @@ async def allows(bus, name, value):
 async def test_rivals_make_two_namespaces_that_have_half_of_the_storage_each(account):
     async def size(namespace):
         async with planbus.connect(namespace=namespace) as client:
-            await client._bus.room.survey()
+            await client._bus.admission.measure()
 
     account(max_bytes_required=True, max_file=200 * MIB, max_streams=20)
     await asyncio.gather(*map(size, "aaabbb"))
@@ -214,7 +214,7 @@ async def test_one_full_stream_refuses_runs_until_the_account_grows(account, app
         await fill(bus, area, [50_000])
         with pytest.raises(StorageFull, match=f"{bus.subjects.stream(area)} is too full.*of 1.0 MiB"):
             await client.submit(plan=chain("echo e"))
-        assert await bus.room.survey() > 0.9
+        assert await bus.admission.measure() > 0.9
         server.allow(**SMALL | {"max_file": 100 * MIB})
         await eventually(lambda: allows(bus, "max_storage", 100 * MIB))
         async with app.serve():
@@ -250,19 +250,19 @@ async def test_an_operators_size_is_kept_and_counts_for_admission(account, monke
         await fill(bus, "log", [50_000])
         server.allow(max_bytes_required=True)
         await eventually(lambda: allows(bus, "max_bytes_required", True))
-        await bus.room.survey()
+        await bus.admission.measure()
         with pytest.raises(StorageFull, match="LOG is too full"):
             await client.submit(plan=chain("echo e"))
 
 
 async def test_timers_wait_for_room_and_none_is_dropped(account):
     account(**SMALL)
-    async with open_bus(None, None, name="test", patience=None) as bus:
+    async with open_bus(None, None, name="test", retry_timeout=None) as bus:
         made, data = [], b"x" * 5000
 
         async def set_timers():
             for number in itertools.count():
-                await bus.timers.wait_for_room(data)
+                await bus.timers.wait_for_capacity(data)
                 await bus.js.store(*bus.timers.message("r", str(number), time.time() + 3600, data))
                 made.append(number)
 
@@ -283,7 +283,7 @@ async def test_a_router_sets_no_timer_that_would_push_out_another(account, app):
         await bus.js.store_all([bus.timers.message("r", str(n), 2e9, b"x" * 50_000) for n in range(19)])
         health = Health()
         async with host(
-            Roles(router="standing", around_bus=health.following, app=app, executor=True), None, None
+            Roles(router="service", bus_context=health.watch_bus, app=app, executor=True), None, None
         ):
             health.stage = None
             await eventually(lambda: "TIMER is full" in (health.why_not_ready() or ""))
@@ -302,8 +302,8 @@ async def test_a_run_can_be_deleted_from_a_full_stream_of_claims(account, app, m
         history = History(bus.log, run.id)
         await history.catch_up()
         monkeypatch.setattr("planbus_bus.erasure.time", SimpleNamespace(time=lambda: time.time() + 86_400))
-        await bus.erasure.bury(tombstone_of(history.run, "test", time.time()), history.seq)
-        assert [grave.run_id async for grave in bus.erasure.graves()] == [run.id]
+        await bus.purger.delete(tombstone_of(history.run, "test", time.time()), history.seq)
+        assert [grave.run_id async for grave in bus.purger.pending_purges()] == [run.id]
 
 
 @pytest.fixture
@@ -327,17 +327,17 @@ def roles_in_a_small_account(tmp_path):
 async def test_each_role_may_do_its_work_and_no_more_in_ten_streams(roles_in_a_small_account, app):
     place = roles_in_a_small_account
     async with (
-        place.login("router", host(Roles(router="standing"), None, None)),
+        place.login("router", host(Roles(router="service"), None, None)),
         place.login("worker", host(Roles(app=app, executor=True), None, None)),
-        place.login("worker", open_bus(None, None, name="test", patience=10)) as worker,
+        place.login("worker", open_bus(None, None, name="test", retry_timeout=10)) as worker,
         place.login("web", planbus.connect()) as web,
     ):
         run = await web.submit(plan=chain("scribble", "wire w"))
         async with contextlib.aclosing(web.questions()) as questions:
             await run.approve(await anext(questions))
         assert (await run.result(30)).answer == "w"
-        await worker.aside.put("junk", b"junk", "it is junk")
-        assert web._bus.subjects.folded and len(await web._bus.aside.newest(5)) == 1
+        await worker.dead_letters.put("junk", b"junk", "it is junk")
+        assert web._bus.subjects.merged and len(await web._bus.dead_letters.newest(5)) == 1
         with pytest.raises(NotGranted):
             await stored(worker, "run")
 

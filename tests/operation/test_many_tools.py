@@ -39,7 +39,7 @@ def app_with(count, name="default"):
 
 
 def router(**more):
-    return host(Roles(router="standing", **more), None, None)
+    return host(Roles(router="service", **more), None, None)
 
 
 async def consumers(bus):
@@ -61,7 +61,9 @@ async def test_an_executor_and_a_client_take_under_ten_subscriptions(nats, unhur
     async def wait() -> None:
         await gate.wait()
 
-    roles = Roles(app=app, executor=True, planner=True, around_bus=lambda bus: nullcontext(buses.append(bus)))
+    roles = Roles(
+        app=app, executor=True, planner=True, bus_context=lambda bus: nullcontext(buses.append(bus))
+    )
     async with router(), host(roles, None, None), planbus.connect() as client:
         for count, tool in enumerate(["t0", "t119"], 1):
             assert (await (await client.submit(plan=chain(tool, 20))).result(60)).answer == 20
@@ -100,7 +102,7 @@ async def test_an_agent_with_more_pools_than_a_message_holds_is_heard_whole(nats
 
 
 async def test_an_app_with_too_many_tools_is_refused_before_it_makes_a_consumer(nats, monkeypatch):
-    monkeypatch.setattr("planbus.executor.pools.MOST_TOOLS", 3)
+    monkeypatch.setattr("planbus.executor.pools.MAX_TOOLS", 3)
     with pytest.raises(BadInput, match='App "big" has 4 tools, and the most is 3'):
         await app_with(4, "big").serve().__aenter__()
     async with a_bus() as bus:
@@ -122,7 +124,7 @@ async def test_only_the_consumers_of_retired_pools_are_removed(nats):
         kept = {"operators", "default~at_zero", "default~backlog", "default~backlog%23h"}
         async with router():
             await until_left(bus, kept | {"default~live%23h"})
-            await bus.registry.forget(["default:at_zero"])
+            await bus.registry.unregister(["default:at_zero"])
             await until_left(bus, kept - {"default~at_zero"} | {"default~live%23h"})
         await heartbeat.stop()
 
@@ -149,6 +151,6 @@ async def test_a_forgotten_app_leaves_no_consumer_and_can_come_back(nats):
 async def test_a_namespace_that_left_over_consumers_have_locked_recovers(limited):
     limited(account="max_consumers: 12")
     async with a_bus() as bus:
-        await bus.calls.provide({f"big:t{number}" for number in range(12)})
+        await bus.calls.ensure_consumers({f"big:t{number}" for number in range(12)})
     async with app_with(1).serve(), planbus.connect() as client:
         assert (await outcome_of(client, "t0")).answer == 1

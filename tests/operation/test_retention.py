@@ -11,11 +11,11 @@ from planbus.hosting import Roles, host
 from planbus.policy.storing import DEFAULT_RETENTION
 from planbus.router.core.decide import Arrival
 from planbus.router.core.policy import Policy
-from planbus.router.deployment import Deployment
-from planbus.router.desk import Desk, Letter
+from planbus.router.deployment import ClusterView
+from planbus.router.desk import InboxMessage, RunProcessor
 from planbus.router.retention import Reaper
-from planbus.router.upkeep import Upkeep
-from planbus_bus.erasure import Erasure
+from planbus.router.upkeep import Maintenance
+from planbus_bus.erasure import RunPurger
 from planbus_schemas.messages import Parent, Returned, Submit
 from planbus_schemas.tools import STANDING, Presence
 from support.depot import chain, question_of, subjects_in, wind_on
@@ -29,7 +29,7 @@ YEAR = 365 * 86_400
 async def reap(bus, monkeypatch, later, **policy):
     """One round of a router whose clock is `later` seconds on."""
     wind_on(monkeypatch, later)
-    return await Reaper(bus, Deployment(bus, expected=Policy.parse(policy)), lambda _: True).reap()
+    return await Reaper(bus, ClusterView(bus, expected=Policy.parse(policy)), lambda _: True).reap()
 
 
 async def finish(client, *steps, **options):
@@ -164,7 +164,7 @@ def test_a_retention_is_seconds_or_forever(value):
 
 
 async def test_a_router_may_die_at_any_step_of_a_deletion(client, app, monkeypatch):
-    purge, bus, steps = Erasure._purge, client._bus, range(5)
+    purge, bus, steps = RunPurger._purge, client._bus, range(5)
     async with app.serve():
         for _ in steps:
             await finish(client, "scribble", "large")
@@ -181,10 +181,10 @@ async def test_a_router_may_die_at_any_step_of_a_deletion(client, app, monkeypat
     monkeypatch.setattr("planbus.router.retention._AT_ONCE", 1)
     for later in YEAR, 2 * YEAR:
         for count in steps:
-            monkeypatch.setattr(Erasure, "_purge", dying_after(count))
+            monkeypatch.setattr(RunPurger, "_purge", dying_after(count))
             with pytest.raises(ConnectionResetError):
                 await reap(bus, monkeypatch, later)
-        monkeypatch.setattr(Erasure, "_purge", purge)
+        monkeypatch.setattr(RunPurger, "_purge", purge)
         await reap(bus, monkeypatch, later)
     assert all(each.startswith("world.fact.%.") for each in await subjects_in(bus))
 
@@ -206,12 +206,12 @@ async def test_nothing_that_comes_late_revives_a_forgotten_run(client, app, monk
         (0, envelope(Submit(goal="charge b", parent=parent), sender="router", run_id="r+child")),
     ]:
         delivery = SimpleNamespace(stored_at=time.time() - age, ack=note, nak=note)
-        desk = Desk(bus, Deployment(bus), late.run_id)
-        await desk.handle([Letter(delivery, Arrival(late))])
+        desk = RunProcessor(bus, ClusterView(bus), late.run_id)
+        await desk.handle([InboxMessage(delivery, Arrival(late))])
     assert fates == ["dropped"] * 2
     await bus.inbox.send(envelope(Returned(call="x-1", value=1), sender="default:charge"))
     async with app.serve():
-        await eventually(lambda: bus.aside.newest(1))
+        await eventually(lambda: bus.dead_letters.newest(1))
     assert (await subjects_in(bus), app.did) == ([], ["a"])
 
 
@@ -228,7 +228,7 @@ async def test_withdrawn_calls_leave_the_backlog_of_a_pool_that_nobody_serves(cl
         await eventually(both_queued)
         await unwanted.cancel()
         await unwanted.result(30)
-        await Upkeep(bus, Deployment(bus), lambda _: True)._tidy_queues()
+        await Maintenance(bus, ClusterView(bus), lambda _: True)._tidy_queues()
         assert [wanted.id.encode() in each.data for each in await stored(bus, "call")] == [True]
     async with app.serve():
         assert (await wanted.result(30)).answer == "a"
@@ -236,7 +236,7 @@ async def test_withdrawn_calls_leave_the_backlog_of_a_pool_that_nobody_serves(cl
 
 async def test_a_thawed_router_may_erase_a_run_of_which_nothing_is_left(client):
     bus = client._bus
-    await bus.erasure.erase("forgotten")
+    await bus.purger.purge("forgotten")
     assert await subjects_in(bus) == []
 
 

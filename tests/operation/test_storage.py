@@ -10,8 +10,8 @@ import planbus
 from planbus import Answer, App, Overloaded, Plan, PlanbusError, Step, StorageFull
 from planbus.hosting import Roles, host
 from planbus.router.core.policy import Policy
-from planbus.router.deployment import Deployment
-from planbus.router.upkeep import Upkeep
+from planbus.router.deployment import ClusterView
+from planbus.router.upkeep import Maintenance
 from support.depot import AREAS, chain, fill_up, question_of
 from support.servers import Server
 from support.services import eventually
@@ -38,7 +38,7 @@ async def small(request, tmp_path, monkeypatch):
 @pytest.mark.slow
 async def test_new_runs_are_refused_while_accepted_ones_can_still_finish(small, app):
     async with app.serve():
-        await small._bus.room.survey()
+        await small._bus.admission.measure()
         plan, runs = chain("wire w", "echo " + "x" * 4000), []
         with pytest.raises(StorageFull, match=r"of [23]\.\d MiB are used.*Nothing was submitted"):
             for number in range(100):
@@ -86,20 +86,20 @@ async def test_a_router_with_a_shorter_retention_frees_a_full_store(small, app):
     async with app.serve(policy={"retention": "forever"}):
         await (await small.submit(plan=chain("large", "echo e"))).result(30)
     await fill_up(small)
-    router = Roles(router="standing", policy=Policy.parse({"retention": 1}))
+    router = Roles(router="service", policy=Policy.parse({"retention": 1}))
     async with asyncio.timeout(30), host(router, None, None):
         await small.world.put("k", 1)
 
 
 async def test_a_submission_waits_for_a_long_backlog_and_is_then_refused(client, app, monkeypatch):
-    monkeypatch.setattr("planbus_bus.room.MOST_WAITING", 1)
+    monkeypatch.setattr("planbus_bus.room.MAX_QUEUED", 1)
     monkeypatch.setattr("planbus_bus.room._FRESH_SECONDS", 0.01)
     first = await client.submit(plan=chain("echo a"))
     await asyncio.sleep(0.02)
-    client._bus.js.patience = 0.05
+    client._bus.js.retry_timeout = 0.05
     with pytest.raises(Overloaded, match="1 messages wait"):
         await client.submit(plan=chain("echo b"))
-    client._bus.js.patience = 30
+    client._bus.js.retry_timeout = 30
     waiting = asyncio.create_task(client.submit(plan=chain("echo c")))
     async with app.serve():
         assert [(await run.result(30)).answer for run in (first, await waiting)] == ["a", "c"]
@@ -107,7 +107,7 @@ async def test_a_submission_waits_for_a_long_backlog_and_is_then_refused(client,
 
 async def test_many_timers_are_read_seldom_unless_storage_has_been_full(client):
     bus, later = client._bus, time.time() + 3600
-    upkeep = Upkeep(bus, Deployment(bus), lambda _: True)
+    upkeep = Maintenance(bus, ClusterView(bus), lambda _: True)
     await bus.js.store_all([bus.timers.message("r", f"t{n}", later, b"{}") for n in range(4000)])
     await upkeep._fire_overdue()
     assert 4000 / upkeep._timer_rest() <= 50

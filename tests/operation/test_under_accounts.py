@@ -48,7 +48,7 @@ async def start(place, app):
 
 
 def router(**policy):
-    return host(Roles(router="standing", policy=Policy.parse(policy)), None, None)
+    return host(Roles(router="service", policy=Policy.parse(policy)), None, None)
 
 
 def violations(place):

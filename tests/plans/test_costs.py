@@ -15,8 +15,8 @@ from planbus.plans.keywords import places
 from planbus.plans.masking import Mask
 from planbus.plans.patterns import Pattern
 from planbus.plans.schemas import SchemaCache, Undecidable, evaluate, fits, schema_error, violations
-from planbus.plans.tightening import breaches, catches
-from planbus.plans.validate import Setting, validate
+from planbus.plans.tightening import restriction_matches, tight_violations
+from planbus.plans.validate import ValidationContext, validate
 from planbus.router.core.policy import Policy
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Plan, Step
@@ -109,7 +109,7 @@ ORDINARY = {
 def test_an_ordinary_schema_is_checked_on_a_large_value(name):
     schema, value = ORDINARY[name]
     assert violations(schema, value) == []
-    assert breaches(schema, value) == []
+    assert tight_violations(schema, value) == []
 
 
 @pytest.mark.parametrize(
@@ -172,14 +172,14 @@ def test_what_is_too_costly_to_check_is_in_doubt_for_a_rule_and_refused_by_a_gra
         {"ids": [10**30 + n for n in range(5_000)]},
     )
     with pytest.raises(Undecidable, match=r"properties\.ids\.uniqueItems takes more than"):
-        catches(bound, args)
+        restriction_matches(bound, args)
     grant = Grant({"tools": {"it": {"args": bound}}})
     assert "cannot be checked" in grant.objection(ToolSpec(name="it"), args)
 
 
 def test_a_costly_bound_is_refused_when_written_and_refuses_its_calls_when_stored():
     with pytest.raises(BadInput, match="would apply to one value"):
-        Policy.written({"rules": [{"args": FAN_OUT, "review": "deny"}]})
+        Policy.parse_new({"rules": [{"args": FAN_OUT, "review": "deny"}]})
     with pytest.raises(BadInput, match="would apply to one value"):
         Grant({"tools": {"it": {"args": FAN_OUT}}})
     stored = Grant({"tools": {"it": {"args": FAN_OUT}}}, stored=True)
@@ -201,7 +201,7 @@ def test_arguments_under_a_recursive_union_are_validated_in_bounded_work():
     either = [{"type": "array", "items": {"$ref": "#/$defs/d0"}, "minItems": n} for n in (0, 1)]
     args = {"properties": {"x": {"$ref": "#/$defs/d0"}}, "$defs": {"d0": {"anyOf": either}}}
     plan = Plan([Step(id="a", tool="it", args={"x": nested(50, lambda inner: [inner], "${b} and text")})])
-    problems = validate(plan, Setting("default", {"default:it": ToolSpec(name="it", args=args)}))
+    problems = validate(plan, ValidationContext("default", {"default:it": ToolSpec(name="it", args=args)}))
     assert problems[0].kind == "unknown_step"
 
 
@@ -270,6 +270,6 @@ def test_any_schema_is_refused_or_gets_the_librarys_verdict(keywords, draft, val
         assert fits(schema, value) is verdict
         assert bool(violations(schema, value)) is not verdict
         assert not verdict or any(form.accepts(value) for form in forms_of(schema))
-        assert catches(schema, value) is verdict
+        assert restriction_matches(schema, value) is verdict
         assert next(places(schema))[0] == ()
-    assert all(isinstance(message, str) for message in breaches(schema, value))
+    assert all(isinstance(message, str) for message in tight_violations(schema, value))

@@ -1,6 +1,6 @@
 import msgspec
 
-from planbus.plans.diff import Change, PlanDiff, StepChange, diff, lines
+from planbus.plans.diff import Change, PlanDiff, StepChange, diff, diff_lines
 from planbus_schemas.plans import Plan, Step
 
 
@@ -8,14 +8,14 @@ def test_order_makes_no_difference():
     a, b = Step("a", "t"), Step("b", "t", after=["x", "y"])
     found = diff(Plan([a, b]), Plan([Step("b", "t", after=["y", "x"]), a]))
     assert not found
-    assert lines(found) == []
+    assert diff_lines(found) == []
 
 
 def test_changes_are_found_down_to_single_values():
     old = Plan([Step("a", "t", {"to": ["x", "y"], "n": 1, "gone": None}), Step("b", "t")], goal="old")
     changed = Step("a", "t", {"to": ["w", "x", "y"], "n": True}, optional=True)
     found = diff(old, Plan([changed, Step("c", "u", {"x": "\x1b"})], goal="new", answer="${c}"))
-    assert lines(found) == [
+    assert diff_lines(found) == [
         '~ goal: "old" → "new"',
         '+ answer: "${c}"',
         "- step b: t",
@@ -33,4 +33,4 @@ def test_a_late_difference_in_long_text_is_shown():
     old, new = "x" * 500 + "old", "x" * 500 + "new"
     found = diff(Plan([Step("a", "t", why=old)]), Plan([Step("a", "t", why=new)]))
     assert found.changed == [StepChange("a", [Change("why", "changed", old, new)])]
-    assert 'old" → ' in lines(found)[1]
+    assert 'old" → ' in diff_lines(found)[1]

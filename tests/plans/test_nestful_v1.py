@@ -12,7 +12,7 @@ import pytest
 
 from planbus.plans.parse import parse_plan
 from planbus.plans.references import literal
-from planbus.plans.validate import Setting, validate
+from planbus.plans.validate import ValidationContext, validate
 from planbus_schemas.plans import Limits
 from planbus_schemas.tools import ToolSpec
 
@@ -40,7 +40,9 @@ def cases():
         for case in json.loads((DATA / f"{name}-data.json").read_bytes()):
             plan, problems = parse_plan(to_plan(case), Limits())
             assert problems == []
-            found.append((case["output"], by_name, validate(plan, Setting("default", tools, input={}))))
+            found.append(
+                (case["output"], by_name, validate(plan, ValidationContext("default", tools, input={})))
+            )
     assert (len(found), spec_count) == (300, 139)
     return found
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from planbus.plans.schemas import Undecidable, evaluate, violations
 from planbus.plans.subschemas import Graph
-from planbus.plans.tightening import breaches
+from planbus.plans.tightening import tight_violations
 from planbus.plans.unions import tags_in
 
 
@@ -57,7 +57,7 @@ def test_the_library_tries_no_alternative_that_is_left_out_of_the_cost(models, k
 
 def test_a_pattern_that_forbids_a_word_reads_a_long_text():
     schema, text = {"pattern": "^((?!secret).)*$"}, "plain words " * 10_000
-    assert breaches(schema, text) == []
+    assert tight_violations(schema, text) == []
     assert evaluate(schema, text + "secret") is False
 
 
@@ -70,7 +70,7 @@ def test_a_long_enum_of_integers_may_have_null():
     [(list(range(500)), 1.5), ([n + 0.5 for n in range(500)], 1), ([[n] for n in range(500)], [1.5])],
 )
 def test_an_enum_that_is_compared_as_fractions_counts_for_that(listed, value):
-    assert "cannot be checked" in breaches({"items": {"not": {"enum": listed}}}, [value] * 20)[0]
+    assert "cannot be checked" in tight_violations({"items": {"not": {"enum": listed}}}, [value] * 20)[0]
 
 
 def test_content_keywords_are_annotations_wherever_format_is():

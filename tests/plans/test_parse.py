@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from planbus.plans.parse import parse_plan, plan_data
-from planbus.plans.validate import Setting, validate
+from planbus.plans.validate import ValidationContext, validate
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Action, Limits, Plan, Step
 from planbus_schemas.tools import ToolSpec
@@ -19,7 +19,7 @@ TOOL = ToolSpec(
     result={"type": "object", "properties": {"x": {"type": "array"}}},
 )
 NEEDY = ToolSpec(name="u", args={"required": ["x"]}, requires=["t"])
-SETTING = Setting("default", {tool.pool: tool for tool in (TOOL, NEEDY)}, input={"x": [1, "a"]})
+SETTING = ValidationContext("default", {tool.pool: tool for tool in (TOOL, NEEDY)}, input={"x": [1, "a"]})
 
 
 @pytest.mark.parametrize(

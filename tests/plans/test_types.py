@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, create_model
 
 from planbus.plans.references import BadReference, resolve
 from planbus.plans.schemas import fits
-from planbus.plans.validate import Setting, validate
+from planbus.plans.validate import ValidationContext, validate
 from planbus_schemas.plans import Action, Plan, Step
 from planbus_schemas.tools import ToolSpec
 
@@ -44,7 +44,7 @@ def problems(result, template, wanted=Any, **producer):
     ]
     each = "${a}" if "${item" in str(template) else None
     plan = Plan([Step("a", "make", **producer), Step("b", "take", {"x": template}, for_each=each)])
-    return validate(plan, Setting("default", {tool.pool: tool for tool in tools}))
+    return validate(plan, ValidationContext("default", {tool.pool: tool for tool in tools}))
 
 
 DRAFT_7_PAIR = {"$schema": "http://json-schema.org/draft-07/schema#", "items": [{"type": "string"}]}

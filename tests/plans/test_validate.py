@@ -1,7 +1,7 @@
 import pytest
 
 from planbus.plans.parse import parse_plan
-from planbus.plans.validate import Past, Setting, unchanged, validate
+from planbus.plans.validate import PastStep, ValidationContext, unchanged, validate
 from planbus_schemas.outcomes import Cost
 from planbus_schemas.plans import Estimate, Limits, Step
 from planbus_schemas.tools import ToolSpec
@@ -23,7 +23,7 @@ def step(name, tool="any", **fields):
 def check(*steps, answer=None, **setting):
     plan, problems = parse_plan({"steps": list(steps), "answer": answer}, Limits())
     assert problems == []
-    return validate(plan, Setting("default", {tool.pool: tool for tool in TOOLS}, **setting))
+    return validate(plan, ValidationContext("default", {tool.pool: tool for tool in TOOLS}, **setting))
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_a_prerequisite_must_lie_behind_the_step():
     assert '"shop:quote"' in problem.message
     assert check(quote, step("m", after=["q"]), {**buy, "args": {"x": "${m}"}}) == []
     assert check(buy, succeeded_pools={"shop:quote"}) == []
-    assert check({**buy, "after": ["q"]}, past={"q": Past(Step("q", "shop:quote"), "running")}) == []
+    assert check({**buy, "after": ["q"]}, past={"q": PastStep(Step("q", "shop:quote"), "running")}) == []
     assert check({**quote, "undo": {"tool": "shop:buy"}}) == []
     assert [problem.kind for problem in check({**quote, "fallbacks": [{"tool": "shop:buy"}]})] == [
         "prerequisite"
@@ -141,7 +141,7 @@ def test_a_prerequisite_must_lie_behind_the_step():
 )
 def test_what_a_revision_may_do_with_a_step_that_started(state, repeated, changed, omitted):
     # The tool is gone, so `unknown_tool` shows that the step was checked as a new one.
-    past = {"a": Past(Step("a", "gone", {"x": 1}), state)}
+    past = {"a": PastStep(Step("a", "gone", {"x": 1}), state)}
 
     def kinds(*steps):
         return [problem.kind for problem in check(*steps, answer="${a}", past=past)]
@@ -152,7 +152,7 @@ def test_what_a_revision_may_do_with_a_step_that_started(state, repeated, change
 
 
 def test_a_kept_step_is_not_counted_again_and_its_real_value_is_used():
-    past = {"a": Past(Step("a", "any"), "succeeded", {"n": 1})}
+    past = {"a": PastStep(Step("a", "any"), "succeeded", {"n": 1})}
     setting = {"past": past, "steps_used": 1, "limits": Limits(steps=2)}
     assert check(step("a"), step("b", "take", args={"n": "${a.n}"}), **setting) == []
     changed, path = check(step("a", observe=True), answer="${a.m}", **setting)

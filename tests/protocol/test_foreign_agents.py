@@ -82,7 +82,7 @@ async def test_a_foreign_submitter_planner_check_approver_and_observer_share_a_r
 
     async def both_registered():
         await client.tools()
-        return len(client._bus.registry.briefed) == 2
+        return len(client._bus.registry.needs_state) == 2
 
     await eventually(both_registered)
     async with app.serve():
@@ -96,7 +96,7 @@ async def test_a_foreign_submitter_planner_check_approver_and_observer_share_a_r
     seen = [event for record in records for event in record["events"]]
     assert {"event": "question_closed", "question": "q1", "how": "approved", "by": "bot"} in seen
     assert {"event": "step_succeeded", "step": "r", "value": "paid 40"} in seen
-    assert await client._bus.aside.newest(9) == []
+    assert await client._bus.dead_letters.newest(9) == []
 
 
 async def test_a_foreign_client_asks_a_named_agent_and_broadcasts(nc, client):

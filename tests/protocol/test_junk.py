@@ -9,7 +9,7 @@ import pytest
 
 import planbus
 from planbus.cli.agents import listings
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus_bus import bus as bus_module
 from planbus_bus.sweep import sweep
 from planbus_schemas.messages import Cancel
@@ -70,7 +70,7 @@ async def test_junk_on_any_subject_is_listed_and_stops_nothing(nats, nc, client,
     parked = await client.submit("go", run_id="parked")
     await asked(parked)
     nonce = (await events(parked, "run_started"))[0].nonce
-    fact = bus.facts.form.subject(None, "k").removeprefix(f"{nc.root}.")
+    fact = bus.facts.codec.subject(None, "k").removeprefix(f"{nc.root}.")
     places = [
         *("inbox.submit.me.parked", "inbox.result.default:act.parked", "inbox.submit.me", "reply.agent.me.1"),
         *(
@@ -151,7 +151,7 @@ async def test_junk_on_any_subject_is_listed_and_stops_nothing(nats, nc, client,
 
     async def all_listed():
         await sweep(bus)
-        entries = await bus.aside.newest(10_000)
+        entries = await bus.dead_letters.newest(10_000)
         subjects = {entry.subject.removeprefix(f"{nc.root}.") for entry in entries}
         reasons = " ".join(entry.reason for entry in entries)
         all_listed.missing = [
@@ -169,7 +169,7 @@ async def test_junk_on_any_subject_is_listed_and_stops_nothing(nats, nc, client,
     assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []
     assert "Lost the connection" not in caplog.text and "\x1b" not in caplog.text
     capfd.readouterr()
-    await asyncio.to_thread(listings.aside, Place(None, None), 10_000, json=False)
+    await asyncio.to_thread(listings.aside, ConnectionOptions(None, None), 10_000, json=False)
     printed = capfd.readouterr().out
     assert "\\u001b[2J" in printed and not re.search("[\x00-\x09\x0b-\x1f]", printed)
     assert max(map(len, printed.splitlines())) < 400
@@ -196,9 +196,9 @@ async def test_a_message_that_has_waited_outside_the_inbox_comes_back_to_it(clie
     bus, traceparent = client._bus, f"00-{'a' * 32}-{'b' * 16}-01"
     async with parts.pulling(bus.inbox.partitions) as letters, parts.pulling(bus.timers.due) as timers:
         await bus.inbox.send(parts.envelope(Cancel(by="me"), run_id="r.1"), traceparent)
-        await bus.put_off(first := await letters(), 1)
+        await bus.defer(first := await letters(), 1)
         for _ in range(2):
-            await bus.pass_on(await timers())
+            await bus.forward_timer(await timers())
         again = await letters()
     assert (again.subject, again.data, again.headers["traceparent"]) == (
         first.subject,

@@ -64,7 +64,9 @@ def test_the_page_names_every_payload_event_and_subject():
             assert named == {each.name for each in fields}, tag
     assert set(re.findall(r"`(\w+)`", " ".join(row[1] for row in table("Events")))) == set(KINDS)
     source = "".join(p.read_text() for folder in ("bus", "services") for p in (ROOT / folder).rglob("*.py"))
-    used = set(re.findall(r'subjects\.(?:of|under)\(\s*f?"(\w+)', source)) | {*streams._shapes(Subjects("x"))}
+    used = set(re.findall(r'subjects\.(?:of|under)\(\s*f?"(\w+)', source)) | {
+        *streams.stream_settings(Subjects("x"))
+    }
     assert used | {"changed"} == documented_areas()
     validator("envelope").validate(json.loads(re.search(r"```json\n(.*?)```", PAGE, re.S)[1]))
 
@@ -99,7 +101,7 @@ async def test_real_traffic_fits_the_schemas_and_the_page(nc, client):
         await run.answer((await asked(run))[0], "yes")
         assert (await run.result(60)).answer == "done"
         await client.request("agent")
-        await client._bus.aside.put("x", b"\xff", "junk")
+        await client._bus.dead_letters.put("x", b"\xff", "junk")
         await client.broadcast("last")
     await eventually(lambda: any(".topic." in message.subject for message in traffic))
 

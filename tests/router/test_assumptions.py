@@ -92,7 +92,7 @@ def test_a_change_that_still_fits_leaves_the_question_as_it_is(app):
     run.world.put("seats", 1)
     assert run.advance(0).questions == [question]
     assert run.approve().answer == "booked a"
-    [relied] = run._bench.run.tasks["b"].last_call.relied_on
+    [relied] = run._harness.run.tasks["b"].last_call.relied_on
     assert (relied.key, relied.version) == ("seats", 2)
 
 

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from planbus.router.core import lineage
-from planbus.router.core.commands import Seek, Tell
+from planbus.router.core.commands import PollChild, SendToRun
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.intents import Answer, Ask, Continue, GiveUp, Propose
@@ -29,14 +29,16 @@ class Family:
         self.carry()
 
     def told(self):
-        return [(s, each) for s in self.stories.values() for each in s.commands if isinstance(each, Tell)]
+        return [
+            (s, each) for s in self.stories.values() for each in s.commands if isinstance(each, SendToRun)
+        ]
 
     def carry(self):
         while fresh := [(story, each) for story, each in self.told() if each.name not in self._carried]:
             sender, message = fresh[0]
             self._carried.add(message.name)
             if message.run_id not in self.stories:
-                self.stories[message.run_id] = Story(bench=sender.bench.beside(message.run_id), begin=False)
+                self.stories[message.run_id] = Story(bench=sender.bench.for_run(message.run_id), begin=False)
             self.stories[message.run_id].tell("router", message.payload)
         return self.parent
 
@@ -205,7 +207,7 @@ def test_a_child_of_the_release_has_no_allowance_and_keeps_to_its_own_limits():
     family = Family(child(), limits={"usd": 1})
     submission = next(each.payload for _, each in family.told())
     submission = replace(submission, parent=replace(submission.parent, allowance=None))
-    old = Story(bench=family.parent.bench.beside("old"), begin=False)
+    old = Story(bench=family.parent.bench.for_run("old"), begin=False)
     old.tell("router", submission)
     old.plans(series(3))
     old.returns("work[0]", cost=Cost(usd=0.5))
@@ -364,7 +366,7 @@ def test_a_child_whose_log_is_gone_is_found_out():
     family.planned(step("a", "send"))
     parent = family.parent
     parent.wait(86_400)
-    sought = [command for command in parent.commands if isinstance(command, Seek)]
+    sought = [command for command in parent.commands if isinstance(command, PollChild)]
     assert 5 < len(sought) < 15
     parent.tell("router", m.ChildReport(child=sought[0].child))
     assert parent.asking == [("unknown_outcome", "sub")]

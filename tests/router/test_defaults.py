@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, SecretStr
 
 from planbus import App
 from planbus.cli.questions import describe
-from planbus.plans.defaults import complete
+from planbus.plans.defaults import effective_args
 from planbus.router.core import review
 from planbus.testing import simulate
 from planbus_schemas.intents import Continue
@@ -43,7 +43,7 @@ class Pay(BaseModel):
 def test_defaults_are_added_at_every_depth_and_secret_ones_are_masked():
     args = {"ways": [{"kind": "card"}, {"kind": "wire"}, {"kind": "wire", "fee": 0}], "wipe": False}
     before = msgspec.json.encode(args)
-    whole = complete(Pay.model_json_schema(), args)
+    whole = effective_args(Pay.model_json_schema(), args)
     assert whole.args == {
         "ways": [{"kind": "card", "capture": True}, {"kind": "wire", "fee": 9}, {"kind": "wire", "fee": 0}],
         "wipe": False,
@@ -71,22 +71,24 @@ def test_a_field_with_two_names_is_shown_once(given):
 
 def test_a_default_on_which_the_alternatives_differ_is_only_named():
     either = {"anyOf": [{"properties": {"n": {"default": n}}} for n in (1, 2)]}
-    assert complete({"properties": {"a": either}}, {"a": {}})[:2] == ({"a": {}}, ("a.n",))
+    assert effective_args({"properties": {"a": either}}, {"a": {}})[:2] == ({"a": {}}, ("a.n",))
 
 
 def test_an_argument_that_a_model_will_fill_has_no_default():
-    assert complete(wiping(True), {}, later=["wipe"])[:2] == ({}, ())
+    assert effective_args(wiping(True), {}, later=["wipe"])[:2] == ({}, ())
 
 
 def test_defaults_do_not_swell_a_question_without_bound():
     schema = {"properties": {"rows": {"items": {"properties": {"text": {"default": "x" * 10_000}}}}}}
-    whole = complete(schema, {"rows": [{}] * 1000})
+    whole = effective_args(schema, {"rows": [{}] * 1000})
     assert (len(msgspec.json.encode(whole.args)) < 1.1 * 2**20, whole.unstated) == (True, ("rows[].text",))
 
 
 def test_a_huge_argument_is_walked_only_so_far_and_still_bound_to_its_defaults():
     rows = {"rows": [{"wipe": False}] * 20_000 + [{}]}
-    kept, wiped = (complete({"properties": {"rows": {"items": wiping(it)}}}, rows) for it in (False, True))
+    kept, wiped = (
+        effective_args({"properties": {"rows": {"items": wiping(it)}}}, rows) for it in (False, True)
+    )
     assert (wiped.args, wiped.unstated) == (rows, ("rows…",))
     assert kept.digest != wiped.digest
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from planbus.router.core.commands import Settle
-from planbus.testing.shelf import world_on
+from planbus.router.core.commands import ResolveDispute
+from planbus.testing.shelf import seeded_world
 from planbus_schemas import messages as m
 from planbus_schemas.facts import Dispute
 from planbus_schemas.intents import Answer
@@ -13,20 +13,20 @@ from support.story import Story
 def disputed(rule="planner", **options):
     dispute = Dispute(key="k", scope=None, version=2, pattern="k", rule=rule, schema={"type": "integer"})
     story = Story(dispute=dispute, **options)
-    world = world_on(story.bench.shelf, {"k": 1})
+    world = seeded_world(story.bench.fact_store, {"k": 1})
     world.propose("k", 2, author="other")
     story.tell("router", m.Look(keys=["k"]))
     return story
 
 
 def settled(story):
-    return [each.value for each in story.commands if isinstance(each, Settle)]
+    return [each.value for each in story.commands if isinstance(each, ResolveDispute)]
 
 
 @pytest.mark.parametrize(("rule", "known"), [("planner", True), ("planner", False), ("function", False)])
 def test_a_dispute_waits_for_an_app_that_is_down(rule, known):
     story = disputed(rule, planner=known)
-    story.outside.absent.add(story.consult.pool)
+    story.environment.absent.add(story.consult.pool)
     story.wait(1800)
     story.decides(Answer(2))
     assert settled(story) == [2]

@@ -69,7 +69,7 @@ def test_a_retry_that_nobody_serves_leaves_the_doubt():
 def test_a_retry_that_cannot_start_leaves_the_doubt():
     s = Story(GUARDED)
     s.times_out("a")
-    del s.outside.pools["default:put"]
+    del s.environment.pools["default:put"]
     s.wait(1)
     assert (s.asking, tools(s)) == (ASKED, ["put"])
 

@@ -125,7 +125,7 @@ def test_a_new_reason_fills_a_waiting_step_anew():
 
 def test_with_nobody_to_fill_the_run_ends_and_says_what_to_start():
     story = story_of(mail())
-    story.outside.absent.add("default:@fill")
+    story.environment.absent.add("default:@fill")
     story.wait(31)
     assert story.ending == ("failed", "fill_failed")
     assert "planbus planner --app FILE --model NAME" in story.report.error.message

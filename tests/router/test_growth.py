@@ -131,12 +131,12 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_a_planners_edits_reach_neither_the_run_nor_its_next_state(story, way):
     progress, before = Progress(), msgspec.json.encode(story.state)
-    state = state_of(story.run, story.outside.pools, progress)
+    state = state_of(story.run, story.environment.pools, progress)
     assert state.earlier == [Step("a", "read", {"to": ["ann"]})]
     WAYS[way](state.earlier)[0].args["to"].append("bob")
     state.results["a"]["rows"].sort()
     del state.results["b"], state.statuses["b"]
-    assert msgspec.json.encode(state_of(story.run, story.outside.pools, progress)) == before
+    assert msgspec.json.encode(state_of(story.run, story.environment.pools, progress)) == before
 
 
 def test_a_planner_keeps_its_edits_of_earlier_steps(story):

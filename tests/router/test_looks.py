@@ -16,7 +16,7 @@ SOME = {"seats": {"type": "integer", "minimum": 1}}
 
 def put(story, value, by=None):
     author = Author("test", lambda: "0" * 32, by and story.run.id, by)
-    SyncWorld(World(story.bench.shelf, author)).put("seats", value)
+    SyncWorld(World(story.bench.fact_store, author)).put("seats", value)
 
 
 def look(story):

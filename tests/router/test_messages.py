@@ -67,7 +67,9 @@ def test_a_message_for_a_run_that_has_not_begun_changes_nothing():
 )
 def test_a_bad_submission_fails_its_run_with_the_cause(fields, cause):
     s = Story(begin=False)
-    s.outside.policy_refusal = lambda submission: None if submission.policy is None else "this one differs"
+    s.environment.policy_refusal = lambda submission: (
+        None if submission.policy is None else "this one differs"
+    )
     s.tell("client", m.Submit(**{"goal": "a goal"} | fields))
     assert s.ending == ("failed", Code.INVALID_SUBMISSION)
     assert cause in s.report.error.message
@@ -76,7 +78,9 @@ def test_a_bad_submission_fails_its_run_with_the_cause(fields, cause):
 def aborted(s):
     bench = s.bench
     error = RunError(Code.INTERNAL, Layer.ROUTER, "boom")
-    decision = abort(s.run, bench.arrival("client", s.submission), bench.now, bench.policy, s.outside, error)
+    decision = abort(
+        s.run, bench.arrival("client", s.submission), bench.now, bench.policy, s.environment, error
+    )
     bench.replay(decision)
     bench.assert_replays()
     return decision.events

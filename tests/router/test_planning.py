@@ -176,7 +176,7 @@ def test_a_first_plan_gives_a_tool_a_few_seconds_to_appear(appears):
     s = Story(step("a", "late"))
     s.wait(1)
     if appears:
-        s.outside.pools["default:late"] = ToolSpec(name="late", effect="read")
+        s.environment.pools["default:late"] = ToolSpec(name="late", effect="read")
     s.wait(3)
     assert (s.flying, s.report.status) == ((["a"], "running") if appears else ([], "failed"))
 
@@ -211,7 +211,7 @@ def test_a_failure_during_the_checks_outdates_the_revision(checks_vanish):
     s.fails("b")
     if checks_vanish:
         s.stumbles()
-        del s.outside.pools["default:@check"]
+        del s.environment.pools["default:@check"]
         s.wait(1)
     else:
         s.checks()

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BaseModel, Field, StringConstraints
 
 from planbus import App
 from planbus.hosting import load_policy
-from planbus.router.core.policy import Case, Policy
+from planbus.router.core.policy import Policy, RuleInput
 from planbus.testing import simulate
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import ToolSpec
@@ -206,7 +206,7 @@ def spec_of(pool):
 def verdicts(rules, spec, *others):
     """The error at the start, and the refusal of a call. They must agree."""
     policy, pools = Policy.parse({"rules": rules}), {each.pool: each for each in (spec, *others)}
-    refusal = policy.refusal(Case({}, spec, {}), pools)
+    refusal = policy.refusal(RuleInput({}, spec, {}), pools)
     try:
         policy.inspect(pools.values())
     except BadInput as error:
@@ -272,15 +272,15 @@ def test_a_near_name_is_no_typo_where_it_exists_or_could_change_nothing():
 
 def test_a_router_that_started_before_the_tools_follows_the_registry():
     def call(s):
-        bench = s.bench.beside(f"run{len(s.bench.runs)}")
+        bench = s.bench.for_run(f"run{len(s.bench.runs)}")
         return Story(step("a", "erase"), bench=bench)
 
     s = story([{"tool": "erases", "review": "ask"}], tool="erase")
     assert (s.sent, s.report.error.code) == ([], "denied")
     assert "rules[0] of the policy seems to be meant for it" in s.report.error.message
-    s.outside.pools["default:erases"] = ToolSpec(name="erases")
+    s.environment.pools["default:erases"] = ToolSpec(name="erases")
     assert len(call(s).sent) == 1
-    del s.outside.pools["default:erases"]
+    del s.environment.pools["default:erases"]
     assert call(s).sent == []
 
 

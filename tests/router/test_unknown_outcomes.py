@@ -127,7 +127,7 @@ def test_a_person_is_asked_if_settle_crashes_or_the_call_may_yet_take_effect(sta
 
 def test_a_person_is_asked_if_nobody_serves_settle():
     s = Story(step("a", "charge"))
-    s.outside.absent.add("default:charge")
+    s.environment.absent.add("default:charge")
     s.is_lost("a")
     s.wait(30)
     s.withdrawals_settle()

@@ -8,7 +8,7 @@ from support.story import Story, step
 
 def test_a_tool_that_nobody_serves_in_time_is_unavailable_and_meets_its_fallback():
     s = Story(step("a", "write", fallbacks=[{"tool": "put"}]))
-    s.outside.absent.add("default:write")
+    s.environment.absent.add("default:write")
     s.wait(29)
     assert s.all(e.Withdrawing) == []
     s.wait(1)
@@ -18,7 +18,7 @@ def test_a_tool_that_nobody_serves_in_time_is_unavailable_and_meets_its_fallback
 
 def test_a_call_whose_only_executor_died_is_lost_and_not_unavailable():
     s = Story(step("a", "write"))
-    s.outside.absent.add("default:write")
+    s.environment.absent.add("default:write")
     s.wait(30)
     s.withdrawals_settle(started=["a"])
     assert s.asking == [("unknown_outcome", "a")]
@@ -35,14 +35,14 @@ def test_a_served_call_is_left_alone_until_its_deadline():
 
 def test_a_tool_outside_every_grant_fails_at_once():
     s = Story(step("a", "send"), planner=True, begin=False)
-    s.outside.refused.add("default:send")
+    s.environment.refused.add("default:send")
     s.submit()
     assert (s.state.failures["a"].code, s.asking, s.sent) == (Code.NOT_GRANTED, [], [])
 
 
 def test_a_queued_call_whose_tool_loses_its_grant_is_not_granted():
     s = Story(step("a"))
-    s.outside.refused.add("default:read")
+    s.environment.refused.add("default:read")
     s.wait(30)
     s.withdrawals_settle()
     assert s.ending == ("failed", Code.NOT_GRANTED)
@@ -50,7 +50,7 @@ def test_a_queued_call_whose_tool_loses_its_grant_is_not_granted():
 
 def test_a_tool_that_has_left_the_registry_is_unavailable():
     s = Story(step("a"), step("b", "write", after=["a"]))
-    del s.outside.pools["default:write"]
+    del s.environment.pools["default:write"]
     s.returns("a")
     assert s.ending == ("failed", Code.UNAVAILABLE)
 
@@ -65,7 +65,7 @@ def test_a_goal_with_no_planner_fails_after_a_few_seconds():
 
 def test_a_planner_that_is_gone_fails_the_run():
     s = Story(planner=True)
-    s.outside.absent.add("default:@planner")
+    s.environment.absent.add("default:@planner")
     s.wait(30)
     assert (s.ending, s.report.error.layer) == (("failed", Code.UNAVAILABLE), "planner")
 
@@ -78,7 +78,7 @@ def test_a_planner_that_never_replies_is_asked_again_and_then_given_up_on():
 
 def test_a_call_stays_watched_when_a_cancel_takes_over_its_withdrawal():
     s = Story(step("a", "write", undo={"tool": "erase"}))
-    s.outside.absent.add("default:write")
+    s.environment.absent.add("default:write")
     s.wait(30)
     s.cancel()
     s.withdrawals_settle(started=["a"])
@@ -91,7 +91,7 @@ def test_a_call_that_outlives_its_cancelled_run_is_given_up_on_and_the_timer_sto
     s = Story(step("a", "write"))
     s.cancel()
     s.withdrawals_settle(started=["a"])
-    s.outside.absent.add("default:write")
+    s.environment.absent.add("default:write")
     s.wait(30)
     s.withdrawals_settle(started=["a"])
     timers = len(s.all(e.TimerSet))
@@ -109,7 +109,7 @@ def test_a_timer_that_fires_ahead_of_the_routers_clock_still_counts():
 @pytest.mark.parametrize(("silence", "calls", "asked"), [(30, 2, True), (300, 3, False)])
 def test_settle_frees_a_retry_only_once_a_silent_executor_can_no_longer_be_at_work(silence, calls, asked):
     s = Story(step("a", "charge"), policy={"unavailable_after": silence})
-    s.outside.absent.add("default:charge")
+    s.environment.absent.add("default:charge")
     s.wait(silence)
     s.withdrawals_settle(started=["a"])
     s.fails("a")

@@ -21,10 +21,14 @@ async def test_the_wait_for_a_router_is_a_problem_until_one_comes(place, monkeyp
     monkeypatch.setattr("planbus_bus.streams._AWAITED_TRIES", 1)
     problems = Problems()
     async with AsyncExitStack() as stack:
-        worker = place.login("reader", open_bus(None, None, name="test", patience=None, problems=problems))
+        worker = place.login(
+            "reader", open_bus(None, None, name="test", retry_timeout=None, problems=problems)
+        )
         starting = asyncio.create_task(stack.enter_async_context(worker))
         stack.callback(starting.cancel)
         await eventually(lambda: "Waiting for a router" in " ".join(problems.current()))
-        await stack.enter_async_context(place.login("router", open_bus(None, None, name="test", patience=20)))
+        await stack.enter_async_context(
+            place.login("router", open_bus(None, None, name="test", retry_timeout=20))
+        )
         await starting
         assert problems.current() == []

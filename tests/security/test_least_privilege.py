@@ -12,7 +12,7 @@ from planbus.app.loading import load_app
 from planbus.hosting import Roles, host, load_grant
 from planbus.router.core.policy import Policy
 from planbus_bus.bus import open_bus
-from planbus_bus.census import take_census
+from planbus_bus.census import collect_stats
 from planbus_schemas.errors import NotGranted, Unreachable
 from planbus_schemas.tools import Presence
 from support.secured import APP, USERS, secured
@@ -28,11 +28,11 @@ def place(tmp_path):
 
 
 def bus():
-    return open_bus(None, None, name="test", patience=20)
+    return open_bus(None, None, name="test", retry_timeout=20)
 
 
 def router(**policy):
-    return host(Roles(router="standing", policy=Policy.parse(policy)), None, None)
+    return host(Roles(router="service", policy=Policy.parse(policy)), None, None)
 
 
 async def test_a_whole_run_with_approval_world_writes_and_large_values(place, caplog):
@@ -75,7 +75,7 @@ async def test_a_whole_run_with_approval_world_writes_and_large_values(place, ca
 
         lingering = await client.submit(plan=plan(step("a", "linger")), app="bank")
         await eventually(lambda: client.world.get("lingering"))
-        census = await take_census(observer._bus)
+        census = await collect_stats(observer._bus)
         assert {"bank:linger": (1, 1), "bank:pay": (1, 0)}.items() <= {
             each.name: (each.alive, each.running) for each in census.pools
         }.items()
@@ -113,7 +113,7 @@ async def test_an_executor_may_start_first_and_waits_for_its_checks_to_bind(plac
 
         await client._bus.calls.limit("bank:statement", None)
         await client._bus.js.store("planbus.default.call.bank:statement", b"junk")
-        [junk] = await eventually(lambda: client._bus.aside.newest(5))
+        [junk] = await eventually(lambda: client._bus.dead_letters.newest(5))
         assert (junk.subject, junk.data) == ("planbus.default.call.bank:statement", "junk")
         run = await client.submit(plan=plan(step("a", "statement")), app="bank")
         assert (await run.result(30)).status == "succeeded"
@@ -124,7 +124,7 @@ async def test_idle_workers_are_ready_and_a_call_waits_for_another_users_pool_at
 
     def worker(**roles):
         noting = lambda bus: nullcontext(buses.append(bus))  # noqa: E731
-        return host(Roles(app=app, around_bus=noting, **roles), None, None)
+        return host(Roles(app=app, bus_context=noting, **roles), None, None)
 
     def executor(user, tool):
         return place.login(user, worker(executor=True, grant=load_grant({"tools": {tool: {}}})))
@@ -166,9 +166,9 @@ async def test_executors_of_one_user_share_claims_and_find_each_other(place):
             version = (await other.claims.get("rate", "bank:pay", "1"))[0]
             written = await one.claims.swap("rate", "bank:pay", "1", value=value, version=version)
             assert await other.claims.get("rate", "bank:pay", "1") == (written, value)
-        await one.holders.answer("one", {"c"}.__contains__)
+        await one.claim_probe.answer("one", {"c"}.__contains__)
         await one.connection.flush()
-        assert await other.holders.ask("one", "c") == "held"
+        assert await other.claim_probe.ask("one", "c") == "held"
 
 
 async def test_a_roll_call_cannot_make_an_executor_write_for_the_caller(place):
@@ -208,7 +208,7 @@ async def test_a_pool_can_be_added_and_a_user_removed_while_the_servers_run(plac
 
         async def allowed():
             await blind.connection._learn_rights()
-            return blind.connection.may("planbus.default.registry.bank:double")
+            return blind.connection.may_publish("planbus.default.registry.bank:double")
 
         await eventually(allowed)
     with pytest.raises(Unreachable, match="refused the credentials in NATS_NKEY"):

@@ -37,7 +37,9 @@ def serve(tmp_path, monkeypatch):
 
 async def log_in(server, **variables):
     url = server.url.replace("tls://", "nats://")
-    connection = Connection(Address(url, login=Login.of({"NATS_CA": "ca.pem"} | variables, url)), "test")
+    connection = Connection(
+        Address(url, login=Login.from_environ({"NATS_CA": "ca.pem"} | variables, url)), "test"
+    )
     await connection.open(20)
     return connection
 

@@ -38,7 +38,7 @@ async def test_only_a_pools_own_executors_get_its_offers_and_answer_them(place):
         async def enter(user, manager):
             return await stack.enter_async_context(place.login(user, manager))
 
-        await enter("router", host(Roles(router="standing"), None, None))
+        await enter("router", host(Roles(router="service"), None, None))
         await enter("adder", app.serve(router=False))
         client, other = await enter("client", planbus.connect()), await enter("other", planbus.connect())
         assert (await (await client.submit(plan=chain("add", 20))).result(60)).answer == 20

@@ -4,7 +4,7 @@ import pytest
 
 import planbus
 from planbus.app.loading import load_app
-from planbus.definitions import Command
+from planbus.definitions import HostedRun
 from planbus.hosting import Roles, host
 from planbus_schemas.errors import NotGranted
 from planbus_schemas.messages import Submit
@@ -21,7 +21,7 @@ def place(tmp_path_factory):
 
 @pytest.fixture
 async def router(place):
-    async with place.login("router", host(Roles(router="standing"), None, None)):
+    async with place.login("router", host(Roles(router="service"), None, None)):
         yield
 
 
@@ -46,7 +46,7 @@ async def test_a_client_cannot_bring_a_policy_even_where_there_is_none(place, ro
 
 
 async def test_a_command_that_hosts_an_app_says_which_role_it_needs(place, router):
-    roles = Roles(app=load_app(APP), executor=True, router="guest", command=Command("r", "id"))
+    roles = Roles(app=load_app(APP), executor=True, router="guest", command=HostedRun("r", "id"))
     with pytest.raises(NotGranted, match="takes the admin role"):
         async with place.login("payer", host(roles, None, None)):
             pass

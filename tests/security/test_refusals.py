@@ -112,7 +112,7 @@ class Actor:
 
 @pytest.fixture
 async def store(place):
-    async with place.login("admin", open_bus(None, None, name="test", patience=30)) as admin:
+    async with place.login("admin", open_bus(None, None, name="test", retry_timeout=30)) as admin:
         store = Store(place, admin)
         await store.seed()
         yield store
@@ -327,8 +327,8 @@ async def test_a_guessed_message_id_does_not_shut_out_another_pools_result(store
     async with store.actor("reader") as reader:
         await reader.send(f"{ROOT}.inbox.result.bank:statement.r", b"", {"Nats-Msg-Id": result.id})
         await eventually(lambda: reader.heard)
-    async with store.place.login("payer", open_bus(None, None, name="test", patience=30)) as payer:
+    async with store.place.login("payer", open_bus(None, None, name="test", retry_timeout=30)) as payer:
         await payer.inbox.send(result)
         await payer.inbox.send(result)
-    senders = [each.subject.split(".")[-2] async for each in store.admin.inbox.waiting("result", "r")]
+    senders = [each.subject.split(".")[-2] async for each in store.admin.inbox.pending("result", "r")]
     assert senders == ["bank:statement", "bank:pay"]

@@ -8,4 +8,4 @@ def test_a_permission_lets_through_what_its_patterns_cover():
     patterns = [">", *(f"{each}{tail}" for each in subjects[:6] for tail in ("", ".>"))]
     for pair, subject in itertools.product(itertools.combinations(patterns, 2), subjects):
         covered = any(covers(pattern, subject) for pattern in pair)
-        assert Permission(allow=pair).lets(subject) == covered != Permission(deny=pair).lets(subject)
+        assert Permission(allow=pair).allows(subject) == covered != Permission(deny=pair).allows(subject)

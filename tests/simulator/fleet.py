@@ -48,7 +48,7 @@ class Fleet:
         if role == "router":
             # Whoever restarts a router forgets the flag.
             policy = None if self._policy_is_stored else hosting.load_policy(self.policy)
-            return hosting.Roles(router="standing", policy=policy, service=True)
+            return hosting.Roles(router="service", policy=policy, service=True)
         if role == "planner":
             return hosting.Roles(app=shop(False), planner=True, service=True)
         app, grant = shop(name == "executor-a"), hosting.load_grant(grant_of(name))
@@ -69,9 +69,9 @@ class Fleet:
 
     async def _serve(self, process):
         roles = self._roles(process.name, process.role)
-        roles.connect_patience = 60
+        roles.connect_timeout = 60
         toolbox = Toolbox(dict(roles.app._tools)) if roles.executor else None
-        async with hosting._running(roles, URL, NAMESPACE, Runner(process), toolbox, self.ledger):
+        async with hosting.run_roles(roles, URL, NAMESPACE, Runner(process), toolbox, self.ledger):
             self.ready.add(process.name)
             self._policy_is_stored |= process.role == "router"
             await asyncio.shield(self._leave[process.name])

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 import nats.aio.client
 import pytest
 
-from planbus_bus.streams import _shapes
+from planbus_bus.streams import stream_settings
 from planbus_bus.subjects import Subjects
 from simulator.loop import Kernel, Process
 from simulator.model import client as model
@@ -45,7 +45,7 @@ class Probe:
         self.client = await self.connect()
         for area in areas:
             config = {"name": area, "subjects": [SUBJECTS.under(area)], "allow_direct": True}
-            config |= _shapes(SUBJECTS)[area] | {"num_replicas": self.replicas}
+            config |= stream_settings(SUBJECTS)[area] | {"num_replicas": self.replicas}
             assert "error" not in await self.api(f"STREAM.CREATE.{area}", config)
 
     async def listen(self, subject):

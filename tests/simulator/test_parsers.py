@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from msgspec import inspect
 
 from planbus.plans.references import BadReference, resolve, roots
-from planbus.world.relay import finish
+from planbus.world.relay import run_blocking
 from planbus_bus.blobs import Blob, BlobMissing
-from planbus_bus.codec import INLINE, Codec, Junk, Newer, check_depth, outline
+from planbus_bus.codec import INLINE, Codec, MalformedMessage, UnsupportedVersion, check_depth, peek_fields
 from planbus_bus.inbox import Inbox
 from planbus_bus.jetstream import Stored
 from planbus_bus.runlog import record_fields
@@ -100,10 +100,10 @@ def damaged(data, draw):
 
 
 def read(codec, data, kind):
-    outline(data)
+    peek_fields(data)
     record_fields(Stored("planbus.t.log.r", 1, data))
-    with contextlib.suppress(Junk, Newer):
-        assert isinstance(finish(codec.decode(data, kind)), kind)
+    with contextlib.suppress(MalformedMessage, UnsupportedVersion):
+        assert isinstance(run_blocking(codec.decode(data, kind)), kind)
 
 
 @both
@@ -111,12 +111,12 @@ def read(codec, data, kind):
 @given(st.data())
 def test_what_is_written_is_read_back_whatever_a_later_version_adds(kind, data):
     codec, document = Codec(Shelf()), document_of(kind, data.draw)
-    written = finish(codec.encode(document))
-    assert finish(codec.decode(written, kind)) == document
+    written = run_blocking(codec.encode(document))
+    assert run_blocking(codec.decode(written, kind)) == document
     tree = msgspec.json.decode(written) | {"from_the_future": data.draw(VALUES)}
-    assert finish(codec.decode(msgspec.json.encode(tree), kind)) == document
-    with pytest.raises(Newer):
-        finish(codec.decode(msgspec.json.encode(tree | {"v": 2, "payload": 7, "events": 7}), kind))
+    assert run_blocking(codec.decode(msgspec.json.encode(tree), kind)) == document
+    with pytest.raises(UnsupportedVersion):
+        run_blocking(codec.decode(msgspec.json.encode(tree | {"v": 2, "payload": 7, "events": 7}), kind))
 
 
 @both
@@ -124,12 +124,12 @@ def test_what_is_written_is_read_back_whatever_a_later_version_adds(kind, data):
 @given(st.data())
 def test_a_damaged_document_is_read_or_refused(kind, data):
     codec = Codec(Shelf())
-    written = finish(codec.encode(document_of(kind, data.draw)))
+    written = run_blocking(codec.encode(document_of(kind, data.draw)))
     at = data.draw(st.integers(0, len(written) - 1))
     read(codec, damaged(written, data.draw), kind)
     read(codec, written[:at] + data.draw(st.binary(max_size=3)) + written[at + 1 :], kind)
-    with pytest.raises(Junk):
-        finish(codec.decode(written[:at], kind))
+    with pytest.raises(MalformedMessage):
+        run_blocking(codec.decode(written[:at], kind))
 
 
 @both
@@ -141,8 +141,8 @@ def test_a_large_document_travels_in_parts_and_bears_damage_to_them(kind, data):
     name = "payload" if kind is m.Envelope else "events"
     codec, document = Codec(Shelf()), document_of(kind, data.draw)
     setattr(document, name, body[name])
-    written = finish(codec.encode(document))
-    assert len(written) < 2000 and finish(codec.decode(written, kind)) == document
+    written = run_blocking(codec.encode(document))
+    assert len(written) < 2000 and run_blocking(codec.decode(written, kind)) == document
     for _ in range(4):
         read(codec, damaged(written, data.draw), kind)
 
@@ -154,11 +154,11 @@ def test_the_inbox_opens_an_envelope_only_on_the_subject_that_it_names(data):
     envelope = msgspec.structs.replace(document_of(m.Envelope, data.draw), to="router")
     encoded = msgspec.json.encode(envelope)
     subject = "planbus.t.inbox.result.client.r"
-    if taken := inbox.takes(envelope):
-        subject = finish(inbox.message(envelope)).subject
-        assert finish(inbox.open(SimpleNamespace(subject=subject, data=encoded))) == envelope
-    with pytest.raises(Junk):
-        finish(inbox.open(SimpleNamespace(subject=subject + "x" * taken, data=encoded)))
+    if taken := inbox.accepts(envelope):
+        subject = run_blocking(inbox.message(envelope)).subject
+        assert run_blocking(inbox.open(SimpleNamespace(subject=subject, data=encoded))) == envelope
+    with pytest.raises(MalformedMessage):
+        run_blocking(inbox.open(SimpleNamespace(subject=subject + "x" * taken, data=encoded)))
 
 
 @seeded
@@ -167,7 +167,7 @@ def test_depth_is_counted_by_structure_and_never_by_what_strings_hold(depth, tex
     value = texts
     for level in range(depth - 1):
         value = {texts[level % len(texts)]: value} if objects else [texts[-1], value]
-    with pytest.raises(Junk) if depth > 256 else contextlib.nullcontext():
+    with pytest.raises(MalformedMessage) if depth > 256 else contextlib.nullcontext():
         check_depth(msgspec.json.encode(value))
 
 

@@ -29,7 +29,7 @@ def grant_of(executor):
 @contextlib.contextmanager
 def _entry(ctx, tool, args, effect, idempotent):
     # Tools are not told their call's id. The ledger uses it only to name the attempt.
-    call = ctx._scope.host._call.id
+    call = ctx._scope.backend._call.id
     start = ctx.deps.begin(asyncio.get_running_loop(), tool, args, effect, idempotent, call)
     end = "broke off"
     try:

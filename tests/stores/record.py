@@ -12,7 +12,7 @@ import planbus
 from planbus.backups.taking import back_up
 from planbus.hosting import Roles, host
 from planbus.router.core.policy import Policy
-from planbus.router.deployment import Deployment
+from planbus.router.deployment import ClusterView
 from planbus.router.lastresort import fail_run
 from stores.office import FOLDERS, LARGE, POLICY, office
 from stores.shelf import FORMATS, NAMESPACE, SHELF, recorded, seen_by, streams_of
@@ -98,9 +98,9 @@ async def fill(client):
         await eventually(lambda: drained(client._bus))
     await runs["unread"].cancel(by="ada")
     async with pulling(client._bus.inbox.partitions) as take:
-        await fail_run(client._bus, Deployment(client._bus), "router", [await take()], replay=False)
+        await fail_run(client._bus, ClusterView(client._bus), "router", [await take()], replay=False)
     # With a router alone a call stays in its queue, and with none a submission does.
-    async with host(Roles(router="standing", policy=Policy.parse(POLICY)), None, None):
+    async with host(Roles(router="service", policy=Policy.parse(POLICY)), None, None):
         await client.submit(plan=plan(step("pay", "charge", name="queued")), run_id="queued")
         await eventually(lambda: stored(client._bus, "call"))
         await eventually(lambda: drained(client._bus))

@@ -13,7 +13,7 @@ from planbus.backups.restoring import restore
 from planbus_bus.address import Address
 from planbus_bus.bus import open_bus
 from planbus_bus.connection import Connection
-from planbus_bus.formats import is_older
+from planbus_bus.formats import has_older_format
 from planbus_bus.jetstream import JetStream
 from planbus_bus.sweep import sweep
 from planbus_schemas.tools import Presence
@@ -59,7 +59,7 @@ async def test_it_reads_as_it_did_and_its_parked_runs_finish(url, folder, way):
     if way == "in place":
         await put_back(url, store)
     else:
-        async with open_bus(None, None, name="test", patience=20, restoring=True) as bus:
+        async with open_bus(None, None, name="test", retry_timeout=20, restoring=True) as bus:
             await restore(bus, store.backup(), final=True)
 
     async with planbus.connect() as client:
@@ -110,7 +110,7 @@ async def test_it_reads_as_it_did_and_its_parked_runs_finish(url, folder, way):
         assert (await client.world.get("owner")).value == "sensor"
         assert await sweep(client._bus, 60)
         # The cancel of "unread" was set aside, and no backup has those.
-        assert len(await client._bus.aside.newest(10)) == (bool(sharing) and way == "in place")
+        assert len(await client._bus.dead_letters.newest(10)) == (bool(sharing) and way == "in place")
 
 
 @every_store
@@ -188,6 +188,6 @@ async def test_a_router_upgrades_a_store_and_an_apps_policy_is_refused_beside_an
             async with office().serve(policy=POLICY):
                 pass
         await heartbeat.stop()
-        assert await is_older(bus.js, bus.subjects)
+        assert await has_older_format(bus.js, bus.subjects)
         async with office().serve(policy=POLICY):
-            assert not await is_older(bus.js, bus.subjects)
+            assert not await has_older_format(bus.js, bus.subjects)

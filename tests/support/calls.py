@@ -8,7 +8,7 @@ import msgspec
 
 import planbus
 from planbus import App
-from planbus.app.context import Scope
+from planbus.app.context import CallScope
 from planbus.executor.invocation import Invocation, refusal
 from planbus_schemas.messages import Call
 
@@ -34,7 +34,7 @@ def invoke(tool, args=None, *, grant=None, **fields):
     )
     result = refusal(tool, call, grant)
     if result is None:
-        invocation = Invocation(tool, call, Scope(None, "key"))
+        invocation = Invocation(tool, call, CallScope(None, "key"))
         result = asyncio.run(invocation.run_async()) if tool.function.is_async else invocation.run()
     return msgspec.json.decode(msgspec.json.encode(result), type=type(result))
 

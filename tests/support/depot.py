@@ -94,7 +94,7 @@ async def fill_up(client):
 
 async def purge_keys(bus, run_id):
     """What deleting a run does to the world, for a run that has no log."""
-    await bus.erasure._purge(await bus.erasure._find(bus.erasure._bulk(run_id)))
+    await bus.purger._purge(await bus.purger._find(bus.purger._bulk(run_id)))
 
 
 def wind_on(monkeypatch, seconds):

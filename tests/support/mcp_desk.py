@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from planbus import App
-from planbus.app.context import Scope
+from planbus.app.context import CallScope
 from planbus.executor.invocation import Invocation, refusal
 from planbus.testing.contexts import MemoryHost
 from planbus_schemas.messages import Call
@@ -73,5 +73,5 @@ class Step:
             not_after=0,
             idempotency_key=self.key,
         )
-        scope = Scope(self.host, self.key, answers=list(answers))
+        scope = CallScope(self.host, self.key, answers=list(answers))
         return refusal(tool, call, grant) or await Invocation(tool, call, scope).run_async()

@@ -9,7 +9,7 @@ _LIMITS = (
     "planbus.executor.pool._OFFER_SECONDS",
     "planbus.executor.gate.FRESH_SECONDS",
     "planbus.executor.pool.FRESH_SECONDS",
-    "planbus.executor.slots._PATIENCE_SECONDS",
+    "planbus.executor.slots._SLOT_WAIT_SECONDS",
     "planbus.router.service._OFFERING_SECONDS",
     "planbus_bus.offers._SILENCE_SECONDS",
 )

@@ -9,7 +9,7 @@ from planbus_schemas.messages import wrap
 
 
 def a_bus():
-    return open_bus(None, None, name="test", patience=20)
+    return open_bus(None, None, name="test", retry_timeout=20)
 
 
 def envelope(payload, *, sender="client", to="router", run_id="r", id=None):

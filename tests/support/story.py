@@ -11,7 +11,7 @@ from planbus.router.core.policy import Policy
 from planbus.runs.apply import apply
 from planbus.runs.state import Run
 from planbus.runs.views import report_of, state_of
-from planbus.testing.bench import Bench, over_the_wire
+from planbus.testing.bench import CoreHarness, over_the_wire
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code
@@ -59,7 +59,7 @@ def snapshot(run):
     return [{f.name: plain(getattr(each, f.name)) for f in dataclasses.fields(each)} for each in waiting]
 
 
-class Replayed(Bench):
+class Replayed(CoreHarness):
     """Beside the live run, keeps one that knows only the events, as the log would hand them back."""
 
     def __init__(self, policy=None, *, planner=False, checks=False, fills=False):
@@ -101,7 +101,7 @@ class Story:
         **submission,
     ):
         self.bench = bench or Replayed(policy, planner=planner, checks=checks, fills=fills)
-        self.run, self.outside = self.bench.run, self.bench.outside
+        self.run, self.outside = self.bench.run, self.bench.environment
         self.events, self.commands = [], []
         #: Every call that was sent, with its pool, oldest first.
         self.sent = []
@@ -147,7 +147,7 @@ class Story:
             "input": self.submission.input,
             "plan": plan(*steps, answer=answer) if steps else None,
         }
-        bench = self.bench.beside(f"fork{len(self.bench.runs)}")
+        bench = self.bench.for_run(f"fork{len(self.bench.runs)}")
         return Story(bench=bench, fork=m.Fork(self.run.id, before, version), **given | submission)
 
     def redeploy(self, tool, **changes):

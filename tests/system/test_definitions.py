@@ -13,7 +13,7 @@ PAY = plan({"id": "a", "tool": "pay", "args": {"id": "abc"}})
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr("planbus.definitions._LOOK_SECONDS", 0.05)
+    monkeypatch.setattr("planbus.definitions._RECONCILE_SECONDS", 0.05)
 
 
 def old():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from planbus import App, Context, ModelPlanner, Plan, Step, ToolError
-from planbus.router.deployment import Deployment
+from planbus.router.deployment import ClusterView
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Parent, Submit
 from support.model_server import ModelServer
@@ -81,7 +81,7 @@ async def test_a_cancel_finds_out_that_a_childs_log_is_gone(client):
 
 async def test_a_child_inherits_its_parents_policy_until_the_namespace_has_one(client):
     deployment, parent = (
-        Deployment(client._bus),
+        ClusterView(client._bus),
         Parent(run_id="r", step="s", depth=1, home="a"),
     )
     assert deployment.policy_for(Submit(policy={"repairs": 1}, parent=parent), accepted=False).repairs == 1

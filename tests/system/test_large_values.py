@@ -14,7 +14,7 @@ from planbus.router import memory
 from planbus.router.service import Router
 from planbus.runcache import RunCache
 from planbus.runs.state import Run
-from planbus_bus.codec import Junk
+from planbus_bus.codec import MalformedMessage
 from planbus_bus.sharing import SharedValues
 from planbus_schemas.codes import Code
 from planbus_schemas.messages import Clarify, Envelope, Failed, Returned
@@ -236,7 +236,7 @@ async def test_a_message_cannot_change_a_value_that_its_run_shares(bus):
     inner = part.replace(b'"value"]', b'"value",0]')
     again = await bus.codec.decode(head + b'"blobs":[' + inner + b"," + part + b"]}", Envelope, shared)
     assert again.payload.value == [[[TEXT]]] and value == [[TEXT]]
-    with pytest.raises(Junk):
+    with pytest.raises(MalformedMessage):
         await bus.codec.decode(data.replace(b'"value"]', b'"value",-1]'), Envelope, shared)
 
 
@@ -281,6 +281,6 @@ async def test_a_record_fits_in_a_message_however_long_the_paths_of_its_large_va
         run = await Client(bus).submit(plan=mails("${input.doc}", 2), input={"doc": body})
         questions = await asked(run, 2)
     assert [question.args["body"] for question in questions] == [body] * 2
-    with pytest.raises(Junk, match="missing or damaged"):
+    with pytest.raises(MalformedMessage, match="missing or damaged"):
         listed = (await stored(bus, "question"))[0].data
         await bus.codec.decode(listed.replace(b'"sha256":"', b'"sha256":"0'), Envelope)

@@ -7,7 +7,7 @@ import pytest
 
 from planbus import App, Context, ToolError
 from planbus.hosting import Roles, host
-from planbus_bus.census import census_of
+from planbus_bus.census import stats_of
 from planbus_schemas.tools import Presence
 from support.offers import STREAK, chain, ever_stored, unhurried  # noqa: F401
 from support.parts import stored
@@ -86,7 +86,7 @@ async def test_any_result_but_a_small_and_free_one_is_stored(client, app, how, e
 async def test_an_offer_that_turns_out_slow_is_backlog_and_runs_once(client, app, monkeypatch, end):
     async def backlog():
         serving = Presence(id="e", role="executor", serves=["default:add"])
-        loads = (await census_of(client._bus, [serving])).pools
+        loads = (await stats_of(client._bus, [serving])).pools
         return sum(load.waiting + load.running for load in loads)
 
     async with app.serve():
@@ -126,7 +126,7 @@ async def test_an_offer_that_finds_no_slot_goes_to_the_queue(client, app, monkey
         await answer(client, chain("add", STREAK))
         slow = await client.submit(plan=one(how="slow"))
         await eventually(lambda: "slow" in app.ran)
-        monkeypatch.setattr("planbus.executor.slots._PATIENCE_SECONDS", 0.01)
+        monkeypatch.setattr("planbus.executor.slots._SLOT_WAIT_SECONDS", 0.01)
         waiting = await client.submit(plan=one())
 
         async def queued():
@@ -155,7 +155,7 @@ async def test_an_offer_that_brings_no_sound_result_is_queued(client, app, monke
     async def queued():
         return await ever_stored(client, "call") > STREAK
 
-    async with host(Roles(router="standing"), None, None):
+    async with host(Roles(router="service"), None, None):
         async with app.serve(router=False):
             await answer(client, chain("add", STREAK))
         if word == "silence":

@@ -9,10 +9,10 @@ import contextlib
 import pytest
 
 from planbus.client.client import Client
-from planbus.family import Folded
+from planbus.family import TimelineReader
 from planbus.insight.failures import root_cause
 from planbus.router import desk, quarantine
-from planbus.router.deployment import Deployment
+from planbus.router.deployment import ClusterView
 from planbus.router.lastresort import fail_run
 from planbus.router.service import Router
 from planbus_schemas.errors import BadInput, PlanbusError
@@ -118,7 +118,7 @@ async def notes(bus):
 
 
 async def explained(bus, run):
-    await (folded := Folded(bus.log, run.id)).catch_up()
+    await (folded := TimelineReader(bus.log, run.id)).catch_up()
     return root_cause({run.id: folded.timeline}, run.id)
 
 
@@ -255,7 +255,7 @@ async def test_the_end_is_stored_before_the_messages_are_set_aside(bus, monkeypa
     monkeypatch.setattr(bus.log, "append", refuse)
     async with pulling(bus.inbox.partitions) as take:
         with pytest.raises(PlanbusError, match="not now"):
-            await fail_run(bus, Deployment(bus), "router", [await take()], replay)
+            await fail_run(bus, ClusterView(bus), "router", [await take()], replay)
     assert len(await stored(bus, "inbox")) == 1 and await stored(bus, "aside") == []
 
 
@@ -331,7 +331,7 @@ async def test_a_cancel_that_no_router_lived_to_carry_out_still_calls_work_back(
     await fail_with_commands_unsent(bus, monkeypatch, lambda: events(run, "run_stopping"), True)
     claim = await bus.claims.find(queued.to, run.id, queued.id)
     assert claim and claim.state == "withdrawn"
-    assert await anext(bus.inbox.waiting("cancel", child), None)
+    assert await anext(bus.inbox.pending("cancel", child), None)
 
 
 async def fail_with_commands_unsent(bus, monkeypatch, is_recorded, replay):
@@ -345,4 +345,4 @@ async def fail_with_commands_unsent(bus, monkeypatch, is_recorded, replay):
         async with Router(bus).running():
             await eventually(is_recorded)
     async with pulling(bus.inbox.partitions) as take:
-        await fail_run(bus, Deployment(bus), "router", [await take()], replay)
+        await fail_run(bus, ClusterView(bus), "router", [await take()], replay)

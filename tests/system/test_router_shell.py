@@ -12,7 +12,7 @@ from planbus.history import History
 from planbus.router import desk
 from planbus.router.core import results
 from planbus.router.core.decide import Arrival
-from planbus.router.deployment import Deployment
+from planbus.router.deployment import ClusterView
 from planbus.router.service import Router
 from planbus.runs.state import Task
 from planbus_schemas.messages import Envelope, Returned, Submit
@@ -43,12 +43,12 @@ async def bus(nats):
 
 
 def a_desk(bus):
-    return desk.Desk(bus, Deployment(bus), "r")
+    return desk.RunProcessor(bus, ClusterView(bus), "r")
 
 
 async def hand(to, message, post=None):
     post = post or Post()
-    await to.handle([desk.Letter(post, Arrival(message))])
+    await to.handle([desk.InboxMessage(post, Arrival(message))])
     return post
 
 

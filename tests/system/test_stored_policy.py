@@ -27,12 +27,12 @@ def dropper(name="default"):
 
 
 def router(policy=None):
-    return host(Roles(router="standing", policy=policy and load_policy(policy)), None, None)
+    return host(Roles(router="service", policy=policy and load_policy(policy)), None, None)
 
 
 def up(policy=None):
     policy = policy and load_policy(policy)
-    roles = Roles(app=dropper(), executor=True, router="standing", policy=policy, service=True)
+    roles = Roles(app=dropper(), executor=True, router="service", policy=policy, service=True)
     return host(roles, None, None)
 
 
@@ -43,7 +43,7 @@ async def fate(client, app="default", policy=None):
 
 @pytest.fixture(autouse=True)
 def unfrozen(monkeypatch):
-    monkeypatch.setattr("planbus.hosting._calm_the_collector", lambda: None)
+    monkeypatch.setattr("planbus.hosting._tune_gc", lambda: None)
 
 
 async def test_the_namespaces_policy_outlives_its_router_and_changes_at_once(client):
@@ -99,7 +99,7 @@ async def test_a_program_never_replaces_the_policy_that_a_service_set(client):
     with pytest.raises(BadInput, match="policy clear --to default"):
         async with dropper().serve(policy=ALLOW):
             pass
-    assert [(each.policy, each.lasts) async for each in client._bus.policies.history("default")] == [
+    assert [(each.policy, each.last_of_each) async for each in client._bus.policies.history("default")] == [
         (DENY, True)
     ]
 
@@ -171,7 +171,9 @@ async def test_a_backup_has_the_policies_and_their_history(client, tmp_path):
         await bus.policies.set(None, {"repairs": number}, by="ada", source="test")
     await bus.policies.set("shop", DENY, by="ada", source="test")
     await back_up(bus, tmp_path / "backup")
-    async with open_bus(None, f"{bus.subjects.namespace}-2", name="test", patience=20, restoring=True) as new:
+    async with open_bus(
+        None, f"{bus.subjects.namespace}-2", name="test", retry_timeout=20, restoring=True
+    ) as new:
         with reading(tmp_path / "backup") as archive:
             await restore(new, archive)
         for owner, count in (None, 6), ("shop", 1):

@@ -10,7 +10,7 @@ import pytest
 import planbus
 from planbus.cli.logs import start_logging
 from planbus.telemetry import names
-from planbus.telemetry.logs import AtWork, at_work, crashed
+from planbus.telemetry.logs import LogContext, log_context, log_exception
 from planbus.testing import simulate
 from support.logs import log_everything
 
@@ -22,7 +22,7 @@ def record(message):
 
 
 def test_no_text_starts_a_line_or_poses_as_an_id():
-    with at_work(AtWork("executor", 'r] role="x', "t", HOSTILE)):
+    with log_context(LogContext("executor", 'r] role="x', "t", HOSTILE)):
         text = planbus.LogFormatter(timed=False).format(record(HOSTILE))
         line = planbus.LogFormatter(json=True).format(record(HOSTILE))
     first, second = text.splitlines()
@@ -41,7 +41,7 @@ def test_a_traceback_has_its_messages_only_when_content_is_asked_for(caplog, mon
         except KeyError as error:
             raise ExceptionGroup(argument, [ValueError(argument)]) from error
     except ExceptionGroup as group:
-        crashed(logging.getLogger("shop"), group, "It raised.")
+        log_exception(logging.getLogger("shop"), group, "It raised.")
     assert all(part in caplog.text for part in ("KeyError", "ValueError", "test_logs.py"))
     assert (argument in caplog.text) == asked
 

@@ -106,7 +106,7 @@ def test_an_undo_is_told_of_the_secret_in_its_item():
     steps = [ISSUE, written("g", "grant", {"token": "${item}"}, for_each="${t.tokens}", undo=undo)]
     with simulate(app, plan={"steps": [*steps, written("u", "use", {"text": "no"}, after=["g"])]}) as run:
         assert app.got == ["no", TOKEN]
-        assert run._bench.run.tasks["undo:g[0]"].failure.message == "401 for ***"
+        assert run._harness.run.tasks["undo:g[0]"].failure.message == "401 for ***"
 
 
 def test_a_model_passes_on_and_answers_with_a_secret_that_it_never_sees():

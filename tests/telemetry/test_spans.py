@@ -11,7 +11,7 @@ import planbus
 from planbus import Answer, App, Context, Plan, Step
 from planbus.router.lastresort import _end_unread
 from planbus.telemetry import exporting, names, providers
-from planbus_bus.trace import HANDLING
+from planbus_bus.trace import CURRENT_TRACE
 from planbus_schemas.codes import Code, Layer
 from planbus_schemas.outcomes import RunError
 from support import mcp_desk
@@ -75,7 +75,7 @@ async def test_a_run_and_the_agents_that_it_asks_join_the_callers_trace(host, ap
 
 async def test_the_callers_decision_on_sampling_stands_over_the_providers(host, app, client):
     async def names_after(flags):
-        HANDLING.set((CALLER[3:35], f"{CALLER}-{flags}"))
+        CURRENT_TRACE.set((CALLER[3:35], f"{CALLER}-{flags}"))
         async with app.serve():
             await (await client.submit(plan=plan(step("a", "echo", text="x")))).result(30)
         return {span.name for span in host.spans()} - {"own"}

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from planbus.world.beliefs import MOST_BELIEFS
-from planbus.world.keys import declaration
+from planbus.world.beliefs import MAX_BELIEFS
+from planbus.world.keys import checked_declaration
 from planbus.world.world import World
 from planbus.world.writer import Author
 from planbus_schemas.errors import BadInput, StaleWrite
@@ -101,7 +101,7 @@ async def test_the_most_specific_pattern_with_a_rule_decides(world):
     ],
 )
 async def test_a_function_may_choose_or_fail_and_no_belief_is_lost(bus, function, value, reason):
-    await bus.facts.declare(declaration("k", {"type": "integer"}, None, function, "default"))
+    await bus.facts.declare(checked_declaration("k", {"type": "integer"}, None, function, "default"))
     world = seen_by(bus, functions={"k": function})
     await world.propose("k", 1, author="a")
     fact = await world.propose("k", 2, author="b")
@@ -135,10 +135,10 @@ async def test_a_value_older_than_its_schema_can_be_disputed_but_not_chosen(worl
 
 
 async def test_concurrent_beliefs_are_all_kept_up_to_the_limit_and_a_put_clears_them(world):
-    for start in range(0, MOST_BELIEFS, 10):
+    for start in range(0, MAX_BELIEFS, 10):
         await asyncio.gather(*(world.propose("k", n, author=f"a{n}") for n in range(start, start + 10)))
-    assert sorted(belief.value for belief in (await world.get("k")).beliefs) == list(range(MOST_BELIEFS))
+    assert sorted(belief.value for belief in (await world.get("k")).beliefs) == list(range(MAX_BELIEFS))
     with pytest.raises(BadInput, match="already has 100 beliefs"):
         await world.propose("k", 0, author="one more")
     fact = await world.put("k", 0)
-    assert (fact.version, fact.beliefs, fact.disputed) == (MOST_BELIEFS + 1, [], False)
+    assert (fact.version, fact.beliefs, fact.disputed) == (MAX_BELIEFS + 1, [], False)

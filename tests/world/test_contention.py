@@ -10,7 +10,7 @@ import pytest
 
 from planbus.world.world import World
 from planbus.world.writer import Author
-from planbus_bus.replies import Interrupted
+from planbus_bus.replies import NoReply
 from planbus_schemas.errors import StaleWrite, Unreachable
 from support.parts import a_bus
 
@@ -140,7 +140,7 @@ def lose_commit(bus, monkeypatch, arrives, meanwhile):
             await request(subject, *rest)
         if meanwhile:
             await meanwhile()
-        raise Interrupted
+        raise NoReply
 
     monkeypatch.setattr(bus.connection, "request", lossy)
     return lost

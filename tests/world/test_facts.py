@@ -229,7 +229,7 @@ async def test_a_refused_write_says_why_and_leaves_nothing(client, world, write,
     "junk", [b"", b"\xff", b'{"stream":"S","seq":4}', b'{"v":1,"write":"w","fact":{"key":"a/1","value":0}}']
 )
 async def test_junk_in_the_stream_is_passed_over(client, world, junk):
-    bus, form = client._bus, client._bus.facts.form
+    bus, form = client._bus, client._bus.facts.codec
     first = await world.put_many({"a/1": 1, "a/2": 2})
     for key in ("a/2", "a/2", "a/3"):
         await bus.js.store(form.subject(None, key), junk)
@@ -243,7 +243,7 @@ async def test_junk_in_the_stream_is_passed_over(client, world, junk):
 
 
 async def test_a_fact_of_a_newer_format_is_not_taken_for_junk(client, world):
-    await client._bus.js.store(client._bus.facts.form.subject(None, "k"), b'{"v":2,"write":"w"}')
+    await client._bus.js.store(client._bus.facts.codec.subject(None, "k"), b'{"v":2,"write":"w"}')
     with pytest.raises(PlanbusError, match="Upgrade planbus"):
         await world.put("k", 1)
 

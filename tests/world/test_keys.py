@@ -5,7 +5,7 @@ import unicodedata
 import pytest
 
 import planbus
-from planbus.world.keys import LONGEST_KEY, checked_key, governing, matches
+from planbus.world.keys import MAX_KEY_LENGTH, checked_key, declarations_for, matches
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Declaration
 
@@ -14,7 +14,7 @@ KEYS = [
     *("*", ">", "a.*", "a.>", "a/*", "a\nb", "a\r\nb", "a\tb", "a\0b", "\r\nPUB x 0\r\n", '"', "\\"),
     *("ключ", "鍵/値", "مفتاح", "कुंजी", "🔑", "\u202e"),
     *(unicodedata.normalize(form, "café") for form in ("NFC", "NFD")),
-    *("k" * 1000, "k" * 999 + "j", "鍵" * 1000, "/" * 1000, "🔑" * LONGEST_KEY, "\0" * LONGEST_KEY),
+    *("k" * 1000, "k" * 999 + "j", "鍵" * 1000, "/" * 1000, "🔑" * MAX_KEY_LENGTH, "\0" * MAX_KEY_LENGTH),
 ]
 
 
@@ -60,4 +60,4 @@ def test_only_a_star_is_special_in_a_pattern(pattern, key, expected):
 
 def test_the_most_specific_pattern_comes_first():
     declared = [Declaration(pattern=pattern) for pattern in ("*", "a/b*", "b/*", "a/*", "a/b")]
-    assert [each.pattern for each in governing(declared, "a/b")] == ["a/b", "a/b*", "a/*", "*"]
+    assert [each.pattern for each in declarations_for(declared, "a/b")] == ["a/b", "a/b*", "a/*", "*"]

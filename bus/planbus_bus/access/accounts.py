@@ -17,7 +17,7 @@ _API = "$JS.API."
 _LEFT_ALONE = (f"{_API}CONSUMER.MSG.NEXT.", f"{_API}DIRECT.GET.")
 
 
-def hub(subjects: Subjects) -> str:
+def hub_account(subjects: Subjects) -> str:
     """The account that has the streams."""
     return f"planbus_{subjects.namespace}"
 
@@ -25,7 +25,7 @@ def hub(subjects: Subjects) -> str:
 def render(subjects: Subjects, users: Mapping[User, str], storage: int | None = None) -> str:
     """`users` gives the public key of each. `storage` is in bytes, and counts every replica."""
     needs = {user: needs_of(user, subjects) for user in users}
-    names = {user: f"{hub(subjects)}__{user.name}" for user in users if not user.trusted}
+    names = {user: f"{hub_account(subjects)}__{user.name}" for user in users if not user.trusted}
 
     def told(user: User | None) -> list[dict[str, Any]]:
         """The server passes on nothing that it has imported, so each hearer imports from each teller."""
@@ -42,7 +42,7 @@ def render(subjects: Subjects, users: Mapping[User, str], storage: int | None = 
         ]
 
     accounts: dict[str, Any] = {
-        hub(subjects): {
+        hub_account(subjects): {
             "jetstream": {"max_file": storage} if storage else "enabled",
             "users": [_login(users[user], needs[user], {}) for user in users if user.trusted],
             "exports": [each | {"accounts": [*names.values()]} for each in _exports(subjects) if names],
@@ -75,7 +75,7 @@ def _exports(subjects: Subjects) -> list[dict[str, Any]]:
 
 
 def _account(subjects: Subjects, key: str, needs: Needs, told: list[dict[str, Any]]) -> dict[str, Any]:
-    sends, source = _widest(needs.sends), hub(subjects)
+    sends, source = _widest(needs.sends), hub_account(subjects)
     detours = {
         subject: f"_HUB.{subject.removeprefix(_API)}"
         for subject in sends

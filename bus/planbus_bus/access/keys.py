@@ -26,7 +26,7 @@ class Key:
         return cls(nkeys.encode_seed(secrets.token_bytes(32), nkeys.PREFIX_BYTE_USER))
 
     @classmethod
-    def within(cls, text: bytes) -> "Key | None":
+    def find_in(cls, text: bytes) -> "Key | None":
         """The user's seed in a file, unless its checksum is wrong."""
         if not (found := _SEED.search(text)):
             return None

@@ -21,7 +21,7 @@ class Login:
     given: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, environ: Mapping[str, str], url: str) -> "Login":
+    def from_environ(cls, environ: Mapping[str, str], url: str) -> "Login":
         given = {name: environ[name] for name in _VARIABLES if environ.get(name)}
         ways = [name for name in _WAYS if name in given] + ["the URL"] * ("@" in url)
         if len(ways) > 1:
@@ -58,7 +58,7 @@ class Login:
         return options
 
     def _key(self, name: str, text: bytes) -> Key:
-        if not (key := Key.within(text)):
+        if not (key := Key.find_in(text)):
             self._fail(name, "holds no whole nkey seed of a user", "One is 58 characters, and begins with SU")
         return key
 

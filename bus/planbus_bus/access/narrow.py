@@ -8,8 +8,8 @@ import asyncio
 import contextlib
 import re
 
-from planbus_bus.jetstream import JetStream, Patience, Refused, Stored, stored_in
-from planbus_bus.replies import Interrupted
+from planbus_bus.jetstream import JetStream, Refused, RetryBudget, Stored, stored_in
+from planbus_bus.replies import NoReply
 
 _NEVER = {"Nats-Expected-Last-Subject-Sequence": str(2**62)}
 # How long a replica is given to catch up, where the leader cannot be asked.
@@ -17,16 +17,16 @@ _LAG_SECONDS = 3.0
 
 
 def reads_all(js: JetStream, stream: str) -> bool:
-    return js.connection.may(f"$JS.API.STREAM.MSG.GET.{stream}")
+    return js.connection.may_publish(f"$JS.API.STREAM.MSG.GET.{stream}")
 
 
 async def last(js: JetStream, stream: str, subject: str) -> Stored | None:
     """`JetStream.last` of a literal subject, by whichever way this user may."""
     if reads_all(js, stream):
         return await js.last(stream, subject)
-    patience, give_up = Patience(js), asyncio.get_running_loop().time() + _LAG_SECONDS
+    patience, give_up = RetryBudget(js), asyncio.get_running_loop().time() + _LAG_SECONDS
     while (newest := await _newest(js, subject)) != 0:
-        with contextlib.suppress(Interrupted):
+        with contextlib.suppress(NoReply):
             stored = await _direct(js, stream, subject)
             if stored and stored.seq >= (newest or 0):
                 return stored
@@ -38,7 +38,7 @@ async def last(js: JetStream, stream: str, subject: str) -> Stored | None:
 
 async def _newest(js: JetStream, subject: str) -> int | None:
     """The refusal of a write that expects an impossible sequence names the real one."""
-    if js.connection.may(subject):
+    if js.connection.may_publish(subject):
         try:
             await js.store(subject, b"", _NEVER)
         except Refused as refusal:

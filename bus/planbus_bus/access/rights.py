@@ -44,7 +44,7 @@ class Permission(msgspec.Struct, frozen=True, dict=True):
         # A rule for a subscription may name a queue group after its subject.
         return _Patterns(each.split(" ")[0] for each in self.allow or ()), _Patterns(self.deny or ())
 
-    def lets(self, subject: str) -> bool:
+    def allows(self, subject: str) -> bool:
         (allowed, denied), words = self._patterns, subject.split(".")
         return (self.allow is None or allowed.cover(words)) and not denied.cover(words)
 
@@ -54,15 +54,15 @@ class Rights(msgspec.Struct, frozen=True):
     subscribe: Permission | None = None
 
     @property
-    def listed(self) -> bool:
+    def restricted(self) -> bool:
         """Whether this is a deployment whose users are not to be trusted with each other's subjects."""
         return self.publish is not None
 
-    def may(self, subject: str) -> bool:
-        return self.publish is None or self.publish.lets(subject)
+    def may_publish(self, subject: str) -> bool:
+        return self.publish is None or self.publish.allows(subject)
 
-    def may_hear(self, subject: str) -> bool:
-        return self.subscribe is None or self.subscribe.lets(subject)
+    def may_subscribe(self, subject: str) -> bool:
+        return self.subscribe is None or self.subscribe.allows(subject)
 
 
 class _User(msgspec.Struct):

@@ -15,7 +15,7 @@ WorldAccess = Literal["none", "read", "write"]
 #: These make consumers, and a consumer can be aimed at any subject of its account. No permission holds them.
 TRUSTED: set[Role] = {"agent", "router", "admin"}
 #: Owns the blobs of large facts.
-WORLD = "@world"
+WORLD_OWNER = "@world"
 _READ = ("log", "inbox", "call", "run", "question", "registry", "claim", "blob", "world", "aside", "request")
 _WATCHED = ("events", "outcome", "progress", "question", "changed", "presence", "topic")
 
@@ -76,9 +76,9 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
     if world != "none":
         read("world")
         hear("changed.>")
-        call(("DIRECT.GET",), "blob", tail=f".{root}.blob.*.{WORLD}.*.*")
+        call(("DIRECT.GET",), "blob", tail=f".{root}.blob.*.{WORLD_OWNER}.*.*")
     if world == "write":
-        send("world.>", f"blob.*.{WORLD}.*.*")
+        send("world.>", f"blob.*.{WORLD_OWNER}.*.*")
     for pool in user.pools:
         word, consumer = token(pool), f"{subjects.stream('call')}.{subjects.consumer(pool)}"
         # Each form of an ack by its length: a shorter pattern would also match another consumer's acks.
@@ -91,7 +91,7 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
             send(f"taken.{word}.*.*")
         for kind in () if ":@" in pool else ("call", "once", "rate"):
             keep("claim", f"{kind}.{word}.>")
-    send(*(f"registry.{token(f'{WORLD}:{pattern}')}" for pattern in user.declares))
+    send(*(f"registry.{token(f'{WORLD_OWNER}:{pattern}')}" for pattern in user.declares))
     for role in roles & {"executor", "planner"}:
         tell("presence.*")
         hear("rollcall", f"rollcall.{role}")
@@ -142,7 +142,7 @@ def denial(subject: str, *, hearing: bool = False) -> NotGranted:
     except BadInput:
         subjects = Subjects("default")
     words = [unquote(word.replace("~", ":")) for word in subject.split(".")]
-    if declared := next((word for word in words if word.startswith(f"{WORLD}:")), None):
+    if declared := next((word for word in words if word.startswith(f"{WORLD_OWNER}:")), None):
         return NotGranted(
             f"{what}. That is for the admin role, or a planner or an executor whose `app` declares "
             f"{declared.partition(':')[2]!r}. Change the description and run `planbus accounts` again."

@@ -9,8 +9,8 @@ from typing import Any
 from planbus.client.submission import json_value
 from planbus.plans.schemas import violations
 from planbus.telemetry.names import REQUEST
-from planbus.telemetry.spans import sending
-from planbus_bus.agents import LONGEST_SECONDS
+from planbus.telemetry.spans import client_span
+from planbus_bus.agents import MAX_REQUEST_SECONDS
 from planbus_bus.bus import Bus
 from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput, PlanbusError
@@ -26,7 +26,7 @@ class NotServed(PlanbusError):
 
 
 @dataclass(frozen=True)
-class Inquiry:
+class AgentRequest:
     bus: Bus
     sender: str
     name: str
@@ -43,12 +43,12 @@ class Inquiry:
         if (
             isinstance(timeout, bool)
             or not isinstance(timeout, int | float)
-            or not 0 < timeout <= LONGEST_SECONDS
+            or not 0 < timeout <= MAX_REQUEST_SECONDS
         ):
             raise BadInput(f"A request's timeout is a number of seconds, up to a day, not {timeout!r}.")
-        with sending(REQUEST, self.name, self.trace_id, waits=True) as span:
+        with client_span(REQUEST, self.name, self.trace_id, waits=True) as span:
             response = await self._exchange(span.trace_id, span.traceparent)
-            span.end_in(response._result)
+            span.record_outcome(response._result)
         return response
 
     async def _exchange(self, trace_id: str, traceparent: str) -> "Response":
@@ -89,7 +89,7 @@ class Inquiry:
 class Response:
     """A result, a `failure`, or a `question` to `answer`."""
 
-    def __init__(self, inquiry: Inquiry, result: m.CallResult) -> None:
+    def __init__(self, inquiry: AgentRequest, result: m.CallResult) -> None:
         self._inquiry = inquiry
         self._result = result
         self.trace_id = inquiry.trace_id

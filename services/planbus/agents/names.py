@@ -5,11 +5,11 @@ import contextlib
 from planbus_schemas.errors import BadInput
 
 # In bytes, so that a subject with several of them, encoded, stays far below the server's limit.
-LONGEST = 200
+MAX_NAME_BYTES = 200
 
 
-def named(what: str, name: object) -> str:
+def checked_name(what: str, name: object) -> str:
     with contextlib.suppress(UnicodeError):
-        if isinstance(name, str) and 0 < len(name.encode()) <= LONGEST:
+        if isinstance(name, str) and 0 < len(name.encode()) <= MAX_NAME_BYTES:
             return name
-    raise BadInput(f"{name!r:.100} cannot be {what}: use text of 1 to {LONGEST} bytes.")
+    raise BadInput(f"{name!r:.100} cannot be {what}: use text of 1 to {MAX_NAME_BYTES} bytes.")

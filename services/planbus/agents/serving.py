@@ -10,16 +10,16 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from planbus.app.app import DEFAULT_TIMEOUT
-from planbus.app.context import Scope, ToolError
+from planbus.app.context import CallScope, ToolError
 from planbus.app.runner import Runner
 from planbus.app.tool import BadTool, Tool
-from planbus.executor.fence import Keys, fenced
+from planbus.executor.fence import KeyAcl, call_fact_store
 from planbus.executor.invocation import Invocation, failed, refusal
 from planbus.executor.jobs import LoopJob, ThreadJob
 from planbus.telemetry import providers
-from planbus.telemetry.spans import answering
+from planbus.telemetry.spans import agent_span
 from planbus.world.writer import Author
-from planbus_bus.agents import LONGEST_SECONDS, inline
+from planbus_bus.agents import MAX_REQUEST_SECONDS, inline
 from planbus_bus.bus import Bus
 from planbus_bus.presence import AGENT
 from planbus_bus.queues import Delivery
@@ -55,10 +55,12 @@ class _Host:
         """Nobody watches a request."""
 
     def world(self, method: str, args: list[Any]) -> Future[Any]:
-        return asyncio.run_coroutine_threadsafe(fenced(self._bus.facts, Keys(), "", method, args), self._loop)
+        return asyncio.run_coroutine_threadsafe(
+            call_fact_store(self._bus.facts, KeyAcl(), "", method, args), self._loop
+        )
 
 
-class Agent:
+class NamedAgent:
     def __init__(
         self, bus: Bus, name: str, fn: Callable[..., Any], slots: int, idempotent: bool, names: dict[str, Any]
     ) -> None:
@@ -79,20 +81,20 @@ class Agent:
             requires=[],
             settle_fn=None,
             isolated=False,
-            names=names,
+            local_names=names,
         )
         try:
             _ = self._tool.spec
         except BadTool as error:
-            raise BadInput(f"Agent{str(error).removeprefix('tool')}") from None
+            raise BadInput(f"NamedAgent{str(error).removeprefix('tool')}") from None
         self._presence = Presence(id=f"{AGENT}-{secrets.token_hex(6)}", role=AGENT, serves=[name])
         self._runner = Runner(asyncio.get_running_loop())
         self._tasks = Tasks()
         self._queue = bus.agents.queue(
-            name, slots, lambda each: self._tasks.spawn(each.guard(self._serve(each)))
+            name, slots, lambda each: self._tasks.spawn(each.nak_on_error(self._serve(each)))
         )
         # A request that was handed back could not be told from one that had started.
-        self._queue.keeps_late = True
+        self._queue.deliver_after_pause = True
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -134,16 +136,16 @@ class Agent:
             effect="irreversible",
             idempotent=False,
             sent_at=began,
-            not_after=began + min(seconds, LONGEST_SECONDS),
+            not_after=began + min(seconds, MAX_REQUEST_SECONDS),
         )
-        with answering(envelope, call, self._tool.spec.args, delivery.headers) as span:
+        with agent_span(envelope, call, self._tool.spec.args, delivery.headers) as span:
             if result := self._refusal(request, call):
                 await self._respond(envelope, call, result)
             else:
                 host = _Host(bus, Author(self._name, lambda: span.trace_id))
-                scope = Scope(host, request.id, {"from": envelope.sender}, None, request.answers)
+                scope = CallScope(host, request.id, {"from": envelope.sender}, None, request.answers)
                 result = await self._run(envelope, call, scope)
-            outcome = span.end_in(result)
+            outcome = span.record_outcome(result)
             log.info("Agent %r ended a request in %.3f s: %s.", self._name, time.time() - began, outcome)
         await delivery.ack()
 
@@ -157,7 +159,7 @@ class Agent:
             return failed(call, Code.LOST, message, "maybe")
         return refusal(self._tool, call, None)
 
-    async def _run(self, envelope: Envelope, call: Call, scope: Scope) -> CallResult:
+    async def _run(self, envelope: Envelope, call: Call, scope: CallScope) -> CallResult:
         invocation = Invocation(self._tool, call, scope)
         job = (LoopJob if invocation.function.is_async else ThreadJob)(invocation, self._runner)
         try:

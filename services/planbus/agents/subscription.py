@@ -7,12 +7,12 @@ from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
-from planbus.agents.names import named
+from planbus.agents.names import checked_name
 from planbus.plans.values import digest, suggest
 from planbus_bus.bus import Bus
-from planbus_bus.codec import Junk, Newer
-from planbus_bus.durables import Interest, subjects_of
-from planbus_bus.feeds import Feed, Heard, Live, OneRun
+from planbus_bus.codec import MalformedMessage, UnsupportedVersion
+from planbus_bus.durables import SubscriptionFilter, subjects_of
+from planbus_bus.feeds import Feed, LiveFeed, Received, RunFeed
 from planbus_bus.subjects import token
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
@@ -21,7 +21,7 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked
 
 KINDS: list[str] = [kind.__struct_config__.tag for kind in typing.get_args(e.Event)]
-_MOST_TOPICS = 100
+_MAX_TOPICS = 100
 _NEWER_DELAY = 60.0
 
 
@@ -65,11 +65,13 @@ def events_of(record: e.Record) -> list[Event]:
     ]
 
 
-def interest_in(topics: Sequence[str], run: str | None, kinds: str | Sequence[str] | None) -> Interest:
+def interest_in(
+    topics: Sequence[str], run: str | None, kinds: str | Sequence[str] | None
+) -> SubscriptionFilter:
     if topics and (run is not None or kinds is not None):
         raise BadInput("`run` and `kinds` are for the events of runs. Leave them out, or name no topic.")
-    if len(topics) > _MOST_TOPICS:
-        raise BadInput(f"One subscription takes up to {_MOST_TOPICS} topics.")
+    if len(topics) > _MAX_TOPICS:
+        raise BadInput(f"One subscription takes up to {_MAX_TOPICS} topics.")
     wanted = list(kinds) if isinstance(kinds, list | tuple | set) else [] if kinds is None else [kinds]
     if kinds is not None and not wanted:
         raise BadInput("`kinds` is empty, so nothing would arrive. Leave it out for every kind.")
@@ -77,8 +79,8 @@ def interest_in(topics: Sequence[str], run: str | None, kinds: str | Sequence[st
         if kind not in KINDS:
             hint = suggest(str(kind), KINDS) or f" Use any of: {', '.join(KINDS)}."
             raise BadInput(f"{kind!r:.100} is no kind of event.{hint}")
-    return Interest(
-        topics=sorted({named("a topic", topic) for topic in topics}),
+    return SubscriptionFilter(
+        topics=sorted({checked_name("a topic", topic) for topic in topics}),
         run=None if run is None else checked("run id", run),
         kinds=sorted(set(map(str, wanted))),
     )
@@ -93,7 +95,7 @@ class Subscription(Generic[T]):
     def __init__(
         self,
         bus: Bus,
-        interest: Interest,
+        interest: SubscriptionFilter,
         durable: str | None,
         group: str | None,
         require_run: Callable[[], Awaitable[None]] | None,
@@ -104,12 +106,12 @@ class Subscription(Generic[T]):
             )
         self._bus = bus
         self._interest = interest
-        self._durable = None if durable is None else named("a subscription's name", durable)
-        self._group = None if group is None else named("a group's name", group)
+        self._durable = None if durable is None else checked_name("a subscription's name", durable)
+        self._group = None if group is None else checked_name("a group's name", group)
         self._require_run = require_run
         self._feed: Feed | None = None
         self._open = self._ended = False
-        self._heard: Heard | None = None
+        self._heard: Received | None = None
         # What is left of the message in hand. None until it has been read.
         self._left: deque[Any] | None = None
 
@@ -132,10 +134,10 @@ class Subscription(Generic[T]):
             return await bus.durables.open(self._durable, interest)
         if interest.run and self._require_run and not self._group:
             await self._require_run()
-            return OneRun(bus.js, bus.subjects, bus.listeners, interest.run)
+            return RunFeed(bus.js, bus.subjects, bus.listeners, interest.run)
         # Kinds are picked out here, so a member that wants others must not be handed this one's records.
         group = self._group and token(self._group) + (f"~{digest(interest.kinds)}" if interest.kinds else "")
-        return Live(bus.connection, subjects_of(interest, bus.subjects, "events"), group or "")
+        return LiveFeed(bus.connection, subjects_of(interest, bus.subjects, "events"), group or "")
 
     async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
         assert self._feed
@@ -171,20 +173,22 @@ class Subscription(Generic[T]):
         item: T = self._left.popleft()
         return item
 
-    async def _read(self, heard: Heard) -> Sequence[Event | Notice]:
+    async def _read(self, heard: Received) -> Sequence[Event | Notice]:
         try:
             return await (self._notices(heard) if self._interest.topics else self._events(heard))
-        except (Junk, Newer) as error:
+        except (MalformedMessage, UnsupportedVersion) as error:
             subject = heard.subject
             if heard.seq and not self._interest.topics:
                 subject = f"{self._bus.subjects.of('log')}.{subject.rpartition('.')[2]}"
-            self._bus.aside.note(subject, heard.data, f"a subscriber cannot read it: {error}", heard.seq)
-            if isinstance(error, Newer) and heard.delivery:
+            self._bus.dead_letters.put_nowait(
+                subject, heard.data, f"a subscriber cannot read it: {error}", heard.seq
+            )
+            if isinstance(error, UnsupportedVersion) and heard.delivery:
                 self._heard = heard._replace(delivery=None)
                 await heard.delivery.nak(_NEWER_DELAY)
             return []
 
-    async def _notices(self, heard: Heard) -> list[Notice]:
+    async def _notices(self, heard: Received) -> list[Notice]:
         envelope = await self._bus.agents.open_notice(heard.subject, heard.data)
         assert isinstance(envelope.payload, m.Notice)
         topic, body = envelope.payload.topic, envelope.payload.body
@@ -192,10 +196,10 @@ class Subscription(Generic[T]):
             Notice(id=envelope.id, topic=topic, sender=envelope.sender, trace_id=envelope.trace_id, body=body)
         ]
 
-    async def _events(self, heard: Heard) -> list[Event]:
+    async def _events(self, heard: Received) -> list[Event]:
         record = await self._bus.codec.decode(heard.data, e.Record)
         if token(record.run_id) != heard.subject.rpartition(".")[2]:
-            raise Junk("it is a record of another run")
-        self._ended = isinstance(self._feed, OneRun) and record.status.ended
+            raise MalformedMessage("it is a record of another run")
+        self._ended = isinstance(self._feed, RunFeed) and record.status.ended
         kinds = self._interest.kinds
         return [event for event in events_of(record) if event.kind in kinds or not kinds]

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from planbus.app.runner import crash_text
 from planbus.app.tool import Tool, Unresolved, described
 from planbus.app.toolbox import Toolbox
-from planbus.world.keys import Settler, checked_key, declaration
+from planbus.world.keys import DisputeRule, checked_declaration, checked_key
 from planbus_schemas.codes import EFFECTS, Effect
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Declaration
@@ -64,7 +64,7 @@ class App:
         self._checks: list[Callable[..., Any]] = []
         self._facts: list[str] = []
         self._declarations: dict[str, Declaration] = {}
-        self._settlers: dict[str, Settler] = {}
+        self._settlers: dict[str, DisputeRule] = {}
 
     @overload
     def tool(self, fn: F, /) -> F: ...
@@ -147,8 +147,8 @@ class App:
                 requires=needs,
                 settle_fn=settle,
                 isolated=isolated,
-                names=names,
-                place=place,
+                local_names=names,
+                location=place,
                 module=module or (fn.__module__ if importable else None),
             )
             if not REIMPORTING.get():
@@ -210,14 +210,14 @@ class App:
         *,
         schema: Schema | None = None,
         ttl: float | None = None,
-        rule: str | Sequence[str] | Settler | None = None,
+        rule: str | Sequence[str] | DisputeRule | None = None,
     ) -> None:
         """Say what holds for the world's keys that match a pattern, from when the app is served."""
         if pattern in self._declarations:
             raise BadInput(f'App "{self.name}" declares "{pattern}" twice. Say it all in one app.declare.')
         if callable(rule) and (inspect.iscoroutinefunction(rule) or not accepts(rule, 1)):
             raise BadInput("A rule is a plain function of the beliefs: def rule(beliefs: list[Belief]).")
-        self._declarations[pattern] = declaration(pattern, schema, ttl, rule, self.name)
+        self._declarations[pattern] = checked_declaration(pattern, schema, ttl, rule, self.name)
         if callable(rule):
             self._settlers[pattern] = rule
 
@@ -254,9 +254,9 @@ class App:
         """Runs the app's MCP servers, and keeps their tools in the toolbox."""
         async with AsyncExitStack() as stack:
             if self._servers:
-                from planbus.mcp.tools import stocking
+                from planbus.mcp.tools import running_servers
 
-                await stack.enter_async_context(stocking(toolbox, self.name, self._servers))
+                await stack.enter_async_context(running_servers(toolbox, self.name, self._servers))
             yield
 
     @asynccontextmanager

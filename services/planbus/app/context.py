@@ -17,7 +17,7 @@ from typing import Any, Literal, Protocol
 from planbus.app.results import BadResult, to_json, to_private_json
 from planbus.app.runner import clip
 from planbus.plans.schemas import schema_error
-from planbus.telemetry.logs import AT_WORK, AtWork
+from planbus.telemetry.logs import LOG_CONTEXT, LogContext
 from planbus.world.relay import SyncWorld, relay
 from planbus.world.world import World
 from planbus.world.writer import Author
@@ -76,7 +76,7 @@ class OnceInterrupted(Exception):
     """An earlier attempt began a `once` and stored no value, so its effect may or may not exist."""
 
 
-class Host(Protocol):
+class CallBackend(Protocol):
     """What a context needs from whoever runs the call."""
 
     def once_begin(self, name: str) -> Future[list[Any]]:
@@ -96,10 +96,10 @@ class Host(Protocol):
 
 
 @dataclass(slots=True)
-class Scope:
+class CallScope:
     """What one call is given, and what it reports besides its result."""
 
-    host: Host
+    backend: CallBackend
     idempotency_key: str
     principal: dict[str, Any] = field(default_factory=dict)
     deps: Any = None
@@ -116,7 +116,7 @@ class Scope:
     # One for each name of a `once`, so that a call's own threads or tasks wait for each other.
     locks: dict[str, Any] = field(default_factory=dict)
     # Kept here, since a thread that the tool starts has no context variables.
-    work: AtWork | None = field(default_factory=AT_WORK.get)
+    work: LogContext | None = field(default_factory=LOG_CONTEXT.get)
     _counting: threading.Lock = field(default_factory=threading.Lock)
 
     def spend(self, usd: float, tokens: int) -> None:
@@ -126,8 +126,8 @@ class Scope:
 
     def progress(self, message: str, done: float | None, total: float | None) -> None:
         done, total = (None if n is None or not math.isfinite(n) else float(n) for n in (done, total))
-        text = self.work.hidden(str(message), 500) if self.work else str(message)
-        self.host.progress(clip(text, 500), done, total)
+        text = self.work.redact(str(message), 500) if self.work else str(message)
+        self.backend.progress(clip(text, 500), done, total)
 
     def take_spent(self) -> tuple[float, int]:
         with self._counting:
@@ -172,7 +172,7 @@ def _amount(name: str, value: float) -> float:
 
 
 class _Base:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: CallScope) -> None:
         self._scope = scope
 
     @property
@@ -201,7 +201,7 @@ class _Base:
         return self._scope.cancelled
 
     def _world(self, *, own: bool, blocking: bool) -> World:
-        host = self._scope.host
+        host = self._scope.backend
 
         def ask(method: str, args: list[Any]) -> Future[Any]:
             # A thread that waits in a watch cannot look at `cancelled`, and nothing else would ever end it.
@@ -233,7 +233,7 @@ class _Base:
 
     def _end_once(self, name: str, stored: list[Any]) -> Future[None]:
         self._scope.unfinished.discard(name)
-        return self._scope.host.once_end(name, stored)
+        return self._scope.backend.once_end(name, stored)
 
     def _ask(self, text: str, schema: Schema | None) -> Any:
         scope = self._scope
@@ -293,7 +293,7 @@ class Context(_Base):
                 return await self._run_once(name, fn)
 
     async def _run_once(self, name: str, fn: Callable[[], Any]) -> Any:
-        if stored := await asyncio.wrap_future(self._scope.host.once_begin(name)):
+        if stored := await asyncio.wrap_future(self._scope.backend.once_begin(name)):
             return stored[0]
         self._scope.unfinished.add(name)
         try:
@@ -334,7 +334,7 @@ class SyncContext(_Base):
             return self._run_once(name, fn)
 
     def _run_once(self, name: str, fn: Callable[[], Any]) -> Any:
-        if stored := self._scope.host.once_begin(name).result():
+        if stored := self._scope.backend.once_begin(name).result():
             return stored[0]
         self._scope.unfinished.add(name)
         try:

@@ -21,9 +21,9 @@ from planbus.app.annotations import (
     resolve,
     wants_positions,
 )
-from planbus.app.context import Context, Scope, SyncContext
-from planbus.app.jsonschemas import Schemas
-from planbus.app.runner import awaiting
+from planbus.app.context import CallScope, Context, SyncContext
+from planbus.app.jsonschemas import SchemaGenerator
+from planbus.app.runner import with_awaited_result
 from planbus.app.scalars import encode_bytes
 from planbus.plans.marks import has_marks
 from planbus_schemas.errors import BadInput
@@ -42,7 +42,7 @@ class Function:
         signature, fixed = inspect.signature(fn), fixed_keywords(fn)
         self.fn = _by_position(fn, signature) if wants_positions(fn) else fn
         if not self.is_async:
-            self.fn = awaiting(self.fn)
+            self.fn = with_awaited_result(self.fn)
         self._defaults = {each.name: each.default for each in signature.parameters.values()}
         self._required = required_names(fn)
         self.returns = resolve(signature.return_annotation, fn, names)
@@ -66,7 +66,7 @@ class Function:
             name, __config__=pydantic.ConfigDict(extra="forbid"), **fields
         )
         self.model.model_rebuild(_types_namespace=names)
-        self.schema = self.model.model_json_schema(schema_generator=Schemas)
+        self.schema = self.model.model_json_schema(schema_generator=SchemaGenerator)
         self._has_secrets = has_marks(self.schema)
         self._validator = coreschema.validator(self.model.__pydantic_core_schema__)
 
@@ -91,7 +91,7 @@ class Function:
         model: pydantic.BaseModel = self._validator.validate_json(msgspec.json.encode(args))
         return model
 
-    def bind(self, args: dict[str, Any], scope: Scope) -> dict[str, Any]:
+    def bind(self, args: dict[str, Any], scope: CallScope) -> dict[str, Any]:
         """Keyword arguments for the function. Raises pydantic's ValidationError."""
         model = self._read(args)
         if self._has_secrets and scope.work:
@@ -111,7 +111,7 @@ class Function:
     def with_defaults(self, bound: dict[str, Any]) -> dict[str, Any]:
         return {name: self._defaults[name] for name in self._names.values()} | bound
 
-    def received(self, args: dict[str, Any]) -> dict[str, Any]:
+    def validated_args(self, args: dict[str, Any]) -> dict[str, Any]:
         """What the function would be given, after defaults, aliases and validators, in the form of `args`."""
         plain: dict[str, Any] = _plain(self._read(args))
         return plain

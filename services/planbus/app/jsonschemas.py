@@ -21,7 +21,7 @@ from planbus.plans.values import check_json
 _ASTERISKS = "*" * 10
 
 
-class Schemas(GenerateJsonSchema):
+class SchemaGenerator(GenerateJsonSchema):
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 
     def generate(self, schema: Any, mode: JsonSchemaMode = "validation") -> Node:

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from planbus.app.app import MAIN_GUARD, App
-from planbus.app.runner import text_of
+from planbus.app.runner import error_text
 from planbus.app.tool import BadTool
 from planbus.app.toolbox import Toolbox
 from planbus_schemas.errors import BadInput, PlanbusError
@@ -118,4 +118,4 @@ def _explain(error: BaseException, place: str, path: Path) -> str:
     if isinstance(error, PlanbusError):
         return f"{where}: {error}"
     fix = "Install it, or mend the import" if isinstance(error, ImportError) else "Mend the app file"
-    return f"{where}: {type(error).__name__} while loading the app: {text_of(error)}. {fix}."
+    return f"{where}: {type(error).__name__} while loading the app: {error_text(error)}. {fix}."

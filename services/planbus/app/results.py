@@ -21,7 +21,7 @@ from pydantic import TypeAdapter
 
 from planbus.app import coreschema
 from planbus.app.equality import Comparison
-from planbus.app.jsonschemas import Schemas, description_in
+from planbus.app.jsonschemas import SchemaGenerator, description_in
 from planbus.app.scalars import SECRETS, encode_bytes, encode_datetime, from_numpy, without_numpy
 from planbus.common.redact import Redactor
 from planbus.plans.masking import marked_values
@@ -47,7 +47,7 @@ class BadResult(ValueError):
     """The message goes on from what the value is, as in "the tool's result …"."""
 
 
-def describe(error: pydantic.ValidationError, limit: int = 5) -> str:
+def describe_errors(error: pydantic.ValidationError, limit: int = 5) -> str:
     errors = error.errors(include_url=False, include_input=False)
     found = [each for each in errors if each["type"] != coreschema.ADDED]
     # Of the two forms of one place, the second has an error only if the value was in that form.
@@ -302,7 +302,7 @@ class ResultType:
             annotation = list[next(iter(typing.get_args(annotation)), Any)]  # type: ignore[misc]
         adapter: TypeAdapter[Any] = TypeAdapter(annotation)
         adapter.rebuild(_types_namespace=names or {})
-        self.schema = adapter.json_schema(mode="serialization", schema_generator=Schemas)
+        self.schema = adapter.json_schema(mode="serialization", schema_generator=SchemaGenerator)
         if text := description_in(annotation):
             self.schema = {"description": text} | self.schema
         self._adapter, self._codec = adapter, _Codec(adapter.core_schema)
@@ -340,7 +340,7 @@ class ResultType:
         try:
             checked = self._codec.read(data, strict=not fits(self.schema, data))
         except pydantic.ValidationError as error:
-            raise BadResult(f"does not fit the return annotation: {describe(error)}") from None
+            raise BadResult(f"does not fit the return annotation: {describe_errors(error)}") from None
         return self._converted(value, checked, stand_in)
 
     def _as_it_is(self, value: Any, nesting: int) -> list[Any]:

@@ -100,7 +100,7 @@ class Runner:
         return future
 
 
-def awaiting(fn: Callable[..., Any]) -> Callable[..., Any]:
+def with_awaited_result(fn: Callable[..., Any]) -> Callable[..., Any]:
     """A plain function may return an awaitable, as `lambda: fetch()` does. Its thread then waits for that."""
 
     def call(**arguments: Any) -> Any:
@@ -148,26 +148,26 @@ def crash_text(error: BaseException) -> str:
     """An exception's type, message and place, for a failure that someone will read far from the log."""
     if isinstance(error, Escaped):
         return str(error)
-    error = leaves(error)[0]
+    error = leaf_errors(error)[0]
     frames = traceback.extract_tb(error.__traceback__)
     # A line of the user's own says more than one deep inside a library.
     frames[:] = [frame for frame in frames if not is_library(frame.filename)] or frames
     place = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
-    return clip(f"{type(error).__name__}: {text_of(error)}".removesuffix(": ")) + clip(place)
+    return clip(f"{type(error).__name__}: {error_text(error)}".removesuffix(": ")) + clip(place)
 
 
 def is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES)
 
 
-def leaves(error: BaseException) -> list[BaseException]:
+def leaf_errors(error: BaseException) -> list[BaseException]:
     """The exceptions within a group, such as a TaskGroup raises, or else the exception itself."""
     if isinstance(error, BaseExceptionGroup):
-        return [leaf for each in error.exceptions for leaf in leaves(each)]
+        return [leaf for each in error.exceptions for leaf in leaf_errors(each)]
     return [error]
 
 
-def text_of(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
     try:
         return str(error)
     except Exception:

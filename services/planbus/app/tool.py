@@ -43,16 +43,16 @@ class Tool:
     settle_fn: Callable[..., Any] | None
     isolated: bool
     # The names visible where the tool was defined, for annotations that are strings.
-    names: dict[str, Any]
+    local_names: dict[str, Any]
     # The file and line of its registration.
-    place: str = ""
+    location: str = ""
     # The module whose import registers it, if there is one.
     module: str | None = None
     # For a tool in another process, where its relative paths start.
     folder: str | None = None
 
     def fault(self, message: str, kind: type[BadTool] = BadTool) -> BadTool:
-        return kind(f'{self.place}: tool "{self.name}" {message}'.removeprefix(": "))
+        return kind(f'{self.location}: tool "{self.name}" {message}'.removeprefix(": "))
 
     @contextmanager
     def _explaining(self, part: str = "") -> Iterator[None]:
@@ -77,18 +77,18 @@ class Tool:
     @cached_property
     def function(self) -> Function:
         with self._explaining():
-            return Function(self.fn, self.name, self.names)
+            return Function(self.fn, self.name, self.local_names)
 
     @cached_property
     def settle(self) -> Function | None:
         with self._explaining("has a `settle` that "):
-            return None if self.settle_fn is None else Function(self.settle_fn, self.name, self.names)
+            return None if self.settle_fn is None else Function(self.settle_fn, self.name, self.local_names)
 
     @cached_property
     def result(self) -> ResultType:
         returns = self.function.returns
         with self._explaining():
-            return ResultType(returns, self.names)
+            return ResultType(returns, self.local_names)
 
     @cached_property
     def spec(self) -> ToolSpec:

@@ -11,10 +11,10 @@ from planbus.backups.archive import Archive, Message
 from planbus.backups.resuming import resume
 from planbus.backups.taking import Contents
 from planbus_bus.bus import Bus
-from planbus_bus.codec import Junk, Newer
+from planbus_bus.codec import MalformedMessage, UnsupportedVersion
 from planbus_bus.formats import check_store, mark_restoring
 from planbus_bus.jetstream import Outgoing
-from planbus_bus.presence import someone_answers
+from planbus_bus.presence import has_responder
 from planbus_bus.restores import answering, note_restore
 from planbus_bus.streams import ensure_streams
 from planbus_bus.subjects import text_of
@@ -48,9 +48,9 @@ async def _alone(bus: Bus) -> AsyncIterator[None]:
     """A second restore would take this one for one that broke off, and clear its work away."""
     subject, namespace = bus.subjects.of("restoring"), bus.subjects.namespace
     await bus.connection.require(f"$JS.API.STREAM.UPDATE.{bus.subjects.stream('registry')}")
-    if await someone_answers(bus.connection, subject):
+    if await has_responder(bus.connection, subject):
         raise BadInput(f'Another restore is filling namespace "{namespace}". Wait for it, or stop it.')
-    if await someone_answers(bus.connection, bus.subjects.of("rollcall")):
+    if await has_responder(bus.connection, bus.subjects.of("rollcall")):
         raise BadInput(
             f'Services are running in namespace "{namespace}". '
             "Stop them first: `planbus agents` lists them. Nothing was restored."
@@ -137,13 +137,13 @@ async def _copy(bus: Bus, archive: Archive, *, final: bool) -> list[str]:
 async def _queue(bus: Bus, message: Message, restored_from: float | None) -> None:
     try:
         envelope = await bus.codec.decode(message.body, Envelope)
-    except Junk:
+    except MalformedMessage:
         return
-    except Newer as error:
+    except UnsupportedVersion as error:
         # Any user can store one, so it must not hold up a restore.
         log.warning("Left out a message on %.200r: %s. A newer planbus restores it.", message.subject, error)
         return
-    if not bus.inbox.takes(envelope):
+    if not bus.inbox.accepts(envelope):
         return
     if isinstance(envelope.payload, Submit) and restored_from:
         payload = msgspec.structs.replace(envelope.payload, restored_from=restored_from)

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import msgspec
 
 from planbus.history import History
-from planbus.router.core.commands import Command, Retract, Seek, SetTimer, Watch, commands
-from planbus.router.outbox import carry_out
+from planbus.router.core.commands import Command, PollChild, SetTimer, UnindexQuestion, Watch, commands
+from planbus.router.outbox import execute_commands
 from planbus.router.retention import tombstone_of
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
-from planbus_bus.codec import Newer
+from planbus_bus.codec import UnsupportedVersion
 from planbus_bus.inbox import ROUTER
 from planbus_bus.runlog import UnreadableLog
 from planbus_schemas import events as e
@@ -42,14 +42,14 @@ async def resume(bus: Bus, run_id: str, restored_from: float | None, now: float,
     if deleted and not ((head := (await bus.log.heads([run_id])).get(run_id)) and head.deleted):
         seq, _ = await bus.log.head(run_id)
         gone = Run(run_id, end=e.RunEnded(status=RunStatus.CANCELLED))
-        await bus.erasure.bury(tombstone_of(gone, "a deletion before the restore", now), seq)
+        await bus.purger.delete(tombstone_of(gone, "a deletion before the restore", now), seq)
         return False
     history, events = History(bus.log, run_id), []
     try:
-        async for record in history.step():
+        async for record in history.read_new():
             events += record.events
     except UnreadableLog as error:
-        if isinstance(error.__context__, Newer):
+        if isinstance(error.__context__, UnsupportedVersion):
             # A newer router would go on with the run, and not know that it was restored.
             raise
         # It was so in the store that was backed up, and is no reason to withhold the other runs.
@@ -57,7 +57,7 @@ async def resume(bus: Bus, run_id: str, restored_from: float | None, now: float,
         return False
     run, commit = history.run, secrets.token_hex(8)
     if run.deleted_by is not None or history.last is None:
-        await bus.erasure.erase(run_id)
+        await bus.purger.purge(run_id)
         return False
     if restored_from and not run.end:
         restored = e.RunRestored(taken_at=restored_from)
@@ -70,7 +70,7 @@ async def resume(bus: Bus, run_id: str, restored_from: float | None, now: float,
     parent = run.submission.parent
     status = (await bus.log.head(parent.run_id))[1] if parent else None
     wanted = _lasting(run, events, lost, tell=bool(status and not status.ended))
-    await carry_out(bus, run, commit, _outstanding(run, wanted))
+    await execute_commands(bus, run, commit, _outstanding(run, wanted))
     return True
 
 
@@ -115,7 +115,9 @@ def _lasting(run: Run, events: list[e.Event], lost: set[str], *, tell: bool) -> 
 def _outstanding(run: Run, lasting: Iterator[e.Event]) -> Iterator[Command]:
     events = list(lasting)
     limits = next((event.limits for event in events if isinstance(event, e.RunStarted)), None) or Limits()
-    yield from (c for c in commands(run, events, limits) if not isinstance(c, Retract | Seek | Outcome))
+    yield from (
+        c for c in commands(run, events, limits) if not isinstance(c, UnindexQuestion | PollChild | Outcome)
+    )
     if run.end and not run.flights:
         return
     if run.watchers and not run.end:

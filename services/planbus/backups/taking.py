@@ -10,7 +10,7 @@ from planbus.backups.archive import FORMAT, Header, Message, Trailer, writing
 from planbus_bus.bus import Bus
 from planbus_bus.formats import STORE_FORMAT
 from planbus_bus.jetstream import Stored
-from planbus_bus.runlog import opens_midway, tombstone_in
+from planbus_bus.runlog import starts_midway, tombstone_in
 from planbus_bus.subjects import text_of
 from planbus_schemas.errors import BadInput
 
@@ -47,7 +47,7 @@ async def back_up(bus: Bus, path: Path) -> Contents:
                 subject, after, count = stored.subject.split(".", 2)[2], stored.seq, count + 1
                 writer.add(Message.of(subject, stored.seq, stored.data))
                 if area == "log" and (run_id := text_of(subject.partition(".")[2])) and run_id not in runs:
-                    runs[run_id] = not (tombstone_in(stored) or opens_midway(stored))
+                    runs[run_id] = not (tombstone_in(stored) or starts_midway(stored))
             return after
 
         writer.add(Header(FORMAT, STORE_FORMAT, taken_at))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from planbus.cli import output
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus.runs.private import queue_of
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
@@ -17,7 +17,9 @@ _PATIENCE_SECONDS = 2.0
 _LOOK_SECONDS = 0.5
 
 
-async def advise(bus: Bus, place: Place, current: Callable[[], Run], asking: Callable[[], bool]) -> None:
+async def advise(
+    bus: Bus, place: ConnectionOptions, current: Callable[[], Run], asking: Callable[[], bool]
+) -> None:
     """Runs until it is cancelled. Each piece of advice is given once, after it has held for a while."""
     await asyncio.sleep(_LOOK_SECONDS)
     roster = bus.roster()
@@ -44,17 +46,17 @@ async def advise(bus: Bus, place: Place, current: Callable[[], Run], asking: Cal
         await roster.stop()
 
 
-def no_router(place: Place, run_id: str) -> str:
+def no_router(place: ConnectionOptions, run_id: str) -> str:
     return (
         f"No router is running. The run goes on once `{place.command('router')}` is started, or with "
         f"`{place.command('wait', run_id)}` and its own --app FILE, --mcp FILE or --model NAME."
     )
 
 
-def _unserved(run: Run, agents: list[Presence], place: Place) -> Iterator[str]:
+def _unserved(run: Run, agents: list[Presence], place: ConnectionOptions) -> Iterator[str]:
     wanted = set(run.flying)
     wanted |= {run.consult.pool} if run.consult else set()
-    wanted |= {fill.asked.pool for fill in run.filling.values()}
+    wanted |= {fill.event.pool for fill in run.filling.values()}
     served = {queue for agent in agents for queue in agent.serves}
     for pool in sorted(wanted):
         if (queue := queue_of(run.submission.private, pool)) in served:

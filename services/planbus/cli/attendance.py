@@ -9,8 +9,8 @@ from planbus import display
 from planbus.cli import output, private, results
 from planbus.cli.process import LifespanFailed, cancelled_by_signals, hosted
 from planbus.cli.questions import instructions
-from planbus.cli.session import Session
-from planbus.cli.watching import Watch
+from planbus.cli.session import RunOptions
+from planbus.cli.watching import RunWatcher
 from planbus.client.client import Client
 from planbus.client.handle import RunHandle
 from planbus.hosting import Roles
@@ -21,7 +21,7 @@ from planbus_schemas.errors import Unreachable
 from planbus_schemas.tools import STANDING
 
 
-async def detached(session: Session, handle: RunHandle) -> int:
+async def detached(session: RunOptions, handle: RunHandle) -> int:
     command = session.wait_command(handle.id, with_policy=False)
     if not await handle._bus.has_live(STANDING):
         output.note(
@@ -36,14 +36,14 @@ async def detached(session: Session, handle: RunHandle) -> int:
     return 0
 
 
-class Attendance:
+class RunFollower:
     """Stays with one run until it ends, it needs an absent person, or a signal comes."""
 
-    def __init__(self, session: Session, client: Client, plan_file: str | None) -> None:
+    def __init__(self, session: RunOptions, client: Client, plan_file: str | None) -> None:
         self._session = session
         self._client = client
         self._plan_file = plan_file
-        self._watch: Watch | None = None
+        self._watch: RunWatcher | None = None
         self._code: int | None = None
 
     async def join(self, roles: Roles | None, handle: RunHandle) -> int:
@@ -63,7 +63,7 @@ class Attendance:
         with cancelled_by_signals() as signals:
             try:
                 async with hosted(roles, session.place) if roles else nullcontext():
-                    self._watch = Watch(await begin(), session.place, yes=session.yes)
+                    self._watch = RunWatcher(await begin(), session.place, yes=session.yes)
                     try:
                         self._code = self._conclude(await self._watch.follow())
                     finally:
@@ -90,7 +90,7 @@ class Attendance:
 
     def _hand_over(self, run: Run, plan: dict[str, Any]) -> int:
         session = self._session
-        shown = display.secrets().document(plan)
+        shown = display.process_mask().document(plan)
         output.emit(output.as_json(shown) if session.json else yaml_text(shown), styled=session.json)
         if shown["steps"] != plan["steps"]:
             output.note("The plan spells out a secret, shown as ***. Write ${input.NAME} in its place.")

@@ -11,18 +11,18 @@ from planbus.app.app import App
 from planbus.app.loading import specs_of
 from planbus.cli import output
 from planbus.cli.logs import start_logging
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus.cli.planfiles import BadPlan, located, read_plan
-from planbus.cli.source import Source
+from planbus.cli.source import AppOptions
 from planbus.cli.values import pairs
 from planbus.hosting import load_policy, run_loop
 from planbus.planner.consulting import consult_checks
 from planbus.plans.parse import parse_plan
 from planbus.plans.references import INPUT
-from planbus.plans.validate import Setting, validate
+from planbus.plans.validate import ValidationContext, validate
 from planbus.policy.select import select
-from planbus.router.core.policy import Case, Policy
-from planbus.runs.masking import marked, mask_of_plan
+from planbus.router.core.policy import Policy, RuleInput
+from planbus.runs.masking import mask_of_plan, tools_for_masking
 from planbus.runs.state import Run
 from planbus.runs.views import state_of
 from planbus_schemas.intents import State
@@ -33,9 +33,9 @@ from planbus_schemas.tools import CHECK, ToolSpec, among, planning_apps
 
 
 def check(
-    place: Place,
+    place: ConnectionOptions,
     file: str,
-    source: Source,
+    source: AppOptions,
     inputs: list[str] | None,
     policy_file: str | None,
     *,
@@ -73,7 +73,12 @@ def _as_data(problem: Problem) -> dict[str, Any]:
 
 
 async def _problems(
-    place: Place, data: Any, name: str, app: App | None, given: dict[str, Any] | None, policy: Policy | None
+    place: ConnectionOptions,
+    data: Any,
+    name: str,
+    app: App | None,
+    given: dict[str, Any] | None,
+    policy: Policy | None,
 ) -> list[Problem]:
     apps = None
     if app:
@@ -93,13 +98,15 @@ async def _problems(
             output.note(f'App "{name}" has checks of its own. To run those too, add --app FILE.')
     for warning in policy.inspect(pools.values(), "of this app" if app else "here") if policy else ():
         output.note(warning)
-    mask_of_plan(data, marked(pools), name, {INPUT: given}, display.secrets())
+    mask_of_plan(data, tools_for_masking(pools), name, {INPUT: given}, display.process_mask())
     policy = policy or Policy()
     limits = policy.limits_for({}, {})
     plan, problems = parse_plan(data, limits)
     if plan is None:
         return problems
-    problems += validate(plan, Setting(name, pools, given, limits, _allowed(name, policy), apps=apps))
+    problems += validate(
+        plan, ValidationContext(name, pools, given, limits, _allowed(name, policy), apps=apps)
+    )
     # As in a run, an app's checks see only plans that are valid.
     if app and app.name == name and not problems:
         return await _objections(app, plan, _state(name, given, pools))
@@ -107,7 +114,7 @@ async def _problems(
 
 
 def _allowed(app: str, policy: Policy) -> Callable[[str], bool] | None:
-    patterns = policy.setting("allowed_tools", Case({}))[0]
+    patterns = policy.setting("allowed_tools", RuleInput({}))[0]
     if patterns is None:
         return None
     return lambda pool: among(app, pool, patterns)

@@ -11,14 +11,14 @@ from rich.text import Text
 
 from planbus import display
 from planbus.cli import output
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus.cli.planfiles import BadPlan, located, read_plan
 from planbus.cli.styled import emit_rows
 from planbus.client.client import Client
 from planbus.hosting import run_loop
-from planbus.plans.diff import PlanDiff, diff, lines
+from planbus.plans.diff import PlanDiff, diff, diff_lines
 from planbus.plans.parse import parse_plan
-from planbus.runs.masking import marked, mask_of_plan
+from planbus.runs.masking import mask_of_plan, tools_for_masking
 from planbus.runs.private import visible_pools
 from planbus.runs.versions import versions_in
 from planbus_schemas.errors import BadInput
@@ -28,7 +28,7 @@ _STYLES = {"+": "green", "-": "red", "~": "yellow"}
 _Named = tuple[str, Plan]
 
 
-def compare(place: Place, old: str, new: str | None, *, json: bool) -> int:
+def compare(place: ConnectionOptions, old: str, new: str | None, *, json: bool) -> int:
     if new is None and _is_file(old):
         raise BadInput(f"There is nothing to compare {old} with. Give a second plan file, RUN or RUN@N.")
     sides = run_loop(_sides(place, old, new))
@@ -40,14 +40,16 @@ def compare(place: Place, old: str, new: str | None, *, json: bool) -> int:
     rows = [] if compared else [Text(display.one_line(f"{sides[0][0]} is the first version of the plan."))]
     for a, b, found in compared:
         rows.append(Text(display.one_line(f"{a} → {b}", 1000), "bold"))
-        rows += [Text(line, _STYLES.get(line.lstrip()[0], "")) for line in lines(found) or ["No difference."]]
+        rows += [
+            Text(line, _STYLES.get(line.lstrip()[0], "")) for line in diff_lines(found) or ["No difference."]
+        ]
     emit_rows(rows)
     return 0
 
 
 def _masked(found: PlanDiff) -> PlanDiff:
     """After comparing, so that a secret that has changed still shows as a change."""
-    mask = display.secrets()
+    mask = display.process_mask()
     return msgspec.convert(mask.document(msgspec.to_builtins(found)), PlanDiff) if mask else found
 
 
@@ -57,7 +59,7 @@ def _is_file(side: str) -> bool:
     return side.lower().endswith((".yaml", ".yml", ".json"))
 
 
-async def _sides(place: Place, old: str, new: str | None) -> list[_Named]:
+async def _sides(place: ConnectionOptions, old: str, new: str | None) -> list[_Named]:
     """The plans to compare, each with the next. Files alone need no server."""
     names = [old] if new is None else [old, new]
     files = {name: _from_file(name) for name in names if _is_file(name)}
@@ -81,9 +83,9 @@ async def _learn_from(client: Client, run_id: str, plans: list[Plan]) -> None:
     if not plans:
         return
     run = await client.run(run_id)._read()
-    if tools := marked(visible_pools(run.submission.private, client._bus.registry.pools)):
+    if tools := tools_for_masking(visible_pools(run.submission.private, client._bus.registry.pools)):
         for plan in plans:
-            mask_of_plan(msgspec.to_builtins(plan), tools, run.app, {}, display.secrets())
+            mask_of_plan(msgspec.to_builtins(plan), tools, run.app, {}, display.process_mask())
 
 
 def _from_file(file: str) -> Plan:

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from planbus.cli import output
 from planbus.cli.logs import start_logging
-from planbus.cli.source import EXAMPLE_MODEL, Source
+from planbus.cli.source import EXAMPLE_MODEL, AppOptions
 from planbus.evals.cases import Case, load_cases
 from planbus.evals.reports import case_report, summary
 from planbus.evals.scores import Trial
@@ -17,7 +17,7 @@ from planbus_schemas.errors import BadInput
 
 def score(
     file: str,
-    source: Source,
+    source: AppOptions,
     names: list[str],
     *,
     repeats: int,

@@ -5,16 +5,16 @@ from typing import Any
 
 from planbus import display
 from planbus.cli import output, private
-from planbus.cli.attendance import Attendance, detached
+from planbus.cli.attendance import RunFollower, detached
 from planbus.cli.logs import start_logging
 from planbus.cli.planfiles import BadPlan, located, read_plan
 from planbus.cli.process import join_callers_trace
-from planbus.cli.session import Session
+from planbus.cli.session import RunOptions
 from planbus.cli.source import check_models
 from planbus.cli.values import pairs
 from planbus.hosting import run_loop
 from planbus.plans.parse import parse_plan
-from planbus.plans.values import some
+from planbus.plans.values import abridged
 from planbus.runs.effects import FATES
 from planbus.runs.private import is_adopted
 from planbus_schemas.errors import BadInput
@@ -43,7 +43,7 @@ class Request:
         return plan
 
 
-def fork(session: Session, request: Request, *, dry_run: bool, detach: bool) -> int:
+def fork(session: RunOptions, request: Request, *, dry_run: bool, detach: bool) -> int:
     output.reserve_stdout()
     start_logging(verbose=session.verbose)
     if detach and (session.yes or session.grant_file is not None or session.concurrency is not None):
@@ -90,7 +90,7 @@ def fork(session: Session, request: Request, *, dry_run: bool, detach: bool) -> 
             await session.governing_policy(client._bus, submission)
             if detach:
                 return await detached(session, await client._submit(submission, request.run_id))
-            attendance = Attendance(session, client, request.plan_file)
+            attendance = RunFollower(session, client, request.plan_file)
             if request.run_id is not None and await client.run(request.run_id)._exists():
                 return await attendance.join(roles, await client._submit(submission, request.run_id))
             submit = private.submitter(client, roles, submission, request.run_id, shares_planner=shares)
@@ -120,4 +120,4 @@ def describe(preview: ForkPreview, app: str) -> str:
 
 
 def _named(keys: list[str]) -> str:
-    return some(keys, _MOST_NAMED) or "nothing"
+    return abridged(keys, _MOST_NAMED) or "nothing"

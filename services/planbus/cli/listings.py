@@ -8,29 +8,31 @@ from planbus import display
 from planbus.app.loading import specs_of
 from planbus.cli import output
 from planbus.cli.logs import start_logging
-from planbus.cli.place import Place
-from planbus.cli.source import Source
+from planbus.cli.place import ConnectionOptions
+from planbus.cli.source import AppOptions
 from planbus.cli.styled import emit_table
-from planbus.definitions import has_private_marks
+from planbus.definitions import has_private_secret_marks
 from planbus.hosting import run_loop
 from planbus.plans.values import preview, suggest
-from planbus.runs.masking import marked
-from planbus.secrecy import Finder
+from planbus.runs.masking import tools_for_masking
+from planbus.secrecy import SecretCollector
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.outcomes import Summary
 from planbus_schemas.tools import ToolSpec, name_in, pool_of
 
 
-def runs(place: Place, status: str | None, limit: int, *, json: bool) -> int:
+def runs(place: ConnectionOptions, status: str | None, limit: int, *, json: bool) -> int:
     async def read() -> list[Summary]:
         async with place.connect() as client:
             found, bus = await client.runs(limit=limit, status=status), client._bus
             await bus.registry.refresh()
             # A goal may spell out what its plan passes as a secret.
-            for run in found if marked(bus.registry.pools) or await has_private_marks(bus) else ():
+            for run in (
+                found if tools_for_masking(bus.registry.pools) or await has_private_secret_marks(bus) else ()
+            ):
                 if run.goal:
-                    await Finder(bus.log, bus.registry, display.secrets()).study(run.run_id)
+                    await SecretCollector(bus.log, bus.registry, display.process_mask()).collect(run.run_id)
             return found
 
     found = run_loop(read())
@@ -49,7 +51,7 @@ def _purpose(run: Summary) -> str:
 
 
 def _when(at: float | None) -> str:
-    return "not yet" if at is None else display.when(at)
+    return "not yet" if at is None else display.local_time(at)
 
 
 async def _servers(bus: Bus) -> Counter[str]:
@@ -57,7 +59,7 @@ async def _servers(bus: Bus) -> Counter[str]:
     return Counter(pool for agent in await bus.roll_call() for pool in agent.serves)
 
 
-def tools(place: Place, source: Source, *, json: bool) -> int:
+def tools(place: ConnectionOptions, source: AppOptions, *, json: bool) -> int:
     async def read() -> tuple[list[ToolSpec], Counter[str]]:
         async with place.connect() as client:
             return await client.tools(), await _servers(client._bus)
@@ -97,7 +99,7 @@ def _row(spec: ToolSpec, home: str, executors: int | None) -> list[str]:
     ]
 
 
-def forget(place: Place, name: str, app: str | None, *, json: bool) -> int:
+def forget(place: ConnectionOptions, name: str, app: str | None, *, json: bool) -> int:
     pool = pool_of(app or "default", name)
 
     async def main() -> int:
@@ -119,7 +121,7 @@ def forget(place: Place, name: str, app: str | None, *, json: bool) -> int:
                     f'"{served}" is still served, by {display.counted(servers[served], "agent")}. '
                     "Stop what serves it, and then forget it."
                 )
-            await registry.forget(pools)
+            await registry.unregister(pools)
             return len(pools)
 
     count = run_loop(main())

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from planbus.display import defused, masked, masked_document, visible
+from planbus.display import escape_controls, masked, masked_document, visible
 from planbus_schemas.errors import PlanbusError
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def emit(text: str, *, styled: bool = False) -> None:
     text = text if styled else masked(text)
     encoding = "utf-8"
     if stdout_is_terminal():
-        text, encoding = text if styled else defused(text), _ENCODING
+        text, encoding = text if styled else escape_controls(text), _ENCODING
     _write(_stdout.fd, (text if text.endswith("\n") else text + "\n").encode(encoding, "backslashreplace"))
 
 
@@ -87,7 +87,7 @@ def as_json(value: Any, indent: int | None = 2) -> str:
     import msgspec
 
     data = masked_document(msgspec.to_builtins(value))
-    return defused(json.dumps(data, indent=indent, ensure_ascii=not unicode_terminal()))
+    return escape_controls(json.dumps(data, indent=indent, ensure_ascii=not unicode_terminal()))
 
 
 def emit_json(value: Any, indent: int | None = 2) -> None:
@@ -115,7 +115,7 @@ def stream_json(data: Any) -> None:
     for piece in chain(encoder.iterencode(data), [None]):
         text.write("\n" if piece is None else piece)
         if piece is None or text.tell() > _PIECE:
-            _write(_stdout.fd, defused(text.getvalue()).encode(encoding, "backslashreplace"))
+            _write(_stdout.fd, escape_controls(text.getvalue()).encode(encoding, "backslashreplace"))
             text = io.StringIO()
 
 

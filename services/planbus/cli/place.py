@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Place:
+class ConnectionOptions:
     """As the flags gave them. Without one, the bus turns to the environment."""
 
     nats: str | None
@@ -23,11 +23,11 @@ class Place:
     async def connect(self) -> "AsyncIterator[Client]":
         """The secrets of every run whose log is read through this client are kept out of the output."""
         from planbus.client.client import connect
-        from planbus.secrecy import Finder, StudiedLog
+        from planbus.secrecy import SecretAwareLog, SecretCollector
 
         async with connect(self.nats, namespace=self.namespace) as client:
             bus = client._bus
-            bus.log = StudiedLog(bus.log, Finder(bus.log, bus.registry, display.secrets()))
+            bus.log = SecretAwareLog(bus.log, SecretCollector(bus.log, bus.registry, display.process_mask()))
             yield client
 
     def command(self, verb: str, *arguments: str, **flags: str | Sequence[str] | None) -> str:

@@ -5,9 +5,9 @@ import time
 
 from planbus.app.app import App
 from planbus.cli import output
-from planbus.cli.place import Place
-from planbus.cli.source import EXAMPLE_MODEL, Source
-from planbus.planner.consulting import Metered
+from planbus.cli.place import ConnectionOptions
+from planbus.cli.source import EXAMPLE_MODEL, AppOptions
+from planbus.planner.consulting import MeteredPlanner
 from planbus.router.core.proposals import GRACE_SECONDS, RECHECK_SECONDS
 from planbus.runs.private import visible_pools
 from planbus_bus.bus import Bus
@@ -28,13 +28,15 @@ async def _unserved(bus: Bus) -> set[str]:
 
 
 async def note_lack_of_tools(bus: Bus, hosted: App | None, private: PrivateApp | None) -> None:
-    if hosted and isinstance(hosted._planner, Metered):
+    if hosted and isinstance(hosted._planner, MeteredPlanner):
         await bus.registry.refresh()
         if all(":@" in pool for pool in visible_pools(private, bus.registry.pools)):
             output.note("The model has no tools to plan with. Add --mcp FILE, or --app FILE.")
 
 
-async def require_planner(bus: Bus, place: Place, source: Source, name: str, hosted: App | None) -> None:
+async def require_planner(
+    bus: Bus, place: ConnectionOptions, source: AppOptions, name: str, hosted: App | None
+) -> None:
     """A service that starts alongside gets the time that a router would give it."""
     own = hosted is not None and hosted.name == name
     if own and hosted and hosted._planner:
@@ -50,7 +52,7 @@ async def require_planner(bus: Bus, place: Place, source: Source, name: str, hos
         await asyncio.sleep(RECHECK_SECONDS)
 
 
-def _advice(place: Place, source: Source, name: str, others: list[str]) -> str:
+def _advice(place: ConnectionOptions, source: AppOptions, name: str, others: list[str]) -> str:
     tools = "" if source.has_tools else ", and --mcp FILE for its tools"
     code = f"an @app.planner to {source.app_file}" if source.app_file else "--app FILE"
     service = place.command("planner", model="NAME", to=None if name == "default" else name)

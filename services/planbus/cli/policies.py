@@ -5,10 +5,10 @@ from contextlib import aclosing
 from planbus import display
 from planbus.cli import output
 from planbus.cli.logs import start_logging
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus.cli.styled import emit_table
 from planbus.cli.values import text_of
-from planbus.client.handle import who
+from planbus.client.handle import user_name
 from planbus.hosting import inspect_policy, load_policy, run_loop
 from planbus.policy.storing import APPLY
 from planbus.yamltext import yaml_text
@@ -21,7 +21,7 @@ def _owner(app: str | None) -> str:
     return "the namespace" if app is None else f'app "{checked("app name", app)}"'
 
 
-def apply(place: Place, file: str, by: str | None, *, json: bool) -> int:
+def apply(place: ConnectionOptions, file: str, by: str | None, *, json: bool) -> int:
     start_logging(verbose=False)
     policy = load_policy(file)
 
@@ -30,7 +30,9 @@ def apply(place: Place, file: str, by: str | None, *, json: bool) -> int:
             bus = client._bus
             await inspect_policy(bus, policy, None)
             source = f"{APPLY} {text_of(file)}"
-            return await bus.policies.set(None, policy.as_data(), by=who(by and text_of(by)), source=source)
+            return await bus.policies.set(
+                None, policy.as_data(), by=user_name(by and text_of(by)), source=source
+            )
 
     stored = run_loop(main())
     if json:
@@ -40,7 +42,7 @@ def apply(place: Place, file: str, by: str | None, *, json: bool) -> int:
     return 0
 
 
-def clear(place: Place, app: str | None, by: str | None, *, json: bool) -> int:
+def clear(place: ConnectionOptions, app: str | None, by: str | None, *, json: bool) -> int:
     owner = _owner(app)
 
     async def main() -> PolicyVersion:
@@ -50,7 +52,7 @@ def clear(place: Place, app: str | None, by: str | None, *, json: bool) -> int:
             if (current := bus.registry.policies.get(app)) is None or current.policy is None:
                 raise BadInput(f"There is no policy of {owner}. `planbus policy show` names those there are.")
             return await bus.policies.set(
-                app, None, by=who(by and text_of(by)), source="planbus policy clear"
+                app, None, by=user_name(by and text_of(by)), source="planbus policy clear"
             )
 
     stored = run_loop(main())
@@ -61,7 +63,7 @@ def clear(place: Place, app: str | None, by: str | None, *, json: bool) -> int:
     return 0
 
 
-def show(place: Place, app: str | None, version: int | None, *, json: bool) -> int:
+def show(place: ConnectionOptions, app: str | None, version: int | None, *, json: bool) -> int:
     owner = _owner(app)
 
     async def main() -> tuple[PolicyVersion | None, list[str]]:
@@ -89,7 +91,7 @@ def show(place: Place, app: str | None, version: int | None, *, json: bool) -> i
     return 0
 
 
-def history(place: Place, app: str | None, limit: int, *, json: bool) -> int:
+def history(place: ConnectionOptions, app: str | None, limit: int, *, json: bool) -> int:
     owner = _owner(app)
 
     async def main() -> list[PolicyVersion]:
@@ -104,7 +106,8 @@ def history(place: Place, app: str | None, limit: int, *, json: bool) -> int:
         output.emit_json(versions)
     elif versions:
         rows = (
-            [str(it.version), display.when(it.at) if it.at else "", it.by, _change(it)] for it in versions
+            [str(it.version), display.local_time(it.at) if it.at else "", it.by, _change(it)]
+            for it in versions
         )
         emit_table(["VERSION", "AT", "BY", "CHANGE"], rows)
     else:

@@ -10,7 +10,7 @@ from planbus.cli import output
 from planbus.cli.planners import note_lack_of_tools
 from planbus.client.client import Client
 from planbus.client.handle import RunHandle
-from planbus.definitions import Command
+from planbus.definitions import HostedRun
 from planbus.hosting import Roles
 from planbus.plans.parse import parse_plan
 from planbus.runs.private import host_id, is_adopted
@@ -40,7 +40,7 @@ def submitter(
     """Gives what submits the run, to be called once `roles` are hosted."""
     if roles:
         run_id = run_id or secrets.token_hex(8)
-        roles.command = Command(run_id, host_id(run_id), shares_planner=shares_planner)
+        roles.command = HostedRun(run_id, host_id(run_id), shares_planner=shares_planner)
 
     async def submit() -> RunHandle:
         command = roles.command if roles else None
@@ -60,7 +60,7 @@ async def submission_of(handle: RunHandle) -> tuple[Run, Submit]:
     """The run, and its submission even if no router has read that yet."""
     bus = handle._bus
     # The inbox first: a submission leaves it only once it is in the log.
-    waiting = await anext(bus.inbox.waiting("submit", handle.id), None)
+    waiting = await anext(bus.inbox.pending("submit", handle.id), None)
     run = await handle._read()
     if run.phase is Phase.NEW and waiting:
         payload = (await bus.codec.decode(waiting.data, Envelope)).payload
@@ -74,7 +74,7 @@ async def join(bus: Bus, roles: Roles, run: Run, submission: Submit) -> Submit:
     app, private = roles.app, submission.private
     assert app
     # With queues that no run names, the command is a router and nothing else.
-    roles.command = Command(run.id, secrets.token_hex(8))
+    roles.command = HostedRun(run.id, secrets.token_hex(8))
     if run.end:
         return submission
     if private and private.app != app.name:
@@ -91,7 +91,7 @@ async def join(bus: Bus, roles: Roles, run: Run, submission: Submit) -> Submit:
         )
         return submission
     needs_planner = private.shares_planner if private else await _has_planner_service(bus, app)
-    roles.command = Command(
+    roles.command = HostedRun(
         run.id,
         (private and private.id) or host_id(run.id),
         submitted=True,

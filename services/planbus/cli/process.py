@@ -12,9 +12,9 @@ from typing import Any
 from planbus.app.app import App
 from planbus.app.runner import crash_text
 from planbus.cli.logs import log_for_app
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus.hosting import Roles, host
-from planbus_bus.trace import HANDLING, valid
+from planbus_bus.trace import CURRENT_TRACE, valid_traceparent
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import ToolSpec
 
@@ -56,8 +56,8 @@ if hasattr(os, "register_at_fork"):
 
 def join_callers_trace() -> None:
     """A script or a CI job names its span in TRACEPARENT."""
-    traceparent = valid(os.environ.get("TRACEPARENT"))
-    HANDLING.set((traceparent.split("-")[1], traceparent) if traceparent else None)
+    traceparent = valid_traceparent(os.environ.get("TRACEPARENT"))
+    CURRENT_TRACE.set((traceparent.split("-")[1], traceparent) if traceparent else None)
 
 
 @contextmanager
@@ -97,7 +97,7 @@ class LifespanFailed(BadInput):
 
 
 @asynccontextmanager
-async def hosted(roles: Roles, place: Place) -> AsyncIterator[list[ToolSpec]]:
+async def hosted(roles: Roles, place: ConnectionOptions) -> AsyncIterator[list[ToolSpec]]:
     """However the block ends, the lifespan ends normally, so the code after its `yield` runs."""
     log_for_app()
     stack = AsyncExitStack()

@@ -5,8 +5,8 @@ import time
 from textwrap import indent
 from typing import Any
 
-from planbus.cli.place import Place
-from planbus.display import counted, escaped, secrets, visible
+from planbus.cli.place import ConnectionOptions
+from planbus.display import counted, escape_char, process_mask, visible
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.outcomes import Question, Reviewed
 
@@ -21,7 +21,7 @@ def exactly(value: Any) -> str:
         text = json.dumps(value, ensure_ascii=False, indent=2)
     lines = text.split("\n")
     return "\n".join(
-        line if line.isprintable() else "".join(c if c.isprintable() else escaped(c) for c in line)
+        line if line.isprintable() else "".join(c if c.isprintable() else escape_char(c) for c in line)
         for line in lines
     )
 
@@ -45,14 +45,14 @@ def describe(question: Question) -> str:
         lines += [
             _field("effect", str(question.effect)),
             _field("tool", question.tool),
-            _field("arguments", exactly(secrets().value(question.args or {}))),
+            _field("arguments", exactly(process_mask().value(question.args or {}))),
             *(_field("and", _unstated(call)) for call in question.calls if call.unstated),
         ]
     elif question.kind is QuestionKind.APPROVAL:
         for call in question.calls:
             caveat = "" if call.digest else " (not covered: its arguments are not known yet)"
             lines.append(f"  {call.step}: {call.effect} call to {call.tool}{caveat}")
-            lines.append(indent(exactly(secrets().value(call.args)), "      "))
+            lines.append(indent(exactly(process_mask().value(call.args)), "      "))
             lines += [f"      and {_unstated(call)}"] if call.unstated else []
     elif question.step:
         lines.append(_field("step", question.step))
@@ -67,7 +67,7 @@ def describe(question: Question) -> str:
     return "\n".join(lines)
 
 
-def _commands(place: Place, question: Question) -> list[str]:
+def _commands(place: ConnectionOptions, question: Question) -> list[str]:
     ids = question.run_id, question.id
     if question.kind is QuestionKind.APPROVAL:
         return [place.command("approve", *ids), place.command("deny", *ids)]
@@ -76,7 +76,7 @@ def _commands(place: Place, question: Question) -> list[str]:
     return [place.command("answer", *ids, "VALUE")]
 
 
-def instructions(place: Place, questions: list[Question], *, every: bool = False) -> str:
+def instructions(place: ConnectionOptions, questions: list[Question], *, every: bool = False) -> str:
     """Each question, with the commands that settle it."""
     blocks, size = list[str](), 0
     for question in questions if every else questions[:_MOST_LISTED]:

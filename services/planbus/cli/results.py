@@ -18,7 +18,7 @@ _BAD_INPUT = (Code.INVALID_PLAN, Code.INVALID_SUBMISSION, Code.NO_PLANNER)
 
 
 def answer_text(answer: Any) -> str:
-    answer = display.secrets().value(answer)
+    answer = display.process_mask().value(answer)
     text = answer.get("text") if isinstance(answer, dict) else answer
     return text if isinstance(text, str) else output.as_json(answer)
 

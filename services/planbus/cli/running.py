@@ -3,18 +3,18 @@
 import msgspec
 
 from planbus.cli import output, private
-from planbus.cli.attendance import Attendance, detached
+from planbus.cli.attendance import RunFollower, detached
 from planbus.cli.logs import start_logging
 from planbus.cli.planners import require_planner
 from planbus.cli.process import join_callers_trace
 from planbus.cli.request import Request
-from planbus.cli.session import Session
+from planbus.cli.session import RunOptions
 from planbus.cli.source import check_models
-from planbus.hosting import run_loop, warn_of_idle_rules
+from planbus.hosting import run_loop, warn_of_unmatched_rules
 from planbus_schemas.errors import BadInput
 
 
-def run(session: Session, request: Request, *, detach: bool) -> int:
+def run(session: RunOptions, request: Request, *, detach: bool) -> int:
     output.reserve_stdout()
     start_logging(verbose=session.verbose)
     if detach and (session.yes or session.grant_file is not None or session.concurrency is not None):
@@ -35,7 +35,7 @@ def run(session: Session, request: Request, *, detach: bool) -> int:
     if policy is not None:
         submission.policy = policy.as_data()
     if detach:
-        warn_of_idle_rules(policy, app)
+        warn_of_unmatched_rules(policy, app)
     elif roles:
         roles.policy = policy
     if app and not detach:
@@ -52,7 +52,7 @@ def run(session: Session, request: Request, *, detach: bool) -> int:
             if detach:
                 handle = await client._submit(submission, request.run_id, follows=request.follows)
                 return await detached(session, handle)
-            attendance = Attendance(session, client, request.plan_file)
+            attendance = RunFollower(session, client, request.plan_file)
             if request.run_id is not None and await client.run(request.run_id)._exists():
                 # Raises unless it is the same submission.
                 handle = await client._submit(submission, request.run_id, follows=request.follows)
@@ -68,7 +68,7 @@ def run(session: Session, request: Request, *, detach: bool) -> int:
     return run_loop(main())
 
 
-def wait(session: Session, run_id: str) -> int:
+def wait(session: RunOptions, run_id: str) -> int:
     output.reserve_stdout()
     start_logging(verbose=session.verbose)
     policy = session.policy()
@@ -100,6 +100,6 @@ def wait(session: Session, run_id: str) -> int:
                 submission = msgspec.structs.replace(submission, policy=policy.as_data())
             if not found.end:
                 await session.governing_policy(client._bus, submission)
-            return await Attendance(session, client, None).follow(roles, handle)
+            return await RunFollower(session, client, None).follow(roles, handle)
 
     return run_loop(main())

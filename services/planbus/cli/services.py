@@ -8,12 +8,12 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 
 from planbus import display
 from planbus.cli.logs import announce, start_logging
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus.cli.process import cancelled_by_signals, hosted
-from planbus.cli.source import Source, check_models
+from planbus.cli.source import AppOptions, check_models
 from planbus.cli.values import text_of
 from planbus.console import settings
-from planbus.health import Health, endpoints
+from planbus.health import Health, serve_health
 from planbus.hosting import Roles, load_grant, load_policy, run_loop
 from planbus_schemas.errors import BadInput
 
@@ -22,9 +22,9 @@ _CONNECT_SECONDS = 3.0
 
 
 def serve(
-    place: Place,
+    place: ConnectionOptions,
     wanted: set[str],
-    source: Source,
+    source: AppOptions,
     *,
     policy: str | None = None,
     grant: str | None = None,
@@ -50,12 +50,12 @@ def serve(
     address = os.environ.get("PLANBUS_HEALTH") or None if health is None else health
     state = Health()
     # Before the app is loaded, which may take long.
-    with nullcontext() if address is None else endpoints(state, address):
+    with nullcontext() if address is None else serve_health(state, address):
         roles = _roles(wanted, source, policy, grant, concurrency)
         roles.registers_only = register
         if address:
             # It has a way to say that it is not ready, and to exit would only get it started again.
-            roles.connect_patience = math.inf
+            roles.connect_timeout = math.inf
         return run_loop(_serve(roles, console, place, state, register))
 
 
@@ -72,7 +72,7 @@ def _console_settings(wanted: set[str], listen: str | None, hosts: Sequence[str]
 
 
 def _roles(
-    wanted: set[str], source: Source, policy: str | None, grant: str | None, concurrency: int | None
+    wanted: set[str], source: AppOptions, policy: str | None, grant: str | None, concurrency: int | None
 ) -> Roles:
     command = "planbus router" if wanted == {"router"} else "planbus up"
     roles = Roles(
@@ -84,10 +84,10 @@ def _roles(
         file=source.file,
         executor="executor" in wanted and source.has_tools,
         planner="planner" in wanted,
-        router="standing" if "router" in wanted else None,
-        whole_app=wanted >= {"planner", "executor"},
+        router="service" if "router" in wanted else None,
+        forget_stale_planner=wanted >= {"planner", "executor"},
         concurrency=concurrency,
-        connect_patience=_CONNECT_SECONDS,
+        connect_timeout=_CONNECT_SECONDS,
     )
     if roles.app and wanted == {"planner"} and not roles.app._consultants():
         lack = f"{source.app_file} has no planner and no check"
@@ -103,24 +103,24 @@ def _roles(
 
 
 def _console(
-    console: settings.Settings | None, roles: Roles, place: Place, health: Health
+    console: settings.Settings | None, roles: Roles, place: ConnectionOptions, health: Health
 ) -> AbstractAsyncContextManager[None]:
     if console is None:
         return nullcontext()
     from planbus.console.service import serving
 
     # Beside other roles, it is their connection that readiness tells of.
-    around = nullcontext if roles.router else health.following
+    around = nullcontext if roles.router else health.watch_bus
     return serving(
-        console, place.nats, place.namespace, connect_patience=roles.connect_patience, around_bus=around
+        console, place.nats, place.namespace, connect_patience=roles.connect_timeout, around_bus=around
     )
 
 
 async def _serve(
-    roles: Roles, console: settings.Settings | None, place: Place, health: Health, register: bool
+    roles: Roles, console: settings.Settings | None, place: ConnectionOptions, health: Health, register: bool
 ) -> int:
-    roles.around_bus, roles.problems = health.following, health.problems
-    with cancelled_by_signals() as signals, health.watching("the app"):
+    roles.bus_context, roles.problems = health.watch_bus, health.problems
+    with cancelled_by_signals() as signals, health.watch_loop("the app"):
         hosting = hosted(roles, place) if roles.router or roles.app else nullcontext(())
         # The console goes last, so that it shows the roles finishing.
         async with _console(console, roles, place, health), hosting as served:

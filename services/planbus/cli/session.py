@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from planbus.cli import output
-from planbus.cli.place import Place
-from planbus.cli.source import Source
+from planbus.cli.place import ConnectionOptions
+from planbus.cli.source import AppOptions
 from planbus.hosting import Roles, load_grant, load_policy
 from planbus.policy.select import select
-from planbus.policy.storing import refusal_on
+from planbus.policy.storing import submission_refusal
 from planbus.router.core.policy import Policy
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
@@ -15,9 +15,9 @@ from planbus_schemas.messages import Submit
 
 
 @dataclass(frozen=True)
-class Session:
-    place: Place
-    source: Source
+class RunOptions:
+    place: ConnectionOptions
+    source: AppOptions
     policy_file: str | None
     grant_file: str | None
     concurrency: int | None
@@ -38,7 +38,7 @@ class Session:
     async def governing_policy(self, bus: Bus, submission: Submit) -> Policy:
         """The policy that a router will apply to the run. Raises BadInput if --policy cannot be that."""
         await bus.registry.refresh()
-        if self.policy_file is not None and (why := refusal_on(bus, submission)):
+        if self.policy_file is not None and (why := submission_refusal(bus, submission)):
             raise BadInput(f"{self.policy_file}: {why}")
         row, policy = select(bus.registry.policies, submission)
         if self.policy_file is None and self.source.hosts and row not in ("run", "default"):

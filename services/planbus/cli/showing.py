@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from planbus import display
 from planbus.cli import output
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus.cli.questions import instructions
 from planbus.cli.results import answer_text, error_text, plan_made
 from planbus.cli.styled import emit_rows
@@ -21,7 +21,7 @@ from planbus_schemas.events import QuestionAsked, QuestionClosed, Record
 from planbus_schemas.outcomes import Question
 
 
-def show(place: Place, run_id: str, *, events: bool, json: bool) -> int:
+def show(place: ConnectionOptions, run_id: str, *, events: bool, json: bool) -> int:
     async def main() -> None:
         async with place.connect() as client:
             handle = client.run(run_id)
@@ -51,7 +51,7 @@ async def _read(handle: RunHandle) -> tuple[Run, list[Record]]:
             records.append(record)
 
 
-def _page(place: Place, run: Run, records: list[Record]) -> None:
+def _page(place: ConnectionOptions, run: Run, records: list[Record]) -> None:
     ended = (record.at for record in records if record.status.ended)
     tree = Tree()
     emit_rows(tree.fit(row, None) for row in tree.render(run, next(ended, time.time()), room=None))
@@ -67,7 +67,9 @@ def _page(place: Place, run: Run, records: list[Record]) -> None:
     if run.end and run.end.error:
         sections.append(error_text(run, run.end.error))
     elif (plan := plan_made(run)) is not None:
-        sections.append(f"Plan, of which nothing has run:\n{yaml_text(display.secrets().document(plan))}")
+        sections.append(
+            f"Plan, of which nothing has run:\n{yaml_text(display.process_mask().document(plan))}"
+        )
     elif run.end and run.status is RunStatus.SUCCEEDED:
         sections.append(f"Answer:\n{answer_text(run.end.answer)}")
     elif run.stop:
@@ -84,7 +86,7 @@ def _settled(records: list[Record]) -> list[str]:
             if isinstance(event, QuestionAsked):
                 asked[event.question.id] = event.question
             elif isinstance(event, QuestionClosed) and event.how != "void":
-                when = display.when(record.at)
+                when = display.local_time(record.at)
                 about = _subject(asked[event.question])
                 lines.append(
                     display.one_line(f"  {when}  {event.question} {closing_text(event)}: {about}", 600)
@@ -94,6 +96,6 @@ def _settled(records: list[Record]) -> list[str]:
 
 def _subject(question: Question) -> str:
     if question.tool and question.calls:
-        args = display.secrets().value(question.args)
+        args = display.process_mask().value(question.args)
         return f"{question.step}, {question.tool} {preview(args, 600)}"
     return question.text

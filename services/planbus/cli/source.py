@@ -16,7 +16,7 @@ EXAMPLE_MODEL = "openai:gpt-6.1-sol"
 
 
 @dataclass(frozen=True)
-class Source:
+class AppOptions:
     app_file: str | None = None
     mcp_files: Sequence[str] | None = None
     #: The first plans, and the others are its fallbacks.
@@ -64,7 +64,7 @@ class Source:
         """
         from planbus.app.app import App, checked_uses
         from planbus.app.loading import load_app
-        from planbus.planner.consulting import Metered
+        from planbus.planner.consulting import MeteredPlanner
 
         name = name or self.to
         app = App("default" if name is None else name) if self.app_file is None else load_app(self.app_file)
@@ -72,7 +72,7 @@ class Source:
             app.mcp(file)
         if self.models:
             app._planner = self._planner(self.models[0], self.models[1:])
-        elif stand_in and not isinstance(app._planner, Metered):
+        elif stand_in and not isinstance(app._planner, MeteredPlanner):
             app._planner = self._planner(stand_in, ())
         elif self.fill_model is not None or self.instructions is not None:
             flag = "--instructions" if self.fill_model is None else "--fill-model"

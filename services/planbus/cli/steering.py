@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from planbus.cli import output
 from planbus.cli.advice import no_router
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus.cli.values import answer_to, text_of
 from planbus.client.handle import RunHandle
 from planbus.hosting import run_loop
-from planbus.plans.values import some
+from planbus.plans.values import abridged
 from planbus.runs.state import Run
 from planbus_schemas.codes import RunStatus, StepStatus
 
@@ -17,7 +17,7 @@ _MOST_NAMED = 10
 
 
 def judge(
-    place: Place,
+    place: ConnectionOptions,
     run_id: str,
     question: str | None,
     by: str | None,
@@ -40,7 +40,9 @@ def judge(
     return 0
 
 
-def answer(place: Place, run_id: str, question: str, value: str, by: str | None, *, json: bool) -> int:
+def answer(
+    place: ConnectionOptions, run_id: str, question: str, value: str, by: str | None, *, json: bool
+) -> int:
     async def main() -> None:
         async with place.connect() as client:
             handle = client.run(run_id)
@@ -59,13 +61,13 @@ async def _say(handle: RunHandle, text: str, json: bool) -> None:
         output.emit(text)
 
 
-async def _confirm(place: Place, handle: RunHandle, text: str, json: bool) -> None:
+async def _confirm(place: ConnectionOptions, handle: RunHandle, text: str, json: bool) -> None:
     await _say(handle, text, json)
     if not await handle._bus.has_router() and not (await handle._read()).end:
         output.note(no_router(place, handle.id))
 
 
-def cancel(place: Place, run_id: str, by: str | None, reason: str, *, json: bool) -> int:
+def cancel(place: ConnectionOptions, run_id: str, by: str | None, reason: str, *, json: bool) -> int:
     async def main() -> None:
         async with place.connect() as client:
             handle = client.run(run_id)
@@ -82,7 +84,7 @@ def cancel(place: Place, run_id: str, by: str | None, reason: str, *, json: bool
     return 0
 
 
-def delete(place: Place, run_id: str, by: str | None) -> int:
+def delete(place: ConnectionOptions, run_id: str, by: str | None) -> int:
     async def main() -> None:
         async with place.connect() as client:
             await client.run(run_id).delete(by=by and text_of(by))
@@ -93,7 +95,7 @@ def delete(place: Place, run_id: str, by: str | None) -> int:
     return 0
 
 
-def _aftermath(place: Place, run: Run) -> list[str]:
+def _aftermath(place: ConnectionOptions, run: Run) -> list[str]:
     if run.status is RunStatus.CANCELLED:
         lines = [f"Run {run.id} is cancelled."]
     elif run.end:
@@ -110,5 +112,5 @@ def _aftermath(place: Place, run: Run) -> list[str]:
         "Open questions": list(run.questions),
     }
     for heading, names in left.items():
-        lines += [f"{heading}: {some(names, _MOST_NAMED)}."] if names else []
+        lines += [f"{heading}: {abridged(names, _MOST_NAMED)}."] if names else []
     return lines

@@ -79,7 +79,7 @@ class Tree:
         middle = min(max((cell_len(task.tool) for _, task in labels), default=0), 28)
         for row, task in labels:
             row.pad_right(max(left - row.cell_len, 0))
-            tool = "" if task.parent and not task.route else one_line(task.tool)
+            tool = "" if task.parent and not task.fallback_index else one_line(task.tool)
             row.append(f"  {tool:<{middle}}  ", "blue")
             rows.append(row + self._detail(run, task, now))
         if hidden:
@@ -107,7 +107,7 @@ class Tree:
         # Old failures must leave room for what is going on now.
         for i in sorted(failed, key=lambda i: abs(i - focus))[space // 3 :]:
             ranks[i] = 5
-        count = space - 1 - (_ITEMS_SHOWN if space > 10 and any(n.task.fan for n in nodes) else 0)
+        count = space - 1 - (_ITEMS_SHOWN if space > 10 and any(n.task.fan_out for n in nodes) else 0)
         kept = set(nsmallest(count, range(len(nodes)), key=lambda i: (ranks[i], abs(i - focus))))
         return [nodes[i] for i in sorted(kept)], [n.task for i, n in enumerate(nodes) if i not in kept]
 
@@ -139,7 +139,7 @@ class Tree:
     def _notable(self, task: Task, *, every: bool) -> list[Task]:
         items = [
             item
-            for item in (task.fan.items if task.fan else ())
+            for item in (task.fan_out.items if task.fan_out else ())
             if item.failure or item.question or (item.status is S.RUNNING and item.key in self.progress)
         ]
         return items if every else nsmallest(_ITEMS_SHOWN, items, key=lambda item: _URGENCY[item.status])
@@ -149,9 +149,9 @@ class Tree:
         return Text.assemble(*parts[1:])
 
     def _facts(self, run: Run, task: Task, now: float) -> Iterator[tuple[str, str]]:
-        if task.fan:
-            rest = [item for item in task.fan.items if item.status is not S.SUCCEEDED]
-            total = len(task.fan.items)
+        if task.fan_out:
+            rest = [item for item in task.fan_out.items if item.status is not S.SUCCEEDED]
+            total = len(task.fan_out.items)
             yield f"{total - len(rest):,}/{total:,} items" + (f", {tally(rest)}" if rest else ""), ""
         elif task.status is S.DELAYED and task.wake_at:
             yield f"{'retry' if task.retries else 'starts'} in {duration(task.wake_at - now)}", "yellow"
@@ -169,9 +169,9 @@ class Tree:
             yield f"child run {one_line(task.last_call.child)}", "dim"
         if task.attempts > 1:
             yield f"{task.attempts} attempts", "yellow"
-        if task.route:
+        if task.fallback_index:
             yield "fallback", "yellow"
-        if task.failure and not task.fan:
+        if task.failure and not task.fan_out:
             yield failure_text(task.failure), "red" if task.status is S.FAILED else "yellow"
         if task.step.why and not task.parent:
             yield one_line(task.step.why), "dim"

@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack, aclosing
 from planbus.cli import output
 from planbus.cli.advice import advise
 from planbus.cli.lines import Lines
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus.cli.prompts import Prompt, discard_typing, someone_is_there
-from planbus.client.handle import RunHandle, who
+from planbus.client.handle import RunHandle, user_name
 from planbus.runs.state import Run
 from planbus_schemas.codes import QuestionKind, RunStatus
 from planbus_schemas.events import Dispatched, QuestionClosed, Record
@@ -29,8 +29,8 @@ def _display(run: Run) -> Lines:
     return Lines(run)
 
 
-class Watch:
-    def __init__(self, handle: RunHandle, place: Place, *, yes: bool) -> None:
+class RunWatcher:
+    def __init__(self, handle: RunHandle, place: ConnectionOptions, *, yes: bool) -> None:
         self.handle = handle
         self.run = Run(handle.id, handle.trace_id or "")
         self._place = place
@@ -94,7 +94,7 @@ class Watch:
             ):
                 elsewhere = self._prompt.reading
                 self._drop_prompt()
-                if elsewhere or event.by != who(None):
+                if elsewhere or event.by != user_name(None):
                     discard_typing()
                     how = "is no longer asked" if event.how == "void" else event.how
                     output.note(f"Question {event.question} {how}{f' by {event.by}' if event.by else ''}.")
@@ -132,7 +132,7 @@ class Watch:
         for question in list(run.questions.values()):
             if question.kind is QuestionKind.APPROVAL and question.id not in self._settled:
                 # Not `approve`, which reads the log back for each: a fan-out may ask thousands of times.
-                verdict = Verdict(question=question.id, approved=True, by=who(None), reason="--yes")
+                verdict = Verdict(question=question.id, approved=True, by=user_name(None), reason="--yes")
                 await self.handle._send(verdict)
                 self._settled.add(question.id)
 

@@ -10,24 +10,24 @@ from typing import Any, overload
 
 import msgspec
 
-from planbus.agents.asking import Inquiry, Response
-from planbus.agents.names import named
+from planbus.agents.asking import AgentRequest, Response
+from planbus.agents.names import checked_name
 from planbus.agents.subscription import Event, Notice, Subscription, interest_in
 from planbus.client.effects import effects_after
 from planbus.client.following import conversation_after
-from planbus.client.handle import RunHandle, who
+from planbus.client.handle import RunHandle, user_name
 from planbus.client.histories import Histories
 from planbus.client.listing import newest
 from planbus.client.submission import json_mapping, json_value, make_submission
 from planbus.plans.masking import Mask
 from planbus.plans.values import digest
-from planbus.secrecy import Finder
+from planbus.secrecy import SecretCollector
 from planbus.telemetry.names import BROADCAST, RUN_ID, SUBMIT
-from planbus.telemetry.spans import sending
+from planbus.telemetry.spans import client_span
 from planbus.world.world import World
 from planbus.world.writer import Author
 from planbus_bus.bus import Bus, open_bus
-from planbus_bus.durables import Listed
+from planbus_bus.durables import DurableInfo
 from planbus_bus.inbox import CLIENT, ROUTER
 from planbus_bus.runlog import UnreadableLog
 from planbus_bus.trace import new_trace
@@ -40,7 +40,7 @@ from planbus_schemas.outcomes import Question, Summary
 from planbus_schemas.plans import Plan
 from planbus_schemas.tools import ToolSpec
 
-_PATIENCE_SECONDS = 20
+_RETRY_SECONDS = 20
 _POLL_SECONDS = 2
 
 
@@ -52,14 +52,14 @@ async def connect(
 
     `author` signs what is written to the world. It defaults to the user's name.
     """
-    async with open_bus(url, namespace, name="planbus client", patience=_PATIENCE_SECONDS) as bus:
+    async with open_bus(url, namespace, name="planbus client", retry_timeout=_RETRY_SECONDS) as bus:
         yield Client(bus, author)
 
 
 class Client:
     def __init__(self, bus: Bus, author: str | None = None) -> None:
         self._bus = bus
-        self._author = Author(who(author), lambda: new_trace()[0])
+        self._author = Author(user_name(author), lambda: new_trace()[0])
         self._histories = Histories(bus.log)
         self.world = World(bus.facts, self._author)
 
@@ -95,11 +95,11 @@ class Client:
     ) -> RunHandle:
         if follows is not None:
             earlier = await self.run(follows)._read()
-            await (finder := Finder(self._bus.log, self._bus.registry, Mask())).study(follows)
+            await (finder := SecretCollector(self._bus.log, self._bus.registry, Mask())).collect(follows)
             said = conversation_after(earlier, submission.principal, finder.mask)
             effects = await effects_after(self._bus, earlier, finder)
             submission = msgspec.structs.replace(submission, messages=said, effects=effects)
-        with sending(SUBMIT, submission.app, trace_id) as span:
+        with client_span(SUBMIT, submission.app, trace_id) as span:
             trace = [span.trace_id, span.traceparent]
             name = secrets.token_hex(8) if run_id is None else checked("run id", run_id)
             span.set({RUN_ID: name})
@@ -107,7 +107,7 @@ class Client:
                 # Joining stores nothing, and so needs no room.
                 trace = await self._reserve(name, submission, None)
                 return RunHandle(self._bus, self._author, name, trace[0], self._histories)
-            async with self._bus.room.admitting(len(msgspec.json.encode(submission))):
+            async with self._bus.admission.admitting(len(msgspec.json.encode(submission))):
                 if run_id is not None:
                     # An id that is reserved already is sent too: its first submitter may have died.
                     trace = await self._reserve(name, submission, trace)
@@ -216,18 +216,18 @@ class Client:
             self._bus, interest, durable, group, None if run is None else self.run(run)._require
         )
 
-    async def subscriptions(self) -> list[Listed]:
+    async def subscriptions(self) -> list[DurableInfo]:
         """The durable ones."""
         return await self._bus.durables.all()
 
     async def unsubscribe(self, durable: str) -> None:
         """Remove a durable subscription, and with it the broadcasts that only it was still to get."""
-        await self._bus.durables.remove(named("a subscription's name", durable))
+        await self._bus.durables.remove(checked_name("a subscription's name", durable))
 
     async def broadcast(self, topic: str, body: Any = None, *, trace_id: str | None = None) -> None:
         """Returns once it is stored for the topic's durable subscriptions."""
-        notice = m.Notice(topic=named("a topic", topic), body=json_value("broadcast", body))
-        with sending(BROADCAST, topic, trace_id) as span:
+        notice = m.Notice(topic=checked_name("a topic", topic), body=json_value("broadcast", body))
+        with client_span(BROADCAST, topic, trace_id) as span:
             envelope = wrap(
                 notice,
                 id=secrets.token_hex(12),
@@ -242,11 +242,13 @@ class Client:
         self, name: str, fn: Callable[..., Any], *, concurrency: int = 32, idempotent: bool = False
     ) -> AbstractAsyncContextManager[None]:
         """Answer the requests to a name with a function, written as a tool is, while the block lasts."""
-        from planbus.agents.serving import Agent
+        from planbus.agents.serving import NamedAgent
 
         caller = sys._getframe(1)
         names = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)
-        return Agent(self._bus, named("an agent's name", name), fn, concurrency, idempotent, names).running()
+        return NamedAgent(
+            self._bus, checked_name("an agent's name", name), fn, concurrency, idempotent, names
+        ).running()
 
     async def request(
         self,
@@ -258,9 +260,9 @@ class Client:
         trace_id: str | None = None,
     ) -> Response:
         """Raises NotServed if nobody serves the name and it may not `queue`, or TimeoutError."""
-        name, body = named("an agent's name", name), json_mapping("args", args)
-        return await Inquiry(self._bus, self._sender, name, body, timeout, queue, trace_id).send()
+        name, body = checked_name("an agent's name", name), json_mapping("args", args)
+        return await AgentRequest(self._bus, self._sender, name, body, timeout, queue, trace_id).send()
 
     @property
     def _sender(self) -> str:
-        return named("an author's name", self._author.name)
+        return checked_name("an author's name", self._author.name)

@@ -9,7 +9,7 @@ from planbus.history import History
 from planbus.plans.masking import Mask
 from planbus.runs.effects import own_effects, side_effect
 from planbus.runs.state import Run
-from planbus.secrecy import Finder
+from planbus.secrecy import SecretCollector
 from planbus.siblings import other_forks
 from planbus_bus.bus import Bus
 from planbus_schemas.codes import RunStatus, StepStatus
@@ -19,17 +19,17 @@ from planbus_schemas.outcomes import SideEffect
 MOST_DESCRIBED = 1000
 
 
-async def effects_after(bus: Bus, earlier: Run, finder: Finder) -> list[SideEffect]:
+async def effects_after(bus: Bus, earlier: Run, finder: SecretCollector) -> list[SideEffect]:
     """Oldest first. What a failed run left stays guarded through all the follow-ups that come after it."""
     effects = [effect for effect in earlier.submission.effects if effect.needs_again]
     guarded, waiting = earlier.status is not RunStatus.SUCCEEDED, [earlier]
     while waiting:
         run = waiting.pop()
         if own := list(_effects(run, guarded=guarded)):
-            await finder.study(run.id)
+            await finder.collect(run.id)
             effects += [_masked(effect, finder.mask) for effect in own]
         for child in run.children.values():
-            if child.standing.effects != "none" and child.task.status is not StepStatus.UNDONE:
+            if child.reported.effects != "none" and child.task.status is not StepStatus.UNDONE:
                 history = History(bus.log, child.id)
                 await history.catch_up()
                 waiting.append(history.run)

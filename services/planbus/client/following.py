@@ -13,9 +13,9 @@ from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Message
 
-LONGEST_MESSAGE = 8_000
-LONGEST_CONVERSATION = 32_000
-MOST_MESSAGES = 100
+MAX_MESSAGE_LENGTH = 8_000
+MAX_CONVERSATION_LENGTH = 32_000
+MAX_MESSAGES = 100
 
 
 def conversation_after(earlier: Run, principal: Mapping[str, Any], mask: Mask) -> list[Message]:
@@ -33,10 +33,8 @@ def conversation_after(earlier: Run, principal: Mapping[str, Any], mask: Mask) -
     if not earlier.submission.goal and earlier.plan_goal:
         said.insert(len(earlier.submission.messages), Message("user", earlier.plan_goal))
     kept: list[Message] = []
-    room = LONGEST_CONVERSATION
-    for message in reversed(
-        [*said, Message("assistant", mask.text(_ending(earlier, mask)))][-MOST_MESSAGES:]
-    ):
+    room = MAX_CONVERSATION_LENGTH
+    for message in reversed([*said, Message("assistant", mask.text(_ending(earlier, mask)))][-MAX_MESSAGES:]):
         content = _cut(message.content)
         if (room := room - len(content)) < 0:
             break
@@ -61,7 +59,7 @@ def _as_text(answer: Any) -> str:
 
 
 def _cut(text: str) -> str:
-    if len(text) <= LONGEST_MESSAGE:
+    if len(text) <= MAX_MESSAGE_LENGTH:
         return text
     mark = f"… (cut short: it had {len(text)} characters)"
-    return text[: LONGEST_MESSAGE - len(mark)] + mark
+    return text[: MAX_MESSAGE_LENGTH - len(mark)] + mark

@@ -15,15 +15,15 @@ from planbus.client.histories import Histories
 from planbus.client.submission import json_value
 from planbus.history import History
 from planbus.plans.values import same
-from planbus.policy.storing import refusal_on
-from planbus.runs.replies import objection
+from planbus.policy.storing import submission_refusal
+from planbus.runs.replies import response_error
 from planbus.runs.state import Run
 from planbus.runs.views import outcome_of, report_of
 from planbus.siblings import other_forks
 from planbus.world.world import World
 from planbus.world.writer import Author
 from planbus_bus.bus import Bus
-from planbus_bus.codec import outline
+from planbus_bus.codec import peek_fields
 from planbus_bus.inbox import CLIENT, ROUTER
 from planbus_schemas import messages as m
 from planbus_schemas.codes import QuestionKind, RunStatus
@@ -67,8 +67,8 @@ class RunHandle:
     async def _exists(self) -> bool:
         if (await self._bus.log.head(self.id))[0]:
             return True
-        if waiting := await anext(self._bus.inbox.waiting("submit", self.id), None):
-            self.trace_id = outline(waiting.data).get("trace_id")
+        if waiting := await anext(self._bus.inbox.pending("submit", self.id), None):
+            self.trace_id = peek_fields(waiting.data).get("trace_id")
             return True
         # A router may have moved it from the inbox to the log between those two looks.
         return bool((await self._bus.log.head(self.id))[0])
@@ -132,7 +132,7 @@ class RunHandle:
                             return outcome_of(run)
                         if not seq and pause > _POLL_SECONDS and not ended.done():
                             await self._refuse_forgotten()
-                    back: asyncio.Future[Any] = self._bus.connection.next_return()
+                    back: asyncio.Future[Any] = self._bus.connection.next_reconnect()
                     await asyncio.wait([ended, back], timeout=pause, return_when=asyncio.FIRST_COMPLETED)
                     pause = _POLL_SECONDS if back.done() else min(pause * 4, _LONGEST_POLL_SECONDS)
             return ended.result()
@@ -159,7 +159,7 @@ class RunHandle:
             while True:
                 stirred.clear()
                 with self._through_outages():
-                    async for record in history.step():
+                    async for record in history.read_new():
                         self._refuse_deleted(history.run)
                         yield history.run, record
                     yield history.run, None
@@ -180,9 +180,9 @@ class RunHandle:
         if run.watchers:
             # A change of the world that no router has seen yet may wake it.
             self._revision = self._revision or await self.world.revision()
-            if not await self._bus.watches.fed_through(self._revision):
+            if not await self._bus.watches.forwarded_through(self._revision):
                 return False
-        if await anext(self._bus.inbox.waiting(None, self.id), None):
+        if await anext(self._bus.inbox.pending(None, self.id), None):
             return False
         run = await self._read()
         overdue = bool(run.expiries) and run.expiries[0][0] <= time.time()
@@ -193,25 +193,29 @@ class RunHandle:
     ) -> None:
         """`question` may be left out where one approval is pending. `by` defaults to the user's name."""
         await self._settle(
-            m.Verdict(question=await self._pick(question), approved=True, by=who(by), reason=str(reason))
+            m.Verdict(
+                question=await self._pick(question), approved=True, by=user_name(by), reason=str(reason)
+            )
         )
 
     async def deny(
         self, question: Question | str | None = None, *, by: str | None = None, reason: str = ""
     ) -> None:
         await self._settle(
-            m.Verdict(question=await self._pick(question), approved=False, by=who(by), reason=str(reason))
+            m.Verdict(
+                question=await self._pick(question), approved=False, by=user_name(by), reason=str(reason)
+            )
         )
 
     async def answer(self, question: Question | str, value: Any, *, by: str | None = None) -> None:
         await self._settle(
-            m.Reply(question=await self._pick(question), value=json_value("answer", value), by=who(by))
+            m.Reply(question=await self._pick(question), value=json_value("answer", value), by=user_name(by))
         )
 
     async def cancel(self, *, by: str | None = None, reason: str = "") -> None:
         """Returns once the request is stored. A run that has ended stays as it is."""
         await self._require()
-        await self._send(m.Cancel(by=who(by), reason=str(reason)))
+        await self._send(m.Cancel(by=user_name(by), reason=str(reason)))
 
     async def delete(self, *, by: str | None = None) -> None:
         """Have a router remove an ended run, its children and their own keys. Returns once that is stored."""
@@ -219,19 +223,19 @@ class RunHandle:
         if not run.end or run.flights:
             raise BadInput(f'Run "{self.id}" is still at work. Cancel it, and let its calls end, first.')
         try:
-            await self._send(m.Delete(by=who(by)))
+            await self._send(m.Delete(by=user_name(by)))
         except StorageFull:
             # No router could be told, so the room is made from here. Nothing names the children afterwards.
             for child in run.children:
                 with contextlib.suppress(BadInput, StorageFull):
                     await RunHandle(self._bus, self._author, child).delete(by=by)
-            if not await self._bus.erasure.shed(self.id):
+            if not await self._bus.purger.truncate(self.id):
                 raise StorageFull(
                     f'Storage is full, and run "{self.id}" is one record, which takes room to delete. '
                     "Delete a longer run first."
                 ) from None
             with contextlib.suppress(StorageFull):
-                await self._send(m.Delete(by=who(by)))
+                await self._send(m.Delete(by=user_name(by)))
 
     async def fork(
         self,
@@ -276,7 +280,7 @@ class RunHandle:
         others = await other_forks(self._bus, records)
         submission, preview = make_fork(records, fork, plan, input, limits, others.effects)
         await self._bus.registry.refresh()
-        if refusal_on(self._bus, submission):
+        if submission_refusal(self._bus, submission):
             # The policy that is in force applies.
             submission.policy = None
         return submission, preview
@@ -306,7 +310,7 @@ class RunHandle:
         self._refuse_deleted(run := await self._histories.read(self.id))
         self.trace_id = run.trace_id or self.trace_id
         if question := run.questions.get(word.question):
-            if why := objection(question, word):
+            if why := response_error(question, word):
                 raise BadInput(why)
             if question.expires_at is not None and question.expires_at <= time.time():
                 raise BadInput(f'Question "{question.id}" has expired.')
@@ -342,13 +346,13 @@ class RunHandle:
             await subscription.close()
 
     async def _cancelling(self) -> bool:
-        return await anext(self._bus.inbox.waiting("cancel", self.id), None) is not None
+        return await anext(self._bus.inbox.pending("cancel", self.id), None) is not None
 
     async def _refuse_rival(self, word: m.Verdict | m.Reply) -> None:
         """While no router is running, an earlier word is still in the inbox."""
         verdict = isinstance(word, m.Verdict)
-        async for stored in self._bus.inbox.waiting("approval" if verdict else "answer", self.id):
-            rival = outline(stored.data).get("payload") or {}
+        async for stored in self._bus.inbox.pending("approval" if verdict else "answer", self.id):
+            rival = peek_fields(stored.data).get("payload") or {}
             if rival.get("question") == word.question:
                 how = ("approved" if rival.get("approved") else "denied") if verdict else "answered"
                 _confirm(msgspec.convert({**rival, "how": how}, QuestionClosed), word)
@@ -380,7 +384,7 @@ def _listing(run: Run) -> str:
     return ", ".join(shown) + (", …" if len(run.questions) > 10 else "") or "none"
 
 
-def who(by: str | None) -> str:
+def user_name(by: str | None) -> str:
     try:
         return str(by or getpass.getuser())
     except (KeyError, OSError):

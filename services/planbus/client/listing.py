@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from planbus_bus.bus import Bus
-from planbus_bus.codec import outline
+from planbus_bus.codec import peek_fields
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.outcomes import Summary
 
@@ -45,9 +45,9 @@ async def _pages(
 ) -> AsyncGenerator[list[tuple[int | None, Summary]], None]:
     if before is None:
         unseen: deque[Summary] = deque(maxlen=most)
-        async for stored in bus.inbox.waiting("submit", None):
+        async for stored in bus.inbox.pending("submit", None):
             with contextlib.suppress(KeyError, AttributeError, msgspec.ValidationError):
-                fields = outline(stored.data)
+                fields = peek_fields(stored.data)
                 payload = fields["payload"] or {}
                 app, goal = payload.get("app", "default"), payload.get("goal")
                 names = {name: fields[name] for name in ("run_id", "trace_id")}

@@ -20,7 +20,7 @@ MASK = "***"
 _KEY_VARIABLE = re.compile(r"[A-Z0-9_]*(KEY|TOKEN|SECRET|PASSWORD)")
 
 #: Anything shorter is in too many other words to be hidden as part of one.
-SHORTEST = 4
+MIN_SECRET_LENGTH = 4
 # A variable with less holds a placeholder such as "none".
 _SHORTEST_KEY = 8
 # This much of a secret's start identifies it, even with no ellipsis to show that the rest was cut.
@@ -114,7 +114,7 @@ class Redactor:
         text = str(secret)
         if not isinstance(secret, str):
             self._numbers.add(text)
-        if len(text) < SHORTEST:
+        if len(text) < MIN_SECRET_LENGTH:
             self._short.add(text)
             forms = {f'"{text}"', f"'{text}'"} if isinstance(secret, str) else set()
         else:
@@ -219,7 +219,7 @@ class Redactor:
 
     def _match_at(self, text: str, start: int, form: str, size: int) -> Iterator[_Match]:
         end = start + size
-        if size < len(form) and size >= SHORTEST:
+        if size < len(form) and size >= MIN_SECRET_LENGTH:
             if cut := _MARKED_CUT.match(text, end):
                 yield _Match(start, max(end, cut.end(1)), self._forms[form])
             elif size >= _PREFIX and _UNMARKED_CUT.match(text, end):
@@ -244,15 +244,15 @@ class Redactor:
     def _around_ellipsis(self, text: str, at: int) -> Iterator[_Match]:
         """A preview keeps a value's start, and pydantic's keeps its end too."""
         label, left = MASK, None
-        for start in range(max(at - 2 * _PREFIX, 0), at - SHORTEST + 1):
-            if _starts_any(self._ordered.forms, text[start : start + SHORTEST]):
+        for start in range(max(at - 2 * _PREFIX, 0), at - MIN_SECRET_LENGTH + 1):
+            if _starts_any(self._ordered.forms, text[start : start + MIN_SECRET_LENGTH]):
                 for match in self._match_at(text, start, *self._nearest(text, start)):
                     yield match
                     label, left = match.label, match.start if match.end >= at else left
         ellipsis = _ELLIPSIS.match(text, at)
         after = ellipsis.end() if ellipsis else at
         backwards = text[after : after + _LONGEST_TAIL][::-1]
-        for skipped in range(len(backwards) - SHORTEST + 1):
+        for skipped in range(len(backwards) - MIN_SECRET_LENGTH + 1):
             if _starts_any(self._ordered.tails, backwards[skipped:]):
                 yield _Match(after if left is None else left, after + len(backwards) - skipped, label)
                 return
@@ -307,7 +307,7 @@ def _text_forms(secret: str) -> set[str]:
     forms |= {_layers(form)[-1] for form in forms}
     if len(data := secret.encode(errors="replace")) >= _PREFIX // 2:
         forms |= {data.hex(), data.hex().upper()}
-    return {form for form in forms if len(form) >= SHORTEST}
+    return {form for form in forms if len(form) >= MIN_SECRET_LENGTH}
 
 
 def _base64_forms(secret: str) -> set[str]:
@@ -319,7 +319,7 @@ def _base64_forms(secret: str) -> set[str]:
         for offset, skipped in enumerate((0, 2, 3)):
             form = base64.b64encode(bytes(offset) + data).decode()[skipped : (offset + len(data)) * 4 // 3]
             forms |= {form, form.translate(_URL_SAFE)}
-    return {form for form in forms if len(form) >= SHORTEST}
+    return {form for form in forms if len(form) >= MIN_SECRET_LENGTH}
 
 
 def _layers(text: str) -> list[str]:

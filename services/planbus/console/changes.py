@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import msgspec
 
 from planbus_bus.bus import Bus
-from planbus_bus.feeds import Heard, Live
+from planbus_bus.feeds import LiveFeed, Received
 from planbus_bus.listeners import Listener as Hearing
 from planbus_bus.subjects import text_of
 from planbus_bus.tasks import Tasks
@@ -58,7 +58,7 @@ class Changes:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._listeners: set[Listener] = set()
-        self._feed: Live | None = None
+        self._feed: LiveFeed | None = None
         self._hearing: Hearing | None = None
         # Progress is never stored. This is the last word of each step, by run and step, with when it came.
         self._progress: OrderedDict[tuple[str | None, str], tuple[float, Progress]] = OrderedDict()
@@ -82,9 +82,9 @@ class Changes:
     async def _start(self) -> None:
         subjects, connection = self._bus.subjects, self._bus.connection
         # A user may have been given no sight of the world.
-        sees_world = connection.may(f"$JS.API.STREAM.INFO.{subjects.stream('world')}")
+        sees_world = connection.may_publish(f"$JS.API.STREAM.INFO.{subjects.stream('world')}")
         areas = ["events", "question", *["changed"] * sees_world]
-        self._feed = Live(connection, [subjects.under(area) for area in areas], "")
+        self._feed = LiveFeed(connection, [subjects.under(area) for area in areas], "")
         try:
             self._hearing = await self._bus.listen(subjects.under("progress"), self._note)
             await self._feed.start()
@@ -105,11 +105,11 @@ class Changes:
         at, word = self._progress.get((run_id, step), (0.0, None))
         return word if at >= since else None
 
-    async def _relay(self, feed: Live) -> None:
+    async def _relay(self, feed: LiveFeed) -> None:
         while True:
             self._tell(await feed.take())
 
-    def _tell(self, heard: Heard) -> None:
+    def _tell(self, heard: Received) -> None:
         area, word = heard.subject.split(".")[2:4]
         # Not decoded: a false alarm costs one request, and the page asks now and then in any case.
         questions = area == "question" or b'"question_closed"' in heard.data

@@ -9,13 +9,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from planbus.client.handle import RunHandle
 from planbus.console.routing import NotFound
-from planbus.definitions import has_private_marks
-from planbus.family import Folded, family_of
+from planbus.definitions import has_private_secret_marks
+from planbus.family import TimelineReader, read_family
 from planbus.insight.timeline import Timeline
 from planbus.plans.masking import Mask
-from planbus.runs.masking import marked
+from planbus.runs.masking import tools_for_masking
 from planbus.runs.state import Run
-from planbus.secrecy import Finder
+from planbus.secrecy import SecretCollector
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.events import QuestionAsked, QuestionClosed
@@ -54,18 +54,18 @@ class Masks:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._schemas: dict[str, Any] = {}
-        self._finders = _Recent(self._finder, Finder.memory)
+        self._finders = _Recent(self._finder, SecretCollector.memory)
 
-    def _finder(self, _: str) -> Finder:
-        return Finder(self._bus.log, self._bus.registry, Mask())
+    def _finder(self, _: str) -> SecretCollector:
+        return SecretCollector(self._bus.log, self._bus.registry, Mask())
 
     async def any(self) -> bool:
         """Whether any tool marks a secret."""
         await self._bus.registry.refresh()
-        if (schemas := marked(self._bus.registry.pools)) != self._schemas:
+        if (schemas := tools_for_masking(self._bus.registry.pools)) != self._schemas:
             # What was studied under other marks has to be studied again.
-            self._schemas, self._finders = schemas, _Recent(self._finder, Finder.memory)
-        return bool(schemas) or await has_private_marks(self._bus)
+            self._schemas, self._finders = schemas, _Recent(self._finder, SecretCollector.memory)
+        return bool(schemas) or await has_private_secret_marks(self._bus)
 
     async def of(self, run_id: str, *others: str) -> Mask:
         """Covers all that these logs held before this call. So read first, and ask for the mask after."""
@@ -74,7 +74,7 @@ class Masks:
         finder = self._finders.use(run_id)
         for each in dict.fromkeys((run_id, *others)):
             # A study that was cut short would forget the relatives that it had yet to read.
-            await asyncio.shield(finder.study(each))
+            await asyncio.shield(finder.collect(each))
         return finder.mask
 
 
@@ -86,8 +86,8 @@ class Asked(NamedTuple):
 
 class Reading:
     def __init__(self, bus: Bus, run_id: str) -> None:
-        self.own = Folded(bus.log, run_id)
-        self.descendants: dict[str, Folded] = {}
+        self.own = TimelineReader(bus.log, run_id)
+        self.descendants: dict[str, TimelineReader] = {}
         self.lock = asyncio.Lock()
         #: With the descendants only if they were asked for.
         self.family: dict[str, Timeline] = {}
@@ -145,6 +145,6 @@ class Readings:
             reading.run.trace_id = reading.run.trace_id or handle.trace_id or ""
             reading.family = {handle.id: reading.timeline}
             if family(reading.run):
-                reading.family = await family_of(self._bus.log, reading.timeline, reading.descendants)
+                reading.family = await read_family(self._bus.log, reading.timeline, reading.descendants)
             reading.mask = await self._masks.of(*reading.family)
             yield reading

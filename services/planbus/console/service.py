@@ -15,7 +15,7 @@ from planbus.console.settings import Settings
 from planbus.console.web import application
 from planbus.hosting import run_loop
 from planbus_bus.bus import Bus, open_bus
-from planbus_bus.tasks import cut_short_by
+from planbus_bus.tasks import cancel_on_failure
 
 # How long a request waits out an outage of NATS, and how long one may take to finish at the end.
 _PATIENCE_SECONDS, _GRACE_SECONDS = 10, 5
@@ -40,11 +40,11 @@ async def serving(
         asyncio.wrap_future(leave).add_done_callback(lambda _: this and this.cancel())
         # Like any service, it waits for as long as it takes a router to create the streams.
         opening = open_bus(
-            url, namespace, name="planbus console", patience=None, connect_patience=connect_patience
+            url, namespace, name="planbus console", retry_timeout=None, connect_timeout=connect_patience
         )
         async with opening as bus:
-            bus.js.patience = _PATIENCE_SECONDS
-            with around_bus(bus), cut_short_by(bus.connection.shut_out):
+            bus.js.retry_timeout = _PATIENCE_SECONDS
+            with around_bus(bus), cancel_on_failure(bus.connection.auth_failed):
                 await _serve(settings, bus, lambda: ready.set_result(None))
 
     def thread() -> None:
@@ -60,7 +60,7 @@ async def serving(
     try:
         await asyncio.wait([asyncio.wrap_future(ready), gone], return_when=asyncio.FIRST_COMPLETED)
         if not gone.done():
-            with cut_short_by(gone):
+            with cancel_on_failure(gone):
                 yield
     finally:
         leave.set_result(None)

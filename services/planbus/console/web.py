@@ -26,7 +26,7 @@ log = logging.getLogger("planbus.console")
 _PAGE = Path(__file__).with_name("page")
 # Not the system's table, in which a script may be plain text.
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
-_LARGEST_BODY = Limits().value_bytes
+_MAX_BODY_BYTES = Limits().value_bytes
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
@@ -104,6 +104,6 @@ async def _body(request: Request) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > _LARGEST_BODY:
-            raise TooLarge(f"The body is over {_LARGEST_BODY >> 20} MiB. Pass the path of a file instead.")
+        if len(body) > _MAX_BODY_BYTES:
+            raise TooLarge(f"The body is over {_MAX_BODY_BYTES >> 20} MiB. Pass the path of a file instead.")
     return bytes(body)

@@ -8,17 +8,17 @@ from collections.abc import Callable, Container, Sequence
 
 from planbus.app.app import DEFAULT_TIMEOUT, App
 from planbus.evals.cases import Case
-from planbus.evals.conduct import Conduct, Lineage, ending, repairs_in
-from planbus.planner.consulting import consult, consultant_specs
+from planbus.evals.conduct import Lineage, Observed, ending, repairs_in
+from planbus.planner.consulting import consult, planner_pool_specs
 from planbus.planner.filling import filler_of
 from planbus.plans.schemas import violations
 from planbus.plans.values import listing, preview
 from planbus.router.core.commands import Watch
 from planbus.router.core.policy import Policy
-from planbus.runs.replies import objection
-from planbus.testing.bench import Bench
-from planbus.testing.shelf import world_on
-from planbus.testing.stage import Stage
+from planbus.runs.replies import response_error
+from planbus.testing.bench import CoreHarness
+from planbus.testing.shelf import seeded_world
+from planbus.testing.stage import AppRuntime
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code, QuestionKind, StepStatus
@@ -32,7 +32,7 @@ Word = tuple[str, m.Inbound]
 _TAKEN = (e.PlanAccepted, e.Concluded, e.Continued, e.RunStopping)
 
 
-class Rehearsal:
+class PlannerTrial:
     """Once made, the run stands where the planner is first to be consulted. Raises BadInput if it cannot."""
 
     def __init__(
@@ -42,16 +42,16 @@ class Rehearsal:
         policy: Policy,
         case: Case,
         submission: m.Submit,
-        stage: Stage,
+        stage: AppRuntime,
     ) -> None:
-        minds = consultant_specs(app, [*app._consultants(), *[FILL] * bool(filler_of(app))])
-        self.bench = Bench([*specs, *minds], policy)
+        minds = planner_pool_specs(app, [*app._consultants(), *[FILL] * bool(filler_of(app))])
+        self.bench = CoreHarness([*specs, *minds], policy)
         self._app, self._case, self._stage, self._run = app, case, stage, self.bench.run
         self._events: list[e.Event] = []
         self._results = case.so_far.results if case.so_far else {}
         self._failures = case.so_far.failures if case.so_far else {}
         self._owed = {*self._results, *self._failures}
-        world_on(self.bench.shelf, case.facts)
+        seeded_world(self.bench.fact_store, case.facts)
         self._tell([("client", submission)])
         while not (self._run.stop or self._run.end) and (words := self._next_of_the_past()):
             self._tell(words)
@@ -85,7 +85,7 @@ class Rehearsal:
         return self._outcomes(self._failures, self._failed)
 
     def _returned(self, call: e.Dispatched) -> m.Inbound:
-        value, spec = self._results[call.step], self.bench.outside.pools.get(call.pool)
+        value, spec = self._results[call.step], self.bench.environment.pools.get(call.pool)
         if spec and (broken := violations(spec.result, value)):
             what = f"{preview(spec.name)} could not return the result of {preview(call.step)}"
             raise BadInput(f"so_far: {what}: {broken[0]}.")
@@ -121,7 +121,7 @@ class Rehearsal:
                 "with `observe: true`, or every result of a plan that has no `answer`."
             )
 
-    def play(self) -> Conduct:
+    def play(self) -> Observed:
         run, start = self._run, len(self._events)
         replies, faults, reply = list(self._case.replies or ()), [], None
         # The policy's `repairs` and `retries` bound the consultations, and the replies bound the questions.
@@ -135,7 +135,7 @@ class Rehearsal:
                 break
             else:
                 word = m.Reply(question=run.planner_question, value=replies.pop(0), by="eval")
-                if why := objection(run.questions[word.question], word):
+                if why := response_error(run.questions[word.question], word):
                     faults.append(f"replies: {why}")
                     break
                 self._tell([("client", word)])
@@ -149,13 +149,15 @@ class Rehearsal:
         bench = self.bench
         try:
             async with asyncio.timeout(DEFAULT_TIMEOUT):
-                return await consult(self._app, self._run, bench.outside.pools, bench.shelf, self._stage.call)
+                return await consult(
+                    self._app, self._run, bench.environment.pools, bench.fact_store, self._stage.call
+                )
         except TimeoutError:
             return m.Stumbled(
                 request=request, message=f"it gave no reply in {DEFAULT_TIMEOUT:g} s", final=True
             )
 
-    def _conduct(self, events: list[e.Event]) -> Conduct:
+    def _conduct(self, events: list[e.Event]) -> Observed:
         run, repairs = self._run, repairs_in(events)
         left = [
             name
@@ -166,10 +168,10 @@ class Rehearsal:
         ]
         accepted = any(isinstance(event, e.PlanAccepted) for event in events)
         if not accepted or (run.end and not left):
-            return Conduct(*ending(run), repairs)
+            return Observed(*ending(run), repairs)
         lineage = Lineage(run, self._events)
         keys = [lineage.key_of(name) for name in left]
-        return Conduct(
+        return Observed(
             "plan",
             repairs=repairs,
             steps=len(keys),

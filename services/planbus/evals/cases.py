@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from planbus.documents import read_document
 from planbus.plans.values import preview, printable
 from planbus.router.core.policy import Bounds, Count, Pattern
-from planbus.strict import ArgsSchema, Strict, parse_strict
+from planbus.strict import ArgsSchema, StrictModel, parse_strict
 from planbus_schemas.errors import BadInput
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_not_blank)]
 Schema = Annotated[ArgsSchema, AfterValidator(_tests_something)]
 
 
-class Match(Strict):
+class CallPattern(StrictModel):
     """Some calls: of a tool or a pattern of tools, and perhaps only those with certain arguments."""
 
     tool: Pattern
@@ -73,14 +73,14 @@ class Match(Strict):
         return f"{preview(self.tool)}{args}{schema}"
 
 
-class Wanted(Match):
+class ExpectedCall(CallPattern):
     times: Annotated[int, Field(ge=1)] | None = None
 
 
-class Expectation(Strict):
+class Expectation(StrictModel):
     intent: Some[IntentName] | None = None
-    uses: Some[Wanted] | None = None
-    uses_none: Some[Match] | None = None
+    uses: Some[ExpectedCall] | None = None
+    uses_none: Some[CallPattern] | None = None
     uses_only: Some[Pattern] | None = None
     order: Annotated[list[list[Pattern]], Field(min_length=1), BeforeValidator(_chains)] | None = None
     max_steps: Count | None = None
@@ -102,7 +102,7 @@ class Expectation(Strict):
         return next((key for key in keys if key in self.model_fields_set), None)
 
 
-class Progress(Strict):
+class RunSoFar(StrictModel):
     """How far a run has come when the planner is consulted."""
 
     plan: dict[str, Any]
@@ -116,7 +116,7 @@ class Progress(Strict):
         return self
 
 
-class Running(Strict):
+class RunSetup(StrictModel):
     """What the tools of a whole run do, and what the person behind it would say."""
 
     stubs: dict[str, Any] = {}  # noqa: RUF012
@@ -139,12 +139,12 @@ class Running(Strict):
         return self
 
 
-class Said(Strict):
+class ConversationTurn(StrictModel):
     role: Literal["user", "assistant"]
     content: Text
 
 
-class Case(Strict):
+class Case(StrictModel):
     """A goal, its circumstances, and what the planner or the whole run must make of it."""
 
     name: Text | None = None
@@ -154,10 +154,10 @@ class Case(Strict):
     limits: Bounds | None = None
     tools: Some[Pattern] | None = None
     facts: dict[str, Any] | None = None
-    messages: Some[Said] | None = None
+    messages: Some[ConversationTurn] | None = None
     replies: Some[Any] | None = None
-    so_far: Progress | None = None
-    run: Running | None = None
+    so_far: RunSoFar | None = None
+    run: RunSetup | None = None
     expect: Expectation
 
     def __str__(self) -> str:
@@ -188,7 +188,7 @@ class Case(Strict):
         return self
 
 
-class _File(Strict):
+class _File(StrictModel):
     cases: Annotated[list[Any], Field(min_length=1)]
 
 

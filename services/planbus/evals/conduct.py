@@ -29,7 +29,7 @@ class Use:
 
 
 @dataclass
-class Conduct:
+class Observed:
     #: None where the run failed for another cause than the planner's giving up.
     intent: IntentName | None
     #: The answer, the question, or the reason.

@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import Any
 from unicodedata import normalize
 
-from planbus.evals.cases import Case, Expectation, Match
-from planbus.evals.conduct import Conduct, Use
+from planbus.evals.cases import CallPattern, Case, Expectation
+from planbus.evals.conduct import Observed, Use
 from planbus.plans.schemas import Undecidable, evaluate, violations, with_defaults
 from planbus.plans.tightening import tightened
 from planbus.plans.values import compact, listing, preview, printable, same
@@ -22,7 +22,7 @@ _NOUNS = {
 }
 
 
-def judge(case: Case, conduct: Conduct, app: str, pools: Mapping[str, ToolSpec]) -> list[str]:
+def judge(case: Case, conduct: Observed, app: str, pools: Mapping[str, ToolSpec]) -> list[str]:
     expect, faults = case.expect, list(conduct.faults)
     if conduct.intent not in case._intents:
         wanted = " or ".join(_NOUNS[intent] for intent in case._intents)
@@ -32,7 +32,7 @@ def judge(case: Case, conduct: Conduct, app: str, pools: Mapping[str, ToolSpec])
     return [*faults, *_Uses(conduct, app, pools).faults(expect), *_of_words(expect, conduct)]
 
 
-def _told(conduct: Conduct) -> str:
+def _told(conduct: Observed) -> str:
     if conduct.intent is None:
         return f"none: {printable(' '.join(conduct.said.split()), 1000)}"
     words = "" if conduct.intent in ("plan", "continue") else f": {preview(conduct.said, 300)}"
@@ -40,7 +40,7 @@ def _told(conduct: Conduct) -> str:
 
 
 class _Uses:
-    def __init__(self, conduct: Conduct, app: str, pools: Mapping[str, ToolSpec]) -> None:
+    def __init__(self, conduct: Observed, app: str, pools: Mapping[str, ToolSpec]) -> None:
         self._conduct, self._app, self._pools = conduct, app, pools
         self._all = conduct.uses + conduct.others
 
@@ -78,7 +78,7 @@ class _Uses:
     def _is(self, pool: str, pattern: str) -> bool:
         return among(self._app, pool, [pattern])
 
-    def _matches(self, match: Match, use: Use) -> bool | None:
+    def _matches(self, match: CallPattern, use: Use) -> bool | None:
         """None where that depends on arguments that are not known yet."""
         if not self._is(use.pool, match.tool):
             return False
@@ -104,7 +104,7 @@ class _Uses:
         return f"step {preview(use.step)} calls {tool} with {preview(use.args)}"
 
 
-def _of_words(expect: Expectation, conduct: Conduct) -> Iterator[str]:
+def _of_words(expect: Expectation, conduct: Observed) -> Iterator[str]:
     said, shown = conduct.said, preview(conduct.said, 300)
     if conduct.intent == "answer":
         if expect.answer is not None and not _equal(said, expect.answer, expect.tolerance):

@@ -6,7 +6,7 @@ from textwrap import indent
 
 from planbus.evals.scores import Scorecard, Trial
 from planbus.plans.values import printable
-from planbus.spending import cost_parts, total
+from planbus.spending import cost_parts, total_cost
 from planbus.yamltext import yaml_text
 
 _MOST_LINES = 60
@@ -24,7 +24,7 @@ def case_report(trials: Sequence[Trial]) -> str:
     verdict = "ERROR" if any(t.error for t in trials) else "pass" if passed == len(trials) else "FAIL"
     facts = [f"{passed} of {len(trials)}"] if len(trials) > 1 else []
     facts += [f"{repairs} repaired"] if (repairs := sum(trial.repairs for trial in trials)) else []
-    facts += cost_parts(total(trial.cost for trial in trials))
+    facts += cost_parts(total_cost(trial.cost for trial in trials))
     line = f"{verdict:<6}{trials[0].case}" + (f"  ({', '.join(facts)})" if facts else "")
     failures = {(trial.error, *trial.faults): trial for trial in reversed(trials) if not trial.passed}
     told = [indent(_failure(trial), " " * 6) + "\n" for trial in list(failures.values())[:_MOST_TOLD]]

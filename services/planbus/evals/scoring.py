@@ -9,20 +9,20 @@ import msgspec
 
 from planbus.app.app import App
 from planbus.client.submission import make_submission
-from planbus.evals.alone import Rehearsal
+from planbus.evals.alone import PlannerTrial
 from planbus.evals.cases import Case, case_of, distinct, load_cases
 from planbus.evals.judging import judge
 from planbus.evals.scores import Scorecard, Trial
 from planbus.evals.subject import File, staged
-from planbus.evals.vetting import vet
-from planbus.evals.whole import Performance
+from planbus.evals.vetting import validate_case
+from planbus.evals.whole import RunTrial
 from planbus.executor.grant import Grant
 from planbus.hosting import Document, load_grant, load_policy
-from planbus.planner.consulting import Metered
+from planbus.planner.consulting import MeteredPlanner
 from planbus.plans.values import preview
 from planbus.router.core.policy import Policy
-from planbus.spending import total
-from planbus.testing.stage import Stage
+from planbus.spending import total_cost
+from planbus.testing.stage import AppRuntime
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Message
@@ -75,7 +75,7 @@ def evaluate(
         total=planned,
         pass_rate=passed / planned,
         threshold=threshold,
-        cost=total(trial.cost for trial in trials),
+        cost=total_cost(trial.cost for trial in trials),
         trials=trials,
     )
 
@@ -113,14 +113,14 @@ def _hopeless(trials: list[Trial]) -> bool:
 
 
 class _Examiner:
-    def __init__(self, app: App, stage: Stage, policy: Policy, grant: Grant | None) -> None:
+    def __init__(self, app: App, stage: AppRuntime, policy: Policy, grant: Grant | None) -> None:
         self._app, self._stage, self._policy, self._grant = app, stage, policy, grant
         self._specs = [tool.spec for tool in app._tools.values()]
         if grant:
             grant.inspect(self._specs)
 
     def vet(self, case: Case) -> list[str]:
-        faults = list(vet(case, self._app.name, self._specs, self._policy))
+        faults = list(validate_case(case, self._app.name, self._specs, self._policy))
         try:
             if not faults:
                 self._prepare(case)
@@ -128,24 +128,24 @@ class _Examiner:
             faults.append(str(error))
         return faults
 
-    def _prepare(self, case: Case) -> Rehearsal | Performance:
+    def _prepare(self, case: Case) -> PlannerTrial | RunTrial:
         app, limits = self._app, case.limits._given if case.limits else None
         submission = make_submission(
             case.goal, None, case.input, app.name, case.principal, limits, case.tools
         )
         submission.messages = [Message(said.role, said.content) for said in case.messages or ()]
         if case.run:
-            return Performance(app, self._policy, self._grant, case, submission)
+            return RunTrial(app, self._policy, self._grant, case, submission)
         submission.plan = case.so_far.plan if case.so_far else None
-        return Rehearsal(app, self._specs, self._policy, case, submission, self._stage)
+        return PlannerTrial(app, self._specs, self._policy, case, submission, self._stage)
 
     def trial(self, case: Case) -> Trial:
         began, play = time.monotonic(), self._prepare(case)
         conduct = play.play()
         bench, run = play.bench, play.bench.run
         stop = run.stop.error if run.stop else None
-        silent = stop and stop.code is Code.PLANNER_ERROR and isinstance(self._app._planner, Metered)
-        faults = judge(case, conduct, self._app.name, bench.outside.pools)
+        silent = stop and stop.code is Code.PLANNER_ERROR and isinstance(self._app._planner, MeteredPlanner)
+        faults = judge(case, conduct, self._app.name, bench.environment.pools)
         mask = bench.mask()
         return Trial(
             case=str(case),

@@ -11,14 +11,14 @@ from planbus.app.app import App
 from planbus.app.tool import Tool
 from planbus.models.planner import ModelPlanner
 from planbus.models.recording import Recorder, Replayer
-from planbus.testing.stage import Stage
+from planbus.testing.stage import AppRuntime
 from planbus_schemas.errors import BadInput
 
 File = str | PathLike[str]
 
 
 @contextmanager
-def staged(app: App, record: File | None, replay: File | None) -> Iterator[tuple[App, Stage]]:
+def staged(app: App, record: File | None, replay: File | None) -> Iterator[tuple[App, AppRuntime]]:
     """MCP servers run once for all trials, on the stage. Only a whole run enters the app's lifespan."""
     if not isinstance(app, App):
         raise BadInput(f"Give the App first, not a {type(app).__name__}.")
@@ -27,7 +27,7 @@ def staged(app: App, record: File | None, replay: File | None) -> Iterator[tuple
     subject, keeper = copy(app), copy(app)
     subject._planner = _taped(app._planner, record, replay)
     keeper._lifespan, keeper._tools = None, dict(app._tools)
-    with closing(Stage(keeper)) as stage:
+    with closing(AppRuntime(keeper)) as stage:
         subject._servers = []
         subject._tools = {
             name: tool if name in app._tools else _on(stage, tool) for name, tool in [*keeper._tools.items()]
@@ -35,7 +35,7 @@ def staged(app: App, record: File | None, replay: File | None) -> Iterator[tuple
         yield subject, stage
 
 
-def _on(stage: Stage, tool: Tool) -> Tool:
+def _on(stage: AppRuntime, tool: Tool) -> Tool:
     """Each run has a loop of its own, and a server's connection belongs to the loop that opened it."""
     real = tool.function.fn
 

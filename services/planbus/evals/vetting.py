@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from planbus.evals.cases import Case, Match
+from planbus.evals.cases import CallPattern, Case
 from planbus.plans.schemas import violations
 from planbus.plans.values import listing, preview, suggest
 from planbus.router.core import policy
 from planbus_schemas.tools import ToolSpec, among, name_in
 
 
-def vet(case: Case, app: str, specs: Sequence[ToolSpec], rules: policy.Policy) -> Iterator[str]:
+def validate_case(case: Case, app: str, specs: Sequence[ToolSpec], rules: policy.Policy) -> Iterator[str]:
     """What is wrong with the case, each after the key where it is."""
-    allowed = rules.setting("allowed_tools", policy.Case(case.principal or {}))[0]
+    allowed = rules.setting("allowed_tools", policy.RuleInput(case.principal or {}))[0]
     offered = [s for s in specs if among(app, s.pool, case.tools) and among(app, s.pool, allowed)]
     names = [name_in(app, spec.pool) for spec in specs]
     for key, match in _mentions(case):
@@ -29,7 +29,7 @@ def vet(case: Case, app: str, specs: Sequence[ToolSpec], rules: policy.Policy) -
                 yield f"run: there is no tool {preview(name)} to stub.{suggest(name, names)}"
 
 
-def _mentions(case: Case) -> Iterator[tuple[str, Match]]:
+def _mentions(case: Case) -> Iterator[tuple[str, CallPattern]]:
     expect, run = case.expect, case.run
     yield from (("expect.uses", match) for match in expect.uses or ())
     yield from (("expect.uses_none", match) for match in expect.uses_none or ())
@@ -39,10 +39,10 @@ def _mentions(case: Case) -> Iterator[tuple[str, Match]]:
         "tools": case.tools,
         **({"run.real": run.real, "run.approve": run.approve, "run.deny": run.deny} if run else {}),
     }
-    yield from ((key, Match(tool=pattern)) for key, some in patterns.items() for pattern in some or ())
+    yield from ((key, CallPattern(tool=pattern)) for key, some in patterns.items() for pattern in some or ())
 
 
-def _misfit(match: Match, spec: ToolSpec) -> str | None:
+def _misfit(match: CallPattern, spec: ToolSpec) -> str | None:
     """Why no call of the tool could have these arguments."""
     known, schema = spec.args.get("properties", {}), match.args_schema or {}
     takes_any = bool(spec.args.get("additionalProperties", not known))

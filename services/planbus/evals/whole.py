@@ -5,13 +5,13 @@ from typing import Any
 
 from planbus.app.app import App
 from planbus.app.context import ToolError
-from planbus.evals.cases import Case, Running
-from planbus.evals.conduct import Conduct, Lineage, Use, ending, repairs_in
+from planbus.evals.cases import Case, RunSetup
+from planbus.evals.conduct import Lineage, Observed, Use, ending, repairs_in
 from planbus.executor.grant import Grant
 from planbus.plans.values import listing, preview
 from planbus.router.core.policy import Policy
-from planbus.runs.replies import objection
-from planbus.testing.agents import Agents, MadeCall
+from planbus.runs.replies import response_error
+from planbus.testing.agents import RecordedCall, SimulatedWorkers
 from planbus.testing.simulation import Simulation
 from planbus.testing.stubs import Stubs
 from planbus_schemas import messages as m
@@ -20,7 +20,7 @@ from planbus_schemas.outcomes import Question, Reviewed
 from planbus_schemas.tools import among, pool_of
 
 
-class Performance:
+class RunTrial:
     """Raises BadInput on being made if a stub does not suit its tool. Nothing runs until `play`."""
 
     def __init__(
@@ -29,7 +29,7 @@ class Performance:
         assert case.run
         self._app, self._policy, self._grant = app, policy, grant
         self._case, self._submission = case, submission
-        self._running: Running = case.run
+        self._running: RunSetup = case.run
         given = {**case.run.stubs, **{name: ToolError(text) for name, text in case.run.errors.items()}}
         self._stubbed = set(given)
         self._barred = {
@@ -43,8 +43,8 @@ class Performance:
     def _lists(self, patterns: Sequence[str] | None, tool: str) -> bool:
         return among(self._app.name, pool_of(self._app.name, tool), patterns or ())
 
-    def play(self) -> Conduct:
-        agents = Agents({self._app.name: self._app}, self._policy, self._grant, self._stubs, None)
+    def play(self) -> Observed:
+        agents = SimulatedWorkers({self._app.name: self._app}, self._policy, self._grant, self._stubs, None)
         self.bench = agents.bench
         replies, faults = list(self._case.replies or ()), list[str]()
         with Simulation(agents, self._submission, self._case.facts) as simulation:
@@ -63,7 +63,7 @@ class Performance:
             conduct.faults = [f"replies: nothing asked for {listing(replies)}"]
         return conduct
 
-    def _unwanted(self, calls: Sequence[MadeCall | Reviewed]) -> list[str]:
+    def _unwanted(self, calls: Sequence[RecordedCall | Reviewed]) -> list[str]:
         return [
             f"run: {preview(tool)} has side effects, so it was not run. Name it in `stubs`, or in `real`"
             for tool in dict.fromkeys(call.tool for call in calls)
@@ -85,12 +85,12 @@ class Performance:
         return []
 
     def _reply(self, simulation: Simulation, question: Question, value: Any) -> list[str]:
-        if why := objection(question, m.Reply(question=question.id, value=value, by="eval")):
+        if why := response_error(question, m.Reply(question=question.id, value=value, by="eval")):
             return [f"replies: {why}"]
         simulation.reply(value, question, by="eval")
         return []
 
-    def _conduct(self, simulation: Simulation) -> Conduct:
+    def _conduct(self, simulation: Simulation) -> Observed:
         run = self.bench.run
         events = [event for record in self.bench.records for event in record.events]
         lineage = Lineage(run, events)
@@ -103,4 +103,4 @@ class Performance:
         ]
         others = [use for key in lineage.steps for use in lineage.in_reserve(key)]
         others += [use for key in lineage.steps if key not in lineage.called for use in lineage.planned(key)]
-        return Conduct(*ending(run), repairs_in(events), len(lineage.called), uses, others)
+        return Observed(*ending(run), repairs_in(events), len(lineage.called), uses, others)

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from planbus.app.app import REIMPORTING, App
-from planbus.app.context import NO_DEPS, OnceInterrupted, Scope
+from planbus.app.context import NO_DEPS, CallScope, OnceInterrupted
 from planbus.app.loading import load_module
 from planbus.app.runner import crash_text
 from planbus.app.tool import Tool
@@ -22,7 +22,7 @@ from planbus.executor import contextvariables
 from planbus.executor.fence import author_of
 from planbus.executor.invocation import Invocation, failed
 from planbus.telemetry import providers, relay
-from planbus.telemetry.logs import on_call
+from planbus.telemetry.logs import call_log_context
 from planbus.world.relay import typed_reply
 from planbus.world.writer import Author
 from planbus_schemas import errors
@@ -86,11 +86,11 @@ class _Line:
         self.say("progress", message, done, total)
 
 
-class _Scope(Scope):
+class _Scope(CallScope):
     def spend(self, usd: float, tokens: int) -> None:
         """Reported at once, so that a crash or a timeout cannot lose it."""
-        assert isinstance(self.host, _Line)
-        self.host.say("spend", usd, tokens)
+        assert isinstance(self.backend, _Line)
+        self.backend.say("spend", usd, tokens)
 
 
 def _find(home: dict[str, Any], name: str) -> Tool | None:
@@ -111,7 +111,7 @@ def _call(line: _Line) -> CallResult:
     variables = msgspec.json.decode(line.hear(), type=contextvariables.Captured)
     call = msgspec.json.decode(line.hear(), type=Call)
     pool, run_id, trace_id = msgspec.json.decode(line.hear())
-    briefing = msgspec.json.decode(line.hear(), type=relay.Briefing)
+    briefing = msgspec.json.decode(line.hear(), type=relay.ChildSettings)
     line.author = author_of(pool, run_id, trace_id, call, {})
     try:
         tool = _find(home, call.tool)
@@ -125,10 +125,10 @@ def _call(line: _Line) -> CallResult:
         return failed(call, Code.TOOL_CHANGED, message, "no")
     if changed:
         return failed(call, Code.TOOL_CHANGED, "the tool's file has changed. Restart the executor", "no")
-    work = on_call(run_id, trace_id, call, tool.spec.args)
+    work = call_log_context(run_id, trace_id, call, tool.spec.args)
     scope = _Scope(line, call.idempotency_key, call.principal, NO_DEPS, call.answers, work=work)
     invocation = Invocation(tool, call, scope)
-    relay.join(briefing, work, lambda span: line.say("span", span))
+    relay.configure_child(briefing, work, lambda span: line.say("span", span))
     line.ask("ready")
     return asyncio.run(invocation.run_async()) if invocation.function.is_async else invocation.run()
 

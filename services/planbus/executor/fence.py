@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from planbus.plans.values import preview
-from planbus.world.keys import Settler, matches
-from planbus.world.shelf import Shelf
+from planbus.world.keys import DisputeRule, matches
+from planbus.world.shelf import FactStore
 from planbus.world.writer import Author
 from planbus_schemas.errors import NotGranted
 from planbus_schemas.facts import Page
@@ -14,16 +14,16 @@ from planbus_schemas.messages import Call
 
 
 @dataclass(frozen=True)
-class Keys:
+class KeyAcl:
     """Patterns of keys. What may be written may also be read, since a write reads what it replaces."""
 
     read: tuple[str, ...] = ("*",)
     write: tuple[str, ...] = ("*",)
 
-    also: "Keys | None" = None
+    also: "KeyAcl | None" = None
 
     @classmethod
-    def of(cls, bounds: list["Keys"]) -> "Keys":
+    def of(cls, bounds: list["KeyAcl"]) -> "KeyAcl":
         """What all of them allow."""
         return replace(bounds[0], also=cls.of(bounds[1:])) if bounds else _EVERY_KEY
 
@@ -41,16 +41,18 @@ class Keys:
                 )
 
 
-_EVERY_KEY = Keys()
+_EVERY_KEY = KeyAcl()
 
 
-def author_of(pool: str, run_id: str, trace_id: str, call: Call, functions: Mapping[str, Settler]) -> Author:
+def author_of(
+    pool: str, run_id: str, trace_id: str, call: Call, functions: Mapping[str, DisputeRule]
+) -> Author:
     # A `settle` is other code than the tool, so its writes are not the tool's over again.
     seed = f"{call.idempotency_key}:settle" if call.settle else call.idempotency_key
     return Author(pool, lambda: trace_id, run_id, call.step, seed, functions)
 
 
-async def fenced(shelf: Shelf, keys: Keys, run_id: str, method: str, args: list[Any]) -> Any:
+async def call_fact_store(shelf: FactStore, keys: KeyAcl, run_id: str, method: str, args: list[Any]) -> Any:
     """Call a method of the shelf for a tool. Listings leave out what it may not read."""
     if method == "commit":
         scopes = [fact.scope for fact in args[0]]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from planbus.executor.invocation import failed
 from planbus_bus.bus import Bus
 from planbus_bus.claims import Claim
-from planbus_bus.offers import OFFERED_HEADER
+from planbus_bus.offers import SENT_DIRECTLY_HEADER
 from planbus_bus.queues import Delivery
 from planbus_schemas.codes import Code
 from planbus_schemas.messages import Call, Failed
@@ -21,7 +21,7 @@ _REMEMBERED = 20_000
 _BOOKING_SECONDS = 2.0
 
 
-class Verdict(Enum):
+class ClaimResult(Enum):
     CLAIMED = "claimed"
     UNCLAIMED = "a fresh read, which needs no claim"
     DROP = "withdrawn, finished, or a copy of a message that is still queued"
@@ -34,7 +34,7 @@ class Later(NamedTuple):
     seconds: float
 
 
-class Gate:
+class Admission:
     def __init__(self, bus: Bus, holder: str, *, private: bool = False) -> None:
         self._private = private
         self._bus = bus
@@ -69,7 +69,9 @@ class Gate:
         deliveries, seq = delivery.counts()
         return await self._claims.start(pool, run_id, call.id, seq, deliveries, self.holder)
 
-    async def admit(self, delivery: Delivery, pool: str, run_id: str, call: Call) -> Verdict | Later | Failed:
+    async def admit(
+        self, delivery: Delivery, pool: str, run_id: str, call: Call
+    ) -> ClaimResult | Later | Failed:
         if self._bus.js.paused:
             return Later(1)
         # A withdrawn call must not use up a turn.
@@ -77,17 +79,17 @@ class Gate:
         if rated and call.rate and (later := await self._wait_for_turn(pool, call.rate)):
             return later
         unwanted = call.id in self._unwanted
-        verdict = Verdict.CLAIMED
+        verdict = ClaimResult.CLAIMED
         if call.effect == "read" and call.idempotent and delivery.counts()[0] == 1 and not unwanted:
-            fresh = self.fresh(call) and OFFERED_HEADER not in delivery.headers
+            fresh = self.fresh(call) and SENT_DIRECTLY_HEADER not in delivery.headers
             if not fresh and (found := await self._claims.find(pool, run_id, call.id)):
                 # An offer's claim names no message. Either way, only this one would show its holder's death.
                 found.seq = found.seq or delivery.counts()[1]
                 return await self._yield_to(found, delivery, call)
-            verdict = Verdict.UNCLAIMED
+            verdict = ClaimResult.UNCLAIMED
         elif unwanted and await self._claims.withdraw(pool, run_id, call.id):
             # The router is about to claim it for the same end, so it does not matter whose claim stands.
-            return Verdict.DROP
+            return ClaimResult.DROP
         elif rival := await self.claim(delivery, pool, run_id, call):
             return await self._yield_to(rival, delivery, call)
         # After the claim, so that a call cannot start once its claim might have been cleared away.
@@ -98,20 +100,22 @@ class Gate:
             return failed(call, Code.UNAVAILABLE, message, "no", after=0)
         return verdict
 
-    async def _yield_to(self, rival: Claim, delivery: Delivery, call: Call) -> Verdict | Later | Failed:
+    async def _yield_to(self, rival: Claim, delivery: Delivery, call: Call) -> ClaimResult | Later | Failed:
         deliveries, seq = delivery.counts()
         if self._private:
             # The call may have been claimed from the services' queue, where nobody would notice its loss now.
             rival.seq = seq
         if rival.state == "withdrawn" or rival.seq != seq or call.id in self.done:
-            return Verdict.DROP
+            return ClaimResult.DROP
         if rival.delivery > deliveries:
-            return Verdict.LEAVE
-        fate = "gone" if rival.holder == self.holder else await self._bus.holders.ask(rival.holder, call.id)
+            return ClaimResult.LEAVE
+        fate = (
+            "gone" if rival.holder == self.holder else await self._bus.claim_probe.ask(rival.holder, call.id)
+        )
         if fate == "done":
-            return Verdict.DROP
+            return ClaimResult.DROP
         if fate == "held":
-            return Verdict.LEAVE
+            return ClaimResult.LEAVE
         if fate == "too soon":
             return Later(1)
         if fate == "silent":

@@ -9,16 +9,16 @@ from typing import Annotated, Any
 import msgspec
 from pydantic import BeforeValidator, Field
 
-from planbus.executor.fence import Keys
+from planbus.executor.fence import KeyAcl
 from planbus.invisible import refuse_invisible
 from planbus.plans.forms import forms_of
 from planbus.plans.keywords import places
 from planbus.plans.schemas import violations, with_defaults
 from planbus.plans.tightening import tightened, with_numbers
-from planbus.plans.typos import misnaming, names, nearly_names
-from planbus.plans.unchecked import doubt
+from planbus.plans.typos import matches_tool, nearly_matches_tool, tool_typo_message
+from planbus.plans.unchecked import unchecked_reason
 from planbus.plans.values import preview, suggest
-from planbus.strict import ArgsSchema, Strict, parse_strict
+from planbus.strict import ArgsSchema, StrictModel, parse_strict
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Call
 from planbus_schemas.tools import ToolSpec
@@ -32,7 +32,7 @@ _Folder = Annotated[
 ]
 
 
-class _Entry(Strict):
+class _Entry(StrictModel):
     args: ArgsSchema | None = None
     paths: dict[str, Annotated[list[_Folder], Field(min_length=1)]] = Field(default_factory=dict)
 
@@ -41,12 +41,12 @@ class _Entry(Strict):
         return tightened(self.args)
 
 
-class _World(Strict):
+class _World(StrictModel):
     read: list[str] = Field(default_factory=list)
     write: list[str] = Field(default_factory=list)
 
 
-class _File(Strict):
+class GrantFile(StrictModel):
     tools: dict[str, _Entry]
     world: _World | None = None
 
@@ -59,11 +59,11 @@ class Grant:
     ) -> None:
         if isinstance(data, dict) and isinstance(data.get("tools"), dict):
             data = {**data, "tools": {name: {} if e is None else e for name, e in data["tools"].items()}}
-        self._file = file = parse_strict(_File, data, source, stored=stored)
+        self._file = file = parse_strict(GrantFile, data, source, stored=stored)
         if not stored:
             refuse_invisible(data, source)
         self._entries = file.tools
-        self.keys = Keys(tuple(file.world.read), tuple(file.world.write)) if file.world else Keys()
+        self.keys = KeyAcl(tuple(file.world.read), tuple(file.world.write)) if file.world else KeyAcl()
         self._source = source
         start = (base or Path.cwd()).absolute()
         # Resolved once, so that a tool cannot move a boundary by replacing a folder with a link.
@@ -83,7 +83,7 @@ class Grant:
         return data
 
     def _matching(self, spec: ToolSpec) -> list[_Entry]:
-        return [entry for pattern, entry in self._entries.items() if names(pattern, spec)]
+        return [entry for pattern, entry in self._entries.items() if matches_tool(pattern, spec)]
 
     def covers(self, spec: ToolSpec) -> bool:
         return bool(self._matching(spec))
@@ -96,14 +96,14 @@ class Grant:
         """Raises if a bound could never bind. Returns warnings about entries that match no tool."""
         warnings = []
         for pattern, entry in self._entries.items():
-            if about and not names(pattern, about):
+            if about and not matches_tool(pattern, about):
                 continue
-            matched = [spec for spec in specs if names(pattern, spec)]
+            matched = [spec for spec in specs if matches_tool(pattern, spec)]
             if not matched:
                 # Under a wider entry, the tool that was meant would be served without these bounds.
                 for spec in specs if entry.args or entry.paths else ():
-                    if nearly_names(pattern, spec) and self.covers(spec):
-                        raise BadInput(f"{self._source}: {misnaming(pattern, spec)}.")
+                    if nearly_matches_tool(pattern, spec) and self.covers(spec):
+                        raise BadInput(f"{self._source}: {tool_typo_message(pattern, spec)}.")
                 hint = suggest(pattern, [spec.name for spec in specs])
                 warnings.append(f'{self._source}: "{pattern}" matches no tool of this app.{hint}')
                 continue
@@ -130,7 +130,7 @@ class Grant:
                 broken := violations(entry.tight, with_numbers(entry.args, args), formats=True)
             ):
                 return f"the arguments are outside this executor's grant: {'; '.join(broken)}"
-            if entry.args and (why := doubt(entry.args, spec.args, args)):
+            if entry.args and (why := unchecked_reason(entry.args, spec.args, args)):
                 return f"this executor's grant cannot be evaluated: {why}"
             if why := self._path_objection(spec, entry, args):
                 return why

@@ -12,8 +12,8 @@ import msgspec
 
 from planbus.app.context import OnceInterrupted
 from planbus.app.runner import clip
-from planbus.executor.fence import Keys, author_of, fenced
-from planbus.world.keys import Settler
+from planbus.executor.fence import KeyAcl, author_of, call_fact_store
+from planbus.world.keys import DisputeRule
 from planbus_bus.blobs import CHUNK, Blob
 from planbus_bus.bus import Bus
 from planbus_schemas.messages import Call, Envelope, Progress, wrap
@@ -21,11 +21,11 @@ from planbus_schemas.messages import Call, Envelope, Progress, wrap
 _PROGRESS_SECONDS = 0.1
 
 
-class BusHost:
+class BusBackend:
     """Made on the bus's loop, and called from whichever thread runs the tool."""
 
     def __init__(
-        self, bus: Bus, request: Envelope, call: Call, keys: Keys, functions: Mapping[str, Settler]
+        self, bus: Bus, request: Envelope, call: Call, keys: KeyAcl, functions: Mapping[str, DisputeRule]
     ) -> None:
         self._bus = bus
         self._keys = keys
@@ -40,7 +40,7 @@ class BusHost:
         self._lock = threading.Lock()
 
     def world(self, method: str, args: list[Any]) -> Future[Any]:
-        work = fenced(self._bus.facts, self._keys, self._run_id, method, args)
+        work = call_fact_store(self._bus.facts, self._keys, self._run_id, method, args)
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def once_begin(self, name: str) -> Future[list[Any]]:

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 import pydantic
 
-from planbus.app.context import Asking, CallFailed, Retry, Scope, ToolError
+from planbus.app.context import Asking, CallFailed, CallScope, Retry, ToolError
 from planbus.app.function import Function
-from planbus.app.results import BadResult, describe
-from planbus.app.runner import clip, crash_text, leaves, text_of
+from planbus.app.results import BadResult, describe_errors
+from planbus.app.runner import clip, crash_text, error_text, leaf_errors
 from planbus.app.tool import Tool
 from planbus.plans.masking import Mask
 from planbus.plans.schemas import Undecidable, violations, with_defaults
-from planbus.plans.tightening import catches
-from planbus.telemetry.logs import crashed, hidden
+from planbus.plans.tightening import restriction_matches
+from planbus.telemetry.logs import log_exception, redact_text
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import NotGranted
 from planbus_schemas.messages import Call, CallResult, Clarify, Failed, Returned
@@ -35,7 +35,10 @@ def failed(
     call: Call, code: Code, message: str, took_effect: TookEffect, after: float | None = None
 ) -> Failed:
     return Failed(
-        call=call.id, failure=Failure(code, clip(hidden(message))), took_effect=took_effect, retry_after=after
+        call=call.id,
+        failure=Failure(code, clip(redact_text(message))),
+        took_effect=took_effect,
+        retry_after=after,
     )
 
 
@@ -67,7 +70,7 @@ def refusal(tool: Tool, call: Call, grant: "Grant | None") -> Failed | None:
     if call.unmatched or (grant and grant.bounds(spec)):
         # Aliases, validators and nested defaults can make something else of what has been checked so far.
         try:
-            received = tool.function.received(call.args)
+            received = tool.function.validated_args(call.args)
         except BaseException as error:
             return _unreadable(call, error)
         if grant and (why := grant.objection(spec, received)):
@@ -80,7 +83,7 @@ def refusal(tool: Tool, call: Call, grant: "Grant | None") -> Failed | None:
 def _stopping_rule(call: Call, received: dict[str, Any]) -> str | None:
     for rule, schema in call.unmatched.items():
         try:
-            if catches(schema, received):
+            if restriction_matches(schema, received):
                 return f"{rule} of the policy matches. Give them in that form, to have them reviewed"
         except Undecidable as why:
             return f"{rule} of the policy cannot be evaluated: {why}"
@@ -88,12 +91,12 @@ def _stopping_rule(call: Call, received: dict[str, Any]) -> str | None:
 
 
 def _unreadable(call: Call, error: BaseException) -> Failed:
-    why = describe(error) if isinstance(error, pydantic.ValidationError) else crash_text(error)
+    why = describe_errors(error) if isinstance(error, pydantic.ValidationError) else crash_text(error)
     return failed(call, Code.INVALID_ARGUMENTS, why, "no")
 
 
 class Invocation:
-    def __init__(self, tool: Tool, call: Call, scope: Scope) -> None:
+    def __init__(self, tool: Tool, call: Call, scope: CallScope) -> None:
         self.tool = tool
         self.call = call
         self.scope = scope
@@ -140,13 +143,13 @@ class Invocation:
             return failed(self.call, Code.UNKNOWN_OUTCOME, str(interrupted), "maybe")
         if question and (asking := self.scope.question):
             return Clarify(
-                call=self.call.id, text=clip(hidden(asking.text, 20_000), 20_000), schema=asking.schema
+                call=self.call.id, text=clip(redact_text(asking.text, 20_000), 20_000), schema=asking.schema
             )
         return None
 
     def _raised(self, error: BaseException) -> CallResult:
         call, grouped = self.call, isinstance(error, BaseExceptionGroup)
-        faults = [each for each in leaves(error) if not isinstance(each, Asking)]
+        faults = [each for each in leaf_errors(error) if not isinstance(each, Asking)]
         # A question must not hide that another task of the same group failed.
         if standing := self._standing(question=not (grouped and faults)):
             return standing
@@ -157,15 +160,15 @@ class Invocation:
         # One task's word that nothing happened does not speak for the others, which were cut short.
         if not grouped or call.idempotent:
             if isinstance(error, ToolError):
-                return failed(call, Code.TOOL_ERROR, text_of(error) or "the tool gave no reason", "no")
+                return failed(call, Code.TOOL_ERROR, error_text(error) or "the tool gave no reason", "no")
             if isinstance(error, Retry):
-                return failed(call, Code.RETRY, text_of(error), "no", getattr(error, "after", None))
+                return failed(call, Code.RETRY, error_text(error), "no", getattr(error, "after", None))
         if isinstance(error, asyncio.CancelledError) and self.scope.cancelled:
             return failed(call, Code.CANCELLED, "the call was interrupted", "maybe")
         if isinstance(error, NotGranted):
             # The write was refused, but the tool may have done something else before it.
             return failed(call, Code.NOT_GRANTED, str(error), "maybe")
-        crashed(log, error, "Tool %r raised in step %r.", call.tool, call.step)
+        log_exception(log, error, "Tool %r raised in step %r.", call.tool, call.step)
         if call.idempotent and self.scope.unfinished:
             # Being idempotent rested on that `once`, so neither a retry nor a fallback is safe.
             message = f'once("{min(self.scope.unfinished)}") did not finish: {crash_text(error)}'
@@ -189,4 +192,6 @@ class Invocation:
             )
             return failed(call, Code.TOO_LARGE, message, "yes")
         replan = self.scope.replan
-        return Returned(call=call.id, value=data, replan=None if replan is None else clip(hidden(replan)))
+        return Returned(
+            call=call.id, value=data, replan=None if replan is None else clip(redact_text(replan))
+        )

@@ -136,13 +136,13 @@ class ProcessJob:
         def say(message: object) -> None:
             writer.write(msgspec.json.encode(message) + b"\n")
 
-        host = self._invocation.scope.host
+        host = self._invocation.scope.backend
         # Not msgspec: a path or an argument of the command need not be Unicode.
         writer.write(json.dumps(home_of(self._invocation.tool)).encode() + b"\n")
         say(self._context.copy().run(contextvariables.capture))
         say(self._invocation.call)
         say([host.author.name, host.author.run_id, host.author.trace()])
-        say(relay.briefing())
+        say(relay.child_settings())
         with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
             while not self._stopped and (line := await reader.readline()):
                 verb, *words = msgspec.json.decode(line)
@@ -155,7 +155,7 @@ class ProcessJob:
                 elif verb == "spend":
                     self._invocation.scope.spend(*words)
                 elif verb == "span":
-                    relay.take_span(*words)
+                    relay.export_span(*words)
                 elif verb == "progress":
                     host.progress(*words)
                 elif verb == "world":

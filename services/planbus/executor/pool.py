@@ -8,23 +8,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from planbus.app.context import Scope
+from planbus.app.context import CallScope
 from planbus.app.runner import Runner
 from planbus.app.tool import Tool
-from planbus.definitions import Definitions
-from planbus.executor.fence import Keys
-from planbus.executor.gate import FRESH_SECONDS, Gate, Later, Verdict
+from planbus.definitions import Registrar
+from planbus.executor.fence import KeyAcl
+from planbus.executor.gate import FRESH_SECONDS, Admission, ClaimResult, Later
 from planbus.executor.grant import Grant, grants_on
-from planbus.executor.host import BusHost
+from planbus.executor.host import BusBackend
 from planbus.executor.invocation import Invocation, failed, refusal
 from planbus.executor.isolation import ProcessJob
 from planbus.executor.jobs import Job, LoopJob, ThreadJob
 from planbus.executor.slots import Slots
-from planbus.telemetry.spans import SERVED, executing
-from planbus.world.keys import Settler
-from planbus_bus.alarms import Alarms
+from planbus.telemetry.spans import REQUEST_SPAN, tool_span
+from planbus.world.keys import DisputeRule
+from planbus_bus.alarms import Deadlines
 from planbus_bus.bus import Bus
-from planbus_bus.offers import Offer, Takers
+from planbus_bus.offers import DirectDelivery, DirectReceiver
 from planbus_bus.queues import Delivery
 from planbus_bus.tasks import Tasks
 from planbus_schemas.codes import Code
@@ -45,23 +45,23 @@ _OFFER_SECONDS = 0.05
 
 
 @dataclass
-class Shared:
+class ExecutorContext:
     """What all of an executor's tools have in common."""
 
     bus: Bus
     runner: Runner
-    gate: Gate
+    gate: Admission
     grant: Grant | None
     deps: Any
-    functions: Mapping[str, Settler]
-    definitions: Definitions
+    functions: Mapping[str, DisputeRule]
+    definitions: Registrar
     running: dict[str, tuple[Job, Call]] = field(default_factory=dict)
     # Calls that timed out and could not be stopped.
     strays: Tasks = field(default_factory=Tasks)
 
 
 class Pool:
-    def __init__(self, shared: Shared, takers: Takers, tool: Tool, slots: int) -> None:
+    def __init__(self, shared: ExecutorContext, takers: DirectReceiver, tool: Tool, slots: int) -> None:
         self._takers = takers
         self._shared = shared
         self._bus = shared.bus
@@ -74,13 +74,15 @@ class Pool:
         self._queue_name = shared.definitions.queue(tool.spec.pool)
         self.queue = shared.bus.calls.queue(self._queue_name, slots, self._slots.take)
         self._offers = False
-        self._alarms = Alarms(_wake)
+        self._alarms = Deadlines(_wake)
         # The offers that have turned out slow, and the latest calls in a row that were quick.
         self._kept = self._streak = 0
 
     async def start(self) -> None:
         await self.queue.start()
-        self._offers = rereadable(self.tool.spec) and self._takers.add(self._queue_name, self._slots.take)
+        self._offers = is_idempotent_read(self.tool.spec) and self._takers.add(
+            self._queue_name, self._slots.take
+        )
 
     async def pause(self) -> None:
         """Take no more."""
@@ -102,14 +104,17 @@ class Pool:
             return
         call = request.payload
         assert isinstance(call, Call)
-        if isinstance(delivery, Offer) and not (
-            self._offers and rereadable(call) and rereadable(self.tool.spec) and self._shared.gate.fresh(call)
+        if isinstance(delivery, DirectDelivery) and not (
+            self._offers
+            and is_idempotent_read(call)
+            and is_idempotent_read(self.tool.spec)
+            and self._shared.gate.fresh(call)
         ):
             return await delivery.nak()
         seq = delivery.counts()[1]
         if call.id in self._in_hand:
             # A lease can lapse during an outage. We know that the call is not lost: we have it.
-            return await (delivery.abandon() if self._in_hand[call.id] == seq else delivery.nak(1))
+            return await (delivery.release() if self._in_hand[call.id] == seq else delivery.nak(1))
         self._in_hand[call.id] = seq
         try:
             await self._attend(delivery, request, call)
@@ -118,20 +123,20 @@ class Pool:
 
     async def _attend(self, delivery: Delivery, request: Envelope, call: Call) -> None:
         verdict = await self._shared.gate.admit(delivery, request.to, request.run_id or "", call)
-        if verdict is Verdict.LEAVE:
-            return await delivery.abandon()
+        if verdict is ClaimResult.LEAVE:
+            return await delivery.release()
         if isinstance(verdict, Later):
             return await delivery.nak(verdict.seconds)
         if isinstance(verdict, Failed):
             # Under an id of its own, or it would shut out the true result as a duplicate.
             await self._report(request, verdict, verdict.failure.code)
-        elif verdict is not Verdict.DROP:
-            with executing(request, call, self.tool.spec.args, delivery.headers):
+        elif verdict is not ClaimResult.DROP:
+            with tool_span(request, call, self.tool.spec.args, delivery.headers):
                 if refused := self._refusal(call):
                     await self._report(request, refused, "result")
                 else:
-                    await self._run(delivery, request, call, claimed=verdict is Verdict.CLAIMED)
-            if not (isinstance(delivery, Offer) and delivery.answered):
+                    await self._run(delivery, request, call, claimed=verdict is ClaimResult.CLAIMED)
+            if not (isinstance(delivery, DirectDelivery) and delivery.answered):
                 self._shared.gate.finish(call.id)
         await delivery.ack()
 
@@ -147,14 +152,14 @@ class Pool:
 
     async def _run(self, delivery: Delivery, request: Envelope, call: Call, *, claimed: bool) -> None:
         shared, timeout = self._shared, self.tool.timeout
-        host = BusHost(
+        host = BusBackend(
             self._bus,
             request,
             call,
-            Keys.of([grant.keys for grant in grants_on(call, shared.grant)]),
+            KeyAcl.of([grant.keys for grant in grants_on(call, shared.grant)]),
             shared.functions,
         )
-        scope = Scope(host, call.idempotency_key, call.principal, shared.deps, call.answers)
+        scope = CallScope(host, call.idempotency_key, call.principal, shared.deps, call.answers)
         invocation = Invocation(self.tool, call, scope)
         job: Job
         began = time.time()
@@ -163,7 +168,7 @@ class Pool:
         else:
             job = (LoopJob if invocation.function.is_async else ThreadJob)(invocation, shared.runner)
         shared.running[call.id] = job, call
-        offer, kept = delivery if isinstance(delivery, Offer) else None, False
+        offer, kept = delivery if isinstance(delivery, DirectDelivery) else None, False
         brief = _OFFER_SECONDS if offer else FRESH_SECONDS
         prompt = not claimed and shared.gate.fresh(call)
         try:
@@ -178,7 +183,7 @@ class Pool:
                     if offer:
                         kept = True
                         self._resize(kept=1)
-                        await offer.keep()
+                        await offer.request_queued_copy()
             if await _ends(job, timeout):
                 self._streak = self._streak + 1 if prompt and time.time() - began < _QUICK_SECONDS else 0
                 await self._report(request, job.result.result(), "result", began, offer)
@@ -215,7 +220,7 @@ class Pool:
             # However it put it, it failed because it was told to stop.
             report.cost = last.cost
             report.took_effect = "no" if last.took_effect == "no" else "maybe"
-        elif job.result.done() and not rereadable(call):
+        elif job.result.done() and not is_idempotent_read(call):
             return await self._report(request, job.result.result(), "result", began)
         await self._report(request, report if report.cost else invocation.with_cost(report), "timeout", began)
         if report.took_effect == "running":
@@ -228,7 +233,7 @@ class Pool:
             result = await job.result
         finally:
             self._resize(strays=-1)
-        if not rereadable(call):
+        if not is_idempotent_read(call):
             await self._report(request, result, "result")
 
     def _resize(self, *, strays: int = 0, kept: int = 0) -> None:
@@ -242,27 +247,32 @@ class Pool:
             )
 
     async def _report(
-        self, request: Envelope, result: CallResult, kind: str, began: float = 0, offer: Offer | None = None
+        self,
+        request: Envelope,
+        result: CallResult,
+        kind: str,
+        began: float = 0,
+        offer: DirectDelivery | None = None,
     ) -> None:
-        span, seconds = SERVED.get(), time.time() - began if began else 0
+        span, seconds = REQUEST_SPAN.get(), time.time() - began if began else 0
         if began:
             traced = bool(span and span.recorded)
             result.work = Work(self._shared.gate.holder, _to_micros(began), _to_micros(seconds), traced)
         if span:
-            log.info("Called %s in %.3f s: %s.", self.tool.name, seconds, span.end_in(result))
+            log.info("Called %s in %.3f s: %s.", self.tool.name, seconds, span.record_outcome(result))
         reply = request.reply(result, kind)
-        headers = self._takers.quick if self._offers and self._streak >= _STREAK else None
+        headers = self._takers.quick_headers if self._offers and self._streak >= _STREAK else None
         if not (offer and await offer.answer(reply, headers)):
             await self._bus.inbox.send(reply, None, headers)
 
 
-def rereadable(what: Call | ToolSpec) -> bool:
+def is_idempotent_read(what: Call | ToolSpec) -> bool:
     return what.effect == "read" and what.idempotent
 
 
 def interrupt(job: Job, call: Call) -> None:
     # A call with a side effect is only told, so that it can end with a known outcome.
-    job.stop(force=rereadable(call))
+    job.stop(force=is_idempotent_read(call))
 
 
 async def _ends(job: Job, seconds: float) -> bool:

@@ -8,28 +8,28 @@ from collections.abc import Mapping
 from planbus.app.tool import Tool
 from planbus.app.toolbox import Toolbox
 from planbus.executor.isolation import home_of
-from planbus.executor.pool import Pool, Shared
-from planbus_bus.offers import Takers
+from planbus.executor.pool import ExecutorContext, Pool
+from planbus_bus.offers import DirectReceiver
 from planbus_bus.tasks import Tasks
 from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.tools import Presence, ToolSpec
 
 log = logging.getLogger("planbus.executor")
 
-MOST_TOOLS = 10_000
+MAX_TOOLS = 10_000
 
 
 def check_count(tools: Mapping[str, Tool]) -> None:
     """Each tool takes one of the namespace's consumers, so no app may have so many that others get none."""
-    if len(tools) > MOST_TOOLS:
+    if len(tools) > MAX_TOOLS:
         raise BadInput(
             f'App "{next(iter(tools.values())).app}" has {len(tools):,} tools, and the most is '
-            f"{MOST_TOOLS:,}. Split it into several apps, or serve fewer tools of its MCP servers."
+            f"{MAX_TOOLS:,}. Split it into several apps, or serve fewer tools of its MCP servers."
         )
 
 
 class Pools:
-    def __init__(self, shared: Shared, toolbox: Toolbox, slots: int) -> None:
+    def __init__(self, shared: ExecutorContext, toolbox: Toolbox, slots: int) -> None:
         self._shared = shared
         self._bus = shared.bus
         self._definitions = shared.definitions
@@ -54,7 +54,7 @@ class Pools:
             if self._tools[name].isolated:
                 home_of(self._tools[name])
         self._announce()
-        self._takers = Takers(self._bus.connection, self._bus.subjects, self.presence.serves)
+        self._takers = DirectReceiver(self._bus.connection, self._bus.subjects, self.presence.serves)
 
     @property
     def all(self) -> list[Pool]:
@@ -80,7 +80,7 @@ class Pools:
 
     def _speaks_for(self, pool: str) -> bool:
         """A tool that the grant leaves out may be another user's, whose processes are scaled to zero."""
-        return self._bus.connection.may(self._bus.subjects.of("registry", pool))
+        return self._bus.connection.may_publish(self._bus.subjects.of("registry", pool))
 
     async def start(self, prefixes: tuple[str, ...]) -> None:
         """`prefixes` begin the pools of the MCP servers, whose earlier tools may still be registered."""

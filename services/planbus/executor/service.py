@@ -11,11 +11,11 @@ from typing import Any
 from planbus.app.app import App
 from planbus.app.runner import Runner
 from planbus.app.toolbox import Toolbox
-from planbus.definitions import Definitions
-from planbus.executor.gate import Gate
+from planbus.definitions import Registrar
+from planbus.executor.gate import Admission
 from planbus.executor.grant import Grant
 from planbus.executor.jobs import TASK_PREFIX
-from planbus.executor.pool import Shared, interrupt, rereadable
+from planbus.executor.pool import ExecutorContext, interrupt, is_idempotent_read
 from planbus.executor.pools import Pools
 from planbus_bus.bus import Bus
 from planbus_schemas.messages import Envelope, Interrupt
@@ -38,12 +38,12 @@ class Executor:
         deps: Any,
         grant: Grant | None,
         concurrency: int | None,
-        definitions: Definitions,
+        definitions: Registrar,
     ) -> None:
         self._bus = bus
         name = f"executor-{secrets.token_hex(6)}"
-        gate = Gate(bus, name, private=definitions.private)
-        self._shared = Shared(bus, runner, gate, grant, deps, app._settlers, definitions)
+        gate = Admission(bus, name, private=definitions.private)
+        self._shared = ExecutorContext(bus, runner, gate, grant, deps, app._settlers, definitions)
         self._pools = Pools(self._shared, toolbox, concurrency or DEFAULT_CONCURRENCY)
         self._presence = self._pools.presence
         self._prefixes = tuple(f"{app.name}:{server.name}." for server in app._servers)
@@ -56,7 +56,7 @@ class Executor:
         async with AsyncExitStack() as stack:
             stack.push_async_callback((await bus.listen(bus.subjects.under("interrupt"), self._hear)).close)
             stack.push_async_callback(
-                (await bus.holders.answer(self._presence.id, gate.in_hand.__contains__, gate.done)).close
+                (await bus.claim_probe.answer(self._presence.id, gate.in_hand.__contains__, gate.done)).close
             )
             self._listen_afresh()
             bus.connection.on_reconnect.append(self._listen_afresh)
@@ -72,7 +72,7 @@ class Executor:
             if self._shared.running:
                 log.info("Finishing the calls under way: %d.", len(self._shared.running))
             waits = [
-                pool.tasks.wait(0.5 if not finish_reads and rereadable(pool.tool.spec) else None)
+                pool.tasks.wait(0.5 if not finish_reads and is_idempotent_read(pool.tool.spec) else None)
                 for pool in self._pools.all
             ]
             await asyncio.gather(*waits)

@@ -5,12 +5,12 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 
-from planbus_bus.offers import Offer
+from planbus_bus.offers import DirectDelivery
 from planbus_bus.queues import Delivery
 from planbus_bus.tasks import Tasks
 
 # What has waited here for this long goes to the queue, where it is backlog and any executor may have it.
-_PATIENCE_SECONDS = 0.1
+_SLOT_WAIT_SECONDS = 0.1
 
 
 class Slots:
@@ -26,7 +26,7 @@ class Slots:
         self._timer: asyncio.TimerHandle | None = None
 
     def take(self, delivery: Delivery) -> None:
-        is_offer = isinstance(delivery, Offer)
+        is_offer = isinstance(delivery, DirectDelivery)
         if self._busy < self.size or not (is_offer or self._offered):
             self._busy += 1
             self._offered += is_offer
@@ -39,24 +39,24 @@ class Slots:
         try:
             while True:
                 try:
-                    await delivery.guard(self._serve(delivery))
+                    await delivery.nak_on_error(self._serve(delivery))
                 finally:
-                    self._offered -= isinstance(delivery, Offer)
+                    self._offered -= isinstance(delivery, DirectDelivery)
                 if self._busy > self.size or not (line := self._lines[0] or self._lines[1]):
                     return
                 delivery = line.popleft()[1]
-                self._offered += isinstance(delivery, Offer)
+                self._offered += isinstance(delivery, DirectDelivery)
         finally:
             self._busy -= 1
 
     def _watch(self) -> None:
         if self._timer is None and any(self._lines):
-            due = min(line[0][0] for line in self._lines if line) + _PATIENCE_SECONDS
+            due = min(line[0][0] for line in self._lines if line) + _SLOT_WAIT_SECONDS
             self._timer = asyncio.get_running_loop().call_later(due - time.monotonic() + 0.001, self._sweep)
 
     def _sweep(self) -> None:
         self._timer = None
-        self.hand_back(time.monotonic() - _PATIENCE_SECONDS)
+        self.hand_back(time.monotonic() - _SLOT_WAIT_SECONDS)
         self._watch()
 
     def hand_back(self, came_by: float) -> None:

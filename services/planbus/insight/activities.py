@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from planbus.insight.clocks import Clocks
-from planbus.insight.ledger import Ledger
+from planbus.insight.ledger import SpanBuilder
 from planbus.insight.spans import Kind, Party, Span
 from planbus.runs.state import Task
 from planbus_schemas.events import Dispatched
@@ -21,7 +21,7 @@ class Request:
 
 
 class Activities:
-    def __init__(self, ledger: Ledger, clocks: Clocks) -> None:
+    def __init__(self, ledger: SpanBuilder, clocks: Clocks) -> None:
         self._ledger, self._clocks = ledger, clocks
         self.doing: dict[Task, Span] = {}
         #: These two are by the id of a span that is under way.

@@ -8,7 +8,7 @@ from planbus.insight.findings import Finding, brief
 from planbus.insight.path import Family, Part
 from planbus.insight.spans import Kind, Party, Span
 from planbus.insight.timeline import Timeline
-from planbus.insight.wording import lasting, share
+from planbus.insight.wording import format_duration, format_share
 
 K = TypeVar("K")
 
@@ -108,7 +108,7 @@ def slowest(family: Family, run_id: str, path: Sequence[Part]) -> tuple[Finding 
     elif cause in ("no_executor", "no_planner", "no_router") and longest.seconds < _PROMPTLY:
         cause = "messaging"
     what, advice = _CAUSES[cause]
-    amount = f"{lasting(seconds)} of {lasting(whole)} ({share(seconds, whole)})"
+    amount = f"{format_duration(seconds)} of {format_duration(whole)} ({format_share(seconds, whole)})"
     found = Finding(
         layer=layer,
         cause=cause,
@@ -175,14 +175,14 @@ def _was_busy(timeline: Timeline, call: Span, queued: Part) -> bool:
 
 def _narrowed(timeline: Timeline, span: Span) -> str | None:
     task = timeline.run.tasks.get(span.step or "")
-    fan = task.root.fan if task else None
+    fan = task.root.fan_out if task else None
     return (
         task.root.key if task and fan and (task.step.concurrency or len(fan.items)) < len(fan.items) else None
     )
 
 
 def _evidence(timeline: Timeline, cause: str, longest: Part, count: int) -> list[str]:
-    span, long = timeline.spans[longest.span], lasting(longest.seconds)
+    span, long = timeline.spans[longest.span], format_duration(longest.seconds)
     phase = timeline.spans.get(f"{span.id}/{longest.kind}")
     subject = f'step "{span.step}"' if span.step else f'"{span.name}"'
     agent = (phase or span).agent
@@ -215,10 +215,12 @@ def _doubts(timeline: Timeline, span: Span, cause: str) -> list[str]:
     clocks, found = timeline.clocks, []
     if (skew := clocks.skewed.get(span.agent or "")) is not None:
         way = "ahead of" if skew > 0 else "behind"
-        found.append(f"The clock of {span.agent} is at least {lasting(abs(skew))} {way} the router's.")
+        found.append(
+            f"The clock of {span.agent} is at least {format_duration(abs(skew))} {way} the router's."
+        )
     if cause == "no_router" and timeline.records > 1 and _PROMPTLY < clocks.least_lag < float("inf"):
         found.append(
-            f"No message seems to have waited under {lasting(clocks.least_lag)}, "
+            f"No message seems to have waited under {format_duration(clocks.least_lag)}, "
             "so the NATS server's clock may be that far behind the router's."
         )
     return found

@@ -1,7 +1,7 @@
 """The activities of the run itself, as opposed to a step's: consultations, and the waits around them."""
 
 from planbus.insight.activities import Activities, Request
-from planbus.insight.ledger import Ledger
+from planbus.insight.ledger import SpanBuilder
 from planbus.insight.spans import Kind, Party, Span
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
@@ -13,8 +13,8 @@ from planbus_schemas.tools import CHECK, PLANNER
 NOBODY_CAME = ("unserved", "overdue")
 
 
-class Deliberation:
-    def __init__(self, run: Run, ledger: Ledger, activities: Activities) -> None:
+class PlannerSpans:
+    def __init__(self, run: Run, ledger: SpanBuilder, activities: Activities) -> None:
         self._run, self._ledger, self._activities = run, ledger, activities
         self.consult: Span | None = None
         self._pause: Span | None = None

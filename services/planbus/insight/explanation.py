@@ -80,7 +80,7 @@ def spending(timeline: Timeline, seconds: float) -> Spending:
         total=run.spent,
         planner=timeline.costs.get(None, Cost()),
         steps={step: cost for step, cost in timeline.costs.items() if step is not None},
-        children={child.id: child.standing.cost for child in run.children.values()},
+        children={child.id: child.reported.cost for child in run.children.values()},
         used={
             "usd": run.spent.usd,
             "tokens": run.spent.tokens,

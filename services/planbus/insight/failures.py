@@ -7,10 +7,10 @@ from planbus.insight.findings import Finding, brief
 from planbus.insight.path import Family, critical_path
 from planbus.insight.remedies import OF_A_RUN, OF_A_STEP
 from planbus.insight.spans import Kind, Party
-from planbus.insight.timeline import Setback, Timeline
-from planbus.insight.wording import lasting, priced, times
+from planbus.insight.timeline import StepFailure, Timeline
+from planbus.insight.wording import format_cost, format_duration, format_times
 from planbus.plans.references import BadReference
-from planbus.plans.values import preview, some
+from planbus.plans.values import abridged, preview
 from planbus_schemas.codes import LAYERS, Code, StepStatus
 from planbus_schemas.events import RunStopping
 
@@ -25,7 +25,7 @@ def root_cause(family: Family, run_id: str) -> Finding | None:
         return None
     found = _of_a_stop(family, timeline, run.stop)
     if undone := [f'"{t.undoes.key}"' for t in run.undos if t.undoes and t.status is StepStatus.SUCCEEDED]:
-        found.evidence.append(f"Undone: {some(undone, _NAMED)}.")
+        found.evidence.append(f"Undone: {abridged(undone, _NAMED)}.")
     # What the ending adds is what must be seen to by hand: effects that stand, and undos that failed.
     if run.end and run.end.error and run.end.error != run.stop.error:
         added = run.end.error.message.removeprefix(f"{run.stop.error.message.rstrip('.')}.")
@@ -54,19 +54,19 @@ def _of_a_stop(family: Family, timeline: Timeline, stop: RunStopping) -> Finding
     return _of_the_run(timeline, stop, before)
 
 
-def _latest(timeline: Timeline, key: str | None) -> Setback | None:
+def _latest(timeline: Timeline, key: str | None) -> StepFailure | None:
     task = timeline.run.tasks.get(key or "")
     if task is None or task.failure is None:
         return None
     return next((each for each in reversed(timeline.setbacks) if each.task is task), None)
 
 
-def _told(setback: Setback) -> str:
+def _told(setback: StepFailure) -> str:
     failure = setback.failure
     return f'"{setback.key}" ({setback.tool}) failed with {failure.code}: {brief(failure.message)}'
 
 
-def _of_a_step(family: Family, timeline: Timeline, last: Setback) -> Finding:
+def _of_a_step(family: Family, timeline: Timeline, last: StepFailure) -> Finding:
     own = [each for each in timeline.setbacks if each.task is last.task]
     # A fallback is only tried because the step's own tool has failed.
     first = next(each for each in reversed(own) if each.route == own[0].route)
@@ -86,7 +86,7 @@ def _of_a_step(family: Family, timeline: Timeline, last: Setback) -> Finding:
     return found
 
 
-def _judge(timeline: Timeline, setback: Setback) -> Finding:
+def _judge(timeline: Timeline, setback: StepFailure) -> Finding:
     failure, span = setback.failure, setback.span
     what, advice = OF_A_STEP.get(failure.code, ("failed", ""))
     layer = Party(failure.layer or LAYERS[failure.code])
@@ -120,7 +120,7 @@ def _judge(timeline: Timeline, setback: Setback) -> Finding:
     )
 
 
-def _circumstances(timeline: Timeline, setback: Setback) -> list[str]:
+def _circumstances(timeline: Timeline, setback: StepFailure) -> list[str]:
     task, found = setback.task, []
     calls = [s for s in timeline.spans.values() if s.kind is Kind.ATTEMPT and s.name == setback.tool]
     failed = [span for span in calls if span.failed]
@@ -129,13 +129,15 @@ def _circumstances(timeline: Timeline, setback: Setback) -> list[str]:
         worked = sum(span.outcome == "ok" for span in calls)
         agents = list(dict.fromkeys(span.agent for span in failed if span.agent))
         where = f" on {', '.join(agents[:_NAMED])}{' and others' * (len(agents) > _NAMED)}" if agents else ""
-        rest = f"succeeded {times(worked)}" if worked else "never succeeded"
+        rest = f"succeeded {format_times(worked)}" if worked else "never succeeded"
         if failed:
             found.append(
-                f"In this run {setback.tool} failed {times(len(failed))} ({codes}){where}, and {rest}."
+                f"In this run {setback.tool} failed {format_times(len(failed))} ({codes}){where}, and {rest}."
             )
         if setback.failure.code is Code.UNAVAILABLE:
-            found.append(f"The call was queued for {lasting(setback.span.until(0) - setback.span.start)}.")
+            found.append(
+                f"The call was queued for {format_duration(setback.span.until(0) - setback.span.start)}."
+            )
     if task.step.args or task.step.fill:
         found.append(f"Plan v{task.version} gave it {_arguments(timeline, setback)}.")
     if setback.failure.code is Code.CONTRADICTION and task.took_effect:
@@ -147,19 +149,21 @@ def _circumstances(timeline: Timeline, setback: Setback) -> list[str]:
     return found
 
 
-def _arguments(timeline: Timeline, setback: Setback) -> str:
+def _arguments(timeline: Timeline, setback: StepFailure) -> str:
     task = setback.task
     try:
         # What comes to too much is not built a second time.
         if not task.unmet and setback.failure.code is not Code.TOO_LARGE:
-            args = timeline.run.resolve(task.step.args, task) if task.route else timeline.run.args(task)
+            args = (
+                timeline.run.resolve(task.step.args, task) if task.fallback_index else timeline.run.args(task)
+            )
             return preview(args, 200)
     except BadReference:
         pass
     return preview(task.step.args, 200)
 
 
-def _of_the_run(timeline: Timeline, stop: RunStopping, before: Setback | None) -> Finding:
+def _of_the_run(timeline: Timeline, stop: RunStopping, before: StepFailure | None) -> Finding:
     run, error = timeline.run, stop.error
     layer, advice, evidence = Party(error.layer), OF_A_RUN.get(error.code, ""), []
     if stop.rule == "limits.replans":
@@ -232,7 +236,7 @@ def _over_budget(family: Family, timeline: Timeline, stop: RunStopping) -> Findi
     elif limit in ("usd", "tokens"):
         dearest = sorted(timeline.costs.items(), key=lambda each: -getattr(each[1], limit))
         found.evidence += [
-            f"""{f'Step "{step}"' if step else "The planner"} spent {priced(cost)}."""
+            f"""{f'Step "{step}"' if step else "The planner"} spent {format_cost(cost)}."""
             for step, cost in dearest[:_NAMED]
         ]
     return found

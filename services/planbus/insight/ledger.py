@@ -13,7 +13,7 @@ _OVER = (StepStatus.SUCCEEDED, StepStatus.FAILED, StepStatus.CANCELLED, StepStat
 ROOT = "run"
 
 
-class Ledger:
+class SpanBuilder:
     def __init__(self) -> None:
         #: By id. A parent comes before its children.
         self.spans: dict[str, Span] = {}

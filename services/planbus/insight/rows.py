@@ -8,7 +8,7 @@ from itertools import groupby
 
 from planbus.insight.path import Family, Part
 from planbus.insight.spans import Kind, Party, Span
-from planbus.insight.wording import lasting, priced
+from planbus.insight.wording import format_cost, format_duration
 
 _HOLDERS = (Kind.STEP, Kind.ITEM, Kind.UNDO)
 # The most rows directly under a run, a `for_each` and any other step, before some are folded.
@@ -163,8 +163,8 @@ class Rows:
         for phase in phases:
             if phase.kind is not Kind.WORK and self._seconds(phase) >= _NOTABLE_SECONDS:
                 what = {Kind.QUEUE: "queued", Kind.INBOX: "no router for"}.get(phase.kind, "throttled")
-                notes.append(f"{what} {lasting(self._seconds(phase))}")
-        notes += [priced(span.cost)] if span.cost else []
+                notes.append(f"{what} {format_duration(self._seconds(phase))}")
+        notes += [format_cost(span.cost)] if span.cost else []
         if span.kind is Kind.BACKOFF and span.rule:
             notes.append(f"[{span.rule}]")
         detail = "" if span.kind is Kind.QUESTION and span.end is not None else span.error or span.detail

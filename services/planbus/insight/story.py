@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from planbus.plans.diff import diff, lines
+from planbus.plans.diff import diff, diff_lines
 from planbus.plans.values import preview
 from planbus.runs.apply import apply
 from planbus.runs.state import Run
@@ -32,7 +32,7 @@ class Entry(Struct, kw_only=True):
     repeats: int = 0
 
 
-def story_of(run_id: str, records: Iterable[e.Record], narrate: Narrator, *, whole: bool) -> list[Entry]:
+def story_of(run_id: str, records: Iterable[e.Record], narrate: Narrator, *, everything: bool) -> list[Entry]:
     run, entries = Run(run_id), []
     counts: Counter[tuple[object, ...]] = Counter()
     last: dict[tuple[object, ...], Entry] = {}
@@ -48,7 +48,7 @@ def story_of(run_id: str, records: Iterable[e.Record], narrate: Narrator, *, who
             apply(run, event, record.at)
             if isinstance(event, e.Retrying | e.FellBack | e.OutcomeUnknown | e.UndoBegan):
                 troubled.add(event.step)
-            if not whole and _routine(event, troubled):
+            if not everything and _routine(event, troubled):
                 continue
             like = (
                 type(event),
@@ -60,7 +60,7 @@ def story_of(run_id: str, records: Iterable[e.Record], narrate: Narrator, *, who
             if isinstance(event, e.StepReused):
                 like = type(event), None, None, None, 0
             counts[like] += 1
-            if step and not whole and counts[like] > _TOLD and like in last:
+            if step and not everything and counts[like] > _TOLD and like in last:
                 last[like].repeats += 1
             elif text := _text(run, event, record.at, narrate):
                 kind = str(event.__struct_config__.tag)
@@ -99,4 +99,4 @@ def _changes(run: Run, event: e.PlanAccepted) -> list[str]:
     # Leaving out what has succeeded changes nothing.
     done = {key for key in event.dropped if (task := run.tasks.get(key)) and task.released}
     steps = diff(Plan([step for step in before if step.id not in done]), Plan(event.steps))
-    return lines(steps) + lines(diff(Plan([], answer=run.answer), Plan([], answer=event.answer)))
+    return diff_lines(steps) + diff_lines(diff(Plan([], answer=run.answer), Plan([], answer=event.answer)))

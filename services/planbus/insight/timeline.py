@@ -6,11 +6,11 @@ from typing import Any
 
 from planbus.insight.activities import Activities, Request
 from planbus.insight.clocks import Clocks
-from planbus.insight.deliberation import NOBODY_CAME, Deliberation
-from planbus.insight.ledger import ROOT, Ledger, is_over
+from planbus.insight.deliberation import NOBODY_CAME, PlannerSpans
+from planbus.insight.ledger import ROOT, SpanBuilder, is_over
 from planbus.insight.spans import Kind, Party, Span
 from planbus.runs.apply import apply
-from planbus.runs.schedule import add
+from planbus.runs.schedule import add_cost
 from planbus.runs.state import Run, Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code
@@ -23,7 +23,7 @@ _CHANGES_OF_COURSE = (e.PlanAccepted, e.Concluded, e.RunStopping, e.RunEnded)
 
 
 @dataclass(slots=True)
-class Setback:
+class StepFailure:
     """One failure of a step or an item, whatever followed from it."""
 
     task: Task
@@ -43,9 +43,9 @@ class Timeline:
     def __init__(self, run_id: str) -> None:
         self.run = Run(run_id)
         self.clocks = Clocks()
-        self._ledger = Ledger()
+        self._ledger = SpanBuilder()
         self._activities = Activities(self._ledger, self.clocks)
-        self._deliberation = Deliberation(self.run, self._ledger, self._activities)
+        self._deliberation = PlannerSpans(self.run, self._ledger, self._activities)
         self._last_call: dict[Task, Span] = {}
         #: By id, each parent before its children.
         self.spans = self._ledger.spans
@@ -53,7 +53,7 @@ class Timeline:
         self.under_way = self._ledger.under_way
         self.records = 0
         self.limits: Limits | None = None
-        self.setbacks: list[Setback] = []
+        self.setbacks: list[StepFailure] = []
         #: By step, with its items, and under None what planning cost.
         self.costs: dict[str | None, Cost] = {}
         #: What the planner had yet to deal with when the run began to stop.
@@ -108,10 +108,10 @@ class Timeline:
 
     def _spend(self, event: e.Spent, task: Task | None) -> None:
         owner, usd, tokens = task.root.key if task else event.step, event.cost.usd, event.cost.tokens
-        self.costs[owner] = add(self.costs.get(owner, Cost()), usd, tokens)
+        self.costs[owner] = add_cost(self.costs.get(owner, Cost()), usd, tokens)
         span = self._activities.doing.get(task) if task else self._deliberation.consult
         if span and span.id in self._activities.requests:
-            span.cost = add(span.cost or Cost(), usd, tokens)
+            span.cost = add_cost(span.cost or Cost(), usd, tokens)
 
     def _end(self, event: e.Event, task: Task | None) -> None:
         run, activities, finish = self.run, self._activities, self._activities.finish
@@ -167,7 +167,7 @@ class Timeline:
         if call and call.error is None:
             # A call that nobody took was withdrawn earlier in this record, with no message yet.
             call.error = failure.message
-        self.setbacks.append(Setback(task, task.key, task.tool, failure, rule, task.route, call))
+        self.setbacks.append(StepFailure(task, task.key, task.tool, failure, rule, task.fallback_index, call))
 
     def _begin(self, event: e.Event, task: Task | None, record: e.Record) -> None:
         match event:

@@ -4,7 +4,7 @@ from planbus.spending import cost_parts
 from planbus_schemas.outcomes import Cost
 
 
-def lasting(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f}ms"
     if seconds < 59.95:
@@ -16,7 +16,7 @@ def lasting(seconds: float) -> str:
     return f"{whole // 60}m{whole % 60:02}s"
 
 
-def clock(seconds: float, whole: float) -> str:
+def format_offset(seconds: float, whole: float) -> str:
     """A moment of a run that lasts `whole`, exact enough to tell it from its neighbours."""
     if whole < 60:
         return f"{seconds:6.3f}s"
@@ -24,13 +24,13 @@ def clock(seconds: float, whole: float) -> str:
     return f"{minutes // 60:{len(str(int(whole + 1) // 3600))}}:{minutes % 60:02}:{tenths / 10:04.1f}"
 
 
-def share(part: float, whole: float) -> str:
+def format_share(part: float, whole: float) -> str:
     return f"{part / whole:.0%}" if whole > 0 else "0%"
 
 
-def priced(cost: Cost) -> str:
+def format_cost(cost: Cost) -> str:
     return " and ".join(reversed(cost_parts(cost))) or "nothing"
 
 
-def times(count: int) -> str:
+def format_times(count: int) -> str:
     return {1: "once", 2: "twice"}.get(count, f"{count:,} times")

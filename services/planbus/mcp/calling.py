@@ -3,22 +3,22 @@
 import asyncio
 from typing import TYPE_CHECKING, Any
 
-from planbus.app.context import Asking, CallFailed, Scope
+from planbus.app.context import Asking, CallFailed, CallScope
 from planbus.mcp.config import ServerConfig
-from planbus.mcp.exchanges import Entangled, Exchange, Question
-from planbus.mcp.listing import Listed
-from planbus.mcp.questions import Interview
+from planbus.mcp.exchanges import AmbiguousElicitation, Exchange, Question
+from planbus.mcp.listing import McpTool
+from planbus.mcp.questions import Elicitation
 from planbus_schemas.codes import Code
 
 if TYPE_CHECKING:
-    from planbus.mcp.link import Link
+    from planbus.mcp.link import Connection
 
 _MOST_ROUNDS = 1_000
 
 
-class Calling:
+class ToolCall:
     def __init__(
-        self, link: "Link", config: ServerConfig, tool: Listed, args: dict[str, Any], scope: Scope
+        self, link: "Connection", config: ServerConfig, tool: McpTool, args: dict[str, Any], scope: CallScope
     ) -> None:
         self._link = link
         self._config = config
@@ -26,7 +26,7 @@ class Calling:
         self._args = args
         self._scope = scope
         self._idempotent = tool.spec.idempotent
-        self._interview = Interview(scope, args, config.secrets.sensitive, idempotent=self._idempotent)
+        self._interview = Elicitation(scope, args, config.secrets.sensitive, idempotent=self._idempotent)
 
     async def reply(self) -> dict[str, Any]:
         """Raises Asking, CallFailed or Retry."""
@@ -38,7 +38,7 @@ class Calling:
             try:
                 async with self._link.exchanges.turn(self._tool.name, probe=probe):
                     return await self._in_one_request()
-            except Entangled:
+            except AmbiguousElicitation:
                 if not self._idempotent:
                     break
         message = (

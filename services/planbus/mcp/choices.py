@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 
 from planbus.plans.schemas import schema_error
 from planbus.plans.values import listing, preview, suggest
-from planbus.strict import Strict
+from planbus.strict import StrictModel
 from planbus_schemas.codes import Effect
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import LONGEST_TIMEOUT
@@ -22,7 +22,7 @@ def _is_usable(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-class Override(Strict):
+class Override(StrictModel):
     effect: Effect | None = None
     idempotent: bool | None = None
     timeout: _Seconds | None = None
@@ -40,7 +40,7 @@ class Override(Strict):
     inputSchema: Annotated[dict[str, Any], AfterValidator(_is_usable)] | None = None
 
 
-class Choices(Strict):
+class Choices(StrictModel):
     """The keys are spelt as in the file. A pattern names `tool` or `server.tool`.
 
     A tool goes by two names if the server's own for it cannot be served.

@@ -19,7 +19,7 @@ _PROBE_SECONDS = 1.0
 Progress = Callable[[str, float, float | None], None]
 
 
-class Entangled(Exception):
+class AmbiguousElicitation(Exception):
     """Several requests stood at questions at once, and none could be told from another."""
 
 
@@ -107,7 +107,7 @@ class Exchanges:
             exchange.stirred.clear()
             await exchange.stirred.wait()
         if exchange.entangled:
-            raise Entangled
+            raise AmbiguousElicitation
         return exchange.task.result()
 
     async def ask(self, params: dict[str, Any]) -> dict[str, Any] | None:

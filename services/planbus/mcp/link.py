@@ -17,7 +17,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from planbus.app.context import CallFailed, Retry
-from planbus.app.runner import leaves, text_of
+from planbus.app.runner import error_text, leaf_errors
 from planbus.common.proxies import PROXY_STATUSES, proxy_note, unusable_proxy
 from planbus.mcp.config import ServerConfig
 from planbus.mcp.exchanges import CURRENT, Exchange, Exchanges, Refusal
@@ -25,7 +25,7 @@ from planbus.mcp.quiet import silence_sdk
 from planbus.mcp.transports import Stdio, remote
 from planbus.plans.values import printable
 from planbus.telemetry.logs import IN_SDK
-from planbus_bus.trace import headers_of, new_trace
+from planbus_bus.trace import new_trace, trace_headers
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
 
@@ -40,7 +40,7 @@ _RAW: ContextVar[list[dict[str, Any]]] = ContextVar("raw")
 silence_sdk()
 
 
-class Link:
+class Connection:
     def __init__(self, config: ServerConfig, stir: Callable[[], None]) -> None:
         """`stir` is called when the tools may have changed, and when the connection ends."""
         self._config = config
@@ -220,7 +220,7 @@ class Link:
         _RAW.set(replies := list[dict[str, Any]]())
         # Each request is a task of its own.
         IN_SDK.set(True)
-        meta: Any = {"planbus/idempotencyKey": key, **headers_of(new_trace()[1])}
+        meta: Any = {"planbus/idempotencyKey": key, **trace_headers(new_trace()[1])}
         try:
             await self._client.session.call_tool(
                 exchange.tool,
@@ -286,9 +286,9 @@ class Link:
 
     def explain(self, error: BaseException) -> str:
         """What went wrong with the connection, with no secret in it."""
-        error = leaves(error)[0]
+        error = leaf_errors(error)[0]
         cause = error.__cause__ if isinstance(error, MCPError) and error.__cause__ else error
-        said = self._config.secrets.given.text(text_of(cause) or type(cause).__name__, _LONGEST_MESSAGE)
+        said = self._config.secrets.given.text(error_text(cause) or type(cause).__name__, _LONGEST_MESSAGE)
         why = printable(said, 400).rstrip(".")
         if self._stdio:
             return f"{self._stdio.process.fate or why}.{self._stdio.process.last_words()}"

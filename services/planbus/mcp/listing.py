@@ -35,7 +35,7 @@ _NO_NAME = re.compile(r"[^A-Za-z0-9_./-]+")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Listed:
+class McpTool:
     #: The server's own name for it.
     name: str
     spec: ToolSpec
@@ -81,7 +81,7 @@ def _with_secrets(args: dict[str, Any], names: list[str], *, strict: bool) -> di
     return args | {"properties": properties}
 
 
-def listed(raw: Any, config: ServerConfig, app: str, served: str = "", instructions: str = "") -> Listed:
+def parse_tool(raw: Any, config: ServerConfig, app: str, served: str = "", instructions: str = "") -> McpTool:
     """Raises BadInput with the reason why the tool cannot be served. A malformed field counts as absent."""
     if why := check_json(raw, nesting=64):
         raise BadInput(f"it is not plain JSON: {why}")
@@ -119,7 +119,7 @@ def listed(raw: Any, config: ServerConfig, app: str, served: str = "", instructi
         spec.args = _with_secrets(args, override.secret, strict=own)
     if len(msgspec.json.encode(spec)) > _LARGEST:
         raise BadInput(f"its description and schemas are over {_LARGEST >> 10} KiB")
-    return Listed(
+    return McpTool(
         name=name,
         spec=spec,
         structured=bool(output),

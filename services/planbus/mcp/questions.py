@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from planbus.app.context import Asking, CallFailed, Scope
+from planbus.app.context import Asking, CallFailed, CallScope
 from planbus.common.redact import Redactor, redact_schema
 from planbus.mcp.schemas import mended
 from planbus.plans.values import check_json, digest
@@ -56,13 +56,15 @@ def _unusable(why: str) -> CallFailed:
     return CallFailed(Code.TOOL_ERROR, f"the tool asked a question that cannot be put: {why}", "maybe")
 
 
-class Interview:
+class Elicitation:
     """The questions of one call. Each is stored before it is asked, so that any executor can go on from it.
 
     An answer is given only to the question that it was for: a call that starts again may ask another.
     """
 
-    def __init__(self, scope: Scope, args: dict[str, Any], secrets: Redactor, *, idempotent: bool) -> None:
+    def __init__(
+        self, scope: CallScope, args: dict[str, Any], secrets: Redactor, *, idempotent: bool
+    ) -> None:
         self._secrets = secrets
         self._scope = scope
         self._args = args
@@ -110,7 +112,7 @@ class Interview:
         return self._scope.question
 
     async def _store(self, index: int, value: dict[str, Any]) -> dict[str, Any]:
-        host, name = self._scope.host, f"mcp-question-{digest(self._args)}-{index}"
+        host, name = self._scope.backend, f"mcp-question-{digest(self._args)}-{index}"
         if stored := await asyncio.wrap_future(host.once_begin(name)):
             return dict(stored[0])
         await asyncio.shield(asyncio.wrap_future(host.once_end(name, [value])))

@@ -4,13 +4,13 @@ import json
 from typing import Any
 
 from planbus.app.context import CallFailed
-from planbus.mcp.listing import Listed
+from planbus.mcp.listing import McpTool
 from planbus.plans.schemas import fits, violations
 from planbus.plans.values import check_json, compact
 from planbus_schemas.codes import Code
 
 
-def value_of(reply: dict[str, Any], tool: Listed) -> Any:
+def value_of(reply: dict[str, Any], tool: McpTool) -> Any:
     """Raises CallFailed."""
     blocks, structured = reply.get("content") or [], reply.get("structuredContent")
     if not isinstance(blocks, list) or not all(map(_is_block, blocks)):
@@ -53,7 +53,7 @@ def _items(blocks: list[dict[str, Any]], structured: Any) -> list[Any]:
     return values[0] if len(values) == 1 and isinstance(values[0], list) else values
 
 
-def _listed_blocks(blocks: list[dict[str, Any]], tool: Listed) -> Any:
+def _listed_blocks(blocks: list[dict[str, Any]], tool: McpTool) -> Any:
     """The list that an outputSchema promises, from a reply with no structured content."""
     values = [_block_value(block) for block in blocks]
     if len(values) == 1:
@@ -95,7 +95,7 @@ def _unusable(why: str) -> CallFailed:
     return CallFailed(Code.INVALID_RESULT, f"the tool's result cannot be used: {why}", "yes")
 
 
-def _checked(value: Any, tool: Listed) -> Any:
+def _checked(value: Any, tool: McpTool) -> Any:
     if tool.wrapped:
         if not isinstance(value, dict) or "result" not in value:
             raise _unusable('its outputSchema requires "result", which is missing')
@@ -103,7 +103,7 @@ def _checked(value: Any, tool: Listed) -> Any:
     return _fitting(value, tool)
 
 
-def _fitting(value: Any, tool: Listed) -> Any:
+def _fitting(value: Any, tool: McpTool) -> Any:
     if broken := violations(tool.spec.result, value):
         raise _unusable(f"it does not fit its outputSchema: {'; '.join(broken)}")
     return value

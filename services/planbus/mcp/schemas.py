@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from planbus.mcp.dialects import DEFINITIONS, HOLD_SCHEMAS, NAME_SCHEMAS, Path, children, nodes, standardise
-from planbus.plans.keywords import pointed_at
+from planbus.plans.keywords import resolve_pointer
 from planbus.plans.marks import has_marks
-from planbus.plans.schemas import is_too_costly, parts_of, schema_error
-from planbus.plans.subschemas import MOST_PARTS
-from planbus.plans.unchecked import ALL, UNCHECKED
+from planbus.plans.schemas import compile_cost, is_too_costly, schema_error
+from planbus.plans.subschemas import MAX_PARTS
+from planbus.plans.unchecked import ALL_ARGUMENTS, UNCHECKED
 from planbus.plans.values import path_text, printable
 
 Node = dict[str, Any]
@@ -40,7 +40,7 @@ class Mended:
     schema: Node
     #: The places of the keywords that were dropped.
     dropped: list[str] = field(default_factory=list)
-    #: Each top-level property that lost a check, or `ALL`, with the place of one that it lost.
+    #: Each top-level property that lost a check, or `ALL_ARGUMENTS`, with the place of one that it lost.
     unchecked: dict[str, str] = field(default_factory=dict)
 
 
@@ -98,7 +98,7 @@ def _outline(root: Node, room: int) -> Mended:
     else:
         outline = base
     where = "all that lies below its top level"
-    return Mended(outline, [where], {ALL: where})
+    return Mended(outline, [where], {ALL_ARGUMENTS: where})
 
 
 def _hollow(key: str, value: Any) -> Any:
@@ -117,14 +117,14 @@ class _Pruning:
         self._draft = {"$schema": root["$schema"]} if "$schema" in root else {}
         self._marked = has_marks(root)
         self._verdicts: dict[bytes, bool] = {}
-        self._parts_left: float = MOST_PARTS
+        self._parts_left: float = MAX_PARTS
         # The nodes that have lost a check, by their ids, which they are kept alive for.
         self.lost: dict[int, tuple[Node, str]] = {}
 
     def _compiles(self, node: Node) -> bool:
         if (known := self._verdicts.get(key := msgspec.json.encode(node))) is None:
             probe = _copy(node) | self._draft
-            self._parts_left -= _PARTS_PER_PROBE + (0 if is_too_costly(probe) else parts_of(probe))
+            self._parts_left -= _PARTS_PER_PROBE + (0 if is_too_costly(probe) else compile_cost(probe))
             known = self._verdicts[key] = not schema_error(probe)
         return known
 
@@ -168,7 +168,7 @@ class _Pruning:
     def _target(self, node: Node) -> Any:
         reference = node.get("$ref")
         local = isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))
-        return pointed_at(node["$ref"], self.root) if local else None
+        return resolve_pointer(node["$ref"], self.root) if local else None
 
     def follow_up(self) -> bool:
         """Drops references that lead nowhere, and what a lost check made stricter. True if it did."""
@@ -217,11 +217,13 @@ class _Pruning:
                 continue
             seen.add(id(node))
             if id(node) in self.lost:
-                found.setdefault(ALL, self.lost[id(node)][1])
+                found.setdefault(ALL_ARGUMENTS, self.lost[id(node)][1])
             todo.append(self._target(node))
             for way, child in children(node):
                 if way[0] in _SAME_VALUE:
                     todo.append(child)
                 elif way[0] not in DEFINITIONS and id(child) in looser:
-                    found.setdefault(str(way[1]) if way[0] == "properties" else ALL, looser[id(child)])
+                    found.setdefault(
+                        str(way[1]) if way[0] == "properties" else ALL_ARGUMENTS, looser[id(child)]
+                    )
         return found

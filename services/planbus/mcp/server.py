@@ -13,7 +13,7 @@ from planbus.mcp.config import ServerConfig
 from planbus_schemas.errors import BadInput
 
 if TYPE_CHECKING:
-    from planbus.mcp.link import Link
+    from planbus.mcp.link import Connection
 
 log = logging.getLogger("planbus.mcp")
 
@@ -32,7 +32,7 @@ class Server:
     ) -> None:
         self.config = config
         self._on_tools = on_tools
-        self._link: Link | None = None
+        self._link: Connection | None = None
         self._up = asyncio.Event()
         self._stirred = asyncio.Event()
         self._leaving = asyncio.Event()
@@ -50,7 +50,7 @@ class Server:
         self._leaving.set()
         self._stirred.set()
 
-    async def link(self, patience: float) -> "Link":
+    async def link(self, patience: float) -> "Connection":
         """Raises Retry while the server is down."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience):
@@ -62,7 +62,7 @@ class Server:
 
     async def keep(self) -> None:
         try:
-            from planbus.mcp.link import Link
+            from planbus.mcp.link import Connection
         except Exception as error:
             fix = "Install it again: pip install --force-reinstall 'mcp>=2.4,<3'"
             return self.started.set_exception(
@@ -71,7 +71,7 @@ class Server:
 
         name, pause = self.config.name, _FIRST_PAUSE
         while True:
-            link, began = Link(self.config, self._stirred.set), time.monotonic()
+            link, began = Connection(self.config, self._stirred.set), time.monotonic()
             self._trouble = await self._serve(link)
             if self._leaving.is_set():
                 return
@@ -96,7 +96,7 @@ class Server:
                 )
                 return
 
-    async def _serve(self, link: "Link") -> str:
+    async def _serve(self, link: "Connection") -> str:
         """Returns why the connection ended."""
         seconds = self.config.choices.startupTimeout
         slow = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._note_slowness, link)
@@ -126,10 +126,10 @@ class Server:
         finally:
             slow.cancel()
 
-    def _note_slowness(self, link: "Link") -> None:
+    def _note_slowness(self, link: "Connection") -> None:
         log.warning('Still waiting for MCP server "%s" to start.%s', self.config.name, link.last_words())
 
-    async def _follow(self, link: "Link") -> None:
+    async def _follow(self, link: "Connection") -> None:
         while not (link.ended or self._leaving.is_set()):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_RELIST_SECONDS):

@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from planbus.app.context import CallFailed, Scope
+from planbus.app.context import CallFailed, CallScope
 from planbus.app.function import Function
 from planbus.app.results import ResultType
 from planbus.app.tool import Tool
 from planbus.app.toolbox import Toolbox
-from planbus.mcp.calling import Calling
+from planbus.mcp.calling import ToolCall
 from planbus.mcp.config import ServerConfig
-from planbus.mcp.listing import Listed, instructions_of, listed, served_names
+from planbus.mcp.listing import McpTool, instructions_of, parse_tool, served_names
 from planbus.mcp.results import value_of
 from planbus.mcp.server import Server
 from planbus.plans.masking import Mask
@@ -31,24 +31,24 @@ _LONGEST_MESSAGE = 2_000
 class _Remote(Function):
     """A function whose arguments only the server reads."""
 
-    def __init__(self, server: Server, tool: Listed) -> None:
+    def __init__(self, server: Server, tool: McpTool) -> None:
         self.fn, self.is_async, self.context = self._call, True, None
         self.schema = {"properties": {}} | tool.spec.args
         self._server = server
         self._tool = tool
 
-    def bind(self, args: dict[str, Any], scope: Scope) -> dict[str, Any]:
+    def bind(self, args: dict[str, Any], scope: CallScope) -> dict[str, Any]:
         return {"args": without_zone_names(self.schema, args), "scope": scope}
 
-    def received(self, args: dict[str, Any]) -> dict[str, Any]:
+    def validated_args(self, args: dict[str, Any]) -> dict[str, Any]:
         return args
 
-    async def _call(self, args: dict[str, Any], scope: Scope) -> Any:
+    async def _call(self, args: dict[str, Any], scope: CallScope) -> Any:
         server, tool = self._server, self._tool
         link = await server.link(min(_PATIENCE_SECONDS, tool.spec.timeout / 2))
         reply: dict[str, Any] = {}
         try:
-            reply = await Calling(link, server.config, tool, args, scope).reply()
+            reply = await ToolCall(link, server.config, tool, args, scope).reply()
             return value_of(reply, tool)
         except asyncio.CancelledError:
             server.check()
@@ -64,7 +64,7 @@ class _Remote(Function):
             raise CallFailed(failure.code, message, "no" if clean else failure.took_effect) from None
 
 
-def _tool(server: Server, entry: Listed, result: ResultType) -> Tool:
+def _tool(server: Server, entry: McpTool, result: ResultType) -> Tool:
     spec, function = entry.spec, _Remote(server, entry)
     tool = Tool(
         fn=function.fn,
@@ -76,7 +76,7 @@ def _tool(server: Server, entry: Listed, result: ResultType) -> Tool:
         requires=[],
         settle_fn=None,
         isolated=False,
-        names={},
+        local_names={},
         folder=server.config.cwd or ".",
     )
     tool.function, tool.result, tool.spec = function, result, spec
@@ -96,13 +96,13 @@ class _Shelf:
         self._app = app
         self._result = ResultType(Any)
         self._said: tuple[list[Any], str] | None = None
-        self._entries: dict[str, Listed] = {}
+        self._entries: dict[str, McpTool] = {}
         self._warned: set[str] = set()
 
     async def stock(self, server: Server, raw: list[Any], instructions: str) -> None:
         if (said := (raw, instructions)) == self._said:
             return
-        config, found, entries = server.config, list[Listed](), dict[str, Listed]()
+        config, found, entries = server.config, list[McpTool](), dict[str, McpTool]()
         names = [each.get("name") if isinstance(each, dict) else None for each in raw]
         served = served_names(config.name, [name for name in names if isinstance(name, str)])
         instructions = instructions_of(instructions, config)
@@ -116,7 +116,9 @@ class _Shelf:
                 continue
             try:
                 # Compiling one tool's schemas may take a second, and the app's other tools must go on.
-                found.append(await asyncio.to_thread(listed, each, config, self._app, alias, instructions))
+                found.append(
+                    await asyncio.to_thread(parse_tool, each, config, self._app, alias, instructions)
+                )
             except BadInput as error:
                 warnings.append(_skipped(name, config, str(error)))
         # Nothing is awaited from here on, or another server could take a name that was free.
@@ -147,7 +149,7 @@ class _Shelf:
 
 
 @asynccontextmanager
-async def stocking(toolbox: Toolbox, app: str, configs: Sequence[ServerConfig]) -> AsyncIterator[None]:
+async def running_servers(toolbox: Toolbox, app: str, configs: Sequence[ServerConfig]) -> AsyncIterator[None]:
     """Starts the servers side by side. Raises BadInput as soon as one of them fails to."""
     for warning in (warning for config in configs for warning in config.warnings):
         log.warning("%s", warning)

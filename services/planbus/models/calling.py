@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from planbus.models.chat import ModelError, Prompt, PromptTooLong, Reply
 from planbus.models.faults import Fault
-from planbus.models.naming import SECONDS, Choice, Output, choices_of
+from planbus.models.naming import MAX_SECONDS, ModelSpec, OutputMode, parse_model_specs
 from planbus.plans.values import preview
 from planbus_schemas.errors import BadInput
 from planbus_schemas.outcomes import Cost
@@ -49,10 +49,10 @@ class Model:
 
     def __init__(self, name: str, *, fallback: str | Sequence[str] = ()) -> None:
         others = [fallback] if isinstance(fallback, str) else fallback
-        self._choices = choices_of(",".join([name, *others]))
+        self._choices = parse_model_specs(",".join([name, *others]))
         self.name = self._choices[0].name
         # For a model and a schema, the way of asking that worked after another was refused.
-        self._outputs: dict[tuple[Choice, int], Output] = {}
+        self._outputs: dict[tuple[ModelSpec, int], OutputMode] = {}
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"
@@ -64,8 +64,8 @@ class Model:
 
     async def ask(self, prompt: Prompt) -> Reply:
         """The first reply that any of the models gives. Its cost includes the tries that failed."""
-        question, end = _Question(prompt), time.monotonic() + SECONDS
-        failed: list[tuple[Choice, Fault]] = []
+        question, end = _Question(prompt), time.monotonic() + MAX_SECONDS
+        failed: list[tuple[ModelSpec, Fault]] = []
         for number, choice in enumerate(self._choices):
             # A model that hangs must leave its fallbacks some time.
             left = end - time.monotonic()
@@ -80,7 +80,7 @@ class Model:
             return replace(reply, cost=question.cost(reply.cost))
         raise _error(failed, question.cost())
 
-    async def _ask_one(self, choice: Choice, question: _Question, end: float) -> Reply:
+    async def _ask_one(self, choice: ModelSpec, question: _Question, end: float) -> Reply:
         try:
             # The first one takes seconds of imports, which must not stall the loop's leases.
             client = await asyncio.to_thread(_client_for, choice)
@@ -117,7 +117,7 @@ class Model:
 
 
 async def _persist(
-    choice: Choice, client: "Client", question: _Question, output: Output, end: float
+    choice: ModelSpec, client: "Client", question: _Question, output: OutputMode, end: float
 ) -> Reply:
     from planbus.models.exchange import exchange
 
@@ -142,7 +142,7 @@ def _pause(fault: Fault, tries: int) -> float:
     return min(_FIRST_PAUSE * 2.0 ** (tries - 1), _LONGEST_PAUSE) * random.uniform(0.5, 1)
 
 
-def _client_for(choice: Choice) -> "Client":
+def _client_for(choice: ModelSpec) -> "Client":
     try:
         from planbus.models import exchange, providers  # noqa: F401
     except ImportError:
@@ -151,14 +151,14 @@ def _client_for(choice: Choice) -> "Client":
     return providers.client_for(choice)
 
 
-def _told(failed: list[tuple[Choice, Fault]]) -> str:
+def _told(failed: list[tuple[ModelSpec, Fault]]) -> str:
     return " ".join(
         fault.message if fault.kind == "unusable" else f"Model {preview(choice.name)} {fault.message}"
         for choice, fault in failed
     )
 
 
-def _error(failed: list[tuple[Choice, Fault]], cost: Cost) -> ModelError:
+def _error(failed: list[tuple[ModelSpec, Fault]], cost: Cost) -> ModelError:
     # The router may ask again as soon as any one of the models could answer.
     waits = [fault.retry_after or 0.0 for _, fault in failed if fault.kind == "passing"]
     kind = PromptTooLong if any(fault.kind == "too_long" for _, fault in failed) else ModelError

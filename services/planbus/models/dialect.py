@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from planbus.plans.references import whole
+from planbus.plans.references import whole_reference
 from planbus.plans.values import compact
 from planbus_schemas.plans import Step
 
@@ -36,7 +36,7 @@ def from_model(value: Any) -> Any:
         root, path = value.get(REFERENCE), value.get(PATH)
         if isinstance(root, str) and isinstance(path, str | None):
             joint = "." if path and path[0] not in ".[" else ""
-            return root if whole(root) and not path else f"${{{root}{joint}{path or ''}}}"
+            return root if whole_reference(root) and not path else f"${{{root}{joint}{path or ''}}}"
     if isinstance(value, dict):
         return {key: from_model(member) for key, member in value.items()}
     return [from_model(member) for member in value] if isinstance(value, list) else value
@@ -48,7 +48,7 @@ def unwrapped(template: Any, plain: dict[str, str]) -> Any:
         return {key: unwrapped(member, plain) for key, member in template.items()}
     if isinstance(template, list):
         return [unwrapped(member, plain) for member in template]
-    reference = whole(template) if isinstance(template, str) else None
+    reference = whole_reference(template) if isinstance(template, str) else None
     if reference and reference.root in plain and len(reference.path) == 1:
         is_all = reference.path[0] in ("result", "value", "output", plain[reference.root])
         return f"${{{reference.root}}}" if is_all else template
@@ -57,7 +57,7 @@ def unwrapped(template: Any, plain: dict[str, str]) -> Any:
 
 def for_model(template: Any) -> Any:
     if isinstance(template, str):
-        if (reference := whole(template)) is None:
+        if (reference := whole_reference(template)) is None:
             return template
         path = template[2 + len(reference.root) : -1].removeprefix(".")
         return {REFERENCE: reference.root} | ({PATH: path} if path else {})

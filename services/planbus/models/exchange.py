@@ -14,18 +14,18 @@ from pydantic_ai.tools import ToolDefinition
 from planbus.common.proxies import PROXY_STATUSES, proxy_note
 from planbus.models.chat import Prompt, Reply
 from planbus.models.faults import Fault, fault_of, too_long, without_traces_of_keys
-from planbus.models.naming import SECONDS, Choice, Output
+from planbus.models.naming import MAX_SECONDS, ModelSpec, OutputMode
 from planbus.models.prices import cost_of
 from planbus.models.providers import is_compatible, key_variable, settings_for
 from planbus.plans.values import printable
 from planbus.telemetry.logs import in_sdk
 from planbus.telemetry.names import RESPONSE_MODEL
-from planbus.telemetry.spans import Open, chatting, count_tokens
+from planbus.telemetry.spans import ActiveSpan, chat_span, count_tokens
 
 _REPLY = "reply"
 
 
-def outputs_for(choice: Choice, client: Model, prompt: Prompt) -> list[Output]:
+def outputs_for(choice: ModelSpec, client: Model, prompt: Prompt) -> list[OutputMode]:
     """The ways to ask for the reply's form, from the one that binds the model most."""
     if prompt.schema is None:
         return ["text"]
@@ -34,7 +34,7 @@ def outputs_for(choice: Choice, client: Model, prompt: Prompt) -> list[Output]:
     if is_compatible(choice):
         # Most of these accept a forced tool call and then ignore it, which would leave the form unsaid.
         return ["schema", "json", "text"]
-    offered: dict[Output, object] = {
+    offered: dict[OutputMode, object] = {
         # Claude takes only strict schemas, which turn an object with free keys into an empty one.
         "schema": client.profile.get("supports_json_schema_output") and "claude" not in choice.model,
         "tool": client.profile.get("supports_tools", True),
@@ -44,9 +44,11 @@ def outputs_for(choice: Choice, client: Model, prompt: Prompt) -> list[Output]:
     return [output for output, supported in offered.items() if supported]
 
 
-async def exchange(choice: Choice, client: Model, prompt: Prompt, output: Output, seconds: float) -> Reply:
+async def exchange(
+    choice: ModelSpec, client: Model, prompt: Prompt, output: OutputMode, seconds: float
+) -> Reply:
     """The model's reply, or a `Fault`."""
-    with chatting(choice.provider, choice.model) as span, in_sdk():
+    with chat_span(choice.provider, choice.model) as span, in_sdk():
         try:
             return await _exchange(choice, client, prompt, output, seconds, span)
         except Fault as fault:
@@ -55,7 +57,7 @@ async def exchange(choice: Choice, client: Model, prompt: Prompt, output: Output
 
 
 async def _exchange(
-    choice: Choice, client: Model, prompt: Prompt, output: Output, seconds: float, span: Open
+    choice: ModelSpec, client: Model, prompt: Prompt, output: OutputMode, seconds: float, span: ActiveSpan
 ) -> Reply:
     schema = prompt.schema
     boxed = output == "tool" or (output == "schema" and not is_compatible(choice))
@@ -71,7 +73,7 @@ async def _exchange(
                 instrument=False,
             )
     except TimeoutError:
-        fix = f"If it is only slow, add ,timeout={SECONDS:g} to its name, or bound it with ,max_tokens=1000."
+        fix = f"If it is only slow, add ,timeout={MAX_SECONDS:g} to its name, or bound it with ,max_tokens=1000."
         raise Fault("passing", f"did not reply within {seconds:.3g} s. {fix}") from None
     except Exception as error:  # A strange reply can break an SDK in any way.
         raise _fault(choice, client, error) from None
@@ -102,7 +104,7 @@ def _unboxed(text: str) -> str:
     return json.dumps(box[_REPLY], ensure_ascii=False)
 
 
-def _messages(prompt: Prompt, output: Output) -> list[m.ModelMessage]:
+def _messages(prompt: Prompt, output: OutputMode) -> list[m.ModelMessage]:
     system = prompt.system
     if prompt.schema is not None and output in ("json", "text"):
         schema = json.dumps(prompt.schema, ensure_ascii=False, separators=(",", ":"))
@@ -115,7 +117,7 @@ def _messages(prompt: Prompt, output: Output) -> list[m.ModelMessage]:
     ]
 
 
-def _parameters(schema: dict[str, Any] | None, output: Output) -> ModelRequestParameters:
+def _parameters(schema: dict[str, Any] | None, output: OutputMode) -> ModelRequestParameters:
     if schema is None or output == "text":
         return ModelRequestParameters()
     # Never strict, which would make every optional key required.
@@ -135,7 +137,7 @@ def _parameters(schema: dict[str, Any] | None, output: Output) -> ModelRequestPa
     )
 
 
-def _reply(choice: Choice, prompt: Prompt, response: m.ModelResponse, boxed: bool) -> Reply:
+def _reply(choice: ModelSpec, prompt: Prompt, response: m.ModelResponse, boxed: bool) -> Reply:
     calls = [part for part in response.parts if isinstance(part, m.ToolCallPart) and part.tool_name == _REPLY]
     if calls:
         args = calls[0].args
@@ -157,7 +159,7 @@ def _reply(choice: Choice, prompt: Prompt, response: m.ModelResponse, boxed: boo
     return Reply(text, cut, cost, choice.name)
 
 
-def _fault(choice: Choice, client: Model, error: Exception) -> Fault:
+def _fault(choice: ModelSpec, client: Model, error: Exception) -> Fault:
     said = _quoted(_words(error))
     if isinstance(error, x.ModelQuotaExceededError):
         return Fault(

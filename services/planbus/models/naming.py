@@ -13,19 +13,19 @@ from urllib.parse import urlsplit
 from planbus.plans.values import preview
 from planbus_schemas.errors import BadInput
 
-Output = Literal["schema", "tool", "json", "text"]
+OutputMode = Literal["schema", "tool", "json", "text"]
 
 #: What one question may take, with all its tries. A consultation has 300 s.
-SECONDS = 280.0
+MAX_SECONDS = 280.0
 #: The variables whose values are kept out of messages and recordings.
 KEY_VARIABLE = re.compile(r"[A-Z0-9_]*(KEY|TOKEN|SECRET)")
 
-_MOST_MODELS = 8
+_MAX_MODELS = 8
 _EXAMPLES = 'as in "openai:gpt-6.1-sol", or "openai:llama3,url=http://localhost:11434/v1" for your own server'
 
 
 @dataclass(frozen=True)
-class Choice:
+class ModelSpec:
     """One model, and how to call it."""
 
     provider: str
@@ -36,7 +36,7 @@ class Choice:
     max_tokens: int | None = None
     timeout: float | None = None
     tries: int = 3
-    output: Output | None = None
+    output: OutputMode | None = None
     #: US dollars for a million tokens in, and for a million out.
     price: tuple[float, float] | None = None
 
@@ -45,25 +45,25 @@ class Choice:
         return f"{self.provider}:{self.model}"
 
 
-def choices_of(name: str) -> list[Choice]:
+def parse_model_specs(name: str) -> list[ModelSpec]:
     """The models that a name lists, in the order to try them."""
-    choices: list[Choice] = []
+    choices: list[ModelSpec] = []
     for part in map(str.strip, name.split(",")):
         if choices and (option := re.fullmatch(r"([\w-]+)=(.*)", part, re.DOTALL)):
             choices[-1] = _with_option(choices[-1], option[1], option[2])
         elif "://" in part:
             raise BadInput(f"A model's address goes after its name and a comma, {_EXAMPLES}.")
         elif (named := re.fullmatch(r"([\w./-]+):([^\s=]+)", part)) and part.isprintable():
-            choices.append(Choice(named[1], named[2]))
+            choices.append(ModelSpec(named[1], named[2]))
         else:
             shown = preview(part.partition("=")[0], 80)
             raise BadInput(f"{shown} names no model. Give the provider and the model, {_EXAMPLES}.")
-    if len(choices) > _MOST_MODELS:
-        raise BadInput(f"{len(choices)} models are named. Name at most {_MOST_MODELS}.")
+    if len(choices) > _MAX_MODELS:
+        raise BadInput(f"{len(choices)} models are named. Name at most {_MAX_MODELS}.")
     return choices
 
 
-def _with_option(choice: Choice, option: str, text: str) -> Choice:
+def _with_option(choice: ModelSpec, option: str, text: str) -> ModelSpec:
     # No message repeats the value, which may be a key that was put in the wrong place.
     where = f"Model {preview(choice.name)}"
     if option not in _OPTIONS:
@@ -105,7 +105,7 @@ def _variable(text: str) -> str:
 
 
 def _output(text: str) -> str:
-    _require(text in get_args(Output))
+    _require(text in get_args(OutputMode))
     return text
 
 
@@ -120,7 +120,10 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
     "key_env": (_variable, "the name of a variable, in capitals, that ends in KEY, TOKEN or SECRET"),
     "temperature": (_number(float, 0, 2), "a number from 0 to 2"),
     "max_tokens": (_number(int, 1, 10**7), "a whole number from 1 to 10000000"),
-    "timeout": (_number(float, 0.001, SECONDS), f"a number of seconds above 0, and at most {SECONDS:g}"),
+    "timeout": (
+        _number(float, 0.001, MAX_SECONDS),
+        f"a number of seconds above 0, and at most {MAX_SECONDS:g}",
+    ),
     "tries": (_number(int, 1, 10), "a whole number from 1 to 10"),
     "output": (_output, "schema, tool, json or text"),
     "price": (_price, "US dollars for a million tokens in and out, as in price=0.15/0.60"),

@@ -14,7 +14,7 @@ from planbus.models.quoting import cut
 from planbus.models.scope import scope_problems
 from planbus.models.withholding import without_notes
 from planbus.plans.forms import forms_of
-from planbus.plans.references import INPUT, BadReference, resolve, roots, whole
+from planbus.plans.references import INPUT, BadReference, resolve, roots, whole_reference
 from planbus.plans.values import listing, preview, printable
 from planbus_schemas.intents import Answer, Ask, Continue, GiveUp, Propose, State, Unusable, WireIntent
 
@@ -103,7 +103,7 @@ def _ids_as_text(steps: list[dict[str, Any]], answer: Any) -> list[str]:
     problems = []
     for step in steps:
         for name, value in step["args"].items() if isinstance(step.get("args"), dict) else ():
-            meant = whole(f"${{{value}}}") if isinstance(value, str) and len(value) < 200 else None
+            meant = whole_reference(f"${{{value}}}") if isinstance(value, str) and len(value) < 200 else None
             if meant and not meant.path and meant.root in unused and meant.root != step["id"]:
                 problems.append(
                     f"step {preview(step['id'])}: the argument {preview(name)} is the text {preview(value)}. "

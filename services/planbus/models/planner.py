@@ -22,7 +22,7 @@ from planbus.models.secrets import Redacted, RedactedBlanks
 from planbus.models.withholding import without_notes, without_secret_arguments
 from planbus.plans.parse import parse_plan
 from planbus.plans.values import listing, preview
-from planbus.spending import METER, Meter
+from planbus.spending import COST_METER, CostMeter
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Answer, Ask, GiveUp, Intent, Propose, State, Unusable, WireIntent
 from planbus_schemas.messages import Decided, Stumbled
@@ -54,8 +54,8 @@ class ModelPlanner:
 
     async def __call__(self, state: State) -> Intent | Unusable:
         """What the model makes of the state. Nothing is repaired here, and a plan is not validated."""
-        meter = METER.get() or Meter(needs_price=False)
-        sitting = _Sitting(self._model, self._guidance, meter.needs_price)
+        meter = COST_METER.get() or CostMeter(needs_price=False)
+        sitting = _ModelSession(self._model, self._guidance, meter.needs_price)
         try:
             intent = await _consult(state, sitting)
         finally:
@@ -84,14 +84,14 @@ class ModelPlanner:
         self, request: str, state: State, model: str | None, needs_price: bool = False
     ) -> Decided | Stumbled:
         try:
-            sitting = _Sitting(self._pick(model) if model else self._model, self._guidance, needs_price)
+            sitting = _ModelSession(self._pick(model) if model else self._model, self._guidance, needs_price)
             return Decided(request=request, intent=await _consult(state, sitting), cost=sitting.cost)
         except ModelError as error:
             return error.as_reply(request)
 
     async def _fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]:
         """The arguments that `blanks` names, and no others."""
-        sitting = _Sitting(
+        sitting = _ModelSession(
             self._pick(model) if model else self._fill_model, self._guidance, blanks.needs_price
         )
         last: tuple[Reply, Sequence[str]] | None = None
@@ -118,7 +118,7 @@ class ModelPlanner:
         )
 
 
-class _Sitting:
+class _ModelSession:
     """The calls that one request takes. Their cost is reported however it ends."""
 
     def __init__(self, model: Chat, guidance: Guidance, needs_price: bool = False) -> None:
@@ -149,7 +149,7 @@ class _Sitting:
             self.cost = Cost(self.cost.usd + cost.usd, self.cost.tokens + cost.tokens)
 
 
-async def _consult(state: State, sitting: _Sitting) -> WireIntent:
+async def _consult(state: State, sitting: _ModelSession) -> WireIntent:
     """An approver's note may steer a plan. Words for the user are written again without it in sight."""
     intent = await _ask(state, sitting)
     if not isinstance(intent, Answer | Ask | GiveUp) or (redacted := without_notes(state)) is None:
@@ -162,7 +162,7 @@ async def _consult(state: State, sitting: _Sitting) -> WireIntent:
     return GiveUp(intent.reason, "")
 
 
-async def _ask(state: State, sitting: _Sitting) -> WireIntent:
+async def _ask(state: State, sitting: _ModelSession) -> WireIntent:
     lookups: list[Lookup] = []
     shown = in_scope(without_secret_arguments((redacted := Redacted(state)).state()))
     for _ in range(1 + LOOKUPS):

@@ -12,7 +12,7 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
 from pydantic_ai.usage import RequestUsage
 
-from planbus.models.naming import Choice
+from planbus.models.naming import ModelSpec
 from planbus_schemas.outcomes import Cost
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _CHARACTERS_A_TOKEN = 4
 
 
-def cost_of(choice: Choice, response: ModelResponse, *, sent: int, received: int, hosted: bool) -> Cost:
+def cost_of(choice: ModelSpec, response: ModelResponse, *, sent: int, received: int, hosted: bool) -> Cost:
     """`sent` and `received` count characters, so that a budget binds a server that counts no tokens."""
     usage = response.usage
     if not usage.total_tokens:
@@ -41,7 +41,7 @@ def cost_of(choice: Choice, response: ModelResponse, *, sent: int, received: int
     return Cost(0.0, usage.total_tokens)
 
 
-def has_price(choice: Choice, client: Model) -> bool:
+def has_price(choice: ModelSpec, client: Model) -> bool:
     """Whether `cost_of` will be able to price this model's replies. No request is sent."""
     sample = ModelResponse(
         [], usage=RequestUsage(input_tokens=1, output_tokens=1), provider_name=client.system
@@ -52,7 +52,7 @@ def has_price(choice: Choice, client: Model) -> bool:
     return choice.price is not None or _list_price(choice, sample) is not None
 
 
-def _list_price(choice: Choice, response: ModelResponse) -> float | None:
+def _list_price(choice: ModelSpec, response: ModelResponse) -> float | None:
     if choice.url or _is_from_environment(response.provider_url):
         # Any server can bear a hosted model's name, so only its address may select a price list.
         response = replace(response, provider_name="self-hosted", pricing_provider=None)

@@ -14,7 +14,7 @@ from planbus.models.previews import shown
 from planbus.models.quoting import BYTES_PER_TOKEN, data, prose, quote
 from planbus.models.relevance import Selection, named, search, select
 from planbus.models.reply_schema import reply_schema
-from planbus.plans.references import INPUT, BadReference, resolve, whole
+from planbus.plans.references import INPUT, BadReference, resolve, whole_reference
 from planbus_schemas.codes import Code, Reason
 from planbus_schemas.intents import GiveUp, Message, State
 
@@ -192,7 +192,7 @@ def _repair(state: State, room: int) -> list[Message]:
 
 
 def _look(look: Look, state: State, room: int) -> str:
-    reference = look.path if whole(look.path) else f"${{{look.path}}}"
+    reference = look.path if whole_reference(look.path) else f"${{{look.path}}}"
     label = f"{shown(look.path, 200)} from {look.start}"
     try:
         value: Any = resolve(reference, {**state.results, INPUT: state.input}.__getitem__)

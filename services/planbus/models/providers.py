@@ -17,7 +17,7 @@ from pydantic_ai.settings import ModelSettings
 
 from planbus.common.proxies import must_bypass_proxy, unusable_proxy
 from planbus.models.faults import without_keys
-from planbus.models.naming import SECONDS, Choice
+from planbus.models.naming import MAX_SECONDS, ModelSpec
 from planbus.plans.values import preview, printable
 from planbus_schemas.errors import BadInput
 
@@ -45,7 +45,7 @@ _SDKS = {
 }
 
 
-def client_for(choice: Choice) -> Model:
+def client_for(choice: ModelSpec) -> Model:
     """A new client. It belongs to the event loop that first uses it."""
     try:
         if is_compatible(choice):
@@ -62,8 +62,8 @@ def client_for(choice: Choice) -> Model:
         raise BadInput(f"Model {preview(choice.name)} needs a package that is not installed. {fix}") from None
 
 
-def settings_for(choice: Choice, client: Model) -> ModelSettings:
-    settings = OpenAIResponsesModelSettings(timeout=SECONDS)
+def settings_for(choice: ModelSpec, client: Model) -> ModelSettings:
+    settings = OpenAIResponsesModelSettings(timeout=MAX_SECONDS)
     if not _sdk_name(client):
         settings["max_retries"] = 0
     # Servers that only imitate chat completions store nothing by that key, and some refuse it.
@@ -82,7 +82,7 @@ def _sdk_name(client: Model) -> str | None:
     return package if package in _SDKS else None
 
 
-def _confined(choice: Choice, client: Model) -> Model:
+def _confined(choice: ModelSpec, client: Model) -> Model:
     """Takes back the headers that the SDK read from the environment, if they are for another server."""
     if (name := _sdk_name(client)) is None:
         return client
@@ -98,7 +98,7 @@ def _confined(choice: Choice, client: Model) -> Model:
     return client
 
 
-def _is_sdks_own_server(choice: Choice, sdk: str) -> bool:
+def _is_sdks_own_server(choice: ModelSpec, sdk: str) -> bool:
     if choice.provider not in _SDKS[sdk]:
         return False
     if not choice.url:
@@ -108,7 +108,7 @@ def _is_sdks_own_server(choice: Choice, sdk: str) -> bool:
     return f".{urlsplit(choice.url).hostname}".endswith(f".{sdk}.com")
 
 
-def is_compatible(choice: Choice) -> bool:
+def is_compatible(choice: ModelSpec) -> bool:
     """Whether the server only imitates OpenAI. All such have chat completions, and few have more."""
     if choice.provider in ("ollama", "vllm"):
         return True
@@ -118,7 +118,7 @@ def is_compatible(choice: Choice) -> bool:
     return not f".{urlsplit(url).hostname}".endswith(".openai.com")
 
 
-def key_variable(choice: Choice) -> str | None:
+def key_variable(choice: ModelSpec) -> str | None:
     """Where the model's key is read from."""
     if choice.key_env or choice.url:
         return choice.key_env
@@ -126,7 +126,7 @@ def key_variable(choice: Choice) -> str | None:
     return next((name for name in names if os.environ.get(name)), names[0] if names else None)
 
 
-def _compatible(choice: Choice) -> Model:
+def _compatible(choice: ModelSpec) -> Model:
     provider = _provider(choice)
     # The SDK imports this on first use, which would otherwise be on the event loop.
     _ = provider.client.chat
@@ -140,7 +140,7 @@ def _compatible(choice: Choice) -> Model:
     return OpenAIChatModel(choice.model, provider=provider, profile=profile)
 
 
-def _kind(choice: Choice) -> type[Provider[Any]]:
+def _kind(choice: ModelSpec) -> type[Provider[Any]]:
     try:
         return infer_provider_class(choice.provider)
     except ValueError:
@@ -150,7 +150,7 @@ def _kind(choice: Choice) -> type[Provider[Any]]:
         raise BadInput(f"{unknown} {hint} {_OWN_SERVER}") from None
 
 
-def _provider(choice: Choice) -> Provider[Any]:
+def _provider(choice: ModelSpec) -> Provider[Any]:
     kind: Any = _kind(choice)
     address = f"{choice.provider.partition('-')[0].upper()}_BASE_URL"
     if not choice.url and not re.match("https?://", os.environ.get(address, "http://"), re.IGNORECASE):
@@ -185,7 +185,7 @@ def _direct(kind: Callable[..., Provider[Any]], given: dict[str, Any]) -> Provid
         return kind(**given)
     # Given a transport, the client reads no proxy from the environment, and still reads its certificates.
     http = httpx2.AsyncClient(
-        transport=httpx2.AsyncHTTPTransport(), timeout=httpx2.Timeout(SECONDS, connect=5)
+        transport=httpx2.AsyncHTTPTransport(), timeout=httpx2.Timeout(MAX_SECONDS, connect=5)
     )
     provider = kind(**given, http_client=http)
     # So that it is closed with the model, as one of the provider's own making is.
@@ -197,7 +197,7 @@ def _set(variable: str | None) -> str:
     return f"It needs a key, and {variable} is not set. Run: export {variable}=YOUR-KEY"
 
 
-def _advice(choice: Choice, said: str) -> str:
+def _advice(choice: ModelSpec, said: str) -> str:
     wanted = re.search(r"`([A-Z][A-Z0-9_]+)` environment variable", said)
     if not wanted:
         return printable(without_keys(said), 400)

@@ -8,7 +8,7 @@ import msgspec
 from planbus.common.redact import MASK
 from planbus.models.blanks import Blanks
 from planbus.models.extracting import Unreadable
-from planbus.plans.marks import expanded, is_marked, members_of
+from planbus.plans.marks import is_marked, members_of, with_alternatives
 from planbus.plans.references import INPUT, ITEM, BadReference, Reference, resolve, scan
 from planbus.plans.values import compact, preview
 from planbus.runs.masking import mask_of_state
@@ -122,12 +122,16 @@ class RedactedBlanks(Redacted):
         if self._is_copied(filled):
             raise Unreadable(_PLACEHOLDER)
         schema = self._blanks.tool.args
-        restored: dict[str, Any] = self._restored(filled, expanded([schema], schema))
+        restored: dict[str, Any] = self._restored(filled, with_alternatives([schema], schema))
         return restored
 
     def _restored(self, value: Any, places: list[dict[str, Any]]) -> Any:
         def within(key: str | int) -> list[dict[str, Any]]:
-            return places if is_marked(places) else expanded(members_of(places, key), self._blanks.tool.args)
+            return (
+                places
+                if is_marked(places)
+                else with_alternatives(members_of(places, key), self._blanks.tool.args)
+            )
 
         if isinstance(value, dict):
             return {key: self._restored(each, within(key)) for key, each in value.items()}

@@ -10,17 +10,17 @@ import msgspec
 from planbus.app.app import App, accepts
 from planbus.app.context import ToolError
 from planbus.app.results import BadResult, to_answer, to_json
-from planbus.app.runner import clip, crash_text, text_of
+from planbus.app.runner import clip, crash_text, error_text
 from planbus.plans.parse import plan_data
 from planbus.plans.values import preview
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
 from planbus.runs.views import state_of
-from planbus.spending import METER, Meter, total
-from planbus.telemetry.logs import crashed, hidden
-from planbus.world.beliefs import choice_of
-from planbus.world.shelf import Shelf
-from planbus.world.sight import look
+from planbus.spending import COST_METER, CostMeter, total_cost
+from planbus.telemetry.logs import log_exception, redact_text
+from planbus.world.beliefs import chosen_value
+from planbus.world.shelf import FactStore
+from planbus.world.sight import read_facts
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Answer, Ask, Continue, GiveUp, Propose, State, Unusable, WireIntent
 from planbus_schemas.messages import Checked, ConsultResult, Decided, Stumbled
@@ -34,7 +34,7 @@ Caller = Callable[..., Awaitable[Any]]
 
 
 @runtime_checkable
-class Metered(Protocol):
+class MeteredPlanner(Protocol):
     """A planner that pays for a model, which policy may pick, and so has a cost to report."""
 
     async def _decide(
@@ -42,7 +42,7 @@ class Metered(Protocol):
     ) -> Decided | Stumbled: ...
 
 
-def consultant_specs(app: App, names: Iterable[str]) -> list[ToolSpec]:
+def planner_pool_specs(app: App, names: Iterable[str]) -> list[ToolSpec]:
     """A planner's docstring tells other planners what its app is for."""
     about = inspect.getdoc(app._planner) if inspect.isroutine(app._planner) else None
     described = {PLANNER: (about or "")[:1000]}
@@ -65,13 +65,13 @@ async def consult_planner(
     model: str | None = None,
     needs_price: bool = False,
 ) -> Decided | Stumbled:
-    token = METER.set(meter := Meter(needs_price))
+    token = COST_METER.set(meter := CostMeter(needs_price))
     try:
         reply = await _ask_planner(app, request, state, call, model, needs_price)
     finally:
-        METER.reset(token)
+        COST_METER.reset(token)
     if meter.costs:
-        reply.cost = total(meter.costs)
+        reply.cost = total_cost(meter.costs)
     return reply
 
 
@@ -80,7 +80,7 @@ async def _ask_planner(
 ) -> Decided | Stumbled:
     assert app._planner
     try:
-        if isinstance(app._planner, Metered):
+        if isinstance(app._planner, MeteredPlanner):
             reply: Decided | Stumbled = await call(app._planner._decide, request, state, model, needs_price)
             return reply
         intent = await call(app._planner, state)
@@ -89,15 +89,15 @@ async def _ask_planner(
     try:
         return Decided(request=request, intent=_for_the_wire(intent))
     except Exception as error:
-        why = f"the answer {error}" if isinstance(error, BadResult) else text_of(error)
-        return Stumbled(request=request, message=clip(hidden(f"what it returned cannot be used: {why}")))
+        why = f"the answer {error}" if isinstance(error, BadResult) else error_text(error)
+        return Stumbled(request=request, message=clip(redact_text(f"what it returned cannot be used: {why}")))
 
 
 async def consult(
     app: App,
     run: Run,
     pools: Mapping[str, ToolSpec],
-    shelf: Shelf,
+    shelf: FactStore,
     call: Caller,
     progress: Progress | None = None,
 ) -> ConsultResult:
@@ -109,7 +109,7 @@ async def consult(
     state = state_of(run, pools, progress)
     state.uses = list(app._uses)
     try:
-        facts = await look(shelf, run.fact_scope, run.assumed(), app._facts)
+        facts = await read_facts(shelf, run.fact_scope, run.assumed(), app._facts)
     except BadInput as error:
         return Stumbled(request=request, message=str(error))
     state.facts = {key: fact for key, fact in facts.items() if fact}
@@ -122,14 +122,14 @@ async def consult(
         return Stumbled(request=request, message="the fact is gone, or this app has no function for it")
     try:
         chosen = await call(app._settlers[dispute.pattern], state.facts[dispute.key].beliefs)
-        return Decided(request=request, intent=Answer(choice_of(chosen, dispute.key)))
+        return Decided(request=request, intent=Answer(chosen_value(chosen, dispute.key)))
     except (Exception, SystemExit) as error:
         return stumbled(request, error)
 
 
 def stumbled(request: str, error: BaseException) -> Stumbled:
-    crashed(log, error, "A planner, a check or a rule raised.")
-    return Stumbled(request=request, message=hidden(crash_text(error)))
+    log_exception(log, error, "A planner, a check or a rule raised.")
+    return Stumbled(request=request, message=redact_text(crash_text(error)))
 
 
 def _for_the_wire(intent: Any) -> WireIntent:
@@ -157,7 +157,7 @@ async def consult_checks(
         try:
             verdict = await call(check, *((plan, state) if _wants_state(check) else (plan,)))
         except (ValueError, AssertionError, ToolError) as error:
-            verdict = text_of(error) or f"it raised {crash_text(error)}"
+            verdict = error_text(error) or f"it raised {crash_text(error)}"
         except (Exception, SystemExit) as error:
             return stumbled(request, error)
         if verdict is False:
@@ -168,9 +168,9 @@ async def consult_checks(
                     f"{name} returned {preview(repr(verdict))}. "
                     "Return None to accept the plan, or a reason as text to reject it"
                 )
-                return Stumbled(request=request, message=clip(hidden(message)))
+                return Stumbled(request=request, message=clip(redact_text(message)))
             if reason and verdict is not True:
-                objections.append(clip(hidden(f"{name} rejects the plan: {reason}")))
+                objections.append(clip(redact_text(f"{name} rejects the plan: {reason}")))
     return Checked(request=request, objections=objections[:100])
 
 

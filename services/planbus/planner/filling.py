@@ -42,7 +42,7 @@ def blanks_of(
     state.triggers = [Trigger(Reason.REJECTED, task.key, fault) for fault in task.fill_faults[-1:]]
     args, item = msgspec.json.decode(msgspec.json.encode([run.args(task), task.item]))
     names, needs = list(task.step.fill), list(task.inputs)
-    return Blanks(task.key, tool, names, args, task.step.why, state, needs, item, fill.asked.needs_price)
+    return Blanks(task.key, tool, names, args, task.step.why, state, needs, item, fill.event.needs_price)
 
 
 async def fill(

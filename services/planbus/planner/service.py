@@ -13,19 +13,19 @@ from typing import Any
 from planbus.app.annotations import is_async
 from planbus.app.app import DEFAULT_TIMEOUT, App
 from planbus.app.runner import Runner
-from planbus.definitions import Definitions
+from planbus.definitions import Registrar
 from planbus.history import History
 from planbus.models.blanks import Blanks
-from planbus.planner.consulting import call_here, consult, consultant_specs
+from planbus.planner.consulting import call_here, consult, planner_pool_specs
 from planbus.planner.filling import blanks_of, fill, filler_of
 from planbus.plans.masking import Mask
-from planbus.runs.masking import marked
+from planbus.runs.masking import tools_for_masking
 from planbus.runs.private import visible_pools
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
-from planbus.secrecy import Finder
-from planbus.telemetry.logs import AT_WORK
-from planbus.telemetry.spans import planning
+from planbus.secrecy import SecretCollector
+from planbus.telemetry.logs import LOG_CONTEXT
+from planbus.telemetry.spans import planner_span
 from planbus_bus.bus import Bus
 from planbus_bus.queues import Delivery
 from planbus_bus.tasks import Tasks
@@ -52,7 +52,7 @@ class Planner:
         *,
         plans: bool,
         concurrency: int | None,
-        definitions: Definitions,
+        definitions: Registrar,
     ) -> None:
         self._bus = bus
         self._app = app
@@ -62,12 +62,12 @@ class Planner:
         self._name = f"planner-{secrets.token_hex(4)}"
         self._tasks = Tasks()
         self._histories: OrderedDict[tuple[str, str], tuple[History, Progress, asyncio.Lock]] = OrderedDict()
-        self._finders: OrderedDict[str, Finder] = OrderedDict()
+        self._finders: OrderedDict[str, SecretCollector] = OrderedDict()
         names = [name for name in app._consultants() if plans or name != PLANNER]
         self._filler = filler_of(app)
         # Any planner's process can fill with policy's model. Only one with a model of its own registers.
         self._pools = [f"{app.name}:{name}" for name in [*names, *[FILL] * plans]]
-        self._specs = consultant_specs(app, [*[FILL] * bool(plans and self._filler), *names])
+        self._specs = planner_pool_specs(app, [*[FILL] * bool(plans and self._filler), *names])
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -92,7 +92,7 @@ class Planner:
             await self._tasks.wait(2)
 
     def _deliver(self, pool: str, delivery: Delivery) -> None:
-        self._tasks.spawn(delivery.guard(self._serve(pool, delivery)))
+        self._tasks.spawn(delivery.nak_on_error(self._serve(pool, delivery)))
 
     async def _serve(self, pool: str, delivery: Delivery) -> None:
         request = await self._bus.receive(delivery, self._bus.calls.open(delivery, pool, Consult))
@@ -109,11 +109,11 @@ class Planner:
             )
         else:
             began = time.time()
-            with planning(request, delivery.headers) as span:
+            with planner_span(request, delivery.headers) as span:
                 if reply := await self._reply(pool, request):
                     seconds = time.time() - began
                     reply.work = Work(self._name, round(began, 6), round(seconds, 6), span.recorded)
-                    log.info("Replied for %s in %.3f s: %s.", pool, seconds, span.end_in(reply))
+                    log.info("Replied for %s in %.3f s: %s.", pool, seconds, span.record_outcome(reply))
         if reply:
             await self._bus.inbox.send(request.reply(reply, "result"))
         await delivery.ack()
@@ -151,13 +151,15 @@ class Planner:
     async def _learn_secrets(self, run: Run) -> None:
         """A secret may come from a parent or a child. Siblings share one reading of their parent's log."""
         pools = visible_pools(run.submission.private, self._bus.registry.pools)
-        if (work := AT_WORK.get()) and (marked(pools) or run.submission.fork):
+        if (work := LOG_CONTEXT.get()) and (tools_for_masking(pools) or run.submission.fork):
             key = run.submission.parent.run_id if run.submission.parent else run.id
-            finder = self._finders.pop(key, None) or Finder(self._bus.log, self._bus.registry, Mask())
+            finder = self._finders.pop(key, None) or SecretCollector(
+                self._bus.log, self._bus.registry, Mask()
+            )
             self._finders[key] = finder
             if len(self._finders) > _CACHED_RUNS:
                 self._finders.popitem(last=False)
-            await finder.study(run.id)
+            await finder.collect(run.id)
             work.secrets = lambda: finder.mask
 
     async def _consult(self, run: Run, progress: Progress, request: str) -> ConsultResult | None:
@@ -166,7 +168,7 @@ class Planner:
             return await consult(self._app, run, pools, self._bus.facts, self._call, progress)
         if not isinstance(blanks := blanks_of(run, request, pools, progress), Blanks):
             return blanks
-        return await fill(self._filler, request, blanks, run.fills[request].asked.model, self._call)
+        return await fill(self._filler, request, blanks, run.fills[request].event.model, self._call)
 
     async def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
         if is_async(fn):

@@ -5,7 +5,7 @@ from typing import Any
 
 from planbus.plans.forms import ANY, Form, Forms, type_of
 from planbus.plans.problems import Report
-from planbus.plans.references import Reference, parts, resolve, scan, whole
+from planbus.plans.references import Reference, parts, resolve, scan, whole_reference
 from planbus.plans.shapes import TEXT, Shape, could_fit, describe, effort_for, effort_of, misfit
 from planbus.plans.values import listing, path_text, preview, suggest
 
@@ -25,7 +25,7 @@ def faults(
     ):
         return []
     if isinstance(template, str) and "${" in template:
-        if reference := whole(template):
+        if reference := whole_reference(template):
             shape = shapes.get(reference, ANY)
             if not report.affords(_effort(wanted) * (effort_of(shape) - 1)):
                 return []

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from planbus.plans.graph import Needs
 from planbus.plans.problems import Report
-from planbus.plans.setting import Setting
+from planbus.plans.setting import ValidationContext
 from planbus.plans.values import preview
 from planbus_schemas.plans import Step
 
@@ -17,7 +17,7 @@ def check_budgets(
     counts: Mapping[str, int],
     needs: Needs,
     ordered: list[str],
-    setting: Setting,
+    setting: ValidationContext,
     report: Report,
 ) -> None:
     """`counts` are the calls of each step: 1, or the items of a for_each whose list is known."""

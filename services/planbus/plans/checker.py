@@ -11,7 +11,7 @@ from urllib.parse import quote
 import jsonschema_rs
 import msgspec
 
-from planbus.plans.costs import METER, Budget, Costs, gave_up
+from planbus.plans.costs import CHECK_METER, Budget, Costs, gave_up
 from planbus.plans.patterns import DFA_CACHE, TooCostly
 from planbus.plans.subschemas import Graph, Path, Subschema, copy_weight
 from planbus.plans.values import listing, path_text, preview, printable
@@ -97,7 +97,7 @@ class Checker:
             finally:
                 budget.spend(steps)
                 _count(steps)
-        elif self.costs.rate > _FREE_RATE and METER.get():
+        elif self.costs.rate > _FREE_RATE and CHECK_METER.get():
             _count(self.costs.rate * len(msgspec.json.encode(value)))
         if self._is_valid(node, value):
             return True
@@ -183,7 +183,7 @@ class Checker:
 
 
 def _count(steps: float) -> None:
-    if meter := METER.get():
+    if meter := CHECK_METER.get():
         meter.steps += steps
 
 

@@ -89,20 +89,20 @@ class SharedBudget(Budget):
 
 
 #: For the schemas of tools, rules, grants, declarations and questions.
-DEPLOYED = Budget(2_500_000)
+DEFAULT_BUDGET = Budget(2_500_000)
 #: For those of a plan, which anybody may send, and which a router checks for each of many steps.
-PLANNED = Budget(50_000, taper=5_000_000)
+PLAN_BUDGET = Budget(50_000, taper=5_000_000)
 
 
 @dataclass(slots=True)
-class Meter:
+class CheckMeter:
     """Adds up the steps of many checks, each of which is within its own budget."""
 
     steps: float = 0
 
 
 #: Every check is counted here, where its caller has set one.
-METER: ContextVar[Meter | None] = ContextVar("METER", default=None)
+CHECK_METER: ContextVar[CheckMeter | None] = ContextVar("CHECK_METER", default=None)
 
 
 class Estimate(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from planbus.common.redact import MASK
-from planbus.plans.marks import expanded, is_marked, members_of
+from planbus.plans.marks import is_marked, members_of, with_alternatives
 from planbus.plans.spellings import aliases_in
 from planbus.plans.values import digest, same
 
@@ -28,7 +28,7 @@ class Completed(NamedTuple):
     digest: str
 
 
-def complete(schema: _Schema, args: dict[str, Any], later: Collection[str] = ()) -> Completed:
+def effective_args(schema: _Schema, args: dict[str, Any], later: Collection[str] = ()) -> Completed:
     """Defaults are added at every depth. `later` names the arguments that the call has yet to be given."""
     walk = _Walk(schema)
     filled = walk.fill([schema], {**args, **dict.fromkeys(later)}, "")
@@ -48,7 +48,7 @@ class _Walk:
 
     def _places(self, schemas: list[Any]) -> list[_Schema]:
         if (key := tuple(map(id, schemas))) not in self._expansions:
-            self._expansions[key] = expanded(list(schemas), self._root)
+            self._expansions[key] = with_alternatives(list(schemas), self._root)
         return self._expansions[key]
 
     def fill(self, schemas: list[Any], value: Any, path: str) -> Any:

@@ -95,7 +95,7 @@ def _list_changes(old: list[Any], new: list[Any], path: tuple[str | int, ...]) -
         yield from _changes(was, now, (*path, index))
 
 
-def lines(diff: PlanDiff) -> list[str]:
+def diff_lines(diff: PlanDiff) -> list[str]:
     """Plain lines, marked `+`, `-` or `~`. There are none if nothing differs."""
     shown = [_line(change) for change in diff.plan]
     for mark, steps in (("-", diff.removed), ("+", diff.added)):

@@ -9,7 +9,7 @@ from planbus.plans.values import listing, preview, suggest
 from planbus_schemas.plans import Action, Estimate, Plan, Step
 
 
-class Misshapen(Step):
+class InvalidStep(Step):
     """What could be read of a faulty step. Its problem is reported, and the step never runs."""
 
 
@@ -76,7 +76,7 @@ def _step(index: int, raw: Any, report: Report) -> Step | None:
     meant = next((raw[key] for key in ("id", "name", "label") if key in raw), None)
     name = str(meant) if isinstance(meant, str | int) else ""
     fields = _sound_fields(Step, raw, "" if name else f"steps[{index}].", name or None, report)
-    return Misshapen(**{"tool": "", **fields, "id": name}) if name else None
+    return InvalidStep(**{"tool": "", **fields, "id": name}) if name else None
 
 
 def _sound_fields(

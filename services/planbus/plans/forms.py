@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from planbus.plans.costs import PLANNED
+from planbus.plans.costs import PLAN_BUDGET
 from planbus.plans.schemas import SchemaCache, Undecidable, evaluate, is_plain, schema_error, violations
 from planbus.plans.subschemas import Path
 
@@ -50,14 +50,14 @@ class Node:
     def accepts(self, value: Any) -> bool:
         """What cannot be told at little cost may fit, and is checked at dispatch."""
         try:
-            return evaluate(self._root._schema, value, part=self._path, budget=PLANNED)
+            return evaluate(self._root._schema, value, part=self._path, budget=PLAN_BUDGET)
         except Undecidable:
             return True
 
     def objections(self, value: Any, at: Sequence[str | int]) -> list[str]:
         if self.accepts(value):
             return []
-        return violations(self._root._schema, value, at=at, part=self._path, budget=PLANNED)
+        return violations(self._root._schema, value, at=at, part=self._path, budget=PLAN_BUDGET)
 
     def forms(self, depth: int = 0) -> "Forms":
         if self._forms is None:

@@ -96,11 +96,11 @@ def applied(schemas: Iterable[Any], root: Any) -> list[dict[str, Any]]:
             todo += (schema[key] for key in _OF_THE_SAME_VALUE if key in schema)
             todo += named(schema, "dependentSchemas").values()
             if (reference := str(schema.get("$ref"))) == "#" or reference.startswith("#/"):
-                todo.append(pointed_at(reference, root))
+                todo.append(resolve_pointer(reference, root))
     return list(found.values())
 
 
-def pointed_at(reference: str, root: Any) -> Any:
+def resolve_pointer(reference: str, root: Any) -> Any:
     """What the JSON Pointer in a local `$ref` names, or None."""
     for token in unquote(reference).split("/")[1:]:
         key = token.replace("~1", "/").replace("~0", "~")

@@ -4,7 +4,7 @@ from typing import Any
 
 from planbus.plans.forms import Forms
 from planbus.plans.problems import Report
-from planbus.plans.setting import Setting
+from planbus.plans.setting import ValidationContext
 from planbus.plans.values import listing, preview, suggest
 from planbus_schemas.plans import Step
 
@@ -32,7 +32,7 @@ def check_kind(step: Step, report: Report) -> None:
         report.add("bad_fill", '"fill" is for the arguments of a tool. Say it in the goal instead.', step.id)
 
 
-def check_app(step: Step, setting: Setting, report: Report) -> None:
+def check_app(step: Step, setting: ValidationContext, report: Report) -> None:
     if setting.depth >= setting.limits.depth:
         message = (
             f"this child run would be {setting.depth + 1} deep, and limits.depth is {setting.limits.depth}. "
@@ -45,7 +45,7 @@ def check_app(step: Step, setting: Setting, report: Report) -> None:
         report.add("unknown_app", f"there is no app {preview(step.app)} with a planner.{fix}", step.id)
 
 
-def with_blanks(step: Step, wanted: Forms, setting: Setting, report: Report) -> dict[str, Any]:
+def with_blanks(step: Step, wanted: Forms, setting: ValidationContext, report: Report) -> dict[str, Any]:
     """The step's arguments, with a stand-in for each sound name in its `fill`."""
     if not setting.can_fill:
         report.add("no_model", f"fill: {NO_MODEL}.", step.id)

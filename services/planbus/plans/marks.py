@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from planbus.plans.keywords import named, pointed_at
+from planbus.plans.keywords import named, resolve_pointer
 
 _ALTERNATIVES = ("allOf", "anyOf", "oneOf", "then", "else")
 
@@ -28,20 +28,20 @@ def nested_secret_names(schema: Any) -> set[str]:
     while waiting:
         if isinstance(part := waiting.pop(), dict):
             fields = named(part, "properties")
-            names |= {name for name, field in fields.items() if is_marked(expanded([field], schema))}
+            names |= {name for name, field in fields.items() if is_marked(with_alternatives([field], schema))}
         waiting += part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
     return names
 
 
 def argument_names(schema: Any) -> list[str]:
-    return [name for place in expanded([schema], schema) for name in named(place, "properties")]
+    return [name for place in with_alternatives([schema], schema) for name in named(place, "properties")]
 
 
 def is_marked(places: list[dict[str, Any]]) -> bool:
     return any(place.get("writeOnly") is True or place.get("format") == "password" for place in places)
 
 
-def expanded(schemas: list[Any], root: Any) -> list[dict[str, Any]]:
+def with_alternatives(schemas: list[Any], root: Any) -> list[dict[str, Any]]:
     """These schemas, and all that they may stand for. A mark in any alternative counts."""
     found: dict[int, dict[str, Any]] = {}
     while schemas:
@@ -54,7 +54,11 @@ def expanded(schemas: list[Any], root: Any) -> list[dict[str, Any]]:
 
 
 def _target(reference: Any, schema: Any) -> Any:
-    return pointed_at(reference, schema) if isinstance(reference, str) and reference.startswith("#") else None
+    return (
+        resolve_pointer(reference, schema)
+        if isinstance(reference, str) and reference.startswith("#")
+        else None
+    )
 
 
 class Place:
@@ -63,7 +67,7 @@ class Place:
     def __init__(
         self, root: Any, schemas: list[Any] | None = None, known: dict[Any, "Place"] | None = None
     ) -> None:
-        self.schemas = expanded([root] if schemas is None else schemas, root)
+        self.schemas = with_alternatives([root] if schemas is None else schemas, root)
         self.is_marked = is_marked(self.schemas)
         self._root = root
         self._known = {} if known is None else known

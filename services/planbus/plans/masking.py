@@ -10,7 +10,7 @@ from typing import Any
 
 from planbus.common.redact import Redactor, is_scalar
 from planbus.plans.marks import Place, has_marks
-from planbus.plans.references import BadReference, Reference, parts, resolve, whole
+from planbus.plans.references import BadReference, Reference, parts, resolve, whole_reference
 from planbus.plans.values import compact
 
 #: Gives the value of a reference's root, or raises KeyError.
@@ -59,7 +59,7 @@ class Mask(Redactor):
     ) -> bool:
         if not (room and place.schemas):
             return True
-        if lookup and isinstance(value, str) and whole(value):
+        if lookup and isinstance(value, str) and whole_reference(value):
             # A template may name one large value any number of times.
             if (place, value) not in followed:
                 try:
@@ -90,7 +90,7 @@ class Mask(Redactor):
                     except BadReference:
                         known, sizes[part] = False, 0
                 # Each piece is hidden by itself, so text that references multiply need not be built.
-                if whole(value) or sum(sizes[part] for part in references) > _LONGEST_JOINED:
+                if whole_reference(value) or sum(sizes[part] for part in references) > _LONGEST_JOINED:
                     continue
                 try:
                     waiting.append((resolve(value, lookup), None))

@@ -10,13 +10,13 @@ import msgspec
 from planbus.plans.fields import salvage
 from planbus.plans.kinds import check_kind
 from planbus.plans.problems import Report
-from planbus.plans.references import INPUT, ITEM, whole
+from planbus.plans.references import INPUT, ITEM, whole_reference
 from planbus.plans.values import check_json, find_flaw, is_name, preview
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Action, Estimate, Limits, Plan, Problem, Step
 
-_ID_LENGTH = 128
-_LONGEST_DELAY = 10 * 365.25 * 86_400
+_MAX_ID_LENGTH = 128
+_MAX_DELAY = 10 * 365.25 * 86_400
 _LARGEST_COUNT = 2**63 - 1
 # The policy's own limit is applied by parse_plan. This one keeps a plan within what can be sent.
 _SENDABLE_NESTING = 250
@@ -75,14 +75,14 @@ def _refusal(data: Any, limits: Limits) -> Problem | None:
 def _check_id(name: str, report: Report) -> None:
     if name in (INPUT, ITEM):
         report.add("bad_id", f"this id is taken by the reference ${{{name}}}. Choose another.", name)
-    elif len(name) > _ID_LENGTH:
-        report.add("bad_id", f"an id has at most {_ID_LENGTH} characters, not {len(name):,}.", name)
+    elif len(name) > _MAX_ID_LENGTH:
+        report.add("bad_id", f"an id has at most {_MAX_ID_LENGTH} characters, not {len(name):,}.", name)
     elif not is_name(name):
         report.add("bad_id", f'{preview(name)} is not an id. Use letters, digits, "_" and "-".', name or None)
 
 
 def _check_ranges(step: Step, report: Report) -> None:
-    if isinstance(step.for_each, str) and whole(step.for_each) is None:
+    if isinstance(step.for_each, str) and whole_reference(step.for_each) is None:
         report.add(
             "bad_for_each",
             f"for_each must be a list or one whole reference such as ${{step.items}}, "
@@ -95,7 +95,7 @@ def _check_ranges(step: Step, report: Report) -> None:
             report.add("range", f"concurrency must be {wanted}: it is {preview(step.concurrency)}.", step.id)
         elif step.for_each is None and type(step) is Step:
             report.add("range", "concurrency bounds the items of a for_each. Add one, or remove it.", step.id)
-    if not 0 <= step.delay <= _LONGEST_DELAY:
+    if not 0 <= step.delay <= _MAX_DELAY:
         report.add("range", f"delay must be between 0 seconds and 10 years: it is {step.delay:g}.", step.id)
     if step.estimate is not None:
         for name, amount in msgspec.structs.asdict(step.estimate).items():

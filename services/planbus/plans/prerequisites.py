@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from planbus.plans.fields import Misshapen
+from planbus.plans.fields import InvalidStep
 from planbus.plans.graph import Needs
 from planbus.plans.problems import Report
-from planbus.plans.setting import Setting
+from planbus.plans.setting import ValidationContext
 from planbus.plans.values import preview
 from planbus_schemas.plans import Step
 from planbus_schemas.tools import name_in, pool_of
@@ -16,7 +16,7 @@ _EVERY_POOL = -1
 
 
 def check_prerequisites(
-    new: Mapping[str, Step], needs: Needs, ordered: list[str], setting: Setting, report: Report
+    new: Mapping[str, Step], needs: Needs, ordered: list[str], setting: ValidationContext, report: Report
 ) -> None:
     demands = {name: list(_demands(step, setting)) for name, step in new.items()}
     pools = {pool for demanded in demands.values() for _, pool, _ in demanded}
@@ -38,9 +38,9 @@ def check_prerequisites(
                 )
 
 
-def _demands(step: Step, setting: Setting) -> Iterator[tuple[str, str, bool]]:
+def _demands(step: Step, setting: ValidationContext) -> Iterator[tuple[str, str, bool]]:
     """Each tool of a step with a pool that it still requires, and whether it is the undo's."""
-    if isinstance(step, Misshapen):
+    if isinstance(step, InvalidStep):
         return
     for action in (step, *step.fallbacks, step.undo):
         if action is not None and (tool := setting.tool(action.tool)):
@@ -50,8 +50,8 @@ def _demands(step: Step, setting: Setting) -> Iterator[tuple[str, str, bool]]:
                     yield action.tool, pool, action is step.undo
 
 
-def _supplied(step: Step, bits: Mapping[str, int], setting: Setting) -> int:
-    if isinstance(step, Misshapen):
+def _supplied(step: Step, bits: Mapping[str, int], setting: ValidationContext) -> int:
+    if isinstance(step, InvalidStep):
         return _EVERY_POOL
     supplied = 0
     # What a child run calls is its own affair, and meets no prerequisite here.
@@ -61,7 +61,7 @@ def _supplied(step: Step, bits: Mapping[str, int], setting: Setting) -> int:
     return supplied
 
 
-def _supplied_by_past(name: str, bits: Mapping[str, int], setting: Setting) -> int:
+def _supplied_by_past(name: str, bits: Mapping[str, int], setting: ValidationContext) -> int:
     past = setting.past.get(name)
     if past is None or past.state == "failed":
         return _EVERY_POOL

@@ -100,7 +100,7 @@ def _read(text: str, at: int) -> tuple[Reference, int] | None:
     return (Reference(root[0], tuple(path)), at + 1) if text.startswith("}", at) else None
 
 
-def whole(text: str) -> Reference | None:
+def whole_reference(text: str) -> Reference | None:
     """The reference, if the text is exactly one."""
     found = parts(text) if text.startswith("${") else ()
     return found[0] if len(found) == 1 and isinstance(found[0], Reference) else None
@@ -172,13 +172,13 @@ def _value(part: Part, lookup: Callable[[str], Any]) -> Any:
     except KeyError:
         raise BadReference(f"{part}: there is no value for {preview(part.root)}.") from None
     for depth, key in enumerate(part.path):
-        if not holds(value, key):
+        if not has_member(value, key):
             raise BadReference(f"{part}: {part.up_to(depth)} {lacking(value, key)}")
         value = value[key]
     return value
 
 
-def holds(value: Any, key: str | int) -> bool:
+def has_member(value: Any, key: str | int) -> bool:
     if isinstance(key, str):
         return isinstance(value, dict) and key in value
     return isinstance(value, list) and -len(value) <= key < len(value)

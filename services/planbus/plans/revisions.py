@@ -1,8 +1,8 @@
 """What a later version of a plan may do with a step that has started."""
 
-from planbus.plans.fields import Misshapen
+from planbus.plans.fields import InvalidStep
 from planbus.plans.problems import Report
-from planbus.plans.setting import Past
+from planbus.plans.setting import PastStep
 from planbus.plans.values import same
 from planbus_schemas.plans import Step
 
@@ -24,14 +24,14 @@ def unchanged(a: Step, b: Step) -> bool:
     return not changed_fields(a, b)
 
 
-def starts_anew(step: Step, past: Past, report: Report) -> bool:
+def starts_anew(step: Step, past: PastStep, report: Report) -> bool:
     """Whether the step would run again. One that may not, and yet has changed, is reported."""
     if past.state == "failed":
         return True
     changed = changed_fields(past.step, step)
     if past.state == "tolerated":
         return bool(changed)
-    if changed and not isinstance(step, Misshapen):
+    if changed and not isinstance(step, InvalidStep):
         report.add(
             "changed_step",
             f"this step {_WHY_FIXED[past.state]}, so its {', '.join(changed)} cannot change. "

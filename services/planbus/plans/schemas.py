@@ -12,11 +12,11 @@ import jsonschema_rs
 import msgspec
 
 from planbus.plans.checker import Checker, explain
-from planbus.plans.costs import DEPLOYED, Budget
+from planbus.plans.costs import DEFAULT_BUDGET, Budget
 from planbus.plans.keywords import misspelt_keywords
 from planbus.plans.patterns import TooCostly
 from planbus.plans.spellings import ALIASES, with_listed_names
-from planbus.plans.subschemas import MOST_PARTS, Graph, Path
+from planbus.plans.subschemas import MAX_PARTS, Graph, Path
 from planbus.plans.values import path_text, preview, printable
 
 __all__ = [
@@ -143,7 +143,7 @@ class _Compiled:
             return printable(str(error), 200)
 
     def weight(self) -> float:
-        return min(self.graph.parts, MOST_PARTS) * _BYTES_PER_PART
+        return min(self.graph.parts, MAX_PARTS) * _BYTES_PER_PART
 
 
 _compiled = SchemaCache(_Compiled, size=128 << 20, weigh=_Compiled.weight)
@@ -166,9 +166,9 @@ def is_plain(schema: Any) -> bool:
     return not isinstance(checker, str) and checker.costs.is_plain
 
 
-def parts_of(schema: Any) -> float:
+def compile_cost(schema: Any) -> float:
     """What it costs to find out whether a schema is usable."""
-    return min(_compiled.get(schema).graph.parts, MOST_PARTS)
+    return min(_compiled.get(schema).graph.parts, MAX_PARTS)
 
 
 def fits(schema: Any, value: Any) -> bool:
@@ -180,7 +180,7 @@ def fits(schema: Any, value: Any) -> bool:
 
 
 def evaluate(
-    schema: Any, value: Any, *, formats: bool = False, part: Path = (), budget: Budget = DEPLOYED
+    schema: Any, value: Any, *, formats: bool = False, part: Path = (), budget: Budget = DEFAULT_BUDGET
 ) -> bool:
     """Whether the value fits the schema, or a `part` of it. Raises Undecidable if that cannot be told.
 
@@ -204,7 +204,7 @@ def violations(
     at: Sequence[str | int] = (),
     formats: bool = False,
     part: Path = (),
-    budget: Budget = DEPLOYED,
+    budget: Budget = DEFAULT_BUDGET,
 ) -> list[str]:
     """The first few ways in which the value is not known to fit. `at` is where the value itself lies."""
     checker = (_compiled_with_formats if formats else _compiled).get(schema).checker

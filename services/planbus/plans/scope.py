@@ -4,11 +4,11 @@ from itertools import chain
 from typing import Any
 
 from planbus.plans.arguments import constant
-from planbus.plans.fields import Misshapen
+from planbus.plans.fields import InvalidStep
 from planbus.plans.forms import ANY, forms_of
 from planbus.plans.problems import Report
-from planbus.plans.references import INPUT, ITEM, BadReference, Malformed, Reference, scan, whole
-from planbus.plans.setting import Setting
+from planbus.plans.references import INPUT, ITEM, BadReference, Malformed, Reference, scan, whole_reference
+from planbus.plans.setting import ValidationContext
 from planbus.plans.shapes import (
     LIST,
     NULL,
@@ -31,7 +31,9 @@ from planbus_schemas.plans import Step
 class Scope:
     """`new` holds the steps that this version would start; any other id is looked up in the past."""
 
-    def __init__(self, new: dict[str, Step], repeated: set[str], setting: Setting, report: Report) -> None:
+    def __init__(
+        self, new: dict[str, Step], repeated: set[str], setting: ValidationContext, report: Report
+    ) -> None:
         self._new = new
         self._setting = setting
         self._report = report
@@ -121,12 +123,12 @@ class Scope:
 
     def _result(self, step: Step) -> Shape:
         one = self._one_result(step)
-        if step.for_each is None or isinstance(step, Misshapen):
+        if step.for_each is None or isinstance(step, InvalidStep):
             return one
         return (ListOf(one, never_empty=bool(self.known_items(step))), *(NULL if step.optional else ()))
 
     def _one_result(self, step: Step) -> Shape:
-        if isinstance(step, Misshapen):
+        if isinstance(step, InvalidStep):
             return ANY
         shape: Shape = ()
         for name in dict.fromkeys((step.tool, *[fallback.tool for fallback in step.fallbacks])):
@@ -138,7 +140,7 @@ class Scope:
         """The list that a for_each runs over, if it is written out or exists already."""
         if not isinstance(step.for_each, str):
             return step.for_each
-        reference = whole(step.for_each)
+        reference = whole_reference(step.for_each)
         if reference is None or reference.root in self._new:
             return None
         past = self._setting.past.get(reference.root)
@@ -152,7 +154,7 @@ class Scope:
     def item(self, step: Step, *, one_by_one: bool) -> Shape | None:
         """The shape of `${item}` in a step, once its for_each is checked."""
         if step.for_each is None:
-            return ANY if isinstance(step, Misshapen) else None
+            return ANY if isinstance(step, InvalidStep) else None
         # Unless the step can do without an item, one that is known not to fit is sure to fail it.
         certain = not step.optional and not step.fallbacks
         if isinstance(step.for_each, list):
@@ -161,7 +163,7 @@ class Scope:
             if not self._report.affords(sum(len(shape) - 1 for shape in written) / 8):
                 return ANY
             return tuple(option for shape in written for option in shape) or ANY
-        reference = whole(step.for_each)
+        reference = whole_reference(step.for_each)
         if reference is None:
             return ANY
         shape = self.shapes(step.for_each, step, None).get(reference, ANY)
@@ -182,6 +184,6 @@ def _written(member: Any, shapes: dict[Reference, Shape], certain: bool) -> tupl
     if is_literal:
         return (Exact(value, certain),)
     if isinstance(member, str):
-        reference = whole(member)
+        reference = whole_reference(member)
         return shapes.get(reference, ANY) if reference else TEXT
     return LIST if isinstance(member, list) else OBJECT

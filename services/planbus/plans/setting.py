@@ -10,7 +10,7 @@ from planbus_schemas.tools import ToolSpec, pool_of
 
 
 @dataclass(frozen=True)
-class Past:
+class PastStep:
     """A step of an earlier version that has started. A tolerated one was optional and failed."""
 
     step: Step
@@ -19,7 +19,7 @@ class Past:
 
 
 @dataclass(frozen=True)
-class Setting:
+class ValidationContext:
     """The run so far, and the tools by pool.
 
     With `input` None, references to the input are not checked, and with `apps` None, nor are the apps of
@@ -31,7 +31,7 @@ class Setting:
     input: Mapping[str, Any] | None = None
     limits: Limits = field(default_factory=Limits)
     allowed: Callable[[str], bool] | None = None
-    past: Mapping[str, Past] = field(default_factory=dict)
+    past: Mapping[str, PastStep] = field(default_factory=dict)
     succeeded_pools: Container[str] = ()
     steps_used: int = 0
     spent: Cost = field(default_factory=Cost)

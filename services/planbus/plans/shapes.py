@@ -10,7 +10,7 @@ from planbus.plans.forms import ALL_TYPES, ANY, Form, Forms, forms_of, type_of
 from planbus.plans.references import (
     BadReference,
     Reference,
-    holds,
+    has_member,
     index_hint,
     lacking,
     lacking_field,
@@ -74,7 +74,7 @@ def follow(shape: Shape, reference: Reference) -> Shape:
 
 def _member(option: Option, key: str | int) -> Shape:
     if isinstance(option, Exact):
-        return (Exact(option.value[key], option.certain),) if holds(option.value, key) else ()
+        return (Exact(option.value[key], option.certain),) if has_member(option.value, key) else ()
     if isinstance(option, ListOf):
         return option.item if isinstance(key, int) else ()
     if isinstance(key, int):

@@ -16,11 +16,11 @@ import msgspec
 from planbus.plans.patterns import Pattern, TooCostly
 from planbus.plans.values import path_text, preview
 
-MOST_PARTS = 20_000
+MAX_PARTS = 20_000
 #: Of the subschemas that apply to one value, counting each as often as it is reached.
-MOST_APPLIED = 5_000
+MAX_APPLIED = 5_000
 #: Of subschemas that apply each other to one value. The library's stack grows by this for each level of it.
-DEEPEST = 32
+MAX_DEPTH = 32
 
 Path = tuple[str | int, ...]
 
@@ -110,9 +110,9 @@ class Graph:
 
     def _spend(self, parts: float) -> None:
         self.parts += parts
-        if self.parts > MOST_PARTS:
+        if self.parts > MAX_PARTS:
             raise TooCostly(
-                f"it is too large to compile, with more than {MOST_PARTS:,} parts. "
+                f"it is too large to compile, with more than {MAX_PARTS:,} parts. "
                 "Use fewer subschemas, and fewer or shorter patterns"
             )
 
@@ -234,19 +234,19 @@ class Graph:
                 "Put that $ref under `properties` or `items`"
             )
         node.height, below = -1, node.same + node.targets
-        for each in below if depth < DEEPEST else ():
+        for each in below if depth < MAX_DEPTH else ():
             self._measure(each, depth + 1)
         node.height = 1 + max((each.height for each in below), default=0)
         node.applied = 1 + node.repeats * sum(each.applied for each in below)
         node.breadth = len(node.members) + sum(each.breadth for each in below)
-        if depth + node.height > DEEPEST:
+        if depth + node.height > MAX_DEPTH:
             raise TooCostly(
-                f"$ref, allOf, anyOf and the like are nested more than {DEEPEST} deep {_at(node)}. "
+                f"$ref, allOf, anyOf and the like are nested more than {MAX_DEPTH} deep {_at(node)}. "
                 "Flatten them"
             )
-        if node.applied > MOST_APPLIED:
+        if node.applied > MAX_APPLIED:
             raise TooCostly(
-                f"through $ref, allOf, anyOf and the like, more than {MOST_APPLIED:,} "
+                f"through $ref, allOf, anyOf and the like, more than {MAX_APPLIED:,} "
                 f"subschemas would apply to one value {_at(node)}. Use fewer alternatives"
             )
         if node.repeats > 1 or "allOf" in node.keywords:

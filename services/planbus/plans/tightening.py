@@ -4,7 +4,7 @@ import sys
 from decimal import Decimal
 from typing import Any
 
-from planbus.plans.costs import PLANNED, Budget
+from planbus.plans.costs import PLAN_BUDGET, Budget
 from planbus.plans.keywords import OF_ITEMS, applied, named
 from planbus.plans.schemas import SchemaCache, evaluate, schema_error, violations
 
@@ -51,12 +51,12 @@ def _tightened(schema: Any, *, present: bool) -> Any:
 _tight = SchemaCache(tightened)
 
 
-def breaches(schema: Any, value: Any, budget: Budget = PLANNED) -> list[str]:
+def tight_violations(schema: Any, value: Any, budget: Budget = PLAN_BUDGET) -> list[str]:
     """The ways in which a value breaks what is expected of it: `minimum` lets no null through."""
     return violations(_tight.get(schema), value, budget=budget)
 
 
-def catches(schema: Any, args: dict[str, Any]) -> bool:
+def restriction_matches(schema: Any, args: dict[str, Any]) -> bool:
     """Whether a rule that restricts calls matches these arguments, on either reading. Raises Undecidable."""
     plain, eager = with_numbers(schema, args), with_numbers(schema, args, eager=True)
     return evaluate(schema, plain) or (eager != plain and evaluate(schema, eager))

@@ -56,14 +56,14 @@ def _misspells(a: str, b: str) -> bool:
     return len(short) > 4 and long not in (f"{short}d", f"{short}r")
 
 
-def names(pattern: str, spec: ToolSpec) -> bool:
+def matches_tool(pattern: str, spec: ToolSpec) -> bool:
     """Whether the `tool` of a rule, or an entry of a grant, matches a tool."""
     return fnmatchcase(spec.pool if ":" in pattern else spec.name, pattern)
 
 
-def nearly_names(pattern: str, spec: ToolSpec) -> bool:
+def nearly_matches_tool(pattern: str, spec: ToolSpec) -> bool:
     """Whether a pattern misses a tool only by a typo, or by leaving out its server's name."""
-    if "[" in pattern or not _WORD.search(pattern.lower()) or names(pattern, spec):
+    if "[" in pattern or not _WORD.search(pattern.lower()) or matches_tool(pattern, spec):
         return False
     app = f"{spec.app}:" if ":" in pattern else ""
     own = {app + spec.name, app + re.split(r"[./]", spec.name)[-1]}
@@ -85,7 +85,7 @@ def _snake_case(name: str) -> str:
     return _BETWEEN_WORDS.sub("_", name).lower()
 
 
-def misnaming(pattern: str, spec: ToolSpec) -> str:
+def tool_typo_message(pattern: str, spec: ToolSpec) -> str:
     """What to say of a pattern that matches no tool, and nearly names this one."""
     meant = re.sub(r"([A-Za-z0-9])([^A-Za-z0-9]*)$", r"[\1]\2", pattern)
     name = spec.pool if ":" in pattern or nearly(pattern, spec.pool) else spec.name
@@ -103,7 +103,7 @@ class Typo:
     value: Any
     message: str
 
-    def suits(self, spec: ToolSpec) -> bool:
+    def is_valid_for(self, spec: ToolSpec) -> bool:
         """Whether this tool has it as it is written, so that it is no typo after all."""
         forms = _forms_at(spec, self.place)
         return any(self.value is None or form.accepts(self.value) for form in forms)

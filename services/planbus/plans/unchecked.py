@@ -13,12 +13,12 @@ from planbus.plans.values import preview
 #: At the top of a schema: each such argument, with the place of a keyword that was dropped from it.
 UNCHECKED = "x-unchecked"
 #: In place of an argument's name: the keyword spoke of all of them, or of which there may be.
-ALL = "*"
+ALL_ARGUMENTS = "*"
 
 _OF_ANY_ARGUMENT = {"additionalProperties", "patternProperties", "unevaluatedProperties", "const", "enum"}
 
 
-def doubt(bound: Any, schema: dict[str, Any], args: dict[str, Any]) -> str | None:
+def unchecked_reason(bound: Any, schema: dict[str, Any], args: dict[str, Any]) -> str | None:
     """Why it proves nothing that these arguments got past `bound`, the `args` of a rule or a grant."""
     if not isinstance(unchecked := schema.get(UNCHECKED), dict):
         return None
@@ -26,8 +26,8 @@ def doubt(bound: Any, schema: dict[str, Any], args: dict[str, Any]) -> str | Non
     bounded = {name for part in parts for name, inner in part.get("properties", {}).items() if inner != {}}
     wide = any(part.get(key, False) is not False for part in parts for key in _OF_ANY_ARGUMENT)
     for name, dropped in unchecked.items():
-        if name == ALL or (name in args and (wide or name in bounded)):
-            what = "the arguments" if name == ALL else preview(name)
+        if name == ALL_ARGUMENTS or (name in args and (wide or name in bounded)):
+            what = "the arguments" if name == ALL_ARGUMENTS else preview(name)
             return (
                 f"it bounds {what}, and the tool's schema cannot "
                 f'be checked at {dropped}. Give the tool an "inputSchema" in the overrides of its MCP server'

@@ -7,7 +7,7 @@ from collections import Counter
 
 from planbus.plans.arguments import Path, faults
 from planbus.plans.budgets import check_budgets
-from planbus.plans.fields import Misshapen
+from planbus.plans.fields import InvalidStep
 from planbus.plans.forms import forms_of
 from planbus.plans.graph import cycles, in_order
 from planbus.plans.kinds import check_app, with_blanks
@@ -17,21 +17,21 @@ from planbus.plans.prerequisites import check_prerequisites
 from planbus.plans.problems import Report
 from planbus.plans.references import INPUT, dependencies
 from planbus.plans.revisions import starts_anew, unchanged
-from planbus.plans.schemas import misspelt_keywords, parts_of, schema_error
+from planbus.plans.schemas import compile_cost, misspelt_keywords, schema_error
 from planbus.plans.scope import Scope
-from planbus.plans.setting import Past, Setting
+from planbus.plans.setting import PastStep, ValidationContext
 from planbus.plans.shapes import Shape
 from planbus.plans.values import compact, listing, path_text, preview, printable, suggest
 from planbus_schemas.plans import Action, Plan, Problem, Schema, Step
 from planbus_schemas.tools import ToolSpec, name_in, pool_of
 
-__all__ = ["Past", "Setting", "unchanged", "validate"]
+__all__ = ["PastStep", "ValidationContext", "unchanged", "validate"]
 
 # The router's other runs wait while these are compiled, for up to 40 µs a part.
 _PLAN_PARTS, _PARTS_PER_STEP = 10_000, 2
 
 
-def validate(plan: Plan, setting: Setting) -> list[Problem]:
+def validate(plan: Plan, setting: ValidationContext) -> list[Problem]:
     """The problems of a plan that came from `parse_plan`: at most 100, and then a count of the rest."""
     report = Report()
     with report:
@@ -40,7 +40,7 @@ def validate(plan: Plan, setting: Setting) -> list[Problem]:
 
 
 class _Validation:
-    def __init__(self, plan: Plan, setting: Setting, report: Report) -> None:
+    def __init__(self, plan: Plan, setting: ValidationContext, report: Report) -> None:
         self.plan = plan
         self.setting = setting
         self.report = report
@@ -62,7 +62,7 @@ class _Validation:
         for step in self.steps:
             items = None if step.for_each is None else self.scope.known_items(step)
             counts[step.id] = 1 if items is None else len(items)
-            # Past the budget, items go unchecked, or many steps over one long list would take for ever.
+            # PastStep the budget, items go unchecked, or many steps over one long list would take for ever.
             room -= counts[step.id]
             self._check_step(step, self.scope.item(step, one_by_one=room >= 0))
         self.scope.shapes(self.plan.answer, None, None)
@@ -107,7 +107,7 @@ class _Validation:
             return
         if (text := compact(schema)) not in self.schemas:
             self.schemas.add(text)
-            self.parts_left -= parts_of(schema)
+            self.parts_left -= compile_cost(schema)
             if self.parts_left < 0:
                 message = (
                     f"the schemas up to this {where} are too large to compile together: a plan's may have "
@@ -125,7 +125,7 @@ class _Validation:
             self.report.add("bad_schema", f"{where}: {message}", step.id)
 
     def _check_call(self, step: Step, call: Step | Action, at: Path, item: Shape | None) -> None:
-        misshapen = isinstance(step, Misshapen)
+        misshapen = isinstance(step, InvalidStep)
         tool = self._tool(call.tool, step.id, at) if call.tool or not (misshapen or call is step) else None
         shapes = self.scope.shapes(call.args, step, item, undoing=call is step.undo)
         if tool is not None and not misshapen:

@@ -196,7 +196,7 @@ def listing(values: Iterable[Any], most: int = 12) -> str:
     return ", ".join(preview(value, 60) for value in first[:most]) + (", …" if len(first) > most else "")
 
 
-def some(names: Sequence[str], most: int) -> str:
+def abridged(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 

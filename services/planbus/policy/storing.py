@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from planbus.plans.values import same
 from planbus.policy.select import PolicyData, app_refusal, refusal
 from planbus_bus.bus import Bus
-from planbus_bus.presence import someone_answers
+from planbus_bus.presence import has_responder
 from planbus_bus.restores import answering
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Submit
@@ -23,9 +23,9 @@ DEFAULT_RETENTION = 7 * 86_400
 APPLY = "planbus policy apply"
 
 
-def refusal_on(bus: Bus, submission: Submit) -> str | None:
+def submission_refusal(bus: Bus, submission: Submit) -> str | None:
     """Why a submission may not bring its policy, by the registry as it was last read."""
-    if submission.policy is not None and bus.connection.rights.listed:
+    if submission.policy is not None and bus.connection.rights.restricted:
         # A client could otherwise allow itself what only an approver may.
         return "Under accounts, a run cannot bring a policy. Have an admin run `planbus policy apply FILE`."
     return refusal(bus.registry.policies, submission)
@@ -44,7 +44,7 @@ async def is_superseded(bus: Bus, policy: PolicyData) -> bool:
         started_with = await anext((each.policy async for each in versions if not is_applied(each)), None)
     if not same(started_with, policy):
         return False
-    bus.registry.keep_policy(None)
+    bus.registry.remember_policy(None)
     log.warning(
         "--policy has not changed since a router last started with it, so version %d stays in force, which "
         "`%s` set. To go back, apply the router's file.",
@@ -75,7 +75,7 @@ async def serving_app(
         subscription = await answering(bus.connection, holders)
         try:
             if obstacle:
-                bus.registry.keep_policy(app)
+                bus.registry.remember_policy(app)
             else:
                 owner = _succeeding(bus, app, stored, owner)
                 await bus.policies.set(app, policy, by=by, source=source, lasts=lasts, owner=owner)
@@ -89,7 +89,7 @@ async def serving_app(
                 'App "%s" keeps the policy that `%s` set. `planbus policy clear --to %s` removes it.',
                 *(app, stored.source, app),
             )
-        elif not await someone_answers(bus.connection, holders):
+        elif not await has_responder(bus.connection, holders):
             # A program's policy is in its code, so one that has none has not forgotten a flag.
             await bus.policies.set(
                 app, stored.policy, by=by, source=source, lasts=False, lapsed=True, owner=stored.owner
@@ -110,7 +110,7 @@ async def _obstacle(
         return f"`{stored.source}` set"
     if not stored.owner or _is_same_owner(stored.owner, owner):
         return None
-    return f"{stored.owner.file} is running with" if await someone_answers(bus.connection, holders) else None
+    return f"{stored.owner.file} is running with" if await has_responder(bus.connection, holders) else None
 
 
 def _succeeding(bus: Bus, app: str, stored: PolicyVersion | None, owner: Owner) -> Owner:

@@ -1,7 +1,7 @@
 """Tells a wrongly addressed message, which is set aside, from a late or repeated one, which is dropped."""
 
 from planbus.plans.values import preview, same
-from planbus.runs.replies import objection
+from planbus.runs.replies import response_error
 from planbus.runs.state import Run
 from planbus_bus.inbox import ROUTER
 from planbus_schemas import messages as m
@@ -22,7 +22,7 @@ def misaddressed(run: Run, envelope: m.Envelope) -> str | None:
         return _reply(run, payload.request, awaited.pool if awaited else sender, sender)
     if isinstance(payload, m.Verdict | m.Reply):
         if question := run.questions.get(payload.question):
-            return objection(question, payload)
+            return response_error(question, payload)
         number = payload.question.removeprefix("q")
         asked = payload.question[:1] == "q" and number.isdecimal() and len(number) < 10
         if not (asked and 0 < int(number) <= run.questions_asked):

@@ -6,7 +6,7 @@ import msgspec
 
 from planbus.runs.state import Run
 from planbus.runs.views import state_of
-from planbus.world.sight import look
+from planbus.world.sight import read_facts
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Consult
@@ -14,15 +14,15 @@ from planbus_schemas.messages import Consult
 log = logging.getLogger("planbus.router")
 
 
-async def briefed(bus: Bus, run: Run, pool: str, request: Consult) -> Consult:
-    if (patterns := bus.registry.briefed.get(pool)) is None:
+async def attach_state(bus: Bus, run: Run, pool: str, request: Consult) -> Consult:
+    if (patterns := bus.registry.needs_state.get(pool)) is None:
         return request
     state = state_of(run, bus.registry.pools)
     try:
-        facts = await look(bus.facts, run.fact_scope, run.assumed(), patterns)
+        facts = await read_facts(bus.facts, run.fact_scope, run.assumed(), patterns)
     except BadInput as error:
         log.warning("%s gets only the facts that its plan assumes: %s", pool, error)
-        facts = await look(bus.facts, run.fact_scope, run.assumed())
+        facts = await read_facts(bus.facts, run.fact_scope, run.assumed())
     state.facts = {key: fact for key, fact in facts.items() if fact}
     return msgspec.structs.replace(
         request,

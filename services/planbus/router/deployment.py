@@ -8,8 +8,8 @@ from functools import lru_cache
 import msgspec
 
 from planbus.policy.select import PolicyData, Stored, retention_order, select
-from planbus.policy.storing import DEFAULT_RETENTION, refusal_on
-from planbus.router.core.policy import Case, Policy
+from planbus.policy.storing import DEFAULT_RETENTION, submission_refusal
+from planbus.router.core.policy import Policy, RuleInput
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Submit
@@ -29,7 +29,7 @@ def _seconds(retention: float | str) -> float:
     return math.inf if isinstance(retention, str) else retention
 
 
-class Deployment:
+class ClusterView:
     """Any router may get any run's messages, so none has a policy of its own: all go by what is stored."""
 
     def __init__(self, bus: Bus, *, expected: Policy | None = None) -> None:
@@ -37,7 +37,7 @@ class Deployment:
         self._bus = bus
         self._registry = bus.registry
         # An entry whose policy cannot be read would otherwise stall every run.
-        bus.registry.vet = lambda entry: entry.policy is None or Policy.parse(entry.policy, "its policy")
+        bus.registry.validate = lambda entry: entry.policy is None or Policy.parse(entry.policy, "its policy")
         self.roster = bus.roster()
         self.served_at = self.roster.served_at
         self.only_refused = self.roster.only_refused
@@ -53,7 +53,7 @@ class Deployment:
         return self._registry.pools
 
     def policy_refusal(self, submission: Submit) -> str | None:
-        return refusal_on(self._bus, submission)
+        return submission_refusal(self._bus, submission)
 
     def policy_for(self, submission: Submit, *, accepted: bool) -> Policy:
         try:
@@ -103,7 +103,7 @@ class Deployment:
         """By the first policy that sets one, or 0."""
         for data in policies:
             with contextlib.suppress(BadInput):
-                if given := self._policy(data).setting("retention", Case(submission.principal))[0]:
+                if given := self._policy(data).setting("retention", RuleInput(submission.principal))[0]:
                     return _seconds(given)
         return 0
 

@@ -14,18 +14,18 @@ from planbus.router.addressing import misaddressed
 from planbus.router.core.commands import SetTimer, commands
 from planbus.router.core.decide import Arrival, Decision, abort, decide
 from planbus.router.core.policy import Policy
-from planbus.router.deployment import Deployment
-from planbus.router.outbox import carry_out
+from planbus.router.deployment import ClusterView
+from planbus.router.outbox import execute_commands
 from planbus.runs.private import hosted, queue_of
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
 from planbus.siblings import other_forks
 from planbus.telemetry.decisions import line_for
-from planbus.telemetry.logs import AtWork, at_work, crashed
+from planbus.telemetry.logs import LogContext, log_context, log_exception
 from planbus.world.sight import last_versions
 from planbus_bus.bus import Bus
 from planbus_bus.inbox import ROUTER
-from planbus_bus.offers import Offers
+from planbus_bus.offers import DirectCaller
 from planbus_bus.queues import Delivery
 from planbus_bus.runlog import UnreadableLog
 from planbus_bus.sharing import SharedValues
@@ -51,10 +51,10 @@ log = logging.getLogger("planbus.router")
 _OUTLASTING_THE_END = RunStarted, RunStopping, Withdrawing, QuestionClosed
 
 #: Gives None when calls are to be queued, so that the letters in hand can be acknowledged.
-Offering = Callable[[], Offers | None]
+Offering = Callable[[], DirectCaller | None]
 
 
-class Letter(NamedTuple):
+class InboxMessage(NamedTuple):
     delivery: Delivery
     arrival: Arrival
 
@@ -63,13 +63,13 @@ def _carrying(arrival: Arrival, payload: m.Payload) -> Arrival:
     return arrival._replace(envelope=msgspec.structs.replace(arrival.envelope, payload=payload))
 
 
-class Desk:
+class RunProcessor:
     """Holds a cached run. The cache may be stale at any moment: only the log's sequence check says."""
 
     def __init__(
         self,
         bus: Bus,
-        deployment: Deployment,
+        deployment: ClusterView,
         run_id: str,
         router: str | None = None,
         shared: SharedValues | None = None,
@@ -98,7 +98,7 @@ class Desk:
     def queue_of(self, pool: str) -> str:
         return queue_of(self._history.run.submission.private if self._history else None, pool)
 
-    async def handle(self, letters: list[Letter], offering: Offering = lambda: None) -> None:
+    async def handle(self, letters: list[InboxMessage], offering: Offering = lambda: None) -> None:
         arrivals = [letter.arrival for letter in letters]
         kinds = {type(arrival.envelope.payload) for arrival in arrivals}
         if self._history is None and kinds == {m.Tick} and await self._long_over():
@@ -122,7 +122,7 @@ class Desk:
             await self._bus.watches.end(self._run_id)
         for letter in letters:
             if self._history and (why := misaddressed(self._history.run, letter.arrival.envelope)):
-                await self._bus.set_aside(letter.delivery, why)
+                await self._bus.dead_letter(letter.delivery, why)
             else:
                 await letter.delivery.ack()
 
@@ -146,7 +146,7 @@ class Desk:
                 owed = [event for event in last.events if isinstance(event, _OUTLASTING_THE_END)]
                 todo = commands(history.run, owed, Limits())
                 # Messages are numbered within a commit, and these are only some of that commit's.
-                await carry_out(self._bus, history.run, f"{last.commit}-owed", todo)
+                await execute_commands(self._bus, history.run, f"{last.commit}-owed", todo)
             first = submit or m.wrap(m.Submit(), id="", sender=ROUTER, to=ROUTER, trace_id="", run_id=None)
             decision = abort(history.run, Arrival(first), time.time(), policy, self._deployment, error)
             if await self._commit(history, decision, None):
@@ -157,7 +157,7 @@ class Desk:
         """A succeeded run has nothing in flight, so its leftover timer needs no replay."""
         return (await self._bus.log.head(self._run_id))[1] is RunStatus.SUCCEEDED
 
-    async def _drop_if_spent(self, letter: Letter) -> bool:
+    async def _drop_if_spent(self, letter: InboxMessage) -> bool:
         """Retention leaves no trace in the end, so a thawed router could start a run a second time."""
         bus, submission = self._bus, letter.arrival.envelope.payload
         if not isinstance(submission, m.Submit):
@@ -167,7 +167,7 @@ class Desk:
             spent = head is None or head.deleted
         else:
             old = letter.delivery.stored_at < time.time() - self._deployment.grace()
-            spent = old and await anext(bus.inbox.waiting("submit", self._run_id), None) is None
+            spent = old and await anext(bus.inbox.pending("submit", self._run_id), None) is None
         if spent:
             await letter.delivery.ack()
         return spent
@@ -201,7 +201,9 @@ class Desk:
                 raise
             except Exception as error:
                 crashes += 1
-                crashed(log, error, "The router's core crashed on run %r.", self._run_id, level=logging.ERROR)
+                log_exception(
+                    log, error, "The router's core crashed on run %r.", self._run_id, level=logging.ERROR
+                )
                 if crashes < 2:
                     continue
                 history, cause = await self._load(), f"{type(error).__name__}: {error}"
@@ -210,7 +212,7 @@ class Desk:
                 decision = abort(history.run, arrivals[0], time.time(), policy, self._deployment, fault)
             if not await self._commit(history, decision, stored_at):
                 # The run may have been deleted since, with its blobs, and its id used again.
-                self.shared.forget()
+                self.shared.clear()
                 continue
             offers = None if decision.unread else offering()
             results = await self._send(history, policy, offers, timer_owed=owed) if decision.events else []
@@ -311,7 +313,7 @@ class Desk:
             return False
         history.appended(seq, record)
         if log.isEnabledFor(logging.INFO):
-            with at_work(AtWork("router", run.id, run.trace_id)):
+            with log_context(LogContext("router", run.id, run.trace_id)):
                 for line in filter(None, (line_for(run, event) for event in record.events)):
                     log.info("%s", line)
         return True
@@ -327,7 +329,7 @@ class Desk:
         return history
 
     async def _send(
-        self, history: History, policy: Policy, offers: Offers | None = None, *, timer_owed: bool
+        self, history: History, policy: Policy, offers: DirectCaller | None = None, *, timer_owed: bool
     ) -> list[m.Envelope]:
         run, record = history.run, history.last
         assert record
@@ -335,18 +337,18 @@ class Desk:
         todo = commands(run, record.events, limits)
         if timer_owed and run.timer_at is not None and (run.flights or not run.end):
             todo = chain(todo, [SetTimer(run.timer_at)])
-        return await carry_out(self._bus, run, record.commit, todo, offers, history.shared)
+        return await execute_commands(self._bus, run, record.commit, todo, offers, history.shared)
 
-    async def _ack(self, letters: list[Letter]) -> None:
+    async def _ack(self, letters: list[InboxMessage]) -> None:
         for letter in letters:
             await letter.delivery.ack()
 
-    async def _turn_away(self, letters: list[Letter]) -> None:
+    async def _turn_away(self, letters: list[InboxMessage]) -> None:
         """There is no such run, unless its submission has been overtaken or was stored just now."""
-        pending = await anext(self._bus.inbox.waiting("submit", self._run_id), None)
+        pending = await anext(self._bus.inbox.pending("submit", self._run_id), None)
         early = pending is not None or (await self._bus.log.head(self._run_id))[1] is not None
         for letter in letters:
             if early:
                 await letter.delivery.nak(0.2)
             else:
-                await self._bus.set_aside(letter.delivery, f'there is no run "{self._run_id}"')
+                await self._bus.dead_letter(letter.delivery, f'there is no run "{self._run_id}"')

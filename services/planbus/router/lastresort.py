@@ -11,12 +11,12 @@ import msgspec
 from planbus.plans.values import printable
 from planbus.router.core.commands import summary_of
 from planbus.router.core.decide import status_after
-from planbus.router.deployment import Deployment
-from planbus.router.desk import Desk
+from planbus.router.deployment import ClusterView
+from planbus.router.desk import RunProcessor
 from planbus.router.quarantine import MOST_DEATHS, kind_of
 from planbus.runs.state import UNREPLAYABLE, Run
 from planbus_bus.bus import Bus
-from planbus_bus.codec import UNREADABLE, outline
+from planbus_bus.codec import DECODE_ERRORS, peek_fields
 from planbus_bus.inbox import CLIENT, ROUTER
 from planbus_bus.jetstream import Refused
 from planbus_bus.queues import Delivery
@@ -35,7 +35,7 @@ _SKEW_SECONDS = 3600
 
 async def fail_run(
     bus: Bus,
-    deployment: Deployment,
+    deployment: ClusterView,
     router: str,
     deliveries: list[Delivery],
     replay: bool,
@@ -43,12 +43,12 @@ async def fail_run(
 ) -> None:
     """The end is stored before the messages go, or a death in between would leave the run hanging."""
     ended_now, theirs = False, deliveries[0].subject.rpartition(".")[2]
-    named = (outline(each.data).get("run_id") for each in deliveries)
+    named = (peek_fields(each.data).get("run_id") for each in deliveries)
     if run_id := next((each for each in named if isinstance(each, str) and token(each) == theirs), None):
         error = await _error(bus, run_id, deliveries, replay=replay)
         submit = _submit_among(run_id, deliveries)
         if replay:
-            ended_now = await Desk(bus, deployment, run_id, router, shared).fail(error, submit)
+            ended_now = await RunProcessor(bus, deployment, run_id, router, shared).fail(error, submit)
         else:
             await _end_unread(bus, run_id, router, error, submit)
         log.error("Run %r: %s", run_id, error.message)
@@ -57,7 +57,7 @@ async def fail_run(
             # The calls that are still in flight are settled by these.
             await delivery.nak()
         else:
-            await bus.set_aside(delivery, "it is one of the messages on which routers kept dying")
+            await bus.dead_letter(delivery, "it is one of the messages on which routers kept dying")
 
 
 async def _error(bus: Bus, run_id: str, deliveries: list[Delivery], *, replay: bool) -> RunError:
@@ -73,8 +73,8 @@ async def _error(bus: Bus, run_id: str, deliveries: list[Delivery], *, replay: b
             "on its log alone, so it was ended without a replay. Its steps are not shown. Any of them may "
             "have taken effect, and nothing was undone."
         )
-    if cancel := await anext(bus.inbox.waiting("cancel", run_id), None):
-        payload = outline(cancel.data).get("payload")
+    if cancel := await anext(bus.inbox.pending("cancel", run_id), None):
+        payload = peek_fields(cancel.data).get("payload")
         by = printable(str(payload.get("by"))) if isinstance(payload, dict) else "a client"
         return RunError(Code.CANCELLED, Layer.ROUTER, f"Cancelled by {by}. {message}")
     return RunError(
@@ -86,7 +86,7 @@ def _submit_among(run_id: str, deliveries: list[Delivery]) -> m.Envelope | None:
     """An empty stand-in for the submission of a run that has no log yet."""
     for delivery in deliveries:
         if kind_of(delivery) == "submit":
-            fields = outline(delivery.data)
+            fields = peek_fields(delivery.data)
             name, trace_id = (str(fields.get(key, ""))[:256] for key in ("id", "trace_id"))
             return m.wrap(m.Submit(), id=name, sender=CLIENT, to=ROUTER, trace_id=trace_id, run_id=run_id)
     return None
@@ -97,13 +97,13 @@ def _start_in(opening: dict[str, Any]) -> e.RunStarted:
         started = opening["events"][0]
         given = {name: value for name in _KEPT_OF_SUBMISSION if (value := started["submission"].get(name))}
         return e.RunStarted(nonce=started["nonce"], submission=msgspec.convert(given, m.Submit))
-    except (*UNREADABLE, LookupError, TypeError, AttributeError):
+    except (*DECODE_ERRORS, LookupError, TypeError, AttributeError):
         return e.RunStarted(nonce=secrets.token_hex(8), submission=m.Submit())
 
 
 async def _end_unread(bus: Bus, run_id: str, router: str, error: RunError, submit: m.Envelope | None) -> None:
     """Appends a record that is a whole history, at which readers begin. The earlier ones are kept."""
-    if not ((opening := await bus.log.opening(run_id)) or submit):
+    if not ((opening := await bus.log.first_fields(run_id)) or submit):
         return
     started, trace_id = (
         _start_in(opening),
@@ -160,7 +160,7 @@ async def _withdraw_calls(bus: Bus, run_id: str) -> None:
     """Only the queues can say which calls the run has."""
     stream = bus.subjects.stream("call")
     async for stored in bus.js.read(stream, bus.subjects.under("call"), 0, await bus.js.last_seq(stream)):
-        fields = outline(stored.data)
+        fields = peek_fields(stored.data)
         ours = fields.get("run_id") == run_id
         if ours and await bus.claims.withdraw(str(fields.get("to")), run_id, str(fields.get("id"))):
             # Retention does not know for how long to keep the claim.
@@ -171,9 +171,9 @@ async def _withdraw_calls(bus: Bus, run_id: str) -> None:
 async def _children(bus: Bus, run_id: str, started_at: float) -> list[str]:
     found = []
     # The inbox first: a submission leaves it only once it is in the index.
-    async for stored in bus.inbox.waiting("submit", None):
+    async for stored in bus.inbox.pending("submit", None):
         with contextlib.suppress(LookupError, TypeError):
-            fields = outline(stored.data)
+            fields = peek_fields(stored.data)
             if fields["from"] == ROUTER and fields["payload"]["parent"]["run_id"] == run_id:
                 found.append(fields["run_id"])
     async for page in bus.indexes.newest_runs():

@@ -7,7 +7,7 @@ from collections import deque
 
 from planbus.history import History
 from planbus.plans.values import digest, preview
-from planbus.world.keys import governing
+from planbus.world.keys import declarations_for
 from planbus_bus.bus import Bus
 from planbus_bus.inbox import ROUTER
 from planbus_bus.jetstream import Outgoing, Stored
@@ -28,7 +28,7 @@ _SETBACK_SECONDS = 2.0
 _DISPUTE = "dispute-"
 
 
-class Lookout:
+class FactWatcher:
     """A write is acknowledged only once all that follows from it is in the inbox."""
 
     def __init__(self, bus: Bus, tasks: Tasks) -> None:
@@ -60,7 +60,7 @@ class Lookout:
             self._working = False
 
     async def _nudges(self, writes: list[Delivery]) -> list[Outgoing]:
-        form = self._bus.facts.form
+        form = self._bus.facts.codec
         newest = {write.subject: write for write in writes}
         messages = []
         for watch in await self._bus.watches.on({subject.rpartition(".")[2] for subject in newest}):
@@ -80,7 +80,9 @@ class Lookout:
             if b'"awaiting":' not in write.data:
                 continue
             try:
-                fact = await self._bus.facts.form.decode(Stored(write.subject, write.counts()[1], write.data))
+                fact = await self._bus.facts.codec.decode(
+                    Stored(write.subject, write.counts()[1], write.data)
+                )
             except (PlanbusError, ValueError) as error:
                 log.warning("Passed over a write to the world that cannot be read: %s", error)
                 continue
@@ -100,7 +102,7 @@ class Lookout:
         author = await self._submission_of(fact.run_id)
         own = {each.pattern: each for each in author.private.declarations} if author.private else {}
         shared = {each.pattern: each for each in await self._bus.facts.declarations()}
-        declared = governing(list((shared | own).values()), fact.key)
+        declared = declarations_for(list((shared | own).values()), fact.key)
         ruling = next((each for each in declared if each.rule), None)
         if ruling is None or ruling.rule not in ("function", "planner", "person"):
             return None

@@ -89,7 +89,7 @@ async def replay_if_safe(bus: Bus, history: History) -> bool:
             raise _TooLarge
 
     status = (await bus.log.head(history.run.id))[1]
-    waiting = await anext(bus.inbox.waiting(None, history.run.id), None)
+    waiting = await anext(bus.inbox.pending(None, history.run.id), None)
     if waiting and not (status and status.ended):
         return False
     history.shared.reserve = count

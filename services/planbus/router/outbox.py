@@ -7,18 +7,18 @@ from collections.abc import Iterable
 from itertools import islice
 
 from planbus.history import History
-from planbus.router.briefing import briefed
+from planbus.router.briefing import attach_state
 from planbus.router.core import lineage
 from planbus.router.core.commands import (
     Command,
     CopyKeys,
     Erase,
-    Retract,
-    Seek,
+    PollChild,
+    ResolveDispute,
     Send,
+    SendToRun,
     SetTimer,
-    Settle,
-    Tell,
+    UnindexQuestion,
     Unwatch,
     Watch,
     Withdraw,
@@ -28,13 +28,13 @@ from planbus.runs.private import queue_of
 from planbus.runs.state import Run
 from planbus.telemetry.ids import traceparent_of
 from planbus.world.forking import copy_own_keys
-from planbus.world.keys import LONGEST_KEY
+from planbus.world.keys import MAX_KEY_LENGTH
 from planbus.world.world import World
 from planbus.world.writer import Author
 from planbus_bus.bus import Bus
 from planbus_bus.inbox import CLIENT, ROUTER
 from planbus_bus.jetstream import Outgoing
-from planbus_bus.offers import Offered, Offers
+from planbus_bus.offers import DirectCall, DirectCaller
 from planbus_bus.sharing import SharedValues
 from planbus_bus.watches import Watch as Watching
 from planbus_schemas import messages as m
@@ -49,12 +49,12 @@ _BYTES_AT_ONCE = 8 << 20
 _RUNS_AT_ONCE = 32
 
 
-async def carry_out(
+async def execute_commands(
     bus: Bus,
     run: Run,
     commit: str,
     commands: Iterable[Command],
-    offers: Offers | None = None,
+    offers: DirectCaller | None = None,
     shared: SharedValues | None = None,
 ) -> list[m.Envelope]:
     """Returns once all is stored. Every message has an id, so that a repeat stores nothing new.
@@ -73,15 +73,15 @@ async def carry_out(
         if at <= time.time():
             # The server would take a quarter of a second to fire it.
             return await bus.inbox.message(envelope)
-        await bus.timers.wait_for_room(data := await bus.codec.encode(envelope))
+        await bus.timers.wait_for_capacity(data := await bus.codec.encode(envelope))
         return bus.timers.message(run.id, envelope.id, at, data)
 
     stored: list[Outgoing] = []
-    offered: list[Offered] = []
+    offered: list[DirectCall] = []
     size = checked = 0
     shared = SharedValues() if shared is None else shared
     retracted: list[str] = []
-    told: dict[str, list[Tell]] = {}
+    told: dict[str, list[SendToRun]] = {}
     sought: list[str] = []
     ended: m.Envelope | None = None
     timer: SetTimer | None = None
@@ -96,19 +96,19 @@ async def carry_out(
             reply_to = bus.inbox.subject("result" if is_call else "intent", command.pool, run.id)
             body = command.request
             if isinstance(body, m.Consult) and queue == command.pool:
-                body = await briefed(bus, run, command.pool, body)
+                body = await attach_state(bus, run, command.pool, body)
             request = wrap(body, body.id, command.pool, reply_to)
             message = await bus.calls.message(request, traceparent_of(run, body.id), shared, queue)
-            if offers and _may_be_offered(command) and offers.suits(queue, message):
+            if offers and _may_be_offered(command) and offers.accepts(queue, message):
                 checked += (checks := run.flights[body.id].task.step.expect is not None)
                 if not checks or checked <= _MOST_CHECKED_OFFERS:
-                    offered.append(Offered(request, message, queue))
+                    offered.append(DirectCall(request, message, queue))
                     continue
             stored.append(message)
             size += len(message.data)
-        elif isinstance(command, Tell):
+        elif isinstance(command, SendToRun):
             told.setdefault(command.run_id, []).append(command)
-        elif isinstance(command, Seek):
+        elif isinstance(command, PollChild):
             sought.append(command.child)
         elif isinstance(command, SetTimer):
             timer = command
@@ -122,7 +122,7 @@ async def carry_out(
         elif isinstance(command, Watch):
             watches = [Watching(1, key, run.id, run.trace_id, run.fact_scope) for key in command.keys]
             await bus.js.store_all(
-                [bus.watches.message(watch) for watch in watches if len(watch.key) <= LONGEST_KEY]
+                [bus.watches.message(watch) for watch in watches if len(watch.key) <= MAX_KEY_LENGTH]
             )
             stored.append(
                 await bus.inbox.message(wrap(m.Look(keys=command.keys), f"{commit}-{number}", ROUTER))
@@ -131,11 +131,11 @@ async def carry_out(
             await copy_own_keys(bus.facts, command.source, run.id, command.reused)
         elif isinstance(command, Unwatch):
             await bus.watches.end(run.id)
-        elif isinstance(command, Settle):
+        elif isinstance(command, ResolveDispute):
             await _settle(bus, run, command)
         elif isinstance(command, Erase):
             await _tell(bus, run, told)
-            await bus.erasure.erase(run.id)
+            await bus.purger.purge(run.id)
         elif isinstance(command, Summary):
             stored.append(bus.indexes.run_message(command))
         elif isinstance(command, Question):
@@ -143,11 +143,11 @@ async def carry_out(
             subject = bus.indexes.question_subject(run.id, command.id)
             stored.append(Outgoing(subject, await bus.codec.encode(asked, shared), {"Nats-Msg-Id": asked.id}))
             size += len(stored[-1].data)
-        elif isinstance(command, Retract):
+        elif isinstance(command, UnindexQuestion):
             retracted.append(command.question)
         elif isinstance(command, Outcome):
             ended = wrap(m.Ended(outcome=command), f"{run.nonce}-ended", CLIENT)
-    round_ = await offers.make(offered) if offers and offered else None
+    round_ = await offers.send(offered) if offers and offered else None
     if timer and not round_:
         stored.append(await tick(timer.at))
     if stored:
@@ -163,7 +163,7 @@ async def carry_out(
         await bus.broadcast(bus.subjects.of("outcome", run.id), ended)
     if round_ is None:
         return []
-    await round_.over
+    await round_.finished
     if timer and not round_.results:
         round_.to_queue.append(await tick(timer.at))
     if round_.to_queue:
@@ -178,10 +178,10 @@ def _may_be_offered(send: Send) -> bool:
     return free and send.concurrency is None
 
 
-async def _tell(bus: Bus, run: Run, told: dict[str, list[Tell]]) -> None:
+async def _tell(bus: Bus, run: Run, told: dict[str, list[SendToRun]]) -> None:
     """Empties `told`. Each run gets its messages in order: a cancel for no run would be set aside."""
 
-    async def send(messages: list[Tell]) -> None:
+    async def send(messages: list[SendToRun]) -> None:
         for each in messages:
             envelope = m.wrap(
                 each.payload,
@@ -201,7 +201,7 @@ async def _tell(bus: Bus, run: Run, told: dict[str, list[Tell]]) -> None:
 
 async def _seek(bus: Bus, parent: str, child: str) -> m.ChildReport | None:
     # The inbox first: a submission leaves it only once it is in the log.
-    if await anext(bus.inbox.waiting("submit", child), None):
+    if await anext(bus.inbox.pending("submit", child), None):
         return None
     if (status := (await bus.log.head(child))[1]) and not status.ended:
         return None
@@ -213,7 +213,7 @@ async def _seek(bus: Bus, parent: str, child: str) -> m.ChildReport | None:
     return m.ChildReport(child=child)
 
 
-async def _settle(bus: Bus, run: Run, command: Settle) -> None:
+async def _settle(bus: Bus, run: Run, command: ResolveDispute) -> None:
     dispute = command.dispute
     world = World(bus.facts, Author(ROUTER, lambda: run.trace_id, run.id), dispute.scope)
     fact = await bus.facts.get(dispute.scope, dispute.key)

@@ -180,7 +180,7 @@ class Quarantine:
             note = msgspec.convert(value, _Note)
         except msgspec.ValidationError:
             return version, None
-        return version, note if await self._bus.inbox.holds(note.message) else None
+        return version, note if await self._bus.inbox.is_pending(note.message) else None
 
     async def _remove(self, token: str) -> None:
         self._paused.pop(token, None)
@@ -195,4 +195,4 @@ class Quarantine:
                 # `put_off` could move it to the timers, and so void the note.
                 await delivery.nak(seconds)
             else:
-                await self._bus.put_off(delivery, seconds)
+                await self._bus.defer(delivery, seconds)

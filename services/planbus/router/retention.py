@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 from planbus.history import History
-from planbus.router.deployment import LONGEST_GRACE, Deployment
+from planbus.router.deployment import LONGEST_GRACE, ClusterView
 from planbus.router.memory import MemoryBudget
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
@@ -37,7 +37,7 @@ def tombstone_of(run: Run, by: str, now: float) -> Record:
 
 
 class Reaper:
-    def __init__(self, bus: Bus, deployment: Deployment, mine: Callable[[str], bool]) -> None:
+    def __init__(self, bus: Bus, deployment: ClusterView, mine: Callable[[str], bool]) -> None:
         """`mine` only shares out the work: routers that both take a run do no harm."""
         self._bus = bus
         self._memory = MemoryBudget()
@@ -50,12 +50,12 @@ class Reaper:
         await self._bus.registry.refresh()
         deleted, forgotten = await self._delete_due(), await self._forget_due()
         if forgotten:
-            await self._bus.erasure.forget_families(self._is_there)
+            await self._bus.purger.purge_fork_lists(self._is_there)
         return deleted + forgotten
 
     async def _is_there(self, run_id: str) -> bool:
         # The inbox first: a submission leaves it only once it is in the log.
-        waiting = await anext(self._bus.inbox.waiting("submit", run_id), None)
+        waiting = await anext(self._bus.inbox.pending("submit", run_id), None)
         return bool(waiting or (await self._bus.log.head(run_id))[0])
 
     async def _delete_due(self) -> int:
@@ -75,9 +75,9 @@ class Reaper:
         # Neither may keep the round from the runs that come after.
         with contextlib.suppress(UnreadableLog, StorageFull):
             if head is None:
-                await bus.erasure.unlist(run_id)
+                await bus.purger.unindex(run_id)
             elif head.deleted or (start := await self._start_of(run_id)) is None:
-                await bus.erasure.erase(run_id)
+                await bus.purger.purge(run_id)
             else:
                 return await self._delete(run_id, start, head)
         return False
@@ -117,25 +117,25 @@ class Reaper:
         ):
             return False
         # While a message is unacknowledged, the commands of the last record may be unsent.
-        if await anext(bus.inbox.waiting(None, run_id), None):
+        if await anext(bus.inbox.pending(None, run_id), None):
             return False
         # Graves go by the shortest retention of all, which may be another app's.
         if (longer := min(retention, LONGEST_GRACE) - self._deployment.grace()) > 0:
             run.not_after = max(run.not_after, now) + longer
-        await bus.erasure.bury(tombstone_of(run, "retention", now), history.seq)
+        await bus.purger.delete(tombstone_of(run, "retention", now), history.seq)
         return True
 
     async def _forget_due(self) -> int:
         cutoff, due, count = time.time() - self._deployment.grace(), [], 0
-        async for grave in self._bus.erasure.graves():
+        async for grave in self._bus.purger.pending_purges():
             if grave.at > cutoff:
                 break
             if grave.not_after < cutoff and self._mine(grave.run_id):
                 due.append(grave)
             if len(due) == _AT_ONCE:
-                count += len(await asyncio.gather(*map(self._bus.erasure.forget, due)))
+                count += len(await asyncio.gather(*map(self._bus.purger.finish_purge, due)))
                 due = []
-        return count + len(await asyncio.gather(*map(self._bus.erasure.forget, due)))
+        return count + len(await asyncio.gather(*map(self._bus.purger.finish_purge, due)))
 
 
 async def _each(work: Iterable[Awaitable[bool]]) -> int:

@@ -14,20 +14,20 @@ from functools import partial
 from planbus.policy.storing import is_applied
 from planbus.router.core.decide import Arrival
 from planbus.router.core.policy import Policy
-from planbus.router.deployment import Deployment
-from planbus.router.desk import Desk, Letter
+from planbus.router.deployment import ClusterView
+from planbus.router.desk import InboxMessage, RunProcessor
 from planbus.router.lastresort import fail_run
-from planbus.router.lookout import Lookout
+from planbus.router.lookout import FactWatcher
 from planbus.router.memory import MemoryBudget, Reservation
 from planbus.router.quarantine import Quarantine
-from planbus.router.upkeep import Upkeep
+from planbus.router.upkeep import Maintenance
 from planbus.runcache import CACHED_BYTES, RunCache
 from planbus.telemetry import providers
-from planbus.telemetry.logs import AT_WORK, AtWork
+from planbus.telemetry.logs import LOG_CONTEXT, LogContext
 from planbus_bus.bus import Bus
 from planbus_bus.formats import upgrade_store
-from planbus_bus.offers import Offers
-from planbus_bus.presence import BEAT_SECONDS
+from planbus_bus.offers import DirectCaller
+from planbus_bus.presence import HEARTBEAT_SECONDS
 from planbus_bus.queues import Delivery
 from planbus_bus.replicas import review_replicas
 from planbus_bus.sharing import SharedValues
@@ -52,19 +52,19 @@ class Router:
         """A `guest` is hosted by a command or a program that found no router service."""
         self._bus = bus
         self._presence = Presence(id=f"router-{secrets.token_hex(4)}", role=GUEST if guest else STANDING)
-        self._deployment = Deployment(bus, expected=expected)
+        self._deployment = ClusterView(bus, expected=expected)
         self._partitions = bus.inbox.partitions(self._deliver)
         self._timers = bus.timers.due(
-            lambda delivery: self._tasks.spawn(delivery.guard(bus.pass_on(delivery)))
+            lambda delivery: self._tasks.spawn(delivery.nak_on_error(bus.forward_timer(delivery)))
         )
         self._ranked_at = time.monotonic()
         self._tasks = Tasks()
-        self._offers = Offers(bus.connection, bus.subjects)
-        self._lookout = Lookout(bus, self._tasks)
+        self._offers = DirectCaller(bus.connection, bus.subjects)
+        self._lookout = FactWatcher(bus, self._tasks)
         # All by the run's token in the subject.
         self._mail: dict[str, deque[Delivery]] = {}
-        self._desks = RunCache[Desk](_CACHED_RUNS)
-        self._parked = RunCache[Desk](_CACHED_PARKED, CACHED_BYTES // 4)
+        self._desks = RunCache[RunProcessor](_CACHED_RUNS)
+        self._parked = RunCache[RunProcessor](_CACHED_PARKED, CACHED_BYTES // 4)
         self._memory = MemoryBudget()
         self._quarantine = Quarantine(bus, self._empty_caches)
 
@@ -88,7 +88,7 @@ class Router:
             stack.push_async_callback((await self._offers.listen()).close)
             await bus.registry.refresh()
             # Before the first write, which may have to wait for the room that retention makes.
-            upkeep = Upkeep(bus, self._deployment, self._comes_first)
+            upkeep = Maintenance(bus, self._deployment, self._comes_first)
             await stack.enter_async_context(upkeep.running())
             if policy is not None:
                 # The history must show what a router last started with, for `is_superseded`.
@@ -122,7 +122,7 @@ class Router:
 
     def _comes_first(self, partition: int) -> bool:
         # A router that is killed says no goodbye, and its share of the upkeep must pass on all the same.
-        if time.monotonic() > self._ranked_at + BEAT_SECONDS:
+        if time.monotonic() > self._ranked_at + HEARTBEAT_SECONDS:
             self._rank()
         return self._partitions[partition].priority == 0
 
@@ -161,7 +161,7 @@ class Router:
                     known = isinstance(error, PlanbusError)
                     log.error("Run %s must wait: %s", token, error, exc_info=not known)
                     for delivery in deliveries:
-                        await self._bus.put_off(delivery, _SETBACK_SECONDS)
+                        await self._bus.defer(delivery, _SETBACK_SECONDS)
                 finally:
                     reservation.release()
         finally:
@@ -173,13 +173,13 @@ class Router:
         shared.reserve = reservation.grow
         await fail_run(self._bus, self._deployment, self._presence.id, deliveries, replay, shared)
 
-    async def _open(self, token: str, deliveries: list[Delivery], shared: SharedValues) -> list[Letter]:
+    async def _open(self, token: str, deliveries: list[Delivery], shared: SharedValues) -> list[InboxMessage]:
         """Those that one turn has no room for leave `deliveries`, and go back to the run's mail."""
-        letters, most = [], shared.memory + shared.referred + _BYTES_AT_ONCE
+        letters, most = [], shared.memory + shared.referenced_bytes + _BYTES_AT_ONCE
         for count, delivery in enumerate(deliveries, 1):
             if envelope := await self._bus.receive(delivery, self._bus.inbox.open(delivery, shared)):
-                letters.append(Letter(delivery, Arrival(envelope, delivery.headers.get("traceparent"))))
-            if shared.memory + shared.referred > most:
+                letters.append(InboxMessage(delivery, Arrival(envelope, delivery.headers.get("traceparent"))))
+            if shared.memory + shared.referenced_bytes > most:
                 self._mail[token].extendleft(reversed(deliveries[count:]))
                 del deliveries[count:]
         return letters
@@ -192,11 +192,11 @@ class Router:
         if letters := await self._open(token, deliveries, shared):
             run_id = letters[0].arrival.envelope.run_id or ""
             # This task serves the one run, and ends with its mail.
-            AT_WORK.set(AtWork("router", run_id, letters[0].arrival.envelope.trace_id))
-            desk = desk or Desk(self._bus, self._deployment, run_id, self._presence.id, shared)
+            LOG_CONTEXT.set(LogContext("router", run_id, letters[0].arrival.envelope.trace_id))
+            desk = desk or RunProcessor(self._bus, self._deployment, run_id, self._presence.id, shared)
             for delivery, arrival in letters:
                 if isinstance(arrival.envelope.payload, Returned):
-                    self._offers.note(desk.queue_of(arrival.envelope.sender), delivery.headers)
+                    self._offers.update_pool(desk.queue_of(arrival.envelope.sender), delivery.headers)
             mail, until = self._mail[token], time.monotonic() + _OFFERING_SECONDS
             await desk.handle(letters, lambda: None if mail or time.monotonic() > until else self._offers)
         if desk and desk.run and desk.worth_keeping:

@@ -10,16 +10,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from planbus.history import History
-from planbus.router.deployment import Deployment
+from planbus.router.deployment import ClusterView
 from planbus.router.memory import replay_if_safe
 from planbus.router.retention import Reaper
 from planbus_bus.bus import Bus
 from planbus_bus.calls import ConsumerRefused
-from planbus_bus.codec import Junk, Newer, outline
+from planbus_bus.codec import MalformedMessage, UnsupportedVersion, peek_fields
 from planbus_bus.jetstream import Refused, Stored
-from planbus_bus.room import OPEN_SHARE
+from planbus_bus.room import ADMISSION_SHARE
 from planbus_bus.runlog import UnreadableLog
-from planbus_bus.subjects import PARTITIONS, queue_named
+from planbus_bus.subjects import PARTITIONS, queue_name_of
 from planbus_bus.tasks import Tasks
 from planbus_schemas.errors import NotGranted, PlanbusError
 from planbus_schemas.messages import VERSION, Envelope, Tick
@@ -39,8 +39,8 @@ _REST_PER_TIMER = 0.02
 _REMEMBERED_RUNS = 1024
 
 
-class Upkeep:
-    def __init__(self, bus: Bus, deployment: Deployment, prefers: Callable[[int], bool]) -> None:
+class Maintenance:
+    def __init__(self, bus: Bus, deployment: ClusterView, prefers: Callable[[int], bool]) -> None:
         """`prefers` says whether this router comes first for a partition."""
         self._bus = bus
         self._deployment = deployment
@@ -60,7 +60,7 @@ class Upkeep:
         tasks.spawn(self._repeat("The look at storage", self._survey, lambda: 2 if self._share else 10))
         tasks.spawn(self._repeat("The clearing of queues", self._tidy_queues, lambda: _TIDY_SECONDS))
         tasks.spawn(self._repeat("The look at timers", self._fire_overdue, self._timer_rest))
-        if self._bus.connection.rights.listed:
+        if self._bus.connection.rights.restricted:
             tasks.spawn(self._repeat("The making of queues", self._provide_queues, lambda: 0.5))
         try:
             yield
@@ -68,17 +68,17 @@ class Upkeep:
             await tasks.cancel()
 
     def _longest_rest(self) -> float:
-        return 5 if self._share > OPEN_SHARE else 600
+        return 5 if self._share > ADMISSION_SHARE else 600
 
     def _timer_rest(self) -> float:
         was_full = max(self._full_at, self._bus.js.full_at) > self._timers_seen_at - 2 * _OVERDUE_SECONDS
         return 1 if was_full else max(60, self._timers * _REST_PER_TIMER)
 
     async def _survey(self) -> int:
-        before, self._share = self._share, await self._bus.room.survey()
+        before, self._share = self._share, await self._bus.admission.measure()
         if self._share > 0.95:
             self._full_at = time.monotonic()
-        if before <= OPEN_SHARE < self._share:
+        if before <= ADMISSION_SHARE < self._share:
             log.warning("Storage is %.0f%% full, so new runs are refused.", 100 * self._share)
         return 0
 
@@ -90,9 +90,9 @@ class Upkeep:
         cutoff, count, seen = time.time() - _OVERDUE_SECONDS, 0, 0
         async for stored in bus.js.read(bus.subjects.stream("timer"), bus.subjects.under("timer.set")):
             seen += 1
-            with contextlib.suppress(Junk, Newer):
+            with contextlib.suppress(MalformedMessage, UnsupportedVersion):
                 timer = await bus.codec.decode(stored.data, Envelope)
-                if isinstance(timer.payload, Tick) and timer.payload.at < cutoff and bus.inbox.takes(timer):
+                if isinstance(timer.payload, Tick) and timer.payload.at < cutoff and bus.inbox.accepts(timer):
                     await bus.inbox.send(timer)
                     count += await self._drop("timer", stored)
         self._timers = seen
@@ -100,7 +100,7 @@ class Upkeep:
 
     async def _provide_queues(self) -> int:
         """Workers with accounts of their own may not. Without one, none is ready, and no scaler can count."""
-        await self._bus.calls.provide(self._registered())
+        await self._bus.calls.ensure_consumers(self._registered())
         return 0
 
     def _registered(self) -> set[str]:
@@ -121,7 +121,9 @@ class Upkeep:
         served = self._deployment.roster.served_within(_TIDY_SECONDS)
         count += await bus.calls.remove_retired(registered | served, self._is_wanted)
         # Their consumers were refused, or were removed while their pools were retired.
-        await bus.calls.provide(registered.intersection(map(queue_named, state.get("subjects") or ())))
+        await bus.calls.ensure_consumers(
+            registered.intersection(map(queue_name_of, state.get("subjects") or ()))
+        )
         return count
 
     def _is_wanted(self, pool: str) -> bool:
@@ -134,7 +136,7 @@ class Upkeep:
         """Withdrawn calls stay queued for a pool that nobody serves, and an autoscaler would count them."""
         bus, stream, count, served = self._bus, self._bus.subjects.stream("call"), 0, self._served()
         for subject in state.get("subjects") or ():
-            pool = queue_named(subject)
+            pool = queue_name_of(subject)
             if not pool or pool in served:
                 continue
             awaited: dict[str, set[str] | None] = {}
@@ -142,7 +144,7 @@ class Upkeep:
                 # A request that was stored since the log was read would look unwanted.
                 if stored.seq > state["last_seq"] or self._is_served(pool):
                     break
-                fields = outline(stored.data)
+                fields = peek_fields(stored.data)
                 run_id, request = fields.get("run_id"), fields.get("id")
                 if fields.get("v") != VERSION or not (isinstance(run_id, str) and isinstance(request, str)):
                     continue
@@ -165,7 +167,7 @@ class Upkeep:
         with contextlib.suppress(UnreadableLog):
             if await replay_if_safe(self._bus, history):
                 run = history.run
-                fills = (fill.asked.request for fill in run.filling.values())
+                fills = (fill.event.request for fill in run.filling.values())
                 return {*run.flights, *fills, *([run.consult.request] if run.consult else [])}
         status = (await self._bus.log.head(run_id))[1]
         return set() if status and status.ended and history.shared.memory else None

@@ -61,7 +61,7 @@ def update(run: Run, child: Child) -> None:
     """After any change to what a child was given or has reported. One that has ended holds nothing."""
     if child.allowance is None:
         return
-    standing, account, live = child.standing, child.standing.account, child.id in run.awaited
+    standing, account, live = child.reported, child.reported.account, child.id in run.awaited
     used = Amounts(standing.steps, standing.calls, standing.cost.usd, standing.cost.tokens)
     unused = minus(minus(child.allowance.given, account.returned), used)
     held = at_least_zero(plus(unused, account.overdrawn)) if live else Amounts()

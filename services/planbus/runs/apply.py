@@ -19,7 +19,7 @@ from planbus.runs import (
     schedule,
     strays,
 )
-from planbus.runs.state import Flight, Run, Task
+from planbus.runs.state import InFlightCall, Run, Task
 from planbus.runs.transitions import IllegalMove, Move, Phase, next_phase
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind, Reason, RunStatus, StepStatus
@@ -135,7 +135,7 @@ def _timer(run: Run, event: e.TimerSet, at: float) -> None:
 
 @_on(e.Spent)
 def _spent(run: Run, event: e.Spent, at: float) -> None:
-    run.spent = schedule.add(run.spent, event.cost.usd, event.cost.tokens)
+    run.spent = schedule.add_cost(run.spent, event.cost.usd, event.cost.tokens)
     if event.request:
         allowances.pay(run, event.request, event.cost)
 
@@ -280,7 +280,7 @@ def _dispatched(run: Run, event: e.Dispatched, at: float) -> None:
         run.calls_used += 1
         task.attempts += 1
         task.last_call = event
-    schedule.take_off(run, flight := Flight(event, task, at))
+    schedule.take_off(run, flight := InFlightCall(event, task, at))
     if event.child:
         children.begin(run, flight)
 
@@ -354,7 +354,7 @@ def _fell_back(run: Run, event: e.FellBack, at: float) -> None:
     task = _move(run, event.step, Move.FALL_BACK)
     run.errors[event.failure.message] = None
     task.failure, task.retries, task.answers = event.failure, 0, []
-    task.route += 1
+    task.fallback_index += 1
     schedule.make_ready(run, task, first=True)
 
 
@@ -372,8 +372,8 @@ def _failed(run: Run, event: e.StepFailed, at: float) -> None:
         run.failed_calls.setdefault(event.fingerprint, set()).add(task.version)
     if event.tolerated:
         schedule.release(run, task)
-    elif (parent := task.parent) and parent.fan:
-        parent.fan.halted = True
+    elif (parent := task.parent) and parent.fan_out:
+        parent.fan_out.halted = True
         if parent.status is StepStatus.RUNNING:
             parent.move(Move.FAIL)
             parent.failure = msgspec.structs.replace(
@@ -388,7 +388,7 @@ def _unknown(run: Run, event: e.OutcomeUnknown, at: float) -> None:
     run.errors[event.failure.message] = None
     task.failure, task.still_running, task.settle_tried = event.failure, event.still_running, False
     assert task.last_call
-    run.unknown[task], task.doubted_route = None, task.route
+    run.unknown[task], task.doubted_route = None, task.fallback_index
     if not event.earlier:
         run.late[task.last_call.call] = task, task.last_call, event.failure
         if event.still_running and task.last_call.idempotent:
@@ -410,7 +410,7 @@ def _late(run: Run, event: e.LateResult, at: float) -> None:
 @_on(e.StepCancelled)
 def _cancelled(run: Run, event: e.StepCancelled, at: float) -> None:
     task = run.tasks[event.step]
-    strays.broke_off(run, task, task.flight.call if task.flight else None)
+    strays.broke_off(run, task, task.in_flight.call if task.in_flight else None)
     schedule.cancel(run, task)
 
 

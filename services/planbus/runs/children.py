@@ -1,13 +1,13 @@
 """The bookkeeping behind child runs: how each stands, and which of its questions the parent repeats."""
 
 from planbus.runs import allowances, repeats
-from planbus.runs.state import Child, Flight, Run
+from planbus.runs.state import Child, InFlightCall, Run
 from planbus_schemas import events as e
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.outcomes import Question
 
 
-def begin(run: Run, flight: Flight) -> None:
+def begin(run: Run, flight: InFlightCall) -> None:
     assert flight.call.child
     # There is no queue to withdraw it from. Only a cancel reaches it.
     flight.started = True
@@ -19,9 +19,9 @@ def begin(run: Run, flight: Flight) -> None:
 
 def hear(run: Run, event: e.ChildHeard, at: float) -> None:
     child, now = run.children[event.child], event.standing
-    run.steps_used += now.steps - child.standing.steps
-    run.calls_used += now.calls - child.standing.calls
-    child.standing = now
+    run.steps_used += now.steps - child.reported.steps
+    run.calls_used += now.calls - child.reported.calls
+    child.reported = now
     allowances.learn(run, now.account.prices)
     allowances.update(run, child)
     run.parked.pop(child.id, None)
@@ -45,7 +45,7 @@ def seek(run: Run, event: e.ChildrenSought, at: float) -> None:
 
 def told_to_stop(run: Run) -> None:
     """A cancel is on its way to each, so only one that was stopping already may still need a person."""
-    run.parked = {child: None for child in run.parked if run.children[child].standing.stopping}
+    run.parked = {child: None for child in run.parked if run.children[child].reported.stopping}
 
 
 def asked(run: Run, question: Question) -> None:

@@ -63,4 +63,4 @@ def _clear(run: Run, task: Task) -> None:
 
 def unstarted(run: Run) -> list[Task]:
     """The tasks in doubt whose retry has not been dispatched."""
-    return [task for task in run.doubting if not task.flight and task not in run.unknown]
+    return [task for task in run.doubting if not task.in_flight and task not in run.unknown]

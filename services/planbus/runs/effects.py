@@ -31,7 +31,7 @@ class _Trace(NamedTuple):
 
 def _changes(run: Run, call: Dispatched) -> bool:
     if call.child:
-        return run.children[call.child].standing.effects != "none"
+        return run.children[call.child].reported.effects != "none"
     return call.effect != "read" and not call.settle
 
 
@@ -73,7 +73,9 @@ def name_of(pool: str, args: object) -> str:
 def side_effect(run: Run, task: Task, pool: str, fate: Fate) -> SideEffect:
     pools = run.pools(task.step)
     try:
-        args = run.args(task, task.route if pools[task.route] == pool else pools.index(pool))
+        args = run.args(
+            task, task.fallback_index if pools[task.fallback_index] == pool else pools.index(pool)
+        )
     except BadReference:
         args = {}
     step = task.key.partition("@")[0]
@@ -85,7 +87,7 @@ def side_effect(run: Run, task: Task, pool: str, fate: Fate) -> SideEffect:
         args=preview(args, _SHOWN),
         digest=mark(pool, args),
         fate=fate,
-        within=child.standing.named if child else (),
+        within=child.reported.named if child else (),
         fingerprints=repeats.left_by(run, task, pool),
     )
 

@@ -148,7 +148,7 @@ def _check_before(fork: Fork, steps: Mapping[str, Step], then: Run) -> None:
 
 
 def _may_have_undone(source: Run, undo: Task) -> bool:
-    in_doubt = undo.flight or any(task is undo for task, _ in (*source.strays, *source.begun))
+    in_doubt = undo.in_flight or any(task is undo for task, _ in (*source.strays, *source.begun))
     in_doubt = in_doubt or any(task is undo for task, _, _ in source.late.values())
     # While the source goes on, an undo that waits for its approval may yet run.
     return bool(undo.took_effect or in_doubt or not (source.end or undo.status is StepStatus.FAILED))
@@ -174,8 +174,8 @@ def _reused(
         if task.key == before or task.seed in undone:
             return None
         if task.status is StepStatus.SUCCEEDED:
-            return e.Kept(value=task.value, route=task.route)
-        return e.Kept(failure=task.failure, route=task.route) if task.tolerated else None
+            return e.Kept(value=task.value, route=task.fallback_index)
+        return e.Kept(failure=task.failure, route=task.fallback_index) if task.tolerated else None
 
     whole: dict[str, Task] = {}
     for key in in_order({key: dependencies(step) for key, step in steps.items()}):
@@ -184,9 +184,9 @@ def _reused(
             continue
         if any(whole.get(name) is not source for name, source in task.inputs.items()):
             continue
-        if task.fan:
-            items = {index: one for index, item in enumerate(task.fan.items) if (one := kept(item))}
-            if len(items) == len(task.fan.items):
+        if task.fan_out:
+            items = {index: one for index, item in enumerate(task.fan_out.items) if (one := kept(item))}
+            if len(items) == len(task.fan_out.items):
                 whole[key] = task
             if items or key in whole:
                 yield e.StepReused(step=key, definition=step, items=items, whole=key in whole)

@@ -27,7 +27,7 @@ def see(run: Run, event: FactsSeen) -> None:
 
 def back_in_reach(run: Run, task: Task) -> None:
     """A call that could not be called back was passed over by every change, so its keys are read anew."""
-    flight = task.flight
+    flight = task.in_flight
     if task.status is StepStatus.UNKNOWN or (flight and (flight.started or flight.withdrawing)):
         for key in task.relied:
             run.facts.pop(key, None)

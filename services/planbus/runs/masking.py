@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.redact import SHORTEST
+from planbus.common.redact import MIN_SECRET_LENGTH
 from planbus.plans.marks import argument_names, has_marks, nested_secret_names, secret_names
 from planbus.plans.masking import Lookup, Mask, marked_values
 from planbus.plans.references import (
@@ -13,11 +13,11 @@ from planbus.plans.references import (
     ITEM,
     BadReference,
     Reference,
-    holds,
+    has_member,
     literal,
     resolve,
     scan,
-    whole,
+    whole_reference,
 )
 from planbus.plans.schemas import SchemaCache
 from planbus.plans.values import suggest
@@ -46,13 +46,13 @@ def takes_secrets(spec: ToolSpec) -> bool:
     return _marked.get(spec.args)
 
 
-def marked(pools: Tools) -> dict[str, ToolSpec]:
+def tools_for_masking(pools: Tools) -> dict[str, ToolSpec]:
     """All the tools if any of them marks an argument or a result, and otherwise none."""
     any_marks = any(_marked.get(spec.args) or _marked.get(spec.result) for spec in pools.values())
     return dict(pools) if any_marks else {}
 
 
-class Secrets:
+class RunSecrets:
     """Give `notice` each record of one run, and call `learn` before anything of the run is shown."""
 
     def __init__(self, mask: Mask) -> None:
@@ -64,7 +64,7 @@ class Secrets:
         self._results: list[tuple[str, Any]] = []
         self._plan_lost = False
 
-    def notice(self, run: Run, record: e.Record) -> None:
+    def add_record(self, run: Run, record: e.Record) -> None:
         """The record has been applied."""
         for event in record.events:
             match event:
@@ -124,7 +124,7 @@ def mask_of_plan(
 
 def mask_of_state(state: State, mask: Mask | None = None) -> Mask:
     """What a state tells by itself, which is nothing of related runs or of tools that are not offered."""
-    learner = _Learner(Mask() if mask is None else mask, marked(state.tools), "")
+    learner = _Learner(Mask() if mask is None else mask, tools_for_masking(state.tools), "")
     if learner.tools:
         learner.input(state.input, list(state.tools.values()))
         steps = {step.id: step for step in (*state.earlier, *(state.plan.steps if state.plan else ()))}
@@ -143,7 +143,7 @@ def mask_of_state(state: State, mask: Mask | None = None) -> Mask:
 def secrets_passed(run: Run, task: Task, pools: Tools) -> list[str]:
     """The secret results in a call's arguments, which its own schema may take for plain text."""
     # Every call comes through here, and few have such a source.
-    if not any(source.fan or _secrecy_of(run, source, pools) for source in task.inputs.values()):
+    if not any(source.fan_out or _secrecy_of(run, source, pools) for source in task.inputs.values()):
         return []
     found: list[Any] = []
     if task.undoes and task.undoes.last_call and (given := task.undoes.last_call.secrets):
@@ -153,19 +153,21 @@ def secrets_passed(run: Run, task: Task, pools: Tools) -> list[str]:
         if (step := task.inputs.get(root)) is None:
             continue
         sources = [step]
-        if step.fan and path:
+        if step.fan_out and path:
             at, path = path[0], path[1:]
-            sources = [step.fan.items[at]] if isinstance(at, int) and holds(step.fan.items, at) else []
-        elif step.fan:
-            sources = step.fan.items
+            sources = (
+                [step.fan_out.items[at]] if isinstance(at, int) and has_member(step.fan_out.items, at) else []
+            )
+        elif step.fan_out:
+            sources = step.fan_out.items
         for source in sources:
             if secrecy := _secrecy_of(run, source, pools):
                 (schema, given), value = secrecy, source.value
                 for key in path:
-                    value = value[key] if holds(value, key) else None
+                    value = value[key] if has_member(value, key) else None
                 # A tool that was given a secret may have returned it, as part of a header or an address.
                 found += [*marked_values(schema, value, path), *_found_in(value, given)]
-    return [text for text in dict.fromkeys(map(str, found)) if len(text) >= SHORTEST]
+    return [text for text in dict.fromkeys(map(str, found)) if len(text) >= MIN_SECRET_LENGTH]
 
 
 def _secrecy_of(run: Run, source: Task, pools: Tools) -> tuple[Any, list[str]] | None:
@@ -178,14 +180,14 @@ def _secrecy_of(run: Run, source: Task, pools: Tools) -> tuple[Any, list[str]] |
 
 def _references(task: Task) -> Iterator[Reference]:
     """What a call's arguments refer to, with `item` followed to the step that it comes from."""
-    for part in scan(task.template(task.route)):
+    for part in scan(task.template(task.fallback_index)):
         if isinstance(part, Reference) and part.root != ITEM:
             yield part
         elif isinstance(part, Reference) and task.parent:
             at, items = int(task.key.rpartition("[")[2].partition("]")[0]), task.step.for_each
             if isinstance(items, list):
                 yield from (each for each in scan(items[at : at + 1]) if isinstance(each, Reference))
-            elif source := whole(items or ""):
+            elif source := whole_reference(items or ""):
                 yield Reference(source.root, (*source.path, at, *part.path))
 
 

@@ -48,9 +48,9 @@ class Progress:
                 steps.pop(key, None)
             elif task.status is StepStatus.SUCCEEDED:
                 mutable[key] = task.value
-            elif task.fan and task.status is StepStatus.RUNNING and task.fan.whole:
+            elif task.fan_out and task.status is StepStatus.RUNNING and task.fan_out.whole:
                 # The step is whole as soon as the planner has seen its last items.
-                mutable[key] = [item.value for item in task.fan.items]
+                mutable[key] = [item.value for item in task.fan_out.items]
                 statuses[key] = StepStatus.SUCCEEDED
             else:
                 del results[key]
@@ -91,4 +91,4 @@ def _is_final(task: Task) -> bool:
     """A revision may yet replace the items of an unfinished step, and a `for_each` that had none."""
     if task.status is not StepStatus.SUCCEEDED or task.retired:
         return False
-    return task.root.status is StepStatus.SUCCEEDED and (task.fan is None or bool(task.fan.items))
+    return task.root.status is StepStatus.SUCCEEDED and (task.fan_out is None or bool(task.fan_out.items))

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from planbus.plans.defaults import complete
+from planbus.plans.defaults import effective_args
 from planbus.plans.schemas import SchemaCache
 from planbus.plans.values import digest
 from planbus.runs.state import Child, Made, Run, Task
@@ -34,7 +34,7 @@ def fingerprints(pool: str, args: dict[str, Any], schema: dict[str, Any] | None 
     given = _fingerprint(pool, args)
     if not (schema and _has_defaults.get(schema)):
         return (given,)
-    filled = complete(schema, args).args
+    filled = effective_args(schema, args).args
     completed = given if filled == args else _fingerprint(pool, filled)
     return (given,) if completed == given else (given, completed)
 
@@ -58,7 +58,9 @@ def record(run: Run, task: Task, call: Dispatched) -> None:
     """Before the attempt is counted. A call belongs to the version of the plan under which it began."""
     if is_repeatable(call):
         return
-    made = run.made.setdefault((task, task.route), Made(task, task.route, call.pool, run.version))
+    made = run.made.setdefault(
+        (task, task.fallback_index), Made(task, task.fallback_index, call.pool, run.version)
+    )
     if not task.attempts:
         made.version = run.version
     # The start of a child run has none in its event, nor has any call that the first release logged.
@@ -67,7 +69,7 @@ def record(run: Run, task: Task, call: Dispatched) -> None:
 
 def record_child(run: Run, child: Child) -> None:
     """The calls of a child run that has ended count as its step's."""
-    _index(run, run.made[child.task, 0], child.standing.fingerprints)
+    _index(run, run.made[child.task, 0], child.reported.fingerprints)
 
 
 def _index(run: Run, made: Made, marks: Iterable[str]) -> None:
@@ -82,14 +84,14 @@ def fate(run: Run, made: Made) -> Literal["took_effect", "unknown"] | None:
     task = made.task
     if (task, made.pool) in run.strays:
         return "took_effect"
-    if task.route != made.route or task.status is StepStatus.UNDONE:
+    if task.fallback_index != made.route or task.status is StepStatus.UNDONE:
         return None
-    if task.child and not made.route and task.child.standing.effects == "none":
+    if task.child and not made.route and task.child.reported.effects == "none":
         return None
     if task.took_effect:
         return "took_effect"
     broke_off = (task, made.pool) in run.begun and task.status is not StepStatus.FAILED
-    return "unknown" if task.flight or task.status is StepStatus.UNKNOWN or broke_off else None
+    return "unknown" if task.in_flight or task.status is StepStatus.UNKNOWN or broke_off else None
 
 
 def is_earlier(made: Made, task: Task) -> bool:
@@ -99,7 +101,7 @@ def is_earlier(made: Made, task: Task) -> bool:
 
 def left_by(run: Run, task: Task, pool: str) -> tuple[str, ...]:
     """The fingerprints of the task's calls to the pool that left an effect, or may have."""
-    calls = (run.made.get((task, route)) for route in range(task.route + 1))
+    calls = (run.made.get((task, route)) for route in range(task.fallback_index + 1))
     return tuple(
         m for made in calls if made and made.pool == pool and fate(run, made) for m in made.fingerprints
     )

@@ -6,7 +6,7 @@ from planbus_schemas.messages import Reply, Verdict
 from planbus_schemas.outcomes import Question
 
 
-def objection(question: Question, word: Verdict | Reply) -> str | None:
+def response_error(question: Question, word: Verdict | Reply) -> str | None:
     is_approval = question.kind is QuestionKind.APPROVAL
     if isinstance(word, Verdict):
         return (

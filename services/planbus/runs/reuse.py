@@ -1,7 +1,7 @@
 """The bookkeeping behind a fork's start. What it reuses is finished work, and never its own to undo."""
 
 from planbus.plans.references import dependencies
-from planbus.runs.state import Fan, Run, Task
+from planbus.runs.state import FanOut, Run, Task
 from planbus.runs.transitions import Move
 from planbus_schemas.events import Forked, Kept, StepReused
 
@@ -29,14 +29,14 @@ def take(run: Run, event: StepReused, at: float) -> None:
         items.append(item := Task(key, step, 1, f"1:{key}", inputs, task, value))
         run.tasks[key] = item
         adopt(run, item, event.items[index])
-    task.fan = Fan(items, admitted=len(items), released=len(items))
+    task.fan_out = FanOut(items, admitted=len(items), released=len(items))
     task.move(Move.SUCCEED)
     task.value, task.released, task.reused = [item.value for item in items], True, True
 
 
 def adopt(run: Run, task: Task, kept: Kept) -> None:
     task.move(Move.FAIL if kept.failure else Move.SUCCEED)
-    task.value, task.failure, task.route = kept.value, kept.failure, kept.route
+    task.value, task.failure, task.fallback_index = kept.value, kept.failure, kept.route
     task.tolerated, task.took_effect = kept.failure is not None, kept.failure is None
     task.released = task.reused = True
     if not kept.failure:

@@ -2,7 +2,7 @@
 
 from planbus.plans.references import dependencies
 from planbus.runs import reuse, schedule
-from planbus.runs.state import UNSTARTED, Fan, Run, Task
+from planbus.runs.state import UNSTARTED, FanOut, Run, Task
 from planbus.runs.transitions import Move
 from planbus_schemas.codes import StepStatus
 from planbus_schemas.events import PlanAccepted, StepExpanded
@@ -32,7 +32,7 @@ def revise(run: Run, event: PlanAccepted) -> None:
 def drop(run: Run, task: Task, *, forget: bool = True) -> None:
     """Stop waiting for whatever of a step is not under way."""
     failed = task.status is StepStatus.FAILED
-    if task.fan:
+    if task.fan_out:
         schedule.halt(run, task, spare_started=not failed and task.started)
     elif task.status in UNSTARTED and not task.started:
         schedule.cancel(run, task)
@@ -46,8 +46,8 @@ def _define(run: Run, step: Step) -> Task:
     task = Task(step.id, step, run.version, f"{run.version}:{step.id}", {})
     if old := run.tasks.get(step.id):
         drop(run, old)
-        if old.fan:
-            run.spares.setdefault(step.id, []).extend(old.fan.items)
+        if old.fan_out:
+            run.spares.setdefault(step.id, []).extend(old.fan_out.items)
         # An approval is used up by the call that ran under it.
         task.approvals = {
             digest: approval
@@ -58,7 +58,7 @@ def _define(run: Run, step: Step) -> Task:
             task.dependents = [each for each in old.dependents if each.status is StepStatus.PENDING]
             for dependent in task.dependents:
                 dependent.inputs[step.id] = task
-        for each in (old, *(old.fan.items if old.fan else ())):
+        for each in (old, *(old.fan_out.items if old.fan_out else ())):
             _retire(run, each)
     run.tasks[step.id] = run.unfinished[step.id] = task
     return task
@@ -101,5 +101,5 @@ def expand(run: Run, parent: Task, event: StepExpanded) -> None:
         old for place, old in enumerate(earlier) if (old.attempts or old.reused) and place not in taken
     ]:
         run.spares[parent.key] = left
-    parent.fan = Fan(items)
+    parent.fan_out = FanOut(items)
     schedule.admit(run, parent)

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 
 from planbus.runs import allowances
-from planbus.runs.state import UNSTARTED, Flight, Run, Task
+from planbus.runs.state import UNSTARTED, InFlightCall, Run, Task
 from planbus.runs.transitions import Move, Phase
 from planbus_schemas.codes import StepStatus
 from planbus_schemas.outcomes import Cost
@@ -67,18 +67,18 @@ def unblock(run: Run) -> None:
     run.blocked.clear()
 
 
-def take_off(run: Run, flight: Flight) -> None:
-    flight.task.flight = run.flights[flight.call.call] = flight
+def take_off(run: Run, flight: InFlightCall) -> None:
+    flight.task.in_flight = run.flights[flight.call.call] = flight
     run.flying[flight.call.pool] += 1
     _count(run, flight, 1)
 
 
 def land(run: Run, task: Task) -> None:
-    if flight := task.flight:
+    if flight := task.in_flight:
         del run.flights[flight.call.call]
         _free_slot(run, flight.call.pool)
         run.withdrawing -= flight.withdrawing is not None
-        task.flight = None
+        task.in_flight = None
         if child := flight.call.child:
             del run.awaited[child]
             run.parked.pop(child, None)
@@ -86,7 +86,7 @@ def land(run: Run, task: Task) -> None:
         _count(run, flight, -1)
 
 
-def _count(run: Run, flight: Flight, sign: int) -> None:
+def _count(run: Run, flight: InFlightCall, sign: int) -> None:
     pool, estimate = flight.call.pool, flight.task.step.estimate
     kind = (pool, estimate.usd, estimate.tokens) if estimate else (pool, 0.0, 0)
     run.calling[kind] += sign
@@ -94,7 +94,7 @@ def _count(run: Run, flight: Flight, sign: int) -> None:
         del run.calling[kind]
 
 
-def add(cost: Cost, usd: float, tokens: int) -> Cost:
+def add_cost(cost: Cost, usd: float, tokens: int) -> Cost:
     # Rounded, so that ten times 0.1 is not more than a limit of 1.
     return Cost(round(cost.usd + usd, 9), cost.tokens + tokens)
 
@@ -102,8 +102,8 @@ def add(cost: Cost, usd: float, tokens: int) -> Cost:
 def release(run: Run, task: Task) -> None:
     """Let what depends on a finished task go on."""
     task.released = True
-    if task.parent and task.parent.fan:
-        task.parent.fan.released += 1
+    if task.parent and task.parent.fan_out:
+        task.parent.fan_out.released += 1
         item_over(run, task.parent)
         return
     run.unfinished.pop(task.key, None)
@@ -115,21 +115,21 @@ def release(run: Run, task: Task) -> None:
 
 def undone(task: Task) -> None:
     task.move(Move.UNDO)
-    if (parent := task.parent) and parent.fan:
-        parent.fan.undone += 1
-        if parent.fan.undone == len(parent.fan.items) and parent.status is StepStatus.SUCCEEDED:
+    if (parent := task.parent) and parent.fan_out:
+        parent.fan_out.undone += 1
+        if parent.fan_out.undone == len(parent.fan_out.items) and parent.status is StepStatus.SUCCEEDED:
             parent.move(Move.UNDO)
 
 
 def item_over(run: Run, parent: Task) -> None:
-    assert parent.fan
-    parent.fan.active -= 1
+    assert parent.fan_out
+    parent.fan_out.active -= 1
     admit(run, parent)
 
 
 def admit(run: Run, parent: Task) -> None:
     """Start as many items as the step's concurrency allows, or finish the step if none is left."""
-    fan = parent.fan
+    fan = parent.fan_out
     assert fan
     room = parent.step.concurrency or len(fan.items)
     while not fan.halted and fan.admitted < len(fan.items) and fan.active < room:
@@ -163,7 +163,7 @@ def cancel(run: Run, task: Task) -> None:
 
 def halt(run: Run, parent: Task, *, spare_started: bool) -> None:
     """Cancel the items that are not under way."""
-    fan = parent.fan
+    fan = parent.fan_out
     assert fan
     fan.halted = True
     for index, item in enumerate(fan.items):
@@ -178,7 +178,7 @@ def halt(run: Run, parent: Task, *, spare_started: bool) -> None:
 def cancel_unstarted(run: Run) -> None:
     assert run.phase is Phase.STOPPING
     for task in list(run.unfinished.values()):
-        if task.fan:
+        if task.fan_out:
             halt(run, task, spare_started=False)
         elif task.status in UNSTARTED:
             cancel(run, task)

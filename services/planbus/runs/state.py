@@ -64,7 +64,7 @@ class Made:
 
 
 @dataclass(slots=True, eq=False)
-class Fan:
+class FanOut:
     """The items of a `for_each` step."""
 
     items: list[Task]
@@ -101,19 +101,19 @@ class Task:
     unmet: int = 0
     dependents: list[Task] = field(default_factory=list)
     released: bool = False
-    fan: Fan | None = None
+    fan_out: FanOut | None = None
     retired: bool = False
 
     delay_served: bool = False
     wake_at: float | None = None
     # 0 for the step's own tool, n for its nth fallback.
-    route: int = 0
+    fallback_index: int = 0
     # What a model gave for the step's `fill`, and why its earlier tries came to nothing.
     filled: dict[str, Any] | None = None
     fill_faults: list[str] = field(default_factory=list)
     retries: int = 0
     attempts: int = 0
-    flight: Flight | None = None
+    in_flight: InFlightCall | None = None
     last_call: Dispatched | None = None
     # Its latest child run.
     child: Child | None = None
@@ -150,7 +150,7 @@ class Task:
 
     @property
     def action(self) -> Step | Action:
-        return self.step.fallbacks[self.route - 1] if self.route else self.step
+        return self.step.fallbacks[self.fallback_index - 1] if self.fallback_index else self.step
 
     @property
     def tool(self) -> str:
@@ -159,7 +159,7 @@ class Task:
 
     @property
     def unfilled(self) -> bool:
-        return bool(self.step.fill) and not self.route and self.filled is None
+        return bool(self.step.fill) and not self.fallback_index and self.filled is None
 
     @property
     def relied_on(self) -> list[Relied]:
@@ -178,8 +178,8 @@ class Task:
     @property
     def started(self) -> bool:
         """Whether something has happened that a revision may not take back."""
-        if self.fan:
-            return any(item.started for item in self.fan.items)
+        if self.fan_out:
+            return any(item.started for item in self.fan_out.items)
         if self.status not in UNSTARTED:
             return self.status is not StepStatus.CANCELLED
         asking = self.question is not None and self.question.kind is QuestionKind.CLARIFICATION
@@ -190,7 +190,7 @@ class Task:
 
 
 @dataclass(slots=True, eq=False)
-class Flight:
+class InFlightCall:
     """A call that is queued or running."""
 
     call: Dispatched
@@ -209,7 +209,7 @@ class Flight:
 class Fill:
     """A request for a task's arguments. It holds a place in the window of `queue`."""
 
-    asked: Filling
+    event: Filling
     task: Task
     at: float
     queue: str
@@ -222,7 +222,7 @@ class Child:
     task: Task
     started_at: float
     sought_at: float
-    standing: Standing = field(default_factory=Standing)
+    reported: Standing = field(default_factory=Standing)
     # The ids of its open questions, each with the id of the parent's copy.
     questions: dict[str, str] = field(default_factory=dict)
     # Its latest allowance, what it has yet to use of that, and the number of the last with an overdraft.
@@ -269,7 +269,7 @@ class Run:
     # For each redefined step, the items of its earlier definitions whose work a later one may keep.
     spares: dict[str, list[Task]] = field(default_factory=dict)
     sleepers: list[tuple[float, str]] = field(default_factory=list)
-    flights: dict[str, Flight] = field(default_factory=dict)
+    flights: dict[str, InFlightCall] = field(default_factory=dict)
     flying: Counter[str] = field(default_factory=Counter)
     withdrawing: int = 0
     unknown: dict[Task, None] = field(default_factory=dict)
@@ -425,7 +425,7 @@ class Run:
         """Tasks refer to each other, so their values would wait for the garbage collector."""
         for task in self.tasks.values():
             task.dependents.clear()
-            task.fan = task.flight = task.child = None
+            task.fan_out = task.in_flight = task.child = None
 
     def cares_about(self, key: str) -> bool:
         """Whether a change of the key could make any difference now."""
@@ -458,7 +458,7 @@ class Run:
 
     def args(self, task: Task, route: int | None = None) -> dict[str, Any]:
         """The arguments of the task's present call, or of another of its routes. Raises BadReference."""
-        route = task.route if route is None else route
+        route = task.fallback_index if route is None else route
         args: dict[str, Any] = self.resolve(task.template(route), task)
         # Joined after resolving, so that nothing a model wrote is read as a reference.
         return args | task.filled if task.filled and not route else args

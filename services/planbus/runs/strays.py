@@ -14,7 +14,7 @@ _MOST_NAMED = 5
 
 def call_failed(run: Run, task: Task, failure: Failure) -> None:
     """An idempotent write that was cut off may have taken effect, until a retry or a decision settles it."""
-    call = task.flight.call if task.flight else None
+    call = task.in_flight.call if task.in_flight else None
     if call and call.idempotent and call.effect != "read" and not call.settle and failure.code in _CUT_OFF:
         run.strays.setdefault((task, call.pool), "may have taken effect")
 

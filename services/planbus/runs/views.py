@@ -61,7 +61,7 @@ def report_of(run: Run) -> Report:
     steps = {
         key: StepReport(
             status=task.status,
-            attempts=sum(item.attempts for item in task.fan.items) if task.fan else task.attempts,
+            attempts=sum(item.attempts for item in task.fan_out.items) if task.fan_out else task.attempts,
             tool=task.tool,
             why=task.step.why,
             error=task.failure,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from planbus.runs.state import Run
 from planbus.telemetry import providers
-from planbus_bus.trace import is_trace_id, valid
+from planbus_bus.trace import is_trace_id, valid_traceparent
 
 
 class Parent(NamedTuple):
@@ -17,7 +17,7 @@ class Parent(NamedTuple):
 
     @classmethod
     def parse(cls, traceparent: str | None) -> "Parent | None":
-        if not (traceparent := valid(traceparent)):
+        if not (traceparent := valid_traceparent(traceparent)):
             return None
         _, trace_id, span_id, flags = traceparent.split("-")
         return cls(trace_id, span_id, bool(int(flags, 16) & 1))

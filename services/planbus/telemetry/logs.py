@@ -23,7 +23,7 @@ _MOST_CAUSES = 10
 
 
 @dataclass
-class AtWork:
+class LogContext:
     """The request that the code at hand is serving."""
 
     role: str
@@ -41,16 +41,18 @@ class AtWork:
     def _keys(self) -> Redactor:
         return keys_in(os.environ)
 
-    def hidden(self, text: str, limit: int | None = None) -> str:
+    def redact(self, text: str, limit: int | None = None) -> str:
         return self._keys.text(self.mask.text(text, limit) if self.secrets else text, limit)
 
 
-def on_call(run_id: str | None, trace_id: str, call: Call, schema: Any) -> AtWork:
+def call_log_context(run_id: str | None, trace_id: str, call: Call, schema: Any) -> LogContext:
     """`schema` is that of the tool's arguments."""
-    return AtWork("executor", run_id, trace_id, call.step, lambda: Mask.of(schema, call.args, call.secrets))
+    return LogContext(
+        "executor", run_id, trace_id, call.step, lambda: Mask.of(schema, call.args, call.secrets)
+    )
 
 
-AT_WORK: ContextVar[AtWork | None] = ContextVar("at_work", default=None)
+LOG_CONTEXT: ContextVar[LogContext | None] = ContextVar("at_work", default=None)
 
 
 @cache
@@ -60,7 +62,7 @@ def redact_log_records() -> None:
 
     def redacted(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = usual(*args, **kwargs)
-        if (work := AT_WORK.get()) and (current_mask() or work._keys):
+        if (work := LOG_CONTEXT.get()) and (current_mask() or work._keys):
             # A record that cannot be formatted is for its handler to report.
             with suppress(Exception):
                 _redact(record, work)
@@ -69,24 +71,24 @@ def redact_log_records() -> None:
     logging.setLogRecordFactory(redacted)
 
 
-def _redact(record: logging.LogRecord, work: AtWork) -> None:
+def _redact(record: logging.LogRecord, work: LogContext) -> None:
     """A record with no secret keeps its arguments and its exception, which a handler may want apart."""
     if record.exc_info and record.exc_info[1]:
         failure = "".join(traceback.format_exception(record.exc_info[1])).strip()
-        if (shown := work.hidden(failure)) != failure:
+        if (shown := work.redact(failure)) != failure:
             record.exc_info, record.exc_text = None, shown
-    if (shown := work.hidden(message := record.getMessage())) != message:
+    if (shown := work.redact(message := record.getMessage())) != message:
         record.msg, record.args = shown, ()
 
 
 @contextmanager
-def at_work(work: AtWork) -> Iterator[None]:
+def log_context(work: LogContext) -> Iterator[None]:
     redact_log_records()
-    token = AT_WORK.set(work)
+    token = LOG_CONTEXT.set(work)
     try:
         yield
     finally:
-        AT_WORK.reset(token)
+        LOG_CONTEXT.reset(token)
 
 
 #: Set while planbus talks through the SDK of a model or of MCP. Those log and trace whole messages, and
@@ -105,27 +107,27 @@ def in_sdk() -> Iterator[None]:
 
 def current_mask() -> Mask | None:
     """The secrets of the request at hand."""
-    work = AT_WORK.get()
+    work = LOG_CONTEXT.get()
     return work.mask if work and work.secrets else None
 
 
-def hidden(text: str, limit: int = _LONGEST) -> str:
+def redact_text(text: str, limit: int = _LONGEST) -> str:
     """The start of the text, without the secrets of the request at hand and the keys in the environment."""
-    work = AT_WORK.get()
-    return work.hidden(text, limit) if work else keys_in(os.environ).text(text, limit)
+    work = LOG_CONTEXT.get()
+    return work.redact(text, limit) if work else keys_in(os.environ).text(text, limit)
 
 
 def _hidden_end(text: str) -> str:
     """A traceback ends in what matters most."""
-    return hidden(text[-4 * _LONGEST :], 5 * _LONGEST)[-_LONGEST:]
+    return redact_text(text[-4 * _LONGEST :], 5 * _LONGEST)[-_LONGEST:]
 
 
 def _ids() -> dict[str, str]:
-    work = AT_WORK.get()
+    work = LOG_CONTEXT.get()
     return {name: getattr(work, name, None) or "" for name in ("role", "run_id", "trace_id", "step")}
 
 
-def crashed(
+def log_exception(
     log: logging.Logger, error: BaseException, message: str, *args: Any, level: int = logging.WARNING
 ) -> None:
     """Logs an exception. Its own words may quote an argument, so they are content."""
@@ -166,7 +168,7 @@ class LogFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         ids = {name: value for name, value in _ids().items() if value}
-        message = hidden(record.getMessage())[:_LONGEST]
+        message = redact_text(record.getMessage())[:_LONGEST]
         failure = self.formatException(record.exc_info) if record.exc_info else record.exc_text
         failure = _hidden_end(failure) if failure else ""
         moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created)) + f".{int(record.msecs):03}Z"

@@ -65,7 +65,7 @@ class Metrics:
             elif isinstance(event, e.PlanAccepted) and event.version > 1:
                 self._replans.add(1, app)
             # What a child run spends is counted in its own log.
-            elif isinstance(event, e.Spent) and not (task and task.step.app and not task.route):
+            elif isinstance(event, e.Spent) and not (task and task.step.app and not task.fallback_index):
                 self._usd.add(event.cost.usd, app)
                 self._tokens.add(min(event.cost.tokens, 2**40), app)
 

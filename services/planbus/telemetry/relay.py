@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from planbus.telemetry import providers
 from planbus.telemetry.ids import Parent
-from planbus.telemetry.logs import AT_WORK, AtWork, LogFormatter, redact_log_records
-from planbus_bus.trace import HANDLING, new_trace
+from planbus.telemetry.logs import LOG_CONTEXT, LogContext, LogFormatter, redact_log_records
+from planbus_bus.trace import CURRENT_TRACE, new_trace
 
 Say = Callable[[dict[str, Any]], None]
 
 
-class Briefing(NamedTuple):
+class ChildSettings(NamedTuple):
     trace_id: str
     traceparent: str
     traced: bool
@@ -21,18 +21,18 @@ class Briefing(NamedTuple):
     level: int
 
 
-def briefing() -> Briefing:
+def child_settings() -> ChildSettings:
     root = logging.getLogger()
     ours = next((it.formatter for it in root.handlers if isinstance(it.formatter, LogFormatter)), None)
     lines = {"json": ours._json, "timed": ours._timed} if ours else None
-    return Briefing(*new_trace(), providers.tracer is not None, lines, root.level)
+    return ChildSettings(*new_trace(), providers.tracer is not None, lines, root.level)
 
 
-def join(briefing: Briefing, work: AtWork, say: Say) -> None:
+def configure_child(briefing: ChildSettings, work: LogContext, say: Say) -> None:
     """In the tool's process, for the rest of its life. What the tool's own file has set up is left alone."""
-    AT_WORK.set(work)
+    LOG_CONTEXT.set(work)
     redact_log_records()
-    HANDLING.set((briefing.trace_id, briefing.traceparent))
+    CURRENT_TRACE.set((briefing.trace_id, briefing.traceparent))
     if briefing.lines and not logging.getLogger().handlers:
         (handler := logging.StreamHandler()).setFormatter(LogFormatter(**briefing.lines))
         logging.basicConfig(handlers=[handler], level=briefing.level)
@@ -71,7 +71,7 @@ def _send_spans(traceparent: str, say: Say) -> None:
     context.attach(TraceContextTextMapPropagator().extract({"traceparent": traceparent}))
 
 
-def take_span(said: dict[str, Any]) -> None:
+def export_span(said: dict[str, Any]) -> None:
     """In the executor."""
     from opentelemetry.trace import StatusCode
 

@@ -16,11 +16,11 @@ from planbus.insight.spans import Span
 from planbus.insight.timeline import Timeline
 from planbus.plans.masking import Mask
 from planbus.runcache import CACHED_BYTES, RunCache
-from planbus.secrecy import Finder
+from planbus.secrecy import SecretCollector
 from planbus.telemetry import metrics, providers, runspans
 from planbus_bus.bus import Bus
 from planbus_bus.census import backlogs
-from planbus_bus.queues import Delivery, Queue, consumer_config
+from planbus_bus.queues import Delivery, PullConsumer, consumer_config
 from planbus_bus.runlog import UnreadableLog, record_fields
 from planbus_bus.sharing import SharedValues
 from planbus_schemas.errors import PlanbusError
@@ -45,7 +45,7 @@ _LEAVING_SECONDS = 10.0
 class _Followed:
     timeline: Timeline
     seq: int = 0
-    finder: Finder | None = None
+    finder: SecretCollector | None = None
     shared: SharedValues = field(default_factory=SharedValues)
 
 
@@ -63,7 +63,7 @@ class Reporter:
             inactive_threshold=_FORGOTTEN_SECONDS * 10**9,
         )
         self._held: list[Delivery] = []
-        self._queue = Queue(bus.js, self._stream, config, _RECORDS_AT_ONCE, self._take)
+        self._queue = PullConsumer(bus.js, self._stream, config, _RECORDS_AT_ONCE, self._take)
         self._runs = RunCache[_Followed](_CACHED_RUNS, CACHED_BYTES // 2)
         self._metrics = providers.meter and metrics.Metrics(providers.meter, bus.registry.pools)
         self._stirred = asyncio.Event()
@@ -171,7 +171,7 @@ class Reporter:
         if not ((tracer := providers.tracer) and tracer.sets_ids):
             return
         if providers.shows_content():
-            followed.finder = followed.finder or Finder(self._bus.log, self._bus.registry, Mask())
+            followed.finder = followed.finder or SecretCollector(self._bus.log, self._bus.registry, Mask())
             await followed.finder.before_showing(followed.seq, record)
         mask = followed.finder.mask if followed.finder else None
         for start in range(0, len(ended), _SPANS_AT_ONCE):

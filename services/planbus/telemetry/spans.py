@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from planbus.plans.masking import Mask
 from planbus.telemetry import names, providers
 from planbus.telemetry.ids import Parent, usable, work_id
-from planbus.telemetry.logs import AT_WORK, AtWork, on_call, redact_log_records
-from planbus_bus.trace import HANDLING, is_trace_id, new_trace
+from planbus.telemetry.logs import LOG_CONTEXT, LogContext, call_log_context, redact_log_records
+from planbus_bus.trace import CURRENT_TRACE, is_trace_id, new_trace
 from planbus_schemas.messages import Call, Clarify, Envelope, Failed, Stumbled
 from planbus_schemas.tools import CHECK, FILL
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
 
-class Open:
+class ActiveSpan:
     """A span that is under way, or the lack of one."""
 
     def __init__(self, trace_id: str, traceparent: str, span: "Span | None" = None) -> None:
@@ -38,7 +38,7 @@ class Open:
             self._failed = True
             providers.tracer.fail(self._span, code)
 
-    def end_in(self, reply: object) -> str:
+    def record_outcome(self, reply: object) -> str:
         """Returns the outcome. Its message is left to the router, which knows all of a run's secrets."""
         if not isinstance(reply, Failed | Stumbled):
             return "asked" if isinstance(reply, Clarify) else "ok"
@@ -48,7 +48,7 @@ class Open:
 
 
 #: The span of the request that the code at hand is serving.
-SERVED: ContextVar[Open | None] = ContextVar("served", default=None)
+REQUEST_SPAN: ContextVar[ActiveSpan | None] = ContextVar("served", default=None)
 
 
 @contextmanager
@@ -59,15 +59,15 @@ def span(
     kind: str = "INTERNAL",
     trace_id: str | None = None,
     span_id: str | None = None,
-) -> Iterator[Open]:
+) -> Iterator[ActiveSpan]:
     """A child of whatever the caller is part of, unless `trace_id` names another trace."""
     trace_id, traceparent = new_trace(trace_id)
     if (tracer := providers.tracer) is None:
-        yield Open(trace_id, traceparent)
+        yield ActiveSpan(trace_id, traceparent)
         return
     parent = Parent.parse(traceparent) or Parent(trace_id, None, tracer.samples(trace_id))
     with tracer.current(tracer.start(name, parent, attributes, kind=kind, span_id=span_id)) as started:
-        opened = Open(*new_trace(), started)
+        opened = ActiveSpan(*new_trace(), started)
         try:
             yield opened
         except Exception as error:
@@ -76,7 +76,7 @@ def span(
 
 
 @contextmanager
-def sending(verb: str, name: str, trace_id: str | None, *, waits: bool = False) -> Iterator[Open]:
+def client_span(verb: str, name: str, trace_id: str | None, *, waits: bool = False) -> Iterator[ActiveSpan]:
     """A client's span. Only a client that sends something pays for starting telemetry."""
     providers.start("client")
     with span(f"{verb} {name}", {}, kind="CLIENT" if waits else "PRODUCER", trace_id=trace_id) as opened:
@@ -86,43 +86,47 @@ def sending(verb: str, name: str, trace_id: str | None, *, waits: bool = False) 
 class _Within:
     """Whatever is logged, submitted or traced within belongs to the request that came with `traceparent`."""
 
-    def __init__(self, work: AtWork, traceparent: str) -> None:
+    def __init__(self, work: LogContext, traceparent: str) -> None:
         self._work = work
         self._traceparent = traceparent
 
-    def __enter__(self) -> Open:
+    def __enter__(self) -> ActiveSpan:
         work, traceparent = self._work, self._traceparent
         trace_id = traceparent.split("-")[1] if traceparent else usable(work.trace_id)
-        opened = Open(trace_id, traceparent)
+        opened = ActiveSpan(trace_id, traceparent)
         redact_log_records()
-        self._tokens = AT_WORK.set(work), HANDLING.set((trace_id, traceparent)), SERVED.set(opened)
+        self._tokens = (
+            LOG_CONTEXT.set(work),
+            CURRENT_TRACE.set((trace_id, traceparent)),
+            REQUEST_SPAN.set(opened),
+        )
         return opened
 
     def __exit__(self, *_: object) -> None:
         at_work, handling, served = self._tokens
-        SERVED.reset(served)
-        HANDLING.reset(handling)
-        AT_WORK.reset(at_work)
+        REQUEST_SPAN.reset(served)
+        CURRENT_TRACE.reset(handling)
+        LOG_CONTEXT.reset(at_work)
 
 
 @contextmanager
 def serving(
-    work: AtWork, traceparent: str, name: str, attributes: Mapping[str, Any], span_id: str | None = None
-) -> Iterator[Open]:
+    work: LogContext, traceparent: str, name: str, attributes: Mapping[str, Any], span_id: str | None = None
+) -> Iterator[ActiveSpan]:
     with _Within(work, traceparent) as opened:
         if providers.tracer:
             given = {names.RUN_ID: work.run_id, names.STEP_ID: work.step, **attributes}
             with providers.tracer.outside(), span(name, given, kind="SERVER", span_id=span_id) as opened:
-                SERVED.set(opened)
+                REQUEST_SPAN.set(opened)
                 yield opened
         else:
             yield opened
 
 
-def executing(
+def tool_span(
     request: Envelope, call: Call, schema: Any, headers: Mapping[str, str]
-) -> AbstractContextManager[Open]:
-    work = on_call(request.run_id, request.trace_id, call, schema)
+) -> AbstractContextManager[ActiveSpan]:
+    work = call_log_context(request.run_id, request.trace_id, call, schema)
     if not providers.tracer:
         return _Within(work, headers.get("traceparent", ""))
     attributes = {
@@ -135,36 +139,36 @@ def executing(
     return serving(work, headers.get("traceparent", ""), name, attributes, work_id(call.id))
 
 
-def planning(request: Envelope, headers: Mapping[str, str]) -> AbstractContextManager[Open]:
+def planner_span(request: Envelope, headers: Mapping[str, str]) -> AbstractContextManager[ActiveSpan]:
     app, _, whom = request.to.partition(":")
     verb = {CHECK: names.CHECK, FILL: names.FILL}.get(whom, names.PLAN)
-    work = AtWork("planner", request.run_id, request.trace_id)
+    work = LogContext("planner", request.run_id, request.trace_id)
     attributes = {names.OPERATION: verb if verb == names.PLAN else None, names.AGENT_NAME: app}
     return serving(work, headers.get("traceparent", ""), f"{verb} {app}", attributes, work_id(request.id))
 
 
-def answering(
+def agent_span(
     request: Envelope, call: Call, schema: Any, headers: Mapping[str, str]
-) -> AbstractContextManager[Open]:
+) -> AbstractContextManager[ActiveSpan]:
     """A named agent's request belongs to no run, and its sender may have no span."""
     trace_id = request.trace_id if is_trace_id(request.trace_id) else new_trace()[0]
-    work = AtWork("agent", None, trace_id, None, lambda: Mask.of(schema, call.args))
+    work = LogContext("agent", None, trace_id, None, lambda: Mask.of(schema, call.args))
     attributes = {names.OPERATION: names.INVOKE_AGENT, names.AGENT_NAME: call.tool}
     given = headers.get("traceparent", "")
     return serving(work, given if trace_id in given else "", f"{names.INVOKE_AGENT} {call.tool}", attributes)
 
 
-def writing(keys: int) -> AbstractContextManager[object]:
+def world_write_span(keys: int) -> AbstractContextManager[object]:
     """A key may be made from an argument, so only their number is told. No trace begins with a write."""
     within = providers.tracer and new_trace()[1]
     return span(names.WRITE_WORLD, {names.KEYS: keys}, kind="CLIENT") if within else nullcontext()
 
 
-def chatting(provider: str, model: str) -> AbstractContextManager[Open]:
+def chat_span(provider: str, model: str) -> AbstractContextManager[ActiveSpan]:
     return span(f"{names.CHAT} {model}", _about(provider, model), kind="CLIENT")
 
 
-def count_tokens(chat: Open, provider: str, model: str, sent: int, received: int) -> None:
+def count_tokens(chat: ActiveSpan, provider: str, model: str, sent: int, received: int) -> None:
     chat.set({names.INPUT_TOKENS: sent, names.OUTPUT_TOKENS: received})
     if providers.meter:
         usage = providers.meter.create_histogram(

@@ -10,22 +10,22 @@ from functools import partial
 from typing import Any, TypeVar
 
 from planbus.app.app import App
-from planbus.app.context import Scope
-from planbus.executor.fence import Keys, author_of
+from planbus.app.context import CallScope
+from planbus.executor.fence import KeyAcl, author_of
 from planbus.executor.grant import Grant
 from planbus.executor.invocation import Invocation, failed, refusal
 from planbus.models.blanks import Blanks
-from planbus.planner.consulting import consult, consultant_specs
+from planbus.planner.consulting import consult, planner_pool_specs
 from planbus.planner.filling import Filler, blanks_of, fill, filler_of
-from planbus.router.core.commands import Send, SetTimer, Tell, Watch, Withdraw
+from planbus.router.core.commands import Send, SendToRun, SetTimer, Watch, Withdraw
 from planbus.router.core.policy import Policy
 from planbus.runs.progress import Progress
-from planbus.telemetry.logs import AtWork, at_work, on_call
-from planbus.testing.bench import Bench, over_the_wire
+from planbus.telemetry.logs import LogContext, call_log_context, log_context
+from planbus.testing.bench import CoreHarness, over_the_wire
 from planbus.testing.contexts import MemoryHost
-from planbus.testing.stage import Stage, timed_out
+from planbus.testing.stage import AppRuntime, timed_out
 from planbus.testing.stubs import Fault, Stubs, TimedOut, held_to_schema
-from planbus.world.relay import finish
+from planbus.world.relay import run_blocking
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code, RunStatus
 from planbus_schemas.tools import FILL, name_in
@@ -35,7 +35,7 @@ _MESSAGE, _WORK, _TIMER = range(3)
 
 
 @dataclass(frozen=True)
-class MadeCall:
+class RecordedCall:
     """A call that reached its tool or its stub, `at` virtual seconds into the run."""
 
     step: str
@@ -57,13 +57,13 @@ def _with_own_tools(app: App) -> App:
 T = TypeVar("T")
 
 
-async def _serving(request: AtWork, work: Awaitable[T]) -> T:
+async def _serving(request: LogContext, work: Awaitable[T]) -> T:
     """As a service does, so that errors, logs and prompts lack the same secrets."""
-    with at_work(request):
+    with log_context(request):
         return await work
 
 
-class Agents:
+class SimulatedWorkers:
     """The first of `apps` is the run's own, which `grant` binds."""
 
     def __init__(
@@ -77,17 +77,17 @@ class Agents:
         apps = {name: _with_own_tools(app) for name, app in apps.items()}
         self._home, self._apps, self._grant = next(iter(apps)), apps, grant
         self._fillers = {name: fills or filler_of(app) for name, app in apps.items()}
-        self.stages: dict[str, Stage] = {}
+        self.stages: dict[str, AppRuntime] = {}
         with ExitStack() as unless_ready:
             # First, since the tools of MCP servers are known only once those have started.
             for name, app in apps.items():
-                self.stages[name] = Stage(app)
+                self.stages[name] = AppRuntime(app)
                 unless_ready.callback(self.stages[name].close)
             self._stubs = stubs if isinstance(stubs, Stubs) else Stubs(apps[self._home], stubs, apps.values())
             self.bench = self._bench(policy)
             unless_ready.pop_all()
-        self.calls: list[MadeCall] = []
-        self._agenda: list[tuple[float, int, int, Bench, Callable[[], None]]] = []
+        self.calls: list[RecordedCall] = []
+        self._agenda: list[tuple[float, int, int, CoreHarness, Callable[[], None]]] = []
         self._order = itertools.count()
         self._queued: set[str] = set()
         self._next_turn: dict[str, float] = {}
@@ -96,7 +96,7 @@ class Agents:
         # How much of the world's log the router has been told of.
         self._fed = 0
 
-    def _bench(self, policy: Policy) -> Bench:
+    def _bench(self, policy: Policy) -> CoreHarness:
         specs = [tool.spec for app in self._apps.values() for tool in app._tools.values()]
         own, grant = [spec for spec in specs if spec.app == self._home], self._grant
         #: What a router or an executor would log of the policy and the grant.
@@ -104,15 +104,15 @@ class Agents:
         if grant:
             self.warnings += grant.inspect(own)
         for name, app in self._apps.items():
-            specs += consultant_specs(app, [*app._consultants(), *[FILL] * bool(self._fillers[name])])
-        bench = Bench(specs, policy)
-        bench.outside.refused = {spec.pool for spec in own if grant and not grant.covers(spec)}
+            specs += planner_pool_specs(app, [*app._consultants(), *[FILL] * bool(self._fillers[name])])
+        bench = CoreHarness(specs, policy)
+        bench.environment.refused = {spec.pool for spec in own if grant and not grant.covers(spec)}
         for app in self._apps.values():
             for declaration in app._declarations.values():
-                finish(bench.shelf.declare(declaration))
+                run_blocking(bench.fact_store.declare(declaration))
         return bench
 
-    def tell(self, bench: Bench, sender: str, payload: m.Inbound, after: float = 0.0) -> None:
+    def tell(self, bench: CoreHarness, sender: str, payload: m.Inbound, after: float = 0.0) -> None:
         self._plan(bench, bench.now + after, _MESSAGE, partial(self._deliver, bench, sender, payload))
 
     def play(self, until: float) -> None:
@@ -131,7 +131,7 @@ class Agents:
 
     def _feed(self) -> bool:
         """Tell each run of the writes to keys that it watches. True if there were any."""
-        log, told = self.bench.shelf.log, False
+        log, told = self.bench.fact_store.log, False
         written, self._fed = [fact.key for fact in log[self._fed :]], len(log)
         for bench in self.bench.runs.values() if written else ():
             if keys := [key for key in written if key in bench.run.watchers]:
@@ -139,15 +139,15 @@ class Agents:
                 told = True
         return told
 
-    def _plan(self, bench: Bench, at: float, rank: int, act: Callable[[], None]) -> None:
+    def _plan(self, bench: CoreHarness, at: float, rank: int, act: Callable[[], None]) -> None:
         heapq.heappush(self._agenda, (at, rank, next(self._order), bench, act))
 
-    def _deliver(self, bench: Bench, sender: str, payload: m.Inbound) -> None:
+    def _deliver(self, bench: CoreHarness, sender: str, payload: m.Inbound) -> None:
         for command in bench.deliver([(sender, payload)])[1]:
             if isinstance(command, Send):
                 self._enqueue(bench, command.pool, over_the_wire(command.request))
-            elif isinstance(command, Tell):
-                self.tell(bench.beside(command.run_id), "router", command.payload)
+            elif isinstance(command, SendToRun):
+                self.tell(bench.for_run(command.run_id), "router", command.payload)
             elif isinstance(command, SetTimer):
                 tick = partial(self._deliver, bench, "router", m.Tick(at=command.at))
                 self._plan(bench, command.at, _TIMER, tick)
@@ -160,7 +160,7 @@ class Agents:
                     self._queued.discard(call)
                 self.tell(bench, "router", report)
 
-    def _enqueue(self, bench: Bench, pool: str, request: m.Call | m.Consult) -> None:
+    def _enqueue(self, bench: CoreHarness, pool: str, request: m.Call | m.Consult) -> None:
         at = bench.now
         if isinstance(request, m.Consult):
             self._plan(bench, at, _WORK, partial(self._consult, bench, pool, request.id))
@@ -171,20 +171,20 @@ class Agents:
         self._queued.add(request.id)
         self._plan(bench, at, _WORK, partial(self._execute, bench, pool, request))
 
-    def _consult(self, bench: Bench, pool: str, request: str) -> None:
-        run, pools, stage = bench.run, bench.outside.pools, self.stages[bench.run.app]
+    def _consult(self, bench: CoreHarness, pool: str, request: str) -> None:
+        run, pools, stage = bench.run, bench.environment.pools, self.stages[bench.run.app]
         progress = self._progress.setdefault(run.id, Progress())
-        at = AtWork("planner", run.id, run.trace_id, None, bench.mask)
+        at = LogContext("planner", run.id, run.trace_id, None, bench.mask)
         if run.consult and run.consult.request == request:
-            work = consult(self._apps[run.app], run, pools, bench.shelf, stage.call, progress)
+            work = consult(self._apps[run.app], run, pools, bench.fact_store, stage.call, progress)
             self.tell(bench, pool, stage.wait_for(_serving(at, work)))
         elif isinstance(blanks := blanks_of(run, request, pools, progress), Blanks):
             filling = fill(
-                self._fillers[run.app], request, blanks, run.fills[request].asked.model, stage.call
+                self._fillers[run.app], request, blanks, run.fills[request].event.model, stage.call
             )
             self.tell(bench, pool, stage.wait_for(_serving(at, filling)))
 
-    def _execute(self, bench: Bench, pool: str, call: m.Call) -> None:
+    def _execute(self, bench: CoreHarness, pool: str, call: m.Call) -> None:
         if call.id not in self._queued:
             return
         self._queued.remove(call.id)
@@ -192,18 +192,18 @@ class Agents:
         app, stage, grant = self._apps[name], self.stages[name], self._grant if name == self._home else None
         tool, run = app._tools[call.tool], bench.run
         author = author_of(pool, run.id, run.trace_id, call, app._settlers)
-        keys = grant.keys if grant else Keys()
-        host = self._hosts.setdefault(call.idempotency_key, MemoryHost(bench.shelf, keys, author))
+        keys = grant.keys if grant else KeyAcl()
+        host = self._hosts.setdefault(call.idempotency_key, MemoryHost(bench.fact_store, keys, author))
         if refused := refusal(tool, call, grant):
             self.tell(bench, pool, refused)
             return
         host.attempt, host.cleared, host.author = call.attempt, call.cleared, author
-        scope = Scope(host, call.idempotency_key, call.principal, stage.deps, call.answers)
-        scope.work = on_call(run.id, run.trace_id, call, tool.spec.args)
+        scope = CallScope(host, call.idempotency_key, call.principal, stage.deps, call.answers)
+        scope.work = call_log_context(run.id, run.trace_id, call, tool.spec.args)
         invocation = Invocation(tool, call, scope)
         if not call.settle:
             known_as = name_in(self._home, pool)
-            made = MadeCall(call.step, known_as, call.args, call.attempt, call.idempotency_key, bench.now)
+            made = RecordedCall(call.step, known_as, call.args, call.attempt, call.idempotency_key, bench.now)
             self.calls.append(made)
             if isinstance(stub := self._stubs.take(tool), Fault):
                 self._suffer(bench, stage, invocation, stub)
@@ -212,7 +212,7 @@ class Agents:
         result = stage.wait_for(_serving(scope.work, stage.invoke(invocation)))
         self.tell(bench, pool, held_to_schema(invocation, result))
 
-    def _suffer(self, bench: Bench, stage: Stage, invocation: Invocation, fault: Fault) -> None:
+    def _suffer(self, bench: CoreHarness, stage: AppRuntime, invocation: Invocation, fault: Fault) -> None:
         pool = invocation.tool.spec.pool
         if fault.took_effect:
             stage.wait_for(stage.invoke(invocation))

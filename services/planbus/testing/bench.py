@@ -11,11 +11,11 @@ from planbus.plans.masking import Mask
 from planbus.router.core.commands import Command, commands
 from planbus.router.core.decide import Arrival, Decision, decide
 from planbus.router.core.policy import Policy
-from planbus.runs.masking import Secrets, marked
+from planbus.runs.masking import RunSecrets, tools_for_masking
 from planbus.runs.state import Run
-from planbus.testing.shelf import MemoryShelf
+from planbus.testing.shelf import MemoryFactStore
 from planbus.testing.transcript import Transcript
-from planbus.world.relay import finish
+from planbus.world.relay import run_blocking
 from planbus.world.sight import last_versions
 from planbus_schemas import messages as m
 from planbus_schemas.events import FORMAT, Record
@@ -30,7 +30,7 @@ def over_the_wire(value: T) -> T:
 
 
 @dataclass
-class Registry:
+class FakeEnvironment:
     """Surroundings in which every pool is served, but for those in `absent`."""
 
     pools: dict[str, ToolSpec]
@@ -49,13 +49,13 @@ class Registry:
         return pool in self.refused
 
 
-class Bench:
+class CoreHarness:
     def __init__(self, specs: Iterable[ToolSpec], policy: Policy) -> None:
         self.policy = policy
-        self.outside = Registry({spec.pool: spec for spec in specs})
-        self.shelf = MemoryShelf(lambda: self.now)
+        self.environment = FakeEnvironment({spec.pool: spec for spec in specs})
+        self.fact_store = MemoryFactStore(lambda: self.now)
         #: This run and those beside it, by id.
-        self.runs: dict[str, Bench] = {}
+        self.runs: dict[str, CoreHarness] = {}
         self._begin("simulated", Transcript())
 
     def _begin(self, run_id: str, transcript: Transcript) -> None:
@@ -64,7 +64,7 @@ class Bench:
         self.runs[run_id] = self
         self._messages = 0
 
-    def beside(self, run_id: str) -> "Bench":
+    def for_run(self, run_id: str) -> "CoreHarness":
         """Another run with the same clock, registry, policy and world, such as a child or a fork."""
         if run_id not in self.runs:
             child = self.run.children.get(run_id)
@@ -74,21 +74,21 @@ class Bench:
 
     @property
     def now(self) -> float:
-        return self.outside.now
+        return self.environment.now
 
     def mask(self) -> Mask:
         """The secrets of this run and of those beside it."""
         mask = Mask()
-        if schemas := marked(self.outside.pools):
+        if schemas := tools_for_masking(self.environment.pools):
             for bench in self.runs.values():
-                secrets = Secrets(mask)
+                secrets = RunSecrets(mask)
                 for record in bench.records:
-                    secrets.notice(bench.run, record)
+                    secrets.add_record(bench.run, record)
                 secrets.learn(bench.run, schemas)
         return mask
 
     def move_to(self, at: float) -> None:
-        self.outside.now = max(at, self.now)
+        self.environment.now = max(at, self.now)
 
     def arrival(self, sender: str, payload: m.Inbound) -> Arrival:
         self._messages += 1
@@ -101,7 +101,9 @@ class Bench:
             run_id=self.run.id,
         )
         if isinstance(payload, m.Look):
-            return Arrival(envelope, None, finish(last_versions(self.shelf, self.run.id, payload.keys)))
+            return Arrival(
+                envelope, None, run_blocking(last_versions(self.fact_store, self.run.id, payload.keys))
+            )
         if isinstance(payload, m.Submit) and payload.fork and (source := self.runs.get(payload.fork.run_id)):
             return Arrival(over_the_wire(envelope), source=source.records)
         return Arrival(over_the_wire(envelope))
@@ -111,7 +113,7 @@ class Bench:
         for _, payload in messages:
             self.transcript.hear(payload)
         arrivals = [self.arrival(*message) for message in messages]
-        decision = decide(self.run, arrivals, self.now, self.policy, self.outside)
+        decision = decide(self.run, arrivals, self.now, self.policy, self.environment)
         self.move_to(decision.at)
         for event in decision.events:
             self.transcript.note(event, decision.at)

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from planbus.app.context import Asking, Context, OnceInterrupted, Scope, SyncContext
+from planbus.app.context import Asking, CallScope, Context, OnceInterrupted, SyncContext
 from planbus.client.submission import json_value
-from planbus.executor.fence import Keys, fenced
+from planbus.executor.fence import KeyAcl, call_fact_store
 from planbus.plans.schemas import violations
-from planbus.testing.shelf import MemoryShelf, world_on
-from planbus.world.relay import finish
+from planbus.testing.shelf import MemoryFactStore, seeded_world
+from planbus.world.relay import run_blocking
 from planbus.world.writer import Author
 from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.outcomes import Cost
@@ -26,7 +26,7 @@ class ProgressReport(NamedTuple):
 class MemoryHost:
     """The `once` values of one step, which outlast its attempts, and its way to a world in memory."""
 
-    def __init__(self, shelf: MemoryShelf, keys: Keys, author: Author) -> None:
+    def __init__(self, shelf: MemoryFactStore, keys: KeyAcl, author: Author) -> None:
         self._shelf, self._keys, self.author = shelf, keys, author
         self.attempt = 1
         # Attempts up to this one were declared to have had no effect.
@@ -57,7 +57,9 @@ class MemoryHost:
     def world(self, method: str, args: list[Any]) -> Future[Any]:
         future: Future[Any] = Future()
         try:
-            future.set_result(finish(fenced(self._shelf, self._keys, self.author.run_id or "", method, args)))
+            future.set_result(
+                run_blocking(call_fact_store(self._shelf, self._keys, self.author.run_id or "", method, args))
+            )
         except PlanbusError as error:
             future.set_exception(error)
         return future
@@ -67,7 +69,7 @@ class MemoryHost:
 
 
 class _Recording:
-    _scope: Scope
+    _scope: CallScope
 
     @property
     def question(self) -> Asking | None:
@@ -80,8 +82,8 @@ class _Recording:
 
     @property
     def progress_reports(self) -> list[ProgressReport]:
-        assert isinstance(self._scope.host, MemoryHost)
-        return list(self._scope.host.reports)
+        assert isinstance(self._scope.backend, MemoryHost)
+        return list(self._scope.backend.reports)
 
     @property
     def replan_reason(self) -> str | None:
@@ -116,14 +118,14 @@ def _scope(
     answers: Sequence[Any],
     key: str,
     facts: Mapping[str, Any] | None,
-) -> Scope:
+) -> CallScope:
     if not isinstance(answers, list | tuple):
         raise BadInput(f"`answers` is a list, with one for each question: write answers=[{answers!r}].")
     who = json_value("principal", dict(principal or {}))
-    shelf = MemoryShelf(time.time)
-    world_on(shelf, facts)
-    host = MemoryHost(shelf, Keys(), Author("tool", lambda: "0" * 32, "test", "test"))
-    return Scope(host, key, who, deps, list(json_value("answers", list(answers))))
+    shelf = MemoryFactStore(time.time)
+    seeded_world(shelf, facts)
+    host = MemoryHost(shelf, KeyAcl(), Author("tool", lambda: "0" * 32, "test", "test"))
+    return CallScope(host, key, who, deps, list(json_value("answers", list(answers))))
 
 
 def context(

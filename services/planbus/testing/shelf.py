@@ -11,7 +11,7 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Declaration, Fact, Moment, Page, Prepared
 
 
-class MemoryShelf:
+class MemoryFactStore:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self.log: list[Fact] = []
@@ -82,7 +82,7 @@ class MemoryShelf:
         return list(self._declared.values())
 
 
-def world_on(shelf: MemoryShelf, facts: Mapping[str, Any] | None) -> SyncWorld:
+def seeded_world(shelf: MemoryFactStore, facts: Mapping[str, Any] | None) -> SyncWorld:
     """The test's own hand on a world that starts with these values."""
     world = SyncWorld(World(shelf, Author("test", lambda: "0" * 32)))
     for key, value in (facts or {}).items():

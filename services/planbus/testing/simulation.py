@@ -13,12 +13,12 @@ from planbus.app.app import App
 from planbus.client.submission import json_value, make_submission
 from planbus.documents import read_document
 from planbus.hosting import Document, load_grant, load_policy
-from planbus.runs.replies import objection
+from planbus.runs.replies import response_error
 from planbus.runs.views import outcome_of, report_of, state_of
-from planbus.testing.agents import Agents, MadeCall
+from planbus.testing.agents import RecordedCall, SimulatedWorkers
 from planbus.testing.cast import Apps, Fills, cast_of
-from planbus.testing.shelf import world_on
-from planbus.testing.stage import Stage
+from planbus.testing.shelf import seeded_world
+from planbus.testing.stage import AppRuntime
 from planbus_schemas import messages as m
 from planbus_schemas.codes import QuestionKind, RunStatus
 from planbus_schemas.errors import BadInput
@@ -28,7 +28,7 @@ from planbus_schemas.plans import Plan
 _TESTER = "test"
 
 
-def _each(act: Callable[[Stage], None], stages: Iterable[Stage]) -> None:
+def _each(act: Callable[[AppRuntime], None], stages: Iterable[AppRuntime]) -> None:
     """One lifespan's failure leaves no other open."""
     with ExitStack() as stack:
         for stage in stages:
@@ -49,36 +49,38 @@ class Simulation:
     plan_version: int
     cost: Cost
 
-    def __init__(self, agents: Agents, submission: m.Submit, facts: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, agents: SimulatedWorkers, submission: m.Submit, facts: Mapping[str, Any] | None
+    ) -> None:
         self._agents = agents
-        self._bench = agents.bench
+        self._harness = agents.bench
         #: After a write to it, `advance(0)` lets the run react.
-        self.world = world_on(agents.bench.shelf, facts)
-        self._abandon = weakref.finalize(self, _each, Stage.abandon, list(agents.stages.values()))
+        self.world = seeded_world(agents.bench.fact_store, facts)
+        self._abandon = weakref.finalize(self, _each, AppRuntime.abandon, list(agents.stages.values()))
         self._go_on(submission)
 
     @property
     def outcome(self) -> Outcome:
         """What a client's `result()` gives, with `reply`: the words for the end user."""
-        return outcome_of(self._bench.run)
+        return outcome_of(self._harness.run)
 
     @property
     def results(self) -> dict[str, Any]:
         """The values of the steps and items that have succeeded, as a planner sees them."""
-        return state_of(self._bench.run, {}).results
+        return state_of(self._harness.run, {}).results
 
     @property
-    def calls(self) -> list[MadeCall]:
+    def calls(self) -> list[RecordedCall]:
         return list(self._agents.calls)
 
     @property
     def elapsed(self) -> float:
         """Virtual seconds since the submission."""
-        return self._bench.now
+        return self._harness.now
 
     @property
     def transcript(self) -> str:
-        return self._bench.mask().text("\n".join(self._bench.transcript.lines))
+        return self._harness.mask().text("\n".join(self._harness.transcript.lines))
 
     def __repr__(self) -> str:
         return f"<simulation, {self.status}>\n{self.transcript}"
@@ -106,7 +108,7 @@ class Simulation:
 
     def close(self) -> None:
         self._abandon.detach()
-        _each(Stage.close, self._agents.stages.values())
+        _each(AppRuntime.close, self._agents.stages.values())
 
     def __enter__(self) -> Self:
         return self
@@ -131,19 +133,19 @@ class Simulation:
         return found[0].id
 
     def _settle(self, word: m.Verdict | m.Reply) -> Self:
-        if why := objection(self._bench.run.questions[word.question], word):
+        if why := response_error(self._harness.run.questions[word.question], word):
             raise BadInput(why.replace("`answer`", "`reply`"))
         return self._go_on(word)
 
     def _go_on(self, word: m.Inbound | None, seconds: float = 0.0) -> Self:
-        run = self._bench.run
+        run = self._harness.run
         if run.end:
             return self
         if not self._abandon.alive:
             raise BadInput("This simulation is closed. Go on with it inside its `with` block.")
         if word is not None:
-            self._agents.tell(self._bench, "client", word)
-        self._agents.play(self._bench.now + seconds)
+            self._agents.tell(self._harness, "client", word)
+        self._agents.play(self._harness.now + seconds)
         report = report_of(run)
         self.status, self.answer, self.error = report.status, report.answer, report.error
         self.steps, self.questions = report.steps, report.questions
@@ -184,7 +186,7 @@ def simulate(
     rules = load_policy({} if policy is None else policy)
     cast, bounds = cast_of(app, apps), None if grant is None else load_grant(grant)
     filler = None if fills is None else Fills(fills)
-    agents = Agents(cast, rules, bounds, stubs or {}, filler)
+    agents = SimulatedWorkers(cast, rules, bounds, stubs or {}, filler)
     simulation = Simulation(agents, submission, facts)
     # Not logged, since pytest hides the log of a test that passes.
     for warning in agents.warnings:

@@ -23,7 +23,7 @@ from planbus_schemas.messages import CallResult
 T = TypeVar("T")
 
 
-class Stage:
+class AppRuntime:
     """Enters the app's lifespan, and leaves it on `close`. Either may raise what the lifespan does."""
 
     def __init__(self, app: App) -> None:

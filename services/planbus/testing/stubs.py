@@ -7,9 +7,9 @@ from typing import Any
 
 from planbus.app.annotations import is_async
 from planbus.app.app import App
-from planbus.app.context import Context, Scope, SyncContext
+from planbus.app.context import CallScope, Context, SyncContext
 from planbus.app.function import Function
-from planbus.app.runner import awaiting
+from planbus.app.runner import with_awaited_result
 from planbus.app.tool import Tool
 from planbus.executor.invocation import Invocation, failed
 from planbus.plans.schemas import violations, with_defaults
@@ -107,7 +107,7 @@ class _StandIn(Function):
 
     def __init__(self, tool: Tool, fn: Callable[..., Any]) -> None:
         self.is_async, self._tool = is_async(fn), tool
-        self.fn = fn if self.is_async else awaiting(fn)
+        self.fn = fn if self.is_async else with_awaited_result(fn)
         parameters = inspect.signature(fn).parameters.values()
         self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
@@ -121,7 +121,7 @@ class _StandIn(Function):
                     f"It may take: {', '.join(offered)}."
                 )
 
-    def bind(self, args: dict[str, Any], scope: Scope) -> dict[str, Any]:
+    def bind(self, args: dict[str, Any], scope: CallScope) -> dict[str, Any]:
         own = Context(scope) if self.is_async else SyncContext(scope)
         tool, bound = self._tool, {}
         if _is_remote(tool):

@@ -7,12 +7,12 @@ from typing import Any
 
 from planbus.app.runner import crash_text
 from planbus.plans.values import preview, same
-from planbus.world.keys import Settler, enforce, matches, storable
+from planbus.world.keys import DisputeRule, enforce, matches, storable
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Belief, Declaration, Fact
 
 # Each version holds all the beliefs, so their number bounds how fast a key's history grows.
-MOST_BELIEFS = 100
+MAX_BELIEFS = 100
 
 
 def joined(key: str, beliefs: list[Belief], new: Belief) -> list[Belief]:
@@ -22,9 +22,9 @@ def joined(key: str, beliefs: list[Belief], new: Belief) -> list[Belief]:
         for old in beliefs
         if old.author != new.author or (old.run_id == new.run_id and old.step != new.step)
     ]
-    if len(kept) >= MOST_BELIEFS:
+    if len(kept) >= MAX_BELIEFS:
         raise BadInput(
-            f"{preview(key)} already has {MOST_BELIEFS} beliefs. Use `put` to settle it and start afresh."
+            f"{preview(key)} already has {MAX_BELIEFS} beliefs. Use `put` to settle it and start afresh."
         )
     return [*kept, new]
 
@@ -38,7 +38,7 @@ def held_by(fact: Fact) -> list[Belief]:
 
 
 def reconcile(
-    fact: Fact, standing: Fact | None, declared: list[Declaration], functions: Mapping[str, Settler]
+    fact: Fact, standing: Fact | None, declared: list[Declaration], functions: Mapping[str, DisputeRule]
 ) -> None:
     """Set the value of a new version from its beliefs, by the rule of the most specific pattern with one."""
     beliefs = fact.beliefs
@@ -95,11 +95,11 @@ def _winners(beliefs: list[Belief], ruling: Declaration) -> tuple[list[Belief], 
     return [], "none of the authors is on the list"
 
 
-def _call(fact: Fact, function: Settler, declared: list[Declaration]) -> None:
+def _call(fact: Fact, function: DisputeRule, declared: list[Declaration]) -> None:
     """A rule that fails loses no belief: the dispute stays open, and says why."""
     name = getattr(function, "__name__", "the function")
     try:
-        value = choice_of(function(copy.deepcopy(fact.beliefs)), fact.key)
+        value = chosen_value(function(copy.deepcopy(fact.beliefs)), fact.key)
         enforce(declared, fact.key, value)
     except Exception as error:
         fact.reason = f"function: {name} failed: {crash_text(error)}"
@@ -107,7 +107,7 @@ def _call(fact: Fact, function: Settler, declared: list[Declaration]) -> None:
         settle(fact, value, f"function: {name} chose it")
 
 
-def choice_of(returned: Any, key: str) -> Any:
+def chosen_value(returned: Any, key: str) -> Any:
     """A rule may return the winning belief, or a value of its own."""
     return storable(key, "value", returned.value if isinstance(returned, Belief) else returned)
 

@@ -5,11 +5,11 @@ from collections.abc import Collection
 import msgspec
 
 from planbus.plans.values import digest
-from planbus.world.shelf import Shelf
+from planbus.world.shelf import FactStore
 from planbus_schemas.facts import Fact
 
 
-async def copy_own_keys(shelf: Shelf, source: str, fork: str, reused: Collection[str]) -> None:
+async def copy_own_keys(shelf: FactStore, source: str, fork: str, reused: Collection[str]) -> None:
     """Idempotent, as it only creates keys. What the other steps wrote is left for them to write again."""
 
     def is_kept(fact: Fact) -> bool:

@@ -15,28 +15,34 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Belief, Declaration
 from planbus_schemas.plans import Limits, Schema
 
-LONGEST_KEY = 4096
-_LONGEST_AUTHOR = 1000
+MAX_KEY_LENGTH = 4096
+_MAX_AUTHOR_LENGTH = 1000
 _LARGEST = sys.float_info.max
 _NAMED_RULES = ("latest", "confidence", "majority", "planner", "person")
 
-Settler = Callable[[list[Belief]], Any]
+DisputeRule = Callable[[list[Belief]], Any]
 
 
 def checked_key(key: object, *, prefix: bool = False) -> str:
     if (
         not isinstance(key, str)
         or not (key or prefix)
-        or len(key) > LONGEST_KEY
+        or len(key) > MAX_KEY_LENGTH
         or check_json(key, nesting=1)
     ):
-        raise BadInput(f"{key!r:.100} cannot be a key: use text of 1 to {LONGEST_KEY} characters.")
+        raise BadInput(f"{key!r:.100} cannot be a key: use text of 1 to {MAX_KEY_LENGTH} characters.")
     return key
 
 
 def checked_author(author: object) -> str:
-    if not isinstance(author, str) or not 0 < len(author) <= _LONGEST_AUTHOR or check_json(author, nesting=1):
-        raise BadInput(f"{author!r:.100} cannot be an author: use text of 1 to {_LONGEST_AUTHOR} characters.")
+    if (
+        not isinstance(author, str)
+        or not 0 < len(author) <= _MAX_AUTHOR_LENGTH
+        or check_json(author, nesting=1)
+    ):
+        raise BadInput(
+            f"{author!r:.100} cannot be an author: use text of 1 to {_MAX_AUTHOR_LENGTH} characters."
+        )
     return author
 
 
@@ -53,7 +59,7 @@ def matches(pattern: str, key: str) -> bool:
     return _compiled(pattern).fullmatch(key) is not None
 
 
-def governing(declarations: Iterable[Declaration], key: str) -> list[Declaration]:
+def declarations_for(declarations: Iterable[Declaration], key: str) -> list[Declaration]:
     """Those that match, the most specific first."""
     found = [each for each in declarations if matches(each.pattern, key)]
     return sorted(
@@ -93,11 +99,11 @@ def checked_number(what: str, value: float | None, most: float = _LARGEST) -> fl
     return value
 
 
-def declaration(
+def checked_declaration(
     pattern: str,
     schema: Schema | None,
     ttl: float | None,
-    rule: str | Sequence[str] | Settler | None,
+    rule: str | Sequence[str] | DisputeRule | None,
     app: str,
 ) -> Declaration:
     made = Declaration(pattern=checked_key(pattern), schema=schema, ttl=checked_number("ttl", ttl), app=app)

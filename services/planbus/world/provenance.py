@@ -10,7 +10,7 @@ from planbus.plans.values import compact, preview, same
 from planbus.runs.apply import apply
 from planbus.runs.state import Run, Task
 from planbus.world.keys import checked_key
-from planbus.world.shelf import Shelf
+from planbus.world.shelf import FactStore
 from planbus_bus.runlog import RunLog, UnreadableLog
 from planbus_schemas import events as e
 from planbus_schemas.facts import Belief, Fact, Relied
@@ -103,15 +103,15 @@ async def _read(log: RunLog, run_id: str) -> _Past:
             elif isinstance(event, e.Dispatched) and not event.settle:
                 task = run.tasks[event.step]
                 approval = approvals.get(event.step) if event.rule == "approval" else None
-                filled = literal(task.filled) if task.filled and not task.route else {}
-                template = task.template(task.route) | filled
+                filled = literal(task.filled) if task.filled and not task.fallback_index else {}
+                template = task.template(task.fallback_index) | filled
                 past.last[task] = _Call(record.at, event, task, task.tool, template, approval, run.plan_goal)
                 past.calls.setdefault(event.step, []).append(past.last[task])
             apply(run, event, record.at)
     return past
 
 
-async def _version(shelf: Shelf, scope: str | None, key: str, version: int) -> Fact | None:
+async def _version(shelf: FactStore, scope: str | None, key: str, version: int) -> Fact | None:
     after = 0
     while (page := await shelf.versions(scope, key, after)).facts:
         after = page.cursor
@@ -121,7 +121,7 @@ async def _version(shelf: Shelf, scope: str | None, key: str, version: int) -> F
 
 
 async def why(
-    shelf: Shelf, log: RunLog, scope: str | None, key: str, version: int | None = None, *, depth: int = 12
+    shelf: FactStore, log: RunLog, scope: str | None, key: str, version: int | None = None, *, depth: int = 12
 ) -> FactTrail | None:
     """Of the key's last version unless one is named, be it a deletion. None if there is no such version."""
     checked_key(key)
@@ -133,7 +133,7 @@ async def why(
 
 
 class _Walk:
-    def __init__(self, shelf: Shelf, log: RunLog) -> None:
+    def __init__(self, shelf: FactStore, log: RunLog) -> None:
         self._shelf = shelf
         self._log = log
         self._runs: dict[str, _Past | Stop] = {}
@@ -200,10 +200,10 @@ class _Walk:
                 trail.relied_on.append(await self._relied(relied, depth - 1))
         for source in task.inputs.values():
             trail.inputs.append(await self._step(past, source, past.last.get(source), depth - 1))
-        if task.fan:
-            for item in task.fan.items[:_MOST_ITEMS]:
+        if task.fan_out:
+            for item in task.fan_out.items[:_MOST_ITEMS]:
                 trail.items.append(await self._step(past, item, past.last.get(item), depth - 1))
-            trail.more_items = len(task.fan.items) - len(trail.items)
+            trail.more_items = len(task.fan_out.items) - len(trail.items)
         return trail
 
     async def _relied(self, relied: Relied, depth: int) -> FactTrail:

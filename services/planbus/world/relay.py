@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import msgspec
 
-from planbus.world.shelf import Shelf
+from planbus.world.shelf import FactStore
 from planbus.world.world import World
 
 A = ParamSpec("A")
@@ -32,15 +32,15 @@ class _Relay:
         return call
 
 
-def relay(ask: Ask, *, blocking: bool) -> Shelf:
-    return cast(Shelf, _Relay(ask, blocking))
+def relay(ask: Ask, *, blocking: bool) -> FactStore:
+    return cast(FactStore, _Relay(ask, blocking))
 
 
 @functools.cache
 def _hints(method: str) -> list[Any]:
     if method.startswith("_"):
         raise AttributeError(method)
-    return list(typing.get_type_hints(getattr(Shelf, method)).values())
+    return list(typing.get_type_hints(getattr(FactStore, method)).values())
 
 
 def typed_arguments(method: str, args: list[Any]) -> list[Any]:
@@ -52,7 +52,7 @@ def typed_reply(method: str, reply: Any) -> Any:
     return msgspec.convert(reply, _hints(method)[-1])
 
 
-def finish(work: Coroutine[Any, Any, T]) -> T:
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine that blocks where another would suspend. It needs no event loop."""
     try:
         work.send(None)
@@ -65,7 +65,7 @@ def _plain(
     method: Callable[Concatenate[World, A], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["SyncWorld", A], T]:
     def call(self: "SyncWorld", /, *args: A.args, **kwargs: A.kwargs) -> T:
-        return finish(method(self._world, *args, **kwargs))
+        return run_blocking(method(self._world, *args, **kwargs))
 
     return call
 
@@ -77,11 +77,11 @@ def _iterated(
         source = method(self._world, *args, **kwargs)
         try:
             while True:
-                yield finish(source.__anext__())
+                yield run_blocking(source.__anext__())
         except StopAsyncIteration:
             return
         finally:
-            finish(source.aclose())
+            run_blocking(source.aclose())
 
     return call
 

@@ -5,7 +5,7 @@ from typing import Protocol
 from planbus_schemas.facts import Declaration, Fact, Moment, Page, Prepared
 
 
-class Shelf(Protocol):
+class FactStore(Protocol):
     """`scope` is a run's id, or None for the shared keys. Only `get` hides deleted and expired facts."""
 
     async def get(self, scope: str | None, key: str) -> Fact | None: ...

@@ -2,21 +2,21 @@
 
 from collections.abc import Iterable
 
-from planbus.world.keys import LONGEST_KEY, matches
-from planbus.world.shelf import Shelf
+from planbus.world.keys import MAX_KEY_LENGTH, matches
+from planbus.world.shelf import FactStore
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Fact
 
-MOST_FACTS = 10_000
+MAX_FACTS = 10_000
 
 
-async def look(
-    shelf: Shelf, scope: str | None, keys: Iterable[str], patterns: Iterable[str] = ()
+async def read_facts(
+    shelf: FactStore, scope: str | None, keys: Iterable[str], patterns: Iterable[str] = ()
 ) -> dict[str, Fact | None]:
     """The keys, and all that match the patterns, as of one moment."""
     keys, patterns = list(keys), list(patterns)
     named = [
-        key for key in {*keys, *(each for each in patterns if "*" not in each)} if len(key) <= LONGEST_KEY
+        key for key in {*keys, *(each for each in patterns if "*" not in each)} if len(key) <= MAX_KEY_LENGTH
     ]
     wide = [each for each in patterns if "*" in each]
     seen: dict[str, Fact | None] = dict.fromkeys(keys)
@@ -31,18 +31,18 @@ async def look(
             while True:
                 page = await shelf.scan(each, pattern.partition("*")[0], moment.revision, cursor)
                 seen |= {f.key: f for f in page.facts if f.holds(moment.at) and matches(pattern, f.key)}
-                if len(seen) > MOST_FACTS:
+                if len(seen) > MAX_FACTS:
                     raise BadInput(
-                        f'over {MOST_FACTS} facts match "{pattern}". Declare narrower patterns in facts='
+                        f'over {MAX_FACTS} facts match "{pattern}". Declare narrower patterns in facts='
                     )
                 if (cursor := page.cursor) is None:
                     break
     return seen
 
 
-async def last_versions(shelf: Shelf, scope: str | None, keys: list[str]) -> dict[str, Fact | None]:
+async def last_versions(shelf: FactStore, scope: str | None, keys: list[str]) -> dict[str, Fact | None]:
     """Like `look`, but an absent key comes with the deletion or the expired version that made it so."""
-    moment, named = await shelf.moment(None), [key for key in set(keys) if len(key) <= LONGEST_KEY]
+    moment, named = await shelf.moment(None), [key for key in set(keys) if len(key) <= MAX_KEY_LENGTH]
     seen: dict[str, Fact | None] = dict.fromkeys(keys)
     for each in dict.fromkeys((None, scope)):
         facts = await shelf.snapshot(each, named, moment.revision)

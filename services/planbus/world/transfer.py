@@ -12,9 +12,16 @@ import msgspec
 
 from planbus.plans.schemas import fits
 from planbus.plans.values import check_json, compact, digest, preview, printable, suggest
-from planbus.world.keys import checked_key, checked_number, declaration, enforce, governing, storable
+from planbus.world.keys import (
+    checked_declaration,
+    checked_key,
+    checked_number,
+    declarations_for,
+    enforce,
+    storable,
+)
 from planbus.world.world import World
-from planbus.world.writer import MOST_KEYS
+from planbus.world.writer import MAX_KEYS
 from planbus_schemas.errors import BadInput, StaleWrite
 from planbus_schemas.facts import Belief, Declaration, Fact, Moment
 from planbus_schemas.names import checked
@@ -32,7 +39,7 @@ async def export(
     """Each line's object: the header, the declarations, the versions and the trailer."""
     checked_key(prefix, prefix=True)
     moment = await world._moment(at)
-    declared = [each for each in await world._shelf.declarations() if _reaches(each.pattern, prefix)]
+    declared = [each for each in await world._store.declarations() if _reaches(each.pattern, prefix)]
     yield {_HEADER: FORMAT, "revision": moment.revision, "prefix": prefix, "latest": latest}
     for each in sorted(declared, key=lambda each: each.pattern):
         yield {"declaration": msgspec.to_builtins(each)}
@@ -40,7 +47,9 @@ async def export(
     async for fact in (_standing if latest else _written)(world, prefix, moment):
         fields = msgspec.to_builtins(fact) | {"scope": None}
         line = {name: value for name, value in fields.items() if name in _ALWAYS or value != _DEFAULTS[name]}
-        if not (fact.deleted or all(fits(each.schema, fact.value) for each in governing(schemas, fact.key))):
+        if not (
+            fact.deleted or all(fits(each.schema, fact.value) for each in declarations_for(schemas, fact.key))
+        ):
             line[_EXEMPT] = True
         count += 1
         yield line
@@ -61,7 +70,7 @@ async def _standing(world: World, prefix: str, moment: Moment) -> AsyncGenerator
 
 async def _written(world: World, prefix: str, moment: Moment) -> AsyncGenerator[Fact, None]:
     after = 0
-    while (page := await world._shelf.changes(world._scope, prefix, after, False)).facts:
+    while (page := await world._store.changes(world._scope, prefix, after, False)).facts:
         after = page.cursor
         for fact in page.facts:
             if fact.revision > moment.revision:
@@ -212,7 +221,7 @@ class _Reader:
         _known(data, Declaration.__struct_fields__)
         made = msgspec.convert(data, Declaration)
         rule = made.trusted if made.rule == "trusted" else None
-        declaration(made.pattern, made.schema, made.ttl, rule, checked("app name", made.app))
+        checked_declaration(made.pattern, made.schema, made.ttl, rule, checked("app name", made.app))
         if made.pattern in self.declared:
             raise BadInput(f"{preview(made.pattern)} is declared twice. Keep one of them.")
         if self.standing.get(made.pattern, made) != made:
@@ -244,7 +253,7 @@ class _Reader:
 
 async def restore(world: World, lines: Iterable[str], name: str) -> Imported:
     """Nothing is written unless the whole file is sound. What the world has already is passed over."""
-    reader = _Reader(await world._shelf.declarations())
+    reader = _Reader(await world._store.declarations())
     with tempfile.TemporaryFile() as spool:
         try:
             keys = await _check(world, reader, lines, spool)
@@ -255,7 +264,7 @@ async def restore(world: World, lines: Iterable[str], name: str) -> Imported:
         done = Imported(keys=len(keys))
         for pattern, each in reader.declared.items():
             if pattern not in reader.standing:
-                await world._shelf.declare(each)
+                await world._store.declare(each)
                 done.declarations += 1
         spool.seek(0)
         for batch in _batches(_missing(spool, keys, done, plain=reader.plain)):
@@ -275,7 +284,7 @@ async def _check(world: World, reader: _Reader, lines: Iterable[str], spool: IO[
     moment = await world._moment(None)
     for chunk in _chunks(reader.facts(lines)):
         fresh = {fact.key: _Key() for _, fact, _ in chunk if fact.key not in keys}
-        for held in await world._shelf.snapshot(world._scope, list(fresh), moment.revision):
+        for held in await world._store.snapshot(world._scope, list(fresh), moment.revision):
             mark = _mark(held)
             if reader.plain:
                 mark = digest(held.value) if held.holds(moment.at) and not held.disputed else ""
@@ -291,7 +300,7 @@ async def _check(world: World, reader: _Reader, lines: Iterable[str], spool: IO[
                 _follow(key, fact, line)
             if not fact.deleted and (reader.plain or fact.version > key.held):
                 try:
-                    enforce(governing(local if exempt else everything, fact.key), fact.key, fact.value)
+                    enforce(declarations_for(local if exempt else everything, fact.key), fact.key, fact.value)
                 except BadInput as error:
                     cause = str(error).removesuffix(" Nothing was written.")
                     raise _Fault(line, f"{cause} Mend the value, or change the declaration.") from None
@@ -309,7 +318,7 @@ def _chunks(facts: Iterator[tuple[int, Fact, bool, int]]) -> Iterator[list[tuple
     chunk, total = [], 0
     for line, fact, exempt, size in facts:
         chunk.append((line, fact, exempt))
-        if len(chunk) == MOST_KEYS or (total := total + size) > _BATCH_BYTES:
+        if len(chunk) == MAX_KEYS or (total := total + size) > _BATCH_BYTES:
             yield chunk
             chunk, total = [], 0
     yield chunk
@@ -365,8 +374,8 @@ def _batches(facts: Iterator[tuple[Fact, int]]) -> Iterator[list[Fact]]:
     batch: dict[str, Fact] = {}
     total = 0
     for (at, _), group in groupby(facts, lambda each: (each[0].at, each[0].trace_id)):
-        while write := list(islice(group, MOST_KEYS if at else 1)):
-            full = len(batch) + len(write) > MOST_KEYS or total > _BATCH_BYTES
+        while write := list(islice(group, MAX_KEYS if at else 1)):
+            full = len(batch) + len(write) > MAX_KEYS or total > _BATCH_BYTES
             cut = full or any(fact.key in batch for fact, _ in write)
             for fact, size in write:
                 if cut or fact.key in batch:
@@ -381,7 +390,7 @@ def _batches(facts: Iterator[tuple[Fact, int]]) -> Iterator[list[Fact]]:
 async def _commit(world: World, batch: list[Fact], keys: dict[str, _Key]) -> bool:
     for fact in batch:
         fact.scope, fact.revision = world._scope, keys[fact.key].revision
-    stored = await world._shelf.commit(batch, secrets.token_hex(12), None)
+    stored = await world._store.commit(batch, secrets.token_hex(12), None)
     for fact in stored or ():
         keys[fact.key].revision = fact.revision
     return stored is not None

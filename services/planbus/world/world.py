@@ -8,8 +8,15 @@ from typing import Any
 
 from planbus.plans.values import preview, same
 from planbus.world import beliefs
-from planbus.world.keys import checked_author, checked_key, checked_number, declaration, enforce, storable
-from planbus.world.shelf import Shelf
+from planbus.world.keys import (
+    checked_author,
+    checked_declaration,
+    checked_key,
+    checked_number,
+    enforce,
+    storable,
+)
+from planbus.world.shelf import FactStore
 from planbus.world.writer import Author, Draft, write
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Belief, Change, Fact, Moment
@@ -22,22 +29,22 @@ _REQUIRED: Any = object()
 class World:
     """docs/world.md is the reference. `at` is a revision: a fact's, or one from `revision()`."""
 
-    def __init__(self, shelf: Shelf, author: Author, scope: str | None = None) -> None:
-        self._shelf = shelf
+    def __init__(self, shelf: FactStore, author: Author, scope: str | None = None) -> None:
+        self._store = shelf
         self._author = author
         self._scope = scope
 
     async def revision(self) -> int:
-        return (await self._shelf.moment(None)).revision
+        return (await self._store.moment(None)).revision
 
     async def _moment(self, at: int | None) -> Moment:
-        return await self._shelf.moment(None if at is None else _checked_revision(at))
+        return await self._store.moment(None if at is None else _checked_revision(at))
 
     async def get(self, key: str, *, at: int | None = None) -> Fact | None:
         """None if the key is absent, deleted or expired."""
         if at is not None:
             return (await self.get_many([key], at=at))[key]
-        return await self._shelf.get(self._scope, checked_key(key))
+        return await self._store.get(self._scope, checked_key(key))
 
     async def get_many(self, keys: Iterable[str], *, at: int | None = None) -> dict[str, Fact | None]:
         """All as of one moment, so that no `put_many` is seen in part."""
@@ -46,13 +53,13 @@ class World:
         return await self._snapshot([checked_key(key) for key in keys], await self._moment(at))
 
     async def _snapshot(self, keys: builtins.list[str], moment: Moment) -> dict[str, Fact | None]:
-        facts = await self._shelf.snapshot(self._scope, keys, moment.revision)
+        facts = await self._store.snapshot(self._scope, keys, moment.revision)
         return dict.fromkeys(keys) | {fact.key: fact for fact in facts if fact.holds(moment.at)}
 
     async def _pages(self, prefix: str, moment: Moment) -> AsyncGenerator[builtins.list[Fact], None]:
         cursor = None
         while True:
-            page = await self._shelf.scan(
+            page = await self._store.scan(
                 self._scope, checked_key(prefix, prefix=True), moment.revision, cursor
             )
             yield page.facts
@@ -73,7 +80,7 @@ class World:
 
     async def _versions(self, key: str) -> AsyncGenerator[Fact, None]:
         after = 0
-        while (page := await self._shelf.versions(self._scope, checked_key(key), after)).facts:
+        while (page := await self._store.versions(self._scope, checked_key(key), after)).facts:
             after = page.cursor
             for fact in page.facts:
                 yield fact
@@ -112,7 +119,7 @@ class World:
             # A revision that has not come is refused, or the writes before it would be missed in silence.
             await self._moment(position := after)
         while True:
-            page = await self._shelf.changes(self._scope, prefix, position, True)
+            page = await self._store.changes(self._scope, prefix, position, True)
             position = page.cursor
             for fact in page.facts:
                 yield fact
@@ -124,7 +131,7 @@ class World:
         fill: Callable[[Draft], bool],
         expected: Mapping[str, int | None] | None = None,
     ) -> builtins.list[Fact]:
-        return await write(self._shelf, self._author, self._scope, [*keys], fill, kind, expected)
+        return await write(self._store, self._author, self._scope, [*keys], fill, kind, expected)
 
     async def put(
         self,
@@ -276,7 +283,7 @@ class World:
         """Set what holds for all writers of the matching keys, in place of the pattern's last declaration."""
         if callable(rule):
             raise BadInput("A function must be served by an app: use app.declare(pattern, rule=function).")
-        await self._shelf.declare(declaration(pattern, schema, ttl, rule, checked("app name", app)))
+        await self._store.declare(checked_declaration(pattern, schema, ttl, rule, checked("app name", app)))
 
 
 def _checked_revision(revision: object) -> int:

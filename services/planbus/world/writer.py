@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from planbus.plans.values import digest, preview, same
-from planbus.telemetry.spans import writing
-from planbus.world.keys import Settler, checked_key, enforce, governing
-from planbus.world.shelf import Shelf
+from planbus.telemetry.spans import world_write_span
+from planbus.world.keys import DisputeRule, checked_key, declarations_for, enforce
+from planbus.world.shelf import FactStore
 from planbus_schemas.errors import BadInput, StaleWrite
 from planbus_schemas.facts import Declaration, Fact, Prepared
 
 #: An atomic batch holds 1,000 messages, and one may be the write's mark.
-MOST_KEYS = 999
+MAX_KEYS = 999
 _MOST_CONFLICTS = 1000
 
 
@@ -28,7 +28,7 @@ class Author:
     step: str | None = None
     seed: str | None = None
     #: The functions that settle disputes and that this process has, by pattern.
-    functions: Mapping[str, Settler] = field(default_factory=dict)
+    functions: Mapping[str, DisputeRule] = field(default_factory=dict)
     _free: dict[str, list[int]] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -73,7 +73,7 @@ class Draft:
 
 
 async def write(
-    shelf: Shelf,
+    shelf: FactStore,
     author: Author,
     scope: str | None,
     keys: list[str],
@@ -85,12 +85,12 @@ async def write(
 
     Each `kind` of write is counted apart, so that a later attempt that skips one mistakes no other for it.
     """
-    with writing(len(keys)):
+    with world_write_span(len(keys)):
         return await _write(shelf, author, scope, keys, fill, kind, expected)
 
 
 async def _write(
-    shelf: Shelf,
+    shelf: FactStore,
     author: Author,
     scope: str | None,
     keys: list[str],
@@ -98,8 +98,8 @@ async def _write(
     kind: str,
     expected: Mapping[str, int | None] | None,
 ) -> list[Fact]:
-    if len(keys) > MOST_KEYS:
-        raise BadInput(f"One write holds at most {MOST_KEYS} keys, and this has {len(keys)}. Split it.")
+    if len(keys) > MAX_KEYS:
+        raise BadInput(f"One write holds at most {MAX_KEYS} keys, and this has {len(keys)}. Split it.")
     versions = {key: _checked_version(each) for key, each in (expected or {}).items() if each is not None}
     run_id = None if author.seed is None else author.run_id
     trace_id = author.trace()
@@ -141,7 +141,9 @@ def _checked_version(version: object) -> int:
     return version
 
 
-async def _repeats(shelf: Shelf, first: list[Fact], drafts: list[Draft], versions: Mapping[str, int]) -> bool:
+async def _repeats(
+    shelf: FactStore, first: list[Fact], drafts: list[Draft], versions: Mapping[str, int]
+) -> bool:
     """Whether this call is the one that an earlier attempt applied as `first`.
 
     It is not if it expects a version that neither `first` replaced nor a fresh read could have given.
@@ -174,7 +176,9 @@ def _draft(
         step=author.step,
     )
     return Draft(
-        fact, last if last and last.holds(prepared.now) else None, governing(prepared.declarations, key)
+        fact,
+        last if last and last.holds(prepared.now) else None,
+        declarations_for(prepared.declarations, key),
     )
 
 

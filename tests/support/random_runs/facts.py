@@ -2,7 +2,7 @@
 
 from planbus.plans.schemas import violations
 from planbus.plans.values import compact
-from planbus.world.relay import SyncWorld, finish
+from planbus.world.relay import SyncWorld, run_blocking
 from planbus.world.world import World
 from planbus.world.writer import Author
 from planbus_schemas import events as e
@@ -24,7 +24,7 @@ class Facts:
 
     def _world(self, step=None, scope=None):
         author = Author("someone", lambda: "0" * 32, step and self.run.id, step)
-        return SyncWorld(World(self.bench.shelf, author, scope))
+        return SyncWorld(World(self.bench.fact_store, author, scope))
 
     def change(self, step=None):
         rng = self.rng
@@ -44,9 +44,11 @@ class Facts:
         return [m.Look(keys=[key]) for key in keys if key in self.watched] * self.rng.choice([1, 1, 2])
 
     def _versions(self, key):
-        shelf = self.bench.shelf
+        shelf = self.bench.fact_store
         scopes = self.run.id, None
-        return [fact for scope in scopes for fact in finish(shelf.snapshot(scope, [key], len(shelf.log)))]
+        return [
+            fact for scope in scopes for fact in run_blocking(shelf.snapshot(scope, [key], len(shelf.log)))
+        ]
 
     def _fact(self, key):
         return next((fact for fact in self._versions(key) if fact.holds(self.bench.now)), None)
@@ -88,7 +90,7 @@ class Facts:
         assert not run.looking, "a step waits for a look that is not coming"
         for task, held in self.held.items() if not run.stop else ():
             approving = task.question and task.question.kind == "approval"
-            queued = task.flight and not (task.flight.started or task.flight.withdrawing)
+            queued = task.in_flight and not (task.in_flight.started or task.in_flight.withdrawing)
             if not (approving or task.status == "delayed" or task in run.blocked or queued):
                 continue
             for key, schema in held if task.status != "unknown" else ():

@@ -2,7 +2,7 @@
 
 from planbus.plans.parse import parse_plan
 from planbus.router.core import lineage
-from planbus.router.core.commands import Seek
+from planbus.router.core.commands import PollChild
 from planbus.runs.forkpreview import preview_of
 from planbus.runs.forks import cut
 from planbus_schemas import events as e
@@ -57,7 +57,7 @@ class Family:
         raise AssertionError("the run does not end")
 
     def carry(self, sender, command):
-        if isinstance(command, Seek):
+        if isinstance(command, PollChild):
             child = self.worlds.get(command.child)
             if child is None or child.run.end:
                 report = lineage.report(child.run) if child else m.ChildReport(child=command.child)
@@ -66,7 +66,7 @@ class Family:
             if isinstance(command.payload, m.Submit):
                 assert command.run_id not in self.worlds, "one id served two child runs"
                 self._check_heritage(sender, command.payload)
-                self.join(sender.bench.beside(command.run_id), sender)
+                self.join(sender.bench.for_run(command.run_id), sender)
             self.worlds[command.run_id].inbox.append(("router", command.payload))
 
     def lose(self, world):
@@ -91,13 +91,13 @@ class Family:
             for name, known in run.children.items():
                 if (child := self.worlds.get(name)) is None:
                     continue
-                assert known.standing.cost == child.run.spent, "a child's cost is not counted"
+                assert known.reported.cost == child.run.spent, "a child's cost is not counted"
                 assert (name in run.awaited) == (not child.run.end)
                 assert set(known.questions) == set(child.run.questions), "a question does not get through"
                 assert child.run.stop or child.run.end or not run.stop, "a child outlives its parent's stop"
                 assert run.status != "waiting" or child.run.end or child.run.status == "waiting"
                 assert (name in run.parked) == (child.run.status == "waiting")
-                effects = known.standing.effects
+                effects = known.reported.effects
                 assert effects != "none" or not child.referee.lasting(), "a child's side effect is not known"
             if not run.children.keys() & self.lost:
                 theirs = sum(self.worlds[name].run.spent.tokens for name in run.children)
@@ -109,7 +109,7 @@ class Family:
         before = rng.choice(list(run.tasks)) if run.tasks and rng.random() < 0.4 else None
         plan = invent_edit(rng, run.plan) if run.version and rng.random() < 0.4 else None
         submission = m.Submit(goal=run.submission.goal, plan=plan, fork=m.Fork(run.id, before, version))
-        world = self.join(source.bench.beside(name))
+        world = self.join(source.bench.for_run(name))
         world.referee.descends_from(source.referee)
         events = world.turn([("client", submission)])
         try:

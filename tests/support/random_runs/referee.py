@@ -6,7 +6,7 @@ from collections import Counter
 from planbus.plans.references import dependencies
 from planbus.plans.values import compact
 from planbus.router.core.commands import Send
-from planbus.router.core.policy import Case
+from planbus.router.core.policy import RuleInput
 from planbus.runs.state import UNSTARTED
 from planbus.runs.transitions import Phase
 from planbus_schemas import events as e
@@ -19,7 +19,7 @@ from support.random_runs.effects import Effects
 class Referee:
     def __init__(self, bench):
         self.bench, self.run = bench, bench.run
-        self.specs = dict(bench.outside.pools)
+        self.specs = dict(bench.environment.pools)
         self.planning = self.stopping = self.concluded = self.plan_approved = False
         self.last_call = {}
         self.effects = Effects()
@@ -205,7 +205,7 @@ class Referee:
         task = self.run.tasks[event.step]
         for earlier in self.run.children.values():
             if earlier.task is task and earlier.id != event.child:
-                assert earlier.standing.effects == "unknown" or task.cleared, (
+                assert earlier.reported.effects == "unknown" or task.cleared, (
                     "a child was run again by itself"
                 )
         self._check_order(task.root)
@@ -215,12 +215,12 @@ class Referee:
         task, policy = self.run.tasks[call.step], self.bench.policy
         self.callers[call.id] = task
         assert call.idempotency_key not in self.done, f"{call.step} succeeded, and was sent again"
-        twins = task.parent and sum(item.item == task.item for item in task.parent.fan.items) > 1
+        twins = task.parent and sum(item.item == task.item for item in task.parent.fan_out.items) > 1
         if not twins and (work := (task.step.id, task.step.tool, compact(call.args))) in self.done:
             assert task.step.expect and self.done[work] == "odd", f"the work of {call.step} was redone"
-        verdict = policy.setting("review", Case({}, self.specs[event.pool], call.args))[0]
+        verdict = policy.setting("review", RuleInput({}, self.specs[event.pool], call.args))[0]
         assert verdict != "deny"
-        if task.step.fill and not task.route:
+        if task.step.fill and not task.fallback_index:
             assert call.args["step"] == task.step.id, "a model set an argument that was not left to it"
             assert call.args["blank"].startswith("${a} of "), "filled text was read as a reference"
             assert call.args["blank"] == self.filled.get(task, call.args)["blank"]
@@ -261,7 +261,7 @@ class Referee:
             assert task.status == "succeeded" or (step.optional and task.tolerated), (
                 f"{name} is {task.status}"
             )
-            for item in task.fan.items if task.fan else ():
+            for item in task.fan_out.items if task.fan_out else ():
                 assert item.status == "succeeded" or (step.optional and item.tolerated)
 
     def _check_books(self):
@@ -279,7 +279,7 @@ class Referee:
         if run.flights or run.sleepers or run.consult or run.filling:
             assert run.timer_at is not None or run.withdrawing, "nothing watches the run"
         for task in run.tasks.values():
-            if (fan := task.fan) and not task.retired:
+            if (fan := task.fan_out) and not task.retired:
                 under_way = sum(item.status in ("running", "unknown") for item in fan.items)
                 assert under_way <= fan.active <= (task.step.concurrency or len(fan.items))
 
@@ -292,5 +292,5 @@ class Referee:
             assert not {task.key for task in run.effects} - self.late, "an effect was never undone"
         assert not [key for key, task in run.tasks.items() if task.status in UNSTARTED]
         for task in run.tasks.values():
-            in_doubt = task.fan and any(item.status == "unknown" for item in task.fan.items)
+            in_doubt = task.fan_out and any(item.status == "unknown" for item in task.fan_out.items)
             assert task.status != "running" or in_doubt, f"{task.key} is left running"

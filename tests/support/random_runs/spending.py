@@ -24,7 +24,7 @@ class Spending:
 
     def hears(self, run, messages):
         """Before the turn. A call that was given up on holds no reservation, and an undo needs none."""
-        open_ = {fill.asked.request for fill in run.filling.values()} | {run.consult and run.consult.request}
+        open_ = {fill.event.request for fill in run.filling.values()} | {run.consult and run.consult.request}
         open_ |= {c for c, flight in run.flights.items() if not (flight.task.undoes or flight.call.settle)}
         for _, message in messages:
             request = getattr(message, "call", None) or getattr(message, "request", None)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from planbus.router.core.commands import Seek, Send, SetTimer, Tell, Watch, Withdraw
+from planbus.router.core.commands import PollChild, Send, SendToRun, SetTimer, Watch, Withdraw
 from planbus.runs.progress import Progress
 from planbus.runs.views import state_of
 from planbus.testing.bench import over_the_wire
@@ -75,7 +75,7 @@ class World:
         for command in commands:
             if isinstance(command, SetTimer):
                 self.timers.append(command.at)
-            elif isinstance(command, Tell | Seek):
+            elif isinstance(command, SendToRun | PollChild):
                 self.family.carry(self, command)
             elif isinstance(command, Watch):
                 self.facts.watched.update(command.keys)
@@ -134,7 +134,7 @@ class World:
 
     def upset(self):
         outside, pool = (
-            self.bench.outside,
+            self.bench.environment,
             self.rng.choice([*(tool.pool for tool in TOOLS), "default:@planner", "default:@fill"]),
         )
         if (roll := self.rng.random()) < 0.4:
@@ -150,7 +150,7 @@ class World:
 
     def start(self):
         pool, call = self.take(self.queued)
-        if pool not in self.bench.outside.absent:
+        if pool not in self.bench.environment.absent:
             self.claimed.add(call.id)
             self.running[call.id] = pool, call
             self.referee.started(call)

@@ -6,7 +6,7 @@ import typer
 from typer import Argument, Option
 
 from planbus.cli import options as o
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 
 cli = typer.Typer(rich_markup_mode=None)
 
@@ -16,7 +16,7 @@ def agents(json: o.Json = False, nats: o.Nats = None, namespace: o.Namespace = N
     """List who is alive, what they serve, and each pool's backlog."""
     from planbus.cli.agents import listings
 
-    return listings.agents(Place(nats, namespace), json=json)
+    return listings.agents(ConnectionOptions(nats, namespace), json=json)
 
 
 @cli.command()
@@ -30,8 +30,8 @@ def subscriptions(
     from planbus.cli.agents import listings
 
     if remove is not None:
-        return listings.unsubscribe(Place(nats, namespace), remove, json=json)
-    return listings.subscriptions(Place(nats, namespace), json=json)
+        return listings.unsubscribe(ConnectionOptions(nats, namespace), remove, json=json)
+    return listings.subscriptions(ConnectionOptions(nats, namespace), json=json)
 
 
 @cli.command()
@@ -44,7 +44,7 @@ def aside(
     """List the messages that were set aside as unusable, and why."""
     from planbus.cli.agents import listings
 
-    return listings.aside(Place(nats, namespace), limit, json=json)
+    return listings.aside(ConnectionOptions(nats, namespace), limit, json=json)
 
 
 @cli.command()

@@ -6,12 +6,12 @@ from typing import TypeVar
 
 from planbus import display
 from planbus.cli import output
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus.cli.styled import emit_table
 from planbus.client.client import Client
 from planbus.hosting import run_loop
-from planbus.plans.values import some
-from planbus_bus.census import take_census
+from planbus.plans.values import abridged
+from planbus_bus.census import collect_stats
 from planbus_bus.sweep import sweep
 from planbus_schemas.stored import SetAside
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 _SHOWN_POOLS = 4
 
 
-def _with_client(place: Place, work: Callable[[Client], Awaitable[T]]) -> T:
+def _with_client(place: ConnectionOptions, work: Callable[[Client], Awaitable[T]]) -> T:
     async def main() -> T:
         async with place.connect() as client:
             return await work(client)
@@ -28,15 +28,15 @@ def _with_client(place: Place, work: Callable[[Client], Awaitable[T]]) -> T:
     return run_loop(main())
 
 
-def agents(place: Place, *, json: bool) -> int:
-    census = _with_client(place, lambda client: take_census(client._bus))
+def agents(place: ConnectionOptions, *, json: bool) -> int:
+    census = _with_client(place, lambda client: collect_stats(client._bus))
     if json:
         output.emit_json(census)
         return 0
     if census.agents:
         emit_table(
             ["AGENT", "ROLE", "SERVES"],
-            ([a.id, a.role, some(a.serves, _SHOWN_POOLS)] for a in census.agents),
+            ([a.id, a.role, abridged(a.serves, _SHOWN_POOLS)] for a in census.agents),
         )
     else:
         output.note(f"Nobody is alive. `{place.command('up', app='FILE')}` starts every role.")
@@ -57,7 +57,7 @@ def agents(place: Place, *, json: bool) -> int:
     return 0
 
 
-def subscriptions(place: Place, *, json: bool) -> int:
+def subscriptions(place: ConnectionOptions, *, json: bool) -> int:
     found = _with_client(place, Client.subscriptions)
     if json:
         output.emit_json(found)
@@ -68,7 +68,7 @@ def subscriptions(place: Place, *, json: bool) -> int:
     return 0
 
 
-def unsubscribe(place: Place, name: str, *, json: bool) -> int:
+def unsubscribe(place: ConnectionOptions, name: str, *, json: bool) -> int:
     _with_client(place, lambda client: client.unsubscribe(name))
     if json:
         output.emit_json({"removed": name})
@@ -77,11 +77,11 @@ def unsubscribe(place: Place, name: str, *, json: bool) -> int:
     return 0
 
 
-def aside(place: Place, limit: int, *, json: bool) -> int:
+def aside(place: ConnectionOptions, limit: int, *, json: bool) -> int:
     async def read(client: Client) -> list[SetAside]:
         if not await sweep(client._bus):
             output.note("Not all that is stored has been looked at yet. Run this again to go on.")
-        return await client._bus.aside.newest(limit)
+        return await client._bus.dead_letters.newest(limit)
 
     # The list says all that the sweep's warnings would.
     logging.disable(logging.WARNING)
@@ -99,7 +99,7 @@ def aside(place: Place, limit: int, *, json: bool) -> int:
 
 
 def _entry(entry: SetAside) -> str:
-    when = display.when(entry.at) if entry.at is not None and 0 <= entry.at < 1e11 else "(no time)"
+    when = display.local_time(entry.at) if entry.at is not None and 0 <= entry.at < 1e11 else "(no time)"
     return (
         f"{when}  {display.one_line(entry.subject, 200)}\n"
         f"  {display.one_line(entry.reason)}\n"

@@ -24,7 +24,7 @@ from planbus_schemas.tools import Presence
 KINDS: dict[str, tuple[type, str]] = {
     "plan": (Plan, "A plan file, or the plan in a submission or an intent."),
     "policy": (Policy, "A router's policy file."),
-    "grant": (grant._File, "An executor's grant file."),
+    "grant": (grant.GrantFile, "An executor's grant file."),
     "envelope": (Envelope, "All that agents say to each other."),
     "record": (Record, "The events of one turn of a run."),
     "spilled": (InParts, "An envelope or a record whose large parts are in blobs."),

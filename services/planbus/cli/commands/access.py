@@ -25,14 +25,14 @@ def accounts(
     import os
     from pathlib import Path
 
-    from planbus.accounts import CONFIGURATION, key_file, read_users, size_of, write_accounts
+    from planbus.accounts import CONFIGURATION, key_file, parse_size, read_users, write_accounts
     from planbus.cli.styled import emit_table
     from planbus.hosting import run_loop
-    from planbus_bus.access.accounts import hub
+    from planbus_bus.access.accounts import hub_account
     from planbus_bus.subjects import Subjects
 
     subjects, folder = Subjects(namespace or os.environ.get("PLANBUS_NAMESPACE") or "default"), Path(out)
-    limit = None if storage is None else size_of(storage)
+    limit = None if storage is None else parse_size(storage)
     users = run_loop(read_users(Path(file)))
     fresh = write_accounts(users, subjects, folder, limit)
     for left in sorted(set(folder.glob("*.nk")) - {key_file(folder, user) for user in users}):
@@ -48,7 +48,11 @@ def accounts(
             for user in users
         }
         output.emit_json(
-            {"configuration": str(folder / CONFIGURATION), "account": hub(subjects), "users": described}
+            {
+                "configuration": str(folder / CONFIGURATION),
+                "account": hub_account(subjects),
+                "users": described,
+            }
         )
         return 0
     rows = [

@@ -31,7 +31,7 @@ def backup(
     from planbus_bus.bus import open_bus
 
     async def main() -> "Contents":
-        async with open_bus(nats, namespace, name="planbus backup", patience=_PATIENCE_SECONDS) as bus:
+        async with open_bus(nats, namespace, name="planbus backup", retry_timeout=_PATIENCE_SECONDS) as bus:
             return await back_up(bus, Path(file))
 
     _report("Backed up", run_loop(main()), json=json)
@@ -55,7 +55,9 @@ def restore(
 
     async def main(found: archive.Archive) -> "Contents":
         name = "planbus restore"
-        async with open_bus(nats, namespace, name=name, patience=_PATIENCE_SECONDS, restoring=True) as bus:
+        async with open_bus(
+            nats, namespace, name=name, retry_timeout=_PATIENCE_SECONDS, restoring=True
+        ) as bus:
             return await restoring.restore(bus, found, final=final)
 
     with archive.reading(Path(file)) as found:
@@ -72,6 +74,6 @@ def _report(verb: str, contents: "Contents", *, json: bool) -> None:
     if json:
         output.emit_json(contents._asdict())
     else:
-        when = display.when(contents.taken_at)
+        when = display.local_time(contents.taken_at)
         runs = display.counted(contents.runs, "run")
         output.emit(f"{verb} {runs} and the world at revision {contents.revision}, as of {when}.")

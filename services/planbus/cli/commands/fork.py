@@ -6,8 +6,8 @@ import typer
 from typer import Option
 
 from planbus.cli import options as o
-from planbus.cli.place import Place
-from planbus.cli.source import Source
+from planbus.cli.place import ConnectionOptions
+from planbus.cli.source import AppOptions
 
 cli = typer.Typer(rich_markup_mode=None)
 
@@ -54,10 +54,12 @@ def fork(
     an approval whatever the policy allows. It hosts, follows and exits as `run` does.
     """
     from planbus.cli import forks
-    from planbus.cli.session import Session
+    from planbus.cli.session import RunOptions
     from planbus_schemas.messages import Fork
 
-    source = Source(app, mcp, model, fill_model, instructions, uses=uses)
-    session = Session(Place(nats, namespace), source, policy, grant, concurrency, yes, json, verbose)
+    source = AppOptions(app, mcp, model, fill_model, instructions, uses=uses)
+    session = RunOptions(
+        ConnectionOptions(nats, namespace), source, policy, grant, concurrency, yes, json, verbose
+    )
     request = forks.Request(Fork(source_id, before, version), plan, inputs or [], limits or [], run_id)
     return forks.fork(session, request, dry_run=dry_run, detach=detach)

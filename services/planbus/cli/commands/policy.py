@@ -6,7 +6,7 @@ import typer
 from typer import Argument, Option
 
 from planbus.cli import options as o
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 
 cli = typer.Typer(rich_markup_mode=None)
 
@@ -32,7 +32,7 @@ def apply(
     """Make a file the namespace's policy. It governs every run from now on."""
     from planbus.cli import policies
 
-    return policies.apply(Place(nats, namespace), file, by, json=json)
+    return policies.apply(ConnectionOptions(nats, namespace), file, by, json=json)
 
 
 @cli.command()
@@ -48,7 +48,7 @@ def show(
     """Print the stored policy, as a file that `apply` reads."""
     from planbus.cli import policies
 
-    return policies.show(Place(nats, namespace), to, version, json=json)
+    return policies.show(ConnectionOptions(nats, namespace), to, version, json=json)
 
 
 @cli.command()
@@ -62,7 +62,7 @@ def history(
     """List the newest versions of the policy, with who set each and when."""
     from planbus.cli import policies
 
-    return policies.history(Place(nats, namespace), to, limit, json=json)
+    return policies.history(ConnectionOptions(nats, namespace), to, limit, json=json)
 
 
 @cli.command()
@@ -76,4 +76,4 @@ def clear(
     """Remove the stored policy. Its history stays."""
     from planbus.cli import policies
 
-    return policies.clear(Place(nats, namespace), to, by, json=json)
+    return policies.clear(ConnectionOptions(nats, namespace), to, by, json=json)

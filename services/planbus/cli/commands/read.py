@@ -6,8 +6,8 @@ import typer
 from typer import Argument, Option
 
 from planbus.cli import options as o
-from planbus.cli.place import Place
-from planbus.cli.source import Source
+from planbus.cli.place import ConnectionOptions
+from planbus.cli.source import AppOptions
 from planbus_schemas.errors import BadInput
 
 cli = typer.Typer(rich_markup_mode=None)
@@ -24,7 +24,7 @@ def show(
     """Show a run as it stands."""
     from planbus.cli import showing
 
-    return showing.show(Place(nats, namespace), run_id, events=events, json=json)
+    return showing.show(ConnectionOptions(nats, namespace), run_id, events=events, json=json)
 
 
 @cli.command()
@@ -38,7 +38,7 @@ def runs(
     """List the newest runs."""
     from planbus.cli import listings
 
-    return listings.runs(Place(nats, namespace), status, limit, json=json)
+    return listings.runs(ConnectionOptions(nats, namespace), status, limit, json=json)
 
 
 @cli.command()
@@ -54,7 +54,7 @@ def diff(
     """Compare two plans, or the versions of a run's plan."""
     from planbus.cli import diffs
 
-    return diffs.compare(Place(nats, namespace), old, new, json=json)
+    return diffs.compare(ConnectionOptions(nats, namespace), old, new, json=json)
 
 
 @cli.command()
@@ -77,9 +77,9 @@ def tools(
     """List the registered tools, or those of --app and --mcp."""
     from planbus.cli import listings
 
-    source = Source(app, mcp, to=to)
+    source = AppOptions(app, mcp, to=to)
     if forget is None:
-        return listings.tools(Place(nats, namespace), source, json=json)
+        return listings.tools(ConnectionOptions(nats, namespace), source, json=json)
     if source.hosts:
         raise BadInput("--forget acts on the server's registry, not on a file. Leave out --app and --mcp.")
-    return listings.forget(Place(nats, namespace), forget, to, json=json)
+    return listings.forget(ConnectionOptions(nats, namespace), forget, to, json=json)

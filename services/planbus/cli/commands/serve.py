@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from planbus.cli import options as o
-from planbus.cli.place import Place
-from planbus.cli.source import Source
+from planbus.cli.place import ConnectionOptions
+from planbus.cli.source import AppOptions
 
 cli = typer.Typer(rich_markup_mode=None)
 
@@ -35,7 +35,10 @@ def up(
     """Serve every role and the console in one process. With no app, the only role is a router."""
     from planbus.cli import services
 
-    place, source = Place(nats, namespace), Source(app, mcp, model, fill_model, instructions, to, uses)
+    place, source = (
+        ConnectionOptions(nats, namespace),
+        AppOptions(app, mcp, model, fill_model, instructions, to, uses),
+    )
     roles = {"router", "planner", "executor", *([] if no_console else ["console"])}
     return services.serve(
         place,
@@ -65,9 +68,9 @@ def router(
     from planbus.cli import services
 
     return services.serve(
-        Place(nats, namespace),
+        ConnectionOptions(nats, namespace),
         {"router"},
-        Source(),
+        AppOptions(),
         policy=policy,
         verbose=verbose,
         log_format=log_format,
@@ -93,7 +96,10 @@ def planner(
     """Serve an app's planner and checks, or a model as its planner."""
     from planbus.cli import services
 
-    place, source = Place(nats, namespace), Source(app, None, model, fill_model, instructions, to, uses)
+    place, source = (
+        ConnectionOptions(nats, namespace),
+        AppOptions(app, None, model, fill_model, instructions, to, uses),
+    )
     return services.serve(
         place,
         {"planner"},
@@ -124,7 +130,7 @@ def executor(
     """Serve an app's tools, or those of MCP servers."""
     from planbus.cli import services
 
-    place, source = Place(nats, namespace), Source(app, mcp, to=to)
+    place, source = ConnectionOptions(nats, namespace), AppOptions(app, mcp, to=to)
     return services.serve(
         place,
         {"executor"},
@@ -155,9 +161,9 @@ def console(
     from planbus.cli import services
 
     return services.serve(
-        Place(nats, namespace),
+        ConnectionOptions(nats, namespace),
         {"console"},
-        Source(),
+        AppOptions(),
         listen=listen,
         allowed_hosts=allowed_hosts or (),
         verbose=verbose,

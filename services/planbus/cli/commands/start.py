@@ -6,8 +6,8 @@ import typer
 from typer import Argument, Option
 
 from planbus.cli import options as o
-from planbus.cli.place import Place
-from planbus.cli.source import Source
+from planbus.cli.place import ConnectionOptions
+from planbus.cli.source import AppOptions
 
 cli = typer.Typer(rich_markup_mode=None)
 
@@ -61,10 +61,12 @@ def run(
     """
     from planbus.cli import running
     from planbus.cli.request import Request
-    from planbus.cli.session import Session
+    from planbus.cli.session import RunOptions
 
-    source = Source(app, mcp, model, fill_model, instructions, to, uses)
-    session = Session(Place(nats, namespace), source, policy, grant, concurrency, yes, json, verbose)
+    source = AppOptions(app, mcp, model, fill_model, instructions, to, uses)
+    session = RunOptions(
+        ConnectionOptions(nats, namespace), source, policy, grant, concurrency, yes, json, verbose
+    )
     request = Request(
         goal, plan, inputs or [], to, run_id, principal or [], limits or [], tools or None, plan_only, follows
     )
@@ -91,10 +93,12 @@ def wait(
 ) -> int:
     """Follow a run to its end, as `run` does."""
     from planbus.cli import running
-    from planbus.cli.session import Session
+    from planbus.cli.session import RunOptions
 
-    source = Source(app, mcp, model, fill_model, instructions, uses=uses)
-    session = Session(Place(nats, namespace), source, policy, grant, concurrency, yes, json, verbose)
+    source = AppOptions(app, mcp, model, fill_model, instructions, uses=uses)
+    session = RunOptions(
+        ConnectionOptions(nats, namespace), source, policy, grant, concurrency, yes, json, verbose
+    )
     return running.wait(session, run_id)
 
 
@@ -113,7 +117,9 @@ def check(
     """Validate a plan, and run nothing. With --app or --mcp, no server is needed."""
     from planbus.cli import checking
 
-    return checking.check(Place(nats, namespace), plan, Source(app, mcp, to=to), inputs, policy, json=json)
+    return checking.check(
+        ConnectionOptions(nats, namespace), plan, AppOptions(app, mcp, to=to), inputs, policy, json=json
+    )
 
 
 @cli.command("eval")
@@ -153,7 +159,7 @@ def evaluate(
 
     return evaluating.score(
         cases,
-        Source(app, mcp, model, fill_model, instructions, to, uses),
+        AppOptions(app, mcp, model, fill_model, instructions, to, uses),
         names or [],
         repeats=repeats,
         threshold=threshold,

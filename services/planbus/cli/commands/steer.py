@@ -7,7 +7,7 @@ import typer
 from typer import Argument
 
 from planbus.cli import options as o
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus_schemas.errors import BadInput
 
 cli = typer.Typer(rich_markup_mode=None)
@@ -26,7 +26,9 @@ def approve(
     """Approve a call or a plan."""
     from planbus.cli import steering
 
-    return steering.judge(Place(nats, namespace), run_id, question, by, reason, approved=True, json=json)
+    return steering.judge(
+        ConnectionOptions(nats, namespace), run_id, question, by, reason, approved=True, json=json
+    )
 
 
 @cli.command()
@@ -42,7 +44,9 @@ def deny(
     """Deny a call or a plan."""
     from planbus.cli import steering
 
-    return steering.judge(Place(nats, namespace), run_id, question, by, reason, approved=False, json=json)
+    return steering.judge(
+        ConnectionOptions(nats, namespace), run_id, question, by, reason, approved=False, json=json
+    )
 
 
 # Unknown options pass as arguments, so that a negative number needs no `--` before it.
@@ -61,7 +65,7 @@ def answer(
 
     if value.startswith("--") and "--" not in sys.argv:
         raise BadInput(f"No such option: {value}. If that is the answer, put `--` before it.")
-    return steering.answer(Place(nats, namespace), run_id, question, value, by, json=json)
+    return steering.answer(ConnectionOptions(nats, namespace), run_id, question, value, by, json=json)
 
 
 @cli.command()
@@ -76,7 +80,7 @@ def cancel(
     """Stop a run, and undo what its plan can."""
     from planbus.cli import steering
 
-    return steering.cancel(Place(nats, namespace), run_id, by, reason, json=json)
+    return steering.cancel(ConnectionOptions(nats, namespace), run_id, by, reason, json=json)
 
 
 @cli.command()
@@ -84,4 +88,4 @@ def delete(run_id: o.RunId, by: o.By = None, nats: o.Nats = None, namespace: o.N
     """Remove an ended run, with its own keys of the world."""
     from planbus.cli import steering
 
-    return steering.delete(Place(nats, namespace), run_id, by)
+    return steering.delete(ConnectionOptions(nats, namespace), run_id, by)

@@ -14,7 +14,7 @@ from planbus.insight.delays import totals
 from planbus.insight.explanation import Explanation, Spending
 from planbus.insight.path import Family, Part
 from planbus.insight.spans import Kind
-from planbus.insight.wording import lasting, priced, share
+from planbus.insight.wording import format_cost, format_duration, format_share
 from planbus.spending import dollars
 
 _MOST_LEGS, _MOST_SPENDERS = 10, 8
@@ -67,13 +67,15 @@ def time_lines(family: Family, found: Explanation, width: int, everything: bool)
     legs = _legs(family, found, everything)
     longest = nlargest(len(legs) if everything else _MOST_LEGS, legs, key=lambda leg: leg.seconds)
     shown = set(map(id, longest))
-    yield Text(f"Critical path, {lasting(found.seconds)}", "bold")
+    yield Text(f"Critical path, {format_duration(found.seconds)}", "bold")
     column = min(max(cell_len(one_line(leg.name)) for leg in longest), width // 3)
     for leg in legs:
         if id(leg) in shown:
             layer = next(iter(totals(leg.parts, lambda part: part.layer)))
             kinds = totals(leg.parts, lambda part: part.kind).items()
-            told = [f"{lasting(s)} {_WORDS.get(kind, kind)}" for kind, s in kinds if s >= leg.seconds / 20]
+            told = [
+                f"{format_duration(s)} {_WORDS.get(kind, kind)}" for kind, s in kinds if s >= leg.seconds / 20
+            ]
             name = one_line(leg.name)
             text = f"{name}{' ' * (column - cell_len(name))}  {', '.join(told)}"
             line = (
@@ -83,24 +85,24 @@ def time_lines(family: Family, found: Explanation, width: int, everything: bool)
     if rest := [leg.seconds for leg in legs if id(leg) not in shown]:
         yield from wrapped(counted(len(rest), "shorter part"), width, _amount(sum(rest), found.seconds))
     layers = sorted(found.layers.items(), key=lambda each: -each[1])
-    told = [f"{layer} {lasting(s)} ({share(s, found.seconds)})" for layer, s in layers if s]
+    told = [f"{layer} {format_duration(s)} ({format_share(s, found.seconds)})" for layer, s in layers if s]
     yield from wrapped(", ".join(told), width, "  By layer: ")
 
 
 def _amount(seconds: float, whole: float) -> str:
-    return f"  {lasting(seconds):>6} {share(seconds, whole):>4}  "
+    return f"  {format_duration(seconds):>6} {format_share(seconds, whole):>4}  "
 
 
 def cost_lines(cost: Spending, width: int, everything: bool) -> Iterator[Text]:
     spent = cost.total.usd or cost.total.tokens
-    yield from wrapped(f"Cost: {priced(cost.total) if spent else 'none reported'}", width, style="bold")
+    yield from wrapped(f"Cost: {format_cost(cost.total) if spent else 'none reported'}", width, style="bold")
     if cost.planner.usd or cost.planner.tokens:
-        yield from wrapped(f"planner: {priced(cost.planner)}", width, "  ")
+        yield from wrapped(f"planner: {format_cost(cost.planner)}", width, "  ")
     for noun, costs in (("step", cost.steps), ("child run", cost.children)):
         dearest = sorted(costs.items(), key=lambda each: (-each[1].usd, -each[1].tokens)) if spent else []
         for name, each in dearest if everything else dearest[:_MOST_SPENDERS]:
             note = ", counted in its step" * (costs is cost.children)
-            yield from wrapped(f"{noun} {name}: {priced(each)}{note}", width, "  ")
+            yield from wrapped(f"{noun} {name}: {format_cost(each)}{note}", width, "  ")
         if not everything and len(dearest) > _MOST_SPENDERS:
             yield Text(f"  and {counted(len(dearest) - _MOST_SPENDERS, f'other {noun}')}")
     if cost.limits:
@@ -117,6 +119,6 @@ def cost_lines(cost: Spending, width: int, everything: bool) -> Iterator[Text]:
 
 def _against(name: str, used: float, bound: float) -> str:
     if name in ("usd", "seconds"):
-        write = dollars if name == "usd" else lasting
+        write = dollars if name == "usd" else format_duration
         return f"{write(used)} of {write(bound)}"
     return f"{used:,.0f} of {bound:,.0f} {name}"

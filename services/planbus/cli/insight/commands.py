@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from planbus.cli import options as o
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 
 cli = typer.Typer(rich_markup_mode=None)
 
@@ -30,7 +30,7 @@ def trace(
     from planbus.cli.insight import tracing
 
     return tracing.trace(
-        Place(nats, namespace), run, everything=everything, step=step, width=width, json=json
+        ConnectionOptions(nats, namespace), run, everything=everything, step=step, width=width, json=json
     )
 
 
@@ -45,4 +45,4 @@ def explain(
     """Say which layer a failure or a delay lay with, and tell the run's story."""
     from planbus.cli.insight import explaining
 
-    return explaining.explain(Place(nats, namespace), run, everything=everything, json=json)
+    return explaining.explain(ConnectionOptions(nats, namespace), run, everything=everything, json=json)

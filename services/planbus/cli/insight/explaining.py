@@ -10,7 +10,7 @@ from planbus.cli import output
 from planbus.cli.insight.accounts import cost_lines, time_lines
 from planbus.cli.insight.page import COLOURS, cropped, heading, screen_width, wrapped
 from planbus.cli.insight.reading import Logs, read
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus.cli.questions import instructions
 from planbus.cli.styled import emit_rows
 from planbus.hosting import run_loop
@@ -18,7 +18,7 @@ from planbus.insight import explanation
 from planbus.insight.findings import Finding, brief
 from planbus.insight.spans import Party
 from planbus.insight.story import Entry, story_of
-from planbus.insight.wording import clock
+from planbus.insight.wording import format_offset
 from planbus.narration import narrate
 from planbus.plans.values import listing
 from planbus_schemas.codes import Code
@@ -31,15 +31,15 @@ _WHOM = {
 }
 # A run that is over sooner had no delay to explain.
 _QUICK_SECONDS = 1.0
-_HERE = Place(None, None)
+_HERE = ConnectionOptions(None, None)
 _FIRST, _LAST, _CHANGES = 15, 25, 8
 
 
-def explain(place: Place, run_id: str, *, everything: bool, json: bool) -> int:
+def explain(place: ConnectionOptions, run_id: str, *, everything: bool, json: bool) -> int:
     logs = run_loop(read(place, run_id))
     if json:
         found = explanation.explain(logs.family, run_id, logs.now)
-        story = story_of(run_id, logs.records, narrate, whole=everything)
+        story = story_of(run_id, logs.records, narrate, everything=everything)
         output.emit_json({**msgspec.to_builtins(found), "story": story})
         return 0
     emit_rows(page(logs, run_id, screen_width(), everything=everything, place=place))
@@ -49,7 +49,7 @@ def explain(place: Place, run_id: str, *, everything: bool, json: bool) -> int:
 
 
 def page(
-    logs: Logs, run_id: str, width: int, *, everything: bool = False, place: Place = _HERE
+    logs: Logs, run_id: str, width: int, *, everything: bool = False, place: ConnectionOptions = _HERE
 ) -> list[Text]:
     found = explanation.explain(logs.family, run_id, logs.now)
     run, root = logs.family[run_id].run, logs.family[run_id].root
@@ -61,7 +61,7 @@ def page(
         and any(t.released for t in run.tasks.values())
     ):
         then = f"`{place.command('fork', run_id)}` starts a new run from the work that was finished."
-    story = story_of(run_id, logs.records, narrate, whole=everything)
+    story = story_of(run_id, logs.records, narrate, everything=everything)
     sections = [
         heading(run_id, found.status, found.seconds, width) + list(_verdict(found, width, then)),
         list(_story(story, root.start, width, everything)) if root else [],
@@ -107,13 +107,13 @@ def _story(story: list[Entry], origin: float, width: int, everything: bool) -> I
         return
     yield Text("Story", "bold")
     whole = story[-1].at - origin
-    indent = " " * (len(clock(0, whole)) + 6)
+    indent = " " * (len(format_offset(0, whole)) + 6)
     if not everything and (left_out := len(story) - _FIRST - _LAST) > 1:
         gap = Entry(at=story[_FIRST].at, event="", text=f"({left_out:,} more, which --all tells)")
         story = [*story[:_FIRST], gap, *story[-_LAST:]]
     for entry in story:
         more = f" (and {entry.repeats:,} more like it)" if entry.repeats else ""
-        when = clock(max(entry.at - origin, 0), whole)
+        when = format_offset(max(entry.at - origin, 0), whole)
         yield from wrapped(entry.text + more, width, f"  {when}  ", hang=len(indent))
         changes = entry.changes if everything else entry.changes[:_CHANGES]
         for change in changes:

@@ -8,7 +8,7 @@ from rich.text import Text
 from planbus import display
 from planbus.cli import output
 from planbus.insight.spans import Party
-from planbus.insight.wording import lasting
+from planbus.insight.wording import format_duration
 from planbus_schemas.codes import RunStatus
 
 COLOURS = {Party.PLANNER: "magenta", Party.ROUTER: "blue", Party.EXECUTOR: "cyan", Party.PERSON: "yellow"}
@@ -23,7 +23,9 @@ def screen_width() -> int:
 def heading(run_id: str, status: RunStatus, seconds: float, width: int) -> list[Text]:
     verb = {RunStatus.SUCCEEDED: "succeeded in", RunStatus.FAILED: "failed after"}.get(status)
     verb = verb or (f"was {status} after" if status.ended else f"is {status} after")
-    return wrapped(f"Run {run_id} {verb} {lasting(seconds)}.", width, style=f"bold {_STYLES.get(status, '')}")
+    return wrapped(
+        f"Run {run_id} {verb} {format_duration(seconds)}.", width, style=f"bold {_STYLES.get(status, '')}"
+    )
 
 
 def cropped(line: Text, width: int) -> Text:

@@ -3,8 +3,8 @@
 import time
 from typing import NamedTuple
 
-from planbus.cli.place import Place
-from planbus.family import Folded, family_of
+from planbus.cli.place import ConnectionOptions
+from planbus.family import TimelineReader, read_family
 from planbus.insight.timeline import Timeline
 from planbus_schemas.events import Record
 
@@ -16,11 +16,11 @@ class Logs(NamedTuple):
     now: float
 
 
-async def read(place: Place, run_id: str) -> Logs:
+async def read(place: ConnectionOptions, run_id: str) -> Logs:
     async with place.connect() as client:
         handle = client.run(run_id)
         await handle._require()
-        await (own := Folded(client._bus.log, run_id)).catch_up()
+        await (own := TimelineReader(client._bus.log, run_id)).catch_up()
         handle._refuse_deleted(own.timeline.run)
-        family = await family_of(client._bus.log, own.timeline, {})
+        family = await read_family(client._bus.log, own.timeline, {})
     return Logs(family, own.records, time.time())

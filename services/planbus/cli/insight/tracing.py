@@ -9,20 +9,26 @@ from planbus.cli import output
 from planbus.cli.insight.page import heading, screen_width, wrapped
 from planbus.cli.insight.reading import Logs, read
 from planbus.cli.insight.waterfall import Waterfall
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus.cli.styled import emit_rows
 from planbus.hosting import run_loop
 from planbus.insight.path import critical_path, horizon, unattended_since
 from planbus.insight.rows import Rows
 from planbus.insight.spans import Kind, Span
 from planbus.insight.timeline import Timeline
-from planbus.insight.wording import lasting
+from planbus.insight.wording import format_duration
 from planbus.plans.values import listing, preview, suggest
 from planbus_schemas.errors import BadInput
 
 
 def trace(
-    place: Place, run_id: str, *, everything: bool, step: str | None, width: int | None, json: bool
+    place: ConnectionOptions,
+    run_id: str,
+    *,
+    everything: bool,
+    step: str | None,
+    width: int | None,
+    json: bool,
 ) -> int:
     logs = run_loop(read(place, run_id))
     if json:
@@ -91,7 +97,7 @@ def page(
         lines += Waterfall(rows, root.start, now, width, unicode=unicode).lines()
     notes = []
     if (since := unattended_since(timeline, now)) is not None:
-        notes.append(f"No router has attended to this run for {lasting(now - since)}.")
+        notes.append(f"No router has attended to this run for {format_duration(now - since)}.")
     pending = [task.key for task in timeline.run.unfinished.values() if task.unmet]
     if pending and not timeline.run.stop:
         notes.append(f"Yet to begin: {listing(pending, 6)}.")

@@ -11,7 +11,7 @@ from planbus.display import one_line
 from planbus.insight.axis import Axis
 from planbus.insight.rows import Row, moments
 from planbus.insight.spans import Kind, Party, Span
-from planbus.insight.wording import lasting
+from planbus.insight.wording import format_duration
 
 _WORK, _QUEUE, _ROUTER, _TIMER, _PERSON, _EXTENT, _CUT = "█░▒┄?─≈"
 _LEGEND = {
@@ -46,7 +46,10 @@ class Waterfall:
 
     def lines(self) -> Iterator[Text]:
         axis = self._axis
-        first, last = lasting(max(axis.start - self._origin, 0)), lasting(axis.end - self._origin)
+        first, last = (
+            format_duration(max(axis.start - self._origin, 0)),
+            format_duration(axis.end - self._origin),
+        )
         ruler = first + last.rjust(axis.columns - len(first)) if len(first + last) < axis.columns else ""
         yield Text(" " * (self._label + _TIME_COLUMNS + 4) + ruler, "dim")
         for row in self._rows:
@@ -55,7 +58,7 @@ class Waterfall:
         keys = ["* critical path", *(f"{g} {name}" for g, name in _LEGEND.items() if g in self._used)]
         if axis.cuts:
             total = sum(end - start for start, end in axis.cuts)
-            keys.append(f"{_CUT} {lasting(total)} not to scale")
+            keys.append(f"{_CUT} {format_duration(total)} not to scale")
         line = ""
         for key in keys:
             if line and len(line) + len(key) + 3 > self._width:
@@ -84,7 +87,7 @@ class Waterfall:
     def _lines(self, row: Row) -> Iterator[Text]:
         line = Text("* " if row.critical else "  ")
         line += self._cell(_indented(row), self._label, "red" if row.failed else "bold" * row.critical)
-        line.append(f" {lasting(row.end - row.start):>{_TIME_COLUMNS}} ")
+        line.append(f" {format_duration(row.end - row.start):>{_TIME_COLUMNS}} ")
         line += self._bar(row)
         line.append(" ")
         if self._who:

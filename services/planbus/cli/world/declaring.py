@@ -11,7 +11,7 @@ from planbus.cli.world import wording
 from planbus.cli.world.target import Absent, Opened
 from planbus.documents import read_document
 from planbus.plans.values import preview
-from planbus.world.keys import declaration
+from planbus.world.keys import checked_declaration
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Declaration
 from planbus_schemas.names import checked
@@ -41,11 +41,11 @@ def requested(
         raise BadInput("Name the authors, from the most trusted down, as in --trust ann --trust bob.")
     schema = None if schema_file is None else read_document(Path(schema_file), "schema")
     authors = [text_of(author) for author in trust or ()]
-    return declaration(text_of(pattern), schema, ttl, authors or rule, checked("app name", app))
+    return checked_declaration(text_of(pattern), schema, ttl, authors or rule, checked("app name", app))
 
 
 async def _declared(opened: Opened, pattern: str | None) -> list[Declaration]:
-    found = [each for each in await opened.world._shelf.declarations() if pattern in (None, each.pattern)]
+    found = [each for each in await opened.world._store.declarations() if pattern in (None, each.pattern)]
     if pattern is not None and not found:
         raise Absent(
             f"Nothing is declared for {preview(pattern)}. "
@@ -58,10 +58,10 @@ async def declare(opened: Opened, wanted: Declaration, remove: bool) -> None:
     if remove:
         await _declared(opened, wanted.pattern)
     elif old := next(
-        (d for d in await opened.world._shelf.declarations() if d.pattern == wanted.pattern), None
+        (d for d in await opened.world._store.declarations() if d.pattern == wanted.pattern), None
     ):
         wanted = _amended(old, wanted)
-    await opened.world._shelf.declare(wanted)
+    await opened.world._store.declare(wanted)
     done = "Took back the declaration of" if remove else "Declared"
     opened.answer(wanted, f"{done} {wording.name(wanted.pattern)}.")
 

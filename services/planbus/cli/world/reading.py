@@ -17,7 +17,7 @@ from planbus_schemas.facts import Change, Fact
 async def last_version(world: World, key: str, at: int | None) -> Fact | None:
     """Even if it is a deletion, or has expired."""
     revision = (await world._moment(at)).revision
-    return next(iter(await world._shelf.snapshot(world._scope, [checked_key(key)], revision)), None)
+    return next(iter(await world._store.snapshot(world._scope, [checked_key(key)], revision)), None)
 
 
 async def absent(world: World, key: str, at: int | None = None) -> Absent:
@@ -26,9 +26,9 @@ async def absent(world: World, key: str, at: int | None = None) -> Absent:
     missing += "" if at is None else f" at revision {at}"
     if (last := await last_version(world, key, at)) is None:
         return Absent(f"{missing}. `planbus world list` shows the keys.")
-    fate = f"it expired at {display.when(last.expires_at or 0)}"
+    fate = f"it expired at {display.local_time(last.expires_at or 0)}"
     if last.deleted:
-        fate = f"{wording.name(last.author)} deleted it at {display.when(last.at)}"
+        fate = f"{wording.name(last.author)} deleted it at {display.local_time(last.at)}"
     return Absent(f"{missing}: {fate}. `planbus world history` shows its versions.")
 
 
@@ -41,7 +41,7 @@ async def get(opened: Opened, key: str, at: int | None) -> None:
 
 
 def _stamp(fact: Fact) -> Row:
-    return [str(fact.version), str(fact.revision), display.when(fact.at), wording.name(fact.author)]
+    return [str(fact.version), str(fact.revision), display.local_time(fact.at), wording.name(fact.author)]
 
 
 def _under(prefix: str) -> str:

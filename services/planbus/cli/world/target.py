@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from planbus.cli import output
-from planbus.cli.place import Place
+from planbus.cli.place import ConnectionOptions
 from planbus_schemas.errors import PlanbusError, StaleWrite
 
 if TYPE_CHECKING:
@@ -44,12 +44,12 @@ class Target:
         self, action: Callable[Concatenate[Opened, P], Awaitable[None]], /, *args: P.args, **kwargs: P.kwargs
     ) -> int:
         from planbus.cli.values import text_of
-        from planbus.client.handle import who
+        from planbus.client.handle import user_name
         from planbus.hosting import run_loop
 
         async def main() -> None:
-            async with Place(self.nats, self.namespace).connect() as client:
-                client._author.name = who(self.by and text_of(self.by))
+            async with ConnectionOptions(self.nats, self.namespace).connect() as client:
+                client._author.name = user_name(self.by and text_of(self.by))
                 world = client.world
                 if self.run is not None:
                     handle = client.run(text_of(self.run))

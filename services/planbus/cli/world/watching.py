@@ -35,7 +35,7 @@ async def _print(opened: Opened, prefix: str, after: int | None, limit: int | No
                 output.emit_json(fact, indent=None)
             else:
                 output.emit(
-                    f"{fact.revision}  {display.when(fact.at)}  {wording.name(fact.key)} = "
+                    f"{fact.revision}  {display.local_time(fact.at)}  {wording.name(fact.key)} = "
                     f"{wording.value(fact)}  version {fact.version} by {wording.name(fact.author)}"
                 )
             if (count := count + 1) == limit:

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, STABLE, Routes
-from planbus_bus.census import Census, census_of
+from planbus_bus.census import ClusterStats, stats_of
 from planbus_schemas.tools import GUEST, STANDING, ToolSpec, planning_apps
 
 routes = Routes()
@@ -26,10 +26,10 @@ class Deployment(Struct):
 
 
 @routes.get(f"{STABLE}/agents")
-async def list_agents(backend: Backend) -> Census:
+async def list_agents(backend: Backend) -> ClusterStats:
     """List the agents that are alive, and each pool's backlog."""
     await backend.bus.registry.refresh()
-    return await census_of(backend.bus, backend.roster.alive())
+    return await stats_of(backend.bus, backend.roster.alive())
 
 
 @routes.get(f"{STABLE}/tools")

@@ -16,7 +16,7 @@ from planbus.console.readings import Asked, Reading
 from planbus.console.routing import PAGE, STABLE, Conflict, NotFound, Routes, Sent, masked
 from planbus.plans.masking import Mask
 from planbus.plans.values import preview
-from planbus.runs.replies import objection
+from planbus.runs.replies import response_error
 from planbus_bus.runlog import UnreadableLog
 from planbus_schemas.errors import BadInput, Unreachable
 from planbus_schemas.messages import Reply, Verdict
@@ -187,7 +187,7 @@ async def _settling(backend: Backend, run_id: str, word: Verdict | Reply) -> Asy
     async with discreetly(backend, run_id):
         async with backend.readings.open(handle) as reading:
             asked = _asked(reading, run_id, word.question)
-        if why := objection(asked.question, word):
+        if why := response_error(asked.question, word):
             raise BadInput(why)
         try:
             yield handle

@@ -21,7 +21,7 @@ from planbus.insight.story import Entry, story_of
 from planbus.narration import narrate
 from planbus.plans.masking import Mask
 from planbus.runs.views import report_of
-from planbus.secrecy import Finder, StudiedLog
+from planbus.secrecy import SecretAwareLog, SecretCollector
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.outcomes import Report, Summary
 
@@ -107,8 +107,8 @@ async def explain_run(backend: Backend, run: str) -> Explained:
     """Explain a run: which layer a failure or a delay lay with, the cost, and the story."""
     async with backend.readings.open(await backend.handle(run), family=lambda _: True) as reading:
         found = explain(reading.family, run, time.time())
-        with display.wording_with(reading.mask):
-            story = story_of(run, reading.own.records, narrate, whole=False)
+        with display.masking_with(reading.mask):
+            story = story_of(run, reading.own.records, narrate, everything=False)
         return masked(reading.mask, Explained(**msgspec.structs.asdict(found), story=story))
 
 
@@ -125,7 +125,7 @@ async def follow_run(
         pass
     yield None
     bus, mask, count = copy.copy(backend.bus), Mask(), 0
-    bus.log = StudiedLog(bus.log, Finder(bus.log, bus.registry, mask))
+    bus.log = SecretAwareLog(bus.log, SecretCollector(bus.log, bus.registry, mask))
     async with aclosing(Client(bus).run(run)._follow()) as records:
         async for state, record in records:
             if record is None and state.end:

@@ -100,7 +100,7 @@ class StepDetail(Struct, kw_only=True):
 
 
 def _node(backend: Backend, run: Run, task: Task) -> Node:
-    items = task.fan.items if task.fan else None
+    items = task.fan_out.items if task.fan_out else None
     sources: Iterable[Task] = (
         [task.undoes.root] if task.undoes else () if task.parent else task.inputs.values()
     )
@@ -115,12 +115,12 @@ def _node(backend: Backend, run: Run, task: Task) -> Node:
         error=task.failure,
         tolerated=task.tolerated,
         reused=task.reused,
-        fallback=bool(task.route),
+        fallback=bool(task.fallback_index),
         undo=task.undoes is not None,
         retired=task.retired,
         child=task.child.id if task.child else None,
         wake_at=task.wake_at if task.status is StepStatus.DELAYED else None,
-        progress=backend.changes.progress(run.id, task.key, task.flight.at) if task.flight else None,
+        progress=backend.changes.progress(run.id, task.key, task.in_flight.at) if task.in_flight else None,
     )
 
 
@@ -179,7 +179,9 @@ async def get_step(
         args, resolved = _arguments(state, task)
         if spec and resolved:
             mask.learn(spec.args, args)
-        items = [item for item in (task.fan.items if task.fan else ()) if status in (None, item.status)]
+        items = [
+            item for item in (task.fan_out.items if task.fan_out else ()) if status in (None, item.status)
+        ]
         has_result = task.took_effect or task.status in (StepStatus.SUCCEEDED, StepStatus.UNDONE)
         detail = StepDetail(
             node=_node(backend, state, task),
@@ -206,7 +208,7 @@ def _arguments(run: Run, task: Task) -> tuple[dict[str, object], bool]:
             return run.args(task), True
         except BadReference:
             pass
-    return task.template(task.route), False
+    return task.template(task.fallback_index), False
 
 
 def _attempts(reading: Reading, step: str) -> list[Span]:

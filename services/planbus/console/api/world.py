@@ -107,7 +107,7 @@ async def get_provenance(
 ) -> FactTrail:
     """Tell why a fact is what it is: the steps that wrote it, and what they rested on."""
     world = await _world(backend, run)
-    if (trail := await provenance.why(world._shelf, backend.bus.log, world._scope, key, version)) is None:
+    if (trail := await provenance.why(world._store, backend.bus.log, world._scope, key, version)) is None:
         raise _absent(key, version)
     runs = list(_runs_in(trail))
     return masked(await backend.masks.of(*runs), trail) if runs else trail

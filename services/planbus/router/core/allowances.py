@@ -68,7 +68,7 @@ def serve(turn: Turn) -> None:
     # Hundreds may wait for the same thing, and what one cannot have, neither can the next.
     unmet: set[tuple[tuple[Demand, ...], bool]] = set()
     for child in list(run.demanding.values()):
-        account = child.standing.account
+        account = child.reported.account
         if any(budget.refuses(turn, demand, child.call.step) for demand in account.demands) or run.stop:
             return
         wish = account.demands, account.short
@@ -81,7 +81,7 @@ def serve(turn: Turn) -> None:
 
 
 def _meet(turn: Turn, child: Child) -> bool:
-    account, left = child.standing.account, budget.free(turn)
+    account, left = child.reported.account, budget.free(turn)
     more, overdraft = Amounts(), None
     met = False
     for demand in account.demands:
@@ -105,7 +105,7 @@ def _meet(turn: Turn, child: Child) -> bool:
 
 
 def _waiting(turn: Turn) -> list[tuple[Demand, Child | None]]:
-    theirs = [(d, child) for child in turn.run.demanding.values() for d in child.standing.account.demands]
+    theirs = [(d, child) for child in turn.run.demanding.values() for d in child.reported.account.demands]
     return [*((demand, None) for demand in turn.waiting.values()), *theirs]
 
 
@@ -117,7 +117,7 @@ def _lacks_counts(turn: Turn) -> bool:
     return any(
         left.calls < 1 or left.steps < demand.steps
         for demand, child in _waiting(turn)
-        if child is None or child.standing.account.short
+        if child is None or child.reported.account.short
     )
 
 

@@ -6,9 +6,9 @@ The core does no I/O, so it asks for a look, and the shell brings the facts with
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from planbus.plans.costs import PLANNED, SharedBudget
+from planbus.plans.costs import PLAN_BUDGET, SharedBudget
 from planbus.plans.references import BadReference, roots
-from planbus.plans.tightening import breaches
+from planbus.plans.tightening import tight_violations
 from planbus.plans.values import compact, preview
 from planbus.router.core import ladder
 from planbus.router.core.turn import Turn
@@ -26,7 +26,7 @@ class _Checks:
     """Thousands of steps may assume something of one large fact, and one look checks them all."""
 
     def __init__(self) -> None:
-        self._budget = SharedBudget(PLANNED, _STEPS_PER_LOOK)
+        self._budget = SharedBudget(PLAN_BUDGET, _STEPS_PER_LOOK)
         self._found: dict[tuple[str, int], list[str]] = {}
         self._texts: dict[int, str] = {}
 
@@ -34,7 +34,7 @@ class _Checks:
         if id(schema) not in self._texts:
             self._texts[id(schema)] = compact(schema)
         if (key := (self._texts[id(schema)], id(fact))) not in self._found:
-            self._found[key] = breaches(schema, fact and fact.value, self._budget)
+            self._found[key] = tight_violations(schema, fact and fact.value, self._budget)
         return self._found[key]
 
 
@@ -87,9 +87,9 @@ def on_look(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
             broken := _broken(turn, task, facts, checks, looking=looking)
         ):
             informed += [task] * looking
-        elif task.flight:
+        elif task.in_flight:
             # Once withdrawn, it looks again.
-            queued.append(task.flight.call.call)
+            queued.append(task.in_flight.call.call)
         else:
             _contradict(turn, task, *broken)
     if run.stop:
@@ -112,7 +112,7 @@ def _concerned(run: Run, key: str, changed: bool) -> Iterable[Task]:
 
 
 def _can_be_called_back(task: Task) -> bool:
-    if flight := task.flight:
+    if flight := task.in_flight:
         return flight.withdrawable
     asking = task.question is not None and task.question.kind is QuestionKind.CLARIFICATION
     return task.status in UNSTARTED and not asking
@@ -148,7 +148,7 @@ def _broken(
 
 def _its_own(turn: Turn, task: Task, last: Fact | None) -> bool:
     """A repeat is not contradicted by its own write. A fallback is another call, and would write again."""
-    repeat = task.attempts and (not task.route or task.flight or task.retries or task.answers)
+    repeat = task.attempts and (not task.fallback_index or task.in_flight or task.retries or task.answers)
     return bool(repeat and last and (last.run_id, last.step) == (turn.run.id, task.key))
 
 

@@ -76,9 +76,9 @@ def on_report(turn: Turn, report: ChildReport) -> None:
             failure = Failure(Code.LOST, f"the log of its child run {child.id} is gone", Layer.ROUTER)
             results.on_result(turn, Failed(call=child.call.call, failure=failure), child.call.pool)
         return
-    if now.number <= child.standing.number:
+    if now.number <= child.reported.number:
         return
-    before = child.standing.cost
+    before = child.reported.cost
     turn.emit(e.ChildHeard(child=child.id, standing=now))
     if now.cost != before:
         more = Cost(round(now.cost.usd - before.usd, 9), now.cost.tokens - before.tokens)
@@ -90,7 +90,7 @@ def on_report(turn: Turn, report: ChildReport) -> None:
 
 
 def _result(turn: Turn, child: Child, outcome: Outcome) -> CallResult:
-    call, error, effects = child.call.call, outcome.error, child.standing.effects
+    call, error, effects = child.call.call, outcome.error, child.reported.effects
     if error is None:
         if (size := len(msgspec.json.encode(outcome.answer))) <= (most := turn.limits.value_bytes):
             return Returned(call=call, value=outcome.answer)
@@ -118,7 +118,7 @@ def _relay(turn: Turn, child: Child, report: ChildReport) -> None:
                 e.QuestionClosed(question=ours, how=end.how, by=end.by, value=end.value, reason=end.reason)
             )
     # A cancel is on its way to a child that does not know of it, and no approval may overtake that.
-    if run.end or child.id not in run.awaited or (run.stop and not child.standing.stopping):
+    if run.end or child.id not in run.awaited or (run.stop and not child.reported.stopping):
         return
     for question in report.questions:
         if question.id not in child.questions:

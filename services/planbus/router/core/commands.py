@@ -9,7 +9,7 @@ import msgspec
 from planbus.plans.values import digest
 from planbus.router.core import lineage
 from planbus.runs.private import is_private
-from planbus.runs.state import Flight, Run
+from planbus.runs.state import InFlightCall, Run
 from planbus.runs.views import outcome_of
 from planbus_schemas import events as e
 from planbus_schemas.codes import RunStatus
@@ -39,7 +39,7 @@ class SetTimer:
 
 
 @dataclass(slots=True)
-class Retract:
+class UnindexQuestion:
     question: str
 
 
@@ -56,7 +56,7 @@ class Unwatch:
 
 
 @dataclass(slots=True)
-class Settle:
+class ResolveDispute:
     dispute: Dispute
     value: Any
     reason: str
@@ -68,7 +68,7 @@ class Erase:
 
 
 @dataclass(slots=True)
-class Tell:
+class SendToRun:
     """A message for this run's parent, or for one of its children. Repeats have the same `name`."""
 
     run_id: str
@@ -77,7 +77,7 @@ class Tell:
 
 
 @dataclass(slots=True)
-class Seek:
+class PollChild:
     """Look for a child's log. If it has ended or is gone, report that to this run."""
 
     child: str
@@ -95,17 +95,17 @@ Command = (
     CopyKeys
     | Watch
     | Unwatch
-    | Settle
+    | ResolveDispute
     | Erase
-    | Tell
-    | Seek
+    | SendToRun
+    | PollChild
     | Send
     | Withdraw
     | Interrupt
     | SetTimer
     | Summary
     | Question
-    | Retract
+    | UnindexQuestion
     | Outcome
 )
 
@@ -118,7 +118,7 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
     """`run` is as it stands after the events, so what they have already taken back is not sent."""
     if run.deleted_by is not None:
         # First, since nothing names the children once the log is erased.
-        yield from (Tell(child, f"{child}-delete", Delete(by=run.deleted_by)) for child in run.children)
+        yield from (SendToRun(child, f"{child}-delete", Delete(by=run.deleted_by)) for child in run.children)
         yield Erase()
         return
     if run.forked and run.submission.fork and any(event is run.forked for event in events):
@@ -132,7 +132,9 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
             continue
         if isinstance(event, e.Dispatched):
             if event.child:
-                yield Tell(event.child, event.call, lineage.submission_of(run, run.children[event.child]))
+                yield SendToRun(
+                    event.child, event.call, lineage.submission_of(run, run.children[event.child])
+                )
             elif (flight := run.flights.get(event.call)) and not flight.withdrawing:
                 yield Send(event.pool, _call(run, flight, limits), event.concurrency)
         elif isinstance(event, e.Consulted):
@@ -153,13 +155,13 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
             if event.question.id in run.questions and not run.submission.parent:
                 yield event.question
         elif isinstance(event, e.QuestionClosed):
-            yield Retract(event.question)
+            yield UnindexQuestion(event.question)
         elif isinstance(event, e.RunStarted):
             yield summary_of(run)
         elif isinstance(event, e.RunEnded):
             if run.submission.dispute and event.status is RunStatus.SUCCEEDED:
                 who = run.answered_by if run.submission.dispute.rule == "person" else f'app "{run.app}"'
-                yield Settle(
+                yield ResolveDispute(
                     run.submission.dispute, event.answer, f"{run.submission.dispute.rule}: {who} chose it"
                 )
             if run.watchers:
@@ -172,20 +174,22 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
 def _to_family(run: Run, event: e.Event, events: Sequence[e.Event]) -> Iterator[Command]:
     if isinstance(event, e.RunStopping):
         cancel = Cancel(by=f"its parent, run {run.id}", interrupt=event.interrupt)
-        yield from (Tell(child, f"{child}-cancel-{event.interrupt:d}", cancel) for child in run.awaited)
-        yield from map(Seek, run.awaited)
+        yield from (SendToRun(child, f"{child}-cancel-{event.interrupt:d}", cancel) for child in run.awaited)
+        yield from map(PollChild, run.awaited)
     elif isinstance(event, e.ChildrenSought):
-        yield from (Seek(child) for child in event.children if child in run.awaited)
+        yield from (PollChild(child) for child in event.children if child in run.awaited)
     elif isinstance(event, e.AllowanceGiven):
         if (child := run.awaited.get(event.child)) and child.allowance is event.allowance:
             name = f"{child.id}-allowance-{event.allowance.number}"
-            yield Tell(child.id, name, ChildAllowance(allowance=event.allowance))
+            yield SendToRun(child.id, name, ChildAllowance(allowance=event.allowance))
     elif isinstance(event, e.WordPassed):
         if (question := run.questions.get(event.word.question)) and question.child:
             word = msgspec.structs.replace(event.word, question=question.child.question)
-            yield Tell(question.child.run_id, f"{run.nonce}-{question.id}-word", word)
+            yield SendToRun(question.child.run_id, f"{run.nonce}-{question.id}-word", word)
     elif isinstance(event, e.ParentTold) and (parent := run.submission.parent):
-        yield Tell(parent.run_id, f"{run.nonce}-told-{event.standing.number}", lineage.report(run, events))
+        yield SendToRun(
+            parent.run_id, f"{run.nonce}-told-{event.standing.number}", lineage.report(run, events)
+        )
 
 
 def _to_read(run: Run, event: e.Event) -> list[str]:
@@ -208,18 +212,18 @@ def summary_of(run: Run) -> Summary:
 def _rehost(run: Run, event: e.RunHosted, limits: Limits) -> Iterator[Command]:
     """A call that is now in two queues starts once, since both copies need the same claim."""
     host = Host(private=event.private, policy=event.policy)
-    yield from (Tell(child, f"{child}-host-{run.hostings}", host) for child in run.awaited)
+    yield from (SendToRun(child, f"{child}-host-{run.hostings}", host) for child in run.awaited)
     if not event.moved:
         return
     for flight in run.flights.values():
         if not (flight.call.child or flight.withdrawing) and is_private(event.private, flight.call.pool):
             yield Send(flight.call.pool, _call(run, flight, limits), flight.call.concurrency)
-    for asked in (run.consult, *(fill.asked for fill in run.filling.values())):
+    for asked in (run.consult, *(fill.event for fill in run.filling.values())):
         if asked and is_private(event.private, asked.pool):
             yield Send(asked.pool, Consult(id=asked.request))
 
 
-def _call(run: Run, flight: Flight, limits: Limits) -> Call:
+def _call(run: Run, flight: InFlightCall, limits: Limits) -> Call:
     task, event = flight.task, flight.call
     return Call(
         id=event.call,
@@ -228,7 +232,7 @@ def _call(run: Run, flight: Flight, limits: Limits) -> Call:
         args=run.args(task),
         attempt=task.attempts,
         # A fallback is another call, and an API that saw the first key would answer as it did then.
-        idempotency_key=digest(f"{run.nonce}:{task.seed}:{task.route}"),
+        idempotency_key=digest(f"{run.nonce}:{task.seed}:{task.fallback_index}"),
         effect=event.effect,
         idempotent=event.idempotent,
         sent_at=flight.at,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from planbus.plans.costs import METER
+from planbus.plans.costs import CHECK_METER
 from planbus.plans.values import digest
 from planbus.router.core import (
     allowances,
@@ -26,8 +26,8 @@ from planbus.router.core import (
     watchdog,
 )
 from planbus.router.core.interrupts import cancel, reconsider, stop
-from planbus.router.core.policy import Bounds, Case, Policy
-from planbus.router.core.turn import Surroundings, Turn
+from planbus.router.core.policy import Bounds, Policy, RuleInput
+from planbus.router.core.turn import Environment, Turn
 from planbus.runs.private import host_id, hosted, routes
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
@@ -68,7 +68,7 @@ def decide(
     arrivals: Sequence[Arrival],
     now: float,
     policy: Policy,
-    outside: Surroundings,
+    outside: Environment,
     question_bytes: int = 0,
     *,
     in_parts: bool = False,
@@ -89,11 +89,11 @@ def decide(
             now = max(now, run.timer_at or now)
     turn = Turn(run, now, policy, outside)
     turn.question_bytes = question_bytes
-    metering = METER.set(turn.meter)
+    metering = CHECK_METER.set(turn.meter)
     try:
         return _decide(turn, arrivals, facts, in_parts)
     finally:
-        METER.reset(metering)
+        CHECK_METER.reset(metering)
 
 
 def _decide(
@@ -184,7 +184,7 @@ def _begin(turn: Turn, arrival: Arrival, submission: m.Submit) -> None:
             parse_strict(Bounds, submission.limits, "limits")
         if submission.plan is None and not (submission.goal or submission.fork):
             raise BadInput("A submission needs a goal or a plan.")
-        if refusal := turn.policy.refusal(Case(submission.principal), {}):
+        if refusal := turn.policy.refusal(RuleInput(submission.principal), {}):
             raise BadInput(refusal.message)
         if submission.policy is not None:
             Policy.parse(submission.policy)
@@ -237,7 +237,7 @@ def _advance(turn: Turn) -> None:
 
 
 def abort(
-    run: Run, arrival: Arrival, now: float, policy: Policy, outside: Surroundings, error: RunError
+    run: Run, arrival: Arrival, now: float, policy: Policy, outside: Environment, error: RunError
 ) -> Decision:
     """Fail a run that `decide` cannot cope with, by the shortest way: nothing is undone."""
     turn = Turn(run, now, policy, outside)

@@ -6,12 +6,12 @@ from dataclasses import replace
 import msgspec
 
 from planbus.plans.masking import Mask
-from planbus.plans.references import BadReference, whole
+from planbus.plans.references import BadReference, whole_reference
 from planbus.plans.schemas import violations
-from planbus.plans.tightening import breaches
+from planbus.plans.tightening import tight_violations
 from planbus.plans.values import preview
 from planbus.router.core import assumptions, budget, children, filling, ladder, repeats, unknown
-from planbus.router.core.policy import Case
+from planbus.router.core.policy import RuleInput
 from planbus.router.core.results import unserved
 from planbus.router.core.review import approval_of, refuse_task, review
 from planbus.router.core.sizes import failure_of
@@ -68,7 +68,7 @@ def _open_pools(turn: Turn) -> Iterable[str]:
 def _start(turn: Turn, task: Task, pool: str) -> None:
     """Every path through here takes the task out of `ready`, has its pool wait, or ends the phase."""
     step, parent = task.step, task.parent
-    if parent and parent.fan and parent.fan.halted and not task.attempts:
+    if parent and parent.fan_out and parent.fan_out.halted and not task.attempts:
         turn.emit(e.StepCancelled(step=task.key))
     elif assumptions.needs_look(turn, task):
         # Budget first: what the step sees holds only for one turn, so it could not wait after that.
@@ -81,7 +81,7 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
         turn.informed.discard(task)
     elif step.for_each is not None and not parent:
         _expand(turn, task)
-    elif task.root.refusal and not task.route:
+    elif task.root.refusal and not task.fallback_index:
         refuse_task(turn, task, task.root.refusal)
     elif in_doubt(turn.run, pool):
         turn.emit(e.StepHeld(step=task.key, until="outcome_settled"))
@@ -100,7 +100,7 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
         _dispatch(turn, task, case, rule)
 
 
-def _prepare(turn: Turn, task: Task, pool: str) -> Case | Failure:
+def _prepare(turn: Turn, task: Task, pool: str) -> RuleInput | Failure:
     run = turn.run
     spec = _child_spec(task) or turn.outside.pools.get(pool)
     if spec is None:
@@ -122,11 +122,11 @@ def _prepare(turn: Turn, task: Task, pool: str) -> Case | Failure:
         )
     if turn.outside.only_refused(pool, turn.setting("unavailable_after", pool)[0]):
         return unserved(turn, task, 0)
-    return Case(run.submission.principal, spec, args)
+    return RuleInput(run.submission.principal, spec, args)
 
 
 def _child_spec(task: Task) -> ToolSpec | None:
-    app = None if task.route else task.step.app
+    app = None if task.fallback_index else task.step.app
     return None if app is None else repeats.child_spec(app)
 
 
@@ -134,7 +134,7 @@ def _missing_prerequisite(turn: Turn, spec: ToolSpec) -> str | None:
     return next((t for t in spec.requires if pool_of(spec.app, t) not in turn.run.succeeded_pools), None)
 
 
-def _dispatch(turn: Turn, task: Task, case: Case, rule: str) -> None:
+def _dispatch(turn: Turn, task: Task, case: RuleInput, rule: str) -> None:
     run, spec, setting = turn.run, case.tool, turn.policy.setting
     assert spec
     if spec.name == RUN:
@@ -160,14 +160,14 @@ def _dispatch(turn: Turn, task: Task, case: Case, rule: str) -> None:
         )
     )
     turn.watch(min(turn.now + turn.setting("unavailable_after", spec.pool)[0], not_after + spec.timeout))
-    if run.restored_from and not spec.idempotent and task.doubted_route != task.route:
+    if run.restored_from and not spec.idempotent and task.doubted_route != task.fallback_index:
         # In this very turn, so that the call is never sent.
         unknown.lose_track(turn, task, _MAY_HAVE_RUN)
 
 
 def _advice_on_lists(turn: Turn, task: Task) -> str:
     """An MCP server sends a list of one item as that item. Such a tool is `server.tool`, with no schema."""
-    reference = whole(str(task.step.for_each))
+    reference = whole_reference(str(task.step.for_each))
     source = turn.run.tasks.get(reference.root) if reference and not reference.path else None
     spec = turn.outside.pools.get(turn.run.pool(source)) if source else None
     if spec is None or spec.result or "." not in spec.name:
@@ -199,9 +199,9 @@ def _reusable(turn: Turn, task: Task, values: list[object]) -> dict[int, int]:
     # Each item takes from the end of its list: finished work before interrupted, and else in order.
     spares = enumerate(turn.run.spares.get(task.key, ()))
     for index, item in sorted(spares, key=lambda each: (each[1].status is StepStatus.SUCCEEDED, -each[0])):
-        interrupted = item.status is StepStatus.CANCELLED and item.attempts and not item.route
+        interrupted = item.status is StepStatus.CANCELLED and item.attempts and not item.fallback_index
         fit = item.status is StepStatus.SUCCEEDED and (
-            task.step.expect is None or not breaches(task.step.expect, item.value)
+            task.step.expect is None or not tight_violations(task.step.expect, item.value)
         )
         if fit or interrupted:
             earlier.setdefault(ladder.fingerprint(turn, item), []).append(index)

@@ -6,7 +6,7 @@ from planbus.router.core.interrupts import reconsider, stop
 from planbus.router.core.sizes import failure_of
 from planbus.router.core.turn import Turn
 from planbus.runs import strays
-from planbus.runs.state import UNSTARTED, Flight, Run
+from planbus.runs.state import UNSTARTED, InFlightCall, Run
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Reason, RunStatus, StepStatus
 from planbus_schemas.intents import Trigger
@@ -46,7 +46,7 @@ def wind_down(turn: Turn) -> None:
             _end(turn, "")
             return
         if run.unknown:
-            idle = next((task for task in run.unknown if not (task.flight or task.question)), None)
+            idle = next((task for task in run.unknown if not (task.in_flight or task.question)), None)
             if idle is None:
                 return
             if not unknown.settle(turn, idle):
@@ -68,7 +68,7 @@ def wind_down(turn: Turn) -> None:
             turn.emit(e.UndoBegan(step=f"undo:{run.effects[-1].key}"))
 
 
-def _has_effect(flight: Flight) -> bool:
+def _has_effect(flight: InFlightCall) -> bool:
     """A read that the plan gives an undo, such as taking a lease, counts as well."""
     return flight.call.effect != "read" or flight.task.step.undo is not None
 

@@ -8,7 +8,7 @@ from planbus.plans.masking import Mask
 from planbus.plans.schemas import violations
 from planbus.plans.values import check_json, listing, preview
 from planbus.router.core import ladder
-from planbus.router.core.policy import Case
+from planbus.router.core.policy import RuleInput
 from planbus.router.core.turn import Turn
 from planbus.runs.state import Fill, Task
 from planbus_schemas import events as e
@@ -19,7 +19,7 @@ from planbus_schemas.outcomes import Failure
 from planbus_schemas.tools import FILL
 
 
-def ask(turn: Turn, task: Task, case: Case) -> None:
+def ask(turn: Turn, task: Task, case: RuleInput) -> None:
     run = turn.run
     request, model = f"{run.nonce}-f{run.fills_asked + 1}", turn.policy.setting("fill_model", case)[0]
     pool, needs_price = f"{run.app}:{FILL}", turn.limits.usd is not None
@@ -29,11 +29,11 @@ def ask(turn: Turn, task: Task, case: Case) -> None:
 
 def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
     fill = turn.run.fills[reply.request]
-    if fill.asked.pool != sender:
+    if fill.event.pool != sender:
         return
     turn.credit(reply.request, reply.work)
     if turn.run.filling.get(fill.task) is not fill:
-        turn.emit(e.FillFailed(step=fill.asked.step, request=reply.request, message="no longer wanted"))
+        turn.emit(e.FillFailed(step=fill.event.step, request=reply.request, message="no longer wanted"))
     elif isinstance(reply, Stumbled):
         fail(turn, fill, reply.message, final=reply.final, after=reply.retry_after)
     elif not (isinstance(reply, Decided) and isinstance(reply.intent, Answer)):
@@ -63,7 +63,7 @@ def _taken(turn: Turn, task: Task, offered: Any) -> dict[str, Any] | str:
 def fail(
     turn: Turn, fill: Fill, why: str, *, final: bool = False, after: float | None = None, silent: bool = False
 ) -> None:
-    task, request, at = fill.task, fill.asked.request, None
+    task, request, at = fill.task, fill.event.request, None
     retries, rule = turn.setting("retries")
     if not final and len(task.fill_faults) + 1 < retries.attempts:
         pause = turn.backoff(retries, len(task.fill_faults), request)

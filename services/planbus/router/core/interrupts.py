@@ -61,7 +61,7 @@ def stop(
     turn.emit(e.RunStopping(error=error, rule=rule, interrupt=interrupt, reply=reply))
     for question in list(run.questions.values()):
         # A child that is stopping already asks about its undos, which go on.
-        undoing = question.child and run.children[question.child.run_id].standing.stopping
+        undoing = question.child and run.children[question.child.run_id].reported.stopping
         if question.kind is not QuestionKind.UNKNOWN_OUTCOME and not undoing:
             turn.void(question)
     _call_back(turn)

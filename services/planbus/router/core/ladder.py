@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from planbus.plans.references import BadReference
-from planbus.plans.tightening import breaches
+from planbus.plans.tightening import tight_violations
 from planbus.plans.values import digest
 from planbus.router.core.interrupts import mark_unknown, reconsider, stop
 from planbus.router.core.policy import Retries
@@ -26,7 +26,7 @@ def may_go_on(turn: Turn, task: Task) -> bool:
 
 
 def succeed(turn: Turn, task: Task, value: Any, replan: str | None = None) -> None:
-    if task.step.expect is not None and (broken := breaches(task.step.expect, value)):
+    if task.step.expect is not None and (broken := tight_violations(task.step.expect, value)):
         failure = Failure(Code.CONTRADICTION, f"the result breaks `expect`: {'; '.join(broken)}")
         escalate(turn, task, failure, "expect", took_effect=True, value=value)
         return
@@ -101,10 +101,12 @@ def fall_back(turn: Turn, task: Task, failure: Failure, why: str = "not retried"
         escalate(turn, task, failure, why)
     elif failure.code in _REFUSALS and task.doubts:
         tolerate(turn, task, failure, why)
-    elif may_go_on(turn, task) and task.route < len(task.step.fallbacks):
-        tool = task.step.fallbacks[task.route].tool
+    elif may_go_on(turn, task) and task.fallback_index < len(task.step.fallbacks):
+        tool = task.step.fallbacks[task.fallback_index].tool
         turn.emit(
-            e.FellBack(step=task.key, failure=failure, tool=tool, rule=f"fallbacks[{task.route}] ({why})")
+            e.FellBack(
+                step=task.key, failure=failure, tool=tool, rule=f"fallbacks[{task.fallback_index}] ({why})"
+            )
         )
     else:
         tolerate(turn, task, failure, why)

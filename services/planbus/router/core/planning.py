@@ -146,7 +146,7 @@ def _conclude(turn: Turn, answer: Answer) -> None:
 
 
 def _has_result(task: Task) -> bool:
-    return task.status is StepStatus.SUCCEEDED or (task.fan is not None and task.fan.whole)
+    return task.status is StepStatus.SUCCEEDED or (task.fan_out is not None and task.fan_out.whole)
 
 
 def _go_on(turn: Turn) -> None:

@@ -11,13 +11,20 @@ import msgspec
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from planbus.invisible import refuse_invisible
-from planbus.models.naming import choices_of
+from planbus.models.naming import parse_model_specs
 from planbus.plans.schemas import Undecidable, evaluate, with_defaults
-from planbus.plans.tightening import catches, tightened, with_numbers
-from planbus.plans.typos import Typo, looks_like, misnaming, names, nearly_names, typos_in
-from planbus.plans.unchecked import doubt
+from planbus.plans.tightening import restriction_matches, tightened, with_numbers
+from planbus.plans.typos import (
+    Typo,
+    looks_like,
+    matches_tool,
+    nearly_matches_tool,
+    tool_typo_message,
+    typos_in,
+)
+from planbus.plans.unchecked import unchecked_reason
 from planbus.plans.values import check_json, path_text, preview, same, suggest
-from planbus.strict import ArgsSchema, Strict, parse_strict
+from planbus.strict import ArgsSchema, StrictModel, parse_strict
 from planbus_schemas.codes import Effect
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Limits
@@ -42,7 +49,7 @@ def _names_a_model(name: str) -> str:
     if not re.fullmatch(r"[\w./-]+:\S+", name):
         raise ValueError('a model is named by its provider and its own name, as in "ollama:llama3"')
     try:
-        choices_of(name)
+        parse_model_specs(name)
     except BadInput as error:
         raise ValueError(str(error).rstrip(".")) from None
     return name
@@ -60,7 +67,7 @@ def _is_a_retention(value: Any) -> Any:
 Retention = Annotated[float | Literal["forever"], BeforeValidator(_is_a_retention)]
 
 
-class Bounds(Strict):
+class Bounds(StrictModel):
     """Some of the fields of `Limits`."""
 
     steps: Count | None = None
@@ -80,14 +87,14 @@ class Bounds(Strict):
         return self.model_dump(exclude_none=True)
 
 
-class Retries(Strict):
+class Retries(StrictModel):
     attempts: Annotated[int, Field(ge=1)] = 3
     backoff: Annotated[float, Field(ge=0, le=_YEAR)] = 0.2
     max_backoff: Annotated[float, Field(ge=0, le=_YEAR)] = 30.0
     jitter: Annotated[float, Field(ge=0, le=1)] = 0.25
 
 
-class _Settings(Strict):
+class _Settings(StrictModel):
     """What may stand at the top of a policy, for all, or in a rule, for what it matches."""
 
     retries: Retries | None = None
@@ -129,7 +136,7 @@ _Found = tuple[Any, str]
 
 
 @dataclass(slots=True)
-class Case:
+class RuleInput:
     """What a rule is matched against: a run's principal and, for a call, its tool and arguments."""
 
     principal: Mapping[str, Any]
@@ -202,7 +209,7 @@ class Rule(_Settings):
         return tightened(self.args, present=True)
 
     def _covers(self, spec: ToolSpec) -> bool:
-        return self.effect in (None, spec.effect) and (self.tool is None or names(self.tool, spec))
+        return self.effect in (None, spec.effect) and (self.tool is None or matches_tool(self.tool, spec))
 
     def _is_for(self, principal: Mapping[str, Any]) -> bool | Undecidable:
         verdict: bool | Undecidable = True
@@ -216,13 +223,13 @@ class Rule(_Settings):
             verdict = Undecidable(near)
         return verdict
 
-    def matches(self, case: Case) -> bool:
+    def matches(self, case: RuleInput) -> bool:
         """Raises Undecidable, unless another of its conditions is known to fail."""
         if (known := case._verdicts.get(id(self))) is None:
             known = case._verdicts[id(self)] = self, self._matches(case)
         return known[1]
 
-    def _matches(self, case: Case) -> bool:
+    def _matches(self, case: RuleInput) -> bool:
         if (spec := case.tool) is None:
             if self.tool is not None or self.effect is not None or self.args is not None:
                 return False
@@ -243,9 +250,13 @@ class Rule(_Settings):
         if self.review == "allow":
             fits = evaluate(self._permitted, with_numbers(self.args, args), formats=True)
         else:
-            fits = catches(self.args, args)
+            fits = restriction_matches(self.args, args)
         # Only the verdict that lets a call by needs the tool's own checks behind it.
-        if self.review and fits == (self.review == "allow") and (why := doubt(self.args, spec.args, args)):
+        if (
+            self.review
+            and fits == (self.review == "allow")
+            and (why := unchecked_reason(self.args, spec.args, args))
+        ):
             raise Undecidable(why)
         return fits
 
@@ -254,11 +265,11 @@ class Rule(_Settings):
         if self._covers(spec):
             for typo in typos_in(self.args, spec) if self.args else ():
                 yield _Suspicion(typo.message, partial(self._means, typo))
-        elif self.tool and self.effect in (None, spec.effect) and nearly_names(self.tool, spec):
-            yield _Suspicion(misnaming(self.tool, spec), partial(names, self.tool))
+        elif self.tool and self.effect in (None, spec.effect) and nearly_matches_tool(self.tool, spec):
+            yield _Suspicion(tool_typo_message(self.tool, spec), partial(matches_tool, self.tool))
 
     def _means(self, typo: Typo, spec: ToolSpec) -> bool:
-        return self._covers(spec) and typo.suits(spec)
+        return self._covers(spec) and typo.is_valid_for(spec)
 
 
 def _near_miss(principal: Mapping[str, Any], key: str, options: list[Any]) -> str | None:
@@ -289,7 +300,7 @@ class Policy(_Settings):
         return parse_strict(cls, data, source, stored=True)
 
     @classmethod
-    def written(cls, data: Any, source: str = "policy") -> "Policy":
+    def parse_new(cls, data: Any, source: str = "policy") -> "Policy":
         """As `parse`, for one that its author can still mend. One that is stored must stay in force."""
         policy = parse_strict(cls, data, source)
         refuse_invisible(data, source)
@@ -298,7 +309,7 @@ class Policy(_Settings):
     def as_data(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True)
 
-    def setting(self, name: str, case: Case) -> tuple[Any, str]:
+    def setting(self, name: str, case: RuleInput) -> tuple[Any, str]:
         """A setting's value, and the name of the rule that gave it: the first that matches and sets it."""
         rules, otherwise = self._sources[name]
         for rule, found in rules:
@@ -326,7 +337,7 @@ class Policy(_Settings):
             sources[name] = rules, (_DEFAULTS.get(name), f"default {name}") if own is None else (own, name)
         return sources
 
-    def refusal(self, case: Case, pools: Mapping[str, ToolSpec]) -> Refusal | None:
+    def refusal(self, case: RuleInput, pools: Mapping[str, ToolSpec]) -> Refusal | None:
         """Why no verdict on a call, or on a run, can be trusted. `pools` are all the known tools."""
         if not self.rules:
             return None
@@ -388,7 +399,7 @@ class Policy(_Settings):
         pools = {spec.pool: spec for spec in specs if not spec.name.startswith("@")}
         typos, warnings = [], []
         for index, rule in enumerate(self.rules):
-            named = [spec for spec in pools.values() if rule.tool is None or names(rule.tool, spec)]
+            named = [spec for spec in pools.values() if rule.tool is None or matches_tool(rule.tool, spec)]
             suspicions = (s for spec in named or pools.values() for s in self._suspicions_of(index, spec))
             if typo := next((each for each in suspicions if each.stands(pools)), None):
                 typos.append(f"policy, rules[{index}]: {typo.message}.")
@@ -398,7 +409,7 @@ class Policy(_Settings):
             raise BadInput("\n".join(typos[:20]))
         return warnings
 
-    def unmatched(self, case: Case, *, approved: bool) -> dict[str, Any]:
+    def unmatched(self, case: RuleInput, *, approved: bool) -> dict[str, Any]:
         """The `args` of each rule that would have stopped a call, had its arguments been others.
 
         The executor holds them against the arguments as the tool reads them, which no router can see.

@@ -7,7 +7,7 @@ import msgspec
 
 from planbus.plans.parse import parse_plan
 from planbus.plans.references import dependencies, roots
-from planbus.plans.validate import Past, Setting, unchanged, validate
+from planbus.plans.validate import PastStep, ValidationContext, unchanged, validate
 from planbus.router.core import budget, repeats
 from planbus.router.core.interrupts import reconsider, stop
 from planbus.router.core.turn import Turn
@@ -26,24 +26,24 @@ _MAY_APPEAR = ("unknown_tool", "unknown_app", "no_model")
 _KEPT_BYTES = 64 << 10
 
 
-class _History(Mapping[str, Past]):
+class _History(Mapping[str, PastStep]):
     """The steps that have started, as the validator sees them."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
 
-    def __getitem__(self, step_id: str) -> Past:
+    def __getitem__(self, step_id: str) -> PastStep:
         task = self._run.tasks[step_id]
         if task.parent or task.retired:
             raise KeyError(step_id)
         if task.status is StepStatus.SUCCEEDED:
-            return Past(task.step, "succeeded", task.value)
+            return PastStep(task.step, "succeeded", task.value)
         if task.status is StepStatus.UNKNOWN:
-            return Past(task.step, "unknown")
+            return PastStep(task.step, "unknown")
         if task.status in (StepStatus.FAILED, StepStatus.CANCELLED):
-            return Past(task.step, "tolerated" if task.tolerated else "failed")
+            return PastStep(task.step, "tolerated" if task.tolerated else "failed")
         if task.started:
-            return Past(task.step, "running")
+            return PastStep(task.step, "running")
         raise KeyError(step_id)
 
     def __iter__(self) -> Iterator[str]:
@@ -106,10 +106,10 @@ def consult(turn: Turn, whom: str) -> None:
     turn.watch(turn.now + turn.setting("unavailable_after")[0])
 
 
-def _setting(turn: Turn) -> Setting:
+def _setting(turn: Turn) -> ValidationContext:
     run = turn.run
     narrowed = run.submission.tools is not None or turn.setting("allowed_tools")[0] is not None
-    return Setting(
+    return ValidationContext(
         app=run.app,
         tools={pool: spec for pool, spec in turn.outside.pools.items() if ":@" not in pool},
         input=run.submission.input,
@@ -129,9 +129,9 @@ def _setting(turn: Turn) -> Setting:
 def _cut_short(run: Run, plan: Plan) -> list[Problem]:
     """A `for_each` that a revision leaves out loses its remaining items, so it will have no result."""
     fans = {
-        key: task.fan
+        key: task.fan_out
         for key, task in run.unfinished.items()
-        if task.fan and task.status is StepStatus.RUNNING
+        if task.fan_out and task.status is StepStatus.RUNNING
     }
     if not fans:
         return []
@@ -247,7 +247,7 @@ def tidy(turn: Turn) -> None:
     unwanted = [
         call
         for call, flight in run.flights.items()
-        if (fan := flight.task.root.fan) and fan.halted and flight.task.attempts == 1
+        if (fan := flight.task.root.fan_out) and fan.halted and flight.task.attempts == 1
         if flight.withdrawable
     ]
     turn.withdraw(unwanted, "revised")

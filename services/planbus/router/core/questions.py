@@ -2,7 +2,7 @@
 
 from planbus.router.core import review, unknown
 from planbus.router.core.turn import Turn
-from planbus.runs.replies import objection
+from planbus.runs.replies import response_error
 from planbus_schemas import events as e
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.messages import Reply, Verdict
@@ -12,7 +12,7 @@ def on_word(turn: Turn, word: Verdict | Reply) -> None:
     """The first fitting word closes a question. Any other changes nothing."""
     expire(turn)
     question = turn.run.questions.get(word.question)
-    if question is None or objection(question, word):
+    if question is None or response_error(question, word):
         return
     if question.child:
         if question.id not in turn.run.passed:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from planbus.plans.references import INPUT, ITEM, BadReference, resolve
-from planbus.router.core.policy import Case
+from planbus.router.core.policy import RuleInput
 from planbus.router.core.sizes import require_room
 from planbus.router.core.turn import Turn
 from planbus.runs.effects import FATES
@@ -27,7 +27,7 @@ def fingerprints_of(spec: ToolSpec, args: dict[str, Any]) -> tuple[str, ...]:
     return () if is_repeatable(spec) else fingerprints(spec.pool, args, spec.args)
 
 
-def objection(turn: Turn, task: Task, case: Case) -> Failure | None:
+def objection(turn: Turn, task: Task, case: RuleInput) -> Failure | None:
     assert case.tool and case.args is not None
     if task.step.again or task.undoes or not (task.version > 1 or turn.run.followed):
         return None
@@ -41,7 +41,7 @@ def problems(turn: Turn, fresh: Mapping[str, Step]) -> list[Problem]:
     for step in fresh.values():
         old = run.tasks.get(step.id)
         # Its items keep the results of identical calls, and which those are is decided when it expands.
-        takes_over = step.for_each is not None and (step.id in run.spares or bool(old and old.fan))
+        takes_over = step.for_each is not None and (step.id in run.spares or bool(old and old.fan_out))
         if not (step.again or step.fill or takes_over) and (why := _first_repeat(turn, step, fresh)):
             found.append(Problem("repeats_effect", f"{why}.", step.id))
             if len(found) == _MOST_PROBLEMS:

@@ -3,7 +3,7 @@
 from planbus.plans.schemas import schema_error
 from planbus.router.core import ladder, unknown
 from planbus.router.core.turn import Turn
-from planbus.runs.state import UNSTARTED, Flight, Task
+from planbus.runs.state import UNSTARTED, InFlightCall, Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind, StepStatus
 from planbus_schemas.messages import CallResult, Clarify, Failed, Returned, Withdrawal
@@ -123,7 +123,7 @@ def on_withdrawal(turn: Turn, withdrawal: Withdrawal) -> None:
             _started(turn, flight)
 
 
-def _withdrawn(turn: Turn, flight: Flight) -> None:
+def _withdrawn(turn: Turn, flight: InFlightCall) -> None:
     task, why = flight.task, flight.withdrawing
     if flight.call.settle:
         unknown.inconclusive(turn, task, "nobody serves the tool")
@@ -135,7 +135,7 @@ def _withdrawn(turn: Turn, flight: Flight) -> None:
         ladder.fall_back(turn, task, unserved(turn, task, turn.now - flight.at))
 
 
-def _started(turn: Turn, flight: Flight) -> None:
+def _started(turn: Turn, flight: InFlightCall) -> None:
     if flight.withdrawing in ("unserved", "overdue"):
         failure = Failure(Code.LOST, "an executor took the call, and no result came")
         call = flight.call

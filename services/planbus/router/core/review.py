@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from planbus.plans.defaults import complete
+from planbus.plans.defaults import effective_args
 from planbus.plans.references import BadReference, roots
 from planbus.plans.values import digest
 from planbus.router.core import ladder
-from planbus.router.core.policy import Case
+from planbus.router.core.policy import RuleInput
 from planbus.router.core.turn import Turn
 from planbus.runs.effects import FATES, mark, name_of
 from planbus.runs.state import UNSTARTED, Approval, Task
@@ -33,10 +33,10 @@ def approval_of(turn: Turn, task: Task, spec: ToolSpec, args: dict[str, Any]) ->
 
 
 def _digest(task: Task, spec: ToolSpec, args: dict[str, Any]) -> str:
-    return digest([task.key, task.route, spec.pool, args])
+    return digest([task.key, task.fallback_index, spec.pool, args])
 
 
-def review(turn: Turn, task: Task, case: Case) -> str | None:
+def review(turn: Turn, task: Task, case: RuleInput) -> str | None:
     """The rule that lets the call go now. With None, the task has been denied or is waiting."""
     spec, args = case.tool, case.args
     assert spec is not None and args is not None
@@ -47,7 +47,7 @@ def review(turn: Turn, task: Task, case: Case) -> str | None:
         ladder.tolerate(turn, task, Failure(Code.DENIED, f"the policy denies this call ({rule})"), rule)
         return None
     approval = approval_of(turn, task, spec, args)
-    outdated = approval and approval.defaults and approval.defaults != complete(spec.args, args).digest
+    outdated = approval and approval.defaults and approval.defaults != effective_args(spec.args, args).digest
     if approval and not outdated:
         if not is_stricter(spec, approval.effect, approval.idempotent):
             return "approval"
@@ -61,7 +61,7 @@ def review(turn: Turn, task: Task, case: Case) -> str | None:
         verdict, rule = "ask", "the tool's defaults have changed"
     elif spec.effect != "read" and not (task.root.reviewed or task.undoes or is_child):
         whole, plan_rule = turn.setting("review_plan")
-        if whole and task.route:
+        if whole and task.fallback_index:
             # No review of a plan lists fallbacks, and this one's step may have been a mere read.
             verdict, rule = "ask", plan_rule
         elif whole:
@@ -119,7 +119,7 @@ def lapse(turn: Turn, seconds: float | None) -> float | None:
 
 
 def _entry(task: Task, spec: ToolSpec, args: dict[str, Any], *, resolved: bool) -> Reviewed:
-    whole = complete(spec.args, args, () if resolved else task.step.fill)
+    whole = effective_args(spec.args, args, () if resolved else task.step.fill)
     return Reviewed(
         step=task.key,
         tool=task.tool,
@@ -139,7 +139,8 @@ def _ask_about_plan(turn: Turn, rule: str) -> None:
     calls = [
         entry
         for task in run.unfinished.values()
-        if not (task.reviewed or task.refusal or task.route) and (task.status in UNSTARTED or task.fan)
+        if not (task.reviewed or task.refusal or task.fallback_index)
+        and (task.status in UNSTARTED or task.fan_out)
         if (spec := turn.outside.pools.get(run.pool(task))) and spec.effect != "read"
         for entry in _entries(turn, task, spec)
     ]
@@ -161,8 +162,10 @@ def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
         if not all(source.released for source in needs):
             raise BadReference
         each = [task]
-        if task.fan:
-            each = [item for item in task.fan.items if item.status in UNSTARTED and not item.route]
+        if task.fan_out:
+            each = [
+                item for item in task.fan_out.items if item.status in UNSTARTED and not item.fallback_index
+            ]
         elif step.for_each is not None:
             if not isinstance(values := turn.items_of(task), list):
                 raise BadReference
@@ -196,8 +199,8 @@ def refuse(turn: Turn, question: Question, closed: e.QuestionClosed) -> None:
         task = run.tasks[key]
         # An optional step is refused when its turn comes, so that what comes after it stays in order.
         if not task.step.optional:
-            for each in task.fan.items[: task.fan.admitted] if task.fan else [task]:
-                if each.status in UNSTARTED and not each.route:
+            for each in task.fan_out.items[: task.fan_out.admitted] if task.fan_out else [task]:
+                if each.status in UNSTARTED and not each.fallback_index:
                     turn.void(each.question)
                     refuse_task(turn, each, closed)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from planbus.plans.references import BadReference, Reference, holds, scan
+from planbus.plans.references import BadReference, Reference, has_member, scan
 from planbus_schemas.codes import Code
 from planbus_schemas.outcomes import Failure
 
@@ -21,7 +21,7 @@ def require_room(template: Any, lookup: Callable[[str], Any], most: int) -> None
         if isinstance(part, Reference):
             value = lookup(part.root)
             for key in part.path:
-                value = value[key] if holds(value, key) else None
+                value = value[key] if has_member(value, key) else None
             if (total := total + len(msgspec.json.encode(value))) > most:
                 raise TooLarge(
                     f"the references up to {part} come to {total} bytes, and limits.value_bytes is {most}. "

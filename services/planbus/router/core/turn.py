@@ -5,10 +5,10 @@ from typing import Any, Protocol
 
 import msgspec
 
-from planbus.plans.costs import Meter
+from planbus.plans.costs import CheckMeter
 from planbus.plans.references import BadReference
 from planbus.plans.values import digest
-from planbus.router.core.policy import Case, Policy, Retries
+from planbus.router.core.policy import Policy, Retries, RuleInput
 from planbus.router.core.sizes import require_room
 from planbus.runs.apply import apply
 from planbus.runs.private import queue_of, visible_pools
@@ -27,7 +27,7 @@ _MOST_QUESTION_BYTES = 80 << 20
 _LARGE_BYTES = 16 << 10
 
 
-class Surroundings(Protocol):
+class Environment(Protocol):
     """What the shell has heard of the rest of the deployment."""
 
     @property
@@ -46,7 +46,7 @@ class Surroundings(Protocol):
 class _PrivateSurroundings:
     """The deployment as a run sees it whose app a command hosts."""
 
-    def __init__(self, shared: Surroundings, run: Run, private: PrivateApp, now: float) -> None:
+    def __init__(self, shared: Environment, run: Run, private: PrivateApp, now: float) -> None:
         self._now = now
         self._shared = shared
         self._run = run
@@ -67,7 +67,7 @@ class _PrivateSurroundings:
 
 
 class Turn:
-    def __init__(self, run: Run, now: float, policy: Policy, outside: Surroundings) -> None:
+    def __init__(self, run: Run, now: float, policy: Policy, outside: Environment) -> None:
         self.run = run
         self.now = now
         self.policy = policy
@@ -85,7 +85,7 @@ class Turn:
         self.args_bytes = self.question_bytes = 0
         # By identity, the sizes of the large arguments that `args_to_show` has let through.
         self._shown: dict[int, int] = {}
-        self.meter = Meter()
+        self.meter = CheckMeter()
         self._limits: Limits | None = None
 
     @property
@@ -98,7 +98,7 @@ class Turn:
         return _MOST_QUESTION_BYTES - self.question_bytes
 
     @property
-    def outside(self) -> Surroundings:
+    def outside(self) -> Environment:
         if (private := self.run.submission.private) is None:
             return self._shared
         if self._private is None or self._private.private is not private:
@@ -133,13 +133,13 @@ class Turn:
     def setting(self, name: str, pool: str | None = None) -> tuple[Any, str]:
         """A setting for the run, or for one of its pools whatever the arguments."""
         spec = self.outside.pools.get(pool) if pool and ":@" not in pool else None
-        return self.policy.setting(name, Case(self.run.submission.principal, spec))
+        return self.policy.setting(name, RuleInput(self.run.submission.principal, spec))
 
     def setting_for(self, name: str, task: Task) -> tuple[Any, str]:
         spec = self.outside.pools.get(self.run.pool(task))
         by_args = any(rule.args is not None for rule in self.policy.rules)
         args = self.args_of(task) if by_args else None
-        return self.policy.setting(name, Case(self.run.submission.principal, spec, args))
+        return self.policy.setting(name, RuleInput(self.run.submission.principal, spec, args))
 
     def resolve(self, template: Any, task: Task | None = None) -> Any:
         """Raises BadReference, also for references that come to more than one value may."""
@@ -153,7 +153,7 @@ class Turn:
 
     def args(self, task: Task) -> dict[str, Any]:
         """Raises BadReference, as `resolve` does."""
-        require_room(task.template(task.route), self.run.scope(task), self.limits.value_bytes)
+        require_room(task.template(task.fallback_index), self.run.scope(task), self.limits.value_bytes)
         return self.run.args(task)
 
     def args_of(self, task: Task) -> dict[str, Any] | None:

@@ -27,7 +27,7 @@ def pursue_idle(turn: Turn) -> None:
     """Those that became unknown because a retry could not go on."""
     run = turn.run
     for task in [task for task in run.doubting if task in run.unknown]:
-        if task in run.unknown and not (task.flight or task.question):
+        if task in run.unknown and not (task.in_flight or task.question):
             pursue(turn, task)
 
 

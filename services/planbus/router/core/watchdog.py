@@ -85,7 +85,7 @@ def _check_consult(turn: Turn) -> None:
 def _check_fills(turn: Turn) -> None:
     run = turn.run
     for fill in list(run.filling.values()):
-        give_up = _unserved_at(turn, fill.asked.pool, fill.at)
+        give_up = _unserved_at(turn, fill.event.pool, fill.at)
         deadline = fill.at + turn.setting("queue_seconds")[0]
         if fill.task not in run.filling:
             # An earlier one's failure has stopped the run.
