@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import planbus
-from planbus.app.loading import specs_of
+from planbus.hosting.loading import specs_of
 
 SERVER = Path(__file__).resolve().parents[1] / "tests/support/mcp_server.py"
 IDLE_SECONDS = 15

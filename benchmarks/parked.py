@@ -17,7 +17,7 @@ from takeover import kill_one
 
 import planbus
 from planbus.client.client import Client
-from planbus_bus.census import backlogs
+from planbus_bus.admin.stats import backlogs
 
 AT_ONCE, APPROVED, MOST_MEGABYTES = 200, 50, 200
 # What two takeovers differ by anyway: a lease of 3 s may be fresh at the kill, or nearly a second old.

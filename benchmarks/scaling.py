@@ -12,7 +12,7 @@ from processes import APP, chain, fleet, verdict
 import planbus
 from planbus.client.client import Client
 from planbus.client.handle import RunHandle
-from planbus_bus.census import collect_stats
+from planbus_bus.admin.stats import collect_stats
 
 SLOTS, QUICK_RUNS, BACKLOG = 4, 50, 500
 LEAST_EFFICIENCY, MOST_DELAY = 0.85, 1.5

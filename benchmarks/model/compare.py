@@ -24,7 +24,7 @@ from pydantic import Field
 from serve import CACHE, serving
 
 import planbus
-from planbus.history import History
+from planbus.history.reader import History
 from planbus.models.calling import Model
 from planbus.models.chat import ModelError, Prompt, PromptTooLong, Reply
 from planbus.models.planner import ModelPlanner

@@ -12,37 +12,42 @@ from nats.aio.msg import Msg
 
 from planbus_bus import embedded
 from planbus_bus.access.login import Login
-from planbus_bus.address import Address
-from planbus_bus.agents import Agents
-from planbus_bus.aside import DeadLetters
-from planbus_bus.blobs import Blobs
-from planbus_bus.calls import Calls
-from planbus_bus.claims import Claims
-from planbus_bus.codec import Codec, MalformedMessage, UnsupportedVersion
-from planbus_bus.connection import Connection
-from planbus_bus.durables import Durables
-from planbus_bus.erasure import RunPurger
-from planbus_bus.factform import FactCodec
-from planbus_bus.factlog import FactLog
-from planbus_bus.formats import check_store
-from planbus_bus.holders import ClaimProbe
-from planbus_bus.inbox import ROUTER, Inbox
-from planbus_bus.indexes import Indexes
-from planbus_bus.jetstream import JetStream
-from planbus_bus.listeners import Listener, Listeners
-from planbus_bus.monitor import monitor
-from planbus_bus.policies import Policies
-from planbus_bus.presence import Heartbeat, Roster, has_responder
-from planbus_bus.problems import Problems
-from planbus_bus.queues import Delivery
-from planbus_bus.registry import Registry
-from planbus_bus.room import StorageAdmission
-from planbus_bus.runlog import RunLog
-from planbus_bus.streams import await_streams, ensure_streams, ensure_streams_in_time, raise_consumer_limits
+from planbus_bus.encoding.blobs import Blobs
+from planbus_bus.encoding.codec import Codec, MalformedMessage, UnsupportedVersion
+from planbus_bus.messaging.agents import Agents
+from planbus_bus.messaging.claim_probe import ClaimProbe
+from planbus_bus.messaging.durables import Durables
+from planbus_bus.messaging.presence import Heartbeat, Roster, has_responder
+from planbus_bus.provisioning.store_format import check_store
+from planbus_bus.provisioning.streams import (
+    await_streams,
+    ensure_streams,
+    ensure_streams_in_time,
+    raise_consumer_limits,
+)
+from planbus_bus.stores.admission import StorageAdmission
+from planbus_bus.stores.calls import Calls
+from planbus_bus.stores.claims import Claims
+from planbus_bus.stores.dead_letters import DeadLetters
+from planbus_bus.stores.fact_codec import FactCodec
+from planbus_bus.stores.facts import FactLog
+from planbus_bus.stores.inbox import ROUTER, Inbox
+from planbus_bus.stores.indexes import Indexes
+from planbus_bus.stores.policies import Policies
+from planbus_bus.stores.purge import RunPurger
+from planbus_bus.stores.registry import Registry
+from planbus_bus.stores.runlog import RunLog
+from planbus_bus.stores.timers import Timers
+from planbus_bus.stores.watches import Watches
 from planbus_bus.subjects import Subjects, text_of, token
-from planbus_bus.tasks import Tasks
-from planbus_bus.timers import Timers
-from planbus_bus.watches import Watches
+from planbus_bus.transport.address import Address
+from planbus_bus.transport.connection import Connection
+from planbus_bus.transport.consumer import Delivery
+from planbus_bus.transport.jetstream import JetStream
+from planbus_bus.transport.listeners import Listener, Listeners
+from planbus_bus.transport.monitor import monitor
+from planbus_bus.transport.problems import Problems
+from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.messages import Ended, Envelope, Interrupt, Progress, Tick
 from planbus_schemas.tools import GUEST, STANDING, Presence
 

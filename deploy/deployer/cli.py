@@ -15,7 +15,7 @@ from deployer.local import Local
 from deployer.state import State
 from deployer.templates import DEPLOY
 from deployer.topology import CONSOLE, Topology, read_topology
-from planbus.accounts import parse_size
+from planbus.admin.accounts import parse_size
 from planbus.cli import output
 from planbus_schemas.errors import BadInput, PlanbusError
 

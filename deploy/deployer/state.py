@@ -11,7 +11,7 @@ from deployer import certificates
 from deployer.environment import NODES
 from deployer.templates import DEPLOY
 from deployer.topology import CONSOLE, SUBJECTS, Topology
-from planbus.accounts import CONFIGURATION, write_accounts
+from planbus.admin.accounts import CONFIGURATION, write_accounts
 from planbus_schemas.errors import BadInput
 
 Files = dict[str, bytes]

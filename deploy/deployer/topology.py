@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import pydantic
 import typer
 
-from planbus.accounts import Description, Member, read_users
+from planbus.admin.accounts import Description, Member, read_users
 from planbus.cli.commands import cli
-from planbus.documents import read_document
-from planbus.hosting import load_policy, run_loop
-from planbus.strict import StrictModel, parse_strict
+from planbus.common.config import StrictModel, parse_strict
+from planbus.common.documents import read_document
+from planbus.hosting.roles import load_policy, run_loop
 from planbus_bus.access.roles import User
 from planbus_bus.subjects import Subjects
 from planbus_schemas.errors import BadInput

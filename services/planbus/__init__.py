@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from planbus.agents.asking import NotServed, Response
-    from planbus.agents.subscription import Event, Notice, Subscription
-    from planbus.app.app import App
     from planbus.app.context import Context, Retry, SyncContext, ToolError
     from planbus.client.client import Client, connect
     from planbus.client.handle import RunHandle
+    from planbus.client.requests import NotServed, Response
+    from planbus.client.subscriptions import Event, Notice, Subscription
+    from planbus.hosting.app import App
     from planbus.models.planner import ModelPlanner
     from planbus.plans.references import literal
     from planbus.telemetry.logs import LogFormatter
@@ -90,9 +90,9 @@ __all__ = [
 
 # Names load on first use, so that `planbus --help` does not pay for pydantic and NATS.
 _HOMES = {
-    "planbus.agents.asking": ["NotServed", "Response"],
-    "planbus.agents.subscription": ["Event", "Notice", "Subscription"],
-    "planbus.app.app": ["App"],
+    "planbus.client.requests": ["NotServed", "Response"],
+    "planbus.client.subscriptions": ["Event", "Notice", "Subscription"],
+    "planbus.hosting.app": ["App"],
     "planbus.app.context": ["Context", "Retry", "SyncContext", "ToolError"],
     "planbus.client.client": ["Client", "connect"],
     "planbus.client.handle": ["RunHandle"],

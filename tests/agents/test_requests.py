@@ -9,9 +9,9 @@ import pytest
 
 import planbus
 from planbus import Context, SyncContext, ToolError
-from planbus.agents.asking import NotServed
-from planbus.cli.agents import listings
-from planbus.cli.place import ConnectionOptions
+from planbus.cli.admin import listings
+from planbus.cli.connection import ConnectionOptions
+from planbus.client.requests import NotServed
 from planbus_schemas.tools import ToolSpec
 from support.parts import stored
 from support.services import eventually

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 import planbus
-from planbus_bus import feeds
+from planbus_bus.messaging import feeds
 from support.parts import stored
 from support.services import eventually
 
@@ -62,7 +62,7 @@ async def test_what_a_killed_subscriber_held_comes_again(client):
 
 
 async def test_observers_that_stall_or_crash_take_no_work_and_hold_up_no_run(client, echo, monkeypatch):
-    monkeypatch.setattr(feeds, "MOST_WAITING", 3)
+    monkeypatch.setattr(feeds, "MAX_BUFFERED", 3)
 
     async def crash():
         async for _ in client.subscribe(durable="crashes"):

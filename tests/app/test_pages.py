@@ -2,9 +2,9 @@ import re
 import sys
 from pathlib import Path
 
-from planbus.app.loading import load_app
-from planbus.hosting import load_grant, load_policy
-from planbus.router.core.policy import Policy, Retries, Rule, RuleInput
+from planbus.hosting.loading import load_app
+from planbus.hosting.roles import load_grant, load_policy
+from planbus.policy.policy import Policy, Retries, Rule, RuleInput
 from support.calls import invoke
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -32,7 +32,7 @@ from pydantic import (
 from typing_extensions import TypedDict
 
 from planbus import Answer, App, SyncContext
-from planbus.plans.marks import has_marks
+from planbus.common.jsonschema.marks import has_marks
 from planbus.testing import simulate, sync_context
 from planbus_schemas.errors import BadInput
 from support.calls import invoke, one_step, tool_of

@@ -7,13 +7,13 @@ import socket
 import pytest
 
 import planbus
-from planbus_bus import holders
-from planbus_bus.address import Address
 from planbus_bus.bus import open_bus
-from planbus_bus.connection import Connection
-from planbus_bus.jetstream import JetStream, Refused
-from planbus_bus.streams import ensure_streams
+from planbus_bus.messaging import claim_probe
+from planbus_bus.provisioning.streams import ensure_streams
 from planbus_bus.subjects import Subjects
+from planbus_bus.transport.address import Address
+from planbus_bus.transport.connection import Connection
+from planbus_bus.transport.jetstream import JetStream, Refused
 from planbus_schemas.errors import BadInput, Unreachable
 from support.cluster import Cluster
 from support.parts import a_bus
@@ -73,7 +73,7 @@ async def test_a_stream_that_the_nodes_have_yet_to_make_is_waited_for_but_not_fo
     await eventually(lambda: asks.count("$JS.API.STREAM.INFO.late") > 1 or asking.done())
     await bus.js.api("STREAM.CREATE.late", {"name": "late"})
     assert await asking == 0
-    monkeypatch.setattr("planbus_bus.jetstream._NO_STREAM_TRIES", 2)
+    monkeypatch.setattr("planbus_bus.transport.jetstream._NO_STREAM_TRIES", 2)
     with pytest.raises(Refused, match="stream not found"):
         await bus.js.last_seq("never")
 
@@ -130,8 +130,8 @@ async def test_a_write_that_a_deposed_leader_refuses_and_the_new_one_commits_is_
 
 
 async def test_an_executor_on_its_way_to_another_node_has_not_lost_its_calls(cluster, bus, monkeypatch):
-    monkeypatch.setattr(holders, "_AGAIN_SECONDS", 0.02)
-    monkeypatch.setattr(holders, "_MOVING_SECONDS", {"gone": 60, "silent": 60})
+    monkeypatch.setattr(claim_probe, "_AGAIN_SECONDS", 0.02)
+    monkeypatch.setattr(claim_probe, "_MOVING_SECONDS", {"gone": 60, "silent": 60})
     request, asks = bus.connection.request, []
     monkeypatch.setattr(bus.connection, "request", lambda *args: asks.append(args) or request(*args))
     asking = asyncio.create_task(bus.claim_probe.ask("mover", "call"))
@@ -139,7 +139,7 @@ async def test_an_executor_on_its_way_to_another_node_has_not_lost_its_calls(clu
     async with open_bus(cluster.url, "shared", name="test", retry_timeout=60) as mover:
         await mover.claim_probe.answer("mover", lambda call: True)
         assert await asking == "held"
-    monkeypatch.setattr(holders, "_MOVING_SECONDS", {"gone": 0.1, "silent": 60})
+    monkeypatch.setattr(claim_probe, "_MOVING_SECONDS", {"gone": 0.1, "silent": 60})
     assert await bus.claim_probe.ask("mover", "call") == "gone"
 
 

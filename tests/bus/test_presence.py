@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from planbus_bus.presence import has_responder
+from planbus_bus.messaging.presence import has_responder
 from support.parts import a_bus
 
 
@@ -11,8 +11,8 @@ from support.parts import a_bus
 async def test_a_caller_that_stalls_still_tells_a_slow_listener_from_an_observer(
     nats, monkeypatch, listens_to, found
 ):
-    monkeypatch.setattr("planbus_bus.presence._SLOW_SECONDS", 0.01)
-    monkeypatch.setattr("planbus_bus.presence._ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr("planbus_bus.messaging.presence._SLOW_SECONDS", 0.01)
+    monkeypatch.setattr("planbus_bus.messaging.presence._ANSWER_SECONDS", 0.05)
     async with a_bus() as bus:
         connection, begin = bus.connection, bus.connection.start_request
 
@@ -24,6 +24,6 @@ async def test_a_caller_that_stalls_still_tells_a_slow_listener_from_an_observer
                 time.sleep(0.2)
             return asked
 
-        monkeypatch.setattr(connection, "begin", stall_after)
+        monkeypatch.setattr(connection, "start_request", stall_after)
         await bus.signal(listens_to, lambda: None)
         assert await has_responder(connection, "who.x") is found

@@ -4,13 +4,13 @@ import time
 
 import pytest
 
-from planbus.hosting import run_loop
-from planbus_bus.address import Address
-from planbus_bus.blobs import BlobMissing, Blobs
+from planbus.hosting.roles import run_loop
 from planbus_bus.bus import open_bus
-from planbus_bus.replies import NoReply
-from planbus_bus.runlog import UnreadableLog
+from planbus_bus.encoding.blobs import BlobMissing, Blobs
+from planbus_bus.stores.runlog import UnreadableLog
 from planbus_bus.subjects import token
+from planbus_bus.transport.address import Address
+from planbus_bus.transport.replies import NoReply
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import Unreachable
 from planbus_schemas.events import Record, TimerSet

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from planbus_bus import window
-from planbus_bus.window import LARGEST, SMALLEST, Window
+from planbus_bus.transport import window
+from planbus_bus.transport.window import LARGEST, SMALLEST, Window
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from typing import Any
 from chaos.ledger import Ledger
 from chaos.orders import answer_of, steps_of
 from planbus import App, Context, Continue, GiveUp, Plan, Retry, Step
-from planbus.executor.gate import Admission
+from planbus.executor.admission import Admission
 
 app = App("chaos")
 ledger = Ledger(os.environ["CHAOS_LEDGER"])

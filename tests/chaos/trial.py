@@ -10,7 +10,7 @@ from chaos.orders import OPEN, make_order
 from chaos.people import People
 from chaos.stage import within
 from chaos.verdict import Evidence
-from planbus.history import History
+from planbus.history.reader import History
 from planbus.runs.views import report_of
 
 _MOST_OPEN = 120

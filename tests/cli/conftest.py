@@ -4,7 +4,8 @@ import os
 import pytest
 
 from cli.harness import Background, Terminal
-from planbus import cli, display
+from planbus import cli
+from planbus.insight import display
 
 
 @pytest.fixture(autouse=True)

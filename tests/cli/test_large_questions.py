@@ -1,8 +1,9 @@
 import json
 
-from planbus.cli import output, questions
-from planbus.cli.place import ConnectionOptions
-from planbus.hosting import run_loop
+from planbus.cli import output
+from planbus.cli.connection import ConnectionOptions
+from planbus.cli.render import questions
+from planbus.hosting.roles import run_loop
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.outcomes import Question
 

@@ -127,7 +127,7 @@ def test_the_tools_of_an_mcp_file_are_listed_and_checked_against_with_no_server(
 
 
 def test_a_goal_that_nothing_would_plan_is_refused_with_the_ways_out(nats, command, monkeypatch):
-    monkeypatch.setattr("planbus.cli.planners.GRACE_SECONDS", 0)
+    monkeypatch.setattr("planbus.cli.run.planners.GRACE_SECONDS", 0)
     error = json.loads(command("run", "Fix my note", "--json", code=2).out)["error"]
     assert error["code"] == "no_planner"
     for way in ("--model NAME", "--mcp FILE", "--app FILE", "--plan FILE"):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from cli.harness import plan, step
-from planbus.cli import watching
-from planbus.cli.live import LiveTree
+from planbus.cli.render.live import LiveTree
+from planbus.cli.run import watcher
 
 VAULT = ["--app", str(Path(__file__).with_name("vault.py"))]
 # Long enough to be cut by a preview, and with what JSON, Python and YAML each escape.
@@ -47,7 +47,7 @@ def test_no_command_shows_a_secret_and_the_tool_gets_it_whole(shown, monkeypatch
     shown("deny", "r", masks=False)
 
     monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "true")
-    monkeypatch.setattr(watching, "_display", LiveTree)
+    monkeypatch.setattr(watcher, "_display", LiveTree)
     assert "ValueError: cannot burn *** for ann" in shown("wait", "r", *VAULT, "--yes", "-v", code=3)
     shown("cancel", "r", "--json")
     shown("wait", "r", *VAULT, "--json", code=1)

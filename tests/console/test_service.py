@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from console.harness import APP, TOKEN, Api, at, link_of, step
-from planbus.cli.services import _console_settings
+from planbus.cli.serve.services import _console_settings
 from planbus.console import settings
 from planbus_schemas.errors import BadInput
 from support.secured import secured
@@ -100,6 +100,6 @@ def test_only_a_default_port_that_is_taken_gives_way(monkeypatch):
 
 
 def test_other_commands_do_not_load_the_console():
-    code = "import sys, planbus.cli.commands, planbus.cli.services; print(*sys.modules)"
+    code = "import sys, planbus.cli.commands, planbus.cli.serve.services; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert {"starlette", "uvicorn", "planbus.console.web"}.isdisjoint(loaded.split())

@@ -7,7 +7,7 @@ import pytest
 
 import planbus
 from planbus import App
-from planbus.app.loading import load_app
+from planbus.hosting.loading import load_app
 from planbus_schemas.errors import BadInput
 from support.calls import QUICK, eventually, one_step, outcome_of, question_of, serving
 

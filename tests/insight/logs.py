@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from planbus.cli.insight import explaining, tracing
-from planbus.cli.insight.reading import Logs
+from planbus.cli.inspect import explanations, traces
+from planbus.cli.inspect.logs import Logs
 from planbus.insight.explanation import explain
 from planbus.insight.timeline import Timeline
 from planbus_schemas.outcomes import Work
@@ -29,12 +29,12 @@ def explained(story, *children, now=None):
 
 
 def told(story, *children, width=100, **options):
-    page = explaining.page(logs_of(story, *children), story.run.id, width, **options)
+    page = explanations.page(logs_of(story, *children), story.run.id, width, **options)
     return "\n".join(line.plain for line in page)
 
 
 def drawn(story, *children, width=120, **options):
-    page = tracing.page(logs_of(story, *children), story.run.id, width, **options)
+    page = traces.page(logs_of(story, *children), story.run.id, width, **options)
     return "\n".join(line.plain for line in page)
 
 

@@ -132,14 +132,14 @@ def test_a_limit_that_a_tool_used_up_is_the_executors_fault():
 
 def test_nobody_serving_is_the_fault_of_the_layer_that_is_missing():
     tool = Story(step("a"))
-    tool.outside.absent.add("default:read")
+    tool.environment.absent.add("default:read")
     tool.wait(31)
     tool.withdrawals_settle()
     assert blame(tool) == ("executor", "unavailable", "a")
     assert "unavailable: no executor took the call" in drawn(tool)
     assert delay(tool) == ("executor", "no_executor", "a")
     planner = Story(planner=True)
-    planner.outside.absent.add("default:@planner")
+    planner.environment.absent.add("default:@planner")
     planner.wait(31)
     assert blame(planner) == ("planner", "unavailable", None)
     assert delay(planner) == ("planner", "no_planner", None)

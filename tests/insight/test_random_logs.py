@@ -8,8 +8,8 @@ import pytest
 from rich.cells import cell_len
 
 from insight.logs import assert_sound
-from planbus.cli.insight import explaining, tracing
-from planbus.cli.insight.reading import Logs
+from planbus.cli.inspect import explanations, traces
+from planbus.cli.inspect.logs import Logs
 from planbus.insight.explanation import explain
 from planbus.insight.timeline import Timeline
 from planbus_schemas import events as e
@@ -61,6 +61,6 @@ def test_spans_nest_and_the_path_adds_up(seed):
             found = explain(family, name, now)
             assert_sound(timeline, found)
             assert (found.failure is None) == (found.error is None)
-            for page in (tracing.page, explaining.page) if not timeline.run.submission.parent else ():
+            for page in (traces.page, explanations.page) if not timeline.run.submission.parent else ():
                 lines = page(Logs(family, logs[name], now), name, width)
                 assert max(cell_len(line.plain) for line in lines) <= width

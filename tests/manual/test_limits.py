@@ -7,9 +7,9 @@ import msgspec
 import pytest
 
 from manual.pages import rows, text_of
-from planbus.app.app import DEFAULT_TIMEOUT
 from planbus.executor.service import DEFAULT_CONCURRENCY
-from planbus.hosting import load_policy
+from planbus.hosting.app import DEFAULT_TIMEOUT
+from planbus.hosting.roles import load_policy
 from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked
 from planbus_schemas.plans import Limits
@@ -22,42 +22,42 @@ CONSTANTS = {
     "A step's id": "planbus.plans.parse:_MAX_ID_LENGTH",
     "A key of the world": "planbus.world.keys:MAX_KEY_LENGTH",
     "An author": "planbus.world.keys:_MAX_AUTHOR_LENGTH",
-    "A topic, or an agent's name": "planbus.agents.names:MAX_NAME_BYTES",
+    "A topic, or an agent's name": "planbus.client.names:MAX_NAME_BYTES",
     "A tool's `timeout`": "planbus_schemas.tools:LONGEST_TIMEOUT",
     "A step's `delay`": "planbus.plans.parse:_MAX_DELAY",
-    "The `timeout` of a request to a named agent": "planbus_bus.agents:MAX_REQUEST_SECONDS",
-    "A plan, policy or grant file": "planbus.documents:_MAX_BYTES",
+    "The `timeout` of a request to a named agent": "planbus_bus.messaging.agents:MAX_REQUEST_SECONDS",
+    "A plan, policy or grant file": "planbus.common.documents:_MAX_BYTES",
     "The body of an HTTP request": "planbus.console.web:_MAX_BODY_BYTES",
-    "A tool's description and schemas": "planbus_bus.registry:_LARGEST",
-    "A broadcast, a request or a response": "planbus_bus.codec:INLINE",
+    "A tool's description and schemas": "planbus_bus.stores.registry:_LARGEST",
+    "A broadcast, a request or a response": "planbus_bus.encoding.codec:INLINE",
     "Keys in one `put_many`": "planbus.world.writer:MAX_KEYS",
     "Beliefs about one key": "planbus.world.beliefs:MAX_BELIEFS",
-    "Facts in a planner's state": "planbus.world.sight:MAX_FACTS",
-    "Topics in one subscription": "planbus.agents.subscription:_MAX_TOPICS",
-    "A model and its fallbacks": "planbus.models.naming:_MAX_MODELS",
+    "Facts in a planner's state": "planbus.world.reader:MAX_FACTS",
+    "Topics in one subscription": "planbus.client.subscriptions:_MAX_TOPICS",
+    "A model and its fallbacks": "planbus.common.model_spec:_MAX_MODELS",
     "Examples for a model": "planbus.models.guidance:_MOST_EXAMPLES",
     "Tools of one app": "planbus.executor.pools:MAX_TOOLS",
-    "Tools, planners and checks of one namespace": "planbus_bus.streams:MAX_CONSUMERS",
-    "[Parts of a schema](plans.md#costly-schemas)": "planbus.plans.subschemas:MAX_PARTS",
-    "Parts of all the schemas of a policy or a grant": "planbus.strict:_MAX_DOCUMENT_PARTS",
-    "Subschemas that apply to one value": "planbus.plans.subschemas:MAX_APPLIED",
-    "Levels of `$ref`, `allOf` and the like on one value": "planbus.plans.subschemas:MAX_DEPTH",
+    "Tools, planners and checks of one namespace": "planbus_bus.provisioning.streams:MAX_CONSUMERS",
+    "[Parts of a schema](plans.md#costly-schemas)": "planbus.common.jsonschema.subschemas:MAX_PARTS",
+    "Parts of all the schemas of a policy or a grant": "planbus.common.config:_MAX_DOCUMENT_PARTS",
+    "Subschemas that apply to one value": "planbus.common.jsonschema.subschemas:MAX_APPLIED",
+    "Levels of `$ref`, `allOf` and the like on one value": "planbus.common.jsonschema.subschemas:MAX_DEPTH",
     "An MCP server's `envFile`": "planbus.mcp.variables:_LARGEST",
-    "An MCP server's instructions": "planbus.mcp.listing:_LONGEST_INSTRUCTIONS",
-    "An MCP tool's description": "planbus.mcp.listing:_LONGEST_DESCRIPTION",
+    "An MCP server's instructions": "planbus.mcp.tool_specs:_LONGEST_INSTRUCTIONS",
+    "An MCP tool's description": "planbus.mcp.tool_specs:_LONGEST_DESCRIPTION",
     "Different large values in a run's open questions": "planbus.router.core.turn:_MOST_QUESTION_BYTES",
-    "Tools of one MCP server": "planbus.mcp.link:_MOST_TOOLS",
-    "Questions in one call of an MCP tool": "planbus.mcp.questions:_MOST_QUESTIONS",
+    "Tools of one MCP server": "planbus.mcp.connection:_MOST_TOOLS",
+    "Questions in one call of an MCP tool": "planbus.mcp.elicitation:_MOST_QUESTIONS",
     "A run's calls in flight to one tool": "planbus.router.core.dispatch:WINDOW",
     "Tools that a run has calls in flight to": "planbus.router.core.dispatch:MOST_POOLS",
     "A run's open questions": "planbus.router.core.dispatch:_MOST_QUESTIONS",
-    "A child run's questions that its parent shows": "planbus.router.core.lineage:MOST_RELAYED",
-    "The pause that a `Retry` asks for": "planbus.router.core.ladder:_LONGEST_PAUSE",
-    "Messages that wait for a live subscriber": "planbus_bus.feeds:MAX_BUFFERED",
-    "The size of those messages": "planbus_bus.feeds:MAX_BUFFERED_BYTES",
-    "Earlier messages that `follows` gives a planner": "planbus.client.following:MAX_MESSAGES",
-    "The length of those messages": "planbus.client.following:MAX_CONVERSATION_LENGTH",
-    "The length of one of them": "planbus.client.following:MAX_MESSAGE_LENGTH",
+    "A child run's questions that its parent shows": "planbus.router.core.parent_link:MOST_RELAYED",
+    "The pause that a `Retry` asks for": "planbus.router.core.step_outcomes:_LONGEST_PAUSE",
+    "Messages that wait for a live subscriber": "planbus_bus.messaging.feeds:MAX_BUFFERED",
+    "The size of those messages": "planbus_bus.messaging.feeds:MAX_BUFFERED_BYTES",
+    "Earlier messages that `follows` gives a planner": "planbus.client.follow_ups:MAX_MESSAGES",
+    "The length of those messages": "planbus.client.follow_ups:MAX_CONVERSATION_LENGTH",
+    "The length of one of them": "planbus.client.follow_ups:MAX_MESSAGE_LENGTH",
     "A client's wait for a server": "planbus.client.client:_RETRY_SECONDS",
 }
 # These have no constant, so they are tried at the bound and just past it.

@@ -6,7 +6,7 @@ import pytest
 
 from manual import diagrams
 from manual.pages import ROOT, names, rows
-from planbus.executor import grant
+from planbus.policy import grant
 from planbus_schemas.codes import LAYERS, Reason, RunStatus, StepStatus
 from planbus_schemas.outcomes import Question
 from planbus_schemas.plans import Plan, Step

@@ -17,15 +17,15 @@ import pytest
 from cli.harness import planbus
 from deployer.topology import _Services
 from manual.pages import FENCE, PAGES, every_snippet, snippets, text_of
-from planbus.accounts import Description
-from planbus.documents import parse_document
+from planbus.admin.accounts import Description
+from planbus.common.config import parse_strict
+from planbus.common.documents import parse_document
 from planbus.evals import load_cases
-from planbus.hosting import load_grant, load_policy
+from planbus.hosting.roles import load_grant, load_policy
 from planbus.models.guidance import guidance_of
 from planbus.plans.parse import parse_plan
 from planbus.plans.validate import ValidationContext, validate
-from planbus.router.core.policy import Policy
-from planbus.strict import parse_strict
+from planbus.policy.policy import Policy
 from planbus.testing import simulate
 from planbus_schemas.intents import WireIntent
 from planbus_schemas.plans import Limits

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from planbus.executor.grant import Grant
+from planbus.policy.grant import Grant
 from support.mcp_desk import READ, Desk, Step, takes, tool
 
 IMAGE = {"type": "image", "mimeType": "image/png", "data": "AAAA"}

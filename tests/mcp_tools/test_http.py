@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from starlette.responses import Response
 
 from planbus import App
-from planbus.app.loading import specs_of
+from planbus.hosting.loading import specs_of
 from planbus_schemas.errors import BadInput
 from support.calls import eventually
 from support.logs import log_everything

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from planbus.app.loading import specs_of
+from planbus.common.jsonschema.validate import fits
+from planbus.hosting.loading import specs_of
 from planbus.mcp.config import parse_servers
-from planbus.mcp.listing import parse_tool
+from planbus.mcp.tool_specs import parse_tool
 from planbus.plans.parse import parse_plan
-from planbus.plans.schemas import fits
 from planbus.plans.validate import ValidationContext, validate
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Limits

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from planbus.mcp.config import parse_servers
-from planbus.mcp.listing import parse_tool
 from planbus.mcp.results import value_of
-from planbus.plans.masking import marked_values
+from planbus.mcp.tool_specs import parse_tool
+from planbus.plans.secrets import marked_values
 from planbus.testing import simulate
 from support.mcp_desk import READ, Desk, takes, tool
 

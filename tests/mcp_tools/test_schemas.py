@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from planbus.executor.grant import Grant
+from planbus.common.jsonschema.marks import secret_names
+from planbus.common.jsonschema.validate import fits, schema_error
 from planbus.mcp.config import parse_servers
-from planbus.mcp.listing import parse_tool
-from planbus.mcp.questions import clarification
-from planbus.plans.marks import secret_names
-from planbus.plans.schemas import fits, schema_error
-from planbus.router.core.policy import Policy, RuleInput
+from planbus.mcp.elicitation import clarification
+from planbus.mcp.tool_specs import parse_tool
+from planbus.policy.grant import Grant
+from planbus.policy.policy import Policy, RuleInput
 from planbus.testing import simulate
 from planbus_schemas.errors import BadInput
 from support.mcp_desk import READ, Desk, takes, tool

@@ -8,7 +8,7 @@ import pytest
 
 from planbus.app.context import Asking, CallScope
 from planbus.common.redact import Redactor
-from planbus.mcp.questions import Elicitation
+from planbus.mcp.elicitation import Elicitation
 from planbus.testing.contexts import MemoryHost
 from support.mcp_desk import READ, Desk, Step, takes, tool
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from planbus import App
-from planbus.app.loading import specs_of
+from planbus.hosting.loading import specs_of
 from planbus_schemas.errors import BadInput
 from support.calls import eventually, one_step, outcome_of, question_of, serving
 from support.mcp_desk import READ, WRITE, Desk, Step, alive, state, takes, tool
@@ -104,7 +104,7 @@ async def test_leaving_ends_a_server_though_the_sdk_swallows_the_cancellation(tm
 
     desk = Desk(tmp_path, tool("announce", READ), startupTimeout=600)
     async with asyncio.timeout(60), desk.app._living():
-        monkeypatch.setattr("planbus.mcp.link.Connection.tools", tools)
+        monkeypatch.setattr("planbus.mcp.connection.Connection.tools", tools)
         await Step(desk.app, "s.announce").call()
         await listing.wait()
     [started] = desk.noted("started")

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from planbus import App
-from planbus.app.loading import specs_of
+from planbus.hosting.loading import specs_of
 from planbus_schemas.errors import BadInput
 from support.mcp_desk import Step, tool
 from support.model_server import ModelServer, Status

@@ -1,8 +1,8 @@
 import asyncio
 import threading
 
-from planbus.app.loading import specs_of
-from planbus.mcp.listing import parse_tool
+from planbus.hosting.loading import specs_of
+from planbus.mcp.tool_specs import parse_tool
 from support.mcp_desk import Desk, tool
 
 
@@ -14,5 +14,5 @@ async def test_the_loop_goes_on_while_a_tool_is_compiled(tmp_path, monkeypatch):
         assert turned.wait(10)
         return parse_tool(*args)
 
-    monkeypatch.setattr("planbus.mcp.tools.listed", once_the_loop_has_turned)
+    monkeypatch.setattr("planbus.mcp.tools.parse_tool", once_the_loop_has_turned)
     assert [spec.name for spec in await specs_of(Desk(tmp_path, tool("a")).app)] == ["s.a"]

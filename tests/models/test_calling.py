@@ -204,7 +204,7 @@ async def test_a_model_that_hangs_leaves_its_fallback_time(server, monkeypatch):
     never = threading.Event()
     server.then = lambda request: Says("late", delay=never) if request.body["model"] == "slow" else "in time"
     assert (await Model(f"{server.named('slow')},timeout=0.05,{server.name}").ask(PLAIN)).text == "in time"
-    monkeypatch.setattr(calling, "SECONDS", 0.05)
+    monkeypatch.setattr(calling, "MAX_SECONDS", 0.05)
     assert "did not reply within" in str(await failure(server.named("slow")))
     never.set()
 

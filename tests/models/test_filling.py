@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 
 from planbus import State
+from planbus.common.jsonschema.validate import fits
 from planbus.models.blanks import Blanks
 from planbus.models.chat import ModelError
 from planbus.models.planner import ModelPlanner
-from planbus.plans.schemas import fits
 from planbus_schemas.outcomes import Cost
 from planbus_schemas.tools import ToolSpec
 from support.scripted import Scripted, said

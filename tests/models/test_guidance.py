@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from planbus import ModelPlanner, Plan, PlanbusError, State, Step
+from planbus.common.jsonschema.validate import fits
 from planbus.models.guidance import read_guidance
-from planbus.plans.schemas import fits
 from planbus.testing import simulate
 from planbus_schemas.tools import ToolSpec
 from support.scripted import Scripted, give_up

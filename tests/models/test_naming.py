@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from planbus.models.naming import _OPTIONS, ModelSpec, parse_model_specs
-from planbus.router.core.policy import Policy
+from planbus.common.model_spec import _OPTIONS, ModelSpec, parse_model_specs
+from planbus.policy.policy import Policy
 from planbus_schemas.errors import BadInput
 
 PAGE = (Path(__file__).parents[2] / "docs/providers.md").read_text()

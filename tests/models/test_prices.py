@@ -5,8 +5,8 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.usage import RequestUsage
 
 from planbus import App, ModelPlanner, Plan, Step
+from planbus.common.model_spec import parse_model_specs
 from planbus.evals import evaluate
-from planbus.models.naming import parse_model_specs
 from planbus.models.prices import cost_of, has_price
 from planbus.models.providers import client_for
 from planbus.testing import simulate

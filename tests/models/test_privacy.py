@@ -2,9 +2,9 @@
 
 import pytest
 
+from planbus.common.model_spec import parse_model_specs
 from planbus.models.calling import Model
 from planbus.models.chat import Prompt
-from planbus.models.naming import parse_model_specs
 from planbus.models.providers import client_for, settings_for
 from planbus_schemas.intents import Message
 from support.model_server import ModelServer

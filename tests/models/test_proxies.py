@@ -8,7 +8,7 @@ import pytest
 from planbus.common.proxies import must_bypass_proxy, proxy_note
 from planbus.models.calling import Model
 from planbus.models.chat import Prompt
-from planbus.telemetry.exporting import _exporter
+from planbus.telemetry.exporters import _exporter
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.intents import Message
 from support.collector import Collector

@@ -1,9 +1,9 @@
 """A model is told what earlier runs did, and can say that it means to do it again."""
 
 from planbus import App, ModelPlanner, Plan, State, Step
+from planbus.common.jsonschema.validate import violations
 from planbus.models.memory import digest
 from planbus.models.quoting import BYTES_PER_TOKEN, size
-from planbus.plans.schemas import violations
 from planbus.testing import simulate
 from planbus_schemas.outcomes import SideEffect
 from planbus_schemas.tools import ToolSpec

@@ -4,7 +4,7 @@ import pytest
 from pydantic import Secret
 
 from planbus import Answer, App, Continue, GiveUp, ModelPlanner, Plan, Step, ToolError
-from planbus.client.following import conversation_after
+from planbus.client.follow_ups import conversation_after
 from planbus.models.chat import ModelError
 from planbus.testing import simulate
 from support.scripted import Scripted, answer, give_up, intent, plan, step

@@ -3,7 +3,7 @@
 import pytest
 
 from planbus import Answer, App, ModelPlanner, Plan, PlanbusError, Step, ToolError
-from planbus.cli.source import AppOptions
+from planbus.cli.app_options import AppOptions
 from planbus.testing import simulate
 from support.scripted import Scripted, give_up, intent, plan, ref, step
 

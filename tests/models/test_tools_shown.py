@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 from planbus import GiveUp, Plan, State, Step
+from planbus.common.jsonschema.validate import fits, schema_error
 from planbus.models.guidance import Guidance
 from planbus.models.planner import ModelPlanner
 from planbus.models.prompt import planning_prompt
 from planbus.models.quoting import BYTES_PER_TOKEN, size
 from planbus.models.relevance import search, select
 from planbus.models.signatures import signature
-from planbus.plans.schemas import fits, schema_error
 from planbus_schemas.codes import Reason
 from planbus_schemas.intents import Message, Trigger
 from planbus_schemas.tools import ToolSpec

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import planbus
-from planbus.hosting import Roles, host
+from planbus.hosting.roles import Roles, host
 from support.cluster import Cluster
 from support.depot import LARGE, chain, depot, question_of
 from support.secured import secured

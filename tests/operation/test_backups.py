@@ -10,10 +10,10 @@ import pytest
 
 import planbus
 from planbus import PlanbusError, StaleWrite
-from planbus.backups import restoring, taking
-from planbus.backups.archive import reading
-from planbus.backups.taking import back_up
-from planbus.hosting import Roles, host
+from planbus.admin.backups import restoring, taking
+from planbus.admin.backups.archive import reading
+from planbus.admin.backups.taking import back_up
+from planbus.hosting.roles import Roles, host
 from planbus_bus.bus import open_bus
 from support.depot import LARGE, chain, depot, question_of, subjects_in
 from support.parts import stored

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import planbus
-from planbus.health import Health, serve_health
+from planbus.hosting.health import Health, serve_health
 from support.probes import probe
 from support.servers import Server, until
 from support.services import APP, Services, eventually, plan, step
@@ -55,7 +55,7 @@ async def test_a_loop_that_does_not_turn_is_not_alive(address, monkeypatch):
     health = Health()
     with serve_health(health, address), health.watch_loop("the app"):
         assert probe(address, "healthz") == (200, "ok") and probe(address, "other")[0] == 404
-        monkeypatch.setattr("planbus.health.STUCK_SECONDS", 0.05)
+        monkeypatch.setattr("planbus.hosting.health.STUCK_SECONDS", 0.05)
         time.sleep(0.06)
         assert probe(address, "healthz")[0] == 503 and "the app" in probe(address, "readyz")[1]
         with pytest.raises(planbus.PlanbusError, match="free port"), serve_health(health, address):

@@ -9,9 +9,9 @@ import pytest
 
 import planbus
 from planbus_bus.bus import open_bus
-from planbus_bus.clock import Clock
 from planbus_bus.embedded.home import Home
-from planbus_bus.problems import Problems
+from planbus_bus.transport.clock import Clock
+from planbus_bus.transport.problems import Problems
 from planbus_schemas.errors import StorageFull
 from support.cluster import free_port
 from support.probes import probe

@@ -12,15 +12,15 @@ import pytest
 
 import planbus
 from planbus import PlanbusError, StorageFull
-from planbus.backups.archive import reading
-from planbus.backups.restoring import restore
-from planbus.backups.taking import back_up
-from planbus.health import Health
-from planbus.history import History
-from planbus.hosting import Roles, host
+from planbus.admin.backups.archive import reading
+from planbus.admin.backups.restoring import restore
+from planbus.admin.backups.taking import back_up
+from planbus.history.reader import History
+from planbus.hosting.health import Health
+from planbus.hosting.roles import Roles, host
 from planbus.router.retention import tombstone_of
 from planbus_bus.bus import open_bus
-from planbus_bus.formats import mark_restoring
+from planbus_bus.provisioning.store_format import mark_restoring
 from planbus_schemas.errors import NotGranted
 from support.cluster import Cluster
 from support.depot import LARGE, chain, question_of, subjects_in
@@ -96,7 +96,7 @@ async def counted(bus, questions):
 
 
 async def test_junk_among_the_claims_is_bounded_and_expires(account, monkeypatch):
-    monkeypatch.setattr("planbus_bus.aside._KEPT_WHEN_MERGED", 2)
+    monkeypatch.setattr("planbus_bus.stores.dead_letters._KEPT_WHEN_MERGED", 2)
     account(**SMALL)
     async with planbus.connect() as client:
         bus = client._bus
@@ -184,11 +184,11 @@ async def test_too_small_an_account_is_refused_before_any_stream_is_made(account
 
 
 async def test_a_service_names_the_limit_and_starts_once_it_is_raised(account, monkeypatch):
-    monkeypatch.setattr("planbus_bus.streams._OVER_LIMIT_SECONDS", 0.05)
+    monkeypatch.setattr("planbus_bus.provisioning.streams._OVER_LIMIT_SECONDS", 0.05)
     server, health = account(max_streams=4), Health()
 
     async def serve():
-        waiting = {"patience": None, "connect_patience": math.inf, "problems": health.problems}
+        waiting = {"retry_timeout": None, "connect_timeout": math.inf, "problems": health.problems}
         async with open_bus(None, None, name="test", **waiting) as bus:
             return bus.connection.problems.current()
 
@@ -207,7 +207,7 @@ async def test_a_full_stream_refuses_messages_and_drops_none(account, area):
 
 @pytest.mark.parametrize("area", ["log", "blob", "claim"])
 async def test_one_full_stream_refuses_runs_until_the_account_grows(account, app, monkeypatch, area):
-    monkeypatch.setattr("planbus_bus.room._FRESH_SECONDS", 0)
+    monkeypatch.setattr("planbus_bus.stores.admission._FRESH_SECONDS", 0)
     server = account(**SMALL)
     async with planbus.connect() as client:
         bus = client._bus
@@ -241,7 +241,7 @@ async def has_grown(bus):
 
 
 async def test_an_operators_size_is_kept_and_counts_for_admission(account, monkeypatch):
-    monkeypatch.setattr("planbus_bus.room._FRESH_SECONDS", 0)
+    monkeypatch.setattr("planbus_bus.stores.admission._FRESH_SECONDS", 0)
     server = account()
     async with planbus.connect() as client:
         bus = client._bus
@@ -301,7 +301,9 @@ async def test_a_run_can_be_deleted_from_a_full_stream_of_claims(account, app, m
         await fill(bus, "claim")
         history = History(bus.log, run.id)
         await history.catch_up()
-        monkeypatch.setattr("planbus_bus.erasure.time", SimpleNamespace(time=lambda: time.time() + 86_400))
+        monkeypatch.setattr(
+            "planbus_bus.stores.purge.time", SimpleNamespace(time=lambda: time.time() + 86_400)
+        )
         await bus.purger.delete(tombstone_of(history.run, "test", time.time()), history.seq)
         assert [grave.run_id async for grave in bus.purger.pending_purges()] == [run.id]
 

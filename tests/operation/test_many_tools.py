@@ -9,9 +9,9 @@ from contextlib import nullcontext
 import pytest
 
 import planbus
-from planbus.hosting import Roles, host
-from planbus_bus.connection import MIN_PAYLOAD
-from planbus_bus.queues import consumer_config, ensure_consumer
+from planbus.hosting.roles import Roles, host
+from planbus_bus.transport.connection import MIN_PAYLOAD
+from planbus_bus.transport.consumer import consumer_config, ensure_consumer
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import Presence, ToolSpec
 from support.calls import eventually, one_step, outcome_of
@@ -22,9 +22,9 @@ from support.parts import a_bus
 
 @pytest.fixture(autouse=True)
 def brisk(monkeypatch):
-    monkeypatch.setattr("planbus.router.upkeep._TIDY_SECONDS", 0.1)
-    monkeypatch.setattr("planbus.router.upkeep._LOOK_SECONDS", 0.02)
-    monkeypatch.setattr("planbus.router.upkeep._REST", 1)
+    monkeypatch.setattr("planbus.router.maintenance._TIDY_SECONDS", 0.1)
+    monkeypatch.setattr("planbus.router.maintenance._LOOK_SECONDS", 0.02)
+    monkeypatch.setattr("planbus.router.maintenance._REST", 1)
 
 
 def app_with(count, name="default"):

@@ -7,15 +7,15 @@ from types import SimpleNamespace
 import pytest
 
 from planbus import App, PlanbusError, SyncContext
-from planbus.hosting import Roles, host
-from planbus.policy.storing import DEFAULT_RETENTION
+from planbus.hosting.roles import Roles, host
+from planbus.policy.policy import Policy
+from planbus.policy.store import DEFAULT_RETENTION
+from planbus.router.cluster_view import ClusterView
 from planbus.router.core.decide import Arrival
-from planbus.router.core.policy import Policy
-from planbus.router.deployment import ClusterView
-from planbus.router.desk import InboxMessage, RunProcessor
+from planbus.router.maintenance import Maintenance
+from planbus.router.processor import InboxMessage, RunProcessor
 from planbus.router.retention import Reaper
-from planbus.router.upkeep import Maintenance
-from planbus_bus.erasure import RunPurger
+from planbus_bus.stores.purge import RunPurger
 from planbus_schemas.messages import Parent, Returned, Submit
 from planbus_schemas.tools import STANDING, Presence
 from support.depot import chain, question_of, subjects_in, wind_on

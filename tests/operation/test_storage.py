@@ -8,10 +8,10 @@ import pytest
 
 import planbus
 from planbus import Answer, App, Overloaded, Plan, PlanbusError, Step, StorageFull
-from planbus.hosting import Roles, host
-from planbus.router.core.policy import Policy
-from planbus.router.deployment import ClusterView
-from planbus.router.upkeep import Maintenance
+from planbus.hosting.roles import Roles, host
+from planbus.policy.policy import Policy
+from planbus.router.cluster_view import ClusterView
+from planbus.router.maintenance import Maintenance
 from support.depot import AREAS, chain, fill_up, question_of
 from support.servers import Server
 from support.services import eventually
@@ -92,8 +92,8 @@ async def test_a_router_with_a_shorter_retention_frees_a_full_store(small, app):
 
 
 async def test_a_submission_waits_for_a_long_backlog_and_is_then_refused(client, app, monkeypatch):
-    monkeypatch.setattr("planbus_bus.room.MAX_QUEUED", 1)
-    monkeypatch.setattr("planbus_bus.room._FRESH_SECONDS", 0.01)
+    monkeypatch.setattr("planbus_bus.stores.admission.MAX_QUEUED", 1)
+    monkeypatch.setattr("planbus_bus.stores.admission._FRESH_SECONDS", 0.01)
     first = await client.submit(plan=chain("echo a"))
     await asyncio.sleep(0.02)
     client._bus.js.retry_timeout = 0.05

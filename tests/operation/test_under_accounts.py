@@ -9,8 +9,8 @@ import pytest
 
 import planbus
 from planbus import StorageFull
-from planbus.hosting import Roles, host
-from planbus.router.core.policy import Policy
+from planbus.hosting.roles import Roles, host
+from planbus.policy.policy import Policy
 from planbus_schemas.errors import NotGranted
 from support.depot import LARGE, chain, fill_up, question_of, subjects_in, wind_on
 from support.secured import secured

@@ -10,7 +10,7 @@ import pytest
 from nats.js.errors import NotFoundError
 
 import planbus
-from planbus.app.loading import load_app
+from planbus.hosting.loading import load_app
 from support.services import asked, events, eventually, plan, step
 
 EXAMPLE = Path(__file__).parents[2] / "examples/javascript"

@@ -10,10 +10,11 @@ import msgspec
 import pytest
 
 import planbus
-from planbus.agents.subscription import KINDS
-from planbus.cli.agents import schemas
-from planbus.documents import read_document
-from planbus_bus import inbox, streams
+from planbus.cli.admin import schemas
+from planbus.client.subscriptions import KINDS
+from planbus.common.documents import read_document
+from planbus_bus.provisioning import streams
+from planbus_bus.stores import inbox
 from planbus_bus.subjects import Subjects
 from planbus_schemas.messages import MESSAGE_TYPES, Payload
 from support.services import asked, eventually

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from planbus.router.core import lineage
+from planbus.router.core import parent_link
 from planbus.router.core.commands import PollChild, SendToRun
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
@@ -23,7 +23,7 @@ class Family:
         self.stories, self._carried = {self.parent.run.id: self.parent}, set()
         theirs = [ToolSpec(name=t.name, app="team", effect=t.effect, idempotent=t.idempotent) for t in TOOLS]
         planner = ToolSpec(name="@planner", app="team", description="Helps.")
-        self.parent.outside.pools |= {spec.pool: spec for spec in [*theirs, planner]}
+        self.parent.environment.pools |= {spec.pool: spec for spec in [*theirs, planner]}
         self.parent.submission.policy = pinned
         self.parent.submit()
         self.carry()
@@ -272,10 +272,10 @@ def test_a_childs_planner_gets_its_answer_and_the_parents_does_not():
 
 def test_many_questions_reach_the_parent_a_few_at_a_time():
     family = Family(child())
-    family.planned(step("a", "send", for_each=list(range(lineage.MOST_RELAYED + 1))))
+    family.planned(step("a", "send", for_each=list(range(parent_link.MOST_RELAYED + 1))))
     family.parent.approve("sub")
-    assert len(family.carry().report.questions) == lineage.MOST_RELAYED
-    assert family.parent.report.questions[-1].child.question == f"q{lineage.MOST_RELAYED + 1}"
+    assert len(family.carry().report.questions) == parent_link.MOST_RELAYED
+    assert family.parent.report.questions[-1].child.question == f"q{parent_link.MOST_RELAYED + 1}"
 
 
 def test_a_cancelled_parent_stays_for_the_questions_of_its_childs_undo():

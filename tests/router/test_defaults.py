@@ -7,8 +7,8 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr
 
 from planbus import App
-from planbus.cli.questions import describe
-from planbus.plans.defaults import effective_args
+from planbus.cli.render.questions import describe
+from planbus.common.jsonschema.defaults import effective_args
 from planbus.router.core import review
 from planbus.testing import simulate
 from planbus_schemas.intents import Continue

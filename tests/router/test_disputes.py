@@ -3,7 +3,7 @@
 import pytest
 
 from planbus.router.core.commands import ResolveDispute
-from planbus.testing.shelf import seeded_world
+from planbus.testing.fact_store import seeded_world
 from planbus_schemas import messages as m
 from planbus_schemas.facts import Dispute
 from planbus_schemas.intents import Answer

@@ -2,7 +2,7 @@
 
 import pytest
 
-from planbus.client.forking import make_fork
+from planbus.client.forks import make_fork
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.intents import Ask, GiveUp

@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 
 from planbus import App
-from planbus.router.core import proposals
+from planbus.router.core import plan_acceptance
 from planbus.testing import simulate
 from support.hostile import HOSTILE
 from support.story import Story, step
@@ -44,7 +44,7 @@ def test_a_hostile_plan_fails_with_its_cause(name):
 def stored(monkeypatch):
     """A run that a router accepted before there were bounds."""
     with monkeypatch.context() as patch:
-        patch.setattr(proposals, "validate", lambda plan, setting: [])
+        patch.setattr(plan_acceptance, "validate", lambda plan, setting: [])
         return Story(step("a", expect=FAN_OUT))
 
 

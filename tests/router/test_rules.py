@@ -9,8 +9,8 @@ import pytest
 from pydantic import AliasChoices, BaseModel, Field, StringConstraints
 
 from planbus import App
-from planbus.hosting import load_policy
-from planbus.router.core.policy import Policy, RuleInput
+from planbus.hosting.roles import load_policy
+from planbus.policy.policy import Policy, RuleInput
 from planbus.testing import simulate
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import ToolSpec

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from planbus_bus.bus import open_bus
-from planbus_bus.problems import Problems
+from planbus_bus.transport.problems import Problems
 from support.secured import secured
 from support.services import eventually
 
@@ -18,7 +18,7 @@ def place(tmp_path):
 
 
 async def test_the_wait_for_a_router_is_a_problem_until_one_comes(place, monkeypatch):
-    monkeypatch.setattr("planbus_bus.streams._AWAITED_TRIES", 1)
+    monkeypatch.setattr("planbus_bus.provisioning.streams._AWAITED_TRIES", 1)
     problems = Problems()
     async with AsyncExitStack() as stack:
         worker = place.login(

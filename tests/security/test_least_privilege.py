@@ -8,11 +8,11 @@ from contextlib import AsyncExitStack, nullcontext
 import pytest
 
 import planbus
-from planbus.app.loading import load_app
-from planbus.hosting import Roles, host, load_grant
-from planbus.router.core.policy import Policy
+from planbus.hosting.loading import load_app
+from planbus.hosting.roles import Roles, host, load_grant
+from planbus.policy.policy import Policy
+from planbus_bus.admin.stats import collect_stats
 from planbus_bus.bus import open_bus
-from planbus_bus.census import collect_stats
 from planbus_schemas.errors import NotGranted, Unreachable
 from planbus_schemas.tools import Presence
 from support.secured import APP, USERS, secured
@@ -95,8 +95,8 @@ def double(n: int) -> int:
 
 
 async def test_an_executor_may_start_first_and_waits_for_its_checks_to_bind(place, caplog, monkeypatch):
-    monkeypatch.setattr("planbus_bus.streams._AWAITED_TRIES", 1)
-    monkeypatch.setattr("planbus.limited._QUIET_TRIES", 1)
+    monkeypatch.setattr("planbus_bus.provisioning.streams._AWAITED_TRIES", 1)
+    monkeypatch.setattr("planbus.hosting.permissions._QUIET_TRIES", 1)
     app = load_app(APP)
     async with AsyncExitStack() as stack:
         first = place.login("reader", app.serve(grant={"tools": {"statement": {}}}))
@@ -194,7 +194,7 @@ async def test_a_roll_call_cannot_make_an_executor_write_for_the_caller(place):
 
 
 async def test_a_pool_can_be_added_and_a_user_removed_while_the_servers_run(place, monkeypatch):
-    monkeypatch.setattr("planbus_bus.connection._REFUSED_SECONDS", 0.1)
+    monkeypatch.setattr("planbus_bus.transport.connection._REFUSED_SECONDS", 0.1)
     app = planbus.App("bank")
     app.tool(double, effect="read")
     async with place.login("admin", bus()):

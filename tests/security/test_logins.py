@@ -5,8 +5,8 @@ import pytest
 from deployer.certificates import new_authority, new_certificate
 from planbus_bus.access.keys import Key
 from planbus_bus.access.login import Login
-from planbus_bus.address import Address
-from planbus_bus.connection import Connection
+from planbus_bus.transport.address import Address
+from planbus_bus.transport.connection import Connection
 from planbus_schemas.errors import PlanbusError
 from support.hosted import under_an_operator
 from support.servers import Server

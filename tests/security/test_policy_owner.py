@@ -3,9 +3,9 @@
 import pytest
 
 import planbus
-from planbus.app.loading import load_app
-from planbus.definitions import HostedRun
-from planbus.hosting import Roles, host
+from planbus.app.registration import HostedRun
+from planbus.hosting.loading import load_app
+from planbus.hosting.roles import Roles, host
 from planbus_schemas.errors import NotGranted
 from planbus_schemas.messages import Submit
 from support.secured import APP, secured

@@ -2,10 +2,10 @@
 
 import asyncio
 
-from planbus import hosting
-from planbus.app.runner import Runner
+from planbus.app.registration import HostedRun
 from planbus.app.toolbox import Toolbox
-from planbus.hosting import Command
+from planbus.common.threads import Runner
+from planbus.hosting import roles as hosting
 from planbus.runs.private import host_id
 from simulator.loop import Process
 from simulator.scripts import BARRED, MOST_ATTEMPTS, MOST_REPLANS
@@ -55,7 +55,7 @@ class Fleet:
         if name == COMMAND:
             # `run --app` at first, and `wait --app` after each death.
             submitted = self.private_run in self.ledger.accepted
-            self.command = Command(self.private_run, host_id(self.private_run), submitted)
+            self.command = HostedRun(self.private_run, host_id(self.private_run), submitted)
             return hosting.Roles(app=app, executor=True, planner=True, grant=grant, command=self.command)
         return hosting.Roles(app=app, executor=True, grant=grant, concurrency=self.slots, service=True)
 

@@ -10,8 +10,8 @@ from unittest.mock import patch
 
 import nats.aio.client
 
-from planbus_bus.connection import Subscription
-from planbus_bus.queues import Delivery
+from planbus_bus.transport.connection import Subscription
+from planbus_bus.transport.consumer import Delivery
 from simulator.model.client import Client
 
 

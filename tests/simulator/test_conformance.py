@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 import nats.aio.client
 import pytest
 
-from planbus_bus.streams import stream_settings
+from planbus_bus.provisioning.streams import stream_settings
 from planbus_bus.subjects import Subjects
 from simulator.loop import Kernel, Process
 from simulator.model import client as model

@@ -12,12 +12,19 @@ from msgspec import inspect
 
 from planbus.plans.references import BadReference, resolve, roots
 from planbus.world.relay import run_blocking
-from planbus_bus.blobs import Blob, BlobMissing
-from planbus_bus.codec import INLINE, Codec, MalformedMessage, UnsupportedVersion, check_depth, peek_fields
-from planbus_bus.inbox import Inbox
-from planbus_bus.jetstream import Stored
-from planbus_bus.runlog import record_fields
+from planbus_bus.encoding.blobs import Blob, BlobMissing
+from planbus_bus.encoding.codec import (
+    INLINE,
+    Codec,
+    MalformedMessage,
+    UnsupportedVersion,
+    check_depth,
+    peek_fields,
+)
+from planbus_bus.stores.inbox import Inbox
+from planbus_bus.stores.runlog import record_fields
 from planbus_bus.subjects import Subjects, text_of, token
+from planbus_bus.transport.jetstream import Stored
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 
@@ -150,7 +157,7 @@ def test_a_large_document_travels_in_parts_and_bears_damage_to_them(kind, data):
 @seeded
 @given(st.data())
 def test_the_inbox_opens_an_envelope_only_on_the_subject_that_it_names(data):
-    inbox = Inbox(SimpleNamespace(unguessable=str), Subjects("t"), Codec(Shelf()))
+    inbox = Inbox(SimpleNamespace(salted_id=str), Subjects("t"), Codec(Shelf()))
     envelope = msgspec.structs.replace(document_of(m.Envelope, data.draw), to="router")
     encoded = msgspec.json.encode(envelope)
     subject = "planbus.t.inbox.result.client.r"

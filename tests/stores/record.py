@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 
 import planbus
-from planbus.backups.taking import back_up
-from planbus.hosting import Roles, host
-from planbus.router.core.policy import Policy
-from planbus.router.deployment import ClusterView
-from planbus.router.lastresort import fail_run
+from planbus.admin.backups.taking import back_up
+from planbus.hosting.roles import Roles, host
+from planbus.policy.policy import Policy
+from planbus.router.cluster_view import ClusterView
+from planbus.router.poison_runs import fail_run
 from stores.office import FOLDERS, LARGE, POLICY, office
 from stores.shelf import FORMATS, NAMESPACE, SHELF, recorded, seen_by, streams_of
 from support.parts import pulling, stored

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 
 import msgspec
 
-from planbus.backups import archive
-from planbus_bus import factform
-from planbus_bus.formats import STORE_FORMAT
+from planbus.admin.backups import archive
+from planbus_bus.provisioning.store_format import STORE_FORMAT
+from planbus_bus.stores import fact_codec
 from planbus_schemas import events, messages
 
 SHELF = Path(__file__).parent
@@ -25,7 +25,7 @@ FORMATS = {
     "backup": archive.FORMAT,
     "record": events.FORMAT,
     "envelope": messages.VERSION,
-    "fact": factform.FORMAT,
+    "fact": fact_codec.FORMAT,
 }
 KEYS = ("stock/widget", "stock/bolt", "manual", "gone", "booked", "open", "owner", "colour")
 _YEAR = 365 * 86_400

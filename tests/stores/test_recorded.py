@@ -9,13 +9,13 @@ import pytest
 import planbus
 from cli.harness import calls, report
 from planbus import PlanbusError
-from planbus.backups.restoring import restore
-from planbus_bus.address import Address
+from planbus.admin.backups.restoring import restore
+from planbus_bus.admin.sweep import sweep
 from planbus_bus.bus import open_bus
-from planbus_bus.connection import Connection
-from planbus_bus.formats import has_older_format
-from planbus_bus.jetstream import JetStream
-from planbus_bus.sweep import sweep
+from planbus_bus.provisioning.store_format import has_older_format
+from planbus_bus.transport.address import Address
+from planbus_bus.transport.connection import Connection
+from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.tools import Presence
 from stores.office import LARGE, POLICY, office
 from stores.shelf import FORMATS, NAMESPACE, SHELF, Recorded, recorded, seen_by

@@ -8,7 +8,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from planbus.accounts import read_users, write_accounts
+from planbus.admin.accounts import read_users, write_accounts
 from planbus_bus.subjects import Subjects
 from support.cluster import Cluster
 from support.servers import Server

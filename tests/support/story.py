@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import msgspec
 
 from planbus.plans.parse import plan_data
+from planbus.policy.policy import Policy
 from planbus.router.core.commands import Send, Withdraw
-from planbus.router.core.policy import Policy
 from planbus.runs.apply import apply
 from planbus.runs.state import Run
 from planbus.runs.views import report_of, state_of
-from planbus.testing.bench import CoreHarness, over_the_wire
+from planbus.testing.harness import CoreHarness, over_the_wire
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code
@@ -101,7 +101,7 @@ class Story:
         **submission,
     ):
         self.bench = bench or Replayed(policy, planner=planner, checks=checks, fills=fills)
-        self.run, self.outside = self.bench.run, self.bench.environment
+        self.run, self.environment = self.bench.run, self.bench.environment
         self.events, self.commands = [], []
         #: Every call that was sent, with its pool, oldest first.
         self.sent = []
@@ -151,7 +151,7 @@ class Story:
         return Story(bench=bench, fork=m.Fork(self.run.id, before, version), **given | submission)
 
     def redeploy(self, tool, **changes):
-        pools, pool = self.outside.pools, f"default:{tool}"
+        pools, pool = self.environment.pools, f"default:{tool}"
         pools[pool] = msgspec.structs.replace(pools[pool], **changes)
 
     # What the run looks like.
@@ -162,7 +162,7 @@ class Story:
 
     @property
     def state(self):
-        return state_of(self.run, self.outside.pools)
+        return state_of(self.run, self.environment.pools)
 
     @property
     def transcript(self):

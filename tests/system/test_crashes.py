@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import planbus
-from planbus_bus.receiver import LEASE_SECONDS
+from planbus_bus.transport.receiver import LEASE_SECONDS
 from support.servers import Server
 from support.services import Services, asked, events, eventually, plan, step
 

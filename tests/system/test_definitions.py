@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from planbus import App
-from planbus.hosting import Roles, host
+from planbus.hosting.roles import Roles, host
 from support.services import eventually, plan
 
 PAY = plan({"id": "a", "tool": "pay", "args": {"id": "abc"}})
@@ -13,7 +13,7 @@ PAY = plan({"id": "a", "tool": "pay", "args": {"id": "abc"}})
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr("planbus.definitions._RECONCILE_SECONDS", 0.05)
+    monkeypatch.setattr("planbus.app.registration._RECONCILE_SECONDS", 0.05)
 
 
 def old():
@@ -76,7 +76,7 @@ async def test_the_newer_definitions_stand_while_they_are_alive_and_no_longer(cl
         # The newer one may only be restarting, so its other pools stay for now.
         await eventually(schema_is_back)
         assert (await registered(client))[1] == NEW[1]
-        monkeypatch.setattr("planbus.definitions._RESTART_SECONDS", 0)
+        monkeypatch.setattr("planbus.app.registration._RESTART_SECONDS", 0)
         await eventually(is_old)
         assert (await (await client.submit(plan=PAY)).result(30)).status == "succeeded"
 

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import pytest
 
 from planbus import App
-from planbus_bus.queues import Delivery
+from planbus_bus.transport.consumer import Delivery
 from planbus_schemas.messages import Call, Envelope, Failed, Returned
 from support.parts import a_bus, envelope, stored
 from support.services import eventually

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from planbus import App, Context, ModelPlanner, Plan, Step, ToolError
-from planbus.router.deployment import ClusterView
+from planbus.router.cluster_view import ClusterView
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Parent, Submit
 from support.model_server import ModelServer

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import pytest
 
 from planbus.client.client import Client
-from planbus.history import History
+from planbus.history.cache import RunCache
+from planbus.history.reader import History
 from planbus.router import memory
 from planbus.router.service import Router
-from planbus.runcache import RunCache
 from planbus.runs.state import Run
-from planbus_bus.codec import MalformedMessage
-from planbus_bus.sharing import SharedValues
+from planbus_bus.encoding.codec import MalformedMessage
+from planbus_bus.encoding.sharing import SharedValues
 from planbus_schemas.codes import Code
 from planbus_schemas.messages import Clarify, Envelope, Failed, Returned
 from planbus_schemas.outcomes import Failure

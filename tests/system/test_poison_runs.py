@@ -9,11 +9,11 @@ import contextlib
 import pytest
 
 from planbus.client.client import Client
-from planbus.family import TimelineReader
+from planbus.history.descendants import TimelineReader
 from planbus.insight.failures import root_cause
-from planbus.router import desk, quarantine
-from planbus.router.deployment import ClusterView
-from planbus.router.lastresort import fail_run
+from planbus.router import processor, quarantine
+from planbus.router.cluster_view import ClusterView
+from planbus.router.poison_runs import fail_run
 from planbus.router.service import Router
 from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.messages import Call, Envelope, Returned
@@ -341,7 +341,7 @@ async def fail_with_commands_unsent(bus, monkeypatch, is_recorded, replay):
         return []
 
     with monkeypatch.context() as patch:
-        patch.setattr(desk, "carry_out", send_nothing_new)
+        patch.setattr(processor, "execute_commands", send_nothing_new)
         async with Router(bus).running():
             await eventually(is_recorded)
     async with pulling(bus.inbox.partitions) as take:

@@ -8,11 +8,11 @@ import pytest
 
 from planbus import App
 from planbus.client.client import Client
-from planbus.history import History
-from planbus.router import desk
+from planbus.history.reader import History
+from planbus.router import processor
+from planbus.router.cluster_view import ClusterView
 from planbus.router.core import results
 from planbus.router.core.decide import Arrival
-from planbus.router.deployment import ClusterView
 from planbus.router.service import Router
 from planbus.runs.state import Task
 from planbus_schemas.messages import Envelope, Returned, Submit
@@ -43,12 +43,12 @@ async def bus(nats):
 
 
 def a_desk(bus):
-    return desk.RunProcessor(bus, ClusterView(bus), "r")
+    return processor.RunProcessor(bus, ClusterView(bus), "r")
 
 
 async def hand(to, message, post=None):
     post = post or Post()
-    await to.handle([desk.InboxMessage(post, Arrival(message))])
+    await to.handle([processor.InboxMessage(post, Arrival(message))])
     return post
 
 
@@ -79,7 +79,7 @@ async def test_nothing_is_sent_or_acknowledged_before_the_append(bus, monkeypatc
 
 async def test_the_next_router_sends_what_a_dead_one_stored_and_did_not_send(bus, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ConnectionError):
-        patch.setattr(desk, "carry_out", die)
+        patch.setattr(processor, "execute_commands", die)
         await hand(a_desk(bus), SUBMIT, post := Post())
     assert not post.acked and await calls(bus) == []
     for _ in range(2):

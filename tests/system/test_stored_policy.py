@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 from planbus import App
-from planbus.backups.archive import reading
-from planbus.backups.restoring import restore
-from planbus.backups.taking import back_up
-from planbus.hosting import Roles, host, load_policy
-from planbus.policy.storing import APPLY
+from planbus.admin.backups.archive import reading
+from planbus.admin.backups.restoring import restore
+from planbus.admin.backups.taking import back_up
+from planbus.hosting.roles import Roles, host, load_policy
+from planbus.policy.store import APPLY
 from planbus_bus.bus import open_bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Submit
@@ -43,7 +43,7 @@ async def fate(client, app="default", policy=None):
 
 @pytest.fixture(autouse=True)
 def unfrozen(monkeypatch):
-    monkeypatch.setattr("planbus.hosting._tune_gc", lambda: None)
+    monkeypatch.setattr("planbus.hosting.roles._tune_gc", lambda: None)
 
 
 async def test_the_namespaces_policy_outlives_its_router_and_changes_at_once(client):
@@ -99,7 +99,7 @@ async def test_a_program_never_replaces_the_policy_that_a_service_set(client):
     with pytest.raises(BadInput, match="policy clear --to default"):
         async with dropper().serve(policy=ALLOW):
             pass
-    assert [(each.policy, each.last_of_each) async for each in client._bus.policies.history("default")] == [
+    assert [(each.policy, each.lasts) async for each in client._bus.policies.history("default")] == [
         (DENY, True)
     ]
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from planbus.plans.masking import Mask
-from planbus.plans.values import preview
-from planbus.runs.masking import mask_of_plan
+from planbus.common.json_values import preview
+from planbus.plans.secrets import Mask
+from planbus.runs.secrets import mask_of_plan
 from planbus_schemas.tools import ToolSpec
 
 SECRET = {"writeOnly": True}

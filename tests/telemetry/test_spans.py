@@ -9,8 +9,8 @@ from pydantic import SecretStr
 
 import planbus
 from planbus import Answer, App, Context, Plan, Step
-from planbus.router.lastresort import _end_unread
-from planbus.telemetry import exporting, names, providers
+from planbus.router.poison_runs import _end_unread
+from planbus.telemetry import exporters, names, providers
 from planbus_bus.trace import CURRENT_TRACE
 from planbus_schemas.codes import Code, Layer
 from planbus_schemas.outcomes import RunError
@@ -176,11 +176,11 @@ async def test_the_mcp_sdk_exports_no_words_of_a_server_and_starts_no_trace(
     host, client, tmp_path, monkeypatch
 ):
     sdk = pytest.importorskip("mcp.shared._otel")
-    from planbus.mcp import quiet
+    from planbus.mcp import sdk_telemetry
 
     # What the SDK's stand-in becomes once there is a global provider.
     monkeypatch.setattr(sdk, "_tracer", host.tracer)
-    quiet.silence_sdk()
+    sdk_telemetry.silence_sdk()
     desk = mcp_desk.Desk(tmp_path, mcp_desk.tool("refuse", mcp_desk.READ))
     async with desk.app.serve():
         run = await client.submit(plan=plan(step("a", "s.refuse", user="annika")))
@@ -223,8 +223,8 @@ async def test_a_planner_that_is_asked_again_counts_as_a_retry(host, app, client
 def test_what_cannot_be_exported_is_said_once_with_the_fix(
     fresh, collector, monkeypatch, caplog, variables, advice
 ):
-    installed = exporting.entry_points
-    monkeypatch.setattr(exporting, "entry_points", lambda group: installed(group=group, name="console"))
+    installed = exporters.entry_points
+    monkeypatch.setattr(exporters, "entry_points", lambda group: installed(group=group, name="console"))
     for name, value in {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": collector.url, **variables}.items():
         monkeypatch.setenv(name, value)
     providers.start("router")

@@ -8,9 +8,10 @@ import sys
 import pytest
 
 import planbus
-from planbus import cli, display
+from planbus import cli
 from planbus.cli import output
-from planbus.cli.world import streaming
+from planbus.cli.world import reads
+from planbus.insight import display
 
 COMMAND = [sys.executable, "-m", "planbus", "world"]
 
@@ -111,8 +112,8 @@ def test_the_past_can_be_read(world):
 
 
 def test_a_list_too_long_to_sort_is_whole_and_a_limit_still_sorts(world, monkeypatch):
-    monkeypatch.setattr(streaming, "SORTED_ROWS", 5)
-    monkeypatch.setattr(streaming, "_PAGE_ROWS", 7)
+    monkeypatch.setattr(reads, "SORTED_ROWS", 5)
+    monkeypatch.setattr(reads, "_PAGE_ROWS", 7)
     keys = [f"k{number:02}" for number in range(50)]
     fill(dict.fromkeys(reversed(keys), 1))
     assert sorted(fact["key"] for fact in world("list", "--json")) == keys

@@ -10,7 +10,7 @@ import pytest
 
 from planbus.world.world import World
 from planbus.world.writer import Author
-from planbus_bus.replies import NoReply
+from planbus_bus.transport.replies import NoReply
 from planbus_schemas.errors import StaleWrite, Unreachable
 from support.parts import a_bus
 

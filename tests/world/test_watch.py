@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 import planbus
-from planbus_bus import factlog
+from planbus_bus.stores import facts
 from support.servers import Server
 from support.services import eventually
 
@@ -58,7 +58,7 @@ async def test_a_watch_goes_on_from_a_revision_even_inside_a_put_many(client):
 
 
 async def test_writes_wake_a_watch_without_waiting_for_its_poll(client, monkeypatch):
-    monkeypatch.setattr(factlog, "_POLL_SECONDS", 3600)
+    monkeypatch.setattr(facts, "_POLL_SECONDS", 3600)
     async with collecting(client.world.watch("k/", after=0)) as first:
         for turn in range(1, 6):
             await client.world.put("k/a", turn)
@@ -69,7 +69,7 @@ async def test_writes_wake_a_watch_without_waiting_for_its_poll(client, monkeypa
 
 @pytest.mark.parametrize("wait", [False, True])
 async def test_a_quiet_prefix_is_not_searched_for_in_the_same_writes_again(client, monkeypatch, wait):
-    monkeypatch.setattr(factlog, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(facts, "_POLL_SECONDS", 0)
     await client.world.put_many({f"busy/{n}": n for n in range(20)})
     page = await client._bus.facts.changes(None, "quiet/", 0, wait)
     assert (page.facts, page.cursor) == ([], 20)

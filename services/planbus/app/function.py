@@ -12,7 +12,6 @@ import pydantic
 import pydantic_core
 from pydantic.fields import FieldInfo
 
-from planbus.app import coreschema
 from planbus.app.annotations import (
     fixed_keywords,
     innermost,
@@ -22,10 +21,11 @@ from planbus.app.annotations import (
     wants_positions,
 )
 from planbus.app.context import CallScope, Context, SyncContext
-from planbus.app.jsonschemas import SchemaGenerator
-from planbus.app.runner import with_awaited_result
-from planbus.app.scalars import encode_bytes
-from planbus.plans.marks import has_marks
+from planbus.common.jsonschema.marks import has_marks
+from planbus.common.serialize import coreschema
+from planbus.common.serialize.scalars import encode_bytes
+from planbus.common.serialize.schema_generator import SchemaGenerator
+from planbus.common.threads import with_awaited_result
 from planbus_schemas.errors import BadInput
 
 _NO_DEFAULT = inspect.Parameter.empty

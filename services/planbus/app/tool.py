@@ -10,7 +10,7 @@ from typing import Any
 import pydantic
 
 from planbus.app.function import Function
-from planbus.app.results import ResultType
+from planbus.common.serialize.encoder import ResultType
 from planbus_schemas.codes import Effect
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import ToolSpec

@@ -45,6 +45,6 @@ def _dispatch(arguments: list[str]) -> int:
 def _report(arguments: list[str], error: PlanbusError, *, interrupted: bool = False) -> None:
     """With --json, stdout holds one value even if the arguments could not be parsed."""
     if "--json" in takewhile(lambda argument: argument != "--", arguments) and not output.answered():
-        from planbus.cli.results import refusal
+        from planbus.cli.run.results import refusal
 
         output.emit_json(refusal(error, interrupted=interrupted))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from planbus.display import escape_controls, masked, masked_document, visible
+from planbus.insight.display import escape_controls, masked, masked_document, visible
 from planbus_schemas.errors import PlanbusError
 
 if TYPE_CHECKING:

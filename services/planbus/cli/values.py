@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from planbus.plans.schemas import violations
-from planbus.plans.values import check_json, preview
+from planbus.common.json_values import check_json, preview
+from planbus.common.jsonschema.validate import violations
 from planbus_schemas.errors import BadInput
 from planbus_schemas.outcomes import Question
 

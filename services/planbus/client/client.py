@@ -10,26 +10,26 @@ from typing import Any, overload
 
 import msgspec
 
-from planbus.agents.asking import AgentRequest, Response
-from planbus.agents.names import checked_name
-from planbus.agents.subscription import Event, Notice, Subscription, interest_in
 from planbus.client.effects import effects_after
-from planbus.client.following import conversation_after
+from planbus.client.follow_ups import conversation_after
 from planbus.client.handle import RunHandle, user_name
 from planbus.client.histories import Histories
 from planbus.client.listing import newest
+from planbus.client.names import checked_name
+from planbus.client.requests import AgentRequest, Response
 from planbus.client.submission import json_mapping, json_value, make_submission
-from planbus.plans.masking import Mask
-from planbus.plans.values import digest
-from planbus.secrecy import SecretCollector
+from planbus.client.subscriptions import Event, Notice, Subscription, interest_in
+from planbus.common.json_values import digest
+from planbus.history.secrets import SecretCollector
+from planbus.plans.secrets import Mask
 from planbus.telemetry.names import BROADCAST, RUN_ID, SUBMIT
 from planbus.telemetry.spans import client_span
 from planbus.world.world import World
 from planbus.world.writer import Author
 from planbus_bus.bus import Bus, open_bus
-from planbus_bus.durables import DurableInfo
-from planbus_bus.inbox import CLIENT, ROUTER
-from planbus_bus.runlog import UnreadableLog
+from planbus_bus.messaging.durables import DurableInfo
+from planbus_bus.stores.inbox import CLIENT, ROUTER
+from planbus_bus.stores.runlog import UnreadableLog
 from planbus_bus.trace import new_trace
 from planbus_schemas import messages as m
 from planbus_schemas.codes import RunStatus
@@ -242,7 +242,7 @@ class Client:
         self, name: str, fn: Callable[..., Any], *, concurrency: int = 32, idempotent: bool = False
     ) -> AbstractAsyncContextManager[None]:
         """Answer the requests to a name with a function, written as a tool is, while the block lasts."""
-        from planbus.agents.serving import NamedAgent
+        from planbus.executor.named_agent import NamedAgent
 
         caller = sys._getframe(1)
         names = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)

@@ -5,12 +5,12 @@ from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from planbus.history import History
-from planbus.plans.masking import Mask
-from planbus.runs.effects import own_effects, side_effect
+from planbus.history.reader import History
+from planbus.history.related_forks import other_forks
+from planbus.history.secrets import SecretCollector
+from planbus.plans.secrets import Mask
+from planbus.runs.side_effects import own_effects, side_effect
 from planbus.runs.state import Run
-from planbus.secrecy import SecretCollector
-from planbus.siblings import other_forks
 from planbus_bus.bus import Bus
 from planbus_schemas.codes import RunStatus, StepStatus
 from planbus_schemas.outcomes import SideEffect

@@ -10,21 +10,21 @@ from typing import Any
 
 import msgspec
 
-from planbus.client.forking import make_fork
+from planbus.client.forks import make_fork
 from planbus.client.histories import Histories
 from planbus.client.submission import json_value
-from planbus.history import History
-from planbus.plans.values import same
-from planbus.policy.storing import submission_refusal
-from planbus.runs.replies import response_error
+from planbus.common.json_values import same
+from planbus.history.reader import History
+from planbus.history.related_forks import other_forks
+from planbus.policy.store import submission_refusal
+from planbus.runs.questions import response_error
 from planbus.runs.state import Run
 from planbus.runs.views import outcome_of, report_of
-from planbus.siblings import other_forks
 from planbus.world.world import World
 from planbus.world.writer import Author
 from planbus_bus.bus import Bus
-from planbus_bus.codec import peek_fields
-from planbus_bus.inbox import CLIENT, ROUTER
+from planbus_bus.encoding.codec import peek_fields
+from planbus_bus.stores.inbox import CLIENT, ROUTER
 from planbus_schemas import messages as m
 from planbus_schemas.codes import QuestionKind, RunStatus
 from planbus_schemas.errors import BadInput, StorageFull, Unreachable

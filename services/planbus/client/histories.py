@@ -2,10 +2,10 @@
 
 import asyncio
 
-from planbus.history import History
-from planbus.runcache import RunCache
+from planbus.history.cache import RunCache
+from planbus.history.reader import History
 from planbus.runs.state import Run
-from planbus_bus.runlog import RunLog
+from planbus_bus.stores.runlog import RunLog
 
 _MOST_RUNS = 64
 

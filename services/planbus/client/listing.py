@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from planbus_bus.bus import Bus
-from planbus_bus.codec import peek_fields
+from planbus_bus.encoding.codec import peek_fields
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.outcomes import Summary
 

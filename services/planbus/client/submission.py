@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from planbus.app.results import BadResult, to_json
+from planbus.common.config import parse_strict
+from planbus.common.serialize.encoder import BadResult, to_json
 from planbus.plans.parse import plan_data
-from planbus.router.core.policy import Bounds
-from planbus.strict import parse_strict
+from planbus.policy.policy import Bounds
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Submit
 from planbus_schemas.names import checked

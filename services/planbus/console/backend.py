@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from planbus.client.client import Client
 from planbus.client.handle import RunHandle
 from planbus.console.changes import Changes
-from planbus.console.readings import Masks, Readings
 from planbus.console.routing import NotFound
+from planbus.console.run_cache import Masks, Readings
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 

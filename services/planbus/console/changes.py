@@ -9,10 +9,10 @@ from contextlib import asynccontextmanager
 import msgspec
 
 from planbus_bus.bus import Bus
-from planbus_bus.feeds import LiveFeed, Received
-from planbus_bus.listeners import Listener as Hearing
+from planbus_bus.messaging.feeds import LiveFeed, Received
 from planbus_bus.subjects import text_of
-from planbus_bus.tasks import Tasks
+from planbus_bus.transport.listeners import Listener as Hearing
+from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.messages import Envelope, Progress
 
 _MOST_NAMED, _MOST_PROGRESS = 100, 10_000

@@ -10,8 +10,8 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from planbus.plans.masking import Mask
-from planbus.plans.values import preview, suggest
+from planbus.common.json_values import preview, suggest
+from planbus.plans.secrets import Mask
 from planbus_schemas.errors import BadInput, NotGranted, Overloaded, PlanbusError, Unreachable
 
 T = TypeVar("T")

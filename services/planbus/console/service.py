@@ -13,9 +13,9 @@ import uvicorn
 from planbus.console.backend import open_backend
 from planbus.console.settings import Settings
 from planbus.console.web import application
-from planbus.hosting import run_loop
+from planbus.hosting.roles import run_loop
 from planbus_bus.bus import Bus, open_bus
-from planbus_bus.tasks import cancel_on_failure
+from planbus_bus.transport.tasks import cancel_on_failure
 
 # How long a request waits out an outage of NATS, and how long one may take to finish at the end.
 _PATIENCE_SECONDS, _GRACE_SECONDS = 10, 5

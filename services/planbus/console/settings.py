@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
-from planbus.health import host_and_port
+from planbus.hosting.health import host_and_port
 from planbus_schemas.errors import BadInput
 
 DEFAULT_ADDRESS = "127.0.0.1:8420"

@@ -12,8 +12,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from planbus.console.auth import Gate, refusal
 from planbus.console.backend import Backend
-from planbus.console.gate import Gate, refusal
 from planbus.console.openapi import ROUTES
 from planbus.console.routing import RESUME, STABLE, Route, TooLarge, code_of
 from planbus.console.settings import Settings

@@ -1,7 +1,7 @@
 """Test a planner alone, or score whole runs, with no server. docs/evals.md shows how."""
 
 from planbus.evals.cases import Case, load_cases
+from planbus.evals.runner import assert_case, evaluate
 from planbus.evals.scores import Scorecard, Trial
-from planbus.evals.scoring import assert_case, evaluate
 
 __all__ = ["Case", "Scorecard", "Trial", "assert_case", "evaluate", "load_cases"]

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from planbus.documents import read_document
-from planbus.plans.values import preview, printable
-from planbus.router.core.policy import Bounds, Count, Pattern
-from planbus.strict import ArgsSchema, StrictModel, parse_strict
+from planbus.common.config import ArgsSchema, StrictModel, parse_strict
+from planbus.common.documents import read_document
+from planbus.common.json_values import preview, printable
+from planbus.policy.policy import Bounds, Count, Pattern
 from planbus_schemas.errors import BadInput
 
 T = TypeVar("T")

@@ -40,7 +40,7 @@ class Scorecard(Struct, kw_only=True):
     trials: list[Trial]
 
     def __str__(self) -> str:
-        from planbus.evals.reports import report
+        from planbus.evals.scorecard import report
 
         return report(self)
 

@@ -13,14 +13,14 @@ from typing import Any
 
 import msgspec
 
-from planbus.app.app import REIMPORTING, App
 from planbus.app.context import NO_DEPS, CallScope, OnceInterrupted
-from planbus.app.loading import load_module
-from planbus.app.runner import crash_text
 from planbus.app.tool import Tool
-from planbus.executor import contextvariables
-from planbus.executor.fence import author_of
+from planbus.common.threads import crash_text
+from planbus.executor import context_vars
 from planbus.executor.invocation import Invocation, failed
+from planbus.hosting.app import REIMPORTING, App
+from planbus.hosting.loading import load_module
+from planbus.policy.key_acl import author_of
 from planbus.telemetry import providers, relay
 from planbus.telemetry.logs import call_log_context
 from planbus.world.relay import typed_reply
@@ -108,7 +108,7 @@ def _find(home: dict[str, Any], name: str) -> Tool | None:
 
 def _call(line: _Line) -> CallResult:
     home = json.loads(line.hear())
-    variables = msgspec.json.decode(line.hear(), type=contextvariables.Captured)
+    variables = msgspec.json.decode(line.hear(), type=context_vars.Captured)
     call = msgspec.json.decode(line.hear(), type=Call)
     pool, run_id, trace_id = msgspec.json.decode(line.hear())
     briefing = msgspec.json.decode(line.hear(), type=relay.ChildSettings)
@@ -116,7 +116,7 @@ def _call(line: _Line) -> CallResult:
     try:
         tool = _find(home, call.tool)
         if tool and tool.module:
-            contextvariables.restore(variables, {home["known_as"]: tool.module})
+            context_vars.restore(variables, {home["known_as"]: tool.module})
         changed = tool and is_stricter(tool.spec, call.effect, call.idempotent)
     except BaseException as error:
         return failed(call, Code.CRASHED, f"the tool's process could not load it: {crash_text(error)}", "no")

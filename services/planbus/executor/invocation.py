@@ -10,12 +10,12 @@ import pydantic
 
 from planbus.app.context import Asking, CallFailed, CallScope, Retry, ToolError
 from planbus.app.function import Function
-from planbus.app.results import BadResult, describe_errors
-from planbus.app.runner import clip, crash_text, error_text, leaf_errors
 from planbus.app.tool import Tool
-from planbus.plans.masking import Mask
-from planbus.plans.schemas import Undecidable, violations, with_defaults
-from planbus.plans.tightening import restriction_matches
+from planbus.common.jsonschema.tighten import restriction_matches
+from planbus.common.jsonschema.validate import Undecidable, violations, with_defaults
+from planbus.common.serialize.encoder import BadResult, describe_errors
+from planbus.common.threads import clip, crash_text, error_text, leaf_errors
+from planbus.plans.secrets import Mask
 from planbus.telemetry.logs import log_exception, redact_text
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import NotGranted
@@ -24,7 +24,7 @@ from planbus_schemas.outcomes import Cost, Failure
 from planbus_schemas.tools import is_stricter
 
 if TYPE_CHECKING:
-    from planbus.executor.grant import Grant
+    from planbus.policy.grant import Grant
 
 log = logging.getLogger("planbus.executor")
 

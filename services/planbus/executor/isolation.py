@@ -12,12 +12,12 @@ from typing import Any
 
 import msgspec
 
-from planbus.app.app import MAIN_GUARD
 from planbus.app.context import OnceInterrupted
-from planbus.app.runner import Runner
 from planbus.app.tool import Tool
-from planbus.executor import contextvariables
+from planbus.common.threads import Runner
+from planbus.executor import context_vars
 from planbus.executor.invocation import Invocation, TookEffect, failed
+from planbus.hosting.app import MAIN_GUARD
 from planbus.telemetry import relay
 from planbus.world.relay import typed_arguments
 from planbus_schemas.codes import Code
@@ -139,7 +139,7 @@ class ProcessJob:
         host = self._invocation.scope.backend
         # Not msgspec: a path or an argument of the command need not be Unicode.
         writer.write(json.dumps(home_of(self._invocation.tool)).encode() + b"\n")
-        say(self._context.copy().run(contextvariables.capture))
+        say(self._context.copy().run(context_vars.capture))
         say(self._invocation.call)
         say([host.author.name, host.author.run_id, host.author.trace()])
         say(relay.child_settings())

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from typing import Protocol
 
-from planbus.app.runner import Runner
+from planbus.common.threads import Runner
 from planbus.executor.invocation import Invocation, failed
 from planbus_schemas.codes import Code
 from planbus_schemas.messages import CallResult

@@ -9,24 +9,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from planbus.app.context import CallScope
-from planbus.app.runner import Runner
+from planbus.app.registration import Registrar
 from planbus.app.tool import Tool
-from planbus.definitions import Registrar
-from planbus.executor.fence import KeyAcl
-from planbus.executor.gate import FRESH_SECONDS, Admission, ClaimResult, Later
-from planbus.executor.grant import Grant, grants_on
-from planbus.executor.host import BusBackend
+from planbus.common.threads import Runner
+from planbus.executor.admission import FRESH_SECONDS, Admission, ClaimResult, Later
+from planbus.executor.backend import BusBackend
+from planbus.executor.fast_path import Slots
 from planbus.executor.invocation import Invocation, failed, refusal
 from planbus.executor.isolation import ProcessJob
 from planbus.executor.jobs import Job, LoopJob, ThreadJob
-from planbus.executor.slots import Slots
+from planbus.policy.grant import Grant, grants_on
+from planbus.policy.key_acl import KeyAcl
 from planbus.telemetry.spans import REQUEST_SPAN, tool_span
 from planbus.world.keys import DisputeRule
-from planbus_bus.alarms import Deadlines
 from planbus_bus.bus import Bus
-from planbus_bus.offers import DirectDelivery, DirectReceiver
-from planbus_bus.queues import Delivery
-from planbus_bus.tasks import Tasks
+from planbus_bus.messaging.direct_calls import DirectDelivery, DirectReceiver
+from planbus_bus.transport.consumer import Delivery
+from planbus_bus.transport.deadlines import Deadlines
+from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Call, CallResult, Envelope, Failed

@@ -9,8 +9,8 @@ from planbus.app.tool import Tool
 from planbus.app.toolbox import Toolbox
 from planbus.executor.isolation import home_of
 from planbus.executor.pool import ExecutorContext, Pool
-from planbus_bus.offers import DirectReceiver
-from planbus_bus.tasks import Tasks
+from planbus_bus.messaging.direct_calls import DirectReceiver
+from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.tools import Presence, ToolSpec
 

@@ -8,15 +8,15 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
-from planbus.app.app import App
-from planbus.app.runner import Runner
+from planbus.app.registration import Registrar
 from planbus.app.toolbox import Toolbox
-from planbus.definitions import Registrar
-from planbus.executor.gate import Admission
-from planbus.executor.grant import Grant
+from planbus.common.threads import Runner
+from planbus.executor.admission import Admission
 from planbus.executor.jobs import TASK_PREFIX
 from planbus.executor.pool import ExecutorContext, interrupt, is_idempotent_read
 from planbus.executor.pools import Pools
+from planbus.hosting.app import App
+from planbus.policy.grant import Grant
 from planbus_bus.bus import Bus
 from planbus_schemas.messages import Envelope, Interrupt
 from planbus_schemas.tools import ToolSpec

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from planbus.insight.critical_path import Family, Part
 from planbus.insight.findings import Finding, brief
-from planbus.insight.path import Family, Part
+from planbus.insight.formatting import format_duration, format_share
 from planbus.insight.spans import Kind, Party, Span
 from planbus.insight.timeline import Timeline
-from planbus.insight.wording import format_duration, format_share
 
 K = TypeVar("K")
 

@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
+from planbus.insight.critical_path import Family, Part, critical_path, horizon
 from planbus.insight.delays import slowest, totals
 from planbus.insight.failures import root_cause
 from planbus.insight.findings import Finding
-from planbus.insight.path import Family, Part, critical_path, horizon
 from planbus.insight.spans import Party
 from planbus.insight.timeline import Timeline
 from planbus_schemas.codes import RunStatus

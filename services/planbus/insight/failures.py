@@ -2,15 +2,15 @@
 
 from collections import Counter
 
+from planbus.common.json_values import abridged, preview
+from planbus.insight.advice import OF_A_RUN, OF_A_STEP
+from planbus.insight.critical_path import Family, critical_path
 from planbus.insight.delays import slowest
 from planbus.insight.findings import Finding, brief
-from planbus.insight.path import Family, critical_path
-from planbus.insight.remedies import OF_A_RUN, OF_A_STEP
+from planbus.insight.formatting import format_cost, format_duration, format_times
 from planbus.insight.spans import Kind, Party
 from planbus.insight.timeline import StepFailure, Timeline
-from planbus.insight.wording import format_cost, format_duration, format_times
 from planbus.plans.references import BadReference
-from planbus.plans.values import abridged, preview
 from planbus_schemas.codes import LAYERS, Code, StepStatus
 from planbus_schemas.events import RunStopping
 

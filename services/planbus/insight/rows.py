@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from heapq import nlargest
 from itertools import groupby
 
-from planbus.insight.path import Family, Part
+from planbus.insight.critical_path import Family, Part
+from planbus.insight.formatting import format_cost, format_duration
 from planbus.insight.spans import Kind, Party, Span
-from planbus.insight.wording import format_cost, format_duration
 
 _HOLDERS = (Kind.STEP, Kind.ITEM, Kind.UNDO)
 # The most rows directly under a run, a `for_each` and any other step, before some are folded.

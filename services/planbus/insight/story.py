@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
+from planbus.common.json_values import preview
 from planbus.plans.diff import diff, diff_lines
-from planbus.plans.values import preview
 from planbus.runs.apply import apply
 from planbus.runs.state import Run
 from planbus_schemas import events as e

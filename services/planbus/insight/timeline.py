@@ -6,8 +6,8 @@ from typing import Any
 
 from planbus.insight.activities import Activities, Request
 from planbus.insight.clocks import Clocks
-from planbus.insight.deliberation import NOBODY_CAME, PlannerSpans
-from planbus.insight.ledger import ROOT, SpanBuilder, is_over
+from planbus.insight.planner_spans import NOBODY_CAME, PlannerSpans
+from planbus.insight.span_builder import ROOT, SpanBuilder, is_over
 from planbus.insight.spans import Kind, Party, Span
 from planbus.runs.apply import apply
 from planbus.runs.schedule import add_cost

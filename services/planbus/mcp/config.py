@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import parse_qsl, urlsplit
 
-from planbus.mcp.choices import Choices, Override
+from planbus.common.config import parse_strict
+from planbus.common.json_values import path_text, preview
+from planbus.mcp.tool_settings import Choices, Override
 from planbus.mcp.variables import Secrets, Variables
-from planbus.plans.values import path_text, preview
-from planbus.strict import parse_strict
 from planbus_schemas.errors import BadInput
 
 Transport = Literal["stdio", "http", "sse"]

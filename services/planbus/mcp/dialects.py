@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from planbus.plans.schemas import schema_error
+from planbus.common.jsonschema.validate import schema_error
 
 Path = tuple[str | int, ...]
 

@@ -8,9 +8,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from planbus.documents import encoding_of, read_document
+from planbus.common.documents import encoding_of, read_document
+from planbus.common.json_values import check_json, preview, printable
 from planbus.mcp.config import ServerConfig, parse_servers
-from planbus.plans.values import check_json, preview, printable
 from planbus_schemas.errors import BadInput
 
 _STRING = r'("(?:[^"\\\n]|\\.)*+")'

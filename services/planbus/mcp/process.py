@@ -11,8 +11,8 @@ import subprocess
 from collections.abc import Callable
 from typing import Any
 
+from planbus.common.json_values import preview, printable
 from planbus.mcp.config import ServerConfig
-from planbus.plans.values import preview, printable
 from planbus_schemas.errors import BadInput
 
 log = logging.getLogger("planbus.mcp")

@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from planbus.app.context import CallFailed
-from planbus.mcp.listing import McpTool
-from planbus.plans.schemas import fits, violations
-from planbus.plans.values import check_json, compact
+from planbus.common.json_values import check_json, compact
+from planbus.common.jsonschema.validate import fits, violations
+from planbus.mcp.tool_specs import McpTool
 from planbus_schemas.codes import Code
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
+from planbus.common.json_values import path_text, printable
+from planbus.common.jsonschema.keywords import resolve_pointer
+from planbus.common.jsonschema.marks import has_marks
+from planbus.common.jsonschema.subschemas import MAX_PARTS
+from planbus.common.jsonschema.validate import compile_cost, is_too_costly, schema_error
 from planbus.mcp.dialects import DEFINITIONS, HOLD_SCHEMAS, NAME_SCHEMAS, Path, children, nodes, standardise
-from planbus.plans.keywords import resolve_pointer
-from planbus.plans.marks import has_marks
-from planbus.plans.schemas import compile_cost, is_too_costly, schema_error
-from planbus.plans.subschemas import MAX_PARTS
-from planbus.plans.unchecked import ALL_ARGUMENTS, UNCHECKED
-from planbus.plans.values import path_text, printable
+from planbus.policy.unchecked import ALL_ARGUMENTS, UNCHECKED
 
 Node = dict[str, Any]
 

@@ -8,12 +8,12 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from planbus.app.context import Retry
-from planbus.app.runner import crash_text
+from planbus.common.threads import crash_text
 from planbus.mcp.config import ServerConfig
 from planbus_schemas.errors import BadInput
 
 if TYPE_CHECKING:
-    from planbus.mcp.link import Connection
+    from planbus.mcp.connection import Connection
 
 log = logging.getLogger("planbus.mcp")
 
@@ -62,7 +62,7 @@ class Server:
 
     async def keep(self) -> None:
         try:
-            from planbus.mcp.link import Connection
+            from planbus.mcp.connection import Connection
         except Exception as error:
             fix = "Install it again: pip install --force-reinstall 'mcp>=2.4,<3'"
             return self.started.set_exception(

@@ -8,17 +8,17 @@ from typing import Any
 
 from planbus.app.context import CallFailed, CallScope
 from planbus.app.function import Function
-from planbus.app.results import ResultType
 from planbus.app.tool import Tool
 from planbus.app.toolbox import Toolbox
-from planbus.mcp.calling import ToolCall
+from planbus.common.json_values import preview
+from planbus.common.jsonschema.aliases import without_zone_names
+from planbus.common.serialize.encoder import ResultType
+from planbus.mcp.call import ToolCall
 from planbus.mcp.config import ServerConfig
-from planbus.mcp.listing import McpTool, instructions_of, parse_tool, served_names
 from planbus.mcp.results import value_of
 from planbus.mcp.server import Server
-from planbus.plans.masking import Mask
-from planbus.plans.spellings import without_zone_names
-from planbus.plans.values import preview
+from planbus.mcp.tool_specs import McpTool, instructions_of, parse_tool, served_names
+from planbus.plans.secrets import Mask
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
 

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from planbus.common.documents import encoding_of
+from planbus.common.json_values import printable
 from planbus.common.redact import Redactor
-from planbus.documents import encoding_of
-from planbus.plans.values import printable
 from planbus_schemas.errors import BadInput
 
 _BRACED = re.compile(r"\$\$?\{")

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from planbus.common.json_values import preview
+from planbus.common.model_spec import MAX_SECONDS, ModelSpec, OutputMode, parse_model_specs
 from planbus.models.chat import ModelError, Prompt, PromptTooLong, Reply
 from planbus.models.faults import Fault
-from planbus.models.naming import MAX_SECONDS, ModelSpec, OutputMode, parse_model_specs
-from planbus.plans.values import preview
 from planbus_schemas.errors import BadInput
 from planbus_schemas.outcomes import Cost
 
@@ -86,8 +86,8 @@ class Model:
             client = await asyncio.to_thread(_client_for, choice)
         except BadInput as error:
             raise Fault("unusable", str(error)) from None
-        from planbus.models.exchange import outputs_for
         from planbus.models.prices import has_price
+        from planbus.models.request import outputs_for
 
         outputs = outputs_for(choice, client, question.prompt)
         form = (choice, hash(json.dumps(question.prompt.schema)))
@@ -119,7 +119,7 @@ class Model:
 async def _persist(
     choice: ModelSpec, client: "Client", question: _Question, output: OutputMode, end: float
 ) -> Reply:
-    from planbus.models.exchange import exchange
+    from planbus.models.request import exchange
 
     tries = 0
     while True:
@@ -144,7 +144,7 @@ def _pause(fault: Fault, tries: int) -> float:
 
 def _client_for(choice: ModelSpec) -> "Client":
     try:
-        from planbus.models import exchange, providers  # noqa: F401
+        from planbus.models import providers, request  # noqa: F401
     except ImportError:
         fix = 'Run: pip install "planbus[models]"'
         raise BadInput(f"Model {preview(choice.name)} needs the models extra. {fix}") from None

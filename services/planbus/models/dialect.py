@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
+from planbus.common.json_values import compact
 from planbus.plans.references import whole_reference
-from planbus.plans.values import compact
 from planbus_schemas.plans import Step
 
 REFERENCE = "value_of"

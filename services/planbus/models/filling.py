@@ -5,19 +5,19 @@ from typing import Any
 
 import msgspec
 
+from planbus.common.json_values import listing, printable
+from planbus.common.jsonschema.validate import violations
 from planbus.models.blanks import Blanks
 from planbus.models.chat import Prompt, Reply
-from planbus.models.extracting import Unreadable, extract
 from planbus.models.guidance import Guidance
+from planbus.models.json_extraction import Unreadable, extract
 from planbus.models.memory import digest, steps_of
 from planbus.models.previews import length, shown
 from planbus.models.quoting import BYTES_PER_TOKEN, data, prose, quote
 from planbus.models.reply_schema import blanks_schema
 from planbus.models.signatures import signature
-from planbus.models.wording import DATA_RULE
-from planbus.plans.schemas import violations
-from planbus.plans.values import listing, printable
-from planbus.runs.masking import mask_of_state
+from planbus.models.system_prompt import DATA_RULE
+from planbus.runs.secrets import mask_of_state
 from planbus_schemas.codes import Reason
 from planbus_schemas.intents import Message, State
 from planbus_schemas.plans import Step

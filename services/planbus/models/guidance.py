@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from planbus.documents import encoding_of, read_document
+from planbus.common.documents import encoding_of, read_document
+from planbus.common.json_values import listing, preview, printable, suggest
 from planbus.plans.parse import parse_plan, plan_data
-from planbus.plans.values import listing, preview, printable, suggest
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import State
 from planbus_schemas.plans import Limits

@@ -7,11 +7,11 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from planbus.models.dialect import for_model, step_for_model
+from planbus.models.grounding import split_conversation, unmended
 from planbus.models.previews import length, shares, shown
 from planbus.models.quoting import BYTES_PER_TOKEN, data, size
-from planbus.models.standing import split_conversation, unmended
 from planbus.plans.references import INPUT, BadReference, dependencies, resolve, roots
-from planbus.runs.effects import FATES
+from planbus.runs.side_effects import FATES
 from planbus_schemas.codes import Reason, StepStatus
 from planbus_schemas.intents import Message, State, Trigger
 from planbus_schemas.plans import Step

@@ -6,16 +6,16 @@ from typing import Any
 
 import msgspec
 
-from planbus.models import standing
+from planbus.common.json_values import listing, preview, printable
+from planbus.common.jsonschema.normal_form import forms_of
+from planbus.models import grounding
 from planbus.models.chat import Reply
 from planbus.models.dialect import REFERENCE, from_model, step_from_model, unwrapped
-from planbus.models.extracting import Unreadable, extract
+from planbus.models.json_extraction import Unreadable, extract
 from planbus.models.quoting import cut
 from planbus.models.scope import scope_problems
 from planbus.models.withholding import without_notes
-from planbus.plans.forms import forms_of
 from planbus.plans.references import INPUT, BadReference, resolve, roots, whole_reference
-from planbus.plans.values import listing, preview, printable
 from planbus_schemas.intents import Answer, Ask, Continue, GiveUp, Propose, State, Unusable, WireIntent
 
 # Small enough for the run's log to keep, so that the model is shown it again.
@@ -65,15 +65,15 @@ def _plan(written: dict[str, Any], state: State) -> Propose:
     tools = {step.id: step.tool for step in (state.plan.steps if state.plan else ()) if step.for_each is None}
     tools |= {step["id"]: step.get("tool") if "for_each" not in step else "" for step in steps}
     steps, answer = unwrapped([steps, from_model(written.get("answer"))], _plain_results(tools, state))
-    problems = scope_problems(steps, state) + standing.plan_problems(steps, state)
+    problems = scope_problems(steps, state) + grounding.plan_problems(steps, state)
     if problems := problems + _ids_as_text(steps, answer):
         raise Unreadable(*problems[:20])
-    steps = standing.with_mending_marked(steps, state)
+    steps = grounding.with_mending_marked(steps, state)
     ids = {step["id"] for step in steps}
-    kept = [msgspec.to_builtins(step) for step in standing.tolerated(state) if step.id not in ids]
-    if standing.may_answer_unseen(answer, steps, state):
+    kept = [msgspec.to_builtins(step) for step in grounding.tolerated(state) if step.id not in ids]
+    if grounding.may_answer_unseen(answer, steps, state):
         return Propose({"steps": steps + kept, "answer": answer})
-    if standing.continue_bar(state) and all(_is_done(step, state) for step in steps):
+    if grounding.continue_bar(state) and all(_is_done(step, state) for step in steps):
         raise Unreadable(
             "every step of this plan has run already. Answer, give new steps new ids, or give up."
         )
@@ -91,7 +91,7 @@ def _plain_results(tools: dict[str, Any], state: State) -> dict[str, str]:
 
 
 def _is_done(step: dict[str, Any], state: State) -> bool:
-    spared = [msgspec.to_builtins(each) | {"why": ""} for each in standing.tolerated(state)]
+    spared = [msgspec.to_builtins(each) | {"why": ""} for each in grounding.tolerated(state)]
     return step["id"] in state.results or step | {"why": ""} in spared
 
 
@@ -114,14 +114,14 @@ def _ids_as_text(steps: list[dict[str, Any]], answer: Any) -> list[str]:
 
 
 def _answer(written: dict[str, Any], state: State) -> Answer:
-    if bar := standing.answer_bar(state):
+    if bar := grounding.answer_bar(state):
         raise Unreadable(bar)
     named = written.get("based_on", [])
     if "answer" not in written or not isinstance(named, list) or not all(isinstance(it, str) for it in named):
         raise Unreadable('an answer needs "based_on", a list of step ids, and "answer".')
     template = from_model(written["answer"])
     named = list(dict.fromkeys(named + [root for root in roots(template) if root != INPUT]))
-    grounds = dict.fromkeys(standing.grounds(state))
+    grounds = dict.fromkeys(grounding.grounds(state))
     if unfounded := [key for key in named if key not in grounds]:
         raise Unreadable(
             f"the answer rests on {listing(unfounded)}, but only {listing(grounds)} can be used."
@@ -143,7 +143,7 @@ def _ask(written: dict[str, Any], state: State) -> Ask:
 
 
 def _continue(written: dict[str, Any], state: State) -> Continue:
-    if bar := standing.continue_bar(state):
+    if bar := grounding.continue_bar(state):
         raise Unreadable(bar)
     return Continue()
 
@@ -156,7 +156,7 @@ def _give_up(written: dict[str, Any], state: State) -> GiveUp:
     failures = (without_notes(state) or state).failures
     causes = [
         f" (step {preview(key)} failed: {printable(failures[key].message, 300)})"
-        for key in standing.unmended(state)[:3]
+        for key in grounding.unmended(state)[:3]
     ]
     reason = _sentence(written, "reason")
     return GiveUp(reason + "".join(causes), reason if causes else None)

@@ -9,20 +9,20 @@ from typing import Any
 
 import msgspec
 
+from planbus.common.cost import COST_METER, CostMeter
+from planbus.common.json_values import listing, preview
 from planbus.models.blanks import Blanks
 from planbus.models.calling import Model
 from planbus.models.chat import Chat, ModelError, Prompt, PromptTooLong, Reply
-from planbus.models.extracting import Unreadable
 from planbus.models.filling import Declined, fill_prompt, read_filled
 from planbus.models.guidance import MEMORY_TOKENS, TOOL_TOKENS, Guidance, guidance_of
+from planbus.models.json_extraction import Unreadable
 from planbus.models.parsing import Lookup, parse
 from planbus.models.prompt import LOOKUPS, planning_prompt, second_look
 from planbus.models.scope import in_scope
 from planbus.models.secrets import Redacted, RedactedBlanks
 from planbus.models.withholding import without_notes, without_secret_arguments
 from planbus.plans.parse import parse_plan
-from planbus.plans.values import listing, preview
-from planbus.spending import COST_METER, CostMeter
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Answer, Ask, GiveUp, Intent, Propose, State, Unusable, WireIntent
 from planbus_schemas.messages import Decided, Stumbled

@@ -12,7 +12,7 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
 from pydantic_ai.usage import RequestUsage
 
-from planbus.models.naming import ModelSpec
+from planbus.common.model_spec import ModelSpec
 from planbus_schemas.outcomes import Cost
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-from planbus.models import standing, wording
+from planbus.models import grounding, system_prompt
 from planbus.models.chat import Prompt
 from planbus.models.dialect import message_for_model, reply_for_model
 from planbus.models.guidance import Example, Guidance, guidance_of
@@ -23,7 +23,7 @@ LOOKUPS = 3
 
 _PROBLEMS = 12
 _APPS = 30
-_SAMPLES = guidance_of(examples=wording.SAMPLES).examples
+_SAMPLES = guidance_of(examples=system_prompt.SAMPLES).examples
 
 
 def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] = ()) -> Prompt:
@@ -36,8 +36,8 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
     may_look = len(lookups) < LOOKUPS
     offered = {
         "plan": bool(tools.shown or apps),
-        "answer": not standing.answer_bar(state),
-        "continue": not standing.continue_bar(state),
+        "answer": not grounding.answer_bar(state),
+        "continue": not grounding.continue_bar(state),
         "ask": True,
         "find_tools": may_look and tools.hidden > 0,
         "look": may_look and not memory.whole,
@@ -47,7 +47,7 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
     parts = [
         _tools(tools),
         _server_notes(state, tools, guidance.tool_tokens * BYTES_PER_TOKEN // 4),
-        data(wording.APPS, [f"{quote(app)} {shown(state.apps[app], 300)}" for app in apps]),
+        data(system_prompt.APPS, [f"{quote(app)} {shown(state.apps[app], 300)}" for app in apps]),
         f"Goal: {prose(state.goal, 4 * room)}",
         memory.text,
         data("You looked at:", looked),
@@ -59,7 +59,7 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
         Message("user", _join(parts)),
         *_repair(state, room),
     ]
-    system = _join([wording.RULES, guidance.instructions and f"Instructions:\n{guidance.instructions}"])
+    system = _join([system_prompt.RULES, guidance.instructions and f"Instructions:\n{guidance.instructions}"])
     intents = [intent for intent, possible in offered.items() if possible]
     return Prompt(system, turns, reply_schema(state, tools.shown, apps, intents))
 
@@ -68,7 +68,7 @@ def second_look(
     read: object, state: State, guidance: Guidance, lookups: Sequence[Lookup]
 ) -> FindTools | None:
     """A model that gives up for want of a tool, without a search, is shown any that its reason matches."""
-    if not isinstance(read, GiveUp) or lookups or standing.unmended(state):
+    if not isinstance(read, GiveUp) or lookups or grounding.unmended(state):
         return None
     unseen = set(search(state.tools, read.reason)) - _selection(state, guidance, ()).shown.keys()
     return FindTools(read.reason) if unseen else None
@@ -128,7 +128,7 @@ def _server_notes(state: State, tools: Selection, room: int) -> str:
         f"{quote(_pattern_of(names))} {shown(said, room // len(groups))}"
         for (_, said), names in groups.items()
     ]
-    return data(wording.SERVER_NOTES, lines)
+    return data(system_prompt.SERVER_NOTES, lines)
 
 
 def _pattern_of(names: list[str]) -> str:
@@ -141,31 +141,31 @@ def _advice(state: State, offered: dict[str, bool]) -> list[str]:
     # After a rejection the situation is still the one that the rejected reply was for.
     reasons = [trigger.reason for trigger in state.triggers if trigger.reason is not Reason.REJECTED]
     reason = min(reasons, key=list(Reason).index, default=Reason.START) if state.triggers else state.reason
-    advice = [wording.FAILED if standing.unmended(state) else wording.situation(reason)]
+    advice = [system_prompt.FAILED if grounding.unmended(state) else system_prompt.situation(reason)]
     if any(failure.code in (Code.DENIED, Code.NOT_GRANTED) for failure in state.failures.values()):
-        advice.append(wording.DENIED)
+        advice.append(system_prompt.DENIED)
     if state.failures:
-        advice.append(wording.OWN_WORDS)
+        advice.append(system_prompt.OWN_WORDS)
     if state.plan and reason is not Reason.FINISHED:
-        advice.append(wording.REVISING)
-    if standing.may_repeat(state):
-        advice.append(wording.AGAIN)
-    for ground in (standing.CONVERSATION, standing.FACTS):
-        if offered["answer"] and ground in standing.grounds(state):
+        advice.append(system_prompt.REVISING)
+    if grounding.may_repeat(state):
+        advice.append(system_prompt.AGAIN)
+    for ground in (grounding.CONVERSATION, grounding.FACTS):
+        if offered["answer"] and ground in grounding.grounds(state):
             advice.append(f'If the answer is in the {ground} and no tool is needed, base it on "{ground}".')
-    advice += [wording.FIND_TOOLS] * offered["find_tools"] + [wording.LOOK] * offered["look"]
+    advice += [system_prompt.FIND_TOOLS] * offered["find_tools"] + [system_prompt.LOOK] * offered["look"]
     if offered["answer"] and reason is Reason.FINISHED:
         # After pages of results, a model has lost sight of the question.
-        advice.append(f"{wording.ANSWERING} {prose(state.goal, 600)}")
+        advice.append(f"{system_prompt.ANSWERING} {prose(state.goal, 600)}")
     return list(filter(None, advice))
 
 
 def _examples(examples: Sequence[Example], guidance: Guidance) -> list[Message]:
     turns = []
     for example in examples or _SAMPLES:
-        tools = "" if examples else _tools(select(wording.SAMPLE_TOOLS, "", (), guidance.tool_tokens))
+        tools = "" if examples else _tools(select(system_prompt.SAMPLE_TOOLS, "", (), guidance.tool_tokens))
         progress = digest(example.state, guidance.memory_tokens).text
-        advice = wording.situation(Reason.FINISHED) if example.state.results else ""
+        advice = system_prompt.situation(Reason.FINISHED) if example.state.results else ""
         parts = ["An example.", tools, f"Goal: {example.state.goal}", progress, advice]
         turns += [Message("user", _join(parts)), Message("assistant", quote(reply_for_model(example.intent)))]
     return turns
@@ -188,7 +188,7 @@ def _repair(state: State, room: int) -> list[Message]:
     # Escaped quotes, in a message that is all about JSON, confuse a small model.
     lines = [shown(problem.replace('"', "'"), 600) for problem in problems[:_PROBLEMS]]
     lines += [f"…({len(problems):,} problems)"] * (len(problems) > _PROBLEMS)
-    return [Message("assistant", reply), Message("user", data(wording.REPAIR, lines))]
+    return [Message("assistant", reply), Message("user", data(system_prompt.REPAIR, lines))]
 
 
 def _look(look: Look, state: State, room: int) -> str:

@@ -15,10 +15,10 @@ from pydantic_ai.profiles.openai import OpenAIModelProfile
 from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
+from planbus.common.json_values import preview, printable
+from planbus.common.model_spec import MAX_SECONDS, ModelSpec
 from planbus.common.proxies import must_bypass_proxy, unusable_proxy
 from planbus.models.faults import without_keys
-from planbus.models.naming import MAX_SECONDS, ModelSpec
-from planbus.plans.values import preview, printable
 from planbus_schemas.errors import BadInput
 
 _USUAL = (

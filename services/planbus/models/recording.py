@@ -12,10 +12,10 @@ from typing import Any
 
 import msgspec
 
-from planbus.documents import read_document
+from planbus.common.documents import read_document
+from planbus.common.json_values import preview, printable
 from planbus.models.chat import Chat, ModelError, Prompt, Reply
 from planbus.models.faults import without_keys
-from planbus.plans.values import preview, printable
 from planbus_schemas.errors import BadInput
 from planbus_schemas.outcomes import Cost
 

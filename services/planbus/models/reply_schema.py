@@ -8,10 +8,10 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from planbus.models import standing
+from planbus.common.jsonschema.normal_form import ALL_TYPES, Form, Forms, forms_of
+from planbus.models import grounding
 from planbus.models.dialect import BLANK, PATH, REFERENCE
 from planbus.models.signatures import shape_key, types_of
-from planbus.plans.forms import ALL_TYPES, Form, Forms, forms_of
 from planbus_schemas.intents import State
 from planbus_schemas.tools import ToolSpec
 
@@ -60,11 +60,11 @@ def _step(call: Json, again: bool) -> Json:
 
 def reply_schema(state: State, tools: Iterable[str], apps: Sequence[str], intents: Collection[str]) -> Json:
     builder = _Builder([_REFERENCE])
-    again = standing.may_repeat(state)
+    again = grounding.may_repeat(state)
     steps = [builder.step(name, state.tools[name], again) for name in tools]
     if apps:
         steps.append(_step({"app": _choice(*apps), "goal": _TEXT}, again))
-    grounds = standing.grounds(state)
+    grounds = grounding.grounds(state)
     ground = _choice(*grounds) if 0 < len(grounds) <= _MOST_VALUES else _TEXT
     fields: dict[str, tuple[Json, Json]] = {
         "plan": (

@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
+from planbus.common.json_values import compact, preview
+from planbus.common.jsonschema.marks import is_marked, members_of, with_alternatives
 from planbus.common.redact import MASK
 from planbus.models.blanks import Blanks
-from planbus.models.extracting import Unreadable
-from planbus.plans.marks import is_marked, members_of, with_alternatives
+from planbus.models.json_extraction import Unreadable
 from planbus.plans.references import INPUT, ITEM, BadReference, Reference, resolve, scan
-from planbus.plans.values import compact, preview
-from planbus.runs.masking import mask_of_state
+from planbus.runs.secrets import mask_of_state
 from planbus.telemetry.logs import current_mask
 from planbus_schemas.facts import Fact
 from planbus_schemas.intents import Propose, State, Unusable, WireIntent

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from planbus.common.jsonschema.normal_form import ALL_TYPES, Form, Forms, forms_of
 from planbus.models.previews import shown
 from planbus.models.quoting import quote, size
-from planbus.plans.forms import ALL_TYPES, Form, Forms, forms_of
 from planbus_schemas.tools import ToolSpec
 
 _WORD = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")

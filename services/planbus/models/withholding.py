@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from planbus.runs.masking import takes_secrets
+from planbus.runs.secrets import takes_secrets
 from planbus_schemas.intents import State
 
 # As the router words a denial. A child run's failure quotes it too.

@@ -11,24 +11,24 @@ from functools import partial
 from typing import Any
 
 from planbus.app.annotations import is_async
-from planbus.app.app import DEFAULT_TIMEOUT, App
-from planbus.app.runner import Runner
-from planbus.definitions import Registrar
-from planbus.history import History
+from planbus.app.registration import Registrar
+from planbus.common.threads import Runner
+from planbus.history.reader import History
+from planbus.history.secrets import SecretCollector
+from planbus.hosting.app import DEFAULT_TIMEOUT, App
 from planbus.models.blanks import Blanks
-from planbus.planner.consulting import call_here, consult, planner_pool_specs
-from planbus.planner.filling import blanks_of, fill, filler_of
-from planbus.plans.masking import Mask
-from planbus.runs.masking import tools_for_masking
+from planbus.planner.consultation import call_here, consult, planner_pool_specs
+from planbus.planner.fills import blanks_of, fill, filler_of
+from planbus.plans.secrets import Mask
 from planbus.runs.private import visible_pools
 from planbus.runs.progress import Progress
+from planbus.runs.secrets import tools_for_masking
 from planbus.runs.state import Run
-from planbus.secrecy import SecretCollector
 from planbus.telemetry.logs import LOG_CONTEXT
 from planbus.telemetry.spans import planner_span
 from planbus_bus.bus import Bus
-from planbus_bus.queues import Delivery
-from planbus_bus.tasks import Tasks
+from planbus_bus.transport.consumer import Delivery
+from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.messages import Consult, ConsultResult, Envelope, Stumbled
 from planbus_schemas.outcomes import Work
 from planbus_schemas.tools import FILL, PLANNER, Presence

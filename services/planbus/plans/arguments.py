@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from planbus.plans.forms import ANY, Form, Forms, type_of
+from planbus.common.json_values import listing, path_text, preview, suggest
+from planbus.common.jsonschema.normal_form import ANY, Form, Forms, type_of
 from planbus.plans.problems import Report
 from planbus.plans.references import Reference, parts, resolve, scan, whole_reference
-from planbus.plans.shapes import TEXT, Shape, could_fit, describe, effort_for, effort_of, misfit
-from planbus.plans.values import listing, path_text, preview, suggest
+from planbus.plans.types import TEXT, Shape, could_fit, describe, effort_for, effort_of, misfit
 
 Path = tuple[str | int, ...]
 Fault = tuple[str, str]

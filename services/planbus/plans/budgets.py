@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from planbus.common.json_values import preview
+from planbus.plans.context import ValidationContext
 from planbus.plans.graph import Needs
 from planbus.plans.problems import Report
-from planbus.plans.setting import ValidationContext
-from planbus.plans.values import preview
 from planbus_schemas.plans import Step
 
 # Three estimates of 0.1 must fit a limit of 0.3.

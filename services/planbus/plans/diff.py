@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from planbus.plans.values import path_text, preview, printable, same
+from planbus.common.json_values import path_text, preview, printable, same
 from planbus_schemas.plans import Plan, Step
 from planbus_schemas.tools import tool_of
 

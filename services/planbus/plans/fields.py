@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
+from planbus.common.json_values import listing, preview, suggest
 from planbus.plans.problems import Report
-from planbus.plans.values import listing, preview, suggest
 from planbus_schemas.plans import Action, Estimate, Plan, Step
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from planbus.plans.forms import Forms
+from planbus.common.json_values import listing, preview, suggest
+from planbus.common.jsonschema.normal_form import Forms
+from planbus.plans.context import ValidationContext
 from planbus.plans.problems import Report
-from planbus.plans.setting import ValidationContext
-from planbus.plans.values import listing, preview, suggest
 from planbus_schemas.plans import Step
 
 #: What to do about a `fill` with no model, wherever that is found out.

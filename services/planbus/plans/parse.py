@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
+from planbus.common.json_values import check_json, find_flaw, is_name, preview
 from planbus.plans.fields import salvage
 from planbus.plans.kinds import check_kind
 from planbus.plans.problems import Report
 from planbus.plans.references import INPUT, ITEM, whole_reference
-from planbus.plans.values import check_json, find_flaw, is_name, preview
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Action, Estimate, Limits, Plan, Problem, Step
 

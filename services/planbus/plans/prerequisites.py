@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
+from planbus.common.json_values import preview
+from planbus.plans.context import ValidationContext
 from planbus.plans.fields import InvalidStep
 from planbus.plans.graph import Needs
 from planbus.plans.problems import Report
-from planbus.plans.setting import ValidationContext
-from planbus.plans.values import preview
 from planbus_schemas.plans import Step
 from planbus_schemas.tools import name_in, pool_of
 

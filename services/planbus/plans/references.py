@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from planbus.plans.values import compact, is_name, listing, path_text, preview, printable, suggest
+from planbus.common.json_values import compact, is_name, listing, path_text, preview, printable, suggest
 from planbus_schemas.plans import Step
 
 INPUT = "input"

@@ -1,9 +1,9 @@
 """What a later version of a plan may do with a step that has started."""
 
+from planbus.common.json_values import same
+from planbus.plans.context import PastStep
 from planbus.plans.fields import InvalidStep
 from planbus.plans.problems import Report
-from planbus.plans.setting import PastStep
-from planbus.plans.values import same
 from planbus_schemas.plans import Step
 
 _BINDING = tuple(name for name in Step.__struct_fields__ if name not in ("why", "estimate", "after"))

@@ -3,13 +3,14 @@
 from itertools import chain
 from typing import Any
 
+from planbus.common.json_values import listing, preview, printable, suggest
+from planbus.common.jsonschema.normal_form import ANY, forms_of
 from planbus.plans.arguments import constant
+from planbus.plans.context import ValidationContext
 from planbus.plans.fields import InvalidStep
-from planbus.plans.forms import ANY, forms_of
 from planbus.plans.problems import Report
 from planbus.plans.references import INPUT, ITEM, BadReference, Malformed, Reference, scan, whole_reference
-from planbus.plans.setting import ValidationContext
-from planbus.plans.shapes import (
+from planbus.plans.types import (
     LIST,
     NULL,
     OBJECT,
@@ -24,7 +25,6 @@ from planbus.plans.shapes import (
     follow,
     items_of,
 )
-from planbus.plans.values import listing, preview, printable, suggest
 from planbus_schemas.plans import Step
 
 

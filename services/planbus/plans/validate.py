@@ -5,23 +5,23 @@ Only what can never work is a problem. What merely might not is left to the chec
 
 from collections import Counter
 
+from planbus.common.json_values import compact, listing, path_text, preview, printable, suggest
+from planbus.common.jsonschema.marks import has_marks
+from planbus.common.jsonschema.normal_form import forms_of
+from planbus.common.jsonschema.validate import compile_cost, misspelt_keywords, schema_error
 from planbus.plans.arguments import Path, faults
 from planbus.plans.budgets import check_budgets
+from planbus.plans.context import PastStep, ValidationContext
 from planbus.plans.fields import InvalidStep
-from planbus.plans.forms import forms_of
 from planbus.plans.graph import cycles, in_order
 from planbus.plans.kinds import check_app, with_blanks
-from planbus.plans.marks import has_marks
-from planbus.plans.masking import Mask
 from planbus.plans.prerequisites import check_prerequisites
 from planbus.plans.problems import Report
 from planbus.plans.references import INPUT, dependencies
 from planbus.plans.revisions import starts_anew, unchanged
-from planbus.plans.schemas import compile_cost, misspelt_keywords, schema_error
 from planbus.plans.scope import Scope
-from planbus.plans.setting import PastStep, ValidationContext
-from planbus.plans.shapes import Shape
-from planbus.plans.values import compact, listing, path_text, preview, printable, suggest
+from planbus.plans.secrets import Mask
+from planbus.plans.types import Shape
 from planbus_schemas.plans import Action, Plan, Problem, Schema, Step
 from planbus_schemas.tools import ToolSpec, name_in, pool_of
 

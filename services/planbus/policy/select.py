@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from planbus.plans.values import same
+from planbus.common.json_values import same
 from planbus.runs.private import has_tools
 from planbus_schemas.messages import Submit
 from planbus_schemas.stored import PolicyVersion

@@ -1,9 +1,9 @@
 """Tells a wrongly addressed message, which is set aside, from a late or repeated one, which is dropped."""
 
-from planbus.plans.values import preview, same
-from planbus.runs.replies import response_error
+from planbus.common.json_values import preview, same
+from planbus.runs.questions import response_error
 from planbus.runs.state import Run
-from planbus_bus.inbox import ROUTER
+from planbus_bus.stores.inbox import ROUTER
 from planbus_schemas import messages as m
 
 

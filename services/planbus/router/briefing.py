@@ -6,7 +6,7 @@ import msgspec
 
 from planbus.runs.state import Run
 from planbus.runs.views import state_of
-from planbus.world.sight import read_facts
+from planbus.world.reader import read_facts
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Consult

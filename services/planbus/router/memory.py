@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from planbus.history import History
+from planbus.history.reader import History
 from planbus_bus.bus import Bus
-from planbus_bus.sharing import SharedValues
+from planbus_bus.encoding.sharing import SharedValues
 
 #: A turn that needs no more than this never waits.
 _SMALL_BYTES = 256 << 10

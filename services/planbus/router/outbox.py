@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable
 from itertools import islice
 
-from planbus.history import History
+from planbus.history.reader import History
 from planbus.router.briefing import attach_state
-from planbus.router.core import lineage
+from planbus.router.core import parent_link
 from planbus.router.core.commands import (
     Command,
     CopyKeys,
@@ -27,16 +27,16 @@ from planbus.router.core.disputes import is_open_to
 from planbus.runs.private import queue_of
 from planbus.runs.state import Run
 from planbus.telemetry.ids import traceparent_of
-from planbus.world.forking import copy_own_keys
+from planbus.world.forks import copy_own_keys
 from planbus.world.keys import MAX_KEY_LENGTH
 from planbus.world.world import World
 from planbus.world.writer import Author
 from planbus_bus.bus import Bus
-from planbus_bus.inbox import CLIENT, ROUTER
-from planbus_bus.jetstream import Outgoing
-from planbus_bus.offers import DirectCall, DirectCaller
-from planbus_bus.sharing import SharedValues
-from planbus_bus.watches import Watch as Watching
+from planbus_bus.encoding.sharing import SharedValues
+from planbus_bus.messaging.direct_calls import DirectCall, DirectCaller
+from planbus_bus.stores.inbox import CLIENT, ROUTER
+from planbus_bus.stores.watches import Watch as Watching
+from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput, StaleWrite
 from planbus_schemas.outcomes import Outcome, Question, Summary
@@ -209,7 +209,7 @@ async def _seek(bus: Bus, parent: str, child: str) -> m.ChildReport | None:
     await history.catch_up()
     found, its = history.run, history.run.submission.parent
     if found.deleted_by is None and not found.history_lost and its and its.run_id == parent:
-        return lineage.report(found)
+        return parent_link.report(found)
     return m.ChildReport(child=child)
 
 

@@ -15,7 +15,7 @@ import msgspec
 
 from planbus.router.memory import Reservation
 from planbus_bus.bus import Bus
-from planbus_bus.queues import Delivery
+from planbus_bus.transport.consumer import Delivery
 from planbus_schemas.errors import PlanbusError
 
 log = logging.getLogger("planbus.router")

@@ -6,12 +6,12 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable
 
-from planbus.history import History
-from planbus.router.deployment import LONGEST_GRACE, ClusterView
+from planbus.history.reader import History
+from planbus.router.cluster_view import LONGEST_GRACE, ClusterView
 from planbus.router.memory import MemoryBudget
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
-from planbus_bus.runlog import Head, UnreadableLog
+from planbus_bus.stores.runlog import Head, UnreadableLog
 from planbus_schemas.errors import StorageFull
 from planbus_schemas.events import FORMAT, Record, RunDeleted, RunStarted
 

@@ -11,28 +11,28 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
-from planbus.policy.storing import is_applied
+from planbus.history.cache import CACHED_BYTES, RunCache
+from planbus.policy.policy import Policy
+from planbus.policy.store import is_applied
+from planbus.router.cluster_view import ClusterView
 from planbus.router.core.decide import Arrival
-from planbus.router.core.policy import Policy
-from planbus.router.deployment import ClusterView
-from planbus.router.desk import InboxMessage, RunProcessor
-from planbus.router.lastresort import fail_run
-from planbus.router.lookout import FactWatcher
+from planbus.router.fact_watcher import FactWatcher
+from planbus.router.maintenance import Maintenance
 from planbus.router.memory import MemoryBudget, Reservation
+from planbus.router.poison_runs import fail_run
+from planbus.router.processor import InboxMessage, RunProcessor
 from planbus.router.quarantine import Quarantine
-from planbus.router.upkeep import Maintenance
-from planbus.runcache import CACHED_BYTES, RunCache
 from planbus.telemetry import providers
 from planbus.telemetry.logs import LOG_CONTEXT, LogContext
 from planbus_bus.bus import Bus
-from planbus_bus.formats import upgrade_store
-from planbus_bus.offers import DirectCaller
-from planbus_bus.presence import HEARTBEAT_SECONDS
-from planbus_bus.queues import Delivery
-from planbus_bus.replicas import review_replicas
-from planbus_bus.sharing import SharedValues
-from planbus_bus.strays import catching_strays
-from planbus_bus.tasks import Tasks
+from planbus_bus.encoding.sharing import SharedValues
+from planbus_bus.messaging.direct_calls import DirectCaller
+from planbus_bus.messaging.presence import HEARTBEAT_SECONDS
+from planbus_bus.provisioning.replicas import review_replicas
+from planbus_bus.provisioning.store_format import upgrade_store
+from planbus_bus.stores.misrouted import catching_strays
+from planbus_bus.transport.consumer import Delivery
+from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.messages import Returned
 from planbus_schemas.tools import GUEST, STANDING, Presence

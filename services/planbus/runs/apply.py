@@ -7,18 +7,18 @@ from typing import Any, TypeVar
 import msgspec
 
 from planbus.runs import (
-    allowances,
     approvals,
+    assumptions,
     children,
     doubts,
     fills,
-    looks,
     repeats,
-    reuse,
     revisions,
     schedule,
     strays,
+    usage,
 )
+from planbus.runs.forks import reuse
 from planbus.runs.state import InFlightCall, Run, Task
 from planbus.runs.transitions import IllegalMove, Move, Phase, next_phase
 from planbus_schemas import events as e
@@ -64,8 +64,8 @@ _on(e.ChildHeard)(children.hear)
 _on(e.ChildrenSought)(children.seek)
 _on(e.WordPassed)(children.pass_word)
 _on(e.ParentTold)(children.tell_parent)
-_on(e.AllowanceGiven)(allowances.give)
-_on(e.AllowanceReceived)(allowances.receive)
+_on(e.AllowanceGiven)(usage.give)
+_on(e.AllowanceReceived)(usage.receive)
 _on(e.Forked)(reuse.begin)
 _on(e.StepReused)(reuse.take)
 
@@ -84,7 +84,7 @@ def _started(run: Run, event: e.RunStarted, at: float) -> None:
         for mark in effect.fingerprints
     }
     if (parent := event.submission.parent) and parent.allowance:
-        allowances.receive(run, e.AllowanceReceived(allowance=parent.allowance), at)
+        usage.receive(run, e.AllowanceReceived(allowance=parent.allowance), at)
     run.conversation = list(event.submission.messages)
     if event.submission.goal:
         run.conversation.append(Message("user", event.submission.goal))
@@ -137,7 +137,7 @@ def _timer(run: Run, event: e.TimerSet, at: float) -> None:
 def _spent(run: Run, event: e.Spent, at: float) -> None:
     run.spent = schedule.add_cost(run.spent, event.cost.usd, event.cost.tokens)
     if event.request:
-        allowances.pay(run, event.request, event.cost)
+        usage.pay(run, event.request, event.cost)
 
 
 @_on(e.Worked)
@@ -250,12 +250,12 @@ def _held(run: Run, event: e.StepHeld, at: float) -> None:
 
 @_on(e.Looking)
 def _looking(run: Run, event: e.Looking, at: float) -> None:
-    looks.begin(run, event)
+    assumptions.begin(run, event)
 
 
 @_on(e.FactsSeen)
 def _facts_seen(run: Run, event: e.FactsSeen, at: float) -> None:
-    looks.see(run, event)
+    assumptions.see(run, event)
 
 
 @_on(e.StepExpanded)
@@ -339,7 +339,7 @@ def _succeeded(run: Run, event: e.StepSucceeded, at: float) -> None:
 @_on(e.Retrying)
 def _retrying(run: Run, event: e.Retrying, at: float) -> None:
     strays.call_failed(run, run.tasks[event.step], event.failure)
-    looks.back_in_reach(run, run.tasks[event.step])
+    assumptions.back_in_reach(run, run.tasks[event.step])
     task = _move(run, event.step, Move.RETRY)
     run.errors[event.failure.message] = None
     task.failure = event.failure

@@ -1,6 +1,6 @@
 """The bookkeeping behind child runs: how each stands, and which of its questions the parent repeats."""
 
-from planbus.runs import allowances, repeats
+from planbus.runs import repeats, usage
 from planbus.runs.state import Child, InFlightCall, Run
 from planbus_schemas import events as e
 from planbus_schemas.codes import RunStatus
@@ -14,7 +14,7 @@ def begin(run: Run, flight: InFlightCall) -> None:
     child = Child(flight.call.child, flight.call, flight.task, started_at=flight.at, sought_at=flight.at)
     run.children[child.id] = run.awaited[child.id] = flight.task.child = child
     child.allowance = flight.call.allowance
-    allowances.update(run, child)
+    usage.update(run, child)
 
 
 def hear(run: Run, event: e.ChildHeard, at: float) -> None:
@@ -22,8 +22,8 @@ def hear(run: Run, event: e.ChildHeard, at: float) -> None:
     run.steps_used += now.steps - child.reported.steps
     run.calls_used += now.calls - child.reported.calls
     child.reported = now
-    allowances.learn(run, now.account.prices)
-    allowances.update(run, child)
+    usage.learn(run, now.account.prices)
+    usage.update(run, child)
     run.parked.pop(child.id, None)
     current = not child.allowance or now.account.heard >= child.allowance.number
     if (

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from planbus.plans.values import digest
+from planbus.common.json_values import digest
 from planbus_schemas.messages import Host, Submit
 from planbus_schemas.tools import FILL, PLANNER, PrivateApp, ToolSpec, private_queue
 

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from planbus.plans.defaults import effective_args
-from planbus.plans.schemas import SchemaCache
-from planbus.plans.values import digest
+from planbus.common.json_values import digest
+from planbus.common.jsonschema.defaults import effective_args
+from planbus.common.jsonschema.validate import SchemaCache
 from planbus.runs.state import Child, Made, Run, Task
 from planbus_schemas.codes import StepStatus
 from planbus_schemas.events import Dispatched

@@ -1,7 +1,8 @@
 """How a new plan version changes a run: finished work stays, and what has not started is replaced."""
 
 from planbus.plans.references import dependencies
-from planbus.runs import reuse, schedule
+from planbus.runs import schedule
+from planbus.runs.forks import reuse
 from planbus.runs.state import UNSTARTED, FanOut, Run, Task
 from planbus.runs.transitions import Move
 from planbus_schemas.codes import StepStatus

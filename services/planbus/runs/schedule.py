@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from collections import OrderedDict
 
-from planbus.runs import allowances
+from planbus.runs import usage
 from planbus.runs.state import UNSTARTED, InFlightCall, Run, Task
 from planbus.runs.transitions import Move, Phase
 from planbus_schemas.codes import StepStatus
@@ -82,7 +82,7 @@ def land(run: Run, task: Task) -> None:
         if child := flight.call.child:
             del run.awaited[child]
             run.parked.pop(child, None)
-            allowances.update(run, run.children[child])
+            usage.update(run, run.children[child])
         _count(run, flight, -1)
 
 

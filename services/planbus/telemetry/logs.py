@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
+from planbus.common.json_values import printable
 from planbus.common.redact import Redactor, keys_in
-from planbus.plans.masking import Mask
-from planbus.plans.values import printable
+from planbus.plans.secrets import Mask
 from planbus.telemetry.providers import shows_content
 from planbus_schemas.messages import Call
 

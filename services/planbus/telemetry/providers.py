@@ -81,7 +81,7 @@ def _made(signal: str, role: str) -> Any:
     if signal in _tried or not (exporters := exporters_of(signal)):
         return None
     _tried.add(signal)
-    from planbus.telemetry.exporting import install
+    from planbus.telemetry.exporters import install
 
     return install(signal, exporters, role)
 

@@ -11,18 +11,18 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
-from planbus.history import begins_run
+from planbus.history.cache import CACHED_BYTES, RunCache
+from planbus.history.reader import begins_run
+from planbus.history.secrets import SecretCollector
 from planbus.insight.spans import Span
 from planbus.insight.timeline import Timeline
-from planbus.plans.masking import Mask
-from planbus.runcache import CACHED_BYTES, RunCache
-from planbus.secrecy import SecretCollector
-from planbus.telemetry import metrics, providers, runspans
+from planbus.plans.secrets import Mask
+from planbus.telemetry import metrics, providers, run_spans
+from planbus_bus.admin.stats import backlogs
 from planbus_bus.bus import Bus
-from planbus_bus.census import backlogs
-from planbus_bus.queues import Delivery, PullConsumer, consumer_config
-from planbus_bus.runlog import UnreadableLog, record_fields
-from planbus_bus.sharing import SharedValues
+from planbus_bus.encoding.sharing import SharedValues
+from planbus_bus.stores.runlog import UnreadableLog, record_fields
+from planbus_bus.transport.consumer import Delivery, PullConsumer, consumer_config
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.events import Record
 from planbus_schemas.tools import GUEST, STANDING, Presence
@@ -176,7 +176,7 @@ class Reporter:
         mask = followed.finder.mask if followed.finder else None
         for start in range(0, len(ended), _SPANS_AT_ONCE):
             some = ended[start : start + _SPANS_AT_ONCE]
-            runspans.export(tracer, followed.timeline, record, some, mask)
+            run_spans.export(tracer, followed.timeline, record, some, mask)
             self._unflushed += len(some)
             # This loop also renews leases.
             await (self._flush() if self._unflushed >= _SPANS_AT_ONCE else asyncio.sleep(0))

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from planbus.plans.masking import Mask
+from planbus.plans.secrets import Mask
 from planbus.telemetry import names, providers
 from planbus.telemetry.ids import Parent, usable, work_id
 from planbus.telemetry.logs import LOG_CONTEXT, LogContext, call_log_context, redact_log_records

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from planbus.app.app import App
-from planbus.app.results import to_json
+from planbus.common.serialize.encoder import to_json
+from planbus.hosting.app import App
 from planbus.models.blanks import Blanks
 from planbus.models.chat import ModelError
 from planbus_schemas.errors import BadInput

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from planbus.app.context import Asking, CallScope, Context, OnceInterrupted, SyncContext
 from planbus.client.submission import json_value
-from planbus.executor.fence import KeyAcl, call_fact_store
-from planbus.plans.schemas import violations
-from planbus.testing.shelf import MemoryFactStore, seeded_world
+from planbus.common.jsonschema.validate import violations
+from planbus.policy.key_acl import KeyAcl, call_fact_store
+from planbus.testing.fact_store import MemoryFactStore, seeded_world
 from planbus.world.relay import run_blocking
 from planbus.world.writer import Author
 from planbus_schemas.errors import BadInput, PlanbusError

@@ -9,16 +9,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from planbus.app.app import App
 from planbus.client.submission import json_value, make_submission
-from planbus.documents import read_document
-from planbus.hosting import Document, load_grant, load_policy
-from planbus.runs.replies import response_error
+from planbus.common.documents import read_document
+from planbus.hosting.app import App
+from planbus.hosting.roles import Document, load_grant, load_policy
+from planbus.runs.questions import response_error
 from planbus.runs.views import outcome_of, report_of, state_of
-from planbus.testing.agents import RecordedCall, SimulatedWorkers
 from planbus.testing.cast import Apps, Fills, cast_of
-from planbus.testing.shelf import seeded_world
-from planbus.testing.stage import AppRuntime
+from planbus.testing.fact_store import seeded_world
+from planbus.testing.runtime import AppRuntime
+from planbus.testing.workers import RecordedCall, SimulatedWorkers
 from planbus_schemas import messages as m
 from planbus_schemas.codes import QuestionKind, RunStatus
 from planbus_schemas.errors import BadInput

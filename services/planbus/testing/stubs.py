@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from planbus.app.annotations import is_async
-from planbus.app.app import App
 from planbus.app.context import CallScope, Context, SyncContext
 from planbus.app.function import Function
-from planbus.app.runner import with_awaited_result
 from planbus.app.tool import Tool
+from planbus.common.json_values import suggest
+from planbus.common.jsonschema.validate import violations, with_defaults
+from planbus.common.threads import with_awaited_result
 from planbus.executor.invocation import Invocation, failed
-from planbus.plans.schemas import violations, with_defaults
-from planbus.plans.values import suggest
+from planbus.hosting.app import App
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import CallResult, Returned

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from planbus.app.results import BadResult, to_json
-from planbus.plans.schemas import misspelt_keywords, schema_error, violations
-from planbus.plans.values import check_json, preview
+from planbus.common.json_values import check_json, preview
+from planbus.common.jsonschema.validate import misspelt_keywords, schema_error, violations
+from planbus.common.serialize.encoder import BadResult, to_json
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Belief, Declaration
 from planbus_schemas.plans import Limits, Schema

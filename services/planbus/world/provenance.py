@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from planbus.common.json_values import compact, preview, same
 from planbus.plans.references import BadReference, literal
-from planbus.plans.values import compact, preview, same
 from planbus.runs.apply import apply
 from planbus.runs.state import Run, Task
 from planbus.world.keys import checked_key
-from planbus.world.shelf import FactStore
-from planbus_bus.runlog import RunLog, UnreadableLog
+from planbus.world.store import FactStore
+from planbus_bus.stores.runlog import RunLog, UnreadableLog
 from planbus_schemas import events as e
 from planbus_schemas.facts import Belief, Fact, Relied
 

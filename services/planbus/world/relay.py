@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import msgspec
 
-from planbus.world.shelf import FactStore
+from planbus.world.store import FactStore
 from planbus.world.world import World
 
 A = ParamSpec("A")

@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import msgspec
 
-from planbus.plans.schemas import fits
-from planbus.plans.values import check_json, compact, digest, preview, printable, suggest
+from planbus.common.json_values import check_json, compact, digest, preview, printable, suggest
+from planbus.common.jsonschema.validate import fits
 from planbus.world.keys import (
     checked_declaration,
     checked_key,

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from planbus.plans.values import preview, same
+from planbus.common.json_values import preview, same
 from planbus.world import beliefs
 from planbus.world.keys import (
     checked_author,
@@ -16,7 +16,7 @@ from planbus.world.keys import (
     enforce,
     storable,
 )
-from planbus.world.shelf import FactStore
+from planbus.world.store import FactStore
 from planbus.world.writer import Author, Draft, write
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Belief, Change, Fact, Moment

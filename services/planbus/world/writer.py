@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from planbus.plans.values import digest, preview, same
+from planbus.common.json_values import digest, preview, same
 from planbus.telemetry.spans import world_write_span
 from planbus.world.keys import DisputeRule, checked_key, declarations_for, enforce
-from planbus.world.shelf import FactStore
+from planbus.world.store import FactStore
 from planbus_schemas.errors import BadInput, StaleWrite
 from planbus_schemas.facts import Declaration, Fact, Prepared
 

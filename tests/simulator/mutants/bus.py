@@ -3,11 +3,11 @@
 from simulator.surgery import Mutant, before, instead
 
 BUS = "planbus_bus.bus"
-CLAIMS = "planbus_bus.claims"
-FACTS = "planbus_bus.factlog"
-LOG = "planbus_bus.runlog"
+CLAIMS = "planbus_bus.stores.claims"
+FACTS = "planbus_bus.stores.facts"
+LOG = "planbus_bus.stores.runlog"
 
-_WINNER = 'winner and outline(winner.data).get("commit") == record.commit'
+_WINNER = 'winner and peek_fields(winner.data).get("commit") == record.commit'
 _CLAIMED = "if stored := await"
 
 MUTANTS = {
@@ -40,7 +40,7 @@ MUTANTS = {
         "A call that is sent again as a new attempt has a fresh message id.",
         [
             instead(
-                "planbus_bus.calls",
+                "planbus_bus.stores.calls",
                 '"Nats-Msg-Id": envelope.id',
                 '"Nats-Msg-Id": getattr(envelope.payload, "idempotency_key", envelope.id)',
             )
@@ -50,7 +50,11 @@ MUTANTS = {
     ),
     "timer-replaced": Mutant(
         "Each timer has its own subject, so that a stale router's cannot replace a newer one.",
-        [instead("planbus_bus.timers", '"timer.set", run_id, timer_id', '"timer.set", run_id, "next"')],
+        [
+            instead(
+                "planbus_bus.stores.timers", '"timer.set", run_id, timer_id', '"timer.set", run_id, "next"'
+            )
+        ],
         "timers come late",
         breaks=(2,),
     ),
@@ -64,7 +68,7 @@ MUTANTS = {
         "A deleted run leaves a tombstone.",
         [
             instead(
-                "planbus_bus.erasure",
+                "planbus_bus.stores.purge",
                 '[*bulk, ("log", last.subject, last.seq - 1)]',
                 '[*bulk, ("log", last.subject, last.seq)]',
             )
@@ -106,7 +110,7 @@ MUTANTS = {
         "The mark and the keys of a write commit in one atomic batch.",
         [
             before(
-                "planbus_bus.jetstream",
+                "planbus_bus.transport.jetstream",
                 "if len(writes) == 1:",
                 "while len(writes) > 1:",
                 "    if not await self.swap(*writes[0]): return None",
@@ -132,7 +136,9 @@ MUTANTS = {
         "A command pulls only from its own queues.",
         [
             instead(
-                "planbus.definitions", "queue := private_queue(pool, self._command.host_id)", "queue := pool"
+                "planbus.app.registration",
+                "queue := private_queue(pool, self._command.host_id)",
+                "queue := pool",
             )
         ],
         "a command runs beside the services",

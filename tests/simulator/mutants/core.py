@@ -25,9 +25,9 @@ MUTANTS = {
         "An unknown outcome blocks its step's fallbacks.",
         [
             instead(
-                "planbus.router.core.unknown",
+                "planbus.router.core.unknown_outcomes",
                 'choice == "assume_failed"',
-                "task.route < len(task.step.fallbacks)",
+                "task.fallback_index < len(task.step.fallbacks)",
             )
         ],
         "tools fail",
@@ -41,7 +41,11 @@ MUTANTS = {
     ),
     "approval-of-the-step": Mutant(
         "An approval is for exact arguments, and a fallback needs its own.",
-        [instead("planbus.router.core.review", "[task.key, task.route, spec.pool, args]", "[task.key]")],
+        [
+            instead(
+                "planbus.router.core.review", "[task.key, task.fallback_index, spec.pool, args]", "[task.key]"
+            )
+        ],
         "tools fail",
         breaks=(6,),
     ),
@@ -55,9 +59,9 @@ MUTANTS = {
         "An unknown outcome completes no step by itself.",
         [
             before(
-                "planbus.router.core.unknown",
+                "planbus.router.core.unknown_outcomes",
                 'if choice == "fail":',
-                "ladder.succeed(turn, task, None)",
+                "step_outcomes.succeed(turn, task, None)",
                 "return True",
             )
         ],
@@ -90,7 +94,9 @@ MUTANTS = {
         "A retry that fails cleanly leaves the doubt about an earlier attempt.",
         [
             instead(
-                "planbus.router.core.ladder", "not task.doubts or task.status is StepStatus.UNKNOWN", "True"
+                "planbus.router.core.step_outcomes",
+                "not task.doubts or task.status is StepStatus.UNKNOWN",
+                "True",
             )
         ],
         "effects come twice",
@@ -140,13 +146,13 @@ MUTANTS = {
     ),
     "rule-fails-open": Mutant(
         "A rule that cannot be evaluated refuses the call.",
-        [instead("planbus.router.core.policy", "raise verdict", "return False")],
+        [instead("planbus.policy.policy", "raise verdict", "return False")],
         "a command runs beside the services",
         breaks=("policy",),
     ),
     "endless-retries": Mutant(
         "Attempts are bounded.",
-        [instead("planbus.router.core.ladder", "task.retries + 1 < retries.attempts", "True")],
+        [instead("planbus.router.core.step_outcomes", "task.retries + 1 < retries.attempts", "True")],
         "tools fail",
         breaks=(11,),
     ),

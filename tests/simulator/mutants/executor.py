@@ -2,7 +2,7 @@
 
 from simulator.surgery import Mutant, before, instead
 
-GATE = "planbus.executor.gate"
+GATE = "planbus.executor.admission"
 POOL = "planbus.executor.pool"
 CALL = "planbus.executor.invocation"
 
@@ -48,15 +48,15 @@ MUTANTS = {
     "bystander-acks": Mutant(
         "An executor that finds the call alive in other hands does not acknowledge it.",
         [
-            instead(POOL, "return await delivery.abandon()", "return await delivery.ack()"),
-            instead(POOL, "(delivery.abandon() if", "(delivery.ack() if"),
+            instead(POOL, "return await delivery.release()", "return await delivery.ack()"),
+            instead(POOL, "(delivery.release() if", "(delivery.ack() if"),
         ],
         "leases lapse",
         breaks=(2,),
     ),
     "rival-ignored": Mutant(
         "Whoever finds the claim of a holder that is gone reports the attempt lost.",
-        [before(GATE, 'if fate == "silent":', "return Verdict.DROP")],
+        [before(GATE, 'if fate == "silent":', "return ClaimResult.DROP")],
         "executors die",
         breaks=(2,),
     ),
@@ -84,7 +84,7 @@ MUTANTS = {
     ),
     "slow-offer-dropped": Mutant(
         "The queued copy of a slow offer stays until its holder is done.",
-        [before(GATE, "found.seq = found.seq or", "return Verdict.DROP")],
+        [before(GATE, "found.seq = found.seq or", "return ClaimResult.DROP")],
         "reads are quick",
         breaks=(2,),
     ),
@@ -96,7 +96,7 @@ MUTANTS = {
     ),
     "once-unmarked": Mutant(
         "A `once` is marked as begun before its effect.",
-        [instead("planbus.executor.host", '{"begun": self._call.attempt}', "{}")],
+        [instead("planbus.executor.backend", '{"begun": self._call.attempt}', "{}")],
         "executors die",
         breaks=(3,),
     ),

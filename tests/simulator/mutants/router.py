@@ -2,14 +2,14 @@
 
 from simulator.surgery import Mutant, before, instead
 
-DESK = "planbus.router.desk"
+DESK = "planbus.router.processor"
 OUTBOX = "planbus.router.outbox"
-LOOKOUT = "planbus.router.lookout"
+LOOKOUT = "planbus.router.fact_watcher"
 QUARANTINE = "planbus.router.quarantine"
 
 _SETTLE = "await self._settle(arrivals, min("
 _APPEND = "await self._bus.log.append(record, history.seq, history.shared)"
-_STORE_WATCHES = "for watch in watches if len(watch.key) <= LONGEST_KEY"
+_STORE_WATCHES = "for watch in watches if len(watch.key) <= MAX_KEY_LENGTH"
 _WATCH_NOW = (
     "await bus.js.store_all([bus.watches.message(Watching(1, key, run.id, run.trace_id, run.fact_scope))"
     " for key in {}])"

@@ -1,7 +1,7 @@
 """A world that changes under a run, and what must hold of the steps that assume its facts."""
 
-from planbus.plans.schemas import violations
-from planbus.plans.values import compact
+from planbus.common.json_values import compact
+from planbus.common.jsonschema.validate import violations
 from planbus.world.relay import SyncWorld, run_blocking
 from planbus.world.world import World
 from planbus.world.writer import Author

@@ -1,10 +1,10 @@
 """A run with its child runs and its forks, and what must hold between them."""
 
 from planbus.plans.parse import parse_plan
-from planbus.router.core import lineage
+from planbus.router.core import parent_link
 from planbus.router.core.commands import PollChild
-from planbus.runs.forkpreview import preview_of
-from planbus.runs.forks import cut
+from planbus.runs.forks.cut import cut
+from planbus.runs.forks.preview import preview_of
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput
@@ -60,7 +60,7 @@ class Family:
         if isinstance(command, PollChild):
             child = self.worlds.get(command.child)
             if child is None or child.run.end:
-                report = lineage.report(child.run) if child else m.ChildReport(child=command.child)
+                report = parent_link.report(child.run) if child else m.ChildReport(child=command.child)
                 sender.inbox.append(("router", report))
         elif command.run_id not in self.lost:
             if isinstance(command.payload, m.Submit):

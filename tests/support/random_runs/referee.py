@@ -3,10 +3,10 @@
 import math
 from collections import Counter
 
+from planbus.common.json_values import compact
 from planbus.plans.references import dependencies
-from planbus.plans.values import compact
+from planbus.policy.policy import RuleInput
 from planbus.router.core.commands import Send
-from planbus.router.core.policy import RuleInput
 from planbus.runs.state import UNSTARTED
 from planbus.runs.transitions import Phase
 from planbus_schemas import events as e

@@ -5,7 +5,7 @@ import msgspec
 from planbus.router.core.commands import PollChild, Send, SendToRun, SetTimer, Watch, Withdraw
 from planbus.runs.progress import Progress
 from planbus.runs.views import state_of
-from planbus.testing.bench import over_the_wire
+from planbus.testing.harness import over_the_wire
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code
 from planbus_schemas.intents import Answer

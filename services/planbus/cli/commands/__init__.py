@@ -8,10 +8,13 @@ from typer.core import TyperGroup
 
 from planbus.cli import options as o
 from planbus.cli import output
-from planbus.cli.agents.commands import cli as agents
-from planbus.cli.commands import access, backups, fork, policy, read, serve, start, steer
-from planbus.cli.insight.commands import cli as insight
-from planbus.cli.scaffold import cli as init
+from planbus.cli.admin.commands import cli as agents
+from planbus.cli.commands import access, backups, fork, policy, read
+from planbus.cli.inspect.commands import cli as insight
+from planbus.cli.run import commands as start
+from planbus.cli.run.scaffold import cli as init
+from planbus.cli.serve import commands as serve
+from planbus.cli.steer import commands as steer
 from planbus.cli.world.commands import cli as world
 
 _HEADINGS = {

@@ -25,9 +25,9 @@ def accounts(
     import os
     from pathlib import Path
 
-    from planbus.accounts import CONFIGURATION, key_file, parse_size, read_users, write_accounts
-    from planbus.cli.styled import emit_table
-    from planbus.hosting import run_loop
+    from planbus.admin.accounts import CONFIGURATION, key_file, parse_size, read_users, write_accounts
+    from planbus.cli.render.pages import emit_table
+    from planbus.hosting.roles import run_loop
     from planbus_bus.access.accounts import hub_account
     from planbus_bus.subjects import Subjects
 

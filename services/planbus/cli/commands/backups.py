@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from planbus import display
 from planbus.cli import options as o
 from planbus.cli import output
+from planbus.insight import display
 
 if TYPE_CHECKING:
-    from planbus.backups.taking import Contents
+    from planbus.admin.backups.taking import Contents
 
 cli = typer.Typer(rich_markup_mode=None)
 
@@ -26,8 +26,8 @@ def backup(
     namespace: o.Namespace = None,
 ) -> int:
     """Write the namespace's runs, world and registry to a file, while it works."""
-    from planbus.backups.taking import back_up
-    from planbus.hosting import run_loop
+    from planbus.admin.backups.taking import back_up
+    from planbus.hosting.roles import run_loop
     from planbus_bus.bus import open_bus
 
     async def main() -> "Contents":
@@ -49,8 +49,8 @@ def restore(
     namespace: o.Namespace = None,
 ) -> int:
     """Fill an unused namespace from a backup."""
-    from planbus.backups import archive, restoring
-    from planbus.hosting import run_loop
+    from planbus.admin.backups import archive, restoring
+    from planbus.hosting.roles import run_loop
     from planbus_bus.bus import open_bus
 
     async def main(found: archive.Archive) -> "Contents":

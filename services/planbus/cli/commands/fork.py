@@ -6,8 +6,8 @@ import typer
 from typer import Option
 
 from planbus.cli import options as o
-from planbus.cli.place import ConnectionOptions
-from planbus.cli.source import AppOptions
+from planbus.cli.app_options import AppOptions
+from planbus.cli.connection import ConnectionOptions
 
 cli = typer.Typer(rich_markup_mode=None)
 
@@ -53,8 +53,8 @@ def fork(
     By default it goes on from where that run failed. A side effect that it would repeat is named, and needs
     an approval whatever the policy allows. It hosts, follows and exits as `run` does.
     """
-    from planbus.cli import forks
-    from planbus.cli.session import RunOptions
+    from planbus.cli.run import forks
+    from planbus.cli.run.options import RunOptions
     from planbus_schemas.messages import Fork
 
     source = AppOptions(app, mcp, model, fill_model, instructions, uses=uses)

@@ -6,7 +6,7 @@ import typer
 from typer import Argument, Option
 
 from planbus.cli import options as o
-from planbus.cli.place import ConnectionOptions
+from planbus.cli.connection import ConnectionOptions
 
 cli = typer.Typer(rich_markup_mode=None)
 
@@ -30,7 +30,7 @@ def apply(
     namespace: o.Namespace = None,
 ) -> int:
     """Make a file the namespace's policy. It governs every run from now on."""
-    from planbus.cli import policies
+    from planbus.cli.admin import policies
 
     return policies.apply(ConnectionOptions(nats, namespace), file, by, json=json)
 
@@ -46,7 +46,7 @@ def show(
     namespace: o.Namespace = None,
 ) -> int:
     """Print the stored policy, as a file that `apply` reads."""
-    from planbus.cli import policies
+    from planbus.cli.admin import policies
 
     return policies.show(ConnectionOptions(nats, namespace), to, version, json=json)
 
@@ -60,7 +60,7 @@ def history(
     namespace: o.Namespace = None,
 ) -> int:
     """List the newest versions of the policy, with who set each and when."""
-    from planbus.cli import policies
+    from planbus.cli.admin import policies
 
     return policies.history(ConnectionOptions(nats, namespace), to, limit, json=json)
 
@@ -74,6 +74,6 @@ def clear(
     namespace: o.Namespace = None,
 ) -> int:
     """Remove the stored policy. Its history stays."""
-    from planbus.cli import policies
+    from planbus.cli.admin import policies
 
     return policies.clear(ConnectionOptions(nats, namespace), to, by, json=json)

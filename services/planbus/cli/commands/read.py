@@ -6,8 +6,8 @@ import typer
 from typer import Argument, Option
 
 from planbus.cli import options as o
-from planbus.cli.place import ConnectionOptions
-from planbus.cli.source import AppOptions
+from planbus.cli.app_options import AppOptions
+from planbus.cli.connection import ConnectionOptions
 from planbus_schemas.errors import BadInput
 
 cli = typer.Typer(rich_markup_mode=None)
@@ -22,9 +22,9 @@ def show(
     namespace: o.Namespace = None,
 ) -> int:
     """Show a run as it stands."""
-    from planbus.cli import showing
+    from planbus.cli.inspect import report
 
-    return showing.show(ConnectionOptions(nats, namespace), run_id, events=events, json=json)
+    return report.show(ConnectionOptions(nats, namespace), run_id, events=events, json=json)
 
 
 @cli.command()
@@ -36,7 +36,7 @@ def runs(
     namespace: o.Namespace = None,
 ) -> int:
     """List the newest runs."""
-    from planbus.cli import listings
+    from planbus.cli.inspect import listings
 
     return listings.runs(ConnectionOptions(nats, namespace), status, limit, json=json)
 
@@ -52,7 +52,7 @@ def diff(
     namespace: o.Namespace = None,
 ) -> int:
     """Compare two plans, or the versions of a run's plan."""
-    from planbus.cli import diffs
+    from planbus.cli.inspect import diffs
 
     return diffs.compare(ConnectionOptions(nats, namespace), old, new, json=json)
 
@@ -75,7 +75,7 @@ def tools(
     namespace: o.Namespace = None,
 ) -> int:
     """List the registered tools, or those of --app and --mcp."""
-    from planbus.cli import listings
+    from planbus.cli.inspect import listings
 
     source = AppOptions(app, mcp, to=to)
     if forget is None:

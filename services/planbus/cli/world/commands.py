@@ -69,12 +69,10 @@ def put(
     namespace: o.Namespace = None,
 ) -> int:
     """Write a key's next version."""
-    from planbus.cli.world import writing
+    from planbus.cli.world import writes
 
-    data = writing.given(key, value, file)
-    return Target(nats, namespace, run, json, by).do(
-        writing.put, key, data, expect, evidence, confidence, ttl
-    )
+    data = writes.given(key, value, file)
+    return Target(nats, namespace, run, json, by).do(writes.put, key, data, expect, evidence, confidence, ttl)
 
 
 @cli.command()
@@ -89,9 +87,9 @@ def delete(
     namespace: o.Namespace = None,
 ) -> int:
     """Delete a key. Its history stays."""
-    from planbus.cli.world import writing
+    from planbus.cli.world import writes
 
-    return Target(nats, namespace, run, json, by).do(writing.delete, key, expect, evidence)
+    return Target(nats, namespace, run, json, by).do(writes.delete, key, expect, evidence)
 
 
 @cli.command("list")
@@ -176,10 +174,10 @@ def propose(
     namespace: o.Namespace = None,
 ) -> int:
     """Add a belief, beside other authors'."""
-    from planbus.cli.world import writing
+    from planbus.cli.world import writes
 
-    data = writing.given(key, value, file)
-    return Target(nats, namespace, run, json, by).do(writing.propose, key, data, evidence, confidence, ttl)
+    data = writes.given(key, value, file)
+    return Target(nats, namespace, run, json, by).do(writes.propose, key, data, evidence, confidence, ttl)
 
 
 @cli.command()
@@ -213,10 +211,10 @@ def settle(
     namespace: o.Namespace = None,
 ) -> int:
     """End a dispute with a value. The beliefs stay beside it."""
-    from planbus.cli.world import writing
+    from planbus.cli.world import writes
 
-    data = writing.given(key, value, file)
-    return Target(nats, namespace, run, json, by).do(writing.settle, key, data, reason, expect)
+    data = writes.given(key, value, file)
+    return Target(nats, namespace, run, json, by).do(writes.settle, key, data, reason, expect)
 
 
 @cli.command()
@@ -239,11 +237,13 @@ def declare(
     namespace: o.Namespace = None,
 ) -> int:
     """Set a pattern's schema, ttl or rule. With nothing to declare, list the declarations."""
-    from planbus.cli.world import declaring
+    from planbus.cli.world import declarations
 
-    wanted = declaring.requested(pattern, schema, ttl, rule, trust, to, remove=remove)
+    wanted = declarations.requested(pattern, schema, ttl, rule, trust, to, remove=remove)
     target = Target(nats, namespace, None, json)
-    return target.do(declaring.declare, wanted, remove) if wanted else target.do(declaring.show, pattern)
+    return (
+        target.do(declarations.declare, wanted, remove) if wanted else target.do(declarations.show, pattern)
+    )
 
 
 @cli.command()
@@ -258,9 +258,9 @@ def why(
     namespace: o.Namespace = None,
 ) -> int:
     """Walk from a value back to the steps and the evidence behind it."""
-    from planbus.cli.world import explaining
+    from planbus.cli.world import provenance
 
-    return Target(nats, namespace, run, json).do(explaining.why, key, version, at, depth)
+    return Target(nats, namespace, run, json).do(provenance.why, key, version, at, depth)
 
 
 @cli.command()
@@ -275,9 +275,9 @@ def export(
     namespace: o.Namespace = None,
 ) -> int:
     """Write the declarations and every version as JSON lines, as of one revision."""
-    from planbus.cli.world import moving
+    from planbus.cli.world import transfer
 
-    return Target(nats, namespace, run, json).do(moving.export, file, prefix, latest, at)
+    return Target(nats, namespace, run, json).do(transfer.export, file, prefix, latest, at)
 
 
 @cli.command("import")
@@ -290,8 +290,8 @@ def import_(
     namespace: o.Namespace = None,
 ) -> int:
     """Check a whole file, and then write what the world lacks of it."""
-    from planbus.cli.world import files, moving
+    from planbus.cli.world import files, transfer
 
     with files.opened(file) as text:
         lines = files.lines(text, file)
-        return Target(nats, namespace, run, json, by).do(moving.restore, lines, files.name_of(file))
+        return Target(nats, namespace, run, json, by).do(transfer.restore, lines, files.name_of(file))

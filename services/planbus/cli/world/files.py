@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from planbus.cli.values import value_of
-from planbus.documents import encoding_of, read_document
-from planbus.plans.values import printable
+from planbus.common.documents import encoding_of, read_document
+from planbus.common.json_values import printable
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Limits
 

@@ -2,13 +2,13 @@
 
 from collections.abc import AsyncIterator
 
-from planbus import display
 from planbus.cli import output
 from planbus.cli.values import text_of
 from planbus.cli.world import wording
-from planbus.cli.world.streaming import Row, as_row, by_key, emit_list
+from planbus.cli.world.reads import Row, as_row, by_key, emit_list
 from planbus.cli.world.target import Absent, Opened
-from planbus.plans.values import preview
+from planbus.common.json_values import preview
+from planbus.insight import display
 from planbus.world.keys import checked_key
 from planbus.world.world import World
 from planbus_schemas.facts import Change, Fact

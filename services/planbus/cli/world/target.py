@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from planbus.cli import output
-from planbus.cli.place import ConnectionOptions
+from planbus.cli.connection import ConnectionOptions
 from planbus_schemas.errors import PlanbusError, StaleWrite
 
 if TYPE_CHECKING:
     from planbus.world.world import World
-    from planbus_bus.runlog import RunLog
+    from planbus_bus.stores.runlog import RunLog
 
 P = ParamSpec("P")
 
@@ -45,7 +45,7 @@ class Target:
     ) -> int:
         from planbus.cli.values import text_of
         from planbus.client.handle import user_name
-        from planbus.hosting import run_loop
+        from planbus.hosting.roles import run_loop
 
         async def main() -> None:
             async with ConnectionOptions(self.nats, self.namespace).connect() as client:

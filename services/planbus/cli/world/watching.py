@@ -3,12 +3,12 @@
 import asyncio
 from contextlib import aclosing
 
-from planbus import display
 from planbus.cli import output
 from planbus.cli.values import text_of
 from planbus.cli.world import wording
-from planbus.cli.world.streaming import reader_left
+from planbus.cli.world.reads import reader_left
 from planbus.cli.world.target import Opened
+from planbus.insight import display
 
 _POLL_SECONDS = 0.25
 

@@ -1,8 +1,8 @@
 """Facts in words. All that these functions return is one line, safe on a terminal."""
 
-from planbus import display
 from planbus.cli import output
-from planbus.plans.values import preview, same
+from planbus.common.json_values import preview, same
+from planbus.insight import display
 from planbus_schemas.facts import Belief, Fact
 
 

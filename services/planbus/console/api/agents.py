@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, STABLE, Routes
-from planbus_bus.census import ClusterStats, stats_of
+from planbus_bus.admin.stats import ClusterStats, stats_of
 from planbus_schemas.tools import GUEST, STANDING, ToolSpec, planning_apps
 
 routes = Routes()

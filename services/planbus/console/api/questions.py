@@ -9,15 +9,15 @@ import msgspec
 from msgspec import Struct
 
 from planbus.client.handle import RunHandle
+from planbus.common.json_values import preview
 from planbus.console.api.paging import Limit, Position
 from planbus.console.api.steering import Name, Word, discreetly
 from planbus.console.backend import ANYONE, Backend
-from planbus.console.readings import Asked, Reading
 from planbus.console.routing import PAGE, STABLE, Conflict, NotFound, Routes, Sent, masked
-from planbus.plans.masking import Mask
-from planbus.plans.values import preview
-from planbus.runs.replies import response_error
-from planbus_bus.runlog import UnreadableLog
+from planbus.console.run_cache import Asked, Reading
+from planbus.plans.secrets import Mask
+from planbus.runs.questions import response_error
+from planbus_bus.stores.runlog import UnreadableLog
 from planbus_schemas.errors import BadInput, Unreachable
 from planbus_schemas.messages import Reply, Verdict
 from planbus_schemas.outcomes import Closing, Question

@@ -8,20 +8,20 @@ from contextlib import aclosing
 import msgspec
 from msgspec import Struct
 
-from planbus import display
-from planbus.agents.subscription import Event, events_of
 from planbus.client.client import Client
 from planbus.client.listing import newest
+from planbus.client.subscriptions import Event, events_of
 from planbus.console.api.paging import Limit, Position
 from planbus.console.api.questions import first_of
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Routes, Sent, masked
+from planbus.history.secrets import SecretAwareLog, SecretCollector
+from planbus.insight import display
 from planbus.insight.explanation import Explanation, explain
+from planbus.insight.narration import narrate
 from planbus.insight.story import Entry, story_of
-from planbus.narration import narrate
-from planbus.plans.masking import Mask
+from planbus.plans.secrets import Mask
 from planbus.runs.views import report_of
-from planbus.secrecy import SecretAwareLog, SecretCollector
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.outcomes import Report, Summary
 

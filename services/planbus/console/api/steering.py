@@ -9,13 +9,13 @@ from msgspec import Meta, Struct
 
 from planbus.client.handle import RunHandle
 from planbus.client.submission import make_submission
+from planbus.common.documents import parse_document
+from planbus.common.json_values import compact
 from planbus.common.redact import MASK
+from planbus.common.yamltext import yaml_text
 from planbus.console.backend import ANYONE, Backend
 from planbus.console.routing import PAGE, STABLE, Conflict, Routes, masked
-from planbus.documents import parse_document
 from planbus.plans.parse import parse_plan
-from planbus.plans.values import compact
-from planbus.yamltext import yaml_text
 from planbus_schemas import events as e
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Fork, Submit

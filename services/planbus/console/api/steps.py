@@ -8,19 +8,19 @@ from itertools import islice
 import msgspec
 from msgspec import Struct
 
+from planbus.common.json_values import preview
 from planbus.console.api.paging import Position
 from planbus.console.api.questions import OpenQuestion, first_of, opened
 from planbus.console.api.values import Shown, shown
 from planbus.console.backend import Backend
-from planbus.console.readings import Reading
 from planbus.console.routing import PAGE, NotFound, Routes, masked
+from planbus.console.run_cache import Reading
+from planbus.insight.critical_path import horizon
 from planbus.insight.explanation import Spending, spending
 from planbus.insight.failures import root_cause
 from planbus.insight.findings import Finding
-from planbus.insight.path import horizon
 from planbus.insight.spans import Span
 from planbus.plans.references import BadReference
-from planbus.plans.values import preview
 from planbus.runs.private import visible_pools
 from planbus.runs.state import Run, Task
 from planbus_schemas.codes import Effect, RunStatus, StepStatus

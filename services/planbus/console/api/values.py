@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from planbus.plans.masking import Mask
-from planbus.plans.values import compact
+from planbus.common.json_values import compact
+from planbus.plans.secrets import Mask
 
 _LARGEST, _START = 100_000, 10_000
 

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from planbus.router.core import budget, prices
 from planbus.router.core.turn import Turn
-from planbus.runs.allowances import at_least_zero, minus, plus
 from planbus.runs.state import Child
+from planbus.runs.usage import at_least_zero, minus, plus
 from planbus_schemas import events as e
 from planbus_schemas.budgets import Account, Allowance, Amounts, Demand
 

@@ -6,11 +6,11 @@ The core does no I/O, so it asks for a look, and the shell brings the facts with
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from planbus.plans.costs import PLAN_BUDGET, SharedBudget
+from planbus.common.json_values import compact, preview
+from planbus.common.jsonschema.costs import PLAN_BUDGET, SharedBudget
+from planbus.common.jsonschema.tighten import tight_violations
 from planbus.plans.references import BadReference, roots
-from planbus.plans.tightening import tight_violations
-from planbus.plans.values import compact, preview
-from planbus.router.core import ladder
+from planbus.router.core import step_outcomes
 from planbus.router.core.turn import Turn
 from planbus.runs.state import UNSTARTED, Run, Task
 from planbus_schemas import events as e
@@ -62,7 +62,7 @@ def ask_for_look(turn: Turn, task: Task) -> None:
     try:
         keys = list(dict.fromkeys(key for key, _ in _assumed(turn, task)))
     except BadReference as error:
-        ladder.tolerate(turn, task, Failure(Code.BAD_REFERENCE, f"assumes: {error}"), "not retried")
+        step_outcomes.tolerate(turn, task, Failure(Code.BAD_REFERENCE, f"assumes: {error}"), "not retried")
     else:
         turn.emit(e.Looking(step=task.key, keys=keys))
 
@@ -168,4 +168,4 @@ def _contradict(turn: Turn, task: Task, change: Change, message: str) -> None:
     turn.void(task.question)
     # That question showed this step as one that would run.
     turn.void(turn.run.plan_question)
-    ladder.escalate(turn, task, Failure(Code.CONTRADICTION, message), "assumes", change=change)
+    step_outcomes.escalate(turn, task, Failure(Code.CONTRADICTION, message), "assumes", change=change)

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from planbus.router.core import prices
 from planbus.router.core.interrupts import stop
 from planbus.router.core.turn import Turn
-from planbus.runs.allowances import minus, plus
 from planbus.runs.state import Child, Run, Task
+from planbus.runs.usage import minus, plus
 from planbus_schemas.budgets import Amounts, Demand
 from planbus_schemas.codes import Code
 from planbus_schemas.outcomes import RunError

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from planbus.plans.values import digest
-from planbus.router.core import lineage
+from planbus.common.json_values import digest
+from planbus.router.core import parent_link
 from planbus.runs.private import is_private
 from planbus.runs.state import InFlightCall, Run
 from planbus.runs.views import outcome_of
@@ -133,7 +133,7 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
         if isinstance(event, e.Dispatched):
             if event.child:
                 yield SendToRun(
-                    event.child, event.call, lineage.submission_of(run, run.children[event.child])
+                    event.child, event.call, parent_link.submission_of(run, run.children[event.child])
                 )
             elif (flight := run.flights.get(event.call)) and not flight.withdrawing:
                 yield Send(event.pool, _call(run, flight, limits), event.concurrency)
@@ -188,7 +188,7 @@ def _to_family(run: Run, event: e.Event, events: Sequence[e.Event]) -> Iterator[
             yield SendToRun(question.child.run_id, f"{run.nonce}-{question.id}-word", word)
     elif isinstance(event, e.ParentTold) and (parent := run.submission.parent):
         yield SendToRun(
-            parent.run_id, f"{run.nonce}-told-{event.standing.number}", lineage.report(run, events)
+            parent.run_id, f"{run.nonce}-told-{event.standing.number}", parent_link.report(run, events)
         )
 
 

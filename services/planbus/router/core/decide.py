@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from planbus.plans.costs import CHECK_METER
-from planbus.plans.values import digest
+from planbus.common.config import parse_strict
+from planbus.common.json_values import digest
+from planbus.common.jsonschema.costs import CHECK_METER
+from planbus.policy.policy import Bounds, Policy, RuleInput
 from planbus.router.core import (
     allowances,
     assumptions,
@@ -14,24 +16,22 @@ from planbus.router.core import (
     dispatch,
     disputes,
     ending,
-    filling,
-    forking,
-    lineage,
+    fills,
+    forks,
+    parent_link,
+    plan_acceptance,
     planning,
     prices,
-    proposals,
     questions,
     results,
-    unknown,
+    unknown_outcomes,
     watchdog,
 )
 from planbus.router.core.interrupts import cancel, reconsider, stop
-from planbus.router.core.policy import Bounds, Policy, RuleInput
 from planbus.router.core.turn import Environment, Turn
 from planbus.runs.private import host_id, hosted, routes
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
-from planbus.strict import parse_strict
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code, Reason, RunStatus
@@ -120,7 +120,7 @@ def _decide(
         watchdog.attend(turn)
         _advance(turn)
         watchdog.arm(turn)
-        lineage.tell_parent(turn)
+        parent_link.tell_parent(turn)
     return Decision(now, turn.events, unread)
 
 
@@ -140,7 +140,7 @@ def _read(turn: Turn, arrival: Arrival) -> None:
             results.on_result(turn, payload, sender)
     elif isinstance(payload, m.Decided | m.Checked | m.Stumbled):
         prices.charge(turn, payload, sender)
-        (filling if payload.request in turn.run.fills else planning).on_reply(turn, payload, sender)
+        (fills if payload.request in turn.run.fills else planning).on_reply(turn, payload, sender)
     elif isinstance(payload, m.ChildReport):
         children.on_report(turn, payload)
     elif isinstance(payload, m.ChildAllowance):
@@ -204,11 +204,11 @@ def _begin(turn: Turn, arrival: Arrival, submission: m.Submit) -> None:
         turn.emit(e.Looking(keys=[submission.dispute.key]))
         reconsider(turn, Trigger(Reason.DISPUTE, message=submission.dispute.key), "the rule for the key")
     elif submission.fork:
-        forking.begin(turn, arrival.source, arrival.others, submission.plan, others_live=arrival.others_live)
+        forks.begin(turn, arrival.source, arrival.others, submission.plan, others_live=arrival.others_live)
     elif submission.plan is None:
         reconsider(turn, Trigger(Reason.START), "the submission has no plan")
     else:
-        proposals.consider(turn, submission.plan)
+        plan_acceptance.consider(turn, submission.plan)
 
 
 def _advance(turn: Turn) -> None:
@@ -217,7 +217,7 @@ def _advance(turn: Turn) -> None:
     while True:
         phase, made = run.phase, len(turn.events)
         if run.doubting:
-            unknown.pursue_idle(turn)
+            unknown_outcomes.pursue_idle(turn)
         if run.phase is not phase:
             continue
         turn.waiting.clear()
@@ -247,7 +247,7 @@ def abort(
         stop(turn, error.code, error.message, "internal error", interrupt=True)
         ending.stop_waiting(turn)
         turn.emit(e.RunEnded(status=status_after(error), error=error))
-        lineage.tell_parent(turn)
+        parent_link.tell_parent(turn)
     return Decision(now, turn.events)
 
 

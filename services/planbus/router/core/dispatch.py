@@ -5,19 +5,19 @@ from dataclasses import replace
 
 import msgspec
 
-from planbus.plans.masking import Mask
+from planbus.common.json_values import preview
+from planbus.common.jsonschema.tighten import tight_violations
+from planbus.common.jsonschema.validate import violations
 from planbus.plans.references import BadReference, whole_reference
-from planbus.plans.schemas import violations
-from planbus.plans.tightening import tight_violations
-from planbus.plans.values import preview
-from planbus.router.core import assumptions, budget, children, filling, ladder, repeats, unknown
-from planbus.router.core.policy import RuleInput
+from planbus.plans.secrets import Mask
+from planbus.policy.policy import RuleInput
+from planbus.router.core import assumptions, budget, children, fills, repeats, step_outcomes, unknown_outcomes
 from planbus.router.core.results import unserved
 from planbus.router.core.review import approval_of, refuse_task, review
 from planbus.router.core.sizes import failure_of
 from planbus.router.core.turn import Turn
-from planbus.runs.masking import secrets_passed
 from planbus.runs.schedule import in_doubt
+from planbus.runs.secrets import secrets_passed
 from planbus.runs.state import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Layer, StepStatus
@@ -86,16 +86,16 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
     elif in_doubt(turn.run, pool):
         turn.emit(e.StepHeld(step=task.key, until="outcome_settled"))
     elif isinstance(case := _prepare(turn, task, pool), Failure):
-        ladder.fall_back(turn, task, case)
+        step_outcomes.fall_back(turn, task, case)
     elif refusal := turn.policy.refusal(case, turn.outside.pools):
-        ladder.tolerate(turn, task, Failure(Code.DENIED, refusal.message), refusal.rule)
+        step_outcomes.tolerate(turn, task, Failure(Code.DENIED, refusal.message), refusal.rule)
     elif not task.unfilled and (repeat := repeats.objection(turn, task, case)):
         # A fallback would make the same effect another way.
-        ladder.tolerate(turn, task, repeat, "again")
+        step_outcomes.tolerate(turn, task, repeat, "again")
     elif not (task.undoes or budget.affords(turn, task)):
         return
     elif task.unfilled:
-        filling.ask(turn, task, case)
+        fills.ask(turn, task, case)
     elif rule := review(turn, task, case):
         _dispatch(turn, task, case, rule)
 
@@ -111,7 +111,7 @@ def _prepare(turn: Turn, task: Task, pool: str) -> RuleInput | Failure:
         return failure_of(error)
     turn.args_bytes += len(msgspec.json.encode(args))
     # The executor checks again, but a rule about arguments means nothing on ones of the wrong type.
-    if broken := violations(filling.given_part(spec.args) if task.unfilled else spec.args, args):
+    if broken := violations(fills.given_part(spec.args) if task.unfilled else spec.args, args):
         why = Mask.of(spec.args, args).message("; ".join(broken))
         if approval_of(turn, task, spec, args):
             return Failure(Code.TOOL_CHANGED, f"the tool's schema changed after approval: {why}")
@@ -162,7 +162,7 @@ def _dispatch(turn: Turn, task: Task, case: RuleInput, rule: str) -> None:
     turn.watch(min(turn.now + turn.setting("unavailable_after", spec.pool)[0], not_after + spec.timeout))
     if run.restored_from and not spec.idempotent and task.doubted_route != task.fallback_index:
         # In this very turn, so that the call is never sent.
-        unknown.lose_track(turn, task, _MAY_HAVE_RUN)
+        unknown_outcomes.lose_track(turn, task, _MAY_HAVE_RUN)
 
 
 def _advice_on_lists(turn: Turn, task: Task) -> str:
@@ -183,7 +183,7 @@ def _expand(turn: Turn, task: Task) -> None:
             why = f"for_each needs a list, and {task.step.for_each} is {preview(values)}"
             raise BadReference(why + _advice_on_lists(turn, task))
     except BadReference as error:
-        ladder.tolerate(turn, task, failure_of(error), "not retried")
+        step_outcomes.tolerate(turn, task, failure_of(error), "not retried")
         return
     reused = _reusable(turn, task, values)
     if run.steps_used + len(values) - len(reused) > turn.limits.steps:
@@ -204,10 +204,10 @@ def _reusable(turn: Turn, task: Task, values: list[object]) -> dict[int, int]:
             task.step.expect is None or not tight_violations(task.step.expect, item.value)
         )
         if fit or interrupted:
-            earlier.setdefault(ladder.fingerprint(turn, item), []).append(index)
+            earlier.setdefault(step_outcomes.fingerprint(turn, item), []).append(index)
     earlier.pop(None, None)
     reused = {}
     for index, value in enumerate(values if earlier else ()):
-        if places := earlier.get(ladder.fingerprint(turn, replace(task, parent=task, item=value))):
+        if places := earlier.get(step_outcomes.fingerprint(turn, replace(task, parent=task, item=value))):
             reused[index] = places.pop()
     return reused

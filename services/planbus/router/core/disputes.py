@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from planbus.plans.schemas import violations
-from planbus.plans.values import preview
-from planbus.router.core import budget, proposals
+from planbus.common.json_values import preview
+from planbus.common.jsonschema.validate import violations
+from planbus.router.core import budget, plan_acceptance
 from planbus.router.core.interrupts import stop
 from planbus.router.core.turn import Turn
 from planbus.runs.state import Run
@@ -50,7 +50,7 @@ def advance(turn: Turn, dispute: Dispute) -> bool:
     if (fact := run.facts.get(dispute.key)) is None:
         return True
     if dispute.rule == "function" and budget.affords(turn, RULE):
-        proposals.consult(turn, RULE)
+        plan_acceptance.consult(turn, RULE)
     elif dispute.rule == "person" and run.answers:
         turn.emit(e.Concluded(answer=run.answers[-1]))
     elif dispute.rule == "person":

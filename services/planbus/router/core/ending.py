@@ -1,7 +1,7 @@
 """How a run ends: with its answer, or after it has stopped and undone what it can."""
 
 from planbus.plans.references import BadReference
-from planbus.router.core import budget, dispatch, disputes, unknown
+from planbus.router.core import budget, dispatch, disputes, unknown_outcomes
 from planbus.router.core.interrupts import reconsider, stop
 from planbus.router.core.sizes import failure_of
 from planbus.router.core.turn import Turn
@@ -49,7 +49,7 @@ def wind_down(turn: Turn) -> None:
             idle = next((task for task in run.unknown if not (task.in_flight or task.question)), None)
             if idle is None:
                 return
-            if not unknown.settle(turn, idle):
+            if not unknown_outcomes.settle(turn, idle):
                 _end(turn, f' Undoing stopped short, because the outcome of "{idle.key}" is unknown.')
                 return
         elif run.ready:

@@ -1,7 +1,7 @@
 """When the planner is consulted, and what each of its intents leads to."""
 
-from planbus.plans.schemas import schema_error
-from planbus.router.core import budget, disputes, proposals
+from planbus.common.jsonschema.validate import schema_error
+from planbus.router.core import budget, disputes, plan_acceptance
 from planbus.router.core.interrupts import mark_unknown, stop
 from planbus.router.core.turn import Turn
 from planbus.runs import doubts
@@ -23,7 +23,7 @@ def advance(turn: Turn) -> None:
     elif run.proposal and _outdated(run):
         turn.emit(e.IntentOutdated())
     elif run.proposal:
-        proposals.consider(turn, run.proposal[0])
+        plan_acceptance.consider(turn, run.proposal[0])
     elif run.submission.dispute and disputes.advance(turn, run.submission.dispute):
         return
     elif not (turn.has_planner or run.submission.dispute):
@@ -34,13 +34,13 @@ def advance(turn: Turn) -> None:
             assert task.failure
             mark_unknown(turn, task, task.failure, earlier=True)
     elif not _items_under_way(run) and budget.affords(turn, PLANNER):
-        proposals.consult(turn, PLANNER)
+        plan_acceptance.consult(turn, PLANNER)
 
 
 def _miss_planner(turn: Turn) -> None:
     run = turn.run
-    if turn.now < run.started_at + proposals.GRACE_SECONDS:
-        turn.watch(turn.now + proposals.RECHECK_SECONDS)
+    if turn.now < run.started_at + plan_acceptance.GRACE_SECONDS:
+        turn.watch(turn.now + plan_acceptance.RECHECK_SECONDS)
         return
     message = (
         f'App "{run.app}" has no planner to make a plan of the goal. Give the app an @app.planner and '
@@ -74,9 +74,9 @@ def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
         turn.emit(e.IntentOutdated())
     elif reply.objections:
         problems = [Problem("check", objection) for objection in reply.objections]
-        proposals.reject(turn, problems, Propose(run.proposal[0]))
+        plan_acceptance.reject(turn, problems, Propose(run.proposal[0]))
     else:
-        proposals.consider(turn, run.proposal[0], checked=True)
+        plan_acceptance.consider(turn, run.proposal[0], checked=True)
 
 
 def _outdated(run: Run) -> bool:
@@ -109,12 +109,12 @@ def _follow(turn: Turn, intent: WireIntent) -> None:
     elif isinstance(intent, Ask):
         if intent.schema is not None and (why := schema_error(intent.schema)):
             problem = Problem("bad_schema", f"the schema of the question is unusable: {why}")
-            proposals.reject(turn, [problem], intent)
+            plan_acceptance.reject(turn, [problem], intent)
         else:
             turn.ask(QuestionKind.CLARIFICATION, intent.text, "planner", schema=intent.schema)
     elif isinstance(intent, Unusable):
         faults = intent.problems[:100] or ["the reply is no plan, answer or question"]
-        proposals.reject(turn, [Problem("unusable", fault) for fault in faults], intent)
+        plan_acceptance.reject(turn, [Problem("unusable", fault) for fault in faults], intent)
     elif _outdated(run):
         turn.emit(e.IntentOutdated())
     elif isinstance(intent, Propose):
@@ -122,7 +122,7 @@ def _follow(turn: Turn, intent: WireIntent) -> None:
             last = next((f" ({t.step}: {t.message})" for t in run.triggers if t.step and t.message), "")
             budget.exceed(turn, "replans", f"The planner wants revision {run.version}{last}")
         else:
-            proposals.consider(turn, intent.plan)
+            plan_acceptance.consider(turn, intent.plan)
     elif isinstance(intent, Answer):
         _conclude(turn, intent)
     else:
@@ -139,10 +139,10 @@ def _conclude(turn: Turn, answer: Answer) -> None:
     if unfit := disputes.objection(turn.run, answer.value):
         unfounded.append(Problem("bad_value", unfit))
     if unfounded:
-        proposals.reject(turn, unfounded, answer)
+        plan_acceptance.reject(turn, unfounded, answer)
     else:
         turn.emit(e.Concluded(answer=answer.value))
-        proposals.tidy(turn)
+        plan_acceptance.tidy(turn)
 
 
 def _has_result(task: Task) -> bool:

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from planbus.router.core.turn import Turn
-from planbus.runs.allowances import SAMPLE, plus
 from planbus.runs.state import Run, Task
+from planbus.runs.usage import SAMPLE, plus
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.budgets import Amounts, Demand, Price

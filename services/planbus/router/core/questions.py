@@ -1,8 +1,8 @@
 """Closes questions: by a verdict, by a reply, or by the clock."""
 
-from planbus.router.core import review, unknown
+from planbus.router.core import review, unknown_outcomes
 from planbus.router.core.turn import Turn
-from planbus.runs.replies import response_error
+from planbus.runs.questions import response_error
 from planbus_schemas import events as e
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.messages import Reply, Verdict
@@ -22,7 +22,7 @@ def on_word(turn: Turn, word: Verdict | Reply) -> None:
     if isinstance(word, Reply):
         turn.emit(e.QuestionClosed(question=question.id, how="answered", by=word.by, value=word.value))
         if task and question.kind is QuestionKind.UNKNOWN_OUTCOME:
-            unknown.answered(turn, task, word.value, word.by)
+            unknown_outcomes.answered(turn, task, word.value, word.by)
     elif word.approved:
         seconds, _ = turn.setting_for("approval_expires", task) if task else turn.setting("approval_expires")
         until = review.lapse(turn, seconds)

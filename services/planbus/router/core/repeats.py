@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from planbus.plans.references import INPUT, ITEM, BadReference, resolve
-from planbus.router.core.policy import RuleInput
+from planbus.policy.policy import RuleInput
 from planbus.router.core.sizes import require_room
 from planbus.router.core.turn import Turn
-from planbus.runs.effects import FATES
 from planbus.runs.repeats import fate, fingerprints, is_earlier, is_repeatable
+from planbus.runs.side_effects import FATES
 from planbus.runs.state import Made, Run, Task
 from planbus_schemas.codes import Code, StepStatus
 from planbus_schemas.outcomes import Failure

@@ -1,7 +1,7 @@
 """Reads what executors report, and who won the claims of withdrawn calls."""
 
-from planbus.plans.schemas import schema_error
-from planbus.router.core import ladder, unknown
+from planbus.common.jsonschema.validate import schema_error
+from planbus.router.core import step_outcomes, unknown_outcomes
 from planbus.router.core.turn import Turn
 from planbus.runs.state import UNSTARTED, InFlightCall, Task
 from planbus_schemas import events as e
@@ -18,7 +18,7 @@ def on_result(turn: Turn, result: CallResult, sender: str) -> None:
     if (flight := run.flights.get(result.call)) and flight.call.pool == sender:
         turn.credit(result.call, result.work)
         if flight.call.settle:
-            unknown.checked(turn, flight.task, result)
+            unknown_outcomes.checked(turn, flight.task, result)
         else:
             _read(turn, flight.task, flight.call, result)
     elif (late := run.late.get(result.call)) and late[1].pool == sender:
@@ -27,25 +27,25 @@ def on_result(turn: Turn, result: CallResult, sender: str) -> None:
 
 def _read(turn: Turn, task: Task, call: e.Dispatched, result: CallResult) -> None:
     if isinstance(result, Returned):
-        ladder.succeed(turn, task, result.value, result.replan)
+        step_outcomes.succeed(turn, task, result.value, result.replan)
     elif isinstance(result, Clarify):
         _clarify(turn, task, call, result)
     elif result.took_effect == "yes" and call.effect != "read":
         # Neither a fallback nor `optional` may pass over an effect whose result is unusable.
         # A child run that failed did only a part of its work, which the step's undo is not meant for.
         whole = not (call.child and result.failure.code is Code.CHILD_FAILED)
-        ladder.escalate(turn, task, result.failure, "the call took effect", took_effect=whole)
+        step_outcomes.escalate(turn, task, result.failure, "the call took effect", took_effect=whole)
     elif _in_doubt(result) and not _doubt_is_harmless(turn, task, call, result):
-        unknown.lose_track(turn, task, result.failure, still_running=result.took_effect == "running")
-    elif result.failure.code is Code.CANCELLED and not ladder.may_go_on(turn, task):
-        ladder.cancel(turn, task)
+        unknown_outcomes.lose_track(turn, task, result.failure, still_running=result.took_effect == "running")
+    elif result.failure.code is Code.CANCELLED and not step_outcomes.may_go_on(turn, task):
+        step_outcomes.cancel(turn, task)
     elif result.failure.code is Code.DENIED:
-        ladder.tolerate(turn, task, result.failure, "denial")
+        step_outcomes.tolerate(turn, task, result.failure, "denial")
     elif _is_retried(result):
         took_effect = "no" if call.effect == "read" or result.took_effect == "yes" else result.took_effect
-        ladder.retry(turn, task, result.failure, result.retry_after, took_effect)
+        step_outcomes.retry(turn, task, result.failure, result.retry_after, took_effect)
     else:
-        ladder.fall_back(turn, task, result.failure)
+        step_outcomes.fall_back(turn, task, result.failure)
 
 
 def _is_retried(result: Failed) -> bool:
@@ -56,7 +56,7 @@ def _doubt_is_harmless(turn: Turn, task: Task, call: e.Dispatched, result: Faile
     """An idempotent read changes nothing, and an idempotent write's doubt lasts only until its retry."""
     if not call.idempotent or result.failure.code is Code.UNKNOWN_OUTCOME:
         return False
-    return call.effect == "read" or (_is_retried(result) and ladder.may_retry(turn, task))
+    return call.effect == "read" or (_is_retried(result) and step_outcomes.may_retry(turn, task))
 
 
 def _in_doubt(result: CallResult) -> bool:
@@ -64,10 +64,12 @@ def _in_doubt(result: CallResult) -> bool:
 
 
 def _clarify(turn: Turn, task: Task, call: e.Dispatched, result: Clarify) -> None:
-    if not ladder.may_go_on(turn, task):
-        ladder.cancel(turn, task)
+    if not step_outcomes.may_go_on(turn, task):
+        step_outcomes.cancel(turn, task)
     elif result.schema is not None and (why := schema_error(result.schema)):
-        ladder.fall_back(turn, task, Failure(Code.INVALID_RESULT, f"its question has a bad schema: {why}"))
+        step_outcomes.fall_back(
+            turn, task, Failure(Code.INVALID_RESULT, f"its question has a bad schema: {why}")
+        )
     else:
         turn.ask(
             QuestionKind.CLARIFICATION,
@@ -98,14 +100,14 @@ def _late(turn: Turn, task: Task, call: e.Dispatched, doubt: Failure, result: Ca
         if task.last_call is not call and not isinstance(result, Returned):
             assert task.failure
             turn.void(task.question)
-            ladder.fall_back(turn, task, task.failure, "no attempt took effect")
+            step_outcomes.fall_back(turn, task, task.failure, "no attempt took effect")
             return
         turn.void(task.question)
         _read(turn, task, call, result)
     elif task.status in UNSTARTED and isinstance(result, Returned):
         # It was declared to have failed, but it had not: this saves the step from a second call.
         turn.void(task.question)
-        ladder.succeed(turn, task, result.value, result.replan)
+        step_outcomes.succeed(turn, task, result.value, result.replan)
 
 
 def _last_in_doubt(turn: Turn, task: Task) -> bool:
@@ -126,13 +128,13 @@ def on_withdrawal(turn: Turn, withdrawal: Withdrawal) -> None:
 def _withdrawn(turn: Turn, flight: InFlightCall) -> None:
     task, why = flight.task, flight.withdrawing
     if flight.call.settle:
-        unknown.inconclusive(turn, task, "nobody serves the tool")
+        unknown_outcomes.inconclusive(turn, task, "nobody serves the tool")
         return
     turn.emit(e.Withdrawn(call=flight.call.call))
-    if why == "revised" or not ladder.may_go_on(turn, task):
-        ladder.cancel(turn, task)
+    if why == "revised" or not step_outcomes.may_go_on(turn, task):
+        step_outcomes.cancel(turn, task)
     elif why in ("unserved", "overdue"):
-        ladder.fall_back(turn, task, unserved(turn, task, turn.now - flight.at))
+        step_outcomes.fall_back(turn, task, unserved(turn, task, turn.now - flight.at))
 
 
 def _started(turn: Turn, flight: InFlightCall) -> None:

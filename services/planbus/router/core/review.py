@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
-from planbus.plans.defaults import effective_args
+from planbus.common.json_values import digest
+from planbus.common.jsonschema.defaults import effective_args
 from planbus.plans.references import BadReference, roots
-from planbus.plans.values import digest
-from planbus.router.core import ladder
-from planbus.router.core.policy import RuleInput
+from planbus.policy.policy import RuleInput
+from planbus.router.core import step_outcomes
 from planbus.router.core.turn import Turn
-from planbus.runs.effects import FATES, mark, name_of
+from planbus.runs.side_effects import FATES, mark, name_of
 from planbus.runs.state import UNSTARTED, Approval, Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind
@@ -44,7 +44,9 @@ def review(turn: Turn, task: Task, case: RuleInput) -> str | None:
     is_child = spec.name == RUN
     verdict, rule = ("allow", "default review") if is_child else turn.policy.setting("review", case)
     if verdict == "deny":
-        ladder.tolerate(turn, task, Failure(Code.DENIED, f"the policy denies this call ({rule})"), rule)
+        step_outcomes.tolerate(
+            turn, task, Failure(Code.DENIED, f"the policy denies this call ({rule})"), rule
+        )
         return None
     approval = approval_of(turn, task, spec, args)
     outdated = approval and approval.defaults and approval.defaults != effective_args(spec.args, args).digest
@@ -55,7 +57,7 @@ def review(turn: Turn, task: Task, case: RuleInput) -> str | None:
             f"the tool changed after it was approved: it was {_kind(approval)}, and is now {_kind(spec)}. "
             "Plan the step again to have it reviewed as it is"
         )
-        ladder.fall_back(turn, task, Failure(Code.TOOL_CHANGED, message))
+        step_outcomes.fall_back(turn, task, Failure(Code.TOOL_CHANGED, message))
         return None
     if outdated:
         verdict, rule = "ask", "the tool's defaults have changed"
@@ -211,4 +213,4 @@ def refuse_task(turn: Turn, task: Task, closed: e.QuestionClosed) -> None:
     else:
         message = f"denied by {closed.by}" + (f": {closed.reason}" if closed.reason else "")
         failure, rule = Failure(Code.DENIED, message), "denial"
-    ladder.tolerate(turn, task, failure, rule)
+    step_outcomes.tolerate(turn, task, failure, rule)

@@ -5,10 +5,10 @@ from typing import Any, Protocol
 
 import msgspec
 
-from planbus.plans.costs import CheckMeter
+from planbus.common.json_values import digest
+from planbus.common.jsonschema.costs import CheckMeter
 from planbus.plans.references import BadReference
-from planbus.plans.values import digest
-from planbus.router.core.policy import Policy, Retries, RuleInput
+from planbus.policy.policy import Policy, Retries, RuleInput
 from planbus.router.core.sizes import require_room
 from planbus.runs.apply import apply
 from planbus.runs.private import queue_of, visible_pools

@@ -2,7 +2,7 @@
 
 import math
 
-from planbus.router.core import budget, children, filling, planning, questions
+from planbus.router.core import budget, children, fills, planning, questions
 from planbus.router.core.interrupts import stop
 from planbus.router.core.turn import Turn
 from planbus_schemas import events as e
@@ -92,9 +92,9 @@ def _check_fills(turn: Turn) -> None:
             continue
         if turn.now >= give_up:
             why = f'nobody plans for app "{run.app}". Start `planbus planner --app FILE --model NAME`'
-            filling.fail(turn, fill, why, final=True, silent=True)
+            fills.fail(turn, fill, why, final=True, silent=True)
         elif turn.now >= deadline:
-            filling.fail(turn, fill, f"no reply came in {turn.now - fill.at:.0f} s", silent=True)
+            fills.fail(turn, fill, f"no reply came in {turn.now - fill.at:.0f} s", silent=True)
         else:
             turn.watch(min(give_up, deadline))
 

@@ -1,0 +1,1 @@
+"""Messages and records as bytes, with large values stored as blobs."""

@@ -1,0 +1,1 @@
+"""Messages between live processes: broadcasts, requests, presence and direct calls."""

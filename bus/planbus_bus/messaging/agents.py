@@ -1,0 +1,125 @@
+"""What free-standing agents say to each other: notices on topics, and requests by name."""
+
+import asyncio
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from nats.aio.msg import Msg
+
+from planbus_bus.encoding.codec import INLINE, Codec, MalformedMessage, UnsupportedVersion
+from planbus_bus.messaging.presence import AGENT, has_responder
+from planbus_bus.stores.dead_letters import DeadLetters
+from planbus_bus.subjects import Subjects, token
+from planbus_bus.trace import trace_headers
+from planbus_bus.transport.consumer import Delivery, PullConsumer, consumer_config, ensure_consumer
+from planbus_bus.transport.jetstream import JetStream
+from planbus_bus.transport.listeners import Listeners
+from planbus_schemas.errors import BadInput
+from planbus_schemas.messages import CallResult, Envelope, Notice, Request
+
+#: How long the server keeps a request, and an agent's consumer that nobody pulls from.
+MAX_REQUEST_SECONDS = 86_400
+
+
+def inline(what: str, envelope: Envelope) -> bytes:
+    """Blobs belong to runs, so what belongs to none must fit in one message."""
+    if len(data := msgspec.json.encode(envelope)) > INLINE:
+        raise BadInput(
+            f"The {what} is {len(data)} bytes, and the most is {INLINE}. "
+            "Put the value in the world or in a file, and send its key or path."
+        )
+    return data
+
+
+class Agents:
+    def __init__(
+        self, js: JetStream, subjects: Subjects, codec: Codec, aside: DeadLetters, listeners: Listeners
+    ) -> None:
+        self._listeners = listeners
+        self._aside = aside
+        self._js = js
+        self._subjects = subjects
+        self._codec = codec
+        self._stream = subjects.stream("request")
+
+    async def announce(self, envelope: Envelope, traceparent: str) -> None:
+        assert isinstance(envelope.payload, Notice)
+        subject = self._subjects.of("topic", envelope.payload.topic, envelope.sender)
+        # With no `Nats-Msg-Id`, a retry after a lost acknowledgement would reach durable subscribers twice.
+        headers = {"Nats-Msg-Id": envelope.id, **trace_headers(traceparent)}
+        await self._js.store(subject, inline("broadcast", envelope), headers)
+
+    async def open_notice(self, subject: str, data: bytes) -> Envelope:
+        """Raises Junk or Newer."""
+        envelope = await self._codec.decode(data, Envelope)
+        notice = envelope.payload
+        if not isinstance(notice, Notice) or subject != self._subjects.of(
+            "topic", notice.topic, envelope.sender
+        ):
+            raise MalformedMessage("it is no notice of the topic and the sender that its subject names")
+        return envelope
+
+    async def is_served(self, name: str) -> bool:
+        return await has_responder(self._js.connection, self._subjects.of("rollcall", AGENT, name))
+
+    def reply_subject(self, name: str, sender: str, request: str) -> str:
+        return self._subjects.of("reply", name, sender, request)
+
+    async def ask(self, envelope: Envelope, traceparent: str, seconds: float) -> CallResult:
+        """Store a request, and wait for its response."""
+        response: asyncio.Future[CallResult] = asyncio.get_running_loop().create_future()
+
+        async def hear(message: Msg) -> None:
+            try:
+                reply = await self._codec.decode(message.data, Envelope)
+                if not isinstance(reply.payload, CallResult) or reply.sender != envelope.to:
+                    raise MalformedMessage("it is no response from the agent that was asked")
+            except (MalformedMessage, UnsupportedVersion) as error:
+                return self._aside.put_nowait(message.subject, message.data, str(error))
+            if not response.done():
+                response.set_result(reply.payload)
+
+        headers = {
+            "Nats-Msg-Id": envelope.id,
+            **trace_headers(traceparent),
+            "Nats-TTL": f"{math.ceil(seconds)}s",
+        }
+        subject = self._subjects.of("request", envelope.to, envelope.sender)
+        subscription = await self._listeners.add(envelope.reply_to or "", hear)
+        try:
+            await self._js.store(subject, inline("request", envelope), headers)
+            return await response
+        finally:
+            await subscription.close()
+
+    async def open_request(self, subject: str, data: bytes) -> Envelope:
+        """Raises Junk or Newer."""
+        envelope = await self._codec.decode(data, Envelope)
+        name, sender = envelope.to, envelope.sender
+        if not isinstance(envelope.payload, Request) or subject != self._subjects.of("request", name, sender):
+            raise MalformedMessage(
+                "it is no request to the agent, and from the sender, that its subject names"
+            )
+        if max(map(len, (envelope.id, envelope.payload.id, envelope.trace_id, sender))) > 256:
+            raise MalformedMessage("its id, sender or trace id is over 256 characters")
+        # Or a sender could have the agent publish wherever the agent may.
+        prefix = self._subjects.of("reply", name, sender)
+        if not re.fullmatch(rf"{re.escape(prefix)}\.[A-Za-z0-9_:@%-]{{1,256}}", envelope.reply_to or ""):
+            raise MalformedMessage(f"its reply_to is not {prefix}.ID")
+        return envelope
+
+    def _config(self, name: str) -> dict[str, Any]:
+        subject = f"{self._subjects.root}.request.{token(name)}.*"
+        return consumer_config(
+            self._subjects.consumer(name), subject, inactive_threshold=MAX_REQUEST_SECONDS * 10**9
+        )
+
+    async def expect(self, name: str) -> None:
+        """Make the consumer by whose backlog an autoscaler starts the first server."""
+        await ensure_consumer(self._js, self._stream, self._config(name))
+
+    def queue(self, name: str, slots: int, deliver: Callable[[Delivery], None]) -> PullConsumer:
+        return PullConsumer(self._js, self._stream, self._config(name), slots, deliver)

@@ -1,0 +1,65 @@
+"""Asks an executor whether it still has a call. A lease can lapse while the call is alive and well."""
+
+import asyncio
+import time
+from collections.abc import Callable, Container
+from typing import Literal
+
+from nats.aio.msg import Msg
+
+from planbus_bus.subjects import Subjects
+from planbus_bus.transport.connection import Connection, Subscription
+from planbus_bus.transport.replies import NoReply, NoResponders
+
+# After an outage, the time that the others are given to come back too.
+_RETURN_SECONDS = 3.0
+_REPLY_SECONDS = 1.0
+# On a cluster, the time for a holder to get to another node from one that has died, or has frozen.
+_MOVING_SECONDS = {"gone": 3.0, "silent": 9.0}
+_AGAIN_SECONDS = 0.5
+
+ProbeResult = Literal["held", "done", "gone", "silent", "too soon"]
+_REPLIES: dict[bytes, ProbeResult] = {b"1": "held", b"2": "done"}
+
+
+class ClaimProbe:
+    def __init__(self, connection: Connection, subjects: Subjects) -> None:
+        self._connection = connection
+        self._subjects = subjects
+
+    async def answer(
+        self, holder: str, has: Callable[[str], bool], done: Container[str] = ()
+    ) -> Subscription:
+        """`done` holds the calls whose results are stored."""
+
+        async def reply(message: Msg) -> None:
+            if message.reply:
+                call = message.data.decode(errors="replace")
+                await self._connection.publish(message.reply, b"2" if call in done else b"%d" % has(call))
+
+        return await self._connection.subscribe(self._subjects.of("holder", holder), reply)
+
+    async def ask(self, holder: str, call: str) -> ProbeResult:
+        """`silent` is a process that is connected and does not answer, such as a frozen one."""
+        connection, subject = self._connection, self._subjects.of("holder", holder)
+        # Counted, not read from the clock: this process may itself be frozen for a while.
+        waited = 0.0
+        fate: ProbeResult
+        while True:
+            try:
+                reply = await connection.request(subject, call.encode(), None, _REPLY_SECONDS)
+            except NoResponders:
+                fate = "gone"
+            except NoReply:
+                fate = "silent"
+            else:
+                return _REPLIES.get(reply.data, "gone")
+            now = time.monotonic()
+            if not connection.up or (
+                connection.reconnected_at and now < connection.reconnected_at + _RETURN_SECONDS
+            ):
+                return "too soon"
+            if not connection.clustered or waited >= _MOVING_SECONDS[fate]:
+                return fate
+            await asyncio.sleep(_AGAIN_SECONDS)
+            waited += _AGAIN_SECONDS + (_REPLY_SECONDS if fate == "silent" else 0)

@@ -1,0 +1,122 @@
+"""Durable subscriptions: consumers on the run log or on the topics, which say what they are for."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+
+from planbus_bus.encoding.codec import DECODE_ERRORS
+from planbus_bus.messaging.feeds import DurableFeed
+from planbus_bus.subjects import Subjects, text_of
+from planbus_bus.transport.consumer import NO_CONSUMER, TOO_MANY_CONSUMERS, consumer_config, ensure_consumer
+from planbus_bus.transport.jetstream import JetStream, Refused
+from planbus_schemas.errors import BadInput, PlanbusError
+
+_AREAS = ("log", "topic")
+
+
+class SubscriptionFilter(msgspec.Struct, kw_only=True):
+    """With no topics, it is in the events of runs."""
+
+    topics: list[str] = []
+    run: str | None = None
+    kinds: list[str] = []
+
+    def __str__(self) -> str:
+        if self.topics:
+            return f"topic {', '.join(map(repr, self.topics))}"
+        return f"{', '.join(self.kinds) or 'events'} of {f'run {self.run!r}' if self.run else 'all runs'}"
+
+
+def subjects_of(interest: SubscriptionFilter, subjects: Subjects, area: str) -> list[str]:
+    """`area` is where records are to be heard: `log` or `events`."""
+    if interest.topics:
+        return [f"{subjects.of('topic', topic)}.*" for topic in interest.topics]
+    return [subjects.of(area, interest.run) if interest.run else f"{subjects.of(area)}.*"]
+
+
+class DurableInfo(SubscriptionFilter, kw_only=True):
+    """`backlog` counts the notices, or the records of events, that it has yet to finish with."""
+
+    name: str
+    backlog: int = 0
+
+
+class Durables:
+    def __init__(self, js: JetStream, subjects: Subjects) -> None:
+        self._js = js
+        self._subjects = subjects
+
+    async def open(self, name: str, interest: SubscriptionFilter) -> DurableFeed:
+        area = "topic" if interest.topics else "log"
+        stream, wanted = (
+            self._subjects.stream(area),
+            DurableInfo(name=name, **msgspec.structs.asdict(interest)),
+        )
+        config = consumer_config(
+            self._subjects.consumer(name),
+            "",
+            filter_subjects=subjects_of(interest, self._subjects, "log"),
+            deliver_policy="all" if interest.run else "new",
+            metadata={"planbus": msgspec.json.encode(wanted).decode()},
+        )
+        if not (found := await self._find(name)):
+            try:
+                await ensure_consumer(self._js, stream, config)
+            except Refused as refusal:
+                if refusal.code != TOO_MANY_CONSUMERS:
+                    raise
+                raise PlanbusError(
+                    "The server allows no more durable subscriptions. See `planbus subscriptions`."
+                ) from None
+            found = await self._find(name)
+        for _, known in found:
+            if msgspec.structs.replace(known, backlog=0) != wanted:
+                raise BadInput(
+                    f"The durable subscription {name!r} is to {known}, not to {wanted}. "
+                    "Choose another name, or remove it with `planbus subscriptions --remove NAME`."
+                )
+        return DurableFeed(self._js, name, stream, config)
+
+    async def _find(self, name: str) -> list[tuple[str, DurableInfo]]:
+        found = []
+        for stream in map(self._subjects.stream, _AREAS):
+            try:
+                info = await self._js.api(f"CONSUMER.INFO.{stream}.{self._subjects.consumer(name)}")
+                found.append((stream, _listed(info)))
+            except Refused as refusal:
+                if refusal.code != NO_CONSUMER:
+                    raise
+        return found
+
+    async def all(self) -> list[DurableInfo]:
+        streams = map(self._subjects.stream, _AREAS)
+        found = [_listed(info) for stream in streams async for info in list_consumers(self._js, stream)]
+        return sorted(found, key=lambda each: each.name)
+
+    async def remove(self, name: str) -> None:
+        if not (found := await self._find(name)):
+            raise BadInput(f"There is no durable subscription {name!r}. `planbus subscriptions` lists them.")
+        for stream, _ in found:
+            await self._js.api(f"CONSUMER.DELETE.{stream}.{self._subjects.consumer(name)}")
+
+
+async def list_consumers(js: JetStream, stream: str) -> AsyncIterator[dict[str, Any]]:
+    offset = 0
+    while page := (await js.api(f"CONSUMER.LIST.{stream}", {"offset": offset})).get("consumers"):
+        for info in page:
+            yield info
+        offset += len(page)
+
+
+def _listed(info: dict[str, Any]) -> DurableInfo:
+    config = info["config"]
+    # One that another NATS client made has no description.
+    filters = config.get("filter_subjects") or [config.get("filter_subject") or ">"]
+    words = [text_of(word) or word for each in filters for word in each.split(".")[3:4]] or ["*"]
+    listed = DurableInfo(name=info["name"], topics=words if info["stream_name"].endswith("TOPIC") else [])
+    with contextlib.suppress(KeyError, *DECODE_ERRORS):
+        listed = msgspec.json.decode(config["metadata"]["planbus"], type=DurableInfo)
+    listed.backlog = info["num_pending"] + info["num_ack_pending"]
+    return listed

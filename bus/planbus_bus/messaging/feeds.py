@@ -1,0 +1,167 @@
+"""Three ways to hear records or notices, one message at a time. None of them can hold up a sender."""
+
+import asyncio
+import contextlib
+import logging
+from collections import deque
+from typing import Any, NamedTuple, Protocol
+
+from nats.aio.msg import Msg
+
+from planbus_bus.subjects import Subjects
+from planbus_bus.transport.connection import Connection, Subscription
+from planbus_bus.transport.consumer import Delivery, PullConsumer
+from planbus_bus.transport.jetstream import JetStream
+from planbus_bus.transport.listeners import Listener, Listeners
+from planbus_schemas.errors import PlanbusError, Unreachable
+
+log = logging.getLogger("planbus.bus")
+
+MAX_BUFFERED = 10_000
+MAX_BUFFERED_BYTES = 32 << 20
+_POLL_SECONDS = 1.0
+
+
+class Received(NamedTuple):
+    subject: str
+    data: bytes
+    #: Its place in a stream, where that is known.
+    seq: int | None = None
+    #: If it is to be acknowledged.
+    delivery: Delivery | None = None
+
+
+class Feed(Protocol):
+    missed: int
+
+    async def start(self) -> None: ...
+
+    async def take(self) -> Received: ...
+
+    async def close(self) -> None: ...
+
+
+class _Waiting:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._waiting: deque[Received] = deque()
+        self._stirred = asyncio.Event()
+        self.missed = 0
+
+    async def _pause(self) -> None:
+        if self._connection.closed:
+            raise Unreachable("The client was closed. Keep the subscription inside `planbus.connect()`.")
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_SECONDS):
+                await self._stirred.wait()
+        self._stirred.clear()
+
+
+class LiveFeed(_Waiting):
+    """What is published while it listens. A reader that falls far behind loses the oldest."""
+
+    def __init__(self, connection: Connection, subjects: list[str], group: str) -> None:
+        super().__init__(connection)
+        self._subjects = subjects
+        self._group = group
+        self._bytes = 0
+        self._subscriptions: list[Subscription] = []
+
+    async def start(self) -> None:
+        for subject in self._subjects:
+            self._subscriptions.append(await self._connection.subscribe(subject, self._hear, self._group))
+        await self._connection.flush()
+
+    async def _hear(self, message: Msg) -> None:
+        seq = (message.headers or {}).get("Nats-Sequence", "")
+        self._waiting.append(
+            Received(message.subject, message.data, int(seq[:20]) if seq.isdecimal() else None)
+        )
+        self._bytes += len(message.data)
+        while len(self._waiting) > MAX_BUFFERED or self._bytes > MAX_BUFFERED_BYTES:
+            if not self.missed:
+                log.warning(
+                    "A subscription is too slow, and is losing messages. One with durable= would not."
+                )
+            self.missed += 1
+            self._bytes -= len(self._waiting.popleft().data)
+        self._stirred.set()
+
+    async def take(self) -> Received:
+        while not self._waiting:
+            await self._pause()
+        self._bytes -= len(self._waiting[0].data)
+        return self._waiting.popleft()
+
+    async def close(self) -> None:
+        for subscription in self._subscriptions:
+            await subscription.close()
+        self._waiting.clear()
+
+
+class RunFeed(_Waiting):
+    """A run's log from its first record, with no consumer."""
+
+    def __init__(self, js: JetStream, subjects: Subjects, listeners: Listeners, run_id: str) -> None:
+        super().__init__(js.connection)
+        self._listeners = listeners
+        self._js = js
+        self._subjects = subjects
+        self._run_id = run_id
+        self._seq = 0
+        self._subscription: Listener | None = None
+
+    async def start(self) -> None:
+        async def stir(_: Msg) -> None:
+            self._stirred.set()
+
+        self._subscription = await self._listeners.add(self._subjects.of("events", self._run_id), stir)
+
+    async def take(self) -> Received:
+        stream, subject = self._subjects.stream("log"), self._subjects.of("log", self._run_id)
+        while True:
+            with contextlib.suppress(Unreachable):
+                if stored := await self._js.next(stream, subject, self._seq):
+                    self._seq = stored.seq
+                    return Received(stored.subject, stored.data, stored.seq)
+            await self._pause()
+
+    async def close(self) -> None:
+        if self._subscription:
+            await self._subscription.close()
+
+
+class DurableFeed(_Waiting):
+    """From a consumer. It holds one message at a time, so that a slow member leaves the rest to its group."""
+
+    def __init__(self, js: JetStream, name: str, stream: str, config: dict[str, Any]) -> None:
+        super().__init__(js.connection)
+        self._name = name
+        self._removed = False
+        self._queue = PullConsumer(js, stream, config, 1, self._deliver)
+        # Making it again would hide that its messages are gone.
+        self._queue.on_deleted = self._on_gone
+
+    def _deliver(self, delivery: Delivery) -> None:
+        self._waiting.append(Received(delivery.subject, delivery.data, delivery.counts()[1], delivery))
+        self._stirred.set()
+
+    def _on_gone(self) -> None:
+        self._removed = True
+        self._stirred.set()
+
+    async def start(self) -> None:
+        await self._queue.start()
+
+    async def take(self) -> Received:
+        while not self._waiting:
+            if self._removed:
+                raise PlanbusError(f"The durable subscription {self._name!r} has been removed.")
+            await self._pause()
+        return self._waiting.popleft()
+
+    async def close(self) -> None:
+        await self._queue.close()
+        for heard in self._waiting:
+            if heard.delivery:
+                await heard.delivery.nak()

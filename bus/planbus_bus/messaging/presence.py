@@ -1,0 +1,177 @@
+"""Who is alive: heartbeats that nothing stores."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+
+import msgspec
+from nats.aio.msg import Msg
+
+from planbus_bus.encoding.codec import DECODE_ERRORS
+from planbus_bus.stores.dead_letters import DeadLetters
+from planbus_bus.subjects import Subjects, token
+from planbus_bus.transport.connection import MIN_PAYLOAD, Connection, Subscription, is_inbox
+from planbus_bus.transport.listeners import Listener, Listeners
+from planbus_bus.transport.replies import NoResponders
+from planbus_schemas.tools import Presence
+
+#: The role of whoever serves a named agent.
+AGENT = "agent"
+HEARTBEAT_SECONDS = 1.0
+_GONE_SECONDS = 3.0
+_ROLL_CALL_SECONDS = 0.1
+_SLOW_SECONDS = 0.5
+_ANSWER_SECONDS = 1.0
+# A request stays open for longer, so that an answer that was read late still counts.
+_OPEN_SECONDS = 30.0
+_MOST = 100_000
+
+
+def _parts(presence: Presence) -> list[tuple[str, bytes]]:
+    """By id. An agent with more pools than one message can name beats as two or more."""
+    if len(data := msgspec.json.encode(presence)) <= MIN_PAYLOAD:
+        return [(presence.id, data)]
+    lists = {name: getattr(presence, name) for name in ("serves", "refuses", "definitions")}
+    first, second = (
+        msgspec.structs.replace(presence, **{name: items[half::2] for name, items in lists.items()})
+        for half in (0, 1)
+    )
+    first.id, second.id = f"{presence.id}-1", f"{presence.id}-2"
+    return _parts(first) + _parts(second)
+
+
+class Heartbeat:
+    """Announces one agent, every second and at each roll call."""
+
+    def __init__(
+        self, connection: Connection, subjects: Subjects, listeners: Listeners, presence: Presence
+    ) -> None:
+        self._listeners = listeners
+        self._connection = connection
+        self._subjects = subjects
+        self._presence = presence
+        self._subscriptions: list[Listener] = []
+        self._task: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        role = self._presence.role
+        names = [(role, name) for name in self._presence.serves] if role == AGENT else []
+        for subject in (self._subjects.of("rollcall", *who) for who in [(), (role,), *names]):
+            self._subscriptions.append(await self._listeners.add(subject, self._on_roll_call, exact=True))
+        await self._announce()
+        self._task = asyncio.create_task(self._beat())
+
+    async def _on_roll_call(self, message: Msg) -> None:
+        await self._announce()
+        # A worker may not reply into another account. Its heartbeat gets there.
+        if is_inbox(message.reply) and self._connection.may_publish(message.reply):
+            await self._connection.publish(message.reply)
+
+    async def _announce(self) -> None:
+        for name, data in _parts(self._presence):
+            await self._connection.publish(self._subjects.of("presence", name), data)
+
+    async def _beat(self) -> None:
+        while not self._connection.closed:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await self._announce()
+
+    async def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+        for subscription in self._subscriptions:
+            await subscription.close()
+        self._presence.leaving = True
+        await self._announce()
+
+
+class Roster:
+    """The agents that have been heard from lately."""
+
+    def __init__(self, connection: Connection, subjects: Subjects, aside: DeadLetters) -> None:
+        self._aside = aside
+        self._connection = connection
+        self._subjects = subjects
+        self._heard: dict[str, tuple[float, Presence]] = {}
+        self._served: dict[str, float] = {}
+        self._refused: dict[str, float] = {}
+        self._subscription: Subscription | None = None
+        self._listening_since = time.time()
+        self.on_change: Callable[[], None] = lambda: None
+
+    async def start(self) -> bool:
+        """Whether anybody answered the roll call."""
+        self._subscription = await self._connection.subscribe(self._subjects.under("presence"), self._hear)
+        self._connection.on_reconnect.append(self._listen_afresh)
+        if answered := await has_responder(self._connection, self._subjects.of("rollcall")):
+            await asyncio.sleep(_ROLL_CALL_SECONDS)
+        return answered
+
+    async def stop(self) -> None:
+        if self._subscription:
+            await self._subscription.close()
+            self._connection.on_reconnect.remove(self._listen_afresh)
+
+    def _listen_afresh(self) -> None:
+        self._listening_since = time.time()
+
+    async def _hear(self, message: Msg) -> None:
+        try:
+            presence = msgspec.json.decode(message.data, type=Presence)
+        except DECODE_ERRORS as error:
+            return self._aside.put_nowait(message.subject, message.data, f"it is no heartbeat: {error}")
+        if message.subject.split(".")[3:] != [token(presence.id)]:
+            return self._aside.put_nowait(
+                message.subject, message.data, "its id is not the one that its subject names"
+            )
+        now = time.time()
+        if len(self._served) + len(self._refused) + len(self._heard) > _MOST:
+            self._served, self._refused, self._heard = {}, {}, {}
+            self._listen_afresh()
+        known = presence.id in self._heard
+        self._served.update(dict.fromkeys(presence.serves, now))
+        self._refused.update(dict.fromkeys(presence.refuses, 0.0 if presence.leaving else now))
+        if presence.leaving:
+            self._heard.pop(presence.id, None)
+        else:
+            self._heard[presence.id] = now, presence
+        if presence.leaving or not known:
+            self.on_change()
+
+    def alive(self) -> list[Presence]:
+        since = time.time() - _GONE_SECONDS
+        self._heard = {agent: heard for agent, heard in self._heard.items() if heard[0] >= since}
+        return [presence for _, presence in self._heard.values()]
+
+    def served_at(self, pool: str) -> float:
+        """The last time at which somebody may have served the pool. Silence counts only while listening."""
+        now = time.time()
+        heard = self._served.get(pool, 0.0)
+        if now - heard < _GONE_SECONDS or not self._connection.up:
+            return now
+        return max(heard, self._listening_since)
+
+    def served_within(self, seconds: float) -> set[str]:
+        since = time.time() - max(seconds, _GONE_SECONDS)
+        return {pool for pool, at in self._served.items() if at > since}
+
+    def only_refused(self, pool: str, within: float) -> bool:
+        """Whether a live executor's grant leaves the pool out, and nobody has served it lately."""
+        now = time.time()
+        refused = now - self._refused.get(pool, 0.0) < _GONE_SECONDS
+        return refused and now - self._served.get(pool, 0.0) > max(within, _GONE_SECONDS)
+
+
+async def has_responder(connection: Connection, subject: str) -> bool:
+    """A listener that is there but slow counts, unless it may be an observer of every subject."""
+    asked = await connection.start_request(subject, timeout=_OPEN_SECONDS)
+    if not (await asyncio.wait([asked], timeout=_SLOW_SECONDS))[0]:
+        unused = await connection.start_request(f"{subject}-{secrets.token_hex(4)}", timeout=_OPEN_SECONDS)
+        await asyncio.wait([asked, unused], timeout=_ANSWER_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if not (asked.done() or unused.done()):
+            # It may be this process that was slow, with the server's word still unread.
+            await connection.flush()
+        if not (asked.done() and isinstance(asked.exception(), NoResponders | None)):
+            return not connection.up or (unused.done() and isinstance(unused.exception(), NoResponders))
+    return not isinstance(asked.exception(), NoResponders)

@@ -1,0 +1,1 @@
+"""Creates and upgrades the streams of a namespace."""

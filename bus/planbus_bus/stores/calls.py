@@ -1,0 +1,176 @@
+"""The queue of calls: one subject and one consumer per pool, so that each has its own backlog."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+from planbus_bus.encoding.codec import Codec, MalformedMessage
+from planbus_bus.encoding.sharing import SharedValues
+from planbus_bus.subjects import Subjects, queue_name_of
+from planbus_bus.transport.consumer import (
+    TOO_MANY_CONSUMERS,
+    Delivery,
+    PullConsumer,
+    consumer_config,
+    consumer_info,
+    ensure_consumer,
+    explain_refusal,
+    limit_consumer,
+)
+from planbus_bus.transport.jetstream import JetStream, Outgoing, Refused, Stored
+from planbus_bus.transport.receiver import Receiver
+from planbus_schemas.errors import PlanbusError
+from planbus_schemas.messages import Call, Envelope
+
+#: Names the subject of the claim that a call needs before it starts.
+CLAIM_HEADER = "Planbus-Claim"
+# If no router does, the server removes the consumers of a command that was killed. Their messages stay.
+_ABANDONED_SECONDS = 86_400
+_AT_ONCE = 8
+_REFUSED_SECONDS = 5.0
+
+
+class ConsumerRefused(PlanbusError):
+    def __init__(self, refusal: Refused) -> None:
+        super().__init__(f"Cannot make the consumer of a pool: {explain_refusal(refusal)}")
+
+
+class Calls:
+    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec) -> None:
+        self._js = js
+        self._subjects = subjects
+        self._codec = codec
+        self._stream = subjects.stream("call")
+        self._receiver = Receiver(js.connection)
+        self._limits: dict[str, tuple[int | None, float]] = {}
+        self._provided: set[str] = set()
+        # By pool, the name of its consumer.
+        self._names: dict[str, str] = {}
+        js.connection.on_reconnect.append(self._forget)
+
+    def _forget(self) -> None:
+        self._limits, self._provided = {}, set()
+
+    def _config(self, queue: str, **more: Any) -> dict[str, Any]:
+        if "#" in queue:
+            more["inactive_threshold"] = _ABANDONED_SECONDS * 10**9
+        return consumer_config(self._subjects.consumer(queue), self._subjects.queue(queue), **more)
+
+    async def message(
+        self,
+        envelope: Envelope,
+        traceparent: str | None,
+        shared: SharedValues | None,
+        queue: str | None = None,
+    ) -> Outgoing:
+        """`queue` is a command's own. A request that has moved to it must not be taken for a repeat."""
+        queue = queue or envelope.to
+        headers = {"Nats-Msg-Id": envelope.id + queue.removeprefix(envelope.to)}
+        headers |= {"traceparent": traceparent} if traceparent else {}
+        if isinstance(call := envelope.payload, Call) and not (call.effect == "read" and call.idempotent):
+            headers[CLAIM_HEADER] = self._subjects.of(
+                "claim.call", envelope.to, envelope.run_id or "", call.id
+            )
+        return Outgoing(
+            self._subjects.queue(queue),
+            await self._codec.encode(envelope, shared),
+            headers,
+        )
+
+    async def open(self, delivery: Delivery | Stored, pool: str, kind: type) -> Envelope:
+        """Decode a delivery from a pool's queue. Raises Junk or Newer."""
+        envelope = await self._codec.decode(delivery.data, Envelope)
+        if not isinstance(envelope.payload, kind) or envelope.to != pool or not envelope.run_id:
+            raise MalformedMessage(f"it is no {kind.__name__.lower()} of a run to {pool}")
+        if (rate := getattr(envelope.payload, "rate", None)) is not None and rate < 1e-6:
+            raise MalformedMessage("its rate is not above 0")
+        return envelope
+
+    async def limit(self, pool: str, concurrency: int | None) -> None:
+        """Have the server hand out no more than `concurrency` of a pool's calls at once."""
+        known, since = self._limits.get(pool, (0, 0.0))
+        # A limit is set again now and then, as a router with another policy may have lifted it.
+        due = known != concurrency or (concurrency and time.monotonic() > since + 1)
+        # A command makes and removes its own consumers, so nothing is remembered of them.
+        if not (concurrency if "#" in pool else due):
+            return
+        try:
+            await limit_consumer(
+                self._js, self._stream, self._config(pool, max_ack_pending=concurrency or -1)
+            )
+        except Refused as refusal:
+            self._js.connection.problems.report(self, str(ConsumerRefused(refusal)), seconds=_REFUSED_SECONDS)
+            # With no limit to keep, a call can wait in the stream until its consumer is made.
+            if concurrency or refusal.code != TOO_MANY_CONSUMERS:
+                raise ConsumerRefused(refusal) from None
+        else:
+            if "#" not in pool:
+                self._limits[pool] = concurrency, time.monotonic()
+
+    async def ensure_consumers(self, pools: set[str]) -> None:
+        """Make the consumers that are missing. One that exists keeps its limit."""
+
+        async def one(pool: str) -> None:
+            await ensure_consumer(self._js, self._stream, self._config(pool))
+            self._provided.add(pool)
+
+        try:
+            await _each(one, pools - self._provided)
+        except Refused as refusal:
+            raise ConsumerRefused(refusal) from None
+
+    async def remove_consumers(self, queues: Iterable[str]) -> None:
+        """A consumer with a backlog stays, since it holds the policy's `concurrency` for the next command."""
+
+        async def one(queue: str) -> None:
+            if await self._js.last(self._stream, self._subjects.queue(queue)) is None:
+                await self._delete(self._subjects.consumer(queue))
+
+        await _each(one, queues)
+
+    async def remove_retired(self, pools: set[str], is_wanted: Callable[[str], bool]) -> int:
+        """Remove the idle consumers that are not for `pools`. Calls stay in the stream in any case."""
+        names, removed = await self._consumers(), []
+        self._names = {pool: self._names.get(pool) or self._subjects.consumer(pool) for pool in pools}
+        self._provided = {pool for pool, name in self._names.items() if name in names}
+        self._limits = {pool: limit for pool, limit in self._limits.items() if pool in self._provided}
+
+        async def one(name: str) -> None:
+            info = await consumer_info(self._js, self._stream, name)
+            if not info or info["num_pending"] or info["num_ack_pending"] or info["num_waiting"]:
+                return
+            queue = queue_name_of(info["config"].get("filter_subject", ""))
+            # Any other is an operator's own.
+            if queue and self._subjects.consumer(queue) == name and not is_wanted(queue):
+                await self._delete(name)
+                removed.append(name)
+
+        await _each(one, names - set(self._names.values()))
+        return len(removed)
+
+    async def _consumers(self) -> set[str]:
+        names: list[str] = []
+        while True:
+            page = await self._js.api(f"CONSUMER.NAMES.{self._stream}", {"offset": len(names)})
+            names += page["consumers"] or ()
+            if not page["consumers"] or len(names) >= page["total"]:
+                return set(names)
+
+    async def _delete(self, name: str) -> None:
+        with contextlib.suppress(Refused):
+            await self._js.api(f"CONSUMER.DELETE.{self._stream}.{name}")
+
+    def queue(self, pool: str, slots: int, deliver: Callable[[Delivery], None]) -> PullConsumer:
+        return PullConsumer(self._js, self._stream, self._config(pool), slots, deliver, self._receiver)
+
+
+async def _each(work: Callable[[str], Awaitable[None]], names: Iterable[str]) -> None:
+    ordered = sorted(names)
+    for start in range(0, len(ordered), _AT_ONCE):
+        for fault in await asyncio.gather(
+            *map(work, ordered[start : start + _AT_ONCE]), return_exceptions=True
+        ):
+            if fault:
+                raise fault

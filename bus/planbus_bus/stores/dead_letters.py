@@ -1,0 +1,97 @@
+"""Where unusable messages are listed, each with the reason."""
+
+import hashlib
+import logging
+import secrets
+import time
+from collections import OrderedDict
+
+import msgspec
+
+from planbus_bus.encoding.codec import DECODE_ERRORS
+from planbus_bus.subjects import Subjects
+from planbus_bus.transport.jetstream import JetStream
+from planbus_bus.transport.tasks import Tasks
+from planbus_schemas.errors import PlanbusError
+from planbus_schemas.stored import SetAside
+
+log = logging.getLogger("planbus.bus")
+
+KEPT_BYTES = 4096
+KEPT_DAYS = 7
+_KEPT_WHEN_MERGED = 1000
+_UNDER_WAY = 256
+_REMEMBERED = 1024
+
+
+class DeadLetters:
+    def __init__(self, js: JetStream, subjects: Subjects) -> None:
+        self._js = js
+        self._subjects = subjects
+        self._noted: OrderedDict[str, None] = OrderedDict()
+        self._under_way = 0
+        self.tasks = Tasks()
+
+    async def put(self, subject: str, data: bytes, reason: str, key: str | None = None) -> None:
+        """Of all that are put under one `key`, the first stands."""
+        log.warning("Set aside a message on %.200r: %.300r", subject, reason)
+        entry = SetAside(
+            v=1,
+            at=time.time(),
+            subject=subject,
+            reason=reason[:1000],
+            size=len(data),
+            data=data[:KEPT_BYTES].decode(errors="replace"),
+        )
+        place = self._subjects.of("aside", key or secrets.token_hex(12))
+        expiry = {"Nats-TTL": f"{KEPT_DAYS * 24}h"} if self._subjects.merged else None
+        await self._js.swap(place, msgspec.json.encode(entry), 0, expiry)
+
+    async def trim(self) -> None:
+        """For a router. In the stream of the claims, the server cannot bound this list by itself."""
+        if self._subjects.merged:
+            body = {"filter": self._subjects.under("aside"), "keep": _KEPT_WHEN_MERGED}
+            await self._js.api(f"STREAM.PURGE.{self._subjects.stream('aside')}", body)
+
+    def put_nowait(self, subject: str, data: bytes, reason: str, seq: int | None = None) -> None:
+        """For a reader that passes over a message and must not wait. However many do, it is listed once.
+
+        With no `seq` the message was never stored, and its repeats are listed once a minute.
+        """
+        key = key_of(subject, data, -int(time.time() // 60) if seq is None else seq)
+        if key in self._noted or self._under_way >= _UNDER_WAY:
+            return
+        self._noted[key] = None
+        if len(self._noted) > _REMEMBERED:
+            self._noted.popitem(last=False)
+        self._under_way += 1
+        self.tasks.spawn(self._put_noted(subject, data, reason, key))
+
+    async def _put_noted(self, subject: str, data: bytes, reason: str, key: str) -> None:
+        try:
+            await self.put(subject, data, reason, key)
+        except PlanbusError as error:
+            log.warning("Cannot list the message on %.200r: %s", subject, error)
+        finally:
+            self._under_way -= 1
+
+    async def newest(self, limit: int) -> list[SetAside]:
+        stream = self._subjects.stream("aside")
+        end = (await self._js.api(f"STREAM.INFO.{stream}"))["state"]["last_seq"]
+        entries, after = [], 0 if self._subjects.merged else max(end - limit, 0)
+        async for stored in self._js.read(stream, self._subjects.under("aside"), after):
+            if stored.seq > end:
+                break
+            try:
+                entries.append(msgspec.json.decode(stored.data, type=SetAside))
+            except DECODE_ERRORS as error:
+                text = stored.data[:KEPT_BYTES].decode(errors="replace")
+                reason = f"it is no entry of this list: {error}"[:1000]
+                entries.append(
+                    SetAside(v=1, subject=stored.subject, reason=reason, size=len(stored.data), data=text)
+                )
+        return entries[::-1][:limit]
+
+
+def key_of(subject: str, data: bytes, when: int) -> str:
+    return hashlib.sha256(f"{when} {subject} ".encode() + data[:KEPT_BYTES]).hexdigest()[:24]

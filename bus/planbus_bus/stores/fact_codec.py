@@ -1,0 +1,137 @@
+"""How a fact is stored: its subject and its bytes."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import msgspec
+
+from planbus_bus.access.roles import WORLD_OWNER
+from planbus_bus.encoding.blobs import Blob, BlobMissing, Blobs
+from planbus_bus.encoding.codec import DECODE_ERRORS
+from planbus_bus.stores.dead_letters import DeadLetters
+from planbus_bus.subjects import Subjects, token
+from planbus_bus.transport.jetstream import Stored
+from planbus_schemas.errors import PlanbusError
+from planbus_schemas.facts import Belief, Fact
+
+FORMAT = 1
+#: How many leading digits of a key's hash are tokens of their own, by which a long scan is split.
+BUCKET_DIGITS = 4
+_FOLDERS = 3
+_INLINE = 64 << 10
+# No run id has a space in it.
+_SHARED = " shared"
+
+
+class Entry(msgspec.Struct, omit_defaults=True):
+    """Message `index` of a write's `size`. One with no `fact` is the mark that the write has been applied."""
+
+    v: int
+    write: str
+    index: int = 0
+    size: int = 1
+    fact: dict[str, Any] | None = None
+    blobs: dict[str, Blob] = {}
+
+
+class Opened(NamedTuple):
+    """A stored fact whose large parts have not been fetched. `weight` is its bytes with them."""
+
+    entry: Entry
+    fact: Fact
+    weight: int
+
+
+def key_hash(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:40]
+
+
+def _folders(text: str) -> list[str]:
+    return [hashlib.sha256(part.encode()).hexdigest()[:8] for part in text.split("/", _FOLDERS)[:-1]]
+
+
+_DEFAULTS = msgspec.to_builtins(Fact(key=""))
+_decode_entry = msgspec.json.Decoder(Entry).decode
+
+
+def _known(entry: Entry, stored: Stored) -> Entry:
+    if entry.v > FORMAT:
+        raise PlanbusError(f"Revision {stored.seq} of the world has format {entry.v}. Upgrade planbus.")
+    return entry
+
+
+class FactCodec:
+    """A subject is `world.fact.SCOPE.F1.F2.F3.H1.H2.H3.H4.HASH`, all hashes, so that a key may be any text.
+
+    F1 to F3 stand for the key's first parts between slashes, which is what makes a prefix cheap to list.
+    """
+
+    def __init__(self, subjects: Subjects, blobs: Blobs, aside: DeadLetters) -> None:
+        self._aside = aside
+        self._subjects = subjects
+        self._blobs = blobs
+
+    def scope(self, scope: str | None) -> str:
+        return f"{self._subjects.root}.world.fact.{'%' if scope is None else token(scope)}"
+
+    def subject(self, scope: str | None, key: str) -> str:
+        digest = key_hash(key)
+        folders = [*_folders(key), *"_" * _FOLDERS][:_FOLDERS]
+        return ".".join((self.scope(scope), *folders, *digest[:BUCKET_DIGITS], digest))
+
+    def filter(self, scope: str | None, prefix: str, bucket: str = "") -> str:
+        """Matches every key with the prefix, and maybe others."""
+        folders = [*_folders(prefix), *"*" * _FOLDERS][:_FOLDERS]
+        return ".".join((self.scope(scope), *folders, *bucket, ">"))
+
+    async def encode(self, fact: Fact, write: str, index: int, size: int) -> bytes:
+        fields = {
+            k: v for k, v in msgspec.structs.asdict(fact).items() if v != _DEFAULTS[k] and k != "revision"
+        }
+        entry = Entry(FORMAT, write, index, size, fields)
+        if len(data := msgspec.json.encode(entry)) <= _INLINE:
+            return data
+        for name in ("value", "beliefs", "evidence"):
+            if len(part := msgspec.json.encode(fields.get(name))) > _INLINE // 4:
+                entry.blobs[name] = await self._blobs.put(fact.scope or _SHARED, part, WORLD_OWNER)
+                del fields[name]
+        return msgspec.json.encode(entry)
+
+    def entry(self, stored: Stored) -> Entry:
+        try:
+            entry = _decode_entry(stored.data)
+        except DECODE_ERRORS as error:
+            raise PlanbusError(
+                f"Revision {stored.seq} of the world is damaged: {error}. Restore a backup."
+            ) from None
+        return _known(entry, stored)
+
+    def open(self, stored: Stored) -> Opened | None:
+        """None for junk: a server can be made to store a stray reply on any subject."""
+        try:
+            entry = _known(_decode_entry(stored.data), stored)
+            fact = msgspec.convert(entry.fact, Fact)
+            if self.subject(fact.scope, fact.key) != stored.subject:
+                raise ValueError("it is on the subject of another key")
+        except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+            self._aside.put_nowait(stored.subject, stored.data, f"it is no fact: {error}", stored.seq)
+            return None
+        fact.revision = stored.seq
+        return Opened(entry, fact, len(stored.data) + sum(blob.size for blob in entry.blobs.values()))
+
+    async def whole(self, opened: Opened) -> Fact:
+        fact = opened.fact
+        for name, blob in opened.entry.blobs.items():
+            try:
+                part = await self._blobs.get(fact.scope or _SHARED, blob)
+            except BlobMissing as error:
+                raise PlanbusError(
+                    f"Revision {fact.revision} of the world: {error}. Restore a backup."
+                ) from None
+            setattr(fact, name, msgspec.json.decode(part, type=list[Belief] if name == "beliefs" else Any))
+        return fact
+
+    async def decode(self, stored: Stored) -> Fact:
+        if (opened := self.open(stored)) is None:
+            raise PlanbusError(f"Revision {stored.seq} of the world is no fact.")
+        return await self.whole(opened)

@@ -1,0 +1,253 @@
+"""The world's stream: one subject per key, every version kept, and no consumer for any read."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from planbus_bus.stores.fact_codec import BUCKET_DIGITS, FORMAT, Entry, FactCodec, Opened
+from planbus_bus.stores.registry import Registry
+from planbus_bus.stores.watches import FEED
+from planbus_bus.subjects import Subjects
+from planbus_bus.transport.consumer import Delivery, PullConsumer, consumer_config
+from planbus_bus.transport.jetstream import JetStream, Stored
+from planbus_schemas.errors import BadInput, PlanbusError, Unreachable
+from planbus_schemas.facts import Declaration, Fact, Moment, Page, Prepared
+
+_PAGE, _PAGE_BYTES = 500, 8 << 20
+_POLL_SECONDS = 1.0
+_WIDE = 16
+
+
+class FactLog:
+    """The `Shelf` of `planbus.world`, on JetStream. That protocol says what each method means."""
+
+    def __init__(self, js: JetStream, subjects: Subjects, form: FactCodec, registry: Registry) -> None:
+        self._js = js
+        self._subjects = subjects
+        self._registry = registry
+        #: By pattern, those of an app that a command hosts. They hold for this process's writes only.
+        self.private_declarations: dict[str, Declaration] = {}
+        self._stream = subjects.stream("world")
+        self._facts = subjects.under("world.fact")
+        # A write of many keys asks for each at once, and too many such would time each other out.
+        self._wide_reads = asyncio.Semaphore(2)
+        #: Where junk lies on top of a subject's revision, the sequence that the next write must name.
+        self._buried: dict[tuple[str, int], int] = {}
+        #: By a client's write that met a conflict: its first subject, the sequence expected, and its size.
+        self._doubted: dict[str, tuple[str, int, int]] = {}
+        self.codec = form
+
+    async def get(self, scope: str | None, key: str) -> Fact | None:
+        fact = await self._latest(scope, key)
+        return fact if fact and fact.holds(time.time()) else None
+
+    async def _latest(self, scope: str | None, key: str) -> Fact | None:
+        stored = await self._js.last(self._stream, self.codec.subject(scope, key))
+        if stored is None:
+            return None
+        opened = await self._unearth(stored)
+        if (revision := opened.fact.revision if opened else 0) != stored.seq:
+            self._buried[stored.subject, revision] = stored.seq
+        return await self.codec.whole(opened) if opened else None
+
+    async def _unearth(self, stored: Stored) -> Opened | None:
+        """The fact in a message, or the last one under it if it is junk."""
+        while (opened := self.codec.open(stored)) is None:
+            if stored.seq == 1 or not {"*", ">"}.isdisjoint(stored.subject.split(".")):
+                return None
+            if not (earlier := await self._js.last_of_each(self._stream, [stored.subject], stored.seq - 1)):
+                return None
+            stored = earlier[0]
+        return opened
+
+    async def prepare(self, scope: str | None, keys: list[str], write: str, run_id: str | None) -> Prepared:
+        declared = asyncio.ensure_future(self._registry.refresh())
+        try:
+            async with self._wide_reads if len(keys) > _WIDE else contextlib.nullcontext():
+                current = await asyncio.gather(*(self._latest(scope, key) for key in keys))
+            # After the keys: a write that they already show must not be taken for a new one.
+            repeated = await self._marked(write, run_id) if run_id is not None else None
+            if doubt := self._doubted.pop(write, None):
+                repeated = await self._landed(write, *doubt)
+        finally:
+            await declared
+        declarations = self._registry.declarations | self.private_declarations
+        return Prepared(current, list(declarations.values()), repeated, time.time())
+
+    def _mark(self, write: str, run_id: str) -> str:
+        return self._subjects.of("world.write", run_id, write)
+
+    async def _marked(self, write: str, run_id: str) -> list[Fact] | None:
+        mark = await self._js.last(self._stream, self._mark(write, run_id))
+        return None if mark is None else await self._rest(mark.seq, self.codec.entry(mark).size - 1)
+
+    async def _rest(self, after: int, count: int) -> list[Fact]:
+        """The messages of one write lie side by side."""
+        facts: list[Fact] = []
+        if not count:
+            return facts
+        async for stored in self._js.read(self._stream, self._facts, after):
+            if stored.seq <= after + count:
+                facts.append(await self.codec.decode(stored))
+            if stored.seq >= after + count:
+                break
+        if len(facts) < count:
+            raise PlanbusError("This write was applied before, to keys that have since gone with their run.")
+        return facts
+
+    async def commit(self, facts: list[Fact], write: str, run_id: str | None) -> list[Fact] | None:
+        marks = 0 if run_id is None else 1
+        size = marks + len(facts)
+        writes = []
+        for index, fact in enumerate(facts, marks):
+            subject = self.codec.subject(fact.scope, fact.key)
+            expected = self._buried.get((subject, fact.revision), fact.revision)
+            writes.append((subject, await self.codec.encode(fact, write, index, size), expected))
+        if run_id is not None:
+            writes.insert(
+                0, (self._mark(write, run_id), msgspec.json.encode(Entry(FORMAT, write, 0, size)), 0)
+            )
+        if end := await self._js.swap_all(writes):
+            first = end - len(facts) + 1
+            return [msgspec.structs.replace(fact, revision=first + i) for i, fact in enumerate(facts)]
+        # The conflict may be this very write's doing, if its acknowledgement was lost.
+        if run_id is not None:
+            return await self._marked(write, run_id)
+        doubt = writes[0][0], writes[0][2], len(facts)
+        if (landed := await self._landed(write, *doubt)) is None and self._js.connection.clustered:
+            # A deposed leader may have refused it while the new one was still committing it.
+            self._doubted[write] = doubt
+        return landed
+
+    async def _landed(self, write: str, subject: str, expected: int, count: int) -> list[Fact] | None:
+        winner = await self._js.next(self._stream, subject, expected)
+        if winner and (opened := self.codec.open(winner)) and opened.entry.write == write:
+            return await self._rest(winner.seq - 1, count)
+        return None
+
+    async def back_off(self, conflicts: int) -> None:
+        await asyncio.sleep(random.uniform(0, min(0.001 * 2 ** min(conflicts, 10), 0.05)))
+
+    async def _newest(self) -> int:
+        return await self._js.last_seq(self._stream)
+
+    async def moment(self, revision: int | None) -> Moment:
+        newest, now = await self._newest(), time.time()
+        if revision is not None and revision > newest:
+            raise BadInput(f"The world has no revision {revision} yet. Its newest is {newest}.")
+        position = newest if revision is None else revision
+        if not position or not (opened := await self._first_from(position)):
+            return Moment(position, now)
+        start = opened.fact.revision - opened.entry.index
+        if start <= position:
+            end = start + opened.entry.size - 1
+            position = end if end <= newest or end <= await self._newest() else start - 1
+        return Moment(position, now if revision is None else opened.fact.at)
+
+    async def _first_from(self, position: int) -> Opened | None:
+        async for stored in self._js.read(self._stream, self._facts, position - 1):
+            if opened := self.codec.open(stored):
+                return opened
+        return None
+
+    async def _lasts(self, subjects: list[str], revision: int) -> list[Opened] | None:
+        """None if too many match."""
+        if (found := await self._js.last_of_each(self._stream, subjects, revision)) is None:
+            return None
+        return [opened for stored in found if (opened := await self._unearth(stored))]
+
+    async def snapshot(self, scope: str | None, keys: list[str], revision: int) -> list[Fact]:
+        subjects = list({self.codec.subject(scope, key) for key in keys})
+        facts: list[Fact] = []
+        for start in range(0, len(subjects) if revision else 0, _PAGE):
+            found = await self._lasts(subjects[start : start + _PAGE], revision)
+            facts += [await self.codec.whole(opened) for opened in found or ()]
+        return facts
+
+    async def scan(self, scope: str | None, prefix: str, revision: int, cursor: list[str] | None) -> Page:
+        """The cursor is what is left to read: buckets, and lists of subjects that did not fit in a page."""
+        parts = [""] if cursor is None else list(cursor)
+        while parts and revision:
+            part = parts.pop()
+            subjects = part.split() if "." in part else [self.codec.filter(scope, prefix, part)]
+            if (found := await self._lasts(subjects, revision)) is None:
+                if len(part) >= BUCKET_DIGITS:
+                    raise PlanbusError("Over 60 million keys match. Use a longer prefix that ends in `/`.")
+                parts += [part + digit for digit in "fedcba9876543210"]
+            elif wanted := [o for o in found if o.fact.scope == scope and o.fact.key.startswith(prefix)]:
+                first, *rest = _pages(wanted)
+                parts += [" ".join(self.codec.subject(scope, o.fact.key) for o in page) for page in rest]
+                return Page([await self.codec.whole(opened) for opened in first], parts or None)
+        return Page([])
+
+    async def versions(self, scope: str | None, key: str, after: int) -> Page:
+        return await self._read(self.codec.subject(scope, key), "", after)
+
+    async def changes(self, scope: str | None, prefix: str, after: int, wait: bool) -> Page:
+        subject = self.codec.filter(scope, prefix)
+        if not wait:
+            return await self._read(subject, prefix, after, await self._newest())
+        stirred = asyncio.Event()
+
+        async def stir(_: object) -> None:
+            stirred.set()
+
+        root = self._subjects.root
+        subscription = await self._js.connection.subscribe(
+            subject.replace(f"{root}.world.fact", f"{root}.changed", 1), stir
+        )
+        try:
+            # The signal only saves waiting. What is yielded always comes from the stream, by position.
+            page = await self._read(subject, prefix, after, await self._newest())
+            if not page.facts:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_POLL_SECONDS):
+                        await stirred.wait()
+            return page
+        except Unreachable:
+            if self._js.connection.closed:
+                raise
+            return Page([], after)
+        finally:
+            await subscription.close()
+
+    async def _read(self, subject: str, prefix: str, after: int, newest: int = 0) -> Page:
+        """`newest` was learnt before this read, so a read that finds no more need never look there again."""
+        page, weight = Page([], after), 0
+        async for stored in self._js.read(self._stream, subject, after):
+            page.cursor = stored.seq
+            if (opened := self.codec.open(stored)) and opened.fact.key.startswith(prefix):
+                page.facts.append(await self.codec.whole(opened))
+                weight += opened.weight
+                if len(page.facts) >= _PAGE or weight > _PAGE_BYTES:
+                    return page
+        return Page(page.facts, max(page.cursor, newest))
+
+    async def declare(self, declaration: Declaration) -> None:
+        await self._registry.declare(declaration)
+
+    async def declarations(self) -> list[Declaration]:
+        await self._registry.refresh()
+        return list(self._registry.declarations.values())
+
+    def feed(self, deliver: Callable[[Delivery], None]) -> PullConsumer:
+        """Every write, once, for whichever router takes it."""
+        config = consumer_config(FEED, self._facts, max_ack_pending=4096)
+        return PullConsumer(self._js, self._stream, config, 1024, deliver)
+
+
+def _pages(found: list[Opened]) -> list[list[Opened]]:
+    """Only a page of one fact is heavier than the limit."""
+    pages: list[list[Opened]] = []
+    weight = 0
+    for opened in found:
+        weight += opened.weight
+        if not pages or weight > _PAGE_BYTES:
+            pages.append([])
+            weight = opened.weight
+        pages[-1].append(opened)
+    return pages

@@ -1,0 +1,120 @@
+"""The router's inbox: a work queue in partitions, with a subject for each kind of sender."""
+
+from collections.abc import AsyncIterator, Callable
+
+from planbus_bus.encoding.codec import Codec, MalformedMessage
+from planbus_bus.encoding.sharing import SharedValues
+from planbus_bus.subjects import PARTITIONS, Subjects, token
+from planbus_bus.transport.connection import Headers
+from planbus_bus.transport.consumer import Delivery, PullConsumer, consumer_config
+from planbus_bus.transport.jetstream import JetStream, Outgoing, Stored
+from planbus_bus.transport.receiver import Receiver
+from planbus_schemas import messages as m
+from planbus_schemas.errors import BadInput
+from planbus_schemas.names import checked
+
+CLIENT = "client"
+ROUTER = "router"
+
+_KINDS: dict[type, str] = {
+    m.Submit: "submit",
+    m.Verdict: "approval",
+    m.Reply: "answer",
+    m.Cancel: "cancel",
+    m.Delete: "delete",
+    m.Host: "host",
+    **dict.fromkeys((m.Returned, m.Failed, m.Clarify), "result"),
+    **dict.fromkeys((m.Decided, m.Checked, m.Stumbled), "intent"),
+    **dict.fromkeys((m.Tick, m.Look, m.Withdrawal, m.ChildReport, m.ChildAllowance), "router"),
+}
+_UNACKED = 512
+_LONGEST_NAME = 256
+
+
+def objection(envelope: m.Envelope) -> str | None:
+    payload = envelope.payload
+    if envelope.to != ROUTER:
+        return f'it is to {envelope.to!r:.100}, and all that is in the inbox must be to "{ROUTER}"'
+    if _KINDS[type(payload)] == "router" and envelope.sender != ROUTER:
+        return "only a router may send that"
+    # These are copied into every record and call, where nothing can spill them.
+    names = envelope.id, envelope.sender, envelope.trace_id, getattr(payload, "app", "")
+    if max(map(len, names)) > _LONGEST_NAME:
+        return f"its id, sender, trace id or app is over {_LONGEST_NAME} characters"
+    if (cost := getattr(payload, "cost", None)) and not (0 <= cost.usd < 1e15 and 0 <= cost.tokens < 1e15):
+        return "its cost is negative or beyond belief"
+    if (work := getattr(payload, "work", None)) and not (0 <= work.began < 1e11 and abs(work.seconds) < 1e9):
+        return "its work is not in seconds since 1970"
+    if isinstance(payload, m.Submit):
+        try:
+            checked("run id", envelope.run_id)
+        except BadInput as error:
+            return str(error)
+    return None
+
+
+class Inbox:
+    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec) -> None:
+        self._js = js
+        self._subjects = subjects
+        self._codec = codec
+        self._stream = subjects.stream("inbox")
+
+    async def send(self, envelope: m.Envelope, traceparent: str | None = None, more: Headers = None) -> None:
+        subject, data, headers = await self.message(envelope, traceparent)
+        await self._js.store(subject, data, headers | more if headers and more else headers)
+
+    async def message(self, envelope: m.Envelope, traceparent: str | None = None) -> Outgoing:
+        """The envelope's sender is part of the subject, where permissions can hold it to the truth."""
+        kind = _KINDS[type(envelope.payload)]
+        headers = {"Nats-Msg-Id": self._js.salted_id(envelope.id)}
+        headers |= {"traceparent": traceparent} if traceparent else {}
+        subject = self.subject(kind, envelope.sender, envelope.run_id or "")
+        return Outgoing(subject, await self._codec.encode(envelope), headers)
+
+    def accepts(self, envelope: m.Envelope) -> bool:
+        return type(envelope.payload) in _KINDS and bool(envelope.run_id) and not objection(envelope)
+
+    def subject(self, kind: str, sender: str, run_id: str) -> str:
+        return self._subjects.of(f"inbox.{kind}", sender, run_id)
+
+    async def open(self, delivery: Delivery, shared: SharedValues | None = None) -> m.Envelope:
+        """Decode a delivery, and hold it to what its subject says. Raises Junk or Newer."""
+        envelope = await self._codec.decode(delivery.data, m.Envelope, shared)
+        claimed = [_KINDS.get(type(envelope.payload)), token(envelope.sender), token(envelope.run_id or "")]
+        if delivery.subject.split(".")[-3:] != claimed or not envelope.run_id:
+            raise MalformedMessage("its payload, sender or run id is not the one that its subject names")
+        if why := objection(envelope):
+            raise MalformedMessage(why)
+        return envelope
+
+    def partitions(self, deliver: Callable[[Delivery], None]) -> list[PullConsumer]:
+        receiver = Receiver(self._js.connection)
+        # More credit than may be unacknowledged, so that the preferred router never runs out and spills.
+        return [
+            PullConsumer(
+                self._js,
+                self._stream,
+                consumer_config(
+                    f"part{index}",
+                    self._subjects.under(f"part.{index}"),
+                    max_ack_pending=_UNACKED,
+                    priority_groups=["routers"],
+                    priority_policy="prioritized",
+                ),
+                4 * _UNACKED,
+                deliver,
+                receiver,
+            )
+            for index in range(PARTITIONS)
+        ]
+
+    async def is_pending(self, seq: int) -> bool:
+        """Whether the message at that sequence is still unacknowledged."""
+        found = await self._js.next(self._stream, self._subjects.under("part"), seq - 1)
+        return found is not None and found.seq == seq
+
+    def pending(self, kind: str | None, run_id: str | None) -> AsyncIterator[Stored]:
+        """What no router has acknowledged yet. None matches every kind, or every run."""
+        subject = f"{self._subjects.root}.part.*.{kind or '*'}.*.{'*' if run_id is None else token(run_id)}"
+        return self._js.read(self._stream, subject)

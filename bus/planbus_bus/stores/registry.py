@@ -1,0 +1,218 @@
+"""The registry: descriptions of tools and planners, which outlive the processes that serve them."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+import msgspec
+
+from planbus_bus.encoding.codec import (
+    DECODE_ERRORS,
+    MalformedMessage,
+    UnsupportedVersion,
+    check_depth,
+    peek_fields,
+)
+from planbus_bus.stores.dead_letters import DeadLetters
+from planbus_bus.subjects import Subjects, token
+from planbus_bus.transport.jetstream import JetStream, Outgoing, Stored
+from planbus_schemas.errors import BadInput
+from planbus_schemas.facts import Declaration
+from planbus_schemas.names import checked
+from planbus_schemas.stored import PolicyVersion, Registration
+from planbus_schemas.tools import LONGEST_TIMEOUT, ToolSpec
+
+_POLICY = "@policy"
+_WORLD = "@world:"
+_LARGEST = 256 << 10
+# Thousands would outlast their timeout, and be stored twice.
+_WRITES_AT_ONCE = 128
+
+
+def policy_key(app: str | None) -> str:
+    return _POLICY if app is None else f"{_POLICY}:{app}"
+
+
+def _policy_entry(app: str | None, version: PolicyVersion) -> Registration:
+    return Registration(1, policy_key(app), **msgspec.structs.asdict(version))
+
+
+def _is_policy(key: str) -> bool:
+    return key.partition(":")[0] == _POLICY
+
+
+def open_entry(stored: Stored) -> Registration:
+    """An entry speaks only for its own subject, so that permissions can hold a writer to its pools."""
+    if type(version := peek_fields(stored.data).get("v")) is int and version > 1:
+        raise UnsupportedVersion(f"it has version {version}, and this planbus reads up to 1. Upgrade planbus")
+    try:
+        entry = msgspec.json.decode(stored.data, type=Registration)
+        if tool := entry.tool:
+            checked("app name", tool.app)
+            checked("tool name", tool.name.removeprefix("@"))
+    except (*DECODE_ERRORS, BadInput) as error:
+        raise MalformedMessage(f"it is no entry of the registry: {error}") from None
+    about = _WORLD + entry.declaration.pattern if entry.declaration else tool.pool if tool else entry.key
+    entry.key = entry.key or about
+    if entry.key != about or stored.subject.split(".")[3:] != [token(about)]:
+        raise MalformedMessage(f"it is about {about!r:.200}, which is not what its subject or its key names")
+    if len(stored.data) > _LARGEST:
+        raise MalformedMessage(f"it is over {_LARGEST} bytes")
+    if tool and not 0 < tool.timeout <= LONGEST_TIMEOUT:
+        raise MalformedMessage("its timeout is not a number of seconds, up to a week")
+    if _is_policy(about) and entry.policy is None and not entry.version:
+        raise MalformedMessage("it has no policy")
+    check_depth(stored.data)
+    return entry
+
+
+class Registry:
+    def __init__(self, js: JetStream, subjects: Subjects, aside: DeadLetters) -> None:
+        self._aside = aside
+        self._js = js
+        self._subjects = subjects
+        self._seq = 0
+        self._created: str | None = None
+        self._lock = asyncio.Lock()
+        self._reads_begun = 0
+        self._reads_done = 0
+        self._mine: dict[str, Registration] = {}
+        # By subject, the last entry that could be read.
+        self._sound: dict[str, bytes] = {}
+        #: By pool. Planners and checks are here too, as `app:@planner` and `app:@check`.
+        self.pools: dict[str, ToolSpec] = {}
+        #: The planners and checks that are to be sent the state, each with the patterns of its facts.
+        self.needs_state: dict[str, list[str]] = {}
+        #: Raises BadInput for an entry that the bus itself cannot tell to be unusable.
+        self.validate: Callable[[Registration], object] = lambda _: None
+        #: By the pattern of world keys that each is about.
+        self.declarations: dict[str, Declaration] = {}
+        #: By pool, the release of the app that registered it, where it has said so.
+        self.releases: dict[str, str] = {}
+        #: By app. The namespace's is under None.
+        self.policies: dict[str | None, PolicyVersion] = {}
+        # By subject, the sequence of its last message, sound or not.
+        self._last: dict[str, int] = {}
+
+    def tools(self) -> dict[str, ToolSpec]:
+        """`pools` without the planners and checks."""
+        return {pool: spec for pool, spec in self.pools.items() if ":@" not in pool}
+
+    async def refresh(self) -> None:
+        """Catch up with all that was registered before this call. Callers that overlap share a read."""
+        needed = self._reads_begun + 1
+        async with self._lock:
+            if self._reads_done >= needed:
+                return
+            self._reads_begun += 1
+            stream, subject = self._subjects.stream("registry"), self._subjects.under("registry")
+            self._created = self._created or (await self._js.api(f"STREAM.INFO.{stream}"))["created"]
+            buried: dict[str, Stored] = {}
+            async for stored in self._js.read(stream, subject, self._seq):
+                self._seq = self._last[stored.subject] = stored.seq
+                try:
+                    self.validate(entry := open_entry(stored))
+                except (MalformedMessage, UnsupportedVersion, BadInput) as error:
+                    self._aside.put_nowait(stored.subject, stored.data, str(error), stored.seq)
+                    # A policy that this version cannot parse may be a later one's, and is left standing.
+                    if stored.subject in self._sound and isinstance(error, MalformedMessage):
+                        buried[stored.subject] = stored
+                    continue
+                buried.pop(stored.subject, None)
+                self._sound[stored.subject] = stored.data
+                self.needs_state.pop(entry.key, None)
+                self.releases.pop(entry.key, None)
+                if _is_policy(entry.key):
+                    version = msgspec.convert(entry, PolicyVersion, from_attributes=True)
+                    self.policies[entry.key.partition(":")[2] or None] = version
+                    if entry.key in self._mine:
+                        # An empty store is to get the latest, whoever set it.
+                        self._mine[entry.key] = entry
+                elif entry.declaration:
+                    self.declarations[entry.declaration.pattern] = entry.declaration
+                elif entry.key.startswith(_WORLD):
+                    self.declarations.pop(entry.key.removeprefix(_WORLD), None)
+                elif entry.tool:
+                    self.pools[entry.key] = entry.tool
+                    if entry.release:
+                        self.releases[entry.key] = entry.release
+                    if entry.tool.name.startswith("@") and not entry.reads_log:
+                        self.needs_state[entry.key] = entry.facts
+                else:
+                    self.pools.pop(entry.key, None)
+            for junk in buried.values():
+                # Or more junk would push the entry out of the history, and later readers would miss it.
+                await self._js.swap_nowait(junk.subject, self._sound[junk.subject], junk.seq)
+            self._reads_done = self._reads_begun
+
+    async def register(self, specs: Iterable[ToolSpec], release: str = "") -> None:
+        await self.refresh()
+        entries = {
+            s.pool: Registration(1, s.pool, s, reads_log=s.name.startswith("@"), release=release)
+            for s in specs
+        }
+        await self._write(
+            [
+                entry
+                for pool, entry in entries.items()
+                if self.pools.get(pool) != entry.tool
+                or pool in self.needs_state
+                or self.releases.get(pool, "") != release
+            ]
+        )
+        self._mine |= entries
+
+    async def unregister(self, pools: Iterable[str]) -> None:
+        await self._write([Registration(1, pool) for pool in pools])
+
+    async def declare(self, declaration: Declaration) -> None:
+        """One that declares nothing takes the pattern's earlier declaration back."""
+        await self.refresh()
+        empty = (declaration.schema, declaration.ttl, declaration.rule) == (None, None, None)
+        entry = Registration(1, _WORLD + declaration.pattern, declaration=None if empty else declaration)
+        if self.declarations.get(declaration.pattern) != entry.declaration:
+            await self._write([entry])
+        self._mine[entry.key] = entry
+
+    async def require_policy_rights(self, app: str | None) -> None:
+        await self._js.connection.require(self._subjects.of("registry", policy_key(app)))
+
+    def policy_position(self, app: str | None) -> int:
+        """Where a policy stood at the last refresh, for `swap_policy`."""
+        return self._last.get(self._subjects.of("registry", policy_key(app)), 0)
+
+    async def swap_policy(self, app: str | None, version: PolicyVersion, position: int) -> None:
+        """Stores nothing if another writer came first. Refresh to find out."""
+        message = self._message(_policy_entry(app, version))
+        await self._js.swap(message.subject, message.data, position)
+
+    def remember_policy(self, app: str | None) -> None:
+        """Have `recover` store this policy again."""
+        entry = _policy_entry(app, self.policies[app])
+        self._mine[entry.key] = entry
+
+    async def recover(self) -> None:
+        """After an outage: if the server has come back with an empty store, register again."""
+        stream = self._subjects.stream("registry")
+        if (await self._js.api(f"STREAM.INFO.{stream}"))["created"] == self._created:
+            return
+        async with self._lock:
+            self._seq, self._created = 0, None
+            self.pools.clear()
+            self.needs_state.clear()
+            self._sound.clear()
+            self._last.clear()
+            self.releases.clear()
+            self.declarations.clear()
+        await self._write(list(self._mine.values()))
+        await self.refresh()
+
+    def _message(self, entry: Registration) -> Outgoing:
+        if len(data := msgspec.json.encode(entry)) > _LARGEST:
+            raise BadInput(f'The description of "{entry.key}" is over {_LARGEST} bytes. Shorten it.')
+        return Outgoing(self._subjects.of("registry", entry.key), data)
+
+    async def _write(self, entries: list[Registration]) -> None:
+        messages = [self._message(entry) for entry in entries]
+        for start in range(0, len(messages), _WRITES_AT_ONCE):
+            await self._js.store_all(messages[start : start + _WRITES_AT_ONCE])
+        self._mine |= {entry.key: entry for entry in entries}

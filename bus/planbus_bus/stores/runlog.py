@@ -1,0 +1,196 @@
+"""The run log: one subject per run, appended to only by whoever has seen all of it."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from planbus_bus.encoding.codec import DECODE_ERRORS, Codec, MalformedMessage, UnsupportedVersion, peek_fields
+from planbus_bus.encoding.sharing import SharedValues
+from planbus_bus.stores.dead_letters import DeadLetters
+from planbus_bus.subjects import Subjects, token
+from planbus_bus.transport.jetstream import JetStream, Stored
+from planbus_schemas.codes import RunStatus
+from planbus_schemas.errors import PlanbusError
+from planbus_schemas.events import Record, RunDeleted, RunStarted
+
+# A record may have 256 KiB, and this many are in memory together.
+_FROM_THE_LEADER, _AT_ONCE = 64, 250
+# How long the calls of a run are taken to be able to start, where that went with its log.
+_UNKNOWN_SECONDS = 7 * 86_400
+
+
+class Head(NamedTuple):
+    """What the last record of a log says."""
+
+    status: RunStatus
+    at: float
+    deleted: bool
+
+    @property
+    def ended(self) -> bool:
+        return self.status.ended
+
+
+class _Kind(msgspec.Struct, gc=False):
+    event: str
+
+
+class _Gist(msgspec.Struct, gc=False):
+    run_id: str
+    commit: str
+    status: RunStatus
+    at: float
+    events: list[_Kind] | None
+
+
+_decode_gist = msgspec.json.Decoder(_Gist).decode
+
+
+class UnreadableLog(PlanbusError):
+    pass
+
+
+class RunLog:
+    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, aside: DeadLetters) -> None:
+        self._aside = aside
+        self._js = js
+        self._subjects = subjects
+        self._codec = codec
+        self._stream = subjects.stream("log")
+
+    async def append(self, record: Record, after: int, shared: SharedValues | None = None) -> int | None:
+        """The record's sequence, or None if the log has moved on from `after`."""
+        subject = self._subjects.of("log", record.run_id)
+        data = await self._codec.encode(record, shared)
+        if seq := await self._js.swap(subject, data, after):
+            return seq
+        winner = await self._js.next(self._stream, subject, after)
+        return winner.seq if winner and peek_fields(winner.data).get("commit") == record.commit else None
+
+    async def head(self, run_id: str) -> tuple[int, RunStatus | None]:
+        """The last sequence (0 for no log) and the status there, from the leader."""
+        last = await self._js.last(self._stream, self._subjects.of("log", run_id))
+        if last is None:
+            return 0, None
+        if (fields := record_fields(last)) is None:
+            # Junk hides nothing.
+            async for stored in self._js.read(self._stream, last.subject):
+                fields = (stored.seq < last.seq and record_fields(stored)) or fields
+        status = fields and fields.get("status")
+        return last.seq, RunStatus(status) if status in list(RunStatus) else None
+
+    async def first_fields(self, run_id: str) -> dict[str, Any]:
+        """The fields of the first record, with null in place of its large parts. Empty if there is none."""
+        async for stored in self._js.read(self._stream, self._subjects.of("log", run_id)):
+            if fields := record_fields(stored):
+                return fields
+        return {}
+
+    async def heads(self, run_ids: list[str]) -> dict[str, Head]:
+        """For those that have a log."""
+        wanted = {self._subjects.of("log", run_id): run_id for run_id in run_ids}
+        subjects, heads = list(wanted), {}
+        for start in range(0, len(subjects), _AT_ONCE):
+            for last in await self._lasts(subjects[start : start + _AT_ONCE]):
+                if (gist := _gist(last)) is None:
+                    async for stored in self._js.read(self._stream, last.subject):
+                        gist = _gist(stored) or gist
+                if gist:
+                    heads[wanted[last.subject]] = Head(gist.status, gist.at, _first(gist) == "run_deleted")
+        return heads
+
+    async def _lasts(self, subjects: list[str]) -> list[Stored]:
+        if len(subjects) > _FROM_THE_LEADER:
+            return await self._js.last_of_each(self._stream, subjects) or []
+        found = await asyncio.gather(*(self._js.last(self._stream, each) for each in subjects))
+        return [each for each in found if each]
+
+    async def read(
+        self, run_id: str, after: int = 0, shared: SharedValues | None = None
+    ) -> AsyncGenerator[tuple[int, Record | None], None]:
+        """Each sequence with its record, or with None where something else than a record was stored."""
+        first, shed, shared = not after, False, SharedValues() if shared is None else shared
+        subject = self._subjects.of("log", run_id)
+        if not after:
+            if (last := await self._js.last(self._stream, subject)) is None:
+                return
+            # A run that no router can replay is ended by a record that stands for its whole history.
+            if (gist := _gist(last)) and _first(gist) == RunStarted.__struct_config__.tag:
+                after = last.seq - 1
+        async for stored in self._js.read(self._stream, subject, after):
+            if shed and not tombstone_in(stored):
+                yield stored.seq, None
+                continue
+            if first and starts_midway(stored):
+                first, shed = False, True
+                yield stored.seq, _stand_in(stored)
+                continue
+            try:
+                record = await self._codec.decode(stored.data, Record, shared)
+                if record.run_id != run_id:
+                    raise MalformedMessage("it is a record of another run")
+            except (MalformedMessage, UnsupportedVersion) as error:
+                # Skipping a real record would fork the run's history.
+                if record_fields(stored):
+                    fix = (
+                        "Upgrade planbus"
+                        if isinstance(error, UnsupportedVersion)
+                        else "Restore the store from a backup"
+                    )
+                    raise UnreadableLog(
+                        f'Record {stored.seq} of run "{run_id}" cannot be read: {error}. {fix}.'
+                    ) from None
+                self._aside.put_nowait(stored.subject, stored.data, f"it is no record: {error}", stored.seq)
+                yield stored.seq, None
+            else:
+                first = False
+                yield stored.seq, record
+
+
+def _gist(stored: Stored) -> _Gist | None:
+    try:
+        gist = _decode_gist(stored.data)
+    except DECODE_ERRORS:
+        try:
+            gist = msgspec.convert(peek_fields(stored.data), _Gist)
+        except DECODE_ERRORS:
+            return None
+    return gist if stored.subject.split(".", 3)[3] == token(gist.run_id) else None
+
+
+def _first(gist: _Gist) -> str | None:
+    return gist.events[0].event if gist.events else None
+
+
+def starts_midway(stored: Stored) -> bool:
+    """Whether it is a later record of an ended run. A log that begins so was deleted for want of room."""
+    gist = _gist(stored)
+    whole = None, RunStarted.__struct_config__.tag, RunDeleted.__struct_config__.tag
+    return gist is not None and gist.status.ended and _first(gist) not in whole
+
+
+def _stand_in(stored: Stored) -> Record:
+    fields = peek_fields(stored.data)
+    deleted = RunDeleted(by="a deletion while storage was full", not_after=fields["at"] + _UNKNOWN_SECONDS)
+    record = msgspec.convert({"v": 1, "trace_id": "", **fields, "events": []}, Record)
+    return msgspec.structs.replace(record, events=[deleted])
+
+
+def tombstone_in(stored: Stored) -> tuple[float, RunDeleted] | None:
+    """With its time."""
+    if (gist := _gist(stored)) is None or _first(gist) != RunDeleted.__struct_config__.tag:
+        return None
+    try:
+        return gist.at, msgspec.convert(peek_fields(stored.data)["events"][0], RunDeleted)
+    except DECODE_ERRORS:
+        return None
+
+
+def record_fields(stored: Stored) -> dict[str, Any] | None:
+    """The top-level fields of what claims to be a record of the run whose log it is in."""
+    fields = peek_fields(stored.data)
+    run_id = fields.get("run_id")
+    ours = "commit" in fields and isinstance(run_id, str) and stored.subject.split(".")[3:] == [token(run_id)]
+    return fields if ours else None

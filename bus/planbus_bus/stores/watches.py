@@ -1,0 +1,59 @@
+"""Which runs are to hear when a key of the world changes."""
+
+import asyncio
+import contextlib
+
+import msgspec
+
+from planbus_bus.encoding.codec import DECODE_ERRORS
+from planbus_bus.stores.fact_codec import key_hash
+from planbus_bus.subjects import Subjects, token
+from planbus_bus.transport.jetstream import JetStream, Outgoing, Stored
+
+#: The consumer through which routers follow the world.
+FEED = "routers"
+
+
+class Watch(msgspec.Struct):
+    """`scope` is the run whose own keys the watching run sees, beside the shared ones."""
+
+    v: int
+    key: str
+    run_id: str
+    trace_id: str
+    scope: str | None
+
+
+class Watches:
+    def __init__(self, js: JetStream, subjects: Subjects) -> None:
+        self._js = js
+        self._stream = subjects.stream("claim")
+        self._world = subjects.stream("world")
+        self._root = f"{subjects.root}.claim.watch"
+
+    def message(self, watch: Watch) -> Outgoing:
+        subject = f"{self._root}.{key_hash(watch.key)}.{token(watch.run_id)}"
+        return Outgoing(subject, msgspec.json.encode(watch), {"Nats-Msg-Id": self._js.salted_id(subject)})
+
+    async def on(self, hashes: set[str]) -> list[Watch]:
+        """The watches on any of these keys, by their hashes. The usual case, none at all, costs one read."""
+        if await self._js.last(self._stream, f"{self._root}.>") is None:
+            return []
+        watches = []
+        for found in await asyncio.gather(*(self._read(f"{self._root}.{each}.*") for each in hashes)):
+            for stored in found:
+                with contextlib.suppress(*DECODE_ERRORS):
+                    watches.append(msgspec.json.decode(stored.data, type=Watch))
+        return watches
+
+    async def _read(self, subject: str) -> list[Stored]:
+        return [stored async for stored in self._js.read(self._stream, subject)]
+
+    async def forwarded_through(self, revision: int) -> bool:
+        """Whether the routers have passed on every write of the world up to a revision."""
+        feed = await self._js.api(f"CONSUMER.INFO.{self._world}.{FEED}")
+        idle = not feed["num_pending"] and not feed["num_ack_pending"]
+        return bool(idle or feed["ack_floor"]["stream_seq"] >= revision)
+
+    async def end(self, run_id: str) -> None:
+        await self._js.api(f"STREAM.PURGE.{self._stream}", {"filter": f"{self._root}.*.{token(run_id)}"})

@@ -1,0 +1,1 @@
+"""The connection to NATS, the JetStream API and pull consumers."""

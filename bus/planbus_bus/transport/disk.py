@@ -1,0 +1,83 @@
+"""Finds out whether the server's disk has failed a write.
+
+Such a stream drops every later write without a reply, until its server restarts. It gives the cause only in
+refusing a deletion, so we ask it to delete a message that cannot exist.
+"""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+
+import msgspec
+
+from planbus_bus.transport.connection import Connection
+from planbus_bus.transport.replies import NoReply
+from planbus_schemas.errors import NotGranted
+
+log = logging.getLogger("planbus.bus")
+
+# How Go words the failure of a file operation: "write /a/b: no space left on device".
+_FILE_ERROR = re.compile(r"\w+ .*[/\\].*: (.+)")
+_FRESH_SECONDS, _REPLY_SECONDS = 2.0, 1.0
+# Longer than a writer or the monitor takes to ask again.
+_REPORTED_SECONDS = 15.0
+
+
+class _Error(msgspec.Struct):
+    description: str = ""
+
+
+class _Reply(msgspec.Struct):
+    streams: list[str] | None = None
+    error: _Error | None = None
+
+
+class Disk:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._lock = asyncio.Lock()
+        self._faults: dict[str, tuple[float, str | None]] = {}
+
+    async def fault(self, subject: str) -> str | None:
+        """What to tell of the stream that stores a subject. None if it is sound, or this user may not ask.
+
+        A server of our own is restarted as soon as its disk has room.
+        """
+        area = ".".join(subject.split(".")[:3])
+        # All the writers of a stream time out together, and one of them asks.
+        async with self._lock:
+            if area not in self._faults or time.monotonic() > self._faults[area][0] + _FRESH_SECONDS:
+                fault = await self._find(subject)
+                self._faults[area] = time.monotonic(), fault
+            return self._faults[area][1]
+
+    async def _find(self, subject: str) -> str | None:
+        connection, server = self._connection, self._connection.server_name
+        streams = (await self._ask("STREAM.NAMES", subject=subject)).streams
+        error = streams and (await self._ask(f"STREAM.MSG.DELETE.{streams[0]}", seq=2**62)).error
+        if not (error and (failure := _FILE_ERROR.fullmatch(error.description))):
+            return None
+        if connection.restart:
+            restarted = await asyncio.to_thread(connection.restart, server)
+            if restarted:
+                log.info("Restarted the nats-server, whose disk has room again.")
+                return None
+        fault = f"The nats-server at {connection.address} cannot write to its disk ({failure[1]}). " + (
+            "Free some space there, and work goes on by itself."
+            if connection.restart
+            else "Free some space there and restart it, since it takes no more writes until then."
+        )
+        connection.problems.report(self, fault, seconds=_REPORTED_SECONDS)
+        connection.next_reconnect().add_done_callback(lambda _: connection.problems.clear(self))
+        return fault
+
+    async def _ask(self, path: str, **query: object) -> _Reply:
+        if self._connection.may_publish(subject := f"$JS.API.{path}"):
+            with contextlib.suppress(NoReply, NotGranted):
+                reply = await self._connection.request(
+                    subject, msgspec.json.encode(query), None, _REPLY_SECONDS
+                )
+                return msgspec.json.decode(reply.data, type=_Reply)
+        return _Reply()

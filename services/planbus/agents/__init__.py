@@ -1,1 +1,0 @@
-"""Free-standing agents: subscriptions, broadcasts, and requests by name."""

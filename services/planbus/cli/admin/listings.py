@@ -1,0 +1,107 @@
+"""`agents`, `subscriptions` and `aside`. All that they show may have been written by anyone."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from planbus.cli import output
+from planbus.cli.connection import ConnectionOptions
+from planbus.cli.render.pages import emit_table
+from planbus.client.client import Client
+from planbus.common.json_values import abridged
+from planbus.hosting.roles import run_loop
+from planbus.insight import display
+from planbus_bus.admin.stats import collect_stats
+from planbus_bus.admin.sweep import sweep
+from planbus_schemas.stored import SetAside
+
+T = TypeVar("T")
+
+_SHOWN_POOLS = 4
+
+
+def _with_client(place: ConnectionOptions, work: Callable[[Client], Awaitable[T]]) -> T:
+    async def main() -> T:
+        async with place.connect() as client:
+            return await work(client)
+
+    return run_loop(main())
+
+
+def agents(place: ConnectionOptions, *, json: bool) -> int:
+    census = _with_client(place, lambda client: collect_stats(client._bus))
+    if json:
+        output.emit_json(census)
+        return 0
+    if census.agents:
+        emit_table(
+            ["AGENT", "ROLE", "SERVES"],
+            ([a.id, a.role, abridged(a.serves, _SHOWN_POOLS)] for a in census.agents),
+        )
+    else:
+        output.note(f"Nobody is alive. `{place.command('up', app='FILE')}` starts every role.")
+    if census.pools:
+        if census.agents:
+            output.emit("")
+        emit_table(
+            ["POOL", "ALIVE", "WAITING", "RUNNING", ""],
+            (
+                [
+                    load.name if load.kind == "pool" else f"agent {load.name}",
+                    *map(str, (load.alive, load.waiting, load.running)),
+                    "nobody serves it" if load.waiting and not load.alive else "",
+                ]
+                for load in census.pools
+            ),
+        )
+    return 0
+
+
+def subscriptions(place: ConnectionOptions, *, json: bool) -> int:
+    found = _with_client(place, Client.subscriptions)
+    if json:
+        output.emit_json(found)
+    elif found:
+        emit_table(["NAME", "BACKLOG", "TO"], ([each.name, str(each.backlog), str(each)] for each in found))
+    else:
+        output.note("There are no durable subscriptions. client.subscribe(durable=NAME) makes one.")
+    return 0
+
+
+def unsubscribe(place: ConnectionOptions, name: str, *, json: bool) -> int:
+    _with_client(place, lambda client: client.unsubscribe(name))
+    if json:
+        output.emit_json({"removed": name})
+    else:
+        output.emit(f"Removed {display.one_line(name)}.")
+    return 0
+
+
+def aside(place: ConnectionOptions, limit: int, *, json: bool) -> int:
+    async def read(client: Client) -> list[SetAside]:
+        if not await sweep(client._bus):
+            output.note("Not all that is stored has been looked at yet. Run this again to go on.")
+        return await client._bus.dead_letters.newest(limit)
+
+    # The list says all that the sweep's warnings would.
+    logging.disable(logging.WARNING)
+    try:
+        found = _with_client(place, read)
+    finally:
+        logging.disable(logging.NOTSET)
+    if json:
+        output.emit_json(found)
+    elif found:
+        output.emit("\n".join(map(_entry, found)))
+    else:
+        output.note("No message has been set aside.")
+    return 0
+
+
+def _entry(entry: SetAside) -> str:
+    when = display.local_time(entry.at) if entry.at is not None and 0 <= entry.at < 1e11 else "(no time)"
+    return (
+        f"{when}  {display.one_line(entry.subject, 200)}\n"
+        f"  {display.one_line(entry.reason)}\n"
+        f"  {display.counted(entry.size, 'byte')}: {display.one_line(entry.data, 100)}"
+    )

@@ -1,0 +1,123 @@
+"""`policy apply`, `show`, `history` and `clear`."""
+
+from contextlib import aclosing
+
+from planbus.cli import output
+from planbus.cli.connection import ConnectionOptions
+from planbus.cli.logs import start_logging
+from planbus.cli.render.pages import emit_table
+from planbus.cli.values import text_of
+from planbus.client.handle import user_name
+from planbus.common.yamltext import yaml_text
+from planbus.hosting.roles import inspect_policy, load_policy, run_loop
+from planbus.insight import display
+from planbus.policy.store import APPLY
+from planbus_schemas.errors import BadInput
+from planbus_schemas.names import checked
+from planbus_schemas.stored import PolicyVersion
+
+
+def _owner(app: str | None) -> str:
+    return "the namespace" if app is None else f'app "{checked("app name", app)}"'
+
+
+def apply(place: ConnectionOptions, file: str, by: str | None, *, json: bool) -> int:
+    start_logging(verbose=False)
+    policy = load_policy(file)
+
+    async def main() -> PolicyVersion:
+        async with place.connect() as client:
+            bus = client._bus
+            await inspect_policy(bus, policy, None)
+            source = f"{APPLY} {text_of(file)}"
+            return await bus.policies.set(
+                None, policy.as_data(), by=user_name(by and text_of(by)), source=source
+            )
+
+    stored = run_loop(main())
+    if json:
+        output.emit_json(stored)
+    else:
+        output.emit(f"{file} is version {stored.version} of the namespace's policy.")
+    return 0
+
+
+def clear(place: ConnectionOptions, app: str | None, by: str | None, *, json: bool) -> int:
+    owner = _owner(app)
+
+    async def main() -> PolicyVersion:
+        async with place.connect() as client:
+            bus = client._bus
+            await bus.registry.refresh()
+            if (current := bus.registry.policies.get(app)) is None or current.policy is None:
+                raise BadInput(f"There is no policy of {owner}. `planbus policy show` names those there are.")
+            return await bus.policies.set(
+                app, None, by=user_name(by and text_of(by)), source="planbus policy clear"
+            )
+
+    stored = run_loop(main())
+    if json:
+        output.emit_json(stored)
+    else:
+        output.emit(f"Cleared the policy of {owner}.")
+    return 0
+
+
+def show(place: ConnectionOptions, app: str | None, version: int | None, *, json: bool) -> int:
+    owner = _owner(app)
+
+    async def main() -> tuple[PolicyVersion | None, list[str]]:
+        async with place.connect() as client:
+            bus = client._bus
+            found = await bus.policies.get(app, version)
+            stored = bus.registry.policies.items()
+            return found, sorted(name for name, each in stored if name and each.policy is not None)
+
+    found, apps = run_loop(main())
+    if found is None and version is not None:
+        raise BadInput(
+            f"The policy of {owner} has no version {version}. `planbus policy history` lists them."
+        )
+    if found is None or found.policy is None:
+        output.note(f"There is no policy of {owner}.")
+    else:
+        output.note(f"Version {found.version} of the policy of {owner}: {_change(found)}.")
+    if app is None and apps:
+        output.note(f"Apps with a policy, which --to shows: {', '.join(apps)}.")
+    if json:
+        output.emit_json(found or PolicyVersion(policy=None))
+    elif found and found.policy is not None:
+        output.emit(yaml_text(found.policy))
+    return 0
+
+
+def history(place: ConnectionOptions, app: str | None, limit: int, *, json: bool) -> int:
+    owner = _owner(app)
+
+    async def main() -> list[PolicyVersion]:
+        found: list[PolicyVersion] = []
+        async with place.connect() as client, aclosing(client._bus.policies.history(app)) as versions:
+            while len(found) < limit and (version := await anext(versions, None)):
+                found.append(version)
+        return found
+
+    versions = run_loop(main())
+    if json:
+        output.emit_json(versions)
+    elif versions:
+        rows = (
+            [str(it.version), display.local_time(it.at) if it.at else "", it.by, _change(it)]
+            for it in versions
+        )
+        emit_table(["VERSION", "AT", "BY", "CHANGE"], rows)
+    else:
+        output.note(f"There has been no policy of {owner}.")
+    return 0
+
+
+def _change(version: PolicyVersion) -> str:
+    if version.policy is None:
+        return "cleared"
+    if version.lapsed:
+        return "the app was started with no policy, so only its retention counts"
+    return f"set by {version.source}" if version.source else "set by an earlier planbus"

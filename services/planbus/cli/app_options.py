@@ -1,0 +1,103 @@
+"""The flags that say what an app is made of: a file of code, MCP servers and a model, in any mix."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from planbus_schemas.errors import BadInput
+
+if TYPE_CHECKING:
+    from planbus.hosting.app import App
+    from planbus.models.chat import Chat
+    from planbus.models.planner import ModelPlanner
+
+EXAMPLE_MODEL = "openai:gpt-6.1-sol"
+
+
+@dataclass(frozen=True)
+class AppOptions:
+    app_file: str | None = None
+    mcp_files: Sequence[str] | None = None
+    #: The first plans, and the others are its fallbacks.
+    models: Sequence[str] | None = None
+    fill_model: str | None = None
+    instructions: str | None = None
+    #: The app's name, where no file gives one.
+    to: str | None = None
+    uses: Sequence[str] | None = None
+
+    @property
+    def has_tools(self) -> bool:
+        return self.app_file is not None or bool(self.mcp_files)
+
+    @property
+    def hosts(self) -> bool:
+        return self.has_tools or bool(self.models)
+
+    @property
+    def file(self) -> str:
+        """What tells this code from other code of the same app name: a full path, or a module's name."""
+        given = self.app_file or next(iter(self.mcp_files or ()), "")
+        return str(path.resolve()) if given and (path := Path(given).expanduser()).exists() else given
+
+    def lack_of_tools(self) -> str:
+        if self.mcp_files:
+            return f"No server of {', '.join(self.mcp_files)} gives a tool. Mend the file, or add a server."
+        return f"{self.app_file} has no tools. Add a function under @app.tool, or add --mcp FILE."
+
+    def flags(self) -> dict[str, Any]:
+        """For `Place.command`: what makes the same app again."""
+        return {
+            "app": self.app_file,
+            "mcp": self.mcp_files,
+            "model": self.models,
+            "fill_model": self.fill_model,
+            "instructions": self.instructions,
+            "uses": self.uses,
+        }
+
+    def load(self, name: str | None = None, *, stand_in: "Chat | None" = None) -> "App | None":
+        """None if no flag makes an app. It starts no server and needs no key.
+
+        `stand_in` is the model of an app that has no other.
+        """
+        from planbus.hosting.app import App, checked_uses
+        from planbus.hosting.loading import load_app
+        from planbus.planner.consultation import MeteredPlanner
+
+        name = name or self.to
+        app = App("default" if name is None else name) if self.app_file is None else load_app(self.app_file)
+        for file in dict.fromkeys(self.mcp_files or ()):
+            app.mcp(file)
+        if self.models:
+            app._planner = self._planner(self.models[0], self.models[1:])
+        elif stand_in and not isinstance(app._planner, MeteredPlanner):
+            app._planner = self._planner(stand_in, ())
+        elif self.fill_model is not None or self.instructions is not None:
+            flag = "--instructions" if self.fill_model is None else "--fill-model"
+            raise BadInput(f"{flag} goes with the model that plans. Add one, as in --model {EXAMPLE_MODEL}.")
+        if self.uses and app._planner is None:
+            raise BadInput(f"--uses goes with the model that plans. Add one, as in --model {EXAMPLE_MODEL}.")
+        app._uses = [*app._uses, *checked_uses(self.uses or ())]
+        return app if self.hosts else None
+
+    def load_own(self, *, stand_in: "Chat | None" = None) -> "App | None":
+        """As `load`, for a command that has no use for a second app's name."""
+        app = self.load(stand_in=stand_in)
+        if app and self.to not in (None, app.name):
+            raise BadInput(f'{self.app_file} names its app "{app.name}" itself. Leave out --to.')
+        return app
+
+    def _planner(self, model: "str | Chat", fallback: Sequence[str]) -> "ModelPlanner":
+        from planbus.models.guidance import read_guidance
+        from planbus.models.planner import ModelPlanner
+
+        guidance = {} if self.instructions is None else read_guidance(self.instructions)
+        return ModelPlanner(model, fallback=fallback, fill_model=self.fill_model, **guidance)
+
+
+def check_models(app: "App | None") -> None:
+    """A missing key or extra is named before there is a run for it to fail."""
+    if app and (check := getattr(app._planner, "_check", None)):
+        check()

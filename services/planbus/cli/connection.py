@@ -1,0 +1,46 @@
+"""Which server and namespace a command is for."""
+
+import shlex
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from planbus.insight import display
+
+if TYPE_CHECKING:
+    from planbus.client.client import Client
+
+
+@dataclass(frozen=True)
+class ConnectionOptions:
+    """As the flags gave them. Without one, the bus turns to the environment."""
+
+    nats: str | None
+    namespace: str | None
+
+    @asynccontextmanager
+    async def connect(self) -> "AsyncIterator[Client]":
+        """The secrets of every run whose log is read through this client are kept out of the output."""
+        from planbus.client.client import connect
+        from planbus.history.secrets import SecretAwareLog, SecretCollector
+
+        async with connect(self.nats, namespace=self.namespace) as client:
+            bus = client._bus
+            bus.log = SecretAwareLog(bus.log, SecretCollector(bus.log, bus.registry, display.process_mask()))
+            yield client
+
+    def command(self, verb: str, *arguments: str, **flags: str | Sequence[str] | None) -> str:
+        """A command for the same place, fit to paste. A URL that holds a secret is not repeated."""
+        nats = "URL" if self.nats and "@" in self.nats else self.nats
+        given = {**flags, "nats": nats, "namespace": self.namespace}
+        options = [
+            word
+            for name, values in given.items()
+            for value in ([values] if isinstance(values, str) else values or ())
+            if value
+            for word in (f"--{name.replace('_', '-')}", value)
+        ]
+        if any(argument.startswith("-") for argument in arguments):
+            return shlex.join(["planbus", verb, *options, "--", *arguments])
+        return shlex.join(["planbus", verb, *arguments, *options])

@@ -1,0 +1,124 @@
+"""Where a run's time and money went, as lines of text."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from heapq import nlargest
+from itertools import groupby
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from planbus.cli.inspect.page import COLOURS, cropped, wrapped
+from planbus.common.cost import dollars
+from planbus.insight.critical_path import Family, Part
+from planbus.insight.delays import totals
+from planbus.insight.display import counted, one_line
+from planbus.insight.explanation import Explanation, Spending
+from planbus.insight.formatting import format_cost, format_duration, format_share
+from planbus.insight.spans import Kind
+
+_MOST_LEGS, _MOST_SPENDERS = 10, 8
+_WORDS = {
+    Kind.QUEUE: "queued",
+    Kind.THROTTLE: "throttled",
+    Kind.INBOX: "awaiting a router",
+    Kind.ATTEMPT: "in a call",
+    Kind.BACKOFF: "back-off",
+    Kind.QUESTION: "awaiting an answer",
+    Kind.LOOK: "reading the world",
+}
+
+
+@dataclass(slots=True)
+class _Leg:
+    name: str
+    parts: list[Part] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return sum(part.seconds for part in self.parts)
+
+
+def _legs(family: Family, found: Explanation, everything: bool) -> list[_Leg]:
+    """By step and in order, or by tool where that would leave most of the time to steps too many to list."""
+
+    def step_of(part: Part) -> tuple[str, bool]:
+        span, run = family[part.run_id].spans[part.span], family[part.run_id].run
+        name = span.step.partition("[")[0] if span.step else span.name.replace("planner: ", "consulted on ")
+        while run.id != found.run_id and (parent := run.submission.parent):
+            name, run = f"{parent.step}/{name}", family[parent.run_id].run
+        # A person's hours would hide the seconds of the step that they held up.
+        return name, part.kind is Kind.QUESTION
+
+    legs = [_Leg(name, list(parts)) for (name, _), parts in groupby(found.critical_path, step_of)]
+    if everything or sum(nlargest(_MOST_LEGS, (leg.seconds for leg in legs))) >= found.seconds / 2:
+        return legs
+    alike: dict[str, _Leg] = {}
+    for part in found.critical_path:
+        span = family[part.run_id].spans[part.span]
+        name = f"all calls of {span.name}" if span.kind is Kind.ATTEMPT else f"every {span.kind}"
+        alike.setdefault(name, _Leg(name)).parts.append(part)
+    return list(alike.values())
+
+
+def time_lines(family: Family, found: Explanation, width: int, everything: bool) -> Iterator[Text]:
+    if not found.critical_path:
+        return
+    legs = _legs(family, found, everything)
+    longest = nlargest(len(legs) if everything else _MOST_LEGS, legs, key=lambda leg: leg.seconds)
+    shown = set(map(id, longest))
+    yield Text(f"Critical path, {format_duration(found.seconds)}", "bold")
+    column = min(max(cell_len(one_line(leg.name)) for leg in longest), width // 3)
+    for leg in legs:
+        if id(leg) in shown:
+            layer = next(iter(totals(leg.parts, lambda part: part.layer)))
+            kinds = totals(leg.parts, lambda part: part.kind).items()
+            told = [
+                f"{format_duration(s)} {_WORDS.get(kind, kind)}" for kind, s in kinds if s >= leg.seconds / 20
+            ]
+            name = one_line(leg.name)
+            text = f"{name}{' ' * (column - cell_len(name))}  {', '.join(told)}"
+            line = (
+                Text(_amount(leg.seconds, found.seconds)).append(f"{layer:<10}", COLOURS[layer]).append(text)
+            )
+            yield cropped(line, width)
+    if rest := [leg.seconds for leg in legs if id(leg) not in shown]:
+        yield from wrapped(counted(len(rest), "shorter part"), width, _amount(sum(rest), found.seconds))
+    layers = sorted(found.layers.items(), key=lambda each: -each[1])
+    told = [f"{layer} {format_duration(s)} ({format_share(s, found.seconds)})" for layer, s in layers if s]
+    yield from wrapped(", ".join(told), width, "  By layer: ")
+
+
+def _amount(seconds: float, whole: float) -> str:
+    return f"  {format_duration(seconds):>6} {format_share(seconds, whole):>4}  "
+
+
+def cost_lines(cost: Spending, width: int, everything: bool) -> Iterator[Text]:
+    spent = cost.total.usd or cost.total.tokens
+    yield from wrapped(f"Cost: {format_cost(cost.total) if spent else 'none reported'}", width, style="bold")
+    if cost.planner.usd or cost.planner.tokens:
+        yield from wrapped(f"planner: {format_cost(cost.planner)}", width, "  ")
+    for noun, costs in (("step", cost.steps), ("child run", cost.children)):
+        dearest = sorted(costs.items(), key=lambda each: (-each[1].usd, -each[1].tokens)) if spent else []
+        for name, each in dearest if everything else dearest[:_MOST_SPENDERS]:
+            note = ", counted in its step" * (costs is cost.children)
+            yield from wrapped(f"{noun} {name}: {format_cost(each)}{note}", width, "  ")
+        if not everything and len(dearest) > _MOST_SPENDERS:
+            yield Text(f"  and {counted(len(dearest) - _MOST_SPENDERS, f'other {noun}')}")
+    if cost.limits:
+        told = [
+            _against(name, used, bound)
+            for name, used in cost.used.items()
+            if (bound := getattr(cost.limits, name)) is not None
+            and (name in ("usd", "tokens") or used >= bound / 10 or everything)
+        ]
+        yield from wrapped(
+            ", ".join(told) or "no limit on cost, and far from the others", width, "  Budget: "
+        )
+
+
+def _against(name: str, used: float, bound: float) -> str:
+    if name in ("usd", "seconds"):
+        write = dollars if name == "usd" else format_duration
+        return f"{write(used)} of {write(bound)}"
+    return f"{used:,.0f} of {bound:,.0f} {name}"

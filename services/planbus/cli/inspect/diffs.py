@@ -1,0 +1,110 @@
+"""`diff`."""
+
+import os
+import re
+from contextlib import AsyncExitStack
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+from rich.text import Text
+
+from planbus.cli import output
+from planbus.cli.connection import ConnectionOptions
+from planbus.cli.plan_files import BadPlan, located, read_plan
+from planbus.cli.render.pages import emit_rows
+from planbus.client.client import Client
+from planbus.hosting.roles import run_loop
+from planbus.insight import display
+from planbus.plans.diff import PlanDiff, diff, diff_lines
+from planbus.plans.parse import parse_plan
+from planbus.runs.private import visible_pools
+from planbus.runs.secrets import mask_of_plan, tools_for_masking
+from planbus.runs.versions import versions_in
+from planbus_schemas.errors import BadInput
+from planbus_schemas.plans import ANY_SIZE, Plan
+
+_STYLES = {"+": "green", "-": "red", "~": "yellow"}
+_Named = tuple[str, Plan]
+
+
+def compare(place: ConnectionOptions, old: str, new: str | None, *, json: bool) -> int:
+    if new is None and _is_file(old):
+        raise BadInput(f"There is nothing to compare {old} with. Give a second plan file, RUN or RUN@N.")
+    sides = run_loop(_sides(place, old, new))
+    compared = [(a, b, _masked(diff(before, after))) for (a, before), (b, after) in pairwise(sides)]
+    if json:
+        data: list[Any] = [{"old": a, "new": b, **msgspec.to_builtins(found)} for a, b, found in compared]
+        output.emit_json(data if new is None else data[0])
+        return 0
+    rows = [] if compared else [Text(display.one_line(f"{sides[0][0]} is the first version of the plan."))]
+    for a, b, found in compared:
+        rows.append(Text(display.one_line(f"{a} → {b}", 1000), "bold"))
+        rows += [
+            Text(line, _STYLES.get(line.lstrip()[0], "")) for line in diff_lines(found) or ["No difference."]
+        ]
+    emit_rows(rows)
+    return 0
+
+
+def _masked(found: PlanDiff) -> PlanDiff:
+    """After comparing, so that a secret that has changed still shows as a change."""
+    mask = display.process_mask()
+    return msgspec.convert(mask.document(msgspec.to_builtins(found)), PlanDiff) if mask else found
+
+
+def _is_file(side: str) -> bool:
+    if os.path.exists(side):
+        return not os.path.isdir(side)
+    return side.lower().endswith((".yaml", ".yml", ".json"))
+
+
+async def _sides(place: ConnectionOptions, old: str, new: str | None) -> list[_Named]:
+    """The plans to compare, each with the next. Files alone need no server."""
+    names = [old] if new is None else [old, new]
+    files = {name: _from_file(name) for name in names if _is_file(name)}
+    sides: list[_Named] = []
+    async with AsyncExitStack() as stack:
+        client: Client | None = None
+        for name in names:
+            if name in files:
+                sides.append((name, files[name]))
+                continue
+            if client is None:
+                client = await stack.enter_async_context(place.connect())
+            versions, pinned = await _versions(client, name)
+            sides += versions[-1:] if new is not None else versions[-2:] if pinned else versions
+            await _learn_from(client, versions[0][0].rpartition("@")[0], list(files.values()))
+    return sides
+
+
+async def _learn_from(client: Client, run_id: str, plans: list[Plan]) -> None:
+    """A file that is compared with a run is taken to be for the same app."""
+    if not plans:
+        return
+    run = await client.run(run_id)._read()
+    if tools := tools_for_masking(visible_pools(run.submission.private, client._bus.registry.pools)):
+        for plan in plans:
+            mask_of_plan(msgspec.to_builtins(plan), tools, run.app, {}, display.process_mask())
+
+
+def _from_file(file: str) -> Plan:
+    plan, problems = parse_plan(read_plan(file), ANY_SIZE)
+    if plan is None or problems:
+        raise BadPlan(located(file, problems))
+    return plan
+
+
+async def _versions(client: Client, name: str) -> tuple[list[_Named], bool]:
+    """A run's versions up to the one that is named, and whether one is."""
+    run_id, last = name, None
+    if (match := re.fullmatch(r"(.+)@v?([0-9]{1,9})", name)) and not await client.run(name)._exists():
+        run_id, last = match[1], int(match[2])
+    await client.run(run_id)._require()
+    records = [record async for _, record in client._bus.log.read(run_id) if record]
+    plans = [version.plan for version in versions_in(records)]
+    if not plans:
+        raise BadInput(f'Run "{run_id}" has no accepted plan. `planbus show` tells how it stands.')
+    if last is not None and not 1 <= last <= len(plans):
+        raise BadInput(f'Run "{run_id}" has no version {last}. Name one from 1 to {len(plans)}.')
+    return [(f"{run_id}@{number}", plan) for number, plan in enumerate(plans[:last], 1)], last is not None

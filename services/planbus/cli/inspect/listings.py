@@ -1,0 +1,132 @@
+"""`runs` and `tools`."""
+
+from collections import Counter
+
+import msgspec
+
+from planbus.app.registration import has_private_secret_marks
+from planbus.cli import output
+from planbus.cli.app_options import AppOptions
+from planbus.cli.connection import ConnectionOptions
+from planbus.cli.logs import start_logging
+from planbus.cli.render.pages import emit_table
+from planbus.common.json_values import preview, suggest
+from planbus.history.secrets import SecretCollector
+from planbus.hosting.loading import specs_of
+from planbus.hosting.roles import run_loop
+from planbus.insight import display
+from planbus.runs.secrets import tools_for_masking
+from planbus_bus.bus import Bus
+from planbus_schemas.errors import BadInput
+from planbus_schemas.outcomes import Summary
+from planbus_schemas.tools import ToolSpec, name_in, pool_of
+
+
+def runs(place: ConnectionOptions, status: str | None, limit: int, *, json: bool) -> int:
+    async def read() -> list[Summary]:
+        async with place.connect() as client:
+            found, bus = await client.runs(limit=limit, status=status), client._bus
+            await bus.registry.refresh()
+            # A goal may spell out what its plan passes as a secret.
+            for run in (
+                found if tools_for_masking(bus.registry.pools) or await has_private_secret_marks(bus) else ()
+            ):
+                if run.goal:
+                    await SecretCollector(bus.log, bus.registry, display.process_mask()).collect(run.run_id)
+            return found
+
+    found = run_loop(read())
+    if json:
+        output.emit_json(found)
+    elif found:
+        rows = ([run.run_id, run.status, _when(run.started_at), run.app, _purpose(run)] for run in found)
+        emit_table(["RUN", "STATUS", "STARTED", "APP", "GOAL"], rows)
+    else:
+        output.note(f"No run is {status}." if status else "There are no runs. `planbus run` starts one.")
+    return 0
+
+
+def _purpose(run: Summary) -> str:
+    return f"{f'(child of {run.parent}) ' if run.parent else ''}{run.goal or ''}"
+
+
+def _when(at: float | None) -> str:
+    return "not yet" if at is None else display.local_time(at)
+
+
+async def _servers(bus: Bus) -> Counter[str]:
+    """How many live agents serve each pool."""
+    return Counter(pool for agent in await bus.roll_call() for pool in agent.serves)
+
+
+def tools(place: ConnectionOptions, source: AppOptions, *, json: bool) -> int:
+    async def read() -> tuple[list[ToolSpec], Counter[str]]:
+        async with place.connect() as client:
+            return await client.tools(), await _servers(client._bus)
+
+    output.reserve_stdout()
+    start_logging(verbose=False)
+    home, live = source.to or "default", None
+    if (app := source.load_own()) is None:
+        specs, live = run_loop(read())
+    else:
+        home, specs = app.name, run_loop(specs_of(app))
+    counts = [None if live is None else live[spec.pool] for spec in specs]
+    if json:
+        output.emit_json(
+            [{**msgspec.to_builtins(s), "executors": n} for s, n in zip(specs, counts, strict=True)]
+        )
+    elif specs:
+        emit_table(
+            ["TOOL", "EFFECT", "IDEMPOTENT", *([] if live is None else ["EXECUTORS"]), "DESCRIPTION"],
+            (_row(spec, home, count) for spec, count in zip(specs, counts, strict=True)),
+        )
+    elif app:
+        output.note(source.lack_of_tools())
+    else:
+        command = place.command("executor", app="FILE")
+        output.note(f"No tools are registered. Start `{command}`, or with --mcp FILE.")
+    return 0
+
+
+def _row(spec: ToolSpec, home: str, executors: int | None) -> list[str]:
+    return [
+        name_in(home, spec.pool),
+        spec.effect,
+        "yes" if spec.idempotent else "no",
+        *([] if executors is None else [str(executors)]),
+        spec.description.partition("\n")[0],
+    ]
+
+
+def forget(place: ConnectionOptions, name: str, app: str | None, *, json: bool) -> int:
+    pool = pool_of(app or "default", name)
+
+    async def main() -> int:
+        async with place.connect() as client:
+            registry = client._bus.registry
+            await registry.refresh()
+            home, _, tool = pool.partition(":")
+            pools = [
+                each
+                for each, spec in registry.pools.items()
+                if each == pool or (spec.app, "*") == (home, tool)
+            ]
+            if not pools:
+                fix = suggest(pool, registry.pools) or " `planbus tools` lists the tools."
+                raise BadInput(f"The registry has no {preview(pool)}.{fix}")
+            servers = await _servers(client._bus)
+            if served := next((each for each in pools if servers[each]), None):
+                raise BadInput(
+                    f'"{served}" is still served, by {display.counted(servers[served], "agent")}. '
+                    "Stop what serves it, and then forget it."
+                )
+            await registry.unregister(pools)
+            return len(pools)
+
+    count = run_loop(main())
+    if json:
+        output.emit_json({"forgotten": pool})
+    else:
+        output.emit(f"Forgot {pool}{f' ({count:,} in all)' * pool.endswith('*')}.")
+    return 0

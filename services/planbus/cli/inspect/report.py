@@ -1,0 +1,101 @@
+"""`show`."""
+
+import time
+from contextlib import aclosing
+
+from planbus.cli import output
+from planbus.cli.connection import ConnectionOptions
+from planbus.cli.render.pages import emit_rows
+from planbus.cli.render.questions import instructions
+from planbus.cli.render.tree import Tree
+from planbus.cli.run.results import answer_text, error_text, plan_made
+from planbus.client.handle import RunHandle
+from planbus.common.json_values import preview
+from planbus.common.yamltext import yaml_text
+from planbus.hosting.roles import run_loop
+from planbus.insight import display
+from planbus.insight.narration import closing_text
+from planbus.runs.state import Run
+from planbus_schemas.codes import RunStatus
+from planbus_schemas.events import QuestionAsked, QuestionClosed, Record
+from planbus_schemas.outcomes import Question
+
+
+def show(place: ConnectionOptions, run_id: str, *, events: bool, json: bool) -> int:
+    async def main() -> None:
+        async with place.connect() as client:
+            handle = client.run(run_id)
+            if json and not events:
+                output.emit_report(await handle.status())
+                return
+            run, records = await _read(handle)
+        if json:
+            output.stream_json(records)
+        elif events:
+            for record in records:
+                output.emit_json(record, indent=None)
+        else:
+            _page(place, run, records)
+
+    run_loop(main())
+    return 0
+
+
+async def _read(handle: RunHandle) -> tuple[Run, list[Record]]:
+    records: list[Record] = []
+    async with aclosing(handle._follow()) as following:
+        while True:
+            run, record = await anext(following)
+            if record is None:
+                return run, records
+            records.append(record)
+
+
+def _page(place: ConnectionOptions, run: Run, records: list[Record]) -> None:
+    ended = (record.at for record in records if record.status.ended)
+    tree = Tree()
+    emit_rows(tree.fit(row, None) for row in tree.render(run, next(ended, time.time()), room=None))
+    sections = []
+    if not records:
+        sections.append("No router has seen this run yet.")
+    if principal := run.submission.principal:
+        sections.append(display.one_line(f"For: {output.as_json(principal, indent=None)}", 600))
+    if settled := _settled(records):
+        sections.append("\n".join(["Settled:", *settled]))
+    if run.questions:
+        sections.append(instructions(place, list(run.questions.values()), every=True))
+    if run.end and run.end.error:
+        sections.append(error_text(run, run.end.error))
+    elif (plan := plan_made(run)) is not None:
+        sections.append(
+            f"Plan, of which nothing has run:\n{yaml_text(display.process_mask().document(plan))}"
+        )
+    elif run.end and run.status is RunStatus.SUCCEEDED:
+        sections.append(f"Answer:\n{answer_text(run.end.answer)}")
+    elif run.stop:
+        sections.append(f"Stopping ({run.stop.error.code}): {run.stop.error.message}")
+    for section in sections:
+        output.emit("\n" + display.visible(section))
+
+
+def _settled(records: list[Record]) -> list[str]:
+    asked: dict[str, Question] = {}
+    lines = []
+    for record in records:
+        for event in record.events:
+            if isinstance(event, QuestionAsked):
+                asked[event.question.id] = event.question
+            elif isinstance(event, QuestionClosed) and event.how != "void":
+                when = display.local_time(record.at)
+                about = _subject(asked[event.question])
+                lines.append(
+                    display.one_line(f"  {when}  {event.question} {closing_text(event)}: {about}", 600)
+                )
+    return lines
+
+
+def _subject(question: Question) -> str:
+    if question.tool and question.calls:
+        args = display.process_mask().value(question.args)
+        return f"{question.step}, {question.tool} {preview(args, 600)}"
+    return question.text

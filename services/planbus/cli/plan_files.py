@@ -1,0 +1,25 @@
+"""Plan files, and their problems under the file's name."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from planbus.common.documents import read_document
+from planbus_schemas.errors import BadInput
+from planbus_schemas.plans import Problem
+
+
+class BadPlan(BadInput):
+    """A plan file that is refused before any run exists."""
+
+
+def read_plan(file: str) -> Any:
+    try:
+        return read_document(Path(file), "plan")
+    except BadInput as error:
+        raise BadPlan(str(error)) from None
+
+
+def located(file: str, problems: Iterable[Problem | str]) -> str:
+    lines = map(str, problems)
+    return "\n".join(f"{file}, {line}" if line.startswith('step "') else f"{file}: {line}" for line in lines)

@@ -1,0 +1,1 @@
+"""Runs and questions as text for a terminal."""

@@ -1,0 +1,99 @@
+"""Progress off a terminal: a plain line for each event. A large fan-out is told in counts."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from planbus.cli import output
+from planbus.common.cost import cost_parts
+from planbus.insight import display
+from planbus.insight.narration import narrate
+from planbus.runs.state import Run
+from planbus_schemas import events as e
+from planbus_schemas.codes import Reason
+from planbus_schemas.messages import Progress
+
+_FEW = 10
+_PROGRESS_SECONDS = 2.0
+
+
+def progress_text(progress: Progress) -> str:
+    numbers = [f"{number:,.10g}" for number in (progress.done, progress.total) if number is not None]
+    amount = "/".join(numbers) if progress.done is not None else ""
+    return display.one_line(f"{amount} {progress.message}".strip())
+
+
+class Lines:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._items: dict[str, int] = {}
+        self._succeeded: Counter[str] = Counter()
+        self._told: Counter[tuple[str, type]] = Counter()
+        self._asked_in: dict[str, str] = {}
+        self._progress_at: dict[str, float] = {}
+        self._held: list[str] | None = None
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        output.note(f"run {self.run.id}")
+        try:
+            yield
+        finally:
+            self.resume()
+            if spent := cost_parts(self.run.spent):
+                output.note(f"cost: {', '.join(spent)}")
+
+    def pause(self) -> None:
+        """Keep off the screen while a prompt is on it."""
+        self._held = self._held or []
+
+    def resume(self) -> None:
+        held, self._held = self._held, None
+        self._say(held or [])
+
+    def record(self, record: e.Record) -> None:
+        self._say([line for event in record.events if (line := self._line(event, record.at))])
+
+    def progress(self, progress: Progress) -> None:
+        step, now = progress.step.partition("[")[0], time.monotonic()
+        if self._held is None and now >= self._progress_at.get(step, 0.0):
+            self._progress_at[step] = now + _PROGRESS_SECONDS
+            self._say([f"{display.one_line(progress.step)}: {progress_text(progress)}"])
+
+    def _say(self, lines: list[str]) -> None:
+        if self._held is not None:
+            self._held += lines
+        elif lines:
+            output.note("\n".join(lines))
+
+    def _line(self, event: e.Event, at: float) -> str | None:
+        if isinstance(event, e.Reconsidering) and event.trigger.reason is Reason.START:
+            # A model may take a minute over its first plan.
+            return "planning"
+        if isinstance(event, e.StepReused):
+            self._told["", e.StepReused] = told = self._told["", e.StepReused] + 1
+            return narrate(self.run, event, at) if told <= _FEW else None
+        if isinstance(event, e.StepExpanded):
+            self._items[event.step], self._succeeded[event.step] = event.items, len(event.reused)
+        step, is_item, _ = self._step_of(event).partition("[")
+        items = self._items.get(step.removeprefix("undo:"), 0)
+        if not is_item or items <= _FEW:
+            return narrate(self.run, event, at)
+        if isinstance(event, e.Dispatched | e.Filling):
+            return None
+        if isinstance(event, e.StepSucceeded):
+            self._succeeded[step] = done = self._succeeded[step] + 1
+            new_tenth = done * 10 // items > (done - 1) * 10 // items
+            return f"{step}: {done:,} of {items:,} items succeeded" if new_tenth else None
+        self._told[step, type(event)] = told = self._told[step, type(event)] + 1
+        line = narrate(self.run, event, at) if told <= _FEW else None
+        return f"{line} (no more like this are shown)" if line and told == _FEW else line
+
+    def _step_of(self, event: e.Event) -> str:
+        if isinstance(event, e.QuestionAsked):
+            self._asked_in[event.question.id] = step = event.question.step or ""
+            return step
+        if isinstance(event, e.QuestionClosed):
+            return self._asked_in.pop(event.question, "")
+        return getattr(event.trigger if isinstance(event, e.Reconsidering) else event, "step", None) or ""

@@ -1,0 +1,177 @@
+"""A run as rows of styled text: a heading, and a row for each step that fits."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from heapq import nsmallest
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from planbus.cli.output import unicode_terminal
+from planbus.cli.render.layout import Node, lay_out
+from planbus.common.cost import cost_parts
+from planbus.insight.display import counted, one_line
+from planbus.insight.narration import failure_text
+from planbus.runs.state import Run, Task
+from planbus_schemas.codes import RunStatus
+from planbus_schemas.codes import StepStatus as S
+
+# Glyph, its ASCII stand-in and colour, in the order of their claim on a short screen.
+_LOOKS = {
+    S.UNKNOWN: ("!", "!", "bold magenta"),
+    S.WAITING: ("?", "?", "bold yellow"),
+    S.FAILED: ("✗", "x", "red"),
+    S.RUNNING: ("●", ">", "cyan"),
+    S.DELAYED: ("◷", "~", "yellow"),
+    S.SUCCEEDED: ("✓", "+", "green"),
+    S.PENDING: ("○", "o", "dim"),
+    S.UNDONE: ("↩", "<", "blue"),
+    S.CANCELLED: ("⊘", "-", "dim"),
+}
+_URGENCY = {status: min(rank, 5) for rank, status in enumerate(_LOOKS)}
+_RUN_STYLES = {RunStatus.SUCCEEDED: "green", RunStatus.FAILED: "red", RunStatus.WAITING: "yellow"}
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_ASCII = str.maketrans({"│": "|", "├": "|", "└": "`", "─": "-", "·": "-", "…": "~"})
+_ITEMS_SHOWN = 3
+
+
+def tally(tasks: Iterable[Task]) -> str:
+    counts = Counter(task.status for task in tasks)
+    return ", ".join(f"{counts[status]:,} {status}" for status in _LOOKS if counts[status])
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3_600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{max(seconds, 0):.1f}s"
+
+
+class Tree:
+    def __init__(self) -> None:
+        #: The last word of each running call, by step or item.
+        self.progress: dict[str, str] = {}
+        self._unicode = unicode_terminal()
+        self._nodes: list[Node] = []
+        self._laid_out: tuple[int, int] | None = None
+
+    def render(self, run: Run, now: float, *, room: int | None, moving: bool = False) -> list[Text]:
+        """At most `room` rows, if that is given."""
+        if self._laid_out != (shape := (run.version, len(run.undos))):
+            self._nodes, self._laid_out = lay_out(run), shape
+        spinner = _SPINNER[int(now * 10) % len(_SPINNER)] if moving else None
+        rows = [self._heading(run, now)]
+        if goal := run.goal:
+            rows.append(Text(one_line(goal), "italic"))
+        space = None if room is None else max(room - len(rows), 2)
+        shown, hidden = self._choose(space)
+        # Items get the rows that steps leave over.
+        spare = None if space is None else max(space - len(shown) - bool(hidden), 0)
+        labels: list[tuple[Text, Task]] = []
+        for node in shown:
+            rails = self._rails(node.rails)
+            labels.append((self._label(rails, node.task, spinner), node.task))
+            items = self._notable(node.task, every=spare is None)[:spare]
+            spare = None if spare is None else spare - len(items)
+            indent = rails.replace("├─", "│ ").replace("└─", "  ") + ("│ " if node.branches else "  ")
+            labels += [(self._label(indent, item, spinner), item) for item in items]
+        left = min(max((label.cell_len for label, _ in labels), default=0), 44)
+        middle = min(max((cell_len(task.tool) for _, task in labels), default=0), 28)
+        for row, task in labels:
+            row.pad_right(max(left - row.cell_len, 0))
+            tool = "" if task.parent and not task.fallback_index else one_line(task.tool)
+            row.append(f"  {tool:<{middle}}  ", "blue")
+            rows.append(row + self._detail(run, task, now))
+        if hidden:
+            rows.append(Text(f"… {counted(len(hidden), 'more step')}: {tally(hidden)}", "dim"))
+        return rows
+
+    def fit(self, row: Text, width: int | None) -> Text:
+        if width:
+            row.truncate(width - 1, overflow="ellipsis")
+        if not self._unicode:
+            # One cell for one, or the rows would wrap.
+            row.plain = row.plain.translate(_ASCII).encode("ascii", "replace").decode()
+        row.rstrip()
+        return row
+
+    def _choose(self, space: int | None) -> tuple[list[Node], list[Task]]:
+        """What needs attention, and then the steps nearest to it."""
+        nodes = self._nodes
+        if space is None or len(nodes) <= space:
+            return nodes, []
+        ranks = [_URGENCY[node.task.status] for node in nodes]
+        busy = (i for i, node in enumerate(nodes) if ranks[i] < 5 and not node.task.tolerated)
+        focus = next(busy, len(nodes) if nodes[0].task.status is not S.PENDING else 0)
+        failed = [i for i, rank in enumerate(ranks) if rank == _URGENCY[S.FAILED]]
+        # Old failures must leave room for what is going on now.
+        for i in sorted(failed, key=lambda i: abs(i - focus))[space // 3 :]:
+            ranks[i] = 5
+        count = space - 1 - (_ITEMS_SHOWN if space > 10 and any(n.task.fan_out for n in nodes) else 0)
+        kept = set(nsmallest(count, range(len(nodes)), key=lambda i: (ranks[i], abs(i - focus))))
+        return [nodes[i] for i in sorted(kept)], [n.task for i, n in enumerate(nodes) if i not in kept]
+
+    def _heading(self, run: Run, now: float) -> Text:
+        status = "stopping" if run.stop and not run.end else run.status
+        facts = [f"plan v{run.version}"] if run.version else []
+        facts += [f"fork of {one_line(fork.run_id)}"] if (fork := run.submission.fork) else []
+        facts += [f"child of {one_line(parent.run_id)}"] if (parent := run.submission.parent) else []
+        facts += [counted(run.rejections, "repair")] if run.rejections and not run.stop else []
+        facts += [duration(now - run.started_at)] if run.started_at else []
+        facts += cost_parts(run.spent)
+        style = f"bold {_RUN_STYLES.get(run.status, 'cyan')}"
+        trail = "".join(f" · {fact}" for fact in facts)
+        return Text.assemble((f"run {one_line(run.id)} ", "bold"), (status, style), (trail, "dim"))
+
+    @staticmethod
+    def _rails(rails: tuple[bool, ...]) -> str:
+        above = "".join("│  " if more else "   " for more in rails[:-1])
+        return above + ("├─ " if rails[-1] else "└─ ") if rails else ""
+
+    def _label(self, rails: str, task: Task, spinner: str | None) -> Text:
+        glyph, plain, style = _LOOKS[task.status]
+        if spinner and task.status is S.RUNNING:
+            glyph = spinner
+        name_style = "dim" if task.status in (S.PENDING, S.CANCELLED) else ""
+        mark = (glyph if self._unicode else plain, "yellow" if task.tolerated else style)
+        return Text.assemble((rails, "dim"), mark, " ", (one_line(task.key), name_style))
+
+    def _notable(self, task: Task, *, every: bool) -> list[Task]:
+        items = [
+            item
+            for item in (task.fan_out.items if task.fan_out else ())
+            if item.failure or item.question or (item.status is S.RUNNING and item.key in self.progress)
+        ]
+        return items if every else nsmallest(_ITEMS_SHOWN, items, key=lambda item: _URGENCY[item.status])
+
+    def _detail(self, run: Run, task: Task, now: float) -> Text:
+        parts = [part for fact in self._facts(run, task, now) for part in ((" · ", "dim"), fact)]
+        return Text.assemble(*parts[1:])
+
+    def _facts(self, run: Run, task: Task, now: float) -> Iterator[tuple[str, str]]:
+        if task.fan_out:
+            rest = [item for item in task.fan_out.items if item.status is not S.SUCCEEDED]
+            total = len(task.fan_out.items)
+            yield f"{total - len(rest):,}/{total:,} items" + (f", {tally(rest)}" if rest else ""), ""
+        elif task.status is S.DELAYED and task.wake_at:
+            yield f"{'retry' if task.retries else 'starts'} in {duration(task.wake_at - now)}", "yellow"
+        elif task.question:
+            yield f"{task.question.kind.replace('_', ' ')} {task.question.id}", "yellow"
+        elif task.status in (S.UNKNOWN, S.CANCELLED, S.UNDONE):
+            yield task.status, ""
+        elif task.status is S.RUNNING and task.key in self.progress:
+            yield self.progress[task.key], "cyan"
+        elif task in run.filling:
+            yield f"a model fills {one_line(', '.join(task.step.fill))}", "cyan"
+        if task.reused:
+            yield "reused", "blue"
+        if task.last_call and task.last_call.child:
+            yield f"child run {one_line(task.last_call.child)}", "dim"
+        if task.attempts > 1:
+            yield f"{task.attempts} attempts", "yellow"
+        if task.fallback_index:
+            yield "fallback", "yellow"
+        if task.failure and not task.fan_out:
+            yield failure_text(task.failure), "red" if task.status is S.FAILED else "yellow"
+        if task.step.why and not task.parent:
+            yield one_line(task.step.why), "dim"

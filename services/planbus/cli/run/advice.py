@@ -1,0 +1,80 @@
+"""Says what to start when a run is waiting for a role that nobody plays."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from planbus.cli import output
+from planbus.cli.connection import ConnectionOptions
+from planbus.runs.private import queue_of
+from planbus.runs.state import Run
+from planbus_bus.bus import Bus
+from planbus_schemas.errors import Unreachable
+from planbus_schemas.tools import CHECK, FILL, PLANNER, RUN, Presence, name_in
+
+_PATIENCE_SECONDS = 2.0
+_LOOK_SECONDS = 0.5
+
+
+async def advise(
+    bus: Bus, place: ConnectionOptions, current: Callable[[], Run], asking: Callable[[], bool]
+) -> None:
+    """Runs until it is cancelled. Each piece of advice is given once, after it has held for a while."""
+    await asyncio.sleep(_LOOK_SECONDS)
+    roster = bus.roster()
+    since: dict[str, float] = {}
+    given: set[str] = set()
+    try:
+        with suppress(Unreachable):
+            await roster.start()
+        while True:
+            with suppress(Unreachable):
+                if asking() or not bus.connection.up:
+                    due = []
+                elif await bus.has_router():
+                    due = list(_unserved(current(), roster.alive(), place))
+                else:
+                    due = [no_router(place, current().id)]
+                now = time.monotonic()
+                since = {advice: since.get(advice, now - _LOOK_SECONDS) for advice in due}
+                for advice in [a for a in since if a not in given and now - since[a] >= _PATIENCE_SECONDS]:
+                    given.add(advice)
+                    output.note(advice)
+            await asyncio.sleep(_LOOK_SECONDS)
+    finally:
+        await roster.stop()
+
+
+def no_router(place: ConnectionOptions, run_id: str) -> str:
+    return (
+        f"No router is running. The run goes on once `{place.command('router')}` is started, or with "
+        f"`{place.command('wait', run_id)}` and its own --app FILE, --mcp FILE or --model NAME."
+    )
+
+
+def _unserved(run: Run, agents: list[Presence], place: ConnectionOptions) -> Iterator[str]:
+    wanted = set(run.flying)
+    wanted |= {run.consult.pool} if run.consult else set()
+    wanted |= {fill.event.pool for fill in run.filling.values()}
+    served = {queue for agent in agents for queue in agent.serves}
+    for pool in sorted(wanted):
+        if (queue := queue_of(run.submission.private, pool)) in served:
+            continue
+        app, _, name = pool.partition(":")
+        if name == RUN:
+            continue
+        if any(queue in agent.refuses for agent in agents):
+            yield f'No executor has a grant for "{name_in(run.app, pool)}". Start one that has.'
+        elif queue != pool:
+            command = place.command("wait", run.id, app="FILE")
+            yield f'Only a command hosts app "{app}" for this run, and none is running. Run `{command}`.'
+        elif name in (PLANNER, FILL):
+            command = place.command("planner", app="FILE")
+            yield f'Nobody serves the {name[1:]} of app "{app}". Start `{command}`, or with --model NAME.'
+        elif name == CHECK:
+            command = place.command("planner", app="FILE")
+            yield f'Nobody serves the check of app "{app}". Start `{command}`.'
+        else:
+            command = place.command("executor", app="FILE")
+            yield f'No executor serves "{name_in(run.app, pool)}". Start `{command}`, or with --mcp FILE.'

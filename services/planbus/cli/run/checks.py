@@ -1,0 +1,131 @@
+"""`check`: what a router would say of a plan, with nothing run."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from planbus.cli import output
+from planbus.cli.app_options import AppOptions
+from planbus.cli.connection import ConnectionOptions
+from planbus.cli.logs import start_logging
+from planbus.cli.plan_files import BadPlan, located, read_plan
+from planbus.cli.values import pairs
+from planbus.hosting.app import App
+from planbus.hosting.loading import specs_of
+from planbus.hosting.roles import load_policy, run_loop
+from planbus.insight import display
+from planbus.planner.consultation import consult_checks
+from planbus.plans.parse import parse_plan
+from planbus.plans.references import INPUT
+from planbus.plans.validate import ValidationContext, validate
+from planbus.policy.policy import Policy, RuleInput
+from planbus.policy.select import select
+from planbus.runs.secrets import mask_of_plan, tools_for_masking
+from planbus.runs.state import Run
+from planbus.runs.views import state_of
+from planbus_schemas.intents import State
+from planbus_schemas.messages import Stumbled, Submit
+from planbus_schemas.names import checked
+from planbus_schemas.plans import ANY_SIZE, Plan, Problem
+from planbus_schemas.tools import CHECK, ToolSpec, among, planning_apps
+
+
+def check(
+    place: ConnectionOptions,
+    file: str,
+    source: AppOptions,
+    inputs: list[str] | None,
+    policy_file: str | None,
+    *,
+    json: bool,
+) -> int:
+    output.reserve_stdout()
+    # A check that raises is reported as a problem, and needs no traceback besides.
+    start_logging(verbose=False)
+    logging.getLogger("planbus.planner").setLevel(logging.ERROR)
+    given = pairs("--input", inputs) if inputs else None
+    policy = None if policy_file is None else load_policy(policy_file)
+    try:
+        data = read_plan(file)
+    except BadPlan as error:
+        output.note(str(error))
+        if json:
+            output.emit_json({"ok": False, "problems": [_as_data(Problem("unreadable", str(error)))]})
+        return 2
+    app, to = source.load(), source.to
+    name = checked("app name", to) if to is not None else app.name if app else "default"
+    plan, problems = parse_plan(data, ANY_SIZE)
+    if plan is not None:
+        problems = run_loop(_problems(place, data, name, app, given, policy))
+    if json:
+        output.emit_json({"ok": not problems, "problems": [_as_data(problem) for problem in problems]})
+    if problems:
+        output.note(located(file, problems))
+    elif plan and not json:
+        output.emit(f"{file}: {display.counted(len(plan.steps), 'step')}, no problems.")
+    return 2 if problems else 0
+
+
+def _as_data(problem: Problem) -> dict[str, Any]:
+    return msgspec.structs.asdict(problem)
+
+
+async def _problems(
+    place: ConnectionOptions,
+    data: Any,
+    name: str,
+    app: App | None,
+    given: dict[str, Any] | None,
+    policy: Policy | None,
+) -> list[Problem]:
+    apps = None
+    if app:
+        pools = {spec.pool: spec for spec in await specs_of(app)}
+    else:
+        async with place.connect() as client:
+            registry = client._bus.registry
+            await registry.refresh()
+        pools = registry.tools()
+        apps = planning_apps(registry.pools)
+        policy = policy or Policy.parse(select(registry.policies, Submit(app=name)).policy, "stored policy")
+        if not pools:
+            output.note(
+                "No tools are registered here. To check against a file's, add --app FILE or --mcp FILE."
+            )
+        if f"{name}:{CHECK}" in registry.pools:
+            output.note(f'App "{name}" has checks of its own. To run those too, add --app FILE.')
+    for warning in policy.inspect(pools.values(), "of this app" if app else "here") if policy else ():
+        output.note(warning)
+    mask_of_plan(data, tools_for_masking(pools), name, {INPUT: given}, display.process_mask())
+    policy = policy or Policy()
+    limits = policy.limits_for({}, {})
+    plan, problems = parse_plan(data, limits)
+    if plan is None:
+        return problems
+    problems += validate(
+        plan, ValidationContext(name, pools, given, limits, _allowed(name, policy), apps=apps)
+    )
+    # As in a run, an app's checks see only plans that are valid.
+    if app and app.name == name and not problems:
+        return await _objections(app, plan, _state(name, given, pools))
+    return problems
+
+
+def _allowed(app: str, policy: Policy) -> Callable[[str], bool] | None:
+    patterns = policy.setting("allowed_tools", RuleInput({}))[0]
+    if patterns is None:
+        return None
+    return lambda pool: among(app, pool, patterns)
+
+
+def _state(app: str, given: dict[str, Any] | None, pools: Mapping[str, ToolSpec]) -> State:
+    return state_of(Run("check", submission=Submit(app=app, input=given or {})), pools)
+
+
+async def _objections(app: App, plan: Plan, state: State) -> list[Problem]:
+    verdict = await consult_checks(app, "check", plan, state)
+    if isinstance(verdict, Stumbled):
+        return [Problem("check", f"a check of the app raised {verdict.message}. Mend the check.")]
+    return [Problem("check", objection) for objection in verdict.objections]

@@ -1,0 +1,172 @@
+"""The commands that start, follow and try out runs. Each returns its exit code."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from planbus.cli import options as o
+from planbus.cli.app_options import AppOptions
+from planbus.cli.connection import ConnectionOptions
+
+cli = typer.Typer(rich_markup_mode=None)
+
+
+@cli.command()
+def run(
+    goal: Annotated[str | None, Argument(metavar="GOAL", help="What is to be done, in plain words.")] = None,
+    app: o.AppFile = None,
+    mcp: o.McpFile = None,
+    model: o.Models = None,
+    fill_model: o.FillModel = None,
+    instructions: o.Instructions = None,
+    uses: o.Uses = None,
+    plan: Annotated[str | None, Option("--plan", metavar="FILE", help="A plan, in YAML or JSON.")] = None,
+    plan_only: Annotated[bool, Option("--plan-only", help="Print the goal's plan, and run nothing.")] = False,
+    follows: Annotated[
+        str | None, Option("--follows", metavar="RUN", help="Continue the conversation of that run.")
+    ] = None,
+    inputs: o.Inputs = None,
+    to: Annotated[str | None, Option("--to", metavar="APP", help="The app that the run is for.")] = None,
+    policy: o.PolicyFile = None,
+    grant: o.GrantFile = None,
+    concurrency: o.Concurrency = None,
+    run_id: Annotated[
+        str | None, Option("--id", metavar="RUN", help="Name the run. The same submission again joins it.")
+    ] = None,
+    principal: Annotated[
+        list[str] | None, Option("--principal", metavar="KEY=VALUE", help="Who the run is for. Repeatable.")
+    ] = None,
+    limits: Annotated[
+        list[str] | None, Option("--limit", metavar="NAME=N", help="Narrow a limit, as in usd=2. Repeatable.")
+    ] = None,
+    tools: Annotated[
+        list[str] | None, Option("--tool", metavar="PATTERN", help="Allow only these tools. Repeatable.")
+    ] = None,
+    yes: o.Yes = False,
+    detach: Annotated[bool, Option("--detach", help="Print the run's id once it is stored.")] = False,
+    json: o.Json = False,
+    verbose: o.Verbose = False,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+) -> int:
+    """Submit a goal or a plan, and follow it to its end.
+
+    \b
+      planbus run "what changed this week?" --model openai:MODEL --mcp mcp.json
+      planbus run --plan plan.yaml --app app.py
+
+    With --app, --mcp or --model, this process hosts those, and a router unless one is running.
+    Exits with 0 on success, 1 on failure, 2 on bad input, and 3 if the run waits for a person.
+    """
+    from planbus.cli.run import start
+    from planbus.cli.run.options import RunOptions
+    from planbus.cli.run.request import Request
+
+    source = AppOptions(app, mcp, model, fill_model, instructions, to, uses)
+    session = RunOptions(
+        ConnectionOptions(nats, namespace), source, policy, grant, concurrency, yes, json, verbose
+    )
+    request = Request(
+        goal, plan, inputs or [], to, run_id, principal or [], limits or [], tools or None, plan_only, follows
+    )
+    return start.run(session, request, detach=detach)
+
+
+@cli.command()
+def wait(
+    run_id: o.RunId,
+    app: o.AppFile = None,
+    mcp: o.McpFile = None,
+    model: o.Models = None,
+    fill_model: o.FillModel = None,
+    instructions: o.Instructions = None,
+    uses: o.Uses = None,
+    policy: o.PolicyFile = None,
+    grant: o.GrantFile = None,
+    concurrency: o.Concurrency = None,
+    yes: o.Yes = False,
+    json: o.Json = False,
+    verbose: o.Verbose = False,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+) -> int:
+    """Follow a run to its end, as `run` does."""
+    from planbus.cli.run import start
+    from planbus.cli.run.options import RunOptions
+
+    source = AppOptions(app, mcp, model, fill_model, instructions, uses=uses)
+    session = RunOptions(
+        ConnectionOptions(nats, namespace), source, policy, grant, concurrency, yes, json, verbose
+    )
+    return start.wait(session, run_id)
+
+
+@cli.command()
+def check(
+    plan: Annotated[str, Argument(metavar="PLAN", help="A plan file, in YAML or JSON.")],
+    app: o.AppFile = None,
+    mcp: o.McpFile = None,
+    inputs: o.Inputs = None,
+    to: Annotated[str | None, Option("--to", metavar="APP", help="The app that the plan is for.")] = None,
+    policy: o.PolicyFile = None,
+    json: o.Json = False,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+) -> int:
+    """Validate a plan, and run nothing. With --app or --mcp, no server is needed."""
+    from planbus.cli.run import checks
+
+    return checks.check(
+        ConnectionOptions(nats, namespace), plan, AppOptions(app, mcp, to=to), inputs, policy, json=json
+    )
+
+
+@cli.command("eval")
+def evaluate(
+    cases: Annotated[str, Argument(metavar="CASES", help="A file of cases, in YAML or JSON.")],
+    app: o.AppFile = None,
+    mcp: o.McpFile = None,
+    model: o.Models = None,
+    fill_model: o.FillModel = None,
+    instructions: o.Instructions = None,
+    uses: o.Uses = None,
+    to: o.AppName = None,
+    policy: o.PolicyFile = None,
+    grant: o.GrantFile = None,
+    names: Annotated[
+        list[str] | None, Option("--case", metavar="NAME", help="Only this case, or pattern. Repeatable.")
+    ] = None,
+    repeats: Annotated[int, Option("--repeats", metavar="N", help="Try each case this often.")] = 1,
+    threshold: Annotated[
+        float, Option("--threshold", metavar="SHARE", help="The share of trials that must pass.")
+    ] = 1.0,
+    record: Annotated[
+        str | None, Option("--record", metavar="FILE", help="Keep the model's replies in this file.")
+    ] = None,
+    replay: Annotated[
+        str | None, Option("--replay", metavar="FILE", help="Use recorded replies in place of a model.")
+    ] = None,
+    json: o.Json = False,
+    verbose: o.Verbose = False,
+) -> int:
+    """Test a planner, or score whole runs, on a file of cases.
+
+    It needs no server. Exits with 0 if enough trials pass, 1 if too few do, and 2 on bad input or if the
+    model gives no reply.
+    """
+    from planbus.cli.run import evals
+
+    return evals.score(
+        cases,
+        AppOptions(app, mcp, model, fill_model, instructions, to, uses),
+        names or [],
+        repeats=repeats,
+        threshold=threshold,
+        policy=policy,
+        grant=grant,
+        record=record,
+        replay=replay,
+        json=json,
+        verbose=verbose,
+    )

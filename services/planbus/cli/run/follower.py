@@ -1,0 +1,119 @@
+"""What `run`, `wait` and `fork` do with a run: stay with it, or leave it."""
+
+import signal
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from planbus.cli import output
+from planbus.cli.render.questions import instructions
+from planbus.cli.run import private, results
+from planbus.cli.run.options import RunOptions
+from planbus.cli.run.watcher import RunWatcher
+from planbus.cli.serve.process import LifespanFailed, cancelled_by_signals, hosted
+from planbus.client.client import Client
+from planbus.client.handle import RunHandle
+from planbus.common.yamltext import yaml_text
+from planbus.hosting.roles import Roles
+from planbus.insight import display
+from planbus.runs.state import Run
+from planbus.runs.views import report_of
+from planbus_schemas.errors import Unreachable
+from planbus_schemas.tools import STANDING
+
+
+async def detached(session: RunOptions, handle: RunHandle) -> int:
+    command = session.wait_command(handle.id, with_policy=False)
+    if not await handle._bus.has_live(STANDING):
+        output.note(
+            f"No router is running. To go on: {command}{'' if session.source.hosts else ' --app FILE'}"
+        )
+    elif session.source.models or session.source.mcp_files:
+        output.note(f"--detach serves no model and no tool. If nothing else does, go on with: {command}")
+    if session.json:
+        output.emit_report(await handle.status())
+    else:
+        output.emit(handle.id)
+    return 0
+
+
+class RunFollower:
+    """Stays with one run until it ends, it needs an absent person, or a signal comes."""
+
+    def __init__(self, session: RunOptions, client: Client, plan_file: str | None) -> None:
+        self._session = session
+        self._client = client
+        self._plan_file = plan_file
+        self._watch: RunWatcher | None = None
+        self._code: int | None = None
+
+    async def join(self, roles: Roles | None, handle: RunHandle) -> int:
+        """For a submission that names a run which exists."""
+        if roles:
+            await private.join(self._client._bus, roles, *await private.submission_of(handle))
+        return await self.follow(roles, handle)
+
+    async def follow(self, roles: Roles | None, handle: RunHandle) -> int:
+        async def known() -> RunHandle:
+            return handle
+
+        return await self.attend(roles, known)
+
+    async def attend(self, roles: Roles | None, begin: Callable[[], Awaitable[RunHandle]]) -> int:
+        session = self._session
+        with cancelled_by_signals() as signals:
+            try:
+                async with hosted(roles, session.place) if roles else nullcontext():
+                    self._watch = RunWatcher(await begin(), session.place, yes=session.yes)
+                    try:
+                        self._code = self._conclude(await self._watch.follow())
+                    finally:
+                        if signals and roles:
+                            output.note("Leaving once the calls under way are done. Ctrl-C again to quit.")
+            except LifespanFailed as error:
+                # The run's result is out, and the exit code must agree with it.
+                if self._code is None:
+                    raise
+                output.note(str(error))
+        return await self._interrupted(signals[0]) if self._code is None else self._code
+
+    def _conclude(self, run: Run) -> int:
+        if (plan := results.plan_made(run)) is not None:
+            return self._hand_over(run, plan)
+        if self._session.json:
+            output.emit_report(report_of(run))
+        if run.end:
+            return results.conclude(run, self._plan_file, json=self._session.json)
+        output.note(f"\nRun {run.id} waits for a person.\n")
+        output.note(instructions(self._session.place, list(run.questions.values())))
+        output.note(f"\nThen go on with:\n  {self._wait_command(run)}")
+        return 3
+
+    def _hand_over(self, run: Run, plan: dict[str, Any]) -> int:
+        session = self._session
+        shown = display.process_mask().document(plan)
+        output.emit(output.as_json(shown) if session.json else yaml_text(shown), styled=session.json)
+        if shown["steps"] != plan["steps"]:
+            output.note("The plan spells out a secret, shown as ***. Write ${input.NAME} in its place.")
+        if not plan["steps"]:
+            output.note("The planner answered at once, so the plan has no steps.")
+        command = session.run_command(run.submission)
+        output.note(f"Nothing has run. Save the plan as FILE, and run it with:\n  {command}")
+        return 0
+
+    async def _interrupted(self, number: int) -> int:
+        if self._watch is None:
+            raise KeyboardInterrupt
+        run = self._watch.run
+        if self._client._bus.connection.up:
+            with suppress(Unreachable):
+                run = await self._watch.handle._read()
+        if self._session.json:
+            output.emit_report(report_of(run))
+        output.note(f"Run {run.id} is left as it is ({run.status}).")
+        output.note(f"  Follow it: {self._wait_command(run)}")
+        output.note(f"  Stop it:   {self._session.place.command('cancel', run.id)}")
+        return 130 if number == signal.SIGINT else 128 + number
+
+    def _wait_command(self, run: Run) -> str:
+        return self._session.wait_command(run.id, with_policy=run.submission.policy is None)

@@ -1,0 +1,124 @@
+"""What `fork` does: it says what the new run reuses and repeats, and then follows it as `run` would."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from planbus.cli import output
+from planbus.cli.app_options import check_models
+from planbus.cli.logs import start_logging
+from planbus.cli.plan_files import BadPlan, located, read_plan
+from planbus.cli.run import private
+from planbus.cli.run.follower import RunFollower, detached
+from planbus.cli.run.options import RunOptions
+from planbus.cli.serve.process import join_callers_trace
+from planbus.cli.values import pairs
+from planbus.common.json_values import abridged
+from planbus.hosting.roles import run_loop
+from planbus.insight import display
+from planbus.plans.parse import parse_plan
+from planbus.runs.private import is_adopted
+from planbus.runs.side_effects import FATES
+from planbus_schemas.errors import BadInput
+from planbus_schemas.messages import Fork
+from planbus_schemas.names import checked
+from planbus_schemas.outcomes import ForkPreview
+from planbus_schemas.plans import ANY_SIZE
+from planbus_schemas.tools import RUN, name_in
+
+_MOST_NAMED = 20
+
+
+@dataclass(frozen=True)
+class Request:
+    fork: Fork
+    plan_file: str | None
+    inputs: list[str]
+    limits: list[str]
+    run_id: str | None
+
+    def plan(self) -> Any:
+        if self.plan_file is None:
+            return None
+        if problems := parse_plan(plan := read_plan(self.plan_file), ANY_SIZE)[1]:
+            raise BadPlan(located(self.plan_file, problems))
+        return plan
+
+
+def fork(session: RunOptions, request: Request, *, dry_run: bool, detach: bool) -> int:
+    output.reserve_stdout()
+    start_logging(verbose=session.verbose)
+    if detach and (session.yes or session.grant_file is not None or session.concurrency is not None):
+        raise BadInput("--detach hosts and approves nothing. Give --yes, --grant or --concurrency to `wait`.")
+    if request.run_id is not None:
+        checked("run id", request.run_id)
+    edits = request.plan(), pairs("--input", request.inputs), pairs("--limit", request.limits)
+    policy = session.policy()
+    join_callers_trace()
+
+    async def main() -> int:
+        async with session.place.connect() as client:
+            source = client.run(request.fork.run_id)
+            submission, preview = await source._forked(request.fork, *edits)
+            if dry_run and session.json:
+                output.emit_json(preview)
+            else:
+                (output.emit if dry_run else output.note)(describe(preview, submission.app))
+            if not (await source._read()).end:
+                stop = session.place.command("cancel", source.id)
+                output.note(
+                    f"Run {source.id} has not ended, and may yet do the same things. To stop it: {stop}"
+                )
+            if dry_run:
+                return 0
+            roles = session.roles(submission.app)
+            if policy is not None:
+                submission.policy = policy.as_data()
+            shares = submission.private is not None and submission.private.shares_planner
+            if roles and roles.app:
+                if roles.app.name != submission.app:
+                    raise BadInput(
+                        f'Run "{source.id}" is of app "{submission.app}", and so is its fork, but '
+                        f'{session.source.app_file} is app "{roles.app.name}". Give --app that app\'s file.'
+                    )
+                if session.source.models and not detach:
+                    check_models(roles.app)
+                submission.grant = roles.grant.as_data() if roles.grant else submission.grant
+                shares = roles.app._planner is None and (
+                    shares or (not submission.private and (await source._read()).planned)
+                )
+                if not detach:
+                    submission.private = private.outline(roles.app, adopted=is_adopted(submission))
+            await session.governing_policy(client._bus, submission)
+            if detach:
+                return await detached(session, await client._submit(submission, request.run_id))
+            attendance = RunFollower(session, client, request.plan_file)
+            if request.run_id is not None and await client.run(request.run_id)._exists():
+                return await attendance.join(roles, await client._submit(submission, request.run_id))
+            submit = private.submitter(client, roles, submission, request.run_id, shares_planner=shares)
+            return await attendance.attend(roles, submit)
+
+    return run_loop(main())
+
+
+def describe(preview: ForkPreview, app: str) -> str:
+    start = f"at version {preview.plan_version} of its plan" if preview.plan_version else "from its goal"
+    runs = _named(preview.to_run) if preview.plan_version or preview.to_run else "what is planned"
+    lines = [
+        f"A fork of run {preview.source}, {start}.",
+        f"  Reuses: {_named(preview.reused)}",
+        f"  Runs:   {runs}",
+        f"  Repeats {display.counted(len(preview.repeats), 'side effect')}, each after a new approval:"
+        if preview.repeats
+        else "  Repeats no side effect.",
+    ]
+    for effect in preview.repeats:
+        owner, _, tool = effect.pool.partition(":")
+        call = f"a child run of app {owner}" if tool == RUN else name_in(app, effect.pool)
+        where = "" if effect.run_id == preview.source else f" in run {effect.run_id}"
+        lines.append(f"    {effect.step}: {call} {effect.args}, which {FATES[effect.fate]}{where}")
+        lines += [f"      {each}" for each in effect.within]
+    return display.visible("\n".join(lines))
+
+
+def _named(keys: list[str]) -> str:
+    return abridged(keys, _MOST_NAMED) or "nothing"

@@ -1,0 +1,90 @@
+"""The flags that `run`, `wait` and `fork` share."""
+
+from dataclasses import dataclass
+
+from planbus.cli import output
+from planbus.cli.app_options import AppOptions
+from planbus.cli.connection import ConnectionOptions
+from planbus.hosting.roles import Roles, load_grant, load_policy
+from planbus.policy.policy import Policy
+from planbus.policy.select import select
+from planbus.policy.store import submission_refusal
+from planbus_bus.bus import Bus
+from planbus_schemas.errors import BadInput
+from planbus_schemas.messages import Submit
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    place: ConnectionOptions
+    source: AppOptions
+    policy_file: str | None
+    grant_file: str | None
+    concurrency: int | None
+    yes: bool
+    json: bool
+    verbose: bool
+
+    def policy(self) -> Policy | None:
+        if self.policy_file is None:
+            return None
+        if not self.source.hosts:
+            raise BadInput(
+                "--policy goes with an app that this command hosts. Add --app FILE, --mcp FILE or "
+                f"--model NAME, or run `{self.place.command('policy', 'apply', self.policy_file)}`."
+            )
+        return load_policy(self.policy_file)
+
+    async def governing_policy(self, bus: Bus, submission: Submit) -> Policy:
+        """The policy that a router will apply to the run. Raises BadInput if --policy cannot be that."""
+        await bus.registry.refresh()
+        if self.policy_file is not None and (why := submission_refusal(bus, submission)):
+            raise BadInput(f"{self.policy_file}: {why}")
+        row, policy = select(bus.registry.policies, submission)
+        if self.policy_file is None and self.source.hosts and row not in ("run", "default"):
+            whose = () if row in ("namespace", "unowned") else ("--to", submission.app)
+            show = " ".join([self.place.command("policy", "show"), *whose])
+            output.note(f"Applying the policy that is stored here. To see it: {show}")
+        return Policy.parse(policy, "stored policy")
+
+    def roles(self, app_name: str | None = None) -> Roles | None:
+        """`app_name` counts where no file names the app."""
+        if not self.source.has_tools and (self.grant_file is not None or self.concurrency is not None):
+            flag = "--concurrency" if self.grant_file is None else "--grant"
+            raise BadInput(
+                f"{flag} is for an executor, and this command hosts none. "
+                "Add --app FILE or --mcp FILE, or give it to `planbus executor`."
+            )
+        grant = None if self.grant_file is None else load_grant(self.grant_file)
+        if (app := self.source.load(app_name)) is None:
+            return None
+        return Roles(
+            grant=grant,
+            app=app,
+            executor=self.source.has_tools,
+            planner=True,
+            router="guest",
+            finish_reads=False,
+            concurrency=self.concurrency,
+        )
+
+    def wait_command(self, run_id: str, *, with_policy: bool) -> str:
+        """The grant is repeated, or going on would serve more than this command did."""
+        policy = self.policy_file if with_policy else None
+        return self.place.command("wait", run_id, **self.source.flags(), grant=self.grant_file, policy=policy)
+
+    def run_command(self, given: Submit) -> str:
+        """Runs a saved plan within all that bound its making."""
+        implied = given.app == "default" if self.source.app_file is None else self.source.to is None
+        return self.place.command(
+            "run",
+            plan="FILE",
+            **self.source.flags(),
+            to=None if implied else given.app,
+            input=[f"{key}=VALUE" for key in given.input],
+            principal=[f"{key}=VALUE" for key in given.principal],
+            limit=[f"{name}={most}" for name, most in given.limits.items()],
+            tool=given.tools,
+            policy=self.policy_file,
+            grant=self.grant_file,
+        )

@@ -1,0 +1,68 @@
+"""Before a goal is submitted: whether anything will plan it, and with which tools."""
+
+import asyncio
+import time
+
+from planbus.cli import output
+from planbus.cli.app_options import EXAMPLE_MODEL, AppOptions
+from planbus.cli.connection import ConnectionOptions
+from planbus.hosting.app import App
+from planbus.planner.consultation import MeteredPlanner
+from planbus.router.core.plan_acceptance import GRACE_SECONDS, RECHECK_SECONDS
+from planbus.runs.private import visible_pools
+from planbus_bus.bus import Bus
+from planbus_schemas.errors import BadInput
+from planbus_schemas.tools import PrivateApp, planning_apps
+
+
+class NoPlanner(BadInput):
+    """A goal that is refused before any run exists."""
+
+
+async def _unserved(bus: Bus) -> set[str]:
+    """What earlier services left in the embedded server's registry. Elsewhere, a pool may scale to zero."""
+    await bus.registry.refresh()
+    if not (bus.embedded and bus.registry.pools):
+        return set()
+    return bus.registry.pools.keys() - {pool for agent in await bus.roll_call() for pool in agent.serves}
+
+
+async def note_lack_of_tools(bus: Bus, hosted: App | None, private: PrivateApp | None) -> None:
+    if hosted and isinstance(hosted._planner, MeteredPlanner):
+        await bus.registry.refresh()
+        if all(":@" in pool for pool in visible_pools(private, bus.registry.pools)):
+            output.note("The model has no tools to plan with. Add --mcp FILE, or --app FILE.")
+
+
+async def require_planner(
+    bus: Bus, place: ConnectionOptions, source: AppOptions, name: str, hosted: App | None
+) -> None:
+    """A service that starts alongside gets the time that a router would give it."""
+    own = hosted is not None and hosted.name == name
+    if own and hosted and hosted._planner:
+        return
+    deadline = time.monotonic() + (0 if own and bus.embedded else GRACE_SECONDS)
+    while True:
+        gone = await _unserved(bus)
+        apps = planning_apps(bus.registry.pools.keys() - gone)
+        if name in apps:
+            return
+        if time.monotonic() >= deadline:
+            raise NoPlanner(_advice(place, source, name, apps))
+        await asyncio.sleep(RECHECK_SECONDS)
+
+
+def _advice(place: ConnectionOptions, source: AppOptions, name: str, others: list[str]) -> str:
+    tools = "" if source.has_tools else ", and --mcp FILE for its tools"
+    code = f"an @app.planner to {source.app_file}" if source.app_file else "--app FILE"
+    service = place.command("planner", model="NAME", to=None if name == "default" else name)
+    own = place.command("planner", app="FILE")
+    ways = [
+        f"To plan with a language model, add --model NAME, as in --model {EXAMPLE_MODEL}{tools}.",
+        f"To plan in Python, add {code}.",
+        "To run a plan that you have written, add --plan FILE.",
+        f"To serve a planner for every run, start `{own}` or `{service}`.",
+    ]
+    if others:
+        ways.insert(0, f"To use another app's planner, add --to and one of: {', '.join(others[:10])}.")
+    return "\n  ".join([f'App "{name}" has no planner to make a plan of the goal.', *ways])

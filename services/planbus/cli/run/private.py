@@ -1,0 +1,120 @@
+"""Ties the app that `run`, `wait` or `fork` hosts to that command's run."""
+
+import secrets
+from collections.abc import Awaitable, Callable
+
+import msgspec
+
+from planbus.app.registration import HostedRun
+from planbus.cli import output
+from planbus.cli.run.planners import note_lack_of_tools
+from planbus.client.client import Client
+from planbus.client.handle import RunHandle
+from planbus.hosting.app import App
+from planbus.hosting.roles import Roles
+from planbus.plans.parse import parse_plan
+from planbus.runs.private import host_id, is_adopted
+from planbus.runs.state import Run
+from planbus.runs.transitions import Phase
+from planbus_bus.bus import Bus
+from planbus_schemas.messages import Envelope, Submit
+from planbus_schemas.plans import ANY_SIZE
+from planbus_schemas.tools import PLANNER, PrivateApp, ToolSpec, tool_of
+
+
+def outline(app: App, *, adopted: bool = False) -> PrivateApp:
+    """Enough of it to choose a policy by, before its MCP servers have said which tools they have."""
+    has_tools = bool(app._tools or app._servers)
+    return PrivateApp(app=app.name, specs=[ToolSpec(app=app.name, name="tool")] * has_tools, adopted=adopted)
+
+
+def submitter(
+    client: Client,
+    roles: Roles | None,
+    submission: Submit,
+    run_id: str | None,
+    *,
+    shares_planner: bool,
+    follows: str | None = None,
+) -> Callable[[], Awaitable[RunHandle]]:
+    """Gives what submits the run, to be called once `roles` are hosted."""
+    if roles:
+        run_id = run_id or secrets.token_hex(8)
+        roles.command = HostedRun(run_id, host_id(run_id), shares_planner=shares_planner)
+
+    async def submit() -> RunHandle:
+        command = roles.command if roles else None
+        if roles and command and command.hosted:
+            adopted = submission.private is not None and submission.private.adopted
+            submission.private = msgspec.structs.replace(command.hosted, adopted=adopted)
+            await note_lack_of_tools(client._bus, roles.app, command.hosted)
+        handle = await client._submit(submission, run_id, follows=follows)
+        if command:
+            command.submitted = True
+        return handle
+
+    return submit
+
+
+async def submission_of(handle: RunHandle) -> tuple[Run, Submit]:
+    """The run, and its submission even if no router has read that yet."""
+    bus = handle._bus
+    # The inbox first: a submission leaves it only once it is in the log.
+    waiting = await anext(bus.inbox.pending("submit", handle.id), None)
+    run = await handle._read()
+    if run.phase is Phase.NEW and waiting:
+        payload = (await bus.codec.decode(waiting.data, Envelope)).payload
+        if isinstance(payload, Submit):
+            return run, payload
+    return run, run.submission
+
+
+async def join(bus: Bus, roles: Roles, run: Run, submission: Submit) -> Submit:
+    """Host the app for a run that exists, unless services do. Gives the submission as it will then be."""
+    app, private = roles.app, submission.private
+    assert app
+    # With queues that no run names, the command is a router and nothing else.
+    roles.command = HostedRun(run.id, secrets.token_hex(8))
+    if run.end:
+        return submission
+    if private and private.app != app.name:
+        output.note(f'Run {run.id} needs app "{private.app}" from --app, and this is app "{app.name}".')
+        return submission
+    if not (private or submission.origin or _uses(submission, app)):
+        output.note(
+            f'Run {run.id} is of app "{submission.app}", and this is app "{app.name}". This only follows it.'
+        )
+        return submission
+    if not (private or submission.origin) and await _has_services(bus, app):
+        output.note(
+            f'Services are running app "{app.name}", and run {run.id} is theirs. This only follows it.'
+        )
+        return submission
+    needs_planner = private.shares_planner if private else await _has_planner_service(bus, app)
+    roles.command = HostedRun(
+        run.id,
+        (private and private.id) or host_id(run.id),
+        submitted=True,
+        shares_planner=needs_planner and app._planner is None,
+        policy=None if roles.policy is None else roles.policy.as_data(),
+    )
+    return msgspec.structs.replace(submission, private=outline(app, adopted=is_adopted(submission)))
+
+
+def _uses(submission: Submit, app: App) -> bool:
+    """Whether the run is the app's, or was submitted with a plan that calls it."""
+    plan = None if submission.plan is None else parse_plan(submission.plan, ANY_SIZE)[0]
+    tools = map(tool_of, plan.steps if plan else ())
+    return submission.app == app.name or any(tool.startswith(f"{app.name}:") for tool in tools)
+
+
+async def _has_services(bus: Bus, app: App) -> bool:
+    """Whether services are alive for the tools, or for the planner of a command that has no tools."""
+    served = {pool for agent in await bus.roll_call() for pool in agent.serves if "#" not in pool}
+    if not (app._tools or app._servers):
+        return f"{app.name}:{PLANNER}" in served
+    return any(pool.startswith(f"{app.name}:") and ":@" not in pool for pool in served)
+
+
+async def _has_planner_service(bus: Bus, app: App) -> bool:
+    return any(f"{app.name}:{PLANNER}" in agent.serves for agent in await bus.roll_call())

@@ -1,0 +1,87 @@
+"""Asks the person at the terminal, without blocking the loop that async tools run on."""
+
+import asyncio
+import contextlib
+import os
+import select
+import sys
+
+from planbus.cli import output
+from planbus.cli.render.questions import describe
+from planbus.cli.values import answer_to
+from planbus.client.handle import RunHandle
+from planbus_schemas.codes import QuestionKind
+from planbus_schemas.errors import BadInput, Unreachable
+from planbus_schemas.outcomes import Question
+
+_LOOK_SECONDS = 0.03
+_VERDICTS = {"y": True, "yes": True, "n": False, "no": False}
+
+
+def someone_is_there() -> bool:
+    if not (os.isatty(0) and os.isatty(2)):
+        return False
+    try:
+        # A background job that reads its terminal is stopped, and with it all that it hosts.
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except (OSError, AttributeError):
+        return os.name == "posix"
+
+
+def discard_typing() -> None:
+    import termios
+
+    with contextlib.suppress(termios.error):
+        termios.tcflush(0, termios.TCIFLUSH)
+
+
+class Prompt:
+    """One question, asked until its answer is taken. The task ends with EOFError if the input does."""
+
+    def __init__(self, handle: RunHandle, question: Question) -> None:
+        self._handle = handle
+        self.question = question
+        #: Whether the cursor stands after the prompt, with no answer given yet.
+        self.reading = False
+        self.task = asyncio.create_task(self._ask())
+
+    async def _ask(self) -> None:
+        approval = self.question.kind is QuestionKind.APPROVAL
+        if approval:
+            # What was typed before the arguments were shown cannot be a verdict on them.
+            discard_typing()
+        output.note("\n" + describe(self.question))
+        while True:
+            line = await self._read("Approve? [yes/no] " if approval else "Answer: ")
+            try:
+                return await (self._judge(line) if approval else self._answer(line))
+            except (BadInput, Unreachable) as error:
+                output.note(str(error))
+
+    async def _judge(self, line: str) -> None:
+        if (approved := _VERDICTS.get(line.lower())) is None:
+            raise BadInput("Type yes or no.")
+        await (self._handle.approve if approved else self._handle.deny)(self.question)
+
+    async def _answer(self, line: str) -> None:
+        if not line:
+            raise BadInput('Type an answer, or "" for empty text.')
+        await self._handle.answer(self.question, answer_to(self.question, line))
+
+    async def _read(self, prompt: str) -> str:
+        output.note(prompt, end="")
+        self.reading, typed = True, b""
+        while not typed.endswith(b"\n"):
+            # Polled, since a loop's reader would make the terminal non-blocking for all who share it.
+            if not select.select([0], [], [], 0)[0]:
+                await asyncio.sleep(_LOOK_SECONDS)
+                continue
+            try:
+                more = os.read(0, 65_536)
+            except OSError:
+                more = b""
+            if not more:
+                raise EOFError
+            typed += more
+        self.reading = False
+        return typed.decode(sys.stdin.encoding, "surrogateescape").strip()

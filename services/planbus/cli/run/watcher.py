@@ -1,0 +1,146 @@
+"""Follows a run: shows its progress, and brings its questions to whoever is there."""
+
+import asyncio
+import os
+from contextlib import AsyncExitStack, aclosing
+
+from planbus.cli import output
+from planbus.cli.connection import ConnectionOptions
+from planbus.cli.render.lines import Lines
+from planbus.cli.run.advice import advise
+from planbus.cli.run.prompts import Prompt, discard_typing, someone_is_there
+from planbus.client.handle import RunHandle, user_name
+from planbus.runs.state import Run
+from planbus_schemas.codes import QuestionKind, RunStatus
+from planbus_schemas.events import Dispatched, QuestionClosed, Record
+from planbus_schemas.messages import Envelope, Progress, Verdict
+
+# A router acks a message just after it records it, so the inbox is briefly not empty.
+_ACK_PAUSES = (0, 0.02, 0.05, 0.1)
+# Reading the log after every record would compete with the run for the server and for this process.
+_BATCH_SECONDS = 0.03
+
+
+def _display(run: Run) -> Lines:
+    if os.isatty(2) and os.environ.get("TERM") not in ("dumb", "unknown"):
+        from planbus.cli.render.live import LiveTree
+
+        return LiveTree(run)
+    return Lines(run)
+
+
+class RunWatcher:
+    def __init__(self, handle: RunHandle, place: ConnectionOptions, *, yes: bool) -> None:
+        self.handle = handle
+        self.run = Run(handle.id, handle.trace_id or "")
+        self._place = place
+        self._yes = yes
+        self._display = _display(self.run)
+        self._prompt: Prompt | None = None
+        self._input_ended = False
+        # Questions that have had our word, which a router may not have read yet.
+        self._settled: set[str] = set()
+        # Progress that came before its call's record did, and so before that call's secrets were known.
+        self._early: dict[str, Progress] = {}
+
+    async def follow(self) -> Run:
+        """The run once it has ended, or once nothing can go on without a person who is not here."""
+        bus = self.handle._bus
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._display.showing())
+            stack.callback(self._drop_prompt)
+            stack.callback(
+                asyncio.create_task(advise(bus, self._place, lambda: self.run, self._asking)).cancel
+            )
+            progress = await bus.listen(bus.subjects.of("progress", self.handle.id), self._hear)
+            stack.push_async_callback(progress.close)
+            records = await stack.enter_async_context(aclosing(self.handle._follow()))
+            while True:
+                run, record = await anext(records)
+                self.run = self._display.run = run
+                if record:
+                    self._notice(record)
+                    self._display.record(record)
+                    self._show_early(record)
+                elif run.end:
+                    return run
+                else:
+                    with self.handle._through_outages():
+                        if parked := await self._attend(run):
+                            return parked
+                    await asyncio.sleep(_BATCH_SECONDS)
+
+    def _asking(self) -> bool:
+        return self._prompt is not None and self._prompt.reading
+
+    def _hear(self, envelope: Envelope) -> None:
+        if isinstance(progress := envelope.payload, Progress):
+            if (task := self.run.tasks.get(progress.step)) and task.last_call:
+                self._display.progress(progress)
+            else:
+                self._early[progress.step] = progress
+
+    def _show_early(self, record: Record) -> None:
+        for event in record.events:
+            if isinstance(event, Dispatched) and (progress := self._early.pop(event.step, None)):
+                self._display.progress(progress)
+
+    def _notice(self, record: Record) -> None:
+        for event in record.events:
+            if (
+                isinstance(event, QuestionClosed)
+                and self._prompt
+                and self._prompt.question.id == event.question
+            ):
+                elsewhere = self._prompt.reading
+                self._drop_prompt()
+                if elsewhere or event.by != user_name(None):
+                    discard_typing()
+                    how = "is no longer asked" if event.how == "void" else event.how
+                    output.note(f"Question {event.question} {how}{f' by {event.by}' if event.by else ''}.")
+
+    def _drop_prompt(self) -> None:
+        if prompt := self._prompt:
+            self._prompt = None
+            if prompt.reading:
+                output.note("")
+            if prompt.task.done():
+                self._input_ended = isinstance(error := prompt.task.exception(), EOFError)
+                if error and not self._input_ended:
+                    raise error
+                if not error:
+                    self._settled.add(prompt.question.id)
+            prompt.task.cancel()
+
+    async def _attend(self, run: Run) -> Run | None:
+        if self._prompt and self._prompt.task.done():
+            self._drop_prompt()
+        if self._yes:
+            await self._approve_all(run)
+        pending = next((q for q in run.questions.values() if q.id not in self._settled), None)
+        if pending and not self._prompt and not self._input_ended and someone_is_there():
+            self._display.pause()
+            self._prompt = Prompt(self.handle, pending)
+        if self._prompt:
+            return None
+        if pending and run.status is RunStatus.WAITING and (parked := await self._parked()):
+            return parked
+        self._display.resume()
+        return None
+
+    async def _approve_all(self, run: Run) -> None:
+        for question in list(run.questions.values()):
+            if question.kind is QuestionKind.APPROVAL and question.id not in self._settled:
+                # Not `approve`, which reads the log back for each: a fan-out may ask thousands of times.
+                verdict = Verdict(question=question.id, approved=True, by=user_name(None), reason="--yes")
+                await self.handle._send(verdict)
+                self._settled.add(question.id)
+
+    async def _parked(self) -> Run | None:
+        for pause in _ACK_PAUSES:
+            await asyncio.sleep(pause)
+            if await self.handle._parked():
+                run = self.handle._history.run
+                # With a question that has not been through `_attend`, the run may yet go on.
+                return run if run.questions.keys() == self.run.questions.keys() else None
+        return None

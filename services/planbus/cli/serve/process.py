@@ -1,0 +1,115 @@
+"""What every command that hosts roles needs of its process: signals and a tidy lifespan."""
+
+import asyncio
+import os
+import signal
+import threading
+import traceback
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any
+
+from planbus.cli.connection import ConnectionOptions
+from planbus.cli.logs import log_for_app
+from planbus.common.threads import crash_text
+from planbus.hosting.app import App
+from planbus.hosting.roles import Roles, host
+from planbus_bus.trace import CURRENT_TRACE, valid_traceparent
+from planbus_schemas.errors import BadInput
+from planbus_schemas.tools import ToolSpec
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class _Forks(threading.local):
+    """Gives a process that a tool forks the signal handling that it would have outside planbus."""
+
+    def __init__(self, replaced: dict[int, tuple[Any, Any]]) -> None:
+        #: For each signal, our handler and the one that a child gets in its place. All threads share it.
+        self.replaced = replaced
+        self._blocked: set[signal.Signals] = set()
+
+    def before(self) -> None:
+        # Python discards a signal that is caught before the child's first line, as by a prompt terminate().
+        if self.replaced:
+            self._blocked = set(_SIGNALS) - signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+    def after(self) -> None:
+        blocked, self._blocked = self._blocked, set()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
+
+    def in_child(self) -> None:
+        if self.replaced:
+            # Or the child's signals would be written to the event loop of its parent.
+            signal.set_wakeup_fd(-1)
+        while self.replaced:
+            number, (ours, usual) = self.replaced.popitem()
+            if signal.getsignal(number) is ours:
+                signal.signal(number, usual)
+        self.after()
+
+
+_forks = _Forks({})
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_forks.before, after_in_parent=_forks.after, after_in_child=_forks.in_child)
+
+
+def join_callers_trace() -> None:
+    """A script or a CI job names its span in TRACEPARENT."""
+    traceparent = valid_traceparent(os.environ.get("TRACEPARENT"))
+    CURRENT_TRACE.set((traceparent.split("-")[1], traceparent) if traceparent else None)
+
+
+@contextmanager
+def cancelled_by_signals() -> Iterator[list[int]]:
+    """Each SIGINT or SIGTERM cancels this task, and joins the list. The block ends without raising."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task
+    received: list[int] = []
+
+    # Not one of the loop's own handlers: a tool that blocks the loop must not make the process deaf.
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) > 1:
+            for each in _SIGNALS:
+                signal.signal(each, signal.SIG_DFL)
+        loop.call_soon_threadsafe(task.cancel)
+
+    earlier = {number: signal.signal(number, handle) for number in _SIGNALS}
+    # The earlier handler of SIGINT is asyncio's, which would cancel a task that the child does not run.
+    usual = earlier | {signal.SIGINT: signal.default_int_handler}
+    _forks.replaced.update({number: (handle, usual[number]) for number in _SIGNALS})
+    try:
+        yield received
+    except asyncio.CancelledError:
+        if not received:
+            raise
+        while task.uncancel():
+            pass
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        _forks.replaced.clear()
+
+
+class LifespanFailed(BadInput):
+    """The app's lifespan raised while closing, when the work was already done."""
+
+
+@asynccontextmanager
+async def hosted(roles: Roles, place: ConnectionOptions) -> AsyncIterator[list[ToolSpec]]:
+    """However the block ends, the lifespan ends normally, so the code after its `yield` runs."""
+    log_for_app()
+    stack = AsyncExitStack()
+    served = await stack.enter_async_context(host(roles, place.nats, place.namespace))
+    try:
+        yield served
+    finally:
+        try:
+            await stack.aclose()
+        except Exception as error:
+            if all(frame.name != App._living.__name__ for frame in traceback.extract_tb(error.__traceback__)):
+                raise
+            raise LifespanFailed(
+                f"The app's lifespan failed while closing: {crash_text(error)}. Mend the lifespan."
+            ) from None

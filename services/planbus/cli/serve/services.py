@@ -1,0 +1,155 @@
+"""`router`, `planner`, `executor`, `console` and `up`."""
+
+import asyncio
+import math
+import os
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+
+from planbus.cli.app_options import AppOptions, check_models
+from planbus.cli.connection import ConnectionOptions
+from planbus.cli.logs import announce, start_logging
+from planbus.cli.serve.process import cancelled_by_signals, hosted
+from planbus.cli.values import text_of
+from planbus.console import settings
+from planbus.hosting.health import Health, serve_health
+from planbus.hosting.roles import Roles, load_grant, load_policy, run_loop
+from planbus.insight import display
+from planbus_schemas.errors import BadInput
+
+# Long enough for a server that starts alongside, and short enough to name a wrong address promptly.
+_CONNECT_SECONDS = 3.0
+
+
+def serve(
+    place: ConnectionOptions,
+    wanted: set[str],
+    source: AppOptions,
+    *,
+    policy: str | None = None,
+    grant: str | None = None,
+    concurrency: int | None = None,
+    listen: str | None = None,
+    allowed_hosts: Sequence[str] = (),
+    verbose: bool = False,
+    log_format: str | None = None,
+    health: str | None = None,
+    register: bool = False,
+) -> int:
+    start_logging(verbose=verbose, role=min(wanted) if len(wanted) == 1 else "up", form=log_format)
+    if wanted == {"planner"} and not source.hosts:
+        raise BadInput("`planbus planner` has nothing to serve. Add --app FILE, or --model NAME.")
+    if wanted == {"executor"} and not source.hosts:
+        raise BadInput("`planbus executor` has nothing to serve. Add --app FILE, or --mcp FILE.")
+    if grant is not None and not source.has_tools:
+        raise BadInput("--grant is for an executor, and this hosts none. Add --app FILE or --mcp FILE.")
+    if not source.hosts and (concurrency is not None or source.to is not None):
+        flag = "--to" if concurrency is None else "--concurrency"
+        raise BadInput(f"{flag} is for an app, and this is only a router. Add --app, --mcp or --model.")
+    console = _console_settings(wanted, listen, allowed_hosts)
+    address = os.environ.get("PLANBUS_HEALTH") or None if health is None else health
+    state = Health()
+    # Before the app is loaded, which may take long.
+    with nullcontext() if address is None else serve_health(state, address):
+        roles = _roles(wanted, source, policy, grant, concurrency)
+        roles.registers_only = register
+        if address:
+            # It has a way to say that it is not ready, and to exit would only get it started again.
+            roles.connect_timeout = math.inf
+        return run_loop(_serve(roles, console, place, state, register))
+
+
+def _console_settings(wanted: set[str], listen: str | None, hosts: Sequence[str]) -> settings.Settings | None:
+    asked = listen is not None or bool(hosts)
+    if "console" not in wanted:
+        if asked:
+            raise BadInput("--listen and --allow-host are for the console. Leave them or --no-console out.")
+        return None
+    if not (asked or wanted == {"console"} or settings.installed()):
+        announce(f"There is no console, as its packages are missing. {settings.INSTALL}")
+        return None
+    return settings.settings_for(listen, hosts, any_port=wanted != {"console"})
+
+
+def _roles(
+    wanted: set[str], source: AppOptions, policy: str | None, grant: str | None, concurrency: int | None
+) -> Roles:
+    command = "planbus router" if wanted == {"router"} else "planbus up"
+    roles = Roles(
+        service=True,
+        source=command if policy is None else f"{command} --policy {text_of(policy)}",
+        policy=None if policy is None else load_policy(policy),
+        grant=None if grant is None else load_grant(grant),
+        app=source.load_own(),
+        file=source.file,
+        executor="executor" in wanted and source.has_tools,
+        planner="planner" in wanted,
+        router="service" if "router" in wanted else None,
+        forget_stale_planner=wanted >= {"planner", "executor"},
+        concurrency=concurrency,
+        connect_timeout=_CONNECT_SECONDS,
+    )
+    if roles.app and wanted == {"planner"} and not roles.app._consultants():
+        lack = f"{source.app_file} has no planner and no check"
+        fix = "Add a function under @app.planner, or add --model NAME."
+        if not (roles.app._tools or roles.app._servers):
+            raise BadInput(f"{lack}. {fix}")
+        announce(f"{lack}, so this only fills arguments, with the policy's fill_model. {fix}")
+    if roles.app and wanted == {"executor"} and not (roles.app._tools or roles.app._servers):
+        raise BadInput(source.lack_of_tools())
+    if roles.planner:
+        check_models(roles.app)
+    return roles
+
+
+def _console(
+    console: settings.Settings | None, roles: Roles, place: ConnectionOptions, health: Health
+) -> AbstractAsyncContextManager[None]:
+    if console is None:
+        return nullcontext()
+    from planbus.console.service import serving
+
+    # Beside other roles, it is their connection that readiness tells of.
+    around = nullcontext if roles.router else health.watch_bus
+    return serving(
+        console, place.nats, place.namespace, connect_patience=roles.connect_timeout, around_bus=around
+    )
+
+
+async def _serve(
+    roles: Roles, console: settings.Settings | None, place: ConnectionOptions, health: Health, register: bool
+) -> int:
+    roles.bus_context, roles.problems = health.watch_bus, health.problems
+    with cancelled_by_signals() as signals, health.watch_loop("the app"):
+        hosting = hosted(roles, place) if roles.router or roles.app else nullcontext(())
+        # The console goes last, so that it shows the roles finishing.
+        async with _console(console, roles, place, health), hosting as served:
+            if register:
+                announce(f"Registered {display.counted(len(served), 'tool')}.")
+                return 0
+            health.stage = None
+            parts = [_describe(roles, len(served)), "console" if console else ""]
+            announce(f"planbus is ready: {', '.join(filter(None, parts))}.")
+            if console:
+                announce(f"The console is at {console.link}")
+            try:
+                await asyncio.Event().wait()
+            finally:
+                health.stage = "draining"
+                announce("Finishing the work under way. A second signal stops at once.")
+    # A signal that comes before the tools are registered must not pass for success.
+    return 128 + signals[-1] if len(signals) > (0 if register else 1) else 0
+
+
+def _describe(roles: Roles, tools: int) -> str:
+    parts = ["router"] if roles.router else []
+    if app := roles.app:
+        if roles.planner and app._planner:
+            parts.append(f'planner of "{app.name}"')
+        elif roles.planner and not roles.executor:
+            parts.append(f'fill of "{app.name}"')
+        if app._checks:
+            parts.append(display.counted(len(app._checks), "check"))
+        if roles.executor:
+            parts.append(f'executor of {display.counted(tools, "tool")} of "{app.name}"')
+    return ", ".join(parts)

@@ -1,0 +1,1 @@
+"""Commands that answer questions, and cancel or delete runs."""

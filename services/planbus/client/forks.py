@@ -1,0 +1,52 @@
+"""From a run's log to the submission of a fork, checked as the router will check it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from planbus.client.submission import make_submission
+from planbus.plans.parse import parse_plan
+from planbus.runs.forks.cut import cut, source_of
+from planbus.runs.forks.preview import preview_of
+from planbus_schemas.codes import RunStatus
+from planbus_schemas.errors import BadInput
+from planbus_schemas.events import Record
+from planbus_schemas.messages import Fork, Submit
+from planbus_schemas.outcomes import ForkPreview, SideEffect
+from planbus_schemas.plans import ANY_SIZE, Plan
+
+
+def make_fork(
+    records: Sequence[Record],
+    fork: Fork,
+    plan: Plan | Mapping[str, Any] | None,
+    input: Mapping[str, Any] | None,
+    limits: Mapping[str, float] | None,
+    others: Sequence[SideEffect] = (),
+) -> tuple[Submit, ForkPreview]:
+    """`input` and `limits` take the place of the source's, name by name."""
+    if not isinstance(fork.before, str | None) or type(fork.version) not in (int, type(None)):
+        raise BadInput("`before` is the id of a step, and `version` is the number of a version of the plan.")
+    source = source_of(fork.run_id, records)
+    old = source.submission
+    given = make_submission("a fork", plan, input, old.app, None, limits, None)
+    submission = msgspec.structs.replace(
+        old,
+        plan=given.plan,
+        input=old.input | given.input,
+        limits=old.limits | given.limits,
+        # A child run's grant is about the app of its first ancestor, and a fork has no ancestor.
+        grant=old.grant if source.home == old.app else None,
+        origin=None,
+        # It keeps `private`: the fork of a command's run is for that command's code, and not for a service.
+        parent=None,
+        # What the source did after its backup is in no log, unless it has since got to its end.
+        restored_from=None if source.status is RunStatus.SUCCEEDED else source.restored_from,
+        plan_only=old.plan_only and plan is None,
+        fork=fork,
+    )
+    edited, problems = (None, []) if plan is None else parse_plan(given.plan, ANY_SIZE)
+    if problems:
+        raise BadInput("\n".join(map(str, problems)))
+    return submission, preview_of(cut(records, submission, edited, others), submission)

@@ -1,0 +1,205 @@
+"""`client.subscribe`: the events of runs, or the notices of topics, one at a time."""
+
+import typing
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, Generic, Self, TypeVar
+
+import msgspec
+
+from planbus.client.names import checked_name
+from planbus.common.json_values import digest, suggest
+from planbus_bus.bus import Bus
+from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
+from planbus_bus.messaging.durables import SubscriptionFilter, subjects_of
+from planbus_bus.messaging.feeds import Feed, LiveFeed, Received, RunFeed
+from planbus_bus.subjects import token
+from planbus_schemas import events as e
+from planbus_schemas import messages as m
+from planbus_schemas.codes import RunStatus
+from planbus_schemas.errors import BadInput
+from planbus_schemas.names import checked
+
+KINDS: list[str] = [kind.__struct_config__.tag for kind in typing.get_args(e.Event)]
+_MAX_TOPICS = 100
+_NEWER_DELAY = 60.0
+
+
+class Event(msgspec.Struct, kw_only=True):
+    """One event of a run. `data` has its fields, and `status` is the run's after the record that holds it."""
+
+    id: str
+    run_id: str
+    trace_id: str
+    at: float
+    status: RunStatus
+    kind: str
+    data: Any
+
+
+class Notice(msgspec.Struct, kw_only=True):
+    """One broadcast."""
+
+    id: str
+    topic: str
+    sender: str
+    trace_id: str
+    body: Any
+
+
+T = TypeVar("T", Event, Notice)
+
+
+def events_of(record: e.Record) -> list[Event]:
+    return [
+        Event(
+            id=f"{record.commit}-{index}",
+            run_id=record.run_id,
+            trace_id=record.trace_id,
+            at=record.at,
+            status=record.status,
+            kind=str(event.__struct_config__.tag),
+            data=event,
+        )
+        for index, event in enumerate(record.events)
+    ]
+
+
+def interest_in(
+    topics: Sequence[str], run: str | None, kinds: str | Sequence[str] | None
+) -> SubscriptionFilter:
+    if topics and (run is not None or kinds is not None):
+        raise BadInput("`run` and `kinds` are for the events of runs. Leave them out, or name no topic.")
+    if len(topics) > _MAX_TOPICS:
+        raise BadInput(f"One subscription takes up to {_MAX_TOPICS} topics.")
+    wanted = list(kinds) if isinstance(kinds, list | tuple | set) else [] if kinds is None else [kinds]
+    if kinds is not None and not wanted:
+        raise BadInput("`kinds` is empty, so nothing would arrive. Leave it out for every kind.")
+    for kind in wanted:
+        if kind not in KINDS:
+            hint = suggest(str(kind), KINDS) or f" Use any of: {', '.join(KINDS)}."
+            raise BadInput(f"{kind!r:.100} is no kind of event.{hint}")
+    return SubscriptionFilter(
+        topics=sorted({checked_name("a topic", topic) for topic in topics}),
+        run=None if run is None else checked("run id", run),
+        kinds=sorted(set(map(str, wanted))),
+    )
+
+
+class Subscription(Generic[T]):
+    """It listens from `async with` on, or for as long as an `async for` lasts.
+
+    A message counts as handled once the loop asks for more, or the `async with` ends without an error.
+    """
+
+    def __init__(
+        self,
+        bus: Bus,
+        interest: SubscriptionFilter,
+        durable: str | None,
+        group: str | None,
+        require_run: Callable[[], Awaitable[None]] | None,
+    ) -> None:
+        if durable is not None and group is not None:
+            raise BadInput(
+                "All who subscribe under one `durable` name are a group already. Leave `group` out."
+            )
+        self._bus = bus
+        self._interest = interest
+        self._durable = None if durable is None else checked_name("a subscription's name", durable)
+        self._group = None if group is None else checked_name("a group's name", group)
+        self._require_run = require_run
+        self._feed: Feed | None = None
+        self._open = self._ended = False
+        self._heard: Received | None = None
+        # What is left of the message in hand. None until it has been read.
+        self._left: deque[Any] | None = None
+
+    @property
+    def missed(self) -> int:
+        """How many messages a live subscription has dropped for being read too slowly."""
+        return self._feed.missed if self._feed else 0
+
+    async def __aenter__(self) -> Self:
+        if self._feed:
+            raise BadInput("This subscription has been used. Call client.subscribe(...) again.")
+        self._feed = await self._make_feed()
+        await self._feed.start()
+        self._open = True
+        return self
+
+    async def _make_feed(self) -> Feed:
+        bus, interest = self._bus, self._interest
+        if self._durable:
+            return await bus.durables.open(self._durable, interest)
+        if interest.run and self._require_run and not self._group:
+            await self._require_run()
+            return RunFeed(bus.js, bus.subjects, bus.listeners, interest.run)
+        # Kinds are picked out here, so a member that wants others must not be handed this one's records.
+        group = self._group and token(self._group) + (f"~{digest(interest.kinds)}" if interest.kinds else "")
+        return LiveFeed(bus.connection, subjects_of(interest, bus.subjects, "events"), group or "")
+
+    async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
+        assert self._feed
+        self._open = False
+        await self._feed.close()
+        if self._heard and (delivery := self._heard.delivery):
+            await (delivery.ack() if error is None and self._left == deque() else delivery.nak())
+        await self._bus.connection.flush()
+
+    def __aiter__(self) -> AsyncIterator[T]:
+        return self if self._open else self._alone()
+
+    async def _alone(self) -> AsyncIterator[T]:
+        async with self:
+            async for each in self:
+                yield each
+
+    async def __anext__(self) -> T:
+        if not (self._open and self._feed):
+            raise BadInput("Use the subscription inside `async with`, or in an `async for`.")
+        # Each wait leaves the state whole, so that a timeout around this loses nothing.
+        while not self._left:
+            if self._heard is None:
+                if self._ended:
+                    raise StopAsyncIteration
+                self._heard = await self._feed.take()
+            if self._left is None:
+                self._left = deque(await self._read(self._heard))
+            else:
+                done, self._heard, self._left = self._heard, None, None
+                if done and done.delivery:
+                    await done.delivery.ack()
+        item: T = self._left.popleft()
+        return item
+
+    async def _read(self, heard: Received) -> Sequence[Event | Notice]:
+        try:
+            return await (self._notices(heard) if self._interest.topics else self._events(heard))
+        except (MalformedMessage, UnsupportedVersion) as error:
+            subject = heard.subject
+            if heard.seq and not self._interest.topics:
+                subject = f"{self._bus.subjects.of('log')}.{subject.rpartition('.')[2]}"
+            self._bus.dead_letters.put_nowait(
+                subject, heard.data, f"a subscriber cannot read it: {error}", heard.seq
+            )
+            if isinstance(error, UnsupportedVersion) and heard.delivery:
+                self._heard = heard._replace(delivery=None)
+                await heard.delivery.nak(_NEWER_DELAY)
+            return []
+
+    async def _notices(self, heard: Received) -> list[Notice]:
+        envelope = await self._bus.agents.open_notice(heard.subject, heard.data)
+        assert isinstance(envelope.payload, m.Notice)
+        topic, body = envelope.payload.topic, envelope.payload.body
+        return [
+            Notice(id=envelope.id, topic=topic, sender=envelope.sender, trace_id=envelope.trace_id, body=body)
+        ]
+
+    async def _events(self, heard: Received) -> list[Event]:
+        record = await self._bus.codec.decode(heard.data, e.Record)
+        if token(record.run_id) != heard.subject.rpartition(".")[2]:
+            raise MalformedMessage("it is a record of another run")
+        self._ended = isinstance(self._feed, RunFeed) and record.status.ended
+        kinds = self._interest.kinds
+        return [event for event in events_of(record) if event.kind in kinds or not kinds]

@@ -1,0 +1,1 @@
+"""JSON Schema: validation at a bounded cost, and reasoning about schemas."""

@@ -1,0 +1,130 @@
+"""JSON Schema's keywords: which there are, and which part of a value each speaks of.
+
+JSON Schema ignores a keyword that it does not know, so a misspelt one accepts everything.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+from urllib.parse import unquote
+
+from planbus.common.json_values import path_text, preview, suggest
+
+OF_ITEMS = ("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains")
+_OF_THE_SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
+_HOLD_SCHEMAS = (
+    *OF_ITEMS,
+    *("additionalProperties", "unevaluatedProperties", "propertyNames", "contentSchema"),
+    *_OF_THE_SAME_VALUE,
+)
+_NAME_SCHEMAS = (
+    *("properties", "patternProperties", "dependentSchemas", "dependencies"),
+    *("$defs", "definitions"),
+)
+_KEYWORDS = (
+    *_HOLD_SCHEMAS,
+    *_NAME_SCHEMAS,
+    *("type", "enum", "const", "required", "dependentRequired", "minProperties", "maxProperties"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "pattern", "format", "contentEncoding", "contentMediaType"),
+    *("minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
+    *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"),
+    *("$schema", "$id", "$ref", "$anchor", "$comment", "$vocabulary"),
+    *("$dynamicRef", "$dynamicAnchor", "$recursiveRef", "$recursiveAnchor"),
+    # pydantic writes this one beside the oneOf that does the checking.
+    "discriminator",
+)
+_KNOWN = frozenset(_KEYWORDS)
+_SHORTHANDS = {"min": "minimum", "max": "maximum", "equals": "const", "eq": "const", "regex": "pattern"}
+_MOST = 10
+_DEEPEST = 12
+_MOST_PLACES = 2_000
+_MOST_SUBSCHEMAS = 50_000
+
+#: Where a part of a value lies: the names of fields, and None for any item of a list.
+Place = tuple[str | None, ...]
+
+
+def misspelt_keywords(schema: Any) -> list[str]:
+    """A message for each key that is not a keyword. Keys that start with `x-` are the user's own."""
+    return list(islice(_unknown(schema, ()), _MOST))
+
+
+def _unknown(schema: Any, path: tuple[str | int, ...]) -> Iterator[str]:
+    if isinstance(schema, list):
+        for index, member in enumerate(schema):
+            yield from _unknown(member, (*path, index))
+    elif isinstance(schema, dict):
+        for key, value in schema.items():
+            if key in _HOLD_SCHEMAS:
+                yield from _unknown(value, (*path, key))
+            elif key in _NAME_SCHEMAS and isinstance(value, dict):
+                for name, member in value.items():
+                    yield from _unknown(member, (*path, key, name))
+            elif key not in _KNOWN and not str(key).startswith("x-"):
+                where = f" in {path_text(path)}" if path else ""
+                yield (
+                    f"{preview(key)}{where} is not a JSON Schema keyword, so it would check nothing."
+                    + _fix(str(key), value)
+                )
+
+
+def _fix(key: str, value: Any) -> str:
+    near = f' Did you mean "{_SHORTHANDS[key]}"?' if key in _SHORTHANDS else suggest(key, _KEYWORDS)
+    if near and not (isinstance(value, dict) and _KNOWN.intersection(value)):
+        return near
+    field = {"properties": {key: value if isinstance(value, dict) else {"const": value}}}
+    return f" To check a field of that name, write {preview(field)}.{near}"
+
+
+def named(schema: dict[str, Any], keyword: str) -> dict[str, Any]:
+    """The subschemas under a keyword such as `properties`. One that the draft lacks may hold anything."""
+    return found if isinstance(found := schema.get(keyword), dict) else {}
+
+
+def applied(schemas: Iterable[Any], root: Any) -> list[dict[str, Any]]:
+    """These schemas, and those that they apply to the same value, as by `anyOf`, `not` or `$ref`."""
+    found: dict[int, dict[str, Any]] = {}
+    todo = list(schemas)
+    while todo:
+        schema = todo.pop()
+        if isinstance(schema, list):
+            todo += schema
+        elif isinstance(schema, dict) and id(schema) not in found:
+            found[id(schema)] = schema
+            todo += (schema[key] for key in _OF_THE_SAME_VALUE if key in schema)
+            todo += named(schema, "dependentSchemas").values()
+            if (reference := str(schema.get("$ref"))) == "#" or reference.startswith("#/"):
+                todo.append(resolve_pointer(reference, root))
+    return list(found.values())
+
+
+def resolve_pointer(reference: str, root: Any) -> Any:
+    """What the JSON Pointer in a local `$ref` names, or None."""
+    for token in unquote(reference).split("/")[1:]:
+        key = token.replace("~1", "/").replace("~0", "~")
+        try:
+            root = root[int(key) if isinstance(root, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return root
+
+
+def places(schema: Any) -> Iterator[tuple[Place, list[dict[str, Any]]]]:
+    """Each part of a value that a usable schema names, outermost first, with all that it says of it."""
+    todo: deque[tuple[Place, list[Any]]] = deque([((), [schema])])
+    room = _MOST_SUBSCHEMAS
+    for _ in range(_MOST_PLACES):
+        if not todo or room < 0:
+            return
+        place, schemas = todo.popleft()
+        yield place, (here := applied(schemas, schema))
+        room -= sum(1 + len(named(each, "properties")) for each in here)
+        members: dict[str | None, list[Any]] = {}
+        for each in here if len(place) < _DEEPEST else ():
+            for name, member in named(each, "properties").items():
+                members.setdefault(name, []).append(member)
+            if items := [each[key] for key in OF_ITEMS if key in each]:
+                members.setdefault(None, []).extend(items)
+        todo += (((*place, key), parts) for key, parts in members.items())

@@ -1,0 +1,130 @@
+"""Reading a model's name, such as `openai:llama3,url=http://localhost:11434/v1,anthropic:claude-haiku-4-5`.
+
+One word says all about a model, so whatever takes a name (a flag, a policy) takes its options and fallbacks.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+from urllib.parse import urlsplit
+
+from planbus.common.json_values import preview
+from planbus_schemas.errors import BadInput
+
+OutputMode = Literal["schema", "tool", "json", "text"]
+
+#: What one question may take, with all its tries. A consultation has 300 s.
+MAX_SECONDS = 280.0
+#: The variables whose values are kept out of messages and recordings.
+KEY_VARIABLE = re.compile(r"[A-Z0-9_]*(KEY|TOKEN|SECRET)")
+
+_MAX_MODELS = 8
+_EXAMPLES = 'as in "openai:gpt-6.1-sol", or "openai:llama3,url=http://localhost:11434/v1" for your own server'
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """One model, and how to call it."""
+
+    provider: str
+    model: str
+    url: str | None = None
+    key_env: str | None = None
+    temperature: float | None = None
+    max_tokens: int | None = None
+    timeout: float | None = None
+    tries: int = 3
+    output: OutputMode | None = None
+    #: US dollars for a million tokens in, and for a million out.
+    price: tuple[float, float] | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.provider}:{self.model}"
+
+
+def parse_model_specs(name: str) -> list[ModelSpec]:
+    """The models that a name lists, in the order to try them."""
+    choices: list[ModelSpec] = []
+    for part in map(str.strip, name.split(",")):
+        if choices and (option := re.fullmatch(r"([\w-]+)=(.*)", part, re.DOTALL)):
+            choices[-1] = _with_option(choices[-1], option[1], option[2])
+        elif "://" in part:
+            raise BadInput(f"A model's address goes after its name and a comma, {_EXAMPLES}.")
+        elif (named := re.fullmatch(r"([\w./-]+):([^\s=]+)", part)) and part.isprintable():
+            choices.append(ModelSpec(named[1], named[2]))
+        else:
+            shown = preview(part.partition("=")[0], 80)
+            raise BadInput(f"{shown} names no model. Give the provider and the model, {_EXAMPLES}.")
+    if len(choices) > _MAX_MODELS:
+        raise BadInput(f"{len(choices)} models are named. Name at most {_MAX_MODELS}.")
+    return choices
+
+
+def _with_option(choice: ModelSpec, option: str, text: str) -> ModelSpec:
+    # No message repeats the value, which may be a key that was put in the wrong place.
+    where = f"Model {preview(choice.name)}"
+    if option not in _OPTIONS:
+        fix = f"The options are {', '.join(_OPTIONS)}."
+        if "key" in option.lower():
+            fix = "Put the key in a variable, and name that: key_env=MY_API_KEY."
+        raise BadInput(f"{where} has no option {preview(option, 30)}. {fix}")
+    read, wanted = _OPTIONS[option]
+    try:
+        return replace(choice, **{option: read(text)})
+    except ValueError:
+        raise BadInput(f"{where}: {option} must be {wanted}.") from None
+
+
+def _require(holds: object) -> None:
+    if not holds:
+        raise ValueError
+
+
+def _number(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        _require(least <= kind(text) <= most)
+        return kind(text)
+
+    return read
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    _require(parts.scheme in ("http", "https") and parts.hostname and parts.port != 0)
+    # A name is written to the run's log, so it must have no place for a password.
+    _require(text.isprintable() and not re.search(r"[\s?#]", text) and "@" not in parts.netloc)
+    return text.rstrip("/").removesuffix("/chat/completions")
+
+
+def _variable(text: str) -> str:
+    _require(KEY_VARIABLE.fullmatch(text))
+    return text
+
+
+def _output(text: str) -> str:
+    _require(text in get_args(OutputMode))
+    return text
+
+
+def _price(text: str) -> tuple[float, float]:
+    given, got = map(float, text.split("/"))
+    _require(0 <= given < math.inf and 0 <= got < math.inf)
+    return given, got
+
+
+_OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "url": (_url, "an address such as http://localhost:11434/v1, with no password or query"),
+    "key_env": (_variable, "the name of a variable, in capitals, that ends in KEY, TOKEN or SECRET"),
+    "temperature": (_number(float, 0, 2), "a number from 0 to 2"),
+    "max_tokens": (_number(int, 1, 10**7), "a whole number from 1 to 10000000"),
+    "timeout": (
+        _number(float, 0.001, MAX_SECONDS),
+        f"a number of seconds above 0, and at most {MAX_SECONDS:g}",
+    ),
+    "tries": (_number(int, 1, 10), "a whole number from 1 to 10"),
+    "output": (_output, "schema, tool, json or text"),
+    "price": (_price, "US dollars for a million tokens in and out, as in price=0.15/0.60"),
+}

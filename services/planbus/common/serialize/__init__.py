@@ -1,0 +1,1 @@
+"""Converts Python values to JSON data and back, under their annotations."""

@@ -1,0 +1,164 @@
+"""Takes cases through their trials. Every case is vetted before the first reply is paid for."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from os import PathLike
+from typing import Any
+
+import msgspec
+
+from planbus.client.submission import make_submission
+from planbus.common.cost import total_cost
+from planbus.common.json_values import preview
+from planbus.evals.app_under_test import File, staged
+from planbus.evals.cases import Case, case_of, distinct, load_cases
+from planbus.evals.expectations import judge
+from planbus.evals.planner_eval import PlannerTrial
+from planbus.evals.run_eval import RunTrial
+from planbus.evals.scores import Scorecard, Trial
+from planbus.evals.validation import validate_case
+from planbus.hosting.app import App
+from planbus.hosting.roles import Document, load_grant, load_policy
+from planbus.planner.consultation import MeteredPlanner
+from planbus.policy.grant import Grant
+from planbus.policy.policy import Policy
+from planbus.testing.runtime import AppRuntime
+from planbus_schemas.codes import Code
+from planbus_schemas.errors import BadInput
+from planbus_schemas.intents import Message
+
+MOST_REPEATS = 1000
+# So many in a row are a missing model or a bad key, and no accident.
+_MOST_ERRORS = 3
+
+
+def evaluate(
+    app: App,
+    cases: Iterable[Case | Mapping[str, Any]] | File,
+    *,
+    repeats: int = 1,
+    threshold: float = 1.0,
+    policy: Document | None = None,
+    grant: Document | None = None,
+    record: File | None = None,
+    replay: File | None = None,
+    on_case: Callable[[list[Trial]], None] | None = None,
+) -> Scorecard:
+    """Try each case `repeats` times. `threshold` is the share of all trials that must pass.
+
+    `record` and `replay` name a file of a model's replies. `on_case` is given each case's trials as they end.
+    """
+    if type(repeats) is not int or not 1 <= repeats <= MOST_REPEATS:
+        raise BadInput(f"Repeats are a whole number from 1 to {MOST_REPEATS}, not {preview(repeats)}.")
+    if type(threshold) not in (int, float) or not 0 < threshold <= 1:
+        raise BadInput(f"A threshold is a share above 0 and up to 1, such as 0.9, not {preview(threshold)}.")
+    every = _cases(cases)
+    rules, bounds = (
+        load_policy({} if policy is None else policy),
+        None if grant is None else load_grant(grant),
+    )
+    trials: list[Trial] = []
+    with staged(app, record, replay) as (subject, stage):
+        examiner = _Examiner(subject, stage, rules, bounds)
+        if faults := [f"case {preview(str(c), 60)}, {fault}" for c in every for fault in examiner.vet(c)]:
+            raise BadInput("\n".join(faults[:20]))
+        for case in every:
+            start = len(trials)
+            while len(trials) < start + repeats and not _hopeless(trials):
+                trials.append(examiner.trial(case))
+            if on_case and trials[start:]:
+                on_case(trials[start:])
+    passed, planned = sum(trial.passed for trial in trials), len(every) * repeats
+    return Scorecard(
+        ok=passed / planned >= threshold and not any(trial.error for trial in trials),
+        passed=passed,
+        total=planned,
+        pass_rate=passed / planned,
+        threshold=threshold,
+        cost=total_cost(trial.cost for trial in trials),
+        trials=trials,
+    )
+
+
+def assert_case(app: App, case: Case | Mapping[str, Any] | str, /, **more: Any) -> Trial:
+    """Raise AssertionError, with the plan, unless the case passes. Returns its last trial.
+
+    The case may be a goal, with its other keys and those of `expect` as keywords. So may `evaluate`'s.
+    """
+    __tracebackhide__ = True
+    options = {key: more.pop(key) for key in [*more] if key in (evaluate.__kwdefaults__ or ())}
+    if isinstance(case, str):
+        expect = {key: more.pop(key) for key in [*more] if key not in Case.model_fields}
+        if expect and "expect" in more:
+            raise BadInput(f"Put `{min(expect)}` in `expect`, or give all expectations as keywords.")
+        case = {"goal": case, "expect": expect, **more}
+    elif more:
+        raise BadInput(f"`{min(more)}` is no option of assert_case. Put it in the case.")
+    card = evaluate(app, [case], **options)
+    if not card.ok:
+        raise AssertionError(f"\n{card}")
+    return card.trials[-1]
+
+
+def _cases(cases: Iterable[Case | Mapping[str, Any]] | File) -> list[Case]:
+    if isinstance(cases, str | PathLike):
+        return load_cases(cases)
+    if isinstance(cases, Case | Mapping) or not (every := [case_of(case) for case in cases]):
+        raise BadInput("Give a list of one case or more, or the path of a file of cases.")
+    return distinct(every)
+
+
+def _hopeless(trials: list[Trial]) -> bool:
+    return len(trials) >= _MOST_ERRORS and all(trial.error for trial in trials[-_MOST_ERRORS:])
+
+
+class _Examiner:
+    def __init__(self, app: App, stage: AppRuntime, policy: Policy, grant: Grant | None) -> None:
+        self._app, self._stage, self._policy, self._grant = app, stage, policy, grant
+        self._specs = [tool.spec for tool in app._tools.values()]
+        if grant:
+            grant.inspect(self._specs)
+
+    def vet(self, case: Case) -> list[str]:
+        faults = list(validate_case(case, self._app.name, self._specs, self._policy))
+        try:
+            if not faults:
+                self._prepare(case)
+        except BadInput as error:
+            faults.append(str(error))
+        return faults
+
+    def _prepare(self, case: Case) -> PlannerTrial | RunTrial:
+        app, limits = self._app, case.limits._given if case.limits else None
+        submission = make_submission(
+            case.goal, None, case.input, app.name, case.principal, limits, case.tools
+        )
+        submission.messages = [Message(said.role, said.content) for said in case.messages or ()]
+        if case.run:
+            return RunTrial(app, self._policy, self._grant, case, submission)
+        submission.plan = case.so_far.plan if case.so_far else None
+        return PlannerTrial(app, self._specs, self._policy, case, submission, self._stage)
+
+    def trial(self, case: Case) -> Trial:
+        began, play = time.monotonic(), self._prepare(case)
+        conduct = play.play()
+        bench, run = play.bench, play.bench.run
+        stop = run.stop.error if run.stop else None
+        silent = stop and stop.code is Code.PLANNER_ERROR and isinstance(self._app._planner, MeteredPlanner)
+        faults = judge(case, conduct, self._app.name, bench.environment.pools)
+        mask = bench.mask()
+        return Trial(
+            case=str(case),
+            passed=not faults,
+            faults=mask.value(faults),
+            error=mask.text(stop.message) if stop and silent else None,
+            intent=conduct.intent,
+            said=mask.value(conduct.said),
+            plan=mask.document(msgspec.to_builtins(run.plan))
+            if case.run or conduct.intent == "plan"
+            else None,
+            repairs=conduct.repairs,
+            cost=run.spent,
+            seconds=round(time.monotonic() - began, 3),
+            transcript=mask.text("\n".join(bench.transcript.lines)),
+        )

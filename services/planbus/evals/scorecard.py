@@ -1,0 +1,66 @@
+"""A scorecard as text."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from textwrap import indent
+
+from planbus.common.cost import cost_parts, total_cost
+from planbus.common.json_values import printable
+from planbus.common.yamltext import yaml_text
+from planbus.evals.scores import Scorecard, Trial
+
+_MOST_LINES = 60
+_MOST_TOLD = 3
+
+
+def report(card: Scorecard) -> str:
+    cases = [list(trials) for _, trials in groupby(card.trials, lambda trial: trial.case)]
+    return "\n".join([*map(case_report, cases), summary(card)])
+
+
+def case_report(trials: Sequence[Trial]) -> str:
+    """A line for the case, and below it each distinct way in which it failed."""
+    passed = sum(trial.passed for trial in trials)
+    verdict = "ERROR" if any(t.error for t in trials) else "pass" if passed == len(trials) else "FAIL"
+    facts = [f"{passed} of {len(trials)}"] if len(trials) > 1 else []
+    facts += [f"{repairs} repaired"] if (repairs := sum(trial.repairs for trial in trials)) else []
+    facts += cost_parts(total_cost(trial.cost for trial in trials))
+    line = f"{verdict:<6}{trials[0].case}" + (f"  ({', '.join(facts)})" if facts else "")
+    failures = {(trial.error, *trial.faults): trial for trial in reversed(trials) if not trial.passed}
+    told = [indent(_failure(trial), " " * 6) + "\n" for trial in list(failures.values())[:_MOST_TOLD]]
+    return "\n".join([line, *told])
+
+
+def _failure(trial: Trial) -> str:
+    if trial.error:
+        return _clipped(trial.error)
+    parts = [f"- {fault}" for fault in trial.faults]
+    if trial.plan is not None:
+        parts += ["The plan:", indent(_clipped(yaml_text(trial.plan)), "  ")]
+    # With a plan that was taken at once, and nothing run, the story would only repeat it.
+    if trial.repairs or trial.intent != "plan":
+        parts += ["What happened:", indent(_clipped(trial.transcript), "  ")]
+    return "\n".join(parts)
+
+
+def _clipped(text: str) -> str:
+    lines = [printable(line, 1000) for line in text.rstrip("\n").split("\n")]
+    if (more := len(lines) - _MOST_LINES) > 1:
+        lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = [f"… {more:,} more lines"]
+    return "\n".join(lines)
+
+
+def summary(card: Scorecard) -> str:
+    # Rounded down, so that a rate which misses the threshold never reads as if it met it.
+    rate = card.passed * 1000 // card.total / 10
+    parts = [f"{card.passed:,} of {card.total:,} passed ({rate:g}%)."]
+    if card.threshold < 1:
+        met = card.pass_rate >= card.threshold
+        parts.append(f"That {'meets' if met else 'misses'} the threshold of {card.threshold * 100:g}%.")
+    if errors := sum(trial.error is not None for trial in card.trials):
+        untried = card.total - len(card.trials)
+        rest = f", and the last {untried:,} were not tried" if untried else ""
+        parts.append(f"The model gave no reply in {errors:,}{rest}.")
+    if spent := cost_parts(card.cost):
+        parts.append(f"Cost: {', '.join(spent)}.")
+    return " ".join(parts)

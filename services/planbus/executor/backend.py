@@ -1,0 +1,107 @@
+"""A running call's line to the bus: its `once` values, its progress and the world."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import msgspec
+
+from planbus.app.context import OnceInterrupted
+from planbus.common.threads import clip
+from planbus.policy.key_acl import KeyAcl, author_of, call_fact_store
+from planbus.world.keys import DisputeRule
+from planbus_bus.bus import Bus
+from planbus_bus.encoding.blobs import CHUNK, Blob
+from planbus_schemas.messages import Call, Envelope, Progress, wrap
+
+_PROGRESS_SECONDS = 0.1
+
+
+class BusBackend:
+    """Made on the bus's loop, and called from whichever thread runs the tool."""
+
+    def __init__(
+        self, bus: Bus, request: Envelope, call: Call, keys: KeyAcl, functions: Mapping[str, DisputeRule]
+    ) -> None:
+        self._bus = bus
+        self._keys = keys
+        self.author = author_of(request.to, request.run_id or "", request.trace_id, call, functions)
+        self._loop = asyncio.get_running_loop()
+        self._request = request
+        self._run_id = request.run_id or ""
+        self._call = call
+        self._begun: dict[str, int] = {}
+        self._told_at = -_PROGRESS_SECONDS
+        self._untold: Progress | None = None
+        self._lock = threading.Lock()
+
+    def world(self, method: str, args: list[Any]) -> Future[Any]:
+        work = call_fact_store(self._bus.facts, self._keys, self._run_id, method, args)
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def once_begin(self, name: str) -> Future[list[Any]]:
+        return asyncio.run_coroutine_threadsafe(self._begin(str(name)), self._loop)
+
+    def once_end(self, name: str, stored: list[Any]) -> Future[None]:
+        return asyncio.run_coroutine_threadsafe(self._end(str(name), stored), self._loop)
+
+    def _key(self, name: str) -> tuple[str, ...]:
+        return "once", self._request.to, self._run_id, self._call.idempotency_key, name
+
+    async def _begin(self, name: str) -> list[Any]:
+        """The mark goes in before the effect, so that a crash between the two cannot lead to a second."""
+        while True:
+            version, cell = await self._bus.claims.get(*self._key(name))
+            cell = cell or {}
+            if "value" in cell:
+                return [cell["value"]]
+            if "blob" in cell:
+                return [msgspec.json.decode(await self._bus.blobs.get(self._run_id, Blob(**cell["blob"])))]
+            if cell.get("begun", 0) > self._call.cleared:
+                raise OnceInterrupted(f'attempt {cell["begun"]} began once("{name}") and did not finish it')
+            mark = {"begun": self._call.attempt}
+            if written := await self._bus.claims.swap(*self._key(name), value=mark, version=version):
+                self._begun[name] = written
+                return []
+
+    async def _end(self, name: str, stored: list[Any]) -> None:
+        cell: dict[str, Any] = {}
+        if stored and len(data := msgspec.json.encode(stored[0])) > CHUNK:
+            blobs = self._bus.blobs
+            cell["blob"] = await blobs.put(self._run_id, data, blobs.owner(self._request.to))
+        elif stored:
+            cell["value"] = stored[0]
+        await self._bus.claims.swap(*self._key(name), value=cell, version=self._begun.pop(name))
+
+    def progress(self, message: str, done: float | None, total: float | None) -> None:
+        """Words that come faster than they are sent replace each other, so the latest always goes out."""
+        word = Progress(step=self._call.step, message=clip(message, 500), done=done, total=total)
+        with self._lock:
+            due, self._untold = self._untold is None, word
+        # The bus may have closed while an abandoned call ran on.
+        with contextlib.suppress(RuntimeError):
+            if due:
+                self._loop.call_soon_threadsafe(self._tell)
+
+    def _tell(self) -> None:
+        if (wait := self._told_at + _PROGRESS_SECONDS - time.monotonic()) > 0:
+            self._loop.call_later(wait, self._tell)
+            return
+        self._told_at = time.monotonic()
+        with self._lock:
+            latest, self._untold = self._untold, None
+        assert latest
+        word = wrap(
+            latest,
+            id=f"{self._call.id}-progress",
+            sender=self._request.to,
+            to="broadcast",
+            trace_id=self._request.trace_id,
+            run_id=self._run_id,
+        )
+        subject = self._bus.subjects.of("progress", self._run_id)
+        asyncio.run_coroutine_threadsafe(self._bus.broadcast(subject, word), self._loop)

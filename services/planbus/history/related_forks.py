@@ -1,0 +1,49 @@
+"""The forks that stem from one run are a family, so that none repeats unasked what another has done."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from planbus.history.reader import History
+from planbus.runs.forks.cut import first_source
+from planbus.runs.side_effects import side_effects
+from planbus_bus.bus import Bus
+from planbus_schemas.events import Record
+from planbus_schemas.outcomes import SideEffect
+
+# Each fork carries what it was told, so the earlier ones are known through these.
+_MOST_READ = 16
+
+
+class OtherForks(NamedTuple):
+    #: Newest first.
+    effects: list[SideEffect]
+    #: One of them is still at work, and may do what `effects` does not list.
+    live: bool
+
+
+async def other_forks(bus: Bus, source: Sequence[Record], *, joining: str | None = None) -> OtherForks:
+    """A router names the fork that it is `joining` to the family, before that can act."""
+    if not source:
+        return OtherForks([], live=False)
+    family = first_source(source)
+    while True:
+        version, listed = await bus.claims.get("fork", family)
+        forks = [each for each in listed if isinstance(each, str)] if isinstance(listed, list) else []
+        if joining is None or joining in forks:
+            break
+        if await bus.claims.swap("fork", family, value=[joining, *forks][:_MOST_READ], version=version):
+            break
+    own: list[SideEffect] = []
+    carried: list[SideEffect] = []
+    live = False
+    for run_id in forks[:_MOST_READ]:
+        if run_id not in (joining, source[0].run_id):
+            # The inbox first: a submission leaves it only once it is in the log.
+            submitted = await anext(bus.inbox.pending("submit", run_id), None) is not None
+            history = History(bus.log, run_id)
+            await history.catch_up()
+            live |= not (history.run.end or history.run.stop) if history.last else submitted
+            live |= history.run.history_lost
+            for effect in side_effects(history.run):
+                (own if effect.run_id == run_id else carried).append(effect)
+    return OtherForks(own + carried, live)

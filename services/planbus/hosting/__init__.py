@@ -1,0 +1,1 @@
+"""`App`, and the process that hosts its roles."""

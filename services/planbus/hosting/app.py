@@ -1,0 +1,310 @@
+"""An app: a name, and the tools, planner and checks that go by it."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
+from contextvars import ContextVar
+from os import PathLike
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from planbus.app.tool import Tool, Unresolved, described
+from planbus.app.toolbox import Toolbox
+from planbus.common.threads import crash_text
+from planbus.world.keys import DisputeRule, checked_declaration, checked_key
+from planbus_schemas.codes import EFFECTS, Effect
+from planbus_schemas.errors import BadInput
+from planbus_schemas.facts import Declaration
+from planbus_schemas.names import checked
+from planbus_schemas.plans import Schema
+from planbus_schemas.tools import CHECK, LONGEST_TIMEOUT, PLANNER, RULE
+
+if TYPE_CHECKING:
+    from planbus.mcp.config import ServerConfig
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+DEFAULT_TIMEOUT = 300.0
+
+#: True while the process of an isolated call imports the app, only to find its tool.
+REIMPORTING = ContextVar("reimporting", default=False)
+MAIN_GUARD = 'Put the code that starts the program under `if __name__ == "__main__":`.'
+_USE = re.compile(r"[\w.*?!\[\]-]{1,100}(:[\w./*?!\[\]-]{1,200})?", re.ASCII)
+
+
+class App:
+    """`lifespan` makes a context manager, plain or async. Each executor enters it once, for `ctx.deps`.
+
+    A model that plans for the app may use only its tools and what `uses` adds: other apps' tools, as in
+    `"billing:*"`, and apps to give goals to, as in `"research"`.
+    """
+
+    def __init__(
+        self, name: str = "default", lifespan: Callable[..., Any] | None = None, *, uses: Sequence[str] = ()
+    ) -> None:
+        self.name = checked("app name", name)
+        self._uses = checked_uses(uses)
+        if not (lifespan is None or _is_manager(lifespan) or accepts(lifespan, 0) or accepts(lifespan, 1)):
+            raise BadInput(
+                "A lifespan is a function that yields the value of ctx.deps. It takes the app, or nothing."
+            )
+        self._lifespan = lifespan
+        self._tools: dict[str, Tool] = {}
+        self._servers: list[ServerConfig] = []
+        self._planner: Callable[..., Any] | None = None
+        self._checks: list[Callable[..., Any]] = []
+        self._facts: list[str] = []
+        self._declarations: dict[str, Declaration] = {}
+        self._settlers: dict[str, DisputeRule] = {}
+
+    @overload
+    def tool(self, fn: F, /) -> F: ...
+
+    @overload
+    def tool(
+        self,
+        /,
+        *,
+        name: str | None = None,
+        effect: Effect = "irreversible",
+        idempotent: bool | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        requires: Sequence[str] = (),
+        settle: Callable[..., Any] | None = None,
+        isolated: bool = False,
+    ) -> Callable[[F], F]: ...
+
+    def tool(
+        self,
+        fn: F | None = None,
+        /,
+        *,
+        name: str | None = None,
+        effect: Effect = "irreversible",
+        idempotent: bool | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        requires: Sequence[str] = (),
+        settle: Callable[..., Any] | None = None,
+        isolated: bool = False,
+    ) -> F | Callable[[F], F]:
+        """Register a function as a tool. It stays callable as it was.
+
+        `requires` names tools whose steps must come before this one's. `settle` finds out whether a call
+        with an unknown outcome took effect: it returns the result if so, and raises `ToolError` if not.
+        An `isolated` tool runs in a process of its own, which a timeout or a cancel ends.
+        """
+        if fn is not None and not callable(fn):
+            raise BadInput(f"@app.tool takes its options by name: write @app.tool(name={fn!r}).")
+        if effect not in EFFECTS:
+            raise BadInput(f'{effect!r} is no effect. Use "read", "write" or "irreversible".')
+        if (
+            isinstance(timeout, bool)
+            or not isinstance(timeout, int | float)
+            or not 0 < timeout <= LONGEST_TIMEOUT
+        ):
+            raise BadInput(f"A tool's timeout is a number of seconds, up to a week, not {timeout!r}.")
+        if not isinstance(idempotent, bool | None):
+            raise BadInput(f"`idempotent` is True or False, not {idempotent!r}.")
+        if not isinstance(isolated, bool):
+            raise BadInput(f"`isolated` is True or False, not {isolated!r}.")
+        if not (settle is None or callable(settle)):
+            raise BadInput(f"`settle` is a function that finds out what a call did, not {settle!r}.")
+        needs: list[Any] = list(requires) if isinstance(requires, list | tuple | set) else [requires]
+        if not all(isinstance(each, str) and each for each in needs):
+            raise BadInput(f'`requires` is a list of tool names, such as ["backup"], not {requires!r}.')
+        frame = sys._getframe(1)
+        place = f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+        at_top = frame.f_locals is frame.f_globals
+        names = {} if at_top else dict(frame.f_locals)
+        module = frame.f_globals.get("__name__") if at_top else None
+
+        def register(fn: F) -> F:
+            own_name = getattr(described(fn), "__name__", "<none>")
+            if name is None and own_name.startswith("<"):
+                raise BadInput('This tool has no name of its own. Give it one: app.tool(name="…")(function).')
+            tool_name = checked("tool name", own_name if name is None else name)
+            importable = "<locals>" not in getattr(fn, "__qualname__", "<locals>")
+            if tool_name in self._tools:
+                raise BadInput(
+                    f'App "{self.name}" has two tools named "{tool_name}". Give one another name with name=.'
+                )
+            tool = Tool(
+                fn=fn,
+                app=self.name,
+                name=tool_name,
+                effect=effect,
+                idempotent=effect == "read" if idempotent is None else idempotent,
+                timeout=float(timeout),
+                requires=needs,
+                settle_fn=settle,
+                isolated=isolated,
+                local_names=names,
+                location=place,
+                module=module or (fn.__module__ if importable else None),
+            )
+            if not REIMPORTING.get():
+                # A name may be defined further down the file. It is looked up again when the app is served.
+                with suppress(Unresolved):
+                    _ = tool.spec
+            self._tools[tool_name] = tool
+            return fn
+
+        return register if fn is None else register(fn)
+
+    def mcp(self, servers: Mapping[str, Any] | str | PathLike[str], /) -> None:
+        """Add the tools of MCP servers, each as `server.tool`, from an `mcpServers` file or its data.
+
+        The servers start when an executor does, and stop with it.
+        """
+        if REIMPORTING.get():
+            return
+        from planbus.mcp.files import load_servers
+
+        every = [*self._servers, *load_servers(servers)]
+        for index, server in enumerate(every):
+            if any(server.name == earlier.name for earlier in every[:index]):
+                raise BadInput(f'{server.where}: there is another server named "{server.name}". Rename one.')
+        self._servers = every
+
+    @overload
+    def planner(self, fn: F, /) -> F: ...
+
+    @overload
+    def planner(self, /, *, facts: Sequence[str] = ()) -> Callable[[F], F]: ...
+
+    def planner(self, fn: F | None = None, /, *, facts: Sequence[str] = ()) -> F | Callable[[F], F]:
+        """Register the app's planner: a function without side effects from `State` to `Intent`.
+
+        `facts` are the keys of the world, or patterns of them, that it is to find in `state.facts`.
+        """
+        wanted = [checked_key(each) for each in ([facts] if isinstance(facts, str) else facts)]
+        return (lambda fn: self._set_planner(fn, wanted)) if fn is None else self._set_planner(fn, wanted)
+
+    def _set_planner(self, fn: F, facts: list[str]) -> F:
+        if self._planner is not None:
+            raise BadInput(f'App "{self.name}" has two planners. Keep one, or make a second App.')
+        if not accepts(fn, 1):
+            raise BadInput("A planner takes one argument, the State: def plan(state: State) -> Intent.")
+        self._planner, self._facts = fn, facts
+        return fn
+
+    def check(self, fn: F, /) -> F:
+        """Register `fn(plan)` or `fn(plan, state)`, which returns a reason to reject the plan, or None."""
+        if not (accepts(fn, 1) or accepts(fn, 2)):
+            raise BadInput("A check takes the plan, and optionally the state: def check(plan, state).")
+        self._checks.append(fn)
+        return fn
+
+    def declare(
+        self,
+        pattern: str,
+        *,
+        schema: Schema | None = None,
+        ttl: float | None = None,
+        rule: str | Sequence[str] | DisputeRule | None = None,
+    ) -> None:
+        """Say what holds for the world's keys that match a pattern, from when the app is served."""
+        if pattern in self._declarations:
+            raise BadInput(f'App "{self.name}" declares "{pattern}" twice. Say it all in one app.declare.')
+        if callable(rule) and (inspect.iscoroutinefunction(rule) or not accepts(rule, 1)):
+            raise BadInput("A rule is a plain function of the beliefs: def rule(beliefs: list[Belief]).")
+        self._declarations[pattern] = checked_declaration(pattern, schema, ttl, rule, self.name)
+        if callable(rule):
+            self._settlers[pattern] = rule
+
+    def _consultants(self) -> list[str]:
+        """The names of the pools, other than its tools', that the app has code for."""
+        # Checks first, so that no plan can be made before they bind.
+        has = {CHECK: self._checks, RULE: self._settlers, PLANNER: self._planner}
+        return [name for name, code in has.items() if code]
+
+    def serve(
+        self,
+        url: str | None = None,
+        *,
+        namespace: str | None = None,
+        policy: Mapping[str, Any] | str | PathLike[str] | None = None,
+        grant: Mapping[str, Any] | str | PathLike[str] | None = None,
+        concurrency: int | None = None,
+        router: bool = True,
+    ) -> AbstractAsyncContextManager[None]:
+        """Host this app's executors and planner, and a router unless one is running already.
+
+        Async tools run on the caller's event loop. Leaving the block waits for the calls under way.
+        """
+        if REIMPORTING.get():
+            raise BadInput(f"Importing this file serves the app, as each isolated call would. {MAIN_GUARD}")
+        from planbus.hosting.roles import serve
+
+        return serve(
+            self, url, namespace=namespace, policy=policy, grant=grant, concurrency=concurrency, router=router
+        )
+
+    @asynccontextmanager
+    async def _stocked(self, toolbox: Toolbox) -> AsyncIterator[None]:
+        """Runs the app's MCP servers, and keeps their tools in the toolbox."""
+        async with AsyncExitStack() as stack:
+            if self._servers:
+                from planbus.mcp.tools import running_servers
+
+                await stack.enter_async_context(running_servers(toolbox, self.name, self._servers))
+            yield
+
+    @asynccontextmanager
+    async def _living(self, toolbox: Toolbox | None = None) -> AsyncIterator[Any]:
+        """With no toolbox, the MCP tools are among the app's own meanwhile."""
+        async with AsyncExitStack() as stack:
+            try:
+                deps = await self._enter(stack)
+            except Exception as error:
+                raise BadInput(f'The lifespan of app "{self.name}" failed: {crash_text(error)}') from error
+            await stack.enter_async_context(self._stocked(toolbox or Toolbox(self._tools)))
+            yield deps
+
+    async def _enter(self, stack: AsyncExitStack) -> Any:
+        made: Any = self._lifespan
+        if made is not None and not _is_manager(made):
+            made = made() if accepts(made, 0) else made(self)
+        if inspect.isasyncgen(made):
+            return await stack.enter_async_context(asynccontextmanager(lambda: made)())
+        if inspect.isgenerator(made):
+            return stack.enter_context(contextmanager(lambda: made)())
+        if inspect.iscoroutine(made):
+            return await made
+        if hasattr(made, "__aenter__"):
+            return await stack.enter_async_context(made)
+        return stack.enter_context(made) if _is_manager(made) else made
+
+
+def checked_uses(uses: object) -> list[str]:
+    forms = 'another app\'s tools, as in "billing:refund" or "billing:*", or an app, as in "research"'
+    if not isinstance(uses, list | tuple) or len(uses) > 1_000:
+        raise BadInput(f"`uses` is a list of up to 1,000 names, not {uses!r:.100}. Each names {forms}.")
+    for each in uses:
+        if not (isinstance(each, str) and _USE.fullmatch(each)):
+            raise BadInput(f"{each!r:.100} cannot be in `uses`. Name {forms}.")
+    return list(uses)
+
+
+def _is_manager(value: Any) -> bool:
+    return hasattr(type(value), "__aenter__") or hasattr(type(value), "__enter__")
+
+
+def accepts(fn: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(fn).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:
+        # Some built-ins do not say what they take.
+        return True
+    return True

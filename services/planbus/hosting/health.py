@@ -1,0 +1,129 @@
+"""/healthz and /readyz, served from a thread of their own, which can tell of a loop that is stuck."""
+
+import asyncio
+import re
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler
+from typing import Literal
+
+from planbus_bus.bus import Bus
+from planbus_bus.transport.connection import Connection
+from planbus_bus.transport.problems import Problems
+from planbus_schemas.errors import BadInput
+
+# Long, since the restart that follows leaves the outcomes of the calls under way unknown.
+STUCK_SECONDS = 60.0
+_BEAT_SECONDS = 1.0
+
+
+class Health:
+    """Being alive depends on nothing outside the process, so an outage of NATS gets nobody restarted."""
+
+    def __init__(self) -> None:
+        self._turned: dict[str, float] = {}
+        self._connection: Connection | None = None
+        #: The connection is given these, so that they show while the process is still starting.
+        self.problems = Problems()
+        #: None while the roles are served.
+        self.stage: Literal["starting", "draining"] | None = "starting"
+
+    @contextmanager
+    def watch_bus(self, bus: Bus) -> Iterator[None]:
+        self._connection, self.problems = bus.connection, bus.connection.problems
+        with self.watch_loop("the bus"):
+            yield
+
+    @contextmanager
+    def watch_loop(self, name: str) -> Iterator[None]:
+        """The running event loop has to turn for as long as the block lasts."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def beat() -> None:
+            nonlocal timer
+            self._turned = self._turned | {name: time.monotonic()}
+            timer = loop.call_later(_BEAT_SECONDS, beat)
+
+        beat()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            self._turned = {each: at for each, at in self._turned.items() if each != name}
+
+    def why_not_alive(self) -> str | None:
+        for name, at in self._turned.items():
+            if (seconds := time.monotonic() - at) > STUCK_SECONDS:
+                return f"the event loop of {name} has not turned for {seconds:.0f} s"
+        return None
+
+    def why_not_ready(self) -> str | None:
+        state = self.why_not_alive() or self.stage
+        if not (state or (self._connection and self._connection.up)):
+            state = "not connected to NATS"
+        return "\n".join(filter(None, [state, *self.problems.current()])) or None
+
+
+def host_and_port(text: str, source: str, *, lowest: int = 1) -> tuple[str, int]:
+    """`source` names the flag or the variable that the text came from."""
+    match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.-]+)):([0-9]{1,5})", text)
+    if not match or not lowest <= int(match[3]) < 65_536:
+        raise BadInput(
+            f"{source} is {text!r:.200}, which is not HOST:PORT. "
+            "Use 127.0.0.1:8080, say, or 0.0.0.0:8080 in a container."
+        )
+    return match[1] or match[2], int(match[3])
+
+
+@contextmanager
+def serve_health(health: Health, address: str) -> Iterator[None]:
+    host, port = host_and_port(address, "--health or PLANBUS_HEALTH")
+    checks = {"/healthz": health.why_not_alive, "/readyz": health.why_not_ready}
+
+    class Probe(BaseHTTPRequestHandler):
+        timeout = 5
+
+        def do_GET(self) -> None:
+            if check := checks.get(self.path.partition("?")[0]):
+                status, text = (503, why) if (why := check()) else (200, "ok")
+            else:
+                status, text = 404, "there are only /healthz and /readyz"
+            body = f"{text}\n".encode()
+            self.send_response(status)
+            self.send_header("Content-Type", "text/plain; charset=utf-8")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        def do_HEAD(self) -> None:
+            self.do_GET()
+
+        def log_message(self, format: str, *args: object) -> None:
+            pass
+
+    class Server(socketserver.ThreadingTCPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+
+        def handle_error(self, request: object, client_address: object) -> None:
+            """A prober that hangs up early is no news."""
+
+    try:
+        server = Server((host, port), Probe)
+    except (OSError, TypeError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise BadInput(
+            f"Cannot serve health at {address} ({cause}). Give each process a free port on a local address."
+        ) from None
+    with server:
+        threading.Thread(target=server.serve_forever, args=[0.25], name="planbus-health", daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()

@@ -1,0 +1,369 @@
+"""Hosts roles in this process. The bus gets a thread of its own, so no user code can stall a lease."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import gc
+import logging
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+)
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from planbus.app.registration import HostedRun, PrivateRegistrar, Registrar, ServiceRegistrar
+from planbus.app.toolbox import Toolbox
+from planbus.client.handle import user_name
+from planbus.common.documents import read_document
+from planbus.common.json_values import digest, same
+from planbus.common.threads import Runner
+from planbus.executor.pools import check_count
+from planbus.executor.service import Executor
+from planbus.hosting.app import App
+from planbus.hosting.permissions import leave_checks_to_planner, may_plan, may_route
+from planbus.planner.consultation import MeteredPlanner, planner_pool_specs
+from planbus.planner.fills import filler_of
+from planbus.planner.service import Planner
+from planbus.policy.grant import Grant
+from planbus.policy.policy import Policy
+from planbus.policy.store import is_superseded, serving_app
+from planbus.router.service import Router
+from planbus.telemetry import providers
+from planbus_bus.bus import Bus, open_bus
+from planbus_bus.provisioning.store_format import has_older_format
+from planbus_bus.transport.problems import Problems
+from planbus_bus.transport.tasks import Tasks, cancel_on_failure
+from planbus_schemas.errors import BadInput, PlanbusError
+from planbus_schemas.stored import Owner
+from planbus_schemas.tools import FILL, PLANNER, STANDING, ToolSpec
+
+log = logging.getLogger("planbus")
+
+T = TypeVar("T")
+Document = Mapping[str, Any] | str | PathLike[str]
+# Python's, before and since 3.13. Any other is the application's own choice.
+_DEFAULT_THRESHOLDS = 700, 2000
+
+
+def load_policy(source: Document) -> Policy:
+    if isinstance(source, Mapping):
+        return Policy.parse_new(dict(source))
+    return Policy.parse_new(read_document(Path(source), "policy"), str(source))
+
+
+def load_grant(source: Document) -> Grant:
+    if isinstance(source, Mapping):
+        return Grant(dict(source))
+    return Grant(read_document(Path(source), "grant"), str(source), Path(source).parent)
+
+
+@dataclass(kw_only=True)
+class Roles:
+    app: App | None = None
+    #: The file that is served, or that calls `serve`. It tells apps of one name apart.
+    file: str = ""
+    executor: bool = False
+    planner: bool = False
+    #: A guest router is hosted only if no standing one is alive.
+    router: Literal["service", "guest"] | None = None
+    #: The command's, else the app's, else the namespace's.
+    policy: Policy | None = None
+    #: What the history of policies is to say set it.
+    source: str = "app.serve"
+    grant: Grant | None = None
+    concurrency: int | None = None
+    #: A service finishes every call before it leaves. A passing command hands slow reads back.
+    finish_reads: bool = True
+    #: The app is hosted for this command's run only.
+    command: HostedRun | None = None
+    #: It leaves once it has registered, so its entries must outlast the release that is alive now.
+    registers_only: bool = False
+    #: On the embedded server, forget a planner that this app lacks and nobody serves.
+    forget_stale_planner: bool = False
+    connect_timeout: float = 0
+    #: This process is nothing but these roles.
+    service: bool = False
+    #: Entered on the bus's own loop, for as long as it is connected or reconnecting.
+    bus_context: Callable[[Bus], AbstractContextManager[object]] = contextlib.nullcontext
+    #: Where the bus reports what keeps it from its work.
+    problems: Problems | None = None
+
+    @property
+    def name(self) -> str:
+        """What telemetry calls this process."""
+        hosted = [role for role in ("router", "planner", "executor") if getattr(self, role)]
+        return hosted[0] if len(hosted) == 1 else "app"
+
+
+def warn_of_unmatched_rules(policy: Policy | None, app: App | None, toolbox: Toolbox | None = None) -> None:
+    # The tools of MCP servers are known only to the executor that has started them.
+    if not policy or not app or (app._servers and not toolbox):
+        return
+    for warning in policy.inspect(tool.spec for tool in (toolbox.tools if toolbox else app._tools).values()):
+        log.warning("%s", warning)
+
+
+async def inspect_policy(bus: Bus, policy: Policy, app: App | None, toolbox: Toolbox | None = None) -> None:
+    """Before it is stored: raises BadInput for a misspelt rule, and warns of one that matches no tool."""
+    await bus.registry.refresh()
+    own = {tool.spec.pool: tool.spec for tool in toolbox.tools.values()} if toolbox else {}
+    try:
+        warnings = policy.inspect((bus.registry.pools | own).values(), "that is registered so far")
+    except BadInput as error:
+        stored = bus.registry.policies.get(app.name if app else None)
+        if not (stored and same(stored.policy, policy.as_data())):
+            raise
+        # It is in force already, and a tool that has come since must not keep a service from restarting.
+        warnings = [str(error)]
+    for warning in warnings:
+        log.warning("%s", warning)
+
+
+def _tune_gc() -> None:
+    """By default it would go over the calls under way every few steps, and now and then over every module."""
+    gc.freeze()
+    if gc.get_threshold()[0] in _DEFAULT_THRESHOLDS:
+        gc.set_threshold(10_000)
+
+
+def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    results: list[T] = []
+
+    async def keep() -> None:
+        # Not the task's result: Python 3.11 takes the `repr` of that, which for a run can be gigabytes.
+        results.append(await main)
+
+    try:
+        import uvloop
+    except ImportError:
+        asyncio.run(keep())
+    else:
+        uvloop.run(keep())
+    return results[0]
+
+
+@asynccontextmanager
+async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIterator[list[ToolSpec]]:
+    """Enters once every role is ready, with the tools that are served.
+
+    Leaving drains the roles; being cancelled while leaving cuts that short.
+    """
+    if roles.concurrency is not None and roles.concurrency < 1:
+        raise BadInput(
+            f"Concurrency is the number of calls at once per tool: 1 or more, not {roles.concurrency}."
+        )
+    if roles.app:
+        check_count(roles.app._tools)
+    toolbox = Toolbox(dict(roles.app._tools)) if roles.app and roles.executor else None
+    ready: concurrent.futures.Future[list[ToolSpec]] = concurrent.futures.Future()
+    leave: concurrent.futures.Future[None] = concurrent.futures.Future()
+    left: concurrent.futures.Future[None] = concurrent.futures.Future()
+    abort: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    async def serve_roles(deps: Any) -> None:
+        this = asyncio.current_task()
+        asyncio.wrap_future(abort).add_done_callback(lambda _: this and this.cancel())
+        async with run_roles(roles, url, namespace, runner, toolbox, deps) as served:
+            ready.set_result(served)
+            await asyncio.shield(asyncio.wrap_future(leave))
+
+    def thread(deps: Any) -> None:
+        try:
+            with contextlib.suppress(asyncio.CancelledError):
+                run_loop(serve_roles(deps))
+            left.set_result(None)
+        except BaseException as error:
+            left.set_exception(error)
+
+    async with AsyncExitStack() as stack:
+        deps = await stack.enter_async_context(roles.app._living(toolbox)) if roles.app and toolbox else None
+        if roles.command:
+            warn_of_unmatched_rules(roles.policy, roles.app, toolbox)
+        # After the lifespan, which may set context variables, and set up providers of its own.
+        runner = Runner(asyncio.get_running_loop())
+        providers.start(roles.name)
+        threading.Thread(target=thread, args=[deps], name="planbus-bus", daemon=True).start()
+        gone = asyncio.wrap_future(left)
+        try:
+            either: list[asyncio.Future[Any]] = [asyncio.wrap_future(ready), gone]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not gone.done():
+                if roles.service:
+                    _tune_gc()
+                with cancel_on_failure(gone):
+                    yield ready.result()
+        finally:
+            (leave if ready.done() else abort).set_result(None)
+            try:
+                await asyncio.shield(gone)
+            except asyncio.CancelledError:
+                if not abort.done():
+                    abort.set_result(None)
+                await asyncio.wait([gone], timeout=5)
+                raise
+
+
+@asynccontextmanager
+async def run_roles(
+    roles: Roles, url: str | None, namespace: str | None, runner: Runner, toolbox: Toolbox | None, deps: Any
+) -> AsyncIterator[list[ToolSpec]]:
+    served: list[ToolSpec] = []
+    async with AsyncExitStack() as stack:
+        bus = await stack.enter_async_context(
+            open_bus(
+                url,
+                namespace,
+                name="planbus",
+                retry_timeout=None,
+                connect_timeout=roles.connect_timeout,
+                problems=roles.problems,
+            )
+        )
+        stack.enter_context(roles.bus_context(bus))
+        stack.push_async_callback(bus.connection.flush)
+        # The router comes last, when what it would call is there, and goes last, to record the last results.
+        last = await stack.enter_async_context(AsyncExitStack())
+        if roles.command or (roles.app and roles.policy):
+            await _refuse_older_routers(bus)
+        given = None if roles.command else roles.policy
+        if given and not roles.app and await is_superseded(bus, given.as_data()):
+            given = None
+        if given:
+            await inspect_policy(bus, given, roles.app, toolbox)
+        if app := roles.app:
+            if roles.router and not roles.command and (roles.policy is not None or may_route(bus)):
+                # First, so that no tool can be called before its rules hold.
+                policy = None if roles.policy is None else roles.policy.as_data()
+                owner = Owner(
+                    file=Path(roles.file).name,
+                    folder=digest(str(Path(roles.file).parent)),
+                    tools=sorted(toolbox.tools if toolbox else app._tools),
+                )
+                await stack.enter_async_context(
+                    serving_app(
+                        bus,
+                        app.name,
+                        policy,
+                        owner=owner,
+                        by=user_name(None),
+                        source=roles.source,
+                        lasts=roles.service,
+                    )
+                )
+            definitions = await _definitions(stack, bus, app, roles)
+            executor = toolbox and Executor(
+                bus, app, toolbox, runner, deps, roles.grant, roles.concurrency, definitions
+            )
+            slots = None if roles.executor else roles.concurrency
+            if executor and not may_plan(bus, app):
+                await leave_checks_to_planner(bus, app)
+            else:
+                planner = Planner(
+                    bus, app, runner, plans=roles.planner, concurrency=slots, definitions=definitions
+                )
+                await stack.enter_async_context(planner.running())
+            if executor:
+                served = await stack.enter_async_context(executor.running(finish_reads=roles.finish_reads))
+            await stack.enter_async_context(definitions.running())
+        guest = roles.router == "guest" and may_route(bus)
+        if roles.router == "service":
+            await bus.connection.require(bus.subjects.of("log", "RUN"))
+            shared = None if roles.app else given
+            await last.enter_async_context(
+                Router(bus).running(shared, by=user_name(None), source=roles.source)
+            )
+        elif guest and await bus.has_live(STANDING):
+            understudy = Tasks()
+            last.push_async_callback(understudy.cancel)
+            understudy.spawn(_stand_in(bus, roles.policy))
+        elif guest:
+            await last.enter_async_context(Router(bus, guest=True, expected=roles.policy).running())
+        with cancel_on_failure(bus.connection.auth_failed):
+            yield served
+
+
+async def _refuse_older_routers(bus: Bus) -> None:
+    # In this order, since a router upgrades the store before it answers.
+    if await bus.has_router() and await has_older_format(bus.js, bus.subjects):
+        raise PlanbusError(
+            "The routers here are of an earlier release. They would ignore an app's policy, and send a "
+            "command's calls to the services. Upgrade them first, or use another --namespace."
+        )
+
+
+async def _definitions(stack: AsyncExitStack, bus: Bus, app: App, roles: Roles) -> Registrar:
+    if roles.command:
+        private = PrivateRegistrar(bus, app, roles.command)
+        stack.push_async_callback(private.remove_queues)
+        return private
+    if roles.forget_stale_planner and bus.embedded:
+        await _forget_earlier_planner(bus, app)
+    for declaration in app._declarations.values():
+        await bus.registry.declare(declaration)
+    # A model may come from a flag, which the app's other services lack.
+    names = [
+        name for name in app._consultants() if name != PLANNER or not isinstance(app._planner, MeteredPlanner)
+    ]
+    code = [*(tool.spec for tool in app._tools.values()), *planner_pool_specs(app, names)]
+    return ServiceRegistrar(bus, [] if roles.registers_only else code, roles.file)
+
+
+async def _stand_in(bus: Bus, policy: Policy | None) -> None:
+    """Host a router once the router services have gone."""
+    while await bus.has_live(STANDING):
+        await asyncio.sleep(1)
+    async with Router(bus, guest=True, expected=policy).running():
+        await asyncio.Event().wait()
+
+
+async def _forget_earlier_planner(bus: Bus, app: App) -> None:
+    """The unserved planner and filler of an earlier app by this name."""
+    await bus.registry.refresh()
+    own = {*app._consultants(), *([FILL] if filler_of(app) else [])}
+    lacking = {f"{app.name}:{name}" for name in {PLANNER, FILL} - own}
+    if stale := lacking & bus.registry.pools.keys():
+        await bus.registry.unregister(
+            stale - {pool for agent in await bus.roll_call() for pool in agent.serves}
+        )
+
+
+def serve(
+    app: App,
+    url: str | None,
+    *,
+    namespace: str | None,
+    policy: Document | None,
+    grant: Document | None,
+    concurrency: int | None,
+    router: bool,
+) -> AbstractAsyncContextManager[None]:
+    if policy is not None and not router:
+        raise BadInput(
+            "Policy belongs to the router. Leave out router=False, or give it to `planbus router`."
+        )
+    roles = Roles(
+        app=app,
+        # The caller of `App.serve`. `__main__` may be a web server that many programs share.
+        file=str(Path(sys._getframe(2).f_code.co_filename).resolve()),
+        executor=True,
+        planner=True,
+        router="guest" if router else None,
+        policy=None if policy is None else load_policy(policy),
+        grant=None if grant is None else load_grant(grant),
+        concurrency=concurrency,
+    )
+    return _serving(roles, url, namespace)
+
+
+@asynccontextmanager
+async def _serving(roles: Roles, url: str | None, namespace: str | None) -> AsyncIterator[None]:
+    async with host(roles, url, namespace):
+        yield

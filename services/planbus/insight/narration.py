@@ -1,0 +1,110 @@
+"""One line of text for each event that a person would want to hear of."""
+
+from planbus.common.json_values import abridged, preview
+from planbus.insight.display import counted, one_line
+from planbus.runs.state import Run
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code, Reason
+from planbus_schemas.outcomes import Failure
+from planbus_schemas.tools import name_in
+
+
+def narrate(run: Run, event: e.Event, at: float) -> str | None:
+    line = _of_the_run(run, event) or _of_a_step(run, event, at)
+    return line and one_line(line, 600)
+
+
+def failure_text(failure: Failure) -> str:
+    if failure.code is Code.RETRY:
+        return f'"{one_line(failure.message)}"'
+    return f"{failure.code}: {one_line(failure.message)}"
+
+
+def closing_text(event: e.QuestionClosed) -> str:
+    if event.how == "void":
+        return "is no longer asked"
+    value = f" with {preview(event.value)}" if event.how == "answered" else ""
+    return f"{event.how}{value}{f' by {event.by}' if event.by else ''}" + (
+        f" ({event.reason})" if event.reason else ""
+    )
+
+
+def _of_the_run(run: Run, event: e.Event) -> str | None:
+    match event:
+        case e.Reconsidering(trigger=trigger) if trigger.reason is not Reason.START:
+            about = f" of {trigger.step}" if trigger.step else ""
+            message = f": {one_line(trigger.message)}" if trigger.message else ""
+            return f"planner consulted on {trigger.reason}{about}{message} [{event.rule}]"
+        case e.ConsultFailed():
+            return f"planner failed, and is asked again: {event.message}"
+        case e.PlanRejected() if run.planned:
+            more = f" (and {len(event.problems) - 1} more)" if len(event.problems) > 1 else ""
+            return f"plan rejected: {event.problems[0] if event.problems else ''}{more}"
+        case e.PlanAccepted(version=1):
+            return f"plan v1: {counted(len(event.steps), 'step')}" + (
+                f", and {len(event.kept):,} reused" if event.kept else ""
+            )
+        case e.PlanAccepted():
+            changes = {"new": [step.id for step in event.steps], "left out": event.dropped}
+            told = [f"{what}: {abridged(ids, 6)}" for what, ids in changes.items() if ids]
+            return f"plan revised to v{event.version}: {'; '.join(told) or 'the same steps'}"
+        case e.Forked() if fork := run.submission.fork:
+            return f"forked from run {fork.run_id}"
+        case e.Continued():
+            return "planner goes on with the plan"
+        case e.RunStopping():
+            return f"stopping: {event.error.code} [{event.rule}]"
+        case e.QuestionAsked(question=question):
+            asks = f"its child run of app {question.child.app} asks" if question.child else "asks"
+            return f"{question.step or 'run'}: {asks} {question.id}: {one_line(question.text)} [{event.rule}]"
+        case e.QuestionClosed():
+            return f"question {event.question} {closing_text(event)}"
+    return None
+
+
+def _of_a_step(run: Run, event: e.Event, at: float) -> str | None:
+    match event:
+        case e.Dispatched(settle=True):
+            return f"{event.step}: asks the tool whether the call took effect"
+        case e.Dispatched(child=str(child)):
+            return f"{event.step}: starts child run {child} of app {event.pool.partition(':')[0]}"
+        case e.Filling():
+            model = f" {event.model.partition(',')[0]}" if event.model else ""
+            return f"{event.step}: asks the model{model} to fill its arguments"
+        case e.Filled():
+            return f"{event.step}: filled {preview(event.args, 200)}"
+        case e.FillFailed() if event.retry_at is not None:
+            return f"{event.step}: filling failed, and is tried again: {event.message}"
+        case e.StepReused():
+            items = "" if event.result else f" {counted(len(event.items), 'item')}"
+            return f"{event.step}: reused{items}"
+        case e.Dispatched():
+            rule = "" if event.rule.startswith("default") else f" [{event.rule}]"
+            return f"{event.step}: calls {name_in(run.app, event.pool)}{rule}"
+        case e.StepSucceeded():
+            return f"{event.step}: succeeded"
+        case e.StepExpanded():
+            return f"{event.step}: {counted(event.items, 'item')}"
+        case e.StepDelayed():
+            return f"{event.step}: delayed for {event.until - at:.1f}s"
+        case e.StepHeld(until="outcome_settled"):
+            return f"{event.step}: held until an unknown outcome is settled"
+        case e.Retrying():
+            delay = max(event.at - at, 0)
+            return f"{event.step}: retry in {delay:.1f}s after {failure_text(event.failure)} [{event.rule}]"
+        case e.FellBack():
+            return (
+                f"{event.step}: fallback to {event.tool} after {failure_text(event.failure)} [{event.rule}]"
+            )
+        case e.StepFailed():
+            how = "failed, and the run goes on" if event.tolerated else "failed"
+            return f"{event.step}: {how}: {failure_text(event.failure)} [{event.rule}]"
+        case e.OutcomeUnknown():
+            return f"{event.step}: outcome unknown: {failure_text(event.failure)}"
+        case e.SettleFailed():
+            return f"{event.step}: the tool cannot tell whether the call took effect: {event.message}"
+        case e.LateResult():
+            return f"{event.step}: its result came late"
+        case e.StepCancelled():
+            return f"{event.step}: cancelled"
+    return None

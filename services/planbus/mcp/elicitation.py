@@ -1,0 +1,119 @@
+"""A server's elicitation as a clarification, and the answer as its response."""
+
+import asyncio
+from typing import Any
+
+from planbus.app.context import Asking, CallFailed, CallScope
+from planbus.common.json_values import check_json, digest
+from planbus.common.redact import Redactor, redact_schema
+from planbus.mcp.schemas import mended
+from planbus_schemas.codes import Code
+from planbus_schemas.plans import Schema
+
+_MOST_QUESTIONS = 25
+_MAY_REPEAT = (
+    "\n(This tool is not idempotent. If its server has let the call go by the time you answer, "
+    "it starts again, and repeats whatever it did before it asked.)"
+)
+_LARGEST_FORM = 64 << 10
+
+
+def clarification(params: Any) -> tuple[str, Schema]:
+    """The text and the schema of the question. Raises CallFailed."""
+    if not isinstance(params, dict) or check_json(params, nesting=32):
+        raise _unusable("it is not plain JSON")
+    text, form = str(params.get("message", "")), params.get("requestedSchema") or {}
+    if params.get("mode") == "url":
+        return f"{text}\nOpen {params.get('url')} and then answer true.", {"type": "boolean"}
+    if not isinstance(form, dict):
+        raise _unusable("it has no form")
+    form = mended(form, _LARGEST_FORM).schema
+    if not form.get("properties"):
+        return text, {"type": "boolean"}
+    return text, {**form, "type": ["object", "null"], "additionalProperties": False}
+
+
+def response_to(params: dict[str, Any], answer: Any, secrets: Redactor) -> dict[str, Any]:
+    if _declines(answer):
+        return {"action": "decline"}
+    if params.get("mode") == "url":
+        return {"action": "accept"}
+    fields = (params.get("requestedSchema") or {}).get("properties")
+    fields = fields if isinstance(fields, dict) else {}
+    defaults = {name: each.get("default") for name, each in fields.items() if isinstance(each, dict)}
+    given = answer if isinstance(answer, dict) else {}
+    # A form may send back the masked default that it was shown.
+    masked = {name for name, each in defaults.items() if given.get(name) == secrets.value(each) != each}
+    content = defaults | {name: each for name, each in given.items() if name not in masked}
+    return {"action": "accept", "content": {key: each for key, each in content.items() if each is not None}}
+
+
+def _declines(answer: Any) -> bool:
+    return answer is None or answer is False
+
+
+def _unusable(why: str) -> CallFailed:
+    return CallFailed(Code.TOOL_ERROR, f"the tool asked a question that cannot be put: {why}", "maybe")
+
+
+class Elicitation:
+    """The questions of one call. Each is stored before it is asked, so that any executor can go on from it.
+
+    An answer is given only to the question that it was for: a call that starts again may ask another.
+    """
+
+    def __init__(
+        self, scope: CallScope, args: dict[str, Any], secrets: Redactor, *, idempotent: bool
+    ) -> None:
+        self._secrets = secrets
+        self._scope = scope
+        self._args = args
+        self._note = "" if idempotent else _MAY_REPEAT
+        self._asked: list[dict[str, Any]] = []
+        # The answers that the request under way has had.
+        self._used: list[int] = []
+
+    @property
+    def declined(self) -> bool:
+        return bool(self._scope.answers) and _declines(self._scope.answers[-1])
+
+    async def recall(self) -> dict[str, Any] | None:
+        """Go back to the last question. Returns the reply that it came in, if it came in one."""
+        self._asked = [await self._store(index, {}) for index in range(len(self._scope.answers))]
+        last = self._asked[-1] if self._asked else {}
+        self._used = list(last.get("used", ()))
+        return last.get("reply")
+
+    def start_again(self) -> None:
+        self._used = []
+
+    async def respond(self, questions: dict[str, Any], reply: dict[str, Any] | None) -> dict[str, Any]:
+        """The response to each question. Raises Asking at the first that has no answer yet."""
+        before, responses = list(self._used), {}
+        for key, params in questions.items():
+            text, schema = clarification(params)
+            text, schema = self._secrets.text(text), redact_schema(schema, self._secrets)
+            about = digest([text, schema])
+            answered = (index for index, each in enumerate(self._asked) if each.get("about") == about)
+            index = next((index for index in answered if index not in self._used), None)
+            if index is None:
+                raise await self._ask({"about": about, "text": text, "schema": schema}, before, reply)
+            self._used.append(index)
+            responses[key] = response_to(params, self._scope.answers[index], self._secrets)
+        return responses
+
+    async def _ask(self, question: dict[str, Any], used: list[int], reply: Any) -> Asking | CallFailed:
+        if len(self._asked) >= _MOST_QUESTIONS:
+            return CallFailed(Code.TOOL_ERROR, f"the tool asked over {_MOST_QUESTIONS} questions", "maybe")
+        # What an attempt that was lost had stored stands, so what is stored is what is asked.
+        stored = await self._store(len(self._asked), question | {"used": used, "reply": reply})
+        stored = stored or question
+        self._scope.question = Asking(stored["text"] + self._note, stored["schema"])
+        return self._scope.question
+
+    async def _store(self, index: int, value: dict[str, Any]) -> dict[str, Any]:
+        host, name = self._scope.backend, f"mcp-question-{digest(self._args)}-{index}"
+        if stored := await asyncio.wrap_future(host.once_begin(name)):
+            return dict(stored[0])
+        await asyncio.shield(asyncio.wrap_future(host.once_end(name, [value])))
+        return value

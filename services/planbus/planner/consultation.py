@@ -1,0 +1,179 @@
+"""Calls an app's planner, checks or rules, and puts what they say on the wire. No I/O of its own."""
+
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import msgspec
+
+from planbus.app.context import ToolError
+from planbus.common.cost import COST_METER, CostMeter, total_cost
+from planbus.common.json_values import preview
+from planbus.common.serialize.encoder import BadResult, to_answer, to_json
+from planbus.common.threads import clip, crash_text, error_text
+from planbus.hosting.app import App, accepts
+from planbus.plans.parse import plan_data
+from planbus.runs.progress import Progress
+from planbus.runs.state import Run
+from planbus.runs.views import state_of
+from planbus.telemetry.logs import log_exception, redact_text
+from planbus.world.beliefs import chosen_value
+from planbus.world.reader import read_facts
+from planbus.world.store import FactStore
+from planbus_schemas.errors import BadInput
+from planbus_schemas.intents import Answer, Ask, Continue, GiveUp, Propose, State, Unusable, WireIntent
+from planbus_schemas.messages import Checked, ConsultResult, Decided, Stumbled
+from planbus_schemas.plans import Plan
+from planbus_schemas.tools import PLANNER, RULE, ToolSpec
+
+log = logging.getLogger("planbus.planner")
+
+#: Calls a user's function, plain or async, with these arguments, wherever such code should run.
+Caller = Callable[..., Awaitable[Any]]
+
+
+@runtime_checkable
+class MeteredPlanner(Protocol):
+    """A planner that pays for a model, which policy may pick, and so has a cost to report."""
+
+    async def _decide(
+        self, request: str, state: State, model: str | None, needs_price: bool
+    ) -> Decided | Stumbled: ...
+
+
+def planner_pool_specs(app: App, names: Iterable[str]) -> list[ToolSpec]:
+    """A planner's docstring tells other planners what its app is for."""
+    about = inspect.getdoc(app._planner) if inspect.isroutine(app._planner) else None
+    described = {PLANNER: (about or "")[:1000]}
+    return [
+        ToolSpec(name=name, app=app.name, description=described.get(name, ""), effect="read", idempotent=True)
+        for name in names
+    ]
+
+
+async def call_here(fn: Callable[..., Any], *args: Any) -> Any:
+    value = fn(*args)
+    return await value if inspect.isawaitable(value) else value
+
+
+async def consult_planner(
+    app: App,
+    request: str,
+    state: State,
+    call: Caller = call_here,
+    model: str | None = None,
+    needs_price: bool = False,
+) -> Decided | Stumbled:
+    token = COST_METER.set(meter := CostMeter(needs_price))
+    try:
+        reply = await _ask_planner(app, request, state, call, model, needs_price)
+    finally:
+        COST_METER.reset(token)
+    if meter.costs:
+        reply.cost = total_cost(meter.costs)
+    return reply
+
+
+async def _ask_planner(
+    app: App, request: str, state: State, call: Caller, model: str | None, needs_price: bool
+) -> Decided | Stumbled:
+    assert app._planner
+    try:
+        if isinstance(app._planner, MeteredPlanner):
+            reply: Decided | Stumbled = await call(app._planner._decide, request, state, model, needs_price)
+            return reply
+        intent = await call(app._planner, state)
+    except (Exception, SystemExit) as error:
+        return stumbled(request, error)
+    try:
+        return Decided(request=request, intent=_for_the_wire(intent))
+    except Exception as error:
+        why = f"the answer {error}" if isinstance(error, BadResult) else error_text(error)
+        return Stumbled(request=request, message=clip(redact_text(f"what it returned cannot be used: {why}")))
+
+
+async def consult(
+    app: App,
+    run: Run,
+    pools: Mapping[str, ToolSpec],
+    shelf: FactStore,
+    call: Caller,
+    progress: Progress | None = None,
+) -> ConsultResult:
+    """Answer the request that the run is waiting on."""
+    assert run.consult
+    # Taken before the first await, as a later request may move the run on.
+    asked, proposal, dispute = run.consult, run.proposal, run.submission.dispute
+    request = asked.request
+    state = state_of(run, pools, progress)
+    state.uses = list(app._uses)
+    try:
+        facts = await read_facts(shelf, run.fact_scope, run.assumed(), app._facts)
+    except BadInput as error:
+        return Stumbled(request=request, message=str(error))
+    state.facts = {key: fact for key, fact in facts.items() if fact}
+    if proposal:
+        plan = msgspec.json.decode(msgspec.json.encode(proposal[0]), type=Plan)
+        return await consult_checks(app, request, plan, state, call)
+    if not (dispute and asked.pool.endswith(RULE)):
+        return await consult_planner(app, request, state, call, asked.model, asked.needs_price)
+    if dispute.pattern not in app._settlers or dispute.key not in state.facts:
+        return Stumbled(request=request, message="the fact is gone, or this app has no function for it")
+    try:
+        chosen = await call(app._settlers[dispute.pattern], state.facts[dispute.key].beliefs)
+        return Decided(request=request, intent=Answer(chosen_value(chosen, dispute.key)))
+    except (Exception, SystemExit) as error:
+        return stumbled(request, error)
+
+
+def stumbled(request: str, error: BaseException) -> Stumbled:
+    log_exception(log, error, "A planner, a check or a rule raised.")
+    return Stumbled(request=request, message=redact_text(crash_text(error)))
+
+
+def _for_the_wire(intent: Any) -> WireIntent:
+    if isinstance(intent, Plan):
+        return Propose(plan_data(intent, to_json))
+    if isinstance(intent, Answer):
+        intent = Answer(to_answer(intent.value), intent.based_on)
+    elif isinstance(intent, GiveUp):
+        intent = GiveUp(clip(str(intent.reason)), None if intent.reply is None else clip(str(intent.reply)))
+    elif not isinstance(intent, Ask | Continue | Unusable):
+        raise BadInput(
+            f"{preview(repr(intent))} is no Plan(...), Answer(...), Ask(...), Continue() or GiveUp(...)"
+        )
+    # Structs do not check their fields, and the router would set a misshapen reply aside unread.
+    checked: WireIntent = msgspec.json.decode(msgspec.json.encode(intent), type=WireIntent)
+    return checked
+
+
+async def consult_checks(
+    app: App, request: str, plan: Plan, state: State, call: Caller = call_here
+) -> Checked | Stumbled:
+    objections: list[str] = []
+    for check in app._checks:
+        name = getattr(check, "__name__", "a check")
+        try:
+            verdict = await call(check, *((plan, state) if _wants_state(check) else (plan,)))
+        except (ValueError, AssertionError, ToolError) as error:
+            verdict = error_text(error) or f"it raised {crash_text(error)}"
+        except (Exception, SystemExit) as error:
+            return stumbled(request, error)
+        if verdict is False:
+            verdict = "it returned False"
+        for reason in verdict if isinstance(verdict, list | tuple) else [verdict]:
+            if not (reason is None or verdict is True or isinstance(reason, str)):
+                message = (
+                    f"{name} returned {preview(repr(verdict))}. "
+                    "Return None to accept the plan, or a reason as text to reject it"
+                )
+                return Stumbled(request=request, message=clip(redact_text(message)))
+            if reason and verdict is not True:
+                objections.append(clip(redact_text(f"{name} rejects the plan: {reason}")))
+    return Checked(request=request, objections=objections[:100])
+
+
+def _wants_state(check: Callable[..., Any]) -> bool:
+    """`check(plan, most=5)` keeps its default, and `check(plan, state=None)` gets the state."""
+    return not accepts(check, 1) or list(inspect.signature(check).parameters)[1:2] == ["state"]

@@ -1,0 +1,457 @@
+"""Policy: what the router allows, asks about, retries and bounds. docs/policy.md is its reference."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property, partial
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import msgspec
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+
+from planbus.common.config import ArgsSchema, StrictModel, parse_strict
+from planbus.common.json_values import check_json, path_text, preview, same, suggest
+from planbus.common.jsonschema.tighten import restriction_matches, tightened, with_numbers
+from planbus.common.jsonschema.validate import Undecidable, evaluate, with_defaults
+from planbus.common.model_spec import parse_model_specs
+from planbus.policy.invisible import refuse_invisible
+from planbus.policy.typos import (
+    Typo,
+    looks_like,
+    matches_tool,
+    nearly_matches_tool,
+    tool_typo_message,
+    typos_in,
+)
+from planbus.policy.unchecked import unchecked_reason
+from planbus_schemas.codes import Effect
+from planbus_schemas.errors import BadInput
+from planbus_schemas.plans import Limits
+from planbus_schemas.tools import ToolSpec
+
+_YEAR = 365 * 86_400
+Count = Annotated[int, Field(ge=0)]
+Seconds = Annotated[float, Field(gt=0, le=10 * _YEAR)]
+
+
+def _could_match(pattern: str) -> str:
+    """A rule that can never match would deny nothing, and say nothing."""
+    if odd := re.search(r"[^A-Za-z0-9_./:*?\[\]!-]", pattern):
+        raise ValueError(f'no tool has {odd[0]!a} in its name. Give one name, or a pattern such as "db.*"')
+    return pattern
+
+
+Pattern = Annotated[str, Field(min_length=1), AfterValidator(_could_match)]
+
+
+def _names_a_model(name: str) -> str:
+    if not re.fullmatch(r"[\w./-]+:\S+", name):
+        raise ValueError('a model is named by its provider and its own name, as in "ollama:llama3"')
+    try:
+        parse_model_specs(name)
+    except BadInput as error:
+        raise ValueError(str(error).rstrip(".")) from None
+    return name
+
+
+ModelName = Annotated[str, AfterValidator(_names_a_model)]
+
+
+def _is_a_retention(value: Any) -> Any:
+    if value != "forever" and not (type(value) in (int, float) and 1 <= value <= 100 * _YEAR):
+        raise ValueError('give the seconds for which an ended run is kept, from 1 up, or "forever"')
+    return value
+
+
+Retention = Annotated[float | Literal["forever"], BeforeValidator(_is_a_retention)]
+
+
+class Bounds(StrictModel):
+    """Some of the fields of `Limits`."""
+
+    steps: Count | None = None
+    calls: Count | None = None
+    replans: Count | None = None
+    usd: Annotated[float, Field(ge=0)] | None = None
+    tokens: Count | None = None
+    seconds: Seconds | None = None
+    plan_steps: Count | None = None
+    plan_bytes: Count | None = None
+    value_bytes: Count | None = None
+    nesting: Annotated[int, Field(ge=1, le=200)] | None = None
+    depth: Annotated[int, Field(ge=0, le=50)] | None = None
+
+    @cached_property
+    def _given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+
+class Retries(StrictModel):
+    attempts: Annotated[int, Field(ge=1)] = 3
+    backoff: Annotated[float, Field(ge=0, le=_YEAR)] = 0.2
+    max_backoff: Annotated[float, Field(ge=0, le=_YEAR)] = 30.0
+    jitter: Annotated[float, Field(ge=0, le=1)] = 0.25
+
+
+class _Settings(StrictModel):
+    """What may stand at the top of a policy, for all, or in a rule, for what it matches."""
+
+    retries: Retries | None = None
+    rate: Annotated[float, Field(ge=1e-6)] | None = None
+    concurrency: Annotated[int, Field(ge=1)] | None = None
+    on_unknown: Literal["ask", "retry", "assume_failed", "fail"] | None = None
+    observe: Literal["always", "as_planned"] | None = None
+    approval_expires: Seconds | None = None
+    unavailable_after: Seconds | None = None
+    queue_seconds: Seconds | None = None
+    fill_model: ModelName | None = None
+
+    limits: Bounds | None = None
+    allowed_tools: list[Pattern] | None = None
+    review_plan: bool | None = None
+    repairs: Count | None = None
+    repeats: Annotated[int, Field(ge=1)] | None = None
+    planning_model: ModelName | None = None
+    retention: Retention | None = None
+
+
+_OF_THE_RUN = ("limits", "allowed_tools", "review_plan", "repairs", "repeats", "planning_model", "retention")
+_DEFAULTS: dict[str, Any] = {
+    "retries": Retries(),
+    "on_unknown": "ask",
+    "observe": "as_planned",
+    "unavailable_after": 30.0,
+    "queue_seconds": 3600.0,
+    "review_plan": False,
+    "repairs": 3,
+    "repeats": 4,
+    "review": "allow",
+}
+# What a rule that cannot be evaluated gives. Its call is refused, so the other settings play no part.
+_IN_DOUBT = {"review": "deny", "on_unknown": "ask"}
+_MOST_TOOLS_REMEMBERED = 20_000
+#: A setting's value, and the name of the rule that gave it.
+_Found = tuple[Any, str]
+
+
+@dataclass(slots=True)
+class RuleInput:
+    """What a rule is matched against: a run's principal and, for a call, its tool and arguments."""
+
+    principal: Mapping[str, Any]
+    tool: ToolSpec | None = None
+    args: dict[str, Any] | None = None
+    # Each setting asks again, and the arguments may be large. An entry keeps its rule's id from reuse.
+    _verdicts: dict[int, tuple["Rule", bool]] = field(default_factory=dict, init=False, compare=False)
+
+
+class Refusal(NamedTuple):
+    message: str
+    rule: str
+
+
+@dataclass(slots=True)
+class _Suspicion:
+    """A rule seems to have a typo, unless some tool `clears` it by being what the rule says."""
+
+    message: str
+    clears: Callable[[ToolSpec], bool]
+    cleared_by: ToolSpec | None = None
+
+    def stands(self, pools: Mapping[str, ToolSpec]) -> bool:
+        # The tools are searched again only once the one that was found has gone or changed.
+        if self.cleared_by is None or pools.get(self.cleared_by.pool) is not self.cleared_by:
+            self.cleared_by = next(filter(self.clears, pools.values()), None)
+        return self.cleared_by is None
+
+
+def _one_name(a: Any, b: Any) -> bool:
+    """42 and "42" are one id: which of them a command line or a YAML file gives is an accident."""
+    return str(a) == str(b) if {type(a), type(b)} == {int, str} else same(a, b)
+
+
+class Rule(_Settings):
+    tool: Pattern | None = None
+    effect: Effect | None = None
+    args: Annotated[ArgsSchema, Field(min_length=1)] | None = None
+    principal: Annotated[dict[str, Any], Field(min_length=1)] | None = None
+
+    review: Literal["allow", "ask", "deny"] | None = None
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        settings = [name for name in (*_Settings.model_fields, "review") if getattr(self, name) is not None]
+        if not settings:
+            raise ValueError(
+                "this rule sets nothing. Add `review: allow`, `ask` or `deny`, or another setting"
+            )
+        of_a_call = self.tool is not None or self.effect is not None or self.args is not None
+        if of_a_call and (misplaced := [name for name in settings if name in _OF_THE_RUN]):
+            raise ValueError(
+                f"`{misplaced[0]}` is for a whole run, so its rule can match on `principal` only"
+            )
+        if self.concurrency and (self.args is not None or self.principal is not None):
+            raise ValueError("`concurrency` is for a tool's whole pool, so match on `tool` or `effect` only")
+        if self.unavailable_after and self.args is not None:
+            raise ValueError("`unavailable_after` holds whatever the arguments, so leave `args` out")
+        for key, wanted in (self.principal or {}).items():
+            if why := "it has no value" if wanted is None else check_json(wanted, nesting=64):
+                raise ValueError(f"principal.{key} needs a value to match: {why}")
+        return self
+
+    @cached_property
+    def _sets(self) -> frozenset[str]:
+        return frozenset(n for n in (*_Settings.model_fields, "review") if getattr(self, n) is not None)
+
+    @cached_property
+    def _permitted(self) -> Any:
+        return tightened(self.args, present=True)
+
+    def _covers(self, spec: ToolSpec) -> bool:
+        return self.effect in (None, spec.effect) and (self.tool is None or matches_tool(self.tool, spec))
+
+    def _is_for(self, principal: Mapping[str, Any]) -> bool | Undecidable:
+        verdict: bool | Undecidable = True
+        for key, wanted in (self.principal or {}).items():
+            options = [wanted, *wanted] if isinstance(wanted, list) else [wanted]
+            if key in principal and any(_one_name(principal[key], each) for each in options):
+                continue
+            # A permission is for the very value. Anything else must not be shaken off by a stray space.
+            if self.review == "allow" or not (near := _near_miss(principal, key, options)):
+                return False
+            verdict = Undecidable(near)
+        return verdict
+
+    def matches(self, case: RuleInput) -> bool:
+        """Raises Undecidable, unless another of its conditions is known to fail."""
+        if (known := case._verdicts.get(id(self))) is None:
+            known = case._verdicts[id(self)] = self, self._matches(case)
+        return known[1]
+
+    def _matches(self, case: RuleInput) -> bool:
+        if (spec := case.tool) is None:
+            if self.tool is not None or self.effect is not None or self.args is not None:
+                return False
+        elif not self._covers(spec):
+            return False
+        if not (verdict := self._is_for(case.principal)):
+            return False
+        if spec and self.args is not None and (case.args is None or not self._fits(spec, case.args)):
+            return False
+        if isinstance(verdict, Undecidable):
+            raise verdict
+        return True
+
+    def _fits(self, spec: ToolSpec, args: dict[str, Any]) -> bool:
+        """A value of a type that the schema does not bound matches any rule but one that allows."""
+        # With the defaults filled in, or leaving an argument out would slip under a bound on it.
+        args = with_defaults(spec.args, args)
+        if self.review == "allow":
+            fits = evaluate(self._permitted, with_numbers(self.args, args), formats=True)
+        else:
+            fits = restriction_matches(self.args, args)
+        # Only the verdict that lets a call by needs the tool's own checks behind it.
+        if (
+            self.review
+            and fits == (self.review == "allow")
+            and (why := unchecked_reason(self.args, spec.args, args))
+        ):
+            raise Undecidable(why)
+        return fits
+
+    def _suspicions(self, spec: ToolSpec) -> Iterator[_Suspicion]:
+        """The typos that this rule would have, were this the only tool."""
+        if self._covers(spec):
+            for typo in typos_in(self.args, spec) if self.args else ():
+                yield _Suspicion(typo.message, partial(self._means, typo))
+        elif self.tool and self.effect in (None, spec.effect) and nearly_matches_tool(self.tool, spec):
+            yield _Suspicion(tool_typo_message(self.tool, spec), partial(matches_tool, self.tool))
+
+    def _means(self, typo: Typo, spec: ToolSpec) -> bool:
+        return self._covers(spec) and typo.is_valid_for(spec)
+
+
+def _near_miss(principal: Mapping[str, Any], key: str, options: list[Any]) -> str | None:
+    """Why a principal that is not what a rule names may yet be meant by it."""
+    for name in [key] if key in principal else [name for name in principal if looks_like(name, key)]:
+        value = principal[name]
+        for each in value if isinstance(value, list) else [value]:
+            for option in options:
+                if _one_name(each, option) or looks_like(each, option):
+                    return (
+                        f"{path_text(['principal', name])} is {preview(value, 60)}, which is nearly its "
+                        f"{key}: {preview(option, 60)}. Give the same value in the run and in the rule"
+                    )
+    return None
+
+
+class Policy(_Settings):
+    model_config = ConfigDict(frozen=True)
+
+    rules: list[Rule] = Field(default_factory=list)
+
+    def __copy__(self) -> Self:
+        """Without what is cached, which would not follow the changes made to a copy."""
+        return self.model_construct(**{k: getattr(self, k) for k in self.model_fields_set})
+
+    @classmethod
+    def parse(cls, data: Any, source: str = "policy") -> "Policy":
+        return parse_strict(cls, data, source, stored=True)
+
+    @classmethod
+    def parse_new(cls, data: Any, source: str = "policy") -> "Policy":
+        """As `parse`, for one that its author can still mend. One that is stored must stay in force."""
+        policy = parse_strict(cls, data, source)
+        refuse_invisible(data, source)
+        return policy
+
+    def as_data(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True)
+
+    def setting(self, name: str, case: RuleInput) -> tuple[Any, str]:
+        """A setting's value, and the name of the rule that gave it: the first that matches and sets it."""
+        rules, otherwise = self._sources[name]
+        for rule, found in rules:
+            try:
+                if rule.matches(case):
+                    return found
+            except Undecidable:
+                if name in _IN_DOUBT:
+                    return _IN_DOUBT[name], found[1]
+        if name == "review" and case.tool and case.tool.effect == "irreversible":
+            return "ask", "default review"
+        return otherwise
+
+    @cached_property
+    def _sources(self) -> dict[str, tuple[list[tuple[Rule, _Found]], _Found]]:
+        """For each setting, the rules that set it, and what holds where none of them matches."""
+        sources = {}
+        for name in Rule.model_fields:
+            rules = [
+                (rule, (value, f"rules[{index}].{name}"))
+                for index, rule in enumerate(self.rules)
+                if (value := getattr(rule, name)) is not None
+            ]
+            own = getattr(self, name, None)
+            sources[name] = rules, (_DEFAULTS.get(name), f"default {name}") if own is None else (own, name)
+        return sources
+
+    def refusal(self, case: RuleInput, pools: Mapping[str, ToolSpec]) -> Refusal | None:
+        """Why no verdict on a call, or on a run, can be trusted. `pools` are all the known tools."""
+        if not self.rules:
+            return None
+        for index, suspicion in self._suspicions(case.tool) if case.tool else ():
+            if suspicion.stands(pools):
+                why = f"rules[{index}] of the policy seems to be meant for it: {suspicion.message}"
+                return Refusal(f"the call is refused, since {why}", f"rules[{index}]")
+        settled: set[str] = set()
+        for index, rule in self._as_far_as_conditions_go:
+            try:
+                if not rule._sets <= settled and rule.matches(case):
+                    # Limits combine, so a later rule's count too.
+                    settled |= rule._sets - {"limits"}
+            except Undecidable as why:
+                what, name = "call" if case.tool else "run", f"rules[{index}]"
+                return Refusal(
+                    f"the {what} is refused, since {name} of the policy cannot be evaluated: {why}", name
+                )
+        return None
+
+    @cached_property
+    def _as_far_as_conditions_go(self) -> list[tuple[int, Rule]]:
+        """The rules up to the last with `args` or `principal`, as only those can be in doubt."""
+        rules = list(enumerate(self.rules))
+        return rules[: max((index + 1 for index, rule in rules if rule.args or rule.principal), default=0)]
+
+    def _suspicions(self, spec: ToolSpec) -> list[tuple[int, _Suspicion]]:
+        """Those of the rules that ask or deny. They are worked out once for each definition of a tool."""
+        known = self._suspected.get(spec.pool)
+        if known is None or (known[0] is not spec and known[0] != spec):
+            if len(self._suspected) >= _MOST_TOOLS_REMEMBERED:
+                self._suspected.clear()
+            found = [
+                (index, suspicion)
+                for index, rule in enumerate(self.rules)
+                if rule.review in ("ask", "deny")
+                for suspicion in self._suspicions_of(index, spec)
+            ]
+            known = self._suspected[spec.pool] = spec, found
+        return known[1]
+
+    @cached_property
+    def _suspected(self) -> dict[str, tuple[ToolSpec, list[tuple[int, _Suspicion]]]]:
+        return {}
+
+    def _suspicions_of(self, index: int, spec: ToolSpec) -> list[_Suspicion]:
+        """A typo does no harm where earlier rules decide all that the mended rule would."""
+        if spec.name.startswith("@") or not (found := list(self.rules[index]._suspicions(spec))):
+            return []
+        earlier = (rule for rule in self.rules[:index] if not (rule.args or rule.principal))
+        decided = {name for rule in earlier if rule._covers(spec) for name in rule._sets}
+        return [] if self.rules[index]._sets <= decided else found
+
+    def inspect(self, specs: Iterable[ToolSpec], whose: str = "of this app") -> list[str]:
+        """Raises BadInput for a rule that nearly names one of these tools, or an argument or a value of one.
+
+        Returns warnings of other rules that match none of them, whose tool may come later.
+        """
+        pools = {spec.pool: spec for spec in specs if not spec.name.startswith("@")}
+        typos, warnings = [], []
+        for index, rule in enumerate(self.rules):
+            named = [spec for spec in pools.values() if rule.tool is None or matches_tool(rule.tool, spec)]
+            suspicions = (s for spec in named or pools.values() for s in self._suspicions_of(index, spec))
+            if typo := next((each for each in suspicions if each.stands(pools)), None):
+                typos.append(f"policy, rules[{index}]: {typo.message}.")
+            elif warning := _idle(rule, named, list(pools.values()), whose):
+                warnings.append(f'policy, rules[{index}]: "{rule.tool}" {warning}')
+        if typos:
+            raise BadInput("\n".join(typos[:20]))
+        return warnings
+
+    def unmatched(self, case: RuleInput, *, approved: bool) -> dict[str, Any]:
+        """The `args` of each rule that would have stopped a call, had its arguments been others.
+
+        The executor holds them against the arguments as the tool reads them, which no router can see.
+        The call must have no `refusal`.
+        """
+        found = {}
+        for index, rule in self._as_far_as_conditions_go:
+            if rule.review and rule.matches(case):
+                break
+            stops = rule.review == "deny" or (rule.review == "ask" and not approved)
+            if stops and case.tool and rule._covers(case.tool) and rule._is_for(case.principal):
+                found[f"rules[{index}]"] = rule.args
+        return found
+
+    @cached_property
+    def _common_limits(self) -> Limits:
+        return Limits(**self.limits._given) if self.limits else Limits()
+
+    def limits_for(self, principal: Mapping[str, Any], asked: Mapping[str, Any]) -> Limits:
+        """A submission can narrow a limit and never widen it."""
+        limits = self._common_limits
+        for rule, (bounds, _) in reversed(self._sources["limits"][0]):
+            if rule._is_for(principal) is True:
+                limits = msgspec.structs.replace(limits, **bounds._given)
+        if not asked:
+            return limits
+        narrower = {
+            name: value
+            for name, value in asked.items()
+            if (own := getattr(limits, name)) is None or value < own
+        }
+        return msgspec.structs.replace(limits, **narrower) if narrower else limits
+
+
+def _idle(rule: Rule, named: list[ToolSpec], specs: list[ToolSpec], whose: str) -> str | None:
+    if rule.tool is None or "[" in rule.tool:
+        return None
+    app, _, tool = rule.tool.rpartition(":")
+    if not named:
+        # A rule for an app that is not here says nothing of these tools.
+        others = [spec.name for spec in specs if fnmatchcase(spec.app, app or "*")]
+        return f"matches no tool {whose}.{suggest(tool, others)}" if others else None
+    known = {name for spec in named for name in spec.args.get("properties", ())}
+    stray = next((name for name in (rule.args or {}).get("properties", ()) if name not in known), None)
+    return None if stray is None else f"has no argument {preview(stray)}.{suggest(stray, known)}"

@@ -1,0 +1,79 @@
+"""`fill`: a model completes a call's arguments before review, so that an approval covers what it wrote."""
+
+from typing import Any
+
+import msgspec
+
+from planbus.common.json_values import check_json, listing, preview
+from planbus.common.jsonschema.validate import violations
+from planbus.plans.secrets import Mask
+from planbus.policy.policy import RuleInput
+from planbus.router.core import step_outcomes
+from planbus.router.core.turn import Turn
+from planbus.runs.state import Fill, Task
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code
+from planbus_schemas.intents import Answer
+from planbus_schemas.messages import ConsultResult, Decided, Stumbled
+from planbus_schemas.outcomes import Failure
+from planbus_schemas.tools import FILL
+
+
+def ask(turn: Turn, task: Task, case: RuleInput) -> None:
+    run = turn.run
+    request, model = f"{run.nonce}-f{run.fills_asked + 1}", turn.policy.setting("fill_model", case)[0]
+    pool, needs_price = f"{run.app}:{FILL}", turn.limits.usd is not None
+    turn.emit(e.Filling(step=task.key, request=request, pool=pool, model=model, needs_price=needs_price))
+    turn.watch(turn.now + min(turn.setting(name)[0] for name in ("unavailable_after", "queue_seconds")))
+
+
+def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
+    fill = turn.run.fills[reply.request]
+    if fill.event.pool != sender:
+        return
+    turn.credit(reply.request, reply.work)
+    if turn.run.filling.get(fill.task) is not fill:
+        turn.emit(e.FillFailed(step=fill.event.step, request=reply.request, message="no longer wanted"))
+    elif isinstance(reply, Stumbled):
+        fail(turn, fill, reply.message, final=reply.final, after=reply.retry_after)
+    elif not (isinstance(reply, Decided) and isinstance(reply.intent, Answer)):
+        fail(turn, fill, "the reply is no answer")
+    elif isinstance(args := _taken(turn, fill.task, reply.intent.value), str):
+        fail(turn, fill, args)
+    else:
+        turn.emit(e.Filled(step=fill.task.key, request=reply.request, args=args))
+
+
+def _taken(turn: Turn, task: Task, offered: Any) -> dict[str, Any] | str:
+    """The named arguments alone, or why they will not do. One that the tool can do without may be absent."""
+    if not isinstance(offered, dict):
+        return f"the reply must be an object of arguments, not {preview(offered, 60)}"
+    args = {name: offered[name] for name in task.step.fill if name in offered}
+    if flaw := check_json(args, nesting=turn.limits.nesting):
+        return flaw
+    if (size := len(msgspec.json.encode(args))) > turn.limits.value_bytes:
+        return f"the arguments come to {size} bytes, and limits.value_bytes is {turn.limits.value_bytes}"
+    spec = turn.outside.pools.get(turn.run.pool(task))
+    whole = (turn.args_of(task) or {}) | args
+    if spec and (broken := violations(spec.args, whole)):
+        return Mask.of(spec.args, whole).message("; ".join(broken))
+    return args
+
+
+def fail(
+    turn: Turn, fill: Fill, why: str, *, final: bool = False, after: float | None = None, silent: bool = False
+) -> None:
+    task, request, at = fill.task, fill.event.request, None
+    retries, rule = turn.setting("retries")
+    if not final and len(task.fill_faults) + 1 < retries.attempts:
+        pause = turn.backoff(retries, len(task.fill_faults), request)
+        at = turn.now + max(pause, min(after or 0.0, turn.limits.seconds))
+    turn.emit(e.FillFailed(step=task.key, request=request, message=why, retry_at=at, silent=silent))
+    if at is None:
+        failure = Failure(Code.FILL_FAILED, f"{listing(task.step.fill)} could not be filled: {why}")
+        step_outcomes.fall_back(turn, task, failure, "not retried" if final else f"{rule}: attempts used up")
+
+
+def given_part(schema: dict[str, Any]) -> dict[str, Any]:
+    """What a tool's schema asks of each argument alone, so that no model is paid to fill a doomed call."""
+    return {key: schema[key] for key in ("$schema", "$defs", "definitions", "properties") if key in schema}

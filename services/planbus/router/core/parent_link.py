@@ -1,0 +1,96 @@
+"""A child's side: what it inherits from its parent, and what it reports back."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import msgspec
+
+from planbus.common.json_values import compact
+from planbus.router.core import allowances
+from planbus.router.core.turn import Turn
+from planbus.runs import repeats
+from planbus.runs.side_effects import left_behind, named
+from planbus.runs.state import Child, Run
+from planbus.runs.views import outcome_of
+from planbus_schemas import events as e
+from planbus_schemas.messages import ChildReport, Parent, Submit
+from planbus_schemas.outcomes import Closing, Standing
+from planbus_schemas.tools import pool_of
+
+#: A parent shows this many of one child's questions at a time, which bounds the size of a report.
+MOST_RELAYED = 32
+
+
+def submission_of(run: Run, child: Child) -> Submit:
+    given, inherited = run.args(child.task, 0), run.submission
+    goal, tools = given["goal"], inherited.tools
+    return Submit(
+        app=child.call.pool.partition(":")[0],
+        effects=repeats.inherited(run, child.task),
+        goal=goal if isinstance(goal, str) else compact(goal),
+        input=given["input"],
+        principal=inherited.principal,
+        limits=child.call.limits,
+        # In full, or the same names would stand for the tools of another app.
+        tools=None if tools is None else [pool_of(run.app, each) for each in tools],
+        policy=inherited.policy,
+        grant=inherited.grant,
+        private=inherited.private,
+        restored_from=run.restored_from,
+        parent=Parent(
+            run_id=run.id,
+            step=child.call.step,
+            depth=run.depth + 1,
+            home=run.home,
+            allowance=child.call.allowance,
+        ),
+    )
+
+
+def tell_parent(turn: Turn) -> None:
+    """Only what the parent acts on is worth a record in its log. Calls are counted in hundredths."""
+    run, told = turn.run, turn.run.told
+    if not (run.submission.parent and turn.events):
+        return
+    # Late results are judged once the last is in, so that each does not cost a walk of the plan.
+    judged = run.end and not (told.status.ended and run.flights)
+    account = allowances.account(turn)
+    now = Standing(
+        number=told.number + 1,
+        status=run.status_when(demanding=bool(account.demands)),
+        stopping=run.stop is not None,
+        cost=run.spent,
+        steps=run.steps_used,
+        calls=run.calls_used,
+        effects=left_behind(run) if judged else told.effects,
+        named=named(run) if judged else told.named,
+        fingerprints=repeats.for_parent(run) if judged else told.fingerprints,
+        account=account,
+    )
+    if (
+        _gist(now) != _gist(told)
+        or (run.allowance and run.allowance.recall and (now.calls, now.steps) != (told.calls, told.steps))
+        or now.calls - told.calls >= min(max(turn.limits.calls // 100, 1), 100)
+        or now.steps - told.steps >= max(turn.limits.steps // 100, 1)
+        or any(isinstance(event, e.QuestionAsked | e.QuestionClosed) for event in turn.events)
+    ):
+        turn.emit(e.ParentTold(standing=now))
+
+
+def _gist(standing: Standing) -> object:
+    status = None if standing.status in ("planning", "running") else standing.status
+    return status, standing.stopping, standing.cost, standing.effects, standing.account
+
+
+def report(run: Run, events: Sequence[e.Event] = ()) -> ChildReport:
+    return ChildReport(
+        child=run.id,
+        standing=run.told,
+        questions=list(islice(run.questions.values(), MOST_RELAYED)),
+        closed=[
+            msgspec.convert(event, Closing, from_attributes=True)
+            for event in events
+            if isinstance(event, e.QuestionClosed)
+        ],
+        outcome=outcome_of(run) if run.end else None,
+    )

@@ -1,0 +1,186 @@
+"""What follows a step's success or failure: retry, fall back, let it go, replan, or stop."""
+
+from typing import Any, Literal
+
+from planbus.common.json_values import digest
+from planbus.common.jsonschema.tighten import tight_violations
+from planbus.plans.references import BadReference
+from planbus.policy.policy import Retries
+from planbus.router.core.interrupts import mark_unknown, reconsider, stop
+from planbus.router.core.turn import Turn
+from planbus.runs.state import Task
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code, Reason, StepStatus
+from planbus_schemas.facts import Change
+from planbus_schemas.intents import Trigger
+from planbus_schemas.outcomes import Failure
+from planbus_schemas.tools import tool_of
+
+_LONGEST_PAUSE = 7 * 86_400
+_REFUSALS = (Code.DENIED, Code.APPROVAL_EXPIRED)
+
+
+def may_go_on(turn: Turn, task: Task) -> bool:
+    """Whether a task may still get another call."""
+    return turn.run.stop is None or (task.undoes is not None and turn.run.end is None)
+
+
+def succeed(turn: Turn, task: Task, value: Any, replan: str | None = None) -> None:
+    if task.step.expect is not None and (broken := tight_violations(task.step.expect, value)):
+        failure = Failure(Code.CONTRADICTION, f"the result breaks `expect`: {'; '.join(broken)}")
+        escalate(turn, task, failure, "expect", took_effect=True, value=value)
+        return
+    trigger, rule = None, ""
+    if turn.run.stop is None and turn.has_planner:
+        observe, observe_rule = turn.setting_for("observe", task)
+        if replan is not None:
+            trigger, rule = Trigger(Reason.REPLAN, task.key, replan), "ctx.replan"
+        elif task.step.observe or observe == "always":
+            trigger, rule = (
+                Trigger(Reason.OBSERVATION, task.key),
+                "observe" if task.step.observe else observe_rule,
+            )
+    turn.emit(e.StepSucceeded(step=task.key, value=value, held=trigger is not None))
+    if trigger:
+        reconsider(turn, trigger, rule)
+
+
+def succeeded_late(turn: Turn, task: Task) -> bool:
+    """An attempt in doubt may have reported its success while a later one was under way."""
+    if result := next((doubt.result for doubt in task.doubts.values() if doubt.result), None):
+        succeed(turn, task, result.value, result.replan)
+    return result is not None
+
+
+def stays_in_doubt(turn: Turn, task: Task, failure: Failure) -> bool:
+    """The retries are over. If an earlier attempt may have taken effect, nothing may pass over that."""
+    if not task.doubts or task.status is StepStatus.UNKNOWN:
+        return False
+    if not succeeded_late(turn, task):
+        message = f"an earlier attempt may have taken effect, and the retry failed: {failure.message}"
+        mark_unknown(turn, task, Failure(failure.code, message, failure.layer), earlier=True)
+    return True
+
+
+def cancel(turn: Turn, task: Task) -> None:
+    if not stays_in_doubt(turn, task, Failure(Code.CANCELLED, "it was no longer wanted")):
+        turn.emit(e.StepCancelled(step=task.key))
+
+
+def may_retry(turn: Turn, task: Task) -> bool:
+    retries: Retries = turn.setting_for("retries", task)[0]
+    return may_go_on(turn, task) and task.retries + 1 < retries.attempts
+
+
+def retry(
+    turn: Turn,
+    task: Task,
+    failure: Failure,
+    after: float | None = None,
+    took_effect: Literal["no", "maybe", "running"] = "no",
+) -> None:
+    """The first rung, for failures after which the same call is safe and might go better."""
+    retries, rule = turn.setting_for("retries", task)
+    if may_retry(turn, task):
+        pause = turn.backoff(retries, task.retries, task.seed)
+        # A lost executor says nothing about the tool, and its lease has already been waited out.
+        if failure.code is Code.LOST and not task.retries:
+            pause = 0
+        pause = max(pause, min(after or 0, _LONGEST_PAUSE))
+        at = turn.now + pause
+        turn.emit(e.Retrying(step=task.key, failure=failure, at=at, rule=rule, took_effect=took_effect))
+    else:
+        fall_back(turn, task, failure, f"{rule}: attempts used up")
+
+
+def fall_back(turn: Turn, task: Task, failure: Failure, why: str = "not retried") -> None:
+    if stays_in_doubt(turn, task, failure):
+        return
+    # A retry that was refused comes here once the outcome of the earlier attempts is settled.
+    if failure.code is Code.CONTRADICTION and task.doubts:
+        escalate(turn, task, failure, why)
+    elif failure.code in _REFUSALS and task.doubts:
+        tolerate(turn, task, failure, why)
+    elif may_go_on(turn, task) and task.fallback_index < len(task.step.fallbacks):
+        tool = task.step.fallbacks[task.fallback_index].tool
+        turn.emit(
+            e.FellBack(
+                step=task.key, failure=failure, tool=tool, rule=f"fallbacks[{task.fallback_index}] ({why})"
+            )
+        )
+    else:
+        tolerate(turn, task, failure, why)
+
+
+def tolerate(turn: Turn, task: Task, failure: Failure, why: str) -> None:
+    if stays_in_doubt(turn, task, failure):
+        return
+    if not task.step.optional:
+        escalate(turn, task, failure, why)
+        return
+    turn.emit(e.StepFailed(step=task.key, failure=failure, rule=f"optional ({why})", tolerated=True))
+    if turn.run.stop is None and turn.has_planner:
+        observe, rule = turn.setting_for("observe", task)
+        if task.step.observe or observe == "always":
+            trigger = Trigger(Reason.OBSERVATION, task.key, failure.message)
+            reconsider(turn, trigger, "observe" if task.step.observe else rule)
+
+
+def escalate(
+    turn: Turn,
+    task: Task,
+    failure: Failure,
+    why: str,
+    *,
+    took_effect: bool = False,
+    value: Any = None,
+    change: Change | None = None,
+) -> None:
+    """The last rungs: the planner if there is one, and else the end."""
+    if not took_effect and stays_in_doubt(turn, task, failure):
+        return
+    run = turn.run
+    replanning = run.stop is None and turn.has_planner
+    mark = (fingerprint(turn, task) or _print(task, task.template(0))) if replanning else None
+    turn.emit(
+        e.StepFailed(
+            step=task.key, failure=failure, rule=why, took_effect=took_effect, value=value, fingerprint=mark
+        )
+    )
+    what = f'Step "{task.key}" ({task.tool})'
+    if mark is None:
+        stop(
+            turn,
+            failure.code,
+            f"{what} failed: {failure.message}",
+            "no planner",
+            step=task.key,
+            layer=failure.layer,
+        )
+        return
+    repeats, rule = turn.setting("repeats")
+    if (times := len(run.failed_calls[mark])) >= repeats:
+        message = (
+            f"No progress: the planner offered the same call {times} times, and each time it failed. "
+            f"{what}: {failure.message}"
+        )
+        stop(turn, Code.NO_PROGRESS, message, rule, step=task.key)
+    else:
+        reason = Reason.CONTRADICTION if failure.code is Code.CONTRADICTION else Reason.FAILURE
+        reconsider(turn, Trigger(reason, task.key, failure.message, change), "planner")
+
+
+def fingerprint(turn: Turn, task: Task) -> str | None:
+    """The same for any two tasks that would make the same first call. None if that is not known yet."""
+    if task.unmet or (task.step.for_each is not None and task.parent is None):
+        return None
+    try:
+        return _print(task, turn.resolve(task.template(0), task))
+    except BadReference:
+        return None
+
+
+def _print(task: Task, args: dict[str, Any]) -> str:
+    """What is left to `fill` counts by all that the step tells the model."""
+    step = task.step
+    return digest([tool_of(step), args, *([step.fill, step.why, task.item] if step.fill else ())])

@@ -1,0 +1,127 @@
+"""Unknown outcomes: a call that will not be retried, of which nobody knows whether it took effect."""
+
+from typing import Any
+
+from planbus.router.core import step_outcomes
+from planbus.router.core.interrupts import mark_unknown, stop
+from planbus.router.core.turn import Turn
+from planbus.runs.state import Task
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code, QuestionKind
+from planbus_schemas.messages import CallResult, Failed, Returned
+from planbus_schemas.outcomes import Failure
+
+
+def lose_track(turn: Turn, task: Task, failure: Failure, *, still_running: bool = False) -> None:
+    mark_unknown(turn, task, failure, still_running=still_running)
+    pursue(turn, task)
+
+
+def pursue(turn: Turn, task: Task) -> None:
+    """Try the tool's own check, and then what policy says. A stopping run does so only to undo."""
+    if turn.run.stop is None:
+        settle(turn, task)
+
+
+def pursue_idle(turn: Turn) -> None:
+    """Those that became unknown because a retry could not go on."""
+    run = turn.run
+    for task in [task for task in run.doubting if task in run.unknown]:
+        if task in run.unknown and not (task.in_flight or task.question):
+            pursue(turn, task)
+
+
+def settle(turn: Turn, task: Task) -> bool:
+    """False if policy leaves the outcome unknown for good."""
+    run, call, failure = turn.run, task.last_call, task.failure
+    assert call and failure
+    if step_outcomes.succeeded_late(turn, task):
+        return True
+    spec = turn.outside.pools.get(call.pool)
+    # A step that the backup lacked may have run under another idempotency key, which no check would find.
+    same_key = not run.restored_from or task.version <= run.restored_version
+    if spec and spec.settles and same_key and not task.settle_tried:
+        turn.emit(
+            e.Dispatched(
+                step=task.key,
+                call=run.next_call,
+                pool=call.pool,
+                effect=spec.effect,
+                idempotent=spec.idempotent,
+                timeout=spec.timeout,
+                not_after=turn.now + turn.setting("queue_seconds", call.pool)[0],
+                rule="the tool's settle",
+                rate=call.rate,
+                concurrency=call.concurrency,
+                settle=True,
+            )
+        )
+        turn.watch(turn.now + turn.setting("unavailable_after", call.pool)[0])
+        return True
+    choice, rule = turn.setting_for("on_unknown", task)
+    text = f'Nobody knows whether step "{task.key}" ({task.tool}) took effect: {failure.message}'
+    if choice == "fail":
+        stop(turn, Code.UNKNOWN_OUTCOME, text, rule, step=task.key, layer=failure.layer)
+        return False
+    if choice == "assume_failed":
+        step_outcomes.fall_back(turn, task, failure, rule)
+    elif choice == "retry" and step_outcomes.may_retry(turn, task):
+        at = turn.now + turn.backoff(turn.setting_for("retries", task)[0], task.retries, task.seed)
+        turn.emit(e.Retrying(step=task.key, failure=failure, at=at, rule=rule))
+    else:
+        turn.ask(
+            QuestionKind.UNKNOWN_OUTCOME,
+            f"{text.rstrip('.')}. Find out, and answer succeeded, failed or retry.",
+            rule,
+            step=task.key,
+            tool=task.tool,
+            args=turn.args_to_show(task),
+            effect=call.effect,
+            schema=_answer_schema(spec.result if spec else {}),
+        )
+    return True
+
+
+def _answer_schema(result: dict[str, Any]) -> dict[str, Any]:
+    outcomes = {"enum": ["succeeded", "failed", "retry"]}
+    # The result's own references point at the root, so its definitions move there.
+    definitions = {key: part for key, part in result.items() if key in ("$defs", "definitions")}
+    value = {key: part for key, part in result.items() if key not in definitions}
+    whole = {
+        "type": "object",
+        "properties": {"outcome": outcomes, "value": value},
+        "required": ["outcome"],
+        "additionalProperties": False,
+    }
+    return {"anyOf": [outcomes, whole], **definitions}
+
+
+def checked(turn: Turn, task: Task, result: CallResult) -> None:
+    """The word of the tool's `settle`: a result, a ToolError for "nothing happened", or no verdict."""
+    assert task.failure
+    if isinstance(result, Returned):
+        step_outcomes.succeed(turn, task, result.value, result.replan)
+    elif not isinstance(result, Failed) or result.failure.code is not Code.TOOL_ERROR:
+        inconclusive(
+            turn, task, result.failure.message if isinstance(result, Failed) else "it asked a question"
+        )
+    elif task.still_running or any(doubt.running for doubt in task.doubts.values()):
+        inconclusive(turn, task, "nothing has happened yet, but the call is still running")
+    else:
+        step_outcomes.retry(turn, task, task.failure)
+
+
+def inconclusive(turn: Turn, task: Task, message: str) -> None:
+    turn.emit(e.SettleFailed(step=task.key, message=message))
+    pursue(turn, task)
+
+
+def answered(turn: Turn, task: Task, answer: Any, by: str) -> None:
+    assert task.failure
+    word = answer if isinstance(answer, dict) else {"outcome": answer}
+    if word["outcome"] == "succeeded":
+        step_outcomes.succeed(turn, task, word.get("value"))
+    elif word["outcome"] == "retry" and step_outcomes.may_go_on(turn, task):
+        turn.emit(e.Retrying(step=task.key, failure=task.failure, at=turn.now, rule=f"the word of {by}"))
+    else:
+        step_outcomes.fall_back(turn, task, task.failure, f"the word of {by}")

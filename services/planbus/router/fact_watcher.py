@@ -1,0 +1,157 @@
+"""Follows the world's writes: wakes the runs that assume a key, and starts runs to settle disputes."""
+
+import asyncio
+import contextlib
+import logging
+from collections import deque
+
+from planbus.common.json_values import digest, preview
+from planbus.history.reader import History
+from planbus.world.keys import declarations_for
+from planbus_bus.admin.backup import restored_from
+from planbus_bus.bus import Bus
+from planbus_bus.stores.inbox import ROUTER
+from planbus_bus.stores.runlog import UnreadableLog
+from planbus_bus.transport.consumer import Delivery
+from planbus_bus.transport.jetstream import Outgoing, Stored
+from planbus_bus.transport.tasks import Tasks
+from planbus_schemas.codes import Code
+from planbus_schemas.errors import PlanbusError
+from planbus_schemas.facts import Dispute, Fact
+from planbus_schemas.messages import Look, Submit, wrap
+from planbus_schemas.plans import Schema
+
+log = logging.getLogger("planbus.router")
+
+_AT_ONCE = 256
+_SETBACK_SECONDS = 2.0
+_DISPUTE = "dispute-"
+
+
+class FactWatcher:
+    """A write is acknowledged only once all that follows from it is in the inbox."""
+
+    def __init__(self, bus: Bus, tasks: Tasks) -> None:
+        self._bus = bus
+        self._tasks = tasks
+        self._writes: deque[Delivery] = deque()
+        self._working = False
+        self.queue = bus.facts.feed(self._deliver)
+
+    def _deliver(self, delivery: Delivery) -> None:
+        self._writes.append(delivery)
+        if not self._working:
+            self._working = True
+            self._tasks.spawn(self._work())
+
+    async def _work(self) -> None:
+        try:
+            while self._writes:
+                writes = [self._writes.popleft() for _ in range(min(len(self._writes), _AT_ONCE))]
+                try:
+                    await self._bus.js.store_all([*await self._nudges(writes), *await self._disputes(writes)])
+                except PlanbusError as error:
+                    log.error("Changes to the world must wait: %s", error)
+                    await asyncio.gather(*(write.nak(_SETBACK_SECONDS) for write in writes))
+                else:
+                    for write in writes:
+                        await write.ack()
+        finally:
+            self._working = False
+
+    async def _nudges(self, writes: list[Delivery]) -> list[Outgoing]:
+        form = self._bus.facts.codec
+        newest = {write.subject: write for write in writes}
+        messages = []
+        for watch in await self._bus.watches.on({subject.rpartition(".")[2] for subject in newest}):
+            subjects = {form.subject(scope, watch.key) for scope in (None, watch.scope)}
+            if seqs := [newest[subject].counts()[1] for subject in subjects if subject in newest]:
+                name = f"look-{max(seqs)}-{digest(watch.run_id)}"
+                look = Look(keys=[watch.key])
+                envelope = wrap(
+                    look, id=name, sender=ROUTER, to=ROUTER, trace_id=watch.trace_id, run_id=watch.run_id
+                )
+                messages.append(await self._bus.inbox.message(envelope))
+        return messages
+
+    async def _disputes(self, writes: list[Delivery]) -> list[Outgoing]:
+        messages = []
+        for write in writes:
+            if b'"awaiting":' not in write.data:
+                continue
+            try:
+                fact = await self._bus.facts.codec.decode(
+                    Stored(write.subject, write.counts()[1], write.data)
+                )
+            except (PlanbusError, ValueError) as error:
+                log.warning("Passed over a write to the world that cannot be read: %s", error)
+                continue
+            if fact.awaiting and (submission := await self._submission(fact)):
+                # Named after the revision, so that a second delivery joins the first one's run.
+                name = f"{_DISPUTE}{fact.revision}"
+                envelope = wrap(
+                    submission, id=name, sender=ROUTER, to=ROUTER, trace_id=fact.trace_id, run_id=name
+                )
+                messages.append(await self._bus.inbox.message(envelope))
+        return messages
+
+    async def _submission(self, fact: Fact) -> Submit | None:
+        current = await self._bus.facts.get(fact.scope, fact.key)
+        if current is None or current.version != fact.version or await self._in_hand(fact):
+            return None
+        author = await self._submission_of(fact.run_id)
+        own = {each.pattern: each for each in author.private.declarations} if author.private else {}
+        shared = {each.pattern: each for each in await self._bus.facts.declarations()}
+        declared = declarations_for(list((shared | own).values()), fact.key)
+        ruling = next((each for each in declared if each.rule), None)
+        if ruling is None or ruling.rule not in ("function", "planner", "person"):
+            return None
+        dispute = Dispute(
+            key=fact.key,
+            scope=fact.scope,
+            version=fact.version,
+            pattern=ruling.pattern,
+            rule=ruling.rule,
+            schema=_all_of([each.schema for each in declared if each.schema is not None]),
+        )
+        goal = f"Settle the dispute about {preview(fact.key)}"
+        restored = await restored_from(self._bus.claims, fact.revision)
+        submission = Submit(
+            app=ruling.app, goal=goal, input={"key": fact.key}, dispute=dispute, restored_from=restored
+        )
+        if ruling.pattern in own:
+            submission.private = author.private
+        return submission
+
+    async def _submission_of(self, run_id: str | None) -> Submit:
+        """A command's declarations are in the log of the run that it hosts."""
+        if run_id is None:
+            return Submit()
+        history = History(self._bus.log, run_id)
+        with contextlib.suppress(UnreadableLog):
+            await history.catch_up()
+        return history.run.submission
+
+    async def _in_hand(self, fact: Fact) -> bool:
+        """Whether the key's own dispute run added this belief. A run for each such would never end."""
+        if not (fact.run_id and fact.run_id.startswith(_DISPUTE)):
+            return False
+        history = History(self._bus.log, fact.run_id)
+        await history.catch_up()
+        dispute, stop = history.run.submission.dispute, history.run.stop
+        overtaken = stop is not None and stop.error.code is Code.CANCELLED
+        return (
+            dispute is not None and (dispute.scope, dispute.key) == (fact.scope, fact.key) and not overtaken
+        )
+
+
+def _all_of(schemas: list[Schema]) -> Schema | None:
+    if len(schemas) < 2:
+        return schemas[0] if schemas else None
+    # With an `$id` of its own, each keeps the meaning of its references.
+    return {
+        "allOf": [
+            each if isinstance(each, bool) else {"$id": f"urn:planbus:declared:{number}", **each}
+            for number, each in enumerate(schemas)
+        ]
+    }

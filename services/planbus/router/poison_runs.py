@@ -1,0 +1,183 @@
+"""Ends a run whose messages keep killing routers. It opens none of them, and reads no blob of theirs."""
+
+import contextlib
+import logging
+import secrets
+import time
+from typing import Any
+
+import msgspec
+
+from planbus.common.json_values import printable
+from planbus.router.cluster_view import ClusterView
+from planbus.router.core.commands import summary_of
+from planbus.router.core.decide import status_after
+from planbus.router.processor import RunProcessor
+from planbus.router.quarantine import MOST_DEATHS, kind_of
+from planbus.runs.state import UNREPLAYABLE, Run
+from planbus_bus.bus import Bus
+from planbus_bus.encoding.codec import DECODE_ERRORS, peek_fields
+from planbus_bus.encoding.sharing import SharedValues
+from planbus_bus.stores.inbox import CLIENT, ROUTER
+from planbus_bus.subjects import token
+from planbus_bus.transport.consumer import Delivery
+from planbus_bus.transport.jetstream import Refused
+from planbus_schemas import events as e
+from planbus_schemas import messages as m
+from planbus_schemas.codes import Code, Layer, RunStatus
+from planbus_schemas.outcomes import Outcome, RunError
+
+log = logging.getLogger("planbus.router")
+
+_KEPT_OF_SUBMISSION = ("app", "goal", "principal", "parent", "policy")
+_SKEW_SECONDS = 3600
+
+
+async def fail_run(
+    bus: Bus,
+    deployment: ClusterView,
+    router: str,
+    deliveries: list[Delivery],
+    replay: bool,
+    shared: SharedValues | None = None,
+) -> None:
+    """The end is stored before the messages go, or a death in between would leave the run hanging."""
+    ended_now, theirs = False, deliveries[0].subject.rpartition(".")[2]
+    named = (peek_fields(each.data).get("run_id") for each in deliveries)
+    if run_id := next((each for each in named if isinstance(each, str) and token(each) == theirs), None):
+        error = await _error(bus, run_id, deliveries, replay=replay)
+        submit = _submit_among(run_id, deliveries)
+        if replay:
+            ended_now = await RunProcessor(bus, deployment, run_id, router, shared).fail(error, submit)
+        else:
+            await _end_unread(bus, run_id, router, error, submit)
+        log.error("Run %r: %s", run_id, error.message)
+    for delivery in deliveries:
+        if ended_now and kind_of(delivery) in ("router", "delete"):
+            # The calls that are still in flight are settled by these.
+            await delivery.nak()
+        else:
+            await bus.dead_letter(delivery, "it is one of the messages on which routers kept dying")
+
+
+async def _error(bus: Bus, run_id: str, deliveries: list[Delivery], *, replay: bool) -> RunError:
+    if replay:
+        kinds = ", ".join(sorted(set(map(kind_of, deliveries))))
+        message = (
+            f"Routers died or ran out of memory {MOST_DEATHS} times in a row on this run's messages "
+            f"({kinds}), so it was ended. Nothing was undone, and `planbus aside` lists the messages."
+        )
+    else:
+        message = (
+            f"Routers died or ran out of memory {MOST_DEATHS + 1} times in a row on this run, the last time "
+            "on its log alone, so it was ended without a replay. Its steps are not shown. Any of them may "
+            "have taken effect, and nothing was undone."
+        )
+    if cancel := await anext(bus.inbox.pending("cancel", run_id), None):
+        payload = peek_fields(cancel.data).get("payload")
+        by = printable(str(payload.get("by"))) if isinstance(payload, dict) else "a client"
+        return RunError(Code.CANCELLED, Layer.ROUTER, f"Cancelled by {by}. {message}")
+    return RunError(
+        Code.INTERNAL, Layer.ROUTER, f"{message} Use smaller values, or give routers more memory."
+    )
+
+
+def _submit_among(run_id: str, deliveries: list[Delivery]) -> m.Envelope | None:
+    """An empty stand-in for the submission of a run that has no log yet."""
+    for delivery in deliveries:
+        if kind_of(delivery) == "submit":
+            fields = peek_fields(delivery.data)
+            name, trace_id = (str(fields.get(key, ""))[:256] for key in ("id", "trace_id"))
+            return m.wrap(m.Submit(), id=name, sender=CLIENT, to=ROUTER, trace_id=trace_id, run_id=run_id)
+    return None
+
+
+def _start_in(opening: dict[str, Any]) -> e.RunStarted:
+    try:
+        started = opening["events"][0]
+        given = {name: value for name in _KEPT_OF_SUBMISSION if (value := started["submission"].get(name))}
+        return e.RunStarted(nonce=started["nonce"], submission=msgspec.convert(given, m.Submit))
+    except (*DECODE_ERRORS, LookupError, TypeError, AttributeError):
+        return e.RunStarted(nonce=secrets.token_hex(8), submission=m.Submit())
+
+
+async def _end_unread(bus: Bus, run_id: str, router: str, error: RunError, submit: m.Envelope | None) -> None:
+    """Appends a record that is a whole history, at which readers begin. The earlier ones are kept."""
+    if not ((opening := await bus.log.first_fields(run_id)) or submit):
+        return
+    started, trace_id = (
+        _start_in(opening),
+        str(opening.get("trace_id") or (submit.trace_id if submit else "")),
+    )
+    while True:
+        seq, status = await bus.log.head(run_id)
+        if status and status.ended:
+            break
+        ending = e.RunEnded(status=status_after(error), error=error)
+        record = e.Record(
+            v=e.FORMAT,
+            commit=secrets.token_hex(8),
+            run_id=run_id,
+            trace_id=trace_id,
+            at=time.time(),
+            status=ending.status,
+            events=[started, e.RunStopping(error=error, rule=UNREPLAYABLE), ending],
+            router=router,
+        )
+        if await bus.log.append(record, seq):
+            outcome = Outcome(run_id=run_id, trace_id=trace_id, status=ending.status, error=error)
+            ended = m.wrap(
+                m.Ended(outcome=outcome),
+                id=record.commit,
+                sender=ROUTER,
+                to=CLIENT,
+                trace_id=trace_id,
+                run_id=run_id,
+            )
+            await bus.broadcast(bus.subjects.of("outcome", run_id), ended)
+    if await bus.js.last(bus.subjects.stream("run"), bus.subjects.of("run", run_id)) is None:
+        # No router lived to list it, and retention finds only the runs that are listed.
+        run = Run(run_id, trace_id, submission=started.submission, started_at=opening.get("at", time.time()))
+        await bus.js.store_all([bus.indexes.run_message(summary_of(run))])
+    if status is not RunStatus.SUCCEEDED:
+        await _withdraw_calls(bus, run_id)
+        await bus.indexes.close_questions(run_id)
+        await bus.watches.end(run_id)
+        told: dict[str, m.Payload] = dict.fromkeys(
+            await _children(bus, run_id, opening.get("at", 0)), m.Cancel(by=f"its parent, run {run_id}")
+        )
+        if parent := started.submission.parent:
+            # To the parent, the outcome of its step is then unknown.
+            told[parent.run_id] = m.ChildReport(child=run_id)
+        for other, payload in told.items():
+            name = secrets.token_hex(12)
+            await bus.inbox.send(
+                m.wrap(payload, id=name, sender=ROUTER, to=ROUTER, trace_id=trace_id, run_id=other)
+            )
+
+
+async def _withdraw_calls(bus: Bus, run_id: str) -> None:
+    """Only the queues can say which calls the run has."""
+    stream = bus.subjects.stream("call")
+    async for stored in bus.js.read(stream, bus.subjects.under("call"), 0, await bus.js.last_seq(stream)):
+        fields = peek_fields(stored.data)
+        ours = fields.get("run_id") == run_id
+        if ours and await bus.claims.withdraw(str(fields.get("to")), run_id, str(fields.get("id"))):
+            # Retention does not know for how long to keep the claim.
+            with contextlib.suppress(Refused):
+                await bus.js.api(f"STREAM.MSG.DELETE.{stream}", {"seq": stored.seq, "no_erase": True})
+
+
+async def _children(bus: Bus, run_id: str, started_at: float) -> list[str]:
+    found = []
+    # The inbox first: a submission leaves it only once it is in the index.
+    async for stored in bus.inbox.pending("submit", None):
+        with contextlib.suppress(LookupError, TypeError):
+            fields = peek_fields(stored.data)
+            if fields["from"] == ROUTER and fields["payload"]["parent"]["run_id"] == run_id:
+                found.append(fields["run_id"])
+    async for page in bus.indexes.newest_runs():
+        found += [summary.run_id for _, summary in page if summary.parent == run_id]
+        if page and all((summary.started_at or 0) < started_at - _SKEW_SECONDS for _, summary in page):
+            break
+    return found

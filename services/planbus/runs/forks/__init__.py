@@ -1,0 +1,1 @@
+"""What a fork takes over from its source."""

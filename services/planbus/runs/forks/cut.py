@@ -1,0 +1,199 @@
+"""Where a fork cuts its source: what it reuses, what it runs, and which side effects it must know of.
+
+The router decides by this, and a dry run shows it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from planbus.common.json_values import listing, preview, same, suggest
+from planbus.plans.graph import in_order
+from planbus.plans.references import dependencies
+from planbus.plans.revisions import unchanged
+from planbus.runs.apply import replay
+from planbus.runs.forks.point import as_it_was, before_planning_from, inputs_of, only_the_planner_read
+from planbus.runs.side_effects import side_effects
+from planbus.runs.state import Run, Task
+from planbus.runs.transitions import Phase
+from planbus_schemas import events as e
+from planbus_schemas.codes import StepStatus
+from planbus_schemas.errors import BadInput
+from planbus_schemas.intents import Trigger
+from planbus_schemas.messages import Fork, Submit
+from planbus_schemas.outcomes import SideEffect
+from planbus_schemas.plans import Plan, Step
+
+_FINISHED = (StepStatus.SUCCEEDED, StepStatus.UNDONE)
+_STARTED = (*_FINISHED, StepStatus.RUNNING, StepStatus.UNKNOWN)
+
+
+@dataclass(frozen=True)
+class Cut:
+    #: The version of the source's plan that the fork goes on from.
+    version: int
+    forked: e.Forked
+    reused: list[e.StepReused]
+    #: None where the source had no plan yet, or none that still holds.
+    plan: Plan | None
+    #: The planner has yet to make the source's later plans, so any of their side effects may come again.
+    open_ended: bool
+
+
+def source_of(run_id: str, records: Sequence[e.Record]) -> Run:
+    """Raises BadInput if no fork can be made of it."""
+    source = Run(run_id)
+    for record in records:
+        replay(source, record)
+    if source.deleted_by is not None:
+        raise BadInput(f'Run "{run_id}" was deleted by {source.deleted_by}, so it cannot be forked.')
+    if source.phase is Phase.NEW:
+        raise BadInput(f'There is no run "{run_id}" to fork, or no router has seen it yet.')
+    if source.history_lost:
+        raise BadInput(f'What run "{run_id}" did is not known, so a fork could repeat it. Submit a new run.')
+    if source.submission.dispute:
+        raise BadInput(f'Run "{run_id}" settles a dispute, which no fork can. Propose a belief instead.')
+    return source
+
+
+def cut(
+    records: Sequence[e.Record], submission: Submit, edited: Plan | None, others: Sequence[SideEffect] = ()
+) -> Cut:
+    """`others` is what the other forks of the source's family have done. Raises BadInput."""
+    fork = submission.fork
+    assert fork
+    source = source_of(fork.run_id, records)
+    if submission.app != source.app or not same(submission.principal, source.submission.principal):
+        raise BadInput(f'A fork has the app and the principal of its source, run "{source.id}".')
+    if fork.version is not None and not 1 <= fork.version <= source.version:
+        has = f"Choose one from 1 to {source.version}." if source.version else "It never had a plan."
+        raise BadInput(f'Run "{source.id}" has no version {fork.version} of its plan. {has}')
+    then, unseen = as_it_was(records, version=fork.version)
+    _check_before(fork, _implied(then, edited or then.plan) | _listed(edited or then.plan), then)
+    made = _cut_at(source, then, unseen, submission, edited)
+    if edited is None and fork.version is None and (events := _last_sound(records, then, submission, made)):
+        made = _cut_at(source, *as_it_was(records, events=events), submission, None)
+    own = side_effects(source)
+    # What a run says of itself is newer than what another has carried.
+    calls: dict[object, SideEffect] = {}
+    for each in (*(each for each in own if each.run_id == source.id), *others, *own):
+        calls.setdefault((each.run_id, each.step, each.digest), each)
+    made.forked.effects, made.forked.family = list(calls.values()), first_source(records)
+    made.forked.source_live = not (source.end or source.stop)
+    return made
+
+
+def first_source(records: Sequence[e.Record]) -> str:
+    """The run that a fork and all its siblings stem from."""
+    forked = (event.family for event in records[0].events if isinstance(event, e.Forked))
+    return next(forked, "") or records[0].run_id
+
+
+def _last_sound(records: Sequence[e.Record], then: Run, submission: Submit, made: Cut) -> int | None:
+    """How many of the source's events the fork may rest on. None for all."""
+    if only_the_planner_read(then, _changed_inputs(then, submission)):
+        # The first plan of a fork was made before its log begins.
+        return 1 if then.forked and then.submission.goal else before_planning_from(records, None)
+    kept = {event.step for event in made.reused if event.whole}
+    kept |= {f"{event.step}[{index}]" for event in made.reused for index in event.items}
+    steps = _listed(made.plan)
+    had = {key for key, task in then.tasks.items() if task.tolerated or task.status in _FINISHED}
+    return before_planning_from(records, {key for key in had - kept if key.partition("[")[0] in steps})
+
+
+def _listed(plan: Plan | None) -> dict[str, Step]:
+    return {step.id: step for step in plan.steps} if plan else {}
+
+
+def _implied(then: Run, plan: Plan | None) -> dict[str, Step]:
+    """A revision need not list what has started, and an edit that drops a step means to be rid of it."""
+    listed = _listed(plan)
+    return {
+        key: task.step
+        for key, task in then.tasks.items()
+        if not (task.parent or task.undoes or task.retired or key in listed or key in then.listed)
+        if task.tolerated or task.status in _STARTED
+    }
+
+
+def _cut_at(source: Run, then: Run, unseen: list[Trigger], submission: Submit, edited: Plan | None) -> Cut:
+    assert submission.fork
+    plan = edited or then.plan
+    implied = _implied(then, plan)
+    undone = {task.undoes.seed for task in source.undos if task.undoes and _may_have_undone(source, task)}
+    if source.stop and not source.end:
+        undone |= {task.seed for task in source.effects}
+    steps, changed = implied | _listed(plan), _changed_inputs(then, submission)
+    reused = list(_reused(then, steps, submission.fork.before, undone, changed))
+    whole = {event.step for event in reused if event.whole}
+    if plan and (again := [step for key, step in implied.items() if key not in whole]):
+        plan = msgspec.structs.replace(plan, steps=[*again, *plan.steps])
+    forked = e.Forked(
+        conversation=then.conversation,
+        answers=then.answers,
+        unseen=[trigger for trigger in unseen if (trigger.step or "").partition("[")[0] in whole],
+    )
+    open_ended = plan is None or (edited is None and then.version < source.version)
+    return Cut(then.version, forked, reused, plan, open_ended)
+
+
+def _check_before(fork: Fork, steps: Mapping[str, Step], then: Run) -> None:
+    if fork.before is None or fork.before in steps or fork.before in then.listed:
+        return
+    if not (fork.before in then.tasks and fork.before.partition("[")[0] in steps):
+        fix = suggest(fork.before, steps) or (f" Its steps are {listing(steps)}." if steps else "")
+        raise BadInput(f'Run "{fork.run_id}" has no step {preview(fork.before)} to fork before.{fix}')
+
+
+def _may_have_undone(source: Run, undo: Task) -> bool:
+    in_doubt = undo.in_flight or any(task is undo for task, _ in (*source.strays, *source.begun))
+    in_doubt = in_doubt or any(task is undo for task, _, _ in source.late.values())
+    # While the source goes on, an undo that waits for its approval may yet run.
+    return bool(undo.took_effect or in_doubt or not (source.end or undo.status is StepStatus.FAILED))
+
+
+def _changed_inputs(then: Run, submission: Submit) -> set[str]:
+    old, new = then.submission.input, submission.input
+    return {
+        key for key in old.keys() | new.keys() if not (key in old and key in new and same(old[key], new[key]))
+    }
+
+
+def _is_as_it_was(task: Task, step: Step, changed_inputs: set[str]) -> bool:
+    if not unchanged(task.step, step) or (step.fill and (step.why != task.step.why or changed_inputs)):
+        return False
+    return not changed_inputs or inputs_of(step).isdisjoint({None, *changed_inputs})
+
+
+def _reused(
+    then: Run, steps: Mapping[str, Step], before: str | None, undone: set[str], changed_inputs: set[str]
+) -> Iterator[e.StepReused]:
+    def kept(task: Task) -> e.Kept | None:
+        if task.key == before or task.seed in undone:
+            return None
+        if task.status is StepStatus.SUCCEEDED:
+            return e.Kept(value=task.value, route=task.fallback_index)
+        return e.Kept(failure=task.failure, route=task.fallback_index) if task.tolerated else None
+
+    whole: dict[str, Task] = {}
+    for key in in_order({key: dependencies(step) for key, step in steps.items()}):
+        task, step = then.tasks.get(key), steps[key]
+        if task is None or key == before or not _is_as_it_was(task, step, changed_inputs):
+            continue
+        if any(whole.get(name) is not source for name, source in task.inputs.items()):
+            continue
+        if task.fan_out:
+            items = {index: one for index, item in enumerate(task.fan_out.items) if (one := kept(item))}
+            if len(items) == len(task.fan_out.items):
+                whole[key] = task
+            if items or key in whole:
+                yield e.StepReused(step=key, definition=step, items=items, whole=key in whole)
+        elif result := kept(task):
+            whole[key] = task
+            yield e.StepReused(step=key, definition=step, result=result)
+
+
+def as_data(plan: Plan) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(plan))

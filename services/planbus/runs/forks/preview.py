@@ -1,0 +1,55 @@
+"""What a dry run shows of a fork: what it reuses, what it runs, and which side effects that would repeat."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from planbus.plans.references import BadReference
+from planbus.runs.apply import apply
+from planbus.runs.forks.cut import Cut
+from planbus.runs.side_effects import mark, name_of
+from planbus.runs.state import Run, Task
+from planbus_schemas import events as e
+from planbus_schemas.messages import Submit
+from planbus_schemas.outcomes import ForkPreview, SideEffect
+from planbus_schemas.plans import Step
+
+
+def preview_of(made: Cut, submission: Submit) -> ForkPreview:
+    assert submission.fork
+    run = Run("preview")
+    apply(run, e.RunStarted(nonce="", submission=submission), 0.0)
+    for event in made.reused:
+        apply(run, event, 0.0)
+    partial = [f"{key}[{index}]" for key, items in run.inherited.items() for index in items]
+    to_run = [step for step in made.plan.steps if step.id not in run.tasks] if made.plan else []
+    names, reused = {step.id for step in to_run}, {*run.tasks, *partial}
+    marks = {each for step in to_run for each in _marks(run, step)}
+
+    def repeated(effect: SideEffect) -> bool:
+        by_name = made.open_ended or effect.step.partition("[")[0] in names or effect.pool in marks
+        same_call = not marks.isdisjoint((effect.digest, *effect.within))
+        return same_call or (by_name and effect.step not in reused)
+
+    return ForkPreview(
+        source=submission.fork.run_id,
+        plan_version=made.version,
+        reused=[key for key, task in run.tasks.items() if not task.parent] + partial,
+        to_run=[step.id for step in to_run],
+        repeats=[effect for effect in made.forked.effects if repeated(effect)],
+    )
+
+
+def _marks(run: Run, step: Step) -> Iterator[str]:
+    """The digest and name of each call that the step may make, or its pool where arguments are unknown."""
+    task, done = Task(step.id, step, 1, "", run.tasks), run.inherited.get(step.id, {})
+    for route, pool in enumerate(run.pools(step)):
+        try:
+            items = [None] if step.for_each is None else run.resolve(step.for_each, task)
+            if not isinstance(items, list) or (step.fill and not route):
+                raise BadReference
+            for index, item in enumerate(items):
+                if index not in done:
+                    args = run.args(replace(task, item=item), route)
+                    yield from (mark(pool, args), name_of(pool, args))
+        except BadReference:
+            yield pool

@@ -1,0 +1,115 @@
+"""What a run has done to the outside: for a parent to judge its child by, and for a fork not to repeat."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Literal, NamedTuple
+
+from planbus.common.json_values import digest, preview
+from planbus.plans.references import BadReference
+from planbus.runs import repeats
+from planbus.runs.state import Run, Task
+from planbus_schemas.codes import StepStatus
+from planbus_schemas.events import Dispatched
+from planbus_schemas.outcomes import SideEffect
+
+_MOST_NAMED = 10
+_SHOWN = 200
+
+Fate = Literal["took_effect", "unknown", "undone"]
+FATES: dict[Fate, str] = {
+    "took_effect": "took effect",
+    "unknown": "may have taken effect",
+    "undone": "took effect and was undone",
+}
+
+
+class _Trace(NamedTuple):
+    task: Task
+    pool: str
+    fate: Fate
+
+
+def _changes(run: Run, call: Dispatched) -> bool:
+    if call.child:
+        return run.children[call.child].reported.effects != "none"
+    return call.effect != "read" and not call.settle
+
+
+def _in_doubt(run: Run) -> Iterator[_Trace]:
+    calls = [(flight.task, flight.call) for flight in run.flights.values()]
+    calls += [(task, task.last_call) for task in run.unknown if task.last_call]
+    return (_Trace(task, call.pool, "unknown") for task, call in calls if _changes(run, call))
+
+
+def _traces(run: Run) -> Iterator[_Trace]:
+    """A call may come more than once, and then the surest word on it comes first."""
+    for task in run.tasks.values():
+        if task.took_effect and task.last_call and _changes(run, task.last_call):
+            undone = task.status is StepStatus.UNDONE
+            yield _Trace(task, task.last_call.pool, "undone" if undone else "took_effect")
+    for (task, pool), fate in run.strays.items():
+        yield _Trace(task, pool, "unknown" if fate.startswith("may") else "took_effect")
+    yield from _in_doubt(run)
+    # These count as failed, on a word or an assumption that no result has borne out.
+    yield from (_Trace(task, c.pool, "unknown") for task, c, _ in run.late.values() if _changes(run, c))
+    yield from (_Trace(task, pool, "unknown") for task, pool in run.begun)
+
+
+def left_behind(run: Run) -> Literal["none", "some", "unknown"]:
+    if any(_in_doubt(run)):
+        return "unknown"
+    return "some" if any(t.fate != "undone" and not t.task.undoes for t in _traces(run)) else "none"
+
+
+def mark(pool: str, args: object) -> str:
+    return digest([pool, args])
+
+
+def name_of(pool: str, args: object) -> str:
+    """A call as a child run's report names it, in `within`."""
+    return f"{pool} {preview(args, _SHOWN)}"
+
+
+def side_effect(run: Run, task: Task, pool: str, fate: Fate) -> SideEffect:
+    pools = run.pools(task.step)
+    try:
+        args = run.args(
+            task, task.fallback_index if pools[task.fallback_index] == pool else pools.index(pool)
+        )
+    except BadReference:
+        args = {}
+    step = task.key.partition("@")[0]
+    child = task.child if pool == pools[0] else None
+    return SideEffect(
+        run_id=run.id,
+        step=step,
+        pool=pool,
+        args=preview(args, _SHOWN),
+        digest=mark(pool, args),
+        fate=fate,
+        within=child.reported.named if child else (),
+        fingerprints=repeats.left_by(run, task, pool),
+    )
+
+
+def named(run: Run) -> tuple[str, ...]:
+    """What a run has left behind, with the calls of its child runs in place of those."""
+    left = {(t.task, t.pool): None for t in _traces(run) if t.fate != "undone" and not t.task.undoes}
+    first = [side_effect(run, task, pool, "unknown") for task, pool in islice(left, _MOST_NAMED)]
+    names = [name for each in first for name in each.within or [f"{each.pool} {each.args}"]]
+    more = len(left) > _MOST_NAMED or len(names) > _MOST_NAMED
+    return (*names[:_MOST_NAMED], *["and more"] * more)
+
+
+def own_effects(run: Run) -> list[SideEffect]:
+    """One for each task and pool. An undo is none."""
+    found: dict[tuple[Task, str], SideEffect] = {}
+    for task, pool, fate in _traces(run):
+        if not (task.undoes or (task, pool) in found):
+            found[task, pool] = side_effect(run, task, pool, fate)
+    return list(found.values())
+
+
+def side_effects(run: Run) -> list[SideEffect]:
+    """The run's own, and then those of the runs that it was forked from."""
+    return [*own_effects(run), *(run.forked.effects if run.forked else ())]

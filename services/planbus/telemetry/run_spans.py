@@ -1,0 +1,113 @@
+"""A run's own spans, exported from its log: the same ones, with the same ids, whichever router reads it."""
+
+from contextlib import suppress
+from typing import Any
+
+from planbus.insight.spans import Kind, Party, Span
+from planbus.insight.timeline import Timeline
+from planbus.plans.references import BadReference
+from planbus.plans.secrets import Mask
+from planbus.telemetry import names as n
+from planbus.telemetry.ids import origin_of, span_id, work_id
+from planbus.telemetry.tracer import Tracer, nanoseconds
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code
+
+# Every request has these, so only one that is long enough to matter is worth a span.
+_BRIEF = (Kind.QUEUE, Kind.THROTTLE, Kind.INBOX)
+_BRIEF_SECONDS = 0.05
+_CALLS = (Kind.ATTEMPT, Kind.SETTLE)
+_CONSULTS = {Kind.CONSULT: n.PLAN, Kind.CHECK: n.CHECK, Kind.FILL: n.FILL}
+# A worker may have begun such a request and died, leaving spans whose parent it never sent.
+_UNHEARD = (Code.LOST, Code.TIMEOUT, Code.UNKNOWN_OUTCOME, Code.PLANNER_ERROR)
+_LONGEST_CONTENT = 16_000
+
+
+def export(
+    tracer: Tracer, timeline: Timeline, record: e.Record, ended: list[Span], mask: Mask | None
+) -> None:
+    """`ended` is what `record` ended. Content is exported only with a mask."""
+    run, origin = timeline.run, origin_of(timeline.run)
+    if not origin.sampled:
+        return
+    work = {event.request: event.work for event in record.events if isinstance(event, e.Worked)}
+
+    def emit(name: str, span: Span, id: str, parent: str | None, kind: str, more: dict[str, Any]) -> None:
+        place = origin._replace(span_id=span_id(run, parent)) if parent else origin
+        attributes = {n.RUN_ID: run.id, n.STEP_ID: span.step, n.WORKER: span.agent, **more}
+        started = tracer.start(name, place, attributes, kind=kind, span_id=id, at=span.start)
+        if span.failed:
+            message = run.end.error.message if not parent and run.end and run.end.error else span.error
+            tracer.fail(started, span.outcome or "", _shown(mask, message) if message else None)
+        started.end(nanoseconds(span.end))
+
+    for span in ended:
+        if span.kind is Kind.WORK or (span.kind in _BRIEF and span.until(0) - span.start < _BRIEF_SECONDS):
+            continue
+        is_request = span.kind in _CALLS or span.kind in _CONSULTS
+        more = _attributes(timeline, span) | (
+            _content(timeline, record, span, mask) if mask is not None else {}
+        )
+        kind = "CLIENT" if is_request else "INTERNAL"
+        emit(_name(run.app, span), span, span_id(run, span.id), span.parent, kind, more)
+        worked = work.get(span.id)
+        if is_request and (not worked.traced if worked else span.outcome in _UNHEARD):
+            # In place of a worker that exports nothing, or did not live to.
+            verb, subject = (
+                (n.EXECUTE_TOOL, span.name) if span.kind in _CALLS else (_CONSULTS[span.kind], run.app)
+            )
+            about = (
+                {n.OPERATION: verb, n.TOOL_NAME: subject, n.CALL_ID: span.id} if span.kind in _CALLS else {}
+            )
+            stretch = timeline.spans.get(f"{span.id}/{Kind.WORK}", span)
+            emit(f"{verb} {subject}", stretch, work_id(span.id), span.id, "SERVER", about)
+
+
+def _name(app: str, span: Span) -> str:
+    match span.kind:
+        case Kind.RUN:
+            return f"{n.INVOKE_AGENT} {app}"
+        case Kind.STEP | Kind.ITEM | Kind.UNDO:
+            # The items of a step share a name.
+            step, is_item, _ = span.name.partition("[")
+            return f"{n.STEP} {step}{'[]' if is_item else ''}"
+        case Kind.ATTEMPT | Kind.SETTLE | Kind.CHILD:
+            return f"{n.CALL} {span.name}"
+        case Kind.CONSULT | Kind.CHECK | Kind.FILL:
+            return f"{n.CONSULT} {span.name.partition(':')[0]}"
+        case Kind.QUESTION:
+            return f"{n.WAIT} {span.name.partition(': ')[2]}"
+    return f"{n.WAIT} {span.kind}"
+
+
+def _attributes(timeline: Timeline, span: Span) -> dict[str, Any]:
+    run = timeline.run
+    layer: Party | str | None = span.layer
+    found: dict[str, Any] = {n.OUTCOME: span.outcome, n.RULE: span.rule, n.CHILD: span.child}
+    if span.kind is Kind.RUN:
+        found |= {n.OPERATION: n.INVOKE_AGENT, n.AGENT_NAME: run.app}
+        layer = run.end.error.layer if run.end and run.end.error else None
+    if span.cost and (span.cost.usd or span.cost.tokens):
+        found |= {n.USD: span.cost.usd, n.TOKENS: min(span.cost.tokens, 2**63 - 1)}
+    return found | {n.LAYER: layer and str(layer)}
+
+
+def _content(timeline: Timeline, record: e.Record, span: Span, mask: Mask) -> dict[str, Any]:
+    run, found = timeline.run, dict[str, Any]()
+    if span.kind is Kind.RUN and run.end:
+        return {
+            n.GOAL: run.goal and _shown(mask, run.goal),
+            n.ANSWER: mask.preview(run.end.answer, _LONGEST_CONTENT),
+        }
+    if span.kind in _CALLS and (task := run.tasks.get(span.step or "")):
+        tools = [task.step.tool, *(each.tool for each in task.step.fallbacks)]
+        with suppress(BadReference, ValueError):
+            found[n.ARGUMENTS] = run.args(task, tools.index(span.name) if span.outcome != "ok" else None)
+        for event in record.events:
+            if isinstance(event, e.StepSucceeded) and event.step == span.step and span.outcome == "ok":
+                found[n.RESULT] = event.value
+    return {name: mask.preview(value, _LONGEST_CONTENT) for name, value in found.items()}
+
+
+def _shown(mask: Mask | None, text: str) -> str | None:
+    return None if mask is None else mask.text(text, _LONGEST_CONTENT)[:_LONGEST_CONTENT]

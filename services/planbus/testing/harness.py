@@ -1,0 +1,135 @@
+"""The router's core with no shell: messages go in by hand, and the clock moves only when it is set."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import msgspec
+
+from planbus.plans.secrets import Mask
+from planbus.policy.policy import Policy
+from planbus.router.core.commands import Command, commands
+from planbus.router.core.decide import Arrival, Decision, decide
+from planbus.runs.secrets import RunSecrets, tools_for_masking
+from planbus.runs.state import Run
+from planbus.testing.fact_store import MemoryFactStore
+from planbus.testing.transcript import Transcript
+from planbus.world.reader import last_versions
+from planbus.world.relay import run_blocking
+from planbus_schemas import messages as m
+from planbus_schemas.events import FORMAT, Record
+from planbus_schemas.tools import ToolSpec
+
+T = TypeVar("T")
+
+
+def over_the_wire(value: T) -> T:
+    """A copy, as its receiver would decode it."""
+    return msgspec.json.decode(msgspec.json.encode(value), type=type(value))
+
+
+@dataclass
+class FakeEnvironment:
+    """Surroundings in which every pool is served, but for those in `absent`."""
+
+    pools: dict[str, ToolSpec]
+    now: float = 0.0
+    absent: set[str] = field(default_factory=set)
+    # The absent pools that a grant leaves out.
+    refused: set[str] = field(default_factory=set)
+
+    def policy_refusal(self, submission: m.Submit) -> str | None:
+        return None
+
+    def served_at(self, pool: str) -> float:
+        return 0.0 if pool in self.absent or pool in self.refused else self.now
+
+    def only_refused(self, pool: str, within: float) -> bool:
+        return pool in self.refused
+
+
+class CoreHarness:
+    def __init__(self, specs: Iterable[ToolSpec], policy: Policy) -> None:
+        self.policy = policy
+        self.environment = FakeEnvironment({spec.pool: spec for spec in specs})
+        self.fact_store = MemoryFactStore(lambda: self.now)
+        #: This run and those beside it, by id.
+        self.runs: dict[str, CoreHarness] = {}
+        self._begin("simulated", Transcript())
+
+    def _begin(self, run_id: str, transcript: Transcript) -> None:
+        self.run, self.transcript = Run(run_id), transcript
+        self.records: list[Record] = []
+        self.runs[run_id] = self
+        self._messages = 0
+
+    def for_run(self, run_id: str) -> "CoreHarness":
+        """Another run with the same clock, registry, policy and world, such as a child or a fork."""
+        if run_id not in self.runs:
+            child = self.run.children.get(run_id)
+            story = self.transcript.within(child.call.step) if child else Transcript()
+            copy.copy(self)._begin(run_id, story)
+        return self.runs[run_id]
+
+    @property
+    def now(self) -> float:
+        return self.environment.now
+
+    def mask(self) -> Mask:
+        """The secrets of this run and of those beside it."""
+        mask = Mask()
+        if schemas := tools_for_masking(self.environment.pools):
+            for bench in self.runs.values():
+                secrets = RunSecrets(mask)
+                for record in bench.records:
+                    secrets.add_record(bench.run, record)
+                secrets.learn(bench.run, schemas)
+        return mask
+
+    def move_to(self, at: float) -> None:
+        self.environment.now = max(at, self.now)
+
+    def arrival(self, sender: str, payload: m.Inbound) -> Arrival:
+        self._messages += 1
+        envelope = m.wrap(
+            payload,
+            id=f"m{self._messages}",
+            sender=sender,
+            to="router",
+            trace_id="0" * 32,
+            run_id=self.run.id,
+        )
+        if isinstance(payload, m.Look):
+            return Arrival(
+                envelope, None, run_blocking(last_versions(self.fact_store, self.run.id, payload.keys))
+            )
+        if isinstance(payload, m.Submit) and payload.fork and (source := self.runs.get(payload.fork.run_id)):
+            return Arrival(over_the_wire(envelope), source=source.records)
+        return Arrival(over_the_wire(envelope))
+
+    def deliver(self, messages: Sequence[tuple[str, m.Inbound]]) -> tuple[Decision, list[Command]]:
+        """One turn of the router, on these (sender, payload) pairs."""
+        for _, payload in messages:
+            self.transcript.hear(payload)
+        arrivals = [self.arrival(*message) for message in messages]
+        decision = decide(self.run, arrivals, self.now, self.policy, self.environment)
+        self.move_to(decision.at)
+        for event in decision.events:
+            self.transcript.note(event, decision.at)
+        if decision.events:
+            self.records.append(self._record(decision))
+        limits = self.policy.limits_for(self.run.submission.principal, self.run.submission.limits)
+        return decision, list(commands(self.run, decision.events, limits))
+
+    def _record(self, decision: Decision) -> Record:
+        run = self.run
+        return Record(
+            v=FORMAT,
+            commit=str(len(self.records)),
+            run_id=run.id,
+            trace_id=run.trace_id,
+            at=decision.at,
+            status=run.status,
+            events=decision.events,
+        )

@@ -1,0 +1,85 @@
+"""Where an app's own code runs: on an event loop of its own, with threads for plain functions.
+
+The test's thread only waits, so it makes no difference whether a loop is running in it.
+"""
+
+import asyncio
+import contextvars
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from planbus.app.annotations import is_async
+from planbus.app.context import NO_DEPS
+from planbus.common.threads import Runner
+from planbus.executor.invocation import Invocation, failed
+from planbus.executor.jobs import Job, LoopJob, ThreadJob
+from planbus.hosting.app import App
+from planbus.planner.consultation import call_here
+from planbus_schemas.codes import Code
+from planbus_schemas.messages import CallResult
+
+T = TypeVar("T")
+
+
+class AppRuntime:
+    """Enters the app's lifespan, and leaves it on `close`. Either may raise what the lifespan does."""
+
+    def __init__(self, app: App) -> None:
+        self.deps: Any = None
+        self._entered: Future[None] = Future()
+        self._left: Future[None] = Future()
+        self._leave: Future[None] = Future()
+        run = contextvars.copy_context().run
+        threading.Thread(target=run, args=[self._main, app], name="planbus-simulation", daemon=True).start()
+        self._entered.result()
+
+    def _main(self, app: App) -> None:
+        try:
+            asyncio.run(self._live(app))
+        except BaseException as error:
+            (self._left if self._entered.done() else self._entered).set_exception(error)
+        else:
+            self._left.set_result(None)
+
+    async def _live(self, app: App) -> None:
+        async with app._living() as self.deps:
+            self._runner = Runner(asyncio.get_running_loop())
+            self._entered.set_result(None)
+            await asyncio.wrap_future(self._leave)
+
+    def abandon(self) -> None:
+        """Does not wait, so the garbage collector may call it from any thread."""
+        if not self._leave.done():
+            self._leave.set_result(None)
+
+    def close(self) -> None:
+        if not self._leave.done():
+            self.abandon()
+            self._left.result()
+
+    def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        # Not in the test's context, whose variables would hide those that the lifespan has set.
+        context, loop = self._runner.context.copy(), self._runner.app_loop
+        future: Future[T] = context.run(asyncio.run_coroutine_threadsafe, work, loop)
+        return future.result()
+
+    async def call(self, fn: Callable[..., Any], *args: Any) -> Any:
+        return await (call_here(fn, *args) if is_async(fn) else self._runner.in_thread(lambda: fn(*args)))
+
+    async def invoke(self, invocation: Invocation) -> CallResult:
+        """A tool's own work takes real time, so its timeout does too."""
+        tool = invocation.tool
+        if tool.isolated and invocation.function in (tool.function, tool.settle):
+            invocation.scope.deps = NO_DEPS
+        job: Job = (LoopJob if invocation.function.is_async else ThreadJob)(invocation, self._runner)
+        if (await asyncio.wait([job.result], timeout=invocation.tool.timeout))[0]:
+            return job.result.result()
+        job.stop(force=True)
+        return invocation.with_cost(timed_out(invocation))
+
+
+def timed_out(invocation: Invocation) -> CallResult:
+    message = f"no result in the tool's timeout of {invocation.tool.timeout:g} s"
+    return failed(invocation.call, Code.TIMEOUT, message, "maybe")
