@@ -1,14 +1,9 @@
 """One connection to one namespace, with all of its stores."""
 
 import asyncio
-import logging
 import os
-import re
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
-
-from nats.aio.msg import Msg
 
 from planbus_bus import embedded
 from planbus_bus.access.login import Login
@@ -16,9 +11,12 @@ from planbus_bus.encoding.blobs import Blobs
 from planbus_bus.encoding.codec import Codec, MalformedMessage, UnsupportedVersion
 from planbus_bus.messaging.agents import Agents
 from planbus_bus.messaging.claim_probe import ClaimProbe
+from planbus_bus.messaging.direct_calls import DirectCaller, DirectReceiver
 from planbus_bus.messaging.durables import Durables
-from planbus_bus.messaging.presence import Heartbeat, Roster, has_responder
-from planbus_bus.provisioning.store_format import check_store
+from planbus_bus.messaging.notifications import Notifications
+from planbus_bus.messaging.presence import Heartbeat, Roster, answering, has_responder
+from planbus_bus.provisioning.replicas import review_replicas
+from planbus_bus.provisioning.store_format import check_store, has_older_format, upgrade_store
 from planbus_bus.provisioning.streams import (
     await_streams,
     ensure_streams,
@@ -31,7 +29,7 @@ from planbus_bus.stores.claims import Claims
 from planbus_bus.stores.dead_letters import DeadLetters
 from planbus_bus.stores.fact_codec import FactCodec
 from planbus_bus.stores.facts import FactLog
-from planbus_bus.stores.inbox import ROUTER, Inbox
+from planbus_bus.stores.inbox import Inbox
 from planbus_bus.stores.indexes import Indexes
 from planbus_bus.stores.policies import Policies
 from planbus_bus.stores.purge import RunPurger
@@ -39,56 +37,124 @@ from planbus_bus.stores.registry import Registry
 from planbus_bus.stores.runlog import RunLog
 from planbus_bus.stores.timers import Timers
 from planbus_bus.stores.watches import Watches
-from planbus_bus.subjects import Subjects, text_of, token
+from planbus_bus.subjects import Subjects
 from planbus_bus.transport.address import Address
-from planbus_bus.transport.connection import Connection
+from planbus_bus.transport.connection import Connection, Subscription
 from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.jetstream import JetStream
-from planbus_bus.transport.listeners import Listener, Listeners
+from planbus_bus.transport.listeners import Listeners
 from planbus_bus.transport.monitor import monitor
 from planbus_bus.transport.problems import Problems
 from planbus_bus.transport.tasks import Tasks
-from planbus_schemas.messages import Ended, Envelope, Interrupt, Progress, Tick
+from planbus_schemas.messages import Envelope
 from planbus_schemas.tools import GUEST, STANDING, Presence
-
-log = logging.getLogger("planbus.bus")
-
-_NEWER_DELAY = 5.0
-# Each takes one of the few places that a partition of the inbox has for unacknowledged messages.
-_PUT_OFF_IN_INBOX = 64
-_PARKED = "Planbus-Parked"
-
-
-BROADCASTS = {"outcome": Ended, "progress": Progress, "interrupt": Interrupt}
 
 
 class Bus:
-    def __init__(self, connection: Connection, subjects: Subjects, patience: float | None, own: bool) -> None:
+    """What the services use of NATS. `connection`, `js` and `subjects` are for this package and for tests."""
+
+    def __init__(
+        self, connection: Connection, subjects: Subjects, retry_timeout: float | None, *, embedded: bool
+    ) -> None:
         self.connection = connection
         self.subjects = subjects
+        self.js = js = JetStream(connection, retry_timeout)
+        self.listeners = listeners = Listeners(connection)
+
+        self.namespace = subjects.namespace
         #: Whether the server is planbus's own, not one that the user named.
-        self.embedded = own
-        self.listeners = Listeners(connection)
-        self.js = js = JetStream(connection, patience)
-        self.dead_letters = aside = DeadLetters(js, subjects)
+        self.embedded = embedded
+        self.problems = connection.problems
+        self.auth_failed = connection.auth_failed
+        self.on_reconnect = connection.on_reconnect
+        self.next_reconnect = connection.next_reconnect
+        self.flush = connection.flush
+        #: Stores a batch of what the stores' `message` methods have made. It is not atomic.
+        self.store_all = js.store_all
+
+        self.dead_letters = dead_letters = DeadLetters(js, subjects)
         self.blobs = Blobs(js, subjects)
-        self.codec = Codec(self.blobs)
-        self.inbox = Inbox(js, subjects, self.codec)
-        self.calls = Calls(js, subjects, self.codec)
-        self.log = RunLog(js, subjects, self.codec, aside)
-        self.timers = Timers(js, subjects)
-        self.claims = Claims(js, subjects, aside)
-        self.claim_probe = ClaimProbe(connection, subjects)
-        self.registry = Registry(js, subjects, aside)
+        self.codec = codec = Codec(self.blobs)
+        self.inbox = Inbox(js, subjects, codec)
+        self.calls = Calls(js, subjects, codec)
+        self.log = RunLog(js, subjects, codec, dead_letters)
+        self.timers = Timers(js, subjects, codec, self.inbox, dead_letters)
+        self.claims = Claims(js, subjects, dead_letters)
+        self.registry = Registry(js, subjects, dead_letters)
         self.policies = Policies(self.registry, self.claims)
-        self.indexes = Indexes(js, subjects, aside)
+        self.indexes = Indexes(js, subjects, codec, dead_letters)
         self.watches = Watches(js, subjects)
-        self.facts = FactLog(js, subjects, FactCodec(subjects, self.blobs, aside), self.registry)
-        self.agents = Agents(js, subjects, self.codec, aside, self.listeners)
+        self.facts = FactLog(js, subjects, FactCodec(subjects, self.blobs, dead_letters), self.registry)
+        self.purger = RunPurger(js, subjects, codec, dead_letters)
+        self.admission = StorageAdmission(js, subjects, self.claims, dead_letters)
+        self.notifications = Notifications(js, subjects, codec, dead_letters, listeners)
+        self.agents = Agents(js, subjects, codec, dead_letters, listeners)
         self.durables = Durables(js, subjects)
-        self.purger = RunPurger(js, subjects, self.codec, aside)
-        self.admission = StorageAdmission(js, subjects, self.claims, aside)
-        self._put_off: dict[int, float] = {}
+        self.claim_probe = ClaimProbe(connection, subjects)
+        self.listen, self.signal = self.notifications.listen, self.notifications.signal  # SHIM
+        self.defer, self.forward_timer = self.timers.defer, self.timers.forward  # SHIM
+        self.dead_letter = dead_letters.reject  # SHIM
+
+    async def broadcast(self, _: str, envelope: Envelope) -> None:  # SHIM
+        await self.notifications.publish(envelope)  # SHIM
+
+    @property
+    def address(self) -> Address:
+        return self.connection.address
+
+    @property
+    def connected(self) -> bool:
+        return self.connection.up
+
+    @property
+    def closed(self) -> bool:
+        return self.connection.closed
+
+    @property
+    def clock_skewed(self) -> bool:
+        return self.connection.clock.skewed
+
+    @property
+    def paused(self) -> bool:
+        """Whether this is a service that must take no work, because its clock is far off."""
+        return self.js.paused
+
+    @property
+    def storage_full_at(self) -> float:
+        """When a write last found storage full, by the monotonic clock."""
+        return self.js.full_at
+
+    def set_retry_timeout(self, seconds: float) -> None:
+        self.js.retry_timeout = seconds
+
+    @property
+    def restricted(self) -> bool:
+        """Whether this login has permissions, as it does under `planbus accounts`."""
+        return self.connection.rights.restricted
+
+    @property
+    def may_see_presence(self) -> bool:
+        return self.connection.rights.may_subscribe(self.subjects.under("presence"))
+
+    @property
+    def may_route(self) -> bool:
+        return self.connection.may_publish(self.subjects.of("log", "run"))
+
+    async def require_routing(self) -> None:
+        await self.connection.require(self.subjects.of("log", "RUN"))
+
+    async def has_older_format(self) -> bool:
+        return await has_older_format(self.js, self.subjects)
+
+    async def upgrade_store(self) -> None:
+        await upgrade_store(self.js, self.subjects)
+        await review_replicas(self.js, self.subjects)
+
+    def direct_caller(self) -> DirectCaller:
+        return DirectCaller(self.connection, self.subjects)
+
+    def direct_receiver(self, pools: Iterable[str]) -> DirectReceiver:
+        return DirectReceiver(self.connection, self.subjects, pools)
 
     def heartbeat(self, presence: Presence) -> Heartbeat:
         return Heartbeat(self.connection, self.subjects, self.listeners, presence)
@@ -96,14 +162,18 @@ class Bus:
     def roster(self) -> Roster:
         return Roster(self.connection, self.subjects, self.dead_letters)
 
-    async def has_live(self, role: str) -> bool:
-        return await has_responder(self.connection, self.subjects.of("rollcall", role))
+    async def answer_roll_call(self, role: str, name: str) -> Subscription:
+        """Make `has_live(role, name)` true without a heartbeat, until the subscription is closed."""
+        return await answering(self.connection, self.subjects.of("rollcall", role, name))
+
+    async def has_live(self, role: str, *name: str) -> bool:
+        return await has_responder(self.connection, self.subjects.of("rollcall", role, *name))
 
     async def has_router(self) -> bool:
         return await self.has_live(STANDING) or await self.has_live(GUEST)
 
     async def roll_call(self, seconds: float = 0) -> list[Presence]:
-        """Who answers now, for a caller that keeps no roster. Listening for `seconds` finds the slow too."""
+        """The live processes, for a caller with no roster. Listening for `seconds` finds slow ones too."""
         roster = self.roster()
         try:
             if await roster.start():
@@ -112,88 +182,15 @@ class Bus:
             await roster.stop()
         return roster.alive()
 
-    async def broadcast(self, subject: str, envelope: Envelope) -> None:
-        """At most once, to whoever listens now."""
-        await self.connection.publish(subject, await self.codec.encode(envelope))
-
-    async def listen(self, subject: str, hear: Callable[[Envelope], None]) -> Listener:
-        """For the broadcasts of runs, whose subjects are AREA.RUN."""
-
-        async def handle(message: Msg) -> None:
-            try:
-                envelope = await self.codec.decode(message.data, Envelope)
-                area, *run = message.subject.split(".")[2:]
-                if run != [token(envelope.run_id or "")] or not isinstance(
-                    envelope.payload, BROADCASTS[area]
-                ):
-                    raise MalformedMessage("its payload or run id is not the one that its subject names")
-            except MalformedMessage as error:
-                self.dead_letters.put_nowait(message.subject, message.data, str(error))
-            except UnsupportedVersion as error:
-                log.debug("Ignored a broadcast on %r: %s", message.subject, error)
-            else:
-                hear(envelope)
-
-        return await self.listeners.add(subject, handle)
-
-    async def signal(self, subject: str, wake: Callable[[], object]) -> Listener:
-        """Call `wake` whenever anything is published on a subject."""
-
-        async def handle(_: Msg) -> None:
-            wake()
-
-        return await self.listeners.add(subject, handle)
-
-    async def receive(self, delivery: Delivery, opening: Awaitable[Envelope]) -> Envelope | None:
-        """The opened envelope. Junk is set aside, and a newer version is left for a newer reader."""
+    async def receive(self, delivery: Delivery, decoding: Awaitable[Envelope]) -> Envelope | None:
+        """None if the message is malformed and was dead-lettered, or is newer and was deferred."""
         try:
-            return await opening
+            return await decoding
         except MalformedMessage as error:
-            await self.dead_letter(delivery, str(error))
+            await self.dead_letters.reject(delivery, str(error))
         except UnsupportedVersion as error:
-            log.warning("Left a message on %.200r for a newer planbus: %s.", delivery.subject, error)
-            await self.defer(delivery, _NEWER_DELAY)
+            await self.timers.defer_unsupported(delivery, error)
         return None
-
-    async def defer(self, delivery: Delivery, seconds: float) -> None:
-        """Have it delivered again later. Too many would stop the inbox, so the rest wait among the timers."""
-        area, *words = delivery.subject.split(".")[2:]
-        if area == "part":
-            now, seq = time.monotonic(), delivery.counts()[1]
-            self._put_off = {each: until for each, until in self._put_off.items() if until > now}
-            if seq not in self._put_off and len(self._put_off) >= _PUT_OFF_IN_INBOX:
-                headers = {_PARKED: "1"} | {k: v for k, v in delivery.headers.items() if k == "traceparent"}
-                await self.timers.wait_for_capacity(delivery.data)
-                await self.js.store(
-                    self.subjects.of("timer.due", text_of(words[-1]) or ""), delivery.data, headers
-                )
-                return await delivery.ack()
-            self._put_off[seq] = now + 3 * seconds
-        await delivery.nak(seconds)
-
-    async def forward_timer(self, delivery: Delivery) -> None:
-        """A timer that has fired goes to the inbox, and so to the router that has its run in memory."""
-        parked = _PARKED in delivery.headers
-        if parked and delivery.counts()[0] == 1:
-            return await delivery.nak(_NEWER_DELAY)
-        if (envelope := await self.receive(delivery, self.codec.decode(delivery.data, Envelope))) is None:
-            return
-        is_tick = isinstance(envelope.payload, Tick) and envelope.sender == ROUTER
-        if not (is_tick or parked) or not self.inbox.accepts(envelope):
-            return await self.dead_letter(delivery, "it is no timer of a run")
-        subject, data, headers = await self.inbox.message(envelope, delivery.headers.get("traceparent"))
-        if parked and headers:
-            # The inbox has seen the envelope's own id, and would take this for a repeat.
-            headers["Nats-Msg-Id"] = self.js.salted_id(f"parked-{delivery.counts()[1]}")
-        await self.js.store(subject, data, headers)
-        await delivery.ack()
-
-    async def dead_letter(self, delivery: Delivery, reason: str) -> None:
-        root = self.subjects.root
-        # As its sender addressed it.
-        subject = re.sub(rf"^{root}\.part\.\d+\.", f"{root}.inbox.", delivery.subject)
-        await self.dead_letters.put(subject, delivery.data, reason)
-        await delivery.ack()
 
 
 @asynccontextmanager
@@ -240,7 +237,7 @@ async def open_bus(
         await check_store(JetStream(connection, retry_timeout), subjects, restoring=restoring)
         if makes_streams and retry_timeout is None:
             await raise_consumer_limits(JetStream(connection, retry_timeout), subjects)
-        bus, tasks = Bus(connection, subjects, retry_timeout, own=not url), Tasks()
+        bus, tasks = Bus(connection, subjects, retry_timeout, embedded=not url), Tasks()
         stack.push_async_callback(tasks.cancel)
         stack.push_async_callback(bus.dead_letters.tasks.cancel)
         stack.push_async_callback(bus.dead_letters.tasks.wait, 1)

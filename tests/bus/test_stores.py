@@ -146,7 +146,7 @@ async def test_a_queue_mends_its_deleted_consumer(bus):
 
 async def test_a_connection_that_the_server_closes_for_good_comes_back_subscribed(bus):
     heard = asyncio.Event()
-    await bus.signal("ping", heard.set)
+    await bus.notifications.signal("ping", heard.set)
     first = bus.connection._client
     await bus.connection.publish("x" * 5000)
     await eventually(lambda: bus.connection._client is not first and bus.connection.up)

@@ -10,7 +10,6 @@ import pytest
 import planbus
 from planbus.cli.admin import listings
 from planbus.cli.connection import ConnectionOptions
-from planbus_bus import bus as bus_module
 from planbus_bus.admin.sweep import sweep
 from planbus_schemas.messages import Cancel
 from support import parts
@@ -191,15 +190,15 @@ async def test_a_flood_for_a_newer_version_is_kept_and_holds_up_no_run(nats, nc,
 
 
 async def test_a_message_that_has_waited_outside_the_inbox_comes_back_to_it(client, monkeypatch):
-    monkeypatch.setattr(bus_module, "_PUT_OFF_IN_INBOX", 0)
-    monkeypatch.setattr(bus_module, "_NEWER_DELAY", 0.01)
+    monkeypatch.setattr("planbus_bus.stores.timers._MAX_DEFERRED_IN_INBOX", 0)
+    monkeypatch.setattr("planbus_bus.stores.timers._NEWER_DELAY", 0.01)
     bus, traceparent = client._bus, f"00-{'a' * 32}-{'b' * 16}-01"
-    async with parts.pulling(bus.inbox.partitions) as letters, parts.pulling(bus.timers.due) as timers:
+    async with parts.pulling(bus.inbox.partitions) as inbox, parts.pulling(bus.timers.due) as timers:
         await bus.inbox.send(parts.envelope(Cancel(by="me"), run_id="r.1"), traceparent)
-        await bus.defer(first := await letters(), 1)
+        await bus.timers.defer(first := await inbox(), 1)
         for _ in range(2):
-            await bus.forward_timer(await timers())
-        again = await letters()
+            await bus.timers.forward(await timers())
+        again = await inbox()
     assert (again.subject, again.data, again.headers["traceparent"]) == (
         first.subject,
         first.data,

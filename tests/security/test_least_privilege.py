@@ -51,7 +51,7 @@ async def test_a_whole_run_with_approval_world_writes_and_large_values(place, ca
             await enter(user, planbus.connect()) for user in ("client", "approver", "observer", "agent")
         ]
         progress = []
-        await observer._bus.listen("planbus.default.progress.*", progress.append)
+        await observer._bus.notifications.on_progress(None, progress.append)
         events = await stack.enter_async_context(observer.subscribe(kinds="run_ended"))
         kept = await stack.enter_async_context(agent.subscribe(kinds="run_ended", durable="audit"))
 

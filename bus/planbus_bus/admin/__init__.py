@@ -1,1 +1,1 @@
-"""Operations on a whole namespace."""
+"""Operations on a whole namespace. They take a `Bus`, and nothing else in this package imports them."""

@@ -13,6 +13,7 @@ import msgspec
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.blobs import CHUNK
 from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion
+from planbus_bus.provisioning.streams import delete_message
 from planbus_bus.stores.claims import Cell
 from planbus_bus.stores.dead_letters import key_of
 from planbus_bus.stores.fact_codec import Entry
@@ -21,7 +22,7 @@ from planbus_bus.stores.registry import open_entry
 from planbus_bus.stores.runlog import record_fields
 from planbus_bus.stores.watches import Watch
 from planbus_bus.subjects import queue_name_of, token
-from planbus_bus.transport.jetstream import Refused, Stored
+from planbus_bus.transport.jetstream import Stored
 from planbus_schemas import messages as m
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.events import Record
@@ -141,9 +142,7 @@ async def _sweep(bus: Bus, area: str, position: int, seconds: float) -> tuple[in
                 stored.subject, stored.data, str(error), key_of(stored.subject, stored.data, stored.seq)
             )
             if area in _QUEUES:
-                # Its consumer may have come first.
-                with contextlib.suppress(Refused):
-                    await bus.js.api(f"STREAM.MSG.DELETE.{stream}", {"seq": stored.seq, "no_erase": True})
+                await delete_message(bus.js, stream, stored.seq)
         position = stored.seq
         if time.monotonic() > give_up:
             return position, False

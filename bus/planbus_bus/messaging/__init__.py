@@ -1,1 +1,1 @@
-"""Messages between live processes: broadcasts, requests, presence and direct calls."""
+"""Messages between live processes: presence, notifications, subscriptions and direct calls."""

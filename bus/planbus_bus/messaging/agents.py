@@ -111,6 +111,11 @@ class Agents:
             raise MalformedMessage(f"its reply_to is not {prefix}.ID")
         return envelope
 
+    async def respond(self, request: Envelope, result: CallResult) -> None:
+        """At most once. Raises BadInput if the result is too large."""
+        data = inline("result", request.reply(result, "result"))
+        await self._js.connection.publish(request.reply_to or "", data)
+
     def _config(self, name: str) -> dict[str, Any]:
         subject = f"{self._subjects.root}.request.{token(name)}.*"
         return consumer_config(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from nats.aio.msg import Msg
 
-from planbus_bus.subjects import Subjects
+from planbus_bus.subjects import Subjects, text_of
 from planbus_bus.transport.connection import Connection, Subscription
 from planbus_bus.transport.consumer import Delivery, PullConsumer
 from planbus_bus.transport.jetstream import JetStream
@@ -29,6 +29,15 @@ class Received(NamedTuple):
     seq: int | None = None
     #: If it is to be acknowledged.
     delivery: Delivery | None = None
+
+    @property
+    def area(self) -> str:
+        return self.subject.split(".")[2]
+
+    @property
+    def run_id(self) -> str | None:
+        """For a record or a question. None if the id is so long that the subject holds only its hash."""
+        return text_of(self.subject.split(".")[3])
 
 
 class Feed(Protocol):

@@ -163,6 +163,16 @@ class Roster:
         return refused and now - self._served.get(pool, 0.0) > max(within, _GONE_SECONDS)
 
 
+async def answering(connection: Connection, subject: str) -> Subscription:
+    """Make `has_responder` true of a subject, until the subscription is closed."""
+
+    async def answer(message: Msg) -> None:
+        if is_inbox(message.reply):
+            await connection.publish(message.reply)
+
+    return await connection.subscribe(subject, answer)
+
+
 async def has_responder(connection: Connection, subject: str) -> bool:
     """A listener that is there but slow counts, unless it may be an observer of every subject."""
     asked = await connection.start_request(subject, timeout=_OPEN_SECONDS)

@@ -1,1 +1,1 @@
-"""Creates and upgrades the streams of a namespace."""
+"""Creates and sizes the streams of a namespace, within the limits of its account."""

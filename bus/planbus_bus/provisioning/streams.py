@@ -9,7 +9,6 @@ from typing import Any
 from planbus_bus.provisioning.limits import LEAST_BYTES, Limits, limits_of, tiers_of
 from planbus_bus.provisioning.replicas import chosen_replicas, wanted_replicas
 from planbus_bus.provisioning.store_format import METADATA
-from planbus_bus.stores.dead_letters import KEPT_DAYS
 from planbus_bus.subjects import MERGED_AREAS, PARTITIONS, Subjects
 from planbus_bus.transport.jetstream import JetStream, Refused, RetryBudget
 from planbus_schemas.errors import BadInput, PlanbusError, Unreachable
@@ -31,6 +30,7 @@ _FREE = {"max_msgs": 100_000, "max_msg_size": 260 << 10}
 #: These have a consumer for each pool, subscription or agent. Unless told a number, the server allows 1,000.
 _CONSUMED = ("call", "log", "topic", "request")
 MAX_CONSUMERS = 50_000
+DEAD_LETTER_DAYS = 7
 
 
 class AccountLimitReached(PlanbusError):
@@ -65,7 +65,7 @@ def stream_settings(subjects: Subjects) -> dict[str, dict[str, Any]]:
         "registry": {"max_msgs_per_subject": 4},
         "run": _LATEST,
         "question": _LATEST,
-        "aside": {"max_msgs": 10_000, "max_age": KEPT_DAYS * _DAY, "max_msg_size": 64 << 10},
+        "aside": {"max_msgs": 10_000, "max_age": DEAD_LETTER_DAYS * _DAY, "max_msg_size": 64 << 10},
         # A notice is kept only until each durable subscription to its topic has had it.
         "topic": {**_FREE, "retention": "interest", "max_age": 7 * _DAY},
         "request": {**_FREE, **_QUEUE, "max_age": _DAY, "allow_msg_ttl": True, "discard": "new"},
@@ -228,6 +228,15 @@ async def await_streams(js: JetStream, subjects: Subjects) -> None:
                 raise Unreachable(f"{lack} Start a router first.")
             js.connection.problems.report(await_streams, f"{lack} Waiting for a router.")
         await asyncio.sleep(0.1 if tries < _AWAITED_TRIES else 0.5)
+
+
+async def delete_message(js: JetStream, stream: str, seq: int) -> bool:
+    """False if the server refuses, as it does when a consumer has already removed the message."""
+    try:
+        await js.api(f"STREAM.MSG.DELETE.{stream}", {"seq": seq, "no_erase": True})
+    except Refused:
+        return False
+    return True
 
 
 async def _create(js: JetStream, config: dict[str, Any]) -> None:

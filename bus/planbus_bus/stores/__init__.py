@@ -1,1 +1,1 @@
-"""One class for each kind of stored data."""
+"""What a namespace stores: one class for each kind of data."""

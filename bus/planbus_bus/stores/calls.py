@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
 
-from planbus_bus.encoding.codec import Codec, MalformedMessage
+from planbus_bus.encoding.codec import Codec, MalformedMessage, peek_fields
 from planbus_bus.encoding.sharing import SharedValues
+from planbus_bus.provisioning.streams import delete_message
 from planbus_bus.subjects import Subjects, queue_name_of
 from planbus_bus.transport.consumer import (
     TOO_MANY_CONSUMERS,
@@ -88,6 +89,23 @@ class Calls:
             raise MalformedMessage("its rate is not above 0")
         return envelope
 
+    async def backlog(self) -> tuple[list[str], int]:
+        """The queues that hold messages, and the stream's last sequence at that moment."""
+        state = (await self._js.api(f"STREAM.INFO.{self._stream}", {"subjects_filter": ">"}))["state"]
+        return [*filter(None, map(queue_name_of, state.get("subjects") or ()))], state["last_seq"]
+
+    async def queued(
+        self, queue: str | None = None, up_to: int | None = None
+    ) -> AsyncIterator[tuple[int, dict[str, Any]]]:
+        """The sequence and top-level fields of each message in a queue, or in all. No blob is read."""
+        subject = self._subjects.queue(queue) if queue else self._subjects.under("call")
+        up_to = await self._js.last_seq(self._stream) if up_to is None else up_to
+        async for stored in self._js.read(self._stream, subject, 0, up_to):
+            yield stored.seq, peek_fields(stored.data)
+
+    async def delete(self, seq: int) -> bool:
+        return await delete_message(self._js, self._stream, seq)
+
     async def limit(self, pool: str, concurrency: int | None) -> None:
         """Have the server hand out no more than `concurrency` of a pool's calls at once."""
         known, since = self._limits.get(pool, (0, 0.0))
@@ -126,7 +144,7 @@ class Calls:
 
         async def one(queue: str) -> None:
             if await self._js.last(self._stream, self._subjects.queue(queue)) is None:
-                await self._delete(self._subjects.consumer(queue))
+                await self._delete_consumer(self._subjects.consumer(queue))
 
         await _each(one, queues)
 
@@ -144,7 +162,7 @@ class Calls:
             queue = queue_name_of(info["config"].get("filter_subject", ""))
             # Any other is an operator's own.
             if queue and self._subjects.consumer(queue) == name and not is_wanted(queue):
-                await self._delete(name)
+                await self._delete_consumer(name)
                 removed.append(name)
 
         await _each(one, names - set(self._names.values()))
@@ -158,7 +176,7 @@ class Calls:
             if not page["consumers"] or len(names) >= page["total"]:
                 return set(names)
 
-    async def _delete(self, name: str) -> None:
+    async def _delete_consumer(self, name: str) -> None:
         with contextlib.suppress(Refused):
             await self._js.api(f"CONSUMER.DELETE.{self._stream}.{name}")
 

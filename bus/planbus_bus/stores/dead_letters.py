@@ -2,14 +2,21 @@
 
 import hashlib
 import logging
+import re
 import secrets
 import time
 from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import msgspec
+from nats.aio.msg import Msg
 
 from planbus_bus.encoding.codec import DECODE_ERRORS
+from planbus_bus.provisioning.streams import DEAD_LETTER_DAYS
 from planbus_bus.subjects import Subjects
+from planbus_bus.transport.connection import is_inbox
+from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.jetstream import JetStream
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.errors import PlanbusError
@@ -18,10 +25,10 @@ from planbus_schemas.stored import SetAside
 log = logging.getLogger("planbus.bus")
 
 KEPT_BYTES = 4096
-KEPT_DAYS = 7
 _KEPT_WHEN_MERGED = 1000
 _UNDER_WAY = 256
 _REMEMBERED = 1024
+_REFUSAL = b'{"error":{"code":400,"description":"the inbox is planbus.NAMESPACE.inbox.KIND.SENDER.RUN"}}'
 
 
 class DeadLetters:
@@ -44,8 +51,31 @@ class DeadLetters:
             data=data[:KEPT_BYTES].decode(errors="replace"),
         )
         place = self._subjects.of("aside", key or secrets.token_hex(12))
-        expiry = {"Nats-TTL": f"{KEPT_DAYS * 24}h"} if self._subjects.merged else None
+        expiry = {"Nats-TTL": f"{DEAD_LETTER_DAYS * 24}h"} if self._subjects.merged else None
         await self._js.swap(place, msgspec.json.encode(entry), 0, expiry)
+
+    async def reject(self, delivery: Delivery, reason: str) -> None:
+        """Move a delivery from its queue to this list, under the subject that its sender used."""
+        root = self._subjects.root
+        subject = re.sub(rf"^{root}\.part\.\d+\.", f"{root}.inbox.", delivery.subject)
+        await self.put(subject, delivery.data, reason)
+        await delivery.ack()
+
+    @asynccontextmanager
+    async def catching_misrouted(self) -> AsyncIterator[None]:
+        """List and refuse messages to the inbox on subjects that its stream does not store."""
+        connection = self._js.connection
+
+        async def catch(message: Msg) -> None:
+            self.put_nowait(message.subject, message.data, "the inbox's subjects end in KIND.SENDER.RUN")
+            if is_inbox(message.reply):
+                await connection.publish(message.reply, _REFUSAL)
+
+        async with AsyncExitStack() as stack:
+            for tail in "inbox", "inbox.*", "inbox.*.*", "inbox.*.*.*.>":
+                subscription = await connection.subscribe(f"{self._subjects.root}.{tail}", catch)
+                stack.push_async_callback(subscription.close)
+            yield
 
     async def trim(self) -> None:
         """For a router. In the stream of the claims, the server cannot bound this list by itself."""

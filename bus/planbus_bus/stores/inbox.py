@@ -53,6 +53,16 @@ def objection(envelope: m.Envelope) -> str | None:
     return None
 
 
+def kind_of(delivery: Delivery) -> str:
+    """The KIND of a message in the inbox, without decoding it."""
+    return delivery.subject.split(".")[-3]
+
+
+def run_token_of(delivery: Delivery) -> str:
+    """The `token` of its run's id, without decoding it."""
+    return delivery.subject.rpartition(".")[2]
+
+
 class Inbox:
     def __init__(self, js: JetStream, subjects: Subjects, codec: Codec) -> None:
         self._js = js
@@ -118,3 +128,6 @@ class Inbox:
         """What no router has acknowledged yet. None matches every kind, or every run."""
         subject = f"{self._subjects.root}.part.*.{kind or '*'}.*.{'*' if run_id is None else token(run_id)}"
         return self._js.read(self._stream, subject)
+
+    async def has_submission(self, run_id: str) -> bool:
+        return await anext(self.pending("submit", run_id), None) is not None

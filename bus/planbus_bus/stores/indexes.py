@@ -6,11 +6,13 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion, peek_fields
+from planbus_bus.encoding.codec import DECODE_ERRORS, Codec, MalformedMessage, UnsupportedVersion, peek_fields
+from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.stores.dead_letters import DeadLetters
 from planbus_bus.stores.runlog import record_fields
 from planbus_bus.subjects import Subjects, text_of, token
 from planbus_bus.transport.jetstream import JetStream, Outgoing, Stored
+from planbus_schemas.messages import Asked, Envelope
 from planbus_schemas.outcomes import Summary
 
 _PAGE, _LARGEST_PAGE = 64, 1000
@@ -41,7 +43,8 @@ def open_summary(stored: Stored) -> Summary:
 
 
 class Indexes:
-    def __init__(self, js: JetStream, subjects: Subjects, aside: DeadLetters) -> None:
+    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, aside: DeadLetters) -> None:
+        self._codec = codec
         self._aside = aside
         self._js = js
         self._subjects = subjects
@@ -51,6 +54,9 @@ class Indexes:
         # With its time, since a forgotten run's id may be used again.
         headers = {"Nats-Msg-Id": f"{subject}@{summary.started_at}"}
         return Outgoing(subject, msgspec.json.encode(_Entry(1, summary)), headers)
+
+    async def has_run(self, run_id: str) -> bool:
+        return await self._js.last(self._subjects.stream("run"), self._subjects.of("run", run_id)) is not None
 
     async def started_before(self, cutoff: float) -> AsyncIterator[list[str]]:
         """Pages of run ids, oldest first."""
@@ -97,6 +103,11 @@ class Indexes:
 
     def question_subject(self, run_id: str, question: str) -> str:
         return self._subjects.of("question", run_id, question)
+
+    async def question_message(self, asked: Envelope, shared: SharedValues | None) -> Outgoing:
+        assert isinstance(asked.payload, Asked)
+        subject = self.question_subject(asked.run_id or "", asked.payload.question.id)
+        return Outgoing(subject, await self._codec.encode(asked, shared), {"Nats-Msg-Id": asked.id})
 
     async def close_question(self, run_id: str, question: str) -> None:
         body = {"filter": self.question_subject(run_id, question)}

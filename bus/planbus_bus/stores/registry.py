@@ -144,6 +144,9 @@ class Registry:
                 await self._js.swap_nowait(junk.subject, self._sound[junk.subject], junk.seq)
             self._reads_done = self._reads_begun
 
+    def may_register(self, pool: str) -> bool:
+        return self._js.connection.may_publish(self._subjects.of("registry", pool))
+
     async def register(self, specs: Iterable[ToolSpec], release: str = "") -> None:
         await self.refresh()
         entries = {

@@ -1,7 +1,7 @@
 """The run log: one subject per run, appended to only by whoever has seen all of it."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,6 +10,7 @@ from planbus_bus.encoding.codec import DECODE_ERRORS, Codec, MalformedMessage, U
 from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.stores.dead_letters import DeadLetters
 from planbus_bus.subjects import Subjects, token
+from planbus_bus.transport.consumer import Delivery, PullConsumer, consumer_config
 from planbus_bus.transport.jetstream import JetStream, Stored
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import PlanbusError
@@ -83,10 +84,34 @@ class RunLog:
 
     async def first_fields(self, run_id: str) -> dict[str, Any]:
         """The fields of the first record, with null in place of its large parts. Empty if there is none."""
-        async for stored in self._js.read(self._stream, self._subjects.of("log", run_id)):
+        return await self._first_fields(self._subjects.of("log", run_id))
+
+    async def run_id_of(self, subject: str) -> str | None:
+        """Read from the log, since the subject of a long id holds only its hash."""
+        return (await self._first_fields(subject)).get("run_id")
+
+    async def _first_fields(self, subject: str) -> dict[str, Any]:
+        async for stored in self._js.read(self._stream, subject):
             if fields := record_fields(stored):
                 return fields
         return {}
+
+    def consumer(
+        self, name: str, slots: int, deliver: Callable[[Delivery], None], *, expire_after: int
+    ) -> PullConsumer:
+        """Delivers the subject and sequence of each new record, to one of the processes that use `name`."""
+        config = consumer_config(
+            name,
+            self._subjects.under("log"),
+            deliver_policy="new",
+            headers_only=True,
+            inactive_threshold=expire_after * 10**9,
+        )
+        return PullConsumer(self._js, self._stream, config, slots, deliver)
+
+    async def is_caught_up(self, consumer: str) -> bool:
+        info = await self._js.api(f"CONSUMER.INFO.{self._stream}.{consumer}")
+        return not (info["num_pending"] or info["num_ack_pending"])
 
     async def heads(self, run_ids: list[str]) -> dict[str, Head]:
         """For those that have a log."""

@@ -1,16 +1,25 @@
 """Durable timers, as message schedules. One that fires is passed on to the router's inbox."""
 
 import asyncio
+import contextlib
+import logging
 import math
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
+from planbus_bus.encoding.codec import Codec, MalformedMessage, UnsupportedVersion
 from planbus_bus.provisioning.limits import format_bytes
-from planbus_bus.subjects import Subjects
+from planbus_bus.provisioning.streams import delete_message
+from planbus_bus.stores.dead_letters import DeadLetters
+from planbus_bus.stores.inbox import ROUTER, Inbox, run_token_of
+from planbus_bus.subjects import Subjects, text_of
 from planbus_bus.transport.consumer import Delivery, PullConsumer, consumer_config
 from planbus_bus.transport.jetstream import JetStream, Outgoing
 from planbus_schemas.errors import StorageFull
+from planbus_schemas.messages import Envelope, Tick
+
+log = logging.getLogger("planbus.bus")
 
 # Of the stream's `max_bytes`. The rest is for writes under way, and the copy that a firing makes.
 _USABLE_SHARE = 0.9
@@ -18,12 +27,24 @@ _USABLE_SHARE = 0.9
 _ROUTERS = 16
 _OVERHEAD_BYTES = 512
 _FRESH_SECONDS, _UNBOUNDED_SECONDS = 0.5, 60
+_NEWER_DELAY = 5.0
+# Each takes one of the few places that a partition of the inbox has for unacknowledged messages.
+_MAX_DEFERRED_IN_INBOX = 64
+_DEFERRED_HEADER = "Planbus-Parked"
 
 
 class Timers:
-    def __init__(self, js: JetStream, subjects: Subjects) -> None:
+    def __init__(
+        self, js: JetStream, subjects: Subjects, codec: Codec, inbox: Inbox, dead_letters: DeadLetters
+    ) -> None:
         self._js = js
         self._subjects = subjects
+        self._codec = codec
+        self._inbox = inbox
+        self._dead_letters = dead_letters
+        self._stream = subjects.stream("timer")
+        # By sequence, the messages that are deferred within the inbox, and until when each is counted.
+        self._deferred: dict[int, float] = {}
         self._lock = asyncio.Lock()
         self._allowance, self._good_until = 0.0, -math.inf
 
@@ -32,7 +53,7 @@ class Timers:
         size, problems = len(data) + _OVERHEAD_BYTES, self._js.connection.problems
         async with self._lock:
             while size > self._allowance or time.monotonic() > self._good_until:
-                info = await self._js.api(f"STREAM.INFO.{self._subjects.stream('timer')}")
+                info = await self._js.api(f"STREAM.INFO.{self._stream}")
                 used, most = info["state"]["bytes"], info["config"].get("max_bytes", 0)
                 if (free := most * _USABLE_SHARE - used if most > 0 else math.inf) >= size:
                     self._allowance = max(free / _ROUTERS, size)
@@ -58,6 +79,70 @@ class Timers:
         }
         return Outgoing(self._subjects.of("timer.set", run_id, timer_id), data, headers)
 
+    async def tick_message(self, envelope: Envelope) -> Outgoing:
+        """The message that delivers a `Tick` to the inbox at its time."""
+        assert isinstance(envelope.payload, Tick)
+        if envelope.payload.at <= time.time():
+            # The server would take a quarter of a second to fire it.
+            return await self._inbox.message(envelope)
+        await self.wait_for_capacity(data := await self._codec.encode(envelope))
+        return self.message(envelope.run_id or "", envelope.id, envelope.payload.at, data)
+
     def due(self, deliver: Callable[[Delivery], None]) -> PullConsumer:
         config = consumer_config("due", self._subjects.under("timer.due"))
-        return PullConsumer(self._js, self._subjects.stream("timer"), config, 256, deliver)
+        return PullConsumer(self._js, self._stream, config, 256, deliver)
+
+    async def forward(self, delivery: Delivery) -> None:
+        """Send a fired timer or a deferred message to the inbox, and so to the router that has its run."""
+        deferred = _DEFERRED_HEADER in delivery.headers
+        if deferred and delivery.counts()[0] == 1:
+            return await delivery.nak(_NEWER_DELAY)
+        try:
+            envelope = await self._codec.decode(delivery.data, Envelope)
+        except MalformedMessage as error:
+            return await self._dead_letters.reject(delivery, str(error))
+        except UnsupportedVersion as error:
+            return await self.defer_unsupported(delivery, error)
+        is_tick = isinstance(envelope.payload, Tick) and envelope.sender == ROUTER
+        if not (is_tick or deferred) or not self._inbox.accepts(envelope):
+            return await self._dead_letters.reject(delivery, "it is no timer of a run")
+        subject, data, headers = await self._inbox.message(envelope, delivery.headers.get("traceparent"))
+        if deferred and headers:
+            # The inbox has seen the envelope's own id, and would drop this as a duplicate.
+            headers["Nats-Msg-Id"] = self._js.salted_id(f"parked-{delivery.counts()[1]}")
+        await self._js.store(subject, data, headers)
+        await delivery.ack()
+
+    async def defer(self, delivery: Delivery, seconds: float) -> None:
+        """Have a message redelivered later. Too many would block the inbox, so the excess moves here."""
+        if delivery.subject.split(".")[2] == "part":
+            now, seq = time.monotonic(), delivery.counts()[1]
+            self._deferred = {each: until for each, until in self._deferred.items() if until > now}
+            if seq not in self._deferred and len(self._deferred) >= _MAX_DEFERRED_IN_INBOX:
+                trace = {key: value for key, value in delivery.headers.items() if key == "traceparent"}
+                subject = self._subjects.of("timer.due", text_of(run_token_of(delivery)) or "")
+                await self.wait_for_capacity(delivery.data)
+                await self._js.store(subject, delivery.data, {_DEFERRED_HEADER: "1"} | trace)
+                return await delivery.ack()
+            self._deferred[seq] = now + 3 * seconds
+        await delivery.nak(seconds)
+
+    async def defer_unsupported(self, delivery: Delivery, error: UnsupportedVersion) -> None:
+        log.warning("Left a message on %.200r for a newer planbus: %s.", delivery.subject, error)
+        await self.defer(delivery, _NEWER_DELAY)
+
+    async def fire_overdue(self, cutoff: float) -> tuple[int, int]:
+        """Fire the timers that were due before `cutoff`. Returns how many were fired, and how many read.
+
+        The server does not fire a timer that came due while storage was full, until it restarts.
+        """
+        fired = seen = 0
+        async for stored in self._js.read(self._stream, self._subjects.under("timer.set")):
+            seen += 1
+            with contextlib.suppress(MalformedMessage, UnsupportedVersion):
+                timer = await self._codec.decode(stored.data, Envelope)
+                overdue = isinstance(timer.payload, Tick) and timer.payload.at < cutoff
+                if overdue and self._inbox.accepts(timer):
+                    await self._inbox.send(timer)
+                    fired += await delete_message(self._js, self._stream, stored.seq)
+        return fired, seen

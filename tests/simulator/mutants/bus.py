@@ -2,10 +2,10 @@
 
 from simulator.surgery import Mutant, before, instead
 
-BUS = "planbus_bus.bus"
 CLAIMS = "planbus_bus.stores.claims"
 FACTS = "planbus_bus.stores.facts"
 LOG = "planbus_bus.stores.runlog"
+TIMERS = "planbus_bus.stores.timers"
 
 _WINNER = 'winner and peek_fields(winner.data).get("commit") == record.commit'
 _CLAIMED = "if stored := await"
@@ -50,17 +50,13 @@ MUTANTS = {
     ),
     "timer-replaced": Mutant(
         "Each timer has its own subject, so that a stale router's cannot replace a newer one.",
-        [
-            instead(
-                "planbus_bus.stores.timers", '"timer.set", run_id, timer_id', '"timer.set", run_id, "next"'
-            )
-        ],
+        [instead(TIMERS, '"timer.set", run_id, timer_id', '"timer.set", run_id, "next"')],
         "timers come late",
         breaks=(2,),
     ),
     "timer-acked-first": Mutant(
         "A timer that has fired is in the inbox before it is acknowledged.",
-        [before(BUS, "await self.inbox.message(envelope,", "await delivery.ack()")],
+        [before(TIMERS, "await self._inbox.message(envelope,", "await delivery.ack()")],
         "deadlines are short",
         breaks=(2,),
     ),
