@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, field_validator
 from typing_extensions import Doc
 
 from planbus import App, Context, SyncContext
+from planbus.hosting.app import definition_of
 from planbus_schemas.errors import BadInput
 from support.calls import invoke, tool_of
 
@@ -116,11 +117,11 @@ def test_a_tool_stays_callable_and_needs_no_annotations():
         """Add two things."""
         return a + b
 
-    spec = app._tools["add"].spec
+    spec = definition_of(app).tools["add"].spec
     assert add(2) == 3
     assert (spec.description, spec.effect, spec.idempotent) == ("Add two things.", "irreversible", False)
-    assert invoke(app._tools["add"], {"a": "x", "b": "y"}).value == "xy"
-    assert invoke(app._tools["add"], {"a": 1, "c": 1}).failure.code == "invalid_arguments"
+    assert invoke(definition_of(app).tools["add"], {"a": "x", "b": "y"}).value == "xy"
+    assert invoke(definition_of(app).tools["add"], {"a": 1, "c": 1}).failure.code == "invalid_arguments"
 
 
 def test_string_annotations_find_local_classes():
@@ -138,7 +139,9 @@ def test_string_annotations_find_local_classes():
     def double(outer: "Outer", ctx: "SyncContext") -> "Outer":
         return Outer(Inner(outer.inner.n * 2))
 
-    assert invoke(app._tools["double"], {"outer": {"inner": {"n": 2}}}).value == {"inner": {"n": 4}}
+    assert invoke(definition_of(app).tools["double"], {"outer": {"inner": {"n": 2}}}).value == {
+        "inner": {"n": 4}
+    }
 
 
 def test_parameters_may_have_any_name_or_an_alias():
@@ -178,7 +181,7 @@ def test_what_a_partial_fixes_is_out_of_a_plans_reach():
 
     app = App()
     app.tool(functools.partial(read, root="safe"))
-    tool = app._tools["read"]
+    tool = definition_of(app).tools["read"]
     assert tool.spec.description == "Read a file."
     assert invoke(tool, {"name": "a"}).value == "safe/a"
     assert invoke(tool, {"name": "a", "root": "other"}).failure.code == "invalid_arguments"

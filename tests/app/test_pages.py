@@ -2,8 +2,9 @@ import re
 import sys
 from pathlib import Path
 
+from planbus.hosting.app import definition_of
 from planbus.hosting.loading import load_app
-from planbus.hosting.roles import load_grant, load_policy
+from planbus.policy.files import load_grant, load_policy
 from planbus.policy.policy import Policy, Retries, Rule, RuleInput
 from support.calls import invoke
 
@@ -17,7 +18,7 @@ def snippets(page, language):
 def test_the_tools_of_the_manual_work(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     (tmp_path / "manual_tools.py").write_text("\n".join(snippets("tools.md", "python")))
-    tools = load_app(str(tmp_path / "manual_tools.py"))._tools
+    tools = definition_of(load_app(str(tmp_path / "manual_tools.py"))).tools
     note, folder = {"path": str(tmp_path / "note"), "text": "hi"}, {"path": str(tmp_path / "new")}
     assert invoke(tools["save_note"], note).value == 2
     assert invoke(tools["save_note"], note).text.startswith("Overwrite")

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from planbus import App
+from planbus.hosting.app import definition_of
+from planbus.hosting.lifespan import lifespan_context
 from planbus.hosting.loading import load_app
 from planbus_schemas.errors import BadInput
 
@@ -67,9 +69,10 @@ def test_a_file_may_have_any_name_and_hides_no_standard_module(name, monkeypatch
     assert load(source, f"{name}.py").name == "mine"
 
 
-def test_siblings_are_importable_and_see_the_same_app():
+def test_siblings_are_importable_and_see_the_same_app(monkeypatch):
+    monkeypatch.delitem(sys.modules, "shop", raising=False)
     Path("shop_tools.py").write_text("from shop import app\n@app.tool\ndef buy(): ...\n")
-    assert list(load(HEAD + "import shop_tools\n")._tools) == ["buy"]
+    assert list(definition_of(load(HEAD + "import shop_tools\n")).tools) == ["buy"]
 
 
 def test_a_fault_in_a_sibling_names_the_sibling():
@@ -88,8 +91,8 @@ def test_postponed_annotations_may_name_classes_defined_further_down():
         "@dataclasses.dataclass\nclass Item:\n    n: int\n"
         "class Row(typing.TypedDict):\n    a: Item\n    b: typing.NotRequired[int]\n"
     )
-    assert app._tools["buy"].spec.args["$defs"]["Item"]["required"] == ["n"]
-    assert app._tools["sell"].spec.args["$defs"]["Row"]["required"] == ["a"]
+    assert definition_of(app).tools["buy"].spec.args["$defs"]["Item"]["required"] == ["n"]
+    assert definition_of(app).tools["sell"].spec.args["$defs"]["Row"]["required"] == ["a"]
 
 
 def lifespans(events):
@@ -115,7 +118,7 @@ def lifespans(events):
 @pytest.mark.parametrize("form", range(len(lifespans([]))))
 async def test_a_lifespan_of_any_form_is_entered_and_left(form):
     events = []
-    async with App(lifespan=lifespans(events)[form])._living() as deps:
+    async with lifespan_context(definition_of(App(lifespan=lifespans(events)[form]))) as deps:
         events.append(deps)
     assert events == ["deps", "closed"]
 
@@ -125,7 +128,7 @@ async def test_a_lifespan_may_simply_return_its_value():
         return {"a": 1}
 
     for lifespan in (make, lambda: {"a": 1}):
-        async with App(lifespan=lifespan)._living() as deps:
+        async with lifespan_context(definition_of(App(lifespan=lifespan))) as deps:
             assert deps == {"a": 1}
 
 
@@ -133,5 +136,5 @@ async def test_a_lifespan_that_fails_or_is_none_is_explained():
     with pytest.raises(BadInput, match="A lifespan is a function"):
         App(lifespan={"db": 1})
     with pytest.raises(BadInput, match=r"lifespan .* ZeroDivisionError.*test_loading.py"):
-        async with App(lifespan=lambda: 1 / 0)._living():
+        async with lifespan_context(definition_of(App(lifespan=lambda: 1 / 0))):
             pass

@@ -5,6 +5,7 @@ from datetime import date
 import pytest
 
 from planbus import Answer, App, Ask, Continue, GiveUp, Plan, State, Step
+from planbus.hosting.app import definition_of
 from planbus.planner.consultation import consult_checks, consult_planner
 from support.calls import serving
 
@@ -14,13 +15,13 @@ PLAN = Plan(steps=[Step(id="a", tool="t")])
 async def reply_to(planner):
     app = App()
     app.planner(planner)
-    return await consult_planner(app, "r", State())
+    return await consult_planner(definition_of(app), "r", State())
 
 
 async def verdict_of(check):
     app = App()
     app.check(check)
-    return await consult_checks(app, "r", PLAN, State(goal="g"))
+    return await consult_checks(definition_of(app), "r", PLAN, State(goal="g"))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import pytest
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field, SecretStr
 
 from planbus import App
-from planbus.hosting.roles import load_grant
+from planbus.hosting.app import definition_of
+from planbus.policy.files import load_grant
 from planbus.policy.grant import Grant
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Returned
@@ -207,7 +208,7 @@ def test_a_bound_is_not_lost_to_a_typo():
     def book(usd: int): ...
 
     (app := App()).tool(book)
-    specs = [app._tools["book"].spec]
+    specs = [definition_of(app).tools["book"].spec]
     with pytest.raises(BadInput, match=r'"boko" matches no tool\. Did you mean "book"'):
         Grant({"tools": {"*": {}, "boko": AT_MOST_900}}).inspect(specs)
     assert len(Grant({"tools": {"*": {}, "book[s]": AT_MOST_900}}).inspect(specs)) == 1

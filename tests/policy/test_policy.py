@@ -1,6 +1,6 @@
 import pytest
 
-from planbus.hosting.roles import load_policy
+from planbus.policy.files import load_policy
 from planbus.policy.policy import Policy, RuleInput
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import ToolSpec

@@ -83,6 +83,18 @@ def _helpers(fn: Any, names: set[str]) -> Iterator[Any]:
             yield from (each for each in found if type(each) in kinds)
 
 
+def accepts(fn: Callable[..., Any], count: int) -> bool:
+    """Whether it can be called with this many positional arguments."""
+    try:
+        inspect.signature(fn).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:
+        # Some built-ins do not say what they take.
+        return True
+    return True
+
+
 def required_names(fn: Callable[..., Any]) -> set[str]:
     """The parameters that some layer has no default for, though the function within may have one."""
     names: set[str] = set()

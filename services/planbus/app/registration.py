@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 import msgspec
 
+from planbus.app.definition import AppDefinition
 from planbus.common.json_values import digest
-from planbus.hosting.app import App
 from planbus.runs.secrets import tools_for_masking
 from planbus_bus.bus import Bus
 from planbus_bus.messaging.presence import HEARTBEAT_SECONDS
@@ -202,7 +202,7 @@ class PrivateRegistrar:
 
     private = True
 
-    def __init__(self, bus: Bus, app: App, command: HostedRun) -> None:
+    def __init__(self, bus: Bus, app: AppDefinition, command: HostedRun) -> None:
         if not bus.connection.may_publish(bus.subjects.of("log", "run")):
             raise NotGranted(
                 "A command that hosts an app makes queues of its own, which takes the admin role. Use an "
@@ -215,7 +215,7 @@ class PrivateRegistrar:
         self._specs: dict[str, Sequence[ToolSpec]] = {}
         self._queues: set[str] = set()
         self._running = False
-        bus.facts.private_declarations = dict(app._declarations)
+        bus.facts.private_declarations = dict(app.declarations)
 
     def queue(self, pool: str) -> str:
         self._queues.add(queue := private_queue(pool, self._command.host_id))
@@ -246,7 +246,7 @@ class PrivateRegistrar:
         command.hosted = PrivateApp(
             app=self._app.name,
             specs=sorted((spec for specs in self._specs.values() for spec in specs), key=lambda s: s.name),
-            declarations=list(self._app._declarations.values()),
+            declarations=list(self._app.declarations.values()),
             shares_planner=command.shares_planner,
         )
         if tools_for_masking({spec.pool: spec for spec in command.hosted.specs}):

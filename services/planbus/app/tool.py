@@ -15,6 +15,8 @@ from planbus_schemas.codes import Effect
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import ToolSpec
 
+DEFAULT_TIMEOUT = 300.0
+
 
 class BadTool(BadInput):
     """A fault in a tool's definition. The message starts with its file and line."""

@@ -14,12 +14,12 @@ from typing import Any
 import msgspec
 
 from planbus.app.context import NO_DEPS, CallScope, OnceInterrupted
+from planbus.app.definition import AppDefinition
+from planbus.app.importing import REIMPORTING, load_module
 from planbus.app.tool import Tool
 from planbus.common.threads import crash_text
 from planbus.executor import context_vars
 from planbus.executor.invocation import Invocation, failed
-from planbus.hosting.app import REIMPORTING, App
-from planbus.hosting.loading import load_module
 from planbus.policy.key_acl import author_of
 from planbus.telemetry import providers, relay
 from planbus.telemetry.logs import call_log_context
@@ -101,8 +101,12 @@ def _find(home: dict[str, Any], name: str) -> Tool | None:
     finally:
         REIMPORTING.reset(token)
     # The app itself may be in any module, under any name.
-    apps = (each for each in gc.get_objects() if issubclass(type(each), App) and each.name == home["app"])
-    tools = (app._tools[name] for app in apps if name in app._tools)
+    apps = (
+        each
+        for each in gc.get_objects()
+        if issubclass(type(each), AppDefinition) and each.name == home["app"]
+    )
+    tools = (app.tools[name] for app in apps if name in app.tools)
     return next((tool for tool in tools if tool.module == module.__name__), None)
 
 

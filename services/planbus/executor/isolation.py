@@ -13,11 +13,11 @@ from typing import Any
 import msgspec
 
 from planbus.app.context import OnceInterrupted
+from planbus.app.importing import MAIN_GUARD
 from planbus.app.tool import Tool
 from planbus.common.threads import Runner
 from planbus.executor import context_vars
 from planbus.executor.invocation import Invocation, TookEffect, failed
-from planbus.hosting.app import MAIN_GUARD
 from planbus.telemetry import relay
 from planbus.world.relay import typed_arguments
 from planbus_schemas.codes import Code

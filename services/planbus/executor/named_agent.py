@@ -10,11 +10,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from planbus.app.context import CallScope, ToolError
-from planbus.app.tool import BadTool, Tool
+from planbus.app.tool import DEFAULT_TIMEOUT, BadTool, Tool
 from planbus.common.threads import Runner
 from planbus.executor.invocation import Invocation, failed, refusal
 from planbus.executor.jobs import LoopJob, ThreadJob
-from planbus.hosting.app import DEFAULT_TIMEOUT
 from planbus.policy.key_acl import KeyAcl, call_fact_store
 from planbus.telemetry import providers
 from planbus.telemetry.spans import agent_span

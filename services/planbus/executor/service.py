@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+from planbus.app.definition import AppDefinition
 from planbus.app.registration import Registrar
 from planbus.app.toolbox import Toolbox
 from planbus.common.threads import Runner
@@ -15,7 +16,6 @@ from planbus.executor.admission import Admission
 from planbus.executor.jobs import TASK_PREFIX
 from planbus.executor.pool import ExecutorContext, interrupt, is_idempotent_read
 from planbus.executor.pools import Pools
-from planbus.hosting.app import App
 from planbus.policy.grant import Grant
 from planbus_bus.bus import Bus
 from planbus_schemas.messages import Envelope, Interrupt
@@ -32,7 +32,7 @@ class Executor:
     def __init__(
         self,
         bus: Bus,
-        app: App,
+        app: AppDefinition,
         toolbox: Toolbox,
         runner: Runner,
         deps: Any,
@@ -43,10 +43,10 @@ class Executor:
         self._bus = bus
         name = f"executor-{secrets.token_hex(6)}"
         gate = Admission(bus, name, private=definitions.private)
-        self._shared = ExecutorContext(bus, runner, gate, grant, deps, app._settlers, definitions)
+        self._shared = ExecutorContext(bus, runner, gate, grant, deps, app.rules, definitions)
         self._pools = Pools(self._shared, toolbox, concurrency or DEFAULT_CONCURRENCY)
         self._presence = self._pools.presence
-        self._prefixes = tuple(f"{app.name}:{server.name}." for server in app._servers)
+        self._prefixes = tuple(f"{app.name}:{server.name}." for server in app.servers)
 
     @asynccontextmanager
     async def running(self, *, finish_reads: bool) -> AsyncIterator[list[ToolSpec]]:

@@ -1,43 +1,35 @@
 """An app: a name, and the tools, planner and checks that go by it."""
 
-from __future__ import annotations
-
 import inspect
 import re
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
-    AsyncExitStack,
     asynccontextmanager,
-    contextmanager,
     suppress,
 )
-from contextvars import ContextVar
+from copy import copy
+from functools import partial
 from os import PathLike
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from pathlib import Path
+from typing import Any, Self, TypeVar, overload
 
+from planbus.app.annotations import accepts
+from planbus.app.definition import AppDefinition
+from planbus.app.importing import MAIN_GUARD, REIMPORTING
+from planbus.app.tool import DEFAULT_TIMEOUT as DEFAULT_TIMEOUT
 from planbus.app.tool import Tool, Unresolved, described
-from planbus.app.toolbox import Toolbox
-from planbus.common.threads import crash_text
+from planbus.hosting.lifespan import is_context_manager, lifespan_context
 from planbus.world.keys import DisputeRule, checked_declaration, checked_key
 from planbus_schemas.codes import EFFECTS, Effect
 from planbus_schemas.errors import BadInput
-from planbus_schemas.facts import Declaration
 from planbus_schemas.names import checked
 from planbus_schemas.plans import Schema
-from planbus_schemas.tools import CHECK, LONGEST_TIMEOUT, PLANNER, RULE
-
-if TYPE_CHECKING:
-    from planbus.mcp.config import ServerConfig
+from planbus_schemas.tools import LONGEST_TIMEOUT
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-DEFAULT_TIMEOUT = 300.0
-
-#: True while the process of an isolated call imports the app, only to find its tool.
-REIMPORTING = ContextVar("reimporting", default=False)
-MAIN_GUARD = 'Put the code that starts the program under `if __name__ == "__main__":`.'
+_shim: Any = lambda n: property(lambda s: getattr(s._definition, n), lambda s, v: setattr(s._definition, n, v))  # fmt: skip  # noqa: E501, E731  # SHIM
 _USE = re.compile(r"[\w.*?!\[\]-]{1,100}(:[\w./*?!\[\]-]{1,200})?", re.ASCII)
 
 
@@ -51,20 +43,39 @@ class App:
     def __init__(
         self, name: str = "default", lifespan: Callable[..., Any] | None = None, *, uses: Sequence[str] = ()
     ) -> None:
-        self.name = checked("app name", name)
-        self._uses = checked_uses(uses)
-        if not (lifespan is None or _is_manager(lifespan) or accepts(lifespan, 0) or accepts(lifespan, 1)):
-            raise BadInput(
-                "A lifespan is a function that yields the value of ctx.deps. It takes the app, or nothing."
-            )
-        self._lifespan = lifespan
-        self._tools: dict[str, Tool] = {}
-        self._servers: list[ServerConfig] = []
-        self._planner: Callable[..., Any] | None = None
-        self._checks: list[Callable[..., Any]] = []
-        self._facts: list[str] = []
-        self._declarations: dict[str, Declaration] = {}
-        self._settlers: dict[str, DisputeRule] = {}
+        self._definition = AppDefinition(checked("app name", name), lifespan, checked_uses(uses))
+        if not (lifespan is None or is_context_manager(lifespan) or accepts(lifespan, 0)):
+            if not accepts(lifespan, 1):
+                raise BadInput(
+                    "A lifespan is a function that yields the value of ctx.deps. "
+                    "It takes the app, or nothing."
+                )
+            self._definition.lifespan = partial(lifespan, self)
+
+    @property
+    def name(self) -> str:
+        return self._definition.name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._definition.name = name
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        other.__dict__ = self.__dict__ | {"_definition": copy(self._definition)}
+        return other
+
+    _tools: dict[str, Tool] = _shim("tools")  # SHIM
+    _servers: list[Any] = _shim("servers")  # SHIM
+    _planner: Callable[..., Any] | None = _shim("planner")  # SHIM
+    _checks: list[Callable[..., Any]] = _shim("checks")  # SHIM
+    _facts: list[str] = _shim("facts")  # SHIM
+    _declarations: dict[str, Any] = _shim("declarations")  # SHIM
+    _uses: list[str] = _shim("uses")  # SHIM
+    _lifespan: Any = _shim("lifespan")  # SHIM
+    _settlers: dict[str, Any] = _shim("rules")  # SHIM
+    _consultants: Callable[[], list[str]] = _shim("planner_pools")  # SHIM
+    _living: Any = lifespan_context  # SHIM
 
     @overload
     def tool(self, fn: F, /) -> F: ...
@@ -133,7 +144,7 @@ class App:
                 raise BadInput('This tool has no name of its own. Give it one: app.tool(name="…")(function).')
             tool_name = checked("tool name", own_name if name is None else name)
             importable = "<locals>" not in getattr(fn, "__qualname__", "<locals>")
-            if tool_name in self._tools:
+            if tool_name in self._definition.tools:
                 raise BadInput(
                     f'App "{self.name}" has two tools named "{tool_name}". Give one another name with name=.'
                 )
@@ -155,7 +166,7 @@ class App:
                 # A name may be defined further down the file. It is looked up again when the app is served.
                 with suppress(Unresolved):
                     _ = tool.spec
-            self._tools[tool_name] = tool
+            self._definition.tools[tool_name] = tool
             return fn
 
         return register if fn is None else register(fn)
@@ -169,11 +180,11 @@ class App:
             return
         from planbus.mcp.files import load_servers
 
-        every = [*self._servers, *load_servers(servers)]
+        every = [*self._definition.servers, *load_servers(servers)]
         for index, server in enumerate(every):
             if any(server.name == earlier.name for earlier in every[:index]):
                 raise BadInput(f'{server.where}: there is another server named "{server.name}". Rename one.')
-        self._servers = every
+        self._definition.servers = every
 
     @overload
     def planner(self, fn: F, /) -> F: ...
@@ -187,21 +198,22 @@ class App:
         `facts` are the keys of the world, or patterns of them, that it is to find in `state.facts`.
         """
         wanted = [checked_key(each) for each in ([facts] if isinstance(facts, str) else facts)]
-        return (lambda fn: self._set_planner(fn, wanted)) if fn is None else self._set_planner(fn, wanted)
 
-    def _set_planner(self, fn: F, facts: list[str]) -> F:
-        if self._planner is not None:
-            raise BadInput(f'App "{self.name}" has two planners. Keep one, or make a second App.')
-        if not accepts(fn, 1):
-            raise BadInput("A planner takes one argument, the State: def plan(state: State) -> Intent.")
-        self._planner, self._facts = fn, facts
-        return fn
+        def register(fn: F) -> F:
+            if self._definition.planner is not None:
+                raise BadInput(f'App "{self.name}" has two planners. Keep one, or make a second App.')
+            if not accepts(fn, 1):
+                raise BadInput("A planner takes one argument, the State: def plan(state: State) -> Intent.")
+            self._definition.planner, self._definition.facts = fn, wanted
+            return fn
+
+        return register if fn is None else register(fn)
 
     def check(self, fn: F, /) -> F:
         """Register `fn(plan)` or `fn(plan, state)`, which returns a reason to reject the plan, or None."""
         if not (accepts(fn, 1) or accepts(fn, 2)):
             raise BadInput("A check takes the plan, and optionally the state: def check(plan, state).")
-        self._checks.append(fn)
+        self._definition.checks.append(fn)
         return fn
 
     def declare(
@@ -213,19 +225,13 @@ class App:
         rule: str | Sequence[str] | DisputeRule | None = None,
     ) -> None:
         """Say what holds for the world's keys that match a pattern, from when the app is served."""
-        if pattern in self._declarations:
+        if pattern in self._definition.declarations:
             raise BadInput(f'App "{self.name}" declares "{pattern}" twice. Say it all in one app.declare.')
         if callable(rule) and (inspect.iscoroutinefunction(rule) or not accepts(rule, 1)):
             raise BadInput("A rule is a plain function of the beliefs: def rule(beliefs: list[Belief]).")
-        self._declarations[pattern] = checked_declaration(pattern, schema, ttl, rule, self.name)
+        self._definition.declarations[pattern] = checked_declaration(pattern, schema, ttl, rule, self.name)
         if callable(rule):
-            self._settlers[pattern] = rule
-
-    def _consultants(self) -> list[str]:
-        """The names of the pools, other than its tools', that the app has code for."""
-        # Checks first, so that no plan can be made before they bind.
-        has = {CHECK: self._checks, RULE: self._settlers, PLANNER: self._planner}
-        return [name for name, code in has.items() if code]
+            self._definition.rules[pattern] = rule
 
     def serve(
         self,
@@ -243,46 +249,37 @@ class App:
         """
         if REIMPORTING.get():
             raise BadInput(f"Importing this file serves the app, as each isolated call would. {MAIN_GUARD}")
-        from planbus.hosting.roles import serve
+        if policy is not None and not router:
+            raise BadInput(
+                "Policy belongs to the router. Leave out router=False, or give it to `planbus router`."
+            )
+        # Imported here, so that a file that only defines an app does not load NATS.
+        from planbus.hosting.roles import Roles, host
+        from planbus.policy.files import load_grant, load_policy
 
-        return serve(
-            self, url, namespace=namespace, policy=policy, grant=grant, concurrency=concurrency, router=router
+        roles = Roles(
+            app=self._definition,
+            # The caller's file, since `__main__` may be a web server that many programs share.
+            file=str(Path(sys._getframe(1).f_code.co_filename).resolve()),
+            executor=True,
+            planner=True,
+            router="guest" if router else None,
+            policy=None if policy is None else load_policy(policy),
+            grant=None if grant is None else load_grant(grant),
+            concurrency=concurrency,
         )
 
-    @asynccontextmanager
-    async def _stocked(self, toolbox: Toolbox) -> AsyncIterator[None]:
-        """Runs the app's MCP servers, and keeps their tools in the toolbox."""
-        async with AsyncExitStack() as stack:
-            if self._servers:
-                from planbus.mcp.tools import running_servers
+        @asynccontextmanager
+        async def serving() -> AsyncIterator[None]:
+            async with host(roles, url, namespace):
+                yield
 
-                await stack.enter_async_context(running_servers(toolbox, self.name, self._servers))
-            yield
+        return serving()
 
-    @asynccontextmanager
-    async def _living(self, toolbox: Toolbox | None = None) -> AsyncIterator[Any]:
-        """With no toolbox, the MCP tools are among the app's own meanwhile."""
-        async with AsyncExitStack() as stack:
-            try:
-                deps = await self._enter(stack)
-            except Exception as error:
-                raise BadInput(f'The lifespan of app "{self.name}" failed: {crash_text(error)}') from error
-            await stack.enter_async_context(self._stocked(toolbox or Toolbox(self._tools)))
-            yield deps
 
-    async def _enter(self, stack: AsyncExitStack) -> Any:
-        made: Any = self._lifespan
-        if made is not None and not _is_manager(made):
-            made = made() if accepts(made, 0) else made(self)
-        if inspect.isasyncgen(made):
-            return await stack.enter_async_context(asynccontextmanager(lambda: made)())
-        if inspect.isgenerator(made):
-            return stack.enter_context(contextmanager(lambda: made)())
-        if inspect.iscoroutine(made):
-            return await made
-        if hasattr(made, "__aenter__"):
-            return await stack.enter_async_context(made)
-        return stack.enter_context(made) if _is_manager(made) else made
+def definition_of(app: App) -> AppDefinition:
+    """The app's own definition, not a copy. It is a function so that it stays out of the public API."""
+    return app._definition
 
 
 def checked_uses(uses: object) -> list[str]:
@@ -293,18 +290,3 @@ def checked_uses(uses: object) -> list[str]:
         if not (isinstance(each, str) and _USE.fullmatch(each)):
             raise BadInput(f"{each!r:.100} cannot be in `uses`. Name {forms}.")
     return list(uses)
-
-
-def _is_manager(value: Any) -> bool:
-    return hasattr(type(value), "__aenter__") or hasattr(type(value), "__enter__")
-
-
-def accepts(fn: Callable[..., Any], count: int) -> bool:
-    try:
-        inspect.signature(fn).bind(*[None] * count)
-    except TypeError:
-        return False
-    except ValueError:
-        # Some built-ins do not say what they take.
-        return True
-    return True

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 
-from planbus.hosting.app import App
+from planbus.app.definition import AppDefinition
 from planbus_bus.bus import Bus
 from planbus_schemas.tools import CHECK
 
@@ -14,13 +14,13 @@ def may_route(bus: Bus) -> bool:
     return bus.connection.may_publish(bus.subjects.of("log", "run"))
 
 
-def may_plan(bus: Bus, app: App) -> bool:
+def may_plan(bus: Bus, app: AppDefinition) -> bool:
     return bus.connection.may_publish(bus.subjects.of("registry", f"{app.name}:{CHECK}"))
 
 
-async def leave_checks_to_planner(bus: Bus, app: App) -> None:
+async def leave_checks_to_planner(bus: Bus, app: AppDefinition) -> None:
     """Checks read whole runs, as an executor may not. Its tools must not be offered before they bind."""
-    for tries in itertools.count() if app._checks else ():
+    for tries in itertools.count() if app.checks else ():
         await bus.registry.refresh()
         if f"{app.name}:{CHECK}" in bus.registry.pools:
             return bus.connection.problems.clear(CHECK)

@@ -5,33 +5,34 @@ import concurrent.futures
 import contextlib
 import gc
 import logging
-import sys
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import (
-    AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncExitStack,
     asynccontextmanager,
 )
+from copy import copy  # SHIM
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from planbus.app.definition import AppDefinition
 from planbus.app.registration import HostedRun, PrivateRegistrar, Registrar, ServiceRegistrar
 from planbus.app.toolbox import Toolbox
 from planbus.client.handle import user_name
-from planbus.common.documents import read_document
 from planbus.common.json_values import digest, same
 from planbus.common.threads import Runner
 from planbus.executor.pools import check_count
 from planbus.executor.service import Executor
-from planbus.hosting.app import App
+from planbus.hosting.lifespan import lifespan_context
 from planbus.hosting.permissions import leave_checks_to_planner, may_plan, may_route
 from planbus.planner.consultation import MeteredPlanner, planner_pool_specs
 from planbus.planner.fills import filler_of
 from planbus.planner.service import Planner
+from planbus.policy.files import Document as Document  # SHIM
+from planbus.policy.files import load_grant as load_grant  # SHIM
+from planbus.policy.files import load_policy as load_policy  # SHIM
 from planbus.policy.grant import Grant
 from planbus.policy.policy import Policy
 from planbus.policy.store import is_superseded, serving_app
@@ -48,26 +49,13 @@ from planbus_schemas.tools import FILL, PLANNER, STANDING, ToolSpec
 log = logging.getLogger("planbus")
 
 T = TypeVar("T")
-Document = Mapping[str, Any] | str | PathLike[str]
 # Python's, before and since 3.13. Any other is the application's own choice.
 _DEFAULT_THRESHOLDS = 700, 2000
 
 
-def load_policy(source: Document) -> Policy:
-    if isinstance(source, Mapping):
-        return Policy.parse_new(dict(source))
-    return Policy.parse_new(read_document(Path(source), "policy"), str(source))
-
-
-def load_grant(source: Document) -> Grant:
-    if isinstance(source, Mapping):
-        return Grant(dict(source))
-    return Grant(read_document(Path(source), "grant"), str(source), Path(source).parent)
-
-
 @dataclass(kw_only=True)
 class Roles:
-    app: App | None = None
+    app: Any = None  # SHIM: AppDefinition | None
     #: The file that is served, or that calls `serve`. It tells apps of one name apart.
     file: str = ""
     executor: bool = False
@@ -103,16 +91,22 @@ class Roles:
         return hosted[0] if len(hosted) == 1 else "app"
 
 
-def warn_of_unmatched_rules(policy: Policy | None, app: App | None, toolbox: Toolbox | None = None) -> None:
+def warn_of_unmatched_rules(
+    policy: Policy | None, app: AppDefinition | Any | None, toolbox: Toolbox | None = None
+) -> None:
+    app = getattr(app, "_definition", app)  # SHIM
     # The tools of MCP servers are known only to the executor that has started them.
-    if not policy or not app or (app._servers and not toolbox):
+    if not policy or not app or (app.servers and not toolbox):
         return
-    for warning in policy.inspect(tool.spec for tool in (toolbox.tools if toolbox else app._tools).values()):
+    for warning in policy.inspect(tool.spec for tool in (toolbox.tools if toolbox else app.tools).values()):
         log.warning("%s", warning)
 
 
-async def inspect_policy(bus: Bus, policy: Policy, app: App | None, toolbox: Toolbox | None = None) -> None:
+async def inspect_policy(
+    bus: Bus, policy: Policy, app: AppDefinition | Any | None, toolbox: Toolbox | None = None
+) -> None:
     """Before it is stored: raises BadInput for a misspelt rule, and warns of one that matches no tool."""
+    app = getattr(app, "_definition", app)  # SHIM
     await bus.registry.refresh()
     own = {tool.spec.pool: tool.spec for tool in toolbox.tools.values()} if toolbox else {}
     try:
@@ -156,13 +150,15 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
 
     Leaving drains the roles; being cancelled while leaving cuts that short.
     """
+    roles = copy(roles)  # SHIM
+    roles.app = getattr(roles.app, "_definition", roles.app)  # SHIM
     if roles.concurrency is not None and roles.concurrency < 1:
         raise BadInput(
             f"Concurrency is the number of calls at once per tool: 1 or more, not {roles.concurrency}."
         )
     if roles.app:
-        check_count(roles.app._tools)
-    toolbox = Toolbox(dict(roles.app._tools)) if roles.app and roles.executor else None
+        check_count(roles.app.tools)
+    toolbox = Toolbox(dict(roles.app.tools)) if roles.app and roles.executor else None
     ready: concurrent.futures.Future[list[ToolSpec]] = concurrent.futures.Future()
     leave: concurrent.futures.Future[None] = concurrent.futures.Future()
     left: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -184,7 +180,11 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
             left.set_exception(error)
 
     async with AsyncExitStack() as stack:
-        deps = await stack.enter_async_context(roles.app._living(toolbox)) if roles.app and toolbox else None
+        deps = (
+            await stack.enter_async_context(lifespan_context(roles.app, toolbox))
+            if roles.app and toolbox
+            else None
+        )
         if roles.command:
             warn_of_unmatched_rules(roles.policy, roles.app, toolbox)
         # After the lifespan, which may set context variables, and set up providers of its own.
@@ -215,6 +215,8 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
 async def run_roles(
     roles: Roles, url: str | None, namespace: str | None, runner: Runner, toolbox: Toolbox | None, deps: Any
 ) -> AsyncIterator[list[ToolSpec]]:
+    roles = copy(roles)  # SHIM
+    roles.app = getattr(roles.app, "_definition", roles.app)  # SHIM
     served: list[ToolSpec] = []
     async with AsyncExitStack() as stack:
         bus = await stack.enter_async_context(
@@ -245,7 +247,7 @@ async def run_roles(
                 owner = Owner(
                     file=Path(roles.file).name,
                     folder=digest(str(Path(roles.file).parent)),
-                    tools=sorted(toolbox.tools if toolbox else app._tools),
+                    tools=sorted(toolbox.tools if toolbox else app.tools),
                 )
                 await stack.enter_async_context(
                     serving_app(
@@ -299,20 +301,20 @@ async def _refuse_older_routers(bus: Bus) -> None:
         )
 
 
-async def _definitions(stack: AsyncExitStack, bus: Bus, app: App, roles: Roles) -> Registrar:
+async def _definitions(stack: AsyncExitStack, bus: Bus, app: AppDefinition, roles: Roles) -> Registrar:
     if roles.command:
         private = PrivateRegistrar(bus, app, roles.command)
         stack.push_async_callback(private.remove_queues)
         return private
     if roles.forget_stale_planner and bus.embedded:
         await _forget_earlier_planner(bus, app)
-    for declaration in app._declarations.values():
+    for declaration in app.declarations.values():
         await bus.registry.declare(declaration)
     # A model may come from a flag, which the app's other services lack.
     names = [
-        name for name in app._consultants() if name != PLANNER or not isinstance(app._planner, MeteredPlanner)
+        name for name in app.planner_pools() if name != PLANNER or not isinstance(app.planner, MeteredPlanner)
     ]
-    code = [*(tool.spec for tool in app._tools.values()), *planner_pool_specs(app, names)]
+    code = [*(tool.spec for tool in app.tools.values()), *planner_pool_specs(app, names)]
     return ServiceRegistrar(bus, [] if roles.registers_only else code, roles.file)
 
 
@@ -324,46 +326,12 @@ async def _stand_in(bus: Bus, policy: Policy | None) -> None:
         await asyncio.Event().wait()
 
 
-async def _forget_earlier_planner(bus: Bus, app: App) -> None:
+async def _forget_earlier_planner(bus: Bus, app: AppDefinition) -> None:
     """The unserved planner and filler of an earlier app by this name."""
     await bus.registry.refresh()
-    own = {*app._consultants(), *([FILL] if filler_of(app) else [])}
+    own = {*app.planner_pools(), *([FILL] if filler_of(app) else [])}
     lacking = {f"{app.name}:{name}" for name in {PLANNER, FILL} - own}
     if stale := lacking & bus.registry.pools.keys():
         await bus.registry.unregister(
             stale - {pool for agent in await bus.roll_call() for pool in agent.serves}
         )
-
-
-def serve(
-    app: App,
-    url: str | None,
-    *,
-    namespace: str | None,
-    policy: Document | None,
-    grant: Document | None,
-    concurrency: int | None,
-    router: bool,
-) -> AbstractAsyncContextManager[None]:
-    if policy is not None and not router:
-        raise BadInput(
-            "Policy belongs to the router. Leave out router=False, or give it to `planbus router`."
-        )
-    roles = Roles(
-        app=app,
-        # The caller of `App.serve`. `__main__` may be a web server that many programs share.
-        file=str(Path(sys._getframe(2).f_code.co_filename).resolve()),
-        executor=True,
-        planner=True,
-        router="guest" if router else None,
-        policy=None if policy is None else load_policy(policy),
-        grant=None if grant is None else load_grant(grant),
-        concurrency=concurrency,
-    )
-    return _serving(roles, url, namespace)
-
-
-@asynccontextmanager
-async def _serving(roles: Roles, url: str | None, namespace: str | None) -> AsyncIterator[None]:
-    async with host(roles, url, namespace):
-        yield

@@ -7,12 +7,13 @@ from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
+from planbus.app.annotations import accepts
 from planbus.app.context import ToolError
+from planbus.app.definition import AppDefinition
 from planbus.common.cost import COST_METER, CostMeter, total_cost
 from planbus.common.json_values import preview
 from planbus.common.serialize.encoder import BadResult, to_answer, to_json
 from planbus.common.threads import clip, crash_text, error_text
-from planbus.hosting.app import App, accepts
 from planbus.plans.parse import plan_data
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
@@ -42,9 +43,10 @@ class MeteredPlanner(Protocol):
     ) -> Decided | Stumbled: ...
 
 
-def planner_pool_specs(app: App, names: Iterable[str]) -> list[ToolSpec]:
+def planner_pool_specs(app: AppDefinition | Any, names: Iterable[str]) -> list[ToolSpec]:
     """A planner's docstring tells other planners what its app is for."""
-    about = inspect.getdoc(app._planner) if inspect.isroutine(app._planner) else None
+    app = getattr(app, "_definition", app)  # SHIM
+    about = inspect.getdoc(app.planner) if inspect.isroutine(app.planner) else None
     described = {PLANNER: (about or "")[:1000]}
     return [
         ToolSpec(name=name, app=app.name, description=described.get(name, ""), effect="read", idempotent=True)
@@ -58,13 +60,14 @@ async def call_here(fn: Callable[..., Any], *args: Any) -> Any:
 
 
 async def consult_planner(
-    app: App,
+    app: AppDefinition,
     request: str,
     state: State,
     call: Caller = call_here,
     model: str | None = None,
     needs_price: bool = False,
 ) -> Decided | Stumbled:
+    app = getattr(app, "_definition", app)  # SHIM
     token = COST_METER.set(meter := CostMeter(needs_price))
     try:
         reply = await _ask_planner(app, request, state, call, model, needs_price)
@@ -76,14 +79,14 @@ async def consult_planner(
 
 
 async def _ask_planner(
-    app: App, request: str, state: State, call: Caller, model: str | None, needs_price: bool
+    app: AppDefinition, request: str, state: State, call: Caller, model: str | None, needs_price: bool
 ) -> Decided | Stumbled:
-    assert app._planner
+    assert app.planner
     try:
-        if isinstance(app._planner, MeteredPlanner):
-            reply: Decided | Stumbled = await call(app._planner._decide, request, state, model, needs_price)
+        if isinstance(app.planner, MeteredPlanner):
+            reply: Decided | Stumbled = await call(app.planner._decide, request, state, model, needs_price)
             return reply
-        intent = await call(app._planner, state)
+        intent = await call(app.planner, state)
     except (Exception, SystemExit) as error:
         return stumbled(request, error)
     try:
@@ -94,7 +97,7 @@ async def _ask_planner(
 
 
 async def consult(
-    app: App,
+    app: AppDefinition | Any,
     run: Run,
     pools: Mapping[str, ToolSpec],
     shelf: FactStore,
@@ -102,14 +105,15 @@ async def consult(
     progress: Progress | None = None,
 ) -> ConsultResult:
     """Answer the request that the run is waiting on."""
+    app = getattr(app, "_definition", app)  # SHIM
     assert run.consult
     # Taken before the first await, as a later request may move the run on.
     asked, proposal, dispute = run.consult, run.proposal, run.submission.dispute
     request = asked.request
     state = state_of(run, pools, progress)
-    state.uses = list(app._uses)
+    state.uses = list(app.uses)
     try:
-        facts = await read_facts(shelf, run.fact_scope, run.assumed(), app._facts)
+        facts = await read_facts(shelf, run.fact_scope, run.assumed(), app.facts)
     except BadInput as error:
         return Stumbled(request=request, message=str(error))
     state.facts = {key: fact for key, fact in facts.items() if fact}
@@ -118,10 +122,10 @@ async def consult(
         return await consult_checks(app, request, plan, state, call)
     if not (dispute and asked.pool.endswith(RULE)):
         return await consult_planner(app, request, state, call, asked.model, asked.needs_price)
-    if dispute.pattern not in app._settlers or dispute.key not in state.facts:
+    if dispute.pattern not in app.rules or dispute.key not in state.facts:
         return Stumbled(request=request, message="the fact is gone, or this app has no function for it")
     try:
-        chosen = await call(app._settlers[dispute.pattern], state.facts[dispute.key].beliefs)
+        chosen = await call(app.rules[dispute.pattern], state.facts[dispute.key].beliefs)
         return Decided(request=request, intent=Answer(chosen_value(chosen, dispute.key)))
     except (Exception, SystemExit) as error:
         return stumbled(request, error)
@@ -149,10 +153,11 @@ def _for_the_wire(intent: Any) -> WireIntent:
 
 
 async def consult_checks(
-    app: App, request: str, plan: Plan, state: State, call: Caller = call_here
+    app: AppDefinition | Any, request: str, plan: Plan, state: State, call: Caller = call_here
 ) -> Checked | Stumbled:
+    app = getattr(app, "_definition", app)  # SHIM
     objections: list[str] = []
-    for check in app._checks:
+    for check in app.checks:
         name = getattr(check, "__name__", "a check")
         try:
             verdict = await call(check, *((plan, state) if _wants_state(check) else (plan,)))

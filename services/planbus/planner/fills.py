@@ -5,7 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
-from planbus.hosting.app import App
+from planbus.app.definition import AppDefinition
 from planbus.models.blanks import Blanks
 from planbus.models.chat import ModelError
 from planbus.planner.consultation import Caller, stumbled
@@ -26,8 +26,9 @@ class Filler(Protocol):
     async def _fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]: ...
 
 
-def filler_of(app: App) -> Filler | None:
-    return app._planner if isinstance(app._planner, Filler) else None
+def filler_of(app: AppDefinition | Any) -> Filler | None:
+    app = getattr(app, "_definition", app)  # SHIM
+    return app.planner if isinstance(app.planner, Filler) else None
 
 
 def blanks_of(

@@ -11,11 +11,12 @@ from functools import partial
 from typing import Any
 
 from planbus.app.annotations import is_async
+from planbus.app.definition import AppDefinition
 from planbus.app.registration import Registrar
+from planbus.app.tool import DEFAULT_TIMEOUT
 from planbus.common.threads import Runner
 from planbus.history.reader import History
 from planbus.history.secrets import SecretCollector
-from planbus.hosting.app import DEFAULT_TIMEOUT, App
 from planbus.models.blanks import Blanks
 from planbus.planner.consultation import call_here, consult, planner_pool_specs
 from planbus.planner.fills import blanks_of, fill, filler_of
@@ -47,7 +48,7 @@ class Planner:
     def __init__(
         self,
         bus: Bus,
-        app: App,
+        app: AppDefinition,
         runner: Runner,
         *,
         plans: bool,
@@ -63,7 +64,7 @@ class Planner:
         self._tasks = Tasks()
         self._histories: OrderedDict[tuple[str, str], tuple[History, Progress, asyncio.Lock]] = OrderedDict()
         self._finders: OrderedDict[str, SecretCollector] = OrderedDict()
-        names = [name for name in app._consultants() if plans or name != PLANNER]
+        names = [name for name in app.planner_pools() if plans or name != PLANNER]
         self._filler = filler_of(app)
         # Any planner's process can fill with policy's model. Only one with a model of its own registers.
         self._pools = [f"{app.name}:{name}" for name in [*names, *[FILL] * plans]]

@@ -1,0 +1,34 @@
+"""What an app consists of, as plain data. `planbus.App` fills it in, and the roles read it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from planbus.app.tool import Tool
+from planbus.world.keys import DisputeRule
+from planbus_schemas.facts import Declaration
+from planbus_schemas.tools import CHECK, PLANNER, RULE
+
+
+@dataclass(eq=False)
+class AppDefinition:
+    name: str
+    #: A context manager, or a function without arguments that gives the value of `ctx.deps`.
+    lifespan: Any = None
+    uses: list[str] = field(default_factory=list)
+    tools: dict[str, Tool] = field(default_factory=dict)
+    #: The configs of MCP servers. Each has a `name`, and only `planbus.mcp` knows the rest.
+    servers: list[Any] = field(default_factory=list)
+    planner: Callable[..., Any] | None = None
+    #: The keys or patterns that the planner gets in `state.facts`.
+    facts: list[str] = field(default_factory=list)
+    checks: list[Callable[..., Any]] = field(default_factory=list)
+    declarations: dict[str, Declaration] = field(default_factory=dict)
+    #: The functions that resolve disputes, by the pattern of their declaration.
+    rules: dict[str, DisputeRule] = field(default_factory=dict)
+
+    def planner_pools(self) -> list[str]:
+        """The names of the pools, other than its tools', that the app has code for."""
+        # Checks come first, so that no plan can be made before they are registered.
+        has = {CHECK: self.checks, RULE: self.rules, PLANNER: self.planner}
+        return [name for name, code in has.items() if code]

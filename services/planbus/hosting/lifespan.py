@@ -1,0 +1,56 @@
+"""What runs for as long as an app's tools are served: its lifespan and its MCP servers."""
+
+import inspect
+from collections.abc import AsyncIterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
+from typing import Any
+
+from planbus.app.definition import AppDefinition
+from planbus.app.toolbox import Toolbox
+from planbus.common.threads import crash_text
+from planbus_schemas.errors import BadInput
+
+
+@asynccontextmanager
+async def lifespan_context(app: AppDefinition, toolbox: Toolbox | None = None) -> AsyncIterator[Any]:
+    """Gives the value of `ctx.deps`. With no toolbox, the MCP tools are in `app.tools` meanwhile."""
+    app = getattr(app, "_definition", app)  # SHIM
+    async with AsyncExitStack() as stack:
+        try:
+            deps = await _enter(stack, app.lifespan)
+        except Exception as error:
+            raise BadInput(f'The lifespan of app "{app.name}" failed: {crash_text(error)}') from error
+        await stack.enter_async_context(mcp_context(app, toolbox or Toolbox(app.tools)))
+        yield deps
+
+
+def mcp_context(app: AppDefinition, toolbox: Toolbox) -> AbstractAsyncContextManager[None]:
+    """Runs the app's MCP servers, and keeps their tools in the toolbox."""
+    if not app.servers:
+        return nullcontext()
+    from planbus.mcp.tools import running_servers
+
+    return running_servers(toolbox, app.name, app.servers)
+
+
+def is_context_manager(value: Any) -> bool:
+    return hasattr(type(value), "__aenter__") or hasattr(type(value), "__enter__")
+
+
+async def _enter(stack: AsyncExitStack, lifespan: Any) -> Any:
+    made = lifespan if lifespan is None or is_context_manager(lifespan) else lifespan()
+    if inspect.isasyncgen(made):
+        return await stack.enter_async_context(asynccontextmanager(lambda: made)())
+    if inspect.isgenerator(made):
+        return stack.enter_context(contextmanager(lambda: made)())
+    if inspect.iscoroutine(made):
+        return await made
+    if hasattr(made, "__aenter__"):
+        return await stack.enter_async_context(made)
+    return stack.enter_context(made) if is_context_manager(made) else made
