@@ -3,7 +3,7 @@
 import pytest
 
 from planbus_bus.bus import open_bus
-from planbus_bus.transport.consumer import consumer_config
+from planbus_bus.transport.consumer_api import consumer_config
 from planbus_bus.transport.jetstream import Refused
 from support.hosted import Hosted
 

@@ -9,8 +9,8 @@ import pytest
 
 import planbus
 from planbus_bus.bus import open_bus
-from planbus_bus.transport.consumer import PullConsumer, consumer_config, ensure_consumer
-from planbus_bus.transport.receiver import Receiver
+from planbus_bus.transport.consumer import PullConsumer, Receiver
+from planbus_bus.transport.consumer_api import consumer_config, ensure_consumer
 from planbus_schemas.errors import PlanbusError
 from support.calls import eventually
 from support.limited import limited  # noqa: F401
@@ -200,7 +200,7 @@ async def test_a_backlog_that_outlasts_a_lease_on_the_link_is_sent_about_once(na
 
 
 async def test_among_many_queues_an_idle_one_asks_for_one_message_until_it_has_work(nats, monkeypatch):
-    monkeypatch.setattr("planbus_bus.transport.receiver._CROWD", 0)
+    monkeypatch.setattr("planbus_bus.transport.consumer._CROWD", 0)
     async with a_bus() as bus:
         pulls = []
 
@@ -216,7 +216,6 @@ async def test_among_many_queues_an_idle_one_asks_for_one_message_until_it_has_w
 
 
 async def test_pulls_grow_for_small_messages_and_shrink_for_large_ones(nats, monkeypatch):
-    monkeypatch.setattr("planbus_bus.transport.receiver._LATE_SECONDS", 60)
     monkeypatch.setattr("planbus_bus.transport.consumer._LATE_SECONDS", 60)
     async with a_bus() as bus:
         sizes = []

@@ -1,8 +1,9 @@
 """Work queues: a pull loop on the raw API, and leases on what it delivers."""
 
 import asyncio
+import heapq
+import itertools
 import math
-import re
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
@@ -10,8 +11,17 @@ import msgspec
 from nats.aio.msg import Msg
 
 from planbus_bus.trace import valid_traceparent
+from planbus_bus.transport.connection import Connection, Subscription
+from planbus_bus.transport.consumer_api import LEASE_SECONDS, create_consumer
+from planbus_bus.transport.consumer_api import NO_CONSUMER as NO_CONSUMER  # SHIM
+from planbus_bus.transport.consumer_api import TOO_MANY_CONSUMERS as TOO_MANY_CONSUMERS  # SHIM
+from planbus_bus.transport.consumer_api import consumer_config as consumer_config  # SHIM
+from planbus_bus.transport.consumer_api import consumer_info as consumer_info  # SHIM
+from planbus_bus.transport.consumer_api import ensure_consumer as ensure_consumer  # SHIM
+from planbus_bus.transport.consumer_api import explain_refusal as explain_refusal  # SHIM
+from planbus_bus.transport.consumer_api import limit_consumer as limit_consumer  # SHIM
 from planbus_bus.transport.jetstream import JetStream, Refused
-from planbus_bus.transport.receiver import LEASE_SECONDS, Receiver
+from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.errors import PlanbusError
 
 # Shorter than a lease, so that what a frozen process swallowed is not handed to it a second time.
@@ -32,8 +42,14 @@ _LATE_SECONDS = 0.5
 # Trouble that is over sooner, as at a change of leader, is no news.
 _GRACE_SECONDS = 3.0
 _NEW_LEADER = ("Leadership Change", "Server Shutdown")
-_TOO_MANY_UNACKED = 10121
-NO_CONSUMER, TOO_MANY_CONSUMERS = 10014, 10026
+_TICK_SECONDS = LEASE_SECONDS / 4
+_REQUESTS_AT_ONCE, _REPAIRS_AT_ONCE = 8, 256
+_CROWD = 100
+# An echo is a message to ourselves. It comes back behind all that the server had already sent.
+_ECHO = "echo"
+_ECHO_BYTES = 200_000
+_LOST_SECONDS = 30.0
+_SLOW_SECONDS = 10.0
 
 
 class Delivery:
@@ -87,74 +103,6 @@ class Delivery:
         await self._queue._release(self, None)
 
 
-def consumer_config(name: str, subject: str, **more: Any) -> dict[str, Any]:
-    return {
-        "durable_name": name,
-        "filter_subject": subject,
-        "ack_policy": "explicit",
-        "ack_wait": int(LEASE_SECONDS * 1e9),
-        "max_ack_pending": -1,
-        "max_waiting": 16_384,
-        **more,
-    }
-
-
-async def ensure_consumer(js: JetStream, stream: str, config: dict[str, Any]) -> dict[str, Any]:
-    """Gives its real configuration. One that exists is left as it is."""
-    # The server answers requests for info only while it has no others. Asking first puts us in that line,
-    # so that making thousands of consumers does not keep everybody else in it waiting.
-    found = await consumer_info(js, stream, config["durable_name"])
-    return dict(found["config"]) if found else await _create_consumer(js, stream, config)
-
-
-async def _create_consumer(js: JetStream, stream: str, config: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return await _store_consumer(js, stream, config, "create")
-    except Refused:
-        # Another process may just have made it, with other settings.
-        if found := await consumer_info(js, stream, config["durable_name"]):
-            return dict(found["config"])
-        raise
-
-
-async def limit_consumer(js: JetStream, stream: str, config: dict[str, Any]) -> None:
-    """Give it the `max_ack_pending` of `config`, and keep whatever else an operator has set."""
-    real = await ensure_consumer(js, stream, config)
-    if real.get("max_ack_pending") != config["max_ack_pending"]:
-        await _store_consumer(js, stream, real | {"max_ack_pending": config["max_ack_pending"]}, "")
-
-
-async def consumer_info(js: JetStream, stream: str, name: str) -> dict[str, Any] | None:
-    try:
-        return await js.api(f"CONSUMER.INFO.{stream}.{name}")
-    except Refused as refusal:
-        if refusal.code != NO_CONSUMER:
-            raise
-        return None
-
-
-async def _store_consumer(js: JetStream, stream: str, config: dict[str, Any], action: str) -> dict[str, Any]:
-    body = {"stream_name": stream, "config": config, "action": action}
-    try:
-        return dict((await js.api(f"CONSUMER.CREATE.{stream}.{config['durable_name']}", body))["config"])
-    except Refused as refusal:
-        # Only the refusal tells of a limit that is the server's own.
-        most = refusal.code == _TOO_MANY_UNACKED and re.search(r"limit of (\d+)", str(refusal))
-        if not most or int(most[1]) == config["max_ack_pending"]:
-            raise
-        return await _store_consumer(js, stream, config | {"max_ack_pending": int(most[1])}, action)
-
-
-def explain_refusal(error: PlanbusError) -> str:
-    """Why a consumer cannot be made, and the fix, in words that are the same for every consumer."""
-    if isinstance(error, Refused) and error.code == TOO_MANY_CONSUMERS:
-        return (
-            'JetStream says "maximum consumers limit reached". Each tool takes one. Raise max_consumers of '
-            "the account or the stream, or drop unused tools with `planbus tools --forget`."
-        )
-    return re.sub(r"(?<=CONSUMER\.)(CREATE|INFO)\.([^.]+)\.[^:\s]+", r"\1.\2", str(error))
-
-
 class _Pull(NamedTuple):
     batch: int
     sent_at: float
@@ -178,7 +126,7 @@ class PullConsumer:
         config: dict[str, Any],
         slots: int,
         deliver: Callable[[Delivery], None],
-        receiver: Receiver | None = None,
+        receiver: "Receiver | None" = None,
     ) -> None:
         """Queues with the same `receiver` take one subscription between them."""
         self._js = js
@@ -388,7 +336,7 @@ class PullConsumer:
                 elif self.on_deleted:
                     return self.on_deleted()
                 elif self.pulling and self._may_create():
-                    self._adopt(await _create_consumer(self._js, self._stream, self._config))
+                    self._adopt(await create_consumer(self._js, self._stream, self._config))
                 else:
                     return
         except PlanbusError as error:
@@ -397,3 +345,183 @@ class PullConsumer:
             self.repairing, self.repaired_at = False, asyncio.get_running_loop().time()
         self.stopped = False
         await self.top_up()
+
+
+class Receiver:
+    """A delivery names its consumer in its reply subject. A status comes on its pull's own reply subject."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        #: Making a consumer is slow, and every client's requests wait behind those that are under way.
+        self.requests = asyncio.Semaphore(_REQUESTS_AT_ONCE)
+        #: Pulls are answered on subjects that begin with this. None while nothing may be pulled.
+        self.inbox: str | None = None
+        self._queues: dict[PullConsumer, None] = {}
+        # Those that may be sent messages, by their number and by their consumer's name.
+        self._numbered: dict[str, PullConsumer] = {}
+        self._named: dict[str, PullConsumer] = {}
+        self._numbers = itertools.count()
+        self._subscription: Subscription | None = None
+        self._subscribing = asyncio.Lock()
+        self._renewal: asyncio.Task[None] | None = None
+        self._keeper: asyncio.Task[None] | None = None
+        self._repairs = Tasks()
+        self._causes: set[str] = set()
+        self._overdue: list[PullConsumer] = []
+        self._echo_sent_at = math.inf
+        self._unechoed_bytes = 0
+        self._slow_until = -math.inf
+        self._turn: PullConsumer | None = None
+        self._line: dict[PullConsumer, None] = {}
+
+    @property
+    def crowded(self) -> bool:
+        return len(self._named) > _CROWD
+
+    def has(self, consumer: str) -> bool:
+        return consumer in self._named
+
+    async def add(self, queue: PullConsumer) -> None:
+        queue.number = str(next(self._numbers))
+        self._queues[queue] = None
+        self._named[queue.name] = self._numbered[queue.number] = queue
+        if self._keeper is None:
+            self._keeper = asyncio.create_task(self._keep())
+            self._connection.on_reconnect.append(self._forget_pulls)
+        async with self._subscribing:
+            await self._subscribe()
+
+    async def _subscribe(self) -> None:
+        if self._subscription is None:
+            inbox = self._connection.new_inbox()
+            self._subscription = await self._connection.subscribe(f"{inbox}.>", self._on_message)
+            self.inbox = inbox
+
+    async def cancel_pulls(self) -> None:
+        """Of the queues that have paused. Only unsubscribing does that, so the others pull afresh."""
+        self._renewal = self._renewal or asyncio.create_task(self._renew())
+        await asyncio.shield(self._renewal)
+
+    async def _renew(self) -> None:
+        async with self._subscribing:
+            subscription, self._subscription, self.inbox = self._subscription, None, None
+            if subscription:
+                await subscription.close(drain=True)
+            self._renewal = None
+            self._forget_pulls()
+            self._named = {name: queue for name, queue in self._named.items() if queue.pulling}
+            self._numbered = {queue.number: queue for queue in self._named.values()}
+            if self._named:
+                await self._subscribe()
+        for queue in list(self._named.values()):
+            await queue.top_up()
+
+    def remove(self, queue: PullConsumer) -> None:
+        self._queues.pop(queue, None)
+        if self._keeper and not self._queues:
+            self._keeper.cancel()
+            self._keeper = None
+            self._connection.on_reconnect.remove(self._forget_pulls)
+            self._report({})
+
+    def _forget_pulls(self) -> None:
+        self._echo_sent_at = math.inf
+        for queue in self._named.values():
+            queue.forget_pulls()
+
+    async def _on_message(self, message: Msg) -> None:
+        if message.reply:
+            tokens = message.reply.split(".")
+            # From the consumer's name on, both forms of the subject are alike.
+            tokens = tokens[3:] if len(tokens) == 9 else tokens[5:]
+            self._unechoed_bytes += len(message.data)
+            if self._unechoed_bytes > _ECHO_BYTES and self._echo_sent_at == math.inf:
+                await self._send_echo()
+            if len(tokens) > 4 and (queue := self._named.get(tokens[0])):
+                await queue.on_delivery(message, (tokens[2], tokens[4]))
+            return
+        _, number, pull = message.subject.rsplit(".", 2)
+        if number == _ECHO:
+            await self._on_echo(int(pull) / 1000)
+        elif queue := self._numbered.get(number):
+            await queue.on_status(pull, message.headers or {})
+
+    async def _send_echo(self) -> None:
+        now, self._unechoed_bytes = _now(), 0
+        subject = f"{self.inbox}.{_ECHO}.{int(now * 1000)}"
+        if self.inbox and self._connection.may_publish(subject) and await self._connection.publish(subject):
+            self._echo_sent_at = min(self._echo_sent_at, now)
+        else:
+            await self._drop_lost(now)
+
+    async def _on_echo(self, sent_at: float) -> None:
+        self._echo_sent_at = math.inf
+        if _now() > sent_at + _LATE_SECONDS:
+            self.note_slow()
+        await self._drop_lost(sent_at)
+
+    async def _drop_lost(self, due_by: float) -> None:
+        """A lost pull sends no status. Nor, for a while, does one whose messages are on their way."""
+        for queue in self._overdue:
+            await queue.drop_pulls(due_by)
+
+    @property
+    def slow(self) -> bool:
+        """Whether messages queue on the link, where their leases run out."""
+        return _now() < self._slow_until or _now() > self._echo_sent_at + _LATE_SECONDS
+
+    def note_slow(self) -> None:
+        self._slow_until = _now() + _SLOW_SECONDS
+
+    def take_turn(self, queue: PullConsumer) -> bool:
+        """On a slow link, the queues with large messages pull one at a time."""
+        if self._turn and self._turn.pulls:
+            self._line[queue] = None
+            return False
+        self._turn = queue
+        return True
+
+    async def pass_turn(self) -> None:
+        while self._line and not (self._turn and self._turn.pulls):
+            del self._line[queue := next(iter(self._line))]
+            await queue.top_up()
+
+    async def _keep(self) -> None:
+        try:
+            while not self._connection.closed:
+                await asyncio.sleep(_TICK_SECONDS)
+                now = _now()
+                self._overdue = [queue for queue in list(self._queues) if await queue.keep(now)]
+                if self._overdue:
+                    await self._drop_lost(now - _LOST_SECONDS)
+                    await self._send_echo()
+                await self.pass_turn()
+                self._look_after([queue for queue in self._named.values() if queue.trouble], now)
+        finally:
+            await self._repairs.cancel()
+
+    def _look_after(self, troubled: list[PullConsumer], now: float) -> None:
+        causes: dict[str, list[str]] = {}
+        for queue in troubled:
+            if queue.trouble and now >= queue.trouble.report_at:
+                causes.setdefault(queue.trouble.cause, []).append(queue.name)
+        self._report(causes)
+        idle = [queue for queue in troubled if queue.stopped and not queue.repairing]
+        room = _REPAIRS_AT_ONCE - sum(queue.repairing for queue in troubled)
+        for queue in heapq.nsmallest(room, idle, key=lambda queue: queue.repaired_at):
+            queue.repairing = True
+            self._repairs.spawn(queue.repair())
+
+    def _report(self, causes: dict[str, list[str]]) -> None:
+        """One problem for each cause, however many queues have it."""
+        problems = self._connection.problems
+        for cause in self._causes - causes.keys():
+            problems.clear((self, cause))
+        for cause, names in causes.items():
+            others = " and others" * (len(names) > 1)
+            problems.report((self, cause), f'Cannot pull from the consumer "{names[0]}"{others}: {cause}')
+        self._causes = set(causes)
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
