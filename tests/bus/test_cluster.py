@@ -12,8 +12,9 @@ from planbus_bus.messaging import claim_probe
 from planbus_bus.provisioning.streams import ensure_streams
 from planbus_bus.subjects import Subjects
 from planbus_bus.transport.address import Address
+from planbus_bus.transport.api import Refused
 from planbus_bus.transport.connection import Connection
-from planbus_bus.transport.jetstream import JetStream, Refused
+from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import BadInput, Unreachable
 from support.cluster import Cluster
 from support.parts import a_bus
@@ -73,7 +74,7 @@ async def test_a_stream_that_the_nodes_have_yet_to_make_is_waited_for_but_not_fo
     await eventually(lambda: asks.count("$JS.API.STREAM.INFO.late") > 1 or asking.done())
     await bus.js.api("STREAM.CREATE.late", {"name": "late"})
     assert await asking == 0
-    monkeypatch.setattr("planbus_bus.transport.jetstream._NO_STREAM_TRIES", 2)
+    monkeypatch.setattr("planbus_bus.transport.api._NO_STREAM_TRIES", 2)
     with pytest.raises(Refused, match="stream not found"):
         await bus.js.last_seq("never")
 
@@ -96,7 +97,7 @@ async def test_a_snapshot_is_whole_though_replicas_lag_or_are_silent(cluster, mo
     async with planbus.connect(cluster.url, namespace="shared") as client:
         behind = (await client.world.put("lag/a", "old")).revision
         await client.world.put_many({"lag/a": "new", "lag/b": "new"})
-        direct, answers = client._bus.js._direct, []
+        direct, answers = client._bus.js.direct.query, []
 
         async def from_any_replica(stream, query, timeout):
             answer = answers.pop(0) if answers and "multi_last" in query else "current"
@@ -104,7 +105,7 @@ async def test_a_snapshot_is_whole_though_replicas_lag_or_are_silent(cluster, mo
                 return [], {}
             return await direct(stream, query | ({"up_to_seq": behind} if answer == "lags" else {}), timeout)
 
-        monkeypatch.setattr(client._bus.js, "_direct", from_any_replica)
+        monkeypatch.setattr(client._bus.js.direct, "query", from_any_replica)
         answers += ["lags", "silent", "lags"]
         assert [fact.value for fact in await client.world.list("lag/")] == ["new", "new"]
         answers += ["lags"]

@@ -3,8 +3,8 @@
 import pytest
 
 from planbus_bus.bus import open_bus
+from planbus_bus.transport.api import Refused
 from planbus_bus.transport.consumer_api import consumer_config
-from planbus_bus.transport.jetstream import Refused
 from support.hosted import Hosted
 
 AREAS = ("call", "log", "topic", "request")

@@ -19,7 +19,7 @@ RATE, SIZE = 1_000_000, 3_000_000
 
 @pytest.fixture
 async def link(nats, server, monkeypatch):
-    monkeypatch.setattr("planbus_bus.transport.jetstream._TIMEOUT_SECONDS", 1.5)
+    monkeypatch.setattr("planbus_bus.transport.api.TIMEOUT_SECONDS", 1.5)
     proxy = Proxy()
     proxy.url = f"nats://127.0.0.1:{proxy.via(server.port)}"
     await proxy.start()

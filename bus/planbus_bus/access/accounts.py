@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from planbus_bus.access.rights import WHO_AM_I, covers
+from planbus_bus.access.rights import USER_INFO, covers
 from planbus_bus.access.roles import Needs, User, needs_of
 from planbus_bus.subjects import Subjects
 
@@ -97,7 +97,7 @@ def _account(subjects: Subjects, key: str, needs: Needs, told: list[dict[str, An
 
 
 def _login(key: str, needs: Needs, detours: Mapping[str, str]) -> dict[str, Any]:
-    publish = _widest({*needs.sends, *needs.tells, *needs.own, *detours.values(), WHO_AM_I})
+    publish = _widest({*needs.sends, *needs.tells, *needs.own, *detours.values(), USER_INFO})
     subscribe = _widest(needs.hears | needs.own)
     return {"nkey": key, "permissions": {"publish": {"allow": publish}, "subscribe": {"allow": subscribe}}}
 

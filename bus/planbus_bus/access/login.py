@@ -33,7 +33,7 @@ class Login:
         return cls(given)
 
     @property
-    def way(self) -> str | None:
+    def method(self) -> str | None:
         """The variable that says who is logging in."""
         return next((name for name in (*_WAYS, "NATS_CERT") if name in self.given), None)
 
@@ -44,9 +44,9 @@ class Login:
             for word in ("token", "user", "password")
             if (name := f"NATS_{word.upper()}") in self.given
         }
-        if self.way == "NATS_NKEY":
+        if self.method == "NATS_NKEY":
             options["nkeys_seed_str"] = self._key("NATS_NKEY", self._read("NATS_NKEY")).seed.decode()
-        elif self.way == "NATS_CREDS":
+        elif self.method == "NATS_CREDS":
             # Not nats-py's reader, which spins for ever on a file that lacks the line it looks for.
             text = self._read("NATS_CREDS")
             key, jwt = self._key("NATS_CREDS", text), _JWT.search(text)
@@ -123,9 +123,9 @@ class Login:
             return f"{server} offers no TLS. Give it a certificate, or unset NATS_CA and NATS_CERT."
         if "authorization" not in text and not re.search("authentication (expired|revoked)", text):
             return None
-        if self.way or in_url:
+        if self.method or in_url:
             return (
-                f"{server} refused the credentials in {self.way or 'the URL'}. "
+                f"{server} refused the credentials in {self.method or 'the URL'}. "
                 "Check them, and that the server has loaded the configuration with this user."
             )
         return (

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import msgspec
 
-WHO_AM_I = "$SYS.REQ.USER.INFO"
+USER_INFO = "$SYS.REQ.USER.INFO"
 
 
 def covers(pattern: str, subject: str) -> bool:
@@ -73,7 +73,7 @@ class _Reply(msgspec.Struct):
     data: _User
 
 
-def rights_in(reply: bytes) -> Rights:
+def parse_rights(reply: bytes) -> Rights:
     try:
         return msgspec.json.decode(reply, type=_Reply).data.permissions or Rights()
     except (msgspec.MsgspecError, UnicodeError):

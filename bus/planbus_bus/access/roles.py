@@ -133,9 +133,9 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
     return needs
 
 
-def denial(subject: str, *, hearing: bool = False) -> NotGranted:
+def denial(subject: str, *, subscribe: bool = False) -> NotGranted:
     """Names the subject, and who may use it."""
-    what = f"NATS does not let this user {'subscribe' if hearing else 'publish'} to {subject:.300}"
+    what = f"NATS does not let this user {'subscribe' if subscribe else 'publish'} to {subject:.300}"
     found = re.search(r"planbus\.([^.]+)\.|planbus_([^.]+)_[A-Z]+\b", subject)
     try:
         subjects = Subjects(found[1] or found[2] if found else "default")
@@ -151,7 +151,7 @@ def denial(subject: str, *, hearing: bool = False) -> NotGranted:
     def may(role: Role, *pools: str) -> bool:
         needs = needs_of(User("", (role,), pools), subjects)
         return any(
-            covers(pattern, subject) for pattern in (needs.hears if hearing else needs.sends | needs.tells)
+            covers(pattern, subject) for pattern in (needs.hears if subscribe else needs.sends | needs.tells)
         )
 
     pool = next((word for word in words if ":" in word and not word.startswith("@")), "")

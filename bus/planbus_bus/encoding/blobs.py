@@ -10,7 +10,8 @@ import msgspec
 
 from planbus_bus.subjects import Subjects
 from planbus_bus.transport import restricted
-from planbus_bus.transport.jetstream import JetStream, Refused
+from planbus_bus.transport.api import Refused
+from planbus_bus.transport.jetstream import JetStream
 
 CHUNK = 256 << 10
 _CHUNKS_AT_ONCE = 16
@@ -108,7 +109,9 @@ class Blobs:
         js, stored = self._js, None
         download = await js.connection.downloads.acquire(size, part_of)
         try:
-            stored = await js.only(self._stream, subject) or await restricted.last(js, self._stream, subject)
+            stored = await js.direct.immutable(self._stream, subject) or await restricted.last(
+                js, self._stream, subject
+            )
         finally:
             js.connection.downloads.release(download, size if stored else 0)
         return stored.data if stored else None

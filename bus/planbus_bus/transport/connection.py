@@ -4,21 +4,21 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import random
 import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable
 
 import nats.errors
-from nats.aio.client import Client
 from nats.aio.msg import Msg
-from nats.aio.subscription import Subscription as _Wire
+from nats.aio.subscription import Subscription as NatsSubscription
 
-from planbus_bus.access.rights import WHO_AM_I, Rights, rights_in
+from planbus_bus.access.rights import USER_INFO, Rights, parse_rights
 from planbus_bus.access.roles import denial
-from planbus_bus.transport.address import Address, with_host, without_credentials
+from planbus_bus.transport.address import Address
 from planbus_bus.transport.clock import Clock
+from planbus_bus.transport.dialer import MIN_PAYLOAD as MIN_PAYLOAD  # SHIM
+from planbus_bus.transport.dialer import RAISE_LIMIT, Dialer, discard, unmet_requirement
 from planbus_bus.transport.nats_patches import PatchedClient
 from planbus_bus.transport.problems import Problems
 from planbus_bus.transport.replies import NoReply, NoResponders, Replies
@@ -27,21 +27,15 @@ from planbus_schemas.errors import BadInput, NotGranted, PlanbusError, Unreachab
 
 log = logging.getLogger("planbus.bus")
 
-MIN_VERSION = (2, 14)
-MIN_PAYLOAD = 512 << 10
-_CONNECT_SECONDS = 2
 _RECONNECT_PAUSE = 0.2
 _WARNING_SECONDS = 3
-# Where there are other nodes to go to, one that misses three pings is left after 4 s rather than 20.
-_CLUSTER_PING_SECONDS = 1
-# How long a login that once worked may be refused, while servers and processes get their new files.
+# How long a login that once worked may be refused, while servers and processes get new credentials.
 _REFUSED_SECONDS = 5.0
-# A connection that the server ends sooner than this is made again only after as long a pause.
+# If the server ends a connection sooner than this, the reconnect waits this long first.
 _SHORT_LIVED_SECONDS = 2.0
 # A request that is no larger than this never waits for the upload window.
-_SMALL = 16 << 10
+_SMALL_BYTES = 16 << 10
 _API = "$JS.API."
-_RAISE_LIMIT = "Raise that limit of the server or of the account."
 _DENIED = re.compile(r'permissions violation for publish to "(\S+)"')
 
 Headers = dict[str, str] | None
@@ -50,25 +44,30 @@ Handler = Callable[[Msg], Awaitable[None]]
 
 class Subscription:
     def __init__(self, connection: "Connection", subject: str, handler: Handler, group: str = "") -> None:
-        self.group = group
         self._connection = connection
         self.subject = subject
-        self.handler = handler
-        self.wire: _Wire | None = None
+        self._handler = handler
+        self._group = group
+        # The client that it was last made on, and nats-py's subscription there.
+        self._client: PatchedClient | None = None
+        self._inner: NatsSubscription | None = None
+
+    async def _attach(self, client: PatchedClient) -> None:
+        self._inner, self._client = await client.subscribe(self.subject, self._group, self._handler), client
 
     async def close(self, *, drain: bool = False) -> None:
         """With `drain`, what the server has already sent is still handled."""
         self._connection._subscriptions.discard(self)
-        if self.wire is not None:
+        if self._inner is not None:
             with contextlib.suppress(nats.errors.Error, OSError, RuntimeError, TimeoutError):
                 async with asyncio.timeout(1):
-                    await (self.wire.drain() if drain else self.wire.unsubscribe())  # type: ignore[no-untyped-call]
+                    await (self._inner.drain() if drain else self._inner.unsubscribe())  # type: ignore[no-untyped-call]
 
 
 class Connection:
-    """nats-py gives up for good after some server errors, and replays stale writes after others.
+    """Uses a new nats-py client for each socket, and does the reconnecting itself.
 
-    So each of its clients serves for one socket, and this class makes the next.
+    nats-py's own reconnect gives up for good after some server errors, and resends stale writes after others.
     """
 
     def __init__(
@@ -79,79 +78,84 @@ class Connection:
         restart: Callable[[str], bool] | None = None,
         problems: Problems | None = None,
     ) -> None:
-        """For a server of our own: `revive` brings it back, and `restart` stops it if its disk has room."""
+        """For the embedded server: `revive` starts it if it is down, and `restart` is `Lease.restart`."""
         self._revive = revive
         self.restart = restart
         self._loop = asyncio.get_running_loop()
         self.address = address
         self.name = name
-        self.closed = False
-        #: When the connection last came back, by the monotonic clock.
+        self.up = self.closed = False
+        #: By the monotonic clock.
         self.reconnected_at: float | None = None
         self.on_reconnect: list[Callable[[], None]] = []
-        self._urls = address.urls
-        random.shuffle(self._urls)
-        #: Whether JetStream is a cluster. Behind a leaf node it counts as one until a stream says not.
+        #: Whether JetStream is a cluster. Behind a leaf node, true until a stream's info shows otherwise.
         self.clustered = False
         self.problems = problems or Problems()
         self.clock = Clock(self.problems)
         self.uploads, self.downloads = Window(), Window()
-        self._api = _API
         self.rights = Rights()
-        #: Fails once the server has refused this login for good. The connection is closed.
+        #: Fails once the server has refused this login for good. The connection is then closed.
         self.auth_failed: asyncio.Future[None] = self._loop.create_future()
-        self._refusal: str | None = None
-        self._dialled_at, self._greeted = 0.0, False
+        self._api = _API
+        self._dialer, self._dialled_at = Dialer(address), 0.0
         self._client = PatchedClient()
-        self._up = asyncio.Event()
         self._prefix = f"_INBOX.{secrets.token_hex(10)}"
         self._numbers = itertools.count()
         self._replies = Replies(f"{self._prefix}.r", lambda: self.receiving)
-        self._subscriptions = {Subscription(self, self._replies.wildcard, self._replies.hear)}
+        self._subscriptions = {Subscription(self, self._replies.wildcard, self._replies.on_reply)}
         self._reconnecting: asyncio.Task[None] | None = None
-        self._last_error: Exception | None = None
-        self._return: asyncio.Future[None] | None = None
+        self._next_reconnect: asyncio.Future[None] | None = None
 
-    async def open(self, patience: float = 0) -> None:
-        """Connect, trying for `patience` seconds, or say why it cannot be done."""
+    async def open(self, timeout: float = 0) -> None:
+        """Connect, retrying for `timeout` seconds. Raises Unreachable with the cause."""
         began = self._loop.time()
 
-        async def wait_out(problem: str) -> None:
-            if self._refusal or self._loop.time() >= began + patience:
+        async def pause_or_raise(problem: str) -> None:
+            if self._dialer.refusal or self._loop.time() >= began + timeout:
                 await self.close()
-                raise Unreachable(self._refusal or problem)
+                raise Unreachable(self._dialer.refusal or problem)
             if self._loop.time() > began + _WARNING_SECONDS:
                 self.problems.report(self, f"{problem} Still trying.")
             await asyncio.sleep(_RECONNECT_PAUSE)
 
         while not await self._dial():
-            await wait_out(self._diagnosis())
-        version = self._client.connected_server_version
-        problem = None
-        if (version.major, version.minor) < MIN_VERSION:
-            problem = (
-                f"is version {version.major}.{version.minor}.{version.patch}, and planbus needs "
-                f"{MIN_VERSION[0]}.{MIN_VERSION[1]} or later. "
-                "Upgrade it, or name no server to use planbus's own."
-            )
-        elif self._client.max_payload < MIN_PAYLOAD:
-            problem = f"allows messages of {self._client.max_payload} bytes. Set max_payload to 1MB."
-        if problem:
+            await pause_or_raise(self._dialer.explain_failure())
+        if problem := unmet_requirement(self._client):
             await self.close()
             raise Unreachable(f"The nats-server at {self.address} {problem}")
-        if self.address.login.way or "@" in self.address.url:
+        if self.address.login.method or "@" in self.address.url:
             await self._learn_rights()
         while problem := await self._missing_jetstream():
-            await wait_out(f"The nats-server at {self.address} {problem}")
+            await pause_or_raise(f"The nats-server at {self.address} {problem}")
         self.problems.clear(self)
 
-    def _is_leaf(self, client: Client) -> bool:
-        """Whether JetStream is to be had only from another server."""
-        info, domain = client._server_info, self.address.domain
-        return not info.get("jetstream") or domain not in (None, info.get("domain"))
+    async def _dial(self) -> bool:
+        client = await self._dialer.dial(
+            self._resubscribe, name=self.name, error_cb=self._on_error, closed_cb=self._on_closed
+        )
+        if client and self.closed:
+            await discard(client)
+        elif client:
+            self._client, self._dialled_at, self.up = client, time.monotonic(), True
+            leaf, domain = self._is_leaf(), self.address.domain
+            self.clustered = bool(client.server_info.get("cluster")) or leaf
+            self._api = f"$JS.{domain}.API." if domain and leaf else _API
+            return True
+        return False
+
+    async def _resubscribe(self, client: PatchedClient) -> None:
+        # A loop, since other tasks may add subscriptions while this one awaits.
+        while missing := [each for each in self._subscriptions if each._client is not client]:
+            for each in missing:
+                await each._attach(client)
+
+    def _is_leaf(self) -> bool:
+        """Whether the JetStream to use runs on another server than the one that is connected."""
+        info = self._client.server_info
+        return not info.get("jetstream") or self.address.domain not in (None, info.get("domain"))
 
     async def _missing_jetstream(self) -> str | None:
-        if not self._is_leaf(self._client):
+        if not self._is_leaf():
             return None
         try:
             if b'"error"' not in (await self.request(f"{_API}STREAM.NAMES", b'{"subject":"-"}')).data:
@@ -159,7 +163,7 @@ class Connection:
         except NoResponders:
             pass
         except (NoReply, NotGranted):
-            # The first real request will name that.
+            # The first real request will report this.
             return None
         if self.address.domain:
             return (
@@ -172,10 +176,10 @@ class Connection:
         )
 
     async def _learn_rights(self) -> None:
-        """A server that will not say is taken to allow everything, until it refuses something."""
+        """If the server does not report permissions, everything counts as allowed until it is refused."""
         for _ in range(4):
             try:
-                self.rights = rights_in((await self.request(WHO_AM_I)).data)
+                self.rights = parse_rights((await self.request(USER_INFO)).data)
                 return
             except (NoResponders, NotGranted):
                 return
@@ -184,90 +188,27 @@ class Connection:
         raise Unreachable(f"The nats-server at {self.address} took the login, and then stopped answering.")
 
     def may_publish(self, subject: str) -> bool:
-        return self.rights.may_publish(self._routed(subject))
+        return self.rights.may_publish(self._in_domain(subject))
 
-    def _routed(self, subject: str) -> str:
-        """The rest of planbus names the JetStream API as if there were no domains."""
+    def _in_domain(self, subject: str) -> str:
+        """Add the domain to a subject of the JetStream API, so that no caller need know of domains."""
         return self._api + subject[len(_API) :] if self._api != _API and subject.startswith(_API) else subject
 
-    async def require(self, subject: str, *, hearing: bool = False) -> None:
-        """Before a publish that has no reply to fail in, or a subscription."""
+    async def require(self, subject: str, *, subscribe: bool = False) -> None:
+        """Raise NotGranted ahead of a subscription, or of a publish that has no reply to carry the error."""
 
         def allowed() -> bool:
-            return self.rights.may_subscribe(subject) if hearing else self.may_publish(subject)
+            return self.rights.may_subscribe(subject) if subscribe else self.may_publish(subject)
 
         if not allowed():
-            # The server may have been reloaded since.
+            # The server's configuration may have been reloaded since.
             await self._learn_rights()
             if not allowed():
-                raise denial(self._routed(subject), hearing=hearing)
-
-    def _diagnosis(self) -> str:
-        error = self._last_error
-        cause = "no answer" if isinstance(error, TimeoutError) else str(error).removeprefix("nats: ")
-        if "maximum" in cause.lower():
-            return f"The nats-server at {self.address} refuses the connection ({cause}). {_RAISE_LIMIT}"
-        if self._greeted and isinstance(error, ConnectionError):
-            # Its words can be lost, since it closes the socket as we write to it.
-            cause = "it hung up after its greeting, as it does at its maximum of connections"
-            return f"The nats-server at {self.address} refuses the connection: {cause}. {_RAISE_LIMIT}"
-        return (
-            f"Cannot reach a nats-server at {self.address} ({cause}). Start one there, correct "
-            "--nats or NATS_URL, or leave both out to use planbus's own server."
-        )
-
-    async def _dial(self) -> bool:
-        self._refusal, login = None, self.address.login
-        for url in list(self._urls):
-            client = PatchedClient()
-            self._last_error = None
-            try:
-                async with asyncio.timeout(_CONNECT_SECONDS):
-                    await client.connect(
-                        without_credentials(url),
-                        name=self.name,
-                        allow_reconnect=False,
-                        max_reconnect_attempts=1,
-                        reconnect_time_wait=0,
-                        ping_interval=5,
-                        max_outstanding_pings=3,
-                        pending_size=32 << 20,
-                        skip_subject_validation=True,
-                        error_cb=self._on_error,
-                        closed_cb=self._on_closed,
-                        **self.address.options(url),
-                    )
-                    if clustered := bool(client._server_info.get("cluster")):
-                        client.options["ping_interval"] = _CLUSTER_PING_SECONDS
-                    while todo := [
-                        s for s in self._subscriptions if not s.wire or s.wire._conn is not client
-                    ]:
-                        for each in todo:
-                            each.wire = await client.subscribe(each.subject, each.group, cb=each.handler)
-            except (OSError, EOFError, RuntimeError, ValueError, nats.errors.Error, TimeoutError) as error:
-                self._last_error, self._greeted = self._last_error or error, bool(client._server_info)
-                self._refusal = self._refusal or login.refusal(
-                    Address(url), self._last_error, client._server_info, in_url="@" in url
-                )
-                await _discard(client)
-                continue
-            if self.closed:
-                await _discard(client)
-                return False
-            self._client, self.clustered = client, clustered or self._is_leaf(client)
-            self._api = (
-                f"$JS.{domain}.API." if (domain := self.address.domain) and self._is_leaf(client) else _API
-            )
-            self._dialled_at = time.monotonic()
-            # When this one is lost, every other is tried first.
-            self._urls.sort(key=url.__eq__)
-            self._up.set()
-            return True
-        return False
+                raise denial(self._in_domain(subject), subscribe=subscribe)
 
     async def _on_error(self, error: Exception) -> None:
-        self._last_error = error
-        if (denied := _DENIED.search(str(error))) and self._deny(denied[1]):
+        self._dialer.last_error = error
+        if (denied := _DENIED.search(str(error))) and self._fail_denied(denied[1]):
             return
         if not self.up or self.closed or isinstance(error, OSError | nats.errors.UnexpectedEOF):
             return
@@ -277,8 +218,8 @@ class Connection:
         else:
             log.warning("NATS: %s", error)
 
-    def _deny(self, subject: str) -> bool:
-        """The server names only the subject of a publish that it refuses, and nats-py lower-cases it."""
+    def _fail_denied(self, subject: str) -> bool:
+        """Fail the open requests to a subject. The server names only that, and nats-py lower-cases it."""
         asked = [(reply, to) for reply, to in self._replies.subjects().items() if to.lower() == subject]
         # Subjects may differ only in case.
         refused = [(reply, to) for reply, to in asked if not self.may_publish(to)] or asked
@@ -287,20 +228,17 @@ class Connection:
         return bool(refused)
 
     async def _on_closed(self) -> None:
-        self._lost()
-
-    def _lost(self) -> None:
-        if not self._up.is_set() or not self._client.is_closed:
+        if not self.up or not self._client.is_closed:
             return
-        self._up.clear()
+        self.up = False
         self._replies.fail_all()
         if self.closed:
             return
-        # nats-py closes its client at any error that the server sends, such as that of a limit.
+        # nats-py closes its client at any error that the server sends, such as for an exceeded limit.
         error, pause = self._client.last_error, 0.0
         if type(error) is nats.errors.Error:
             cause = str(error).removeprefix("nats: ")
-            fix = _RAISE_LIMIT if "maximum" in cause else "See the server's log."
+            fix = RAISE_LIMIT if "maximum" in cause else "See the server's log."
             text = f"The nats-server at {self.address} ended the connection ({cause}). {fix}"
             self.problems.report("ended", text, seconds=2 * _SHORT_LIVED_SECONDS)
             pause = _SHORT_LIVED_SECONDS if time.monotonic() < self._dialled_at + _SHORT_LIVED_SECONDS else 0
@@ -311,28 +249,25 @@ class Connection:
     async def _reconnect(self, pause: float) -> None:
         if pause:
             await asyncio.sleep(pause)
-        # The other members of a cluster take the credentials and the scheme of the one that named them.
-        hosts = (server.netloc.rpartition("@")[2] for server in self._client.discovered_servers)
-        found = [with_host(self._urls[0], host) for host in hosts]
-        self._urls = list(dict.fromkeys([*(url for url in found if url not in self._urls), *self._urls]))
-        lost_at = unrefused = time.monotonic()
+        self._dialer.add_discovered(self._client)
+        lost_at = refused_since = time.monotonic()
         while not await self._dial():
             if self.closed:
                 # nats-py can swallow the cancellation that was to end this loop.
                 return
-            if self._revive or not self._refusal:
-                unrefused = time.monotonic()
-            elif time.monotonic() > unrefused + _REFUSED_SECONDS:
+            if self._revive or not self._dialer.refusal:
+                refused_since = time.monotonic()
+            elif time.monotonic() > refused_since + _REFUSED_SECONDS:
                 self.closed = True
-                self.auth_failed.set_exception(Unreachable(self._refusal))
-                self.auth_failed.exception()  # Nobody need be waiting.
-                return self._tell_waiters()
+                self.auth_failed.set_exception(Unreachable(self._dialer.refusal))
+                self.auth_failed.exception()  # Marks it as retrieved, in case no task awaits it.
+                return self._wake_waiters()
             await asyncio.sleep(_RECONNECT_PAUSE)
-            problem = self._refusal or self._diagnosis()
+            problem = self._dialer.explain_failure()
             if self._revive:
                 try:
                     self.address = await asyncio.to_thread(self._revive)
-                    self._urls = self.address.urls
+                    self._dialer = Dialer(self.address)
                     continue
                 except PlanbusError as error:
                     problem = str(error)
@@ -341,27 +276,34 @@ class Connection:
         self.problems.clear(self)
         self.reconnected_at = time.monotonic()
         log.info("Reconnected to %s.", self.address)
-        self._tell_waiters()
+        self._wake_waiters()
         for callback in list(self.on_reconnect):
             callback()
 
-    async def fail_over(self, stayed: float) -> None:
-        """Leave a node after that many seconds. One that is cut off from its cluster still answers pings."""
-        if self.clustered and self.up and time.monotonic() > (self.reconnected_at or 0) + stayed:
-            await asyncio.shield(_discard(self._client))
-            self._lost()
+    async def fail_over(self, min_uptime: float) -> None:
+        """Go to another node. A node that is cut off from its cluster still answers pings."""
+        if self.clustered and self.up and time.monotonic() > (self.reconnected_at or 0) + min_uptime:
+            await asyncio.shield(discard(self._client))
+            await self._on_closed()
 
-    @property
-    def up(self) -> bool:
-        return self._up.is_set()
+    def next_reconnect(self) -> asyncio.Future[None]:
+        """Done when the connection next comes back, or is closed."""
+        if self._next_reconnect is None:
+            self._next_reconnect = asyncio.get_running_loop().create_future()
+        return self._next_reconnect
+
+    def _wake_waiters(self) -> None:
+        if self._next_reconnect is not None:
+            self._next_reconnect.set_result(None)
+            self._next_reconnect = None
 
     @property
     def server_name(self) -> str:
-        return str(self._client._server_info.get("server_name"))
+        return str(self._client.server_info.get("server_name"))
 
     @property
     def receiving(self) -> bool:
-        """Whether a message is part of the way in, so that a reply may be queued behind it."""
+        """Whether a message has partly arrived, so that a reply may be queued behind it."""
         return self._client.receiving
 
     def _check_loop(self) -> None:
@@ -371,28 +313,17 @@ class Connection:
                 "on this loop, or hand the call to that one with asyncio.run_coroutine_threadsafe."
             )
 
-    def next_reconnect(self) -> asyncio.Future[None]:
-        """Done when the connection next comes back, or is closed."""
-        if self._return is None:
-            self._return = asyncio.get_running_loop().create_future()
-        return self._return
-
-    def _tell_waiters(self) -> None:
-        if self._return is not None:
-            self._return.set_result(None)
-            self._return = None
-
     def new_inbox(self) -> str:
         return f"{self._prefix}.s.{next(self._numbers)}"
 
     async def subscribe(self, subject: str, handler: Handler, group: str = "") -> Subscription:
         self._check_loop()
-        await self.require(subject, hearing=True)
+        await self.require(subject, subscribe=True)
         subscription = Subscription(self, subject, handler, group)
         self._subscriptions.add(subscription)
         if self.up:
             with contextlib.suppress(nats.errors.Error, OSError):
-                subscription.wire = await self._client.subscribe(subject, group, cb=handler)
+                await subscription._attach(self._client)
         return subscription
 
     async def publish(
@@ -400,26 +331,26 @@ class Connection:
     ) -> bool:
         """At most once. False if there is no connection to send it on."""
         self._check_loop()
-        subject = self._routed(subject)
-        if self._client.publish_plainly(subject, data, reply, headers):
+        subject = self._in_domain(subject)
+        if self._client.publish_nowait(subject, data, reply, headers):
             return True
         try:
             await self._client.publish(subject, data, reply, headers)
         except (nats.errors.ConnectionClosedError, nats.errors.OutboundBufferLimitError, OSError):
-            self._lost()
+            await self._on_closed()
             return False
         return True
 
     async def start_request(
         self, subject: str, data: bytes = b"", headers: Headers = None, timeout: float = 5, part_of: int = 0
     ) -> asyncio.Future[Msg]:
-        """Send a request, and give the future of its reply, so that many can be under way.
+        """Send a request and return the future of its reply, so that many can be in flight.
 
-        A large one first waits for room in the upload window, to which `part_of` goes.
+        A large request first waits for the upload window. For `part_of`, see `Window.acquire`.
         """
         self._check_loop()
-        upload = await self.uploads.acquire(len(data), part_of) if len(data) > _SMALL else None
-        reply, future = self._replies.expect(self._routed(subject), timeout)
+        upload = await self.uploads.acquire(len(data), part_of) if len(data) > _SMALL_BYTES else None
+        reply, future = self._replies.expect(self._in_domain(subject), timeout)
         if upload:
             future.add_done_callback(lambda _: self.uploads.release(upload, len(data) if self.up else 0))
         if not await self.publish(subject, data, reply, headers):
@@ -440,19 +371,13 @@ class Connection:
 
     async def close(self) -> None:
         self.closed = True
-        self._tell_waiters()
+        self._wake_waiters()
         if self._reconnecting:
             self._reconnecting.cancel()
-        await _discard(self._client)
+        await discard(self._client)
         self._replies.fail_all()
 
 
 def is_inbox(reply: str) -> bool:
-    """An answer elsewhere could have us write where the asker may not. `_R_` leads to another account."""
+    """Replying to any other subject could write where the requester may not. `_R_` is another account's."""
     return reply.startswith(("_INBOX", "_R_."))
-
-
-async def _discard(client: Client) -> None:
-    with contextlib.suppress(Exception):
-        async with asyncio.timeout(1):
-            await client.close()

@@ -11,6 +11,7 @@ import msgspec
 from nats.aio.msg import Msg
 
 from planbus_bus.trace import valid_traceparent
+from planbus_bus.transport.api import JetStreamApi, Refused
 from planbus_bus.transport.connection import Connection, Subscription
 from planbus_bus.transport.consumer_api import LEASE_SECONDS, create_consumer
 from planbus_bus.transport.consumer_api import NO_CONSUMER as NO_CONSUMER  # SHIM
@@ -20,7 +21,6 @@ from planbus_bus.transport.consumer_api import consumer_info as consumer_info  #
 from planbus_bus.transport.consumer_api import ensure_consumer as ensure_consumer  # SHIM
 from planbus_bus.transport.consumer_api import explain_refusal as explain_refusal  # SHIM
 from planbus_bus.transport.consumer_api import limit_consumer as limit_consumer  # SHIM
-from planbus_bus.transport.jetstream import JetStream, Refused
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.errors import PlanbusError
 
@@ -121,7 +121,7 @@ class PullConsumer:
 
     def __init__(
         self,
-        js: JetStream,
+        js: JetStreamApi,
         stream: str,
         config: dict[str, Any],
         slots: int,

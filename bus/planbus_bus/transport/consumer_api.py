@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from planbus_bus.transport.jetstream import JetStream, Refused
+from planbus_bus.transport.api import JetStreamApi, Refused
 from planbus_schemas.errors import PlanbusError
 
 #: A consumer's `ack_wait`: a message is delivered again unless its lease is renewed within this time.
@@ -23,7 +23,7 @@ def consumer_config(name: str, subject: str, **more: Any) -> dict[str, Any]:
     }
 
 
-async def ensure_consumer(js: JetStream, stream: str, config: dict[str, Any]) -> dict[str, Any]:
+async def ensure_consumer(js: JetStreamApi, stream: str, config: dict[str, Any]) -> dict[str, Any]:
     """Gives its real configuration. One that exists is left as it is."""
     # The server answers requests for info only while it has no others. Asking first puts us in that line,
     # so that making thousands of consumers does not keep everybody else in it waiting.
@@ -31,7 +31,7 @@ async def ensure_consumer(js: JetStream, stream: str, config: dict[str, Any]) ->
     return dict(found["config"]) if found else await create_consumer(js, stream, config)
 
 
-async def create_consumer(js: JetStream, stream: str, config: dict[str, Any]) -> dict[str, Any]:
+async def create_consumer(js: JetStreamApi, stream: str, config: dict[str, Any]) -> dict[str, Any]:
     try:
         return await _store_consumer(js, stream, config, "create")
     except Refused:
@@ -41,14 +41,14 @@ async def create_consumer(js: JetStream, stream: str, config: dict[str, Any]) ->
         raise
 
 
-async def limit_consumer(js: JetStream, stream: str, config: dict[str, Any]) -> None:
+async def limit_consumer(js: JetStreamApi, stream: str, config: dict[str, Any]) -> None:
     """Give it the `max_ack_pending` of `config`, and keep whatever else an operator has set."""
     real = await ensure_consumer(js, stream, config)
     if real.get("max_ack_pending") != config["max_ack_pending"]:
         await _store_consumer(js, stream, real | {"max_ack_pending": config["max_ack_pending"]}, "")
 
 
-async def consumer_info(js: JetStream, stream: str, name: str) -> dict[str, Any] | None:
+async def consumer_info(js: JetStreamApi, stream: str, name: str) -> dict[str, Any] | None:
     try:
         return await js.api(f"CONSUMER.INFO.{stream}.{name}")
     except Refused as refusal:
@@ -57,7 +57,9 @@ async def consumer_info(js: JetStream, stream: str, name: str) -> dict[str, Any]
         return None
 
 
-async def _store_consumer(js: JetStream, stream: str, config: dict[str, Any], action: str) -> dict[str, Any]:
+async def _store_consumer(
+    js: JetStreamApi, stream: str, config: dict[str, Any], action: str
+) -> dict[str, Any]:
     body = {"stream_name": stream, "config": config, "action": action}
     try:
         return dict((await js.api(f"CONSUMER.CREATE.{stream}.{config['durable_name']}", body))["config"])

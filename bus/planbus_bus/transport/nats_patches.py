@@ -1,7 +1,12 @@
-"""nats-py's client, mended where it would stop or is slow. This uses its private names."""
+"""nats-py's client, with fixes and fast paths. Only this module uses nats-py's private names.
+
+Each fix has a test in tests/bus/test_nats_patches.py that the plain client fails, and
+benchmarks/nats_patches.py measures each fast path. Run both when nats-py is upgraded.
+"""
 
 import re
 import time
+from types import FunctionType
 from typing import Any, TypeVar
 
 from nats.aio.client import Client
@@ -10,7 +15,7 @@ from nats.protocol import parser
 
 F = TypeVar("F")
 
-# Headers that nats-py would neither refuse nor alter.
+# A header that nats-py would neither refuse nor alter.
 _PLAIN = r"([A-Za-z-]+): ([!-~]+)\r\n"
 _ALL_PLAIN = re.compile(f"(?:{_PLAIN})+").fullmatch
 _ONE_PLAIN = re.compile(rf"NATS/1\.0\r\n{_PLAIN}\r\n".encode()).fullmatch
@@ -18,36 +23,38 @@ _END_OF_PULL = re.compile(
     rb"NATS/1\.0 (40[89]) (\w[\w ]*\w)\r\nNats-Pending-Messages: (\d+)\r\nNats-Pending-Bytes: (\d+)\r\n\r\n"
 ).fullmatch
 _END_NAMES = "Status", "Description", "Nats-Pending-Messages", "Nats-Pending-Bytes"
-# Far below what makes a sender wait.
-_BUFFERED = 256 << 10
+# Far below the size at which nats-py makes a publisher wait.
+_MAX_BUFFERED = 256 << 10
 _STALLED_SECONDS = 1.0
 
 
 def inline_handler(handler: F) -> F:
-    """Marks a handler that never waits for the server, so that the socket's reader can call it itself."""
-    handler.prompt = True  # type: ignore[attr-defined]
+    """Marks a handler that never waits for the server, so that the socket's reader can call it directly."""
+    handler.inline = True  # type: ignore[attr-defined]
     return handler
 
 
-# The server lets a form feed or a vertical tab into a subject, and nats-py takes those for spaces. One such
-# message in a queue would cut off each reader in turn, for ever. No valid line is read differently.
-for _name in "MSG_RE", "HMSG_RE":
-    _pattern = getattr(parser, _name).pattern.replace(rb"[^\s]", rb"[^ \t\r\n]")
-    setattr(
-        parser, _name, re.compile(_pattern.replace(b"[^\\S\r\n]", rb"[ \t]").replace(rb"\s+", rb"[ \t]+"))
-    )
+def _split_on_blanks(line: re.Pattern[bytes]) -> re.Pattern[bytes]:
+    pattern = line.pattern.replace(rb"[^\s]", rb"[^ \t\r\n]")
+    return re.compile(pattern.replace(b"[^\\S\r\n]", rb"[ \t]").replace(rb"\s+", rb"[ \t]+"))
+
+
+# The server allows a form feed or a vertical tab in a subject, and nats-py takes those for separators. One
+# such message in a queue would disconnect each reader in turn, for ever. The patterns are globals of
+# nats-py's module, so this is its `parse` with a copy of those globals: other clients are not affected.
+_patterns = {name: _split_on_blanks(getattr(parser, name)) for name in ("MSG_RE", "HMSG_RE")}
+_parse = FunctionType(parser.Parser.parse.__code__, vars(parser) | _patterns)
 
 
 class _Parser(parser.Parser):
-    """Notes when a read ends in the middle of a message."""
-
-    midway_at = 0.0
+    #: When a read last ended in the middle of a message. 0 if the latest read did not.
+    partial_at = 0.0
 
     async def parse(self, data: bytes = b"") -> None:
-        await super().parse(data)
-        self.midway_at = time.monotonic() if self.state == parser.AWAITING_MSG_PAYLOAD else 0.0
-        if self.midway_at and data:
-            # The server's pongs are queued behind that message, so their absence shows nothing.
+        await _parse(self, data)
+        self.partial_at = time.monotonic() if self.state == parser.AWAITING_MSG_PAYLOAD else 0.0
+        if self.partial_at and data:
+            # The server's pongs are queued behind that message, so missing ones do not mean that it is dead.
             self.nc._pings_outstanding = 0
 
 
@@ -59,15 +66,19 @@ class PatchedClient(Client):
         self._ps = _Parser(self)
 
     @property
-    def receiving(self) -> bool:
-        return self._ps.midway_at > time.monotonic() - _STALLED_SECONDS
+    def server_info(self) -> dict[str, Any]:
+        return self._server_info
 
-    def publish_plainly(self, subject: str, data: bytes, reply: str, headers: dict[str, str] | None) -> bool:
-        """`publish`, at a fraction of its cost. False, with nothing sent, if this is no ordinary case."""
+    @property
+    def receiving(self) -> bool:
+        return self._ps.partial_at > time.monotonic() - _STALLED_SECONDS
+
+    def publish_nowait(self, subject: str, data: bytes, reply: str, headers: dict[str, str] | None) -> bool:
+        """The fast path of `publish`. False, with nothing sent, if the message needs `publish` itself."""
         queue, flusher = self._flush_queue, self._flusher_task
         if self._status != Client.CONNECTED or not (subject and queue and flusher) or flusher.done():
             return False
-        if self._pending_data_size + len(data) > _BUFFERED or len(data) > self._max_payload:
+        if self._pending_data_size + len(data) > _MAX_BUFFERED or len(data) > self._max_payload:
             return False
         if headers is None:
             head = f"PUB {subject} {reply} {len(data)}\r\n"
@@ -85,9 +96,8 @@ class PatchedClient(Client):
             queue.put_nowait(flusher.get_loop().create_future())
         return True
 
-    # nats-py's reader dies of a malformed header, or of a subject that is not UTF-8, and says nothing.
-
     async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
+        # Fast paths for the two commonest blocks: a single header, and the status that ends a pull.
         if plain := _ONE_PLAIN(headers or b""):
             return {plain[1].decode(): plain[2].decode()}
         if end := _END_OF_PULL(headers or b""):
@@ -95,12 +105,13 @@ class PatchedClient(Client):
         try:
             return await super()._process_headers(headers)
         except (IndexError, UnicodeError):
+            # A malformed header would end nats-py's reader, while the client still counts as connected.
             return None
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
-        # nats-py would pass it through a queue to a task, and so through another round of the loop.
-        handler = (wire := self._subs.get(sid)) and wire._cb
-        if not (handler and hasattr(handler, "prompt")):
+        # A fast path: nats-py would queue the message for a task, which costs a round of the event loop.
+        handler = (subscription := self._subs.get(sid)) and subscription._cb
+        if not (handler and hasattr(handler, "inline")):
             return await super()._process_msg(sid, subject, reply, data, headers)
         try:
             parsed = await self._process_headers(headers) if headers else None
@@ -111,20 +122,26 @@ class PatchedClient(Client):
     def _build_message(
         self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
     ) -> Any:
-        if not (subject.isascii() and reply.isascii()):
-            subject, reply = (each.decode(errors="replace").encode() for each in (subject, reply))
-        return Msg(self, subject.decode(), reply.decode(), data, headers, _sid=sid)
+        # A subject that is not UTF-8 would end nats-py's reader too.
+        return Msg(
+            self,
+            subject.decode("utf-8", "replace"),
+            reply.decode("utf-8", "replace"),
+            data,
+            headers,
+            _sid=sid,
+        )
 
     async def _process_connect_init(self) -> None:
         await super()._process_connect_init()
         if not self.is_connected:
-            # nats-py takes the end of the stream for a welcome.
+            # nats-py reports success when the server closes the socket in place of its first PONG.
             raise ConnectionResetError("it closed the connection")
 
     def _connect_command(self) -> bytes:
         writer = getattr(self._transport, "_io_writer", None)
         if writer and writer.get_extra_info("sslcontext"):
-            # nats-py does not tell its protocol of the upgrade, so asyncio would warn at each disconnection.
+            # nats-py does not mark its protocol as upgraded to TLS, so asyncio would warn at each disconnect.
             writer._protocol._over_ssl = True
         return super()._connect_command()
 
@@ -132,13 +149,13 @@ class PatchedClient(Client):
         try:
             return await super()._flush_pending(force_flush)
         except RuntimeError as error:
-            # uvloop's word for a write to a socket that has been reset.
+            # uvloop raises this for a write to a socket that has been reset.
             raise ConnectionResetError(str(error)) from None
 
     async def _close(self, status: int, do_cbs: bool = True) -> None:
         try:
             await super()._close(status, do_cbs)
         except (OSError, RuntimeError):
-            # nats-py breaks off when it cannot write its buffer to a dead socket. Close again without it.
+            # nats-py stops half-way if it cannot write its buffer to a dead socket. Close again without it.
             self._pending, self._pending_data_size, self._status = [], 0, Client.DISCONNECTED
             await super()._close(status, do_cbs)

@@ -81,7 +81,7 @@ class Replies:
             self.fail(reply)
 
     @inline_handler
-    async def hear(self, message: Msg) -> None:
+    async def on_reply(self, message: Msg) -> None:
         if (request := self._open.get(message.subject)) is None:
             return
         if request.number > self._answered:

@@ -8,7 +8,9 @@ import asyncio
 import contextlib
 import re
 
-from planbus_bus.transport.jetstream import JetStream, Refused, RetryBudget, Stored, stored_in
+from planbus_bus.transport.api import Refused, RetryBudget, Stored
+from planbus_bus.transport.direct_get import parse_stored
+from planbus_bus.transport.jetstream import JetStream
 from planbus_bus.transport.replies import NoReply
 
 _NEVER = {"Nats-Expected-Last-Subject-Sequence": str(2**62)}
@@ -48,4 +50,4 @@ async def _newest(js: JetStream, subject: str) -> int | None:
 
 
 async def _direct(js: JetStream, stream: str, subject: str) -> Stored | None:
-    return stored_in(await js.connection.request(f"$JS.API.DIRECT.GET.{stream}.{subject}"), subject)
+    return parse_stored(await js.connection.request(f"$JS.API.DIRECT.GET.{stream}.{subject}"), subject)

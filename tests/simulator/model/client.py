@@ -71,21 +71,21 @@ class Subscription:
     """Its callbacks run one at a time."""
 
     def __init__(self, client, subject, group, callback):
-        self._conn, self.link = client, client.link
+        self._client, self.link = client, client.link
         self.subject, self.group, self._callback = subject, group, callback
         self.matches = matcher(subject)
         self._waiting = deque()
         self._closed = False
 
     def take(self, subject, data, reply, headers):
-        self._waiting.append(Msg(self._conn, subject, reply, data, dict(headers) if headers else None))
+        self._waiting.append(Msg(self._client, subject, reply, data, dict(headers) if headers else None))
         if len(self._waiting) == 1:
             self.link.process.create_task(self._work())
 
     async def _work(self):
         while self._waiting:
             try:
-                if not (self._closed or self._conn.is_closed):
+                if not (self._closed or self._client.is_closed):
                     await self._callback(self._waiting[0])
             except Exception as error:
                 self.link.process.call_exception_handler({"exception": error})
@@ -93,11 +93,11 @@ class Subscription:
 
     async def unsubscribe(self):
         self._closed = True
-        self._conn.send(lambda: self.link.server.unsubscribe(self))
+        self._client.send(lambda: self.link.server.unsubscribe(self))
 
     async def drain(self):
-        self._conn.send(lambda: self.link.server.unsubscribe(self))
-        await self._conn.flush()
+        self._client.send(lambda: self.link.server.unsubscribe(self))
+        await self._client.flush()
         while self._waiting:
             await asyncio.sleep(0.001)
         self._closed = True
@@ -117,7 +117,7 @@ class Client:
         self.link = None
         self.is_closed = False
         self.options = {}
-        self._server_info = {"jetstream": True, "cluster": "model" if self.server.clustered else None}
+        self.server_info = {"jetstream": True, "cluster": "model" if self.server.clustered else None}
 
     async def connect(self, *_, closed_cb=None, **__):
         await asyncio.sleep(0.002)
@@ -137,7 +137,7 @@ class Client:
             raise nats.errors.ConnectionClosedError
         self.link.up.send(packet)
 
-    def publish_plainly(self, *_):
+    def publish_nowait(self, *_):
         return False
 
     async def publish(self, subject, payload=b"", reply="", headers=None):
