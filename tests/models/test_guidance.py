@@ -9,6 +9,7 @@ import pytest
 from planbus import ModelPlanner, Plan, PlanbusError, State, Step
 from planbus.common.jsonschema.validate import fits
 from planbus.models.guidance import read_guidance
+from planbus.models.planner import engine_of, wrap_models
 from planbus.testing import simulate
 from planbus_schemas.tools import ToolSpec
 from support.scripted import Scripted, give_up
@@ -24,7 +25,8 @@ def snippet(language):
 def test_the_manuals_app_runs_the_manuals_reply():
     names = {}
     exec(snippet("python"), names)
-    model = names["planner"]._model = Scripted(snippet("json"))
+    model = Scripted(snippet("json"))
+    names["planner"]._engine = engine_of(wrap_models(names["planner"], lambda _: model))
     assert simulate(names["app"], "What does tea cost?").answer == 3.5
     assert fits(model.prompts[0].schema, json.loads(snippet("json")))
     assert "Product names are in lower case." in model.prompts[0].system

@@ -8,7 +8,7 @@ import pytest
 
 from planbus import Answer, App, Ask, GiveUp, Plan, PlanbusError, State, Step, ToolError
 from planbus.models.chat import ModelError, PromptTooLong
-from planbus.models.planner import ModelPlanner
+from planbus.models.planner import ModelPlanner, engine_of
 from planbus.testing import simulate
 from planbus_schemas.intents import Message, Unusable
 from planbus_schemas.outcomes import Cost
@@ -312,7 +312,7 @@ def test_a_busy_provider_is_asked_again_when_it_says_and_a_refusal_is_final():
 async def test_a_prompt_that_is_too_long_is_halved_a_few_times():
     state = State(goal="sum it up", results={"big": "x" * 100_000})
     model = Scripted(PromptTooLong("no room", final=True))
-    assert (await ModelPlanner(model)._decide("r", state, None)).final
+    assert (await engine_of(ModelPlanner(model)).decide("r", state, None)).final
     lengths = [len(prompt.turns[-1].content) for prompt in model.prompts]
     assert len(lengths) == 4
     assert lengths[3] < lengths[0] / 6
@@ -320,7 +320,9 @@ async def test_a_prompt_that_is_too_long_is_halved_a_few_times():
 
 async def test_lookups_are_bounded_and_paid_for():
     model = Scripted(intent("look", at="big", start=99_990))
-    decided = await ModelPlanner(model)._decide("r", State(results={"big": "x" * 99_994 + "needle"}), None)
+    decided = await engine_of(ModelPlanner(model)).decide(
+        "r", State(results={"big": "x" * 99_994 + "needle"}), None
+    )
     assert (type(decided.intent), decided.cost) == (Unusable, Cost(1.0, 400))
     assert ("needle" in model.told(0), "needle" in model.told(1)) == (False, True)
     assert '"look"' not in json.dumps(model.prompts[-1].schema)

@@ -9,7 +9,7 @@ from typing import Any
 
 from planbus.app.tool import Tool
 from planbus.hosting.app import App
-from planbus.models.planner import ModelPlanner
+from planbus.models.planner import engine_of, wrap_models
 from planbus.models.recording import Recorder, Replayer
 from planbus.testing.runtime import AppRuntime
 from planbus_schemas.errors import BadInput
@@ -52,14 +52,14 @@ def _on(stage: AppRuntime, tool: Tool) -> Tool:
 def _taped(planner: Any, record: File | None, replay: File | None) -> Any:
     if record is not None and replay is not None:
         raise BadInput("Replies are either recorded or replayed. Leave one of the two out.")
-    if not isinstance(planner, ModelPlanner):
+    if (engine := engine_of(planner)) is None:
         if record is not None or replay is not None:
             raise BadInput("Only a model's replies are recorded and replayed, and this planner is code.")
         return planner
     if replay is not None:
         replayer = Replayer(replay)
-        return planner._through(lambda _: replayer)
-    planner._check()
+        return wrap_models(planner, lambda _: replayer)
+    engine.check()
     if record is None:
         return planner
     recorders: dict[Any, Recorder] = {}
@@ -70,4 +70,4 @@ def _taped(planner: Any, record: File | None, replay: File | None) -> Any:
             recorders[id(model)] = Recorder(model, record)
         return recorders[id(model)]
 
-    return planner._through(recorded)
+    return wrap_models(planner, recorded)

@@ -19,7 +19,7 @@ from planbus.evals.scores import Scorecard, Trial
 from planbus.evals.validation import validate_case
 from planbus.hosting.app import App
 from planbus.hosting.roles import Document, load_grant, load_policy
-from planbus.planner.consultation import MeteredPlanner
+from planbus.models.planner import engine_of
 from planbus.policy.grant import Grant
 from planbus.policy.policy import Policy
 from planbus.testing.runtime import AppRuntime
@@ -144,7 +144,7 @@ class _Examiner:
         conduct = play.play()
         bench, run = play.bench, play.bench.run
         stop = run.stop.error if run.stop else None
-        silent = stop and stop.code is Code.PLANNER_ERROR and isinstance(self._app._planner, MeteredPlanner)
+        silent = stop and stop.code is Code.PLANNER_ERROR and engine_of(self._app._planner)
         faults = judge(case, conduct, self._app.name, bench.environment.pools)
         mask = bench.mask()
         return Trial(

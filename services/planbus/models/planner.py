@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -47,15 +47,15 @@ class ModelPlanner:
         memory_tokens: int = MEMORY_TOKENS,
         tool_tokens: int = TOOL_TOKENS,
     ) -> None:
-        self._model = _chat(model, fallback)
-        self._fill_model = self._model if fill_model is None else _chat(fill_model, ())
-        self._pick: Callable[[str], Chat] = _picked
-        self._guidance = guidance_of(instructions, examples, memory_tokens, tool_tokens)
+        chat = _chat(model, fallback)
+        fill_chat = chat if fill_model is None else _chat(fill_model, ())
+        guidance = guidance_of(instructions, examples, memory_tokens, tool_tokens)
+        self._engine = ModelEngine(chat, fill_chat, guidance, _picked)
 
     async def __call__(self, state: State) -> Intent | Unusable:
         """What the model makes of the state. Nothing is repaired here, and a plan is not validated."""
         meter = COST_METER.get() or CostMeter(needs_price=False)
-        sitting = _ModelSession(self._model, self._guidance, meter.needs_price)
+        sitting = _ModelSession(self._engine.model, self._engine.guidance, meter.needs_price)
         try:
             intent = await _consult(state, sitting)
         finally:
@@ -67,33 +67,48 @@ class ModelPlanner:
             return Unusable(msgspec.json.encode(intent.plan).decode(), list(map(str, problems)))
         return plan
 
+    # SHIM: the next three methods
     def _check(self) -> None:
+        self._engine.check()
+
+    async def _decide(self, *args: Any) -> Decided | Stumbled:
+        return await self._engine.decide(*args)
+
+    async def _fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]:
+        return await self._engine.fill(blanks, model)
+
+
+@dataclass(frozen=True)
+class ModelEngine:
+    """What services use of a `ModelPlanner`. A separate class keeps these methods out of the API."""
+
+    model: Chat
+    fill_model: Chat
+    guidance: Guidance
+    #: Gives the model that a policy names.
+    named_model: Callable[[str], Chat]
+
+    def check(self) -> None:
         """Raise `BadInput` if a package, a provider or a key is missing. No model is asked."""
-        for model in (self._model, self._fill_model):
+        for model in (self.model, self.fill_model):
             if isinstance(model, Model):
                 model.check()
 
-    def _through(self, wrap: Callable[[Chat], Chat]) -> "ModelPlanner":
-        """A copy that asks `wrap(model)` in place of every model, policy's picks included."""
-        other = copy(self)
-        other._model, other._fill_model = wrap(self._model), wrap(self._fill_model)
-        other._pick = lambda name: wrap(self._pick(name))
-        return other
-
-    async def _decide(
+    async def decide(
         self, request: str, state: State, model: str | None, needs_price: bool = False
     ) -> Decided | Stumbled:
         try:
-            sitting = _ModelSession(self._pick(model) if model else self._model, self._guidance, needs_price)
+            sitting = _ModelSession(
+                self.named_model(model) if model else self.model, self.guidance, needs_price
+            )
             return Decided(request=request, intent=await _consult(state, sitting), cost=sitting.cost)
         except ModelError as error:
             return error.as_reply(request)
 
-    async def _fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]:
+    async def fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]:
         """The arguments that `blanks` names, and no others."""
-        sitting = _ModelSession(
-            self._pick(model) if model else self._fill_model, self._guidance, blanks.needs_price
-        )
+        chat = self.named_model(model) if model else self.fill_model
+        sitting = _ModelSession(chat, self.guidance, blanks.needs_price)
         last: tuple[Reply, Sequence[str]] | None = None
         redacted = RedactedBlanks(replace(blanks, state=without_notes(blanks.state) or blanks.state))
         shown = redacted.blanks()
@@ -116,6 +131,23 @@ class ModelPlanner:
             final=True,
             cost=sitting.cost,
         )
+
+
+def engine_of(planner: object) -> ModelEngine | None:
+    """None for a planner that is code."""
+    return planner._engine if isinstance(planner, ModelPlanner) else None
+
+
+def wrap_models(planner: ModelPlanner, wrap: Callable[[Chat], Chat]) -> ModelPlanner:
+    """A copy that asks `wrap(model)` in place of every model, including those that a policy names."""
+    engine, wrapped = planner._engine, copy(planner)
+    wrapped._engine = ModelEngine(
+        wrap(engine.model),
+        wrap(engine.fill_model),
+        engine.guidance,
+        lambda name: wrap(engine.named_model(name)),
+    )
+    return wrapped
 
 
 class _ModelSession:

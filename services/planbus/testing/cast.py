@@ -48,10 +48,12 @@ class Fills:
             raise BadInput('`fills` gives arguments by step, as in {"note": {"text": "Hello"}}.')
         self._stubs = stubs
 
-    async def _fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]:
+    async def fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]:
         stub = self._stubs.get(blanks.step, self._stubs.get(blanks.step.partition("[")[0]))
         if stub is None:
             raise ModelError(f'`fills` has nothing for step "{blanks.step}"', final=True)
         if isinstance(stub, BaseException):
             raise ModelError(str(stub), final=True)
         return to_json(stub(blanks) if callable(stub) else stub), Cost()
+
+    _fill = fill  # SHIM
