@@ -21,4 +21,4 @@ def test_a_fill_and_a_childs_question_are_told_with_where_they_come_from():
         assert f"job: starts child run {child} of app team" in told
         assert "job: its child run of app team asks q1" in told
         assert f"asked by:  app team, in child run {child}" in describe(simulation.questions[0])
-        assert f"team:@run  child run {child}" in Tree().render(run, 0, room=None)[-1].plain
+        assert f"team:@run  child run {child}" in Tree().render(run, 0, max_rows=None)[-1].plain

@@ -1,4 +1,4 @@
-"""The `planbus` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+"""The `planbus` command. Each command imports what it needs when it runs, so that `--help` is fast."""
 
 import sys
 from itertools import takewhile
@@ -19,10 +19,10 @@ def main() -> NoReturn:
         from planbus.cli.logs import announce
 
         announce(str(error), ERROR)
-        _report(arguments, error)
+        _emit_json_error(arguments, error)
         code = 2
     except KeyboardInterrupt:
-        _report(arguments, BadInput("Interrupted."), interrupted=True)
+        _emit_json_error(arguments, BadInput("Interrupted."), interrupted=True)
         code = 130
     sys.exit(code)
 
@@ -42,9 +42,9 @@ def _dispatch(arguments: list[str]) -> int:
     return int(code or 0)
 
 
-def _report(arguments: list[str], error: PlanbusError, *, interrupted: bool = False) -> None:
+def _emit_json_error(arguments: list[str], error: PlanbusError, *, interrupted: bool = False) -> None:
     """With --json, stdout holds one value even if the arguments could not be parsed."""
-    if "--json" in takewhile(lambda argument: argument != "--", arguments) and not output.answered():
-        from planbus.cli.run.results import refusal
+    if "--json" in takewhile(lambda argument: argument != "--", arguments) and not output.wrote_stdout():
+        from planbus.cli.run.results import error_report
 
-        output.emit_json(refusal(error, interrupted=interrupted))
+        output.emit_json(error_report(error, interrupted=interrupted))

@@ -1,4 +1,4 @@
-"""The flags that say what an app is made of: a file of code, MCP servers and a model, in any mix."""
+"""The flags that define an app: a Python file, MCP servers and a model, in any combination."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ EXAMPLE_MODEL = "openai:gpt-6.1-sol"
 class AppOptions:
     app_file: str | None = None
     mcp_files: Sequence[str] | None = None
-    #: The first plans, and the others are its fallbacks.
+    #: The first is the planner's model, and the others are its fallbacks.
     models: Sequence[str] | None = None
     fill_model: str | None = None
     instructions: str | None = None
@@ -37,7 +37,7 @@ class AppOptions:
 
     @property
     def file(self) -> str:
-        """What tells this code from other code of the same app name: a full path, or a module's name."""
+        """Distinguishes this code from other code with the same app name: a full path, or a module name."""
         given = self.app_file or next(iter(self.mcp_files or ()), "")
         return str(path.resolve()) if given and (path := Path(given).expanduser()).exists() else given
 
@@ -47,7 +47,7 @@ class AppOptions:
         return f"{self.app_file} has no tools. Add a function under @app.tool, or add --mcp FILE."
 
     def flags(self) -> dict[str, Any]:
-        """For `Place.command`: what makes the same app again."""
+        """The flags that load the same app again, for `ConnectionOptions.command`."""
         return {
             "app": self.app_file,
             "mcp": self.mcp_files,
@@ -57,10 +57,10 @@ class AppOptions:
             "uses": self.uses,
         }
 
-    def load(self, name: str | None = None, *, stand_in: "Chat | None" = None) -> "App | None":
-        """None if no flag makes an app. It starts no server and needs no key.
+    def load(self, name: str | None = None, *, default_model: "Chat | None" = None) -> "App | None":
+        """None if no flag defines an app. It starts no server and needs no API key.
 
-        `stand_in` is the model of an app that has no other.
+        `default_model` plans for an app that has no other model.
         """
         from planbus.hosting.app import App, checked_uses
         from planbus.hosting.loading import load_app
@@ -72,8 +72,8 @@ class AppOptions:
             app.mcp(file)
         if self.models:
             app._planner = self._planner(self.models[0], self.models[1:])
-        elif stand_in and not isinstance(app._planner, MeteredPlanner):
-            app._planner = self._planner(stand_in, ())
+        elif default_model and not isinstance(app._planner, MeteredPlanner):
+            app._planner = self._planner(default_model, ())
         elif self.fill_model is not None or self.instructions is not None:
             flag = "--instructions" if self.fill_model is None else "--fill-model"
             raise BadInput(f"{flag} goes with the model that plans. Add one, as in --model {EXAMPLE_MODEL}.")
@@ -82,9 +82,9 @@ class AppOptions:
         app._uses = [*app._uses, *checked_uses(self.uses or ())]
         return app if self.hosts else None
 
-    def load_own(self, *, stand_in: "Chat | None" = None) -> "App | None":
-        """As `load`, for a command that has no use for a second app's name."""
-        app = self.load(stand_in=stand_in)
+    def load_own(self, *, default_model: "Chat | None" = None) -> "App | None":
+        """Like `load`, but refuses a --to that differs from the app's own name."""
+        app = self.load(default_model=default_model)
         if app and self.to not in (None, app.name):
             raise BadInput(f'{self.app_file} names its app "{app.name}" itself. Leave out --to.')
         return app
@@ -98,6 +98,6 @@ class AppOptions:
 
 
 def check_models(app: "App | None") -> None:
-    """A missing key or extra is named before there is a run for it to fail."""
+    """Report a missing API key or package before a run exists that it would fail."""
     if app and (check := getattr(app._planner, "_check", None)):
         check()

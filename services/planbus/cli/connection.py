@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ConnectionOptions:
-    """As the flags gave them. Without one, the bus turns to the environment."""
+    """The values of --nats and --namespace. Where one is None, the bus reads the environment."""
 
     nats: str | None
     namespace: str | None
 
     @asynccontextmanager
     async def connect(self) -> "AsyncIterator[Client]":
-        """The secrets of every run whose log is read through this client are kept out of the output."""
+        """The secrets of every run whose log is read through this bus are masked in the output."""
         from planbus.client.client import connect
         from planbus.history.secrets import SecretAwareLog, SecretCollector
 
@@ -31,7 +31,7 @@ class ConnectionOptions:
             yield client
 
     def command(self, verb: str, *arguments: str, **flags: str | Sequence[str] | None) -> str:
-        """A command for the same place, fit to paste. A URL that holds a secret is not repeated."""
+        """A shell command for the same server and namespace. A URL with credentials is not repeated."""
         nats = "URL" if self.nats and "@" in self.nats else self.nats
         given = {**flags, "nats": nats, "namespace": self.namespace}
         options = [

@@ -1,4 +1,4 @@
-"""Where a command's log goes, in which form, and how much of it."""
+"""The destination, format and level of a command's log."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from planbus_schemas.errors import BadInput
 _LEVELS = ("debug", "info", "warning", "error")
 
 
-class _Notes(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             output.note(self.format(record))
@@ -19,7 +19,7 @@ class _Notes(logging.Handler):
             output.note(f"A record of logger {record.name!r} cannot be formatted: {type(error).__name__}.")
 
 
-_handler = _Notes()
+_handler = _StderrHandler()
 _handler.addFilter(lambda record: not IN_SDK.get() or record.name.partition(".")[0] == "planbus")
 
 
@@ -40,10 +40,10 @@ def start_logging(*, verbose: bool, role: str | None = None, form: str | None = 
     logger = logging.getLogger("planbus")
     logger.addHandler(_handler)
     logger.setLevel("INFO" if verbose and level != "DEBUG" else level or "WARNING")
-    # An app that sets up logging of its own would show each line twice.
+    # Otherwise each line would appear twice if the app sets up its own logging.
     logger.propagate = False
     if as_json:
-        # Python would print these bare: warnings, and what is logged before the app is loaded.
+        # Python would print these as plain text: warnings, and what is logged before the app is loaded.
         logging.lastResort = _handler
         logging.captureWarnings(True)
         warnings = logging.getLogger("py.warnings")
@@ -52,14 +52,14 @@ def start_logging(*, verbose: bool, role: str | None = None, form: str | None = 
 
 
 def log_for_app() -> None:
-    """Once the app is loaded. Unless it has set up logging itself, what it logs joins planbus's own lines."""
+    """Call after loading the app. Its log joins planbus's own, unless it has set up logging itself."""
     if not (root := logging.getLogger()).handlers and _handler.formatter:
         root.addHandler(_handler)
         root.setLevel(_choice("PLANBUS_LOG_LEVEL", _LEVELS).upper() or root.level)
 
 
 def announce(text: str, level: int = logging.INFO) -> None:
-    """A service's word on itself, at any level, which must not break a stream of JSON."""
+    """Print a service's status whatever the log level, as a log record if the log is JSON."""
     if isinstance(form := _handler.formatter, LogFormatter) and form._json and form._timed:
         _handler.handle(logging.LogRecord("planbus", level, "", 0, text, None, None))
     else:

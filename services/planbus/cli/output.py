@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from planbus_schemas.outcomes import Report
 
 _ENCODING = getattr(sys.__stderr__, "encoding", None) or "utf-8"
-_PIECE = 1 << 16
+_CHUNK_CHARACTERS = 1 << 16
 
 
 @dataclass
@@ -29,8 +29,8 @@ class _Stdout:
 _stdout = _Stdout()
 
 
-class _Forgiving(io.FileIO):
-    """Progress that nobody reads is no reason to stop a run, nor to fail a tool that prints."""
+class _TolerantFile(io.FileIO):
+    """Ignores write errors: a closed stderr must not stop a run, or fail a tool that prints."""
 
     def write(self, data: Any) -> int:
         _write(self.fileno(), bytes(data))
@@ -42,9 +42,9 @@ def prepare() -> None:
         try:
             os.fstat(fd)
         except OSError:
-            # Or the next socket to open would take this number, and be printed to.
+            # Otherwise the next socket would get this descriptor, and receive the output.
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
-    raw = _Forgiving(2, "w", closefd=False)
+    raw = _TolerantFile(2, "w", closefd=False)
     sys.stderr = io.TextIOWrapper(io.BufferedWriter(raw), _ENCODING, "backslashreplace", line_buffering=True)
 
 
@@ -69,12 +69,12 @@ def stdout_is_terminal() -> bool:
     return os.isatty(_stdout.fd)
 
 
-def answered() -> bool:
+def wrote_stdout() -> bool:
     return _stdout.written
 
 
 def emit(text: str, *, styled: bool = False) -> None:
-    """A pipe or a file gets the text in UTF-8, unescaped. `styled` text has been made safe already."""
+    """Write to stdout. A pipe or a file gets unescaped UTF-8. `styled` text is already masked and escaped."""
     _stdout.written = True
     text = text if styled else masked(text)
     encoding = "utf-8"
@@ -95,7 +95,7 @@ def emit_json(value: Any, indent: int | None = 2) -> None:
 
 
 def emit_report(report: "Report") -> None:
-    """A thousand questions may share one large value, which JSON spells out for each."""
+    """Streamed, since a thousand questions may share one large value, which JSON repeats for each."""
     import msgspec
 
     rest = msgspec.to_builtins(msgspec.structs.replace(report, questions=[]))
@@ -103,7 +103,7 @@ def emit_report(report: "Report") -> None:
 
 
 def stream_json(data: Any) -> None:
-    """As `emit_json`, a piece at a time. Only the structs in `data` are masked here."""
+    """Like `emit_json`, but in chunks. Only the structs in `data` are masked here."""
     import msgspec
 
     def plain(struct: Any) -> Any:
@@ -114,7 +114,7 @@ def stream_json(data: Any) -> None:
     encoder = json.JSONEncoder(indent=2, ensure_ascii=not unicode_terminal(), default=plain)
     for piece in chain(encoder.iterencode(data), [None]):
         text.write("\n" if piece is None else piece)
-        if piece is None or text.tell() > _PIECE:
+        if piece is None or text.tell() > _CHUNK_CHARACTERS:
             _write(_stdout.fd, escape_controls(text.getvalue()).encode(encoding, "backslashreplace"))
             text = io.StringIO()
 

@@ -1,4 +1,4 @@
-"""Plan files, and their problems under the file's name."""
+"""Reads plan files, and prefixes their problems with the file's name."""
 
 from collections.abc import Iterable
 from pathlib import Path

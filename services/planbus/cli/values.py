@@ -1,4 +1,4 @@
-"""Values as people type them."""
+"""Parses the values that are typed as arguments."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from planbus.common.jsonschema.validate import violations
 from planbus_schemas.errors import BadInput
 from planbus_schemas.outcomes import Question
 
-_DEEPEST = 200
+_MAX_NESTING = 200
 
 
 def text_of(argument: str) -> str:
@@ -32,7 +32,7 @@ def value_of(argument: str) -> Any:
         value = json.loads(text)
     except (ValueError, RecursionError):
         return text
-    return text if check_json(value, nesting=_DEEPEST) else value
+    return text if check_json(value, nesting=_MAX_NESTING) else value
 
 
 def pairs(flag: str, arguments: Iterable[str]) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The client: submit runs, follow them, and settle their questions."""
+"""The client: submits and follows runs, answers their questions, and talks to other agents."""

@@ -1,4 +1,4 @@
-"""A connection on which to submit runs and to find them."""
+"""`connect` and `Client`: the public interface to a namespace."""
 
 import asyncio
 import contextlib
@@ -50,7 +50,7 @@ async def connect(
 ) -> AsyncIterator["Client"]:
     """Connect to `url`, else to NATS_URL, else to planbus's own server in PLANBUS_HOME.
 
-    `author` signs what is written to the world. It defaults to the user's name.
+    `author` is recorded with each write to the world. It defaults to the user's name.
     """
     async with open_bus(url, namespace, name="planbus client", retry_timeout=_RETRY_SECONDS) as bus:
         yield Client(bus, author)
@@ -80,7 +80,7 @@ class Client:
     ) -> RunHandle:
         """Returns once the submission is stored. The same `run_id` and submission joins that run.
 
-        It waits while too much is queued, and then raises Overloaded. With no room, it raises StorageFull.
+        It waits while too much is queued, and then raises Overloaded. A full store raises StorageFull.
         """
         submission = make_submission(goal, plan, input, app, principal, limits, tools, plan_only=plan_only)
         return await self._submit(submission, run_id, follows=follows, trace_id=trace_id)
@@ -95,21 +95,22 @@ class Client:
     ) -> RunHandle:
         if follows is not None:
             earlier = await self.run(follows)._read()
-            await (finder := SecretCollector(self._bus.log, self._bus.registry, Mask())).collect(follows)
-            said = conversation_after(earlier, submission.principal, finder.mask)
-            effects = await effects_after(self._bus, earlier, finder)
-            submission = msgspec.structs.replace(submission, messages=said, effects=effects)
+            await (collector := SecretCollector(self._bus.log, self._bus.registry, Mask())).collect(follows)
+            conversation = conversation_after(earlier, submission.principal, collector.mask)
+            effects = await effects_after(self._bus, earlier, collector)
+            submission = msgspec.structs.replace(submission, messages=conversation, effects=effects)
         with client_span(SUBMIT, submission.app, trace_id) as span:
             trace = [span.trace_id, span.traceparent]
             name = secrets.token_hex(8) if run_id is None else checked("run id", run_id)
             span.set({RUN_ID: name})
             if run_id is not None and await self.run(name)._exists():
-                # Joining stores nothing, and so needs no room.
+                # Joining stores nothing, so it needs no free storage.
                 trace = await self._reserve(name, submission, None)
                 return RunHandle(self._bus, self._author, name, trace[0], self._histories)
             async with self._bus.admission.admitting(len(msgspec.json.encode(submission))):
                 if run_id is not None:
-                    # An id that is reserved already is sent too: its first submitter may have died.
+                    # The submission is sent even if its id was already reserved: the first submitter may have
+                    # died before sending it.
                     trace = await self._reserve(name, submission, trace)
                 envelope = wrap(
                     submission,
@@ -123,18 +124,18 @@ class Client:
         return RunHandle(self._bus, self._author, name, trace[0], self._histories)
 
     async def _reserve(self, run_id: str, submission: Submit, trace: list[str] | None) -> list[str]:
-        """The trace of the first to name this id. With no `trace` of one's own, the id can only be joined."""
+        """Returns the trace of the id's first submitter. Without a `trace`, it can join but not reserve."""
         claims = self._bus.claims
         # A late result can change the `effects` between two submissions of the same follow-up.
-        asked = msgspec.structs.replace(submission, private=None, effects=[])
-        mine = {"digest": digest(msgspec.to_builtins(asked)), "trace": trace}
+        comparable = msgspec.structs.replace(submission, private=None, effects=[])
+        reservation = {"digest": digest(msgspec.to_builtins(comparable)), "trace": trace}
         version, first = await claims.get("run", run_id)
-        # A run with no reservation had its id made for it.
+        # A run whose id was generated has no reservation, and cannot be joined.
         if first is None and trace:
-            if await claims.swap("run", run_id, value=mine, version=version):
+            if await claims.swap("run", run_id, value=reservation, version=version):
                 return trace
             version, first = await claims.get("run", run_id)
-        if not isinstance(first, dict) or first.get("digest") != mine["digest"]:
+        if not isinstance(first, dict) or first.get("digest") != reservation["digest"]:
             raise BadInput(
                 f'There is already a run "{run_id}", with another submission. '
                 "Choose another id, or submit exactly the same to join it."
@@ -145,7 +146,7 @@ class Client:
         return RunHandle(self._bus, self._author, checked("run id", run_id), None, self._histories)
 
     async def runs(self, *, limit: int = 50, status: RunStatus | str | None = None) -> list[Summary]:
-        """The newest runs, including submissions that no router has seen yet."""
+        """The newest runs, including submissions that no router has read yet."""
         if status is not None and status not in list(RunStatus):
             raise BadInput(f"{status!r} is no status. Use one of: {', '.join(RunStatus)}.")
         found: list[Summary] = []
@@ -163,7 +164,7 @@ class Client:
         return [spec for _, spec in sorted(self._bus.registry.tools().items())]
 
     async def questions(self) -> AsyncIterator[Question]:
-        """Every open question of every run, and then each new one, for ever."""
+        """Yields every open question of every run, and then each new one, indefinitely."""
         stirred = asyncio.Event()
         subscription = await self._bus.signal(self._bus.subjects.under("question"), stirred.set)
         position = 0
@@ -182,7 +183,7 @@ class Client:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_SECONDS):
                         await stirred.wait()
-                    # The word of a question can overtake its storing.
+                    # The notification can arrive before the question is stored.
                     await asyncio.sleep(0.01)
         finally:
             await subscription.close()
@@ -210,18 +211,18 @@ class Client:
         durable: str | None = None,
         group: str | None = None,
     ) -> Subscription[Any]:
-        """The broadcasts on some topics or, with none named, the events of runs. It takes nobody's work."""
+        """Subscribe to topics or, with none named, to run events. It takes no work from other consumers."""
         interest = interest_in(topics, run, kinds)
         return Subscription(
             self._bus, interest, durable, group, None if run is None else self.run(run)._require
         )
 
     async def subscriptions(self) -> list[DurableInfo]:
-        """The durable ones."""
+        """List the durable subscriptions."""
         return await self._bus.durables.all()
 
     async def unsubscribe(self, durable: str) -> None:
-        """Remove a durable subscription, and with it the broadcasts that only it was still to get."""
+        """Remove a durable subscription, and the stored broadcasts that no other one is waiting for."""
         await self._bus.durables.remove(checked_name("a subscription's name", durable))
 
     async def broadcast(self, topic: str, body: Any = None, *, trace_id: str | None = None) -> None:
@@ -241,7 +242,7 @@ class Client:
     def serve(
         self, name: str, fn: Callable[..., Any], *, concurrency: int = 32, idempotent: bool = False
     ) -> AbstractAsyncContextManager[None]:
-        """Answer the requests to a name with a function, written as a tool is, while the block lasts."""
+        """Serve requests to `name` for the duration of the block. `fn` is written like a tool."""
         from planbus.executor.named_agent import NamedAgent
 
         caller = sys._getframe(1)
@@ -259,7 +260,7 @@ class Client:
         queue: bool = False,
         trace_id: str | None = None,
     ) -> Response:
-        """Raises NotServed if nobody serves the name and it may not `queue`, or TimeoutError."""
+        """Raises TimeoutError, or NotServed if no process serves the name and `queue` is false."""
         name, body = checked_name("an agent's name", name), json_mapping("args", args)
         return await AgentRequest(self._bus, self._sender, name, body, timeout, queue, trace_id).send()
 

@@ -1,4 +1,4 @@
-"""What a follow-up goal is told of the run that it follows."""
+"""What a follow-up inherits from the run that it follows: the conversation and the side effects."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,7 @@ MAX_MESSAGES = 100
 
 
 def conversation_after(earlier: Run, principal: Mapping[str, Any], mask: Mask) -> list[Message]:
-    """The run's conversation and how it ended. The oldest messages go first where it is too long."""
+    """The run's conversation and how it ended. If that is too long, the oldest messages are dropped."""
     if not same(earlier.submission.principal, dict(principal)):
         raise BadInput(f'Run "{earlier.id}" was for another principal. A follow-up must be for the same one.')
     if earlier.end is None:
@@ -28,29 +28,31 @@ def conversation_after(earlier: Run, principal: Mapping[str, Any], mask: Mask) -
         raise BadInput(
             f'What run "{earlier.id}" did is not known, so a follow-up could repeat it. Start anew.'
         )
-    # The follow-up's own log will not tell what was secret in the earlier run.
-    said = [Message(each.role, mask.results.text(each.content)) for each in earlier.conversation]
+    # Masked here, since the follow-up's log will not record which of these values were secret.
+    messages = [Message(each.role, mask.results.text(each.content)) for each in earlier.conversation]
     if not earlier.submission.goal and earlier.plan_goal:
-        said.insert(len(earlier.submission.messages), Message("user", earlier.plan_goal))
+        messages.insert(len(earlier.submission.messages), Message("user", earlier.plan_goal))
     kept: list[Message] = []
-    room = MAX_CONVERSATION_LENGTH
-    for message in reversed([*said, Message("assistant", mask.text(_ending(earlier, mask)))][-MAX_MESSAGES:]):
-        content = _cut(message.content)
-        if (room := room - len(content)) < 0:
+    remaining = MAX_CONVERSATION_LENGTH
+    for message in reversed(
+        [*messages, Message("assistant", mask.text(_final_reply(earlier, mask)))][-MAX_MESSAGES:]
+    ):
+        content = _truncated(message.content)
+        if (remaining := remaining - len(content)) < 0:
             break
         kept.append(Message(message.role, content))
     return kept[::-1]
 
 
-def _ending(run: Run, mask: Mask) -> str:
-    """A planner takes this for its own words to the user, so it holds no error and no approver's note."""
+def _final_reply(run: Run, mask: Mask) -> str:
+    """A planner reads this as its own reply to the user, so it must hold no error or approver's note."""
     assert run.end
     if run.end.error:
         cancelled = run.status is RunStatus.CANCELLED
         return reply_of(run) or ("That was cancelled." if cancelled else "That did not succeed.")
     if quotes_an_error(run, _as_text(run.end.answer)):
         return reply_of(run) or "That has ended."
-    # A short secret is recognised as a value, and no longer once it is part of a text.
+    # Masked before encoding: a short secret is recognised as a whole value, but not inside a text.
     return _as_text(mask.value(run.end.answer))
 
 
@@ -58,8 +60,8 @@ def _as_text(answer: Any) -> str:
     return answer if isinstance(answer, str) else msgspec.json.encode(answer).decode()
 
 
-def _cut(text: str) -> str:
+def _truncated(text: str) -> str:
     if len(text) <= MAX_MESSAGE_LENGTH:
         return text
-    mark = f"… (cut short: it had {len(text)} characters)"
-    return text[: MAX_MESSAGE_LENGTH - len(mark)] + mark
+    suffix = f"… (cut short: it had {len(text)} characters)"
+    return text[: MAX_MESSAGE_LENGTH - len(suffix)] + suffix

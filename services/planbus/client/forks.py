@@ -1,4 +1,4 @@
-"""From a run's log to the submission of a fork, checked as the router will check it."""
+"""Builds the submission of a fork from its source's log, with the checks that the router will make."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,7 +25,7 @@ def make_fork(
     limits: Mapping[str, float] | None,
     others: Sequence[SideEffect] = (),
 ) -> tuple[Submit, ForkPreview]:
-    """`input` and `limits` take the place of the source's, name by name."""
+    """Entries of `input` and `limits` replace the source's entries of the same name."""
     if not isinstance(fork.before, str | None) or type(fork.version) not in (int, type(None)):
         raise BadInput("`before` is the id of a step, and `version` is the number of a version of the plan.")
     source = source_of(fork.run_id, records)
@@ -39,9 +39,9 @@ def make_fork(
         # A child run's grant is about the app of its first ancestor, and a fork has no ancestor.
         grant=old.grant if source.home == old.app else None,
         origin=None,
-        # It keeps `private`: the fork of a command's run is for that command's code, and not for a service.
+        # `private` is kept: the fork of a command's run must use that command's code, not a service's.
         parent=None,
-        # What the source did after its backup is in no log, unless it has since got to its end.
+        # Unless the source has succeeded, it may have done things after the backup that no log records.
         restored_from=None if source.status is RunStatus.SUCCEEDED else source.restored_from,
         plan_only=old.plan_only and plan is None,
         fork=fork,

@@ -14,9 +14,9 @@ from planbus_schemas.outcomes import Summary
 
 
 class Entry(NamedTuple):
-    #: Its place in the index, to go on from. None for a submission that no router has seen.
+    #: Its position in the index, for paging. None for a submission that no router has read.
     position: int | None
-    #: None for a run that is not wanted.
+    #: None for a run that is filtered out.
     summary: Summary | None
     #: The time of its last record.
     updated_at: float | None = None
@@ -25,13 +25,13 @@ class Entry(NamedTuple):
 async def newest(
     bus: Bus, unseen: int, before: int | None = None, wanted: Callable[[Summary], bool] = lambda _: True
 ) -> AsyncGenerator[Entry, None]:
-    """Without `before`, up to `unseen` waiting submissions come first. `wanted` is not told the status."""
+    """Without `before`, up to `unseen` queued submissions come first. `wanted` cannot see the status."""
     seen: set[str] = set()
     async for page in _pages(bus, unseen, before):
         heads = await bus.log.heads([summary.run_id for _, summary in page if wanted(summary)])
         for position, summary in page:
             head = heads.get(summary.run_id)
-            # A submission that waits for a run that exists is only joining it.
+            # A queued submission for an existing run only joins that run.
             if not wanted(summary) or summary.run_id in seen or (head and (head.deleted or position is None)):
                 yield Entry(position, None)
                 continue
@@ -41,10 +41,10 @@ async def newest(
 
 
 async def _pages(
-    bus: Bus, most: int, before: int | None
+    bus: Bus, limit: int, before: int | None
 ) -> AsyncGenerator[list[tuple[int | None, Summary]], None]:
     if before is None:
-        unseen: deque[Summary] = deque(maxlen=most)
+        unseen: deque[Summary] = deque(maxlen=limit)
         async for stored in bus.inbox.pending("submit", None):
             with contextlib.suppress(KeyError, AttributeError, msgspec.ValidationError):
                 fields = peek_fields(stored.data)

@@ -1,4 +1,4 @@
-"""Topics and the names of agents, groups and subscriptions may be any short text."""
+"""The names that a client gives: of topics, agents, groups, subscriptions and its user."""
 
 import contextlib
 

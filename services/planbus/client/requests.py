@@ -17,12 +17,12 @@ from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.outcomes import Failure
 from planbus_schemas.plans import Schema
 
-# For an agent that is being restarted.
+# How long to wait for an agent that is restarting.
 _GRACE_SECONDS = 1.0
 
 
 class NotServed(PlanbusError):
-    """Nobody serves the name. The request was not sent."""
+    """No process serves the name. The request was not sent."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class AgentRequest:
     timeout: float
     queue: bool
     trace_id: str | None
-    # The same through clarifications and redeliveries: it is the handler's idempotency key.
+    # The handler's idempotency key, so it stays the same across clarifications and redeliveries.
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     answers: tuple[Any, ...] = ()
 
@@ -76,9 +76,9 @@ class AgentRequest:
         return Response(replace(self, trace_id=trace_id), result)
 
     async def _require_server(self) -> None:
-        give_up = time.monotonic() + min(_GRACE_SECONDS, self.timeout)
+        deadline = time.monotonic() + min(_GRACE_SECONDS, self.timeout)
         while not await self.bus.agents.is_served(self.name):
-            if time.monotonic() >= give_up:
+            if time.monotonic() >= deadline:
                 raise NotServed(
                     f'Nobody serves the agent {self.name!r} in namespace "{self.bus.subjects.namespace}". '
                     "Start it, or pass queue=True to wait for it. `planbus agents` lists who is alive."
@@ -89,22 +89,22 @@ class AgentRequest:
 class Response:
     """A result, a `failure`, or a `question` to `answer`."""
 
-    def __init__(self, inquiry: AgentRequest, result: m.CallResult) -> None:
-        self._inquiry = inquiry
+    def __init__(self, request: AgentRequest, result: m.CallResult) -> None:
+        self._request = request
         self._result = result
-        self.trace_id = inquiry.trace_id
+        self.trace_id = request.trace_id
         self.failure: Failure | None = result.failure if isinstance(result, m.Failed) else None
         self.question: str | None = result.text if isinstance(result, m.Clarify) else None
-        #: What the answer must fit.
+        #: The schema that the answer must match.
         self.schema: Schema | None = result.schema if isinstance(result, m.Clarify) else None
 
     def __repr__(self) -> str:
-        return f"<response of {self._inquiry.name!r}: {self._result!r:.200}>"
+        return f"<response of {self._request.name!r}: {self._result!r:.200}>"
 
     @property
     def value(self) -> Any:
         """Raises unless there is a result, so that a failure cannot pass for None."""
-        name, result = self._inquiry.name, self._result
+        name, result = self._request.name, self._result
         if isinstance(result, m.Failed):
             raise PlanbusError(f"Agent {name!r} failed ({result.failure.code}): {result.failure.message}")
         if isinstance(result, m.Clarify):
@@ -116,8 +116,8 @@ class Response:
     async def answer(self, value: Any) -> "Response":
         """Send the request again, with this answer after any earlier ones."""
         if self.question is None:
-            raise BadInput(f"Agent {self._inquiry.name!r} has asked nothing.")
+            raise BadInput(f"Agent {self._request.name!r} has asked nothing.")
         value = json_value("answer", value)
-        if self.schema is not None and (broken := violations(self.schema, value)):
-            raise BadInput(f"That answer does not fit the question: {'; '.join(broken)}.")
-        return await replace(self._inquiry, answers=(*self._inquiry.answers, value)).send()
+        if self.schema is not None and (problems := violations(self.schema, value)):
+            raise BadInput(f"That answer does not fit the question: {'; '.join(problems)}.")
+        return await replace(self._request, answers=(*self._request.answers, value)).send()

@@ -1,4 +1,4 @@
-"""Turns what a caller passes into a submission, or says at once what is wrong with it."""
+"""Validates a caller's arguments, and builds a submission from them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,9 +20,9 @@ def json_value(what: str, value: Any) -> Any:
         data = to_json(value)
     except BadResult as error:
         raise BadInput(f"The {what} {error}.") from None
-    if (size := len(msgspec.json.encode(data))) > (most := Limits().value_bytes):
+    if (size := len(msgspec.json.encode(data))) > (limit := Limits().value_bytes):
         raise BadInput(
-            f"The {what} is {size} bytes, and the most is {most}. Pass the path of a file instead."
+            f"The {what} is {size} bytes, and the most is {limit}. Pass the path of a file instead."
         )
     return data
 

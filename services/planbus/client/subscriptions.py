@@ -22,7 +22,7 @@ from planbus_schemas.names import checked
 
 KINDS: list[str] = [kind.__struct_config__.tag for kind in typing.get_args(e.Event)]
 _MAX_TOPICS = 100
-_NEWER_DELAY = 60.0
+_UNSUPPORTED_RETRY_SECONDS = 60.0
 
 
 class Event(msgspec.Struct, kw_only=True):
@@ -87,7 +87,7 @@ def interest_in(
 
 
 class Subscription(Generic[T]):
-    """It listens from `async with` on, or for as long as an `async for` lasts.
+    """Receives messages inside `async with`, or for the duration of an `async for`.
 
     A message counts as handled once the loop asks for more, or the `async with` ends without an error.
     """
@@ -111,9 +111,9 @@ class Subscription(Generic[T]):
         self._require_run = require_run
         self._feed: Feed | None = None
         self._open = self._ended = False
-        self._heard: Received | None = None
-        # What is left of the message in hand. None until it has been read.
-        self._left: deque[Any] | None = None
+        self._current: Received | None = None
+        # The items of the current message that have not been yielded. None until it has been decoded.
+        self._items: deque[Any] | None = None
 
     @property
     def missed(self) -> int:
@@ -135,7 +135,8 @@ class Subscription(Generic[T]):
         if interest.run and self._require_run and not self._group:
             await self._require_run()
             return RunFeed(bus.js, bus.subjects, bus.listeners, interest.run)
-        # Kinds are picked out here, so a member that wants others must not be handed this one's records.
+        # Kinds are filtered in this process, so members that want different kinds must be in different queue
+        # groups.
         group = self._group and token(self._group) + (f"~{digest(interest.kinds)}" if interest.kinds else "")
         return LiveFeed(bus.connection, subjects_of(interest, bus.subjects, "events"), group or "")
 
@@ -143,14 +144,14 @@ class Subscription(Generic[T]):
         assert self._feed
         self._open = False
         await self._feed.close()
-        if self._heard and (delivery := self._heard.delivery):
-            await (delivery.ack() if error is None and self._left == deque() else delivery.nak())
+        if self._current and (delivery := self._current.delivery):
+            await (delivery.ack() if error is None and self._items == deque() else delivery.nak())
         await self._bus.connection.flush()
 
     def __aiter__(self) -> AsyncIterator[T]:
-        return self if self._open else self._alone()
+        return self if self._open else self._iterate_and_close()
 
-    async def _alone(self) -> AsyncIterator[T]:
+    async def _iterate_and_close(self) -> AsyncIterator[T]:
         async with self:
             async for each in self:
                 yield each
@@ -158,47 +159,47 @@ class Subscription(Generic[T]):
     async def __anext__(self) -> T:
         if not (self._open and self._feed):
             raise BadInput("Use the subscription inside `async with`, or in an `async for`.")
-        # Each wait leaves the state whole, so that a timeout around this loses nothing.
-        while not self._left:
-            if self._heard is None:
+        # The state is consistent at every await, so a timeout around this call loses nothing.
+        while not self._items:
+            if self._current is None:
                 if self._ended:
                     raise StopAsyncIteration
-                self._heard = await self._feed.take()
-            if self._left is None:
-                self._left = deque(await self._read(self._heard))
+                self._current = await self._feed.take()
+            if self._items is None:
+                self._items = deque(await self._decode(self._current))
             else:
-                done, self._heard, self._left = self._heard, None, None
+                done, self._current, self._items = self._current, None, None
                 if done and done.delivery:
                     await done.delivery.ack()
-        item: T = self._left.popleft()
+        item: T = self._items.popleft()
         return item
 
-    async def _read(self, heard: Received) -> Sequence[Event | Notice]:
+    async def _decode(self, received: Received) -> Sequence[Event | Notice]:
         try:
-            return await (self._notices(heard) if self._interest.topics else self._events(heard))
+            return await (self._notices(received) if self._interest.topics else self._events(received))
         except (MalformedMessage, UnsupportedVersion) as error:
-            subject = heard.subject
-            if heard.seq and not self._interest.topics:
+            subject = received.subject
+            if received.seq and not self._interest.topics:
                 subject = f"{self._bus.subjects.of('log')}.{subject.rpartition('.')[2]}"
             self._bus.dead_letters.put_nowait(
-                subject, heard.data, f"a subscriber cannot read it: {error}", heard.seq
+                subject, received.data, f"a subscriber cannot read it: {error}", received.seq
             )
-            if isinstance(error, UnsupportedVersion) and heard.delivery:
-                self._heard = heard._replace(delivery=None)
-                await heard.delivery.nak(_NEWER_DELAY)
+            if isinstance(error, UnsupportedVersion) and received.delivery:
+                self._current = received._replace(delivery=None)
+                await received.delivery.nak(_UNSUPPORTED_RETRY_SECONDS)
             return []
 
-    async def _notices(self, heard: Received) -> list[Notice]:
-        envelope = await self._bus.agents.open_notice(heard.subject, heard.data)
+    async def _notices(self, received: Received) -> list[Notice]:
+        envelope = await self._bus.agents.open_notice(received.subject, received.data)
         assert isinstance(envelope.payload, m.Notice)
         topic, body = envelope.payload.topic, envelope.payload.body
         return [
             Notice(id=envelope.id, topic=topic, sender=envelope.sender, trace_id=envelope.trace_id, body=body)
         ]
 
-    async def _events(self, heard: Received) -> list[Event]:
-        record = await self._bus.codec.decode(heard.data, e.Record)
-        if token(record.run_id) != heard.subject.rpartition(".")[2]:
+    async def _events(self, received: Received) -> list[Event]:
+        record = await self._bus.codec.decode(received.data, e.Record)
+        if token(record.run_id) != received.subject.rpartition(".")[2]:
             raise MalformedMessage("it is a record of another run")
         self._ended = isinstance(self._feed, RunFeed) and record.status.ended
         kinds = self._interest.kinds

@@ -1,4 +1,4 @@
-"""Whom the console answers, and what it tells browsers with every answer."""
+"""Checks the host, origin and token of each request, and adds security headers to each response."""
 
 import msgspec
 from starlette.datastructures import Headers
@@ -10,13 +10,13 @@ from planbus.console.routing import STATUSES, ApiError, ErrorCode, Refusal
 from planbus.console.settings import Settings
 
 # With trusted types required and none allowed, a browser refuses to parse any text as markup or code.
-POLICY = (
+CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
-_ALWAYS = [
-    (b"content-security-policy", POLICY.encode()),
+_SECURITY_HEADERS = [
+    (b"content-security-policy", CONTENT_SECURITY_POLICY.encode()),
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"same-origin"),
     (b"cross-origin-opener-policy", b"same-origin"),
@@ -30,7 +30,7 @@ def refusal(code: ErrorCode, message: str) -> Response:
     return Response(body, STATUSES[code], headers, "application/json")
 
 
-class Gate:
+class AuthMiddleware:
     """Only the page's own files, which hold no data, are served without the token."""
 
     def __init__(self, app: ASGIApp, settings: Settings, files: frozenset[str]) -> None:
@@ -41,16 +41,16 @@ class Gate:
         scope["path"] = scope["raw_path"].decode("latin-1")
         is_file = scope["path"] in self._files
 
-        async def send_guarded(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 caching = b"cache-control", b"no-cache" if is_file else b"no-store"
-                message = {**message, "headers": [*message["headers"], *_ALWAYS, caching]}
+                message = {**message, "headers": [*message["headers"], *_SECURITY_HEADERS, caching]}
             await send(message)
 
-        answer = self._objection(Headers(scope=scope), is_file) or self._app
-        await answer(scope, receive, send_guarded)
+        responder = self._check(Headers(scope=scope), is_file) or self._app
+        await responder(scope, receive, send_with_headers)
 
-    def _objection(self, headers: Headers, is_file: bool) -> Response | None:
+    def _check(self, headers: Headers, is_file: bool) -> Response | None:
         settings, host, origin = self._settings, headers.get("host", ""), headers.get("origin")
         if not settings.knows_host(host):
             fix = "If that name is yours, start the console with --allow-host NAME."

@@ -1,4 +1,4 @@
-"""All that the routes share: one client, and what has been read through it."""
+"""The state that the routes share: one connection, and caches of what was read through it."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -12,7 +12,7 @@ from planbus.console.run_cache import Masks, Readings
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 
-#: Whose word it is, where a request does not say.
+#: The author of a request that has no `by`.
 ANYONE = "console"
 
 
@@ -24,7 +24,7 @@ class Backend:
         self.readings = Readings(bus, self.masks)
         self.changes = Changes(bus)
         self.roster = bus.roster()
-        #: Streams of events end at this, or the server would wait for them.
+        #: Set at shutdown to end the event streams, which the server would otherwise wait for.
         self.closing = asyncio.Event()
 
     async def handle(self, run_id: str) -> RunHandle:

@@ -1,4 +1,4 @@
-"""Word of what has changed, for pages that then ask again. One subscription serves them all."""
+"""Notifies open pages of what has changed, so that they reload it. They all share one subscription."""
 
 import asyncio
 import time
@@ -11,11 +11,11 @@ import msgspec
 from planbus_bus.bus import Bus
 from planbus_bus.messaging.feeds import LiveFeed, Received
 from planbus_bus.subjects import text_of
-from planbus_bus.transport.listeners import Listener as Hearing
+from planbus_bus.transport.listeners import Listener as BusListener
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.messages import Envelope, Progress
 
-_MOST_NAMED, _MOST_PROGRESS = 100, 10_000
+_MAX_NAMED, _MAX_PROGRESS = 100, 10_000
 
 
 class Changed(msgspec.Struct):
@@ -28,39 +28,39 @@ class Changed(msgspec.Struct):
 
 
 class Listener:
-    """What it has yet to take is merged, so a slow page costs no memory."""
+    """Merges the changes that its page has not taken yet, so a slow page uses no more memory."""
 
     def __init__(self) -> None:
         self._changed = Changed()
-        self._stirred = asyncio.Event()
+        self._ready = asyncio.Event()
 
-    def hear(self, area: str, run_id: str | None, questions: bool) -> None:
+    def notify(self, area: str, run_id: str | None, questions: bool) -> None:
         changed = self._changed
         changed.questions |= questions
         changed.world |= area == "changed"
         if area == "events":
-            if run_id is not None and (len(changed.runs) < _MOST_NAMED or run_id in changed.runs):
+            if run_id is not None and (len(changed.runs) < _MAX_NAMED or run_id in changed.runs):
                 changed.runs.add(run_id)
             else:
                 changed.more = True
-        self._stirred.set()
+        self._ready.set()
 
     async def take(self) -> Changed:
-        await self._stirred.wait()
-        self._stirred.clear()
+        await self._ready.wait()
+        self._ready.clear()
         changed, self._changed = self._changed, Changed()
         return changed
 
 
 class Changes:
-    """It hears the bus only while somebody listens, so an unwatched console costs a deployment nothing."""
+    """Subscribes only while a page is listening, so an idle console adds no load to a deployment."""
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._listeners: set[Listener] = set()
         self._feed: LiveFeed | None = None
-        self._hearing: Hearing | None = None
-        # Progress is never stored. This is the last word of each step, by run and step, with when it came.
+        self._progress_subscription: BusListener | None = None
+        # Progress is never stored. This is the latest of each step, by run and step, with its arrival time.
         self._progress: OrderedDict[tuple[str | None, str], tuple[float, Progress]] = OrderedDict()
         self._tasks = Tasks()
         self._lock = asyncio.Lock()
@@ -81,43 +81,49 @@ class Changes:
 
     async def _start(self) -> None:
         subjects, connection = self._bus.subjects, self._bus.connection
-        # A user may have been given no sight of the world.
+        # A user may lack the permission to read the world.
         sees_world = connection.may_publish(f"$JS.API.STREAM.INFO.{subjects.stream('world')}")
         areas = ["events", "question", *["changed"] * sees_world]
         self._feed = LiveFeed(connection, [subjects.under(area) for area in areas], "")
         try:
-            self._hearing = await self._bus.listen(subjects.under("progress"), self._note)
+            self._progress_subscription = await self._bus.listen(
+                subjects.under("progress"), self._on_progress
+            )
             await self._feed.start()
         except BaseException:
             await self.close()
             raise
         self._tasks.spawn(self._relay(self._feed))
 
-    def _note(self, envelope: Envelope) -> None:
-        if isinstance(word := envelope.payload, Progress):
-            self._progress[envelope.run_id, word.step] = time.time(), word
-            self._progress.move_to_end((envelope.run_id, word.step))
-            if len(self._progress) > _MOST_PROGRESS:
+    def _on_progress(self, envelope: Envelope) -> None:
+        if isinstance(progress := envelope.payload, Progress):
+            self._progress[envelope.run_id, progress.step] = time.time(), progress
+            self._progress.move_to_end((envelope.run_id, progress.step))
+            if len(self._progress) > _MAX_PROGRESS:
                 self._progress.popitem(last=False)
 
     def progress(self, run_id: str, step: str, since: float) -> Progress | None:
-        """`since` keeps an earlier attempt's last word from passing for this one's."""
-        at, word = self._progress.get((run_id, step), (0.0, None))
-        return word if at >= since else None
+        """`since` is when the attempt began, so that an earlier attempt's progress is not shown for it."""
+        at, progress = self._progress.get((run_id, step), (0.0, None))
+        return progress if at >= since else None
 
     async def _relay(self, feed: LiveFeed) -> None:
         while True:
-            self._tell(await feed.take())
+            self._notify(await feed.take())
 
-    def _tell(self, heard: Received) -> None:
-        area, word = heard.subject.split(".")[2:4]
-        # Not decoded: a false alarm costs one request, and the page asks now and then in any case.
-        questions = area == "question" or b'"question_closed"' in heard.data
+    def _notify(self, received: Received) -> None:
+        area, progress = received.subject.split(".")[2:4]
+        # Not decoded: a false positive costs one request, and the page also polls.
+        questions = area == "question" or b'"question_closed"' in received.data
         for listener in self._listeners:
-            listener.hear(area, text_of(word), questions)
+            listener.notify(area, text_of(progress), questions)
 
     async def close(self) -> None:
-        opened, self._feed, self._hearing = (self._feed, self._hearing), None, None
+        opened, self._feed, self._progress_subscription = (
+            (self._feed, self._progress_subscription),
+            None,
+            None,
+        )
         self._progress.clear()
         await self._tasks.cancel()
         for each in opened:

@@ -36,7 +36,7 @@ def description() -> dict[str, Any]:
         "openapi": "3.1.0",
         "info": {"title": "planbus", "version": version("planbus")},
         "tags": [
-            {"name": "v1", "description": "Kept for good. Responses may gain fields."},
+            {"name": "v1", "description": "Stable. Responses may gain fields."},
             {"name": "page", "description": "What the console's page draws. Any release may change these."},
         ],
         "security": [{"token": []}],

@@ -1,4 +1,4 @@
-"""What a route is. Its function's annotations are all that requests are checked by and described from."""
+"""Routes. Requests are validated, and the OpenAPI description is generated, from their annotations."""
 
 import inspect
 import re
@@ -17,9 +17,9 @@ from planbus_schemas.errors import BadInput, NotGranted, Overloaded, PlanbusErro
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: The routes under the first are kept for good. Those under the second serve the page, and change with it.
+#: Routes under STABLE keep their meaning in all releases. Those under PAGE change with the page.
 STABLE, PAGE = "/api/v1", "/api/page"
-#: A parameter of this name is the header by which a stream of events is resumed.
+#: A parameter with this name receives the Last-Event-ID header, which resumes an event stream.
 RESUME = "last_event_id"
 
 ErrorCode = Literal[
@@ -44,7 +44,7 @@ class NotFound(PlanbusError):
 
 
 class Conflict(PlanbusError):
-    """The request is sound, but something else has happened first."""
+    """The request is valid, but conflicts with something that happened first."""
 
 
 class TooLarge(PlanbusError):
@@ -85,7 +85,7 @@ class Sent(NamedTuple, Generic[T]):
 
 
 def masked(mask: Mask, document: T) -> T:
-    """For encoding only: it is a copy in plain data, of the same shape, that later records cannot change."""
+    """A masked copy as plain data, which later records cannot change. It is a `T` only for encoding."""
     return typing.cast(T, mask.document(msgspec.to_builtins(document)))
 
 
@@ -120,7 +120,7 @@ class Route:
 
     @property
     def result(self) -> Any:
-        """Of a stream, the data of one event."""
+        """The type of the response or, for a stream, of one event's data."""
         result = self._hints["return"]
         if self.streams:
             sent = typing.get_args(typing.get_args(result)[0])[0]

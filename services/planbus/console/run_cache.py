@@ -1,4 +1,4 @@
-"""Runs as they were last read, with their secrets, so that a request reads only what is new."""
+"""Caches runs and their secrets, so that a request reads only the records that are new."""
 
 import asyncio
 import time
@@ -23,59 +23,59 @@ from planbus_schemas.outcomes import Question
 
 T = TypeVar("T")
 
-_MOST_RUNS, _IDLE_SECONDS = 256, 60.0
-# Of all kept runs together. The one that is being read stays, whatever its size.
-_MOST_BYTES, _BYTES_PER_SPAN = 200 << 20, 1000
+_MAX_RUNS, _IDLE_SECONDS = 256, 60.0
+# For all cached runs together. The run that is being read stays, whatever its size.
+_MAX_BYTES, _BYTES_PER_SPAN = 200 << 20, 1000
 
 
-class _Recent(Generic[T]):
+class _LruCache(Generic[T]):
     def __init__(self, make: Callable[[str], T], size: Callable[[T], int]) -> None:
         self._make, self._size = make, size
-        self._kept: OrderedDict[str, tuple[float, T]] = OrderedDict()
+        self._entries: OrderedDict[str, tuple[float, T]] = OrderedDict()
 
     def use(self, run_id: str) -> T:
-        now, size = time.monotonic(), sum(self._size(each) for _, each in self._kept.values())
-        used, value = self._kept.pop(run_id, (now, None))
+        now, size = time.monotonic(), sum(self._size(each) for _, each in self._entries.values())
+        used, value = self._entries.pop(run_id, (now, None))
         if value is None or now - used > _IDLE_SECONDS:
             value = self._make(run_id)
-        while self._kept:
-            used, oldest = next(iter(self._kept.values()))
-            if len(self._kept) < _MOST_RUNS and size <= _MOST_BYTES and now - used <= _IDLE_SECONDS:
+        while self._entries:
+            used, oldest = next(iter(self._entries.values()))
+            if len(self._entries) < _MAX_RUNS and size <= _MAX_BYTES and now - used <= _IDLE_SECONDS:
                 break
             size -= self._size(oldest)
-            self._kept.popitem(last=False)
-        self._kept[run_id] = now, value
+            self._entries.popitem(last=False)
+        self._entries[run_id] = now, value
         return value
 
 
 class Masks:
-    """Each run has its own: one for all would grow for ever, and hide one run's words for another's sake."""
+    """One mask per run. A shared one would grow without bound, and apply one run's secrets to another."""
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._schemas: dict[str, Any] = {}
-        self._finders = _Recent(self._finder, SecretCollector.memory)
+        self._collectors = _LruCache(self._new_collector, SecretCollector.memory)
 
-    def _finder(self, _: str) -> SecretCollector:
+    def _new_collector(self, _: str) -> SecretCollector:
         return SecretCollector(self._bus.log, self._bus.registry, Mask())
 
     async def any(self) -> bool:
         """Whether any tool marks a secret."""
         await self._bus.registry.refresh()
         if (schemas := tools_for_masking(self._bus.registry.pools)) != self._schemas:
-            # What was studied under other marks has to be studied again.
-            self._schemas, self._finders = schemas, _Recent(self._finder, SecretCollector.memory)
+            # The secret fields have changed, so the cached masks are out of date.
+            self._schemas, self._collectors = schemas, _LruCache(self._new_collector, SecretCollector.memory)
         return bool(schemas) or await has_private_secret_marks(self._bus)
 
     async def of(self, run_id: str, *others: str) -> Mask:
-        """Covers all that these logs held before this call. So read first, and ask for the mask after."""
+        """Covers what the logs held before this call, so read the runs first and get the mask afterwards."""
         if not await self.any():
             return Mask()
-        finder = self._finders.use(run_id)
+        collector = self._collectors.use(run_id)
         for each in dict.fromkeys((run_id, *others)):
-            # A study that was cut short would forget the relatives that it had yet to read.
-            await asyncio.shield(finder.collect(each))
-        return finder.mask
+            # Shielded: a cancelled scan would forget the related runs that it had not read yet.
+            await asyncio.shield(collector.collect(each))
+        return collector.mask
 
 
 class Asked(NamedTuple):
@@ -89,16 +89,16 @@ class Reading:
         self.own = TimelineReader(bus.log, run_id)
         self.descendants: dict[str, TimelineReader] = {}
         self.lock = asyncio.Lock()
-        #: With the descendants only if they were asked for.
+        #: It includes the descendants only if they were asked for.
         self.family: dict[str, Timeline] = {}
         self.mask = Mask()
         #: Open or closed, by id.
         self.asked: dict[str, Asked] = {}
-        self._noted = self.own.timeline, 0
+        self._indexed = self.own.timeline, 0
 
     async def catch_up(self) -> None:
         await self.own.catch_up()
-        timeline, count = self._noted
+        timeline, count = self._indexed
         if timeline is not self.timeline:
             self.asked, count = {}, 0
         for record in self.own.records[count:]:
@@ -107,7 +107,7 @@ class Reading:
                     self.asked[event.question.id] = Asked(event.question, record.at)
                 elif isinstance(event, QuestionClosed):
                     self.asked[event.question] = self.asked[event.question]._replace(closed=event)
-        self._noted = self.timeline, len(self.own.records)
+        self._indexed = self.timeline, len(self.own.records)
 
     @property
     def timeline(self) -> Timeline:
@@ -125,17 +125,17 @@ class Reading:
 class Readings:
     def __init__(self, bus: Bus, masks: Masks) -> None:
         self._bus, self._masks = bus, masks
-        self._recent = _Recent(lambda run_id: Reading(bus, run_id), Reading.memory)
+        self._cache = _LruCache(lambda run_id: Reading(bus, run_id), Reading.memory)
 
     @asynccontextmanager
     async def open(
         self, handle: RunHandle, *, family: Callable[[Run], object] = lambda _: False
     ) -> AsyncIterator[Reading]:
-        """While the block lasts the run stands still, so that it cannot get ahead of its mask.
+        """The run does not advance during the block, so it cannot get ahead of its mask.
 
-        `family` tells from the run whether its descendants are needed too.
+        `family` is given the run, and returns whether its descendants are needed too.
         """
-        reading = self._recent.use(handle.id)
+        reading = self._cache.use(handle.id)
         async with reading.lock:
             await reading.catch_up()
             try:

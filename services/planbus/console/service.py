@@ -1,4 +1,4 @@
-"""Runs the console on a thread and a connection of its own, where no tool can hold it up."""
+"""Runs the console on its own thread and connection, so that no tool can block it."""
 
 import asyncio
 import concurrent.futures
@@ -17,8 +17,8 @@ from planbus.hosting.roles import run_loop
 from planbus_bus.bus import Bus, open_bus
 from planbus_bus.transport.tasks import cancel_on_failure
 
-# How long a request waits out an outage of NATS, and how long one may take to finish at the end.
-_PATIENCE_SECONDS, _GRACE_SECONDS = 10, 5
+# How long a request retries during an outage of NATS, and how long it may take to finish at shutdown.
+_RETRY_SECONDS, _GRACE_SECONDS = 10, 5
 
 
 @asynccontextmanager
@@ -30,20 +30,20 @@ async def serving(
     connect_patience: float = 0,
     around_bus: Callable[[Bus], AbstractContextManager[object]] = contextlib.nullcontext,
 ) -> AsyncIterator[None]:
-    """Enters once requests are taken. If the console fails meanwhile, the block raises that error."""
+    """Enters once requests are accepted. If the console fails later, the block raises that error."""
     ready: concurrent.futures.Future[None] = concurrent.futures.Future()
-    leave: concurrent.futures.Future[None] = concurrent.futures.Future()
-    left: concurrent.futures.Future[None] = concurrent.futures.Future()
+    stop: concurrent.futures.Future[None] = concurrent.futures.Future()
+    stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     async def serve() -> None:
         this = asyncio.current_task()
-        asyncio.wrap_future(leave).add_done_callback(lambda _: this and this.cancel())
-        # Like any service, it waits for as long as it takes a router to create the streams.
+        asyncio.wrap_future(stop).add_done_callback(lambda _: this and this.cancel())
+        # Like any service, it waits without limit for a router to create the streams.
         opening = open_bus(
             url, namespace, name="planbus console", retry_timeout=None, connect_timeout=connect_patience
         )
         async with opening as bus:
-            bus.js.retry_timeout = _PATIENCE_SECONDS
+            bus.js.retry_timeout = _RETRY_SECONDS
             with around_bus(bus), cancel_on_failure(bus.connection.auth_failed):
                 await _serve(settings, bus, lambda: ready.set_result(None))
 
@@ -51,24 +51,24 @@ async def serving(
         try:
             with contextlib.suppress(asyncio.CancelledError), settings.listener:
                 run_loop(serve())
-            left.set_result(None)
+            stopped.set_result(None)
         except BaseException as error:
-            left.set_exception(error)
+            stopped.set_exception(error)
 
     threading.Thread(target=thread, name="planbus-console", daemon=True).start()
-    gone = asyncio.wrap_future(left)
+    finished = asyncio.wrap_future(stopped)
     try:
-        await asyncio.wait([asyncio.wrap_future(ready), gone], return_when=asyncio.FIRST_COMPLETED)
-        if not gone.done():
-            with cancel_on_failure(gone):
+        await asyncio.wait([asyncio.wrap_future(ready), finished], return_when=asyncio.FIRST_COMPLETED)
+        if not finished.done():
+            with cancel_on_failure(finished):
                 yield
     finally:
-        leave.set_result(None)
-        await asyncio.shield(gone)
+        stop.set_result(None)
+        await asyncio.shield(finished)
 
 
 async def _serve(settings: Settings, bus: Bus, ready: Callable[[], None]) -> None:
-    # It would otherwise warn of each stranger that speaks no HTTP.
+    # Uvicorn would otherwise warn about each connection that does not speak HTTP.
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     async with open_backend(bus) as backend:
         config = uvicorn.Config(
@@ -85,7 +85,7 @@ async def _serve(settings: Settings, bus: Bus, ready: Callable[[], None]) -> Non
         server = uvicorn.Server(config)
         running = asyncio.create_task(server.serve([settings.listener]))
         try:
-            # The socket is listening already, so no request is lost by saying this a moment early.
+            # The socket is already listening, so reporting readiness a moment early loses no request.
             ready()
             await asyncio.shield(running)
         finally:

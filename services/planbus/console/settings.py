@@ -1,4 +1,4 @@
-"""Where the console listens, and whom it answers. This needs no extra, so that a slip is named at once."""
+"""The console's address, token and allowed hosts. It imports no extra, so mistakes are reported at once."""
 
 import errno
 import ipaddress
@@ -29,7 +29,7 @@ class Settings:
     listener: socket.socket
     token: str = field(repr=False)
     generated: bool
-    #: As a browser on this machine names it.
+    #: The host as a browser on this machine would name it.
     host: str
     #: Each as NAME or NAME:PORT.
     allowed: frozenset[str]
@@ -41,7 +41,7 @@ class Settings:
         return f"{link}#token={self.token}" if self.generated else link
 
     def knows_host(self, host: str) -> bool:
-        """Another name that leads here may be a stranger's, whose pages would then count as our own."""
+        """Against DNS rebinding: pages from an unknown name that resolves here would count as our own."""
         found = _AUTHORITY.fullmatch(host := host.lower())
         return bool(found and {found[1], host} & {*_LOOPBACK, self.host, *self.allowed})
 
@@ -55,7 +55,7 @@ class Settings:
 
 
 def settings_for(listen: str | None, allowed: Sequence[str], *, any_port: bool = False) -> Settings:
-    """Binds the socket. With `any_port`, a free port stands in for a default one that is taken."""
+    """Binds the socket. With `any_port`, a free port is used if the default one is taken."""
     if not installed():
         raise BadInput(f"The console needs starlette and uvicorn. {INSTALL}")
     for name in allowed:

@@ -13,10 +13,10 @@ from planbus.console.routing import ApiError, Refusal, Sent, code_of
 from planbus_schemas.errors import PlanbusError
 
 # Proxies close a connection that has been silent for a minute.
-_SILENT_SECONDS = 15
+_KEEPALIVE_SECONDS = 15
 _HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
 
-#: The first is None, and comes once the request is known to be sound.
+#: The first item is None, and comes once the request has been validated.
 Events = AsyncGenerator[Sent[Any] | None, None]
 
 
@@ -36,24 +36,27 @@ class EventStream(Response):
                     if sent:
                         name = b"" if sent.id is None else b"id: %d\n" % sent.id
                         await write(b"%bdata: %b\n\n" % (name, msgspec.json.encode(sent.data)))
-                        # Writing to a reader that has left waits for nothing.
+                        # A write to a disconnected client never suspends, so yield to the loop here.
                         await asyncio.sleep(0)
             except PlanbusError as error:
                 refusal = Refusal(ApiError(code_of(error), str(error)))
                 await write(b"event: refusal\ndata: %b\n\n" % msgspec.json.encode(refusal))
 
-        async def beat() -> None:
+        async def keep_alive() -> None:
             while True:
                 await write(b":\n\n")
-                await asyncio.sleep(_SILENT_SECONDS)
+                await asyncio.sleep(_KEEPALIVE_SECONDS)
 
-        async def left() -> None:
+        async def disconnected() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
         async with aclosing(self._events):
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            tasks = [asyncio.ensure_future(each) for each in (beat(), pump(), left(), self._closing.wait())]
+            tasks = [
+                asyncio.ensure_future(each)
+                for each in (keep_alive(), pump(), disconnected(), self._closing.wait())
+            ]
             try:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             finally:

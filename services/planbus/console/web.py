@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from planbus.console.auth import Gate, refusal
+from planbus.console.auth import AuthMiddleware, refusal
 from planbus.console.backend import Backend
 from planbus.console.openapi import ROUTES
 from planbus.console.routing import RESUME, STABLE, Route, TooLarge, code_of
@@ -24,7 +24,7 @@ from planbus_schemas.plans import Limits
 log = logging.getLogger("planbus.console")
 
 _PAGE = Path(__file__).with_name("page")
-# Not the system's table, in which a script may be plain text.
+# Not the system's MIME table, which may list a script as plain text.
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _MAX_BODY_BYTES = Limits().value_bytes
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
@@ -43,10 +43,12 @@ def application(settings: Settings, backend: Backend) -> ASGIApp:
         paths.setdefault(route.path, {})[route.method] = route
     routes = [routing.Route(path, _endpoint(backend, each), methods=_METHODS) for path, each in paths.items()]
     routes += [routing.Route(path, endpoint) for path, endpoint in files.items()]
-    return Gate(routing.Router(routes, redirect_slashes=False, default=_nowhere), settings, frozenset(files))
+    return AuthMiddleware(
+        routing.Router(routes, redirect_slashes=False, default=_not_found), settings, frozenset(files)
+    )
 
 
-async def _nowhere(scope: Scope, receive: Receive, send: Send) -> None:
+async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
     await refusal("not_found", f"There is no such route. {STABLE}/openapi.json lists them.")(
         scope, receive, send
     )
@@ -71,7 +73,7 @@ def _endpoint(backend: Backend, methods: dict[str, Route]) -> _Endpoint:
             response.headers["Allow"] = ", ".join(methods)
             return response
         try:
-            return await _answer(backend, route, request)
+            return await _respond(backend, route, request)
         except PlanbusError as error:
             return refusal(code_of(error), str(error))
         except ClientDisconnect:
@@ -83,10 +85,11 @@ def _endpoint(backend: Backend, methods: dict[str, Route]) -> _Endpoint:
     return endpoint
 
 
-async def _answer(backend: Backend, route: Route, request: Request) -> Response:
+async def _respond(backend: Backend, route: Route, request: Request) -> Response:
     resume = request.headers.get("last-event-id")
     texts = {
-        # No id has a space. One may be put before "." or "..", which a URL could not otherwise hold.
+        # No id contains a space. The page puts one before "." or "..", which a URL path cannot otherwise
+        # hold.
         "path": {name: unquote(text).strip(" ") for name, text in request.path_params.items()},
         "query": dict(request.query_params),
         "header": {RESUME: resume} if resume else {},

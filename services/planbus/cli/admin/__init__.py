@@ -1,1 +1,1 @@
-"""Commands about the bus itself."""
+"""Commands that administer a namespace: agents, backups, accounts and policies."""

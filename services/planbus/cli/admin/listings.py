@@ -1,4 +1,4 @@
-"""`agents`, `subscriptions` and `aside`. All that they show may have been written by anyone."""
+"""`agents`, `subscriptions` and `aside`. All the text that they show is untrusted."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -20,28 +20,28 @@ T = TypeVar("T")
 _SHOWN_POOLS = 4
 
 
-def _with_client(place: ConnectionOptions, work: Callable[[Client], Awaitable[T]]) -> T:
+def _with_client(server: ConnectionOptions, work: Callable[[Client], Awaitable[T]]) -> T:
     async def main() -> T:
-        async with place.connect() as client:
+        async with server.connect() as client:
             return await work(client)
 
     return run_loop(main())
 
 
-def agents(place: ConnectionOptions, *, json: bool) -> int:
-    census = _with_client(place, lambda client: collect_stats(client._bus))
+def agents(server: ConnectionOptions, *, json: bool) -> int:
+    stats = _with_client(server, lambda client: collect_stats(client._bus))
     if json:
-        output.emit_json(census)
+        output.emit_json(stats)
         return 0
-    if census.agents:
+    if stats.agents:
         emit_table(
             ["AGENT", "ROLE", "SERVES"],
-            ([a.id, a.role, abridged(a.serves, _SHOWN_POOLS)] for a in census.agents),
+            ([a.id, a.role, abridged(a.serves, _SHOWN_POOLS)] for a in stats.agents),
         )
     else:
-        output.note(f"Nobody is alive. `{place.command('up', app='FILE')}` starts every role.")
-    if census.pools:
-        if census.agents:
+        output.note(f"Nobody is alive. `{server.command('up', app='FILE')}` starts every role.")
+    if stats.pools:
+        if stats.agents:
             output.emit("")
         emit_table(
             ["POOL", "ALIVE", "WAITING", "RUNNING", ""],
@@ -51,14 +51,14 @@ def agents(place: ConnectionOptions, *, json: bool) -> int:
                     *map(str, (load.alive, load.waiting, load.running)),
                     "nobody serves it" if load.waiting and not load.alive else "",
                 ]
-                for load in census.pools
+                for load in stats.pools
             ),
         )
     return 0
 
 
-def subscriptions(place: ConnectionOptions, *, json: bool) -> int:
-    found = _with_client(place, Client.subscriptions)
+def subscriptions(server: ConnectionOptions, *, json: bool) -> int:
+    found = _with_client(server, Client.subscriptions)
     if json:
         output.emit_json(found)
     elif found:
@@ -68,8 +68,8 @@ def subscriptions(place: ConnectionOptions, *, json: bool) -> int:
     return 0
 
 
-def unsubscribe(place: ConnectionOptions, name: str, *, json: bool) -> int:
-    _with_client(place, lambda client: client.unsubscribe(name))
+def unsubscribe(server: ConnectionOptions, name: str, *, json: bool) -> int:
+    _with_client(server, lambda client: client.unsubscribe(name))
     if json:
         output.emit_json({"removed": name})
     else:
@@ -77,16 +77,16 @@ def unsubscribe(place: ConnectionOptions, name: str, *, json: bool) -> int:
     return 0
 
 
-def aside(place: ConnectionOptions, limit: int, *, json: bool) -> int:
+def aside(server: ConnectionOptions, limit: int, *, json: bool) -> int:
     async def read(client: Client) -> list[SetAside]:
         if not await sweep(client._bus):
             output.note("Not all that is stored has been looked at yet. Run this again to go on.")
         return await client._bus.dead_letters.newest(limit)
 
-    # The list says all that the sweep's warnings would.
+    # The sweep's warnings would only repeat the list.
     logging.disable(logging.WARNING)
     try:
-        found = _with_client(place, read)
+        found = _with_client(server, read)
     finally:
         logging.disable(logging.NOTSET)
     if json:

@@ -21,12 +21,12 @@ def _owner(app: str | None) -> str:
     return "the namespace" if app is None else f'app "{checked("app name", app)}"'
 
 
-def apply(place: ConnectionOptions, file: str, by: str | None, *, json: bool) -> int:
+def apply(server: ConnectionOptions, file: str, by: str | None, *, json: bool) -> int:
     start_logging(verbose=False)
     policy = load_policy(file)
 
     async def main() -> PolicyVersion:
-        async with place.connect() as client:
+        async with server.connect() as client:
             bus = client._bus
             await inspect_policy(bus, policy, None)
             source = f"{APPLY} {text_of(file)}"
@@ -42,11 +42,11 @@ def apply(place: ConnectionOptions, file: str, by: str | None, *, json: bool) ->
     return 0
 
 
-def clear(place: ConnectionOptions, app: str | None, by: str | None, *, json: bool) -> int:
+def clear(server: ConnectionOptions, app: str | None, by: str | None, *, json: bool) -> int:
     owner = _owner(app)
 
     async def main() -> PolicyVersion:
-        async with place.connect() as client:
+        async with server.connect() as client:
             bus = client._bus
             await bus.registry.refresh()
             if (current := bus.registry.policies.get(app)) is None or current.policy is None:
@@ -63,11 +63,11 @@ def clear(place: ConnectionOptions, app: str | None, by: str | None, *, json: bo
     return 0
 
 
-def show(place: ConnectionOptions, app: str | None, version: int | None, *, json: bool) -> int:
+def show(server: ConnectionOptions, app: str | None, version: int | None, *, json: bool) -> int:
     owner = _owner(app)
 
     async def main() -> tuple[PolicyVersion | None, list[str]]:
-        async with place.connect() as client:
+        async with server.connect() as client:
             bus = client._bus
             found = await bus.policies.get(app, version)
             stored = bus.registry.policies.items()
@@ -91,12 +91,12 @@ def show(place: ConnectionOptions, app: str | None, version: int | None, *, json
     return 0
 
 
-def history(place: ConnectionOptions, app: str | None, limit: int, *, json: bool) -> int:
+def history(server: ConnectionOptions, app: str | None, limit: int, *, json: bool) -> int:
     owner = _owner(app)
 
     async def main() -> list[PolicyVersion]:
         found: list[PolicyVersion] = []
-        async with place.connect() as client, aclosing(client._bus.policies.history(app)) as versions:
+        async with server.connect() as client, aclosing(client._bus.policies.history(app)) as versions:
             while len(found) < limit and (version := await anext(versions, None)):
                 found.append(version)
         return found

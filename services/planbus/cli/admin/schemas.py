@@ -62,13 +62,13 @@ def schema_of(name: str) -> dict[str, Any]:
 
 
 def _no_nulls(schema: Any) -> Any:
-    """In a policy or a grant a key may be left out, but not left empty."""
+    """In a policy or a grant, a key may be omitted but may not be null."""
     if isinstance(schema, list):
         return [_no_nulls(part) for part in schema if part != {"type": "null"}]
     if not isinstance(schema, dict):
         return schema
-    tidy = {key: _no_nulls(part) for key, part in schema.items() if (key, part) != ("default", None)}
-    return tidy.pop("anyOf")[0] | tidy if len(tidy.get("anyOf", ())) == 1 else tidy
+    cleaned = {key: _no_nulls(part) for key, part in schema.items() if (key, part) != ("default", None)}
+    return cleaned.pop("anyOf")[0] | cleaned if len(cleaned.get("anyOf", ())) == 1 else cleaned
 
 
 def text_of(name: str) -> str:

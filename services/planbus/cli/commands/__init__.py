@@ -25,7 +25,7 @@ _HEADINGS = {
 }
 
 
-class _Headed(TyperGroup):
+class _GroupWithHeadings(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))
         placed = {name for names in _HEADINGS.values() for name in names}
@@ -42,7 +42,7 @@ class _Headed(TyperGroup):
 
 
 cli = typer.Typer(
-    cls=_Headed,
+    cls=_GroupWithHeadings,
     add_completion=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},

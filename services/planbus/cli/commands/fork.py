@@ -58,8 +58,8 @@ def fork(
     from planbus_schemas.messages import Fork
 
     source = AppOptions(app, mcp, model, fill_model, instructions, uses=uses)
-    session = RunOptions(
+    options = RunOptions(
         ConnectionOptions(nats, namespace), source, policy, grant, concurrency, yes, json, verbose
     )
-    request = forks.Request(Fork(source_id, before, version), plan, inputs or [], limits or [], run_id)
-    return forks.fork(session, request, dry_run=dry_run, detach=detach)
+    request = forks.ForkRequest(Fork(source_id, before, version), plan, inputs or [], limits or [], run_id)
+    return forks.fork(options, request, dry_run=dry_run, detach=detach)

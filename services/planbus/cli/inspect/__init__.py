@@ -1,1 +1,1 @@
-"""`trace` and `explain`."""
+"""Commands that read runs and tools."""

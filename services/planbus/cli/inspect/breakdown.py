@@ -17,8 +17,8 @@ from planbus.insight.explanation import Explanation, Spending
 from planbus.insight.formatting import format_cost, format_duration, format_share
 from planbus.insight.spans import Kind
 
-_MOST_LEGS, _MOST_SPENDERS = 10, 8
-_WORDS = {
+_MAX_SEGMENTS, _MAX_COST_LINES = 10, 8
+_LABELS = {
     Kind.QUEUE: "queued",
     Kind.THROTTLE: "throttled",
     Kind.INBOX: "awaiting a router",
@@ -30,7 +30,7 @@ _WORDS = {
 
 
 @dataclass(slots=True)
-class _Leg:
+class _Segment:
     name: str
     parts: list[Part] = field(default_factory=list)
 
@@ -39,58 +39,67 @@ class _Leg:
         return sum(part.seconds for part in self.parts)
 
 
-def _legs(family: Family, found: Explanation, everything: bool) -> list[_Leg]:
-    """By step and in order, or by tool where that would leave most of the time to steps too many to list."""
+def _segments(family: Family, found: Explanation, everything: bool) -> list[_Segment]:
+    """Groups the path by step, or by tool if the steps that fit would cover under half of the time."""
 
     def step_of(part: Part) -> tuple[str, bool]:
         span, run = family[part.run_id].spans[part.span], family[part.run_id].run
         name = span.step.partition("[")[0] if span.step else span.name.replace("planner: ", "consulted on ")
         while run.id != found.run_id and (parent := run.submission.parent):
             name, run = f"{parent.step}/{name}", family[parent.run_id].run
-        # A person's hours would hide the seconds of the step that they held up.
+        # Waiting for a person is a separate segment, or its hours would hide the step's own seconds.
         return name, part.kind is Kind.QUESTION
 
-    legs = [_Leg(name, list(parts)) for (name, _), parts in groupby(found.critical_path, step_of)]
-    if everything or sum(nlargest(_MOST_LEGS, (leg.seconds for leg in legs))) >= found.seconds / 2:
-        return legs
-    alike: dict[str, _Leg] = {}
+    segments = [_Segment(name, list(parts)) for (name, _), parts in groupby(found.critical_path, step_of)]
+    if (
+        everything
+        or sum(nlargest(_MAX_SEGMENTS, (segment.seconds for segment in segments))) >= found.seconds / 2
+    ):
+        return segments
+    by_tool: dict[str, _Segment] = {}
     for part in found.critical_path:
         span = family[part.run_id].spans[part.span]
         name = f"all calls of {span.name}" if span.kind is Kind.ATTEMPT else f"every {span.kind}"
-        alike.setdefault(name, _Leg(name)).parts.append(part)
-    return list(alike.values())
+        by_tool.setdefault(name, _Segment(name)).parts.append(part)
+    return list(by_tool.values())
 
 
 def time_lines(family: Family, found: Explanation, width: int, everything: bool) -> Iterator[Text]:
     if not found.critical_path:
         return
-    legs = _legs(family, found, everything)
-    longest = nlargest(len(legs) if everything else _MOST_LEGS, legs, key=lambda leg: leg.seconds)
+    segments = _segments(family, found, everything)
+    longest = nlargest(
+        len(segments) if everything else _MAX_SEGMENTS, segments, key=lambda segment: segment.seconds
+    )
     shown = set(map(id, longest))
     yield Text(f"Critical path, {format_duration(found.seconds)}", "bold")
-    column = min(max(cell_len(one_line(leg.name)) for leg in longest), width // 3)
-    for leg in legs:
-        if id(leg) in shown:
-            layer = next(iter(totals(leg.parts, lambda part: part.layer)))
-            kinds = totals(leg.parts, lambda part: part.kind).items()
-            told = [
-                f"{format_duration(s)} {_WORDS.get(kind, kind)}" for kind, s in kinds if s >= leg.seconds / 20
+    column = min(max(cell_len(one_line(segment.name)) for segment in longest), width // 3)
+    for segment in segments:
+        if id(segment) in shown:
+            layer = next(iter(totals(segment.parts, lambda part: part.layer)))
+            kinds = totals(segment.parts, lambda part: part.kind).items()
+            texts = [
+                f"{format_duration(s)} {_LABELS.get(kind, kind)}"
+                for kind, s in kinds
+                if s >= segment.seconds / 20
             ]
-            name = one_line(leg.name)
-            text = f"{name}{' ' * (column - cell_len(name))}  {', '.join(told)}"
+            name = one_line(segment.name)
+            text = f"{name}{' ' * (column - cell_len(name))}  {', '.join(texts)}"
             line = (
-                Text(_amount(leg.seconds, found.seconds)).append(f"{layer:<10}", COLOURS[layer]).append(text)
+                Text(_amount(segment.seconds, found.seconds))
+                .append(f"{layer:<10}", COLOURS[layer])
+                .append(text)
             )
             yield cropped(line, width)
-    if rest := [leg.seconds for leg in legs if id(leg) not in shown]:
+    if rest := [segment.seconds for segment in segments if id(segment) not in shown]:
         yield from wrapped(counted(len(rest), "shorter part"), width, _amount(sum(rest), found.seconds))
     layers = sorted(found.layers.items(), key=lambda each: -each[1])
-    told = [f"{layer} {format_duration(s)} ({format_share(s, found.seconds)})" for layer, s in layers if s]
-    yield from wrapped(", ".join(told), width, "  By layer: ")
+    texts = [f"{layer} {format_duration(s)} ({format_share(s, found.seconds)})" for layer, s in layers if s]
+    yield from wrapped(", ".join(texts), width, "  By layer: ")
 
 
-def _amount(seconds: float, whole: float) -> str:
-    return f"  {format_duration(seconds):>6} {format_share(seconds, whole):>4}  "
+def _amount(seconds: float, total: float) -> str:
+    return f"  {format_duration(seconds):>6} {format_share(seconds, total):>4}  "
 
 
 def cost_lines(cost: Spending, width: int, everything: bool) -> Iterator[Text]:
@@ -99,25 +108,25 @@ def cost_lines(cost: Spending, width: int, everything: bool) -> Iterator[Text]:
     if cost.planner.usd or cost.planner.tokens:
         yield from wrapped(f"planner: {format_cost(cost.planner)}", width, "  ")
     for noun, costs in (("step", cost.steps), ("child run", cost.children)):
-        dearest = sorted(costs.items(), key=lambda each: (-each[1].usd, -each[1].tokens)) if spent else []
-        for name, each in dearest if everything else dearest[:_MOST_SPENDERS]:
+        costliest = sorted(costs.items(), key=lambda each: (-each[1].usd, -each[1].tokens)) if spent else []
+        for name, each in costliest if everything else costliest[:_MAX_COST_LINES]:
             note = ", counted in its step" * (costs is cost.children)
             yield from wrapped(f"{noun} {name}: {format_cost(each)}{note}", width, "  ")
-        if not everything and len(dearest) > _MOST_SPENDERS:
-            yield Text(f"  and {counted(len(dearest) - _MOST_SPENDERS, f'other {noun}')}")
+        if not everything and len(costliest) > _MAX_COST_LINES:
+            yield Text(f"  and {counted(len(costliest) - _MAX_COST_LINES, f'other {noun}')}")
     if cost.limits:
-        told = [
-            _against(name, used, bound)
+        texts = [
+            _usage_text(name, used, bound)
             for name, used in cost.used.items()
             if (bound := getattr(cost.limits, name)) is not None
             and (name in ("usd", "tokens") or used >= bound / 10 or everything)
         ]
         yield from wrapped(
-            ", ".join(told) or "no limit on cost, and far from the others", width, "  Budget: "
+            ", ".join(texts) or "no limit on cost, and far from the others", width, "  Budget: "
         )
 
 
-def _against(name: str, used: float, bound: float) -> str:
+def _usage_text(name: str, used: float, bound: float) -> str:
     if name in ("usd", "seconds"):
         write = dollars if name == "usd" else format_duration
         return f"{write(used)} of {write(bound)}"

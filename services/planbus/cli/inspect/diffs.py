@@ -25,13 +25,13 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import ANY_SIZE, Plan
 
 _STYLES = {"+": "green", "-": "red", "~": "yellow"}
-_Named = tuple[str, Plan]
+_NamedPlan = tuple[str, Plan]
 
 
-def compare(place: ConnectionOptions, old: str, new: str | None, *, json: bool) -> int:
+def compare(server: ConnectionOptions, old: str, new: str | None, *, json: bool) -> int:
     if new is None and _is_file(old):
         raise BadInput(f"There is nothing to compare {old} with. Give a second plan file, RUN or RUN@N.")
-    sides = run_loop(_sides(place, old, new))
+    sides = run_loop(_sides(server, old, new))
     compared = [(a, b, _masked(diff(before, after))) for (a, before), (b, after) in pairwise(sides)]
     if json:
         data: list[Any] = [{"old": a, "new": b, **msgspec.to_builtins(found)} for a, b, found in compared]
@@ -48,7 +48,7 @@ def compare(place: ConnectionOptions, old: str, new: str | None, *, json: bool) 
 
 
 def _masked(found: PlanDiff) -> PlanDiff:
-    """After comparing, so that a secret that has changed still shows as a change."""
+    """Masking comes after the comparison, so that a changed secret still shows as a change."""
     mask = display.process_mask()
     return msgspec.convert(mask.document(msgspec.to_builtins(found)), PlanDiff) if mask else found
 
@@ -59,11 +59,11 @@ def _is_file(side: str) -> bool:
     return side.lower().endswith((".yaml", ".yml", ".json"))
 
 
-async def _sides(place: ConnectionOptions, old: str, new: str | None) -> list[_Named]:
+async def _sides(server: ConnectionOptions, old: str, new: str | None) -> list[_NamedPlan]:
     """The plans to compare, each with the next. Files alone need no server."""
     names = [old] if new is None else [old, new]
     files = {name: _from_file(name) for name in names if _is_file(name)}
-    sides: list[_Named] = []
+    sides: list[_NamedPlan] = []
     async with AsyncExitStack() as stack:
         client: Client | None = None
         for name in names:
@@ -71,15 +71,15 @@ async def _sides(place: ConnectionOptions, old: str, new: str | None) -> list[_N
                 sides.append((name, files[name]))
                 continue
             if client is None:
-                client = await stack.enter_async_context(place.connect())
+                client = await stack.enter_async_context(server.connect())
             versions, pinned = await _versions(client, name)
             sides += versions[-1:] if new is not None else versions[-2:] if pinned else versions
-            await _learn_from(client, versions[0][0].rpartition("@")[0], list(files.values()))
+            await _learn_secrets(client, versions[0][0].rpartition("@")[0], list(files.values()))
     return sides
 
 
-async def _learn_from(client: Client, run_id: str, plans: list[Plan]) -> None:
-    """A file that is compared with a run is taken to be for the same app."""
+async def _learn_secrets(client: Client, run_id: str, plans: list[Plan]) -> None:
+    """Find the secrets in plan files, assuming that they are for the same app as the run."""
     if not plans:
         return
     run = await client.run(run_id)._read()
@@ -95,8 +95,8 @@ def _from_file(file: str) -> Plan:
     return plan
 
 
-async def _versions(client: Client, name: str) -> tuple[list[_Named], bool]:
-    """A run's versions up to the one that is named, and whether one is."""
+async def _versions(client: Client, name: str) -> tuple[list[_NamedPlan], bool]:
+    """A run's plan versions up to the one in RUN@N, and whether `name` had that form."""
     run_id, last = name, None
     if (match := re.fullmatch(r"(.+)@v?([0-9]{1,9})", name)) and not await client.run(name)._exists():
         run_id, last = match[1], int(match[2])

@@ -22,47 +22,52 @@ from planbus.insight.spans import Party
 from planbus.insight.story import Entry, story_of
 from planbus_schemas.codes import Code
 
-_WHOM = {
+_PARTY_NAMES = {
     Party.PLANNER: "the planner",
     Party.ROUTER: "the router",
     Party.EXECUTOR: "an executor",
     Party.PERSON: "a person",
 }
-# A run that is over sooner had no delay to explain.
+# A run that ends sooner than this has no delay worth explaining.
 _QUICK_SECONDS = 1.0
-_HERE = ConnectionOptions(None, None)
+_DEFAULT_SERVER = ConnectionOptions(None, None)
 _FIRST, _LAST, _CHANGES = 15, 25, 8
 
 
-def explain(place: ConnectionOptions, run_id: str, *, everything: bool, json: bool) -> int:
-    logs = run_loop(read(place, run_id))
+def explain(server: ConnectionOptions, run_id: str, *, everything: bool, json: bool) -> int:
+    logs = run_loop(read(server, run_id))
     if json:
         found = explanation.explain(logs.family, run_id, logs.now)
         story = story_of(run_id, logs.records, narrate, everything=everything)
         output.emit_json({**msgspec.to_builtins(found), "story": story})
         return 0
-    emit_rows(page(logs, run_id, screen_width(), everything=everything, place=place))
+    emit_rows(page(logs, run_id, screen_width(), everything=everything, server=server))
     if questions := list(logs.family[run_id].run.questions.values()):
-        output.emit("\n" + display.visible(instructions(place, questions)))
+        output.emit("\n" + display.visible(instructions(server, questions)))
     return 0
 
 
 def page(
-    logs: Logs, run_id: str, width: int, *, everything: bool = False, place: ConnectionOptions = _HERE
+    logs: Logs,
+    run_id: str,
+    width: int,
+    *,
+    everything: bool = False,
+    server: ConnectionOptions = _DEFAULT_SERVER,
 ) -> list[Text]:
     found = explanation.explain(logs.family, run_id, logs.now)
     run, root = logs.family[run_id].run, logs.family[run_id].root
-    then = ""
+    next_step = ""
     if (
         run.end
         and run.end.error
         and not run.submission.parent
         and any(t.released for t in run.tasks.values())
     ):
-        then = f"`{place.command('fork', run_id)}` starts a new run from the work that was finished."
+        next_step = f"`{server.command('fork', run_id)}` starts a new run from the work that was finished."
     story = story_of(run_id, logs.records, narrate, everything=everything)
     sections = [
-        heading(run_id, found.status, found.seconds, width) + list(_verdict(found, width, then)),
+        heading(run_id, found.status, found.seconds, width) + list(_verdict(found, width, next_step)),
         list(_story(story, root.start, width, everything)) if root else [],
         list(time_lines(logs.family, found, width, everything)),
         list(cost_lines(found.cost, width, everything)) if root else [],
@@ -70,7 +75,7 @@ def page(
     return [line for section in sections if section for line in (Text(), *section)][1:]
 
 
-def _verdict(found: explanation.Explanation, width: int, then: str) -> Iterator[Text]:
+def _verdict(found: explanation.Explanation, width: int, next_step: str) -> Iterator[Text]:
     failure, delay, error = found.failure, found.delay, found.error
     if failure and error:
         lead = "It was stopped by" if failure.cause == Code.CANCELLED else "The failure lay with"
@@ -78,7 +83,7 @@ def _verdict(found: explanation.Explanation, width: int, then: str) -> Iterator[
         if failure.cause != error.code or failure.layer.value not in (error.layer.value, Party.PERSON.value):
             last = f"{error.code}, in the {error.layer} layer: {brief(error.message)}."
         yield from _finding(lead, failure, width, last)
-        yield from wrapped(then, width, f"  {'Then':<12}")
+        yield from wrapped(next_step, width, f"  {'Then':<12}")
     if found.skipped and not failure:
         yield from wrapped(
             f"It went on without optional steps that failed: {listing(found.skipped, 6)}.", width
@@ -94,9 +99,11 @@ def _verdict(found: explanation.Explanation, width: int, then: str) -> Iterator[
 
 
 def _finding(lead: str, finding: Finding, width: int, last_error: str = "") -> Iterator[Text]:
-    yield from wrapped(f"{lead} {_WHOM[finding.layer]}.", width, style=f"bold {COLOURS[finding.layer]}")
+    yield from wrapped(
+        f"{lead} {_PARTY_NAMES[finding.layer]}.", width, style=f"bold {COLOURS[finding.layer]}"
+    )
     fields = [("Root cause" if last_error else "Cause", finding.summary), ("Last error", last_error)]
-    fields += [("" if place else "Evidence", each) for place, each in enumerate(finding.evidence)]
+    fields += [("" if index else "Evidence", each) for index, each in enumerate(finding.evidence)]
     for name, text in [*fields, ("Next", finding.advice)]:
         yield from wrapped(text, width, f"  {name:<12}")
 

@@ -22,12 +22,12 @@ from planbus_schemas.outcomes import Summary
 from planbus_schemas.tools import ToolSpec, name_in, pool_of
 
 
-def runs(place: ConnectionOptions, status: str | None, limit: int, *, json: bool) -> int:
+def runs(server: ConnectionOptions, status: str | None, limit: int, *, json: bool) -> int:
     async def read() -> list[Summary]:
-        async with place.connect() as client:
+        async with server.connect() as client:
             found, bus = await client.runs(limit=limit, status=status), client._bus
             await bus.registry.refresh()
-            # A goal may spell out what its plan passes as a secret.
+            # A goal may contain a value that its plan passes as a secret.
             for run in (
                 found if tools_for_masking(bus.registry.pools) or await has_private_secret_marks(bus) else ()
             ):
@@ -39,14 +39,14 @@ def runs(place: ConnectionOptions, status: str | None, limit: int, *, json: bool
     if json:
         output.emit_json(found)
     elif found:
-        rows = ([run.run_id, run.status, _when(run.started_at), run.app, _purpose(run)] for run in found)
+        rows = ([run.run_id, run.status, _when(run.started_at), run.app, _goal_text(run)] for run in found)
         emit_table(["RUN", "STATUS", "STARTED", "APP", "GOAL"], rows)
     else:
         output.note(f"No run is {status}." if status else "There are no runs. `planbus run` starts one.")
     return 0
 
 
-def _purpose(run: Summary) -> str:
+def _goal_text(run: Summary) -> str:
     return f"{f'(child of {run.parent}) ' if run.parent else ''}{run.goal or ''}"
 
 
@@ -54,15 +54,15 @@ def _when(at: float | None) -> str:
     return "not yet" if at is None else display.local_time(at)
 
 
-async def _servers(bus: Bus) -> Counter[str]:
+async def _agents_per_pool(bus: Bus) -> Counter[str]:
     """How many live agents serve each pool."""
     return Counter(pool for agent in await bus.roll_call() for pool in agent.serves)
 
 
-def tools(place: ConnectionOptions, source: AppOptions, *, json: bool) -> int:
+def tools(server: ConnectionOptions, source: AppOptions, *, json: bool) -> int:
     async def read() -> tuple[list[ToolSpec], Counter[str]]:
-        async with place.connect() as client:
-            return await client.tools(), await _servers(client._bus)
+        async with server.connect() as client:
+            return await client.tools(), await _agents_per_pool(client._bus)
 
     output.reserve_stdout()
     start_logging(verbose=False)
@@ -84,7 +84,7 @@ def tools(place: ConnectionOptions, source: AppOptions, *, json: bool) -> int:
     elif app:
         output.note(source.lack_of_tools())
     else:
-        command = place.command("executor", app="FILE")
+        command = server.command("executor", app="FILE")
         output.note(f"No tools are registered. Start `{command}`, or with --mcp FILE.")
     return 0
 
@@ -99,11 +99,11 @@ def _row(spec: ToolSpec, home: str, executors: int | None) -> list[str]:
     ]
 
 
-def forget(place: ConnectionOptions, name: str, app: str | None, *, json: bool) -> int:
+def forget(server: ConnectionOptions, name: str, app: str | None, *, json: bool) -> int:
     pool = pool_of(app or "default", name)
 
     async def main() -> int:
-        async with place.connect() as client:
+        async with server.connect() as client:
             registry = client._bus.registry
             await registry.refresh()
             home, _, tool = pool.partition(":")
@@ -115,7 +115,7 @@ def forget(place: ConnectionOptions, name: str, app: str | None, *, json: bool) 
             if not pools:
                 fix = suggest(pool, registry.pools) or " `planbus tools` lists the tools."
                 raise BadInput(f"The registry has no {preview(pool)}.{fix}")
-            servers = await _servers(client._bus)
+            servers = await _agents_per_pool(client._bus)
             if served := next((each for each in pools if servers[each]), None):
                 raise BadInput(
                     f'"{served}" is still served, by {display.counted(servers[served], "agent")}. '

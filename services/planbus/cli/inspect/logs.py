@@ -1,4 +1,4 @@
-"""The logs that `trace` and `explain` tell of."""
+"""Reads the logs of a run and its descendants, for `trace` and `explain`."""
 
 import time
 from typing import NamedTuple
@@ -11,13 +11,13 @@ from planbus_schemas.events import Record
 
 class Logs(NamedTuple):
     family: dict[str, Timeline]
-    #: Those of the run itself.
+    #: The records of the run itself.
     records: list[Record]
     now: float
 
 
-async def read(place: ConnectionOptions, run_id: str) -> Logs:
-    async with place.connect() as client:
+async def read(server: ConnectionOptions, run_id: str) -> Logs:
+    async with server.connect() as client:
         handle = client.run(run_id)
         await handle._require()
         await (own := TimelineReader(client._bus.log, run_id)).catch_up()

@@ -13,11 +13,11 @@ from planbus_schemas.codes import RunStatus
 
 COLOURS = {Party.PLANNER: "magenta", Party.ROUTER: "blue", Party.EXECUTOR: "cyan", Party.PERSON: "yellow"}
 _STYLES = {RunStatus.SUCCEEDED: "green", RunStatus.FAILED: "red", RunStatus.WAITING: "yellow"}
-_UNBOUNDED = 120
+_DEFAULT_WIDTH = 120
 
 
 def screen_width() -> int:
-    return max(shutil.get_terminal_size().columns, 40) if output.stdout_is_terminal() else _UNBOUNDED
+    return max(shutil.get_terminal_size().columns, 40) if output.stdout_is_terminal() else _DEFAULT_WIDTH
 
 
 def heading(run_id: str, status: RunStatus, seconds: float, width: int) -> list[Text]:
@@ -29,7 +29,7 @@ def heading(run_id: str, status: RunStatus, seconds: float, width: int) -> list[
 
 
 def cropped(line: Text, width: int) -> Text:
-    """The line has been made safe already."""
+    """The caller has already masked and escaped the line."""
     line.truncate(width, overflow="ellipsis")
     return line
 
@@ -37,13 +37,13 @@ def cropped(line: Text, width: int) -> Text:
 def wrapped(text: str, width: int, lead: str = "", *, hang: int | None = None, style: str = "") -> list[Text]:
     """Text as lines of at most `width` cells. The first follows `lead`, and the rest are indented as far."""
     indent = cell_len(lead) if hang is None else hang
-    room, lines = max(width - max(indent, cell_len(lead)), 10), [""]
+    available, lines = max(width - max(indent, cell_len(lead)), 10), [""]
     for word in display.one_line(text, 2000).split(" "):
-        if lines[-1] and cell_len(f"{lines[-1]} {word}") <= room:
+        if lines[-1] and cell_len(f"{lines[-1]} {word}") <= available:
             lines[-1] += f" {word}"
         elif word:
-            lines += chop_cells(word, room)
+            lines += chop_cells(word, available)
     return [
-        Text(" " * indent if place else lead).append(line, style)
-        for place, line in enumerate(filter(None, lines))
+        Text(" " * indent if index else lead).append(line, style)
+        for index, line in enumerate(filter(None, lines))
     ]

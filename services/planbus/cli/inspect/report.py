@@ -21,9 +21,9 @@ from planbus_schemas.events import QuestionAsked, QuestionClosed, Record
 from planbus_schemas.outcomes import Question
 
 
-def show(place: ConnectionOptions, run_id: str, *, events: bool, json: bool) -> int:
+def show(server: ConnectionOptions, run_id: str, *, events: bool, json: bool) -> int:
     async def main() -> None:
-        async with place.connect() as client:
+        async with server.connect() as client:
             handle = client.run(run_id)
             if json and not events:
                 output.emit_report(await handle.status())
@@ -35,7 +35,7 @@ def show(place: ConnectionOptions, run_id: str, *, events: bool, json: bool) -> 
             for record in records:
                 output.emit_json(record, indent=None)
         else:
-            _page(place, run, records)
+            _page(server, run, records)
 
     run_loop(main())
     return 0
@@ -51,19 +51,19 @@ async def _read(handle: RunHandle) -> tuple[Run, list[Record]]:
             records.append(record)
 
 
-def _page(place: ConnectionOptions, run: Run, records: list[Record]) -> None:
+def _page(server: ConnectionOptions, run: Run, records: list[Record]) -> None:
     ended = (record.at for record in records if record.status.ended)
     tree = Tree()
-    emit_rows(tree.fit(row, None) for row in tree.render(run, next(ended, time.time()), room=None))
+    emit_rows(tree.fit(row, None) for row in tree.render(run, next(ended, time.time()), max_rows=None))
     sections = []
     if not records:
         sections.append("No router has seen this run yet.")
     if principal := run.submission.principal:
         sections.append(display.one_line(f"For: {output.as_json(principal, indent=None)}", 600))
-    if settled := _settled(records):
-        sections.append("\n".join(["Settled:", *settled]))
+    if closed := _closed_questions(records):
+        sections.append("\n".join(["Settled:", *closed]))
     if run.questions:
-        sections.append(instructions(place, list(run.questions.values()), every=True))
+        sections.append(instructions(server, list(run.questions.values()), every=True))
     if run.end and run.end.error:
         sections.append(error_text(run, run.end.error))
     elif (plan := plan_made(run)) is not None:
@@ -78,7 +78,7 @@ def _page(place: ConnectionOptions, run: Run, records: list[Record]) -> None:
         output.emit("\n" + display.visible(section))
 
 
-def _settled(records: list[Record]) -> list[str]:
+def _closed_questions(records: list[Record]) -> list[str]:
     asked: dict[str, Question] = {}
     lines = []
     for record in records:

@@ -22,7 +22,7 @@ from planbus_schemas.errors import BadInput
 
 
 def trace(
-    place: ConnectionOptions,
+    server: ConnectionOptions,
     run_id: str,
     *,
     everything: bool,
@@ -30,7 +30,7 @@ def trace(
     width: int | None,
     json: bool,
 ) -> int:
-    logs = run_loop(read(place, run_id))
+    logs = run_loop(read(server, run_id))
     if json:
         output.emit_json(as_data(logs, run_id, step))
     else:
@@ -61,7 +61,7 @@ def as_data(logs: Logs, run_id: str, step: str | None = None) -> dict[str, Any]:
 
 
 def _spans_of(timeline: Timeline, step: str) -> list[Span]:
-    """More than one, if the planner redefined it."""
+    """There is more than one span if the planner redefined the step."""
     steps = [span for span in timeline.spans.values() if span.kind in (Kind.STEP, Kind.ITEM, Kind.UNDO)]
     if found := [span for span in steps if span.name == step]:
         return found
@@ -85,13 +85,13 @@ def page(
     if (root := timeline.root) is None:
         return wrapped(f"No router has seen run {run_id} yet.", width)
     now = horizon(timeline, logs.now)
-    maker = Rows(
+    builder = Rows(
         logs.family, critical_path(logs.family, run_id, now), now, fold=not everything and step is None
     )
     if step is None:
-        rows = list(maker.under(run_id, root))
+        rows = list(builder.under(run_id, root))
     else:
-        rows = [row for span in _spans_of(timeline, step) for row in maker.of(run_id, span, 0)]
+        rows = [row for span in _spans_of(timeline, step) for row in builder.of(run_id, span, 0)]
     lines = heading(run_id, timeline.run.status, now - root.start, width)
     if rows:
         lines += Waterfall(rows, root.start, now, width, unicode=unicode).lines()

@@ -1,4 +1,4 @@
-"""Rows as lines of text, none wider than the screen."""
+"""Draws the rows of a trace as lines of text that fit the screen."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -29,8 +29,8 @@ _GLYPHS = {
 }
 _ASCII = str.maketrans("█░▒┄─≈…│", "#.:=-~~|")
 _TIME_COLUMNS = 6
-# On a narrower screen, who did it shares a column with the note.
-_ROOMY = 110
+# Below this width, the agent's name shares a column with the note.
+_WIDE_SCREEN = 110
 
 
 class Waterfall:
@@ -38,7 +38,7 @@ class Waterfall:
         self._rows, self._origin, self._now, self._width, self._unicode = rows, origin, now, width, unicode
         self._label = min(max(cell_len(self._safe(_indented(row))) for row in rows), width * 3 // 10)
         who = min(max(cell_len(self._safe(row.who)) for row in rows), 24)
-        self._who = who if width >= _ROOMY else 0
+        self._who = who if width >= _WIDE_SCREEN else 0
         rest = width - self._label - _TIME_COLUMNS - self._who - 7
         notes = max(cell_len(self._safe(self._note(row))) for row in rows)
         self._axis = Axis(moments(rows, now), max(rest - min(notes, rest // (3 if self._who else 2)), 8))
@@ -80,7 +80,7 @@ class Waterfall:
         return cell
 
     def _note(self, row: Row) -> str:
-        if self._width >= _ROOMY:
+        if self._width >= _WIDE_SCREEN:
             return row.note
         return ", ".join(filter(None, (row.who, row.note)))
 
@@ -93,11 +93,11 @@ class Waterfall:
         if self._who:
             line += self._cell(row.who, self._who, COLOURS[row.layer] if row.layer else "")
             line.append(" ")
-        note, room, style = self._note(row), self._width - line.cell_len, "red" if row.failed else "dim"
-        # What is wrong, or what the run waits for, is worth a line of its own.
-        below = (row.failed or row.urgent) and cell_len(self._safe(note)) > room
+        note, available, style = self._note(row), self._width - line.cell_len, "red" if row.failed else "dim"
+        # A failure, or what the run waits for, gets a line of its own if it does not fit.
+        below = (row.failed or row.urgent) and cell_len(self._safe(note)) > available
         line += self._cell(
-            note if not below else "" if self._who else row.who, room, "dim" if below else style
+            note if not below else "" if self._who else row.who, available, "dim" if below else style
         )
         line.rstrip()
         yield line
@@ -113,17 +113,17 @@ class Waterfall:
         # Each column shows whatever fills most of it.
         cells = [(0.0, _EXTENT, "dim")] * (last - first)
         if row.pieces:
-            cells = [(0.0, *_look(row, row.pieces[0]))] * (last - first)
+            cells = [(0.0, *_glyph_and_style(row, row.pieces[0]))] * (last - first)
         for start, end, piece in self._stretches(row):
             left, right = axis.place(start), axis.place(end)
             for column in range(max(first, int(left) - 1), min(last, math.ceil(right) + 1)):
                 filled = right - left if len(cells) == 1 else min(right, column + 1) - max(left, column)
                 if filled > cells[column - first][0]:
-                    cells[column - first] = filled, *_look(row, piece)
+                    cells[column - first] = filled, *_glyph_and_style(row, piece)
         bar = Text(" " * first)
         for column, (_, glyph, style) in enumerate(cells, first):
             self._used.add(glyph)
-            # The ends of a cut keep the bar's own glyph, which says what the time went on.
+            # The ends of a cut keep the bar's own glyph, which shows what the time was spent on.
             cut = {column - 1, column, column + 1} <= axis.cut_columns and len(cells) > 2
             bar.append(_CUT if cut else glyph, style)
         bar.pad_right(axis.columns - last)
@@ -139,7 +139,7 @@ class Waterfall:
             yield from ((phase.start, phase.until(self._now), phase) for phase in phases)
 
 
-def _look(row: Row, piece: Span) -> tuple[str, str]:
+def _glyph_and_style(row: Row, piece: Span) -> tuple[str, str]:
     glyph = _GLYPHS.get(piece.kind, _WORK)
     return glyph, "red" if row.failed and glyph == _WORK else COLOURS[piece.layer or Party.ROUTER]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from planbus.runs.state import Run, Task
 
 # A chain of thousands of steps must not walk off the screen.
-_DEEPEST = 6
+_MAX_DEPTH = 6
 
 
 class Node(NamedTuple):
@@ -28,7 +28,7 @@ def lay_out(run: Run) -> list[Node]:
     while stack:
         task, rails, _ = stack.pop()
         below = children.get(task, [])
-        flat = len(rails) == _DEEPEST
+        flat = len(rails) == _MAX_DEPTH
         nodes.append(Node(task, (*rails[:-1], True) if flat and below else rails, bool(below) and not flat))
         for index, child in enumerate(reversed(below)):
             stack.append(Node(child, (*rails[:-1], rails[-1] or index > 0) if flat else (*rails, index > 0)))

@@ -1,4 +1,4 @@
-"""Progress off a terminal: a plain line for each event. A large fan-out is told in counts."""
+"""Progress when stderr is not a terminal: one line per event, and only counts for a large fan-out."""
 
 import time
 from collections import Counter
@@ -29,10 +29,10 @@ class Lines:
         self.run = run
         self._items: dict[str, int] = {}
         self._succeeded: Counter[str] = Counter()
-        self._told: Counter[tuple[str, type]] = Counter()
+        self._shown: Counter[tuple[str, type]] = Counter()
         self._asked_in: dict[str, str] = {}
         self._progress_at: dict[str, float] = {}
-        self._held: list[str] | None = None
+        self._buffer: list[str] | None = None
 
     @contextmanager
     def showing(self) -> Iterator[None]:
@@ -45,25 +45,25 @@ class Lines:
                 output.note(f"cost: {', '.join(spent)}")
 
     def pause(self) -> None:
-        """Keep off the screen while a prompt is on it."""
-        self._held = self._held or []
+        """Hold back output while a prompt is on the screen."""
+        self._buffer = self._buffer or []
 
     def resume(self) -> None:
-        held, self._held = self._held, None
-        self._say(held or [])
+        buffered, self._buffer = self._buffer, None
+        self._print(buffered or [])
 
     def record(self, record: e.Record) -> None:
-        self._say([line for event in record.events if (line := self._line(event, record.at))])
+        self._print([line for event in record.events if (line := self._line(event, record.at))])
 
     def progress(self, progress: Progress) -> None:
         step, now = progress.step.partition("[")[0], time.monotonic()
-        if self._held is None and now >= self._progress_at.get(step, 0.0):
+        if self._buffer is None and now >= self._progress_at.get(step, 0.0):
             self._progress_at[step] = now + _PROGRESS_SECONDS
-            self._say([f"{display.one_line(progress.step)}: {progress_text(progress)}"])
+            self._print([f"{display.one_line(progress.step)}: {progress_text(progress)}"])
 
-    def _say(self, lines: list[str]) -> None:
-        if self._held is not None:
-            self._held += lines
+    def _print(self, lines: list[str]) -> None:
+        if self._buffer is not None:
+            self._buffer += lines
         elif lines:
             output.note("\n".join(lines))
 
@@ -72,8 +72,8 @@ class Lines:
             # A model may take a minute over its first plan.
             return "planning"
         if isinstance(event, e.StepReused):
-            self._told["", e.StepReused] = told = self._told["", e.StepReused] + 1
-            return narrate(self.run, event, at) if told <= _FEW else None
+            self._shown["", e.StepReused] = count = self._shown["", e.StepReused] + 1
+            return narrate(self.run, event, at) if count <= _FEW else None
         if isinstance(event, e.StepExpanded):
             self._items[event.step], self._succeeded[event.step] = event.items, len(event.reused)
         step, is_item, _ = self._step_of(event).partition("[")
@@ -86,9 +86,9 @@ class Lines:
             self._succeeded[step] = done = self._succeeded[step] + 1
             new_tenth = done * 10 // items > (done - 1) * 10 // items
             return f"{step}: {done:,} of {items:,} items succeeded" if new_tenth else None
-        self._told[step, type(event)] = told = self._told[step, type(event)] + 1
-        line = narrate(self.run, event, at) if told <= _FEW else None
-        return f"{line} (no more like this are shown)" if line and told == _FEW else line
+        self._shown[step, type(event)] = count = self._shown[step, type(event)] + 1
+        line = narrate(self.run, event, at) if count <= _FEW else None
+        return f"{line} (no more like this are shown)" if line and count == _FEW else line
 
     def _step_of(self, event: e.Event) -> str:
         if isinstance(event, e.QuestionAsked):

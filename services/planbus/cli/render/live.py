@@ -31,7 +31,7 @@ _DECISIONS = (
 
 
 class LiveTree(Lines):
-    """Frames are made on the event loop, where the run changes, so none sees half of a record."""
+    """Frames are built on the event loop that updates the run, so none shows a half-applied record."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -59,7 +59,7 @@ class LiveTree(Lines):
             self._live.start()
 
     def pause(self) -> None:
-        """The first question gets the tree above it. Before each later one, it would be clutter."""
+        """The tree stays above the first question only. Repeating it for later ones would be clutter."""
         self._stop(keep=not self._paused_before)
         self._paused_before = True
 
@@ -75,10 +75,10 @@ class LiveTree(Lines):
         for event in record.events:
             if isinstance(event, e.Dispatched):
                 self._tree.progress.pop(event.step, None)
-            decisive = isinstance(event, _DECISIONS) or (
+            is_decision = isinstance(event, _DECISIONS) or (
                 isinstance(event, e.PlanAccepted) and event.version > 1
             )
-            if decisive and (line := narrate(self.run, event, record.at)):
+            if is_decision and (line := narrate(self.run, event, record.at)):
                 self._decisions.append(line)
 
     def progress(self, progress: Progress) -> None:
@@ -96,5 +96,5 @@ class LiveTree(Lines):
         width, height = self._console.size
         decisions = [Text(f"  {line}", "dim") for line in self._decisions if height > 12]
         now = self._last_at if self.run.end else time.time()
-        rows = self._tree.render(self.run, now, room=height - 2 - len(decisions), moving=moving)
+        rows = self._tree.render(self.run, now, max_rows=height - 2 - len(decisions), moving=moving)
         return Group(*(self._tree.fit(row, width) for row in rows + decisions))

@@ -1,4 +1,4 @@
-"""Finished pages on stdout: coloured on a terminal, and plain anywhere else."""
+"""Tables and wrapped text on stdout: coloured on a terminal, and plain anywhere else."""
 
 import io
 from collections.abc import Iterable, Sequence
@@ -33,4 +33,4 @@ def emit_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
         for row in table
     ]
-    emit_rows(Text(line.rstrip(), "" if place else "bold") for place, line in enumerate(lines))
+    emit_rows(Text(line.rstrip(), "" if index else "bold") for index, line in enumerate(lines))

@@ -1,4 +1,4 @@
-"""Questions as text: all that a person needs in order to settle one."""
+"""Questions as text, with all that a person needs in order to answer them."""
 
 import json
 import time
@@ -10,14 +10,14 @@ from planbus.insight.display import counted, escape_char, process_mask, visible
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.outcomes import Question, Reviewed
 
-_MOST_LISTED, _MOST_CHARACTERS = 20, 4 << 20
-_INLINE = 70
+_MAX_LISTED, _MAX_CHARACTERS = 20, 4 << 20
+_MAX_INLINE_LENGTH = 70
 
 
-def exactly(value: Any) -> str:
-    """A value in full. Nothing in it can pass for something else, or for nothing."""
+def exact_json(value: Any) -> str:
+    """The complete value as JSON, with invisible and unprintable characters escaped."""
     text = json.dumps(value, ensure_ascii=False)
-    if len(text) > _INLINE:
+    if len(text) > _MAX_INLINE_LENGTH:
         text = json.dumps(value, ensure_ascii=False, indent=2)
     lines = text.split("\n")
     return "\n".join(
@@ -31,12 +31,13 @@ def _field(name: str, text: str) -> str:
 
 
 def _unstated(call: Reviewed) -> str:
-    names = ", ".join(map(exactly, call.unstated))
+    names = ", ".join(map(exact_json, call.unstated))
     return f"the tool's own defaults, which are not shown, for {names}"
 
 
 def describe(question: Question) -> str:
-    # A reason is a planner's text. Its further lines are marked, so that they cannot pass for fields.
+    # The text may come from a planner. Its continuation lines are marked, so that they cannot be mistaken for
+    # fields.
     text = visible(question.text).replace("\n", "\n  | ")
     lines = [f"Question {question.id} ({question.kind.replace('_', ' ')}): {text}"]
     if child := question.child:
@@ -45,14 +46,14 @@ def describe(question: Question) -> str:
         lines += [
             _field("effect", str(question.effect)),
             _field("tool", question.tool),
-            _field("arguments", exactly(process_mask().value(question.args or {}))),
+            _field("arguments", exact_json(process_mask().value(question.args or {}))),
             *(_field("and", _unstated(call)) for call in question.calls if call.unstated),
         ]
     elif question.kind is QuestionKind.APPROVAL:
         for call in question.calls:
             caveat = "" if call.digest else " (not covered: its arguments are not known yet)"
             lines.append(f"  {call.step}: {call.effect} call to {call.tool}{caveat}")
-            lines.append(indent(exactly(process_mask().value(call.args)), "      "))
+            lines.append(indent(exact_json(process_mask().value(call.args)), "      "))
             lines += [f"      and {_unstated(call)}"] if call.unstated else []
     elif question.step:
         lines.append(_field("step", question.step))
@@ -61,30 +62,30 @@ def describe(question: Question) -> str:
             _field("answer", 'succeeded, failed, retry, or {"outcome": "succeeded", "value": RESULT}')
         )
     elif question.schema is not None:
-        lines.append(_field("schema", exactly(question.schema)))
+        lines.append(_field("schema", exact_json(question.schema)))
     if question.expires_at is not None:
         lines.append(_field("expires", time.strftime("%F %T %Z", time.localtime(question.expires_at))))
     return "\n".join(lines)
 
 
-def _commands(place: ConnectionOptions, question: Question) -> list[str]:
+def _commands(server: ConnectionOptions, question: Question) -> list[str]:
     ids = question.run_id, question.id
     if question.kind is QuestionKind.APPROVAL:
-        return [place.command("approve", *ids), place.command("deny", *ids)]
+        return [server.command("approve", *ids), server.command("deny", *ids)]
     if question.kind is QuestionKind.UNKNOWN_OUTCOME:
-        return [place.command("answer", *ids, word) for word in ("succeeded", "failed", "retry")]
-    return [place.command("answer", *ids, "VALUE")]
+        return [server.command("answer", *ids, word) for word in ("succeeded", "failed", "retry")]
+    return [server.command("answer", *ids, "VALUE")]
 
 
-def instructions(place: ConnectionOptions, questions: list[Question], *, every: bool = False) -> str:
-    """Each question, with the commands that settle it."""
+def instructions(server: ConnectionOptions, questions: list[Question], *, every: bool = False) -> str:
+    """Each question, with the commands that answer it."""
     blocks, size = list[str](), 0
-    for question in questions if every else questions[:_MOST_LISTED]:
-        commands = (f"    {command}" for command in _commands(place, question))
+    for question in questions if every else questions[:_MAX_LISTED]:
+        commands = (f"    {command}" for command in _commands(server, question))
         blocks.append("\n".join([describe(question), "  Settle it with:", *commands]))
-        if (size := size + len(blocks[-1])) > _MOST_CHARACTERS:
+        if (size := size + len(blocks[-1])) > _MAX_CHARACTERS:
             break
     if rest := len(questions) - len(blocks):
-        show = place.command("show", questions[0].run_id) + " --json" * (size > _MOST_CHARACTERS)
+        show = server.command("show", questions[0].run_id) + " --json" * (size > _MAX_CHARACTERS)
         blocks.append(f"`{show}` has {counted(rest, 'more question')}.")
     return "\n\n".join(blocks)

@@ -16,8 +16,8 @@ from planbus.runs.state import Run, Task
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.codes import StepStatus as S
 
-# Glyph, its ASCII stand-in and colour, in the order of their claim on a short screen.
-_LOOKS = {
+# Glyph, ASCII substitute and colour. On a short screen, earlier statuses take priority.
+_STATUS_STYLES = {
     S.UNKNOWN: ("!", "!", "bold magenta"),
     S.WAITING: ("?", "?", "bold yellow"),
     S.FAILED: ("✗", "x", "red"),
@@ -28,16 +28,16 @@ _LOOKS = {
     S.UNDONE: ("↩", "<", "blue"),
     S.CANCELLED: ("⊘", "-", "dim"),
 }
-_URGENCY = {status: min(rank, 5) for rank, status in enumerate(_LOOKS)}
+_URGENCY = {status: min(rank, 5) for rank, status in enumerate(_STATUS_STYLES)}
 _RUN_STYLES = {RunStatus.SUCCEEDED: "green", RunStatus.FAILED: "red", RunStatus.WAITING: "yellow"}
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _ASCII = str.maketrans({"│": "|", "├": "|", "└": "`", "─": "-", "·": "-", "…": "~"})
 _ITEMS_SHOWN = 3
 
 
-def tally(tasks: Iterable[Task]) -> str:
+def status_counts(tasks: Iterable[Task]) -> str:
     counts = Counter(task.status for task in tasks)
-    return ", ".join(f"{counts[status]:,} {status}" for status in _LOOKS if counts[status])
+    return ", ".join(f"{counts[status]:,} {status}" for status in _STATUS_STYLES if counts[status])
 
 
 def duration(seconds: float) -> str:
@@ -49,21 +49,21 @@ def duration(seconds: float) -> str:
 
 class Tree:
     def __init__(self) -> None:
-        #: The last word of each running call, by step or item.
+        #: The latest progress text of each running call, by step or item.
         self.progress: dict[str, str] = {}
         self._unicode = unicode_terminal()
         self._nodes: list[Node] = []
         self._laid_out: tuple[int, int] | None = None
 
-    def render(self, run: Run, now: float, *, room: int | None, moving: bool = False) -> list[Text]:
-        """At most `room` rows, if that is given."""
+    def render(self, run: Run, now: float, *, max_rows: int | None, moving: bool = False) -> list[Text]:
+        """At most `max_rows` rows, if that is given."""
         if self._laid_out != (shape := (run.version, len(run.undos))):
             self._nodes, self._laid_out = lay_out(run), shape
         spinner = _SPINNER[int(now * 10) % len(_SPINNER)] if moving else None
         rows = [self._heading(run, now)]
         if goal := run.goal:
             rows.append(Text(one_line(goal), "italic"))
-        space = None if room is None else max(room - len(rows), 2)
+        space = None if max_rows is None else max(max_rows - len(rows), 2)
         shown, hidden = self._choose(space)
         # Items get the rows that steps leave over.
         spare = None if space is None else max(space - len(shown) - bool(hidden), 0)
@@ -83,20 +83,20 @@ class Tree:
             row.append(f"  {tool:<{middle}}  ", "blue")
             rows.append(row + self._detail(run, task, now))
         if hidden:
-            rows.append(Text(f"… {counted(len(hidden), 'more step')}: {tally(hidden)}", "dim"))
+            rows.append(Text(f"… {counted(len(hidden), 'more step')}: {status_counts(hidden)}", "dim"))
         return rows
 
     def fit(self, row: Text, width: int | None) -> Text:
         if width:
             row.truncate(width - 1, overflow="ellipsis")
         if not self._unicode:
-            # One cell for one, or the rows would wrap.
+            # Each replacement is one cell wide, or the rows would wrap.
             row.plain = row.plain.translate(_ASCII).encode("ascii", "replace").decode()
         row.rstrip()
         return row
 
     def _choose(self, space: int | None) -> tuple[list[Node], list[Task]]:
-        """What needs attention, and then the steps nearest to it."""
+        """The steps to show and to hide. Shown are those that need attention, and then their neighbours."""
         nodes = self._nodes
         if space is None or len(nodes) <= space:
             return nodes, []
@@ -104,7 +104,7 @@ class Tree:
         busy = (i for i, node in enumerate(nodes) if ranks[i] < 5 and not node.task.tolerated)
         focus = next(busy, len(nodes) if nodes[0].task.status is not S.PENDING else 0)
         failed = [i for i, rank in enumerate(ranks) if rank == _URGENCY[S.FAILED]]
-        # Old failures must leave room for what is going on now.
+        # Old failures must not crowd out the steps that are running.
         for i in sorted(failed, key=lambda i: abs(i - focus))[space // 3 :]:
             ranks[i] = 5
         count = space - 1 - (_ITEMS_SHOWN if space > 10 and any(n.task.fan_out for n in nodes) else 0)
@@ -113,14 +113,14 @@ class Tree:
 
     def _heading(self, run: Run, now: float) -> Text:
         status = "stopping" if run.stop and not run.end else run.status
-        facts = [f"plan v{run.version}"] if run.version else []
-        facts += [f"fork of {one_line(fork.run_id)}"] if (fork := run.submission.fork) else []
-        facts += [f"child of {one_line(parent.run_id)}"] if (parent := run.submission.parent) else []
-        facts += [counted(run.rejections, "repair")] if run.rejections and not run.stop else []
-        facts += [duration(now - run.started_at)] if run.started_at else []
-        facts += cost_parts(run.spent)
+        details = [f"plan v{run.version}"] if run.version else []
+        details += [f"fork of {one_line(fork.run_id)}"] if (fork := run.submission.fork) else []
+        details += [f"child of {one_line(parent.run_id)}"] if (parent := run.submission.parent) else []
+        details += [counted(run.rejections, "repair")] if run.rejections and not run.stop else []
+        details += [duration(now - run.started_at)] if run.started_at else []
+        details += cost_parts(run.spent)
         style = f"bold {_RUN_STYLES.get(run.status, 'cyan')}"
-        trail = "".join(f" · {fact}" for fact in facts)
+        trail = "".join(f" · {detail}" for detail in details)
         return Text.assemble((f"run {one_line(run.id)} ", "bold"), (status, style), (trail, "dim"))
 
     @staticmethod
@@ -129,7 +129,7 @@ class Tree:
         return above + ("├─ " if rails[-1] else "└─ ") if rails else ""
 
     def _label(self, rails: str, task: Task, spinner: str | None) -> Text:
-        glyph, plain, style = _LOOKS[task.status]
+        glyph, plain, style = _STATUS_STYLES[task.status]
         if spinner and task.status is S.RUNNING:
             glyph = spinner
         name_style = "dim" if task.status in (S.PENDING, S.CANCELLED) else ""
@@ -145,14 +145,14 @@ class Tree:
         return items if every else nsmallest(_ITEMS_SHOWN, items, key=lambda item: _URGENCY[item.status])
 
     def _detail(self, run: Run, task: Task, now: float) -> Text:
-        parts = [part for fact in self._facts(run, task, now) for part in ((" · ", "dim"), fact)]
+        parts = [part for detail in self._details(run, task, now) for part in ((" · ", "dim"), detail)]
         return Text.assemble(*parts[1:])
 
-    def _facts(self, run: Run, task: Task, now: float) -> Iterator[tuple[str, str]]:
+    def _details(self, run: Run, task: Task, now: float) -> Iterator[tuple[str, str]]:
         if task.fan_out:
             rest = [item for item in task.fan_out.items if item.status is not S.SUCCEEDED]
             total = len(task.fan_out.items)
-            yield f"{total - len(rest):,}/{total:,} items" + (f", {tally(rest)}" if rest else ""), ""
+            yield f"{total - len(rest):,}/{total:,} items" + (f", {status_counts(rest)}" if rest else ""), ""
         elif task.status is S.DELAYED and task.wake_at:
             yield f"{'retry' if task.retries else 'starts'} in {duration(task.wake_at - now)}", "yellow"
         elif task.question:

@@ -1,4 +1,4 @@
-"""Says what to start when a run is waiting for a role that nobody plays."""
+"""Tells the user what to start when a run is waiting for a service that is not running."""
 
 import asyncio
 import time
@@ -13,18 +13,18 @@ from planbus_bus.bus import Bus
 from planbus_schemas.errors import Unreachable
 from planbus_schemas.tools import CHECK, FILL, PLANNER, RUN, Presence, name_in
 
-_PATIENCE_SECONDS = 2.0
-_LOOK_SECONDS = 0.5
+_DELAY_SECONDS = 2.0
+_POLL_SECONDS = 0.5
 
 
 async def advise(
-    bus: Bus, place: ConnectionOptions, current: Callable[[], Run], asking: Callable[[], bool]
+    bus: Bus, server: ConnectionOptions, current: Callable[[], Run], asking: Callable[[], bool]
 ) -> None:
-    """Runs until it is cancelled. Each piece of advice is given once, after it has held for a while."""
-    await asyncio.sleep(_LOOK_SECONDS)
+    """Runs until cancelled. Each piece of advice is printed once, after it has applied for a while."""
+    await asyncio.sleep(_POLL_SECONDS)
     roster = bus.roster()
     since: dict[str, float] = {}
-    given: set[str] = set()
+    printed: set[str] = set()
     try:
         with suppress(Unreachable):
             await roster.start()
@@ -33,27 +33,27 @@ async def advise(
                 if asking() or not bus.connection.up:
                     due = []
                 elif await bus.has_router():
-                    due = list(_unserved(current(), roster.alive(), place))
+                    due = list(_unserved(current(), roster.alive(), server))
                 else:
-                    due = [no_router(place, current().id)]
+                    due = [no_router(server, current().id)]
                 now = time.monotonic()
-                since = {advice: since.get(advice, now - _LOOK_SECONDS) for advice in due}
-                for advice in [a for a in since if a not in given and now - since[a] >= _PATIENCE_SECONDS]:
-                    given.add(advice)
+                since = {advice: since.get(advice, now - _POLL_SECONDS) for advice in due}
+                for advice in [a for a in since if a not in printed and now - since[a] >= _DELAY_SECONDS]:
+                    printed.add(advice)
                     output.note(advice)
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
     finally:
         await roster.stop()
 
 
-def no_router(place: ConnectionOptions, run_id: str) -> str:
+def no_router(server: ConnectionOptions, run_id: str) -> str:
     return (
-        f"No router is running. The run goes on once `{place.command('router')}` is started, or with "
-        f"`{place.command('wait', run_id)}` and its own --app FILE, --mcp FILE or --model NAME."
+        f"No router is running. The run goes on once `{server.command('router')}` is started, or with "
+        f"`{server.command('wait', run_id)}` and its own --app FILE, --mcp FILE or --model NAME."
     )
 
 
-def _unserved(run: Run, agents: list[Presence], place: ConnectionOptions) -> Iterator[str]:
+def _unserved(run: Run, agents: list[Presence], server: ConnectionOptions) -> Iterator[str]:
     wanted = set(run.flying)
     wanted |= {run.consult.pool} if run.consult else set()
     wanted |= {fill.event.pool for fill in run.filling.values()}
@@ -67,14 +67,14 @@ def _unserved(run: Run, agents: list[Presence], place: ConnectionOptions) -> Ite
         if any(queue in agent.refuses for agent in agents):
             yield f'No executor has a grant for "{name_in(run.app, pool)}". Start one that has.'
         elif queue != pool:
-            command = place.command("wait", run.id, app="FILE")
+            command = server.command("wait", run.id, app="FILE")
             yield f'Only a command hosts app "{app}" for this run, and none is running. Run `{command}`.'
         elif name in (PLANNER, FILL):
-            command = place.command("planner", app="FILE")
+            command = server.command("planner", app="FILE")
             yield f'Nobody serves the {name[1:]} of app "{app}". Start `{command}`, or with --model NAME.'
         elif name == CHECK:
-            command = place.command("planner", app="FILE")
+            command = server.command("planner", app="FILE")
             yield f'Nobody serves the check of app "{app}". Start `{command}`.'
         else:
-            command = place.command("executor", app="FILE")
+            command = server.command("executor", app="FILE")
             yield f'No executor serves "{name_in(run.app, pool)}". Start `{command}`, or with --mcp FILE.'

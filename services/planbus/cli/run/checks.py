@@ -1,4 +1,4 @@
-"""`check`: what a router would say of a plan, with nothing run."""
+"""`check`: validates a plan as a router would, without running it."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -33,7 +33,7 @@ from planbus_schemas.tools import CHECK, ToolSpec, among, planning_apps
 
 
 def check(
-    place: ConnectionOptions,
+    server: ConnectionOptions,
     file: str,
     source: AppOptions,
     inputs: list[str] | None,
@@ -42,10 +42,10 @@ def check(
     json: bool,
 ) -> int:
     output.reserve_stdout()
-    # A check that raises is reported as a problem, and needs no traceback besides.
+    # A check that raises is reported as a problem, so its traceback is not logged.
     start_logging(verbose=False)
     logging.getLogger("planbus.planner").setLevel(logging.ERROR)
-    given = pairs("--input", inputs) if inputs else None
+    input_values = pairs("--input", inputs) if inputs else None
     policy = None if policy_file is None else load_policy(policy_file)
     try:
         data = read_plan(file)
@@ -58,7 +58,7 @@ def check(
     name = checked("app name", to) if to is not None else app.name if app else "default"
     plan, problems = parse_plan(data, ANY_SIZE)
     if plan is not None:
-        problems = run_loop(_problems(place, data, name, app, given, policy))
+        problems = run_loop(_problems(server, data, name, app, input_values, policy))
     if json:
         output.emit_json({"ok": not problems, "problems": [_as_data(problem) for problem in problems]})
     if problems:
@@ -73,18 +73,18 @@ def _as_data(problem: Problem) -> dict[str, Any]:
 
 
 async def _problems(
-    place: ConnectionOptions,
+    server: ConnectionOptions,
     data: Any,
     name: str,
     app: App | None,
-    given: dict[str, Any] | None,
+    input_values: dict[str, Any] | None,
     policy: Policy | None,
 ) -> list[Problem]:
     apps = None
     if app:
         pools = {spec.pool: spec for spec in await specs_of(app)}
     else:
-        async with place.connect() as client:
+        async with server.connect() as client:
             registry = client._bus.registry
             await registry.refresh()
         pools = registry.tools()
@@ -98,18 +98,18 @@ async def _problems(
             output.note(f'App "{name}" has checks of its own. To run those too, add --app FILE.')
     for warning in policy.inspect(pools.values(), "of this app" if app else "here") if policy else ():
         output.note(warning)
-    mask_of_plan(data, tools_for_masking(pools), name, {INPUT: given}, display.process_mask())
+    mask_of_plan(data, tools_for_masking(pools), name, {INPUT: input_values}, display.process_mask())
     policy = policy or Policy()
     limits = policy.limits_for({}, {})
     plan, problems = parse_plan(data, limits)
     if plan is None:
         return problems
     problems += validate(
-        plan, ValidationContext(name, pools, given, limits, _allowed(name, policy), apps=apps)
+        plan, ValidationContext(name, pools, input_values, limits, _allowed(name, policy), apps=apps)
     )
     # As in a run, an app's checks see only plans that are valid.
     if app and app.name == name and not problems:
-        return await _objections(app, plan, _state(name, given, pools))
+        return await _objections(app, plan, _state(name, input_values, pools))
     return problems
 
 
@@ -120,8 +120,8 @@ def _allowed(app: str, policy: Policy) -> Callable[[str], bool] | None:
     return lambda pool: among(app, pool, patterns)
 
 
-def _state(app: str, given: dict[str, Any] | None, pools: Mapping[str, ToolSpec]) -> State:
-    return state_of(Run("check", submission=Submit(app=app, input=given or {})), pools)
+def _state(app: str, input_values: dict[str, Any] | None, pools: Mapping[str, ToolSpec]) -> State:
+    return state_of(Run("check", submission=Submit(app=app, input=input_values or {})), pools)
 
 
 async def _objections(app: App, plan: Plan, state: State) -> list[Problem]:

@@ -61,16 +61,16 @@ def run(
     """
     from planbus.cli.run import start
     from planbus.cli.run.options import RunOptions
-    from planbus.cli.run.request import Request
+    from planbus.cli.run.request import RunRequest
 
     source = AppOptions(app, mcp, model, fill_model, instructions, to, uses)
-    session = RunOptions(
+    options = RunOptions(
         ConnectionOptions(nats, namespace), source, policy, grant, concurrency, yes, json, verbose
     )
-    request = Request(
+    request = RunRequest(
         goal, plan, inputs or [], to, run_id, principal or [], limits or [], tools or None, plan_only, follows
     )
-    return start.run(session, request, detach=detach)
+    return start.run(options, request, detach=detach)
 
 
 @cli.command()
@@ -96,10 +96,10 @@ def wait(
     from planbus.cli.run.options import RunOptions
 
     source = AppOptions(app, mcp, model, fill_model, instructions, uses=uses)
-    session = RunOptions(
+    options = RunOptions(
         ConnectionOptions(nats, namespace), source, policy, grant, concurrency, yes, json, verbose
     )
-    return start.wait(session, run_id)
+    return start.wait(options, run_id)
 
 
 @cli.command()

@@ -31,10 +31,10 @@ def score(
 ) -> int:
     output.reserve_stdout()
     start_logging(verbose=verbose)
-    # A planner that raises is reported with its case, and needs no traceback besides.
+    # A planner that raises is reported with its case, so its traceback is not logged.
     logging.getLogger("planbus.planner").setLevel(logging.NOTSET if verbose else logging.ERROR)
     cases = _chosen(load_cases(file), names)
-    app = source.load_own(stand_in=None if replay is None else Replayer(replay))
+    app = source.load_own(default_model=None if replay is None else Replayer(replay))
     if app is None or not source.has_tools:
         raise BadInput("`planbus eval` uses no server, so it needs the tools: add --app FILE or --mcp FILE.")
     if app._planner is None:
@@ -43,7 +43,7 @@ def score(
             "or --app FILE with an @app.planner."
         )
 
-    def tell(trials: list[Trial]) -> None:
+    def report_case(trials: list[Trial]) -> None:
         (output.note if json else output.emit)(case_report(trials) + "\n" * (not json))
 
     card = evaluate(
@@ -55,7 +55,7 @@ def score(
         grant=grant,
         record=record,
         replay=replay,
-        on_case=tell,
+        on_case=report_case,
     )
     (output.note if json else output.emit)(summary(card))
     if json:

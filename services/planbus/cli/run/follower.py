@@ -1,4 +1,4 @@
-"""What `run`, `wait` and `fork` do with a run: stay with it, or leave it."""
+"""What `run`, `wait` and `fork` do after submitting: follow the run, or detach from it."""
 
 import signal
 from collections.abc import Awaitable, Callable
@@ -22,15 +22,15 @@ from planbus_schemas.errors import Unreachable
 from planbus_schemas.tools import STANDING
 
 
-async def detached(session: RunOptions, handle: RunHandle) -> int:
-    command = session.wait_command(handle.id, with_policy=False)
+async def leave_detached(options: RunOptions, handle: RunHandle) -> int:
+    command = options.wait_command(handle.id, with_policy=False)
     if not await handle._bus.has_live(STANDING):
         output.note(
-            f"No router is running. To go on: {command}{'' if session.source.hosts else ' --app FILE'}"
+            f"No router is running. To go on: {command}{'' if options.source.hosts else ' --app FILE'}"
         )
-    elif session.source.models or session.source.mcp_files:
+    elif options.source.models or options.source.mcp_files:
         output.note(f"--detach serves no model and no tool. If nothing else does, go on with: {command}")
-    if session.json:
+    if options.json:
         output.emit_report(await handle.status())
     else:
         output.emit(handle.id)
@@ -38,82 +38,82 @@ async def detached(session: RunOptions, handle: RunHandle) -> int:
 
 
 class RunFollower:
-    """Stays with one run until it ends, it needs an absent person, or a signal comes."""
+    """Follows a run until it ends, it needs an answer that cannot be asked for here, or a signal comes."""
 
-    def __init__(self, session: RunOptions, client: Client, plan_file: str | None) -> None:
-        self._session = session
+    def __init__(self, options: RunOptions, client: Client, plan_file: str | None) -> None:
+        self._options = options
         self._client = client
         self._plan_file = plan_file
-        self._watch: RunWatcher | None = None
+        self._watcher: RunWatcher | None = None
         self._code: int | None = None
 
     async def join(self, roles: Roles | None, handle: RunHandle) -> int:
-        """For a submission that names a run which exists."""
+        """Follow the existing run that a submission has joined."""
         if roles:
             await private.join(self._client._bus, roles, *await private.submission_of(handle))
         return await self.follow(roles, handle)
 
     async def follow(self, roles: Roles | None, handle: RunHandle) -> int:
-        async def known() -> RunHandle:
+        async def existing() -> RunHandle:
             return handle
 
-        return await self.attend(roles, known)
+        return await self.host_and_follow(roles, existing)
 
-    async def attend(self, roles: Roles | None, begin: Callable[[], Awaitable[RunHandle]]) -> int:
-        session = self._session
+    async def host_and_follow(self, roles: Roles | None, begin: Callable[[], Awaitable[RunHandle]]) -> int:
+        options = self._options
         with cancelled_by_signals() as signals:
             try:
-                async with hosted(roles, session.place) if roles else nullcontext():
-                    self._watch = RunWatcher(await begin(), session.place, yes=session.yes)
+                async with hosted(roles, options.server) if roles else nullcontext():
+                    self._watcher = RunWatcher(await begin(), options.server, yes=options.yes)
                     try:
-                        self._code = self._conclude(await self._watch.follow())
+                        self._code = self._print_result(await self._watcher.follow())
                     finally:
                         if signals and roles:
                             output.note("Leaving once the calls under way are done. Ctrl-C again to quit.")
             except LifespanFailed as error:
-                # The run's result is out, and the exit code must agree with it.
+                # The run's result has been printed, and the exit code must agree with it.
                 if self._code is None:
                     raise
                 output.note(str(error))
         return await self._interrupted(signals[0]) if self._code is None else self._code
 
-    def _conclude(self, run: Run) -> int:
+    def _print_result(self, run: Run) -> int:
         if (plan := results.plan_made(run)) is not None:
-            return self._hand_over(run, plan)
-        if self._session.json:
+            return self._print_plan(run, plan)
+        if self._options.json:
             output.emit_report(report_of(run))
         if run.end:
-            return results.conclude(run, self._plan_file, json=self._session.json)
+            return results.print_result(run, self._plan_file, json=self._options.json)
         output.note(f"\nRun {run.id} waits for a person.\n")
-        output.note(instructions(self._session.place, list(run.questions.values())))
+        output.note(instructions(self._options.server, list(run.questions.values())))
         output.note(f"\nThen go on with:\n  {self._wait_command(run)}")
         return 3
 
-    def _hand_over(self, run: Run, plan: dict[str, Any]) -> int:
-        session = self._session
+    def _print_plan(self, run: Run, plan: dict[str, Any]) -> int:
+        options = self._options
         shown = display.process_mask().document(plan)
-        output.emit(output.as_json(shown) if session.json else yaml_text(shown), styled=session.json)
+        output.emit(output.as_json(shown) if options.json else yaml_text(shown), styled=options.json)
         if shown["steps"] != plan["steps"]:
             output.note("The plan spells out a secret, shown as ***. Write ${input.NAME} in its place.")
         if not plan["steps"]:
             output.note("The planner answered at once, so the plan has no steps.")
-        command = session.run_command(run.submission)
+        command = options.run_command(run.submission)
         output.note(f"Nothing has run. Save the plan as FILE, and run it with:\n  {command}")
         return 0
 
     async def _interrupted(self, number: int) -> int:
-        if self._watch is None:
+        if self._watcher is None:
             raise KeyboardInterrupt
-        run = self._watch.run
+        run = self._watcher.run
         if self._client._bus.connection.up:
             with suppress(Unreachable):
-                run = await self._watch.handle._read()
-        if self._session.json:
+                run = await self._watcher.handle._read()
+        if self._options.json:
             output.emit_report(report_of(run))
         output.note(f"Run {run.id} is left as it is ({run.status}).")
         output.note(f"  Follow it: {self._wait_command(run)}")
-        output.note(f"  Stop it:   {self._session.place.command('cancel', run.id)}")
+        output.note(f"  Stop it:   {self._options.server.command('cancel', run.id)}")
         return 130 if number == signal.SIGINT else 128 + number
 
     def _wait_command(self, run: Run) -> str:
-        return self._session.wait_command(run.id, with_policy=run.submission.policy is None)
+        return self._options.wait_command(run.id, with_policy=run.submission.policy is None)

@@ -1,4 +1,4 @@
-"""What `fork` does: it says what the new run reuses and repeats, and then follows it as `run` would."""
+"""`fork`: prints what the new run reuses and repeats, and then follows it as `run` does."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from planbus.cli.app_options import check_models
 from planbus.cli.logs import start_logging
 from planbus.cli.plan_files import BadPlan, located, read_plan
 from planbus.cli.run import private
-from planbus.cli.run.follower import RunFollower, detached
+from planbus.cli.run.follower import RunFollower, leave_detached
 from planbus.cli.run.options import RunOptions
 from planbus.cli.serve.process import join_callers_trace
 from planbus.cli.values import pairs
@@ -25,11 +25,11 @@ from planbus_schemas.outcomes import ForkPreview
 from planbus_schemas.plans import ANY_SIZE
 from planbus_schemas.tools import RUN, name_in
 
-_MOST_NAMED = 20
+_MAX_NAMED = 20
 
 
 @dataclass(frozen=True)
-class Request:
+class ForkRequest:
     fork: Fork
     plan_file: str | None
     inputs: list[str]
@@ -44,33 +44,33 @@ class Request:
         return plan
 
 
-def fork(session: RunOptions, request: Request, *, dry_run: bool, detach: bool) -> int:
+def fork(options: RunOptions, request: ForkRequest, *, dry_run: bool, detach: bool) -> int:
     output.reserve_stdout()
-    start_logging(verbose=session.verbose)
-    if detach and (session.yes or session.grant_file is not None or session.concurrency is not None):
+    start_logging(verbose=options.verbose)
+    if detach and (options.yes or options.grant_file is not None or options.concurrency is not None):
         raise BadInput("--detach hosts and approves nothing. Give --yes, --grant or --concurrency to `wait`.")
     if request.run_id is not None:
         checked("run id", request.run_id)
     edits = request.plan(), pairs("--input", request.inputs), pairs("--limit", request.limits)
-    policy = session.policy()
+    policy = options.policy()
     join_callers_trace()
 
     async def main() -> int:
-        async with session.place.connect() as client:
+        async with options.server.connect() as client:
             source = client.run(request.fork.run_id)
             submission, preview = await source._forked(request.fork, *edits)
-            if dry_run and session.json:
+            if dry_run and options.json:
                 output.emit_json(preview)
             else:
                 (output.emit if dry_run else output.note)(describe(preview, submission.app))
             if not (await source._read()).end:
-                stop = session.place.command("cancel", source.id)
+                stop = options.server.command("cancel", source.id)
                 output.note(
                     f"Run {source.id} has not ended, and may yet do the same things. To stop it: {stop}"
                 )
             if dry_run:
                 return 0
-            roles = session.roles(submission.app)
+            roles = options.roles(submission.app)
             if policy is not None:
                 submission.policy = policy.as_data()
             shares = submission.private is not None and submission.private.shares_planner
@@ -78,9 +78,9 @@ def fork(session: RunOptions, request: Request, *, dry_run: bool, detach: bool) 
                 if roles.app.name != submission.app:
                     raise BadInput(
                         f'Run "{source.id}" is of app "{submission.app}", and so is its fork, but '
-                        f'{session.source.app_file} is app "{roles.app.name}". Give --app that app\'s file.'
+                        f'{options.source.app_file} is app "{roles.app.name}". Give --app that app\'s file.'
                     )
-                if session.source.models and not detach:
+                if options.source.models and not detach:
                     check_models(roles.app)
                 submission.grant = roles.grant.as_data() if roles.grant else submission.grant
                 shares = roles.app._planner is None and (
@@ -88,24 +88,24 @@ def fork(session: RunOptions, request: Request, *, dry_run: bool, detach: bool) 
                 )
                 if not detach:
                     submission.private = private.outline(roles.app, adopted=is_adopted(submission))
-            await session.governing_policy(client._bus, submission)
+            await options.governing_policy(client._bus, submission)
             if detach:
-                return await detached(session, await client._submit(submission, request.run_id))
-            attendance = RunFollower(session, client, request.plan_file)
+                return await leave_detached(options, await client._submit(submission, request.run_id))
+            follower = RunFollower(options, client, request.plan_file)
             if request.run_id is not None and await client.run(request.run_id)._exists():
-                return await attendance.join(roles, await client._submit(submission, request.run_id))
+                return await follower.join(roles, await client._submit(submission, request.run_id))
             submit = private.submitter(client, roles, submission, request.run_id, shares_planner=shares)
-            return await attendance.attend(roles, submit)
+            return await follower.host_and_follow(roles, submit)
 
     return run_loop(main())
 
 
 def describe(preview: ForkPreview, app: str) -> str:
     start = f"at version {preview.plan_version} of its plan" if preview.plan_version else "from its goal"
-    runs = _named(preview.to_run) if preview.plan_version or preview.to_run else "what is planned"
+    runs = _step_list(preview.to_run) if preview.plan_version or preview.to_run else "what is planned"
     lines = [
         f"A fork of run {preview.source}, {start}.",
-        f"  Reuses: {_named(preview.reused)}",
+        f"  Reuses: {_step_list(preview.reused)}",
         f"  Runs:   {runs}",
         f"  Repeats {display.counted(len(preview.repeats), 'side effect')}, each after a new approval:"
         if preview.repeats
@@ -120,5 +120,5 @@ def describe(preview: ForkPreview, app: str) -> str:
     return display.visible("\n".join(lines))
 
 
-def _named(keys: list[str]) -> str:
-    return abridged(keys, _MOST_NAMED) or "nothing"
+def _step_list(keys: list[str]) -> str:
+    return abridged(keys, _MAX_NAMED) or "nothing"

@@ -16,7 +16,7 @@ from planbus_schemas.messages import Submit
 
 @dataclass(frozen=True)
 class RunOptions:
-    place: ConnectionOptions
+    server: ConnectionOptions
     source: AppOptions
     policy_file: str | None
     grant_file: str | None
@@ -31,24 +31,24 @@ class RunOptions:
         if not self.source.hosts:
             raise BadInput(
                 "--policy goes with an app that this command hosts. Add --app FILE, --mcp FILE or "
-                f"--model NAME, or run `{self.place.command('policy', 'apply', self.policy_file)}`."
+                f"--model NAME, or run `{self.server.command('policy', 'apply', self.policy_file)}`."
             )
         return load_policy(self.policy_file)
 
     async def governing_policy(self, bus: Bus, submission: Submit) -> Policy:
-        """The policy that a router will apply to the run. Raises BadInput if --policy cannot be that."""
+        """The policy that a router will apply to the run. Raises BadInput if --policy is not allowed."""
         await bus.registry.refresh()
         if self.policy_file is not None and (why := submission_refusal(bus, submission)):
             raise BadInput(f"{self.policy_file}: {why}")
         row, policy = select(bus.registry.policies, submission)
         if self.policy_file is None and self.source.hosts and row not in ("run", "default"):
-            whose = () if row in ("namespace", "unowned") else ("--to", submission.app)
-            show = " ".join([self.place.command("policy", "show"), *whose])
+            app_flag = () if row in ("namespace", "unowned") else ("--to", submission.app)
+            show = " ".join([self.server.command("policy", "show"), *app_flag])
             output.note(f"Applying the policy that is stored here. To see it: {show}")
         return Policy.parse(policy, "stored policy")
 
     def roles(self, app_name: str | None = None) -> Roles | None:
-        """`app_name` counts where no file names the app."""
+        """`app_name` is used only if no --app file names the app."""
         if not self.source.has_tools and (self.grant_file is not None or self.concurrency is not None):
             flag = "--concurrency" if self.grant_file is None else "--grant"
             raise BadInput(
@@ -69,21 +69,23 @@ class RunOptions:
         )
 
     def wait_command(self, run_id: str, *, with_policy: bool) -> str:
-        """The grant is repeated, or going on would serve more than this command did."""
+        """It repeats --grant, or continuing would serve more than this command did."""
         policy = self.policy_file if with_policy else None
-        return self.place.command("wait", run_id, **self.source.flags(), grant=self.grant_file, policy=policy)
+        return self.server.command(
+            "wait", run_id, **self.source.flags(), grant=self.grant_file, policy=policy
+        )
 
     def run_command(self, given: Submit) -> str:
-        """Runs a saved plan within all that bound its making."""
+        """The command that runs a saved plan under the limits, policy and grant that it was made with."""
         implied = given.app == "default" if self.source.app_file is None else self.source.to is None
-        return self.place.command(
+        return self.server.command(
             "run",
             plan="FILE",
             **self.source.flags(),
             to=None if implied else given.app,
             input=[f"{key}=VALUE" for key in given.input],
             principal=[f"{key}=VALUE" for key in given.principal],
-            limit=[f"{name}={most}" for name, most in given.limits.items()],
+            limit=[f"{name}={limit}" for name, limit in given.limits.items()],
             tool=given.tools,
             policy=self.policy_file,
             grant=self.grant_file,

@@ -1,4 +1,4 @@
-"""Before a goal is submitted: whether anything will plan it, and with which tools."""
+"""Checks, before a goal is submitted, that there is a planner for it and that it has tools."""
 
 import asyncio
 import time
@@ -20,7 +20,7 @@ class NoPlanner(BadInput):
 
 
 async def _unserved(bus: Bus) -> set[str]:
-    """What earlier services left in the embedded server's registry. Elsewhere, a pool may scale to zero."""
+    """The embedded server's pools that no live agent serves. On other servers a pool may be at zero."""
     await bus.registry.refresh()
     if not (bus.embedded and bus.registry.pools):
         return set()
@@ -35,9 +35,9 @@ async def note_lack_of_tools(bus: Bus, hosted: App | None, private: PrivateApp |
 
 
 async def require_planner(
-    bus: Bus, place: ConnectionOptions, source: AppOptions, name: str, hosted: App | None
+    bus: Bus, server: ConnectionOptions, source: AppOptions, name: str, hosted: App | None
 ) -> None:
-    """A service that starts alongside gets the time that a router would give it."""
+    """Waits as long as a router would, in case a planner service is just starting."""
     own = hosted is not None and hosted.name == name
     if own and hosted and hosted._planner:
         return
@@ -48,15 +48,15 @@ async def require_planner(
         if name in apps:
             return
         if time.monotonic() >= deadline:
-            raise NoPlanner(_advice(place, source, name, apps))
+            raise NoPlanner(_advice(server, source, name, apps))
         await asyncio.sleep(RECHECK_SECONDS)
 
 
-def _advice(place: ConnectionOptions, source: AppOptions, name: str, others: list[str]) -> str:
+def _advice(server: ConnectionOptions, source: AppOptions, name: str, others: list[str]) -> str:
     tools = "" if source.has_tools else ", and --mcp FILE for its tools"
     code = f"an @app.planner to {source.app_file}" if source.app_file else "--app FILE"
-    service = place.command("planner", model="NAME", to=None if name == "default" else name)
-    own = place.command("planner", app="FILE")
+    service = server.command("planner", model="NAME", to=None if name == "default" else name)
+    own = server.command("planner", app="FILE")
     ways = [
         f"To plan with a language model, add --model NAME, as in --model {EXAMPLE_MODEL}{tools}.",
         f"To plan in Python, add {code}.",

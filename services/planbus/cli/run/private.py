@@ -1,4 +1,4 @@
-"""Ties the app that `run`, `wait` or `fork` hosts to that command's run."""
+"""Private hosting: the app that `run`, `wait` or `fork` hosts serves only that command's run."""
 
 import secrets
 from collections.abc import Awaitable, Callable
@@ -23,7 +23,7 @@ from planbus_schemas.tools import PLANNER, PrivateApp, ToolSpec, tool_of
 
 
 def outline(app: App, *, adopted: bool = False) -> PrivateApp:
-    """Enough of it to choose a policy by, before its MCP servers have said which tools they have."""
+    """Enough of the app to select a policy, before its MCP servers have listed their tools."""
     has_tools = bool(app._tools or app._servers)
     return PrivateApp(app=app.name, specs=[ToolSpec(app=app.name, name="tool")] * has_tools, adopted=adopted)
 
@@ -37,7 +37,7 @@ def submitter(
     shares_planner: bool,
     follows: str | None = None,
 ) -> Callable[[], Awaitable[RunHandle]]:
-    """Gives what submits the run, to be called once `roles` are hosted."""
+    """Returns a function that submits the run. Call it once `roles` are hosted."""
     if roles:
         run_id = run_id or secrets.token_hex(8)
         roles.command = HostedRun(run_id, host_id(run_id), shares_planner=shares_planner)
@@ -70,10 +70,10 @@ async def submission_of(handle: RunHandle) -> tuple[Run, Submit]:
 
 
 async def join(bus: Bus, roles: Roles, run: Run, submission: Submit) -> Submit:
-    """Host the app for a run that exists, unless services do. Gives the submission as it will then be."""
+    """Host the app for an existing run, unless services do. Returns the resulting submission."""
     app, private = roles.app, submission.private
     assert app
-    # With queues that no run names, the command is a router and nothing else.
+    # No run uses the queues of a random host id, so by default the command is only a router.
     roles.command = HostedRun(run.id, secrets.token_hex(8))
     if run.end:
         return submission

@@ -14,11 +14,11 @@ from planbus_schemas.codes import QuestionKind
 from planbus_schemas.errors import BadInput, Unreachable
 from planbus_schemas.outcomes import Question
 
-_LOOK_SECONDS = 0.03
+_POLL_SECONDS = 0.03
 _VERDICTS = {"y": True, "yes": True, "n": False, "no": False}
 
 
-def someone_is_there() -> bool:
+def is_interactive() -> bool:
     if not (os.isatty(0) and os.isatty(2)):
         return False
     try:
@@ -36,29 +36,29 @@ def discard_typing() -> None:
 
 
 class Prompt:
-    """One question, asked until its answer is taken. The task ends with EOFError if the input does."""
+    """Asks one question until an answer is accepted. The task raises EOFError if stdin ends."""
 
     def __init__(self, handle: RunHandle, question: Question) -> None:
         self._handle = handle
         self.question = question
-        #: Whether the cursor stands after the prompt, with no answer given yet.
+        #: Whether the prompt is on the screen and waiting for input.
         self.reading = False
         self.task = asyncio.create_task(self._ask())
 
     async def _ask(self) -> None:
         approval = self.question.kind is QuestionKind.APPROVAL
         if approval:
-            # What was typed before the arguments were shown cannot be a verdict on them.
+            # Text typed before the arguments were shown must not count as an approval of them.
             discard_typing()
         output.note("\n" + describe(self.question))
         while True:
             line = await self._read("Approve? [yes/no] " if approval else "Answer: ")
             try:
-                return await (self._judge(line) if approval else self._answer(line))
+                return await (self._approve_or_deny(line) if approval else self._answer(line))
             except (BadInput, Unreachable) as error:
                 output.note(str(error))
 
-    async def _judge(self, line: str) -> None:
+    async def _approve_or_deny(self, line: str) -> None:
         if (approved := _VERDICTS.get(line.lower())) is None:
             raise BadInput("Type yes or no.")
         await (self._handle.approve if approved else self._handle.deny)(self.question)
@@ -72,9 +72,10 @@ class Prompt:
         output.note(prompt, end="")
         self.reading, typed = True, b""
         while not typed.endswith(b"\n"):
-            # Polled, since a loop's reader would make the terminal non-blocking for all who share it.
+            # Polled, since `loop.add_reader` would make the terminal non-blocking for every process that
+            # shares it.
             if not select.select([0], [], [], 0)[0]:
-                await asyncio.sleep(_LOOK_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
                 continue
             try:
                 more = os.read(0, 65_536)

@@ -14,7 +14,7 @@ from planbus_schemas.plans import ANY_SIZE, Limits
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     goal: str | None
     plan_file: str | None
     inputs: list[str]
@@ -27,7 +27,7 @@ class Request:
     follows: str | None = None
 
     def submission(self) -> Submit:
-        """Needs no server and no app, so a slip is named at once."""
+        """Needs no server and no app, so a mistake in the flags is reported at once."""
         if self.plan_file is None and not (self.goal and self.goal.strip()):
             raise BadInput('There is nothing to run. Give a goal, as in `planbus run "…"`, or --plan FILE.')
         if self.run_id is not None:

@@ -1,4 +1,4 @@
-"""How a run's end is told: its answer or its error, and the exit code."""
+"""Prints a run's answer or error, and chooses the exit code."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def answer_text(answer: Any) -> str:
 
 
 def plan_made(run: Run) -> dict[str, Any] | None:
-    """The plan of a run that was only to plan. An answer that needed no step is a plan of none."""
+    """The plan of a --plan-only run. If the planner answered directly, it is a plan with no steps."""
     if not (run.submission.plan_only and run.end and run.status is RunStatus.SUCCEEDED):
         return None
     plan = run.end.answer if run.end.planned else {"steps": [], "answer": literal(run.end.answer)}
@@ -38,7 +38,7 @@ def error_text(run: Run, error: RunError, plan_file: str | None = None) -> str:
     return f"{heading}\n{error.message}"
 
 
-def conclude(run: Run, plan_file: str | None, *, json: bool) -> int:
+def print_result(run: Run, plan_file: str | None, *, json: bool) -> int:
     assert run.end
     if run.status is RunStatus.SUCCEEDED:
         if not json:
@@ -52,13 +52,13 @@ def conclude(run: Run, plan_file: str | None, *, json: bool) -> int:
 
 
 def _model_refused(run: Run) -> bool:
-    """Only its provider can tell that a model's name or key is wrong, and it does so at the first request."""
+    """A wrong model name or key shows only as the provider's refusal of the first request."""
     final = run.stop and (run.stop.error.code, run.stop.rule) == (Code.PLANNER_ERROR, "not retried")
     return bool(final) and run.consults == 1
 
 
-def refusal(error: PlanbusError, *, interrupted: bool) -> dict[str, Any]:
-    """A report for a command that never came to have a run."""
+def error_report(error: PlanbusError, *, interrupted: bool) -> dict[str, Any]:
+    """The --json report of a command that failed before it had a run."""
     code = Code.INVALID_PLAN if isinstance(error, BadPlan) else Code.INVALID_SUBMISSION
     code = Code.NO_PLANNER if isinstance(error, NoPlanner) else code
     code = Code.CANCELLED if interrupted else code

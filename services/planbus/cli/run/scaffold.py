@@ -47,7 +47,7 @@ def init(
 
 
 def _write_all(paths: "list[Path]") -> None:
-    """All or none, so that a second try is not refused for what the first one left."""
+    """Writes all the files or none, so that leftovers do not block a second try."""
     from importlib.resources import files
 
     folder, made = paths[0].parent, []

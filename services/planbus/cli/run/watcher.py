@@ -1,4 +1,4 @@
-"""Follows a run: shows its progress, and brings its questions to whoever is there."""
+"""Shows a run's progress, and prompts for its questions if there is a terminal."""
 
 import asyncio
 import os
@@ -8,7 +8,7 @@ from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.render.lines import Lines
 from planbus.cli.run.advice import advise
-from planbus.cli.run.prompts import Prompt, discard_typing, someone_is_there
+from planbus.cli.run.prompts import Prompt, discard_typing, is_interactive
 from planbus.client.handle import RunHandle, user_name
 from planbus.runs.state import Run
 from planbus_schemas.codes import QuestionKind, RunStatus
@@ -30,50 +30,50 @@ def _display(run: Run) -> Lines:
 
 
 class RunWatcher:
-    def __init__(self, handle: RunHandle, place: ConnectionOptions, *, yes: bool) -> None:
+    def __init__(self, handle: RunHandle, server: ConnectionOptions, *, yes: bool) -> None:
         self.handle = handle
         self.run = Run(handle.id, handle.trace_id or "")
-        self._place = place
+        self._server = server
         self._yes = yes
         self._display = _display(self.run)
         self._prompt: Prompt | None = None
         self._input_ended = False
-        # Questions that have had our word, which a router may not have read yet.
-        self._settled: set[str] = set()
-        # Progress that came before its call's record did, and so before that call's secrets were known.
+        # Questions that this command has responded to. A router may not have read the response yet.
+        self._responded: set[str] = set()
+        # Progress that arrived before its call's record. It is held back until the call's secrets are known.
         self._early: dict[str, Progress] = {}
 
     async def follow(self) -> Run:
-        """The run once it has ended, or once nothing can go on without a person who is not here."""
+        """Returns the run once it has ended, or once it needs an answer that cannot be asked for here."""
         bus = self.handle._bus
         async with AsyncExitStack() as stack:
             stack.enter_context(self._display.showing())
             stack.callback(self._drop_prompt)
             stack.callback(
-                asyncio.create_task(advise(bus, self._place, lambda: self.run, self._asking)).cancel
+                asyncio.create_task(advise(bus, self._server, lambda: self.run, self._asking)).cancel
             )
-            progress = await bus.listen(bus.subjects.of("progress", self.handle.id), self._hear)
+            progress = await bus.listen(bus.subjects.of("progress", self.handle.id), self._on_progress)
             stack.push_async_callback(progress.close)
             records = await stack.enter_async_context(aclosing(self.handle._follow()))
             while True:
                 run, record = await anext(records)
                 self.run = self._display.run = run
                 if record:
-                    self._notice(record)
+                    self._close_answered_prompt(record)
                     self._display.record(record)
                     self._show_early(record)
                 elif run.end:
                     return run
                 else:
                     with self.handle._through_outages():
-                        if parked := await self._attend(run):
-                            return parked
+                        if blocked := await self._handle_questions(run):
+                            return blocked
                     await asyncio.sleep(_BATCH_SECONDS)
 
     def _asking(self) -> bool:
         return self._prompt is not None and self._prompt.reading
 
-    def _hear(self, envelope: Envelope) -> None:
+    def _on_progress(self, envelope: Envelope) -> None:
         if isinstance(progress := envelope.payload, Progress):
             if (task := self.run.tasks.get(progress.step)) and task.last_call:
                 self._display.progress(progress)
@@ -85,7 +85,7 @@ class RunWatcher:
             if isinstance(event, Dispatched) and (progress := self._early.pop(event.step, None)):
                 self._display.progress(progress)
 
-    def _notice(self, record: Record) -> None:
+    def _close_answered_prompt(self, record: Record) -> None:
         for event in record.events:
             if (
                 isinstance(event, QuestionClosed)
@@ -109,38 +109,38 @@ class RunWatcher:
                 if error and not self._input_ended:
                     raise error
                 if not error:
-                    self._settled.add(prompt.question.id)
+                    self._responded.add(prompt.question.id)
             prompt.task.cancel()
 
-    async def _attend(self, run: Run) -> Run | None:
+    async def _handle_questions(self, run: Run) -> Run | None:
         if self._prompt and self._prompt.task.done():
             self._drop_prompt()
         if self._yes:
             await self._approve_all(run)
-        pending = next((q for q in run.questions.values() if q.id not in self._settled), None)
-        if pending and not self._prompt and not self._input_ended and someone_is_there():
+        pending = next((q for q in run.questions.values() if q.id not in self._responded), None)
+        if pending and not self._prompt and not self._input_ended and is_interactive():
             self._display.pause()
             self._prompt = Prompt(self.handle, pending)
         if self._prompt:
             return None
-        if pending and run.status is RunStatus.WAITING and (parked := await self._parked()):
-            return parked
+        if pending and run.status is RunStatus.WAITING and (blocked := await self._blocked_run()):
+            return blocked
         self._display.resume()
         return None
 
     async def _approve_all(self, run: Run) -> None:
         for question in list(run.questions.values()):
-            if question.kind is QuestionKind.APPROVAL and question.id not in self._settled:
+            if question.kind is QuestionKind.APPROVAL and question.id not in self._responded:
                 # Not `approve`, which reads the log back for each: a fan-out may ask thousands of times.
                 verdict = Verdict(question=question.id, approved=True, by=user_name(None), reason="--yes")
                 await self.handle._send(verdict)
-                self._settled.add(question.id)
+                self._responded.add(question.id)
 
-    async def _parked(self) -> Run | None:
+    async def _blocked_run(self) -> Run | None:
         for pause in _ACK_PAUSES:
             await asyncio.sleep(pause)
             if await self.handle._parked():
                 run = self.handle._history.run
-                # With a question that has not been through `_attend`, the run may yet go on.
+                # A question that `_handle_questions` has not seen may still be answered here.
                 return run if run.questions.keys() == self.run.questions.keys() else None
         return None

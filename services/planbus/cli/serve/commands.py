@@ -35,13 +35,13 @@ def up(
     """Serve every role and the console in one process. With no app, the only role is a router."""
     from planbus.cli.serve import services
 
-    place, source = (
+    server, source = (
         ConnectionOptions(nats, namespace),
         AppOptions(app, mcp, model, fill_model, instructions, to, uses),
     )
     roles = {"router", "planner", "executor", *([] if no_console else ["console"])}
     return services.serve(
-        place,
+        server,
         roles,
         source,
         policy=policy,
@@ -96,12 +96,12 @@ def planner(
     """Serve an app's planner and checks, or a model as its planner."""
     from planbus.cli.serve import services
 
-    place, source = (
+    server, source = (
         ConnectionOptions(nats, namespace),
         AppOptions(app, None, model, fill_model, instructions, to, uses),
     )
     return services.serve(
-        place,
+        server,
         {"planner"},
         source,
         concurrency=concurrency,
@@ -130,9 +130,9 @@ def executor(
     """Serve an app's tools, or those of MCP servers."""
     from planbus.cli.serve import services
 
-    place, source = ConnectionOptions(nats, namespace), AppOptions(app, mcp, to=to)
+    server, source = ConnectionOptions(nats, namespace), AppOptions(app, mcp, to=to)
     return services.serve(
-        place,
+        server,
         {"executor"},
         source,
         grant=grant,

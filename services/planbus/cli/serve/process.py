@@ -1,4 +1,4 @@
-"""What every command that hosts roles needs of its process: signals and a tidy lifespan."""
+"""Signal handling and orderly shutdown for the commands that host roles."""
 
 import asyncio
 import os
@@ -21,7 +21,7 @@ from planbus_schemas.tools import ToolSpec
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-class _Forks(threading.local):
+class _ForkHooks(threading.local):
     """Gives a process that a tool forks the signal handling that it would have outside planbus."""
 
     def __init__(self, replaced: dict[int, tuple[Any, Any]]) -> None:
@@ -30,7 +30,8 @@ class _Forks(threading.local):
         self._blocked: set[signal.Signals] = set()
 
     def before(self) -> None:
-        # Python discards a signal that is caught before the child's first line, as by a prompt terminate().
+        # Block the signals during the fork. Python would discard one that arrives before the child's first
+        # line, as from an immediate terminate().
         if self.replaced:
             self._blocked = set(_SIGNALS) - signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
 
@@ -40,7 +41,7 @@ class _Forks(threading.local):
 
     def in_child(self) -> None:
         if self.replaced:
-            # Or the child's signals would be written to the event loop of its parent.
+            # Otherwise the child's signals would be written to its parent's event loop.
             signal.set_wakeup_fd(-1)
         while self.replaced:
             number, (ours, usual) = self.replaced.popitem()
@@ -49,25 +50,27 @@ class _Forks(threading.local):
         self.after()
 
 
-_forks = _Forks({})
+_fork_hooks = _ForkHooks({})
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_forks.before, after_in_parent=_forks.after, after_in_child=_forks.in_child)
+    os.register_at_fork(
+        before=_fork_hooks.before, after_in_parent=_fork_hooks.after, after_in_child=_fork_hooks.in_child
+    )
 
 
 def join_callers_trace() -> None:
-    """A script or a CI job names its span in TRACEPARENT."""
+    """Continue the trace of the calling script or CI job, if it has set TRACEPARENT."""
     traceparent = valid_traceparent(os.environ.get("TRACEPARENT"))
     CURRENT_TRACE.set((traceparent.split("-")[1], traceparent) if traceparent else None)
 
 
 @contextmanager
 def cancelled_by_signals() -> Iterator[list[int]]:
-    """Each SIGINT or SIGTERM cancels this task, and joins the list. The block ends without raising."""
+    """Each SIGINT or SIGTERM cancels this task and is added to the list. The block then exits normally."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
     received: list[int] = []
 
-    # Not one of the loop's own handlers: a tool that blocks the loop must not make the process deaf.
+    # Not `loop.add_signal_handler`: signals must still work while a tool blocks the loop.
     def handle(number: int, _: object) -> None:
         received.append(number)
         if len(received) > 1:
@@ -78,7 +81,7 @@ def cancelled_by_signals() -> Iterator[list[int]]:
     earlier = {number: signal.signal(number, handle) for number in _SIGNALS}
     # The earlier handler of SIGINT is asyncio's, which would cancel a task that the child does not run.
     usual = earlier | {signal.SIGINT: signal.default_int_handler}
-    _forks.replaced.update({number: (handle, usual[number]) for number in _SIGNALS})
+    _fork_hooks.replaced.update({number: (handle, usual[number]) for number in _SIGNALS})
     try:
         yield received
     except asyncio.CancelledError:
@@ -89,7 +92,7 @@ def cancelled_by_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
-        _forks.replaced.clear()
+        _fork_hooks.replaced.clear()
 
 
 class LifespanFailed(BadInput):
@@ -97,11 +100,11 @@ class LifespanFailed(BadInput):
 
 
 @asynccontextmanager
-async def hosted(roles: Roles, place: ConnectionOptions) -> AsyncIterator[list[ToolSpec]]:
+async def hosted(roles: Roles, server: ConnectionOptions) -> AsyncIterator[list[ToolSpec]]:
     """However the block ends, the lifespan ends normally, so the code after its `yield` runs."""
     log_for_app()
     stack = AsyncExitStack()
-    served = await stack.enter_async_context(host(roles, place.nats, place.namespace))
+    served = await stack.enter_async_context(host(roles, server.nats, server.namespace))
     try:
         yield served
     finally:

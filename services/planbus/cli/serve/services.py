@@ -17,12 +17,12 @@ from planbus.hosting.roles import Roles, load_grant, load_policy, run_loop
 from planbus.insight import display
 from planbus_schemas.errors import BadInput
 
-# Long enough for a server that starts alongside, and short enough to name a wrong address promptly.
+# Long enough for a server that starts at the same time, and short enough to report a wrong address soon.
 _CONNECT_SECONDS = 3.0
 
 
 def serve(
-    place: ConnectionOptions,
+    server: ConnectionOptions,
     wanted: set[str],
     source: AppOptions,
     *,
@@ -54,9 +54,9 @@ def serve(
         roles = _roles(wanted, source, policy, grant, concurrency)
         roles.registers_only = register
         if address:
-            # It has a way to say that it is not ready, and to exit would only get it started again.
+            # The readiness endpoint reports the outage, and exiting would only cause a restart.
             roles.connect_timeout = math.inf
-        return run_loop(_serve(roles, console, place, state, register))
+        return run_loop(_serve(roles, console, server, state, register))
 
 
 def _console_settings(wanted: set[str], listen: str | None, hosts: Sequence[str]) -> settings.Settings | None:
@@ -103,27 +103,27 @@ def _roles(
 
 
 def _console(
-    console: settings.Settings | None, roles: Roles, place: ConnectionOptions, health: Health
+    console: settings.Settings | None, roles: Roles, server: ConnectionOptions, health: Health
 ) -> AbstractAsyncContextManager[None]:
     if console is None:
         return nullcontext()
     from planbus.console.service import serving
 
-    # Beside other roles, it is their connection that readiness tells of.
+    # If other roles run in this process, readiness follows their connection and not the console's.
     around = nullcontext if roles.router else health.watch_bus
     return serving(
-        console, place.nats, place.namespace, connect_patience=roles.connect_timeout, around_bus=around
+        console, server.nats, server.namespace, connect_patience=roles.connect_timeout, around_bus=around
     )
 
 
 async def _serve(
-    roles: Roles, console: settings.Settings | None, place: ConnectionOptions, health: Health, register: bool
+    roles: Roles, console: settings.Settings | None, server: ConnectionOptions, health: Health, register: bool
 ) -> int:
     roles.bus_context, roles.problems = health.watch_bus, health.problems
     with cancelled_by_signals() as signals, health.watch_loop("the app"):
-        hosting = hosted(roles, place) if roles.router or roles.app else nullcontext(())
-        # The console goes last, so that it shows the roles finishing.
-        async with _console(console, roles, place, health), hosting as served:
+        hosting = hosted(roles, server) if roles.router or roles.app else nullcontext(())
+        # The console stops last, so that it can show the roles finishing.
+        async with _console(console, roles, server, health), hosting as served:
             if register:
                 announce(f"Registered {display.counted(len(served), 'tool')}.")
                 return 0
@@ -137,7 +137,7 @@ async def _serve(
             finally:
                 health.stage = "draining"
                 announce("Finishing the work under way. A second signal stops at once.")
-    # A signal that comes before the tools are registered must not pass for success.
+    # With --register, a signal before the tools are registered must not give exit code 0.
     return 128 + signals[-1] if len(signals) > (0 if register else 1) else 0
 
 

@@ -13,11 +13,11 @@ from planbus.runs.state import Run
 from planbus_schemas.codes import RunStatus, StepStatus
 
 _CANCEL_SECONDS = 3.0
-_MOST_NAMED = 10
+_MAX_NAMED = 10
 
 
-def judge(
-    place: ConnectionOptions,
+def approve_or_deny(
+    server: ConnectionOptions,
     run_id: str,
     question: str | None,
     by: str | None,
@@ -27,13 +27,13 @@ def judge(
     json: bool,
 ) -> int:
     async def main() -> None:
-        async with place.connect() as client:
+        async with server.connect() as client:
             handle = client.run(run_id)
             picked = await handle._pick(question)
-            settle = handle.approve if approved else handle.deny
-            await settle(picked, by=by and text_of(by), reason=text_of(reason))
+            respond = handle.approve if approved else handle.deny
+            await respond(picked, by=by and text_of(by), reason=text_of(reason))
             await _confirm(
-                place, handle, f"{'Approved' if approved else 'Denied'} {picked} of run {run_id}.", json
+                server, handle, f"{'Approved' if approved else 'Denied'} {picked} of run {run_id}.", json
             )
 
     run_loop(main())
@@ -41,52 +41,52 @@ def judge(
 
 
 def answer(
-    place: ConnectionOptions, run_id: str, question: str, value: str, by: str | None, *, json: bool
+    server: ConnectionOptions, run_id: str, question: str, value: str, by: str | None, *, json: bool
 ) -> int:
     async def main() -> None:
-        async with place.connect() as client:
+        async with server.connect() as client:
             handle = client.run(run_id)
             asked = (await handle._read()).questions.get(question)
             await handle.answer(question, answer_to(asked, value), by=by and text_of(by))
-            await _confirm(place, handle, f"Answered {question} of run {run_id}.", json)
+            await _confirm(server, handle, f"Answered {question} of run {run_id}.", json)
 
     run_loop(main())
     return 0
 
 
-async def _say(handle: RunHandle, text: str, json: bool) -> None:
+async def _print(handle: RunHandle, text: str, json: bool) -> None:
     if json:
         output.emit_report(await handle.status())
     else:
         output.emit(text)
 
 
-async def _confirm(place: ConnectionOptions, handle: RunHandle, text: str, json: bool) -> None:
-    await _say(handle, text, json)
+async def _confirm(server: ConnectionOptions, handle: RunHandle, text: str, json: bool) -> None:
+    await _print(handle, text, json)
     if not await handle._bus.has_router() and not (await handle._read()).end:
-        output.note(no_router(place, handle.id))
+        output.note(no_router(server, handle.id))
 
 
-def cancel(place: ConnectionOptions, run_id: str, by: str | None, reason: str, *, json: bool) -> int:
+def cancel(server: ConnectionOptions, run_id: str, by: str | None, reason: str, *, json: bool) -> int:
     async def main() -> None:
-        async with place.connect() as client:
+        async with server.connect() as client:
             handle = client.run(run_id)
             if not (await handle._read()).end:
                 await handle.cancel(by=by and text_of(by), reason=text_of(reason))
                 if not await client._bus.has_router():
-                    await _confirm(place, handle, f"The cancellation of run {run_id} is stored.", json)
+                    await _confirm(server, handle, f"The cancellation of run {run_id} is stored.", json)
                     return
                 with suppress(TimeoutError):
                     await handle.result(_CANCEL_SECONDS)
-            await _say(handle, "\n".join(_aftermath(place, await handle._read())), json)
+            await _print(handle, "\n".join(_cancellation_lines(server, await handle._read())), json)
 
     run_loop(main())
     return 0
 
 
-def delete(place: ConnectionOptions, run_id: str, by: str | None) -> int:
+def delete(server: ConnectionOptions, run_id: str, by: str | None) -> int:
     async def main() -> None:
-        async with place.connect() as client:
+        async with server.connect() as client:
             await client.run(run_id).delete(by=by and text_of(by))
             when = "now" if await client._bus.has_router() else "when a router next starts"
             output.emit(f"Run {run_id} is deleted {when}, with its own keys of the world.")
@@ -95,22 +95,22 @@ def delete(place: ConnectionOptions, run_id: str, by: str | None) -> int:
     return 0
 
 
-def _aftermath(place: ConnectionOptions, run: Run) -> list[str]:
+def _cancellation_lines(server: ConnectionOptions, run: Run) -> list[str]:
     if run.status is RunStatus.CANCELLED:
         lines = [f"Run {run.id} is cancelled."]
     elif run.end:
         lines = [f"Run {run.id} has already {run.status}, and stays so."]
     elif run.stop:
-        lines = [f"Run {run.id} is stopping. `{place.command('wait', run.id)}` follows it to its end."]
+        lines = [f"Run {run.id} is stopping. `{server.command('wait', run.id)}` follows it to its end."]
     else:
         lines = [f"The cancellation of run {run.id} is stored, but no router has acted on it yet."]
-    left = {
+    remaining = {
         "Still running": [flight.task.key for flight in run.flights.values()],
         "May have taken effect, or may yet": [
             key for key, task in run.tasks.items() if task.status is StepStatus.UNKNOWN
         ],
         "Open questions": list(run.questions),
     }
-    for heading, names in left.items():
-        lines += [f"{heading}: {abridged(names, _MOST_NAMED)}."] if names else []
+    for heading, names in remaining.items():
+        lines += [f"{heading}: {abridged(names, _MAX_NAMED)}."] if names else []
     return lines

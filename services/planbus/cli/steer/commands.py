@@ -26,7 +26,7 @@ def approve(
     """Approve a call or a plan."""
     from planbus.cli.steer import actions
 
-    return actions.judge(
+    return actions.approve_or_deny(
         ConnectionOptions(nats, namespace), run_id, question, by, reason, approved=True, json=json
     )
 
@@ -44,7 +44,7 @@ def deny(
     """Deny a call or a plan."""
     from planbus.cli.steer import actions
 
-    return actions.judge(
+    return actions.approve_or_deny(
         ConnectionOptions(nats, namespace), run_id, question, by, reason, approved=False, json=json
     )
 

@@ -67,7 +67,7 @@ async def declare(opened: Opened, wanted: Declaration, remove: bool) -> None:
 
 
 def _amended(old: Declaration, given: Declaration) -> Declaration:
-    """What no flag names stays, or setting a `ttl` would drop the schema."""
+    """Settings that no flag names are kept, or setting a `ttl` would drop the schema."""
     return replace(
         old if given.rule is None else given,
         schema=old.schema if given.schema is None else given.schema,

@@ -75,7 +75,7 @@ def value_in(file: str) -> Any:
 
 @contextmanager
 def replacing(file: str) -> Iterator[IO[bytes]]:
-    """The file has its old content until the block has ended well. A pipe or a device is simply written."""
+    """Replaces the file atomically when the block succeeds. A pipe or a device is written directly."""
     draft = None
     try:
         old = os.stat(file) if os.path.exists(file) else None
@@ -85,7 +85,7 @@ def replacing(file: str) -> Iterator[IO[bytes]]:
             return
         path = Path(os.path.realpath(file))
         draft = path.parent / f".planbus-export-{secrets.token_hex(4)}.tmp"
-        # As private as the store that it comes from, and as a backup.
+        # Readable only by the owner, like the store and a backup.
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as out:
             if old:
                 draft.chmod(stat.S_IMODE(old.st_mode))

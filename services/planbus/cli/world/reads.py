@@ -1,4 +1,4 @@
-"""Lists of any length, printed while holding only a bounded part of them."""
+"""`get`, `list`, `history`, `diff`, `disputes` and `watch`. Lists of any length use bounded memory."""
 
 import os
 import select
@@ -15,11 +15,11 @@ Row = Sequence[str]
 
 SORTED_ROWS, _SORTED_CHARACTERS = 10_000, 16 << 20
 _PAGE_ROWS, _PAGE_CHARACTERS = 1000, 1 << 20
-_WIDEST = 60
+_MAX_COLUMN_WIDTH = 60
 
 
 def reader_left() -> bool:
-    """Whether stdout is a pipe that nobody reads any more."""
+    """Whether stdout is a pipe whose reader has closed it."""
     if os.name != "posix":
         return False
     poll = select.poll()
@@ -28,7 +28,7 @@ def reader_left() -> bool:
 
 
 async def by_key(rows: AsyncIterator[tuple[str, Row]], limit: int | None) -> AsyncIterator[Row]:
-    """Sorted if there are few, or if only the first `limit` are wanted. Otherwise as they come."""
+    """Sorts by key if there are few rows, or if only the first `limit` are wanted. Otherwise it streams."""
     held: list[tuple[str, Row]] = []
     size = total = 0
     async for pair in rows:
@@ -66,26 +66,28 @@ async def _pages(rows: AsyncIterator[Row]) -> AsyncIterator[list[Row]]:
         yield page
 
 
-async def emit_list(rows: AsyncIterator[Row], heads: Row, nothing: str, *, json: bool) -> None:
+async def emit_list(rows: AsyncIterator[Row], heads: Row, empty_note: str, *, json: bool) -> None:
     """One JSON list, or a table whose columns are as wide as its first page needs."""
     widths: list[int] = []
     last: str | None = None
     async for page in _pages(rows):
         if json:
             # The last item waits until it is known whether a comma follows it.
-            *lines, coming = [*([] if last is None else [last]), *(row[0] for row in page)]
+            *lines, held_back = [*([] if last is None else [last]), *(row[0] for row in page)]
             opening = ["["] if last is None else []
             output.emit("\n".join([*opening, *(f"  {line}," for line in lines)]))
-            last = coming
+            last = held_back
             continue
         if not widths:
             page = [heads, *page] if heads else page
-            widths = [min(max(map(cell_len, column)), _WIDEST) for column in zip(*page, strict=True)]
+            widths = [
+                min(max(map(cell_len, column)), _MAX_COLUMN_WIDTH) for column in zip(*page, strict=True)
+            ]
         output.emit("\n".join(_aligned(row, widths) for row in page))
     if json:
         output.emit("[]" if last is None else f"  {last}\n]")
     elif not widths:
-        output.note(nothing)
+        output.note(empty_note)
 
 
 def _aligned(row: Row, widths: list[int]) -> str:

@@ -1,4 +1,4 @@
-"""Which keys a command is for, and how it ends."""
+"""Opens the world that a command is for, and turns its errors into exit codes."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ P = ParamSpec("P")
 
 
 class Absent(PlanbusError):
-    """The command was sound, but what it named is not there."""
+    """The command was valid, but what it named does not exist."""
 
 
 @dataclass(frozen=True)

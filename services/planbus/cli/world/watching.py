@@ -14,7 +14,7 @@ _POLL_SECONDS = 0.25
 
 
 async def watch(opened: Opened, prefix: str, after: int | None, limit: int | None) -> None:
-    # A revision that is yet to come would hide every write until then.
+    # Refuses a future revision, which would hide every write until then.
     await opened.world._moment(after)
     printing = asyncio.ensure_future(_print(opened, text_of(prefix), after, limit))
     try:

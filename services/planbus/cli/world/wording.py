@@ -1,4 +1,4 @@
-"""Facts in words. All that these functions return is one line, safe on a terminal."""
+"""Facts as text. Each string is one line, and safe to print on a terminal."""
 
 from planbus.cli import output
 from planbus.common.json_values import preview, same
@@ -7,7 +7,7 @@ from planbus_schemas.facts import Belief, Fact
 
 
 def name(text: str) -> str:
-    """Whole, and quoted where it could be mistaken for another."""
+    """Never truncated, and quoted if it could be mistaken for another name."""
     bare = text.isprintable() and text == text.strip() and text[:1] not in '"' and "  " not in text
     return display.visible(text) if bare else output.as_json(text, indent=None)
 
@@ -27,14 +27,18 @@ def verdict(fact: Fact) -> str:
 
 
 def side(fact: Fact, belief: Belief) -> str:
-    standing = ("won: " if same(belief.value, fact.value) else "lost: ") if fact.settled else ""
-    return f"{standing}{name(belief.author)} says {preview(belief.value, 200)}"
+    outcome = ("won: " if same(belief.value, fact.value) else "lost: ") if fact.settled else ""
+    return f"{outcome}{name(belief.author)} says {preview(belief.value, 200)}"
 
 
-def grounds(claim: Fact | Belief) -> list[str]:
-    found = [] if claim.confidence is None else [f"confidence {claim.confidence:g}"]
-    return found + ([] if claim.evidence is None else [f"evidence {preview(claim.evidence, 300)}"])
+def grounds(assertion: Fact | Belief) -> list[str]:
+    found = [] if assertion.confidence is None else [f"confidence {assertion.confidence:g}"]
+    return found + ([] if assertion.evidence is None else [f"evidence {preview(assertion.evidence, 300)}"])
 
 
-def source(claim: Fact | Belief) -> list[str]:
-    return [f"step {name(claim.step)} of run {name(claim.run_id)}"] if claim.step and claim.run_id else []
+def source(assertion: Fact | Belief) -> list[str]:
+    return (
+        [f"step {name(assertion.step)} of run {name(assertion.run_id)}"]
+        if assertion.step and assertion.run_id
+        else []
+    )

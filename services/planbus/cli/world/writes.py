@@ -13,7 +13,7 @@ from planbus_schemas.facts import Fact
 
 
 def given(key: str, value: str | None, file: str | None) -> Any:
-    """The value that the arguments give. Needs no server, so a slip is named at once."""
+    """The value from VALUE or --file. Needs no server, so a mistake is reported at once."""
     literal = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
     for word in (key, value or ""):
         if word.startswith("--") and word not in literal:

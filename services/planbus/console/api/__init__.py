@@ -1,1 +1,1 @@
-"""The routes of the HTTP API, by what they are about. Nothing here knows the web framework."""
+"""The routes of the HTTP API, by topic. Nothing here depends on the web framework."""

@@ -1,4 +1,4 @@
-"""Who is alive, and what they serve."""
+"""The live agents, and what they serve."""
 
 from msgspec import Struct
 
@@ -40,7 +40,7 @@ async def list_tools(backend: Backend) -> ToolList:
 
 @routes.get(f"{PAGE}/deployment")
 async def get_deployment(backend: Backend) -> Deployment:
-    """Tell what the console is connected to. It answers through an outage."""
+    """Get what the console is connected to. It also answers during an outage of NATS."""
     bus, questions = backend.bus, 0
     if connected := bus.connection.up:
         await bus.registry.refresh()

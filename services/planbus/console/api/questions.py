@@ -1,4 +1,4 @@
-"""The open questions of all runs, and the words that settle them."""
+"""The open questions of all runs, and the routes that approve, deny or answer them."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
@@ -26,10 +26,10 @@ routes = Routes()
 
 _ONE = f"{STABLE}/runs/{{run}}/questions/{{question}}"
 _POLL_SECONDS, _STORING_SECONDS = 2.0, 0.02
-# How many questions of one run are taken from one look at its log.
-_AT_ONCE = 100
-# A page, and a look, ends early with the question that takes it past this.
-_BYTES_AT_ONCE = 8 << 20
+# How many questions of one run are taken from one read of its log.
+_BATCH_SIZE = 100
+# A page, or a read of one log, ends with the question that takes it past this size.
+_BATCH_BYTES = 8 << 20
 
 
 class OpenQuestion(Question, kw_only=True):
@@ -76,11 +76,11 @@ def opened(reading: Reading, question: Question) -> OpenQuestion:
 
 
 def first_of(questions: Iterable[Question]) -> list[Question]:
-    """As many as one response has room for."""
+    """As many of the questions as fit in one response."""
     found, size = list[Question](), 0
     for question in questions:
         found.append(question)
-        if (size := size + len(msgspec.json.encode(question))) > _BYTES_AT_ONCE:
+        if (size := size + len(msgspec.json.encode(question))) > _BATCH_BYTES:
             break
     return found
 
@@ -88,7 +88,7 @@ def first_of(questions: Iterable[Question]) -> list[Question]:
 async def _by_run(backend: Backend, after: int) -> AsyncIterator[tuple[str, dict[int, str]]]:
     last, batch = "", dict[int, str]()
     async for position, run_id, question_id in backend.bus.indexes.questions(after):
-        if batch and (run_id != last or len(batch) == _AT_ONCE):
+        if batch and (run_id != last or len(batch) == _BATCH_SIZE):
             yield last, batch
             batch = {}
         last, batch[position] = run_id, question_id
@@ -96,8 +96,10 @@ async def _by_run(backend: Backend, after: int) -> AsyncIterator[tuple[str, dict
         yield last, batch
 
 
-async def _open(backend: Backend, after: int) -> AsyncGenerator[tuple[int, OpenQuestion | None], None]:
-    """None for an entry of the index that is no longer open."""
+async def _open_questions(
+    backend: Backend, after: int
+) -> AsyncGenerator[tuple[int, OpenQuestion | None], None]:
+    """Yields each index entry's position and question, which is None if it is no longer open."""
     async for run_id, batch in _by_run(backend, after):
         while batch:
             found: dict[int, OpenQuestion | None] = {}
@@ -109,7 +111,7 @@ async def _open(backend: Backend, after: int) -> AsyncGenerator[tuple[int, OpenQ
                         found[position] = (
                             masked(reading.mask, opened(reading, question)) if question else None
                         )
-                        if (size := size + len(msgspec.json.encode(found[position]))) > _BYTES_AT_ONCE:
+                        if (size := size + len(msgspec.json.encode(found[position]))) > _BATCH_BYTES:
                             break
             except (UnreadableLog, NotFound, BadInput):
                 # One run's damaged log must not hide the questions of the others.
@@ -127,9 +129,9 @@ async def list_questions(backend: Backend, limit: Limit = 50, cursor: Position =
     questions has fewer than `limit`.
     """
     found, size = list[OpenQuestion](), 0
-    async with aclosing(_open(backend, cursor)) as entries:
+    async with aclosing(_open_questions(backend, cursor)) as entries:
         async for position, question in entries:
-            if question and (len(found) == limit or size > _BYTES_AT_ONCE):
+            if question and (len(found) == limit or size > _BATCH_BYTES):
                 return QuestionList(found, position - 1)
             if question:
                 found.append(question)
@@ -149,12 +151,12 @@ async def follow_questions(
         while True:
             stirred.clear()
             with suppress(Unreachable):
-                async for position, question in _open(backend, position):  # noqa: B020
+                async for position, question in _open_questions(backend, position):  # noqa: B020
                     yield Sent(question, position) if question else None
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):
                     await stirred.wait()
-                # The word of a question can overtake its storing.
+                # The notification can arrive before the question is stored.
                 await asyncio.sleep(_STORING_SECONDS)
     finally:
         await subscription.close()
@@ -181,13 +183,13 @@ async def get_question(backend: Backend, run: str, question: str) -> QuestionSta
 
 
 @asynccontextmanager
-async def _settling(backend: Backend, run_id: str, word: Verdict | Reply) -> AsyncIterator[RunHandle]:
-    """Tells a word that is wrong in itself from one that comes too late."""
+async def _responding(backend: Backend, run_id: str, response: Verdict | Reply) -> AsyncIterator[RunHandle]:
+    """An invalid response raises BadInput. A valid one that comes too late raises Conflict."""
     handle = await backend.handle(run_id)
     async with discreetly(backend, run_id):
         async with backend.readings.open(handle) as reading:
-            asked = _asked(reading, run_id, word.question)
-        if why := response_error(asked.question, word):
+            asked = _asked(reading, run_id, response.question)
+        if why := response_error(asked.question, response):
             raise BadInput(why)
         try:
             yield handle
@@ -199,21 +201,21 @@ async def _settling(backend: Backend, run_id: str, word: Verdict | Reply) -> Asy
 async def approve(backend: Backend, run: str, question: str, body: Word) -> None:
     """Approve the calls of a question, with their exact arguments.
 
-    The first word on a question stands. The same word again is harmless, and another is a conflict.
+    The first response to a question counts. Repeating it is harmless, and a different one is a conflict.
     """
-    async with _settling(backend, run, Verdict(question=question, approved=True, by=body.by)) as handle:
+    async with _responding(backend, run, Verdict(question=question, approved=True, by=body.by)) as handle:
         await handle.approve(question, by=body.by, reason=body.reason)
 
 
 @routes.post(f"{_ONE}/deny", 204)
 async def deny(backend: Backend, run: str, question: str, body: Word) -> None:
     """Deny the calls of a question."""
-    async with _settling(backend, run, Verdict(question=question, approved=False, by=body.by)) as handle:
+    async with _responding(backend, run, Verdict(question=question, approved=False, by=body.by)) as handle:
         await handle.deny(question, by=body.by, reason=body.reason)
 
 
 @routes.post(f"{_ONE}/answer", 204)
 async def answer(backend: Backend, run: str, question: str, body: NewAnswer) -> None:
-    """Answer a clarification, or settle an unknown outcome."""
-    async with _settling(backend, run, Reply(question=question, value=body.value, by=body.by)) as handle:
+    """Answer a clarification, or resolve an unknown outcome."""
+    async with _responding(backend, run, Reply(question=question, value=body.value, by=body.by)) as handle:
         await handle.answer(question, body.value, by=body.by)

@@ -27,8 +27,8 @@ from planbus_schemas.outcomes import Report, Summary
 
 routes = Routes()
 
-# A filter that matches little must not hold one request for ever.
-_MOST_LOOKED_AT = 10_000
+# Bounds the work of one request whose filter matches few runs.
+_MAX_SCANNED = 10_000
 
 
 class ListedRun(Summary, kw_only=True):
@@ -61,25 +61,25 @@ async def list_runs(
 ) -> RunList:
     """List runs, newest first.
 
-    `text` is looked for in ids, app names and goals, whatever its case. On the first page, up to `limit`
+    `text` is searched for in ids, app names and goals, ignoring case. On the first page, up to `limit`
     submissions that no router has seen come before the `limit` runs.
     """
-    sought = text.casefold()
+    query = text.casefold()
 
     def wanted(run: Summary) -> bool:
         texts = run.run_id, run.trace_id, run.app, run.goal or ""
-        return app in (None, run.app) and any(sought in each.casefold() for each in texts)
+        return app in (None, run.app) and any(query in each.casefold() for each in texts)
 
     found: list[ListedRun] = []
-    any_secrets, listed, looked_at = await backend.masks.any(), 0, 0
+    any_secrets, listed, scanned = await backend.masks.any(), 0, 0
     async with aclosing(newest(backend.bus, limit, cursor, wanted)) as entries:
         async for position, run, updated_at in entries:
             run = run if run and status in (None, run.status) else None
-            if position is not None and ((run and listed == limit) or looked_at == _MOST_LOOKED_AT):
+            if position is not None and ((run and listed == limit) or scanned == _MAX_SCANNED):
                 return RunList(found, position + 1)
-            looked_at += position is not None
+            scanned += position is not None
             if run and run.goal and any_secrets:
-                # A goal may spell out a secret, which a search must not confirm either.
+                # A goal may contain a secret, which a search must not be able to confirm.
                 run.goal = (await backend.masks.of(run.run_id)).text(run.goal)
             if run and wanted(run):
                 found.append(ListedRun(**msgspec.structs.asdict(run), updated_at=updated_at))
@@ -89,7 +89,7 @@ async def list_runs(
 
 @routes.get(f"{STABLE}/runs/{{run}}")
 async def get_run(backend: Backend, run: str) -> Report:
-    """Get a run as it stands: what `planbus show --json` prints.
+    """Get a run's current state: what `planbus show --json` prints.
 
     Its `questions` end with the one that takes them past 8 MiB. The list of open questions has them all.
     """

@@ -27,7 +27,7 @@ routes = Routes()
 
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
 Reason = Annotated[str, Meta(max_length=10_000)]
-_MOST_PROBLEMS = 20
+_MAX_PROBLEMS = 20
 
 
 class NewRun(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -45,7 +45,7 @@ class NewRun(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Submitted(Struct, kw_only=True):
-    """What a run was started with. `plan` is YAML. With `masked`, some of it stands for a secret."""
+    """What a run was started with. `plan` is YAML. `masked` is true if a secret in it has been hidden."""
 
     app: str
     goal: str | None
@@ -82,7 +82,7 @@ class Started(Struct):
 
 @asynccontextmanager
 async def discreetly(backend: Backend, run_id: str) -> AsyncIterator[None]:
-    """A refusal may quote the run."""
+    """Masks the run's secrets in the errors of the block, which may quote the run."""
     try:
         yield
     except (BadInput, Conflict) as error:
@@ -90,10 +90,10 @@ async def discreetly(backend: Backend, run_id: str) -> AsyncIterator[None]:
 
 
 def _plan(given: dict[str, Any] | str | None) -> Any:
-    """Its shape is checked now. Its tools and its size are for the router to judge."""
+    """Only the plan's shape is checked here. The router checks its tools and its size."""
     plan = parse_document(given, "plan") if isinstance(given, str) else given
     if plan is not None and (problems := parse_plan(plan, ANY_SIZE)[1]):
-        raise BadInput("\n".join(f"plan: {problem}" for problem in problems[:_MOST_PROBLEMS]))
+        raise BadInput("\n".join(f"plan: {problem}" for problem in problems[:_MAX_PROBLEMS]))
     return plan
 
 
@@ -123,7 +123,7 @@ async def submit_run(backend: Backend, body: NewRun) -> Started:
 
 
 def _submitted_plan(records: Sequence[e.Record]) -> Any:
-    """A submission is stored without its plan, which is the first that no planner was asked for."""
+    """A submission is stored without its plan, so take the first plan that no planner was asked for."""
     for event in (event for record in records for event in record.events):
         match event:
             case e.PlanProposed():
@@ -188,6 +188,6 @@ async def fork_run(backend: Backend, run: str, body: NewFork) -> Started:
 
 @routes.post(f"{STABLE}/runs/{{run}}/fork/preview", 200)
 async def preview_fork(backend: Backend, run: str, body: NewFork) -> ForkPreview:
-    """Tell what a fork would reuse, run and repeat. Nothing starts."""
+    """Preview what a fork would reuse, run and repeat. Nothing starts."""
     _, preview = await _forked(backend, await backend.handle(run), body)
     return masked(await backend.masks.of(run), preview)

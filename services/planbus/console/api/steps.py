@@ -212,8 +212,8 @@ def _arguments(run: Run, task: Task) -> tuple[dict[str, object], bool]:
 
 
 def _attempts(reading: Reading, step: str) -> list[Span]:
-    """Those of an earlier definition too: they are often why the step was redefined."""
+    """Includes the attempts of an earlier definition, which often explain why the step was redefined."""
     timeline = reading.timeline
-    holders = [span for span in timeline.spans.values() if span.name == step and span.layer is None]
-    spans = [span for holder in holders for span in timeline.children.get(holder.id, ())]
+    step_spans = [span for span in timeline.spans.values() if span.name == step and span.layer is None]
+    spans = [span for step_span in step_spans for span in timeline.children.get(step_span.id, ())]
     return [span for span in spans if span.step == step and span.layer][-_ATTEMPTS:]

@@ -1,4 +1,4 @@
-"""The waterfall, the versions of a plan, and word of when to draw again."""
+"""The waterfall, the versions of a plan, and notifications of when to redraw."""
 
 import asyncio
 import time
@@ -23,13 +23,13 @@ from planbus_schemas.plans import Plan
 
 routes = Routes()
 
-_COLUMNS, _MOST_ROWS = 100, 2000
+_COLUMNS, _MAX_ROWS = 100, 2000
 _TICKS = (0, 25, 50, 75, 100)
 _PAUSE_SECONDS = 0.2
 
 
 class Piece(Struct):
-    """Places are hundredths of the chart's width."""
+    """`left` and `right` are percentages of the chart's width."""
 
     kind: Kind
     layer: Party | None
@@ -57,7 +57,7 @@ class Bar(Struct, kw_only=True):
 
 
 class Waterfall(Struct):
-    """`cuts` are long waits that are not to scale. `ticks` pair places with seconds since the start."""
+    """`cuts` are long waits that are not to scale. `ticks` pair positions with seconds since the start."""
 
     bars: list[Bar] = []
     left_out: int = 0
@@ -88,15 +88,15 @@ async def get_waterfall(backend: Backend, run: str, unfold: bool = False) -> Wat
         if (root := reading.timeline.root) is None:
             return Waterfall()
         now = horizon(reading.timeline, time.time())
-        maker = Rows(reading.family, critical_path(reading.family, run, now), now, fold=not unfold)
-        if not (rows := list(maker.under(run, root))):
+        builder = Rows(reading.family, critical_path(reading.family, run, now), now, fold=not unfold)
+        if not (rows := list(builder.under(run, root))):
             return Waterfall()
         axis = Axis(times := moments(rows, now), _COLUMNS)
         cuts = [_piece(axis, Kind.DELAY, None, start, end) for start, end in axis.cuts]
-        # Each tick is at something that happened, so that none lies within a cut.
+        # Each tick is at the time of an event, so that none lies within a cut.
         marks = sorted({min(times, key=lambda at: abs(axis.place(at) - place)) for place in _TICKS})
         ticks = [(axis.place(mark), mark - root.start) for mark in marks]
-        bars = [_bar(axis, row, now) for row in rows[:_MOST_ROWS]]
+        bars = [_bar(axis, row, now) for row in rows[:_MAX_ROWS]]
         return masked(reading.mask, Waterfall(bars, len(rows) - len(bars), cuts, ticks))
 
 
@@ -142,7 +142,7 @@ async def get_versions(backend: Backend, run: str, version: Position | None = No
 
 @routes.get(f"{PAGE}/changes")
 async def follow_changes(backend: Backend) -> AsyncGenerator[Sent[Changed] | None, None]:
-    """Hear what has changed, five times a second at most. The first event says that it is listening."""
+    """Follow changes, at most five times a second. The first event confirms that the stream is open."""
     yield None
     async with backend.changes.listening() as listener:
         yield Sent(Changed(more=True, questions=True, world=True))

@@ -7,11 +7,11 @@ from msgspec import Struct
 from planbus.common.json_values import compact
 from planbus.plans.secrets import Mask
 
-_LARGEST, _START = 100_000, 10_000
+_MAX_VALUE_LENGTH, _PREVIEW_LENGTH = 100_000, 10_000
 
 
 class Shown(Struct):
-    """Where it is `cut`, `value` is the start of its JSON. `size` counts the characters of all of that."""
+    """If it is `cut`, `value` is the start of its JSON. `size` is the length of the complete JSON."""
 
     value: Any
     size: int
@@ -21,6 +21,6 @@ class Shown(Struct):
 def shown(mask: Mask, value: Any, *, whole: bool = False) -> Shown:
     """Masked before it is cut, so that no cut goes through a secret."""
     text = compact(value := mask.value(value))
-    if whole or len(text) <= _LARGEST:
+    if whole or len(text) <= _MAX_VALUE_LENGTH:
         return Shown(value, len(text), False)
-    return Shown(text[:_START], len(text), True)
+    return Shown(text[:_PREVIEW_LENGTH], len(text), True)

@@ -1,4 +1,4 @@
-"""The world, to read. With `run`, a route is about the keys of that run alone."""
+"""Read-only routes for the world. With `run`, a route covers only the keys of that run."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ def _writers(fact: Fact) -> list[str]:
 
 
 async def _masked(backend: Backend, facts: list[Fact]) -> list[Fact]:
-    """A tool may have written down a secret that it was given."""
+    """A tool may have written a secret that it was given into a fact."""
     if not await backend.masks.any():
         return facts
     masks = {
@@ -105,7 +105,7 @@ async def get_history(
 async def get_provenance(
     backend: Backend, key: str, run: str | None = None, version: Position | None = None
 ) -> FactTrail:
-    """Tell why a fact is what it is: the steps that wrote it, and what they rested on."""
+    """Get a fact's provenance: the steps that wrote it, and what they relied on."""
     world = await _world(backend, run)
     if (trail := await provenance.why(world._store, backend.bus.log, world._scope, key, version)) is None:
         raise _absent(key, version)

@@ -50,7 +50,7 @@ export const post = (path, body) =>
     headers: { "Content-Type": "application/json" },
   }).then(bodyOf);
 
-/** For one part of a view, whose absence need not hide the rest. */
+/** For an optional part of a view: if it is missing, the rest is still shown. */
 export function unlessMissing(error) {
   if (error.code !== "not_found") throw error;
   return { missing: error.message };

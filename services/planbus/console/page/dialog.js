@@ -1,4 +1,4 @@
-// What stands in front of the page: dialogs, their forms, and messages.
+// Dialogs, their forms, and messages.
 
 import { h, show } from "./dom.js";
 
@@ -11,7 +11,7 @@ export function toast(text) {
   fading = setTimeout(() => show(place), 4000);
 }
 
-/** For a reply that comes after its reader has moved on. It stays until it is dismissed. */
+/** For a reply that arrives after the user has left the view. It stays until it is dismissed. */
 export function notify(tone, ...text) {
   const dismiss = h("button.bare", { "aria-label": "Dismiss", onclick: () => message.remove() }, "✕");
   const message = h("div", { class: `is-${tone}` }, h("p", text), dismiss);
@@ -42,8 +42,8 @@ function isSimple(element) {
 }
 
 /**
- * A form that is sent once at a time, and keeps what was typed when `act` throws. `act` is given the button's
- * value. `what` names the action in a refusal that comes when the form has gone.
+ * A form with one submission at a time, which keeps its input when `act` throws. `act` is given the button's
+ * value. `what` names the action in an error that arrives after the form has closed.
  */
 export function form(what, act, body, buttons) {
   const refusal = h("p.refusal", { role: "alert" });
@@ -73,7 +73,7 @@ export function form(what, act, body, buttons) {
       if (senders.length === 1 && !event.repeat) element.requestSubmit(senders[0]);
     } else if (target.matches("input, select") && !isSimple(element)) event.preventDefault();
   };
-  // So was the second half of a double click.
+  // Likewise, the second click of a double click was meant for whatever opened this form.
   const onclick = (event) => event.detail > 1 && event.preventDefault();
   const element = h("form", { onsubmit, onkeydown }, body, refusal, h("footer", { onclick }, buttons));
   return element;

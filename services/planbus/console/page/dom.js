@@ -1,7 +1,7 @@
 // Builds elements, and patches the page to match them. Text only ever becomes text nodes.
 
 const SVG = new Set(["svg", "path", "circle"]);
-// What reorders text or hides in it. Joiners stay: scripts and emoji need them.
+// Characters that reorder text or are invisible. Joiners are allowed: scripts and emoji need them.
 const HIDDEN =
   /[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\ufff9-\ufffb\u{e0000}-\u{e007f}]/gu;
 

@@ -1,4 +1,4 @@
-// What surrounds every view: the bar, the notices, and signing in.
+// The frame around every view: the top bar, the notices, and signing in.
 
 import { stored } from "./api.js";
 import { dialog, form, labelled } from "./dialog.js";

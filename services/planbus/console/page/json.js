@@ -1,4 +1,4 @@
-// JSON that keeps every digit: an approver must see the very id that a tool will get.
+// JSON that keeps every digit: an approver must see exactly the id that a tool will get.
 
 import { escaped } from "./dom.js";
 
@@ -17,7 +17,7 @@ export const isObject = (value) =>
 const UNPRINTABLE = /[^\n \P{Z}]|[^\n\P{C}]|\p{Default_Ignorable_Code_Point}/gu;
 const INLINE = 60;
 
-/** A value in full. Nothing in it can pass for something else, or for nothing. */
+/** The complete value as JSON, with invisible and unprintable characters escaped. */
 export function exactly(value) {
   const line = JSON.stringify(value, null, 1)
     .replace(/([[{])\n */g, "$1")

@@ -4,7 +4,7 @@ import { events } from "./api.js";
 
 const HIDDEN_MS = 20_000;
 
-/** Runs `work` again when it is stirred, or after the milliseconds that it returns. */
+/** Runs `work` again when it is woken, or after the milliseconds that it returns. */
 export class Refresher {
   #work;
   #timer;
@@ -17,7 +17,7 @@ export class Refresher {
     this.#work = work;
   }
 
-  /** Takes the place of a turn under way, whose `current()` is false from then on. */
+  /** Supersedes a refresh in progress, whose `current()` is false from then on. */
   async now() {
     const turn = ++this.#turn;
     const current = () => turn === this.#turn;
@@ -44,7 +44,7 @@ export class Refresher {
 
 let listening;
 
-/** Only while the page is in sight: a browser has six connections to a server, for all its tabs. */
+/** Only while the page is visible: a browser allows six connections to a server, for all its tabs. */
 export async function listen(hear, lost) {
   listening?.abort();
   const { signal } = (listening = new AbortController());

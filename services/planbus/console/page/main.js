@@ -1,7 +1,7 @@
 // Loads and draws the view that the address names, and again whenever it may have changed.
 //
 // A view exports `load(route)`, `draw(data, route)` and `title(data)`. It may export `concerns(changed, route)`,
-// `pause(data)` for how soon to look again unprompted, and `drawn(route)`.
+// `pause(data)` for how soon to poll again, and `drawn(route)`.
 
 import { get, stored } from "./api.js";
 import { toast } from "./dialog.js";
@@ -47,7 +47,7 @@ const content = new Refresher(async (current) => {
   const [route, address] = [here(), location.hash];
   const view = viewOf(route);
   const subject = subjectOf(route);
-  // The event that ends this turn comes a moment after the address has changed.
+  // The event that supersedes this refresh fires a moment after the address has changed.
   const overtaken = () => !current() || address !== location.hash;
   let data, drawing, title;
   try {
@@ -58,7 +58,7 @@ const content = new Refresher(async (current) => {
     if (overtaken()) return 0;
     if (error.code === "unauthorized") return signOut();
     if (!error.code) console.error(error);
-    // Through an outage, what was last seen is more use than an error.
+    // During an outage, the last data is more useful than an error.
     if (PASSING.includes(error.code) && !isStale()) return 2000;
     [data, title] = [null, "Error"];
     drawing = empty(
@@ -117,7 +117,7 @@ function begin() {
   listen(hear, () => frame.stir());
 }
 
-/** The buttons and forms of a view are dead from the moment that the address names something else. */
+/** A view's buttons and forms stop working as soon as the address names something else. */
 function blockIfStale(event) {
   if (!state.signedIn || !isStale() || !event.target.closest("button, form")) return;
   event.preventDefault();

@@ -6,7 +6,7 @@ import { amend, changed, link } from "./route.js";
 import { number, relative, spaced } from "./words.js";
 
 const RING = "M8 1.75a6.25 6.25 0 1 0 0 12.5a6.25 6.25 0 0 0 0-12.5";
-// Each status has a shape of its own, so that nothing rests on colour alone.
+// Each status has its own shape, so that no meaning depends on colour alone.
 const SHAPES = {
   succeeded: `${RING}M5.3 8.2l1.9 1.9 3.5-3.9`,
   failed: `${RING}M5.9 5.9l4.2 4.2M10.1 5.9l-4.2 4.2`,
@@ -53,7 +53,7 @@ export const fields = (...pairs) =>
     pairs.filter((pair) => pair?.[1]).map(([name, value]) => [h("dt", name), h("dd", value)]),
   );
 
-/** A head that starts with ">" is of a column of numbers. */
+/** A heading that starts with ">" marks a column of numbers. */
 export const table = (name, heads, rows) =>
   h(
     "table",
@@ -97,7 +97,7 @@ export const copier = (what, text) =>
 
 let typing;
 
-/** A field that keeps one parameter of the address, and drops those that are `stale` once it changes. */
+/** A field bound to one parameter of the address. A change drops the parameters named in `stale`. */
 export function filter(route, name, label, stale = {}) {
   const oninput = ({ target }) => {
     clearTimeout(typing);

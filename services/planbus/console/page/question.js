@@ -1,4 +1,4 @@
-// One question, with all that a person needs in order to settle it.
+// One question, with all that a person needs in order to answer it.
 
 import { get, post, runPath, signer } from "./api.js";
 import { dialog, form, labelled, toast } from "./dialog.js";
@@ -31,7 +31,7 @@ const pathOf = (run, id, area) => `${runPath(run, area)}/questions/${encodeURICo
 /** Gives `{question, closed}`, which is what a card shows. */
 export const loadQuestion = (run, id) => get(pathOf(run, id, "page"));
 
-// What was sent from this page. With no router running, it is stored and its question stays open.
+// The responses sent from this page. With no router running, a response is stored and its question stays open.
 const sent = new Map();
 
 export function headline(question) {
@@ -84,8 +84,8 @@ function subject(question) {
 }
 
 /**
- * Once it is closed it stays, and says how. `onward` is shown then. `done` is called when the server has taken
- * what this reader sent.
+ * A closed question's card stays, with how it closed and `onward`. `done` is called when the server has
+ * accepted this user's response.
  */
 export function card({ question, closed }, { onward, done }) {
   const key = keyOf(question);
@@ -107,7 +107,7 @@ export function card({ question, closed }, { onward, done }) {
     "div.question",
     { key },
     kept("details", () => details(question)),
-    // If another closes it, a field keeps its focus: the rest of what is being typed would be shortcuts.
+    // If someone else closes it, the field keeps its focus, or further typing would trigger shortcuts.
     h("fieldset.settle", { class: ending && "closed", disabled: sent.has(key) }, kept("form", makeForm)),
     h("div", { role: "status" }, ending),
     ending && onward,
@@ -197,13 +197,13 @@ function outcomeControl(schema) {
   return { element: h("div", { onchange }, outcome.element, extra), read };
 }
 
-/** It stays on this question whatever the run does meanwhile. */
+/** The dialog stays on this question, whatever the run does meanwhile. */
 export function review(question) {
   const place = h("div");
   const element = dialog(headline(question), () => place);
   const draw = (state) => show(place, card(state, { done: () => element.close() }));
   const watcher = new Refresher(async () => {
-    // Through an outage the card stays as it is, and the bar says that the page is not live.
+    // During an outage the card stays as it is, and the bar says that the page is not live.
     const state = await loadQuestion(question.run_id, question.id).catch(() => null);
     if (state) draw(state);
     return element.open && !state?.closed ? DIALOG_POLL_MS : null;

@@ -20,7 +20,7 @@ let drawn = { address: "", subject: "" };
 
 export const subjectOf = (route) => `${route.view} ${route.id}`;
 
-/** Notes that the screen now matches the address. Gives what was on it before. */
+/** Records that the screen now matches the address. Returns what it showed before. */
 export function markDrawn() {
   const before = drawn;
   drawn = { address: location.hash, subject: subjectOf(here()) };

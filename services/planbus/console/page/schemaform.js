@@ -12,7 +12,7 @@ const INPUT_TYPES = new Map([
 ]);
 let serial = 0;
 
-/** Follows references, and sees through "this or null". */
+/** Resolves references, and unwraps "this or null". */
 export function resolved(schema, root, room = 10) {
   if (!isObject(schema) || room === 0) return {};
   const { $ref, anyOf, ...rest } = schema;
@@ -104,7 +104,7 @@ const single = (about, input, ...more) =>
   h("label.field", h("span", caption(about)), input, hint(about, ...more));
 const group = (about, ...body) => h("fieldset", h("legend", caption(about)), hint(about), body);
 
-/** No items is an empty list, unless the list is one that may be absent and is so by default or by its bounds. */
+/** With no items it reads as [], unless the list is optional and its default or its bounds mean "absent". */
 function orNothing(items, { required, schema }) {
   const absent = schema.minItems > 0 || schema.default === null;
   return items.length || required || !absent ? items : undefined;
@@ -178,7 +178,7 @@ function amount(about) {
   return { element: single(about, input, range), read };
 }
 
-/** The default of a list or an object gives each of its parts theirs. */
+/** The default of a list or an object supplies the defaults of its parts. */
 const startingAt = (schema, value) => (value === undefined ? schema : { ...schema, default: value });
 
 function list(about) {
@@ -228,7 +228,7 @@ function record(about) {
           members.map(([name, member]) => [name, member.read()]).filter(([, value]) => value !== undefined),
         );
   if (about.required) return { element: depth ? group(about, body) : h("div", hint(about), body), read };
-  // Its own required members must not stand in the way while it is left out.
+  // While the object is omitted, its required members must not block the form.
   const toggle = (on) => (body.disabled = body.hidden = !on);
   const checked = isObject(schema.default);
   toggle(checked);

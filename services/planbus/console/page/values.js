@@ -8,7 +8,7 @@ import { number } from "./words.js";
 const TOKEN = /("(?:[^"\\]|\\.)*")(:)?|(-?\d[\d.e+-]*|true|false|null)|[^"\d\-tfn]+/g;
 const MOST_COLOURED = 20_000;
 
-// A line is broken after each \n, which stays in sight: readable, and still exact.
+// A line is broken after each \n, which stays visible, so the text is readable and still exact.
 const broken = (string) => string.replace(/\\./g, (pair) => (pair === "\\n" ? "\\n\n" : pair));
 
 export function code(value) {
@@ -26,7 +26,7 @@ export function code(value) {
 
 const nameOf = (name) => (/^[\w.-]+$/.test(name) ? name : exactly(name));
 
-/** Arguments by name, whole however long, so that nothing is approved from behind a scroll bar. */
+/** Arguments by name, at full length, so that no part of an approved call is hidden by scrolling. */
 export function named(values) {
   const rows = Object.entries(values ?? {}).map(([name, value]) => [
     h("dt", nameOf(name)),

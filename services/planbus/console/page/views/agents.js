@@ -1,4 +1,4 @@
-// Who is alive, which tools there are, and how much waits for each.
+// The live agents, the tools, and the backlog of each.
 
 import { get } from "../api.js";
 import { h } from "../dom.js";

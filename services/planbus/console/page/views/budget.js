@@ -1,4 +1,4 @@
-// What a run has used, against what it may.
+// A run's usage against its limits.
 
 import { h } from "../dom.js";
 import { dollars, lasting, number } from "../words.js";

@@ -11,7 +11,7 @@ const WHOM = { planner: "the planner", router: "the router", executor: "an execu
 const TROUBLE = ["step_failed", "run_stopping", "plan_rejected", "outcome_unknown", "consult_failed"];
 const SETBACKS = ["retrying", "fell_back", "question_asked"];
 const [FIRST, LAST, SPENDERS] = [100, 300, 8];
-// A run that is over sooner had no delay to explain.
+// A run that ends sooner than this has no delay worth explaining.
 const QUICK_SECONDS = 1;
 
 export const load = (route) => get(`${runPath(route.id)}/explanation`);

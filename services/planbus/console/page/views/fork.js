@@ -10,7 +10,8 @@ import { codeField, starter } from "./start.js";
 
 const FATES = { took_effect: "took effect", unknown: "may have taken effect", undone: "was undone" };
 
-// By source, until a fork of it is known to have started. So closing the dialog does not make a second one.
+// Kept by source run until its fork is known to have started, so that reopening the dialog makes no second
+// fork.
 const starters = new Map();
 
 export function forkRun(run, chosen) {

@@ -14,7 +14,7 @@ const ZOOMS = [0.25, 0.4, 0.55, 0.7, 0.85, 1, 1.25];
 const needs = (node) => node.needs ?? [];
 let last = { shape: "" };
 
-/** Pairs of steps, less those that follow from others: they add lines and no order. A step's panel has all. */
+/** The edges, without those that others imply. A step's panel lists all of its dependencies. */
 function links(nodes) {
   const steps = new Map(nodes.map((node) => [node.step, node]));
   const direct = (step) => needs(steps.get(step)).filter((from) => steps.has(from));
@@ -49,7 +49,7 @@ function laidOut(nodes, sideways) {
   const [breadth, length] = turned(WIDTH, HEIGHT);
   const gaps = sideways ? { nodesep: 12, ranksep: 56 } : { nodesep: 22, ranksep: 42 };
   const graph = new Graph().setGraph({ ...gaps, edgesep: 14, marginx: MARGIN, marginy: MARGIN });
-  // By number, since a step's id is anybody's text.
+  // Nodes are keyed by number, since a step's id is untrusted text.
   const index = new Map(nodes.map((node, at) => [node.step, `n${at}`]));
   const pairs = links(nodes);
   for (const name of index.values()) graph.setNode(name, { width: breadth, height: length });
@@ -225,7 +225,7 @@ function box(node, { centre: [x, y] }, href, selected, entry) {
   );
 }
 
-/** Brings the chosen step into sight, or else the one that most needs looking at. */
+/** Scrolls to the chosen step, or else to the one that most needs attention. */
 export function reveal() {
   viewport()?.querySelector('.node[tabindex="0"]')?.scrollIntoView({ block: "nearest", inline: "nearest" });
 }

@@ -1,4 +1,5 @@
-// Approvals and questions. The one on show changes only when its reader moves on, whoever settles it.
+// Approvals and questions. The selected one changes only when the user moves on, even if someone else answers
+// it.
 
 import { get, unlessMissing } from "../api.js";
 import { h } from "../dom.js";
@@ -32,7 +33,7 @@ export function draw({ questions, next, chosen }, route) {
     );
   }
   const shown = chosen?.question;
-  // Or the next refresh could put another question under the reader's finger.
+  // Otherwise the next refresh could replace the question that the user is about to answer.
   if (shown && !route.question) history.replaceState(null, "", linkTo(shown));
   const isShown = (question) => Boolean(shown) && keyOf(question) === keyOf(shown);
   const rows = !shown || questions.some(isShown) ? questions : withRow(questions, shown);
@@ -69,7 +70,7 @@ export function draw({ questions, next, chosen }, route) {
   );
 }
 
-/** A closed question keeps its place in the list while it is on show, so that `j` goes on from there. */
+/** A closed question stays in the list while it is selected, so that `j` continues from there. */
 function withRow(questions, shown) {
   const later = questions.findIndex((question) => byAge(question, shown) > 0);
   return questions.toSpliced(later < 0 ? questions.length : later, 0, shown);

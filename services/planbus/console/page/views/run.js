@@ -25,7 +25,7 @@ const tabOf = (route) => (TABS.get(route.tab) ?? TABS.get(""))[1];
 
 export const title = ({ run }) => run.goal || run.run_id;
 export const concerns = ({ runs, more }, route) => more || runs.includes(route.id);
-// Its clock runs, and its children's records are not its own.
+// An unfinished run is polled: its clock advances, and its children's records cause no notification for it.
 export const pause = ({ run }) => (ended(run.status) ? 30_000 : run.status === "waiting" ? 5000 : 1000);
 export const drawn = (route) => tabOf(route).drawn?.(route);
 

@@ -26,7 +26,7 @@ const newId = () =>
  */
 export function starter(path, started) {
   let id = newId();
-  // The requests that are under way, or whose fate is not known.
+  // The requests that are in progress, or whose outcome is unknown.
   let unanswered = 0;
   return async (body, element) => {
     const named = body.run_id ?? id;
@@ -53,7 +53,7 @@ export function starter(path, started) {
   };
 }
 
-// What was typed outlasts a stray Esc, until its run has started. By the run that it was copied from, or "".
+// Drafts survive an accidental Esc, until their run has started. Keyed by the run that was copied, or "".
 const drafts = new Map();
 
 function newDraft(source, given = {}) {
@@ -76,7 +76,7 @@ function newDraft(source, given = {}) {
   return draft;
 }
 
-/** Opens the dialog with what another run was started with, unless the reader moves on meanwhile. */
+/** Opens the dialog with another run's submission, unless the user has left the view meanwhile. */
 export async function reuseRun(source) {
   const address = location.hash;
   const [given, deployment] = await Promise.all([

@@ -36,7 +36,7 @@ const progress = (counts) =>
     ),
   );
 
-/** The bar of a step's items, or of what its call says of itself. */
+/** The progress bar of a step's items, or of the progress that its call reports. */
 export function bar({ items, progress: word }) {
   if (items) return progress(items);
   const share = word?.total > 0 && word.done != null && Math.min(Math.max(word.done / word.total, 0), 1);

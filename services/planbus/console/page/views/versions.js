@@ -73,7 +73,7 @@ function differences({ added, removed, changed: edited, plan }, run) {
         note,
         Object.entries(step).map(([name, value]) => line(tone, `${name}: `, code(value))),
       );
-  // A planner need not repeat what has finished, so leaving that out takes nothing back.
+  // A planner need not repeat finished steps, so omitting one does not remove it.
   const finished = new Set(run.nodes.filter((node) => node.status === "succeeded").map((node) => node.step));
   const left = (step) =>
     finished.has(step.id)
