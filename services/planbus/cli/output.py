@@ -94,6 +94,13 @@ def emit_json(value: Any, indent: int | None = 2) -> None:
     emit(as_json(value, indent), styled=True)
 
 
+def emit_result(data: Any, text: str, *, json: bool) -> None:
+    if json:
+        emit_json(data)
+    else:
+        emit(text)
+
+
 def emit_report(report: "Report") -> None:
     """Streamed, since a thousand questions may share one large value, which JSON repeats for each."""
     import msgspec

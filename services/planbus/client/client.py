@@ -10,8 +10,7 @@ from typing import Any, overload
 
 import msgspec
 
-from planbus.client.effects import effects_after
-from planbus.client.follow_ups import conversation_after
+from planbus.client.follow_ups import conversation_after, effects_after
 from planbus.client.handle import RunHandle, user_name
 from planbus.client.histories import Histories
 from planbus.client.listing import newest

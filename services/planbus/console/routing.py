@@ -6,7 +6,7 @@ import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -21,6 +21,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 STABLE, PAGE = "/api/v1", "/api/page"
 #: A parameter with this name receives the Last-Event-ID header, which resumes an event stream.
 RESUME = "last_event_id"
+
+#: The bounds that every list shares.
+Limit = Annotated[int, msgspec.Meta(ge=1, le=500)]
+Position = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+
 
 ErrorCode = Literal[
     "bad_input",

@@ -1,4 +1,4 @@
-"""The commands about the bus itself, and their flags. Each returns its exit code."""
+"""The commands that administer a namespace. Each returns its exit code."""
 
 from typing import Annotated
 
@@ -9,6 +9,7 @@ from planbus.cli import options as o
 from planbus.cli.connection import ConnectionOptions
 
 cli = typer.Typer(rich_markup_mode=None)
+policy_cli = typer.Typer(rich_markup_mode=None)
 
 
 @cli.command()
@@ -58,3 +59,117 @@ def schema(
     from planbus.cli.admin import schemas
 
     return schemas.show(name, out)
+
+
+@cli.command()
+def backup(
+    file: Annotated[str, Argument(metavar="FILE", help="A new file.")],
+    json: o.Json = False,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+) -> int:
+    """Write the namespace's runs, world and registry to a file, while it works."""
+    from planbus.cli.admin import backups
+
+    return backups.backup(nats, namespace, file, json=json)
+
+
+@cli.command()
+def restore(
+    file: Annotated[str, Argument(metavar="FILE", help="A file of `planbus backup`.")],
+    final: Annotated[
+        bool, Option("--final", help="Every service was stopped before the backup, and none has run since.")
+    ] = False,
+    json: o.Json = False,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+) -> int:
+    """Fill an unused namespace from a backup."""
+    from planbus.cli.admin import backups
+
+    return backups.restore(nats, namespace, file, final=final, json=json)
+
+
+@cli.command()
+def accounts(
+    file: Annotated[str, Argument(metavar="FILE", help="The users, with the role and the pools of each.")],
+    out: Annotated[str, Option("--out", metavar="FOLDER", help="Where the keys are kept.")],
+    storage: Annotated[
+        str | None, Option("--storage", metavar="SIZE", help="The most to store, in all replicas: 20Gi, say.")
+    ] = None,
+    json: o.Json = False,
+    namespace: o.Namespace = None,
+) -> int:
+    """Write the NATS accounts and permissions of a deployment, and a key for each user."""
+    from planbus.cli.admin.accounts import write
+
+    return write(file, out, storage, namespace, json=json)
+
+
+OfApp = Annotated[
+    str | None, Option("--to", metavar="APP", help="That app's policy, and not the namespace's.")
+]
+
+
+@policy_cli.callback()
+def policy(context: typer.Context, nats: o.Nats = None, namespace: o.Namespace = None) -> None:
+    """Set and show the namespace's policy, which every router applies."""
+    context.default_map = {context.invoked_subcommand or "": {"nats": nats, "namespace": namespace}}
+
+
+@policy_cli.command()
+def apply(
+    file: Annotated[str, Argument(metavar="FILE", help="A policy, as YAML or JSON.")],
+    by: o.By = None,
+    json: o.Json = False,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+) -> int:
+    """Make a file the namespace's policy. It governs every run from now on."""
+    from planbus.cli.admin import policies
+
+    return policies.apply(ConnectionOptions(nats, namespace), file, by, json=json)
+
+
+@policy_cli.command()
+def show(
+    to: OfApp = None,
+    version: Annotated[
+        int | None, Option("--at-version", metavar="N", min=0, help="An earlier version.")
+    ] = None,
+    json: o.Json = False,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+) -> int:
+    """Print the stored policy, as a file that `apply` reads."""
+    from planbus.cli.admin import policies
+
+    return policies.show(ConnectionOptions(nats, namespace), to, version, json=json)
+
+
+@policy_cli.command()
+def history(
+    to: OfApp = None,
+    limit: Annotated[int, Option("--limit", metavar="N", min=1, help="How many versions.")] = 50,
+    json: o.Json = False,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+) -> int:
+    """List the newest versions of the policy, with who set each and when."""
+    from planbus.cli.admin import policies
+
+    return policies.history(ConnectionOptions(nats, namespace), to, limit, json=json)
+
+
+@policy_cli.command()
+def clear(
+    to: OfApp = None,
+    by: o.By = None,
+    json: o.Json = False,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+) -> int:
+    """Remove the stored policy. Its history stays."""
+    from planbus.cli.admin import policies
+
+    return policies.clear(ConnectionOptions(nats, namespace), to, by, json=json)

@@ -8,7 +8,7 @@ from itertools import groupby
 from rich.cells import cell_len
 from rich.text import Text
 
-from planbus.cli.inspect.page import COLOURS, cropped, wrapped
+from planbus.cli.render.pages import COLOURS, cropped, wrapped
 from planbus.common.cost import dollars
 from planbus.insight.critical_path import Family, Part
 from planbus.insight.delays import totals

@@ -1,12 +1,14 @@
-"""The commands that read a run's log for whoever debugs it. Each returns its exit code."""
+"""The commands that read runs and tools. Each returns its exit code."""
 
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from planbus.cli import options as o
+from planbus.cli.app_options import AppOptions
 from planbus.cli.connection import ConnectionOptions
+from planbus_schemas.errors import BadInput
 
 cli = typer.Typer(rich_markup_mode=None)
 
@@ -46,3 +48,75 @@ def explain(
     from planbus.cli.inspect import explanations
 
     return explanations.explain(ConnectionOptions(nats, namespace), run, everything=everything, json=json)
+
+
+@cli.command()
+def show(
+    run_id: o.RunId,
+    events: Annotated[bool, Option("--events", help="Print the stored records, as JSON lines.")] = False,
+    json: o.Json = False,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+) -> int:
+    """Show a run as it stands."""
+    from planbus.cli.inspect import report
+
+    return report.show(ConnectionOptions(nats, namespace), run_id, events=events, json=json)
+
+
+@cli.command()
+def runs(
+    status: Annotated[str | None, Option("--status", metavar="STATUS", help="Only runs in this one.")] = None,
+    limit: Annotated[int, Option("--limit", metavar="N", min=1, max=10**9, help="At most this many.")] = 50,
+    json: o.Json = False,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+) -> int:
+    """List the newest runs."""
+    from planbus.cli.inspect import listings
+
+    return listings.runs(ConnectionOptions(nats, namespace), status, limit, json=json)
+
+
+@cli.command()
+def diff(
+    old: Annotated[str, Argument(metavar="A", help="A plan file, RUN, or RUN@N for one version.")],
+    new: Annotated[
+        str | None, Argument(metavar="B", help="Likewise. Left out: each revision of the run A.")
+    ] = None,
+    json: o.Json = False,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+) -> int:
+    """Compare two plans, or the versions of a run's plan."""
+    from planbus.cli.inspect import diffs
+
+    return diffs.compare(ConnectionOptions(nats, namespace), old, new, json=json)
+
+
+@cli.command()
+def tools(
+    app: o.AppFile = None,
+    mcp: o.McpFile = None,
+    to: o.AppName = None,
+    forget: Annotated[
+        str | None,
+        Option(
+            "--forget",
+            metavar="POOL",
+            help="Drop an entry, such as shop:old_tool, or all of 'shop:*'.",
+        ),
+    ] = None,
+    json: o.Json = False,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+) -> int:
+    """List the registered tools, or those of --app and --mcp."""
+    from planbus.cli.inspect import listings
+
+    source = AppOptions(app, mcp, to=to)
+    if forget is None:
+        return listings.tools(ConnectionOptions(nats, namespace), source, json=json)
+    if source.hosts:
+        raise BadInput("--forget acts on the server's registry, not on a file. Leave out --app and --mcp.")
+    return listings.forget(ConnectionOptions(nats, namespace), forget, to, json=json)

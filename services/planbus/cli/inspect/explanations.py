@@ -9,8 +9,7 @@ from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.inspect.breakdown import cost_lines, time_lines
 from planbus.cli.inspect.logs import Logs, read
-from planbus.cli.inspect.page import COLOURS, cropped, heading, screen_width, wrapped
-from planbus.cli.render.pages import emit_rows
+from planbus.cli.render.pages import COLOURS, cropped, emit_rows, heading, screen_width, wrapped
 from planbus.cli.render.questions import instructions
 from planbus.common.json_values import listing
 from planbus.hosting.roles import run_loop

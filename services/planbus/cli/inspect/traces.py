@@ -7,9 +7,8 @@ from rich.text import Text
 from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.inspect.logs import Logs, read
-from planbus.cli.inspect.page import heading, screen_width, wrapped
 from planbus.cli.inspect.waterfall import Waterfall
-from planbus.cli.render.pages import emit_rows
+from planbus.cli.render.pages import emit_rows, heading, screen_width, wrapped
 from planbus.common.json_values import listing, preview, suggest
 from planbus.hosting.roles import run_loop
 from planbus.insight import display

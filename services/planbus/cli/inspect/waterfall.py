@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from planbus.cli.inspect.page import COLOURS
+from planbus.cli.render.pages import COLOURS
 from planbus.insight.axis import Axis
 from planbus.insight.display import one_line
 from planbus.insight.formatting import format_duration

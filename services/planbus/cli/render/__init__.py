@@ -1,1 +1,1 @@
-"""Runs and questions as text for a terminal."""
+"""Runs, questions and tables as text for a terminal or a pipe."""

@@ -1,1 +1,1 @@
-"""Commands that start and follow runs."""
+"""Commands that start, follow and test runs."""

@@ -13,6 +13,17 @@ cli = typer.Typer(rich_markup_mode=None)
 
 
 @cli.command()
+def init(
+    folder: Annotated[str, Argument(metavar="FOLDER", help="Where to write. It is made if need be.")] = ".",
+    json: o.Json = False,
+) -> int:
+    """Write a small working app, with a policy and a test."""
+    from planbus.cli.run import scaffold
+
+    return scaffold.init(folder, json=json)
+
+
+@cli.command()
 def run(
     goal: Annotated[str | None, Argument(metavar="GOAL", help="What is to be done, in plain words.")] = None,
     app: o.AppFile = None,
@@ -61,7 +72,7 @@ def run(
     """
     from planbus.cli.run import start
     from planbus.cli.run.options import RunOptions
-    from planbus.cli.run.request import RunRequest
+    from planbus.cli.run.start import RunRequest
 
     source = AppOptions(app, mcp, model, fill_model, instructions, to, uses)
     options = RunOptions(
@@ -100,6 +111,59 @@ def wait(
         ConnectionOptions(nats, namespace), source, policy, grant, concurrency, yes, json, verbose
     )
     return start.wait(options, run_id)
+
+
+@cli.command()
+def fork(
+    source_id: o.RunId,
+    before: Annotated[
+        str | None,
+        Option("--before", metavar="STEP", help="Run this step again, and all that depends on it."),
+    ] = None,
+    version: Annotated[
+        int | None,
+        Option("--at-version", metavar="N", min=1, help="Start from where the run took this plan."),
+    ] = None,
+    plan: Annotated[
+        str | None, Option("--plan", metavar="FILE", help="An edited plan to go on with.")
+    ] = None,
+    inputs: o.Inputs = None,
+    limits: Annotated[
+        list[str] | None, Option("--limit", metavar="NAME=N", help="Replace a limit of the run. Repeatable.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what it would reuse and repeat.")] = False,
+    run_id: Annotated[str | None, Option("--id", metavar="RUN", help="Name the new run.")] = None,
+    app: o.AppFile = None,
+    mcp: o.McpFile = None,
+    model: o.Models = None,
+    fill_model: o.FillModel = None,
+    instructions: o.Instructions = None,
+    uses: o.Uses = None,
+    policy: o.PolicyFile = None,
+    grant: o.GrantFile = None,
+    concurrency: o.Concurrency = None,
+    yes: o.Yes = False,
+    detach: Annotated[bool, Option("--detach", help="Print the new run's id once it is stored.")] = False,
+    json: o.Json = False,
+    verbose: o.Verbose = False,
+    nats: o.Nats = None,
+    namespace: o.Namespace = None,
+) -> int:
+    """Start a new run that reuses the results of another.
+
+    By default it goes on from where that run failed. A side effect that it would repeat is named, and needs
+    an approval whatever the policy allows. It hosts, follows and exits as `run` does.
+    """
+    from planbus.cli.run import forks
+    from planbus.cli.run.options import RunOptions
+    from planbus_schemas.messages import Fork
+
+    source = AppOptions(app, mcp, model, fill_model, instructions, uses=uses)
+    options = RunOptions(
+        ConnectionOptions(nats, namespace), source, policy, grant, concurrency, yes, json, verbose
+    )
+    request = forks.ForkRequest(Fork(source_id, before, version), plan, inputs or [], limits or [], run_id)
+    return forks.fork(options, request, dry_run=dry_run, detach=detach)
 
 
 @cli.command()

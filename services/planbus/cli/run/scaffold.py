@@ -1,33 +1,18 @@
 """`planbus init`."""
 
-from typing import TYPE_CHECKING, Annotated
+import os
+import shlex
+from importlib.resources import files
+from pathlib import Path
 
-import typer
-from typer import Argument
-
-from planbus.cli import options as o
 from planbus.cli import output
 from planbus_schemas.errors import BadInput
-
-if TYPE_CHECKING:
-    from pathlib import Path
-
-cli = typer.Typer(rich_markup_mode=None)
 
 # Each is `starter/NAME.txt`. The suffix keeps importers and test collectors away from the templates.
 _FILES = ("app.py", "policy.yaml", "test_app.py")
 
 
-@cli.command()
-def init(
-    folder: Annotated[str, Argument(metavar="FOLDER", help="Where to write. It is made if need be.")] = ".",
-    json: o.Json = False,
-) -> int:
-    """Write a small working app, with a policy and a test."""
-    import os
-    import shlex
-    from pathlib import Path
-
+def init(folder: str, *, json: bool) -> int:
     paths = [Path(folder, name) for name in _FILES]
     if taken := [str(path) for path in paths if os.path.lexists(path)]:
         raise BadInput(
@@ -46,10 +31,8 @@ def init(
     return 0
 
 
-def _write_all(paths: "list[Path]") -> None:
+def _write_all(paths: list[Path]) -> None:
     """Writes all the files or none, so that leftovers do not block a second try."""
-    from importlib.resources import files
-
     folder, made = paths[0].parent, []
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,1 +1,1 @@
-"""Commands that host services."""
+"""Commands that serve roles until they are stopped."""

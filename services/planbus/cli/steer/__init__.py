@@ -1,1 +1,1 @@
-"""Commands that answer questions, and cancel or delete runs."""
+"""Commands that answer questions, and stop or delete runs."""

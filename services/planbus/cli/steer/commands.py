@@ -1,4 +1,4 @@
-"""The commands that settle questions, and stop or remove runs. Each returns its exit code."""
+"""The commands that answer questions, and stop or remove runs. Each returns its exit code."""
 
 import sys
 from typing import Annotated
@@ -60,7 +60,7 @@ def answer(
     nats: o.Nats = None,
     namespace: o.Namespace = None,
 ) -> int:
-    """Answer a clarification, or settle an unknown outcome."""
+    """Answer a clarification, or resolve an unknown outcome."""
     from planbus.cli.steer import actions
 
     if value.startswith("--") and "--" not in sys.argv:

@@ -48,9 +48,9 @@ def get(
     namespace: o.Namespace = None,
 ) -> int:
     """Print a key's value, or with --json the whole fact."""
-    from planbus.cli.world import reading
+    from planbus.cli.world import reads
 
-    return Target(nats, namespace, run, json).do(reading.get, key, at)
+    return Target(nats, namespace, run, json).do(reads.get, key, at)
 
 
 @cli.command(context_settings=_TAKES_A_VALUE)
@@ -103,9 +103,9 @@ def list_(
     namespace: o.Namespace = None,
 ) -> int:
     """List facts, by key. A very long list comes in no order, unless --limit bounds it."""
-    from planbus.cli.world import reading
+    from planbus.cli.world import reads
 
-    return Target(nats, namespace, run, json).do(reading.facts, prefix, at, limit)
+    return Target(nats, namespace, run, json).do(reads.facts, prefix, at, limit)
 
 
 @cli.command()
@@ -119,9 +119,9 @@ def history(
     namespace: o.Namespace = None,
 ) -> int:
     """List a key's versions, oldest first. --limit keeps the newest."""
-    from planbus.cli.world import reading
+    from planbus.cli.world import reads
 
-    return Target(nats, namespace, run, json).do(reading.history, key, at, limit)
+    return Target(nats, namespace, run, json).do(reads.history, key, at, limit)
 
 
 @cli.command()
@@ -136,9 +136,9 @@ def diff(
     namespace: o.Namespace = None,
 ) -> int:
     """List the keys whose values differ between two revisions."""
-    from planbus.cli.world import reading
+    from planbus.cli.world import reads
 
-    return Target(nats, namespace, run, json).do(reading.diff, since, until, prefix, limit)
+    return Target(nats, namespace, run, json).do(reads.diff, since, until, prefix, limit)
 
 
 @cli.command()
@@ -154,9 +154,9 @@ def watch(
     namespace: o.Namespace = None,
 ) -> int:
     """Print the current facts, and then each new version."""
-    from planbus.cli.world import watching
+    from planbus.cli.world import reads
 
-    return Target(nats, namespace, run, json).do(watching.watch, prefix, after, limit)
+    return Target(nats, namespace, run, json).do(reads.watch, prefix, after, limit)
 
 
 @cli.command(context_settings=_TAKES_A_VALUE)
@@ -192,9 +192,9 @@ def disputes(
     namespace: o.Namespace = None,
 ) -> int:
     """List the unsettled disputes, with each side."""
-    from planbus.cli.world import reading
+    from planbus.cli.world import reads
 
-    return Target(nats, namespace, run, json).do(reading.disputes, prefix, every, at, limit)
+    return Target(nats, namespace, run, json).do(reads.disputes, prefix, every, at, limit)
 
 
 @cli.command(context_settings=_TAKES_A_VALUE)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from planbus.cli import output
 from planbus.cli.values import text_of
 from planbus.cli.world import wording
-from planbus.cli.world.reading import absent, last_version
+from planbus.cli.world.reads import absent, last_version
 from planbus.cli.world.target import Absent, Opened
 from planbus.common.json_values import preview
 from planbus.insight import display

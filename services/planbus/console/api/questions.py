@@ -10,10 +10,9 @@ from msgspec import Struct
 
 from planbus.client.handle import RunHandle
 from planbus.common.json_values import preview
-from planbus.console.api.paging import Limit, Position
 from planbus.console.api.steering import Name, Word, discreetly
 from planbus.console.backend import ANYONE, Backend
-from planbus.console.routing import PAGE, STABLE, Conflict, NotFound, Routes, Sent, masked
+from planbus.console.routing import PAGE, STABLE, Conflict, Limit, NotFound, Position, Routes, Sent, masked
 from planbus.console.run_cache import Asked, Reading
 from planbus.plans.secrets import Mask
 from planbus.runs.questions import response_error

@@ -11,10 +11,9 @@ from msgspec import Struct
 from planbus.client.client import Client
 from planbus.client.listing import newest
 from planbus.client.subscriptions import Event, events_of
-from planbus.console.api.paging import Limit, Position
 from planbus.console.api.questions import first_of
 from planbus.console.backend import Backend
-from planbus.console.routing import STABLE, Routes, Sent, masked
+from planbus.console.routing import STABLE, Limit, Position, Routes, Sent, masked
 from planbus.history.secrets import SecretAwareLog, SecretCollector
 from planbus.insight import display
 from planbus.insight.explanation import Explanation, explain

@@ -4,16 +4,15 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from planbus.common.json_values import preview
-from planbus.console.api.paging import Position
+from planbus.common.json_values import compact, preview
 from planbus.console.api.questions import OpenQuestion, first_of, opened
-from planbus.console.api.values import Shown, shown
 from planbus.console.backend import Backend
-from planbus.console.routing import PAGE, NotFound, Routes, masked
+from planbus.console.routing import PAGE, NotFound, Position, Routes, masked
 from planbus.console.run_cache import Reading
 from planbus.insight.critical_path import horizon
 from planbus.insight.explanation import Spending, spending
@@ -21,6 +20,7 @@ from planbus.insight.failures import root_cause
 from planbus.insight.findings import Finding
 from planbus.insight.spans import Span
 from planbus.plans.references import BadReference
+from planbus.plans.secrets import Mask
 from planbus.runs.private import visible_pools
 from planbus.runs.state import Run, Task
 from planbus_schemas.codes import Effect, RunStatus, StepStatus
@@ -30,6 +30,23 @@ from planbus_schemas.outcomes import Cost, Failure, RunError
 routes = Routes()
 
 _QUESTIONS, _ITEMS, _ATTEMPTS = 20, 20, 100
+_MAX_VALUE_LENGTH, _PREVIEW_LENGTH = 100_000, 10_000
+
+
+class Shown(Struct):
+    """If it is `cut`, `value` is the start of its JSON. `size` is the length of the complete JSON."""
+
+    value: Any
+    size: int
+    cut: bool
+
+
+def shown(mask: Mask, value: Any, *, whole: bool = False) -> Shown:
+    """Masked before it is cut, so that no cut goes through a secret."""
+    text = compact(value := mask.value(value))
+    if whole or len(text) <= _MAX_VALUE_LENGTH:
+        return Shown(value, len(text), False)
+    return Shown(text[:_PREVIEW_LENGTH], len(text), True)
 
 
 class Node(Struct, kw_only=True, omit_defaults=True):

@@ -8,10 +8,9 @@ import msgspec
 from msgspec import Struct
 
 from planbus.common.yamltext import yaml_text
-from planbus.console.api.paging import Position
 from planbus.console.backend import Backend
 from planbus.console.changes import Changed
-from planbus.console.routing import PAGE, NotFound, Routes, Sent, masked
+from planbus.console.routing import PAGE, NotFound, Position, Routes, Sent, masked
 from planbus.insight.axis import Axis
 from planbus.insight.critical_path import critical_path, horizon
 from planbus.insight.rows import Row, Rows, moments

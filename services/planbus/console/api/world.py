@@ -7,9 +7,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from planbus.common.json_values import preview
-from planbus.console.api.paging import Limit, Position
 from planbus.console.backend import Backend
-from planbus.console.routing import STABLE, NotFound, Routes, masked
+from planbus.console.routing import STABLE, Limit, NotFound, Position, Routes, masked
 from planbus.world import provenance
 from planbus.world.provenance import FactTrail, StepTrail
 from planbus.world.world import World

@@ -1,4 +1,7 @@
-"""The root of the command line: its global flags, and every command under a heading."""
+"""The root of the command line: its global flags, and every command under a heading.
+
+Each folder's `commands.py` declares flags only, and imports the work when a command runs.
+"""
 
 from typing import Annotated, Any
 
@@ -8,14 +11,12 @@ from typer.core import TyperGroup
 
 from planbus.cli import options as o
 from planbus.cli import output
-from planbus.cli.admin.commands import cli as agents
-from planbus.cli.commands import access, backups, fork, policy, read
-from planbus.cli.inspect.commands import cli as insight
-from planbus.cli.run import commands as start
-from planbus.cli.run.scaffold import cli as init
+from planbus.cli.admin import commands as admin
+from planbus.cli.inspect import commands as inspect
+from planbus.cli.run import commands as run
 from planbus.cli.serve import commands as serve
 from planbus.cli.steer import commands as steer
-from planbus.cli.world.commands import cli as world
+from planbus.cli.world import commands as world
 
 _HEADINGS = {
     "Run": ("init", "run", "wait", "fork", "check", "eval"),
@@ -47,21 +48,10 @@ cli = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for commands in (
-    init,
-    start.cli,
-    fork.cli,
-    steer.cli,
-    read.cli,
-    insight,
-    serve.cli,
-    agents,
-    backups.cli,
-    access.cli,
-):
-    cli.add_typer(commands)
-cli.add_typer(world, name="world")
-cli.add_typer(policy.cli, name="policy")
+for folder in (run, steer, inspect, serve, admin):
+    cli.add_typer(folder.cli)
+cli.add_typer(world.cli, name="world")
+cli.add_typer(admin.policy_cli, name="policy")
 
 
 def _version(wanted: bool) -> None:
