@@ -14,6 +14,7 @@ from planbus_bus.stores.claims import Claim
 from planbus_bus.transport.consumer import Delivery
 from planbus_schemas.codes import Code
 from planbus_schemas.messages import Call, Failed
+from planbus_schemas.tools import ToolSpec
 
 #: A read that waited or ran for longer than this deals with claims, like any other call.
 FRESH_SECONDS = 0.25
@@ -32,6 +33,10 @@ class Later(NamedTuple):
     """Hand the call back, to be delivered again."""
 
     seconds: float
+
+
+def is_idempotent_read(what: Call | ToolSpec) -> bool:
+    return what.effect == "read" and what.idempotent
 
 
 class Admission:
@@ -80,7 +85,7 @@ class Admission:
             return later
         unwanted = call.id in self._unwanted
         verdict = ClaimResult.CLAIMED
-        if call.effect == "read" and call.idempotent and delivery.counts()[0] == 1 and not unwanted:
+        if is_idempotent_read(call) and delivery.counts()[0] == 1 and not unwanted:
             fresh = self.fresh(call) and SENT_DIRECTLY_HEADER not in delivery.headers
             if not fresh and (found := await self._claims.find(pool, run_id, call.id)):
                 # An offer's claim names no message. Either way, only this one would show its holder's death.

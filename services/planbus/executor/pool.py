@@ -12,9 +12,10 @@ from planbus.app.context import CallScope
 from planbus.app.registration import Registrar
 from planbus.app.tool import Tool
 from planbus.common.threads import Runner
-from planbus.executor.admission import FRESH_SECONDS, Admission, ClaimResult, Later
+from planbus.executor import fast_path  # SHIM
+from planbus.executor.admission import FRESH_SECONDS, Admission, ClaimResult, Later, is_idempotent_read
 from planbus.executor.backend import BusBackend
-from planbus.executor.fast_path import Slots
+from planbus.executor.fast_path import FastPath, Slots
 from planbus.executor.invocation import Invocation, failed, refusal
 from planbus.executor.isolation import ProcessJob
 from planbus.executor.jobs import Job, LoopJob, ThreadJob
@@ -23,7 +24,7 @@ from planbus.policy.key_acl import KeyAcl
 from planbus.telemetry.spans import REQUEST_SPAN, tool_span
 from planbus.world.keys import DisputeRule
 from planbus_bus.bus import Bus
-from planbus_bus.messaging.direct_calls import DirectDelivery, DirectReceiver
+from planbus_bus.messaging.direct_calls import DirectReceiver
 from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.deadlines import Deadlines
 from planbus_bus.transport.tasks import Tasks
@@ -31,17 +32,13 @@ from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Call, CallResult, Envelope, Failed
 from planbus_schemas.outcomes import Work
-from planbus_schemas.tools import ToolSpec
 
 log = logging.getLogger("planbus.executor")
 
 # Time for a call that was told to stop to do so, and to say what had happened.
 _STOPPING_SECONDS = 0.25
 _SPARE_THREADS = 32
-# After so many reads in a row that had not queued and took no longer than this, routers make offers.
-_STREAK, _QUICK_SECONDS = 8, 0.02
-# A router waits for all the offers of a record, so one that runs for longer is let go of.
-_OFFER_SECONDS = 0.05
+_QUICK_SECONDS, _OFFER_SECONDS = 0.02, 0.05  # SHIM
 
 
 @dataclass
@@ -62,7 +59,6 @@ class ExecutorContext:
 
 class Pool:
     def __init__(self, shared: ExecutorContext, takers: DirectReceiver, tool: Tool, slots: int) -> None:
-        self._takers = takers
         self._shared = shared
         self._bus = shared.bus
         self.tool = tool
@@ -70,27 +66,20 @@ class Pool:
         self._strays = 0
         self._in_hand = shared.gate.in_hand
         self.tasks = Tasks()
-        self._slots = Slots(slots, self.tasks, self._serve)
-        self._queue_name = shared.definitions.queue(tool.spec.pool)
-        self.queue = shared.bus.calls.queue(self._queue_name, slots, self._slots.take)
-        self._offers = False
-        self._alarms = Deadlines(_wake)
-        # The offers that have turned out slow, and the latest calls in a row that were quick.
-        self._kept = self._streak = 0
+        name, shared_slots = shared.definitions.queue(tool.spec.pool), Slots(slots, self.tasks, self._serve)
+        self.queue = shared.bus.calls.queue(name, slots, shared_slots.take)
+        self._fast_path = FastPath(takers, name, self.queue, shared_slots, self.tasks)
+        self._deadlines = Deadlines(_wake)
 
     async def start(self) -> None:
         await self.queue.start()
-        self._offers = is_idempotent_read(self.tool.spec) and self._takers.add(
-            self._queue_name, self._slots.take
-        )
+        self._fast_path.open(self.tool.spec)
 
     async def pause(self) -> None:
-        """Take no more."""
-        if self._offers:
-            self._offers = False
-            self._takers.remove(self._queue_name)
+        """Take no more calls."""
+        self._fast_path.close()
         await self.queue.pause()
-        self._slots.hand_back(math.inf)
+        self._fast_path.slots.hand_back(math.inf)
 
     async def close(self) -> None:
         await self.pause()
@@ -104,12 +93,7 @@ class Pool:
             return
         call = request.payload
         assert isinstance(call, Call)
-        if isinstance(delivery, DirectDelivery) and not (
-            self._offers
-            and is_idempotent_read(call)
-            and is_idempotent_read(self.tool.spec)
-            and self._shared.gate.fresh(call)
-        ):
+        if self._fast_path.declines(delivery, call, self.tool.spec, self._shared.gate):
             return await delivery.nak()
         seq = delivery.counts()[1]
         if call.id in self._in_hand:
@@ -136,7 +120,7 @@ class Pool:
                     await self._report(request, refused, "result")
                 else:
                     await self._run(delivery, request, call, claimed=verdict is ClaimResult.CLAIMED)
-            if not (isinstance(delivery, DirectDelivery) and delivery.answered):
+            if not self._fast_path.has_answered(delivery):
                 self._shared.gate.finish(call.id)
         await delivery.ack()
 
@@ -168,8 +152,8 @@ class Pool:
         else:
             job = (LoopJob if invocation.function.is_async else ThreadJob)(invocation, shared.runner)
         shared.running[call.id] = job, call
-        offer, kept = delivery if isinstance(delivery, DirectDelivery) else None, False
-        brief = _OFFER_SECONDS if offer else FRESH_SECONDS
+        fast_path._QUICK_SECONDS, fast_path._CLAIM_AFTER_SECONDS = _QUICK_SECONDS, _OFFER_SECONDS  # SHIM
+        brief = self._fast_path.claim_after(delivery) or FRESH_SECONDS
         prompt = not claimed and shared.gate.fresh(call)
         try:
             if shared.gate.must_stop(call.id):
@@ -177,16 +161,13 @@ class Pool:
             if not claimed and timeout > brief:
                 timeout -= brief
                 if not await self._ends_soon(job, brief):
-                    self._streak = 0
+                    self._fast_path.record_duration(math.inf)
                     # A slow read claims after all, so that a cancel or a redelivery learns that it began.
                     await shared.gate.claim(delivery, request.to, request.run_id or "", call)
-                    if offer:
-                        kept = True
-                        self._resize(kept=1)
-                        await offer.request_queued_copy()
+                    await self._fast_path.hand_over(delivery)
             if await _ends(job, timeout):
-                self._streak = self._streak + 1 if prompt and time.time() - began < _QUICK_SECONDS else 0
-                await self._report(request, job.result.result(), "result", began, offer)
+                self._fast_path.record_duration(time.time() - began if prompt else math.inf)
+                await self._report(request, job.result.result(), "result", began, delivery)
             else:
                 await self._time_out(request, job, invocation, began)
         except asyncio.CancelledError:
@@ -194,17 +175,15 @@ class Pool:
             raise
         finally:
             shared.running.pop(call.id, None)
-            if kept:
-                self._resize(kept=-1)
-                self.tasks.spawn(self.queue.top_up())
+            self._fast_path.end(delivery)
 
     async def _ends_soon(self, job: Job, seconds: float) -> bool:
         """`_ends` for the wait that most calls end in, at a fraction of its cost."""
         waiter: asyncio.Future[None] = job.result.get_loop().create_future()
         job.result.add_done_callback(lambda _: _wake(waiter))
-        self._alarms.set(waiter, seconds)
+        self._deadlines.set(waiter, seconds)
         await waiter
-        self._alarms.clear(waiter)
+        self._deadlines.clear(waiter)
         return job.result.done()
 
     async def _time_out(self, request: Envelope, job: Job, invocation: Invocation, began: float) -> None:
@@ -228,20 +207,19 @@ class Pool:
 
     async def _follow(self, request: Envelope, job: Job, call: Call) -> None:
         """A stray gives its slot up, so that retries can run, until there are too many threads."""
-        self._resize(strays=1)
+        self._count_abandoned(1)
         try:
             result = await job.result
         finally:
-            self._resize(strays=-1)
+            self._count_abandoned(-1)
         if not is_idempotent_read(call):
             await self._report(request, result, "result")
 
-    def _resize(self, *, strays: int = 0, kept: int = 0) -> None:
-        self._strays += strays
-        self._kept += kept
-        self._slots.size = max(0, min(self._size, self._size + _SPARE_THREADS - self._strays))
-        self.queue.slots = max(0, self._slots.size - self._kept)
-        if strays and not self._slots.size:
+    def _count_abandoned(self, change: int) -> None:
+        self._strays += change
+        size = max(0, min(self._size, self._size + _SPARE_THREADS - self._strays))
+        self._fast_path.resize(size)
+        if not size:
             log.warning(
                 "Tool %r has %d calls that never returned, and takes no more.", self.tool.name, self._strays
             )
@@ -252,7 +230,7 @@ class Pool:
         result: CallResult,
         kind: str,
         began: float = 0,
-        offer: DirectDelivery | None = None,
+        delivery: Delivery | None = None,
     ) -> None:
         span, seconds = REQUEST_SPAN.get(), time.time() - began if began else 0
         if began:
@@ -261,13 +239,8 @@ class Pool:
         if span:
             log.info("Called %s in %.3f s: %s.", self.tool.name, seconds, span.record_outcome(result))
         reply = request.reply(result, kind)
-        headers = self._takers.quick_headers if self._offers and self._streak >= _STREAK else None
-        if not (offer and await offer.answer(reply, headers)):
-            await self._bus.inbox.send(reply, None, headers)
-
-
-def is_idempotent_read(what: Call | ToolSpec) -> bool:
-    return what.effect == "read" and what.idempotent
+        if not await self._fast_path.answer(delivery, reply):
+            await self._bus.inbox.send(reply, None, self._fast_path.headers())
 
 
 def interrupt(job: Job, call: Call) -> None:

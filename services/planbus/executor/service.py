@@ -12,9 +12,9 @@ from planbus.app.definition import AppDefinition
 from planbus.app.registration import Registrar
 from planbus.app.toolbox import Toolbox
 from planbus.common.threads import Runner
-from planbus.executor.admission import Admission
+from planbus.executor.admission import Admission, is_idempotent_read
 from planbus.executor.jobs import TASK_PREFIX
-from planbus.executor.pool import ExecutorContext, interrupt, is_idempotent_read
+from planbus.executor.pool import ExecutorContext, interrupt
 from planbus.executor.pools import Pools
 from planbus.policy.grant import Grant
 from planbus_bus.bus import Bus
