@@ -1,1 +1,1 @@
-"""What users write: apps, tools and the context that a tool receives."""
+"""The definition of an app and its tools, and the context that a tool receives."""

@@ -12,8 +12,10 @@ from typing import Any
 
 import typing_extensions
 
-_WAITS = frozenset(("run", "run_until_complete", "run_sync", "run_coroutine_threadsafe", "async_to_sync"))
-_MOST_CALLS_DEEP = 3
+_LOOP_RUNNERS = frozenset(
+    ("run", "run_until_complete", "run_sync", "run_coroutine_threadsafe", "async_to_sync")
+)
+_MAX_CALL_DEPTH = 3
 
 
 def _layers(fn: Any) -> Iterator[Any]:
@@ -37,7 +39,7 @@ def innermost(fn: Callable[..., Any]) -> Any:
 
 
 def is_async(fn: Callable[..., Any]) -> bool:
-    """Whether to call it on the event loop. The outermost layer that has a say decides."""
+    """Whether to call it on the event loop. The outermost layer that is async or runs a loop decides."""
     for layer in _layers(fn):
         if inspect.iscoroutinefunction(layer):
             return True
@@ -47,18 +49,18 @@ def is_async(fn: Callable[..., Any]) -> bool:
     return False
 
 
-def _runs_a_loop(fn: Any, depth: int = _MOST_CALLS_DEEP) -> bool:
-    """Whether a plain function, or a helper that it names, names a way to wait for a coroutine.
+def _runs_a_loop(fn: Any, depth: int = _MAX_CALL_DEPTH) -> bool:
+    """Whether the code of a plain function, or of a helper that it uses, waits for a coroutine.
 
-    Only its code can tell: to find out by calling it would repeat whatever else it does. If it hands a
-    coroutine on after all, that is still awaited.
+    The bytecode is searched for known names, since calling it to find out would repeat its side effects. If
+    it returns a coroutine after all, that is still awaited.
     """
     fn = fn.__func__ if isinstance(fn, types.MethodType | staticmethod | classmethod) else fn
     if not inspect.isfunction(fn) or inspect.iscoroutinefunction(fn):
         return False
-    if _WAITS & (names := _names_in(fn.__code__)):
+    if _LOOP_RUNNERS & (names := _names_in(fn.__code__)):
         return True
-    # What a helper of another module calls in turn is that module's own business.
+    # The search does not follow calls made by a helper of another module.
     return depth > 0 and any(
         _runs_a_loop(helper, depth - 1 if helper.__module__ == fn.__module__ else 0)
         for helper in _helpers(fn, names)
@@ -90,7 +92,7 @@ def accepts(fn: Callable[..., Any], count: int) -> bool:
     except TypeError:
         return False
     except ValueError:
-        # Some built-ins do not say what they take.
+        # Some built-ins have no signature.
         return True
     return True
 
@@ -99,7 +101,7 @@ def required_names(fn: Callable[..., Any]) -> set[str]:
     """The parameters that some layer has no default for, though the function within may have one."""
     names: set[str] = set()
     for layer in _layers(fn):
-        # Some built-in wrappers do not say what they take.
+        # Some built-in wrappers have no signature.
         with contextlib.suppress(ValueError):
             own = inspect.signature(layer, follow_wrapped=False).parameters.values()
             named = (each for each in own if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
@@ -119,14 +121,14 @@ def wants_positions(fn: Callable[..., Any]) -> bool:
     except TypeError:
         return True
     except ValueError:
-        # Some built-in wrappers, such as lru_cache, do not say what they take.
+        # Some built-in wrappers, such as lru_cache, have no signature.
         return False
     # pydantic.validate_call knows a parameter that has an alias only by that, or by its position.
     return hasattr(fn, "raw_function")
 
 
 def fixed_keywords(fn: Callable[..., Any]) -> set[str]:
-    """What a partial has settled. These still show in its signature, but are no plan's to change."""
+    """The keywords that a partial binds. They still show in its signature, but a plan may not set them."""
     fn = inspect.unwrap(fn)
     return {*fn.keywords, *fixed_keywords(fn.func)} if isinstance(fn, functools.partial) else set()
 
@@ -139,29 +141,29 @@ def resolve(annotation: Any, fn: Callable[..., Any], names: dict[str, Any]) -> A
     module = getattr(innermost(fn), "__globals__", {})
     found = typing.get_type_hints(holder, module, names, include_extras=True)["it"]
     if sys.version_info < (3, 12):
-        _admit_typed_dicts(found, names, set())
+        _adapt_typed_dicts(found, names, set())
     return found
 
 
-def _admit_typed_dicts(annotation: Any, names: dict[str, Any], seen: set[type]) -> None:
-    """Before Python 3.12 pydantic refuses `typing.TypedDict`, so each is pointed at a twin that it takes."""
+def _adapt_typed_dicts(annotation: Any, names: dict[str, Any], seen: set[type]) -> None:
+    """Before Python 3.12 pydantic refuses `typing.TypedDict`, so each gets a `typing_extensions` twin."""
     parts = list(typing.get_args(annotation))
     kind: Any = typing.get_origin(annotation) or annotation
     if isinstance(kind, type) and kind not in seen:
         seen.add(kind)
         if typing.is_typeddict(kind):
             hints = typing.get_type_hints(kind, localns={**names, kind.__name__: kind}, include_extras=True)
-            _twin(kind, hints)
+            _attach_twin(kind, hints)
             parts += hints.values()
         elif dataclasses.is_dataclass(kind) or typing_extensions.is_typeddict(kind):
-            # pydantic may know names that we do not, and it reports those that nobody knows.
+            # pydantic may know names that we do not, and it reports any that stay unresolved.
             with contextlib.suppress(NameError):
                 parts += typing.get_type_hints(kind, localns=names or None).values()
     for part in parts:
-        _admit_typed_dicts(part, names, seen)
+        _adapt_typed_dicts(part, names, seen)
 
 
-def _twin(kind: Any, hints: dict[str, Any]) -> None:
+def _attach_twin(kind: Any, hints: dict[str, Any]) -> None:
     marks: tuple[Any, Any] = (typing.NotRequired, typing.Required)
     fields = {
         key: hint if typing.get_origin(hint) in marks else marks[key in kind.__required_keys__][hint]

@@ -55,7 +55,7 @@ def _seconds(after: float | timedelta | str) -> float | None:
 
 
 class CallFailed(Exception):
-    """A failure that planbus's own code for a tool has put into words, such as an MCP server's."""
+    """A failure with its own code and message, raised by planbus's code for a tool, such as an MCP call."""
 
     def __init__(self, code: Code, message: str, took_effect: Literal["no", "yes", "maybe"]) -> None:
         super().__init__(message)
@@ -64,7 +64,7 @@ class CallFailed(Exception):
 
 
 class Asking(BaseException):
-    """Ends a call that has a question. Not an Exception, so that a tool's own handlers let it by."""
+    """Ends a call that has a question. Not an Exception, so that a tool does not catch it by accident."""
 
     def __init__(self, text: str, schema: Schema | None) -> None:
         super().__init__(text)
@@ -77,22 +77,22 @@ class OnceInterrupted(Exception):
 
 
 class CallBackend(Protocol):
-    """What a context needs from whoever runs the call."""
+    """What a context needs from the process that runs the call."""
 
     def once_begin(self, name: str) -> Future[list[Any]]:
-        """`[value]` if one is stored, `[]` if the caller may go on. May fail with OnceInterrupted."""
+        """`[value]` if one is stored, `[]` if the caller may run the function. May raise OnceInterrupted."""
 
     def once_end(self, name: str, stored: list[Any]) -> Future[None]:
-        """Store `[value]`, or give the name up again with `[]`."""
+        """Store `[value]`, or release the name with `[]`."""
 
     def progress(self, message: str, done: float | None, total: float | None) -> None: ...
 
     @property
     def author(self) -> Author:
-        """Who this call's writes to the world are by."""
+        """The author of this call's writes to the world."""
 
     def world(self, method: str, args: list[Any]) -> Future[Any]:
-        """Call a method of the world's shelf."""
+        """Call a method of the fact store."""
 
 
 @dataclass(slots=True)
@@ -117,10 +117,10 @@ class CallScope:
     locks: dict[str, Any] = field(default_factory=dict)
     # Kept here, since a thread that the tool starts has no context variables.
     work: LogContext | None = field(default_factory=LOG_CONTEXT.get)
-    _counting: threading.Lock = field(default_factory=threading.Lock)
+    _cost_lock: threading.Lock = field(default_factory=threading.Lock)
 
     def spend(self, usd: float, tokens: int) -> None:
-        with self._counting:
+        with self._cost_lock:
             self.usd += usd
             self.tokens += tokens
 
@@ -130,7 +130,7 @@ class CallScope:
         self.backend.progress(clip(text, 500), done, total)
 
     def take_spent(self) -> tuple[float, int]:
-        with self._counting:
+        with self._cost_lock:
             spent, self.usd, self.tokens = (self.usd, self.tokens), 0.0, 0
         return spent
 
@@ -143,7 +143,7 @@ class _Done:
 
 
 class _Unawaited(Coroutine[Any, Any, Any]):
-    """A coroutine is true, so `if ctx.ask("Really?"):` with no `await` would go ahead with nobody asked."""
+    """A coroutine is truthy, so `if ctx.ask("Really?"):` with no `await` would go ahead without asking."""
 
     def __init__(self, inner: Coroutine[Any, Any, Any]) -> None:
         self._inner = inner
@@ -171,7 +171,7 @@ def _amount(name: str, value: float) -> float:
     return value
 
 
-class _Base:
+class _BaseContext:
     def __init__(self, scope: CallScope) -> None:
         self._scope = scope
 
@@ -201,15 +201,15 @@ class _Base:
         return self._scope.cancelled
 
     def _world(self, *, own: bool, blocking: bool) -> World:
-        host = self._scope.backend
+        backend = self._scope.backend
 
         def ask(method: str, args: list[Any]) -> Future[Any]:
-            # A thread that waits in a watch cannot look at `cancelled`, and nothing else would ever end it.
+            # A thread that waits in a watch cannot check `cancelled`, and nothing else would end it.
             if blocking and method == "changes" and self._scope.cancelled:
                 raise asyncio.CancelledError
-            return host.world(method, args)
+            return backend.world(method, args)
 
-        return World(relay(ask, blocking=blocking), host.author, host.author.run_id if own else None)
+        return World(relay(ask, blocking=blocking), backend.author, backend.author.run_id if own else None)
 
     def _spend(self, usd: float, tokens: int) -> None:
         self._scope.spend(float(_amount("usd", usd)), int(_amount("tokens", tokens)))
@@ -248,7 +248,7 @@ class _Base:
         raise scope.question
 
 
-class Context(_Base):
+class Context(_BaseContext):
     """The context of an async tool."""
 
     @property
@@ -264,7 +264,7 @@ class Context(_Base):
     def progress(
         self, message: str = "", *, done: float | None = None, total: float | None = None
     ) -> Awaitable[None]:
-        """Tell whoever is watching how the call is doing. Nothing is stored."""
+        """Report the call's progress to any subscribers. Nothing is stored."""
         self._scope.progress(message, done, total)
         return _Done()
 
@@ -274,7 +274,7 @@ class Context(_Base):
         return _Done()
 
     def replan(self, reason: str) -> Awaitable[None]:
-        """Let the result stand, but have the planner hear `reason` before what depends on it starts."""
+        """Keep the result, but consult the planner with `reason` before any dependent step starts."""
         self._scope.replan = str(reason)
         return _Done()
 
@@ -306,7 +306,7 @@ class Context(_Base):
         return value
 
 
-class SyncContext(_Base):
+class SyncContext(_BaseContext):
     """The context of a plain tool. See `Context` for what each method does."""
 
     @property

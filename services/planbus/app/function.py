@@ -1,4 +1,4 @@
-"""A function's parameters as a pydantic model, and the place of its context."""
+"""A tool's function: its parameters as a pydantic model, and which of them takes the context."""
 
 import dataclasses
 import inspect
@@ -32,7 +32,7 @@ _NO_DEFAULT = inspect.Parameter.empty
 
 
 class Function:
-    """Raises BadInput with a message that goes on from the tool's name."""
+    """Raises BadInput, with a message that is written to follow the tool's name."""
 
     def __init__(self, fn: Callable[..., Any], name: str, names: dict[str, Any]) -> None:
         self.is_async = is_async(fn)
@@ -95,7 +95,7 @@ class Function:
         """Keyword arguments for the function. Raises pydantic's ValidationError."""
         model = self._read(args)
         if self._has_secrets and scope.work:
-            # The call has neither the defaults nor what validators make of its arguments.
+            # The call's message lacks the defaults and the validators' output, which may hold secrets too.
             scope.work.mask.learn(self.schema, _plain(model))
         values, given = model.__dict__, model.model_fields_set
         # What the plan leaves out stays out, as in a direct call, so that a decorator may supply it.
@@ -123,7 +123,7 @@ def _by_position(fn: Callable[..., Any], signature: inspect.Signature) -> Callab
         if any(
             signature.parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY for name in bound.kwargs
         ):
-            # These come after a parameter that is left out, and a position can leave no gap.
+            # These follow an omitted parameter, and positional arguments cannot skip one.
             bound.apply_defaults()
         return fn(*bound.args, **bound.kwargs)
 

@@ -29,7 +29,7 @@ def load_module(place: str) -> ModuleType:
     try:
         if path.is_file():
             return _execute(path.resolve())
-        _search(Path.cwd())
+        _add_to_path(Path.cwd())
         return importlib.import_module(place)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
@@ -39,7 +39,7 @@ def load_module(place: str) -> ModuleType:
         raise BadInput(_explain(error, place, path.resolve())) from None
 
 
-def _search(folder: Path) -> None:
+def _add_to_path(folder: Path) -> None:
     """After the standard library, or an app called email.py would break every later import of that."""
     library = Path(sysconfig.get_path("stdlib"))
     standard = [i for i, entry in enumerate(sys.path) if Path(entry) in (library, library / "lib-dynload")]
@@ -49,7 +49,7 @@ def _search(folder: Path) -> None:
 def _execute(path: Path) -> ModuleType:
     # Under its own name where that is free, so that a sibling's `import app` finds this same module.
     name = path.stem
-    _search(path.parent)
+    _add_to_path(path.parent)
     if not name.isidentifier() or name in sys.modules or _is_taken(name, path):
         name = f"_planbus_app_{len(sys.modules)}"
     loader = importlib.machinery.SourceFileLoader(name, str(path))
@@ -74,7 +74,7 @@ def _explain(error: BaseException, place: str, path: Path) -> str:
     if isinstance(error, BadTool):
         return str(error)
     if isinstance(error, SyntaxError) and error.lineno:
-        return f"{error.filename or place}, line {error.lineno}: SyntaxError: {error.msg}. Mend the file."
+        return f"{error.filename or place}, line {error.lineno}: SyntaxError: {error.msg}. Fix the file."
     frames = traceback.extract_tb(error.__traceback__)
     # The app's file, or a module beside it that it imports.
     own = [
@@ -94,5 +94,5 @@ def _explain(error: BaseException, place: str, path: Path) -> str:
         return f"{where}: this is not Python source in UTF-8. Save it as UTF-8."
     if isinstance(error, PlanbusError):
         return f"{where}: {error}"
-    fix = "Install it, or mend the import" if isinstance(error, ImportError) else "Mend the app file"
+    fix = "Install it, or fix the import" if isinstance(error, ImportError) else "Fix the app file"
     return f"{where}: {type(error).__name__} while loading the app: {error_text(error)}. {fix}."

@@ -1,4 +1,4 @@
-"""Where a process puts the definitions of what it serves: in the registry, or with one command's run."""
+"""Publishes the specs of what a process serves: in the registry, or with one command's run."""
 
 import asyncio
 import contextlib
@@ -26,8 +26,8 @@ from planbus_schemas.tools import Presence, PrivateApp, ToolSpec, private_queue
 _RECONCILE_SECONDS = 2.0
 # An agent need not answer a roll call, so listen for a whole beat.
 _LISTEN_SECONDS = 1.2 * HEARTBEAT_SECONDS
-_LEAVING_SECONDS = 2.0
-# How long a later release may be gone before an earlier one takes that for a rollback, and not a restart.
+_CLEANUP_SECONDS = 2.0
+# A later release that is gone for longer than this counts as rolled back, not as restarting.
 _RESTART_SECONDS = 120.0
 _MARKS = "marks", "private"
 
@@ -38,7 +38,7 @@ async def has_private_secret_marks(bus: Bus) -> bool:
 
 
 class Registrar(Protocol):
-    #: Whether they are for one command's runs only.
+    #: Whether the specs are for one command's runs only.
     private: bool
 
     def queue(self, pool: str) -> str:
@@ -48,7 +48,7 @@ class Registrar(Protocol):
         """`specs` replace those that the same agent published before."""
 
     async def retire(self, presence: Presence, pools: Collection[str]) -> None:
-        """The agent no longer has these."""
+        """Unregisters pools that the agent no longer has."""
 
     def running(self) -> AbstractAsyncContextManager[None]:
         """Entered once every agent of the process has published."""
@@ -59,7 +59,7 @@ def _digest(value: Any) -> str:
 
 
 class ServiceRegistrar:
-    """The last service to start sets a pool's entry. If it goes, one that is left puts its own back."""
+    """The last service to start sets a pool's entry. If it stops, a remaining one restores its own."""
 
     private = False
 
@@ -67,14 +67,14 @@ class ServiceRegistrar:
         """`code` is what the app's file defines, whichever of it this process serves."""
         self._bus = bus
         self._code = {spec.pool for spec in code}
-        # From the working directory, since each release may be deployed to a folder of its own.
+        # Relative to the working directory, since each release may be deployed to its own folder.
         path, here = Path(file), Path.cwd()
         self._file = _digest(str(path.relative_to(here) if path.is_relative_to(here) else path))
         self._release = f"{self._file}-{_digest(sorted(code, key=lambda spec: spec.pool))}"
         self._agents: dict[str, tuple[Presence, Sequence[ToolSpec]]] = {}
         # Other releases of this file: they have registered a pool that this one has too.
-        self._rivals: set[str] = set()
-        # Those that came after this process, each with the last time that it was known to be alive.
+        self._other_releases: set[str] = set()
+        # The releases that started after this process, each with the time it was last seen alive.
         self._later: dict[str, float] = {}
         self._started = False
 
@@ -86,11 +86,11 @@ class ServiceRegistrar:
         served = set(presence.serves)
         presence.definitions = [self._release, *(_digest(spec) for spec in specs if spec.pool in served)]
         await self._bus.registry.refresh()
-        self._note_rivals()
+        self._note_other_releases()
         await self._register(specs)
 
     async def retire(self, presence: Presence, pools: Collection[str]) -> None:
-        """Another executor's MCP server may still have them."""
+        """Keeps those that another executor's MCP server still has."""
         if pools:
             others = (agent for agent in await self._bus.roll_call() if agent.id != presence.id)
             await self._bus.registry.unregister(
@@ -100,77 +100,79 @@ class ServiceRegistrar:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         tasks, self._started = Tasks(), True
-        if self._agents and self._bus.connection.rights.may_subscribe(self._bus.subjects.under("presence")):
-            # Before any run, which would wait for a check that a rollback has removed.
+        if self._agents and self._bus.may_see_presence:
+            # Done before any run starts, as it would wait for a check that a rollback has removed.
             await self.reconcile()
-            tasks.spawn(self._follow())
+            tasks.spawn(self._keep_reconciling())
         try:
             yield
         finally:
             await tasks.cancel()
 
-    async def _follow(self) -> None:
+    async def _keep_reconciling(self) -> None:
         while True:
             await asyncio.sleep(_RECONCILE_SECONDS)
             try:
                 await self.reconcile()
-                self._bus.connection.problems.clear(self)
+                self._bus.problems.clear(self)
             except PlanbusError as error:
-                self._bus.connection.problems.report(self, f"The registry may be out of date: {error}")
+                self._bus.problems.report(self, f"The registry may be out of date: {error}")
 
     async def reconcile(self) -> None:
         bus, registry = self._bus, self._bus.registry
         await registry.refresh()
-        self._note_rivals()
-        if not (self._replaced() or self._left_over()):
+        self._note_other_releases()
+        if not (self._replaced() or self._stale_registrations()):
             return
         before = dict(registry.pools), dict(registry.releases)
         alive = [agent for agent in await bus.roll_call(_LISTEN_SECONDS) if agent.id not in self._agents]
         await registry.refresh()
         if before != (registry.pools, registry.releases):
-            # A service has started meanwhile, and may not have been heard yet.
+            # A service has started meanwhile, and the roll call may have missed it.
             return
         live = {each for agent in alive for each in agent.definitions}
         served = {pool for agent in alive for pool in agent.serves}
-        unsaid = {pool for agent in alive if not agent.definitions for pool in agent.serves}
+        without_digests = {pool for agent in alive if not agent.definitions for pool in agent.serves}
         now = time.monotonic()
         self._later |= dict.fromkeys(live & self._later.keys(), now)
         spared = live | {release for release, at in self._later.items() if now - at < _RESTART_SECONDS}
-        gone = [p for p in self._left_over() if p not in served and registry.releases[p] not in spared]
+        gone = [
+            p for p in self._stale_registrations() if p not in served and registry.releases[p] not in spared
+        ]
         await registry.unregister(gone)
         await self._register(
             spec
             for spec in self._replaced()
             if spec.pool not in registry.pools
-            or not (spec.pool in unsaid or _digest(registry.pools[spec.pool]) in live)
+            or not (spec.pool in without_digests or _digest(registry.pools[spec.pool]) in live)
         )
 
-    def _note_rivals(self) -> None:
+    def _note_other_releases(self) -> None:
         releases = self._bus.registry.releases
         found = {releases[pool] for pool in self._code if releases.get(pool, "").startswith(self._file)}
-        found -= {self._release, *self._rivals}
-        self._rivals |= found
+        found -= {self._release, *self._other_releases}
+        self._other_releases |= found
         if self._started:
             self._later |= dict.fromkeys(found, time.monotonic())
 
     def _replaced(self) -> list[ToolSpec]:
-        """What this process serves, and the registry describes otherwise."""
+        """The specs that this process serves and that the registry has differently, or not at all."""
         pools = self._bus.registry.pools
         served = {pool for presence, _ in self._agents.values() for pool in presence.serves}
         specs = (spec for _, specs in self._agents.values() for spec in specs)
         return [spec for spec in specs if spec.pool in served and pools.get(spec.pool) != spec]
 
-    def _left_over(self) -> list[str]:
-        """What another release of this code has registered, and this one lacks."""
+    def _stale_registrations(self) -> list[str]:
+        """The pools that another release of this file has registered, and that this one lacks."""
         bus = self._bus
-        if not self._rivals:
+        if not self._other_releases:
             return []
         own = self._code | {spec.pool for _, specs in self._agents.values() for spec in specs}
         return [
             pool
             for pool, release in bus.registry.releases.items()
-            if release in self._rivals and pool not in own
-            if bus.connection.may_publish(bus.subjects.of("registry", pool))
+            if release in self._other_releases and pool not in own
+            if bus.registry.may_register(pool)
         ]
 
     async def _register(self, specs: Iterable[ToolSpec]) -> None:
@@ -188,22 +190,22 @@ class HostedRun:
     run_id: str
     #: Names the command's queues.
     host_id: str
-    #: Whether the run has been submitted, and so must be told what the command hosts.
+    #: Whether the run exists already, and so must be sent what the command hosts.
     submitted: bool = False
     shares_planner: bool = False
-    #: For a run that brought none.
+    #: The policy for a run that was submitted without one.
     policy: dict[str, Any] | None = None
-    #: What it hosts, once it does.
+    #: What the command hosts. It is set once the roles are running.
     hosted: PrivateApp | None = None
 
 
 class PrivateRegistrar:
-    """Only the command's run and its children learn of them, so nothing else is sent to its queues."""
+    """Only the command's run and its children get the specs, so no other calls reach its queues."""
 
     private = True
 
     def __init__(self, bus: Bus, app: AppDefinition, command: HostedRun) -> None:
-        if not bus.connection.may_publish(bus.subjects.of("log", "run")):
+        if not bus.may_route:
             raise NotGranted(
                 "A command that hosts an app makes queues of its own, which takes the admin role. Use an "
                 "admin's key, or start `planbus executor` and `planbus planner` and leave --app, --mcp and "
@@ -224,24 +226,24 @@ class PrivateRegistrar:
     async def publish(self, presence: Presence, specs: Sequence[ToolSpec]) -> None:
         self._specs[presence.id] = specs
         if self._running:
-            await self._tell_run()
+            await self._send_to_run()
 
     async def retire(self, presence: Presence, pools: Collection[str]) -> None:
-        """`publish` has left them out."""
+        """Nothing to do, since `publish` has left them out."""
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        await self._tell_run()
+        await self._send_to_run()
         self._running = True
         yield
 
     async def remove_queues(self) -> None:
-        """A router removes them in the end anyway, so an outage does not hold the command up."""
+        """A router removes them eventually, so the command does not wait for this during an outage."""
         with contextlib.suppress(PlanbusError, TimeoutError):
-            async with asyncio.timeout(_LEAVING_SECONDS if self._bus.connection.up else 0):
+            async with asyncio.timeout(_CLEANUP_SECONDS if self._bus.connected else 0):
                 await self._bus.calls.remove_consumers(self._queues)
 
-    async def _tell_run(self) -> None:
+    async def _send_to_run(self) -> None:
         command = self._command
         command.hosted = PrivateApp(
             app=self._app.name,

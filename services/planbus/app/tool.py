@@ -1,9 +1,9 @@
 """A tool: a function, with the schemas that its annotations give."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,15 +19,15 @@ DEFAULT_TIMEOUT = 300.0
 
 
 class BadTool(BadInput):
-    """A fault in a tool's definition. The message starts with its file and line."""
+    """An error in a tool's definition. The message starts with its file and line."""
 
 
 class Unresolved(BadTool):
     """An annotation names something that is not defined, or not yet."""
 
 
-def described(fn: Any) -> Any:
-    """What has the name and the docstring: for a partial, the function within."""
+def unwrap_partial(fn: Any) -> Any:
+    """The object that has the name and the docstring: for a partial, the function that it wraps."""
     while isinstance(fn, partial) and not hasattr(fn, "__name__"):
         fn = fn.func
     return fn
@@ -38,26 +38,26 @@ class Tool:
     fn: Callable[..., Any]
     app: str
     name: str
-    effect: Effect
-    idempotent: bool
-    timeout: float
-    requires: list[str]
-    settle_fn: Callable[..., Any] | None
-    isolated: bool
+    effect: Effect = "irreversible"
+    idempotent: bool = False
+    timeout: float = DEFAULT_TIMEOUT
+    requires: list[str] = field(default_factory=list)
+    settle_fn: Callable[..., Any] | None = None
+    isolated: bool = False
     # The names visible where the tool was defined, for annotations that are strings.
-    local_names: dict[str, Any]
+    local_names: dict[str, Any] = field(default_factory=dict)
     # The file and line of its registration.
     location: str = ""
     # The module whose import registers it, if there is one.
     module: str | None = None
-    # For a tool in another process, where its relative paths start.
+    # For a tool of an MCP server, the folder that its relative paths start from.
     folder: str | None = None
 
     def fault(self, message: str, kind: type[BadTool] = BadTool) -> BadTool:
         return kind(f'{self.location}: tool "{self.name}" {message}'.removeprefix(": "))
 
     @contextmanager
-    def _explaining(self, part: str = "") -> Iterator[None]:
+    def _explain_errors(self, part: str = "") -> Iterator[None]:
         try:
             yield
         except BadInput as error:
@@ -78,18 +78,18 @@ class Tool:
 
     @cached_property
     def function(self) -> Function:
-        with self._explaining():
+        with self._explain_errors():
             return Function(self.fn, self.name, self.local_names)
 
     @cached_property
     def settle(self) -> Function | None:
-        with self._explaining("has a `settle` that "):
+        with self._explain_errors("has a `settle` that "):
             return None if self.settle_fn is None else Function(self.settle_fn, self.name, self.local_names)
 
     @cached_property
     def result(self) -> ResultType:
         returns = self.function.returns
-        with self._explaining():
+        with self._explain_errors():
             return ResultType(returns, self.local_names)
 
     @cached_property
@@ -102,7 +102,7 @@ class Tool:
         return ToolSpec(
             name=self.name,
             app=self.app,
-            description=inspect.getdoc(described(self.fn)) or "",
+            description=inspect.getdoc(unwrap_partial(self.fn)) or "",
             args=self.function.schema,
             result=self.result.schema,
             effect=self.effect,
@@ -111,3 +111,19 @@ class Tool:
             requires=self.requires,
             settles=self.settle_fn is not None,
         )
+
+
+@dataclass
+class Toolbox:
+    """The tools that an app has while it is served. Those of MCP servers may change meanwhile."""
+
+    tools: dict[str, Tool]
+    #: Called on the application's loop.
+    on_change: Callable[[], None] = field(default=lambda: None)
+
+    def change(self, put: Collection[Tool], gone: Collection[str]) -> None:
+        self.tools.update({tool.name: tool for tool in put})
+        for name in gone:
+            del self.tools[name]
+        if put or gone:
+            self.on_change()

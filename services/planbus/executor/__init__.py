@@ -1,1 +1,1 @@
-"""Executors: each runs one call at a time per slot, within a grant."""
+"""Executors take calls from the bus and run the tools, within a grant."""

@@ -1,4 +1,4 @@
-"""A running call's line to the bus: its `once` values, its progress and the world."""
+"""What a running call does through the bus: `once` values, progress and access to the world."""
 
 import asyncio
 import contextlib
@@ -25,18 +25,18 @@ class BusBackend:
     """Made on the bus's loop, and called from whichever thread runs the tool."""
 
     def __init__(
-        self, bus: Bus, request: Envelope, call: Call, keys: KeyAcl, functions: Mapping[str, DisputeRule]
+        self, bus: Bus, request: Envelope, call: Call, keys: KeyAcl, rules: Mapping[str, DisputeRule]
     ) -> None:
         self._bus = bus
         self._keys = keys
-        self.author = author_of(request.to, request.run_id or "", request.trace_id, call, functions)
+        self.author = author_of(request.to, request.run_id or "", request.trace_id, call, rules)
         self._loop = asyncio.get_running_loop()
         self._request = request
         self._run_id = request.run_id or ""
         self._call = call
         self._begun: dict[str, int] = {}
-        self._told_at = -_PROGRESS_SECONDS
-        self._untold: Progress | None = None
+        self._sent_at = -_PROGRESS_SECONDS
+        self._unsent: Progress | None = None
         self._lock = threading.Lock()
 
     def world(self, method: str, args: list[Any]) -> Future[Any]:
@@ -53,7 +53,7 @@ class BusBackend:
         return "once", self._request.to, self._run_id, self._call.idempotency_key, name
 
     async def _begin(self, name: str) -> list[Any]:
-        """The mark goes in before the effect, so that a crash between the two cannot lead to a second."""
+        """The marker is stored before the effect, so that a crash between the two cannot repeat it."""
         while True:
             version, cell = await self._bus.claims.get(*self._key(name))
             cell = cell or {}
@@ -63,8 +63,8 @@ class BusBackend:
                 return [msgspec.json.decode(await self._bus.blobs.get(self._run_id, Blob(**cell["blob"])))]
             if cell.get("begun", 0) > self._call.cleared:
                 raise OnceInterrupted(f'attempt {cell["begun"]} began once("{name}") and did not finish it')
-            mark = {"begun": self._call.attempt}
-            if written := await self._bus.claims.swap(*self._key(name), value=mark, version=version):
+            marker = {"begun": self._call.attempt}
+            if written := await self._bus.claims.swap(*self._key(name), value=marker, version=version):
                 self._begun[name] = written
                 return []
 
@@ -78,24 +78,24 @@ class BusBackend:
         await self._bus.claims.swap(*self._key(name), value=cell, version=self._begun.pop(name))
 
     def progress(self, message: str, done: float | None, total: float | None) -> None:
-        """Words that come faster than they are sent replace each other, so the latest always goes out."""
-        word = Progress(step=self._call.step, message=clip(message, 500), done=done, total=total)
+        """Reports that come faster than they are sent replace each other, so the latest always goes out."""
+        report = Progress(step=self._call.step, message=clip(message, 500), done=done, total=total)
         with self._lock:
-            due, self._untold = self._untold is None, word
+            due, self._unsent = self._unsent is None, report
         # The bus may have closed while an abandoned call ran on.
         with contextlib.suppress(RuntimeError):
             if due:
-                self._loop.call_soon_threadsafe(self._tell)
+                self._loop.call_soon_threadsafe(self._send_progress)
 
-    def _tell(self) -> None:
-        if (wait := self._told_at + _PROGRESS_SECONDS - time.monotonic()) > 0:
-            self._loop.call_later(wait, self._tell)
+    def _send_progress(self) -> None:
+        if (wait := self._sent_at + _PROGRESS_SECONDS - time.monotonic()) > 0:
+            self._loop.call_later(wait, self._send_progress)
             return
-        self._told_at = time.monotonic()
+        self._sent_at = time.monotonic()
         with self._lock:
-            latest, self._untold = self._untold, None
+            latest, self._unsent = self._unsent, None
         assert latest
-        word = wrap(
+        report = wrap(
             latest,
             id=f"{self._call.id}-progress",
             sender=self._request.to,
@@ -103,5 +103,4 @@ class BusBackend:
             trace_id=self._request.trace_id,
             run_id=self._run_id,
         )
-        subject = self._bus.subjects.of("progress", self._run_id)
-        asyncio.run_coroutine_threadsafe(self._bus.broadcast(subject, word), self._loop)
+        asyncio.run_coroutine_threadsafe(self._bus.notifications.publish(report), self._loop)

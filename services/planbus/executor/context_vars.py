@@ -1,4 +1,4 @@
-"""Hands an isolated call the executor's context variables, such as those that the lifespan has set.
+"""Copies the executor's context variables, such as those that the lifespan set, to an isolated call.
 
 A variable is found again by the module and the name that hold it. The pickles go only from an executor to
 the process that it has started.
@@ -27,7 +27,7 @@ class Captured(msgspec.Struct):
 
 
 class _NotCopied:
-    """Stands for a value that is only in the executor. Left unset, the variable would give its default."""
+    """A placeholder for a value that cannot be copied. Left unset, the variable would give its default."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -56,7 +56,7 @@ def _copy_of(value: Any) -> bytes | None:
     return None
 
 
-def _is_users(module: Any) -> bool:
+def _is_user_module(module: Any) -> bool:
     file = _members(module).get("__file__")
     return isinstance(file, str) and not is_library(file)
 
@@ -71,22 +71,22 @@ def _members(holder: Any) -> dict[str, Any]:
         return {}
 
 
-def _held(module: Any) -> dict[str, Any]:
+def _named_values(module: Any) -> dict[str, Any]:
     """A module's globals, and in the user's own modules also their attributes, as `Class.name`."""
-    held = _members(module)
-    for key, member in list(held.items()) if _is_users(module) else ():
+    values = _members(module)
+    for key, member in list(values.items()) if _is_user_module(module) else ():
         if not issubclass(type(member), types.ModuleType):
-            held |= {f"{key}.{name}": each for name, each in _members(member).items()}
-    return held
+            values |= {f"{key}.{name}": each for name, each in _members(member).items()}
+    return values
 
 
 @functools.lru_cache(maxsize=1024)
 def _places(variable: contextvars.ContextVar[Any]) -> list[tuple[str, str]]:
     places = []
     for name, module in list(sys.modules.items()):
-        # planbus's own are about the executor's work, and not the call's.
+        # planbus's own variables describe the executor's work, not the call's.
         if name.partition(".")[0] not in ("planbus", "planbus_bus"):
-            places += [(name, key) for key, member in _held(module).items() if member is variable]
+            places += [(name, key) for key, member in _named_values(module).items() if member is variable]
     return places
 
 
@@ -101,11 +101,11 @@ def restore(captured: Captured, renamed: Mapping[str, str]) -> None:
     for places, data in captured.variables:
         for name, key in places:
             module = sys.modules.get(renamed.get(name, name))
-            if not isinstance(variable := _held(module).get(key), contextvars.ContextVar):
+            if not isinstance(variable := _named_values(module).get(key), contextvars.ContextVar):
                 continue
             if data is not None:
                 variable.set(Unpickler(io.BytesIO(data)).load())
                 break
-            # An import sets its own again, and a library makes its own state in a new process.
-            if _is_users(module) and variable not in contextvars.copy_context():
+            # A value set at import is set again here, and a library makes its own state in a new process.
+            if _is_user_module(module) and variable not in contextvars.copy_context():
                 variable.set(_NotCopied(variable.name))

@@ -16,7 +16,7 @@ from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.messages import Call, Envelope
 from planbus_schemas.tools import ToolSpec
 
-# What has waited here for this long goes to the queue, where it is backlog and any executor may have it.
+# A call that finds no slot for this long goes to the queue, where any executor may take it.
 _SLOT_WAIT_SECONDS = 0.1
 # After this many reads in a row that had not queued and took no longer than this, routers call directly.
 _STREAK, _QUICK_SECONDS = 8, 0.02
@@ -25,14 +25,14 @@ _CLAIM_AFTER_SECONDS = 0.05
 
 
 class Slots:
-    """The queue delivers no more than there are slots, so nothing waits here unless there are offers."""
+    """Shared by queued and direct calls. Only direct calls cause waiting, as the queue pulls no excess."""
 
     def __init__(self, size: int, tasks: Tasks, serve: Callable[[Delivery], Awaitable[None]]) -> None:
         self.size = size
         self._tasks = tasks
         self._serve = serve
         self._busy = self._direct = 0
-        # Each with the time of its arrival. Those from the queue go first.
+        # Queued calls, which go first, and direct calls. Each has its time of arrival.
         self._waiting: tuple[deque[tuple[float, Delivery]], ...] = deque(), deque()
         self._timer: asyncio.TimerHandle | None = None
 

@@ -72,7 +72,7 @@ def refusal(tool: Tool, call: Call, grant: "Grant | None") -> Failed | None:
         try:
             received = tool.function.validated_args(call.args)
         except BaseException as error:
-            return _unreadable(call, error)
+            return _invalid_arguments(call, error)
         if grant and (why := grant.objection(spec, received)):
             return refused(Code.NOT_GRANTED, f"as the tool reads its arguments, {why}", received)
         if why := _stopping_rule(call, received):
@@ -90,7 +90,7 @@ def _stopping_rule(call: Call, received: dict[str, Any]) -> str | None:
     return None
 
 
-def _unreadable(call: Call, error: BaseException) -> Failed:
+def _invalid_arguments(call: Call, error: BaseException) -> Failed:
     why = describe_errors(error) if isinstance(error, pydantic.ValidationError) else crash_text(error)
     return failed(call, Code.INVALID_ARGUMENTS, why, "no")
 
@@ -122,7 +122,7 @@ class Invocation:
         return self.with_cost(self._returned(value))
 
     def with_cost(self, result: CallResult) -> CallResult:
-        """Hands over what has been spent since the last report, so that nothing is counted twice."""
+        """Adds what has been spent since the last report, so that nothing is counted twice."""
         usd, tokens = self.scope.take_spent()
         if usd or tokens:
             result.cost = Cost(usd, tokens)
@@ -135,10 +135,10 @@ class Invocation:
         try:
             return self.function.bind(args, self.scope)
         except BaseException as error:
-            return _unreadable(self.call, error)
+            return _invalid_arguments(self.call, error)
 
-    def _standing(self, *, question: bool = True) -> CallResult | None:
-        """What ended the call, even if the tool swallowed the exception that said so."""
+    def _forced_result(self, *, question: bool = True) -> CallResult | None:
+        """The result that an interrupted `once` or a question forces, even if the tool caught it."""
         if interrupted := self.scope.interrupted:
             return failed(self.call, Code.UNKNOWN_OUTCOME, str(interrupted), "maybe")
         if question and (asking := self.scope.question):
@@ -149,15 +149,15 @@ class Invocation:
 
     def _raised(self, error: BaseException) -> CallResult:
         call, grouped = self.call, isinstance(error, BaseExceptionGroup)
-        faults = [each for each in leaf_errors(error) if not isinstance(each, Asking)]
+        errors = [each for each in leaf_errors(error) if not isinstance(each, Asking)]
         # A question must not hide that another task of the same group failed.
-        if standing := self._standing(question=not (grouped and faults)):
-            return standing
+        if forced := self._forced_result(question=not (grouped and errors)):
+            return forced
         if isinstance(error, CallFailed):
             return failed(call, error.code, str(error), error.took_effect)
-        crashes = [each for each in faults if not isinstance(each, ToolError | Retry)]
-        error = (crashes or faults or [error])[0]
-        # One task's word that nothing happened does not speak for the others, which were cut short.
+        crashes = [each for each in errors if not isinstance(each, ToolError | Retry)]
+        error = (crashes or errors or [error])[0]
+        # One task's report that nothing happened does not cover the others, which were cancelled.
         if not grouped or call.idempotent:
             if isinstance(error, ToolError):
                 return failed(call, Code.TOOL_ERROR, error_text(error) or "the tool gave no reason", "no")
@@ -170,15 +170,15 @@ class Invocation:
             return failed(call, Code.NOT_GRANTED, str(error), "maybe")
         log_exception(log, error, "Tool %r raised in step %r.", call.tool, call.step)
         if call.idempotent and self.scope.unfinished:
-            # Being idempotent rested on that `once`, so neither a retry nor a fallback is safe.
+            # The tool's idempotence depended on that `once`, so neither a retry nor a fallback is safe.
             message = f'once("{min(self.scope.unfinished)}") did not finish: {crash_text(error)}'
             return failed(call, Code.UNKNOWN_OUTCOME, message, "maybe")
         return failed(call, Code.CRASHED, crash_text(error), "maybe")
 
     def _returned(self, value: Any) -> CallResult:
         call = self.call
-        if standing := self._standing():
-            return standing
+        if forced := self._forced_result():
+            return forced
         try:
             data = self.tool.result.dump(value, call.nesting)
             encoded = msgspec.json.encode(data)

@@ -1,4 +1,4 @@
-"""Runs a call in a process of its own, which can really be stopped, and whose crash is its alone."""
+"""Runs a call in its own process, which can be killed, and whose crash affects no other call."""
 
 import asyncio
 import contextlib
@@ -25,12 +25,12 @@ from planbus_schemas.errors import PlanbusError
 from planbus_schemas.messages import CallResult
 from planbus_schemas.plans import Limits
 
-# Its input closes when the executor dies, and then nobody else would ever stop the call. It is a process
-# and not a thread of the child's, because a tool in C code may let no other thread run.
-_WARDEN = "import os, sys; os.read(0, 1); os.killpg(int(sys.argv[1]), 9)"
+# Kills the child when the executor dies, which closes this program's input. It is a process and not a thread
+# of the child, because a tool in C code may let no other thread run.
+_WATCHDOG = "import os, sys; os.read(0, 1); os.killpg(int(sys.argv[1]), 9)"
 
 
-def home_of(tool: Tool) -> dict[str, Any]:
+def origin_of(tool: Tool) -> dict[str, Any]:
     """How another process finds the tool: by importing its module, which registers it again."""
     module = sys.modules.get(tool.module or "")
     file = getattr(module, "__file__", None)
@@ -54,7 +54,7 @@ def home_of(tool: Tool) -> dict[str, Any]:
 
 
 class ProcessJob:
-    """The child speaks JSON lines on a socket of its own, so a tool may print as it likes."""
+    """The child exchanges JSON lines on its own socket, so a tool may print freely."""
 
     def __init__(self, invocation: Invocation, runner: Runner) -> None:
         self._invocation = invocation
@@ -90,9 +90,9 @@ class ProcessJob:
     async def _supervise(self) -> CallResult:
         call = self._invocation.call
         ours, theirs = socket.socketpair()
-        longest = max(call.value_bytes, Limits().value_bytes) + (1 << 20)
-        reader, writer = await asyncio.open_connection(sock=ours, limit=longest)
-        warden = None
+        max_line = max(call.value_bytes, Limits().value_bytes) + (1 << 20)
+        reader, writer = await asyncio.open_connection(sock=ours, limit=max_line)
+        watchdog = None
         try:
             with theirs:
                 self._process = await asyncio.create_subprocess_exec(
@@ -102,27 +102,27 @@ class ProcessJob:
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 )
-            warden = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-I", "-S", "-c", _WARDEN, str(self._process.pid)),
+            watchdog = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-I", "-S", "-c", _WATCHDOG, str(self._process.pid)),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.DEVNULL,
                 stderr=asyncio.subprocess.DEVNULL,
                 start_new_session=True,
             )
             # A process that the tool forked may keep the socket open after the child has died.
-            death = asyncio.ensure_future(self._process.wait())
-            death.add_done_callback(lambda _: self._kill())
-            result = await self._talk(reader, writer)
+            exited = asyncio.ensure_future(self._process.wait())
+            exited.add_done_callback(lambda _: self._kill())
+            result = await self._communicate(reader, writer)
             self._kill()
-            status = await death
+            status = await exited
         finally:
             self._kill()
             self._process = None
             writer.close()
-            if warden:
+            if watchdog:
                 with contextlib.suppress(ProcessLookupError):
-                    warden.kill()
-                await warden.wait()
+                    watchdog.kill()
+                await watchdog.wait()
         if result:
             return result
         if self._stopped:
@@ -132,46 +132,43 @@ class ProcessJob:
             how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
         return failed(call, Code.CRASHED, f"the tool's process {how}", self._took_effect)
 
-    async def _talk(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> CallResult | None:
-        def say(message: object) -> None:
+    async def _communicate(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> CallResult | None:
+        def send(message: object) -> None:
             writer.write(msgspec.json.encode(message) + b"\n")
 
-        host = self._invocation.scope.backend
+        backend = self._invocation.scope.backend
         # Not msgspec: a path or an argument of the command need not be Unicode.
-        writer.write(json.dumps(home_of(self._invocation.tool)).encode() + b"\n")
-        say(self._context.copy().run(context_vars.capture))
-        say(self._invocation.call)
-        say([host.author.name, host.author.run_id, host.author.trace()])
-        say(relay.child_settings())
+        writer.write(json.dumps(origin_of(self._invocation.tool)).encode() + b"\n")
+        send(self._context.copy().run(context_vars.capture))
+        send(self._invocation.call)
+        send([backend.author.name, backend.author.run_id, backend.author.trace()])
+        send(relay.child_settings())
         with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
             while not self._stopped and (line := await reader.readline()):
-                verb, *words = msgspec.json.decode(line)
+                verb, *args = msgspec.json.decode(line)
                 if verb == "result":
-                    result: CallResult = msgspec.convert(words[0], CallResult)
+                    result: CallResult = msgspec.convert(args[0], CallResult)
                     return result
                 if verb == "ready" and not self._stopped:
                     self._began = True
-                    say({})
+                    send({})
                 elif verb == "spend":
-                    self._invocation.scope.spend(*words)
+                    self._invocation.scope.spend(*args)
                 elif verb == "span":
-                    relay.export_span(*words)
+                    relay.export_span(*args)
                 elif verb == "progress":
-                    host.progress(*words)
+                    backend.progress(*args)
                 elif verb == "world":
                     try:
-                        say(
-                            {
-                                "value": await asyncio.wrap_future(
-                                    host.world(words[0], typed_arguments(*words))
-                                )
-                            }
-                        )
+                        reply = backend.world(args[0], typed_arguments(*args))
+                        send({"value": await asyncio.wrap_future(reply)})
                     except PlanbusError as error:
-                        say({"error": type(error).__name__, "message": str(error)})
+                        send({"error": type(error).__name__, "message": str(error)})
                 elif verb in ("once_begin", "once_end"):
                     try:
-                        say({"value": await asyncio.wrap_future(getattr(host, verb)(*words))})
+                        send({"value": await asyncio.wrap_future(getattr(backend, verb)(*args))})
                     except OnceInterrupted as error:
-                        say({"interrupted": str(error)})
+                        send({"interrupted": str(error)})
         return None

@@ -21,7 +21,7 @@ class Job(Protocol):
 
 
 class ThreadJob:
-    """A thread cannot be stopped. It can only be told."""
+    """A thread cannot be stopped, so `stop` only sets `ctx.cancelled`."""
 
     def __init__(self, invocation: Invocation, runner: Runner) -> None:
         self._scope = invocation.scope
@@ -37,20 +37,24 @@ class LoopJob:
         self._invocation = invocation
         self._loop = runner.app_loop
         # Taken by whichever comes first, the start or a stop: another tool may be blocking the loop.
-        self._gate = threading.Lock()
+        self._start_lock = threading.Lock()
         self._task: asyncio.Task[object] | None = None
         self.result = runner.on_loop(self._run, TASK_PREFIX + invocation.call.tool)
 
     async def _run(self) -> CallResult:
-        if not self._gate.acquire(blocking=False):
+        if not self._start_lock.acquire(blocking=False):
             return failed(self._invocation.call, Code.CANCELLED, "the call was stopped before it began", "no")
         self._task = asyncio.current_task()
         return await self._invocation.run_async()
 
     def stop(self, *, force: bool) -> bool:
         self._invocation.scope.cancelled = True
-        if self._gate.acquire(blocking=False):
+        if self._start_lock.acquire(blocking=False):
             return True
         if force and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
         return False
+
+
+def start_job(invocation: Invocation, runner: Runner) -> Job:
+    return (LoopJob if invocation.function.is_async else ThreadJob)(invocation, runner)

@@ -1,4 +1,4 @@
-"""`client.serve`: this process's share of a named agent. The function is called as a tool is."""
+"""Serves a named agent for `client.serve`. Its function is called in the same way as a tool."""
 
 import asyncio
 import logging
@@ -13,13 +13,13 @@ from planbus.app.context import CallScope, ToolError
 from planbus.app.tool import DEFAULT_TIMEOUT, BadTool, Tool
 from planbus.common.threads import Runner
 from planbus.executor.invocation import Invocation, failed, refusal
-from planbus.executor.jobs import LoopJob, ThreadJob
+from planbus.executor.jobs import start_job
 from planbus.policy.key_acl import KeyAcl, call_fact_store
 from planbus.telemetry import providers
 from planbus.telemetry.spans import agent_span
 from planbus.world.writer import Author
 from planbus_bus.bus import Bus
-from planbus_bus.messaging.agents import MAX_REQUEST_SECONDS, inline
+from planbus_bus.messaging.agents import MAX_REQUEST_SECONDS
 from planbus_bus.messaging.presence import AGENT
 from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.tasks import Tasks
@@ -31,11 +31,11 @@ from planbus_schemas.tools import Presence
 
 log = logging.getLogger("planbus.agent")
 
-_MOST_DELIVERIES = 5
+_MAX_DELIVERIES = 5
 
 
-class _Host:
-    """A context's line to the bus, where there is no run."""
+class _RequestBackend:
+    """The `CallBackend` of a request, which has no run."""
 
     def __init__(self, bus: Bus, author: Author) -> None:
         self._bus = bus
@@ -51,7 +51,7 @@ class _Host:
         raise AssertionError("no `once` begins")
 
     def progress(self, message: str, done: float | None, total: float | None) -> None:
-        """Nobody watches a request."""
+        """A request has no subscribers for progress."""
 
     def world(self, method: str, args: list[Any]) -> Future[Any]:
         return asyncio.run_coroutine_threadsafe(
@@ -69,19 +69,8 @@ class NamedAgent:
             raise BadInput(f"Concurrency is the number of requests at once: 1 or more, not {slots!r}.")
         self._bus = bus
         self._name = name
-        self._most_deliveries = _MOST_DELIVERIES if idempotent else 1
-        self._tool = Tool(
-            fn=fn,
-            app=AGENT,
-            name=name,
-            effect="irreversible",
-            idempotent=False,
-            timeout=DEFAULT_TIMEOUT,
-            requires=[],
-            settle_fn=None,
-            isolated=False,
-            local_names=names,
-        )
+        self._max_deliveries = _MAX_DELIVERIES if idempotent else 1
+        self._tool = Tool(fn=fn, app=AGENT, name=name, local_names=names)
         try:
             _ = self._tool.spec
         except BadTool as error:
@@ -92,23 +81,23 @@ class NamedAgent:
         self._queue = bus.agents.queue(
             name, slots, lambda each: self._tasks.spawn(each.nak_on_error(self._serve(each)))
         )
-        # A request that was handed back could not be told from one that had started.
+        # A request that was handed back would look like one that had started.
         self._queue.deliver_after_pause = True
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Leaving finishes the requests under way. Leaving with an error loses them, as dying does."""
+        """A normal exit finishes the running requests. An exit with an error loses them, as a crash does."""
         providers.start("agent")
         heartbeat = self._bus.heartbeat(self._presence)
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(self._bus.connection.flush)
+            stack.push_async_callback(self._bus.flush)
             stack.push_async_callback(self._queue.close)
             stack.push_async_callback(self._tasks.cancel)
             stack.push_async_callback(self._queue.pause)
             await self._queue.start()
             try:
                 await heartbeat.start()
-                await self._bus.connection.flush()
+                await self._bus.flush()
                 yield
             finally:
                 await heartbeat.stop()
@@ -141,8 +130,8 @@ class NamedAgent:
             if result := self._refusal(request, call):
                 await self._respond(envelope, call, result)
             else:
-                host = _Host(bus, Author(self._name, lambda: span.trace_id))
-                scope = CallScope(host, request.id, {"from": envelope.sender}, None, request.answers)
+                backend = _RequestBackend(bus, Author(self._name, lambda: span.trace_id))
+                scope = CallScope(backend, request.id, {"from": envelope.sender}, None, request.answers)
                 result = await self._run(envelope, call, scope)
             outcome = span.record_outcome(result)
             log.info("Agent %r ended a request in %.3f s: %s.", self._name, time.time() - began, outcome)
@@ -151,16 +140,15 @@ class NamedAgent:
     def _refusal(self, request: Request, call: Call) -> CallResult | None:
         if not isinstance(request.body, dict | None):
             return failed(call, Code.INVALID_ARGUMENTS, "the body is no mapping of names to arguments", "no")
-        if call.attempt > self._most_deliveries:
+        if call.attempt > self._max_deliveries:
             message = "the process that had the request died or went silent, and may have acted on it"
-            if self._most_deliveries == 1:
+            if self._max_deliveries == 1:
                 message += ". If a request may safely be repeated, serve the agent with idempotent=True"
             return failed(call, Code.LOST, message, "maybe")
         return refusal(self._tool, call, None)
 
     async def _run(self, envelope: Envelope, call: Call, scope: CallScope) -> CallResult:
-        invocation = Invocation(self._tool, call, scope)
-        job = (LoopJob if invocation.function.is_async else ThreadJob)(invocation, self._runner)
+        job = start_job(Invocation(self._tool, call, scope), self._runner)
         try:
             await asyncio.wait([job.result], timeout=call.not_after - time.time())
         finally:
@@ -168,15 +156,12 @@ class NamedAgent:
                 job.stop(force=True)
         if job.result.done():
             await self._respond(envelope, call, job.result.result())
-        # If its sender has given up, the slot stays taken until it ends, or threads would pile up.
+        # Even if the sender has timed out, the slot stays taken until the job ends, or threads pile up.
         return await job.result
 
     async def _respond(self, envelope: Envelope, call: Call, result: CallResult) -> None:
         result.work = Work(self._presence.id, round(call.sent_at, 6), round(time.time() - call.sent_at, 6))
         try:
-            data = inline("result", envelope.reply(result, "result"))
+            await self._bus.agents.respond(envelope, result)
         except BadInput as error:
-            data = inline(
-                "failure", envelope.reply(failed(call, Code.TOO_LARGE, str(error), "yes"), "result")
-            )
-        await self._bus.connection.publish(envelope.reply_to or "", data)
+            await self._bus.agents.respond(envelope, failed(call, Code.TOO_LARGE, str(error), "yes"))

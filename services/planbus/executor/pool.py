@@ -1,4 +1,4 @@
-"""This executor's share of one tool's pool. It stores each result, and only then acknowledges the call."""
+"""One tool's calls in this executor. Each result is stored before its call is acknowledged."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ from planbus.executor.backend import BusBackend
 from planbus.executor.fast_path import FastPath, Slots
 from planbus.executor.invocation import Invocation, failed, refusal
 from planbus.executor.isolation import ProcessJob
-from planbus.executor.jobs import Job, LoopJob, ThreadJob
+from planbus.executor.jobs import Job, start_job
 from planbus.policy.grant import Grant, grants_on
 from planbus.policy.key_acl import KeyAcl
 from planbus.telemetry.spans import REQUEST_SPAN, tool_span
@@ -35,7 +35,7 @@ from planbus_schemas.outcomes import Work
 
 log = logging.getLogger("planbus.executor")
 
-# Time for a call that was told to stop to do so, and to say what had happened.
+# How long a call that is asked to stop gets to do so, and to report whether it took effect.
 _STOPPING_SECONDS = 0.25
 _SPARE_THREADS = 32
 _QUICK_SECONDS, _OFFER_SECONDS = 0.02, 0.05  # SHIM
@@ -47,28 +47,28 @@ class ExecutorContext:
 
     bus: Bus
     runner: Runner
-    gate: Admission
+    admission: Admission
     grant: Grant | None
     deps: Any
-    functions: Mapping[str, DisputeRule]
-    definitions: Registrar
+    rules: Mapping[str, DisputeRule]
+    registrar: Registrar
     running: dict[str, tuple[Job, Call]] = field(default_factory=dict)
     # Calls that timed out and could not be stopped.
-    strays: Tasks = field(default_factory=Tasks)
+    abandoned_calls: Tasks = field(default_factory=Tasks)
 
 
 class Pool:
-    def __init__(self, shared: ExecutorContext, takers: DirectReceiver, tool: Tool, slots: int) -> None:
-        self._shared = shared
-        self._bus = shared.bus
+    def __init__(self, context: ExecutorContext, receiver: DirectReceiver, tool: Tool, slots: int) -> None:
+        self._context = context
+        self._bus = context.bus
         self.tool = tool
         self._size = slots
-        self._strays = 0
-        self._in_hand = shared.gate.in_hand
+        self._abandoned = 0
+        self._active = context.admission.active
         self.tasks = Tasks()
-        name, shared_slots = shared.definitions.queue(tool.spec.pool), Slots(slots, self.tasks, self._serve)
-        self.queue = shared.bus.calls.queue(name, slots, shared_slots.take)
-        self._fast_path = FastPath(takers, name, self.queue, shared_slots, self.tasks)
+        name, shared_slots = context.registrar.queue(tool.spec.pool), Slots(slots, self.tasks, self._serve)
+        self.queue = context.bus.calls.queue(name, slots, shared_slots.take)
+        self._fast_path = FastPath(receiver, name, self.queue, shared_slots, self.tasks)
         self._deadlines = Deadlines(_wake)
 
     async def start(self) -> None:
@@ -93,26 +93,26 @@ class Pool:
             return
         call = request.payload
         assert isinstance(call, Call)
-        if self._fast_path.declines(delivery, call, self.tool.spec, self._shared.gate):
+        if self._fast_path.declines(delivery, call, self.tool.spec, self._context.admission):
             return await delivery.nak()
         seq = delivery.counts()[1]
-        if call.id in self._in_hand:
-            # A lease can lapse during an outage. We know that the call is not lost: we have it.
-            return await (delivery.release() if self._in_hand[call.id] == seq else delivery.nak(1))
-        self._in_hand[call.id] = seq
+        if call.id in self._active:
+            # A redelivery after a lease lapsed in an outage. The call is not lost, since it runs here.
+            return await (delivery.release() if self._active[call.id] == seq else delivery.nak(1))
+        self._active[call.id] = seq
         try:
-            await self._attend(delivery, request, call)
+            await self._admit_and_run(delivery, request, call)
         finally:
-            del self._in_hand[call.id]
+            del self._active[call.id]
 
-    async def _attend(self, delivery: Delivery, request: Envelope, call: Call) -> None:
-        verdict = await self._shared.gate.admit(delivery, request.to, request.run_id or "", call)
+    async def _admit_and_run(self, delivery: Delivery, request: Envelope, call: Call) -> None:
+        verdict = await self._context.admission.admit(delivery, request.to, request.run_id or "", call)
         if verdict is ClaimResult.LEAVE:
             return await delivery.release()
         if isinstance(verdict, Later):
             return await delivery.nak(verdict.seconds)
         if isinstance(verdict, Failed):
-            # Under an id of its own, or it would shut out the true result as a duplicate.
+            # Under its own message id, or the server would drop the true result as a duplicate.
             await self._report(request, verdict, verdict.failure.code)
         elif verdict is not ClaimResult.DROP:
             with tool_span(request, call, self.tool.spec.args, delivery.headers):
@@ -121,12 +121,12 @@ class Pool:
                 else:
                     await self._run(delivery, request, call, claimed=verdict is ClaimResult.CLAIMED)
             if not self._fast_path.has_answered(delivery):
-                self._shared.gate.finish(call.id)
+                self._context.admission.finish(call.id)
         await delivery.ack()
 
     def _refusal(self, call: Call) -> Failed | None:
         try:
-            grants: list[Grant | None] = [*grants_on(call, self._shared.grant)]
+            grants: list[Grant | None] = [*grants_on(call, self._context.grant)]
         except BadInput as error:
             return failed(call, Code.NOT_GRANTED, str(error), "no")
         for grant in grants or [None]:
@@ -135,38 +135,29 @@ class Pool:
         return None
 
     async def _run(self, delivery: Delivery, request: Envelope, call: Call, *, claimed: bool) -> None:
-        shared, timeout = self._shared, self.tool.timeout
-        host = BusBackend(
-            self._bus,
-            request,
-            call,
-            KeyAcl.of([grant.keys for grant in grants_on(call, shared.grant)]),
-            shared.functions,
-        )
-        scope = CallScope(host, call.idempotency_key, call.principal, shared.deps, call.answers)
+        context, timeout = self._context, self.tool.timeout
+        keys = KeyAcl.of([grant.keys for grant in grants_on(call, context.grant)])
+        backend = BusBackend(self._bus, request, call, keys, context.rules)
+        scope = CallScope(backend, call.idempotency_key, call.principal, context.deps, call.answers)
         invocation = Invocation(self.tool, call, scope)
-        job: Job
         began = time.time()
-        if self.tool.isolated:
-            job = ProcessJob(invocation, shared.runner)
-        else:
-            job = (LoopJob if invocation.function.is_async else ThreadJob)(invocation, shared.runner)
-        shared.running[call.id] = job, call
+        job = (ProcessJob if self.tool.isolated else start_job)(invocation, context.runner)
+        context.running[call.id] = job, call
         fast_path._QUICK_SECONDS, fast_path._CLAIM_AFTER_SECONDS = _QUICK_SECONDS, _OFFER_SECONDS  # SHIM
-        brief = self._fast_path.claim_after(delivery) or FRESH_SECONDS
-        prompt = not claimed and shared.gate.fresh(call)
+        claim_after = self._fast_path.claim_after(delivery) or FRESH_SECONDS
+        fresh = not claimed and context.admission.fresh(call)
         try:
-            if shared.gate.must_stop(call.id):
+            if context.admission.must_stop(call.id):
                 interrupt(job, call)
-            if not claimed and timeout > brief:
-                timeout -= brief
-                if not await self._ends_soon(job, brief):
+            if not claimed and timeout > claim_after:
+                timeout -= claim_after
+                if not await self._ends_soon(job, claim_after):
                     self._fast_path.record_duration(math.inf)
-                    # A slow read claims after all, so that a cancel or a redelivery learns that it began.
-                    await shared.gate.claim(delivery, request.to, request.run_id or "", call)
+                    # A slow read claims late, so that a cancel or a redelivery learns that it began.
+                    await context.admission.claim(delivery, request.to, request.run_id or "", call)
                     await self._fast_path.hand_over(delivery)
             if await _ends(job, timeout):
-                self._fast_path.record_duration(time.time() - began if prompt else math.inf)
+                self._fast_path.record_duration(time.time() - began if fresh else math.inf)
                 await self._report(request, job.result.result(), "result", began, delivery)
             else:
                 await self._time_out(request, job, invocation, began)
@@ -174,11 +165,11 @@ class Pool:
             job.stop(force=True)
             raise
         finally:
-            shared.running.pop(call.id, None)
+            context.running.pop(call.id, None)
             self._fast_path.end(delivery)
 
     async def _ends_soon(self, job: Job, seconds: float) -> bool:
-        """`_ends` for the wait that most calls end in, at a fraction of its cost."""
+        """A much cheaper `_ends`, for the wait during which most calls end."""
         waiter: asyncio.Future[None] = job.result.get_loop().create_future()
         job.result.add_done_callback(lambda _: _wake(waiter))
         self._deadlines.set(waiter, seconds)
@@ -196,17 +187,17 @@ class Pool:
         else:
             report = failed(call, Code.TIMEOUT, f"{message}, and the call is still running", "running")
         if job.result.done() and isinstance(last := job.result.result(), Failed):
-            # However it put it, it failed because it was told to stop.
+            # Whatever error it gave, it failed because it was asked to stop.
             report.cost = last.cost
             report.took_effect = "no" if last.took_effect == "no" else "maybe"
         elif job.result.done() and not is_idempotent_read(call):
             return await self._report(request, job.result.result(), "result", began)
         await self._report(request, report if report.cost else invocation.with_cost(report), "timeout", began)
         if report.took_effect == "running":
-            self._shared.strays.spawn(self._follow(request, job, call))
+            self._context.abandoned_calls.spawn(self._await_abandoned(request, job, call))
 
-    async def _follow(self, request: Envelope, job: Job, call: Call) -> None:
-        """A stray gives its slot up, so that retries can run, until there are too many threads."""
+    async def _await_abandoned(self, request: Envelope, job: Job, call: Call) -> None:
+        """An abandoned call frees its slot for retries, until there are too many threads."""
         self._count_abandoned(1)
         try:
             result = await job.result
@@ -216,12 +207,14 @@ class Pool:
             await self._report(request, result, "result")
 
     def _count_abandoned(self, change: int) -> None:
-        self._strays += change
-        size = max(0, min(self._size, self._size + _SPARE_THREADS - self._strays))
+        self._abandoned += change
+        size = max(0, min(self._size, self._size + _SPARE_THREADS - self._abandoned))
         self._fast_path.resize(size)
         if not size:
             log.warning(
-                "Tool %r has %d calls that never returned, and takes no more.", self.tool.name, self._strays
+                "Tool %r has %d calls that never returned, and takes no more.",
+                self.tool.name,
+                self._abandoned,
             )
 
     async def _report(
@@ -235,7 +228,7 @@ class Pool:
         span, seconds = REQUEST_SPAN.get(), time.time() - began if began else 0
         if began:
             traced = bool(span and span.recorded)
-            result.work = Work(self._shared.gate.holder, _to_micros(began), _to_micros(seconds), traced)
+            result.work = Work(self._context.admission.holder, _to_micros(began), _to_micros(seconds), traced)
         if span:
             log.info("Called %s in %.3f s: %s.", self.tool.name, seconds, span.record_outcome(result))
         reply = request.reply(result, kind)
@@ -244,7 +237,7 @@ class Pool:
 
 
 def interrupt(job: Job, call: Call) -> None:
-    # A call with a side effect is only told, so that it can end with a known outcome.
+    # A call with a side effect only gets `ctx.cancelled`, so that it can end with a known outcome.
     job.stop(force=is_idempotent_read(call))
 
 
@@ -255,7 +248,7 @@ async def _ends(job: Job, seconds: float) -> bool:
 
 
 def _to_micros(seconds: float) -> float:
-    # `round(seconds, 6)` goes by way of decimal text.
+    # `round(seconds, 6)` is slower, as it converts to decimal text and back.
     return round(seconds * 1e6) / 1e6
 
 

@@ -1,15 +1,13 @@
-"""An executor's pools, kept the same as its tools: those of an MCP server may change while it runs."""
+"""Keeps an executor's pools in step with its tools. An MCP server's tools may change while it runs."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import Mapping
 
-from planbus.app.tool import Tool
-from planbus.app.toolbox import Toolbox
-from planbus.executor.isolation import home_of
+from planbus.app.tool import Tool, Toolbox
+from planbus.executor.isolation import origin_of
 from planbus.executor.pool import ExecutorContext, Pool
-from planbus_bus.messaging.direct_calls import DirectReceiver
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.tools import Presence, ToolSpec
@@ -20,7 +18,7 @@ MAX_TOOLS = 10_000
 
 
 def check_count(tools: Mapping[str, Tool]) -> None:
-    """Each tool takes one of the namespace's consumers, so no app may have so many that others get none."""
+    """Each tool takes one of the namespace's consumers, and one app must not take them all."""
     if len(tools) > MAX_TOOLS:
         raise BadInput(
             f'App "{next(iter(tools.values())).app}" has {len(tools):,} tools, and the most is '
@@ -29,10 +27,10 @@ def check_count(tools: Mapping[str, Tool]) -> None:
 
 
 class Pools:
-    def __init__(self, shared: ExecutorContext, toolbox: Toolbox, slots: int) -> None:
-        self._shared = shared
-        self._bus = shared.bus
-        self._definitions = shared.definitions
+    def __init__(self, context: ExecutorContext, toolbox: Toolbox, slots: int) -> None:
+        self._context = context
+        self._bus = context.bus
+        self._registrar = context.registrar
         self._toolbox = toolbox
         self._slots = slots
         self._changed = asyncio.Event()
@@ -41,20 +39,20 @@ class Pools:
         self._tools = dict(toolbox.tools)
         check_count(self._tools)
         self._active: dict[str, Pool] = {}
-        # Those whose tools have gone, until their last calls end.
+        # The pools of removed tools, until their last calls end.
         self._retiring: set[Pool] = set()
         self._closers = Tasks()
         self._follower = Tasks()
-        self.presence = Presence(id=shared.gate.holder, role="executor")
-        grant = shared.grant
+        self.presence = Presence(id=context.admission.holder, role="executor")
+        grant = context.grant
         for warning in grant.inspect([tool.spec for tool in self._tools.values()]) if grant else ():
             log.warning("%s", warning)
         self._granted = {name for name, tool in self._tools.items() if not grant or grant.covers(tool.spec)}
         for name in self._granted:
             if self._tools[name].isolated:
-                home_of(self._tools[name])
-        self._announce()
-        self._takers = DirectReceiver(self._bus.connection, self._bus.subjects, self.presence.serves)
+                origin_of(self._tools[name])
+        self._update_presence()
+        self._receiver = self._bus.direct_receiver(self.presence.serves)
 
     @property
     def all(self) -> list[Pool]:
@@ -68,32 +66,30 @@ class Pools:
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._changed.set)
 
-    def _announce(self) -> None:
+    def _update_presence(self) -> None:
         pools = {name: tool.spec.pool for name, tool in self._tools.items()}
-        queue = self._definitions.queue
+        queue = self._registrar.queue
         self.presence.serves = [queue(pool) for name, pool in pools.items() if name in self._granted]
+        # A tool outside the grant may be another user's, whose processes are scaled to zero. Only a user
+        # who may register it reports it as refused.
         self.presence.refuses = [
             queue(pool)
             for name, pool in pools.items()
-            if name not in self._granted and self._speaks_for(pool)
+            if name not in self._granted and self._bus.registry.may_register(pool)
         ]
 
-    def _speaks_for(self, pool: str) -> bool:
-        """A tool that the grant leaves out may be another user's, whose processes are scaled to zero."""
-        return self._bus.connection.may_publish(self._bus.subjects.of("registry", pool))
-
     async def start(self, prefixes: tuple[str, ...]) -> None:
-        """`prefixes` begin the pools of the MCP servers, whose earlier tools may still be registered."""
-        await self._takers.start()
-        await self._match()
+        """`prefixes` match the pools of the MCP servers, whose earlier tools may still be registered."""
+        await self._receiver.start()
+        await self._sync()
         if self._bus.embedded:
-            mine = {tool.spec.pool for tool in self._tools.values()}
+            own = {tool.spec.pool for tool in self._tools.values()}
             earlier = {pool for pool in self._bus.registry.pools if pool.startswith(prefixes)}
-            await self._definitions.retire(self.presence, earlier - mine)
+            await self._registrar.retire(self.presence, earlier - own)
         if prefixes:
             self._follower.spawn(self._follow())
 
-    async def _match(self) -> None:
+    async def _sync(self) -> None:
         gone = [self._active.pop(name) for name in self._active.keys() - self._granted]
         self._retiring.update(gone)
         await asyncio.gather(*(pool.pause() for pool in gone))
@@ -102,21 +98,21 @@ class Pools:
         fresh = []
         for name in self._granted:
             if name not in self._active:
-                self._active[name] = Pool(self._shared, self._takers, self._tools[name], self._slots)
+                self._active[name] = Pool(self._context, self._receiver, self._tools[name], self._slots)
                 fresh.append(name)
             self._active[name].tool = self._tools[name]
         # Queues come first: a tool that can be planned must already be served.
         starts = await asyncio.gather(*(self._active[n].start() for n in fresh), return_exceptions=True)
-        faults = {name: fault for name, fault in zip(fresh, starts, strict=True) if fault}
-        if faults:
-            await asyncio.gather(*(self._active.pop(name).close() for name in faults))
-            raise next(iter(faults.values()))
+        errors = {name: error for name, error in zip(fresh, starts, strict=True) if error}
+        if errors:
+            await asyncio.gather(*(self._active.pop(name).close() for name in errors))
+            raise next(iter(errors.values()))
         specs = [
             tool.spec
             for name, tool in self._tools.items()
-            if name in self._granted or self._speaks_for(tool.spec.pool)
+            if name in self._granted or self._bus.registry.may_register(tool.spec.pool)
         ]
-        await self._definitions.publish(self.presence, specs)
+        await self._registrar.publish(self.presence, specs)
 
     async def _retire(self, pool: Pool) -> None:
         await pool.tasks.wait()
@@ -125,7 +121,7 @@ class Pools:
 
     async def _follow(self) -> None:
         gone: set[str] = set()
-        problems = self._bus.connection.problems
+        problems = self._bus.problems
         while True:
             await self._changed.wait()
             self._changed.clear()
@@ -138,12 +134,12 @@ class Pools:
             kept = {name for name, tool in self._tools.items() if before.get(name) is tool}
             changed = {name for name, tool in self._tools.items() if name not in kept and self._grants(tool)}
             self._granted = (self._granted & kept) | changed
-            self._announce()
+            self._update_presence()
             gone |= {tool.spec.pool for tool in before.values()}
             gone -= {tool.spec.pool for tool in self._tools.values()}
             try:
-                await self._match()
-                await self._definitions.retire(self.presence, gone)
+                await self._sync()
+                await self._registrar.retire(self.presence, gone)
                 gone = set()
                 problems.clear(self)
             except PlanbusError as error:
@@ -152,8 +148,8 @@ class Pools:
                 self._changed.set()
 
     def _grants(self, tool: Tool) -> bool:
-        """A bound on an argument that has been renamed would let anything by."""
-        grant = self._shared.grant
+        """A changed tool is inspected again, since a bound on a renamed argument would allow anything."""
+        grant = self._context.grant
         if grant is None or not grant.covers(tool.spec):
             return grant is None
         try:
@@ -165,11 +161,11 @@ class Pools:
 
     async def pause(self) -> None:
         await self._follower.cancel()
-        await asyncio.gather(self._takers.close(), *(pool.pause() for pool in self.all))
+        await asyncio.gather(self._receiver.close(), *(pool.pause() for pool in self.all))
 
     async def close(self) -> None:
         await self._follower.cancel()
-        await self._takers.close()
+        await self._receiver.close()
         await self._closers.cancel()
         await asyncio.gather(*(pool.tasks.cancel() for pool in self.all))
         await asyncio.gather(*(pool.queue.close() for pool in self.all))

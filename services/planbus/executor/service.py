@@ -10,7 +10,7 @@ from typing import Any
 
 from planbus.app.definition import AppDefinition
 from planbus.app.registration import Registrar
-from planbus.app.toolbox import Toolbox
+from planbus.app.tool import Toolbox
 from planbus.common.threads import Runner
 from planbus.executor.admission import Admission, is_idempotent_read
 from planbus.executor.jobs import TASK_PREFIX
@@ -25,7 +25,7 @@ log = logging.getLogger("planbus.executor")
 
 DEFAULT_CONCURRENCY = 32
 _BLOCKED_SECONDS = 1.0
-_LOOK_SECONDS = 0.25
+_PING_SECONDS = 0.25
 
 
 class Executor:
@@ -38,68 +38,71 @@ class Executor:
         deps: Any,
         grant: Grant | None,
         concurrency: int | None,
-        definitions: Registrar,
+        registrar: Registrar,
     ) -> None:
         self._bus = bus
         name = f"executor-{secrets.token_hex(6)}"
-        gate = Admission(bus, name, private=definitions.private)
-        self._shared = ExecutorContext(bus, runner, gate, grant, deps, app.rules, definitions)
-        self._pools = Pools(self._shared, toolbox, concurrency or DEFAULT_CONCURRENCY)
-        self._presence = self._pools.presence
+        admission = Admission(bus, name, private=registrar.private)
+        self._context = ExecutorContext(bus, runner, admission, grant, deps, app.rules, registrar)
+        self._pools = Pools(self._context, toolbox, concurrency or DEFAULT_CONCURRENCY)
         self._prefixes = tuple(f"{app.name}:{server.name}." for server in app.servers)
 
     @asynccontextmanager
     async def running(self, *, finish_reads: bool) -> AsyncIterator[list[ToolSpec]]:
-        """On leaving, calls under way are finished. Without `finish_reads`, slow reads are handed back."""
-        bus, gate = self._bus, self._shared.gate
-        heartbeat = bus.heartbeat(self._presence)
+        """On exit, running calls are finished. Without `finish_reads`, slow reads are requeued."""
+        bus, admission = self._bus, self._context.admission
+        heartbeat = bus.heartbeat(self._pools.presence)
         async with AsyncExitStack() as stack:
-            stack.push_async_callback((await bus.listen(bus.subjects.under("interrupt"), self._hear)).close)
+            stack.push_async_callback((await bus.notifications.on_interrupt(self._on_interrupt)).close)
             stack.push_async_callback(
-                (await bus.claim_probe.answer(self._presence.id, gate.in_hand.__contains__, gate.done)).close
+                (
+                    await bus.claim_probe.answer(
+                        self._pools.presence.id, admission.active.__contains__, admission.done
+                    )
+                ).close
             )
-            self._listen_afresh()
-            bus.connection.on_reconnect.append(self._listen_afresh)
+            self._reset_listening_since()
+            bus.on_reconnect.append(self._reset_listening_since)
             stack.callback(asyncio.create_task(self._watch_loop()).cancel)
             stack.push_async_callback(heartbeat.stop)
             stack.push_async_callback(self._pools.close)
-            stack.push_async_callback(self._shared.strays.cancel)
+            stack.push_async_callback(self._context.abandoned_calls.cancel)
             await heartbeat.start()
             await self._pools.start(self._prefixes)
             yield self._pools.served
             await self._pools.pause()
-            gate.draining = True
-            if self._shared.running:
-                log.info("Finishing the calls under way: %d.", len(self._shared.running))
+            admission.draining = True
+            if self._context.running:
+                log.info("Finishing the calls under way: %d.", len(self._context.running))
             waits = [
                 pool.tasks.wait(0.5 if not finish_reads and is_idempotent_read(pool.tool.spec) else None)
                 for pool in self._pools.all
             ]
             await asyncio.gather(*waits)
-            await self._shared.strays.wait(1)
+            await self._context.abandoned_calls.wait(1)
 
-    def _listen_afresh(self) -> None:
-        self._shared.gate.listening_since = time.time()
+    def _reset_listening_since(self) -> None:
+        self._context.admission.listening_since = time.time()
 
-    def _hear(self, envelope: Envelope) -> None:
-        if isinstance(word := envelope.payload, Interrupt):
-            for call in word.calls:
-                self._shared.gate.unwant(call, running=word.running)
-                if word.running and (running := self._shared.running.get(call)):
+    def _on_interrupt(self, envelope: Envelope) -> None:
+        if isinstance(message := envelope.payload, Interrupt):
+            for call in message.calls:
+                self._context.admission.mark_withdrawn(call, running=message.running)
+                if message.running and (running := self._context.running.get(call)):
                     interrupt(*running)
 
     async def _watch_loop(self) -> None:
-        """Name the async tool that blocks the application's loop, once for each."""
-        app_loop, named = self._shared.runner.app_loop, set()
+        """Warns, once for each, of async tools that block the application's event loop."""
+        app_loop, reported = self._context.runner.app_loop, set()
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            if not self._shared.running:
+            await asyncio.sleep(_PING_SECONDS)
+            if not self._context.running:
                 continue
-            pong = self._shared.runner.on_loop(lambda: asyncio.sleep(0), "planbus ping")
+            pong = self._context.runner.on_loop(lambda: asyncio.sleep(0), "planbus ping")
             while not (await asyncio.wait([pong], timeout=_BLOCKED_SECONDS))[0]:
                 name = task.get_name() if (task := asyncio.current_task(app_loop)) else ""
-                if name.startswith(TASK_PREFIX) and name not in named:
-                    named.add(name)
+                if name.startswith(TASK_PREFIX) and name not in reported:
+                    reported.add(name)
                     log.warning(
                         'The async tool "%s" is blocking the event loop, which holds up every other async '
                         "tool. Await in it, or make it a plain `def`, which runs in a thread.",

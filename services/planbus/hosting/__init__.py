@@ -1,1 +1,1 @@
-"""`App`, and the process that hosts its roles."""
+"""`App`, and what runs its roles in one process: executors, a planner and a router."""

@@ -1,4 +1,4 @@
-"""An app: a name, and the tools, planner and checks that go by it."""
+"""`App`, on which users register tools, a planner and checks. It builds an `AppDefinition`."""
 
 import inspect
 import re
@@ -19,7 +19,7 @@ from planbus.app.annotations import accepts
 from planbus.app.definition import AppDefinition
 from planbus.app.importing import MAIN_GUARD, REIMPORTING
 from planbus.app.tool import DEFAULT_TIMEOUT as DEFAULT_TIMEOUT
-from planbus.app.tool import Tool, Unresolved, described
+from planbus.app.tool import Tool, Unresolved, unwrap_partial
 from planbus.hosting.lifespan import is_context_manager, lifespan_context
 from planbus.world.keys import DisputeRule, checked_declaration, checked_key
 from planbus_schemas.codes import EFFECTS, Effect
@@ -133,13 +133,13 @@ class App:
         if not all(isinstance(each, str) and each for each in needs):
             raise BadInput(f'`requires` is a list of tool names, such as ["backup"], not {requires!r}.')
         frame = sys._getframe(1)
-        place = f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+        location = f"{frame.f_code.co_filename}, line {frame.f_lineno}"
         at_top = frame.f_locals is frame.f_globals
         names = {} if at_top else dict(frame.f_locals)
         module = frame.f_globals.get("__name__") if at_top else None
 
         def register(fn: F) -> F:
-            own_name = getattr(described(fn), "__name__", "<none>")
+            own_name = getattr(unwrap_partial(fn), "__name__", "<none>")
             if name is None and own_name.startswith("<"):
                 raise BadInput('This tool has no name of its own. Give it one: app.tool(name="…")(function).')
             tool_name = checked("tool name", own_name if name is None else name)
@@ -159,7 +159,7 @@ class App:
                 settle_fn=settle,
                 isolated=isolated,
                 local_names=names,
-                location=place,
+                location=location,
                 module=module or (fn.__module__ if importable else None),
             )
             if not REIMPORTING.get():
@@ -224,9 +224,9 @@ class App:
         ttl: float | None = None,
         rule: str | Sequence[str] | DisputeRule | None = None,
     ) -> None:
-        """Say what holds for the world's keys that match a pattern, from when the app is served."""
+        """Set the schema, TTL and dispute rule of the keys that match a pattern, once the app is served."""
         if pattern in self._definition.declarations:
-            raise BadInput(f'App "{self.name}" declares "{pattern}" twice. Say it all in one app.declare.')
+            raise BadInput(f'App "{self.name}" declares "{pattern}" twice. Merge them into one app.declare.')
         if callable(rule) and (inspect.iscoroutinefunction(rule) or not accepts(rule, 1)):
             raise BadInput("A rule is a plain function of the beliefs: def rule(beliefs: list[Belief]).")
         self._definition.declarations[pattern] = checked_declaration(pattern, schema, ttl, rule, self.name)

@@ -1,4 +1,4 @@
-"""/healthz and /readyz, served from a thread of their own, which can tell of a loop that is stuck."""
+"""/healthz and /readyz. They are served from their own thread, so that they can report a stuck loop."""
 
 import asyncio
 import re
@@ -12,7 +12,6 @@ from http.server import BaseHTTPRequestHandler
 from typing import Literal
 
 from planbus_bus.bus import Bus
-from planbus_bus.transport.connection import Connection
 from planbus_bus.transport.problems import Problems
 from planbus_schemas.errors import BadInput
 
@@ -22,31 +21,31 @@ _BEAT_SECONDS = 1.0
 
 
 class Health:
-    """Being alive depends on nothing outside the process, so an outage of NATS gets nobody restarted."""
+    """Liveness depends on nothing outside the process, so an outage of NATS causes no restarts."""
 
     def __init__(self) -> None:
-        self._turned: dict[str, float] = {}
-        self._connection: Connection | None = None
-        #: The connection is given these, so that they show while the process is still starting.
+        self._last_beat: dict[str, float] = {}
+        self._bus: Bus | None = None
+        #: Passed to the connection, so that its problems show while the process is still starting.
         self.problems = Problems()
         #: None while the roles are served.
         self.stage: Literal["starting", "draining"] | None = "starting"
 
     @contextmanager
     def watch_bus(self, bus: Bus) -> Iterator[None]:
-        self._connection, self.problems = bus.connection, bus.connection.problems
+        self._bus, self.problems = bus, bus.problems
         with self.watch_loop("the bus"):
             yield
 
     @contextmanager
     def watch_loop(self, name: str) -> Iterator[None]:
-        """The running event loop has to turn for as long as the block lasts."""
+        """Within the block, the process counts as alive only if the running event loop makes progress."""
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
 
         def beat() -> None:
             nonlocal timer
-            self._turned = self._turned | {name: time.monotonic()}
+            self._last_beat = self._last_beat | {name: time.monotonic()}
             timer = loop.call_later(_BEAT_SECONDS, beat)
 
         beat()
@@ -54,17 +53,17 @@ class Health:
             yield
         finally:
             timer.cancel()
-            self._turned = {each: at for each, at in self._turned.items() if each != name}
+            self._last_beat = {each: at for each, at in self._last_beat.items() if each != name}
 
     def why_not_alive(self) -> str | None:
-        for name, at in self._turned.items():
+        for name, at in self._last_beat.items():
             if (seconds := time.monotonic() - at) > STUCK_SECONDS:
                 return f"the event loop of {name} has not turned for {seconds:.0f} s"
         return None
 
     def why_not_ready(self) -> str | None:
         state = self.why_not_alive() or self.stage
-        if not (state or (self._connection and self._connection.up)):
+        if not (state or (self._bus and self._bus.connected)):
             state = "not connected to NATS"
         return "\n".join(filter(None, [state, *self.problems.current()])) or None
 
@@ -112,7 +111,7 @@ def serve_health(health: Health, address: str) -> Iterator[None]:
         allow_reuse_address = daemon_threads = True
 
         def handle_error(self, request: object, client_address: object) -> None:
-            """A prober that hangs up early is no news."""
+            """A client that disconnects early is not worth a log line."""
 
     try:
         server = Server((host, port), Probe)

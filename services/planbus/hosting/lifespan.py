@@ -12,7 +12,7 @@ from contextlib import (
 from typing import Any
 
 from planbus.app.definition import AppDefinition
-from planbus.app.toolbox import Toolbox
+from planbus.app.tool import Toolbox
 from planbus.common.threads import crash_text
 from planbus_schemas.errors import BadInput
 

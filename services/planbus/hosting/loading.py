@@ -5,7 +5,7 @@ from typing import Any
 
 from planbus.app.definition import AppDefinition
 from planbus.app.importing import load_module
-from planbus.app.toolbox import Toolbox
+from planbus.app.tool import Toolbox
 from planbus.hosting.app import App, definition_of
 from planbus.hosting.lifespan import mcp_context
 from planbus_schemas.errors import BadInput
@@ -32,7 +32,7 @@ def load_app(target: str) -> App:
 
 
 async def specs_of(app: AppDefinition | Any) -> list[ToolSpec]:
-    """Every tool of the app, by name. Its MCP servers run for as long as it takes to list theirs."""
+    """Every tool of the app, sorted by name. Its MCP servers run just long enough to list their tools."""
     app = getattr(app, "_definition", app)  # SHIM
     async with mcp_context(app, toolbox := Toolbox(dict(app.tools))):
         return [tool.spec for _, tool in sorted(toolbox.tools.items())]

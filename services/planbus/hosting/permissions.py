@@ -10,21 +10,17 @@ from planbus_schemas.tools import CHECK
 _QUIET_TRIES = 10
 
 
-def may_route(bus: Bus) -> bool:
-    return bus.connection.may_publish(bus.subjects.of("log", "run"))
-
-
 def may_plan(bus: Bus, app: AppDefinition) -> bool:
-    return bus.connection.may_publish(bus.subjects.of("registry", f"{app.name}:{CHECK}"))
+    return bus.registry.may_register(f"{app.name}:{CHECK}")
 
 
 async def leave_checks_to_planner(bus: Bus, app: AppDefinition) -> None:
-    """Checks read whole runs, as an executor may not. Its tools must not be offered before they bind."""
+    """Checks read whole runs, which an executor may not. Its tools wait until the checks are registered."""
     for tries in itertools.count() if app.checks else ():
         await bus.registry.refresh()
         if f"{app.name}:{CHECK}" in bus.registry.pools:
-            return bus.connection.problems.clear(CHECK)
+            return bus.problems.clear(CHECK)
         if tries >= _QUIET_TRIES:
             text = f'This user may not serve the checks of "{app.name}". Waiting for `planbus planner`.'
-            bus.connection.problems.report(CHECK, text)
+            bus.problems.report(CHECK, text)
         await asyncio.sleep(0.1 if tries < _QUIET_TRIES else 0.5)

@@ -19,14 +19,14 @@ from typing import Any, Literal, TypeVar
 
 from planbus.app.definition import AppDefinition
 from planbus.app.registration import HostedRun, PrivateRegistrar, Registrar, ServiceRegistrar
-from planbus.app.toolbox import Toolbox
+from planbus.app.tool import Toolbox
 from planbus.client.handle import user_name
 from planbus.common.json_values import digest, same
 from planbus.common.threads import Runner
 from planbus.executor.pools import check_count
 from planbus.executor.service import Executor
 from planbus.hosting.lifespan import lifespan_context
-from planbus.hosting.permissions import leave_checks_to_planner, may_plan, may_route
+from planbus.hosting.permissions import leave_checks_to_planner, may_plan
 from planbus.planner.consultation import MeteredPlanner, planner_pool_specs
 from planbus.planner.fills import filler_of
 from planbus.planner.service import Planner
@@ -39,7 +39,6 @@ from planbus.policy.store import is_superseded, serving_app
 from planbus.router.service import Router
 from planbus.telemetry import providers
 from planbus_bus.bus import Bus, open_bus
-from planbus_bus.provisioning.store_format import has_older_format
 from planbus_bus.transport.problems import Problems
 from planbus_bus.transport.tasks import Tasks, cancel_on_failure
 from planbus_schemas.errors import BadInput, PlanbusError
@@ -49,7 +48,7 @@ from planbus_schemas.tools import FILL, PLANNER, STANDING, ToolSpec
 log = logging.getLogger("planbus")
 
 T = TypeVar("T")
-# Python's, before and since 3.13. Any other is the application's own choice.
+# Python's default GC thresholds, before and since 3.13. Any other is the application's own choice.
 _DEFAULT_THRESHOLDS = 700, 2000
 
 
@@ -60,24 +59,24 @@ class Roles:
     file: str = ""
     executor: bool = False
     planner: bool = False
-    #: A guest router is hosted only if no standing one is alive.
+    #: A guest router is hosted only while no router service is alive.
     router: Literal["service", "guest"] | None = None
-    #: The command's, else the app's, else the namespace's.
+    #: It belongs to the command if there is one, else to the app, else to the namespace.
     policy: Policy | None = None
-    #: What the history of policies is to say set it.
+    #: What the policy history records as the source of `policy`.
     source: str = "app.serve"
     grant: Grant | None = None
     concurrency: int | None = None
-    #: A service finishes every call before it leaves. A passing command hands slow reads back.
+    #: A service finishes every call before it exits. A command requeues slow reads instead.
     finish_reads: bool = True
     #: The app is hosted for this command's run only.
     command: HostedRun | None = None
-    #: It leaves once it has registered, so its entries must outlast the release that is alive now.
+    #: The process exits once it has registered, so its entries must outlast the release that is alive.
     registers_only: bool = False
-    #: On the embedded server, forget a planner that this app lacks and nobody serves.
+    #: On the embedded server, unregister a planner that this app lacks and no process serves.
     forget_stale_planner: bool = False
     connect_timeout: float = 0
-    #: This process is nothing but these roles.
+    #: The process runs nothing but these roles.
     service: bool = False
     #: Entered on the bus's own loop, for as long as it is connected or reconnecting.
     bus_context: Callable[[Bus], AbstractContextManager[object]] = contextlib.nullcontext
@@ -122,7 +121,7 @@ async def inspect_policy(
 
 
 def _tune_gc() -> None:
-    """By default it would go over the calls under way every few steps, and now and then over every module."""
+    """By default the collector would scan the running calls every few steps, and at times every module."""
     gc.freeze()
     if gc.get_threshold()[0] in _DEFAULT_THRESHOLDS:
         gc.set_threshold(10_000)
@@ -148,7 +147,7 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
 async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIterator[list[ToolSpec]]:
     """Enters once every role is ready, with the tools that are served.
 
-    Leaving drains the roles; being cancelled while leaving cuts that short.
+    Exiting drains the roles, unless the exit itself is cancelled.
     """
     roles = copy(roles)  # SHIM
     roles.app = getattr(roles.app, "_definition", roles.app)  # SHIM
@@ -230,9 +229,9 @@ async def run_roles(
             )
         )
         stack.enter_context(roles.bus_context(bus))
-        stack.push_async_callback(bus.connection.flush)
-        # The router comes last, when what it would call is there, and goes last, to record the last results.
-        last = await stack.enter_async_context(AsyncExitStack())
+        stack.push_async_callback(bus.flush)
+        # The router starts last, once its pools are served, and stops last, to record their final results.
+        router_stack = await stack.enter_async_context(AsyncExitStack())
         if roles.command or (roles.app and roles.policy):
             await _refuse_older_routers(bus)
         given = None if roles.command else roles.policy
@@ -241,7 +240,7 @@ async def run_roles(
         if given:
             await inspect_policy(bus, given, roles.app, toolbox)
         if app := roles.app:
-            if roles.router and not roles.command and (roles.policy is not None or may_route(bus)):
+            if roles.router and not roles.command and (roles.policy is not None or bus.may_route):
                 # First, so that no tool can be called before its rules hold.
                 policy = None if roles.policy is None else roles.policy.as_data()
                 owner = Owner(
@@ -260,48 +259,48 @@ async def run_roles(
                         lasts=roles.service,
                     )
                 )
-            definitions = await _definitions(stack, bus, app, roles)
+            registrar = await _make_registrar(stack, bus, app, roles)
             executor = toolbox and Executor(
-                bus, app, toolbox, runner, deps, roles.grant, roles.concurrency, definitions
+                bus, app, toolbox, runner, deps, roles.grant, roles.concurrency, registrar
             )
             slots = None if roles.executor else roles.concurrency
             if executor and not may_plan(bus, app):
                 await leave_checks_to_planner(bus, app)
             else:
                 planner = Planner(
-                    bus, app, runner, plans=roles.planner, concurrency=slots, definitions=definitions
+                    bus, app, runner, plans=roles.planner, concurrency=slots, registrar=registrar
                 )
                 await stack.enter_async_context(planner.running())
             if executor:
                 served = await stack.enter_async_context(executor.running(finish_reads=roles.finish_reads))
-            await stack.enter_async_context(definitions.running())
-        guest = roles.router == "guest" and may_route(bus)
+            await stack.enter_async_context(registrar.running())
+        guest = roles.router == "guest" and bus.may_route
         if roles.router == "service":
-            await bus.connection.require(bus.subjects.of("log", "RUN"))
+            await bus.require_routing()
             shared = None if roles.app else given
-            await last.enter_async_context(
+            await router_stack.enter_async_context(
                 Router(bus).running(shared, by=user_name(None), source=roles.source)
             )
         elif guest and await bus.has_live(STANDING):
-            understudy = Tasks()
-            last.push_async_callback(understudy.cancel)
-            understudy.spawn(_stand_in(bus, roles.policy))
+            standby = Tasks()
+            router_stack.push_async_callback(standby.cancel)
+            standby.spawn(_standby_router(bus, roles.policy))
         elif guest:
-            await last.enter_async_context(Router(bus, guest=True, expected=roles.policy).running())
-        with cancel_on_failure(bus.connection.auth_failed):
+            await router_stack.enter_async_context(Router(bus, guest=True, expected=roles.policy).running())
+        with cancel_on_failure(bus.auth_failed):
             yield served
 
 
 async def _refuse_older_routers(bus: Bus) -> None:
     # In this order, since a router upgrades the store before it answers.
-    if await bus.has_router() and await has_older_format(bus.js, bus.subjects):
+    if await bus.has_router() and await bus.has_older_format():
         raise PlanbusError(
             "The routers here are of an earlier release. They would ignore an app's policy, and send a "
             "command's calls to the services. Upgrade them first, or use another --namespace."
         )
 
 
-async def _definitions(stack: AsyncExitStack, bus: Bus, app: AppDefinition, roles: Roles) -> Registrar:
+async def _make_registrar(stack: AsyncExitStack, bus: Bus, app: AppDefinition, roles: Roles) -> Registrar:
     if roles.command:
         private = PrivateRegistrar(bus, app, roles.command)
         stack.push_async_callback(private.remove_queues)
@@ -318,7 +317,7 @@ async def _definitions(stack: AsyncExitStack, bus: Bus, app: AppDefinition, role
     return ServiceRegistrar(bus, [] if roles.registers_only else code, roles.file)
 
 
-async def _stand_in(bus: Bus, policy: Policy | None) -> None:
+async def _standby_router(bus: Bus, policy: Policy | None) -> None:
     """Host a router once the router services have gone."""
     while await bus.has_live(STANDING):
         await asyncio.sleep(1)
@@ -327,7 +326,7 @@ async def _stand_in(bus: Bus, policy: Policy | None) -> None:
 
 
 async def _forget_earlier_planner(bus: Bus, app: AppDefinition) -> None:
-    """The unserved planner and filler of an earlier app by this name."""
+    """Unregisters the planner and filler of an earlier app of this name, unless a process serves them."""
     await bus.registry.refresh()
     own = {*app.planner_pools(), *([FILL] if filler_of(app) else [])}
     lacking = {f"{app.name}:{name}" for name in {PLANNER, FILL} - own}

@@ -1,4 +1,4 @@
-"""Calls an app's planner, checks or rules, and puts what they say on the wire. No I/O of its own."""
+"""Calls an app's planner, checks or rules, and turns what they return into a reply. No I/O of its own."""
 
 import inspect
 import logging
@@ -90,7 +90,7 @@ async def _ask_planner(
     except (Exception, SystemExit) as error:
         return stumbled(request, error)
     try:
-        return Decided(request=request, intent=_for_the_wire(intent))
+        return Decided(request=request, intent=_to_wire(intent))
     except Exception as error:
         why = f"the answer {error}" if isinstance(error, BadResult) else error_text(error)
         return Stumbled(request=request, message=clip(redact_text(f"what it returned cannot be used: {why}")))
@@ -100,7 +100,7 @@ async def consult(
     app: AppDefinition | Any,
     run: Run,
     pools: Mapping[str, ToolSpec],
-    shelf: FactStore,
+    store: FactStore,
     call: Caller,
     progress: Progress | None = None,
 ) -> ConsultResult:
@@ -113,7 +113,7 @@ async def consult(
     state = state_of(run, pools, progress)
     state.uses = list(app.uses)
     try:
-        facts = await read_facts(shelf, run.fact_scope, run.assumed(), app.facts)
+        facts = await read_facts(store, run.fact_scope, run.assumed(), app.facts)
     except BadInput as error:
         return Stumbled(request=request, message=str(error))
     state.facts = {key: fact for key, fact in facts.items() if fact}
@@ -136,7 +136,7 @@ def stumbled(request: str, error: BaseException) -> Stumbled:
     return Stumbled(request=request, message=redact_text(crash_text(error)))
 
 
-def _for_the_wire(intent: Any) -> WireIntent:
+def _to_wire(intent: Any) -> WireIntent:
     if isinstance(intent, Plan):
         return Propose(plan_data(intent, to_json))
     if isinstance(intent, Answer):
@@ -147,7 +147,7 @@ def _for_the_wire(intent: Any) -> WireIntent:
         raise BadInput(
             f"{preview(repr(intent))} is no Plan(...), Answer(...), Ask(...), Continue() or GiveUp(...)"
         )
-    # Structs do not check their fields, and the router would set a misshapen reply aside unread.
+    # Structs do not check their fields, and the router would dead-letter a malformed reply.
     checked: WireIntent = msgspec.json.decode(msgspec.json.encode(intent), type=WireIntent)
     return checked
 

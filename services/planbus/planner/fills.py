@@ -1,4 +1,4 @@
-"""Has a model fill the arguments that a step left open. The router checks what comes of it."""
+"""Has a model fill the arguments that a step left open. The router validates the result."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
@@ -49,7 +49,7 @@ def blanks_of(
 async def fill(
     filler: Filler | None, request: str, blanks: Blanks, model: str | None, call: Caller
 ) -> Decided | Stumbled:
-    """`model` is policy's pick, which serves even an app that has no model of its own."""
+    """`model` is the one that the policy names. It is used even if the app has no model of its own."""
     try:
         if filler is None:
             if model is None:

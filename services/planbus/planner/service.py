@@ -38,8 +38,8 @@ log = logging.getLogger("planbus.planner")
 
 _SLOTS = 32
 _CACHED_RUNS = 256
-_MOST_DELIVERIES = 5
-_MOST_DECLINES = 20
+_MAX_DELIVERIES = 5
+_MAX_DECLINES = 20
 
 
 class Planner:
@@ -53,20 +53,20 @@ class Planner:
         *,
         plans: bool,
         concurrency: int | None,
-        definitions: Registrar,
+        registrar: Registrar,
     ) -> None:
         self._bus = bus
         self._app = app
         self._runner = runner
-        self._definitions = definitions
+        self._registrar = registrar
         self._slots = concurrency or _SLOTS
         self._name = f"planner-{secrets.token_hex(4)}"
         self._tasks = Tasks()
         self._histories: OrderedDict[tuple[str, str], tuple[History, Progress, asyncio.Lock]] = OrderedDict()
-        self._finders: OrderedDict[str, SecretCollector] = OrderedDict()
+        self._collectors: OrderedDict[str, SecretCollector] = OrderedDict()
         names = [name for name in app.planner_pools() if plans or name != PLANNER]
         self._filler = filler_of(app)
-        # Any planner's process can fill with policy's model. Only one with a model of its own registers.
+        # Any planner process can fill with the policy's model, but only one with its own model registers.
         self._pools = [f"{app.name}:{name}" for name in [*names, *[FILL] * plans]]
         self._specs = planner_pool_specs(app, [*[FILL] * bool(plans and self._filler), *names])
 
@@ -75,7 +75,7 @@ class Planner:
         if not (pools := self._pools):
             yield
             return
-        names = {pool: self._definitions.queue(pool) for pool in pools}
+        names = {pool: self._registrar.queue(pool) for pool in pools}
         queues = [self._bus.calls.queue(names[p], self._slots, partial(self._deliver, p)) for p in pools]
         presence = Presence(id=self._name, role="planner", serves=list(names.values()))
         heartbeat = self._bus.heartbeat(presence)
@@ -86,7 +86,7 @@ class Planner:
                 stack.push_async_callback(queue.close)
                 await queue.start()
             stack.push_async_callback(self._tasks.cancel)
-            await self._definitions.publish(presence, self._specs)
+            await self._registrar.publish(presence, self._specs)
             yield
             await asyncio.gather(*(queue.pause() for queue in queues))
             # A planner has no side effects, so a slow one is simply called again elsewhere.
@@ -101,10 +101,10 @@ class Planner:
             return
         assert isinstance(request.payload, Consult)
         filling = pool.endswith(FILL)
-        if filling and await self._leaves_to_others(pool, delivery):
+        if filling and await self._declines_fill(pool, delivery):
             return
         reply: ConsultResult | None
-        if delivery.counts()[0] > _MOST_DELIVERIES + filling * _MOST_DECLINES:
+        if delivery.counts()[0] > _MAX_DELIVERIES + filling * _MAX_DECLINES:
             reply = Stumbled(
                 request=request.id, message="each process that took the request died or failed on it"
             )
@@ -119,9 +119,9 @@ class Planner:
             await self._bus.inbox.send(request.reply(reply, "result"))
         await delivery.ack()
 
-    async def _leaves_to_others(self, pool: str, delivery: Delivery) -> bool:
-        """A process with no model gives the one that has a model time to take the request."""
-        if self._filler or self._definitions.private or delivery.counts()[0] > _MOST_DECLINES:
+    async def _declines_fill(self, pool: str, delivery: Delivery) -> bool:
+        """A process with no model declines a fill for a while, so that one with a model can take it."""
+        if self._filler or self._registrar.private or delivery.counts()[0] > _MAX_DECLINES:
             return False
         await self._bus.registry.refresh()
         if declines := pool in self._bus.registry.pools:
@@ -154,14 +154,14 @@ class Planner:
         pools = visible_pools(run.submission.private, self._bus.registry.pools)
         if (work := LOG_CONTEXT.get()) and (tools_for_masking(pools) or run.submission.fork):
             key = run.submission.parent.run_id if run.submission.parent else run.id
-            finder = self._finders.pop(key, None) or SecretCollector(
+            collector = self._collectors.pop(key, None) or SecretCollector(
                 self._bus.log, self._bus.registry, Mask()
             )
-            self._finders[key] = finder
-            if len(self._finders) > _CACHED_RUNS:
-                self._finders.popitem(last=False)
-            await finder.collect(run.id)
-            work.secrets = lambda: finder.mask
+            self._collectors[key] = collector
+            if len(self._collectors) > _CACHED_RUNS:
+                self._collectors.popitem(last=False)
+            await collector.collect(run.id)
+            work.secrets = lambda: collector.mask
 
     async def _consult(self, run: Run, progress: Progress, request: str) -> ConsultResult | None:
         pools = visible_pools(run.submission.private, self._bus.registry.pools)

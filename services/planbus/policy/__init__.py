@@ -1,1 +1,1 @@
-"""Which policy governs a run, and how policies are stored."""
+"""Policies, which the router applies, and grants, which an executor enforces."""

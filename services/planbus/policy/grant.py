@@ -1,4 +1,4 @@
-"""A grant: the tools that one executor serves, and the arguments, paths and keys that it lets them have."""
+"""A grant: the tools that one executor serves, and the arguments, paths and keys that they may use."""
 
 import os
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from planbus_schemas.messages import Call
 from planbus_schemas.tools import ToolSpec
 
 _ANY_FIELD = "*"
-_MOST_SEEN = 250
+_MAX_SEEN = 250
 _Folder = Annotated[
     str,
     Field(min_length=1),
@@ -52,7 +52,7 @@ class GrantFile(StrictModel):
 
 
 class Grant:
-    """Every entry that matches a tool binds it. Relative folders start from `base`."""
+    """Every entry that matches a tool applies to it. Relative folders start from `base`."""
 
     def __init__(
         self, data: Any, source: str = "grant", base: Path | None = None, *, stored: bool = False
@@ -89,11 +89,11 @@ class Grant:
         return bool(self._matching(spec))
 
     def bounds(self, spec: ToolSpec) -> bool:
-        """Whether the grant has anything to say about the tool's arguments."""
+        """Whether the grant restricts the tool's arguments."""
         return any(entry.args or entry.paths for entry in self._matching(spec))
 
     def inspect(self, specs: list[ToolSpec], about: ToolSpec | None = None) -> list[str]:
-        """Raises if a bound could never bind. Returns warnings about entries that match no tool."""
+        """Raises if a bound could never apply. Returns warnings about entries that match no tool."""
         warnings = []
         for pattern, entry in self._entries.items():
             if about and not matches_tool(pattern, about):
@@ -137,7 +137,7 @@ class Grant:
         return None
 
     def anchored(self, spec: ToolSpec, args: dict[str, Any], folder: str) -> dict[str, Any]:
-        """`args` with each relative path that the grant confines started from `folder`, defaults too."""
+        """`args` with each confined relative path, defaults included, made absolute from `folder`."""
         filled, args = with_defaults(spec.args, args), dict(args)
         for name in (name for entry in self._matching(spec) for name in entry.paths):
             first, *rest = name.split(".")
@@ -183,7 +183,7 @@ def _bounded(schema: Any) -> Iterator[list[str]]:
 
 def _fields(schema: Any, path: list[str], root: dict[str, Any], seen: set[tuple[int, int]]) -> set[str]:
     """The fields that a tool's schema has at a path, with `_ANY_FIELD` if it takes others too."""
-    if not isinstance(schema, dict) or len(seen) > _MOST_SEEN:
+    if not isinstance(schema, dict) or len(seen) > _MAX_SEEN:
         return set() if schema is False else {_ANY_FIELD}
     if (id(schema), len(path)) in seen:
         return set()
@@ -223,7 +223,7 @@ def _anchored(value: Any, path: list[str], folder: str) -> Any:
 
 
 def _is_plain(path: Any) -> bool:
-    """A tool may expand `~` or `$HOME`, or open a URL, and so read the text otherwise than we do."""
+    """A tool may expand `~` or `$HOME`, or open a URL, and so reach another place than the one checked."""
     if not isinstance(path, str) or not path or "\0" in path or path.startswith(("~", "file:")):
         return False
     return "://" not in path and os.path.expandvars(path) == path

@@ -1,4 +1,4 @@
-"""Characters that nobody sees in a policy or a grant, and that keep a rule from matching."""
+"""Finds invisible characters in a policy or a grant, which would keep a rule from matching."""
 
 import unicodedata
 from collections.abc import Iterator
@@ -18,23 +18,23 @@ _Path = tuple[str | int, ...]
 
 def refuse_invisible(data: Any, source: str) -> None:
     """Raises BadInput. `data` has been parsed already, so it is finite."""
-    if faults := list(islice(_faults(data, ()), 20)):
-        raise BadInput("\n".join(f"{source}, {path_text(path)}: {why}." for path, why in faults))
+    if problems := list(islice(_problems(data, ()), 20)):
+        raise BadInput("\n".join(f"{source}, {path_text(path)}: {why}." for path, why in problems))
 
 
-def _faults(value: Any, path: _Path) -> Iterator[tuple[_Path, str]]:
+def _problems(value: Any, path: _Path) -> Iterator[tuple[_Path, str]]:
     if isinstance(value, dict):
         for key, member in value.items():
-            if why := _fault(key, is_name=path[-1:] != ("patternProperties",)):
+            if why := _problem(key, is_name=path[-1:] != ("patternProperties",)):
                 yield path, f"the key {why}"
             if not ("args" in path and isinstance(member, str) and (key in _NOTES or key.startswith("x-"))):
-                yield from _faults(member, (*path, key))
+                yield from _problems(member, (*path, key))
     elif isinstance(value, list):
         for index, member in enumerate(value):
-            yield from _faults(member, (*path, index))
+            yield from _problems(member, (*path, index))
     elif isinstance(value, str):
         is_name = "args" not in path or path[-2] == "required"
-        if why := _fault(value, is_name=is_name) or (None if is_name else _never_equal(value, path)):
+        if why := _problem(value, is_name=is_name) or (None if is_name else _never_equal(value, path)):
             yield path, why
 
 
@@ -51,7 +51,7 @@ def _never_equal(text: str, path: _Path) -> str | None:
     return None
 
 
-def _fault(text: str, *, is_name: bool) -> str | None:
+def _problem(text: str, *, is_name: bool) -> str | None:
     """Text that an argument is compared with may have lines and tabs. A name may not."""
     for index, char in enumerate("" if text.isascii() and text.isprintable() else text):
         in_word = char in _PARTS_OF_WORDS and not text[index - 1 : index].isascii()

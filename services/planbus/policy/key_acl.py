@@ -1,4 +1,4 @@
-"""Holds a call to its share of the world: its grant's keys, and no other run's."""
+"""Limits a call's access to the world: to the keys of its grant, and to no other run's keys."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -44,16 +44,14 @@ class KeyAcl:
 _EVERY_KEY = KeyAcl()
 
 
-def author_of(
-    pool: str, run_id: str, trace_id: str, call: Call, functions: Mapping[str, DisputeRule]
-) -> Author:
-    # A `settle` is other code than the tool, so its writes are not the tool's over again.
+def author_of(pool: str, run_id: str, trace_id: str, call: Call, rules: Mapping[str, DisputeRule]) -> Author:
+    # A `settle` is not the tool's code, so its writes must not be deduplicated against the tool's.
     seed = f"{call.idempotency_key}:settle" if call.settle else call.idempotency_key
-    return Author(pool, lambda: trace_id, run_id, call.step, seed, functions)
+    return Author(pool, lambda: trace_id, run_id, call.step, seed, rules)
 
 
-async def call_fact_store(shelf: FactStore, keys: KeyAcl, run_id: str, method: str, args: list[Any]) -> Any:
-    """Call a method of the shelf for a tool. Listings leave out what it may not read."""
+async def call_fact_store(store: FactStore, keys: KeyAcl, run_id: str, method: str, args: list[Any]) -> Any:
+    """Calls a method of the fact store for a tool. Listings leave out the keys that it may not read."""
     if method == "commit":
         scopes = [fact.scope for fact in args[0]]
         keys.require([fact.key for fact in args[0]], writing=True)
@@ -68,7 +66,7 @@ async def call_fact_store(shelf: FactStore, keys: KeyAcl, run_id: str, method: s
         raise NotGranted("a tool cannot declare what holds for keys. Use app.declare")
     if any(scope not in (None, run_id) for scope in scopes):
         raise NotGranted("a tool cannot reach the keys of another run")
-    reply = await getattr(shelf, method)(*args)
+    reply = await getattr(store, method)(*args)
     if isinstance(reply, Page):
         reply.facts = [fact for fact in reply.facts if keys.allows(fact.key, writing=False)]
     return reply

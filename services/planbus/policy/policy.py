@@ -35,17 +35,17 @@ Count = Annotated[int, Field(ge=0)]
 Seconds = Annotated[float, Field(gt=0, le=10 * _YEAR)]
 
 
-def _could_match(pattern: str) -> str:
-    """A rule that can never match would deny nothing, and say nothing."""
+def _valid_pattern(pattern: str) -> str:
+    """Refuses a pattern that can never match, since its rule would silently deny nothing."""
     if odd := re.search(r"[^A-Za-z0-9_./:*?\[\]!-]", pattern):
         raise ValueError(f'no tool has {odd[0]!a} in its name. Give one name, or a pattern such as "db.*"')
     return pattern
 
 
-Pattern = Annotated[str, Field(min_length=1), AfterValidator(_could_match)]
+Pattern = Annotated[str, Field(min_length=1), AfterValidator(_valid_pattern)]
 
 
-def _names_a_model(name: str) -> str:
+def _valid_model(name: str) -> str:
     if not re.fullmatch(r"[\w./-]+:\S+", name):
         raise ValueError('a model is named by its provider and its own name, as in "ollama:llama3"')
     try:
@@ -55,16 +55,16 @@ def _names_a_model(name: str) -> str:
     return name
 
 
-ModelName = Annotated[str, AfterValidator(_names_a_model)]
+ModelName = Annotated[str, AfterValidator(_valid_model)]
 
 
-def _is_a_retention(value: Any) -> Any:
+def _valid_retention(value: Any) -> Any:
     if value != "forever" and not (type(value) in (int, float) and 1 <= value <= 100 * _YEAR):
         raise ValueError('give the seconds for which an ended run is kept, from 1 up, or "forever"')
     return value
 
 
-Retention = Annotated[float | Literal["forever"], BeforeValidator(_is_a_retention)]
+Retention = Annotated[float | Literal["forever"], BeforeValidator(_valid_retention)]
 
 
 class Bounds(StrictModel):
@@ -95,7 +95,7 @@ class Retries(StrictModel):
 
 
 class _Settings(StrictModel):
-    """What may stand at the top of a policy, for all, or in a rule, for what it matches."""
+    """The settings that a policy may give at its top level, for all calls, or in a rule."""
 
     retries: Retries | None = None
     rate: Annotated[float, Field(ge=1e-6)] | None = None
@@ -116,7 +116,15 @@ class _Settings(StrictModel):
     retention: Retention | None = None
 
 
-_OF_THE_RUN = ("limits", "allowed_tools", "review_plan", "repairs", "repeats", "planning_model", "retention")
+_RUN_SETTINGS = (
+    "limits",
+    "allowed_tools",
+    "review_plan",
+    "repairs",
+    "repeats",
+    "planning_model",
+    "retention",
+)
 _DEFAULTS: dict[str, Any] = {
     "retries": Retries(),
     "on_unknown": "ask",
@@ -129,8 +137,8 @@ _DEFAULTS: dict[str, Any] = {
     "review": "allow",
 }
 # What a rule that cannot be evaluated gives. Its call is refused, so the other settings play no part.
-_IN_DOUBT = {"review": "deny", "on_unknown": "ask"}
-_MOST_TOOLS_REMEMBERED = 20_000
+_IF_UNDECIDABLE = {"review": "deny", "on_unknown": "ask"}
+_MAX_CACHED_TOOLS = 20_000
 #: A setting's value, and the name of the rule that gave it.
 _Found = tuple[Any, str]
 
@@ -142,7 +150,7 @@ class RuleInput:
     principal: Mapping[str, Any]
     tool: ToolSpec | None = None
     args: dict[str, Any] | None = None
-    # Each setting asks again, and the arguments may be large. An entry keeps its rule's id from reuse.
+    # Cached by the rule's id, since arguments may be large. Holding the rule keeps its id from reuse.
     _verdicts: dict[int, tuple["Rule", bool]] = field(default_factory=dict, init=False, compare=False)
 
 
@@ -153,20 +161,20 @@ class Refusal(NamedTuple):
 
 @dataclass(slots=True)
 class _Suspicion:
-    """A rule seems to have a typo, unless some tool `clears` it by being what the rule says."""
+    """A rule seems to have a typo, unless some tool `clears` it by matching the rule as written."""
 
     message: str
     clears: Callable[[ToolSpec], bool]
     cleared_by: ToolSpec | None = None
 
-    def stands(self, pools: Mapping[str, ToolSpec]) -> bool:
+    def is_uncleared(self, pools: Mapping[str, ToolSpec]) -> bool:
         # The tools are searched again only once the one that was found has gone or changed.
         if self.cleared_by is None or pools.get(self.cleared_by.pool) is not self.cleared_by:
             self.cleared_by = next(filter(self.clears, pools.values()), None)
         return self.cleared_by is None
 
 
-def _one_name(a: Any, b: Any) -> bool:
+def _same_id(a: Any, b: Any) -> bool:
     """42 and "42" are one id: which of them a command line or a YAML file gives is an accident."""
     return str(a) == str(b) if {type(a), type(b)} == {int, str} else same(a, b)
 
@@ -180,14 +188,14 @@ class Rule(_Settings):
     review: Literal["allow", "ask", "deny"] | None = None
 
     @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
+    def _validate_rule(self) -> Self:
         settings = [name for name in (*_Settings.model_fields, "review") if getattr(self, name) is not None]
         if not settings:
             raise ValueError(
                 "this rule sets nothing. Add `review: allow`, `ask` or `deny`, or another setting"
             )
-        of_a_call = self.tool is not None or self.effect is not None or self.args is not None
-        if of_a_call and (misplaced := [name for name in settings if name in _OF_THE_RUN]):
+        matches_calls = self.tool is not None or self.effect is not None or self.args is not None
+        if matches_calls and (misplaced := [name for name in settings if name in _RUN_SETTINGS]):
             raise ValueError(
                 f"`{misplaced[0]}` is for a whole run, so its rule can match on `principal` only"
             )
@@ -215,9 +223,9 @@ class Rule(_Settings):
         verdict: bool | Undecidable = True
         for key, wanted in (self.principal or {}).items():
             options = [wanted, *wanted] if isinstance(wanted, list) else [wanted]
-            if key in principal and any(_one_name(principal[key], each) for each in options):
+            if key in principal and any(_same_id(principal[key], each) for each in options):
                 continue
-            # A permission is for the very value. Anything else must not be shaken off by a stray space.
+            # A rule that allows needs the exact value. Any other must not be evaded by an extra space.
             if self.review == "allow" or not (near := _near_miss(principal, key, options)):
                 return False
             verdict = Undecidable(near)
@@ -251,7 +259,7 @@ class Rule(_Settings):
             fits = evaluate(self._permitted, with_numbers(self.args, args), formats=True)
         else:
             fits = restriction_matches(self.args, args)
-        # Only the verdict that lets a call by needs the tool's own checks behind it.
+        # Only a verdict that lets the call through depends on the tool's own validation.
         if (
             self.review
             and fits == (self.review == "allow")
@@ -264,21 +272,21 @@ class Rule(_Settings):
         """The typos that this rule would have, were this the only tool."""
         if self._covers(spec):
             for typo in typos_in(self.args, spec) if self.args else ():
-                yield _Suspicion(typo.message, partial(self._means, typo))
+                yield _Suspicion(typo.message, partial(self._clears, typo))
         elif self.tool and self.effect in (None, spec.effect) and nearly_matches_tool(self.tool, spec):
             yield _Suspicion(tool_typo_message(self.tool, spec), partial(matches_tool, self.tool))
 
-    def _means(self, typo: Typo, spec: ToolSpec) -> bool:
+    def _clears(self, typo: Typo, spec: ToolSpec) -> bool:
         return self._covers(spec) and typo.is_valid_for(spec)
 
 
 def _near_miss(principal: Mapping[str, Any], key: str, options: list[Any]) -> str | None:
-    """Why a principal that is not what a rule names may yet be meant by it."""
+    """Why a rule may be meant for a principal that nearly matches it."""
     for name in [key] if key in principal else [name for name in principal if looks_like(name, key)]:
         value = principal[name]
         for each in value if isinstance(value, list) else [value]:
             for option in options:
-                if _one_name(each, option) or looks_like(each, option):
+                if _same_id(each, option) or looks_like(each, option):
                     return (
                         f"{path_text(['principal', name])} is {preview(value, 60)}, which is nearly its "
                         f"{key}: {preview(option, 60)}. Give the same value in the run and in the rule"
@@ -292,7 +300,7 @@ class Policy(_Settings):
     rules: list[Rule] = Field(default_factory=list)
 
     def __copy__(self) -> Self:
-        """Without what is cached, which would not follow the changes made to a copy."""
+        """Leaves out the cached properties, which would not follow changes to the copy."""
         return self.model_construct(**{k: getattr(self, k) for k in self.model_fields_set})
 
     @classmethod
@@ -301,7 +309,7 @@ class Policy(_Settings):
 
     @classmethod
     def parse_new(cls, data: Any, source: str = "policy") -> "Policy":
-        """As `parse`, for one that its author can still mend. One that is stored must stay in force."""
+        """Stricter than `parse`, for a policy that its author can still fix. A stored one must stay valid."""
         policy = parse_strict(cls, data, source)
         refuse_invisible(data, source)
         return policy
@@ -317,8 +325,8 @@ class Policy(_Settings):
                 if rule.matches(case):
                     return found
             except Undecidable:
-                if name in _IN_DOUBT:
-                    return _IN_DOUBT[name], found[1]
+                if name in _IF_UNDECIDABLE:
+                    return _IF_UNDECIDABLE[name], found[1]
         if name == "review" and case.tool and case.tool.effect == "irreversible":
             return "ask", "default review"
         return otherwise
@@ -342,15 +350,15 @@ class Policy(_Settings):
         if not self.rules:
             return None
         for index, suspicion in self._suspicions(case.tool) if case.tool else ():
-            if suspicion.stands(pools):
+            if suspicion.is_uncleared(pools):
                 why = f"rules[{index}] of the policy seems to be meant for it: {suspicion.message}"
                 return Refusal(f"the call is refused, since {why}", f"rules[{index}]")
-        settled: set[str] = set()
-        for index, rule in self._as_far_as_conditions_go:
+        decided: set[str] = set()
+        for index, rule in self._conditional_rules:
             try:
-                if not rule._sets <= settled and rule.matches(case):
+                if not rule._sets <= decided and rule.matches(case):
                     # Limits combine, so a later rule's count too.
-                    settled |= rule._sets - {"limits"}
+                    decided |= rule._sets - {"limits"}
             except Undecidable as why:
                 what, name = "call" if case.tool else "run", f"rules[{index}]"
                 return Refusal(
@@ -359,16 +367,16 @@ class Policy(_Settings):
         return None
 
     @cached_property
-    def _as_far_as_conditions_go(self) -> list[tuple[int, Rule]]:
-        """The rules up to the last with `args` or `principal`, as only those can be in doubt."""
+    def _conditional_rules(self) -> list[tuple[int, Rule]]:
+        """The rules up to the last with `args` or `principal`, as only those can be undecidable."""
         rules = list(enumerate(self.rules))
         return rules[: max((index + 1 for index, rule in rules if rule.args or rule.principal), default=0)]
 
     def _suspicions(self, spec: ToolSpec) -> list[tuple[int, _Suspicion]]:
-        """Those of the rules that ask or deny. They are worked out once for each definition of a tool."""
+        """The suspected typos of the rules that ask or deny, cached for each definition of a tool."""
         known = self._suspected.get(spec.pool)
         if known is None or (known[0] is not spec and known[0] != spec):
-            if len(self._suspected) >= _MOST_TOOLS_REMEMBERED:
+            if len(self._suspected) >= _MAX_CACHED_TOOLS:
                 self._suspected.clear()
             found = [
                 (index, suspicion)
@@ -384,7 +392,7 @@ class Policy(_Settings):
         return {}
 
     def _suspicions_of(self, index: int, spec: ToolSpec) -> list[_Suspicion]:
-        """A typo does no harm where earlier rules decide all that the mended rule would."""
+        """A typo does no harm where earlier rules decide all that the corrected rule would."""
         if spec.name.startswith("@") or not (found := list(self.rules[index]._suspicions(spec))):
             return []
         earlier = (rule for rule in self.rules[:index] if not (rule.args or rule.principal))
@@ -401,22 +409,22 @@ class Policy(_Settings):
         for index, rule in enumerate(self.rules):
             named = [spec for spec in pools.values() if rule.tool is None or matches_tool(rule.tool, spec)]
             suspicions = (s for spec in named or pools.values() for s in self._suspicions_of(index, spec))
-            if typo := next((each for each in suspicions if each.stands(pools)), None):
+            if typo := next((each for each in suspicions if each.is_uncleared(pools)), None):
                 typos.append(f"policy, rules[{index}]: {typo.message}.")
-            elif warning := _idle(rule, named, list(pools.values()), whose):
+            elif warning := _unmatched_warning(rule, named, list(pools.values()), whose):
                 warnings.append(f'policy, rules[{index}]: "{rule.tool}" {warning}')
         if typos:
             raise BadInput("\n".join(typos[:20]))
         return warnings
 
     def unmatched(self, case: RuleInput, *, approved: bool) -> dict[str, Any]:
-        """The `args` of each rule that would have stopped a call, had its arguments been others.
+        """The `args` of each rule that would have stopped the call, had its arguments been different.
 
-        The executor holds them against the arguments as the tool reads them, which no router can see.
-        The call must have no `refusal`.
+        The executor checks them against the arguments as the tool reads them, which no router can see. The
+        call must have no `refusal`.
         """
         found = {}
-        for index, rule in self._as_far_as_conditions_go:
+        for index, rule in self._conditional_rules:
             if rule.review and rule.matches(case):
                 break
             stops = rule.review == "deny" or (rule.review == "ask" and not approved)
@@ -444,7 +452,7 @@ class Policy(_Settings):
         return msgspec.structs.replace(limits, **narrower) if narrower else limits
 
 
-def _idle(rule: Rule, named: list[ToolSpec], specs: list[ToolSpec], whose: str) -> str | None:
+def _unmatched_warning(rule: Rule, named: list[ToolSpec], specs: list[ToolSpec], whose: str) -> str | None:
     if rule.tool is None or "[" in rule.tool:
         return None
     app, _, tool = rule.tool.rpartition(":")
@@ -453,5 +461,5 @@ def _idle(rule: Rule, named: list[ToolSpec], specs: list[ToolSpec], whose: str) 
         others = [spec.name for spec in specs if fnmatchcase(spec.app, app or "*")]
         return f"matches no tool {whose}.{suggest(tool, others)}" if others else None
     known = {name for spec in named for name in spec.args.get("properties", ())}
-    stray = next((name for name in (rule.args or {}).get("properties", ()) if name not in known), None)
-    return None if stray is None else f"has no argument {preview(stray)}.{suggest(stray, known)}"
+    unknown = next((name for name in (rule.args or {}).get("properties", ()) if name not in known), None)
+    return None if unknown is None else f"has no argument {preview(unknown)}.{suggest(unknown, known)}"

@@ -43,7 +43,7 @@ def _inherited(stored: Stored, run: Submit) -> PolicyVersion | None:
     home = run.parent.home if run.parent else run.app
     for app in run.app, home:
         found = stored.get(app)
-        # Many programs leave their app's name at "default", so theirs says nothing of a command's file.
+        # Many programs keep the app name "default", so a program's policy does not bind a command's file.
         if (
             found
             and found.policy is not None
@@ -98,7 +98,7 @@ def select(stored: Stored, run: Submit) -> Choice:
 
 
 def retention_order(stored: Stored, run: Submit) -> list[PolicyData]:
-    """A deletion is for good, so where the governing policy sets no retention, the next in line may."""
+    """Deletion is final, so if the governing policy sets no retention, the next candidate's applies."""
     return [policy for _, policy in _candidates(stored, run, lapsed=True)]
 
 

@@ -1,4 +1,4 @@
-"""What a service does about stored policies when it starts, and which policies a deployment refuses."""
+"""Stores a service's policy when it starts, and says which policies a namespace refuses."""
 
 import logging
 import time
@@ -9,9 +9,7 @@ from msgspec.structs import replace
 
 from planbus.common.json_values import same
 from planbus.policy.select import PolicyData, app_refusal, refusal
-from planbus_bus.admin.backup import answering
 from planbus_bus.bus import Bus
-from planbus_bus.messaging.presence import has_responder
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Submit
 from planbus_schemas.stored import Owner, PolicyVersion
@@ -25,7 +23,7 @@ APPLY = "planbus policy apply"
 
 def submission_refusal(bus: Bus, submission: Submit) -> str | None:
     """Why a submission may not bring its policy, by the registry as it was last read."""
-    if submission.policy is not None and bus.connection.rights.restricted:
+    if submission.policy is not None and bus.restricted:
         # A client could otherwise allow itself what only an approver may.
         return "Under accounts, a run cannot bring a policy. Have an admin run `planbus policy apply FILE`."
     return refusal(bus.registry.policies, submission)
@@ -58,7 +56,6 @@ async def serving_app(
     bus: Bus, app: str, policy: PolicyData | None, *, owner: Owner, by: str, source: str, lasts: bool
 ) -> AsyncIterator[None]:
     """Stores an app's policy, since any router may get its runs, also while the app is down."""
-    holders = bus.subjects.of("rollcall", "policy", app)
     await bus.registry.refresh()
     stored = bus.registry.policies.get(app)
     if stored and stored.policy is None:
@@ -66,18 +63,18 @@ async def serving_app(
     if policy is not None:
         if why := app_refusal(bus.registry.policies, app, policy):
             raise BadInput(why)
-        obstacle = await _obstacle(bus, holders, stored, owner, lasts=lasts) if stored else None
+        obstacle = await _obstacle(bus, app, stored, owner, lasts=lasts) if stored else None
         if stored and obstacle and not same(stored.policy, policy):
             raise BadInput(
                 f'App "{app}" has a policy that {obstacle}, and this one differs. Give this app another '
                 f"name, use another namespace, or remove that policy with `planbus policy clear --to {app}`."
             )
-        subscription = await answering(bus.connection, holders)
+        subscription = await bus.answer_roll_call("policy", app)
         try:
             if obstacle:
                 bus.registry.remember_policy(app)
             else:
-                owner = _succeeding(bus, app, stored, owner)
+                owner = _with_earlier_retention(bus, app, stored, owner)
                 await bus.policies.set(app, policy, by=by, source=source, lasts=lasts, owner=owner)
             yield
         finally:
@@ -89,8 +86,8 @@ async def serving_app(
                 'App "%s" keeps the policy that `%s` set. `planbus policy clear --to %s` removes it.',
                 *(app, stored.source, app),
             )
-        elif not await has_responder(bus.connection, holders):
-            # A program's policy is in its code, so one that has none has not forgotten a flag.
+        elif not await bus.has_live("policy", app):
+            # A program's policy is in its code, so its absence is deliberate, unlike a forgotten flag.
             await bus.policies.set(
                 app, stored.policy, by=by, source=source, lasts=False, lapsed=True, owner=stored.owner
             )
@@ -102,19 +99,17 @@ def _is_same_owner(a: Owner, b: Owner) -> bool:
     return a.file == b.file and (a.folder == b.folder or bool({*a.tools} & {*b.tools}))
 
 
-async def _obstacle(
-    bus: Bus, holders: str, stored: PolicyVersion, owner: Owner, *, lasts: bool
-) -> str | None:
+async def _obstacle(bus: Bus, app: str, stored: PolicyVersion, owner: Owner, *, lasts: bool) -> str | None:
     """Why the stored policy is not this owner's to replace."""
     if stored.lasts and not lasts:
         return f"`{stored.source}` set"
     if not stored.owner or _is_same_owner(stored.owner, owner):
         return None
-    return f"{stored.owner.file} is running with" if await has_responder(bus.connection, holders) else None
+    return f"{stored.owner.file} is running with" if await bus.has_live("policy", app) else None
 
 
-def _succeeding(bus: Bus, app: str, stored: PolicyVersion | None, owner: Owner) -> Owner:
-    """`owner`, with the retention that the runs of the app's earlier owners are still due."""
+def _with_earlier_retention(bus: Bus, app: str, stored: PolicyVersion | None, owner: Owner) -> Owner:
+    """`owner`, with the retention that still applies to the runs of the app's earlier owners."""
     before = stored.owner if stored else None
     if before and _is_same_owner(before, owner):
         return replace(owner, since=before.since, earlier_retention=before.earlier_retention)

@@ -2,9 +2,9 @@
 
 from simulator.surgery import Mutant, before, instead
 
-GATE = "planbus.executor.admission"
+ADMISSION = "planbus.executor.admission"
 POOL = "planbus.executor.pool"
-CALL = "planbus.executor.invocation"
+INVOCATION = "planbus.executor.invocation"
 
 
 MUTANTS = {
@@ -26,15 +26,17 @@ MUTANTS = {
     ),
     "start-unclaimed": Mutant(
         "A call with a side effect starts only once its attempt is claimed.",
-        [instead(GATE, "rival := await self.claim(delivery, pool, run_id, call)", "rival := None")],
+        [instead(ADMISSION, "other := await self.claim(delivery, pool, run_id, call)", "other := None")],
         "executors die",
         breaks=(3,),
     ),
     "deadline-before-claim": Mutant(
         "The executor checks `not_after` after it has claimed.",
         [
-            before(GATE, "unwanted = call.id in self._unwanted", "late = time.time() > call.not_after"),
-            instead(GATE, "if time.time() > call.not_after:", "if late:"),
+            before(
+                ADMISSION, "withdrawn = call.id in self._withdrawn", "late = time.time() > call.not_after"
+            ),
+            instead(ADMISSION, "if time.time() > call.not_after:", "if late:"),
         ],
         "deadlines are short",
         breaks=(11,),
@@ -46,7 +48,7 @@ MUTANTS = {
         breaks=(3,),
     ),
     "bystander-acks": Mutant(
-        "An executor that finds the call alive in other hands does not acknowledge it.",
+        "An executor that finds the call running elsewhere does not acknowledge it.",
         [
             instead(POOL, "return await delivery.release()", "return await delivery.ack()"),
             instead(POOL, "(delivery.release() if", "(delivery.ack() if"),
@@ -54,43 +56,43 @@ MUTANTS = {
         "leases lapse",
         breaks=(2,),
     ),
-    "rival-ignored": Mutant(
-        "Whoever finds the claim of a holder that is gone reports the attempt lost.",
-        [before(GATE, 'if fate == "silent":', "return ClaimResult.DROP")],
+    "dead-holder-ignored": Mutant(
+        "An executor that finds a claim whose holder is gone reports the attempt lost.",
+        [before(ADMISSION, 'if status == "silent":', "return ClaimResult.DROP")],
         "executors die",
         breaks=(2,),
     ),
     "holder-not-asked": Mutant(
-        "Whoever finds another's claim asks its holder first.",
-        [before(GATE, 'if fate == "held":', 'fate = "gone"')],
+        "An executor that finds another's claim asks its holder first.",
+        [before(ADMISSION, 'if status == "held":', 'status = "gone"')],
         "leases lapse",
         breaks=("alarm",),
     ),
     "copy-raises-alarm": Mutant(
         "A claim names its message, so that a second copy of the call is dropped.",
-        [instead(GATE, " or rival.seq != seq", "")],
+        [instead(ADMISSION, " or other.seq != seq", "")],
         "routers die",
         covered="The copy still meets the claim and cannot start. At worst it raises a false alarm.",
     ),
     "reads-never-claim": Mutant(
-        "A read that has queued looks for a withdrawal, and one that runs long claims after all.",
+        "A read that has queued checks for a withdrawal, and one that runs long claims late.",
         [
-            instead(GATE, "if not fresh and", "if False and"),
+            instead(ADMISSION, "if not fresh and", "if False and"),
             instead(POOL, "if not claimed and", "if False and"),
         ],
         "plans change",
         covered="A read that runs after its withdrawal changes nothing, and its result is dropped. "
         "The rule saves work.",
     ),
-    "slow-offer-dropped": Mutant(
-        "The queued copy of a slow offer stays until its holder is done.",
-        [before(GATE, "found.seq = found.seq or", "return ClaimResult.DROP")],
+    "slow-direct-call-dropped": Mutant(
+        "The queued copy of a slow direct call stays until its holder is done.",
+        [before(ADMISSION, "found.seq = found.seq or", "return ClaimResult.DROP")],
         "reads are quick",
         breaks=(2,),
     ),
     "stricter-runs": Mutant(
         "An executor whose tool is stricter than the review refuses the call.",
-        [instead(CALL, "is_stricter(spec, call.effect, call.idempotent)", "False")],
+        [instead(INVOCATION, "is_stricter(spec, call.effect, call.idempotent)", "False")],
         "a deploy is rolling",
         breaks=(6,),
     ),
@@ -102,12 +104,12 @@ MUTANTS = {
     ),
     "grant-ignored": Mutant(
         "An executor enforces its own grant.",
-        [before(CALL, "if is_stricter(", "grant = None")],
+        [before(INVOCATION, "if is_stricter(", "grant = None")],
         "a deploy is rolling",
         breaks=(5,),
     ),
     "question-holds-worker": Mutant(
-        "A call that asks a question gives its worker up.",
+        "A call that asks a question frees its worker.",
         [
             before(
                 POOL,
