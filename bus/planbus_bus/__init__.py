@@ -1,1 +1,1 @@
-"""All that touches NATS. Programs import from `planbus`, not from here."""
+"""All the code that uses NATS. Programs import from `planbus`, not from here."""

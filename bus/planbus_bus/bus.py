@@ -20,7 +20,7 @@ from planbus_bus.provisioning.store_format import check_store, has_older_format,
 from planbus_bus.provisioning.streams import (
     await_streams,
     ensure_streams,
-    ensure_streams_in_time,
+    ensure_streams_or_wait,
     raise_consumer_limits,
 )
 from planbus_bus.stores.admission import StorageAdmission
@@ -206,9 +206,9 @@ async def open_bus(
 ) -> AsyncIterator[Bus]:
     """Connect to `url`, else to NATS_URL, else to the embedded server.
 
-    `patience` bounds how long an operation is retried once connected; a service has no bound.
-    With `connect_patience`, it also waits for an account that has no room.
-    Only with `restoring` does a namespace open that a restore is filling.
+    `retry_timeout` bounds how long an operation is retried once connected. A service passes None.
+    With `connect_timeout`, it also waits for the account to allow the namespace's streams.
+    A namespace that a restore is filling opens only with `restoring`.
     """
     subjects = Subjects(namespace or os.environ.get("PLANBUS_NAMESPACE") or "default")
     url = url or os.environ.get("NATS_URL")
@@ -228,14 +228,14 @@ async def open_bus(
             connection = Connection(Address(lease.url, lease.token), name, revive, lease.restart, problems)
         stack.push_async_callback(connection.close)
         await connection.open(connect_timeout)
-        makes_streams = connection.may_publish(f"$JS.API.STREAM.CREATE.{subjects.stream('log')}")
-        if makes_streams:
-            ensure = ensure_streams_in_time if connect_timeout else ensure_streams
+        creates_streams = connection.may_publish(f"$JS.API.STREAM.CREATE.{subjects.stream('log')}")
+        if creates_streams:
+            ensure = ensure_streams_or_wait if connect_timeout else ensure_streams
             await ensure(JetStream(connection, 20), subjects)
         else:
             await await_streams(JetStream(connection, retry_timeout), subjects)
         await check_store(JetStream(connection, retry_timeout), subjects, restoring=restoring)
-        if makes_streams and retry_timeout is None:
+        if creates_streams and retry_timeout is None:
             await raise_consumer_limits(JetStream(connection, retry_timeout), subjects)
         bus, tasks = Bus(connection, subjects, retry_timeout, embedded=not url), Tasks()
         stack.push_async_callback(tasks.cancel)
@@ -243,7 +243,7 @@ async def open_bus(
         stack.push_async_callback(bus.dead_letters.tasks.wait, 1)
 
         async def recover() -> None:
-            await (ensure_streams_in_time if makes_streams else await_streams)(bus.js, subjects)
+            await (ensure_streams_or_wait if creates_streams else await_streams)(bus.js, subjects)
             await bus.registry.recover()
 
         connection.on_reconnect.append(lambda: tasks.spawn(recover()))

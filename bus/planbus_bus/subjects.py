@@ -8,12 +8,12 @@ from urllib.parse import unquote
 from planbus_schemas.names import checked
 
 PARTITIONS = 8
-#: The first words of the subjects that are stored. Each has a stream, which is named after it.
+#: An area is the token after the namespace. Each stored area has a stream, which is named after it.
 AREAS = (
     *("inbox", "call", "log", "timer", "world", "claim", "blob", "registry"),
     *("run", "question", "aside", "topic", "request"),
 )
-#: Where an account has few streams, these are kept in that of the claims, which has the same readers.
+#: Where an account allows few streams, these share the claims' stream, which has the same readers.
 MERGED_AREAS = ("run", "question", "aside")
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_:@-]")
@@ -47,22 +47,22 @@ class Subjects:
     def __init__(self, namespace: str) -> None:
         self.namespace = checked("namespace", namespace)
         self.root = f"planbus.{namespace}"
-        #: Set as the namespace is opened.
+        #: Whether the `MERGED_AREAS` share the claims' stream. It is set when the namespace is opened.
         self.merged = False
 
     def areas(self) -> list[str]:
-        """Those that have a stream of their own."""
+        """The areas that have a stream of their own."""
         return [area for area in AREAS if not (self.merged and area in MERGED_AREAS)]
 
     def stream(self, area: str) -> str:
         return f"planbus_{self.namespace}_{'CLAIM' if self.merged and area in MERGED_AREAS else area.upper()}"
 
     def of(self, area: str, *parts: str) -> str:
-        """A literal subject. `area` is ours, and `parts` may be anyone's text."""
+        """A literal subject. `area` is used as it is, and `parts` may be any text."""
         return ".".join((self.root, area, *map(token, parts)))
 
     def queue(self, name: str) -> str:
-        """The subject of a queue of calls: `call.POOL`, or `call.POOL.HOST` for a command's own."""
+        """The subject of a queue of calls: `call.POOL`, or `call.POOL.HOST` for a command's private queue."""
         return self.of("call", *name.split("#"))
 
     def under(self, area: str) -> str:

@@ -60,21 +60,21 @@ async def test_an_append_whose_ack_is_lost_is_recognised_and_stored_once(bus, mo
     assert await commits(bus) == ["mine"]
 
 
-async def test_observers_hear_only_committed_records(bus):
-    heard = []
+async def test_observers_receive_only_committed_records(bus):
+    received = []
 
-    async def hear(message):
-        heard.append(message.data)
+    async def receive(message):
+        received.append(message.data)
 
-    await bus.connection.subscribe(bus.subjects.of("events", "r"), hear)
+    await bus.connection.subscribe(bus.subjects.of("events", "r"), receive)
     seq = await bus.log.append(record("first"), 0)
     assert await bus.log.append(record("stale"), 0) is None
     await bus.log.append(record("second"), seq)
-    await eventually(lambda: heard and b"second" in heard[-1])
-    assert len(heard) == 2
+    await eventually(lambda: received and b"second" in received[-1])
+    assert len(received) == 2
 
 
-async def test_a_long_log_is_read_whole_past_junk_and_leaves_no_consumer(bus):
+async def test_a_long_log_is_read_past_malformed_messages_and_leaves_no_consumer(bus):
     seq = 0
     for n in range(1200):
         seq = await bus.log.append(record(str(n)), seq)
@@ -93,8 +93,8 @@ async def test_a_call_is_either_started_or_withdrawn_never_both(bus):
     for n in range(20):
         rivals = [bus.claims.start("p", "r", str(n), 1, 1), bus.claims.withdraw("p", "r", str(n))]
         results = await asyncio.gather(*(rivals if n % 2 else rivals[::-1]))
-        rival, withdrawn = results if n % 2 else results[::-1]
-        assert (rival is None) != withdrawn
+        competitor, withdrawn = results if n % 2 else results[::-1]
+        assert (competitor is None) != withdrawn
 
 
 async def test_a_claim_whose_ack_is_lost_is_still_ours(bus, monkeypatch):
@@ -125,7 +125,7 @@ async def test_timers_fire_in_order_and_never_early(bus):
             assert fired.payload.at == at <= time.time() + 0.001
 
 
-async def test_the_registry_outlives_its_writer_and_forgets_on_request(bus):
+async def test_the_registry_outlives_its_writer_and_unregisters_on_request(bus):
     specs = [ToolSpec(name=name) for name in ("a.b", "a_b", "A_b", "x/y")]
     async with a_bus() as writer:
         await writer.registry.register(specs)
@@ -137,7 +137,7 @@ async def test_the_registry_outlives_its_writer_and_forgets_on_request(bus):
     assert list(bus.registry.pools.values()) == specs[1:]
 
 
-async def test_a_queue_mends_its_deleted_consumer(bus):
+async def test_a_deleted_consumer_is_recreated(bus):
     async with pulling(lambda deliver: bus.calls.queue("p", 1, deliver)) as take:
         await bus.js.api(f"CONSUMER.DELETE.{bus.subjects.stream('call')}.{bus.subjects.consumer('p')}")
         await bus.js.store(bus.subjects.of("call", "p"), b"work")
@@ -145,20 +145,20 @@ async def test_a_queue_mends_its_deleted_consumer(bus):
 
 
 async def test_a_connection_that_the_server_closes_for_good_comes_back_subscribed(bus):
-    heard = asyncio.Event()
-    await bus.notifications.signal("ping", heard.set)
+    received = asyncio.Event()
+    await bus.notifications.signal("ping", received.set)
     first = bus.connection._client
     await bus.connection.publish("x" * 5000)
     await eventually(lambda: bus.connection._client is not first and bus.connection.up)
     await bus.connection.publish("ping")
-    await asyncio.wait_for(heard.wait(), 30)
+    await asyncio.wait_for(received.wait(), 30)
 
 
 def test_writes_that_meet_a_reset_socket_are_retried_on_the_services_own_loop(nats):
     async def main():
         async with a_bus() as bus:
             client = bus.connection._client
-            # As after a reset: the flusher has died of it, and the reader has yet to hear.
+            # As after a reset: the flusher has died of it, and the reader has yet to receive.
             client._flusher_task.cancel()
             await asyncio.sleep(0)
             client._transport._io_writer.transport.abort()

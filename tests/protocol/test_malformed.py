@@ -1,4 +1,4 @@
-"""Junk on every subject, against running services."""
+"""Malformed messages on every subject, against running services."""
 
 import asyncio
 import json
@@ -30,8 +30,8 @@ HEADERS = [b"NATS/1.0", b"NATS/1.0 \xff\xfe\xfd \xff\r\n\r\n", b"NATS/1.0 503\r\
 
 
 def envelope(payload, **fields):
-    whole = {"v": 1, "id": "j", "from": "me", "to": "router", "type": "result", "trace_id": "t"}
-    return json.dumps({**whole, "run_id": "parked", "payload": payload, **fields}).encode()
+    header = {"v": 1, "id": "j", "from": "me", "to": "router", "type": "result", "trace_id": "t"}
+    return json.dumps({**header, "run_id": "parked", "payload": payload, **fields}).encode()
 
 
 async def send_raw(url, messages):
@@ -64,7 +64,7 @@ async def app(client):
         yield app
 
 
-async def test_junk_on_any_subject_is_listed_and_stops_nothing(nats, nc, client, app, capfd, caplog):
+async def test_bad_messages_on_any_subject_are_listed_and_harmless(nats, nc, client, app, capfd, caplog):
     bus = client._bus
     parked = await client.submit("go", run_id="parked")
     await asked(parked)
@@ -84,7 +84,7 @@ async def test_junk_on_any_subject_is_listed_and_stops_nothing(nats, nc, client,
         *("timer.due.parked", "timer.set.parked.1", fact, "world.write.parked.1", "claim.watch.a.b"),
         *("presence.x", "interrupt.parked", "outcome.parked", "topic.t.me", "aside.x"),
     ]
-    unheard = ["rollcall", "holder.x", "changed.x", "progress.parked"]
+    without_reader = ["rollcall", "holder.x", "changed.x", "progress.parked"]
     verdict = {"kind": "verdict", "question": "q1", "approved": True, "by": "me"}
     cancel, result = {"kind": "cancel", "by": "me"}, {"kind": "returned", "call": f"{nonce}-1"}
     blobs = [{"path": ["payload"], "blob": {"sha256": "0" * 64, "size": 9}}]
@@ -110,7 +110,7 @@ async def test_junk_on_any_subject_is_listed_and_stops_nothing(nats, nc, client,
             json.dumps({"v": 1, "spilled": json.loads(envelope(None)), "blobs": blobs}).encode(),
         ),
         "an hour away": ("claim.rate.default:act.1000%2E0", b'{"v":1,"token":"t","value":1e308}'),
-        "no timer": ("timer.due.parked", envelope(verdict)),
+        "not a timer": ("timer.due.parked", envelope(verdict)),
         "payload or run id": ("outcome.parked", envelope(ended, run_id="other")),
         "about '@policy'": ("registry.default:act", b'{"v":1,"key":"@policy","policy":{"rules":[]}}'),
         "its policy": ("registry.@policy", b'{"v":1,"key":"@policy","policy":{"rulez":1}}'),
@@ -119,8 +119,8 @@ async def test_junk_on_any_subject_is_listed_and_stops_nothing(nats, nc, client,
             envelope({"kind": "request", "id": "1"}, to="agent", reply_to="elsewhere"),
         ),
     }
-    messages = [(place, b"", body) for place in places + unheard for body in BODIES]
-    messages += [(place, head, b"?") for place in places + unheard for head in HEADERS]
+    messages = [(place, b"", body) for place in places + without_reader for body in BODIES]
+    messages += [(place, head, b"?") for place in places + without_reader for head in HEADERS]
     messages += [(subject, b"", body) for subject, body in wrong.values()]
     messages = [(f"{nc.root}.{place}".encode(), head, body) for place, head, body in messages]
     for place in b"inbox.submit.me", b"presence", b"log", b"call", b"run", b"question.a", b"topic.t":
@@ -129,7 +129,7 @@ async def test_junk_on_any_subject_is_listed_and_stops_nothing(nats, nc, client,
         ]
 
     async with client.subscribe("t", durable="d") as notices, client.subscribe(kinds="run_ended") as endings:
-        heard = asyncio.gather(anext(notices), anext(endings), parked.result(60))
+        received = asyncio.gather(anext(notices), anext(endings), parked.result(60))
         await eventually(lambda: any(".outcome." in each.subject for each in bus.connection._subscriptions))
         await send_raw(nats, messages)
         assert (await anext(client.questions())).run_id == "parked"
@@ -139,7 +139,7 @@ async def test_junk_on_any_subject_is_listed_and_stops_nothing(nats, nc, client,
         await sweep(bus)
         await parked.approve()
         await client.broadcast("t", "real")
-        notice, ending, outcome = await asyncio.wait_for(heard, 60)
+        notice, ending, outcome = await asyncio.wait_for(received, 60)
     assert (notice.body, ending.run_id, outcome.answer) == ("real", "parked", 1)
     assert (await client.request("agent")).value == 1
     following = await client.submit(plan=plan(step("a", "act")), run_id="next")
@@ -189,7 +189,7 @@ async def test_a_flood_for_a_newer_version_is_kept_and_holds_up_no_run(nats, nc,
     await eventually(all_kept)
 
 
-async def test_a_message_that_has_waited_outside_the_inbox_comes_back_to_it(client, monkeypatch):
+async def test_a_message_that_was_deferred_outside_the_inbox_comes_back_to_it(client, monkeypatch):
     monkeypatch.setattr("planbus_bus.stores.timers._MAX_DEFERRED_IN_INBOX", 0)
     monkeypatch.setattr("planbus_bus.stores.timers._NEWER_DELAY", 0.01)
     bus, traceparent = client._bus, f"00-{'a' * 32}-{'b' * 16}-01"

@@ -1,4 +1,4 @@
-"""The schemas and the protocol's page are held to the code, and to real traffic."""
+"""The schemas and the protocol's page are checked against the code, and against real traffic."""
 
 import json
 import re
@@ -93,7 +93,7 @@ async def test_real_traffic_fits_the_schemas_and_the_page(nc, client):
         steps = [planbus.Step("a", "act"), planbus.Step("b", "fail", optional=True)]
         return planbus.Plan(steps, answer="done")
 
-    # It hears roll calls too, and must not be taken for a router.
+    # It receives roll calls too, and must not be taken for a router.
     await nc.subscribe(f"{nc.root}.>", cb=keep)
     await nc.flush()
     async with app.serve(), client.serve("agent", lambda: 1):

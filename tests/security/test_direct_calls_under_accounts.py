@@ -1,4 +1,4 @@
-"""Offers cross from the routers' account to an executor's, and only to one that has the pool."""
+"""Direct calls cross from the routers' account to an executor's, and only to one that has the pool."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -26,7 +26,7 @@ def place(tmp_path):
 
 
 @pytest.mark.usefixtures("unhurried")
-async def test_only_a_pools_own_executors_get_its_offers_and_answer_them(place):
+async def test_only_a_pools_own_executors_get_its_direct_calls_and_answer_them(place):
     app = planbus.App()
 
     @app.tool(effect="read")

@@ -113,8 +113,8 @@ async def test_an_executor_may_start_first_and_waits_for_its_checks_to_bind(plac
 
         await client._bus.calls.limit("bank:statement", None)
         await client._bus.js.store("planbus.default.call.bank:statement", b"junk")
-        [junk] = await eventually(lambda: client._bus.dead_letters.newest(5))
-        assert (junk.subject, junk.data) == ("planbus.default.call.bank:statement", "junk")
+        [entry] = await eventually(lambda: client._bus.dead_letters.newest(5))
+        assert (entry.subject, entry.data) == ("planbus.default.call.bank:statement", "junk")
         run = await client.submit(plan=plan(step("a", "statement")), app="bank")
         assert (await run.result(30)).status == "succeeded"
 
@@ -144,7 +144,7 @@ async def test_idle_workers_are_ready_and_a_call_waits_for_another_users_pool_at
 
         await eventually(queues)
         await eventually(lambda: not any(bus.connection.problems.current() for bus in buses))
-        # A router that has never heard the pool served, as after a long time at zero.
+        # A router that has never seen the pool served, as after a long time at zero.
         await (roster := client._bus.roster()).start()
         await eventually(lambda: any("bank:pay" in each.serves for each in roster.alive()))
         assert not roster.only_refused("bank:statement", 30)
@@ -179,14 +179,14 @@ async def test_a_roll_call_cannot_make_an_executor_write_for_the_caller(place):
     ):
         await (heartbeat := payer.heartbeat(Presence(id="e", role="executor"))).start()
         heartbeat._task.cancel()
-        heard = []
-        await observer.signal("planbus.default.presence.*", lambda: heard.append(1))
+        heartbeats = []
+        await observer.notifications.signal("planbus.default.presence.*", lambda: heartbeats.append(1))
 
         async def answered():
             await observer.connection.publish(
                 "planbus.default.rollcall", reply="planbus.default.claim.call.bank:pay.r.c"
             )
-            return len(heard) > 1
+            return len(heartbeats) > 1
 
         await eventually(answered)
         await payer.claims.start("bank:pay", "r", "later", 1, 1)

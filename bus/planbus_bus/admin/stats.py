@@ -1,4 +1,4 @@
-"""Who is alive, and how much waits for each pool and named agent."""
+"""Which processes are alive, and how much is queued for each pool and named agent."""
 
 import asyncio
 from collections import Counter
@@ -13,14 +13,14 @@ from planbus_bus.subjects import queue_name_of, text_of
 from planbus_schemas.tools import Presence
 
 
-class Alive(msgspec.Struct):
+class LiveAgent(msgspec.Struct):
     id: str
     role: str
     serves: list[str]
 
 
-class Load(msgspec.Struct):
-    """`waiting` messages are in nobody's hands."""
+class QueueLoad(msgspec.Struct):
+    """`waiting` counts the messages that no process has taken."""
 
     name: str
     kind: Literal["pool", "agent"]
@@ -30,24 +30,24 @@ class Load(msgspec.Struct):
 
 
 class ClusterStats(msgspec.Struct):
-    agents: list[Alive]
-    pools: list[Load]
+    agents: list[LiveAgent]
+    pools: list[QueueLoad]
 
 
 async def collect_stats(bus: Bus) -> ClusterStats:
     roster = bus.roster()
     await roster.start()
-    # An agent need not answer a roll call, so listen for a whole beat.
+    # An agent need not answer a roll call, so listen for a whole heartbeat interval.
     await asyncio.gather(asyncio.sleep(HEARTBEAT_SECONDS * 1.2), bus.registry.refresh())
     await roster.stop()
     return await stats_of(bus, roster.alive())
 
 
-async def stats_of(bus: Bus, heard: list[Presence]) -> ClusterStats:
-    """The pools that nobody serves are those of the registry as it was last read."""
-    alive = sorted(heard, key=lambda agent: (agent.role, agent.id))
+async def stats_of(bus: Bus, presences: list[Presence]) -> ClusterStats:
+    """Pools that no process serves are taken from the registry as it was last read."""
+    alive = sorted(presences, key=lambda agent: (agent.role, agent.id))
     return ClusterStats(
-        [Alive(each.id, each.role, each.serves) for each in alive], await _all_loads(bus, alive)
+        [LiveAgent(each.id, each.role, each.serves) for each in alive], await _all_loads(bus, alive)
     )
 
 
@@ -58,25 +58,25 @@ async def backlogs(bus: Bus, alive: list[Presence]) -> dict[str, int]:
     return {"@router": sum(inbox)} | {"@agent:" * (it.kind == "agent") + it.name: it.waiting for it in loads}
 
 
-async def _all_loads(bus: Bus, alive: list[Presence]) -> list[Load]:
+async def _all_loads(bus: Bus, alive: list[Presence]) -> list[QueueLoad]:
     pools = await _loads(bus, "pool", [each for each in alive if each.role != AGENT], {*bus.registry.pools})
     return pools + await _loads(bus, "agent", [each for each in alive if each.role == AGENT], set())
 
 
 async def _loads(
     bus: Bus, kind: Literal["pool", "agent"], alive: list[Presence], known: set[str]
-) -> list[Load]:
+) -> list[QueueLoad]:
     stream = bus.subjects.stream("call" if kind == "pool" else "request")
     servers = Counter(name for agent in alive for name in set(agent.serves))
     held = {info["name"]: info["num_ack_pending"] async for info in list_consumers(bus.js, stream)}
-    # By subject, not by consumer: what waits for a pool that never started has none.
+    # By subject, not by consumer: a pool that never started has messages but no consumer.
     state = (await bus.js.api(f"STREAM.INFO.{stream}", {"subjects_filter": ">"}))["state"]
     stored: Counter[str] = Counter()
     for subject, count in state.get("subjects", {}).items():
-        word = subject.split(".")[3]
-        stored[(queue_name_of(subject) if kind == "pool" else text_of(word)) or word] += count
+        name = subject.split(".")[3]
+        stored[(queue_name_of(subject) if kind == "pool" else text_of(name)) or name] += count
     loads = []
     for name in sorted({*known, *servers, *stored}):
         running = min(held.get(bus.subjects.consumer(name), 0), stored[name]) if servers[name] else 0
-        loads.append(Load(name, kind, servers[name], stored[name] - running, running))
+        loads.append(QueueLoad(name, kind, servers[name], stored[name] - running, running))
     return loads

@@ -1,6 +1,6 @@
-"""Finds the junk that no reader has met, such as in the queue of a pool that nobody serves.
+"""Finds malformed messages that no reader has met, such as in the queue of a pool that is not served.
 
-It costs a running deployment nothing: whoever asks for the list looks at what is new since the last look.
+It costs a running deployment nothing: `planbus aside` checks what was stored since its last sweep.
 """
 
 import contextlib
@@ -28,11 +28,11 @@ from planbus_schemas.errors import PlanbusError
 from planbus_schemas.events import Record
 from planbus_schemas.stored import Claim
 
-# Junk in a queue would count as backlog. Elsewhere its sequence may be what the next writer expects.
+# They are deleted from queues, where they count as backlog. Elsewhere the next writer may expect them.
 _QUEUES = ("call", "request", "timer", "topic")
 
 
-def _words(stored: Stored) -> list[str]:
+def _tokens(stored: Stored) -> list[str]:
     return stored.subject.split(".")[3:]
 
 
@@ -53,15 +53,15 @@ async def _topic(bus: Bus, stored: Stored) -> None:
 
 
 async def _timer(bus: Bus, stored: Stored) -> None:
-    envelope, words = await bus.codec.decode(stored.data, m.Envelope), _words(stored)
-    is_set = words[0] == "set" and isinstance(envelope.payload, m.Tick)
-    if not (is_set or words[0] == "due") or words[1:2] != [token(envelope.run_id or "")]:
-        raise MalformedMessage("it is no timer of the run that its subject names")
+    envelope, tokens = await bus.codec.decode(stored.data, m.Envelope), _tokens(stored)
+    is_set = tokens[0] == "set" and isinstance(envelope.payload, m.Tick)
+    if not (is_set or tokens[0] == "due") or tokens[1:2] != [token(envelope.run_id or "")]:
+        raise MalformedMessage("it is not a timer of the run that its subject names")
 
 
 async def _log(bus: Bus, stored: Stored) -> None:
     if record_fields(stored) is None:
-        raise MalformedMessage("it is no record of the run that its subject names")
+        raise MalformedMessage("it is not a record of the run that its subject names")
     await bus.codec.decode(stored.data, Record)
 
 
@@ -70,7 +70,7 @@ async def _registry(bus: Bus, stored: Stored) -> None:
 
 
 async def _claim(bus: Bus, stored: Stored) -> None:
-    msgspec.json.decode(stored.data, type={"call": Claim, "watch": Watch}.get(_words(stored)[0], Cell))
+    msgspec.json.decode(stored.data, type={"call": Claim, "watch": Watch}.get(_tokens(stored)[0], Cell))
 
 
 async def _run(bus: Bus, stored: Stored) -> None:
@@ -79,15 +79,15 @@ async def _run(bus: Bus, stored: Stored) -> None:
 
 async def _question(bus: Bus, stored: Stored) -> None:
     asked = (await bus.codec.decode(stored.data, m.Envelope)).payload
-    if not isinstance(asked, m.Asked) or _words(stored) != [token(asked.question.run_id), asked.question.id]:
+    if not isinstance(asked, m.Asked) or _tokens(stored) != [token(asked.question.run_id), asked.question.id]:
         raise MalformedMessage("it is not the question that its subject names")
 
 
 async def _world(bus: Bus, stored: Stored) -> None:
-    if _words(stored)[0] == "write":
+    if _tokens(stored)[0] == "write":
         msgspec.json.decode(stored.data, type=Entry)
         return
-    # It raises only for a later format, and lists junk itself.
+    # It raises only for a later format, and dead-letters a malformed message itself.
     with contextlib.suppress(PlanbusError):
         bus.facts.codec.open(stored)
     await bus.dead_letters.tasks.wait()
@@ -95,9 +95,9 @@ async def _world(bus: Bus, stored: Stored) -> None:
 
 async def _blob(bus: Bus, stored: Stored) -> None:
     # A run, and maybe an owner.
-    named = re.fullmatch(r"([^.]+\.){1,2}[0-9a-f]{64}\.(\d+|done)", ".".join(_words(stored)))
+    named = re.fullmatch(r"([^.]+\.){1,2}[0-9a-f]{64}\.(\d+|done)", ".".join(_tokens(stored)))
     if not named or len(stored.data) > CHUNK:
-        raise MalformedMessage("it is no chunk of a blob")
+        raise MalformedMessage("it is not a chunk of a blob")
 
 
 _CHECKS: dict[str, Callable[[Bus, Stored], Awaitable[None]]] = {
@@ -116,22 +116,22 @@ _CHECKS: dict[str, Callable[[Bus, Stored], Awaitable[None]]] = {
 
 
 async def sweep(bus: Bus, seconds: float = 2.0) -> bool:
-    """Spends up to `seconds` on each stream. False if that was too little: the next goes on from there."""
+    """Spends up to `seconds` on each stream. False if that was too little: the next sweep continues."""
     version, before = await bus.claims.get("sweep")
     before = before if isinstance(before, dict) else {}
-    reached, whole = {}, True
+    reached, complete = {}, True
     for area in _CHECKS:
         start = before.get(area)
         reached[area], done = await _sweep(
             bus, area, start if type(start) is int and 0 < start < 2**63 else 0, seconds
         )
-        whole &= done
+        complete &= done
     await bus.claims.swap("sweep", value=reached, version=version)
-    return whole
+    return complete
 
 
 async def _sweep(bus: Bus, area: str, position: int, seconds: float) -> tuple[int, bool]:
-    stream, give_up = bus.subjects.stream(area), time.monotonic() + seconds
+    stream, deadline = bus.subjects.stream(area), time.monotonic() + seconds
     async for stored in bus.js.read(stream, bus.subjects.under(area), position):
         try:
             await _CHECKS[area](bus, stored)
@@ -144,6 +144,6 @@ async def _sweep(bus: Bus, area: str, position: int, seconds: float) -> tuple[in
             if area in _QUEUES:
                 await delete_message(bus.js, stream, stored.seq)
         position = stored.seq
-        if time.monotonic() > give_up:
+        if time.monotonic() > deadline:
             return position, False
     return position, True

@@ -1,4 +1,4 @@
-"""What free-standing agents say to each other: notices on topics, and requests by name."""
+"""Messages between agents outside any run: notices on topics, and requests by name."""
 
 import asyncio
 import math
@@ -20,15 +20,15 @@ from planbus_bus.transport.listeners import Listeners
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import CallResult, Envelope, Notice, Request
 
-#: How long the server keeps a request, and an agent's consumer that nobody pulls from.
+#: How long the server keeps a request, and an agent's consumer that no process pulls from.
 MAX_REQUEST_SECONDS = 86_400
 
 
 def inline(what: str, envelope: Envelope) -> bytes:
-    """Blobs belong to runs, so what belongs to none must fit in one message."""
+    """Blobs belong to runs, so a message outside a run must fit in one message."""
     if len(data := msgspec.json.encode(envelope)) > INLINE:
         raise BadInput(
-            f"The {what} is {len(data)} bytes, and the most is {INLINE}. "
+            f"The {what} is {len(data)} bytes, and the limit is {INLINE}. "
             "Put the value in the world or in a file, and send its key or path."
         )
     return data
@@ -36,10 +36,10 @@ def inline(what: str, envelope: Envelope) -> bytes:
 
 class Agents:
     def __init__(
-        self, js: JetStream, subjects: Subjects, codec: Codec, aside: DeadLetters, listeners: Listeners
+        self, js: JetStream, subjects: Subjects, codec: Codec, dead_letters: DeadLetters, listeners: Listeners
     ) -> None:
         self._listeners = listeners
-        self._aside = aside
+        self._dead_letters = dead_letters
         self._js = js
         self._subjects = subjects
         self._codec = codec
@@ -53,13 +53,13 @@ class Agents:
         await self._js.store(subject, inline("broadcast", envelope), headers)
 
     async def open_notice(self, subject: str, data: bytes) -> Envelope:
-        """Raises Junk or Newer."""
+        """Raises MalformedMessage or UnsupportedVersion."""
         envelope = await self._codec.decode(data, Envelope)
         notice = envelope.payload
         if not isinstance(notice, Notice) or subject != self._subjects.of(
             "topic", notice.topic, envelope.sender
         ):
-            raise MalformedMessage("it is no notice of the topic and the sender that its subject names")
+            raise MalformedMessage("it is not a notice of the topic and the sender that its subject names")
         return envelope
 
     async def is_served(self, name: str) -> bool:
@@ -72,13 +72,13 @@ class Agents:
         """Store a request, and wait for its response."""
         response: asyncio.Future[CallResult] = asyncio.get_running_loop().create_future()
 
-        async def hear(message: Msg) -> None:
+        async def on_response(message: Msg) -> None:
             try:
                 reply = await self._codec.decode(message.data, Envelope)
                 if not isinstance(reply.payload, CallResult) or reply.sender != envelope.to:
-                    raise MalformedMessage("it is no response from the agent that was asked")
+                    raise MalformedMessage("it is not a response from the agent that was asked")
             except (MalformedMessage, UnsupportedVersion) as error:
-                return self._aside.put_nowait(message.subject, message.data, str(error))
+                return self._dead_letters.put_nowait(message.subject, message.data, str(error))
             if not response.done():
                 response.set_result(reply.payload)
 
@@ -88,7 +88,7 @@ class Agents:
             "Nats-TTL": f"{math.ceil(seconds)}s",
         }
         subject = self._subjects.of("request", envelope.to, envelope.sender)
-        subscription = await self._listeners.add(envelope.reply_to or "", hear)
+        subscription = await self._listeners.add(envelope.reply_to or "", on_response)
         try:
             await self._js.store(subject, inline("request", envelope), headers)
             return await response
@@ -96,16 +96,16 @@ class Agents:
             await subscription.close()
 
     async def open_request(self, subject: str, data: bytes) -> Envelope:
-        """Raises Junk or Newer."""
+        """Raises MalformedMessage or UnsupportedVersion."""
         envelope = await self._codec.decode(data, Envelope)
         name, sender = envelope.to, envelope.sender
         if not isinstance(envelope.payload, Request) or subject != self._subjects.of("request", name, sender):
             raise MalformedMessage(
-                "it is no request to the agent, and from the sender, that its subject names"
+                "it is not a request to the agent, and from the sender, that its subject names"
             )
         if max(map(len, (envelope.id, envelope.payload.id, envelope.trace_id, sender))) > 256:
             raise MalformedMessage("its id, sender or trace id is over 256 characters")
-        # Or a sender could have the agent publish wherever the agent may.
+        # Otherwise a sender could make the agent publish on any subject that the agent may use.
         prefix = self._subjects.of("reply", name, sender)
         if not re.fullmatch(rf"{re.escape(prefix)}\.[A-Za-z0-9_:@%-]{{1,256}}", envelope.reply_to or ""):
             raise MalformedMessage(f"its reply_to is not {prefix}.ID")
@@ -123,7 +123,7 @@ class Agents:
         )
 
     async def expect(self, name: str) -> None:
-        """Make the consumer by whose backlog an autoscaler starts the first server."""
+        """Create the agent's consumer, from whose backlog an autoscaler starts the first process."""
         await ensure_consumer(self._js, self._stream, self._config(name))
 
     def queue(self, name: str, slots: int, deliver: Callable[[Delivery], None]) -> PullConsumer:

@@ -11,10 +11,10 @@ from planbus_bus.subjects import Subjects
 from planbus_bus.transport.connection import Connection, Subscription
 from planbus_bus.transport.replies import NoReply, NoResponders
 
-# After an outage, the time that the others are given to come back too.
+# After an outage, the time that other processes are given to reconnect too.
 _RETURN_SECONDS = 3.0
 _REPLY_SECONDS = 1.0
-# On a cluster, the time for a holder to get to another node from one that has died, or has frozen.
+# On a cluster, the time for an executor to move to another node from one that has died or frozen.
 _MOVING_SECONDS = {"gone": 3.0, "silent": 9.0}
 _AGAIN_SECONDS = 0.5
 
@@ -30,7 +30,7 @@ class ClaimProbe:
     async def answer(
         self, holder: str, has: Callable[[str], bool], done: Container[str] = ()
     ) -> Subscription:
-        """`done` holds the calls whose results are stored."""
+        """Answer probes as the executor `holder`. `done` holds the calls whose results are stored."""
 
         async def reply(message: Msg) -> None:
             if message.reply:
@@ -44,14 +44,14 @@ class ClaimProbe:
         connection, subject = self._connection, self._subjects.of("holder", holder)
         # Counted, not read from the clock: this process may itself be frozen for a while.
         waited = 0.0
-        fate: ProbeResult
+        result: ProbeResult
         while True:
             try:
                 reply = await connection.request(subject, call.encode(), None, _REPLY_SECONDS)
             except NoResponders:
-                fate = "gone"
+                result = "gone"
             except NoReply:
-                fate = "silent"
+                result = "silent"
             else:
                 return _REPLIES.get(reply.data, "gone")
             now = time.monotonic()
@@ -59,7 +59,7 @@ class ClaimProbe:
                 connection.reconnected_at and now < connection.reconnected_at + _RETURN_SECONDS
             ):
                 return "too soon"
-            if not connection.clustered or waited >= _MOVING_SECONDS[fate]:
-                return fate
+            if not connection.clustered or waited >= _MOVING_SECONDS[result]:
+                return result
             await asyncio.sleep(_AGAIN_SECONDS)
-            waited += _AGAIN_SECONDS + (_REPLY_SECONDS if fate == "silent" else 0)
+            waited += _AGAIN_SECONDS + (_REPLY_SECONDS if result == "silent" else 0)

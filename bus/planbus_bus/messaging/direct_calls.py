@@ -1,7 +1,7 @@
-"""Offers: a quick idempotent read goes straight to an executor and back, and only its result is stored.
+"""Direct calls: a quick idempotent read goes straight to an executor and back, and only its result is stored.
 
-Nothing rests on an offer. The router holds the messages that led to it until the result is in the log, or
-else the call is in its queue. An executor answers in JetStream's words, or with the result itself.
+A direct call may be lost safely: the router leaves the messages that led to it unacknowledged until its
+result is in the log or the call is queued. An executor replies with a JetStream ack, or with the result.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from typing import NamedTuple
 from nats.aio.msg import Msg
 
 from planbus_bus.encoding.codec import decode_inline, encode_inline
-from planbus_bus.stores.inbox import objection
+from planbus_bus.stores.inbox import rejection_reason
 from planbus_bus.subjects import Subjects, token
 from planbus_bus.transport.connection import Connection, Headers, Subscription
 from planbus_bus.transport.consumer import Delivery
@@ -25,16 +25,16 @@ from planbus_bus.transport.jetstream import Outgoing
 from planbus_bus.transport.nats_patches import inline_handler
 from planbus_schemas.messages import Envelope, Returned
 
-# On a result: the tool's latest calls were quick and had not queued. It names the executors that take offers.
+# On a result: the tool's latest calls were quick and had not queued. Its value is the executors' group.
 _QUICK_HEADER = "Planbus-Quick"
-#: On a queued call: an executor may have it already, from an offer.
+#: On a queued call: an executor may have it already, from a direct call.
 SENT_DIRECTLY_HEADER = "Planbus-Offered"
-# Nothing slows a sender down, and the server cuts a connection off once 64 MB wait for it.
-_LARGEST, _MOST_OPEN = 16 << 10, 1024
-_MOST_QUEUES = 20_000
+# Core NATS has no backpressure, and the server closes a connection once 64 MB are waiting for it.
+_MAX_BYTES, _MAX_OPEN = 16 << 10, 1024
+_MAX_QUEUES = 20_000
 _SILENCE_SECONDS = 1.0
-# A frozen executor goes on being sent its share.
-_SHUN_SECONDS = 10.0
+# After a silence a pool gets no direct calls for this long, since a frozen executor is still sent its share.
+_SUSPEND_SECONDS = 10.0
 _STORED, _IN_PROGRESS, _REFUSED = b"+ACK", b"+WPI", b"-NAK"
 
 
@@ -47,7 +47,7 @@ class DirectCall(NamedTuple):
 
 
 class DirectBatch:
-    """The offers that follow from one record."""
+    """The direct calls that follow from one record."""
 
     def __init__(self) -> None:
         self.open: dict[str, DirectCall] = {}
@@ -64,25 +64,27 @@ class DirectCaller:
         self._subjects = subjects
         self._name = secrets.token_hex(6)
         self._numbers = itertools.count()
-        self._rounds: dict[str, DirectBatch] = {}
-        self._silences: Deadlines[DirectBatch] = Deadlines(self._give_up)
-        # By quick pool, the subject of its offers, the start of its replies', and the group that takes them.
+        self._batches: dict[str, DirectBatch] = {}
+        self._silences: Deadlines[DirectBatch] = Deadlines(self._on_silence)
+        # By quick pool: the subject of its direct calls, the prefix of their replies, and the group.
         self._quick: dict[str, tuple[str, str, str]] = {}
-        self._shunned: dict[str, float] = {}
+        self._suspended: dict[str, float] = {}
 
     async def listen(self) -> Subscription:
-        return await self._connection.subscribe(f"{self._subjects.root}.taken.*.{self._name}.*", self._hear)
+        return await self._connection.subscribe(
+            f"{self._subjects.root}.taken.*.{self._name}.*", self._on_message
+        )
 
     def update_pool(self, pool: str, headers: Mapping[str, str] | None) -> None:
-        """Each result says whether its pool is to get offers."""
+        """Each result says whether its pool should get direct calls."""
         if not (group := headers and headers.get(_QUICK_HEADER)):
             self._quick.pop(pool, None)
         elif (quick := self._quick.get(pool)) and quick[2] == group:
             return
-        elif time.monotonic() > self._shunned.get(pool, -math.inf):
-            if len(self._quick) + len(self._shunned) > _MOST_QUEUES:
-                # Those of commands that have gone. The others come back with their next result.
-                self._quick, self._shunned = {}, {}
+        elif time.monotonic() > self._suspended.get(pool, -math.inf):
+            if len(self._quick) + len(self._suspended) > _MAX_QUEUES:
+                # Drops those of commands that have exited. The others come back with their next result.
+                self._quick, self._suspended = {}, {}
             subjects = self._subjects
             self._quick[pool] = (
                 subjects.of("offer", pool, group),
@@ -91,55 +93,55 @@ class DirectCaller:
             )
 
     def accepts(self, pool: str, message: Outgoing) -> bool:
-        return pool in self._quick and len(message.data) <= _LARGEST
+        return pool in self._quick and len(message.data) <= _MAX_BYTES
 
     async def send(self, calls: Sequence[DirectCall]) -> DirectBatch:
-        """When the round is `over`, a call is in its `results` or `to_queue`, or its result is stored."""
-        round_, sending = DirectBatch(), []
+        """Once the batch is `finished`, each call is in `results` or `to_queue`, or its result is stored."""
+        batch, sending = DirectBatch(), []
         for call in calls:
-            if (quick := self._quick.get(call.queue)) and len(self._rounds) < _MOST_OPEN:
+            if (quick := self._quick.get(call.queue)) and len(self._batches) < _MAX_OPEN:
                 reply = f"{quick[1]}.{next(self._numbers)}"
-                round_.open[reply], self._rounds[reply] = call, round_
+                batch.open[reply], self._batches[reply] = call, batch
                 sending.append((quick[0], call.message, reply))
             else:
-                round_.to_queue.append(call.message)
+                batch.to_queue.append(call.message)
         if not sending:
-            round_.finished.set_result(None)
-            return round_
-        self._silences.set(round_, _SILENCE_SECONDS)
+            batch.finished.set_result(None)
+            return batch
+        self._silences.set(batch, _SILENCE_SECONDS)
         for subject, message, reply in sending:
             traceparent = message.headers and message.headers.get("traceparent")
             headers = {"traceparent": traceparent} if traceparent else None
             await self._connection.publish(subject, message.data, reply, headers)
-        return round_
+        return batch
 
     @inline_handler
-    async def _hear(self, message: Msg) -> None:
-        if (round_ := self._rounds.get(message.subject)) is None:
+    async def _on_message(self, message: Msg) -> None:
+        if (batch := self._batches.get(message.subject)) is None:
             return
-        request, queued, queue = round_.open[message.subject]
+        request, queued, queue = batch.open[message.subject]
         self.update_pool(queue, message.headers)
         if result := _result_in(message.data, request):
-            round_.results.append(result)
+            batch.results.append(result)
         elif message.data == _IN_PROGRESS:
-            round_.to_queue.append(_marked(queued))
+            batch.to_queue.append(_marked(queued))
         elif message.data != _STORED:
-            round_.to_queue.append(queued)
-        self._close(round_, message.subject)
+            batch.to_queue.append(queued)
+        self._close(batch, message.subject)
 
-    def _give_up(self, round_: DirectBatch) -> None:
-        for reply, (_, queued, queue) in list(round_.open.items()):
+    def _on_silence(self, batch: DirectBatch) -> None:
+        for reply, (_, queued, queue) in list(batch.open.items()):
             self._quick.pop(queue, None)
-            self._shunned[queue] = time.monotonic() + _SHUN_SECONDS
-            round_.to_queue.append(_marked(queued))
-            self._close(round_, reply)
+            self._suspended[queue] = time.monotonic() + _SUSPEND_SECONDS
+            batch.to_queue.append(_marked(queued))
+            self._close(batch, reply)
 
-    def _close(self, round_: DirectBatch, reply: str) -> None:
-        del round_.open[reply], self._rounds[reply]
-        if not round_.open:
-            self._silences.clear(round_)
-            if not round_.finished.done():
-                round_.finished.set_result(None)
+    def _close(self, batch: DirectBatch, reply: str) -> None:
+        del batch.open[reply], self._batches[reply]
+        if not batch.open:
+            self._silences.clear(batch)
+            if not batch.finished.done():
+                batch.finished.set_result(None)
 
 
 def _marked(message: Outgoing) -> Outgoing:
@@ -147,16 +149,21 @@ def _marked(message: Outgoing) -> Outgoing:
 
 
 def _result_in(data: bytes, request: Envelope) -> Envelope | None:
-    """Anything but a plain result of this very call counts as a refusal."""
-    reply = decode_inline(data) if len(data) <= _LARGEST else None
-    if reply and isinstance(reply.payload, Returned) and not reply.payload.cost and not objection(reply):
+    """Anything but a plain result of this same call counts as a refusal."""
+    reply = decode_inline(data) if len(data) <= _MAX_BYTES else None
+    if (
+        reply
+        and isinstance(reply.payload, Returned)
+        and not reply.payload.cost
+        and not rejection_reason(reply)
+    ):
         names = reply.payload.call, reply.sender, reply.run_id
         return reply if names == (request.id, request.to, request.run_id) else None
     return None
 
 
 class DirectDelivery(Delivery):
-    """An executor's side. It has no lease, and only the first word on it is sent."""
+    """An executor's side. It has no lease, and only the first reply to it is sent."""
 
     __slots__ = ("_connection", "_open", "answered")
 
@@ -164,70 +171,70 @@ class DirectDelivery(Delivery):
         self._read(message)
         self._connection = connection
         self._open = True
-        #: Whether the result went back with it, and so is not stored.
+        #: Whether the result was sent as the reply, and so is not stored.
         self.answered = False
 
     def counts(self) -> tuple[int, int]:
         return 1, 0
 
-    async def _say(self, word: bytes, headers: dict[str, str] | None = None) -> None:
+    async def _send_reply(self, data: bytes, headers: dict[str, str] | None = None) -> None:
         if self._open:
             self._open = False
-            await self._connection.publish(self._reply, word, "", headers)
+            await self._connection.publish(self._reply, data, "", headers)
 
     async def ack(self) -> None:
-        await self._say(_STORED)
+        await self._send_reply(_STORED)
 
     async def nak(self, delay: float = 0) -> None:
-        await self._say(_REFUSED)
+        await self._send_reply(_REFUSED)
 
     async def release(self) -> None:
-        await self._say(_REFUSED)
+        await self._send_reply(_REFUSED)
 
     async def request_queued_copy(self) -> None:
-        """Have the call queued too, once it is claimed. That copy is how the death of its holder is found."""
-        await self._say(_IN_PROGRESS)
+        """Have the call queued too, once it is claimed. That copy is redelivered if its executor dies."""
+        await self._send_reply(_IN_PROGRESS)
 
     async def answer(self, reply: Envelope, headers: Headers) -> bool:
-        """False if the reply must be stored instead. One that is lost would take its cost with it."""
+        """False if the reply must be stored instead. A lost reply would lose its cost."""
         if not (self._open and isinstance(reply.payload, Returned) and not reply.payload.cost):
             return False
-        if len(data := encode_inline(reply)) > _LARGEST:
+        if len(data := encode_inline(reply)) > _MAX_BYTES:
             return False
         self.answered = True
-        await self._say(data, headers)
+        await self._send_reply(data, headers)
         return True
 
 
 class DirectReceiver:
-    """An executor's pools that take offers, on one subscription. Executors with the same pools share them."""
+    """An executor's pools that take direct calls. Executors with the same pools share the calls."""
 
     def __init__(self, connection: Connection, subjects: Subjects, pools: Iterable[str]) -> None:
         self._connection = connection
         self._subjects = subjects
         self._group = hashlib.sha256(" ".join(sorted(pools)).encode()).hexdigest()[:16]
-        #: The header of a result that asks for offers.
+        #: The header of a result that asks for direct calls.
         self.quick_headers = {_QUICK_HEADER: self._group}
-        self._takers: dict[str, Callable[[DirectDelivery], None]] = {}
+        self._handlers: dict[str, Callable[[DirectDelivery], None]] = {}
         self._subscription: Subscription | None = None
 
     async def start(self) -> None:
         subject = f"{self._subjects.root}.offer.*.{self._group}"
         if self._connection.rights.may_subscribe(subject):
-            self._subscription = await self._connection.subscribe(subject, self._hear, "executors")
+            self._subscription = await self._connection.subscribe(subject, self._on_message, "executors")
 
     def add(self, pool: str, deliver: Callable[[DirectDelivery], None]) -> bool:
-        """False for a user whose rights leave offers out. Its calls are all queued."""
+        """False if this user's permissions do not allow direct calls. Its calls are all queued."""
         if not (
             self._subscription
             and self._connection.may_publish(self._subjects.of("taken", pool, "router", "0"))
         ):
             return False
-        self._takers[token(pool)] = deliver
+        self._handlers[token(pool)] = deliver
         return True
 
     def remove(self, pool: str) -> None:
-        del self._takers[token(pool)]
+        del self._handlers[token(pool)]
 
     async def close(self) -> None:
         subscription, self._subscription = self._subscription, None
@@ -235,12 +242,15 @@ class DirectReceiver:
             await subscription.close(drain=True)
 
     @inline_handler
-    async def _hear(self, message: Msg) -> None:
-        word = message.subject.split(".")[3]
-        # An answer elsewhere could have us write where the sender may not.
-        if message.reply.startswith(f"{self._subjects.root}.taken.{word}.") and message.reply.count(".") == 5:
-            offer = DirectDelivery(self._connection, message)
-            if deliver := self._takers.get(word):
-                deliver(offer)
+    async def _on_message(self, message: Msg) -> None:
+        pool_token = message.subject.split(".")[3]
+        # Replying on any other subject could make this process write where the sender may not.
+        if (
+            message.reply.startswith(f"{self._subjects.root}.taken.{pool_token}.")
+            and message.reply.count(".") == 5
+        ):
+            call = DirectDelivery(self._connection, message)
+            if deliver := self._handlers.get(pool_token):
+                deliver(call)
             else:
-                await offer.nak()
+                await call.nak()

@@ -1,4 +1,4 @@
-"""Durable subscriptions: consumers on the run log or on the topics, which say what they are for."""
+"""Durable subscriptions: consumers on the run log or on the topics, with their filter as metadata."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -17,7 +17,7 @@ _AREAS = ("log", "topic")
 
 
 class SubscriptionFilter(msgspec.Struct, kw_only=True):
-    """With no topics, it is in the events of runs."""
+    """With no topics, it selects the events of runs."""
 
     topics: list[str] = []
     run: str | None = None
@@ -29,15 +29,15 @@ class SubscriptionFilter(msgspec.Struct, kw_only=True):
         return f"{', '.join(self.kinds) or 'events'} of {f'run {self.run!r}' if self.run else 'all runs'}"
 
 
-def subjects_of(interest: SubscriptionFilter, subjects: Subjects, area: str) -> list[str]:
-    """`area` is where records are to be heard: `log` or `events`."""
-    if interest.topics:
-        return [f"{subjects.of('topic', topic)}.*" for topic in interest.topics]
-    return [subjects.of(area, interest.run) if interest.run else f"{subjects.of(area)}.*"]
+def subjects_of(selection: SubscriptionFilter, subjects: Subjects, area: str) -> list[str]:
+    """`area` is where the records are read from: `log` or `events`."""
+    if selection.topics:
+        return [f"{subjects.of('topic', topic)}.*" for topic in selection.topics]
+    return [subjects.of(area, selection.run) if selection.run else f"{subjects.of(area)}.*"]
 
 
 class DurableInfo(SubscriptionFilter, kw_only=True):
-    """`backlog` counts the notices, or the records of events, that it has yet to finish with."""
+    """`backlog` counts the notices, or the records of events, that are not acknowledged yet."""
 
     name: str
     backlog: int = 0
@@ -48,17 +48,17 @@ class Durables:
         self._js = js
         self._subjects = subjects
 
-    async def open(self, name: str, interest: SubscriptionFilter) -> DurableFeed:
-        area = "topic" if interest.topics else "log"
+    async def open(self, name: str, selection: SubscriptionFilter) -> DurableFeed:
+        area = "topic" if selection.topics else "log"
         stream, wanted = (
             self._subjects.stream(area),
-            DurableInfo(name=name, **msgspec.structs.asdict(interest)),
+            DurableInfo(name=name, **msgspec.structs.asdict(selection)),
         )
         config = consumer_config(
             self._subjects.consumer(name),
             "",
-            filter_subjects=subjects_of(interest, self._subjects, "log"),
-            deliver_policy="all" if interest.run else "new",
+            filter_subjects=subjects_of(selection, self._subjects, "log"),
+            deliver_policy="all" if selection.run else "new",
             metadata={"planbus": msgspec.json.encode(wanted).decode()},
         )
         if not (found := await self._find(name)):
@@ -84,7 +84,7 @@ class Durables:
         for stream in map(self._subjects.stream, _AREAS):
             try:
                 info = await self._js.api(f"CONSUMER.INFO.{stream}.{self._subjects.consumer(name)}")
-                found.append((stream, _listed(info)))
+                found.append((stream, _info_of(info)))
             except Refused as refusal:
                 if refusal.code != NO_CONSUMER:
                     raise
@@ -92,7 +92,7 @@ class Durables:
 
     async def all(self) -> list[DurableInfo]:
         streams = map(self._subjects.stream, _AREAS)
-        found = [_listed(info) for stream in streams async for info in list_consumers(self._js, stream)]
+        found = [_info_of(info) for stream in streams async for info in list_consumers(self._js, stream)]
         return sorted(found, key=lambda each: each.name)
 
     async def remove(self, name: str) -> None:
@@ -110,13 +110,13 @@ async def list_consumers(js: JetStream, stream: str) -> AsyncIterator[dict[str, 
         offset += len(page)
 
 
-def _listed(info: dict[str, Any]) -> DurableInfo:
+def _info_of(info: dict[str, Any]) -> DurableInfo:
     config = info["config"]
     # One that another NATS client made has no description.
     filters = config.get("filter_subjects") or [config.get("filter_subject") or ">"]
-    words = [text_of(word) or word for each in filters for word in each.split(".")[3:4]] or ["*"]
-    listed = DurableInfo(name=info["name"], topics=words if info["stream_name"].endswith("TOPIC") else [])
+    names = [text_of(name) or name for each in filters for name in each.split(".")[3:4]] or ["*"]
+    durable = DurableInfo(name=info["name"], topics=names if info["stream_name"].endswith("TOPIC") else [])
     with contextlib.suppress(KeyError, *DECODE_ERRORS):
-        listed = msgspec.json.decode(config["metadata"]["planbus"], type=DurableInfo)
-    listed.backlog = info["num_pending"] + info["num_ack_pending"]
-    return listed
+        durable = msgspec.json.decode(config["metadata"]["planbus"], type=DurableInfo)
+    durable.backlog = info["num_pending"] + info["num_ack_pending"]
+    return durable

@@ -1,4 +1,4 @@
-"""Three ways to hear records or notices, one message at a time. None of them can hold up a sender."""
+"""Three ways to receive records or notices, one message at a time. None of them can hold up a sender."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ class Received(NamedTuple):
     data: bytes
     #: Its place in a stream, where that is known.
     seq: int | None = None
-    #: If it is to be acknowledged.
+    #: Set if it must be acknowledged.
     delivery: Delivery | None = None
 
     @property
@@ -50,11 +50,11 @@ class Feed(Protocol):
     async def close(self) -> None: ...
 
 
-class _Waiting:
+class _Buffered:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._waiting: deque[Received] = deque()
-        self._stirred = asyncio.Event()
+        self._buffer: deque[Received] = deque()
+        self._woken = asyncio.Event()
         self.missed = 0
 
     async def _pause(self) -> None:
@@ -62,11 +62,11 @@ class _Waiting:
             raise Unreachable("The client was closed. Keep the subscription inside `planbus.connect()`.")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_POLL_SECONDS):
-                await self._stirred.wait()
-        self._stirred.clear()
+                await self._woken.wait()
+        self._woken.clear()
 
 
-class LiveFeed(_Waiting):
+class LiveFeed(_Buffered):
     """What is published while it listens. A reader that falls far behind loses the oldest."""
 
     def __init__(self, connection: Connection, subjects: list[str], group: str) -> None:
@@ -78,37 +78,39 @@ class LiveFeed(_Waiting):
 
     async def start(self) -> None:
         for subject in self._subjects:
-            self._subscriptions.append(await self._connection.subscribe(subject, self._hear, self._group))
+            self._subscriptions.append(
+                await self._connection.subscribe(subject, self._on_message, self._group)
+            )
         await self._connection.flush()
 
-    async def _hear(self, message: Msg) -> None:
+    async def _on_message(self, message: Msg) -> None:
         seq = (message.headers or {}).get("Nats-Sequence", "")
-        self._waiting.append(
+        self._buffer.append(
             Received(message.subject, message.data, int(seq[:20]) if seq.isdecimal() else None)
         )
         self._bytes += len(message.data)
-        while len(self._waiting) > MAX_BUFFERED or self._bytes > MAX_BUFFERED_BYTES:
+        while len(self._buffer) > MAX_BUFFERED or self._bytes > MAX_BUFFERED_BYTES:
             if not self.missed:
                 log.warning(
                     "A subscription is too slow, and is losing messages. One with durable= would not."
                 )
             self.missed += 1
-            self._bytes -= len(self._waiting.popleft().data)
-        self._stirred.set()
+            self._bytes -= len(self._buffer.popleft().data)
+        self._woken.set()
 
     async def take(self) -> Received:
-        while not self._waiting:
+        while not self._buffer:
             await self._pause()
-        self._bytes -= len(self._waiting[0].data)
-        return self._waiting.popleft()
+        self._bytes -= len(self._buffer[0].data)
+        return self._buffer.popleft()
 
     async def close(self) -> None:
         for subscription in self._subscriptions:
             await subscription.close()
-        self._waiting.clear()
+        self._buffer.clear()
 
 
-class RunFeed(_Waiting):
+class RunFeed(_Buffered):
     """A run's log from its first record, with no consumer."""
 
     def __init__(self, js: JetStream, subjects: Subjects, listeners: Listeners, run_id: str) -> None:
@@ -121,10 +123,10 @@ class RunFeed(_Waiting):
         self._subscription: Listener | None = None
 
     async def start(self) -> None:
-        async def stir(_: Msg) -> None:
-            self._stirred.set()
+        async def wake(_: Msg) -> None:
+            self._woken.set()
 
-        self._subscription = await self._listeners.add(self._subjects.of("events", self._run_id), stir)
+        self._subscription = await self._listeners.add(self._subjects.of("events", self._run_id), wake)
 
     async def take(self) -> Received:
         stream, subject = self._subjects.stream("log"), self._subjects.of("log", self._run_id)
@@ -140,7 +142,7 @@ class RunFeed(_Waiting):
             await self._subscription.close()
 
 
-class DurableFeed(_Waiting):
+class DurableFeed(_Buffered):
     """From a consumer. It holds one message at a time, so that a slow member leaves the rest to its group."""
 
     def __init__(self, js: JetStream, name: str, stream: str, config: dict[str, Any]) -> None:
@@ -148,29 +150,29 @@ class DurableFeed(_Waiting):
         self._name = name
         self._removed = False
         self._queue = PullConsumer(js, stream, config, 1, self._deliver)
-        # Making it again would hide that its messages are gone.
-        self._queue.on_deleted = self._on_gone
+        # Recreating a deleted consumer would hide that its messages are gone.
+        self._queue.on_deleted = self._on_deleted
 
     def _deliver(self, delivery: Delivery) -> None:
-        self._waiting.append(Received(delivery.subject, delivery.data, delivery.counts()[1], delivery))
-        self._stirred.set()
+        self._buffer.append(Received(delivery.subject, delivery.data, delivery.counts()[1], delivery))
+        self._woken.set()
 
-    def _on_gone(self) -> None:
+    def _on_deleted(self) -> None:
         self._removed = True
-        self._stirred.set()
+        self._woken.set()
 
     async def start(self) -> None:
         await self._queue.start()
 
     async def take(self) -> Received:
-        while not self._waiting:
+        while not self._buffer:
             if self._removed:
                 raise PlanbusError(f"The durable subscription {self._name!r} has been removed.")
             await self._pause()
-        return self._waiting.popleft()
+        return self._buffer.popleft()
 
     async def close(self) -> None:
         await self._queue.close()
-        for heard in self._waiting:
-            if heard.delivery:
-                await heard.delivery.nak()
+        for received in self._buffer:
+            if received.delivery:
+                await received.delivery.nak()

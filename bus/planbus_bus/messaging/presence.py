@@ -1,4 +1,4 @@
-"""Who is alive: heartbeats that nothing stores."""
+"""Which processes are alive. Heartbeats are not stored."""
 
 import asyncio
 import secrets
@@ -16,7 +16,7 @@ from planbus_bus.transport.listeners import Listener, Listeners
 from planbus_bus.transport.replies import NoResponders
 from planbus_schemas.tools import Presence
 
-#: The role of whoever serves a named agent.
+#: The role of a process that serves a named agent.
 AGENT = "agent"
 HEARTBEAT_SECONDS = 1.0
 _GONE_SECONDS = 3.0
@@ -25,11 +25,11 @@ _SLOW_SECONDS = 0.5
 _ANSWER_SECONDS = 1.0
 # A request stays open for longer, so that an answer that was read late still counts.
 _OPEN_SECONDS = 30.0
-_MOST = 100_000
+_MAX_ENTRIES = 100_000
 
 
 def _parts(presence: Presence) -> list[tuple[str, bytes]]:
-    """By id. An agent with more pools than one message can name beats as two or more."""
+    """Heartbeats with their ids. One that names more pools than fit in a message is split."""
     if len(data := msgspec.json.encode(presence)) <= MIN_PAYLOAD:
         return [(presence.id, data)]
     lists = {name: getattr(presence, name) for name in ("serves", "refuses", "definitions")}
@@ -64,7 +64,7 @@ class Heartbeat:
 
     async def _on_roll_call(self, message: Msg) -> None:
         await self._announce()
-        # A worker may not reply into another account. Its heartbeat gets there.
+        # A worker may not reply into another account. Its heartbeat does reach that account.
         if is_inbox(message.reply) and self._connection.may_publish(message.reply):
             await self._connection.publish(message.reply)
 
@@ -87,13 +87,13 @@ class Heartbeat:
 
 
 class Roster:
-    """The agents that have been heard from lately."""
+    """The agents that have sent a heartbeat recently."""
 
-    def __init__(self, connection: Connection, subjects: Subjects, aside: DeadLetters) -> None:
-        self._aside = aside
+    def __init__(self, connection: Connection, subjects: Subjects, dead_letters: DeadLetters) -> None:
+        self._dead_letters = dead_letters
         self._connection = connection
         self._subjects = subjects
-        self._heard: dict[str, tuple[float, Presence]] = {}
+        self._seen: dict[str, tuple[float, Presence]] = {}
         self._served: dict[str, float] = {}
         self._refused: dict[str, float] = {}
         self._subscription: Subscription | None = None
@@ -101,9 +101,11 @@ class Roster:
         self.on_change: Callable[[], None] = lambda: None
 
     async def start(self) -> bool:
-        """Whether anybody answered the roll call."""
-        self._subscription = await self._connection.subscribe(self._subjects.under("presence"), self._hear)
-        self._connection.on_reconnect.append(self._listen_afresh)
+        """Returns whether any process answered the roll call."""
+        self._subscription = await self._connection.subscribe(
+            self._subjects.under("presence"), self._on_message
+        )
+        self._connection.on_reconnect.append(self._restart_listening)
         if answered := await has_responder(self._connection, self._subjects.of("rollcall")):
             await asyncio.sleep(_ROLL_CALL_SECONDS)
         return answered
@@ -111,53 +113,55 @@ class Roster:
     async def stop(self) -> None:
         if self._subscription:
             await self._subscription.close()
-            self._connection.on_reconnect.remove(self._listen_afresh)
+            self._connection.on_reconnect.remove(self._restart_listening)
 
-    def _listen_afresh(self) -> None:
+    def _restart_listening(self) -> None:
         self._listening_since = time.time()
 
-    async def _hear(self, message: Msg) -> None:
+    async def _on_message(self, message: Msg) -> None:
         try:
             presence = msgspec.json.decode(message.data, type=Presence)
         except DECODE_ERRORS as error:
-            return self._aside.put_nowait(message.subject, message.data, f"it is no heartbeat: {error}")
+            return self._dead_letters.put_nowait(
+                message.subject, message.data, f"it is not a heartbeat: {error}"
+            )
         if message.subject.split(".")[3:] != [token(presence.id)]:
-            return self._aside.put_nowait(
+            return self._dead_letters.put_nowait(
                 message.subject, message.data, "its id is not the one that its subject names"
             )
         now = time.time()
-        if len(self._served) + len(self._refused) + len(self._heard) > _MOST:
-            self._served, self._refused, self._heard = {}, {}, {}
-            self._listen_afresh()
-        known = presence.id in self._heard
+        if len(self._served) + len(self._refused) + len(self._seen) > _MAX_ENTRIES:
+            self._served, self._refused, self._seen = {}, {}, {}
+            self._restart_listening()
+        known = presence.id in self._seen
         self._served.update(dict.fromkeys(presence.serves, now))
         self._refused.update(dict.fromkeys(presence.refuses, 0.0 if presence.leaving else now))
         if presence.leaving:
-            self._heard.pop(presence.id, None)
+            self._seen.pop(presence.id, None)
         else:
-            self._heard[presence.id] = now, presence
+            self._seen[presence.id] = now, presence
         if presence.leaving or not known:
             self.on_change()
 
     def alive(self) -> list[Presence]:
         since = time.time() - _GONE_SECONDS
-        self._heard = {agent: heard for agent, heard in self._heard.items() if heard[0] >= since}
-        return [presence for _, presence in self._heard.values()]
+        self._seen = {agent: seen for agent, seen in self._seen.items() if seen[0] >= since}
+        return [presence for _, presence in self._seen.values()]
 
     def served_at(self, pool: str) -> float:
-        """The last time at which somebody may have served the pool. Silence counts only while listening."""
+        """The last time at which a process may have served the pool. Silence counts only while listening."""
         now = time.time()
-        heard = self._served.get(pool, 0.0)
-        if now - heard < _GONE_SECONDS or not self._connection.up:
+        seen = self._served.get(pool, 0.0)
+        if now - seen < _GONE_SECONDS or not self._connection.up:
             return now
-        return max(heard, self._listening_since)
+        return max(seen, self._listening_since)
 
     def served_within(self, seconds: float) -> set[str]:
         since = time.time() - max(seconds, _GONE_SECONDS)
         return {pool for pool, at in self._served.items() if at > since}
 
     def only_refused(self, pool: str, within: float) -> bool:
-        """Whether a live executor's grant leaves the pool out, and nobody has served it lately."""
+        """Whether a live executor's grant leaves the pool out, and no other has served it recently."""
         now = time.time()
         refused = now - self._refused.get(pool, 0.0) < _GONE_SECONDS
         return refused and now - self._served.get(pool, 0.0) > max(within, _GONE_SECONDS)
@@ -174,13 +178,13 @@ async def answering(connection: Connection, subject: str) -> Subscription:
 
 
 async def has_responder(connection: Connection, subject: str) -> bool:
-    """A listener that is there but slow counts, unless it may be an observer of every subject."""
+    """A slow subscriber counts, unless it may be an observer that subscribes to every subject."""
     asked = await connection.start_request(subject, timeout=_OPEN_SECONDS)
     if not (await asyncio.wait([asked], timeout=_SLOW_SECONDS))[0]:
         unused = await connection.start_request(f"{subject}-{secrets.token_hex(4)}", timeout=_OPEN_SECONDS)
         await asyncio.wait([asked, unused], timeout=_ANSWER_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if not (asked.done() or unused.done()):
-            # It may be this process that was slow, with the server's word still unread.
+            # This process may be the slow one, with the server's reply still unread.
             await connection.flush()
         if not (asked.done() and isinstance(asked.exception(), NoResponders | None)):
             return not connection.up or (unused.done() and isinstance(unused.exception(), NoResponders))

@@ -12,15 +12,15 @@ from planbus_schemas.errors import BadInput
 log = logging.getLogger("planbus.bus")
 
 _ON_A_CLUSTER = 3
-_MOST = 5
+_MAX_REPLICAS = 5
 
 
 def chosen_replicas() -> int | None:
     if not (text := os.environ.get("PLANBUS_REPLICAS", "").strip()):
         return None
-    if text not in [str(number) for number in range(1, _MOST + 1)]:
+    if text not in [str(number) for number in range(1, _MAX_REPLICAS + 1)]:
         raise BadInput(
-            f"PLANBUS_REPLICAS is {text!r:.100}, and must be a number from 1 to {_MOST}. "
+            f"PLANBUS_REPLICAS is {text!r:.100}, and must be a number from 1 to {_MAX_REPLICAS}. "
             f"Unset it to have {_ON_A_CLUSTER} on a cluster, and 1 on a single server."
         )
     return int(text)
@@ -31,7 +31,7 @@ def wanted_replicas(connection: Connection) -> int:
 
 
 async def review_replicas(js: JetStream, subjects: Subjects) -> None:
-    """Streams with too few are given more only on request, and none is ever given fewer."""
+    """Streams with too few replicas get more only if PLANBUS_REPLICAS is set. None ever gets fewer."""
     if not js.connection.clustered:
         return
     wanted, short = wanted_replicas(js.connection), []
@@ -41,11 +41,11 @@ async def review_replicas(js: JetStream, subjects: Subjects) -> None:
             short.append(config)
     if short and not chosen_replicas():
         limits = limits_of(await js.api("INFO"), wanted)
-        lack = limits.tiered and limits.lack(len(short))
+        needs = limits.tiered and limits.shortfall(len(short))
         log.warning(
             'Namespace "%s" has %d streams with fewer than %d replicas, so the loss of one node can stop it. '
             "%sStart a router with PLANBUS_REPLICAS=%d to add them, or set it to %d to keep them so.",
-            *(subjects.namespace, len(short), wanted, f"It first needs {lack}. " if lack else "", wanted),
+            *(subjects.namespace, len(short), wanted, f"It first needs {needs}. " if needs else "", wanted),
             min(each["num_replicas"] for each in short),
         )
         return

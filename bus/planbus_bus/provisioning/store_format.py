@@ -13,13 +13,13 @@ _RESTORING = "planbus.restoring"
 
 
 async def _config(js: JetStream, subjects: Subjects) -> dict[str, Any]:
-    # Every role may read the registry, so its stream speaks for all.
+    # Every role may read the registry, so its stream's metadata stands for the whole store.
     config: dict[str, Any] = (await js.api(f"STREAM.INFO.{subjects.stream('registry')}"))["config"]
     return config
 
 
 async def check_store(js: JetStream, subjects: Subjects, *, restoring: bool = False) -> bool:
-    """Raises unless this planbus may work in the store. True if a restore has been begun and not finished."""
+    """Raises unless this planbus may work in the store. True if a restore has begun and not finished."""
     metadata = (await _config(js, subjects)).get("metadata") or {}
     if (found := metadata.get("planbus.format", "1")) not in map(str, range(1, STORE_FORMAT + 1)):
         raise PlanbusError(
@@ -28,7 +28,7 @@ async def check_store(js: JetStream, subjects: Subjects, *, restoring: bool = Fa
         )
     if _RESTORING in metadata and not restoring:
         raise PlanbusError(
-            f'A restore into namespace "{subjects.namespace}" is under way, or broke off. '
+            f'A restore into namespace "{subjects.namespace}" is under way, or was interrupted. '
             "Wait for it, or run `planbus restore FILE` again."
         )
     return _RESTORING in metadata

@@ -1,4 +1,4 @@
-"""The streams of a namespace. Whoever connects first creates them."""
+"""The streams of a namespace. The first process to connect creates them."""
 
 import asyncio
 import itertools
@@ -6,7 +6,7 @@ import logging
 import math
 from typing import Any
 
-from planbus_bus.provisioning.limits import LEAST_BYTES, Limits, limits_of, tiers_of
+from planbus_bus.provisioning.limits import MIN_STREAM_BYTES, Limits, limits_of, tiers_of
 from planbus_bus.provisioning.replicas import chosen_replicas, wanted_replicas
 from planbus_bus.provisioning.store_format import METADATA
 from planbus_bus.subjects import MERGED_AREAS, PARTITIONS, Subjects
@@ -21,20 +21,20 @@ _NO_RESERVATION, _NO_MORE_STREAMS = 10047, 10027
 _OVER_LIMIT_SECONDS = 2.0
 _OVER_LIMIT_FIX = "Raise the account's limit, or delete streams that it no longer needs."
 #: In a stream's metadata, the `max_bytes` that planbus gave it.
-_SIZED = "planbus.max_bytes"
+_SIZE_KEY = "planbus.max_bytes"
 _QUEUE = {"retention": "workqueue"}
 _LATEST = {"max_msgs_per_subject": 1}
 _DAY = 86_400 * 10**9
 # Not `max_bytes`, which the server would reserve for each namespace.
-_FREE = {"max_msgs": 100_000, "max_msg_size": 260 << 10}
-#: These have a consumer for each pool, subscription or agent. Unless told a number, the server allows 1,000.
-_CONSUMED = ("call", "log", "topic", "request")
+_AGENT_LIMITS = {"max_msgs": 100_000, "max_msg_size": 260 << 10}
+#: These have a consumer for each pool, subscription or agent. By default the server allows only 1,000.
+_MANY_CONSUMERS = ("call", "log", "topic", "request")
 MAX_CONSUMERS = 50_000
 DEAD_LETTER_DAYS = 7
 
 
 class AccountLimitReached(PlanbusError):
-    """The account has no room for the namespace."""
+    """The account's limits do not allow the namespace's streams."""
 
 
 def stream_settings(subjects: Subjects) -> dict[str, dict[str, Any]]:
@@ -51,7 +51,7 @@ def stream_settings(subjects: Subjects) -> dict[str, dict[str, Any]]:
             },
         },
         "call": _QUEUE,
-        # Observers hear only what was committed: a stale router's append reaches log.RUN but not events.RUN.
+        # Observers get only what was committed: a stale router's append reaches log.RUN but not events.RUN.
         "log": {"republish": {"src": f"{root}.log.>", "dest": f"{root}.events.>"}},
         "timer": {**_QUEUE, "allow_msg_schedules": True},
         "world": {
@@ -59,16 +59,16 @@ def stream_settings(subjects: Subjects) -> dict[str, dict[str, Any]]:
             "republish": {"src": f"{root}.world.fact.>", "dest": f"{root}.changed.>", "headers_only": True},
         },
         "claim": _LATEST,
-        # Nobody can replace a chunk.
+        # A stored chunk cannot be replaced.
         "blob": {**_LATEST, "discard": "new", "discard_new_per_subject": True},
-        # With a little history, so that junk does not wipe an entry out.
+        # With a little history, so that a malformed message does not wipe out an entry.
         "registry": {"max_msgs_per_subject": 4},
         "run": _LATEST,
         "question": _LATEST,
         "aside": {"max_msgs": 10_000, "max_age": DEAD_LETTER_DAYS * _DAY, "max_msg_size": 64 << 10},
-        # A notice is kept only until each durable subscription to its topic has had it.
-        "topic": {**_FREE, "retention": "interest", "max_age": 7 * _DAY},
-        "request": {**_FREE, **_QUEUE, "max_age": _DAY, "allow_msg_ttl": True, "discard": "new"},
+        # A notice is kept only until each durable subscription to its topic has acknowledged it.
+        "topic": {**_AGENT_LIMITS, "retention": "interest", "max_age": 7 * _DAY},
+        "request": {**_AGENT_LIMITS, **_QUEUE, "max_age": _DAY, "allow_msg_ttl": True, "discard": "new"},
     }
 
 
@@ -82,13 +82,13 @@ def _config(subjects: Subjects, area: str, limits: Limits) -> dict[str, Any]:
         **stream_settings(subjects)[area],
     }
     if area == "claim" and subjects.merged:
-        # What is set aside then expires by a header.
+        # Dead letters then expire by a TTL header.
         config |= {"subjects": [*map(subjects.under, (area, *MERGED_AREAS))], "allow_msg_ttl": True}
     # An account's own limit replaces the server's default, and a stream may not ask for more.
-    if area in _CONSUMED and limits.consumers == math.inf:
+    if area in _MANY_CONSUMERS and limits.consumers == math.inf:
         config["max_consumers"] = MAX_CONSUMERS
     if limits.max_bytes_required:
-        config |= {"max_bytes": LEAST_BYTES, "metadata": METADATA | {_SIZED: str(LEAST_BYTES)}}
+        config |= {"max_bytes": MIN_STREAM_BYTES, "metadata": METADATA | {_SIZE_KEY: str(MIN_STREAM_BYTES)}}
         # The server allows no `discard: new` beside schedules, so `Timers` keeps that stream from filling.
         if area not in ("timer", "aside"):
             config |= {"discard": "new", "max_msgs": -1}
@@ -96,25 +96,25 @@ def _config(subjects: Subjects, area: str, limits: Limits) -> dict[str, Any]:
 
 
 async def _missing(js: JetStream, subjects: Subjects) -> list[str]:
-    """The areas whose streams are yet to be made. It also learns whether the namespace is folded."""
+    """The areas whose streams do not exist yet. It also sets `subjects.merged`."""
 
-    async def holding(subject: str) -> list[str]:
+    async def streams_of(subject: str) -> list[str]:
         return (await js.api("STREAM.NAMES", {"subject": subject})).get("streams") or []
 
-    existing, claims = await holding(f"{subjects.root}.>"), subjects.stream("claim")
-    unfolded = Subjects(subjects.namespace)
-    if any(unfolded.stream(area) in existing for area in MERGED_AREAS):
+    existing, claims = await streams_of(f"{subjects.root}.>"), subjects.stream("claim")
+    separate = Subjects(subjects.namespace)
+    if any(separate.stream(area) in existing for area in MERGED_AREAS):
         subjects.merged = False
     elif claims in existing:
-        subjects.merged = claims in await holding(subjects.under(MERGED_AREAS[0]))
+        subjects.merged = claims in await streams_of(subjects.under(MERGED_AREAS[0]))
     return [area for area in subjects.areas() if subjects.stream(area) not in existing]
 
 
 async def ensure_streams(js: JetStream, subjects: Subjects) -> None:
-    """Create what is missing, or raise OverLimit. A stream that exists is left as its operator has set it."""
+    """Create what is missing, or raise AccountLimitReached. A stream that exists keeps its settings."""
     wanted = wanted_replicas(js.connection)
     while await _missing(js, subjects):
-        # In this order, a stream that a rival makes meanwhile is not counted both as used and as needed.
+        # In this order, a stream that another process creates meanwhile is not counted as used and needed.
         account = await js.api("INFO")
         if not (missing := await _missing(js, subjects)):
             return
@@ -124,7 +124,7 @@ async def ensure_streams(js: JetStream, subjects: Subjects) -> None:
         choices.sort(key=lambda replicas: abs(replicas - wanted))
         limits, missing = _fit(subjects, missing, [limits_of(account, replicas) for replicas in choices])
         if "claim" in missing:
-            # First and alone: of rivals who chose differently, this settles whose choice holds.
+            # First and alone: if competing processes chose different layouts, this decides between them.
             await _create(js, _config(subjects, "claim", limits))
             continue
         await asyncio.gather(*(_create(js, _config(subjects, area, limits)) for area in missing))
@@ -134,21 +134,21 @@ async def ensure_streams(js: JetStream, subjects: Subjects) -> None:
 
 
 def _fit(subjects: Subjects, missing: list[str], choices: list[Limits]) -> tuple[Limits, list[str]]:
-    """The first of the choices that has room, and the areas that need a stream under it."""
-    is_new, lacks = len(missing) == len(subjects.areas()), []
+    """The first of the choices that the namespace fits, and the areas that need a stream under it."""
+    is_new, shortfalls = len(missing) == len(subjects.areas()), []
     for limits in choices:
         if "claim" in missing and (subjects.merged or set(MERGED_AREAS) <= set(missing)):
-            subjects.merged = limits.calls_for_folding
+            subjects.merged = limits.needs_merging
             missing = [area for area in subjects.areas() if area in missing or area in MERGED_AREAS]
-        if not (lack := limits.lack(len(missing))):
+        if not (shortfall := limits.shortfall(len(missing))):
             return limits, missing
-        lacks.append(lack)
+        shortfalls.append(shortfall)
     what = f'Namespace "{subjects.namespace}"' + ("" if is_new else " lacks some of its streams, and")
-    raise AccountLimitReached(f"{what} needs {'; or '.join(lacks)}. {_OVER_LIMIT_FIX}")
+    raise AccountLimitReached(f"{what} needs {'; or '.join(shortfalls)}. {_OVER_LIMIT_FIX}")
 
 
-async def ensure_streams_in_time(js: JetStream, subjects: Subjects) -> None:
-    """For a service, which names a limit that is in its way and waits for it to be raised."""
+async def ensure_streams_or_wait(js: JetStream, subjects: Subjects) -> None:
+    """For a service: report the account's limit as a problem, and wait for it to be raised."""
     while True:
         try:
             await ensure_streams(js, subjects)
@@ -161,8 +161,8 @@ async def ensure_streams_in_time(js: JetStream, subjects: Subjects) -> None:
 async def grow_streams(js: JetStream, subjects: Subjects, replicas: int) -> None:
     """Share out the account's storage as `max_bytes`. A size that an operator has set is left alone.
 
-    The server would drop messages to meet a lower size, and an update cannot be made conditional. So none is
-    lowered, and they follow from the account's limits and not from use, so that rivals write the same.
+    The server would drop messages to meet a lower size, and an update cannot be made conditional. So no size
+    is lowered, and sizes depend only on the account's limits, so that competing routers write the same ones.
     """
     while True:
         before = limits_of(await js.api("INFO"), replicas)
@@ -172,7 +172,7 @@ async def grow_streams(js: JetStream, subjects: Subjects, replicas: int) -> None
     configs = {
         area: config
         for area, config in zip(subjects.areas(), (info["config"] for info in infos), strict=True)
-        if str(config["max_bytes"]) == config.get("metadata", {}).get(_SIZED)
+        if str(config["max_bytes"]) == config.get("metadata", {}).get(_SIZE_KEY)
     }
     budget = limits.budget(ours := sum(config["max_bytes"] for config in configs.values()))
     # With no limit on the account, the server's own may be lower than the budget.
@@ -182,7 +182,7 @@ async def grow_streams(js: JetStream, subjects: Subjects, replicas: int) -> None
         budget //= 2
     for area, size in limits.sizes(configs, budget).items() if configs else ():
         if size > (config := configs[area])["max_bytes"]:
-            larger = {"max_bytes": size, "metadata": config["metadata"] | {_SIZED: str(size)}}
+            larger = {"max_bytes": size, "metadata": config["metadata"] | {_SIZE_KEY: str(size)}}
             try:
                 await js.api(f"STREAM.UPDATE.{config['name']}", config | larger)
             except Refused as refusal:
@@ -190,8 +190,8 @@ async def grow_streams(js: JetStream, subjects: Subjects, replicas: int) -> None
 
 
 async def could_reserve(js: JetStream, subjects: Subjects, size: int) -> bool:
-    """Only a server that is in no cluster ever says no. The namespace's streams must exist."""
-    # Its subject is taken, so the stream is never made.
+    """Only a server outside a cluster ever gives False. The namespace's streams must exist."""
+    # Another stream has its subject, so this one is never created. The refusal's code is the answer.
     name = subjects.stream("room")
     config = {"name": name, "subjects": [subjects.under("aside")], "max_bytes": size}
     try:
@@ -203,8 +203,8 @@ async def could_reserve(js: JetStream, subjects: Subjects, size: int) -> bool:
 
 
 async def raise_consumer_limits(js: JetStream, subjects: Subjects) -> None:
-    """On the streams for which neither an operator nor the account has set one."""
-    for name in map(subjects.stream, _CONSUMED):
+    """Raise `max_consumers` on the streams for which neither an operator nor the account has set it."""
+    for name in map(subjects.stream, _MANY_CONSUMERS):
         config = (await js.api(f"STREAM.INFO.{name}"))["config"]
         if config.get("max_consumers", 0) > 0:
             continue
@@ -217,16 +217,16 @@ async def raise_consumer_limits(js: JetStream, subjects: Subjects) -> None:
 
 
 async def await_streams(js: JetStream, subjects: Subjects) -> None:
-    """For a user that may not create them. A service waits for a router, and a command only briefly."""
+    """For a user that may not create streams. A service waits for a router, and a command only briefly."""
     await js.connection.require(f"$JS.API.STREAM.INFO.{subjects.stream('registry')}")
-    lack = f'Namespace "{subjects.namespace}" has no streams yet, and this user may not create them.'
+    problem = f'Namespace "{subjects.namespace}" has no streams yet, and this user may not create them.'
     for tries in itertools.count():
         if not await _missing(js, subjects):
             return js.connection.problems.clear(await_streams)
         if tries >= _AWAITED_TRIES:
             if js.retry_timeout is not None:
-                raise Unreachable(f"{lack} Start a router first.")
-            js.connection.problems.report(await_streams, f"{lack} Waiting for a router.")
+                raise Unreachable(f"{problem} Start a router first.")
+            js.connection.problems.report(await_streams, f"{problem} Waiting for a router.")
         await asyncio.sleep(0.1 if tries < _AWAITED_TRIES else 0.5)
 
 
@@ -240,7 +240,7 @@ async def delete_message(js: JetStream, stream: str, seq: int) -> bool:
 
 
 async def _create(js: JetStream, config: dict[str, Any]) -> None:
-    patience, address, replicas = RetryBudget(js), js.connection.address, config["num_replicas"]
+    retries, address, replicas = RetryBudget(js), js.connection.address, config["num_replicas"]
     while True:
         try:
             await js.api(f"STREAM.CREATE.{config['name']}", config)
@@ -262,7 +262,7 @@ async def _create(js: JetStream, config: dict[str, Any]) -> None:
                 raise
         try:
             # The cluster may still be forming.
-            await patience.pause(config["name"])
+            await retries.pause(config["name"])
         except Unreachable:
             raise Unreachable(
                 f"The cluster at {address} has no {replicas} nodes that are up and have room for a stream. "

@@ -18,20 +18,20 @@ from planbus_schemas.errors import Overloaded, StorageFull
 #: New runs may fill this share of the storage. The rest is for those that have been accepted.
 ADMISSION_SHARE = 0.8
 MAX_QUEUED = 100_000
-# What a queued message is taken to grow into, beside copies of itself.
+# What a queued message is assumed to grow into: so many bytes, and so many copies of itself.
 _GROWTH_BYTES, _COPIES = 8 << 10, 3
 _FRESH_SECONDS = 0.25
-# Those that every client may ask about. All else in the account is taken off the capacity.
+# The streams whose size every client may read. Everything else in the account reduces the capacity.
 _AREAS = ("inbox", "call", "log", "blob", "claim", "run", "question", "timer")
-_QUEUES, _WHOLE = ("inbox", "call"), ""
-# The capacity that is noted where only streams have limits. Any number has clients look at those.
+_QUEUES, _TOTAL = ("inbox", "call"), ""
+# The capacity that is stored when only streams have limits. Any number makes clients check the streams.
 _ONLY_STREAMS = 2**62
-_NOTING_SECONDS = 5
+_STORE_SECONDS = 5
 # A limit that is further off than this, and than four times what is in use, is not worth watching.
-_IN_SIGHT = 1 << 30
+_NEAR_BYTES = 1 << 30
 
 
-class _Use(NamedTuple):
+class _Usage(NamedTuple):
     """Of one stream, or of the whole storage."""
 
     name: str
@@ -43,18 +43,18 @@ class _Use(NamedTuple):
 class _Reading(NamedTuple):
     waiting: int = 0
     growth: int = 0
-    #: By area. Empty with no limit in sight.
-    uses: Mapping[str, _Use] = {}
+    #: By area. Empty if no limit is near.
+    uses: Mapping[str, _Usage] = {}
 
 
 class StorageAdmission:
-    """Routers find the limit and note it in a cell, since a client may not be allowed to ask for it."""
+    """Routers measure the limit and store it in a cell, since a client may not be allowed to ask for it."""
 
-    def __init__(self, js: JetStream, subjects: Subjects, claims: Claims, aside: DeadLetters) -> None:
+    def __init__(self, js: JetStream, subjects: Subjects, claims: Claims, dead_letters: DeadLetters) -> None:
         self._js = js
         self._subjects = subjects
         self._claims = claims
-        self._aside = aside
+        self._dead_letters = dead_letters
         self._grown_under: Limits | None = None
         self._lock = asyncio.Lock()
         self._reading, self._read_at = _Reading(), -math.inf
@@ -63,10 +63,10 @@ class StorageAdmission:
 
     @contextlib.asynccontextmanager
     async def admitting(self, size: int) -> AsyncIterator[None]:
-        """Waits while the work that is queued could use up the room. Raises Overloaded or StorageFull."""
+        """Waits while the work that is queued could fill the storage. Raises Overloaded or StorageFull."""
         loop, growth = asyncio.get_running_loop(), _GROWTH_BYTES + _COPIES * size
-        give_up = loop.time() + (math.inf if self._js.retry_timeout is None else self._js.retry_timeout)
-        needs = {_WHOLE: growth, "log": _GROWTH_BYTES + min(size, INLINE), "blob": size * (size > INLINE)}
+        deadline = loop.time() + (math.inf if self._js.retry_timeout is None else self._js.retry_timeout)
+        needs = {_TOTAL: growth, "log": _GROWTH_BYTES + min(size, INLINE), "blob": size * (size > INLINE)}
         while True:
             now = await self._read()
             queued, crowded = now.growth + self._unsent + self._sent, False
@@ -75,10 +75,10 @@ class StorageAdmission:
                 spare = use.capacity * ADMISSION_SHARE - use.used - need
                 if spare < 0 and area not in _QUEUES:
                     raise _too_full(use, need)
-                crowded |= spare < (queued if area in (_WHOLE, "log") else 0)
+                crowded |= spare < (queued if area in (_TOTAL, "log") else 0)
             if now.waiting < MAX_QUEUED and not crowded:
                 break
-            if loop.time() > give_up:
+            if loop.time() > deadline:
                 raise Overloaded(
                     f"Too much work is queued for another run: {now.waiting:,} messages wait for a router"
                     f"{'' if now.waiting >= MAX_QUEUED else ', and what is queued may fill the storage'}. "
@@ -97,43 +97,43 @@ class StorageAdmission:
             loop = asyncio.get_running_loop()
             if loop.time() > self._read_at + _FRESH_SECONDS:
                 sent = self._sent
-                (_, noted), inbox = await asyncio.gather(self._claims.get("room"), self._use("inbox"))
+                (_, known), inbox = await asyncio.gather(self._claims.get("room"), self._use("inbox"))
                 self._reading = _Reading(inbox.messages)
-                is_limited = type(noted) is int and 0 <= noted < 2**63
+                is_limited = type(known) is int and 0 <= known < 2**63
                 if is_limited or inbox.capacity < math.inf:
                     uses = await self._uses()
                     queued = [uses[area] for area in _QUEUES]
                     growth = sum(_GROWTH_BYTES * use.messages + _COPIES * use.used for use in queued)
-                    whole = _Use("Storage", _total(uses), noted if is_limited else math.inf)
-                    self._reading = _Reading(inbox.messages, growth, {_WHOLE: whole, **uses})
+                    total = _Usage("Storage", _total(uses), known if is_limited else math.inf)
+                    self._reading = _Reading(inbox.messages, growth, {_TOTAL: total, **uses})
                 self._read_at, self._sent = loop.time(), self._sent - sent
             return self._reading
 
-    async def _uses(self) -> dict[str, _Use]:
+    async def _uses(self) -> dict[str, _Usage]:
         areas = [area for area in self._subjects.areas() if area in _AREAS]
         return dict(zip(areas, await asyncio.gather(*map(self._use, areas)), strict=True))
 
-    async def _use(self, area: str) -> _Use:
+    async def _use(self, area: str) -> _Usage:
         info = await self._info(area)
-        state, most = info["state"], info["config"].get("max_bytes", 0)
+        state, max_bytes = info["state"], info["config"].get("max_bytes", 0)
         name = f"The stream {self._subjects.stream(area)}"
-        return _Use(name, state["bytes"], most if most > 0 else math.inf, state["messages"])
+        return _Usage(name, state["bytes"], max_bytes if max_bytes > 0 else math.inf, state["messages"])
 
     async def _info(self, area: str) -> dict[str, Any]:
         return await self._js.api(f"STREAM.INFO.{self._subjects.stream(area)}")
 
     async def measure(self) -> float:
-        """For a router: follow the account's limits. Gives the share in use, or 0 with no limit in sight."""
-        await self._aside.trim()
+        """For a router: follow the account's limits. Returns the share in use, or 0 if no limit is near."""
+        await self._dead_letters.trim()
         replicas = (await self._info("log"))["config"]["num_replicas"]
         limits = limits_of(await self._js.api("INFO"), replicas)
         if limits.max_bytes_required and (seen := limits._replace(stored=0)) != self._grown_under:
-            # With little patience, so that no update is sent long after the reading that it rests on.
+            # With a short retry timeout, so that no update is sent long after the reading behind it.
             await grow_streams(JetStream(self._js.connection, 1), self._subjects, replicas)
             self._grown_under = seen
         uses = await self._uses()
         taken, limit = limits.stored, limits.storage
-        horizon = max(4 * taken, _IN_SIGHT)
+        horizon = max(4 * taken, _NEAR_BYTES)
         if not (self._js.connection.clustered or limits.max_bytes_required):
             limit = min(limit, await self._server_limit(int(min(limit, horizon))))
         capacity, shares = None, [use.used / use.capacity for use in uses.values()]
@@ -142,19 +142,19 @@ class StorageAdmission:
             shares.append(taken / max(limit, 1))
         elif any(use.capacity < math.inf for use in uses.values()):
             capacity = _ONLY_STREAMS
-        version, noted = await self._claims.get("room")
+        version, known = await self._claims.get("room")
         close = (
-            type(noted) is int and capacity is not None and abs(capacity - noted) <= min(limit, horizon) / 50
+            type(known) is int and capacity is not None and abs(capacity - known) <= min(limit, horizon) / 50
         )
-        if not close and capacity != noted and taken < limit:
-            # To wait here for room would keep the next survey from making it.
+        if not close and capacity != known and taken < limit:
+            # Waiting here for free storage would block the next measurement, which may enlarge a stream.
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_NOTING_SECONDS):
+                async with asyncio.timeout(_STORE_SECONDS):
                     await self._claims.swap("room", value=capacity, version=version)
         return max(shares)
 
     async def _server_limit(self, below: int) -> float:
-        """A server tells no client of its own limit, but says whether it could reserve so many bytes."""
+        """A server does not reveal its own limit, only whether it could reserve a size. So bisect."""
         await self._info("aside")
         if await could_reserve(self._js, self._subjects, below):
             return math.inf
@@ -164,19 +164,18 @@ class StorageAdmission:
             low, high = (
                 (middle, high) if await could_reserve(self._js, self._subjects, middle) else (low, middle)
             )
-        # With none to be had, other streams have reserved it all, which says nothing of what is in use.
+        # If nothing can be reserved, other streams have reserved it all, which says nothing about use.
         return low or math.inf
 
 
-def _total(uses: dict[str, _Use]) -> int:
+def _total(uses: dict[str, _Usage]) -> int:
     return sum(use.used for use in uses.values())
 
 
-def _too_full(use: _Use, need: int) -> StorageFull:
+def _too_full(use: _Usage, need: int) -> StorageFull:
     needed = f"it may need {format_bytes(need)}, " if need else ""
     return StorageFull(
-        f"{use.name} is too full for this run: "
-        f"{format_bytes(use.used)} of {format_bytes(use.capacity)} are used, "
-        f"{needed}and {1 - ADMISSION_SHARE:.0%} is kept for accepted runs. "
+        f"{use.name} is too full for this run: {format_bytes(use.used)} of {format_bytes(use.capacity)} "
+        f"are used, {needed}and {1 - ADMISSION_SHARE:.0%} is kept for accepted runs. "
         f"Nothing was submitted. {StorageFull.FIX}"
     )

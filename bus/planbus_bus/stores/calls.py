@@ -46,13 +46,13 @@ class Calls:
         self._stream = subjects.stream("call")
         self._receiver = Receiver(js.connection)
         self._limits: dict[str, tuple[int | None, float]] = {}
-        self._provided: set[str] = set()
+        self._existing: set[str] = set()
         # By pool, the name of its consumer.
         self._names: dict[str, str] = {}
-        js.connection.on_reconnect.append(self._forget)
+        js.connection.on_reconnect.append(self._clear_caches)
 
-    def _forget(self) -> None:
-        self._limits, self._provided = {}, set()
+    def _clear_caches(self) -> None:
+        self._limits, self._existing = {}, set()
 
     def _config(self, queue: str, **more: Any) -> dict[str, Any]:
         if "#" in queue:
@@ -66,7 +66,7 @@ class Calls:
         shared: SharedValues | None,
         queue: str | None = None,
     ) -> Outgoing:
-        """`queue` is a command's own. A request that has moved to it must not be taken for a repeat."""
+        """`queue` is a command's private one. A request that moves to it must not count as a duplicate."""
         queue = queue or envelope.to
         headers = {"Nats-Msg-Id": envelope.id + queue.removeprefix(envelope.to)}
         headers |= {"traceparent": traceparent} if traceparent else {}
@@ -81,10 +81,10 @@ class Calls:
         )
 
     async def open(self, delivery: Delivery | Stored, pool: str, kind: type) -> Envelope:
-        """Decode a delivery from a pool's queue. Raises Junk or Newer."""
+        """Decode a message of a pool's queue. Raises MalformedMessage or UnsupportedVersion."""
         envelope = await self._codec.decode(delivery.data, Envelope)
         if not isinstance(envelope.payload, kind) or envelope.to != pool or not envelope.run_id:
-            raise MalformedMessage(f"it is no {kind.__name__.lower()} of a run to {pool}")
+            raise MalformedMessage(f"it is not a {kind.__name__.lower()} of a run to {pool}")
         if (rate := getattr(envelope.payload, "rate", None)) is not None and rate < 1e-6:
             raise MalformedMessage("its rate is not above 0")
         return envelope
@@ -132,10 +132,10 @@ class Calls:
 
         async def one(pool: str) -> None:
             await ensure_consumer(self._js, self._stream, self._config(pool))
-            self._provided.add(pool)
+            self._existing.add(pool)
 
         try:
-            await _each(one, pools - self._provided)
+            await _in_batches(one, pools - self._existing)
         except Refused as refusal:
             raise ConsumerRefused(refusal) from None
 
@@ -146,26 +146,26 @@ class Calls:
             if await self._js.last(self._stream, self._subjects.queue(queue)) is None:
                 await self._delete_consumer(self._subjects.consumer(queue))
 
-        await _each(one, queues)
+        await _in_batches(one, queues)
 
     async def remove_retired(self, pools: set[str], is_wanted: Callable[[str], bool]) -> int:
         """Remove the idle consumers that are not for `pools`. Calls stay in the stream in any case."""
         names, removed = await self._consumers(), []
         self._names = {pool: self._names.get(pool) or self._subjects.consumer(pool) for pool in pools}
-        self._provided = {pool for pool, name in self._names.items() if name in names}
-        self._limits = {pool: limit for pool, limit in self._limits.items() if pool in self._provided}
+        self._existing = {pool for pool, name in self._names.items() if name in names}
+        self._limits = {pool: limit for pool, limit in self._limits.items() if pool in self._existing}
 
         async def one(name: str) -> None:
             info = await consumer_info(self._js, self._stream, name)
             if not info or info["num_pending"] or info["num_ack_pending"] or info["num_waiting"]:
                 return
             queue = queue_name_of(info["config"].get("filter_subject", ""))
-            # Any other is an operator's own.
+            # A consumer with any other name was made by an operator.
             if queue and self._subjects.consumer(queue) == name and not is_wanted(queue):
                 await self._delete_consumer(name)
                 removed.append(name)
 
-        await _each(one, names - set(self._names.values()))
+        await _in_batches(one, names - set(self._names.values()))
         return len(removed)
 
     async def _consumers(self) -> set[str]:
@@ -184,11 +184,11 @@ class Calls:
         return PullConsumer(self._js, self._stream, self._config(pool), slots, deliver, self._receiver)
 
 
-async def _each(work: Callable[[str], Awaitable[None]], names: Iterable[str]) -> None:
+async def _in_batches(work: Callable[[str], Awaitable[None]], names: Iterable[str]) -> None:
     ordered = sorted(names)
     for start in range(0, len(ordered), _AT_ONCE):
-        for fault in await asyncio.gather(
+        for error in await asyncio.gather(
             *map(work, ordered[start : start + _AT_ONCE]), return_exceptions=True
         ):
-            if fault:
-                raise fault
+            if error:
+                raise error

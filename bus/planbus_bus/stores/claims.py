@@ -1,4 +1,4 @@
-"""Claims: small records that exactly one of several rivals gets to write."""
+"""Claims: small records that exactly one of several competitors gets to write."""
 
 import secrets
 import time
@@ -24,8 +24,8 @@ class Cell(msgspec.Struct):
 
 
 class Claims:
-    def __init__(self, js: JetStream, subjects: Subjects, aside: DeadLetters) -> None:
-        self._aside = aside
+    def __init__(self, js: JetStream, subjects: Subjects, dead_letters: DeadLetters) -> None:
+        self._dead_letters = dead_letters
         self._js = js
         self._subjects = subjects
         self._stream = subjects.stream("claim")
@@ -39,7 +39,7 @@ class Claims:
         """Claim an attempt in order to run it. None if it is ours, else the claim that came first."""
         mine = Claim(1, secrets.token_hex(8), "run", seq, delivery, holder)
         winner = await self._claim(self._attempt(pool, run_id, call), mine)
-        # A claim that names no message is taken to be for this one, so that its call is reported lost.
+        # A claim with no sequence is assumed to be for this message, so that its call is reported lost.
         winner.seq = winner.seq or seq
         return None if winner.token == mine.token else winner
 
@@ -61,10 +61,12 @@ class Claims:
     def _open(self, stored: Stored) -> Claim:
         try:
             claim = msgspec.json.decode(stored.data, type=Claim)
-            # A later version's may mean anything, so its call may have started.
+            # A later version's claim may mean anything, so its call may have started.
             return claim if claim.v == 1 else Claim(1)
         except DECODE_ERRORS as error:
-            self._aside.put_nowait(stored.subject, stored.data, f"it is no claim: {error}", stored.seq)
+            self._dead_letters.put_nowait(
+                stored.subject, stored.data, f"it is not a claim: {error}", stored.seq
+            )
             # It may have replaced the claim of a call that started.
             return Claim(1)
 
@@ -73,13 +75,15 @@ class Claims:
             cell = msgspec.json.decode(stored.data, type=Cell)
             if cell.v > 1:
                 raise PlanbusError(f"The claim on {stored.subject} has format {cell.v}. Upgrade planbus.")
-            # A pool's last turn is never far ahead. One that was would stop all of its calls.
-            is_turn = stored.subject.split(".")[3] == "rate"
-            if is_turn and msgspec.convert(cell.value, float) > time.time() + 3600:
-                raise msgspec.ValidationError("its turn is over an hour away")
+            # A rate limit's last slot is never far ahead. One that was would stop all of its pool's calls.
+            is_rate = stored.subject.split(".")[3] == "rate"
+            if is_rate and msgspec.convert(cell.value, float) > time.time() + 3600:
+                raise msgspec.ValidationError("its slot is over an hour away")
             return cell
         except DECODE_ERRORS as error:
-            self._aside.put_nowait(stored.subject, stored.data, f"it is no claim: {error}", stored.seq)
+            self._dead_letters.put_nowait(
+                stored.subject, stored.data, f"it is not a claim: {error}", stored.seq
+            )
             return None
 
     async def get(self, kind: str, *key: str) -> tuple[int, Any]:
@@ -89,7 +93,8 @@ class Claims:
             return 0, None
         if (cell := self._cell(stored)) is None and kind == "once":
             raise PlanbusError(
-                "Junk has replaced the record of a `once`, which may have run. See `planbus aside`."
+                "A malformed message has replaced the record of a `once`, which may have run. "
+                "See `planbus aside`."
             )
         return stored.seq, cell and cell.value
 
@@ -99,7 +104,7 @@ class Claims:
         )
 
     async def swap(self, kind: str, *key: str, value: Any, version: int) -> int | None:
-        """Write a cell that is still at `version`. The new version, or None if a rival came first."""
+        """Write a cell that is still at `version`. The new version, or None if another writer came first."""
         subject = self._subjects.of(f"claim.{kind}", *key)
         mine = Cell(1, secrets.token_hex(8), value)
         if seq := await self._js.swap(subject, msgspec.json.encode(mine), version):

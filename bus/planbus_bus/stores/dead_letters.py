@@ -1,4 +1,4 @@
-"""Where unusable messages are listed, each with the reason."""
+"""Dead letters: the unusable messages that `planbus aside` lists, each with the reason."""
 
 import hashlib
 import logging
@@ -26,8 +26,8 @@ log = logging.getLogger("planbus.bus")
 
 KEPT_BYTES = 4096
 _KEPT_WHEN_MERGED = 1000
-_UNDER_WAY = 256
-_REMEMBERED = 1024
+_MAX_WRITING = 256
+_MAX_RECENT = 1024
 _REFUSAL = b'{"error":{"code":400,"description":"the inbox is planbus.NAMESPACE.inbox.KIND.SENDER.RUN"}}'
 
 
@@ -35,12 +35,12 @@ class DeadLetters:
     def __init__(self, js: JetStream, subjects: Subjects) -> None:
         self._js = js
         self._subjects = subjects
-        self._noted: OrderedDict[str, None] = OrderedDict()
-        self._under_way = 0
+        self._recent: OrderedDict[str, None] = OrderedDict()
+        self._writing = 0
         self.tasks = Tasks()
 
     async def put(self, subject: str, data: bytes, reason: str, key: str | None = None) -> None:
-        """Of all that are put under one `key`, the first stands."""
+        """Only the first entry with a given `key` is stored."""
         log.warning("Set aside a message on %.200r: %.300r", subject, reason)
         entry = SetAside(
             v=1,
@@ -50,9 +50,9 @@ class DeadLetters:
             size=len(data),
             data=data[:KEPT_BYTES].decode(errors="replace"),
         )
-        place = self._subjects.of("aside", key or secrets.token_hex(12))
+        entry_subject = self._subjects.of("aside", key or secrets.token_hex(12))
         expiry = {"Nats-TTL": f"{DEAD_LETTER_DAYS * 24}h"} if self._subjects.merged else None
-        await self._js.swap(place, msgspec.json.encode(entry), 0, expiry)
+        await self._js.swap(entry_subject, msgspec.json.encode(entry), 0, expiry)
 
     async def reject(self, delivery: Delivery, reason: str) -> None:
         """Move a delivery from its queue to this list, under the subject that its sender used."""
@@ -78,32 +78,32 @@ class DeadLetters:
             yield
 
     async def trim(self) -> None:
-        """For a router. In the stream of the claims, the server cannot bound this list by itself."""
+        """For a router. Where this list shares the claims' stream, the server cannot bound it."""
         if self._subjects.merged:
             body = {"filter": self._subjects.under("aside"), "keep": _KEPT_WHEN_MERGED}
             await self._js.api(f"STREAM.PURGE.{self._subjects.stream('aside')}", body)
 
     def put_nowait(self, subject: str, data: bytes, reason: str, seq: int | None = None) -> None:
-        """For a reader that passes over a message and must not wait. However many do, it is listed once.
+        """For a reader that skips a message and must not wait. It is listed once, however many readers do.
 
         With no `seq` the message was never stored, and its repeats are listed once a minute.
         """
         key = key_of(subject, data, -int(time.time() // 60) if seq is None else seq)
-        if key in self._noted or self._under_way >= _UNDER_WAY:
+        if key in self._recent or self._writing >= _MAX_WRITING:
             return
-        self._noted[key] = None
-        if len(self._noted) > _REMEMBERED:
-            self._noted.popitem(last=False)
-        self._under_way += 1
-        self.tasks.spawn(self._put_noted(subject, data, reason, key))
+        self._recent[key] = None
+        if len(self._recent) > _MAX_RECENT:
+            self._recent.popitem(last=False)
+        self._writing += 1
+        self.tasks.spawn(self._put_in_background(subject, data, reason, key))
 
-    async def _put_noted(self, subject: str, data: bytes, reason: str, key: str) -> None:
+    async def _put_in_background(self, subject: str, data: bytes, reason: str, key: str) -> None:
         try:
             await self.put(subject, data, reason, key)
         except PlanbusError as error:
             log.warning("Cannot list the message on %.200r: %s", subject, error)
         finally:
-            self._under_way -= 1
+            self._writing -= 1
 
     async def newest(self, limit: int) -> list[SetAside]:
         stream = self._subjects.stream("aside")
@@ -116,7 +116,7 @@ class DeadLetters:
                 entries.append(msgspec.json.decode(stored.data, type=SetAside))
             except DECODE_ERRORS as error:
                 text = stored.data[:KEPT_BYTES].decode(errors="replace")
-                reason = f"it is no entry of this list: {error}"[:1000]
+                reason = f"it is not an entry of this list: {error}"[:1000]
                 entries.append(
                     SetAside(v=1, subject=stored.subject, reason=reason, size=len(stored.data), data=text)
                 )

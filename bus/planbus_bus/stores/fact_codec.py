@@ -24,7 +24,7 @@ _SHARED = " shared"
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
-    """Message `index` of a write's `size`. One with no `fact` is the mark that the write has been applied."""
+    """Message `index` of a write's `size`. One with no `fact` marks the write as applied."""
 
     v: int
     write: str
@@ -35,7 +35,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
 
 
 class Opened(NamedTuple):
-    """A stored fact whose large parts have not been fetched. `weight` is its bytes with them."""
+    """A stored fact whose large parts have not been fetched. `weight` is its size in bytes with them."""
 
     entry: Entry
     fact: Fact
@@ -54,7 +54,7 @@ _DEFAULTS = msgspec.to_builtins(Fact(key=""))
 _decode_entry = msgspec.json.Decoder(Entry).decode
 
 
-def _known(entry: Entry, stored: Stored) -> Entry:
+def _check_format(entry: Entry, stored: Stored) -> Entry:
     if entry.v > FORMAT:
         raise PlanbusError(f"Revision {stored.seq} of the world has format {entry.v}. Upgrade planbus.")
     return entry
@@ -66,8 +66,8 @@ class FactCodec:
     F1 to F3 stand for the key's first parts between slashes, which is what makes a prefix cheap to list.
     """
 
-    def __init__(self, subjects: Subjects, blobs: Blobs, aside: DeadLetters) -> None:
-        self._aside = aside
+    def __init__(self, subjects: Subjects, blobs: Blobs, dead_letters: DeadLetters) -> None:
+        self._dead_letters = dead_letters
         self._subjects = subjects
         self._blobs = blobs
 
@@ -104,22 +104,24 @@ class FactCodec:
             raise PlanbusError(
                 f"Revision {stored.seq} of the world is damaged: {error}. Restore a backup."
             ) from None
-        return _known(entry, stored)
+        return _check_format(entry, stored)
 
     def open(self, stored: Stored) -> Opened | None:
-        """None for junk: a server can be made to store a stray reply on any subject."""
+        """None for a malformed message: a server can be made to store a reply on any subject."""
         try:
-            entry = _known(_decode_entry(stored.data), stored)
+            entry = _check_format(_decode_entry(stored.data), stored)
             fact = msgspec.convert(entry.fact, Fact)
             if self.subject(fact.scope, fact.key) != stored.subject:
                 raise ValueError("it is on the subject of another key")
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-            self._aside.put_nowait(stored.subject, stored.data, f"it is no fact: {error}", stored.seq)
+            self._dead_letters.put_nowait(
+                stored.subject, stored.data, f"it is not a fact: {error}", stored.seq
+            )
             return None
         fact.revision = stored.seq
         return Opened(entry, fact, len(stored.data) + sum(blob.size for blob in entry.blobs.values()))
 
-    async def whole(self, opened: Opened) -> Fact:
+    async def with_blobs(self, opened: Opened) -> Fact:
         fact = opened.fact
         for name, blob in opened.entry.blobs.items():
             try:
@@ -133,5 +135,5 @@ class FactCodec:
 
     async def decode(self, stored: Stored) -> Fact:
         if (opened := self.open(stored)) is None:
-            raise PlanbusError(f"Revision {stored.seq} of the world is no fact.")
-        return await self.whole(opened)
+            raise PlanbusError(f"Revision {stored.seq} of the world is not a fact.")
+        return await self.with_blobs(opened)

@@ -23,23 +23,23 @@ _WIDE = 16
 
 
 class FactLog:
-    """The `Shelf` of `planbus.world`, on JetStream. That protocol says what each method means."""
+    """The `FactStore` of `planbus.world`, on JetStream. That protocol says what each method means."""
 
-    def __init__(self, js: JetStream, subjects: Subjects, form: FactCodec, registry: Registry) -> None:
+    def __init__(self, js: JetStream, subjects: Subjects, codec: FactCodec, registry: Registry) -> None:
         self._js = js
         self._subjects = subjects
         self._registry = registry
-        #: By pattern, those of an app that a command hosts. They hold for this process's writes only.
+        #: By pattern, for an app that a command hosts. They hold for this process's writes only.
         self.private_declarations: dict[str, Declaration] = {}
         self._stream = subjects.stream("world")
         self._facts = subjects.under("world.fact")
-        # A write of many keys asks for each at once, and too many such would time each other out.
+        # A write of many keys reads them all at once, and too many such writes would time each other out.
         self._wide_reads = asyncio.Semaphore(2)
-        #: Where junk lies on top of a subject's revision, the sequence that the next write must name.
-        self._buried: dict[tuple[str, int], int] = {}
+        #: By subject and revision: the sequence of a malformed message after it, which a write must expect.
+        self._overwritten: dict[tuple[str, int], int] = {}
         #: By a client's write that met a conflict: its first subject, the sequence expected, and its size.
-        self._doubted: dict[str, tuple[str, int, int]] = {}
-        self.codec = form
+        self._uncertain: dict[str, tuple[str, int, int]] = {}
+        self.codec = codec
 
     async def get(self, scope: str | None, key: str) -> Fact | None:
         fact = await self._latest(scope, key)
@@ -49,13 +49,13 @@ class FactLog:
         stored = await self._js.last(self._stream, self.codec.subject(scope, key))
         if stored is None:
             return None
-        opened = await self._unearth(stored)
+        opened = await self._last_valid(stored)
         if (revision := opened.fact.revision if opened else 0) != stored.seq:
-            self._buried[stored.subject, revision] = stored.seq
-        return await self.codec.whole(opened) if opened else None
+            self._overwritten[stored.subject, revision] = stored.seq
+        return await self.codec.with_blobs(opened) if opened else None
 
-    async def _unearth(self, stored: Stored) -> Opened | None:
-        """The fact in a message, or the last one under it if it is junk."""
+    async def _last_valid(self, stored: Stored) -> Opened | None:
+        """The fact in a message or, if that is malformed, the last fact before it on its subject."""
         while (opened := self.codec.open(stored)) is None:
             if stored.seq == 1 or not {"*", ">"}.isdisjoint(stored.subject.split(".")):
                 return None
@@ -70,9 +70,9 @@ class FactLog:
             async with self._wide_reads if len(keys) > _WIDE else contextlib.nullcontext():
                 current = await asyncio.gather(*(self._latest(scope, key) for key in keys))
             # After the keys: a write that they already show must not be taken for a new one.
-            repeated = await self._marked(write, run_id) if run_id is not None else None
-            if doubt := self._doubted.pop(write, None):
-                repeated = await self._landed(write, *doubt)
+            repeated = await self._if_marked(write, run_id) if run_id is not None else None
+            if attempt := self._uncertain.pop(write, None):
+                repeated = await self._if_applied(write, *attempt)
         finally:
             await declared
         declarations = self._registry.declarations | self.private_declarations
@@ -81,12 +81,12 @@ class FactLog:
     def _mark(self, write: str, run_id: str) -> str:
         return self._subjects.of("world.write", run_id, write)
 
-    async def _marked(self, write: str, run_id: str) -> list[Fact] | None:
+    async def _if_marked(self, write: str, run_id: str) -> list[Fact] | None:
         mark = await self._js.last(self._stream, self._mark(write, run_id))
-        return None if mark is None else await self._rest(mark.seq, self.codec.entry(mark).size - 1)
+        return None if mark is None else await self._facts_after(mark.seq, self.codec.entry(mark).size - 1)
 
-    async def _rest(self, after: int, count: int) -> list[Fact]:
-        """The messages of one write lie side by side."""
+    async def _facts_after(self, after: int, count: int) -> list[Fact]:
+        """The messages of one write have consecutive sequences."""
         facts: list[Fact] = []
         if not count:
             return facts
@@ -105,7 +105,7 @@ class FactLog:
         writes = []
         for index, fact in enumerate(facts, marks):
             subject = self.codec.subject(fact.scope, fact.key)
-            expected = self._buried.get((subject, fact.revision), fact.revision)
+            expected = self._overwritten.get((subject, fact.revision), fact.revision)
             writes.append((subject, await self.codec.encode(fact, write, index, size), expected))
         if run_id is not None:
             writes.insert(
@@ -114,19 +114,19 @@ class FactLog:
         if end := await self._js.swap_all(writes):
             first = end - len(facts) + 1
             return [msgspec.structs.replace(fact, revision=first + i) for i, fact in enumerate(facts)]
-        # The conflict may be this very write's doing, if its acknowledgement was lost.
+        # The conflict may be with this same write, if its acknowledgement was lost.
         if run_id is not None:
-            return await self._marked(write, run_id)
-        doubt = writes[0][0], writes[0][2], len(facts)
-        if (landed := await self._landed(write, *doubt)) is None and self._js.connection.clustered:
+            return await self._if_marked(write, run_id)
+        attempt = writes[0][0], writes[0][2], len(facts)
+        if (applied := await self._if_applied(write, *attempt)) is None and self._js.connection.clustered:
             # A deposed leader may have refused it while the new one was still committing it.
-            self._doubted[write] = doubt
-        return landed
+            self._uncertain[write] = attempt
+        return applied
 
-    async def _landed(self, write: str, subject: str, expected: int, count: int) -> list[Fact] | None:
+    async def _if_applied(self, write: str, subject: str, expected: int, count: int) -> list[Fact] | None:
         winner = await self._js.next(self._stream, subject, expected)
         if winner and (opened := self.codec.open(winner)) and opened.entry.write == write:
-            return await self._rest(winner.seq - 1, count)
+            return await self._facts_after(winner.seq - 1, count)
         return None
 
     async def back_off(self, conflicts: int) -> None:
@@ -158,14 +158,14 @@ class FactLog:
         """None if too many match."""
         if (found := await self._js.last_of_each(self._stream, subjects, revision)) is None:
             return None
-        return [opened for stored in found if (opened := await self._unearth(stored))]
+        return [opened for stored in found if (opened := await self._last_valid(stored))]
 
     async def snapshot(self, scope: str | None, keys: list[str], revision: int) -> list[Fact]:
         subjects = list({self.codec.subject(scope, key) for key in keys})
         facts: list[Fact] = []
         for start in range(0, len(subjects) if revision else 0, _PAGE):
             found = await self._lasts(subjects[start : start + _PAGE], revision)
-            facts += [await self.codec.whole(opened) for opened in found or ()]
+            facts += [await self.codec.with_blobs(opened) for opened in found or ()]
         return facts
 
     async def scan(self, scope: str | None, prefix: str, revision: int, cursor: list[str] | None) -> Page:
@@ -181,7 +181,7 @@ class FactLog:
             elif wanted := [o for o in found if o.fact.scope == scope and o.fact.key.startswith(prefix)]:
                 first, *rest = _pages(wanted)
                 parts += [" ".join(self.codec.subject(scope, o.fact.key) for o in page) for page in rest]
-                return Page([await self.codec.whole(opened) for opened in first], parts or None)
+                return Page([await self.codec.with_blobs(opened) for opened in first], parts or None)
         return Page([])
 
     async def versions(self, scope: str | None, key: str, after: int) -> Page:
@@ -191,14 +191,14 @@ class FactLog:
         subject = self.codec.filter(scope, prefix)
         if not wait:
             return await self._read(subject, prefix, after, await self._newest())
-        stirred = asyncio.Event()
+        woken = asyncio.Event()
 
-        async def stir(_: object) -> None:
-            stirred.set()
+        async def wake(_: object) -> None:
+            woken.set()
 
         root = self._subjects.root
         subscription = await self._js.connection.subscribe(
-            subject.replace(f"{root}.world.fact", f"{root}.changed", 1), stir
+            subject.replace(f"{root}.world.fact", f"{root}.changed", 1), wake
         )
         try:
             # The signal only saves waiting. What is yielded always comes from the stream, by position.
@@ -206,7 +206,7 @@ class FactLog:
             if not page.facts:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_SECONDS):
-                        await stirred.wait()
+                        await woken.wait()
             return page
         except Unreachable:
             if self._js.connection.closed:
@@ -216,12 +216,12 @@ class FactLog:
             await subscription.close()
 
     async def _read(self, subject: str, prefix: str, after: int, newest: int = 0) -> Page:
-        """`newest` was learnt before this read, so a read that finds no more need never look there again."""
+        """`newest` was read before this call, so if no more is found, the cursor can move up to it."""
         page, weight = Page([], after), 0
         async for stored in self._js.read(self._stream, subject, after):
             page.cursor = stored.seq
             if (opened := self.codec.open(stored)) and opened.fact.key.startswith(prefix):
-                page.facts.append(await self.codec.whole(opened))
+                page.facts.append(await self.codec.with_blobs(opened))
                 weight += opened.weight
                 if len(page.facts) >= _PAGE or weight > _PAGE_BYTES:
                     return page
@@ -235,7 +235,7 @@ class FactLog:
         return list(self._registry.declarations.values())
 
     def feed(self, deliver: Callable[[Delivery], None]) -> PullConsumer:
-        """Every write, once, for whichever router takes it."""
+        """Every write, once, for the router that pulls it."""
         config = consumer_config(FEED, self._facts, max_ack_pending=4096)
         return PullConsumer(self._js, self._stream, config, 1024, deliver)
 

@@ -27,24 +27,24 @@ _KINDS: dict[type, str] = {
     **dict.fromkeys((m.Decided, m.Checked, m.Stumbled), "intent"),
     **dict.fromkeys((m.Tick, m.Look, m.Withdrawal, m.ChildReport, m.ChildAllowance), "router"),
 }
-_UNACKED = 512
-_LONGEST_NAME = 256
+_MAX_UNACKED = 512
+_MAX_NAME = 256
 
 
-def objection(envelope: m.Envelope) -> str | None:
+def rejection_reason(envelope: m.Envelope) -> str | None:
     payload = envelope.payload
     if envelope.to != ROUTER:
-        return f'it is to {envelope.to!r:.100}, and all that is in the inbox must be to "{ROUTER}"'
+        return f'it is to {envelope.to!r:.100}, and every message in the inbox must be to "{ROUTER}"'
     if _KINDS[type(payload)] == "router" and envelope.sender != ROUTER:
         return "only a router may send that"
-    # These are copied into every record and call, where nothing can spill them.
+    # These are copied into every record and call, and cannot be moved to a blob.
     names = envelope.id, envelope.sender, envelope.trace_id, getattr(payload, "app", "")
-    if max(map(len, names)) > _LONGEST_NAME:
-        return f"its id, sender, trace id or app is over {_LONGEST_NAME} characters"
+    if max(map(len, names)) > _MAX_NAME:
+        return f"its id, sender, trace id or app is over {_MAX_NAME} characters"
     if (cost := getattr(payload, "cost", None)) and not (0 <= cost.usd < 1e15 and 0 <= cost.tokens < 1e15):
-        return "its cost is negative or beyond belief"
+        return "its cost is negative or implausibly large"
     if (work := getattr(payload, "work", None)) and not (0 <= work.began < 1e11 and abs(work.seconds) < 1e9):
-        return "its work is not in seconds since 1970"
+        return "the times of its work are not in seconds since 1970"
     if isinstance(payload, m.Submit):
         try:
             checked("run id", envelope.run_id)
@@ -75,7 +75,7 @@ class Inbox:
         await self._js.store(subject, data, headers | more if headers and more else headers)
 
     async def message(self, envelope: m.Envelope, traceparent: str | None = None) -> Outgoing:
-        """The envelope's sender is part of the subject, where permissions can hold it to the truth."""
+        """The envelope's sender is part of the subject, where permissions can enforce it."""
         kind = _KINDS[type(envelope.payload)]
         headers = {"Nats-Msg-Id": self._js.salted_id(envelope.id)}
         headers |= {"traceparent": traceparent} if traceparent else {}
@@ -83,24 +83,24 @@ class Inbox:
         return Outgoing(subject, await self._codec.encode(envelope), headers)
 
     def accepts(self, envelope: m.Envelope) -> bool:
-        return type(envelope.payload) in _KINDS and bool(envelope.run_id) and not objection(envelope)
+        return type(envelope.payload) in _KINDS and bool(envelope.run_id) and not rejection_reason(envelope)
 
     def subject(self, kind: str, sender: str, run_id: str) -> str:
         return self._subjects.of(f"inbox.{kind}", sender, run_id)
 
     async def open(self, delivery: Delivery, shared: SharedValues | None = None) -> m.Envelope:
-        """Decode a delivery, and hold it to what its subject says. Raises Junk or Newer."""
+        """Decode a delivery and check it against its subject. Raises MalformedMessage, UnsupportedVersion."""
         envelope = await self._codec.decode(delivery.data, m.Envelope, shared)
         claimed = [_KINDS.get(type(envelope.payload)), token(envelope.sender), token(envelope.run_id or "")]
         if delivery.subject.split(".")[-3:] != claimed or not envelope.run_id:
             raise MalformedMessage("its payload, sender or run id is not the one that its subject names")
-        if why := objection(envelope):
-            raise MalformedMessage(why)
+        if reason := rejection_reason(envelope):
+            raise MalformedMessage(reason)
         return envelope
 
     def partitions(self, deliver: Callable[[Delivery], None]) -> list[PullConsumer]:
         receiver = Receiver(self._js.connection)
-        # More credit than may be unacknowledged, so that the preferred router never runs out and spills.
+        # More slots than may be unacknowledged, or the server would send the excess to another router.
         return [
             PullConsumer(
                 self._js,
@@ -108,11 +108,11 @@ class Inbox:
                 consumer_config(
                     f"part{index}",
                     self._subjects.under(f"part.{index}"),
-                    max_ack_pending=_UNACKED,
+                    max_ack_pending=_MAX_UNACKED,
                     priority_groups=["routers"],
                     priority_policy="prioritized",
                 ),
-                4 * _UNACKED,
+                4 * _MAX_UNACKED,
                 deliver,
                 receiver,
             )
@@ -125,7 +125,7 @@ class Inbox:
         return found is not None and found.seq == seq
 
     def pending(self, kind: str | None, run_id: str | None) -> AsyncIterator[Stored]:
-        """What no router has acknowledged yet. None matches every kind, or every run."""
+        """The messages that no router has acknowledged yet. None matches every kind, or every run."""
         subject = f"{self._subjects.root}.part.*.{kind or '*'}.*.{'*' if run_id is None else token(run_id)}"
         return self._js.read(self._stream, subject)
 

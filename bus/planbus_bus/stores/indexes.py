@@ -28,24 +28,26 @@ _decode_entry = msgspec.json.Decoder(_Entry).decode
 
 
 def open_summary(stored: Stored) -> Summary:
-    """Raises Junk or Newer."""
+    """Raises MalformedMessage or UnsupportedVersion."""
     try:
         entry = _decode_entry(stored.data)
         version, summary = entry.v, entry.run
     except DECODE_ERRORS as error:
         if type(version := peek_fields(stored.data).get("v", 0)) is not int or version < 2:
-            raise MalformedMessage(f"it is no entry of the index of runs: {error}") from None
+            raise MalformedMessage(f"it is not an entry of the index of runs: {error}") from None
     if version > 1:
         raise UnsupportedVersion(f"it has version {version}")
     if stored.subject.split(".")[3:] != [token(summary.run_id)] or not 0 <= (summary.started_at or 0) < 1e11:
-        raise MalformedMessage("it is about another run than its subject names, or no real time")
+        raise MalformedMessage(
+            "it is about another run than its subject names, or has an impossible start time"
+        )
     return summary
 
 
 class Indexes:
-    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, aside: DeadLetters) -> None:
+    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, dead_letters: DeadLetters) -> None:
         self._codec = codec
-        self._aside = aside
+        self._dead_letters = dead_letters
         self._js = js
         self._subjects = subjects
 
@@ -63,7 +65,7 @@ class Indexes:
         page = []
         async for stored in self._js.read(self._subjects.stream("run"), self._subjects.under("run")):
             with contextlib.suppress(MalformedMessage, UnsupportedVersion):
-                # One from a clock that was far ahead must not hide those behind it.
+                # An entry from a clock that was far ahead must not hide the entries after it.
                 if cutoff < (open_summary(stored).started_at or 0) < time.time() + _SKEW_SECONDS:
                     break
             if run_id := text_of(stored.subject.split(".", 3)[3]):
@@ -85,15 +87,15 @@ class Indexes:
                     page.append((stored.seq, open_summary(stored)))
                 except (MalformedMessage, UnsupportedVersion) as error:
                     if isinstance(error, MalformedMessage):
-                        self._aside.put_nowait(stored.subject, stored.data, str(error), stored.seq)
+                        self._dead_letters.put_nowait(stored.subject, stored.data, str(error), stored.seq)
                     page += [(stored.seq, it) for it in await self._from_log(stored.subject.split(".", 3)[3])]
             yield page[::-1]
-            # Retention leaves wide gaps behind a run that is parked for long.
+            # Retention leaves wide gaps behind a run that waits long for a person.
             end, width = end - width, width * 2 if len(page) < _LARGEST_PAGE // 2 else _LARGEST_PAGE
 
-    async def _from_log(self, word: str) -> list[Summary]:
-        """Junk may have replaced the entry of a real run."""
-        if (run_id := text_of(word)) is not None:
+    async def _from_log(self, run_token: str) -> list[Summary]:
+        """A malformed message may have replaced the entry of a real run."""
+        if (run_id := text_of(run_token)) is not None:
             first = await self._js.next(self._subjects.stream("log"), self._subjects.of("log", run_id), 0)
             with contextlib.suppress(*DECODE_ERRORS, LookupError, TypeError):
                 if first and (record := record_fields(first)):
@@ -118,11 +120,11 @@ class Indexes:
         await self._js.api(f"STREAM.PURGE.{self._subjects.stream('question')}", body)
 
     async def count_questions(self) -> int:
-        """How many may be open."""
+        """How many questions may be open."""
         path = f"STREAM.INFO.{self._subjects.stream('question')}"
         if not self._subjects.merged:
             return int((await self._js.api(path))["state"]["messages"])
-        # From past the end of the list, there comes only its length.
+        # With an offset past the end of the list, the server sends only its length.
         query = {"subjects_filter": self._subjects.under("question"), "offset": 2**30}
         return int((await self._js.api(path, query))["total"])
 
@@ -130,7 +132,7 @@ class Indexes:
         """For each question that may be open, oldest first: a position to go on from, its run and its id."""
         stream = self._subjects.stream("question")
         async for stored in self._js.read(stream, self._subjects.under("question"), after):
-            # By the subject alone, so that junk in place of a question does not hide it.
-            words = stored.subject.split(".")[3:]
-            if len(words) == 2 and (run_id := text_of(words[0])):
-                yield stored.seq, run_id, words[1]
+            # By the subject alone, so that a malformed message in place of a question does not hide it.
+            tokens = stored.subject.split(".")[3:]
+            if len(tokens) == 2 and (run_id := text_of(tokens[0])):
+                yield stored.seq, run_id, tokens[1]

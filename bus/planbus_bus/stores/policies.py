@@ -12,11 +12,11 @@ from planbus_bus.stores.registry import Registry, policy_key
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.stored import Owner, PolicyVersion
 
-_MOST_TRIES = 100
+_MAX_TRIES = 100
 
 
 class Policies:
-    """`app` is None for the namespace's."""
+    """`app` is None for the namespace's policy."""
 
     def __init__(self, registry: Registry, claims: Claims) -> None:
         self._registry = registry
@@ -34,10 +34,10 @@ class Policies:
         owner: Owner | None = None,
         anew: bool = False,
     ) -> PolicyVersion:
-        """Gives the version that has this policy. Setting the same again adds none, unless `anew`."""
+        """Returns the version that has this policy. An unchanged policy adds no version, unless `anew`."""
         registry = self._registry
         wanted = _content(PolicyVersion(policy=policy, lasts=lasts, lapsed=lapsed, owner=owner))
-        for _ in range(_MOST_TRIES):
+        for _ in range(_MAX_TRIES):
             await registry.refresh()
             current, position = registry.policies.get(app), registry.policy_position(app)
             if current and current.version and _content(current) == wanted and not anew:
@@ -49,7 +49,7 @@ class Policies:
                 key = "policy", policy_key(app), str(current.version)
                 await self._claims.swap(*key, value=current, version=0)
             number = current.version + 1 if current else 1
-            following = PolicyVersion(
+            new = PolicyVersion(
                 policy=policy,
                 version=number,
                 at=time.time(),
@@ -59,12 +59,12 @@ class Policies:
                 lapsed=lapsed,
                 owner=owner,
             )
-            await registry.swap_policy(app, following, position)
-            # By number, since a rival may have replaced it already, and must not be overwritten in turn.
-            if (stored := await self.get(app, number)) and stored.at == following.at:
+            await registry.swap_policy(app, new, position)
+            # By number, since another writer may have replaced it already, and must not be overwritten.
+            if (stored := await self.get(app, number)) and stored.at == new.at:
                 registry.remember_policy(app)
                 return stored
-        raise PlanbusError(f"The policy was changed by others {_MOST_TRIES} times in a row. Try again.")
+        raise PlanbusError(f"The policy was changed by others {_MAX_TRIES} times in a row. Try again.")
 
     async def get(self, app: str | None, number: int | None = None) -> PolicyVersion | None:
         """The current version, or the one with that number."""

@@ -1,7 +1,7 @@
-"""How a run leaves the store. Each step bears repeating, and leaves word of the next.
+"""Deletes runs. Each step is idempotent, and leaves a record from which the next can be resumed.
 
-First comes its tombstone. Then all else goes but what keeps a latecomer from starting or repeating
-anything, and a *grave* takes the place of its entry in the index. When its time is up, nothing is left.
+First the run gets a tombstone. Then everything is purged except what stops a late message from starting
+or repeating a call, and a pending purge (`claim.grave`) replaces its index entry. Later the rest is purged.
 """
 
 import asyncio
@@ -22,9 +22,9 @@ from planbus_bus.transport.jetstream import JetStream, Stored
 from planbus_schemas.errors import StorageFull
 from planbus_schemas.events import Record, RunDeleted
 
-_PATIENCE_SECONDS = 20
+_RETRY_SECONDS = 20
 _SKEW_SECONDS = 300
-# To an executor, a `once` that some later attempt has begun: it has no value, and must not be run.
+# An executor reads this as a `once` that a later attempt has begun: it has no value, and must not be run.
 _BLANK_ONCE = {"begun": 2**31}
 
 
@@ -37,15 +37,15 @@ class PendingPurge(NamedTuple):
 
 
 class RunPurger:
-    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, aside: DeadLetters) -> None:
-        # What is to make room must never wait for room.
-        self._js = js = JetStream(js.connection, _PATIENCE_SECONDS)
+    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, dead_letters: DeadLetters) -> None:
+        # With a bounded retry timeout, since what frees storage must never wait for free storage.
+        self._js = js = JetStream(js.connection, _RETRY_SECONDS)
         self._subjects = subjects
-        self._log = RunLog(js, subjects, codec, aside)
-        self._claims = Claims(js, subjects, aside)
+        self._log = RunLog(js, subjects, codec, dead_letters)
+        self._claims = Claims(js, subjects, dead_letters)
 
     async def delete(self, tombstone: Record, after: int) -> None:
-        """Delete a run whose log still ends at `after`. With no room for that, as much goes as can."""
+        """Delete a run whose log still ends at `after`. If storage is full, truncate it first."""
         try:
             if await self._log.append(tombstone, after):
                 await self.purge(tombstone.run_id)
@@ -56,9 +56,9 @@ class RunPurger:
                     await self.purge(tombstone.run_id)
 
     async def truncate(self, run_id: str) -> bool:
-        """Delete an ended run without writing: its last record stands in for the tombstone, and reads as one.
+        """Delete an ended run without writing: its last record is kept, and reads as a tombstone.
 
-        False if that record could not be told from a whole log.
+        False if that record would look like a complete log.
         """
         bulk = await self._find([*self._bulk(run_id), self._onces(run_id)])
         last = await self._last(run_id)
@@ -69,7 +69,7 @@ class RunPurger:
         return True
 
     async def purge(self, run_id: str) -> None:
-        """For a run that has been deleted or shed."""
+        """Purge a run that has a tombstone or was truncated, and leave a pending purge for the rest."""
         bulk = await self._find(self._bulk(run_id))
         onces = await self._find([self._onces(run_id)])
         index = await self._find([("run", token(run_id))])
@@ -84,18 +84,18 @@ class RunPurger:
             if first is None or not isinstance(first.events[0], RunDeleted):
                 return
             await self._purge(bulk)
-            # Under a commit id of its own, or the record that it stands in for would be taken for it.
+            # With a new commit id, or `append` would mistake the last record for this one.
             await self._log.append(msgspec.structs.replace(first, commit=f"{first.commit}-end"), last.seq)
             return await self.purge(run_id)
         await self._purge([*bulk, ("log", last.subject, last.seq - 1)])
         await self._blank(onces)
         at, event = found
-        version, noted = await self._claims.get("grave", run_id)
-        if noted != (times := [at, event.not_after]):
+        version, stored_times = await self._claims.get("grave", run_id)
+        if stored_times != (times := [at, event.not_after]):
             try:
                 await self._claims.swap("grave", run_id, value=times, version=version)
             except StorageFull:
-                # In a stream that has a limit of its own, only other claims can make way for the grave.
+                # In a stream that has a limit of its own, only purging other claims frees space here.
                 if time.time() > event.not_after + _SKEW_SECONDS:
                     await self._purge(calls)
                 await self._claims.swap("grave", run_id, value=times, version=version)
@@ -122,32 +122,32 @@ class RunPurger:
                 if cell.v == 1 and (run_id := text_of(stored.subject.split(".", 4)[4])):
                     yield PendingPurge(run_id, *msgspec.convert(cell.value, tuple[float, float]), stored.seq)
 
-    async def finish_purge(self, grave: PendingPurge) -> None:
-        run = token(grave.run_id)
-        guards = self._calls(grave.run_id), self._onces(grave.run_id), ("world", f"write.{run}.>")
-        rest = await self._find([*self._bulk(grave.run_id), *guards, ("run", run)])
+    async def finish_purge(self, pending: PendingPurge) -> None:
+        run = token(pending.run_id)
+        guards = self._calls(pending.run_id), self._onces(pending.run_id), ("world", f"write.{run}.>")
+        rest = await self._find([*self._bulk(pending.run_id), *guards, ("run", run)])
         reservation = await self._find([("claim", f"run.{run}")])
-        last = await self._last(grave.run_id)
-        if (found := last and tombstone_in(last)) and found[0] != grave.at:
-            await self.purge(grave.run_id)
+        last = await self._last(pending.run_id)
+        if (found := last and tombstone_in(last)) and found[0] != pending.at:
+            await self.purge(pending.run_id)
         elif last and found:
             # The id is free only once the tombstone has gone, and so that goes last.
             await self._purge([*rest, *reservation])
             await self._purge([("log", last.subject, last.seq)])
-        await self._purge([("claim", self._subjects.of("claim.grave", grave.run_id), grave.seq)])
+        await self._purge([("claim", self._subjects.of("claim.grave", pending.run_id), pending.seq)])
 
-    async def purge_fork_lists(self, is_there: Callable[[str], Awaitable[bool]]) -> None:
-        """The list of a run's forks serves each of them, and so goes with the last."""
+    async def purge_fork_lists(self, exists: Callable[[str], Awaitable[bool]]) -> None:
+        """Each fork of a run uses the list of its forks, so that is purged with the last of them."""
         async for stored in self._js.read(self._subjects.stream("claim"), self._subjects.under("claim.fork")):
             forks = peek_fields(stored.data).get("value")
             for fork in forks if isinstance(forks, list) else ():
-                if isinstance(fork, str) and await is_there(fork):
+                if isinstance(fork, str) and await exists(fork):
                     break
             else:
                 await self._purge([("claim", stored.subject, stored.seq)])
 
     async def unindex(self, run_id: str) -> None:
-        """A thawed router may have listed a run again after it was forgotten."""
+        """A router that resumed after a pause may have indexed a run again after its final purge."""
         entry = await self._find([("run", token(run_id))])
         if await self._last(run_id) is None:
             await self._purge(entry)
@@ -155,7 +155,7 @@ class RunPurger:
     async def _last(self, run_id: str) -> Stored | None:
         last = await self._js.last(self._subjects.stream("log"), self._subjects.of("log", run_id))
         if last and "commit" not in peek_fields(last.data):
-            # Junk on top of a tombstone shares its fate.
+            # A malformed message after a tombstone is deleted.
             async for stored in self._js.read(self._subjects.stream("log"), last.subject):
                 if tombstone_in(stored):
                     await self._js.api(f"STREAM.MSG.DELETE.{self._subjects.stream('log')}", {"seq": last.seq})
@@ -180,9 +180,9 @@ class RunPurger:
         return "claim", f"once.*.{token(run_id)}.>"
 
     async def _find(self, places: list[tuple[str, str]]) -> list[tuple[str, str, int]]:
-        """Those that hold anything, each with its last sequence.
+        """The filters that match any message, each with its last sequence.
 
-        Found before the log is read, these fence a purge: a thawed router cannot hit a later run by that id.
+        Read before the log, these bound a purge, so that a paused router cannot purge a later run of that id.
         """
         filters = [(area, f"{self._subjects.root}.{area}.{tail}") for area, tail in places]
         lasts = await asyncio.gather(*(self._js.last(self._subjects.stream(a), each) for a, each in filters))

@@ -24,7 +24,7 @@ from planbus_schemas.tools import LONGEST_TIMEOUT, ToolSpec
 _POLICY = "@policy"
 _WORLD = "@world:"
 _LARGEST = 256 << 10
-# Thousands would outlast their timeout, and be stored twice.
+# Thousands of writes at once would time out, and be stored twice.
 _WRITES_AT_ONCE = 128
 
 
@@ -41,7 +41,7 @@ def _is_policy(key: str) -> bool:
 
 
 def open_entry(stored: Stored) -> Registration:
-    """An entry speaks only for its own subject, so that permissions can hold a writer to its pools."""
+    """An entry must match its subject, so that permissions can restrict a writer to its own pools."""
     if type(version := peek_fields(stored.data).get("v")) is int and version > 1:
         raise UnsupportedVersion(f"it has version {version}, and this planbus reads up to 1. Upgrade planbus")
     try:
@@ -50,7 +50,7 @@ def open_entry(stored: Stored) -> Registration:
             checked("app name", tool.app)
             checked("tool name", tool.name.removeprefix("@"))
     except (*DECODE_ERRORS, BadInput) as error:
-        raise MalformedMessage(f"it is no entry of the registry: {error}") from None
+        raise MalformedMessage(f"it is not an entry of the registry: {error}") from None
     about = _WORLD + entry.declaration.pattern if entry.declaration else tool.pool if tool else entry.key
     entry.key = entry.key or about
     if entry.key != about or stored.subject.split(".")[3:] != [token(about)]:
@@ -66,8 +66,8 @@ def open_entry(stored: Stored) -> Registration:
 
 
 class Registry:
-    def __init__(self, js: JetStream, subjects: Subjects, aside: DeadLetters) -> None:
-        self._aside = aside
+    def __init__(self, js: JetStream, subjects: Subjects, dead_letters: DeadLetters) -> None:
+        self._dead_letters = dead_letters
         self._js = js
         self._subjects = subjects
         self._seq = 0
@@ -75,22 +75,22 @@ class Registry:
         self._lock = asyncio.Lock()
         self._reads_begun = 0
         self._reads_done = 0
-        self._mine: dict[str, Registration] = {}
-        # By subject, the last entry that could be read.
-        self._sound: dict[str, bytes] = {}
+        self._own_entries: dict[str, Registration] = {}
+        # By subject.
+        self._last_valid: dict[str, bytes] = {}
         #: By pool. Planners and checks are here too, as `app:@planner` and `app:@check`.
         self.pools: dict[str, ToolSpec] = {}
         #: The planners and checks that are to be sent the state, each with the patterns of its facts.
         self.needs_state: dict[str, list[str]] = {}
-        #: Raises BadInput for an entry that the bus itself cannot tell to be unusable.
+        #: Raises BadInput for an entry that the bus itself cannot check.
         self.validate: Callable[[Registration], object] = lambda _: None
         #: By the pattern of world keys that each is about.
         self.declarations: dict[str, Declaration] = {}
-        #: By pool, the release of the app that registered it, where it has said so.
+        #: By pool, the release of the app that registered it, if the entry names one.
         self.releases: dict[str, str] = {}
         #: By app. The namespace's is under None.
         self.policies: dict[str | None, PolicyVersion] = {}
-        # By subject, the sequence of its last message, sound or not.
+        # By subject, the sequence of its last message, valid or not.
         self._last: dict[str, int] = {}
 
     def tools(self) -> dict[str, ToolSpec]:
@@ -106,27 +106,27 @@ class Registry:
             self._reads_begun += 1
             stream, subject = self._subjects.stream("registry"), self._subjects.under("registry")
             self._created = self._created or (await self._js.api(f"STREAM.INFO.{stream}"))["created"]
-            buried: dict[str, Stored] = {}
+            overwritten: dict[str, Stored] = {}
             async for stored in self._js.read(stream, subject, self._seq):
                 self._seq = self._last[stored.subject] = stored.seq
                 try:
                     self.validate(entry := open_entry(stored))
                 except (MalformedMessage, UnsupportedVersion, BadInput) as error:
-                    self._aside.put_nowait(stored.subject, stored.data, str(error), stored.seq)
-                    # A policy that this version cannot parse may be a later one's, and is left standing.
-                    if stored.subject in self._sound and isinstance(error, MalformedMessage):
-                        buried[stored.subject] = stored
+                    self._dead_letters.put_nowait(stored.subject, stored.data, str(error), stored.seq)
+                    # A policy that this version cannot parse may be a later one's, and is left in place.
+                    if stored.subject in self._last_valid and isinstance(error, MalformedMessage):
+                        overwritten[stored.subject] = stored
                     continue
-                buried.pop(stored.subject, None)
-                self._sound[stored.subject] = stored.data
+                overwritten.pop(stored.subject, None)
+                self._last_valid[stored.subject] = stored.data
                 self.needs_state.pop(entry.key, None)
                 self.releases.pop(entry.key, None)
                 if _is_policy(entry.key):
                     version = msgspec.convert(entry, PolicyVersion, from_attributes=True)
                     self.policies[entry.key.partition(":")[2] or None] = version
-                    if entry.key in self._mine:
-                        # An empty store is to get the latest, whoever set it.
-                        self._mine[entry.key] = entry
+                    if entry.key in self._own_entries:
+                        # `recover` must store the latest version, even if another process set it.
+                        self._own_entries[entry.key] = entry
                 elif entry.declaration:
                     self.declarations[entry.declaration.pattern] = entry.declaration
                 elif entry.key.startswith(_WORLD):
@@ -139,9 +139,11 @@ class Registry:
                         self.needs_state[entry.key] = entry.facts
                 else:
                     self.pools.pop(entry.key, None)
-            for junk in buried.values():
-                # Or more junk would push the entry out of the history, and later readers would miss it.
-                await self._js.swap_nowait(junk.subject, self._sound[junk.subject], junk.seq)
+            for malformed in overwritten.values():
+                # Store the entry again, or more malformed messages would push it out of the history.
+                await self._js.swap_nowait(
+                    malformed.subject, self._last_valid[malformed.subject], malformed.seq
+                )
             self._reads_done = self._reads_begun
 
     def may_register(self, pool: str) -> bool:
@@ -162,25 +164,25 @@ class Registry:
                 or self.releases.get(pool, "") != release
             ]
         )
-        self._mine |= entries
+        self._own_entries |= entries
 
     async def unregister(self, pools: Iterable[str]) -> None:
         await self._write([Registration(1, pool) for pool in pools])
 
     async def declare(self, declaration: Declaration) -> None:
-        """One that declares nothing takes the pattern's earlier declaration back."""
+        """An empty declaration removes the pattern's earlier one."""
         await self.refresh()
         empty = (declaration.schema, declaration.ttl, declaration.rule) == (None, None, None)
         entry = Registration(1, _WORLD + declaration.pattern, declaration=None if empty else declaration)
         if self.declarations.get(declaration.pattern) != entry.declaration:
             await self._write([entry])
-        self._mine[entry.key] = entry
+        self._own_entries[entry.key] = entry
 
     async def require_policy_rights(self, app: str | None) -> None:
         await self._js.connection.require(self._subjects.of("registry", policy_key(app)))
 
     def policy_position(self, app: str | None) -> int:
-        """Where a policy stood at the last refresh, for `swap_policy`."""
+        """The sequence of a policy's subject at the last refresh, for `swap_policy`."""
         return self._last.get(self._subjects.of("registry", policy_key(app)), 0)
 
     async def swap_policy(self, app: str | None, version: PolicyVersion, position: int) -> None:
@@ -191,7 +193,7 @@ class Registry:
     def remember_policy(self, app: str | None) -> None:
         """Have `recover` store this policy again."""
         entry = _policy_entry(app, self.policies[app])
-        self._mine[entry.key] = entry
+        self._own_entries[entry.key] = entry
 
     async def recover(self) -> None:
         """After an outage: if the server has come back with an empty store, register again."""
@@ -202,11 +204,11 @@ class Registry:
             self._seq, self._created = 0, None
             self.pools.clear()
             self.needs_state.clear()
-            self._sound.clear()
+            self._last_valid.clear()
             self._last.clear()
             self.releases.clear()
             self.declarations.clear()
-        await self._write(list(self._mine.values()))
+        await self._write(list(self._own_entries.values()))
         await self.refresh()
 
     def _message(self, entry: Registration) -> Outgoing:
@@ -218,4 +220,4 @@ class Registry:
         messages = [self._message(entry) for entry in entries]
         for start in range(0, len(messages), _WRITES_AT_ONCE):
             await self._js.store_all(messages[start : start + _WRITES_AT_ONCE])
-        self._mine |= {entry.key: entry for entry in entries}
+        self._own_entries |= {entry.key: entry for entry in entries}

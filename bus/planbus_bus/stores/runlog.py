@@ -1,4 +1,4 @@
-"""The run log: one subject per run, appended to only by whoever has seen all of it."""
+"""The run log: one subject per run, to which only a router that has read all of it can append."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
@@ -16,14 +16,15 @@ from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.events import Record, RunDeleted, RunStarted
 
+_FROM_THE_LEADER = 64
 # A record may have 256 KiB, and this many are in memory together.
-_FROM_THE_LEADER, _AT_ONCE = 64, 250
-# How long the calls of a run are taken to be able to start, where that went with its log.
+_AT_ONCE = 250
+# For how long a run's calls are assumed able to start, if their deadlines were purged with its log.
 _UNKNOWN_SECONDS = 7 * 86_400
 
 
 class Head(NamedTuple):
-    """What the last record of a log says."""
+    """The state of a run at the last record of its log."""
 
     status: RunStatus
     at: float
@@ -38,7 +39,7 @@ class _Kind(msgspec.Struct, gc=False):
     event: str
 
 
-class _Gist(msgspec.Struct, gc=False):
+class _Header(msgspec.Struct, gc=False):
     run_id: str
     commit: str
     status: RunStatus
@@ -46,7 +47,7 @@ class _Gist(msgspec.Struct, gc=False):
     events: list[_Kind] | None
 
 
-_decode_gist = msgspec.json.Decoder(_Gist).decode
+_decode_header = msgspec.json.Decoder(_Header).decode
 
 
 class UnreadableLog(PlanbusError):
@@ -54,8 +55,8 @@ class UnreadableLog(PlanbusError):
 
 
 class RunLog:
-    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, aside: DeadLetters) -> None:
-        self._aside = aside
+    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, dead_letters: DeadLetters) -> None:
+        self._dead_letters = dead_letters
         self._js = js
         self._subjects = subjects
         self._codec = codec
@@ -76,7 +77,7 @@ class RunLog:
         if last is None:
             return 0, None
         if (fields := record_fields(last)) is None:
-            # Junk hides nothing.
+            # The last message is malformed, so find the last record before it.
             async for stored in self._js.read(self._stream, last.subject):
                 fields = (stored.seq < last.seq and record_fields(stored)) or fields
         status = fields and fields.get("status")
@@ -114,16 +115,18 @@ class RunLog:
         return not (info["num_pending"] or info["num_ack_pending"])
 
     async def heads(self, run_ids: list[str]) -> dict[str, Head]:
-        """For those that have a log."""
+        """Runs with no log are left out."""
         wanted = {self._subjects.of("log", run_id): run_id for run_id in run_ids}
         subjects, heads = list(wanted), {}
         for start in range(0, len(subjects), _AT_ONCE):
             for last in await self._lasts(subjects[start : start + _AT_ONCE]):
-                if (gist := _gist(last)) is None:
+                if (header := _header(last)) is None:
                     async for stored in self._js.read(self._stream, last.subject):
-                        gist = _gist(stored) or gist
-                if gist:
-                    heads[wanted[last.subject]] = Head(gist.status, gist.at, _first(gist) == "run_deleted")
+                        header = _header(stored) or header
+                if header:
+                    heads[wanted[last.subject]] = Head(
+                        header.status, header.at, _first_event(header) == "run_deleted"
+                    )
         return heads
 
     async def _lasts(self, subjects: list[str]) -> list[Stored]:
@@ -135,22 +138,22 @@ class RunLog:
     async def read(
         self, run_id: str, after: int = 0, shared: SharedValues | None = None
     ) -> AsyncGenerator[tuple[int, Record | None], None]:
-        """Each sequence with its record, or with None where something else than a record was stored."""
-        first, shed, shared = not after, False, SharedValues() if shared is None else shared
+        """Each sequence with its record, or with None where the stored message is not a record."""
+        first, truncated, shared = not after, False, SharedValues() if shared is None else shared
         subject = self._subjects.of("log", run_id)
         if not after:
             if (last := await self._js.last(self._stream, subject)) is None:
                 return
-            # A run that no router can replay is ended by a record that stands for its whole history.
-            if (gist := _gist(last)) and _first(gist) == RunStarted.__struct_config__.tag:
+            # A run that no router can replay is ended by a record that replaces its whole history.
+            if (header := _header(last)) and _first_event(header) == RunStarted.__struct_config__.tag:
                 after = last.seq - 1
         async for stored in self._js.read(self._stream, subject, after):
-            if shed and not tombstone_in(stored):
+            if truncated and not tombstone_in(stored):
                 yield stored.seq, None
                 continue
             if first and starts_midway(stored):
-                first, shed = False, True
-                yield stored.seq, _stand_in(stored)
+                first, truncated = False, True
+                yield stored.seq, _implied_tombstone(stored)
                 continue
             try:
                 record = await self._codec.decode(stored.data, Record, shared)
@@ -167,36 +170,38 @@ class RunLog:
                     raise UnreadableLog(
                         f'Record {stored.seq} of run "{run_id}" cannot be read: {error}. {fix}.'
                     ) from None
-                self._aside.put_nowait(stored.subject, stored.data, f"it is no record: {error}", stored.seq)
+                self._dead_letters.put_nowait(
+                    stored.subject, stored.data, f"it is not a record: {error}", stored.seq
+                )
                 yield stored.seq, None
             else:
                 first = False
                 yield stored.seq, record
 
 
-def _gist(stored: Stored) -> _Gist | None:
+def _header(stored: Stored) -> _Header | None:
     try:
-        gist = _decode_gist(stored.data)
+        header = _decode_header(stored.data)
     except DECODE_ERRORS:
         try:
-            gist = msgspec.convert(peek_fields(stored.data), _Gist)
+            header = msgspec.convert(peek_fields(stored.data), _Header)
         except DECODE_ERRORS:
             return None
-    return gist if stored.subject.split(".", 3)[3] == token(gist.run_id) else None
+    return header if stored.subject.split(".", 3)[3] == token(header.run_id) else None
 
 
-def _first(gist: _Gist) -> str | None:
-    return gist.events[0].event if gist.events else None
+def _first_event(header: _Header) -> str | None:
+    return header.events[0].event if header.events else None
 
 
 def starts_midway(stored: Stored) -> bool:
-    """Whether it is a later record of an ended run. A log that begins so was deleted for want of room."""
-    gist = _gist(stored)
-    whole = None, RunStarted.__struct_config__.tag, RunDeleted.__struct_config__.tag
-    return gist is not None and gist.status.ended and _first(gist) not in whole
+    """Whether it is a later record of an ended run. A log that starts with one was truncated."""
+    header = _header(stored)
+    opening_events = None, RunStarted.__struct_config__.tag, RunDeleted.__struct_config__.tag
+    return header is not None and header.status.ended and _first_event(header) not in opening_events
 
 
-def _stand_in(stored: Stored) -> Record:
+def _implied_tombstone(stored: Stored) -> Record:
     fields = peek_fields(stored.data)
     deleted = RunDeleted(by="a deletion while storage was full", not_after=fields["at"] + _UNKNOWN_SECONDS)
     record = msgspec.convert({"v": 1, "trace_id": "", **fields, "events": []}, Record)
@@ -204,18 +209,20 @@ def _stand_in(stored: Stored) -> Record:
 
 
 def tombstone_in(stored: Stored) -> tuple[float, RunDeleted] | None:
-    """With its time."""
-    if (gist := _gist(stored)) is None or _first(gist) != RunDeleted.__struct_config__.tag:
+    """The time and the event of a deletion, if the message is a tombstone."""
+    if (header := _header(stored)) is None or _first_event(header) != RunDeleted.__struct_config__.tag:
         return None
     try:
-        return gist.at, msgspec.convert(peek_fields(stored.data)["events"][0], RunDeleted)
+        return header.at, msgspec.convert(peek_fields(stored.data)["events"][0], RunDeleted)
     except DECODE_ERRORS:
         return None
 
 
 def record_fields(stored: Stored) -> dict[str, Any] | None:
-    """The top-level fields of what claims to be a record of the run whose log it is in."""
+    """The top-level fields of a message that looks like a record of the run whose log it is in."""
     fields = peek_fields(stored.data)
     run_id = fields.get("run_id")
-    ours = "commit" in fields and isinstance(run_id, str) and stored.subject.split(".")[3:] == [token(run_id)]
-    return fields if ours else None
+    matches = (
+        "commit" in fields and isinstance(run_id, str) and stored.subject.split(".")[3:] == [token(run_id)]
+    )
+    return fields if matches else None

@@ -1,4 +1,4 @@
-"""Durable timers, as message schedules. One that fires is passed on to the router's inbox."""
+"""Durable timers, as message schedules. One that fires is forwarded to the router's inbox."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ log = logging.getLogger("planbus.bus")
 
 # Of the stream's `max_bytes`. The rest is for writes under way, and the copy that a firing makes.
 _USABLE_SHARE = 0.9
-# So many routers may each use up their part of the free bytes before any of them looks again.
+# This many routers may each use up their share of the free bytes before any of them measures again.
 _ROUTERS = 16
 _OVERHEAD_BYTES = 512
 _FRESH_SECONDS, _UNBOUNDED_SECONDS = 0.5, 60
@@ -46,28 +46,28 @@ class Timers:
         # By sequence, the messages that are deferred within the inbox, and until when each is counted.
         self._deferred: dict[int, float] = {}
         self._lock = asyncio.Lock()
-        self._allowance, self._good_until = 0.0, -math.inf
+        self._free_bytes, self._valid_until = 0.0, -math.inf
 
     async def wait_for_capacity(self, data: bytes) -> None:
-        """Before each write. At its `max_bytes` the stream drops old timers, and cannot be set not to."""
+        """Call before each write. At its `max_bytes` the stream drops old timers, unavoidably."""
         size, problems = len(data) + _OVERHEAD_BYTES, self._js.connection.problems
         async with self._lock:
-            while size > self._allowance or time.monotonic() > self._good_until:
+            while size > self._free_bytes or time.monotonic() > self._valid_until:
                 info = await self._js.api(f"STREAM.INFO.{self._stream}")
-                used, most = info["state"]["bytes"], info["config"].get("max_bytes", 0)
-                if (free := most * _USABLE_SHARE - used if most > 0 else math.inf) >= size:
-                    self._allowance = max(free / _ROUTERS, size)
-                    self._good_until = time.monotonic() + (_FRESH_SECONDS if most > 0 else _UNBOUNDED_SECONDS)
+                used, max_bytes = info["state"]["bytes"], info["config"].get("max_bytes", 0)
+                if (free := max_bytes * _USABLE_SHARE - used if max_bytes > 0 else math.inf) >= size:
+                    self._free_bytes = max(free / _ROUTERS, size)
+                    self._valid_until = time.monotonic() + (
+                        _FRESH_SECONDS if max_bytes > 0 else _UNBOUNDED_SECONDS
+                    )
                     problems.clear(Timers)
                     break
-                full = (
-                    f"The stream {info['config']['name']} is full at {format_bytes(most)}. {StorageFull.FIX}"
-                )
+                full = f"The stream {self._stream} is full at {format_bytes(max_bytes)}. {StorageFull.FIX}"
                 if self._js.retry_timeout is not None:
                     raise StorageFull(full)
                 problems.report(Timers, full)
                 await asyncio.sleep(_FRESH_SECONDS)
-            self._allowance -= size
+            self._free_bytes -= size
 
     def message(self, run_id: str, timer_id: str, at: float, data: bytes) -> Outgoing:
         """Each timer has its own subject, so none replaces another."""
@@ -105,7 +105,7 @@ class Timers:
             return await self.defer_unsupported(delivery, error)
         is_tick = isinstance(envelope.payload, Tick) and envelope.sender == ROUTER
         if not (is_tick or deferred) or not self._inbox.accepts(envelope):
-            return await self._dead_letters.reject(delivery, "it is no timer of a run")
+            return await self._dead_letters.reject(delivery, "it is not a timer of a run")
         subject, data, headers = await self._inbox.message(envelope, delivery.headers.get("traceparent"))
         if deferred and headers:
             # The inbox has seen the envelope's own id, and would drop this as a duplicate.

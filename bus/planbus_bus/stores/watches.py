@@ -1,4 +1,4 @@
-"""Which runs are to hear when a key of the world changes."""
+"""Which runs must be notified when a key of the world changes."""
 
 import asyncio
 import contextlib
@@ -50,7 +50,7 @@ class Watches:
         return [stored async for stored in self._js.read(self._stream, subject)]
 
     async def forwarded_through(self, revision: int) -> bool:
-        """Whether the routers have passed on every write of the world up to a revision."""
+        """Whether the routers have forwarded every write of the world up to a revision."""
         feed = await self._js.api(f"CONSUMER.INFO.{self._world}.{FEED}")
         idle = not feed["num_pending"] and not feed["num_ack_pending"]
         return bool(idle or feed["ack_floor"]["stream_seq"] >= revision)

@@ -90,8 +90,8 @@ MUTANTS = {
         "executors die",
         breaks=(3,),
     ),
-    "conflict-is-a-rival": Mutant(
-        "A refused claim is read back, and not taken for a rival's.",
+    "conflict-is-a-competitor": Mutant(
+        "A refused claim is read back, and not taken for a competitor's.",
         [before(CLAIMS, _CLAIMED, "return Claim(1)")],
         "plans change",
         breaks=("withdrawal",),
@@ -124,7 +124,7 @@ MUTANTS = {
     ),
     "unconditional-write": Mutant(
         "A write to the world names the key's last sequence.",
-        [instead(FACTS, "self._buried.get((subject, fact.revision), fact.revision)", '""')],
+        [instead(FACTS, "self._overwritten.get((subject, fact.revision), fact.revision)", '""')],
         "the world is busy",
         breaks=(10,),
     ),
