@@ -75,39 +75,46 @@ class Store:
 
     @contextlib.asynccontextmanager
     async def actor(self, user):
-        async def note(error):
+        async def on_error(error):
             actor.errors.append(str(error))
 
         client = await nats.connect(
-            self.place.url(user), nkeys_seed=str(self.place.keys / f"{user}.nk"), error_cb=note
+            self.place.url(user), nkeys_seed=str(self.place.keys / f"{user}.nk"), error_cb=on_error
         )
         actor = Actor(client)
-        await client.subscribe("_INBOX.heard", cb=actor.hear)
+        await client.subscribe("_INBOX.replies", cb=actor.receive)
         try:
             yield actor
         finally:
             await client.close()
 
 
+def encoded(body):
+    return body if isinstance(body, bytes) else json.dumps(body).encode()
+
+
 class Actor:
     def __init__(self, client):
-        self.client, self.heard, self.errors = client, [], []
+        self.client, self.received, self.errors = client, [], []
 
-    async def hear(self, message):
-        self.heard.append(message)
+    async def receive(self, message):
+        self.received.append(message)
 
-    async def send(self, subject, body=b"", headers=None, reply="_INBOX.heard"):
-        data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        await self.client.publish(subject, data, reply, headers)
+    async def send(self, subject, body=b"", headers=None, reply="_INBOX.replies"):
+        await self.client.publish(subject, encoded(body), reply, headers)
+
+    async def round_trip(self, subject, body=b""):
+        """A stream or a consumer answers in order, so it has then answered all earlier requests."""
+        await self.client.request(subject, encoded(body), timeout=60, old_style=True)
 
     async def take(self):
         """The ack subject of its own call."""
         await self.send(f"{API}.CONSUMER.MSG.NEXT.{MINE}", {"batch": 1})
-        return await eventually(lambda: next((each.reply for each in self.heard if each.reply), None))
+        return await eventually(lambda: next((each.reply for each in self.received if each.reply), None))
 
     @property
     def knows_the_secret(self):
-        return any(SECRET in each.data or b"bm90IGZvciB0aGUgcmVhZGVy" in each.data for each in self.heard)
+        return any(SECRET in each.data or b"bm90IGZvciB0aGUgcmVhZGVy" in each.data for each in self.received)
 
 
 @pytest.fixture
@@ -197,8 +204,8 @@ async def test_each_role_is_refused_what_is_not_its_own_and_an_admin_is_not(stor
         async with store.actor(user) as actor:
             for act in acts:
                 await actor.send(*act)
-            await eventually(lambda a=actor, n=acts: len(a.errors) >= len(n) or a.heard)
-            assert actor.heard == []
+            await eventually(lambda a=actor, n=acts: len(a.errors) >= len(n) or a.received)
+            assert actor.received == []
             assert all(act[0].lower() in error for act, error in zip(acts, actor.errors, strict=True))
     assert await store.state() == before
 
@@ -220,9 +227,9 @@ async def test_an_executor_reads_nothing_of_other_pools(store):
         for tail in "*.bank:statement.*.*", ">.bank:statement.*.*", "r.bank:statement.sha.>":
             for body in b"", {"seq": 2}, {"last_by_subj": ">"}, {"multi_last": [">"]}:
                 await reader.send(f"{own}.{tail}", body)
-        await eventually(lambda: len(reader.heard) >= 8)
-        await asyncio.sleep(0.2)
-        assert any(each.data == b"a chunk" for each in reader.heard) and not reader.knows_the_secret
+        await eventually(lambda: len(reader.received) >= 8)
+        await reader.round_trip(f"{own}.r.bank:statement.sha.0")
+        assert any(each.data == b"a chunk" for each in reader.received) and not reader.knows_the_secret
         for subject in ">", f"{ROOT}.call.>", f"{ROOT}.events.>", f"{ROOT}.inbox.>":
             await reader.client.subscribe(subject)
         await eventually(lambda: sum("for subscription" in error for error in reader.errors) == 4)
@@ -232,7 +239,7 @@ async def test_an_executor_reads_nothing_of_other_pools(store):
         await eventually(lambda: len(blind.errors) == 2)
     async with store.actor("admin") as admin:
         for act in READS:
-            admin.heard.clear()
+            admin.received.clear()
             await admin.send(*act)
             await eventually(lambda: admin.knows_the_secret)
 
@@ -252,8 +259,8 @@ async def test_headers_erase_nothing_where_an_executor_may_write(store):
             for headers in {"Nats-Rollup": "all"}, {"Nats-Rollup": "sub"}, TIMER, {"Nats-TTL": "1s"}:
                 await reader.send(f"{ROOT}.{tail}", b"", headers)
         await reader.send(f"{ROOT}.blob.r.bank:statement.sha.0", b"another chunk")
-        await eventually(lambda: len(reader.heard) == 4 * len(own) + 1)
-        assert all(b'"error"' in each.data for each in reader.heard)
+        await eventually(lambda: len(reader.received) == 4 * len(own) + 1)
+        assert all(b'"error"' in each.data for each in reader.received)
         assert await store.state() == before
         for tail in own:
             before = await store.state()
@@ -261,25 +268,39 @@ async def test_headers_erase_nothing_where_an_executor_may_write(store):
             await changes(store, before, tail)
 
 
+# Each gives a request that the actor may send, and a reply subject that it may not publish to.
 async def purge_by_an_ack(actor):
-    await actor.send(await actor.take(), b"+WPI", reply=f"{API}.STREAM.PURGE.{LOG}")
+    return await actor.take(), b"+WPI", f"{API}.STREAM.PURGE.{LOG}"
 
 
 async def delete_by_an_ack(actor):
-    await actor.send(await actor.take(), b"+WPI", reply=f"{API}.STREAM.DELETE.{LOG}")
+    return await actor.take(), b"+WPI", f"{API}.STREAM.DELETE.{LOG}"
 
 
 async def write_the_log_by_a_refusal(actor):
-    await actor.send(f"{ROOT}.blob.r.bank:statement.sha.0", b"again", reply=f"{ROOT}.log.r")
+    return f"{ROOT}.blob.r.bank:statement.sha.0", b"again", f"{ROOT}.log.r"
 
 
 async def write_the_log_by_a_pull(actor):
-    await actor.send(f"{API}.CONSUMER.MSG.NEXT.{MINE}", {"batch": 1}, reply=f"{ROOT}.log.r")
+    return f"{API}.CONSUMER.MSG.NEXT.{MINE}", {"batch": 1}, f"{ROOT}.log.r"
 
 
 async def approve_by_a_read(actor):
     own = f"{API}.DIRECT.GET.{BLOB}.{ROOT}.blob.r.bank:statement.sha.0"
-    await actor.send(own, reply=f"{ROOT}.inbox.approval.client.r")
+    return own, b"", f"{ROOT}.inbox.approval.client.r"
+
+
+async def perform(store, actor, act):
+    """Returns once the server has sent its reply, and the reply's target has handled what it got."""
+    subject, body, reply = await act(actor)
+    await actor.send(subject, body, reply=reply)
+    await actor.round_trip(subject, body)
+    if reply.startswith(API):
+        # Not a request for info, which the server would put in another queue.
+        assert await store.js.last(CALL, f"{ROOT}.call.none") is None
+    else:
+        # A write that is refused, and so changes nothing.
+        assert await store.js.swap(reply, b"", 2**40) is None
 
 
 @pytest.mark.parametrize(
@@ -293,25 +314,25 @@ async def approve_by_a_read(actor):
     ],
 )
 async def test_a_reply_subject_leads_nowhere_though_it_would_within_one_account(store, act):
-    await store.js.store(f"{ROOT}.call.bank:statement", b"one for the insider")
+    for _ in range(3):
+        await store.js.store(f"{ROOT}.call.bank:statement", b"two for each actor to pull")
     before = await store.state()
     async with store.actor("reader") as reader:
-        await act(reader)
-        await asyncio.sleep(0.2)
+        await perform(store, reader, act)
         assert reader.errors == []
     assert await store.state() == before
     async with store.actor("insider") as insider:
-        await act(insider)
+        await perform(store, insider, act)
         await changes(store, before, act)
 
 
-@pytest.mark.parametrize("word", [b"+ACK", b"+TERM"])
-async def test_an_ack_of_its_own_consumer_does_not_remove_another_pools_call(store, word):
+@pytest.mark.parametrize("ack", [b"+ACK", b"+TERM"])
+async def test_an_ack_of_its_own_consumer_does_not_remove_another_pools_call(store, ack):
     async with store.actor("reader") as reader:
         tokens = (await reader.take()).split(".")
         # The stream's sequence, in both forms of the subject.
-        await reader.send(".".join([*tokens[:-4], "1", *tokens[-3:]]), word)
-        await reader.send(".".join(tokens), word)
+        await reader.send(".".join([*tokens[:-4], "1", *tokens[-3:]]), ack)
+        await reader.send(".".join(tokens), ack)
 
         async def own_is_gone():
             return await store.js.last(CALL, f"{ROOT}.call.bank:statement") is None
@@ -326,7 +347,7 @@ async def test_a_guessed_message_id_does_not_shut_out_another_pools_result(store
     )
     async with store.actor("reader") as reader:
         await reader.send(f"{ROOT}.inbox.result.bank:statement.r", b"", {"Nats-Msg-Id": result.id})
-        await eventually(lambda: reader.heard)
+        await eventually(lambda: reader.received)
     async with store.place.login("payer", open_bus(None, None, name="test", retry_timeout=30)) as payer:
         await payer.inbox.send(result)
         await payer.inbox.send(result)
