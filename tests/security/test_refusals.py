@@ -9,7 +9,7 @@ import pytest
 
 from planbus_bus.access.keys import Key
 from planbus_bus.bus import open_bus
-from planbus_bus.transport.consumer import consumer_config
+from planbus_bus.transport.consumer_api import consumer_config
 from planbus_schemas import messages as m
 from support.secured import secured
 from support.services import eventually

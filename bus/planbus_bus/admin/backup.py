@@ -20,7 +20,8 @@ from planbus_bus.provisioning.streams import ensure_streams
 from planbus_bus.stores.claims import Claims
 from planbus_bus.stores.runlog import starts_midway, tombstone_in
 from planbus_bus.subjects import text_of
-from planbus_bus.transport.jetstream import Outgoing, Stored
+from planbus_bus.transport.api import Stored
+from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.messages import Envelope, Submit
 

@@ -14,7 +14,8 @@ from planbus_bus.messaging.presence import AGENT, has_responder
 from planbus_bus.stores.dead_letters import DeadLetters
 from planbus_bus.subjects import Subjects, token
 from planbus_bus.trace import trace_headers
-from planbus_bus.transport.consumer import Delivery, PullConsumer, consumer_config, ensure_consumer
+from planbus_bus.transport.consumer import Delivery, PullConsumer
+from planbus_bus.transport.consumer_api import consumer_config, ensure_consumer
 from planbus_bus.transport.jetstream import JetStream
 from planbus_bus.transport.listeners import Listeners
 from planbus_schemas.errors import BadInput

@@ -9,8 +9,14 @@ import msgspec
 from planbus_bus.encoding.codec import DECODE_ERRORS
 from planbus_bus.messaging.feeds import DurableFeed
 from planbus_bus.subjects import Subjects, text_of
-from planbus_bus.transport.consumer import NO_CONSUMER, TOO_MANY_CONSUMERS, consumer_config, ensure_consumer
-from planbus_bus.transport.jetstream import JetStream, Refused
+from planbus_bus.transport.api import Refused
+from planbus_bus.transport.consumer_api import (
+    TOO_MANY_CONSUMERS,
+    consumer_config,
+    consumer_info,
+    ensure_consumer,
+)
+from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import BadInput, PlanbusError
 
 _AREAS = ("log", "topic")
@@ -80,15 +86,9 @@ class Durables:
         return DurableFeed(self._js, name, stream, config)
 
     async def _find(self, name: str) -> list[tuple[str, DurableInfo]]:
-        found = []
-        for stream in map(self._subjects.stream, _AREAS):
-            try:
-                info = await self._js.api(f"CONSUMER.INFO.{stream}.{self._subjects.consumer(name)}")
-                found.append((stream, _info_of(info)))
-            except Refused as refusal:
-                if refusal.code != NO_CONSUMER:
-                    raise
-        return found
+        streams, consumer = map(self._subjects.stream, _AREAS), self._subjects.consumer(name)
+        infos = [(stream, await consumer_info(self._js, stream, consumer)) for stream in streams]
+        return [(stream, _info_of(info)) for stream, info in infos if info]
 
     async def all(self) -> list[DurableInfo]:
         streams = map(self._subjects.stream, _AREAS)

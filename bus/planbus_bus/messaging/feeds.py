@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import logging
+from abc import ABC, abstractmethod
 from collections import deque
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from nats.aio.msg import Msg
 
@@ -40,22 +41,21 @@ class Received(NamedTuple):
         return text_of(self.subject.split(".")[3])
 
 
-class Feed(Protocol):
-    missed: int
-
-    async def start(self) -> None: ...
-
-    async def take(self) -> Received: ...
-
-    async def close(self) -> None: ...
-
-
-class _Buffered:
+class Feed(ABC):
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._buffer: deque[Received] = deque()
         self._woken = asyncio.Event()
         self.missed = 0
+
+    @abstractmethod
+    async def start(self) -> None: ...
+
+    @abstractmethod
+    async def take(self) -> Received: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
 
     async def _pause(self) -> None:
         if self._connection.closed:
@@ -66,7 +66,7 @@ class _Buffered:
         self._woken.clear()
 
 
-class LiveFeed(_Buffered):
+class LiveFeed(Feed):
     """What is published while it listens. A reader that falls far behind loses the oldest."""
 
     def __init__(self, connection: Connection, subjects: list[str], group: str) -> None:
@@ -110,7 +110,7 @@ class LiveFeed(_Buffered):
         self._buffer.clear()
 
 
-class RunFeed(_Buffered):
+class RunFeed(Feed):
     """A run's log from its first record, with no consumer."""
 
     def __init__(self, js: JetStream, subjects: Subjects, listeners: Listeners, run_id: str) -> None:
@@ -142,7 +142,7 @@ class RunFeed(_Buffered):
             await self._subscription.close()
 
 
-class DurableFeed(_Buffered):
+class DurableFeed(Feed):
     """From a consumer. It holds one message at a time, so that a slow member leaves the rest to its group."""
 
     def __init__(self, js: JetStream, name: str, stream: str, config: dict[str, Any]) -> None:

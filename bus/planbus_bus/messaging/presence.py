@@ -11,7 +11,8 @@ from nats.aio.msg import Msg
 from planbus_bus.encoding.codec import DECODE_ERRORS
 from planbus_bus.stores.dead_letters import DeadLetters
 from planbus_bus.subjects import Subjects, token
-from planbus_bus.transport.connection import MIN_PAYLOAD, Connection, Subscription, is_inbox
+from planbus_bus.transport.connection import Connection, Subscription, is_inbox
+from planbus_bus.transport.dialer import MIN_PAYLOAD
 from planbus_bus.transport.listeners import Listener, Listeners
 from planbus_bus.transport.replies import NoResponders
 from planbus_schemas.tools import Presence

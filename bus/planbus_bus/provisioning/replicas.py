@@ -5,8 +5,9 @@ import os
 
 from planbus_bus.provisioning.limits import limits_of
 from planbus_bus.subjects import Subjects
+from planbus_bus.transport.api import Refused
 from planbus_bus.transport.connection import Connection
-from planbus_bus.transport.jetstream import JetStream, Refused
+from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import BadInput
 
 log = logging.getLogger("planbus.bus")

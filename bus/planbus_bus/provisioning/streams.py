@@ -10,7 +10,8 @@ from planbus_bus.provisioning.limits import MIN_STREAM_BYTES, Limits, limits_of,
 from planbus_bus.provisioning.replicas import chosen_replicas, wanted_replicas
 from planbus_bus.provisioning.store_format import METADATA
 from planbus_bus.subjects import MERGED_AREAS, PARTITIONS, Subjects
-from planbus_bus.transport.jetstream import JetStream, Refused, RetryBudget
+from planbus_bus.transport.api import Refused, RetryBudget
+from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import BadInput, PlanbusError, Unreachable
 
 log = logging.getLogger("planbus.bus")

@@ -10,18 +10,17 @@ from planbus_bus.encoding.codec import Codec, MalformedMessage, peek_fields
 from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.provisioning.streams import delete_message
 from planbus_bus.subjects import Subjects, queue_name_of
-from planbus_bus.transport.consumer import (
+from planbus_bus.transport.api import Refused, Stored
+from planbus_bus.transport.consumer import Delivery, PullConsumer, Receiver
+from planbus_bus.transport.consumer_api import (
     TOO_MANY_CONSUMERS,
-    Delivery,
-    PullConsumer,
     consumer_config,
     consumer_info,
     ensure_consumer,
     explain_refusal,
     limit_consumer,
 )
-from planbus_bus.transport.jetstream import JetStream, Outgoing, Refused, Stored
-from planbus_bus.transport.receiver import Receiver
+from planbus_bus.transport.jetstream import JetStream, Outgoing
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.messages import Call, Envelope
 
@@ -74,11 +73,7 @@ class Calls:
             headers[CLAIM_HEADER] = self._subjects.of(
                 "claim.call", envelope.to, envelope.run_id or "", call.id
             )
-        return Outgoing(
-            self._subjects.queue(queue),
-            await self._codec.encode(envelope, shared),
-            headers,
-        )
+        return Outgoing(self._subjects.queue(queue), await self._codec.encode(envelope, shared), headers)
 
     async def open(self, delivery: Delivery | Stored, pool: str, kind: type) -> Envelope:
         """Decode a message of a pool's queue. Raises MalformedMessage or UnsupportedVersion."""

@@ -10,7 +10,8 @@ from planbus_bus.encoding.codec import DECODE_ERRORS
 from planbus_bus.stores.dead_letters import DeadLetters
 from planbus_bus.subjects import Subjects
 from planbus_bus.transport import restricted
-from planbus_bus.transport.jetstream import JetStream, Stored
+from planbus_bus.transport.api import Stored
+from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.stored import Claim
 

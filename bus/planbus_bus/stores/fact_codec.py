@@ -10,7 +10,7 @@ from planbus_bus.encoding.blobs import Blob, BlobMissing, Blobs
 from planbus_bus.encoding.codec import DECODE_ERRORS
 from planbus_bus.stores.dead_letters import DeadLetters
 from planbus_bus.subjects import Subjects, token
-from planbus_bus.transport.jetstream import Stored
+from planbus_bus.transport.api import Stored
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.facts import Belief, Fact
 

@@ -12,8 +12,10 @@ from planbus_bus.stores.fact_codec import BUCKET_DIGITS, FORMAT, Entry, FactCode
 from planbus_bus.stores.registry import Registry
 from planbus_bus.stores.watches import FEED
 from planbus_bus.subjects import Subjects
-from planbus_bus.transport.consumer import Delivery, PullConsumer, consumer_config
-from planbus_bus.transport.jetstream import JetStream, Stored
+from planbus_bus.transport.api import Stored
+from planbus_bus.transport.consumer import Delivery, PullConsumer
+from planbus_bus.transport.consumer_api import consumer_config
+from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import BadInput, PlanbusError, Unreachable
 from planbus_schemas.facts import Declaration, Fact, Moment, Page, Prepared
 

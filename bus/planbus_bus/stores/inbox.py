@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator, Callable
 from planbus_bus.encoding.codec import Codec, MalformedMessage
 from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.subjects import PARTITIONS, Subjects, token
+from planbus_bus.transport.api import Stored
 from planbus_bus.transport.connection import Headers
-from planbus_bus.transport.consumer import Delivery, PullConsumer, consumer_config
-from planbus_bus.transport.jetstream import JetStream, Outgoing, Stored
-from planbus_bus.transport.receiver import Receiver
+from planbus_bus.transport.consumer import Delivery, PullConsumer, Receiver
+from planbus_bus.transport.consumer_api import consumer_config
+from planbus_bus.transport.jetstream import JetStream, Outgoing
 from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked

@@ -1,4 +1,4 @@
-"""Ways to find runs without reading every log. The logs stay the truth: an entry only points at one."""
+"""Ways to find runs without reading every log. The logs are the source of truth: an entry points at one."""
 
 import contextlib
 import time
@@ -11,7 +11,8 @@ from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.stores.dead_letters import DeadLetters
 from planbus_bus.stores.runlog import record_fields
 from planbus_bus.subjects import Subjects, text_of, token
-from planbus_bus.transport.jetstream import JetStream, Outgoing, Stored
+from planbus_bus.transport.api import Stored
+from planbus_bus.transport.jetstream import JetStream, Outgoing
 from planbus_schemas.messages import Asked, Envelope
 from planbus_schemas.outcomes import Summary
 
@@ -38,9 +39,7 @@ def open_summary(stored: Stored) -> Summary:
     if version > 1:
         raise UnsupportedVersion(f"it has version {version}")
     if stored.subject.split(".")[3:] != [token(summary.run_id)] or not 0 <= (summary.started_at or 0) < 1e11:
-        raise MalformedMessage(
-            "it is about another run than its subject names, or has an impossible start time"
-        )
+        raise MalformedMessage("its run is not the one that its subject names, or its time is impossible")
     return summary
 
 
@@ -53,7 +52,7 @@ class Indexes:
 
     def run_message(self, summary: Summary) -> Outgoing:
         subject = self._subjects.of("run", summary.run_id)
-        # With its time, since a forgotten run's id may be used again.
+        # With its time, since a purged run's id may be used again.
         headers = {"Nats-Msg-Id": f"{subject}@{summary.started_at}"}
         return Outgoing(subject, msgspec.json.encode(_Entry(1, summary)), headers)
 

@@ -36,11 +36,11 @@ class Policies:
     ) -> PolicyVersion:
         """Returns the version that has this policy. An unchanged policy adds no version, unless `anew`."""
         registry = self._registry
-        wanted = _content(PolicyVersion(policy=policy, lasts=lasts, lapsed=lapsed, owner=owner))
+        wanted = PolicyVersion(policy=policy, by=by, source=source, lasts=lasts, lapsed=lapsed, owner=owner)
         for _ in range(_MAX_TRIES):
             await registry.refresh()
             current, position = registry.policies.get(app), registry.policy_position(app)
-            if current and current.version and _content(current) == wanted and not anew:
+            if current and current.version and _content(current) == _content(wanted) and not anew:
                 registry.remember_policy(app)
                 return current
             await registry.require_policy_rights(app)
@@ -49,16 +49,7 @@ class Policies:
                 key = "policy", policy_key(app), str(current.version)
                 await self._claims.swap(*key, value=current, version=0)
             number = current.version + 1 if current else 1
-            new = PolicyVersion(
-                policy=policy,
-                version=number,
-                at=time.time(),
-                by=by,
-                source=source,
-                lasts=lasts,
-                lapsed=lapsed,
-                owner=owner,
-            )
+            new = msgspec.structs.replace(wanted, version=number, at=time.time())
             await registry.swap_policy(app, new, position)
             # By number, since another writer may have replaced it already, and must not be overwritten.
             if (stored := await self.get(app, number)) and stored.at == new.at:

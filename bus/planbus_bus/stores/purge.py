@@ -18,7 +18,8 @@ from planbus_bus.stores.claims import Cell, Claims
 from planbus_bus.stores.dead_letters import DeadLetters
 from planbus_bus.stores.runlog import RunLog, starts_midway, tombstone_in
 from planbus_bus.subjects import Subjects, text_of, token
-from planbus_bus.transport.jetstream import JetStream, Stored
+from planbus_bus.transport.api import Stored
+from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import StorageFull
 from planbus_schemas.events import Record, RunDeleted
 

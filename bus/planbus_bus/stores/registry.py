@@ -14,7 +14,8 @@ from planbus_bus.encoding.codec import (
 )
 from planbus_bus.stores.dead_letters import DeadLetters
 from planbus_bus.subjects import Subjects, token
-from planbus_bus.transport.jetstream import JetStream, Outgoing, Stored
+from planbus_bus.transport.api import Stored
+from planbus_bus.transport.jetstream import JetStream, Outgoing
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Declaration
 from planbus_schemas.names import checked

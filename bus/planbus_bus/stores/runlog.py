@@ -10,8 +10,10 @@ from planbus_bus.encoding.codec import DECODE_ERRORS, Codec, MalformedMessage, U
 from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.stores.dead_letters import DeadLetters
 from planbus_bus.subjects import Subjects, token
-from planbus_bus.transport.consumer import Delivery, PullConsumer, consumer_config
-from planbus_bus.transport.jetstream import JetStream, Stored
+from planbus_bus.transport.api import Stored
+from planbus_bus.transport.consumer import Delivery, PullConsumer
+from planbus_bus.transport.consumer_api import consumer_config
+from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.events import Record, RunDeleted, RunStarted

@@ -14,7 +14,8 @@ from planbus_bus.provisioning.streams import delete_message
 from planbus_bus.stores.dead_letters import DeadLetters
 from planbus_bus.stores.inbox import ROUTER, Inbox, run_token_of
 from planbus_bus.subjects import Subjects, text_of
-from planbus_bus.transport.consumer import Delivery, PullConsumer, consumer_config
+from planbus_bus.transport.consumer import Delivery, PullConsumer
+from planbus_bus.transport.consumer_api import consumer_config
 from planbus_bus.transport.jetstream import JetStream, Outgoing
 from planbus_schemas.errors import StorageFull
 from planbus_schemas.messages import Envelope, Tick

@@ -8,7 +8,8 @@ import msgspec
 from planbus_bus.encoding.codec import DECODE_ERRORS
 from planbus_bus.stores.fact_codec import key_hash
 from planbus_bus.subjects import Subjects, token
-from planbus_bus.transport.jetstream import JetStream, Outgoing, Stored
+from planbus_bus.transport.api import Stored
+from planbus_bus.transport.jetstream import JetStream, Outgoing
 
 #: The consumer through which routers follow the world.
 FEED = "routers"
