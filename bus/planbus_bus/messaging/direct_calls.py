@@ -57,7 +57,7 @@ class DirectBatch:
 
 
 class DirectCaller:
-    """A router's side."""
+    """Sends direct calls from a router."""
 
     def __init__(self, connection: Connection, subjects: Subjects) -> None:
         self._connection = connection
@@ -163,7 +163,7 @@ def _result_in(data: bytes, request: Envelope) -> Envelope | None:
 
 
 class DirectDelivery(Delivery):
-    """An executor's side. It has no lease, and only the first reply to it is sent."""
+    """A direct call at its executor. It has no lease, and only the first reply to it is sent."""
 
     __slots__ = ("_connection", "_open", "answered")
 

@@ -112,7 +112,7 @@ async def list_consumers(js: JetStream, stream: str) -> AsyncIterator[dict[str, 
 
 def _info_of(info: dict[str, Any]) -> DurableInfo:
     config = info["config"]
-    # One that another NATS client made has no description.
+    # A consumer that another NATS client made has no metadata, so describe it by its filters.
     filters = config.get("filter_subjects") or [config.get("filter_subject") or ">"]
     names = [text_of(name) or name for each in filters for name in each.split(".")[3:4]] or ["*"]
     durable = DurableInfo(name=info["name"], topics=names if info["stream_name"].endswith("TOPIC") else [])

@@ -1,4 +1,4 @@
-"""Which processes are alive. Heartbeats are not stored."""
+"""Which processes are alive: by heartbeats, which are not stored, and roll calls, which ask for them."""
 
 import asyncio
 import secrets
@@ -24,7 +24,7 @@ _GONE_SECONDS = 3.0
 _ROLL_CALL_SECONDS = 0.1
 _SLOW_SECONDS = 0.5
 _ANSWER_SECONDS = 1.0
-# A request stays open for longer, so that an answer that was read late still counts.
+# A roll call stays open for longer than it is awaited, so that an answer that was read late still counts.
 _OPEN_SECONDS = 30.0
 _MAX_ENTRIES = 100_000
 

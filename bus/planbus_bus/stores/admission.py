@@ -58,7 +58,7 @@ class StorageAdmission:
         self._grown_under: Limits | None = None
         self._lock = asyncio.Lock()
         self._reading, self._read_at = _Reading(), -math.inf
-        # The growth of this client's own submissions that the reading may not show: unsent, and sent.
+        # The expected growth of this client's own submissions, which the reading may not include yet.
         self._unsent = self._sent = 0
 
     @contextlib.asynccontextmanager

@@ -26,7 +26,7 @@ from planbus_schemas.messages import Call, Envelope
 
 #: Names the subject of the claim that a call needs before it starts.
 CLAIM_HEADER = "Planbus-Claim"
-# If no router does, the server removes the consumers of a command that was killed. Their messages stay.
+# After this the server removes a killed command's consumers, if no router has. Their messages stay.
 _ABANDONED_SECONDS = 86_400
 _AT_ONCE = 8
 _REFUSED_SECONDS = 5.0

@@ -19,6 +19,8 @@ __all__ = ["Cell", "Claim", "Claims"]
 
 
 class Cell(msgspec.Struct):
+    """Any value under compare-and-swap. By `token`, a writer whose ack was lost recognises its write."""
+
     v: int
     token: str
     value: Any

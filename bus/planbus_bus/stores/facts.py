@@ -39,7 +39,7 @@ class FactLog:
         self._wide_reads = asyncio.Semaphore(2)
         #: By subject and revision: the sequence of a malformed message after it, which a write must expect.
         self._overwritten: dict[tuple[str, int], int] = {}
-        #: By a client's write that met a conflict: its first subject, the sequence expected, and its size.
+        #: Client writes that were refused but may yet commit: the first subject, its sequence, and the size.
         self._uncertain: dict[str, tuple[str, int, int]] = {}
         self.codec = codec
 
@@ -71,7 +71,7 @@ class FactLog:
         try:
             async with self._wide_reads if len(keys) > _WIDE else contextlib.nullcontext():
                 current = await asyncio.gather(*(self._latest(scope, key) for key in keys))
-            # After the keys: a write that they already show must not be taken for a new one.
+            # Read after the keys: a write that they already show must not be taken for a new one.
             repeated = await self._if_marked(write, run_id) if run_id is not None else None
             if attempt := self._uncertain.pop(write, None):
                 repeated = await self._if_applied(write, *attempt)
@@ -203,7 +203,7 @@ class FactLog:
             subject.replace(f"{root}.world.fact", f"{root}.changed", 1), wake
         )
         try:
-            # The signal only saves waiting. What is yielded always comes from the stream, by position.
+            # The signal only saves waiting. The page always comes from the stream, by position.
             page = await self._read(subject, prefix, after, await self._newest())
             if not page.facts:
                 with contextlib.suppress(TimeoutError):

@@ -77,7 +77,7 @@ class Registry:
         self._reads_begun = 0
         self._reads_done = 0
         self._own_entries: dict[str, Registration] = {}
-        # By subject.
+        # By subject, the bytes of its last valid entry.
         self._last_valid: dict[str, bytes] = {}
         #: By pool. Planners and checks are here too, as `app:@planner` and `app:@check`.
         self.pools: dict[str, ToolSpec] = {}

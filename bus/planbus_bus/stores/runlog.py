@@ -197,7 +197,7 @@ def _first_event(header: _Header) -> str | None:
 
 
 def starts_midway(stored: Stored) -> bool:
-    """Whether it is a later record of an ended run. A log that starts with one was truncated."""
+    """Whether it is an ended run's record that cannot open a log. A log that starts so was truncated."""
     header = _header(stored)
     opening_events = None, RunStarted.__struct_config__.tag, RunDeleted.__struct_config__.tag
     return header is not None and header.status.ended and _first_event(header) not in opening_events
