@@ -255,7 +255,7 @@ def test_a_rejected_plan_is_forgotten_once_another_is_accepted():
 def test_a_planner_that_cannot_be_helped_is_not_asked_again_and_its_cost_counts():
     s = Story(planner=True)
     s._mind(m.Stumbled, message="the key is refused", final=True, cost=Cost(0.5, 7))
-    assert (s.ending, s.run.spent) == (("failed", Code.PLANNER_ERROR), Cost(0.5, 7))
+    assert (s.ending, s.run.usage.spent) == (("failed", Code.PLANNER_ERROR), Cost(0.5, 7))
 
 
 def test_a_planner_is_asked_again_no_sooner_than_it_says():

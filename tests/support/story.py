@@ -56,7 +56,11 @@ def snapshot(run):
         return [plain(part) for part in value] if isinstance(value, list | tuple) else value
 
     plain(run)
-    return [{f.name: plain(getattr(each, f.name)) for f in dataclasses.fields(each)} for each in waiting]
+    return [
+        {f.name: plain(getattr(each, f.name)) for f in dataclasses.fields(each)}
+        | {"members": plain(dict(each) if isinstance(each, dict) else None)}
+        for each in waiting
+    ]
 
 
 class Replayed(CoreHarness):
@@ -175,7 +179,7 @@ class Story:
     @property
     def flying(self):
         """The steps whose calls are queued or running."""
-        return [flight.task.key for flight in self.run.flights.values()]
+        return [flight.task.key for flight in self.run.calls.in_flight.values()]
 
     @property
     def asking(self):
@@ -184,7 +188,7 @@ class Story:
     @property
     def consulting(self):
         """Why the planner is being consulted, if it is."""
-        return self.state.reason if self.run.consult and not self.run.proposal else None
+        return self.state.reason if self.run.planning.consult and not self.run.planning.proposal else None
 
     @property
     def ending(self):

@@ -1,19 +1,37 @@
-"""Which approvals a step holds."""
+"""What people have decided about a step's calls."""
 
-from planbus.runs.state import Approval, Run, Task
-from planbus_schemas.outcomes import Question
+from dataclasses import dataclass, field
+
+from planbus_schemas.codes import Effect
+from planbus_schemas.events import QuestionClosed
+from planbus_schemas.outcomes import Reviewed
 
 
-def grant(run: Run, question: Question, until: float | None) -> None:
-    for call in question.calls:
-        owner = run.tasks[call.step.partition("[")[0] if question.step is None else call.step].root
-        owner.reviewed |= question.step is None
+@dataclass(slots=True, frozen=True)
+class Approval:
+    step: str
+    effect: Effect
+    idempotent: bool
+    until: float | None
+    defaults: str | None
+
+
+@dataclass(slots=True, eq=False)
+class Review:
+    """A step holds this for itself and for its items."""
+
+    #: By the digest of the call.
+    approvals: dict[str, Approval] = field(default_factory=dict)
+    plan_approved: bool = False
+    #: The refusal of a plan that listed the step. Its calls fail with it when they are due to start.
+    refusal: QuestionClosed | None = None
+
+    def approve(self, call: Reviewed, until: float | None, *, with_plan: bool) -> None:
+        self.plan_approved |= with_plan
         if call.digest:
-            owner.approvals[call.digest] = Approval(
-                call.step, call.effect, call.idempotent, until, call.defaults
-            )
+            approval = Approval(call.step, call.effect, call.idempotent, until, call.defaults)
+            self.approvals[call.digest] = approval
 
-
-def void(task: Task) -> None:
-    """They were given in a world that is no more, so neither an item nor a redefinition may use them."""
-    task.root.approvals, task.root.reviewed = {}, False
+    def void(self) -> None:
+        """The facts behind the approvals have changed, so neither an item nor a redefinition may use them."""
+        self.approvals, self.plan_approved = {}, False

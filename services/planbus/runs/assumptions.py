@@ -1,33 +1,42 @@
-"""The bookkeeping behind `assumes`: who waits for a read of the world, and who is to hear of a change."""
+"""The state behind `assumes`: the facts that a run has read, and the tasks that a change of each affects."""
 
-from planbus.runs import schedule
-from planbus.runs.state import Run, Task
+from dataclasses import dataclass, field
+
+from planbus.runs.tasks import StepWait, Task
 from planbus_schemas.codes import StepStatus
-from planbus_schemas.events import FactsSeen, Looking
+from planbus_schemas.facts import Fact
 
 
-def begin(run: Run, event: Looking) -> None:
-    watchers = [run.watchers.setdefault(key, {}) for key in event.keys]
-    if event.step is not None:
-        schedule.lift(run, task := run.tasks[event.step])
-        run.looking[task] = run.queue(task)
-        run.flying[run.looking[task]] += 1
-        task.relied = dict.fromkeys(event.keys) | task.relied
-        for each in watchers:
-            each[task] = None
+class FactRead(StepWait):
+    """The task waits for the shell to read the facts that it assumes."""
+
+    __slots__ = ()
 
 
-def see(run: Run, event: FactsSeen) -> None:
-    run.facts |= event.facts
-    for key in reversed(event.steps):
-        schedule.lift(run, task := run.tasks[key])
-        task.relied, task.has_looked = {each: run.facts[each] for each in task.relied}, True
-        schedule.make_ready(run, task, first=True)
+@dataclass(slots=True, eq=False)
+class Assumptions:
+    # By key of the world: the tasks that assume it, and the fact that they were last checked against.
+    watchers: dict[str, dict[Task, None]] = field(default_factory=dict)
+    facts: dict[str, Fact | None] = field(default_factory=dict)
 
+    def watch(self, keys: list[str], task: Task | None) -> None:
+        for key in keys:
+            watchers = self.watchers.setdefault(key, {})
+            if task:
+                watchers[task] = None
+        if task:
+            task.relied = dict.fromkeys(keys) | task.relied
 
-def back_in_reach(run: Run, task: Task) -> None:
-    """A call that could not be called back was passed over by every change, so its keys are read anew."""
-    flight = task.in_flight
-    if task.status is StepStatus.UNKNOWN or (flight and (flight.started or flight.withdrawing)):
+    def unwatch(self, task: Task) -> None:
         for key in task.relied:
-            run.facts.pop(key, None)
+            self.watchers[key].pop(task, None)
+
+    def mark_read(self, task: Task) -> None:
+        task.relied, task.has_read_facts = {key: self.facts[key] for key in task.relied}, True
+
+    def on_retrying(self, task: Task) -> None:
+        """Changes were not checked against a call that could not be withdrawn, so its keys are read anew."""
+        sent = task.in_flight
+        if task.status is StepStatus.UNKNOWN or (sent and (sent.started or sent.withdrawing)):
+            for key in task.relied:
+                self.facts.pop(key, None)

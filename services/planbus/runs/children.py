@@ -1,67 +1,97 @@
-"""The bookkeeping behind child runs: how each stands, and which of its questions the parent repeats."""
+"""A run's child runs: what each last reported, and what each holds of its parent's budget."""
 
-from planbus.runs import repeats, usage
-from planbus.runs.state import Child, InFlightCall, Run
+from dataclasses import dataclass, field
+
+from planbus.runs.tasks import StepWait, Task
+from planbus.runs.usage import Usage, at_least_zero, minus, plus
+from planbus.runs.waits import Waits
 from planbus_schemas import events as e
+from planbus_schemas.budgets import Allowance, Amounts
 from planbus_schemas.codes import RunStatus
-from planbus_schemas.outcomes import Question
+from planbus_schemas.outcomes import Standing
+
+_FIRST_POLL_SECONDS = 60.0
 
 
-def begin(run: Run, flight: InFlightCall) -> None:
-    assert flight.call.child
-    # There is no queue to withdraw it from. Only a cancel reaches it.
-    flight.started = True
-    child = Child(flight.call.child, flight.call, flight.task, started_at=flight.at, sought_at=flight.at)
-    run.children[child.id] = run.awaited[child.id] = flight.task.child = child
-    child.allowance = flight.call.allowance
-    usage.update(run, child)
+@dataclass(slots=True, eq=False)
+class Child(StepWait):
+    """At its deadline the parent polls its log, so that a lost child run is not awaited for ever."""
+
+    id: str
+    call: e.Dispatched
+    started_at: float
+    reported: Standing = field(default_factory=Standing)
+    #: The ids of its open questions, each with the id of the parent's copy.
+    questions: dict[str, str] = field(default_factory=dict)
+    # Its latest allowance, what it has yet to use of that, and the number of the last with an overdraft.
+    allowance: Allowance | None = None
+    held: Amounts = field(default_factory=Amounts)
+    overdraft: int = 0
 
 
-def hear(run: Run, event: e.ChildHeard, at: float) -> None:
-    child, now = run.children[event.child], event.standing
-    run.steps_used += now.steps - child.reported.steps
-    run.calls_used += now.calls - child.reported.calls
-    child.reported = now
-    usage.learn(run, now.account.prices)
-    usage.update(run, child)
-    run.parked.pop(child.id, None)
-    current = not child.allowance or now.account.heard >= child.allowance.number
-    if (
-        child.id in run.awaited
-        and current
-        and now.status is RunStatus.WAITING
-        and (now.stopping or not run.stop)
-    ):
-        run.parked[child.id] = None
-    if now.status in (RunStatus.FAILED, RunStatus.CANCELLED) and now.effects == "some":
-        run.strays[child.task, child.call.pool] = f"left side effects in its child run {child.id}"
-    repeats.record_child(run, child)
+@dataclass(slots=True, eq=False)
+class Children(dict[str, Child]):
+    """Every child run by id, including those that have ended."""
 
+    # What they hold together, those that wait for more, and those that have an overdraft.
+    lent: Amounts = field(default_factory=Amounts)
+    demanding: dict[str, Child] = field(default_factory=dict)
+    overdrawing: dict[str, Child] = field(default_factory=dict)
 
-def seek(run: Run, event: e.ChildrenSought, at: float) -> None:
-    for child in event.children:
-        run.children[child].sought_at = at
+    def start(self, waits: Waits, task: Task, call: e.Dispatched, at: float) -> None:
+        assert call.child
+        child = Child(call.child, call, task, call.child, call, at, deadline=at + _FIRST_POLL_SECONDS)
+        self[child.id] = task.wait = child
+        task.child_id, child.allowance = child.id, call.allowance
+        waits.add(child)
+        self.rebalance(child)
 
+    def on_report(self, waits: Waits, usage: Usage, event: e.ChildHeard, *, stopping: bool) -> None:
+        child, report = self[event.child], event.standing
+        usage.steps += report.steps - child.reported.steps
+        usage.calls += report.calls - child.reported.calls
+        usage.learn(report.account.prices)
+        child.reported = report
+        self.rebalance(child)
+        if child.active:
+            current = not child.allowance or report.account.heard >= child.allowance.number
+            waiting = report.status is RunStatus.WAITING and (report.stopping or not stopping)
+            waits.set_needs_person(child, current and waiting)
 
-def told_to_stop(run: Run) -> None:
-    """A cancel is on its way to each, so only one that was stopping already may still need a person."""
-    run.parked = {child: None for child in run.parked if run.children[child].reported.stopping}
+    def on_polled(self, waits: Waits, event: e.ChildrenSought, at: float) -> None:
+        """Polls become rarer, so that a child that waits for weeks adds little to the log."""
+        for child in map(self.__getitem__, event.children):
+            waits.set_deadline(child, at + max(_FIRST_POLL_SECONDS, at - child.started_at))
 
+    def on_allowance_given(self, waits: Waits, event: e.AllowanceGiven) -> None:
+        child = self[event.child]
+        child.allowance = event.allowance
+        if event.allowance.overdraft:
+            child.overdraft = event.allowance.number
+        if child.active:
+            # It is about to act on the allowance, and will report again.
+            waits.set_needs_person(child, False)
+        self.rebalance(child)
 
-def asked(run: Run, question: Question) -> None:
-    assert question.child
-    run.children[question.child.run_id].questions[question.child.question] = question.id
+    def on_stopping(self, waits: Waits) -> None:
+        """A cancel is on its way to each, so only one that was stopping already may still need a person."""
+        for child in waits.of(Child).values():
+            waits.set_needs_person(child, child.needs_person and child.reported.stopping)
 
-
-def closed(run: Run, question: Question) -> None:
-    assert question.child
-    del run.children[question.child.run_id].questions[question.child.question]
-    run.passed.pop(question.id, None)
-
-
-def pass_word(run: Run, event: e.WordPassed, at: float) -> None:
-    run.passed[event.word.question] = None
-
-
-def tell_parent(run: Run, event: e.ParentTold, at: float) -> None:
-    run.told = event.standing
+    def rebalance(self, child: Child) -> None:
+        """After any change to what a child was given or has reported. One that has ended holds nothing."""
+        if child.allowance is None:
+            return
+        report, account, live = child.reported, child.reported.account, child.active
+        used = Amounts(report.steps, report.calls, report.cost.usd, report.cost.tokens)
+        unused = minus(minus(child.allowance.given, account.returned), used)
+        held = at_least_zero(plus(unused, account.overdrawn)) if live else Amounts()
+        self.lent, child.held = plus(self.lent, minus(held, child.held)), held
+        # Demands from before the latest allowance may have been met by it.
+        asks = live and account.demands and account.heard >= child.allowance.number
+        overdraws = live and (account.unpriced or account.heard < child.overdraft)
+        for members, belongs in ((self.demanding, asks), (self.overdrawing, overdraws)):
+            if belongs:
+                members[child.id] = child
+            else:
+                members.pop(child.id, None)

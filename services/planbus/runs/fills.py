@@ -1,32 +1,43 @@
-"""The bookkeeping behind `fill`: which tasks wait for a model to complete their arguments."""
+"""The state behind `fill`: the tasks that wait for a model to complete their arguments."""
+
+from dataclasses import dataclass
 
 from planbus.runs import schedule
-from planbus.runs.state import Fill, Run
+from planbus.runs.base import BaseRun
+from planbus.runs.tasks import StepWait, Timer
 from planbus.runs.transitions import Move
 from planbus_schemas.events import Filled, FillFailed, Filling
 
 
-def begin(run: Run, event: Filling, at: float) -> None:
-    schedule.lift(run, task := run.tasks[event.step])
-    fill = run.fills[event.request] = run.filling[task] = Fill(event, task, at, run.queue(task))
-    run.flying[fill.queue] += 1
-    run.requests[event.request] = event
-    run.fills_asked += 1
-    run.calls_used += 1
+@dataclass(slots=True, eq=False)
+class Fill(StepWait):
+    """Its timeout follows the present policy, so it has no fixed deadline and the watchdog works one out."""
+
+    event: Filling
+    at: float
 
 
-def succeed(run: Run, event: Filled, at: float) -> None:
-    schedule.lift(run, task := run.fills.pop(event.request).task)
-    task.filled, task.fill_faults = event.args, []
-    schedule.make_ready(run, task)
+@dataclass(slots=True, eq=False)
+class Fills(dict[str, Fill]):
+    """By request, until the reply has come. One that is no longer `active` stays, so that its cost counts."""
 
+    asked: int = 0
 
-def fail(run: Run, event: FillFailed, at: float) -> None:
-    task = run.fills[event.request].task
-    if not event.silent:
-        del run.fills[event.request]
-    if event.retry_at is not None:
-        schedule.lift(run, task)
-        task.fill_faults.append(event.message)
-        task.move(Move.DELAY)
-        schedule.sleep(run, task, event.retry_at)
+    def on_filling(self, run: BaseRun, event: Filling, at: float) -> None:
+        task = run.tasks[event.step]
+        self[event.request] = fill = Fill(task.key, event, task, at, queue=run.queue(task))
+        self.asked += 1
+        run.usage.count_request(event)
+        schedule.begin_wait(run, fill)
+
+    def on_filled(self, run: BaseRun, event: Filled) -> None:
+        schedule.dequeue(run, task := self.pop(event.request).task)
+        task.filled, task.fill_faults = event.args, []
+        schedule.make_ready(run, task)
+
+    def on_failed(self, run: BaseRun, event: FillFailed) -> None:
+        task = (self[event.request] if event.silent else self.pop(event.request)).task
+        if event.retry_at is not None:
+            task.fill_faults.append(event.message)
+            schedule.move(run, task, Move.DELAY)
+            schedule.begin_wait(run, Timer(task.key, event, task, deadline=event.retry_at))

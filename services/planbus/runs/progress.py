@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from planbus.runs.copies import CopiedOnUse, copied
-from planbus.runs.state import Run, Task
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task
 from planbus_schemas.codes import Code, StepStatus
 from planbus_schemas.intents import State
 from planbus_schemas.outcomes import Failure
@@ -48,7 +49,7 @@ class Progress:
                 steps.pop(key, None)
             elif task.status is StepStatus.SUCCEEDED:
                 mutable[key] = task.value
-            elif task.fan_out and task.status is StepStatus.RUNNING and task.fan_out.whole:
+            elif task.fan_out and task.status is StepStatus.RUNNING and task.fan_out.complete:
                 # The step is whole as soon as the planner has seen its last items.
                 mutable[key] = [item.value for item in task.fan_out.items]
                 statuses[key] = StepStatus.SUCCEEDED

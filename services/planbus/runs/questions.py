@@ -1,22 +1,104 @@
-"""Whether a verdict or a reply may settle a question. Clients ask first, and the router asks again."""
+"""A run's questions to people, and which responses may close them."""
+
+from dataclasses import dataclass, field
 
 from planbus.common.jsonschema.validate import violations
-from planbus_schemas.codes import QuestionKind
+from planbus.runs import schedule
+from planbus.runs.base import BaseRun
+from planbus.runs.children import Child
+from planbus.runs.planning import Planning
+from planbus.runs.tasks import Task
+from planbus.runs.transitions import Move
+from planbus.runs.waits import Wait
+from planbus_schemas import events as e
+from planbus_schemas.codes import QuestionKind, StepStatus
 from planbus_schemas.messages import Reply, Verdict
 from planbus_schemas.outcomes import Question
 
 
-def response_error(question: Question, word: Verdict | Reply) -> str | None:
+@dataclass(slots=True, eq=False)
+class OpenQuestion(Wait):
+    """It expires at its deadline. It stops needing a person once a response is on its way to `child`."""
+
+    event: e.QuestionAsked
+    # Who asks: a task, a child run whose question this repeats, or with neither the run itself.
+    task: Task | None = None
+    child: Child | None = None
+
+    def cancel(self, *, ending: bool) -> e.Event | None:
+        # Undos go on after a stop. They need the unknown outcomes resolved, and a child asks about its own.
+        for_undo = self.event.question.kind is QuestionKind.UNKNOWN_OUTCOME
+        if not ending and (for_undo or (self.child and self.child.reported.stopping)):
+            return None
+        return e.QuestionClosed(question=self.name, how="void")
+
+
+@dataclass(slots=True, eq=False)
+class Questions(dict[str, Question]):
+    """The open questions by id. Each is an `OpenQuestion` among the run's waits."""
+
+    asked: int = 0
+    closed: dict[str, e.QuestionClosed] = field(default_factory=dict)
+    #: The id of the open approval of the whole plan.
+    plan_review: str | None = None
+
+    def on_asked(self, run: BaseRun, planning: Planning, event: e.QuestionAsked) -> None:
+        question = self[event.question.id] = event.question
+        self.asked += 1
+        wait = OpenQuestion(question.id, event, deadline=question.expires_at, needs_person=True)
+        if question.child:
+            # Only the child run closes it, also when it expires.
+            wait.child, wait.deadline = run.children[question.child.run_id], None
+            wait.child.questions[question.child.question] = question.id
+        elif question.step is not None:
+            task = wait.task = run.tasks[question.step]
+            task.question = question
+            if question.kind is QuestionKind.CLARIFICATION:
+                run.effects.on_broke_off(task, task.last_call)
+            if question.kind is not QuestionKind.UNKNOWN_OUTCOME:
+                schedule.move(run, task, Move.ASK)
+        elif question.kind is QuestionKind.APPROVAL:
+            self.plan_review = question.id
+        else:
+            planning.on_asked(question)
+        run.waits.add(wait)
+
+    def on_closed(self, run: BaseRun, planning: Planning, event: e.QuestionClosed) -> None:
+        question, wait = self.pop(event.question), run.waits.of(OpenQuestion)[event.question]
+        self.closed[question.id] = event
+        run.waits.remove(wait)
+        if question.child:
+            del run.children[question.child.run_id].questions[question.child.question]
+        elif task := wait.task:
+            for call in question.calls if event.how == "approved" else ():
+                run.tasks[call.step].root.review.approve(call, event.until, with_plan=False)
+            task.question = None
+            if task.status is StepStatus.WAITING:
+                task.move(Move.RESUME)
+                if event.how == "answered":
+                    task.answers.append(event.value)
+                schedule.make_ready(run, task)
+        elif question.id == self.plan_review:
+            self.plan_review = None
+            for call in question.calls:
+                if event.how == "approved":
+                    run.tasks[call.step.partition("[")[0]].review.approve(call, event.until, with_plan=True)
+                elif event.how in ("denied", "expired"):
+                    run.tasks[call.step.partition("[")[0]].review.refusal = event
+            schedule.unblock(run)
+        else:
+            planning.on_closed(question, event)
+
+
+def response_error(question: Question, response: Verdict | Reply) -> str | None:
+    """Why the response cannot close the question. Clients check first, and the router checks again."""
     is_approval = question.kind is QuestionKind.APPROVAL
-    if isinstance(word, Verdict):
-        return (
-            None
-            if is_approval
-            else f'Question "{question.id}" is no approval. Use `answer`, or cancel the run.'
-        )
+    if isinstance(response, Verdict):
+        message = f'Question "{question.id}" is no approval. Use `answer`, or cancel the run.'
+        return None if is_approval else message
     if is_approval:
         return f'Question "{question.id}" is an approval, which no answer settles. Use `approve` or `deny`.'
-    if question.schema is None or not (found := violations(question.schema, word.value)):
+    if question.schema is None or not (found := violations(question.schema, response.value)):
         return None
     if question.kind is QuestionKind.UNKNOWN_OUTCOME:
         return (

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
@@ -9,14 +10,15 @@ import msgspec
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.defaults import effective_args
 from planbus.common.jsonschema.validate import SchemaCache
-from planbus.runs.state import Child, Made, Run, Task
+from planbus.runs.base import BaseRun
+from planbus.runs.tasks import Task
 from planbus_schemas.codes import StepStatus
 from planbus_schemas.events import Dispatched
 from planbus_schemas.outcomes import SideEffect
 from planbus_schemas.tools import ToolSpec
 
 #: The most fingerprints that a child run reports to its parent, or inherits from it.
-MOST_PASSED = 400
+MAX_PASSED = 400
 
 _WHOLE_FLOATS = re.compile(rb"\.0[,\]}]"), re.compile(rb"e\+?\d+[,\]}]")
 _has_defaults = SchemaCache(lambda schema: b'"default"' in msgspec.json.encode(schema))
@@ -54,88 +56,96 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def record(run: Run, task: Task, call: Dispatched) -> None:
-    """Before the attempt is counted. A call belongs to the version of the plan under which it began."""
-    if is_repeatable(call):
-        return
-    made = run.made.setdefault(
-        (task, task.fallback_index), Made(task, task.fallback_index, call.pool, run.version)
-    )
-    if not task.attempts:
-        made.version = run.version
-    # The start of a child run has none in its event, nor has any call that the first release logged.
-    _index(run, made, call.fingerprints or fingerprints(call.pool, run.args(task)))
+@dataclass(slots=True, eq=False)
+class Made:
+    """A side effect that is not idempotent, and the version of the plan under which it began."""
+
+    task: Task
+    fallback_index: int
+    pool: str
+    version: int
+    #: For a child run, those of its own calls too.
+    fingerprints: dict[str, None] = field(default_factory=dict)
+
+    def fate(self, run: BaseRun) -> Literal["took_effect", "unknown"] | None:
+        """None if the call left no effect: it failed, was declared to have failed, or was undone."""
+        task = self.task
+        if (task, self.pool) in run.effects.uncompensated:
+            return "took_effect"
+        if task.fallback_index != self.fallback_index or task.status is StepStatus.UNDONE:
+            return None
+        child = run.children[task.child_id] if task.child_id and not self.fallback_index else None
+        if child and child.reported.effects == "none":
+            return None
+        if task.took_effect:
+            return "took_effect"
+        broke_off = (task, self.pool) in run.effects.partial and task.status is not StepStatus.FAILED
+        return "unknown" if task.in_flight or task.status is StepStatus.UNKNOWN or broke_off else None
+
+    def precedes(self, task: Task) -> bool:
+        """An item that a redefined step has taken over, finished or not, is of that step's version."""
+        return self.version < task.version and self.task.root is not task.root and self.task.seed != task.seed
 
 
-def record_child(run: Run, child: Child) -> None:
-    """The calls of a child run that has ended count as its step's."""
-    _index(run, run.made[child.task, 0], child.reported.fingerprints)
+@dataclass(slots=True, eq=False)
+class Repeats:
+    """What only a step with `again` may repeat."""
 
+    # This run's calls, by task and fallback index and by fingerprint.
+    made: dict[tuple[Task, int], Made] = field(default_factory=dict)
+    by_fingerprint: dict[str, list[Made]] = field(default_factory=dict)
+    #: By fingerprint, the calls of the runs that it follows.
+    followed: dict[str, SideEffect] = field(default_factory=dict)
 
-def _index(run: Run, made: Made, marks: Iterable[str]) -> None:
-    for mark in marks:
-        if mark not in made.fingerprints:
-            made.fingerprints[mark] = None
-            run.made_by_fingerprint.setdefault(mark, []).append(made)
+    def record(self, run: BaseRun, task: Task, call: Dispatched) -> None:
+        """Before the attempt is counted. A call belongs to the version of the plan under which it began."""
+        if is_repeatable(call):
+            return
+        index = task.fallback_index
+        made = self.made.setdefault((task, index), Made(task, index, call.pool, run.version))
+        if not task.attempts:
+            made.version = run.version
+        # The start of a child run has none in its event, nor has any call that the first release logged.
+        self.index(made, call.fingerprints or fingerprints(call.pool, run.args(task)))
 
+    def index(self, made: Made, marks: Iterable[str]) -> None:
+        for mark in marks:
+            if mark not in made.fingerprints:
+                made.fingerprints[mark] = None
+                self.by_fingerprint.setdefault(mark, []).append(made)
 
-def fate(run: Run, made: Made) -> Literal["took_effect", "unknown"] | None:
-    """None if the call left no effect: it failed, was declared to have failed, or was undone."""
-    task = made.task
-    if (task, made.pool) in run.strays:
-        return "took_effect"
-    if task.fallback_index != made.route or task.status is StepStatus.UNDONE:
-        return None
-    if task.child and not made.route and task.child.reported.effects == "none":
-        return None
-    if task.took_effect:
-        return "took_effect"
-    broke_off = (task, made.pool) in run.begun and task.status is not StepStatus.FAILED
-    return "unknown" if task.in_flight or task.status is StepStatus.UNKNOWN or broke_off else None
+    def left_by(self, run: BaseRun, task: Task, pool: str) -> tuple[str, ...]:
+        """The fingerprints of the task's calls to the pool that left an effect, or may have."""
+        calls = filter(None, (self.made.get((task, index)) for index in range(task.fallback_index + 1)))
+        return tuple(m for made in calls if made.pool == pool and made.fate(run) for m in made.fingerprints)
 
+    def for_parent(self, run: BaseRun) -> tuple[str, ...]:
+        marks = [mark for made in self.made.values() if made.fate(run) for mark in made.fingerprints]
+        return tuple(marks[-MAX_PASSED:])
 
-def is_earlier(made: Made, task: Task) -> bool:
-    """An item that a redefined step has taken over, finished or not, is of that step's version."""
-    return made.version < task.version and made.task.root is not task.root and made.task.seed != task.seed
-
-
-def left_by(run: Run, task: Task, pool: str) -> tuple[str, ...]:
-    """The fingerprints of the task's calls to the pool that left an effect, or may have."""
-    calls = (run.made.get((task, route)) for route in range(task.fallback_index + 1))
-    return tuple(
-        m for made in calls if made and made.pool == pool and fate(run, made) for m in made.fingerprints
-    )
-
-
-def for_parent(run: Run) -> tuple[str, ...]:
-    marks = [mark for made in run.made.values() if fate(run, made) for mark in made.fingerprints]
-    return tuple(marks[-MOST_PASSED:])
-
-
-def inherited(run: Run, task: Task) -> list[SideEffect]:
-    """What the step itself may not repeat, its child run may not either, however its goal is worded."""
-    if task.step.again:
-        return []
-    latest: list[SideEffect] = []
-    room = MOST_PASSED
-    for made in reversed(run.made.values()) if task.version > 1 else ():
-        if room > 0 and is_earlier(made, task) and (how := fate(run, made)):
-            marks = tuple(made.fingerprints)[-room:]
-            room -= len(marks)
-            latest.append(
-                SideEffect(
+    def for_child(self, run: BaseRun, task: Task) -> list[SideEffect]:
+        """What the step itself may not repeat, its child run may not either, however its goal is worded."""
+        if task.step.again:
+            return []
+        latest: list[SideEffect] = []
+        left = MAX_PASSED
+        for made in reversed(self.made.values()) if task.version > 1 else ():
+            if left > 0 and made.precedes(task) and (fate := made.fate(run)):
+                marks = tuple(made.fingerprints)[-left:]
+                left -= len(marks)
+                effect = SideEffect(
                     run_id=run.id,
                     step=made.task.key,
                     pool=made.pool,
                     args="",
                     digest="",
-                    fate=how,
+                    fate=fate,
                     needs_again=True,
                     fingerprints=marks,
                 )
-            )
-    for effect in reversed(run.submission.effects):
-        if room > 0 and effect.needs_again:
-            room -= len(effect.fingerprints)
-            latest.append(effect)
-    return latest[::-1]
+                latest.append(effect)
+        for effect in reversed(run.submission.effects):
+            if left > 0 and effect.needs_again:
+                left -= len(effect.fingerprints)
+                latest.append(effect)
+        return latest[::-1]

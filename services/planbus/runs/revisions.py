@@ -3,15 +3,18 @@
 from planbus.plans.references import dependencies
 from planbus.runs import schedule
 from planbus.runs.forks import reuse
-from planbus.runs.state import UNSTARTED, FanOut, Run, Task
+from planbus.runs.state import Run
+from planbus.runs.tasks import UNSTARTED, FanOut, Task
 from planbus.runs.transitions import Move
 from planbus_schemas.codes import StepStatus
-from planbus_schemas.events import PlanAccepted, StepExpanded
+from planbus_schemas.events import Concluded, PlanAccepted, StepExpanded
 from planbus_schemas.plans import Step
 
 
-def revise(run: Run, event: PlanAccepted) -> None:
-    run.version, run.plan_goal, run.answer, run.conclusion = event.version, event.goal, event.answer, []
+def on_accepted(run: Run, event: PlanAccepted) -> None:
+    run.planning.finish(run)
+    run.version, run.plan_goal, run.answer = event.version, event.goal, event.answer
+    run.planning.conclusion = []
     for step_id in event.dropped:
         del run.listed[step_id]
     run.listed.update({step_id: run.tasks[step_id].step for step_id in event.kept})
@@ -19,7 +22,7 @@ def revise(run: Run, event: PlanAccepted) -> None:
     fresh = [_define(run, step) for step in event.steps]
     for task in list(run.unfinished.values()):
         if task.key not in run.listed:
-            drop(run, task)
+            _drop(run, task)
     for task in fresh:
         for step_id in dependencies(task.step):
             source = task.inputs[step_id] = run.tasks[step_id]
@@ -30,7 +33,14 @@ def revise(run: Run, event: PlanAccepted) -> None:
     schedule.unblock(run)
 
 
-def drop(run: Run, task: Task, *, forget: bool = True) -> None:
+def on_concluded(run: Run, event: Concluded) -> None:
+    run.planning.finish(run)
+    run.planning.conclusion = [event.answer]
+    for task in list(run.unfinished.values()):
+        _drop(run, task, forget=False)
+
+
+def _drop(run: Run, task: Task, *, forget: bool = True) -> None:
     """Stop waiting for whatever of a step is not under way."""
     failed = task.status is StepStatus.FAILED
     if task.fan_out:
@@ -46,13 +56,13 @@ def drop(run: Run, task: Task, *, forget: bool = True) -> None:
 def _define(run: Run, step: Step) -> Task:
     task = Task(step.id, step, run.version, f"{run.version}:{step.id}", {})
     if old := run.tasks.get(step.id):
-        drop(run, old)
+        _drop(run, old)
         if old.fan_out:
-            run.spares.setdefault(step.id, []).extend(old.fan_out.items)
+            run.reusable_items.setdefault(step.id, []).extend(old.fan_out.items)
         # An approval is used up by the call that ran under it.
-        task.approvals = {
+        task.review.approvals = {
             digest: approval
-            for digest, approval in old.approvals.items()
+            for digest, approval in old.review.approvals.items()
             if (owner := run.tasks.get(approval.step)) is None or not owner.attempts
         }
         if not old.released:
@@ -74,12 +84,11 @@ def _retire(run: Run, task: Task) -> None:
         run.tasks[task.key] = task
 
 
-def expand(run: Run, parent: Task, event: StepExpanded) -> None:
-    schedule.lift(run, parent)
-    schedule.unwatch(run, parent)
-    parent.move(Move.START)
-    earlier = run.spares.pop(parent.key, [])
-    inherited = run.inherited.pop(parent.key, {}) if parent.version == 1 else {}
+def on_expanded(run: Run, event: StepExpanded) -> None:
+    schedule.move(run, parent := run.tasks[event.step], Move.START)
+    run.assumptions.unwatch(parent)
+    earlier = run.reusable_items.pop(parent.key, [])
+    inherited = run.fork.items.pop(parent.key, {}) if parent.version == 1 else {}
     items = []
     for index, value in enumerate(run.resolve(parent.step.for_each, parent)):
         key = f"{parent.key}[{index}]"
@@ -94,13 +103,12 @@ def expand(run: Run, parent: Task, event: StepExpanded) -> None:
                 item.key, item.parent, item.retired = key, parent, False
             else:
                 item.seed, item.answers, item.filled = old.seed, old.answers, old.filled
-                item.attempts, item.cleared = old.attempts, old.cleared
+                item.attempts, item.uncertain.cleared = old.attempts, old.uncertain.cleared
         run.tasks[key] = item
         items.append(item)
     taken = set(event.reused.values())
-    if left := [
-        old for place, old in enumerate(earlier) if (old.attempts or old.reused) and place not in taken
-    ]:
-        run.spares[parent.key] = left
+    left = [old for place, old in enumerate(earlier) if (old.attempts or old.reused) and place not in taken]
+    if left:
+        run.reusable_items[parent.key] = left
     parent.fan_out = FanOut(items)
     schedule.admit(run, parent)

@@ -21,7 +21,8 @@ from planbus.plans.references import (
     whole_reference,
 )
 from planbus.plans.secrets import Lookup, Mask, marked_values
-from planbus.runs.state import Run, Task
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import StepStatus
 from planbus_schemas.intents import State

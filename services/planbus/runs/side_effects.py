@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 from planbus.common.json_values import digest, preview
 from planbus.plans.references import BadReference
-from planbus.runs import repeats
-from planbus.runs.state import Run, Task
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task
 from planbus_schemas.codes import StepStatus
 from planbus_schemas.events import Dispatched
 from planbus_schemas.outcomes import SideEffect
@@ -36,8 +36,8 @@ def _changes(run: Run, call: Dispatched) -> bool:
 
 
 def _in_doubt(run: Run) -> Iterator[_Trace]:
-    calls = [(flight.task, flight.call) for flight in run.flights.values()]
-    calls += [(task, task.last_call) for task in run.unknown if task.last_call]
+    calls = [(sent.task, sent.call) for sent in run.calls.in_flight.values()]
+    calls += [(task, task.last_call) for task in run.calls.unknown if task.last_call]
     return (_Trace(task, call.pool, "unknown") for task, call in calls if _changes(run, call))
 
 
@@ -47,12 +47,14 @@ def _traces(run: Run) -> Iterator[_Trace]:
         if task.took_effect and task.last_call and _changes(run, task.last_call):
             undone = task.status is StepStatus.UNDONE
             yield _Trace(task, task.last_call.pool, "undone" if undone else "took_effect")
-    for (task, pool), fate in run.strays.items():
+    for (task, pool), fate in run.effects.uncompensated.items():
         yield _Trace(task, pool, "unknown" if fate.startswith("may") else "took_effect")
     yield from _in_doubt(run)
     # These count as failed, on a word or an assumption that no result has borne out.
-    yield from (_Trace(task, c.pool, "unknown") for task, c, _ in run.late.values() if _changes(run, c))
-    yield from (_Trace(task, pool, "unknown") for task, pool in run.begun)
+    yield from (
+        _Trace(task, c.pool, "unknown") for task, c, _ in run.effects.late.values() if _changes(run, c)
+    )
+    yield from (_Trace(task, pool, "unknown") for task, pool in run.effects.partial)
 
 
 def left_behind(run: Run) -> Literal["none", "some", "unknown"]:
@@ -71,24 +73,21 @@ def name_of(pool: str, args: object) -> str:
 
 
 def side_effect(run: Run, task: Task, pool: str, fate: Fate) -> SideEffect:
-    pools = run.pools(task.step)
+    pools, index = run.pools(task.step), task.fallback_index
     try:
-        args = run.args(
-            task, task.fallback_index if pools[task.fallback_index] == pool else pools.index(pool)
-        )
+        args = run.args(task, index if pools[index] == pool else pools.index(pool))
     except BadReference:
         args = {}
-    step = task.key.partition("@")[0]
-    child = task.child if pool == pools[0] else None
+    child = run.children[task.child_id] if task.child_id and pool == pools[0] else None
     return SideEffect(
         run_id=run.id,
-        step=step,
+        step=task.key.partition("@")[0],
         pool=pool,
         args=preview(args, _SHOWN),
         digest=mark(pool, args),
         fate=fate,
         within=child.reported.named if child else (),
-        fingerprints=repeats.left_by(run, task, pool),
+        fingerprints=run.repeats.left_by(run, task, pool),
     )
 
 
@@ -112,4 +111,4 @@ def own_effects(run: Run) -> list[SideEffect]:
 
 def side_effects(run: Run) -> list[SideEffect]:
     """The run's own, and then those of the runs that it was forked from."""
-    return [*own_effects(run), *(run.forked.effects if run.forked else ())]
+    return [*own_effects(run), *(run.fork.event.effects if run.fork.event else ())]

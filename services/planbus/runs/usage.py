@@ -1,22 +1,59 @@
-"""The bookkeeping behind budgets: what calls have cost, and what each child run holds of its parent's."""
+"""What a run has used of its budget, and what its calls have cost."""
 
-from planbus.runs.state import Child, Run
+from dataclasses import dataclass, field
+
 from planbus_schemas import events as e
-from planbus_schemas.budgets import Amounts, Price
+from planbus_schemas.budgets import Allowance, Amounts, Price
 from planbus_schemas.outcomes import Cost
 
-#: After this many calls, a pool's highest cost stands for its next call.
+#: After this many calls, a pool's highest cost so far is taken as the cost of its next call.
 SAMPLE = 5
 
 
+@dataclass(slots=True, eq=False)
+class Usage:
+    # These three include the run's descendants.
+    calls: int = 0
+    steps: int = 0
+    spent: Cost = field(default_factory=Cost)
+    # Every call and request by id, what each has cost, and the price of each pool that follows from that.
+    requests: dict[str, e.Dispatched | e.Consulted | e.Filling] = field(default_factory=dict)
+    paid: dict[str, Cost] = field(default_factory=dict)
+    prices: dict[str, Price] = field(default_factory=dict)
+    #: What its parent lets it use. None at the top of a tree, where the limits apply directly.
+    allowance: Allowance | None = None
+
+    def count_request(self, event: e.Consulted | e.Filling) -> None:
+        self.requests[event.request] = event
+        self.calls += 1
+
+    def on_spent(self, event: e.Spent) -> None:
+        self.spent = add_cost(self.spent, event.cost.usd, event.cost.tokens)
+        if request := event.request:
+            pool, before = self.requests[request].pool, self.paid.get(request, Cost())
+            calls = self.prices.get(pool, Price()).calls + (request not in self.paid)
+            paid = self.paid[request] = add_cost(before, event.cost.usd, event.cost.tokens)
+            self.learn({pool: Price(min(calls, SAMPLE), paid.usd, paid.tokens)})
+
+    def receive(self, allowance: Allowance) -> None:
+        self.allowance = allowance
+        self.learn(allowance.prices)
+
+    def learn(self, prices: dict[str, Price]) -> None:
+        for pool, new in prices.items():
+            old = self.prices.get(pool, new)
+            highest = max(old.calls, new.calls), max(old.usd, new.usd), max(old.tokens, new.tokens)
+            self.prices[pool] = Price(*highest)
+
+
+def add_cost(cost: Cost, usd: float, tokens: int) -> Cost:
+    # Money is rounded everywhere, so that ten times 0.1 is not more than a limit of 1.
+    return Cost(round(cost.usd + usd, 9), cost.tokens + tokens)
+
+
 def plus(a: Amounts, b: Amounts, times: int = 1) -> Amounts:
-    # Rounded, so that ten times 0.1 is not more than a limit of 1.
-    return Amounts(
-        a.steps + times * b.steps,
-        a.calls + times * b.calls,
-        round(a.usd + times * b.usd, 9),
-        a.tokens + times * b.tokens,
-    )
+    usd = round(a.usd + times * b.usd, 9)
+    return Amounts(a.steps + times * b.steps, a.calls + times * b.calls, usd, a.tokens + times * b.tokens)
 
 
 def minus(a: Amounts, b: Amounts) -> Amounts:
@@ -25,52 +62,3 @@ def minus(a: Amounts, b: Amounts) -> Amounts:
 
 def at_least_zero(a: Amounts) -> Amounts:
     return Amounts(max(a.steps, 0), max(a.calls, 0), max(a.usd, 0.0), max(a.tokens, 0))
-
-
-def pay(run: Run, request: str, cost: Cost) -> None:
-    pool, before = run.requests[request].pool, run.paid.get(request, Cost())
-    calls = run.prices.get(pool, Price()).calls + (request not in run.paid)
-    paid = run.paid[request] = Cost(round(before.usd + cost.usd, 9), before.tokens + cost.tokens)
-    learn(run, {pool: Price(min(calls, SAMPLE), paid.usd, paid.tokens)})
-
-
-def learn(run: Run, prices: dict[str, Price]) -> None:
-    for pool, new in prices.items():
-        old = run.prices.get(pool, new)
-        run.prices[pool] = Price(
-            max(old.calls, new.calls), max(old.usd, new.usd), max(old.tokens, new.tokens)
-        )
-
-
-def give(run: Run, event: e.AllowanceGiven, at: float) -> None:
-    child = run.children[event.child]
-    child.allowance = event.allowance
-    if event.allowance.overdraft:
-        child.overdraft = event.allowance.number
-    # It is about to act on this, and will say so.
-    run.parked.pop(child.id, None)
-    update(run, child)
-
-
-def receive(run: Run, event: e.AllowanceReceived, at: float) -> None:
-    run.allowance = event.allowance
-    learn(run, event.allowance.prices)
-
-
-def update(run: Run, child: Child) -> None:
-    """After any change to what a child was given or has reported. One that has ended holds nothing."""
-    if child.allowance is None:
-        return
-    standing, account, live = child.reported, child.reported.account, child.id in run.awaited
-    used = Amounts(standing.steps, standing.calls, standing.cost.usd, standing.cost.tokens)
-    unused = minus(minus(child.allowance.given, account.returned), used)
-    held = at_least_zero(plus(unused, account.overdrawn)) if live else Amounts()
-    run.lent, child.held = plus(run.lent, minus(held, child.held)), held
-    # Demands from before the latest allowance may have been met by it.
-    asks = live and account.demands and account.heard >= child.allowance.number
-    overdraws = live and (account.unpriced or account.heard < child.overdraft)
-    for members, belongs in ((run.demanding, asks), (run.overdrawing, overdraws)):
-        if belongs:
-            members[child.id] = child
-        else:
-            members.pop(child.id, None)

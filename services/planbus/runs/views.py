@@ -65,7 +65,7 @@ def report_of(run: Run) -> Report:
             tool=task.tool,
             why=task.step.why,
             error=task.failure,
-            child=task.child.id if task.child else None,
+            child=task.child_id,
             reused=task.reused,
         )
         for key, task in run.tasks.items()
@@ -76,7 +76,7 @@ def report_of(run: Run) -> Report:
         goal=run.goal,
         plan_version=run.version,
         stopping=run.stop is not None and run.end is None,
-        cost=run.spent,
+        cost=run.usage.spent,
         steps=steps,
         questions=list(run.questions.values()),
         parent=run.submission.parent.run_id if run.submission.parent else None,
@@ -86,7 +86,7 @@ def report_of(run: Run) -> Report:
 
 
 def _offered(run: Run, pools: Mapping[str, ToolSpec]) -> dict[str, ToolSpec]:
-    allowed = run.consult.allowed if run.consult else None
+    allowed = run.planning.consult.allowed if run.planning.consult else None
     return {
         name_in(run.app, pool): spec
         for pool, spec in pools.items()
@@ -96,7 +96,7 @@ def _offered(run: Run, pools: Mapping[str, ToolSpec]) -> dict[str, ToolSpec]:
 
 def _other_apps(run: Run, pools: Mapping[str, ToolSpec]) -> dict[str, str]:
     """A run whose tools are narrowed is told only of the apps that could use one of them."""
-    if run.consult and run.consult.deepest:
+    if run.planning.consult and run.planning.consult.deepest:
         return {}
     apps = [app for app in planning_apps(pools) if app != run.app]
     if apps and (tools := run.submission.tools) is not None:
@@ -116,16 +116,18 @@ def state_of(run: Run, pools: Mapping[str, ToolSpec], progress: Progress | None 
     state = State(
         goal=run.goal or "",
         input=run.submission.input,
-        messages=run.conversation,
+        messages=run.planning.conversation,
         effects=run.submission.effects,
         tools=_offered(run, pools),
         apps=_other_apps(run, pools),
         plan=run.plan,
         revisions=max(run.version - 1, 0),
-        answers=run.answers,
-        reason=min((trigger.reason for trigger in run.triggers), key=_ORDER.index, default=Reason.START),
-        triggers=run.triggers,
-        rejected=run.rejected,
+        answers=run.planning.answers,
+        reason=min(
+            (trigger.reason for trigger in run.planning.triggers), key=_ORDER.index, default=Reason.START
+        ),
+        triggers=run.planning.triggers,
+        rejected=run.planning.rejected,
     )
     state = msgspec.json.decode(msgspec.json.encode(state), type=State)
     (progress or Progress()).tell(run, state)

@@ -14,8 +14,8 @@ MUTANTS = {
         [
             instead(
                 "planbus.router.core.planning",
-                "run.planner_question or run.withdrawing",
-                "run.planner_question",
+                "run.planning.question or run.calls.withdrawing",
+                "run.planning.question",
             )
         ],
         "plans change",
@@ -35,7 +35,7 @@ MUTANTS = {
     ),
     "doubt-blocks-nothing": Mutant(
         "An unknown outcome blocks new calls to its tool in that run.",
-        [instead("planbus.router.core.dispatch", "in_doubt(turn.run, pool)", "False")],
+        [instead("planbus.router.core.dispatch", "turn.run.has_unknown_outcome(pool)", "False")],
         "tools fail",
         breaks=("doubt",),
     ),
@@ -95,7 +95,7 @@ MUTANTS = {
         [
             instead(
                 "planbus.router.core.step_outcomes",
-                "not task.doubts or task.status is StepStatus.UNKNOWN",
+                "not task.uncertain.attempts or task.status is StepStatus.UNKNOWN",
                 "True",
             )
         ],
@@ -114,7 +114,7 @@ MUTANTS = {
             instead(
                 "planbus.router.core.budget",
                 "if priced and covered(cost, left, 1):",
-                "if run.allowance or (priced and covered(cost, left, 1)):",
+                "if run.usage.allowance or (priced and covered(cost, left, 1)):",
             )
         ],
         "budgets are tight",
@@ -138,7 +138,7 @@ MUTANTS = {
             before(
                 "planbus.router.core.prices",
                 "more = Cost()",
-                "if request.rpartition('-')[2].isdigit() and request not in run.flights: return",
+                "if request.rpartition('-')[2].isdigit() and request not in run.calls.in_flight: return",
             )
         ],
         "executors pause",

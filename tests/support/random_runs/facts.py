@@ -2,6 +2,7 @@
 
 from planbus.common.json_values import compact
 from planbus.common.jsonschema.validate import violations
+from planbus.runs.assumptions import FactRead
 from planbus.world.relay import SyncWorld, run_blocking
 from planbus.world.world import World
 from planbus.world.writer import Author
@@ -87,7 +88,7 @@ class Facts:
     def check_nobody_waits_in_vain(self):
         """For when every look has been delivered."""
         run = self.run
-        assert not run.looking, "a step waits for a look that is not coming"
+        assert not run.waits.of(FactRead), "a step waits for a look that is not coming"
         for task, held in self.held.items() if not run.stop else ():
             approving = task.question and task.question.kind == "approval"
             queued = task.in_flight and not (task.in_flight.started or task.in_flight.withdrawing)

@@ -81,7 +81,7 @@ class Family:
         limits = self.bench.policy.limits_for({}, run.submission.limits)
         assert submission.parent.depth == run.depth + 1 <= limits.depth
         assert submission.limits["calls"] < limits.calls
-        assert limits.usd is None or submission.limits["usd"] <= limits.usd - run.spent.usd + 1e-9
+        assert limits.usd is None or submission.limits["usd"] <= limits.usd - run.usage.spent.usd + 1e-9
 
     def _check_agreement(self):
         """For when no message is on its way."""
@@ -91,17 +91,17 @@ class Family:
             for name, known in run.children.items():
                 if (child := self.worlds.get(name)) is None:
                     continue
-                assert known.reported.cost == child.run.spent, "a child's cost is not counted"
+                assert known.reported.cost == child.run.usage.spent, "a child's cost is not counted"
                 assert (name in run.awaited) == (not child.run.end)
                 assert set(known.questions) == set(child.run.questions), "a question does not get through"
                 assert child.run.stop or child.run.end or not run.stop, "a child outlives its parent's stop"
                 assert run.status != "waiting" or child.run.end or child.run.status == "waiting"
-                assert (name in run.parked) == (child.run.status == "waiting")
+                assert run.children[name].needs_person == (child.run.status == "waiting")
                 effects = known.reported.effects
                 assert effects != "none" or not child.referee.lasting(), "a child's side effect is not known"
             if not run.children.keys() & self.lost:
-                theirs = sum(self.worlds[name].run.spent.tokens for name in run.children)
-                assert run.spent.tokens == theirs + sum(world.referee.tokens.values())
+                theirs = sum(self.worlds[name].run.usage.spent.tokens for name in run.children)
+                assert run.usage.spent.tokens == theirs + sum(world.referee.tokens.values())
 
     def _fork(self, source, name):
         rng, run = self.rng, source.run
@@ -120,4 +120,4 @@ class Family:
         reused = [event for event in events if isinstance(event, e.StepReused)]
         world.referee.check_reuse(reused, source.referee, before)
         world.referee.foretold = made.plan and {each.step for each in preview_of(made, submission).repeats}
-        return world if world.run.forked else source
+        return world if world.run.fork.event else source

@@ -7,7 +7,10 @@ from planbus.common.json_values import compact
 from planbus.plans.references import dependencies
 from planbus.policy.policy import RuleInput
 from planbus.router.core.commands import Send
-from planbus.runs.state import UNSTARTED
+from planbus.runs.assumptions import FactRead
+from planbus.runs.fills import Fill
+from planbus.runs.questions import OpenQuestion
+from planbus.runs.tasks import UNSTARTED, StepWait, Timer
 from planbus.runs.transitions import Phase
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
@@ -205,7 +208,7 @@ class Referee:
         task = self.run.tasks[event.step]
         for earlier in self.run.children.values():
             if earlier.task is task and earlier.id != event.child:
-                assert earlier.reported.effects == "unknown" or task.cleared, (
+                assert earlier.reported.effects == "unknown" or task.uncertain.cleared, (
                     "a child was run again by itself"
                 )
         self._check_order(task.root)
@@ -242,7 +245,7 @@ class Referee:
         if policy.review_plan and call.effect != "read" and not task.undoes:
             assert self.plan_approved, "a side effect before any review"
         if task.undoes:
-            left = [each.root for each in self.run.effects]
+            left = [each.root for each in self.run.effects.undoable]
             assert not any(task.undoes.root in each.inputs.values() for each in left), "undone too early"
         else:
             self._check_order(task.root)
@@ -255,7 +258,9 @@ class Referee:
 
     def _check_success(self):
         run = self.run
-        assert not (self.unheard_failures or self.unknown or self.stopping or self.planning or run.flights)
+        assert not (
+            self.unheard_failures or self.unknown or self.stopping or self.planning or run.calls.in_flight
+        )
         for name, step in run.listed.items() if not self.concluded else ():
             task = run.tasks[name]
             assert task.status == "succeeded" or (step.optional and task.tolerated), (
@@ -266,18 +271,28 @@ class Referee:
 
     def _check_books(self):
         run = self.run
-        pools = [*(flight.call.pool for flight in run.flights.values()), *run.looking.values()]
-        pools += [fill.queue for fill in run.filling.values()]
-        assert +run.flying == Counter(pools)
-        assert run.withdrawing == sum(bool(flight.withdrawing) for flight in run.flights.values())
+        pools = [flight.call.pool for flight in run.calls.in_flight.values()]
+        waits = list(run.waits)
+        pools += [wait.queue for wait in waits if isinstance(wait, FactRead | Fill)]
+        assert run.waits.automatic == sum(not wait.needs_person for wait in waits)
+        assert all(wait.active for wait in waits if isinstance(wait, StepWait))
+        assert list(run.waits.of(OpenQuestion)) == list(run.questions)
+        assert +run.calls.window == Counter(pools)
+        assert run.calls.withdrawing == sum(
+            bool(flight.withdrawing) for flight in run.calls.in_flight.values()
+        )
         assert all(key == task.key for key, task in run.tasks.items())
-        assert all(run.tasks.get(task.key) is task for task in run.effects), "an effect is out of sight"
-        assert all(task.status in ("waiting", "unknown") for task in run.askers.values())
+        assert all(run.tasks.get(task.key) is task for task in run.effects.undoable), (
+            "an effect is out of sight"
+        )
+        assert all(task.status in ("waiting", "unknown") for task in map(run.asker, run.questions) if task)
         if run.phase is Phase.PLANNING:
-            queued = [f for f in run.flights.values() if not (f.started or f.withdrawing or f.call.settle)]
+            queued = [
+                f for f in run.calls.in_flight.values() if not (f.started or f.withdrawing or f.call.settle)
+            ]
             assert all(flight.call.effect == "read" for flight in queued), "a side effect may start"
-        if run.flights or run.sleepers or run.consult or run.filling:
-            assert run.timer_at is not None or run.withdrawing, "nothing watches the run"
+        if run.calls.in_flight or run.waits.of(Timer) or run.planning.consult or run.waits.of(Fill):
+            assert run.timer_at is not None or run.calls.withdrawing, "nothing watches the run"
         for task in run.tasks.values():
             if (fan := task.fan_out) and not task.retired:
                 under_way = sum(item.status in ("running", "unknown") for item in fan.items)
@@ -289,7 +304,7 @@ class Referee:
         self.effects.at_the_end()
         assert not run.questions
         if run.end.error and "stopped short" not in run.end.error.message:
-            assert not {task.key for task in run.effects} - self.late, "an effect was never undone"
+            assert not {task.key for task in run.effects.undoable} - self.late, "an effect was never undone"
         assert not [key for key, task in run.tasks.items() if task.status in UNSTARTED]
         for task in run.tasks.values():
             in_doubt = task.fan_out and any(item.status == "unknown" for item in task.fan_out.items)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+from planbus.runs.fills import Fill
 from planbus_schemas import events as e
 from planbus_schemas.outcomes import Cost
 
@@ -24,8 +25,12 @@ class Spending:
 
     def hears(self, run, messages):
         """Before the turn. A call that was given up on holds no reservation, and an undo needs none."""
-        open_ = {fill.event.request for fill in run.filling.values()} | {run.consult and run.consult.request}
-        open_ |= {c for c, flight in run.flights.items() if not (flight.task.undoes or flight.call.settle)}
+        open_ = {fill.event.request for fill in run.waits.of(Fill).values()} | {
+            run.planning.consult and run.planning.consult.request
+        }
+        open_ |= {
+            c for c, flight in run.calls.in_flight.items() if not (flight.task.undoes or flight.call.settle)
+        }
         for _, message in messages:
             request = getattr(message, "call", None) or getattr(message, "request", None)
             if request and request in open_:
@@ -41,8 +46,10 @@ class Spending:
             elif isinstance(event, e.RunEnded) and event.error and event.error.code == "budget_exceeded":
                 self._check_figure(run, event.error.message)
         for unit in _UNITS:
-            calls = sum(not flight.call.child for flight in run.flights.values()) * getattr(TOOL_COST, unit)
-            asks = len(run.filling) * getattr(FILL_COST, unit) + bool(run.consult) * getattr(
+            calls = sum(not flight.call.child for flight in run.calls.in_flight.values()) * getattr(
+                TOOL_COST, unit
+            )
+            asks = len(run.waits.of(Fill)) * getattr(FILL_COST, unit) + bool(run.planning.consult) * getattr(
                 PLANNER_COST, unit
             )
             self.most_open[unit] = max(self.most_open[unit], calls + asks)
@@ -83,4 +90,6 @@ class Spending:
 
     def _check_figure(self, run, message):
         if found := re.match(r"The run .*? used (\S+) (usd|tokens)", message):
-            assert float(found[1]) == getattr(run.spent, found[2]), "the error's figure is not the report's"
+            assert float(found[1]) == getattr(run.usage.spent, found[2]), (
+                "the error's figure is not the report's"
+            )

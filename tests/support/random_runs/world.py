@@ -3,7 +3,10 @@
 import msgspec
 
 from planbus.router.core.commands import PollChild, Send, SendToRun, SetTimer, Watch, Withdraw
+from planbus.runs.fills import Fill
 from planbus.runs.progress import Progress
+from planbus.runs.questions import OpenQuestion
+from planbus.runs.tasks import Timer
 from planbus.runs.views import state_of
 from planbus.testing.harness import over_the_wire
 from planbus_schemas import messages as m
@@ -44,13 +47,13 @@ class World:
 
     @property
     def over(self):
-        return self.run.end and not self.run.flights
+        return self.run.end and not self.run.calls.in_flight
 
     def moves(self):
         moves = [self.deliver] * 4 * bool(self.inbox) + [self.start] * 2 * bool(self.queued)
         moves += [self.finish] * 2 * bool(self.running) + [self.think] * 2 * bool(self.consults)
         # A question of a child whose log is lost stays open until the parent finds that out.
-        moves += [self.speak] * bool(self.run.questions.keys() - self.run.passed.keys())
+        moves += [self.speak] * any(wait.needs_person for wait in self.run.waits.of(OpenQuestion).values())
         return moves + [self.feed] * 2 * bool(self.facts.unfed)
 
     def move(self):
@@ -58,7 +61,7 @@ class World:
         if run.phase == "new":
             # The shell hands back whatever overtakes a submission.
             return self.turn([self.take(self.inbox) for _ in range(len(self.inbox))])
-        if run.watchers and not run.end and rng.has("writes", (0.02, 0.1, 0.3)):
+        if run.assumptions.watchers and not run.end and rng.has("writes", (0.02, 0.1, 0.3)):
             self.facts.change()
         elif rng.has("chaos", (0.01, 0.06, 0.2)):
             rng.choice([self.repeat] * 4 + [self.dawdle] * 3 + [self.upset])()
@@ -124,9 +127,14 @@ class World:
     def sleep(self):
         at = self.run.timer_at
         assert at in self.timers, "the run hangs, with no timer"
-        idle = not (self.run.flights or self.run.sleepers or self.run.consult or self.run.filling)
+        idle = not (
+            self.run.calls.in_flight
+            or self.run.waits.of(Timer)
+            or self.run.planning.consult
+            or self.run.waits.of(Fill)
+        )
         # One that waits for budget is answered at once, unless a log above it is lost.
-        orphan = self.run.told.account.demands and not self.spending.whole
+        orphan = self.run.reported.account.demands and not self.spending.whole
         assert not idle or orphan or at < self.bench.now + 1000, "the run hangs until its time is up"
         self.timers.remove(at)
         self.bench.move_to(at)
@@ -161,7 +169,7 @@ class World:
     def finish(self):
         rng = self.rng
         pool, call = self.take(self.running)
-        if call.effect != "read" and self.run.watchers and rng.has("own writes"):
+        if call.effect != "read" and self.run.assumptions.watchers and rng.has("own writes"):
             self.facts.change(call.step)
         cost = self.cost(TOOL_COST)
         if rng.random() > self.trouble * (2 if call.settle else 1):
@@ -193,14 +201,14 @@ class World:
         send, run = self.take(self.consults), self.run
         request, roll = send.request.id, self.rng.random()
         filling = send.pool.endswith("@fill")
-        if roll < 0.01 or not (filling or (run.consult and run.consult.request == request)):
+        if roll < 0.01 or not (filling or (run.planning.consult and run.planning.consult.request == request)):
             return
         if roll < 0.06:
             reply = m.Stumbled(request=request, message="it raised")
         elif filling:
             offered = {"blank": f"${{a}} of {request}", "step": "forged"} if roll > 0.15 else "no object"
             reply = m.Decided(request=request, intent=Answer(offered), cost=FILL_COST)
-        elif run.proposal:
+        elif run.planning.proposal:
             reply = m.Checked(request=request, objections=["no"] * (roll < 0.2))
         else:
             state = state_of(run, {}, self.progress)

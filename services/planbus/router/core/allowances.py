@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from planbus.router.core import budget, prices
 from planbus.router.core.turn import Turn
-from planbus.runs.state import Child
+from planbus.runs.children import Child
 from planbus.runs.usage import at_least_zero, minus, plus
 from planbus_schemas import events as e
 from planbus_schemas.budgets import Account, Allowance, Amounts, Demand
@@ -25,7 +25,7 @@ def first(turn: Turn, starting: int) -> Allowance:
 
 
 def _recalled(turn: Turn) -> bool:
-    return bool(turn.run.allowance and turn.run.allowance.recall)
+    return bool(turn.run.usage.allowance and turn.run.usage.allowance.recall)
 
 
 def _ahead(turn: Turn, left: Amounts, starting: int = 0) -> Amounts:
@@ -37,8 +37,8 @@ def _ahead(turn: Turn, left: Amounts, starting: int = 0) -> Amounts:
 
 
 def _allowance(turn: Turn, number: int, given: Amounts) -> Allowance:
-    top = turn.run.allowance or turn.limits
-    known = dict(turn.run.prices) if prices.bounds(turn) else {}
+    top = turn.run.usage.allowance or turn.limits
+    known = dict(turn.run.usage.prices) if prices.bounds(turn) else {}
     return Allowance(
         number=number, given=given, recall=_recalled(turn), usd=top.usd, tokens=top.tokens, prices=known
     )
@@ -55,7 +55,7 @@ def _give(
 
 def on_allowance(turn: Turn, allowance: Allowance) -> None:
     run = turn.run
-    if run.allowance and allowance.number > run.allowance.number and not run.end:
+    if run.usage.allowance and allowance.number > run.usage.allowance.number and not run.end:
         turn.emit(e.AllowanceReceived(allowance=allowance))
         turn.overdraft = allowance.overdraft
 
@@ -63,18 +63,18 @@ def on_allowance(turn: Turn, allowance: Allowance) -> None:
 def serve(turn: Turn) -> None:
     """Meet the demands of child runs, oldest first, as far as the budget goes."""
     run = turn.run
-    if not run.allowance:
+    if not run.usage.allowance:
         budget.stop_if_over(turn)
     # Hundreds may wait for the same thing, and what one cannot have, neither can the next.
     unmet: set[tuple[tuple[Demand, ...], bool]] = set()
-    for child in list(run.demanding.values()):
+    for child in list(run.children.demanding.values()):
         account = child.reported.account
         if any(budget.refuses(turn, demand, child.call.step) for demand in account.demands) or run.stop:
             return
         wish = account.demands, account.short
-        if (wish not in unmet or child.id in run.overdrawing) and not _meet(turn, child):
+        if (wish not in unmet or child.id in run.children.overdrawing) and not _meet(turn, child):
             unmet.add(wish)
-    if not run.stop and (_recalled(turn) or (not run.allowance and _lacks_counts(turn))):
+    if not run.stop and (_recalled(turn) or (not run.usage.allowance and _lacks_counts(turn))):
         for child in run.awaited.values():
             if child.allowance and not child.allowance.recall and (child.held.steps or child.held.calls):
                 _give(turn, child, Amounts(), recall=True)
@@ -93,7 +93,7 @@ def _meet(turn: Turn, child: Child) -> bool:
             not met
             and budget.covered(counts, left, 1)
             # One overdraft for want of money is the last that the money allows.
-            and not (priced and turn.run.overdrawing)
+            and not (priced and turn.run.children.overdrawing)
             and budget.take_overdraft(turn, demand, child)
         ):
             more, overdraft, met = counts, demand.pool, True
@@ -105,13 +105,15 @@ def _meet(turn: Turn, child: Child) -> bool:
 
 
 def _waiting(turn: Turn) -> list[tuple[Demand, Child | None]]:
-    theirs = [(d, child) for child in turn.run.demanding.values() for d in child.reported.account.demands]
+    theirs = [
+        (d, child) for child in turn.run.children.demanding.values() for d in child.reported.account.demands
+    ]
     return [*((demand, None) for demand in turn.waiting.values()), *theirs]
 
 
 def _lacks_counts(turn: Turn) -> bool:
     """Whether a call waits for a step or a call that no free one covers."""
-    if not (turn.waiting or turn.run.demanding):
+    if not (turn.waiting or turn.run.children.demanding):
         return False
     left = budget.free(turn)
     return any(
@@ -123,27 +125,27 @@ def _lacks_counts(turn: Turn) -> bool:
 
 def account(turn: Turn) -> Account:
     """What a child run reports of its allowance at the end of a turn."""
-    run, told = turn.run, turn.run.told.account
-    if run.allowance is None:
+    run, told = turn.run, turn.run.reported.account
+    if run.usage.allowance is None:
         return told
     metered = prices.bounds(turn)
-    known = dict(run.prices) if metered else {}
+    known = dict(run.usage.prices) if metered else {}
     if run.end:
         return Account(prices=known)
     left = budget.free(turn)
-    keep = 0 if run.allowance.recall else 1
+    keep = 0 if run.usage.allowance.recall else 1
     kept = Amounts(keep * max(left.steps, 0), keep * max(left.calls, 0))
-    unspent = plus(left, plus(run.lent, prices.reserved(turn).cost))
+    unspent = plus(left, plus(run.children.lent, prices.reserved(turn).cost))
     overdrawn = minus(at_least_zero(minus(Amounts(), left)), at_least_zero(minus(Amounts(), unspent)))
     back = minus(plus(left, overdrawn), kept)
     # Spending that no limit bounds is held by nobody.
     back = Amounts(back.steps, back.calls, back.usd * ("usd" in metered), back.tokens * ("tokens" in metered))
     demands = () if run.stop else _demands(turn)
     return Account(
-        heard=run.allowance.number,
+        heard=run.usage.allowance.number,
         returned=plus(told.returned, back),
         overdrawn=overdrawn,
-        unpriced=bool(metered and (run.overdrawing or prices.reserved(turn).unpriced)),
+        unpriced=bool(metered and (run.children.overdrawing or prices.reserved(turn).unpriced)),
         demands=demands,
         short=kept.calls < sum(d.count for d in demands)
         or kept.steps < sum(d.steps * d.count for d in demands),

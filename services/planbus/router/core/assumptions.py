@@ -12,9 +12,11 @@ from planbus.common.jsonschema.tighten import tight_violations
 from planbus.plans.references import BadReference, roots
 from planbus.router.core import step_outcomes
 from planbus.router.core.turn import Turn
-from planbus.runs.state import UNSTARTED, Run, Task
+from planbus.runs.assumptions import FactRead
+from planbus.runs.state import Run
+from planbus.runs.tasks import UNSTARTED, Task
 from planbus_schemas import events as e
-from planbus_schemas.codes import Code, QuestionKind
+from planbus_schemas.codes import Code
 from planbus_schemas.facts import Change, Fact
 from planbus_schemas.outcomes import Failure
 
@@ -72,11 +74,11 @@ def on_look(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
     run = turn.run
     if run.stop or run.end:
         return
-    queued, informed, checks = [], [], _Checks()
+    queued, informed, checks, known = [], [], _Checks(), run.assumptions.facts
     seen = {key: standing(turn, last) for key, last in facts.items()}
-    news = {key: now for key, now in seen.items() if key not in run.facts or not _same(run.facts[key], now)}
+    news = {key: now for key, now in seen.items() if key not in known or not _same(known[key], now)}
     for task in dict.fromkeys(task for key in facts for task in _concerned(run, key, key in news)):
-        looking = task in run.looking
+        looking = isinstance(task.wait, FactRead)
         if looking and not all(key in facts for key in task.relied):
             # Its own look is still on the way.
             continue
@@ -95,27 +97,26 @@ def on_look(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
     if run.stop:
         return
     turn.withdraw(queued, "assumption")
-    if informed := [task for task in informed if task in run.looking]:
+    if informed := [task for task in informed if isinstance(task.wait, FactRead)]:
         noted = {key: news[key] for task in informed for key in task.relied if key in news}
         turn.emit(e.FactsSeen(steps=[task.key for task in informed], facts=noted))
         turn.informed.update(informed)
 
 
 def _concerned(run: Run, key: str, changed: bool) -> Iterable[Task]:
-    """Steps that wait have been held to `run.facts`, so only a change costs work for each of them."""
-    watchers = run.watchers.get(key, {})
+    """Waiting steps have been checked against the run's facts, so only a change costs work for each."""
+    watchers = run.assumptions.watchers.get(key, {})
     if changed:
         return watchers
-    if len(watchers) < len(run.looking):
-        return [task for task in watchers if task in run.looking]
-    return [task for task in run.looking if task in watchers]
+    if len(watchers) < len(reads := run.waits.of(FactRead)):
+        return [task for task in watchers if isinstance(task.wait, FactRead)]
+    return [read.task for read in reads.values() if read.task in watchers]
 
 
 def _can_be_called_back(task: Task) -> bool:
-    if flight := task.in_flight:
-        return flight.withdrawable
-    asking = task.question is not None and task.question.kind is QuestionKind.CLARIFICATION
-    return task.status in UNSTARTED and not asking
+    if sent := task.in_flight:
+        return sent.withdrawable
+    return task.status in UNSTARTED and not task.clarifying
 
 
 def _same(a: Fact | None, b: Fact | None) -> bool:
@@ -130,7 +131,7 @@ def _broken(
             continue
         last = facts[key]
         before, now = task.relied[key], standing(turn, last)
-        changed = task.has_looked and not _same(before, now)
+        changed = task.has_read_facts and not _same(before, now)
         if not (looking or changed) or _its_own(turn, task, last):
             continue
         # What was not yet true when a delay began has until its end.
@@ -167,5 +168,5 @@ def _shown(fact: Fact | None) -> str:
 def _contradict(turn: Turn, task: Task, change: Change, message: str) -> None:
     turn.void(task.question)
     # That question showed this step as one that would run.
-    turn.void(turn.run.plan_question)
+    turn.void(turn.run.questions.plan_review)
     step_outcomes.escalate(turn, task, Failure(Code.CONTRADICTION, message), "assumes", change=change)

@@ -12,7 +12,9 @@ from msgspec.structs import replace
 from planbus.router.core import prices
 from planbus.router.core.interrupts import stop
 from planbus.router.core.turn import Turn
-from planbus.runs.state import Child, Run, Task
+from planbus.runs.children import Child
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task
 from planbus.runs.usage import minus, plus
 from planbus_schemas.budgets import Amounts, Demand
 from planbus_schemas.codes import Code
@@ -31,7 +33,7 @@ def exceed(turn: Turn, limit: str, facts: str, step: str | None = None) -> None:
 
 
 def used(run: Run) -> Amounts:
-    return Amounts(run.steps_used, run.calls_used, run.spent.usd, run.spent.tokens)
+    return Amounts(run.usage.steps, run.usage.calls, run.usage.spent.usd, run.usage.spent.tokens)
 
 
 def _use(run: Run, unit: str) -> str:
@@ -50,7 +52,7 @@ def awaits_costs(turn: Turn) -> bool:
     """Whether a stopping run is to hear from its costly reads first, for that figure to be the final one."""
     run = turn.run
     assert run.stop
-    if run.stop.interrupt or not (run.stop.error.code is Code.BUDGET_EXCEEDED or run.allowance):
+    if run.stop.interrupt or not (run.stop.error.code is Code.BUDGET_EXCEEDED or run.usage.allowance):
         return False
     own = prices.reserved(turn)
     return bool(own.cost.usd or own.cost.tokens or own.unpriced)
@@ -67,18 +69,18 @@ def stop_if_over(turn: Turn) -> None:
 def refuses(turn: Turn, demand: Demand, step: str | None, *, own: bool = False) -> bool:
     """Stop the run if no wait could make room for the call. Only the top of a tree can tell."""
     run, limits = turn.run, turn.limits
-    if run.allowance:
+    if run.usage.allowance:
         return False
-    if run.calls_used >= limits.calls:
+    if run.usage.calls >= limits.calls:
         exceed(turn, "calls", _use(run, "calls"), step)
-    elif demand.steps and run.steps_used >= limits.steps:
+    elif demand.steps and run.usage.steps >= limits.steps:
         exceed(turn, "steps", _use(run, "steps"), step)
     # A run that has spent exactly its budget may still be told that it is done.
     planning = demand.pool.endswith((PLANNER, CHECK, RULE))
     for unit, bound in prices.bounds(turn).items():
-        spent, estimate = getattr(run.spent, unit), getattr(demand, unit)
+        spent, estimate = getattr(run.usage.spent, unit), getattr(demand, unit)
         if own and estimate:
-            kinds = ((Demand(*kind), count) for kind, count in run.calling.items())
+            kinds = ((Demand(*kind), count) for kind, count in run.calls.estimates.items())
             estimate += sum(getattr(d, unit) * count for d, count in kinds if not d.pool.endswith(RUN))
         if (0 < bound <= spent and not planning) or round(spent + estimate, 9) > bound:
             more = f", with estimates of {estimate:.10g} more" if estimate else ""
@@ -89,11 +91,11 @@ def refuses(turn: Turn, demand: Demand, step: str | None, *, own: bool = False) 
 def free(turn: Turn) -> Amounts:
     """What is neither used, reserved, nor held by a child run. Money means nothing where it has no limit."""
     run, limits = turn.run, turn.limits
-    if run.allowance:
-        whole = minus(run.allowance.given, run.told.account.returned)
+    if run.usage.allowance:
+        whole = minus(run.usage.allowance.given, run.reported.account.returned)
     else:
         whole = Amounts(limits.steps, limits.calls, limits.usd or 0.0, limits.tokens or 0)
-    return minus(whole, plus(plus(used(run), run.lent), prices.reserved(turn).cost))
+    return minus(whole, plus(plus(used(run), run.children.lent), prices.reserved(turn).cost))
 
 
 def covered(cost: Amounts, left: Amounts, most: int) -> int:
@@ -106,7 +108,7 @@ def covered(cost: Amounts, left: Amounts, most: int) -> int:
 
 def alone_in_overdraft(turn: Turn, pool: str, child: Child | None) -> bool:
     """Whether no run but this one, or but `child`, has an overdraft, and the pool has room for one."""
-    own, others = prices.reserved(turn).unpriced, turn.run.overdrawing
+    own, others = prices.reserved(turn).unpriced, turn.run.children.overdrawing
     if child:
         return not own and len(others) == (child.id in others)
     return not others and own[pool] < _MOST_UNPRICED
@@ -116,14 +118,14 @@ def take_overdraft(turn: Turn, demand: Demand, child: Child | None = None) -> bo
     run = turn.run
     if not alone_in_overdraft(turn, demand.pool, child):
         return False
-    if run.allowance:
+    if run.usage.allowance:
         if allowed := turn.overdraft == demand.pool:
             turn.overdraft = None
         return allowed
     left = free(turn)
     return all(
         getattr(left, unit) >= getattr(demand, unit)
-        and (getattr(left, unit) > 0 or getattr(run.spent, unit) == bound)
+        and (getattr(left, unit) > 0 or getattr(run.usage.spent, unit) == bound)
         for unit, bound in prices.bounds(turn).items()
     )
 
@@ -134,14 +136,14 @@ def affords(turn: Turn, what: Task | str) -> bool:
     demand = prices.demand_of(run, task) if task else Demand(f"{run.app}:{what}")
     if refuses(turn, demand, task.key if task else None, own=True):
         return False
-    if not (run.allowance or run.awaited or prices.bounds(turn)):
+    if not (run.usage.allowance or run.awaited or prices.bounds(turn)):
         return True
     left, (cost, priced) = free(turn), prices.expected(turn, demand)
     if covered(Amounts(demand.steps, 1), left, 1):
         if priced and covered(cost, left, 1):
             return True
         # It had its overdraft when it went to read the world.
-        account = run.told.account
+        account = run.reported.account
         looked = task in turn.informed and (account.unpriced or account.overdrawn != Amounts())
         if (looked and alone_in_overdraft(turn, demand.pool, None)) or take_overdraft(turn, demand):
             return True

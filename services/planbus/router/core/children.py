@@ -4,7 +4,8 @@ import msgspec
 
 from planbus.router.core import allowances, results
 from planbus.router.core.turn import Turn
-from planbus.runs.state import Child, Task
+from planbus.runs.children import Child
+from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Layer, RunStatus
 from planbus_schemas.messages import CallResult, ChildReport, Failed, Returned
@@ -12,7 +13,6 @@ from planbus_schemas.names import child_id
 from planbus_schemas.outcomes import Closing, Cost, Failure, Outcome, Question, Relayed
 from planbus_schemas.tools import name_in, pool_of
 
-_FIRST_SEARCH_SECONDS = 60.0
 _LONGEST_MESSAGE = 4000
 
 
@@ -36,34 +36,25 @@ def start(turn: Turn, task: Task, rule: str) -> None:
             allowance=allowances.first(turn, len(run.ready[run.pool(task)])),
         )
     )
-    turn.watch(turn.now + _FIRST_SEARCH_SECONDS)
 
 
 def _remaining(turn: Turn) -> dict[str, int | float]:
     """The most that a child could get, to check its plans against. Its allowance is what binds it."""
     run, limits = turn.run, turn.limits
     left = run.submission.limits | {
-        "steps": max(limits.steps - run.steps_used - 1, 0),
-        "calls": max(limits.calls - run.calls_used - 1, 0),
+        "steps": max(limits.steps - run.usage.steps - 1, 0),
+        "calls": max(limits.calls - run.usage.calls - 1, 0),
         "seconds": max(run.started_at + limits.seconds - turn.now, 1e-3),
     }
     for unit in ("usd", "tokens"):
         if (bound := getattr(limits, unit)) is not None:
-            left[unit] = max(round(bound - getattr(run.spent, unit), 9), 0)
+            left[unit] = max(round(bound - getattr(run.usage.spent, unit), 9), 0)
     return left
 
 
-def seek_overdue(turn: Turn) -> None:
-    """Ever more rarely, so that a child that is parked for weeks adds little to the log."""
-
-    def due(child: Child) -> float:
-        return child.sought_at + max(_FIRST_SEARCH_SECONDS, child.sought_at - child.started_at)
-
-    awaited = turn.run.awaited.values()
-    if overdue := [child.id for child in awaited if turn.now >= due(child)]:
+def poll_overdue(turn: Turn) -> None:
+    if overdue := [child.id for child in turn.run.awaited.values() if turn.now >= (child.deadline or 0)]:
         turn.emit(e.ChildrenSought(children=overdue))
-    for child in awaited:
-        turn.watch(due(child))
 
 
 def on_report(turn: Turn, report: ChildReport) -> None:
@@ -71,7 +62,7 @@ def on_report(turn: Turn, report: ChildReport) -> None:
     if (child := run.children.get(report.child)) is None:
         return
     if now is None:
-        if child.id in run.awaited:
+        if child.active:
             _relay(turn, child, report)
             failure = Failure(Code.LOST, f"the log of its child run {child.id} is gone", Layer.ROUTER)
             results.on_result(turn, Failed(call=child.call.call, failure=failure), child.call.pool)
@@ -85,7 +76,7 @@ def on_report(turn: Turn, report: ChildReport) -> None:
         turn.emit(e.Spent(cost=more, step=child.call.step))
     _relay(turn, child, report)
     # After a first word of "unknown", only one that says more is news.
-    if report.outcome and (child.id in run.awaited or now.effects != "unknown"):
+    if report.outcome and (child.active or now.effects != "unknown"):
         results.on_result(turn, _result(turn, child, report.outcome), child.call.pool)
 
 
@@ -118,7 +109,7 @@ def _relay(turn: Turn, child: Child, report: ChildReport) -> None:
                 e.QuestionClosed(question=ours, how=end.how, by=end.by, value=end.value, reason=end.reason)
             )
     # A cancel is on its way to a child that does not know of it, and no approval may overtake that.
-    if run.end or child.id not in run.awaited or (run.stop and not child.reported.stopping):
+    if run.end or not child.active or (run.stop and not child.reported.stopping):
         return
     for question in report.questions:
         if question.id not in child.questions:
@@ -133,7 +124,7 @@ def _copy(turn: Turn, child: Child, question: Question) -> Question:
 
     return msgspec.structs.replace(
         question,
-        id=f"q{run.questions_asked + 1}",
+        id=f"q{run.questions.asked + 1}",
         run_id=run.id,
         step=child.task.key,
         tool=question.tool and named(question.tool),

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, assert_never
 
 import msgspec
 
 from planbus.common.json_values import digest
 from planbus.router.core import parent_link
+from planbus.runs.fills import Fill
 from planbus.runs.private import is_private
-from planbus.runs.state import InFlightCall, Run
+from planbus.runs.state import Run
+from planbus.runs.tasks import InFlightCall
 from planbus.runs.views import outcome_of
 from planbus_schemas import events as e
 from planbus_schemas.codes import RunStatus
@@ -110,8 +112,8 @@ Command = (
 )
 
 _READING = {e.Retrying, e.Looking}
-# Two of the three events of a plain step, which would otherwise go through every test below.
-_SENDING_NOTHING = {e.Worked, e.StepSucceeded}
+# After a restore, the commands of these are sent again for whatever the run still waits for.
+_LASTING = (e.RunStarted, e.Consulted, e.WordPassed, e.AllowanceGiven, e.RunEnded)
 
 
 def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Command]:
@@ -121,80 +123,110 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
         yield from (SendToRun(child, f"{child}-delete", Delete(by=run.deleted_by)) for child in run.children)
         yield Erase()
         return
-    if run.forked and run.submission.fork and any(event is run.forked for event in events):
+    if run.fork.event and run.submission.fork and any(event is run.fork.event for event in events):
         reused = [event for event in events if isinstance(event, e.StepReused)]
         items = {f"{event.step}[{index}]" for event in reused for index in event.items}
         yield CopyKeys(run.submission.fork.run_id, items | {event.step for event in reused})
     if keys := [key for event in events if type(event) in _READING for key in _to_read(run, event)]:
         yield Watch(list(dict.fromkeys(keys)))
     for event in events:
-        if type(event) in _SENDING_NOTHING:
-            continue
-        if isinstance(event, e.Dispatched):
-            if event.child:
-                yield SendToRun(
-                    event.child, event.call, parent_link.submission_of(run, run.children[event.child])
-                )
-            elif (flight := run.flights.get(event.call)) and not flight.withdrawing:
-                yield Send(event.pool, _call(run, flight, limits), event.concurrency)
-        elif isinstance(event, e.Consulted):
-            if run.consult is event:
-                yield Send(event.pool, Consult(id=event.request))
-        elif isinstance(event, e.Filling):
-            if (fill := run.fills.get(event.request)) and fill.task in run.filling:
-                yield Send(event.pool, Consult(id=event.request))
-        elif isinstance(event, e.RunHosted):
-            yield from _rehost(run, event, limits)
-        elif isinstance(event, e.Withdrawing):
-            yield from _withdraw(run, event)
-        elif isinstance(event, e.TimerSet):
-            if event.at is not None:
-                yield SetTimer(event.at)
-        elif isinstance(event, e.QuestionAsked):
-            # A child's questions are listed by their copies in the run that a client submitted.
-            if event.question.id in run.questions and not run.submission.parent:
-                yield event.question
-        elif isinstance(event, e.QuestionClosed):
-            yield UnindexQuestion(event.question)
-        elif isinstance(event, e.RunStarted):
-            yield summary_of(run)
-        elif isinstance(event, e.RunEnded):
-            if run.submission.dispute and event.status is RunStatus.SUCCEEDED:
-                who = run.answered_by if run.submission.dispute.rule == "person" else f'app "{run.app}"'
-                yield ResolveDispute(
-                    run.submission.dispute, event.answer, f"{run.submission.dispute.rule}: {who} chose it"
-                )
-            if run.watchers:
-                yield Unwatch()
-            yield outcome_of(run)
-        else:
-            yield from _to_family(run, event, events)
+        # Cases are tried in order, so the events of every call come first, and then those of every run.
+        match event:
+            case e.Worked() | e.StepSucceeded():
+                pass
+            case e.Dispatched():
+                if event.child:
+                    child = run.children[event.child]
+                    yield SendToRun(child.id, event.call, parent_link.submission_of(run, child))
+                elif (sent := run.calls.in_flight.get(event.call)) and not sent.withdrawing:
+                    yield Send(event.pool, _call(run, sent, limits), event.concurrency)
+            case e.TimerSet():
+                if event.at is not None:
+                    yield SetTimer(event.at)
+            case e.RunStarted():
+                yield summary_of(run)
+            case e.RunEnded():
+                if (dispute := run.submission.dispute) and event.status is RunStatus.SUCCEEDED:
+                    who = run.planning.answered_by if dispute.rule == "person" else f'app "{run.app}"'
+                    yield ResolveDispute(dispute, event.answer, f"{dispute.rule}: {who} chose it")
+                if run.assumptions.watchers:
+                    yield Unwatch()
+                yield outcome_of(run)
+            case e.PlanAccepted() | e.Spent() | e.Reconsidering() | e.Continued() | e.Concluded():
+                pass
+            case e.Consulted() | e.Filling():
+                if run.planning.consult is event or ((fill := run.fills.get(event.request)) and fill.active):
+                    yield Send(event.pool, Consult(id=event.request))
+            case e.RunHosted():
+                yield from _rehost(run, event, limits)
+            case e.Withdrawing():
+                yield from _withdraw(run, event)
+            case e.QuestionAsked():
+                # A child's questions are listed by their copies in the run that a client submitted.
+                if event.question.id in run.questions and not run.submission.parent:
+                    yield event.question
+            case e.QuestionClosed():
+                yield UnindexQuestion(event.question)
+            case e.RunStopping():
+                cancel = Cancel(by=f"its parent, run {run.id}", interrupt=event.interrupt)
+                yield from (SendToRun(id, f"{id}-cancel-{event.interrupt:d}", cancel) for id in run.awaited)
+                yield from map(PollChild, run.awaited)
+            case e.ChildrenSought():
+                yield from (PollChild(child) for child in event.children if child in run.awaited)
+            case e.AllowanceGiven(allowance=given):
+                if event.child in run.awaited and run.children[event.child].allowance is given:
+                    name = f"{event.child}-allowance-{given.number}"
+                    yield SendToRun(event.child, name, ChildAllowance(allowance=given))
+            case e.WordPassed():
+                if (question := run.questions.get(event.word.question)) and question.child:
+                    response = msgspec.structs.replace(event.word, question=question.child.question)
+                    yield SendToRun(question.child.run_id, f"{run.nonce}-{question.id}-word", response)
+            case e.ParentTold():
+                if parent := run.submission.parent:
+                    name = f"{run.nonce}-told-{event.standing.number}"
+                    yield SendToRun(parent.run_id, name, parent_link.report(run, events))
+            case e.RunDeleted() | e.Forked() | e.StepReused() | e.Looking() | e.Retrying():
+                pass  # Their commands come before all others, above.
+            case e.ConsultFailed() | e.IntentOutdated() | e.PlanProposed() | e.PlanRejected() | e.Filled():
+                pass
+            case e.StepDelayed() | e.StepWoke() | e.StepHeld() | e.StepExpanded() | e.StepCancelled():
+                pass
+            case e.StepFailed() | e.FellBack() | e.OutcomeUnknown() | e.SettleFailed() | e.LateResult():
+                pass
+            case e.Withdrawn() | e.FoundStarted() | e.UndoBegan() | e.FactsSeen() | e.FillFailed():
+                pass
+            case e.ChildHeard() | e.AllowanceReceived() | e.RunRestored():
+                pass
+            case _:
+                assert_never(event)
 
 
-def _to_family(run: Run, event: e.Event, events: Sequence[e.Event]) -> Iterator[Command]:
-    if isinstance(event, e.RunStopping):
-        cancel = Cancel(by=f"its parent, run {run.id}", interrupt=event.interrupt)
-        yield from (SendToRun(child, f"{child}-cancel-{event.interrupt:d}", cancel) for child in run.awaited)
-        yield from map(PollChild, run.awaited)
-    elif isinstance(event, e.ChildrenSought):
-        yield from (PollChild(child) for child in event.children if child in run.awaited)
-    elif isinstance(event, e.AllowanceGiven):
-        if (child := run.awaited.get(event.child)) and child.allowance is event.allowance:
-            name = f"{child.id}-allowance-{event.allowance.number}"
-            yield SendToRun(child.id, name, ChildAllowance(allowance=event.allowance))
-    elif isinstance(event, e.WordPassed):
-        if (question := run.questions.get(event.word.question)) and question.child:
-            word = msgspec.structs.replace(event.word, question=question.child.question)
-            yield SendToRun(question.child.run_id, f"{run.nonce}-{question.id}-word", word)
-    elif isinstance(event, e.ParentTold) and (parent := run.submission.parent):
-        yield SendToRun(
-            parent.run_id, f"{run.nonce}-told-{event.standing.number}", parent_link.report(run, events)
-        )
+def commands_after_restore(
+    run: Run, events: Sequence[e.Event], lost: set[str], *, report_to_parent: bool
+) -> Iterator[Command]:
+    """Requests again all that a run waits for, but for the `lost` calls. It was replayed from `events`."""
+    latest = {type(event): event for event in events}
+    wanted = [latest.get(e.RunStopping), report_to_parent and latest.get(e.ParentTold)]
+    wanted += [wait.event for wait in run.waits]
+    wanted += [sent.call for call, sent in run.calls.in_flight.items() if call not in lost]
+    withdrawing = {call for call, sent in run.calls.in_flight.items() if sent.withdrawing} - lost
+    identities, again = set(map(id, wanted)), list[e.Event]()
+    for event in events:
+        if isinstance(event, e.Withdrawing):
+            again.append(e.Withdrawing(calls=[c for c in event.calls if c in withdrawing], why=event.why))
+        elif isinstance(event, _LASTING) or id(event) in identities:
+            again.append(event)
+    limits = next((event.limits for event in again if isinstance(event, e.RunStarted)), None) or Limits()
+    yield from (c for c in commands(run, again, limits) if not isinstance(c, Watch | PollChild | Outcome))
+    if run.assumptions.watchers and not run.end:
+        yield Watch(list(run.assumptions.watchers))
+    if run.timer_at is not None and (run.calls.in_flight or not run.end):
+        yield SetTimer(run.timer_at)
 
 
 def _to_read(run: Run, event: e.Event) -> list[str]:
     if isinstance(event, e.Retrying) and (task := run.tasks.get(event.step)):
-        return [key for key in task.relied if key not in run.facts]
+        return [key for key in task.relied if key not in run.assumptions.facts]
     return event.keys if isinstance(event, e.Looking) else []
 
 
@@ -215,16 +247,16 @@ def _rehost(run: Run, event: e.RunHosted, limits: Limits) -> Iterator[Command]:
     yield from (SendToRun(child, f"{child}-host-{run.hostings}", host) for child in run.awaited)
     if not event.moved:
         return
-    for flight in run.flights.values():
-        if not (flight.call.child or flight.withdrawing) and is_private(event.private, flight.call.pool):
-            yield Send(flight.call.pool, _call(run, flight, limits), flight.call.concurrency)
-    for asked in (run.consult, *(fill.event for fill in run.filling.values())):
+    for sent in run.calls.in_flight.values():
+        if not (sent.call.child or sent.withdrawing) and is_private(event.private, sent.call.pool):
+            yield Send(sent.call.pool, _call(run, sent, limits), sent.call.concurrency)
+    for asked in (run.planning.consult, *(fill.event for fill in run.waits.of(Fill).values())):
         if asked and is_private(event.private, asked.pool):
             yield Send(asked.pool, Consult(id=asked.request))
 
 
-def _call(run: Run, flight: InFlightCall, limits: Limits) -> Call:
-    task, event = flight.task, flight.call
+def _call(run: Run, sent: InFlightCall, limits: Limits) -> Call:
+    task, event = sent.task, sent.call
     return Call(
         id=event.call,
         step=task.key,
@@ -235,7 +267,7 @@ def _call(run: Run, flight: InFlightCall, limits: Limits) -> Call:
         idempotency_key=digest(f"{run.nonce}:{task.seed}:{task.fallback_index}"),
         effect=event.effect,
         idempotent=event.idempotent,
-        sent_at=flight.at,
+        sent_at=sent.at,
         not_after=event.not_after,
         principal=run.submission.principal,
         answers=task.answers,
@@ -243,7 +275,7 @@ def _call(run: Run, flight: InFlightCall, limits: Limits) -> Call:
         value_bytes=limits.value_bytes,
         nesting=limits.nesting,
         settle=event.settle,
-        cleared=task.cleared,
+        cleared=task.uncertain.cleared,
         unmatched=event.unmatched,
         secrets=event.secrets,
         grant=run.submission.grant if event.pool.startswith(f"{run.home}:") else None,
@@ -251,7 +283,7 @@ def _call(run: Run, flight: InFlightCall, limits: Limits) -> Call:
 
 
 def _withdraw(run: Run, event: e.Withdrawing) -> Iterator[Command]:
-    flights = [run.flights[call].call for call in event.calls if call in run.flights]
+    flights = [run.calls.in_flight[call].call for call in event.calls if call in run.calls.in_flight]
     if not flights:
         return
     stopping = event.why == "stopping"

@@ -153,8 +153,8 @@ def _read(turn: Turn, arrival: Arrival) -> None:
         cancel(turn, payload)
     elif isinstance(payload, m.Host):
         _host(turn, payload, sender)
-    elif isinstance(payload, m.Delete) and turn.run.end and not turn.run.flights:
-        turn.emit(e.RunDeleted(by=payload.by, not_after=turn.run.not_after))
+    elif isinstance(payload, m.Delete) and turn.run.end and not turn.run.calls.in_flight:
+        turn.emit(e.RunDeleted(by=payload.by, not_after=turn.run.calls.not_after))
 
 
 def _host(turn: Turn, host: m.Host, sender: str) -> None:
@@ -216,7 +216,7 @@ def _advance(turn: Turn) -> None:
     run = turn.run
     while True:
         phase, made = run.phase, len(turn.events)
-        if run.doubting:
+        if run.effects.uncertain:
             unknown_outcomes.pursue_idle(turn)
         if run.phase is not phase:
             continue

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import assert_never
 
 import msgspec
 
@@ -16,13 +17,12 @@ from planbus.router.core.results import unserved
 from planbus.router.core.review import approval_of, refuse_task, review
 from planbus.router.core.sizes import failure_of
 from planbus.router.core.turn import Turn
-from planbus.runs.schedule import in_doubt
 from planbus.runs.secrets import secrets_passed
-from planbus.runs.state import Task
+from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Layer, StepStatus
 from planbus_schemas.outcomes import Failure
-from planbus_schemas.tools import RUN, ToolSpec, pool_of
+from planbus_schemas.tools import ToolSpec, pool_of
 
 #: The most calls of one run to one tool that are queued or running at once.
 WINDOW = 512
@@ -40,7 +40,7 @@ def start_ready(turn: Turn) -> None:
     run, phase = turn.run, turn.run.phase
     while run.phase is phase and len(run.questions) < _MOST_QUESTIONS:
         for pool in _open_pools(turn):
-            if run.flying[pool] < WINDOW and pool not in run.barred and pool not in turn.waiting:
+            if run.calls.window[pool] < WINDOW and pool not in run.blocked_pools and pool not in turn.waiting:
                 break
         else:
             return
@@ -59,10 +59,10 @@ def start_ready(turn: Turn) -> None:
 def _open_pools(turn: Turn) -> Iterable[str]:
     """Of those with a task that is ready. A task that has just seen the world had its place already."""
     run = turn.run
-    if len(run.flying) < MOST_POOLS:
+    if len(run.calls.window) < MOST_POOLS:
         return run.ready
     informed = sorted({run.queue(task) for task in turn.informed})
-    return (pool for pool in ("", *run.flying, *informed) if pool in run.ready)
+    return (pool for pool in ("", *run.calls.window, *informed) if pool in run.ready)
 
 
 def _start(turn: Turn, task: Task, pool: str) -> None:
@@ -81,9 +81,9 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
         turn.informed.discard(task)
     elif step.for_each is not None and not parent:
         _expand(turn, task)
-    elif task.root.refusal and not task.fallback_index:
-        refuse_task(turn, task, task.root.refusal)
-    elif in_doubt(turn.run, pool):
+    elif task.root.review.refusal and not task.fallback_index:
+        refuse_task(turn, task, task.root.review.refusal)
+    elif turn.run.has_unknown_outcome(pool):
         turn.emit(e.StepHeld(step=task.key, until="outcome_settled"))
     elif isinstance(case := _prepare(turn, task, pool), Failure):
         step_outcomes.fall_back(turn, task, case)
@@ -97,13 +97,18 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
     elif task.unfilled:
         fills.ask(turn, task, case)
     elif rule := review(turn, task, case):
-        _dispatch(turn, task, case, rule)
+        match task.kind:
+            case "tool":
+                _dispatch(turn, task, case, rule)
+            case "child":
+                children.start(turn, task, rule)
+            case kind:
+                assert_never(kind)
 
 
 def _prepare(turn: Turn, task: Task, pool: str) -> RuleInput | Failure:
     run = turn.run
-    spec = _child_spec(task) or turn.outside.pools.get(pool)
-    if spec is None:
+    if (spec := turn.spec_of(task, pool)) is None:
         return Failure(Code.UNAVAILABLE, f'"{task.tool}" is no longer in the registry')
     try:
         args = turn.args(task)
@@ -125,21 +130,15 @@ def _prepare(turn: Turn, task: Task, pool: str) -> RuleInput | Failure:
     return RuleInput(run.submission.principal, spec, args)
 
 
-def _child_spec(task: Task) -> ToolSpec | None:
-    app = None if task.fallback_index else task.step.app
-    return None if app is None else repeats.child_spec(app)
-
-
 def _missing_prerequisite(turn: Turn, spec: ToolSpec) -> str | None:
-    return next((t for t in spec.requires if pool_of(spec.app, t) not in turn.run.succeeded_pools), None)
+    return next(
+        (t for t in spec.requires if pool_of(spec.app, t) not in turn.run.calls.succeeded_pools), None
+    )
 
 
 def _dispatch(turn: Turn, task: Task, case: RuleInput, rule: str) -> None:
     run, spec, setting = turn.run, case.tool, turn.policy.setting
     assert spec
-    if spec.name == RUN:
-        children.start(turn, task, rule)
-        return
     not_after = turn.now + setting("queue_seconds", case)[0]
     turn.emit(
         e.Dispatched(
@@ -160,7 +159,7 @@ def _dispatch(turn: Turn, task: Task, case: RuleInput, rule: str) -> None:
         )
     )
     turn.watch(min(turn.now + turn.setting("unavailable_after", spec.pool)[0], not_after + spec.timeout))
-    if run.restored_from and not spec.idempotent and task.doubted_route != task.fallback_index:
+    if run.restored_from and not spec.idempotent and task.uncertain.fallback_index != task.fallback_index:
         # In this very turn, so that the call is never sent.
         unknown_outcomes.lose_track(turn, task, _MAY_HAVE_RUN)
 
@@ -186,8 +185,8 @@ def _expand(turn: Turn, task: Task) -> None:
         step_outcomes.tolerate(turn, task, failure_of(error), "not retried")
         return
     reused = _reusable(turn, task, values)
-    if run.steps_used + len(values) - len(reused) > turn.limits.steps:
-        facts = f'Step "{task.key}" has {len(values)} items after {run.steps_used} steps have started'
+    if run.usage.steps + len(values) - len(reused) > turn.limits.steps:
+        facts = f'Step "{task.key}" has {len(values)} items after {run.usage.steps} steps have started'
         budget.exceed(turn, "steps", facts, task.key)
     else:
         turn.emit(e.StepExpanded(step=task.key, items=len(values), reused=reused))
@@ -197,7 +196,7 @@ def _reusable(turn: Turn, task: Task, values: list[object]) -> dict[int, int]:
     """Items of a redefined step keep what was done for the very same call: work is never redone."""
     earlier: dict[str | None, list[int]] = {}
     # Each item takes from the end of its list: finished work before interrupted, and else in order.
-    spares = enumerate(turn.run.spares.get(task.key, ()))
+    spares = enumerate(turn.run.reusable_items.get(task.key, ()))
     for index, item in sorted(spares, key=lambda each: (each[1].status is StepStatus.SUCCEEDED, -each[0])):
         interrupted = item.status is StepStatus.CANCELLED and item.attempts and not item.fallback_index
         fit = item.status is StepStatus.SUCCEEDED and (

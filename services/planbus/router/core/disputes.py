@@ -27,7 +27,7 @@ def on_look(turn: Turn, dispute: Dispute, facts: Mapping[str, Fact | None]) -> N
     if fact is None or not fact.holds(turn.now) or not is_open_to(run.id, dispute, fact):
         message = f"The fact {preview(dispute.key)} has changed since this dispute began."
         stop(turn, Code.CANCELLED, message, "overtaken", interrupt=True)
-    elif dispute.key not in run.facts:
+    elif dispute.key not in run.assumptions.facts:
         turn.emit(e.FactsSeen(facts={dispute.key: fact}))
 
 
@@ -47,12 +47,12 @@ def objection(run: Run, answer: Any) -> str | None:
 def advance(turn: Turn, dispute: Dispute) -> bool:
     """False if what comes next is an ordinary turn of the planner."""
     run = turn.run
-    if (fact := run.facts.get(dispute.key)) is None:
+    if (fact := run.assumptions.facts.get(dispute.key)) is None:
         return True
     if dispute.rule == "function" and budget.affords(turn, RULE):
         plan_acceptance.consult(turn, RULE)
-    elif dispute.rule == "person" and run.answers:
-        turn.emit(e.Concluded(answer=run.answers[-1]))
+    elif dispute.rule == "person" and run.planning.answers:
+        turn.emit(e.Concluded(answer=run.planning.answers[-1]))
     elif dispute.rule == "person":
         sides = "; ".join(
             f"{each.author} says {preview(each.value, 80)}" for each in fact.beliefs[:_SIDES_SHOWN]

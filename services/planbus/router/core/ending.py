@@ -5,8 +5,8 @@ from planbus.router.core import budget, dispatch, disputes, unknown_outcomes
 from planbus.router.core.interrupts import reconsider, stop
 from planbus.router.core.sizes import failure_of
 from planbus.router.core.turn import Turn
-from planbus.runs import strays
-from planbus.runs.state import UNSTARTED, InFlightCall, Run
+from planbus.runs.state import Run
+from planbus.runs.tasks import UNSTARTED, InFlightCall
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Reason, RunStatus, StepStatus
 from planbus_schemas.intents import Trigger
@@ -16,11 +16,11 @@ from planbus_schemas.outcomes import RunError
 def finish(turn: Turn) -> None:
     """Every step is done."""
     run = turn.run
-    if not run.conclusion and run.answer is None and turn.has_planner:
+    if not run.planning.conclusion and run.answer is None and turn.has_planner:
         reconsider(turn, Trigger(Reason.FINISHED), "the plan has no answer")
         return
     try:
-        answer = run.conclusion[0] if run.conclusion else turn.resolve(run.answer)
+        answer = run.planning.conclusion[0] if run.planning.conclusion else turn.resolve(run.answer)
     except BadReference as error:
         message = f"The plan's answer cannot be filled in: {error}"
         stop(turn, failure_of(error).code, message, "answer")
@@ -35,9 +35,9 @@ def wind_down(turn: Turn) -> None:
     run = turn.run
     assert run.stop
     # Even a cancel waits for child runs: their undos may need a person, who is reached through this run.
-    while not (run.withdrawing or run.awaited):
+    while not (run.calls.withdrawing or run.awaited):
         undoing = _has_undos(run)
-        effects_under_way = any(_has_effect(f) and not f.call.settle for f in run.flights.values())
+        effects_under_way = any(_has_effect(f) and not f.call.settle for f in run.calls.in_flight.values())
         if effects_under_way and (undoing or not run.stop.interrupt):
             return
         if budget.awaits_costs(turn):
@@ -45,8 +45,8 @@ def wind_down(turn: Turn) -> None:
         if not undoing:
             _end(turn, "")
             return
-        if run.unknown:
-            idle = next((task for task in run.unknown if not (task.in_flight or task.question)), None)
+        if run.calls.unknown:
+            idle = next((task for task in run.calls.unknown if not (task.in_flight or task.question)), None)
             if idle is None:
                 return
             if not unknown_outcomes.settle(turn, idle):
@@ -59,50 +59,53 @@ def wind_down(turn: Turn) -> None:
                 return
         elif _undo_under_way(run):
             return
-        elif turn.now < (until := max(run.effects[-1].overruns.values(), default=0.0)):
+        elif turn.now < (until := max(run.effects.undoable[-1].uncertain.overruns.values(), default=0.0)):
             # An earlier attempt that is still running could make the effect again after the undo.
             turn.watch(until)
             return
         else:
             # One at a time, latest first: a step finishes after all that it depends on.
-            turn.emit(e.UndoBegan(step=f"undo:{run.effects[-1].key}"))
+            turn.emit(e.UndoBegan(step=f"undo:{run.effects.undoable[-1].key}"))
 
 
-def _has_effect(flight: InFlightCall) -> bool:
+def _has_effect(sent: InFlightCall) -> bool:
     """A read that the plan gives an undo, such as taking a lease, counts as well."""
-    return flight.call.effect != "read" or flight.task.step.undo is not None
+    return sent.call.effect != "read" or sent.task.step.undo is not None
 
 
 def _undo_under_way(run: Run) -> bool:
-    return bool(run.undos) and run.undos[-1].status in (*UNSTARTED, StepStatus.RUNNING, StepStatus.UNKNOWN)
+    return bool(run.effects.undos) and run.effects.undos[-1].status in (
+        *UNSTARTED,
+        StepStatus.RUNNING,
+        StepStatus.UNKNOWN,
+    )
 
 
 def _has_undos(run: Run) -> bool:
     """Whether there is something to undo, or may be once the calls in doubt are settled."""
-    in_doubt = [*(f.task for f in run.flights.values() if _has_effect(f)), *run.unknown]
-    return bool(run.effects) or _undo_under_way(run) or any(task.step.undo for task in in_doubt)
+    in_doubt = [*(f.task for f in run.calls.in_flight.values() if _has_effect(f)), *run.calls.unknown]
+    return bool(run.effects.undoable) or _undo_under_way(run) or any(task.step.undo for task in in_doubt)
 
 
 def stop_waiting(turn: Turn) -> None:
     """An ended run has no open question, and no undo that is yet to start."""
     run = turn.run
-    for question in list(run.questions):
-        turn.void(question)
-    if run.undos and run.undos[-1].status in UNSTARTED:
-        turn.emit(e.StepCancelled(step=run.undos[-1].key))
+    turn.cancel_waits(ending=True)
+    if run.effects.undos and run.effects.undos[-1].status in UNSTARTED:
+        turn.emit(e.StepCancelled(step=run.effects.undos[-1].key))
 
 
 def _end(turn: Turn, note: str) -> None:
     run = turn.run
     assert run.stop
     stop_waiting(turn)
-    left = [task for task in run.undos if task.status is StepStatus.FAILED]
+    left = [task for task in run.effects.undos if task.status is StepStatus.FAILED]
     for task in left[:5]:
         assert task.undoes and task.failure
         note += f' "{task.undoes.key}" could not be undone: {task.failure.message.rstrip(".")}.'
     if len(left) > 5:
         note += f" Nor could {len(left) - 5} more."
-    note += strays.warning(run)
+    note += run.effects.warning()
     error = budget.restated(run, run.stop.error)
     if note:
         error = RunError(error.code, error.layer, f"{error.message.rstrip('.')}.{note}", error.step)

@@ -10,7 +10,8 @@ from planbus.plans.secrets import Mask
 from planbus.policy.policy import RuleInput
 from planbus.router.core import step_outcomes
 from planbus.router.core.turn import Turn
-from planbus.runs.state import Fill, Task
+from planbus.runs.fills import Fill
+from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code
 from planbus_schemas.intents import Answer
@@ -21,7 +22,7 @@ from planbus_schemas.tools import FILL
 
 def ask(turn: Turn, task: Task, case: RuleInput) -> None:
     run = turn.run
-    request, model = f"{run.nonce}-f{run.fills_asked + 1}", turn.policy.setting("fill_model", case)[0]
+    request, model = f"{run.nonce}-f{run.fills.asked + 1}", turn.policy.setting("fill_model", case)[0]
     pool, needs_price = f"{run.app}:{FILL}", turn.limits.usd is not None
     turn.emit(e.Filling(step=task.key, request=request, pool=pool, model=model, needs_price=needs_price))
     turn.watch(turn.now + min(turn.setting(name)[0] for name in ("unavailable_after", "queue_seconds")))
@@ -32,7 +33,7 @@ def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
     if fill.event.pool != sender:
         return
     turn.credit(reply.request, reply.work)
-    if turn.run.filling.get(fill.task) is not fill:
+    if not fill.active:
         turn.emit(e.FillFailed(step=fill.event.step, request=reply.request, message="no longer wanted"))
     elif isinstance(reply, Stumbled):
         fail(turn, fill, reply.message, final=reply.final, after=reply.retry_after)

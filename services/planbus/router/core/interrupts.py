@@ -1,11 +1,10 @@
 """What calls back queued work: the planner reconsiders, an outcome is unknown, or the run stops."""
 
 from planbus.router.core.turn import Turn
-from planbus.runs import doubts
-from planbus.runs.state import Task
+from planbus.runs.tasks import Task
 from planbus.runs.transitions import Phase
 from planbus_schemas import events as e
-from planbus_schemas.codes import LAYERS, Code, Layer, QuestionKind
+from planbus_schemas.codes import LAYERS, Code, Layer
 from planbus_schemas.intents import Trigger
 from planbus_schemas.messages import Cancel
 from planbus_schemas.outcomes import Failure, RunError
@@ -19,8 +18,8 @@ def reconsider(turn: Turn, trigger: Trigger, rule: str) -> None:
         # No side effect may start until the planner has replied. A queued read does no harm.
         queued = [
             call
-            for call, flight in run.flights.items()
-            if flight.call.effect != "read" and flight.withdrawable
+            for call, sent in run.calls.in_flight.items()
+            if sent.call.effect != "read" and sent.withdrawable
         ]
         turn.withdraw(queued, "reconsidering")
 
@@ -33,7 +32,7 @@ def mark_unknown(
     turn.void(task.question)
     turn.emit(e.OutcomeUnknown(step=task.key, failure=failure, still_running=still_running, earlier=earlier))
     queued = [
-        call for call, flight in run.flights.items() if flight.call.pool == pool and flight.withdrawable
+        call for call, sent in run.calls.in_flight.items() if sent.call.pool == pool and sent.withdrawable
     ]
     turn.withdraw(queued, "unknown_outcome")
 
@@ -55,15 +54,11 @@ def stop(
         return
     error = RunError(code, layer or LAYERS[code], message, step)
     # A stop cancels the retries that would have ended their doubt.
-    for task in doubts.unstarted(run):
+    for task in run.effects.awaiting_retry():
         assert task.failure
         mark_unknown(turn, task, task.failure, earlier=True)
     turn.emit(e.RunStopping(error=error, rule=rule, interrupt=interrupt, reply=reply))
-    for question in list(run.questions.values()):
-        # A child that is stopping already asks about its undos, which go on.
-        undoing = question.child and run.children[question.child.run_id].reported.stopping
-        if question.kind is not QuestionKind.UNKNOWN_OUTCOME and not undoing:
-            turn.void(question)
+    turn.cancel_waits(ending=False)
     _call_back(turn)
 
 
@@ -80,5 +75,5 @@ def cancel(turn: Turn, request: Cancel) -> None:
 
 def _call_back(turn: Turn) -> None:
     """Child runs are cancelled by a command that follows from the stop itself."""
-    flights = [(call, each) for call, each in turn.run.flights.items() if not each.call.child]
+    flights = [(call, each) for call, each in turn.run.calls.in_flight.items() if not each.call.child]
     turn.withdraw([call for call, each in flights if not (each.call.settle or each.task.undoes)], "stopping")

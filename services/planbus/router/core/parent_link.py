@@ -8,9 +8,9 @@ import msgspec
 from planbus.common.json_values import compact
 from planbus.router.core import allowances
 from planbus.router.core.turn import Turn
-from planbus.runs import repeats
+from planbus.runs.children import Child
 from planbus.runs.side_effects import left_behind, named
-from planbus.runs.state import Child, Run
+from planbus.runs.state import Run
 from planbus.runs.views import outcome_of
 from planbus_schemas import events as e
 from planbus_schemas.messages import ChildReport, Parent, Submit
@@ -26,7 +26,7 @@ def submission_of(run: Run, child: Child) -> Submit:
     goal, tools = given["goal"], inherited.tools
     return Submit(
         app=child.call.pool.partition(":")[0],
-        effects=repeats.inherited(run, child.task),
+        effects=run.repeats.for_child(run, child.task),
         goal=goal if isinstance(goal, str) else compact(goal),
         input=given["input"],
         principal=inherited.principal,
@@ -49,27 +49,31 @@ def submission_of(run: Run, child: Child) -> Submit:
 
 def tell_parent(turn: Turn) -> None:
     """Only what the parent acts on is worth a record in its log. Calls are counted in hundredths."""
-    run, told = turn.run, turn.run.told
+    run, told = turn.run, turn.run.reported
     if not (run.submission.parent and turn.events):
         return
     # Late results are judged once the last is in, so that each does not cost a walk of the plan.
-    judged = run.end and not (told.status.ended and run.flights)
+    judged = run.end and not (told.status.ended and run.calls.in_flight)
     account = allowances.account(turn)
     now = Standing(
         number=told.number + 1,
         status=run.status_when(demanding=bool(account.demands)),
         stopping=run.stop is not None,
-        cost=run.spent,
-        steps=run.steps_used,
-        calls=run.calls_used,
+        cost=run.usage.spent,
+        steps=run.usage.steps,
+        calls=run.usage.calls,
         effects=left_behind(run) if judged else told.effects,
         named=named(run) if judged else told.named,
-        fingerprints=repeats.for_parent(run) if judged else told.fingerprints,
+        fingerprints=run.repeats.for_parent(run) if judged else told.fingerprints,
         account=account,
     )
     if (
         _gist(now) != _gist(told)
-        or (run.allowance and run.allowance.recall and (now.calls, now.steps) != (told.calls, told.steps))
+        or (
+            run.usage.allowance
+            and run.usage.allowance.recall
+            and (now.calls, now.steps) != (told.calls, told.steps)
+        )
         or now.calls - told.calls >= min(max(turn.limits.calls // 100, 1), 100)
         or now.steps - told.steps >= max(turn.limits.steps // 100, 1)
         or any(isinstance(event, e.QuestionAsked | e.QuestionClosed) for event in turn.events)
@@ -85,7 +89,7 @@ def _gist(standing: Standing) -> object:
 def report(run: Run, events: Sequence[e.Event] = ()) -> ChildReport:
     return ChildReport(
         child=run.id,
-        standing=run.told,
+        standing=run.reported,
         questions=list(islice(run.questions.values(), MOST_RELAYED)),
         closed=[
             msgspec.convert(event, Closing, from_attributes=True)

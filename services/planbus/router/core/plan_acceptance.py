@@ -11,7 +11,9 @@ from planbus.plans.validate import PastStep, ValidationContext, unchanged, valid
 from planbus.router.core import budget, repeats
 from planbus.router.core.interrupts import reconsider, stop
 from planbus.router.core.turn import Turn
-from planbus.runs.state import Run, Task
+from planbus.runs.questions import OpenQuestion
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Reason, RunStatus, StepStatus
 from planbus_schemas.intents import Propose, WireIntent
@@ -62,10 +64,10 @@ def consider(turn: Turn, data: Any, *, checked: bool = False) -> None:
     if plan is not None:
         problems += validate(plan, _setting(turn))
         problems += _cut_short(run, plan)
-        if not problems and (run.made or run.followed):
+        if not problems and (run.repeats.made or run.repeats.followed):
             problems += repeats.problems(turn, _fresh(run, plan))
-    since = run.proposed_at if run.proposal else turn.now
-    first = not run.version and not run.rejections
+    since = run.planning.proposed_at if run.planning.proposal else turn.now
+    first = not run.version and not run.planning.rejections
     if (
         problems
         and first
@@ -87,7 +89,7 @@ def consider(turn: Turn, data: Any, *, checked: bool = False) -> None:
 
 
 def _hold(turn: Turn, data: Any) -> None:
-    if not turn.run.proposal or turn.run.consult:
+    if not turn.run.planning.proposal or turn.run.planning.consult:
         turn.emit(e.PlanProposed(plan=data))
 
 
@@ -95,7 +97,7 @@ def consult(turn: Turn, whom: str) -> None:
     run = turn.run
     turn.emit(
         e.Consulted(
-            request=f"{run.nonce}-p{run.consults + 1}",
+            request=f"{run.nonce}-p{run.planning.consults + 1}",
             pool=f"{run.app}:{whom}",
             model=turn.setting("planning_model")[0] if whom == PLANNER else None,
             allowed=turn.setting("allowed_tools")[0],
@@ -116,9 +118,9 @@ def _setting(turn: Turn) -> ValidationContext:
         limits=turn.limits,
         allowed=turn.allows if narrowed else None,
         past=_History(run),
-        succeeded_pools=run.succeeded_pools,
-        steps_used=run.steps_used,
-        spent=run.spent,
+        succeeded_pools=run.calls.succeeded_pools,
+        steps_used=run.usage.steps,
+        spent=run.usage.spent,
         elapsed=turn.now - run.started_at,
         apps=[app for app in planning_apps(turn.outside.pools) if turn.app_has(PLANNER, app)],
         depth=run.depth,
@@ -136,7 +138,7 @@ def _cut_short(run: Run, plan: Plan) -> list[Problem]:
     if not fans:
         return []
     listed = {step.id for step in plan.steps}
-    cut = {key for key, fan in fans.items() if not fan.whole and (fan.halted or key not in listed)}
+    cut = {key for key, fan in fans.items() if not fan.complete and (fan.halted or key not in listed)}
     needs = [(step.id, dependencies(step)) for step in plan.steps] + [(None, roots(plan.answer))]
     revived = [
         Problem(
@@ -163,19 +165,19 @@ def _cut_short(run: Run, plan: Plan) -> list[Problem]:
 
 def reject(turn: Turn, problems: list[Problem], intent: WireIntent) -> None:
     run = turn.run
-    worth_keeping = run.planned and len(msgspec.json.encode(intent)) <= _KEPT_BYTES
+    worth_keeping = run.planning.planned and len(msgspec.json.encode(intent)) <= _KEPT_BYTES
     turn.emit(
         e.PlanRejected(problems=problems, intent=msgspec.to_builtins(intent) if worth_keeping else None)
     )
     repairs, rule = turn.setting("repairs")
     listing = "\n".join(map(str, problems))
-    if not run.planned:
+    if not run.planning.planned:
         stop(turn, Code.INVALID_PLAN, listing, "validation")
-    elif run.rejections > repairs:
+    elif run.planning.rejections > repairs:
         stop(
             turn,
             Code.INVALID_PLAN,
-            f"The planner was turned down {run.rejections} times in a row:\n{listing}",
+            f"The planner was turned down {run.planning.rejections} times in a row:\n{listing}",
             rule,
         )
 
@@ -184,7 +186,7 @@ def _hand_over(turn: Turn, plan: Plan) -> None:
     """A run that was only to plan ends with the plan as its answer, and never holds a step."""
     goal = plan.goal or turn.run.submission.goal
     turn.emit(e.Concluded(answer=msgspec.to_builtins(msgspec.structs.replace(plan, goal=goal))))
-    turn.emit(e.RunEnded(status=RunStatus.SUCCEEDED, answer=turn.run.conclusion[0], planned=True))
+    turn.emit(e.RunEnded(status=RunStatus.SUCCEEDED, answer=turn.run.planning.conclusion[0], planned=True))
 
 
 def _fresh(run: Run, plan: Plan) -> dict[str, Step]:
@@ -204,7 +206,7 @@ def _accept(turn: Turn, plan: Plan) -> None:
                 for each in old.dependents
                 if each.key in listed and run.tasks.get(each.key) is each and not each.started
             }
-    if not fresh and plan.answer is None and any(t.reason is Reason.FINISHED for t in run.triggers):
+    if not fresh and plan.answer is None and run.planning.has_trigger(Reason.FINISHED):
         message = (
             "No progress: every step is done, and the planner's new plan has no new step and no answer. "
             'Have it return Answer(...) when state.reason is "finished".'
@@ -223,8 +225,8 @@ def _accept(turn: Turn, plan: Plan) -> None:
     )
     if run.version > 1:
         tidy(turn)
-    elif run.forked and turn.has_planner:
-        for trigger in run.forked.unseen:
+    elif run.fork.event and turn.has_planner:
+        for trigger in run.fork.event.unseen:
             reconsider(turn, trigger, "the source's planner had not seen it")
 
 
@@ -240,14 +242,14 @@ def _keeps(task: Task | None, step: Step) -> bool:
 def tidy(turn: Turn) -> None:
     """After a revision or an answer: void the questions of what was dropped, and call back its items."""
     run = turn.run
-    turn.void(run.plan_question)
-    for question, task in list(run.askers.items()):
-        if task.status is StepStatus.CANCELLED:
-            turn.void(question)
+    turn.void(run.questions.plan_review)
+    for wait in list(run.waits.of(OpenQuestion).values()):
+        if wait.task and wait.task.status is StepStatus.CANCELLED:
+            turn.void(wait.name)
     unwanted = [
         call
-        for call, flight in run.flights.items()
-        if (fan := flight.task.root.fan_out) and fan.halted and flight.task.attempts == 1
-        if flight.withdrawable
+        for call, sent in run.calls.in_flight.items()
+        if (fan := sent.task.root.fan_out) and fan.halted and sent.task.attempts == 1
+        if sent.withdrawable
     ]
     turn.withdraw(unwanted, "revised")

@@ -4,8 +4,8 @@ from planbus.common.jsonschema.validate import schema_error
 from planbus.router.core import budget, disputes, plan_acceptance
 from planbus.router.core.interrupts import mark_unknown, stop
 from planbus.router.core.turn import Turn
-from planbus.runs import doubts
-from planbus.runs.state import Run, Task
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind, Reason, StepStatus
 from planbus_schemas.intents import Answer, Ask, GiveUp, Propose, Unusable, WireIntent
@@ -16,19 +16,19 @@ from planbus_schemas.tools import CHECK, PLANNER
 
 def advance(turn: Turn) -> None:
     run = turn.run
-    if run.consult or run.planner_question or run.withdrawing:
+    if run.planning.consult or run.planning.question or run.calls.withdrawing:
         return
-    if run.consult_failures and turn.now < run.consult_retry_at:
-        turn.watch(run.consult_retry_at)
-    elif run.proposal and _outdated(run):
+    if run.planning.failures and turn.now < run.planning.retry_at:
+        turn.watch(run.planning.retry_at)
+    elif run.planning.proposal and run.planning.outdated:
         turn.emit(e.IntentOutdated())
-    elif run.proposal:
-        plan_acceptance.consider(turn, run.proposal[0])
+    elif run.planning.proposal:
+        plan_acceptance.consider(turn, run.planning.proposal[0])
     elif run.submission.dispute and disputes.advance(turn, run.submission.dispute):
         return
     elif not (turn.has_planner or run.submission.dispute):
         _miss_planner(turn)
-    elif abandoned := [task for task in doubts.unstarted(run) if _of_failed_step(task)]:
+    elif abandoned := [task for task in run.effects.awaiting_retry() if _of_failed_step(task)]:
         # A revision would cancel their retries.
         for task in abandoned:
             assert task.failure
@@ -51,7 +51,7 @@ def _miss_planner(turn: Turn) -> None:
 
 def _items_under_way(run: Run) -> bool:
     """A failed `for_each` may be redefined, so the planner waits to hear how its last calls went."""
-    tasks = [*(flight.task for flight in run.flights.values()), *run.unknown]
+    tasks = [*(sent.task for sent in run.calls.in_flight.values()), *run.calls.unknown]
     return any(map(_of_failed_step, tasks))
 
 
@@ -61,7 +61,10 @@ def _of_failed_step(task: Task) -> bool:
 
 def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
     run = turn.run
-    if not run.consult or (run.consult.request, run.consult.pool) != (reply.request, sender):
+    if not run.planning.consult or (run.planning.consult.request, run.planning.consult.pool) != (
+        reply.request,
+        sender,
+    ):
         return
     turn.credit(reply.request, reply.work)
     if isinstance(reply, Stumbled):
@@ -70,29 +73,25 @@ def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
         stumble(turn, f"it replied with a {type(reply).__name__} message")
     elif isinstance(reply, Decided):
         _follow(turn, reply.intent)
-    elif _outdated(run):
+    elif run.planning.outdated:
         turn.emit(e.IntentOutdated())
     elif reply.objections:
         problems = [Problem("check", objection) for objection in reply.objections]
-        plan_acceptance.reject(turn, problems, Propose(run.proposal[0]))
+        plan_acceptance.reject(turn, problems, Propose(run.planning.proposal[0]))
     else:
-        plan_acceptance.consider(turn, run.proposal[0], checked=True)
-
-
-def _outdated(run: Run) -> bool:
-    return len(run.triggers) > run.seen
+        plan_acceptance.consider(turn, run.planning.proposal[0], checked=True)
 
 
 def stumble(turn: Turn, message: str, *, final: bool = False, after: float | None = None) -> None:
     run = turn.run
-    assert run.consult
+    assert run.planning.consult
     retries, rule = turn.setting("retries")
-    if not final and run.consult_failures + 1 < retries.attempts:
-        pause = turn.backoff(retries, run.consult_failures, run.consult.request)
+    if not final and run.planning.failures + 1 < retries.attempts:
+        pause = turn.backoff(retries, run.planning.failures, run.planning.consult.request)
         pause = max(pause, min(after or 0.0, turn.limits.seconds))
         turn.emit(e.ConsultFailed(message=message, retry_at=turn.now + pause))
     else:
-        who = "A check" if run.proposal else "The planner"
+        who = "A check" if run.planning.proposal else "The planner"
         stop(
             turn,
             Code.PLANNER_ERROR,
@@ -115,11 +114,13 @@ def _follow(turn: Turn, intent: WireIntent) -> None:
     elif isinstance(intent, Unusable):
         faults = intent.problems[:100] or ["the reply is no plan, answer or question"]
         plan_acceptance.reject(turn, [Problem("unusable", fault) for fault in faults], intent)
-    elif _outdated(run):
+    elif run.planning.outdated:
         turn.emit(e.IntentOutdated())
     elif isinstance(intent, Propose):
         if run.version > turn.limits.replans:
-            last = next((f" ({t.step}: {t.message})" for t in run.triggers if t.step and t.message), "")
+            last = next(
+                (f" ({t.step}: {t.message})" for t in run.planning.triggers if t.step and t.message), ""
+            )
             budget.exceed(turn, "replans", f"The planner wants revision {run.version}{last}")
         else:
             plan_acceptance.consider(turn, intent.plan)
@@ -146,12 +147,12 @@ def _conclude(turn: Turn, answer: Answer) -> None:
 
 
 def _has_result(task: Task) -> bool:
-    return task.status is StepStatus.SUCCEEDED or (task.fan_out is not None and task.fan_out.whole)
+    return task.status is StepStatus.SUCCEEDED or (task.fan_out is not None and task.fan_out.complete)
 
 
 def _go_on(turn: Turn) -> None:
     run = turn.run
-    for trigger in run.triggers:
+    for trigger in run.planning.triggers:
         if trigger.reason in (Reason.FAILURE, Reason.CONTRADICTION) and trigger.step:
             task = run.tasks[trigger.step]
             assert task.failure
@@ -159,7 +160,7 @@ def _go_on(turn: Turn) -> None:
             rule = "Continue cannot clear a failure"
             stop(turn, task.failure.code, message, rule, step=task.key, layer=task.failure.layer)
             return
-    if run.submission.dispute and any(trigger.reason is Reason.FINISHED for trigger in run.triggers):
+    if run.submission.dispute and run.planning.has_trigger(Reason.FINISHED):
         stop(
             turn,
             Code.NO_PROGRESS,
@@ -173,7 +174,7 @@ def _go_on(turn: Turn) -> None:
             "The planner returned Continue, and there is no plan to go on with.",
             "no plan",
         )
-    elif any(trigger.reason is Reason.FINISHED for trigger in run.triggers):
+    elif run.planning.has_trigger(Reason.FINISHED):
         turn.emit(e.Concluded())
     else:
         turn.emit(e.Continued())

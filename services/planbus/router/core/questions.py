@@ -2,7 +2,7 @@
 
 from planbus.router.core import review, unknown_outcomes
 from planbus.router.core.turn import Turn
-from planbus.runs.questions import response_error
+from planbus.runs.questions import OpenQuestion, response_error
 from planbus_schemas import events as e
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.messages import Reply, Verdict
@@ -15,10 +15,10 @@ def on_word(turn: Turn, word: Verdict | Reply) -> None:
     if question is None or response_error(question, word):
         return
     if question.child:
-        if question.id not in turn.run.passed:
+        if turn.run.waits.of(OpenQuestion)[question.id].needs_person:
             turn.emit(e.WordPassed(word=word))
         return
-    task = turn.run.askers.get(question.id)
+    task = turn.run.asker(question.id)
     if isinstance(word, Reply):
         turn.emit(e.QuestionClosed(question=question.id, how="answered", by=word.by, value=word.value))
         if task and question.kind is QuestionKind.UNKNOWN_OUTCOME:
@@ -39,8 +39,7 @@ def on_word(turn: Turn, word: Verdict | Reply) -> None:
 
 
 def expire(turn: Turn) -> None:
-    run = turn.run
-    while run.expiries and run.expiries[0][0] <= turn.now:
-        question = run.questions[run.expiries[0][1]]
+    while wait := turn.run.waits.due(OpenQuestion, turn.now):
+        question = wait.event.question
         turn.emit(closed := e.QuestionClosed(question=question.id, how="expired"))
         review.refuse(turn, question, closed)

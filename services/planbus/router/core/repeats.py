@@ -10,13 +10,14 @@ from planbus.plans.references import INPUT, ITEM, BadReference, resolve
 from planbus.policy.policy import RuleInput
 from planbus.router.core.sizes import require_room
 from planbus.router.core.turn import Turn
-from planbus.runs.repeats import fate, fingerprints, is_earlier, is_repeatable
+from planbus.runs.repeats import Made, fingerprints, is_repeatable
 from planbus.runs.side_effects import FATES
-from planbus.runs.state import Made, Run, Task
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task
 from planbus_schemas.codes import Code, StepStatus
 from planbus_schemas.outcomes import Failure
 from planbus_schemas.plans import Problem, Step
-from planbus_schemas.tools import RUN, ToolSpec
+from planbus_schemas.tools import ToolSpec
 
 _MOST_PROBLEMS = 100
 _MEANT = "If a second one is meant, set `again: true` on the step"
@@ -29,9 +30,9 @@ def fingerprints_of(spec: ToolSpec, args: dict[str, Any]) -> tuple[str, ...]:
 
 def objection(turn: Turn, task: Task, case: RuleInput) -> Failure | None:
     assert case.tool and case.args is not None
-    if task.step.again or task.undoes or not (task.version > 1 or turn.run.followed):
+    if task.step.again or task.undoes or not (task.version > 1 or turn.run.repeats.followed):
         return None
-    why = _repeated(turn.run, case.tool, case.args, lambda made: is_earlier(made, task))
+    why = _repeated(turn.run, case.tool, case.args, lambda made: made.precedes(task))
     return Failure(Code.REPEATS_EFFECT, why) if why else None
 
 
@@ -41,7 +42,9 @@ def problems(turn: Turn, fresh: Mapping[str, Step]) -> list[Problem]:
     for step in fresh.values():
         old = run.tasks.get(step.id)
         # Its items keep the results of identical calls, and which those are is decided when it expands.
-        takes_over = step.for_each is not None and (step.id in run.spares or bool(old and old.fan_out))
+        takes_over = step.for_each is not None and (
+            step.id in run.reusable_items or bool(old and old.fan_out)
+        )
         if not (step.again or step.fill or takes_over) and (why := _first_repeat(turn, step, fresh)):
             found.append(Problem("repeats_effect", f"{why}.", step.id))
             if len(found) == _MOST_PROBLEMS:
@@ -50,22 +53,18 @@ def problems(turn: Turn, fresh: Mapping[str, Step]) -> list[Problem]:
 
 
 def _first_repeat(turn: Turn, step: Step, fresh: Mapping[str, Step]) -> str | None:
-    run = turn.run
-    spec = turn.outside.pools.get(run.pools(step)[0]) if step.app is None else child_spec(step.app)
+    run, task = turn.run, Task(step.id, step, 0, "", {})
+    spec = turn.spec_of(task, run.pool(task))
     if spec is None or is_repeatable(spec):
         return None
     try:
-        calls = _known_arguments(turn, step, fresh)
+        calls = _known_arguments(turn, task, fresh)
         return next(filter(None, (_repeated(run, spec, args, lambda _: True) for args in calls)), None)
     except BadReference:
         return None
 
 
-def child_spec(app: str) -> ToolSpec:
-    return ToolSpec(name=RUN, app=app, effect="write")
-
-
-def _known_arguments(turn: Turn, step: Step, fresh: Mapping[str, Step]) -> Iterator[dict[str, Any]]:
+def _known_arguments(turn: Turn, task: Task, fresh: Mapping[str, Step]) -> Iterator[dict[str, Any]]:
     """Raises BadReference where they depend on a result that is yet to come."""
     run, item = turn.run, None
 
@@ -80,20 +79,19 @@ def _known_arguments(turn: Turn, step: Step, fresh: Mapping[str, Step]) -> Itera
         require_room(template, lookup, turn.limits.value_bytes)
         return resolve(template, lookup)
 
-    template = Task(step.id, step, 0, "", {}).template(0)
-    items = [None] if step.for_each is None else known(step.for_each)
+    items = [None] if task.step.for_each is None else known(task.step.for_each)
     for each in items if isinstance(items, list) else ():
         item = each
-        yield known(template)
+        yield known(task.template(0))
 
 
 def _repeated(run: Run, spec: ToolSpec, args: dict[str, Any], counts: Callable[[Made], bool]) -> str | None:
     for mark in fingerprints_of(spec, args):
-        if effect := run.followed.get(mark):
+        if effect := run.repeats.followed.get(mark):
             what = f'step "{effect.step}" of run {effect.run_id}, which {FATES[effect.fate]}'
             return f"it repeats a call of {what}. Leave it out. {_MEANT}"
-        for made in run.made_by_fingerprint.get(mark, ()):
-            if counts(made) and (how := fate(run, made)):
+        for made in run.repeats.by_fingerprint.get(mark, ()):
+            if counts(made) and (how := made.fate(run)):
                 done = made.task
                 has_result = done.status is StepStatus.SUCCEEDED and not (done.retired or done.parent)
                 instead = f"Refer to ${{{done.key}}} for its result" if has_result else "Leave it out"

@@ -3,7 +3,7 @@
 from planbus.common.jsonschema.validate import schema_error
 from planbus.router.core import step_outcomes, unknown_outcomes
 from planbus.router.core.turn import Turn
-from planbus.runs.state import UNSTARTED, InFlightCall, Task
+from planbus.runs.tasks import UNSTARTED, InFlightCall, Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind, StepStatus
 from planbus_schemas.messages import CallResult, Clarify, Failed, Returned, Withdrawal
@@ -15,13 +15,13 @@ _RETRIED = (Code.RETRY, Code.CRASHED, Code.TIMEOUT, Code.LOST)
 def on_result(turn: Turn, result: CallResult, sender: str) -> None:
     """A result for no call in flight is a duplicate or superseded, unless it is the late one."""
     run = turn.run
-    if (flight := run.flights.get(result.call)) and flight.call.pool == sender:
+    if (sent := run.calls.in_flight.get(result.call)) and sent.call.pool == sender:
         turn.credit(result.call, result.work)
-        if flight.call.settle:
-            unknown_outcomes.checked(turn, flight.task, result)
+        if sent.call.settle:
+            unknown_outcomes.checked(turn, sent.task, result)
         else:
-            _read(turn, flight.task, flight.call, result)
-    elif (late := run.late.get(result.call)) and late[1].pool == sender:
+            _read(turn, sent.task, sent.call, result)
+    elif (late := run.effects.late.get(result.call)) and late[1].pool == sender:
         _late(turn, *late, result)
 
 
@@ -89,13 +89,13 @@ def _late(turn: Turn, task: Task, call: e.Dispatched, doubt: Failure, result: Ca
     )
     if no_news and _in_doubt(result):
         return
-    doubted = call.call in task.doubts
+    doubted = call.call in task.uncertain.attempts
     turn.emit(e.LateResult(step=task.key, result=result))
     if not (doubted or task.last_call is call) or _in_doubt(result):
         return
     if task.status is StepStatus.UNKNOWN:
         # Of several attempts in doubt, one success settles all, and one failure only itself.
-        if not isinstance(result, Returned) and (task.doubts or _last_in_doubt(turn, task)):
+        if not isinstance(result, Returned) and (task.uncertain.attempts or _last_in_doubt(turn, task)):
             return
         if task.last_call is not call and not isinstance(result, Returned):
             assert task.failure
@@ -111,43 +111,43 @@ def _late(turn: Turn, task: Task, call: e.Dispatched, doubt: Failure, result: Ca
 
 
 def _last_in_doubt(turn: Turn, task: Task) -> bool:
-    return task.last_call is not None and task.last_call.call in turn.run.late
+    return task.last_call is not None and task.last_call.call in turn.run.effects.late
 
 
 def on_withdrawal(turn: Turn, withdrawal: Withdrawal) -> None:
-    flights = turn.run.flights
+    flights = turn.run.calls.in_flight
     # Backwards, because each goes back to the front of its queue.
     for call in reversed(withdrawal.withdrawn):
-        if (flight := flights.get(call)) and flight.withdrawing:
-            _withdrawn(turn, flight)
+        if (sent := flights.get(call)) and sent.withdrawing:
+            _withdrawn(turn, sent)
     for call in withdrawal.started:
-        if (flight := flights.get(call)) and flight.withdrawing:
-            _started(turn, flight)
+        if (sent := flights.get(call)) and sent.withdrawing:
+            _started(turn, sent)
 
 
-def _withdrawn(turn: Turn, flight: InFlightCall) -> None:
-    task, why = flight.task, flight.withdrawing
-    if flight.call.settle:
+def _withdrawn(turn: Turn, sent: InFlightCall) -> None:
+    task, why = sent.task, sent.withdrawing
+    if sent.call.settle:
         unknown_outcomes.inconclusive(turn, task, "nobody serves the tool")
         return
-    turn.emit(e.Withdrawn(call=flight.call.call))
+    turn.emit(e.Withdrawn(call=sent.call.call))
     if why == "revised" or not step_outcomes.may_go_on(turn, task):
         step_outcomes.cancel(turn, task)
     elif why in ("unserved", "overdue"):
-        step_outcomes.fall_back(turn, task, unserved(turn, task, turn.now - flight.at))
+        step_outcomes.fall_back(turn, task, unserved(turn, task, turn.now - sent.at))
 
 
-def _started(turn: Turn, flight: InFlightCall) -> None:
-    if flight.withdrawing in ("unserved", "overdue"):
+def _started(turn: Turn, sent: InFlightCall) -> None:
+    if sent.withdrawing in ("unserved", "overdue"):
         failure = Failure(Code.LOST, "an executor took the call, and no result came")
-        call = flight.call
+        call = sent.call
         # A silent executor may only be cut off, and at work until the call's timeout.
-        last_start = max(flight.at, turn.outside.served_at(call.pool))
-        at_work = flight.withdrawing == "unserved" and turn.now < last_start + call.timeout
+        last_start = max(sent.at, turn.outside.served_at(call.pool))
+        at_work = sent.withdrawing == "unserved" and turn.now < last_start + call.timeout
         lost = Failed(call=call.call, failure=failure, took_effect="running" if at_work else "maybe")
         on_result(turn, lost, call.pool)
     else:
-        turn.emit(e.FoundStarted(call=flight.call.call))
+        turn.emit(e.FoundStarted(call=sent.call.call))
 
 
 def unserved(turn: Turn, task: Task, waited: float) -> Failure:

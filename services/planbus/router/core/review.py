@@ -12,12 +12,13 @@ from planbus.plans.references import BadReference, roots
 from planbus.policy.policy import RuleInput
 from planbus.router.core import step_outcomes
 from planbus.router.core.turn import Turn
+from planbus.runs.approvals import Approval
 from planbus.runs.side_effects import FATES, mark, name_of
-from planbus.runs.state import UNSTARTED, Approval, Task
+from planbus.runs.tasks import UNSTARTED, Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind
 from planbus_schemas.outcomes import Failure, Question, Reviewed, SideEffect
-from planbus_schemas.tools import RUN, ToolSpec, is_stricter
+from planbus_schemas.tools import ToolSpec, is_stricter
 
 _MOST_ITEMS_LISTED = 1000
 # Each listed call is hashed, and all in one turn.
@@ -26,9 +27,9 @@ _SOURCE_LIVE = "its source or another fork had not ended"
 
 
 def approval_of(turn: Turn, task: Task, spec: ToolSpec, args: dict[str, Any]) -> Approval | None:
-    if not task.root.approvals:
+    if not task.root.review.approvals:
         return None
-    approval = task.root.approvals.get(_digest(task, spec, args))
+    approval = task.root.review.approvals.get(_digest(task, spec, args))
     return approval if approval and (approval.until is None or turn.now <= approval.until) else None
 
 
@@ -41,7 +42,7 @@ def review(turn: Turn, task: Task, case: RuleInput) -> str | None:
     spec, args = case.tool, case.args
     assert spec is not None and args is not None
     # Starting a child run changes nothing by itself. Each of the child's own calls is reviewed there.
-    is_child = spec.name == RUN
+    is_child = task.kind == "child"
     verdict, rule = ("allow", "default review") if is_child else turn.policy.setting("review", case)
     if verdict == "deny":
         step_outcomes.tolerate(
@@ -61,7 +62,7 @@ def review(turn: Turn, task: Task, case: RuleInput) -> str | None:
         return None
     if outdated:
         verdict, rule = "ask", "the tool's defaults have changed"
-    elif spec.effect != "read" and not (task.root.reviewed or task.undoes or is_child):
+    elif spec.effect != "read" and not (task.root.review.plan_approved or task.undoes or is_child):
         whole, plan_rule = turn.setting("review_plan")
         if whole and task.fallback_index:
             # No review of a plan lists fallbacks, and this one's step may have been a mere read.
@@ -72,7 +73,7 @@ def review(turn: Turn, task: Task, case: RuleInput) -> str | None:
             return None
     if earlier := _repeated(turn, task, spec, args):
         verdict, rule = "ask", "it repeats a side effect"
-    elif (forked := turn.run.forked) and forked.source_live and spec.effect != "read" and not task.undoes:
+    elif (forked := turn.run.fork.event) and forked.source_live and spec.effect != "read" and not task.undoes:
         verdict, rule = "ask", _SOURCE_LIVE
     if verdict == "allow":
         return rule
@@ -104,7 +105,7 @@ def review(turn: Turn, task: Task, case: RuleInput) -> str | None:
 
 def _repeated(turn: Turn, task: Task, spec: ToolSpec, args: dict[str, Any]) -> SideEffect | None:
     """What the very same call did before a fork, or what this step did before."""
-    repeats = turn.run.repeats
+    repeats = turn.run.fork.effects
     if not repeats or spec.effect == "read" or task.undoes:
         return None
     return (
@@ -136,19 +137,19 @@ def _entry(task: Task, spec: ToolSpec, args: dict[str, Any], *, resolved: bool) 
 
 def _ask_about_plan(turn: Turn, rule: str) -> None:
     run = turn.run
-    if run.plan_question:
+    if run.questions.plan_review:
         return
     calls = [
         entry
         for task in run.unfinished.values()
-        if not (task.reviewed or task.refusal or task.fallback_index)
+        if not (task.review.plan_approved or task.review.refusal or task.fallback_index)
         and (task.status in UNSTARTED or task.fan_out)
         if (spec := turn.outside.pools.get(run.pool(task))) and spec.effect != "read"
         for entry in _entries(turn, task, spec)
     ]
     later = sum(call.digest is None for call in calls)
     text = f"Approve version {run.version} of the plan? Calls with side effects: {len(calls)}."
-    if later and run.forked:
+    if later and run.fork.event:
         text += f" {later} repeat what was done before the fork, or lack arguments, and are reviewed later."
     elif later:
         text += f" The arguments of {later} are not known yet, so the policy reviews those when they are."

@@ -8,7 +8,7 @@ from planbus.plans.references import BadReference
 from planbus.policy.policy import Retries
 from planbus.router.core.interrupts import mark_unknown, reconsider, stop
 from planbus.router.core.turn import Turn
-from planbus.runs.state import Task
+from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Reason, StepStatus
 from planbus_schemas.facts import Change
@@ -47,14 +47,14 @@ def succeed(turn: Turn, task: Task, value: Any, replan: str | None = None) -> No
 
 def succeeded_late(turn: Turn, task: Task) -> bool:
     """An attempt in doubt may have reported its success while a later one was under way."""
-    if result := next((doubt.result for doubt in task.doubts.values() if doubt.result), None):
+    if result := task.uncertain.late_success:
         succeed(turn, task, result.value, result.replan)
     return result is not None
 
 
 def stays_in_doubt(turn: Turn, task: Task, failure: Failure) -> bool:
     """The retries are over. If an earlier attempt may have taken effect, nothing may pass over that."""
-    if not task.doubts or task.status is StepStatus.UNKNOWN:
+    if not task.uncertain.attempts or task.status is StepStatus.UNKNOWN:
         return False
     if not succeeded_late(turn, task):
         message = f"an earlier attempt may have taken effect, and the retry failed: {failure.message}"
@@ -97,9 +97,9 @@ def fall_back(turn: Turn, task: Task, failure: Failure, why: str = "not retried"
     if stays_in_doubt(turn, task, failure):
         return
     # A retry that was refused comes here once the outcome of the earlier attempts is settled.
-    if failure.code is Code.CONTRADICTION and task.doubts:
+    if failure.code is Code.CONTRADICTION and task.uncertain.attempts:
         escalate(turn, task, failure, why)
-    elif failure.code in _REFUSALS and task.doubts:
+    elif failure.code in _REFUSALS and task.uncertain.attempts:
         tolerate(turn, task, failure, why)
     elif may_go_on(turn, task) and task.fallback_index < len(task.step.fallbacks):
         tool = task.step.fallbacks[task.fallback_index].tool
@@ -159,7 +159,7 @@ def escalate(
         )
         return
     repeats, rule = turn.setting("repeats")
-    if (times := len(run.failed_calls[mark])) >= repeats:
+    if (times := len(run.calls.failed[mark])) >= repeats:
         message = (
             f"No progress: the planner offered the same call {times} times, and each time it failed. "
             f"{what}: {failure.message}"

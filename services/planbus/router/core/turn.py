@@ -12,14 +12,15 @@ from planbus.policy.policy import Policy, Retries, RuleInput
 from planbus.router.core.sizes import require_room
 from planbus.runs.apply import apply
 from planbus.runs.private import queue_of, visible_pools
-from planbus.runs.state import Run, Task
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.budgets import Demand
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.messages import Submit
 from planbus_schemas.outcomes import Question, Work
 from planbus_schemas.plans import Limits
-from planbus_schemas.tools import PLANNER, PrivateApp, ToolSpec, among
+from planbus_schemas.tools import PLANNER, RUN, PrivateApp, ToolSpec, among
 
 _TURN_STEPS = 1_000_000
 # One value of the largest size leaves room for other questions.
@@ -125,10 +126,16 @@ class Turn:
     @property
     def has_planner(self) -> bool:
         # A run that has had a planner keeps waiting for it, whatever the registry says now.
-        return self.run.planned or self.app_has(PLANNER)
+        return self.run.planning.planned or self.app_has(PLANNER)
 
     def app_has(self, consultant: str, app: str | None = None) -> bool:
         return f"{app or self.run.app}:{consultant}" in self.outside.pools
+
+    def spec_of(self, task: Task, pool: str) -> ToolSpec | None:
+        """To policy and review, a child run is a tool that writes."""
+        if task.kind == "child":
+            return ToolSpec(name=RUN, app=task.step.app or "", effect="write")
+        return self.outside.pools.get(pool)
 
     def setting(self, name: str, pool: str | None = None) -> tuple[Any, str]:
         """A setting for the run, or for one of its pools whatever the arguments."""
@@ -190,7 +197,7 @@ class Turn:
             self.emit(e.Worked(request=request, work=msgspec.structs.replace(work, agent=work.agent[:200])))
 
     def ask(self, kind: QuestionKind, text: str, rule: str, **details: Any) -> None:
-        number = self.run.questions_asked + 1
+        number = self.run.questions.asked + 1
         question = Question(id=f"q{number}", run_id=self.run.id, kind=kind, text=text, **details)
         self.emit(e.QuestionAsked(question=question, rule=rule))
 
@@ -199,6 +206,11 @@ class Turn:
             self.emit(
                 e.QuestionClosed(question=question if isinstance(question, str) else question.id, how="void")
             )
+
+    def cancel_waits(self, *, ending: bool) -> None:
+        for wait in list(self.run.waits):
+            if event := wait.cancel(ending=ending):
+                self.emit(event)
 
     def withdraw(self, calls: list[str], why: e.Why) -> None:
         if calls:

@@ -5,7 +5,7 @@ from typing import Any
 from planbus.router.core import step_outcomes
 from planbus.router.core.interrupts import mark_unknown, stop
 from planbus.router.core.turn import Turn
-from planbus.runs.state import Task
+from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind
 from planbus_schemas.messages import CallResult, Failed, Returned
@@ -26,8 +26,8 @@ def pursue(turn: Turn, task: Task) -> None:
 def pursue_idle(turn: Turn) -> None:
     """Those that became unknown because a retry could not go on."""
     run = turn.run
-    for task in [task for task in run.doubting if task in run.unknown]:
-        if task in run.unknown and not (task.in_flight or task.question):
+    for task in [task for task in run.effects.uncertain if task in run.calls.unknown]:
+        if task in run.calls.unknown and not (task.in_flight or task.question):
             pursue(turn, task)
 
 
@@ -40,7 +40,7 @@ def settle(turn: Turn, task: Task) -> bool:
     spec = turn.outside.pools.get(call.pool)
     # A step that the backup lacked may have run under another idempotency key, which no check would find.
     same_key = not run.restored_from or task.version <= run.restored_version
-    if spec and spec.settles and same_key and not task.settle_tried:
+    if spec and spec.settles and same_key and not task.uncertain.settle_tried:
         turn.emit(
             e.Dispatched(
                 step=task.key,
@@ -105,7 +105,7 @@ def checked(turn: Turn, task: Task, result: CallResult) -> None:
         inconclusive(
             turn, task, result.failure.message if isinstance(result, Failed) else "it asked a question"
         )
-    elif task.still_running or any(doubt.running for doubt in task.doubts.values()):
+    elif task.uncertain.still_running or any(doubt.running for doubt in task.uncertain.attempts.values()):
         inconclusive(turn, task, "nothing has happened yet, but the call is still running")
     else:
         step_outcomes.retry(turn, task, task.failure)

@@ -5,6 +5,8 @@ import math
 from planbus.router.core import budget, children, fills, planning, questions
 from planbus.router.core.interrupts import stop
 from planbus.router.core.turn import Turn
+from planbus.runs.fills import Fill
+from planbus.runs.tasks import Timer
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Layer
 
@@ -24,13 +26,12 @@ def attend(turn: Turn) -> None:
         _check_calls(turn)
         _check_consult(turn)
         _check_fills(turn)
-        children.seek_overdue(turn)
+        children.poll_overdue(turn)
 
 
 def wake(turn: Turn) -> None:
-    sleepers = turn.run.sleepers
-    while sleepers and sleepers[0][0] <= turn.now:
-        turn.emit(e.StepWoke(step=sleepers[0][1]))
+    while timer := turn.run.waits.due(Timer, turn.now):
+        turn.emit(e.StepWoke(step=timer.name))
 
 
 def _unserved_at(turn: Turn, pool: str, since: float) -> float:
@@ -40,12 +41,12 @@ def _unserved_at(turn: Turn, pool: str, since: float) -> float:
 
 def _check_calls(turn: Turn) -> None:
     unserved, overdue = [], []
-    for call, flight in turn.run.flights.items():
-        if flight.call.child:
+    for call, sent in turn.run.calls.in_flight.items():
+        if sent.call.child:
             continue
-        give_up = _unserved_at(turn, flight.call.pool, flight.at)
-        deadline = flight.call.not_after + flight.call.timeout + _SLACK_SECONDS
-        if flight.withdrawing:
+        give_up = _unserved_at(turn, sent.call.pool, sent.at)
+        deadline = sent.call.not_after + sent.call.timeout + _SLACK_SECONDS
+        if sent.withdrawing:
             turn.watch(turn.now + _SLACK_SECONDS)
         elif turn.now >= give_up:
             unserved.append(call)
@@ -62,32 +63,32 @@ def _check_calls(turn: Turn) -> None:
 
 def _check_consult(turn: Turn) -> None:
     run = turn.run
-    if not run.consult:
+    if not run.planning.consult:
         return
-    pool = run.consult.pool
-    give_up = _unserved_at(turn, pool, run.consulted_at)
-    deadline = run.consulted_at + turn.setting("queue_seconds")[0]
+    pool = run.planning.consult.pool
+    give_up = _unserved_at(turn, pool, run.planning.consulted_at)
+    deadline = run.planning.consulted_at + turn.setting("queue_seconds")[0]
     if run.submission.dispute:
         # Nobody would submit it again, so it waits in the queue for its app to come back.
         give_up = math.inf
     if turn.now >= give_up:
         message = (
-            f'Nobody serves the {"checks" if run.proposal else "planner"} of app "{run.app}". Start '
+            f'Nobody serves the {"checks" if run.planning.proposal else "planner"} of app "{run.app}". Start '
             f"`planbus planner --app FILE`, or if it is gone for good: planbus tools --forget {pool}"
         )
         stop(turn, Code.UNAVAILABLE, message, turn.setting("unavailable_after")[1], layer=Layer.PLANNER)
     elif turn.now >= deadline:
-        planning.stumble(turn, f"no reply came in {turn.now - run.consulted_at:.0f} s")
+        planning.stumble(turn, f"no reply came in {turn.now - run.planning.consulted_at:.0f} s")
     else:
         turn.watch(min(give_up, deadline))
 
 
 def _check_fills(turn: Turn) -> None:
     run = turn.run
-    for fill in list(run.filling.values()):
+    for fill in list(run.waits.of(Fill).values()):
         give_up = _unserved_at(turn, fill.event.pool, fill.at)
         deadline = fill.at + turn.setting("queue_seconds")[0]
-        if fill.task not in run.filling:
+        if not fill.active:
             # An earlier one's failure has stopped the run.
             continue
         if turn.now >= give_up:
@@ -101,11 +102,10 @@ def _check_fills(turn: Turn) -> None:
 
 def arm(turn: Turn) -> None:
     run = turn.run
-    if run.end and not run.flights:
+    if run.end and not run.calls.in_flight:
         return
-    for waiting in (run.sleepers, run.expiries):
-        if waiting:
-            turn.watch(waiting[0][0])
+    if (deadline := run.waits.next_deadline()) is not None:
+        turn.watch(deadline)
     if not run.stop:
         turn.watch(run.started_at + turn.limits.seconds)
     spent = run.timer_at is not None and turn.now >= run.timer_at

@@ -16,7 +16,8 @@ from planbus.plans.revisions import unchanged
 from planbus.runs.apply import replay
 from planbus.runs.forks.point import as_it_was, before_planning_from, inputs_of, only_the_planner_read
 from planbus.runs.side_effects import side_effects
-from planbus.runs.state import Run, Task
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task
 from planbus.runs.transitions import Phase
 from planbus_schemas import events as e
 from planbus_schemas.codes import StepStatus
@@ -95,7 +96,7 @@ def _last_sound(records: Sequence[e.Record], then: Run, submission: Submit, made
     """How many of the source's events the fork may rest on. None for all."""
     if only_the_planner_read(then, _changed_inputs(then, submission)):
         # The first plan of a fork was made before its log begins.
-        return 1 if then.forked and then.submission.goal else before_planning_from(records, None)
+        return 1 if then.fork.event and then.submission.goal else before_planning_from(records, None)
     kept = {event.step for event in made.reused if event.whole}
     kept |= {f"{event.step}[{index}]" for event in made.reused for index in event.items}
     steps = _listed(made.plan)
@@ -122,17 +123,19 @@ def _cut_at(source: Run, then: Run, unseen: list[Trigger], submission: Submit, e
     assert submission.fork
     plan = edited or then.plan
     implied = _implied(then, plan)
-    undone = {task.undoes.seed for task in source.undos if task.undoes and _may_have_undone(source, task)}
+    undone = {
+        task.undoes.seed for task in source.effects.undos if task.undoes and _may_have_undone(source, task)
+    }
     if source.stop and not source.end:
-        undone |= {task.seed for task in source.effects}
+        undone |= {task.seed for task in source.effects.undoable}
     steps, changed = implied | _listed(plan), _changed_inputs(then, submission)
     reused = list(_reused(then, steps, submission.fork.before, undone, changed))
     whole = {event.step for event in reused if event.whole}
     if plan and (again := [step for key, step in implied.items() if key not in whole]):
         plan = msgspec.structs.replace(plan, steps=[*again, *plan.steps])
     forked = e.Forked(
-        conversation=then.conversation,
-        answers=then.answers,
+        conversation=then.planning.conversation,
+        answers=then.planning.answers,
         unseen=[trigger for trigger in unseen if (trigger.step or "").partition("[")[0] in whole],
     )
     open_ended = plan is None or (edited is None and then.version < source.version)
@@ -148,8 +151,10 @@ def _check_before(fork: Fork, steps: Mapping[str, Step], then: Run) -> None:
 
 
 def _may_have_undone(source: Run, undo: Task) -> bool:
-    in_doubt = undo.in_flight or any(task is undo for task, _ in (*source.strays, *source.begun))
-    in_doubt = in_doubt or any(task is undo for task, _, _ in source.late.values())
+    in_doubt = undo.in_flight or any(
+        task is undo for task, _ in (*source.effects.uncompensated, *source.effects.partial)
+    )
+    in_doubt = in_doubt or any(task is undo for task, _, _ in source.effects.late.values())
     # While the source goes on, an undo that waits for its approval may yet run.
     return bool(undo.took_effect or in_doubt or not (source.end or undo.status is StepStatus.FAILED))
 

@@ -34,7 +34,7 @@ def as_it_was(
 
 
 def _about_results(run: Run) -> list[Trigger]:
-    return [each for each in run.triggers if each.reason in (Reason.OBSERVATION, Reason.REPLAN)]
+    return [each for each in run.planning.triggers if each.reason in (Reason.OBSERVATION, Reason.REPLAN)]
 
 
 def inputs_of(step: Step) -> set[object]:

@@ -7,7 +7,8 @@ from planbus.plans.references import BadReference
 from planbus.runs.apply import apply
 from planbus.runs.forks.cut import Cut
 from planbus.runs.side_effects import mark, name_of
-from planbus.runs.state import Run, Task
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.messages import Submit
 from planbus_schemas.outcomes import ForkPreview, SideEffect
@@ -20,7 +21,7 @@ def preview_of(made: Cut, submission: Submit) -> ForkPreview:
     apply(run, e.RunStarted(nonce="", submission=submission), 0.0)
     for event in made.reused:
         apply(run, event, 0.0)
-    partial = [f"{key}[{index}]" for key, items in run.inherited.items() for index in items]
+    partial = [f"{key}[{index}]" for key, items in run.fork.items.items() for index in items]
     to_run = [step for step in made.plan.steps if step.id not in run.tasks] if made.plan else []
     names, reused = {step.id for step in to_run}, {*run.tasks, *partial}
     marks = {each for step in to_run for each in _marks(run, step)}
@@ -41,7 +42,7 @@ def preview_of(made: Cut, submission: Submit) -> ForkPreview:
 
 def _marks(run: Run, step: Step) -> Iterator[str]:
     """The digest and name of each call that the step may make, or its pool where arguments are unknown."""
-    task, done = Task(step.id, step, 1, "", run.tasks), run.inherited.get(step.id, {})
+    task, done = Task(step.id, step, 1, "", run.tasks), run.fork.items.get(step.id, {})
     for route, pool in enumerate(run.pools(step)):
         try:
             items = [None] if step.for_each is None else run.resolve(step.for_each, task)

@@ -1,0 +1,63 @@
+"""A run's calls that are in flight, and those whose outcome is unknown."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from planbus.runs.tasks import InFlightCall, Task
+from planbus_schemas import events as e
+
+
+@dataclass(slots=True, eq=False)
+class Calls:
+    dispatched: int = 0
+    #: The latest time at which any of them may start.
+    not_after: float = 0.0
+    in_flight: dict[str, InFlightCall] = field(default_factory=dict)
+    #: How many of those are being withdrawn.
+    withdrawing: int = 0
+    #: By pool, the places taken in its window. An idle pool has no entry, so `len` counts the busy ones.
+    window: Counter[str] = field(default_factory=Counter)
+    #: The calls in flight, by pool and by their estimate of usd and tokens.
+    estimates: Counter[tuple[str, float, int]] = field(default_factory=Counter)
+    unknown: dict[Task, None] = field(default_factory=dict)
+    succeeded_pools: set[str] = field(default_factory=set)
+    #: By fingerprint, the plan versions in which a call has failed.
+    failed: dict[str, set[int]] = field(default_factory=dict)
+
+    def add_in_flight(self, task: Task, call: e.Dispatched, at: float) -> None:
+        self.dispatched += 1
+        self.not_after = max(self.not_after, call.not_after)
+        # A child run is in no queue from which it could be withdrawn. Only a cancel reaches it.
+        task.in_flight = self.in_flight[call.call] = InFlightCall(call, task, at, None, bool(call.child))
+        self.window[call.pool] += 1
+        self.estimates[_estimate(task, call)] += 1
+
+    def remove_in_flight(self, task: Task) -> None:
+        if sent := task.in_flight:
+            del self.in_flight[sent.call.call]
+            task.in_flight = None
+            self.withdrawing -= sent.withdrawing is not None
+            decrement(self.window, sent.call.pool)
+            decrement(self.estimates, _estimate(task, sent.call))
+
+    def on_withdrawing(self, event: e.Withdrawing) -> None:
+        for call in event.calls:
+            self.withdrawing += self.in_flight[call].withdrawing is None
+            self.in_flight[call].withdrawing = event.why
+
+    def on_found_started(self, event: e.FoundStarted) -> None:
+        sent = self.in_flight[event.call]
+        sent.withdrawing, sent.started = None, True
+        self.withdrawing -= 1
+
+
+def decrement(counts: Counter[Any], key: object) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]
+
+
+def _estimate(task: Task, call: e.Dispatched) -> tuple[str, float, int]:
+    estimate = task.step.estimate
+    return (call.pool, estimate.usd, estimate.tokens) if estimate else (call.pool, 0.0, 0)

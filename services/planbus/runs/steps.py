@@ -1,0 +1,179 @@
+"""The handlers of the events that move a task: its delays, fact reads, calls and outcomes."""
+
+from typing import Any
+
+import msgspec
+
+from planbus.runs import schedule
+from planbus.runs.assumptions import FactRead
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task, Timer
+from planbus.runs.transitions import IllegalMove, Move, Phase
+from planbus_schemas import events as e
+from planbus_schemas.codes import Code, RunStatus, StepStatus
+from planbus_schemas.plans import Step
+
+
+def on_delayed(run: Run, event: e.StepDelayed) -> None:
+    schedule.move(run, task := run.tasks[event.step], Move.DELAY)
+    task.delay_served = True
+    schedule.begin_wait(run, Timer(task.key, event, task, deadline=event.until))
+
+
+def on_held(run: Run, event: e.StepHeld) -> None:
+    task = run.tasks[event.step]
+    if event.until == "outcome_settled":
+        # One event holds the whole queue, or each unknown outcome would cost one for every step in it.
+        run.blocked_pools.add(run.pool(task))
+    else:
+        schedule.dequeue(run, task)
+        run.blocked[task] = None
+
+
+def on_fact_read(run: Run, event: e.Looking) -> None:
+    task = None if event.step is None else run.tasks[event.step]
+    run.assumptions.watch(event.keys, task)
+    if task:
+        schedule.begin_wait(run, FactRead(task.key, event, task, queue=run.queue(task)))
+
+
+def on_facts_seen(run: Run, event: e.FactsSeen) -> None:
+    run.assumptions.facts |= event.facts
+    for key in reversed(event.steps):
+        schedule.dequeue(run, task := run.tasks[key])
+        run.assumptions.mark_read(task)
+        schedule.make_ready(run, task, first=True)
+
+
+def on_dispatched(run: Run, event: e.Dispatched, at: float) -> None:
+    task, usage = run.tasks[event.step], run.usage
+    usage.requests[event.call] = event
+    if event.settle:
+        task.uncertain.settle_tried = True
+    elif run.phase is not (Phase.STOPPING if task.undoes else Phase.RUNNING):
+        raise IllegalMove(f'step "{task.key}" cannot start while its run is {run.phase}')
+    else:
+        schedule.move(run, task, Move.START)
+        run.repeats.record(run, task, event)
+        usage.steps += not task.attempts
+        usage.calls += 1
+        task.attempts, task.last_call = task.attempts + 1, event
+    run.calls.add_in_flight(task, event, at)
+    if event.child:
+        run.children.start(run.waits, task, event, at)
+
+
+def on_withdrawn(run: Run, event: e.Withdrawn) -> None:
+    sent = run.calls.in_flight[event.call]
+    schedule.move(run, task := sent.task, Move.WITHDRAW)
+    if sent.withdrawing == "assumption":
+        task.root.review.void()
+    task.attempts -= 1
+    run.usage.calls -= 1
+    run.usage.steps -= not task.attempts
+    schedule.make_ready(run, task, first=True)
+
+
+def on_child_report(run: Run, event: e.ChildHeard) -> None:
+    child, report = run.children[event.child], event.standing
+    run.children.on_report(run.waits, run.usage, event, stopping=run.stop is not None)
+    if report.status in (RunStatus.FAILED, RunStatus.CANCELLED) and report.effects == "some":
+        note = f"left side effects in its child run {child.id}"
+        run.effects.uncompensated[child.task, child.call.pool] = note
+    # The calls of a child run that has ended count as its step's.
+    run.repeats.index(run.repeats.made[child.task, 0], report.fingerprints)
+
+
+def _took_effect(run: Run, task: Task, value: Any) -> None:
+    task.value, task.took_effect = value, True
+    run.effects.on_took_effect(task)
+
+
+def on_succeeded(run: Run, event: e.StepSucceeded) -> None:
+    schedule.move(run, task := run.tasks[event.step], Move.SUCCEED)
+    task.failure = None
+    _took_effect(run, task, event.value)
+    assert task.last_call
+    run.calls.succeeded_pools.add(task.last_call.pool)
+    if task.undoes:
+        _mark_undone(task.undoes)
+    elif event.held:
+        run.planning.held.append(task)
+    else:
+        schedule.release(run, task)
+
+
+def _fail_call(run: Run, event: e.Retrying | e.FellBack | e.StepFailed, move: Move) -> Task:
+    # Before the move, which ends the call in flight.
+    run.effects.on_call_failed(task := run.tasks[event.step], event.failure)
+    schedule.move(run, task, move)
+    task.failure, run.errors[event.failure.message] = event.failure, None
+    return task
+
+
+def on_retrying(run: Run, event: e.Retrying, at: float) -> None:
+    run.assumptions.on_retrying(run.tasks[event.step])
+    task = _fail_call(run, event, Move.RETRY)
+    task.retries += 1
+    run.effects.on_retrying(task, event, at)
+    schedule.begin_wait(run, Timer(task.key, event, task, deadline=event.at))
+
+
+def on_fell_back(run: Run, event: e.FellBack) -> None:
+    task = _fail_call(run, event, Move.FALL_BACK)
+    task.fallback_index, task.retries, task.answers = task.fallback_index + 1, 0, []
+    schedule.make_ready(run, task, first=True)
+
+
+def on_failed(run: Run, event: e.StepFailed) -> None:
+    task, failure = _fail_call(run, event, Move.FAIL), event.failure
+    task.tolerated = event.tolerated
+    if event.took_effect:
+        _took_effect(run, task, event.value)
+    elif failure.code is Code.CONTRADICTION:
+        task.root.review.void()
+    if event.fingerprint:
+        run.calls.failed.setdefault(event.fingerprint, set()).add(task.version)
+    if event.tolerated:
+        schedule.release(run, task)
+    elif (parent := task.parent) and parent.fan_out:
+        parent.fan_out.halted = True
+        if parent.status is StepStatus.RUNNING:
+            parent.move(Move.FAIL)
+            parent.failure = msgspec.structs.replace(failure, message=f"{task.key}: {failure.message}")
+        schedule.finish_item(run, parent)
+
+
+def on_unknown(run: Run, event: e.OutcomeUnknown, at: float) -> None:
+    schedule.move(run, task := run.tasks[event.step], Move.LOSE_TRACK)
+    task.failure, run.errors[event.failure.message] = event.failure, None
+    run.calls.unknown[task] = None
+    run.effects.on_unknown(task, event, at)
+
+
+def on_cancelled(run: Run, event: e.StepCancelled) -> None:
+    task = run.tasks[event.step]
+    run.effects.on_broke_off(task, task.in_flight.call if task.in_flight else None)
+    schedule.cancel(run, task)
+
+
+def on_undo_began(run: Run, event: e.UndoBegan) -> None:
+    done = run.effects.undoable.pop()
+    assert done.step.undo
+    if done.uncertain.overruns:
+        note = "may have taken effect again in an attempt that ran on"
+        run.effects.uncompensated[done, run.pool(done)] = note
+    step = Step(event.step, done.step.undo.tool, done.step.undo.args, why=f"undo {done.key}")
+    inputs = {**done.inputs, done.step.id: done}
+    task = Task(event.step, step, done.version, f"undo:{done.seed}", inputs, item=done.item, undoes=done)
+    run.tasks[task.key] = task
+    run.effects.undos.append(task)
+    schedule.make_ready(run, task)
+
+
+def _mark_undone(task: Task) -> None:
+    task.move(Move.UNDO)
+    if (parent := task.parent) and parent.fan_out:
+        parent.fan_out.undone += 1
+        if parent.fan_out.undone == len(parent.fan_out.items) and parent.status is StepStatus.SUCCEEDED:
+            parent.move(Move.UNDO)

@@ -1,0 +1,181 @@
+"""A task: a step, an item of a step, or an undo. Each has calls and a status of its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from types import SimpleNamespace  # SHIM
+from typing import Any, Literal
+
+from planbus.runs.approvals import Review
+from planbus.runs.transitions import Move, next_status
+from planbus.runs.uncertainty import Uncertainty
+from planbus.runs.waits import Wait
+from planbus_schemas.codes import QuestionKind, StepStatus
+from planbus_schemas.events import Dispatched
+from planbus_schemas.facts import Fact, Relied
+from planbus_schemas.outcomes import Failure, Question
+from planbus_schemas.plans import Step
+from planbus_schemas.tools import tool_of
+
+UNSTARTED = (StepStatus.PENDING, StepStatus.DELAYED, StepStatus.WAITING)
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    key: str
+    step: Step
+    #: The plan version that defined the step.
+    version: int
+    #: What the idempotency key is made from. It outlives a change of `key`.
+    seed: str
+    inputs: dict[str, Task]
+    parent: Task | None = None
+    item: Any = None
+    undoes: Task | None = None
+    status: StepStatus = StepStatus.PENDING
+
+    # Scheduling (schedule.py). A released task no longer holds back its dependents.
+    unmet: int = 0
+    dependents: list[Task] = field(default_factory=list)
+    released: bool = False
+    fan_out: FanOut | None = None
+    wait: StepWait | None = None
+    delay_served: bool = False
+    #: A revision has given its key to another task.
+    retired: bool = False
+
+    # Calls and their outcome (steps.py). `fallback_index` is 0 for the step's tool, n for its nth fallback.
+    fallback_index: int = 0
+    retries: int = 0
+    attempts: int = 0
+    in_flight: InFlightCall | None = None
+    last_call: Dispatched | None = None
+    child_id: str | None = None
+    value: Any = None
+    failure: Failure | None = None
+    tolerated: bool = False
+    took_effect: bool = False
+    uncertain: Uncertainty = field(default_factory=Uncertainty)
+    #: Its result comes from the source of a fork.
+    reused: bool = False
+
+    # questions.py. A question is a wait of the run, since it can stay open after its task is cancelled.
+    question: Question | None = None
+    answers: list[Any] = field(default_factory=list)
+    review: Review = field(default_factory=Review)
+    # fills.py: the arguments that a model gave, and why its earlier replies were refused.
+    filled: dict[str, Any] | None = None
+    fill_faults: list[str] = field(default_factory=list)
+    # assumptions.py: the keys that it assumes, with the facts as it last read them.
+    relied: dict[str, Fact | None] = field(default_factory=dict)
+    has_read_facts: bool = False
+
+    @property
+    def root(self) -> Task:
+        return self.parent or self
+
+    @property
+    def kind(self) -> Literal["tool", "child"]:
+        """The kind of its present call. A fallback is always a tool."""
+        return "tool" if self.fallback_index or self.step.app is None else "child"
+
+    @property
+    def tool(self) -> str:
+        """The tool that it calls now. For a child run, `app:@run`."""
+        return tool_of(self.step.fallbacks[self.fallback_index - 1] if self.fallback_index else self.step)
+
+    @property
+    def unfilled(self) -> bool:
+        return bool(self.step.fill) and not self.fallback_index and self.filled is None
+
+    @property
+    def wake_at(self) -> float | None:
+        return self.wait.deadline if isinstance(self.wait, Timer) else None
+
+    @property
+    def child(self) -> Any:  # SHIM
+        return self.child_id and SimpleNamespace(id=self.child_id)
+
+    @property
+    def relied_on(self) -> list[Relied]:
+        return [
+            Relied(key, fact.version, fact.revision, fact.scope) if fact else Relied(key)
+            for key, fact in self.relied.items()
+        ]
+
+    def template(self, fallback_index: int) -> dict[str, Any]:
+        """The arguments of one of its calls, as the plan has them."""
+        step = self.step
+        if fallback_index:
+            return step.fallbacks[fallback_index - 1].args
+        return {"goal": step.goal, "input": step.args} if step.app is not None else step.args
+
+    @property
+    def clarifying(self) -> bool:
+        return self.question is not None and self.question.kind is QuestionKind.CLARIFICATION
+
+    @property
+    def started(self) -> bool:
+        """Whether something has happened that a revision may not take back."""
+        if self.fan_out:
+            return any(item.started for item in self.fan_out.items)
+        if self.status not in UNSTARTED:
+            return self.status is not StepStatus.CANCELLED
+        return self.clarifying or bool(self.answers or self.uncertain.attempts)
+
+    def move(self, move: Move) -> None:
+        self.status = next_status(self.key, self.status, move)
+
+
+@dataclass(slots=True, eq=False)
+class FanOut:
+    """The items of a `for_each` step."""
+
+    items: list[Task]
+    admitted: int = 0
+    #: Admitted and not yet finished.
+    active: int = 0
+    released: int = 0
+    undone: int = 0
+    #: No further item is to start.
+    halted: bool = False
+
+    @property
+    def complete(self) -> bool:
+        """Every item has its value, though the planner may have yet to see some."""
+        return all(item.released or item.status is StepStatus.SUCCEEDED for item in self.items)
+
+
+@dataclass(slots=True, eq=False)
+class InFlightCall:
+    """A call that is queued or running."""
+
+    call: Dispatched
+    task: Task
+    at: float
+    withdrawing: str | None = None
+    started: bool = False
+
+    @property
+    def withdrawable(self) -> bool:
+        """A call of the tool's `settle` changes nothing, so it is never withdrawn."""
+        return not (self.started or self.withdrawing or self.call.settle)
+
+
+@dataclass(slots=True, eq=False)
+class StepWait(Wait):
+    """What a task waits for. It has one at most, which ends when the task moves or is cancelled."""
+
+    task: Task
+    #: The queue in whose window it holds a place, if any.
+    queue: str | None = field(default=None, kw_only=True)
+
+    @property
+    def active(self) -> bool:
+        return self.task.wait is self
+
+
+class Timer(StepWait):
+    """A delay, or the pause before a retry. Its task is woken at the deadline, as is that of a subclass."""
+
+    __slots__ = ()
