@@ -15,7 +15,7 @@ import uvloop
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from planbus_bus.embedded import join
+from planbus_bus.embedded.lease import join
 from planbus_bus.transport.nats_patches import PatchedClient, inline_handler
 
 PASSES, MESSAGES, BURST = 9, 10_000, 10

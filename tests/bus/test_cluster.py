@@ -93,7 +93,7 @@ async def test_replicas_that_cannot_be_had_are_refused(nats, monkeypatch, text, 
             pass
 
 
-async def test_a_snapshot_is_whole_though_replicas_lag_or_are_silent(cluster, monkeypatch):
+async def test_a_snapshot_is_complete_though_replicas_lag_or_are_silent(cluster, monkeypatch):
     async with planbus.connect(cluster.url, namespace="shared") as client:
         behind = (await client.world.put("lag/a", "old")).revision
         await client.world.put_many({"lag/a": "new", "lag/b": "new"})
@@ -144,7 +144,7 @@ async def test_an_executor_on_its_way_to_another_node_has_not_lost_its_calls(clu
     assert await bus.claim_probe.ask("mover", "call") == "gone"
 
 
-async def test_a_process_that_was_given_one_node_moves_on_to_the_others(cluster):
+async def test_a_process_that_was_given_one_node_fails_over_to_the_others(cluster):
     connection = Connection(Address(cluster.nodes[0].url), "test")
     await connection.open()
     try:

@@ -14,12 +14,13 @@ from pathlib import Path
 import nats
 import pytest
 
-from planbus_bus.embedded import find_server, join
+from planbus_bus.embedded.binary import find_server
+from planbus_bus.embedded.lease import join
 from planbus_schemas.errors import BadInput, Unreachable
 
 HOLDER = """
 import os, subprocess, sys
-from planbus_bus.embedded import join
+from planbus_bus.embedded.lease import join
 print("loaded", flush=True)
 sys.stdin.readline()
 with join(sys.argv[1]) as lease:
@@ -74,14 +75,14 @@ def servers(home):
     return [pid for pid, _, args in processes() if args.endswith(f" -c {home}/nats.conf")]
 
 
-def family(home):
+def processes_of(home):
     """The supervisor, its guard and the server, with their command lines."""
     wanted = int((home / "nats-supervisor.lock").read_text())
     return {pid: args for pid, group, args in processes() if group == wanted}
 
 
-def member(home, word):
-    [pid] = [pid for pid, args in family(home).items() if word in args]
+def process_with(home, word):
+    [pid] = [pid for pid, args in processes_of(home).items() if word in args]
     return pid
 
 
@@ -191,7 +192,12 @@ def test_the_server_is_private_and_syncs_every_write(home):
             client.sendall(b'CONNECT {"auth_token":"wrong"}\r\n')
             assert "Authorization Violation" in lines.readline()
         assert "sync_interval: always" in (home / "nats.conf").read_text()
-        shown = [repr(lease), repr(vars(lease)), (home / "nats.log").read_text(), *family(home).values()]
+        shown = [
+            repr(lease),
+            repr(vars(lease)),
+            (home / "nats.log").read_text(),
+            *processes_of(home).values(),
+        ]
         assert not any(lease.token in text for text in shown)
         secret = [file for file in home.iterdir() if file.is_file() and lease.token in file.read_text()]
         assert {stat.S_IMODE(file.stat().st_mode) for file in secret} == {0o600}
@@ -219,7 +225,7 @@ def test_the_server_has_exited_when_the_last_close_returns(home):
     second.close()
     with pytest.raises(ProcessLookupError):
         os.kill(server, 0)
-    eventually(lambda: not family(home))
+    eventually(lambda: not processes_of(home))
     with pytest.raises(Unreachable, match="closed"):
         second.ensure()
 
@@ -257,7 +263,7 @@ def test_nothing_is_left_when_the_last_holder_is_killed_whatever_its_children_do
     [holder] = holders(then=child)
     assert servers(home)
     holder.kill()
-    eventually(lambda: not family(home))
+    eventually(lambda: not processes_of(home))
 
 
 def test_a_forked_child_cannot_close_its_parents_lease(holders):
@@ -281,8 +287,8 @@ def test_a_killed_supervisor_takes_the_server_along_and_ensure_brings_both_back(
     with join(home) as lease:
         address = lease.url, lease.token
         store(lease, "one")
-        os.kill(member(home, "supervisor.py"), signal.SIGKILL)
-        eventually(lambda: not family(home))
+        os.kill(process_with(home, "supervisor.py"), signal.SIGKILL)
+        eventually(lambda: not processes_of(home))
         lease.ensure()
         assert (lease.url, lease.token) == address
         assert store(lease, "two") == 2
@@ -291,20 +297,20 @@ def test_a_killed_supervisor_takes_the_server_along_and_ensure_brings_both_back(
 @pytest.mark.parametrize(("then", "running"), [("ensure", 1), ("close", 0)])
 def test_a_server_that_lost_supervisor_and_guard_is_stopped_first(home, then, running):
     with join(home) as lease:
-        [stray] = servers(home)
+        [orphan] = servers(home)
         for word in ("sh -c read", "supervisor.py"):
-            os.kill(member(home, word), signal.SIGKILL)
-        eventually(lambda: list(family(home)) == [stray])
+            os.kill(process_with(home, word), signal.SIGKILL)
+        eventually(lambda: list(processes_of(home)) == [orphan])
         getattr(lease, then)()
-        assert stray not in servers(home)
+        assert orphan not in servers(home)
         assert len(servers(home)) == running
 
 
 def test_ensure_moves_to_another_port_if_the_old_one_was_taken(home):
     with join(home) as lease:
         port, token = port_of(lease), lease.token
-        os.kill(member(home, "supervisor.py"), signal.SIGKILL)
-        eventually(lambda: not family(home))
+        os.kill(process_with(home, "supervisor.py"), signal.SIGKILL)
+        eventually(lambda: not processes_of(home))
         with socket.create_server(("127.0.0.1", port)):
             lease.ensure()
         assert port_of(lease) != port
@@ -343,10 +349,10 @@ def test_a_deleted_home_leaves_no_server(home):
     eventually(lambda: server not in servers(home))
 
 
-@pytest.mark.parametrize("junk", ["", "[]", '{"port": 1e999}', '{"port": 1, "name": "a", "token": "\\""}'])
-def test_a_damaged_address_file_is_replaced(home, junk):
+@pytest.mark.parametrize("content", ["", "[]", '{"port": 1e999}', '{"port": 1, "name": "a", "token": "\\""}'])
+def test_a_damaged_address_file_is_replaced(home, content):
     home.mkdir()
-    (home / "nats.json").write_text(junk)
+    (home / "nats.json").write_text(content)
     with join(home) as lease:
         assert store(lease, "one") == 1
 
@@ -356,7 +362,7 @@ def test_a_server_that_cannot_start_is_quoted(tmp_path, home, monkeypatch):
     monkeypatch.setenv("PLANBUS_NATS_SERVER", str(script(tmp_path / "broken", body)))
     with pytest.raises(Unreachable, match=r"disk on fire.*nats\.log"):
         join(home)
-    eventually(lambda: not family(home))
+    eventually(lambda: not processes_of(home))
 
 
 @pytest.mark.parametrize("below", ["", "inner"])
@@ -379,11 +385,11 @@ def test_an_unwritable_home_is_refused(tmp_path, monkeypatch):
         os.seteuid(user)
 
 
-def test_windows_is_told_to_name_a_server():
+def test_on_windows_the_error_asks_for_a_server():
     code = (
         "import os, sys, random, subprocess, planbus_bus\n"
         "sys.platform = 'win32'; sys.modules['fcntl'] = None; del os.register_at_fork\n"
-        "from planbus_bus.embedded import join; join()"
+        "from planbus_bus.embedded.lease import join; join()"
     )
     said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "Unreachable: planbus cannot run its own nats-server on Windows" in said

@@ -6,7 +6,7 @@ from support.parts import pulling
 
 
 @pytest.mark.slow
-async def test_a_change_of_leader_loses_no_message_and_is_no_news(tmp_path, caplog):
+async def test_a_change_of_leader_loses_no_message_and_is_not_reported(tmp_path, caplog):
     with Cluster(tmp_path) as cluster:
         async with (
             open_bus(cluster.url, None, name="test", retry_timeout=60) as bus,

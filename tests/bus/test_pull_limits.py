@@ -1,4 +1,4 @@
-"""Queues under the limits of a server, an account or a consumer, and on a slow link."""
+"""Pull consumers under the limits of a server, an account or a consumer, and on a slow link."""
 
 # ruff: noqa: F811
 import asyncio
@@ -114,7 +114,7 @@ async def test_two_queues_on_one_consumer_each_get_what_they_pulled(nats):
 
 
 @pytest.mark.slow
-async def test_a_lack_of_consumers_is_named_once_and_work_goes_on_when_there_is_room(limited, caplog):
+async def test_a_lack_of_consumers_is_named_once_and_work_goes_on_once_the_limit_is_raised(limited, caplog):
     limited(account="max_consumers: 8")
     pools = "jklmnopqrs"
     async with a_service_bus() as bus, a_bus() as client:
@@ -132,7 +132,7 @@ async def test_a_lack_of_consumers_is_named_once_and_work_goes_on_when_there_is_
 
 
 @pytest.mark.slow
-async def test_a_refused_pull_is_named_in_the_servers_words(nats):
+async def test_a_refused_pull_is_reported_with_the_servers_description(nats):
     async with a_service_bus() as bus:
         await make_by_hand(bus, "p", deliver_subject="elsewhere", max_waiting=0)
         await put(bus, "p")
@@ -173,9 +173,9 @@ async def slow_link(url, bytes_a_second):
         answers, server = await asyncio.open_connection("127.0.0.1", int(url.rpartition(":")[2]))
         pumps.extend(map(asyncio.create_task, (pump(reader, server, False), pump(answers, writer, True))))
 
-    async with await asyncio.start_server(link, "127.0.0.1", 0) as door:
+    async with await asyncio.start_server(link, "127.0.0.1", 0) as listener:
         try:
-            yield f"nats://127.0.0.1:{door.sockets[0].getsockname()[1]}", passed
+            yield f"nats://127.0.0.1:{listener.sockets[0].getsockname()[1]}", passed
         finally:
             for each in pumps:
                 each.cancel()
@@ -200,7 +200,7 @@ async def test_a_backlog_that_outlasts_a_lease_on_the_link_is_sent_about_once(na
 
 
 async def test_among_many_queues_an_idle_one_asks_for_one_message_until_it_has_work(nats, monkeypatch):
-    monkeypatch.setattr("planbus_bus.transport.consumer._CROWD", 0)
+    monkeypatch.setattr("planbus_bus.transport.consumer._MANY_CONSUMERS", 0)
     async with a_bus() as bus:
         pulls = []
 

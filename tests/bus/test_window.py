@@ -59,7 +59,7 @@ async def test_a_smaller_value_goes_first_unless_the_larger_has_waited_long(cloc
 
 
 @pytest.mark.parametrize("admitted", [False, True])
-async def test_a_sender_that_is_cancelled_gives_its_room_back(clock, admitted):
+async def test_a_sender_that_is_cancelled_releases_its_bytes(clock, admitted):
     link = Window()
     held = await link.acquire(SMALLEST)
     waiting = asyncio.create_task(link.acquire(SMALLEST))

@@ -15,7 +15,7 @@ import subprocess
 import time
 import urllib.request
 
-from planbus_bus.embedded import find_server
+from planbus_bus.embedded.binary import find_server
 from support.servers import until
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -78,14 +78,14 @@ class Cluster:
 
     def __init__(self, folder, size=3, *, config="", jetstream="", via=lambda port: port):
         self.nodes = [Node(folder, f"n{number}") for number in range(size)]
-        doors = [(f"127.0.0.1:{via(n.port)}", f"127.0.0.1:{via(n.route_port)}") for n in self.nodes]
-        self.url = ",".join(f"nats://{door}" for door, _ in doors)
-        for node, (door, route) in zip(self.nodes, doors, strict=True):
-            others = [f"nats://{other}" for _, other in doors if other != route]
+        advertised = [(f"127.0.0.1:{via(n.port)}", f"127.0.0.1:{via(n.route_port)}") for n in self.nodes]
+        self.url = ",".join(f"nats://{client}" for client, _ in advertised)
+        for node, (client, route) in zip(self.nodes, advertised, strict=True):
+            others = [f"nats://{other}" for _, other in advertised if other != route]
             node.config.write_text(
                 f"server_name: {node.name}\n"
                 f"listen: 127.0.0.1:{node.port}\n"
-                f'client_advertise: "{door}"\n'
+                f'client_advertise: "{client}"\n'
                 f"http: 127.0.0.1:{node.monitor_port}\n"
                 f"jetstream {{\n  store_dir: {json.dumps(str(node.store))}\n  {jetstream}\n}}\n"
                 f"cluster {{\n  name: test\n  listen: 127.0.0.1:{node.route_port}\n"
@@ -97,15 +97,15 @@ class Cluster:
             node.start()
 
     def formed(self, seconds=60):
-        """Wait until every node is up to date, and the cluster's leader has heard from them all."""
+        """Wait until every node is up to date, and the cluster's leader is in touch with them all."""
 
-        def whole():
+        def all_current():
             time.sleep(0.15)
             metas = [(node.monitor("jsz") or {}).get("meta_cluster", {}) for node in self.nodes]
             current = max(sum(peer["current"] for peer in meta.get("replicas") or ()) for meta in metas)
             return current == len(self.nodes) - 1 and all(node.monitor("healthz") for node in self.nodes)
 
-        until(whole, seconds, "the cluster to form")
+        until(all_current, seconds, "the cluster to form")
 
     def named(self, name):
         return next(node for node in self.nodes if node.name == name)

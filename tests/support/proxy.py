@@ -15,7 +15,7 @@ class _End(asyncio.Protocol):
     def __init__(self, link):
         self.link, self.transport, self.other = link, None, None
         self.held, self.waiting = False, []
-        self._crossing = None
+        self._in_transit = None
 
     def connection_made(self, transport):
         self.transport = transport
@@ -29,7 +29,7 @@ class _End(asyncio.Protocol):
         target = self.other.transport
         if not (self.waiting and target) or self.held or self.link.isolated or target.is_closing():
             return
-        if self._crossing:
+        if self._in_transit:
             return
         proxy, data = self.link.proxy, b"".join(self.waiting)
         self.waiting.clear()
@@ -38,12 +38,12 @@ class _End(asyncio.Protocol):
             return target.write(data)
         data, rest = data[:_PACKET_BYTES], data[_PACKET_BYTES:]
         self.waiting += [rest] if rest else []
-        self._crossing = asyncio.get_running_loop().call_at(
-            proxy.book(type(self), len(data)), self._arrive, data
+        self._in_transit = asyncio.get_running_loop().call_at(
+            proxy.arrival_time(type(self), len(data)), self._arrive, data
         )
 
     def _arrive(self, data):
-        self._crossing = None
+        self._in_transit = None
         if not self.other.transport.is_closing():
             self.link.proxy.moved += len(data)
             self.other.transport.write(data)
@@ -111,22 +111,24 @@ class Proxy:
         #: The bytes that have crossed, either way.
         self.moved = 0
         self._free_at = {}
-        self._doors, self._servers = {}, []
+        self._sockets, self._servers = {}, []
 
     def via(self, port):
-        if port not in self._doors:
-            self._doors[port] = socket.create_server(("127.0.0.1", free_port()))
-        return self._doors[port].getsockname()[1]
+        if port not in self._sockets:
+            self._sockets[port] = socket.create_server(("127.0.0.1", free_port()))
+        return self._sockets[port].getsockname()[1]
 
-    def book(self, direction, size):
+    def arrival_time(self, direction, size):
         """When so many more bytes will have crossed. A timer that fires late is made up for, a little."""
         start = max(self._free_at.get(direction, 0), asyncio.get_running_loop().time() - 0.01)
         self._free_at[direction] = start + size / self.rate
         return self._free_at[direction]
 
     async def start(self):
-        for port, door in self._doors.items():
-            serving = asyncio.get_running_loop().create_server(lambda p=port: Link(self, p).caller, sock=door)
+        for port, listener in self._sockets.items():
+            serving = asyncio.get_running_loop().create_server(
+                lambda p=port: Link(self, p).caller, sock=listener
+            )
             self._servers.append(await serving)
 
     def isolate(self, node):

@@ -4,7 +4,7 @@ import json
 import subprocess
 import time
 
-from planbus_bus.embedded import find_server
+from planbus_bus.embedded.binary import find_server
 
 
 def until(condition, seconds=30, what="the condition"):

@@ -1,1 +1,1 @@
-"""Who a connection is, what each role may do, and the server configuration that holds it to that."""
+"""Credentials, what each role may do, and the server configuration that enforces it."""

@@ -1,7 +1,7 @@
 """The `accounts` block of a nats-server's configuration. Pure.
 
-The server answers on any reply subject with its own rights, so permissions hold nobody who shares an account
-with the streams. Each user that is not trusted has an account of its own, and imports only what it needs.
+The server replies on any subject with its own rights, so permissions cannot contain a user in the account of
+the streams. Each untrusted user therefore has an account of its own, which imports only what it needs.
 """
 
 import json
@@ -13,8 +13,8 @@ from planbus_bus.access.roles import Needs, User, needs_of
 from planbus_bus.subjects import Subjects
 
 _API = "$JS.API."
-# The server itself answers the rest of the API in every account, to say that it has no JetStream there.
-_LEFT_ALONE = (f"{_API}CONSUMER.MSG.NEXT.", f"{_API}DIRECT.GET.")
+# In an account without JetStream the server itself answers all other API subjects, so those are remapped.
+_NOT_REMAPPED = (f"{_API}CONSUMER.MSG.NEXT.", f"{_API}DIRECT.GET.")
 
 
 def hub_account(subjects: Subjects) -> str:
@@ -27,17 +27,17 @@ def render(subjects: Subjects, users: Mapping[User, str], storage: int | None = 
     needs = {user: needs_of(user, subjects) for user in users}
     names = {user: f"{hub_account(subjects)}__{user.name}" for user in users if not user.trusted}
 
-    def told(user: User | None) -> list[dict[str, Any]]:
-        """The server passes on nothing that it has imported, so each hearer imports from each teller."""
+    def stream_imports(user: User | None) -> list[dict[str, Any]]:
+        """An account cannot export what it imports, so each subscriber imports from each broadcaster."""
         return [
             {"stream": {"account": name, "subject": subject}}
-            for teller, name in names.items()
-            for subject in sorted(needs[teller].tells)
-            if user != teller
+            for sender, name in names.items()
+            for subject in sorted(needs[sender].broadcasts)
+            if user != sender
             and (
-                any(covers(pattern, subject) for pattern in needs[user].hears)
+                any(covers(pattern, subject) for pattern in needs[user].subscriptions)
                 if user
-                else not any(covers(pattern, subject) for pattern in needs[teller].sends)
+                else not any(covers(pattern, subject) for pattern in needs[sender].requests)
             )
         ]
 
@@ -46,11 +46,11 @@ def render(subjects: Subjects, users: Mapping[User, str], storage: int | None = 
             "jetstream": {"max_file": storage} if storage else "enabled",
             "users": [_login(users[user], needs[user], {}) for user in users if user.trusted],
             "exports": [each | {"accounts": [*names.values()]} for each in _exports(subjects) if names],
-            "imports": told(None),
+            "imports": stream_imports(None),
         }
     }
     for user, name in names.items():
-        accounts[name] = _account(subjects, users[user], needs[user], told(user))
+        accounts[name] = _account(subjects, users[user], needs[user], stream_imports(user))
     listing = "".join(f"#   {key}  {user.name}: {', '.join(user.roles)}\n" for user, key in users.items())
     return (
         f"# Written by `planbus accounts`. It holds no secret: these are public keys.\n{listing}"
@@ -59,8 +59,8 @@ def render(subjects: Subjects, users: Mapping[User, str], storage: int | None = 
 
 
 def _exports(subjects: Subjects) -> list[dict[str, Any]]:
-    def many(subject: str, seconds: int) -> dict[str, Any]:
-        # The server keeps the way back for this long after each request.
+    def streamed(subject: str, seconds: int) -> dict[str, Any]:
+        # The server keeps the reply route for this long after each request.
         return {"service": subject, "response_type": "stream", "response_threshold": f"{seconds}s"}
 
     single = ("STREAM.>", "CONSUMER.INFO.>", "CONSUMER.LIST.>", "DIRECT.GET.*.>")
@@ -69,41 +69,43 @@ def _exports(subjects: Subjects) -> list[dict[str, Any]]:
         {"service": f"{subjects.root}.>"},
         {"service": "$JS.ACK.>"},
         *({"service": _API + tail} for tail in single),
-        many(f"{_API}CONSUMER.MSG.NEXT.>", 10),
-        many(f"{_API}DIRECT.GET.*", 35),
+        streamed(f"{_API}CONSUMER.MSG.NEXT.>", 10),
+        streamed(f"{_API}DIRECT.GET.*", 35),
     ]
 
 
-def _account(subjects: Subjects, key: str, needs: Needs, told: list[dict[str, Any]]) -> dict[str, Any]:
-    sends, source = _widest(needs.sends), hub_account(subjects)
-    detours = {
+def _account(subjects: Subjects, key: str, needs: Needs, streams: list[dict[str, Any]]) -> dict[str, Any]:
+    requests, source = _widest(needs.requests), hub_account(subjects)
+    remapped = {
         subject: f"_HUB.{subject.removeprefix(_API)}"
-        for subject in sends
-        if subject.startswith(_API) and not subject.startswith(_LEFT_ALONE)
+        for subject in requests
+        if subject.startswith(_API) and not subject.startswith(_NOT_REMAPPED)
     }
     imports: list[dict[str, Any]] = [
         {"service": {"account": source, "subject": subject}}
-        | ({"to": detours[subject]} if subject in detours else {})
-        for subject in sends
+        | ({"to": remapped[subject]} if subject in remapped else {})
+        for subject in requests
     ]
-    imports += [{"stream": {"account": source, "subject": subject}} for subject in _widest(needs.hears)]
-    mappings = {subject: detour.replace("*", "{{wildcard(1)}}") for subject, detour in detours.items()}
+    imports += [
+        {"stream": {"account": source, "subject": subject}} for subject in _widest(needs.subscriptions)
+    ]
+    mappings = {subject: target.replace("*", "{{wildcard(1)}}") for subject, target in remapped.items()}
     return {
-        "users": [_login(key, needs, detours)],
+        "users": [_login(key, needs, remapped)],
         "mappings": mappings,
-        "imports": imports + told,
-        "exports": [{"stream": subject} for subject in sorted(needs.tells)],
+        "imports": imports + streams,
+        "exports": [{"stream": subject} for subject in sorted(needs.broadcasts)],
     }
 
 
-def _login(key: str, needs: Needs, detours: Mapping[str, str]) -> dict[str, Any]:
-    publish = _widest({*needs.sends, *needs.tells, *needs.own, *detours.values(), USER_INFO})
-    subscribe = _widest(needs.hears | needs.own)
+def _login(key: str, needs: Needs, remapped: Mapping[str, str]) -> dict[str, Any]:
+    publish = _widest({*needs.requests, *needs.broadcasts, *needs.internal, *remapped.values(), USER_INFO})
+    subscribe = _widest(needs.subscriptions | needs.internal)
     return {"nkey": key, "permissions": {"publish": {"allow": publish}, "subscribe": {"allow": subscribe}}}
 
 
 def _widest(patterns: Iterable[str]) -> list[str]:
-    """A message that two imports match would arrive twice."""
+    """Drop each pattern that another covers, since a message that matches two imports arrives twice."""
     ordered = sorted(patterns)
     wide = [each for each in ordered if each.endswith(">")]
     return [each for each in ordered if not any(other != each and covers(other, each) for other in wide)]

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 from planbus_bus.access.keys import Key
 from planbus_schemas.errors import BadInput
 
-_WAYS = ("NATS_CREDS", "NATS_NKEY", "NATS_TOKEN", "NATS_USER")
-_VARIABLES = (*_WAYS, "NATS_PASSWORD", "NATS_CA", "NATS_CERT", "NATS_KEY")
+_METHODS = ("NATS_CREDS", "NATS_NKEY", "NATS_TOKEN", "NATS_USER")
+_VARIABLES = (*_METHODS, "NATS_PASSWORD", "NATS_CA", "NATS_CERT", "NATS_KEY")
 _JWT = re.compile(rb"\beyJ[\w-]+\.[\w-]+\.[\w-]+")
-_LARGEST = 1 << 20
+_MAX_FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,11 @@ class Login:
     @classmethod
     def from_environ(cls, environ: Mapping[str, str], url: str) -> "Login":
         given = {name: environ[name] for name in _VARIABLES if environ.get(name)}
-        ways = [name for name in _WAYS if name in given] + ["the URL"] * ("@" in url)
-        if len(ways) > 1:
-            raise BadInput(f"There are credentials in both {ways[0]} and {ways[1]}. Give only one of them.")
+        methods = [name for name in _METHODS if name in given] + ["the URL"] * ("@" in url)
+        if len(methods) > 1:
+            raise BadInput(
+                f"There are credentials in both {methods[0]} and {methods[1]}. Give only one of them."
+            )
         for pair in ("NATS_USER", "NATS_PASSWORD"), ("NATS_CERT", "NATS_KEY"):
             for name, other in pair, pair[::-1]:
                 if name in given and other not in given:
@@ -34,15 +36,15 @@ class Login:
 
     @property
     def method(self) -> str | None:
-        """The variable that says who is logging in."""
-        return next((name for name in (*_WAYS, "NATS_CERT") if name in self.given), None)
+        """The variable that holds the credentials."""
+        return next((name for name in (*_METHODS, "NATS_CERT") if name in self.given), None)
 
     def options(self) -> dict[str, Any]:
-        """For nats-py. Files are read anew for each connection, so a renewed certificate needs no restart."""
+        """For nats-py. Files are read for each connection, so a renewed certificate needs no restart."""
         options: dict[str, Any] = {
-            word: self.given[name]
-            for word in ("token", "user", "password")
-            if (name := f"NATS_{word.upper()}") in self.given
+            option: self.given[name]
+            for option in ("token", "user", "password")
+            if (name := f"NATS_{option.upper()}") in self.given
         }
         if self.method == "NATS_NKEY":
             options["nkeys_seed_str"] = self._key("NATS_NKEY", self._read("NATS_NKEY")).seed.decode()
@@ -89,20 +91,20 @@ class Login:
     def _read(self, name: str) -> bytes:
         try:
             with open(self._path(name), "rb") as file:
-                return file.read(_LARGEST)
+                return file.read(_MAX_FILE_BYTES)
         except OSError as error:
             self._fail(name, f"cannot be read ({error.strerror})", "It takes a path, not the contents")
 
     def _fail(self, name: str, fault: str, fix: str) -> NoReturn:
-        # What is no path may be the secret itself, put there by mistake.
+        # A value that is not a path may be the secret itself, put there by mistake.
         path = self._path(name)
         shown = f", {path!r}," if os.path.exists(path) or re.fullmatch(r".{1,200}\.[a-z]{2,5}", path) else ""
         raise BadInput(f"The file in {name}{shown} {fault}. {fix}.") from None
 
     def refusal(
-        self, address: object, error: Exception, greeting: Mapping[str, Any], *, in_url: bool
+        self, address: object, error: Exception, info: Mapping[str, Any], *, in_url: bool
     ) -> str | None:
-        """What to say of a failure to connect that trying again will not mend. `greeting` is the server's."""
+        """The message for a failure to connect that no retry will fix, else None. `info` is the server's."""
         text, server = str(error).lower(), f"The nats-server at {address}"
         if isinstance(error, BadInput):
             return str(error)
@@ -111,7 +113,7 @@ class Login:
                 f"{server} has a certificate that cannot be trusted ({error.verify_message.rstrip('.')}). "
                 "Set NATS_CA to its authority's certificate, and use a host name that it was issued for."
             )
-        if greeting.get("tls_verify") and isinstance(error, ssl.SSLError | ConnectionError):
+        if info.get("tls_verify") and isinstance(error, ssl.SSLError | ConnectionError):
             fault = (
                 "refused the certificate in NATS_CERT" if "NATS_CERT" in self.given else "wants a certificate"
             )

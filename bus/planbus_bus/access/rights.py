@@ -1,4 +1,4 @@
-"""The permissions of a login, as the server reports them. They choose routes: only the server enforces."""
+"""The permissions of a login, as the server reports them. Only the server enforces them."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -9,30 +9,30 @@ USER_INFO = "$SYS.REQ.USER.INFO"
 
 
 def covers(pattern: str, subject: str) -> bool:
-    wanted, words = pattern.split("."), subject.split(".")
-    if wanted[-1] == ">" and len(words) >= len(wanted):
-        wanted, words = wanted[:-1], words[: len(wanted) - 1]
-    return len(wanted) == len(words) and all(a in ("*", b) for a, b in zip(wanted, words, strict=True))
+    wanted, tokens = pattern.split("."), subject.split(".")
+    if wanted[-1] == ">" and len(tokens) >= len(wanted):
+        wanted, tokens = wanted[:-1], tokens[: len(wanted) - 1]
+    return len(wanted) == len(tokens) and all(a in ("*", b) for a, b in zip(wanted, tokens, strict=True))
 
 
 class _Patterns:
-    """A tree by token, since an executor's rights have a dozen patterns for each of its tools."""
+    """A trie of tokens, since an executor's rights have a dozen patterns for each of its tools."""
 
     def __init__(self, patterns: Iterable[str] = ()) -> None:
         self._next: dict[str, _Patterns] = {}
         self._ends = False
         for pattern in patterns:
             node = self
-            for word in pattern.split("."):
-                node = node._next.setdefault(word, _Patterns())
+            for token in pattern.split("."):
+                node = node._next.setdefault(token, _Patterns())
             node._ends = True
 
-    def cover(self, words: list[str]) -> bool:
-        if not words:
+    def match(self, tokens: list[str]) -> bool:
+        if not tokens:
             return self._ends
         if (rest := self._next.get(">")) and rest._ends:
             return True
-        return any(self._next[word].cover(words[1:]) for word in {words[0], "*"} if word in self._next)
+        return any(self._next[token].match(tokens[1:]) for token in {tokens[0], "*"} if token in self._next)
 
 
 class Permission(msgspec.Struct, frozen=True, dict=True):
@@ -45,8 +45,8 @@ class Permission(msgspec.Struct, frozen=True, dict=True):
         return _Patterns(each.split(" ")[0] for each in self.allow or ()), _Patterns(self.deny or ())
 
     def allows(self, subject: str) -> bool:
-        (allowed, denied), words = self._patterns, subject.split(".")
-        return (self.allow is None or allowed.cover(words)) and not denied.cover(words)
+        (allowed, denied), tokens = self._patterns, subject.split(".")
+        return (self.allow is None or allowed.match(tokens)) and not denied.match(tokens)
 
 
 class Rights(msgspec.Struct, frozen=True):
@@ -55,7 +55,7 @@ class Rights(msgspec.Struct, frozen=True):
 
     @property
     def restricted(self) -> bool:
-        """Whether this is a deployment whose users are not to be trusted with each other's subjects."""
+        """Whether the login has permissions, which means that the users do not trust each other."""
         return self.publish is not None
 
     def may_publish(self, subject: str) -> bool:

@@ -3,7 +3,5 @@
 All of it blocks, so call it through `asyncio.to_thread`.
 """
 
-from planbus_bus.embedded.binary import MIN_VERSION, find_server
-from planbus_bus.embedded.lease import Lease, join
-
-__all__ = ["MIN_VERSION", "Lease", "find_server", "join"]
+from planbus_bus.embedded.binary import find_server as find_server  # SHIM
+from planbus_bus.embedded.lease import join as join  # SHIM

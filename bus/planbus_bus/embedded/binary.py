@@ -60,14 +60,14 @@ def _fault(path: Path) -> str | None:
     if not os.path.isfile(path) or not os.access(path, os.X_OK):
         return "is not an executable file"
     try:
-        said = subprocess.run(
+        output = subprocess.run(
             [path, "-v"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_VERSION_SECONDS
         ).stdout
     except OSError as error:
         return f"cannot be run ({error.strerror})"
     except subprocess.TimeoutExpired:
         return f"did not print its version within {_VERSION_SECONDS} s"
-    version = re.search(r"nats-server: v((\d+)\.(\d+)[\w.-]*)", said.decode("ascii", "replace"))
+    version = re.search(r"nats-server: v((\d+)\.(\d+)[\w.-]*)", output.decode("ascii", "replace"))
     if not version:
         return "does not print a nats-server version for -v"
     if (int(version[2]), int(version[3])) < MIN_VERSION:

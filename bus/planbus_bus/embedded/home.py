@@ -11,12 +11,12 @@ from planbus_schemas.errors import BadInput
 
 HOST = "127.0.0.1"
 # Enough for a server to start and get some work done before the disk is full again.
-_ROOM_BYTES = 4 << 20
+_MIN_FREE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class Address:
-    """`name` tells our server from another that has taken its port, without showing it the token."""
+class ServerAddress:
+    """`name` distinguishes our server from another that has taken its port, without sending it the token."""
 
     port: int
     name: str
@@ -29,9 +29,9 @@ class Home:
         self.config = path / "nats.conf"
         self.address = path / "nats.json"
         self.log = path / "nats.log"
-        # Held briefly by whoever takes or returns a lease, or tests or takes the locks below.
+        # Held briefly by a process that takes or returns a lease, or tests or takes the locks below.
         self.gate = path / "nats-gate.lock"
-        # Shared by the holders. The supervisor gets it alone once they are gone, and stops the server.
+        # Shared by the lease holders. The supervisor gets it once they are gone, and stops the server.
         self.leases = path / "nats-leases.lock"
         # Held by the supervisor. It names the process group of the supervisor and the server.
         self.supervisor = path / "nats-supervisor.lock"
@@ -49,17 +49,17 @@ class Home:
             with suppress(FileExistsError), open(self.path / ".gitignore", "x") as ignore:
                 ignore.write("/.gitignore\n/jetstream/\n/nats.*\n/nats-*.lock\n")
 
-    def read_address(self) -> Address | None:
+    def read_address(self) -> ServerAddress | None:
         try:
             stored = json.loads(self.address.read_bytes())
-            address = Address(int(stored["port"]), stored["name"], stored["token"])
-            # Both words go into the server's configuration.
-            sound = address.name.isalnum() and address.token.isalnum() and 0 < address.port < 65536
+            address = ServerAddress(int(stored["port"]), stored["name"], stored["token"])
+            # Both strings go into the server's configuration.
+            valid = address.name.isalnum() and address.token.isalnum() and 0 < address.port < 65536
         except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, OverflowError):
             return None
-        return address if sound else None
+        return address if valid else None
 
-    def configure(self, address: Address) -> None:
+    def configure(self, address: ServerAddress) -> None:
         # The server runs in this folder, so no path has to survive the configuration's quoting.
         _write_private(
             self.config,
@@ -72,17 +72,17 @@ class Home:
         _write_private(self.log, "")
 
     def has_room(self) -> bool:
-        """Found by writing, which also meets a quota or a disk that has become read-only."""
+        """Tries a write, which also detects a quota or a disk that has become read-only."""
         try:
             with tempfile.TemporaryFile(dir=self.path) as trial:
-                trial.write(os.urandom(_ROOM_BYTES))
+                trial.write(os.urandom(_MIN_FREE_BYTES))
                 trial.flush()
                 os.fsync(trial.fileno())
         except OSError:
             return False
         return True
 
-    def last_words(self) -> str:
+    def last_log_line(self) -> str:
         lines = self.log.read_text(errors="replace").strip().splitlines()
         return lines[-1] if lines else ""
 

@@ -1,15 +1,14 @@
-"""A share in the embedded server, which runs for as long as anyone has one."""
+"""A lease on the embedded server: a shared file lock. The server runs for as long as any process has one."""
 
 import os
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Self
 
 from planbus_bus.embedded import server
-from planbus_bus.embedded.home import HOST, Address, Home, unusable
+from planbus_bus.embedded.home import HOST, Home, ServerAddress, unusable
 from planbus_bus.embedded.locks import POLL_SECONDS, FileLock
 from planbus_schemas.errors import Unreachable
 
@@ -34,15 +33,15 @@ def join(home: Path | None = None) -> "Lease":
     return Lease(Home(path))
 
 
-class Lease:
-    """Keeps the server up until it is closed or its process ends. A child process has no part in it."""
+class Lease(AbstractContextManager["Lease"]):
+    """Keeps the server up until it is closed or its process ends. A child process does not inherit it."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
         self._pid = os.getpid()
         self._mutex = threading.Lock()
-        self._share: FileLock | None
-        self._share, self._address = _attach(home)
+        self._lock: FileLock | None
+        self._lock, self._address = _attach(home)
 
     @property
     def url(self) -> str:
@@ -57,16 +56,16 @@ class Lease:
         if self._pid != os.getpid():
             raise Unreachable("This lease belongs to the parent process. Call join() for one of your own.")
         with self._mutex:
-            if (old := self._share) is None:
+            if (old := self._lock) is None:
                 raise Unreachable("This lease on the embedded nats-server is closed. Call join() again.")
-            # A new share, because the old one counts for nothing if the folder was deleted.
-            self._share, self._address = _attach(self._home)
+            # A new lock, because the old one has no effect if the folder was deleted.
+            self._lock, self._address = _attach(self._home)
             old.close()
 
     def restart(self, name: str) -> bool:
-        """Stop that server, for `ensure` to start the next. False while its disk has no room."""
+        """Stop that server, for `ensure` to start the next. False while its disk has no free space."""
         with self._mutex, suppress(OSError), FileLock(self._home.gate) as gate:
-            if self._share and self._home.has_room() and gate.take(within=server.STOP_SECONDS):
+            if self._lock and self._home.has_room() and gate.take(within=server.STOP_SECONDS):
                 # Another holder may have restarted it already.
                 if (address := self._home.read_address()) and address.name == name:
                     server.stop(self._home)
@@ -74,16 +73,13 @@ class Lease:
         return False
 
     def close(self) -> None:
-        """Give up the share. If it was the last, the server has exited when this returns."""
+        """Give up the lease. If it was the last, the server has exited when this returns."""
         if self._pid != os.getpid():
             return
         with self._mutex:
-            share, self._share = self._share, None
-            if share is not None:
-                _detach(self._home, share)
-
-    def __enter__(self) -> Self:
-        return self
+            lock, self._lock = self._lock, None
+            if lock is not None:
+                _detach(self._home, lock)
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -92,14 +88,14 @@ class Lease:
         return f"Lease(url={self.url!r}, home={str(self._home.path)!r})"
 
 
-def _attach(home: Home) -> tuple[FileLock, Address]:
+def _attach(home: Home) -> tuple[FileLock, ServerAddress]:
     try:
         home.prepare()
-        share = FileLock(home.leases)
+        lock = FileLock(home.leases)
         try:
-            return share, _await_server(home, share)
+            return lock, _await_server(home, lock)
         except BaseException:
-            share.close()
+            lock.close()
             raise
     except Unreachable:
         raise
@@ -107,22 +103,22 @@ def _attach(home: Home) -> tuple[FileLock, Address]:
         raise unusable(home.path, error.strerror or str(error)) from error
 
 
-def _await_server(home: Home, share: FileLock) -> Address:
+def _await_server(home: Home, lock: FileLock) -> ServerAddress:
     deadline = time.monotonic() + START_SECONDS
     starts = 0
     while time.monotonic() < deadline:
         with FileLock(home.gate) as gate, FileLock(home.supervisor) as supervisor:
-            # No share is to be had while a server is stopping; with one, no server begins to stop.
-            shared = gate.take() and share.take(shared=True)
+            # The shared lock is refused while a server is stopping. Once it is held, none begins to stop.
+            shared = gate.take() and lock.take(shared=True)
             if shared and supervisor.take():
                 if starts == STARTS:
                     raise Unreachable(
-                        f"nats-server stopped as it started, saying {home.last_words()!r}. "
+                        f"nats-server stopped as it started, saying {home.last_log_line()!r}. "
                         f"See {str(home.log)!r}, or pass --nats URL to use another server."
                     )
                 starts += 1
                 server.start(home, supervisor)
-        if shared and (address := home.read_address()) and server.answers(address):
+        if shared and (address := home.read_address()) and server.is_ready(address):
             return address
         time.sleep(POLL_SECONDS)
     raise Unreachable(
@@ -131,14 +127,14 @@ def _await_server(home: Home, share: FileLock) -> Address:
     )
 
 
-def _detach(home: Home, share: FileLock) -> None:
+def _detach(home: Home, lock: FileLock) -> None:
     # If the folder is gone there is nothing to wait on, and the supervisor still stops the server.
-    with share, suppress(OSError), FileLock(home.gate) as gate:
+    with lock, suppress(OSError), FileLock(home.gate) as gate:
         if not gate.take(within=server.STOP_SECONDS):
             return
-        share.close()
+        lock.close()
         with FileLock(home.leases) as leases:
             # Only a stopping supervisor refuses both kinds of lock; holders refuse only the first.
             last = leases.take() or not leases.take(shared=True)
         if last:
-            server.await_exit(home)
+            server.stop(home, wait=server.STOP_SECONDS)

@@ -4,8 +4,8 @@ import os
 import sys
 import threading
 import time
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self
 
 if sys.platform != "win32":
     import fcntl
@@ -17,7 +17,7 @@ _open: set["FileLock"] = set()
 _registry = threading.RLock()
 
 
-class FileLock:
+class FileLock(AbstractContextManager["FileLock"]):
     """An flock. (A POSIX record lock would be lost when any tool in the process read the file.)"""
 
     def __init__(self, path: Path) -> None:
@@ -56,9 +56,6 @@ class FileLock:
             if self in _open:
                 _open.remove(self)
                 os.close(self.fd)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

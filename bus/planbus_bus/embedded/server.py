@@ -1,4 +1,4 @@
-"""Starts, probes and outwaits the server of one home. Whoever starts or outwaits it holds the gate."""
+"""Starts, probes and stops the server of one home. To start or stop it, the caller must hold `Home.gate`."""
 
 import os
 import secrets
@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from planbus_bus.embedded.binary import find_server
-from planbus_bus.embedded.home import HOST, Address, Home
+from planbus_bus.embedded.home import HOST, Home, ServerAddress
 from planbus_bus.embedded.locks import FileLock
 from planbus_schemas.errors import Unreachable
 
@@ -45,21 +45,16 @@ def start(home: Home, supervisor: FileLock) -> None:
             store.disown()
 
 
-def await_exit(home: Home) -> None:
-    """Return once the supervisor and the server are gone. No lease is left."""
+def stop(home: Home, *, wait: float = 0) -> None:
+    """Stop the supervisor and the server, after giving them `wait` seconds to exit by themselves."""
     with FileLock(home.supervisor) as supervisor, FileLock(home.store) as store:
-        supervisor.take(within=STOP_SECONDS)
+        if wait:
+            supervisor.take(within=wait)
         _take_store(home, store, supervisor)
 
 
-def stop(home: Home) -> None:
-    """Stop the supervisor and the server, though there are leases."""
-    with FileLock(home.supervisor) as supervisor, FileLock(home.store) as store:
-        _take_store(home, store, supervisor)
-
-
-def answers(address: Address) -> bool:
-    """Whether that very server greets clients, which it does only once JetStream is ready."""
+def is_ready(address: ServerAddress) -> bool:
+    """Whether the server of this name greets clients, which it does only once JetStream is ready."""
     try:
         with socket.socket() as probe:
             probe.settimeout(1)
@@ -87,13 +82,13 @@ def _take_store(home: Home, store: FileLock, supervisor: FileLock) -> None:
     )
 
 
-def _choose_address(last: Address | None) -> Address:
-    """A server that did not stop in order may have clients, which reconnect if port and token stay."""
+def _choose_address(last: ServerAddress | None) -> ServerAddress:
+    """A server that did not stop cleanly may have clients, which reconnect if port and token stay."""
     name = f"planbus{secrets.token_hex(8)}"
     if last:
         with suppress(OSError):
-            return Address(_free_port(last.port), name, last.token)
-    return Address(_free_port(0), name, secrets.token_hex(32))
+            return ServerAddress(_free_port(last.port), name, last.token)
+    return ServerAddress(_free_port(0), name, secrets.token_hex(32))
 
 
 def _free_port(wanted: int) -> int:

@@ -1,4 +1,4 @@
-"""Keeps one nats-server running for as long as anyone holds a lease.
+"""Keeps one nats-server running for as long as any process holds a lease.
 
 A script, run as `python -I -S` in the home folder and in a session of its own: it can import only the
 standard library. It inherits the supervisor's lock and the store's, already held, and never polls.
@@ -35,7 +35,7 @@ def main(server: str, config: str, address: str, leases: str, own_lock: str, sto
         os._exit(0)
 
     guard = start_guard(int(store_lock))
-    start_new_thread(await_desertion, (leases_fd,))
+    start_new_thread(await_last_lease, (leases_fd,))
     if serve([server, "-c", config]):
         # Relative, because the folder may have been deleted and made anew for another server.
         for secret in (address, config):
@@ -53,10 +53,10 @@ def start_guard(store_lock: int) -> int:
     return os.posix_spawn("/bin/sh", ["sh", "-c", "read _; kill -TERM 0"], {}, file_actions=actions)
 
 
-def await_desertion(leases: int) -> None:
+def await_last_lease(leases: int) -> None:
     # Signals are for the main thread, whose waits they must interrupt.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGALRM})
-    # Kept until exit, so that nobody gets a lease on a server that is stopping.
+    # Kept until exit, so that no process gets a lease on a server that is stopping.
     fcntl.flock(leases, fcntl.LOCK_EX)
     os.kill(os.getpid(), signal.SIGUSR1)
 

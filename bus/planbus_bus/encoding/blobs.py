@@ -9,7 +9,6 @@ from typing import TypeVar
 import msgspec
 
 from planbus_bus.subjects import Subjects
-from planbus_bus.transport import restricted
 from planbus_bus.transport.api import Refused
 from planbus_bus.transport.jetstream import JetStream
 
@@ -22,7 +21,7 @@ T = TypeVar("T")
 
 
 class Blob(msgspec.Struct, frozen=True, omit_defaults=True):
-    """An `owner` is part of the subject, where permissions can keep others from reading or spoiling it."""
+    """The `owner` is part of the subject, so that permissions can keep other users away from the blob."""
 
     sha256: str
     size: int
@@ -30,7 +29,7 @@ class Blob(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class BlobMissing(Exception):
-    pass
+    """A chunk is missing, or the content does not match its hash or size."""
 
 
 class Blobs:
@@ -46,7 +45,7 @@ class Blobs:
         self._cached_bytes = 0
 
     def owner(self, agent: str) -> str | None:
-        """Where there are no permissions, all of a run's agents share one copy of a value."""
+        """Without permissions, all of a run's agents share one copy of a value."""
         return agent if self._js.connection.rights.restricted else None
 
     def _base(self, run_id: str, blob: Blob) -> str:
@@ -55,11 +54,11 @@ class Blobs:
     async def put(self, run_id: str, data: bytes, owner: str | None = None) -> Blob:
         blob = Blob(hashlib.sha256(data).hexdigest(), len(data), owner)
         base = self._base(run_id, blob)
-        await _shared(self._writing, base, lambda: self._write(base, data))
+        await _single_flight(self._writing, base, lambda: self._write(base, data))
         return blob
 
     async def _write(self, base: str, data: bytes) -> None:
-        if await restricted.last(self._js, self._stream, f"{base}.done"):
+        if await self._js.last_literal(self._stream, f"{base}.done"):
             return
 
         async def store(index: int) -> None:
@@ -78,7 +77,7 @@ class Blobs:
     async def get(self, run_id: str, blob: Blob) -> bytes:
         base = self._base(run_id, blob)
         if (data := self._cache.get(base)) is None:
-            data = await _shared(self._reading, base, lambda: self._read(base, blob))
+            data = await _single_flight(self._reading, base, lambda: self._read(base, blob))
         else:
             self._cache.move_to_end(base)
         if len(data) != blob.size:
@@ -109,9 +108,8 @@ class Blobs:
         js, stored = self._js, None
         download = await js.connection.downloads.acquire(size, part_of)
         try:
-            stored = await js.direct.immutable(self._stream, subject) or await restricted.last(
-                js, self._stream, subject
-            )
+            stored = await js.direct.immutable(self._stream, subject)
+            stored = stored or await js.last_literal(self._stream, subject)
         finally:
             js.connection.downloads.release(download, size if stored else 0)
         return stored.data if stored else None
@@ -121,13 +119,15 @@ def _missing(blob: Blob) -> BlobMissing:
     return BlobMissing(f"the blob {blob.sha256} of {blob.size} bytes is missing or damaged")
 
 
-async def _shared(running: dict[str, asyncio.Future[T]], key: str, work: Callable[[], Awaitable[T]]) -> T:
+async def _single_flight(
+    running: dict[str, asyncio.Future[T]], key: str, work: Callable[[], Awaitable[T]]
+) -> T:
     """Callers that want the same transfer at the same time share one."""
 
     def forget(done: asyncio.Future[T]) -> None:
         del running[key]
         if not done.cancelled():
-            done.exception()  # Every caller may have left.
+            done.exception()  # Marks it as retrieved, since every caller may have been cancelled.
 
     if (transfer := running.get(key)) is None:
         transfer = running[key] = asyncio.ensure_future(work())
@@ -135,14 +135,14 @@ async def _shared(running: dict[str, asyncio.Future[T]], key: str, work: Callabl
     return await asyncio.shield(transfer)
 
 
-async def _each_chunk(size: int, move: Callable[[int], Awaitable[None]]) -> None:
-    """Several at once, up to the first that fails."""
+async def _each_chunk(size: int, transfer: Callable[[int], Awaitable[None]]) -> None:
+    """Transfer several chunks at a time. The first failure cancels the rest."""
     count = -(-size // CHUNK)
     indexes = iter(range(count))
 
     async def work() -> None:
         for index in indexes:
-            await move(index)
+            await transfer(index)
 
     workers = [asyncio.ensure_future(work()) for _ in range(min(count, _CHUNKS_AT_ONCE))]
     try:

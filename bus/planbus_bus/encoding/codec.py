@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from planbus_bus.encoding.blobs import Blob, BlobMissing, Blobs
-from planbus_bus.encoding.sharing import Known, Path, SharedValues, memory_for
+from planbus_bus.encoding.sharing import Path, SharedValue, SharedValues, memory_for
 from planbus_schemas.events import FORMAT, QuestionAsked, Record, StepSucceeded
 from planbus_schemas.messages import VERSION, Asked, Call, ChildReport, Consult, Envelope
 from planbus_schemas.outcomes import Question, Reviewed
@@ -19,12 +19,12 @@ from planbus_schemas.outcomes import Question, Reviewed
 INLINE = 256 << 10
 _LARGE_PART = 32 << 10
 # Above what any policy allows a value, and far below what Python can walk.
-_DEEPEST = 256
-_LARGEST_ENVELOPE = 1 << 30
+_MAX_DEPTH = 256
+_MAX_ENVELOPE = 1 << 30
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _ONE_BRACKET = bytes.maketrans(b"{}", b"[]")
-# Their values spill one by one, so that a result shares its blob with the arguments and answer made of it.
-_HOLDERS = {"args", "outcome", "intent", "question", "submission", "result"}
+# Each field of these gets its own blob, so that a result shares one with the arguments made from it.
+_SPILLED_BY_FIELD = {"args", "outcome", "intent", "question", "submission", "result"}
 
 T = TypeVar("T", Envelope, Record)
 WithArgs = TypeVar("WithArgs", Call, Question, Reviewed)
@@ -49,7 +49,7 @@ class InParts(msgspec.Struct):
     blobs: list[Part] | Blob
 
 
-class _Cutter:
+class _Splitter:
     """Takes large values out of a document before it is encoded, since it may hold one thousands of times."""
 
     def __init__(self, shared: SharedValues) -> None:
@@ -62,7 +62,7 @@ class _Cutter:
             if isinstance(event, QuestionAsked):
                 question = self._question(event.question, ["events", index, "question"])
                 events[index] = replace(event, question=question)
-            elif isinstance(event, StepSucceeded) and self._shared.of_value(event.value):
+            elif isinstance(event, StepSucceeded) and self._shared.by_value(event.value):
                 self.parts.append((["events", index, "value"], event.value))
                 events[index] = replace(event, value=None)
         return replace(record, events=events)
@@ -85,12 +85,10 @@ class _Cutter:
         return replace(self._args(question, path), calls=calls)
 
     def _args(self, holder: WithArgs, path: Path) -> WithArgs:
-        return replace(holder, args=self._cut(holder.args, [*path, "args"]))
-
-    def _cut(self, value: Any, path: Path) -> Any:
-        rest, parts = self._shared.split(value)
-        self.parts += [(path + within, part) for within, part in parts]
-        return rest
+        rest, parts = self._shared.split(holder.args)
+        for within, part in parts:
+            self.parts.append(([*path, "args", *within], part))
+        return replace(holder, args=rest)
 
 
 def _has_questions(document: Envelope | Record) -> bool:
@@ -100,12 +98,12 @@ def _has_questions(document: Envelope | Record) -> bool:
 
 
 _encode = msgspec.json.Encoder().encode
-# These give views of the bytes, and build no values.
+# These return views of the bytes, and build no values.
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _DECODERS: dict[type, msgspec.json.Decoder[Any]] = {t: msgspec.json.Decoder(t) for t in (Envelope, Record)}
 _IN_EVERY_VERSION: dict[type, set[str]] = {Envelope: {"id", "from", "to"}, Record: {"commit", "run_id"}}
-_KNOWN: dict[type, int] = {Envelope: VERSION, Record: FORMAT}
+_NEWEST_VERSION: dict[type, int] = {Envelope: VERSION, Record: FORMAT}
 DECODE_ERRORS = (msgspec.MsgspecError, UnicodeError, RecursionError)
 
 
@@ -122,20 +120,22 @@ class Codec:
                     shared.memory += memory_for(data)
                 return data
             del data
-        return await self._in_parts(document, SharedValues() if shared is None else shared)
+        return await self._encode_parts(document, SharedValues() if shared is None else shared)
 
     def _owner(self, document: Envelope | Record) -> str | None:
-        """The agent that is not the router. What routers keep, or tell everyone, has no owner."""
+        """The sender or recipient that is not the router. Records and a router's broadcasts have none."""
         if isinstance(document, Record):
             return None
         if isinstance(document.payload, Call | Consult):
             return self._blobs.owner(document.to)
         return None if document.sender == "router" else self._blobs.owner(document.sender)
 
-    async def _in_parts(self, document: Envelope | Record, shared: SharedValues) -> bytes:
-        run_id, owner, cutter = document.run_id or "", self._owner(document), _Cutter(shared)
-        rest = cutter.record(document) if isinstance(document, Record) else cutter.envelope(document)
-        parts = [Part(path, await self._store(document, path, value, shared)) for path, value in cutter.parts]
+    async def _encode_parts(self, document: Envelope | Record, shared: SharedValues) -> bytes:
+        run_id, owner, splitter = document.run_id or "", self._owner(document), _Splitter(shared)
+        rest = splitter.record(document) if isinstance(document, Record) else splitter.envelope(document)
+        parts = [
+            Part(path, await self._store(document, path, value, shared)) for path, value in splitter.parts
+        ]
         data = _encode(rest)
         if isinstance(document, Record):
             shared.memory += memory_for(data)
@@ -152,7 +152,7 @@ class Codec:
         async def spill_fields(raw: msgspec.Raw, path: Path) -> dict[str, Any]:
             holder: dict[str, Any] = _fields(raw)
             for key, field in holder.items():
-                if key in _HOLDERS and memoryview(field)[0] == ord("{") and path[-1] != "args":
+                if key in _SPILLED_BY_FIELD and memoryview(field)[0] == ord("{") and path[-1] != "args":
                     holder[key] = await spill_fields(field, [*path, key])
                 holder[key] = await spill(holder[key], [*path, key])
             return holder
@@ -174,18 +174,18 @@ class Codec:
 
     async def _store(self, document: Envelope | Record, path: Path, value: Any, shared: SharedValues) -> Blob:
         run_id, owner = document.run_id or "", self._owner(document)
-        if (known := shared.of_value(value)) and (known.run_id, known.blob.owner) == (run_id, owner):
+        if (known := shared.by_value(value)) and (known.run_id, known.blob.owner) == (run_id, owner):
             return known.blob
         blob = await self._blobs.put(run_id, data := _encode(value), owner)
-        if isinstance(document, Record) and (equal := shared.of_blob(blob)):
+        if isinstance(document, Record) and (equal := shared.by_blob(blob)):
             # The run keeps what its record holds, and would otherwise have a copy for each question.
             _put_at(document, path, equal.value)
         elif _has_questions(document):
-            shared.add(Known(value, blob, run_id), data)
+            shared.add(SharedValue(value, blob, run_id), data)
         return blob
 
     async def decode(self, data: bytes, kind: type[T], shared: SharedValues | None = None) -> T:
-        """Raises Junk or Newer. With `shared`, all the places that refer to a blob get one object."""
+        """Raises MalformedMessage or UnsupportedVersion. With `shared`, each blob becomes one object."""
         if shared is not None:
             memory = memory_for(data)
             shared.memory += memory if kind is Record else 0
@@ -195,18 +195,17 @@ class Codec:
         try:
             document: T = _DECODERS[kind].decode(data)
         except DECODE_ERRORS as error:
-            # Only its text: the error refers to this frame, which would keep the values until a collection.
+            # Keep only the text: the error refers to this frame, and would keep its values until the next GC.
             cause = str(error)
         else:
             _check_version(document.v, kind)
             if kind is Envelope:
                 check_depth(data)
             return document
-        return await self._gather(
-            data, kind, cause, SharedValues() if shared is None and kind is Record else shared
-        )
+        shared = SharedValues() if shared is None and kind is Record else shared
+        return await self._decode_parts(data, kind, cause, shared)
 
-    async def _gather(self, data: bytes, kind: type[T], cause: str, shared: SharedValues | None) -> T:
+    async def _decode_parts(self, data: bytes, kind: type[T], cause: str, shared: SharedValues | None) -> T:
         fields = peek_fields(data)
         if isinstance(version := fields.get("v"), int) and fields.keys() >= _IN_EVERY_VERSION[kind]:
             _check_version(version, kind)
@@ -218,15 +217,15 @@ class Codec:
         if kind is Envelope:
             check_depth(data)
             blobs = [part.blob for part in parts]
-            if sum(abs(blob.size) for blob in (blobs if shared is None else set(blobs))) > _LARGEST_ENVELOPE:
-                raise MalformedMessage(f"its blobs come to over {_LARGEST_ENVELOPE} bytes")
+            if sum(abs(blob.size) for blob in (blobs if shared is None else set(blobs))) > _MAX_ENVELOPE:
+                raise MalformedMessage(f"its blobs come to over {_MAX_ENVELOPE} bytes")
         # A value that has parts put into it is changed, and so cannot be shared.
         filled = {
-            tuple(part.path[:depth]) for part in parts for depth in range(min(len(part.path), _DEEPEST))
+            tuple(part.path[:depth]) for part in parts for depth in range(min(len(part.path), _MAX_DEPTH))
         }
         try:
             for part in reversed(parts):
-                if len(part.path) > _DEEPEST or any(isinstance(key, int) and key < 0 for key in part.path):
+                if len(part.path) > _MAX_DEPTH or any(isinstance(key, int) and key < 0 for key in part.path):
                     raise IndexError
                 holder: Any = spilled.spilled
                 for key in part.path[:-1]:
@@ -244,7 +243,7 @@ class Codec:
     async def _parts(self, spilled: InParts, shared: SharedValues | None) -> list[Part]:
         if not isinstance(blob := spilled.blobs, Blob):
             return blob
-        if not isinstance(run_id := spilled.spilled.get("run_id"), str) or blob.size > _LARGEST_ENVELOPE:
+        if not isinstance(run_id := spilled.spilled.get("run_id"), str) or blob.size > _MAX_ENVELOPE:
             raise MalformedMessage("its list of blobs is too large, or it has no run id")
         if shared is not None and shared.reserve:
             await shared.reserve(blob.size)
@@ -258,7 +257,7 @@ class Codec:
     ) -> Any:
         if shared is not None:
             shared.referenced_bytes += blob.size
-            if keep and (known := shared.of_blob(blob)):
+            if keep and (known := shared.by_blob(blob)):
                 return known.value
             if shared.reserve:
                 await shared.reserve(blob.size)
@@ -269,7 +268,7 @@ class Codec:
         if kind is Envelope:
             check_depth(data)
         if shared is not None and keep:
-            shared.add(Known(value, blob, run_id), data)
+            shared.add(SharedValue(value, blob, run_id), data)
         elif shared is not None:
             shared.memory += memory_for(data)
         return value
@@ -294,12 +293,12 @@ def _by_event(parts: list[Part]) -> dict[str | int, set[Blob]]:
 
 
 def encode_inline(envelope: Envelope) -> bytes:
-    """With nothing spilled, however large."""
+    """With no blobs, however large it is."""
     return _encode(envelope)
 
 
 def decode_inline(data: bytes) -> Envelope | None:
-    """None for anything but a sound envelope of this version, with no blobs."""
+    """None for anything but a valid envelope of this version, with no blobs."""
     try:
         envelope: Envelope = _DECODERS[Envelope].decode(data)
         check_depth(data)
@@ -309,19 +308,19 @@ def decode_inline(data: bytes) -> Envelope | None:
 
 
 def check_depth(data: bytes) -> None:
-    """Of valid JSON. It works on the bytes, as a walk in Python would hold up a router on a large value."""
-    if len(data) <= 2 * _DEEPEST or data.count(b"[") + data.count(b"{") <= _DEEPEST:
+    """Refuse valid JSON that nests too deep. It scans the bytes: a walk in Python would stall a router."""
+    if len(data) <= 2 * _MAX_DEPTH or data.count(b"[") + data.count(b"{") <= _MAX_DEPTH:
         return
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_ONE_BRACKET, _NOT_STRUCTURE)
     brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         if not (brackets := brackets.replace(b"[]", b"")):
             return
-    raise MalformedMessage(f"it is nested over {_DEEPEST} deep")
+    raise MalformedMessage(f"it is nested over {_MAX_DEPTH} deep")
 
 
 def peek_fields(data: bytes) -> dict[str, Any]:
-    """A document's top-level fields, with no blob fetched. Empty for junk."""
+    """A document's top-level fields, with no blob fetched. Empty if it is malformed."""
     try:
         tree = msgspec.json.decode(data, type=dict[str, Any])
     except DECODE_ERRORS:
@@ -332,5 +331,7 @@ def peek_fields(data: bytes) -> dict[str, Any]:
 def _check_version(version: int, kind: type) -> None:
     if version < 1:
         raise MalformedMessage(f"there is no version {version}")
-    if version > _KNOWN[kind]:
-        raise UnsupportedVersion(f"it has version {version}, and this planbus reads up to {_KNOWN[kind]}")
+    if version > _NEWEST_VERSION[kind]:
+        raise UnsupportedVersion(
+            f"it has version {version}, and this planbus reads up to {_NEWEST_VERSION[kind]}"
+        )

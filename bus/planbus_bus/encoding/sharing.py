@@ -8,29 +8,30 @@ from planbus_bus.encoding.blobs import Blob
 
 Path = list[str | int]
 
-#: An argument of this many bytes, or a part of one, gets a blob of its own.
-_LARGE = 16 << 10
+#: An argument of this many bytes, or a part of one, gets a blob of its own. The router's core, which may not
+#: import the bus, has the same figure for the large arguments of a question.
+LARGE_BYTES = 16 << 10
 # Beyond either of these, a list or an object is stored whole and not split.
-_MOST_UNSPLIT_BYTES, _MOST_PARTS = 32 << 10, 32
-# As much as a call's arguments may be by default.
+_MAX_UNSPLIT_BYTES, _MAX_PARTS = 32 << 10, 32
+# The default limit on the size of a call's arguments.
 _KEPT_BYTES = 64 << 20
 # What Python needs for a member of a list or an object, beyond its text.
 _BYTES_PER_MEMBER = 80
 
 
-class Known(NamedTuple):
+class SharedValue(NamedTuple):
     value: Any
     blob: Blob
     run_id: str
 
 
 class SharedValues:
-    """The values that were last read from blobs or written to them. They must not be changed."""
+    """The values that were most recently read from blobs or written to them. They must not be changed."""
 
     def __init__(self) -> None:
-        self._by_blob: OrderedDict[Blob, Known] = OrderedDict()
+        self._by_blob: OrderedDict[Blob, SharedValue] = OrderedDict()
         # An entry keeps its value alive, or another object could take its id.
-        self._by_id: dict[int, Known] = {}
+        self._by_id: dict[int, SharedValue] = {}
         self._kept = 0
         #: An estimate of the memory that the records and blobs so far take.
         self.memory = 0
@@ -50,17 +51,17 @@ class SharedValues:
         self._kept = self.memory = 0
         self.by_event = {}
 
-    def of_blob(self, blob: Blob) -> Known | None:
+    def by_blob(self, blob: Blob) -> SharedValue | None:
         if known := self._by_blob.get(blob):
             self._by_blob.move_to_end(blob)
         return known
 
-    def of_value(self, value: Any) -> Known | None:
+    def by_value(self, value: Any) -> SharedValue | None:
         known = self._by_id.get(id(value))
-        return known and self.of_blob(known.blob)
+        return known and self.by_blob(known.blob)
 
-    def add(self, known: Known, data: bytes) -> None:
-        if self.of_blob(blob := known.blob):
+    def add(self, known: SharedValue, data: bytes) -> None:
+        if self.by_blob(blob := known.blob):
             return
         self._by_blob[blob] = self._by_id[id(known.value)] = known
         self._kept += blob.size
@@ -76,13 +77,13 @@ class SharedValues:
         return rest, parts
 
     def _split(self, value: Any) -> tuple[Any, int, list[tuple[Path, Any]]]:
-        whole: tuple[Any, int, list[tuple[Path, Any]]] = None, 5, [([], value)]
+        unsplit: tuple[Any, int, list[tuple[Path, Any]]] = None, 5, [([], value)]
         if isinstance(value, str):
-            return whole if len(value) >= _LARGE else (value, len(value) + 3, [])
+            return unsplit if len(value) >= LARGE_BYTES else (value, len(value) + 3, [])
         if not isinstance(value, dict | list):
             return value, 8, []
         if id(value) in self._by_id:
-            return whole
+            return unsplit
         size, parts, changed = 2, list[tuple[Path, Any]](), {}
         for key, member in value.items() if isinstance(value, dict) else enumerate(value):
             rest, more, found = self._split(member)
@@ -90,10 +91,10 @@ class SharedValues:
             if found:
                 changed[key] = rest
                 parts += [([key, *path], part) for path, part in found]
-            if size > _MOST_UNSPLIT_BYTES or len(parts) > _MOST_PARTS:
-                return whole
+            if size > _MAX_UNSPLIT_BYTES or len(parts) > _MAX_PARTS:
+                return unsplit
         if not parts:
-            return whole if size >= _LARGE else (value, size, [])
+            return unsplit if size >= LARGE_BYTES else (value, size, [])
         copy = value.copy()
         for key, rest in changed.items():
             copy[key] = rest
@@ -101,5 +102,5 @@ class SharedValues:
 
 
 def memory_for(data: bytes) -> int:
-    """Roughly, once this JSON is decoded."""
+    """An estimate of the bytes that this JSON takes once it is decoded."""
     return len(data) if data[:1] == b'"' else len(data) + _BYTES_PER_MEMBER * data.count(b",")

@@ -15,7 +15,7 @@ _URL = re.compile(r"(\w+://)?(?:(.*)@)?(.*)", re.DOTALL)
 
 @dataclass(frozen=True)
 class Address:
-    """`url` may list several servers, separated by commas. `domain` is that of the JetStream to use."""
+    """`url` may list several servers, separated by commas. `domain` is the JetStream domain."""
 
     url: str
     token: str | None = field(default=None, repr=False)

@@ -8,6 +8,7 @@ import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 import nats.errors
 from nats.aio.msg import Msg
@@ -42,15 +43,15 @@ Headers = dict[str, str] | None
 Handler = Callable[[Msg], Awaitable[None]]
 
 
+@dataclass(eq=False)
 class Subscription:
-    def __init__(self, connection: "Connection", subject: str, handler: Handler, group: str = "") -> None:
-        self._connection = connection
-        self.subject = subject
-        self._handler = handler
-        self._group = group
-        # The client that it was last made on, and nats-py's subscription there.
-        self._client: PatchedClient | None = None
-        self._inner: NatsSubscription | None = None
+    _connection: "Connection"
+    subject: str
+    _handler: Handler
+    _group: str = ""
+    # The client that it was last made on, and nats-py's subscription there.
+    _client: PatchedClient | None = None
+    _inner: NatsSubscription | None = None
 
     async def _attach(self, client: PatchedClient) -> None:
         self._inner, self._client = await client.subscribe(self.subject, self._group, self._handler), client

@@ -24,28 +24,28 @@ def consumer_config(name: str, subject: str, **more: Any) -> dict[str, Any]:
 
 
 async def ensure_consumer(js: JetStreamApi, stream: str, config: dict[str, Any]) -> dict[str, Any]:
-    """Gives its real configuration. One that exists is left as it is."""
-    # The server answers requests for info only while it has no others. Asking first puts us in that line,
-    # so that making thousands of consumers does not keep everybody else in it waiting.
+    """Create the consumer unless it exists, and return the configuration that it really has."""
+    # The server answers info requests only while it has no other API requests. Asking for info first
+    # puts us in that queue, so that creating thousands of consumers does not starve the other clients in it.
     found = await consumer_info(js, stream, config["durable_name"])
     return dict(found["config"]) if found else await create_consumer(js, stream, config)
 
 
 async def create_consumer(js: JetStreamApi, stream: str, config: dict[str, Any]) -> dict[str, Any]:
     try:
-        return await _store_consumer(js, stream, config, "create")
+        return await _put(js, stream, config, "create")
     except Refused:
-        # Another process may just have made it, with other settings.
+        # Another process may just have created it, with other settings.
         if found := await consumer_info(js, stream, config["durable_name"]):
             return dict(found["config"])
         raise
 
 
 async def limit_consumer(js: JetStreamApi, stream: str, config: dict[str, Any]) -> None:
-    """Give it the `max_ack_pending` of `config`, and keep whatever else an operator has set."""
+    """Give the consumer the `max_ack_pending` of `config`, and keep whatever else an operator has set."""
     real = await ensure_consumer(js, stream, config)
     if real.get("max_ack_pending") != config["max_ack_pending"]:
-        await _store_consumer(js, stream, real | {"max_ack_pending": config["max_ack_pending"]}, "")
+        await _put(js, stream, real | {"max_ack_pending": config["max_ack_pending"]}, "")
 
 
 async def consumer_info(js: JetStreamApi, stream: str, name: str) -> dict[str, Any] | None:
@@ -57,22 +57,20 @@ async def consumer_info(js: JetStreamApi, stream: str, name: str) -> dict[str, A
         return None
 
 
-async def _store_consumer(
-    js: JetStreamApi, stream: str, config: dict[str, Any], action: str
-) -> dict[str, Any]:
+async def _put(js: JetStreamApi, stream: str, config: dict[str, Any], action: str) -> dict[str, Any]:
     body = {"stream_name": stream, "config": config, "action": action}
     try:
         return dict((await js.api(f"CONSUMER.CREATE.{stream}.{config['durable_name']}", body))["config"])
     except Refused as refusal:
-        # Only the refusal tells of a limit that is the server's own.
-        most = refusal.code == _TOO_MANY_UNACKED and re.search(r"limit of (\d+)", str(refusal))
-        if not most or int(most[1]) == config["max_ack_pending"]:
+        # A limit in the server's configuration can be learned only from this error.
+        limit = refusal.code == _TOO_MANY_UNACKED and re.search(r"limit of (\d+)", str(refusal))
+        if not limit or int(limit[1]) == config["max_ack_pending"]:
             raise
-        return await _store_consumer(js, stream, config | {"max_ack_pending": int(most[1])}, action)
+        return await _put(js, stream, config | {"max_ack_pending": int(limit[1])}, action)
 
 
 def explain_refusal(error: PlanbusError) -> str:
-    """Why a consumer cannot be made, and the fix, in words that are the same for every consumer."""
+    """The cause and the fix, without the consumer's name, so that equal causes are reported once."""
     if isinstance(error, Refused) and error.code == TOO_MANY_CONSUMERS:
         return (
             'JetStream says "maximum consumers limit reached". Each tool takes one. Raise max_consumers of '

@@ -1,4 +1,4 @@
-"""Time limits that are nearly always called off, on one timer. The loop's own cost more than a request."""
+"""Many timeouts on one timer. Nearly all are cleared, and a loop timer for each costs more than a request."""
 
 import asyncio
 import math
@@ -7,13 +7,13 @@ from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
 
-# Each ring looks at every alarm, so those that are this close together share one.
+# Each firing scans every deadline, so those that are this close together fire at once.
 _GRAIN_SECONDS = 0.01
 
 
 class Deadlines(Generic[K]):
-    def __init__(self, ring: Callable[[K], object]) -> None:
-        self._ring = ring
+    def __init__(self, on_expiry: Callable[[K], object]) -> None:
+        self._on_expiry = on_expiry
         self._loop = asyncio.get_running_loop()
         self._due: dict[K, float] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -22,23 +22,23 @@ class Deadlines(Generic[K]):
     def set(self, key: K, seconds: float) -> None:
         self._due[key] = due = self._loop.time() + seconds
         if due + _GRAIN_SECONDS < self._next:
-            self._wind(due)
+            self._schedule(due)
 
     def clear(self, key: K) -> None:
         self._due.pop(key, None)
 
-    def _wind(self, due: float) -> None:
+    def _schedule(self, due: float) -> None:
         if self._timer:
             self._timer.cancel()
         self._next = due + _GRAIN_SECONDS
-        self._timer = self._loop.call_at(self._next, self._look)
+        self._timer = self._loop.call_at(self._next, self._fire)
 
-    def _look(self) -> None:
+    def _fire(self) -> None:
         now, self._timer, self._next = self._loop.time(), None, math.inf
-        rung = [key for key, due in self._due.items() if due <= now]
-        for key in rung:
+        expired = [key for key, due in self._due.items() if due <= now]
+        for key in expired:
             del self._due[key]
         if self._due:
-            self._wind(min(self._due.values()))
-        for key in rung:
-            self._ring(key)
+            self._schedule(min(self._due.values()))
+        for key in expired:
+            self._on_expiry(key)

@@ -68,9 +68,7 @@ class DirectGet:
             self._connection.downloads.release(download, sum(len(stored.data) for stored in found))
         return found, end
 
-    async def _collect(
-        self, endpoint: str, query: bytes, timeout: float
-    ) -> tuple[list[Stored], dict[str, str]]:
+    async def _collect(self, to: str, query: bytes, timeout: float) -> tuple[list[Stored], dict[str, str]]:
         found: list[Stored] = []
         end: asyncio.Future[dict[str, str]] = asyncio.get_running_loop().create_future()
 
@@ -88,7 +86,7 @@ class DirectGet:
         subscription = await self._connection.subscribe(inbox := self._connection.new_inbox(), collect)
         self._connection.on_reconnect.append(finish)
         try:
-            if await self._connection.publish(endpoint, query, inbox):
+            if await self._connection.publish(to, query, inbox):
                 # The server sends the messages whether or not we wait, so wait for as long as they arrive.
                 count = -1
                 while not end.done() and (len(found) > count or self._connection.receiving):

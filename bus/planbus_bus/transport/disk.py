@@ -1,7 +1,7 @@
-"""Finds out whether the server's disk has failed a write.
+"""Detects that the server's disk has failed a write.
 
-Such a stream drops every later write without a reply, until its server restarts. It gives the cause only in
-refusing a deletion, so we ask it to delete a message that cannot exist.
+The stream then drops every later write without a reply, until its server restarts. It reports the cause only
+when it refuses a deletion, so the probe is a request to delete a message that cannot exist.
 """
 
 import asyncio
@@ -9,6 +9,7 @@ import contextlib
 import logging
 import re
 import time
+from typing import Any
 
 import msgspec
 
@@ -18,20 +19,11 @@ from planbus_schemas.errors import NotGranted
 
 log = logging.getLogger("planbus.bus")
 
-# How Go words the failure of a file operation: "write /a/b: no space left on device".
+# The format of Go's file errors: "write /a/b: no space left on device".
 _FILE_ERROR = re.compile(r"\w+ .*[/\\].*: (.+)")
 _FRESH_SECONDS, _REPLY_SECONDS = 2.0, 1.0
-# Longer than a writer or the monitor takes to ask again.
+# Longer than a writer or the monitor takes to probe again.
 _REPORTED_SECONDS = 15.0
-
-
-class _Error(msgspec.Struct):
-    description: str = ""
-
-
-class _Reply(msgspec.Struct):
-    streams: list[str] | None = None
-    error: _Error | None = None
 
 
 class Disk:
@@ -41,29 +33,29 @@ class Disk:
         self._faults: dict[str, tuple[float, str | None]] = {}
 
     async def fault(self, subject: str) -> str | None:
-        """What to tell of the stream that stores a subject. None if it is sound, or this user may not ask.
+        """The error message for the stream that stores a subject. None if it works, or may not be probed.
 
-        A server of our own is restarted as soon as its disk has room.
+        The embedded server is restarted as soon as its disk has free space.
         """
         area = ".".join(subject.split(".")[:3])
-        # All the writers of a stream time out together, and one of them asks.
+        # All the writers of a stream time out together, and only one of them probes.
         async with self._lock:
             if area not in self._faults or time.monotonic() > self._faults[area][0] + _FRESH_SECONDS:
-                fault = await self._find(subject)
+                fault = await self._probe(subject)
                 self._faults[area] = time.monotonic(), fault
             return self._faults[area][1]
 
-    async def _find(self, subject: str) -> str | None:
+    async def _probe(self, subject: str) -> str | None:
         connection, server = self._connection, self._connection.server_name
-        streams = (await self._ask("STREAM.NAMES", subject=subject)).streams
-        error = streams and (await self._ask(f"STREAM.MSG.DELETE.{streams[0]}", seq=2**62)).error
-        if not (error and (failure := _FILE_ERROR.fullmatch(error.description))):
+        if not (streams := (await self._ask("STREAM.NAMES", subject=subject)).get("streams")):
             return None
-        if connection.restart:
-            restarted = await asyncio.to_thread(connection.restart, server)
-            if restarted:
-                log.info("Restarted the nats-server, whose disk has room again.")
-                return None
+        error = (await self._ask(f"STREAM.MSG.DELETE.{streams[0]}", seq=2**62)).get("error", {})
+        if not (failure := _FILE_ERROR.fullmatch(error.get("description", ""))):
+            return None
+        restarted = await asyncio.to_thread(connection.restart, server) if connection.restart else False
+        if restarted:
+            log.info("Restarted the nats-server, whose disk has room again.")
+            return None
         fault = f"The nats-server at {connection.address} cannot write to its disk ({failure[1]}). " + (
             "Free some space there, and work goes on by itself."
             if connection.restart
@@ -73,11 +65,10 @@ class Disk:
         connection.next_reconnect().add_done_callback(lambda _: connection.problems.clear(self))
         return fault
 
-    async def _ask(self, path: str, **query: object) -> _Reply:
+    async def _ask(self, path: str, **query: object) -> dict[str, Any]:
         if self._connection.may_publish(subject := f"$JS.API.{path}"):
             with contextlib.suppress(NoReply, NotGranted):
-                reply = await self._connection.request(
-                    subject, msgspec.json.encode(query), None, _REPLY_SECONDS
-                )
-                return msgspec.json.decode(reply.data, type=_Reply)
-        return _Reply()
+                body = msgspec.json.encode(query)
+                reply = await self._connection.request(subject, body, None, _REPLY_SECONDS)
+                return msgspec.json.decode(reply.data, type=dict[str, Any])
+        return {}

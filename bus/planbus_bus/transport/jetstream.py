@@ -2,8 +2,11 @@
 
 import asyncio
 import base64
+import contextlib
 import hmac
+import re
 import secrets
+import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +16,7 @@ from planbus_bus.transport.api import Refused as Refused  # SHIM
 from planbus_bus.transport.api import RetryBudget as RetryBudget  # SHIM
 from planbus_bus.transport.api import Stored as Stored  # SHIM
 from planbus_bus.transport.connection import Connection, Headers
-from planbus_bus.transport.direct_get import REPLICA_SECONDS, DirectGet
+from planbus_bus.transport.direct_get import REPLICA_SECONDS, DirectGet, parse_stored
 from planbus_bus.transport.replies import NoReply, TimedOut
 from planbus_schemas.errors import Unreachable
 
@@ -23,6 +26,8 @@ _BATCH_DROPPED = {10176, 10210}
 # A read asks for few bytes at first, so that many small reads fit in the download window together.
 _FIRST_BYTES = 64 << 10
 _READS_AT_ONCE = 32
+# How long a replica is given to catch up, where the leader cannot be asked.
+_LAG_SECONDS = 3.0
 
 
 class Outgoing(NamedTuple):
@@ -138,6 +143,35 @@ class JetStream(JetStreamApi):
         """From the leader, not from a replica that may lag."""
         return await self._get(stream, {"last_by_subj": subject})
 
+    async def last_literal(self, stream: str, subject: str) -> Stored | None:
+        """`last` of a subject with no wildcard, also for a user that may read only its own subjects.
+
+        The leader's read has its subject in the body, where permissions cannot match it. A direct get has it
+        in the request's subject, but any replica may answer. So the leader names the sequence to wait for.
+        """
+        if self.connection.may_publish(f"$JS.API.STREAM.MSG.GET.{stream}"):
+            return await self.last(stream, subject)
+        budget, give_up = RetryBudget(self), time.monotonic() + _LAG_SECONDS
+        while (newest := await self._probe_last_seq(subject)) != 0:
+            with contextlib.suppress(NoReply):
+                reply = await self.connection.request(f"$JS.API.DIRECT.GET.{stream}.{subject}")
+                if (stored := parse_stored(reply, subject)) and stored.seq >= (newest or 0):
+                    return stored
+                if newest is None and time.monotonic() > give_up:
+                    break
+            await budget.pause(subject)
+        return None
+
+    async def _probe_last_seq(self, subject: str) -> int | None:
+        """Try a write that expects an impossible sequence, since the error names the real one."""
+        if self.connection.may_publish(subject):
+            try:
+                await self.store(subject, b"", {_EXPECTED: str(2**62)})
+            except Refused as refusal:
+                if found := re.search(r"wrong last sequence: (\d+)", str(refusal)):
+                    return int(found[1])
+        return None
+
     async def next(self, stream: str, subject: str, after: int) -> Stored | None:
         return await self._get(stream, {"next_by_subj": subject, "seq": after + 1})
 
@@ -171,17 +205,12 @@ class JetStream(JetStreamApi):
         if clustered and not up_to and not (up_to := await self.last_seq(stream)):
             return []
         found: dict[str, Stored] = {}
-        after, size, timeout, budget = (
-            0,
-            _FIRST_BYTES,
-            REPLICA_SECONDS if clustered else 30,
-            RetryBudget(self),
-        )
+        after, size, budget = 0, _FIRST_BYTES, RetryBudget(self)
+        timeout = REPLICA_SECONDS if clustered else 30
         while True:
             query = {"multi_last": subjects, "up_to_seq": up_to, "max_bytes": size}
-            more, end = await self.direct.query(
-                stream, query | ({"seq": after + 1} if after else {}), timeout
-            )
+            query |= {"seq": after + 1} if after else {}
+            more, end = await self.direct.query(stream, query, timeout)
             size = min(4 * size, self.connection.downloads.limit)
             for stored in more:
                 # This replaces any older message that a lagging replica gave for the subject.

@@ -1,4 +1,4 @@
-"""Many listeners on few subscriptions, since a server may allow a connection only some dozens."""
+"""Many listeners on few subscriptions, since a server may allow a connection only a few dozen."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -9,31 +9,31 @@ from nats.aio.msg import Msg
 from planbus_bus.transport.connection import Connection, Handler, Subscription
 from planbus_bus.transport.tasks import Tasks
 
-# Past so many, a wildcard takes the place of further ones, at the price of hearing what nobody here wants.
-_MOST_LITERAL = 3
+# Beyond this many, further subjects share a wildcard, at the price of receiving unwanted messages.
+_MAX_LITERAL = 3
 
 
 @dataclass
 class _Shared:
     subscription: Subscription
-    #: Whether it counts against `_MOST_LITERAL`.
-    one_of_many: bool
-    #: Whether it stands in for its listeners' own subjects.
-    wildcard: bool
+    #: Whether it counts against `_MAX_LITERAL`.
+    counted: bool
+    #: Whether it is a wildcard in place of its listeners' own subjects.
+    widened: bool
     listeners: dict[str, list["Listener"]] = field(default_factory=dict)
 
 
+@dataclass(eq=False)
 class Listener:
-    def __init__(self, owner: "Listeners", shared: _Shared, subject: str, handler: Handler) -> None:
-        self._owner = owner
-        self._shared = shared
-        self.subject = subject
-        self.handler = handler
-        self.tasks = Tasks()
+    _owner: "Listeners"
+    _shared: _Shared
+    _subject: str
+    _handler: Handler
+    _tasks: Tasks = field(default_factory=Tasks)
 
     async def close(self) -> None:
         await self._owner._remove(self)
-        await self.tasks.cancel()
+        await self._tasks.cancel()
 
 
 class Listeners:
@@ -43,41 +43,36 @@ class Listeners:
         self._lock = asyncio.Lock()
 
     async def add(self, subject: str, handler: Handler, *, exact: bool = False) -> Listener:
-        """`exact` is for a subject whose senders tell by "no responders" that nobody listens."""
-        one_of_many = not (exact or subject.endswith(("*", ">")))
+        """`exact` rules out a wildcard, for a subject whose senders rely on "no responders"."""
+        counted = not (exact or subject.endswith(("*", ">")))
         async with self._lock:
             key, wider = (subject, False), f"{subject.rpartition('.')[0]}.*"
-            crowded = sum(each.one_of_many for each in self._shared.values()) >= _MOST_LITERAL
-            if (
-                one_of_many
-                and crowded
-                and key not in self._shared
-                and self._connection.rights.may_subscribe(wider)
-            ):
-                key, one_of_many = (wider, True), False
+            full = sum(each.counted for each in self._shared.values()) >= _MAX_LITERAL
+            if counted and full and key not in self._shared and self._connection.rights.may_subscribe(wider):
+                key, counted = (wider, True), False
             if key not in self._shared:
-                subscription = await self._connection.subscribe(key[0], partial(self._hear, key))
-                self._shared[key] = _Shared(subscription, one_of_many, key[1])
+                subscription = await self._connection.subscribe(key[0], partial(self._dispatch, key))
+                self._shared[key] = _Shared(subscription, counted, key[1])
             listener = Listener(self, self._shared[key], subject, handler)
             self._shared[key].listeners.setdefault(subject, []).append(listener)
             return listener
 
-    async def _hear(self, key: tuple[str, bool], message: Msg) -> None:
+    async def _dispatch(self, key: tuple[str, bool], message: Msg) -> None:
         if (shared := self._shared.get(key)) is None:
             return
-        for listener in list(shared.listeners.get(message.subject if shared.wildcard else key[0], ())):
-            if shared.wildcard:
-                # One that has a blob to fetch must not hold up other runs' listeners.
-                listener.tasks.spawn(listener.handler(message))
+        for listener in list(shared.listeners.get(message.subject if shared.widened else key[0], ())):
+            if shared.widened:
+                # A handler that fetches a blob must not hold up other runs' listeners.
+                listener._tasks.spawn(listener._handler(message))
             else:
-                await listener.handler(message)
+                await listener._handler(message)
 
     async def _remove(self, listener: Listener) -> None:
         shared = listener._shared
-        if listener in (others := shared.listeners.get(listener.subject, [])):
+        if listener in (others := shared.listeners.get(listener._subject, [])):
             others.remove(listener)
             if not others:
-                del shared.listeners[listener.subject]
+                del shared.listeners[listener._subject]
             if not shared.listeners:
-                del self._shared[shared.subscription.subject, shared.wildcard]
+                del self._shared[shared.subscription.subject, shared.widened]
                 await shared.subscription.close()

@@ -123,14 +123,8 @@ class PatchedClient(Client):
         self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
     ) -> Any:
         # A subject that is not UTF-8 would end nats-py's reader too.
-        return Msg(
-            self,
-            subject.decode("utf-8", "replace"),
-            reply.decode("utf-8", "replace"),
-            data,
-            headers,
-            _sid=sid,
-        )
+        name, reply_to = subject.decode("utf-8", "replace"), reply.decode("utf-8", "replace")
+        return Msg(self, name, reply_to, data, headers, _sid=sid)
 
     async def _process_connect_init(self) -> None:
         await super()._process_connect_init()

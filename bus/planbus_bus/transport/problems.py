@@ -1,4 +1,4 @@
-"""What keeps this process from its work just now, for the log and for /readyz."""
+"""The problems that currently keep this process from working, for the log and for /readyz."""
 
 import logging
 import math
@@ -11,7 +11,7 @@ _REPEAT_SECONDS = 60.0
 
 
 class Problems:
-    """Whatever retries reports its cause here, so that nothing retries in silence."""
+    """Every retry loop reports its cause here, so that no retrying is silent."""
 
     def __init__(self) -> None:
         #: By key, the text and when it expires. It is replaced on each change, since another thread reads it.
@@ -19,7 +19,7 @@ class Problems:
         self._logged: dict[str, float] = {}
 
     def report(self, key: Hashable, text: str, *, seconds: float = math.inf) -> None:
-        """The problem stands until `clear`, or for `seconds`. The same text is logged once a minute."""
+        """The problem lasts until `clear`, or for `seconds`. The same text is logged once a minute."""
         now = time.monotonic()
         self._open = {k: v for k, v in self._open.items() if v[1] > now} | {key: (text, now + seconds)}
         self._logged = {each: at for each, at in self._logged.items() if at > now - _REPEAT_SECONDS}

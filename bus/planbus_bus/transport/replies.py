@@ -1,4 +1,4 @@
-"""The requests of one connection that await a reply, and when to stop waiting."""
+"""The requests of one connection that await a reply, and their timeouts."""
 
 import asyncio
 import itertools
@@ -33,10 +33,10 @@ class _Request(NamedTuple):
 
 
 class Replies:
-    """A request does not time out while it or its reply may be queued on the link: it would be sent twice."""
+    """A request does not time out while it or its reply may be in transit, or it would be sent twice."""
 
     def __init__(self, prefix: str, receiving: Callable[[], bool]) -> None:
-        """`receiving` says whether a message is part of the way in."""
+        """`receiving` says whether a message has partly arrived."""
         self.wildcard = f"{prefix}.*"
         self._prefix = prefix
         self._receiving = receiving
@@ -74,7 +74,7 @@ class Replies:
             self._timeouts.clear(reply)
             if not request.future.done():
                 request.future.set_exception(error or NoReply())
-                request.future.exception()  # A batch's sender may have left before it looked at this one.
+                request.future.exception()  # Marks it as retrieved: a batch's sender may have gone.
 
     def fail_all(self) -> None:
         for reply in list(self._open):

@@ -1,4 +1,4 @@
-"""Background work."""
+"""Background tasks, and cancellation."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ log = logging.getLogger("planbus.bus")
 
 
 class Tasks:
-    """Background tasks that are kept until they end, and whose crashes are heard of."""
+    """Keeps a reference to each task until it ends, and logs its exception."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Future[None]] = set()
@@ -42,18 +42,18 @@ class Tasks:
 @contextlib.contextmanager
 def cancel_on_failure(failure: asyncio.Future[Any]) -> Iterator[None]:
     """If the future fails while the block lasts, the block is cancelled and raises that error."""
-    task, inside, struck = asyncio.current_task(), True, False
+    task, inside, cancelled_here = asyncio.current_task(), True, False
 
-    def strike(_: object) -> None:
-        nonlocal struck
+    def on_done(_: object) -> None:
+        nonlocal cancelled_here
         if task and inside and not failure.cancelled() and failure.exception():
-            struck = task.cancel()
+            cancelled_here = task.cancel()
 
-    failure.add_done_callback(strike)
+    failure.add_done_callback(on_done)
     try:
         yield
     finally:
         inside = False
-        if task and struck:
+        if task and cancelled_here:
             task.uncancel()
             failure.result()

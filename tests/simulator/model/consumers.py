@@ -1,4 +1,4 @@
-"""A durable pull consumer. Its acks are not fenced: any delivery of a message speaks for all of them."""
+"""A durable pull consumer. Its acks are not fenced: an ack of any delivery counts for the message."""
 
 import json
 from collections import Counter, deque
@@ -30,9 +30,9 @@ class Consumer:
         self.pulls = []
         if config.get("deliver_policy") != "new":
             for message in stream.messages.values():
-                self.offer(message)
+                self.enqueue(message)
 
-    def offer(self, message):
+    def enqueue(self, message):
         if any(matcher(each)(message.subject) for each in self.filters):
             self.fresh.append(message.seq)
             self.serve()
@@ -49,8 +49,8 @@ class Consumer:
             self.pulls.remove(pull)
             self._end(pull, "408", "Request Timeout")
 
-    def _end(self, pull, status, words):
-        headers = {"Status": status, "Description": words, "Nats-Pending-Messages": str(pull.left)}
+    def _end(self, pull, status, description):
+        headers = {"Status": status, "Description": description, "Nats-Pending-Messages": str(pull.left)}
         self.server.send(pull.reply, b"", headers)
 
     def drop_pulls(self, status=None):
@@ -106,20 +106,20 @@ class Consumer:
             self.again[seq] = None
             self.serve()
 
-    def hear(self, seq, word):
+    def on_ack(self, seq, body):
         if seq not in self.pending:
             return
-        if word in (b"", b"+ACK", b"+TERM"):
+        if body in (b"", b"+ACK", b"+TERM"):
             del self.pending[seq]
             if self.stream.config.get("retention") == "workqueue":
                 self.server.on_finished(self.stream.remove(seq))
             self.serve()
-        elif word == b"+WPI":
+        elif body == b"+WPI":
             self._lease(seq)
-        elif word.startswith(b"-NAK"):
-            self._lease(seq, json.loads(word[4:] or b"{}").get("delay", 0) / 1e9)
+        elif body.startswith(b"-NAK"):
+            self._lease(seq, json.loads(body[4:] or b"{}").get("delay", 0) / 1e9)
         else:
-            raise Unmodelled(f"the acknowledgement {word!r}")
+            raise Unmodelled(f"the acknowledgement {body!r}")
 
     def info(self):
         waiting = [seq for seq in self.fresh if seq in self.stream.messages]

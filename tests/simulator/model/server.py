@@ -28,17 +28,17 @@ class Server:
         self.streams[stream.name] = stream
         self._homes.clear()
 
-    def _shelf(self, subject):
+    def _subscriptions_near(self, subject):
         if is_literal(subject):
             return self._literal.setdefault(subject, [])
         return self._wild.setdefault(subject.partition(".")[0], [])
 
     def subscribe(self, subscription):
-        self._shelf(subscription.subject).append(subscription)
+        self._subscriptions_near(subscription.subject).append(subscription)
 
     def unsubscribe(self, subscription):
-        if subscription in (shelf := self._shelf(subscription.subject)):
-            shelf.remove(subscription)
+        if subscription in (near := self._subscriptions_near(subscription.subject)):
+            near.remove(subscription)
 
     def listeners(self, subject):
         wild = [*self._wild.get(subject.partition(".")[0], ()), *self._wild.get(">", ())]
@@ -78,11 +78,11 @@ class Server:
             self.send(reply, msgspec.json.encode(body))
 
     def _request(self, subject, data, reply):
-        """False where nobody listens, as for a consumer that is missing or a stream with no leader."""
+        """False if there is no responder, as for a consumer that is missing or a stream with no leader."""
         words = subject.split(".")
         if words[1] == "ACK":
             if consumer := self._consumer(*words[2:4]):
-                consumer.hear(int(words[5]), data)
+                consumer.on_ack(int(words[5]), data)
                 self.send(reply, b"") if reply else None
             return bool(consumer)
         body = msgspec.json.decode(data or b"{}")
@@ -161,7 +161,7 @@ class Server:
                 wait = datetime.fromisoformat(when.removeprefix("@at ")).timestamp() - EPOCH - self.kernel.now
                 self.kernel.after(wait if wait > 0 else 0.25, self._fire, stream, message)
             for consumer in stream.consumers.values():
-                consumer.offer(message)
+                consumer.enqueue(message)
 
     def _fire(self, stream, timer):
         if stream.leaderless or not self.up:
@@ -172,7 +172,7 @@ class Server:
             self._commit(stream, [Message(timer.headers["Nats-Schedule-Target"], timer.data, headers)], "")
 
     def _depose(self, stream, status):
-        """Of the writes in flight, the first few reached a majority. Nobody hears which."""
+        """Of the writes in flight, the first few reached a majority. No client learns which."""
         for consumer in stream.consumers.values():
             consumer.drop_pulls(status)
         writes, stream.in_flight, stream.batches = stream.in_flight, [], {}
