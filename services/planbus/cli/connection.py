@@ -1,15 +1,17 @@
 """Which server and namespace a command is for."""
 
 import shlex
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from planbus.insight import display
 
 if TYPE_CHECKING:
-    from planbus.client.client import Client
+    from planbus_bus.bus import Bus
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,15 +22,24 @@ class ConnectionOptions:
     namespace: str | None
 
     @asynccontextmanager
-    async def connect(self) -> "AsyncIterator[Client]":
+    async def connect(self) -> "AsyncIterator[Bus]":
         """The secrets of every run whose log is read through this bus are masked in the output."""
-        from planbus.client.client import connect
+        from planbus.client.client import open_client_bus
         from planbus.history.secrets import SecretAwareLog, SecretCollector
 
-        async with connect(self.nats, namespace=self.namespace) as client:
-            bus = client._bus
+        async with open_client_bus(self.nats, self.namespace) as bus:
             bus.log = SecretAwareLog(bus.log, SecretCollector(bus.log, bus.registry, display.process_mask()))
-            yield client
+            yield bus
+
+    def execute(self, work: "Callable[[Bus], Awaitable[T]]") -> T:
+        """Connect, and run `work` to its end on a new event loop."""
+        from planbus.hosting.roles import run_loop
+
+        async def main() -> T:
+            async with self.connect() as bus:
+                return await work(bus)
+
+        return run_loop(main())
 
     def command(self, verb: str, *arguments: str, **flags: str | Sequence[str] | None) -> str:
         """A shell command for the same server and namespace. A URL with credentials is not repeated."""

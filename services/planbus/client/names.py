@@ -1,6 +1,7 @@
 """The names that a client gives: of topics, agents, groups, subscriptions and its user."""
 
 import contextlib
+import getpass
 
 from planbus_schemas.errors import BadInput
 
@@ -13,3 +14,10 @@ def checked_name(what: str, name: object) -> str:
         if isinstance(name, str) and 0 < len(name.encode()) <= MAX_NAME_BYTES:
             return name
     raise BadInput(f"{name!r:.100} cannot be {what}: use text of 1 to {MAX_NAME_BYTES} bytes.")
+
+
+def user_name(by: str | None) -> str:
+    try:
+        return str(by or getpass.getuser())
+    except (KeyError, OSError):
+        return "unknown"

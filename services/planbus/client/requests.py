@@ -47,11 +47,11 @@ class AgentRequest:
         ):
             raise BadInput(f"A request's timeout is a number of seconds, up to a day, not {timeout!r}.")
         with client_span(REQUEST, self.name, self.trace_id, waits=True) as span:
-            response = await self._exchange(span.trace_id, span.traceparent)
-            span.record_outcome(response._result)
-        return response
+            result = await self._exchange(span.trace_id, span.traceparent)
+            span.record_outcome(result)
+        return Response(replace(self, trace_id=span.trace_id), result)
 
-    async def _exchange(self, trace_id: str, traceparent: str) -> "Response":
+    async def _exchange(self, trace_id: str, traceparent: str) -> m.CallResult:
         agents, timeout = self.bus.agents, self.timeout
         deadline = time.time() + timeout
         await (agents.expect(self.name) if self.queue else self._require_server())
@@ -67,20 +67,19 @@ class AgentRequest:
         )
         try:
             async with asyncio.timeout(deadline - time.time()):
-                result = await agents.ask(envelope, traceparent, timeout)
+                return await agents.ask(envelope, traceparent, timeout)
         except TimeoutError:
             raise TimeoutError(
                 f"Agent {self.name!r} gave no response in {timeout:g} s. It may have acted on the request. "
                 "`planbus agents` shows its backlog."
             ) from None
-        return Response(replace(self, trace_id=trace_id), result)
 
     async def _require_server(self) -> None:
         deadline = time.monotonic() + min(_GRACE_SECONDS, self.timeout)
         while not await self.bus.agents.is_served(self.name):
             if time.monotonic() >= deadline:
                 raise NotServed(
-                    f'Nobody serves the agent {self.name!r} in namespace "{self.bus.subjects.namespace}". '
+                    f'Nobody serves the agent {self.name!r} in namespace "{self.bus.namespace}". '
                     "Start it, or pass queue=True to wait for it. `planbus agents` lists who is alive."
                 )
             await asyncio.sleep(0.1)

@@ -2,17 +2,18 @@
 
 import typing
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
 from planbus.client.names import checked_name
+from planbus.client.run_client import RunClient
 from planbus.common.json_values import digest, suggest
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
-from planbus_bus.messaging.durables import SubscriptionFilter, subjects_of
-from planbus_bus.messaging.feeds import Feed, LiveFeed, Received, RunFeed
+from planbus_bus.messaging.durables import SubscriptionFilter
+from planbus_bus.messaging.feeds import Feed, Received, RunFeed
 from planbus_bus.subjects import token
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
@@ -93,12 +94,7 @@ class Subscription(Generic[T]):
     """
 
     def __init__(
-        self,
-        bus: Bus,
-        interest: SubscriptionFilter,
-        durable: str | None,
-        group: str | None,
-        require_run: Callable[[], Awaitable[None]] | None,
+        self, bus: Bus, interest: SubscriptionFilter, durable: str | None, group: str | None
     ) -> None:
         if durable is not None and group is not None:
             raise BadInput(
@@ -108,7 +104,6 @@ class Subscription(Generic[T]):
         self._interest = interest
         self._durable = None if durable is None else checked_name("a subscription's name", durable)
         self._group = None if group is None else checked_name("a group's name", group)
-        self._require_run = require_run
         self._feed: Feed | None = None
         self._open = self._ended = False
         self._current: Received | None = None
@@ -132,13 +127,12 @@ class Subscription(Generic[T]):
         bus, interest = self._bus, self._interest
         if self._durable:
             return await bus.durables.open(self._durable, interest)
-        if interest.run and self._require_run and not self._group:
-            await self._require_run()
-            return RunFeed(bus.js, bus.subjects, bus.listeners, interest.run)
-        # Kinds are filtered in this process, so members that want different kinds must be in different queue
-        # groups.
-        group = self._group and token(self._group) + (f"~{digest(interest.kinds)}" if interest.kinds else "")
-        return LiveFeed(bus.connection, subjects_of(interest, bus.subjects, "events"), group or "")
+        if interest.run and not self._group:
+            await RunClient(bus, interest.run).require()
+            return bus.notifications.run_feed(interest.run)
+        # Kinds are filtered in this process, so members that want different kinds must not share messages.
+        variant = digest(interest.kinds) if interest.kinds else ""
+        return bus.notifications.live_feed(interest, self._group, variant)
 
     async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
         assert self._feed
@@ -146,7 +140,7 @@ class Subscription(Generic[T]):
         await self._feed.close()
         if self._current and (delivery := self._current.delivery):
             await (delivery.ack() if error is None and self._items == deque() else delivery.nak())
-        await self._bus.connection.flush()
+        await self._bus.flush()
 
     def __aiter__(self) -> AsyncIterator[T]:
         return self if self._open else self._iterate_and_close()
@@ -178,12 +172,7 @@ class Subscription(Generic[T]):
         try:
             return await (self._notices(received) if self._interest.topics else self._events(received))
         except (MalformedMessage, UnsupportedVersion) as error:
-            subject = received.subject
-            if received.seq and not self._interest.topics:
-                subject = f"{self._bus.subjects.of('log')}.{subject.rpartition('.')[2]}"
-            self._bus.dead_letters.put_nowait(
-                subject, received.data, f"a subscriber cannot read it: {error}", received.seq
-            )
+            self._bus.notifications.report_unreadable(received, f"a subscriber cannot read it: {error}")
             if isinstance(error, UnsupportedVersion) and received.delivery:
                 self._current = received._replace(delivery=None)
                 await received.delivery.nak(_UNSUPPORTED_RETRY_SECONDS)

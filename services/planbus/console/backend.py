@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from planbus.client.client import Client
-from planbus.client.handle import RunHandle
+from planbus.client.run_client import Histories, RunClient
 from planbus.console.changes import Changes
 from planbus.console.routing import NotFound
 from planbus.console.run_cache import Masks, Readings
@@ -20,6 +20,7 @@ class Backend:
     def __init__(self, bus: Bus) -> None:
         self.bus = bus
         self.client = Client(bus, ANYONE)
+        self._histories = Histories(bus.log)
         self.masks = Masks(bus)
         self.readings = Readings(bus, self.masks)
         self.changes = Changes(bus)
@@ -27,14 +28,14 @@ class Backend:
         #: Set at shutdown to end the event streams, which the server would otherwise wait for.
         self.closing = asyncio.Event()
 
-    async def handle(self, run_id: str) -> RunHandle:
-        """Raises NotFound."""
+    async def find_run(self, run_id: str) -> RunClient:
+        """Raises NotFound if there is no such run."""
         try:
-            handle = self.client.run(run_id)
-            await handle._require()
+            client = RunClient(self.bus, run_id, None, self._histories)
+            await client.require()
         except BadInput as error:
             raise NotFound(str(error)) from None
-        return handle
+        return client
 
 
 @asynccontextmanager

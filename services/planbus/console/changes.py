@@ -10,7 +10,6 @@ import msgspec
 
 from planbus_bus.bus import Bus
 from planbus_bus.messaging.feeds import LiveFeed, Received
-from planbus_bus.subjects import text_of
 from planbus_bus.transport.listeners import Listener as BusListener
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.messages import Envelope, Progress
@@ -59,7 +58,7 @@ class Changes:
         self._bus = bus
         self._listeners: set[Listener] = set()
         self._feed: LiveFeed | None = None
-        self._progress_subscription: BusListener | None = None
+        self._progress_listener: BusListener | None = None
         # Progress is never stored. This is the latest of each step, by run and step, with its arrival time.
         self._progress: OrderedDict[tuple[str | None, str], tuple[float, Progress]] = OrderedDict()
         self._tasks = Tasks()
@@ -80,15 +79,9 @@ class Changes:
                     await self.close()
 
     async def _start(self) -> None:
-        subjects, connection = self._bus.subjects, self._bus.connection
-        # A user may lack the permission to read the world.
-        sees_world = connection.may_publish(f"$JS.API.STREAM.INFO.{subjects.stream('world')}")
-        areas = ["events", "question", *["changed"] * sees_world]
-        self._feed = LiveFeed(connection, [subjects.under(area) for area in areas], "")
+        self._feed = self._bus.notifications.change_feed()
         try:
-            self._progress_subscription = await self._bus.listen(
-                subjects.under("progress"), self._on_progress
-            )
+            self._progress_listener = await self._bus.notifications.on_progress(None, self._on_progress)
             await self._feed.start()
         except BaseException:
             await self.close()
@@ -112,18 +105,14 @@ class Changes:
             self._notify(await feed.take())
 
     def _notify(self, received: Received) -> None:
-        area, progress = received.subject.split(".")[2:4]
         # Not decoded: a false positive costs one request, and the page also polls.
-        questions = area == "question" or b'"question_closed"' in received.data
+        questions = received.area == "question" or b'"question_closed"' in received.data
         for listener in self._listeners:
-            listener.notify(area, text_of(progress), questions)
+            listener.notify(received.area, received.run_id, questions)
 
     async def close(self) -> None:
-        opened, self._feed, self._progress_subscription = (
-            (self._feed, self._progress_subscription),
-            None,
-            None,
-        )
+        opened = self._feed, self._progress_listener
+        self._feed = self._progress_listener = None
         self._progress.clear()
         await self._tasks.cancel()
         for each in opened:

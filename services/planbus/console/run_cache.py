@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from planbus.app.registration import has_private_secret_marks
-from planbus.client.handle import RunHandle
+from planbus.client.run_client import RunClient
 from planbus.console.routing import NotFound
 from planbus.history.descendants import TimelineReader, read_family
 from planbus.history.secrets import SecretCollector
@@ -129,21 +129,21 @@ class Readings:
 
     @asynccontextmanager
     async def open(
-        self, handle: RunHandle, *, family: Callable[[Run], object] = lambda _: False
+        self, client: RunClient, *, family: Callable[[Run], object] = lambda _: False
     ) -> AsyncIterator[Reading]:
         """The run does not advance during the block, so it cannot get ahead of its mask.
 
         `family` is given the run, and returns whether its descendants are needed too.
         """
-        reading = self._cache.use(handle.id)
+        reading = self._cache.use(client.id)
         async with reading.lock:
             await reading.catch_up()
             try:
-                handle._refuse_deleted(reading.run)
+                client.raise_if_deleted(reading.run)
             except BadInput as error:
                 raise NotFound(str(error)) from None
-            reading.run.trace_id = reading.run.trace_id or handle.trace_id or ""
-            reading.family = {handle.id: reading.timeline}
+            reading.run.trace_id = reading.run.trace_id or client.trace_id or ""
+            reading.family = {client.id: reading.timeline}
             if family(reading.run):
                 reading.family = await read_family(self._bus.log, reading.timeline, reading.descendants)
             reading.mask = await self._masks.of(*reading.family)

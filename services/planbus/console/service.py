@@ -43,8 +43,8 @@ async def serving(
             url, namespace, name="planbus console", retry_timeout=None, connect_timeout=connect_patience
         )
         async with opening as bus:
-            bus.js.retry_timeout = _RETRY_SECONDS
-            with around_bus(bus), cancel_on_failure(bus.connection.auth_failed):
+            bus.set_retry_timeout(_RETRY_SECONDS)
+            with around_bus(bus), cancel_on_failure(bus.auth_failed):
                 await _serve(settings, bus, lambda: ready.set_result(None))
 
     def thread() -> None:

@@ -1,35 +1,23 @@
 """`agents`, `subscriptions` and `aside`. All the text that they show is untrusted."""
 
 import logging
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.render.pages import emit_table
 from planbus.client.client import Client
 from planbus.common.json_values import abridged
-from planbus.hosting.roles import run_loop
 from planbus.insight import display
 from planbus_bus.admin.stats import collect_stats
 from planbus_bus.admin.sweep import sweep
+from planbus_bus.bus import Bus
 from planbus_schemas.stored import SetAside
-
-T = TypeVar("T")
 
 _SHOWN_POOLS = 4
 
 
-def _with_client(server: ConnectionOptions, work: Callable[[Client], Awaitable[T]]) -> T:
-    async def main() -> T:
-        async with server.connect() as client:
-            return await work(client)
-
-    return run_loop(main())
-
-
 def agents(server: ConnectionOptions, *, json: bool) -> int:
-    stats = _with_client(server, lambda client: collect_stats(client._bus))
+    stats = server.execute(collect_stats)
     if json:
         output.emit_json(stats)
         return 0
@@ -58,7 +46,7 @@ def agents(server: ConnectionOptions, *, json: bool) -> int:
 
 
 def subscriptions(server: ConnectionOptions, *, json: bool) -> int:
-    found = _with_client(server, Client.subscriptions)
+    found = server.execute(lambda bus: Client(bus).subscriptions())
     if json:
         output.emit_json(found)
     elif found:
@@ -69,24 +57,21 @@ def subscriptions(server: ConnectionOptions, *, json: bool) -> int:
 
 
 def unsubscribe(server: ConnectionOptions, name: str, *, json: bool) -> int:
-    _with_client(server, lambda client: client.unsubscribe(name))
-    if json:
-        output.emit_json({"removed": name})
-    else:
-        output.emit(f"Removed {display.one_line(name)}.")
+    server.execute(lambda bus: Client(bus).unsubscribe(name))
+    output.emit_result({"removed": name}, f"Removed {display.one_line(name)}.", json=json)
     return 0
 
 
 def aside(server: ConnectionOptions, limit: int, *, json: bool) -> int:
-    async def read(client: Client) -> list[SetAside]:
-        if not await sweep(client._bus):
+    async def read(bus: Bus) -> list[SetAside]:
+        if not await sweep(bus):
             output.note("Not all that is stored has been looked at yet. Run this again to go on.")
-        return await client._bus.dead_letters.newest(limit)
+        return await bus.dead_letters.newest(limit)
 
     # The sweep's warnings would only repeat the list.
     logging.disable(logging.WARNING)
     try:
-        found = _with_client(server, read)
+        found = server.execute(read)
     finally:
         logging.disable(logging.NOTSET)
     if json:

@@ -7,11 +7,12 @@ from planbus.cli.connection import ConnectionOptions
 from planbus.cli.logs import start_logging
 from planbus.cli.render.pages import emit_table
 from planbus.cli.values import text_of
-from planbus.client.handle import user_name
+from planbus.client.names import user_name
 from planbus.common.yamltext import yaml_text
-from planbus.hosting.roles import inspect_policy, load_policy, run_loop
+from planbus.hosting.roles import inspect_policy, load_policy
 from planbus.insight import display
 from planbus.policy.store import APPLY
+from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked
 from planbus_schemas.stored import PolicyVersion
@@ -25,55 +26,41 @@ def apply(server: ConnectionOptions, file: str, by: str | None, *, json: bool) -
     start_logging(verbose=False)
     policy = load_policy(file)
 
-    async def main() -> PolicyVersion:
-        async with server.connect() as client:
-            bus = client._bus
-            await inspect_policy(bus, policy, None)
-            source = f"{APPLY} {text_of(file)}"
-            return await bus.policies.set(
-                None, policy.as_data(), by=user_name(by and text_of(by)), source=source
-            )
+    async def main(bus: Bus) -> PolicyVersion:
+        await inspect_policy(bus, policy, None)
+        source = f"{APPLY} {text_of(file)}"
+        return await bus.policies.set(None, policy.as_data(), by=user_name(by and text_of(by)), source=source)
 
-    stored = run_loop(main())
-    if json:
-        output.emit_json(stored)
-    else:
-        output.emit(f"{file} is version {stored.version} of the namespace's policy.")
+    stored = server.execute(main)
+    output.emit_result(stored, f"{file} is version {stored.version} of the namespace's policy.", json=json)
     return 0
 
 
 def clear(server: ConnectionOptions, app: str | None, by: str | None, *, json: bool) -> int:
     owner = _owner(app)
 
-    async def main() -> PolicyVersion:
-        async with server.connect() as client:
-            bus = client._bus
-            await bus.registry.refresh()
-            if (current := bus.registry.policies.get(app)) is None or current.policy is None:
-                raise BadInput(f"There is no policy of {owner}. `planbus policy show` names those there are.")
-            return await bus.policies.set(
-                app, None, by=user_name(by and text_of(by)), source="planbus policy clear"
-            )
+    async def main(bus: Bus) -> PolicyVersion:
+        await bus.registry.refresh()
+        if (current := bus.registry.policies.get(app)) is None or current.policy is None:
+            raise BadInput(f"There is no policy of {owner}. `planbus policy show` names those there are.")
+        return await bus.policies.set(
+            app, None, by=user_name(by and text_of(by)), source="planbus policy clear"
+        )
 
-    stored = run_loop(main())
-    if json:
-        output.emit_json(stored)
-    else:
-        output.emit(f"Cleared the policy of {owner}.")
+    stored = server.execute(main)
+    output.emit_result(stored, f"Cleared the policy of {owner}.", json=json)
     return 0
 
 
 def show(server: ConnectionOptions, app: str | None, version: int | None, *, json: bool) -> int:
     owner = _owner(app)
 
-    async def main() -> tuple[PolicyVersion | None, list[str]]:
-        async with server.connect() as client:
-            bus = client._bus
-            found = await bus.policies.get(app, version)
-            stored = bus.registry.policies.items()
-            return found, sorted(name for name, each in stored if name and each.policy is not None)
+    async def main(bus: Bus) -> tuple[PolicyVersion | None, list[str]]:
+        found = await bus.policies.get(app, version)
+        stored = bus.registry.policies.items()
+        return found, sorted(name for name, each in stored if name and each.policy is not None)
 
-    found, apps = run_loop(main())
+    found, apps = server.execute(main)
     if found is None and version is not None:
         raise BadInput(
             f"The policy of {owner} has no version {version}. `planbus policy history` lists them."
@@ -94,14 +81,14 @@ def show(server: ConnectionOptions, app: str | None, version: int | None, *, jso
 def history(server: ConnectionOptions, app: str | None, limit: int, *, json: bool) -> int:
     owner = _owner(app)
 
-    async def main() -> list[PolicyVersion]:
+    async def main(bus: Bus) -> list[PolicyVersion]:
         found: list[PolicyVersion] = []
-        async with server.connect() as client, aclosing(client._bus.policies.history(app)) as versions:
+        async with aclosing(bus.policies.history(app)) as versions:
             while len(found) < limit and (version := await anext(versions, None)):
                 found.append(version)
         return found
 
-    versions = run_loop(main())
+    versions = server.execute(main)
     if json:
         output.emit_json(versions)
     elif versions:

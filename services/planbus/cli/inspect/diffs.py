@@ -13,7 +13,7 @@ from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.plan_files import BadPlan, located, read_plan
 from planbus.cli.render.pages import emit_rows
-from planbus.client.client import Client
+from planbus.client.run_client import RunClient
 from planbus.hosting.roles import run_loop
 from planbus.insight import display
 from planbus.plans.diff import PlanDiff, diff, diff_lines
@@ -21,6 +21,7 @@ from planbus.plans.parse import parse_plan
 from planbus.runs.private import visible_pools
 from planbus.runs.secrets import mask_of_plan, tools_for_masking
 from planbus.runs.versions import versions_in
+from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import ANY_SIZE, Plan
 
@@ -65,25 +66,25 @@ async def _sides(server: ConnectionOptions, old: str, new: str | None) -> list[_
     files = {name: _from_file(name) for name in names if _is_file(name)}
     sides: list[_NamedPlan] = []
     async with AsyncExitStack() as stack:
-        client: Client | None = None
+        bus: Bus | None = None
         for name in names:
             if name in files:
                 sides.append((name, files[name]))
                 continue
-            if client is None:
-                client = await stack.enter_async_context(server.connect())
-            versions, pinned = await _versions(client, name)
+            if bus is None:
+                bus = await stack.enter_async_context(server.connect())
+            versions, pinned = await _versions(bus, name)
             sides += versions[-1:] if new is not None else versions[-2:] if pinned else versions
-            await _learn_secrets(client, versions[0][0].rpartition("@")[0], list(files.values()))
+            await _learn_secrets(bus, versions[0][0].rpartition("@")[0], list(files.values()))
     return sides
 
 
-async def _learn_secrets(client: Client, run_id: str, plans: list[Plan]) -> None:
+async def _learn_secrets(bus: Bus, run_id: str, plans: list[Plan]) -> None:
     """Find the secrets in plan files, assuming that they are for the same app as the run."""
     if not plans:
         return
-    run = await client.run(run_id)._read()
-    if tools := tools_for_masking(visible_pools(run.submission.private, client._bus.registry.pools)):
+    run = await RunClient(bus, run_id).read()
+    if tools := tools_for_masking(visible_pools(run.submission.private, bus.registry.pools)):
         for plan in plans:
             mask_of_plan(msgspec.to_builtins(plan), tools, run.app, {}, display.process_mask())
 
@@ -95,13 +96,13 @@ def _from_file(file: str) -> Plan:
     return plan
 
 
-async def _versions(client: Client, name: str) -> tuple[list[_NamedPlan], bool]:
+async def _versions(bus: Bus, name: str) -> tuple[list[_NamedPlan], bool]:
     """A run's plan versions up to the one in RUN@N, and whether `name` had that form."""
     run_id, last = name, None
-    if (match := re.fullmatch(r"(.+)@v?([0-9]{1,9})", name)) and not await client.run(name)._exists():
+    if (match := re.fullmatch(r"(.+)@v?([0-9]{1,9})", name)) and not await RunClient(bus, name).exists():
         run_id, last = match[1], int(match[2])
-    await client.run(run_id)._require()
-    records = [record async for _, record in client._bus.log.read(run_id) if record]
+    await RunClient(bus, run_id).require()
+    records = [record async for _, record in bus.log.read(run_id) if record]
     plans = [version.plan for version in versions_in(records)]
     if not plans:
         raise BadInput(f'Run "{run_id}" has no accepted plan. `planbus show` tells how it stands.')

@@ -8,11 +8,10 @@ from rich.text import Text
 from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.inspect.breakdown import cost_lines, time_lines
-from planbus.cli.inspect.logs import Logs, read
+from planbus.cli.inspect.logs import Logs, read_logs
 from planbus.cli.render.pages import COLOURS, cropped, emit_rows, heading, screen_width, wrapped
 from planbus.cli.render.questions import instructions
 from planbus.common.json_values import listing
-from planbus.hosting.roles import run_loop
 from planbus.insight import display, explanation
 from planbus.insight.findings import Finding, brief
 from planbus.insight.formatting import format_offset
@@ -34,7 +33,7 @@ _FIRST, _LAST, _CHANGES = 15, 25, 8
 
 
 def explain(server: ConnectionOptions, run_id: str, *, everything: bool, json: bool) -> int:
-    logs = run_loop(read(server, run_id))
+    logs = read_logs(server, run_id)
     if json:
         found = explanation.explain(logs.family, run_id, logs.now)
         story = story_of(run_id, logs.records, narrate, everything=everything)

@@ -10,6 +10,7 @@ from planbus.cli.app_options import AppOptions
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.logs import start_logging
 from planbus.cli.render.pages import emit_table
+from planbus.client.client import Client
 from planbus.common.json_values import preview, suggest
 from planbus.history.secrets import SecretCollector
 from planbus.hosting.loading import specs_of
@@ -23,19 +24,18 @@ from planbus_schemas.tools import ToolSpec, name_in, pool_of
 
 
 def runs(server: ConnectionOptions, status: str | None, limit: int, *, json: bool) -> int:
-    async def read() -> list[Summary]:
-        async with server.connect() as client:
-            found, bus = await client.runs(limit=limit, status=status), client._bus
-            await bus.registry.refresh()
-            # A goal may contain a value that its plan passes as a secret.
-            for run in (
-                found if tools_for_masking(bus.registry.pools) or await has_private_secret_marks(bus) else ()
-            ):
-                if run.goal:
-                    await SecretCollector(bus.log, bus.registry, display.process_mask()).collect(run.run_id)
-            return found
+    async def read(bus: Bus) -> list[Summary]:
+        found = await Client(bus).runs(limit=limit, status=status)
+        await bus.registry.refresh()
+        # A goal may contain a value that its plan passes as a secret.
+        for run in (
+            found if tools_for_masking(bus.registry.pools) or await has_private_secret_marks(bus) else ()
+        ):
+            if run.goal:
+                await SecretCollector(bus.log, bus.registry, display.process_mask()).collect(run.run_id)
+        return found
 
-    found = run_loop(read())
+    found = server.execute(read)
     if json:
         output.emit_json(found)
     elif found:
@@ -60,15 +60,14 @@ async def _agents_per_pool(bus: Bus) -> Counter[str]:
 
 
 def tools(server: ConnectionOptions, source: AppOptions, *, json: bool) -> int:
-    async def read() -> tuple[list[ToolSpec], Counter[str]]:
-        async with server.connect() as client:
-            return await client.tools(), await _agents_per_pool(client._bus)
+    async def read(bus: Bus) -> tuple[list[ToolSpec], Counter[str]]:
+        return await Client(bus).tools(), await _agents_per_pool(bus)
 
     output.reserve_stdout()
     start_logging(verbose=False)
     home, live = source.to or "default", None
     if (app := source.load_own()) is None:
-        specs, live = run_loop(read())
+        specs, live = server.execute(read)
     else:
         home, specs = app.name, run_loop(specs_of(app))
     counts = [None if live is None else live[spec.pool] for spec in specs]
@@ -102,31 +101,27 @@ def _row(spec: ToolSpec, home: str, executors: int | None) -> list[str]:
 def forget(server: ConnectionOptions, name: str, app: str | None, *, json: bool) -> int:
     pool = pool_of(app or "default", name)
 
-    async def main() -> int:
-        async with server.connect() as client:
-            registry = client._bus.registry
-            await registry.refresh()
-            home, _, tool = pool.partition(":")
-            pools = [
-                each
-                for each, spec in registry.pools.items()
-                if each == pool or (spec.app, "*") == (home, tool)
-            ]
-            if not pools:
-                fix = suggest(pool, registry.pools) or " `planbus tools` lists the tools."
-                raise BadInput(f"The registry has no {preview(pool)}.{fix}")
-            servers = await _agents_per_pool(client._bus)
-            if served := next((each for each in pools if servers[each]), None):
-                raise BadInput(
-                    f'"{served}" is still served, by {display.counted(servers[served], "agent")}. '
-                    "Stop what serves it, and then forget it."
-                )
-            await registry.unregister(pools)
-            return len(pools)
+    async def main(bus: Bus) -> int:
+        registry = bus.registry
+        await registry.refresh()
+        home, _, tool = pool.partition(":")
+        pools = [
+            each for each, spec in registry.pools.items() if each == pool or (spec.app, "*") == (home, tool)
+        ]
+        if not pools:
+            fix = suggest(pool, registry.pools) or " `planbus tools` lists the tools."
+            raise BadInput(f"The registry has no {preview(pool)}.{fix}")
+        servers = await _agents_per_pool(bus)
+        if served := next((each for each in pools if servers[each]), None):
+            raise BadInput(
+                f'"{served}" is still served, by {display.counted(servers[served], "agent")}. '
+                "Stop what serves it, and then forget it."
+            )
+        await registry.unregister(pools)
+        return len(pools)
 
-    count = run_loop(main())
-    if json:
-        output.emit_json({"forgotten": pool})
-    else:
-        output.emit(f"Forgot {pool}{f' ({count:,} in all)' * pool.endswith('*')}.")
+    count = server.execute(main)
+    output.emit_result(
+        {"forgotten": pool}, f"Forgot {pool}{f' ({count:,} in all)' * pool.endswith('*')}.", json=json
+    )
     return 0

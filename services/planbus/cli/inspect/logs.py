@@ -4,8 +4,10 @@ import time
 from typing import NamedTuple
 
 from planbus.cli.connection import ConnectionOptions
+from planbus.client.run_client import RunClient
 from planbus.history.descendants import TimelineReader, read_family
 from planbus.insight.timeline import Timeline
+from planbus_bus.bus import Bus
 from planbus_schemas.events import Record
 
 
@@ -16,11 +18,13 @@ class Logs(NamedTuple):
     now: float
 
 
-async def read(server: ConnectionOptions, run_id: str) -> Logs:
-    async with server.connect() as client:
-        handle = client.run(run_id)
-        await handle._require()
-        await (own := TimelineReader(client._bus.log, run_id)).catch_up()
-        handle._refuse_deleted(own.timeline.run)
-        family = await read_family(client._bus.log, own.timeline, {})
-    return Logs(family, own.records, time.time())
+def read_logs(server: ConnectionOptions, run_id: str) -> Logs:
+    async def main(bus: Bus) -> Logs:
+        client = RunClient(bus, run_id)
+        await client.require()
+        await (own := TimelineReader(bus.log, run_id)).catch_up()
+        client.raise_if_deleted(own.timeline.run)
+        family = await read_family(bus.log, own.timeline, {})
+        return Logs(family, own.records, time.time())
+
+    return server.execute(main)

@@ -9,10 +9,9 @@ from planbus.cli.render.pages import emit_rows
 from planbus.cli.render.questions import instructions
 from planbus.cli.render.tree import Tree
 from planbus.cli.run.results import answer_text, error_text, plan_made
-from planbus.client.handle import RunHandle
+from planbus.client.run_client import RunClient
 from planbus.common.json_values import preview
 from planbus.common.yamltext import yaml_text
-from planbus.hosting.roles import run_loop
 from planbus.insight import display
 from planbus.insight.narration import closing_text
 from planbus.runs.state import Run
@@ -22,28 +21,23 @@ from planbus_schemas.outcomes import Question
 
 
 def show(server: ConnectionOptions, run_id: str, *, events: bool, json: bool) -> int:
-    async def main() -> None:
-        async with server.connect() as client:
-            handle = client.run(run_id)
-            if json and not events:
-                output.emit_report(await handle.status())
-                return
-            run, records = await _read(handle)
-        if json:
-            output.stream_json(records)
-        elif events:
-            for record in records:
-                output.emit_json(record, indent=None)
-        else:
-            _page(server, run, records)
-
-    run_loop(main())
+    if json and not events:
+        output.emit_report(server.execute(lambda bus: RunClient(bus, run_id).status()))
+        return 0
+    run, records = server.execute(lambda bus: _read(RunClient(bus, run_id)))
+    if json:
+        output.stream_json(records)
+    elif events:
+        for record in records:
+            output.emit_json(record, indent=None)
+    else:
+        _page(server, run, records)
     return 0
 
 
-async def _read(handle: RunHandle) -> tuple[Run, list[Record]]:
+async def _read(client: RunClient) -> tuple[Run, list[Record]]:
     records: list[Record] = []
-    async with aclosing(handle._follow()) as following:
+    async with aclosing(client.follow()) as following:
         while True:
             run, record = await anext(following)
             if record is None:

@@ -6,11 +6,10 @@ from rich.text import Text
 
 from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
-from planbus.cli.inspect.logs import Logs, read
+from planbus.cli.inspect.logs import Logs, read_logs
 from planbus.cli.inspect.waterfall import Waterfall
 from planbus.cli.render.pages import emit_rows, heading, screen_width, wrapped
 from planbus.common.json_values import listing, preview, suggest
-from planbus.hosting.roles import run_loop
 from planbus.insight import display
 from planbus.insight.critical_path import critical_path, horizon, unattended_since
 from planbus.insight.formatting import format_duration
@@ -29,7 +28,7 @@ def trace(
     width: int | None,
     json: bool,
 ) -> int:
-    logs = run_loop(read(server, run_id))
+    logs = read_logs(server, run_id)
     if json:
         output.emit_json(as_data(logs, run_id, step))
     else:

@@ -30,7 +30,7 @@ async def advise(
             await roster.start()
         while True:
             with suppress(Unreachable):
-                if asking() or not bus.connection.up:
+                if asking() or not bus.connected:
                     due = []
                 elif await bus.has_router():
                     due = list(_unserved(current(), roster.alive(), server))

@@ -84,8 +84,8 @@ async def _problems(
     if app:
         pools = {spec.pool: spec for spec in await specs_of(app)}
     else:
-        async with server.connect() as client:
-            registry = client._bus.registry
+        async with server.connect() as bus:
+            registry = bus.registry
             await registry.refresh()
         pools = registry.tools()
         apps = planning_apps(registry.pools)

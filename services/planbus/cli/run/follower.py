@@ -11,8 +11,7 @@ from planbus.cli.run import private, results
 from planbus.cli.run.options import RunOptions
 from planbus.cli.run.watcher import RunWatcher
 from planbus.cli.serve.process import LifespanFailed, cancelled_by_signals, hosted
-from planbus.client.client import Client
-from planbus.client.handle import RunHandle
+from planbus.client.run_client import RunClient
 from planbus.common.yamltext import yaml_text
 from planbus.hosting.roles import Roles
 from planbus.insight import display
@@ -22,44 +21,43 @@ from planbus_schemas.errors import Unreachable
 from planbus_schemas.tools import STANDING
 
 
-async def leave_detached(options: RunOptions, handle: RunHandle) -> int:
-    command = options.wait_command(handle.id, with_policy=False)
-    if not await handle._bus.has_live(STANDING):
+async def leave_detached(options: RunOptions, client: RunClient) -> int:
+    command = options.wait_command(client.id, with_policy=False)
+    if not await client.bus.has_live(STANDING):
         output.note(
             f"No router is running. To go on: {command}{'' if options.source.hosts else ' --app FILE'}"
         )
     elif options.source.models or options.source.mcp_files:
         output.note(f"--detach serves no model and no tool. If nothing else does, go on with: {command}")
     if options.json:
-        output.emit_report(await handle.status())
+        output.emit_report(await client.status())
     else:
-        output.emit(handle.id)
+        output.emit(client.id)
     return 0
 
 
 class RunFollower:
     """Follows a run until it ends, it needs an answer that cannot be asked for here, or a signal comes."""
 
-    def __init__(self, options: RunOptions, client: Client, plan_file: str | None) -> None:
+    def __init__(self, options: RunOptions, plan_file: str | None) -> None:
         self._options = options
-        self._client = client
         self._plan_file = plan_file
         self._watcher: RunWatcher | None = None
         self._code: int | None = None
 
-    async def join(self, roles: Roles | None, handle: RunHandle) -> int:
+    async def join(self, roles: Roles | None, client: RunClient) -> int:
         """Follow the existing run that a submission has joined."""
         if roles:
-            await private.join(self._client._bus, roles, *await private.submission_of(handle))
-        return await self.follow(roles, handle)
+            await private.join(client.bus, roles, *await private.submission_of(client))
+        return await self.follow(roles, client)
 
-    async def follow(self, roles: Roles | None, handle: RunHandle) -> int:
-        async def existing() -> RunHandle:
-            return handle
+    async def follow(self, roles: Roles | None, client: RunClient) -> int:
+        async def existing() -> RunClient:
+            return client
 
         return await self.host_and_follow(roles, existing)
 
-    async def host_and_follow(self, roles: Roles | None, begin: Callable[[], Awaitable[RunHandle]]) -> int:
+    async def host_and_follow(self, roles: Roles | None, begin: Callable[[], Awaitable[RunClient]]) -> int:
         options = self._options
         with cancelled_by_signals() as signals:
             try:
@@ -105,9 +103,9 @@ class RunFollower:
         if self._watcher is None:
             raise KeyboardInterrupt
         run = self._watcher.run
-        if self._client._bus.connection.up:
+        if self._watcher.client.bus.connected:
             with suppress(Unreachable):
-                run = await self._watcher.handle._read()
+                run = await self._watcher.client.read()
         if self._options.json:
             output.emit_report(report_of(run))
         output.note(f"Run {run.id} is left as it is ({run.status}).")

@@ -12,12 +12,14 @@ from planbus.cli.run.follower import RunFollower, leave_detached
 from planbus.cli.run.options import RunOptions
 from planbus.cli.serve.process import join_callers_trace
 from planbus.cli.values import pairs
+from planbus.client.run_client import RunClient
+from planbus.client.submit import submit
 from planbus.common.json_values import abridged
-from planbus.hosting.roles import run_loop
 from planbus.insight import display
 from planbus.plans.parse import parse_plan
 from planbus.runs.private import is_adopted
 from planbus.runs.side_effects import FATES
+from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Fork
 from planbus_schemas.names import checked
@@ -55,49 +57,46 @@ def fork(options: RunOptions, request: ForkRequest, *, dry_run: bool, detach: bo
     policy = options.policy()
     join_callers_trace()
 
-    async def main() -> int:
-        async with options.server.connect() as client:
-            source = client.run(request.fork.run_id)
-            submission, preview = await source._forked(request.fork, *edits)
-            if dry_run and options.json:
-                output.emit_json(preview)
-            else:
-                (output.emit if dry_run else output.note)(describe(preview, submission.app))
-            if not (await source._read()).end:
-                stop = options.server.command("cancel", source.id)
-                output.note(
-                    f"Run {source.id} has not ended, and may yet do the same things. To stop it: {stop}"
+    async def main(bus: Bus) -> int:
+        source = RunClient(bus, request.fork.run_id)
+        submission, preview = await source.prepare_fork(request.fork, *edits)
+        if dry_run and options.json:
+            output.emit_json(preview)
+        else:
+            (output.emit if dry_run else output.note)(describe(preview, submission.app))
+        if not (await source.read()).end:
+            stop = options.server.command("cancel", source.id)
+            output.note(f"Run {source.id} has not ended, and may yet do the same things. To stop it: {stop}")
+        if dry_run:
+            return 0
+        roles = options.roles(submission.app)
+        if policy is not None:
+            submission.policy = policy.as_data()
+        shares = submission.private is not None and submission.private.shares_planner
+        if roles and roles.app:
+            if roles.app.name != submission.app:
+                raise BadInput(
+                    f'Run "{source.id}" is of app "{submission.app}", and so is its fork, but '
+                    f'{options.source.app_file} is app "{roles.app.name}". Give --app that app\'s file.'
                 )
-            if dry_run:
-                return 0
-            roles = options.roles(submission.app)
-            if policy is not None:
-                submission.policy = policy.as_data()
-            shares = submission.private is not None and submission.private.shares_planner
-            if roles and roles.app:
-                if roles.app.name != submission.app:
-                    raise BadInput(
-                        f'Run "{source.id}" is of app "{submission.app}", and so is its fork, but '
-                        f'{options.source.app_file} is app "{roles.app.name}". Give --app that app\'s file.'
-                    )
-                if options.source.models and not detach:
-                    check_models(roles.app)
-                submission.grant = roles.grant.as_data() if roles.grant else submission.grant
-                shares = roles.app._planner is None and (
-                    shares or (not submission.private and (await source._read()).planned)
-                )
-                if not detach:
-                    submission.private = private.outline(roles.app, adopted=is_adopted(submission))
-            await options.governing_policy(client._bus, submission)
-            if detach:
-                return await leave_detached(options, await client._submit(submission, request.run_id))
-            follower = RunFollower(options, client, request.plan_file)
-            if request.run_id is not None and await client.run(request.run_id)._exists():
-                return await follower.join(roles, await client._submit(submission, request.run_id))
-            submit = private.submitter(client, roles, submission, request.run_id, shares_planner=shares)
-            return await follower.host_and_follow(roles, submit)
+            if options.source.models and not detach:
+                check_models(roles.app)
+            submission.grant = roles.grant.as_data() if roles.grant else submission.grant
+            shares = roles.app._planner is None and (
+                shares or (not submission.private and (await source.read()).planned)
+            )
+            if not detach:
+                submission.private = private.outline(roles.app, adopted=is_adopted(submission))
+        await options.governing_policy(bus, submission)
+        if detach:
+            return await leave_detached(options, await submit(bus, submission, request.run_id))
+        follower = RunFollower(options, request.plan_file)
+        if request.run_id is not None and await RunClient(bus, request.run_id).exists():
+            return await follower.join(roles, await submit(bus, submission, request.run_id))
+        start = private.submitter(bus, roles, submission, request.run_id, shares_planner=shares)
+        return await follower.host_and_follow(roles, start)
 
-    return run_loop(main())
+    return options.server.execute(main)
 
 
 def describe(preview: ForkPreview, app: str) -> str:

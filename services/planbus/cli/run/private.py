@@ -8,8 +8,8 @@ import msgspec
 from planbus.app.registration import HostedRun
 from planbus.cli import output
 from planbus.cli.run.planners import note_lack_of_tools
-from planbus.client.client import Client
-from planbus.client.handle import RunHandle
+from planbus.client.run_client import RunClient
+from planbus.client.submit import submit
 from planbus.hosting.app import App
 from planbus.hosting.roles import Roles
 from planbus.plans.parse import parse_plan
@@ -29,39 +29,39 @@ def outline(app: App, *, adopted: bool = False) -> PrivateApp:
 
 
 def submitter(
-    client: Client,
+    bus: Bus,
     roles: Roles | None,
     submission: Submit,
     run_id: str | None,
     *,
     shares_planner: bool,
     follows: str | None = None,
-) -> Callable[[], Awaitable[RunHandle]]:
+) -> Callable[[], Awaitable[RunClient]]:
     """Returns a function that submits the run. Call it once `roles` are hosted."""
     if roles:
         run_id = run_id or secrets.token_hex(8)
         roles.command = HostedRun(run_id, host_id(run_id), shares_planner=shares_planner)
 
-    async def submit() -> RunHandle:
+    async def start() -> RunClient:
         command = roles.command if roles else None
         if roles and command and command.hosted:
             adopted = submission.private is not None and submission.private.adopted
             submission.private = msgspec.structs.replace(command.hosted, adopted=adopted)
-            await note_lack_of_tools(client._bus, roles.app, command.hosted)
-        handle = await client._submit(submission, run_id, follows=follows)
+            await note_lack_of_tools(bus, roles.app, command.hosted)
+        client = await submit(bus, submission, run_id, follows=follows)
         if command:
             command.submitted = True
-        return handle
+        return client
 
-    return submit
+    return start
 
 
-async def submission_of(handle: RunHandle) -> tuple[Run, Submit]:
+async def submission_of(client: RunClient) -> tuple[Run, Submit]:
     """The run, and its submission even if no router has read that yet."""
-    bus = handle._bus
+    bus = client.bus
     # The inbox first: a submission leaves it only once it is in the log.
-    waiting = await anext(bus.inbox.pending("submit", handle.id), None)
-    run = await handle._read()
+    waiting = await anext(bus.inbox.pending("submit", client.id), None)
+    run = await client.read()
     if run.phase is Phase.NEW and waiting:
         payload = (await bus.codec.decode(waiting.data, Envelope)).payload
         if isinstance(payload, Submit):

@@ -9,7 +9,7 @@ import sys
 from planbus.cli import output
 from planbus.cli.render.questions import describe
 from planbus.cli.values import answer_to
-from planbus.client.handle import RunHandle
+from planbus.client.run_client import RunClient
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.errors import BadInput, Unreachable
 from planbus_schemas.outcomes import Question
@@ -38,8 +38,8 @@ def discard_typing() -> None:
 class Prompt:
     """Asks one question until an answer is accepted. The task raises EOFError if stdin ends."""
 
-    def __init__(self, handle: RunHandle, question: Question) -> None:
-        self._handle = handle
+    def __init__(self, client: RunClient, question: Question) -> None:
+        self._client = client
         self.question = question
         #: Whether the prompt is on the screen and waiting for input.
         self.reading = False
@@ -61,12 +61,12 @@ class Prompt:
     async def _approve_or_deny(self, line: str) -> None:
         if (approved := _VERDICTS.get(line.lower())) is None:
             raise BadInput("Type yes or no.")
-        await (self._handle.approve if approved else self._handle.deny)(self.question)
+        await self._client.approve_or_deny(self.question, approved=approved)
 
     async def _answer(self, line: str) -> None:
         if not line:
             raise BadInput('Type an answer, or "" for empty text.')
-        await self._handle.answer(self.question, answer_to(self.question, line))
+        await self._client.answer(self.question, answer_to(self.question, line))
 
     async def _read(self, prompt: str) -> str:
         output.note(prompt, end="")

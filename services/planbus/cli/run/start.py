@@ -14,10 +14,13 @@ from planbus.cli.run.options import RunOptions
 from planbus.cli.run.planners import require_planner
 from planbus.cli.serve.process import join_callers_trace
 from planbus.cli.values import pairs, text_of
+from planbus.client.run_client import RunClient
 from planbus.client.submission import make_submission
-from planbus.hosting.roles import run_loop, warn_of_unmatched_rules
+from planbus.client.submit import submit
+from planbus.hosting.roles import warn_of_unmatched_rules
 from planbus.plans.parse import parse_plan
 from planbus.policy.policy import Policy
+from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Submit
 from planbus_schemas.names import checked
@@ -102,33 +105,32 @@ def run(options: RunOptions, request: RunRequest, *, detach: bool) -> int:
         # Stored with the run, since any later command on this server may continue it.
         submission.grant = roles.grant.as_data()
 
-    async def main() -> int:
-        async with options.server.connect() as client:
-            if request.follows is not None and request.to is None and roles is None:
-                submission.app = (await client.run(request.follows)._read()).app
-            request.check_size(submission, await options.governing_policy(client._bus, submission))
-            if detach:
-                handle = await client._submit(submission, request.run_id, follows=request.follows)
-                return await leave_detached(options, handle)
-            follower = RunFollower(options, client, request.plan_file)
-            if request.run_id is not None and await client.run(request.run_id)._exists():
-                # Raises unless it is the same submission.
-                handle = await client._submit(submission, request.run_id, follows=request.follows)
-                return await follower.join(roles, handle)
-            if submission.plan is None:
-                await require_planner(client._bus, options.server, options.source, submission.app, app)
-            shares_planner = submission.plan is None and app is not None and app._planner is None
-            submit = private.submitter(
-                client,
-                roles,
-                submission,
-                request.run_id,
-                shares_planner=shares_planner,
-                follows=request.follows,
-            )
-            return await follower.host_and_follow(roles, submit)
+    async def main(bus: Bus) -> int:
+        if request.follows is not None and request.to is None and roles is None:
+            submission.app = (await RunClient(bus, request.follows).read()).app
+        request.check_size(submission, await options.governing_policy(bus, submission))
+        if detach:
+            client = await submit(bus, submission, request.run_id, follows=request.follows)
+            return await leave_detached(options, client)
+        follower = RunFollower(options, request.plan_file)
+        if request.run_id is not None and await RunClient(bus, request.run_id).exists():
+            # Raises unless it is the same submission.
+            client = await submit(bus, submission, request.run_id, follows=request.follows)
+            return await follower.join(roles, client)
+        if submission.plan is None:
+            await require_planner(bus, options.server, options.source, submission.app, app)
+        shares_planner = submission.plan is None and app is not None and app._planner is None
+        start = private.submitter(
+            bus,
+            roles,
+            submission,
+            request.run_id,
+            shares_planner=shares_planner,
+            follows=request.follows,
+        )
+        return await follower.host_and_follow(roles, start)
 
-    return run_loop(main())
+    return options.server.execute(main)
 
 
 def wait(options: RunOptions, run_id: str) -> int:
@@ -137,32 +139,31 @@ def wait(options: RunOptions, run_id: str) -> int:
     policy = options.policy()
     preloaded = options.roles()
 
-    async def main() -> int:
-        async with options.server.connect() as client:
-            handle = client.run(run_id)
-            found, submission = await private.submission_of(handle)
-            roles, file, name = preloaded, options.source.app_file, submission.app
-            if roles and roles.app and roles.app.name != name and file is None:
-                roles = options.roles(submission.private.app if submission.private else name)
-            if roles and not found.end and (options.source.models or found.planned or not found.version):
-                check_models(roles.app)
-            if roles and roles.app and roles.app.name != name and not (found.end or submission.private):
-                names = f'The run is of app "{name}", and {file} is app "{roles.app.name}".'
-                output.note(f"{names} Something else has to serve the run's own tools.")
-            if policy is not None and submission.policy not in (None, policy.as_data()):
-                raise BadInput(
-                    f'Run "{run_id}" keeps the policy that it was submitted with, so --policy would have no '
-                    "effect. Leave it out, or cancel the run and start another."
-                )
-            if roles:
-                roles.policy = policy
-                submission = await private.join(client._bus, roles, found, submission)
-            if policy is not None and not found.end:
-                if not (roles and roles.command and roles.command.submitted):
-                    raise BadInput(f'This command does not host run "{run_id}", so leave out --policy.')
-                submission = msgspec.structs.replace(submission, policy=policy.as_data())
-            if not found.end:
-                await options.governing_policy(client._bus, submission)
-            return await RunFollower(options, client, None).follow(roles, handle)
+    async def main(bus: Bus) -> int:
+        client = RunClient(bus, run_id)
+        found, submission = await private.submission_of(client)
+        roles, file, name = preloaded, options.source.app_file, submission.app
+        if roles and roles.app and roles.app.name != name and file is None:
+            roles = options.roles(submission.private.app if submission.private else name)
+        if roles and not found.end and (options.source.models or found.planned or not found.version):
+            check_models(roles.app)
+        if roles and roles.app and roles.app.name != name and not (found.end or submission.private):
+            names = f'The run is of app "{name}", and {file} is app "{roles.app.name}".'
+            output.note(f"{names} Something else has to serve the run's own tools.")
+        if policy is not None and submission.policy not in (None, policy.as_data()):
+            raise BadInput(
+                f'Run "{run_id}" keeps the policy that it was submitted with, so --policy would have no '
+                "effect. Leave it out, or cancel the run and start another."
+            )
+        if roles:
+            roles.policy = policy
+            submission = await private.join(bus, roles, found, submission)
+        if policy is not None and not found.end:
+            if not (roles and roles.command and roles.command.submitted):
+                raise BadInput(f'This command does not host run "{run_id}", so leave out --policy.')
+            submission = msgspec.structs.replace(submission, policy=policy.as_data())
+        if not found.end:
+            await options.governing_policy(bus, submission)
+        return await RunFollower(options, None).follow(roles, client)
 
-    return run_loop(main())
+    return options.server.execute(main)

@@ -9,7 +9,8 @@ from planbus.cli.connection import ConnectionOptions
 from planbus.cli.render.lines import Lines
 from planbus.cli.run.advice import advise
 from planbus.cli.run.prompts import Prompt, discard_typing, is_interactive
-from planbus.client.handle import RunHandle, user_name
+from planbus.client.names import user_name
+from planbus.client.run_client import RunClient
 from planbus.runs.state import Run
 from planbus_schemas.codes import QuestionKind, RunStatus
 from planbus_schemas.events import Dispatched, QuestionClosed, Record
@@ -30,9 +31,9 @@ def _display(run: Run) -> Lines:
 
 
 class RunWatcher:
-    def __init__(self, handle: RunHandle, server: ConnectionOptions, *, yes: bool) -> None:
-        self.handle = handle
-        self.run = Run(handle.id, handle.trace_id or "")
+    def __init__(self, client: RunClient, server: ConnectionOptions, *, yes: bool) -> None:
+        self.client = client
+        self.run = Run(client.id, client.trace_id or "")
         self._server = server
         self._yes = yes
         self._display = _display(self.run)
@@ -45,16 +46,16 @@ class RunWatcher:
 
     async def follow(self) -> Run:
         """Returns the run once it has ended, or once it needs an answer that cannot be asked for here."""
-        bus = self.handle._bus
+        bus = self.client.bus
         async with AsyncExitStack() as stack:
             stack.enter_context(self._display.showing())
             stack.callback(self._drop_prompt)
             stack.callback(
                 asyncio.create_task(advise(bus, self._server, lambda: self.run, self._asking)).cancel
             )
-            progress = await bus.listen(bus.subjects.of("progress", self.handle.id), self._on_progress)
+            progress = await bus.notifications.on_progress(self.client.id, self._on_progress)
             stack.push_async_callback(progress.close)
-            records = await stack.enter_async_context(aclosing(self.handle._follow()))
+            records = await stack.enter_async_context(aclosing(self.client.follow()))
             while True:
                 run, record = await anext(records)
                 self.run = self._display.run = run
@@ -65,7 +66,7 @@ class RunWatcher:
                 elif run.end:
                     return run
                 else:
-                    with self.handle._through_outages():
+                    with self.client.ignoring_outages():
                         if blocked := await self._handle_questions(run):
                             return blocked
                     await asyncio.sleep(_BATCH_SECONDS)
@@ -120,7 +121,7 @@ class RunWatcher:
         pending = next((q for q in run.questions.values() if q.id not in self._responded), None)
         if pending and not self._prompt and not self._input_ended and is_interactive():
             self._display.pause()
-            self._prompt = Prompt(self.handle, pending)
+            self._prompt = Prompt(self.client, pending)
         if self._prompt:
             return None
         if pending and run.status is RunStatus.WAITING and (blocked := await self._blocked_run()):
@@ -133,14 +134,14 @@ class RunWatcher:
             if question.kind is QuestionKind.APPROVAL and question.id not in self._responded:
                 # Not `approve`, which reads the log back for each: a fan-out may ask thousands of times.
                 verdict = Verdict(question=question.id, approved=True, by=user_name(None), reason="--yes")
-                await self.handle._send(verdict)
+                await self.client.send(verdict)
                 self._responded.add(question.id)
 
     async def _blocked_run(self) -> Run | None:
         for pause in _ACK_PAUSES:
             await asyncio.sleep(pause)
-            if await self.handle._parked():
-                run = self.handle._history.run
+            if await self.client.waits_for_person():
+                run = self.client.last_read
                 # A question that `_handle_questions` has not seen may still be answered here.
                 return run if run.questions.keys() == self.run.questions.keys() else None
         return None

@@ -6,10 +6,10 @@ from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.run.advice import no_router
 from planbus.cli.values import answer_to, text_of
-from planbus.client.handle import RunHandle
+from planbus.client.run_client import RunClient
 from planbus.common.json_values import abridged
-from planbus.hosting.roles import run_loop
 from planbus.runs.state import Run
+from planbus_bus.bus import Bus
 from planbus_schemas.codes import RunStatus, StepStatus
 
 _CANCEL_SECONDS = 3.0
@@ -26,72 +26,68 @@ def approve_or_deny(
     approved: bool,
     json: bool,
 ) -> int:
-    async def main() -> None:
-        async with server.connect() as client:
-            handle = client.run(run_id)
-            picked = await handle._pick(question)
-            respond = handle.approve if approved else handle.deny
-            await respond(picked, by=by and text_of(by), reason=text_of(reason))
-            await _confirm(
-                server, handle, f"{'Approved' if approved else 'Denied'} {picked} of run {run_id}.", json
-            )
+    async def main(bus: Bus) -> None:
+        client = RunClient(bus, run_id)
+        picked = await client.approve_or_deny(
+            question, approved=approved, by=by and text_of(by), reason=text_of(reason)
+        )
+        await _confirm(
+            server, client, f"{'Approved' if approved else 'Denied'} {picked} of run {run_id}.", json
+        )
 
-    run_loop(main())
+    server.execute(main)
     return 0
 
 
 def answer(
     server: ConnectionOptions, run_id: str, question: str, value: str, by: str | None, *, json: bool
 ) -> int:
-    async def main() -> None:
-        async with server.connect() as client:
-            handle = client.run(run_id)
-            asked = (await handle._read()).questions.get(question)
-            await handle.answer(question, answer_to(asked, value), by=by and text_of(by))
-            await _confirm(server, handle, f"Answered {question} of run {run_id}.", json)
+    async def main(bus: Bus) -> None:
+        client = RunClient(bus, run_id)
+        asked = (await client.read()).questions.get(question)
+        await client.answer(question, answer_to(asked, value), by=by and text_of(by))
+        await _confirm(server, client, f"Answered {question} of run {run_id}.", json)
 
-    run_loop(main())
+    server.execute(main)
     return 0
 
 
-async def _print(handle: RunHandle, text: str, json: bool) -> None:
+async def _print(client: RunClient, text: str, json: bool) -> None:
     if json:
-        output.emit_report(await handle.status())
+        output.emit_report(await client.status())
     else:
         output.emit(text)
 
 
-async def _confirm(server: ConnectionOptions, handle: RunHandle, text: str, json: bool) -> None:
-    await _print(handle, text, json)
-    if not await handle._bus.has_router() and not (await handle._read()).end:
-        output.note(no_router(server, handle.id))
+async def _confirm(server: ConnectionOptions, client: RunClient, text: str, json: bool) -> None:
+    await _print(client, text, json)
+    if not await client.bus.has_router() and not (await client.read()).end:
+        output.note(no_router(server, client.id))
 
 
 def cancel(server: ConnectionOptions, run_id: str, by: str | None, reason: str, *, json: bool) -> int:
-    async def main() -> None:
-        async with server.connect() as client:
-            handle = client.run(run_id)
-            if not (await handle._read()).end:
-                await handle.cancel(by=by and text_of(by), reason=text_of(reason))
-                if not await client._bus.has_router():
-                    await _confirm(server, handle, f"The cancellation of run {run_id} is stored.", json)
-                    return
-                with suppress(TimeoutError):
-                    await handle.result(_CANCEL_SECONDS)
-            await _print(handle, "\n".join(_cancellation_lines(server, await handle._read())), json)
+    async def main(bus: Bus) -> None:
+        client = RunClient(bus, run_id)
+        if not (await client.read()).end:
+            await client.cancel(by=by and text_of(by), reason=text_of(reason))
+            if not await bus.has_router():
+                await _confirm(server, client, f"The cancellation of run {run_id} is stored.", json)
+                return
+            with suppress(TimeoutError):
+                await client.result(_CANCEL_SECONDS)
+        await _print(client, "\n".join(_cancellation_lines(server, await client.read())), json)
 
-    run_loop(main())
+    server.execute(main)
     return 0
 
 
 def delete(server: ConnectionOptions, run_id: str, by: str | None) -> int:
-    async def main() -> None:
-        async with server.connect() as client:
-            await client.run(run_id).delete(by=by and text_of(by))
-            when = "now" if await client._bus.has_router() else "when a router next starts"
-            output.emit(f"Run {run_id} is deleted {when}, with its own keys of the world.")
+    async def main(bus: Bus) -> None:
+        await RunClient(bus, run_id).delete(by=by and text_of(by))
+        when = "now" if await bus.has_router() else "when a router next starts"
+        output.emit(f"Run {run_id} is deleted {when}, with its own keys of the world.")
 
-    run_loop(main())
+    server.execute(main)
     return 0
 
 

@@ -10,6 +10,7 @@ from planbus_schemas.errors import PlanbusError, StaleWrite
 
 if TYPE_CHECKING:
     from planbus.world.world import World
+    from planbus_bus.bus import Bus
     from planbus_bus.stores.runlog import RunLog
 
 P = ParamSpec("P")
@@ -26,10 +27,7 @@ class Opened:
     json: bool
 
     def answer(self, data: Any, text: str) -> None:
-        if self.json:
-            output.emit_json(data)
-        else:
-            output.emit(text)
+        output.emit_result(data, text, json=self.json)
 
 
 @dataclass(frozen=True)
@@ -44,21 +42,19 @@ class Target:
         self, action: Callable[Concatenate[Opened, P], Awaitable[None]], /, *args: P.args, **kwargs: P.kwargs
     ) -> int:
         from planbus.cli.values import text_of
-        from planbus.client.handle import user_name
-        from planbus.hosting.roles import run_loop
+        from planbus.client.client import Client
+        from planbus.client.run_client import RunClient
 
-        async def main() -> None:
-            async with ConnectionOptions(self.nats, self.namespace).connect() as client:
-                client._author.name = user_name(self.by and text_of(self.by))
-                world = client.world
-                if self.run is not None:
-                    handle = client.run(text_of(self.run))
-                    await handle._require()
-                    world = handle.world
-                await action(Opened(world, client._bus.log, self.json), *args, **kwargs)
+        async def main(bus: "Bus") -> None:
+            client = Client(bus, self.by and text_of(self.by))
+            world = client.world
+            if self.run is not None:
+                await (run := RunClient(bus, text_of(self.run))).require()
+                world = client.run(run.id).world
+            await action(Opened(world, bus.log, self.json), *args, **kwargs)
 
         try:
-            run_loop(main())
+            ConnectionOptions(self.nats, self.namespace).execute(main)
         except (Absent, StaleWrite) as error:
             output.note(str(error))
             if self.json:

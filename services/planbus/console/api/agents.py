@@ -42,11 +42,9 @@ async def list_tools(backend: Backend) -> ToolList:
 async def get_deployment(backend: Backend) -> Deployment:
     """Get what the console is connected to. It also answers during an outage of NATS."""
     bus, questions = backend.bus, 0
-    if connected := bus.connection.up:
+    if connected := bus.connected:
         await bus.registry.refresh()
         questions = await bus.indexes.count_questions()
     routers = sum(agent.role in (STANDING, GUEST) for agent in backend.roster.alive())
     apps = sorted({spec.app for spec in bus.registry.pools.values()})
-    return Deployment(
-        bus.subjects.namespace, connected, routers, questions, apps, planning_apps(bus.registry.pools)
-    )
+    return Deployment(bus.namespace, connected, routers, questions, apps, planning_apps(bus.registry.pools))

@@ -1,6 +1,5 @@
 """The open questions of all runs, and the routes that approve, deny or answer them."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from planbus.client.handle import RunHandle
+from planbus.client.run_client import Poller, RunClient
 from planbus.common.json_values import preview
 from planbus.console.api.steering import Name, Word, discreetly
 from planbus.console.backend import ANYONE, Backend
@@ -103,7 +102,7 @@ async def _open_questions(
         while batch:
             found: dict[int, OpenQuestion | None] = {}
             try:
-                async with backend.readings.open(backend.client.run(run_id)) as reading:
+                async with backend.readings.open(RunClient(backend.bus, run_id)) as reading:
                     size = 0
                     for position, question_id in batch.items():
                         question = reading.run.questions.get(question_id)
@@ -144,21 +143,13 @@ async def follow_questions(
 ) -> AsyncGenerator[Sent[OpenQuestion] | None, None]:
     """Follow questions: each that is open, and then each new one."""
     yield None
-    stirred, position = asyncio.Event(), last_event_id
-    subscription = await backend.bus.signal(backend.bus.subjects.under("question"), stirred.set)
-    try:
+    position = last_event_id
+    async with Poller(backend.bus.notifications.on_question) as poller:
         while True:
-            stirred.clear()
             with suppress(Unreachable):
                 async for position, question in _open_questions(backend, position):  # noqa: B020
                     yield Sent(question, position) if question else None
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_SECONDS):
-                    await stirred.wait()
-                # The notification can arrive before the question is stored.
-                await asyncio.sleep(_STORING_SECONDS)
-    finally:
-        await subscription.close()
+            await poller.wait(_POLL_SECONDS, delay=_STORING_SECONDS)
 
 
 def _asked(reading: Reading, run_id: str, question: str) -> Asked:
@@ -172,7 +163,7 @@ def _asked(reading: Reading, run_id: str, question: str) -> Asked:
 @routes.get(f"{PAGE}/runs/{{run}}/questions/{{question}}")
 async def get_question(backend: Backend, run: str, question: str) -> QuestionState:
     """Get a question, open or not, with who closed it and how."""
-    async with backend.readings.open(await backend.handle(run)) as reading:
+    async with backend.readings.open(await backend.find_run(run)) as reading:
         asked, _, event = _asked(reading, run, question)
         closed = None
         if event:
@@ -182,16 +173,16 @@ async def get_question(backend: Backend, run: str, question: str) -> QuestionSta
 
 
 @asynccontextmanager
-async def _responding(backend: Backend, run_id: str, response: Verdict | Reply) -> AsyncIterator[RunHandle]:
+async def _responding(backend: Backend, run_id: str, response: Verdict | Reply) -> AsyncIterator[RunClient]:
     """An invalid response raises BadInput. A valid one that comes too late raises Conflict."""
-    handle = await backend.handle(run_id)
+    client = await backend.find_run(run_id)
     async with discreetly(backend, run_id):
-        async with backend.readings.open(handle) as reading:
+        async with backend.readings.open(client) as reading:
             asked = _asked(reading, run_id, response.question)
         if why := response_error(asked.question, response):
             raise BadInput(why)
         try:
-            yield handle
+            yield client
         except BadInput as error:
             raise Conflict(str(error)) from None
 
@@ -202,19 +193,19 @@ async def approve(backend: Backend, run: str, question: str, body: Word) -> None
 
     The first response to a question counts. Repeating it is harmless, and a different one is a conflict.
     """
-    async with _responding(backend, run, Verdict(question=question, approved=True, by=body.by)) as handle:
-        await handle.approve(question, by=body.by, reason=body.reason)
+    async with _responding(backend, run, Verdict(question=question, approved=True, by=body.by)) as client:
+        await client.approve_or_deny(question, approved=True, by=body.by, reason=body.reason)
 
 
 @routes.post(f"{_ONE}/deny", 204)
 async def deny(backend: Backend, run: str, question: str, body: Word) -> None:
     """Deny the calls of a question."""
-    async with _responding(backend, run, Verdict(question=question, approved=False, by=body.by)) as handle:
-        await handle.deny(question, by=body.by, reason=body.reason)
+    async with _responding(backend, run, Verdict(question=question, approved=False, by=body.by)) as client:
+        await client.approve_or_deny(question, approved=False, by=body.by, reason=body.reason)
 
 
 @routes.post(f"{_ONE}/answer", 204)
 async def answer(backend: Backend, run: str, question: str, body: NewAnswer) -> None:
     """Answer a clarification, or resolve an unknown outcome."""
-    async with _responding(backend, run, Reply(question=question, value=body.value, by=body.by)) as handle:
-        await handle.answer(question, body.value, by=body.by)
+    async with _responding(backend, run, Reply(question=question, value=body.value, by=body.by)) as client:
+        await client.answer(question, body.value, by=body.by)

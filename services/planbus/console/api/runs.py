@@ -8,8 +8,8 @@ from contextlib import aclosing
 import msgspec
 from msgspec import Struct
 
-from planbus.client.client import Client
 from planbus.client.listing import newest
+from planbus.client.run_client import RunClient
 from planbus.client.subscriptions import Event, events_of
 from planbus.console.api.questions import first_of
 from planbus.console.backend import Backend
@@ -92,19 +92,19 @@ async def get_run(backend: Backend, run: str) -> Report:
 
     Its `questions` end with the one that takes them past 8 MiB. The list of open questions has them all.
     """
-    handle = await backend.handle(run)
-    async with backend.readings.open(handle) as reading:
+    client = await backend.find_run(run)
+    async with backend.readings.open(client) as reading:
         report = report_of(reading.run)
         report.questions = first_of(report.questions)
         if report.status is RunStatus.WAITING and not report.stopping:
-            report.stopping = await handle._cancelling()
+            report.stopping = await client.has_queued_cancel()
         return masked(reading.mask, report)
 
 
 @routes.get(f"{STABLE}/runs/{{run}}/explanation")
 async def explain_run(backend: Backend, run: str) -> Explained:
     """Explain a run: which layer a failure or a delay lay with, the cost, and the story."""
-    async with backend.readings.open(await backend.handle(run), family=lambda _: True) as reading:
+    async with backend.readings.open(await backend.find_run(run), family=lambda _: True) as reading:
         found = explain(reading.family, run, time.time())
         with display.masking_with(reading.mask):
             story = story_of(run, reading.own.records, narrate, everything=False)
@@ -120,12 +120,12 @@ async def follow_run(
     They are numbered from 1. The stream closes once the run has ended.
     """
     # A run that is missing or deleted is refused before the stream opens.
-    async with backend.readings.open(await backend.handle(run)):
+    async with backend.readings.open(await backend.find_run(run)):
         pass
     yield None
     bus, mask, count = copy.copy(backend.bus), Mask(), 0
     bus.log = SecretAwareLog(bus.log, SecretCollector(bus.log, bus.registry, mask))
-    async with aclosing(Client(bus).run(run)._follow()) as records:
+    async with aclosing(RunClient(bus, run).follow()) as records:
         async for state, record in records:
             if record is None and state.end:
                 return

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from planbus.client.handle import RunHandle
+from planbus.client.run_client import RunClient
 from planbus.client.submission import make_submission
+from planbus.client.submit import submit
 from planbus.common.documents import parse_document
 from planbus.common.json_values import compact
 from planbus.common.redact import MASK
@@ -101,12 +102,12 @@ async def _start(backend: Backend, new: Submit, run_id: str | None, follows: str
     if run_id is not None:
         checked("run id", run_id)
     try:
-        handle = await backend.client._submit(new, run_id, follows=follows)
+        client = await submit(backend.bus, new, run_id, follows=follows)
     except BadInput as error:
         if run_id is None and follows is None:
             raise
         raise Conflict(str(error)) from None
-    return Started(handle.id, handle.trace_id or "")
+    return Started(client.id, client.trace_id or "")
 
 
 @routes.post(f"{STABLE}/runs", 202)
@@ -118,7 +119,7 @@ async def submit_run(backend: Backend, body: NewRun) -> Started:
     plan = _plan(body.plan)
     new = make_submission(body.goal, plan, body.input, body.app, body.principal, body.limits, body.tools)
     if body.follows is not None:
-        await backend.handle(body.follows)
+        await backend.find_run(body.follows)
     return await _start(backend, new, body.run_id, body.follows)
 
 
@@ -140,7 +141,7 @@ def _submitted_plan(records: Sequence[e.Record]) -> Any:
 @routes.get(f"{PAGE}/runs/{{run}}/submission")
 async def get_submission(backend: Backend, run: str) -> Submitted:
     """Get what a run was started with, in order to start another like it."""
-    async with backend.readings.open(await backend.handle(run)) as reading:
+    async with backend.readings.open(await backend.find_run(run)) as reading:
         old, plan = reading.run.submission, _submitted_plan(reading.own.records)
         given = {"goal": old.goal, "plan": plan, "input": old.input, "principal": old.principal}
         shown = masked(reading.mask, given)
@@ -162,10 +163,10 @@ async def cancel_run(backend: Backend, run: str, body: Word) -> None:
 
     It answers once the request is stored. A run that has ended stays as it is.
     """
-    await (await backend.handle(run)).cancel(by=body.by, reason=body.reason)
+    await (await backend.find_run(run)).cancel(by=body.by, reason=body.reason)
 
 
-async def _forked(backend: Backend, source: RunHandle, body: NewFork) -> tuple[Submit, ForkPreview]:
+async def _forked(backend: Backend, source: RunClient, body: NewFork) -> tuple[Submit, ForkPreview]:
     plan = _plan(body.plan)
     if MASK in compact([plan, body.input]) and await backend.masks.of(source.id):
         raise BadInput(
@@ -173,7 +174,9 @@ async def _forked(backend: Backend, source: RunHandle, body: NewFork) -> tuple[S
             "Put the value in its place, or a reference to an input."
         )
     async with discreetly(backend, source.id):
-        return await source._forked(Fork(source.id, body.before, body.version), plan, body.input, body.limits)
+        return await source.prepare_fork(
+            Fork(source.id, body.before, body.version), plan, body.input, body.limits
+        )
 
 
 @routes.post(f"{STABLE}/runs/{{run}}/fork", 202)
@@ -182,12 +185,12 @@ async def fork_run(backend: Backend, run: str, body: NewFork) -> Started:
 
     A side effect that it would repeat needs a new approval.
     """
-    submission, _ = await _forked(backend, await backend.handle(run), body)
+    submission, _ = await _forked(backend, await backend.find_run(run), body)
     return await _start(backend, submission, body.run_id)
 
 
 @routes.post(f"{STABLE}/runs/{{run}}/fork/preview", 200)
 async def preview_fork(backend: Backend, run: str, body: NewFork) -> ForkPreview:
     """Preview what a fork would reuse, run and repeat. Nothing starts."""
-    _, preview = await _forked(backend, await backend.handle(run), body)
+    _, preview = await _forked(backend, await backend.find_run(run), body)
     return masked(await backend.masks.of(run), preview)

@@ -147,7 +147,7 @@ async def get_overview(backend: Backend, run: str, whole: bool = False) -> Overv
 
     With `whole`, no value is cut.
     """
-    async with backend.readings.open(await backend.handle(run), family=lambda it: it.stop) as reading:
+    async with backend.readings.open(await backend.find_run(run), family=lambda it: it.stop) as reading:
         state, root, mask = reading.run, reading.timeline.root, reading.mask
         given, end = state.submission, state.end
         seconds = horizon(reading.timeline, time.time()) - root.start if root else 0.0
@@ -188,7 +188,7 @@ async def get_step(
     whole: bool = False,
 ) -> StepDetail:
     """Get a step, an item or an undo, with its arguments, result and attempts."""
-    async with backend.readings.open(await backend.handle(run)) as reading:
+    async with backend.readings.open(await backend.find_run(run)) as reading:
         state, mask = reading.run, reading.mask
         if (task := state.tasks.get(step)) is None:
             raise NotFound(f"The plan has no step {preview(step)} now. A later version may have dropped it.")

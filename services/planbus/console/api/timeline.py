@@ -83,7 +83,7 @@ class Versions(Struct):
 @routes.get(f"{PAGE}/runs/{{run}}/waterfall")
 async def get_waterfall(backend: Backend, run: str, unfold: bool = False) -> Waterfall:
     """Get the rows of `planbus trace`, placed on one axis."""
-    async with backend.readings.open(await backend.handle(run), family=lambda _: True) as reading:
+    async with backend.readings.open(await backend.find_run(run), family=lambda _: True) as reading:
         if (root := reading.timeline.root) is None:
             return Waterfall()
         now = horizon(reading.timeline, time.time())
@@ -125,7 +125,7 @@ def _bar(axis: Axis, row: Row, now: float) -> Bar:
 @routes.get(f"{PAGE}/runs/{{run}}/versions")
 async def get_versions(backend: Backend, run: str, version: Position | None = None) -> Versions:
     """List the versions of a run's plan, with one of them and its difference from the one before."""
-    async with backend.readings.open(await backend.handle(run)) as reading:
+    async with backend.readings.open(await backend.find_run(run)) as reading:
         if not (versions := list(versions_in(reading.own.records))):
             return Versions()
         if not 1 <= (number := len(versions) if version is None else version) <= len(versions):

@@ -33,7 +33,8 @@ class FactHistory(Struct):
 
 
 async def _world(backend: Backend, run_id: str | None) -> World:
-    return backend.client.world if run_id is None else (await backend.handle(run_id)).world
+    client = backend.client
+    return client.world if run_id is None else client.run((await backend.find_run(run_id)).id).world
 
 
 def _writers(fact: Fact) -> list[str]:
