@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from planbus_schemas.errors import BadInput
 
 if TYPE_CHECKING:
+    from planbus.app.definition import AppDefinition
     from planbus.hosting.app import App
     from planbus.models.chat import Chat
     from planbus.models.planner import ModelPlanner
@@ -57,37 +58,41 @@ class AppOptions:
             "uses": self.uses,
         }
 
-    def load(self, name: str | None = None, *, default_model: "Chat | None" = None) -> "App | None":
+    def load(
+        self, name: str | None = None, *, check_name: bool = False, default_model: "Chat | None" = None
+    ) -> "App | None":
         """None if no flag defines an app. It starts no server and needs no API key.
 
-        `default_model` plans for an app that has no other model.
+        `check_name` refuses a --to that is not the app's name. `default_model` plans if no other model does.
         """
-        from planbus.hosting.app import App, checked_uses
+        from planbus.hosting.app import App, checked_uses, definition_of
         from planbus.hosting.loading import load_app
-        from planbus.planner.consultation import MeteredPlanner
+        from planbus.models.planner import engine_of
 
         name = name or self.to
         app = App("default" if name is None else name) if self.app_file is None else load_app(self.app_file)
         for file in dict.fromkeys(self.mcp_files or ()):
             app.mcp(file)
+        definition = definition_of(app)
         if self.models:
-            app._planner = self._planner(self.models[0], self.models[1:])
-        elif default_model and not isinstance(app._planner, MeteredPlanner):
-            app._planner = self._planner(default_model, ())
+            definition.planner = self._planner(self.models[0], self.models[1:])
+        elif default_model and not engine_of(definition.planner):
+            definition.planner = self._planner(default_model, ())
         elif self.fill_model is not None or self.instructions is not None:
             flag = "--instructions" if self.fill_model is None else "--fill-model"
             raise BadInput(f"{flag} goes with the model that plans. Add one, as in --model {EXAMPLE_MODEL}.")
-        if self.uses and app._planner is None:
+        if self.uses and definition.planner is None:
             raise BadInput(f"--uses goes with the model that plans. Add one, as in --model {EXAMPLE_MODEL}.")
-        app._uses = [*app._uses, *checked_uses(self.uses or ())]
+        definition.uses = [*definition.uses, *checked_uses(self.uses or ())]
+        if check_name and self.to not in (None, app.name):
+            raise BadInput(f'{self.app_file} names its app "{app.name}" itself. Leave out --to.')
         return app if self.hosts else None
 
-    def load_own(self, *, default_model: "Chat | None" = None) -> "App | None":
-        """Like `load`, but refuses a --to that differs from the app's own name."""
-        app = self.load(default_model=default_model)
-        if app and self.to not in (None, app.name):
-            raise BadInput(f'{self.app_file} names its app "{app.name}" itself. Leave out --to.')
-        return app
+    def definition(self, name: str | None = None, *, check_name: bool = False) -> "AppDefinition | None":
+        from planbus.hosting.app import definition_of
+
+        app = self.load(name, check_name=check_name)
+        return definition_of(app) if app else None
 
     def _planner(self, model: "str | Chat", fallback: Sequence[str]) -> "ModelPlanner":
         from planbus.models.guidance import read_guidance
@@ -97,7 +102,9 @@ class AppOptions:
         return ModelPlanner(model, fallback=fallback, fill_model=self.fill_model, **guidance)
 
 
-def check_models(app: "App | None") -> None:
+def check_models(app: "AppDefinition | None") -> None:
     """Report a missing API key or package before a run exists that it would fail."""
-    if app and (check := getattr(app._planner, "_check", None)):
-        check()
+    from planbus.models.planner import engine_of
+
+    if app and (engine := engine_of(app.planner)):
+        engine.check()

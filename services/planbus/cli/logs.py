@@ -11,6 +11,9 @@ _LEVELS = ("debug", "info", "warning", "error")
 
 
 class _StderrHandler(logging.Handler):
+    #: Whether this is a service that logs JSON, so that a line of plain text would break the stream.
+    json_only = False
+
     def emit(self, record: logging.LogRecord) -> None:
         try:
             output.note(self.format(record))
@@ -36,6 +39,7 @@ def start_logging(*, verbose: bool, role: str | None = None, form: str | None = 
         raise BadInput(f"--log-format is {form!r:.100}. Use text or json.")
     as_json = (form or _choice("PLANBUS_LOG_FORMAT", ("text", "json"))) == "json"
     _handler.setFormatter(LogFormatter(json=as_json, role=role or "client", timed=role is not None))
+    _handler.json_only = as_json and role is not None
     level = _choice("PLANBUS_LOG_LEVEL", _LEVELS).upper()
     logger = logging.getLogger("planbus")
     logger.addHandler(_handler)
@@ -60,7 +64,7 @@ def log_for_app() -> None:
 
 def announce(text: str, level: int = logging.INFO) -> None:
     """Print a service's status whatever the log level, as a log record if the log is JSON."""
-    if isinstance(form := _handler.formatter, LogFormatter) and form._json and form._timed:
+    if _handler.json_only:
         _handler.handle(logging.LogRecord("planbus", level, "", 0, text, None, None))
     else:
         output.note(text)

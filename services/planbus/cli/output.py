@@ -6,6 +6,7 @@ import json
 import os
 import select
 import sys
+import time
 from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -63,6 +64,14 @@ def unicode_terminal() -> bool:
 def note(text: str, end: str = "\n") -> None:
     sys.stderr.write(visible(text) + end)
     sys.stderr.flush()
+
+
+def local_time(at: float) -> str:
+    """A stored time may be any number, even one that no date stands for."""
+    try:
+        return time.strftime("%F %T", time.localtime(at))
+    except (OverflowError, ValueError, OSError):
+        return f"{at:g}"
 
 
 def stdout_is_terminal() -> bool:

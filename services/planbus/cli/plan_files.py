@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from planbus.common.documents import read_document
+from planbus.plans.parse import parse_plan
 from planbus_schemas.errors import BadInput
-from planbus_schemas.plans import Problem
+from planbus_schemas.plans import ANY_SIZE, Limits, Plan, Problem
 
 
 class BadPlan(BadInput):
@@ -18,6 +19,13 @@ def read_plan(file: str) -> Any:
         return read_document(Path(file), "plan")
     except BadInput as error:
         raise BadPlan(str(error)) from None
+
+
+def checked_plan(data: Any, file: str, limits: Limits = ANY_SIZE) -> Plan:
+    plan, problems = parse_plan(data, limits)
+    if plan is None or problems:
+        raise BadPlan(located(file, problems))
+    return plan
 
 
 def located(file: str, problems: Iterable[Problem | str]) -> str:

@@ -34,6 +34,10 @@ def json_mapping(what: str, value: Mapping[str, Any] | None) -> dict[str, Any]:
     return data
 
 
+def _limits(limits: Mapping[str, float]) -> dict[str, Any]:
+    return parse_strict(Bounds, json_mapping("limits", limits), "limits").model_dump(exclude_none=True)
+
+
 def make_submission(
     goal: str | None,
     plan: Plan | Mapping[str, Any] | None,
@@ -57,7 +61,7 @@ def make_submission(
         plan=None if plan is None else plan_data(plan, to_json),
         input=json_mapping("input", input),
         principal=json_mapping("principal", principal),
-        limits=parse_strict(Bounds, json_mapping("limits", limits), "limits")._given if limits else {},
+        limits=_limits(limits) if limits else {},
         tools=None if tools is None else list(tools),
         plan_only=bool(plan_only),
     )

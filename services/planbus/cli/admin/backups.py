@@ -38,6 +38,6 @@ def restore(nats: str | None, namespace: str | None, file: str, *, final: bool, 
 
 
 def _report(verb: str, contents: Contents, *, json: bool) -> None:
-    runs, when = display.counted(contents.runs, "run"), display.local_time(contents.taken_at)
+    runs, when = display.counted(contents.runs, "run"), output.local_time(contents.taken_at)
     text = f"{verb} {runs} and the world at revision {contents.revision}, as of {when}."
     output.emit_result(contents._asdict(), text, json=json)

@@ -84,7 +84,7 @@ def aside(server: ConnectionOptions, limit: int, *, json: bool) -> int:
 
 
 def _entry(entry: SetAside) -> str:
-    when = display.local_time(entry.at) if entry.at is not None and 0 <= entry.at < 1e11 else "(no time)"
+    when = output.local_time(entry.at) if entry.at is not None and 0 <= entry.at < 1e11 else "(no time)"
     return (
         f"{when}  {display.one_line(entry.subject, 200)}\n"
         f"  {display.one_line(entry.reason)}\n"

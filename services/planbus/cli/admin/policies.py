@@ -9,8 +9,8 @@ from planbus.cli.render.pages import emit_table
 from planbus.cli.values import text_of
 from planbus.client.names import user_name
 from planbus.common.yamltext import yaml_text
-from planbus.hosting.roles import inspect_policy, load_policy
-from planbus.insight import display
+from planbus.hosting.roles import inspect_policy
+from planbus.policy.files import load_policy
 from planbus.policy.store import APPLY
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
@@ -93,7 +93,7 @@ def history(server: ConnectionOptions, app: str | None, limit: int, *, json: boo
         output.emit_json(versions)
     elif versions:
         rows = (
-            [str(it.version), display.local_time(it.at) if it.at else "", it.by, _change(it)]
+            [str(it.version), output.local_time(it.at) if it.at else "", it.by, _change(it)]
             for it in versions
         )
         emit_table(["VERSION", "AT", "BY", "CHANGE"], rows)

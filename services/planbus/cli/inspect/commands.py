@@ -114,9 +114,9 @@ def tools(
     """List the registered tools, or those of --app and --mcp."""
     from planbus.cli.inspect import listings
 
-    source = AppOptions(app, mcp, to=to)
+    app_options = AppOptions(app, mcp, to=to)
     if forget is None:
-        return listings.tools(ConnectionOptions(nats, namespace), source, json=json)
-    if source.hosts:
+        return listings.tools(ConnectionOptions(nats, namespace), app_options, json=json)
+    if app_options.hosts:
         raise BadInput("--forget acts on the server's registry, not on a file. Leave out --app and --mcp.")
     return listings.forget(ConnectionOptions(nats, namespace), forget, to, json=json)

@@ -11,19 +11,18 @@ from rich.text import Text
 
 from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
-from planbus.cli.plan_files import BadPlan, located, read_plan
+from planbus.cli.plan_files import checked_plan, read_plan
 from planbus.cli.render.pages import emit_rows
 from planbus.client.run_client import RunClient
 from planbus.hosting.roles import run_loop
 from planbus.insight import display
 from planbus.plans.diff import PlanDiff, diff, diff_lines
-from planbus.plans.parse import parse_plan
 from planbus.runs.private import visible_pools
 from planbus.runs.secrets import mask_of_plan, tools_for_masking
 from planbus.runs.versions import versions_in
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
-from planbus_schemas.plans import ANY_SIZE, Plan
+from planbus_schemas.plans import Plan
 
 _STYLES = {"+": "green", "-": "red", "~": "yellow"}
 _NamedPlan = tuple[str, Plan]
@@ -63,7 +62,7 @@ def _is_file(side: str) -> bool:
 async def _sides(server: ConnectionOptions, old: str, new: str | None) -> list[_NamedPlan]:
     """The plans to compare, each with the next. Files alone need no server."""
     names = [old] if new is None else [old, new]
-    files = {name: _from_file(name) for name in names if _is_file(name)}
+    files = {name: checked_plan(read_plan(name), name) for name in names if _is_file(name)}
     sides: list[_NamedPlan] = []
     async with AsyncExitStack() as stack:
         bus: Bus | None = None
@@ -87,13 +86,6 @@ async def _learn_secrets(bus: Bus, run_id: str, plans: list[Plan]) -> None:
     if tools := tools_for_masking(visible_pools(run.submission.private, bus.registry.pools)):
         for plan in plans:
             mask_of_plan(msgspec.to_builtins(plan), tools, run.app, {}, display.process_mask())
-
-
-def _from_file(file: str) -> Plan:
-    plan, problems = parse_plan(read_plan(file), ANY_SIZE)
-    if plan is None or problems:
-        raise BadPlan(located(file, problems))
-    return plan
 
 
 async def _versions(bus: Bus, name: str) -> tuple[list[_NamedPlan], bool]:

@@ -51,7 +51,7 @@ def _goal_text(run: Summary) -> str:
 
 
 def _when(at: float | None) -> str:
-    return "not yet" if at is None else display.local_time(at)
+    return "not yet" if at is None else output.local_time(at)
 
 
 async def _agents_per_pool(bus: Bus) -> Counter[str]:
@@ -59,14 +59,14 @@ async def _agents_per_pool(bus: Bus) -> Counter[str]:
     return Counter(pool for agent in await bus.roll_call() for pool in agent.serves)
 
 
-def tools(server: ConnectionOptions, source: AppOptions, *, json: bool) -> int:
+def tools(server: ConnectionOptions, app_options: AppOptions, *, json: bool) -> int:
     async def read(bus: Bus) -> tuple[list[ToolSpec], Counter[str]]:
         return await Client(bus).tools(), await _agents_per_pool(bus)
 
     output.reserve_stdout()
     start_logging(verbose=False)
-    home, live = source.to or "default", None
-    if (app := source.load_own()) is None:
+    home, live = app_options.to or "default", None
+    if (app := app_options.definition(check_name=True)) is None:
         specs, live = server.execute(read)
     else:
         home, specs = app.name, run_loop(specs_of(app))
@@ -81,7 +81,7 @@ def tools(server: ConnectionOptions, source: AppOptions, *, json: bool) -> int:
             (_row(spec, home, count) for spec, count in zip(specs, counts, strict=True)),
         )
     elif app:
-        output.note(source.lack_of_tools())
+        output.note(app_options.lack_of_tools())
     else:
         command = server.command("executor", app="FILE")
         output.note(f"No tools are registered. Start `{command}`, or with --mcp FILE.")

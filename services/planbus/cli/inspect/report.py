@@ -80,7 +80,7 @@ def _closed_questions(records: list[Record]) -> list[str]:
             if isinstance(event, QuestionAsked):
                 asked[event.question.id] = event.question
             elif isinstance(event, QuestionClosed) and event.how != "void":
-                when = display.local_time(record.at)
+                when = output.local_time(record.at)
                 about = _subject(asked[event.question])
                 lines.append(
                     display.one_line(f"  {when}  {event.question} {closing_text(event)}: {about}", 600)

@@ -11,6 +11,7 @@ from rich.text import Text
 from planbus.cli.output import unicode_terminal
 from planbus.common.cost import cost_parts
 from planbus.insight.display import counted, one_line
+from planbus.insight.formatting import format_duration
 from planbus.insight.narration import failure_text
 from planbus.runs.state import Run, Task
 from planbus_schemas.codes import RunStatus
@@ -87,13 +88,6 @@ def status_counts(tasks: Iterable[Task]) -> str:
     return ", ".join(f"{counts[status]:,} {status}" for status in _STATUS_STYLES if counts[status])
 
 
-def duration(seconds: float) -> str:
-    for unit, size in (("d", 86_400), ("h", 3_600), ("m", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size:.0f}{unit}"
-    return f"{max(seconds, 0):.1f}s"
-
-
 class Tree:
     def __init__(self) -> None:
         #: The latest progress text of each running call, by step or item.
@@ -164,7 +158,7 @@ class Tree:
         details += [f"fork of {one_line(fork.run_id)}"] if (fork := run.submission.fork) else []
         details += [f"child of {one_line(parent.run_id)}"] if (parent := run.submission.parent) else []
         details += [counted(run.rejections, "repair")] if run.rejections and not run.stop else []
-        details += [duration(now - run.started_at)] if run.started_at else []
+        details += [format_duration(max(now - run.started_at, 0))] if run.started_at else []
         details += cost_parts(run.spent)
         style = f"bold {_RUN_STYLES.get(run.status, 'cyan')}"
         trail = "".join(f" · {detail}" for detail in details)
@@ -201,7 +195,8 @@ class Tree:
             total = len(task.fan_out.items)
             yield f"{total - len(rest):,}/{total:,} items" + (f", {status_counts(rest)}" if rest else ""), ""
         elif task.status is S.DELAYED and task.wake_at:
-            yield f"{'retry' if task.retries else 'starts'} in {duration(task.wake_at - now)}", "yellow"
+            remaining = format_duration(max(task.wake_at - now, 0))
+            yield f"{'retry' if task.retries else 'starts'} in {remaining}", "yellow"
         elif task.question:
             yield f"{task.question.kind.replace('_', ' ')} {task.question.id}", "yellow"
         elif task.status in (S.UNKNOWN, S.CANCELLED, S.UNDONE):

@@ -4,22 +4,23 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import msgspec
+from msgspec.structs import asdict
 
+from planbus.app.definition import AppDefinition
 from planbus.cli import output
 from planbus.cli.app_options import AppOptions
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.logs import start_logging
 from planbus.cli.plan_files import BadPlan, located, read_plan
 from planbus.cli.values import pairs
-from planbus.hosting.app import App
 from planbus.hosting.loading import specs_of
-from planbus.hosting.roles import load_policy, run_loop
+from planbus.hosting.roles import run_loop
 from planbus.insight import display
 from planbus.planner.consultation import consult_checks
 from planbus.plans.parse import parse_plan
 from planbus.plans.references import INPUT
 from planbus.plans.validate import ValidationContext, validate
+from planbus.policy.files import load_policy
 from planbus.policy.policy import Policy, RuleInput
 from planbus.policy.select import select
 from planbus.runs.secrets import mask_of_plan, tools_for_masking
@@ -35,7 +36,7 @@ from planbus_schemas.tools import CHECK, ToolSpec, among, planning_apps
 def check(
     server: ConnectionOptions,
     file: str,
-    source: AppOptions,
+    app_options: AppOptions,
     inputs: list[str] | None,
     policy_file: str | None,
     *,
@@ -52,15 +53,15 @@ def check(
     except BadPlan as error:
         output.note(str(error))
         if json:
-            output.emit_json({"ok": False, "problems": [_as_data(Problem("unreadable", str(error)))]})
+            output.emit_json({"ok": False, "problems": [asdict(Problem("unreadable", str(error)))]})
         return 2
-    app, to = source.load(), source.to
+    app, to = app_options.definition(), app_options.to
     name = checked("app name", to) if to is not None else app.name if app else "default"
     plan, problems = parse_plan(data, ANY_SIZE)
     if plan is not None:
         problems = run_loop(_problems(server, data, name, app, input_values, policy))
     if json:
-        output.emit_json({"ok": not problems, "problems": [_as_data(problem) for problem in problems]})
+        output.emit_json({"ok": not problems, "problems": [asdict(problem) for problem in problems]})
     if problems:
         output.note(located(file, problems))
     elif plan and not json:
@@ -68,15 +69,11 @@ def check(
     return 2 if problems else 0
 
 
-def _as_data(problem: Problem) -> dict[str, Any]:
-    return msgspec.structs.asdict(problem)
-
-
 async def _problems(
     server: ConnectionOptions,
     data: Any,
     name: str,
-    app: App | None,
+    app: AppDefinition | None,
     input_values: dict[str, Any] | None,
     policy: Policy | None,
 ) -> list[Problem]:
@@ -124,7 +121,7 @@ def _state(app: str, input_values: dict[str, Any] | None, pools: Mapping[str, To
     return state_of(Run("check", submission=Submit(app=app, input=input_values or {})), pools)
 
 
-async def _objections(app: App, plan: Plan, state: State) -> list[Problem]:
+async def _objections(app: AppDefinition, plan: Plan, state: State) -> list[Problem]:
     verdict = await consult_checks(app, "check", plan, state)
     if isinstance(verdict, Stumbled):
         return [Problem("check", f"a check of the app raised {verdict.message}. Mend the check.")]

@@ -74,9 +74,9 @@ def run(
     from planbus.cli.run.options import RunOptions
     from planbus.cli.run.start import RunRequest
 
-    source = AppOptions(app, mcp, model, fill_model, instructions, to, uses)
+    app_options = AppOptions(app, mcp, model, fill_model, instructions, to, uses)
     options = RunOptions(
-        ConnectionOptions(nats, namespace), source, policy, grant, concurrency, yes, json, verbose
+        ConnectionOptions(nats, namespace), app_options, policy, grant, concurrency, yes, json, verbose
     )
     request = RunRequest(
         goal, plan, inputs or [], to, run_id, principal or [], limits or [], tools or None, plan_only, follows
@@ -106,9 +106,9 @@ def wait(
     from planbus.cli.run import start
     from planbus.cli.run.options import RunOptions
 
-    source = AppOptions(app, mcp, model, fill_model, instructions, uses=uses)
+    app_options = AppOptions(app, mcp, model, fill_model, instructions, uses=uses)
     options = RunOptions(
-        ConnectionOptions(nats, namespace), source, policy, grant, concurrency, yes, json, verbose
+        ConnectionOptions(nats, namespace), app_options, policy, grant, concurrency, yes, json, verbose
     )
     return start.wait(options, run_id)
 
@@ -158,9 +158,9 @@ def fork(
     from planbus.cli.run.options import RunOptions
     from planbus_schemas.messages import Fork
 
-    source = AppOptions(app, mcp, model, fill_model, instructions, uses=uses)
+    app_options = AppOptions(app, mcp, model, fill_model, instructions, uses=uses)
     options = RunOptions(
-        ConnectionOptions(nats, namespace), source, policy, grant, concurrency, yes, json, verbose
+        ConnectionOptions(nats, namespace), app_options, policy, grant, concurrency, yes, json, verbose
     )
     request = forks.ForkRequest(Fork(source_id, before, version), plan, inputs or [], limits or [], run_id)
     return forks.fork(options, request, dry_run=dry_run, detach=detach)

@@ -11,13 +11,14 @@ from planbus.evals.cases import Case, load_cases
 from planbus.evals.runner import evaluate
 from planbus.evals.scorecard import case_report, summary
 from planbus.evals.scores import Trial
+from planbus.hosting.app import definition_of
 from planbus.models.recording import Replayer
 from planbus_schemas.errors import BadInput
 
 
 def score(
     file: str,
-    source: AppOptions,
+    app_options: AppOptions,
     names: list[str],
     *,
     repeats: int,
@@ -34,10 +35,10 @@ def score(
     # A planner that raises is reported with its case, so its traceback is not logged.
     logging.getLogger("planbus.planner").setLevel(logging.NOTSET if verbose else logging.ERROR)
     cases = _chosen(load_cases(file), names)
-    app = source.load_own(default_model=None if replay is None else Replayer(replay))
-    if app is None or not source.has_tools:
+    app = app_options.load(check_name=True, default_model=None if replay is None else Replayer(replay))
+    if app is None or not app_options.has_tools:
         raise BadInput("`planbus eval` uses no server, so it needs the tools: add --app FILE or --mcp FILE.")
-    if app._planner is None:
+    if definition_of(app).planner is None:
         raise BadInput(
             f"There is no planner to test. Add --model NAME, as in --model {EXAMPLE_MODEL}, "
             "or --app FILE with an @app.planner."

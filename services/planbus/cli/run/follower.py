@@ -24,10 +24,8 @@ from planbus_schemas.tools import STANDING
 async def leave_detached(options: RunOptions, client: RunClient) -> int:
     command = options.wait_command(client.id, with_policy=False)
     if not await client.bus.has_live(STANDING):
-        output.note(
-            f"No router is running. To go on: {command}{'' if options.source.hosts else ' --app FILE'}"
-        )
-    elif options.source.models or options.source.mcp_files:
+        output.note(f"No router is running. To go on: {command}{'' if options.app.hosts else ' --app FILE'}")
+    elif options.app.models or options.app.mcp_files:
         output.note(f"--detach serves no model and no tool. If nothing else does, go on with: {command}")
     if options.json:
         output.emit_report(await client.status())

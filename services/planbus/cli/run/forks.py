@@ -6,7 +6,7 @@ from typing import Any
 from planbus.cli import output
 from planbus.cli.app_options import check_models
 from planbus.cli.logs import start_logging
-from planbus.cli.plan_files import BadPlan, located, read_plan
+from planbus.cli.plan_files import checked_plan, read_plan
 from planbus.cli.run import private
 from planbus.cli.run.follower import RunFollower, leave_detached
 from planbus.cli.run.options import RunOptions
@@ -16,7 +16,6 @@ from planbus.client.run_client import RunClient
 from planbus.client.submit import submit
 from planbus.common.json_values import abridged
 from planbus.insight import display
-from planbus.plans.parse import parse_plan
 from planbus.runs.private import is_adopted
 from planbus.runs.side_effects import FATES
 from planbus_bus.bus import Bus
@@ -24,7 +23,6 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Fork
 from planbus_schemas.names import checked
 from planbus_schemas.outcomes import ForkPreview
-from planbus_schemas.plans import ANY_SIZE
 from planbus_schemas.tools import RUN, name_in
 
 _MAX_NAMED = 20
@@ -41,8 +39,7 @@ class ForkRequest:
     def plan(self) -> Any:
         if self.plan_file is None:
             return None
-        if problems := parse_plan(plan := read_plan(self.plan_file), ANY_SIZE)[1]:
-            raise BadPlan(located(self.plan_file, problems))
+        checked_plan(plan := read_plan(self.plan_file), self.plan_file)
         return plan
 
 
@@ -77,12 +74,12 @@ def fork(options: RunOptions, request: ForkRequest, *, dry_run: bool, detach: bo
             if roles.app.name != submission.app:
                 raise BadInput(
                     f'Run "{source.id}" is of app "{submission.app}", and so is its fork, but '
-                    f'{options.source.app_file} is app "{roles.app.name}". Give --app that app\'s file.'
+                    f'{options.app.app_file} is app "{roles.app.name}". Give --app that app\'s file.'
                 )
-            if options.source.models and not detach:
+            if options.app.models and not detach:
                 check_models(roles.app)
             submission.grant = roles.grant.as_data() if roles.grant else submission.grant
-            shares = roles.app._planner is None and (
+            shares = roles.app.planner is None and (
                 shares or (not submission.private and (await source.read()).planned)
             )
             if not detach:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from planbus.cli import output
 from planbus.cli.app_options import AppOptions
 from planbus.cli.connection import ConnectionOptions
-from planbus.hosting.roles import Roles, load_grant, load_policy
+from planbus.hosting.roles import Roles
+from planbus.policy.files import load_grant, load_policy
 from planbus.policy.policy import Policy
 from planbus.policy.select import select
 from planbus.policy.store import submission_refusal
@@ -17,7 +18,7 @@ from planbus_schemas.messages import Submit
 @dataclass(frozen=True)
 class RunOptions:
     server: ConnectionOptions
-    source: AppOptions
+    app: AppOptions
     policy_file: str | None
     grant_file: str | None
     concurrency: int | None
@@ -28,7 +29,7 @@ class RunOptions:
     def policy(self) -> Policy | None:
         if self.policy_file is None:
             return None
-        if not self.source.hosts:
+        if not self.app.hosts:
             raise BadInput(
                 "--policy goes with an app that this command hosts. Add --app FILE, --mcp FILE or "
                 f"--model NAME, or run `{self.server.command('policy', 'apply', self.policy_file)}`."
@@ -41,7 +42,7 @@ class RunOptions:
         if self.policy_file is not None and (why := submission_refusal(bus, submission)):
             raise BadInput(f"{self.policy_file}: {why}")
         row, policy = select(bus.registry.policies, submission)
-        if self.policy_file is None and self.source.hosts and row not in ("run", "default"):
+        if self.policy_file is None and self.app.hosts and row not in ("run", "default"):
             app_flag = () if row in ("namespace", "unowned") else ("--to", submission.app)
             show = " ".join([self.server.command("policy", "show"), *app_flag])
             output.note(f"Applying the policy that is stored here. To see it: {show}")
@@ -49,19 +50,19 @@ class RunOptions:
 
     def roles(self, app_name: str | None = None) -> Roles | None:
         """`app_name` is used only if no --app file names the app."""
-        if not self.source.has_tools and (self.grant_file is not None or self.concurrency is not None):
+        if not self.app.has_tools and (self.grant_file is not None or self.concurrency is not None):
             flag = "--concurrency" if self.grant_file is None else "--grant"
             raise BadInput(
                 f"{flag} is for an executor, and this command hosts none. "
                 "Add --app FILE or --mcp FILE, or give it to `planbus executor`."
             )
         grant = None if self.grant_file is None else load_grant(self.grant_file)
-        if (app := self.source.load(app_name)) is None:
+        if (app := self.app.definition(app_name)) is None:
             return None
         return Roles(
             grant=grant,
             app=app,
-            executor=self.source.has_tools,
+            executor=self.app.has_tools,
             planner=True,
             router="guest",
             finish_reads=False,
@@ -71,17 +72,15 @@ class RunOptions:
     def wait_command(self, run_id: str, *, with_policy: bool) -> str:
         """It repeats --grant, or continuing would serve more than this command did."""
         policy = self.policy_file if with_policy else None
-        return self.server.command(
-            "wait", run_id, **self.source.flags(), grant=self.grant_file, policy=policy
-        )
+        return self.server.command("wait", run_id, **self.app.flags(), grant=self.grant_file, policy=policy)
 
     def run_command(self, given: Submit) -> str:
         """The command that runs a saved plan under the limits, policy and grant that it was made with."""
-        implied = given.app == "default" if self.source.app_file is None else self.source.to is None
+        implied = given.app == "default" if self.app.app_file is None else self.app.to is None
         return self.server.command(
             "run",
             plan="FILE",
-            **self.source.flags(),
+            **self.app.flags(),
             to=None if implied else given.app,
             input=[f"{key}=VALUE" for key in given.input],
             principal=[f"{key}=VALUE" for key in given.principal],

@@ -3,11 +3,11 @@
 import asyncio
 import time
 
+from planbus.app.definition import AppDefinition
 from planbus.cli import output
 from planbus.cli.app_options import EXAMPLE_MODEL, AppOptions
 from planbus.cli.connection import ConnectionOptions
-from planbus.hosting.app import App
-from planbus.planner.consultation import MeteredPlanner
+from planbus.models.planner import engine_of
 from planbus.router.core.plan_acceptance import GRACE_SECONDS, RECHECK_SECONDS
 from planbus.runs.private import visible_pools
 from planbus_bus.bus import Bus
@@ -27,19 +27,19 @@ async def _unserved(bus: Bus) -> set[str]:
     return bus.registry.pools.keys() - {pool for agent in await bus.roll_call() for pool in agent.serves}
 
 
-async def note_lack_of_tools(bus: Bus, hosted: App | None, private: PrivateApp | None) -> None:
-    if hosted and isinstance(hosted._planner, MeteredPlanner):
+async def note_lack_of_tools(bus: Bus, hosted: AppDefinition | None, private: PrivateApp | None) -> None:
+    if hosted and engine_of(hosted.planner):
         await bus.registry.refresh()
         if all(":@" in pool for pool in visible_pools(private, bus.registry.pools)):
             output.note("The model has no tools to plan with. Add --mcp FILE, or --app FILE.")
 
 
 async def require_planner(
-    bus: Bus, server: ConnectionOptions, source: AppOptions, name: str, hosted: App | None
+    bus: Bus, server: ConnectionOptions, app_options: AppOptions, name: str, hosted: AppDefinition | None
 ) -> None:
     """Waits as long as a router would, in case a planner service is just starting."""
     own = hosted is not None and hosted.name == name
-    if own and hosted and hosted._planner:
+    if own and hosted and hosted.planner:
         return
     deadline = time.monotonic() + (0 if own and bus.embedded else GRACE_SECONDS)
     while True:
@@ -48,13 +48,13 @@ async def require_planner(
         if name in apps:
             return
         if time.monotonic() >= deadline:
-            raise NoPlanner(_advice(server, source, name, apps))
+            raise NoPlanner(_advice(server, app_options, name, apps))
         await asyncio.sleep(RECHECK_SECONDS)
 
 
-def _advice(server: ConnectionOptions, source: AppOptions, name: str, others: list[str]) -> str:
-    tools = "" if source.has_tools else ", and --mcp FILE for its tools"
-    code = f"an @app.planner to {source.app_file}" if source.app_file else "--app FILE"
+def _advice(server: ConnectionOptions, app_options: AppOptions, name: str, others: list[str]) -> str:
+    tools = "" if app_options.has_tools else ", and --mcp FILE for its tools"
+    code = f"an @app.planner to {app_options.app_file}" if app_options.app_file else "--app FILE"
     service = server.command("planner", model="NAME", to=None if name == "default" else name)
     own = server.command("planner", app="FILE")
     ways = [

@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
+from planbus.app.definition import AppDefinition
 from planbus.app.registration import HostedRun
 from planbus.cli import output
 from planbus.cli.run.planners import note_lack_of_tools
 from planbus.client.run_client import RunClient
 from planbus.client.submit import submit
-from planbus.hosting.app import App
 from planbus.hosting.roles import Roles
 from planbus.plans.parse import parse_plan
 from planbus.runs.private import host_id, is_adopted
@@ -22,9 +22,9 @@ from planbus_schemas.plans import ANY_SIZE
 from planbus_schemas.tools import PLANNER, PrivateApp, ToolSpec, tool_of
 
 
-def outline(app: App, *, adopted: bool = False) -> PrivateApp:
+def outline(app: AppDefinition, *, adopted: bool = False) -> PrivateApp:
     """Enough of the app to select a policy, before its MCP servers have listed their tools."""
-    has_tools = bool(app._tools or app._servers)
+    has_tools = bool(app.tools or app.servers)
     return PrivateApp(app=app.name, specs=[ToolSpec(app=app.name, name="tool")] * has_tools, adopted=adopted)
 
 
@@ -95,26 +95,26 @@ async def join(bus: Bus, roles: Roles, run: Run, submission: Submit) -> Submit:
         run.id,
         (private and private.id) or host_id(run.id),
         submitted=True,
-        shares_planner=needs_planner and app._planner is None,
+        shares_planner=needs_planner and app.planner is None,
         policy=None if roles.policy is None else roles.policy.as_data(),
     )
     return msgspec.structs.replace(submission, private=outline(app, adopted=is_adopted(submission)))
 
 
-def _uses(submission: Submit, app: App) -> bool:
+def _uses(submission: Submit, app: AppDefinition) -> bool:
     """Whether the run is the app's, or was submitted with a plan that calls it."""
     plan = None if submission.plan is None else parse_plan(submission.plan, ANY_SIZE)[0]
     tools = map(tool_of, plan.steps if plan else ())
     return submission.app == app.name or any(tool.startswith(f"{app.name}:") for tool in tools)
 
 
-async def _has_services(bus: Bus, app: App) -> bool:
+async def _has_services(bus: Bus, app: AppDefinition) -> bool:
     """Whether services are alive for the tools, or for the planner of a command that has no tools."""
     served = {pool for agent in await bus.roll_call() for pool in agent.serves if "#" not in pool}
-    if not (app._tools or app._servers):
+    if not (app.tools or app.servers):
         return f"{app.name}:{PLANNER}" in served
     return any(pool.startswith(f"{app.name}:") and ":@" not in pool for pool in served)
 
 
-async def _has_planner_service(bus: Bus, app: App) -> bool:
+async def _has_planner_service(bus: Bus, app: AppDefinition) -> bool:
     return any(f"{app.name}:{PLANNER}" in agent.serves for agent in await bus.roll_call())

@@ -7,7 +7,7 @@ import msgspec
 from planbus.cli import output
 from planbus.cli.app_options import check_models
 from planbus.cli.logs import start_logging
-from planbus.cli.plan_files import BadPlan, located, read_plan
+from planbus.cli.plan_files import checked_plan, read_plan
 from planbus.cli.run import private
 from planbus.cli.run.follower import RunFollower, leave_detached
 from planbus.cli.run.options import RunOptions
@@ -18,13 +18,10 @@ from planbus.client.run_client import RunClient
 from planbus.client.submission import make_submission
 from planbus.client.submit import submit
 from planbus.hosting.roles import warn_of_unmatched_rules
-from planbus.plans.parse import parse_plan
-from planbus.policy.policy import Policy
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Submit
 from planbus_schemas.names import checked
-from planbus_schemas.plans import ANY_SIZE, Limits
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,7 @@ class RunRequest:
             )
         plan = None
         if self.plan_file is not None:
-            self._parse(plan := read_plan(self.plan_file), ANY_SIZE)
+            checked_plan(plan := read_plan(self.plan_file), self.plan_file)
         return make_submission(
             self.goal and text_of(self.goal),
             plan,
@@ -65,14 +62,6 @@ class RunRequest:
             self.tools and [text_of(pattern) for pattern in self.tools],
             plan_only=self.plan_only,
         )
-
-    def check_size(self, submission: Submit, policy: Policy) -> None:
-        if submission.plan is not None:
-            self._parse(submission.plan, policy.limits_for(submission.principal, submission.limits))
-
-    def _parse(self, plan: object, limits: Limits) -> None:
-        if problems := parse_plan(plan, limits)[1]:
-            raise BadPlan(located(self.plan_file or "plan", problems))
 
 
 def run(options: RunOptions, request: RunRequest, *, detach: bool) -> int:
@@ -91,7 +80,7 @@ def run(options: RunOptions, request: RunRequest, *, detach: bool) -> int:
     if app and request.to is None:
         submission.app = app.name
     # A run with a given plan may never need the model of the app's own planner.
-    if not detach and (options.source.models or submission.plan is None):
+    if not detach and (options.app.models or submission.plan is None):
         check_models(app)
     if policy is not None:
         submission.policy = policy.as_data()
@@ -108,7 +97,10 @@ def run(options: RunOptions, request: RunRequest, *, detach: bool) -> int:
     async def main(bus: Bus) -> int:
         if request.follows is not None and request.to is None and roles is None:
             submission.app = (await RunClient(bus, request.follows).read()).app
-        request.check_size(submission, await options.governing_policy(bus, submission))
+        governing = await options.governing_policy(bus, submission)
+        if request.plan_file is not None and submission.plan is not None:
+            limits = governing.limits_for(submission.principal, submission.limits)
+            checked_plan(submission.plan, request.plan_file, limits)
         if detach:
             client = await submit(bus, submission, request.run_id, follows=request.follows)
             return await leave_detached(options, client)
@@ -118,8 +110,8 @@ def run(options: RunOptions, request: RunRequest, *, detach: bool) -> int:
             client = await submit(bus, submission, request.run_id, follows=request.follows)
             return await follower.join(roles, client)
         if submission.plan is None:
-            await require_planner(bus, options.server, options.source, submission.app, app)
-        shares_planner = submission.plan is None and app is not None and app._planner is None
+            await require_planner(bus, options.server, options.app, submission.app, app)
+        shares_planner = submission.plan is None and app is not None and app.planner is None
         start = private.submitter(
             bus,
             roles,
@@ -142,10 +134,10 @@ def wait(options: RunOptions, run_id: str) -> int:
     async def main(bus: Bus) -> int:
         client = RunClient(bus, run_id)
         found, submission = await private.submission_of(client)
-        roles, file, name = preloaded, options.source.app_file, submission.app
+        roles, file, name = preloaded, options.app.app_file, submission.app
         if roles and roles.app and roles.app.name != name and file is None:
             roles = options.roles(submission.private.app if submission.private else name)
-        if roles and not found.end and (options.source.models or found.planned or not found.version):
+        if roles and not found.end and (options.app.models or found.planned or not found.version):
             check_models(roles.app)
         if roles and roles.app and roles.app.name != name and not (found.end or submission.private):
             names = f'The run is of app "{name}", and {file} is app "{roles.app.name}".'

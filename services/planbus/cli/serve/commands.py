@@ -35,23 +35,18 @@ def up(
     """Serve every role and the console in one process. With no app, the only role is a router."""
     from planbus.cli.serve import services
 
-    server, source = (
-        ConnectionOptions(nats, namespace),
-        AppOptions(app, mcp, model, fill_model, instructions, to, uses),
-    )
+    options = services.ServiceOptions(ConnectionOptions(nats, namespace), verbose, log_format, health)
+    app_options = AppOptions(app, mcp, model, fill_model, instructions, to, uses)
     roles = {"router", "planner", "executor", *([] if no_console else ["console"])}
     return services.serve(
-        server,
+        options,
         roles,
-        source,
+        app_options,
         policy=policy,
         grant=grant,
         concurrency=concurrency,
         listen=listen,
         allowed_hosts=allowed_hosts or (),
-        verbose=verbose,
-        log_format=log_format,
-        health=health,
     )
 
 
@@ -67,15 +62,8 @@ def router(
     """Serve as a router."""
     from planbus.cli.serve import services
 
-    return services.serve(
-        ConnectionOptions(nats, namespace),
-        {"router"},
-        AppOptions(),
-        policy=policy,
-        verbose=verbose,
-        log_format=log_format,
-        health=health,
-    )
+    options = services.ServiceOptions(ConnectionOptions(nats, namespace), verbose, log_format, health)
+    return services.serve(options, {"router"}, AppOptions(), policy=policy)
 
 
 @cli.command()
@@ -96,19 +84,9 @@ def planner(
     """Serve an app's planner and checks, or a model as its planner."""
     from planbus.cli.serve import services
 
-    server, source = (
-        ConnectionOptions(nats, namespace),
-        AppOptions(app, None, model, fill_model, instructions, to, uses),
-    )
-    return services.serve(
-        server,
-        {"planner"},
-        source,
-        concurrency=concurrency,
-        verbose=verbose,
-        log_format=log_format,
-        health=health,
-    )
+    options = services.ServiceOptions(ConnectionOptions(nats, namespace), verbose, log_format, health)
+    app_options = AppOptions(app, None, model, fill_model, instructions, to, uses)
+    return services.serve(options, {"planner"}, app_options, concurrency=concurrency)
 
 
 @cli.command()
@@ -130,17 +108,10 @@ def executor(
     """Serve an app's tools, or those of MCP servers."""
     from planbus.cli.serve import services
 
-    server, source = ConnectionOptions(nats, namespace), AppOptions(app, mcp, to=to)
+    options = services.ServiceOptions(ConnectionOptions(nats, namespace), verbose, log_format, health)
+    app_options = AppOptions(app, mcp, to=to)
     return services.serve(
-        server,
-        {"executor"},
-        source,
-        grant=grant,
-        register=register,
-        concurrency=concurrency,
-        verbose=verbose,
-        log_format=log_format,
-        health=health,
+        options, {"executor"}, app_options, grant=grant, register=register, concurrency=concurrency
     )
 
 
@@ -160,13 +131,7 @@ def console(
     """
     from planbus.cli.serve import services
 
+    options = services.ServiceOptions(ConnectionOptions(nats, namespace), verbose, log_format, health)
     return services.serve(
-        ConnectionOptions(nats, namespace),
-        {"console"},
-        AppOptions(),
-        listen=listen,
-        allowed_hosts=allowed_hosts or (),
-        verbose=verbose,
-        log_format=log_format,
-        health=health,
+        options, {"console"}, AppOptions(), listen=listen, allowed_hosts=allowed_hosts or ()
     )

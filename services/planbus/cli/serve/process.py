@@ -12,7 +12,7 @@ from typing import Any
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.logs import log_for_app
 from planbus.common.threads import crash_text
-from planbus.hosting.app import App
+from planbus.hosting.lifespan import lifespan_context
 from planbus.hosting.roles import Roles, host
 from planbus_bus.trace import CURRENT_TRACE, valid_traceparent
 from planbus_schemas.errors import BadInput
@@ -111,7 +111,9 @@ async def hosted(roles: Roles, server: ConnectionOptions) -> AsyncIterator[list[
         try:
             await stack.aclose()
         except Exception as error:
-            if all(frame.name != App._living.__name__ for frame in traceback.extract_tb(error.__traceback__)):
+            if all(
+                frame.name != lifespan_context.__name__ for frame in traceback.extract_tb(error.__traceback__)
+            ):
                 raise
             raise LifespanFailed(
                 f"The app's lifespan failed while closing: {crash_text(error)}. Mend the lifespan."

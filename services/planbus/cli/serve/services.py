@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import NamedTuple
 
 from planbus.cli.app_options import AppOptions, check_models
 from planbus.cli.connection import ConnectionOptions
@@ -13,37 +14,45 @@ from planbus.cli.serve.process import cancelled_by_signals, hosted
 from planbus.cli.values import text_of
 from planbus.console import settings
 from planbus.hosting.health import Health, serve_health
-from planbus.hosting.roles import Roles, load_grant, load_policy, run_loop
+from planbus.hosting.roles import Roles, run_loop
 from planbus.insight import display
+from planbus.policy.files import load_grant, load_policy
 from planbus_schemas.errors import BadInput
 
 # Long enough for a server that starts at the same time, and short enough to report a wrong address soon.
 _CONNECT_SECONDS = 3.0
 
 
+class ServiceOptions(NamedTuple):
+    """The flags that every service has."""
+
+    server: ConnectionOptions
+    verbose: bool
+    log_format: str | None
+    health: str | None
+
+
 def serve(
-    server: ConnectionOptions,
+    options: ServiceOptions,
     wanted: set[str],
-    source: AppOptions,
+    app_options: AppOptions,
     *,
     policy: str | None = None,
     grant: str | None = None,
     concurrency: int | None = None,
     listen: str | None = None,
     allowed_hosts: Sequence[str] = (),
-    verbose: bool = False,
-    log_format: str | None = None,
-    health: str | None = None,
     register: bool = False,
 ) -> int:
+    server, verbose, log_format, health = options
     start_logging(verbose=verbose, role=min(wanted) if len(wanted) == 1 else "up", form=log_format)
-    if wanted == {"planner"} and not source.hosts:
+    if wanted == {"planner"} and not app_options.hosts:
         raise BadInput("`planbus planner` has nothing to serve. Add --app FILE, or --model NAME.")
-    if wanted == {"executor"} and not source.hosts:
+    if wanted == {"executor"} and not app_options.hosts:
         raise BadInput("`planbus executor` has nothing to serve. Add --app FILE, or --mcp FILE.")
-    if grant is not None and not source.has_tools:
+    if grant is not None and not app_options.has_tools:
         raise BadInput("--grant is for an executor, and this hosts none. Add --app FILE or --mcp FILE.")
-    if not source.hosts and (concurrency is not None or source.to is not None):
+    if not app_options.hosts and (concurrency is not None or app_options.to is not None):
         flag = "--to" if concurrency is None else "--concurrency"
         raise BadInput(f"{flag} is for an app, and this is only a router. Add --app, --mcp or --model.")
     console = _console_settings(wanted, listen, allowed_hosts)
@@ -51,7 +60,7 @@ def serve(
     state = Health()
     # Before the app is loaded, which may take long.
     with nullcontext() if address is None else serve_health(state, address):
-        roles = _roles(wanted, source, policy, grant, concurrency)
+        roles = _roles(wanted, app_options, policy, grant, concurrency)
         roles.registers_only = register
         if address:
             # The readiness endpoint reports the outage, and exiting would only cause a restart.
@@ -72,7 +81,7 @@ def _console_settings(wanted: set[str], listen: str | None, hosts: Sequence[str]
 
 
 def _roles(
-    wanted: set[str], source: AppOptions, policy: str | None, grant: str | None, concurrency: int | None
+    wanted: set[str], app_options: AppOptions, policy: str | None, grant: str | None, concurrency: int | None
 ) -> Roles:
     command = "planbus router" if wanted == {"router"} else "planbus up"
     roles = Roles(
@@ -80,23 +89,23 @@ def _roles(
         source=command if policy is None else f"{command} --policy {text_of(policy)}",
         policy=None if policy is None else load_policy(policy),
         grant=None if grant is None else load_grant(grant),
-        app=source.load_own(),
-        file=source.file,
-        executor="executor" in wanted and source.has_tools,
+        app=app_options.definition(check_name=True),
+        file=app_options.file,
+        executor="executor" in wanted and app_options.has_tools,
         planner="planner" in wanted,
         router="service" if "router" in wanted else None,
         forget_stale_planner=wanted >= {"planner", "executor"},
         concurrency=concurrency,
         connect_timeout=_CONNECT_SECONDS,
     )
-    if roles.app and wanted == {"planner"} and not roles.app._consultants():
-        lack = f"{source.app_file} has no planner and no check"
+    if roles.app and wanted == {"planner"} and not roles.app.planner_pools():
+        lack = f"{app_options.app_file} has no planner and no check"
         fix = "Add a function under @app.planner, or add --model NAME."
-        if not (roles.app._tools or roles.app._servers):
+        if not (roles.app.tools or roles.app.servers):
             raise BadInput(f"{lack}. {fix}")
         announce(f"{lack}, so this only fills arguments, with the policy's fill_model. {fix}")
-    if roles.app and wanted == {"executor"} and not (roles.app._tools or roles.app._servers):
-        raise BadInput(source.lack_of_tools())
+    if roles.app and wanted == {"executor"} and not (roles.app.tools or roles.app.servers):
+        raise BadInput(app_options.lack_of_tools())
     if roles.planner:
         check_models(roles.app)
     return roles
@@ -144,12 +153,12 @@ async def _serve(
 def _describe(roles: Roles, tools: int) -> str:
     parts = ["router"] if roles.router else []
     if app := roles.app:
-        if roles.planner and app._planner:
+        if roles.planner and app.planner:
             parts.append(f'planner of "{app.name}"')
         elif roles.planner and not roles.executor:
             parts.append(f'fill of "{app.name}"')
-        if app._checks:
-            parts.append(display.counted(len(app._checks), "check"))
+        if app.checks:
+            parts.append(display.counted(len(app.checks), "check"))
         if roles.executor:
             parts.append(f'executor of {display.counted(tools, "tool")} of "{app.name}"')
     return ", ".join(parts)

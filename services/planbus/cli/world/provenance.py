@@ -64,14 +64,14 @@ def _fact(trail: FactTrail, role: str) -> _Node:
         return _Node(f"{title}{f', version {trail.version}' if trail.version else ''} ({stop})", [], [])
     details = [
         f"version {fact.version} (revision {fact.revision}), by {wording.name(fact.author)} "
-        f"at {display.local_time(fact.at)}, trace {wording.name(fact.trace_id)}",
+        f"at {output.local_time(fact.at)}, trace {wording.name(fact.trace_id)}",
         *wording.grounds(fact),
-        *([] if fact.expires_at is None else [f"holds until {display.local_time(fact.expires_at)}"]),
+        *([] if fact.expires_at is None else [f"holds until {output.local_time(fact.expires_at)}"]),
         *([wording.verdict(fact)] if fact.disputed else []),
     ]
     children = [
         _Node(
-            f"{wording.side(fact, side.belief)}, at {display.local_time(side.belief.at)}",
+            f"{wording.side(fact, side.belief)}, at {output.local_time(side.belief.at)}",
             wording.grounds(side.belief),
             [_step(side.step, "from ", None)] if side.step else [],
         )
@@ -94,7 +94,7 @@ def _step(trail: StepTrail, role: str, within: str | None) -> _Node:
     if approval := trail.approval:
         reason = f": {display.one_line(approval.reason)}" if approval.reason else ""
         by = wording.name(approval.by or "somebody")
-        details.append(f"approved by {by} at {display.local_time(approval.at)}{reason}")
+        details.append(f"approved by {by} at {output.local_time(approval.at)}{reason}")
     details.append(f"{trail.status}" + (f": {trail.result}" if trail.result else ""))
     children = [
         *(_fact(fact, "relied on ") for fact in trail.relied_on),

@@ -14,7 +14,6 @@ from planbus.cli.values import text_of
 from planbus.cli.world import wording
 from planbus.cli.world.target import Absent, Opened
 from planbus.common.json_values import preview
-from planbus.insight import display
 from planbus.world.keys import checked_key
 from planbus.world.world import World
 from planbus_schemas.facts import Change, Fact
@@ -118,9 +117,9 @@ async def absent(world: World, key: str, at: int | None = None) -> Absent:
     missing += "" if at is None else f" at revision {at}"
     if (last := await last_version(world, key, at)) is None:
         return Absent(f"{missing}. `planbus world list` shows the keys.")
-    fate = f"it expired at {display.local_time(last.expires_at or 0)}"
+    fate = f"it expired at {output.local_time(last.expires_at or 0)}"
     if last.deleted:
-        fate = f"{wording.name(last.author)} deleted it at {display.local_time(last.at)}"
+        fate = f"{wording.name(last.author)} deleted it at {output.local_time(last.at)}"
     return Absent(f"{missing}: {fate}. `planbus world history` shows its versions.")
 
 
@@ -133,7 +132,7 @@ async def get(opened: Opened, key: str, at: int | None) -> None:
 
 
 def _stamp(fact: Fact) -> Row:
-    return [str(fact.version), str(fact.revision), display.local_time(fact.at), wording.name(fact.author)]
+    return [str(fact.version), str(fact.revision), output.local_time(fact.at), wording.name(fact.author)]
 
 
 def _under(prefix: str) -> str:
@@ -223,7 +222,7 @@ async def _print(opened: Opened, prefix: str, after: int | None, limit: int | No
                 output.emit_json(fact, indent=None)
             else:
                 output.emit(
-                    f"{fact.revision}  {display.local_time(fact.at)}  {wording.name(fact.key)} = "
+                    f"{fact.revision}  {output.local_time(fact.at)}  {wording.name(fact.key)} = "
                     f"{wording.value(fact)}  version {fact.version} by {wording.name(fact.author)}"
                 )
             if (count := count + 1) == limit:
