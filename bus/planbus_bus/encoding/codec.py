@@ -86,8 +86,8 @@ class _Splitter:
 
     def _args(self, holder: WithArgs, path: Path) -> WithArgs:
         rest, parts = self._shared.split(holder.args)
-        for within, part in parts:
-            self.parts.append(([*path, "args", *within], part))
+        path = [*path, "args"]
+        self.parts += [(path + within, part) for within, part in parts]
         return replace(holder, args=rest)
 
 
