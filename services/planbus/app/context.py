@@ -165,10 +165,11 @@ class _Unawaited(Coroutine[Any, Any, Any]):
         self._inner.close()
 
 
-def _amount(name: str, value: float) -> float:
-    if not math.isfinite(value) or value < 0:
-        raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}")
-    return value
+def _checked_cost(usd: float, tokens: int) -> tuple[float, int]:
+    for name, value in ("usd", usd), ("tokens", tokens):
+        if not math.isfinite(value) or value < 0:
+            raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}")
+    return float(usd), int(tokens)
 
 
 class _BaseContext:
@@ -210,9 +211,6 @@ class _BaseContext:
             return backend.world(method, args)
 
         return World(relay(ask, blocking=blocking), backend.author, backend.author.run_id if own else None)
-
-    def _spend(self, usd: float, tokens: int) -> None:
-        self._scope.spend(float(_amount("usd", usd)), int(_amount("tokens", tokens)))
 
     @contextmanager
     def _once(self, name: str, fn: Callable[[], Any]) -> Iterator[None]:
@@ -270,7 +268,7 @@ class Context(_BaseContext):
 
     def spend(self, *, usd: float = 0.0, tokens: int = 0) -> Awaitable[None]:
         """Count a cost against the run's budget."""
-        self._spend(usd, tokens)
+        self._scope.spend(*_checked_cost(usd, tokens))
         return _Done()
 
     def replan(self, reason: str) -> Awaitable[None]:
@@ -321,7 +319,7 @@ class SyncContext(_BaseContext):
         self._scope.progress(message, done, total)
 
     def spend(self, *, usd: float = 0.0, tokens: int = 0) -> None:
-        self._spend(usd, tokens)
+        self._scope.spend(*_checked_cost(usd, tokens))
 
     def replan(self, reason: str) -> None:
         self._scope.replan = str(reason)

@@ -5,6 +5,7 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping
 from enum import Enum
+from inspect import Parameter
 from typing import Any
 
 import msgspec
@@ -28,7 +29,7 @@ from planbus.common.serialize.schema_generator import SchemaGenerator
 from planbus.common.threads import with_awaited_result
 from planbus_schemas.errors import BadInput
 
-_NO_DEFAULT = inspect.Parameter.empty
+_NO_DEFAULT = Parameter.empty
 
 
 class Function:
@@ -120,9 +121,7 @@ class Function:
 def _by_position(fn: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
     def call(**arguments: Any) -> Any:
         bound = signature.bind(**arguments)
-        if any(
-            signature.parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY for name in bound.kwargs
-        ):
+        if any(signature.parameters[key].kind is not Parameter.KEYWORD_ONLY for key in bound.kwargs):
             # These follow an omitted parameter, and positional arguments cannot skip one.
             bound.apply_defaults()
         return fn(*bound.args, **bound.kwargs)
@@ -130,7 +129,7 @@ def _by_position(fn: Callable[..., Any], signature: inspect.Signature) -> Callab
     return call
 
 
-def _require_fillable(parameter: inspect.Parameter, fn: Callable[..., Any]) -> None:
+def _require_fillable(parameter: Parameter, fn: Callable[..., Any]) -> None:
     name = parameter.name
     if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
         raise BadInput(
@@ -147,7 +146,7 @@ def _require_fillable(parameter: inspect.Parameter, fn: Callable[..., Any]) -> N
         raise BadInput("is a method with no instance. Register a bound one: app.tool(instance.method).")
 
 
-def _field(parameter: inspect.Parameter, annotation: Any) -> tuple[Any, Any]:
+def _field(parameter: Parameter, annotation: Any) -> tuple[Any, Any]:
     default = parameter.default
     if isinstance(default, FieldInfo):
         annotation, default = typing.Annotated[annotation, default], _NO_DEFAULT

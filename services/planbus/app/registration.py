@@ -93,9 +93,8 @@ class ServiceRegistrar:
         """Keeps those that another executor's MCP server still has."""
         if pools:
             others = (agent for agent in await self._bus.roll_call() if agent.id != presence.id)
-            await self._bus.registry.unregister(
-                {*pools} - {pool for agent in others for pool in agent.serves}
-            )
+            served = {pool for agent in others for pool in agent.serves}
+            await self._bus.registry.unregister({*pools} - served)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

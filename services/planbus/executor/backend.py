@@ -29,10 +29,10 @@ class BusBackend:
     ) -> None:
         self._bus = bus
         self._keys = keys
-        self.author = author_of(request.to, request.run_id or "", request.trace_id, call, rules)
+        self._run_id = request.run_id or ""
+        self.author = author_of(request.to, self._run_id, request.trace_id, call, rules)
         self._loop = asyncio.get_running_loop()
         self._request = request
-        self._run_id = request.run_id or ""
         self._call = call
         self._begun: dict[str, int] = {}
         self._sent_at = -_PROGRESS_SECONDS

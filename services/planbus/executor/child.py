@@ -2,13 +2,13 @@
 
 import asyncio
 import gc
-import importlib
 import json
 import os
 import socket
 import sys
 import threading
 from concurrent.futures import Future
+from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -99,18 +99,12 @@ def _find_tool(origin: dict[str, Any], name: str) -> Tool | None:
     sys.path[:], sys.argv[:] = origin["path"], origin["argv"]
     token = REIMPORTING.set(True)
     try:
-        module = (
-            importlib.import_module(origin["module"]) if origin["module"] else load_module(origin["file"])
-        )
+        module = import_module(origin["module"]) if origin["module"] else load_module(origin["file"])
     finally:
         REIMPORTING.reset(token)
     # The app itself may be in any module, under any name.
-    apps = (
-        each
-        for each in gc.get_objects()
-        if issubclass(type(each), AppDefinition) and each.name == origin["app"]
-    )
-    tools = (app.tools[name] for app in apps if name in app.tools)
+    apps = (each for each in gc.get_objects() if type(each) is AppDefinition)
+    tools = (app.tools[name] for app in apps if app.name == origin["app"] and name in app.tools)
     return next((tool for tool in tools if tool.module == module.__name__), None)
 
 

@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import math
+import secrets
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from planbus.app.context import CallScope
+from planbus.app.definition import AppDefinition
 from planbus.app.registration import Registrar
 from planbus.app.tool import Tool
 from planbus.common.threads import Runner
@@ -22,7 +23,6 @@ from planbus.executor.jobs import Job, start_job
 from planbus.policy.grant import Grant, grants_on
 from planbus.policy.key_acl import KeyAcl
 from planbus.telemetry.spans import REQUEST_SPAN, tool_span
-from planbus.world.keys import DisputeRule
 from planbus_bus.bus import Bus
 from planbus_bus.messaging.direct_calls import DirectReceiver
 from planbus_bus.transport.consumer import Delivery
@@ -46,15 +46,18 @@ class ExecutorContext:
     """What all of an executor's tools have in common."""
 
     bus: Bus
+    app: AppDefinition
     runner: Runner
-    admission: Admission
+    registrar: Registrar
     grant: Grant | None
     deps: Any
-    rules: Mapping[str, DisputeRule]
-    registrar: Registrar
     running: dict[str, tuple[Job, Call]] = field(default_factory=dict)
     # Calls that timed out and could not be stopped.
     abandoned_calls: Tasks = field(default_factory=Tasks)
+
+    def __post_init__(self) -> None:
+        name = f"executor-{secrets.token_hex(6)}"
+        self.admission = Admission(self.bus, name, private=self.registrar.private)
 
 
 class Pool:
@@ -64,7 +67,7 @@ class Pool:
         self.tool = tool
         self._size = slots
         self._abandoned = 0
-        self._active = context.admission.active
+        self._admission = context.admission
         self.tasks = Tasks()
         name, shared_slots = context.registrar.queue(tool.spec.pool), Slots(slots, self.tasks, self._serve)
         self.queue = context.bus.calls.queue(name, slots, shared_slots.take)
@@ -93,20 +96,20 @@ class Pool:
             return
         call = request.payload
         assert isinstance(call, Call)
-        if self._fast_path.declines(delivery, call, self.tool.spec, self._context.admission):
+        if self._fast_path.declines(delivery, call, self.tool.spec, self._admission):
             return await delivery.nak()
-        seq = delivery.counts()[1]
-        if call.id in self._active:
+        seq, active = delivery.counts()[1], self._admission.active
+        if call.id in active:
             # A redelivery after a lease lapsed in an outage. The call is not lost, since it runs here.
-            return await (delivery.release() if self._active[call.id] == seq else delivery.nak(1))
-        self._active[call.id] = seq
+            return await (delivery.release() if active[call.id] == seq else delivery.nak(1))
+        active[call.id] = seq
         try:
             await self._admit_and_run(delivery, request, call)
         finally:
-            del self._active[call.id]
+            del active[call.id]
 
     async def _admit_and_run(self, delivery: Delivery, request: Envelope, call: Call) -> None:
-        verdict = await self._context.admission.admit(delivery, request.to, request.run_id or "", call)
+        verdict = await self._admission.admit(delivery, request.to, request.run_id or "", call)
         if verdict is ClaimResult.LEAVE:
             return await delivery.release()
         if isinstance(verdict, Later):
@@ -121,7 +124,7 @@ class Pool:
                 else:
                     await self._run(delivery, request, call, claimed=verdict is ClaimResult.CLAIMED)
             if not self._fast_path.has_answered(delivery):
-                self._context.admission.finish(call.id)
+                self._admission.finish(call.id)
         await delivery.ack()
 
     def _refusal(self, call: Call) -> Failed | None:
@@ -137,7 +140,7 @@ class Pool:
     async def _run(self, delivery: Delivery, request: Envelope, call: Call, *, claimed: bool) -> None:
         context, timeout = self._context, self.tool.timeout
         keys = KeyAcl.of([grant.keys for grant in grants_on(call, context.grant)])
-        backend = BusBackend(self._bus, request, call, keys, context.rules)
+        backend = BusBackend(self._bus, request, call, keys, context.app.rules)
         scope = CallScope(backend, call.idempotency_key, call.principal, context.deps, call.answers)
         invocation = Invocation(self.tool, call, scope)
         began = time.time()
@@ -145,16 +148,16 @@ class Pool:
         context.running[call.id] = job, call
         fast_path._QUICK_SECONDS, fast_path._CLAIM_AFTER_SECONDS = _QUICK_SECONDS, _OFFER_SECONDS  # SHIM
         claim_after = self._fast_path.claim_after(delivery) or FRESH_SECONDS
-        fresh = not claimed and context.admission.fresh(call)
+        fresh = not claimed and self._admission.fresh(call)
         try:
-            if context.admission.must_stop(call.id):
+            if self._admission.must_stop(call.id):
                 interrupt(job, call)
             if not claimed and timeout > claim_after:
                 timeout -= claim_after
                 if not await self._ends_soon(job, claim_after):
                     self._fast_path.record_duration(math.inf)
                     # A slow read claims late, so that a cancel or a redelivery learns that it began.
-                    await context.admission.claim(delivery, request.to, request.run_id or "", call)
+                    await self._admission.claim(delivery, request.to, request.run_id or "", call)
                     await self._fast_path.hand_over(delivery)
             if await _ends(job, timeout):
                 self._fast_path.record_duration(time.time() - began if fresh else math.inf)
@@ -211,28 +214,21 @@ class Pool:
         size = max(0, min(self._size, self._size + _SPARE_THREADS - self._abandoned))
         self._fast_path.resize(size)
         if not size:
-            log.warning(
-                "Tool %r has %d calls that never returned, and takes no more.",
-                self.tool.name,
-                self._abandoned,
-            )
+            text = "Tool %r has %d calls that never returned, and takes no more."
+            log.warning(text, self.tool.name, self._abandoned)
 
     async def _report(
-        self,
-        request: Envelope,
-        result: CallResult,
-        kind: str,
-        began: float = 0,
-        delivery: Delivery | None = None,
+        self, request: Envelope, result: CallResult, kind: str, began: float = 0, via: Delivery | None = None
     ) -> None:
+        """`kind` goes into the message id. A result is stored, unless it can go back `via` a direct call."""
         span, seconds = REQUEST_SPAN.get(), time.time() - began if began else 0
         if began:
             traced = bool(span and span.recorded)
-            result.work = Work(self._context.admission.holder, _to_micros(began), _to_micros(seconds), traced)
+            result.work = Work(self._admission.holder, _to_micros(began), _to_micros(seconds), traced)
         if span:
             log.info("Called %s in %.3f s: %s.", self.tool.name, seconds, span.record_outcome(result))
         reply = request.reply(result, kind)
-        if not await self._fast_path.answer(delivery, reply):
+        if not await self._fast_path.answer(via, reply):
             await self._bus.inbox.send(reply, None, self._fast_path.headers())
 
 

@@ -30,7 +30,6 @@ class Pools:
     def __init__(self, context: ExecutorContext, toolbox: Toolbox, slots: int) -> None:
         self._context = context
         self._bus = context.bus
-        self._registrar = context.registrar
         self._toolbox = toolbox
         self._slots = slots
         self._changed = asyncio.Event()
@@ -67,25 +66,22 @@ class Pools:
             self._loop.call_soon_threadsafe(self._changed.set)
 
     def _update_presence(self) -> None:
+        queue, may_register = self._context.registrar.queue, self._bus.registry.may_register
         pools = {name: tool.spec.pool for name, tool in self._tools.items()}
-        queue = self._registrar.queue
         self.presence.serves = [queue(pool) for name, pool in pools.items() if name in self._granted]
-        # A tool outside the grant may be another user's, whose processes are scaled to zero. Only a user
-        # who may register it reports it as refused.
-        self.presence.refuses = [
-            queue(pool)
-            for name, pool in pools.items()
-            if name not in self._granted and self._bus.registry.may_register(pool)
-        ]
+        others = [pool for name, pool in pools.items() if name not in self._granted]
+        # A pool that this user may not register may be another's, whose processes are scaled to zero.
+        self.presence.refuses = [queue(pool) for pool in others if may_register(pool)]
 
-    async def start(self, prefixes: tuple[str, ...]) -> None:
-        """`prefixes` match the pools of the MCP servers, whose earlier tools may still be registered."""
+    async def start(self) -> None:
+        # These match the pools of the MCP servers, whose earlier tools may still be registered.
+        prefixes = tuple(f"{self._context.app.name}:{server.name}." for server in self._context.app.servers)
         await self._receiver.start()
         await self._sync()
         if self._bus.embedded:
             own = {tool.spec.pool for tool in self._tools.values()}
             earlier = {pool for pool in self._bus.registry.pools if pool.startswith(prefixes)}
-            await self._registrar.retire(self.presence, earlier - own)
+            await self._context.registrar.retire(self.presence, earlier - own)
         if prefixes:
             self._follower.spawn(self._follow())
 
@@ -112,7 +108,7 @@ class Pools:
             for name, tool in self._tools.items()
             if name in self._granted or self._bus.registry.may_register(tool.spec.pool)
         ]
-        await self._registrar.publish(self.presence, specs)
+        await self._context.registrar.publish(self.presence, specs)
 
     async def _retire(self, pool: Pool) -> None:
         await pool.tasks.wait()
@@ -139,7 +135,7 @@ class Pools:
             gone -= {tool.spec.pool for tool in self._tools.values()}
             try:
                 await self._sync()
-                await self._registrar.retire(self.presence, gone)
+                await self._context.registrar.retire(self.presence, gone)
                 gone = set()
                 problems.clear(self)
             except PlanbusError as error:

@@ -2,22 +2,15 @@
 
 import asyncio
 import logging
-import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
 
-from planbus.app.definition import AppDefinition
-from planbus.app.registration import Registrar
 from planbus.app.tool import Toolbox
-from planbus.common.threads import Runner
-from planbus.executor.admission import Admission, is_idempotent_read
+from planbus.executor.admission import is_idempotent_read
 from planbus.executor.jobs import TASK_PREFIX
 from planbus.executor.pool import ExecutorContext, interrupt
 from planbus.executor.pools import Pools
-from planbus.policy.grant import Grant
-from planbus_bus.bus import Bus
 from planbus_schemas.messages import Envelope, Interrupt
 from planbus_schemas.tools import ToolSpec
 
@@ -29,38 +22,20 @@ _PING_SECONDS = 0.25
 
 
 class Executor:
-    def __init__(
-        self,
-        bus: Bus,
-        app: AppDefinition,
-        toolbox: Toolbox,
-        runner: Runner,
-        deps: Any,
-        grant: Grant | None,
-        concurrency: int | None,
-        registrar: Registrar,
-    ) -> None:
-        self._bus = bus
-        name = f"executor-{secrets.token_hex(6)}"
-        admission = Admission(bus, name, private=registrar.private)
-        self._context = ExecutorContext(bus, runner, admission, grant, deps, app.rules, registrar)
-        self._pools = Pools(self._context, toolbox, concurrency or DEFAULT_CONCURRENCY)
-        self._prefixes = tuple(f"{app.name}:{server.name}." for server in app.servers)
+    def __init__(self, context: ExecutorContext, toolbox: Toolbox, concurrency: int | None) -> None:
+        self._context = context
+        self._pools = Pools(context, toolbox, concurrency or DEFAULT_CONCURRENCY)
 
     @asynccontextmanager
     async def running(self, *, finish_reads: bool) -> AsyncIterator[list[ToolSpec]]:
         """On exit, running calls are finished. Without `finish_reads`, slow reads are requeued."""
-        bus, admission = self._bus, self._context.admission
+        bus, admission = self._context.bus, self._context.admission
         heartbeat = bus.heartbeat(self._pools.presence)
         async with AsyncExitStack() as stack:
             stack.push_async_callback((await bus.notifications.on_interrupt(self._on_interrupt)).close)
-            stack.push_async_callback(
-                (
-                    await bus.claim_probe.answer(
-                        self._pools.presence.id, admission.active.__contains__, admission.done
-                    )
-                ).close
-            )
+            is_active = admission.active.__contains__
+            probe = await bus.claim_probe.answer(admission.holder, is_active, admission.done)
+            stack.push_async_callback(probe.close)
             self._reset_listening_since()
             bus.on_reconnect.append(self._reset_listening_since)
             stack.callback(asyncio.create_task(self._watch_loop()).cancel)
@@ -68,12 +43,12 @@ class Executor:
             stack.push_async_callback(self._pools.close)
             stack.push_async_callback(self._context.abandoned_calls.cancel)
             await heartbeat.start()
-            await self._pools.start(self._prefixes)
+            await self._pools.start()
             yield self._pools.served
             await self._pools.pause()
             admission.draining = True
             if self._context.running:
-                log.info("Finishing the calls under way: %d.", len(self._context.running))
+                log.info("Finishing the running calls: %d.", len(self._context.running))
             waits = [
                 pool.tasks.wait(0.5 if not finish_reads and is_idempotent_read(pool.tool.spec) else None)
                 for pool in self._pools.all

@@ -4,11 +4,7 @@ import inspect
 import re
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import (
-    AbstractAsyncContextManager,
-    asynccontextmanager,
-    suppress,
-)
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from copy import copy
 from functools import partial
 from os import PathLike
@@ -44,13 +40,13 @@ class App:
         self, name: str = "default", lifespan: Callable[..., Any] | None = None, *, uses: Sequence[str] = ()
     ) -> None:
         self._definition = AppDefinition(checked("app name", name), lifespan, checked_uses(uses))
-        if not (lifespan is None or is_context_manager(lifespan) or accepts(lifespan, 0)):
-            if not accepts(lifespan, 1):
-                raise BadInput(
-                    "A lifespan is a function that yields the value of ctx.deps. "
-                    "It takes the app, or nothing."
-                )
-            self._definition.lifespan = partial(lifespan, self)
+        if lifespan is None or is_context_manager(lifespan) or accepts(lifespan, 0):
+            return
+        if not accepts(lifespan, 1):
+            raise BadInput(
+                "A lifespan is a function that yields the value of ctx.deps. It takes the app, or nothing."
+            )
+        self._definition.lifespan = partial(lifespan, self)
 
     @property
     def name(self) -> str:
@@ -117,11 +113,8 @@ class App:
             raise BadInput(f"@app.tool takes its options by name: write @app.tool(name={fn!r}).")
         if effect not in EFFECTS:
             raise BadInput(f'{effect!r} is no effect. Use "read", "write" or "irreversible".')
-        if (
-            isinstance(timeout, bool)
-            or not isinstance(timeout, int | float)
-            or not 0 < timeout <= LONGEST_TIMEOUT
-        ):
+        is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
+        if not (is_number and 0 < timeout <= LONGEST_TIMEOUT):
             raise BadInput(f"A tool's timeout is a number of seconds, up to a week, not {timeout!r}.")
         if not isinstance(idempotent, bool | None):
             raise BadInput(f"`idempotent` is True or False, not {idempotent!r}.")
@@ -245,7 +238,7 @@ class App:
     ) -> AbstractAsyncContextManager[None]:
         """Host this app's executors and planner, and a router unless one is running already.
 
-        Async tools run on the caller's event loop. Leaving the block waits for the calls under way.
+        Async tools run on the caller's event loop. Leaving the block waits for the running calls.
         """
         if REIMPORTING.get():
             raise BadInput(f"Importing this file serves the app, as each isolated call would. {MAIN_GUARD}")

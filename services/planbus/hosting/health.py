@@ -100,8 +100,7 @@ def serve_health(health: Health, address: str) -> Iterator[None]:
             if self.command == "GET":
                 self.wfile.write(body)
 
-        def do_HEAD(self) -> None:
-            self.do_GET()
+        do_HEAD = do_GET
 
         def log_message(self, format: str, *args: object) -> None:
             pass

@@ -1,13 +1,14 @@
 """Hosts roles in this process. The bus gets a thread of its own, so no user code can stall a lease."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import gc
 import logging
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from concurrent.futures import Future
 from contextlib import (
+    AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncExitStack,
     asynccontextmanager,
@@ -23,12 +24,13 @@ from planbus.app.tool import Toolbox
 from planbus.client.handle import user_name
 from planbus.common.json_values import digest, same
 from planbus.common.threads import Runner
+from planbus.executor.pool import ExecutorContext
 from planbus.executor.pools import check_count
 from planbus.executor.service import Executor
 from planbus.hosting.lifespan import lifespan_context
 from planbus.hosting.permissions import leave_checks_to_planner, may_plan
-from planbus.planner.consultation import MeteredPlanner, planner_pool_specs
-from planbus.planner.fills import filler_of
+from planbus.models.planner import engine_of
+from planbus.planner.consultation import planner_pool_specs
 from planbus.planner.service import Planner
 from planbus.policy.files import Document as Document  # SHIM
 from planbus.policy.files import load_grant as load_grant  # SHIM
@@ -158,10 +160,9 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
     if roles.app:
         check_count(roles.app.tools)
     toolbox = Toolbox(dict(roles.app.tools)) if roles.app and roles.executor else None
-    ready: concurrent.futures.Future[list[ToolSpec]] = concurrent.futures.Future()
-    leave: concurrent.futures.Future[None] = concurrent.futures.Future()
-    left: concurrent.futures.Future[None] = concurrent.futures.Future()
-    abort: concurrent.futures.Future[None] = concurrent.futures.Future()
+    # These cross threads. `ready` and `left` come from the bus's thread, and `leave` and `abort` go to it.
+    ready: Future[list[ToolSpec]] = Future()
+    leave, left, abort = Future[None](), Future[None](), Future[None]()
 
     async def serve_roles(deps: Any) -> None:
         this = asyncio.current_task()
@@ -179,11 +180,9 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
             left.set_exception(error)
 
     async with AsyncExitStack() as stack:
-        deps = (
-            await stack.enter_async_context(lifespan_context(roles.app, toolbox))
-            if roles.app and toolbox
-            else None
-        )
+        deps = None
+        if roles.app and toolbox:
+            deps = await stack.enter_async_context(lifespan_context(roles.app, toolbox))
         if roles.command:
             warn_of_unmatched_rules(roles.policy, roles.app, toolbox)
         # After the lifespan, which may set context variables, and set up providers of its own.
@@ -217,21 +216,20 @@ async def run_roles(
     roles = copy(roles)  # SHIM
     roles.app = getattr(roles.app, "_definition", roles.app)  # SHIM
     served: list[ToolSpec] = []
-    async with AsyncExitStack() as stack:
-        bus = await stack.enter_async_context(
-            open_bus(
-                url,
-                namespace,
-                name="planbus",
-                retry_timeout=None,
-                connect_timeout=roles.connect_timeout,
-                problems=roles.problems,
-            )
-        )
+    connecting = open_bus(
+        url,
+        namespace,
+        name="planbus",
+        retry_timeout=None,
+        connect_timeout=roles.connect_timeout,
+        problems=roles.problems,
+    )
+    async with connecting as bus, AsyncExitStack() as stack:
+        enter = stack.enter_async_context
         stack.enter_context(roles.bus_context(bus))
         stack.push_async_callback(bus.flush)
         # The router starts last, once its pools are served, and stops last, to record their final results.
-        router_stack = await stack.enter_async_context(AsyncExitStack())
+        router_stack = await enter(AsyncExitStack())
         if roles.command or (roles.app and roles.policy):
             await _refuse_older_routers(bus)
         given = None if roles.command else roles.policy
@@ -242,53 +240,43 @@ async def run_roles(
         if app := roles.app:
             if roles.router and not roles.command and (roles.policy is not None or bus.may_route):
                 # First, so that no tool can be called before its rules hold.
-                policy = None if roles.policy is None else roles.policy.as_data()
-                owner = Owner(
-                    file=Path(roles.file).name,
-                    folder=digest(str(Path(roles.file).parent)),
-                    tools=sorted(toolbox.tools if toolbox else app.tools),
-                )
-                await stack.enter_async_context(
-                    serving_app(
-                        bus,
-                        app.name,
-                        policy,
-                        owner=owner,
-                        by=user_name(None),
-                        source=roles.source,
-                        lasts=roles.service,
-                    )
-                )
+                await enter(_app_policy(bus, roles, app.name, toolbox.tools if toolbox else app.tools))
             registrar = await _make_registrar(stack, bus, app, roles)
             executor = toolbox and Executor(
-                bus, app, toolbox, runner, deps, roles.grant, roles.concurrency, registrar
+                ExecutorContext(bus, app, runner, registrar, roles.grant, deps), toolbox, roles.concurrency
             )
-            slots = None if roles.executor else roles.concurrency
             if executor and not may_plan(bus, app):
                 await leave_checks_to_planner(bus, app)
             else:
-                planner = Planner(
-                    bus, app, runner, plans=roles.planner, concurrency=slots, registrar=registrar
-                )
-                await stack.enter_async_context(planner.running())
+                slots = None if roles.executor else roles.concurrency
+                await enter(Planner(bus, app, runner, registrar, roles.planner, slots).running())
             if executor:
-                served = await stack.enter_async_context(executor.running(finish_reads=roles.finish_reads))
-            await stack.enter_async_context(registrar.running())
-        guest = roles.router == "guest" and bus.may_route
-        if roles.router == "service":
-            await bus.require_routing()
-            shared = None if roles.app else given
-            await router_stack.enter_async_context(
-                Router(bus).running(shared, by=user_name(None), source=roles.source)
-            )
-        elif guest and await bus.has_live(STANDING):
-            standby = Tasks()
-            router_stack.push_async_callback(standby.cancel)
-            standby.spawn(_standby_router(bus, roles.policy))
-        elif guest:
-            await router_stack.enter_async_context(Router(bus, guest=True, expected=roles.policy).running())
+                served = await enter(executor.running(finish_reads=roles.finish_reads))
+            await enter(registrar.running())
+        await _start_router(router_stack, bus, roles, None if roles.app else given)
         with cancel_on_failure(bus.auth_failed):
             yield served
+
+
+def _app_policy(bus: Bus, roles: Roles, app: str, tools: Iterable[str]) -> AbstractAsyncContextManager[None]:
+    policy = None if roles.policy is None else roles.policy.as_data()
+    file, by = Path(roles.file), user_name(None)
+    owner = Owner(file=file.name, folder=digest(str(file.parent)), tools=sorted(tools))
+    return serving_app(bus, app, policy, owner=owner, by=by, source=roles.source, lasts=roles.service)
+
+
+async def _start_router(stack: AsyncExitStack, bus: Bus, roles: Roles, shared: Policy | None) -> None:
+    """`shared` is the policy that a router service stores for the namespace."""
+    guest = roles.router == "guest" and bus.may_route
+    if roles.router == "service":
+        await bus.require_routing()
+        await stack.enter_async_context(Router(bus).running(shared, by=user_name(None), source=roles.source))
+    elif guest and await bus.has_live(STANDING):
+        standby = Tasks()
+        stack.push_async_callback(standby.cancel)
+        standby.spawn(_standby_router(bus, roles.policy))
+    elif guest:
+        await stack.enter_async_context(Router(bus, guest=True, expected=roles.policy).running())
 
 
 async def _refuse_older_routers(bus: Bus) -> None:
@@ -310,9 +298,7 @@ async def _make_registrar(stack: AsyncExitStack, bus: Bus, app: AppDefinition, r
     for declaration in app.declarations.values():
         await bus.registry.declare(declaration)
     # A model may come from a flag, which the app's other services lack.
-    names = [
-        name for name in app.planner_pools() if name != PLANNER or not isinstance(app.planner, MeteredPlanner)
-    ]
+    names = [name for name in app.planner_pools() if name != PLANNER or not engine_of(app.planner)]
     code = [*(tool.spec for tool in app.tools.values()), *planner_pool_specs(app, names)]
     return ServiceRegistrar(bus, [] if roles.registers_only else code, roles.file)
 
@@ -328,9 +314,8 @@ async def _standby_router(bus: Bus, policy: Policy | None) -> None:
 async def _forget_earlier_planner(bus: Bus, app: AppDefinition) -> None:
     """Unregisters the planner and filler of an earlier app of this name, unless a process serves them."""
     await bus.registry.refresh()
-    own = {*app.planner_pools(), *([FILL] if filler_of(app) else [])}
+    own = {*app.planner_pools(), *([FILL] if engine_of(app.planner) else [])}
     lacking = {f"{app.name}:{name}" for name in {PLANNER, FILL} - own}
     if stale := lacking & bus.registry.pools.keys():
-        await bus.registry.unregister(
-            stale - {pool for agent in await bus.roll_call() for pool in agent.serves}
-        )
+        served = {pool for agent in await bus.roll_call() for pool in agent.serves}
+        await bus.registry.unregister(stale - served)

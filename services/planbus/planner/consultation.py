@@ -1,9 +1,9 @@
-"""Calls an app's planner, checks or rules, and turns what they return into a reply. No I/O of its own."""
+"""Answers a request with an app's planner, checks or rules, or a model's fill. No I/O of its own."""
 
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import msgspec
 
@@ -14,6 +14,11 @@ from planbus.common.cost import COST_METER, CostMeter, total_cost
 from planbus.common.json_values import preview
 from planbus.common.serialize.encoder import BadResult, to_answer, to_json
 from planbus.common.threads import clip, crash_text, error_text
+from planbus.models.blanks import Blanks
+from planbus.models.chat import ModelError
+from planbus.models.planner import ModelPlanner, engine_of
+from planbus.models.planner import ModelPlanner as MeteredPlanner  # SHIM
+from planbus.plans.kinds import NO_MODEL
 from planbus.plans.parse import plan_data
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
@@ -22,34 +27,40 @@ from planbus.telemetry.logs import log_exception, redact_text
 from planbus.world.beliefs import chosen_value
 from planbus.world.reader import read_facts
 from planbus.world.store import FactStore
+from planbus_schemas.codes import Reason
 from planbus_schemas.errors import BadInput
-from planbus_schemas.intents import Answer, Ask, Continue, GiveUp, Propose, State, Unusable, WireIntent
+from planbus_schemas.intents import (
+    Answer,
+    Ask,
+    Continue,
+    GiveUp,
+    Propose,
+    State,
+    Trigger,
+    Unusable,
+    WireIntent,
+)
 from planbus_schemas.messages import Checked, ConsultResult, Decided, Stumbled
+from planbus_schemas.outcomes import Cost
 from planbus_schemas.plans import Plan
 from planbus_schemas.tools import PLANNER, RULE, ToolSpec
 
+__all__ = ["MeteredPlanner"]  # SHIM
 log = logging.getLogger("planbus.planner")
 
 #: Calls a user's function, plain or async, with these arguments, wherever such code should run.
 Caller = Callable[..., Awaitable[Any]]
 
 
-@runtime_checkable
-class MeteredPlanner(Protocol):
-    """A planner that pays for a model, which policy may pick, and so has a cost to report."""
-
-    async def _decide(
-        self, request: str, state: State, model: str | None, needs_price: bool
-    ) -> Decided | Stumbled: ...
-
-
 def planner_pool_specs(app: AppDefinition | Any, names: Iterable[str]) -> list[ToolSpec]:
     """A planner's docstring tells other planners what its app is for."""
     app = getattr(app, "_definition", app)  # SHIM
     about = inspect.getdoc(app.planner) if inspect.isroutine(app.planner) else None
-    described = {PLANNER: (about or "")[:1000]}
+    descriptions = {PLANNER: (about or "")[:1000]}
     return [
-        ToolSpec(name=name, app=app.name, description=described.get(name, ""), effect="read", idempotent=True)
+        ToolSpec(
+            name=name, app=app.name, description=descriptions.get(name, ""), effect="read", idempotent=True
+        )
         for name in names
     ]
 
@@ -83,8 +94,8 @@ async def _ask_planner(
 ) -> Decided | Stumbled:
     assert app.planner
     try:
-        if isinstance(app.planner, MeteredPlanner):
-            reply: Decided | Stumbled = await call(app.planner._decide, request, state, model, needs_price)
+        if engine := engine_of(app.planner):
+            reply: Decided | Stumbled = await call(engine.decide, request, state, model, needs_price)
             return reply
         intent = await call(app.planner, state)
     except (Exception, SystemExit) as error:
@@ -182,3 +193,44 @@ async def consult_checks(
 def _wants_state(check: Callable[..., Any]) -> bool:
     """`check(plan, most=5)` keeps its default, and `check(plan, state=None)` gets the state."""
     return not accepts(check, 1) or list(inspect.signature(check).parameters)[1:2] == ["state"]
+
+
+class Filler(Protocol):
+    """Fills the arguments that a step left open. The router validates the result."""
+
+    async def fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]: ...
+
+
+def blanks_of(
+    run: Run, request: str, pools: Mapping[str, ToolSpec], progress: Progress | None = None
+) -> Blanks | Stumbled | None:
+    """A copy that shares nothing with the run. None if the run no longer waits for it."""
+    if (fill := run.fills.get(request)) is None or run.filling.get(task := fill.task) is not fill:
+        return None
+    if (tool := pools.get(run.pool(task))) is None:
+        return Stumbled(request=request, message=f'"{task.tool}" is no longer in the registry')
+    state = state_of(run, pools, progress)
+    state.triggers = [Trigger(Reason.REJECTED, task.key, fault) for fault in task.fill_faults[-1:]]
+    args, item = msgspec.json.decode(msgspec.json.encode([run.args(task), task.item]))
+    names, needs = list(task.step.fill), list(task.inputs)
+    return Blanks(task.key, tool, names, args, task.step.why, state, needs, item, fill.event.needs_price)
+
+
+async def fill(
+    filler: Filler | None, request: str, blanks: Blanks, model: str | None, call: Caller
+) -> Decided | Stumbled:
+    """`model` is the one that the policy names. It is used even if the app has no model of its own."""
+    try:
+        if filler is None:
+            if model is None:
+                return Stumbled(request=request, message=NO_MODEL, final=True)
+            filler = engine_of(ModelPlanner(model))
+        assert filler
+        args, cost = await call(filler.fill, blanks, model)
+    except ModelError as error:
+        return error.as_reply(request)
+    except BadInput as error:
+        return Stumbled(request=request, message=str(error), final=True)
+    except Exception as error:
+        return stumbled(request, error)
+    return Decided(request=request, intent=Answer(args), cost=cost)

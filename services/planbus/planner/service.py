@@ -18,8 +18,8 @@ from planbus.common.threads import Runner
 from planbus.history.reader import History
 from planbus.history.secrets import SecretCollector
 from planbus.models.blanks import Blanks
-from planbus.planner.consultation import call_here, consult, planner_pool_specs
-from planbus.planner.fills import blanks_of, fill, filler_of
+from planbus.models.planner import engine_of
+from planbus.planner.consultation import blanks_of, call_here, consult, fill, planner_pool_specs
 from planbus.plans.secrets import Mask
 from planbus.runs.private import visible_pools
 from planbus.runs.progress import Progress
@@ -50,22 +50,21 @@ class Planner:
         bus: Bus,
         app: AppDefinition,
         runner: Runner,
-        *,
-        plans: bool,
-        concurrency: int | None,
         registrar: Registrar,
+        plans: bool,
+        slots: int | None,
     ) -> None:
         self._bus = bus
         self._app = app
         self._runner = runner
         self._registrar = registrar
-        self._slots = concurrency or _SLOTS
+        self._slots = slots or _SLOTS
         self._name = f"planner-{secrets.token_hex(4)}"
         self._tasks = Tasks()
         self._histories: OrderedDict[tuple[str, str], tuple[History, Progress, asyncio.Lock]] = OrderedDict()
         self._collectors: OrderedDict[str, SecretCollector] = OrderedDict()
         names = [name for name in app.planner_pools() if plans or name != PLANNER]
-        self._filler = filler_of(app)
+        self._filler = engine_of(app.planner)
         # Any planner process can fill with the policy's model, but only one with its own model registers.
         self._pools = [f"{app.name}:{name}" for name in [*names, *[FILL] * plans]]
         self._specs = planner_pool_specs(app, [*[FILL] * bool(plans and self._filler), *names])
