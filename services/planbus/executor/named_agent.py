@@ -74,7 +74,7 @@ class NamedAgent:
         try:
             _ = self._tool.spec
         except BadTool as error:
-            raise BadInput(f"NamedAgent{str(error).removeprefix('tool')}") from None
+            raise BadInput(f"Agent{str(error).removeprefix('tool')}") from None
         self._presence = Presence(id=f"{AGENT}-{secrets.token_hex(6)}", role=AGENT, serves=[name])
         self._runner = Runner(asyncio.get_running_loop())
         self._tasks = Tasks()
