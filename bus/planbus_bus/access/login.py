@@ -1,19 +1,55 @@
 """Credentials and TLS, from the variables that the `nats` command reads. No message repeats a value."""
 
+import base64
+import binascii
 import os
 import re
+import secrets
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from planbus_bus.access.keys import Key
 from planbus_schemas.errors import BadInput
 
 _METHODS = ("NATS_CREDS", "NATS_NKEY", "NATS_TOKEN", "NATS_USER")
 _VARIABLES = (*_METHODS, "NATS_PASSWORD", "NATS_CA", "NATS_CERT", "NATS_KEY")
+_SEED = re.compile(rb"\bSU[A-Z2-7]{56}\b")
 _JWT = re.compile(rb"\beyJ[\w-]+\.[\w-]+\.[\w-]+")
 _MAX_FILE_BYTES = 1 << 20
+
+
+def _nkeys() -> Any:
+    import nkeys  # type: ignore[import-untyped]
+
+    return nkeys
+
+
+@dataclass(frozen=True)
+class Key:
+    """An nkey: a user signs the server's challenge with the seed, and the server has only the public key."""
+
+    seed: bytes = field(repr=False)
+
+    @classmethod
+    def new(cls) -> "Key":
+        nkeys = _nkeys()
+        return cls(nkeys.encode_seed(secrets.token_bytes(32), nkeys.PREFIX_BYTE_USER))
+
+    @classmethod
+    def find_in(cls, text: bytes) -> "Key | None":
+        """The user's seed in a file, unless its checksum is wrong."""
+        if not (found := _SEED.search(text)):
+            return None
+        raw = base64.b32decode(found[0] + b"======")
+        return cls(found[0]) if binascii.crc_hqx(raw[:-2], 0) == int.from_bytes(raw[-2:], "little") else None
+
+    @property
+    def public(self) -> str:
+        return str(_nkeys().from_seed(self.seed).public_key.decode())
+
+    def sign(self, challenge: str) -> bytes:
+        return base64.b64encode(_nkeys().from_seed(self.seed).sign(challenge.encode()))
 
 
 @dataclass(frozen=True)

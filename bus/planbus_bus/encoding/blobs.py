@@ -54,7 +54,7 @@ class Blobs:
     async def put(self, run_id: str, data: bytes, owner: str | None = None) -> Blob:
         blob = Blob(hashlib.sha256(data).hexdigest(), len(data), owner)
         base = self._base(run_id, blob)
-        await _single_flight(self._writing, base, lambda: self._write(base, data))
+        await _coalesce(self._writing, base, lambda: self._write(base, data))
         return blob
 
     async def _write(self, base: str, data: bytes) -> None:
@@ -77,7 +77,7 @@ class Blobs:
     async def get(self, run_id: str, blob: Blob) -> bytes:
         base = self._base(run_id, blob)
         if (data := self._cache.get(base)) is None:
-            data = await _single_flight(self._reading, base, lambda: self._read(base, blob))
+            data = await _coalesce(self._reading, base, lambda: self._read(base, blob))
         else:
             self._cache.move_to_end(base)
         if len(data) != blob.size:
@@ -119,9 +119,7 @@ def _missing(blob: Blob) -> BlobMissing:
     return BlobMissing(f"the blob {blob.sha256} of {blob.size} bytes is missing or damaged")
 
 
-async def _single_flight(
-    running: dict[str, asyncio.Future[T]], key: str, work: Callable[[], Awaitable[T]]
-) -> T:
+async def _coalesce(running: dict[str, asyncio.Future[T]], key: str, work: Callable[[], Awaitable[T]]) -> T:
     """Callers that want the same transfer at the same time share one."""
 
     def forget(done: asyncio.Future[T]) -> None:

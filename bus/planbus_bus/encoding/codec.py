@@ -103,7 +103,7 @@ _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _DECODERS: dict[type, msgspec.json.Decoder[Any]] = {t: msgspec.json.Decoder(t) for t in (Envelope, Record)}
 _IN_EVERY_VERSION: dict[type, set[str]] = {Envelope: {"id", "from", "to"}, Record: {"commit", "run_id"}}
-_NEWEST_VERSION: dict[type, int] = {Envelope: VERSION, Record: FORMAT}
+_NEWEST: dict[type, int] = {Envelope: VERSION, Record: FORMAT}
 DECODE_ERRORS = (msgspec.MsgspecError, UnicodeError, RecursionError)
 
 
@@ -133,9 +133,7 @@ class Codec:
     async def _encode_parts(self, document: Envelope | Record, shared: SharedValues) -> bytes:
         run_id, owner, splitter = document.run_id or "", self._owner(document), _Splitter(shared)
         rest = splitter.record(document) if isinstance(document, Record) else splitter.envelope(document)
-        parts = [
-            Part(path, await self._store(document, path, value, shared)) for path, value in splitter.parts
-        ]
+        parts = [Part(path, await self._store(document, path, part, shared)) for path, part in splitter.parts]
         data = _encode(rest)
         if isinstance(document, Record):
             shared.memory += memory_for(data)
@@ -331,7 +329,5 @@ def peek_fields(data: bytes) -> dict[str, Any]:
 def _check_version(version: int, kind: type) -> None:
     if version < 1:
         raise MalformedMessage(f"there is no version {version}")
-    if version > _NEWEST_VERSION[kind]:
-        raise UnsupportedVersion(
-            f"it has version {version}, and this planbus reads up to {_NEWEST_VERSION[kind]}"
-        )
+    if version > _NEWEST[kind]:
+        raise UnsupportedVersion(f"it has version {version}, and this planbus reads up to {_NEWEST[kind]}")

@@ -1,6 +1,7 @@
 """Requests to JetStream, retried through reconnects, leader elections and full storage."""
 
 import asyncio
+import contextlib
 import math
 import re
 import time
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from planbus_bus.subjects import Subjects
 from planbus_bus.transport.connection import Connection, Headers
 from planbus_bus.transport.disk import Disk
 from planbus_bus.transport.replies import NoReply, NoResponders, TimedOut
@@ -27,6 +29,9 @@ TIMEOUT_SECONDS, _FULL_PAUSE = 5.0, 0.5
 _REPORT_SECONDS, _CLUSTER_REPORT_SECONDS = 3.0, 10.0
 # Longer than an election takes.
 _FAIL_OVER_SECONDS = 12.0
+_MONITOR_SECONDS, _MONITOR_SKEWED_SECONDS = 10.0, 1.0
+# In a cluster these streams usually have their leaders on different nodes, so several clocks are read.
+_MONITORED = ("registry", "inbox", "call", "log", "timer", "claim")
 
 
 class Refused(PlanbusError):
@@ -63,7 +68,7 @@ class JetStreamApi:
     def __init__(self, connection: Connection, retry_timeout: float | None) -> None:
         self.connection = connection
         self.retry_timeout = retry_timeout
-        self.disk = Disk(connection)
+        self._disk = Disk(connection)
         #: When a write last found storage full, by the monotonic clock.
         self.full_at = -math.inf
 
@@ -85,6 +90,23 @@ class JetStreamApi:
             if not (is_info and "cluster" in answer) or answer["cluster"].get("leader"):
                 return answer
             await budget.pause(subject, "it has no leader")
+
+    async def monitor(self, subjects: Subjects) -> None:
+        """Check the clock and the server's disk for ever, since no request would show their faults."""
+        clock, checked_at = self.connection.clock, time.monotonic()
+        streams = list(dict.fromkeys(map(subjects.stream, _MONITORED)))
+        while True:
+            await asyncio.sleep(_MONITOR_SKEWED_SECONDS)
+            with contextlib.suppress(PlanbusError):
+                if due := time.monotonic() > checked_at + _MONITOR_SECONDS:
+                    checked_at = time.monotonic()
+                    # The server writes to this stream by itself, so no request would time out on a fault.
+                    await self._disk.fault(subjects.of("timer.due", "RUN"))
+                for stream in streams if due or clock.skewed else ():
+                    if self.connection.may_publish(f"$JS.API.STREAM.INFO.{stream}"):
+                        await self.api(f"STREAM.INFO.{stream}")
+                        if not clock.skewed:
+                            break
 
     def _note_stream_info(self, info: dict[str, Any], asked_at: float) -> None:
         connection, cluster = self.connection, info.get("cluster") or {}
@@ -146,7 +168,7 @@ class JetStreamApi:
             return "the connection was lost"
         if subject.startswith("$JS."):
             return "no reply"
-        if not (fault := await self.disk.fault(subject)):
+        if not (fault := await self._disk.fault(subject)):
             return f"no reply, {AS_WHEN_FULL}"
         self.full_at = time.monotonic()
         if self.retry_timeout is not None:

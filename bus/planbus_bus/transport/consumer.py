@@ -14,9 +14,9 @@ import msgspec
 from nats.aio.msg import Msg
 
 from planbus_bus.trace import valid_traceparent
+from planbus_bus.transport import consumer_api
 from planbus_bus.transport.api import JetStreamApi, Refused
 from planbus_bus.transport.connection import Connection, Subscription
-from planbus_bus.transport.consumer_api import LEASE_SECONDS, create_consumer
 from planbus_bus.transport.consumer_api import NO_CONSUMER as NO_CONSUMER  # SHIM
 from planbus_bus.transport.consumer_api import TOO_MANY_CONSUMERS as TOO_MANY_CONSUMERS  # SHIM
 from planbus_bus.transport.consumer_api import consumer_config as consumer_config  # SHIM
@@ -47,7 +47,7 @@ _ECHO, _ECHO_BYTES = "echo", 200_000
 _LATE_SECONDS, _SLOW_SECONDS, _LOST_SECONDS = 0.5, 10.0, 30.0
 # A fault that ends sooner, as at a change of leader, is not reported.
 _GRACE_SECONDS = 3.0
-_TICK_SECONDS = LEASE_SECONDS / 4
+_TICK_SECONDS = consumer_api.LEASE_SECONDS / 4
 _REQUESTS_AT_ONCE, _REPAIRS_AT_ONCE = 8, 256
 
 
@@ -78,8 +78,7 @@ class Delivery:
     @property
     def stored_at(self) -> float:
         """By the server's clock."""
-        tokens = self._reply.split(".")
-        return int(tokens[7 if len(tokens) == 9 else 9]) / 1e9
+        return int(self._key[1]) / 1e9
 
     async def ack(self) -> None:
         await self._queue._release(self, b"")
@@ -172,9 +171,10 @@ class PullConsumer:
         try:
             if self._may_create():
                 async with self._receiver.requests:
-                    self._read_limits(await ensure_consumer(self._js, self._stream, self._config))
+                    config = await consumer_api.ensure_consumer(self._js, self._stream, self._config)
+                self._read_limits(config)
         except Refused as refusal:
-            cause = explain_refusal(refusal)
+            cause = consumer_api.explain_refusal(refusal)
             if self._js.retry_timeout is not None:
                 raise PlanbusError(f'Cannot make the consumer "{self.name}": {cause}') from None
             self._stop(cause, 0)
@@ -330,16 +330,16 @@ class PullConsumer:
         """Find or recreate the consumer, and pull again. `tick` clears the fault unless that is refused."""
         try:
             async with self._receiver.requests:
-                if found := await consumer_info(self._js, self._stream, self.name):
+                if found := await consumer_api.consumer_info(self._js, self._stream, self.name):
                     self._read_limits(found["config"])
                 elif self.on_deleted:
                     return self.on_deleted()
                 elif self.pulling and self._may_create():
-                    self._read_limits(await create_consumer(self._js, self._stream, self._config))
+                    self._read_limits(await consumer_api.create(self._js, self._stream, self._config))
                 else:
                     return
         except PlanbusError as error:
-            return self._stop(explain_refusal(error), _GRACE_SECONDS)
+            return self._stop(consumer_api.explain_refusal(error), _GRACE_SECONDS)
         finally:
             self.repairing, self.repaired_at = False, _now()
         self.stopped = False
@@ -491,13 +491,12 @@ class Receiver:
                     await self._drop_lost(now - _LOST_SECONDS)
                     await self._send_echo()
                 await self.pass_link_on()
-                self._report_and_repair(
-                    [consumer for consumer in self.by_name.values() if consumer.fault], now
-                )
+                self._report_and_repair(now)
         finally:
             await self._repairs.cancel()
 
-    def _report_and_repair(self, faulty: list[PullConsumer], now: float) -> None:
+    def _report_and_repair(self, now: float) -> None:
+        faulty = [consumer for consumer in self.by_name.values() if consumer.fault]
         causes: dict[str, list[str]] = {}
         for consumer in faulty:
             if consumer.fault and now >= consumer.fault.report_at:

@@ -28,10 +28,10 @@ async def ensure_consumer(js: JetStreamApi, stream: str, config: dict[str, Any])
     # The server answers info requests only while it has no other API requests. Asking for info first
     # puts us in that queue, so that creating thousands of consumers does not starve the other clients in it.
     found = await consumer_info(js, stream, config["durable_name"])
-    return dict(found["config"]) if found else await create_consumer(js, stream, config)
+    return dict(found["config"]) if found else await create(js, stream, config)
 
 
-async def create_consumer(js: JetStreamApi, stream: str, config: dict[str, Any]) -> dict[str, Any]:
+async def create(js: JetStreamApi, stream: str, config: dict[str, Any]) -> dict[str, Any]:
     try:
         return await _put(js, stream, config, "create")
     except Refused:

@@ -22,7 +22,7 @@ log = logging.getLogger("planbus.bus")
 # The format of Go's file errors: "write /a/b: no space left on device".
 _FILE_ERROR = re.compile(r"\w+ .*[/\\].*: (.+)")
 _FRESH_SECONDS, _REPLY_SECONDS = 2.0, 1.0
-# Longer than a writer or the monitor takes to probe again.
+# Longer than a writer or `monitor` takes to probe again.
 _REPORTED_SECONDS = 15.0
 
 

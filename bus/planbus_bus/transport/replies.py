@@ -18,7 +18,7 @@ class NoReply(Exception):
 
 
 class NoResponders(NoReply):
-    pass
+    """The server reported that nothing subscribes to the subject."""
 
 
 class TimedOut(NoReply):
@@ -60,11 +60,9 @@ class Replies:
 
     def _time_out(self, reply: str) -> None:
         request = self._open[reply]
-        # The link keeps order, so once a later request has been answered, this one is not queued on it.
-        moving = (
-            self._receiving() or self._loop.time() < self._answered_at + request.timeout - _RECHECK_SECONDS
-        )
-        if self._answered < request.number and moving:
+        recent_reply = self._loop.time() < self._answered_at + request.timeout - _RECHECK_SECONDS
+        # The link keeps order, so once a later request has been answered, this one is not in transit.
+        if self._answered < request.number and (recent_reply or self._receiving()):
             self._timeouts.set(reply, _RECHECK_SECONDS)
         else:
             self.fail(reply, TimedOut())
