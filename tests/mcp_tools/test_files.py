@@ -97,7 +97,7 @@ def test_a_mistake_is_named_and_no_secret_is_quoted(entry, message):
     assert TOKEN not in str(raised.value)
 
 
-def test_a_key_that_is_nobody_s_is_warned_of():
+def test_a_key_that_no_client_uses_gets_a_warning():
     assert '"oauth" means nothing' in server({"command": "run", "oauth": {}}).warnings[0]
 
 

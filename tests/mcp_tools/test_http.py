@@ -139,7 +139,7 @@ async def test_a_call_that_the_server_never_took_is_safe_to_repeat_once_it_is_ba
             await step.call()
         await first.__aexit__(None, None, None)
         with monkeypatch.context() as patch:
-            patch.setattr("planbus.mcp.tools._PATIENCE_SECONDS", 0.05)
+            patch.setattr("planbus.mcp.tools._CONNECT_SECONDS", 0.05)
             result = await Step(app, "s.add", {"a": 1, "b": 2}, key="other").call()
         assert (result.failure.code, result.took_effect) == ("retry", "no")
         async with site.up():
@@ -149,7 +149,7 @@ async def test_a_call_that_the_server_never_took_is_safe_to_repeat_once_it_is_ba
 
 
 async def test_a_server_that_hangs_does_not_hold_up_the_exit(monkeypatch):
-    monkeypatch.setattr("planbus.mcp.transports._FAREWELL_SECONDS", 0.05)
+    monkeypatch.setattr("planbus.mcp.transports._DISCONNECT_SECONDS", 0.05)
     async with (site := Site("legacy")).up():
         async with (app := site.app())._living():
             assert "s.add" in app._tools
@@ -157,7 +157,7 @@ async def test_a_server_that_hangs_does_not_hold_up_the_exit(monkeypatch):
         assert app._tools == {}
 
 
-async def test_refusals_are_told_apart():
+async def test_http_errors_are_distinguished():
     async with (site := Site()).up():
         with pytest.raises(BadInput, match=r'HTTP 401.*"headers"'):
             await specs_of(site.app("wrong-token"))

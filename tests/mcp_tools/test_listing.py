@@ -64,7 +64,7 @@ async def test_an_override_that_names_no_tool_stops_the_start(tmp_path):
         await specs_of(desk.app)
 
 
-async def test_an_operator_chooses_the_tools_and_hears_of_idle_patterns(tmp_path, caplog):
+async def test_an_operator_chooses_the_tools_and_is_warned_of_unused_patterns(tmp_path, caplog):
     choices = {"includeTools": ["a*", "z*"], "excludeTools": ["s.ab"], "disabledTools": ["ac"]}
     desk = Desk(tmp_path, *map(tool, ["aa", "ab", "ac", "b"]), **choices)
     assert [spec.name for spec in await specs_of(desk.app)] == ["s.aa"]

@@ -106,7 +106,7 @@ def test_a_bad_line_of_an_env_file_is_named_and_not_quoted(tmp_path, text, messa
 )
 def test_a_key_of_another_shape_is_read_and_serves_no_more_tools_than_it_says(entry, top):
     found = server(entry, **top)
-    assert (found.argv, found.choices.serves("s", "a"), found.choices.serves("s", "b")) == (
+    assert (found.argv, found.settings.serves("s", "a"), found.settings.serves("s", "b")) == (
         ["run"],
         True,
         False,

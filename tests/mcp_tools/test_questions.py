@@ -46,7 +46,7 @@ async def test_an_older_server_s_questions_are_never_given_to_the_wrong_call(tmp
     assert [each.value for each in results] == [["c"], ["b"], ["a"]]
 
 
-async def test_entangled_calls_that_are_not_idempotent_are_not_repeated(tmp_path):
+async def test_ambiguously_asking_calls_that_are_not_idempotent_are_not_repeated(tmp_path):
     desk = Desk(tmp_path, tool("ask_a"), tool("ask_b"))
     async with desk.app._living():
         steps = [Step(desk.app, f"s.ask_{key}", {"questions": [key], "together": 2}, key=key) for key in "ab"]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from planbus.mcp.config import parse_servers
-from planbus.mcp.results import value_of
+from planbus.mcp.results import result_value
 from planbus.mcp.tool_specs import parse_tool
 from planbus.plans.secrets import marked_values
 from planbus.testing import simulate
@@ -28,8 +28,8 @@ def blocks(*values):
 @pytest.mark.parametrize("count", [0, 1, 2])
 def test_an_output_schema_of_a_list_needs_no_override(output, count):
     rows, entry = [{"id": n} for n in range(count)], entry_of(output)
-    assert value_of(blocks(*rows), entry) == rows
-    assert value_of(blocks({"result": rows} if entry.wrapped else rows), entry) == rows
+    assert result_value(blocks(*rows), entry) == rows
+    assert result_value(blocks({"result": rows} if entry.wrapped else rows), entry) == rows
 
 
 def test_for_each_names_the_override_that_would_make_a_list(tmp_path):
@@ -46,5 +46,5 @@ def test_for_each_names_the_override_that_would_make_a_list(tmp_path):
 def test_a_secret_in_a_result_stays_one_under_an_override(override, key):
     output = takes(key=key, old={"writeOnly": True}) | {"$defs": {"Key": {"writeOnly": True}}}
     entry, result = entry_of(output, **{override: True}), {"key": "hunter22"}
-    value = value_of(blocks(result) | {"structuredContent": result}, entry)
+    value = result_value(blocks(result) | {"structuredContent": result}, entry)
     assert any("hunter22" in secret for secret in marked_values(entry.spec.result, value))

@@ -43,7 +43,7 @@ async def test_a_questions_default_is_masked_for_the_person_and_goes_back_as_it_
 
     async def respond(*answers):
         interview = Elicitation(CallScope(host, "k", answers=list(answers)), {}, secrets, idempotent=True)
-        await interview.recall()
+        await interview.resume()
         return await interview.respond({"q": params}, None)
 
     with pytest.raises(Asking) as asked:

@@ -85,10 +85,10 @@ async def test_a_server_that_hangs_is_replaced(tmp_path, monkeypatch):
         await eventually(lambda: desk.noted("call"))
         os.kill(pid := desk.noted("started")[0]["pid"], signal.SIGSTOP)
         await eventually(lambda: state(pid).startswith("T"))
-        desk.app._servers[0].choices.startupTimeout = 0.5
+        desk.app._servers[0].settings.startupTimeout = 0.5
         call.cancel()
         await eventually(lambda: len(desk.noted("started")) > 1)
-        desk.app._servers[0].choices.startupTimeout = 30
+        desk.app._servers[0].settings.startupTimeout = 30
         assert (await Step(desk.app, "s.echo").call()).value == {}
         assert not alive(pid)
 
@@ -180,11 +180,11 @@ async def test_no_process_outlives_a_planbus_that_is_killed(tmp_path):
     program = f"""
 import asyncio, pathlib
 from planbus.mcp.config import parse_servers
-from planbus.mcp.process import Process
+from planbus.mcp.process import ServerProcess
 async def main():
     entry = dict(command="sh", args=["-c", {deaf!r}])
     (config,) = parse_servers(dict(s=entry), "", pathlib.Path(), {{}})
-    await Process(config, print).start({{"PATH": {os.defpath!r}}})
+    await ServerProcess(config, print).start({{"PATH": {os.defpath!r}}})
     await asyncio.sleep(100)
 asyncio.run(main())
 """

@@ -69,7 +69,7 @@ async def test_a_session_that_is_lost_with_400_is_opened_again(site):
     assert site.calls == 1
 
 
-async def test_a_400_for_the_call_alone_fails_it_in_the_server_s_words(site):
+async def test_a_400_for_the_call_alone_fails_it_with_the_server_s_message(site):
     async with site.app._living():
         refused = await Step(site.app, "s.pay", {"refuse": "No session at 9 for hunter22"}).call()
     assert (refused.failure.code, refused.took_effect) == ("tool_error", "no")

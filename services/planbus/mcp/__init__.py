@@ -1,1 +1,1 @@
-"""MCP servers as tools. Only `link` and `transports` import the SDK, and only when a server starts."""
+"""MCP servers as tools. The SDK is imported only when a server starts, by way of `connection`."""

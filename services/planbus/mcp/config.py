@@ -1,4 +1,4 @@
-"""The `mcpServers` file, as other clients have it too. No message here quotes a value: any may be secret."""
+"""Parses the `mcpServers` file that MCP clients share. No error quotes a value, since any may be secret."""
 
 import difflib
 import json
@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from planbus.common.config import parse_strict
 from planbus.common.json_values import path_text, preview
-from planbus.mcp.tool_settings import Choices, Override
+from planbus.mcp.tool_settings import Override, ToolSettings
 from planbus.mcp.variables import Secrets, Variables
 from planbus_schemas.errors import BadInput
 
@@ -31,14 +31,14 @@ _TYPE_KEYS = ("type", "transport", "transportType")
 _KEYS = (
     *("command", "args", "env", "envFile", "cwd", "headers", "disabled", "enabled", "disabledTools", "tools"),
     "enabledTools",
-    *(*_URLS, *_TYPE_KEYS, *Choices.model_fields),
+    *(*_URLS, *_TYPE_KEYS, *ToolSettings.model_fields),
 )
-# Other clients' keys. Their lists of tools that need no approval bind nothing here: that is for the policy.
-_FOREIGN = (
+# Ignored. That includes lists of tools that need no approval: here, only the policy decides approvals.
+_OTHER_CLIENTS_KEYS = (
     *("alwaysAllow", "autoApprove", "trust", "timeout", "description", "name", "icon", "source", "note"),
     *("dev", "gallery", "version", "watchPaths", "isActive", "comment", "id"),
 )
-# What follows is a script, whose `$NAME` is the shell's to expand.
+# Matches `sh -c` and the like. The next argument is a script, whose `$NAME` the shell must expand.
 _SHELL = re.compile(r"(?:^|[\s/])(?:a|ba|da|k|z)?sh\s+(?:-\S+\s+){0,4}-[a-z]*c\s")
 
 
@@ -48,7 +48,7 @@ class ServerConfig:
     #: The file and the entry, for messages.
     where: str
     transport: Transport
-    choices: Choices
+    settings: ToolSettings
     cwd: str | None = None
     argv: list[str] = field(default_factory=list, repr=False)
     env: dict[str, str] = field(default_factory=dict, repr=False)
@@ -60,8 +60,8 @@ class ServerConfig:
 
 def parse_servers(data: Any, source: str, folder: Path, environ: Mapping[str, str]) -> list[ServerConfig]:
     """The servers that are not disabled. Relative folders and files start from `folder`."""
-    key, holder = _holder(data, source)
-    entries = holder[key]
+    key, parent = _find_servers(data, source)
+    entries = parent[key]
     if isinstance(entries, list):
         entries = _by_name(entries, f"{source}, {key}")
     servers = []
@@ -72,9 +72,9 @@ def parse_servers(data: Any, source: str, folder: Path, environ: Mapping[str, st
             continue
         if not isinstance(entry, dict):
             raise BadInput(f'{where}: a server is an object with a "command" or a "url", as in {_EXAMPLE}.')
-        reader = _Entry(entry, where, folder, environ, holder)
-        if not reader.flag("disabled", False) and reader.flag("enabled", True):
-            servers.append(reader.server(re.sub(r"[^A-Za-z0-9_./-]+", "_", str(name)).strip("_./-")))
+        parser = _EntryParser(entry, where, folder, environ, parent)
+        if not parser.flag("disabled", False) and parser.flag("enabled", True):
+            servers.append(parser.server(re.sub(r"[^A-Za-z0-9_./-]+", "_", str(name)).strip("_./-")))
     if not servers:
         raise BadInput(f"{source} has no server that is enabled. Add one, as in {_EXAMPLE}.")
     return servers
@@ -87,32 +87,32 @@ def _by_name(entries: list[Any], where: str) -> dict[str, Any]:
     return named
 
 
-def _holder(data: Any, source: str) -> tuple[str, dict[str, Any]]:
-    """The key of the servers, and the object that has it."""
+def _find_servers(data: Any, source: str) -> tuple[str, dict[str, Any]]:
+    """The key that holds the servers, and the object that has this key."""
     data = data if isinstance(data, dict) else {}
     # Gemini CLI has `excludeTools` at the top too, for all servers.
-    if misplaced := sorted(data.keys() & Choices.model_fields.keys() - {"excludeTools"}):
+    if misplaced := sorted(data.keys() & ToolSettings.model_fields.keys() - {"excludeTools"}):
         raise BadInput(f'{source}: "{misplaced[0]}" belongs in the entry of a server. Move it there.')
     # VS Code's settings hold the same under "mcp".
-    for holder in (data, data.get("mcp")):
-        holder = holder if isinstance(holder, dict) else {}
-        found = [key for key in ("mcpServers", "servers") if isinstance(holder.get(key), dict | list)]
+    for parent in (data, data.get("mcp")):
+        parent = parent if isinstance(parent, dict) else {}
+        found = [key for key in ("mcpServers", "servers") if isinstance(parent.get(key), dict | list)]
         if len(found) > 1:
-            found = [key for key in found if holder[key] and isinstance(holder[key], dict)] or found[:1]
+            found = [key for key in found if parent[key] and isinstance(parent[key], dict)] or found[:1]
         if len(found) > 1:
             raise BadInput(f'{source} has both "mcpServers" and "servers". Keep all servers under one.')
         if found:
-            return found[0], data | holder
+            return found[0], data | parent
     if data and all(isinstance(each, dict) and each.keys() & {"command", *_URLS} for each in data.values()):
         return "mcpServers", {"mcpServers": data}
     raise BadInput(f'{source} has no "mcpServers" object. It should look like {_EXAMPLE}.')
 
 
-class _Entry:
+class _EntryParser:
     def __init__(
         self, data: dict[str, Any], where: str, folder: Path, environ: Mapping[str, str], file: dict[str, Any]
     ) -> None:
-        # Some clients keep how to reach the server in an object of its own.
+        # Some clients nest the connection details in an object.
         for key in ("transport", "command"):
             if isinstance(inner := data.get(key), dict):
                 inner = {"command" if name == "path" else name: value for name, value in inner.items()}
@@ -124,42 +124,42 @@ class _Entry:
         self._secrets = Secrets()
         self._variables = Variables(environ, folder, file.get("inputs"), self._secrets)
 
-    def _fault(self, key: str, message: str) -> BadInput:
+    def _error(self, key: str, message: str) -> BadInput:
         return BadInput(f"{self._where}.{key}: {message}")
 
     def flag(self, key: str, default: bool) -> bool:
         if not isinstance(value := self._data.get(key, default), bool):
-            raise self._fault(key, "should be true or false, with no quotes.")
+            raise self._error(key, "should be true or false, with no quotes.")
         return value
 
     def _text(self, key: str, value: Any, *, bare: bool = True) -> str:
         if isinstance(value, bool | int | float):
             return json.dumps(value)
         if not isinstance(value, str | os.PathLike) or "\0" in str(value):
-            raise self._fault(key, "should be text.")
+            raise self._error(key, "should be text.")
         try:
             return self._variables.expand(str(value), bare=bare)
         except BadInput as error:
-            raise self._fault(key, str(error)) from None
+            raise self._error(key, str(error)) from None
 
     def _path(self, key: str, value: Any) -> Path:
         return self._folder / os.path.expanduser(self._text(key, value))
 
     def _texts(self, key: str) -> list[str]:
         if not isinstance(values := self._data.get(key, []), list | tuple):
-            raise self._fault(key, 'should be a list of texts, such as ["--flag", "value"].')
+            raise self._error(key, 'should be a list of texts, such as ["--flag", "value"].')
         texts, line = [], f"{self._data.get('command')} " if key == "args" else ""
         for index, value in enumerate(values):
             texts.append(self._text(f"{key}[{index}]", value, bare=not _SHELL.search(line)))
             line = f"{line[-200:]}{value} "
         return texts
 
-    def _pairs(self, key: str, name_pattern: str, first: Mapping[str, str]) -> dict[str, str]:
+    def _pairs(self, key: str, name_pattern: str, defaults: Mapping[str, str]) -> dict[str, str]:
         given = self._data.get(key, {})
         if not isinstance(given, dict) or not all(re.fullmatch(name_pattern, str(name)) for name in given):
-            raise self._fault(key, 'should be an object of names and values, such as {"NAME": "value"}.')
+            raise self._error(key, 'should be an object of names and values, such as {"NAME": "value"}.')
         own = {name: self._text(f"{key}.{name}", value) for name, value in given.items() if value is not None}
-        pairs = {**first, **own}
+        pairs = {**defaults, **own}
         for name, value in pairs.items():
             self._secrets.add(name, value.strip())
         return pairs
@@ -167,24 +167,24 @@ class _Entry:
     def server(self, name: str) -> ServerConfig:
         if not 0 < len(name) <= 64:
             raise BadInput(f"{self._where}: name the server with 1 to 64 ASCII letters, digits, '-' or '_'.")
-        warnings = self._strangers()
+        warnings = self._check_unknown_keys()
         transport = self._transport()
         return ServerConfig(
             name=name,
             where=self._where,
             transport=transport,
-            choices=self._choices(warnings),
+            settings=self._settings(warnings),
             secrets=self._secrets,
             warnings=warnings,
             **(self._process() if transport == "stdio" else self._endpoint()),
         )
 
-    def _strangers(self) -> list[str]:
-        """A key that is nearly ours is a mistake. Any other may be another client's."""
+    def _check_unknown_keys(self) -> list[str]:
+        """Raises for a likely misspelling of our keys. Any other may be another client's, so only warn."""
         warnings = []
         ours = {key.lower(): key for key in _KEYS}
         for key, value in self._data.items():
-            if key in _KEYS or key in _FOREIGN or not str(key)[:1].isalpha():
+            if key in _KEYS or key in _OTHER_CLIENTS_KEYS or not str(key)[:1].isalpha():
                 continue
             if key in (*Override.model_fields, "list") or _overrides_something(value):
                 form = '"overrides": {"TOOL": {"effect": "read"}}'
@@ -207,28 +207,28 @@ class _Entry:
             return "stdio" if local else "http"
         transport = _TYPES.get(re.sub("[-_]", "", str(self._data[key]).lower()))
         if transport is None:
-            raise self._fault(key, 'should be "stdio", "http" or "sse".')
+            raise self._error(key, 'should be "stdio", "http" or "sse".')
         if not (local if transport == "stdio" else remote):
-            raise self._fault(key, f'this type needs a "{"command" if transport == "stdio" else "url"}".')
+            raise self._error(key, f'this type needs a "{"command" if transport == "stdio" else "url"}".')
         return transport
 
-    def _choices(self, warnings: list[str]) -> Choices:
-        data = {key: self._data[key] for key in Choices.model_fields if key in self._data}
+    def _settings(self, warnings: list[str]) -> ToolSettings:
+        data = {key: self._data[key] for key in ToolSettings.model_fields if key in self._data}
         excluded = self._texts("disabledTools")
         for key in (key for key in ("tools", "enabledTools") if key in self._data):
             tools = self._data[key]
             if isinstance(tools, dict) and not _overrides_something(tools):
-                # Another client's settings by tool.
+                # Another client's per-tool settings.
                 excluded += [str(name) for name, each in tools.items() if _is_off(each)]
                 warnings.append(f"{self._where}.{key}: planbus heeds only which of these are turned off.")
             elif isinstance(tools, list | str) and "includeTools" not in data:
                 data["includeTools"] = [tools] if isinstance(tools, str) else self._texts(key)
             else:
-                raise self._fault(key, 'choose tools with "includeTools", and set them in "overrides".')
-        choices = parse_strict(Choices, data, self._where)
-        shared = parse_strict(Choices, {"excludeTools": self._excluded}, self._where.rpartition(", ")[0])
-        choices.excludeTools += excluded + shared.excludeTools
-        return choices
+                raise self._error(key, 'choose tools with "includeTools", and set them in "overrides".')
+        settings = parse_strict(ToolSettings, data, self._where)
+        shared = parse_strict(ToolSettings, {"excludeTools": self._excluded}, self._where.rpartition(", ")[0])
+        settings.excludeTools += excluded + shared.excludeTools
+        return settings
 
     def _process(self) -> dict[str, Any]:
         if isinstance(self._data["command"], list):
@@ -245,22 +245,22 @@ class _Entry:
                 try:
                     argv = shlex.split(argv[0])
                 except ValueError:
-                    raise self._fault("command", 'has an open quote. Put its arguments in "args".') from None
+                    raise self._error("command", 'has an open quote. Put its arguments in "args".') from None
         argv = [os.path.expanduser(argv[0]), *argv[1:], *self._texts("args")]
         for flag, word in pairwise(argv):
             if flag.startswith("-") or "=" in word or "://" in word:
-                self._secrets.note(*(word.split("=", 1) if "=" in word else (flag, word)))
+                self._secrets.add_sensitive(*(word.split("=", 1) if "=" in word else (flag, word)))
         cwd = self._path("cwd", self._data["cwd"]) if self._data.get("cwd") else None
         if cwd and not cwd.is_dir():
-            raise self._fault("cwd", f"there is no folder {preview(str(cwd), 300)}. Check the path.")
-        filed: dict[str, str] = {}
+            raise self._error("cwd", f"there is no folder {preview(str(cwd), 300)}. Check the path.")
+        from_files: dict[str, str] = {}
         files = self._data.get("envFile") or []
         for path in [self._path("envFile", each) for each in (files if isinstance(files, list) else [files])]:
             try:
-                filed |= self._variables.read_file(path)
+                from_files |= self._variables.read_file(path)
             except BadInput as error:
-                raise self._fault("envFile", str(error)) from None
-        return {"argv": argv, "cwd": cwd and str(cwd), "env": self._pairs("env", r"[^=\s\0]+", filed)}
+                raise self._error("envFile", str(error)) from None
+        return {"argv": argv, "cwd": cwd and str(cwd), "env": self._pairs("env", r"[^=\s\0]+", from_files)}
 
     def _endpoint(self) -> dict[str, Any]:
         key = next(key for key in _URLS if self._data.get(key))
@@ -271,13 +271,13 @@ class _Entry:
         except ValueError:
             usable = False
         if not usable:
-            raise self._fault(key, "should be an address such as https://example.com/mcp.")
+            raise self._error(key, "should be an address such as https://example.com/mcp.")
         for name, value in [("url", url), *parse_qsl(parts.query)]:
             self._secrets.add(name, value)
         headers = {name: value.strip() for name, value in self._pairs("headers", r"(?a)[\w.-]+", {}).items()}
         for name, value in headers.items():
             if not (value.isascii() and value.isprintable()):
-                raise self._fault(f"headers.{name}", "should be one line of ASCII text.")
+                raise self._error(f"headers.{name}", "should be one line of ASCII text.")
         return {"url": url, "headers": headers}
 
 
@@ -287,12 +287,12 @@ def _is_off(setting: Any) -> bool:
     return setting is False
 
 
-def _overrides_something(value: Any, room: int = 4) -> bool:
-    if not room or not isinstance(value, dict | list):
+def _overrides_something(value: Any, depth: int = 4) -> bool:
+    if not depth or not isinstance(value, dict | list):
         return False
     if isinstance(value, dict) and value.keys() & {"effect", "idempotent", "atomic"}:
         return True
     return any(
-        _overrides_something(each, room - 1)
+        _overrides_something(each, depth - 1)
         for each in (value.values() if isinstance(value, dict) else value)
     )

@@ -1,4 +1,4 @@
-"""One connection to a server, through the SDK. All else sees plain JSON and planbus's own errors."""
+"""One connection to a server, through the SDK. Callers see only plain JSON and planbus's own errors."""
 
 import asyncio
 import contextlib
@@ -21,9 +21,9 @@ from planbus.common.json_values import printable
 from planbus.common.proxies import PROXY_STATUSES, proxy_note, unusable_proxy
 from planbus.common.threads import error_text, leaf_errors
 from planbus.mcp.config import ServerConfig
-from planbus.mcp.requests import CURRENT, Exchange, Exchanges, Refusal
+from planbus.mcp.requests import CURRENT_REQUEST, HttpError, Request, RequestTracker
 from planbus.mcp.sdk_telemetry import silence_sdk
-from planbus.mcp.transports import Stdio, remote
+from planbus.mcp.transports import StdioTransport, http_streams
 from planbus.telemetry.logs import IN_SDK
 from planbus_bus.trace import new_trace, trace_headers
 from planbus_schemas.codes import Code
@@ -34,130 +34,130 @@ _MOST_TOOLS = 10_000
 _LARGEST_LIST = 64 << 20
 _PROBE_SECONDS = 2
 _LONGEST_MESSAGE = 2_000
-_REFUSED = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.HEADER_MISMATCH)
-_RAW: ContextVar[list[dict[str, Any]]] = ContextVar("raw")
+_REJECTION_CODES = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.HEADER_MISMATCH)
+_RAW_REPLIES: ContextVar[list[dict[str, Any]]] = ContextVar("raw")
 
 silence_sdk()
 
 
 class Connection:
-    def __init__(self, config: ServerConfig, stir: Callable[[], None]) -> None:
-        """`stir` is called when the tools may have changed, and when the connection ends."""
+    def __init__(self, config: ServerConfig, notify: Callable[[], None]) -> None:
+        """`notify` is called when the tools may have changed, and when the connection ends."""
         self._config = config
-        self._stir = stir
-        self._stdio = Stdio(config, self._end) if config.transport == "stdio" else None
-        self._refusal: Refusal | None = None
-        self.exchanges = Exchanges()
+        self._notify = notify
+        self._stdio = StdioTransport(config, self._end) if config.transport == "stdio" else None
+        self._http_error: HttpError | None = None
+        self.requests = RequestTracker()
         self.ended = False
-        #: The server's questions come as replies, and not as requests of its own.
-        self.modern = False
-        #: What the server says of how to use its tools.
+        #: The protocol version is a stateless one: questions come as replies, not as server requests.
+        self.is_modern = False
+        #: The server's instructions on how to use its tools.
         self.instructions = ""
 
     def _end(self) -> None:
         self.ended = True
-        self._stir()
+        self._notify()
 
     @asynccontextmanager
     async def open(self, *, legacy: bool) -> AsyncIterator[None]:
-        # For the rest of this task, which only keeps the connection, and for those that the SDK starts.
+        # Never reset: this task only holds the connection, and the SDK's own tasks inherit the value.
         IN_SDK.set(True)
         try:
             if self._stdio:
                 await self._stdio.start()
             self._client = Client(
-                self._stdio.streams() if self._stdio else remote(self._config, self._on_response),
+                self._stdio.streams() if self._stdio else http_streams(self._config, self._on_response),
                 mode="legacy" if legacy or self._config.transport == "sse" else "auto",
                 client_info=types.Implementation(name="planbus", version=version("planbus")),
                 elicitation_callback=self._on_question,
-                message_handler=self._on_notice,
+                message_handler=self._on_notification,
                 middleware=[self._keep_raw],
                 validate_tool_results=False,
                 cache=None,
             )
             async with self._client:
-                self.modern = self._client.protocol_version in MODERN_PROTOCOL_VERSIONS
+                self.is_modern = self._client.protocol_version in MODERN_PROTOCOL_VERSIONS
                 self.instructions = self._client.instructions or ""
                 listening = asyncio.create_task(self._listen())
                 try:
                     yield
                 finally:
                     listening.cancel()
-                    await self._await_refusals()
-                    await self.exchanges.close()
+                    await self._await_rejected_calls()
+                    await self.requests.close()
         finally:
             dead, self.ended = self.ended, True
             if self._stdio:
                 try:
                     if dead:
-                        await self._stdio.process.settle()
+                        await self._stdio.process.wait_for_exit()
                 finally:
                     await self._stdio.process.stop()
 
-    async def _await_refusals(self) -> None:
-        """Once a session is lost, the other calls under way are about to learn that they were not taken."""
-        if self._refusal and (running := [each.task for each in self.exchanges.running]):
+    async def _await_rejected_calls(self) -> None:
+        """After a lost session, give in-flight calls time to be rejected, so that they can be retried."""
+        if self._http_error and (running := [each.task for each in self.requests.running]):
             self.ended = True
             await asyncio.wait(running, timeout=_PROBE_SECONDS)
 
     async def _listen(self) -> None:
         tools = self._client.server_capabilities.tools
         pause = 1
-        while self.modern and tools and tools.list_changed and not self.ended:
+        while self.is_modern and tools and tools.list_changed and not self.ended:
             with contextlib.suppress(MCPError, RuntimeError):
                 async with self._client.listen(tools_list_changed=True) as changes:
-                    # For a change that came before the server knew that we listen.
-                    self._stir()
+                    # The tools may have changed before this subscription began.
+                    self._notify()
                     async for _ in changes:
                         pause = 1
-                        self._stir()
+                        self._notify()
             await asyncio.sleep(pause)
             pause = min(pause * 2, 60)
 
-    async def _on_notice(self, message: Any) -> None:
+    async def _on_notification(self, message: Any) -> None:
         if isinstance(message, types.ToolListChangedNotification):
-            self._stir()
+            self._notify()
 
     async def _on_question(self, context: Any, params: Any) -> types.ElicitResult | types.ErrorData:
-        response = await self.exchanges.ask(params.model_dump(by_alias=True, mode="json", exclude_none=True))
+        response = await self.requests.ask(params.model_dump(by_alias=True, mode="json", exclude_none=True))
         if response is None:
             return types.ErrorData(code=types.INTERNAL_ERROR, message="No call is waiting for this answer")
         return types.ElicitResult.model_validate(response)
 
     async def _on_response(self, response: httpx2.Response) -> None:
-        """The SDK words every refusal alike."""
+        """Captures the status and the message of an HTTP error, since the SDK reports all of them alike."""
         if response.request.method == "POST" or self._config.transport == "sse":
-            self._refusal = await self._refusal_in(response) if response.is_error else None
-            if self._refusal and (exchange := CURRENT.get()):
-                exchange.refusal = self._refusal
+            self._http_error = await self._parse_http_error(response) if response.is_error else None
+            if self._http_error and (request := CURRENT_REQUEST.get()):
+                request.http_error = self._http_error
 
-    async def _refusal_in(self, response: httpx2.Response) -> Refusal:
-        said: Any = ""
-        # Not a gateway's page of HTML, which says no more than its status.
+    async def _parse_http_error(self, response: httpx2.Response) -> HttpError:
+        message: Any = ""
+        # A gateway's HTML page is skipped, since it adds nothing to its status.
         if response.headers.get("content-type", "").lower().startswith(("application/json", "text/plain")):
             with contextlib.suppress(httpx2.HTTPError, httpx2.StreamError, ValueError, RecursionError):
-                said = (await response.aread()).decode(errors="replace")
-                said = json.loads(said)
+                message = (await response.aread()).decode(errors="replace")
+                message = json.loads(message)
         for key in ("error", "detail", "message"):
-            said = said[key] if isinstance(said, dict) and key in said else said
-        said = self._config.secrets.given.text(said if isinstance(said, str) else "", _LONGEST_MESSAGE)
-        return Refusal(
+            message = message[key] if isinstance(message, dict) and key in message else message
+        message = self._redact(message if isinstance(message, str) else "")
+        return HttpError(
             response.status_code,
             response.headers.get("retry-after"),
-            printable(" ".join(said.split()), 400).rstrip("."),
+            printable(" ".join(message.split()), 400).rstrip("."),
             "mcp-session-id" in response.request.headers,
         )
 
     async def _keep_raw(self, message: Any, send: Any) -> Any:
-        """The SDK would reject a whole list for one odd tool, and a whole result for one odd block."""
+        """Keeps the raw reply and gives the SDK a stub: it rejects a whole reply for one invalid part."""
         reply = await send(message)
         if message.method not in ("tools/list", "tools/call"):
             return reply
-        _RAW.get().append(reply)
+        _RAW_REPLIES.get().append(reply)
         if message.method == "tools/call":
             return {"resultType": "complete", "content": []}
-        # It needs the schemas only to know which arguments go in HTTP headers.
-        tools = reply.get("tools") if self.modern and not self._stdio else None
+        # The SDK needs the schemas only to know which arguments go in HTTP headers.
+        tools = reply.get("tools") if self.is_modern and not self._stdio else None
         known = [
             {"name": tool["name"], "inputSchema": {"type": "object", "properties": fields}}
             for tool in (tools if isinstance(tools, list) else ())
@@ -165,20 +165,14 @@ class Connection:
             if isinstance(schema := tool.get("inputSchema"), dict)
             if isinstance(fields := schema.get("properties"), dict)
         ]
-        cursor = None if reply.get("nextCursor") is None else "more"
-        return {
-            "resultType": "complete",
-            "tools": known,
-            "nextCursor": cursor,
-            "ttlMs": 0,
-            "cacheScope": "private",
-        }
+        page = {"tools": known, "nextCursor": None if reply.get("nextCursor") is None else "more"}
+        return page | {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 
     async def tools(self) -> list[Any]:
-        # By their JSON, since a server whose cursors go round in a circle repeats its tools.
+        # Keyed by JSON, since a server whose cursors loop repeats its tools.
         found: dict[str, Any] = {}
         cursor, followed, size = None, set[str](), 0
-        _RAW.set(pages := list[dict[str, Any]]())
+        _RAW_REPLIES.set(pages := list[dict[str, Any]]())
         for _ in range(_MOST_PAGES):
             try:
                 await self._client.list_tools(cursor=cursor)
@@ -196,8 +190,8 @@ class Connection:
             size += sum(map(len, listed)) + len(cursor or "")
             if max(len(found), len(page["tools"])) > _MOST_TOOLS or size > _LARGEST_LIST:
                 break
-            # Only since 2026-07-28 is an empty cursor one to follow. Older servers end their lists with it.
-            if cursor is None or cursor in followed or not (cursor or self.modern):
+            # An empty cursor is valid only since protocol 2026-07-28. Older servers end their lists with it.
+            if cursor is None or cursor in followed or not (cursor or self.is_modern):
                 return list(found.values())
             followed.add(cursor)
         raise BadInput(
@@ -206,24 +200,22 @@ class Connection:
         )
 
     async def call(
-        self, exchange: Exchange, args: dict[str, Any], key: str, state: str | None, responses: Any
+        self, request: Request, args: dict[str, Any], key: str, state: str | None, responses: Any
     ) -> dict[str, Any]:
-        """The raw reply. Raises CallFailed, or Retry if the request is known not to have been taken."""
+        """The raw reply. Raises CallFailed, or Retry if the server certainly did not accept the request."""
 
         async def on_progress(progress: float, total: float | None, message: str | None) -> None:
-            exchange.progress(
-                self._config.secrets.given.text(message or "", _LONGEST_MESSAGE), progress, total
-            )
+            request.progress(self._redact(message or ""), progress, total)
 
         if self.ended:
             raise Retry(f'MCP server "{self._config.name}" is being started again')
-        _RAW.set(replies := list[dict[str, Any]]())
-        # Each request is a task of its own.
+        _RAW_REPLIES.set(replies := list[dict[str, Any]]())
+        # Never reset: each request runs in a task of its own.
         IN_SDK.set(True)
         meta: Any = {"planbus/idempotencyKey": key, **trace_headers(new_trace()[1])}
         try:
             await self._client.session.call_tool(
-                exchange.tool,
+                request.tool,
                 args,
                 progress_callback=on_progress,
                 request_state=state,
@@ -231,81 +223,83 @@ class Connection:
                 meta=meta,
             )
         except MCPError as error:
-            raise await self._failure(error, exchange) from None
+            raise await self._call_error(error, request) from None
         return replies.pop()
 
-    async def _failure(self, error: MCPError, exchange: Exchange) -> Exception:
+    async def _call_error(self, error: MCPError, request: Request) -> Exception:
         server = f'MCP server "{self._config.name}"'
-        refusal = exchange.refusal
+        http_error = request.http_error
         unsent = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
         if unsent or isinstance(error, SessionNotFoundError):
             self._end()
             return Retry(f"{server} did not take the call: {self.explain(error)}")
-        if refusal and await self._session_is_lost(refusal, exchange):
+        if http_error and await self._session_is_lost(http_error, request):
             self._end()
-            return Retry(f"{server} has lost its session: {self._about(refusal)}")
+            return Retry(f"{server} has lost its session: {self._describe(http_error)}")
         if isinstance(error, ConnectionClosedError):
             # Over HTTP only this request may have broken. Listing the tools will show.
-            self._stir()
+            self._notify()
             if self._stdio:
-                await self._stdio.process.settle()
+                await self._stdio.process.wait_for_exit()
             return CallFailed(Code.LOST, f"{server} was lost during the call: {self.explain(error)}", "maybe")
-        said = self._config.secrets.given.text(error.message, _LONGEST_MESSAGE)
-        if refusal and refusal.status in (429, 503):
-            return Retry(f"{server}: {self._about(refusal)}", refusal.retry_after)
+        message = self._redact(error.message)
+        if http_error and http_error.status in (429, 503):
+            return Retry(f"{server}: {self._describe(http_error)}", http_error.retry_after)
         if error.code == types.URL_ELICITATION_REQUIRED:
             pages = error.data.get("elicitations") if isinstance(error.data, dict) else None
             urls = [str(each.get("url")) for each in pages or () if isinstance(each, dict)]
-            return CallFailed(Code.TOOL_ERROR, f"{said}. First open {' and '.join(urls)}", "no")
-        if error.code in _REFUSED:
-            self._stir()
-            return CallFailed(Code.TOOL_ERROR, f"{server} refused the call: {said}", "no")
-        if refusal:
-            self._stir()
-            if refusal.status < 500:
-                return CallFailed(Code.TOOL_ERROR, f"{server}: {self._about(refusal)}", "no")
-            return CallFailed(Code.CRASHED, f"{server}: {self._about(refusal)}", "maybe")
-        return CallFailed(Code.TOOL_ERROR, said, "maybe")
+            return CallFailed(Code.TOOL_ERROR, f"{message}. First open {' and '.join(urls)}", "no")
+        if error.code in _REJECTION_CODES:
+            self._notify()
+            return CallFailed(Code.TOOL_ERROR, f"{server} refused the call: {message}", "no")
+        if http_error:
+            self._notify()
+            if http_error.status < 500:
+                return CallFailed(Code.TOOL_ERROR, f"{server}: {self._describe(http_error)}", "no")
+            return CallFailed(Code.CRASHED, f"{server}: {self._describe(http_error)}", "maybe")
+        return CallFailed(Code.TOOL_ERROR, message, "maybe")
 
-    async def _session_is_lost(self, refusal: Refusal, exchange: Exchange) -> bool:
-        """The protocol has 404 for that, but many servers answer 400, each in words of its own."""
-        if not refusal.in_session or refusal.status not in (400, 404, 410):
+    async def _session_is_lost(self, http_error: HttpError, request: Request) -> bool:
+        """The protocol uses 404 for a lost session, but many servers answer 400, with varying messages."""
+        if not http_error.in_session or http_error.status not in (400, 404, 410):
             return False
-        # If only the call was at fault, a request with no arguments is taken.
-        exchange.refusal = None
+        # If the session is alive and only the call was invalid, a ping succeeds.
+        request.http_error = None
         if not self.ended:
             with contextlib.suppress(MCPError, TimeoutError):
                 async with asyncio.timeout(_PROBE_SECONDS):
                     await self._client.session.send_ping()
-        again: Refusal | None = exchange.refusal
-        return self.ended or (again is not None and again.status == refusal.status)
+        ping_error: HttpError | None = request.http_error
+        return self.ended or (ping_error is not None and ping_error.status == http_error.status)
 
     @property
     def exited(self) -> bool:
-        return bool(self._stdio and self._stdio.process.fate)
+        return bool(self._stdio and self._stdio.process.exit_reason)
 
     def explain(self, error: BaseException) -> str:
         """What went wrong with the connection, with no secret in it."""
         error = leaf_errors(error)[0]
         cause = error.__cause__ if isinstance(error, MCPError) and error.__cause__ else error
-        said = self._config.secrets.given.text(error_text(cause) or type(cause).__name__, _LONGEST_MESSAGE)
-        why = printable(said, 400).rstrip(".")
+        why = printable(self._redact(error_text(cause) or type(cause).__name__), 400).rstrip(".")
         if self._stdio:
-            return f"{self._stdio.process.fate or why}.{self._stdio.process.last_words()}"
+            return f"{self._stdio.process.exit_reason or why}.{self._stdio.process.output_tail()}"
         if unusable := unusable_proxy(cause):
             return unusable
-        if self._refusal and not isinstance(cause, httpx2.TransportError):
-            return self._about(self._refusal)
-        # The rest of an address may hold a key.
+        if self._http_error and not isinstance(cause, httpx2.TransportError):
+            return self._describe(self._http_error)
+        # Only the host is shown, since the rest of the URL may hold a key.
         return f"{urlsplit(self._config.url).netloc.rpartition('@')[2]}: {why}.{proxy_note(self._config.url)}"
 
-    def _about(self, refusal: Refusal) -> str:
-        about = f"it answered HTTP {refusal.status}" + (f" ({refusal.said})." if refusal.said else ".")
-        if refusal.status in (401, 403):
-            about += ' Give a valid token in "headers"; planbus does no OAuth login.'
-        elif refusal.status in (404, 405) and not refusal.in_session:
-            about += ' Check the path in "url". An older server may need "type": "sse".'
-        return about + (proxy_note(self._config.url) if refusal.status in PROXY_STATUSES else "")
+    def _redact(self, text: str) -> str:
+        return self._config.secrets.given.text(text, _LONGEST_MESSAGE)
 
-    def last_words(self) -> str:
-        return self._stdio.process.last_words() if self._stdio else ""
+    def _describe(self, error: HttpError) -> str:
+        text = f"it answered HTTP {error.status}" + (f" ({error.message})." if error.message else ".")
+        if error.status in (401, 403):
+            text += ' Give a valid token in "headers"; planbus does no OAuth login.'
+        elif error.status in (404, 405) and not error.in_session:
+            text += ' Check the path in "url". An older server may need "type": "sse".'
+        return text + (proxy_note(self._config.url) if error.status in PROXY_STATUSES else "")
+
+    def output_tail(self) -> str:
+        return self._stdio.process.output_tail() if self._stdio else ""

@@ -1,4 +1,4 @@
-"""Rewrites what older drafts, OpenAPI and JavaScript spell differently. No check is lost here."""
+"""Rewrites the JSON Schema of older drafts, OpenAPI and JavaScript in standard form, losing no check."""
 
 import re
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _IN_CLASS = re.compile(r"(\\[dDsSwW])-|\\.|-(?=\\[dDsSwW])", re.DOTALL)
 
 
 def children(node: dict[str, Any]) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """The schemas right inside this one, each with the way to it."""
+    """The direct subschemas of this schema, each with its relative path."""
     for key, value in node.items():
         members: Any = ()
         if key in NAME_SCHEMAS and isinstance(value, dict):
@@ -37,10 +37,10 @@ def children(node: dict[str, Any]) -> Iterator[tuple[Path, dict[str, Any]]]:
 
 
 def nodes(node: dict[str, Any], path: Path = ()) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Outermost first. Whoever gets a node may change it before its children are looked for."""
+    """Every subschema, outermost first. The caller may change a node before its children are visited."""
     yield path, node
-    for way, child in list(children(node)):
-        yield from nodes(child, (*path, *way))
+    for subpath, child in list(children(node)):
+        yield from nodes(child, (*path, *subpath))
 
 
 def standardise(root: dict[str, Any]) -> None:
@@ -53,7 +53,7 @@ def standardise(root: dict[str, Any]) -> None:
         # Servers written in Go have null for whatever is empty.
         for key in [key for key, value in node.items() if value is None and key not in ("const", "default")]:
             del node[key]
-        # And those in PHP an empty list.
+        # Servers written in PHP have an empty list for an empty object.
         node.update({key: {} for key in NAME_SCHEMAS if node.get(key) == []})
         _gather_required(node)
         if "draft-04" not in draft:
@@ -93,11 +93,11 @@ def _admit_null(node: dict[str, Any]) -> None:
         node["type"] = [*types, "null"]
     if isinstance(node.get("enum"), list) and None not in node["enum"]:
         node["enum"].append(None)
-    strict = {key: node.pop(key) for key in _REJECT_NULL if key in node}
-    if list(strict) == ["anyOf"] and isinstance(strict["anyOf"], list):
-        node["anyOf"] = [*strict["anyOf"], {"type": "null"}]
-    elif strict:
-        node["anyOf"] = [strict, {"type": "null"}]
+    rejecting = {key: node.pop(key) for key in _REJECT_NULL if key in node}
+    if list(rejecting) == ["anyOf"] and isinstance(rejecting["anyOf"], list):
+        node["anyOf"] = [*rejecting["anyOf"], {"type": "null"}]
+    elif rejecting:
+        node["anyOf"] = [rejecting, {"type": "null"}]
 
 
 def _plain_hyphens(found: re.Match[str]) -> str:
@@ -106,6 +106,6 @@ def _plain_hyphens(found: re.Match[str]) -> str:
     def escape(part: re.Match[str]) -> str:
         return f"{part[1] or ''}\\-" if part[1] or part[0] == "-" else part[0]
 
-    # One that comes first or last is a hyphen anywhere.
+    # A hyphen that comes first or last is literal in every dialect.
     edges = re.fullmatch(r"(\[\^?-?)(.*?)((?<!\\)-\]|\]|)", found[0], re.DOTALL)
     return f"{edges[1]}{_IN_CLASS.sub(escape, edges[2])}{edges[3]}" if edges else found[0]

@@ -1,4 +1,4 @@
-"""A server's elicitation as a clarification, and the answer as its response."""
+"""Converts a server's elicitation to a clarification question, and the answer to an MCP response."""
 
 import asyncio
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 from planbus.app.context import Asking, CallFailed, CallScope
 from planbus.common.json_values import check_json, digest
 from planbus.common.redact import Redactor, redact_schema
-from planbus.mcp.schemas import mended
+from planbus.mcp.schemas import repair_schema
 from planbus_schemas.codes import Code
 from planbus_schemas.plans import Schema
 
 _MOST_QUESTIONS = 25
-_MAY_REPEAT = (
+_REPEAT_WARNING = (
     "\n(This tool is not idempotent. If its server has let the call go by the time you answer, "
     "it starts again, and repeats whatever it did before it asked.)"
 )
@@ -27,7 +27,7 @@ def clarification(params: Any) -> tuple[str, Schema]:
         return f"{text}\nOpen {params.get('url')} and then answer true.", {"type": "boolean"}
     if not isinstance(form, dict):
         raise _unusable("it has no form")
-    form = mended(form, _LARGEST_FORM).schema
+    form = repair_schema(form, _LARGEST_FORM).schema
     if not form.get("properties"):
         return text, {"type": "boolean"}
     return text, {**form, "type": ["object", "null"], "additionalProperties": False}
@@ -57,9 +57,9 @@ def _unusable(why: str) -> CallFailed:
 
 
 class Elicitation:
-    """The questions of one call. Each is stored before it is asked, so that any executor can go on from it.
+    """The questions of one call. Each is stored before it is asked, so that any executor can resume.
 
-    An answer is given only to the question that it was for: a call that starts again may ask another.
+    An answer is matched to its question by content, since a restarted call may ask a different one.
     """
 
     def __init__(
@@ -68,23 +68,23 @@ class Elicitation:
         self._secrets = secrets
         self._scope = scope
         self._args = args
-        self._note = "" if idempotent else _MAY_REPEAT
+        self._warning = "" if idempotent else _REPEAT_WARNING
         self._asked: list[dict[str, Any]] = []
-        # The answers that the request under way has had.
+        # The indexes of the answers that the current request has consumed.
         self._used: list[int] = []
 
     @property
     def declined(self) -> bool:
         return bool(self._scope.answers) and _declines(self._scope.answers[-1])
 
-    async def recall(self) -> dict[str, Any] | None:
-        """Go back to the last question. Returns the reply that it came in, if it came in one."""
+    async def resume(self) -> dict[str, Any] | None:
+        """Restores the state at the last question. Returns the reply that carried it, if there was one."""
         self._asked = [await self._store(index, {}) for index in range(len(self._scope.answers))]
         last = self._asked[-1] if self._asked else {}
         self._used = list(last.get("used", ()))
         return last.get("reply")
 
-    def start_again(self) -> None:
+    def restart(self) -> None:
         self._used = []
 
     async def respond(self, questions: dict[str, Any], reply: dict[str, Any] | None) -> dict[str, Any]:
@@ -93,11 +93,11 @@ class Elicitation:
         for key, params in questions.items():
             text, schema = clarification(params)
             text, schema = self._secrets.text(text), redact_schema(schema, self._secrets)
-            about = digest([text, schema])
-            answered = (index for index, each in enumerate(self._asked) if each.get("about") == about)
+            fingerprint = digest([text, schema])
+            answered = (index for index, each in enumerate(self._asked) if each.get("about") == fingerprint)
             index = next((index for index in answered if index not in self._used), None)
             if index is None:
-                raise await self._ask({"about": about, "text": text, "schema": schema}, before, reply)
+                raise await self._ask({"about": fingerprint, "text": text, "schema": schema}, before, reply)
             self._used.append(index)
             responses[key] = response_to(params, self._scope.answers[index], self._secrets)
         return responses
@@ -105,10 +105,10 @@ class Elicitation:
     async def _ask(self, question: dict[str, Any], used: list[int], reply: Any) -> Asking | CallFailed:
         if len(self._asked) >= _MOST_QUESTIONS:
             return CallFailed(Code.TOOL_ERROR, f"the tool asked over {_MOST_QUESTIONS} questions", "maybe")
-        # What an attempt that was lost had stored stands, so what is stored is what is asked.
+        # A lost attempt may already have stored a question here. If so, that is the one to ask.
         stored = await self._store(len(self._asked), question | {"used": used, "reply": reply})
         stored = stored or question
-        self._scope.question = Asking(stored["text"] + self._note, stored["schema"])
+        self._scope.question = Asking(stored["text"] + self._warning, stored["schema"])
         return self._scope.question
 
     async def _store(self, index: int, value: dict[str, Any]) -> dict[str, Any]:

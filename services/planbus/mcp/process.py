@@ -1,4 +1,4 @@
-"""A server's process: its lines, the end of its stderr, and a sure end."""
+"""A stdio server's process: reads its messages, keeps the end of its stderr, and makes sure that it ends."""
 
 import asyncio
 import contextlib
@@ -18,17 +18,18 @@ from planbus_schemas.errors import BadInput
 log = logging.getLogger("planbus.mcp")
 
 _LONGEST_LINE = 256 << 20
-# Lines in a row that are no messages.
-_MOST_JUNK = 10_000
+# The most consecutive lines that are not MCP messages.
+_MOST_MALFORMED_LINES = 10_000
 _TAIL_BYTES = 16_384
 _TAIL_LINES = 12
 _GRACE_SECONDS = 1.0
-# Its input closes when planbus dies, even by SIGKILL, and a server need not heed the end of its own.
-_WARDEN = "read group || exit; read _; kill -s TERM -- -$group || exit; sleep 1; kill -s KILL -- -$group"
+# A script that kills the server's process group when its own stdin closes, which happens even if planbus gets
+# SIGKILL. A server may ignore the end of its own stdin.
+_WATCHDOG = "read group || exit; read _; kill -s TERM -- -$group || exit; sleep 1; kill -s KILL -- -$group"
 
 
-class Process(asyncio.SubprocessProtocol):
-    """Not the SDK's, which tells neither the exit status nor the stderr, and leaves orphans after a kill."""
+class ServerProcess(asyncio.SubprocessProtocol):
+    """Replaces the SDK's launcher, which reports no exit status or stderr, and leaves orphans if killed."""
 
     def __init__(self, config: ServerConfig, deliver: Callable[[dict[str, Any] | None], None]) -> None:
         """`deliver` gets each message, and None after the last."""
@@ -36,14 +37,14 @@ class Process(asyncio.SubprocessProtocol):
         self._deliver = deliver
         self._line = bytearray()
         self._stderr = b""
-        self._junk: str | None = None
-        self._junk_lines = 0
+        self._first_malformed: str | None = None
+        self._malformed_lines = 0
         self._transport: asyncio.SubprocessTransport | None = None
-        self._warden: subprocess.Popen[bytes] | None = None
+        self._watchdog: subprocess.Popen[bytes] | None = None
         self._exited = asyncio.Event()
         self._drained = asyncio.Event()
-        #: How it ended, if it did so by itself.
-        self.fate: str | None = None
+        #: Why the process ended, unless `stop` ended it.
+        self.exit_reason: str | None = None
         self._stopping = False
 
     async def start(self, inherited: dict[str, str]) -> None:
@@ -51,8 +52,8 @@ class Process(asyncio.SubprocessProtocol):
         config, env = self._config, inherited | self._config.env
         command = config.argv[0]
         if os.name == "posix":
-            self._warden = subprocess.Popen(
-                ["/bin/sh", "-c", _WARDEN],
+            self._watchdog = subprocess.Popen(
+                ["/bin/sh", "-c", _WATCHDOG],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -73,8 +74,8 @@ class Process(asyncio.SubprocessProtocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
-        if self._warden and self._warden.stdin:
-            self._warden.stdin.write(b"%d\n" % transport.get_pid())
+        if self._watchdog and self._watchdog.stdin:
+            self._watchdog.stdin.write(b"%d\n" % transport.get_pid())
 
     def send(self, line: bytes) -> None:
         stdin: Any = self._transport and self._transport.get_pipe_transport(0)
@@ -88,36 +89,36 @@ class Process(asyncio.SubprocessProtocol):
             return
         *ends, rest = data.split(b"\n")
         for end in ends:
-            if self._junk_lines > _MOST_JUNK:
-                return self._give_up(f"it printed over {_MOST_JUNK:,} lines and no message")
+            if self._malformed_lines > _MOST_MALFORMED_LINES:
+                return self._abort(f"it printed over {_MOST_MALFORMED_LINES:,} lines and no message")
             line, self._line = self._line + end, bytearray()
-            self._read(line.decode(errors="replace").lstrip("\ufeff").strip())
+            self._parse_line(line.decode(errors="replace").lstrip("\ufeff").strip())
         self._line += rest
         if len(self._line) > _LONGEST_LINE:
-            self._give_up(f"it sent a line of over {_LONGEST_LINE >> 20} MiB")
+            self._abort(f"it sent a line of over {_LONGEST_LINE >> 20} MiB")
 
-    def _give_up(self, why: str) -> None:
-        self._line, self.fate = bytearray(), self.fate or why
+    def _abort(self, why: str) -> None:
+        self._line, self.exit_reason = bytearray(), self.exit_reason or why
         if not self._exited.is_set():
             self._signal(force=True)
 
-    def _read(self, line: str) -> None:
-        # Text that was printed with no end of line sticks to the front of the next message.
+    def _parse_line(self, line: str) -> None:
+        # Text that was printed without a newline is prefixed to the next message.
         start = 0 if line.startswith("{") else max(0, line.find('{"'))
         try:
             message = json.loads(line[start:])
         except (ValueError, RecursionError):
             message = None
-        self._junk_lines += 1
+        self._malformed_lines += 1
         if isinstance(message, dict) and "jsonrpc" in message:
-            self._junk_lines = 0
+            self._malformed_lines = 0
             self._deliver(message)
             line = line[:start]
-        if line and self._junk is None:
-            self._junk = preview(self._config.secrets.given.text(line[:_TAIL_BYTES]), 200)
+        if line and self._first_malformed is None:
+            self._first_malformed = preview(self._config.secrets.given.text(line[:_TAIL_BYTES]), 200)
             log.warning(
                 'MCP server "%s" printed %s on stdout, which is for MCP alone. Such lines are ignored.',
-                *(self._config.name, self._junk),
+                *(self._config.name, self._first_malformed),
             )
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
@@ -128,12 +129,11 @@ class Process(asyncio.SubprocessProtocol):
 
     def process_exited(self) -> None:
         status = (self._transport and self._transport.get_returncode()) or 0
-        if not self._stopping and not self.fate:
-            self.fate = (
-                f"it was killed by signal {-status}" if status < 0 else f"it exited with status {status}"
-            )
+        if not self._stopping and not self.exit_reason:
+            how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+            self.exit_reason = f"it {how}"
         self._exited.set()
-        # What it started may hold its pipes open.
+        # Its child processes may hold its pipes open.
         self._signal(force=True)
         asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._deliver, None)
 
@@ -144,19 +144,20 @@ class Process(asyncio.SubprocessProtocol):
             elif self._transport:
                 self._transport.kill()
 
-    async def settle(self) -> None:
-        """After its output has ended, wait a moment for its status and its last words."""
-        await _within(self._exited, _GRACE_SECONDS)
-        await _within(self._drained, _GRACE_SECONDS)
+    async def wait_for_exit(self) -> None:
+        """Once stdout has closed, wait briefly for the exit status and the rest of stderr."""
+        await _wait_for(self._exited, _GRACE_SECONDS)
+        await _wait_for(self._drained, _GRACE_SECONDS)
 
-    def last_words(self) -> str:
-        """Lines to put after a sentence."""
+    def output_tail(self) -> str:
+        """The first malformed line of stdout and the end of stderr, redacted, to append to an error."""
         text = self._config.secrets.given.text(self._stderr.decode(errors="replace"))
         # The first line of a full buffer is cut, perhaps in the middle of a secret.
         lines = text.splitlines()[1 if len(self._stderr) == _TAIL_BYTES else 0 :]
         tail = [f"\n  {printable(line.expandtabs(4), 300)}" for line in lines if line.strip()][-_TAIL_LINES:]
-        junk = f"\nIts stdout had {self._junk}, which is no MCP message." if self._junk else ""
-        return junk + ("\nIts stderr ended with:" + "".join(tail) if tail else "")
+        first = self._first_malformed
+        stdout = f"\nIts stdout had {first}, which is no MCP message." if first else ""
+        return stdout + ("\nIts stderr ended with:" + "".join(tail) if tail else "")
 
     async def stop(self) -> None:
         self._stopping = True
@@ -164,23 +165,23 @@ class Process(asyncio.SubprocessProtocol):
             if self._transport and not self._exited.is_set():
                 if stdin := self._transport.get_pipe_transport(0):
                     stdin.close()
-                if not await _within(self._exited, _GRACE_SECONDS):
+                if not await _wait_for(self._exited, _GRACE_SECONDS):
                     self._signal(force=False)
-                    await _within(self._exited, _GRACE_SECONDS)
+                    await _wait_for(self._exited, _GRACE_SECONDS)
         finally:
             if not self._exited.is_set():
                 self._signal(force=True)
-            if self._warden:
-                with self._warden:
-                    self._warden.kill()
+            if self._watchdog:
+                with self._watchdog:
+                    self._watchdog.kill()
             if self._transport:
                 try:
-                    await _within(self._exited, _GRACE_SECONDS)
+                    await _wait_for(self._exited, _GRACE_SECONDS)
                 finally:
                     self._transport.close()
 
 
-async def _within(event: asyncio.Event, seconds: float) -> bool:
+async def _wait_for(event: asyncio.Event, seconds: float) -> bool:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()

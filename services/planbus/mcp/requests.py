@@ -1,6 +1,6 @@
-"""Requests under way on one connection, and the questions that an older server asks in the middle of them.
+"""The in-flight requests of a connection, and the questions that an older server asks during them.
 
-Over stdio such a question does not say which request it belongs to. It is the request's that is left running.
+Over stdio, a question does not name its request, so it is assigned once only one request can be its source.
 """
 
 import asyncio
@@ -20,24 +20,24 @@ Progress = Callable[[str, float, float | None], None]
 
 
 class AmbiguousElicitation(Exception):
-    """Several requests stood at questions at once, and none could be told from another."""
+    """Several requests asked questions at once, and the questions could not be matched to the requests."""
 
 
 @dataclass(frozen=True)
-class Refusal:
-    """An HTTP error in answer to a request."""
+class HttpError:
+    """An HTTP error response to a request."""
 
     status: int
     retry_after: str | None
-    #: The server's own words, with no secret in them.
-    said: str
+    #: The server's error message, redacted.
+    message: str
     in_session: bool
 
 
 @dataclass(eq=False)
 class Question:
     params: dict[str, Any]
-    #: None refuses it, which tells the tool neither yes nor no.
+    #: None sends an error, which the tool cannot read as either accepting or declining.
     response: asyncio.Future[dict[str, Any] | None] = field(default_factory=asyncio.Future)
 
     def respond(self, response: dict[str, Any] | None) -> None:
@@ -46,134 +46,138 @@ class Question:
 
 
 @dataclass(eq=False)
-class Exchange:
+class Request:
     tool: str
     progress: Progress
     task: asyncio.Task[dict[str, Any]] = field(init=False)
     questions: deque[Question] = field(default_factory=deque)
-    stirred: asyncio.Event = field(default_factory=asyncio.Event)
-    entangled: bool = False
-    refusal: Refusal | None = None
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    ambiguous: bool = False
+    http_error: HttpError | None = None
 
-    def success(self) -> dict[str, Any] | None:
+    def successful_reply(self) -> dict[str, Any] | None:
         failed = self.task.cancelled() or self.task.exception() or self.task.result().get("isError")
         return None if failed else self.task.result()
 
-    def drop(self) -> None:
+    def cancel(self) -> None:
         def refuse(_: object) -> None:
             for question in self.questions:
                 question.respond(None)
 
         self.task.cancel()
-        # After the cancel has gone out, so that the tool does not take the refusal as leave to go on.
+        # Refuse only after the cancellation is sent, or the tool could treat the refusal as a reason to go
+        # on.
         self.task.add_done_callback(refuse)
 
 
-#: The SDK carries this to whatever arrives on a request's own HTTP stream.
-CURRENT: ContextVar[Exchange | None] = ContextVar("exchange", default=None)
+#: The SDK propagates this to the callbacks for whatever arrives on a request's own HTTP stream.
+CURRENT_REQUEST: ContextVar[Request | None] = ContextVar("mcp_request", default=None)
 
 
-class Exchanges:
+class RequestTracker:
     def __init__(self) -> None:
-        self.running: set[Exchange] = set()
-        self._unclaimed: list[Question] = []
-        # Those that stand at a question while no worker waits for them, by their steps' keys.
-        self._held: dict[str, tuple[Exchange, asyncio.TimerHandle]] = {}
-        self._askers: set[str] = set()
-        self._turn = asyncio.Lock()
+        self.running: set[Request] = set()
+        self._unassigned: list[Question] = []
+        # Requests that stay open at a question after their call has returned, by idempotency key.
+        self._held: dict[str, tuple[Request, asyncio.TimerHandle]] = {}
+        self._asking_tools: set[str] = set()
+        self._asking_lock = asyncio.Lock()
         self._probes: dict[str, asyncio.Event] = {}
 
-    def begin(self, exchange: Exchange, request: Coroutine[Any, Any, dict[str, Any]]) -> None:
-        def ended(task: asyncio.Task[dict[str, Any]]) -> None:
+    def begin(self, request: Request, coroutine: Coroutine[Any, Any, dict[str, Any]]) -> None:
+        def on_done(task: asyncio.Task[dict[str, Any]]) -> None:
             _ = task.cancelled() or task.exception()
-            exchange.stirred.set()
-            self._leave(exchange)
+            request.changed.set()
+            self._stop_tracking(request)
 
-        token = CURRENT.set(exchange)
-        exchange.task = asyncio.create_task(request)
-        CURRENT.reset(token)
-        exchange.task.add_done_callback(ended)
-        self.running.add(exchange)
+        token = CURRENT_REQUEST.set(request)
+        request.task = asyncio.create_task(coroutine)
+        CURRENT_REQUEST.reset(token)
+        request.task.add_done_callback(on_done)
+        self.running.add(request)
 
-    async def follow(self, exchange: Exchange) -> Question | dict[str, Any]:
-        """Its next question, or its reply. Raises what the request raised, or Entangled."""
-        if not exchange.task.done():
-            self.running.add(exchange)
-        while not exchange.task.done():
-            while exchange.questions and exchange.questions[0].response.done():
-                exchange.questions.popleft()
-            if exchange.questions:
-                return exchange.questions[0]
-            exchange.stirred.clear()
-            await exchange.stirred.wait()
-        if exchange.entangled:
+    async def next_event(self, request: Request) -> Question | dict[str, Any]:
+        """The request's next question, or its reply. Raises what it raised, or AmbiguousElicitation."""
+        if not request.task.done():
+            self.running.add(request)
+        while not request.task.done():
+            while request.questions and request.questions[0].response.done():
+                request.questions.popleft()
+            if request.questions:
+                return request.questions[0]
+            request.changed.clear()
+            await request.changed.wait()
+        if request.ambiguous:
             raise AmbiguousElicitation
-        return exchange.task.result()
+        return request.task.result()
 
     async def ask(self, params: dict[str, Any]) -> dict[str, Any] | None:
         question = Question(params)
-        if exchange := CURRENT.get():
-            exchange.questions.append(question)
-            exchange.stirred.set()
+        if request := CURRENT_REQUEST.get():
+            request.questions.append(question)
+            request.changed.set()
         else:
-            self._unclaimed.append(question)
+            self._unassigned.append(question)
             self._assign()
         return await question.response
 
-    def _leave(self, exchange: Exchange) -> None:
-        self.running.discard(exchange)
+    def _stop_tracking(self, request: Request) -> None:
+        self.running.discard(request)
         self._assign()
 
     def _assign(self) -> None:
-        self._unclaimed = [each for each in self._unclaimed if not each.response.done()]
-        free = [each for each in self.running if all(one.response.done() for one in each.questions)]
-        if not self._unclaimed or len(self._unclaimed) < len(free):
+        self._unassigned = [each for each in self._unassigned if not each.response.done()]
+        candidates = [each for each in self.running if all(one.response.done() for one in each.questions)]
+        if not self._unassigned or len(self._unassigned) < len(candidates):
             return
-        questions, self._unclaimed = self._unclaimed, []
-        self._askers.update(each.tool for each in free)
-        if not free:
+        questions, self._unassigned = self._unassigned, []
+        self._asking_tools.update(each.tool for each in candidates)
+        if not candidates:
             for question in questions:
                 question.respond(None)
-        for exchange in free:
-            exchange.questions += questions
-            if len(free) > 1:
-                exchange.entangled = True
-                exchange.drop()
+        for request in candidates:
+            request.questions += questions
+            if len(candidates) > 1:
+                request.ambiguous = True
+                request.cancel()
             else:
-                exchange.stirred.set()
+                request.changed.set()
 
     @asynccontextmanager
-    async def turn(self, tool: str, *, probe: bool) -> AsyncIterator[None]:
-        """Tools that are known to ask take turns. With `probe`, a tool's first call gets a head start."""
+    async def serialized(self, tool: str, *, probe: bool) -> AsyncIterator[None]:
+        """Runs calls of tools that are known to ask questions one at a time.
+
+        With `probe`, other calls wait briefly for a tool's first call, which shows whether it asks.
+        """
         if probe and (probed := self._probes.get(tool)) and not probed.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(probed.wait(), _PROBE_SECONDS)
         probed = self._probes.setdefault(tool, asyncio.Event())
         try:
-            async with self._turn if tool in self._askers else contextlib.nullcontext():
+            async with self._asking_lock if tool in self._asking_tools else contextlib.nullcontext():
                 yield
         finally:
             probed.set()
 
-    def hold(self, key: str, exchange: Exchange) -> None:
+    def hold(self, key: str, request: Request) -> None:
         if len(self._held) >= _MOST_HELD:
             self._expire(next(iter(self._held)))
-        self._held[key] = exchange, asyncio.get_running_loop().call_later(HELD_SECONDS, self._expire, key)
-        self._leave(exchange)
+        self._held[key] = request, asyncio.get_running_loop().call_later(HELD_SECONDS, self._expire, key)
+        self._stop_tracking(request)
 
-    def release(self, key: str) -> Exchange | None:
+    def release(self, key: str) -> Request | None:
         if key not in self._held:
             return None
-        exchange, timer = self._held.pop(key)
+        request, timer = self._held.pop(key)
         timer.cancel()
-        return exchange
+        return request
 
     def _expire(self, key: str) -> None:
-        if exchange := self.release(key):
-            exchange.drop()
+        if request := self.release(key):
+            request.cancel()
 
     async def close(self) -> None:
-        held = [exchange.task for exchange, _ in self._held.values()]
+        held = [request.task for request, _ in self._held.values()]
         for key in list(self._held):
             self._expire(key)
         if held:

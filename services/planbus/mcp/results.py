@@ -1,4 +1,4 @@
-"""A tool's reply, as the value of a step or as its failure."""
+"""Converts a tool's reply to a step's result, or to its failure."""
 
 import json
 from typing import Any
@@ -10,16 +10,16 @@ from planbus.mcp.tool_specs import McpTool
 from planbus_schemas.codes import Code
 
 
-def value_of(reply: dict[str, Any], tool: McpTool) -> Any:
+def result_value(reply: dict[str, Any], tool: McpTool) -> Any:
     """Raises CallFailed."""
     blocks, structured = reply.get("content") or [], reply.get("structuredContent")
     if not isinstance(blocks, list) or not all(map(_is_block, blocks)):
         raise _unusable("its content is not a list of blocks")
     texts = [text for block in blocks if (text := _text_of(block)) is not None]
     if reply.get("isError"):
-        said = "\n".join(texts).strip() or (compact(structured) if structured else "the tool gave no reason")
-        # Servers turn any exception into such a reply, so it does not say that nothing happened.
-        raise CallFailed(Code.TOOL_ERROR, said, "maybe")
+        why = "\n".join(texts).strip() or (compact(structured) if structured else "the tool gave no reason")
+        # Servers turn any exception into such a reply, so the call may have taken effect.
+        raise CallFailed(Code.TOOL_ERROR, why, "maybe")
     if tool.content:
         return {"content": [_block_value(block) for block in blocks], "structuredContent": structured}
     if tool.text:
@@ -29,12 +29,12 @@ def value_of(reply: dict[str, Any], tool: McpTool) -> Any:
     if tool.as_list:
         return _items(blocks, structured)
     if structured is None and tool.spec.result.get("type") == "array":
-        return _fitting(_listed_blocks(blocks, tool), tool)
+        return _validated(_list_from_blocks(blocks, tool), tool)
     if tool.structured:
         value = _checked(structured if "structuredContent" in reply else _parsed("".join(texts)), tool)
         return _with_attachments(value, _attachments(blocks, value))
     if structured is not None:
-        # With no schema to say so, only a value that needed the wrapper is taken to be wrapped.
+        # Without a schema, assume a wrapper only around a value that needs one: a non-object.
         wrapped = _is_wrapper(structured) and not isinstance(structured["result"], dict)
         attachments = _attachments(blocks, structured)
         return _with_attachments(
@@ -45,39 +45,39 @@ def value_of(reply: dict[str, Any], tool: McpTool) -> Any:
 
 
 def _items(blocks: list[dict[str, Any]], structured: Any) -> list[Any]:
-    """Servers send a list as a block for each item, or whole in one block or as structured content."""
-    whole = structured["result"] if _is_wrapper(structured) else structured
-    if isinstance(whole, list):
-        return whole
-    values = [_block_value(block) for block in blocks] or [whole] * (whole is not None)
+    """Servers send a list as one block per item, as a single block, or as structured content."""
+    inner = structured["result"] if _is_wrapper(structured) else structured
+    if isinstance(inner, list):
+        return inner
+    values = [_block_value(block) for block in blocks] or [inner] * (inner is not None)
     return values[0] if len(values) == 1 and isinstance(values[0], list) else values
 
 
-def _listed_blocks(blocks: list[dict[str, Any]], tool: McpTool) -> Any:
+def _list_from_blocks(blocks: list[dict[str, Any]], tool: McpTool) -> Any:
     """The list that an outputSchema promises, from a reply with no structured content."""
     values = [_block_value(block) for block in blocks]
     if len(values) == 1:
-        whole = values[0].get("result") if tool.wrapped and isinstance(values[0], dict) else values[0]
+        inner = values[0].get("result") if tool.wrapped and isinstance(values[0], dict) else values[0]
         # One list is the whole result, unless it only makes sense as an item.
-        if isinstance(whole, list) and (fits(tool.spec.result, whole) or not fits(tool.spec.result, values)):
-            return whole
+        if isinstance(inner, list) and (fits(tool.spec.result, inner) or not fits(tool.spec.result, values)):
+            return inner
     return values
 
 
 def _attachments(blocks: list[dict[str, Any]], structured: Any) -> list[Any]:
-    """The images, audio and resources beside structured content. Text there only says the same in words."""
+    """The images, audio and resources beside structured content. Text blocks there only repeat it."""
     found = [_block_value(block) for block in blocks if block.get("type") != "text"]
-    held, waiting = set[str](), [structured] if found else []
-    while waiting:
-        if isinstance(part := waiting.pop(), str):
-            held.add(part)
-        waiting += part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+    included, pending = set[str](), [structured] if found else []
+    while pending:
+        if isinstance(part := pending.pop(), str):
+            included.add(part)
+        pending += part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
 
-    def is_held(block: dict[str, Any]) -> bool:
+    def is_included(block: dict[str, Any]) -> bool:
         body = next((block[key] for key in ("data", "blob", "text", "uri") if key in block), block)
-        return isinstance(body, str) and body in held
+        return isinstance(body, str) and body in included
 
-    return [block for block in found if not is_held(block)]
+    return [block for block in found if not is_included(block)]
 
 
 def _with_attachments(value: Any, attachments: list[Any]) -> Any:
@@ -100,12 +100,12 @@ def _checked(value: Any, tool: McpTool) -> Any:
         if not isinstance(value, dict) or "result" not in value:
             raise _unusable('its outputSchema requires "result", which is missing')
         value = value["result"]
-    return _fitting(value, tool)
+    return _validated(value, tool)
 
 
-def _fitting(value: Any, tool: McpTool) -> Any:
-    if broken := violations(tool.spec.result, value):
-        raise _unusable(f"it does not fit its outputSchema: {'; '.join(broken)}")
+def _validated(value: Any, tool: McpTool) -> Any:
+    if problems := violations(tool.spec.result, value):
+        raise _unusable(f"it does not fit its outputSchema: {'; '.join(problems)}")
     return value
 
 

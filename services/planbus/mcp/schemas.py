@@ -1,4 +1,4 @@
-"""A server's schema in a form that can be checked. What has to go for that only ever makes it admit more."""
+"""Repairs a server's schema so that it compiles. A dropped part only ever makes the schema admit more."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from planbus.policy.unchecked import ALL_ARGUMENTS, UNCHECKED
 
 Node = dict[str, Any]
 
-# Keywords are compiled alone, in search of those at fault. Each try costs this much besides its own parts.
+# Keywords are compiled one by one to find the invalid ones. Each try costs this much plus its own size.
 _PARTS_PER_PROBE = 10
 _ROUNDS = 4
 _ANNOTATIONS = {
@@ -24,8 +24,8 @@ _ANNOTATIONS = {
     *("$id", "id", "$schema", "contentEncoding", "contentMediaType"),
 }
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-# Keywords that would admit less, were the one before them to go or to admit more.
-_GO_WITH = {
+# When a key is dropped or loosened, the keywords listed for it would become stricter, so they are dropped.
+_DROPPED_WITH = {
     "properties": ("additionalProperties",),
     "patternProperties": ("additionalProperties",),
     "prefixItems": ("items",),
@@ -36,35 +36,35 @@ _OUTLINE = ("type", "description", "default", "enum", "writeOnly", "format")
 
 
 @dataclass
-class Mended:
+class RepairedSchema:
     schema: Node
-    #: The places of the keywords that were dropped.
+    #: The paths of the keywords that were dropped.
     dropped: list[str] = field(default_factory=list)
-    #: Each top-level property that lost a check, or `ALL_ARGUMENTS`, with the place of one that it lost.
+    #: Each top-level property that lost a check, or `ALL`, with the path of one such check.
     unchecked: dict[str, str] = field(default_factory=dict)
 
 
-def mended(given: Node, room: int) -> Mended:
-    """`given` is plain JSON of bounded depth. The result takes about `room` bytes at most."""
+def repair_schema(given: Node, max_bytes: int) -> RepairedSchema:
+    """`given` is plain JSON of bounded depth. The result takes about `max_bytes` bytes at most."""
     encoded = msgspec.json.encode(given)
     root: Node = msgspec.json.decode(encoded)
     root.pop(UNCHECKED, None)
-    if len(encoded) > room:
-        return _outline(root, room)
+    if len(encoded) > max_bytes:
+        return _outline(root, max_bytes)
     standardise(root)
     if not schema_error(root):
-        return Mended(root)
+        return RepairedSchema(root)
     # A copy, since a schema that has been compiled must not change.
-    pruning = _Pruning(_copy(root))
-    if pruning.drop_keywords():
-        if not pruning.lost and not schema_error(copy := _copy(pruning.root)):
-            return Mended(copy, pruning.dropped)
+    pruner = _Pruner(_copy(root))
+    if pruner.drop_keywords():
+        if not pruner.weakened and not schema_error(copy := _copy(pruner.root)):
+            return RepairedSchema(copy, pruner.dropped)
         for _ in range(_ROUNDS):
-            if not pruning.follow_up():
-                if schema_error(pruning.root):
+            if not pruner.drop_dependents():
+                if schema_error(pruner.root):
                     break
-                return Mended(pruning.root, pruning.dropped, pruning.unchecked())
-    return _outline(root, room)
+                return RepairedSchema(pruner.root, pruner.dropped, pruner.unchecked())
+    return _outline(root, max_bytes)
 
 
 def _copy(node: Node) -> Node:
@@ -72,36 +72,36 @@ def _copy(node: Node) -> Node:
     return copy
 
 
-def _outline(root: Node, room: int) -> Mended:
+def _outline(root: Node, max_bytes: int) -> RepairedSchema:
     """For a schema that is too large or too costly as a whole: its top level, as far as that fits."""
     properties, required = root.get("properties"), root.get("required")
     properties = properties if isinstance(properties, dict) else {}
     # A secret may lie in what is cut away.
-    secretive = has_marks(root)
+    has_secrets = has_marks(root)
     kept = {"type": root["type"]} if root.get("type") in ("object", "array") else {}
-    base: Node = {"additionalProperties": {"writeOnly": True}} if secretive else {}
+    base: Node = {"additionalProperties": {"writeOnly": True}} if has_secrets else {}
     if isinstance(required, list):
         kept["required"] = list(dict.fromkeys(name for name in required if isinstance(name, str)))
-    for words in (_OUTLINE, ("type", "writeOnly", "format"), ()):
+    for keywords in (_OUTLINE, ("type", "writeOnly", "format"), ()):
         fields = {}
         for name, each in properties.items():
             each = each if isinstance(each, dict) else {}
-            fields[name] = {key: each[key] for key in words if each.get(key) is not None}
+            fields[name] = {key: each[key] for key in keywords if each.get(key) is not None}
             if each.get("nullable") is True:
                 fields[name].pop("type", None)
                 fields[name].pop("enum", None)
-            if secretive and (has_marks(each) or b'"$ref"' in msgspec.json.encode(each)):
+            if has_secrets and (has_marks(each) or b'"$ref"' in msgspec.json.encode(each)):
                 fields[name]["writeOnly"] = True
         outline = base | kept | {"properties": fields}
-        if len(msgspec.json.encode(outline)) <= room and not schema_error(outline):
+        if len(msgspec.json.encode(outline)) <= max_bytes and not schema_error(outline):
             break
     else:
         outline = base
     where = "all that lies below its top level"
-    return Mended(outline, [where], {ALL_ARGUMENTS: where})
+    return RepairedSchema(outline, [where], {ALL_ARGUMENTS: where})
 
 
-def _hollow(key: str, value: Any) -> Any:
+def _without_subschemas(key: str, value: Any) -> Any:
     """A keyword's value with an empty schema for each that it holds."""
     if key in NAME_SCHEMAS and isinstance(value, dict):
         return {name: {} if isinstance(each, dict) else each for name, each in value.items()}
@@ -110,50 +110,50 @@ def _hollow(key: str, value: Any) -> Any:
     return {} if key in HOLD_SCHEMAS and isinstance(value, dict) else value
 
 
-class _Pruning:
+class _Pruner:
     def __init__(self, root: Node) -> None:
         self.root = root
         self.dropped: list[str] = []
         self._draft = {"$schema": root["$schema"]} if "$schema" in root else {}
-        self._marked = has_marks(root)
-        self._verdicts: dict[bytes, bool] = {}
+        self._has_secrets = has_marks(root)
+        self._compiled: dict[bytes, bool] = {}
         self._parts_left: float = MAX_PARTS
-        # The nodes that have lost a check, by their ids, which they are kept alive for.
-        self.lost: dict[int, tuple[Node, str]] = {}
+        # The nodes that have lost a check, by `id()`. Holding each node keeps its id from being reused.
+        self.weakened: dict[int, tuple[Node, str]] = {}
 
     def _compiles(self, node: Node) -> bool:
-        if (known := self._verdicts.get(key := msgspec.json.encode(node))) is None:
+        if (known := self._compiled.get(key := msgspec.json.encode(node))) is None:
             probe = _copy(node) | self._draft
             self._parts_left -= _PARTS_PER_PROBE + (0 if is_too_costly(probe) else compile_cost(probe))
-            known = self._verdicts[key] = not schema_error(probe)
+            known = self._compiled[key] = not schema_error(probe)
         return known
 
-    def _note(self, path: Path, node: Node, *keys: str) -> None:
+    def _record_drop(self, path: Path, node: Node, *keys: str) -> None:
         self.dropped.append(where := printable(path_text([*path, *keys]), 120))
         if keys[0] not in _ANNOTATIONS:
-            self.lost.setdefault(id(node), (node, where))
+            self.weakened.setdefault(id(node), (node, where))
 
     def _drop(self, path: Path, node: Node, key: str) -> None:
         if key not in node:
             return
-        self._note(path, node, key)
+        self._record_drop(path, node, key)
         value = node.pop(key)
-        if self._marked and (has_marks({key: value}) or key in _REFERENCES):
+        if self._has_secrets and (has_marks({key: value}) or key in _REFERENCES):
             node["writeOnly"] = True
-        for other in _GO_WITH.get(key, ()):
+        for other in _DROPPED_WITH.get(key, ()):
             self._drop(path, node, other)
 
     def drop_keywords(self) -> bool:
-        """Those that do not compile even alone. False if there are too many to try."""
+        """Drops the keywords that do not compile even alone. False if there are too many to try."""
         for path, node in nodes(self.root):
             for key in ("properties", *DEFINITIONS):
                 for name, each in node[key].items() if isinstance(node.get(key), dict) else ():
                     if not isinstance(each, dict | bool):
                         node[key][name] = blank = dict[str, Any]()
-                        self._note(path, blank, key, name)
-            # Texts are nearly all that tells one node from another, and are never at fault.
+                        self._record_drop(path, blank, key, name)
+            # Titles and descriptions are always valid, and leaving them out makes the cache hit far more.
             own = {
-                key: _hollow(key, value)
+                key: _without_subschemas(key, value)
                 for key, value in node.items()
                 if key not in (*_REFERENCES, "default")
                 and not (key in ("title", "description") and isinstance(value, str))
@@ -170,8 +170,8 @@ class _Pruning:
         local = isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))
         return resolve_pointer(node["$ref"], self.root) if local else None
 
-    def follow_up(self) -> bool:
-        """Drops references that lead nowhere, and what a lost check made stricter. True if it did."""
+    def drop_dependents(self) -> bool:
+        """Drops dangling references, and keywords that a lost check made stricter. True if it dropped any."""
         before = len(self.dropped)
         for path, node in nodes(self.root):
             for key in _REFERENCES:
@@ -181,9 +181,9 @@ class _Pruning:
         for path, node in nodes(self.root):
             if id(node) not in looser:
                 continue
-            for key in {str(way[0]): None for way, child in children(node) if id(child) in looser}:
+            for key in {str(keys[0]): None for keys, child in children(node) if id(child) in looser}:
                 if key == "oneOf" and "anyOf" not in node:
-                    self._note(path, node, "oneOf")
+                    self._record_drop(path, node, "oneOf")
                     node["anyOf"] = node.pop("oneOf")
                 elif key in ("oneOf", "not", "if", "contains"):
                     self._drop(path, node, "maxContains" if key == "contains" else key)
@@ -197,10 +197,10 @@ class _Pruning:
         for _, node in nodes(self.root):
             for used in (
                 self._target(node),
-                *(each for way, each in children(node) if way[0] not in DEFINITIONS),
+                *(each for keys, each in children(node) if keys[0] not in DEFINITIONS),
             ):
                 users[id(used)].append(id(node))
-        found = {key: where for key, (_, where) in self.lost.items()}
+        found = {key: where for key, (_, where) in self.weakened.items()}
         todo = list(found)
         while todo:
             for user in users.pop(used_id := todo.pop(), ()):
@@ -216,14 +216,14 @@ class _Pruning:
             if not isinstance(node := todo.pop(), dict) or id(node) not in looser or id(node) in seen:
                 continue
             seen.add(id(node))
-            if id(node) in self.lost:
-                found.setdefault(ALL_ARGUMENTS, self.lost[id(node)][1])
+            if id(node) in self.weakened:
+                found.setdefault(ALL_ARGUMENTS, self.weakened[id(node)][1])
             todo.append(self._target(node))
-            for way, child in children(node):
-                if way[0] in _SAME_VALUE:
+            for keys, child in children(node):
+                if keys[0] in _SAME_VALUE:
                     todo.append(child)
-                elif way[0] not in DEFINITIONS and id(child) in looser:
+                elif keys[0] not in DEFINITIONS and id(child) in looser:
                     found.setdefault(
-                        str(way[1]) if way[0] == "properties" else ALL_ARGUMENTS, looser[id(child)]
+                        str(keys[1]) if keys[0] == "properties" else ALL_ARGUMENTS, looser[id(child)]
                     )
         return found

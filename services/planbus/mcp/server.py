@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 log = logging.getLogger("planbus.mcp")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 30.0
-# A server that stays up this long starts its back-off afresh.
-_STEADY_SECONDS = 10
+# The back-off is reset for a server that stayed up this long.
+_STABLE_SECONDS = 10
 _SLOW_SECONDS = 5
-# For a server that does not announce its changes, and one that went away while idle.
+# Polling covers a server that does not announce its changes, or that went away while idle.
 _RELIST_SECONDS = 60
-_BETWEEN_LISTS = 0.1
+_MIN_RELIST_SECONDS = 0.1
 
 
 class Server:
@@ -32,35 +32,35 @@ class Server:
     ) -> None:
         self.config = config
         self._on_tools = on_tools
-        self._link: Connection | None = None
+        self._connection: Connection | None = None
         self._up = asyncio.Event()
-        self._stirred = asyncio.Event()
-        self._leaving = asyncio.Event()
+        self._refresh_needed = asyncio.Event()
+        self._stopping = asyncio.Event()
         self._legacy = False
-        self._trouble = ""
+        self._last_error = ""
         #: Fails with BadInput if the first start does. Only later starts are tried again.
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    def check(self) -> None:
+    def refresh(self) -> None:
         """List the tools again, which also shows whether the server still answers."""
-        self._stirred.set()
+        self._refresh_needed.set()
 
-    def leave(self) -> None:
-        """Goes with cancelling `keep`, since the SDK can swallow a cancellation that meets a reply."""
-        self._leaving.set()
-        self._stirred.set()
+    def stop(self) -> None:
+        """Call this as well as cancelling `supervise`: the SDK can swallow a cancel that races a reply."""
+        self._stopping.set()
+        self._refresh_needed.set()
 
-    async def link(self, patience: float) -> "Connection":
+    async def connection(self, timeout: float) -> "Connection":
         """Raises Retry while the server is down."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience):
-                while not self._link or self._link.ended:
+            async with asyncio.timeout(timeout):
+                while not self._connection or self._connection.ended:
                     self._up.clear()
                     await self._up.wait()
-                return self._link
-        raise Retry(f'MCP server "{self.config.name}" is down: {self._trouble or "it is starting again."}')
+                return self._connection
+        raise Retry(f'MCP server "{self.config.name}" is down: {self._last_error or "it is starting again."}')
 
-    async def keep(self) -> None:
+    async def supervise(self) -> None:
         try:
             from planbus.mcp.connection import Connection
         except Exception as error:
@@ -71,85 +71,79 @@ class Server:
 
         name, pause = self.config.name, _FIRST_PAUSE
         while True:
-            link, began = Connection(self.config, self._stirred.set), time.monotonic()
-            self._trouble = await self._serve(link)
-            if self._leaving.is_set():
+            connection, began = Connection(self.config, self._refresh_needed.set), time.monotonic()
+            why = self._last_error = await self._serve(connection)
+            if self._stopping.is_set():
                 return
             if self.started.done():
-                pause = (
-                    _FIRST_PAUSE
-                    if link is self._link and time.monotonic() - began > _STEADY_SECONDS
-                    else pause
-                )
-                log.warning(
-                    'MCP server "%s" is down, and is tried again in %g s: %s', name, pause, self._trouble
-                )
+                if connection is self._connection and time.monotonic() - began > _STABLE_SECONDS:
+                    pause = _FIRST_PAUSE
+                log.warning('MCP server "%s" is down, and is tried again in %g s: %s', name, pause, why)
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, _LONGEST_PAUSE)
-            elif link.exited and not self._legacy:
-                # Some older servers die of the first request of the newer protocol.
+            elif connection.exited and not self._legacy:
+                # Some older servers crash on the first request of the newer protocol.
                 self._legacy = True
             else:
-                fix = f'Mend {self.config.where}, or add "disabled": true there.'
-                self.started.set_exception(
-                    BadInput(f'MCP server "{name}" did not start: {self._trouble}\n{fix}')
-                )
+                fix = f'Fix {self.config.where}, or add "disabled": true there.'
+                self.started.set_exception(BadInput(f'MCP server "{name}" did not start: {why}\n{fix}'))
                 return
 
-    async def _serve(self, link: "Connection") -> str:
+    async def _serve(self, connection: "Connection") -> str:
         """Returns why the connection ended."""
-        seconds = self.config.choices.startupTimeout
-        slow = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._note_slowness, link)
+        seconds = self.config.settings.startupTimeout
+        slow = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._warn_slow_start, connection)
         try:
-            async with asyncio.timeout(seconds) as deadline, link.open(legacy=self._legacy):
-                self._stirred.clear()
-                tools = await link.tools()
+            async with asyncio.timeout(seconds) as deadline, connection.open(legacy=self._legacy):
+                self._refresh_needed.clear()
+                tools = await connection.tools()
                 deadline.reschedule(None)
                 slow.cancel()
                 try:
-                    await self._on_tools(self, tools, link.instructions)
+                    await self._on_tools(self, tools, connection.instructions)
                 except BadInput as error:
-                    # The file is at fault, and not the server.
+                    # The configuration is wrong, not the server.
                     self.started.set_exception(error)
-                    await self._leaving.wait()
-                self._link, self._trouble = link, ""
+                    await self._stopping.wait()
+                self._connection, self._last_error = connection, ""
                 self._up.set()
                 if not self.started.done():
                     self.started.set_result(None)
-                await self._follow(link)
-            return link.explain(ConnectionError("it closed the connection"))
+                await self._poll_tools(connection)
+            return connection.explain(ConnectionError("it closed the connection"))
         except Exception as error:
             if deadline.expired():
                 more = 'If it is only slow, raise its "startupTimeout"'
-                return link.explain(TimeoutError(f"it gave no list of tools in {seconds:g} s. {more}"))
-            return link.explain(error)
+                return connection.explain(TimeoutError(f"it gave no list of tools in {seconds:g} s. {more}"))
+            return connection.explain(error)
         finally:
             slow.cancel()
 
-    def _note_slowness(self, link: "Connection") -> None:
-        log.warning('Still waiting for MCP server "%s" to start.%s', self.config.name, link.last_words())
+    def _warn_slow_start(self, connection: "Connection") -> None:
+        name = self.config.name
+        log.warning('Still waiting for MCP server "%s" to start.%s', name, connection.output_tail())
 
-    async def _follow(self, link: "Connection") -> None:
-        while not (link.ended or self._leaving.is_set()):
+    async def _poll_tools(self, connection: "Connection") -> None:
+        while not (connection.ended or self._stopping.is_set()):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_RELIST_SECONDS):
-                    await self._stirred.wait()
-            self._stirred.clear()
-            if link.ended:
+                    await self._refresh_needed.wait()
+            self._refresh_needed.clear()
+            if connection.ended:
                 return
-            seconds = self.config.choices.startupTimeout
+            seconds = self.config.settings.startupTimeout
             try:
                 async with asyncio.timeout(seconds):
-                    tools = await link.tools()
+                    tools = await connection.tools()
             except Exception as error:
-                # A server may be silent because it is at work, and a restart would cut that work short.
-                if link.exchanges.running and not link.ended:
-                    self.check()
+                # A server may be too busy with a call to answer, and a restart would abort that call.
+                if connection.requests.running and not connection.ended:
+                    self.refresh()
                     await asyncio.sleep(1)
                 elif isinstance(error, TimeoutError):
                     raise TimeoutError(f"it has answered nothing for {seconds:g} s") from None
                 else:
                     raise
             else:
-                await self._on_tools(self, tools, link.instructions)
-            await asyncio.sleep(_BETWEEN_LISTS)
+                await self._on_tools(self, tools, connection.instructions)
+            await asyncio.sleep(_MIN_RELIST_SECONDS)

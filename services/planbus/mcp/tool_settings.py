@@ -1,4 +1,4 @@
-"""What an operator says of a server's tools: which are served, and how each is treated."""
+"""The operator's settings for a server's tools: which are served, and how each is treated."""
 
 from collections.abc import Collection
 from fnmatch import fnmatchcase
@@ -16,7 +16,7 @@ from planbus_schemas.tools import LONGEST_TIMEOUT
 _Seconds = Annotated[float, Field(gt=0, le=LONGEST_TIMEOUT)]
 
 
-def _is_usable(schema: dict[str, Any]) -> dict[str, Any]:
+def _validate_schema(schema: dict[str, Any]) -> dict[str, Any]:
     if why := schema_error(schema):
         raise ValueError(why)
     return schema
@@ -26,7 +26,7 @@ class Override(StrictModel):
     effect: Effect | None = None
     idempotent: bool | None = None
     timeout: _Seconds | None = None
-    #: An error that the tool reports means that nothing happened.
+    #: An error that the tool reports means that the call had no effect.
     atomic: bool | None = None
     #: Text is never read as JSON.
     text: bool | None = None
@@ -36,14 +36,14 @@ class Override(StrictModel):
     secret: list[str] | None = None
     #: The result is a list, even of one item or of none.
     as_list: bool | None = Field(None, alias="list")
-    #: In place of the server's.
-    inputSchema: Annotated[dict[str, Any], AfterValidator(_is_usable)] | None = None
+    #: Replaces the server's own schema.
+    inputSchema: Annotated[dict[str, Any], AfterValidator(_validate_schema)] | None = None
 
 
-class Choices(StrictModel):
-    """The keys are spelt as in the file. A pattern names `tool` or `server.tool`.
+class ToolSettings(StrictModel):
+    """The keys are spelt as in the file. A pattern matches `tool` or `server.tool`.
 
-    A tool goes by two names if the server's own for it cannot be served.
+    Where the server's name for a tool is not a valid tool name, `*tool` is both that and the served name.
     """
 
     includeTools: list[str] | None = None
@@ -52,12 +52,13 @@ class Choices(StrictModel):
     startupTimeout: _Seconds = 30
 
     def serves(self, server: str, *tool: str) -> bool:
-        included = self.includeTools is None or any(_names(each, server, *tool) for each in self.includeTools)
-        return included and not any(_names(each, server, *tool) for each in self.excludeTools)
+        if any(_matches(each, server, *tool) for each in self.excludeTools):
+            return False
+        return self.includeTools is None or any(_matches(each, server, *tool) for each in self.includeTools)
 
     def override(self, server: str, *tool: str) -> Override:
         """For each setting, the tool's own entry wins, and then the first pattern that has it."""
-        matching = sorted((each for each in self.overrides if _names(each, server, *tool)), key=_is_pattern)
+        matching = sorted((each for each in self.overrides if _matches(each, server, *tool)), key=_is_pattern)
         settings = (
             self.overrides[each].model_dump(exclude_unset=True, by_alias=True) for each in reversed(matching)
         )
@@ -68,7 +69,7 @@ class Choices(StrictModel):
         warnings = []
         for key in ("overrides", "includeTools", "excludeTools"):
             for pattern in getattr(self, key) or ():
-                if any(_names(pattern, server, tool) for tool in tools):
+                if any(_matches(pattern, server, tool) for tool in tools):
                     continue
                 hint = suggest(pattern, tools) or f" It has {listing(tools) or 'none'}."
                 message = f"{where}.{key}: {preview(pattern)} matches no tool of this server.{hint}"
@@ -82,7 +83,7 @@ def _is_pattern(text: str) -> bool:
     return any(character in text for character in "*?[")
 
 
-def _names(pattern: str, server: str, *tool: str) -> bool:
+def _matches(pattern: str, server: str, *tool: str) -> bool:
     return any(
         fnmatchcase(name, each) for name in tool for each in (pattern, pattern.removeprefix(f"{server}."))
     )

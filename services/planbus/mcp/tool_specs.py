@@ -1,4 +1,4 @@
-"""What a server says of a tool, as the registry describes it."""
+"""Converts an entry of a server's tool list to a `ToolSpec`, and to the rules for reading its results."""
 
 import hashlib
 import re
@@ -16,7 +16,7 @@ from planbus.common.jsonschema.normal_form import forms_of
 from planbus.common.redact import redact_schema
 from planbus.mcp.config import ServerConfig
 from planbus.mcp.dialects import DEFINITIONS
-from planbus.mcp.schemas import Mended, mended
+from planbus.mcp.schemas import RepairedSchema, repair_schema
 from planbus.mcp.tool_settings import Override
 from planbus.policy.unchecked import UNCHECKED
 from planbus_schemas.codes import Effect
@@ -24,10 +24,10 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked
 from planbus_schemas.tools import ToolSpec
 
-# Below the registry's own bound, which would refuse every tool that was registered along with this one.
+# Below the registry's limit: exceeding that would fail every tool that is registered along with this one.
 _LARGEST = 250 << 10
 _LONGEST_DESCRIPTION = 20_000
-# Each of the server's tools carries them, since a grant or a policy may leave out any.
+# Every tool of the server carries the instructions, since a grant or a policy may leave out any tool.
 _LONGEST_INSTRUCTIONS = 2_048
 _LONGEST_NAME = 128
 _SHARED = ("$schema", *DEFINITIONS)
@@ -36,10 +36,10 @@ _NO_NAME = re.compile(r"[^A-Za-z0-9_./-]+")
 
 @dataclass(frozen=True, kw_only=True)
 class McpTool:
-    #: The server's own name for it.
+    #: The server's own name for the tool.
     name: str
     spec: ToolSpec
-    #: It has an output schema.
+    #: The tool has an output schema.
     structured: bool
     #: Its value comes as {"result": value}.
     wrapped: bool
@@ -47,13 +47,13 @@ class McpTool:
     text: bool
     content: bool
     as_list: bool
-    #: The places of the keywords that were dropped from its schemas.
+    #: The paths of the keywords that were dropped from its schemas.
     dropped: list[str]
 
 
 def served_names(server: str, names: Collection[str]) -> dict[str, str]:
-    """Each of a server's names as it follows `server.`. One that can be served as it is, always is."""
-    room = _LONGEST_NAME - len(server) - 1
+    """Maps each of the server's tool names to a valid one, which follows `server.`. A valid name is kept."""
+    capacity = _LONGEST_NAME - len(server) - 1
     letters = {
         name: "".join(c for c in unicodedata.normalize("NFKD", name[:500]) if not unicodedata.combining(c))
         for name in names
@@ -61,15 +61,15 @@ def served_names(server: str, names: Collection[str]) -> dict[str, str]:
     plain = {name: _NO_NAME.sub("_", text.replace("ß", "ss")) for name, text in letters.items()}
     uses = Counter(plain.values())
     for name, text in plain.items():
-        spelt = letters[name].replace("ß", "ss").isascii()
-        if len(text) > room or (text != name and (uses[text] > 1 or not spelt)):
+        is_ascii = letters[name].replace("ß", "ss").isascii()
+        if len(text) > capacity or (text != name and (uses[text] > 1 or not is_ascii)):
             digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
-            plain[name] = f"{text[: room - 9].strip('_')}_{digest}"
+            plain[name] = f"{text[: capacity - 9].strip('_')}_{digest}"
     return plain
 
 
 def _with_secrets(args: dict[str, Any], names: list[str], *, strict: bool) -> dict[str, Any]:
-    """A pattern's names apply to the tools that have them. In a tool's own entry, a slip would leak."""
+    """Marks arguments as secret. With `strict`, an unknown name raises, since a typo would leak a secret."""
     declared = {name for form in forms_of(args) for name in form.fields}
     if strict and declared and (absent := [name for name in names if name not in declared]):
         hint = suggest(absent[0], declared) or f" It has {listing(sorted(declared))}."
@@ -90,21 +90,22 @@ def parse_tool(raw: Any, config: ServerConfig, app: str, served: str = "", instr
     if _object(raw.get("execution")).get("taskSupport") == "required":
         raise BadInput("it can only be called as an MCP task, which planbus does not do")
     served, secrets = served or name, config.secrets.sensitive
-    hints, override = _object(raw.get("annotations")), config.choices.override(config.name, name, served)
-    about = _text(raw.get("description")) or _text(raw.get("title")) or _text(hints.get("title"))
-    about = secrets.text(about, _LONGEST_DESCRIPTION).strip()
-    room = _LARGEST - len(about.encode()) - (24 << 10)
-    taken = _arguments(raw.get("inputSchema") if override.inputSchema is None else override.inputSchema, room)
-    room -= len(msgspec.json.encode(taken.schema))
-    given = mended(_object(raw.get("outputSchema")), room)
-    args, output = redact_schema(taken.schema, secrets), redact_schema(given.schema, secrets)
+    hints, override = _object(raw.get("annotations")), config.settings.override(config.name, name, served)
+    description = _text(raw.get("description")) or _text(raw.get("title")) or _text(hints.get("title"))
+    description = secrets.text(description, _LONGEST_DESCRIPTION).strip()
+    capacity = _LARGEST - len(description.encode()) - (24 << 10)
+    raw_inputs = raw.get("inputSchema") if override.inputSchema is None else override.inputSchema
+    inputs = _arguments(raw_inputs, capacity)
+    capacity -= len(msgspec.json.encode(inputs.schema))
+    outputs = repair_schema(_object(raw.get("outputSchema")), capacity)
+    args, output = redact_schema(inputs.schema, secrets), redact_schema(outputs.schema, secrets)
     effect = override.effect or _effect(hints)
     idempotent = effect == "read" or hints.get("idempotentHint") is True
     inner = _unwrapped(output)
     spec = ToolSpec(
         name=checked("tool name", f"{config.name}.{served}"),
         app=app,
-        description=about,
+        description=description,
         args=args,
         result=output if inner is None else inner,
         effect=effect,
@@ -114,7 +115,7 @@ def parse_tool(raw: Any, config: ServerConfig, app: str, served: str = "", instr
     spec.timeout = float(override.timeout or spec.timeout)
     spec.result = _overridden(spec.result, output, override)
     if override.secret:
-        entries = (config.choices.overrides.get(each) for each in (name, served, spec.name))
+        entries = (config.settings.overrides.get(each) for each in (name, served, spec.name))
         own = any(each and each.secret for each in entries)
         spec.args = _with_secrets(args, override.secret, strict=own)
     if len(msgspec.json.encode(spec)) > _LARGEST:
@@ -130,14 +131,14 @@ def parse_tool(raw: Any, config: ServerConfig, app: str, served: str = "", instr
         as_list=bool(override.as_list),
         dropped=[
             f"{key}: {secrets.text(place)}"
-            for key, schema in (("inputSchema", taken), ("outputSchema", given))
+            for key, schema in (("inputSchema", inputs), ("outputSchema", outputs))
             for place in schema.dropped[:5]
         ],
     )
 
 
 def _overridden(result: dict[str, Any], output: dict[str, Any], override: Override) -> dict[str, Any]:
-    """The schema of the result in the form that an override gives it. What was secret stays so."""
+    """The result schema after an override changes the result's form. Secret parts stay secret."""
     secret = {"writeOnly": True} if has_marks(output) else {}
     if override.content:
         inner, shared = _nested(output) if secret else ({}, {})
@@ -152,18 +153,17 @@ def _overridden(result: dict[str, Any], output: dict[str, Any], override: Overri
 
 
 def _nested(schema: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A schema with secrets as a part of another, and the keywords that it needs at the top of that."""
+    """Prepares a schema with secrets for nesting: the inner schema, and the keywords to put at the root."""
     if not _is_movable(schema):
         return {"writeOnly": True}, {}
     shared = {key: schema[key] for key in _SHARED if key in schema}
     return {key: each for key, each in schema.items() if key not in (*_SHARED, "$id", "id")}, shared
 
 
-def instructions_of(said: str, config: ServerConfig) -> str:
-    encoded = config.secrets.sensitive.text(said, _LONGEST_DESCRIPTION).strip().encode(errors="replace")
-    return encoded[:_LONGEST_INSTRUCTIONS].decode(errors="ignore") + "…" * (
-        len(encoded) > _LONGEST_INSTRUCTIONS
-    )
+def server_instructions(text: str, config: ServerConfig) -> str:
+    encoded = config.secrets.sensitive.text(text, _LONGEST_DESCRIPTION).strip().encode(errors="replace")
+    kept = encoded[:_LONGEST_INSTRUCTIONS].decode(errors="ignore")
+    return kept + "…" if len(encoded) > _LONGEST_INSTRUCTIONS else kept
 
 
 def _text(value: Any) -> str:
@@ -174,8 +174,8 @@ def _object(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _arguments(given: Any, room: int) -> Mended:
-    found = mended(_object(given), room)
+def _arguments(raw_schema: Any, capacity: int) -> RepairedSchema:
+    found = repair_schema(_object(raw_schema), capacity)
     types = found.schema.get("type", "object")
     if "object" not in ([types] if isinstance(types, str) else types):
         raise BadInput("its inputSchema is not that of an object")
@@ -186,7 +186,7 @@ def _arguments(given: Any, room: int) -> Mended:
 
 
 def _effect(hints: dict[str, Any]) -> Effect:
-    """A hint that is left out means the worst: destructive, and seen outside."""
+    """A missing hint counts as the worst case: destructive, and visible to the outside world."""
     if hints.get("readOnlyHint") is True:
         return "read"
     contained = hints.get("destructiveHint") is False and hints.get("openWorldHint") is False
@@ -194,7 +194,7 @@ def _effect(hints: dict[str, Any]) -> Effect:
 
 
 def _unwrapped(schema: dict[str, Any]) -> dict[str, Any] | None:
-    """The schema of the value, if this one is only that of {"result": value}."""
+    """The schema of the value, if this schema describes just {"result": value}."""
     if list(schema.get("properties", ())) != ["result"] or schema.get("required") != ["result"]:
         return None
     inner = schema["properties"]["result"]
@@ -204,7 +204,7 @@ def _unwrapped(schema: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _is_movable(schema: dict[str, Any]) -> bool:
-    """A reference to anywhere else would point at another place, were the schema wrapped or unwrapped."""
+    """Whether the schema can be wrapped or unwrapped. That breaks any reference but one to a definition."""
     return all(ref.startswith(("#/$defs/", "#/definitions/")) for ref in _references(schema))
 
 

@@ -1,4 +1,4 @@
-"""An app's MCP tools, for as long as their servers run."""
+"""Adds the tools of an app's MCP servers to its toolbox, for as long as the servers run."""
 
 import asyncio
 import logging
@@ -15,21 +15,21 @@ from planbus.common.jsonschema.aliases import without_zone_names
 from planbus.common.serialize.encoder import ResultType
 from planbus.mcp.call import ToolCall
 from planbus.mcp.config import ServerConfig
-from planbus.mcp.results import value_of
+from planbus.mcp.results import result_value
 from planbus.mcp.server import Server
-from planbus.mcp.tool_specs import McpTool, instructions_of, parse_tool, served_names
+from planbus.mcp.tool_specs import McpTool, parse_tool, served_names, server_instructions
 from planbus.plans.secrets import Mask
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
 
 log = logging.getLogger("planbus.mcp")
 
-_PATIENCE_SECONDS = 10
+_CONNECT_SECONDS = 10
 _LONGEST_MESSAGE = 2_000
 
 
-class _Remote(Function):
-    """A function whose arguments only the server reads."""
+class _RemoteFunction(Function):
+    """A tool function that passes its arguments on to the server."""
 
     def __init__(self, server: Server, tool: McpTool) -> None:
         self.fn, self.is_async, self.context = self._call, True, None
@@ -45,27 +45,27 @@ class _Remote(Function):
 
     async def _call(self, args: dict[str, Any], scope: CallScope) -> Any:
         server, tool = self._server, self._tool
-        link = await server.link(min(_PATIENCE_SECONDS, tool.spec.timeout / 2))
+        connection = await server.connection(min(_CONNECT_SECONDS, tool.spec.timeout / 2))
         reply: dict[str, Any] = {}
         try:
-            reply = await ToolCall(link, server.config, tool, args, scope).reply()
-            return value_of(reply, tool)
+            reply = await ToolCall(connection, server.config, tool, args, scope).reply()
+            return result_value(reply, tool)
         except asyncio.CancelledError:
-            server.check()
+            server.refresh()
             raise
         except CallFailed as failure:
-            # The operator vouches that an error which this tool reports leaves nothing behind.
-            clean = tool.atomic and failure.code is Code.TOOL_ERROR
+            # With `atomic`, the operator declares that an error from this tool means no effect.
+            no_effect = tool.atomic and failure.code is Code.TOOL_ERROR
             message = server.config.secrets.given.text(str(failure), _LONGEST_MESSAGE)
-            # A result that is refused is not stored, so nobody could learn its secrets later.
+            # A rejected result is not stored, so its secrets can be masked only here.
             result = reply.get("structuredContent")
             result = result.get("result") if tool.wrapped and isinstance(result, dict) else result
             message = Mask.of(tool.spec.result, result).text(message)
-            raise CallFailed(failure.code, message, "no" if clean else failure.took_effect) from None
+            raise CallFailed(failure.code, message, "no" if no_effect else failure.took_effect) from None
 
 
 def _tool(server: Server, entry: McpTool, result: ResultType) -> Tool:
-    spec, function = entry.spec, _Remote(server, entry)
+    spec, function = entry.spec, _RemoteFunction(server, entry)
     tool = Tool(
         fn=function.fn,
         app=spec.app,
@@ -88,31 +88,31 @@ def _skipped(name: Any, config: ServerConfig, why: str) -> str:
     return f'Skipped the tool {preview(name)} of MCP server "{config.name}": {why}.'
 
 
-class _Shelf:
-    """Keeps one server's share of the toolbox the same as its list."""
+class _ToolSync:
+    """Keeps one server's tools in the toolbox in step with the server's list."""
 
     def __init__(self, toolbox: Toolbox, app: str) -> None:
         self._toolbox = toolbox
         self._app = app
         self._result = ResultType(Any)
-        self._said: tuple[list[Any], str] | None = None
+        self._last_listing: tuple[list[Any], str] | None = None
         self._entries: dict[str, McpTool] = {}
         self._warned: set[str] = set()
 
-    async def stock(self, server: Server, raw: list[Any], instructions: str) -> None:
-        if (said := (raw, instructions)) == self._said:
+    async def update(self, server: Server, raw: list[Any], instructions: str) -> None:
+        if (listing := (raw, instructions)) == self._last_listing:
             return
         config, found, entries = server.config, list[McpTool](), dict[str, McpTool]()
         names = [each.get("name") if isinstance(each, dict) else None for each in raw]
         served = served_names(config.name, [name for name in names if isinstance(name, str)])
-        instructions = instructions_of(instructions, config)
+        instructions = server_instructions(instructions, config)
         warnings = []
-        if self._said is None:
+        if self._last_listing is None:
             known = list(dict.fromkeys([*served.values(), *served]))
-            warnings = config.choices.inspect(config.name, known, config.where)
+            warnings = config.settings.inspect(config.name, known, config.where)
         for name, each in zip(names, raw, strict=True):
             alias = served[name] if isinstance(name, str) else ""
-            if isinstance(name, str) and not config.choices.serves(config.name, name, alias):
+            if isinstance(name, str) and not config.settings.serves(config.name, name, alias):
                 continue
             try:
                 # Compiling one tool's schemas may take a second, and the app's other tools must go on.
@@ -140,7 +140,7 @@ class _Shelf:
                 log.warning("%s", warning)
         changed = [entry for name, entry in entries.items() if self._entries.get(name) != entry]
         gone = self._entries.keys() - entries.keys()
-        self._said, self._entries, self._warned = said, entries, set(warnings)
+        self._last_listing, self._entries, self._warned = listing, entries, set(warnings)
         self._toolbox.change([_tool(server, entry, self._result) for entry in changed], gone)
 
     def clear(self) -> None:
@@ -150,21 +150,21 @@ class _Shelf:
 
 @asynccontextmanager
 async def running_servers(toolbox: Toolbox, app: str, configs: Sequence[ServerConfig]) -> AsyncIterator[None]:
-    """Starts the servers side by side. Raises BadInput as soon as one of them fails to."""
+    """Starts the servers concurrently. Raises BadInput as soon as one of them fails to start."""
     for warning in (warning for config in configs for warning in config.warnings):
         log.warning("%s", warning)
-    shelves = [_Shelf(toolbox, app) for _ in configs]
-    servers = [Server(config, shelf.stock) for config, shelf in zip(configs, shelves, strict=True)]
-    keepers = [asyncio.create_task(server.keep(), name="planbus mcp") for server in servers]
+    syncs = [_ToolSync(toolbox, app) for _ in configs]
+    servers = [Server(config, sync.update) for config, sync in zip(configs, syncs, strict=True)]
+    tasks = [asyncio.create_task(server.supervise(), name="planbus mcp") for server in servers]
     try:
         await asyncio.gather(*(server.started for server in servers))
         yield
     finally:
-        for server, keeper in zip(servers, keepers, strict=True):
-            server.leave()
-            keeper.cancel()
+        for server, task in zip(servers, tasks, strict=True):
+            server.stop()
+            task.cancel()
         try:
-            await asyncio.wait(keepers)
+            await asyncio.wait(tasks)
         finally:
-            for shelf in shelves:
-                shelf.clear()
+            for sync in syncs:
+                sync.clear()

@@ -17,22 +17,22 @@ from mcp.shared.message import SessionMessage
 
 from planbus.common.proxies import must_bypass_proxy
 from planbus.mcp.config import ServerConfig
-from planbus.mcp.process import Process
+from planbus.mcp.process import ServerProcess
 
 _LARGEST_EVENT = 256 << 20
-_FAREWELL_SECONDS = 2.0
+_DISCONNECT_SECONDS = 2.0
 _ALSO_INHERITED = ("LANG", "LC_ALL", "TMPDIR", "TZ")
 
 
-class Stdio:
+class StdioTransport:
     def __init__(self, config: ServerConfig, on_end: Callable[[], None]) -> None:
-        self._into, self._messages = anyio.create_memory_object_stream[SessionMessage | Exception](math.inf)
+        self._sink, self._messages = anyio.create_memory_object_stream[SessionMessage | Exception](math.inf)
         self._on_end = on_end
-        self.process = Process(config, self._deliver)
+        self.process = ServerProcess(config, self._deliver)
 
     def _deliver(self, message: dict[str, Any] | None) -> None:
         if message is None:
-            self._into.close()
+            self._sink.close()
             self._on_end()
             return
         try:
@@ -40,14 +40,14 @@ class Stdio:
         except ValueError:
             if "method" in message or not isinstance(message.get("id"), int | str):
                 return
-            # Whoever waits for this reply would otherwise wait for ever.
+            # The request that waits for this reply would otherwise hang.
             error = mcp_types.ErrorData(code=mcp_types.INTERNAL_ERROR, message="its reply is not JSON-RPC")
             parsed = mcp_types.JSONRPCError(jsonrpc="2.0", id=message["id"], error=error)
         with contextlib.suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
-            self._into.send_nowait(SessionMessage(parsed))
+            self._sink.send_nowait(SessionMessage(parsed))
 
     async def start(self) -> None:
-        """The server gets little of our environment, which has the keys of models and of other servers."""
+        """The server inherits few variables, since ours hold the keys of models and of other servers."""
         also = {name: os.environ[name] for name in _ALSO_INHERITED if name in os.environ}
         await self.process.start(get_default_environment() | also)
 
@@ -59,24 +59,23 @@ class Stdio:
             async for each in sent:
                 self.process.send(each.message.model_dump_json(by_alias=True, exclude_unset=True).encode())
 
-        with self._into, self._messages, sent:
+        with self._sink, self._messages, sent:
             async with anyio.create_task_group() as group:
                 group.start_soon(write)
                 with outgoing:
                     yield self._messages, outgoing
 
 
-async def _bound_farewell(request: httpx2.Request) -> None:
+async def _limit_disconnect_time(request: httpx2.Request) -> None:
     """Ending the session with a server that hangs must not hold up a restart or an exit."""
     if request.method == "DELETE":
-        request.extensions["timeout"] = httpx2.Timeout(_FAREWELL_SECONDS).as_dict()
+        request.extensions["timeout"] = httpx2.Timeout(_DISCONNECT_SECONDS).as_dict()
 
 
-async def _bound_body(response: httpx2.Response) -> None:
-    """The SDK bounds each event of a stream, but reads any other body whole, however it inflates."""
-    if response.is_success and response.headers.get("content-type", "").lower().startswith(
-        "text/event-stream"
-    ):
+async def _limit_body_size(response: httpx2.Response) -> None:
+    """The SDK limits each event of a stream, but reads any other body in full, however large it gets."""
+    content_type = response.headers.get("content-type", "").lower()
+    if response.is_success and content_type.startswith("text/event-stream"):
         return
     unbounded = response.aiter_bytes
 
@@ -92,7 +91,7 @@ async def _bound_body(response: httpx2.Response) -> None:
 
 
 @asynccontextmanager
-async def remote(
+async def http_streams(
     config: ServerConfig, on_response: Callable[[httpx2.Response], Awaitable[None]]
 ) -> AsyncIterator[Any]:
     def client(headers: Any = None, timeout: Any = None, auth: Any = None) -> httpx2.AsyncClient:
@@ -103,7 +102,7 @@ async def remote(
             timeout=httpx2.Timeout(10, read=None),
             limits=limits,
             transport=httpx2.AsyncHTTPTransport(limits=limits) if must_bypass_proxy(config.url) else None,
-            event_hooks={"request": [_bound_farewell], "response": [_bound_body, on_response]},
+            event_hooks={"request": [_limit_disconnect_time], "response": [_limit_body_size, on_response]},
         )
 
     if config.transport == "sse":

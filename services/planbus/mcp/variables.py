@@ -1,4 +1,4 @@
-"""Variables in an MCP file, and the secrets that they bring."""
+"""Expands the variables in an MCP file, and collects the secrets among their values."""
 
 import base64
 import contextlib
@@ -16,14 +16,14 @@ from planbus.common.redact import Redactor
 from planbus_schemas.errors import BadInput
 
 _BRACED = re.compile(r"\$\$?\{")
-# With no braces, only a word of its own in capitals, since a password or a hash may have a `$` anywhere.
+# Without braces, only a separate word in capitals is a variable: a password or a hash may contain `$`.
 _ANY_VARIABLE = re.compile(r"\$\$?\{|(?<![\w$])\$\$?[A-Z_][A-Z0-9_]++(?![\w$])")
 _BRACE = re.compile("[{}]")
 _DEEPEST = 8
 _LARGEST = 1 << 20
 _SECRET_NAME = re.compile(r"token|key|secret|passw|credential|auth|cookie|(?<![a-z])(pat|pass|pwd)\b", re.I)
 _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
-# In a query or a connection string, and a header as a proxy such as mcp-remote takes it among its arguments.
+# A parameter of a query or a connection string, or a header passed as an argument to a proxy like mcp-remote.
 _PARAMETER = re.compile(r"(?<![\w-])([\w-]++)(?:=|:\s++(?:Bearer |Token )?)([^\s&;]++)")
 _BASIC = re.compile(r"\bBasic ([A-Za-z0-9+/=]+)")
 # A server that had one of these could act as this process, or approve its own calls.
@@ -33,7 +33,7 @@ _SHORTEST = 6
 
 
 class Secrets:
-    """Sorts the values that a server was given by how well they have to be hidden."""
+    """The values that a server was given, in two redactors of different strictness."""
 
     def __init__(self) -> None:
         #: For errors, logs and progress: every value.
@@ -44,10 +44,10 @@ class Secrets:
     def add(self, name: str, value: str) -> None:
         if len(value) >= _SHORTEST:
             self.given.include(value)
-        self.note(name, value)
+        self.add_sensitive(name, value)
 
-    def note(self, name: str, value: str) -> None:
-        """Keep only what looks secret in the value."""
+    def add_sensitive(self, name: str, value: str) -> None:
+        """Registers only the parts of the value that look secret."""
         found = _PASSWORD_IN_URL.findall(value)
         found += [each for key, each in _PARAMETER.findall(value) if _looks_secret(key)]
         if _looks_secret(name):
@@ -71,14 +71,14 @@ class Variables:
         """`inputs` is VS Code's list of the values that it would ask its user for."""
         self._environ = environ
         self._secrets = secrets
-        self._room = 2 * _LARGEST
+        self._budget = 2 * _LARGEST
         self._inputs = {
             each["id"]: each
             for each in (inputs if isinstance(inputs, list) else ())
             if isinstance(each, dict) and isinstance(each.get("id"), str)
         }
         workspace = folder.parent if folder.name in (".vscode", ".cursor") else folder
-        self._places = {
+        self._built_in = {
             "workspaceFolder": str(workspace),
             "workspaceFolderBasename": workspace.name,
             "userHome": os.path.expanduser("~"),
@@ -87,9 +87,9 @@ class Variables:
         }
 
     def expand(
-        self, text: str, *, bare: bool = True, first: Mapping[str, str] | None = None, depth: int = 0
+        self, text: str, *, bare: bool = True, overrides: Mapping[str, str] | None = None, depth: int = 0
     ) -> str:
-        """With `bare`, also `$NAME`. Raises BadInput with a message that goes on from the name of the key."""
+        """With `bare`, expands `$NAME` too. Raises BadInput with a message meant to follow the key's name."""
         if depth > _DEEPEST:
             raise BadInput(f"has defaults over {_DEEPEST} deep, or one that refers to itself. Simplify them.")
         parts, start = [], 0
@@ -103,13 +103,13 @@ class Variables:
                 start = _end_of_braces(text, start)
                 inside = text[found.end() : start - 1]
             name, has_default, default = inside.removeprefix("env:").partition(":-")
-            asked = self._inputs.get(name[6:], {}) if name.startswith("input:") else {}
-            if not has_default and isinstance(asked.get("default"), str | int | float):
-                given = asked["default"]
+            declared = self._inputs.get(name[6:], {}) if name.startswith("input:") else {}
+            if not has_default and isinstance(declared.get("default"), str | int | float):
+                given = declared["default"]
                 has_default, default = "yes", given if isinstance(given, str) else json.dumps(given)
-            name, value = self._look_up(name, first or {})
+            name, value = self._look_up(name, overrides or {})
             if has_default and not value:
-                value = self.expand(default, bare=bare, first=first, depth=depth + 1)
+                value = self.expand(default, bare=bare, overrides=overrides, depth=depth + 1)
             if value is None:
                 shown = printable(name, 60)
                 literal = "${ is written $${" if found[0] == "${" else "$ before capitals is written $$"
@@ -117,17 +117,17 @@ class Variables:
                     f"needs the environment variable {shown}, which is not set. "
                     f"Set it, or give a default with ${{{shown}:-value}}. A literal {literal}."
                 )
-            self._secrets.note("password" if asked.get("password") else name, value)
+            self._secrets.add_sensitive("password" if declared.get("password") else name, value)
             # Variables that refer to each other can double at each step.
-            self._room -= len(value) + 100
-            if self._room < 0:
+            self._budget -= len(value) + 100
+            if self._budget < 0:
                 raise BadInput("has too many variables, or too long ones. Shorten them.")
             parts.append(value)
         return "".join(parts) + text[start:]
 
-    def _look_up(self, name: str, first: Mapping[str, str]) -> tuple[str, str | None]:
-        if name in self._places or name in first:
-            return name, self._places[name] if name in self._places else first[name]
+    def _look_up(self, name: str, overrides: Mapping[str, str]) -> tuple[str, str | None]:
+        if name in self._built_in or name in overrides:
+            return name, self._built_in[name] if name in self._built_in else overrides[name]
         if name.startswith("input:"):
             name = re.sub(r"\W", "_", name.removeprefix("input:")).upper()
         value = self._environ.get(name)
@@ -139,7 +139,7 @@ class Variables:
         return name, value
 
     def read_file(self, path: Path) -> dict[str, str]:
-        """An `envFile`. `dotenv_values` would pass over a bad line, and read an unset name as empty."""
+        """Reads an `envFile`. `dotenv_values` would skip a bad line, and read an unset name as empty."""
         from dotenv.parser import parse_stream
 
         shown = printable(str(path), 300)
@@ -160,7 +160,7 @@ class Variables:
             if name and value is not None:
                 literal = source.partition("=")[2].lstrip().startswith("'")
                 try:
-                    values[name] = value if literal else self.expand(value, bare=False, first=values)
+                    values[name] = value if literal else self.expand(value, bare=False, overrides=values)
                 except BadInput as error:
                     raise BadInput(f"{shown}, line {line}: {error}") from None
         return values
