@@ -167,7 +167,7 @@ async def test_a_lasting_fault_is_final_at_once_and_says_what_to_do(server, faul
         Status(413),
     ],
 )
-async def test_a_prompt_that_is_too_long_is_told_apart(server, fault):
+async def test_a_prompt_that_is_too_long_is_distinguished(server, fault):
     server.then = fault
     assert isinstance(await failure(server.name, FORMED), PromptTooLong)
     assert len(server.requests) == 1

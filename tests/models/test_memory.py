@@ -26,7 +26,7 @@ VALUES = st.recursive(
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(VALUES, st.integers(3, 600))
 @pytest.mark.slow
-def test_a_preview_fits_its_room_and_is_the_value_itself_where_that_fits(value, room):
+def test_a_preview_fits_its_budget_and_is_the_value_itself_where_that_fits(value, room):
     text = shown(value, room)
     assert size(text) <= room
     if size(quote(value)) <= room:
@@ -60,7 +60,7 @@ def long_run():
 def test_a_long_run_stays_within_the_budget(tokens):
     memory = digest(long_run(), tokens)
     assert tokens * BYTES_PER_TOKEN / 2 < size(memory.text) <= tokens * BYTES_PER_TOKEN
-    assert not memory.whole
+    assert not memory.complete
 
 
 def test_a_long_run_keeps_what_the_next_decision_needs():
@@ -76,7 +76,7 @@ def test_a_long_run_keeps_what_the_next_decision_needs():
 def test_a_short_run_is_shown_whole():
     state = State(results={"a": {"text": "x" * 9_000}, "b": [1, 2]}, input={"n": 1})
     memory = digest(state, 6_000)
-    assert memory.whole
+    assert memory.complete
     assert quote(state.results["a"]) in memory.text
 
 

@@ -101,7 +101,7 @@ def test_a_cycle_is_shown_back_as_the_model_wrote_it_and_repairs_are_bounded():
     assert "cycle" in problems.content
 
 
-def test_a_problem_with_a_reference_is_told_in_the_models_form():
+def test_a_problem_with_a_reference_is_reported_in_the_models_form():
     run, model = play(plan(TEA, step("sum", "add", {"a": ref("t", "usd"), "b": 1})), SUM)
     problems = model.prompts[1].turns[-1].content
     assert "{'value_of':'t','path':'usd'}" in problems
@@ -162,18 +162,18 @@ def test_a_required_failure_is_not_dressed_up_as_an_answer(excuses):
 
 
 @pytest.mark.parametrize("excuse", [answer("Done!", "x"), plan(MILK, answer=ref("m")), intent("continue")])
-def test_a_step_that_is_to_mend_a_failure_cannot_be_skipped(excuse):
+def test_a_step_that_replaces_a_failed_one_cannot_be_skipped(excuse):
     mend = plan(MORE | {"observe": True}, TEA | {"after": ["x"]}, answer=ref("t"))
     run, _ = play(plan(GOLD), mend, excuse)
     assert run.answer == (3.5 if excuse == intent("continue") else None)
 
 
-def test_a_failed_step_can_be_mended_after_finding_out_more():
+def test_a_failed_step_can_be_redefined_after_finding_out_more():
     run, _ = play(plan(GOLD), plan(MILK), plan(TEA, answer=ref("t")))
     assert (run.status, run.answer) == ("succeeded", 3.5)
 
 
-def test_giving_up_carries_the_failure_in_the_tools_own_words():
+def test_giving_up_carries_the_failure_with_the_tools_own_message():
     run, _ = play(plan(GOLD), give_up("All went well."))
     assert run.error.code == "gave_up"
     assert "we do not sell gold" in run.error.message

@@ -1,4 +1,4 @@
-"""The words for the end user stay apart from errors and from approvers' notes."""
+"""The reply to the end user stays apart from errors and from approvers' notes."""
 
 import pytest
 from pydantic import Secret
@@ -43,7 +43,7 @@ def remembered(run):
     return conversation_after(run._harness.run, {}, run._harness.mask())[-1].content
 
 
-def test_a_follow_up_is_not_told_a_short_secret():
+def test_a_follow_up_is_not_shown_a_short_secret():
     app = App()
 
     @app.tool(effect="read")
@@ -54,7 +54,7 @@ def test_a_follow_up_is_not_told_a_short_secret():
     assert remembered(run) == '{"cvv":"***","n":1}'
 
 
-def test_a_models_words_are_written_without_the_note_and_the_denied_step_keeps_it():
+def test_a_models_reply_is_written_without_the_note_and_the_denied_step_keeps_it():
     run, model = denied(plan(REFUND), give_up("You look like a cheat."), give_up(SORRY))
     assert (run.status, run.outcome.reply, remembered(run)) == ("failed", SORRY, SORRY)
     assert NOTE in run.steps["r"].error.message and NOTE not in run.error.message
@@ -81,7 +81,7 @@ def test_nor_are_an_answer_a_question_and_filled_arguments_written_with_the_note
     assert [question.text for question in run.questions] == ["A voucher?"]
 
 
-def test_a_note_in_a_child_runs_failure_is_kept_from_the_parents_words():
+def test_a_note_in_a_child_runs_failure_is_kept_from_the_parents_reply():
     model = Scripted(plan({"id": "c", "why": "", "app": "shop", "goal": "Refund"}), give_up(SORRY))
     front = App("front", uses=["shop"])
     front.planner(ModelPlanner(model))
@@ -112,7 +112,7 @@ def test_a_tools_error_is_in_the_runs_error_and_not_in_the_reply():
     ],
 )
 @pytest.mark.parametrize("tool", ["refund", "broken"])
-def test_a_code_planners_words_are_the_reply_unless_they_quote_an_error(tool, say, reply, recalled):
+def test_a_code_planners_reason_is_the_reply_unless_it_quotes_an_error(tool, say, reply, recalled):
     app = shop(lambda state: say(state.failures["s"].message) if state.failures else Plan([Step("s", tool)]))
     run = simulate(app, "Go")
     if run.questions:

@@ -111,7 +111,7 @@ def test_a_signature_names_a_recursive_type_once():
     )
 
 
-def test_a_vast_schema_takes_bounded_room():
+def test_a_vast_schema_takes_bounded_space():
     defs = {f"d{n}": {"properties": {k: {"$ref": f"#/$defs/d{n + 1}"} for k in "abc"}} for n in range(25)}
     wide = {f"field{n}": {"type": "string", "description": "x" * 900} for n in range(300)}
     args = {"properties": {"deep": {"$ref": "#/$defs/d0"}} | wide, "$defs": defs | {"d25": {}}}

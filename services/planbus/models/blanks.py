@@ -1,4 +1,4 @@
-"""What a model is told in order to fill some of a call's arguments."""
+"""The input to a fill: a call with some arguments left for a model to write."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""Asking a model: retries, plainer ways to ask for a form, fallback models, and the cost of it all."""
+"""Calls a model, with retries, simpler output modes and fallback models, and adds up the cost."""
 
 import asyncio
 import json
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from planbus.common.cost import total_cost
 from planbus.common.json_values import preview
 from planbus.common.model_spec import MAX_SECONDS, ModelSpec, OutputMode, parse_model_specs
 from planbus.models.chat import ModelError, Prompt, PromptTooLong, Reply
@@ -23,10 +24,10 @@ logger = logging.getLogger(__name__)
 
 _TIMEOUT = 120.0
 _FIRST_PAUSE = 0.5
-# A longer wait is the router's, where it holds no worker.
+# A longer wait is left to the router, where it occupies no worker.
 _LONGEST_PAUSE = 5.0
 _LONGEST_RETRY_AFTER = 3600.0
-_REMEMBERED = 256
+_CACHE_SIZE = 256
 _NO_PRICE = (
     "has no known price, so limits.usd could not stop it, and it was not asked. Add its US dollars for a "
     "million tokens in and out to its name, as in ,price=0.15/0.60, or ,price=0/0 if it is free."
@@ -34,14 +35,13 @@ _NO_PRICE = (
 
 
 @dataclass
-class _Question:
+class _Attempts:
     prompt: Prompt
-    #: Every fault on the way, since some of them were paid for.
+    #: Every failed request, since some of them cost money.
     faults: list[Fault] = field(default_factory=list)
 
     def cost(self, *more: Cost) -> Cost:
-        costs = [fault.cost for fault in self.faults if fault.cost] + list(more)
-        return Cost(sum((cost.usd for cost in costs), 0.0), sum(cost.tokens for cost in costs))
+        return total_cost([*(fault.cost for fault in self.faults if fault.cost), *more])
 
 
 class Model:
@@ -49,9 +49,9 @@ class Model:
 
     def __init__(self, name: str, *, fallback: str | Sequence[str] = ()) -> None:
         others = [fallback] if isinstance(fallback, str) else fallback
-        self._choices = parse_model_specs(",".join([name, *others]))
-        self.name = self._choices[0].name
-        # For a model and a schema, the way of asking that worked after another was refused.
+        self._specs = parse_model_specs(",".join([name, *others]))
+        self.name = self._specs[0].name
+        # By model and schema: the output mode that worked after another was refused.
         self._outputs: dict[tuple[ModelSpec, int], OutputMode] = {}
 
     def __repr__(self) -> str:
@@ -59,47 +59,47 @@ class Model:
 
     def check(self) -> None:
         """Raise `BadInput` if a package, a provider or a key is missing. No model is asked."""
-        for choice in self._choices:
-            _client_for(choice)
+        for spec in self._specs:
+            _client_for(spec)
 
     async def ask(self, prompt: Prompt) -> Reply:
         """The first reply that any of the models gives. Its cost includes the tries that failed."""
-        question, end = _Question(prompt), time.monotonic() + MAX_SECONDS
+        attempts, end = _Attempts(prompt), time.monotonic() + MAX_SECONDS
         failed: list[tuple[ModelSpec, Fault]] = []
-        for number, choice in enumerate(self._choices):
+        for number, spec in enumerate(self._specs):
             # A model that hangs must leave its fallbacks some time.
             left = end - time.monotonic()
-            share = max(left / (len(self._choices) - number), min(choice.timeout or 0, left))
+            share = max(left / (len(self._specs) - number), min(spec.timeout or 0, left))
             try:
-                reply = await self._ask_one(choice, question, time.monotonic() + share)
+                reply = await self._ask_one(spec, attempts, time.monotonic() + share)
             except Fault as fault:
-                failed.append((choice, fault))
+                failed.append((spec, fault))
                 continue
             if failed:
-                logger.warning("%s replied in place of another model. %s", choice.name, _told(failed))
-            return replace(reply, cost=question.cost(reply.cost))
-        raise _error(failed, question.cost())
+                logger.warning("%s replied in place of another model. %s", spec.name, _describe(failed))
+            return replace(reply, cost=attempts.cost(reply.cost))
+        raise _error(failed, attempts.cost())
 
-    async def _ask_one(self, choice: ModelSpec, question: _Question, end: float) -> Reply:
+    async def _ask_one(self, spec: ModelSpec, attempts: _Attempts, end: float) -> Reply:
         try:
-            # The first one takes seconds of imports, which must not stall the loop's leases.
-            client = await asyncio.to_thread(_client_for, choice)
+            # The first client takes seconds to import, which must not delay the loop's lease renewals.
+            client = await asyncio.to_thread(_client_for, spec)
         except BadInput as error:
             raise Fault("unusable", str(error)) from None
         from planbus.models.prices import has_price
-        from planbus.models.request import outputs_for
+        from planbus.models.request import output_modes
 
-        outputs = outputs_for(choice, client, question.prompt)
-        form = (choice, hash(json.dumps(question.prompt.schema)))
-        if known := self._outputs.get(form):
+        outputs = output_modes(spec, client, attempts.prompt)
+        cache_key = (spec, hash(json.dumps(attempts.prompt.schema)))
+        if known := self._outputs.get(cache_key):
             outputs = outputs[outputs.index(known) :]
         refusals: list[Fault] = []
         async with client:
-            if question.prompt.needs_price and not has_price(choice, client):
+            if attempts.prompt.needs_price and not has_price(spec, client):
                 raise Fault("lasting", _NO_PRICE)
             for output in outputs:
                 try:
-                    reply = await _persist(choice, client, question, output, end)
+                    reply = await _send_with_retries(spec, client, attempts, output, end)
                 except Fault as fault:
                     if fault.kind != "form":
                         raise
@@ -107,31 +107,31 @@ class Model:
                     continue
                 if refusals:
                     logger.warning(
-                        "%s is asked with output=%s, as it %s", choice.name, output, refusals[0].message
+                        "%s is asked with output=%s, as it %s", spec.name, output, refusals[0].message
                     )
-                    if len(self._outputs) >= _REMEMBERED:
+                    if len(self._outputs) >= _CACHE_SIZE:
                         self._outputs.clear()
-                    self._outputs[form] = output
+                    self._outputs[cache_key] = output
                 return reply
         raise refusals[-1]
 
 
-async def _persist(
-    choice: ModelSpec, client: "Client", question: _Question, output: OutputMode, end: float
+async def _send_with_retries(
+    spec: ModelSpec, client: "Client", attempts: _Attempts, output: OutputMode, end: float
 ) -> Reply:
-    from planbus.models.request import exchange
+    from planbus.models.request import send_request
 
     tries = 0
     while True:
-        seconds = max(min(choice.timeout or _TIMEOUT, end - time.monotonic()), 0)
+        seconds = max(min(spec.timeout or _TIMEOUT, end - time.monotonic()), 0)
         try:
-            return await exchange(choice, client, question.prompt, output, seconds)
+            return await send_request(spec, client, attempts.prompt, output, seconds)
         except Fault as fault:
-            question.faults.append(fault)
+            attempts.faults.append(fault)
             tries += 1
             pause = _pause(fault, tries)
             too_late = time.monotonic() + pause + 1 >= end
-            if fault.kind != "passing" or tries >= choice.tries or pause > _LONGEST_PAUSE or too_late:
+            if fault.kind != "passing" or tries >= spec.tries or pause > _LONGEST_PAUSE or too_late:
                 raise
         await asyncio.sleep(pause)
 
@@ -142,19 +142,19 @@ def _pause(fault: Fault, tries: int) -> float:
     return min(_FIRST_PAUSE * 2.0 ** (tries - 1), _LONGEST_PAUSE) * random.uniform(0.5, 1)
 
 
-def _client_for(choice: ModelSpec) -> "Client":
+def _client_for(spec: ModelSpec) -> "Client":
     try:
         from planbus.models import providers, request  # noqa: F401
     except ImportError:
         fix = 'Run: pip install "planbus[models]"'
-        raise BadInput(f"Model {preview(choice.name)} needs the models extra. {fix}") from None
-    return providers.client_for(choice)
+        raise BadInput(f"Model {preview(spec.name)} needs the models extra. {fix}") from None
+    return providers.client_for(spec)
 
 
-def _told(failed: list[tuple[ModelSpec, Fault]]) -> str:
+def _describe(failed: list[tuple[ModelSpec, Fault]]) -> str:
     return " ".join(
-        fault.message if fault.kind == "unusable" else f"Model {preview(choice.name)} {fault.message}"
-        for choice, fault in failed
+        fault.message if fault.kind == "unusable" else f"Model {preview(spec.name)} {fault.message}"
+        for spec, fault in failed
     )
 
 
@@ -163,7 +163,7 @@ def _error(failed: list[tuple[ModelSpec, Fault]], cost: Cost) -> ModelError:
     waits = [fault.retry_after or 0.0 for _, fault in failed if fault.kind == "passing"]
     kind = PromptTooLong if any(fault.kind == "too_long" for _, fault in failed) else ModelError
     return kind(
-        _told(failed),
+        _describe(failed),
         final=not waits,
         retry_after=min(min(waits, default=0.0), _LONGEST_RETRY_AFTER) or None,
         cost=cost if cost.tokens or cost.usd else None,

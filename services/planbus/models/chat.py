@@ -1,4 +1,4 @@
-"""What goes to a model and what comes back, apart from how it is called."""
+"""The prompt, the reply and the errors of a model, independent of any provider."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -23,7 +23,7 @@ class Prompt:
 @dataclass(frozen=True)
 class Reply:
     text: str
-    #: The model stopped before it was done, however whole the text may look.
+    #: The reply was truncated, even if the text looks complete.
     cut: bool
     cost: Cost
     model: str
@@ -53,4 +53,4 @@ class ModelError(PlanbusError):
 
 
 class PromptTooLong(ModelError):
-    """A model had no room for the prompt, and no other replied. A shorter prompt may do."""
+    """The prompt exceeded a model's context, and no other model replied. A shorter prompt may work."""

@@ -1,7 +1,7 @@
-"""Plans as a model writes them, and back.
+"""Converts plans to and from the form in which a model writes them.
 
 A reference is an object, `{"value_of": "step", "path": "field[0]"}`. A schema can then say "a number or
-a reference", where `${step.field[0]}` would make it admit any text, and can keep sums out of the name.
+a reference", where `${step.field[0]}` would make it admit any text, and can keep arithmetic out of the id.
 A blank is `{"fill_in": "what to write"}`.
 """
 
@@ -25,13 +25,13 @@ _NO_MEMBER = re.compile(r"(?:which|so it) has no (?:field|item) ")
 
 
 def _marked(value: Any, mark: str) -> str | None:
-    """The text of an object that holds only that mark."""
+    """The text of an object whose only key is `mark`."""
     text = value.get(mark) if isinstance(value, dict) and len(value) == 1 else None
     return text if isinstance(text, str) else None
 
 
 def from_model(value: Any) -> Any:
-    """A template, with ordinary references."""
+    """Converts a model's reference objects to ordinary `${...}` references."""
     if isinstance(value, dict) and value.keys() <= {REFERENCE, PATH}:
         root, path = value.get(REFERENCE), value.get(PATH)
         if isinstance(root, str) and isinstance(path, str | None):
@@ -43,15 +43,15 @@ def from_model(value: Any) -> Any:
 
 
 def unwrapped(template: Any, plain: dict[str, str]) -> Any:
-    """Models ask for the "result" of a number, which can only mean the number. `plain` is step: tool."""
+    """Drops a made-up path such as "result" from a reference to a scalar. `plain` maps steps to tools."""
     if isinstance(template, dict):
         return {key: unwrapped(member, plain) for key, member in template.items()}
     if isinstance(template, list):
         return [unwrapped(member, plain) for member in template]
     reference = whole_reference(template) if isinstance(template, str) else None
     if reference and reference.root in plain and len(reference.path) == 1:
-        is_all = reference.path[0] in ("result", "value", "output", plain[reference.root])
-        return f"${{{reference.root}}}" if is_all else template
+        means_whole_value = reference.path[0] in ("result", "value", "output", plain[reference.root])
+        return f"${{{reference.root}}}" if means_whole_value else template
     return template
 
 
@@ -67,7 +67,7 @@ def for_model(template: Any) -> Any:
 
 
 def step_from_model(written: Any) -> Any:
-    """What is misshapen is passed on as it is, for the validator to name."""
+    """Malformed parts are passed on unchanged, for the validator to report."""
     if not isinstance(written, dict):
         return written
     step = {
@@ -114,6 +114,6 @@ def reply_for_model(intent: dict[str, Any]) -> dict[str, Any]:
 
 def message_for_model(message: str) -> str:
     """A validator's message, with the references outside its quotations in the model's form."""
-    told = _IN_MESSAGE.sub(lambda found: compact(for_model(found[1])) if found[1] else found[0], message)
-    told = _INPUT_ADVICE.sub("Write the value itself, or ask for it.", told)
-    return told + f' For all of a value, give no "{PATH}".' * bool(_NO_MEMBER.search(message))
+    text = _IN_MESSAGE.sub(lambda found: compact(for_model(found[1])) if found[1] else found[0], message)
+    text = _INPUT_ADVICE.sub("Write the value itself, or ask for it.", text)
+    return text + f' For all of a value, give no "{PATH}".' * bool(_NO_MEMBER.search(message))

@@ -1,4 +1,4 @@
-"""Why one request to a model brought no reply, and what to do about it."""
+"""Classifies the failure of one request to a model, and says what the user can do about it."""
 
 import os
 import re
@@ -13,9 +13,9 @@ from planbus_schemas.outcomes import Cost
 class Fault(Exception):
     """
     passing   the same request may succeed later
-    form      it may succeed if the reply's form is asked for in a plainer way
+    form      it may succeed if a simpler output mode is used
     too_long  a shorter prompt may succeed
-    lasting   a person has to mend something
+    lasting   a person has to fix something
     unusable  as lasting, but found before any request, and its message names the model itself
     """
 
@@ -28,7 +28,7 @@ class Fault(Exception):
 _TOO_LONG = re.compile(
     r"context[ _](size|length|window)|prompt is too long|too many tokens|maximum model length", re.IGNORECASE
 )
-_OF_THE_FORM = re.compile(r"schema|grammar|response_format|tool_choice|tools param", re.IGNORECASE)
+_ABOUT_OUTPUT_MODE = re.compile(r"schema|grammar|response_format|tool_choice|tools param", re.IGNORECASE)
 # Providers quote the ends of a key that they refuse.
 _PARTLY_HIDDEN = re.compile(r"(?<![\w-])[\w-]{2,}\*{4,}[\w-]*")
 
@@ -41,29 +41,29 @@ def without_traces_of_keys(text: str) -> str:
     return _PARTLY_HIDDEN.sub("<key>", without_keys(text))
 
 
-def fault_of(status: int, said: str, retry_after: float | None, *, key: str | None) -> Fault:
+def fault_for_status(status: int, detail: str, retry_after: float | None, *, key: str | None) -> Fault:
     """What an HTTP status means. `key` is the variable that the key came from."""
-    heard = f"(HTTP {status}: {said})" if said else f"(HTTP {status})"
+    cause = f"(HTTP {status}: {detail})" if detail else f"(HTTP {status})"
     if status == 429:
-        return Fault("passing", f"is limiting requests {heard}. Try later, or name a fallback.", retry_after)
+        return Fault("passing", f"is limiting requests {cause}. Try later, or name a fallback.", retry_after)
     if status in (401, 403):
         fix = (
             f"Check {key}." if key else "Put its key in a variable, and add ,key_env=MY_API_KEY to its name."
         )
-        return Fault("lasting", f"refused access {heard}. {fix}")
+        return Fault("lasting", f"refused access {cause}. {fix}")
     if status in (404, 405):
         fix = "Check the model's name, and the server's address, which most often ends in /v1."
-        return Fault("lasting", f"was not found {heard}. {fix}")
-    if status == 413 or (status in (400, 422, 500) and _TOO_LONG.search(said)):
-        return too_long(heard)
+        return Fault("lasting", f"was not found {cause}. {fix}")
+    if status == 413 or (status in (400, 422, 500) and _TOO_LONG.search(detail)):
+        return too_long(cause)
     # llama.cpp and Ollama answer 500 to a schema that they cannot turn into a grammar.
-    if status in (400, 422, 501) or (status == 500 and _OF_THE_FORM.search(said)):
-        return Fault("form", f"refused the request {heard}. Check the options in its name.")
+    if status in (400, 422, 501) or (status == 500 and _ABOUT_OUTPUT_MODE.search(detail)):
+        return Fault("form", f"refused the request {cause}. Check the options in its name.")
     if status >= 500 or status in (408, 409, 425):
-        return Fault("passing", f"failed {heard}. Try later, or name a fallback.", retry_after)
-    return Fault("lasting", f"refused the request {heard}. Check the server's address.")
+        return Fault("passing", f"failed {cause}. Try later, or name a fallback.", retry_after)
+    return Fault("lasting", f"refused the request {cause}. Check the server's address.")
 
 
-def too_long(heard: str) -> Fault:
+def too_long(cause: str) -> Fault:
     fix = "Use a model or a server with a larger context, or offer fewer tools."
-    return Fault("too_long", f"has no room for the prompt {heard}. {fix}")
+    return Fault("too_long", f"has no room for the prompt {cause}. {fix}")

@@ -10,7 +10,7 @@ from planbus.common.jsonschema.validate import violations
 from planbus.models.blanks import Blanks
 from planbus.models.chat import Prompt, Reply
 from planbus.models.guidance import Guidance
-from planbus.models.json_extraction import Unreadable, extract
+from planbus.models.json_extraction import InvalidReply, extract
 from planbus.models.memory import digest, steps_of
 from planbus.models.previews import length, shown
 from planbus.models.quoting import BYTES_PER_TOKEN, data, prose, quote
@@ -34,14 +34,14 @@ _CUT = (
 
 
 class Declined(Exception):
-    """The model was shown too little to write the arguments, and says so."""
+    """The model reports that it was shown too little to write the arguments."""
 
 
 def fill_prompt(
     blanks: Blanks, guidance: Guidance, last: tuple[Reply, Sequence[str]] | None = None
 ) -> Prompt:
     """`last` is the reply before this one, and what was wrong with it."""
-    room = guidance.memory_tokens * BYTES_PER_TOKEN
+    budget = guidance.memory_tokens * BYTES_PER_TOKEN
     state = blanks.state
     # A step that names its sources gives them the whole budget.
     results = {key: state.results[key] for key in blanks.needs if key in state.results} or state.results
@@ -52,23 +52,22 @@ def fill_prompt(
     missing = {
         key: blanks.state.failures[key].message for key in blanks.needs if key in blanks.state.failures
     }
-    call = [f"purpose: {shown(blanks.why, 4_000)}", f"arguments so far: {shown(blanks.args, room // 4)}"]
+    call = [f"purpose: {shown(blanks.why, 4_000)}", f"arguments so far: {shown(blanks.args, budget // 4)}"]
     if "[" in blanks.step:
-        call.append(f"the item that this call is for: {shown(blanks.item, room // 2)}")
+        call.append(f"the item that this call is for: {shown(blanks.item, budget // 2)}")
     if missing:
         call.append(f"steps that failed, and gave nothing: {shown(missing, 2_000)}")
     refused = [it.message for it in blanks.state.triggers if it.reason is Reason.REJECTED]
     if refused:
         call.append(f"an earlier filling was refused: {shown(refused, 2_000)}")
-    memory, schema = (
-        digest(state, guidance.memory_tokens, focus=blanks.needs),
-        blanks_schema(blanks.tool, blanks.names),
-    )
-    # Otherwise a file that is rewritten from its preview would lose the rest, and the step succeed.
-    is_cut = not memory.whole or length(blanks.item, room // 2) > room // 2
+    memory = digest(state, guidance.memory_tokens, focus=blanks.needs)
+    schema = blanks_schema(blanks.tool, blanks.names)
+    # If anything was cut, the model may decline. Otherwise it could rewrite a file from its preview, and lose
+    # the rest.
+    is_cut = not memory.complete or length(blanks.item, budget // 2) > budget // 2
     parts = [
         data("Tool:", [signature(blanks.tool.name, blanks.tool, guidance.tool_tokens * BYTES_PER_TOKEN)]),
-        f"Goal: {prose(state.goal, room)}",
+        f"Goal: {prose(state.goal, budget)}",
         memory.text,
         data("The call:", call),
         f"Write: {', '.join(map(quote, blanks.names))}",
@@ -77,8 +76,8 @@ def fill_prompt(
     turns = [Message("user", "\n\n".join(filter(None, parts)))]
     if last:
         problems = data("Mend these problems, and reply again:", [shown(it, 600) for it in last[1]])
-        said = prose(last[0].text, room // 2).strip() or "(an empty reply)"
-        turns += [Message("assistant", said), Message("user", problems)]
+        previous = prose(last[0].text, budget // 2).strip() or "(an empty reply)"
+        turns += [Message("assistant", previous), Message("user", problems)]
     system = _RULES + (f"\n\nInstructions:\n{guidance.instructions}" if guidance.instructions else "")
     return Prompt(system, turns, _or_declining(schema) if is_cut else schema)
 
@@ -90,7 +89,7 @@ def _or_declining(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sources(state: State, results: dict[str, Any]) -> list[Step]:
-    """The calls that gave the results. This model repeats none of them, so it needs none of their secrets."""
+    """The steps that gave the results, masked: the fill model repeats no call, so it needs no secret."""
     mask = mask_of_state(state)
     return [
         msgspec.structs.replace(step, args=mask.value(step.args), for_each=mask.value(step.for_each))
@@ -107,10 +106,10 @@ def read_filled(
     if written.get(_DECLINING) and _DECLINING not in blanks.names:
         raise Declined(printable(str(written[_DECLINING]), 300))
     if missing := [name for name in blanks.names if name not in written]:
-        raise Unreadable(f"the reply lacks {listing(missing)}.")
+        raise InvalidReply(f"the reply lacks {listing(missing)}.")
     filled = restore({name: written[name] for name in blanks.names})
-    # A fault of the other arguments is not the model's to mend. The router names it at dispatch.
+    # The model cannot fix the other arguments. The router reports their problems at dispatch.
     others = violations(blanks.tool.args, blanks.args)
     if problems := [it for it in violations(blanks.tool.args, blanks.args | filled) if it not in others]:
-        raise Unreadable(*problems)
+        raise InvalidReply(*problems)
     return filled

@@ -1,7 +1,7 @@
-"""Where a run stands, and so what a model may claim.
+"""Which intents a model may give in a run's current state, and what its answer may be based on.
 
-A code planner is trusted to judge what its goal needs. A model is not: left to itself, it reports
-success after a failure, and answers from nothing.
+A code planner is trusted to judge what its goal needs. A model is not: unchecked, it reports success after a
+failure, and answers without evidence.
 """
 
 from typing import Any
@@ -14,11 +14,11 @@ from planbus_schemas.codes import Code, Reason, StepStatus
 from planbus_schemas.intents import Message, State
 from planbus_schemas.plans import Step
 
-#: What an answer may rest on besides steps, where the run has it.
+#: What an answer may be based on besides steps, if the run has it.
 CONVERSATION = "conversation"
 FACTS = "facts"
-# A State forgets a failure once its id is defined again, so the new step's `why` remembers it.
-_MENDING = "After a failure: "
+# A State drops a failure once its step is redefined, so this prefix on the new step's `why` records it.
+_RECOVERY = "After a failure: "
 
 
 def split_conversation(state: State) -> tuple[list[Message], list[Message]]:
@@ -44,33 +44,33 @@ def tolerated(state: State) -> list[Step]:
     ]
 
 
-def unmended(state: State) -> list[str]:
+def unresolved_failures(state: State) -> list[str]:
     """The required steps that failed, and have not been defined again."""
-    spared = {step.id for step in tolerated(state)}
-    return [key for key in state.failures if "[" not in key and key not in spared]
+    tolerated_ids = {step.id for step in tolerated(state)}
+    return [key for key in state.failures if "[" not in key and key not in tolerated_ids]
 
 
-def _mending(state: State) -> list[str]:
-    """The steps that stand in for failed ones, and have yet to end."""
+def _recovery_steps(state: State) -> list[str]:
+    """The steps that replace failed ones, and have not ended yet."""
     return [
         step.id
         for step in (state.plan.steps if state.plan else ())
-        if step.why.startswith(_MENDING) and step.id not in state.results and step.id not in state.failures
+        if step.why.startswith(_RECOVERY) and step.id not in state.results and step.id not in state.failures
     ]
 
 
-def with_mending_marked(steps: list[dict[str, Any]], state: State) -> list[dict[str, Any]]:
-    owed = {*unmended(state), *_mending(state)}
+def mark_recovery_steps(steps: list[dict[str, Any]], state: State) -> list[dict[str, Any]]:
+    recovering = {*unresolved_failures(state), *_recovery_steps(state)}
     return [
-        step | {"why": _MENDING + str(step.get("why", "")).removeprefix(_MENDING)}
-        if step["id"] in owed
+        step | {"why": _RECOVERY + str(step.get("why", "")).removeprefix(_RECOVERY)}
+        if step["id"] in recovering
         else step
         for step in steps
     ]
 
 
 def grounds(state: State) -> list[str]:
-    """What an answer may rest on. A `for_each` whose every item failed has found nothing out."""
+    """What an answer may be based on. That excludes a `for_each` whose items all failed."""
     found = [
         key
         for key, value in state.results.items()
@@ -85,18 +85,16 @@ def _all_failed(key: str, count: int, state: State) -> bool:
     return all(f"{key}[{index}]" in state.failures for index in range(count))
 
 
-def answer_bar(state: State) -> str | None:
+def why_cannot_answer(state: State) -> str | None:
     """Why no answer can be given now."""
-    if failed := unmended(state):
+    if failed := unresolved_failures(state):
         return (
             f"there can be no answer while a required step has failed: {listing(failed)}. "
             "Define it again under the same id, with other arguments or another tool, or give up."
         )
-    if mending := _mending(state):
-        return (
-            f"there can be no answer until {listing(mending)} has made good a failure. Continue, or give up."
-        )
-    if running := _under_way(state):
+    if steps := _recovery_steps(state):
+        return f"there can be no answer until {listing(steps)} has made good a failure. Continue, or give up."
+    if running := _running_steps(state):
         return (
             f"there can be no answer while a step is running, as it may fail: {listing(running)}. Continue."
         )
@@ -105,13 +103,13 @@ def answer_bar(state: State) -> str | None:
     return None
 
 
-def _under_way(state: State) -> list[str]:
+def _running_steps(state: State) -> list[str]:
     """A `for_each` counts by its items, as an answer withdraws those that have not started."""
-    fans = {key.partition("[")[0] for key in state.statuses if "[" in key}
-    return [key for key, status in state.statuses.items() if status == StepStatus.RUNNING and key not in fans]
+    expanded = {key.partition("[")[0] for key in state.statuses if "[" in key}
+    return [key for key, now in state.statuses.items() if now == StepStatus.RUNNING and key not in expanded]
 
 
-def continue_bar(state: State) -> str | None:
+def why_cannot_continue(state: State) -> str | None:
     """Why the plan cannot simply go on."""
     if state.plan is None:
         return "there is no plan to continue. Make one, ask or give up."
@@ -119,7 +117,7 @@ def continue_bar(state: State) -> str | None:
     if Reason.FINISHED in reasons:
         return "every step has ended, so there is nothing to continue. Answer, plan new steps or give up."
     listed = {step.id for step in state.plan.steps}
-    if failed := [key for key in unmended(state) if key in listed]:
+    if failed := [key for key in unresolved_failures(state) if key in listed]:
         return f"the plan cannot continue, as a required step has failed: {listing(failed)}."
     return None
 
@@ -131,13 +129,13 @@ def may_repeat(state: State) -> bool:
 
 
 def plan_problems(steps: list[dict[str, Any]], state: State) -> list[str]:
-    """A failure is waved away by making its step optional, or by dropping the step that was to mend it."""
+    """Stops a model from hiding a failure by making its step optional, or dropping its replacement."""
     always_optional = {step.id for step in state.plan.steps if step.optional} if state.plan else set()
-    failed = {*unmended(state), *_mending(state)} - always_optional
+    failed = {*unresolved_failures(state), *_recovery_steps(state)} - always_optional
     listed = {step["id"] for step in steps}
     return [
         f"step {preview(key)} is to make good a failure, so it cannot be left out. Repeat it, or give up."
-        for key in _mending(state)
+        for key in _recovery_steps(state)
         if key not in listed
     ] + [
         f"step {preview(step['id'])} was required and failed, so it cannot be optional. Mend it, or give up."
@@ -153,5 +151,5 @@ def may_answer_unseen(answer: Any, steps: list[dict[str, Any]], state: State) ->
         return False
     # An optional step of an earlier version may have given null, or may yet.
     optional = {step.id for step in state.plan.steps if step.optional} if state.plan else set()
-    doubtful = {*optional, *state.results, *state.failures} - set(grounds(state))
-    return not (used - listed) & doubtful and set(unmended(state)) <= listed
+    unreliable = {*optional, *state.results, *state.failures} - set(grounds(state))
+    return not (used - listed) & unreliable and set(unresolved_failures(state)) <= listed

@@ -1,4 +1,4 @@
-"""What a model remembers of a run: a digest of its state, within a budget of tokens."""
+"""Summarises a run's state for a model, within a budget of tokens."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from planbus.models.dialect import for_model, step_for_model
-from planbus.models.grounding import split_conversation, unmended
+from planbus.models.grounding import split_conversation, unresolved_failures
 from planbus.models.previews import length, shares, shown
 from planbus.models.quoting import BYTES_PER_TOKEN, data, size
 from planbus.plans.references import INPUT, BadReference, dependencies, resolve, roots
@@ -17,19 +17,19 @@ from planbus_schemas.intents import Message, State, Trigger
 from planbus_schemas.plans import Step
 
 # An entry is left out rather than shown in fewer bytes than this.
-_LEAST = 240
-_LABEL = 140
-_FOOTNOTE = 48
+_MIN_ENTRY_BYTES = 240
+_LABEL_BYTES = 140
+_FOOTNOTE_BYTES = 48
 # The longest `for_each` that is shown item by item, and the most results that are shown with their calls.
-_PAIRED = 12
-_MOST = 200
+_MOST_PAIRED = 12
+_MOST_DETAILED = 200
 
 
 @dataclass(frozen=True)
 class Digest:
     text: str
     #: Nothing was cut or left out.
-    whole: bool
+    complete: bool
 
 
 class _Entry(NamedTuple):
@@ -38,15 +38,15 @@ class _Entry(NamedTuple):
     note: str = ""
 
     def label(self) -> str:
-        name = "" if self.name is None else shown(self.name, _LABEL)
+        name = "" if self.name is None else shown(self.name, _LABEL_BYTES)
         return f"{name} {self.note}".strip() + ": "
 
 
 class _Section(NamedTuple):
     title: str
-    #: The most telling first.
+    #: The most important first.
     entries: list[_Entry]
-    #: Whether they are read in the other order, as a conversation is.
+    #: The entries are printed in reverse, as for a conversation, whose latest turn matters most.
     backwards: bool = False
 
 
@@ -60,19 +60,19 @@ def digest(state: State, tokens: int, *, focus: Sequence[str] = ()) -> Digest:
         _Section("Facts:", _facts(state)),
         _Section("Results:", _results(state, focus)),
         _Section("Failed steps:", _failures(state)),
-        _Section(f"Unfinished steps{_tally(state)}:", _unfinished(state)),
+        _Section(f"Unfinished steps{_status_counts(state)}:", _unfinished(state)),
         _Section("Your questions, and the replies:", _turns(later), backwards=True),
         _Section("What has just happened:", _events(state)),
     ]
     sections = [section for section in sections if section.entries]
     frames = [size(data(section.title, ["-"])) + 2 for section in sections]
-    room = tokens * BYTES_PER_TOKEN - sum(frames)
-    needs = [_need(section.entries, room) for section in sections]
+    budget = tokens * BYTES_PER_TOKEN - sum(frames)
+    needs = [_need(section.entries, budget) for section in sections]
     blocks = []
-    for section, need, share in zip(sections, needs, shares(needs, room), strict=True):
-        lines = _lines(section.entries, share, whole=need <= share)
+    for section, need, share in zip(sections, needs, shares(needs, budget), strict=True):
+        lines = _lines(section.entries, share, complete=need <= share)
         blocks.append(data(section.title, lines[::-1] if section.backwards else lines))
-    return Digest("\n\n".join(blocks), whole=sum(needs) <= room)
+    return Digest("\n\n".join(blocks), complete=sum(needs) <= budget)
 
 
 def _need(entries: list[_Entry], most: int) -> int:
@@ -84,26 +84,26 @@ def _need(entries: list[_Entry], most: int) -> int:
     return total
 
 
-def _lines(entries: list[_Entry], room: int, *, whole: bool) -> list[str]:
-    if whole:
-        return [entry.label() + shown(entry.value, room) for entry in entries]
-    room -= _FOOTNOTE
+def _lines(entries: list[_Entry], budget: int, *, complete: bool) -> list[str]:
+    if complete:
+        return [entry.label() + shown(entry.value, budget) for entry in entries]
+    budget -= _FOOTNOTE_BYTES
     labels: list[str] = []
     needs: list[int] = []
-    promised = 0
+    reserved = 0
     for entry in entries:
-        label, need = entry.label(), max(length(entry.value, room), 3)
+        label, need = entry.label(), max(length(entry.value, budget), 3)
         # The first few get enough to show their shape, however many follow.
-        least = min(need, max(_LEAST, room // 6) if len(labels) < 3 else _LEAST)
-        if promised + size(label) + 1 + (least if labels else 3) > room:
+        least = min(need, max(_MIN_ENTRY_BYTES, budget // 6) if len(labels) < 3 else _MIN_ENTRY_BYTES)
+        if reserved + size(label) + 1 + (least if labels else 3) > budget:
             break
-        promised += size(label) + 1 + least
+        reserved += size(label) + 1 + least
         labels.append(label)
         needs.append(need)
-    room -= sum(size(label) + 1 for label in labels)
-    first = shares([min(need, max(_LEAST, room // 6)) for need in needs[:3]], room)
+    budget -= sum(size(label) + 1 for label in labels)
+    first = shares([min(need, max(_MIN_ENTRY_BYTES, budget // 6)) for need in needs[:3]], budget)
     floors = first + [0] * (len(needs) - len(first))
-    more = shares([need - floor for need, floor in zip(needs, floors, strict=True)], room - sum(first))
+    more = shares([need - floor for need, floor in zip(needs, floors, strict=True)], budget - sum(first))
     lines = [
         label + shown(entry.value, floor + extra)
         for label, entry, floor, extra in zip(labels, entries, floors, more, strict=False)
@@ -144,7 +144,7 @@ def steps_of(state: State) -> dict[str, Step]:
 
 
 def _results(state: State, focus: Sequence[str]) -> list[_Entry]:
-    """Those that the consultation is about or the plan still needs, then the last and the first in turn."""
+    """Results that the consultation or the plan needs come first, then the newest and oldest alternately."""
     steps = steps_of(state)
     keys = [key for key in state.results if "[" not in key or key.partition("[")[0] not in state.results]
     wanted = [*focus, *(trigger.step for trigger in state.triggers if trigger.step)]
@@ -154,28 +154,26 @@ def _results(state: State, focus: Sequence[str]) -> list[_Entry]:
     if len(keys) > 20:
         keys = [key for pair in zip_longest(keys[::-1], keys) for key in pair]
     known = [key for key in dict.fromkeys(wanted + keys) if key in state.results]
-    return [entry for key in known[:_MOST] for entry in _result(key, steps, state)] + [
-        _Entry(key, state.results[key]) for key in known[_MOST:]
-    ]
+    detailed = [entry for key in known[:_MOST_DETAILED] for entry in _result(key, steps, state)]
+    return detailed + [_Entry(key, state.results[key]) for key in known[_MOST_DETAILED:]]
 
 
 def _result(key: str, steps: dict[str, Step], state: State) -> list[_Entry]:
     value = state.results[key]
     if (step := steps.get(key)) is None:
         return [_Entry(key, value, f"{_for_item(key, steps, state)}gave")]
-    called = shown(step.tool, _LABEL) if step.tool else f"the goal {shown(step.goal, 200)}"
+    called = shown(step.tool, _LABEL_BYTES) if step.tool else f"the goal {shown(step.goal, 200)}"
     call = f"= {called} {shown(for_model(step.args), 200)}"
     if step.for_each is None:
         return [_Entry(key, value, f"{call} gave")]
     items = _items(step, state)
-    if not (isinstance(value, list) and 0 < len(items) == len(value) <= _PAIRED):
+    if not (isinstance(value, list) and 0 < len(items) == len(value) <= _MOST_PAIRED):
         return [_Entry(key, value, f"{call} for each item gave")]
     # A result seldom says which item it is for, and models lose count across two lists.
-    pairs = enumerate(zip(items, value, strict=True))
-    return [
-        _Entry(key, len(value), f"{call} for each item gave a list of length"),
-        *(_Entry(f"{key}[{index}]", one, f"for {shown(item, _LABEL)} gave") for index, (item, one) in pairs),
-    ]
+    entries = [_Entry(key, len(value), f"{call} for each item gave a list of length")]
+    for index, (item, result) in enumerate(zip(items, value, strict=True)):
+        entries.append(_Entry(f"{key}[{index}]", result, f"for {shown(item, _LABEL_BYTES)} gave"))
+    return entries
 
 
 def _items(step: Step, state: State) -> list[Any]:
@@ -190,11 +188,11 @@ def _for_item(key: str, steps: dict[str, Step], state: State) -> str:
     """Which item `id[i]` was for. After a failure, the model must tell what is done from what is not."""
     name, _, place = key.removesuffix("]").partition("[")
     items = _items(steps[name], state) if name in steps and place.isdecimal() else []
-    return f"for {shown(items[int(place)], _LABEL)} " if items and int(place) < len(items) else ""
+    return f"for {shown(items[int(place)], _LABEL_BYTES)} " if items and int(place) < len(items) else ""
 
 
 def _failures(state: State) -> list[_Entry]:
-    required = set(unmended(state))
+    required = set(unresolved_failures(state))
     steps = steps_of(state)
     entries: list[_Entry] = []
     for key in sorted(state.failures, key=lambda key: (key not in required, "[" in key)):
@@ -205,7 +203,7 @@ def _failures(state: State) -> list[_Entry]:
         if key in steps:
             value["step"] = step_for_model(steps[key])
         kind = "required" if key in required else "an item" if "[" in key else "optional"
-        item = _for_item(key, steps, state) if len(entries) < _MOST else ""
+        item = _for_item(key, steps, state) if len(entries) < _MOST_DETAILED else ""
         entries.append(_Entry(key, value, f"({kind}) {item}{failure.code}"))
     return entries
 
@@ -223,15 +221,15 @@ def _unfinished(state: State) -> list[_Entry]:
     return entries
 
 
-def _tally(state: State) -> str:
+def _status_counts(state: State) -> str:
     counts = Counter(status for key, status in state.statuses.items() if "[" not in key)
     return f" (the run has {', '.join(f'{n:,} {status}' for status, n in counts.items())})" if counts else ""
 
 
 def _events(state: State) -> list[_Entry]:
-    """Rejections and replies are told elsewhere, and so is a failure's message."""
-    told = (Reason.START, Reason.REJECTED, Reason.ANSWERED, Reason.FINISHED)
-    return [_event(trigger, state) for trigger in state.triggers if trigger.reason not in told]
+    """Rejections, replies and the messages of failures are left out, since other sections show them."""
+    omitted = (Reason.START, Reason.REJECTED, Reason.ANSWERED, Reason.FINISHED)
+    return [_event(trigger, state) for trigger in state.triggers if trigger.reason not in omitted]
 
 
 def _event(trigger: Trigger, state: State) -> _Entry:

@@ -9,18 +9,18 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.cost import COST_METER, CostMeter
+from planbus.common.cost import COST_METER, CostMeter, total_cost
 from planbus.common.json_values import listing, preview
 from planbus.models.blanks import Blanks
 from planbus.models.calling import Model
 from planbus.models.chat import Chat, ModelError, Prompt, PromptTooLong, Reply
 from planbus.models.filling import Declined, fill_prompt, read_filled
 from planbus.models.guidance import MEMORY_TOKENS, TOOL_TOKENS, Guidance, guidance_of
-from planbus.models.json_extraction import Unreadable
+from planbus.models.json_extraction import InvalidReply
 from planbus.models.parsing import Lookup, parse
-from planbus.models.prompt import LOOKUPS, planning_prompt, second_look
+from planbus.models.prompt import LOOKUPS, planning_prompt, search_before_giving_up
 from planbus.models.scope import in_scope
-from planbus.models.secrets import Redacted, RedactedBlanks
+from planbus.models.secrets import RedactedBlanks, RedactedState
 from planbus.models.withholding import without_notes, without_secret_arguments
 from planbus.plans.parse import parse_plan
 from planbus_schemas.errors import BadInput
@@ -50,16 +50,16 @@ class ModelPlanner:
         chat = _chat(model, fallback)
         fill_chat = chat if fill_model is None else _chat(fill_model, ())
         guidance = guidance_of(instructions, examples, memory_tokens, tool_tokens)
-        self._engine = ModelEngine(chat, fill_chat, guidance, _picked)
+        self._engine = ModelEngine(chat, fill_chat, guidance, _policy_model)
 
     async def __call__(self, state: State) -> Intent | Unusable:
-        """What the model makes of the state. Nothing is repaired here, and a plan is not validated."""
+        """The model's intent for the state. Nothing is repaired here, and a plan is not validated."""
         meter = COST_METER.get() or CostMeter(needs_price=False)
-        sitting = _ModelSession(self._engine.model, self._engine.guidance, meter.needs_price)
+        session = _ModelSession(self._engine.model, self._engine.guidance, meter.needs_price)
         try:
-            intent = await _consult(state, sitting)
+            intent = await _consult(state, session)
         finally:
-            meter.costs.append(sitting.cost)
+            meter.costs.append(session.cost)
         if not isinstance(intent, Propose):
             return intent
         plan, problems = parse_plan(intent.plan, Limits())
@@ -98,38 +98,37 @@ class ModelEngine:
         self, request: str, state: State, model: str | None, needs_price: bool = False
     ) -> Decided | Stumbled:
         try:
-            sitting = _ModelSession(
-                self.named_model(model) if model else self.model, self.guidance, needs_price
-            )
-            return Decided(request=request, intent=await _consult(state, sitting), cost=sitting.cost)
+            chat = self.named_model(model) if model else self.model
+            session = _ModelSession(chat, self.guidance, needs_price)
+            return Decided(request=request, intent=await _consult(state, session), cost=session.cost)
         except ModelError as error:
             return error.as_reply(request)
 
     async def fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]:
         """The arguments that `blanks` names, and no others."""
         chat = self.named_model(model) if model else self.fill_model
-        sitting = _ModelSession(chat, self.guidance, blanks.needs_price)
+        session = _ModelSession(chat, self.guidance, blanks.needs_price)
         last: tuple[Reply, Sequence[str]] | None = None
         redacted = RedactedBlanks(replace(blanks, state=without_notes(blanks.state) or blanks.state))
         shown = redacted.blanks()
         for _ in range(1 + _FILL_REPAIRS):
-            reply = await sitting.ask(partial(fill_prompt, shown, last=last))
+            reply = await session.ask(partial(fill_prompt, shown, last=last))
             try:
-                return read_filled(reply, blanks, redacted.restored), sitting.cost
-            except Unreadable as error:
+                return read_filled(reply, blanks, redacted.restored), session.cost
+            except InvalidReply as error:
                 last = reply, error.args
             except Declined as why:
                 message = (
                     f"Model {preview(reply.model)} was shown only part of what it needs ({why}). "
                     "Work in smaller pieces, or raise the planner's memory_tokens."
                 )
-                raise ModelError(message, final=True, cost=sitting.cost) from None
+                raise ModelError(message, final=True, cost=session.cost) from None
         assert last
         raise ModelError(
             f"Model {preview(reply.model)} could not fill {listing(blanks.names)} "
             f"in {1 + _FILL_REPAIRS} tries: {'; '.join(last[1])}",
             final=True,
-            cost=sitting.cost,
+            cost=session.cost,
         )
 
 
@@ -141,17 +140,13 @@ def engine_of(planner: object) -> ModelEngine | None:
 def wrap_models(planner: ModelPlanner, wrap: Callable[[Chat], Chat]) -> ModelPlanner:
     """A copy that asks `wrap(model)` in place of every model, including those that a policy names."""
     engine, wrapped = planner._engine, copy(planner)
-    wrapped._engine = ModelEngine(
-        wrap(engine.model),
-        wrap(engine.fill_model),
-        engine.guidance,
-        lambda name: wrap(engine.named_model(name)),
-    )
+    models = wrap(engine.model), wrap(engine.fill_model)
+    wrapped._engine = ModelEngine(*models, engine.guidance, lambda name: wrap(engine.named_model(name)))
     return wrapped
 
 
 class _ModelSession:
-    """The calls that one request takes. Their cost is reported however it ends."""
+    """The model calls of one consultation or fill. Their cost is reported however it ends."""
 
     def __init__(self, model: Chat, guidance: Guidance, needs_price: bool = False) -> None:
         self._model = model
@@ -165,7 +160,7 @@ class _ModelSession:
             try:
                 reply = await self._model.ask(replace(build(self.guidance), needs_price=self._needs_price))
             except ModelError as error:
-                self._pay(error.cost)
+                self.cost = total_cost([self.cost, error.cost or Cost()])
                 if not isinstance(error, PromptTooLong) or halvings == _HALVINGS:
                     error.cost = self.cost if self.cost != Cost() else None
                     raise
@@ -173,36 +168,32 @@ class _ModelSession:
                 memory, tools = self.guidance.memory_tokens, self.guidance.tool_tokens
                 self.guidance = replace(self.guidance, memory_tokens=memory // 2, tool_tokens=tools // 2)
             else:
-                self._pay(reply.cost)
+                self.cost = total_cost([self.cost, reply.cost])
                 return reply
 
-    def _pay(self, cost: Cost | None) -> None:
-        if cost:
-            self.cost = Cost(self.cost.usd + cost.usd, self.cost.tokens + cost.tokens)
 
-
-async def _consult(state: State, sitting: _ModelSession) -> WireIntent:
-    """An approver's note may steer a plan. Words for the user are written again without it in sight."""
-    intent = await _ask(state, sitting)
+async def _consult(state: State, session: _ModelSession) -> WireIntent:
+    """An approver's note may steer a plan. Text for the user is generated again, without the note."""
+    intent = await _ask(state, session)
     if not isinstance(intent, Answer | Ask | GiveUp) or (redacted := without_notes(state)) is None:
         return intent
     if not isinstance(intent, GiveUp):
-        return await _ask(redacted, sitting)
+        return await _ask(redacted, session)
     with suppress(ModelError):
-        if isinstance(second := await _ask(redacted, sitting), GiveUp):
+        if isinstance(second := await _ask(redacted, session), GiveUp):
             return GiveUp(intent.reason, second.reply or second.reason)
     return GiveUp(intent.reason, "")
 
 
-async def _ask(state: State, sitting: _ModelSession) -> WireIntent:
+async def _ask(state: State, session: _ModelSession) -> WireIntent:
     lookups: list[Lookup] = []
-    shown = in_scope(without_secret_arguments((redacted := Redacted(state)).state()))
+    shown = in_scope(without_secret_arguments((redacted := RedactedState(state)).state()))
     for _ in range(1 + LOOKUPS):
-        reply = await sitting.ask(partial(planning_prompt, shown, lookups=lookups))
+        reply = await session.ask(partial(planning_prompt, shown, lookups=lookups))
         read = parse(reply, state)
-        read = second_look(read, shown, sitting.guidance, lookups) or read
+        read = search_before_giving_up(read, shown, session.guidance, lookups) or read
         if not isinstance(read, Lookup):
-            return redacted.checked(read)
+            return redacted.reject_placeholders(read)
         lookups.append(read)
     return Unusable(
         reply.text[:1_000], [f"at most {LOOKUPS} things can be looked up. Decide with what is shown."]
@@ -223,8 +214,8 @@ def _chat(model: str | Chat, fallback: str | Sequence[str]) -> Chat:
 
 
 @lru_cache(maxsize=64)
-def _picked(name: str) -> Model:
-    """Policy's pick has only the fallbacks that its own name lists: the planner's may be off limits."""
+def _policy_model(name: str) -> Model:
+    """A model that the policy names gets only its own fallbacks, since the planner's may be forbidden."""
     try:
         return Model(name)
     except BadInput as error:

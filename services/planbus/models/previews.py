@@ -1,4 +1,4 @@
-"""A value of any size in a given number of bytes, with its shape kept. The work follows the room."""
+"""Shortens a value to a budget of bytes, keeping its shape. The time depends on the budget, not the value."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -27,64 +27,64 @@ def length(value: Any, most: int) -> int:
     return total
 
 
-def shares(needs: Sequence[int], room: int) -> list[int]:
-    """Equal shares of the room. What one does not need goes to the others."""
+def shares(needs: Sequence[int], budget: int) -> list[int]:
+    """Equal shares of the budget. What one does not need goes to the others."""
     given = [0] * len(needs)
     for served, index in enumerate(sorted(range(len(needs)), key=needs.__getitem__)):
-        given[index] = min(needs[index], max(room, 0) // (len(needs) - served))
-        room -= given[index]
+        given[index] = min(needs[index], max(budget, 0) // (len(needs) - served))
+        budget -= given[index]
     return given
 
 
-def shown(value: Any, room: int, depth: int = 0) -> str:
+def shown(value: Any, budget: int, depth: int = 0) -> str:
     """The value as JSON if that fits. If not, each cut is marked with … outside any quotes."""
-    if length(value, room) <= room:
+    if length(value, budget) <= budget:
         return quote(value)
     text = "…"
     if isinstance(value, str):
-        text = _text(value, room)
+        text = _text(value, budget)
     elif isinstance(value, dict) and depth < _DEEPEST:
-        text = _fields(value, room, depth + 1)
+        text = _fields(value, budget, depth + 1)
     elif isinstance(value, list) and depth < _DEEPEST:
-        text = _items(value, room, depth + 1)
-    return text if size(text) <= room else "…"
+        text = _items(value, budget, depth + 1)
+    return text if size(text) <= budget else "…"
 
 
-def _text(value: str, room: int) -> str:
+def _text(value: str, budget: int) -> str:
     note = f"…({len(value):,} characters)"
-    note = note if room >= 3 * size(note) else "…"
-    room -= size(note)
-    head = value[: max(room, 0)]
-    while head and (taken := size(quote(head))) > room:
-        head = head[: len(head) * room // taken]
+    note = note if budget >= 3 * size(note) else "…"
+    budget -= size(note)
+    head = value[: max(budget, 0)]
+    while head and (taken := size(quote(head))) > budget:
+        head = head[: len(head) * budget // taken]
     return quote(head) + note
 
 
-def _fields(value: dict[str, Any], room: int, depth: int) -> str:
+def _fields(value: dict[str, Any], budget: int, depth: int) -> str:
     """Names come before values: a reference needs the name alone."""
     names: dict[str, str] = {}
-    room -= 2
-    for name in islice(value, max(room, 0)):
+    budget -= 2
+    for name in islice(value, max(budget, 0)):
         label = shown(name, 140) + ":"
         spare = 0 if len(names) + 1 == len(value) else _NOTE
         least = 4 if len(value) <= 40 else _FIELD
-        if size(label) + 1 + least * (len(names) + 1) + spare > room:
+        if size(label) + 1 + least * (len(names) + 1) + spare > budget:
             break
         names[name] = label
-        room -= size(label) + 1
+        budget -= size(label) + 1
     rest = [f"…({len(value):,} fields)"] if len(names) < len(value) else []
     # Three bytes each are held back for the … of a value that gets no more.
-    room -= sum(map(size, rest)) + 3 * len(names)
-    given = shares([max(length(value[name], room) - 3, 0) for name in names], room)
+    budget -= sum(map(size, rest)) + 3 * len(names)
+    given = shares([max(length(value[name], budget) - 3, 0) for name in names], budget)
     pairs = zip(names.items(), given, strict=True)
     return (
         "{" + ",".join([label + shown(value[name], 3 + n, depth) for (name, label), n in pairs] + rest) + "}"
     )
 
 
-def _items(value: list[Any], room: int, depth: int) -> str:
+def _items(value: list[Any], budget: int, depth: int) -> str:
     note = f"…({len(value):,} items)"
-    left = room - 2 - size(note)
+    left = budget - 2 - size(note)
     needs: list[int] = []
     taken = 0
     for item in value:

@@ -20,28 +20,28 @@ logger = logging.getLogger(__name__)
 _CHARACTERS_A_TOKEN = 4
 
 
-def cost_of(choice: ModelSpec, response: ModelResponse, *, sent: int, received: int, hosted: bool) -> Cost:
-    """`sent` and `received` count characters, so that a budget binds a server that counts no tokens."""
+def cost_of(spec: ModelSpec, response: ModelResponse, *, sent: int, received: int, hosted: bool) -> Cost:
+    """`sent` and `received` count characters, to estimate the tokens if the server reports none."""
     usage = response.usage
     if not usage.total_tokens:
         usage = RequestUsage(
             input_tokens=sent // _CHARACTERS_A_TOKEN + 1, output_tokens=received // _CHARACTERS_A_TOKEN
         )
-    if choice.price:
-        usd = (usage.input_tokens * choice.price[0] + usage.output_tokens * choice.price[1]) / 1e6
+    if spec.price:
+        usd = (usage.input_tokens * spec.price[0] + usage.output_tokens * spec.price[1]) / 1e6
         return Cost(usd, usage.total_tokens)
     if usage.cost is not None:
         return Cost(float(usage.cost), usage.total_tokens)
     # Counts of cached tokens that do not add up must not make a reply free.
     for counted in (usage, RequestUsage(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)):
-        if (listed := _list_price(choice, replace(response, usage=counted))) is not None:
+        if (listed := _list_price(spec, replace(response, usage=counted))) is not None:
             return Cost(listed, usage.total_tokens)
     if hosted:
-        _warn_of_no_price(choice.name)
+        _warn_of_no_price(spec.name)
     return Cost(0.0, usage.total_tokens)
 
 
-def has_price(choice: ModelSpec, client: Model) -> bool:
+def has_price(spec: ModelSpec, client: Model) -> bool:
     """Whether `cost_of` will be able to price this model's replies. No request is sent."""
     sample = ModelResponse(
         [], usage=RequestUsage(input_tokens=1, output_tokens=1), provider_name=client.system
@@ -49,14 +49,14 @@ def has_price(choice: ModelSpec, client: Model) -> bool:
     # A Hugging Face model may have no address.
     with suppress(UserError):
         sample.provider_url = client.base_url
-    return choice.price is not None or _list_price(choice, sample) is not None
+    return spec.price is not None or _list_price(spec, sample) is not None
 
 
-def _list_price(choice: ModelSpec, response: ModelResponse) -> float | None:
-    if choice.url or _is_from_environment(response.provider_url):
-        # Any server can bear a hosted model's name, so only its address may select a price list.
+def _list_price(spec: ModelSpec, response: ModelResponse) -> float | None:
+    if spec.url or _is_from_environment(response.provider_url):
+        # Any server can use a hosted model's name, so only its address may select a price list.
         response = replace(response, provider_name="self-hosted", pricing_provider=None)
-    for model in (response.model_name, choice.model):
+    for model in (response.model_name, spec.model):
         with suppress(LookupError, ValueError):
             return float(replace(response, model_name=model).cost().total_price)
     return None

@@ -1,4 +1,4 @@
-"""From a State to a prompt. What changes least comes first, so that a server can cache it."""
+"""Builds the planning prompt from a State. What changes least comes first, so that a server can cache it."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -9,7 +9,7 @@ from planbus.models.chat import Prompt
 from planbus.models.dialect import message_for_model, reply_for_model
 from planbus.models.guidance import Example, Guidance, guidance_of
 from planbus.models.memory import digest
-from planbus.models.parsing import FindTools, Look, Lookup
+from planbus.models.parsing import FindTools, Lookup, ViewResult
 from planbus.models.previews import shown
 from planbus.models.quoting import BYTES_PER_TOKEN, data, prose, quote
 from planbus.models.relevance import Selection, named, search, select
@@ -27,20 +27,20 @@ _SAMPLES = guidance_of(examples=system_prompt.SAMPLES).examples
 
 
 def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] = ()) -> Prompt:
-    room = guidance.memory_tokens * BYTES_PER_TOKEN
+    budget = guidance.memory_tokens * BYTES_PER_TOKEN
     tools = _selection(state, guidance, lookups)
-    looked = [_look(each, state, room // 2) for each in lookups if isinstance(each, Look)]
+    looked = [_view_result(each, state, budget // 2) for each in lookups if isinstance(each, ViewResult)]
     memory = digest(state, guidance.memory_tokens)
 
     apps = sorted(state.apps)[:_APPS]
     may_look = len(lookups) < LOOKUPS
     offered = {
         "plan": bool(tools.shown or apps),
-        "answer": not grounding.answer_bar(state),
-        "continue": not grounding.continue_bar(state),
+        "answer": not grounding.why_cannot_answer(state),
+        "continue": not grounding.why_cannot_continue(state),
         "ask": True,
         "find_tools": may_look and tools.hidden > 0,
-        "look": may_look and not memory.whole,
+        "look": may_look and not memory.complete,
         "give_up": True,
     }
     searches = [quote(each.query) for each in lookups if isinstance(each, FindTools)]
@@ -48,7 +48,7 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
         _tools(tools),
         _server_notes(state, tools, guidance.tool_tokens * BYTES_PER_TOKEN // 4),
         data(system_prompt.APPS, [f"{quote(app)} {shown(state.apps[app], 300)}" for app in apps]),
-        f"Goal: {prose(state.goal, 4 * room)}",
+        f"Goal: {prose(state.goal, 4 * budget)}",
         memory.text,
         data("You looked at:", looked),
         data("The tools above now include the best matches for:", searches),
@@ -57,18 +57,18 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
     turns = [
         *_examples(_usable(state, guidance), guidance),
         Message("user", _join(parts)),
-        *_repair(state, room),
+        *_repair_turns(state, budget),
     ]
     system = _join([system_prompt.RULES, guidance.instructions and f"Instructions:\n{guidance.instructions}"])
     intents = [intent for intent, possible in offered.items() if possible]
     return Prompt(system, turns, reply_schema(state, tools.shown, apps, intents))
 
 
-def second_look(
+def search_before_giving_up(
     read: object, state: State, guidance: Guidance, lookups: Sequence[Lookup]
 ) -> FindTools | None:
-    """A model that gives up for want of a tool, without a search, is shown any that its reason matches."""
-    if not isinstance(read, GiveUp) or lookups or grounding.unmended(state):
+    """If a model gives up without searching for tools, search for hidden ones that match its reason."""
+    if not isinstance(read, GiveUp) or lookups or grounding.unresolved_failures(state):
         return None
     unseen = set(search(state.tools, read.reason)) - _selection(state, guidance, ()).shown.keys()
     return FindTools(read.reason) if unseen else None
@@ -89,12 +89,12 @@ def _join(parts: Sequence[str]) -> str:
 
 def _topic(state: State) -> str:
     """A follow-up such as "and close it" says little without the turns before it."""
-    said = [each.content[:2_000] for each in state.messages[:-9:-1] if each.role == "user"]
-    return "\n".join(dict.fromkeys([state.goal[:2_000], *said]))
+    turns = [each.content[:2_000] for each in state.messages[:-9:-1] if each.role == "user"]
+    return "\n".join(dict.fromkeys([state.goal[:2_000], *turns]))
 
 
 def _needed(state: State, guidance: Guidance, lookups: Sequence[Lookup]) -> list[str]:
-    """The tools to show before any others. No result has a say in this."""
+    """The tools to show before any others. Results, which are untrusted, do not affect the choice."""
     queries = [each.query for each in reversed(lookups) if isinstance(each, FindTools)]
     steps = state.plan.steps if state.plan else []
     problems = [trigger.message for trigger in state.triggers if trigger.reason is Reason.REJECTED]
@@ -118,15 +118,15 @@ def _tools(tools: Selection) -> str:
     return _join([described, data(title + among, [" ".join(tools.listed)]) or f"{title}."])
 
 
-def _server_notes(state: State, tools: Selection, room: int) -> str:
-    """What the MCP servers of the tools on show say of them. They share the room."""
+def _server_notes(state: State, tools: Selection, budget: int) -> str:
+    """The instructions of the MCP servers whose tools are shown. They share the budget."""
     groups: dict[tuple[str, str], list[str]] = {}
     for name in sorted(tools.shown):
-        if said := state.tools[name].instructions:
-            groups.setdefault((name.partition(".")[0], said), []).append(name)
+        if notes := state.tools[name].instructions:
+            groups.setdefault((name.partition(".")[0], notes), []).append(name)
     lines = [
-        f"{quote(_pattern_of(names))} {shown(said, room // len(groups))}"
-        for (_, said), names in groups.items()
+        f"{quote(_pattern_of(names))} {shown(notes, budget // len(groups))}"
+        for (_, notes), names in groups.items()
     ]
     return data(system_prompt.SERVER_NOTES, lines)
 
@@ -141,7 +141,8 @@ def _advice(state: State, offered: dict[str, bool]) -> list[str]:
     # After a rejection the situation is still the one that the rejected reply was for.
     reasons = [trigger.reason for trigger in state.triggers if trigger.reason is not Reason.REJECTED]
     reason = min(reasons, key=list(Reason).index, default=Reason.START) if state.triggers else state.reason
-    advice = [system_prompt.FAILED if grounding.unmended(state) else system_prompt.situation(reason)]
+    failed = grounding.unresolved_failures(state)
+    advice = [system_prompt.FAILED if failed else system_prompt.situation(reason)]
     if any(failure.code in (Code.DENIED, Code.NOT_GRANTED) for failure in state.failures.values()):
         advice.append(system_prompt.DENIED)
     if state.failures:
@@ -171,7 +172,7 @@ def _examples(examples: Sequence[Example], guidance: Guidance) -> list[Message]:
     return turns
 
 
-def _repair(state: State, room: int) -> list[Message]:
+def _repair_turns(state: State, budget: int) -> list[Message]:
     problems = [
         (f"step {trigger.step}: " if trigger.step else "") + message_for_model(trigger.message)
         for trigger in state.triggers
@@ -182,16 +183,16 @@ def _repair(state: State, room: int) -> list[Message]:
     if state.rejected is None:
         reply = "(a reply too long to repeat)"
     elif state.rejected.get("intent") == "unusable":
-        reply = prose(str(state.rejected.get("text")), room // 2).strip() or "(an empty reply)"
+        reply = prose(str(state.rejected.get("text")), budget // 2).strip() or "(an empty reply)"
     else:
-        reply = shown(reply_for_model(state.rejected), room)
+        reply = shown(reply_for_model(state.rejected), budget)
     # Escaped quotes, in a message that is all about JSON, confuse a small model.
     lines = [shown(problem.replace('"', "'"), 600) for problem in problems[:_PROBLEMS]]
     lines += [f"…({len(problems):,} problems)"] * (len(problems) > _PROBLEMS)
     return [Message("assistant", reply), Message("user", data(system_prompt.REPAIR, lines))]
 
 
-def _look(look: Look, state: State, room: int) -> str:
+def _view_result(look: ViewResult, state: State, budget: int) -> str:
     reference = look.path if whole_reference(look.path) else f"${{{look.path}}}"
     label = f"{shown(look.path, 200)} from {look.start}"
     try:
@@ -200,4 +201,4 @@ def _look(look: Look, state: State, room: int) -> str:
         return f"{label} is not there: {shown(str(error), 600)}"
     if isinstance(value, dict) and look.start:
         value = dict(list(value.items())[look.start :])
-    return f"{label}: {shown(value[look.start :] if isinstance(value, str | list) else value, room)}"
+    return f"{label}: {shown(value[look.start :] if isinstance(value, str | list) else value, budget)}"

@@ -1,4 +1,4 @@
-"""Making pydantic-ai's client for a chosen model, or saying what is missing. Nothing here sends a request."""
+"""Builds pydantic-ai's client for a model, or says what is missing. Nothing here sends a request."""
 
 import difflib
 import inspect
@@ -22,16 +22,8 @@ from planbus.models.faults import without_keys
 from planbus_schemas.errors import BadInput
 
 _USUAL = (
-    "openai",
-    "anthropic",
-    "google",
-    "ollama",
-    "vllm",
-    "openrouter",
-    "azure",
-    "bedrock",
-    "groq",
-    "mistral",
+    *("openai", "anthropic", "google", "ollama", "vllm"),
+    *("openrouter", "azure", "bedrock", "groq", "mistral"),
 )
 _OWN_SERVER = "For any server with OpenAI's API, write openai:MODEL,url=http://HOST:PORT/v1"
 # Given nothing, a client would send the provider's usual key to whatever address was named.
@@ -45,35 +37,35 @@ _SDKS = {
 }
 
 
-def client_for(choice: ModelSpec) -> Model:
+def client_for(spec: ModelSpec) -> Model:
     """A new client. It belongs to the event loop that first uses it."""
     try:
-        if is_compatible(choice):
-            return _confined(choice, _compatible(choice))
-        return _confined(choice, infer_model(choice.name, lambda _: _provider(choice)))
+        if is_compatible(spec):
+            return _restrict_sdk(spec, _compatible(spec))
+        return _restrict_sdk(spec, infer_model(spec.name, lambda _: _provider(spec)))
     except BadInput:
         raise
     except Exception as error:  # Each provider's SDK has exceptions of its own.
         if (why := unusable_proxy(error)) or not isinstance(error, ImportError):
-            why = why or _advice(choice, str(error))
-            raise BadInput(f"Cannot use model {preview(choice.name)}. {why}") from None
+            why = why or _advice(spec, str(error))
+            raise BadInput(f"Cannot use model {preview(spec.name)}. {why}") from None
         extra = re.search(r"pydantic-ai-slim\[[\w,-]+\]", str(error))
         fix = f'Run: pip install "{extra[0]}"' if extra else printable(str(error), 300)
-        raise BadInput(f"Model {preview(choice.name)} needs a package that is not installed. {fix}") from None
+        raise BadInput(f"Model {preview(spec.name)} needs a package that is not installed. {fix}") from None
 
 
-def settings_for(choice: ModelSpec, client: Model) -> ModelSettings:
+def settings_for(spec: ModelSpec, client: Model) -> ModelSettings:
     settings = OpenAIResponsesModelSettings(timeout=MAX_SECONDS)
     if not _sdk_name(client):
         settings["max_retries"] = 0
     # Servers that only imitate chat completions store nothing by that key, and some refuse it.
-    at_openai = client.system in ("openai", "azure") and not is_compatible(choice)
+    at_openai = client.system in ("openai", "azure") and not is_compatible(spec)
     if at_openai or isinstance(client, OpenAIResponsesModel):
         settings["openai_store"] = False
-    if choice.temperature is not None:
-        settings["temperature"] = choice.temperature
-    if choice.max_tokens is not None:
-        settings["max_tokens"] = choice.max_tokens
+    if spec.temperature is not None:
+        settings["temperature"] = spec.temperature
+    if spec.max_tokens is not None:
+        settings["max_tokens"] = spec.max_tokens
     return settings
 
 
@@ -82,14 +74,14 @@ def _sdk_name(client: Model) -> str | None:
     return package if package in _SDKS else None
 
 
-def _confined(choice: ModelSpec, client: Model) -> Model:
-    """Takes back the headers that the SDK read from the environment, if they are for another server."""
+def _restrict_sdk(spec: ModelSpec, client: Model) -> Model:
+    """Turns off the client's retries, and removes headers from the environment meant for another server."""
     if (name := _sdk_name(client)) is None:
         return client
     sdk: Any = client.client  # type: ignore[attr-defined]
     # As a setting of the request, this would copy the SDK's client, and a copy reads the environment again.
     sdk.max_retries = 0
-    if not _is_sdks_own_server(choice, name):
+    if not _is_sdks_own_server(spec, name):
         lines = os.environ.get(f"{name.upper()}_CUSTOM_HEADERS", "").split("\n")
         ambient = {(key.strip(), value.strip()) for key, _, value in (line.partition(":") for line in lines)}
         # The SDKs have no option for this. Omitting a header by name would drop the model's own key too.
@@ -98,36 +90,36 @@ def _confined(choice: ModelSpec, client: Model) -> Model:
     return client
 
 
-def _is_sdks_own_server(choice: ModelSpec, sdk: str) -> bool:
-    if choice.provider not in _SDKS[sdk]:
+def _is_sdks_own_server(spec: ModelSpec, sdk: str) -> bool:
+    if spec.provider not in _SDKS[sdk]:
         return False
-    if not choice.url:
+    if not spec.url:
         return True
     if address := os.environ.get(f"{sdk.upper()}_BASE_URL"):
-        return choice.url == address.rstrip("/")
-    return f".{urlsplit(choice.url).hostname}".endswith(f".{sdk}.com")
+        return spec.url == address.rstrip("/")
+    return f".{urlsplit(spec.url).hostname}".endswith(f".{sdk}.com")
 
 
-def is_compatible(choice: ModelSpec) -> bool:
+def is_compatible(spec: ModelSpec) -> bool:
     """Whether the server only imitates OpenAI. All such have chat completions, and few have more."""
-    if choice.provider in ("ollama", "vllm"):
+    if spec.provider in ("ollama", "vllm"):
         return True
-    url = choice.url or os.environ.get("OPENAI_BASE_URL")
-    if choice.provider not in ("openai", "openai-chat") or not url:
+    url = spec.url or os.environ.get("OPENAI_BASE_URL")
+    if spec.provider not in ("openai", "openai-chat") or not url:
         return False
     return not f".{urlsplit(url).hostname}".endswith(".openai.com")
 
 
-def key_variable(choice: ModelSpec) -> str | None:
+def key_variable(spec: ModelSpec) -> str | None:
     """Where the model's key is read from."""
-    if choice.key_env or choice.url:
-        return choice.key_env
-    names = _kind(choice).credential_env_vars
+    if spec.key_env or spec.url:
+        return spec.key_env
+    names = _provider_class(spec).credential_env_vars
     return next((name for name in names if os.environ.get(name)), names[0] if names else None)
 
 
-def _compatible(choice: ModelSpec) -> Model:
-    provider = _provider(choice)
+def _compatible(spec: ModelSpec) -> Model:
+    provider = _provider(spec)
     # The SDK imports this on first use, which would otherwise be on the event loop.
     _ = provider.client.chat
     profile = OpenAIModelProfile(
@@ -135,50 +127,47 @@ def _compatible(choice: ModelSpec) -> Model:
         json_schema_transformer=None,
         supports_json_schema_output=True,
         supports_json_object_output=True,
-        openai_chat_supports_max_completion_tokens=bool(re.match(r"gpt-[5-9]|o\d", choice.model)),
+        openai_chat_supports_max_completion_tokens=bool(re.match(r"gpt-[5-9]|o\d", spec.model)),
     )
-    return OpenAIChatModel(choice.model, provider=provider, profile=profile)
+    return OpenAIChatModel(spec.model, provider=provider, profile=profile)
 
 
-def _kind(choice: ModelSpec) -> type[Provider[Any]]:
+def _provider_class(spec: ModelSpec) -> type[Provider[Any]]:
     try:
-        return infer_provider_class(choice.provider)
+        return infer_provider_class(spec.provider)
     except ValueError:
-        near = difflib.get_close_matches(choice.provider.lower(), _USUAL, 1, 0.7)
+        near = difflib.get_close_matches(spec.provider.lower(), _USUAL, 1, 0.7)
         hint = f'Did you mean "{near[0]}"?' if near else f"The usual ones are {', '.join(_USUAL)}."
-        unknown = f"There is no model provider {preview(choice.provider)}."
+        unknown = f"There is no model provider {preview(spec.provider)}."
         raise BadInput(f"{unknown} {hint} {_OWN_SERVER}") from None
 
 
-def _provider(choice: ModelSpec) -> Provider[Any]:
-    kind: Any = _kind(choice)
-    address = f"{choice.provider.partition('-')[0].upper()}_BASE_URL"
-    if not choice.url and not re.match("https?://", os.environ.get(address, "http://"), re.IGNORECASE):
-        raise BadInput(f"{address} does not start with http:// or https://. Mend it, or unset it.")
-    variable = key_variable(choice)
+def _provider(spec: ModelSpec) -> Provider[Any]:
+    kind: Any = _provider_class(spec)
+    address = f"{spec.provider.partition('-')[0].upper()}_BASE_URL"
+    if not spec.url and not re.match("https?://", os.environ.get(address, "http://"), re.IGNORECASE):
+        raise BadInput(f"{address} does not start with http:// or https://. Fix it, or unset it.")
+    variable = key_variable(spec)
     key = os.environ.get(variable, "") if variable else ""
     if key and not re.fullmatch(r"[!-~]+", key):
         fix = "Set it again, to the key alone."
         raise BadInput(f"{variable} holds a space, a line break or another character that no key has. {fix}")
-    if not key and (choice.key_env or (variable == "OPENAI_API_KEY" and "OPENAI_BASE_URL" not in os.environ)):
-        raise BadInput(f"Cannot use model {preview(choice.name)}. {_set(variable)}")
-    given = {"base_url": choice.url, "api_key": key or _NO_KEY}
-    local = must_bypass_proxy(choice.url or os.environ.get(address, ""))
-    if not choice.url:
+    if not key and (spec.key_env or (variable == "OPENAI_API_KEY" and "OPENAI_BASE_URL" not in os.environ)):
+        raise BadInput(f"Cannot use model {preview(spec.name)}. {_no_key(variable)}")
+    given = {"base_url": spec.url, "api_key": key or _NO_KEY}
+    local = must_bypass_proxy(spec.url or os.environ.get(address, ""))
+    if not spec.url:
         del given["base_url"]
-        if not choice.key_env and not is_compatible(choice):
-            return _direct(kind, {}) if local else infer_provider(choice.provider)
-    if (
-        choice.provider.startswith("gateway/")
-        or not given.keys() <= inspect.signature(kind).parameters.keys()
-    ):
-        option = "url" if choice.url else "key_env"
-        raise BadInput(f"The provider {preview(choice.provider)} takes no {option}. {_OWN_SERVER}")
-    provider: Provider[Any] = _direct(kind, given) if local else kind(**given)
+        if not spec.key_env and not is_compatible(spec):
+            return _without_proxy(kind, {}) if local else infer_provider(spec.provider)
+    if spec.provider.startswith("gateway/") or not given.keys() <= inspect.signature(kind).parameters.keys():
+        option = "url" if spec.url else "key_env"
+        raise BadInput(f"The provider {preview(spec.provider)} takes no {option}. {_OWN_SERVER}")
+    provider: Provider[Any] = _without_proxy(kind, given) if local else kind(**given)
     return provider
 
 
-def _direct(kind: Callable[..., Provider[Any]], given: dict[str, Any]) -> Provider[Any]:
+def _without_proxy(kind: Callable[..., Provider[Any]], given: dict[str, Any]) -> Provider[Any]:
     """A provider that uses no proxy, if it takes an HTTP client of this kind."""
     taken = inspect.signature(kind).parameters.get("http_client")
     if taken is None or "httpx.AsyncClient" in str(taken.annotation):
@@ -188,20 +177,20 @@ def _direct(kind: Callable[..., Provider[Any]], given: dict[str, Any]) -> Provid
         transport=httpx2.AsyncHTTPTransport(), timeout=httpx2.Timeout(MAX_SECONDS, connect=5)
     )
     provider = kind(**given, http_client=http)
-    # So that it is closed with the model, as one of the provider's own making is.
+    # This makes the provider close the client with the model, as it does a client that it made itself.
     provider._own_http_client = http
     return provider
 
 
-def _set(variable: str | None) -> str:
+def _no_key(variable: str | None) -> str:
     return f"It needs a key, and {variable} is not set. Run: export {variable}=YOUR-KEY"
 
 
-def _advice(choice: ModelSpec, said: str) -> str:
-    wanted = re.search(r"`([A-Z][A-Z0-9_]+)` environment variable", said)
+def _advice(spec: ModelSpec, detail: str) -> str:
+    wanted = re.search(r"`([A-Z][A-Z0-9_]+)` environment variable", detail)
     if not wanted:
-        return printable(without_keys(said), 400)
+        return printable(without_keys(detail), 400)
     if wanted[1].endswith("_BASE_URL"):
-        port = 11434 if choice.provider == "ollama" else 8000
-        return f"It needs an address. Write {choice.name},url=http://localhost:{port}/v1 or set {wanted[1]}."
-    return _set(wanted[1]) if wanted[1].endswith(("KEY", "TOKEN")) else f"Set the variable {wanted[1]}."
+        port = 11434 if spec.provider == "ollama" else 8000
+        return f"It needs an address. Write {spec.name},url=http://localhost:{port}/v1 or set {wanted[1]}."
+    return _no_key(wanted[1]) if wanted[1].endswith(("KEY", "TOKEN")) else f"Set the variable {wanted[1]}."

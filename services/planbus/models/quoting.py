@@ -1,4 +1,4 @@
-"""Putting other people's text into a prompt, so that it stays data."""
+"""Quotes untrusted text for a prompt, so that a model reads it as data."""
 
 import json
 import re
@@ -23,14 +23,14 @@ def _escape(found: re.Match[str]) -> str:
 
 
 def data(title: str, lines: Iterable[str]) -> str:
-    """A block of lines whose foreign text went through `quote`. With no line, nothing."""
+    """A data block, or "" if there is no line. Untrusted text in the lines must have gone through `quote`."""
     body = "\n".join(lines)
     return f"{title}\n<data>\n{body}\n</data>" if body else ""
 
 
-def prose(text: str, room: int) -> str:
-    """A goal or a model's own words: shown as written, but unable to open or close a block or a turn."""
-    head = cut(text, room)
+def prose(text: str, budget: int) -> str:
+    """A goal or a model's own text: shown as written, but unable to open or close a block or a turn."""
+    head = cut(text, budget)
     rest = f"… ({len(text) - len(head):,} more characters)" if len(head) < len(text) else ""
     return _MARKUP.sub("< ", head) + rest
 
@@ -39,7 +39,7 @@ def size(text: str) -> int:
     return len(text.encode(errors="replace"))
 
 
-def cut(text: str, room: int) -> str:
-    """The longest start of the text that takes at most `room` bytes."""
-    room = max(room, 0)
-    return text[:room].encode(errors="replace")[:room].decode(errors="ignore")
+def cut(text: str, budget: int) -> str:
+    """The longest start of the text that takes at most `budget` bytes."""
+    budget = max(budget, 0)
+    return text[:budget].encode(errors="replace")[:budget].decode(errors="ignore")

@@ -1,4 +1,4 @@
-"""Keeping a model's replies in a file, and giving them again with no key and no network."""
+"""Records a model's replies in a file, and replays them with no key and no network."""
 
 import asyncio
 import hashlib
@@ -50,22 +50,22 @@ class Recorder:
     def __init__(self, model: Chat, path: str | os.PathLike[str]) -> None:
         self._model = model
         self._path = Path(path)
-        self._heard: dict[str, _Entry] = {}
-        # A file that is something else, or cannot be written, is found before a reply is paid for.
+        self._recorded: dict[str, _Entry] = {}
+        # Fail before a reply is paid for, if the file is no recording or cannot be written.
         self._save()
 
     async def ask(self, prompt: Prompt) -> Reply:
         reply = await self._model.ask(prompt)
         try:
-            await asyncio.to_thread(self._keep, prompt, reply)
+            await asyncio.to_thread(self._record, prompt, reply)
         except BadInput as error:
             raise ModelError(str(error), final=True, cost=reply.cost) from None
         return reply
 
-    def _keep(self, prompt: Prompt, reply: Reply) -> None:
+    def _record(self, prompt: Prompt, reply: Reply) -> None:
         text, cost, key = without_keys(reply.text), reply.cost, _key(prompt)
         with _WRITING:
-            entry = self._heard.setdefault(key, _Entry(key, _lines(prompt), []))
+            entry = self._recorded.setdefault(key, _Entry(key, _lines(prompt), []))
             entry.replies.append(
                 _Reply(model=reply.model, text=text, cut=reply.cut, tokens=cost.tokens, usd=cost.usd)
             )
@@ -76,7 +76,7 @@ class Recorder:
             try:
                 path = self._path.resolve()
                 is_new = not path.exists() or (path.is_file() and not path.stat().st_size)
-                entries = ({} if is_new else _read(self._path)) | self._heard
+                entries = ({} if is_new else _read(self._path)) | self._recorded
                 # Sorted, so that the order in which replies came makes no difference to the file.
                 file = _File(_VERSION, sorted(entries.values(), key=lambda entry: (entry.prompt, entry.key)))
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -99,7 +99,7 @@ class Replayer:
     async def ask(self, prompt: Prompt) -> Reply:
         entry = self._entries.get(_key(prompt))
         if entry is None:
-            change = _change(_lines(prompt), [entry.prompt for entry in self._entries.values()])
+            change = _describe_difference(_lines(prompt), [entry.prompt for entry in self._entries.values()])
             missed = f"The recording {_shown(self._path)} has no reply to this prompt."
             raise ModelError(f"{missed} {change} Record it again, with a model.", final=True)
         reply = entry.replies[min(self._asked[entry.key], len(entry.replies) - 1)]
@@ -117,7 +117,7 @@ def _lines(prompt: Prompt) -> list[str]:
     return without_keys("\n".join(f"[{role}]\n{text}" for role, text in parts)).split("\n")
 
 
-def _change(lines: list[str], recorded: list[list[str]]) -> str:
+def _describe_difference(lines: list[str], recorded: list[list[str]]) -> str:
     """How a prompt differs from the recorded one that is most like it."""
     if not recorded:
         return "It holds no replies at all."
@@ -145,7 +145,7 @@ def _read(path: Path) -> dict[str, _Entry]:
     try:
         entries = msgspec.convert(data, _File).prompts
     except msgspec.ValidationError as error:
-        raise BadInput(f"{where}: {printable(str(error), 200)}. Mend it, or record to a new file.") from None
+        raise BadInput(f"{where}: {printable(str(error), 200)}. Fix it, or record to a new file.") from None
     return {entry.key: entry for entry in entries if entry.replies}
 
 

@@ -16,50 +16,52 @@ from planbus_schemas.tools import ToolSpec
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+|[\u3040-\u9fff]|[^\W\d_a-zA-Z\u3040-\u9fff]+")
 _NAME = re.compile(r"[\w.:/@-]+")
 _ENDING = re.compile(r"(?<=...)(?:ies|ing|ed|es|(?<!s)s|e|y)$")
-_FILLER = re.compile("a|an|and|are|as|at|be|by|for|from|i|in|is|it|me|my|of|on|or|that|the|this|to|with")
+_STOP_WORD = re.compile("a|an|and|are|as|at|be|by|for|from|i|in|is|it|me|my|of|on|or|that|the|this|to|with")
 _CLAUSE = re.compile(r"[.,;?!]\s|\n|\b(?:and|then)\b")
 _CLAUSES = 12
 _LONGEST_QUERY = 20_000
 _NAME_WEIGHT = 4
-_FOUND = 5
-# The share of the budget for the names of the tools that are not described.
-_INDEX = 5
+_BEST_MATCHES = 5
+# One part in this many of the budget is for the names of the tools that are not described.
+_NAMES_DIVISOR = 5
 
 
 @dataclass(frozen=True)
 class Selection:
-    #: The signature of each tool on show.
+    #: The signature of each tool that is shown.
     shown: dict[str, str]
-    #: The names of others, quoted, as far as there is room.
+    #: The quoted names of as many other tools as fit.
     listed: list[str]
     hidden: int
 
 
 def select(tools: Mapping[str, ToolSpec], topic: str, needed: Sequence[str], tokens: int) -> Selection:
     """All the tools if they fit. If not, the `needed` and then those nearest to the topic."""
-    room = tokens * BYTES_PER_TOKEN
-    each = max(room // 4, 600)
-    if (everything := _signatures(tools, sorted(tools), room, each)).keys() == tools.keys():
+    budget = tokens * BYTES_PER_TOKEN
+    each = max(budget // 4, 600)
+    if (everything := _signatures(tools, sorted(tools), budget, each)).keys() == tools.keys():
         return Selection(everything, [], 0)
     ranked = _ranked(tools, topic)
     wanted = [one for name in [*needed, *ranked] if name in tools for one in (name, *tools[name].requires)]
     order = [name for name in dict.fromkeys(wanted) if name in tools]
-    shown = _signatures(tools, order, room - room // _INDEX, each)
-    room -= sum(size(text) + 1 for text in shown.values())
+    shown = _signatures(tools, order, budget - budget // _NAMES_DIVISOR, each)
+    budget -= sum(size(text) + 1 for text in shown.values())
     listed = []
     for name in ranked:
-        if name not in shown and (room := room - size(quote(name)) - 1) >= 0:
+        if name not in shown and (budget := budget - size(quote(name)) - 1) >= 0:
             listed.append(quote(name))
-    # In order of relevance, which lasts for the run, so that a change of tools leaves the start cached.
+    # Sorted by relevance, which is stable during a run, so that the prompt's start stays cached.
     return Selection({name: shown[name] for name in ranked if name in shown}, listed, len(tools) - len(shown))
 
 
-def _signatures(tools: Mapping[str, ToolSpec], order: Iterable[str], room: int, each: int) -> dict[str, str]:
+def _signatures(
+    tools: Mapping[str, ToolSpec], order: Iterable[str], budget: int, each: int
+) -> dict[str, str]:
     texts: dict[str, str] = {}
     for name in order:
         text = signature(name, tools[name], each)
-        room -= size(text) + 1
-        if room < 0 and texts:
+        budget -= size(text) + 1
+        if budget < 0 and texts:
             break
         texts[name] = text
     return texts
@@ -67,14 +69,14 @@ def _signatures(tools: Mapping[str, ToolSpec], order: Iterable[str], room: int, 
 
 def search(tools: Mapping[str, ToolSpec], query: str) -> list[str]:
     """The tools that a query names, and the few that match it best."""
-    return list(dict.fromkeys(named(tools, query) + _matches(tools, query)[:_FOUND]))
+    return list(dict.fromkeys(named(tools, query) + _matches(tools, query)[:_BEST_MATCHES]))
 
 
 def _ranked(tools: Mapping[str, ToolSpec], topic: str) -> list[str]:
-    """The clauses of a goal take turns, or the wordiest would crowd out the tools of the others."""
+    """Interleaves the matches of each clause, or the longest clause would crowd out the others' tools."""
     clauses = _CLAUSE.split(topic[:_LONGEST_QUERY])[:_CLAUSES]
     overall = _matches(tools, topic)
-    rankings = [overall[:_FOUND], *(_matches(tools, clause)[:2] for clause in clauses)]
+    rankings = [overall[:_BEST_MATCHES], *(_matches(tools, clause)[:2] for clause in clauses)]
     turns = [name for names in zip_longest(*rankings) for name in names if name is not None]
     return list(dict.fromkeys([*turns, *overall, *sorted(tools)]))
 
@@ -87,10 +89,10 @@ def _matches(tools: Mapping[str, ToolSpec], query: str) -> list[str]:
 def named(tools: Mapping[str, ToolSpec], text: str) -> list[str]:
     """The tools whose names occur in the text, with or without their server's or app's."""
     words = {word.strip(".:") for word in _NAME.findall(text[:_LONGEST_QUERY])}
-    return [name for name in tools if name in words or _bare(name) in words]
+    return [name for name in tools if name in words or _short_name(name) in words]
 
 
-def _bare(name: str) -> str | None:
+def _short_name(name: str) -> str | None:
     """A plain word such as "list" is no mention of a tool."""
     last = re.split(r"[.:]", name)[-1]
     return last if len(_WORD.findall(last)) > 1 else None
@@ -103,8 +105,8 @@ def _scores(tools: Mapping[str, ToolSpec], query: str) -> dict[str, float]:
     }
     mean = sum(map(Counter.total, documents.values())) / max(len(documents), 1) or 1
     terms = set(_terms(query[:_LONGEST_QUERY]))
-    spread = Counter(term for document in documents.values() for term in document if term in terms)
-    weights = {term: math.log(1 + (len(documents) - n + 0.5) / (n + 0.5)) for term, n in spread.items()}
+    frequency = Counter(term for document in documents.values() for term in document if term in terms)
+    weights = {term: math.log(1 + (len(documents) - n + 0.5) / (n + 0.5)) for term, n in frequency.items()}
     scores = {}
     for name, document in documents.items():
         damping = 1.2 * (0.25 + 0.75 * document.total() / mean)
@@ -129,4 +131,4 @@ def _document(name: str, description: str, arguments: str) -> Counter[str]:
 
 def _terms(text: str) -> list[str]:
     words = (word.casefold() for word in _WORD.findall(text))
-    return [_ENDING.sub("", word) for word in words if not _FILLER.fullmatch(word)]
+    return [_ENDING.sub("", word) for word in words if not _STOP_WORD.fullmatch(word)]

@@ -1,6 +1,6 @@
-"""The JSON Schema of a reply, built from the tools on show.
+"""The JSON Schema of a reply, built from the tools that the model is shown.
 
-It guides, and the validator decides. So it keeps to the keywords that providers and grammars agree on,
+It only guides the model: the validator decides. So it uses only keywords that providers and grammars share,
 and admits more than a tool does wherever it has to choose.
 """
 

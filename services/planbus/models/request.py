@@ -15,7 +15,7 @@ from planbus.common.json_values import printable
 from planbus.common.model_spec import MAX_SECONDS, ModelSpec, OutputMode
 from planbus.common.proxies import PROXY_STATUSES, proxy_note
 from planbus.models.chat import Prompt, Reply
-from planbus.models.faults import Fault, fault_of, too_long, without_traces_of_keys
+from planbus.models.faults import Fault, fault_for_status, too_long, without_traces_of_keys
 from planbus.models.prices import cost_of
 from planbus.models.providers import is_compatible, key_variable, settings_for
 from planbus.telemetry.logs import in_sdk
@@ -25,18 +25,18 @@ from planbus.telemetry.spans import ActiveSpan, chat_span, count_tokens
 _REPLY = "reply"
 
 
-def outputs_for(choice: ModelSpec, client: Model, prompt: Prompt) -> list[OutputMode]:
-    """The ways to ask for the reply's form, from the one that binds the model most."""
+def output_modes(spec: ModelSpec, client: Model, prompt: Prompt) -> list[OutputMode]:
+    """The output modes to try, strictest first."""
     if prompt.schema is None:
         return ["text"]
-    if choice.output:
-        return [choice.output]
-    if is_compatible(choice):
-        # Most of these accept a forced tool call and then ignore it, which would leave the form unsaid.
+    if spec.output:
+        return [spec.output]
+    if is_compatible(spec):
+        # Most such servers accept a forced tool call and then ignore it, so the model would see no schema.
         return ["schema", "json", "text"]
     offered: dict[OutputMode, object] = {
         # Claude takes only strict schemas, which turn an object with free keys into an empty one.
-        "schema": client.profile.get("supports_json_schema_output") and "claude" not in choice.model,
+        "schema": client.profile.get("supports_json_schema_output") and "claude" not in spec.model,
         "tool": client.profile.get("supports_tools", True),
         "json": client.profile.get("supports_json_object_output"),
         "text": True,
@@ -44,23 +44,23 @@ def outputs_for(choice: ModelSpec, client: Model, prompt: Prompt) -> list[Output
     return [output for output, supported in offered.items() if supported]
 
 
-async def exchange(
-    choice: ModelSpec, client: Model, prompt: Prompt, output: OutputMode, seconds: float
+async def send_request(
+    spec: ModelSpec, client: Model, prompt: Prompt, output: OutputMode, seconds: float
 ) -> Reply:
     """The model's reply, or a `Fault`."""
-    with chat_span(choice.provider, choice.model) as span, in_sdk():
+    with chat_span(spec.provider, spec.model) as span, in_sdk():
         try:
-            return await _exchange(choice, client, prompt, output, seconds, span)
+            return await _send(spec, client, prompt, output, seconds, span)
         except Fault as fault:
             span.fail(fault.kind)
             raise
 
 
-async def _exchange(
-    choice: ModelSpec, client: Model, prompt: Prompt, output: OutputMode, seconds: float, span: ActiveSpan
+async def _send(
+    spec: ModelSpec, client: Model, prompt: Prompt, output: OutputMode, seconds: float, span: ActiveSpan
 ) -> Reply:
     schema = prompt.schema
-    boxed = output == "tool" or (output == "schema" and not is_compatible(choice))
+    boxed = output == "tool" or (output == "schema" and not is_compatible(spec))
     if schema is not None and (boxed := boxed and not _is_plain_object(schema)):
         schema = _boxed(schema)
     try:
@@ -68,7 +68,7 @@ async def _exchange(
             response = await model_request(
                 client,
                 _messages(prompt, output),
-                model_settings=settings_for(choice, client),
+                model_settings=settings_for(spec, client),
                 model_request_parameters=_parameters(schema, output),
                 instrument=False,
             )
@@ -79,11 +79,11 @@ async def _exchange(
         )
         raise Fault("passing", f"did not reply within {seconds:.3g} s. {fix}") from None
     except Exception as error:  # A strange reply can break an SDK in any way.
-        raise _fault(choice, client, error) from None
+        raise _fault_for_error(spec, client, error) from None
     span.set({RESPONSE_MODEL: response.model_name})
     if (usage := response.usage).total_tokens:
-        count_tokens(span, choice.provider, choice.model, usage.input_tokens, usage.output_tokens)
-    return _reply(choice, prompt, response, boxed)
+        count_tokens(span, spec.provider, spec.model, usage.input_tokens, usage.output_tokens)
+    return _reply(spec, prompt, response, boxed)
 
 
 def _is_plain_object(schema: dict[str, Any]) -> bool:
@@ -140,7 +140,7 @@ def _parameters(schema: dict[str, Any] | None, output: OutputMode) -> ModelReque
     )
 
 
-def _reply(choice: ModelSpec, prompt: Prompt, response: m.ModelResponse, boxed: bool) -> Reply:
+def _reply(spec: ModelSpec, prompt: Prompt, response: m.ModelResponse, boxed: bool) -> Reply:
     calls = [part for part in response.parts if isinstance(part, m.ToolCallPart) and part.tool_name == _REPLY]
     if calls:
         args = calls[0].args
@@ -150,7 +150,7 @@ def _reply(choice: ModelSpec, prompt: Prompt, response: m.ModelResponse, boxed: 
     # Half of a surrogate pair could not be sent on the bus.
     text = (_unboxed(text) if boxed else text).encode(errors="replace").decode()
     sent = len(prompt.system) + sum(len(turn.content) for turn in prompt.turns)
-    cost = cost_of(choice, response, sent=sent, received=len(text), hosted=not is_compatible(choice))
+    cost = cost_of(spec, response, sent=sent, received=len(text), hosted=not is_compatible(spec))
     if response.finish_reason == "content_filter":
         why = _quoted((response.provider_details or {}).get("refusal") or "its content filter stopped it")
         fix = "Reword the goal, or name a fallback."
@@ -159,36 +159,35 @@ def _reply(choice: ModelSpec, prompt: Prompt, response: m.ModelResponse, boxed: 
     if response.finish_reason == "error" or not (cut or text.strip()):
         what = "broke off its reply" if text.strip() else "gave an empty reply"
         raise Fault("passing", f"{what}. Try again, or name a fallback.", cost=cost)
-    return Reply(text, cut, cost, choice.name)
+    return Reply(text, cut, cost, spec.name)
 
 
-def _fault(choice: ModelSpec, client: Model, error: Exception) -> Fault:
-    said = _quoted(_words(error))
+def _fault_for_error(spec: ModelSpec, client: Model, error: Exception) -> Fault:
+    detail = _quoted(_provider_message(error))
     if isinstance(error, x.ModelQuotaExceededError):
-        return Fault(
-            "lasting", f"has no quota left ({said}). Check the account's billing, or name a fallback."
-        )
+        fix = "Check the account's billing, or name a fallback."
+        return Fault("lasting", f"has no quota left ({detail}). {fix}")
     if isinstance(error, x.ModelContextWindowExceededError):
-        return too_long(f"({said})")
+        return too_long(f"({detail})")
     if isinstance(error, x.ModelHTTPError):
         # Google answers 400 to a wrong key.
-        misread = isinstance(error, x.ModelAuthenticationError) and error.status_code == 400
-        status = 401 if misread else error.status_code
-        fault = fault_of(status, said, error.retry_after, key=key_variable(choice))
-        if status in (404, 405) and choice.provider == "openai-responses":
-            fault.message += f" If the server has only chat completions, write openai:{choice.model}."
+        wrong_key = isinstance(error, x.ModelAuthenticationError) and error.status_code == 400
+        status = 401 if wrong_key else error.status_code
+        fault = fault_for_status(status, detail, error.retry_after, key=key_variable(spec))
+        if status in (404, 405) and spec.provider == "openai-responses":
+            fault.message += f" If the server has only chat completions, write openai:{spec.model}."
         if status in PROXY_STATUSES:
             fault.message += proxy_note(client.base_url or "")
         return fault
     if isinstance(error, x.ModelConnectionError):
-        address = _quoted(choice.url or _without_password(client.base_url or "its address"))
+        address = _quoted(spec.url or _without_password(client.base_url or "its address"))
         fix = f"Check that its server is running.{proxy_note(client.base_url or '')}"
-        return Fault("passing", f"cannot be reached at {address} ({said}). {fix}")
+        return Fault("passing", f"cannot be reached at {address} ({detail}). {fix}")
     if isinstance(error, x.ContentFilterError):
-        return Fault("lasting", f"declined to reply ({said}). Reword the goal, or name a fallback.")
+        return Fault("lasting", f"declined to reply ({detail}). Reword the goal, or name a fallback.")
     if isinstance(error, x.UserError):
-        return Fault("form", f"cannot take the request ({said}). Check the options in its name.")
-    return Fault("passing", f"sent something that is no reply ({said}). Check the server's address.")
+        return Fault("form", f"cannot take the request ({detail}). Check the options in its name.")
+    return Fault("passing", f"sent something that is no reply ({detail}). Check the server's address.")
 
 
 def _without_password(url: str) -> str:
@@ -196,8 +195,8 @@ def _without_password(url: str) -> str:
     return scheme + slashes + rest.rpartition("@")[2]
 
 
-def _words(error: Exception) -> object:
-    """The provider's own sentence, from whichever wrapping it came in."""
+def _provider_message(error: Exception) -> object:
+    """The provider's own error message, from whichever field holds it."""
     if not isinstance(error, x.ModelHTTPError):
         return error
     body = error.body
@@ -207,6 +206,6 @@ def _words(error: Exception) -> object:
     return body or ""
 
 
-def _quoted(said: object) -> str:
-    # Keys go before the text is cut, or half of one could stay.
-    return printable(" ".join(without_traces_of_keys(str(said)[:10_000]).split()), 300).rstrip(".")
+def _quoted(detail: object) -> str:
+    # Keys are redacted before the text is cut, or half of one could remain.
+    return printable(" ".join(without_traces_of_keys(str(detail)[:10_000]).split()), 300).rstrip(".")

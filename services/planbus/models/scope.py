@@ -25,9 +25,9 @@ def _is_used(name: str, state: State) -> bool:
 
 
 def scope_problems(steps: list[dict[str, Any]], state: State) -> list[str]:
-    """The calls that a model's plan may not make. `state` is the whole one.
+    """The calls that a model's plan may not make. `state` has not been through `in_scope`.
 
-    What is out of scope is refused in the same words as what does not exist. The router's validator
+    What is out of scope gets the same message as what does not exist. The router's validator
     lists everything in the registry, so a misspelt name is left to it only if nothing is hidden.
     """
     offered = in_scope(state)
@@ -39,17 +39,17 @@ def scope_problems(steps: list[dict[str, Any]], state: State) -> list[str]:
             known = offered.tools if kind == "tool" else offered.apps
             app, colon, bare = name.partition(":")
             if kind == "tool" and (app in own or not colon):
-                fine = (bare if colon else name) in known or not hides
+                allowed = (bare if colon else name) in known or not hides
             else:
-                fine = name in known or (kind == "app" and name in own)
-            if not (fine or _is_kept(step, state)):
+                allowed = name in known or (kind == "app" and name in own)
+            if not (allowed or _is_kept(step, state)):
                 fix = suggest(name, known) or (f" The {kind}s are {listing(sorted(known))}." if known else "")
                 problems.append(f"step {preview(step['id'])}: there is no {kind} {preview(name)}.{fix}")
     return problems
 
 
 def _targets(step: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """What is misshapen is left to the validator, which rejects it."""
+    """The tools and apps that a step names. Malformed parts are left for the validator to reject."""
     fallbacks = step.get("fallbacks")
     for call in (step, step.get("undo"), *(fallbacks if isinstance(fallbacks, list) else ())):
         for kind in ("tool", "app"):

@@ -1,4 +1,4 @@
-"""What a model is shown in place of a run's secrets, and what becomes of its copies of that."""
+"""Hides a run's secrets and approvers' notes from a model, and handles placeholders in its reply."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,7 @@ from planbus.common.json_values import compact, preview
 from planbus.common.jsonschema.marks import is_marked, members_of, with_alternatives
 from planbus.common.redact import MASK
 from planbus.models.blanks import Blanks
-from planbus.models.json_extraction import Unreadable
+from planbus.models.json_extraction import InvalidReply
 from planbus.plans.references import INPUT, ITEM, BadReference, Reference, resolve, scan
 from planbus.runs.secrets import mask_of_state
 from planbus.telemetry.logs import current_mask
@@ -20,18 +20,18 @@ from planbus_schemas.plans import Step
 _PLACEHOLDER = f"{MASK} stands for a secret that you cannot see, and would be passed on as those characters."
 
 
-class Redacted:
+class RedactedState:
     """A state as a model may see it. A secret that a plan can refer to is shown as its reference.
 
     What a person wrote in the goal or the conversation stays, since the model may have to repeat it.
     """
 
     def __init__(self, state: State) -> None:
-        self._true = state
+        self._original = state
         self.mask = mask_of_state(state, current_mask())
 
     def state(self) -> State:
-        state, mask, results, changed = self._true, self.mask, self.mask.results, msgspec.structs.replace
+        state, mask, results, changed = self._original, self.mask, self.mask.results, msgspec.structs.replace
         if not mask:
             return state
 
@@ -64,8 +64,8 @@ class Redacted:
             earlier=list(map(step, state.earlier)) if results else state.earlier,
             rejected=results.value(state.rejected),
             answers=results.value(state.answers),
-            input=self._referred(state.input, Reference(INPUT)),
-            results={key: self._referred(value, Reference(key)) for key, value in state.results.items()},
+            input=self._masked(state.input, Reference(INPUT)),
+            results={key: self._masked(value, Reference(key)) for key, value in state.results.items()},
             unexpected=mask.value(state.unexpected),
             failures={key: changed(it, message=mask.text(it.message)) for key, it in state.failures.items()},
             effects=[changed(it, args=mask.text(it.args)) for it in state.effects],
@@ -73,37 +73,37 @@ class Redacted:
             triggers=triggers,
         )
 
-    def _referred(self, value: Any, at: Reference) -> Any:
+    def _masked(self, value: Any, at: Reference) -> Any:
         if isinstance(value, dict):
             return {
-                self.mask.text(key): self._referred(each, at._replace(path=(*at.path, key)))
+                self.mask.text(key): self._masked(each, at._replace(path=(*at.path, key)))
                 for key, each in value.items()
             }
         if isinstance(value, list):
-            return [self._referred(each, at._replace(path=(*at.path, i))) for i, each in enumerate(value)]
+            return [self._masked(each, at._replace(path=(*at.path, i))) for i, each in enumerate(value)]
         # A reference would spell out a key that is itself a secret.
         can_refer = self.mask.holds(value) and "[" not in at.root and self.mask.text(str(at)) == str(at)
         return str(at) if can_refer else self.mask.value(value)
 
-    def _is_copied(self, written: Any) -> bool:
+    def _copies_placeholder(self, written: Any) -> bool:
         """Whether the model's text has a placeholder, and the run has no such characters of its own."""
         if MASK not in compact(written):
             return False
-        state = self._true
+        state = self._original
         # The answer of a run that this one follows was masked before it came here.
         asked, answered = ([it for it in state.messages if it.role == role] for role in ("user", "assistant"))
         shown = bool(self.mask) or MASK in compact(answered)
         return shown and MASK not in compact([state.goal, asked, state.input, state.results])
 
-    def checked(self, intent: WireIntent) -> WireIntent:
+    def reject_placeholders(self, intent: WireIntent) -> WireIntent:
         if isinstance(intent, Propose):
             calls = [{**step, "why": ""} for step in intent.plan["steps"]]
-            if self._is_copied(calls):
+            if self._copies_placeholder(calls):
                 return Unusable(compact(intent.plan), [f"{_PLACEHOLDER} Refer to the value that holds it."])
         return intent
 
 
-class RedactedBlanks(Redacted):
+class RedactedBlanks(RedactedState):
     def __init__(self, blanks: Blanks) -> None:
         super().__init__(blanks.state)
         self._blanks = blanks
@@ -113,14 +113,14 @@ class RedactedBlanks(Redacted):
         blanks, mask = self._blanks, self.mask
         if not mask:
             return blanks
-        item = self._referred(blanks.item, Reference(ITEM))
+        item = self._masked(blanks.item, Reference(ITEM))
         why = mask.results.text(blanks.why)
         return replace(blanks, state=self.state(), args=mask.value(blanks.args), item=item, why=why)
 
     def restored(self, filled: dict[str, Any]) -> dict[str, Any]:
-        """A secret argument gets the secret that the model refers to, and no other may. Raises Unreadable."""
-        if self._is_copied(filled):
-            raise Unreadable(_PLACEHOLDER)
+        """Resolves references to secrets, which only a secret argument may have. Raises InvalidReply."""
+        if self._copies_placeholder(filled):
+            raise InvalidReply(_PLACEHOLDER)
         schema = self._blanks.tool.args
         restored: dict[str, Any] = self._restored(filled, with_alternatives([schema], schema))
         return restored
@@ -138,7 +138,7 @@ class RedactedBlanks(Redacted):
         if isinstance(value, list):
             return [self._restored(each, within(at)) for at, each in enumerate(value)]
         for part in scan(value):
-            known = {**self._true.results, INPUT: self._true.input, ITEM: self._blanks.item}
+            known = {**self._original.results, INPUT: self._original.input, ITEM: self._blanks.item}
             try:
                 secret = resolve(str(part), known.__getitem__) if isinstance(part, Reference) else None
             except BadReference:
@@ -146,7 +146,7 @@ class RedactedBlanks(Redacted):
             if not self.mask.holds(secret):
                 continue
             if not is_marked(places):
-                raise Unreadable(
+                raise InvalidReply(
                     f"{preview(str(part))} is a secret, and only a secret argument is filled with one."
                 )
             value = secret if value == str(part) else value.replace(str(part), str(secret))

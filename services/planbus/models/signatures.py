@@ -1,4 +1,4 @@
-"""A tool in few tokens: its schemas as a signature, which a small model reads better than JSON Schema."""
+"""Writes a tool's schemas as a short signature, which a small model reads better than JSON Schema."""
 
 import re
 from typing import Any
@@ -24,42 +24,42 @@ def shape_key(form: Form) -> tuple[int, ...]:
 def types_of(form: Form) -> frozenset[str]:
     """A schema that has fields or items and names no type means an object or a list."""
     if form.types == ALL_TYPES and shape_key(form):
-        listy = any("items" in node.keywords or "prefixItems" in node.keywords for node in form.nodes)
-        return frozenset({"array" if listy else "object"})
+        is_array = any("items" in node.keywords or "prefixItems" in node.keywords for node in form.nodes)
+        return frozenset({"array" if is_array else "object"})
     return form.types - {"integer"} if "number" in form.types and form.types != ALL_TYPES else form.types
 
 
-def signature(name: str, tool: ToolSpec, room: int) -> str:
-    for about, notes, levels in _DETAIL:
-        lines = [f"{quote(name)} ({tool.effect}) {_words(tool.description, about)}".rstrip()]
-        writer = _Writer(notes, levels, room - size(lines[0]))
+def signature(name: str, tool: ToolSpec, budget: int) -> str:
+    for summary, notes, levels in _DETAIL:
+        lines = [f"{quote(name)} ({tool.effect}) {_excerpt(tool.description, summary)}".rstrip()]
+        writer = _Writer(notes, levels, budget - size(lines[0]))
         lines.append(f"  args: {writer.union(forms_of(tool.args), 0)}")
         if (result := writer.union(forms_of(tool.result), 0)) != "any":
             lines.append(f"  result: {result}")
         if tool.requires:
             lines.append(f"  must come after a step of: {shown(tool.requires, 500)}")
-        if size(text := "\n".join(lines)) <= room:
+        if size(text := "\n".join(lines)) <= budget:
             break
     return text
 
 
-def _words(text: Any, room: int) -> str:
-    return shown(" ".join(text[: 2 * room].split()), room) if isinstance(text, str) and text and room else ""
+def _excerpt(text: Any, budget: int) -> str:
+    return shown(" ".join(text[: 2 * budget].split()), budget) if isinstance(text, str) and text else ""
 
 
 class _Writer:
-    def __init__(self, notes: int, levels: int, room: int) -> None:
+    def __init__(self, notes: int, levels: int, budget: int) -> None:
         self._notes = notes
         self._levels = levels
-        # Every field and alternative spends some, so a vast schema ends in … and takes bounded time.
-        self._room = room
+        # Every field and alternative uses up budget, so a huge schema ends in … and takes bounded time.
+        self._budget = budget
         self._names: dict[tuple[int, ...], str] = {}
 
     def union(self, forms: Forms, depth: int) -> str:
         return " | ".join(dict.fromkeys(self._form(form, depth) for form in forms[:16])) or "never"
 
     def _form(self, form: Form, depth: int) -> str:
-        self._room -= 12
+        self._budget -= 12
         if form.values is not None:
             return " | ".join(
                 [shown(value, 100) for value in form.values[:50]] + ["…"] * (len(form.values) > 50)
@@ -69,7 +69,7 @@ class _Writer:
             return "any"
         words = [self._object(form, depth)] if "object" in types else []
         if "array" in types:
-            deep = depth >= self._levels or self._room < 0
+            deep = depth >= self._levels or self._budget < 0
             words.append("[…]" if deep else f"[{self.union(form.items(), depth + 1)}]")
         return " | ".join(words + [word for word in _SCALARS if word in types])
 
@@ -77,7 +77,7 @@ class _Writer:
         key = shape_key(form)
         if key in self._names:
             return self._names[key]
-        if depth >= self._levels or self._room < 0:
+        if depth >= self._levels or self._budget < 0:
             return "{…}"
         if not form.fields:
             values = self.union(form.field(""), depth + 1)
@@ -85,19 +85,19 @@ class _Writer:
         label = self._label(form, key)
         fields = []
         for name in form.fields:
-            if self._room < 0:
+            if self._budget < 0:
                 fields.append("…")
                 break
             if forms := form.field(name):
                 word = name if _WORD.fullmatch(name) else shown(name, 140)
                 note = self._note(forms)
-                self._room -= size(word + note)
+                self._budget -= size(word + note)
                 mark = "" if name in form.required else "?"
                 fields.append(f"{word}{mark}: {self.union(forms, depth + 1)}{note}")
         return f"{label}{{{', '.join(fields)}}}"
 
     def _label(self, form: Form, key: tuple[int, ...]) -> str:
-        """What a `$ref` points at is spelt out once, and goes by name from then on."""
+        """The target of a `$ref` is written out once, and referred to by name after that."""
         pointers = [node.keywords["$ref"] for node in form.nodes if "$ref" in node.keywords]
         if not pointers:
             return ""
@@ -112,5 +112,5 @@ class _Writer:
             return ""
         keywords = {word: it for node in forms[0].nodes[::-1] for word, it in node.keywords.items()}
         notes = [f"{word} {shown(keywords[word], 80)}" for word in _BOUNDS if keywords.get(word) is not None]
-        notes += filter(None, [_words(keywords.get("description"), self._notes)])
+        notes += filter(None, [_excerpt(keywords.get("description"), self._notes)])
         return f" ({', '.join(notes)})" if notes else ""

@@ -1,4 +1,4 @@
-"""What every model is told. A change here outdates recorded replies and published figures."""
+"""The fixed text of the prompts. A change here outdates recorded replies and published figures."""
 
 from typing import Any
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from planbus.runs.secrets import takes_secrets
 from planbus_schemas.intents import State
 
-# As the router words a denial. A child run's failure quotes it too.
+# Matches the router's message for a denial, which a child run's failure quotes too.
 _NOTE = re.compile(r"denied by [^:\n]*: .*", re.DOTALL)
 _HIDDEN = "(arguments withheld)"
 
@@ -20,7 +20,7 @@ def without_notes(state: State) -> State | None:
     triggers = [replace(it, message=_NOTE.sub("denied", it.message)) for it in state.triggers]
     if (failures, triggers) == (state.failures, state.triggers):
         return None
-    # A rejected reply was written with the notes in sight.
+    # A rejected reply is dropped, since the model saw the notes when it wrote it.
     return replace(state, failures=failures, triggers=triggers, rejected=None)
 
 
