@@ -107,7 +107,7 @@ def plan(*steps):
         ({"intent": "plan"}, plan(FIND), None, "planner_error"),
     ],
 )
-def test_an_expectation_tells_right_from_wrong_and_runs_no_tool(expect, right, wrong, fault):
+def test_an_expectation_separates_right_from_wrong_and_runs_no_tool(expect, right, wrong, fault):
     apps = desk(right), desk(wrong)
     assert faults(apps[0], expect, input={"id": 7}) == ""
     assert fault in faults(apps[1], expect, input={"id": 7})
@@ -125,7 +125,7 @@ def steps(*given):
     return {"steps": [{"id": step.id, "tool": step.tool, "args": step.args} for step in given]}
 
 
-def test_a_revision_is_judged_on_what_is_left_and_the_planner_hears_only_the_present():
+def test_a_revision_is_judged_on_what_is_left_and_the_planner_gets_only_the_current_triggers():
     so_far = {"plan": steps(FIND, UPDATE), "results": {"find": 7}, "failures": {"put": "it is locked"}}
     so_far["plan"]["steps"][0]["observe"] = True
     app = desk(plan(Step("put", "update", {"id": "${find}", "note": "again"})))

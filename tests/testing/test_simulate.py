@@ -163,7 +163,7 @@ def test_a_plan_file_meets_the_apps_checks_and_the_submissions_bounds(app, tmp_p
     assert "too long" in simulate(app, plan=plan(step("a", "double"), step("b", "double"))).error.message
 
 
-def test_an_async_planner_asks_and_hears_the_reply(app):
+def test_an_async_planner_asks_and_receives_the_reply(app):
     @app.planner
     async def planner(state):
         return Answer(state.answers[0]) if state.answers else Ask("how many?", {"type": "integer"})

@@ -18,7 +18,7 @@ File = str | PathLike[str]
 
 
 @contextmanager
-def staged(app: App, record: File | None, replay: File | None) -> Iterator[tuple[App, AppRuntime]]:
+def app_under_test(app: App, record: File | None, replay: File | None) -> Iterator[tuple[App, AppRuntime]]:
     """MCP servers run once for all trials, on the stage. Only a whole run enters the app's lifespan."""
     if not isinstance(app, App):
         raise BadInput(f"Give the App first, not a {type(app).__name__}.")
@@ -27,20 +27,21 @@ def staged(app: App, record: File | None, replay: File | None) -> Iterator[tuple
     subject, keeper = copy(app), copy(app)
     subject._planner = _taped(app._planner, record, replay)
     keeper._lifespan, keeper._tools = None, dict(app._tools)
-    with closing(AppRuntime(keeper)) as stage:
+    with closing(AppRuntime(keeper)) as runtime:
         subject._servers = []
         subject._tools = {
-            name: tool if name in app._tools else _on(stage, tool) for name, tool in [*keeper._tools.items()]
+            name: tool if name in app._tools else _on(runtime, tool)
+            for name, tool in [*keeper._tools.items()]
         }
-        yield subject, stage
+        yield subject, runtime
 
 
-def _on(stage: AppRuntime, tool: Tool) -> Tool:
+def _on(runtime: AppRuntime, tool: Tool) -> Tool:
     """Each run has a loop of its own, and a server's connection belongs to the loop that opened it."""
     real = tool.function.fn
 
     async def call(**arguments: Any) -> Any:
-        loop = stage._runner.app_loop
+        loop = runtime._runner.app_loop
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(real(**arguments), loop))
 
     moved = copy(tool)

@@ -1,4 +1,4 @@
-"""Cases as people write them. Whatever could make a check pass without testing anything is refused."""
+"""The format of evaluation cases. Anything that would let a check pass vacuously is rejected."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -18,11 +18,11 @@ T = TypeVar("T")
 IntentName = Literal["plan", "answer", "ask", "give_up", "continue"]
 
 _ANNOTATIONS = {"title", "description", "examples", "default", "$comment", "$schema", "$id", "$defs"}
-_OF_A_PLAN = ("uses", "uses_none", "uses_only", "order", "max_steps")
-_OF_AN_ANSWER = ("answer", "answer_schema")
+_PLAN_KEYS = ("uses", "uses_none", "uses_only", "order", "max_steps")
+_ANSWER_KEYS = ("answer", "answer_schema")
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -36,27 +36,27 @@ def _not_blank(text: str) -> str:
     return text
 
 
-def _tests_something(schema: dict[str, Any]) -> dict[str, Any]:
+def _not_trivial(schema: dict[str, Any]) -> dict[str, Any]:
     if not schema.keys() - _ANNOTATIONS:
         raise ValueError("every value fits this schema. Give it a keyword such as `type` or `const`")
     return schema
 
 
 def _chains(value: Any) -> Any:
-    chains = _listed(value)
+    chains = _as_list(value)
     chains = chains if all(isinstance(chain, list | tuple) for chain in chains) else [chains]
     if any(len(chain) < 2 for chain in chains):
         raise ValueError("an order has two tools or more, as in [find, update]")
     return [list(chain) for chain in chains]
 
 
-Some = Annotated[list[T], Field(min_length=1), BeforeValidator(_listed)]
+OneOrMore = Annotated[list[T], Field(min_length=1), BeforeValidator(_as_list)]
 Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_not_blank)]
-Schema = Annotated[ArgsSchema, AfterValidator(_tests_something)]
+Schema = Annotated[ArgsSchema, AfterValidator(_not_trivial)]
 
 
 class CallPattern(StrictModel):
-    """Some calls: of a tool or a pattern of tools, and perhaps only those with certain arguments."""
+    """Matches the calls of a tool or a pattern of tools, optionally only those with certain arguments."""
 
     tool: Pattern
     args: Annotated[dict[str, Any], Field(min_length=1)] | None = None
@@ -64,7 +64,7 @@ class CallPattern(StrictModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _named(cls, value: Any) -> Any:
+    def _from_name(cls, value: Any) -> Any:
         return {"tool": value} if isinstance(value, str) else value
 
     def __str__(self) -> str:
@@ -78,14 +78,14 @@ class ExpectedCall(CallPattern):
 
 
 class Expectation(StrictModel):
-    intent: Some[IntentName] | None = None
-    uses: Some[ExpectedCall] | None = None
-    uses_none: Some[CallPattern] | None = None
-    uses_only: Some[Pattern] | None = None
+    intent: OneOrMore[IntentName] | None = None
+    uses: OneOrMore[ExpectedCall] | None = None
+    uses_none: OneOrMore[CallPattern] | None = None
+    uses_only: OneOrMore[Pattern] | None = None
     order: Annotated[list[list[Pattern]], Field(min_length=1), BeforeValidator(_chains)] | None = None
     max_steps: Count | None = None
     max_repairs: Count | None = None
-    says: Some[Text] | None = None
+    says: OneOrMore[Text] | None = None
     answer: Any = None
     tolerance: Annotated[float, Field(ge=0)] | None = None
     answer_schema: Schema | None = None
@@ -98,7 +98,7 @@ class Expectation(StrictModel):
             raise ValueError("`tolerance` is for the numbers in `answer`. Add that, or leave it out")
         return self
 
-    def _among(self, keys: tuple[str, ...]) -> str | None:
+    def first_given(self, keys: tuple[str, ...]) -> str | None:
         return next((key for key in keys if key in self.model_fields_set), None)
 
 
@@ -117,17 +117,17 @@ class RunSoFar(StrictModel):
 
 
 class RunSetup(StrictModel):
-    """What the tools of a whole run do, and what the person behind it would say."""
+    """For a whole run: which tools are stubbed or real, and which approvals are given or denied."""
 
     stubs: dict[str, Any] = {}  # noqa: RUF012
     errors: dict[str, Text] = {}  # noqa: RUF012
-    real: Some[Pattern] | None = None
-    approve: Some[Pattern] | None = None
-    deny: Some[Pattern] | None = None
+    real: OneOrMore[Pattern] | None = None
+    approve: OneOrMore[Pattern] | None = None
+    deny: OneOrMore[Pattern] | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _plain(cls, value: Any) -> Any:
+    def _from_flag(cls, value: Any) -> Any:
         if value is False:
             raise ValueError("leave `run` out to test the planner alone")
         return {} if value is True else value
@@ -145,17 +145,17 @@ class ConversationTurn(StrictModel):
 
 
 class Case(StrictModel):
-    """A goal, its circumstances, and what the planner or the whole run must make of it."""
+    """A goal, its context, and what is expected of the planner or of the whole run."""
 
     name: Text | None = None
     goal: Text
     input: dict[str, Any] | None = None
     principal: dict[str, Any] | None = None
     limits: Bounds | None = None
-    tools: Some[Pattern] | None = None
+    tools: OneOrMore[Pattern] | None = None
     facts: dict[str, Any] | None = None
-    messages: Some[ConversationTurn] | None = None
-    replies: Some[Any] | None = None
+    messages: OneOrMore[ConversationTurn] | None = None
+    replies: OneOrMore[Any] | None = None
     so_far: RunSoFar | None = None
     run: RunSetup | None = None
     expect: Expectation
@@ -166,7 +166,7 @@ class Case(StrictModel):
     @property
     def _intents(self) -> list[IntentName]:
         """Never empty, so that a planner cannot meet `uses_none` by giving up."""
-        answers = self.run is not None or self.expect._among((*_OF_AN_ANSWER, "says"))
+        answers = self.run is not None or self.expect.first_given((*_ANSWER_KEYS, "says"))
         return self.expect.intent or ["answer" if answers else "plan"]
 
     @model_validator(mode="after")
@@ -176,15 +176,15 @@ class Case(StrictModel):
             raise ValueError("a whole run starts from its goal. Leave out `so_far`, or `run`")
         if self.run and intents & {"plan", "continue"}:
             raise ValueError("a whole run ends with the intent answer, ask or give_up. Expect one of those")
-        if not self.run and "plan" not in intents and (key := expect._among(_OF_A_PLAN)):
+        if not self.run and "plan" not in intents and (key := expect.first_given(_PLAN_KEYS)):
             raise ValueError(
                 f"`{key}` is about a plan, and the case expects the planner to {min(intents)} instead. "
                 "Add `run: true` to judge a whole run, or leave one of them out"
             )
-        if "answer" not in intents and (key := expect._among(_OF_AN_ANSWER)):
+        if "answer" not in intents and (key := expect.first_given(_ANSWER_KEYS)):
             raise ValueError(f"`{key}` needs an answer, which `intent` rules out. Leave one of them out")
         if expect.says and not intents & {"answer", "ask", "give_up"}:
-            raise ValueError("`says` is about an answer, a question or a reason to give up. Mend `intent`")
+            raise ValueError("`says` is about an answer, a question or a reason to give up. Fix `intent`")
         return self
 
 
@@ -192,7 +192,7 @@ class _File(StrictModel):
     cases: Annotated[list[Any], Field(min_length=1)]
 
 
-def case_of(data: Case | Mapping[str, Any], where: str = "case") -> Case:
+def parse_case(data: Case | Mapping[str, Any], where: str = "case") -> Case:
     if isinstance(data, Case):
         return data
     name = data.get("name") or data.get("goal") if isinstance(data, Mapping) else None
@@ -208,15 +208,15 @@ def load_cases(path: str | PathLike[str]) -> list[Case]:
     cases, faults = [], []
     for number, entry in enumerate(entries, 1):
         try:
-            cases.append(case_of(entry, f"{source}, case {number}"))
+            cases.append(parse_case(entry, f"{source}, case {number}"))
         except BadInput as error:
             faults.append(str(error))
     if faults:
         raise BadInput("\n".join(faults[:20]))
-    return distinct(cases)
+    return require_unique_names(cases)
 
 
-def distinct(cases: list[Case]) -> list[Case]:
+def require_unique_names(cases: list[Case]) -> list[Case]:
     for name, count in Counter(map(str, cases)).items():
         if count > 1:
             raise BadInput(f"{count} cases go by {preview(name, 60)}. Give each its own `name`.")

@@ -1,4 +1,4 @@
-"""What a planner did with a case, in the terms that expectations speak of."""
+"""What a planner did with a case, in the form that expectations are checked against."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,36 +16,36 @@ from planbus_schemas.tools import pool_of, tool_of
 
 
 @dataclass(frozen=True)
-class Use:
+class ToolUse:
     """A call, made or planned."""
 
     step: str
     pool: str
     args: dict[str, Any]
-    #: The pools of the calls that are sure to come first, whatever the timing.
+    #: The pools of the calls that are guaranteed to come first, whatever the timing.
     after: frozenset[str]
-    #: The arguments that wait for a result or a model. In `args` they stand as the plan has them.
+    #: The arguments that depend on a result or a fill. `args` has their unresolved templates.
     unknown: frozenset[str] = frozenset()
 
 
 @dataclass
 class Observed:
-    #: None where the run failed for another cause than the planner's giving up.
+    #: None if the run failed for a reason other than the planner giving up.
     intent: IntentName | None
     #: The answer, the question, or the reason.
-    said: Any = None
+    output: Any = None
     repairs: int = 0
     steps: int = 0
-    #: The calls that were made or, with the planner alone, that its plan is to make.
-    uses: list[Use] = field(default_factory=list)
-    #: Those that it only might have come to: fallbacks, undos, and steps that were denied or dropped.
-    others: list[Use] = field(default_factory=list)
-    #: Where the trial left its case's script, as with a reply that was never asked for.
+    #: The calls that were made or, in a trial of the planner alone, that its plan would make.
+    uses: list[ToolUse] = field(default_factory=list)
+    #: Calls that were only possible: fallbacks, undos, and steps that were denied or dropped.
+    others: list[ToolUse] = field(default_factory=list)
+    #: How the trial departed from its case, such as a reply that no question asked for.
     faults: list[str] = field(default_factory=list)
 
 
-def ending(run: Run) -> tuple[IntentName | None, Any]:
-    """The intent that has ended or parked a run, and its words."""
+def final_intent(run: Run) -> tuple[IntentName | None, Any]:
+    """The intent that ended the run or made it wait, with its answer, question or reason."""
     if run.status is RunStatus.SUCCEEDED and run.end:
         return "answer", run.end.answer
     if run.stop and run.stop.error.code is Code.GAVE_UP:
@@ -60,14 +60,14 @@ def ending(run: Run) -> tuple[IntentName | None, Any]:
     return None, " ".join(["it waits.", *(question.text for question in run.questions.values())])
 
 
-def repairs_in(events: Iterable[e.Event]) -> int:
+def count_repairs(events: Iterable[e.Event]) -> int:
     return sum(isinstance(event, e.PlanRejected) for event in events)
 
 
-class Lineage:
+class StepOrder:
     """Every step that a run's plans defined, with the pools whose calls must come before its own.
 
-    Those are its dependencies', and those that had succeeded when the planner last left it in the plan.
+    Those are the pools of its dependencies, and of the steps that had succeeded when a plan last included it.
     """
 
     def __init__(self, run: Run, events: Iterable[e.Event]) -> None:
@@ -76,7 +76,7 @@ class Lineage:
         #: By plan version and id.
         self.steps: dict[tuple[int, str], Step] = {}
         self.called: set[tuple[int, str]] = set()
-        #: By step or item, and pool: what came before every such call.
+        #: By (step or item, pool): the pools that preceded every such call.
         self.before: dict[tuple[str, str], frozenset[str]] = {}
         self._after: dict[tuple[int, str], frozenset[str]] = {}
         self._latest: dict[str, tuple[int, str]] = {}
@@ -84,18 +84,16 @@ class Lineage:
         done: set[str] = set()
         for event in events:
             if isinstance(event, e.PlanAccepted):
-                self._revise(event, frozenset(done))
+                self._add_plan(event, frozenset(done))
             elif isinstance(event, e.Dispatched):
                 pools[event.step] = event.pool
                 self.called.add(self.key_of(event.step))
-                before = self._before(event.step)
-                self.before[event.step, event.pool] = before & self.before.get(
-                    (event.step, event.pool), before
-                )
+                call, before = (event.step, event.pool), self._before(event.step)
+                self.before[call] = before & self.before.get(call, before)
             elif isinstance(event, e.StepSucceeded) and event.step in pools:
                 done.add(pools[event.step])
 
-    def _revise(self, event: e.PlanAccepted, done: frozenset[str]) -> None:
+    def _add_plan(self, event: e.PlanAccepted, done: frozenset[str]) -> None:
         for step in event.steps:
             self._latest[step.id] = key = event.version, step.id
             self.steps[key] = step
@@ -117,7 +115,7 @@ class Lineage:
         key = self.key_of(task)
         return self._after[key] | ({self._pool(self.steps[key])} if task.startswith("undo:") else set())
 
-    def planned(self, key: tuple[int, str]) -> Iterator[Use]:
+    def planned(self, key: tuple[int, str]) -> Iterator[ToolUse]:
         """The step's own call, or one for each item where those are known."""
         step = self.steps[key]
         try:
@@ -127,17 +125,19 @@ class Lineage:
         for scope in [{ITEM: item} for item in items] if isinstance(items, list) else [{}]:
             yield self._use(step, step, self._after[key], scope)
 
-    def in_reserve(self, key: tuple[int, str]) -> Iterator[Use]:
+    def contingent(self, key: tuple[int, str]) -> Iterator[ToolUse]:
         step = self.steps[key]
         yield from (self._use(step, fallback, self._after[key], {}) for fallback in step.fallbacks)
         if step.undo:
             yield self._use(step, step.undo, self._after[key] | {self._pool(step)}, {})
 
-    def _use(self, step: Step, action: Step | Action, after: frozenset[str], item: Mapping[str, Any]) -> Use:
+    def _use(
+        self, step: Step, action: Step | Action, after: frozenset[str], item: Mapping[str, Any]
+    ) -> ToolUse:
         args, unknown = dict(action.args), set(getattr(action, "fill", ()))
         for name, template in action.args.items():
             try:
                 args[name] = resolve(template, lambda root: (item if root in item else self._values)[root])
             except BadReference:
                 unknown.add(name)
-        return Use(step.id, self._pool(action), args, after, frozenset(unknown))
+        return ToolUse(step.id, self._pool(action), args, after, frozenset(unknown))

@@ -1,6 +1,6 @@
-"""Consults a planner through the router's own core, and starts no call.
+"""Tests a planner by itself: consults it through the router's core, and starts no call.
 
-The case gives the outcome of each call so far. The trial ends with the first intent that the router takes.
+The case gives the outcome of each call so far. The trial ends at the first intent that the router accepts.
 """
 
 import asyncio
@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Sequence
 from planbus.common.json_values import listing, preview
 from planbus.common.jsonschema.validate import violations
 from planbus.evals.cases import Case
-from planbus.evals.observed import Lineage, Observed, ending, repairs_in
+from planbus.evals.observed import Observed, StepOrder, count_repairs, final_intent
 from planbus.hosting.app import DEFAULT_TIMEOUT, App
 from planbus.planner.consultation import consult, planner_pool_specs
 from planbus.planner.fills import filler_of
@@ -27,13 +27,13 @@ from planbus_schemas.intents import Continue
 from planbus_schemas.outcomes import Failure
 from planbus_schemas.tools import CHECK, FILL, ToolSpec
 
-Word = tuple[str, m.Inbound]
+_Message = tuple[str, m.Inbound]
 
-_TAKEN = (e.PlanAccepted, e.Concluded, e.Continued, e.RunStopping)
+_ACCEPTED = (e.PlanAccepted, e.Concluded, e.Continued, e.RunStopping)
 
 
 class PlannerTrial:
-    """Once made, the run stands where the planner is first to be consulted. Raises BadInput if it cannot."""
+    """Construction brings the run to the planner's first consultation, or raises BadInput."""
 
     def __init__(
         self,
@@ -42,77 +42,75 @@ class PlannerTrial:
         policy: Policy,
         case: Case,
         submission: m.Submit,
-        stage: AppRuntime,
+        runtime: AppRuntime,
     ) -> None:
-        minds = planner_pool_specs(app, [*app._consultants(), *[FILL] * bool(filler_of(app))])
-        self.bench = CoreHarness([*specs, *minds], policy)
-        self._app, self._case, self._stage, self._run = app, case, stage, self.bench.run
+        consultants = planner_pool_specs(app, [*app._consultants(), *[FILL] * bool(filler_of(app))])
+        self.harness = CoreHarness([*specs, *consultants], policy)
+        self._app, self._case, self._runtime, self._run = app, case, runtime, self.harness.run
         self._events: list[e.Event] = []
         self._results = case.so_far.results if case.so_far else {}
         self._failures = case.so_far.failures if case.so_far else {}
-        self._owed = {*self._results, *self._failures}
-        seeded_world(self.bench.fact_store, case.facts)
-        self._tell([("client", submission)])
-        while not (self._run.stop or self._run.end) and (words := self._next_of_the_past()):
-            self._tell(words)
+        self._unsent = {*self._results, *self._failures}
+        seeded_world(self.harness.fact_store, case.facts)
+        self._deliver([("client", submission)])
+        while not (self._run.stop or self._run.end) and (messages := self._next_so_far()):
+            self._deliver(messages)
         self._require_consultation()
 
-    def _tell(self, words: list[Word]) -> list[e.Event]:
-        start = len(self._events)
-        while words:
-            decision, commands = self.bench.deliver(words)
+    def _deliver(self, messages: list[_Message]) -> None:
+        while messages:
+            decision, commands = self.harness.deliver(messages)
             self._events += decision.events
-            words = [("router", m.Look(keys=each.keys)) for each in commands if isinstance(each, Watch)]
+            messages = [("router", m.Look(keys=each.keys)) for each in commands if isinstance(each, Watch)]
             if calls := [call for call, flight in self._run.flights.items() if flight.withdrawing]:
-                words.append(("router", m.Withdrawal(withdrawn=calls)))
-        return self._events[start:]
+                messages.append(("router", m.Withdrawal(withdrawn=calls)))
 
-    def _next_of_the_past(self) -> list[Word]:
-        """Failures come last and together, as the first of them would hold back all that has not started."""
+    def _next_so_far(self) -> list[_Message]:
+        """The next messages that set up `so_far`. Failures go last and together, as one blocks the rest."""
         run = self._run
         if returned := self._outcomes(self._results, self._returned):
             return returned
         if asked := run.consult:
             if asked.pool.endswith(CHECK):
                 return [(asked.pool, m.Checked(request=asked.request))]
-            if self._owed or len(run.triggers) > run.seen:
+            if self._unsent or len(run.triggers) > run.seen:
                 return [(asked.pool, m.Decided(request=asked.request, intent=Continue()))]
             return []
         if approvals := [q.id for q in run.questions.values() if q.kind is QuestionKind.APPROVAL]:
             return [("client", m.Verdict(question=each, approved=True, by="eval")) for each in approvals]
-        if run.proposal or (self._owed and run.sleepers):
+        if run.proposal or (self._unsent and run.sleepers):
             return self._tick()
         return self._outcomes(self._failures, self._failed)
 
     def _returned(self, call: e.Dispatched) -> m.Inbound:
-        value, spec = self._results[call.step], self.bench.environment.pools.get(call.pool)
-        if spec and (broken := violations(spec.result, value)):
+        value, spec = self._results[call.step], self.harness.environment.pools.get(call.pool)
+        if spec and (problems := violations(spec.result, value)):
             what = f"{preview(spec.name)} could not return the result of {preview(call.step)}"
-            raise BadInput(f"so_far: {what}: {broken[0]}.")
+            raise BadInput(f"so_far: {what}: {problems[0]}.")
         return m.Returned(call=call.call, value=value)
 
     def _failed(self, call: e.Dispatched) -> m.Inbound:
         failure = Failure(Code.TOOL_ERROR, self._failures[call.step])
         return m.Failed(call=call.call, failure=failure, took_effect="no")
 
-    def _outcomes(self, given: Container[str], say: Callable[[e.Dispatched], m.Inbound]) -> list[Word]:
+    def _outcomes(self, given: Container[str], result: Callable[[e.Dispatched], m.Inbound]) -> list[_Message]:
         flights = [flight for flight in self._run.flights.values() if flight.task.key in given]
-        self._owed -= {flight.task.key for flight in flights}
-        return [(flight.call.pool, say(flight.call)) for flight in flights]
+        self._unsent -= {flight.task.key for flight in flights}
+        return [(flight.call.pool, result(flight.call)) for flight in flights]
 
-    def _tick(self) -> list[Word]:
+    def _tick(self) -> list[_Message]:
         assert self._run.timer_at is not None
-        self.bench.move_to(self._run.timer_at)
+        self.harness.move_to(self._run.timer_at)
         return [("router", m.Tick(at=self._run.timer_at))]
 
     def _require_consultation(self) -> None:
         run = self._run
-        if run.stop and not (self._owed and run.version):
+        if run.stop and not (self._unsent and run.version):
             key = "so_far" if self._case.so_far else "limits"
             raise BadInput(f"{key}: the run stops before the planner is consulted: {run.stop.error.message}")
-        if self._owed:
+        if self._unsent:
             raise BadInput(
-                f"so_far: no call of {listing(sorted(self._owed))} starts. Name a step of the plan, or an "
+                f"so_far: no call of {listing(sorted(self._unsent))} starts. Name a step of the plan, or an "
                 "item as id[0], and give results for all that it waits for."
             )
         if not run.consult:
@@ -121,45 +119,42 @@ class PlannerTrial:
                 "with `observe: true`, or every result of a plan that has no `answer`."
             )
 
-    def play(self) -> Observed:
+    def execute(self) -> Observed:
         run, start = self._run, len(self._events)
         replies, faults, reply = list(self._case.replies or ()), [], None
         # The policy's `repairs` and `retries` bound the consultations, and the replies bound the questions.
-        while not any(isinstance(event, _TAKEN) for event in self._events[start:]):
+        while not any(isinstance(event, _ACCEPTED) for event in self._events[start:]):
             if asked := run.consult:
-                reply = self._stage.wait_for(self._consult(asked.request))
-                self._tell([(asked.pool, reply)])
+                reply = self._runtime.wait_for(self._consult(asked.request))
+                self._deliver([(asked.pool, reply)])
             elif not run.planner_question:
-                self._tell(self._tick())
+                self._deliver(self._tick())
             elif not replies:
                 break
             else:
-                word = m.Reply(question=run.planner_question, value=replies.pop(0), by="eval")
-                if why := response_error(run.questions[word.question], word):
+                answer = m.Reply(question=run.planner_question, value=replies.pop(0), by="eval")
+                if why := response_error(run.questions[answer.question], answer):
                     faults.append(f"replies: {why}")
                     break
-                self._tell([("client", word)])
-        conduct = self._conduct(self._events[start:])
+                self._deliver([("client", answer)])
+        observed = self._observed(self._events[start:])
         if isinstance(reply, m.Decided) and isinstance(reply.intent, Continue) and not run.stop:
-            conduct.intent, conduct.said = "continue", None
-        conduct.faults = faults or ([f"replies: nothing asked for {listing(replies)}"] if replies else [])
-        return conduct
+            observed.intent, observed.output = "continue", None
+        observed.faults = faults or ([f"replies: nothing asked for {listing(replies)}"] if replies else [])
+        return observed
 
     async def _consult(self, request: str) -> m.ConsultResult:
-        bench = self.bench
+        pools, facts = self.harness.environment.pools, self.harness.fact_store
         try:
             async with asyncio.timeout(DEFAULT_TIMEOUT):
-                return await consult(
-                    self._app, self._run, bench.environment.pools, bench.fact_store, self._stage.call
-                )
+                return await consult(self._app, self._run, pools, facts, self._runtime.call)
         except TimeoutError:
-            return m.Stumbled(
-                request=request, message=f"it gave no reply in {DEFAULT_TIMEOUT:g} s", final=True
-            )
+            message = f"it gave no reply in {DEFAULT_TIMEOUT:g} s"
+            return m.Stumbled(request=request, message=message, final=True)
 
-    def _conduct(self, events: list[e.Event]) -> Observed:
-        run, repairs = self._run, repairs_in(events)
-        left = [
+    def _observed(self, events: list[e.Event]) -> Observed:
+        run, repairs = self._run, count_repairs(events)
+        remaining = [
             name
             for name in run.listed
             if (task := run.tasks.get(name))
@@ -167,14 +162,14 @@ class PlannerTrial:
             and not task.tolerated
         ]
         accepted = any(isinstance(event, e.PlanAccepted) for event in events)
-        if not accepted or (run.end and not left):
-            return Observed(*ending(run), repairs)
-        lineage = Lineage(run, self._events)
-        keys = [lineage.key_of(name) for name in left]
+        if not accepted or (run.end and not remaining):
+            return Observed(*final_intent(run), repairs)
+        order = StepOrder(run, self._events)
+        keys = [order.key_of(name) for name in remaining]
         return Observed(
             "plan",
             repairs=repairs,
             steps=len(keys),
-            uses=[use for key in keys for use in lineage.planned(key)],
-            others=[use for key in keys for use in lineage.in_reserve(key)],
+            uses=[use for key in keys for use in order.planned(key)],
+            others=[use for key in keys for use in order.contingent(key)],
         )

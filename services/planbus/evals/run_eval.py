@@ -1,4 +1,4 @@
-"""Plays a whole run. No tool with a side effect runs, and nothing is approved, unless the case says so."""
+"""Tests a whole run. No tool with a side effect runs, and nothing is approved, unless the case says so."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from planbus.app.context import ToolError
 from planbus.common.json_values import listing, preview
 from planbus.evals.cases import Case, RunSetup
-from planbus.evals.observed import Lineage, Observed, Use, ending, repairs_in
+from planbus.evals.observed import Observed, StepOrder, ToolUse, count_repairs, final_intent
 from planbus.hosting.app import App
 from planbus.policy.grant import Grant
 from planbus.policy.policy import Policy
@@ -21,7 +21,7 @@ from planbus_schemas.tools import among, pool_of
 
 
 class RunTrial:
-    """Raises BadInput on being made if a stub does not suit its tool. Nothing runs until `play`."""
+    """Construction raises BadInput if a stub does not suit its tool. Nothing runs until `execute`."""
 
     def __init__(
         self, app: App, policy: Policy, grant: Grant | None, case: Case, submission: m.Submit
@@ -29,26 +29,26 @@ class RunTrial:
         assert case.run
         self._app, self._policy, self._grant = app, policy, grant
         self._case, self._submission = case, submission
-        self._running: RunSetup = case.run
+        self._setup: RunSetup = case.run
         given = {**case.run.stubs, **{name: ToolError(text) for name, text in case.run.errors.items()}}
         self._stubbed = set(given)
-        self._barred = {
+        self._blocked = {
             name
             for name, tool in app._tools.items()
-            if tool.spec.effect != "read" and name not in given and not self._lists(case.run.real, name)
+            if tool.spec.effect != "read" and name not in given and not self._matches(case.run.real, name)
         }
-        barred = dict.fromkeys(self._barred, ToolError("this tool may not run in a test"))
-        self._stubs = Stubs(app, {**given, **barred})
+        blocked = dict.fromkeys(self._blocked, ToolError("this tool may not run in a test"))
+        self._stubs = Stubs(app, {**given, **blocked})
 
-    def _lists(self, patterns: Sequence[str] | None, tool: str) -> bool:
+    def _matches(self, patterns: Sequence[str] | None, tool: str) -> bool:
         return among(self._app.name, pool_of(self._app.name, tool), patterns or ())
 
-    def play(self) -> Observed:
-        agents = SimulatedWorkers({self._app.name: self._app}, self._policy, self._grant, self._stubs, None)
-        self.bench = agents.bench
+    def execute(self) -> Observed:
+        workers = SimulatedWorkers({self._app.name: self._app}, self._policy, self._grant, self._stubs, None)
+        self.harness = workers.harness
         replies, faults = list(self._case.replies or ()), list[str]()
-        with Simulation(agents, self._submission, self._case.facts) as simulation:
-            while not (faults or self.bench.run.end or self._unwanted(simulation.calls)):
+        with Simulation(workers, self._submission, self._case.facts) as simulation:
+            while not (faults or self.harness.run.end or self._blocked_calls(simulation.calls)):
                 approval = next((q for q in simulation.questions if q.kind is QuestionKind.APPROVAL), None)
                 asked = next((q for q in simulation.questions if q.kind is QuestionKind.CLARIFICATION), None)
                 if approval:
@@ -57,29 +57,29 @@ class RunTrial:
                     faults = self._reply(simulation, asked, replies.pop(0))
                 else:
                     break
-            conduct = self._conduct(simulation)
-        conduct.faults = faults or self._unwanted(simulation.calls)
-        if replies and not conduct.faults:
-            conduct.faults = [f"replies: nothing asked for {listing(replies)}"]
-        return conduct
+            observed = self._observed(simulation)
+        observed.faults = faults or self._blocked_calls(simulation.calls)
+        if replies and not observed.faults:
+            observed.faults = [f"replies: nothing asked for {listing(replies)}"]
+        return observed
 
-    def _unwanted(self, calls: Sequence[RecordedCall | Reviewed]) -> list[str]:
+    def _blocked_calls(self, calls: Sequence[RecordedCall | Reviewed]) -> list[str]:
         return [
             f"run: {preview(tool)} has side effects, so it was not run. Name it in `stubs`, or in `real`"
             for tool in dict.fromkeys(call.tool for call in calls)
-            if tool in self._barred
+            if tool in self._blocked
         ]
 
     def _review(self, simulation: Simulation, question: Question) -> list[str]:
-        """A stub does nothing, so it needs no word of approval."""
+        """Approves or denies as the case says. A stub has no effect, so it needs no entry in `approve`."""
         tools = [call.tool for call in question.calls]
-        if any(self._lists(self._running.deny, tool) for tool in tools):
+        if any(self._matches(self._setup.deny, tool) for tool in tools):
             simulation.deny(question, by="eval")
             return []
         real = [tool for tool in tools if tool not in self._stubbed]
-        if faults := self._unwanted(question.calls):
+        if faults := self._blocked_calls(question.calls):
             return faults
-        if unlisted := [tool for tool in real if not self._lists(self._running.approve, tool)]:
+        if unlisted := [tool for tool in real if not self._matches(self._setup.approve, tool)]:
             return [f"run: {preview(unlisted[0])} waits for approval. Name it in `approve`, or in `deny`"]
         simulation.approve(question, by="eval")
         return []
@@ -90,17 +90,17 @@ class RunTrial:
         simulation.reply(value, question, by="eval")
         return []
 
-    def _conduct(self, simulation: Simulation) -> Observed:
-        run = self.bench.run
-        events = [event for record in self.bench.records for event in record.events]
-        lineage = Lineage(run, events)
+    def _observed(self, simulation: Simulation) -> Observed:
+        run = self.harness.run
+        events = [event for record in self.harness.records for event in record.events]
+        order = StepOrder(run, events)
         # A retry is the same call again.
         made = {call.idempotency_key: call for call in simulation.calls}.values()
         pools = [pool_of(run.app, call.tool) for call in made]
         uses = [
-            Use(call.step, pool, call.args, lineage.before.get((call.step, pool), frozenset()))
+            ToolUse(call.step, pool, call.args, order.before.get((call.step, pool), frozenset()))
             for call, pool in zip(made, pools, strict=True)
         ]
-        others = [use for key in lineage.steps for use in lineage.in_reserve(key)]
-        others += [use for key in lineage.steps if key not in lineage.called for use in lineage.planned(key)]
-        return Observed(*ending(run), repairs_in(events), len(lineage.called), uses, others)
+        others = [use for key in order.steps for use in order.contingent(key)]
+        others += [use for key in order.steps if key not in order.called for use in order.planned(key)]
+        return Observed(*final_intent(run), count_repairs(events), len(order.called), uses, others)

@@ -1,4 +1,4 @@
-"""Takes cases through their trials. Every case is vetted before the first reply is paid for."""
+"""Runs the trials of each case. All cases are validated before the first paid request to a model."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -10,9 +10,9 @@ import msgspec
 from planbus.client.submission import make_submission
 from planbus.common.cost import total_cost
 from planbus.common.json_values import preview
-from planbus.evals.app_under_test import File, staged
-from planbus.evals.cases import Case, case_of, distinct, load_cases
-from planbus.evals.expectations import judge
+from planbus.evals.app_under_test import File, app_under_test
+from planbus.evals.cases import Case, load_cases, parse_case, require_unique_names
+from planbus.evals.expectations import unmet_expectations
 from planbus.evals.planner_eval import PlannerTrial
 from planbus.evals.run_eval import RunTrial
 from planbus.evals.scores import Scorecard, Trial
@@ -28,7 +28,7 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Message
 
 MOST_REPEATS = 1000
-# So many in a row are a missing model or a bad key, and no accident.
+# This many errors in a row mean a missing model or a bad key, so the remaining trials are skipped.
 _MOST_ERRORS = 3
 
 
@@ -52,23 +52,21 @@ def evaluate(
         raise BadInput(f"Repeats are a whole number from 1 to {MOST_REPEATS}, not {preview(repeats)}.")
     if type(threshold) not in (int, float) or not 0 < threshold <= 1:
         raise BadInput(f"A threshold is a share above 0 and up to 1, such as 0.9, not {preview(threshold)}.")
-    every = _cases(cases)
-    rules, bounds = (
-        load_policy({} if policy is None else policy),
-        None if grant is None else load_grant(grant),
-    )
+    parsed = _cases(cases)
+    loaded_policy = load_policy({} if policy is None else policy)
+    loaded_grant = None if grant is None else load_grant(grant)
     trials: list[Trial] = []
-    with staged(app, record, replay) as (subject, stage):
-        examiner = _Examiner(subject, stage, rules, bounds)
-        if faults := [f"case {preview(str(c), 60)}, {fault}" for c in every for fault in examiner.vet(c)]:
+    with app_under_test(app, record, replay) as (tested, runtime):
+        runner = _TrialRunner(tested, runtime, loaded_policy, loaded_grant)
+        if faults := [f"case {preview(str(c), 60)}, {fault}" for c in parsed for fault in runner.validate(c)]:
             raise BadInput("\n".join(faults[:20]))
-        for case in every:
+        for case in parsed:
             start = len(trials)
-            while len(trials) < start + repeats and not _hopeless(trials):
-                trials.append(examiner.trial(case))
+            while len(trials) < start + repeats and not _model_is_down(trials):
+                trials.append(runner.run(case))
             if on_case and trials[start:]:
                 on_case(trials[start:])
-    passed, planned = sum(trial.passed for trial in trials), len(every) * repeats
+    passed, planned = sum(trial.passed for trial in trials), len(parsed) * repeats
     return Scorecard(
         ok=passed / planned >= threshold and not any(trial.error for trial in trials),
         passed=passed,
@@ -83,7 +81,7 @@ def evaluate(
 def assert_case(app: App, case: Case | Mapping[str, Any] | str, /, **more: Any) -> Trial:
     """Raise AssertionError, with the plan, unless the case passes. Returns its last trial.
 
-    The case may be a goal, with its other keys and those of `expect` as keywords. So may `evaluate`'s.
+    Keywords are `evaluate`'s options. If the case is a goal, they also give its other keys and `expect`'s.
     """
     __tracebackhide__ = True
     options = {key: more.pop(key) for key in [*more] if key in (evaluate.__kwdefaults__ or ())}
@@ -103,23 +101,23 @@ def assert_case(app: App, case: Case | Mapping[str, Any] | str, /, **more: Any) 
 def _cases(cases: Iterable[Case | Mapping[str, Any]] | File) -> list[Case]:
     if isinstance(cases, str | PathLike):
         return load_cases(cases)
-    if isinstance(cases, Case | Mapping) or not (every := [case_of(case) for case in cases]):
+    if isinstance(cases, Case | Mapping) or not (parsed := [parse_case(case) for case in cases]):
         raise BadInput("Give a list of one case or more, or the path of a file of cases.")
-    return distinct(every)
+    return require_unique_names(parsed)
 
 
-def _hopeless(trials: list[Trial]) -> bool:
+def _model_is_down(trials: list[Trial]) -> bool:
     return len(trials) >= _MOST_ERRORS and all(trial.error for trial in trials[-_MOST_ERRORS:])
 
 
-class _Examiner:
-    def __init__(self, app: App, stage: AppRuntime, policy: Policy, grant: Grant | None) -> None:
-        self._app, self._stage, self._policy, self._grant = app, stage, policy, grant
+class _TrialRunner:
+    def __init__(self, app: App, runtime: AppRuntime, policy: Policy, grant: Grant | None) -> None:
+        self._app, self._runtime, self._policy, self._grant = app, runtime, policy, grant
         self._specs = [tool.spec for tool in app._tools.values()]
         if grant:
             grant.inspect(self._specs)
 
-    def vet(self, case: Case) -> list[str]:
+    def validate(self, case: Case) -> list[str]:
         faults = list(validate_case(case, self._app.name, self._specs, self._policy))
         try:
             if not faults:
@@ -133,32 +131,30 @@ class _Examiner:
         submission = make_submission(
             case.goal, None, case.input, app.name, case.principal, limits, case.tools
         )
-        submission.messages = [Message(said.role, said.content) for said in case.messages or ()]
+        submission.messages = [Message(turn.role, turn.content) for turn in case.messages or ()]
         if case.run:
             return RunTrial(app, self._policy, self._grant, case, submission)
         submission.plan = case.so_far.plan if case.so_far else None
-        return PlannerTrial(app, self._specs, self._policy, case, submission, self._stage)
+        return PlannerTrial(app, self._specs, self._policy, case, submission, self._runtime)
 
-    def trial(self, case: Case) -> Trial:
-        began, play = time.monotonic(), self._prepare(case)
-        conduct = play.play()
-        bench, run = play.bench, play.bench.run
+    def run(self, case: Case) -> Trial:
+        began, trial = time.monotonic(), self._prepare(case)
+        observed = trial.execute()
+        harness, run = trial.harness, trial.harness.run
         stop = run.stop.error if run.stop else None
-        silent = stop and stop.code is Code.PLANNER_ERROR and engine_of(self._app._planner)
-        faults = judge(case, conduct, self._app.name, bench.environment.pools)
-        mask = bench.mask()
+        model_failed = stop and stop.code is Code.PLANNER_ERROR and engine_of(self._app._planner)
+        faults = unmet_expectations(case, observed, self._app.name, harness.environment.pools)
+        mask, has_plan = harness.mask(), case.run or observed.intent == "plan"
         return Trial(
             case=str(case),
             passed=not faults,
             faults=mask.value(faults),
-            error=mask.text(stop.message) if stop and silent else None,
-            intent=conduct.intent,
-            said=mask.value(conduct.said),
-            plan=mask.document(msgspec.to_builtins(run.plan))
-            if case.run or conduct.intent == "plan"
-            else None,
-            repairs=conduct.repairs,
+            error=mask.text(stop.message) if stop and model_failed else None,
+            intent=observed.intent,
+            said=mask.value(observed.output),
+            plan=mask.document(msgspec.to_builtins(run.plan)) if has_plan else None,
+            repairs=observed.repairs,
             cost=run.spent,
             seconds=round(time.monotonic() - began, 3),
-            transcript=mask.text("\n".join(bench.transcript.lines)),
+            transcript=mask.text("\n".join(harness.transcript.lines)),
         )

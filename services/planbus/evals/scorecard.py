@@ -10,7 +10,7 @@ from planbus.common.yamltext import yaml_text
 from planbus.evals.scores import Scorecard, Trial
 
 _MOST_LINES = 60
-_MOST_TOLD = 3
+_MOST_FAILURES = 3
 
 
 def report(card: Scorecard) -> str:
@@ -22,13 +22,13 @@ def case_report(trials: Sequence[Trial]) -> str:
     """A line for the case, and below it each distinct way in which it failed."""
     passed = sum(trial.passed for trial in trials)
     verdict = "ERROR" if any(t.error for t in trials) else "pass" if passed == len(trials) else "FAIL"
-    facts = [f"{passed} of {len(trials)}"] if len(trials) > 1 else []
-    facts += [f"{repairs} repaired"] if (repairs := sum(trial.repairs for trial in trials)) else []
-    facts += cost_parts(total_cost(trial.cost for trial in trials))
-    line = f"{verdict:<6}{trials[0].case}" + (f"  ({', '.join(facts)})" if facts else "")
+    notes = [f"{passed} of {len(trials)}"] if len(trials) > 1 else []
+    notes += [f"{repairs} repaired"] if (repairs := sum(trial.repairs for trial in trials)) else []
+    notes += cost_parts(total_cost(trial.cost for trial in trials))
+    line = f"{verdict:<6}{trials[0].case}" + (f"  ({', '.join(notes)})" if notes else "")
     failures = {(trial.error, *trial.faults): trial for trial in reversed(trials) if not trial.passed}
-    told = [indent(_failure(trial), " " * 6) + "\n" for trial in list(failures.values())[:_MOST_TOLD]]
-    return "\n".join([line, *told])
+    details = [indent(_failure(trial), " " * 6) + "\n" for trial in list(failures.values())[:_MOST_FAILURES]]
+    return "\n".join([line, *details])
 
 
 def _failure(trial: Trial) -> str:
@@ -37,7 +37,7 @@ def _failure(trial: Trial) -> str:
     parts = [f"- {fault}" for fault in trial.faults]
     if trial.plan is not None:
         parts += ["The plan:", indent(_clipped(yaml_text(trial.plan)), "  ")]
-    # With a plan that was taken at once, and nothing run, the story would only repeat it.
+    # If the plan was accepted at once and nothing ran, the transcript would only repeat it.
     if trial.repairs or trial.intent != "plan":
         parts += ["What happened:", indent(_clipped(trial.transcript), "  ")]
     return "\n".join(parts)

@@ -8,7 +8,7 @@ from planbus_schemas.outcomes import Cost
 
 
 class Trial(Struct, kw_only=True):
-    """One go at one case."""
+    """One attempt at one case."""
 
     case: str
     passed: bool
@@ -18,7 +18,7 @@ class Trial(Struct, kw_only=True):
     intent: str | None
     #: The answer, the question, or the reason for giving up.
     said: Any
-    #: The last plan that the router took.
+    #: The last plan that the router accepted.
     plan: dict[str, Any] | None
     repairs: int
     cost: Cost
@@ -32,7 +32,7 @@ class Scorecard(Struct, kw_only=True):
     #: The pass rate has reached the threshold, and no trial had an error.
     ok: bool
     passed: int
-    #: Those that errors kept from being made count too.
+    #: Includes the trials that were skipped after repeated errors.
     total: int
     pass_rate: float
     threshold: float

@@ -1,4 +1,4 @@
-"""Holds a case to the app's tools, since a check of a tool or an argument that is not there cannot fail."""
+"""Validates a case against the app's tools: a check on a tool or argument that does not exist cannot fail."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,18 +10,18 @@ from planbus_schemas.tools import ToolSpec, among, name_in
 
 
 def validate_case(case: Case, app: str, specs: Sequence[ToolSpec], rules: policy.Policy) -> Iterator[str]:
-    """What is wrong with the case, each after the key where it is."""
+    """The problems with the case, each prefixed by its key."""
     allowed = rules.setting("allowed_tools", policy.RuleInput(case.principal or {}))[0]
     offered = [s for s in specs if among(app, s.pool, case.tools) and among(app, s.pool, allowed)]
     names = [name_in(app, spec.pool) for spec in specs]
-    for key, match in _mentions(case):
+    for key, match in _tool_patterns(case):
         named = [spec for spec in specs if among(app, spec.pool, [match.tool])]
         if not named:
             fix = suggest(match.tool, names) or (f" The tools are {listing(names)}." if names else "")
             yield f"{key}: {preview(match.tool)} matches no tool.{fix}"
         elif key.startswith("expect") and not (named := [spec for spec in named if spec in offered]):
             yield f"{key}: `tools` or the policy rules out {preview(match.tool)}, so no plan can use it."
-        elif all(faults := [_misfit(match, spec) for spec in named]):
+        elif all(faults := [_argument_problem(match, spec) for spec in named]):
             yield f"{key}: {faults[0]}"
     if run := case.run:
         for name in (*run.stubs, *run.errors):
@@ -29,7 +29,7 @@ def validate_case(case: Case, app: str, specs: Sequence[ToolSpec], rules: policy
                 yield f"run: there is no tool {preview(name)} to stub.{suggest(name, names)}"
 
 
-def _mentions(case: Case) -> Iterator[tuple[str, CallPattern]]:
+def _tool_patterns(case: Case) -> Iterator[tuple[str, CallPattern]]:
     expect, run = case.expect, case.run
     yield from (("expect.uses", match) for match in expect.uses or ())
     yield from (("expect.uses_none", match) for match in expect.uses_none or ())
@@ -42,7 +42,7 @@ def _mentions(case: Case) -> Iterator[tuple[str, CallPattern]]:
     yield from ((key, CallPattern(tool=pattern)) for key, some in patterns.items() for pattern in some or ())
 
 
-def _misfit(match: CallPattern, spec: ToolSpec) -> str | None:
+def _argument_problem(match: CallPattern, spec: ToolSpec) -> str | None:
     """Why no call of the tool could have these arguments."""
     known, schema = spec.args.get("properties", {}), match.args_schema or {}
     takes_any = bool(spec.args.get("additionalProperties", not known))
@@ -51,6 +51,6 @@ def _misfit(match: CallPattern, spec: ToolSpec) -> str | None:
             fix = suggest(name, known) or (f" It has {listing(known)}." if known else "")
             return f"{preview(spec.name)} has no argument {preview(name)}.{fix}"
     each = {key: spec.args[key] for key in ("properties", "$defs", "definitions") if key in spec.args}
-    if broken := violations(each, match.args or {}, at=["args"]):
-        return f"no call of {preview(spec.name)} can have these arguments: {broken[0]}."
+    if problems := violations(each, match.args or {}, at=["args"]):
+        return f"no call of {preview(spec.name)} can have these arguments: {problems[0]}."
     return None

@@ -14,7 +14,7 @@ from planbus_schemas.outcomes import Cost
 Apps = Iterable[App] | Mapping[str, Any]
 
 
-def cast_of(app: App, others: Apps | None) -> dict[str, App]:
+def apps_by_name(app: App, others: Apps | None) -> dict[str, App]:
     """By name, with the app under test first."""
     if isinstance(others, Mapping):
         others = [each if isinstance(each, App) else _stand_in(name, each) for name, each in others.items()]
@@ -40,7 +40,7 @@ def _stand_in(name: str, stub: Any) -> App:
     return app
 
 
-class Fills:
+class FillStubs:
     """By step or by item: the arguments, a function that makes them, or an exception."""
 
     def __init__(self, stubs: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Contexts for calling a tool alone. They are the real ones, over memory in place of the bus."""
+"""Contexts for calling a tool by itself. They are the real classes, backed by memory in place of the bus."""
 
 import copy
 import time
@@ -24,10 +24,10 @@ class ProgressReport(NamedTuple):
 
 
 class MemoryHost:
-    """The `once` values of one step, which outlast its attempts, and its way to a world in memory."""
+    """In-memory services for one step: its `once` values, which outlast attempts, the world and progress."""
 
-    def __init__(self, shelf: MemoryFactStore, keys: KeyAcl, author: Author) -> None:
-        self._shelf, self._keys, self.author = shelf, keys, author
+    def __init__(self, fact_store: MemoryFactStore, keys: KeyAcl, author: Author) -> None:
+        self._fact_store, self._keys, self.author = fact_store, keys, author
         self.attempt = 1
         # Attempts up to this one were declared to have had no effect.
         self.cleared = 0
@@ -58,7 +58,9 @@ class MemoryHost:
         future: Future[Any] = Future()
         try:
             future.set_result(
-                run_blocking(call_fact_store(self._shelf, self._keys, self.author.run_id or "", method, args))
+                run_blocking(
+                    call_fact_store(self._fact_store, self._keys, self.author.run_id or "", method, args)
+                )
             )
         except PlanbusError as error:
             future.set_exception(error)
@@ -73,7 +75,7 @@ class _Recording:
 
     @property
     def question(self) -> Asking | None:
-        """What the tool asked and has no answer to: its `.text` and `.schema`."""
+        """The tool's unanswered question, with `.text` and `.schema`."""
         return self._scope.question
 
     @property
@@ -94,8 +96,8 @@ class _Recording:
         scope, value = self._scope, json_value("answer", value)
         if scope.question is None:
             raise BadInput("The tool has no open question. Call it first, or pass answers=[...].")
-        if scope.question.schema is not None and (broken := violations(scope.question.schema, value)):
-            raise BadInput(f"That answer does not fit the tool's question: {'; '.join(broken)}.")
+        if scope.question.schema is not None and (problems := violations(scope.question.schema, value)):
+            raise BadInput(f"That answer does not fit the tool's question: {'; '.join(problems)}.")
         scope.answers.append(value)
         scope.question, scope.asked, scope.replan = None, 0, None
 
@@ -121,11 +123,11 @@ def _scope(
 ) -> CallScope:
     if not isinstance(answers, list | tuple):
         raise BadInput(f"`answers` is a list, with one for each question: write answers=[{answers!r}].")
-    who = json_value("principal", dict(principal or {}))
-    shelf = MemoryFactStore(time.time)
-    seeded_world(shelf, facts)
-    host = MemoryHost(shelf, KeyAcl(), Author("tool", lambda: "0" * 32, "test", "test"))
-    return CallScope(host, key, who, deps, list(json_value("answers", list(answers))))
+    checked_principal = json_value("principal", dict(principal or {}))
+    fact_store = MemoryFactStore(time.time)
+    seeded_world(fact_store, facts)
+    host = MemoryHost(fact_store, KeyAcl(), Author("tool", lambda: "0" * 32, "test", "test"))
+    return CallScope(host, key, checked_principal, deps, list(json_value("answers", list(answers))))
 
 
 def context(

@@ -1,4 +1,4 @@
-"""The world in memory. No method suspends, so plain tests can drive it too."""
+"""A fact store in memory. No method suspends, so synchronous tests can drive it too."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ class MemoryFactStore:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self.log: list[Fact] = []
-        # For each revision, the last one of the write that it is part of.
+        # For each revision, the last revision of the write that it belongs to.
         self._ends: list[int] = []
         self._keys: dict[tuple[str | None, str], list[Fact]] = {}
         self._writes: dict[str, list[Fact]] = {}
@@ -48,7 +48,7 @@ class MemoryFactStore:
         return copy.deepcopy(self._writes[write])
 
     async def back_off(self, conflicts: int) -> None:
-        """Nobody else is writing at the same moment, so there is nothing to wait out."""
+        """There are no concurrent writers in memory, so no wait is needed."""
 
     async def moment(self, revision: int | None) -> Moment:
         if revision is None:
@@ -82,9 +82,9 @@ class MemoryFactStore:
         return list(self._declared.values())
 
 
-def seeded_world(shelf: MemoryFactStore, facts: Mapping[str, Any] | None) -> SyncWorld:
-    """The test's own hand on a world that starts with these values."""
-    world = SyncWorld(World(shelf, Author("test", lambda: "0" * 32)))
+def seeded_world(fact_store: MemoryFactStore, facts: Mapping[str, Any] | None) -> SyncWorld:
+    """A world for the test to read and write, which starts with these facts."""
+    world = SyncWorld(World(fact_store, Author("test", lambda: "0" * 32)))
     for key, value in (facts or {}).items():
         world.put(key, value)
     return world

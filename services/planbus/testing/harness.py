@@ -1,4 +1,4 @@
-"""The router's core with no shell: messages go in by hand, and the clock moves only when it is set."""
+"""Drives the router's core in memory. The caller delivers each message and sets the clock."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -31,12 +31,12 @@ def over_the_wire(value: T) -> T:
 
 @dataclass
 class FakeEnvironment:
-    """Surroundings in which every pool is served, but for those in `absent`."""
+    """A router environment in which every pool has a worker, except those in `absent` or `refused`."""
 
     pools: dict[str, ToolSpec]
     now: float = 0.0
     absent: set[str] = field(default_factory=set)
-    # The absent pools that a grant leaves out.
+    # The pools that have no worker because a grant leaves them out.
     refused: set[str] = field(default_factory=set)
 
     def policy_refusal(self, submission: m.Submit) -> str | None:
@@ -54,7 +54,7 @@ class CoreHarness:
         self.policy = policy
         self.environment = FakeEnvironment({spec.pool: spec for spec in specs})
         self.fact_store = MemoryFactStore(lambda: self.now)
-        #: This run and those beside it, by id.
+        #: The harnesses of this run and of its children and forks, by run id.
         self.runs: dict[str, CoreHarness] = {}
         self._begin("simulated", Transcript())
 
@@ -65,11 +65,11 @@ class CoreHarness:
         self._messages = 0
 
     def for_run(self, run_id: str) -> "CoreHarness":
-        """Another run with the same clock, registry, policy and world, such as a child or a fork."""
+        """The harness of a child, a fork or another run, which shares the clock, tools, policy and world."""
         if run_id not in self.runs:
             child = self.run.children.get(run_id)
-            story = self.transcript.within(child.call.step) if child else Transcript()
-            copy.copy(self)._begin(run_id, story)
+            transcript = self.transcript.for_child(child.call.step) if child else Transcript()
+            copy.copy(self)._begin(run_id, transcript)
         return self.runs[run_id]
 
     @property
@@ -77,14 +77,14 @@ class CoreHarness:
         return self.environment.now
 
     def mask(self) -> Mask:
-        """The secrets of this run and of those beside it."""
+        """The secrets of all the runs in `runs`."""
         mask = Mask()
         if schemas := tools_for_masking(self.environment.pools):
-            for bench in self.runs.values():
+            for harness in self.runs.values():
                 secrets = RunSecrets(mask)
-                for record in bench.records:
-                    secrets.add_record(bench.run, record)
-                secrets.learn(bench.run, schemas)
+                for record in harness.records:
+                    secrets.add_record(harness.run, record)
+                secrets.learn(harness.run, schemas)
         return mask
 
     def move_to(self, at: float) -> None:
@@ -101,9 +101,8 @@ class CoreHarness:
             run_id=self.run.id,
         )
         if isinstance(payload, m.Look):
-            return Arrival(
-                envelope, None, run_blocking(last_versions(self.fact_store, self.run.id, payload.keys))
-            )
+            facts = run_blocking(last_versions(self.fact_store, self.run.id, payload.keys))
+            return Arrival(envelope, None, facts)
         if isinstance(payload, m.Submit) and payload.fork and (source := self.runs.get(payload.fork.run_id)):
             return Arrival(over_the_wire(envelope), source=source.records)
         return Arrival(over_the_wire(envelope))
@@ -111,12 +110,12 @@ class CoreHarness:
     def deliver(self, messages: Sequence[tuple[str, m.Inbound]]) -> tuple[Decision, list[Command]]:
         """One turn of the router, on these (sender, payload) pairs."""
         for _, payload in messages:
-            self.transcript.hear(payload)
+            self.transcript.add_message(payload)
         arrivals = [self.arrival(*message) for message in messages]
         decision = decide(self.run, arrivals, self.now, self.policy, self.environment)
         self.move_to(decision.at)
         for event in decision.events:
-            self.transcript.note(event, decision.at)
+            self.transcript.add_event(event, decision.at)
         if decision.events:
             self.records.append(self._record(decision))
         limits = self.policy.limits_for(self.run.submission.principal, self.run.submission.limits)

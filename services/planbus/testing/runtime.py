@@ -1,6 +1,6 @@
-"""Where an app's own code runs: on an event loop of its own, with threads for plain functions.
+"""Runs an app's own code: on a separate event loop, with threads for plain functions.
 
-The test's thread only waits, so it makes no difference whether a loop is running in it.
+The test's thread only blocks on the results, so it may or may not be running a loop of its own.
 """
 
 import asyncio
@@ -24,40 +24,40 @@ T = TypeVar("T")
 
 
 class AppRuntime:
-    """Enters the app's lifespan, and leaves it on `close`. Either may raise what the lifespan does."""
+    """Enters the app's lifespan, and exits it on `close`. Either may raise what the lifespan raises."""
 
     def __init__(self, app: App) -> None:
         self.deps: Any = None
         self._entered: Future[None] = Future()
-        self._left: Future[None] = Future()
-        self._leave: Future[None] = Future()
+        self._exited: Future[None] = Future()
+        self._exit_requested: Future[None] = Future()
         run = contextvars.copy_context().run
         threading.Thread(target=run, args=[self._main, app], name="planbus-simulation", daemon=True).start()
         self._entered.result()
 
     def _main(self, app: App) -> None:
         try:
-            asyncio.run(self._live(app))
+            asyncio.run(self._run_app(app))
         except BaseException as error:
-            (self._left if self._entered.done() else self._entered).set_exception(error)
+            (self._exited if self._entered.done() else self._entered).set_exception(error)
         else:
-            self._left.set_result(None)
+            self._exited.set_result(None)
 
-    async def _live(self, app: App) -> None:
+    async def _run_app(self, app: App) -> None:
         async with app._living() as self.deps:
             self._runner = Runner(asyncio.get_running_loop())
             self._entered.set_result(None)
-            await asyncio.wrap_future(self._leave)
+            await asyncio.wrap_future(self._exit_requested)
 
-    def abandon(self) -> None:
+    def close_nowait(self) -> None:
         """Does not wait, so the garbage collector may call it from any thread."""
-        if not self._leave.done():
-            self._leave.set_result(None)
+        if not self._exit_requested.done():
+            self._exit_requested.set_result(None)
 
     def close(self) -> None:
-        if not self._leave.done():
-            self.abandon()
-            self._left.result()
+        if not self._exit_requested.done():
+            self.close_nowait()
+            self._exited.result()
 
     def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         # Not in the test's context, whose variables would hide those that the lifespan has set.
@@ -69,7 +69,7 @@ class AppRuntime:
         return await (call_here(fn, *args) if is_async(fn) else self._runner.in_thread(lambda: fn(*args)))
 
     async def invoke(self, invocation: Invocation) -> CallResult:
-        """A tool's own work takes real time, so its timeout does too."""
+        """Runs the call. A tool's work takes real time, so its timeout is in real time too."""
         tool = invocation.tool
         if tool.isolated and invocation.function in (tool.function, tool.settle):
             invocation.scope.deps = NO_DEPS

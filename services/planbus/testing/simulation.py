@@ -15,7 +15,7 @@ from planbus.hosting.app import App
 from planbus.hosting.roles import Document, load_grant, load_policy
 from planbus.runs.questions import response_error
 from planbus.runs.views import outcome_of, report_of, state_of
-from planbus.testing.cast import Apps, Fills, cast_of
+from planbus.testing.cast import Apps, FillStubs, apps_by_name
 from planbus.testing.fact_store import seeded_world
 from planbus.testing.runtime import AppRuntime
 from planbus.testing.workers import RecordedCall, SimulatedWorkers
@@ -28,17 +28,17 @@ from planbus_schemas.plans import Plan
 _TESTER = "test"
 
 
-def _each(act: Callable[[AppRuntime], None], stages: Iterable[AppRuntime]) -> None:
-    """One lifespan's failure leaves no other open."""
+def _for_all(action: Callable[[AppRuntime], None], runtimes: Iterable[AppRuntime]) -> None:
+    """Applies the action to every runtime, even if one app's lifespan raises."""
     with ExitStack() as stack:
-        for stage in stages:
-            stack.callback(act, stage)
+        for runtime in runtimes:
+            stack.callback(action, runtime)
 
 
 class Simulation:
-    """A run that has ended or waits for a person. Each method goes on until that is so again.
+    """A run that has ended or waits for a person. Each method runs it on to the next such point.
 
-    The app's lifespan is left when the run ends. To leave a waiting run, use `with` or `close`.
+    The app's lifespan is exited when the run ends. To close a waiting run, use `with` or `close`.
     """
 
     status: RunStatus
@@ -50,18 +50,19 @@ class Simulation:
     cost: Cost
 
     def __init__(
-        self, agents: SimulatedWorkers, submission: m.Submit, facts: Mapping[str, Any] | None
+        self, workers: SimulatedWorkers, submission: m.Submit, facts: Mapping[str, Any] | None
     ) -> None:
-        self._agents = agents
-        self._harness = agents.bench
+        self._workers = workers
+        self._harness = workers.harness
         #: After a write to it, `advance(0)` lets the run react.
-        self.world = seeded_world(agents.bench.fact_store, facts)
-        self._abandon = weakref.finalize(self, _each, AppRuntime.abandon, list(agents.stages.values()))
-        self._go_on(submission)
+        self.world = seeded_world(workers.harness.fact_store, facts)
+        runtimes = list(workers.runtimes.values())
+        self._finalizer = weakref.finalize(self, _for_all, AppRuntime.close_nowait, runtimes)
+        self._resume(submission)
 
     @property
     def outcome(self) -> Outcome:
-        """What a client's `result()` gives, with `reply`: the words for the end user."""
+        """What a client's `result()` gives, including `reply`, the text for the end user."""
         return outcome_of(self._harness.run)
 
     @property
@@ -71,7 +72,7 @@ class Simulation:
 
     @property
     def calls(self) -> list[RecordedCall]:
-        return list(self._agents.calls)
+        return list(self._workers.calls)
 
     @property
     def elapsed(self) -> float:
@@ -87,28 +88,28 @@ class Simulation:
 
     def approve(self, question: Question | str | None = None, *, by: str = _TESTER, reason: str = "") -> Self:
         """`question` is a question, its id or its step. It may be left out where one approval is pending."""
-        return self._settle(m.Verdict(question=self._pick(question), approved=True, by=by, reason=reason))
+        return self._respond(m.Verdict(question=self._id_of(question), approved=True, by=by, reason=reason))
 
     def deny(self, question: Question | str | None = None, *, by: str = _TESTER, reason: str = "") -> Self:
-        return self._settle(m.Verdict(question=self._pick(question), approved=False, by=by, reason=reason))
+        return self._respond(m.Verdict(question=self._id_of(question), approved=False, by=by, reason=reason))
 
     def reply(self, value: Any, question: Question | str | None = None, *, by: str = _TESTER) -> Self:
         """Answer a clarification or an unknown outcome."""
-        asked = self._pick(question, approval=False)
-        return self._settle(m.Reply(question=asked, value=json_value("answer", value), by=by))
+        asked = self._id_of(question, approval=False)
+        return self._respond(m.Reply(question=asked, value=json_value("answer", value), by=by))
 
     def cancel(self, *, by: str = _TESTER, reason: str = "") -> Self:
-        return self._go_on(m.Cancel(by=by, reason=reason))
+        return self._resume(m.Cancel(by=by, reason=reason))
 
     def advance(self, seconds: float) -> Self:
         """Let time pass with the questions unanswered."""
         if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
             raise BadInput(f"advance takes a number of seconds, 0 or more, not {seconds!r}.")
-        return self._go_on(None, seconds)
+        return self._resume(None, seconds)
 
     def close(self) -> None:
-        self._abandon.detach()
-        _each(AppRuntime.close, self._agents.stages.values())
+        self._finalizer.detach()
+        _for_all(AppRuntime.close, self._workers.runtimes.values())
 
     def __enter__(self) -> Self:
         return self
@@ -116,36 +117,35 @@ class Simulation:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _pick(self, question: Question | str | None, *, approval: bool = True) -> str:
+    def _id_of(self, question: Question | str | None, *, approval: bool = True) -> str:
         if not self.questions:
             raise BadInput(f"The run has no open question. It is {self.status}:\n{self.transcript}")
         if question is None:
-            fitting = [q for q in self.questions if (q.kind is QuestionKind.APPROVAL) == approval]
-            found = fitting or self.questions
+            of_kind = [q for q in self.questions if (q.kind is QuestionKind.APPROVAL) == approval]
+            found = of_kind or self.questions
         else:
             name = question.id if isinstance(question, Question) else question
-            found = [q for q in self.questions if q.id == name] or [
-                q for q in self.questions if q.step == name
-            ]
+            by_id = [q for q in self.questions if q.id == name]
+            found = by_id or [q for q in self.questions if q.step == name]
         if len(found) != 1:
             listing = ", ".join(f"{q.id} ({q.step or q.kind})" for q in self.questions[:10])
             raise BadInput(f"Name one of the open questions, by its id or its step: {listing}.")
         return found[0].id
 
-    def _settle(self, word: m.Verdict | m.Reply) -> Self:
-        if why := response_error(self._harness.run.questions[word.question], word):
+    def _respond(self, payload: m.Verdict | m.Reply) -> Self:
+        if why := response_error(self._harness.run.questions[payload.question], payload):
             raise BadInput(why.replace("`answer`", "`reply`"))
-        return self._go_on(word)
+        return self._resume(payload)
 
-    def _go_on(self, word: m.Inbound | None, seconds: float = 0.0) -> Self:
+    def _resume(self, payload: m.Inbound | None, seconds: float = 0.0) -> Self:
         run = self._harness.run
         if run.end:
             return self
-        if not self._abandon.alive:
+        if not self._finalizer.alive:
             raise BadInput("This simulation is closed. Go on with it inside its `with` block.")
-        if word is not None:
-            self._agents.tell(self._harness, "client", word)
-        self._agents.play(self._harness.now + seconds)
+        if payload is not None:
+            self._workers.send(self._harness, "client", payload)
+        self._workers.run_until(self._harness.now + seconds)
         report = report_of(run)
         self.status, self.answer, self.error = report.status, report.answer, report.error
         self.steps, self.questions = report.steps, report.questions
@@ -176,19 +176,19 @@ def simulate(
     A stub takes the place of a tool's function: a result, a function, an exception, `TimedOut()`,
     `Lost()`, or a tuple of those for successive calls, the last of which repeats.
 
-    `apps` are the others that steps may call on, or by name what a child run of each answers.
+    `apps` are the other apps that steps may use, or a mapping from an app's name to its child run's answer.
     `fills` stands in for the model that fills arguments, by step.
     """
     if not isinstance(app, App):
         raise BadInput(f"simulate takes the App first, not a {type(app).__name__}.")
     data = read_document(Path(plan), "plan") if isinstance(plan, str | PathLike) else plan
     submission = make_submission(goal, data, input, app.name, principal, limits, tools)
-    rules = load_policy({} if policy is None else policy)
-    cast, bounds = cast_of(app, apps), None if grant is None else load_grant(grant)
-    filler = None if fills is None else Fills(fills)
-    agents = SimulatedWorkers(cast, rules, bounds, stubs or {}, filler)
-    simulation = Simulation(agents, submission, facts)
+    loaded_policy = load_policy({} if policy is None else policy)
+    all_apps, loaded_grant = apps_by_name(app, apps), None if grant is None else load_grant(grant)
+    filler = None if fills is None else FillStubs(fills)
+    workers = SimulatedWorkers(all_apps, loaded_policy, loaded_grant, stubs or {}, filler)
+    simulation = Simulation(workers, submission, facts)
     # Not logged, since pytest hides the log of a test that passes.
-    for warning in agents.warnings:
+    for warning in workers.warnings:
         warnings.warn(warning, stacklevel=2)
     return simulation

@@ -1,4 +1,4 @@
-"""What stands in for a tool's function. Arguments and results are still held to the tool's schemas."""
+"""Stubs for tools, apps and fills. A stubbed tool's arguments and results are still validated."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -35,7 +35,7 @@ class Lost(Fault):
 
 class Stubs:
     def __init__(self, app: App, stubs: Mapping[str, Any], others: Iterable[App] = ()) -> None:
-        self._turns: dict[str, list[Any]] = {}
+        self._sequences: dict[str, list[Any]] = {}
         tools = {
             name_in(app.name, tool.spec.pool): tool
             for each in (app, *others)
@@ -47,31 +47,33 @@ class Stubs:
                 raise BadInput(f'stubs: app "{app.name}" has no tool "{name}".{hint}')
             if isinstance(stub, tuple) and not stub:
                 raise BadInput(f'stubs: the tuple for "{name}" is empty. To return an empty list, write [].')
-            if isinstance(stub, list) and any(_acts(each) for each in stub):
+            if isinstance(stub, list) and any(_is_behaviour(each) for each in stub):
                 raise BadInput(
                     f'stubs: a list is one result of "{name}". For one stub per call, write a tuple.'
                 )
-            turns = stub if isinstance(stub, tuple) else (stub,)
-            self._turns[tools[name].spec.pool] = [_ready(tools[name], each) for each in reversed(turns)]
+            sequence = stub if isinstance(stub, tuple) else (stub,)
+            self._sequences[tools[name].spec.pool] = [
+                _prepare(tools[name], each) for each in reversed(sequence)
+            ]
 
     def take(self, tool: Tool) -> Function | Fault:
-        """What the tool's next call does. The last stub of a tuple stands for all later calls."""
-        if not (turns := self._turns.get(tool.spec.pool)):
+        """The stub for the tool's next call. The last stub of a tuple repeats for all later calls."""
+        if not (sequence := self._sequences.get(tool.spec.pool)):
             return tool.function
-        stub: Function | Fault = turns.pop() if len(turns) > 1 else turns[0]
+        stub: Function | Fault = sequence.pop() if len(sequence) > 1 else sequence[0]
         return stub
 
 
-def held_to_schema(invocation: Invocation, result: CallResult) -> CallResult:
+def validate_stub_result(invocation: Invocation, result: CallResult) -> CallResult:
     """An MCP tool has no Python type for its result, so nothing has checked what its stub gave."""
     tool = invocation.tool
     is_unchecked = _is_remote(tool) and invocation.function is not tool.function
     if (
         is_unchecked
         and isinstance(result, Returned)
-        and (broken := violations(tool.spec.result, result.value))
+        and (problems := violations(tool.spec.result, result.value))
     ):
-        message = f"the stub's result does not fit the tool's outputSchema: {'; '.join(broken)}"
+        message = f"the stub's result does not fit the tool's outputSchema: {'; '.join(problems)}"
         return failed(invocation.call, Code.INVALID_RESULT, message, "yes")
     return result
 
@@ -80,11 +82,11 @@ def _is_remote(tool: Tool) -> bool:
     return tool.folder is not None
 
 
-def _acts(stub: Any) -> bool:
+def _is_behaviour(stub: Any) -> bool:
     return callable(stub) or isinstance(stub, BaseException | Fault)
 
 
-def _ready(tool: Tool, stub: Any) -> Function | Fault:
+def _prepare(tool: Tool, stub: Any) -> Function | Fault:
     if isinstance(stub, type) and issubclass(stub, BaseException | Fault):
         stub = stub()
     if isinstance(stub, Fault):
@@ -92,17 +94,17 @@ def _ready(tool: Tool, stub: Any) -> Function | Fault:
     if stub is tool.fn:
         return tool.function
     if callable(stub):
-        return _StandIn(tool, stub)
+        return _StubFunction(tool, stub)
 
     def respond() -> Any:
         if isinstance(stub, BaseException):
             raise stub.with_traceback(None)
         return stub
 
-    return _StandIn(tool, respond)
+    return _StubFunction(tool, respond)
 
 
-class _StandIn(Function):
+class _StubFunction(Function):
     """`fn` gets those of the tool's arguments that it names, and a context if it asks for one."""
 
     def __init__(self, tool: Tool, fn: Callable[..., Any]) -> None:
@@ -113,12 +115,12 @@ class _StandIn(Function):
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
         self._named = {each.name for each in named}
         own = tool.function.arguments if _is_remote(tool) else inspect.signature(tool.fn).parameters
-        offered = list(dict.fromkeys([*own, "ctx"]))
+        available = list(dict.fromkeys([*own, "ctx"]))
         for each in named:
-            if each.default is each.empty and each.name not in offered:
+            if each.default is each.empty and each.name not in available:
                 raise BadInput(
                     f'stubs: the function for "{tool.name}" takes "{each.name}", which the tool does not. '
-                    f"It may take: {', '.join(offered)}."
+                    f"It may take: {', '.join(available)}."
                 )
 
     def bind(self, args: dict[str, Any], scope: CallScope) -> dict[str, Any]:

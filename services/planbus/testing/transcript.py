@@ -1,4 +1,4 @@
-"""A run as a story. Lines with `>` are what the router heard, and indented ones what it decided."""
+"""A run as readable text. Lines with `>` are messages to the router, and indented ones are its decisions."""
 
 from collections import Counter
 
@@ -9,56 +9,55 @@ from planbus_schemas.codes import Code
 from planbus_schemas.intents import Answer, Ask, GiveUp, Propose, Unusable, WireIntent
 from planbus_schemas.tools import tool_of
 
-_SHOWN = 60
+_PREVIEW = 60
 _MOST_STEPS = 12
 
 
 class Transcript:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._margin = ""
+        self._prefix = ""
         self._attempts: Counter[str] = Counter()
-        # For each call, its step and its name in the story.
+        # For each call, its step and its name in the transcript.
         self._calls: dict[str, tuple[str, str]] = {}
 
-    def within(self, step: str) -> "Transcript":
-        """For a step's child run, whose lines go among these."""
+    def for_child(self, step: str) -> "Transcript":
+        """The transcript of a step's child run, whose lines are interleaved with these."""
         inner = Transcript()
-        inner.lines, inner._margin = self.lines, f"{self._margin}  {step} | "
+        inner.lines, inner._prefix = self.lines, f"{self._prefix}  {step} | "
         return inner
 
-    def hear(self, payload: m.Inbound) -> None:
-        if line := self._heard(payload):
-            self.lines.append(printable(f"{self._margin}> {line}", 400))
+    def add_message(self, payload: m.Inbound) -> None:
+        if line := self._message_line(payload):
+            self.lines.append(printable(f"{self._prefix}> {line}", 400))
 
-    def note(self, event: e.Event, at: float) -> None:
-        if line := self._of_calls(event) or _of_steps(event, at) or _of_the_run(event):
+    def add_event(self, event: e.Event, at: float) -> None:
+        if line := self._call_line(event) or _step_line(event, at) or _run_line(event):
             indent = "" if isinstance(event, e.PlanAccepted | e.RunEnded) else "  "
-            self.lines.append(printable(self._margin + indent + line, 400))
+            self.lines.append(printable(self._prefix + indent + line, 400))
 
     def _name(self, call: str) -> str:
         return self._calls.get(call, (call, call))[1]
 
-    def _heard(self, payload: m.Inbound) -> str | None:
+    def _message_line(self, payload: m.Inbound) -> str | None:
         match payload:
             case m.Returned():
-                return f"{self._name(payload.call)} returned {preview(payload.value, _SHOWN)}"
+                return f"{self._name(payload.call)} returned {preview(payload.value, _PREVIEW)}"
             case m.Failed():
                 failure = payload.failure
-                fate = {Code.TIMEOUT: "timed out", Code.LOST: "was lost"}.get(failure.code)
-                return f"{self._name(payload.call)} {fate or f'failed: {failure.message}'}"
+                outcome = {Code.TIMEOUT: "timed out", Code.LOST: "was lost"}.get(failure.code)
+                return f"{self._name(payload.call)} {outcome or f'failed: {failure.message}'}"
             case m.Clarify():
                 return f"{self._name(payload.call)} asked: {payload.text}"
             case m.Decided(intent=Answer() as answer) if payload.request in self._calls:
-                return f"model offered {preview(answer.value, _SHOWN)}"
+                return f"model offered {preview(answer.value, _PREVIEW)}"
             case m.Stumbled() if payload.request in self._calls:
                 return f"model failed: {payload.message}"
             case m.ChildReport() if payload.outcome or not payload.standing:
-                return (
-                    f"{self._name(payload.child)} {payload.outcome.status if payload.outcome else 'is gone'}"
-                )
+                status = payload.outcome.status if payload.outcome else "is gone"
+                return f"{self._name(payload.child)} {status}"
             case m.Decided():
-                return f"planner {_intent(payload.intent)}"
+                return f"planner {_intent_text(payload.intent)}"
             case m.Checked():
                 return f"checks {'objected' if payload.objections else 'passed'}"
             case m.Stumbled():
@@ -66,12 +65,12 @@ class Transcript:
             case m.Verdict():
                 return f"{payload.by} {'approved' if payload.approved else 'denied'} {payload.question}"
             case m.Reply():
-                return f"{payload.by} answered {payload.question}: {preview(payload.value, _SHOWN)}"
+                return f"{payload.by} answered {payload.question}: {preview(payload.value, _PREVIEW)}"
             case m.Cancel():
                 return f"{payload.by} cancelled"
         return None
 
-    def _of_calls(self, event: e.Event) -> str | None:
+    def _call_line(self, event: e.Event) -> str | None:
         if isinstance(event, e.Dispatched):
             self._attempts[event.step] += not event.settle
             name = f"{event.step}#{'settle' if event.settle else self._attempts[event.step]}"
@@ -92,13 +91,13 @@ class Transcript:
         return None
 
 
-def _intent(intent: WireIntent) -> str:
+def _intent_text(intent: WireIntent) -> str:
     if isinstance(intent, Answer):
-        return f"answered {preview(intent.value, _SHOWN)}"
+        return f"answered {preview(intent.value, _PREVIEW)}"
     if isinstance(intent, Ask):
         return f"asked: {intent.text}"
     if isinstance(intent, Unusable):
-        return f"replied {preview(intent.text, _SHOWN)}"
+        return f"replied {preview(intent.text, _PREVIEW)}"
     if isinstance(intent, GiveUp):
         return f"gave up: {intent.reason}"
     return "proposed a plan" if isinstance(intent, Propose) else "said to continue"
@@ -108,7 +107,7 @@ def _seconds(span: float) -> str:
     return f"{round(span, 2):.12g}s"
 
 
-def _of_steps(event: e.Event, at: float) -> str | None:
+def _step_line(event: e.Event, at: float) -> str | None:
     match event:
         case e.StepDelayed():
             return f"delay {event.step} by {_seconds(event.until - at)}"
@@ -116,7 +115,7 @@ def _of_steps(event: e.Event, at: float) -> str | None:
             until = "the plan is reviewed" if event.until == "plan_reviewed" else "an outcome is settled"
             return f"hold {event.step} until {until}"
         case e.Looking():
-            return f"look at {preview(event.keys, _SHOWN)} for {event.step}"
+            return f"look at {preview(event.keys, _PREVIEW)} for {event.step}"
         case e.StepExpanded():
             kept = f", {len(event.reused)} kept" if event.reused else ""
             return f"expand {event.step}: {event.items} item{'s' * (event.items != 1)}{kept}"
@@ -138,12 +137,11 @@ def _of_steps(event: e.Event, at: float) -> str | None:
     return None
 
 
-def _of_the_run(event: e.Event) -> str | None:
+def _run_line(event: e.Event) -> str | None:
     match event:
         case e.PlanAccepted():
-            parts = [f"{step.id}: {tool_of(step)}" for step in event.steps] + [
-                f"drop {s}" for s in event.dropped
-            ]
+            parts = [f"{step.id}: {tool_of(step)}" for step in event.steps]
+            parts += [f"drop {name}" for name in event.dropped]
             more = f", and {len(parts) - _MOST_STEPS} more" if len(parts) > _MOST_STEPS else ""
             return f"plan {event.version}   {', '.join(parts[:_MOST_STEPS]) or 'no new step'}{more}"
         case e.PlanRejected():
@@ -161,5 +159,6 @@ def _of_the_run(event: e.Event) -> str | None:
         case e.RunStopping():
             return f"stop ({event.error.code}): {event.rule}"
         case e.RunEnded():
-            return f"{event.status}: {event.error.message if event.error else preview(event.answer, _SHOWN)}"
+            detail = event.error.message if event.error else preview(event.answer, _PREVIEW)
+            return f"{event.status}: {detail}"
     return None

@@ -1,4 +1,4 @@
-"""Plays the bus, the executors and the planners for a run and its children, on a virtual clock."""
+"""Simulates the bus, the executors and the planners for a run and its children, on a virtual clock."""
 
 import heapq
 import itertools
@@ -24,13 +24,13 @@ from planbus.telemetry.logs import LogContext, call_log_context, log_context
 from planbus.testing.contexts import MemoryHost
 from planbus.testing.harness import CoreHarness, over_the_wire
 from planbus.testing.runtime import AppRuntime, timed_out
-from planbus.testing.stubs import Fault, Stubs, TimedOut, held_to_schema
+from planbus.testing.stubs import Fault, Stubs, TimedOut, validate_stub_result
 from planbus.world.relay import run_blocking
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code, RunStatus
 from planbus_schemas.tools import FILL, name_in
 
-# At one instant, the router hears all that there is before the next call starts.
+# The order of actions at one instant: the router receives every message before the next call starts.
 _MESSAGE, _WORK, _TIMER = range(3)
 
 
@@ -47,7 +47,7 @@ class RecordedCall:
 
 
 def _with_own_tools(app: App) -> App:
-    """Each simulation starts the app's MCP servers, and one that waits may be open beside the next."""
+    """A copy that the simulation's MCP servers can add tools to, since other simulations may be open."""
     if app._servers:
         app = copy(app)
         app._tools = dict(app._tools)
@@ -57,14 +57,14 @@ def _with_own_tools(app: App) -> App:
 T = TypeVar("T")
 
 
-async def _serving(request: LogContext, work: Awaitable[T]) -> T:
-    """As a service does, so that errors, logs and prompts lack the same secrets."""
+async def _with_log_context(request: LogContext, work: Awaitable[T]) -> T:
+    """Sets the log context as a service does, so that errors, logs and prompts mask the same secrets."""
     with log_context(request):
         return await work
 
 
 class SimulatedWorkers:
-    """The first of `apps` is the run's own, which `grant` binds."""
+    """The first of `apps` is the run's own, and `grant` applies only to that one."""
 
     def __init__(
         self,
@@ -75,149 +75,152 @@ class SimulatedWorkers:
         fills: Filler | None,
     ) -> None:
         apps = {name: _with_own_tools(app) for name, app in apps.items()}
-        self._home, self._apps, self._grant = next(iter(apps)), apps, grant
+        self._main_app, self._apps, self._grant = next(iter(apps)), apps, grant
         self._fillers = {name: fills or filler_of(app) for name, app in apps.items()}
-        self.stages: dict[str, AppRuntime] = {}
-        with ExitStack() as unless_ready:
+        self.runtimes: dict[str, AppRuntime] = {}
+        with ExitStack() as cleanup:
             # First, since the tools of MCP servers are known only once those have started.
             for name, app in apps.items():
-                self.stages[name] = AppRuntime(app)
-                unless_ready.callback(self.stages[name].close)
-            self._stubs = stubs if isinstance(stubs, Stubs) else Stubs(apps[self._home], stubs, apps.values())
-            self.bench = self._bench(policy)
-            unless_ready.pop_all()
+                self.runtimes[name] = AppRuntime(app)
+                cleanup.callback(self.runtimes[name].close)
+            self._stubs = (
+                stubs if isinstance(stubs, Stubs) else Stubs(apps[self._main_app], stubs, apps.values())
+            )
+            self.harness = self._make_harness(policy)
+            cleanup.pop_all()
         self.calls: list[RecordedCall] = []
-        self._agenda: list[tuple[float, int, int, CoreHarness, Callable[[], None]]] = []
+        self._schedule: list[tuple[float, int, int, CoreHarness, Callable[[], None]]] = []
         self._order = itertools.count()
         self._queued: set[str] = set()
-        self._next_turn: dict[str, float] = {}
+        self._next_start: dict[str, float] = {}
         self._hosts: dict[str, MemoryHost] = {}
         self._progress: dict[str, Progress] = {}
-        # How much of the world's log the router has been told of.
-        self._fed = 0
+        # The last revision of the world that the runs have been notified of.
+        self._notified_revision = 0
 
-    def _bench(self, policy: Policy) -> CoreHarness:
+    def _make_harness(self, policy: Policy) -> CoreHarness:
         specs = [tool.spec for app in self._apps.values() for tool in app._tools.values()]
-        own, grant = [spec for spec in specs if spec.app == self._home], self._grant
-        #: What a router or an executor would log of the policy and the grant.
+        own, grant = [spec for spec in specs if spec.app == self._main_app], self._grant
+        #: The warnings that a router or an executor would log about the policy and the grant.
         self.warnings = policy.inspect(specs)
         if grant:
             self.warnings += grant.inspect(own)
         for name, app in self._apps.items():
             specs += planner_pool_specs(app, [*app._consultants(), *[FILL] * bool(self._fillers[name])])
-        bench = CoreHarness(specs, policy)
-        bench.environment.refused = {spec.pool for spec in own if grant and not grant.covers(spec)}
+        harness = CoreHarness(specs, policy)
+        harness.environment.refused = {spec.pool for spec in own if grant and not grant.covers(spec)}
         for app in self._apps.values():
             for declaration in app._declarations.values():
-                run_blocking(bench.fact_store.declare(declaration))
-        return bench
+                run_blocking(harness.fact_store.declare(declaration))
+        return harness
 
-    def tell(self, bench: CoreHarness, sender: str, payload: m.Inbound, after: float = 0.0) -> None:
-        self._plan(bench, bench.now + after, _MESSAGE, partial(self._deliver, bench, sender, payload))
+    def send(self, harness: CoreHarness, sender: str, payload: m.Inbound, after: float = 0.0) -> None:
+        deliver = partial(self._deliver, harness, sender, payload)
+        self._schedule_at(harness, harness.now + after, _MESSAGE, deliver)
 
-    def play(self, until: float) -> None:
-        """Go on to that time, and from there until the run ends or only a person can move it."""
-        run = self.bench.run
-        while self._feed() or self._agenda:
-            at, rank, _, bench, act = self._agenda[0]
-            if at > bench.now and (run.end or (run.status is RunStatus.WAITING and at > until)):
+    def run_until(self, until: float) -> None:
+        """Advances to that time, and then until the run ends or waits for a person."""
+        run = self.harness.run
+        while self._notify_watchers() or self._schedule:
+            at, rank, _, harness, action = self._schedule[0]
+            if at > harness.now and (run.end or (run.status is RunStatus.WAITING and at > until)):
                 break
-            heapq.heappop(self._agenda)
-            if rank != _TIMER or at == bench.run.timer_at:
-                bench.move_to(at)
-                act()
+            heapq.heappop(self._schedule)
+            if rank != _TIMER or at == harness.run.timer_at:
+                harness.move_to(at)
+                action()
         if not run.end:
-            self.bench.move_to(until)
+            self.harness.move_to(until)
 
-    def _feed(self) -> bool:
-        """Tell each run of the writes to keys that it watches. True if there were any."""
-        log, told = self.bench.fact_store.log, False
-        written, self._fed = [fact.key for fact in log[self._fed :]], len(log)
-        for bench in self.bench.runs.values() if written else ():
-            if keys := [key for key in written if key in bench.run.watchers]:
-                self.tell(bench, "router", m.Look(keys=keys))
-                told = True
-        return told
+    def _notify_watchers(self) -> bool:
+        """Notifies each run of writes to the keys that it watches. True if there were any."""
+        log, notified = self.harness.fact_store.log, False
+        written, self._notified_revision = [fact.key for fact in log[self._notified_revision :]], len(log)
+        for harness in self.harness.runs.values() if written else ():
+            if keys := [key for key in written if key in harness.run.watchers]:
+                self.send(harness, "router", m.Look(keys=keys))
+                notified = True
+        return notified
 
-    def _plan(self, bench: CoreHarness, at: float, rank: int, act: Callable[[], None]) -> None:
-        heapq.heappush(self._agenda, (at, rank, next(self._order), bench, act))
+    def _schedule_at(self, harness: CoreHarness, at: float, rank: int, action: Callable[[], None]) -> None:
+        heapq.heappush(self._schedule, (at, rank, next(self._order), harness, action))
 
-    def _deliver(self, bench: CoreHarness, sender: str, payload: m.Inbound) -> None:
-        for command in bench.deliver([(sender, payload)])[1]:
+    def _deliver(self, harness: CoreHarness, sender: str, payload: m.Inbound) -> None:
+        for command in harness.deliver([(sender, payload)])[1]:
             if isinstance(command, Send):
-                self._enqueue(bench, command.pool, over_the_wire(command.request))
+                self._enqueue(harness, command.pool, over_the_wire(command.request))
             elif isinstance(command, SendToRun):
-                self.tell(bench.for_run(command.run_id), "router", command.payload)
+                self.send(harness.for_run(command.run_id), "router", command.payload)
             elif isinstance(command, SetTimer):
-                tick = partial(self._deliver, bench, "router", m.Tick(at=command.at))
-                self._plan(bench, command.at, _TIMER, tick)
+                tick = partial(self._deliver, harness, "router", m.Tick(at=command.at))
+                self._schedule_at(harness, command.at, _TIMER, tick)
             elif isinstance(command, Watch):
-                self.tell(bench, "router", m.Look(keys=command.keys))
+                self.send(harness, "router", m.Look(keys=command.keys))
             elif isinstance(command, Withdraw):
                 report = m.Withdrawal()
                 for _, call in command.calls:
                     (report.withdrawn if call in self._queued else report.started).append(call)
                     self._queued.discard(call)
-                self.tell(bench, "router", report)
+                self.send(harness, "router", report)
 
-    def _enqueue(self, bench: CoreHarness, pool: str, request: m.Call | m.Consult) -> None:
-        at = bench.now
+    def _enqueue(self, harness: CoreHarness, pool: str, request: m.Call | m.Consult) -> None:
+        at = harness.now
         if isinstance(request, m.Consult):
-            self._plan(bench, at, _WORK, partial(self._consult, bench, pool, request.id))
+            self._schedule_at(harness, at, _WORK, partial(self._consult, harness, pool, request.id))
             return
         if request.rate is not None:
-            at = max(at, self._next_turn.get(pool, at))
-            self._next_turn[pool] = at + 1 / request.rate
+            at = max(at, self._next_start.get(pool, at))
+            self._next_start[pool] = at + 1 / request.rate
         self._queued.add(request.id)
-        self._plan(bench, at, _WORK, partial(self._execute, bench, pool, request))
+        self._schedule_at(harness, at, _WORK, partial(self._execute, harness, pool, request))
 
-    def _consult(self, bench: CoreHarness, pool: str, request: str) -> None:
-        run, pools, stage = bench.run, bench.environment.pools, self.stages[bench.run.app]
+    def _consult(self, harness: CoreHarness, pool: str, request: str) -> None:
+        run, pools, runtime = harness.run, harness.environment.pools, self.runtimes[harness.run.app]
         progress = self._progress.setdefault(run.id, Progress())
-        at = LogContext("planner", run.id, run.trace_id, None, bench.mask)
+        at = LogContext("planner", run.id, run.trace_id, None, harness.mask)
         if run.consult and run.consult.request == request:
-            work = consult(self._apps[run.app], run, pools, bench.fact_store, stage.call, progress)
-            self.tell(bench, pool, stage.wait_for(_serving(at, work)))
+            work = consult(self._apps[run.app], run, pools, harness.fact_store, runtime.call, progress)
+            self.send(harness, pool, runtime.wait_for(_with_log_context(at, work)))
         elif isinstance(blanks := blanks_of(run, request, pools, progress), Blanks):
             filling = fill(
-                self._fillers[run.app], request, blanks, run.fills[request].event.model, stage.call
+                self._fillers[run.app], request, blanks, run.fills[request].event.model, runtime.call
             )
-            self.tell(bench, pool, stage.wait_for(_serving(at, filling)))
+            self.send(harness, pool, runtime.wait_for(_with_log_context(at, filling)))
 
-    def _execute(self, bench: CoreHarness, pool: str, call: m.Call) -> None:
+    def _execute(self, harness: CoreHarness, pool: str, call: m.Call) -> None:
         if call.id not in self._queued:
             return
         self._queued.remove(call.id)
         name = pool.partition(":")[0]
-        app, stage, grant = self._apps[name], self.stages[name], self._grant if name == self._home else None
-        tool, run = app._tools[call.tool], bench.run
+        app, runtime = self._apps[name], self.runtimes[name]
+        grant = self._grant if name == self._main_app else None
+        tool, run = app._tools[call.tool], harness.run
         author = author_of(pool, run.id, run.trace_id, call, app._settlers)
         keys = grant.keys if grant else KeyAcl()
-        host = self._hosts.setdefault(call.idempotency_key, MemoryHost(bench.fact_store, keys, author))
+        host = self._hosts.setdefault(call.idempotency_key, MemoryHost(harness.fact_store, keys, author))
         if refused := refusal(tool, call, grant):
-            self.tell(bench, pool, refused)
+            self.send(harness, pool, refused)
             return
         host.attempt, host.cleared, host.author = call.attempt, call.cleared, author
-        scope = CallScope(host, call.idempotency_key, call.principal, stage.deps, call.answers)
+        scope = CallScope(host, call.idempotency_key, call.principal, runtime.deps, call.answers)
         scope.work = call_log_context(run.id, run.trace_id, call, tool.spec.args)
         invocation = Invocation(tool, call, scope)
         if not call.settle:
-            known_as = name_in(self._home, pool)
-            made = RecordedCall(call.step, known_as, call.args, call.attempt, call.idempotency_key, bench.now)
-            self.calls.append(made)
+            shown_as, key = name_in(self._main_app, pool), call.idempotency_key
+            self.calls.append(RecordedCall(call.step, shown_as, call.args, call.attempt, key, harness.now))
             if isinstance(stub := self._stubs.take(tool), Fault):
-                self._suffer(bench, stage, invocation, stub)
+                self._inject_fault(harness, invocation, stub)
                 return
             invocation.function = stub
-        result = stage.wait_for(_serving(scope.work, stage.invoke(invocation)))
-        self.tell(bench, pool, held_to_schema(invocation, result))
+        result = runtime.wait_for(_with_log_context(scope.work, runtime.invoke(invocation)))
+        self.send(harness, pool, validate_stub_result(invocation, result))
 
-    def _suffer(self, bench: CoreHarness, stage: AppRuntime, invocation: Invocation, fault: Fault) -> None:
-        pool = invocation.tool.spec.pool
+    def _inject_fault(self, harness: CoreHarness, invocation: Invocation, fault: Fault) -> None:
+        pool, runtime = invocation.tool.spec.pool, self.runtimes[invocation.tool.spec.app]
         if fault.took_effect:
-            stage.wait_for(stage.invoke(invocation))
+            runtime.wait_for(runtime.invoke(invocation))
         if isinstance(fault, TimedOut):
-            self.tell(bench, pool, timed_out(invocation), after=invocation.tool.timeout)
+            self.send(harness, pool, timed_out(invocation), after=invocation.tool.timeout)
         else:
             message = "the executor that had the call died or lost its connection"
-            self.tell(bench, pool, failed(invocation.call, Code.LOST, message, "maybe"))
+            self.send(harness, pool, failed(invocation.call, Code.LOST, message, "maybe"))
