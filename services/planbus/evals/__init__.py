@@ -2,6 +2,6 @@
 
 from planbus.evals.cases import Case, load_cases
 from planbus.evals.runner import assert_case, evaluate
-from planbus.evals.scores import Scorecard, Trial
+from planbus.evals.scorecard import Scorecard, Trial
 
 __all__ = ["Case", "Scorecard", "Trial", "assert_case", "evaluate", "load_cases"]

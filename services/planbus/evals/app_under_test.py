@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from copy import copy
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
+from planbus.app.definition import AppDefinition
 from planbus.app.tool import Tool
-from planbus.hosting.app import App
+from planbus.hosting.app import App, definition_of
 from planbus.models.planner import engine_of, wrap_models
 from planbus.models.recording import Recorder, Replayer
 from planbus.testing.runtime import AppRuntime
@@ -18,31 +20,29 @@ File = str | PathLike[str]
 
 
 @contextmanager
-def app_under_test(app: App, record: File | None, replay: File | None) -> Iterator[tuple[App, AppRuntime]]:
-    """MCP servers run once for all trials, on the stage. Only a whole run enters the app's lifespan."""
+def app_under_test(
+    app: App, record: File | None, replay: File | None
+) -> Iterator[tuple[AppDefinition, AppRuntime]]:
+    """Starts the MCP servers once for all trials, in the runtime. Only a whole run enters the lifespan."""
     if not isinstance(app, App):
         raise BadInput(f"Give the App first, not a {type(app).__name__}.")
-    if app._planner is None:
+    given = definition_of(app)
+    if given.planner is None:
         raise BadInput(f'App "{app.name}" has no planner to test. Give it an @app.planner, or a model.')
-    subject, keeper = copy(app), copy(app)
-    subject._planner = _taped(app._planner, record, replay)
-    keeper._lifespan, keeper._tools = None, dict(app._tools)
-    with closing(AppRuntime(keeper)) as runtime:
-        subject._servers = []
-        subject._tools = {
-            name: tool if name in app._tools else _on(runtime, tool)
-            for name, tool in [*keeper._tools.items()]
-        }
-        yield subject, runtime
+    planner = _with_recording(given.planner, record, replay)
+    host = replace(given, lifespan=None, tools=dict(given.tools))
+    with closing(AppRuntime(host)) as runtime:
+        # A snapshot, since the runtime's thread changes `host.tools` when a server's list changes.
+        added = {n: _run_in(runtime, tool) for n, tool in [*host.tools.items()] if n not in given.tools}
+        yield replace(given, planner=planner, servers=[], tools=given.tools | added), runtime
 
 
-def _on(runtime: AppRuntime, tool: Tool) -> Tool:
+def _run_in(runtime: AppRuntime, tool: Tool) -> Tool:
     """Each run has a loop of its own, and a server's connection belongs to the loop that opened it."""
     real = tool.function.fn
 
     async def call(**arguments: Any) -> Any:
-        loop = runtime._runner.app_loop
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(real(**arguments), loop))
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(real(**arguments), runtime.loop))
 
     moved = copy(tool)
     moved.function = copy(tool.function)
@@ -50,7 +50,7 @@ def _on(runtime: AppRuntime, tool: Tool) -> Tool:
     return moved
 
 
-def _taped(planner: Any, record: File | None, replay: File | None) -> Any:
+def _with_recording(planner: Any, record: File | None, replay: File | None) -> Any:
     if record is not None and replay is not None:
         raise BadInput("Replies are either recorded or replayed. Leave one of the two out.")
     if (engine := engine_of(planner)) is None:

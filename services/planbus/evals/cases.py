@@ -98,9 +98,6 @@ class Expectation(StrictModel):
             raise ValueError("`tolerance` is for the numbers in `answer`. Add that, or leave it out")
         return self
 
-    def first_given(self, keys: tuple[str, ...]) -> str | None:
-        return next((key for key in keys if key in self.model_fields_set), None)
-
 
 class RunSoFar(StrictModel):
     """How far a run has come when the planner is consulted."""
@@ -163,29 +160,33 @@ class Case(StrictModel):
     def __str__(self) -> str:
         return printable(" ".join((self.name or self.goal).split()), 200)
 
-    @property
-    def _intents(self) -> list[IntentName]:
-        """Never empty, so that a planner cannot meet `uses_none` by giving up."""
-        answers = self.run is not None or self.expect.first_given((*_ANSWER_KEYS, "says"))
-        return self.expect.intent or ["answer" if answers else "plan"]
-
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:
-        intents, expect = set(self._intents), self.expect
+        intents, expect = set(expected_intents(self)), self.expect
         if self.run and self.so_far:
             raise ValueError("a whole run starts from its goal. Leave out `so_far`, or `run`")
         if self.run and intents & {"plan", "continue"}:
             raise ValueError("a whole run ends with the intent answer, ask or give_up. Expect one of those")
-        if not self.run and "plan" not in intents and (key := expect.first_given(_PLAN_KEYS)):
+        if not self.run and "plan" not in intents and (key := first_given(expect, _PLAN_KEYS)):
             raise ValueError(
                 f"`{key}` is about a plan, and the case expects the planner to {min(intents)} instead. "
                 "Add `run: true` to judge a whole run, or leave one of them out"
             )
-        if "answer" not in intents and (key := expect.first_given(_ANSWER_KEYS)):
+        if "answer" not in intents and (key := first_given(expect, _ANSWER_KEYS)):
             raise ValueError(f"`{key}` needs an answer, which `intent` rules out. Leave one of them out")
         if expect.says and not intents & {"answer", "ask", "give_up"}:
             raise ValueError("`says` is about an answer, a question or a reason to give up. Fix `intent`")
         return self
+
+
+def expected_intents(case: Case) -> list[IntentName]:
+    """Never empty, so that a planner cannot meet `uses_none` by giving up."""
+    answers = case.run is not None or first_given(case.expect, (*_ANSWER_KEYS, "says"))
+    return case.expect.intent or ["answer" if answers else "plan"]
+
+
+def first_given(expect: Expectation, keys: tuple[str, ...]) -> str | None:
+    return next((key for key in keys if key in expect.model_fields_set), None)
 
 
 class _File(StrictModel):

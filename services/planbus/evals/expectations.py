@@ -9,7 +9,7 @@ from unicodedata import normalize
 from planbus.common.json_values import compact, listing, preview, printable, same
 from planbus.common.jsonschema.tighten import tightened
 from planbus.common.jsonschema.validate import Undecidable, evaluate, violations, with_defaults
-from planbus.evals.cases import CallPattern, Case, Expectation
+from planbus.evals.cases import CallPattern, Case, Expectation, expected_intents, first_given
 from planbus.evals.observed import Observed, ToolUse
 from planbus_schemas.tools import ToolSpec, among, name_in
 
@@ -24,8 +24,8 @@ _NOUNS = {
 
 def unmet_expectations(case: Case, observed: Observed, app: str, pools: Mapping[str, ToolSpec]) -> list[str]:
     expect, faults = case.expect, list(observed.faults)
-    if observed.intent not in case._intents:
-        wanted = " or ".join(_NOUNS[intent] for intent in case._intents)
+    if observed.intent not in expected_intents(case):
+        wanted = " or ".join(_NOUNS[intent] for intent in expected_intents(case))
         return [*faults, f"expected {wanted}, and got {_describe_intent(observed)}"]
     if expect.max_repairs is not None and observed.repairs > expect.max_repairs:
         faults.append(f"max_repairs: {observed.repairs} of its replies had to be repaired")
@@ -111,7 +111,7 @@ def _output_faults(expect: Expectation, observed: Observed) -> Iterator[str]:
             yield f"answer: it is {shown}, not {preview(expect.answer, 300)}"
         if expect.answer_schema and (problems := violations(tightened(expect.answer_schema), output)):
             yield f"answer_schema: {shown} does not fit: {problems[0]}"
-    elif key := expect.first_given(("answer", "answer_schema")):
+    elif key := first_given(expect, ("answer", "answer_schema")):
         yield f"{key}: there is no answer, but {_describe_intent(observed)}"
     text = "" if output is None else output if isinstance(output, str) else compact(output)
     if missing := [phrase for phrase in expect.says or () if not _contains(text, phrase)]:

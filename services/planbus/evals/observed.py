@@ -52,8 +52,8 @@ def final_intent(run: Run) -> tuple[IntentName | None, Any]:
         return "give_up", run.stop.error.message.removeprefix("The planner gave up: ")
     if run.stop:
         return None, f"{run.stop.error.code}: {run.stop.error.message}"
-    if run.conclusion:
-        return "answer", run.conclusion[0]
+    if run.planning.conclusion:
+        return "answer", run.planning.conclusion[0]
     for question in run.questions.values():
         if question.kind is QuestionKind.CLARIFICATION:
             return "ask", question.text

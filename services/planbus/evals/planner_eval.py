@@ -6,16 +6,18 @@ The case gives the outcome of each call so far. The trial ends at the first inte
 import asyncio
 from collections.abc import Callable, Container, Sequence
 
+from planbus.app.definition import AppDefinition
+from planbus.app.tool import DEFAULT_TIMEOUT
 from planbus.common.json_values import listing, preview
 from planbus.common.jsonschema.validate import violations
 from planbus.evals.cases import Case
 from planbus.evals.observed import Observed, StepOrder, count_repairs, final_intent
-from planbus.hosting.app import DEFAULT_TIMEOUT, App
 from planbus.planner.consultation import consult, planner_pool_specs
 from planbus.planner.fills import filler_of
 from planbus.policy.policy import Policy
 from planbus.router.core.commands import Watch
 from planbus.runs.questions import response_error
+from planbus.runs.tasks import Timer
 from planbus.testing.fact_store import seeded_world
 from planbus.testing.harness import CoreHarness
 from planbus.testing.runtime import AppRuntime
@@ -37,14 +39,14 @@ class PlannerTrial:
 
     def __init__(
         self,
-        app: App,
+        app: AppDefinition,
         specs: Sequence[ToolSpec],
         policy: Policy,
         case: Case,
         submission: m.Submit,
         runtime: AppRuntime,
     ) -> None:
-        consultants = planner_pool_specs(app, [*app._consultants(), *[FILL] * bool(filler_of(app))])
+        consultants = planner_pool_specs(app, [*app.planner_pools(), *[FILL] * bool(filler_of(app))])
         self.harness = CoreHarness([*specs, *consultants], policy)
         self._app, self._case, self._runtime, self._run = app, case, runtime, self.harness.run
         self._events: list[e.Event] = []
@@ -62,7 +64,7 @@ class PlannerTrial:
             decision, commands = self.harness.deliver(messages)
             self._events += decision.events
             messages = [("router", m.Look(keys=each.keys)) for each in commands if isinstance(each, Watch)]
-            if calls := [call for call, flight in self._run.flights.items() if flight.withdrawing]:
+            if calls := [call for call, each in self._run.calls.in_flight.items() if each.withdrawing]:
                 messages.append(("router", m.Withdrawal(withdrawn=calls)))
 
     def _next_so_far(self) -> list[_Message]:
@@ -70,15 +72,15 @@ class PlannerTrial:
         run = self._run
         if returned := self._outcomes(self._results, self._returned):
             return returned
-        if asked := run.consult:
+        if asked := run.planning.consult:
             if asked.pool.endswith(CHECK):
                 return [(asked.pool, m.Checked(request=asked.request))]
-            if self._unsent or len(run.triggers) > run.seen:
+            if self._unsent or len(run.planning.triggers) > run.planning.seen:
                 return [(asked.pool, m.Decided(request=asked.request, intent=Continue()))]
             return []
         if approvals := [q.id for q in run.questions.values() if q.kind is QuestionKind.APPROVAL]:
             return [("client", m.Verdict(question=each, approved=True, by="eval")) for each in approvals]
-        if run.proposal or (self._unsent and run.sleepers):
+        if run.planning.proposal or (self._unsent and run.waits.of(Timer)):
             return self._tick()
         return self._outcomes(self._failures, self._failed)
 
@@ -94,9 +96,9 @@ class PlannerTrial:
         return m.Failed(call=call.call, failure=failure, took_effect="no")
 
     def _outcomes(self, given: Container[str], result: Callable[[e.Dispatched], m.Inbound]) -> list[_Message]:
-        flights = [flight for flight in self._run.flights.values() if flight.task.key in given]
-        self._unsent -= {flight.task.key for flight in flights}
-        return [(flight.call.pool, result(flight.call)) for flight in flights]
+        calls = [each for each in self._run.calls.in_flight.values() if each.task.key in given]
+        self._unsent -= {each.task.key for each in calls}
+        return [(each.call.pool, result(each.call)) for each in calls]
 
     def _tick(self) -> list[_Message]:
         assert self._run.timer_at is not None
@@ -113,7 +115,7 @@ class PlannerTrial:
                 f"so_far: no call of {listing(sorted(self._unsent))} starts. Name a step of the plan, or an "
                 "item as id[0], and give results for all that it waits for."
             )
-        if not run.consult:
+        if not run.planning.consult:
             raise BadInput(
                 "so_far: the planner would not be consulted here. Give a failure, or the result of a step "
                 "with `observe: true`, or every result of a plan that has no `answer`."
@@ -124,15 +126,15 @@ class PlannerTrial:
         replies, faults, reply = list(self._case.replies or ()), [], None
         # The policy's `repairs` and `retries` bound the consultations, and the replies bound the questions.
         while not any(isinstance(event, _ACCEPTED) for event in self._events[start:]):
-            if asked := run.consult:
+            if asked := run.planning.consult:
                 reply = self._runtime.wait_for(self._consult(asked.request))
                 self._deliver([(asked.pool, reply)])
-            elif not run.planner_question:
+            elif not run.planning.question:
                 self._deliver(self._tick())
             elif not replies:
                 break
             else:
-                answer = m.Reply(question=run.planner_question, value=replies.pop(0), by="eval")
+                answer = m.Reply(question=run.planning.question, value=replies.pop(0), by="eval")
                 if why := response_error(run.questions[answer.question], answer):
                     faults.append(f"replies: {why}")
                     break

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from planbus.app.context import ToolError
+from planbus.app.definition import AppDefinition
 from planbus.common.json_values import listing, preview
 from planbus.evals.cases import Case, RunSetup
 from planbus.evals.observed import Observed, StepOrder, ToolUse, count_repairs, final_intent
-from planbus.hosting.app import App
 from planbus.policy.grant import Grant
 from planbus.policy.policy import Policy
 from planbus.runs.questions import response_error
@@ -24,7 +24,7 @@ class RunTrial:
     """Construction raises BadInput if a stub does not suit its tool. Nothing runs until `execute`."""
 
     def __init__(
-        self, app: App, policy: Policy, grant: Grant | None, case: Case, submission: m.Submit
+        self, app: AppDefinition, policy: Policy, grant: Grant | None, case: Case, submission: m.Submit
     ) -> None:
         assert case.run
         self._app, self._policy, self._grant = app, policy, grant
@@ -34,17 +34,17 @@ class RunTrial:
         self._stubbed = set(given)
         self._blocked = {
             name
-            for name, tool in app._tools.items()
+            for name, tool in app.tools.items()
             if tool.spec.effect != "read" and name not in given and not self._matches(case.run.real, name)
         }
         blocked = dict.fromkeys(self._blocked, ToolError("this tool may not run in a test"))
-        self._stubs = Stubs(app, {**given, **blocked})
+        self._stubs = Stubs([app], {**given, **blocked})
 
     def _matches(self, patterns: Sequence[str] | None, tool: str) -> bool:
         return among(self._app.name, pool_of(self._app.name, tool), patterns or ())
 
     def execute(self) -> Observed:
-        workers = SimulatedWorkers({self._app.name: self._app}, self._policy, self._grant, self._stubs, None)
+        workers = SimulatedWorkers([self._app], self._policy, self._grant, self._stubs, None)
         self.harness = workers.harness
         replies, faults = list(self._case.replies or ()), list[str]()
         with Simulation(workers, self._submission, self._case.facts) as simulation:

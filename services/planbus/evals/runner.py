@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from planbus.app.definition import AppDefinition
 from planbus.client.submission import make_submission
 from planbus.common.cost import total_cost
 from planbus.common.json_values import preview
@@ -15,11 +16,11 @@ from planbus.evals.cases import Case, load_cases, parse_case, require_unique_nam
 from planbus.evals.expectations import unmet_expectations
 from planbus.evals.planner_eval import PlannerTrial
 from planbus.evals.run_eval import RunTrial
-from planbus.evals.scores import Scorecard, Trial
+from planbus.evals.scorecard import Scorecard, Trial
 from planbus.evals.validation import validate_case
 from planbus.hosting.app import App
-from planbus.hosting.roles import Document, load_grant, load_policy
 from planbus.models.planner import engine_of
+from planbus.policy.files import Document, load_grant, load_policy
 from planbus.policy.grant import Grant
 from planbus.policy.policy import Policy
 from planbus.testing.runtime import AppRuntime
@@ -111,9 +112,9 @@ def _model_is_down(trials: list[Trial]) -> bool:
 
 
 class _TrialRunner:
-    def __init__(self, app: App, runtime: AppRuntime, policy: Policy, grant: Grant | None) -> None:
+    def __init__(self, app: AppDefinition, runtime: AppRuntime, policy: Policy, grant: Grant | None) -> None:
         self._app, self._runtime, self._policy, self._grant = app, runtime, policy, grant
-        self._specs = [tool.spec for tool in app._tools.values()]
+        self._specs = [tool.spec for tool in app.tools.values()]
         if grant:
             grant.inspect(self._specs)
 
@@ -127,7 +128,7 @@ class _TrialRunner:
         return faults
 
     def _prepare(self, case: Case) -> PlannerTrial | RunTrial:
-        app, limits = self._app, case.limits._given if case.limits else None
+        app, limits = self._app, case.limits.model_dump(exclude_none=True) if case.limits else None
         submission = make_submission(
             case.goal, None, case.input, app.name, case.principal, limits, case.tools
         )
@@ -142,7 +143,7 @@ class _TrialRunner:
         observed = trial.execute()
         harness, run = trial.harness, trial.harness.run
         stop = run.stop.error if run.stop else None
-        model_failed = stop and stop.code is Code.PLANNER_ERROR and engine_of(self._app._planner)
+        model_failed = stop and stop.code is Code.PLANNER_ERROR and engine_of(self._app.planner)
         faults = unmet_expectations(case, observed, self._app.name, harness.environment.pools)
         mask, has_plan = harness.mask(), case.run or observed.intent == "plan"
         return Trial(
@@ -154,7 +155,7 @@ class _TrialRunner:
             said=mask.value(observed.output),
             plan=mask.document(msgspec.to_builtins(run.plan)) if has_plan else None,
             repairs=observed.repairs,
-            cost=run.spent,
+            cost=run.usage.spent,
             seconds=round(time.monotonic() - began, 3),
             transcript=mask.text("\n".join(harness.transcript.lines)),
         )

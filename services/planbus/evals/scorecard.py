@@ -1,21 +1,62 @@
-"""A scorecard as text."""
+"""The results of an evaluation, and their report as text."""
 
 from collections.abc import Sequence
 from itertools import groupby
 from textwrap import indent
+from typing import Any
+
+from msgspec import Struct
 
 from planbus.common.cost import cost_parts, total_cost
 from planbus.common.json_values import printable
 from planbus.common.yamltext import yaml_text
-from planbus.evals.scores import Scorecard, Trial
+from planbus_schemas.outcomes import Cost
 
 _MOST_LINES = 60
 _MOST_FAILURES = 3
 
 
-def report(card: Scorecard) -> str:
-    cases = [list(trials) for _, trials in groupby(card.trials, lambda trial: trial.case)]
-    return "\n".join([*map(case_report, cases), summary(card)])
+class Trial(Struct, kw_only=True):
+    """One attempt at one case."""
+
+    case: str
+    passed: bool
+    faults: list[str]
+    #: The model gave no reply, so the trial says nothing of how well it plans.
+    error: str | None
+    intent: str | None
+    #: The answer, the question, or the reason for giving up.
+    said: Any
+    #: The last plan that the router accepted.
+    plan: dict[str, Any] | None
+    repairs: int
+    cost: Cost
+    seconds: float
+    transcript: str
+
+
+class Scorecard(Struct, kw_only=True):
+    """`str` gives the report that `planbus eval` prints."""
+
+    #: The pass rate has reached the threshold, and no trial had an error.
+    ok: bool
+    passed: int
+    #: Includes the trials that were skipped after repeated errors.
+    total: int
+    pass_rate: float
+    threshold: float
+    cost: Cost
+    trials: list[Trial]
+
+    def __str__(self) -> str:
+        cases = [list(trials) for _, trials in groupby(self.trials, lambda trial: trial.case)]
+        return "\n".join([*map(case_report, cases), summary(self)])
+
+    # What pytest shows of `assert scorecard.ok`.
+    __repr__ = __str__
+
+    def __bool__(self) -> bool:
+        return self.ok
 
 
 def case_report(trials: Sequence[Trial]) -> str:

@@ -14,7 +14,7 @@ from planbus.models.dialect import REFERENCE, from_model, step_from_model, unwra
 from planbus.models.json_extraction import InvalidReply, extract
 from planbus.models.quoting import cut
 from planbus.models.scope import scope_problems
-from planbus.models.withholding import without_notes
+from planbus.models.secrets import without_notes
 from planbus.plans.references import INPUT, BadReference, resolve, roots, whole_reference
 from planbus_schemas.intents import Answer, Ask, Continue, GiveUp, Propose, State, Unusable, WireIntent
 

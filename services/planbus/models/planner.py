@@ -20,8 +20,7 @@ from planbus.models.json_extraction import InvalidReply
 from planbus.models.parsing import Lookup, parse
 from planbus.models.prompt import LOOKUPS, planning_prompt, search_before_giving_up
 from planbus.models.scope import in_scope
-from planbus.models.secrets import RedactedBlanks, RedactedState
-from planbus.models.withholding import without_notes, without_secret_arguments
+from planbus.models.secrets import RedactedBlanks, RedactedState, without_notes, without_secret_arguments
 from planbus.plans.parse import parse_plan
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Answer, Ask, GiveUp, Intent, Propose, State, Unusable, WireIntent

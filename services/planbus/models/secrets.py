@@ -1,9 +1,10 @@
 """Hides a run's secrets and approvers' notes from a model, and handles placeholders in its reply."""
 
-from dataclasses import replace
+import dataclasses
+import re
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from planbus.common.json_values import compact, preview
 from planbus.common.jsonschema.marks import is_marked, members_of, with_alternatives
@@ -11,13 +12,16 @@ from planbus.common.redact import MASK
 from planbus.models.blanks import Blanks
 from planbus.models.json_extraction import InvalidReply
 from planbus.plans.references import INPUT, ITEM, BadReference, Reference, resolve, scan
-from planbus.runs.secrets import mask_of_state
+from planbus.runs.secrets import mask_of_state, takes_secrets
 from planbus.telemetry.logs import current_mask
 from planbus_schemas.facts import Fact
 from planbus_schemas.intents import Propose, State, Unusable, WireIntent
 from planbus_schemas.plans import Step
 
 _PLACEHOLDER = f"{MASK} stands for a secret that you cannot see, and would be passed on as those characters."
+# Matches the router's message for a denial, which a child run's failure quotes too.
+_NOTE = re.compile(r"denied by [^:\n]*: .*", re.DOTALL)
+_HIDDEN = "(arguments withheld)"
 
 
 class RedactedState:
@@ -31,44 +35,44 @@ class RedactedState:
         self.mask = mask_of_state(state, current_mask())
 
     def state(self) -> State:
-        state, mask, results, changed = self._original, self.mask, self.mask.results, msgspec.structs.replace
+        state, mask, results = self._original, self.mask, self.mask.results
         if not mask:
             return state
 
         def step(it: Step) -> Step:
             written = {name: getattr(it, name) for name in ("args", "for_each", "why", "goal", "expect")}
-            return changed(
+            return replace(
                 it,
                 **{name: results.value(value) for name, value in written.items()},
-                fallbacks=[changed(each, args=results.value(each.args)) for each in it.fallbacks],
-                undo=it.undo and changed(it.undo, args=results.value(it.undo.args)),
+                fallbacks=[replace(each, args=results.value(each.args)) for each in it.fallbacks],
+                undo=it.undo and replace(it.undo, args=results.value(it.undo.args)),
             )
 
         def fact(it: Fact) -> Fact:
             beliefs = [
-                changed(b, value=mask.value(b.value), evidence=mask.value(b.evidence)) for b in it.beliefs
+                replace(b, value=mask.value(b.value), evidence=mask.value(b.evidence)) for b in it.beliefs
             ]
-            return changed(it, value=mask.value(it.value), evidence=mask.value(it.evidence), beliefs=beliefs)
+            return replace(it, value=mask.value(it.value), evidence=mask.value(it.evidence), beliefs=beliefs)
 
         plan, triggers = state.plan, []
         for trigger in state.triggers:
             if change := trigger.change:
                 before, after = (it and fact(it) for it in (change.before, change.after))
-                change = changed(change, before=before, after=after)
-            triggers.append(changed(trigger, message=mask.text(trigger.message), change=change))
-        return changed(
+                change = replace(change, before=before, after=after)
+            triggers.append(replace(trigger, message=mask.text(trigger.message), change=change))
+        return replace(
             state,
             goal=results.text(state.goal),
-            messages=[changed(it, content=results.text(it.content)) for it in state.messages],
-            plan=plan and changed(plan, steps=list(map(step, plan.steps)), answer=results.value(plan.answer)),
+            messages=[replace(it, content=results.text(it.content)) for it in state.messages],
+            plan=plan and replace(plan, steps=list(map(step, plan.steps)), answer=results.value(plan.answer)),
             earlier=list(map(step, state.earlier)) if results else state.earlier,
             rejected=results.value(state.rejected),
             answers=results.value(state.answers),
             input=self._masked(state.input, Reference(INPUT)),
             results={key: self._masked(value, Reference(key)) for key, value in state.results.items()},
             unexpected=mask.value(state.unexpected),
-            failures={key: changed(it, message=mask.text(it.message)) for key, it in state.failures.items()},
-            effects=[changed(it, args=mask.text(it.args)) for it in state.effects],
+            failures={key: replace(it, message=mask.text(it.message)) for key, it in state.failures.items()},
+            effects=[replace(it, args=mask.text(it.args)) for it in state.effects],
             facts={key: fact(it) for key, it in state.facts.items()},
             triggers=triggers,
         )
@@ -114,8 +118,8 @@ class RedactedBlanks(RedactedState):
         if not mask:
             return blanks
         item = self._masked(blanks.item, Reference(ITEM))
-        why = mask.results.text(blanks.why)
-        return replace(blanks, state=self.state(), args=mask.value(blanks.args), item=item, why=why)
+        args, why = mask.value(blanks.args), mask.results.text(blanks.why)
+        return dataclasses.replace(blanks, state=self.state(), args=args, item=item, why=why)
 
     def restored(self, filled: dict[str, Any]) -> dict[str, Any]:
         """Resolves references to secrets, which only a secret argument may have. Raises InvalidReply."""
@@ -151,3 +155,32 @@ class RedactedBlanks(RedactedState):
                 )
             value = secret if value == str(part) else value.replace(str(part), str(secret))
         return value
+
+
+def without_notes(state: State) -> State | None:
+    """The state without approvers' notes, or None if it has none."""
+    failures = {
+        key: replace(it, message=_NOTE.sub("denied", it.message)) for key, it in state.failures.items()
+    }
+    triggers = [replace(it, message=_NOTE.sub("denied", it.message)) for it in state.triggers]
+    if (failures, triggers) == (state.failures, state.triggers):
+        return None
+    # A rejected reply is dropped, since the model saw the notes when it wrote it.
+    return replace(state, failures=failures, triggers=triggers, rejected=None)
+
+
+def without_secret_arguments(state: State) -> State:
+    """This run cannot know an earlier run's secrets, so it shows no arguments of a tool that may take one."""
+    if not state.effects:
+        return state
+    plain = {spec.pool for spec in state.tools.values() if not takes_secrets(spec)}
+
+    def call(text: str) -> str:
+        pool = text.partition(" ")[0]
+        return text if pool in plain or ":" not in pool else f"{pool} {_HIDDEN}"
+
+    effects = [
+        replace(it, args=it.args if it.pool in plain else _HIDDEN, within=tuple(map(call, it.within)))
+        for it in state.effects
+    ]
+    return replace(state, effects=effects)

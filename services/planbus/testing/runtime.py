@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 
 from planbus.app.annotations import is_async
 from planbus.app.context import NO_DEPS
+from planbus.app.definition import AppDefinition
 from planbus.common.threads import Runner
 from planbus.executor.invocation import Invocation, failed
 from planbus.executor.jobs import Job, LoopJob, ThreadJob
-from planbus.hosting.app import App
+from planbus.hosting.lifespan import lifespan_context
 from planbus.planner.consultation import call_here
 from planbus_schemas.codes import Code
 from planbus_schemas.messages import CallResult
@@ -26,7 +27,7 @@ T = TypeVar("T")
 class AppRuntime:
     """Enters the app's lifespan, and exits it on `close`. Either may raise what the lifespan raises."""
 
-    def __init__(self, app: App) -> None:
+    def __init__(self, app: AppDefinition) -> None:
         self.deps: Any = None
         self._entered: Future[None] = Future()
         self._exited: Future[None] = Future()
@@ -35,7 +36,7 @@ class AppRuntime:
         threading.Thread(target=run, args=[self._main, app], name="planbus-simulation", daemon=True).start()
         self._entered.result()
 
-    def _main(self, app: App) -> None:
+    def _main(self, app: AppDefinition) -> None:
         try:
             asyncio.run(self._run_app(app))
         except BaseException as error:
@@ -43,9 +44,10 @@ class AppRuntime:
         else:
             self._exited.set_result(None)
 
-    async def _run_app(self, app: App) -> None:
-        async with app._living() as self.deps:
-            self._runner = Runner(asyncio.get_running_loop())
+    async def _run_app(self, app: AppDefinition) -> None:
+        async with lifespan_context(app) as self.deps:
+            self.loop = asyncio.get_running_loop()
+            self._runner = Runner(self.loop)
             self._entered.set_result(None)
             await asyncio.wrap_future(self._exit_requested)
 
@@ -61,8 +63,7 @@ class AppRuntime:
 
     def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         # Not in the test's context, whose variables would hide those that the lifespan has set.
-        context, loop = self._runner.context.copy(), self._runner.app_loop
-        future: Future[T] = context.run(asyncio.run_coroutine_threadsafe, work, loop)
+        future: Future[T] = self._runner.context.copy().run(asyncio.run_coroutine_threadsafe, work, self.loop)
         return future.result()
 
     async def call(self, fn: Callable[..., Any], *args: Any) -> Any:

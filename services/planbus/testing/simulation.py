@@ -12,12 +12,12 @@ from typing import Any, Self
 from planbus.client.submission import json_value, make_submission
 from planbus.common.documents import read_document
 from planbus.hosting.app import App
-from planbus.hosting.roles import Document, load_grant, load_policy
+from planbus.policy.files import Document, load_grant, load_policy
 from planbus.runs.questions import response_error
 from planbus.runs.views import outcome_of, report_of, state_of
-from planbus.testing.cast import Apps, FillStubs, apps_by_name
 from planbus.testing.fact_store import seeded_world
 from planbus.testing.runtime import AppRuntime
+from planbus.testing.stubs import Apps, FillStubs, definitions_of
 from planbus.testing.workers import RecordedCall, SimulatedWorkers
 from planbus_schemas import messages as m
 from planbus_schemas.codes import QuestionKind, RunStatus
@@ -184,9 +184,9 @@ def simulate(
     data = read_document(Path(plan), "plan") if isinstance(plan, str | PathLike) else plan
     submission = make_submission(goal, data, input, app.name, principal, limits, tools)
     loaded_policy = load_policy({} if policy is None else policy)
-    all_apps, loaded_grant = apps_by_name(app, apps), None if grant is None else load_grant(grant)
+    definitions, loaded_grant = definitions_of(app, apps), None if grant is None else load_grant(grant)
     filler = None if fills is None else FillStubs(fills)
-    workers = SimulatedWorkers(all_apps, loaded_policy, loaded_grant, stubs or {}, filler)
+    workers = SimulatedWorkers(definitions, loaded_policy, loaded_grant, stubs or {}, filler)
     simulation = Simulation(workers, submission, facts)
     # Not logged, since pytest hides the log of a test that passes.
     for warning in workers.warnings:

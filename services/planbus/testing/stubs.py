@@ -1,23 +1,31 @@
 """Stubs for tools, apps and fills. A stubbed tool's arguments and results are still validated."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from planbus.app.annotations import is_async
 from planbus.app.context import CallScope, Context, SyncContext
+from planbus.app.definition import AppDefinition
 from planbus.app.function import Function
 from planbus.app.tool import Tool
 from planbus.common.json_values import suggest
 from planbus.common.jsonschema.validate import violations, with_defaults
+from planbus.common.serialize.encoder import to_json
 from planbus.common.threads import with_awaited_result
 from planbus.executor.invocation import Invocation, failed
-from planbus.hosting.app import App
+from planbus.hosting.app import App, definition_of
+from planbus.models.blanks import Blanks
+from planbus.models.chat import ModelError
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
+from planbus_schemas.intents import Answer, GiveUp, Intent, State
 from planbus_schemas.messages import CallResult, Returned
+from planbus_schemas.outcomes import Cost
 from planbus_schemas.tools import name_in
+
+Apps = Iterable[App] | Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,13 +42,11 @@ class Lost(Fault):
 
 
 class Stubs:
-    def __init__(self, app: App, stubs: Mapping[str, Any], others: Iterable[App] = ()) -> None:
+    def __init__(self, apps: Sequence[AppDefinition], stubs: Mapping[str, Any]) -> None:
+        """Tools are named as in a plan of the first app."""
         self._sequences: dict[str, list[Any]] = {}
-        tools = {
-            name_in(app.name, tool.spec.pool): tool
-            for each in (app, *others)
-            for tool in each._tools.values()
-        }
+        app = apps[0]
+        tools = {name_in(app.name, tool.spec.pool): tool for each in apps for tool in each.tools.values()}
         for name, stub in stubs.items():
             if name not in tools:
                 hint = suggest(str(name), tools) or " Define it with @app.tool, for its schemas."
@@ -51,10 +57,8 @@ class Stubs:
                 raise BadInput(
                     f'stubs: a list is one result of "{name}". For one stub per call, write a tuple.'
                 )
-            sequence = stub if isinstance(stub, tuple) else (stub,)
-            self._sequences[tools[name].spec.pool] = [
-                _prepare(tools[name], each) for each in reversed(sequence)
-            ]
+            tool, sequence = tools[name], stub if isinstance(stub, tuple) else (stub,)
+            self._sequences[tool.spec.pool] = [_prepare(tool, each) for each in reversed(sequence)]
 
     def take(self, tool: Tool) -> Function | Fault:
         """The stub for the tool's next call. The last stub of a tuple repeats for all later calls."""
@@ -67,12 +71,9 @@ class Stubs:
 def validate_stub_result(invocation: Invocation, result: CallResult) -> CallResult:
     """An MCP tool has no Python type for its result, so nothing has checked what its stub gave."""
     tool = invocation.tool
-    is_unchecked = _is_remote(tool) and invocation.function is not tool.function
-    if (
-        is_unchecked
-        and isinstance(result, Returned)
-        and (problems := violations(tool.spec.result, result.value))
-    ):
+    if not _is_remote(tool) or invocation.function is tool.function or not isinstance(result, Returned):
+        return result
+    if problems := violations(tool.spec.result, result.value):
         message = f"the stub's result does not fit the tool's outputSchema: {'; '.join(problems)}"
         return failed(invocation.call, Code.INVALID_RESULT, message, "yes")
     return result
@@ -135,3 +136,48 @@ class _StubFunction(Function):
             if name in self._named or (self._takes_all and not is_context):
                 bound[name] = own if is_context else value
         return bound
+
+
+def definitions_of(app: App, others: Apps | None) -> list[AppDefinition]:
+    """The app under test, and then the others."""
+    if isinstance(others, Mapping):
+        others = [each if isinstance(each, App) else _stub_app(name, each) for name, each in others.items()]
+    apps = {app.name: app}
+    for other in [others] if isinstance(others, App) else others or ():
+        if not isinstance(other, App):
+            raise BadInput(f"`apps` is a list of apps, or a mapping of stubs by name, not {other!r}.")
+        if apps.setdefault(other.name, other) is not other:
+            raise BadInput(f'Two apps are named "{other.name}". Give each its own: App("name").')
+    return [definition_of(each) for each in apps.values()]
+
+
+def _stub_app(name: str, stub: Any) -> App:
+    app = App(name)
+
+    @app.planner
+    def plan(state: State) -> Intent:
+        reply = stub(state) if callable(stub) else stub
+        if isinstance(reply, BaseException):
+            return GiveUp(str(reply))
+        return reply if isinstance(reply, Intent) else Answer(reply)
+
+    return app
+
+
+class FillStubs:
+    """By step or by item: the arguments, a function that makes them, or an exception."""
+
+    def __init__(self, stubs: Mapping[str, Any]) -> None:
+        if not isinstance(stubs, Mapping):
+            raise BadInput('`fills` gives arguments by step, as in {"note": {"text": "Hello"}}.')
+        self._stubs = stubs
+
+    async def fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]:
+        stub = self._stubs.get(blanks.step, self._stubs.get(blanks.step.partition("[")[0]))
+        if stub is None:
+            raise ModelError(f'`fills` has nothing for step "{blanks.step}"', final=True)
+        if isinstance(stub, BaseException):
+            raise ModelError(str(stub), final=True)
+        return to_json(stub(blanks) if callable(stub) else stub), Cost()
+
+    _fill = fill  # SHIM

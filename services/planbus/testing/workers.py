@@ -2,16 +2,15 @@
 
 import heapq
 import itertools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
-from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from planbus.app.context import CallScope
+from planbus.app.definition import AppDefinition
 from planbus.executor.invocation import Invocation, failed, refusal
-from planbus.hosting.app import App
 from planbus.models.blanks import Blanks
 from planbus.planner.consultation import consult, planner_pool_specs
 from planbus.planner.fills import Filler, blanks_of, fill, filler_of
@@ -33,6 +32,8 @@ from planbus_schemas.tools import FILL, name_in
 # The order of actions at one instant: the router receives every message before the next call starts.
 _MESSAGE, _WORK, _TIMER = range(3)
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class RecordedCall:
@@ -46,17 +47,6 @@ class RecordedCall:
     at: float
 
 
-def _with_own_tools(app: App) -> App:
-    """A copy that the simulation's MCP servers can add tools to, since other simulations may be open."""
-    if app._servers:
-        app = copy(app)
-        app._tools = dict(app._tools)
-    return app
-
-
-T = TypeVar("T")
-
-
 async def _with_log_context(request: LogContext, work: Awaitable[T]) -> T:
     """Sets the log context as a service does, so that errors, logs and prompts mask the same secrets."""
     with log_context(request):
@@ -68,24 +58,23 @@ class SimulatedWorkers:
 
     def __init__(
         self,
-        apps: Mapping[str, App],
+        apps: Sequence[AppDefinition],
         policy: Policy,
         grant: Grant | None,
         stubs: Stubs | Mapping[str, Any],
         fills: Filler | None,
     ) -> None:
-        apps = {name: _with_own_tools(app) for name, app in apps.items()}
-        self._main_app, self._apps, self._grant = next(iter(apps)), apps, grant
-        self._fillers = {name: fills or filler_of(app) for name, app in apps.items()}
+        # MCP servers add their tools to a copy of the app, since other simulations of it may be open.
+        copies = [replace(app, tools=dict(app.tools)) if app.servers else app for app in apps]
+        self._main_app, self._apps, self._grant = apps[0].name, {app.name: app for app in copies}, grant
+        self._fillers = {app.name: fills or filler_of(app) for app in apps}
         self.runtimes: dict[str, AppRuntime] = {}
         with ExitStack() as cleanup:
             # First, since the tools of MCP servers are known only once those have started.
-            for name, app in apps.items():
+            for name, app in self._apps.items():
                 self.runtimes[name] = AppRuntime(app)
                 cleanup.callback(self.runtimes[name].close)
-            self._stubs = (
-                stubs if isinstance(stubs, Stubs) else Stubs(apps[self._main_app], stubs, apps.values())
-            )
+            self._stubs = stubs if isinstance(stubs, Stubs) else Stubs(copies, stubs)
             self.harness = self._make_harness(policy)
             cleanup.pop_all()
         self.calls: list[RecordedCall] = []
@@ -99,18 +88,18 @@ class SimulatedWorkers:
         self._notified_revision = 0
 
     def _make_harness(self, policy: Policy) -> CoreHarness:
-        specs = [tool.spec for app in self._apps.values() for tool in app._tools.values()]
+        specs = [tool.spec for app in self._apps.values() for tool in app.tools.values()]
         own, grant = [spec for spec in specs if spec.app == self._main_app], self._grant
         #: The warnings that a router or an executor would log about the policy and the grant.
         self.warnings = policy.inspect(specs)
         if grant:
             self.warnings += grant.inspect(own)
         for name, app in self._apps.items():
-            specs += planner_pool_specs(app, [*app._consultants(), *[FILL] * bool(self._fillers[name])])
+            specs += planner_pool_specs(app, [*app.planner_pools(), *[FILL] * bool(self._fillers[name])])
         harness = CoreHarness(specs, policy)
         harness.environment.refused = {spec.pool for spec in own if grant and not grant.covers(spec)}
         for app in self._apps.values():
-            for declaration in app._declarations.values():
+            for declaration in app.declarations.values():
                 run_blocking(harness.fact_store.declare(declaration))
         return harness
 
@@ -137,7 +126,7 @@ class SimulatedWorkers:
         log, notified = self.harness.fact_store.log, False
         written, self._notified_revision = [fact.key for fact in log[self._notified_revision :]], len(log)
         for harness in self.harness.runs.values() if written else ():
-            if keys := [key for key in written if key in harness.run.watchers]:
+            if keys := [key for key in written if key in harness.run.assumptions.watchers]:
                 self.send(harness, "router", m.Look(keys=keys))
                 notified = True
         return notified
@@ -146,6 +135,7 @@ class SimulatedWorkers:
         heapq.heappush(self._schedule, (at, rank, next(self._order), harness, action))
 
     def _deliver(self, harness: CoreHarness, sender: str, payload: m.Inbound) -> None:
+        # Only these commands affect the course of a simulated run.
         for command in harness.deliver([(sender, payload)])[1]:
             if isinstance(command, Send):
                 self._enqueue(harness, command.pool, over_the_wire(command.request))
@@ -178,13 +168,12 @@ class SimulatedWorkers:
         run, pools, runtime = harness.run, harness.environment.pools, self.runtimes[harness.run.app]
         progress = self._progress.setdefault(run.id, Progress())
         at = LogContext("planner", run.id, run.trace_id, None, harness.mask)
-        if run.consult and run.consult.request == request:
+        if run.planning.consult and run.planning.consult.request == request:
             work = consult(self._apps[run.app], run, pools, harness.fact_store, runtime.call, progress)
             self.send(harness, pool, runtime.wait_for(_with_log_context(at, work)))
         elif isinstance(blanks := blanks_of(run, request, pools, progress), Blanks):
-            filling = fill(
-                self._fillers[run.app], request, blanks, run.fills[request].event.model, runtime.call
-            )
+            model = run.fills[request].event.model
+            filling = fill(self._fillers[run.app], request, blanks, model, runtime.call)
             self.send(harness, pool, runtime.wait_for(_with_log_context(at, filling)))
 
     def _execute(self, harness: CoreHarness, pool: str, call: m.Call) -> None:
@@ -194,8 +183,8 @@ class SimulatedWorkers:
         name = pool.partition(":")[0]
         app, runtime = self._apps[name], self.runtimes[name]
         grant = self._grant if name == self._main_app else None
-        tool, run = app._tools[call.tool], harness.run
-        author = author_of(pool, run.id, run.trace_id, call, app._settlers)
+        tool, run = app.tools[call.tool], harness.run
+        author = author_of(pool, run.id, run.trace_id, call, app.rules)
         keys = grant.keys if grant else KeyAcl()
         host = self._hosts.setdefault(call.idempotency_key, MemoryHost(harness.fact_store, keys, author))
         if refused := refusal(tool, call, grant):
