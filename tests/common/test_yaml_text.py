@@ -3,8 +3,7 @@ import json
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from planbus.common.documents import read_document
-from planbus.common.yamltext import yaml_text
+from planbus.common.documents import read_document, yaml_text
 
 PIECES = [*"ab \n\n\t\r:#-?|>'\"\\{}[],&*!%@`~$/.1é\x85\xa0\u2028\ufeff", "---", "...", "<<", "null", "1e3"]
 TEXT = st.lists(st.sampled_from(PIECES), max_size=8).map("".join) | st.text(max_size=5)
@@ -24,7 +23,7 @@ def test_any_value_reads_back_as_it_was(tmp_path_factory, value):
 
 def test_only_what_would_be_misread_is_quoted():
     step = {"tool": "team:find", "args": {"id": "${a.id}", "on": "No", "text": "Hi,\nyou"}, "after": []}
-    assert yaml_text([step]) == (
-        '- tool: team:find\n  args:\n    id: ${a.id}\n    "on": "No"\n    text: |-\n      Hi,\n      you\n'
-        "  after: []\n"
+    assert yaml_text({"steps": [step]}) == (
+        "steps:\n  - tool: team:find\n    args:\n      id: ${a.id}\n"
+        '      "on": "No"\n      text: |-\n        Hi,\n        you\n    after: []\n'
     )

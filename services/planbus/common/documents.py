@@ -1,9 +1,11 @@
-"""Reading a plan, policy or grant from a JSON or YAML 1.2 file, as plain JSON data."""
+"""Reads JSON or YAML 1.2, such as a plan or a policy, as plain JSON data, and writes such data as YAML."""
 
 import codecs
+import io
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -47,6 +49,8 @@ _TAGS: dict[str, tuple[type, ...]] = {
     "map": (dict,),
     "seq": (list,),
 }
+# Text that no version of YAML takes for a number, a date, a boolean or null, and so needs no quotes.
+_UNAMBIGUOUS = re.compile(r"(?!(?i:null|true|false|yes|no|on|off|y|n)$)(?:[^\W\d]|[$/]|\.\.?/)")
 
 
 class _Fault(Exception):
@@ -144,20 +148,22 @@ def _parse(text: str, *, only_json: bool) -> Any:
 
 def _parse_json(text: str) -> Any:
     try:
-        data = json.loads(text, object_pairs_hook=_distinct)
+        data = json.loads(text, object_pairs_hook=unique_keys)
         if check_json(data, nesting=_DEEPEST) is None:
             return data
     except json.JSONDecodeError:
         raise
-    except (ValueError, RecursionError):
+    except (BadInput, ValueError, RecursionError):
         pass
     raise _locate_in_json(text)
 
 
-def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook` that refuses a repeated key, of which `json` would keep the last."""
     members = dict(pairs)
     if len(members) < len(pairs):
-        raise ValueError("repeated key")
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise BadInput(f"the field {preview(key)} is repeated. Keep one of them.")
     return members
 
 
@@ -409,3 +415,35 @@ def _apply_tag(node: _Node, tag: str) -> None:
         return
     shown = printable(tag.replace(_STANDARD, "!!"), 60)
     raise _Fault(f"the tag {shown} is not supported here. Remove it, or quote the value.", node.line)
+
+
+def yaml_text(value: Any) -> str:
+    """JSON data as YAML that is easy to edit, safe on a terminal, and reads back as exactly the same data."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.representer import SafeRepresenter
+
+    class Representer(SafeRepresenter):
+        def represent_data(self, data: Any) -> Any:
+            if isinstance(data, str):
+                return self.represent_scalar(f"{_STANDARD}str", data, _style_of(data))
+            return super().represent_data(data)
+
+        def ignore_aliases(self, data: Any) -> bool:
+            return True
+
+    # The C emitter neither indents lists nor writes emoji as they are.
+    yaml, out = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.Representer, yaml.default_flow_style, yaml.width = Representer, False, 1 << 30
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.indent(sequence=4, offset=2)
+    yaml.dump(value, out)
+    # The library leaves some invisible characters as they are. They are all within double quotes.
+    return "".join(c if c.isprintable() or c == "\n" else f"\\U{ord(c):08x}" for c in out.getvalue())
+
+
+def _style_of(text: str) -> str | None:
+    """A block for several lines, if an editor that trims white space would not change them."""
+    lines = text.removesuffix("\n").split("\n")
+    if len(lines) > 1 and lines[0][:1].strip() and lines[-1]:
+        return "|" if all(line.isprintable() and not line.endswith(" ") for line in lines) else '"'
+    return None if text.isprintable() and _UNAMBIGUOUS.match(text) else '"'

@@ -100,6 +100,23 @@ class Runner:
         return future
 
 
+def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, on uvloop where that is installed."""
+    results: list[T] = []
+
+    async def keep() -> None:
+        # Not the task's result: Python 3.11 takes the `repr` of that, which for a run can be gigabytes.
+        results.append(await main)
+
+    try:
+        import uvloop
+    except ImportError:
+        asyncio.run(keep())
+    else:
+        uvloop.run(keep())
+    return results[0]
+
+
 def with_awaited_result(fn: Callable[..., Any]) -> Callable[..., Any]:
     """A plain function may return an awaitable, as `lambda: fetch()` does. Its thread then waits for that."""
 
