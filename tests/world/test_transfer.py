@@ -7,6 +7,7 @@ import pytest
 import planbus
 from planbus.cli.world import files
 from planbus.world.transfer import export, restore
+from planbus.world.world import reader_of
 from planbus_schemas.errors import BadInput, StaleWrite, Unreachable
 
 
@@ -82,7 +83,7 @@ async def test_a_second_import_writes_only_what_is_new(source, empty):
 
 
 async def test_an_interrupted_import_resumes_and_never_shows_half_a_write(source, empty, monkeypatch):
-    lines, commit, batches = await dump(source), empty._store.commit, []
+    lines, commit, batches = await dump(source), reader_of(empty).store.commit, []
 
     async def failing(facts, *rest):
         batches.append({fact.key for fact in facts})
@@ -90,7 +91,7 @@ async def test_an_interrupted_import_resumes_and_never_shows_half_a_write(source
             raise Unreachable("gone")
         return await commit(facts, *rest)
 
-    monkeypatch.setattr(empty._store, "commit", failing)
+    monkeypatch.setattr(reader_of(empty).store, "commit", failing)
     with pytest.raises(Unreachable):
         await restore(empty, lines, "w")
     assert batches[1] >= {"n/1", "n/2", "odd *>.\n"}
@@ -99,14 +100,14 @@ async def test_an_interrupted_import_resumes_and_never_shows_half_a_write(source
 
 
 async def test_a_write_during_an_import_is_not_overwritten(source, empty, monkeypatch):
-    commit = empty._store.commit
+    commit = reader_of(empty).store.commit
 
     async def overtaken(*arguments):
-        monkeypatch.setattr(empty._store, "commit", commit)
+        monkeypatch.setattr(reader_of(empty).store, "commit", commit)
         await empty.put("n/1", 77)
         return await commit(*arguments)
 
-    monkeypatch.setattr(empty._store, "commit", overtaken)
+    monkeypatch.setattr(reader_of(empty).store, "commit", overtaken)
     with pytest.raises(StaleWrite):
         await restore(empty, await dump(source), "w")
     assert [fact.value for fact in await empty.history("n/1")] == [77]
@@ -144,7 +145,7 @@ async def test_a_faulty_file_is_refused_whole_with_its_line(source, empty):
     for message, spoil in faults.items():
         with pytest.raises(BadInput, match=message):
             await restore(empty, spoil(lines), "w")
-    assert (await empty.revision(), await empty._store.declarations()) == (0, [])
+    assert (await empty.revision(), await reader_of(empty).store.declarations()) == (0, [])
 
 
 @pytest.mark.parametrize(("versions", "latest"), [(1, False), (5, False), (1, True)])

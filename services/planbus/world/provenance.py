@@ -9,7 +9,7 @@ from planbus.common.json_values import compact, preview, same
 from planbus.plans.references import BadReference, literal
 from planbus.runs.apply import apply
 from planbus.runs.state import Run, Task
-from planbus.world.keys import checked_key
+from planbus.world.reader import FactReader
 from planbus.world.store import FactStore
 from planbus_bus.stores.runlog import RunLog, UnreadableLog
 from planbus_schemas import events as e
@@ -111,30 +111,21 @@ async def _read(log: RunLog, run_id: str) -> _Past:
     return past
 
 
-async def _version(shelf: FactStore, scope: str | None, key: str, version: int) -> Fact | None:
-    after = 0
-    while (page := await shelf.versions(scope, key, after)).facts:
-        after = page.cursor
-        if page.facts[-1].version >= version:
-            return next((fact for fact in page.facts if fact.version == version), None)
-    return None
-
-
 async def why(
-    shelf: FactStore, log: RunLog, scope: str | None, key: str, version: int | None = None, *, depth: int = 12
+    store: FactStore, log: RunLog, scope: str | None, key: str, version: int | None = None, *, depth: int = 12
 ) -> FactTrail | None:
     """Of the key's last version unless one is named, be it a deletion. None if there is no such version."""
-    checked_key(key)
+    reader = FactReader(store, scope)
     if version is None:
-        fact = next(iter(await shelf.snapshot(scope, [key], (await shelf.moment(None)).revision)), None)
+        fact = await reader.last_version(key)
     else:
-        fact = await _version(shelf, scope, key, version)
-    return await _Walk(shelf, log).fact(fact, depth) if fact else None
+        fact = await anext((each async for each in reader.versions(key) if each.version == version), None)
+    return await _Walk(store, log).fact(fact, depth) if fact else None
 
 
 class _Walk:
-    def __init__(self, shelf: FactStore, log: RunLog) -> None:
-        self._shelf = shelf
+    def __init__(self, store: FactStore, log: RunLog) -> None:
+        self._store = store
         self._log = log
         self._runs: dict[str, _Past | Stop] = {}
         self._seen: set[object] = set()
@@ -208,7 +199,7 @@ class _Walk:
 
     async def _relied(self, relied: Relied, depth: int) -> FactTrail:
         key, version, scope = relied.key, relied.version, relied.scope
-        for fact in await self._shelf.snapshot(scope, [key], relied.revision) if version else ():
+        for fact in await self._store.snapshot(scope, [key], relied.revision) if version else ():
             if fact.version == version:
                 return await self.fact(fact, depth)
         return FactTrail(key=key, version=version, scope=scope, stop="gone" if version else "absent")

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import msgspec
 
+from planbus.common.documents import unique_keys
 from planbus.common.json_values import check_json, compact, digest, preview, printable, suggest
 from planbus.common.jsonschema.validate import fits
 from planbus.world.keys import (
@@ -20,7 +21,8 @@ from planbus.world.keys import (
     enforce,
     storable,
 )
-from planbus.world.world import World
+from planbus.world.reader import FactReader
+from planbus.world.world import World, reader_of
 from planbus.world.writer import MAX_KEYS
 from planbus_schemas.errors import BadInput, StaleWrite
 from planbus_schemas.facts import Belief, Declaration, Fact, Moment
@@ -38,13 +40,14 @@ async def export(
 ) -> AsyncGenerator[dict[str, Any], None]:
     """Each line's object: the header, the declarations, the versions and the trailer."""
     checked_key(prefix, prefix=True)
-    moment = await world._moment(at)
-    declared = [each for each in await world._store.declarations() if _reaches(each.pattern, prefix)]
+    reader = reader_of(world)
+    moment = await reader.moment(at)
+    declared = [each for each in await reader.store.declarations() if _reaches(each.pattern, prefix)]
     yield {_HEADER: FORMAT, "revision": moment.revision, "prefix": prefix, "latest": latest}
     for each in sorted(declared, key=lambda each: each.pattern):
         yield {"declaration": msgspec.to_builtins(each)}
     schemas, count = [each for each in declared if each.schema is not None], 0
-    async for fact in (_standing if latest else _written)(world, prefix, moment):
+    async for fact in reader.scan(prefix, moment) if latest else _all_versions(reader, prefix, moment):
         fields = msgspec.to_builtins(fact) | {"scope": None}
         line = {name: value for name, value in fields.items() if name in _ALWAYS or value != _DEFAULTS[name]}
         if not (
@@ -61,16 +64,9 @@ def _reaches(pattern: str, prefix: str) -> bool:
     return head.startswith(prefix) or (bool(star) and prefix.startswith(head))
 
 
-async def _standing(world: World, prefix: str, moment: Moment) -> AsyncGenerator[Fact, None]:
-    async for facts in world._pages(prefix, moment):
-        for fact in facts:
-            if fact.holds(moment.at):
-                yield fact
-
-
-async def _written(world: World, prefix: str, moment: Moment) -> AsyncGenerator[Fact, None]:
+async def _all_versions(reader: FactReader, prefix: str, moment: Moment) -> AsyncGenerator[Fact, None]:
     after = 0
-    while (page := await world._store.changes(world._scope, prefix, after, False)).facts:
+    while (page := await reader.store.changes(reader.scope, prefix, after, False)).facts:
         after = page.cursor
         for fact in page.facts:
             if fact.revision > moment.revision:
@@ -111,16 +107,7 @@ def _mark(fact: Fact) -> str:
     return digest(msgspec.structs.replace(fact, revision=0, scope=None))
 
 
-def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in members:
-            raise BadInput(f"the field {preview(name)} is repeated. Keep one of them.")
-        members[name] = value
-    return members
-
-
-_decode = json.JSONDecoder(object_pairs_hook=_distinct).decode
+_decode = json.JSONDecoder(object_pairs_hook=unique_keys).decode
 
 
 def _object(text: str) -> dict[str, Any]:
@@ -147,7 +134,7 @@ def _known(data: Any, fields: Iterable[str]) -> None:
             raise BadInput(f"there is no field {preview(name)}.{suggest(name, fields) or ' Remove it.'}")
 
 
-class _Reader:
+class _Parser:
     """Checks all that can be told from the file alone."""
 
     def __init__(self, standing: list[Declaration]) -> None:
@@ -253,24 +240,25 @@ class _Reader:
 
 async def restore(world: World, lines: Iterable[str], name: str) -> Imported:
     """Nothing is written unless the whole file is sound. What the world has already is passed over."""
-    reader = _Reader(await world._store.declarations())
+    reader = reader_of(world)
+    parser = _Parser(await reader.store.declarations())
     with tempfile.TemporaryFile() as spool:
         try:
-            keys = await _check(world, reader, lines, spool)
+            keys = await _check(reader, parser, lines, spool)
         except _Fault as fault:
             line = f", line {fault.line}" if fault.line else ""
             message = fault.message.removesuffix(" Nothing was written.")
             raise BadInput(f"Cannot import {name}{line}: {message} Nothing was written.") from None
         done = Imported(keys=len(keys))
-        for pattern, each in reader.declared.items():
-            if pattern not in reader.standing:
-                await world._store.declare(each)
+        for pattern, each in parser.declared.items():
+            if pattern not in parser.standing:
+                await reader.store.declare(each)
                 done.declarations += 1
         spool.seek(0)
-        for batch in _batches(_missing(spool, keys, done, plain=reader.plain)):
-            if reader.plain:
+        for batch in _batches(_missing(spool, keys, done, plain=parser.plain)):
+            if parser.plain:
                 await world.put_many({fact.key: fact.value for fact in batch})
-            elif not await _commit(world, batch, keys):
+            elif not await _commit(reader, batch, keys):
                 raise StaleWrite(
                     f"Somebody else wrote one of the keys of {name} while it was being imported, after "
                     f"{done.written:,} versions. Run the import again: it goes on, or names the key."
@@ -279,26 +267,28 @@ async def restore(world: World, lines: Iterable[str], name: str) -> Imported:
     return done
 
 
-async def _check(world: World, reader: _Reader, lines: Iterable[str], spool: IO[bytes]) -> dict[str, _Key]:
+async def _check(
+    reader: FactReader, parser: _Parser, lines: Iterable[str], spool: IO[bytes]
+) -> dict[str, _Key]:
     keys: dict[str, _Key] = {}
-    moment = await world._moment(None)
-    for chunk in _chunks(reader.facts(lines)):
+    moment = await reader.moment(None)
+    for chunk in _chunks(parser.facts(lines)):
         fresh = {fact.key: _Key() for _, fact, _ in chunk if fact.key not in keys}
-        for held in await world._store.snapshot(world._scope, list(fresh), moment.revision):
+        for held in await reader.store.snapshot(reader.scope, list(fresh), moment.revision):
             mark = _mark(held)
-            if reader.plain:
+            if parser.plain:
                 mark = digest(held.value) if held.holds(moment.at) and not held.disputed else ""
             fresh[held.key] = _Key(held.version, held.revision, mark)
         keys |= fresh
-        everything = [*(reader.standing | reader.declared).values()]
-        local = [each for each in everything if each.pattern not in reader.declared]
+        everything = [*(parser.standing | parser.declared).values()]
+        local = [each for each in everything if each.pattern not in parser.declared]
         for line, fact, exempt in chunk:
             key = keys[fact.key]
-            if reader.plain:
+            if parser.plain:
                 key.mark = digest(fact.value)
             else:
                 _follow(key, fact, line)
-            if not fact.deleted and (reader.plain or fact.version > key.held):
+            if not fact.deleted and (parser.plain or fact.version > key.held):
                 try:
                     enforce(declarations_for(local if exempt else everything, fact.key), fact.key, fact.value)
                 except BadInput as error:
@@ -308,8 +298,8 @@ async def _check(world: World, reader: _Reader, lines: Iterable[str], spool: IO[
                 spool.write(f"{compact(fact)}\n".encode())
             except OSError as error:
                 raise _Fault(line, f"it cannot be staged: {error.strerror}. Set TMPDIR elsewhere.") from None
-    for name, key in () if reader.plain else keys.items():
-        if key.held and not key.joined and not await _overtaken(world, name, key):
+    for name, key in () if parser.plain else keys.items():
+        if key.held and not key.joined and not await _overtaken(reader, name, key):
             raise _conflict(name, key)
     return keys
 
@@ -340,10 +330,10 @@ def _follow(key: _Key, fact: Fact, line: int) -> None:
         key.joined = True
 
 
-async def _overtaken(world: World, name: str, key: _Key) -> bool:
+async def _overtaken(reader: FactReader, name: str, key: _Key) -> bool:
     """Whether the world has the file's last version of the key, and has gone on from there."""
     if key.last < key.held:
-        async for fact in world._versions(name):
+        async for fact in reader.versions(name):
             if fact.version >= key.last:
                 return _mark(fact) == key.mark
     return False
@@ -387,10 +377,10 @@ def _batches(facts: Iterator[tuple[Fact, int]]) -> Iterator[list[Fact]]:
         yield list(batch.values())
 
 
-async def _commit(world: World, batch: list[Fact], keys: dict[str, _Key]) -> bool:
+async def _commit(reader: FactReader, batch: list[Fact], keys: dict[str, _Key]) -> bool:
     for fact in batch:
-        fact.scope, fact.revision = world._scope, keys[fact.key].revision
-    stored = await world._store.commit(batch, secrets.token_hex(12), None)
+        fact.scope, fact.revision = reader.scope, keys[fact.key].revision
+    stored = await reader.store.commit(batch, secrets.token_hex(12), None)
     for fact in stored or ():
         keys[fact.key].revision = fact.revision
     return stored is not None

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from planbus.common.json_values import preview, same
+from planbus.common.json_values import preview
 from planbus.world import beliefs
 from planbus.world.keys import (
     checked_author,
@@ -16,10 +16,11 @@ from planbus.world.keys import (
     enforce,
     storable,
 )
+from planbus.world.reader import FactReader
 from planbus.world.store import FactStore
 from planbus.world.writer import Author, Draft, write
 from planbus_schemas.errors import BadInput
-from planbus_schemas.facts import Belief, Change, Fact, Moment
+from planbus_schemas.facts import Belief, Change, Fact
 from planbus_schemas.names import checked
 from planbus_schemas.plans import Schema
 
@@ -29,16 +30,14 @@ _REQUIRED: Any = object()
 class World:
     """docs/world.md is the reference. `at` is a revision: a fact's, or one from `revision()`."""
 
-    def __init__(self, shelf: FactStore, author: Author, scope: str | None = None) -> None:
-        self._store = shelf
+    def __init__(self, store: FactStore, author: Author, scope: str | None = None) -> None:
+        self._store = store
         self._author = author
         self._scope = scope
+        self._reader = FactReader(store, scope)
 
     async def revision(self) -> int:
         return (await self._store.moment(None)).revision
-
-    async def _moment(self, at: int | None) -> Moment:
-        return await self._store.moment(None if at is None else _checked_revision(at))
 
     async def get(self, key: str, *, at: int | None = None) -> Fact | None:
         """None if the key is absent, deleted or expired."""
@@ -50,74 +49,38 @@ class World:
         """All as of one moment, so that no `put_many` is seen in part."""
         if isinstance(keys, str):
             raise BadInput("`get_many` takes a list of keys. For one key, use `get`.")
-        return await self._snapshot([checked_key(key) for key in keys], await self._moment(at))
-
-    async def _snapshot(self, keys: builtins.list[str], moment: Moment) -> dict[str, Fact | None]:
-        facts = await self._store.snapshot(self._scope, keys, moment.revision)
-        return dict.fromkeys(keys) | {fact.key: fact for fact in facts if fact.holds(moment.at)}
-
-    async def _pages(self, prefix: str, moment: Moment) -> AsyncGenerator[builtins.list[Fact], None]:
-        cursor = None
-        while True:
-            page = await self._store.scan(
-                self._scope, checked_key(prefix, prefix=True), moment.revision, cursor
-            )
-            yield page.facts
-            if (cursor := page.cursor) is None:
-                return
+        return await self._reader.snapshot([checked_key(key) for key in keys], await self._reader.moment(at))
 
     async def scan(self, prefix: str = "", *, at: int | None = None) -> AsyncGenerator[Fact, None]:
         """Like `list`, in no order, holding only a page at a time."""
-        moment = await self._moment(at)
-        async for facts in self._pages(prefix, moment):
-            for fact in facts:
-                if fact.holds(moment.at):
-                    yield fact
+        moment = await self._reader.moment(at)
+        async for fact in self._reader.scan(checked_key(prefix, prefix=True), moment):
+            yield fact
 
     async def list(self, prefix: str = "", *, at: int | None = None) -> builtins.list[Fact]:
         """The facts whose keys start with `prefix`, as of one moment, by key."""
         return sorted([fact async for fact in self.scan(prefix, at=at)], key=lambda fact: fact.key)
 
-    async def _versions(self, key: str) -> AsyncGenerator[Fact, None]:
-        after = 0
-        while (page := await self._store.versions(self._scope, checked_key(key), after)).facts:
-            after = page.cursor
-            for fact in page.facts:
-                yield fact
-
     async def history(self, key: str) -> builtins.list[Fact]:
         """Every version, oldest first. A deletion is a version with `deleted` set."""
-        return [fact async for fact in self._versions(key)]
-
-    async def _differences(self, since: int, until: int | None, prefix: str) -> AsyncGenerator[Change, None]:
-        start, end = await self._moment(since), await self._moment(until)
-        if start.revision > end.revision:
-            raise BadInput(f"Revision {since} comes after {until}. Give the earlier one first.")
-        async for facts in self._pages(prefix, end):
-            moved = [fact for fact in facts if fact.revision > start.revision or not fact.holds(end.at)]
-            earlier = await self._snapshot([fact.key for fact in moved], start)
-            for fact in moved:
-                before, after = earlier[fact.key], fact if fact.holds(end.at) else None
-                if not same([before.value] if before else None, [after.value] if after else None):
-                    yield Change(fact.key, before, after)
+        return [fact async for fact in self._reader.versions(key)]
 
     async def diff(self, since: int, until: int | None = None, *, prefix: str = "") -> builtins.list[Change]:
         """The keys whose values differ between two revisions, by key."""
-        return sorted([each async for each in self._differences(since, until, prefix)], key=lambda c: c.key)
+        changes = self._reader.differences(since, until, prefix)
+        return sorted([change async for change in changes], key=lambda change: change.key)
 
     async def watch(self, prefix: str = "", *, after: int | None = None) -> AsyncGenerator[Fact, None]:
         """Every version after a revision, in order, for ever. With none, the current facts come first."""
         checked_key(prefix, prefix=True)
         if after is None:
-            moment = await self._moment(None)
-            async for facts in self._pages(prefix, moment):
-                for fact in facts:
-                    if fact.holds(moment.at):
-                        yield fact
+            moment = await self._reader.moment(None)
+            async for fact in self._reader.scan(prefix, moment):
+                yield fact
             position = moment.revision
         else:
             # A revision that has not come is refused, or the writes before it would be missed in silence.
-            await self._moment(position := after)
+            await self._reader.moment(position := after)
         while True:
             page = await self._store.changes(self._scope, prefix, position, True)
             position = page.cursor
@@ -285,11 +248,14 @@ class World:
             raise BadInput("A function must be served by an app: use app.declare(pattern, rule=function).")
         await self._store.declare(checked_declaration(pattern, schema, ttl, rule, checked("app name", app)))
 
+    _moment: Any = property(lambda self: self._reader.moment)  # SHIM
+    _versions: Any = property(lambda self: self._reader.versions)  # SHIM
+    _differences: Any = property(lambda self: self._reader.differences)  # SHIM
 
-def _checked_revision(revision: object) -> int:
-    if not isinstance(revision, int) or isinstance(revision, bool) or not 0 <= revision < 2**63:
-        raise BadInput(f"{revision!r:.100} is no revision. Use a fact's `revision`, or the world's.")
-    return revision
+
+def reader_of(world: World) -> FactReader:
+    """What planbus's own tools need of a world, beyond its public methods."""
+    return world._reader
 
 
 def _annotation(
