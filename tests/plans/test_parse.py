@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from planbus.plans.fields import STEP_FIELDS
 from planbus.plans.parse import parse_plan, plan_data
 from planbus.plans.validate import ValidationContext, validate
 from planbus_schemas.errors import BadInput
@@ -150,3 +151,14 @@ def test_any_data_gives_a_plan_or_printable_problems(data):
     if plan is not None:
         problems += validate(plan, SETTING)
     assert all(str(problem).isprintable() for problem in problems)
+
+
+def test_the_table_of_step_fields_is_complete():
+    assert sorted(STEP_FIELDS) == sorted(Step.__struct_fields__)
+
+
+@pytest.mark.parametrize("name", Step.__struct_fields__)
+def test_each_field_of_a_step_says_what_it_must_be(name):
+    wrong = 1.5 if name != "delay" else "soon"
+    _, [problem] = parse_plan({"steps": [{"id": "a", "tool": "t", name: wrong}]}, Limits())
+    assert f'{name}" must be ' in problem.message

@@ -1,122 +1,68 @@
-"""The slow path of parsing: naming every field of a plan that has the wrong shape."""
+"""What planbus knows of a step's fields beyond their names, types and defaults, which `Step` declares."""
 
-from typing import Any
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
 
-import msgspec
+from planbus.common.json_values import same
+from planbus_schemas.plans import Step
 
-from planbus.common.json_values import listing, preview, suggest
-from planbus.plans.problems import Report
-from planbus_schemas.plans import Action, Estimate, Plan, Step
+
+class Field(NamedTuple):
+    #: What errors ask for. Left empty, it follows from the field's type.
+    expected: str = ""
+    #: Where references may stand: anywhere in the field's value, or in its keys.
+    references: Literal["value", "keys"] | None = None
+    #: Whether a step that differs in this field does different work.
+    binding: bool = True
+
+
+#: A row for each field of `Step`. A step's dependencies are listed in the order of the rows.
+STEP_FIELDS = {
+    "id": Field("text that names the step"),
+    "tool": Field("the name of a tool"),
+    "args": Field("an object of arguments by name", references="value"),
+    "app": Field("the name of an app"),
+    "goal": Field(references="value"),
+    "why": Field(binding=False),
+    "after": Field("a list of step ids"),
+    "for_each": Field("a list or one whole reference", references="value"),
+    "concurrency": Field(),
+    "expect": Field('a JSON Schema such as {"minItems": 1}'),
+    "assumes": Field('an object of world keys and JSON Schemas, such as {"seats": {"minimum": 1}}', "keys"),
+    "observe": Field(),
+    "optional": Field(),
+    "fallbacks": Field("a list of {tool, args}"),
+    "undo": Field("an object with tool and args"),
+    "delay": Field("a number of seconds"),
+    "estimate": Field("an object with usd, tokens or seconds", binding=False),
+    "fill": Field("a list of the names of arguments"),
+    "again": Field(),
+}
+
+_value_templates = attrgetter(*(name for name, field in STEP_FIELDS.items() if field.references == "value"))
+_KEY_TEMPLATES = [name for name, field in STEP_FIELDS.items() if field.references == "keys"]
+_BINDING = [name for name in Step.__struct_fields__ if name != "after" and STEP_FIELDS[name].binding]
 
 
 class InvalidStep(Step):
-    """What could be read of a faulty step. Its problem is reported, and the step never runs."""
+    """The readable fields of a faulty step. Its problem has been reported, and it never runs."""
 
 
-_FIELDS = {
-    struct: {field.name: field for field in msgspec.structs.fields(struct)}
-    for struct in (Plan, Step, Action, Estimate)
-}
-_EXPECTED = {
-    "id": "text that names the step",
-    "tool": "the name of a tool",
-    "args": "an object of arguments by name",
-    "why": "text",
-    "goal": "text",
-    "steps": "a list of steps",
-    "after": "a list of step ids",
-    "for_each": "a list or one whole reference",
-    "concurrency": "a whole number",
-    "expect": 'a JSON Schema such as {"minItems": 1}',
-    "assumes": 'an object of world keys and JSON Schemas, such as {"seats": {"minimum": 1}}',
-    "observe": "true or false",
-    "optional": "true or false",
-    "again": "true or false",
-    "fallbacks": "a list of {tool, args}",
-    "undo": "an object with tool and args",
-    "delay": "a number of seconds",
-    "estimate": "an object with usd, tokens or seconds",
-    "fill": "a list of the names of arguments",
-    "app": "the name of an app",
-    "usd": "a number",
-    "tokens": "a whole number",
-    "seconds": "a number",
-}
-_SYNONYMS = {
-    **dict.fromkeys(("depends_on", "dependsOn", "depends", "dependencies", "needs", "requires"), "after"),
-    **dict.fromkeys(("arguments", "params", "parameters", "input", "inputs", "with"), "args"),
-    **dict.fromkeys(("name", "label"), "id"),
-    **dict.fromkeys(("action", "function"), "tool"),
-    **dict.fromkeys(("reason", "description"), "why"),
-    **dict.fromkeys(("output", "result"), "answer"),
-    "tasks": "steps",
-}
+def templates(step: Step) -> list[Any]:
+    """Each part of a step that may hold references, except its undo, which is resolved only afterwards."""
+    found = [*_value_templates(step)]
+    for name in _KEY_TEMPLATES:
+        found += getattr(step, name)
+    for fallback in step.fallbacks:
+        found.append(fallback.args)
+    return found
 
 
-def salvage(data: dict[str, Any], report: Report) -> Plan | None:
-    """Report what is misshapen, and keep the rest for validation."""
-    fields = _sound_fields(Plan, data, "", None, report)
-    if "steps" not in fields:
-        return None
-    steps = (_step(index, raw, report) for index, raw in enumerate(fields.pop("steps")))
-    return Plan([step for step in steps if step is not None], **fields)
+def changed_fields(a: Step, b: Step) -> list[str]:
+    """The binding fields in which two steps differ. The order of `after` makes no difference."""
+    changed = [name for name in _BINDING if not same(getattr(a, name), getattr(b, name))]
+    return changed if set(a.after) == set(b.after) else [*changed, "after"]
 
 
-def _step(index: int, raw: Any, report: Report) -> Step | None:
-    try:
-        return msgspec.convert(raw, Step)
-    except msgspec.ValidationError:
-        pass
-    if not isinstance(raw, dict):
-        report.add(
-            "wrong_type", f"steps[{index}] must be an object with id and tool, not {preview(raw, 60)}."
-        )
-        return None
-    # Others may refer to the step by the id that its author meant.
-    meant = next((raw[key] for key in ("id", "name", "label") if key in raw), None)
-    name = str(meant) if isinstance(meant, str | int) else ""
-    fields = _sound_fields(Step, raw, "" if name else f"steps[{index}].", name or None, report)
-    return InvalidStep(**{"tool": "", **fields, "id": name}) if name else None
-
-
-def _sound_fields(
-    struct: Any, raw: dict[str, Any], prefix: str, step: str | None, report: Report
-) -> dict[str, Any]:
-    known = _FIELDS[struct]
-    sound: dict[str, Any] = {}
-    excused: set[str] = set()
-    for name, value in raw.items():
-        if name in known:
-            try:
-                sound[name] = msgspec.convert(value, list if name == "steps" else known[name].type)
-            except msgspec.ValidationError:
-                _wrong_type(name, value, prefix, step, report)
-        else:
-            meant = _SYNONYMS.get(name)
-            near = f' Did you mean "{meant}"?' if meant in known else suggest(name, known)
-            excused.update(field for field in known if f'"{field}"' in near)
-            fix = near or f" The fields are {listing(known, len(known))}."
-            report.add("unknown_field", f"there is no field {preview(prefix + name)}.{fix}", step)
-    for name, field in known.items():
-        required = field.required or (name == "tool" and not {"app", "goal"} & {*raw, *excused})
-        if required and name not in raw and name not in excused:
-            report.add("missing_field", f'"{prefix}{name}" is missing. Give {_EXPECTED[name]}.', step)
-    return sound
-
-
-def _wrong_type(name: str, value: Any, prefix: str, step: str | None, report: Report) -> None:
-    if name in ("undo", "estimate") and isinstance(value, dict):
-        _sound_fields(Action if name == "undo" else Estimate, value, f"{prefix}{name}.", step, report)
-    elif name == "fallbacks" and isinstance(value, list) and all(isinstance(one, dict) for one in value):
-        for index, fallback in enumerate(value):
-            _sound_fields(Action, fallback, f"{prefix}{name}[{index}].", step, report)
-    else:
-        fix = ""
-        if name in ("id", "tool", "why", "goal", "app") and isinstance(value, int | float):
-            fix = " Put it in quotes."
-        elif (name, type(value)) in (("after", str), ("fill", str), ("fallbacks", dict)):
-            fix = f" Write {preview([value], 80)}."
-        elif value is None and name not in ("id", "tool", "steps"):
-            fix = " Give it a value, or leave it out."
-        message = f'"{prefix}{name}" must be {_EXPECTED[name]}, not {preview(value, 60)}.{fix}'
-        report.add("wrong_type", message, step)
+def unchanged(a: Step, b: Step) -> bool:
+    return not changed_fields(a, b)

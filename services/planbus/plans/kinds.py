@@ -1,12 +1,15 @@
 """The fields that say what kind of call a step makes: `tool`, `fill`, or `app` and `goal`."""
 
-from typing import Any
+from typing import Any, Literal
 
 from planbus.common.json_values import listing, preview, suggest
 from planbus.common.jsonschema.normal_form import Forms
 from planbus.plans.context import ValidationContext
 from planbus.plans.problems import Report
 from planbus_schemas.plans import Step
+
+#: What a step does: it calls a tool, or it starts a child run.
+StepKind = Literal["tool", "child"]
 
 #: What to do about a `fill` with no model, wherever that is found out.
 NO_MODEL = (
@@ -15,6 +18,11 @@ NO_MODEL = (
 )
 # A reference that no step's shape is known for, so it fits any schema.
 _BLANK = '${item["left to fill"]}'
+
+
+def kind_of(step: Step) -> StepKind:
+    """The kind of a step that has passed `check_kind`. Its fallbacks and its undo always call tools."""
+    return "tool" if step.app is None else "child"
 
 
 def check_kind(step: Step, report: Report) -> None:

@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from enum import Enum
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import msgspec
+from msgspec.structs import FieldInfo
 
-from planbus.common.json_values import check_json, find_flaw, is_name, preview
-from planbus.plans.fields import salvage
+from planbus.common.json_values import check_json, find_flaw, is_name, listing, preview, suggest
+from planbus.plans.fields import STEP_FIELDS, InvalidStep
 from planbus.plans.kinds import check_kind
 from planbus.plans.problems import Report
 from planbus.plans.references import INPUT, ITEM, whole_reference
@@ -21,12 +22,32 @@ _LARGEST_COUNT = 2**63 - 1
 # The policy's own limit is applied by parse_plan. This one keeps a plan within what can be sent.
 _SENDABLE_NESTING = 250
 _PLAIN = frozenset({str, int, float, bool, type(None)})
+_FIELDS = {
+    struct: {field.name: field for field in msgspec.structs.fields(struct)}
+    for struct in (Plan, Step, Action, Estimate)
+}
 _DEFAULTS = {
     struct: {
-        field.name: field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
-        for field in msgspec.structs.fields(struct)
+        name: field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+        for name, field in fields.items()
     }
-    for struct in (Plan, Step, Action, Estimate)
+    for struct, fields in _FIELDS.items()
+}
+_EXPECTED_BY_TYPE: dict[Any, str] = {
+    **dict.fromkeys((str, str | None), "text"),
+    **dict.fromkeys((int, int | None), "a whole number"),
+    bool: "true or false",
+    float: "a number",
+    list[Step]: "a list of steps",
+}
+_SYNONYMS = {
+    **dict.fromkeys(("depends_on", "dependsOn", "depends", "dependencies", "needs", "requires"), "after"),
+    **dict.fromkeys(("arguments", "params", "parameters", "input", "inputs", "with"), "args"),
+    **dict.fromkeys(("name", "label"), "id"),
+    **dict.fromkeys(("action", "function"), "tool"),
+    **dict.fromkeys(("reason", "description"), "why"),
+    **dict.fromkeys(("output", "result"), "answer"),
+    "tasks": "steps",
 }
 
 
@@ -40,7 +61,7 @@ def parse_plan(data: Any, limits: Limits) -> tuple[Plan | None, list[Problem]]:
         try:
             plan = msgspec.convert(data, Plan)
         except msgspec.ValidationError:
-            plan = salvage(data, report)
+            plan = _salvage(data, report)
         for step in plan.steps if plan else ():
             _check_id(step.id, report)
             _check_ranges(step, report)
@@ -70,6 +91,84 @@ def _refusal(data: Any, limits: Limits) -> Problem | None:
             "Pass large values as input, or raise limits.plan_bytes in the policy.",
         )
     return None
+
+
+def _salvage(data: dict[str, Any], report: Report) -> Plan | None:
+    """Report what is misshapen, and keep the rest for validation."""
+    fields = _valid_fields(Plan, data, "", None, report)
+    if "steps" not in fields:
+        return None
+    steps = (_salvage_step(index, raw, report) for index, raw in enumerate(fields.pop("steps")))
+    return Plan([step for step in steps if step is not None], **fields)
+
+
+def _salvage_step(index: int, raw: Any, report: Report) -> Step | None:
+    try:
+        return msgspec.convert(raw, Step)
+    except msgspec.ValidationError:
+        pass
+    if not isinstance(raw, dict):
+        report.add(
+            "wrong_type", f"steps[{index}] must be an object with id and tool, not {preview(raw, 60)}."
+        )
+        return None
+    # Others may refer to the step by the id that its author meant.
+    meant = next((raw[key] for key in ("id", "name", "label") if key in raw), None)
+    name = str(meant) if isinstance(meant, str | int) else ""
+    fields = _valid_fields(Step, raw, "" if name else f"steps[{index}].", name or None, report)
+    return InvalidStep(**{"tool": "", **fields, "id": name}) if name else None
+
+
+def _valid_fields(
+    struct: Any, raw: dict[str, Any], prefix: str, step: str | None, report: Report
+) -> dict[str, Any]:
+    known = _FIELDS[struct]
+    valid: dict[str, Any] = {}
+    excused: set[str] = set()
+    for name, value in raw.items():
+        if name in known:
+            try:
+                valid[name] = msgspec.convert(value, list if name == "steps" else known[name].type)
+            except msgspec.ValidationError:
+                _report_wrong_type(known[name], value, prefix, step, report)
+        else:
+            meant = _SYNONYMS.get(name)
+            near = f' Did you mean "{meant}"?' if meant in known else suggest(name, known)
+            excused.update(field for field in known if f'"{field}"' in near)
+            fix = near or f" The fields are {listing(known, len(known))}."
+            report.add("unknown_field", f"there is no field {preview(prefix + name)}.{fix}", step)
+    for name, field in known.items():
+        required = field.required or (name == "tool" and not {"app", "goal"} & {*raw, *excused})
+        if required and name not in raw and name not in excused:
+            report.add("missing_field", f'"{prefix}{name}" is missing. Give {_expected(field)}.', step)
+    return valid
+
+
+def _expected(field: FieldInfo) -> str:
+    """The fields of a plan, a fallback and an undo mean what a step's of the same name do."""
+    row = STEP_FIELDS.get(field.name)
+    return (row and row.expected) or _EXPECTED_BY_TYPE[field.type]
+
+
+def _report_wrong_type(field: FieldInfo, value: Any, prefix: str, step: str | None, report: Report) -> None:
+    where, in_list = prefix + field.name, get_origin(field.type) is list and field.name != "steps"
+    # What the field holds, if it is `list[inner]` or `inner | None`.
+    inner = next(iter(get_args(field.type)), None)
+    if inner in (Action, Estimate) and not in_list and isinstance(value, dict):
+        _valid_fields(inner, value, f"{where}.", step, report)
+    elif inner is Action and in_list and type(value) is list and all(type(one) is dict for one in value):
+        for index, member in enumerate(value):
+            _valid_fields(inner, member, f"{where}[{index}].", step, report)
+    else:
+        fix = ""
+        if field.type in (str, str | None) and isinstance(value, int | float):
+            fix = " Put it in quotes."
+        elif in_list and type(value) is (dict if inner in _FIELDS else inner):
+            fix = f" Write {preview([value], 80)}."
+        elif value is None and not (field.required or field.name == "tool"):
+            fix = " Give it a value, or leave it out."
+        message = f'"{where}" must be {_expected(field)}, not {preview(value, 60)}.{fix}'
+        report.add("wrong_type", message, step)
 
 
 def _check_id(name: str, report: Report) -> None:

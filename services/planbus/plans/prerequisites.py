@@ -6,6 +6,7 @@ from planbus.common.json_values import preview
 from planbus.plans.context import ValidationContext
 from planbus.plans.fields import InvalidStep
 from planbus.plans.graph import Needs
+from planbus.plans.kinds import kind_of
 from planbus.plans.problems import Report
 from planbus_schemas.plans import Step
 from planbus_schemas.tools import name_in, pool_of
@@ -55,7 +56,7 @@ def _supplied(step: Step, bits: Mapping[str, int], setting: ValidationContext) -
         return _EVERY_POOL
     supplied = 0
     # What a child run calls is its own affair, and meets no prerequisite here.
-    for name in (*[step.tool] * (step.app is None), *[fallback.tool for fallback in step.fallbacks]):
+    for name in (*[step.tool] * (kind_of(step) == "tool"), *[fallback.tool for fallback in step.fallbacks]):
         pool = pool_of(setting.app, name)
         supplied |= bits.get(pool, 0) if pool in setting.tools else _EVERY_POOL
     return supplied

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from planbus.common.json_values import compact, is_name, listing, path_text, preview, printable, suggest
+from planbus.plans.fields import templates
 from planbus_schemas.plans import Step
 
 INPUT = "input"
@@ -133,9 +134,7 @@ def roots(template: Any) -> list[str]:
 def dependencies(step: Step) -> list[str]:
     """The ids of the steps that must end before this one starts."""
     found: list[Part] = []
-    _scan((step.args, step.goal, step.for_each, *step.assumes), found)
-    for fallback in step.fallbacks:
-        _scan(fallback.args.values(), found)
+    _scan(templates(step), found)
     named = [part.root for part in found if isinstance(part, Reference)]
     if step.undo is not None:
         named += [root for root in roots(step.undo.args) if root != step.id]

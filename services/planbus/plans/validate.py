@@ -12,23 +12,27 @@ from planbus.common.jsonschema.validate import compile_cost, misspelt_keywords, 
 from planbus.plans.arguments import Path, faults
 from planbus.plans.budgets import check_budgets
 from planbus.plans.context import PastStep, ValidationContext
-from planbus.plans.fields import InvalidStep
+from planbus.plans.fields import InvalidStep, changed_fields, unchanged
 from planbus.plans.graph import cycles, in_order
 from planbus.plans.kinds import check_app, with_blanks
 from planbus.plans.prerequisites import check_prerequisites
 from planbus.plans.problems import Report
 from planbus.plans.references import INPUT, dependencies
-from planbus.plans.revisions import starts_anew, unchanged
 from planbus.plans.scope import Scope
 from planbus.plans.secrets import Mask
 from planbus.plans.types import Shape
 from planbus_schemas.plans import Action, Plan, Problem, Schema, Step
 from planbus_schemas.tools import ToolSpec, name_in, pool_of
 
-__all__ = ["PastStep", "ValidationContext", "unchanged", "validate"]
+__all__ = ["PastStep", "ValidationContext", "unchanged", "validate"]  # SHIM
 
 # The router's other runs wait while these are compiled, for up to 40 µs a part.
 _PLAN_PARTS, _PARTS_PER_STEP = 10_000, 2
+_WHY_FIXED = {
+    "running": "is already running",
+    "succeeded": "has already succeeded",
+    "unknown": "has an unknown outcome",
+}
 
 
 def validate(plan: Plan, setting: ValidationContext) -> list[Problem]:
@@ -48,7 +52,7 @@ class _Validation:
         self.steps = [
             step
             for step in plan.steps
-            if (past := setting.past.get(step.id)) is None or starts_anew(step, past, report)
+            if (past := setting.past.get(step.id)) is None or _starts_anew(step, past, report)
         ]
         self.new = {step.id: step for step in self.steps}
         self.scope = Scope(self.new, self.repeated, setting, report)
@@ -174,3 +178,20 @@ def _repeated_ids(plan: Plan, report: Report) -> set[str]:
     for name, count in repeated.items():
         report.add("repeated_id", f"this id is repeated: {count} steps have it. Give each its own.", name)
     return set(repeated)
+
+
+def _starts_anew(step: Step, past: PastStep, report: Report) -> bool:
+    """Whether the step would run again. One that may not, and yet has changed, is reported."""
+    if past.state == "failed":
+        return True
+    changed = changed_fields(past.step, step)
+    if past.state == "tolerated":
+        return bool(changed)
+    if changed and not isinstance(step, InvalidStep):
+        report.add(
+            "changed_step",
+            f"this step {_WHY_FIXED[past.state]}, so its {', '.join(changed)} cannot change. "
+            "Repeat it unchanged or leave it out, and use a new id for new work.",
+            step.id,
+        )
+    return False
