@@ -1,9 +1,9 @@
 import pytest
 
+from planbus.common.jsonschema.keywords import misspelt_keywords
 from planbus.common.jsonschema.validate import (
     SchemaCache,
     fits,
-    misspelt_keywords,
     schema_error,
     violations,
     with_defaults,

@@ -7,8 +7,9 @@ from typing import Annotated, Any, TypeVar
 import pydantic
 
 from planbus.common.json_values import check_json, path_text, preview, suggest
+from planbus.common.jsonschema.keywords import misspelt_keywords
 from planbus.common.jsonschema.subschemas import MAX_PARTS
-from planbus.common.jsonschema.validate import compile_cost, is_too_costly, misspelt_keywords, schema_error
+from planbus.common.jsonschema.validate import compile_cost, is_too_costly, schema_error
 from planbus_schemas.errors import BadInput
 
 M = TypeVar("M", bound="StrictModel")

@@ -20,6 +20,9 @@ _SUGGESTION_POOL = 1_000
 # Fillers, the grapheme joiner, the blank Braille cell and variation selectors, which Unicode files elsewhere.
 _BLANKS = frozenset("\u034f\u115f\u1160\u2800\u3164\uffa0") | set(map(chr, range(0xFE00, 0xFE10)))
 
+#: The keys and indexes that lead to a part of a value.
+KeyPath = tuple[str | int, ...]
+
 
 class Flaw(NamedTuple):
     message: str

@@ -16,6 +16,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 from urllib.parse import quote_plus
 
+from planbus.common.jsonschema.keywords import SCHEMAS_BY_NAME
+
 MASK = "***"
 _KEY_VARIABLE = re.compile(r"[A-Z0-9_]*(KEY|TOKEN|SECRET|PASSWORD)")
 
@@ -57,20 +59,12 @@ _BASE64_END = re.compile(r"[\w+/-]?={0,2}", re.ASCII)
 _URL_SAFE = str.maketrans("+/", "-_")
 # A number, however short, is known for a secret where it stands as the value of a field.
 _FIELD = re.compile(r'(?<=": )-?[0-9][0-9.]*')
-# The keywords of JSON Schema that hold text which bears on validation, and those that hold named schemas.
+# The keywords of JSON Schema that hold text which bears on validation.
 _ASSERTIONS = frozenset((
     "type", "enum", "const", "required", "dependentRequired", "pattern", "format", "contentEncoding",
     "contentMediaType", "$schema", "$id", "id", "$ref", "$anchor", "$dynamicRef", "$dynamicAnchor",
     "$recursiveRef",
 ))  # fmt: skip
-_SCHEMAS_BY_NAME = (
-    "properties",
-    "patternProperties",
-    "dependentSchemas",
-    "dependencies",
-    "$defs",
-    "definitions",
-)
 
 
 class _Match(NamedTuple):
@@ -270,7 +264,7 @@ def redact_schema(schema: Any, secrets: Redactor) -> Any:
         return secrets.text(schema) if isinstance(schema, str) else schema
     redacted = {}
     for keyword, value in schema.items():
-        if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
+        if keyword in SCHEMAS_BY_NAME and isinstance(value, dict):
             # Draft 7's `dependencies` has lists of required names among its schemas.
             value = {k: v if isinstance(v, list) else redact_schema(v, secrets) for k, v in value.items()}
         elif keyword in ("default", "examples"):

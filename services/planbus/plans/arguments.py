@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from planbus.common.json_values import listing, path_text, preview, suggest
+from planbus.common.json_values import KeyPath, listing, path_text, preview, suggest
 from planbus.common.jsonschema.normal_form import ANY, Form, Forms, type_of
 from planbus.plans.problems import Report
 from planbus.plans.references import Reference, parts, resolve, scan, whole_reference
 from planbus.plans.types import TEXT, Shape, could_fit, describe, effort_for, effort_of, misfit
 
-Path = tuple[str | int, ...]
 Fault = tuple[str, str]
 
 # The effort of wording a fault, or of looking for a near miss.
@@ -17,7 +16,7 @@ _WORDING = 40
 
 
 def faults(
-    template: Any, wanted: Forms, shapes: Mapping[Reference, Shape], at: Path, report: Report
+    template: Any, wanted: Forms, shapes: Mapping[Reference, Shape], at: KeyPath, report: Report
 ) -> list[Fault]:
     """The kind and message of each way in which the template can never fit, as far as `report` affords."""
     if wanted is ANY or not (
@@ -70,7 +69,7 @@ def _effort(wanted: Forms) -> int:
     return sum(form.effort for form in wanted)
 
 
-def _typos(args: dict[str, Any], wanted: Forms, at: Path, report: Report) -> list[Fault]:
+def _typos(args: dict[str, Any], wanted: Forms, at: KeyPath, report: Report) -> list[Fault]:
     """A schema that is silent on other arguments admits a misspelt one, which its tool would ignore."""
     if len(wanted) != 1 or not (form := wanted[0]).closed:
         return []
@@ -94,7 +93,7 @@ def constant(template: Any) -> tuple[bool, Any]:
     return True, resolve(template, lambda root: None)
 
 
-def _objections(value: Any, form: Form, at: Path) -> list[Fault]:
+def _objections(value: Any, form: Form, at: KeyPath) -> list[Fault]:
     near = ""
     if isinstance(value, str) and form.values:
         near = suggest(value, (option for option in form.values if isinstance(option, str)))
@@ -102,7 +101,7 @@ def _objections(value: Any, form: Form, at: Path) -> list[Fault]:
 
 
 def _member_faults(
-    template: Any, form: Form, shapes: Mapping[Reference, Shape], at: Path, report: Report
+    template: Any, form: Form, shapes: Mapping[Reference, Shape], at: KeyPath, report: Report
 ) -> list[Fault]:
     found: list[Fault] = []
     if isinstance(template, list):
@@ -135,5 +134,5 @@ def _member_faults(
     return found
 
 
-def _noun(at: Path) -> str:
+def _noun(at: KeyPath) -> str:
     return "an argument of this tool" if at[-1] == "args" else "a field of this argument"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from planbus.common.json_values import path_text, preview, printable, same
+from planbus.common.json_values import KeyPath, path_text, preview, printable, same
 from planbus_schemas.plans import Plan, Step
 from planbus_schemas.tools import tool_of
 
@@ -67,7 +67,7 @@ def _outline(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _changes(old: Any, new: Any, path: tuple[str | int, ...]) -> Iterator[Change]:
+def _changes(old: Any, new: Any, path: KeyPath) -> Iterator[Change]:
     if old is _ABSENT:
         yield Change(path_text(path), "added", new=new)
     elif new is _ABSENT:
@@ -83,7 +83,7 @@ def _changes(old: Any, new: Any, path: tuple[str | int, ...]) -> Iterator[Change
         yield Change(path_text(path), "changed", old, new)
 
 
-def _list_changes(old: list[Any], new: list[Any], path: tuple[str | int, ...]) -> Iterator[Change]:
+def _list_changes(old: list[Any], new: list[Any], path: KeyPath) -> Iterator[Change]:
     # The common ends are set aside, or one item put in front would show every other as changed.
     shorter = min(len(old), len(new))
     head = next((index for index in range(shorter) if not same(old[index], new[index])), shorter)

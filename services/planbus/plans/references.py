@@ -151,8 +151,8 @@ def resolve(template: Any, lookup: Callable[[str], Any]) -> Any:
         if "${" not in template:
             return template
         if len(found := parts(template)) == 1:
-            return _value(found[0], lookup)
-        values = [_value(part, lookup) for part in found]
+            return resolve_part(found[0], lookup)
+        values = [resolve_part(part, lookup) for part in found]
         return "".join([value if isinstance(value, str) else compact(value) for value in values])
     if kind is dict:
         return {key: resolve(member, lookup) for key, member in template.items()}
@@ -161,7 +161,7 @@ def resolve(template: Any, lookup: Callable[[str], Any]) -> Any:
     return template
 
 
-def _value(part: Part, lookup: Callable[[str], Any]) -> Any:
+def resolve_part(part: Part, lookup: Callable[[str], Any]) -> Any:
     if not isinstance(part, Reference):
         if isinstance(part, Malformed):
             raise BadReference(str(part))

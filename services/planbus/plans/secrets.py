@@ -4,14 +4,13 @@ A tool's schemas mark arguments and results. The values that stand at those mark
 they appear: in the input that they came from, in a message that quotes them, in a result that echoes them.
 """
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from planbus.common.json_values import compact
 from planbus.common.jsonschema.marks import Place, has_marks
 from planbus.common.redact import Redactor, is_scalar
-from planbus.plans.references import BadReference, Reference, parts, resolve, whole_reference
+from planbus.plans.references import BadReference, Reference, parts, resolve, resolve_part, whole_reference
 
 #: Gives the value of a reference's root, or raises KeyError.
 Lookup = Callable[[str], Any]
@@ -85,7 +84,7 @@ class Mask(Redactor):
                 references = [part for part in parts(value) if isinstance(part, Reference)]
                 for part in (part for part in references if part not in sizes):
                     try:
-                        waiting.append((found := resolve(f"${{{_spelt(part)}}}", lookup), None))
+                        waiting.append((found := resolve_part(part, lookup), None))
                         sizes[part] = len(compact(found))
                     except BadReference:
                         known, sizes[part] = False, 0
@@ -135,10 +134,6 @@ class Mask(Redactor):
         if key in _NAMES and isinstance(member, str):
             return member
         return self.value(member) if key in _VALUES else self.document(member)
-
-
-def _spelt(reference: Reference) -> str:
-    return reference.root + "".join(f"[{json.dumps(key)}]" for key in reference.path)
 
 
 def _items(value: Any) -> Iterator[tuple[Any, Any]]:

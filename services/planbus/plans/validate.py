@@ -5,11 +5,12 @@ Only what can never work is a problem. What merely might not is left to the chec
 
 from collections import Counter
 
-from planbus.common.json_values import compact, listing, path_text, preview, printable, suggest
+from planbus.common.json_values import KeyPath, compact, listing, path_text, preview, printable, suggest
+from planbus.common.jsonschema.keywords import misspelt_keywords
 from planbus.common.jsonschema.marks import has_marks
 from planbus.common.jsonschema.normal_form import forms_of
-from planbus.common.jsonschema.validate import compile_cost, misspelt_keywords, schema_error
-from planbus.plans.arguments import Path, faults
+from planbus.common.jsonschema.validate import compile_cost, schema_error
+from planbus.plans.arguments import faults
 from planbus.plans.budgets import check_budgets
 from planbus.plans.context import PastStep, ValidationContext
 from planbus.plans.fields import InvalidStep, changed_fields, unchanged
@@ -128,7 +129,7 @@ class _Validation:
         for message in misspelt_keywords(schema):
             self.report.add("bad_schema", f"{where}: {message}", step.id)
 
-    def _check_call(self, step: Step, call: Step | Action, at: Path, item: Shape | None) -> None:
+    def _check_call(self, step: Step, call: Step | Action, at: KeyPath, item: Shape | None) -> None:
         misshapen = isinstance(step, InvalidStep)
         tool = self._tool(call.tool, step.id, at) if call.tool or not (misshapen or call is step) else None
         shapes = self.scope.shapes(call.args, step, item, undoing=call is step.undo)
@@ -144,7 +145,7 @@ class _Validation:
                 for kind, message in found:
                     self.report.add(kind, mask.message(message), step.id)
 
-    def _tool(self, name: str, step: str, at: Path) -> ToolSpec | None:
+    def _tool(self, name: str, step: str, at: KeyPath) -> ToolSpec | None:
         setting = self.setting
         pool = pool_of(setting.app, name)
         tool = setting.tools.get(pool)

@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from planbus.common.json_values import is_invisible, path_text, preview
-from planbus.common.jsonschema.keywords import Place, places
+from planbus.common.jsonschema.keywords import FieldPath, places
 from planbus.common.jsonschema.normal_form import Forms, forms_of
 from planbus.common.jsonschema.validate import schema_error
 from planbus_schemas.tools import ToolSpec
@@ -99,7 +99,7 @@ def tool_typo_message(pattern: str, spec: ToolSpec) -> str:
 class Typo:
     """A field that a schema names at `place` or, if `value` is not None, a value that it lists there."""
 
-    place: Place
+    place: FieldPath
     value: Any
     message: str
 
@@ -132,7 +132,7 @@ def typos_in(schema: Any, spec: ToolSpec) -> Iterator[Typo]:
                 yield Typo(place, value, message)
 
 
-def _forms_at(spec: ToolSpec, place: Place) -> Forms:
+def _forms_at(spec: ToolSpec, place: FieldPath) -> Forms:
     forms = forms_of(spec.args)
     for key in place:
         if key is None:
@@ -146,7 +146,7 @@ def _near(name: str, options: Iterable[str]) -> str | None:
     return next((option for option in options if nearly(name, option)), None)
 
 
-def _text(place: Place) -> str:
+def _text(place: FieldPath) -> str:
     return path_text([key for key in place if key is not None])
 
 

@@ -29,12 +29,9 @@ def joined(key: str, beliefs: list[Belief], new: Belief) -> list[Belief]:
     return [*kept, new]
 
 
-def held_by(fact: Fact) -> list[Belief]:
-    """A value that was simply put is its author's belief."""
-    if fact.beliefs:
-        return fact.beliefs
-    fields = {name: getattr(fact, name) for name in Belief.__struct_fields__}
-    return [Belief(**fields)]
+def belief_in(fact: Fact) -> Belief:
+    """A version's own value, as its author's belief."""
+    return Belief(**{name: getattr(fact, name) for name in Belief.__struct_fields__})
 
 
 def reconcile(

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from planbus.common.json_values import check_json, preview
-from planbus.common.jsonschema.validate import misspelt_keywords, schema_error, violations
+from planbus.common.jsonschema.keywords import misspelt_keywords
+from planbus.common.jsonschema.validate import schema_error, violations
 from planbus.common.serialize.encoder import BadResult, to_json
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Belief, Declaration

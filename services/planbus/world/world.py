@@ -20,7 +20,7 @@ from planbus.world.reader import FactReader
 from planbus.world.store import FactStore
 from planbus.world.writer import Author, Draft, write
 from planbus_schemas.errors import BadInput
-from planbus_schemas.facts import Belief, Change, Fact
+from planbus_schemas.facts import Change, Fact
 from planbus_schemas.names import checked
 from planbus_schemas.plans import Schema
 
@@ -201,12 +201,12 @@ class World:
         def fill(draft: Draft) -> bool:
             enforce(draft.declared, key, data)
             annotate(fact := draft.fact)
-            fields = {name: getattr(fact, name) for name in Belief.__struct_fields__}
-            belief = Belief(**fields)
+            belief = beliefs.belief_in(fact)
             belief.author, belief.value = author or fact.author, data
-            fact.beliefs = beliefs.joined(
-                key, beliefs.held_by(draft.standing) if draft.standing else [], belief
+            earlier = (
+                (draft.standing.beliefs or [beliefs.belief_in(draft.standing)]) if draft.standing else []
             )
+            fact.beliefs = beliefs.joined(key, earlier, belief)
             beliefs.reconcile(fact, draft.standing, draft.declared, self._author.functions)
             return True
 
@@ -224,11 +224,8 @@ class World:
             if not (draft.standing and draft.standing.disputed):
                 raise BadInput(f"{preview(key)} is not disputed. Use `put` to change it.")
             fact = draft.fact
-            fact.beliefs, fact.disputed, fact.expires_at = (
-                draft.standing.beliefs,
-                True,
-                draft.standing.expires_at,
-            )
+            fact.beliefs, fact.disputed = draft.standing.beliefs, True
+            fact.expires_at = draft.standing.expires_at
             beliefs.settle(fact, data, why)
             return True
 

@@ -73,7 +73,7 @@ class Draft:
 
 
 async def write(
-    shelf: FactStore,
+    store: FactStore,
     author: Author,
     scope: str | None,
     keys: list[str],
@@ -86,53 +86,43 @@ async def write(
     Each `kind` of write is counted apart, so that a later attempt that skips one mistakes no other for it.
     """
     with world_write_span(len(keys)):
-        return await _write(shelf, author, scope, keys, fill, kind, expected)
-
-
-async def _write(
-    shelf: FactStore,
-    author: Author,
-    scope: str | None,
-    keys: list[str],
-    fill: Callable[[Draft], bool],
-    kind: str,
-    expected: Mapping[str, int | None] | None,
-) -> list[Fact]:
-    if len(keys) > MAX_KEYS:
-        raise BadInput(f"One write holds at most {MAX_KEYS} keys, and this has {len(keys)}. Split it.")
-    versions = {key: _checked_version(each) for key, each in (expected or {}).items() if each is not None}
-    run_id = None if author.seed is None else author.run_id
-    trace_id = author.trace()
-    write_id, give_back = author.take_id(digest([kind, scope, sorted(map(checked_key, keys))]))
-    maybe_applied = False
-    try:
-        for conflicts in range(_MOST_CONFLICTS):
-            prepared = await shelf.prepare(scope, keys, write_id, run_id)
-            drafts = [
-                _draft(author, trace_id, scope, key, last, prepared)
-                for key, last in zip(keys, prepared.current, strict=True)
-            ]
-            if prepared.repeated is not None and await _repeats(shelf, prepared.repeated, drafts, versions):
+        if len(keys) > MAX_KEYS:
+            raise BadInput(f"One write holds at most {MAX_KEYS} keys, and this has {len(keys)}. Split it.")
+        versions = {key: _checked_version(each) for key, each in (expected or {}).items() if each is not None}
+        run_id = None if author.seed is None else author.run_id
+        trace_id = author.trace()
+        write_id, give_back = author.take_id(digest([kind, scope, sorted(map(checked_key, keys))]))
+        maybe_applied = False
+        try:
+            for conflicts in range(_MOST_CONFLICTS):
+                prepared = await store.prepare(scope, keys, write_id, run_id)
+                drafts = [
+                    _draft(author, trace_id, scope, key, last, prepared)
+                    for key, last in zip(keys, prepared.current, strict=True)
+                ]
+                if prepared.repeated is not None and await _repeats(
+                    store, prepared.repeated, drafts, versions
+                ):
+                    maybe_applied = True
+                    return prepared.repeated
+                for draft in drafts:
+                    draft.expect(versions.get(draft.fact.key))
+                facts = [_finish(draft) for draft in drafts if fill(draft)]
+                # A step commits even nothing, or a deletion that found no key would find one on a retry.
+                if not facts and run_id is None:
+                    return []
                 maybe_applied = True
-                return prepared.repeated
-            for draft in drafts:
-                draft.expect(versions.get(draft.fact.key))
-            facts = [_finish(draft) for draft in drafts if fill(draft)]
-            # A step commits even nothing, or a deletion that found no key would find one on a retry.
-            if not facts and run_id is None:
-                return []
-            maybe_applied = True
-            if (stored := await shelf.commit(facts, write_id, run_id)) is not None:
-                return stored
-            maybe_applied = False
-            await shelf.back_off(conflicts)
-    finally:
-        if not maybe_applied:
-            give_back()
-    raise StaleWrite(
-        f"Cannot write {preview(keys[0])}: others got in first {_MOST_CONFLICTS} times. "
-        "Spread the writes over more keys."
-    )
+                if (stored := await store.commit(facts, write_id, run_id)) is not None:
+                    return stored
+                maybe_applied = False
+                await store.back_off(conflicts)
+        finally:
+            if not maybe_applied:
+                give_back()
+        raise StaleWrite(
+            f"Cannot write {preview(keys[0])}: others got in first {_MOST_CONFLICTS} times. "
+            "Spread the writes over more keys."
+        )
 
 
 def _checked_version(version: object) -> int:
@@ -142,7 +132,7 @@ def _checked_version(version: object) -> int:
 
 
 async def _repeats(
-    shelf: FactStore, first: list[Fact], drafts: list[Draft], versions: Mapping[str, int]
+    store: FactStore, first: list[Fact], drafts: list[Draft], versions: Mapping[str, int]
 ) -> bool:
     """Whether this call is the one that an earlier attempt applied as `first`.
 
@@ -157,7 +147,7 @@ async def _repeats(
             return False
         if version == 0 and fact.version > 1 and fact.key in standing:
             created.append(fact.key)
-    replaced = await shelf.snapshot(first[0].scope, created, first[0].revision - 1) if created else []
+    replaced = await store.snapshot(first[0].scope, created, first[0].revision - 1) if created else []
     return not any(fact.holds(first[0].at) for fact in replaced)
 
 

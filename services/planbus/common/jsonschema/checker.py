@@ -11,10 +11,10 @@ from urllib.parse import quote
 import jsonschema_rs
 import msgspec
 
-from planbus.common.json_values import listing, path_text, preview, printable
+from planbus.common.json_values import KeyPath, listing, path_text, preview, printable
 from planbus.common.jsonschema.costs import CHECK_METER, Budget, Costs, gave_up
 from planbus.common.jsonschema.patterns import DFA_CACHE, TooCostly
-from planbus.common.jsonschema.subschemas import Graph, Path, Subschema, copy_weight
+from planbus.common.jsonschema.subschemas import Graph, Subschema, copy_weight
 
 #: Stands for the value in the library's messages, which would otherwise quote all of it.
 MASK = "\x00"
@@ -72,7 +72,7 @@ class Checker:
         except (ValueError, jsonschema_rs.ReferencingError):
             return None
 
-    def part(self, path: Path) -> Subschema:
+    def part(self, path: KeyPath) -> Subschema:
         if path not in self.graph.nodes:
             raise TooCostly(_NOT_ALONE)
         return self.graph.nodes[path]
@@ -117,7 +117,7 @@ class Checker:
             return False
         return True
 
-    def objections(self, node: Subschema, value: Any, at: Path, budget: Budget) -> list[str]:
+    def objections(self, node: Subschema, value: Any, at: KeyPath, budget: Budget) -> list[str]:
         """The first few ways in which a value does not fit, once `fits` has said so.
 
         Where the library's errors would be too many, this goes down to a part of the value that is at fault.
@@ -146,7 +146,7 @@ class Checker:
         where = f" at {path_text(node.path)}" if node.path else ""
         return [_located(at, f"{preview(value, 60)} does not fit the schema{where}")]
 
-    def _reported(self, node: Subschema, value: Any, at: Path, room: float) -> list[str]:
+    def _reported(self, node: Subschema, value: Any, at: KeyPath, room: float) -> list[str]:
         """In the library's words: all its errors if they are few, or else the first if that is one alone."""
         errors: list[Any] = []
         if self._has_few_errors(node, value, room):
@@ -157,7 +157,7 @@ class Checker:
         skip = int(node is not self.graph.root)
         return list(islice((said for each in errors for said in explain(each, at, skip)), _MOST))
 
-    def _own_objections(self, node: Subschema, value: Any, at: Path, *, is_huge: bool) -> list[str]:
+    def _own_objections(self, node: Subschema, value: Any, at: KeyPath, *, is_huge: bool) -> list[str]:
         for key in (key for key in _OF_CONTAINERS if key in node.keywords):
             alone = {key: node.keywords[key]}
             validator = jsonschema_rs.validator_for(alone | self._draft, **self._options)
@@ -209,7 +209,7 @@ def _first_error(validator: jsonschema_rs.Validator, value: Any) -> jsonschema_r
     return None
 
 
-def _below(node: Subschema, value: Any) -> Iterator[tuple[Subschema, Any, Path]]:
+def _below(node: Subschema, value: Any) -> Iterator[tuple[Subschema, Any, KeyPath]]:
     """Subschemas that a value or a member of it must fit. Of alternatives, the only one that it may mean."""
     by_keyword: dict[str | int, list[Subschema]] = {}
     for each in (*node.same, *node.fields, *node.items):
@@ -245,7 +245,7 @@ def _may_mean(node: Subschema, value: Any) -> bool:
     return all(_may_mean(each, value) for each in node.targets)
 
 
-def _pointer(path: Path) -> str:
+def _pointer(path: KeyPath) -> str:
     return "".join("/" + quote(str(key).replace("~", "~0").replace("/", "~1"), safe="$") for key in path)
 
 

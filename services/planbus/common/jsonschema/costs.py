@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from planbus.common.json_values import path_text
+from planbus.common.json_values import KeyPath, path_text
+from planbus.common.jsonschema.keywords import OF_NUMBERS
 from planbus.common.jsonschema.patterns import Pattern, TooCostly
-from planbus.common.jsonschema.subschemas import Graph, Path, Subschema, copy_weight, uniqueness_steps
+from planbus.common.jsonschema.subschemas import Graph, Subschema, copy_weight, uniqueness_steps
 from planbus.common.jsonschema.unions import tags_in
 
 # The library remembers the verdicts of references, so recursion repeats only a little of their work.
@@ -30,7 +31,6 @@ _GROUP_STEPS = 200
 # To tell whether two numbers are equal, the library makes fractions of them unless both are small integers.
 _FRACTION_STEPS = 50
 _STEPS_PER_BYTE = 32
-_COMPARISONS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _DEPENDENCIES = ("dependentRequired", "dependencies")
 
 
@@ -108,7 +108,7 @@ CHECK_METER: ContextVar[CheckMeter | None] = ContextVar("CHECK_METER", default=N
 class Estimate(NamedTuple):
     steps: float
     #: The place of a pattern on which the library will give up.
-    unfinished: Path | None
+    unfinished: KeyPath | None
 
 
 _Reached = dict[Subschema, int]
@@ -130,7 +130,7 @@ class _Place:
     integers: float = 0
     fractions: float = 0
     unique: float = 0
-    patterns: dict[Pattern, tuple[Path, int]] = field(default_factory=dict)
+    patterns: dict[Pattern, tuple[KeyPath, int]] = field(default_factory=dict)
     members: dict[str | int, _Reached] = field(default_factory=dict)
     fields: _Reached = field(default_factory=dict)
     items: _Reached = field(default_factory=dict)
@@ -164,7 +164,7 @@ class _Place:
         integers = sum(type(each) is int and each.bit_length() < 64 for each in numbers)
         self.integers += times * integers
         self.fractions += times * (len(numbers) - integers)
-        self.comparisons += times * (len(numbers) + sum(key in keywords for key in _COMPARISONS))
+        self.comparisons += times * (len(numbers) + sum(key in keywords for key in OF_NUMBERS))
         self.unique += times * (keywords.get("uniqueItems") is True)
         if node.pattern:
             path, count = self.patterns.get(node.pattern, (node.path, 0))
@@ -198,7 +198,7 @@ def _keyword_steps(node: Subschema) -> float:
     steps += _FRACTION_STEPS * sum(
         _numbers_in(each) for each in (constant, *listed) if isinstance(each, dict | list)
     )
-    for key in _COMPARISONS:
+    for key in OF_NUMBERS:
         if isinstance(bound := keywords.get(key), int | float):
             steps += _digits(bound) * 6 + (60 if key == "multipleOf" and type(bound) is float else 0)
     return steps
@@ -234,7 +234,7 @@ class _Places:
         self._known = known
         self._tags = tags
 
-    def spend(self, steps: float, path: Path) -> None:
+    def spend(self, steps: float, path: KeyPath) -> None:
         self.steps += steps
         if self.steps > self._room:
             where = f" at {path_text(path)}" if path else ""
@@ -335,7 +335,7 @@ class _Walk(_Places):
         self._errors_left = most_errors
         # An error also holds its path, which has at most the longest key of each place.
         self._keys = 0.0
-        self.unfinished: list[Path] = []
+        self.unfinished: list[KeyPath] = []
 
     def visit(self, reached: _Reached, values: list[Any]) -> list[tuple[_Reached, list[Any]]]:
         place, path = self.place(reached), next(iter(reached)).path
@@ -352,7 +352,7 @@ class _Walk(_Places):
         ]
 
     def _visit(
-        self, place: _Place, own: int, values: list[Any], path: Path
+        self, place: _Place, own: int, values: list[Any], path: KeyPath
     ) -> list[tuple[_Reached, list[Any]]]:
         if self._errors_left < inf:
             self._errors_left -= place.errors * (len(values) * (1 + self._keys) + copy_weight(values))
@@ -363,13 +363,9 @@ class _Walk(_Places):
 
         def of(*wanted: type) -> list[Any]:
             matching = {kind for kind in kinds if issubclass(kind, wanted)}
-            return (
-                values
-                if matching == kinds
-                else [v for v in values if type(v) in matching]
-                if matching
-                else []
-            )
+            if matching == kinds:
+                return values
+            return [v for v in values if type(v) in matching] if matching else []
 
         if (place.per_character or place.patterns) and (texts := of(str)):
             self._read(place, texts, path)
@@ -382,10 +378,10 @@ class _Walk(_Places):
         below = self._items(place, of(list, tuple), path) + self._fields(place, of(dict), path)
         return [each for each in below if all(each)]
 
-    def _count(self, members: int, steps: float, path: Path) -> None:
+    def _count(self, members: int, steps: float, path: KeyPath) -> None:
         self.spend(members * steps if members <= self._errors_left else inf, path)
 
-    def _read(self, place: _Place, texts: list[str], path: Path) -> None:
+    def _read(self, place: _Place, texts: list[str], path: KeyPath) -> None:
         length = sum(map(len, texts))
         self.spend(place.per_character * length, path)
         for pattern, (at, times) in place.patterns.items():
@@ -404,7 +400,7 @@ class _Walk(_Places):
                 if self.steps > self._room:
                     raise TooCostly(gave_up(at))
 
-    def _items(self, place: _Place, lists: list[Any], path: Path) -> list[tuple[_Reached, list[Any]]]:
+    def _items(self, place: _Place, lists: list[Any], path: KeyPath) -> list[tuple[_Reached, list[Any]]]:
         if not lists:
             return []
         self._count(sum(map(len, lists)) if place.items or place.unique else 0, 0.5, path)
@@ -420,7 +416,7 @@ class _Walk(_Places):
             below.append((place.items, list(chain.from_iterable(items[listed:] for items in lists))))
         return below
 
-    def _fields(self, place: _Place, objects: list[Any], path: Path) -> list[tuple[_Reached, list[Any]]]:
+    def _fields(self, place: _Place, objects: list[Any], path: KeyPath) -> list[tuple[_Reached, list[Any]]]:
         if not (objects and (place.members or place.fields or place.names)):
             return []
         self._count(sum(map(len, objects)), 2 + place.per_member, path)
@@ -437,7 +433,7 @@ class _Walk(_Places):
         return [*below, (place.fields, others), (place.names, names)]
 
 
-def gave_up(path: Path) -> str:
+def gave_up(path: KeyPath) -> str:
     return (
         f"the pattern at {path_text(path)} takes too many steps on this text. "
         "Shorten the text, or write the pattern with no look-around or back-reference"

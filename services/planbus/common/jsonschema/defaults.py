@@ -8,6 +8,7 @@ import msgspec
 
 from planbus.common.json_values import digest, same
 from planbus.common.jsonschema.aliases import aliases_in
+from planbus.common.jsonschema.keywords import named
 from planbus.common.jsonschema.marks import is_marked, members_of, with_alternatives
 from planbus.common.redact import MASK
 
@@ -108,17 +109,13 @@ class _Walk:
         return value
 
 
-def _properties(place: _Schema) -> dict[str, Any]:
-    return found if isinstance(found := place.get("properties"), dict) else {}
-
-
 def _required(place: _Schema) -> list[str]:
     return found if isinstance(found := place.get("required"), list) else []
 
 
 def _may_describe(place: _Schema, value: dict[str, Any]) -> bool:
     """Tells the alternatives of a union apart, by their required members and their constant ones."""
-    tags = ((name, member) for name, member in _properties(place).items() if isinstance(member, dict))
+    tags = ((name, member) for name, member in named(place, "properties").items() if isinstance(member, dict))
     return all(name in value for name in _required(place)) and all(
         same(value[name], member["const"]) for name, member in tags if name in value and "const" in member
     )
@@ -130,7 +127,7 @@ def _left_out(places: list[_Schema], value: dict[str, Any]) -> dict[str, list[An
     given = {listed.get(name, name) for name in value}
     found: dict[str, list[Any]] = {}
     for place in places:
-        for name, member in _properties(place).items():
+        for name, member in named(place, "properties").items():
             if (own := listed.get(name, name)) not in given:
                 found.setdefault(own, []).append(member)
     return found

@@ -9,24 +9,25 @@ from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
-from planbus.common.json_values import path_text, preview, suggest
+from planbus.common.json_values import KeyPath, path_text, preview, suggest
 
+OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 OF_ITEMS = ("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains")
-_OF_THE_SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
+OF_SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _HOLD_SCHEMAS = (
     *OF_ITEMS,
     *("additionalProperties", "unevaluatedProperties", "propertyNames", "contentSchema"),
-    *_OF_THE_SAME_VALUE,
+    *OF_SAME_VALUE,
 )
-_NAME_SCHEMAS = (
+SCHEMAS_BY_NAME = (
     *("properties", "patternProperties", "dependentSchemas", "dependencies"),
     *("$defs", "definitions"),
 )
 _KEYWORDS = (
     *_HOLD_SCHEMAS,
-    *_NAME_SCHEMAS,
+    *SCHEMAS_BY_NAME,
     *("type", "enum", "const", "required", "dependentRequired", "minProperties", "maxProperties"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *OF_NUMBERS,
     *("minLength", "maxLength", "pattern", "format", "contentEncoding", "contentMediaType"),
     *("minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
     *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"),
@@ -43,7 +44,7 @@ _MOST_PLACES = 2_000
 _MOST_SUBSCHEMAS = 50_000
 
 #: Where a part of a value lies: the names of fields, and None for any item of a list.
-Place = tuple[str | None, ...]
+FieldPath = tuple[str | None, ...]
 
 
 def misspelt_keywords(schema: Any) -> list[str]:
@@ -51,7 +52,7 @@ def misspelt_keywords(schema: Any) -> list[str]:
     return list(islice(_unknown(schema, ()), _MOST))
 
 
-def _unknown(schema: Any, path: tuple[str | int, ...]) -> Iterator[str]:
+def _unknown(schema: Any, path: KeyPath) -> Iterator[str]:
     if isinstance(schema, list):
         for index, member in enumerate(schema):
             yield from _unknown(member, (*path, index))
@@ -59,7 +60,7 @@ def _unknown(schema: Any, path: tuple[str | int, ...]) -> Iterator[str]:
         for key, value in schema.items():
             if key in _HOLD_SCHEMAS:
                 yield from _unknown(value, (*path, key))
-            elif key in _NAME_SCHEMAS and isinstance(value, dict):
+            elif key in SCHEMAS_BY_NAME and isinstance(value, dict):
                 for name, member in value.items():
                     yield from _unknown(member, (*path, key, name))
             elif key not in _KNOWN and not str(key).startswith("x-"):
@@ -93,7 +94,7 @@ def applied(schemas: Iterable[Any], root: Any) -> list[dict[str, Any]]:
             todo += schema
         elif isinstance(schema, dict) and id(schema) not in found:
             found[id(schema)] = schema
-            todo += (schema[key] for key in _OF_THE_SAME_VALUE if key in schema)
+            todo += (schema[key] for key in OF_SAME_VALUE if key in schema)
             todo += named(schema, "dependentSchemas").values()
             if (reference := str(schema.get("$ref"))) == "#" or reference.startswith("#/"):
                 todo.append(resolve_pointer(reference, root))
@@ -102,18 +103,24 @@ def applied(schemas: Iterable[Any], root: Any) -> list[dict[str, Any]]:
 
 def resolve_pointer(reference: str, root: Any) -> Any:
     """What the JSON Pointer in a local `$ref` names, or None."""
-    for token in unquote(reference).split("/")[1:]:
-        key = token.replace("~1", "/").replace("~0", "~")
-        try:
-            root = root[int(key) if isinstance(root, list) else key]
-        except (LookupError, TypeError, ValueError):
-            return None
-    return root
+    return (found := follow_pointer(unquote(reference), root)) and found[1]
 
 
-def places(schema: Any) -> Iterator[tuple[Place, list[dict[str, Any]]]]:
+def follow_pointer(pointer: str, value: Any) -> tuple[KeyPath, Any] | None:
+    """The path that a JSON Pointer spells and the value there, or None if there is none."""
+    path: KeyPath = ()
+    try:
+        for token in pointer.split("/")[1:]:
+            key = int(token) if isinstance(value, list) else token.replace("~1", "/").replace("~0", "~")
+            path, value = (*path, key), value[key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return path, value
+
+
+def places(schema: Any) -> Iterator[tuple[FieldPath, list[dict[str, Any]]]]:
     """Each part of a value that a usable schema names, outermost first, with all that it says of it."""
-    todo: deque[tuple[Place, list[Any]]] = deque([((), [schema])])
+    todo: deque[tuple[FieldPath, list[Any]]] = deque([((), [schema])])
     room = _MOST_SUBSCHEMAS
     for _ in range(_MOST_PLACES):
         if not todo or room < 0:

@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
+from planbus.common.json_values import KeyPath
 from planbus.common.jsonschema.costs import PLAN_BUDGET
-from planbus.common.jsonschema.subschemas import Path
+from planbus.common.jsonschema.keywords import follow_pointer
 from planbus.common.jsonschema.validate import (
     SchemaCache,
     Undecidable,
@@ -37,7 +38,7 @@ def type_of(value: Any) -> str:
 class Node:
     """One place in a schema."""
 
-    def __init__(self, schema: Any, root: "Node | None" = None, path: Path = ()) -> None:
+    def __init__(self, schema: Any, root: "Node | None" = None, path: KeyPath = ()) -> None:
         self.keywords: dict[str, Any] = schema if isinstance(schema, dict) else {}
         self._never = schema is False
         self._root: Node = root or self
@@ -97,14 +98,8 @@ class Node:
     def _target(self, reference: str) -> "Node | None":
         if reference != "#" and not reference.startswith("#/"):
             return None
-        node = self._root
-        try:
-            for token in unquote(reference).split("/")[1:]:
-                key = token.replace("~1", "/").replace("~0", "~")
-                node = node.child(int(key) if isinstance(node._schema, list) else key)
-        except (LookupError, TypeError, ValueError):
-            return None
-        return node
+        found = follow_pointer(unquote(reference), self._root._schema)
+        return self._root.child(*found[0]) if found else None
 
 
 class Form:

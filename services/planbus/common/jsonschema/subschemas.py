@@ -13,7 +13,8 @@ from urllib.parse import unquote
 
 import msgspec
 
-from planbus.common.json_values import path_text, preview
+from planbus.common.json_values import KeyPath, path_text, preview
+from planbus.common.jsonschema.keywords import OF_ITEMS, OF_SAME_VALUE, follow_pointer
 from planbus.common.jsonschema.patterns import Pattern, TooCostly
 
 MAX_PARTS = 20_000
@@ -22,28 +23,22 @@ MAX_APPLIED = 5_000
 #: Of subschemas that apply each other to one value. The library's stack grows by this for each level of it.
 MAX_DEPTH = 32
 
-Path = tuple[str | int, ...]
-
-_SAME = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _SAME_BY_NAME = ("dependentSchemas", "dependencies")
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-_ANY_ITEM = ("items", "additionalItems", "unevaluatedItems", "contains")
 _ANY_FIELD = ("additionalProperties", "unevaluatedProperties")
 _QUOTED = ("enum", "const", "not", "pattern", "required", "dependentRequired", "dependencies")
 _STEPS_PER_PART = 750
 _canonical = msgspec.json.Encoder(order="sorted").encode
 _ANCHORS = ("$anchor", "$dynamicAnchor")
-_APPLICATORS = frozenset((*_SAME, *_SAME_BY_NAME, *_REFERENCES, *_ANY_ITEM, *_ANY_FIELD)) | {
-    "properties",
-    "patternProperties",
-    "propertyNames",
-    "prefixItems",
+_APPLICATORS = {
+    *(*OF_SAME_VALUE, *_SAME_BY_NAME, *_REFERENCES, *OF_ITEMS, *_ANY_FIELD),
+    *("properties", "patternProperties", "propertyNames"),
 }
 
 
 @dataclass(eq=False, slots=True)
 class Subschema:
-    path: Path
+    path: KeyPath
     schema: Any
     #: What it applies to the same value, as written and by reference.
     same: list["Subschema"] = field(default_factory=list)
@@ -86,12 +81,12 @@ class Graph:
     def __init__(self, schema: Any) -> None:
         self.parts = 0.0
         self._longest_id = 0
-        self.nodes: dict[Path, Subschema] = {}
+        self.nodes: dict[KeyPath, Subschema] = {}
         self.patterns: dict[str, Pattern] = {}
         self._schema = schema
         self._todo: list[Subschema] = []
-        self._resources: dict[Path, Any] = {(): schema}
-        self._named: dict[str, list[tuple[Path, Any]]] = {}
+        self._resources: dict[KeyPath, Any] = {(): schema}
+        self._named: dict[str, list[tuple[KeyPath, Any]]] = {}
         self._meta: Subschema | None = None
         self.root = self._node((), schema)
 
@@ -116,7 +111,7 @@ class Graph:
                 "Use fewer subschemas, and fewer or shorter patterns"
             )
 
-    def _index(self, value: Any, path: Path) -> None:
+    def _index(self, value: Any, path: KeyPath) -> None:
         if isinstance(value, list) and len(value) > 8:
             # The library checks the schema against its draft's, where some lists must have unique items.
             self._spend(uniqueness_steps(value) / _STEPS_PER_PART)
@@ -134,7 +129,7 @@ class Graph:
                 if key != "$anchor":
                     self._named.setdefault("#/", []).append((path, value))
 
-    def _node(self, path: Path, schema: Any) -> Subschema:
+    def _node(self, path: KeyPath, schema: Any) -> Subschema:
         if path not in self.nodes:
             # The library keeps the address of each in full.
             self._spend(1 + len(path) // 8 + (self._longest_id + len(str(path))) // 500)
@@ -162,7 +157,7 @@ class Graph:
                 self._attach(node, key, None, self._node((*node.path, key), value))
 
     def _attach(self, node: Subschema, key: str, name: str | int | None, child: Subschema) -> None:
-        if key in _SAME or key in _SAME_BY_NAME:
+        if key in OF_SAME_VALUE or key in _SAME_BY_NAME:
             node.same.append(child)
         elif key == "propertyNames":
             node.names.append(child)
@@ -181,7 +176,7 @@ class Graph:
             self._spend(self.patterns[source].parts)
         return self.patterns[source]
 
-    def _targets(self, at: Path, keyword: str, reference: str) -> list[Subschema]:
+    def _targets(self, at: KeyPath, keyword: str, reference: str) -> list[Subschema]:
         address, _, fragment = reference.partition("#")
         if fragment and not (fragment := unquote(fragment)).startswith("/"):
             found = list(self._named.get(f"#{fragment}", ()))
@@ -199,7 +194,7 @@ class Graph:
             )
         return targets
 
-    def _pointed_at(self, at: Path, address: str, pointer: str) -> Iterator[tuple[Path, Any]]:
+    def _pointed_at(self, at: KeyPath, address: str, pointer: str) -> Iterator[tuple[KeyPath, Any]]:
         if not address:
             around = (at[:end] for end in range(len(at) + 1 if len(self._resources) > 1 else 1))
             starts = [(path, self._resources[path]) for path in around if path in self._resources]
@@ -207,15 +202,8 @@ class Graph:
             starts = self._named.get(name, []) if (name := _file(address)) else list(self._resources.items())
         self._spend(len(starts) / 16)
         for path, value in starts:
-            try:
-                for token in pointer.split("/")[1:]:
-                    key = (
-                        int(token) if isinstance(value, list) else token.replace("~1", "/").replace("~0", "~")
-                    )
-                    path, value = (*path, key), value[key]
-            except (LookupError, TypeError, ValueError):
-                continue
-            yield path, value
+            if found := follow_pointer(pointer, value):
+                yield path + found[0], found[1]
 
     def _meta_schema(self) -> Subschema:
         """Stands for a draft's own schema, which the library has built in, and for what extends it."""
@@ -255,7 +243,7 @@ class Graph:
 
     def _count_scopes(self) -> None:
         """The library compiles a subschema again for each chain of `$id`s by which it is reached."""
-        todo: list[tuple[Subschema, tuple[Path, ...]]] = [(self.root, ((),))]
+        todo: list[tuple[Subschema, tuple[KeyPath, ...]]] = [(self.root, ((),))]
         seen = set(todo)
         while todo:
             node, scope = todo.pop()

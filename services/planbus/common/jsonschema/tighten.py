@@ -5,12 +5,12 @@ from decimal import Decimal
 from typing import Any
 
 from planbus.common.jsonschema.costs import PLAN_BUDGET, Budget
-from planbus.common.jsonschema.keywords import OF_ITEMS, applied, named
+from planbus.common.jsonschema.keywords import OF_ITEMS, OF_NUMBERS, applied, named
 from planbus.common.jsonschema.validate import SchemaCache, evaluate, schema_error, violations
 
 # The keywords that JSON Schema applies to one type, and lets every other type pass.
 _SPEAK_OF = {
-    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+    "number": {*OF_NUMBERS},
     "string": {"pattern", "minLength", "maxLength"},
     "array": {"items", "prefixItems", "contains", "minItems", "maxItems"},
     "object": {"properties", "required", "additionalProperties", "patternProperties", "propertyNames"},
@@ -67,7 +67,6 @@ def with_numbers(schema: Any, value: Any, *, eager: bool = False) -> Any:
 
     With `eager`, also where it lists a number, or may bound one by `patternProperties`.
     """
-
     return value if schema_error(schema) else _Place([schema], schema, eager, {}).read(value)
 
 

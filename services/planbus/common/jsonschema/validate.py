@@ -11,27 +11,12 @@ from typing import Any, Generic, TypeVar
 import jsonschema_rs
 import msgspec
 
-from planbus.common.json_values import path_text, preview, printable
+from planbus.common.json_values import KeyPath, path_text, preview, printable
 from planbus.common.jsonschema.aliases import ALIASES, with_listed_names
 from planbus.common.jsonschema.checker import Checker, explain
 from planbus.common.jsonschema.costs import DEFAULT_BUDGET, Budget
-from planbus.common.jsonschema.keywords import misspelt_keywords
 from planbus.common.jsonschema.patterns import TooCostly
-from planbus.common.jsonschema.subschemas import MAX_PARTS, Graph, Path
-
-__all__ = [
-    "SchemaCache",
-    "Undecidable",
-    "compile_cost",
-    "evaluate",
-    "fits",
-    "is_plain",
-    "is_too_costly",
-    "misspelt_keywords",
-    "schema_error",
-    "violations",
-    "with_defaults",
-]
+from planbus.common.jsonschema.subschemas import MAX_PARTS, Graph
 
 T = TypeVar("T")
 
@@ -180,7 +165,7 @@ def fits(schema: Any, value: Any) -> bool:
 
 
 def evaluate(
-    schema: Any, value: Any, *, formats: bool = False, part: Path = (), budget: Budget = DEFAULT_BUDGET
+    schema: Any, value: Any, *, formats: bool = False, part: KeyPath = (), budget: Budget = DEFAULT_BUDGET
 ) -> bool:
     """Whether the value fits the schema, or a `part` of it. Raises Undecidable if that cannot be told.
 
@@ -203,7 +188,7 @@ def violations(
     *,
     at: Sequence[str | int] = (),
     formats: bool = False,
-    part: Path = (),
+    part: KeyPath = (),
     budget: Budget = DEFAULT_BUDGET,
 ) -> list[str]:
     """The first few ways in which the value is not known to fit. `at` is where the value itself lies."""

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 import pydantic
 
-from planbus.common.json_values import check_json, path_text
+from planbus.common.json_values import KeyPath, check_json, path_text
 from planbus.common.serialize.scalars import SECRETS, from_numpy, has_zone_rules, zone_name
 
-_Path = tuple[str | int, ...]
 _TEXT = (str, bytes, bytearray)
 _ATOMS = frozenset({str, int, float, bool})
 _MISSING = object()
@@ -31,7 +30,7 @@ class Comparison(NamedTuple):
     #: A value may have become one of another type, as when a dict stands for a model.
     converted: bool = False
 
-    def difference(self, sent: Any, got: Any, path: _Path = ()) -> str | None:
+    def difference(self, sent: Any, got: Any, path: KeyPath = ()) -> str | None:
         if sent is got or id(sent) in self.untyped:
             return None
         if type(sent) is type(got) and type(sent) in _ATOMS and sent == got:
@@ -68,7 +67,7 @@ class Comparison(NamedTuple):
         both_nan = isinstance(sent, float) and math.isnan(sent) and math.isnan(got)
         return None if both_nan else _say(path, "would arrive with another value")
 
-    def _of_instances(self, sent: Any, got: Any, path: _Path) -> str | None:
+    def _of_instances(self, sent: Any, got: Any, path: KeyPath) -> str | None:
         ours, theirs = _attributes(sent), _attributes(got)
         private = getattr(sent, "__pydantic_private__", None) or {}
         excused = {name for name in private if name in theirs and self._is_made_anew(got, name)}
@@ -93,7 +92,7 @@ class Comparison(NamedTuple):
         loosely = (self.any_sequence or self.converted) and not isinstance(got, _TEXT)
         return loosely or isinstance(sent, type(got))
 
-    def _of_mappings(self, sent: Mapping[Any, Any], got: Mapping[Any, Any], path: _Path) -> str | None:
+    def _of_mappings(self, sent: Mapping[Any, Any], got: Mapping[Any, Any], path: KeyPath) -> str | None:
         same_texts = sent.keys() == got.keys() and set(map(type, got)) == set(map(type, sent)) <= {str}
         if not same_texts and (why := self._of_keys(sent.keys(), got.keys(), path, "a key")):
             return why
@@ -103,7 +102,7 @@ class Comparison(NamedTuple):
                 return why
         return None
 
-    def _of_keys(self, sent: Set[Any], got: Set[Any], path: _Path, what: str) -> str | None:
+    def _of_keys(self, sent: Set[Any], got: Set[Any], path: KeyPath, what: str) -> str | None:
         twins = {key: key for key in got}
         samples = {type(key): key for key in got}
 
@@ -124,7 +123,7 @@ class Comparison(NamedTuple):
         return None
 
 
-def _say(path: _Path, words: str) -> str:
+def _say(path: KeyPath, words: str) -> str:
     return f"{path_text(path) or 'it'} {words}"
 
 
@@ -165,7 +164,7 @@ def _raw_defaults(value: Any) -> list[str]:
     return [name for name in names if check_json(getattr(value, name, None), nesting=64) is None]
 
 
-def _of_times(sent: datetime | time, got: datetime | time, path: _Path) -> str | None:
+def _of_times(sent: datetime | time, got: datetime | time, path: KeyPath) -> str | None:
     if sent.tzinfo is None and got.tzinfo is None and sent == got:
         return None
     if has_zone_rules(sent) and (zone_name(sent) is None or zone_name(sent) != zone_name(got)):
