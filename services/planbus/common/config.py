@@ -1,4 +1,4 @@
-"""Strict models for the files that operators write, with errors that say where and how to mend them."""
+"""Strict models for the files that operators write, with errors that say what to fix and where."""
 
 import typing
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ M = TypeVar("M", bound="StrictModel")
 
 _MAX_DOCUMENT_PARTS = 2 * MAX_PARTS
 _MAPPING = "should be a mapping of keys to values"
-_WANTED = {
+_EXPECTED = {
     "model_type": _MAPPING,
     "dict_type": _MAPPING,
     "list_type": "should be a list, such as [a, b]",
@@ -43,34 +43,34 @@ class StrictModel(pydantic.BaseModel):
 
 
 @dataclass
-class _Document:
+class _ParseContext:
     stored: bool = False
     parts: float = 0
 
 
-def _usable(schema: dict[str, Any], info: pydantic.ValidationInfo) -> dict[str, Any]:
-    document = info.context or _Document()
+def _checked_schema(schema: dict[str, Any], info: pydantic.ValidationInfo) -> dict[str, Any]:
+    context = info.context or _ParseContext()
     if why := check_json(schema, nesting=64):
         raise ValueError(why)
-    if document.parts <= _MAX_DOCUMENT_PARTS:
-        document.parts += compile_cost(schema)
-    if document.parts > _MAX_DOCUMENT_PARTS:
+    if context.parts <= _MAX_DOCUMENT_PARTS:
+        context.parts += compile_cost(schema)
+    if context.parts > _MAX_DOCUMENT_PARTS:
         raise ValueError(
             f"the schemas up to here have more than {_MAX_DOCUMENT_PARTS:,} parts. Use fewer or smaller ones"
         )
-    # What is stored must stay in force. Such a schema refuses the calls that depend on it.
-    excused = document.stored and is_too_costly(schema)
-    if not excused and (why := schema_error(schema) or " ".join(misspelt_keywords(schema))):
+    # A stored policy must still load. A schema in it that is too costly refuses the calls that depend on it.
+    tolerated = context.stored and is_too_costly(schema)
+    if not tolerated and (why := schema_error(schema) or " ".join(misspelt_keywords(schema))):
         raise ValueError(why)
     return schema
 
 
-ArgsSchema = Annotated[dict[str, Any], pydantic.AfterValidator(_usable)]
+ArgsSchema = Annotated[dict[str, Any], pydantic.AfterValidator(_checked_schema)]
 
 
 def parse_strict(model: type[M], data: Any, source: str, *, stored: bool = False) -> M:
     try:
-        return model.model_validate(data, context=_Document(stored))
+        return model.model_validate(data, context=_ParseContext(stored))
     except pydantic.ValidationError as error:
         raise BadInput("\n".join(_explain(model, each, source) for each in error.errors()[:20])) from None
 
@@ -93,7 +93,7 @@ def _explain(model: type[StrictModel], error: Any, source: str) -> str:
     elif error["input"] is None:
         text = "this has no value. Give it one." if path else f"it is empty, and {_MAPPING}."
     else:
-        wanted = _WANTED.get(error["type"], error["msg"])
+        wanted = _EXPECTED.get(error["type"], error["msg"])
         text = f"{wanted.removeprefix('Input ')}, not {preview(error['input'])}."
     return f"{source}, {path}: {text}" if path else f"{source}: {text}"
 

@@ -1,4 +1,4 @@
-"""Costs, added up and told."""
+"""Adding up and formatting costs."""
 
 from collections.abc import Iterable
 from contextvars import ContextVar
@@ -24,7 +24,7 @@ def total_cost(costs: Iterable[Cost]) -> Cost:
 
 
 def cost_parts(cost: Cost) -> list[str]:
-    """Nothing for what is 0: a model with no known price is not free."""
+    """The tokens and the dollars as text. A zero is left out: a model with no known price is not free."""
     tokens = f"{cost.tokens:,} token{'' if cost.tokens == 1 else 's'}"
     return [tokens] * bool(cost.tokens) + [dollars(cost.usd)] * bool(cost.usd)
 

@@ -18,8 +18,8 @@ from planbus.common.json_values import check_json, preview, printable
 from planbus_schemas.errors import BadInput
 
 _MAX_BYTES = 64 << 20
-_DEEPEST = 200
-_ALIASED_VALUES = 1_000_000
+_MAX_DEPTH = 200
+_MAX_ALIASED_VALUES = 1_000_000
 
 # UTF-32 comes first: its little-endian mark starts with that of UTF-16.
 _MARKS = (
@@ -34,7 +34,7 @@ _JSON_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?|[\[\]{}]|NaN|-?Infinity|-
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]*)|0o[0-7]+|0x[0-9a-fA-F]+")
 _FLOAT = re.compile(r"[-+]?(?:\.[0-9]+|(?:0|[1-9][0-9]*)(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)")
-_WORDS = {
+_CONSTANTS = {
     **dict.fromkeys(("", "~", "null", "Null", "NULL")),
     **dict.fromkeys(("true", "True", "TRUE"), True),
     **dict.fromkeys(("false", "False", "FALSE"), False),
@@ -149,7 +149,7 @@ def _parse(text: str, *, only_json: bool) -> Any:
 def _parse_json(text: str) -> Any:
     try:
         data = json.loads(text, object_pairs_hook=unique_keys)
-        if check_json(data, nesting=_DEEPEST) is None:
+        if check_json(data, nesting=_MAX_DEPTH) is None:
             return data
     except json.JSONDecodeError:
         raise
@@ -176,12 +176,12 @@ def _locate_in_json(text: str) -> _Fault:
         counted = token.start()
         if token[0] in ("[", "{"):
             keys.append({})
-            if len(keys) > _DEEPEST:
+            if len(keys) > _MAX_DEPTH:
                 return _too_deep(line)
         elif token[0] in ("]", "}"):
             keys.pop()
         elif token[1]:
-            string = _unicode(json.loads(token[1]), line)
+            string = _join_surrogates(json.loads(token[1]), line)
             if token[2] and string in keys[-1]:
                 return _repeated(string, keys[-1][string], line)
             if token[2]:
@@ -194,7 +194,7 @@ def _locate_in_json(text: str) -> _Fault:
 
 
 def _too_deep(line: int) -> _Fault:
-    return _Fault(f"values are nested more than {_DEEPEST} levels deep. Flatten them.", line)
+    return _Fault(f"values are nested more than {_MAX_DEPTH} levels deep. Flatten them.", line)
 
 
 def _repeated(key: str, first: int, line: int) -> _Fault:
@@ -205,7 +205,7 @@ def _not_a_number(text: str, line: int) -> _Fault:
     return _Fault(f"{printable(text, 40)} is not a number that JSON can hold. Quote it if it is text.", line)
 
 
-def _unicode(text: str, line: int) -> str:
+def _join_surrogates(text: str, line: int) -> str:
     """Join the surrogate pairs that escapes such as `\\ud83d\\ude00` leave."""
     try:
         return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16")
@@ -214,8 +214,8 @@ def _unicode(text: str, line: int) -> str:
 
 
 def _plain_scalar(text: str, line: int) -> Any:
-    if text in _WORDS:
-        return _WORDS[text]
+    if text in _CONSTANTS:
+        return _CONSTANTS[text]
     if text[0] not in "0123456789+-.":
         return text
     if _INTEGER.fullmatch(text):
@@ -292,7 +292,7 @@ class _Node:
 
 
 @dataclass(slots=True)
-class _Open:
+class _OpenCollection:
     """A list or a mapping that has not ended yet."""
 
     node: _Node
@@ -301,10 +301,13 @@ class _Open:
 
 
 class _Builder:
-    """Builds JSON data from the parser's events, with no recursion and none of the library's types."""
+    """Builds JSON data from the parser's events, with no recursion.
+
+    The library's composer recurses: in C, deep nesting crashes the process, and in Python it is far slower.
+    """
 
     def __init__(self) -> None:
-        self._open: list[_Open] = []
+        self._open: list[_OpenCollection] = []
         self._anchors: dict[str, _Node] = {}
         self._aliased_values = 0
         self._aliased_length = 0
@@ -316,7 +319,7 @@ class _Builder:
             if node is None:
                 continue
             if self._open:
-                self._place(node, self._open[-1])
+                self._append(node, self._open[-1])
             elif data is None:
                 data = _value(node)
             elif node.source != "":
@@ -336,12 +339,12 @@ class _Builder:
         if kind == "AliasEvent":
             return self._alias(event.anchor, line)
         if kind == "ScalarEvent":
-            text = _unicode(event.value, line)
+            text = _join_surrogates(event.value, line)
             node = _Node(text, line, text, plain=not event.style, length=len(text))
         else:
             node = _Node({} if kind == "MappingStartEvent" else [], line, height=1)
-            self._open.append(_Open(node))
-            if len(self._open) > _DEEPEST:
+            self._open.append(_OpenCollection(node))
+            if len(self._open) > _MAX_DEPTH:
                 raise _too_deep(line)
         if event.tag:
             _apply_tag(node, str(event.tag))
@@ -358,13 +361,13 @@ class _Builder:
             raise _Fault(f"the alias {alias} is inside its own anchor, so it never ends. Remove it.", line)
         self._aliased_values += node.count
         self._aliased_length += node.length
-        if self._aliased_values > _ALIASED_VALUES or self._aliased_length > _MAX_BYTES:
+        if self._aliased_values > _MAX_ALIASED_VALUES or self._aliased_length > _MAX_BYTES:
             raise _Fault("aliases expand to over a million values or 64 MiB. Use fewer of them.", line)
-        if len(self._open) + node.height > _DEEPEST:
+        if len(self._open) + node.height > _MAX_DEPTH:
             raise _too_deep(line)
         return replace(node, line=line)
 
-    def _place(self, node: _Node, outer: _Open) -> None:
+    def _append(self, node: _Node, outer: _OpenCollection) -> None:
         parent = outer.node
         parent.count += node.count
         parent.length += node.length

@@ -15,9 +15,9 @@ import msgspec
 _canonical = msgspec.json.Encoder(order="sorted").encode
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 # Python refuses to write an integer of more than 4,300 digits.
-_INTEGER_BITS = 14_000
-_SUGGESTION_POOL = 1_000
-# Fillers, the grapheme joiner, the blank Braille cell and variation selectors, which Unicode files elsewhere.
+MAX_INTEGER_BITS = 14_000
+_MAX_SUGGESTION_OPTIONS = 1_000
+# Fillers, the grapheme joiner, the blank Braille cell and variation selectors, which have other categories.
 _BLANKS = frozenset("\u034f\u115f\u1160\u2800\u3164\uffa0") | set(map(chr, range(0xFE00, 0xFE10)))
 
 #: The keys and indexes that lead to a part of a value.
@@ -29,8 +29,8 @@ class Flaw(NamedTuple):
     too_deep: bool = False
 
 
-class _Found(Exception):
-    """Gathers its path on the way out, so that a sound value pays nothing for it."""
+class _FlawFound(Exception):
+    """Collects its path as it propagates, so that checking a valid value builds no paths."""
 
     def __init__(self, reason: str | None) -> None:
         self.reason = reason
@@ -48,7 +48,7 @@ def find_flaw(value: Any, *, nesting: int) -> Flaw | None:
         _inspect(value, nesting)
     except RecursionError:
         return Flaw("the value contains itself, or is nested too deeply to store", too_deep=True)
-    except _Found as found:
+    except _FlawFound as found:
         trail = found.trail[::-1]
         path = [key for _, key in trail]
         if found.reason is not None:
@@ -66,36 +66,36 @@ def find_flaw(value: Any, *, nesting: int) -> Flaw | None:
     return None
 
 
-def _inspect(value: Any, room: int) -> None:
+def _inspect(value: Any, levels_left: int) -> None:
     kind = type(value)
     members: Iterable[tuple[Any, Any]]
     if kind is dict:
         for key in value:
             if type(key) is not str or not (key.isascii() or _is_unicode(key)):
-                raise _Found(f"has the key {preview(key, 40)}, but keys must be valid text")
+                raise _FlawFound(f"has the key {preview(key, 40)}, but keys must be valid text")
         members = value.items()
     elif kind is list:
         members = () if len(value) > 32 and _is_flat_json(value) else enumerate(value)
     else:
         if kind not in _SCALARS:
-            raise _Found(
+            raise _FlawFound(
                 f"is of type {kind.__name__}, which is not JSON. "
                 "Use text, a number, a boolean, None, a list or a dict"
             )
         if kind is float and not isfinite(value):
-            raise _Found(f"is {value}, which JSON cannot hold. Use None or a finite number")
+            raise _FlawFound(f"is {value}, which JSON cannot hold. Use None or a finite number")
         if kind is str and not _is_unicode(value):
-            raise _Found('holds a lone surrogate, which is not Unicode. Decode it with errors="replace"')
-        if kind is int and value.bit_length() > _INTEGER_BITS:
-            raise _Found("is an integer too long to store. Pass it as text")
+            raise _FlawFound('holds a lone surrogate, which is not Unicode. Decode it with errors="replace"')
+        if kind is int and value.bit_length() > MAX_INTEGER_BITS:
+            raise _FlawFound("is an integer too long to store. Pass it as text")
         return
-    if room <= 0:
-        raise _Found(None)
+    if levels_left <= 0:
+        raise _FlawFound(None)
     for key, member in members:
         if type(member) is not str or not member.isascii():
             try:
-                _inspect(member, room - 1)
-            except _Found as found:
+                _inspect(member, levels_left - 1)
+            except _FlawFound as found:
                 found.trail.append((id(value), key))
                 raise
 
@@ -126,7 +126,7 @@ def compact(value: Any) -> str:
 
 
 def digest(value: Any) -> str:
-    """32 hex digits that stand for a value, whatever the order of its keys."""
+    """A hash of a value in 32 hex digits, whatever the order of its keys."""
     return hashlib.sha256(_canonical(value)).hexdigest()[:32]
 
 
@@ -172,7 +172,7 @@ def _pieces(value: Any, limit: int) -> Iterator[str]:
             yield ", " if index else ""
             yield from _pieces(member, limit)
         yield "]"
-    elif isinstance(value, int) and value.bit_length() > _INTEGER_BITS:
+    elif isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
         yield "<a huge integer>"
     elif value is None or isinstance(value, int | float):
         yield json.dumps(value)
@@ -227,7 +227,11 @@ def suggest(word: str, options: Iterable[str]) -> str:
     """` Did you mean "x"?` for the option nearest to `word`, or nothing if none is near."""
     wanted = word[:128].casefold()
     letters = set(wanted)
-    pool = {option[:128].casefold(): option for option in islice(options, _SUGGESTION_POOL) if option != word}
+    pool = {
+        option[:128].casefold(): option
+        for option in islice(options, _MAX_SUGGESTION_OPTIONS)
+        if option != word
+    }
     # difflib is slow, so it sees only the options that share most of their letters with the word.
     # Its time grows with up to the cube of their length, so of long ones it sees fewer, and only their ends.
     most = 16 if len(wanted) <= 24 else 4

@@ -1,6 +1,6 @@
-"""Reading a model's name, such as `openai:llama3,url=http://localhost:11434/v1,anthropic:claude-haiku-4-5`.
+"""Parses a model's name, such as `openai:llama3,url=http://localhost:11434/v1,anthropic:claude-haiku-4-5`.
 
-One word says all about a model, so whatever takes a name (a flag, a policy) takes its options and fallbacks.
+The name holds the options and the fallbacks too, so any flag or policy that takes a name takes those as well.
 """
 
 import math
@@ -15,7 +15,7 @@ from planbus_schemas.errors import BadInput
 
 OutputMode = Literal["schema", "tool", "json", "text"]
 
-#: What one question may take, with all its tries. A consultation has 300 s.
+#: The longest that one request to a model may take, with its retries. A planner has 300 s to reply.
 MAX_SECONDS = 280.0
 #: The variables whose values are kept out of messages and recordings.
 KEY_VARIABLE = re.compile(r"[A-Z0-9_]*(KEY|TOKEN|SECRET)")
@@ -47,25 +47,25 @@ class ModelSpec:
 
 def parse_model_specs(name: str) -> list[ModelSpec]:
     """The models that a name lists, in the order to try them."""
-    choices: list[ModelSpec] = []
+    specs: list[ModelSpec] = []
     for part in map(str.strip, name.split(",")):
-        if choices and (option := re.fullmatch(r"([\w-]+)=(.*)", part, re.DOTALL)):
-            choices[-1] = _with_option(choices[-1], option[1], option[2])
+        if specs and (option := re.fullmatch(r"([\w-]+)=(.*)", part, re.DOTALL)):
+            specs[-1] = _with_option(specs[-1], option[1], option[2])
         elif "://" in part:
             raise BadInput(f"A model's address goes after its name and a comma, {_EXAMPLES}.")
         elif (named := re.fullmatch(r"([\w./-]+):([^\s=]+)", part)) and part.isprintable():
-            choices.append(ModelSpec(named[1], named[2]))
+            specs.append(ModelSpec(named[1], named[2]))
         else:
             shown = preview(part.partition("=")[0], 80)
             raise BadInput(f"{shown} names no model. Give the provider and the model, {_EXAMPLES}.")
-    if len(choices) > _MAX_MODELS:
-        raise BadInput(f"{len(choices)} models are named. Name at most {_MAX_MODELS}.")
-    return choices
+    if len(specs) > _MAX_MODELS:
+        raise BadInput(f"{len(specs)} models are named. Name at most {_MAX_MODELS}.")
+    return specs
 
 
-def _with_option(choice: ModelSpec, option: str, text: str) -> ModelSpec:
+def _with_option(spec: ModelSpec, option: str, text: str) -> ModelSpec:
     # No message repeats the value, which may be a key that was put in the wrong place.
-    where = f"Model {preview(choice.name)}"
+    where = f"Model {preview(spec.name)}"
     if option not in _OPTIONS:
         fix = f"The options are {', '.join(_OPTIONS)}."
         if "key" in option.lower():
@@ -73,7 +73,7 @@ def _with_option(choice: ModelSpec, option: str, text: str) -> ModelSpec:
         raise BadInput(f"{where} has no option {preview(option, 30)}. {fix}")
     read, wanted = _OPTIONS[option]
     try:
-        return replace(choice, **{option: read(text)})
+        return replace(spec, **{option: read(text)})
     except ValueError:
         raise BadInput(f"{where}: {option} must be {wanted}.") from None
 

@@ -1,15 +1,15 @@
-"""Which requests go through the proxy that the environment names. None to this machine does."""
+"""Which requests go through the proxy that the environment names. Requests to loopback never do."""
 
 import ipaddress
 import os
 from urllib.parse import urlsplit
 
-#: The statuses that a proxy gives in a server's place.
+#: The HTTP statuses that may come from a proxy and not from the server.
 PROXY_STATUSES = (403, 407, 502, 503, 504)
 
 
 def proxy_variables(scheme: str = "") -> list[str]:
-    """Those that are set, the one that wins first. With no scheme, those of any."""
+    """The proxy variables that are set, by precedence, for one scheme or else for all."""
     names = [f"{each}_proxy" for each in ((scheme, "all") if scheme else ("https", "http", "all"))]
     return [each for name in names for each in (name, name.upper()) if os.environ.get(each)]
 
@@ -28,7 +28,7 @@ def must_bypass_proxy(url: str) -> bool:
 
 
 def proxy_note(url: str) -> str:
-    """Sentences to put after a failure that may be the proxy's. They never quote it: it may have a login."""
+    """Advice for a failure that the proxy may have caused. It omits the URL, which may hold a login."""
     parts = urlsplit(url)
     if not (variables := proxy_variables(parts.scheme)) or must_bypass_proxy(url):
         return ""
@@ -41,7 +41,7 @@ def proxy_note(url: str) -> str:
 
 
 def unusable_proxy(error: BaseException) -> str | None:
-    """Why an HTTP client could not be made, if a proxy is the cause. It opens them all, needed or not."""
+    """Why an HTTP client could not be made, if a proxy is the cause. A client sets up every proxy."""
     if "proxy" not in str(error).lower():
         return None
     for name in proxy_variables():

@@ -23,17 +23,17 @@ _KEY_VARIABLE = re.compile(r"[A-Z0-9_]*(KEY|TOKEN|SECRET|PASSWORD)")
 
 #: Anything shorter is in too many other words to be hidden as part of one.
 MIN_SECRET_LENGTH = 4
-# A variable with less holds a placeholder such as "none".
-_SHORTEST_KEY = 8
+# A variable with a shorter value holds a placeholder such as "none".
+_MIN_KEY_LENGTH = 8
 # This much of a secret's start identifies it, even with no ellipsis to show that the rest was cut.
-_PREFIX = 12
-_LONGEST_TAIL = 64
+_PREFIX_LENGTH = 12
+_MAX_TAIL_LENGTH = 64
 # A text may have this many candidate matches, and one more for each so many of its characters.
-# Past that, all the rest of it is hidden unread.
-_MOST_CANDIDATES, _CHARACTERS_PER_CANDIDATE = 200_000, 32
+# Past that, all the rest of the text is hidden without being searched.
+_MAX_CANDIDATES, _CHARACTERS_PER_CANDIDATE = 200_000, 32
 # Up to here, one `str.find` for each prefix is quicker than one look-up for each character.
 _FEW_PREFIXES = 64
-_MOST_LAYERS = 6
+_MAX_LAYERS = 6
 
 _BYTE = r"(?:%|\\++x)"
 _ESCAPE = re.compile(
@@ -57,7 +57,7 @@ _MARKED_CUT = re.compile(
 _UNMARKED_CUT = re.compile(r"""[\s"'`)\]}>]|\Z""")
 _BASE64_END = re.compile(r"[\w+/-]?={0,2}", re.ASCII)
 _URL_SAFE = str.maketrans("+/", "-_")
-# A number, however short, is known for a secret where it stands as the value of a field.
+# A secret number, however short, is hidden where it is the value of a field.
 _FIELD = re.compile(r'(?<=": )-?[0-9][0-9.]*')
 # The keywords of JSON Schema that hold text which bears on validation.
 _ASSERTIONS = frozenset((
@@ -117,8 +117,8 @@ class Redactor:
             forms = _text_forms(text) | encoded
         for form in forms.difference(self._forms):
             self._forms[form] = label
-            self._prefixes.setdefault(form[:_PREFIX], set()).add(len(form))
-            self._sizes.add(min(len(form), _PREFIX))
+            self._prefixes.setdefault(form[:_PREFIX_LENGTH], set()).add(len(form))
+            self._sizes.add(min(len(form), _PREFIX_LENGTH))
 
     def holds(self, value: Any) -> bool:
         return is_scalar(value) and value in self._values
@@ -135,7 +135,7 @@ class Redactor:
             return text
         if len((known := self._ordered).forms) < len(self._forms):
             new = list(islice(self._forms, len(known.forms), None))
-            tails = [form[-_LONGEST_TAIL:][::-1] for form in new]
+            tails = [form[-_MAX_TAIL_LENGTH:][::-1] for form in new]
             self._ordered = _Ordered(sorted(known.forms + new), sorted(known.tails + tails))
         matches = list(self._matches(text))
         if len(layers := _layers(text)) > 1 and (escaped := list(self._matches(layers[-1]))):
@@ -150,7 +150,7 @@ class Redactor:
         return "".join([*pieces, text[copied:]])
 
     def message(self, text: str) -> str:
-        """For a message about the very arguments, where even a short number is likely to be the secret."""
+        """As `text`, for a message about a call's arguments, where even a short secret is hidden."""
         text = self.text(text)
         for short in list(self._short):
             text = re.sub(rf"(?<![\w\[]){re.escape(short)}(?!\w)", MASK, text)
@@ -174,10 +174,10 @@ class Redactor:
         return redacted(value)
 
     def _matches(self, text: str) -> Iterator[_Match]:
-        budget = _MOST_CANDIDATES + len(text) // _CHARACTERS_PER_CANDIDATE
+        budget = _MAX_CANDIDATES + len(text) // _CHARACTERS_PER_CANDIDATE
         for start, is_ellipsis in heapq.merge(*self._candidates(text)):
             if budget < 0:
-                yield _Match(max(start - 2 * _PREFIX, 0), len(text), MASK)
+                yield _Match(max(start - 2 * _PREFIX_LENGTH, 0), len(text), MASK)
                 return
             if is_ellipsis:
                 budget -= 2
@@ -203,10 +203,10 @@ class Redactor:
         return ((at, False) for at in range(len(text) - size + 1) if text[at : at + size] in prefixes)
 
     def _nearest(self, text: str, start: int) -> tuple[str, int]:
-        """The form that agrees longest with the text from `start`, and for how many characters."""
+        """The form that has the longest common prefix with the text from `start`, and that length."""
         length = 64
         while True:
-            form, size = _longest_agreement(self._ordered.forms, text[start : start + length])
+            form, size = _longest_common_prefix(self._ordered.forms, text[start : start + length])
             if size < length:
                 return form, size
             length *= 4
@@ -216,36 +216,36 @@ class Redactor:
         if size < len(form) and size >= MIN_SECRET_LENGTH:
             if cut := _MARKED_CUT.match(text, end):
                 yield _Match(start, max(end, cut.end(1)), self._forms[form])
-            elif size >= _PREFIX and _UNMARKED_CUT.match(text, end):
+            elif size >= _PREFIX_LENGTH and _UNMARKED_CUT.match(text, end):
                 yield _Match(start, end, self._forms[form])
         keys = {text[start : start + length] for length in list(self._sizes)}
         lengths = {length for key in keys for length in list(self._prefixes.get(key, ())) if length <= size}
         for length in sorted(lengths, reverse=True):
-            if (whole := text[start : (end := start + length)]) not in self._forms:
+            if (candidate := text[start : (end := start + length)]) not in self._forms:
                 continue
-            if whole in self._base64:
+            if candidate in self._base64:
                 # The characters on either side hold some of the secret's bits.
                 after = _BASE64_END.match(text, end)
                 before = text[start - 1 : start].isalnum() or text[start - 1 : start] in ("+", "/", "-", "_")
-                yield _Match(start - before, after.end() if after else end, self._forms[whole])
+                yield _Match(start - before, after.end() if after else end, self._forms[candidate])
             # A number is not hidden within a longer one.
-            elif whole.isdigit() and (text[start - 1 : start].isdigit() or text[end : end + 1].isdigit()):
+            elif candidate.isdigit() and (text[start - 1 : start].isdigit() or text[end : end + 1].isdigit()):
                 continue
             else:
-                yield _Match(start, end, self._forms[whole])
+                yield _Match(start, end, self._forms[candidate])
             return
 
     def _around_ellipsis(self, text: str, at: int) -> Iterator[_Match]:
         """A preview keeps a value's start, and pydantic's keeps its end too."""
         label, left = MASK, None
-        for start in range(max(at - 2 * _PREFIX, 0), at - MIN_SECRET_LENGTH + 1):
+        for start in range(max(at - 2 * _PREFIX_LENGTH, 0), at - MIN_SECRET_LENGTH + 1):
             if _starts_any(self._ordered.forms, text[start : start + MIN_SECRET_LENGTH]):
                 for match in self._match_at(text, start, *self._nearest(text, start)):
                     yield match
                     label, left = match.label, match.start if match.end >= at else left
         ellipsis = _ELLIPSIS.match(text, at)
         after = ellipsis.end() if ellipsis else at
-        backwards = text[after : after + _LONGEST_TAIL][::-1]
+        backwards = text[after : after + _MAX_TAIL_LENGTH][::-1]
         for skipped in range(len(backwards) - MIN_SECRET_LENGTH + 1):
             if _starts_any(self._ordered.tails, backwards[skipped:]):
                 yield _Match(after if left is None else left, after + len(backwards) - skipped, label)
@@ -277,7 +277,7 @@ def redact_schema(schema: Any, secrets: Redactor) -> Any:
 
 
 def keys_in(environ: Mapping[str, str]) -> Redactor:
-    """Shows the name of each variable that holds a key in place of its value. The result is shared."""
+    """A redactor that replaces each API key with its variable's name. It is shared, so add nothing to it."""
     return _keys(
         tuple((name, environ.get(name, "")) for name in list(environ) if _KEY_VARIABLE.fullmatch(name))
     )
@@ -287,7 +287,7 @@ def keys_in(environ: Mapping[str, str]) -> Redactor:
 def _keys(variables: tuple[tuple[str, str], ...]) -> Redactor:
     redactor = Redactor()
     for name, value in variables:
-        if len(key := value.strip()) >= _SHORTEST_KEY:
+        if len(key := value.strip()) >= _MIN_KEY_LENGTH:
             redactor.include(key, f"<{name}>")
     return redactor
 
@@ -297,9 +297,9 @@ def _text_forms(secret: str) -> set[str]:
     # As a plan, a shell, SQL and CSV quote it.
     quoting = [("${", "$${"), ("'", "'\"'\"'"), ("'", "'\\''"), ("'", "''"), ('"', '""')]
     forms |= {secret.replace(plain, quoted) for plain, quoted in quoting}
-    forms |= {line for line in map(str.strip, secret.splitlines()) if len(line) >= _PREFIX}
+    forms |= {line for line in map(str.strip, secret.splitlines()) if len(line) >= _PREFIX_LENGTH}
     forms |= {_layers(form)[-1] for form in forms}
-    if len(data := secret.encode(errors="replace")) >= _PREFIX // 2:
+    if len(data := secret.encode(errors="replace")) >= _PREFIX_LENGTH // 2:
         forms |= {data.hex(), data.hex().upper()}
     return {form for form in forms if len(form) >= MIN_SECRET_LENGTH}
 
@@ -319,7 +319,7 @@ def _base64_forms(secret: str) -> set[str]:
 def _layers(text: str) -> list[str]:
     """The text, and what each round of unescaping makes of it."""
     layers = [text]
-    while len(layers) <= _MOST_LAYERS and any(char in text for char in "%\\&\n"):
+    while len(layers) <= _MAX_LAYERS and any(char in text for char in "%\\&\n"):
         if (text := _ESCAPE.sub(_unescaped, text)) == layers[-1]:
             break
         layers.append(text)
@@ -349,7 +349,7 @@ def _meaning(kind: str | None, escape: str) -> str:
 
 
 def _before_unescaping(text: str, matches: list[_Match]) -> list[_Match]:
-    """Matches in the unescaped text, as places in `text`."""
+    """Maps matches in the unescaped text back to positions in `text`."""
     # A match runs from the start of its first character's source to the end of its last one's.
     wanted = sorted({at for match in matches for at in (match.start, match.end - 1)}, reverse=True)
     sources: dict[int, tuple[int, int]] = {}
@@ -379,10 +379,12 @@ def _starts_any(ordered: list[str], prefix: str) -> bool:
     return at < len(ordered) and ordered[at].startswith(prefix)
 
 
-def _longest_agreement(ordered: list[str], text: str) -> tuple[str, int]:
-    def agreement(form: str) -> int:
+def _longest_common_prefix(ordered: list[str], text: str) -> tuple[str, int]:
+    def common_length(form: str) -> int:
         sizes = range(1, min(len(form), len(text)) + 1)
         return bisect_left(sizes, True, key=lambda size: not text.startswith(form[:size]))
 
     at = bisect_left(ordered, text)
-    return max(((form, agreement(form)) for form in ordered[max(at - 1, 0) : at + 1]), key=lambda it: it[1])
+    return max(
+        ((form, common_length(form)) for form in ordered[max(at - 1, 0) : at + 1]), key=lambda it: it[1]
+    )

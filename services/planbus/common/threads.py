@@ -1,4 +1,4 @@
-"""Runs users' functions away from the bus, so that none of them can stall a lease."""
+"""Runs users' functions off the bus's thread, so that none of them can stall a lease."""
 
 import asyncio
 import contextlib
@@ -27,14 +27,14 @@ _app_loop: contextvars.ContextVar[asyncio.AbstractEventLoop] = contextvars.Conte
 
 
 class Escaped(Exception):
-    """Stands for an exception, such as SystemExit, that must not be raised again outside its function."""
+    """Replaces an exception, such as SystemExit, that must not be raised again outside its function."""
 
 
 class Runner:
     """Async functions go to the application's event loop, and plain ones to threads.
 
     The threads are daemons, unlike the standard pool's: a call that never returns must not block an exit.
-    Each function sees the context variables of whoever made the runner, so make it within the lifespan.
+    Each function sees the context variables of the code that made the runner, so make it within the lifespan.
     """
 
     def __init__(self, app_loop: asyncio.AbstractEventLoop) -> None:
@@ -47,26 +47,26 @@ class Runner:
 
     def in_thread(self, fn: Callable[[], T]) -> asyncio.Future[T]:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        context = self._for_a_call()
+        context = self._call_context()
 
         def work() -> None:
             try:
-                _report(future, context.run(fn), None)
+                _complete(future, context.run(fn), None)
             except BaseException as error:
-                _report(future, None, error)
+                _complete(future, None, error)
 
         self._work.put(work)
         if not self._idle.acquire(blocking=False):
             threading.Thread(target=self._serve, name="planbus-tool", daemon=True).start()
         return future
 
-    def _for_a_call(self) -> contextvars.Context:
+    def _call_context(self) -> contextvars.Context:
         """The application's variables, and over them the caller's, such as its trace."""
         context = self.context.copy()
-        context.run(self._adopt, contextvars.copy_context())
+        context.run(self._copy_variables, contextvars.copy_context())
         return context
 
-    def _adopt(self, caller: contextvars.Context) -> None:
+    def _copy_variables(self, caller: contextvars.Context) -> None:
         for variable, value in caller.items():
             variable.set(value)
         _app_loop.set(self.app_loop)
@@ -87,16 +87,16 @@ class Runner:
 
         async def work() -> None:
             try:
-                _report(future, await make(), None)
+                _complete(future, await make(), None)
             except BaseException as error:
-                _report(future, None, error)
+                _complete(future, None, error)
 
         def start() -> None:
             task = self.app_loop.create_task(work(), name=name)
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
-        self.app_loop.call_soon_threadsafe(start, context=self._for_a_call())
+        self.app_loop.call_soon_threadsafe(start, context=self._call_context())
         return future
 
 
@@ -144,7 +144,7 @@ def _wait_for(awaitable: Awaitable[T]) -> T:
     return outcome.result()
 
 
-def _report(future: asyncio.Future[Any], value: Any, error: BaseException | None) -> None:
+def _complete(future: asyncio.Future[Any], value: Any, error: BaseException | None) -> None:
     def finish() -> None:
         if future.done():
             return
@@ -153,7 +153,7 @@ def _report(future: asyncio.Future[Any], value: Any, error: BaseException | None
         elif isinstance(error, Exception) and not isinstance(error, StopIteration):
             future.set_exception(error)
         else:
-            # A future refuses StopIteration, and the rest would stop or cancel whoever awaits it.
+            # A future refuses StopIteration, and the rest would stop or cancel the task that awaits it.
             future.set_exception(Escaped(crash_text(error)))
 
     # The bus may have closed while an abandoned call ran on.
@@ -162,7 +162,7 @@ def _report(future: asyncio.Future[Any], value: Any, error: BaseException | None
 
 
 def crash_text(error: BaseException) -> str:
-    """An exception's type, message and place, for a failure that someone will read far from the log."""
+    """An exception's type, message and place, for a reader who does not have the traceback."""
     if isinstance(error, Escaped):
         return str(error)
     error = leaf_errors(error)[0]

@@ -1,4 +1,4 @@
-"""A call's arguments, part literal and part references, against the tool's schema."""
+"""Checks a call's arguments, which mix literals and references, against the tool's schema."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,30 +7,30 @@ from planbus.common.json_values import KeyPath, listing, path_text, preview, sug
 from planbus.common.jsonschema.normal_form import ANY, Form, Forms, type_of
 from planbus.plans.problems import Report
 from planbus.plans.references import Reference, parts, resolve, scan, whole_reference
-from planbus.plans.types import TEXT, Shape, could_fit, describe, effort_for, effort_of, misfit
+from planbus.plans.types import TEXT, Shape, could_fit, describe, mismatch_text, shape_effort, value_effort
 
 Fault = tuple[str, str]
 
-# The effort of wording a fault, or of looking for a near miss.
-_WORDING = 40
+# The effort of writing a fault's message, or of looking for a similar name, for `Report.affords`.
+_MESSAGE_EFFORT = 40
 
 
-def faults(
+def argument_faults(
     template: Any, wanted: Forms, shapes: Mapping[Reference, Shape], at: KeyPath, report: Report
 ) -> list[Fault]:
-    """The kind and message of each way in which the template can never fit, as far as `report` affords."""
+    """The kind and message of each reason why the template can never fit, within `report`'s effort limit."""
     if wanted is ANY or not (
-        report.affords(0) and report.affords(_effort(wanted) * (1 + effort_for(template)))
+        report.affords(0) and report.affords(_effort(wanted) * (1 + value_effort(template)))
     ):
         return []
     if isinstance(template, str) and "${" in template:
         if reference := whole_reference(template):
             shape = shapes.get(reference, ANY)
-            if not report.affords(_effort(wanted) * (effort_of(shape) - 1)):
+            if not report.affords(_effort(wanted) * (shape_effort(shape) - 1)):
                 return []
             if could_fit(shape, wanted):
                 return []
-            return [("wrong_type", f"{path_text(at)}: {reference} {misfit(shape, wanted)}.")]
+            return [("wrong_type", f"{path_text(at)}: {reference} {mismatch_text(shape, wanted)}.")]
         found = parts(template)
         if not all(isinstance(part, str) for part in found):
             # One part alone is a malformed reference, which is reported already.
@@ -42,10 +42,10 @@ def faults(
     if (
         isinstance(template, dict)
         and at[-1:] == ("args",)
-        and (typos := _typos(template, wanted, at, report))
+        and (typos := _misspelt_arguments(template, wanted, at, report))
     ):
         return typos
-    is_literal, value = constant(template)
+    is_literal, value = literal_value(template)
     if is_literal and any(form.accepts(value) for form in wanted):
         return []
     kind = type_of(template)
@@ -55,8 +55,8 @@ def faults(
             continue
         own = _member_faults(template, form, shapes, at, report)
         if is_literal and not own:
-            own = _objections(value, form, at)
-        if not own or (nearest and not report.affords(_WORDING)):
+            own = _literal_faults(value, form, at)
+        if not own or (nearest and not report.affords(_MESSAGE_EFFORT)):
             return []
         if not nearest or len(own) < len(nearest):
             nearest = own
@@ -69,20 +69,20 @@ def _effort(wanted: Forms) -> int:
     return sum(form.effort for form in wanted)
 
 
-def _typos(args: dict[str, Any], wanted: Forms, at: KeyPath, report: Report) -> list[Fault]:
-    """A schema that is silent on other arguments admits a misspelt one, which its tool would ignore."""
+def _misspelt_arguments(args: dict[str, Any], wanted: Forms, at: KeyPath, report: Report) -> list[Fault]:
+    """A schema with no `additionalProperties` admits a misspelt argument, which its tool would ignore."""
     if len(wanted) != 1 or not (form := wanted[0]).closed:
         return []
     others = [name for name in args if name not in form.fields and form.field(name)][:20]
     return [
         ("unknown_argument", f"{path_text((*at, name))} is not {_noun(at)}.{near}")
         for name in others
-        if report.affords(_WORDING + len(form.fields))
+        if report.affords(_MESSAGE_EFFORT + len(form.fields))
         and (near := suggest(name, (field for field in form.fields if field not in args)))
     ]
 
 
-def constant(template: Any) -> tuple[bool, Any]:
+def literal_value(template: Any) -> tuple[bool, Any]:
     """Whether the template is free of references, and if so its value."""
     found = scan(template)
     if not found:
@@ -93,11 +93,11 @@ def constant(template: Any) -> tuple[bool, Any]:
     return True, resolve(template, lambda root: None)
 
 
-def _objections(value: Any, form: Form, at: KeyPath) -> list[Fault]:
+def _literal_faults(value: Any, form: Form, at: KeyPath) -> list[Fault]:
     near = ""
     if isinstance(value, str) and form.values:
         near = suggest(value, (option for option in form.values if isinstance(option, str)))
-    return [("bad_argument", f"{message}.{near}") for message in form.objections(value, at)]
+    return [("bad_argument", f"{message}.{near}") for message in form.violations(value, at)]
 
 
 def _member_faults(
@@ -110,15 +110,15 @@ def _member_faults(
             bound = f"at least {form.min_items}" if too_few else f"at most {form.max_items}"
             return [("bad_argument", f"{path_text(at)} has {len(template)} items, but must have {bound}.")]
         for index, member in enumerate(template):
-            found += faults(member, form.item(index), shapes, (*at, index), report)
+            found += argument_faults(member, form.item(index), shapes, (*at, index), report)
             if len(found) >= 5:
                 break
     elif isinstance(template, dict):
         hints = ""
         for name, member in template.items():
             if wanted := form.field(name):
-                found += faults(member, wanted, shapes, (*at, name), report)
-            elif report.affords(_WORDING + len(form.fields)):
+                found += argument_faults(member, wanted, shapes, (*at, name), report)
+            elif report.affords(_MESSAGE_EFFORT + len(form.fields)):
                 near = suggest(name, (field for field in form.fields if field not in template))
                 fix = near or f" It takes {listing(form.fields, 30) or 'none'}."
                 found.append(("unknown_argument", f"{path_text((*at, name))} is not {_noun(at)}.{fix}"))

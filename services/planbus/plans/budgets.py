@@ -1,4 +1,4 @@
-"""What a plan says that it will use, against what its run has left."""
+"""Checks a plan's steps and estimates against what is left of its run's limits."""
 
 from collections.abc import Mapping
 
@@ -17,7 +17,7 @@ def check_budgets(
     counts: Mapping[str, int],
     needs: Needs,
     ordered: list[str],
-    setting: ValidationContext,
+    context: ValidationContext,
     report: Report,
 ) -> None:
     """`counts` are the calls of each step: 1, or the items of a for_each whose list is known."""
@@ -29,12 +29,12 @@ def check_budgets(
             tokens += _bounded(step.estimate.tokens) * counts[name]
         timed = timed or step.estimate is not None or step.delay > 0
     seconds, last = _critical_path(new, counts, needs, ordered) if timed else (0.0, "")
-    limits = setting.limits
+    limits = context.limits
     for key, planned, used, limit in (
-        ("steps", sum(counts.values()), setting.steps_used, limits.steps),
-        ("usd", usd, setting.spent.usd, limits.usd),
-        ("tokens", tokens, setting.spent.tokens, limits.tokens),
-        ("seconds", seconds, setting.elapsed, limits.seconds),
+        ("steps", sum(counts.values()), context.steps_used, limits.steps),
+        ("usd", usd, context.spent.usd, limits.usd),
+        ("tokens", tokens, context.spent.tokens, limits.tokens),
+        ("seconds", seconds, context.elapsed, limits.seconds),
     ):
         if limit is not None and planned > 0 and planned + used > limit + _ROUNDING:
             where = f" up to the end of step {preview(last)}" if key == "seconds" else ""

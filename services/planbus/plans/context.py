@@ -11,7 +11,7 @@ from planbus_schemas.tools import ToolSpec, pool_of
 
 @dataclass(frozen=True)
 class PastStep:
-    """A step of an earlier version that has started. A tolerated one was optional and failed."""
+    """A started step of an earlier version of the plan. "tolerated" means that it was optional and failed."""
 
     step: Step
     state: Literal["running", "succeeded", "tolerated", "failed", "unknown"]
@@ -37,7 +37,7 @@ class ValidationContext:
     spent: Cost = field(default_factory=Cost)
     elapsed: float = 0.0
     apps: Collection[str] | None = None
-    #: How many runs lie above this one.
+    #: The number of this run's ancestors.
     depth: int = 0
     can_fill: bool = True
 

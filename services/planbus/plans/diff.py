@@ -84,7 +84,7 @@ def _changes(old: Any, new: Any, path: KeyPath) -> Iterator[Change]:
 
 
 def _list_changes(old: list[Any], new: list[Any], path: KeyPath) -> Iterator[Change]:
-    # The common ends are set aside, or one item put in front would show every other as changed.
+    # The common start and end are skipped, or one item put in front would show every other as changed.
     shorter = min(len(old), len(new))
     head = next((index for index in range(shorter) if not same(old[index], new[index])), shorter)
     rest = shorter - head

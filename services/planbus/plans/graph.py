@@ -1,4 +1,4 @@
-"""The order of steps. Nothing here recurses, and each edge is visited a fixed number of times."""
+"""Topological order of steps. Nothing here recurses, and each edge is visited a fixed number of times."""
 
 from collections.abc import Iterator, Mapping
 
@@ -6,7 +6,7 @@ Needs = Mapping[str, list[str]]
 
 
 def in_order(needs: Needs) -> list[str]:
-    """The steps, each after those that it needs. Any in a cycle, or behind one, are left out.
+    """The steps, each after those that it needs. Those that are in a cycle, or need one, are left out.
 
     A need that is not itself a key counts as met.
     """
@@ -28,13 +28,13 @@ def in_order(needs: Needs) -> list[str]:
 
 def cycles(needs: Needs, ordered: list[str]) -> Iterator[list[str]]:
     """Cycles that share no step, among those that `in_order` left out. Each step needs the next."""
-    stuck = needs.keys() - ordered
+    unordered = needs.keys() - ordered
     visited: set[str] = set()
     for name in needs:
         trail: list[str] = []
-        while name in stuck and name not in visited:
+        while name in unordered and name not in visited:
             visited.add(name)
             trail.append(name)
-            name = next(other for other in needs[name] if other in stuck)
+            name = next(other for other in needs[name] if other in unordered)
         if name in trail:
             yield trail[trail.index(name) :]

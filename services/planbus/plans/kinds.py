@@ -11,13 +11,13 @@ from planbus_schemas.plans import Step
 #: What a step does: it calls a tool, or it starts a child run.
 StepKind = Literal["tool", "child"]
 
-#: What to do about a `fill` with no model, wherever that is found out.
+#: The error for a `fill` with no model. Validation and the planner both give it.
 NO_MODEL = (
     "there is no model to fill arguments with. Add --model NAME to `planbus run` or `planbus planner`, "
     "or set fill_model in the policy, or give the arguments in `args`"
 )
-# A reference that no step's shape is known for, so it fits any schema.
-_BLANK = '${item["left to fill"]}'
+# A reference whose type is not known, so it fits any schema.
+_PLACEHOLDER = '${item["left to fill"]}'
 
 
 def kind_of(step: Step) -> StepKind:
@@ -40,22 +40,24 @@ def check_kind(step: Step, report: Report) -> None:
         report.add("bad_fill", '"fill" is for the arguments of a tool. Say it in the goal instead.', step.id)
 
 
-def check_app(step: Step, setting: ValidationContext, report: Report) -> None:
-    if setting.depth >= setting.limits.depth:
+def check_app(step: Step, context: ValidationContext, report: Report) -> None:
+    if context.depth >= context.limits.depth:
         message = (
-            f"this child run would be {setting.depth + 1} deep, and limits.depth is {setting.limits.depth}. "
+            f"this child run would be {context.depth + 1} deep, and limits.depth is {context.limits.depth}. "
             "Use tools here, or raise that limit in the policy."
         )
         report.add("too_deep", message, step.id)
-    elif setting.apps is not None and step.app not in setting.apps:
-        known = f" The apps with one are {listing(setting.apps)}." if setting.apps else ""
-        fix = suggest(step.app or "", setting.apps) or f" Serve it with `planbus up --app FILE`.{known}"
+    elif context.apps is not None and step.app not in context.apps:
+        known = f" The apps with one are {listing(context.apps)}." if context.apps else ""
+        fix = suggest(step.app or "", context.apps) or f" Serve it with `planbus up --app FILE`.{known}"
         report.add("unknown_app", f"there is no app {preview(step.app)} with a planner.{fix}", step.id)
 
 
-def with_blanks(step: Step, wanted: Forms, setting: ValidationContext, report: Report) -> dict[str, Any]:
-    """The step's arguments, with a stand-in for each sound name in its `fill`."""
-    if not setting.can_fill:
+def with_fill_placeholders(
+    step: Step, wanted: Forms, context: ValidationContext, report: Report
+) -> dict[str, Any]:
+    """The step's arguments, with a placeholder for each valid name in its `fill`."""
+    if not context.can_fill:
         report.add("no_model", f"fill: {NO_MODEL}.", step.id)
     args = dict(step.args)
     for name in step.fill:
@@ -68,7 +70,7 @@ def with_blanks(step: Step, wanted: Forms, setting: ValidationContext, report: R
             fix = suggest(name, fields) or f" It takes {listing(fields, 30) or 'none'}."
             message = f"fill: {preview(name)} is not an argument of this tool.{fix}"
         else:
-            args[name] = _BLANK
+            args[name] = _PLACEHOLDER
             continue
         report.add("bad_fill", message, step.id)
     return args

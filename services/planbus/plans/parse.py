@@ -18,7 +18,7 @@ from planbus_schemas.plans import Action, Estimate, Limits, Plan, Problem, Step
 
 _MAX_ID_LENGTH = 128
 _MAX_DELAY = 10 * 365.25 * 86_400
-_LARGEST_COUNT = 2**63 - 1
+_MAX_COUNT = 2**63 - 1
 # The policy's own limit is applied by parse_plan. This one keeps a plan within what can be sent.
 _SENDABLE_NESTING = 250
 _PLAIN = frozenset({str, int, float, bool, type(None)})
@@ -52,9 +52,9 @@ _SYNONYMS = {
 
 
 def parse_plan(data: Any, limits: Limits) -> tuple[Plan | None, list[Problem]]:
-    """The plan, as far as it can be read, and its problems. With any problem, it is only fit to validate."""
-    if refusal := _refusal(data, limits):
-        return None, [refusal]
+    """The plan, as far as it can be read, and its problems. With any, it may be validated but not run."""
+    if problem := _fatal_problem(data, limits):
+        return None, [problem]
     report = Report()
     plan = None
     with report:
@@ -70,7 +70,7 @@ def parse_plan(data: Any, limits: Limits) -> tuple[Plan | None, list[Problem]]:
     return plan, report.problems()
 
 
-def _refusal(data: Any, limits: Limits) -> Problem | None:
+def _fatal_problem(data: Any, limits: Limits) -> Problem | None:
     if not isinstance(data, dict):
         fix = ' Put the list under "steps".' if isinstance(data, list) else ""
         return Problem("wrong_type", f'a plan is an object with "steps", not {preview(data, 60)}.{fix}')
@@ -94,7 +94,7 @@ def _refusal(data: Any, limits: Limits) -> Problem | None:
 
 
 def _salvage(data: dict[str, Any], report: Report) -> Plan | None:
-    """Report what is misshapen, and keep the rest for validation."""
+    """The slow path: reports each field that has the wrong shape, and keeps the rest for validation."""
     fields = _valid_fields(Plan, data, "", None, report)
     if "steps" not in fields:
         return None
@@ -112,7 +112,7 @@ def _salvage_step(index: int, raw: Any, report: Report) -> Step | None:
             "wrong_type", f"steps[{index}] must be an object with id and tool, not {preview(raw, 60)}."
         )
         return None
-    # Others may refer to the step by the id that its author meant.
+    # Other steps may refer to this one by the id that its author meant.
     meant = next((raw[key] for key in ("id", "name", "label") if key in raw), None)
     name = str(meant) if isinstance(meant, str | int) else ""
     fields = _valid_fields(Step, raw, "" if name else f"steps[{index}].", name or None, report)
@@ -124,7 +124,7 @@ def _valid_fields(
 ) -> dict[str, Any]:
     known = _FIELDS[struct]
     valid: dict[str, Any] = {}
-    excused: set[str] = set()
+    suggested: set[str] = set()
     for name, value in raw.items():
         if name in known:
             try:
@@ -134,12 +134,12 @@ def _valid_fields(
         else:
             meant = _SYNONYMS.get(name)
             near = f' Did you mean "{meant}"?' if meant in known else suggest(name, known)
-            excused.update(field for field in known if f'"{field}"' in near)
+            suggested.update(field for field in known if f'"{field}"' in near)
             fix = near or f" The fields are {listing(known, len(known))}."
             report.add("unknown_field", f"there is no field {preview(prefix + name)}.{fix}", step)
     for name, field in known.items():
-        required = field.required or (name == "tool" and not {"app", "goal"} & {*raw, *excused})
-        if required and name not in raw and name not in excused:
+        required = field.required or (name == "tool" and not {"app", "goal"} & {*raw, *suggested})
+        if required and name not in raw and name not in suggested:
             report.add("missing_field", f'"{prefix}{name}" is missing. Give {_expected(field)}.', step)
     return valid
 
@@ -189,7 +189,7 @@ def _check_ranges(step: Step, report: Report) -> None:
             step.id,
         )
     if step.concurrency is not None:
-        if not 1 <= step.concurrency <= _LARGEST_COUNT:
+        if not 1 <= step.concurrency <= _MAX_COUNT:
             wanted = "at least 1" if step.concurrency < 1 else "smaller"
             report.add("range", f"concurrency must be {wanted}: it is {preview(step.concurrency)}.", step.id)
         elif step.for_each is None and type(step) is Step:
@@ -198,7 +198,7 @@ def _check_ranges(step: Step, report: Report) -> None:
         report.add("range", f"delay must be between 0 seconds and 10 years: it is {step.delay:g}.", step.id)
     if step.estimate is not None:
         for name, amount in msgspec.structs.asdict(step.estimate).items():
-            if not 0 <= amount <= _LARGEST_COUNT:
+            if not 0 <= amount <= _MAX_COUNT:
                 wanted = "0 or more" if amount < 0 else "smaller"
                 report.add("range", f"estimate.{name} must be {wanted}: it is {preview(amount)}.", step.id)
 
@@ -209,7 +209,7 @@ def _dumped(value: Any) -> Any:
 
 
 def plan_data(plan: Plan | Mapping[str, Any], to_json: Callable[[Any], Any] = _dumped) -> Any:
-    """A plan as plain JSON data that shares nothing with it. `parse_plan` judges its shape.
+    """A plan as plain JSON data that shares nothing with it. `parse_plan` checks its shape.
 
     `to_json` converts the models and structs among its arguments.
     """

@@ -1,4 +1,4 @@
-"""Tools that may be used only after a step of another tool."""
+"""Checks `requires`: some tools may be used only after a step of another tool."""
 
 from collections.abc import Iterator, Mapping
 
@@ -17,20 +17,22 @@ _EVERY_POOL = -1
 
 
 def check_prerequisites(
-    new: Mapping[str, Step], needs: Needs, ordered: list[str], setting: ValidationContext, report: Report
+    new: Mapping[str, Step], needs: Needs, ordered: list[str], context: ValidationContext, report: Report
 ) -> None:
-    demands = {name: list(_demands(step, setting)) for name, step in new.items()}
-    pools = {pool for demanded in demands.values() for _, pool, _ in demanded}
+    requirements = {name: list(_requirements(step, context)) for name, step in new.items()}
+    pools = {pool for wanted in requirements.values() for _, pool, _ in wanted}
     bits = {pool: 1 << index for index, pool in enumerate(pools)}
-    behind: dict[str, int] = {}
+    supplied_up_to: dict[str, int] = {}
     for name in ordered:
         before = 0
         for other in needs[name]:
-            before |= behind[other] if other in behind else _supplied_by_past(other, bits, setting)
-        behind[name] = before | _supplied(new[name], bits, setting)
-        for tool, pool, undoing in demands[name]:
-            if not (behind[name] if undoing else before) & bits[pool]:
-                required = preview(name_in(setting.app, pool))
+            before |= (
+                supplied_up_to[other] if other in supplied_up_to else _supplied_by_past(other, bits, context)
+            )
+        supplied_up_to[name] = before | _supplied(new[name], bits, context)
+        for tool, pool, undoing in requirements[name]:
+            if not (supplied_up_to[name] if undoing else before) & bits[pool]:
+                required = preview(name_in(context.app, pool))
                 report.add(
                     "prerequisite",
                     f"{preview(tool)} may only run after a step of {required}. "
@@ -39,31 +41,31 @@ def check_prerequisites(
                 )
 
 
-def _demands(step: Step, setting: ValidationContext) -> Iterator[tuple[str, str, bool]]:
-    """Each tool of a step with a pool that it still requires, and whether it is the undo's."""
+def _requirements(step: Step, context: ValidationContext) -> Iterator[tuple[str, str, bool]]:
+    """For each unmet requirement: the step's tool, the pool that it requires, and whether it is the undo."""
     if isinstance(step, InvalidStep):
         return
     for action in (step, *step.fallbacks, step.undo):
-        if action is not None and (tool := setting.tool(action.tool)):
+        if action is not None and (tool := context.tool(action.tool)):
             for name in tool.requires:
                 pool = pool_of(tool.app, name)
-                if pool not in setting.succeeded_pools:
+                if pool not in context.succeeded_pools:
                     yield action.tool, pool, action is step.undo
 
 
-def _supplied(step: Step, bits: Mapping[str, int], setting: ValidationContext) -> int:
+def _supplied(step: Step, bits: Mapping[str, int], context: ValidationContext) -> int:
     if isinstance(step, InvalidStep):
         return _EVERY_POOL
     supplied = 0
-    # What a child run calls is its own affair, and meets no prerequisite here.
+    # A child run's calls meet no prerequisite of its parent.
     for name in (*[step.tool] * (kind_of(step) == "tool"), *[fallback.tool for fallback in step.fallbacks]):
-        pool = pool_of(setting.app, name)
-        supplied |= bits.get(pool, 0) if pool in setting.tools else _EVERY_POOL
+        pool = pool_of(context.app, name)
+        supplied |= bits.get(pool, 0) if pool in context.tools else _EVERY_POOL
     return supplied
 
 
-def _supplied_by_past(name: str, bits: Mapping[str, int], setting: ValidationContext) -> int:
-    past = setting.past.get(name)
+def _supplied_by_past(name: str, bits: Mapping[str, int], context: ValidationContext) -> int:
+    past = context.past.get(name)
     if past is None or past.state == "failed":
         return _EVERY_POOL
-    return 0 if past.state == "tolerated" else _supplied(past.step, bits, setting)
+    return 0 if past.state == "tolerated" else _supplied(past.step, bits, context)

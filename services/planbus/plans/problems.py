@@ -1,34 +1,34 @@
-"""Gathering the problems of one plan, within bounds."""
+"""Collects the problems of one plan, and bounds both their number and the work of finding them."""
 
 from types import TracebackType
 
 from planbus.common.json_values import printable
 from planbus_schemas.plans import Problem
 
-_SHOWN = 100
-_COUNTED = 200
+_MAX_SHOWN = 100
+_MAX_COUNTED = 200
 # Each unit is one comparison of a value's shape with a schema's, which takes a few microseconds.
-_EFFORT = 150_000
+_MAX_EFFORT = 150_000
 
 
-class _Enough(Exception):
+class _TooManyProblems(Exception):
     pass
 
 
 class Report:
     """Distinct problems, in the order found.
 
-    Wording a problem costs far more than passing a sound step, so a `with` block on the report
+    Describing a problem costs far more than checking a valid step, so a `with` block on the report
     ends early once there are too many to count.
     """
 
     def __init__(self) -> None:
         self._found: dict[Problem, None] = {}
         self._added = 0
-        self._effort: float = _EFFORT
+        self._effort: float = _MAX_EFFORT
 
     def affords(self, effort: float) -> bool:
-        """Shapes multiply, so past a bound the types of a plan's arguments are left to dispatch."""
+        """Spends `effort`. Unions of types multiply, so past the limit arguments are checked at dispatch."""
         self._effort -= effort
         return self._effort >= 0
 
@@ -36,17 +36,17 @@ class Report:
         return None
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
-        return isinstance(error, _Enough)
+        return isinstance(error, _TooManyProblems)
 
     def add(self, kind: str, message: str, step: str | None = None) -> None:
         self._found[Problem(kind, message, step and printable(step, 128))] = None
         self._added += 1
-        if self._added >= _COUNTED:
-            raise _Enough
+        if self._added >= _MAX_COUNTED:
+            raise _TooManyProblems
 
     def problems(self) -> list[Problem]:
         found = list(self._found)
-        if len(found) <= _SHOWN:
+        if len(found) <= _MAX_SHOWN:
             return found
-        count = f"{'at least ' if self._added >= _COUNTED else ''}{len(found) - _SHOWN}"
-        return [*found[:_SHOWN], Problem("more", f"and {count} more. Mend these first.")]
+        count = f"{'at least ' if self._added >= _MAX_COUNTED else ''}{len(found) - _MAX_SHOWN}"
+        return [*found[:_MAX_SHOWN], Problem("more", f"and {count} more. Mend these first.")]

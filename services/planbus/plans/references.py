@@ -68,7 +68,7 @@ def _split(text: str) -> tuple[Part, ...]:
         if opening[0] == "$${":
             found.append("${")
             at = opening.end()
-        elif read := _read(text, opening.end()):
+        elif read := _parse_reference(text, opening.end()):
             reference, at = read
             found.append(reference)
         else:
@@ -82,7 +82,7 @@ def _split(text: str) -> tuple[Part, ...]:
 _split_cached = lru_cache(maxsize=16_384)(_split)
 
 
-def _read(text: str, at: int) -> tuple[Reference, int] | None:
+def _parse_reference(text: str, at: int) -> tuple[Reference, int] | None:
     """The reference whose root starts at `at`, and where it ends."""
     root = _ROOT.match(text, at)
     if root is None or not is_name(root[0]):
@@ -172,7 +172,7 @@ def resolve_part(part: Part, lookup: Callable[[str], Any]) -> Any:
         raise BadReference(f"{part}: there is no value for {preview(part.root)}.") from None
     for depth, key in enumerate(part.path):
         if not has_member(value, key):
-            raise BadReference(f"{part}: {part.up_to(depth)} {lacking(value, key)}")
+            raise BadReference(f"{part}: {part.up_to(depth)} {no_member_text(value, key)}")
         value = value[key]
     return value
 
@@ -183,17 +183,17 @@ def has_member(value: Any, key: str | int) -> bool:
     return isinstance(value, list) and -len(value) <= key < len(value)
 
 
-def lacking(value: Any, key: str | int) -> str:
-    """What is there in place of `key`. The sentence lacks its subject."""
+def no_member_text(value: Any, key: str | int) -> str:
+    """Says what the value has in place of `key`. The caller supplies the sentence's subject."""
     if isinstance(value, dict):
-        return lacking_field(value, key)
+        return no_field_text(value, key)
     if isinstance(value, list):
         count = "1 item" if len(value) == 1 else f"{len(value)} items"
         return f"is a list of {count}, so it has no {member_name(key)}.{index_hint(key)}"
     return f"is {preview(value, 60)}, so it has no {member_name(key)}."
 
 
-def lacking_field(fields: Collection[str], key: str | int) -> str:
+def no_field_text(fields: Collection[str], key: str | int) -> str:
     there = f"It has {listing(fields)}." if fields else "It has no fields."
     if isinstance(key, int):
         return f"is an object, so it has no item [{key}]. {there}"

@@ -1,11 +1,11 @@
-"""What the references of a plan point at."""
+"""Works out what each reference of a plan points at, and reports those that point at nothing."""
 
 from itertools import chain
 from typing import Any
 
 from planbus.common.json_values import listing, preview, printable, suggest
 from planbus.common.jsonschema.normal_form import ANY, forms_of
-from planbus.plans.arguments import constant
+from planbus.plans.arguments import literal_value
 from planbus.plans.context import ValidationContext
 from planbus.plans.fields import InvalidStep
 from planbus.plans.problems import Report
@@ -21,32 +21,32 @@ from planbus.plans.types import (
     Shape,
     could_fit,
     describe,
-    effort_of,
     follow,
     items_of,
+    shape_effort,
 )
 from planbus_schemas.plans import Step
 
 
 class Scope:
-    """`new` holds the steps that this version would start; any other id is looked up in the past."""
+    """`new` holds the steps that this version would start; other ids are looked up in `context.past`."""
 
     def __init__(
-        self, new: dict[str, Step], repeated: set[str], setting: ValidationContext, report: Report
+        self, new: dict[str, Step], repeated: set[str], context: ValidationContext, report: Report
     ) -> None:
         self._new = new
-        self._setting = setting
+        self._context = context
         self._report = report
         self._roots: dict[str, Shape] = dict.fromkeys(repeated, ANY)
-        self._undone: tuple[Step, Shape] | None = None
-        self._input = None if setting.input is None else dict(setting.input)
+        self._own_result: tuple[Step, Shape] | None = None
+        self._input = None if context.input is None else dict(context.input)
         self._roots[INPUT] = ANY if self._input is None else (Exact(self._input),)
 
     def exists(self, name: str, use: str, step: str | None) -> bool:
         """Whether a step may be depended on. If not, that is reported."""
         if name in self._new:
             return True
-        past = self._setting.past.get(name)
+        past = self._context.past.get(name)
         if past is None:
             others = (other for other in chain([INPUT], self._new) if other != step)
             near = suggest(name, others) if self._report.affords(200 + 4 * min(len(self._new), 1_000)) else ""
@@ -63,7 +63,7 @@ class Scope:
     def shapes(
         self, template: Any, step: Step | None, item: Shape | None, *, undoing: bool = False
     ) -> dict[Reference, Shape]:
-        """The shape of each sound reference in a template. The others are reported."""
+        """The shape of each valid reference in a template. The others are reported."""
         owner = step.id if step else None
         shapes: dict[Reference, Shape] = {}
         for part in scan(template):
@@ -90,17 +90,17 @@ class Scope:
             return item
         if step is not None and name == owner and name != INPUT:
             if undoing:
-                if self._undone is None or self._undone[0] is not step:
+                if self._own_result is None or self._own_result[0] is not step:
                     one = self._one_result(step) if step.for_each is not None else ()
-                    self._undone = step, self._result(step) + one
-                return self._undone[1]
+                    self._own_result = step, self._result(step) + one
+                return self._own_result[1]
             message = f"{reference} is this step's own result, which only its undo can use."
             self._report.add("self_reference", message, owner)
             return None
         if name not in self._roots:
             if name not in self._new and not self.exists(name, str(reference), owner):
                 return None
-            self._roots[name] = self._named(name)
+            self._roots[name] = self._shape_of_step(name)
         return self._roots[name]
 
     def _report_path(self, reference: Reference, error: BadReference, owner: str | None) -> None:
@@ -113,10 +113,10 @@ class Scope:
         else:
             self._report.add("bad_path", str(error), owner)
 
-    def _named(self, name: str) -> Shape:
+    def _shape_of_step(self, name: str) -> Shape:
         if name in self._new:
             return self._result(self._new[name])
-        past = self._setting.past[name]
+        past = self._context.past[name]
         if past.state in ("succeeded", "tolerated"):
             return (Exact(past.value),)
         return self._result(past.step)
@@ -132,7 +132,7 @@ class Scope:
             return ANY
         shape: Shape = ()
         for name in dict.fromkeys((step.tool, *[fallback.tool for fallback in step.fallbacks])):
-            tool = self._setting.tool(name)
+            tool = self._context.tool(name)
             shape += (forms_of(tool.result) if tool else ANY) or ANY
         return shape + NULL if step.optional else shape
 
@@ -143,7 +143,7 @@ class Scope:
         reference = whole_reference(step.for_each)
         if reference is None or reference.root in self._new:
             return None
-        past = self._setting.past.get(reference.root)
+        past = self._context.past.get(reference.root)
         value = self._input if reference.root == INPUT else past and past.state == "succeeded" and past.value
         try:
             (found,) = follow((Exact(value),), reference)
@@ -151,15 +151,15 @@ class Scope:
             return None
         return found.value if isinstance(found, Exact) and isinstance(found.value, list) else None
 
-    def item(self, step: Step, *, one_by_one: bool) -> Shape | None:
+    def item(self, step: Step, *, check_each: bool) -> Shape | None:
         """The shape of `${item}` in a step, once its for_each is checked."""
         if step.for_each is None:
             return ANY if isinstance(step, InvalidStep) else None
-        # Unless the step can do without an item, one that is known not to fit is sure to fail it.
+        # With neither `optional` nor a fallback, one item that does not fit is sure to fail the step.
         certain = not step.optional and not step.fallbacks
         if isinstance(step.for_each, list):
             shapes = self.shapes(step.for_each, step, None)
-            written = [_written(member, shapes, certain) for member in step.for_each]
+            written = [_shape_of_item(member, shapes, certain) for member in step.for_each]
             if not self._report.affords(sum(len(shape) - 1 for shape in written) / 8):
                 return ANY
             return tuple(option for shape in written for option in shape) or ANY
@@ -175,12 +175,12 @@ class Scope:
             return ANY
         known = self.known_items(step)
         if known is None:
-            return items_of(shape) if self._report.affords(effort_of(shape)) else ANY
-        return tuple(Exact(value, certain) for value in known) if known and one_by_one else ANY
+            return items_of(shape) if self._report.affords(shape_effort(shape)) else ANY
+        return tuple(Exact(value, certain) for value in known) if known and check_each else ANY
 
 
-def _written(member: Any, shapes: dict[Reference, Shape], certain: bool) -> tuple[Option, ...]:
-    is_literal, value = constant(member)
+def _shape_of_item(member: Any, shapes: dict[Reference, Shape], certain: bool) -> tuple[Option, ...]:
+    is_literal, value = literal_value(member)
     if is_literal:
         return (Exact(value, certain),)
     if isinstance(member, str):

@@ -1,6 +1,6 @@
-"""Which values are secret. Whatever displays a value asks here.
+"""Finds which values are secret. All code that displays a value passes it through a `Mask`.
 
-A tool's schemas mark arguments and results. The values that stand at those marks are then hidden wherever
+A tool's schemas mark arguments and results. The values at those marks are then hidden wherever
 they appear: in the input that they came from, in a message that quotes them, in a result that echoes them.
 """
 
@@ -15,11 +15,15 @@ from planbus.plans.references import BadReference, Reference, parts, resolve, re
 #: Gives the value of a reference's root, or raises KeyError.
 Lookup = Callable[[str], Any]
 
-_DEEPEST = 200
-_LONGEST_JOINED = 16_384
-# The fields of planbus's own documents that hold users' values, and those that a reader goes by.
-_VALUES = frozenset(("args", "input", "value", "evidence", "answer", "answers", "for_each", "old", "new"))
-_NAMES = frozenset(("id", "run_id", "trace_id", "step", "tool", "app", "event", "kind", "status", "code"))
+_MAX_DEPTH = 200
+_MAX_JOINED_LENGTH = 16_384
+# The fields of planbus's own documents that hold users' values, and those that identify things.
+_VALUE_FIELDS = frozenset(
+    ("args", "input", "value", "evidence", "answer", "answers", "for_each", "old", "new")
+)
+_NAME_FIELDS = frozenset(
+    ("id", "run_id", "trace_id", "step", "tool", "app", "event", "kind", "status", "code")
+)
 
 
 class Mask(Redactor):
@@ -27,12 +31,12 @@ class Mask(Redactor):
 
     def __init__(self) -> None:
         super().__init__()
-        #: Those that a tool returned. No person wrote them, so no model ever has to repeat one.
+        #: The secrets that a tool returned. No person wrote them, so no model ever has to repeat one.
         self.results = Redactor()
 
     @classmethod
     def of(cls, schema: Any, args: Any, secrets: Sequence[str] = ()) -> "Mask":
-        """`secrets` are those that the schema does not know of, such as a call's `secrets`."""
+        """A mask for one call. `secrets` adds values that the schema does not mark."""
         mask = cls()
         mask.add(list(secrets))
         if has_marks(schema):
@@ -40,8 +44,8 @@ class Mask(Redactor):
         return mask
 
     def learn(self, schema: Any, args: Any, lookup: Lookup | None = None) -> bool:
-        """With `lookup`, `args` is a template. False if a secret in it has no value yet."""
-        return self._learn(Place(schema), args, lookup, _DEEPEST, {})
+        """Adds the marked arguments. With `lookup`, `args` is a template. False if a secret is unresolved."""
+        return self._learn(Place(schema), args, lookup, _MAX_DEPTH, {})
 
     def learn_result(self, schema: Any, value: Any) -> None:
         for secret in marked_values(schema, value):
@@ -53,77 +57,77 @@ class Mask(Redactor):
         place: Place,
         value: Any,
         lookup: Lookup | None,
-        room: int,
+        left: int,
         followed: dict[tuple[Place, str], bool],
     ) -> bool:
-        if not (room and place.schemas):
+        if not (left and place.schemas):
             return True
         if lookup and isinstance(value, str) and whole_reference(value):
             # A template may name one large value any number of times.
             if (place, value) not in followed:
                 try:
-                    followed[place, value] = self._learn(place, resolve(value, lookup), None, room, followed)
+                    followed[place, value] = self._learn(place, resolve(value, lookup), None, left, followed)
                 except BadReference:
                     followed[place, value] = False
             return followed[place, value]
         if place.is_marked:
             return self.add(value, lookup)
         known = [
-            self._learn(place.member(key), each, lookup, room - 1, followed) for key, each in _items(value)
+            self._learn(place.member(key), each, lookup, left - 1, followed) for key, each in _items(value)
         ]
         return all(known)
 
     def add(self, value: Any, lookup: Lookup | None = None) -> bool:
-        """All of the value is secret. In a template, so is whatever it refers to."""
-        known, waiting = True, [(value, lookup)]
+        """Adds all of a value and, for a template, whatever it refers to. False if that is unresolved."""
+        known, todo = True, [(value, lookup)]
         sizes: dict[Reference, int] = {}
-        while waiting:
-            value, lookup = waiting.pop()
-            waiting += [(member, lookup) for _, member in _items(value)]
+        while todo:
+            value, lookup = todo.pop()
+            todo += [(member, lookup) for _, member in _items(value)]
             if lookup and isinstance(value, str) and "${" in value:
                 references = [part for part in parts(value) if isinstance(part, Reference)]
                 for part in (part for part in references if part not in sizes):
                     try:
-                        waiting.append((found := resolve_part(part, lookup), None))
+                        todo.append((found := resolve_part(part, lookup), None))
                         sizes[part] = len(compact(found))
                     except BadReference:
                         known, sizes[part] = False, 0
-                # Each piece is hidden by itself, so text that references multiply need not be built.
-                if whole_reference(value) or sum(sizes[part] for part in references) > _LONGEST_JOINED:
+                # Each referenced value is hidden by itself, so a very long joined text need not be built.
+                if whole_reference(value) or sum(sizes[part] for part in references) > _MAX_JOINED_LENGTH:
                     continue
                 try:
-                    waiting.append((resolve(value, lookup), None))
+                    todo.append((resolve(value, lookup), None))
                 except BadReference:
-                    waiting += [] if references else [(value, None)]
+                    todo += [] if references else [(value, None)]
             elif is_scalar(value):
                 self.include(value)
         return known
 
     def preview(self, value: Any, limit: int) -> str:
-        """The start of a value as JSON. The work follows `limit`, and not the value's size."""
-        room = limit
+        """The start of a value as JSON. The work depends on `limit`, and not on the value's size."""
+        left = limit
 
         def start_of(value: Any) -> Any:
-            nonlocal room
-            room -= 1
+            nonlocal left
+            left -= 1
             if isinstance(value, dict | list):
                 kept = {}
                 for key, member in _items(value):
-                    if room <= 0:
+                    if left <= 0:
                         break
                     name = start_of(key) if isinstance(key, str) else key
                     kept[name] = start_of(member)
                 return kept if isinstance(value, dict) else list(kept.values())
             if not isinstance(value, str) or self.holds(value):
                 return self.value(value)
-            text = self.text(value, max(room, 0))
-            room -= len(text)
+            text = self.text(value, max(left, 0))
+            left -= len(text)
             return text
 
         return compact(start_of(value))[:limit]
 
     def document(self, data: Any) -> Any:
-        """A report or a record as JSON data. Its own names and numbers stay, so that it can still be read."""
+        """Masks a report or a record, given as JSON data. Its ids and numbers stay, to keep it readable."""
         if isinstance(data, dict) and self:
             return {key: self._field(key, member) for key, member in data.items()}
         if isinstance(data, list | tuple) and self:
@@ -131,9 +135,9 @@ class Mask(Redactor):
         return self.text(data) if isinstance(data, str) else data
 
     def _field(self, key: str, member: Any) -> Any:
-        if key in _NAMES and isinstance(member, str):
+        if key in _NAME_FIELDS and isinstance(member, str):
             return member
-        return self.value(member) if key in _VALUES else self.document(member)
+        return self.value(member) if key in _VALUE_FIELDS else self.document(member)
 
 
 def _items(value: Any) -> Iterator[tuple[Any, Any]]:
@@ -148,12 +152,12 @@ def marked_values(root: Any, value: Any, path: Sequence[str | int] = ()) -> Iter
     place = Place(root)
     for key in path:
         place = place if place.is_marked else place.member(key)
-    waiting = [(place, value)]
-    while waiting:
-        place, value = waiting.pop()
+    todo = [(place, value)]
+    while todo:
+        place, value = todo.pop()
         if place.is_marked:
-            waiting += [(place, member) for _, member in _items(value)]
+            todo += [(place, member) for _, member in _items(value)]
             if is_scalar(value):
                 yield value
         elif place.schemas:
-            waiting += [(place.member(key), member) for key, member in _items(value)]
+            todo += [(place.member(key), member) for key, member in _items(value)]

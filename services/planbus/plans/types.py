@@ -1,4 +1,4 @@
-"""What is known of a value before it exists, and whether it could fit where it is sent."""
+"""Static types for plans. A *shape* is all that a value may turn out to be, before its step has run."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,13 +13,13 @@ from planbus.plans.references import (
     Reference,
     has_member,
     index_hint,
-    lacking,
-    lacking_field,
     member_name,
+    no_field_text,
+    no_member_text,
 )
 
-_DEEPEST = 4
-_WORDS = {
+_MAX_DEPTH = 4
+_TYPE_NAMES = {
     "object": "an object",
     "array": "a list",
     "string": "text",
@@ -66,7 +66,7 @@ def follow(shape: Shape, reference: Reference) -> Shape:
                 break
             found += member
         if not found:
-            raise BadReference(f"{reference}: {reference.up_to(depth)} {_lacking(shape, key)}")
+            raise BadReference(f"{reference}: {reference.up_to(depth)} {_no_member_text(shape, key)}")
         # Without this, a path through a recursive union would double its options at each key.
         shape = tuple(found if len(found) == 1 else {id(option): option for option in found}.values())
     return shape
@@ -84,12 +84,12 @@ def _member(option: Option, key: str | int) -> Shape:
     return option.field(key)
 
 
-def _lacking(shape: Shape, key: str | int) -> str:
+def _no_member_text(shape: Shape, key: str | int) -> str:
     if isinstance(shape[0], Exact):
-        return lacking(shape[0].value, key)
+        return no_member_text(shape[0].value, key)
     objects = [option for option in shape if isinstance(option, Form) and "object" in option.types]
     if objects:
-        return lacking_field({name: None for form in objects for name in form.fields}, key)
+        return no_field_text({name: None for form in objects for name in form.fields}, key)
     hint = index_hint(key) if could_fit(shape, LIST) else ""
     return f"is {describe(shape)}, which has no {member_name(key)}.{hint}"
 
@@ -107,18 +107,18 @@ def items_of(shape: Shape) -> Shape:
     return tuple(found) or ANY
 
 
-def effort_of(shape: Shape) -> float:
+def shape_effort(shape: Shape) -> float:
     """What it takes to compare a shape with one form, in the units of `Report.affords`."""
     effort: float = len(shape)
     for option in shape:
         if isinstance(option, ListOf):
             effort += len(option.item)
         elif isinstance(option, Exact):
-            effort += effort_for(option.value)
+            effort += value_effort(option.value)
     return effort
 
 
-def effort_for(value: Any) -> float:
+def value_effort(value: Any) -> float:
     if isinstance(value, str):
         return len(value) / 1_000
     return len(msgspec.json.encode(value)) / 100 if isinstance(value, dict | list) else 0
@@ -156,7 +156,7 @@ def _forms_overlap(given: Form, wanted: Form, depth: int) -> bool:
     if wanted.values is not None:
         return any(given.accepts(value) for value in wanted.values)
     shared = given.types & wanted.types
-    if shared - {"array", "object"} or depth >= _DEEPEST:
+    if shared - {"array", "object"} or depth >= _MAX_DEPTH:
         return bool(shared)
     if "array" in shared:
         least = max(given.min_items, wanted.min_items)
@@ -174,15 +174,15 @@ def _clashing_field(given: Form, wanted: Form, depth: int) -> str | None:
     return None
 
 
-def misfit(shape: Shape, wanted: Forms) -> str:
-    """Why the shape cannot fit. The sentence lacks its subject."""
+def mismatch_text(shape: Shape, wanted: Forms) -> str:
+    """Says why the shape cannot fit. The caller supplies the sentence's subject."""
     for option in shape:
         if isinstance(option, Exact) and (option.certain or len(shape) == 1):
             if could_fit((option,), wanted):
                 continue
             near = [form for form in wanted if type_of(option.value) in form.types]
             if near:
-                return f"does not fit: {'; '.join(near[0].objections(option.value, ()))}"
+                return f"does not fit: {'; '.join(near[0].violations(option.value, ()))}"
             return f"is {describe((option,))}, but must be {describe(wanted)}"
         for form in wanted:
             if not isinstance(option, Form) or "object" not in option.types & form.types:
@@ -211,7 +211,7 @@ def describe(shape: Shape, depth: int = 0) -> str:
             return "anything"
         else:
             types = option.types - {"integer"} if "number" in option.types else option.types
-            for name, word in _WORDS.items():
+            for name, word in _TYPE_NAMES.items():
                 if name in types:
                     words[_describe_list(option.items(), depth) if name == "array" else word] = None
     return " or ".join(words) or "absent"

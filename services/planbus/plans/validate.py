@@ -10,12 +10,12 @@ from planbus.common.jsonschema.keywords import misspelt_keywords
 from planbus.common.jsonschema.marks import has_marks
 from planbus.common.jsonschema.normal_form import forms_of
 from planbus.common.jsonschema.validate import compile_cost, schema_error
-from planbus.plans.arguments import faults
+from planbus.plans.arguments import argument_faults
 from planbus.plans.budgets import check_budgets
 from planbus.plans.context import PastStep, ValidationContext
 from planbus.plans.fields import InvalidStep, changed_fields, unchanged
 from planbus.plans.graph import cycles, in_order
-from planbus.plans.kinds import check_app, with_blanks
+from planbus.plans.kinds import check_app, with_fill_placeholders
 from planbus.plans.prerequisites import check_prerequisites
 from planbus.plans.problems import Report
 from planbus.plans.references import INPUT, dependencies
@@ -27,49 +27,49 @@ from planbus_schemas.tools import ToolSpec, name_in, pool_of
 
 __all__ = ["PastStep", "ValidationContext", "unchanged", "validate"]  # SHIM
 
-# The router's other runs wait while these are compiled, for up to 40 µs a part.
+# Bounds the size of a plan's schemas: the router's other runs wait up to 40 µs a part while they compile.
 _PLAN_PARTS, _PARTS_PER_STEP = 10_000, 2
-_WHY_FIXED = {
+_WHY_UNCHANGEABLE = {
     "running": "is already running",
     "succeeded": "has already succeeded",
     "unknown": "has an unknown outcome",
 }
 
 
-def validate(plan: Plan, setting: ValidationContext) -> list[Problem]:
+def validate(plan: Plan, context: ValidationContext) -> list[Problem]:
     """The problems of a plan that came from `parse_plan`: at most 100, and then a count of the rest."""
     report = Report()
     with report:
-        _Validation(plan, setting, report).run()
+        _Validation(plan, context, report).run()
     return report.problems()
 
 
 class _Validation:
-    def __init__(self, plan: Plan, setting: ValidationContext, report: Report) -> None:
+    def __init__(self, plan: Plan, context: ValidationContext, report: Report) -> None:
         self.plan = plan
-        self.setting = setting
+        self.context = context
         self.report = report
         self.repeated = _repeated_ids(plan, report)
         self.steps = [
             step
             for step in plan.steps
-            if (past := setting.past.get(step.id)) is None or _starts_anew(step, past, report)
+            if (past := context.past.get(step.id)) is None or _runs_again(step, past, report)
         ]
         self.new = {step.id: step for step in self.steps}
-        self.scope = Scope(self.new, self.repeated, setting, report)
+        self.scope = Scope(self.new, self.repeated, context, report)
         self.has_prerequisites = False
         self.schemas: set[str] = set()
         self.parts_left: float = _PLAN_PARTS + _PARTS_PER_STEP * len(self.steps)
 
     def run(self) -> None:
         counts: dict[str, int] = {}
-        room = self.setting.limits.steps
+        steps_left = self.context.limits.steps
         for step in self.steps:
             items = None if step.for_each is None else self.scope.known_items(step)
             counts[step.id] = 1 if items is None else len(items)
-            # PastStep the budget, items go unchecked, or many steps over one long list would take for ever.
-            room -= counts[step.id]
-            self._check_step(step, self.scope.item(step, one_by_one=room >= 0))
+            # Past the budget, items go unchecked, or many steps over one long list would take for ever.
+            steps_left -= counts[step.id]
+            self._check_step(step, self.scope.item(step, check_each=steps_left >= 0))
         self.scope.shapes(self.plan.answer, None, None)
 
         # Which of two steps a repeated id means is not known, so it can close no cycle.
@@ -82,13 +82,13 @@ class _Validation:
             for cycle in cycles(needs, ordered):
                 self._report_cycle(cycle)
         if self.has_prerequisites and not self.repeated:
-            check_prerequisites(self.new, needs, ordered, self.setting, self.report)
-        check_budgets(self.new, counts, needs, ordered, self.setting, self.report)
+            check_prerequisites(self.new, needs, ordered, self.context, self.report)
+        check_budgets(self.new, counts, needs, ordered, self.context, self.report)
 
     def _check_step(self, step: Step, item: Shape | None) -> None:
         self._check_call(step, step, (), item)
         if step.app is not None and not step.tool:
-            check_app(step, self.setting, self.report)
+            check_app(step, self.context, self.report)
             self.scope.shapes(step.goal, step, item)
         for index, fallback in enumerate(step.fallbacks):
             self._check_call(step, fallback, ("fallbacks", index), item)
@@ -130,30 +130,30 @@ class _Validation:
             self.report.add("bad_schema", f"{where}: {message}", step.id)
 
     def _check_call(self, step: Step, call: Step | Action, at: KeyPath, item: Shape | None) -> None:
-        misshapen = isinstance(step, InvalidStep)
-        tool = self._tool(call.tool, step.id, at) if call.tool or not (misshapen or call is step) else None
+        invalid = isinstance(step, InvalidStep)
+        tool = self._tool(call.tool, step.id, at) if call.tool or not (invalid or call is step) else None
         shapes = self.scope.shapes(call.args, step, item, undoing=call is step.undo)
-        if tool is not None and not misshapen:
+        if tool is not None and not invalid:
             self.has_prerequisites |= bool(tool.requires)
             args, wanted = call.args, forms_of(tool.args)
             if call is step and step.fill:
-                args = with_blanks(step, wanted, self.setting, self.report)
-            if found := faults(args, wanted, shapes, (*at, "args"), self.report):
+                args = with_fill_placeholders(step, wanted, self.context, self.report)
+            if found := argument_faults(args, wanted, shapes, (*at, "args"), self.report):
                 mask = Mask()
                 if has_marks(tool.args):
-                    mask.learn(tool.args, args, {INPUT: self.setting.input}.__getitem__)
+                    mask.learn(tool.args, args, {INPUT: self.context.input}.__getitem__)
                 for kind, message in found:
                     self.report.add(kind, mask.message(message), step.id)
 
     def _tool(self, name: str, step: str, at: KeyPath) -> ToolSpec | None:
-        setting = self.setting
-        pool = pool_of(setting.app, name)
-        tool = setting.tools.get(pool)
-        if tool is not None and (setting.allowed is None or setting.allowed(pool)):
+        context = self.context
+        pool = pool_of(context.app, name)
+        tool = context.tools.get(pool)
+        if tool is not None and (context.allowed is None or context.allowed(pool)):
             return tool
         where = f"{path_text(at)}: " if at else ""
         usable = [
-            name_in(setting.app, one) for one in setting.tools if not setting.allowed or setting.allowed(one)
+            name_in(context.app, one) for one in context.tools if not context.allowed or context.allowed(one)
         ]
         choice = f" The tools are {listing(sorted(usable))}." if usable else ""
         if tool is not None:
@@ -181,8 +181,8 @@ def _repeated_ids(plan: Plan, report: Report) -> set[str]:
     return set(repeated)
 
 
-def _starts_anew(step: Step, past: PastStep, report: Report) -> bool:
-    """Whether the step would run again. One that may not, and yet has changed, is reported."""
+def _runs_again(step: Step, past: PastStep, report: Report) -> bool:
+    """Whether a started step would run again. A change to one that may not run again is reported."""
     if past.state == "failed":
         return True
     changed = changed_fields(past.step, step)
@@ -191,7 +191,7 @@ def _starts_anew(step: Step, past: PastStep, report: Report) -> bool:
     if changed and not isinstance(step, InvalidStep):
         report.add(
             "changed_step",
-            f"this step {_WHY_FIXED[past.state]}, so its {', '.join(changed)} cannot change. "
+            f"this step {_WHY_UNCHANGEABLE[past.state]}, so its {', '.join(changed)} cannot change. "
             "Repeat it unchanged or leave it out, and use a new id for new work.",
             step.id,
         )

@@ -1,6 +1,6 @@
-"""Names and values in a rule or a grant that are nearly a tool's own, and so bound nothing.
+"""Finds typos in a rule or a grant: names and values that nearly match a tool's, and so restrict nothing.
 
-`suggest` only words a hint, and is generous. What is found here is refused, so the bar is higher.
+`suggest` only gives a hint, so it matches loosely. A typo found here is refused, so matching is stricter.
 """
 
 import re
@@ -20,10 +20,10 @@ from planbus_schemas.tools import ToolSpec
 _SEPARATORS = re.compile(r"[\W_]+")
 _BETWEEN_WORDS = re.compile(r"[./-]|(?<=[a-z])(?=[A-Z])")
 _WORD = re.compile(r"[a-z0-9]+")
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def nearly(a: str, b: str) -> bool:
+def is_near_miss(a: str, b: str) -> bool:
     """Whether two names differ, and only in case, separators, one letter, or the order of two letters."""
     if a == b:
         return False
@@ -43,8 +43,8 @@ def nearly(a: str, b: str) -> bool:
 
 
 def _misspells(a: str, b: str) -> bool:
-    """`nearly`, for tools' names. One letter often makes another word, as in `drop` and `crop`."""
-    if not nearly(a, b):
+    """`is_near_miss`, for tools' names. One letter often makes another word, as in `drop` and `crop`."""
+    if not is_near_miss(a, b):
         return False
     ours, theirs = (_WORD.findall(_snake_case(each)) for each in (a, b))
     short, long = sorted(("".join(ours), "".join(theirs)), key=len)
@@ -71,14 +71,14 @@ def nearly_matches_tool(pattern: str, spec: ToolSpec) -> bool:
         return pattern in own or any(_misspells(pattern, name) for name in (*own, spec.pool))
     # Word by word, since one letter less in `*drop*` would find `get_property`.
     wanted, own = _snake_case(pattern), set(map(_snake_case, own))
-    mended = {
+    corrected = {
         wanted[: word.start()] + other + wanted[word.end() :]
         for word in _WORD.finditer(wanted)
         for name in own
         for other in _WORD.findall(name)
         if _misspells(word[0], other)
     }
-    return any(fnmatchcase(name, each) for name in own for each in (wanted, *mended))
+    return any(fnmatchcase(name, each) for name in own for each in (wanted, *corrected))
 
 
 def _snake_case(name: str) -> str:
@@ -86,9 +86,9 @@ def _snake_case(name: str) -> str:
 
 
 def tool_typo_message(pattern: str, spec: ToolSpec) -> str:
-    """What to say of a pattern that matches no tool, and nearly names this one."""
+    """The error for a pattern that matches no tool, and nearly matches this one."""
     meant = re.sub(r"([A-Za-z0-9])([^A-Za-z0-9]*)$", r"[\1]\2", pattern)
-    name = spec.pool if ":" in pattern or nearly(pattern, spec.pool) else spec.name
+    name = spec.pool if ":" in pattern or is_near_miss(pattern, spec.pool) else spec.name
     return (
         f'{preview(pattern)} matches no tool. Did you mean "{name}"? '
         f"If it is for a tool that is not deployed yet, put a letter in brackets: {preview(meant, 200)}"
@@ -104,13 +104,13 @@ class Typo:
     message: str
 
     def is_valid_for(self, spec: ToolSpec) -> bool:
-        """Whether this tool has it as it is written, so that it is no typo after all."""
+        """Whether this tool has the field or the value as written, so that it is no typo after all."""
         forms = _forms_at(spec, self.place)
         return any(self.value is None or form.accepts(self.value) for form in forms)
 
 
 def typos_in(schema: Any, spec: ToolSpec) -> Iterator[Typo]:
-    """What a schema for arguments says that nearly holds of this tool's."""
+    """The fields and values in a schema for arguments that are near misses of this tool's own."""
     for place, schemas in () if schema_error(schema) else places(schema):
         if not (forms := _forms_at(spec, place)):
             continue
@@ -119,7 +119,7 @@ def typos_in(schema: Any, spec: ToolSpec) -> Iterator[Typo]:
         }
         fields = {name: 0 for form in forms for name in form.fields}
         for name in (name for name in named if name not in fields):
-            if near := _near(name, (field for field in fields if field not in named)):
+            if near := _find_near_miss(name, (field for field in fields if field not in named)):
                 message = (
                     f'"{spec.name}" has no argument "{_text((*place, name))}". Did you mean {preview(near)}? '
                     f"If that argument is still to come, add {preview(near)}: {{}} to `properties` too"
@@ -127,7 +127,9 @@ def typos_in(schema: Any, spec: ToolSpec) -> Iterator[Typo]:
                 yield Typo((*place, name), None, message)
         listed = [value for each in schemas for value in (each.get("const"), *each.get("enum", ()))]
         for value in (value for value in listed if isinstance(value, str | bool)):
-            if not any(form.accepts(value) for form in forms) and (fix := _mend(value, forms, listed)):
+            if not any(form.accepts(value) for form in forms) and (
+                fix := _value_advice(value, forms, listed)
+            ):
                 message = f'"{_text(place)}" of "{spec.name}" is never {preview(value)}. {fix}'
                 yield Typo(place, value, message)
 
@@ -142,16 +144,16 @@ def _forms_at(spec: ToolSpec, place: FieldPath) -> Forms:
     return forms
 
 
-def _near(name: str, options: Iterable[str]) -> str | None:
-    return next((option for option in options if nearly(name, option)), None)
+def _find_near_miss(name: str, options: Iterable[str]) -> str | None:
+    return next((option for option in options if is_near_miss(name, option)), None)
 
 
 def _text(place: FieldPath) -> str:
     return path_text([key for key in place if key is not None])
 
 
-def _mend(value: str | bool, forms: Forms, listed: list[Any]) -> str | None:
-    """How to mend a value that the tool never takes, if it is nearly one that it does."""
+def _value_advice(value: str | bool, forms: Forms, listed: list[Any]) -> str | None:
+    """How to fix a value that the tool never takes, if it is nearly one that it does."""
     types = {kind for form in forms for kind in form.types}
     if any(
         each is not value and looks_like(value, each) and type(each) is not type(value) for each in listed
@@ -160,9 +162,9 @@ def _mend(value: str | bool, forms: Forms, listed: list[Any]) -> str | None:
     if isinstance(value, bool):
         return "It is text, so put the value in quotes" if types - {"null"} == {"string"} else None
     taken = (each for form in forms for each in form.values or () if isinstance(each, str))
-    if near := _near(value, (each for each in taken if each not in listed)):
+    if near := _find_near_miss(value, (each for each in taken if each not in listed)):
         return f"Did you mean {preview(near)}? For a value that is still to come, use `pattern`"
-    if "string" not in types and "boolean" in types and value.lower() in _TRUTHS:
+    if "string" not in types and "boolean" in types and value.lower() in _BOOLEANS:
         return "Write true or false, with no quotes"
     if "string" not in types and "integer" in types and _number(value) is not None:
         return "It is a number, so write it with no quotes or leading zeros"
@@ -177,7 +179,7 @@ def looks_like(a: Any, b: Any) -> bool:
     if isinstance(other, str):
         return _visible(text) == _visible(other)
     if isinstance(other, bool):
-        return _TRUTHS.get(_visible(text).lower()) is other
+        return _BOOLEANS.get(_visible(text).lower()) is other
     return isinstance(other, int | float) and _number(_visible(text)) == Decimal(repr(other))
 
 

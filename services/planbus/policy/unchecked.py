@@ -12,14 +12,14 @@ from planbus.common.jsonschema.keywords import applied
 
 #: At the top of a schema: each such argument, with the place of a keyword that was dropped from it.
 UNCHECKED = "x-unchecked"
-#: In place of an argument's name: the keyword spoke of all of them, or of which there may be.
+#: In place of an argument's name: the keyword applied to all arguments, or to which ones are allowed.
 ALL_ARGUMENTS = "*"
 
 _OF_ANY_ARGUMENT = {"additionalProperties", "patternProperties", "unevaluatedProperties", "const", "enum"}
 
 
 def unchecked_reason(bound: Any, schema: dict[str, Any], args: dict[str, Any]) -> str | None:
-    """Why it proves nothing that these arguments got past `bound`, the `args` of a rule or a grant."""
+    """Why `bound`, the `args` of a rule or a grant, cannot be trusted for these arguments, or None."""
     if not isinstance(unchecked := schema.get(UNCHECKED), dict):
         return None
     parts = applied([bound], bound)

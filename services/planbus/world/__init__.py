@@ -1,1 +1,1 @@
-"""The world model: versioned facts, and the beliefs behind them. All its I/O is behind `Shelf`."""
+"""The world model: versioned facts, and the beliefs behind them. All its I/O is behind `FactStore`."""

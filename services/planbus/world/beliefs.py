@@ -16,7 +16,7 @@ MAX_BELIEFS = 100
 
 
 def joined(key: str, beliefs: list[Belief], new: Belief) -> list[Belief]:
-    """An author's belief replaces its earlier one, but two steps of one run are two witnesses."""
+    """An author's belief replaces its earlier one, but each step of one run keeps its own."""
     kept = [
         old
         for old in beliefs
@@ -35,64 +35,64 @@ def belief_in(fact: Fact) -> Belief:
 
 
 def reconcile(
-    fact: Fact, standing: Fact | None, declared: list[Declaration], functions: Mapping[str, DisputeRule]
+    fact: Fact, current: Fact | None, declared: list[Declaration], functions: Mapping[str, DisputeRule]
 ) -> None:
-    """Set the value of a new version from its beliefs, by the rule of the most specific pattern with one."""
+    """Sets a new version's value from its beliefs, by the most specific declaration that has a rule."""
     beliefs = fact.beliefs
     if all(same(each.value, beliefs[0].value) for each in beliefs):
         adopt(fact, beliefs[-1].value)
         return
     fact.disputed = True
-    adopt(fact, standing.value if standing else beliefs[0].value)
-    ruling = next((each for each in declared if each.rule), None)
-    if standing and _upheld(standing, beliefs, ruling):
-        settle(fact, standing.value, standing.reason)
-    elif ruling is None:
+    adopt(fact, current.value if current else beliefs[0].value)
+    declaration = next((each for each in declared if each.rule), None)
+    if current and _stays_settled(current, beliefs, declaration):
+        settle(fact, current.value, current.reason)
+    elif declaration is None:
         fact.reason = "no rule is declared for this key"
-    elif ruling.rule == "function" and ruling.pattern in functions:
-        _call(fact, functions[ruling.pattern], declared)
-    elif ruling.rule in ("function", "planner", "person"):
-        fact.awaiting, fact.reason = ruling.pattern, f"it is for the {ruling.rule} to settle"
+    elif declaration.rule == "function" and declaration.pattern in functions:
+        _apply_function(fact, functions[declaration.pattern], declared)
+    elif declaration.rule in ("function", "planner", "person"):
+        fact.awaiting, fact.reason = declaration.pattern, f"it is for the {declaration.rule} to settle"
     else:
-        winners, why = _winners(beliefs, ruling)
+        winners, why = _winners(beliefs, declaration)
         if winners and all(same(each.value, winners[0].value) for each in winners):
-            settle(fact, winners[-1].value, f"{ruling.rule}: {why}")
+            settle(fact, winners[-1].value, f"{declaration.rule}: {why}")
         else:
-            fact.reason = f"{ruling.rule}: {'there is a tie' if winners else why}"
+            fact.reason = f"{declaration.rule}: {'there is a tie' if winners else why}"
 
 
-def _upheld(standing: Fact, beliefs: list[Belief], ruling: Declaration | None) -> bool:
-    """What someone has judged is not reopened by an author who only repeats itself."""
+def _stays_settled(current: Fact, beliefs: list[Belief], declaration: Declaration | None) -> bool:
+    """A dispute that was settled is not reopened by an author who only repeats a belief."""
     new = beliefs[-1]
     return (
-        standing.settled
-        and (ruling is None or ruling.rule in ("planner", "person"))
-        and any(old.author == new.author and same(old.value, new.value) for old in standing.beliefs)
+        current.settled
+        and (declaration is None or declaration.rule in ("planner", "person"))
+        and any(old.author == new.author and same(old.value, new.value) for old in current.beliefs)
     )
 
 
-def _winners(beliefs: list[Belief], ruling: Declaration) -> tuple[list[Belief], str]:
-    if ruling.rule == "latest":
+def _winners(beliefs: list[Belief], declaration: Declaration) -> tuple[list[Belief], str]:
+    if declaration.rule == "latest":
         return beliefs[-1:], f"{beliefs[-1].author} spoke last"
-    if ruling.rule == "confidence":
+    if declaration.rule == "confidence":
         best = max(each.confidence or 0.0 for each in beliefs)
         winners = [each for each in beliefs if (each.confidence or 0.0) == best]
         return winners, f"{winners[-1].author} is the most confident, at {best:g}"
-    if ruling.rule == "majority":
-        camps = [
+    if declaration.rule == "majority":
+        groups = [
             next(i for i, other in enumerate(beliefs) if same(other.value, each.value)) for each in beliefs
         ]
-        votes = Counter(camps)
+        votes = Counter(groups)
         most = max(votes.values())
-        winners = [each for each, camp in zip(beliefs, camps, strict=True) if votes[camp] == most]
+        winners = [each for each, group in zip(beliefs, groups, strict=True) if votes[group] == most]
         return winners, f"{most} of {len(beliefs)} hold it"
-    for pattern in ruling.trusted:
+    for pattern in declaration.trusted:
         if winners := [each for each in beliefs if matches(pattern, each.author)]:
             return winners, f"{winners[-1].author} is the most trusted"
     return [], "none of the authors is on the list"
 
 
-def _call(fact: Fact, function: DisputeRule, declared: list[Declaration]) -> None:
+def _apply_function(fact: Fact, function: DisputeRule, declared: list[Declaration]) -> None:
     """A rule that fails loses no belief: the dispute stays open, and says why."""
     name = getattr(function, "__name__", "the function")
     try:
@@ -116,6 +116,6 @@ def settle(fact: Fact, value: Any, reason: str) -> None:
 
 def adopt(fact: Fact, value: Any) -> None:
     """The fact's evidence and confidence are those of the latest belief that holds its value."""
-    backer = next((each for each in reversed(fact.beliefs) if same(each.value, value)), None)
+    supporter = next((each for each in reversed(fact.beliefs) if same(each.value, value)), None)
     fact.value = value
-    fact.evidence, fact.confidence = (backer.evidence, backer.confidence) if backer else (None, None)
+    fact.evidence, fact.confidence = (supporter.evidence, supporter.confidence) if supporter else (None, None)

@@ -24,7 +24,7 @@ async def copy_own_keys(store: FactStore, source: str, fork: str, reused: Collec
                 async for version in reader.versions(last.key):
                     kept = version if is_kept(version) else kept
             if kept and kept.holds(moment.at):
-                # As the fork's own, so that a fork of the fork judges it by the same rule.
+                # Attributed to the fork, so that `is_kept` treats it in the same way in a fork of the fork.
                 run_id = fork if kept.run_id == source else kept.run_id
                 copy = msgspec.structs.replace(kept, scope=fork, run_id=run_id, version=1, revision=0)
                 await store.commit([copy], digest([fork, copy.key]), None)

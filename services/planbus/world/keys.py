@@ -18,7 +18,7 @@ from planbus_schemas.plans import Limits, Schema
 
 MAX_KEY_LENGTH = 4096
 _MAX_AUTHOR_LENGTH = 1000
-_LARGEST = sys.float_info.max
+_MAX_FLOAT = sys.float_info.max
 _NAMED_RULES = ("latest", "confidence", "majority", "planner", "person")
 
 DisputeRule = Callable[[list[Belief]], Any]
@@ -61,7 +61,7 @@ def matches(pattern: str, key: str) -> bool:
 
 
 def declarations_for(declarations: Iterable[Declaration], key: str) -> list[Declaration]:
-    """Those that match, the most specific first."""
+    """The declarations whose patterns match the key, the most specific first."""
     found = [each for each in declarations if matches(each.pattern, key)]
     return sorted(
         found, key=lambda each: (-len(each.pattern.replace("*", "")), each.pattern.count("*"), each.pattern)
@@ -92,10 +92,10 @@ def enforce(declarations: list[Declaration], key: str, value: Any) -> None:
             )
 
 
-def checked_number(what: str, value: float | None, most: float = _LARGEST) -> float | None:
-    fits = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= most
+def checked_number(what: str, value: float | None, maximum: float = _MAX_FLOAT) -> float | None:
+    fits = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= maximum
     if value is not None and not fits:
-        bound = "0 or more" if most == _LARGEST else f"from 0 to {most:g}"
+        bound = "0 or more" if maximum == _MAX_FLOAT else f"from 0 to {maximum:g}"
         raise BadInput(f"`{what}` is a number, {bound}, not {value!r:.100}.")
     return value
 

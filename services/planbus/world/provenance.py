@@ -1,4 +1,4 @@
-"""Why a fact is what it is: the steps that wrote it, and what those steps rested on."""
+"""Why a fact is what it is: the steps that wrote it, and what those steps depended on."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -15,9 +15,9 @@ from planbus_bus.stores.runlog import RunLog, UnreadableLog
 from planbus_schemas import events as e
 from planbus_schemas.facts import Belief, Fact, Relied
 
-_MOST_NODES = 2000
-_MOST_ITEMS = 20
-_LARGEST_ARGUMENT = 4096
+_MAX_NODES = 2000
+_MAX_ITEMS = 20
+_MAX_ARGUMENT_LENGTH = 4096
 
 #: Why the walk went no further here.
 Stop = Literal["seen", "depth", "size", "absent", "gone", "unreadable", "unknown_step"]
@@ -68,7 +68,7 @@ class FactTrail(Struct, kw_only=True):
 
 @dataclass
 class _Call:
-    """A dispatch, with what later events overwrite in its task."""
+    """A dispatch, with a copy of the task's fields that later events overwrite."""
 
     at: float
     event: e.Dispatched
@@ -80,15 +80,15 @@ class _Call:
 
 
 @dataclass
-class _Past:
+class _ReplayedRun:
     run: Run
     # By the key that the step had then: a later plan may give it to another.
     calls: dict[str, list[_Call]] = field(default_factory=dict)
     last: dict[Task, _Call] = field(default_factory=dict)
 
 
-async def _read(log: RunLog, run_id: str) -> _Past:
-    past = _Past(run := Run(run_id))
+async def _replay(log: RunLog, run_id: str) -> _ReplayedRun:
+    replayed = _ReplayedRun(run := Run(run_id))
     approvals: dict[str, Approval] = {}
     async for _, record in log.read(run_id):
         if record is None:
@@ -105,16 +105,17 @@ async def _read(log: RunLog, run_id: str) -> _Past:
                 approval = approvals.get(event.step) if event.rule == "approval" else None
                 filled = literal(task.filled) if task.filled and not task.fallback_index else {}
                 template = task.template(task.fallback_index) | filled
-                past.last[task] = _Call(record.at, event, task, task.tool, template, approval, run.plan_goal)
-                past.calls.setdefault(event.step, []).append(past.last[task])
+                call = _Call(record.at, event, task, task.tool, template, approval, run.plan_goal)
+                replayed.last[task] = call
+                replayed.calls.setdefault(event.step, []).append(call)
             apply(run, event, record.at)
-    return past
+    return replayed
 
 
 async def why(
     store: FactStore, log: RunLog, scope: str | None, key: str, version: int | None = None, *, depth: int = 12
 ) -> FactTrail | None:
-    """Of the key's last version unless one is named, be it a deletion. None if there is no such version."""
+    """The trail of a version, by default the last, even if it is a deletion. None if there is none."""
     reader = FactReader(store, scope)
     if version is None:
         fact = await reader.last_version(key)
@@ -127,13 +128,13 @@ class _Walk:
     def __init__(self, store: FactStore, log: RunLog) -> None:
         self._store = store
         self._log = log
-        self._runs: dict[str, _Past | Stop] = {}
+        self._runs: dict[str, _ReplayedRun | Stop] = {}
         self._seen: set[object] = set()
 
     def _stop(self, node: object, depth: int) -> Stop | None:
         if node in self._seen:
             return "seen"
-        if depth < 0 or len(self._seen) >= _MOST_NODES:
+        if depth < 0 or len(self._seen) >= _MAX_NODES:
             return "depth" if depth < 0 else "size"
         self._seen.add(node)
         return None
@@ -151,27 +152,27 @@ class _Walk:
         trail.step = await self._writer(fact, depth - 1)
         return trail
 
-    async def _writer(self, claim: Fact | Belief, depth: int) -> StepTrail | None:
-        if claim.run_id is None or claim.step is None:
+    async def _writer(self, written: Fact | Belief, depth: int) -> StepTrail | None:
+        if written.run_id is None or written.step is None:
             return None
-        if claim.run_id not in self._runs:
+        if written.run_id not in self._runs:
             try:
-                self._runs[claim.run_id] = await _read(self._log, claim.run_id)
+                self._runs[written.run_id] = await _replay(self._log, written.run_id)
             except UnreadableLog:
-                self._runs[claim.run_id] = "unreadable"
-        past = self._runs[claim.run_id]
-        if not isinstance(past, _Past):
-            return StepTrail(run_id=claim.run_id, step=claim.step, stop=past)
+                self._runs[written.run_id] = "unreadable"
+        replayed = self._runs[written.run_id]
+        if not isinstance(replayed, _ReplayedRun):
+            return StepTrail(run_id=written.run_id, step=written.step, stop=replayed)
         # An imported fact may name a run whose id is another run's here.
-        if not past.run.trace_id or claim.trace_id not in (None, past.run.trace_id):
-            return StepTrail(run_id=claim.run_id, step=claim.step, stop="gone")
-        if not (calls := past.calls.get(claim.step)):
-            return StepTrail(run_id=claim.run_id, step=claim.step, stop="unknown_step")
-        call = next((each for each in reversed(calls) if each.at <= claim.at), calls[0])
-        return await self._step(past, call.task, call, depth)
+        if not replayed.run.trace_id or written.trace_id not in (None, replayed.run.trace_id):
+            return StepTrail(run_id=written.run_id, step=written.step, stop="gone")
+        if not (calls := replayed.calls.get(written.step)):
+            return StepTrail(run_id=written.run_id, step=written.step, stop="unknown_step")
+        call = next((each for each in reversed(calls) if each.at <= written.at), calls[0])
+        return await self._step(replayed, call.task, call, depth)
 
-    async def _step(self, past: _Past, task: Task, call: _Call | None, depth: int) -> StepTrail:
-        run = past.run
+    async def _step(self, replayed: _ReplayedRun, task: Task, call: _Call | None, depth: int) -> StepTrail:
+        run = replayed.run
         trail = StepTrail(
             run_id=run.id,
             step=task.key,
@@ -190,10 +191,10 @@ class _Walk:
             for relied in call.event.relied_on:
                 trail.relied_on.append(await self._relied(relied, depth - 1))
         for source in task.inputs.values():
-            trail.inputs.append(await self._step(past, source, past.last.get(source), depth - 1))
+            trail.inputs.append(await self._step(replayed, source, replayed.last.get(source), depth - 1))
         if task.fan_out:
-            for item in task.fan_out.items[:_MOST_ITEMS]:
-                trail.items.append(await self._step(past, item, past.last.get(item), depth - 1))
+            for item in task.fan_out.items[:_MAX_ITEMS]:
+                trail.items.append(await self._step(replayed, item, replayed.last.get(item), depth - 1))
             trail.more_items = len(task.fan_out.items) - len(trail.items)
         return trail
 
@@ -210,5 +211,5 @@ def _arguments(trail: StepTrail, run: Run, call: _Call) -> None:
         args = run.resolve(call.template, call.task)
     except BadReference:
         args = call.template
-    trail.previewed = [name for name, value in args.items() if len(compact(value)) > _LARGEST_ARGUMENT]
+    trail.previewed = [name for name, value in args.items() if len(compact(value)) > _MAX_ARGUMENT_LENGTH]
     trail.args = args | {name: preview(args[name], 200) for name in trail.previewed}

@@ -15,25 +15,25 @@ from planbus.world.world import World
 A = ParamSpec("A")
 T = TypeVar("T")
 
-#: Asks whoever has the shelf to call one of its methods.
-Ask = Callable[[str, list[Any]], Future[Any]]
+#: Sends a method's name and arguments to the thread or process that has the store.
+Send = Callable[[str, list[Any]], Future[Any]]
 
 
 class _Relay:
-    def __init__(self, ask: Ask, blocking: bool) -> None:
-        self._ask = ask
+    def __init__(self, send: Send, blocking: bool) -> None:
+        self._send = send
         self._blocking = blocking
 
     def __getattr__(self, method: str) -> Callable[..., Coroutine[Any, Any, Any]]:
         async def call(*args: Any) -> Any:
-            reply = self._ask(method, list(args))
+            reply = self._send(method, list(args))
             return reply.result() if self._blocking else await asyncio.wrap_future(reply)
 
         return call
 
 
-def relay(ask: Ask, *, blocking: bool) -> FactStore:
-    return cast(FactStore, _Relay(ask, blocking))
+def relay(send: Send, *, blocking: bool) -> FactStore:
+    return cast(FactStore, _Relay(send, blocking))
 
 
 @functools.cache
@@ -44,7 +44,7 @@ def _hints(method: str) -> list[Any]:
 
 
 def typed_arguments(method: str, args: list[Any]) -> list[Any]:
-    """A shelf method's arguments, after a journey as JSON."""
+    """A store method's arguments, converted from JSON data back to their types."""
     return [msgspec.convert(arg, hint) for arg, hint in zip(args, _hints(method)[:-1], strict=True)]
 
 
@@ -58,10 +58,10 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
         work.send(None)
     except StopIteration as done:
         return cast(T, done.value)
-    raise RuntimeError("the world of a plain tool awaited something else than its shelf")
+    raise RuntimeError("the world of a plain tool awaited something other than its store")
 
 
-def _plain(
+def _blocking_method(
     method: Callable[Concatenate[World, A], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["SyncWorld", A], T]:
     def call(self: "SyncWorld", /, *args: A.args, **kwargs: A.kwargs) -> T:
@@ -70,7 +70,7 @@ def _plain(
     return call
 
 
-def _iterated(
+def _blocking_iterator(
     method: Callable[Concatenate[World, A], AsyncGenerator[T, None]],
 ) -> Callable[Concatenate["SyncWorld", A], Iterator[T]]:
     def call(self: "SyncWorld", /, *args: A.args, **kwargs: A.kwargs) -> Iterator[T]:
@@ -92,17 +92,17 @@ class SyncWorld:
     def __init__(self, world: World) -> None:
         self._world = world
 
-    revision = _plain(World.revision)
-    get = _plain(World.get)
-    get_many = _plain(World.get_many)
-    list = _plain(World.list)
-    scan = _iterated(World.scan)
-    history = _plain(World.history)
-    diff = _plain(World.diff)
-    watch = _iterated(World.watch)
-    put = _plain(World.put)
-    put_many = _plain(World.put_many)
-    update = _plain(World.update)
-    delete = _plain(World.delete)
-    propose = _plain(World.propose)
-    settle = _plain(World.settle)
+    revision = _blocking_method(World.revision)
+    get = _blocking_method(World.get)
+    get_many = _blocking_method(World.get_many)
+    list = _blocking_method(World.list)
+    scan = _blocking_iterator(World.scan)
+    history = _blocking_method(World.history)
+    diff = _blocking_method(World.diff)
+    watch = _blocking_iterator(World.watch)
+    put = _blocking_method(World.put)
+    put_many = _blocking_method(World.put_many)
+    update = _blocking_method(World.update)
+    delete = _blocking_method(World.delete)
+    propose = _blocking_method(World.propose)
+    settle = _blocking_method(World.settle)

@@ -1,4 +1,4 @@
-"""What the world needs from storage. Every call is one question and one answer, so it can be relayed."""
+"""What the world needs from storage. Every call is one request and one reply, so it can be relayed."""
 
 from typing import Protocol
 
@@ -16,7 +16,7 @@ class FactStore(Protocol):
     async def commit(self, facts: list[Fact], write: str, run_id: str | None) -> list[Fact] | None:
         """Store all or none, once. Each fact comes with the `revision` that it replaces, or 0.
 
-        Gives the facts as stored, or None if one of the keys has moved on. With a `run_id` there may
+        Gives the facts as stored, or None if one of the keys has changed. With a `run_id` there may
         be no facts, and the write still counts as applied.
         """
 

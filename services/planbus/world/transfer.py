@@ -42,7 +42,7 @@ async def export(
     checked_key(prefix, prefix=True)
     reader = reader_of(world)
     moment = await reader.moment(at)
-    declared = [each for each in await reader.store.declarations() if _reaches(each.pattern, prefix)]
+    declared = [each for each in await reader.store.declarations() if _may_match_under(each.pattern, prefix)]
     yield {_HEADER: FORMAT, "revision": moment.revision, "prefix": prefix, "latest": latest}
     for each in sorted(declared, key=lambda each: each.pattern):
         yield {"declaration": msgspec.to_builtins(each)}
@@ -59,7 +59,7 @@ async def export(
     yield {"end": {"declarations": len(declared), "versions": count}}
 
 
-def _reaches(pattern: str, prefix: str) -> bool:
+def _may_match_under(pattern: str, prefix: str) -> bool:
     head, star, _ = pattern.partition("*")
     return head.startswith(prefix) or (bool(star) and prefix.startswith(head))
 
@@ -83,34 +83,34 @@ class Imported(msgspec.Struct):
     declarations: int = 0
 
 
-class _Fault(Exception):
+class _LineError(Exception):
     def __init__(self, line: int, message: str) -> None:
         self.line, self.message = line, message
 
 
 @dataclass(slots=True)
-class _Key:
+class _KeyProgress:
     """All that an import remembers of a key. Values wait on disk."""
 
-    # The world's last version, which the file must continue or be a part of.
-    held: int = 0
+    # The last stored version. The file must either continue that history or be a part of it.
+    stored_version: int = 0
     revision: int = 0
-    held_mark: str = ""
+    stored_fingerprint: str = ""
     # The file's last version so far.
     last: int = 0
-    mark: str = ""
+    fingerprint: str = ""
     line: int = 0
-    joined: bool = False
+    reaches_stored: bool = False
 
 
-def _mark(fact: Fact) -> str:
+def _fingerprint(fact: Fact) -> str:
     return digest(msgspec.structs.replace(fact, revision=0, scope=None))
 
 
 _decode = json.JSONDecoder(object_pairs_hook=unique_keys).decode
 
 
-def _object(text: str) -> dict[str, Any]:
+def _parse_line(text: str) -> dict[str, Any]:
     shape = 'Write one object on each line, as in {"key": "a", "value": 1}'
     try:
         data = _decode(text)
@@ -128,46 +128,46 @@ def _object(text: str) -> dict[str, Any]:
     return data
 
 
-def _known(data: Any, fields: Iterable[str]) -> None:
+def _check_fields(data: Any, fields: Iterable[str]) -> None:
     for name in data if isinstance(data, dict) else ():
         if name not in fields:
             raise BadInput(f"there is no field {preview(name)}.{suggest(name, fields) or ' Remove it.'}")
 
 
 class _Parser:
-    """Checks all that can be told from the file alone."""
+    """Parses the lines, and makes every check that needs only the file."""
 
-    def __init__(self, standing: list[Declaration]) -> None:
-        self.standing = {each.pattern: each for each in standing}
+    def __init__(self, existing: list[Declaration]) -> None:
+        self.existing = {each.pattern: each for each in existing}
         self.declared: dict[str, Declaration] = {}
         self.plain = True
         self._versions = 0
         self._ended = False
 
     def facts(self, lines: Iterable[str]) -> Iterator[tuple[int, Fact, bool, int]]:
-        """Each with its line, whether it predates the file's schemas, and its size."""
+        """Each fact with its line number, whether it predates the file's schemas, and its size."""
         last = 0
         for number, raw in enumerate(lines, 1):
             if not (text := raw.lstrip("\ufeff").rstrip().rstrip("\x1a")):
                 continue
             try:
-                data = _object(text)
+                data = _parse_line(text)
                 exempt = not self.plain and data.pop(_EXEMPT, False) is True
-                fact = self._take(data, first=not last)
+                fact = self._parse_object(data, first=not last)
             except msgspec.ValidationError as error:
-                raise _Fault(number, f"{printable(str(error), 300)}. Mend it, or export again.") from None
+                raise _LineError(number, f"{printable(str(error), 300)}. Fix it, or export again.") from None
             except BadInput as error:
-                raise _Fault(number, str(error)) from None
+                raise _LineError(number, str(error)) from None
             last = number
             if fact:
                 self._versions += 1
                 yield number, fact, exempt, len(text)
         if not last:
-            raise _Fault(0, "it is empty. Give it what `planbus world export` wrote.")
+            raise _LineError(0, "it is empty. Give it what `planbus world export` wrote.")
         if not (self.plain or self._ended):
-            raise _Fault(last, "the file is cut short: it has no trailer. Copy or export it again.")
+            raise _LineError(last, "the file is cut short: it has no trailer. Copy or export it again.")
 
-    def _take(self, data: dict[str, Any], *, first: bool) -> Fact | None:
+    def _parse_object(self, data: dict[str, Any], *, first: bool) -> Fact | None:
         if self._ended or (_HEADER in data and not first):
             raise BadInput("an export must be all of its file. Import each part as a file of its own.")
         if _HEADER in data:
@@ -182,7 +182,7 @@ class _Parser:
             if data["end"] != counts:
                 raise BadInput(
                     f"the trailer counts {preview(data['end'])}, but the file has {preview(counts)}. "
-                    "Copy it again, or mend the trailer if you added or removed lines."
+                    "Copy it again, or fix the trailer if you added or removed lines."
                 )
             self._ended = True
         elif "declaration" in data:
@@ -197,7 +197,7 @@ class _Parser:
                 "this belongs in an export, but the file has no header. "
                 'Restore its first line, or keep only "key" and "value".'
             )
-        _known(data, ("key", "value"))
+        _check_fields(data, ("key", "value"))
         if missing := [name for name in ("key", "value") if name not in data]:
             raise BadInput(f'there is no "{missing[0]}". Write it as {{"key": "a", "value": 1}}.')
         return Fact(key=checked_key(data["key"]), value=storable(data["key"], "value", data["value"]))
@@ -205,13 +205,13 @@ class _Parser:
     def _declare(self, data: Any) -> None:
         if self._versions:
             raise BadInput("a declaration comes after a version. Move it up, under the header.")
-        _known(data, Declaration.__struct_fields__)
+        _check_fields(data, Declaration.__struct_fields__)
         made = msgspec.convert(data, Declaration)
         rule = made.trusted if made.rule == "trusted" else None
         checked_declaration(made.pattern, made.schema, made.ttl, rule, checked("app name", made.app))
         if made.pattern in self.declared:
             raise BadInput(f"{preview(made.pattern)} is declared twice. Keep one of them.")
-        if self.standing.get(made.pattern, made) != made:
+        if self.existing.get(made.pattern, made) != made:
             raise BadInput(
                 f"{preview(made.pattern)} is declared otherwise here. Import into another --namespace, "
                 "or take that back with `planbus world declare PATTERN --remove`."
@@ -219,7 +219,7 @@ class _Parser:
         self.declared[made.pattern] = made
 
     def _version(self, data: dict[str, Any]) -> Fact:
-        _known(data, _DEFAULTS)
+        _check_fields(data, _DEFAULTS)
         fact = msgspec.convert(data, Fact)
         if missing := [name for name in _ALWAYS if name not in data]:
             raise BadInput(
@@ -229,33 +229,33 @@ class _Parser:
             raise BadInput(f"{preview(fact.version)} is no version. They count from 1.")
         checked_key(fact.key)
         for belief in data.get("beliefs", ()):
-            _known(belief, Belief.__struct_fields__)
-        claims: list[Fact | Belief] = [fact, *fact.beliefs]
-        for claim in claims:
-            storable(fact.key, "value", claim.value)
-            storable(fact.key, "evidence", claim.evidence)
-            checked_number("confidence", claim.confidence, 1)
+            _check_fields(belief, Belief.__struct_fields__)
+        parts: list[Fact | Belief] = [fact, *fact.beliefs]
+        for part in parts:
+            storable(fact.key, "value", part.value)
+            storable(fact.key, "evidence", part.evidence)
+            checked_number("confidence", part.confidence, 1)
         return fact
 
 
 async def restore(world: World, lines: Iterable[str], name: str) -> Imported:
-    """Nothing is written unless the whole file is sound. What the world has already is passed over."""
+    """Nothing is written unless the whole file is valid. Versions that are already stored are skipped."""
     reader = reader_of(world)
     parser = _Parser(await reader.store.declarations())
     with tempfile.TemporaryFile() as spool:
         try:
             keys = await _check(reader, parser, lines, spool)
-        except _Fault as fault:
-            line = f", line {fault.line}" if fault.line else ""
-            message = fault.message.removesuffix(" Nothing was written.")
+        except _LineError as error:
+            line = f", line {error.line}" if error.line else ""
+            message = error.message.removesuffix(" Nothing was written.")
             raise BadInput(f"Cannot import {name}{line}: {message} Nothing was written.") from None
         done = Imported(keys=len(keys))
         for pattern, each in parser.declared.items():
-            if pattern not in parser.standing:
+            if pattern not in parser.existing:
                 await reader.store.declare(each)
                 done.declarations += 1
         spool.seek(0)
-        for batch in _batches(_missing(spool, keys, done, plain=parser.plain)):
+        for batch in _batches(_not_yet_stored(spool, keys, done, plain=parser.plain)):
             if parser.plain:
                 await world.put_many({fact.key: fact.value for fact in batch})
             elif not await _commit(reader, batch, keys):
@@ -269,37 +269,39 @@ async def restore(world: World, lines: Iterable[str], name: str) -> Imported:
 
 async def _check(
     reader: FactReader, parser: _Parser, lines: Iterable[str], spool: IO[bytes]
-) -> dict[str, _Key]:
-    keys: dict[str, _Key] = {}
+) -> dict[str, _KeyProgress]:
+    keys: dict[str, _KeyProgress] = {}
     moment = await reader.moment(None)
     for chunk in _chunks(parser.facts(lines)):
-        fresh = {fact.key: _Key() for _, fact, _ in chunk if fact.key not in keys}
-        for held in await reader.store.snapshot(reader.scope, list(fresh), moment.revision):
-            mark = _mark(held)
+        fresh = {fact.key: _KeyProgress() for _, fact, _ in chunk if fact.key not in keys}
+        for stored in await reader.store.snapshot(reader.scope, list(fresh), moment.revision):
+            fingerprint = _fingerprint(stored)
             if parser.plain:
-                mark = digest(held.value) if held.holds(moment.at) and not held.disputed else ""
-            fresh[held.key] = _Key(held.version, held.revision, mark)
+                fingerprint = digest(stored.value) if stored.holds(moment.at) and not stored.disputed else ""
+            fresh[stored.key] = _KeyProgress(stored.version, stored.revision, fingerprint)
         keys |= fresh
-        everything = [*(parser.standing | parser.declared).values()]
+        everything = [*(parser.existing | parser.declared).values()]
         local = [each for each in everything if each.pattern not in parser.declared]
         for line, fact, exempt in chunk:
             key = keys[fact.key]
             if parser.plain:
-                key.mark = digest(fact.value)
+                key.fingerprint = digest(fact.value)
             else:
-                _follow(key, fact, line)
-            if not fact.deleted and (parser.plain or fact.version > key.held):
+                _check_sequence(key, fact, line)
+            if not fact.deleted and (parser.plain or fact.version > key.stored_version):
                 try:
                     enforce(declarations_for(local if exempt else everything, fact.key), fact.key, fact.value)
                 except BadInput as error:
                     cause = str(error).removesuffix(" Nothing was written.")
-                    raise _Fault(line, f"{cause} Mend the value, or change the declaration.") from None
+                    raise _LineError(line, f"{cause} Fix the value, or change the declaration.") from None
             try:
                 spool.write(f"{compact(fact)}\n".encode())
             except OSError as error:
-                raise _Fault(line, f"it cannot be staged: {error.strerror}. Set TMPDIR elsewhere.") from None
+                raise _LineError(
+                    line, f"it cannot be staged: {error.strerror}. Set TMPDIR elsewhere."
+                ) from None
     for name, key in () if parser.plain else keys.items():
-        if key.held and not key.joined and not await _overtaken(reader, name, key):
+        if key.stored_version and not key.reaches_stored and not await _store_is_ahead(reader, name, key):
             raise _conflict(name, key)
     return keys
 
@@ -314,46 +316,46 @@ def _chunks(facts: Iterator[tuple[int, Fact, bool, int]]) -> Iterator[list[tuple
     yield chunk
 
 
-def _follow(key: _Key, fact: Fact, line: int) -> None:
+def _check_sequence(key: _KeyProgress, fact: Fact, line: int) -> None:
     if key.last and fact.version != key.last + 1:
-        raise _Fault(
+        raise _LineError(
             line,
             f"{preview(fact.key)} has version {fact.version} after version {key.last} (line {key.line}). "
             "Put its versions in order, with none left out, or export again.",
         )
     key.last, key.line = fact.version, line
-    if fact.version <= key.held:
-        key.mark = _mark(fact)
-    if fact.version == key.held:
-        if key.mark != key.held_mark:
+    if fact.version <= key.stored_version:
+        key.fingerprint = _fingerprint(fact)
+    if fact.version == key.stored_version:
+        if key.fingerprint != key.stored_fingerprint:
             raise _conflict(fact.key, key)
-        key.joined = True
+        key.reaches_stored = True
 
 
-async def _overtaken(reader: FactReader, name: str, key: _Key) -> bool:
-    """Whether the world has the file's last version of the key, and has gone on from there."""
-    if key.last < key.held:
+async def _store_is_ahead(reader: FactReader, name: str, key: _KeyProgress) -> bool:
+    """Whether the world has the file's last version of the key, and later ones too."""
+    if key.last < key.stored_version:
         async for fact in reader.versions(name):
             if fact.version >= key.last:
-                return _mark(fact) == key.mark
+                return _fingerprint(fact) == key.fingerprint
     return False
 
 
-def _conflict(name: str, key: _Key) -> _Fault:
-    return _Fault(
+def _conflict(name: str, key: _KeyProgress) -> _LineError:
+    return _LineError(
         key.line,
-        f"{preview(name)} exists here with another history, now at version {key.held}. Import into an "
-        'empty --namespace, or write on top of it from lines with only "key" and "value".',
+        f"{preview(name)} exists here with another history, now at version {key.stored_version}. "
+        'Import into an empty --namespace, or write on top of it from lines with only "key" and "value".',
     )
 
 
-def _missing(
-    spool: IO[bytes], keys: dict[str, _Key], done: Imported, *, plain: bool
+def _not_yet_stored(
+    spool: IO[bytes], keys: dict[str, _KeyProgress], done: Imported, *, plain: bool
 ) -> Iterator[tuple[Fact, int]]:
     decode = msgspec.json.Decoder(Fact).decode
     for line in spool:
         key = keys[(fact := decode(line)).key]
-        if key.mark == key.held_mark if plain else fact.version <= key.held:
+        if key.fingerprint == key.stored_fingerprint if plain else fact.version <= key.stored_version:
             done.present += 1
         else:
             yield fact, len(line)
@@ -377,7 +379,7 @@ def _batches(facts: Iterator[tuple[Fact, int]]) -> Iterator[list[Fact]]:
         yield list(batch.values())
 
 
-async def _commit(reader: FactReader, batch: list[Fact], keys: dict[str, _Key]) -> bool:
+async def _commit(reader: FactReader, batch: list[Fact], keys: dict[str, _KeyProgress]) -> bool:
     for fact in batch:
         fact.scope, fact.revision = reader.scope, keys[fact.key].revision
     stored = await reader.store.commit(batch, secrets.token_hex(12), None)

@@ -1,4 +1,4 @@
-"""The world as its users see it. It awaits nothing but its shelf, so that plain tools can drive it too."""
+"""The world as its users see it. It awaits only its store, so `SyncWorld` needs no event loop."""
 
 import builtins
 import copy
@@ -79,7 +79,7 @@ class World:
                 yield fact
             position = moment.revision
         else:
-            # A revision that has not come is refused, or the writes before it would be missed in silence.
+            # A future revision is refused, or the writes before it would be missed silently.
             await self._reader.moment(position := after)
         while True:
             page = await self._store.changes(self._scope, prefix, position, True)
@@ -91,10 +91,10 @@ class World:
         self,
         kind: str,
         keys: Iterable[str],
-        fill: Callable[[Draft], bool],
+        edit: Callable[[Draft], bool],
         expected: Mapping[str, int | None] | None = None,
     ) -> builtins.list[Fact]:
-        return await write(self._store, self._author, self._scope, [*keys], fill, kind, expected)
+        return await write(self._store, self._author, self._scope, [*keys], edit, kind, expected)
 
     async def put(
         self,
@@ -127,20 +127,21 @@ class World:
         if not isinstance(values, Mapping) or not isinstance(expect_versions, Mapping | None):
             raise BadInput("`put_many` takes a mapping of keys to values, and one of keys to versions.")
         versions = dict(expect_versions or {})
-        if stray := versions.keys() - values.keys():
+        if unwritten := versions.keys() - values.keys():
             raise BadInput(
-                f"`expect_versions` names {preview(min(stray, key=str))}, which is not written. Write it too."
+                f"`expect_versions` names {preview(min(unwritten, key=str))}, which is not written. "
+                "Write it too."
             )
         if not values:
             return {}
         data = {checked_key(key): storable(key, "value", value) for key, value in values.items()}
-        annotate = _annotation(next(iter(data)), evidence, confidence, ttl)
+        annotate = _annotator(next(iter(data)), evidence, confidence, ttl)
 
-        def fill(draft: Draft) -> bool:
+        def edit(draft: Draft) -> bool:
             draft.fact.value = data[draft.fact.key]
             return annotate(draft.fact)
 
-        return {fact.key: fact for fact in await self._write("put", data, fill, versions)}
+        return {fact.key: fact for fact in await self._write("put", data, edit, versions)}
 
     async def update(
         self,
@@ -157,30 +158,30 @@ class World:
             raise BadInput(
                 "`update` takes a plain function, as it may run many times. Await first, then update."
             )
-        annotate = _annotation(checked_key(key), evidence, confidence, ttl)
+        annotate = _annotator(checked_key(key), evidence, confidence, ttl)
 
-        def fill(draft: Draft) -> bool:
-            if draft.standing is None and default is _REQUIRED:
+        def edit(draft: Draft) -> bool:
+            if draft.current is None and default is _REQUIRED:
                 raise BadInput(
                     f"Cannot update {preview(key)}: it is absent. Pass default=, or `put` it first."
                 )
-            old = draft.standing.value if draft.standing else copy.deepcopy(default)
+            old = draft.current.value if draft.current else copy.deepcopy(default)
             draft.fact.value = storable(key, "value", fn(old))
             return annotate(draft.fact)
 
-        return (await self._write("update", [key], fill))[0]
+        return (await self._write("update", [key], edit))[0]
 
     async def delete(
         self, key: str, *, expect_version: int | None = None, evidence: Any = None
     ) -> Fact | None:
         """The history stays. Gives the deletion, or None if the key was absent."""
-        annotate = _annotation(checked_key(key), evidence, None, None)
+        annotate = _annotator(checked_key(key), evidence, None, None)
 
-        def fill(draft: Draft) -> bool:
+        def edit(draft: Draft) -> bool:
             draft.fact.deleted = True
-            return draft.standing is not None and annotate(draft.fact)
+            return draft.current is not None and annotate(draft.fact)
 
-        return next(iter(await self._write("delete", [key], fill, {key: expect_version})), None)
+        return next(iter(await self._write("delete", [key], edit, {key: expect_version})), None)
 
     async def propose(
         self,
@@ -194,23 +195,21 @@ class World:
     ) -> Fact:
         """Add a belief beside other authors'. `author` names its source, if that is not the writer."""
         data = storable(checked_key(key), "value", value)
-        annotate = _annotation(key, evidence, confidence, ttl)
+        annotate = _annotator(key, evidence, confidence, ttl)
         if author is not None:
             checked_author(author)
 
-        def fill(draft: Draft) -> bool:
+        def edit(draft: Draft) -> bool:
             enforce(draft.declared, key, data)
             annotate(fact := draft.fact)
             belief = beliefs.belief_in(fact)
             belief.author, belief.value = author or fact.author, data
-            earlier = (
-                (draft.standing.beliefs or [beliefs.belief_in(draft.standing)]) if draft.standing else []
-            )
+            earlier = (draft.current.beliefs or [beliefs.belief_in(draft.current)]) if draft.current else []
             fact.beliefs = beliefs.joined(key, earlier, belief)
-            beliefs.reconcile(fact, draft.standing, draft.declared, self._author.functions)
+            beliefs.reconcile(fact, draft.current, draft.declared, self._author.functions)
             return True
 
-        return (await self._write(f"propose {author or ''}", [key], fill))[0]
+        return (await self._write(f"propose {author or ''}", [key], edit))[0]
 
     async def settle(
         self, key: str, value: Any, *, reason: str = "", expect_version: int | None = None
@@ -219,17 +218,17 @@ class World:
         data = storable(checked_key(key), "value", value)
         why = storable(key, "reason", str(reason)[:2000] or f"{self._author.name} chose it")
 
-        def fill(draft: Draft) -> bool:
+        def edit(draft: Draft) -> bool:
             enforce(draft.declared, key, data)
-            if not (draft.standing and draft.standing.disputed):
+            if not (draft.current and draft.current.disputed):
                 raise BadInput(f"{preview(key)} is not disputed. Use `put` to change it.")
             fact = draft.fact
-            fact.beliefs, fact.disputed = draft.standing.beliefs, True
-            fact.expires_at = draft.standing.expires_at
+            fact.beliefs, fact.disputed = draft.current.beliefs, True
+            fact.expires_at = draft.current.expires_at
             beliefs.settle(fact, data, why)
             return True
 
-        return (await self._write("settle", [key], fill, {key: expect_version}))[0]
+        return (await self._write("settle", [key], edit, {key: expect_version}))[0]
 
     async def declare(
         self,
@@ -255,7 +254,7 @@ def reader_of(world: World) -> FactReader:
     return world._reader
 
 
-def _annotation(
+def _annotator(
     key: str, evidence: Any, confidence: float | None, ttl: float | None
 ) -> Callable[[Fact], bool]:
     proof = None if evidence is None else storable(key, "evidence", evidence)

@@ -1,4 +1,4 @@
-"""How anything is written: read, work out the next versions, and commit them if nothing has moved."""
+"""How anything is written: read, work out the next versions, and commit them if no key has changed."""
 
 import heapq
 import secrets
@@ -15,7 +15,7 @@ from planbus_schemas.facts import Declaration, Fact, Prepared
 
 #: An atomic batch holds 1,000 messages, and one may be the write's mark.
 MAX_KEYS = 999
-_MOST_CONFLICTS = 1000
+_MAX_CONFLICTS = 1000
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Author:
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def take_id(self, target: str) -> tuple[str, Callable[[], None]]:
-        """The id of the step's nth write to a target, and a way to give it back if nothing is written.
+        """The id of the step's nth write to a target, and a function that frees it if nothing is written.
 
         Only writes that were applied count, or a retried loop of conditional writes would apply twice.
         """
@@ -45,23 +45,23 @@ class Author:
             if not free:
                 free.append(number + 1)
 
-        def give_back() -> None:
+        def release_id() -> None:
             with self._lock:
                 heapq.heappush(free, number)
 
-        return digest([self.seed, target, number]), give_back
+        return digest([self.seed, target, number]), release_id
 
 
 @dataclass
 class Draft:
-    """A key's next version, to be filled in. `standing` is None if the key is absent, deleted or expired."""
+    """A key's next version, to be edited. `current` is None if the key is absent, deleted or expired."""
 
     fact: Fact
-    standing: Fact | None
+    current: Fact | None
     declared: list[Declaration]
 
     def expect(self, version: int | None) -> None:
-        actual = self.standing.version if self.standing else 0
+        actual = self.current.version if self.current else 0
         if version is None or version == actual:
             return
         now = f"it is now at {actual}" if actual else "it is now absent"
@@ -77,13 +77,13 @@ async def write(
     author: Author,
     scope: str | None,
     keys: list[str],
-    fill: Callable[[Draft], bool],
+    edit: Callable[[Draft], bool],
     kind: str = "put",
     expected: Mapping[str, int | None] | None = None,
 ) -> list[Fact]:
-    """`fill` may run again, and says whether its key is to be written. Gives the versions that were.
+    """`edit` may run again, and returns whether to write its key. Returns the versions that were written.
 
-    Each `kind` of write is counted apart, so that a later attempt that skips one mistakes no other for it.
+    Each `kind` of write is numbered separately, so a retry that skips one does not take another for it.
     """
     with world_write_span(len(keys)):
         if len(keys) > MAX_KEYS:
@@ -91,23 +91,22 @@ async def write(
         versions = {key: _checked_version(each) for key, each in (expected or {}).items() if each is not None}
         run_id = None if author.seed is None else author.run_id
         trace_id = author.trace()
-        write_id, give_back = author.take_id(digest([kind, scope, sorted(map(checked_key, keys))]))
+        write_id, release_id = author.take_id(digest([kind, scope, sorted(map(checked_key, keys))]))
         maybe_applied = False
         try:
-            for conflicts in range(_MOST_CONFLICTS):
+            for conflicts in range(_MAX_CONFLICTS):
                 prepared = await store.prepare(scope, keys, write_id, run_id)
                 drafts = [
                     _draft(author, trace_id, scope, key, last, prepared)
                     for key, last in zip(keys, prepared.current, strict=True)
                 ]
-                if prepared.repeated is not None and await _repeats(
-                    store, prepared.repeated, drafts, versions
-                ):
+                first = prepared.repeated
+                if first is not None and await _was_applied(store, first, drafts, versions):
                     maybe_applied = True
-                    return prepared.repeated
+                    return first
                 for draft in drafts:
                     draft.expect(versions.get(draft.fact.key))
-                facts = [_finish(draft) for draft in drafts if fill(draft)]
+                facts = [_finish(draft) for draft in drafts if edit(draft)]
                 # A step commits even nothing, or a deletion that found no key would find one on a retry.
                 if not facts and run_id is None:
                     return []
@@ -118,9 +117,9 @@ async def write(
                 await store.back_off(conflicts)
         finally:
             if not maybe_applied:
-                give_back()
+                release_id()
         raise StaleWrite(
-            f"Cannot write {preview(keys[0])}: others got in first {_MOST_CONFLICTS} times. "
+            f"Cannot write {preview(keys[0])}: others got in first {_MAX_CONFLICTS} times. "
             "Spread the writes over more keys."
         )
 
@@ -131,7 +130,7 @@ def _checked_version(version: object) -> int:
     return version
 
 
-async def _repeats(
+async def _was_applied(
     store: FactStore, first: list[Fact], drafts: list[Draft], versions: Mapping[str, int]
 ) -> bool:
     """Whether this call is the one that an earlier attempt applied as `first`.
@@ -139,13 +138,13 @@ async def _repeats(
     It is not if it expects a version that neither `first` replaced nor a fresh read could have given.
     Then it was stale in that attempt too, and `first` belongs to a later call.
     """
-    standing = {draft.fact.key for draft in drafts if draft.standing}
+    current = {draft.fact.key for draft in drafts if draft.current}
     created = []
     for fact in first:
         version = versions.get(fact.key)
         if version and version < fact.version - 1:
             return False
-        if version == 0 and fact.version > 1 and fact.key in standing:
+        if version == 0 and fact.version > 1 and fact.key in current:
             created.append(fact.key)
     replaced = await store.snapshot(first[0].scope, created, first[0].revision - 1) if created else []
     return not any(fact.holds(first[0].at) for fact in replaced)
@@ -176,7 +175,7 @@ def _finish(draft: Draft) -> Fact:
     fact = draft.fact
     if not fact.deleted:
         # A belief is not refused because the value that it leaves standing is older than the schema.
-        if not (fact.disputed and draft.standing and same(draft.standing.value, fact.value)):
+        if not (fact.disputed and draft.current and same(draft.current.value, fact.value)):
             enforce(draft.declared, fact.key, fact.value)
         ttl = next((each.ttl for each in draft.declared if each.ttl is not None), None)
         if fact.expires_at is None and ttl is not None:

@@ -1,4 +1,4 @@
-"""Arguments in the spelling that their reader expects, where a tool's result has another."""
+"""Rewrites arguments for their reader: fields that go by an alias, and times that name a zone."""
 
 import re
 from collections.abc import Callable
@@ -6,22 +6,22 @@ from typing import Any
 
 from planbus.common.jsonschema.marks import Place
 
-#: In the schema of an object: the other names of its fields, each with the name that is listed first.
+#: In the schema of an object: maps each alias of a field to the name under which the field is listed.
 ALIASES = "x-aliases"
 
 _ZONE_NAME = re.compile(r"\[[\w/+-]{1,64}\]\Z")
 
-_Change = Callable[[list[dict[str, Any]], Any], Any]
+_Transform = Callable[[list[dict[str, Any]], Any], Any]
 
 
 def aliases_in(places: list[dict[str, Any]]) -> list[tuple[str, str]]:
-    """Each other name of a field, with its listed one."""
+    """Each alias of a field, with the field's listed name."""
     tables = [place[ALIASES] for place in places if isinstance(place.get(ALIASES), dict)]
     return [(alias, str(name)) for table in tables for alias, name in table.items()]
 
 
 def with_listed_names(schema: Any, args: dict[str, Any]) -> dict[str, Any]:
-    """Each field that goes by an alias is also under its listed name, so that no rule overlooks it."""
+    """Copies each field that is given by an alias to its listed name, so that no rule overlooks it."""
 
     def change(places: list[dict[str, Any]], value: Any) -> Any:
         if not isinstance(value, dict):
@@ -33,7 +33,7 @@ def with_listed_names(schema: Any, args: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_zone_names(schema: Any, args: dict[str, Any]) -> dict[str, Any]:
-    """For another program, `format: date-time` means RFC 3339, which has no place for a zone's name."""
+    """Strips zone names: to other programs, `format: date-time` means RFC 3339, which has none."""
 
     def change(places: list[dict[str, Any]], value: Any) -> Any:
         is_time = isinstance(value, str) and any(place.get("format") == "date-time" for place in places)
@@ -43,7 +43,7 @@ def without_zone_names(schema: Any, args: dict[str, Any]) -> dict[str, Any]:
     return changed
 
 
-def _walk(place: Place, value: Any, change: _Change) -> Any:
+def _walk(place: Place, value: Any, change: _Transform) -> Any:
     if not place.schemas:
         return value
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""One compiled schema. Nothing else calls the library on a value, and this does only what it can afford."""
+"""One schema, compiled by jsonschema-rs ("the library"). Every check of a value passes here, on a budget."""
 
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
@@ -12,23 +12,23 @@ import jsonschema_rs
 import msgspec
 
 from planbus.common.json_values import KeyPath, listing, path_text, preview, printable
-from planbus.common.jsonschema.costs import CHECK_METER, Budget, Costs, gave_up
+from planbus.common.jsonschema.costs import CHECK_METER, Budget, Costs, backtracking_message
 from planbus.common.jsonschema.patterns import DFA_CACHE, TooCostly
 from planbus.common.jsonschema.subschemas import Graph, Subschema, copy_weight
 
-#: Stands for the value in the library's messages, which would otherwise quote all of it.
-MASK = "\x00"
-_MOST = 5
+# Replaces the value in the library's messages, which would otherwise quote all of it.
+_VALUE_PLACEHOLDER = "\x00"
+_MAX_MESSAGES = 5
 # The library builds every error before it yields the first, so they are counted beforehand.
-_MOST_ERRORS = 2_000
+_MAX_ERRORS = 2_000
 _ERROR_STEPS = 250
 # Even one error copies its value, at up to 30 times its size as JSON. This is about a million items.
-_LARGEST_COPY = 5_000
-# For one call of the library from here.
+_MAX_COPY_WEIGHT = 5_000
+# The overhead of one call of the library from Python.
 _CALL_STEPS = 50
 # Up to this many steps a byte, a check costs no more than it did to read the value.
 _FREE_RATE = 2
-# Counted for the wording of a failure, which can take far longer than the verdict.
+# Charged for describing a failure, which can take far longer than the verdict.
 _EXPLAINING_STEPS = 20_000
 _NOT_ALONE = "a part of the schema cannot be checked alone"
 _URI = "urn:planbus:schema"
@@ -41,12 +41,16 @@ class Checker:
 
     def __init__(self, graph: Graph, formats: bool) -> None:
         self.graph = graph
-        self._options: dict[str, Any] = {"offline": True, "mask": MASK, "validate_formats": formats}
+        self._options: dict[str, Any] = {
+            "offline": True,
+            "mask": _VALUE_PLACEHOLDER,
+            "validate_formats": formats,
+        }
         if any(pattern.is_large for pattern in graph.patterns.values()):
             self._options["pattern_options"] = jsonschema_rs.FancyRegexOptions(dfa_size_limit=DFA_CACHE)
         self._draft = {key: each for key, each in graph.root.keywords.items() if key == "$schema"}
         self._schema = graph.root.schema if formats else _without_content_checks(graph)
-        self._whole = jsonschema_rs.validator_for(self._schema, **self._options)
+        self._root_validator = jsonschema_rs.validator_for(self._schema, **self._options)
 
     @cached_property
     def costs(self) -> Costs:
@@ -57,16 +61,16 @@ class Checker:
         return {node: str(index) for index, node in enumerate(self.graph.nodes.values())}
 
     @cached_property
-    def _parts(self) -> jsonschema_rs.Validator | None:
+    def _parts_validator(self) -> jsonschema_rs.Validator | None:
         """Has each subschema under a property of its own, so that what they share is compiled once."""
-        whole = self._schema if isinstance(self._schema, dict) else {}
+        root = self._schema if isinstance(self._schema, dict) else {}
         parts = {
             key: {"$ref": f"{_URI}#{_pointer(node.path)}"}
             for node, key in self._keys.items()
             if isinstance(node.schema, dict | bool)
         }
-        name = "id" if "draft-04" in whole.get("$schema", "") else "$id"
-        schema = {"properties": parts, "definitions": {"whole": {**whole, name: _URI}}, **self._draft}
+        name = "id" if "draft-04" in root.get("$schema", "") else "$id"
+        schema = {"properties": parts, "definitions": {"whole": {**root, name: _URI}}, **self._draft}
         try:
             return jsonschema_rs.validator_for(schema, **self._options)
         except (ValueError, jsonschema_rs.ReferencingError):
@@ -77,23 +81,23 @@ class Checker:
             raise TooCostly(_NOT_ALONE)
         return self.graph.nodes[path]
 
-    def _posed(self, node: Subschema, value: Any) -> tuple[jsonschema_rs.Validator, Any]:
+    def _validator_and_input(self, node: Subschema, value: Any) -> tuple[jsonschema_rs.Validator, Any]:
         if node is self.graph.root:
-            return self._whole, value
-        if self._parts is None or node not in self._keys:
+            return self._root_validator, value
+        if self._parts_validator is None or node not in self._keys:
             raise TooCostly(_NOT_ALONE)
-        return self._parts, {self._keys[node]: value}
+        return self._parts_validator, {self._keys[node]: value}
 
     def _is_valid(self, node: Subschema, value: Any) -> bool:
-        validator, posed = self._posed(node, value)
-        return validator.is_valid(posed)
+        validator, instance = self._validator_and_input(node, value)
+        return validator.is_valid(instance)
 
     def fits(self, node: Subschema, value: Any, budget: Budget) -> bool:
-        unfinished, room = None, 0.0
+        unfinished, max_steps = None, 0.0
         if not budget.covers(self.costs.rate, value):
-            steps = room = budget.room(value)
+            steps = max_steps = budget.steps_for(value)
             try:
-                steps, unfinished = self.costs.estimate(node, value, room)
+                steps, unfinished = self.costs.estimate(node, value, max_steps)
             finally:
                 budget.spend(steps)
                 _count(steps)
@@ -104,38 +108,40 @@ class Checker:
         if unfinished is not None:
             # The library reports this, from any depth, only if the verdict depends on that pattern.
             first = (
-                _first_error(*self._posed(node, value)) if self._has_few_errors(node, value, room) else None
+                _first_error(*self._validator_and_input(node, value))
+                if self._has_few_errors(node, value, max_steps)
+                else None
             )
             if not first or isinstance(first.kind, jsonschema_rs.ValidationErrorKind.BacktrackLimitExceeded):
-                raise TooCostly(gave_up(unfinished))
+                raise TooCostly(backtracking_message(unfinished))
         return False
 
-    def _has_few_errors(self, node: Subschema, value: Any, room: float) -> bool:
+    def _has_few_errors(self, node: Subschema, value: Any, max_steps: float) -> bool:
         try:
-            self.costs.estimate(node, value, room, most_errors=min(_MOST_ERRORS, room / _ERROR_STEPS))
+            self.costs.estimate(node, value, max_steps, max_errors=min(_MAX_ERRORS, max_steps / _ERROR_STEPS))
         except TooCostly:
             return False
         return True
 
-    def objections(self, node: Subschema, value: Any, at: KeyPath, budget: Budget) -> list[str]:
+    def violations(self, node: Subschema, value: Any, at: KeyPath, budget: Budget) -> list[str]:
         """The first few ways in which a value does not fit, once `fits` has said so.
 
         Where the library's errors would be too many, this goes down to a part of the value that is at fault.
         """
-        room = budget.room_to_explain(value)
-        left = 2 * room
-        _count(min(room, _EXPLAINING_STEPS))
+        max_steps = budget.steps_to_explain(value)
+        left = 2 * max_steps
+        _count(min(max_steps, _EXPLAINING_STEPS))
         while left > 0:
-            is_huge = copy_weight(value) > _LARGEST_COPY
-            said = [] if is_huge else self._reported(node, value, at, room)
-            if said := said or self._own_objections(node, value, at, is_huge=is_huge):
-                return said
+            is_huge = copy_weight(value) > _MAX_COPY_WEIGHT
+            messages = [] if is_huge else self._library_messages(node, value, at, max_steps)
+            if messages := messages or self._container_messages(node, value, at, is_huge=is_huge):
+                return messages
             # Its members together cost no more than it does.
             try:
                 left -= self.costs.estimate(node, value, left).steps
             except TooCostly:
                 break
-            members = islice(_below(node, value), int(left / _CALL_STEPS) if self._parts else 0)
+            members = islice(_descend(node, value), int(left / _CALL_STEPS) if self._parts_validator else 0)
             tried, found = next(
                 ((count, each) for count, each in enumerate(members) if not self._is_valid(each[0], each[1])),
                 (0, None),
@@ -146,18 +152,20 @@ class Checker:
         where = f" at {path_text(node.path)}" if node.path else ""
         return [_located(at, f"{preview(value, 60)} does not fit the schema{where}")]
 
-    def _reported(self, node: Subschema, value: Any, at: KeyPath, room: float) -> list[str]:
-        """In the library's words: all its errors if they are few, or else the first if that is one alone."""
+    def _library_messages(self, node: Subschema, value: Any, at: KeyPath, max_steps: float) -> list[str]:
+        """All the library's errors if they are few, or else its first, unless that may hold many others."""
         errors: list[Any] = []
-        if self._has_few_errors(node, value, room):
-            validator, posed = self._posed(node, value)
-            errors = list(islice(validator.iter_errors(posed), _MOST))
+        if self._has_few_errors(node, value, max_steps):
+            validator, instance = self._validator_and_input(node, value)
+            errors = list(islice(validator.iter_errors(instance), _MAX_MESSAGES))
         elif self.costs.is_plain and node not in self._branching:
-            errors = [_first_error(*self._posed(node, value))]
+            errors = [_first_error(*self._validator_and_input(node, value))]
         skip = int(node is not self.graph.root)
-        return list(islice((said for each in errors for said in explain(each, at, skip)), _MOST))
+        return list(
+            islice((messages for each in errors for messages in explain(each, at, skip)), _MAX_MESSAGES)
+        )
 
-    def _own_objections(self, node: Subschema, value: Any, at: KeyPath, *, is_huge: bool) -> list[str]:
+    def _container_messages(self, node: Subschema, value: Any, at: KeyPath, *, is_huge: bool) -> list[str]:
         for key in (key for key in _OF_CONTAINERS if key in node.keywords):
             alone = {key: node.keywords[key]}
             validator = jsonschema_rs.validator_for(alone | self._draft, **self._options)
@@ -209,15 +217,15 @@ def _first_error(validator: jsonschema_rs.Validator, value: Any) -> jsonschema_r
     return None
 
 
-def _below(node: Subschema, value: Any) -> Iterator[tuple[Subschema, Any, KeyPath]]:
-    """Subschemas that a value or a member of it must fit. Of alternatives, the only one that it may mean."""
+def _descend(node: Subschema, value: Any) -> Iterator[tuple[Subschema, Any, KeyPath]]:
+    """Subschemas that a value or its members must fit. An alternative counts if no other may match."""
     by_keyword: dict[str | int, list[Subschema]] = {}
     for each in (*node.same, *node.fields, *node.items):
         by_keyword.setdefault(each.path[len(node.path)], []).append(each)
-    meant = [
-        [each for each in by_keyword.get(key, ()) if _may_mean(each, value)] for key in ("anyOf", "oneOf")
+    matching = [
+        [each for each in by_keyword.get(key, ()) if _may_match(each, value)] for key in ("anyOf", "oneOf")
     ]
-    for only in (node.targets, *meant):
+    for only in (node.targets, *matching):
         if len(only) == 1:
             yield only[0], value, ()
     yield from ((each, value, ()) for each in by_keyword.get("allOf", ()))
@@ -230,7 +238,7 @@ def _below(node: Subschema, value: Any) -> Iterator[tuple[Subschema, Any, KeyPat
             yield from ((each, member, (key,)) for each in ([listed[key]] if key in listed else rest))
 
 
-def _may_mean(node: Subschema, value: Any) -> bool:
+def _may_match(node: Subschema, value: Any) -> bool:
     """Tells alternatives apart by their types, their required fields and their constant ones."""
     if isinstance(value, dict | list):
         kind = "object" if isinstance(value, dict) else "array"
@@ -242,7 +250,7 @@ def _may_mean(node: Subschema, value: Any) -> bool:
             return False
         if not all(str(name) in value for name in node.listed("required")):
             return False
-    return all(_may_mean(each, value) for each in node.targets)
+    return all(_may_match(each, value) for each in node.targets)
 
 
 def _pointer(path: KeyPath) -> str:
@@ -272,13 +280,15 @@ def explain(error: jsonschema_rs.ValidationError, at: Sequence[str | int], skip:
             for cause in min(near, key=len):
                 yield from explain(cause, at, skip)
             return
-        message = f"{MASK} is not of type {' or '.join(map(preview, types))}" if types else message
+        message = (
+            f"{_VALUE_PLACEHOLDER} is not of type {' or '.join(map(preview, types))}" if types else message
+        )
     elif isinstance(error.kind, kinds.Enum) and isinstance(error.kind.options, list):
-        message = f"{MASK} is not one of {listing(error.kind.options)}"
+        message = f"{_VALUE_PLACEHOLDER} is not one of {listing(error.kind.options)}"
     elif isinstance(error.kind, kinds.Constant):
-        message = f"{MASK} is not {preview(error.kind.expected_value, 60)}"
+        message = f"{_VALUE_PLACEHOLDER} is not {preview(error.kind.expected_value, 60)}"
     elif isinstance(error.kind, kinds.BacktrackLimitExceeded):
-        message = f"it cannot be checked, as {gave_up(tuple(error.schema_path))}"
-    if MASK in message:
-        message = message.replace(MASK, preview(error.instance, 60), 1)
+        message = f"it cannot be checked, as {backtracking_message(tuple(error.schema_path))}"
+    if _VALUE_PLACEHOLDER in message:
+        message = message.replace(_VALUE_PLACEHOLDER, preview(error.instance, 60), 1)
     yield _located([*at, *error.instance_path[skip:]], message)

@@ -1,4 +1,4 @@
-"""What it would cost to check a value, worked out before the library is asked. It cannot be interrupted.
+"""Estimates the cost of checking a value before jsonschema-rs is called, as a check cannot be interrupted.
 
 The cost is counted in *steps*: one is a plain subschema on one value, which takes some 40 ns. Every
 alternative is taken to be tried, unless a tag rules it out. The count depends only on the schema and
@@ -23,10 +23,10 @@ from planbus.common.jsonschema.unions import tags_in
 
 # The library remembers the verdicts of references, so recursion repeats only a little of their work.
 # It does not remember their errors.
-_REPEATS = 4
-# For each subschema that is looked at here, in Python.
-_OWN_STEPS = 20
-# For each set of values with the same tags.
+_MAX_REPEATS = 4
+# The cost of each subschema that this module visits.
+_PYTHON_STEPS = 20
+# The cost of each set of values that have the same tags.
 _GROUP_STEPS = 200
 # To tell whether two numbers are equal, the library makes fractions of them unless both are small integers.
 _FRACTION_STEPS = 50
@@ -35,13 +35,13 @@ _DEPENDENCIES = ("dependentRequired", "dependencies")
 
 
 class Budget:
-    """Steps for any value, and more for each of its bytes: beyond `taper` steps, only two for each."""
+    """Allows a check `base` steps, and more for each byte of the value: past `taper` steps, two a byte."""
 
     def __init__(self, base: float, taper: float = inf) -> None:
         self._base = base
         self._taper = taper
 
-    def room(self, value: Any) -> float:
+    def steps_for(self, value: Any) -> float:
         return self._steps(len(msgspec.json.encode(value)))
 
     def _steps(self, size: int) -> float:
@@ -54,25 +54,25 @@ class Budget:
         return rate < inf and rate * (size := len(msgspec.json.encode(value))) <= self._steps(size)
 
     def spend(self, steps: float) -> None:
-        """Each check has the whole of a plain budget."""
+        """Does nothing, as each check gets a plain budget in full."""
 
-    def room_to_explain(self, value: Any) -> float:
-        return self.room(value)
+    def steps_to_explain(self, value: Any) -> float:
+        return self.steps_for(value)
 
 
 class SharedBudget(Budget):
-    """For many checks of the same few values, none of which may change meanwhile."""
+    """One budget for many checks of the same few values, none of which may change meanwhile."""
 
     def __init__(self, each: Budget, together: float) -> None:
         self._each = each
         self._left = self._left_to_explain = together
-        self._rooms: dict[int, tuple[Any, float]] = {}
+        self._steps_by_value: dict[int, tuple[Any, float]] = {}
 
-    def room(self, value: Any) -> float:
-        if id(value) not in self._rooms:
-            self._rooms[id(value)] = value, self._each.room(value)
-            self._left += self._rooms[id(value)][1]
-        return max(0, min(self._left, self._rooms[id(value)][1]))
+    def steps_for(self, value: Any) -> float:
+        if id(value) not in self._steps_by_value:
+            self._steps_by_value[id(value)] = value, self._each.steps_for(value)
+            self._left += self._steps_by_value[id(value)][1]
+        return max(0, min(self._left, self._steps_by_value[id(value)][1]))
 
     def covers(self, rate: float, value: Any) -> bool:
         return False
@@ -80,12 +80,12 @@ class SharedBudget(Budget):
     def spend(self, steps: float) -> None:
         self._left -= steps
 
-    def room_to_explain(self, value: Any) -> float:
-        """It is counted apart, so that the wording of one verdict never changes another."""
-        self.room(value)
-        room = self._rooms[id(value)][1] if self._left_to_explain > 0 else 0
-        self._left_to_explain -= room
-        return room
+    def steps_to_explain(self, value: Any) -> float:
+        """Counted separately, so that explaining one verdict never changes another."""
+        self.steps_for(value)
+        max_steps = self._steps_by_value[id(value)][1] if self._left_to_explain > 0 else 0
+        self._left_to_explain -= max_steps
+        return max_steps
 
 
 #: For the schemas of tools, rules, grants, declarations and questions.
@@ -101,13 +101,13 @@ class CheckMeter:
     steps: float = 0
 
 
-#: Every check is counted here, where its caller has set one.
+#: If a caller has set a meter here, every check adds its steps to it.
 CHECK_METER: ContextVar[CheckMeter | None] = ContextVar("CHECK_METER", default=None)
 
 
 class Estimate(NamedTuple):
     steps: float
-    #: The place of a pattern on which the library will give up.
+    #: The path of a pattern on which the library will give up.
     unfinished: KeyPath | None
 
 
@@ -118,8 +118,8 @@ _Tagged = tuple[tuple[str, str], ...]
 
 
 @dataclass(eq=False, slots=True)
-class _Place:
-    """All that applies at one place in a value, and what it costs there."""
+class _Position:
+    """The subschemas that apply at one position in a value, and what they cost there."""
 
     errors: float = 0
     per_value: float = 0
@@ -143,14 +143,14 @@ class _Place:
         return reached
 
     def tags_of(self, fields: dict[str, Any]) -> _Tagged:
-        """All that no alternative has are taken for one, or each would get a place of its own."""
+        """An object's tags. Unknown ones all count as "", or each would get a position of its own."""
         return tuple(
             (name, tag if tag in known else "")
             for name, known in self.tags.items()
             if isinstance(tag := fields.get(name), str)
         )
 
-    def price(self, node: Subschema, times: int) -> None:
+    def add_cost(self, node: Subschema, times: int) -> None:
         keywords = node.keywords
         listed = node.listed("enum")
         self.errors += times * (1 + len(node.listed("required")) + node.quoted)
@@ -176,7 +176,7 @@ class _Place:
         return not (reads or self.members or self.fields or self.items or self.names)
 
     def rate(self) -> float:
-        """The most steps for each byte of a value here, whatever it is. The least value takes two."""
+        """The most steps for each byte of a value here, whatever it is. The smallest value has two bytes."""
         if self.unique or any(pattern.backtracks for pattern in self.patterns):
             return inf
         reading = sum(pattern.steps_per_character * times for pattern, (_, times) in self.patterns.items())
@@ -211,7 +211,7 @@ def _numbers_in(value: Any) -> int:
 
 
 def _digits(number: float) -> float:
-    """Those of a number that is beyond a machine word, so that it is compared as a fraction."""
+    """The digits of a number that exceeds a machine word, and so is compared as a fraction. Else 0."""
     if type(number) is int:
         return number.bit_length() * 0.3 if number.bit_length() > 64 else 0
     return 100 if number and not 1e-18 < abs(number) < 1e18 else 0
@@ -222,142 +222,149 @@ def _add(reached: _Reached, more: Iterable[tuple[Subschema, int]]) -> None:
         reached[node] = reached.get(node, 0) + times
 
 
-class _Places:
-    """Builds each place once, and counts that work with the rest."""
+class _Positions:
+    """Builds each position once, and counts that work among the steps."""
 
-    def __init__(self, room: float, repeats: float, known: dict[Any, _Place], tags: _Tags) -> None:
+    def __init__(self, max_steps: float, repeats: float, known: dict[Any, _Position], tags: _Tags) -> None:
         self.steps = 0.0
-        self.built: dict[Any, _Place] = {}
+        self.built: dict[Any, _Position] = {}
         self.capped = False
-        self._room = room
+        self._max_steps = max_steps
         self._repeats = repeats
         self._known = known
         self._tags = tags
 
     def spend(self, steps: float, path: KeyPath) -> None:
         self.steps += steps
-        if self.steps > self._room:
+        if self.steps > self._max_steps:
             where = f" at {path_text(path)}" if path else ""
             raise TooCostly(
-                f"the schema{where} takes more than {self._room:,.0f} steps on this value. "
+                f"the schema{where} takes more than {self._max_steps:,.0f} steps on this value. "
                 "Use a smaller value, or fewer alternatives and simpler patterns"
             )
 
-    def place(self, start: _Reached, tagged: _Tagged = ()) -> _Place:
+    def position(self, start: _Reached, tagged: _Tagged = ()) -> _Position:
         key, given = (frozenset(start.items()), tagged), dict(tagged)
-        if place := self._known.get(key) or self.built.get(key):
-            return place
-        self.built[key] = place = _Place()
+        if position := self._known.get(key) or self.built.get(key):
+            return position
+        self.built[key] = position = _Position()
         levels: defaultdict[int, _Reached] = defaultdict(dict)
         for node, times in start.items():
             levels[node.height][node] = times
         while levels:
             for node, times in levels.pop(max(levels)).items():
                 below = len(node.same) + len(node.targets) + len(node.members) + len(node.fields)
-                self.spend(_OWN_STEPS * (1 + below / 4 + len(node.listed("enum")) / 64), node.path)
-                place.price(node, times)
-                self._pass_on(node, times * node.repeats, place, levels, given)
-        return place
+                self.spend(_PYTHON_STEPS * (1 + below / 4 + len(node.listed("enum")) / 64), node.path)
+                position.add_cost(node, times)
+                self._propagate(node, times * node.repeats, position, levels, given)
+        return position
 
-    def _pass_on(
-        self, node: Subschema, times: int, place: _Place, levels: dict[int, _Reached], given: dict[str, str]
+    def _propagate(
+        self,
+        node: Subschema,
+        times: int,
+        position: _Position,
+        levels: dict[int, _Reached],
+        given: dict[str, str],
     ) -> None:
         for each in node.same:
             if each in self._tags:
                 name, tag = self._tags[each]
-                place.tags.setdefault(name, set()).add(tag)
+                position.tags.setdefault(name, set()).add(tag)
                 if given.get(name, tag) != tag:
-                    place.per_value += times / 2
+                    position.per_value += times / 2
                     continue
             _add(levels[each.height], [(each, times)])
         for each in node.targets:
             self.capped |= times > self._repeats
             _add(levels[each.height], [(each, int(min(times, self._repeats)))])
         for key, each in node.members:
-            _add(place.members.setdefault(key, {}), [(each, times)])
+            _add(position.members.setdefault(key, {}), [(each, times)])
         for reached, nodes in (
-            (place.fields, node.fields),
-            (place.items, node.items),
-            (place.names, node.names),
+            (position.fields, node.fields),
+            (position.items, node.items),
+            (position.names, node.names),
         ):
             _add(reached, ((each, times) for each in nodes))
 
 
 class Costs:
-    """Those of a schema that the library has compiled, and so is well-formed."""
+    """The costs of a schema that the library has compiled, and so is well-formed."""
 
     def __init__(self, graph: Graph) -> None:
         self._tags = tags_in(graph)
-        places = _Places(_OWN_STEPS * (100 + 8 * len(graph.nodes)), _REPEATS, {}, self._tags)
+        positions = _Positions(_PYTHON_STEPS * (100 + 8 * len(graph.nodes)), _MAX_REPEATS, {}, self._tags)
         #: The most steps for each byte of any value. For most schemas, no value need be walked.
         self.rate = inf
         try:
-            self.rate = self._survey(places, graph.root)
+            self.rate = self._worst_rate(positions, graph.root)
         except TooCostly:
-            places.built.clear()
+            positions.built.clear()
         #: Whether finding the first error costs no more than the verdict, but for the errors of alternatives.
-        self.is_plain = self.rate <= _STEPS_PER_BYTE and not places.capped
-        self._known = places.built
+        self.is_plain = self.rate <= _STEPS_PER_BYTE and not positions.capped
+        self._known = positions.built
 
-    def _survey(self, places: _Places, root: Subschema) -> float:
-        todo = [places.place({root: 1})]
+    def _worst_rate(self, positions: _Positions, root: Subschema) -> float:
+        todo = [positions.position({root: 1})]
         seen = set(todo)
-        for place in todo:
-            for reached in chain((place.fields, place.items, place.names), map(place.member, place.members)):
-                places.spend(len(reached) * _OWN_STEPS / 4, ())
-                if reached and (below := places.place(reached)) not in seen:
+        for position in todo:
+            for reached in chain(
+                (position.fields, position.items, position.names), map(position.member, position.members)
+            ):
+                positions.spend(len(reached) * _PYTHON_STEPS / 4, ())
+                if reached and (below := positions.position(reached)) not in seen:
                     seen.add(below)
                     todo.append(below)
-        return max(place.rate() for place in todo)
+        return max(position.rate() for position in todo)
 
-    def estimate(self, node: Subschema, value: Any, room: float, *, most_errors: float = inf) -> Estimate:
-        """Of the verdict, or with `most_errors` of the errors. Raises TooCostly beyond that or `room`."""
+    def estimate(self, node: Subschema, value: Any, max_steps: float, *, max_errors: float = inf) -> Estimate:
+        """The cost of the verdict or, with `max_errors`, of the errors. Raises TooCostly past a bound."""
         walk = (
-            _Walk(room, inf, {}, {}, most_errors)
-            if most_errors < inf
-            else _Walk(room, _REPEATS, self._known, self._tags, inf)
+            _Walk(max_steps, inf, {}, {}, max_errors)
+            if max_errors < inf
+            else _Walk(max_steps, _MAX_REPEATS, self._known, self._tags, inf)
         )
         todo: list[tuple[_Reached, list[Any]]] = [({node: 1}, [value])]
         while todo:
-            # All the values at one place are taken together, so that a long list costs little here.
+            # All the values at one position are taken together, so that a long list costs little here.
             todo += walk.visit(*todo.pop())
         # The library checks the whole value again for each outcome of each match that it gives up on.
-        if walk.unfinished and walk.steps * 2 ** min(len(walk.unfinished), 6) > 2 * room:
-            raise TooCostly(gave_up(walk.unfinished[0]))
+        if walk.unfinished and walk.steps * 2 ** min(len(walk.unfinished), 6) > 2 * max_steps:
+            raise TooCostly(backtracking_message(walk.unfinished[0]))
         return Estimate(walk.steps, next(iter(walk.unfinished), None))
 
 
-class _Walk(_Places):
+class _Walk(_Positions):
     def __init__(
-        self, room: float, repeats: float, known: dict[Any, _Place], tags: _Tags, most_errors: float
+        self, max_steps: float, repeats: float, known: dict[Any, _Position], tags: _Tags, max_errors: float
     ) -> None:
-        super().__init__(room, repeats, known, tags)
-        self._errors_left = most_errors
-        # An error also holds its path, which has at most the longest key of each place.
+        super().__init__(max_steps, repeats, known, tags)
+        self._errors_left = max_errors
+        # An error also holds its path, which has at most the longest key of each position.
         self._keys = 0.0
         self.unfinished: list[KeyPath] = []
 
     def visit(self, reached: _Reached, values: list[Any]) -> list[tuple[_Reached, list[Any]]]:
-        place, path = self.place(reached), next(iter(reached)).path
-        if not place.tags:
-            return self._visit(place, len(reached), values, path)
-        self.spend(len(values) * len(place.tags) * _OWN_STEPS / 2, path)
+        position, path = self.position(reached), next(iter(reached)).path
+        if not position.tags:
+            return self._visit(position, len(reached), values, path)
+        self.spend(len(values) * len(position.tags) * _PYTHON_STEPS / 2, path)
         groups = defaultdict[_Tagged, list[Any]](list)
         for value in values:
-            groups[place.tags_of(value) if isinstance(value, dict) else ()].append(value)
+            groups[position.tags_of(value) if isinstance(value, dict) else ()].append(value)
         return [
             below
             for tagged, group in groups.items()
-            for below in self._visit(self.place(reached, tagged), len(reached) + _GROUP_STEPS, group, path)
+            for below in self._visit(self.position(reached, tagged), len(reached) + _GROUP_STEPS, group, path)
         ]
 
     def _visit(
-        self, place: _Place, own: int, values: list[Any], path: KeyPath
+        self, position: _Position, own: int, values: list[Any], path: KeyPath
     ) -> list[tuple[_Reached, list[Any]]]:
         if self._errors_left < inf:
-            self._errors_left -= place.errors * (len(values) * (1 + self._keys) + copy_weight(values))
-        self.spend(place.per_value * len(values) + own if self._errors_left >= 0 else inf, path)
-        if place.is_constant:
+            self._errors_left -= position.errors * (len(values) * (1 + self._keys) + copy_weight(values))
+        self.spend(position.per_value * len(values) + own if self._errors_left >= 0 else inf, path)
+        if position.is_constant:
             return []
         kinds = set(map(type, values))
 
@@ -367,73 +374,83 @@ class _Walk(_Places):
                 return values
             return [v for v in values if type(v) in matching] if matching else []
 
-        if (place.per_character or place.patterns) and (texts := of(str)):
-            self._read(place, texts, path)
-        if place.comparisons and (numbers := of(int, float)):
-            floats = sum(type(each) is float for each in numbers) if place.integers and float in kinds else 0
-            self.spend(_FRACTION_STEPS * (place.fractions * len(numbers) + place.integers * floats), path)
+        if (position.per_character or position.patterns) and (texts := of(str)):
+            self._read(position, texts, path)
+        if position.comparisons and (numbers := of(int, float)):
+            floats = (
+                sum(type(each) is float for each in numbers) if position.integers and float in kinds else 0
+            )
+            self.spend(
+                _FRACTION_STEPS * (position.fractions * len(numbers) + position.integers * floats), path
+            )
             sizes = list(filter(None, map(abs, numbers)))
-            is_odd = sizes and (_digits(min(sizes)) or _digits(max(sizes)))
-            self.spend(len(sizes) + (place.comparisons * 6 * sum(map(_digits, sizes)) if is_odd else 0), path)
-        below = self._items(place, of(list, tuple), path) + self._fields(place, of(dict), path)
+            is_extreme = sizes and (_digits(min(sizes)) or _digits(max(sizes)))
+            self.spend(
+                len(sizes) + (position.comparisons * 6 * sum(map(_digits, sizes)) if is_extreme else 0), path
+            )
+        below = self._items(position, of(list, tuple), path) + self._fields(position, of(dict), path)
         return [each for each in below if all(each)]
 
     def _count(self, members: int, steps: float, path: KeyPath) -> None:
         self.spend(members * steps if members <= self._errors_left else inf, path)
 
-    def _read(self, place: _Place, texts: list[str], path: KeyPath) -> None:
+    def _read(self, position: _Position, texts: list[str], path: KeyPath) -> None:
         length = sum(map(len, texts))
-        self.spend(place.per_character * length, path)
-        for pattern, (at, times) in place.patterns.items():
+        self.spend(position.per_character * length, path)
+        for pattern, (at, times) in position.patterns.items():
             if not pattern.backtracks:
                 read = min(length, pattern.reach * len(texts))
                 self.spend(times * (len(texts) + read * pattern.steps_per_character), (*at, "pattern"))
                 continue
             at = at if at[-1:] == ("patternProperties",) else (*at, "pattern")
-            self.steps += times * pattern.least_steps(texts)
-            if self.steps > self._room:
-                raise TooCostly(gave_up(at))
-            for text, count in Counter(pattern.unsettled(texts)).items():
-                steps, finishes = pattern.rehearse(text, (self._room - self.steps) / times / count)
-                self.steps += steps * times * count + _OWN_STEPS
+            self.steps += times * pattern.initial_steps(texts)
+            if self.steps > self._max_steps:
+                raise TooCostly(backtracking_message(at))
+            for text, count in Counter(pattern.undecided(texts)).items():
+                steps, finishes = pattern.trial_match(text, (self._max_steps - self.steps) / times / count)
+                self.steps += steps * times * count + _PYTHON_STEPS
                 self.unfinished += [at] * (not finishes)
-                if self.steps > self._room:
-                    raise TooCostly(gave_up(at))
+                if self.steps > self._max_steps:
+                    raise TooCostly(backtracking_message(at))
 
-    def _items(self, place: _Place, lists: list[Any], path: KeyPath) -> list[tuple[_Reached, list[Any]]]:
+    def _items(
+        self, position: _Position, lists: list[Any], path: KeyPath
+    ) -> list[tuple[_Reached, list[Any]]]:
         if not lists:
             return []
-        self._count(sum(map(len, lists)) if place.items or place.unique else 0, 0.5, path)
-        for items in lists if place.unique else ():
-            self.spend(place.unique * uniqueness_steps(items), (*path, "uniqueItems"))
-        listed = min(sum(isinstance(key, int) for key in place.members), max(map(len, lists)))
+        self._count(sum(map(len, lists)) if position.items or position.unique else 0, 0.5, path)
+        for items in lists if position.unique else ():
+            self.spend(position.unique * uniqueness_steps(items), (*path, "uniqueItems"))
+        listed = min(sum(isinstance(key, int) for key in position.members), max(map(len, lists)))
         columns: list[list[Any]] = [[] for _ in range(listed)]
         for items in lists if listed else ():
             for column, item in zip(columns, items, strict=False):
                 column.append(item)
-        below = [(place.member(index), column) for index, column in enumerate(columns)]
-        if place.items:
-            below.append((place.items, list(chain.from_iterable(items[listed:] for items in lists))))
+        below = [(position.member(index), column) for index, column in enumerate(columns)]
+        if position.items:
+            below.append((position.items, list(chain.from_iterable(items[listed:] for items in lists))))
         return below
 
-    def _fields(self, place: _Place, objects: list[Any], path: KeyPath) -> list[tuple[_Reached, list[Any]]]:
-        if not (objects and (place.members or place.fields or place.names)):
+    def _fields(
+        self, position: _Position, objects: list[Any], path: KeyPath
+    ) -> list[tuple[_Reached, list[Any]]]:
+        if not (objects and (position.members or position.fields or position.names)):
             return []
-        self._count(sum(map(len, objects)), 2 + place.per_member, path)
+        self._count(sum(map(len, objects)), 2 + position.per_member, path)
         if self._errors_left < inf:
             self._keys += max(map(len, chain.from_iterable(objects)), default=0) / 10_000
         columns: dict[str | int, list[Any]] = defaultdict(list)
         others: list[Any] = []
         for each in objects:
             for name, member in each.items():
-                (columns[name] if name in place.members else others).append(member)
-        self.spend(len(columns) * len(place.fields), path)
-        below = [(place.member(name), column) for name, column in columns.items()]
-        names = list(chain.from_iterable(objects)) if place.names else []
-        return [*below, (place.fields, others), (place.names, names)]
+                (columns[name] if name in position.members else others).append(member)
+        self.spend(len(columns) * len(position.fields), path)
+        below = [(position.member(name), column) for name, column in columns.items()]
+        names = list(chain.from_iterable(objects)) if position.names else []
+        return [*below, (position.fields, others), (position.names, names)]
 
 
-def gave_up(path: KeyPath) -> str:
+def backtracking_message(path: KeyPath) -> str:
     return (
         f"the pattern at {path_text(path)} takes too many steps on this text. "
         "Shorten the text, or write the pattern with no look-around or back-reference"

@@ -1,4 +1,4 @@
-"""JSON Schema's keywords: which there are, and which part of a value each speaks of.
+"""JSON Schema's keywords: which there are, and which part of a value each applies to.
 
 JSON Schema ignores a keyword that it does not know, so a misspelt one accepts everything.
 """
@@ -38,10 +38,10 @@ _KEYWORDS = (
 )
 _KNOWN = frozenset(_KEYWORDS)
 _SHORTHANDS = {"min": "minimum", "max": "maximum", "equals": "const", "eq": "const", "regex": "pattern"}
-_MOST = 10
-_DEEPEST = 12
-_MOST_PLACES = 2_000
-_MOST_SUBSCHEMAS = 50_000
+_MAX_MESSAGES = 10
+_MAX_DEPTH = 12
+_MAX_PLACES = 2_000
+_MAX_SUBSCHEMAS = 50_000
 
 #: Where a part of a value lies: the names of fields, and None for any item of a list.
 FieldPath = tuple[str | None, ...]
@@ -49,7 +49,7 @@ FieldPath = tuple[str | None, ...]
 
 def misspelt_keywords(schema: Any) -> list[str]:
     """A message for each key that is not a keyword. Keys that start with `x-` are the user's own."""
-    return list(islice(_unknown(schema, ()), _MOST))
+    return list(islice(_unknown(schema, ()), _MAX_MESSAGES))
 
 
 def _unknown(schema: Any, path: KeyPath) -> Iterator[str]:
@@ -67,11 +67,11 @@ def _unknown(schema: Any, path: KeyPath) -> Iterator[str]:
                 where = f" in {path_text(path)}" if path else ""
                 yield (
                     f"{preview(key)}{where} is not a JSON Schema keyword, so it would check nothing."
-                    + _fix(str(key), value)
+                    + _advice(str(key), value)
                 )
 
 
-def _fix(key: str, value: Any) -> str:
+def _advice(key: str, value: Any) -> str:
     near = f' Did you mean "{_SHORTHANDS[key]}"?' if key in _SHORTHANDS else suggest(key, _KEYWORDS)
     if near and not (isinstance(value, dict) and _KNOWN.intersection(value)):
         return near
@@ -119,17 +119,17 @@ def follow_pointer(pointer: str, value: Any) -> tuple[KeyPath, Any] | None:
 
 
 def places(schema: Any) -> Iterator[tuple[FieldPath, list[dict[str, Any]]]]:
-    """Each part of a value that a usable schema names, outermost first, with all that it says of it."""
+    """Each part of a value that a usable schema names, outermost first, with the subschemas for it."""
     todo: deque[tuple[FieldPath, list[Any]]] = deque([((), [schema])])
-    room = _MOST_SUBSCHEMAS
-    for _ in range(_MOST_PLACES):
-        if not todo or room < 0:
+    left = _MAX_SUBSCHEMAS
+    for _ in range(_MAX_PLACES):
+        if not todo or left < 0:
             return
         place, schemas = todo.popleft()
         yield place, (here := applied(schemas, schema))
-        room -= sum(1 + len(named(each, "properties")) for each in here)
+        left -= sum(1 + len(named(each, "properties")) for each in here)
         members: dict[str | None, list[Any]] = {}
-        for each in here if len(place) < _DEEPEST else ():
+        for each in here if len(place) < _MAX_DEPTH else ():
             for name, member in named(each, "properties").items():
                 members.setdefault(name, []).append(member)
             if items := [each[key] for key in OF_ITEMS if key in each]:

@@ -1,4 +1,4 @@
-"""Which places of a schema are secret: those with `writeOnly` or a password's format."""
+"""Which parts of a value a schema marks as secret, by `writeOnly` or by `format: password`."""
 
 from typing import Any
 
@@ -24,12 +24,12 @@ def secret_names(schema: Any) -> list[str]:
 def nested_secret_names(schema: Any) -> set[str]:
     """The fields that are secret as a whole, at any depth."""
     names: set[str] = set()
-    waiting = [schema]
-    while waiting:
-        if isinstance(part := waiting.pop(), dict):
+    todo = [schema]
+    while todo:
+        if isinstance(part := todo.pop(), dict):
             fields = named(part, "properties")
             names |= {name for name, field in fields.items() if is_marked(with_alternatives([field], schema))}
-        waiting += part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+        todo += part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
     return names
 
 
@@ -42,7 +42,7 @@ def is_marked(places: list[dict[str, Any]]) -> bool:
 
 
 def with_alternatives(schemas: list[Any], root: Any) -> list[dict[str, Any]]:
-    """These schemas, and all that they may stand for. A mark in any alternative counts."""
+    """These schemas, with their `$ref` targets and all their alternatives. It empties `schemas`."""
     found: dict[int, dict[str, Any]] = {}
     while schemas:
         if isinstance(schema := schemas.pop(), list):
@@ -62,7 +62,7 @@ def _target(reference: Any, schema: Any) -> Any:
 
 
 class Place:
-    """All that a schema may say of one place in a value. It is worked out once for all the values there."""
+    """The subschemas that may apply at one place in a value, worked out once for all the values there."""
 
     def __init__(
         self, root: Any, schemas: list[Any] | None = None, known: dict[Any, "Place"] | None = None
@@ -91,7 +91,7 @@ def members_of(places: list[dict[str, Any]], key: str | int) -> list[Any]:
     for place in places:
         if isinstance(key, int):
             first = place.get("prefixItems", place.get("items"))
-            # Counted from the end, it may be any of them.
+            # A negative index may mean any of the listed items.
             listed = (first[key : key + 1] if key >= 0 else first) if isinstance(first, list) else []
             found += listed or [place.get("items"), place.get("additionalItems")]
         elif key in named(place, "properties"):

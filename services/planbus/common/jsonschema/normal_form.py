@@ -23,8 +23,8 @@ from planbus.common.jsonschema.validate import (
 ALL_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 
 _TYPE_OF = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
-_MOST_FORMS = 128
-_DEEPEST = 32
+_MAX_FORMS = 128
+_MAX_DEPTH = 32
 # With any of these, a schema may have fields that `properties` does not list.
 _OPENERS = ("patternProperties", "if", "dependentSchemas", "dependencies", "$dynamicRef", "$recursiveRef")
 
@@ -36,7 +36,7 @@ def type_of(value: Any) -> str:
 
 
 class Node:
-    """One place in a schema."""
+    """One subschema, with its path from the root."""
 
     def __init__(self, schema: Any, root: "Node | None" = None, path: KeyPath = ()) -> None:
         self.keywords: dict[str, Any] = schema if isinstance(schema, dict) else {}
@@ -56,22 +56,22 @@ class Node:
         return node
 
     def accepts(self, value: Any) -> bool:
-        """What cannot be told at little cost may fit, and is checked at dispatch."""
+        """True also if the check would be costly, since the value is checked again at dispatch."""
         try:
             return evaluate(self._root._schema, value, part=self._path, budget=PLAN_BUDGET)
         except Undecidable:
             return True
 
-    def objections(self, value: Any, at: Sequence[str | int]) -> list[str]:
+    def violations(self, value: Any, at: Sequence[str | int]) -> list[str]:
         if self.accepts(value):
             return []
         return violations(self._root._schema, value, at=at, part=self._path, budget=PLAN_BUDGET)
 
     def forms(self, depth: int = 0) -> "Forms":
         if self._forms is None:
-            # A schema that is one of its own alternatives meets this, and not an endless loop.
+            # A schema that is one of its own alternatives finds this value, which ends the recursion.
             self._forms = ANY
-            if depth < _DEEPEST and (self is self._root or "$id" not in self.keywords):
+            if depth < _MAX_DEPTH and (self is self._root or "$id" not in self.keywords):
                 self._forms = self._expand(depth + 1)
         return self._forms
 
@@ -105,7 +105,7 @@ class Node:
 class Form:
     """One alternative of a schema: the values that fit all of its nodes. With no node, any value.
 
-    A `vague` form stands in for a schema, or part of one, that could not be followed.
+    A `vague` form replaces a schema, or part of one, that could not be followed.
     """
 
     def __init__(self, nodes: tuple[Node, ...], vague: bool = False) -> None:
@@ -121,7 +121,7 @@ class Form:
         self._prefix = 0
         for node in nodes:
             self._narrow(node.keywords)
-        # Fields that are declared, with no word of others, are taken to be all that a result has.
+        # If a schema declares fields and does not mention others, a result is taken to have only those.
         declared = any(node.keywords.get("properties") for node in nodes)
         self.closed = declared and not vague and not any(_is_open(node.keywords) for node in nodes)
 
@@ -141,14 +141,14 @@ class Form:
 
     @cached_property
     def effort(self) -> int:
-        """Of `accepts`, in the units of `Report.affords`."""
+        """The cost of `accepts`, in the units of `Report.affords`."""
         return sum(1 if is_plain(node._root._schema) else 10 for node in self.nodes) or 1
 
     def accepts(self, value: Any) -> bool:
         return all(node.accepts(value) for node in self.nodes)
 
-    def objections(self, value: Any, at: Sequence[str | int]) -> list[str]:
-        return [message for node in self.nodes for message in node.objections(value, at)]
+    def violations(self, value: Any, at: Sequence[str | int]) -> list[str]:
+        return [message for node in self.nodes for message in node.violations(value, at)]
 
     def field(self, name: str) -> "Forms":
         """What an object's field may be. Nothing, if the schema forbids it."""
@@ -209,7 +209,7 @@ def _intersect(unions: list[Forms]) -> Forms:
         return ANY
     forms = unions[0]
     for union in unions[1:]:
-        if len(forms) * len(union) > _MOST_FORMS:
+        if len(forms) * len(union) > _MAX_FORMS:
             return ANY
         pairs = ((one, other) for one in forms for other in union)
         forms = tuple(Form(tuple(dict.fromkeys(a.nodes + b.nodes)), a.vague or b.vague) for a, b in pairs)

@@ -1,4 +1,4 @@
-"""What a schema's regular expression costs to compile and to match, worked out before either is done.
+"""Estimates what a schema's regular expression costs to compile and to match, before either is done.
 
 Compiling is counted in parts and matching in steps, as `subschemas` and `costs` define them.
 """
@@ -14,8 +14,8 @@ from operator import or_
 import jsonschema_rs
 
 # The library's own limit, under which the check itself runs.
-_MOST_BACKTRACKS = 1_000_000
-#: In bytes, for each pattern. The library's default is eight times as much.
+_MAX_BACKTRACKS = 1_000_000
+#: The size of each pattern's DFA cache, in bytes. The library's default is eight times as much.
 DFA_CACHE = 256 << 10
 
 _TOKEN = re.compile(
@@ -33,14 +33,14 @@ _IGNORES_CASE = re.compile(r"\(\?[a-zA-Z]*i")
 _BEYOND_ASCII = re.compile(r"[^\0-\x7f]|\\[pPu]|\\x[^0-7]")
 _NEGATED = re.compile(r"^\.|^\[\^|\\[SWD]")
 _SAMPLES = [*map(chr, range(128)), "é"]
-_DEEPEST = 50
+_MAX_DEPTH = 50
 _FIRST_LIMIT = 4
 # The automaton of a pattern with this many positions always fits in the cache.
-_SMALL = 10
+_MAX_SMALL_POSITIONS = 10
 _CLAMP = 16
 _DFA_STEPS, _NFA_STEPS = 0.1, 0.75
 # The engine gives up on an automaton that takes longer than this to build.
-_MOST_PARTS = 4_000
+_MAX_AUTOMATON_PARTS = 4_000
 
 
 class TooCostly(Exception):
@@ -49,18 +49,18 @@ class TooCostly(Exception):
 
 @dataclass
 class _Term:
-    """A class of characters, or else a group of alternatives. Either is repeated."""
+    """A class of characters or a group of alternatives, with how often it repeats."""
 
     atom: str = ""
     branches: list[list["_Term"]] = field(default_factory=list)
-    looks: bool = False
-    forbids: bool = False
-    least: int = 1
-    most: float = 1
+    is_lookaround: bool = False
+    is_negative: bool = False
+    min_count: int = 1
+    max_count: float = 1
 
 
 def _parse(source: str) -> tuple[_Term, bool]:
-    """With whether it needs the backtracking engine. What is malformed is left to the library to refuse."""
+    """The pattern's tree, and whether it needs backtracking. The library refuses what is malformed."""
     if verbose := _VERBOSE.search(source):
         if verbose.start() or verbose[0].endswith(":") or "-" in verbose[0] or _VERBOSE.search(source, 1):
             raise TooCostly("a pattern sets the flag x for a part of itself. Put (?x) at its start")
@@ -69,22 +69,25 @@ def _parse(source: str) -> tuple[_Term, bool]:
     for token in _TOKEN.finditer(source):
         text, terms = token[0], groups[-1].branches[-1]
         if token["open"]:
-            groups.append(_Term(branches=[[]], looks=text[-1] in "=!", forbids=text[-1] == "!"))
+            groups.append(_Term(branches=[[]], is_lookaround=text[-1] in "=!", is_negative=text[-1] == "!"))
             terms.append(groups[-1])
-            backtracks |= groups[-1].looks
+            backtracks |= groups[-1].is_lookaround
         elif text == ")" and len(groups) > 1:
             groups.pop()
         elif text == "|":
             groups[-1].branches.append([])
         elif token["repeat"] and terms:
-            least = int(token["least"] or text[0] == "+")
-            most = 1 if text[0] == "?" else int(token["most"] or least) if text[0] == "{" else inf
-            most = inf if token["comma"] and not token["most"] else max(least, most)
-            if (terms[-1].least, terms[-1].most) != (1, 1):
+            min_count = int(token["least"] or text[0] == "+")
+            max_count = 1 if text[0] == "?" else int(token["most"] or min_count) if text[0] == "{" else inf
+            max_count = inf if token["comma"] and not token["most"] else max(min_count, max_count)
+            if (terms[-1].min_count, terms[-1].max_count) != (1, 1):
                 terms[-1] = _Term(branches=[[terms[-1]]])
-            terms[-1].least, terms[-1].most = least, most
+            terms[-1].min_count, terms[-1].max_count = min_count, max_count
         elif token["again"]:
-            terms += _Term("", [[_Term(".", least=0, most=inf)]], looks=True), _Term(".", least=0, most=inf)
+            terms += (
+                _Term("", [[_Term(".", min_count=0, max_count=inf)]], is_lookaround=True),
+                _Term(".", min_count=0, max_count=inf),
+            )
             backtracks = True
         elif token["empty"]:
             terms.append(_Term("^" if text in ("^", r"\A") else ""))
@@ -95,9 +98,9 @@ def _parse(source: str) -> tuple[_Term, bool]:
 
 def _terms(term: _Term, copies: float = 1, depth: int = 0) -> Iterator[tuple[_Term, float]]:
     """Each term, with how many copies of it the engine compiles."""
-    if depth > _DEEPEST:
-        raise TooCostly(f"a pattern has groups more than {_DEEPEST} deep. Simplify it")
-    copies = min(copies * max(term.least if term.most == inf else term.most, 1), 1e9)
+    if depth > _MAX_DEPTH:
+        raise TooCostly(f"a pattern has groups more than {_MAX_DEPTH} deep. Simplify it")
+    copies = min(copies * max(term.min_count if term.max_count == inf else term.max_count, 1), 1e9)
     yield term, copies
     for branch in term.branches:
         for each in branch:
@@ -106,29 +109,34 @@ def _terms(term: _Term, copies: float = 1, depth: int = 0) -> Iterator[tuple[_Te
 
 def _longest(term: _Term) -> float:
     once = max((sum(map(_longest, branch)) for branch in term.branches), default=1)
-    return once and term.most and once * term.most
+    return once and term.max_count and once * term.max_count
 
 
 def _degree(term: _Term) -> int:
-    """To which power of the text's length look-arounds can read, with no backtrack in between."""
+    """The largest n such that look-arounds may read len(text) ** n characters between two backtracks."""
     inner = max((_degree(each) for branch in term.branches for each in branch), default=0)
-    if term.looks and _longest(term) > 256:
+    if term.is_lookaround and _longest(term) > 256:
         inner = max(inner, 1)
-    return inner + (inner > 0 and term.most > _CLAMP)
+    return inner + (inner > 0 and term.max_count > _CLAMP)
 
 
 def _has_long_tail(branch: list[_Term]) -> bool:
-    """What follows the last look-around is handed to the DFA as a whole."""
-    tail = takewhile(lambda term: not (term.looks or _is_stepwise(term)), reversed(branch))
+    """Whether much text may follow the last look-around. The DFA reads that part with no count kept."""
+    tail = takewhile(lambda term: not (term.is_lookaround or _is_stepwise(term)), reversed(branch))
     return any(_longest(term) > 256 for term in tail)
 
 
 def _is_stepwise(term: _Term) -> bool:
-    """As `((?!word).)*`. Each round costs a backtrack, so the engine counts what it reads."""
-    if term.most != inf or len(term.branches) != 1 or len(term.branches[0]) != 2:
+    """Whether it is like `((?!word).)*`, where each character costs a backtrack and so is counted."""
+    if term.max_count != inf or len(term.branches) != 1 or len(term.branches[0]) != 2:
         return False
     guard, step = term.branches[0]
-    return guard.forbids and guard.least == guard.most == 1 and bool(step.atom) and step.most == 1
+    return (
+        guard.is_negative
+        and guard.min_count == guard.max_count == 1
+        and bool(step.atom)
+        and step.max_count == 1
+    )
 
 
 class Pattern:
@@ -137,9 +145,9 @@ class Pattern:
         self._tree, self.backtracks = _parse(source)
         self._terms = list(_terms(self._tree))
         self._size = sum(copies for term, copies in self._terms if term.atom not in ("", "^"))
-        self.is_large = self._size > _SMALL
+        self.is_large = self._size > _MAX_SMALL_POSITIONS
         self._anchored = not re.search(r"\(\?[a-zA-Z]*m", source) and all(
-            branch and branch[0].atom == "^" and branch[0].least for branch in self._tree.branches
+            branch and branch[0].atom == "^" and branch[0].min_count for branch in self._tree.branches
         )
         self._folds_case = bool(_IGNORES_CASE.search(source))
         self._validators: dict[int, jsonschema_rs.Validator] = {}
@@ -148,11 +156,13 @@ class Pattern:
         self._search_parts = 20 + len(source) if self.is_large else len(source) / 8
         # One that backtracks is compiled again under each limit that it is tried with.
         self.parts = (
-            4 + self._search_parts + (built * 5 if self.backtracks else min(built, once + _MOST_PARTS))
+            4
+            + self._search_parts
+            + (built * 5 if self.backtracks else min(built, once + _MAX_AUTOMATON_PARTS))
         )
 
     def _parts_of(self, term: _Term) -> float:
-        if term.looks:
+        if term.is_lookaround:
             return 4
         classes = term.atom.lower().count("\\p")
         if self._folds_case and term.atom[:1] in ("[", "\\") and _BEYOND_ASCII.search(term.atom):
@@ -179,35 +189,35 @@ class Pattern:
     @cached_property
     def _rereads(self) -> tuple[int, float]:
         """The degree and the factor of what the backtracking engine reads without counting it."""
-        looks = sum(copies for term, copies in self._terms if term.looks)
-        return max(_degree(self._tree), any(map(_has_long_tail, self._tree.branches))), looks + 1
+        lookarounds = sum(copies for term, copies in self._terms if term.is_lookaround)
+        return max(_degree(self._tree), any(map(_has_long_tail, self._tree.branches))), lookarounds + 1
 
-    def least_steps(self, texts: Collection[str]) -> float:
+    def initial_steps(self, texts: Collection[str]) -> float:
         """What the backtracking engine may take on these texts under its first limit."""
-        degree, looks = self._rereads
+        degree, factor = self._rereads
         read = sum(map(pow, map(len, texts), repeat(min(degree, 8)))) * self.steps_per_character
-        return (len(texts) * (1.5 + looks * 0.3 + self._size * 0.05) + looks * read) * _FIRST_LIMIT / 2
+        return (len(texts) * (1.5 + factor * 0.3 + self._size * 0.05) + factor * read) * _FIRST_LIMIT / 2
 
-    def unsettled(self, texts: Iterable[str]) -> Iterator[str]:
-        """All but those that match under the first limit."""
-        return filterfalse(self._under(_FIRST_LIMIT).is_valid, texts)
+    def undecided(self, texts: Iterable[str]) -> Iterator[str]:
+        """The texts that do not match under the first backtrack limit."""
+        return filterfalse(self._validator(_FIRST_LIMIT).is_valid, texts)
 
-    def rehearse(self, text: str, room: float) -> tuple[float, bool]:
-        """Matches under a rising limit. Returns the further steps that it takes, and whether it finishes.
+    def trial_match(self, text: str, max_steps: float) -> tuple[float, bool]:
+        """Matches under a rising backtrack limit. Returns the further steps taken, and whether it ended.
 
-        The steps are more than `room` if it could not be tried to the end.
+        The steps are more than `max_steps` if it could not be tried to the end.
         """
-        limit, steps, each = _FIRST_LIMIT, 0.0, self.least_steps([text]) / _FIRST_LIMIT
-        while steps <= room:
-            if _finishes(self._under(limit), text):
+        limit, steps, each = _FIRST_LIMIT, 0.0, self.initial_steps([text]) / _FIRST_LIMIT
+        while steps <= max_steps:
+            if _finishes(self._validator(limit), text):
                 return steps, True
-            if limit == _MOST_BACKTRACKS:
+            if limit == _MAX_BACKTRACKS:
                 break
-            limit = min(limit * 4, _MOST_BACKTRACKS)
+            limit = min(limit * 4, _MAX_BACKTRACKS)
             steps += each * limit
         return steps, False
 
-    def _under(self, limit: int) -> jsonschema_rs.Validator:
+    def _validator(self, limit: int) -> jsonschema_rs.Validator:
         if limit not in self._validators:
             options = jsonschema_rs.FancyRegexOptions(backtrack_limit=limit, dfa_size_limit=DFA_CACHE)
             schema = {"pattern": self.source}
@@ -226,16 +236,16 @@ def _finishes(validator: jsonschema_rs.Validator, text: str) -> bool:
 class _Automaton:
     """Glushkov's construction, and then the subset construction. A set of positions is an integer's bits."""
 
-    def __init__(self, flags: str, room: float) -> None:
+    def __init__(self, flags: str, max_steps: float) -> None:
         self._flags = flags
-        self._room = room
+        self._steps_left = max_steps
         self._follow = [0]
         self._positions: dict[str, int] = {}
         self._exact = True
 
     def _spend(self, work: int) -> None:
-        self._room -= work
-        if self._room < 0:
+        self._steps_left -= work
+        if self._steps_left < 0:
             raise TooCostly
 
     def is_small(self, tree: _Term, anchored: bool) -> bool:
@@ -245,7 +255,7 @@ class _Automaton:
             seen, todo = {1}, [1]
             while todo:
                 state = todo.pop()
-                # Where the automaton is only like the real one, a wide state may stand for very many.
+                # Where this automaton only approximates the real one, a wide state may stand for very many.
                 if not self._exact and state.bit_count() > _CLAMP - 4:
                     return False
                 self._spend(len(symbols))
@@ -269,9 +279,9 @@ class _Automaton:
 
     def _add(self, term: _Term, before: int) -> int:
         """Adds a term after the positions `before`, and returns those at which it may end."""
-        optional = 1 if term.most == inf else int(min(term.most - term.least, _CLAMP))
-        self._exact &= term.most == inf or optional == term.most - term.least
-        for _ in range(term.least):
+        optional = 1 if term.max_count == inf else int(min(term.max_count - term.min_count, _CLAMP))
+        self._exact &= term.max_count == inf or optional == term.max_count - term.min_count
+        for _ in range(term.min_count):
             before = self._add_once(term, before)
         ends = before
         for _ in range(optional):
@@ -279,7 +289,7 @@ class _Automaton:
             # A position that matches nothing gathers those at which this copy may start.
             self._follow.append(0)
             before = self._add_once(term, before | 1 << entry) & ~(1 << entry)
-            if term.most == inf:
+            if term.max_count == inf:
                 self._link(before, self._follow[entry])
             ends |= before
         return ends
@@ -293,7 +303,7 @@ class _Automaton:
             self._link(before, position)
             return position
         ends = [reduce(lambda at, each: self._add(each, at), branch, before) for branch in term.branches]
-        return before if term.looks or not ends else reduce(or_, ends)
+        return before if term.is_lookaround or not ends else reduce(or_, ends)
 
     def _symbols(self) -> set[int]:
         """For each character, the positions that match it. The last sample stands for all beyond ASCII."""

@@ -18,9 +18,9 @@ from planbus.common.jsonschema.keywords import OF_ITEMS, OF_SAME_VALUE, follow_p
 from planbus.common.jsonschema.patterns import Pattern, TooCostly
 
 MAX_PARTS = 20_000
-#: Of the subschemas that apply to one value, counting each as often as it is reached.
+#: The most subschemas that may apply to one value, counting each as often as it is reached.
 MAX_APPLIED = 5_000
-#: Of subschemas that apply each other to one value. The library's stack grows by this for each level of it.
+#: The longest chain of subschemas on one value. The library's stack grows by this for each level of a value.
 MAX_DEPTH = 32
 
 _SAME_BY_NAME = ("dependentSchemas", "dependencies")
@@ -49,10 +49,10 @@ class Subschema:
     items: list["Subschema"] = field(default_factory=list)
     names: list["Subschema"] = field(default_factory=list)
     pattern: Pattern | None = None
-    #: It is higher than that of whatever this applies to the same value.
+    #: Greater than the height of each subschema in `same` and `targets`.
     height: int = 0
     applied: int = 0
-    #: The members that all of those name.
+    #: The number of `members` that this and all that it applies to the same value have.
     breadth: int = 0
     #: The `copy_weight` of what its errors quote of it.
     quoted: float = 0
@@ -66,12 +66,12 @@ class Subschema:
         return [*(each for _, each in self.members), *self.fields, *self.items, *self.names]
 
     def listed(self, keyword: str) -> Collection[Any]:
-        """A keyword that its draft does not have may hold anything."""
+        """The keyword's list or object, or else nothing: one that the draft lacks may hold anything."""
         return found if isinstance(found := self.keywords.get(keyword), list | dict) else ()
 
     @property
     def repeats(self) -> int:
-        """To learn what is unevaluated, the library applies the rest again."""
+        """How often its subschemas are applied: `unevaluated…` makes the library apply them again."""
         return 3 if "unevaluatedProperties" in self.keywords or "unevaluatedItems" in self.keywords else 1
 
 
@@ -91,7 +91,7 @@ class Graph:
         self.root = self._node((), schema)
 
     def build(self) -> None:
-        """Raises TooCostly, or ValueError for a reference to nothing. `parts` then tells how far it got."""
+        """Raises TooCostly, or ValueError for a reference to nothing. `parts` then shows how far it got."""
         encoded = msgspec.json.encode(self._schema)
         self._spend(1 + len(encoded) / 200 + encoded.count(b"{") / 8 + encoded.count(b",") / 32)
         if isinstance(self._schema, dict):
@@ -181,7 +181,7 @@ class Graph:
         if fragment and not (fragment := unquote(fragment)).startswith("/"):
             found = list(self._named.get(f"#{fragment}", ()))
         else:
-            found = list(self._pointed_at(at, address, fragment))
+            found = list(self._pointer_targets(at, address, fragment))
         if keyword == "$recursiveRef":
             found += self._named.get("#", ())
         self._spend(len(found) / 4)
@@ -194,7 +194,7 @@ class Graph:
             )
         return targets
 
-    def _pointed_at(self, at: KeyPath, address: str, pointer: str) -> Iterator[tuple[KeyPath, Any]]:
+    def _pointer_targets(self, at: KeyPath, address: str, pointer: str) -> Iterator[tuple[KeyPath, Any]]:
         if not address:
             around = (at[:end] for end in range(len(at) + 1 if len(self._resources) > 1 else 1))
             starts = [(path, self._resources[path]) for path in around if path in self._resources]
@@ -218,7 +218,7 @@ class Graph:
             return
         if node.height < 0:
             raise TooCostly(
-                f"the subschema {_at(node)} applies itself to the same value, without end. "
+                f"the subschema {_where(node)} applies itself to the same value, without end. "
                 "Put that $ref under `properties` or `items`"
             )
         node.height, below = -1, node.same + node.targets
@@ -229,13 +229,13 @@ class Graph:
         node.breadth = len(node.members) + sum(each.breadth for each in below)
         if depth + node.height > MAX_DEPTH:
             raise TooCostly(
-                f"$ref, allOf, anyOf and the like are nested more than {MAX_DEPTH} deep {_at(node)}. "
+                f"$ref, allOf, anyOf and the like are nested more than {MAX_DEPTH} deep {_where(node)}. "
                 "Flatten them"
             )
         if node.applied > MAX_APPLIED:
             raise TooCostly(
                 f"through $ref, allOf, anyOf and the like, more than {MAX_APPLIED:,} "
-                f"subschemas would apply to one value {_at(node)}. Use fewer alternatives"
+                f"subschemas would apply to one value {_where(node)}. Use fewer alternatives"
             )
         if node.repeats > 1 or "allOf" in node.keywords:
             # The library merges what these apply.
@@ -257,7 +257,7 @@ class Graph:
 
 
 def uniqueness_steps(items: list[Any]) -> float:
-    """The library hashes numbers as floats and lists without their bounds, and compares all that collide."""
+    """The cost of `uniqueItems`. Numbers hash as floats and lists as flat, and collisions are compared."""
     steps = 4.0 * len(items) + len(_canonical(items)) / 2
     kinds = set(map(type, items))
     if kinds <= {str, float} or (kinds == {int} and max(map(abs, items)) <= 2**53):
@@ -269,12 +269,12 @@ def uniqueness_steps(items: list[Any]) -> float:
 
 
 def copy_weight(value: Any) -> float:
-    """An error holds a copy of its value and of its keyword. This is how many plain errors that is worth."""
+    """The cost, in plain errors, of copying a value. Each error holds a copy of its value and keyword."""
     encoded = msgspec.json.encode(value)
     return len(encoded) / 20_000 + (encoded.count(b",") + encoded.count(b"[") + 4 * encoded.count(b"{")) / 200
 
 
-def _at(node: Subschema) -> str:
+def _where(node: Subschema) -> str:
     return f"at {path_text(node.path)}" if node.path else "at the top"
 
 

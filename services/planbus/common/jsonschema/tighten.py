@@ -1,4 +1,4 @@
-"""Makes a schema that bounds a value, as in a rule, a grant or an `expect`, mean what it seems to."""
+"""Closes the loopholes in a schema that bounds a value, as in a rule, a grant or an `expect`."""
 
 import sys
 from decimal import Decimal
@@ -9,7 +9,7 @@ from planbus.common.jsonschema.keywords import OF_ITEMS, OF_NUMBERS, applied, na
 from planbus.common.jsonschema.validate import SchemaCache, evaluate, schema_error, violations
 
 # The keywords that JSON Schema applies to one type, and lets every other type pass.
-_SPEAK_OF = {
+_KEYWORDS_BY_TYPE = {
     "number": {*OF_NUMBERS},
     "string": {"pattern", "minLength", "maxLength"},
     "array": {"items", "prefixItems", "contains", "minItems", "maxItems"},
@@ -24,7 +24,7 @@ _NAME_BOUNDS = {"properties", "patternProperties", "dependentSchemas", "$defs", 
 
 
 def tightened(schema: Any, *, present: bool = False) -> Any:
-    """A schema that permits something, made to mean what it seems to: `maximum` passes numbers only.
+    """A permitting schema with the types that its keywords imply: `maximum` then passes numbers only.
 
     With `present`, what it names under `properties` must also be there. One that is not usable stays so.
     """
@@ -43,7 +43,7 @@ def _tightened(schema: Any, *, present: bool) -> Any:
         tight[key] = {name: _tightened(part, present=present) for name, part in named(schema, key).items()}
     if present and (fields := [name for name, part in named(schema, "properties").items() if part]):
         tight["required"] = sorted({*fields, *schema.get("required", ())})
-    if types := [kind for kind, keywords in _SPEAK_OF.items() if keywords & schema.keys()]:
+    if types := [kind for kind, keywords in _KEYWORDS_BY_TYPE.items() if keywords & schema.keys()]:
         tight.setdefault("type", types)
     return tight
 
@@ -52,12 +52,12 @@ _tight = SchemaCache(tightened)
 
 
 def tight_violations(schema: Any, value: Any, budget: Budget = PLAN_BUDGET) -> list[str]:
-    """The ways in which a value breaks what is expected of it: `minimum` lets no null through."""
+    """`violations` of the tightened schema, so that `minimum`, for one, lets no null through."""
     return violations(_tight.get(schema), value, budget=budget)
 
 
 def restriction_matches(schema: Any, args: dict[str, Any]) -> bool:
-    """Whether a rule that restricts calls matches these arguments, on either reading. Raises Undecidable."""
+    """Whether a restricting rule matches, on either reading by `with_numbers`. Raises Undecidable."""
     plain, eager = with_numbers(schema, args), with_numbers(schema, args, eager=True)
     return evaluate(schema, plain) or (eager != plain and evaluate(schema, eager))
 
@@ -71,20 +71,20 @@ def with_numbers(schema: Any, value: Any, *, eager: bool = False) -> Any:
 
 
 class _Place:
-    """All that a schema says of one place in a value. Each is worked out once, however many values it has."""
+    """The subschemas that apply at one place in a value, worked out once for all the values there."""
 
     def __init__(
         self, schemas: list[Any], root: Any, eager: bool, known: dict[frozenset[int], "_Place"]
     ) -> None:
-        self._here = here = applied(schemas, root)
+        self._schemas = applying = applied(schemas, root)
         self._root, self._eager, self._known = root, eager, known
-        self._is_about_numbers = any(_is_about_numbers(each, eager) for each in here)
-        self._fields = {name for each in here for name in named(each, "properties")}
-        self._listed = max((len(_first_items(each)) for each in here), default=0)
+        self._is_about_numbers = any(_is_about_numbers(each, eager) for each in applying)
+        self._fields = {name for each in applying for name in named(each, "properties")}
+        self._listed = max((len(_first_items(each)) for each in applying), default=0)
         self._members: dict[str | int | None, _Place] = {}
 
     def read(self, value: Any) -> Any:
-        if not self._here:
+        if not self._schemas:
             return value
         if isinstance(value, dict):
             return {
@@ -97,7 +97,9 @@ class _Place:
     def _member(self, key: str | int | None) -> "_Place":
         if key not in self._members:
             found = (
-                _of_item(self._here, key) if isinstance(key, int) else _of_field(self._here, key, self._eager)
+                _of_item(self._schemas, key)
+                if isinstance(key, int)
+                else _of_field(self._schemas, key, self._eager)
             )
             if (same := frozenset(map(id, found))) not in self._known:
                 self._known[same] = _Place(found, self._root, self._eager, self._known)
@@ -124,7 +126,9 @@ def _of_item(schemas: list[dict[str, Any]], index: int) -> list[Any]:
 
 def _is_about_numbers(schema: dict[str, Any], eager: bool) -> bool:
     listed = (schema.get("const"), *schema.get("enum", ())) if eager else ()
-    return not _SPEAK_OF["number"].isdisjoint(schema) or any(type(each) in (int, float) for each in listed)
+    return not _KEYWORDS_BY_TYPE["number"].isdisjoint(schema) or any(
+        type(each) in (int, float) for each in listed
+    )
 
 
 def _as_number(text: str) -> str | int | float:

@@ -1,13 +1,13 @@
 """Discriminated unions. The library reads the tag of an object, and tries no alternative that has another.
 
-It does so only for some unions, and this finds no others: what it finds is left out of a check's cost.
+It does so only for some unions. This must find no others, as skipped alternatives count as costing nothing.
 """
 
 from functools import cache
 
 from planbus.common.jsonschema.subschemas import Graph, Subschema
 
-_FEWEST = 3
+_MIN_ALTERNATIVES = 3
 
 
 def tags_in(graph: Graph) -> dict[Subschema, tuple[str, str]]:
@@ -25,7 +25,7 @@ def tags_in(graph: Graph) -> dict[Subschema, tuple[str, str]]:
             and (choice := first_choice(each.targets[0] if len(each.targets) == 1 else each))
         }
         tagged = {each: (name, tag) for each, (name, tag) in found.items() if tag is not None}
-        if len(tagged) == len(found) >= _FEWEST and len({name for name, _ in tagged.values()}) == 1:
+        if len(tagged) == len(found) >= _MIN_ALTERNATIVES and len({name for name, _ in tagged.values()}) == 1:
             tags |= tagged
     return tags
 

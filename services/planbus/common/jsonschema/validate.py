@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 # What JSON text takes as Python's objects.
 _BYTES_PER_CHARACTER = 8
-_MOST_COPIED = 20 << 20
+_MAX_COPIED_BYTES = 20 << 20
 _DRAFTS = {
     "draft-04": "http://json-schema.org/draft-04/schema#",
     "draft-06": "http://json-schema.org/draft-06/schema#",
@@ -35,7 +35,7 @@ _TYPES = "string, number, integer, boolean, null, array or object"
 
 
 class Undecidable(Exception):
-    """Whether a condition holds cannot be told. The message says why, and quotes no argument."""
+    """It cannot be decided whether a condition holds. The message says why, and quotes no argument."""
 
 
 class SchemaCache(Generic[T]):
@@ -82,7 +82,7 @@ class SchemaCache(Generic[T]):
 def _is_large_and_malformed(schema: dict[str, Any]) -> bool:
     """The library's error for a malformed schema has one for each fault, each with a copy of a part of it."""
     encoded = msgspec.json.encode(schema)
-    if len(encoded) * (encoded.count(b",") + encoded.count(b"{")) <= _MOST_COPIED:
+    if len(encoded) * (encoded.count(b",") + encoded.count(b"{")) <= _MAX_COPIED_BYTES:
         return False
     # Only with a draft that is built in, as this function has no offline mode.
     draft = next(uri for name, uri in _DRAFTS.items() if name in str(schema.get("$schema")))
@@ -90,13 +90,13 @@ def _is_large_and_malformed(schema: dict[str, Any]) -> bool:
 
 
 class _Compiled:
-    """The graph is built at once. The library, which takes longer, is asked on first use."""
+    """The graph is built at once. jsonschema-rs, which takes longer, compiles the schema on first use."""
 
     def __init__(self, schema: Any, formats: bool = False) -> None:
         self._formats = formats
         self.graph = Graph(schema)
         self.too_costly = False
-        self._refusal: str | None = None
+        self._error: str | None = None
         try:
             if not isinstance(schema, dict | bool):
                 raise ValueError(
@@ -104,16 +104,16 @@ class _Compiled:
                 )
             self.graph.build()
         except (TooCostly, TypeError, ValueError, RecursionError) as why:
-            self._refusal, self.too_costly = printable(str(why), 300), isinstance(why, TooCostly)
+            self._error, self.too_costly = printable(str(why), 300), isinstance(why, TooCostly)
 
     @cached_property
     def checker(self) -> Checker | str:
         try:
-            if not self._refusal and _is_large_and_malformed(self.graph.root.keywords):
+            if not self._error and _is_large_and_malformed(self.graph.root.keywords):
                 return (
                     "it breaks the rules of its draft, and is too large to say where. Check its parts singly"
                 )
-            return self._refusal or Checker(self.graph, self._formats)
+            return self._error or Checker(self.graph, self._formats)
         except jsonschema_rs.ValidationError as error:
             if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Referencing):
                 if "meta-schema" in error.message:
@@ -152,7 +152,7 @@ def is_plain(schema: Any) -> bool:
 
 
 def compile_cost(schema: Any) -> float:
-    """What it costs to find out whether a schema is usable."""
+    """What it costs to find out whether a schema is usable, in the parts that `subschemas` defines."""
     return min(_compiled.get(schema).graph.parts, MAX_PARTS)
 
 
@@ -167,7 +167,7 @@ def fits(schema: Any, value: Any) -> bool:
 def evaluate(
     schema: Any, value: Any, *, formats: bool = False, part: KeyPath = (), budget: Budget = DEFAULT_BUDGET
 ) -> bool:
-    """Whether the value fits the schema, or a `part` of it. Raises Undecidable if that cannot be told.
+    """Whether the value fits the schema, or a `part` of it. Raises Undecidable if that is not known.
 
     With `formats`, the keyword `format` is a check and not only a note.
     """
@@ -197,7 +197,7 @@ def violations(
         return [f"the schema is not usable: {checker}"]
     try:
         node = checker.part(part)
-        return [] if checker.fits(node, value, budget) else checker.objections(node, value, tuple(at), budget)
+        return [] if checker.fits(node, value, budget) else checker.violations(node, value, tuple(at), budget)
     except TooCostly as why:
         return [f"{path_text(at) or 'it'} cannot be checked, as {why}"]
     except (TypeError, ValueError, RecursionError) as error:

@@ -16,7 +16,7 @@ from planbus.common.jsonschema.marks import is_marked
 from planbus.common.serialize.scalars import SECRETS, decode_bytes, decode_datetime, encode_bytes
 
 Node = dict[str, Any]
-_Change = Callable[[Node, Mapping[str, Any]], Any]
+_Transform = Callable[[Node, Mapping[str, Any]], Any]
 
 #: The label of a choice that this module adds, and the error for a value that is not in the added form.
 ADDED = "planbus_form"
@@ -32,7 +32,7 @@ _WITH_FIELDS = ("model-fields", "dataclass-args", "typed-dict")
 _DECODERS = {"bytes": decode_bytes, "datetime": decode_datetime}
 
 
-def _copy(node: Any, change: _Change, config: Mapping[str, Any]) -> Any:
+def _copy(node: Any, change: _Transform, config: Mapping[str, Any]) -> Any:
     """Applies `change` to a copy of each node, from the leaves up."""
     if isinstance(node, list | tuple):
         return type(node)(_copy(each, change, config) for each in node)
@@ -48,7 +48,7 @@ def _copy(node: Any, change: _Change, config: Mapping[str, Any]) -> Any:
     return change(node, config)
 
 
-def _with_children(node: Node, change: _Change, config: Mapping[str, Any]) -> Node:
+def _with_children(node: Node, change: _Transform, config: Mapping[str, Any]) -> Node:
     node = dict(node)
     for key in _CHILDREN & node.keys():
         if key in ("fields", "choices") and isinstance(node[key], dict):
@@ -129,7 +129,7 @@ def _for_reading(node: Node, config: Mapping[str, Any]) -> Any:
         return _without_computed_extras(node)
     if _is_written_as_any(node):
         ref = node.pop("ref", None)
-        return core_schema.no_info_wrap_validator_function(_losing_no_field, node, ref=ref)
+        return core_schema.no_info_wrap_validator_function(_read_without_loss, node, ref=ref)
     if not (decode := _DECODERS.get(node["type"])):
         return node
 
@@ -139,7 +139,7 @@ def _for_reading(node: Node, config: Mapping[str, Any]) -> Any:
         return value
 
     ref = node.pop("ref", None)
-    # A choice, and no wrapper: behind a function, pydantic would read the usual form by Python's rules.
+    # A union, and not a wrapper: behind a function, pydantic would read the usual form by Python's rules.
     choices: list[Any] = [
         (node, ADDED),
         (core_schema.no_info_before_validator_function(decoded, node), ADDED),
@@ -167,7 +167,7 @@ def _is_written_as_any(node: Node) -> bool:
     return node["type"] in ("model", "definition-ref") and node.get("serialization") == {"type": "any"}
 
 
-def _losing_no_field(data: Any, read: Callable[[Any], Any]) -> Any:
+def _read_without_loss(data: Any, read: Callable[[Any], Any]) -> Any:
     value = read(data)
     if isinstance(data, dict) and isinstance(value, pydantic.BaseModel) and value.model_extra is None:
         kind = type(value)
@@ -183,7 +183,7 @@ def _losing_no_field(data: Any, read: Callable[[Any], Any]) -> Any:
 
 
 class Writers(NamedTuple):
-    #: For what stands under `Any`.
+    #: For a value that is annotated as `Any`.
     untyped: Callable[[Any], Any]
     secret: Callable[[Any], Any]
     datetime: Callable[[Any], Any]
@@ -200,7 +200,7 @@ def serializer(schema: Any, write: Writers) -> pydantic_core.SchemaSerializer:
     def for_writing(node: Node, config: Mapping[str, Any]) -> Any:
         kind = node["type"]
         if is_secret(node):
-            node["serialization"] = _only(SECRETS, write.secret)
+            node["serialization"] = _serializer_for(SECRETS, write.secret)
         elif _is_written_as_any(node):
             node["serialization"] = core_schema.plain_serializer_function_ser_schema(write.subclass)
         elif "serialization" in node:
@@ -208,9 +208,9 @@ def serializer(schema: Any, write: Writers) -> pydantic_core.SchemaSerializer:
         elif kind == "any":
             node |= anything
         elif kind == "bytes" and config.get("ser_json_bytes", "utf8") == "utf8":
-            node["serialization"] = _only((bytes, bytearray), encode_bytes)
+            node["serialization"] = _serializer_for((bytes, bytearray), encode_bytes)
         elif kind == "datetime" and config.get("ser_json_temporal", "iso8601") == "iso8601":
-            node["serialization"] = _only((datetime,), write.datetime)
+            node["serialization"] = _serializer_for((datetime,), write.datetime)
         if node.get("keys_schema") == anything:
             # So that a key which would turn into text counts as a change.
             del node["keys_schema"]
@@ -221,7 +221,7 @@ def serializer(schema: Any, write: Writers) -> pydantic_core.SchemaSerializer:
     return pydantic_core.SchemaSerializer(_copy(schema, for_writing, {}), _use_prebuilt=False)
 
 
-def _only(kinds: tuple[type, ...], encode: Callable[[Any], Any]) -> Any:
+def _serializer_for(kinds: tuple[type, ...], encode: Callable[[Any], Any]) -> Any:
     def write(value: Any) -> Any:
         if not isinstance(value, kinds):
             # A union then tries its next choice.

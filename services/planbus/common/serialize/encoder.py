@@ -31,7 +31,7 @@ from planbus_schemas.errors import BadInput
 
 _SCALARS = frozenset({str, int, bool, type(None)})
 _WRITTEN_AS_TEXT = frozenset({date, timedelta, Decimal, UUID})
-_FAULTS = (ValueError, TypeError, RecursionError)
+_ENCODING_ERRORS = (ValueError, TypeError, RecursionError)
 _SETS, _BYTES = (set, frozenset), (bytes, bytearray)
 _LISTS, _DECLARED_ONLY = (list, tuple, deque, *_SETS), (*SECRETS, *_SETS, *_BYTES)
 # An annotation made only of these reads and writes plain JSON as it is.
@@ -44,7 +44,7 @@ _PLAIN_KINDS = frozenset(
 
 
 class BadResult(ValueError):
-    """The message goes on from what the value is, as in "the tool's result …"."""
+    """The message has no subject. The caller puts one before it, such as "the tool's result"."""
 
 
 def describe_errors(error: pydantic.ValidationError, limit: int = 5) -> str:
@@ -85,13 +85,13 @@ class _Encoder:
     allowed: tuple[type, ...] = ()
     #: Whether a model or a time that has no annotation over it must read back equal too.
     reads_back: bool = False
-    #: Whether a time that has no annotation over it is written with its zone's name, for one to read.
+    #: Whether a time that has no annotation over it is written with its zone's name.
     zones: bool = True
     #: Whether a key that has no annotation over it must be text, since nothing will turn it back.
     text_keys: bool = False
     #: The times that were written with a zone's name, each with its form that has none.
     zoned: dict[str, str] = dataclasses.field(default_factory=dict)
-    # What stood under `Any`, by id. Holding the values keeps their ids from being used again.
+    # The values that were annotated as `Any`, by id. Holding them keeps their ids from being used again.
     seen: dict[int, Any] = dataclasses.field(default_factory=dict)
     secrets: list[Any] = dataclasses.field(default_factory=list)
     # Kept and not raised, since a union would take an exception for a reason to try its next choice.
@@ -118,7 +118,7 @@ class _Encoder:
             return codec.serializer.to_python(
                 value, mode="json", by_alias=True, fallback=self.write_unknown, warnings=False
             )
-        except _FAULTS as error:
+        except _ENCODING_ERRORS as error:
             self.problem = self.problem or error
         finally:
             _encoder.reset(token)
@@ -132,7 +132,7 @@ class _Encoder:
     def write_unknown(self, value: Any) -> Any:
         try:
             return self._plain(value, self.nesting)
-        except _FAULTS as error:
+        except _ENCODING_ERRORS as error:
             self.problem = self.problem or error
 
     def write_datetime(self, value: datetime) -> str:
@@ -164,9 +164,9 @@ class _Encoder:
         self.secrets.append(data)
         return data
 
-    def _plain(self, value: Any, room: int) -> Any:
+    def _plain(self, value: Any, levels_left: int) -> Any:
         if (kind := type(value)) in _SCALARS:
-            # Such a text was a time in a value that stood for another, and no annotation has read it.
+            # A text in `zoned` is a time from an earlier encoding, which no annotation has read back.
             return value if self.zones else self.zoned.get(value, value)
         if kind in _WRITTEN_AS_TEXT:
             return pydantic_core.to_jsonable_python(value)
@@ -175,28 +175,28 @@ class _Encoder:
                 # pydantic would write null.
                 raise ValueError(f"it holds the number {value}")
             return float(value)
-        if room < 0:
+        if levels_left < 0:
             raise ValueError("it is nested too deeply, or holds itself")
         if isinstance(value, dict):
-            data = {self._key(key): self._plain(member, room - 1) for key, member in value.items()}
+            data = {self._key(key): self._plain(member, levels_left - 1) for key, member in value.items()}
             if len(data) < len(value):
                 raise ValueError("two of its keys are the same as text")
             return data
         if isinstance(value, _DECLARED_ONLY) and not isinstance(value, self.allowed):
             _refuse(value)
         if isinstance(value, _LISTS):
-            return [self._plain(member, room - 1) for member in value]
-        return self._object(value, room)
+            return [self._plain(member, levels_left - 1) for member in value]
+        return self._object(value, levels_left)
 
     def _key(self, key: Any) -> Any:
         if type(key) is str:
             return key
         if self.text_keys and not isinstance(key, str):
-            raise _changed(f"it has a key of type {type(key).__name__} that would arrive changed")
+            raise _loss_error(f"it has a key of type {type(key).__name__} that would arrive changed")
         data = self._plain(key, 2)
         return next(iter(pydantic_core.to_jsonable_python({tuple(data) if type(data) is list else data: 0})))
 
-    def _object(self, value: Any, room: int) -> Any:
+    def _object(self, value: Any, levels_left: int) -> Any:
         if isinstance(value, SECRETS):
             return self._revealed(value)
         if isinstance(value, _BYTES):
@@ -206,19 +206,21 @@ class _Encoder:
                 _codec_of(datetime).require_equal(value, encode_datetime(value), self)
             return self._untyped_datetime(value)
         if isinstance(value, Enum):
-            return self._plain(value.value, room)
+            return self._plain(value.value, levels_left)
         if isinstance(value, pydantic.BaseModel) or pydantic.dataclasses.is_pydantic_dataclass(type(value)):
             return self._model(value)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return self._plain({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, room)
+            return self._plain(
+                {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, levels_left
+            )
         if isinstance(value, msgspec.Struct):
             kept = (*_BYTES, datetime)
-            hook = functools.partial(self._plain, room=room - 1)
-            return self._plain(msgspec.to_builtins(value, builtin_types=kept, enc_hook=hook), room)
+            hook = functools.partial(self._plain, levels_left=levels_left - 1)
+            return self._plain(msgspec.to_builtins(value, builtin_types=kept, enc_hook=hook), levels_left)
         if isinstance(value, Iterator):
             raise TypeError("it holds an iterator; return a list")
         if type(number := from_numpy(value)) is not type(value):
-            return self._plain(number, room)
+            return self._plain(number, levels_left)
         return pydantic_core.to_jsonable_python(value, fallback=_refuse)
 
     def _model(self, value: Any) -> Any:
@@ -251,7 +253,7 @@ def _refuse(value: Any) -> NoReturn:
     raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 
-def _changed(why: str) -> BadResult:
+def _loss_error(why: str) -> BadResult:
     return BadResult(f"would not arrive whole: {why}. Use a type that keeps it, or convert it yourself")
 
 
@@ -273,10 +275,10 @@ class _Codec:
             # A type may be meant for output only. A tool that takes it refuses the data, and says why.
             return
         if why := self.difference(value, got, encoder):
-            raise _changed(why)
+            raise _loss_error(why)
 
     def difference(self, sent: Any, got: Any, encoder: _Encoder) -> str | None:
-        # Without these, there is nothing that `==` overlooks. It raises for an array.
+        # Without these kinds of node, `==` overlooks nothing. It raises ValueError for a numpy array.
         with contextlib.suppress(ValueError):
             if self.kinds.isdisjoint(("datetime", "time", "union", "serializer")) and (sent == got) is True:
                 return None
@@ -330,20 +332,20 @@ class ResultType:
             return self._converted(value, checked, _Encoder(nesting))
         except (pydantic.ValidationError, BadResult) as error:
             # A validator that decodes, as that of `Base64Bytes` does, must not be given the decoded value.
-            if self._has_validators and (written := self._as_it_is(value, nesting)):
+            if self._has_validators and (written := self._dump_unvalidated(value, nesting)):
                 return written[0]
             if isinstance(error, BadResult):
                 raise
         # A dict may stand for a model and a list for a tuple, but "5" not for 5: JSON's rules.
-        stand_in = _Encoder(nesting, self._declared)
-        data = stand_in.untyped(value)
+        loose = _Encoder(nesting, self._declared)
+        data = loose.untyped(value)
         try:
             checked = self._codec.read(data, strict=not fits(self.schema, data))
         except pydantic.ValidationError as error:
             raise BadResult(f"does not fit the return annotation: {describe_errors(error)}") from None
-        return self._converted(value, checked, stand_in)
+        return self._converted(value, checked, loose)
 
-    def _as_it_is(self, value: Any, nesting: int) -> list[Any]:
+    def _dump_unvalidated(self, value: Any, nesting: int) -> list[Any]:
         """`[data]` if the value reads back equal, else `[]`."""
         with contextlib.suppress(Exception):
             if not isinstance(value, Iterator):
@@ -352,43 +354,43 @@ class ResultType:
                     return [data]
         return []
 
-    def _converted(self, value: Any, checked: Any, stand_in: _Encoder) -> Any:
-        """`checked` is what validation has made of `value`, or of the JSON that `stand_in` wrote for it."""
-        data, encoder = self._write(checked, stand_in.nesting, stand_in.zoned)
-        if any(secret not in encoder.secrets for secret in stand_in.secrets):
+    def _converted(self, value: Any, checked: Any, loose: _Encoder) -> Any:
+        """`checked` is what validation has made of `value`, or of the JSON that `loose` wrote for it."""
+        data, encoder = self._write(checked, loose.nesting, loose.zoned)
+        if any(secret not in encoder.secrets for secret in loose.secrets):
             raise BadResult("holds a secret where the return annotation has none. Declare it as SecretStr")
         if why := self._codec.difference(value, checked, encoder):
-            # What is one choice of a union as it is must not be made into another.
-            if "union" not in self._codec.kinds or self._misfilled(value):
+            # A value that already fits one choice of a union must not be converted to another.
+            if "union" not in self._codec.kinds or self._has_wrong_types(value):
                 why = Comparison(encoder.seen, converted=True).difference(value, checked)
             if why:
-                raise _changed(why)
+                raise _loss_error(why)
         self._codec.require_equal(checked, data, encoder)
         return data
 
     def _write(self, value: Any, nesting: int, zoned: dict[str, str]) -> tuple[Any, _Encoder]:
         encoder = _Encoder(nesting, zones=False, text_keys=True, zoned=zoned, annotated=True)
         data = encoder.typed(self._codec, value)
-        if encoder.secrets and self._shows_any(encoder.secrets, data):
+        if encoder.secrets and self._exposes_any(encoder.secrets, data):
             raise BadResult(
                 "has a secret in a place that its schema does not mark, so it would be shown. "
                 "Have its serialiser leave the secret in its field, or return a type that declares it"
             )
         # pydantic trusts an instance, though nothing has checked a dataclass's fields. A model's own
         # serialiser may depart from the schema.
-        if self.schema and (broken := violations(self.schema, data)) and self._misfilled(value):
+        if self.schema and (broken := violations(self.schema, data)) and self._has_wrong_types(value):
             why = "it has a field of another type" if encoder.secrets else "; ".join(broken)
             raise BadResult(f"does not fit the return annotation: {why}")
         return data, encoder
 
-    def _shows_any(self, secrets: list[Any], data: Any) -> bool:
+    def _exposes_any(self, secrets: list[Any], data: Any) -> bool:
         """A serialiser may move a secret, and a subclass may add one."""
         marked, unmarked = set(marked_values(self.schema, data)), Redactor()
         for secret in set(marked_values({"writeOnly": True}, secrets)) - marked:
             unmarked.include(secret)
         return bool(unmarked.value(data) != data)
 
-    def _misfilled(self, value: Any) -> bool:
+    def _has_wrong_types(self, value: Any) -> bool:
         """Whether any part of the value has another type than its annotation."""
         try:
             self._adapter.dump_python(value, fallback=lambda _: None, warnings="error")

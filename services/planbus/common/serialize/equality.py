@@ -1,6 +1,6 @@
 """Finds where a value differs from what a tool would receive in its place.
 
-`==` says too little: it takes 1 for True, ignores a time's zone, and does not say where. No message quotes
+`==` is not enough: it takes 1 for True, ignores a time's zone, and does not say where. No message quotes
 a value, since it may be a secret.
 """
 
@@ -23,7 +23,7 @@ _MISSING = object()
 
 
 class Comparison(NamedTuple):
-    #: The ids of values that stand under `Any`, and so are meant to arrive in their JSON form.
+    #: The ids of values that are annotated as `Any`, and so are meant to arrive in their JSON form.
     untyped: Container[int] = ()
     #: The annotation has no tuple or deque, so it promises no more of a sequence than its items.
     any_sequence: bool = False
@@ -49,15 +49,17 @@ class Comparison(NamedTuple):
             return self._of_keys(sent, got, path, "an item")
         if self._are_sequences(sent, got):
             if len(sent) != len(got):
-                return _say(path, f"has {len(sent)} items and would arrive with {len(got)}")
+                return _located(path, f"has {len(sent)} items and would arrive with {len(got)}")
             pairs = enumerate(zip(sent, got, strict=True))
             return next(filter(None, (self.difference(a, b, (*path, i)) for i, (a, b) in pairs)), None)
         if isinstance(sent, Mapping) and sent and getattr(got, "model_fields_set", None) == set():
-            return _say(path, f"has no key that is a field of {type(got).__name__}")
+            return _located(path, f"has no key that is a field of {type(got).__name__}")
         if type(sent) is not type(got) and not _are_comparable(sent, got):
             names = type(sent).__name__, type(got).__name__
             return (
-                None if self.converted else _say(path, "is of type {} and would arrive as {}".format(*names))
+                None
+                if self.converted
+                else _located(path, "is of type {} and would arrive as {}".format(*names))
             )
         if isinstance(sent, SECRETS):
             return self.difference(sent.get_secret_value(), got.get_secret_value(), path)
@@ -65,20 +67,20 @@ class Comparison(NamedTuple):
         if sent == got or not (isinstance(sent, Enum) or _defines_equality(type(sent))):
             return None
         both_nan = isinstance(sent, float) and math.isnan(sent) and math.isnan(got)
-        return None if both_nan else _say(path, "would arrive with another value")
+        return None if both_nan else _located(path, "would arrive with another value")
 
     def _of_instances(self, sent: Any, got: Any, path: KeyPath) -> str | None:
         ours, theirs = _attributes(sent), _attributes(got)
         private = getattr(sent, "__pydantic_private__", None) or {}
-        excused = {name for name in private if name in theirs and self._is_made_anew(got, name)}
+        ignored = {name for name in private if name in theirs and self._differs_per_instance(got, name)}
         # pydantic does not validate a default, so one such as text for a URL is converted only on arrival.
         converting = self._replace(converted=True)
-        excused |= {
+        ignored |= {
             name for name in _raw_defaults(sent) if not converting.difference(ours[name], theirs[name])
         }
-        return self._of_mappings(ours | {name: theirs[name] for name in excused}, theirs, path)
+        return self._of_mappings(ours | {name: theirs[name] for name in ignored}, theirs, path)
 
-    def _is_made_anew(self, model: Any, name: str) -> bool:
+    def _differs_per_instance(self, model: Any, name: str) -> bool:
         """Whether it is a private attribute whose factory gives each instance its own, such as a time."""
         private = getattr(model, "__private_attributes__", {}).get(name)
         if private and private.default_factory:
@@ -98,12 +100,12 @@ class Comparison(NamedTuple):
             return why
         # A key that has been converted keeps its position.
         for (key, member), there in zip(sent.items(), got.values(), strict=False):
-            if why := self.difference(member, got.get(key, there), (*path, _step(key))):
+            if why := self.difference(member, got.get(key, there), (*path, _path_key(key))):
                 return why
         return None
 
     def _of_keys(self, sent: Set[Any], got: Set[Any], path: KeyPath, what: str) -> str | None:
-        twins = {key: key for key in got}
+        got_keys = {key: key for key in got}
         samples = {type(key): key for key in got}
 
         def is_converted(key: Any) -> bool:
@@ -111,23 +113,23 @@ class Comparison(NamedTuple):
             return self.converted and not alike
 
         for key in sent:
-            twin = twins.get(key, _MISSING)
-            if twin is _MISSING and (id(key) in self.untyped or is_converted(key)):
+            match = got_keys.get(key, _MISSING)
+            if match is _MISSING and (id(key) in self.untyped or is_converted(key)):
                 continue
-            if twin is _MISSING and what == "a key" and isinstance(key, str):
-                return _say((*path, key), "would be lost")
-            if twin is _MISSING or self.difference(key, twin):
-                return _say(path, f"has {what} of type {type(key).__name__} that would arrive changed")
+            if match is _MISSING and what == "a key" and isinstance(key, str):
+                return _located((*path, key), "would be lost")
+            if match is _MISSING or self.difference(key, match):
+                return _located(path, f"has {what} of type {type(key).__name__} that would arrive changed")
         if len(got) != len(sent) and not (self.converted and what == "a key" and len(got) > len(sent)):
-            return _say(path, f"has {len(sent)} entries and would arrive with {len(got)}")
+            return _located(path, f"has {len(sent)} entries and would arrive with {len(got)}")
         return None
 
 
-def _say(path: KeyPath, words: str) -> str:
+def _located(path: KeyPath, words: str) -> str:
     return f"{path_text(path) or 'it'} {words}"
 
 
-def _step(key: Any) -> str | int:
+def _path_key(key: Any) -> str | int:
     return key if isinstance(key, str | int) else type(key).__name__
 
 
@@ -168,6 +170,6 @@ def _of_times(sent: datetime | time, got: datetime | time, path: KeyPath) -> str
     if sent.tzinfo is None and got.tzinfo is None and sent == got:
         return None
     if has_zone_rules(sent) and (zone_name(sent) is None or zone_name(sent) != zone_name(got)):
-        return _say(path, "would lose its time zone, which is kept only for a datetime with a ZoneInfo")
+        return _located(path, "would lose its time zone, which is kept only for a datetime with a ZoneInfo")
     same = sent.replace(tzinfo=None) == got.replace(tzinfo=None) and sent.utcoffset() == got.utcoffset()
-    return None if same else _say(path, "would arrive as another time")
+    return None if same else _located(path, "would arrive as another time")

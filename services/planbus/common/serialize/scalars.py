@@ -37,13 +37,13 @@ def decode_bytes(data: Any) -> bytes | None:
 
 
 def zone_name(value: datetime | time) -> str | None:
-    """The IANA name of a zone of zoneinfo or pytz. UTC needs none, since its offset says it all."""
+    """The IANA name of a zone of zoneinfo or pytz. UTC needs none, since its offset is enough."""
     name = getattr(value.tzinfo, "key", None) or getattr(value.tzinfo, "zone", None)
     return None if name in ("UTC", "Etc/UTC") else name
 
 
 def has_zone_rules(value: datetime | time) -> bool:
-    """Only a zone with a fixed offset can give it without a date."""
+    """Whether the offset depends on the date. Only a fixed zone gives an offset without one."""
     return value.tzinfo is not None and value.tzinfo.utcoffset(None) is None
 
 
@@ -76,10 +76,10 @@ def decode_datetime(data: Any) -> datetime | None:
 
 
 def from_numpy(value: Any) -> Any:
-    """Python's equal of numpy's booleans, numbers and text, or of an array of them. Else `value` itself."""
+    """Converts numpy's booleans, numbers and text, and arrays of them. Any other value stays as it is."""
     numpy = sys.modules.get("numpy")
     is_numpy = numpy is not None and (isinstance(value, numpy.generic) or type(value) is numpy.ndarray)
-    # Other kinds have no equal: a time in nanoseconds, for one, would become an integer.
+    # Other kinds have no equivalent: a time in nanoseconds, for one, would become an integer.
     return value.tolist() if is_numpy and value.dtype.kind in "biufU" else value
 
 

@@ -63,9 +63,9 @@ class SchemaGenerator(GenerateJsonSchema):
             schema = _keeping_marks(schema)
         found = super().generate_inner(schema)
         if found.get("type") == "string" and found.get("anyOf", [None])[-1] == BINARY:
-            # pydantic's types over bytes call themselves text, which is true of all but a secret.
-            untrue = "type" if found.get("writeOnly") else "anyOf"
-            found = {key: each for key, each in found.items() if key != untrue}
+            # pydantic gives its bytes-based types `type: string`, which is true of all but a secret.
+            wrong_key = "type" if found.get("writeOnly") else "anyOf"
+            found = {key: each for key, each in found.items() if key != wrong_key}
         # pydantic marks `SecretStr` and `SecretBytes`, and not `Secret[T]`.
         return found | {"writeOnly": True} if is_secret(schema) else found
 
@@ -130,7 +130,7 @@ def _keeping_marks(node: Any) -> Any:
 
 
 def _under_either_name(found: Node, other: Mapping[str, str]) -> Node:
-    """An object as it is listed, or as a tool that returns it writes it."""
+    """The schema of an object whose fields have either their listed names or their serialization aliases."""
     written = found | {"properties": {other.get(key, key): each for key, each in found["properties"].items()}}
     if "required" in found:
         written["required"] = [other.get(key, key) for key in found["required"]]
