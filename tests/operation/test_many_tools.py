@@ -22,9 +22,9 @@ from support.parts import a_bus
 
 @pytest.fixture(autouse=True)
 def brisk(monkeypatch):
-    monkeypatch.setattr("planbus.router.maintenance._TIDY_SECONDS", 0.1)
-    monkeypatch.setattr("planbus.router.maintenance._LOOK_SECONDS", 0.02)
-    monkeypatch.setattr("planbus.router.maintenance._REST", 1)
+    monkeypatch.setattr("planbus.router.maintenance._CLEANUP_SECONDS", 0.1)
+    monkeypatch.setattr("planbus.router.maintenance._POLL_SECONDS", 0.02)
+    monkeypatch.setattr("planbus.router.maintenance._IDLE_FACTOR", 1)
 
 
 def app_with(count, name="default"):

@@ -206,8 +206,8 @@ async def test_nothing_that_comes_late_revives_a_forgotten_run(client, app, monk
         (0, envelope(Submit(goal="charge b", parent=parent), sender="router", run_id="r+child")),
     ]:
         delivery = SimpleNamespace(stored_at=time.time() - age, ack=note, nak=note)
-        desk = RunProcessor(bus, ClusterView(bus), late.run_id)
-        await desk.handle([InboxMessage(delivery, Arrival(late))])
+        processor = RunProcessor(bus, ClusterView(bus), late.run_id)
+        await processor.handle([InboxMessage(delivery, Arrival(late))])
     assert fates == ["dropped"] * 2
     await bus.inbox.send(envelope(Returned(call="x-1", value=1), sender="default:charge"))
     async with app.serve():
@@ -228,7 +228,7 @@ async def test_withdrawn_calls_leave_the_backlog_of_a_pool_that_nobody_serves(cl
         await eventually(both_queued)
         await unwanted.cancel()
         await unwanted.result(30)
-        await Maintenance(bus, ClusterView(bus), lambda _: True)._tidy_queues()
+        await Maintenance(bus, ClusterView(bus), lambda _: True)._clean_queues()
         assert [wanted.id.encode() in each.data for each in await stored(bus, "call")] == [True]
     async with app.serve():
         assert (await wanted.result(30)).answer == "a"

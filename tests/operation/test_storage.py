@@ -107,12 +107,12 @@ async def test_a_submission_waits_for_a_long_backlog_and_is_then_refused(client,
 
 async def test_many_timers_are_read_seldom_unless_storage_has_been_full(client):
     bus, later = client._bus, time.time() + 3600
-    upkeep = Maintenance(bus, ClusterView(bus), lambda _: True)
+    maintenance = Maintenance(bus, ClusterView(bus), lambda _: True)
     await bus.js.store_all([bus.timers.message("r", f"t{n}", later, b"{}") for n in range(4000)])
-    await upkeep._fire_overdue()
-    assert 4000 / upkeep._timer_rest() <= 50
+    await maintenance._fire_overdue()
+    assert 4000 / maintenance._timer_pause() <= 50
     bus.js.full_at = time.monotonic()
-    assert upkeep._timer_rest() == 1
+    assert maintenance._timer_pause() == 1
 
 
 @pytest.mark.slow

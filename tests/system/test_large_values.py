@@ -76,8 +76,8 @@ async def test_a_router_keeps_one_copy_of_equal_texts_that_it_built(bus):
     async with router.running():
         run = await Client(bus).submit(plan=mails("Hello. ${input.doc}"), input={"doc": TEXT})
         await asked(run, 12)
-        desk = await eventually(lambda: router._parked.get(run.id))
-    assert len({id(question.args["body"]) for question in desk.run.questions.values()}) == 1
+        processor = await eventually(lambda: router._waiting.get(run.id))
+    assert len({id(question.args["body"]) for question in processor.run.questions.values()}) == 1
 
 
 async def test_approved_calls_get_the_whole_value_from_a_router_that_took_over(bus):
@@ -174,15 +174,15 @@ async def test_settling_a_question_reads_only_the_records_that_are_new(bus, monk
 
 async def test_a_router_forgets_large_runs_before_it_has_too_many_bytes(bus):
     router, client = Router(bus), Client(bus)
-    router._parked = RunCache(100, 3 * len(TEXT))
+    router._waiting = RunCache(100, 3 * len(TEXT))
     async with router.running():
         runs = [await client.submit(plan=mails("hi", 1), input={"doc": doc}) for doc in ["", *[TEXT] * 6]]
         for run in runs:
             await asked(run)
-        await eventually(lambda: not router._mail)
+        await eventually(lambda: not router._pending)
         last = await client.submit(plan=mails("hi", 1), input={"doc": TEXT})
-        await eventually(lambda: router._parked.get(last.id))
-    assert len(router._parked) <= 3 and router._parked.get(runs[0].id)
+        await eventually(lambda: router._waiting.get(last.id))
+    assert len(router._waiting) <= 3 and router._waiting.get(runs[0].id)
 
 
 def test_a_long_run_is_not_pushed_out_between_two_of_its_steps():
@@ -264,10 +264,10 @@ async def test_a_run_that_leaves_the_cache_frees_its_values_without_the_garbage_
         call = await bus.codec.decode((await eventually(lambda: next_call(1))).data, Envelope)
         await bus.inbox.send(call.reply(Returned(call=call.id, value=TEXT), "result"))
         await eventually(lambda: next_call(2))
-        value = (await eventually(lambda: router._desks.get(run.id))).run.tasks["a"].value
+        value = (await eventually(lambda: router._active.get(run.id))).run.tasks["a"].value
         gc.disable()
         try:
-            router._desks.clear()
+            router._active.clear()
             # This function's name for it, and the argument.
             references = sys.getrefcount(value)
         finally:

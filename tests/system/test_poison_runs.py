@@ -85,7 +85,7 @@ class Routers:
 async def bus(nats, monkeypatch):
     monkeypatch.setattr(quarantine, "_PAUSE_SECONDS", 0.0)
     monkeypatch.setattr(quarantine, "_DRAIN_SECONDS", 0.05)
-    monkeypatch.setattr("planbus.router.service._SETBACK_SECONDS", 0.01)
+    monkeypatch.setattr("planbus.router.service._RETRY_SECONDS", 0.01)
     async with a_bus() as bus:
         specs = [ToolSpec(name="t", effect="write"), ToolSpec(name="mail", effect="irreversible")]
         await bus.registry.register(specs)
@@ -139,7 +139,7 @@ async def test_a_fatal_result_fails_its_run_and_none_that_was_at_work_beside_it(
         assert {(await run.result(60)).status for run in others} == {"succeeded"}
         await settled(bus)
     assert (outcome.status, outcome.error.code, outcome.error.layer) == ("failed", "internal", "router")
-    assert routers.deaths == 1 + quarantine.MOST_DEATHS
+    assert routers.deaths == 1 + quarantine.MAX_DEATHS
     finding = await explained(bus, bad)
     assert finding.layer == "router" and "Routers died" in finding.summary and "(result)" in finding.summary
     assert len(await events(bad, "withdrawn")) == 2
@@ -197,11 +197,11 @@ async def test_a_run_whose_log_kills_routers_is_ended_without_a_replay(bus, canc
         await run.delete()
         await settled(bus)
         assert (await bus.log.heads([run.id]))[run.id].deleted
-    assert routers.deaths == 2 + quarantine.MOST_DEATHS and await notes(bus) == []
+    assert routers.deaths == 2 + quarantine.MAX_DEATHS and await notes(bus) == []
 
 
 async def test_messages_that_are_put_off_again_and_again_fail_no_run(bus):
-    routers = Routers(lambda *_: routers.deaths < 4 * quarantine.MOST_DEATHS, PlanbusError)
+    routers = Routers(lambda *_: routers.deaths < 4 * quarantine.MAX_DEATHS, PlanbusError)
     run = await Client(bus).submit(plan=plan(step("m", "mail")), input={"doc": POISON})
     async with routers.running():
         await asked(run)
@@ -214,11 +214,11 @@ async def test_messages_that_are_put_off_again_and_again_fail_no_run(bus):
 
 
 async def test_a_run_that_outlives_fewer_deaths_goes_on(bus):
-    routers = Routers(lambda *_: routers.deaths < quarantine.MOST_DEATHS)
+    routers = Routers(lambda *_: routers.deaths < quarantine.MAX_DEATHS)
     run = await Client(bus).submit(plan=plan(step("m", "mail")), input={"doc": POISON})
     async with routers.running():
         await asked(run)
-    assert routers.deaths == quarantine.MOST_DEATHS
+    assert routers.deaths == quarantine.MAX_DEATHS
 
 
 async def test_a_router_that_only_waits_for_the_server_takes_its_note_back(bus, monkeypatch):
@@ -279,7 +279,7 @@ async def test_a_log_that_takes_long_to_kill_a_router_counts_that_death(bus, mon
             await bus.inbox.send(call.reply(Returned(call=call.id), f"{call.id}-result"))
             await settled(bus)
     await answer(bus, run, 1)
-    [delivery] = await noted(bus, run, quarantine.MOST_DEATHS)
+    [delivery] = await noted(bus, run, quarantine.MAX_DEATHS)
     await delivery.nak()
     deaths = []
     async with a_bus() as own:
@@ -293,13 +293,13 @@ async def test_a_log_that_takes_long_to_kill_a_router_counts_that_death(bus, mon
         monkeypatch.setattr(own.codec, "decode", slowly)
         async with Router(own).running():
             await run.result(60)
-    assert deaths[:13] == [quarantine.MOST_DEATHS + 1] * 13
+    assert deaths[:13] == [quarantine.MAX_DEATHS + 1] * 13
 
 
 async def test_a_cancel_that_comes_ahead_of_a_fatal_submission_is_not_lost(bus):
     run = await Client(bus).submit(plan=plan(step("a", "t")), input={"doc": POISON})
     await run.cancel(by="ann")
-    submission, cancel = await noted(bus, run, quarantine.MOST_DEATHS)
+    submission, cancel = await noted(bus, run, quarantine.MAX_DEATHS)
     await cancel.nak()
     async with Routers().running() as routers:
 

@@ -151,15 +151,15 @@ async def test_routers_share_the_partitions_and_agree_on_whose_each_is(nats):
 
 
 async def test_a_router_keeps_few_parked_runs_in_memory_and_still_resumes_them_all(bus, monkeypatch):
-    monkeypatch.setattr("planbus.router.service._CACHED_PARKED", 2)
+    monkeypatch.setattr("planbus.router.service._CACHED_WAITING", 2)
     await bus.registry.register([ToolSpec(name="u", effect="irreversible")])
     router, client = Router(bus), Client(bus)
     async with router.running():
         runs = [await client.submit(plan=plan(step("a", "u"))) for _ in range(5)]
         for run in runs:
             await asked(run)
-        await eventually(lambda: not router._mail)
-        assert (len(router._parked), len(router._desks)) == (2, 0)
+        await eventually(lambda: not router._pending)
+        assert (len(router._waiting), len(router._active)) == (2, 0)
         for run in runs:
             await run.deny()
         assert {(await run.result(30)).error.code for run in runs} == {"denied"}

@@ -24,17 +24,17 @@ from planbus_schemas.tools import CHECK, FILL, PLANNER, RULE, pool_of
 CONFIGURATION = "accounts.conf"
 _NAME = re.compile(r"[a-z0-9][a-z0-9-]{0,47}")
 _SERVING: set[Role] = {"executor", "planner"}
-_KEYS_OF: dict[str, set[Role]] = {
+_ROLES_BY_KEY: dict[str, set[Role]] = {
     **dict.fromkeys(("app", "to"), _SERVING),
     **{key: {"executor"} for key in ("mcp", "grant", "tools")},
 }
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-_OneOrMore = pydantic.BeforeValidator(_listed)
+_OneOrMore = pydantic.BeforeValidator(_as_list)
 
 
 class Member(StrictModel):
@@ -84,16 +84,16 @@ async def _user(name: str, member: Member, folder: Path) -> tuple[User, App | No
     roles = set(member.role)
     if not _NAME.fullmatch(name):
         raise BadInput("a name is 1 to 48 lower-case letters, digits or '-', since it also names a file.")
-    for key, takers in _KEYS_OF.items():
-        if key in member.model_fields_set and not roles & takers:
-            raise BadInput(f"`{key}` is for the role {' or '.join(sorted(takers))}. Leave it out.")
+    for key, allowed in _ROLES_BY_KEY.items():
+        if key in member.model_fields_set and not roles & allowed:
+            raise BadInput(f"`{key}` is for the role {' or '.join(sorted(allowed))}. Leave it out.")
     if roles & _SERVING and roles - _SERVING and not roles & TRUSTED:
-        raise BadInput("a planner or an executor is not to submit, approve or watch runs. Make two users.")
+        raise BadInput("a planner or an executor must not submit, approve or watch runs. Make two users.")
     if member.world and roles & TRUSTED:
-        raise BadInput("nothing can hold a router, an agent or an admin to `world`. Leave it out.")
+        raise BadInput("`world` cannot restrict a router, an agent or an admin. Leave it out.")
     if not roles & _SERVING:
         return User(name, tuple(sorted(roles)), world=member.world), None
-    app = App(member.to or "default") if member.app is None else load_app(_beside(folder, member.app))
+    app = App(member.to or "default") if member.app is None else load_app(_resolve_app(folder, member.app))
     if member.to not in (None, app.name):
         raise BadInput(f'{member.app} names its app "{app.name}" itself. Leave out `to`.')
     pools = await _tools(app, member, folder) if "executor" in roles else set()
@@ -103,8 +103,8 @@ async def _user(name: str, member: Member, folder: Path) -> tuple[User, App | No
     return User(name, tuple(sorted(roles)), tuple(sorted(pools)), declares, member.world), app
 
 
-def _beside(folder: Path, app: str) -> str:
-    """A module's name is left as it is."""
+def _resolve_app(folder: Path, app: str) -> str:
+    """Resolves a file against the description's folder. A module's name is left as it is."""
     return str(folder / app) if re.search(r"\.py(:\w+)?$|/", app) else app
 
 
@@ -130,12 +130,12 @@ async def _tools(app: App, member: Member, folder: Path) -> set[str]:
 
 def parse_size(text: str) -> int:
     if not (match := re.fullmatch(r"([1-9][0-9]{0,5})([MGT])i", text)):
-        raise BadInput(f"{text!r:.100} is no size. Give a whole number of Mi, Gi or Ti, such as 20Gi.")
+        raise BadInput(f"{text!r:.100} is not a size. Give a whole number of Mi, Gi or Ti, such as 20Gi.")
     return int(match[1]) << 10 * (2 + "MGT".index(match[2]))
 
 
 def write_accounts(users: list[User], subjects: Subjects, out: Path, storage: int | None = None) -> set[str]:
-    """Gives the names of the users whose keys are new. A key that exists is never replaced."""
+    """Returns the names of the users whose keys are new. An existing key is never replaced."""
     try:
         out.mkdir(mode=0o700, parents=True, exist_ok=True)
         keys = {user: _read_key(key_file(out, user)) for user in users}
@@ -143,7 +143,7 @@ def write_accounts(users: list[User], subjects: Subjects, out: Path, storage: in
         public = {user: (key or _new_key(key_file(out, user))).public for user, key in keys.items()}
         if len(set(public.values())) < len(public):
             raise BadInput(f"Two users in {out} have the same key. Delete the copy, to have a new one made.")
-        # A server may reload at any moment.
+        # Replaced atomically, since a server may reload it at any moment.
         draft = out / f".{CONFIGURATION}.new"
         draft.write_text(render(subjects, public, storage), encoding="utf-8")
         draft.replace(out / CONFIGURATION)
@@ -160,7 +160,7 @@ def _read_key(path: Path) -> Key | None:
     if not path.exists():
         return None
     if not (key := Key.find_in(path.read_bytes())):
-        raise BadInput(f"{path} holds no whole key. Restore it, or delete it to give that user a new one.")
+        raise BadInput(f"{path} holds no complete key. Restore it, or delete it to give that user a new one.")
     return key
 
 

@@ -19,10 +19,10 @@ class _Entry(NamedTuple, Generic[T]):
 
 
 class RunCache(Generic[T]):
-    """The least recently used go first, and the latest stays whatever its size."""
+    """Evicts the least recently used runs. The latest stays, whatever its size."""
 
-    def __init__(self, most: int, most_bytes: int = CACHED_BYTES) -> None:
-        self._most, self._most_bytes = most, most_bytes
+    def __init__(self, max_runs: int, max_bytes: int = CACHED_BYTES) -> None:
+        self._max_runs, self._max_bytes = max_runs, max_bytes
         self._entries: OrderedDict[str, _Entry[T]] = OrderedDict()
         self._size = 0
 
@@ -46,21 +46,21 @@ class RunCache(Generic[T]):
         # out at every step, and take quadratic time.
         self._entries[key] = _Entry(value, size, now + len(run.tasks) * _REPLAY_SECONDS_PER_TASK)
         self._size += size
-        if len(self._entries) > self._most:
+        if len(self._entries) > self._max_runs:
             self.pop(next(iter(self._entries)))
-        if self._size > self._most_bytes:
+        if self._size > self._max_bytes:
             self._shrink(key, now)
 
     def _shrink(self, latest: str, now: float) -> None:
-        # Small runs stay: many would have to go, each to be replayed, to make room for one large run.
-        share, excess, going = self._most_bytes // self._most, self._size - self._most_bytes, []
+        # Small runs stay: many would have to be evicted, and then replayed, to fit one large run.
+        share, excess, evicted = self._max_bytes // self._max_runs, self._size - self._max_bytes, []
         for key, entry in self._entries.items():
             if excess <= 0 or key == latest:
                 break
             if entry.size > share and entry.needed_until <= now:
-                going.append(key)
+                evicted.append(key)
                 excess -= entry.size
-        for key in going:
+        for key in evicted:
             self.pop(key)
 
     def clear(self) -> None:

@@ -1,4 +1,4 @@
-"""The forks that stem from one run are a family, so that none repeats unasked what another has done."""
+"""The forks of one original run share their side effects, so that none repeats another's by accident."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,33 +10,33 @@ from planbus_bus.bus import Bus
 from planbus_schemas.events import Record
 from planbus_schemas.outcomes import SideEffect
 
-# Each fork carries what it was told, so the earlier ones are known through these.
-_MOST_READ = 16
+# Each fork records the effects of earlier forks, so reading the newest covers the older ones too.
+_MAX_READ = 16
 
 
 class OtherForks(NamedTuple):
     #: Newest first.
     effects: list[SideEffect]
-    #: One of them is still at work, and may do what `effects` does not list.
+    #: One of the forks is still running, and may cause effects that are not listed.
     live: bool
 
 
 async def other_forks(bus: Bus, source: Sequence[Record], *, joining: str | None = None) -> OtherForks:
-    """A router names the fork that it is `joining` to the family, before that can act."""
+    """A router passes a new fork as `joining`, to register it with the others before it can act."""
     if not source:
         return OtherForks([], live=False)
-    family = first_source(source)
+    original = first_source(source)
     while True:
-        version, listed = await bus.claims.get("fork", family)
+        version, listed = await bus.claims.get("fork", original)
         forks = [each for each in listed if isinstance(each, str)] if isinstance(listed, list) else []
         if joining is None or joining in forks:
             break
-        if await bus.claims.swap("fork", family, value=[joining, *forks][:_MOST_READ], version=version):
+        if await bus.claims.swap("fork", original, value=[joining, *forks][:_MAX_READ], version=version):
             break
     own: list[SideEffect] = []
     carried: list[SideEffect] = []
     live = False
-    for run_id in forks[:_MOST_READ]:
+    for run_id in forks[:_MAX_READ]:
         if run_id not in (joining, source[0].run_id):
             # The inbox first: a submission leaves it only once it is in the log.
             submitted = await anext(bus.inbox.pending("submit", run_id), None) is not None

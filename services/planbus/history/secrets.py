@@ -1,4 +1,4 @@
-"""Reads the secrets of runs from their logs and from the registry, for whoever is about to show them."""
+"""Collects the secrets of runs from their logs and the registry, before anything of them is shown."""
 
 import asyncio
 import contextlib
@@ -16,30 +16,30 @@ from planbus_schemas.messages import Submit
 from planbus_schemas.tools import ToolSpec
 
 # A secret may be marked by a tool of the run's parent, or of one of its children.
-_MOST_RELATIVES = 100_000
-_NAME_TOOLS = (e.RunStarted, e.RunHosted, e.PlanProposed, e.PlanRejected, e.PlanAccepted, e.RunEnded)
+_MAX_RELATIVES = 100_000
+_EVENTS_NAMING_TOOLS = (e.RunStarted, e.RunHosted, e.PlanProposed, e.PlanRejected, e.PlanAccepted, e.RunEnded)
 
 
 @dataclass
-class _Studied:
+class _KnownRun:
     history: History
     secrets: RunSecrets
 
 
 class SecretCollector:
-    """Adds to one mask the secrets of each run that it studies."""
+    """Adds the secrets of runs, and of their relatives, to one mask."""
 
     def __init__(self, log: RunLog, registry: Registry, mask: Mask) -> None:
         self.mask = mask
         self._log = log
         self._registry = registry
-        self._runs: dict[str, _Studied] = {}
+        self._runs: dict[str, _KnownRun] = {}
         self._tools: dict[str, ToolSpec] = {}
-        # The marked tools that commands have hosted, which are in their runs' logs and not in the registry.
+        # Tools with secrets that commands have hosted. They are in their runs' logs, not in the registry.
         self._private: dict[str, ToolSpec] = {}
-        # Kept here, so that a study that is cancelled leaves the rest of its work to the next.
+        # Progress is kept here, so that a cancelled collection leaves the rest of its work to the next.
         self._unread: dict[str, None] = {}
-        self._unlearnt: set[str] = set()
+        self._unscanned: set[str] = set()
         self._stale = False
         self._lock = asyncio.Lock()
 
@@ -47,17 +47,17 @@ class SecretCollector:
         return sum(each.history.shared.memory for each in self._runs.values())
 
     async def before_showing(self, seq: int, record: e.Record) -> None:
-        if (studied := self._runs.get(record.run_id)) and seq <= studied.history.seq:
+        if (known := self._runs.get(record.run_id)) and seq <= known.history.seq:
             return
         if _may_name_tools(record):
             self._note_private(record)
             await self._refresh()
         if self._tools:
-            await self._study(record.run_id)
+            await self._collect(record.run_id)
 
     async def collect(self, run_id: str) -> None:
         await self._refresh()
-        await self._study(run_id)
+        await self._collect(run_id)
 
     def _note_private(self, record: e.Record) -> None:
         for event in record.events:
@@ -69,10 +69,10 @@ class SecretCollector:
         await self._registry.refresh()
         self._tools = tools_for_masking(self._registry.pools) | self._private
 
-    async def _study(self, run_id: str) -> None:
+    async def _collect(self, run_id: str) -> None:
         async with self._lock:
             self._unread[run_id] = None
-            for _ in range(_MOST_RELATIVES):
+            for _ in range(_MAX_RELATIVES):
                 if (each := next(iter(self._unread), None)) is None:
                     break
                 await self._catch_up(each)
@@ -81,29 +81,29 @@ class SecretCollector:
                 # After the logs, since a plan may name a tool that was registered a moment ago.
                 await self._refresh()
                 self._stale = False
-            while self._unlearnt:
-                studied = self._runs[self._unlearnt.pop()]
-                studied.secrets.learn(studied.history.run, self._tools)
+            while self._unscanned:
+                known = self._runs[self._unscanned.pop()]
+                known.secrets.learn(known.history.run, self._tools)
 
     async def _catch_up(self, run_id: str) -> None:
-        if (studied := self._runs.get(run_id)) is None:
-            studied = self._runs[run_id] = _Studied(History(self._log, run_id), RunSecrets(self.mask))
-        self._unlearnt.add(run_id)
-        # Whoever reads that log for itself reports the damage.
+        if (known := self._runs.get(run_id)) is None:
+            known = self._runs[run_id] = _KnownRun(History(self._log, run_id), RunSecrets(self.mask))
+        self._unscanned.add(run_id)
+        # A caller that reads the log itself reports the damage.
         with contextlib.suppress(UnreadableLog):
-            async for record in studied.history.read_new():
+            async for record in known.history.read_new():
                 self._note_private(record)
-                studied.secrets.add_record(studied.history.run, record)
+                known.secrets.add_record(known.history.run, record)
                 self._stale = self._stale or _may_name_tools(record)
                 for event in record.events:
-                    # With no marks in sight, only the run that this one comes from could have any.
+                    # If no known tool marks a secret, only this run's parent or source could have any.
                     wanted = self._tools or self._private or isinstance(event, e.RunStarted)
                     if wanted and (other := _relative(event)):
                         self._unread[other] = None
 
 
 def _may_name_tools(record: e.Record) -> bool:
-    return any(isinstance(event, _NAME_TOOLS) or _relative(event) for event in record.events)
+    return any(isinstance(event, _EVENTS_NAMING_TOOLS) or _relative(event) for event in record.events)
 
 
 def _relative(event: e.Event) -> str | None:
@@ -118,16 +118,16 @@ def _relative(event: e.Event) -> str | None:
 
 
 class SecretAwareLog(RunLog):
-    """A log that yields no record until its secrets are in the mask, so that no reader can forget them."""
+    """Yields no record until its secrets are in the mask, so that no reader can forget to mask them."""
 
-    def __init__(self, log: RunLog, finder: SecretCollector) -> None:
+    def __init__(self, log: RunLog, collector: SecretCollector) -> None:
         vars(self).update(vars(log))
-        self.finder = finder
+        self._collector = collector
 
     async def read(
         self, run_id: str, after: int = 0, shared: SharedValues | None = None
     ) -> AsyncGenerator[tuple[int, e.Record | None], None]:
         async for seq, record in super().read(run_id, after, shared):
             if record:
-                await self.finder.before_showing(seq, record)
+                await self._collector.before_showing(seq, record)
             yield seq, record

@@ -1,1 +1,1 @@
-"""What a run's log says of where its time went and whose fault it was. Records in, plain data out."""
+"""Explains a run from its log: where its time went and why it failed. Records in, plain data out."""

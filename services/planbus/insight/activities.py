@@ -1,4 +1,4 @@
-"""What each step is doing, and how the time of what it has done divides between the layers."""
+"""Tracks each task's current activity, and divides a finished activity's time between the layers."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from planbus_schemas.outcomes import Work
 
 @dataclass(slots=True)
 class Request:
-    """What is known of a call, a fill or a consultation until its span is closed."""
+    """What is known of a call, a fill or a consultation while its span is open."""
 
     call: Dispatched | None = None
     #: The run's other calls in the pool when this one joined it.
@@ -21,44 +21,44 @@ class Request:
 
 
 class Activities:
-    def __init__(self, ledger: SpanBuilder, clocks: Clocks) -> None:
-        self._ledger, self._clocks = ledger, clocks
-        self.doing: dict[Task, Span] = {}
-        #: These two are by the id of a span that is under way.
+    def __init__(self, builder: SpanBuilder, clocks: Clocks) -> None:
+        self._builder, self._clocks = builder, clocks
+        self.current: dict[Task, Span] = {}
+        #: These two are keyed by the id of an open span.
         self.requests: dict[str, Request] = {}
         self.due: dict[str, float] = {}
-        #: The router that wrote the record at hand.
+        #: The router that wrote the current record.
         self.router: str | None = None
 
     def finish(
         self, task: Task, outcome: str, error: str | None = None, *, unstarted: bool = False
     ) -> Span | None:
-        if span := self.doing.pop(task, None):
+        if span := self.current.pop(task, None):
             span.error = error
             self.end(span, task, outcome, unstarted=unstarted)
         return span
 
     def end(self, span: Span, task: Task | None, outcome: str, *, unstarted: bool = False) -> None:
-        ledger, now = self._ledger, self._ledger.now
+        builder, now = self._builder, self._builder.now
         request, due = self.requests.pop(span.id, None), self.due.pop(span.id, None)
-        # From this moment, only a router was missing.
+        # From this time on, the activity only waited for a router.
         ready = now
         if request and request.work:
             span.agent = request.work.agent
             began, ready = self._clocks.divide(span.start, now, request.work)
-            self._queue(span, request, began)
-            ledger.phase(span, Kind.WORK, span.layer or Party.EXECUTOR, began, ready, span.agent)
+            self._add_queue_phase(span, request, began)
+            builder.phase(span, Kind.WORK, span.layer or Party.EXECUTOR, began, ready, span.agent)
         elif request and unstarted:
-            self._queue(span, request, now)
+            self._add_queue_phase(span, request, now)
         elif due is not None:
             ready = min(max(due, span.start), now)
         elif outcome not in ("abandoned", "cancelled", "void") and span.layer is not Party.ROUTER:
             ready = max(span.start, now - self._clocks.lag())
-        ledger.phase(span, Kind.INBOX, Party.ROUTER, ready, now, self.router)
-        ledger.end(span, task, outcome)
+        builder.phase(span, Kind.INBOX, Party.ROUTER, ready, now, self.router)
+        builder.end(span, task, outcome)
 
-    def _queue(self, span: Span, request: Request, until: float) -> None:
-        """A wait is the policy's where this run's own calls are enough to explain it."""
+    def _add_queue_phase(self, span: Span, request: Request, until: float) -> None:
+        """Time in the queue is put down to the policy if the run's own calls are enough to explain it."""
         call, ahead = request.call, request.ahead
         rate, cap = (call.rate, call.concurrency) if call else (None, None)
         rated = rate and (ahead + 1) / rate >= (until - span.start) / 2
@@ -66,4 +66,4 @@ class Activities:
         bounds = [f"rate: {rate:g}"] if rate and (rated or not capped) else []
         bounds += [f"concurrency: {cap}"] if cap and (capped or not rated) else []
         kind, layer = (Kind.THROTTLE, Party.ROUTER) if rated or capped else (Kind.QUEUE, span.layer)
-        self._ledger.phase(span, kind, layer, span.start, until, None, ", ".join(bounds) or None)
+        self._builder.phase(span, kind, layer, span.start, until, None, ", ".join(bounds) or None)

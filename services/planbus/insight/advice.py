@@ -1,20 +1,20 @@
-"""For each error code of a step: what happened, in words that follow its name, and the next thing to try."""
+"""For each error code: what happened, in words that follow a step's name, and the next thing to try."""
 
 from planbus_schemas.codes import Code
 
-_THE_TOOLS_LOG = "The traceback is in the log of the executor that ran it."
+_SEE_EXECUTOR_LOG = "The traceback is in the log of the executor that ran it."
 
-OF_A_STEP: dict[Code, tuple[str, str]] = {
+STEP_ADVICE: dict[Code, tuple[str, str]] = {
     Code.TOOL_ERROR: (
         "reported an error",
-        "Mend what the tool's message names. If that is an argument, it came from the plan. "
+        "Fix what the tool's message names. If that is an argument, it came from the plan. "
         "If the run can do without it, give the step `fallbacks` or `optional`.",
     ),
     Code.RETRY: (
         "kept asking to be tried again",
         "Look at what the tool depends on. If it only needs longer, raise `retries` in the policy.",
     ),
-    Code.CRASHED: ("crashed", f"Mend the tool. {_THE_TOOLS_LOG}"),
+    Code.CRASHED: ("crashed", f"Fix the tool. {_SEE_EXECUTOR_LOG}"),
     Code.TIMEOUT: ("timed out", "Find what the tool was waiting for, or raise its `timeout`."),
     Code.LOST: (
         "lost its executor",
@@ -30,12 +30,12 @@ OF_A_STEP: dict[Code, tuple[str, str]] = {
         "Pass a path or a key in place of the data, or raise `limits.value_bytes`.",
     ),
     Code.UNAVAILABLE: (
-        "was taken by no executor",
+        "was not taken by any executor",
         "See who serves it with `planbus tools`, and start one with `planbus executor --app FILE`.",
     ),
     Code.NOT_GRANTED: (
         "was refused",
-        "Widen the grant if the call is wanted. If it is not, the grant has done its job: mend the plan.",
+        "Widen the grant if the call is wanted. If it is not, the grant has done its job: fix the plan.",
     ),
     Code.TOOL_CHANGED: (
         "changed after it was reviewed",
@@ -43,11 +43,11 @@ OF_A_STEP: dict[Code, tuple[str, str]] = {
     ),
     Code.INVALID_ARGUMENTS: (
         "was given arguments that do not fit it",
-        "Mend the step's `args`. The tool was never run.",
+        "Fix the step's `args`. The tool was never run.",
     ),
     Code.BAD_REFERENCE: (
         "refers to something that is not there",
-        "Mend the reference, or give the step that it names an `expect`. The tool was never run.",
+        "Fix the reference, or give the step that it names an `expect`. The tool was never run.",
     ),
     Code.PREREQUISITE: (
         "came before a call that it requires",
@@ -55,7 +55,7 @@ OF_A_STEP: dict[Code, tuple[str, str]] = {
     ),
     Code.CONTRADICTION: (
         "met something that the plan did not expect",
-        "If that can happen, have the planner deal with it, or loosen `expect`. If not, mend the tool.",
+        "If that can happen, have the planner deal with it, or loosen `expect`. If not, fix the tool.",
     ),
     Code.FILL_FAILED: (
         "could not have its arguments filled",
@@ -67,25 +67,25 @@ OF_A_STEP: dict[Code, tuple[str, str]] = {
     ),
     Code.DENIED: (
         "was refused",
-        "Change that rule if the call is wanted. If it is not, the policy has done its job: mend the plan.",
+        "Change that rule if the call is wanted. If it is not, the policy has done its job: fix the plan.",
     ),
     Code.APPROVAL_EXPIRED: (
-        "was approved by nobody in time",
+        "was not approved in time",
         "Have someone watch for questions, or raise `approval_expires` in the policy.",
     ),
     Code.CHILD_FAILED: ("failed", "Run `planbus explain` on the child run."),
     Code.CANCELLED: ("was told to stop", "Look at the executor's log for who stopped it."),
 }
 
-OF_A_RUN: dict[Code, str] = {
-    Code.INVALID_PLAN: "Mend the plan; `planbus check PLAN` lists its problems and runs nothing.",
-    Code.BAD_REFERENCE: "Mend the plan's `answer`. `planbus show RUN --events` has the steps' results.",
+RUN_ADVICE: dict[Code, str] = {
+    Code.INVALID_PLAN: "Fix the plan; `planbus check PLAN` lists its problems and runs nothing.",
+    Code.BAD_REFERENCE: "Fix the plan's `answer`. `planbus show RUN --events` has the steps' results.",
     Code.NO_PLANNER: "Serve a planner for the app, or submit a plan.",
-    Code.PLANNER_ERROR: "Mend the planner, or what it depends on. Its own log has the details.",
+    Code.PLANNER_ERROR: "Fix the planner, or what it depends on. Its own log has the details.",
     Code.GAVE_UP: "Give the planner what it says it lacks: a tool, an input or a clearer goal.",
     Code.NO_PROGRESS: "Have the planner answer, ask or give up when it has nothing new to try.",
     Code.UNAVAILABLE: "Start one with `planbus planner --app FILE`.",
     Code.TOO_LARGE: "Answer with less, or raise `limits.value_bytes`.",
-    Code.INVALID_SUBMISSION: "Mend the submission, and submit it again.",
+    Code.INVALID_SUBMISSION: "Fix the submission, and submit it again.",
     Code.INTERNAL: "If it looks like a bug, report it with the router's log and `planbus show RUN --events`.",
 }

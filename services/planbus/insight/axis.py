@@ -1,4 +1,4 @@
-"""From times to columns. A long stretch in which nothing begins or ends is cut short."""
+"""Maps times to columns. A long stretch in which nothing begins or ends is compressed."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -37,8 +37,8 @@ class Axis:
         return p0 + (p1 - p0) * min(max((time - t0) / (t1 - t0), 0.0), 1.0) if t1 > t0 else p0
 
 
-def _cuts(marks: list[float], most: int) -> list[tuple[float, float]]:
-    gaps = sorted(pairwise(marks), key=lambda gap: gap[0] - gap[1])[:most]
+def _cuts(marks: list[float], max_cuts: int) -> list[tuple[float, float]]:
+    gaps = sorted(pairwise(marks), key=lambda gap: gap[0] - gap[1])[:max_cuts]
     rest, count = marks[-1] - marks[0], 0
     for index, (start, end) in enumerate(gaps, 1):
         rest -= end - start

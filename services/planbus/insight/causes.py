@@ -1,7 +1,7 @@
-"""What each activity had to wait for.
+"""Finds the activity that each new activity had to wait for.
 
-A router acts only on a message, so whatever begins in a record was let go by something that ended in it.
-That holds for more than dependencies: a place in a `concurrency`, a planner's reply, a plan's review.
+A router acts only on a message, so whatever begins in a record was released by something that ended in it.
+That covers more than dependencies: a slot in a `concurrency`, a planner's reply, a plan's review.
 """
 
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ class Causes:
             self._steps[task.root.key] = span
 
     def changed_course(self, task: Task | None) -> None:
-        """This task, not another that ended beside it, is why the run replans or stops."""
+        """Marks this task, and no other that ended in the record, as why the run replans or stops."""
         self._decisive = self._decisive or self._ended.get(task)
 
     def of(self, task: Task | None, under_way: Iterable[Span]) -> Span | None:

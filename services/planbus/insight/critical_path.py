@@ -7,7 +7,7 @@ from msgspec import Struct
 from planbus.insight.spans import Kind, Party, Span
 from planbus.insight.timeline import Timeline
 
-#: A run's timeline and those of its descendants, by run id. A child that is missing stays one opaque part.
+#: A run's timeline and those of its descendants, by run id. A missing child is one opaque part.
 Family = Mapping[str, Timeline]
 
 # A router that is alive has acted on a timer well before this.
@@ -32,15 +32,15 @@ class Part(Struct, kw_only=True):
 def horizon(timeline: Timeline, now: float) -> float:
     """When the run ended, or else now."""
     root = timeline.root
-    return root.end if root and root.end is not None else max(now, timeline.last_heard)
+    return root.end if root and root.end is not None else max(now, timeline.last_record_at)
 
 
 def unattended_since(timeline: Timeline, now: float) -> float | None:
-    """When the run's timer fell due, if no router has come to it since."""
+    """When the run's timer became due, if no router has handled it since."""
     due = timeline.run.timer_at
-    if timeline.run.end or due is None or now < max(due, timeline.last_heard) + _OVERDUE_SECONDS:
+    if timeline.run.end or due is None or now < max(due, timeline.last_record_at) + _OVERDUE_SECONDS:
         return None
-    return max(due, timeline.last_heard)
+    return max(due, timeline.last_record_at)
 
 
 def chain(timeline: Timeline, now: float) -> list[tuple[Span, float]]:

@@ -1,4 +1,4 @@
-"""Whose fault a delay was: the layer with most of the critical path, and its largest reason."""
+"""Explains a delay by the layer with most of the critical path, and that layer's largest cause."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -17,11 +17,11 @@ _CAUSES = {
     "slow_tool": ("working in {name}", "Make the tool quicker, or plan calls that can run side by side."),
     "failing_tool": (
         "on failed calls of {name} and the back-offs between them",
-        "Mend the tool or what it depends on. `retries` in the policy sets the back-off.",
+        "Fix the tool or what it depends on. `retries` in the policy sets the back-off.",
     ),
     "no_result": (
         "waiting for a result of {name}",
-        "If `planbus tools` shows nobody serving it, start an executor. If not, it is queued or at work.",
+        "If `planbus tools` shows nobody serving it, start an executor. If not, it is queued or running.",
     ),
     "busy_pool": (
         "queued for {name}, whose executors were all busy",
@@ -37,7 +37,7 @@ _CAUSES = {
     ),
     "failing_planner": (
         "on replies of the planner that failed or were rejected",
-        "The story tells what was wrong with each. Mend that, and they need not be asked for again.",
+        "The story shows what was wrong with each. Fix that, and the planner need not be asked again.",
     ),
     "no_planner": (
         "waiting for a planner to take the request",
@@ -79,12 +79,12 @@ _BY_KIND = {
     Kind.CHECK: "slow_check",
     Kind.FILL: "slow_fill",
 }
-# A shorter wait for a message to be taken says nothing of who is alive.
-_PROMPTLY = 0.5
+# A shorter wait for a message to be taken does not suggest that a process was missing.
+_PROMPT_SECONDS = 0.5
 
 
 def totals(parts: Iterable[Part], key: Callable[[Part], K]) -> dict[K, float]:
-    """Largest first."""
+    """The seconds for each key, largest first."""
     sums: dict[K, float] = defaultdict(float)
     for part in parts:
         sums[key(part)] += part.seconds
@@ -92,11 +92,11 @@ def totals(parts: Iterable[Part], key: Callable[[Part], K]) -> dict[K, float]:
 
 
 def slowest(family: Family, run_id: str, path: Sequence[Part]) -> tuple[Finding | None, float]:
-    """The finding, and its layer's portion of the path."""
+    """The main cause of delay, and its layer's fraction of the path."""
     if not path:
         return None, 0.0
-    whole = path[-1].end - path[0].start
-    layer, of_layer = next(iter(totals(path, lambda part: part.layer).items()))
+    total = path[-1].end - path[0].start
+    layer, layer_seconds = next(iter(totals(path, lambda part: part.layer).items()))
     own = [part for part in path if part.layer is layer]
     (cause, name), seconds = next(iter(totals(own, lambda part: _reason(family, part)).items()))
     parts = [part for part in own if _reason(family, part) == (cause, name)]
@@ -105,10 +105,10 @@ def slowest(family: Family, run_id: str, path: Sequence[Part]) -> tuple[Finding 
     span = timeline.spans[longest.span]
     if cause == "no_executor" and _was_busy(timeline, span, longest):
         cause = "busy_pool"
-    elif cause in ("no_executor", "no_planner", "no_router") and longest.seconds < _PROMPTLY:
+    elif cause in ("no_executor", "no_planner", "no_router") and longest.seconds < _PROMPT_SECONDS:
         cause = "messaging"
     what, advice = _CAUSES[cause]
-    amount = f"{format_duration(seconds)} of {format_duration(whole)} ({format_share(seconds, whole)})"
+    amount = f"{format_duration(seconds)} of {format_duration(total)} ({format_share(seconds, total)})"
     found = Finding(
         layer=layer,
         cause=cause,
@@ -118,11 +118,11 @@ def slowest(family: Family, run_id: str, path: Sequence[Part]) -> tuple[Finding 
         run_id=longest.run_id,
         step=span.step,
     )
-    if cause == "slow_tool" and (step := _narrowed(timeline, span)):
+    if cause == "slow_tool" and (step := _step_limited_by_concurrency(timeline, span)):
         found.advice = f'Make the tool quicker, or raise the `concurrency` of step "{step}".'
     if longest.run_id != run_id:
         found.evidence.append(f"That was in the child run {longest.run_id}.")
-    return found, of_layer / whole
+    return found, layer_seconds / total
 
 
 def _reason(family: Family, part: Part) -> tuple[str, str]:
@@ -173,31 +173,33 @@ def _was_busy(timeline: Timeline, call: Span, queued: Part) -> bool:
     return max(pause, queued.end - cursor) < queued.seconds / 2
 
 
-def _narrowed(timeline: Timeline, span: Span) -> str | None:
+def _step_limited_by_concurrency(timeline: Timeline, span: Span) -> str | None:
     task = timeline.run.tasks.get(span.step or "")
-    fan = task.root.fan_out if task else None
+    for_each = task.root.fan_out if task else None
     return (
-        task.root.key if task and fan and (task.step.concurrency or len(fan.items)) < len(fan.items) else None
+        task.root.key
+        if task and for_each and (task.step.concurrency or len(for_each.items)) < len(for_each.items)
+        else None
     )
 
 
 def _evidence(timeline: Timeline, cause: str, longest: Part, count: int) -> list[str]:
-    span, long = timeline.spans[longest.span], format_duration(longest.seconds)
+    span, duration = timeline.spans[longest.span], format_duration(longest.seconds)
     phase = timeline.spans.get(f"{span.id}/{longest.kind}")
     subject = f'step "{span.step}"' if span.step else f'"{span.name}"'
     agent = (phase or span).agent
     if cause == "question":
         by = f" by {span.agent}" if span.agent else ""
-        fate = {None: "is still open", "expired": "expired"}.get(span.outcome, f"was {span.outcome}{by}")
-        found = [f"Question {span.id} {fate} after {long}: {brief(span.detail)} [{span.rule}]"]
+        state = {None: "is still open", "expired": "expired"}.get(span.outcome, f"was {span.outcome}{by}")
+        found = [f"Question {span.id} {state} after {duration}: {brief(span.detail)} [{span.rule}]"]
     elif cause == "no_router" and span.end is None:
-        found = [f"A timer or a child's end has been due for {long}, and no router has acted on it."]
+        found = [f"A timer or a child's end has been due for {duration}, and no router has acted on it."]
     elif cause == "no_router":
         what = "The submission" if span.kind is Kind.INBOX else f"The message for {subject}"
-        found = [f"{what} lay in the inbox for {long}, until {agent or 'a router'} read it."]
+        found = [f"{what} lay in the inbox for {duration}, until {agent or 'a router'} read it."]
     elif count > 1:
         on = f", on {agent}" if agent else ""
-        found = [f"The longest of {count:,} on the critical path was {long}, for {subject}{on}."]
+        found = [f"The longest of {count:,} on the critical path was {duration}, for {subject}{on}."]
     else:
         found = [f"That was for {subject}{f', on {agent}' if agent else ''}."]
     call = _call_before(timeline, span)
@@ -208,17 +210,17 @@ def _evidence(timeline: Timeline, cause: str, longest: Part, count: int) -> list
         found.append(f"The policy gives the tool `{phase.rule}`{shared}.")
     elif cause in ("slow_tool", "slow_planner") and longest.kind is not Kind.WORK:
         found.append("No timing has come with a reply, so time in the queue is counted as work.")
-    return found + _doubts(timeline, span, cause)
+    return found + _clock_caveats(timeline, span, cause)
 
 
-def _doubts(timeline: Timeline, span: Span, cause: str) -> list[str]:
+def _clock_caveats(timeline: Timeline, span: Span, cause: str) -> list[str]:
     clocks, found = timeline.clocks, []
     if (skew := clocks.skewed.get(span.agent or "")) is not None:
         way = "ahead of" if skew > 0 else "behind"
         found.append(
             f"The clock of {span.agent} is at least {format_duration(abs(skew))} {way} the router's."
         )
-    if cause == "no_router" and timeline.records > 1 and _PROMPTLY < clocks.least_lag < float("inf"):
+    if cause == "no_router" and timeline.records > 1 and _PROMPT_SECONDS < clocks.least_lag < float("inf"):
         found.append(
             f"No message seems to have waited under {format_duration(clocks.least_lag)}, "
             "so the NATS server's clock may be that far behind the router's."

@@ -1,4 +1,4 @@
-"""Text as a person is shown it: with no secret, and no character that could hide or move another."""
+"""Makes text safe to show: with no secret, and no character that could hide or move another."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from planbus.plans.secrets import Mask
 
-# What moves the cursor, reorders text or hides in it. Joiners stay: scripts and emoji need them.
+# Characters that move the cursor, reorder text or are invisible. Joiners stay: scripts and emoji need them.
 _HIDDEN = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\ufff9-\ufffb"
     "\ud800-\udfff\U000e0000-\U000e007f]"
@@ -25,7 +25,7 @@ class _Process:
 
 
 _process = _Process()
-_borrowed: "ContextVar[Mask | None]" = ContextVar("mask", default=None)
+_override: "ContextVar[Mask | None]" = ContextVar("mask", default=None)
 
 
 def escape_char(char: str) -> str:
@@ -33,7 +33,7 @@ def escape_char(char: str) -> str:
 
 
 def process_mask() -> "Mask":
-    """Whatever is in this mask is kept off the command line's two streams."""
+    """The secrets in this mask are hidden in the command line's stdout and stderr."""
     from planbus.plans.secrets import Mask
 
     if _process.mask is None:
@@ -43,16 +43,16 @@ def process_mask() -> "Mask":
 
 @contextmanager
 def masking_with(mask: "Mask") -> Iterator[None]:
-    """For text that goes elsewhere than to the streams, and has secrets of its own."""
-    earlier = _borrowed.set(mask)
+    """Uses `mask` in place of the process's, for text that goes elsewhere than stdout and stderr."""
+    earlier = _override.set(mask)
     try:
         yield
     finally:
-        _borrowed.reset(earlier)
+        _override.reset(earlier)
 
 
 def masked(text: str) -> str:
-    mask = _borrowed.get() or _process.mask
+    mask = _override.get() or _process.mask
     return mask.text(text) if mask else text
 
 
@@ -61,7 +61,7 @@ def masked_document(data: Any) -> Any:
 
 
 def visible(text: str) -> str:
-    """Text with its lines and tabs, and with every other control character written as in JSON."""
+    """Masks the text, and escapes every control character but newlines and tabs as JSON does."""
     return escape_controls(masked(text))
 
 

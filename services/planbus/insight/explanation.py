@@ -1,4 +1,4 @@
-"""All that `explain` says of a run, as data."""
+"""Everything that `explain` reports about a run, as data."""
 
 from msgspec import Struct
 
@@ -55,7 +55,7 @@ def explain(family: Family, run_id: str, now: float) -> Explanation:
         seconds=seconds,
         error=run.end.error if run.end else run.stop.error if run.stop else None,
         failure=root_cause(family, run_id),
-        delay=slowest(family, run_id, path)[0] if root else _unseen(run_id),
+        delay=slowest(family, run_id, path)[0] if root else _not_started(run_id),
         skipped=[key for key, task in run.tasks.items() if task.tolerated],
         layers=dict.fromkeys(Party, 0.0) | totals(path, lambda part: part.layer),
         critical_path=path,
@@ -63,7 +63,7 @@ def explain(family: Family, run_id: str, now: float) -> Explanation:
     )
 
 
-def _unseen(run_id: str) -> Finding:
+def _not_started(run_id: str) -> Finding:
     return Finding(
         layer=Party.ROUTER,
         cause="no_router",

@@ -1,9 +1,9 @@
-"""Whose fault a failure was. The last error often is not: a planner gives up because a tool is broken."""
+"""Finds a failure's root cause. The last error often is not it: a planner gives up on a broken tool."""
 
 from collections import Counter
 
 from planbus.common.json_values import abridged, preview
-from planbus.insight.advice import OF_A_RUN, OF_A_STEP
+from planbus.insight.advice import RUN_ADVICE, STEP_ADVICE
 from planbus.insight.critical_path import Family, critical_path
 from planbus.insight.delays import slowest
 from planbus.insight.findings import Finding, brief
@@ -14,7 +14,7 @@ from planbus.plans.references import BadReference
 from planbus_schemas.codes import LAYERS, Code, StepStatus
 from planbus_schemas.events import RunStopping
 
-_NAMED = 3
+_MAX_NAMED = 3
 
 
 def root_cause(family: Family, run_id: str) -> Finding | None:
@@ -23,51 +23,51 @@ def root_cause(family: Family, run_id: str) -> Finding | None:
     run = timeline.run
     if run.stop is None:
         return None
-    found = _of_a_stop(family, timeline, run.stop)
+    found = _explain_stop(family, timeline, run.stop)
     if undone := [f'"{t.undoes.key}"' for t in run.undos if t.undoes and t.status is StepStatus.SUCCEEDED]:
-        found.evidence.append(f"Undone: {abridged(undone, _NAMED)}.")
-    # What the ending adds is what must be seen to by hand: effects that stand, and undos that failed.
+        found.evidence.append(f"Undone: {abridged(undone, _MAX_NAMED)}.")
+    # The final error adds what a person must clean up: effects that remain, and undos that failed.
     if run.end and run.end.error and run.end.error != run.stop.error:
         added = run.end.error.message.removeprefix(f"{run.stop.error.message.rstrip('.')}.")
         found.evidence.append(f"Left behind: {brief(added, 1000)}.")
     return found
 
 
-def _of_a_stop(family: Family, timeline: Timeline, stop: RunStopping) -> Finding:
+def _explain_stop(family: Family, timeline: Timeline, stop: RunStopping) -> Finding:
     error = stop.error
     if error.code is Code.CANCELLED and error.step is None:
         return _cancelled(timeline, stop)
     if stop.rule.startswith("limits.") and stop.rule != "limits.replans":
         return _over_budget(family, timeline, stop)
-    if error.step and (setback := _latest(timeline, error.step)):
-        found = _of_a_step(family, timeline, setback)
+    if error.step and (failed := _latest(timeline, error.step)):
+        found = _explain_step(family, timeline, failed)
         if error.code is Code.NO_PROGRESS:
             found.evidence.append("The planner kept offering the same call, so the router stopped the run.")
         return found
-    # The failure that the planner had been asked to get round, if any.
+    # The failure that the planner had been asked to work around, if any.
     before = next(filter(None, (_latest(timeline, t.step) for t in timeline.unanswered if t.message)), None)
     if before and (error.code in (Code.GAVE_UP, Code.NO_PROGRESS) or stop.rule == "limits.replans"):
-        found = _of_a_step(family, timeline, before)
+        found = _explain_step(family, timeline, before)
         how = "ran out of replans" if stop.rule == "limits.replans" else "found no way round it"
         found.evidence.append(f"The planner was told of it, and {how}.")
         return found
-    return _of_the_run(timeline, stop, before)
+    return _explain_run(timeline, stop, before)
 
 
 def _latest(timeline: Timeline, key: str | None) -> StepFailure | None:
     task = timeline.run.tasks.get(key or "")
     if task is None or task.failure is None:
         return None
-    return next((each for each in reversed(timeline.setbacks) if each.task is task), None)
+    return next((each for each in reversed(timeline.failures) if each.task is task), None)
 
 
-def _told(setback: StepFailure) -> str:
-    failure = setback.failure
-    return f'"{setback.key}" ({setback.tool}) failed with {failure.code}: {brief(failure.message)}'
+def _describe(failed: StepFailure) -> str:
+    failure = failed.failure
+    return f'"{failed.key}" ({failed.tool}) failed with {failure.code}: {brief(failure.message)}'
 
 
-def _of_a_step(family: Family, timeline: Timeline, last: StepFailure) -> Finding:
-    own = [each for each in timeline.setbacks if each.task is last.task]
+def _explain_step(family: Family, timeline: Timeline, last: StepFailure) -> Finding:
+    own = [each for each in timeline.failures if each.task is last.task]
     # A fallback is only tried because the step's own tool has failed.
     first = next(each for each in reversed(own) if each.route == own[0].route)
     child = first.span.child if first.span else None
@@ -76,31 +76,31 @@ def _of_a_step(family: Family, timeline: Timeline, last: StepFailure) -> Finding
             f'That was in run {child}, which step "{first.key}" of {timeline.run.id} started.'
         )
     else:
-        found = _judge(timeline, first)
+        found = _finding_for(timeline, first)
         found.evidence += _circumstances(timeline, first)
     fallbacks = {each.route: each for each in own if each.route != first.route}
-    found.evidence += [f"Then its fallback in {_told(each)}." for each in fallbacks.values()]
-    origin = next(each for each in timeline.setbacks if not each.task.tolerated or each.task is last.task)
+    found.evidence += [f"Then its fallback in {_describe(each)}." for each in fallbacks.values()]
+    origin = next(each for each in timeline.failures if not each.task.tolerated or each.task is last.task)
     if origin.task.version < last.task.version and origin.task.failure and origin.tool != first.tool:
-        found.evidence.append(f"The trouble began in plan v{origin.task.version}, where {_told(origin)}.")
+        found.evidence.append(f"The trouble began in plan v{origin.task.version}, where {_describe(origin)}.")
     return found
 
 
-def _judge(timeline: Timeline, setback: StepFailure) -> Finding:
-    failure, span = setback.failure, setback.span
-    what, advice = OF_A_STEP.get(failure.code, ("failed", ""))
+def _finding_for(timeline: Timeline, failed: StepFailure) -> Finding:
+    failure, span = failed.failure, failed.span
+    what, advice = STEP_ADVICE.get(failure.code, ("failed", ""))
     layer = Party(failure.layer or LAYERS[failure.code])
     if failure.code is Code.APPROVAL_EXPIRED:
         layer = Party.PERSON
     elif failure.code is Code.CANCELLED and span and not span.child:
         layer = Party.EXECUTOR
-    elif failure.code is Code.DENIED and setback.rule.removeprefix("optional (").startswith("denial"):
+    elif failure.code is Code.DENIED and failed.rule.removeprefix("optional (").startswith("denial"):
         layer, what, advice = (
             Party.PERSON,
             "was refused",
             "Ask them why, and plan a call that they will approve.",
         )
-    elif failure.code is Code.CONTRADICTION and setback.rule == "assumes":
+    elif failure.code is Code.CONTRADICTION and failed.rule == "assumes":
         what = "rested on an assumption that did not hold"
         advice = (
             "See who changed the fact with `planbus world history KEY`, and have the planner allow for it."
@@ -113,47 +113,51 @@ def _judge(timeline: Timeline, setback: StepFailure) -> Finding:
     return Finding(
         layer=layer,
         cause=failure.code.value,
-        summary=f'Step "{setback.key}" ({setback.tool}) {what}: {brief(failure.message)}.',
+        summary=f'Step "{failed.key}" ({failed.tool}) {what}: {brief(failure.message)}.',
         advice=advice,
         run_id=timeline.run.id,
-        step=setback.key,
+        step=failed.key,
     )
 
 
-def _circumstances(timeline: Timeline, setback: StepFailure) -> list[str]:
-    task, found = setback.task, []
-    calls = [s for s in timeline.spans.values() if s.kind is Kind.ATTEMPT and s.name == setback.tool]
-    failed = [span for span in calls if span.failed]
-    if setback.span and setback.span.kind is Kind.ATTEMPT:
-        codes = ", ".join(f"{n:,} {code}" for code, n in Counter(span.outcome for span in failed).items())
+def _circumstances(timeline: Timeline, failed: StepFailure) -> list[str]:
+    task, found = failed.task, []
+    calls = [s for s in timeline.spans.values() if s.kind is Kind.ATTEMPT and s.name == failed.tool]
+    bad = [span for span in calls if span.failed]
+    if failed.span and failed.span.kind is Kind.ATTEMPT:
+        codes = ", ".join(f"{n:,} {code}" for code, n in Counter(span.outcome for span in bad).items())
         worked = sum(span.outcome == "ok" for span in calls)
-        agents = list(dict.fromkeys(span.agent for span in failed if span.agent))
-        where = f" on {', '.join(agents[:_NAMED])}{' and others' * (len(agents) > _NAMED)}" if agents else ""
+        agents = list(dict.fromkeys(span.agent for span in bad if span.agent))
+        where = (
+            f" on {', '.join(agents[:_MAX_NAMED])}{' and others' * (len(agents) > _MAX_NAMED)}"
+            if agents
+            else ""
+        )
         rest = f"succeeded {format_times(worked)}" if worked else "never succeeded"
-        if failed:
+        if bad:
             found.append(
-                f"In this run {setback.tool} failed {format_times(len(failed))} ({codes}){where}, and {rest}."
+                f"In this run {failed.tool} failed {format_times(len(bad))} ({codes}){where}, and {rest}."
             )
-        if setback.failure.code is Code.UNAVAILABLE:
+        if failed.failure.code is Code.UNAVAILABLE:
             found.append(
-                f"The call was queued for {format_duration(setback.span.until(0) - setback.span.start)}."
+                f"The call was queued for {format_duration(failed.span.until(0) - failed.span.start)}."
             )
     if task.step.args or task.step.fill:
-        found.append(f"Plan v{task.version} gave it {_arguments(timeline, setback)}.")
-    if setback.failure.code is Code.CONTRADICTION and task.took_effect:
+        found.append(f"Plan v{task.version} gave it {_arguments(timeline, failed)}.")
+    if failed.failure.code is Code.CONTRADICTION and task.took_effect:
         found.append(f"The call itself succeeded, and returned {preview(task.value, 200)}.")
-    if setback.failure.code in (Code.INVALID_ARGUMENTS, Code.BAD_REFERENCE):
-        for source in [each for each in task.inputs.values() if each.tolerated and each.failure][:_NAMED]:
-            if gone := _latest(timeline, source.key):
-                found.append(f"The plan does not allow for a null from an optional step: {_told(gone)}.")
+    if failed.failure.code in (Code.INVALID_ARGUMENTS, Code.BAD_REFERENCE):
+        for source in [each for each in task.inputs.values() if each.tolerated and each.failure][:_MAX_NAMED]:
+            if cause := _latest(timeline, source.key):
+                found.append(f"The plan does not allow for a null from an optional step: {_describe(cause)}.")
     return found
 
 
-def _arguments(timeline: Timeline, setback: StepFailure) -> str:
-    task = setback.task
+def _arguments(timeline: Timeline, failed: StepFailure) -> str:
+    task = failed.task
     try:
-        # What comes to too much is not built a second time.
-        if not task.unmet and setback.failure.code is not Code.TOO_LARGE:
+        # Arguments that were too large are not built a second time.
+        if not task.unmet and failed.failure.code is not Code.TOO_LARGE:
             args = (
                 timeline.run.resolve(task.step.args, task) if task.fallback_index else timeline.run.args(task)
             )
@@ -163,16 +167,16 @@ def _arguments(timeline: Timeline, setback: StepFailure) -> str:
     return preview(task.step.args, 200)
 
 
-def _of_the_run(timeline: Timeline, stop: RunStopping, before: StepFailure | None) -> Finding:
+def _explain_run(timeline: Timeline, stop: RunStopping, before: StepFailure | None) -> Finding:
     run, error = timeline.run, stop.error
-    layer, advice, evidence = Party(error.layer), OF_A_RUN.get(error.code, ""), []
+    layer, advice, evidence = Party(error.layer), RUN_ADVICE.get(error.code, ""), []
     if stop.rule == "limits.replans":
         layer = Party.PLANNER
         evidence.append(f"It had made {run.version} versions of the plan, and no failure forced another.")
-        advice = "Have the planner settle on a plan, or raise `limits.replans` if the job takes that many."
+        advice = "Have the planner keep to a plan, or raise `limits.replans` if the job takes that many."
     elif error.code is Code.INVALID_PLAN and run.planned:
         advice = (
-            "Have the planner mend what `state.triggers` lists. For a model, add instructions or examples."
+            "Have the planner fix what `state.triggers` lists. For a model, add instructions or examples."
         )
     elif error.code is Code.INVALID_PLAN:
         evidence.append("The plan came with the submission, so its author was the planner.")
@@ -183,9 +187,9 @@ def _of_the_run(timeline: Timeline, stop: RunStopping, before: StepFailure | Non
         agent = f", the last on {faulty[-1].agent}" if faulty[-1].agent else ""
         evidence.append(f"{len(faulty)} of {len(consults)} consultations failed or were rejected{agent}.")
     if before:
-        evidence.append(f"It had been consulted because {_told(before)}.")
-    elif passed := [each for each in timeline.setbacks if each.task.tolerated]:
-        evidence.append(f"Earlier, the optional step {_told(passed[-1])}.")
+        evidence.append(f"It had been consulted because {_describe(before)}.")
+    elif tolerated := [each for each in timeline.failures if each.task.tolerated]:
+        evidence.append(f"Earlier, the optional step {_describe(tolerated[-1])}.")
     elif not (run.dispatches or run.history_lost):
         evidence.append("No tool was called.")
     summary = f"{brief(error.message, 1000)}."
@@ -211,7 +215,7 @@ def _cancelled(timeline: Timeline, stop: RunStopping) -> Finding:
 
 
 def _over_budget(family: Family, timeline: Timeline, stop: RunStopping) -> Finding:
-    """A limit is the router's, unless something else used it up."""
+    """An exceeded limit is blamed on the router, unless something else used it up."""
     run, limit = timeline.run, stop.rule.removeprefix("limits.")
     facts = f"{brief(stop.error.message.partition('. Raise that limit')[0])}."
     found = Finding(
@@ -229,14 +233,14 @@ def _over_budget(family: Family, timeline: Timeline, stop: RunStopping) -> Findi
             slow.summary = f"The run ran out of time. {slow.summary}"
             return slow
     elif limit == "calls":
-        wasted = [each for each in timeline.setbacks if each.span and each.span.kind is Kind.ATTEMPT]
+        wasted = [each for each in timeline.failures if each.span and each.span.kind is Kind.ATTEMPT]
         if (count := len({each.span.id for each in wasted if each.span})) * 2 > run.calls_used:
-            found = _of_a_step(family, timeline, wasted[-1])
+            found = _explain_step(family, timeline, wasted[-1])
             found.evidence.append(f"Failed calls used up {count:,} of the run's {run.calls_used:,}.")
     elif limit in ("usd", "tokens"):
-        dearest = sorted(timeline.costs.items(), key=lambda each: -getattr(each[1], limit))
+        costliest = sorted(timeline.costs.items(), key=lambda each: -getattr(each[1], limit))
         found.evidence += [
             f"""{f'Step "{step}"' if step else "The planner"} spent {format_cost(cost)}."""
-            for step, cost in dearest[:_NAMED]
+            for step, cost in costliest[:_MAX_NAMED]
         ]
     return found

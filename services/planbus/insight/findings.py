@@ -1,4 +1,4 @@
-"""What is concluded about a failure or a delay."""
+"""The conclusion about a failure or a delay."""
 
 from msgspec import Struct
 
@@ -6,7 +6,7 @@ from planbus.insight.spans import Party
 
 
 class Finding(Struct, kw_only=True):
-    """`cause` is an error code, or for a delay a word of docs/debugging.md. `run_id` may be a child's."""
+    """`cause` is an error code, or for a delay a cause in docs/debugging.md. `run_id` may be a child's."""
 
     layer: Party
     cause: str
@@ -18,6 +18,6 @@ class Finding(Struct, kw_only=True):
 
 
 def brief(text: str, limit: int = 400) -> str:
-    """Somebody else's text, fit to stand in a sentence."""
+    """Shortens outside text to one line with no full stop, for quoting in a sentence."""
     words = " ".join(text[: limit * 2].split())
     return words.rstrip(".") if len(words) <= limit and len(text) <= limit * 2 else words[: limit - 1] + "…"

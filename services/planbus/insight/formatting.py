@@ -1,4 +1,4 @@
-"""Amounts as people read them."""
+"""Formats durations, fractions, costs and counts for people."""
 
 from planbus.common.cost import cost_parts
 from planbus_schemas.outcomes import Cost
@@ -9,23 +9,23 @@ def format_duration(seconds: float) -> str:
         return f"{seconds * 1000:.0f}ms"
     if seconds < 59.95:
         return f"{seconds:.1f}s"
-    whole = round(seconds)
+    rounded = round(seconds)
     for big, small, size, part in (("d", "h", 86_400, 3_600), ("h", "m", 3_600, 60)):
-        if whole >= size:
-            return f"{whole // size}{big}{whole % size // part:02}{small}"
-    return f"{whole // 60}m{whole % 60:02}s"
+        if rounded >= size:
+            return f"{rounded // size}{big}{rounded % size // part:02}{small}"
+    return f"{rounded // 60}m{rounded % 60:02}s"
 
 
-def format_offset(seconds: float, whole: float) -> str:
-    """A moment of a run that lasts `whole`, exact enough to tell it from its neighbours."""
-    if whole < 60:
+def format_offset(seconds: float, total: float) -> str:
+    """A time since the start of a run that lasts `total` seconds, precise enough for that length."""
+    if total < 60:
         return f"{seconds:6.3f}s"
     minutes, tenths = divmod(round(seconds * 10), 600)
-    return f"{minutes // 60:{len(str(int(whole + 1) // 3600))}}:{minutes % 60:02}:{tenths / 10:04.1f}"
+    return f"{minutes // 60:{len(str(int(total + 1) // 3600))}}:{minutes % 60:02}:{tenths / 10:04.1f}"
 
 
-def format_share(part: float, whole: float) -> str:
-    return f"{part / whole:.0%}" if whole > 0 else "0%"
+def format_share(part: float, total: float) -> str:
+    return f"{part / total:.0%}" if total > 0 else "0%"
 
 
 def format_cost(cost: Cost) -> str:

@@ -1,4 +1,4 @@
-"""One line of text for each event that a person would want to hear of."""
+"""One line of text for each event that is of interest to a person."""
 
 from planbus.common.json_values import abridged, preview
 from planbus.insight.display import counted, one_line
@@ -46,8 +46,8 @@ def _of_the_run(run: Run, event: e.Event) -> str | None:
             )
         case e.PlanAccepted():
             changes = {"new": [step.id for step in event.steps], "left out": event.dropped}
-            told = [f"{what}: {abridged(ids, 6)}" for what, ids in changes.items() if ids]
-            return f"plan revised to v{event.version}: {'; '.join(told) or 'the same steps'}"
+            parts = [f"{what}: {abridged(ids, 6)}" for what, ids in changes.items() if ids]
+            return f"plan revised to v{event.version}: {'; '.join(parts) or 'the same steps'}"
         case e.Forked() if fork := run.submission.fork:
             return f"forked from run {fork.run_id}"
         case e.Continued():

@@ -9,74 +9,74 @@ from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Layer, Reason
 from planbus_schemas.tools import CHECK, PLANNER
 
-#: Reasons to withdraw a call that belong to the call's own span.
-NOBODY_CAME = ("unserved", "overdue")
+#: A withdrawal for these reasons belongs to the call's own span: no executor took the call.
+NOT_TAKEN = ("unserved", "overdue")
 
 
 class PlannerSpans:
-    def __init__(self, run: Run, ledger: SpanBuilder, activities: Activities) -> None:
-        self._run, self._ledger, self._activities = run, ledger, activities
+    def __init__(self, run: Run, builder: SpanBuilder, activities: Activities) -> None:
+        self._run, self._builder, self._activities = run, builder, activities
         self.consult: Span | None = None
         self._pause: Span | None = None
         self._withdrawal: Span | None = None
         self._idle: Span | None = None
 
-    def stir(self, event: e.Event) -> None:
+    def end_idle(self, event: e.Event) -> None:
         if idle := self._idle:
             if isinstance(event, e.PlanRejected):
                 # The tool never came, so the plan had named one that does not exist.
                 idle.layer = Party.PLANNER
             self._idle = None
-            self._ledger.end(idle, None, "ok")
+            self._builder.end(idle, None, "ok")
 
-    def fall_idle(self) -> None:
-        """Nothing is under way, so the run waits for what no event announces."""
+    def begin_idle(self) -> None:
+        """Opens a span for a run with no activity, which waits for something that no event announces."""
         if self._run.proposal:
             what = Kind.REGISTRY, Party.EXECUTOR, "wait for tools"
         elif self._run.phase is Phase.PLANNING and not self._run.submission.dispute:
             what = Kind.REGISTRY, Party.PLANNER, "wait for a planner"
         else:
             what = Kind.LOOK, Party.ROUTER, "read the world"
-        self._idle = self._ledger.begin("idle", None, *what)
+        self._idle = self._builder.begin("idle", None, *what)
 
-    def follow(self, event: e.Event) -> None:
-        """The event has been applied."""
-        run, ledger, activities = self._run, self._ledger, self._activities
+    def after_event(self, event: e.Event) -> None:
+        """Opens and closes spans for an event that has been applied."""
+        run, builder, activities = self._run, self._builder, self._activities
         if self._withdrawal and not run.withdrawing:
             self._withdrawal.agent = activities.router
-            ledger.end(self._withdrawal, None, "ok")
+            builder.end(self._withdrawal, None, "ok")
             self._withdrawal = None
         if self._pause and (run.consult or not run.consult_failures):
             activities.end(self._pause, None, "cancelled" if run.stop else "ok")
             self._pause = None
         if self.consult and (run.consult is None or run.consult.request != self.consult.id):
-            self._replied(self.consult, event)
+            self._end_consult(self.consult, event)
             self.consult = None
         match event:
             case e.Consulted():
-                self._consulted(event)
+                self._begin_consult(event)
             case e.ConsultFailed():
-                self._pause = ledger.begin("backoff", None, Kind.BACKOFF, Party.PLANNER, "back-off")
+                self._pause = builder.begin("backoff", None, Kind.BACKOFF, Party.PLANNER, "back-off")
                 activities.due[self._pause.id] = event.retry_at
-            case e.Withdrawing() if event.why not in NOBODY_CAME and not self._withdrawal:
-                self._withdrawal = ledger.begin(
+            case e.Withdrawing() if event.why not in NOT_TAKEN and not self._withdrawal:
+                self._withdrawal = builder.begin(
                     "withdrawal", None, Kind.WITHDRAWAL, Party.ROUTER, "withdraw calls", detail=event.why
                 )
 
-    def _consulted(self, event: e.Consulted) -> None:
-        whom = event.pool.partition(":")[2]
+    def _begin_consult(self, event: e.Consulted) -> None:
+        target = event.pool.partition(":")[2]
         kind, name = Kind.CHECK, "checks"
-        if whom != CHECK:
+        if target != CHECK:
             order = list(Reason)
             trigger = min(self._run.triggers, key=lambda each: order.index(each.reason), default=None)
-            kind, name = Kind.CONSULT, "planner" if whom == PLANNER else whom.lstrip("@")
+            kind, name = Kind.CONSULT, "planner" if target == PLANNER else target.lstrip("@")
             if trigger:
                 about = trigger.step and trigger.reason is not Reason.REJECTED
                 name += f": {trigger.reason}" + (f" of {trigger.step}" if about else "")
-        self.consult = self._ledger.begin(event.request, None, kind, Party.PLANNER, name)
+        self.consult = self._builder.begin(event.request, None, kind, Party.PLANNER, name)
         self._activities.requests[self.consult.id] = Request()
 
-    def _replied(self, span: Span, event: e.Event) -> None:
+    def _end_consult(self, span: Span, event: e.Event) -> None:
         outcome = "ok"
         match event:
             case e.PlanAccepted():
@@ -98,6 +98,6 @@ class PlannerSpans:
             case e.RunStopping(error=error) if error.layer is Layer.PLANNER and error.step is None:
                 outcome, span.error = error.code.value, error.message
             case e.RunStopping():
-                unheard = event.interrupt or (event.error.step and not event.rule.startswith("Continue"))
-                outcome = "cancelled" if unheard else "ok"
+                discarded = event.interrupt or (event.error.step and not event.rule.startswith("Continue"))
+                outcome = "cancelled" if discarded else "ok"
         self._activities.end(span, None, outcome, unstarted=outcome == Code.UNAVAILABLE)

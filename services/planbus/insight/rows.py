@@ -1,4 +1,4 @@
-"""Which spans get a row of the waterfall, and what each row says."""
+"""Chooses which spans get a row of the waterfall, and the text of each row."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,10 +10,10 @@ from planbus.insight.critical_path import Family, Part
 from planbus.insight.formatting import format_cost, format_duration
 from planbus.insight.spans import Kind, Party, Span
 
-_HOLDERS = (Kind.STEP, Kind.ITEM, Kind.UNDO)
-# The most rows directly under a run, a `for_each` and any other step, before some are folded.
-_MOST = {Kind.RUN: 40, Kind.ITEM: 10, Kind.STEP: 14}
-# No process does these.
+_CONTAINERS = (Kind.STEP, Kind.ITEM, Kind.UNDO)
+# The most rows directly under a run, a `for_each` and any other step, before some are collapsed.
+_MAX_ROWS = {Kind.RUN: 40, Kind.ITEM: 10, Kind.STEP: 14}
+# No process performs these, so their rows name none.
 _UNNAMED = {Kind.BACKOFF: "", Kind.DELAY: "", Kind.REGISTRY: ""}
 # A shorter wait for a router is the ordinary cost of a message.
 _NOTABLE_SECONDS = 0.1
@@ -33,14 +33,14 @@ class Row:
     who: str = ""
     layer: Party | None = None
     note: str = ""
-    #: The spans that this row stands for.
+    #: The spans that are collapsed into this row.
     folded: list[Span] = field(default_factory=list)
     #: The run that it is part of, with the step if it is about one.
     about: tuple[str, str | None] | None = None
 
 
 def moments(rows: Sequence[Row], now: float) -> list[float]:
-    """What is folded away still counts, or a busy stretch would be cut as if it were one long wait."""
+    """The times for the axis. Collapsed spans count, or a busy stretch would look like one long wait."""
     spans = [span for row in rows for span in (*row.pieces, *row.folded)]
     return [time for row in rows for time in (row.start, row.end)] + [
         time for span in spans for time in (span.start, span.until(now))
@@ -62,7 +62,7 @@ class Rows:
     def _is_critical(self, run_id: str, span: Span) -> bool:
         if (run_id, span.id) in self._critical or (span.child, "run") in self._critical:
             return True
-        below = self._family[run_id].children.get(span.id, ()) if span.kind in _HOLDERS else ()
+        below = self._family[run_id].children.get(span.id, ()) if span.kind in _CONTAINERS else ()
         return any(self._is_critical(run_id, each) for each in below)
 
     def under(self, run_id: str, parent: Span, depth: int = 0) -> Iterator[Row]:
@@ -70,8 +70,8 @@ class Rows:
         if depth and parent.kind is Kind.RUN:
             spans = [s for s in spans if s.kind is not Kind.INBOX or self._seconds(s) >= _NOTABLE_SECONDS]
         items = bool(spans) and spans[-1].kind is Kind.ITEM
-        most = _MOST[Kind.RUN if parent.kind is Kind.RUN else Kind.ITEM if items else Kind.STEP]
-        shown = self._choose(run_id, spans, most)
+        max_rows = _MAX_ROWS[Kind.RUN if parent.kind is Kind.RUN else Kind.ITEM if items else Kind.STEP]
+        shown = self._choose(run_id, spans, max_rows)
         if items:
             spans = sorted(spans, key=lambda span: span.id not in shown)
         for visible, group in groupby(spans, lambda span: span.id in shown):
@@ -82,18 +82,18 @@ class Rows:
             else:
                 yield self._summary(run_id, members, depth)
 
-    def _choose(self, run_id: str, spans: list[Span], most: int) -> set[str]:
-        """The ends, and the longest of what failed, what is under way, what is critical and all the rest."""
-        if not self._fold or len(spans) <= most:
+    def _choose(self, run_id: str, spans: list[Span], max_rows: int) -> set[str]:
+        """The first, the last, and the longest among the failed, the open, the critical and all spans."""
+        if not self._fold or len(spans) <= max_rows:
             return {span.id for span in spans}
         shown = {spans[0].id, spans[-1].id}
-        for among in (
+        for candidates in (
             [span for span in spans if span.failed],
             [span for span in spans if span.end is None],
             [span for span in spans if self._is_critical(run_id, span)],
             spans,
         ):
-            shown.update(span.id for span in nlargest(most // 5, among, key=self._seconds))
+            shown.update(span.id for span in nlargest(max_rows // 5, candidates, key=self._seconds))
         return shown
 
     def _seconds(self, span: Span) -> float:
@@ -113,7 +113,7 @@ class Rows:
         )
 
     def of(self, run_id: str, span: Span, depth: int) -> Iterator[Row]:
-        if span.kind not in _HOLDERS:
+        if span.kind not in _CONTAINERS:
             yield from self._activity(run_id, span, depth, _label(span))
             return
         below = self._family[run_id].children.get(span.id, [])
@@ -130,8 +130,8 @@ class Rows:
         items = f"{len(below):,} item{'s' * (len(below) != 1)}"
         notes = [items] if below and below[-1].kind is Kind.ITEM else []
         if span.failed:
-            told = any(each.error for each in below)
-            notes.append("failed" if told else f"{span.outcome}: {span.error or 'failed'}")
+            shown_below = any(each.error for each in below)
+            notes.append("failed" if shown_below else f"{span.outcome}: {span.error or 'failed'}")
         elif span.outcome not in (None, "ok"):
             notes.append(span.outcome)
         critical, note = self._is_critical(run_id, span), ", ".join(notes)
@@ -151,7 +151,7 @@ class Rows:
         if span.kind is Kind.ATTEMPT and span.name != step.detail:
             row.label = f"fallback {span.name}"
         if span.child:
-            # The id must be whole, to be copied.
+            # The id must not be truncated, so that it can be copied.
             row.pieces, row.layer, row.who, row.urgent = [], None, "", True
             row.note = ", ".join(filter(None, (f"run {span.child}", row.note)))
         yield row
@@ -171,8 +171,8 @@ class Rows:
         outcome = "under way" if span.outcome is None else "" if span.outcome == "ok" else span.outcome
         if span.kind is Kind.QUESTION and span.end is None:
             outcome = "open"
-        said = ": ".join(filter(None, (outcome, detail)))
-        return ", ".join(filter(None, [said, *notes]))
+        summary = ": ".join(filter(None, (outcome, detail)))
+        return ", ".join(filter(None, [summary, *notes]))
 
 
 def _label(span: Span) -> str:

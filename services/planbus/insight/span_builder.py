@@ -1,4 +1,4 @@
-"""The spans of one run, as they are opened and closed. `Timeline` says when."""
+"""Opens and closes the spans of one run. `Timeline` decides when."""
 
 from collections import Counter
 from typing import Any
@@ -27,7 +27,7 @@ class SpanBuilder:
         self._open_children: Counter[str | None] = Counter()
         self._names: Counter[str] = Counter()
 
-    def turn(self, at: float) -> None:
+    def begin_record(self, at: float) -> None:
         # Two routers' clocks may differ, and no span may end before it began.
         self.now, self.causes, self.closed = max(at, self.now), Causes(), []
 
@@ -90,15 +90,15 @@ class SpanBuilder:
         return self._tasks[task]
 
     def reuse(self, step: str, tool: str) -> None:
-        """A fork takes this step's result from its source."""
+        """Adds the span of a step whose result a fork reuses from its source."""
         fields = {"name": step, "step": step, "detail": tool}
         self.close(self.open(f"reused:{step}", self.spans[ROOT], Kind.STEP, None, **fields), "reused")
 
     def open_tasks(self) -> list[Task]:
-        """Items before their steps."""
+        """The tasks with open spans, items before their steps."""
         return list(reversed(self._tasks))
 
-    def settle(self, task: Task, *, abandon: bool = False) -> None:
+    def close_if_done(self, task: Task, *, abandon: bool = False) -> None:
         """Close a task's span if nothing more can happen in it, and then its step's."""
         span = self._tasks.get(task)
         if span and not self._open_children[span.id] and (abandon or is_over(task)):
@@ -106,7 +106,7 @@ class SpanBuilder:
             self.close(span, _outcome(task))
             span.error = task.failure.message if task.failure and span.failed else None
         if task.parent:
-            self.settle(task.parent)
+            self.close_if_done(task.parent)
 
 
 def is_over(task: Task) -> bool:

@@ -1,4 +1,4 @@
-"""A stretch of a run's time, and whose it was."""
+"""A stretch of a run's time, and the layer that it belongs to."""
 
 from enum import StrEnum
 
@@ -8,7 +8,7 @@ from planbus_schemas.outcomes import Cost
 
 
 class Party(StrEnum):
-    """The three layers, and whoever they wait for."""
+    """The three layers, and the person that they wait for."""
 
     PLANNER = "planner"
     ROUTER = "router"
@@ -17,7 +17,7 @@ class Party(StrEnum):
 
 
 class Kind(StrEnum):
-    # What holds other spans.
+    # Containers of other spans.
     RUN = "run"
     STEP = "step"
     ITEM = "item"
@@ -70,7 +70,7 @@ class Span(Struct, kw_only=True):
     parent: str | None
     kind: Kind
     name: str
-    #: Whose time it is. A back-off is put down to whoever failed, and a `delay` to the plan.
+    #: The layer that the time is charged to: for a back-off the one that failed, for a `delay` the planner.
     layer: Party | None
     start: float
     #: None, like `outcome`, while it is under way.

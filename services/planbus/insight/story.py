@@ -16,8 +16,8 @@ from planbus_schemas.plans import Plan, Step
 
 Narrator = Callable[[Run, e.Event, float], str | None]
 
-# How often one kind of decision is told of one step's items.
-_TOLD = 3
+# How many decisions of one kind are listed for the items of one step.
+_MAX_ALIKE = 3
 
 
 class Entry(Struct, kw_only=True):
@@ -48,9 +48,9 @@ def story_of(run_id: str, records: Iterable[e.Record], narrate: Narrator, *, eve
             apply(run, event, record.at)
             if isinstance(event, e.Retrying | e.FellBack | e.OutcomeUnknown | e.UndoBegan):
                 troubled.add(event.step)
-            if not everything and _routine(event, troubled):
+            if not everything and _is_routine(event, troubled):
                 continue
-            like = (
+            similar = (
                 type(event),
                 step and step.partition("[")[0],
                 rule,
@@ -58,19 +58,21 @@ def story_of(run_id: str, records: Iterable[e.Record], narrate: Narrator, *, eve
                 run.version,
             )
             if isinstance(event, e.StepReused):
-                like = type(event), None, None, None, 0
-            counts[like] += 1
-            if step and not everything and counts[like] > _TOLD and like in last:
-                last[like].repeats += 1
+                similar = type(event), None, None, None, 0
+            counts[similar] += 1
+            if step and not everything and counts[similar] > _MAX_ALIKE and similar in last:
+                last[similar].repeats += 1
             elif text := _text(run, event, record.at, narrate):
                 kind = str(event.__struct_config__.tag)
-                last[like] = Entry(at=record.at, event=kind, text=text, step=step, rule=rule, changes=changes)
-                entries.append(last[like])
+                last[similar] = Entry(
+                    at=record.at, event=kind, text=text, step=step, rule=rule, changes=changes
+                )
+                entries.append(last[similar])
     return entries
 
 
 def _text(run: Run, event: e.Event, at: float, narrate: Narrator) -> str | None:
-    """A story has the lines before and after, so it need not repeat them."""
+    """The entry's text. It leaves out what the neighbouring entries already show."""
     match event:
         case e.PlanAccepted() if event.version > 1:
             return f"plan v{event.version}"
@@ -83,7 +85,7 @@ def _text(run: Run, event: e.Event, at: float, narrate: Narrator) -> str | None:
     return narrate(run, event, at)
 
 
-def _routine(event: e.Event, troubled: set[str]) -> bool:
+def _is_routine(event: e.Event, troubled: set[str]) -> bool:
     if isinstance(event, e.Dispatched):
         by_default = event.rule.startswith("default") or event.rule == "approval"
         return by_default and not (event.settle or event.child or event.step.startswith("undo:"))

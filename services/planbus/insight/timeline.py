@@ -1,4 +1,4 @@
-"""A run's spans, folded from its log a record at a time."""
+"""A run's spans, built by replaying its log a record at a time."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 from planbus.insight.activities import Activities, Request
 from planbus.insight.clocks import Clocks
-from planbus.insight.planner_spans import NOBODY_CAME, PlannerSpans
+from planbus.insight.planner_spans import NOT_TAKEN, PlannerSpans
 from planbus.insight.span_builder import ROOT, SpanBuilder, is_over
 from planbus.insight.spans import Kind, Party, Span
 from planbus.runs.apply import apply
@@ -43,18 +43,18 @@ class Timeline:
     def __init__(self, run_id: str) -> None:
         self.run = Run(run_id)
         self.clocks = Clocks()
-        self._ledger = SpanBuilder()
-        self._activities = Activities(self._ledger, self.clocks)
-        self._deliberation = PlannerSpans(self.run, self._ledger, self._activities)
+        self._builder = SpanBuilder()
+        self._activities = Activities(self._builder, self.clocks)
+        self._planner = PlannerSpans(self.run, self._builder, self._activities)
         self._last_call: dict[Task, Span] = {}
         #: By id, each parent before its children.
-        self.spans = self._ledger.spans
-        self.children = self._ledger.children
-        self.under_way = self._ledger.under_way
+        self.spans = self._builder.spans
+        self.children = self._builder.children
+        self.under_way = self._builder.under_way
         self.records = 0
         self.limits: Limits | None = None
-        self.setbacks: list[StepFailure] = []
-        #: By step, with its items, and under None what planning cost.
+        self.failures: list[StepFailure] = []
+        #: By step, including its items. The cost of planning is under None.
         self.costs: dict[str | None, Cost] = {}
         #: What the planner had yet to deal with when the run began to stop.
         self.unanswered: list[Trigger] = []
@@ -65,40 +65,40 @@ class Timeline:
         return self.spans.get(ROOT)
 
     @property
-    def last_heard(self) -> float:
-        return self._ledger.now
+    def last_record_at(self) -> float:
+        return self._builder.now
 
     def add(self, record: e.Record) -> list[Span]:
         """Returns the spans that the record ended, children first. They never change again."""
-        self._ledger.turn(record.at)
-        self.clocks.hear(record.at, record.stored_at)
+        self._builder.begin_record(record.at)
+        self.clocks.observe(record.at, record.stored_at)
         self.run.trace_id, self._activities.router = record.trace_id, record.router
         self.records += 1
         for event in record.events:
-            self._fold(event, record)
+            self._add_event(event, record)
         if not (self.run.end or self.under_way):
-            self._deliberation.fall_idle()
-        return self._ledger.closed
+            self._planner.begin_idle()
+        return self._builder.closed
 
-    def _fold(self, event: e.Event, record: e.Record) -> None:
-        run, task = self.run, self._subject(event)
+    def _add_event(self, event: e.Event, record: e.Record) -> None:
+        run, task = self.run, self._task_of(event)
         if isinstance(event, e.Spent) and event.cost != Cost():
             self._spend(event, task)
         if run.end or isinstance(event, e.RunDeleted | e.RunRestored | e.RunHosted | e.TimerSet | e.Spent):
             return apply(run, event, record.at)
-        self._deliberation.stir(event)
+        self._planner.end_idle(event)
         # Endings come first, as some of what an event means is gone from the run once it is applied.
         self._end(event, task)
         moved = list(run.held) if isinstance(event, e.Continued) else [task] if task else []
         apply(run, event, record.at)
-        self._deliberation.follow(event)
+        self._planner.after_event(event)
         self._begin(event, task, record)
         for each in moved:
-            self._ledger.settle(each)
+            self._builder.close_if_done(each)
         if isinstance(event, _CHANGES_OF_COURSE):
-            self._sweep()
+            self._close_cut_short()
 
-    def _subject(self, event: e.Event) -> Task | None:
+    def _task_of(self, event: e.Event) -> Task | None:
         if isinstance(event, e.Withdrawn):
             return self.run.flights[event.call].task
         if isinstance(event, e.QuestionClosed):
@@ -109,7 +109,7 @@ class Timeline:
     def _spend(self, event: e.Spent, task: Task | None) -> None:
         owner, usd, tokens = task.root.key if task else event.step, event.cost.usd, event.cost.tokens
         self.costs[owner] = add_cost(self.costs.get(owner, Cost()), usd, tokens)
-        span = self._activities.doing.get(task) if task else self._deliberation.consult
+        span = self._activities.current.get(task) if task else self._planner.consult
         if span and span.id in self._activities.requests:
             span.cost = add_cost(span.cost or Cost(), usd, tokens)
 
@@ -122,10 +122,10 @@ class Timeline:
                 for key in event.steps:
                     finish(run.tasks[key], "ok")
             case e.Reconsidering():
-                self._ledger.causes.changed_course(run.tasks.get(event.trigger.step or ""))
+                self._builder.causes.changed_course(run.tasks.get(event.trigger.step or ""))
             case e.RunStopping() if run.stop is None:
-                self.unanswered, self.stopped_at = list(run.triggers), self._ledger.now
-                self._ledger.causes.changed_course(run.tasks.get(event.error.step or ""))
+                self.unanswered, self.stopped_at = list(run.triggers), self._builder.now
+                self._builder.causes.changed_course(run.tasks.get(event.error.step or ""))
             case e.QuestionClosed() if span := self.under_way.get(event.question):
                 span.agent = event.by
                 if task:
@@ -134,11 +134,11 @@ class Timeline:
                     activities.end(span, None, event.how)
             case _ if task is None:
                 pass
-            case e.LateResult() if (span := activities.doing.get(task)) and task in run.unknown:
-                # The tool's word came before anyone's, so it was the tool that the run had waited for.
+            case e.LateResult() if (span := activities.current.get(task)) and task in run.unknown:
+                # The tool's result came before any person's answer, so the run had waited for the tool.
                 span.layer = Party.EXECUTOR
             case e.Withdrawn():
-                unserved = run.flights[event.call].withdrawing in NOBODY_CAME
+                unserved = run.flights[event.call].withdrawing in NOT_TAKEN
                 finish(task, Code.UNAVAILABLE.value if unserved else "withdrawn", unstarted=True)
             case e.Retrying() | e.FellBack() | e.StepFailed() | e.OutcomeUnknown():
                 self._fail(task, event.failure, getattr(event, "rule", ""))
@@ -156,30 +156,30 @@ class Timeline:
                 finish(task, Code.FILL_FAILED.value, event.message)
 
     def _fail(self, task: Task, failure: Failure, rule: str) -> None:
-        self._ledger.span_of(task)
-        doing, call = self._activities.doing.get(task), self._last_call.get(task)
-        if doing is call:
+        self._builder.span_of(task)
+        current, call = self._activities.current.get(task), self._last_call.get(task)
+        if current is call:
             unstarted = failure.code is Code.UNAVAILABLE
             self._activities.finish(task, failure.code.value, failure.message, unstarted=unstarted)
         else:
-            self._activities.finish(task, "ok" if doing and doing.kind is Kind.LOOK else "cancelled")
+            self._activities.finish(task, "ok" if current and current.kind is Kind.LOOK else "cancelled")
         call = call if call and call.outcome == failure.code else None
         if call and call.error is None:
-            # A call that nobody took was withdrawn earlier in this record, with no message yet.
+            # A call that no executor took was withdrawn earlier in this record, with no message yet.
             call.error = failure.message
-        self.setbacks.append(StepFailure(task, task.key, task.tool, failure, rule, task.fallback_index, call))
+        self.failures.append(StepFailure(task, task.key, task.tool, failure, rule, task.fallback_index, call))
 
     def _begin(self, event: e.Event, task: Task | None, record: e.Record) -> None:
         match event:
             case e.RunStarted():
                 self._start(event, record)
             case e.StepReused():
-                self._ledger.reuse(event.step, tool_of(event.definition))
+                self._builder.reuse(event.step, tool_of(event.definition))
             # A child run's question has its span in that run.
             case e.QuestionAsked(question=question) if not question.child:
                 name = f"{question.id}: {question.kind.replace('_', ' ')}"
                 details: dict[str, Any] = {"id": question.id, "detail": question.text, "rule": event.rule}
-                self._take_up(task, Kind.QUESTION, Party.PERSON, name, **details)
+                self._begin_activity(task, Kind.QUESTION, Party.PERSON, name, **details)
             case _ if task is None:
                 pass
             case e.Dispatched():
@@ -188,60 +188,60 @@ class Timeline:
                 if event.child:
                     kind, name = Kind.CHILD, event.pool.partition(":")[0]
                 details = {"id": event.call, "rule": event.rule, "child": event.child}
-                span = self._take_up(task, kind, Party.EXECUTOR, name, **details)
+                span = self._begin_activity(task, kind, Party.EXECUTOR, name, **details)
                 self._activities.requests[span.id] = Request(event, self.run.flying[event.pool] - 1)
                 self._last_call[task] = span
             case e.Filling():
-                span = self._take_up(task, Kind.FILL, Party.PLANNER, "fill", id=event.request)
+                span = self._begin_activity(task, Kind.FILL, Party.PLANNER, "fill", id=event.request)
                 span.detail, self._last_call[task] = event.model or "", span
                 self._activities.requests[span.id] = Request()
             case e.FillFailed() if event.retry_at is not None:
-                span = self._take_up(task, Kind.BACKOFF, Party.PLANNER, "back-off")
+                span = self._begin_activity(task, Kind.BACKOFF, Party.PLANNER, "back-off")
                 self._activities.due[span.id] = event.retry_at
             case e.Retrying():
-                span = self._take_up(task, Kind.BACKOFF, Party.EXECUTOR, "back-off", rule=event.rule)
+                span = self._begin_activity(task, Kind.BACKOFF, Party.EXECUTOR, "back-off", rule=event.rule)
                 self._activities.due[span.id] = event.at
             case e.StepDelayed():
-                span = self._take_up(task, Kind.DELAY, Party.PLANNER, "delay", rule="delay")
+                span = self._begin_activity(task, Kind.DELAY, Party.PLANNER, "delay", rule="delay")
                 self._activities.due[span.id] = event.until
             case e.Looking():
-                self._take_up(task, Kind.LOOK, Party.ROUTER, "read the world", rule="assumes")
+                self._begin_activity(task, Kind.LOOK, Party.ROUTER, "read the world", rule="assumes")
             case e.StepExpanded():
-                self._ledger.span_of(task)
+                self._builder.span_of(task)
 
-    def _take_up(
+    def _begin_activity(
         self, task: Task | None, kind: Kind, layer: Party, name: str, id: str = "", **fields: Any
     ) -> Span:
         if task:
             self._activities.finish(task, "ok")
             id = id or f"{kind}:{task.key}@{task.version}"
-        span = self._ledger.begin(id, task, kind, layer, name, **fields)
+        span = self._builder.begin(id, task, kind, layer, name, **fields)
         if task:
-            self._activities.doing[task] = span
+            self._activities.current[task] = span
         return span
 
     def _start(self, event: e.RunStarted, record: e.Record) -> None:
-        ledger, self.limits = self._ledger, event.limits
+        builder, self.limits = self._builder, event.limits
         start = record.at if record.stored_at is None else min(record.at, record.stored_at)
         fields: dict[str, Any] = {"start": start, "agent": record.router}
-        ledger.open(ROOT, None, Kind.RUN, None, name=self.run.id, detail=self.run.app, **fields)
+        builder.open(ROOT, None, Kind.RUN, None, name=self.run.id, detail=self.run.app, **fields)
         if start < record.at:
-            waited = ledger.begin("submission", None, Kind.INBOX, Party.ROUTER, "submission", **fields)
-            ledger.end(waited, None, "ok")
+            waited = builder.begin("submission", None, Kind.INBOX, Party.ROUTER, "submission", **fields)
+            builder.end(waited, None, "ok")
 
-    def _sweep(self) -> None:
+    def _close_cut_short(self) -> None:
         """A revision, a stop or the end cuts steps short with no event of their own."""
-        ledger, end, root = self._ledger, self.run.end, self.spans[ROOT]
-        if end and (cause := ledger.causes.of(None, self.under_way.values())):
+        builder, end, root = self._builder, self.run.end, self.spans[ROOT]
+        if end and (cause := builder.causes.of(None, self.under_way.values())):
             root.after = cause.id
-        for task in ledger.open_tasks():
-            span = self._activities.doing.get(task)
+        for task in builder.open_tasks():
+            span = self._activities.current.get(task)
             # A question is closed by an event of its own, which follows.
             if span and (end or (is_over(task) and span.kind is not Kind.QUESTION)):
                 self._activities.finish(task, "abandoned" if end else "cancelled")
-            ledger.settle(task, abandon=end is not None)
+            builder.close_if_done(task, abandon=end is not None)
         if end:
             for span in list(self.under_way.values()):
-                ledger.close(span, "abandoned")
+                builder.close(span, "abandoned")
             root.cost = self.run.spent
-            ledger.close(root, end.error.code.value if end.error else "ok")
+            builder.close(root, end.error.code.value if end.error else "ok")

@@ -1,4 +1,4 @@
-"""Tells a wrongly addressed message, which is set aside, from a late or repeated one, which is dropped."""
+"""Distinguishes a misaddressed message, which is dead-lettered, from a late or repeated one."""
 
 from planbus.common.json_values import preview, same
 from planbus.runs.questions import response_error
@@ -8,24 +8,24 @@ from planbus_schemas import messages as m
 
 
 def misaddressed(run: Run, envelope: m.Envelope) -> str | None:
-    """Why the message cannot count. `run` is as it stands after the turn that read it."""
+    """Why the message is misaddressed, or None. `run` is the state after the turn that read it."""
     payload, sender = envelope.payload, envelope.sender
     if sender == ROUTER:
         return None
     if run.deleted_by is not None:
         return "its run was deleted, and the id is still taken" if isinstance(payload, m.Submit) else None
     if isinstance(payload, m.CallResult):
-        flight = run.flights.get(payload.call)
-        return _reply(run, payload.call, flight.call.pool if flight else sender, sender)
+        in_flight = run.flights.get(payload.call)
+        return _check_reply(run, payload.call, in_flight.call.pool if in_flight else sender, sender)
     if isinstance(payload, m.ConsultResult):
         awaited = run.consult if run.consult and run.consult.request == payload.request else None
-        return _reply(run, payload.request, awaited.pool if awaited else sender, sender)
+        return _check_reply(run, payload.request, awaited.pool if awaited else sender, sender)
     if isinstance(payload, m.Verdict | m.Reply):
         if question := run.questions.get(payload.question):
             return response_error(question, payload)
         number = payload.question.removeprefix("q")
-        asked = payload.question[:1] == "q" and number.isdecimal() and len(number) < 10
-        if not (asked and 0 < int(number) <= run.questions_asked):
+        well_formed = payload.question[:1] == "q" and number.isdecimal() and len(number) < 10
+        if not (well_formed and 0 < int(number) <= run.questions_asked):
             return f"its run has never asked a question {preview(payload.question)}"
     if isinstance(payload, m.Submit):
         first = run.submission
@@ -34,7 +34,7 @@ def misaddressed(run: Run, envelope: m.Envelope) -> str | None:
     return None
 
 
-def _reply(run: Run, request: str, pool: str, sender: str) -> str | None:
+def _check_reply(run: Run, request: str, pool: str, sender: str) -> str | None:
     if not request.startswith(f"{run.nonce}-"):
         return f"it answers {preview(request)}, which is no request of its run"
     return None if pool == sender else f"it is from {preview(sender)}, and the request went to {pool}"

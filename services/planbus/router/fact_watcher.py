@@ -1,4 +1,4 @@
-"""Follows the world's writes: wakes the runs that assume a key, and starts runs to settle disputes."""
+"""Follows writes to the world: notifies the runs that watch a key, and starts runs for disputes."""
 
 import asyncio
 import contextlib
@@ -23,13 +23,13 @@ from planbus_schemas.plans import Schema
 
 log = logging.getLogger("planbus.router")
 
-_AT_ONCE = 256
-_SETBACK_SECONDS = 2.0
-_DISPUTE = "dispute-"
+_BATCH_SIZE = 256
+_RETRY_SECONDS = 2.0
+_DISPUTE_PREFIX = "dispute-"
 
 
 class FactWatcher:
-    """A write is acknowledged only once all that follows from it is in the inbox."""
+    """A write is acknowledged only once every message that follows from it is in the inbox."""
 
     def __init__(self, bus: Bus, tasks: Tasks) -> None:
         self._bus = bus
@@ -47,19 +47,21 @@ class FactWatcher:
     async def _work(self) -> None:
         try:
             while self._writes:
-                writes = [self._writes.popleft() for _ in range(min(len(self._writes), _AT_ONCE))]
+                writes = [self._writes.popleft() for _ in range(min(len(self._writes), _BATCH_SIZE))]
                 try:
-                    await self._bus.js.store_all([*await self._nudges(writes), *await self._disputes(writes)])
+                    await self._bus.js.store_all(
+                        [*await self._notifications(writes), *await self._disputes(writes)]
+                    )
                 except PlanbusError as error:
-                    log.error("Changes to the world must wait: %s", error)
-                    await asyncio.gather(*(write.nak(_SETBACK_SECONDS) for write in writes))
+                    log.error("Handling changes to the world failed, and will be retried: %s", error)
+                    await asyncio.gather(*(write.nak(_RETRY_SECONDS) for write in writes))
                 else:
                     for write in writes:
                         await write.ack()
         finally:
             self._working = False
 
-    async def _nudges(self, writes: list[Delivery]) -> list[Outgoing]:
+    async def _notifications(self, writes: list[Delivery]) -> list[Outgoing]:
         form = self._bus.facts.codec
         newest = {write.subject: write for write in writes}
         messages = []
@@ -67,9 +69,9 @@ class FactWatcher:
             subjects = {form.subject(scope, watch.key) for scope in (None, watch.scope)}
             if seqs := [newest[subject].counts()[1] for subject in subjects if subject in newest]:
                 name = f"look-{max(seqs)}-{digest(watch.run_id)}"
-                look = Look(keys=[watch.key])
+                fact_read = Look(keys=[watch.key])
                 envelope = wrap(
-                    look, id=name, sender=ROUTER, to=ROUTER, trace_id=watch.trace_id, run_id=watch.run_id
+                    fact_read, id=name, sender=ROUTER, to=ROUTER, trace_id=watch.trace_id, run_id=watch.run_id
                 )
                 messages.append(await self._bus.inbox.message(envelope))
         return messages
@@ -84,11 +86,11 @@ class FactWatcher:
                     Stored(write.subject, write.counts()[1], write.data)
                 )
             except (PlanbusError, ValueError) as error:
-                log.warning("Passed over a write to the world that cannot be read: %s", error)
+                log.warning("Skipped a write to the world that cannot be read: %s", error)
                 continue
             if fact.awaiting and (submission := await self._submission(fact)):
                 # Named after the revision, so that a second delivery joins the first one's run.
-                name = f"{_DISPUTE}{fact.revision}"
+                name = f"{_DISPUTE_PREFIX}{fact.revision}"
                 envelope = wrap(
                     submission, id=name, sender=ROUTER, to=ROUTER, trace_id=fact.trace_id, run_id=name
                 )
@@ -97,7 +99,7 @@ class FactWatcher:
 
     async def _submission(self, fact: Fact) -> Submit | None:
         current = await self._bus.facts.get(fact.scope, fact.key)
-        if current is None or current.version != fact.version or await self._in_hand(fact):
+        if current is None or current.version != fact.version or await self._from_own_dispute_run(fact):
             return None
         author = await self._submission_of(fact.run_id)
         own = {each.pattern: each for each in author.private.declarations} if author.private else {}
@@ -132,9 +134,9 @@ class FactWatcher:
             await history.catch_up()
         return history.run.submission
 
-    async def _in_hand(self, fact: Fact) -> bool:
-        """Whether the key's own dispute run added this belief. A run for each such would never end."""
-        if not (fact.run_id and fact.run_id.startswith(_DISPUTE)):
+    async def _from_own_dispute_run(self, fact: Fact) -> bool:
+        """Whether the key's own dispute run added this belief. Starting a run for each would never end."""
+        if not (fact.run_id and fact.run_id.startswith(_DISPUTE_PREFIX)):
             return False
         history = History(self._bus.log, fact.run_id)
         await history.catch_up()

@@ -1,4 +1,4 @@
-"""What a router does beside its runs: retention, watching the storage, and tidying the queues."""
+"""A router's background work: retention, checking storage and timers, and cleaning up queues."""
 
 import asyncio
 import contextlib
@@ -27,59 +27,63 @@ from planbus_schemas.tools import FILL
 
 log = logging.getLogger("planbus.router")
 
-_LOOK_SECONDS = 0.5
-# A round that finds nothing to do is followed by a rest that is this many times as long.
-_REST = 20
-# One app's short retention has every app's runs looked at, which must not keep a router busy.
-_LONGEST_REST = 60
+_POLL_SECONDS = 0.5
+# After a round that finds nothing to do, wait this many times as long as the round took.
+_IDLE_FACTOR = 20
+# One app's short retention makes a round scan every app's runs, which must not keep a router busy.
+_MAX_IDLE_SECONDS = 60
 _OVERDUE_SECONDS = 2.0
-_TIDY_SECONDS = 5.0
-# Parked runs have timers, and so may ended ones. Reading one takes far less than a hundredth of this.
-_REST_PER_TIMER = 0.02
+_CLEANUP_SECONDS = 5.0
+# Waiting runs have timers, and so may ended ones. Reading one takes far less than a hundredth of this.
+_IDLE_SECONDS_PER_TIMER = 0.02
 _REMEMBERED_RUNS = 1024
 
 
 class Maintenance:
-    def __init__(self, bus: Bus, deployment: ClusterView, prefers: Callable[[int], bool]) -> None:
-        """`prefers` says whether this router comes first for a partition."""
+    def __init__(self, bus: Bus, cluster: ClusterView, prefers: Callable[[int], bool]) -> None:
+        """`prefers` returns whether this router has the highest priority for a partition."""
         self._bus = bus
-        self._deployment = deployment
+        self._cluster = cluster
         self._prefers = prefers
-        self._reaper = Reaper(bus, deployment, lambda run: prefers(zlib.crc32(run.encode()) % PARTITIONS))
-        self._share = 0.0
+        self._reaper = Reaper(bus, cluster, lambda run: prefers(zlib.crc32(run.encode()) % PARTITIONS))
+        self._storage_used = 0.0
         self._timers = 0
         self._full_at = self._timers_seen_at = -math.inf
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         tasks = Tasks()
-        retention = self._deployment.shortest_retention
+        retention = self._cluster.shortest_retention
         tasks.spawn(
-            self._repeat("Retention", self._reaper.reap, lambda: min(retention() / 10, self._longest_rest()))
+            self._repeat(
+                "Retention", self._reaper.reap, lambda: min(retention() / 10, self._max_retention_pause())
+            )
         )
-        tasks.spawn(self._repeat("The look at storage", self._survey, lambda: 2 if self._share else 10))
-        tasks.spawn(self._repeat("The clearing of queues", self._tidy_queues, lambda: _TIDY_SECONDS))
-        tasks.spawn(self._repeat("The look at timers", self._fire_overdue, self._timer_rest))
+        tasks.spawn(
+            self._repeat("The storage check", self._check_storage, lambda: 2 if self._storage_used else 10)
+        )
+        tasks.spawn(self._repeat("Queue cleanup", self._clean_queues, lambda: _CLEANUP_SECONDS))
+        tasks.spawn(self._repeat("The timer check", self._fire_overdue, self._timer_pause))
         if self._bus.connection.rights.restricted:
-            tasks.spawn(self._repeat("The making of queues", self._provide_queues, lambda: 0.5))
+            tasks.spawn(self._repeat("Queue creation", self._create_queues, lambda: 0.5))
         try:
             yield
         finally:
             await tasks.cancel()
 
-    def _longest_rest(self) -> float:
-        return 5 if self._share > ADMISSION_SHARE else 600
+    def _max_retention_pause(self) -> float:
+        return 5 if self._storage_used > ADMISSION_SHARE else 600
 
-    def _timer_rest(self) -> float:
+    def _timer_pause(self) -> float:
         was_full = max(self._full_at, self._bus.js.full_at) > self._timers_seen_at - 2 * _OVERDUE_SECONDS
-        return 1 if was_full else max(60, self._timers * _REST_PER_TIMER)
+        return 1 if was_full else max(60, self._timers * _IDLE_SECONDS_PER_TIMER)
 
-    async def _survey(self) -> int:
-        before, self._share = self._share, await self._bus.admission.measure()
-        if self._share > 0.95:
+    async def _check_storage(self) -> int:
+        before, self._storage_used = self._storage_used, await self._bus.admission.measure()
+        if self._storage_used > 0.95:
             self._full_at = time.monotonic()
-        if before <= ADMISSION_SHARE < self._share:
-            log.warning("Storage is %.0f%% full, so new runs are refused.", 100 * self._share)
+        if before <= ADMISSION_SHARE < self._storage_used:
+            log.warning("Storage is %.0f%% full, so new runs are refused.", 100 * self._storage_used)
         return 0
 
     async def _fire_overdue(self) -> int:
@@ -98,17 +102,17 @@ class Maintenance:
         self._timers = seen
         return count
 
-    async def _provide_queues(self) -> int:
-        """Workers with accounts of their own may not. Without one, none is ready, and no scaler can count."""
+    async def _create_queues(self) -> int:
+        """Workers with their own accounts cannot create queues, which readiness and autoscalers need."""
         await self._bus.calls.ensure_consumers(self._registered())
         return 0
 
     def _registered(self) -> set[str]:
         specs = self._bus.registry.pools
-        # Any planner fills arguments, registered for it or not.
+        # Every planner also serves its app's fill pool, registered or not.
         return {*specs, *(f"{app}:{FILL}" for app in {spec.app for spec in specs.values()})}
 
-    async def _tidy_queues(self) -> int:
+    async def _clean_queues(self) -> int:
         if not self._prefers(0):
             return 0
         bus = self._bus
@@ -118,9 +122,9 @@ class Maintenance:
         count = await self._clear_calls(state)
         await bus.registry.refresh()
         registered = self._registered()
-        served = self._deployment.roster.served_within(_TIDY_SECONDS)
+        served = self._cluster.roster.served_within(_CLEANUP_SECONDS)
         count += await bus.calls.remove_retired(registered | served, self._is_wanted)
-        # Their consumers were refused, or were removed while their pools were retired.
+        # These have calls, and their consumers may have been refused, or removed while they were retired.
         await bus.calls.ensure_consumers(
             registered.intersection(map(queue_name_of, state.get("subjects") or ()))
         )
@@ -129,7 +133,7 @@ class Maintenance:
     def _is_wanted(self, pool: str) -> bool:
         """A registered pool that nobody serves is only scaled to zero, and a scaler reads its consumer."""
         return (
-            pool in self._bus.registry.pools or self._deployment.served_at(pool) > time.time() - _TIDY_SECONDS
+            pool in self._bus.registry.pools or self._cluster.served_at(pool) > time.time() - _CLEANUP_SECONDS
         )
 
     async def _clear_calls(self, state: dict[str, Any]) -> int:
@@ -156,13 +160,13 @@ class Maintenance:
         return count
 
     def _served(self) -> set[str]:
-        return {pool for agent in self._deployment.roster.alive() for pool in agent.serves}
+        return {pool for agent in self._cluster.roster.alive() for pool in agent.serves}
 
     def _is_served(self, pool: str) -> bool:
-        return any(pool in agent.serves for agent in self._deployment.roster.alive())
+        return any(pool in agent.serves for agent in self._cluster.roster.alive())
 
     async def _awaited(self, run_id: str) -> set[str] | None:
-        """The requests that a run still wants a reply to. None where its log does not say."""
+        """The ids of the requests whose replies the run still awaits, or None if that is not known."""
         history = History(self._bus.log, run_id)
         with contextlib.suppress(UnreadableLog):
             if await replay_if_safe(self._bus, history):
@@ -189,13 +193,22 @@ class Maintenance:
                 done = 0 if self._bus.js.paused else await work()
                 self._bus.connection.problems.clear(what)
             except (Refused, ConsumerRefused, NotGranted) as error:
-                self._bus.connection.problems.report(what, f"{what} must wait: {error}")
+                self._bus.connection.problems.report(what, f"{what} failed, and will be retried: {error}")
             except Exception as error:
-                log.warning("%s must wait: %s", what, error, exc_info=not isinstance(error, PlanbusError))
+                log.warning(
+                    "%s failed, and will be retried: %s",
+                    what,
+                    error,
+                    exc_info=not isinstance(error, PlanbusError),
+                )
             ended = time.monotonic()
-            # The pause is asked for again and again, since a new policy may shorten it.
+            # `pause` is called repeatedly, since a new policy may shorten it.
             while True:
-                await asyncio.sleep(_LOOK_SECONDS)
-                rest = 0 if done else min(_REST * (ended - began), max(_REST * pause(), _LONGEST_REST))
-                if time.monotonic() >= ended + max(pause(), rest):
+                await asyncio.sleep(_POLL_SECONDS)
+                idle = (
+                    0
+                    if done
+                    else min(_IDLE_FACTOR * (ended - began), max(_IDLE_FACTOR * pause(), _MAX_IDLE_SECONDS))
+                )
+                if time.monotonic() >= ended + max(pause(), idle):
                     break

@@ -40,8 +40,8 @@ class MemoryBudget:
             await granted
 
     def _grant(self, reservation: "Reservation", size: int) -> bool:
-        oldest, its = next(iter(self._held.items()))
-        if reservation is not oldest and self._total - its + size > _BUDGET_BYTES:
+        oldest, oldest_size = next(iter(self._held.items()))
+        if reservation is not oldest and self._total - oldest_size + size > _BUDGET_BYTES:
             return False
         self._held[reservation] += size
         self._total += size
@@ -80,7 +80,7 @@ class _TooLarge(Exception):
 
 
 async def replay_if_safe(bus: Bus, history: History) -> bool:
-    """For work that can be left undone. A replay outside a turn could kill routers with no run to blame."""
+    """Replays the log unless that is risky: outside a turn, it could kill a router with no run to blame."""
     size = 0
 
     async def count(more: int) -> None:

@@ -1,4 +1,4 @@
-"""Ends a run whose messages keep killing routers. It opens none of them, and reads no blob of theirs."""
+"""Ends a run whose messages keep killing routers, without decoding them or reading their blobs."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ from planbus.router.cluster_view import ClusterView
 from planbus.router.core.commands import summary_of
 from planbus.router.core.decide import status_after
 from planbus.router.processor import RunProcessor
-from planbus.router.quarantine import MOST_DEATHS, kind_of
+from planbus.router.quarantine import MAX_DEATHS, kind_of
 from planbus.runs.state import UNREPLAYABLE, Run
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import DECODE_ERRORS, peek_fields
@@ -29,32 +29,32 @@ from planbus_schemas.outcomes import Outcome, RunError
 
 log = logging.getLogger("planbus.router")
 
-_KEPT_OF_SUBMISSION = ("app", "goal", "principal", "parent", "policy")
+_KEPT_FIELDS = ("app", "goal", "principal", "parent", "policy")
 _SKEW_SECONDS = 3600
 
 
 async def fail_run(
     bus: Bus,
-    deployment: ClusterView,
+    cluster: ClusterView,
     router: str,
     deliveries: list[Delivery],
     replay: bool,
     shared: SharedValues | None = None,
 ) -> None:
-    """The end is stored before the messages go, or a death in between would leave the run hanging."""
-    ended_now, theirs = False, deliveries[0].subject.rpartition(".")[2]
-    named = (peek_fields(each.data).get("run_id") for each in deliveries)
-    if run_id := next((each for each in named if isinstance(each, str) and token(each) == theirs), None):
+    """The end is stored before the messages are removed, or a crash in between would hang the run."""
+    ended_now, run_token = False, deliveries[0].subject.rpartition(".")[2]
+    run_ids = (peek_fields(each.data).get("run_id") for each in deliveries)
+    if run_id := next((each for each in run_ids if isinstance(each, str) and token(each) == run_token), None):
         error = await _error(bus, run_id, deliveries, replay=replay)
-        submit = _submit_among(run_id, deliveries)
+        submit = _empty_submission(run_id, deliveries)
         if replay:
-            ended_now = await RunProcessor(bus, deployment, run_id, router, shared).fail(error, submit)
+            ended_now = await RunProcessor(bus, cluster, run_id, router, shared).fail(error, submit)
         else:
-            await _end_unread(bus, run_id, router, error, submit)
+            await _end_without_replay(bus, run_id, router, error, submit)
         log.error("Run %r: %s", run_id, error.message)
     for delivery in deliveries:
         if ended_now and kind_of(delivery) in ("router", "delete"):
-            # The calls that are still in flight are settled by these.
+            # These messages resolve the calls that are still in flight, so they must be delivered again.
             await delivery.nak()
         else:
             await bus.dead_letter(delivery, "it is one of the messages on which routers kept dying")
@@ -64,12 +64,12 @@ async def _error(bus: Bus, run_id: str, deliveries: list[Delivery], *, replay: b
     if replay:
         kinds = ", ".join(sorted(set(map(kind_of, deliveries))))
         message = (
-            f"Routers died or ran out of memory {MOST_DEATHS} times in a row on this run's messages "
+            f"Routers died or ran out of memory {MAX_DEATHS} times in a row on this run's messages "
             f"({kinds}), so it was ended. Nothing was undone, and `planbus aside` lists the messages."
         )
     else:
         message = (
-            f"Routers died or ran out of memory {MOST_DEATHS + 1} times in a row on this run, the last time "
+            f"Routers died or ran out of memory {MAX_DEATHS + 1} times in a row on this run, the last time "
             "on its log alone, so it was ended without a replay. Its steps are not shown. Any of them may "
             "have taken effect, and nothing was undone."
         )
@@ -82,7 +82,7 @@ async def _error(bus: Bus, run_id: str, deliveries: list[Delivery], *, replay: b
     )
 
 
-def _submit_among(run_id: str, deliveries: list[Delivery]) -> m.Envelope | None:
+def _empty_submission(run_id: str, deliveries: list[Delivery]) -> m.Envelope | None:
     """An empty stand-in for the submission of a run that has no log yet."""
     for delivery in deliveries:
         if kind_of(delivery) == "submit":
@@ -92,21 +92,23 @@ def _submit_among(run_id: str, deliveries: list[Delivery]) -> m.Envelope | None:
     return None
 
 
-def _start_in(opening: dict[str, Any]) -> e.RunStarted:
+def _start_event(opening: dict[str, Any]) -> e.RunStarted:
     try:
         started = opening["events"][0]
-        given = {name: value for name in _KEPT_OF_SUBMISSION if (value := started["submission"].get(name))}
-        return e.RunStarted(nonce=started["nonce"], submission=msgspec.convert(given, m.Submit))
+        kept = {name: value for name in _KEPT_FIELDS if (value := started["submission"].get(name))}
+        return e.RunStarted(nonce=started["nonce"], submission=msgspec.convert(kept, m.Submit))
     except (*DECODE_ERRORS, LookupError, TypeError, AttributeError):
         return e.RunStarted(nonce=secrets.token_hex(8), submission=m.Submit())
 
 
-async def _end_unread(bus: Bus, run_id: str, router: str, error: RunError, submit: m.Envelope | None) -> None:
-    """Appends a record that is a whole history, at which readers begin. The earlier ones are kept."""
+async def _end_without_replay(
+    bus: Bus, run_id: str, router: str, error: RunError, submit: m.Envelope | None
+) -> None:
+    """Appends a record that is a complete history. Readers start at it, and earlier records are kept."""
     if not ((opening := await bus.log.first_fields(run_id)) or submit):
         return
     started, trace_id = (
-        _start_in(opening),
+        _start_event(opening),
         str(opening.get("trace_id") or (submit.trace_id if submit else "")),
     )
     while True:
@@ -136,20 +138,20 @@ async def _end_unread(bus: Bus, run_id: str, router: str, error: RunError, submi
             )
             await bus.broadcast(bus.subjects.of("outcome", run_id), ended)
     if await bus.js.last(bus.subjects.stream("run"), bus.subjects.of("run", run_id)) is None:
-        # No router lived to list it, and retention finds only the runs that are listed.
+        # No router survived to index the run, and retention finds only indexed runs.
         run = Run(run_id, trace_id, submission=started.submission, started_at=opening.get("at", time.time()))
         await bus.js.store_all([bus.indexes.run_message(summary_of(run))])
     if status is not RunStatus.SUCCEEDED:
         await _withdraw_calls(bus, run_id)
         await bus.indexes.close_questions(run_id)
         await bus.watches.end(run_id)
-        told: dict[str, m.Payload] = dict.fromkeys(
+        notifications: dict[str, m.Payload] = dict.fromkeys(
             await _children(bus, run_id, opening.get("at", 0)), m.Cancel(by=f"its parent, run {run_id}")
         )
         if parent := started.submission.parent:
             # To the parent, the outcome of its step is then unknown.
-            told[parent.run_id] = m.ChildReport(child=run_id)
-        for other, payload in told.items():
+            notifications[parent.run_id] = m.ChildReport(child=run_id)
+        for other, payload in notifications.items():
             name = secrets.token_hex(12)
             await bus.inbox.send(
                 m.wrap(payload, id=name, sender=ROUTER, to=ROUTER, trace_id=trace_id, run_id=other)
@@ -157,13 +159,13 @@ async def _end_unread(bus: Bus, run_id: str, router: str, error: RunError, submi
 
 
 async def _withdraw_calls(bus: Bus, run_id: str) -> None:
-    """Only the queues can say which calls the run has."""
+    """With no replay, only the queues show which calls the run has."""
     stream = bus.subjects.stream("call")
     async for stored in bus.js.read(stream, bus.subjects.under("call"), 0, await bus.js.last_seq(stream)):
         fields = peek_fields(stored.data)
         ours = fields.get("run_id") == run_id
         if ours and await bus.claims.withdraw(str(fields.get("to")), run_id, str(fields.get("id"))):
-            # Retention does not know for how long to keep the claim.
+            # Deleted, because retention does not know for how long to keep the claim that blocks it.
             with contextlib.suppress(Refused):
                 await bus.js.api(f"STREAM.MSG.DELETE.{stream}", {"seq": stored.seq, "no_erase": True})
 

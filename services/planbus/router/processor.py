@@ -47,8 +47,8 @@ from planbus_schemas.plans import Limits
 
 log = logging.getLogger("planbus.router")
 
-# Their commands list the run and call its work back, and no later event would repeat them.
-_OUTLASTING_THE_END = RunStarted, RunStopping, Withdrawing, QuestionClosed
+# The commands of these events index the run and withdraw its work. No later event would repeat them.
+_RESENT_ON_FAILURE = RunStarted, RunStopping, Withdrawing, QuestionClosed
 
 #: Gives None when calls are to be queued, so that the letters in hand can be acknowledged.
 Offering = Callable[[], DirectCaller | None]
@@ -59,27 +59,27 @@ class InboxMessage(NamedTuple):
     arrival: Arrival
 
 
-def _carrying(arrival: Arrival, payload: m.Payload) -> Arrival:
+def _with_payload(arrival: Arrival, payload: m.Payload) -> Arrival:
     return arrival._replace(envelope=msgspec.structs.replace(arrival.envelope, payload=payload))
 
 
 class RunProcessor:
-    """Holds a cached run. The cache may be stale at any moment: only the log's sequence check says."""
+    """Caches one run. The cache may be stale at any moment: only the log's sequence check can tell."""
 
     def __init__(
         self,
         bus: Bus,
-        deployment: ClusterView,
+        cluster: ClusterView,
         run_id: str,
         router: str | None = None,
         shared: SharedValues | None = None,
     ) -> None:
         self._bus = bus
-        self._deployment = deployment
+        self._cluster = cluster
         self._run_id = run_id
         self._router = router
         self._history: History | None = None
-        #: Its messages are decoded with these too, so that a result that is in the log is read once.
+        #: Also used to decode the run's inbox messages, so that a result that is in the log is read once.
         self.shared = SharedValues() if shared is None else shared
 
     @property
@@ -92,45 +92,47 @@ class RunProcessor:
         return run is not None and run.phase is not Phase.NEW and (run.end is None or bool(run.flights))
 
     @property
-    def parked(self) -> bool:
+    def waits_for_person(self) -> bool:
         return self._history is not None and self._history.run.status is RunStatus.WAITING
 
     def queue_of(self, pool: str) -> str:
         return queue_of(self._history.run.submission.private if self._history else None, pool)
 
-    async def handle(self, letters: list[InboxMessage], offering: Offering = lambda: None) -> None:
-        arrivals = [letter.arrival for letter in letters]
+    async def handle(self, messages: list[InboxMessage], offering: Offering = lambda: None) -> None:
+        arrivals = [message.arrival for message in messages]
         kinds = {type(arrival.envelope.payload) for arrival in arrivals}
-        if self._history is None and kinds == {m.Tick} and await self._long_over():
-            return await self._ack(letters)
+        if self._history is None and kinds == {m.Tick} and await self._already_succeeded():
+            return await self._ack(messages)
         if self._history is None and m.Submit in kinds:
-            letters = [letter for letter in letters if not await self._drop_if_spent(letter)]
-            if not letters:
+            messages = [message for message in messages if not await self._drop_if_expired(message)]
+            if not messages:
                 return
-            arrivals = [letter.arrival for letter in letters]
-        # What a tool is now matters most to a plan and to a call that has waited.
+            arrivals = [message.arrival for message in messages]
+        # Current tool definitions matter most to a new plan and to a call that has waited, not to a result.
         if kinds != {m.Returned}:
             await self._bus.registry.refresh()
         if self._history is None and isinstance(arrivals[0].envelope.payload, m.Submit):
-            # Most likely a new run. If not, the append or the check below says so.
+            # Most likely a new run, so skip the load. If it is not, `_commit` fails its sequence check.
             self._history = History(self._bus.log, self._run_id, self.shared)
-        await self._settle(arrivals, min(letter.delivery.stored_at for letter in letters), offering)
+        await self._decide_and_commit(
+            arrivals, min(message.delivery.stored_at for message in messages), offering
+        )
         if self._history and self._history.run.phase is Phase.NEW:
-            return await self._turn_away(letters)
+            return await self._reject_unknown_run(messages)
         if m.Look in kinds and self._history and self._history.run.end:
-            # A thawed router may have stored a watch after the end, and each write would cost a replay.
+            # A router that was paused may have stored a watch after the end. Each write would cost a replay.
             await self._bus.watches.end(self._run_id)
-        for letter in letters:
-            if self._history and (why := misaddressed(self._history.run, letter.arrival.envelope)):
-                await self._bus.dead_letter(letter.delivery, why)
+        for message in messages:
+            if self._history and (why := misaddressed(self._history.run, message.arrival.envelope)):
+                await self._bus.dead_letter(message.delivery, why)
             else:
-                await letter.delivery.ack()
+                await message.delivery.ack()
 
     async def fail(self, error: RunError, submit: m.Envelope | None) -> bool:
-        """End the run without reading its messages. False if there was none to end.
+        """Ends the run without reading its messages. Returns False if there was no run to end.
 
-        The last record's calls and questions are not sent again: they may be what kills, and the end takes
-        them back.
+        The last record's calls and questions are not sent again: they may be what kills routers, and the end
+        withdraws them.
         """
         while True:
             history = History(self._bus.log, self._run_id, self.shared)
@@ -143,36 +145,38 @@ class RunProcessor:
                 )
             policy = self._policy(history, [])
             if last := history.last:
-                owed = [event for event in last.events if isinstance(event, _OUTLASTING_THE_END)]
+                owed = [event for event in last.events if isinstance(event, _RESENT_ON_FAILURE)]
                 todo = commands(history.run, owed, Limits())
-                # Messages are numbered within a commit, and these are only some of that commit's.
+                # Message ids are numbered within a commit, so this subset of its commands needs another.
                 await execute_commands(self._bus, history.run, f"{last.commit}-owed", todo)
             first = submit or m.wrap(m.Submit(), id="", sender=ROUTER, to=ROUTER, trace_id="", run_id=None)
-            decision = abort(history.run, Arrival(first), time.time(), policy, self._deployment, error)
+            decision = abort(history.run, Arrival(first), time.time(), policy, self._cluster, error)
             if await self._commit(history, decision, None):
                 await self._send(history, policy, timer_owed=True)
                 return True
 
-    async def _long_over(self) -> bool:
+    async def _already_succeeded(self) -> bool:
         """A succeeded run has nothing in flight, so its leftover timer needs no replay."""
         return (await self._bus.log.head(self._run_id))[1] is RunStatus.SUCCEEDED
 
-    async def _drop_if_spent(self, letter: InboxMessage) -> bool:
-        """Retention leaves no trace in the end, so a thawed router could start a run a second time."""
-        bus, submission = self._bus, letter.arrival.envelope.payload
+    async def _drop_if_expired(self, message: InboxMessage) -> bool:
+        """Retention leaves no trace of a run, so a router that was paused could start it again."""
+        bus, submission = self._bus, message.arrival.envelope.payload
         if not isinstance(submission, m.Submit):
             return False
-        if submission.parent and letter.arrival.envelope.sender == ROUTER:
+        if submission.parent and message.arrival.envelope.sender == ROUTER:
             head = (await bus.log.heads([submission.parent.run_id])).get(submission.parent.run_id)
-            spent = head is None or head.deleted
+            expired = head is None or head.deleted
         else:
-            old = letter.delivery.stored_at < time.time() - self._deployment.grace()
-            spent = old and await anext(bus.inbox.pending("submit", self._run_id), None) is None
-        if spent:
-            await letter.delivery.ack()
-        return spent
+            old = message.delivery.stored_at < time.time() - self._cluster.grace()
+            expired = old and await anext(bus.inbox.pending("submit", self._run_id), None) is None
+        if expired:
+            await message.delivery.ack()
+        return expired
 
-    async def _settle(self, arrivals: list[Arrival], stored_at: float | None, offering: Offering) -> None:
+    async def _decide_and_commit(
+        self, arrivals: list[Arrival], stored_at: float | None, offering: Offering
+    ) -> None:
         """Goes on with the results of offered calls, since only the letters in hand stand for those."""
         crashes, owed, offered = 0, False, False
         while True:
@@ -192,12 +196,12 @@ class RunProcessor:
                     arrivals,
                     time.time(),
                     policy,
-                    self._deployment,
+                    self._cluster,
                     history.question_bytes,
                     in_parts=not offered,
                 )
             except MemoryError:
-                # Another run may have taken the memory, which only the quarantine can tell.
+                # Another run may have taken the memory. Only the quarantine can find out.
                 raise
             except Exception as error:
                 crashes += 1
@@ -209,7 +213,7 @@ class RunProcessor:
                 history, cause = await self._load(), f"{type(error).__name__}: {error}"
                 why = f"The router could not handle a message of this run: {cause}. This is a bug in planbus."
                 fault = RunError(Code.INTERNAL, Layer.ROUTER, why)
-                decision = abort(history.run, arrivals[0], time.time(), policy, self._deployment, fault)
+                decision = abort(history.run, arrivals[0], time.time(), policy, self._cluster, fault)
             if not await self._commit(history, decision, stored_at):
                 # The run may have been deleted since, with its blobs, and its id used again.
                 self.shared.clear()
@@ -226,9 +230,9 @@ class RunProcessor:
             arrivals, stored_at, crashes, offered = list(map(Arrival, results)), None, 0, True
 
     async def _with_facts(self, run: Run, arrivals: list[Arrival]) -> list[Arrival]:
-        """One read serves every look of the turn, and rides on its first message."""
-        looks = [each.envelope.payload for each in arrivals if isinstance(each.envelope.payload, m.Look)]
-        keys = [key for look in looks for key in look.keys if run.cares_about(key)]
+        """Does all fact reads of the turn at once, and attaches the facts to its first message."""
+        reads = [each.envelope.payload for each in arrivals if isinstance(each.envelope.payload, m.Look)]
+        keys = [key for read in reads for key in read.keys if run.cares_about(key)]
         if not (keys or arrivals[0].facts):
             return arrivals
         facts = await last_versions(self._bus.facts, run.fact_scope, keys) if keys else {}
@@ -238,10 +242,10 @@ class RunProcessor:
         submission = arrival.envelope.payload
         if not (isinstance(submission, m.Submit) and submission.fork):
             return arrival
-        theirs = SharedValues()
-        theirs.reserve = self.shared.reserve
+        source_values = SharedValues()
+        source_values.reserve = self.shared.reserve
         try:
-            records = self._bus.log.read(checked("run id", submission.fork.run_id), 0, theirs)
+            records = self._bus.log.read(checked("run id", submission.fork.run_id), 0, source_values)
             source = [record async for _, record in records if record]
             others = await other_forks(self._bus, source, joining=self._run_id)
             return arrival._replace(source=source, others=others.effects, others_live=others.live)
@@ -251,32 +255,32 @@ class RunProcessor:
             return arrival
 
     def _with_hosts(self, run: Run, arrivals: list[Arrival]) -> list[Arrival]:
-        """Drops a command's policy where it is refused, and has a new run begin as the command hosts it."""
+        """Strips refused policies from `Host` messages, and applies those to a new run's submission."""
         if not any(isinstance(arrival.envelope.payload, m.Host) for arrival in arrivals):
             return arrivals
         arrivals = list(arrivals)
         payloads = (arrival.envelope.payload for arrival in arrivals if run.phase is Phase.NEW)
-        given = next((each for each in payloads if isinstance(each, m.Submit)), run.submission)
+        submitted = next((each for each in payloads if isinstance(each, m.Submit)), run.submission)
         for index, arrival in enumerate(arrivals):
             host = arrival.envelope.payload
             if (
                 isinstance(host, m.Host)
                 and host.policy is not None
-                and not self._takes_policy(given, arrival)
+                and not self._accepts_policy(submitted, arrival)
             ):
-                arrivals[index] = _carrying(arrival, m.Host(private=host.private))
+                arrivals[index] = _with_payload(arrival, m.Host(private=host.private))
         for index, arrival in enumerate(arrivals) if run.phase is Phase.NEW else ():
             if isinstance(submission := arrival.envelope.payload, m.Submit):
-                arrivals[index] = _carrying(arrival, self._hosted(submission, arrivals))
+                arrivals[index] = _with_payload(arrival, self._hosted(submission, arrivals))
         return arrivals
 
-    def _takes_policy(self, given: m.Submit, arrival: Arrival) -> bool:
-        submission = self._hosted(given, [arrival])
+    def _accepts_policy(self, submitted: m.Submit, arrival: Arrival) -> bool:
+        submission = self._hosted(submitted, [arrival])
         try:
             Policy.parse(submission.policy)
         except BadInput:
             return False
-        return not self._deployment.policy_refusal(submission)
+        return not self._cluster.policy_refusal(submission)
 
     def _hosted(self, submission: m.Submit, arrivals: list[Arrival]) -> m.Submit:
         for envelope in (arrival.envelope for arrival in arrivals):
@@ -288,15 +292,15 @@ class RunProcessor:
 
     def _policy(self, history: History, arrivals: list[Arrival]) -> Policy:
         if history.run.phase is not Phase.NEW:
-            return self._deployment.policy_for(self._hosted(history.run.submission, arrivals), accepted=True)
+            return self._cluster.policy_for(self._hosted(history.run.submission, arrivals), accepted=True)
         payloads = (arrival.envelope.payload for arrival in arrivals)
         submission = next((each for each in payloads if isinstance(each, m.Submit)), m.Submit())
-        return self._deployment.policy_for(submission, accepted=False)
+        return self._cluster.policy_for(submission, accepted=False)
 
     async def _commit(self, history: History, decision: Decision, stored_at: float | None) -> bool:
         run = history.run
         if not decision.events:
-            # A thawed router would otherwise drop a result whose call it has never heard of.
+            # A router with a stale cache would otherwise drop the result of a call that it does not know.
             return (await self._bus.log.head(run.id))[0] == history.seq
         record = Record(
             v=FORMAT,
@@ -324,7 +328,7 @@ class RunProcessor:
         # Acks are not fenced, so the last writer may have died before it sent anything. No router appends
         # until the last record's commands are stored or answered, so only those can be missing.
         if history.last:
-            # Only a record that no stored message led to can have left an earlier one's timer unsent.
+            # Only a record of direct calls' results, with no `stored_at`, can follow an unsent timer.
             await self._send(history, self._policy(history, []), timer_owed=history.last.stored_at is None)
         return history
 
@@ -339,16 +343,16 @@ class RunProcessor:
             todo = chain(todo, [SetTimer(run.timer_at)])
         return await execute_commands(self._bus, run, record.commit, todo, offers, history.shared)
 
-    async def _ack(self, letters: list[InboxMessage]) -> None:
-        for letter in letters:
-            await letter.delivery.ack()
+    async def _ack(self, messages: list[InboxMessage]) -> None:
+        for message in messages:
+            await message.delivery.ack()
 
-    async def _turn_away(self, letters: list[InboxMessage]) -> None:
+    async def _reject_unknown_run(self, messages: list[InboxMessage]) -> None:
         """There is no such run, unless its submission has been overtaken or was stored just now."""
         pending = await anext(self._bus.inbox.pending("submit", self._run_id), None)
         early = pending is not None or (await self._bus.log.head(self._run_id))[1] is not None
-        for letter in letters:
+        for message in messages:
             if early:
-                await letter.delivery.nak(0.2)
+                await message.delivery.nak(0.2)
             else:
-                await self._bus.dead_letter(letter.delivery, f'there is no run "{self._run_id}"')
+                await self._bus.dead_letter(message.delivery, f'there is no run "{self._run_id}"')

@@ -1,8 +1,8 @@
-"""Finds the run whose messages kill routers, without blaming one that was only there when a router died.
+"""Finds the run whose messages kill routers, without blaming a run that was only active at the time.
 
-A second delivery proves nothing: it also follows a nak, an outage and any router's death. So a turn on such
-messages is noted in the store before it begins, and the note is removed when the router has survived it. A
-note that stays counts one death. From then on the run is tried with no other at work in the router.
+A redelivery proves nothing: it also follows a nak, an outage and any router's death. So a note is stored
+before a turn on redelivered messages, and removed once the router has survived the turn. A note that stays
+counts as one death. From then on the run is tried while no other run is active in the router.
 """
 
 import asyncio
@@ -20,18 +20,18 @@ from planbus_schemas.errors import PlanbusError
 
 log = logging.getLogger("planbus.router")
 
-#: The noted deaths that fail a run. All but the first are with no other run at work.
-MOST_DEATHS = 4
+#: This many noted deaths fail a run. All but the first happened with no other run active.
+MAX_DEATHS = 4
 # Between tries, so that routers get work done and one burst of kills cannot fail a run.
 _PAUSE_SECONDS = 15.0
-# A turn that reads nothing for so long is waiting for the server, and a death then is not its doing.
+# A turn that reads nothing for this long is waiting for the server, so a death then is not its fault.
 _STALLED_SECONDS = 3.0
 _DRAIN_SECONDS = 1.0
 _KIND = "suspect"
 _URGENT = ("cancel", "router")
 
 Turn = Callable[[list[Delivery]], Awaitable[None]]
-#: Fails the run. It is told whether the run's log may be replayed.
+#: Fails the run. The flag says whether the run's log may be replayed.
 Fail = Callable[[list[Delivery], bool], Awaitable[None]]
 
 
@@ -54,9 +54,9 @@ class Quarantine:
     def __init__(self, bus: Bus, free_memory: Callable[[], None]) -> None:
         self._bus = bus
         self._free_memory = free_memory
-        #: By token, until when even the first delivery of a run's message is checked.
+        #: By run token: until this time, even a first delivery is checked against the note.
         self._paused: dict[str, float] = {}
-        self._at_work = 0
+        self._active = 0
         self._one_at_a_time = asyncio.Lock()
         self._open, self._drained = asyncio.Event(), asyncio.Event()
         self._open.set()
@@ -64,68 +64,68 @@ class Quarantine:
     async def handle(
         self, token: str, deliveries: list[Delivery], reservation: Reservation, turn: Turn, fail: Fail
     ) -> None:
-        """`deliveries` loses those that are not this turn's."""
+        """Runs `turn` or `fail`, or defers the messages. Removes from `deliveries` those it defers early."""
         paused = token in self._paused and time.monotonic() < self._paused[token]
         if not paused and all(each.counts()[0] == 1 for each in deliveries):
-            return await self._among_others(turn, deliveries)
+            return await self._run_shared(turn, deliveries)
         version, note = await self._read(token)
         if note is None:
-            return await self._among_others(
-                lambda those: self._noted(token, version, None, those, reservation, turn), deliveries
+            return await self._run_shared(
+                lambda batch: self._run_noted(token, version, None, batch, reservation, turn), deliveries
             )
-        # Without the others, a cancel and the withdrawals after it may well get through.
+        # Without the other messages, a cancel and the withdrawals after it may well succeed.
         if urgent := [each for each in deliveries if kind_of(each) in _URGENT and each.counts()[0] == 1]:
             others = [each for each in deliveries if each not in urgent]
-            await self._put_off(token, others, note, _DRAIN_SECONDS)
+            await self._defer(token, others, note, _DRAIN_SECONDS)
             deliveries[:] = urgent
-            return await self._among_others(turn, deliveries)
+            return await self._run_shared(turn, deliveries)
         # The clock of the note's writer may be ahead.
         if note.deaths > 1 and abs(age := time.time() - note.at) < _PAUSE_SECONDS:
-            return await self._put_off(token, deliveries, note, _PAUSE_SECONDS - max(age, 0))
-        if note.deaths >= MOST_DEATHS and note.message not in map(_seq, deliveries):
+            return await self._defer(token, deliveries, note, _PAUSE_SECONDS - max(age, 0))
+        if note.deaths >= MAX_DEATHS and note.message not in map(_seq, deliveries):
             # Failing removes the note. It may also need the noted message, if that is the submission.
-            return await self._put_off(token, deliveries, note, _DRAIN_SECONDS)
-        if note.deaths > MOST_DEATHS:
-            await self._among_others(lambda those: fail(those, False), deliveries)
+            return await self._defer(token, deliveries, note, _DRAIN_SECONDS)
+        if note.deaths > MAX_DEATHS:
+            await self._run_shared(lambda batch: fail(batch, False), deliveries)
             return await self._remove(token)
-        async with self._alone() as is_alone:
+        async with self._exclusive() as is_alone:
             if not is_alone:
-                return await self._put_off(token, deliveries, note, 2 * _DRAIN_SECONDS)
+                return await self._defer(token, deliveries, note, 2 * _DRAIN_SECONDS)
             if note.deaths > 1:
                 log.warning("%d routers have died on run %s, which is now tried alone.", note.deaths, token)
                 self._free_memory()
-            work: Turn = turn if note.deaths < MOST_DEATHS else lambda those: fail(those, True)
-            await self._noted(token, version, note, deliveries, reservation, work, self._open.set)
+            work: Turn = turn if note.deaths < MAX_DEATHS else lambda batch: fail(batch, True)
+            await self._run_noted(token, version, note, deliveries, reservation, work, self._open.set)
 
-    async def _among_others(self, work: Turn, deliveries: list[Delivery]) -> None:
+    async def _run_shared(self, work: Turn, deliveries: list[Delivery]) -> None:
         await self._open.wait()
-        self._at_work += 1
+        self._active += 1
         try:
             await work(deliveries)
         finally:
-            self._at_work -= 1
-            if not self._at_work:
+            self._active -= 1
+            if not self._active:
                 self._drained.set()
 
     @contextlib.asynccontextmanager
-    async def _alone(self) -> AsyncIterator[bool]:
-        """False if other turns are slow to end. New ones wait meanwhile."""
+    async def _exclusive(self) -> AsyncIterator[bool]:
+        """Blocks new turns, and yields whether the active ones ended in time."""
         async with self._one_at_a_time:
             self._open.clear()
             self._drained.clear()
             try:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_DRAIN_SECONDS):
-                        while self._at_work:
+                        while self._active:
                             await self._drained.wait()
                             self._drained.clear()
-                yield not self._at_work
+                yield not self._active
             finally:
                 self._open.set()
-            # Those that waited go first.
+            # Let the turns that were blocked start before the next suspect run.
             await asyncio.sleep(0)
 
-    async def _noted(
+    async def _run_noted(
         self,
         token: str,
         version: int,
@@ -140,13 +140,13 @@ class Quarantine:
         note = _Note(message, deaths + 1, time.time())
         written: int | None = None
 
-        async def take_back(*, cleared: bool) -> None:
+        async def withdraw_note(*, cleared: bool) -> None:
             if earlier is None or cleared:
                 await self._remove(token)
             elif written:
                 await claims.swap(_KIND, token, value=earlier, version=written)
 
-        async def watch() -> None:
+        async def detect_stall() -> None:
             while True:
                 read, since = reservation.size, time.monotonic()
                 await asyncio.sleep(_STALLED_SECONDS)
@@ -155,24 +155,24 @@ class Quarantine:
                     on_stall()
                     if written:
                         with contextlib.suppress(PlanbusError):
-                            return await take_back(cleared=False)
+                            return await withdraw_note(cleared=False)
 
-        watching = asyncio.create_task(watch())
+        detector = asyncio.create_task(detect_stall())
         try:
             if (written := await claims.swap(_KIND, token, value=note, version=version)) is None:
-                return await self._put_off(token, deliveries, note, _DRAIN_SECONDS)
+                return await self._defer(token, deliveries, note, _DRAIN_SECONDS)
             await work(deliveries)
         except MemoryError:
-            # Under a limit that is enforced so, the router lives on. The note stays all the same.
+            # The router survives a memory limit that raises, but the note stays and counts as a death.
             log.error("Run %s took more memory than this router has.", token)
         except (Exception, asyncio.CancelledError):
-            await take_back(cleared=False)
+            await withdraw_note(cleared=False)
             raise
         else:
-            return await take_back(cleared=message in map(_seq, deliveries))
+            return await withdraw_note(cleared=message in map(_seq, deliveries))
         finally:
-            watching.cancel()
-        await self._put_off(token, deliveries, note, _DRAIN_SECONDS)
+            detector.cancel()
+        await self._defer(token, deliveries, note, _DRAIN_SECONDS)
 
     async def _read(self, token: str) -> tuple[int, _Note | None]:
         version, value = await self._bus.claims.get(_KIND, token)
@@ -186,13 +186,13 @@ class Quarantine:
         self._paused.pop(token, None)
         await self._bus.claims.remove(_KIND, token)
 
-    async def _put_off(self, token: str, deliveries: list[Delivery], note: _Note, seconds: float) -> None:
+    async def _defer(self, token: str, deliveries: list[Delivery], note: _Note, seconds: float) -> None:
         now = time.monotonic()
         self._paused = {each: until for each, until in self._paused.items() if until > now}
         self._paused[token] = now + seconds + _PAUSE_SECONDS
         for delivery in deliveries:
             if _seq(delivery) == note.message:
-                # `put_off` could move it to the timers, and so void the note.
+                # Deferring could move the message to the timers, which would void the note.
                 await delivery.nak(seconds)
             else:
                 await self._bus.defer(delivery, seconds)

@@ -1,4 +1,4 @@
-"""Deletes the runs whose time is up. The store holds all of its state, so any router may take over."""
+"""Deletes expired runs. All progress is in the store, so any router may take over."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 from planbus.history.reader import History
-from planbus.router.cluster_view import LONGEST_GRACE, ClusterView
+from planbus.router.cluster_view import MAX_GRACE, ClusterView
 from planbus.router.memory import MemoryBudget
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
@@ -18,8 +18,8 @@ from planbus_schemas.events import FORMAT, Record, RunDeleted, RunStarted
 _AT_ONCE = 8
 
 
-def at_rest(run: Run, now: float) -> bool:
-    """Whether it has ended, and no result of it can still come."""
+def _is_at_rest(run: Run, now: float) -> bool:
+    """Whether the run has ended, and no late result can still arrive."""
     late = (call.not_after + call.timeout for _, call, _ in run.late.values())
     return bool(run.end) and not run.flights and all(now > deadline for deadline in late)
 
@@ -37,33 +37,33 @@ def tombstone_of(run: Run, by: str, now: float) -> Record:
 
 
 class Reaper:
-    def __init__(self, bus: Bus, deployment: ClusterView, mine: Callable[[str], bool]) -> None:
-        """`mine` only shares out the work: routers that both take a run do no harm."""
+    def __init__(self, bus: Bus, cluster: ClusterView, mine: Callable[[str], bool]) -> None:
+        """`mine` only divides the work between routers. Two that take the same run do no harm."""
         self._bus = bus
         self._memory = MemoryBudget()
-        self._deployment = deployment
+        self._cluster = cluster
         self._mine = mine
 
     async def reap(self) -> int:
-        """One round. Gives the number of runs that it deleted or forgot."""
-        # The word of a new policy may have been lost.
+        """Does one round, and returns the number of runs that it deleted or purged."""
+        # The notification of a new policy may have been lost.
         await self._bus.registry.refresh()
-        deleted, forgotten = await self._delete_due(), await self._forget_due()
-        if forgotten:
-            await self._bus.purger.purge_fork_lists(self._is_there)
-        return deleted + forgotten
+        deleted, purged = await self._delete_due(), await self._purge_due()
+        if purged:
+            await self._bus.purger.purge_fork_lists(self._exists)
+        return deleted + purged
 
-    async def _is_there(self, run_id: str) -> bool:
+    async def _exists(self, run_id: str) -> bool:
         # The inbox first: a submission leaves it only once it is in the log.
         waiting = await anext(self._bus.inbox.pending("submit", run_id), None)
         return bool(waiting or (await self._bus.log.head(run_id))[0])
 
     async def _delete_due(self) -> int:
         # A run ends after it starts, so the index need only be read up to here.
-        count, cutoff = 0, time.time() - self._deployment.shortest_retention()
+        count, cutoff = 0, time.time() - self._cluster.shortest_retention()
         async for page in self._bus.indexes.started_before(cutoff):
             heads = await self._bus.log.heads(mine := [run_id for run_id in page if self._mine(run_id)])
-            count += await _each(
+            count += await _count_concurrently(
                 self._retire(run_id, head)
                 for run_id in mine
                 if (head := heads.get(run_id)) is None or head.deleted or (head.ended and head.at < cutoff)
@@ -72,7 +72,7 @@ class Reaper:
 
     async def _retire(self, run_id: str, head: Head | None) -> bool:
         bus = self._bus
-        # Neither may keep the round from the runs that come after.
+        # Neither error may stop the round before it reaches later runs.
         with contextlib.suppress(UnreadableLog, StorageFull):
             if head is None:
                 await bus.purger.unindex(run_id)
@@ -83,7 +83,7 @@ class Reaper:
         return False
 
     async def _start_of(self, run_id: str) -> tuple[float, RunStarted] | None:
-        """When and how it started. None for a run that is deleted or gone."""
+        """The time and event of the run's start. None for a run that is deleted or purged."""
         with self._memory.reading() as shared:
             async with contextlib.aclosing(self._bus.log.read(run_id, 0, shared)) as records:
                 async for _, record in records:
@@ -94,11 +94,11 @@ class Reaper:
 
     async def _delete(self, run_id: str, first: tuple[float, RunStarted], head: Head) -> bool:
         bus, now = self._bus, time.time()
-        deployment, (started_at, start) = self._deployment, first
+        cluster, (started_at, start) = self._cluster, first
         parent = start.submission.parent
         retention = max(
-            deployment.retention_of(start.submission),
-            deployment.earlier_retention(start.submission, started_at),
+            cluster.retention_of(start.submission),
+            cluster.earlier_retention(start.submission, started_at),
         )
         if head.at > now - retention or (parent and await self._start_of(parent.run_id)):
             return False
@@ -107,41 +107,41 @@ class Reaper:
             await history.catch_up()
         run = history.run
         # `wait --policy` may have given it a policy since it started.
-        retention = max(retention, deployment.retention_of(run.submission))
+        retention = max(retention, cluster.retention_of(run.submission))
         cutoff = now - retention
         if (
             run.deleted_by is not None
             or not history.last
             or history.last.at > cutoff
-            or not at_rest(run, now)
+            or not _is_at_rest(run, now)
         ):
             return False
         # While a message is unacknowledged, the commands of the last record may be unsent.
         if await anext(bus.inbox.pending(None, run_id), None):
             return False
-        # Graves go by the shortest retention of all, which may be another app's.
-        if (longer := min(retention, LONGEST_GRACE) - self._deployment.grace()) > 0:
+        # Purges are timed by the shortest retention of all, which may be another app's.
+        if (longer := min(retention, MAX_GRACE) - self._cluster.grace()) > 0:
             run.not_after = max(run.not_after, now) + longer
         await bus.purger.delete(tombstone_of(run, "retention", now), history.seq)
         return True
 
-    async def _forget_due(self) -> int:
-        cutoff, due, count = time.time() - self._deployment.grace(), [], 0
-        async for grave in self._bus.purger.pending_purges():
-            if grave.at > cutoff:
+    async def _purge_due(self) -> int:
+        cutoff, due, count = time.time() - self._cluster.grace(), [], 0
+        async for purge in self._bus.purger.pending_purges():
+            if purge.at > cutoff:
                 break
-            if grave.not_after < cutoff and self._mine(grave.run_id):
-                due.append(grave)
+            if purge.not_after < cutoff and self._mine(purge.run_id):
+                due.append(purge)
             if len(due) == _AT_ONCE:
                 count += len(await asyncio.gather(*map(self._bus.purger.finish_purge, due)))
                 due = []
         return count + len(await asyncio.gather(*map(self._bus.purger.finish_purge, due)))
 
 
-async def _each(work: Iterable[Awaitable[bool]]) -> int:
-    shared = iter(work)
+async def _count_concurrently(work: Iterable[Awaitable[bool]]) -> int:
+    remaining = iter(work)
 
     async def worker() -> int:
-        return sum([await each for each in shared])
+        return sum([await each for each in remaining])
 
     return sum(await asyncio.gather(*(worker() for _ in range(_AT_ONCE))))

@@ -39,10 +39,10 @@ from planbus_schemas.tools import GUEST, STANDING, Presence
 
 log = logging.getLogger("planbus.router")
 
-# Those that wait for a person are many, may be large, and are seldom wanted soon.
-_CACHED_RUNS, _CACHED_PARKED = 2048, 128
-_LETTERS_AT_ONCE, _BYTES_AT_ONCE = 256, 8 << 20
-_SETBACK_SECONDS = 2.0
+# Runs that wait for a person are many, may be large, and are seldom needed soon.
+_CACHED_RUNS, _CACHED_WAITING = 2048, 128
+_MESSAGES_AT_ONCE, _BYTES_AT_ONCE = 256, 8 << 20
+_RETRY_SECONDS = 2.0
 # How long a run may go from offer to offer. Its letters take up places in their partition meanwhile.
 _OFFERING_SECONDS = 0.5
 
@@ -52,7 +52,7 @@ class Router:
         """A `guest` is hosted by a command or a program that found no router service."""
         self._bus = bus
         self._presence = Presence(id=f"router-{secrets.token_hex(4)}", role=GUEST if guest else STANDING)
-        self._deployment = ClusterView(bus, expected=expected)
+        self._cluster = ClusterView(bus, expected=expected)
         self._partitions = bus.inbox.partitions(self._deliver)
         self._timers = bus.timers.due(
             lambda delivery: self._tasks.spawn(delivery.nak_on_error(bus.forward_timer(delivery)))
@@ -60,11 +60,11 @@ class Router:
         self._ranked_at = time.monotonic()
         self._tasks = Tasks()
         self._offers = DirectCaller(bus.connection, bus.subjects)
-        self._lookout = FactWatcher(bus, self._tasks)
-        # All by the run's token in the subject.
-        self._mail: dict[str, deque[Delivery]] = {}
-        self._desks = RunCache[RunProcessor](_CACHED_RUNS)
-        self._parked = RunCache[RunProcessor](_CACHED_PARKED, CACHED_BYTES // 4)
+        self._fact_watcher = FactWatcher(bus, self._tasks)
+        # These three are keyed by the run's token in the subject.
+        self._pending: dict[str, deque[Delivery]] = {}
+        self._active = RunCache[RunProcessor](_CACHED_RUNS)
+        self._waiting = RunCache[RunProcessor](_CACHED_WAITING, CACHED_BYTES // 4)
         self._memory = MemoryBudget()
         self._quarantine = Quarantine(bus, self._empty_caches)
 
@@ -73,28 +73,28 @@ class Router:
         self, policy: Policy | None = None, *, by: str = "", source: str = ""
     ) -> AsyncIterator[None]:
         """`policy` becomes the namespace's before any run is routed."""
-        bus, roster = self._bus, self._deployment.roster
-        self._deployment.pending = None if policy is None else policy.as_data()
-        queues = [*self._partitions, self._timers, self._lookout.queue]
+        bus, roster = self._bus, self._cluster.roster
+        self._cluster.pending = None if policy is None else policy.as_data()
+        queues = [*self._partitions, self._timers, self._fact_watcher.queue]
         heartbeat = bus.heartbeat(self._presence)
         await upgrade_store(bus.js, bus.subjects)
         await review_replicas(bus.js, bus.subjects)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(catching_strays(bus))
             changes = await bus.signal(
-                bus.subjects.under("registry"), lambda: self._tasks.spawn(self._reread())
+                bus.subjects.under("registry"), lambda: self._tasks.spawn(self._refresh_registry())
             )
             stack.push_async_callback(changes.close)
             stack.push_async_callback((await self._offers.listen()).close)
             await bus.registry.refresh()
-            # Before the first write, which may have to wait for the room that retention makes.
-            upkeep = Maintenance(bus, self._deployment, self._comes_first)
-            await stack.enter_async_context(upkeep.running())
+            # Before the first write, which may have to wait for retention to free storage.
+            maintenance = Maintenance(bus, self._cluster, self._is_preferred)
+            await stack.enter_async_context(maintenance.running())
             if policy is not None:
                 # The history must show what a router last started with, for `is_superseded`.
                 anew = is_applied(bus.registry.policies.get(None))
                 await bus.policies.set(None, policy.as_data(), by=by, source=source, anew=anew)
-                self._deployment.pending = None
+                self._cluster.pending = None
             stack.push_async_callback(roster.stop)
             await roster.start()
             roster.on_change = self._rank
@@ -115,21 +115,21 @@ class Router:
             await asyncio.gather(*(queue.start() for queue in queues))
             yield
 
-    async def _reread(self) -> None:
-        # The word of a change can overtake the change itself.
+    async def _refresh_registry(self) -> None:
+        # The notification of a change can arrive before the change is readable.
         await asyncio.sleep(0.05)
         await self._bus.registry.refresh()
 
-    def _comes_first(self, partition: int) -> bool:
-        # A router that is killed says no goodbye, and its share of the upkeep must pass on all the same.
+    def _is_preferred(self, partition: int) -> bool:
+        # A killed router announces nothing, and its share of the maintenance must still pass to another.
         if time.monotonic() > self._ranked_at + HEARTBEAT_SECONDS:
             self._rank()
         return self._partitions[partition].priority == 0
 
     def _rank(self) -> None:
-        """Affinity only keeps caches warm. Whoever is left gets a dead router's messages at once."""
+        """Affinity only keeps caches warm: the other routers get a dead one's messages at once."""
         self._ranked_at = time.monotonic()
-        alive = self._deployment.roster.alive()
+        alive = self._cluster.roster.alive()
         routers = {p.id for p in alive if p.role in (STANDING, GUEST)}
         routers.add(self._presence.id)
         for index, queue in enumerate(self._partitions):
@@ -137,21 +137,21 @@ class Router:
             queue.priority = min(order.index(self._presence.id), 9)
 
     def _empty_caches(self) -> None:
-        self._desks.clear()
-        self._parked.clear()
+        self._active.clear()
+        self._waiting.clear()
         gc.collect()
 
     def _deliver(self, delivery: Delivery) -> None:
         token = delivery.subject.rpartition(".")[2]
-        if (mail := self._mail.get(token)) is None:
-            mail = self._mail[token] = deque()
-            self._tasks.spawn(self._work(token, mail))
-        mail.append(delivery)
+        if (pending := self._pending.get(token)) is None:
+            pending = self._pending[token] = deque()
+            self._tasks.spawn(self._work(token, pending))
+        pending.append(delivery)
 
-    async def _work(self, token: str, mail: deque[Delivery]) -> None:
+    async def _work(self, token: str, pending: deque[Delivery]) -> None:
         try:
-            while mail:
-                deliveries = [mail.popleft() for _ in range(min(len(mail), _LETTERS_AT_ONCE))]
+            while pending:
+                deliveries = [pending.popleft() for _ in range(min(len(pending), _MESSAGES_AT_ONCE))]
                 reservation = Reservation(self._memory)
                 try:
                     turn = partial(self._handle, token, reservation)
@@ -159,45 +159,55 @@ class Router:
                     await self._quarantine.handle(token, deliveries, reservation, turn, fail)
                 except Exception as error:
                     known = isinstance(error, PlanbusError)
-                    log.error("Run %s must wait: %s", token, error, exc_info=not known)
+                    log.error(
+                        "A turn of run %s failed, and will be retried: %s", token, error, exc_info=not known
+                    )
                     for delivery in deliveries:
-                        await self._bus.defer(delivery, _SETBACK_SECONDS)
+                        await self._bus.defer(delivery, _RETRY_SECONDS)
                 finally:
                     reservation.release()
         finally:
-            del self._mail[token]
+            del self._pending[token]
 
     async def _fail(self, reservation: Reservation, deliveries: list[Delivery], replay: bool) -> None:
-        # The quarantine takes a turn whose reservation does not grow for one that waits for the server.
+        # Reads must grow the reservation, or the quarantine would consider the turn stalled.
         shared = SharedValues()
         shared.reserve = reservation.grow
-        await fail_run(self._bus, self._deployment, self._presence.id, deliveries, replay, shared)
+        await fail_run(self._bus, self._cluster, self._presence.id, deliveries, replay, shared)
 
-    async def _open(self, token: str, deliveries: list[Delivery], shared: SharedValues) -> list[InboxMessage]:
-        """Those that one turn has no room for leave `deliveries`, and go back to the run's mail."""
-        letters, most = [], shared.memory + shared.referenced_bytes + _BYTES_AT_ONCE
+    async def _decode(
+        self, token: str, deliveries: list[Delivery], shared: SharedValues
+    ) -> list[InboxMessage]:
+        """Decodes what fits in one turn. The rest moves from `deliveries` back to the pending messages."""
+        messages, max_bytes = [], shared.memory + shared.referenced_bytes + _BYTES_AT_ONCE
         for count, delivery in enumerate(deliveries, 1):
             if envelope := await self._bus.receive(delivery, self._bus.inbox.open(delivery, shared)):
-                letters.append(InboxMessage(delivery, Arrival(envelope, delivery.headers.get("traceparent"))))
-            if shared.memory + shared.referenced_bytes > most:
-                self._mail[token].extendleft(reversed(deliveries[count:]))
+                messages.append(
+                    InboxMessage(delivery, Arrival(envelope, delivery.headers.get("traceparent")))
+                )
+            if shared.memory + shared.referenced_bytes > max_bytes:
+                self._pending[token].extendleft(reversed(deliveries[count:]))
                 del deliveries[count:]
-        return letters
+        return messages
 
     async def _handle(self, token: str, reservation: Reservation, deliveries: list[Delivery]) -> None:
         # Out of the cache while in use, so that a failure leaves nothing half done in it.
-        desk = self._desks.pop(token) or self._parked.pop(token)
-        shared = desk.shared if desk else SharedValues()
+        processor = self._active.pop(token) or self._waiting.pop(token)
+        shared = processor.shared if processor else SharedValues()
         shared.reserve = reservation.grow
-        if letters := await self._open(token, deliveries, shared):
-            run_id = letters[0].arrival.envelope.run_id or ""
-            # This task serves the one run, and ends with its mail.
-            LOG_CONTEXT.set(LogContext("router", run_id, letters[0].arrival.envelope.trace_id))
-            desk = desk or RunProcessor(self._bus, self._deployment, run_id, self._presence.id, shared)
-            for delivery, arrival in letters:
+        if messages := await self._decode(token, deliveries, shared):
+            run_id = messages[0].arrival.envelope.run_id or ""
+            # No reset is needed: this task serves one run, and ends with its pending messages.
+            LOG_CONTEXT.set(LogContext("router", run_id, messages[0].arrival.envelope.trace_id))
+            processor = processor or RunProcessor(self._bus, self._cluster, run_id, self._presence.id, shared)
+            for delivery, arrival in messages:
                 if isinstance(arrival.envelope.payload, Returned):
-                    self._offers.update_pool(desk.queue_of(arrival.envelope.sender), delivery.headers)
-            mail, until = self._mail[token], time.monotonic() + _OFFERING_SECONDS
-            await desk.handle(letters, lambda: None if mail or time.monotonic() > until else self._offers)
-        if desk and desk.run and desk.worth_keeping:
-            (self._parked if desk.parked else self._desks).put(token, desk, desk.run, shared.memory)
+                    self._offers.update_pool(processor.queue_of(arrival.envelope.sender), delivery.headers)
+            pending, until = self._pending[token], time.monotonic() + _OFFERING_SECONDS
+            await processor.handle(
+                messages, lambda: None if pending or time.monotonic() > until else self._offers
+            )
+        if processor and processor.run and processor.worth_keeping:
+            (self._waiting if processor.waits_for_person else self._active).put(
+                token, processor, processor.run, shared.memory
+            )

@@ -1,4 +1,4 @@
-"""What a router logs of the records that it writes: names, codes and rules, and nobody's free text."""
+"""A router's log lines for the events that it writes: names, codes and rules, but no free text."""
 
 from planbus.runs.state import Run
 from planbus_schemas import events as e

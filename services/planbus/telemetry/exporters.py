@@ -1,4 +1,4 @@
-"""Makes the SDK's providers from the standard variables. A fault in those is logged, and stops no run."""
+"""Builds the SDK's providers from the OTEL_* variables. A mistake in those is logged, and stops no run."""
 
 import logging
 import os
@@ -20,10 +20,10 @@ _INSTANCE = secrets.token_hex(8)
 
 
 def install(signal: str, exporters: list[str], role: str) -> Any:
-    """The provider, now the global one so that a tool's own spans go the same way. None if there is none."""
+    """Makes a provider the global one, so that a tool's own spans use it too. None if that fails."""
     try:
         made = [_exporter(signal, name) for name in exporters]
-        return (_for_traces if signal == "TRACES" else _for_metrics)(made, _resource(role))
+        return (_tracer_provider if signal == "TRACES" else _meter_provider)(made, _resource(role))
     except BadInput as error:
         log.warning("No %s are exported: %s", signal.lower(), error)
     except Exception as error:
@@ -38,7 +38,7 @@ def _resource(role: str) -> Resource:
     return ours.merge(OTELResourceDetector().detect())
 
 
-def _for_traces(exporters: list[Any], resource: Resource) -> Any:
+def _tracer_provider(exporters: list[Any], resource: Resource) -> Any:
     from opentelemetry import trace
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -51,7 +51,7 @@ def _for_traces(exporters: list[Any], resource: Resource) -> Any:
     return provider
 
 
-def _for_metrics(exporters: list[Any], resource: Resource) -> Any:
+def _meter_provider(exporters: list[Any], resource: Resource) -> Any:
     from opentelemetry import metrics
     from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
@@ -78,17 +78,17 @@ def _exporter(signal: str, name: str) -> Any:
 
 def _otlp(signal: str) -> tuple[str, str, str]:
     """The exporter's name, the variable that chose it, and what to do if it is missing."""
-    chooser, protocol = _setting(signal, "PROTOCOL")
+    protocol_variable, protocol = _setting(signal, "PROTOCOL")
     if protocol == "grpc":
         fix = "Run `pip install opentelemetry-exporter-otlp-proto-grpc`, or use http/protobuf and port 4318."
-        return "otlp_proto_grpc", chooser, fix
+        return "otlp_proto_grpc", protocol_variable, fix
     if protocol not in ("", "http/protobuf"):
-        raise BadInput(f"{chooser} is {protocol!r:.100}. Use http/protobuf or grpc.")
+        raise BadInput(f"{protocol_variable} is {protocol!r:.100}. Use http/protobuf or grpc.")
     variable, endpoint = _setting(signal, "ENDPOINT")
     if endpoint and urlsplit(endpoint).scheme not in ("http", "https"):
-        raise BadInput(f"{variable} is no URL. Start it with http:// or https://.")
-    asker = variable if endpoint else f"OTEL_{signal}_EXPORTER"
-    return "otlp_proto_http", asker, 'Run: pip install "planbus[otel]"'
+        raise BadInput(f"{variable} is not a URL. Start it with http:// or https://.")
+    source = variable if endpoint else f"OTEL_{signal}_EXPORTER"
+    return "otlp_proto_http", source, 'Run: pip install "planbus[otel]"'
 
 
 def _setting(signal: str, what: str) -> tuple[str, str]:

@@ -37,12 +37,12 @@ def span_id(run: Run, name: str) -> str:
 
 
 def work_id(request: str) -> str:
-    """Of the span in which a worker serves a request. A request's id holds its run's nonce."""
+    """The id of the span in which a worker serves a request. A request's id holds its run's nonce."""
     return _hex(f"{request}/work", 8)
 
 
-def usable(trace_id: str) -> str:
-    """A foreign sender may have written anything."""
+def valid_trace_id(trace_id: str) -> str:
+    """A valid trace id, since a sender in another language may have written anything."""
     return trace_id if is_trace_id(trace_id) else _hex(trace_id, 16)
 
 
@@ -50,12 +50,12 @@ def origin_of(run: Run) -> Parent:
     """The submitter's span and its sampling decision. Failing those, the router's sampler decides."""
     if given := Parent.parse(run.traceparent):
         return given
-    trace_id = usable(run.trace_id)
+    trace_id = valid_trace_id(run.trace_id)
     return Parent(trace_id, None, bool(providers.tracer and providers.tracer.samples(trace_id)))
 
 
 def traceparent_of(run: Run, request: str) -> str | None:
-    """What goes with a request. A router that exports no spans names none of its own."""
+    """The header to send with a request. A router that exports no spans passes on the submitter's."""
     if providers.tracer and providers.tracer.sets_ids:
         return origin_of(run)._replace(span_id=span_id(run, request)).header
     return run.traceparent

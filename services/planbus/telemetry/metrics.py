@@ -1,4 +1,4 @@
-"""What a run's log says of latency, retries, replans and cost, and how much waits for each pool."""
+"""Metrics of latency, retries, replans and cost from runs' logs, and of each pool's backlog."""
 
 from collections.abc import Iterator, Mapping
 
@@ -11,9 +11,9 @@ from planbus_schemas import events as e
 from planbus_schemas.codes import Code
 from planbus_schemas.tools import CHECK, FILL, PLANNER, ToolSpec, pool_of
 
-_SECONDS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800, 21_600, 86_400]
-_CONSULTANTS = {Kind.CONSULT: PLANNER, Kind.CHECK: CHECK, Kind.FILL: FILL}
-_MOST_NAMES = 1000
+_BUCKET_SECONDS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800, 21_600, 86_400]
+_PLANNER_POOLS = {Kind.CONSULT: PLANNER, Kind.CHECK: CHECK, Kind.FILL: FILL}
+_MAX_NAMES = 1000
 _OTHER = "other"
 
 #: By pool, as a router of this process last saw it. A gauge keeps only the first callback that it is given.
@@ -21,16 +21,16 @@ backlog: dict[str, int] = {}
 
 
 def _observe(_: CallbackOptions) -> Iterator[Observation]:
-    for pool, waiting in list(backlog.items())[:_MOST_NAMES]:
+    for pool, waiting in list(backlog.items())[:_MAX_NAMES]:
         yield Observation(waiting, {n.POOL: pool})
 
 
 class Metrics:
-    """No label is a submitter's or a planner's to choose: a name that nobody has registered is `other`."""
+    """No submitter or planner can add label values: the name of an unregistered app becomes `other`."""
 
     def __init__(self, meter: Meter, pools: Mapping[str, ToolSpec]) -> None:
         def histogram(name: tuple[str, str, str]) -> Histogram:
-            return meter.create_histogram(*name, explicit_bucket_boundaries_advisory=_SECONDS)
+            return meter.create_histogram(*name, explicit_bucket_boundaries_advisory=_BUCKET_SECONDS)
 
         self._pools = pools
         self._named: set[str] = set()
@@ -59,9 +59,9 @@ class Metrics:
                 pool = {n.POOL: self._label(run.pool(task))}
                 self._retries.add(1, pool | {n.OUTCOME: event.failure.code.value})
             elif isinstance(event, e.ConsultFailed | e.FillFailed) and event.retry_at is not None:
-                whom = FILL if isinstance(event, e.FillFailed) else CHECK if run.proposal else PLANNER
-                code = Code.FILL_FAILED if whom == FILL else Code.PLANNER_ERROR
-                self._retries.add(1, {n.POOL: self._label(pool_of(run.app, whom)), n.OUTCOME: code.value})
+                target = FILL if isinstance(event, e.FillFailed) else CHECK if run.proposal else PLANNER
+                code = Code.FILL_FAILED if target == FILL else Code.PLANNER_ERROR
+                self._retries.add(1, {n.POOL: self._label(pool_of(run.app, target)), n.OUTCOME: code.value})
             elif isinstance(event, e.PlanAccepted) and event.version > 1:
                 self._replans.add(1, app)
             # What a child run spends is counted in its own log.
@@ -70,12 +70,12 @@ class Metrics:
                 self._tokens.add(min(event.cost.tokens, 2**40), app)
 
     def _pool(self, timeline: Timeline, span: Span) -> dict[str, str]:
-        tool = span.name if span.kind in (Kind.ATTEMPT, Kind.SETTLE) else _CONSULTANTS.get(span.kind)
+        tool = span.name if span.kind in (Kind.ATTEMPT, Kind.SETTLE) else _PLANNER_POOLS.get(span.kind)
         return {n.POOL: self._label(pool_of(timeline.run.app, tool))} if tool else {}
 
     def _label(self, name: str) -> str:
-        """Of an app or a pool."""
-        if name not in self._named and len(self._named) < _MOST_NAMES:
+        """The label value for an app or a pool."""
+        if name not in self._named and len(self._named) < _MAX_NAMES:
             app = name.partition(":")[0]
             if any(spec.app == app for spec in self._pools.values()):
                 self._named.add(name)

@@ -3,7 +3,7 @@
 SCOPE = "planbus"
 CONTENT_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
-# A span is named by one of these, and then by what it is done to. The first four are GenAI operations.
+# A span's name is one of these, followed by its subject. The first four are GenAI operations.
 INVOKE_AGENT = "invoke_agent"
 EXECUTE_TOOL = "execute_tool"
 PLAN = "plan"

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from planbus.telemetry.tracer import Tracer
 
 #: The longest that a collector can hold up an exit, or the end of a router.
-PATIENCE_SECONDS = 2.0
+FLUSH_TIMEOUT_SECONDS = 2.0
 
 #: Each is None while it is off.
 tracer: "Tracer | None" = None
@@ -33,7 +33,7 @@ _flushing_since = 0.0
 _APIS = {"TRACES": ("trace", "get_tracer_provider"), "METRICS": ("metrics", "get_meter_provider")}
 
 
-def shows_content() -> bool:
+def captures_content() -> bool:
     return os.environ.get(names.CONTENT_VARIABLE, "").lower() in ("true", "span_only", "span_and_event")
 
 
@@ -47,17 +47,20 @@ def exporters_of(signal: str) -> list[str]:
 
 
 def start(role: str, *, only: str | None = None) -> None:
-    """Take up the program's own providers, or make those that the environment asks for. Bears repeating."""
+    """Adopts the program's own providers, or builds those that the environment asks for. Idempotent."""
     global tracer, meter
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return
     with _lock:
         for signal in [only] if only else _APIS:
-            if signal in _in_use or (provider := programs_own(signal) or _made(signal, role)) is None:
+            if (
+                signal in _in_use
+                or (provider := existing_provider(signal) or _new_provider(signal, role)) is None
+            ):
                 continue
             if not _in_use:
                 # Started now, since a thread cannot be started once the interpreter is exiting.
-                threading.Thread(target=_flush_for_ever, name="planbus-telemetry", daemon=True).start()
+                threading.Thread(target=_flush_loop, name="planbus-telemetry", daemon=True).start()
                 atexit.register(flush_briefly)
             _in_use[signal] = provider
             if signal == "METRICS":
@@ -68,7 +71,7 @@ def start(role: str, *, only: str | None = None) -> None:
                 tracer = Tracer(provider)
 
 
-def programs_own(signal: str) -> Any:
+def existing_provider(signal: str) -> Any:
     # A program that has not imported OpenTelemetry has no provider, and need not pay for the import.
     module, getter = _APIS[signal]
     get: Callable[[], Any] | None = getattr(sys.modules.get(f"opentelemetry.{module}"), getter, None)
@@ -77,7 +80,7 @@ def programs_own(signal: str) -> Any:
     return None if type(provider).__module__.startswith(f"opentelemetry.{module}") else provider
 
 
-def _made(signal: str, role: str) -> Any:
+def _new_provider(signal: str, role: str) -> Any:
     if signal in _tried or not (exporters := exporters_of(signal)):
         return None
     _tried.add(signal)
@@ -87,7 +90,7 @@ def _made(signal: str, role: str) -> Any:
 
 
 def flush(*signals: str) -> Future[None]:
-    """Done once what has been recorded is sent, or given up on. No caller need wait that long."""
+    """The future is done once everything recorded is sent or dropped. A caller need not wait for it."""
     done: Future[None] = Future()
     done.set_running_or_notify_cancel()
     _flushes.put((signals, done))
@@ -95,12 +98,12 @@ def flush(*signals: str) -> Future[None]:
 
 
 def flush_briefly() -> None:
-    # A flush that is still waiting has had its patience already.
-    if _in_use and not (_flushing_since and time.monotonic() > _flushing_since + PATIENCE_SECONDS):
-        wait([flush(*_APIS)], PATIENCE_SECONDS)
+    # A flush that has already outlasted the timeout is not waited for again.
+    if _in_use and not (_flushing_since and time.monotonic() > _flushing_since + FLUSH_TIMEOUT_SECONDS):
+        wait([flush(*_APIS)], FLUSH_TIMEOUT_SECONDS)
 
 
-def _flush_for_ever() -> None:
+def _flush_loop() -> None:
     global _flushing_since
     while True:
         signals, done = _flushes.get()

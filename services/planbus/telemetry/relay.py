@@ -6,42 +6,39 @@ from typing import Any, NamedTuple
 
 from planbus.telemetry import providers
 from planbus.telemetry.ids import Parent
-from planbus.telemetry.logs import LOG_CONTEXT, LogContext, LogFormatter, redact_log_records
+from planbus.telemetry.logs import LOG_CONTEXT, LogContext, LogFormatter, redact_log_records, root_log_format
 from planbus_bus.trace import CURRENT_TRACE, new_trace
 
-Say = Callable[[dict[str, Any]], None]
+Send = Callable[[dict[str, Any]], None]
 
 
 class ChildSettings(NamedTuple):
     trace_id: str
     traceparent: str
     traced: bool
-    #: The executor's own format, if a command has set one, and the level of its root logger.
-    lines: dict[str, Any] | None
+    #: The arguments of the executor's `LogFormatter`, if it has one, and the level of its root logger.
+    log_format: dict[str, Any] | None
     level: int
 
 
 def child_settings() -> ChildSettings:
-    root = logging.getLogger()
-    ours = next((it.formatter for it in root.handlers if isinstance(it.formatter, LogFormatter)), None)
-    lines = {"json": ours._json, "timed": ours._timed} if ours else None
-    return ChildSettings(*new_trace(), providers.tracer is not None, lines, root.level)
+    return ChildSettings(*new_trace(), providers.tracer is not None, root_log_format(), logging.root.level)
 
 
-def configure_child(briefing: ChildSettings, work: LogContext, say: Say) -> None:
-    """In the tool's process, for the rest of its life. What the tool's own file has set up is left alone."""
-    LOG_CONTEXT.set(work)
+def configure_child(settings: ChildSettings, log_context: LogContext, send: Send) -> None:
+    """Sets up the tool's process for the rest of its life, keeping what the tool's own file has set up."""
+    LOG_CONTEXT.set(log_context)
     redact_log_records()
-    CURRENT_TRACE.set((briefing.trace_id, briefing.traceparent))
-    if briefing.lines and not logging.getLogger().handlers:
-        (handler := logging.StreamHandler()).setFormatter(LogFormatter(**briefing.lines))
-        logging.basicConfig(handlers=[handler], level=briefing.level)
-        logging.captureWarnings(briefing.lines["json"])
-    if briefing.traced:
-        _send_spans(briefing.traceparent, say)
+    CURRENT_TRACE.set((settings.trace_id, settings.traceparent))
+    if settings.log_format and not logging.getLogger().handlers:
+        (handler := logging.StreamHandler()).setFormatter(LogFormatter(**settings.log_format))
+        logging.basicConfig(handlers=[handler], level=settings.level)
+        logging.captureWarnings(settings.log_format["json"])
+    if settings.traced:
+        _send_spans(settings.traceparent, send)
 
 
-def _send_spans(traceparent: str, say: Say) -> None:
+def _send_spans(traceparent: str, send: Send) -> None:
     from opentelemetry import context, trace
     from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
     from opentelemetry.sdk.trace.sampling import DEFAULT_ON
@@ -50,7 +47,7 @@ def _send_spans(traceparent: str, say: Say) -> None:
     class Relay(SpanProcessor):
         def on_end(self, span: ReadableSpan) -> None:
             parent = span.parent and f"{span.parent.span_id:016x}"
-            say(
+            send(
                 {
                     "name": span.name,
                     "parent": [f"{span.context.trace_id:032x}", parent, True],
@@ -63,7 +60,7 @@ def _send_spans(traceparent: str, say: Say) -> None:
                 }
             )
 
-    if providers.programs_own("TRACES") is None:
+    if providers.existing_provider("TRACES") is None:
         provider = TracerProvider(DEFAULT_ON, shutdown_on_exit=False)
         provider.add_span_processor(Relay())
         trace.set_tracer_provider(provider)
@@ -71,17 +68,22 @@ def _send_spans(traceparent: str, say: Say) -> None:
     context.attach(TraceContextTextMapPropagator().extract({"traceparent": traceparent}))
 
 
-def export_span(said: dict[str, Any]) -> None:
-    """In the executor."""
+def export_span(sent: dict[str, Any]) -> None:
+    """In the executor, exports a span that the tool's process has sent."""
     from opentelemetry.trace import StatusCode
 
     if tracer := providers.tracer:
-        (began, ended), (code, description) = said["times"], said["status"]
-        place = Parent(*said["parent"])
+        (began, ended), (code, description) = sent["times"], sent["status"]
+        place = Parent(*sent["parent"])
         span = tracer.start(
-            said["name"], place, said["attributes"], kind=said["kind"], span_id=said["id"], at=began / 1e9
+            sent["name"],
+            place,
+            sent["attributes"],
+            kind=sent["kind"],
+            span_id=sent["id"],
+            at=began / 1e9,
         )
-        for event in said["events"]:
+        for event in sent["events"]:
             span.add_event(*event)
         span.set_status(StatusCode[code], description)
         span.end(ended)

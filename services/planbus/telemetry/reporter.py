@@ -1,7 +1,7 @@
-"""A router's telemetry. It follows the run log, and so is never in a run's way.
+"""A router's telemetry. It follows the run log, and so never delays a run.
 
-All routers share one consumer, and acknowledge a record only once its spans have been flushed. What a
-killed router had not sent is therefore sent by another, even for a run that has ended.
+All routers share one consumer, and acknowledge a record only once its spans have been flushed. What a killed
+router had not sent is therefore sent by another, even for a run that has ended.
 """
 
 import asyncio
@@ -33,19 +33,19 @@ _CONSUMER = "planbus~telemetry"
 # With no router that reports for this long, what has been missed is left unreported.
 _FORGOTTEN_SECONDS = 3600
 _RECORDS_AT_ONCE = 512
-# With their stand-ins, these fit the SDK's queue, which drops spans once it is full.
+# Together with the spans made for silent workers, these fit the SDK's queue, which drops spans when full.
 _SPANS_AT_ONCE = 512
 _CACHED_RUNS = 2048
 _PAUSE_SECONDS = 0.5
 _BACKLOG_SECONDS = 5.0
-_LEAVING_SECONDS = 10.0
+_SHUTDOWN_SECONDS = 10.0
 
 
 @dataclass
 class _Followed:
     timeline: Timeline
     seq: int = 0
-    finder: SecretCollector | None = None
+    collector: SecretCollector | None = None
     shared: SharedValues = field(default_factory=SharedValues)
 
 
@@ -66,15 +66,15 @@ class Reporter:
         self._queue = PullConsumer(bus.js, self._stream, config, _RECORDS_AT_ONCE, self._take)
         self._runs = RunCache[_Followed](_CACHED_RUNS, CACHED_BYTES // 2)
         self._metrics = providers.meter and metrics.Metrics(providers.meter, bus.registry.pools)
-        self._stirred = asyncio.Event()
-        self._leaving: float | None = None
+        self._wake = asyncio.Event()
+        self._stopping_since: float | None = None
         self._unflushed = 0
         self._flushing_since: float | None = None
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self._queue.start()
-        tasks = [asyncio.create_task(self._report_for_ever())]
+        tasks = [asyncio.create_task(self._report_loop())]
         tasks += [asyncio.create_task(self._watch_backlog())] if self._metrics else []
         try:
             yield
@@ -85,40 +85,40 @@ class Reporter:
             await self._queue.close()
 
     async def _finish(self, reporting: asyncio.Task[None]) -> None:
-        """A command's router may be the only one that there will be, so it sends what is left."""
-        self._leaving = time.monotonic()
-        self._stirred.set()
-        give_up = self._leaving + _LEAVING_SECONDS
+        """Sends what is left, since a command's router may be the only one that ever runs."""
+        self._stopping_since = time.monotonic()
+        self._wake.set()
+        give_up = self._stopping_since + _SHUTDOWN_SECONDS
         while (now := time.monotonic()) < give_up and not (await asyncio.wait([reporting], timeout=0.05))[0]:
-            if now > (self._flushing_since or now) + providers.PATIENCE_SECONDS:
+            if now > (self._flushing_since or now) + providers.FLUSH_TIMEOUT_SECONDS:
                 return
 
     def _take(self, delivery: Delivery) -> None:
         self._held.append(delivery)
-        if self._leaving or len(self._held) * 2 >= _RECORDS_AT_ONCE:
-            self._stirred.set()
+        if self._stopping_since or len(self._held) * 2 >= _RECORDS_AT_ONCE:
+            self._wake.set()
 
-    async def _report_for_ever(self) -> None:
+    async def _report_loop(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stirred.wait(), 0.02 if self._leaving else _PAUSE_SECONDS)
-            self._stirred.clear()
+                await asyncio.wait_for(self._wake.wait(), 0.02 if self._stopping_since else _PAUSE_SECONDS)
+            self._wake.clear()
             batch, self._held = self._held, []
             try:
                 await self._report(batch)
-                if self._leaving and await self._caught_up():
+                if self._stopping_since and await self._caught_up():
                     return
             except PlanbusError as error:
-                log.warning("Telemetry must wait: %s", error)
+                log.warning("Reporting telemetry failed, and will be retried: %s", error)
                 for delivery in batch:
                     await delivery.nak(1)
-                if self._leaving:
+                if self._stopping_since:
                     return
 
     async def _caught_up(self) -> bool:
         others = any(it.role in (STANDING, GUEST) and it.id != self._router for it in self._alive())
-        # On a busy bus there is always more, and those who stay will see to it.
-        if others and self._leaving and time.monotonic() > self._leaving + 1:
+        # A busy bus always has more records, and the remaining routers will report them.
+        if others and self._stopping_since and time.monotonic() > self._stopping_since + 1:
             return True
         info = await self._bus.js.api(f"CONSUMER.INFO.{self._stream}.{_CONSUMER}")
         return not (info["num_pending"] or info["num_ack_pending"])
@@ -133,13 +133,13 @@ class Reporter:
             except Exception as error:
                 if isinstance(error, PlanbusError) and not isinstance(error, UnreadableLog):
                     raise
-                log.warning("No telemetry for %.200r, whose log cannot be folded: %r", subject, type(error))
+                log.warning("No telemetry for %.200r, whose log cannot be replayed: %r", subject, type(error))
         await self._flush()
         for delivery in batch:
             await delivery.ack()
 
     async def _report_run(self, subject: str, seqs: set[int]) -> None:
-        """Records that other routers report are read too, as a span is the sum of several."""
+        """Also reads the records that other routers report, since a span is built from several."""
         followed = self._runs.pop(subject)
         if followed is None or followed.seq >= min(seqs):
             if (run_id := await self._run_id(subject)) is None:
@@ -170,15 +170,17 @@ class Reporter:
             self._metrics.add(followed.timeline, record, ended)
         if not ((tracer := providers.tracer) and tracer.sets_ids):
             return
-        if providers.shows_content():
-            followed.finder = followed.finder or SecretCollector(self._bus.log, self._bus.registry, Mask())
-            await followed.finder.before_showing(followed.seq, record)
-        mask = followed.finder.mask if followed.finder else None
+        if providers.captures_content():
+            followed.collector = followed.collector or SecretCollector(
+                self._bus.log, self._bus.registry, Mask()
+            )
+            await followed.collector.before_showing(followed.seq, record)
+        mask = followed.collector.mask if followed.collector else None
         for start in range(0, len(ended), _SPANS_AT_ONCE):
-            some = ended[start : start + _SPANS_AT_ONCE]
-            run_spans.export(tracer, followed.timeline, record, some, mask)
-            self._unflushed += len(some)
-            # This loop also renews leases.
+            chunk = ended[start : start + _SPANS_AT_ONCE]
+            run_spans.export(tracer, followed.timeline, record, chunk, mask)
+            self._unflushed += len(chunk)
+            # Yield to the event loop, which also renews leases.
             await (self._flush() if self._unflushed >= _SPANS_AT_ONCE else asyncio.sleep(0))
 
     async def _flush(self) -> None:

@@ -1,4 +1,4 @@
-"""A run's own spans, exported from its log: the same ones, with the same ids, whichever router reads it."""
+"""Exports a run's spans from its log. They and their ids are the same whichever router reads it."""
 
 from contextlib import suppress
 from typing import Any
@@ -19,8 +19,8 @@ _BRIEF_SECONDS = 0.05
 _CALLS = (Kind.ATTEMPT, Kind.SETTLE)
 _CONSULTS = {Kind.CONSULT: n.PLAN, Kind.CHECK: n.CHECK, Kind.FILL: n.FILL}
 # A worker may have begun such a request and died, leaving spans whose parent it never sent.
-_UNHEARD = (Code.LOST, Code.TIMEOUT, Code.UNKNOWN_OUTCOME, Code.PLANNER_ERROR)
-_LONGEST_CONTENT = 16_000
+_NO_REPLY = (Code.LOST, Code.TIMEOUT, Code.UNKNOWN_OUTCOME, Code.PLANNER_ERROR)
+_MAX_CONTENT = 16_000
 
 
 def export(
@@ -38,7 +38,7 @@ def export(
         started = tracer.start(name, place, attributes, kind=kind, span_id=id, at=span.start)
         if span.failed:
             message = run.end.error.message if not parent and run.end and run.end.error else span.error
-            tracer.fail(started, span.outcome or "", _shown(mask, message) if message else None)
+            tracer.fail(started, span.outcome or "", _masked(mask, message) if message else None)
         started.end(nanoseconds(span.end))
 
     for span in ended:
@@ -51,16 +51,16 @@ def export(
         kind = "CLIENT" if is_request else "INTERNAL"
         emit(_name(run.app, span), span, span_id(run, span.id), span.parent, kind, more)
         worked = work.get(span.id)
-        if is_request and (not worked.traced if worked else span.outcome in _UNHEARD):
-            # In place of a worker that exports nothing, or did not live to.
+        if is_request and (not worked.traced if worked else span.outcome in _NO_REPLY):
+            # Stands in for the span of a worker that exports nothing, or died first.
             verb, subject = (
                 (n.EXECUTE_TOOL, span.name) if span.kind in _CALLS else (_CONSULTS[span.kind], run.app)
             )
             about = (
                 {n.OPERATION: verb, n.TOOL_NAME: subject, n.CALL_ID: span.id} if span.kind in _CALLS else {}
             )
-            stretch = timeline.spans.get(f"{span.id}/{Kind.WORK}", span)
-            emit(f"{verb} {subject}", stretch, work_id(span.id), span.id, "SERVER", about)
+            work_span = timeline.spans.get(f"{span.id}/{Kind.WORK}", span)
+            emit(f"{verb} {subject}", work_span, work_id(span.id), span.id, "SERVER", about)
 
 
 def _name(app: str, span: Span) -> str:
@@ -96,8 +96,8 @@ def _content(timeline: Timeline, record: e.Record, span: Span, mask: Mask) -> di
     run, found = timeline.run, dict[str, Any]()
     if span.kind is Kind.RUN and run.end:
         return {
-            n.GOAL: run.goal and _shown(mask, run.goal),
-            n.ANSWER: mask.preview(run.end.answer, _LONGEST_CONTENT),
+            n.GOAL: run.goal and _masked(mask, run.goal),
+            n.ANSWER: mask.preview(run.end.answer, _MAX_CONTENT),
         }
     if span.kind in _CALLS and (task := run.tasks.get(span.step or "")):
         tools = [task.step.tool, *(each.tool for each in task.step.fallbacks)]
@@ -106,8 +106,8 @@ def _content(timeline: Timeline, record: e.Record, span: Span, mask: Mask) -> di
         for event in record.events:
             if isinstance(event, e.StepSucceeded) and event.step == span.step and span.outcome == "ok":
                 found[n.RESULT] = event.value
-    return {name: mask.preview(value, _LONGEST_CONTENT) for name, value in found.items()}
+    return {name: mask.preview(value, _MAX_CONTENT) for name, value in found.items()}
 
 
-def _shown(mask: Mask | None, text: str) -> str | None:
-    return None if mask is None else mask.text(text, _LONGEST_CONTENT)[:_LONGEST_CONTENT]
+def _masked(mask: Mask | None, text: str) -> str | None:
+    return None if mask is None else mask.text(text, _MAX_CONTENT)[:_MAX_CONTENT]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from planbus.plans.secrets import Mask
 from planbus.telemetry import names, providers
-from planbus.telemetry.ids import Parent, usable, work_id
+from planbus.telemetry.ids import Parent, valid_trace_id, work_id
 from planbus.telemetry.logs import LOG_CONTEXT, LogContext, call_log_context, redact_log_records
 from planbus_bus.trace import CURRENT_TRACE, is_trace_id, new_trace
 from planbus_schemas.messages import Call, Clarify, Envelope, Failed, Stumbled
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 
 class ActiveSpan:
-    """A span that is under way, or the lack of one."""
+    """An open span. With telemetry off it holds only the ids."""
 
     def __init__(self, trace_id: str, traceparent: str, span: "Span | None" = None) -> None:
         self.trace_id = trace_id
-        #: For what is sent from within the span. Empty if there is no span to name.
+        #: The header for messages sent from within the span. Empty if there is no span.
         self.traceparent = traceparent
         self._span = span
         self._failed = False
@@ -33,13 +33,13 @@ class ActiveSpan:
             self._span.set_attributes({key: value for key, value in attributes.items() if value is not None})
 
     def fail(self, code: str) -> None:
-        """The first code stands."""
+        """Marks the span as failed. Only the first code counts."""
         if self._span and self._span.is_recording() and providers.tracer and not self._failed:
             self._failed = True
             providers.tracer.fail(self._span, code)
 
     def record_outcome(self, reply: object) -> str:
-        """Returns the outcome. Its message is left to the router, which knows all of a run's secrets."""
+        """Returns the outcome. The router exports its message, since it knows all of a run's secrets."""
         if not isinstance(reply, Failed | Stumbled):
             return "asked" if isinstance(reply, Clarify) else "ok"
         code = reply.failure.code.value if isinstance(reply, Failed) else "planner_error"
@@ -47,7 +47,7 @@ class ActiveSpan:
         return code
 
 
-#: The span of the request that the code at hand is serving.
+#: The span of the request that the current code is serving.
 REQUEST_SPAN: ContextVar[ActiveSpan | None] = ContextVar("served", default=None)
 
 
@@ -60,7 +60,7 @@ def span(
     trace_id: str | None = None,
     span_id: str | None = None,
 ) -> Iterator[ActiveSpan]:
-    """A child of whatever the caller is part of, unless `trace_id` names another trace."""
+    """Opens a child of the current span, unless `trace_id` names another trace."""
     trace_id, traceparent = new_trace(trace_id)
     if (tracer := providers.tracer) is None:
         yield ActiveSpan(trace_id, traceparent)
@@ -77,26 +77,26 @@ def span(
 
 @contextmanager
 def client_span(verb: str, name: str, trace_id: str | None, *, waits: bool = False) -> Iterator[ActiveSpan]:
-    """A client's span. Only a client that sends something pays for starting telemetry."""
+    """Only a client that sends something pays for starting telemetry."""
     providers.start("client")
     with span(f"{verb} {name}", {}, kind="CLIENT" if waits else "PRODUCER", trace_id=trace_id) as opened:
         yield opened
 
 
-class _Within:
-    """Whatever is logged, submitted or traced within belongs to the request that came with `traceparent`."""
+class _RequestScope:
+    """Ties whatever is logged, submitted or traced within it to the request with this `traceparent`."""
 
-    def __init__(self, work: LogContext, traceparent: str) -> None:
-        self._work = work
+    def __init__(self, context: LogContext, traceparent: str) -> None:
+        self._context = context
         self._traceparent = traceparent
 
     def __enter__(self) -> ActiveSpan:
-        work, traceparent = self._work, self._traceparent
-        trace_id = traceparent.split("-")[1] if traceparent else usable(work.trace_id)
+        context, traceparent = self._context, self._traceparent
+        trace_id = traceparent.split("-")[1] if traceparent else valid_trace_id(context.trace_id)
         opened = ActiveSpan(trace_id, traceparent)
         redact_log_records()
         self._tokens = (
-            LOG_CONTEXT.set(work),
+            LOG_CONTEXT.set(context),
             CURRENT_TRACE.set((trace_id, traceparent)),
             REQUEST_SPAN.set(opened),
         )
@@ -110,13 +110,17 @@ class _Within:
 
 
 @contextmanager
-def serving(
-    work: LogContext, traceparent: str, name: str, attributes: Mapping[str, Any], span_id: str | None = None
+def _server_span(
+    context: LogContext,
+    traceparent: str,
+    name: str,
+    attributes: Mapping[str, Any],
+    span_id: str | None = None,
 ) -> Iterator[ActiveSpan]:
-    with _Within(work, traceparent) as opened:
+    with _RequestScope(context, traceparent) as opened:
         if providers.tracer:
-            given = {names.RUN_ID: work.run_id, names.STEP_ID: work.step, **attributes}
-            with providers.tracer.outside(), span(name, given, kind="SERVER", span_id=span_id) as opened:
+            merged = {names.RUN_ID: context.run_id, names.STEP_ID: context.step, **attributes}
+            with providers.tracer.outside(), span(name, merged, kind="SERVER", span_id=span_id) as opened:
                 REQUEST_SPAN.set(opened)
                 yield opened
         else:
@@ -126,9 +130,9 @@ def serving(
 def tool_span(
     request: Envelope, call: Call, schema: Any, headers: Mapping[str, str]
 ) -> AbstractContextManager[ActiveSpan]:
-    work = call_log_context(request.run_id, request.trace_id, call, schema)
+    context = call_log_context(request.run_id, request.trace_id, call, schema)
     if not providers.tracer:
-        return _Within(work, headers.get("traceparent", ""))
+        return _RequestScope(context, headers.get("traceparent", ""))
     attributes = {
         names.OPERATION: names.EXECUTE_TOOL,
         names.TOOL_NAME: call.tool,
@@ -136,15 +140,17 @@ def tool_span(
         names.ATTEMPT: call.attempt,
     }
     name = f"{names.EXECUTE_TOOL} {call.tool}"
-    return serving(work, headers.get("traceparent", ""), name, attributes, work_id(call.id))
+    return _server_span(context, headers.get("traceparent", ""), name, attributes, work_id(call.id))
 
 
 def planner_span(request: Envelope, headers: Mapping[str, str]) -> AbstractContextManager[ActiveSpan]:
-    app, _, whom = request.to.partition(":")
-    verb = {CHECK: names.CHECK, FILL: names.FILL}.get(whom, names.PLAN)
-    work = LogContext("planner", request.run_id, request.trace_id)
+    app, _, target = request.to.partition(":")
+    verb = {CHECK: names.CHECK, FILL: names.FILL}.get(target, names.PLAN)
+    context = LogContext("planner", request.run_id, request.trace_id)
     attributes = {names.OPERATION: verb if verb == names.PLAN else None, names.AGENT_NAME: app}
-    return serving(work, headers.get("traceparent", ""), f"{verb} {app}", attributes, work_id(request.id))
+    return _server_span(
+        context, headers.get("traceparent", ""), f"{verb} {app}", attributes, work_id(request.id)
+    )
 
 
 def agent_span(
@@ -152,20 +158,22 @@ def agent_span(
 ) -> AbstractContextManager[ActiveSpan]:
     """A named agent's request belongs to no run, and its sender may have no span."""
     trace_id = request.trace_id if is_trace_id(request.trace_id) else new_trace()[0]
-    work = LogContext("agent", None, trace_id, None, lambda: Mask.of(schema, call.args))
+    context = LogContext("agent", None, trace_id, None, lambda: Mask.of(schema, call.args))
     attributes = {names.OPERATION: names.INVOKE_AGENT, names.AGENT_NAME: call.tool}
-    given = headers.get("traceparent", "")
-    return serving(work, given if trace_id in given else "", f"{names.INVOKE_AGENT} {call.tool}", attributes)
+    inherited = headers.get("traceparent", "")
+    return _server_span(
+        context, inherited if trace_id in inherited else "", f"{names.INVOKE_AGENT} {call.tool}", attributes
+    )
 
 
 def world_write_span(keys: int) -> AbstractContextManager[object]:
-    """A key may be made from an argument, so only their number is told. No trace begins with a write."""
+    """Records only the number of keys, which may be made from arguments. A write starts no trace."""
     within = providers.tracer and new_trace()[1]
     return span(names.WRITE_WORLD, {names.KEYS: keys}, kind="CLIENT") if within else nullcontext()
 
 
 def chat_span(provider: str, model: str) -> AbstractContextManager[ActiveSpan]:
-    return span(f"{names.CHAT} {model}", _about(provider, model), kind="CLIENT")
+    return span(f"{names.CHAT} {model}", _model_attributes(provider, model), kind="CLIENT")
 
 
 def count_tokens(chat: ActiveSpan, provider: str, model: str, sent: int, received: int) -> None:
@@ -175,8 +183,8 @@ def count_tokens(chat: ActiveSpan, provider: str, model: str, sent: int, receive
             *names.TOKEN_USAGE, explicit_bucket_boundaries_advisory=[4.0**power for power in range(12)]
         )
         for kind, tokens in (("input", sent), ("output", received)):
-            usage.record(tokens, {**_about(provider, model), names.TOKEN_TYPE: kind})
+            usage.record(tokens, {**_model_attributes(provider, model), names.TOKEN_TYPE: kind})
 
 
-def _about(provider: str, model: str) -> dict[str, str]:
+def _model_attributes(provider: str, model: str) -> dict[str, str]:
     return {names.OPERATION: names.CHAT, names.PROVIDER: provider, names.REQUEST_MODEL: model}

@@ -30,7 +30,7 @@ class Tracer:
         self._tracer = provider.get_tracer(names.SCOPE)
         #: The API has no way to choose an id. The SDK's tracer has, and another vendor's may not.
         self.sets_ids = hasattr(self._tracer, "id_generator") and hasattr(self._tracer, "sampler")
-        # Remembered, as a sampler need not give the same answer twice.
+        # Cached, as a sampler need not give the same answer twice.
         self.samples = lru_cache(maxsize=16_384)(self._samples)
         if self.sets_ids:
             from opentelemetry.sdk.trace.sampling import ALWAYS_ON
@@ -53,7 +53,7 @@ class Tracer:
         span_id: str | None = None,
         at: float | None = None,
     ) -> trace.Span:
-        """The parent's word on sampling is final: a span dropped here would orphan those beneath it."""
+        """The parent's sampling decision is final: a span dropped here would orphan those beneath it."""
         span_id = span_id or secrets.token_hex(8)
         if not parent.sampled:
             return _remote(parent._replace(span_id=parent.span_id or span_id))
@@ -78,7 +78,7 @@ class Tracer:
 
     @staticmethod
     def outside() -> AbstractContextManager[trace.Span]:
-        """Sets aside a span that was open when a server was started, and that its tasks have inherited."""
+        """Hides a span that was open when a server was started, and that its tasks have inherited."""
         return trace.use_span(trace.INVALID_SPAN)
 
     @staticmethod

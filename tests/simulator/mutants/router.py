@@ -2,12 +2,12 @@
 
 from simulator.surgery import Mutant, before, instead
 
-DESK = "planbus.router.processor"
+PROCESSOR = "planbus.router.processor"
 OUTBOX = "planbus.router.outbox"
-LOOKOUT = "planbus.router.fact_watcher"
+FACT_WATCHER = "planbus.router.fact_watcher"
 QUARANTINE = "planbus.router.quarantine"
 
-_SETTLE = "await self._settle(arrivals, min("
+_DECIDE = "await self._decide_and_commit(arrivals, min("
 _APPEND = "await self._bus.log.append(record, history.seq, history.shared)"
 _STORE_WATCHES = "for watch in watches if len(watch.key) <= MAX_KEY_LENGTH"
 _WATCH_NOW = (
@@ -18,15 +18,15 @@ _WATCH_NOW = (
 MUTANTS = {
     "ack-before-append": Mutant(
         "The router appends before it acknowledges.",
-        [before(DESK, _SETTLE, "await self._ack(letters)")],
+        [before(PROCESSOR, _DECIDE, "await self._ack(messages)")],
         "routers die",
         breaks=(2,),
     ),
     "ack-before-send": Mutant(
         "The router sends a record's commands before it acknowledges.",
         [
-            before(DESK, _SETTLE, "self._letters = letters"),
-            before(DESK, "history.appended(seq, record)", "await self._ack(self._letters)"),
+            before(PROCESSOR, _DECIDE, "self._messages = messages"),
+            before(PROCESSOR, "history.appended(seq, record)", "await self._ack(self._messages)"),
         ],
         "routers die",
         breaks=(2,),
@@ -35,7 +35,7 @@ MUTANTS = {
         "The router appends before it sends.",
         [
             before(
-                DESK,
+                PROCESSOR,
                 _APPEND,
                 "history.last = record",
                 "await self._send(history, self._policy(history, []), timer_owed=False)",
@@ -46,19 +46,19 @@ MUTANTS = {
     ),
     "no-confirmation": Mutant(
         "With nothing to append, the router confirms the log's last sequence before it acknowledges.",
-        [instead(DESK, "(await self._bus.log.head(run.id))[0] == history.seq", "True")],
+        [instead(PROCESSOR, "(await self._bus.log.head(run.id))[0] == history.seq", "True")],
         "routers pause",
         breaks=(2,),
     ),
     "no-resend": Mutant(
         "After a load, the router sends the last record's commands again.",
-        [instead(DESK, "if history.last:", "if False:")],
+        [instead(PROCESSOR, "if history.last:", "if False:")],
         "routers die",
         breaks=(2,),
     ),
     "one-death-convicts": Mutant(
         "A run is failed only once several routers have died on it, with no other run at work.",
-        [instead(QUARANTINE, "note.deaths < MOST_DEATHS", "False")],
+        [instead(QUARANTINE, "note.deaths < MAX_DEATHS", "False")],
         "routers die",
         breaks=(2,),
     ),
@@ -70,7 +70,7 @@ MUTANTS = {
     ),
     "overtaken-submission": Mutant(
         "A message for a run with no log waits if the run's submission is still in the inbox.",
-        [instead(DESK, "if early:", "if False:")],
+        [instead(PROCESSOR, "if early:", "if False:")],
         "families",
         breaks=(2,),
     ),
@@ -83,15 +83,15 @@ MUTANTS = {
     "ack-between-offers": Mutant(
         "The router acknowledges only once it has no offer open.",
         [
-            before(DESK, _SETTLE, "self._letters = letters"),
-            before(DESK, "owed = owed or", "await self._ack(self._letters)"),
+            before(PROCESSOR, _DECIDE, "self._messages = messages"),
+            before(PROCESSOR, "owed = owed or", "await self._ack(self._messages)"),
         ],
         "reads are quick",
         breaks=(2,),
     ),
     "timer-not-owed": Mutant(
         "After a load, the router sends the timer that offers may have put off.",
-        [instead(DESK, "history.last.stored_at is None", "False")],
+        [instead(PROCESSOR, "history.last.stored_at is None", "False")],
         "reads are quick",
         breaks=(2,),
     ),
@@ -116,13 +116,13 @@ MUTANTS = {
     ),
     "change-acked-first": Mutant(
         "A change of the world is acknowledged once the runs that watch it have their message.",
-        [before(LOOKOUT, "await self._nudges(writes)", "for write in writes: await write.ack()")],
+        [before(FACT_WATCHER, "await self._notifications(writes)", "for write in writes: await write.ack()")],
         "facts change",
         breaks=("assumes",),
     ),
     "graves-stay": Mutant(
         "Retention leaves nothing of a run in the end.",
-        [instead("planbus.router.retention", "if grave.at > cutoff:", "if True:")],
+        [instead("planbus.router.retention", "if purge.at > cutoff:", "if True:")],
         "runs are forgotten",
         breaks=(11,),
     ),
@@ -131,7 +131,7 @@ MUTANTS = {
         [
             before(
                 "planbus.router.service",
-                "bus, roster = self._bus, self._deployment.roster",
+                "bus, roster = self._bus, self._cluster.roster",
                 "policy = policy or Policy()",
             )
         ],

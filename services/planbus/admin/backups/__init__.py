@@ -1,1 +1,1 @@
-"""A namespace's store in one file, and back."""
+"""Backs up a namespace's store to one file, and restores it."""

@@ -1,4 +1,4 @@
-"""The file: gzipped JSON lines. A header, stored messages, and a trailer that vouches for all before it."""
+"""The backup file, in gzipped JSON lines: a header, stored messages, and a trailer with their checksum."""
 
 import base64
 import gzip
@@ -18,7 +18,7 @@ from planbus_schemas.errors import BadInput
 
 FORMAT = 1
 # A server's largest message, escaped.
-_LONGEST_LINE = 64 << 20
+_MAX_LINE_BYTES = 64 << 20
 
 
 class Header(msgspec.Struct, tag="planbus backup", tag_field="kind"):
@@ -70,7 +70,7 @@ class Writer:
 
 @contextmanager
 def writing(path: Path) -> Iterator[Writer]:
-    """Only its owner can read the file, and it has its name only once it is whole and on disk."""
+    """Only the owner can read the file. It gets its name only once it is complete and on disk."""
     if os.path.lexists(path):
         raise BadInput(f"{path} is already there, and a backup replaces nothing. Name a new file.")
     part = None
@@ -84,7 +84,7 @@ def writing(path: Path) -> Iterator[Writer]:
         os.replace(part, path)
         _sync_folder(path.parent)
     except OSError as error:
-        # To lose the server is an OSError too.
+        # A lost connection to the server is an OSError too, but has no errno.
         if error.errno is None:
             raise
         raise BadInput(f"Cannot write {path}: {error.strerror}. No backup was made.") from None
@@ -105,7 +105,7 @@ def _sync_folder(folder: Path) -> None:
 
 
 class Archive:
-    """Checked from end to end when it is opened."""
+    """A backup file, which is verified completely when it is opened."""
 
     header: Header
     trailer: Trailer
@@ -121,11 +121,11 @@ class Archive:
         try:
             self._file.seek(0)
             with gzip.GzipFile(mode="rb", fileobj=self._file) as stream:
-                self.header = _header_in(line := stream.readline(_LONGEST_LINE))
+                self.header = _parse_header(line := stream.readline(_MAX_LINE_BYTES))
                 began, digest = True, hashlib.sha256(line)
                 self._refuse_if_newer(stream)
                 decode = msgspec.json.Decoder(Message | Trailer).decode
-                while isinstance(item := decode(line := stream.readline(_LONGEST_LINE)), Message):
+                while isinstance(item := decode(line := stream.readline(_MAX_LINE_BYTES)), Message):
                     digest.update(line)
                     yield item
                 if item.sha256 != digest.hexdigest() or stream.read(1):
@@ -145,7 +145,7 @@ class Archive:
             raise BadInput(f"{self._name} was made by a newer planbus. Upgrade planbus to restore it.")
 
 
-def _header_in(line: bytes) -> Header:
+def _parse_header(line: bytes) -> Header:
     header = msgspec.json.decode(line, type=Header | Trailer)
     if not isinstance(header, Header):
         raise ValueError("it has no header")
