@@ -1,7 +1,10 @@
-"""Reads a run from its log, and keeps up with it."""
+"""Replays a run's log, and keeps up with it."""
 
+import math
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncIterator
+from typing import Self
 
 from planbus.runs.apply import replay
 from planbus.runs.state import Run
@@ -11,37 +14,69 @@ from planbus_bus.stores.runlog import RunLog
 from planbus_schemas.events import QuestionAsked, QuestionClosed, Record, RunStarted
 
 
-def begins_run(record: Record) -> bool:
-    """A later record does so if retention has freed the id for another run, or if it ends a run unread."""
-    return bool(record.events) and isinstance(record.events[0], RunStarted)
+class LogReader(ABC):
+    """A position in a run's log. A subclass builds its own state from the records."""
 
-
-class History:
     def __init__(self, log: RunLog, run_id: str, shared: SharedValues | None = None) -> None:
-        self._log = log
-        self.run = Run(run_id)
+        self._log, self._run_id = log, run_id
         self.seq = 0
         self.last: Record | None = None
         self.shared = SharedValues() if shared is None else shared
+        self.reset(run_id)
+
+    @classmethod
+    async def load(cls, log: RunLog, run_id: str, shared: SharedValues | None = None) -> Self:
+        await (reader := cls(log, run_id, shared)).catch_up()
+        return reader
+
+    @abstractmethod
+    def reset(self, run_id: str) -> None:
+        """Starts from an empty run."""
+
+    @abstractmethod
+    def apply(self, seq: int, record: Record) -> None: ...
+
+    async def read_new(self, up_to: float = math.inf) -> AsyncIterator[Record]:
+        """Applies and yields each new record, up to the sequence `up_to`."""
+        async for seq, record in self._log.read(self._run_id, self.seq, self.shared):
+            if record:
+                # A log starts again when its id is reused after retention, or a run is ended with no replay.
+                if self.last and record.events and isinstance(record.events[0], RunStarted):
+                    self.reset(self._run_id)
+                self.apply(seq, record)
+            self.seq, self.last = seq, record or self.last
+            if record:
+                yield record
+            if seq >= up_to:
+                return
+
+    async def catch_up(self) -> bool:
+        """Returns whether there was anything new."""
+        before = self.seq
+        async for _ in self.read_new():
+            pass
+        return self.seq != before
+
+
+class History(LogReader):
+    """Builds the run's state."""
+
+    def __init__(self, log: RunLog, run_id: str, shared: SharedValues | None = None) -> None:
+        super().__init__(log, run_id, shared)
         #: The size of the large values in the open questions, each counted once.
         self.question_bytes = 0
         self._blobs_of: dict[str, set[Blob]] = {}
         self._uses: Counter[Blob] = Counter()
 
-    async def read_new(self) -> AsyncIterator[Record]:
-        """Apply each record that is new, and yield it."""
-        async for seq, record in self._log.read(self.run.id, self.seq, self.shared):
-            if record is None:
-                self.seq = seq
-                continue
-            if self.last and begins_run(record):
-                self.run = Run(self.run.id)
-            replay(self.run, record)
-            self.appended(seq, record)
-            yield record
+    def reset(self, run_id: str) -> None:
+        self.run = Run(run_id)
+
+    def apply(self, seq: int, record: Record) -> None:
+        replay(self.run, record)
+        self.appended(seq, record)
 
     def appended(self, seq: int, record: Record) -> None:
-        """The record has been applied, and is the last that was read or written with `shared`."""
+        """Notes a record that is already applied. It must be the last one read or written with `shared`."""
         self.seq, self.last = seq, record
         blobs, self.shared.by_event = self.shared.by_event, {}
         for index, event in enumerate(record.events) if blobs or self._blobs_of else ():
@@ -56,10 +91,3 @@ class History:
                     if not self._uses[blob]:
                         del self._uses[blob]
                         self.question_bytes -= blob.size
-
-    async def catch_up(self) -> bool:
-        """Whether there was anything new."""
-        before = self.seq
-        async for _ in self.read_new():
-            pass
-        return self.seq != before

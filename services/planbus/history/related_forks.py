@@ -39,9 +39,8 @@ async def other_forks(bus: Bus, source: Sequence[Record], *, joining: str | None
     for run_id in forks[:_MAX_READ]:
         if run_id not in (joining, source[0].run_id):
             # The inbox first: a submission leaves it only once it is in the log.
-            submitted = await anext(bus.inbox.pending("submit", run_id), None) is not None
-            history = History(bus.log, run_id)
-            await history.catch_up()
+            submitted = await bus.inbox.has_submission(run_id)
+            history = await History.load(bus.log, run_id)
             live |= not (history.run.end or history.run.stop) if history.last else submitted
             live |= history.run.history_lost
             for effect in side_effects(history.run):

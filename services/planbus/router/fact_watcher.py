@@ -7,10 +7,10 @@ from collections import deque
 
 from planbus.common.json_values import digest, preview
 from planbus.history.reader import History
+from planbus.router.outbox import from_router
 from planbus.world.keys import declarations_for
 from planbus_bus.admin.backup import restored_from
 from planbus_bus.bus import Bus
-from planbus_bus.stores.inbox import ROUTER
 from planbus_bus.stores.runlog import UnreadableLog
 from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.jetstream import Outgoing, Stored
@@ -18,7 +18,7 @@ from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.facts import Dispute, Fact
-from planbus_schemas.messages import Look, Submit, wrap
+from planbus_schemas.messages import Look, Submit
 from planbus_schemas.plans import Schema
 
 log = logging.getLogger("planbus.router")
@@ -49,11 +49,10 @@ class FactWatcher:
             while self._writes:
                 writes = [self._writes.popleft() for _ in range(min(len(self._writes), _BATCH_SIZE))]
                 try:
-                    await self._bus.js.store_all(
-                        [*await self._notifications(writes), *await self._disputes(writes)]
-                    )
+                    messages = await self._notifications(writes) + await self._disputes(writes)
+                    await self._bus.store_all(messages)
                 except PlanbusError as error:
-                    log.error("Handling changes to the world failed, and will be retried: %s", error)
+                    log.error("Handling changes to the world failed and will be retried: %s", error)
                     await asyncio.gather(*(write.nak(_RETRY_SECONDS) for write in writes))
                 else:
                     for write in writes:
@@ -69,10 +68,7 @@ class FactWatcher:
             subjects = {form.subject(scope, watch.key) for scope in (None, watch.scope)}
             if seqs := [newest[subject].counts()[1] for subject in subjects if subject in newest]:
                 name = f"look-{max(seqs)}-{digest(watch.run_id)}"
-                fact_read = Look(keys=[watch.key])
-                envelope = wrap(
-                    fact_read, id=name, sender=ROUTER, to=ROUTER, trace_id=watch.trace_id, run_id=watch.run_id
-                )
+                envelope = from_router(Look(keys=[watch.key]), name, watch.trace_id, watch.run_id)
                 messages.append(await self._bus.inbox.message(envelope))
         return messages
 
@@ -91,9 +87,7 @@ class FactWatcher:
             if fact.awaiting and (submission := await self._submission(fact)):
                 # Named after the revision, so that a second delivery joins the first one's run.
                 name = f"{_DISPUTE_PREFIX}{fact.revision}"
-                envelope = wrap(
-                    submission, id=name, sender=ROUTER, to=ROUTER, trace_id=fact.trace_id, run_id=name
-                )
+                envelope = from_router(submission, name, fact.trace_id, name)
                 messages.append(await self._bus.inbox.message(envelope))
         return messages
 
@@ -138,13 +132,9 @@ class FactWatcher:
         """Whether the key's own dispute run added this belief. Starting a run for each would never end."""
         if not (fact.run_id and fact.run_id.startswith(_DISPUTE_PREFIX)):
             return False
-        history = History(self._bus.log, fact.run_id)
-        await history.catch_up()
-        dispute, stop = history.run.submission.dispute, history.run.stop
-        overtaken = stop is not None and stop.error.code is Code.CANCELLED
-        return (
-            dispute is not None and (dispute.scope, dispute.key) == (fact.scope, fact.key) and not overtaken
-        )
+        run = (await History.load(self._bus.log, fact.run_id)).run
+        dispute, cancelled = run.submission.dispute, run.stop and run.stop.error.code is Code.CANCELLED
+        return bool(dispute and (dispute.scope, dispute.key) == (fact.scope, fact.key) and not cancelled)
 
 
 def _all_of(schemas: list[Schema]) -> Schema | None:

@@ -1,41 +1,33 @@
-"""Carries out the core's commands."""
+"""Executes the commands that follow from a record.
+
+Every message has an id, so executing the same commands again stores nothing new.
+"""
 
 import asyncio
 import logging
-import time
 from collections.abc import Iterable
 from itertools import islice
+from typing import assert_never
+
+import msgspec
 
 from planbus.history.reader import History
-from planbus.router.briefing import attach_state
+from planbus.router.core import commands as c
 from planbus.router.core import parent_link
-from planbus.router.core.commands import (
-    Command,
-    CopyKeys,
-    Erase,
-    PollChild,
-    ResolveDispute,
-    Send,
-    SendToRun,
-    SetTimer,
-    UnindexQuestion,
-    Unwatch,
-    Watch,
-    Withdraw,
-)
 from planbus.router.core.disputes import is_open_to
 from planbus.runs.private import queue_of
 from planbus.runs.state import Run
+from planbus.runs.views import state_of
 from planbus.telemetry.ids import traceparent_of
 from planbus.world.forks import copy_own_keys
 from planbus.world.keys import MAX_KEY_LENGTH
+from planbus.world.reader import read_facts
 from planbus.world.world import World
 from planbus.world.writer import Author
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.sharing import SharedValues
-from planbus_bus.messaging.direct_calls import DirectCall, DirectCaller
 from planbus_bus.stores.inbox import CLIENT, ROUTER
-from planbus_bus.stores.watches import Watch as Watching
+from planbus_bus.stores.watches import Watch
 from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput, StaleWrite
@@ -43,177 +35,185 @@ from planbus_schemas.outcomes import Outcome, Question, Summary
 
 log = logging.getLogger("planbus.router")
 
-# The results of offers are stored nowhere else, so one turn must check them all against their `expect`.
-_MOST_CHECKED_OFFERS = 8
 _BYTES_AT_ONCE = 8 << 20
 _RUNS_AT_ONCE = 32
 
 
 async def execute_commands(
-    bus: Bus,
-    run: Run,
-    commit: str,
-    commands: Iterable[Command],
-    offers: DirectCaller | None = None,
-    shared: SharedValues | None = None,
-) -> list[m.Envelope]:
-    """Returns once all is stored. Every message has an id, so that a repeat stores nothing new.
-
-    The calls that were answered as `offers` are not: their results are returned, for the next record.
-    The timer is then left to that record too, since the run may end before it is needed.
-    """
-
-    def wrap(payload: m.Payload, name: str, to: str, reply_to: str | None = None) -> m.Envelope:
-        return m.wrap(
-            payload, id=name, sender=ROUTER, to=to, trace_id=run.trace_id, run_id=run.id, reply_to=reply_to
-        )
-
-    async def tick(at: float) -> Outgoing:
-        envelope = wrap(m.Tick(at=at), f"{commit}-timer", ROUTER)
-        if at <= time.time():
-            # The server would take a quarter of a second to fire it.
-            return await bus.inbox.message(envelope)
-        await bus.timers.wait_for_capacity(data := await bus.codec.encode(envelope))
-        return bus.timers.message(run.id, envelope.id, at, data)
-
-    stored: list[Outgoing] = []
-    offered: list[DirectCall] = []
-    size = checked = 0
-    shared = SharedValues() if shared is None else shared
-    retracted: list[str] = []
-    told: dict[str, list[SendToRun]] = {}
-    sought: list[str] = []
-    ended: m.Envelope | None = None
-    timer: SetTimer | None = None
-    for number, command in enumerate(commands):
-        if size > _BYTES_AT_ONCE:
-            await bus.js.store_all(stored)
-            stored, size = [], 0
-        if isinstance(command, Send):
-            is_call = isinstance(command.request, m.Call)
-            queue = queue_of(run.submission.private, command.pool)
-            await bus.calls.limit(queue, command.concurrency)
-            reply_to = bus.inbox.subject("result" if is_call else "intent", command.pool, run.id)
-            body = command.request
-            if isinstance(body, m.Consult) and queue == command.pool:
-                body = await attach_state(bus, run, command.pool, body)
-            request = wrap(body, body.id, command.pool, reply_to)
-            message = await bus.calls.message(request, traceparent_of(run, body.id), shared, queue)
-            if offers and _may_be_offered(command) and offers.accepts(queue, message):
-                checked += (checks := run.flights[body.id].task.step.expect is not None)
-                if not checks or checked <= _MOST_CHECKED_OFFERS:
-                    offered.append(DirectCall(request, message, queue))
-                    continue
-            stored.append(message)
-            size += len(message.data)
-        elif isinstance(command, SendToRun):
-            told.setdefault(command.run_id, []).append(command)
-        elif isinstance(command, PollChild):
-            sought.append(command.child)
-        elif isinstance(command, SetTimer):
-            timer = command
-        elif isinstance(command, Withdraw):
-            report = await _withdraw(bus, run.id, command)
-            stored.append(await bus.inbox.message(wrap(report, f"{commit}-{number}", ROUTER)))
-        elif isinstance(command, m.Interrupt):
-            await bus.broadcast(
-                bus.subjects.of("interrupt", run.id), wrap(command, f"{commit}-{number}", "broadcast")
-            )
-        elif isinstance(command, Watch):
-            watches = [Watching(1, key, run.id, run.trace_id, run.fact_scope) for key in command.keys]
-            await bus.js.store_all(
-                [bus.watches.message(watch) for watch in watches if len(watch.key) <= MAX_KEY_LENGTH]
-            )
-            stored.append(
-                await bus.inbox.message(wrap(m.Look(keys=command.keys), f"{commit}-{number}", ROUTER))
-            )
-        elif isinstance(command, CopyKeys):
-            await copy_own_keys(bus.facts, command.source, run.id, command.reused)
-        elif isinstance(command, Unwatch):
-            await bus.watches.end(run.id)
-        elif isinstance(command, ResolveDispute):
-            await _settle(bus, run, command)
-        elif isinstance(command, Erase):
-            await _tell(bus, run, told)
-            await bus.purger.purge(run.id)
-        elif isinstance(command, Summary):
-            stored.append(bus.indexes.run_message(command))
-        elif isinstance(command, Question):
-            asked = wrap(m.Asked(question=command), f"{run.nonce}-{command.id}", CLIENT)
-            subject = bus.indexes.question_subject(run.id, command.id)
-            stored.append(Outgoing(subject, await bus.codec.encode(asked, shared), {"Nats-Msg-Id": asked.id}))
-            size += len(stored[-1].data)
-        elif isinstance(command, UnindexQuestion):
-            retracted.append(command.question)
-        elif isinstance(command, Outcome):
-            ended = wrap(m.Ended(outcome=command), f"{run.nonce}-ended", CLIENT)
-    round_ = await offers.send(offered) if offers and offered else None
-    if timer and not round_:
-        stored.append(await tick(timer.at))
-    if stored:
-        await bus.js.store_all(stored)
-    if told:
-        await _tell(bus, run, told)
-    for child in sought:
-        if news := await _seek(bus, run.id, child):
-            await bus.inbox.send(wrap(news, f"{commit}-{child}", ROUTER))
-    if retracted:
-        await asyncio.gather(*(bus.indexes.close_question(run.id, question) for question in retracted))
-    if ended:
-        await bus.broadcast(bus.subjects.of("outcome", run.id), ended)
-    if round_ is None:
-        return []
-    await round_.finished
-    if timer and not round_.results:
-        round_.to_queue.append(await tick(timer.at))
-    if round_.to_queue:
-        await bus.js.store_all(round_.to_queue)
-    return round_.results
+    bus: Bus, run: Run, commit: str, commands: Iterable[c.Command], shared: SharedValues | None = None
+) -> None:
+    """Returns once every message is stored."""
+    outbox = Outbox(bus, run, commit, SharedValues() if shared is None else shared)
+    await outbox.collect(commands)
+    await outbox.flush()
 
 
-def _may_be_offered(send: Send) -> bool:
-    """A policy's concurrency is held by the queue."""
-    call = send.request
-    free = isinstance(call, m.Call) and call.effect == "read" and call.idempotent and call.rate is None
-    return free and send.concurrency is None
+def current_timer(run: Run) -> list[c.SetTimer]:
+    """The command that sets the run's timer again, if it still needs one."""
+    return [c.SetTimer(run.timer_at)] if run.timer_at is not None and (run.flights or not run.end) else []
 
 
-async def _tell(bus: Bus, run: Run, told: dict[str, list[SendToRun]]) -> None:
-    """Empties `told`. Each run gets its messages in order: a cancel for no run would be set aside."""
-
-    async def send(messages: list[SendToRun]) -> None:
-        for each in messages:
-            envelope = m.wrap(
-                each.payload,
-                id=each.name,
-                sender=ROUTER,
-                to=ROUTER,
-                trace_id=run.trace_id,
-                run_id=each.run_id,
-            )
-            # A child run's submission is named after the call that starts it.
-            starts = isinstance(each.payload, m.Submit)
-            await bus.inbox.send(envelope, traceparent_of(run, each.name) if starts else None)
-
-    while told:
-        await asyncio.gather(*(send(told.pop(run_id)) for run_id in list(islice(told, _RUNS_AT_ONCE))))
+def from_router(payload: m.Payload, id: str, trace_id: str, run_id: str, to: str = ROUTER) -> m.Envelope:
+    return m.wrap(payload, id=id, sender=ROUTER, to=to, trace_id=trace_id, run_id=run_id)
 
 
-async def _seek(bus: Bus, parent: str, child: str) -> m.ChildReport | None:
+class Outbox:
+    """The messages of one record, collected so that most of them are stored in one batch."""
+
+    def __init__(self, bus: Bus, run: Run, commit: str, shared: SharedValues) -> None:
+        self.bus, self.run = bus, run
+        self._commit, self._shared = commit, shared
+        self.timer: c.SetTimer | None = None
+        self._batch: list[Outgoing] = []
+        self._batch_bytes = 0
+        self._to_runs: dict[str, list[c.SendToRun]] = {}
+        self._to_poll: list[str] = []
+        self._to_unindex: list[str] = []
+        self._ended: m.Envelope | None = None
+
+    async def collect(self, commands: Iterable[c.Command]) -> None:
+        """Executes at once the commands that must precede the batch, and keeps the rest for `flush`."""
+        bus, run = self.bus, self.run
+        for number, command in enumerate(commands):
+            if self._batch_bytes > _BYTES_AT_ONCE:
+                await self._store_batch()
+            match command:
+                case c.Send():
+                    await self._add_request(command)
+                case c.SetTimer():
+                    self.timer = command
+                case c.SendToRun():
+                    self._to_runs.setdefault(command.run_id, []).append(command)
+                case c.PollChild():
+                    self._to_poll.append(command.child)
+                case c.Withdraw():
+                    await self._add_to_inbox(await _withdraw(bus, run.id, command), number)
+                case m.Interrupt():
+                    interrupt = self._wrap(command, f"{self._commit}-{number}", "broadcast")
+                    await bus.notifications.publish(interrupt)
+                case c.Watch():
+                    await self._store_watches(command.keys)
+                    await self._add_to_inbox(m.Look(keys=command.keys), number)
+                case c.Unwatch():
+                    await bus.watches.end(run.id)
+                case c.CopyKeys():
+                    await copy_own_keys(bus.facts, command.source, run.id, command.reused)
+                case c.ResolveDispute():
+                    await _resolve_dispute(bus, run, command)
+                case c.Erase():
+                    await self._send_to_runs()
+                    await bus.purger.purge(run.id)
+                case Summary():
+                    self._batch.append(bus.indexes.run_message(command))
+                case Question():
+                    asked = self._wrap(m.Asked(question=command), f"{run.nonce}-{command.id}", CLIENT)
+                    self._add(await bus.indexes.question_message(asked, self._shared))
+                case c.UnindexQuestion():
+                    self._to_unindex.append(command.question)
+                case Outcome():
+                    self._ended = self._wrap(m.Ended(outcome=command), f"{run.nonce}-ended", CLIENT)
+                case _:
+                    assert_never(command)
+
+    async def flush(self) -> None:
+        bus, run = self.bus, self.run
+        if self.timer:
+            self._batch.append(await self.timer_message(self.timer))
+        if self._batch:
+            await self._store_batch()
+        if self._to_runs:
+            await self._send_to_runs()
+        for child in self._to_poll:
+            if report := await _poll_child(bus, run.id, child):
+                await bus.inbox.send(self._wrap(report, f"{self._commit}-{child}"))
+        if self._to_unindex:
+            await asyncio.gather(*(bus.indexes.close_question(run.id, each) for each in self._to_unindex))
+        if self._ended:
+            await bus.notifications.publish(self._ended)
+
+    def enqueue(self, command: c.Send, request: m.Envelope, message: Outgoing, queue: str) -> None:
+        """Adds the `message` that puts a request in its queue. The fast path overrides this."""
+        self._add(message)
+
+    async def timer_message(self, timer: c.SetTimer) -> Outgoing:
+        return await self.bus.timers.tick_message(self._wrap(m.Tick(at=timer.at), f"{self._commit}-timer"))
+
+    def _wrap(self, payload: m.Payload, id: str, to: str = ROUTER, reply_to: str | None = None) -> m.Envelope:
+        trace, run_id = self.run.trace_id, self.run.id
+        return m.wrap(payload, id=id, sender=ROUTER, to=to, trace_id=trace, run_id=run_id, reply_to=reply_to)
+
+    def _add(self, message: Outgoing) -> None:
+        self._batch.append(message)
+        self._batch_bytes += len(message.data)
+
+    async def _add_to_inbox(self, payload: m.Payload, number: int) -> None:
+        self._batch.append(await self.bus.inbox.message(self._wrap(payload, f"{self._commit}-{number}")))
+
+    async def _add_request(self, command: c.Send) -> None:
+        bus, run, body = self.bus, self.run, command.request
+        queue = queue_of(run.submission.private, command.pool)
+        await bus.calls.limit(queue, command.concurrency)
+        reply_to = bus.inbox.subject("result" if isinstance(body, m.Call) else "intent", command.pool, run.id)
+        if isinstance(body, m.Consult) and queue == command.pool:
+            body = await _attach_state(bus, run, command.pool, body)
+        request = self._wrap(body, body.id, command.pool, reply_to)
+        message = await bus.calls.message(request, traceparent_of(run, body.id), self._shared, queue)
+        self.enqueue(command, request, message, queue)
+
+    async def _store_batch(self) -> None:
+        await self.bus.store_all(self._batch)
+        self._batch, self._batch_bytes = [], 0
+
+    async def _store_watches(self, keys: Iterable[str]) -> None:
+        run, valid = self.run, (key for key in keys if len(key) <= MAX_KEY_LENGTH)
+        watches = (Watch(1, key, run.id, run.trace_id, run.fact_scope) for key in valid)
+        await self.bus.store_all([self.bus.watches.message(watch) for watch in watches])
+
+    async def _send_to_runs(self) -> None:
+        """Each run gets its messages in order: a cancel before its submission would be dead-lettered."""
+        run, pending = self.run, self._to_runs
+
+        async def send(commands: list[c.SendToRun]) -> None:
+            for each in commands:
+                envelope = from_router(each.payload, each.name, run.trace_id, each.run_id)
+                # A child run's submission is named after the call that starts it.
+                starts = isinstance(each.payload, m.Submit)
+                await self.bus.inbox.send(envelope, traceparent_of(run, each.name) if starts else None)
+
+        while pending:
+            await asyncio.gather(*(send(pending.pop(each)) for each in list(islice(pending, _RUNS_AT_ONCE))))
+
+
+async def _attach_state(bus: Bus, run: Run, pool: str, request: m.Consult) -> m.Consult:
+    """Adds the run's state to the request, if its planner does not read the run's log."""
+    if (patterns := bus.registry.needs_state.get(pool)) is None:
+        return request
+    state = state_of(run, bus.registry.pools)
+    try:
+        facts = await read_facts(bus.facts, run.fact_scope, run.assumed(), patterns)
+    except BadInput as error:
+        log.warning("%s gets only the facts that its plan assumes: %s", pool, error)
+        facts = await read_facts(bus.facts, run.fact_scope, run.assumed())
+    state.facts = {key: fact for key, fact in facts.items() if fact}
+    plan, model = run.proposal[0] if run.proposal else None, run.consult.model if run.consult else None
+    return msgspec.structs.replace(request, state=state, plan=plan, model=model)
+
+
+async def _poll_child(bus: Bus, parent: str, child: str) -> m.ChildReport | None:
+    """The final report of a child that has ended, an empty one if it is lost, and None while it runs."""
     # The inbox first: a submission leaves it only once it is in the log.
-    if await anext(bus.inbox.pending("submit", child), None):
+    if await bus.inbox.has_submission(child):
         return None
     if (status := (await bus.log.head(child))[1]) and not status.ended:
         return None
-    history = History(bus.log, child)
-    await history.catch_up()
-    found, its = history.run, history.run.submission.parent
-    if found.deleted_by is None and not found.history_lost and its and its.run_id == parent:
-        return parent_link.report(found)
+    run = (await History.load(bus.log, child)).run
+    link = run.submission.parent
+    if run.deleted_by is None and not run.history_lost and link and link.run_id == parent:
+        return parent_link.report(run)
     return m.ChildReport(child=child)
 
 
-async def _settle(bus: Bus, run: Run, command: ResolveDispute) -> None:
+async def _resolve_dispute(bus: Bus, run: Run, command: c.ResolveDispute) -> None:
     dispute = command.dispute
     world = World(bus.facts, Author(ROUTER, lambda: run.trace_id, run.id), dispute.scope)
     fact = await bus.facts.get(dispute.scope, dispute.key)
@@ -228,7 +228,7 @@ async def _settle(bus: Bus, run: Run, command: ResolveDispute) -> None:
         log.warning("The answer of run %r does not settle its dispute: %s", run.id, error)
 
 
-async def _withdraw(bus: Bus, run_id: str, command: Withdraw) -> m.Withdrawal:
+async def _withdraw(bus: Bus, run_id: str, command: c.Withdraw) -> m.Withdrawal:
     won = await asyncio.gather(*(bus.claims.withdraw(pool, run_id, call) for pool, call in command.calls))
     outcomes = [(call, ours) for (_, call), ours in zip(command.calls, won, strict=True)]
     return m.Withdrawal(

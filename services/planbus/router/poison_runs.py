@@ -12,16 +12,16 @@ from planbus.common.json_values import printable
 from planbus.router.cluster_view import ClusterView
 from planbus.router.core.commands import summary_of
 from planbus.router.core.decide import status_after
+from planbus.router.outbox import from_router
 from planbus.router.processor import RunProcessor
-from planbus.router.quarantine import MAX_DEATHS, kind_of
+from planbus.router.quarantine import MAX_DEATHS
 from planbus.runs.state import UNREPLAYABLE, Run
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import DECODE_ERRORS, peek_fields
 from planbus_bus.encoding.sharing import SharedValues
-from planbus_bus.stores.inbox import CLIENT, ROUTER
+from planbus_bus.stores.inbox import CLIENT, ROUTER, kind_of, run_token_of
 from planbus_bus.subjects import token
 from planbus_bus.transport.consumer import Delivery
-from planbus_bus.transport.jetstream import Refused
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code, Layer, RunStatus
@@ -42,7 +42,7 @@ async def fail_run(
     shared: SharedValues | None = None,
 ) -> None:
     """The end is stored before the messages are removed, or a crash in between would hang the run."""
-    ended_now, run_token = False, deliveries[0].subject.rpartition(".")[2]
+    ended_now, run_token = False, run_token_of(deliveries[0])
     run_ids = (peek_fields(each.data).get("run_id") for each in deliveries)
     if run_id := next((each for each in run_ids if isinstance(each, str) and token(each) == run_token), None):
         error = await _error(bus, run_id, deliveries, replay=replay)
@@ -57,7 +57,7 @@ async def fail_run(
             # These messages resolve the calls that are still in flight, so they must be delivered again.
             await delivery.nak()
         else:
-            await bus.dead_letter(delivery, "it is one of the messages on which routers kept dying")
+            await bus.dead_letters.reject(delivery, "it is one of the messages on which routers kept dying")
 
 
 async def _error(bus: Bus, run_id: str, deliveries: list[Delivery], *, replay: bool) -> RunError:
@@ -77,9 +77,8 @@ async def _error(bus: Bus, run_id: str, deliveries: list[Delivery], *, replay: b
         payload = peek_fields(cancel.data).get("payload")
         by = printable(str(payload.get("by"))) if isinstance(payload, dict) else "a client"
         return RunError(Code.CANCELLED, Layer.ROUTER, f"Cancelled by {by}. {message}")
-    return RunError(
-        Code.INTERNAL, Layer.ROUTER, f"{message} Use smaller values, or give routers more memory."
-    )
+    advice = "Use smaller values, or give routers more memory."
+    return RunError(Code.INTERNAL, Layer.ROUTER, f"{message} {advice}")
 
 
 def _empty_submission(run_id: str, deliveries: list[Delivery]) -> m.Envelope | None:
@@ -92,9 +91,9 @@ def _empty_submission(run_id: str, deliveries: list[Delivery]) -> m.Envelope | N
     return None
 
 
-def _start_event(opening: dict[str, Any]) -> e.RunStarted:
+def _start_event(first: dict[str, Any]) -> e.RunStarted:
     try:
-        started = opening["events"][0]
+        started = first["events"][0]
         kept = {name: value for name in _KEPT_FIELDS if (value := started["submission"].get(name))}
         return e.RunStarted(nonce=started["nonce"], submission=msgspec.convert(kept, m.Submit))
     except (*DECODE_ERRORS, LookupError, TypeError, AttributeError):
@@ -105,12 +104,10 @@ async def _end_without_replay(
     bus: Bus, run_id: str, router: str, error: RunError, submit: m.Envelope | None
 ) -> None:
     """Appends a record that is a complete history. Readers start at it, and earlier records are kept."""
-    if not ((opening := await bus.log.first_fields(run_id)) or submit):
+    if not ((first := await bus.log.first_fields(run_id)) or submit):
         return
-    started, trace_id = (
-        _start_event(opening),
-        str(opening.get("trace_id") or (submit.trace_id if submit else "")),
-    )
+    started = _start_event(first)
+    trace_id = str(first.get("trace_id") or (submit.trace_id if submit else ""))
     while True:
         seq, status = await bus.log.head(run_id)
         if status and status.ended:
@@ -128,46 +125,32 @@ async def _end_without_replay(
         )
         if await bus.log.append(record, seq):
             outcome = Outcome(run_id=run_id, trace_id=trace_id, status=ending.status, error=error)
-            ended = m.wrap(
-                m.Ended(outcome=outcome),
-                id=record.commit,
-                sender=ROUTER,
-                to=CLIENT,
-                trace_id=trace_id,
-                run_id=run_id,
-            )
-            await bus.broadcast(bus.subjects.of("outcome", run_id), ended)
-    if await bus.js.last(bus.subjects.stream("run"), bus.subjects.of("run", run_id)) is None:
+            ended = from_router(m.Ended(outcome=outcome), record.commit, trace_id, run_id, to=CLIENT)
+            await bus.notifications.publish(ended)
+    if not await bus.indexes.has_run(run_id):
         # No router survived to index the run, and retention finds only indexed runs.
-        run = Run(run_id, trace_id, submission=started.submission, started_at=opening.get("at", time.time()))
-        await bus.js.store_all([bus.indexes.run_message(summary_of(run))])
+        run = Run(run_id, trace_id, submission=started.submission, started_at=first.get("at", time.time()))
+        await bus.store_all([bus.indexes.run_message(summary_of(run))])
     if status is not RunStatus.SUCCEEDED:
         await _withdraw_calls(bus, run_id)
         await bus.indexes.close_questions(run_id)
         await bus.watches.end(run_id)
-        notifications: dict[str, m.Payload] = dict.fromkeys(
-            await _children(bus, run_id, opening.get("at", 0)), m.Cancel(by=f"its parent, run {run_id}")
-        )
+        children = await _children(bus, run_id, first.get("at", 0))
+        to_runs: dict[str, m.Payload] = dict.fromkeys(children, m.Cancel(by=f"its parent, run {run_id}"))
         if parent := started.submission.parent:
             # To the parent, the outcome of its step is then unknown.
-            notifications[parent.run_id] = m.ChildReport(child=run_id)
-        for other, payload in notifications.items():
-            name = secrets.token_hex(12)
-            await bus.inbox.send(
-                m.wrap(payload, id=name, sender=ROUTER, to=ROUTER, trace_id=trace_id, run_id=other)
-            )
+            to_runs[parent.run_id] = m.ChildReport(child=run_id)
+        for other, payload in to_runs.items():
+            await bus.inbox.send(from_router(payload, secrets.token_hex(12), trace_id, other))
 
 
 async def _withdraw_calls(bus: Bus, run_id: str) -> None:
     """With no replay, only the queues show which calls the run has."""
-    stream = bus.subjects.stream("call")
-    async for stored in bus.js.read(stream, bus.subjects.under("call"), 0, await bus.js.last_seq(stream)):
-        fields = peek_fields(stored.data)
+    async for seq, fields in bus.calls.queued():
         ours = fields.get("run_id") == run_id
         if ours and await bus.claims.withdraw(str(fields.get("to")), run_id, str(fields.get("id"))):
             # Deleted, because retention does not know for how long to keep the claim that blocks it.
-            with contextlib.suppress(Refused):
-                await bus.js.api(f"STREAM.MSG.DELETE.{stream}", {"seq": stored.seq, "no_erase": True})
+            await bus.calls.delete(seq)
 
 
 async def _children(bus: Bus, run_id: str, started_at: float) -> list[str]:

@@ -1,9 +1,8 @@
-"""The shell's work on one run: decide, append, send, and only then acknowledge."""
+"""Processes one run's inbox messages: decide, append, send, and only then acknowledge."""
 
 import logging
 import secrets
 import time
-from collections.abc import Callable
 from itertools import chain
 from typing import NamedTuple
 
@@ -14,9 +13,10 @@ from planbus.history.related_forks import other_forks
 from planbus.policy.policy import Policy
 from planbus.router.addressing import misaddressed
 from planbus.router.cluster_view import ClusterView
-from planbus.router.core.commands import SetTimer, commands
+from planbus.router.core.commands import commands
 from planbus.router.core.decide import Arrival, Decision, abort, decide
-from planbus.router.outbox import execute_commands
+from planbus.router.fast_path import FastPath
+from planbus.router.outbox import current_timer, execute_commands
 from planbus.runs.private import hosted, queue_of
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
@@ -25,22 +25,13 @@ from planbus.telemetry.logs import LogContext, log_context, log_exception
 from planbus.world.reader import last_versions
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.sharing import SharedValues
-from planbus_bus.messaging.direct_calls import DirectCaller
 from planbus_bus.stores.inbox import ROUTER
 from planbus_bus.stores.runlog import UnreadableLog
 from planbus_bus.transport.consumer import Delivery
+from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code, Layer, RunStatus
 from planbus_schemas.errors import BadInput
-from planbus_schemas.events import (
-    FORMAT,
-    QuestionClosed,
-    Record,
-    RunStarted,
-    RunStopping,
-    TimerSet,
-    Withdrawing,
-)
 from planbus_schemas.names import checked
 from planbus_schemas.outcomes import RunError
 from planbus_schemas.plans import Limits
@@ -48,10 +39,7 @@ from planbus_schemas.plans import Limits
 log = logging.getLogger("planbus.router")
 
 # The commands of these events index the run and withdraw its work. No later event would repeat them.
-_RESENT_ON_FAILURE = RunStarted, RunStopping, Withdrawing, QuestionClosed
-
-#: Gives None when calls are to be queued, so that the letters in hand can be acknowledged.
-Offering = Callable[[], DirectCaller | None]
+_RESENT_ON_FAILURE = e.RunStarted, e.RunStopping, e.Withdrawing, e.QuestionClosed
 
 
 class InboxMessage(NamedTuple):
@@ -61,6 +49,11 @@ class InboxMessage(NamedTuple):
 
 def _with_payload(arrival: Arrival, payload: m.Payload) -> Arrival:
     return arrival._replace(envelope=msgspec.structs.replace(arrival.envelope, payload=payload))
+
+
+def _submission_in(arrivals: list[Arrival]) -> m.Submit | None:
+    payloads = (arrival.envelope.payload for arrival in arrivals)
+    return next((each for each in payloads if isinstance(each, m.Submit)), None)
 
 
 class RunProcessor:
@@ -88,35 +81,32 @@ class RunProcessor:
 
     @property
     def worth_keeping(self) -> bool:
-        run = self._history.run if self._history else None
+        run = self.run
         return run is not None and run.phase is not Phase.NEW and (run.end is None or bool(run.flights))
-
-    @property
-    def waits_for_person(self) -> bool:
-        return self._history is not None and self._history.run.status is RunStatus.WAITING
 
     def queue_of(self, pool: str) -> str:
         return queue_of(self._history.run.submission.private if self._history else None, pool)
 
-    async def handle(self, messages: list[InboxMessage], offering: Offering = lambda: None) -> None:
-        arrivals = [message.arrival for message in messages]
-        kinds = {type(arrival.envelope.payload) for arrival in arrivals}
+    async def handle(self, messages: list[InboxMessage], fast_path: FastPath | None = None) -> None:
+        kinds = {type(message.arrival.envelope.payload) for message in messages}
         if self._history is None and kinds == {m.Tick} and await self._already_succeeded():
             return await self._ack(messages)
         if self._history is None and m.Submit in kinds:
             messages = [message for message in messages if not await self._drop_if_expired(message)]
             if not messages:
                 return
-            arrivals = [message.arrival for message in messages]
+        arrivals = [message.arrival for message in messages]
         # Current tool definitions matter most to a new plan and to a call that has waited, not to a result.
         if kinds != {m.Returned}:
             await self._bus.registry.refresh()
         if self._history is None and isinstance(arrivals[0].envelope.payload, m.Submit):
             # Most likely a new run, so skip the load. If it is not, `_commit` fails its sequence check.
             self._history = History(self._bus.log, self._run_id, self.shared)
-        await self._decide_and_commit(
-            arrivals, min(message.delivery.stored_at for message in messages), offering
-        )
+        stored_at = min(message.delivery.stored_at for message in messages)
+        await self._decide_and_commit(arrivals, stored_at, fast_path)
+        # These results are not stored yet, so the inbox messages stay unacknowledged until they are.
+        while fast_path and (results := fast_path.take_results()):
+            await self._decide_and_commit(list(map(Arrival, results)), None, fast_path)
         if self._history and self._history.run.phase is Phase.NEW:
             return await self._reject_unknown_run(messages)
         if m.Look in kinds and self._history and self._history.run.end:
@@ -124,7 +114,7 @@ class RunProcessor:
             await self._bus.watches.end(self._run_id)
         for message in messages:
             if self._history and (why := misaddressed(self._history.run, message.arrival.envelope)):
-                await self._bus.dead_letter(message.delivery, why)
+                await self._bus.dead_letters.reject(message.delivery, why)
             else:
                 await message.delivery.ack()
 
@@ -135,14 +125,12 @@ class RunProcessor:
         withdraws them.
         """
         while True:
-            history = History(self._bus.log, self._run_id, self.shared)
-            await history.catch_up()
+            history = await History.load(self._bus.log, self._run_id, self.shared)
             if history.run.end or not (history.last or submit):
                 return False
             if (stop := history.run.stop) and stop.error.code is Code.CANCELLED is not error.code:
-                error = RunError(
-                    Code.CANCELLED, Layer.ROUTER, f"{stop.error.message.rstrip('.')}. {error.message}"
-                )
+                message = f"{stop.error.message.rstrip('.')}. {error.message}"
+                error = RunError(Code.CANCELLED, Layer.ROUTER, message)
             policy = self._policy(history, [])
             if last := history.last:
                 owed = [event for event in last.events if isinstance(event, _RESENT_ON_FAILURE)]
@@ -169,45 +157,37 @@ class RunProcessor:
             expired = head is None or head.deleted
         else:
             old = message.delivery.stored_at < time.time() - self._cluster.grace()
-            expired = old and await anext(bus.inbox.pending("submit", self._run_id), None) is None
+            expired = old and not await bus.inbox.has_submission(self._run_id)
         if expired:
             await message.delivery.ack()
         return expired
 
     async def _decide_and_commit(
-        self, arrivals: list[Arrival], stored_at: float | None, offering: Offering
+        self, arrivals: list[Arrival], stored_at: float | None, fast_path: FastPath | None
     ) -> None:
-        """Goes on with the results of offered calls, since only the letters in hand stand for those."""
-        crashes, owed, offered = 0, False, False
+        """`stored_at` is when the oldest arrival reached the inbox, or None if they did not come from it."""
+        crashes, from_inbox = 0, stored_at is not None
         while True:
             history = self._history or await self._load()
             # Until the record is stored, the run in memory is ahead of its log.
             self._history = None
-            if not offered:
+            if from_inbox:
                 arrivals = self._with_hosts(history.run, arrivals)
             policy = self._policy(history, arrivals)
-            if not offered:
+            if from_inbox:
                 arrivals = await self._with_facts(history.run, arrivals)
             if history.run.phase is Phase.NEW:
                 arrivals = [await self._with_source(arrival) for arrival in arrivals]
             try:
-                decision = decide(
-                    history.run,
-                    arrivals,
-                    time.time(),
-                    policy,
-                    self._cluster,
-                    history.question_bytes,
-                    in_parts=not offered,
-                )
+                run, now, size = history.run, time.time(), history.question_bytes
+                decision = decide(run, arrivals, now, policy, self._cluster, size, in_parts=from_inbox)
             except MemoryError:
                 # Another run may have taken the memory. Only the quarantine can find out.
                 raise
             except Exception as error:
                 crashes += 1
-                log_exception(
-                    log, error, "The router's core crashed on run %r.", self._run_id, level=logging.ERROR
-                )
+                message = "The router's core crashed on run %r."
+                log_exception(log, error, message, self._run_id, level=logging.ERROR)
                 if crashes < 2:
                     continue
                 history, cause = await self._load(), f"{type(error).__name__}: {error}"
@@ -218,16 +198,12 @@ class RunProcessor:
                 # The run may have been deleted since, with its blobs, and its id used again.
                 self.shared.clear()
                 continue
-            offers = None if decision.unread else offering()
-            results = await self._send(history, policy, offers, timer_owed=owed) if decision.events else []
+            if decision.events:
+                await self._send(history, policy, None if decision.unread else fast_path)
             self._history = history
-            if decision.unread:
-                arrivals, crashes = list(decision.unread), 0
-                continue
-            if not results:
+            if not decision.unread:
                 return
-            owed = owed or any(isinstance(event, TimerSet) for event in decision.events)
-            arrivals, stored_at, crashes, offered = list(map(Arrival, results)), None, 0, True
+            arrivals, crashes = list(decision.unread), 0
 
     async def _with_facts(self, run: Run, arrivals: list[Arrival]) -> list[Arrival]:
         """Does all fact reads of the turn at once, and attaches the facts to its first message."""
@@ -259,51 +235,43 @@ class RunProcessor:
         if not any(isinstance(arrival.envelope.payload, m.Host) for arrival in arrivals):
             return arrivals
         arrivals = list(arrivals)
-        payloads = (arrival.envelope.payload for arrival in arrivals if run.phase is Phase.NEW)
-        submitted = next((each for each in payloads if isinstance(each, m.Submit)), run.submission)
+        first = (run.phase is Phase.NEW and _submission_in(arrivals)) or run.submission
         for index, arrival in enumerate(arrivals):
             host = arrival.envelope.payload
-            if (
-                isinstance(host, m.Host)
-                and host.policy is not None
-                and not self._accepts_policy(submitted, arrival)
-            ):
+            if isinstance(host, m.Host) and host.policy is not None and self._refuses_policy(first, arrival):
                 arrivals[index] = _with_payload(arrival, m.Host(private=host.private))
         for index, arrival in enumerate(arrivals) if run.phase is Phase.NEW else ():
             if isinstance(submission := arrival.envelope.payload, m.Submit):
                 arrivals[index] = _with_payload(arrival, self._hosted(submission, arrivals))
         return arrivals
 
-    def _accepts_policy(self, submitted: m.Submit, arrival: Arrival) -> bool:
-        submission = self._hosted(submitted, [arrival])
+    def _refuses_policy(self, submission: m.Submit, host: Arrival) -> bool:
+        submission = self._hosted(submission, [host])
         try:
             Policy.parse(submission.policy)
         except BadInput:
-            return False
-        return not self._cluster.policy_refusal(submission)
+            return True
+        return bool(self._cluster.policy_refusal(submission))
 
     def _hosted(self, submission: m.Submit, arrivals: list[Arrival]) -> m.Submit:
         for envelope in (arrival.envelope for arrival in arrivals):
             if isinstance(envelope.payload, m.Host):
-                submission = hosted(
-                    submission, self._run_id, envelope.payload, inherited=envelope.sender == ROUTER
-                )
+                inherited = envelope.sender == ROUTER
+                submission = hosted(submission, self._run_id, envelope.payload, inherited=inherited)
         return submission
 
     def _policy(self, history: History, arrivals: list[Arrival]) -> Policy:
         if history.run.phase is not Phase.NEW:
             return self._cluster.policy_for(self._hosted(history.run.submission, arrivals), accepted=True)
-        payloads = (arrival.envelope.payload for arrival in arrivals)
-        submission = next((each for each in payloads if isinstance(each, m.Submit)), m.Submit())
-        return self._cluster.policy_for(submission, accepted=False)
+        return self._cluster.policy_for(_submission_in(arrivals) or m.Submit(), accepted=False)
 
     async def _commit(self, history: History, decision: Decision, stored_at: float | None) -> bool:
         run = history.run
         if not decision.events:
             # A router with a stale cache would otherwise drop the result of a call that it does not know.
             return (await self._bus.log.head(run.id))[0] == history.seq
-        record = Record(
-            v=FORMAT,
+        record = e.Record(
+            v=e.FORMAT,
             commit=secrets.token_hex(8),
             run_id=run.id,
             trace_id=run.trace_id,
@@ -323,8 +291,7 @@ class RunProcessor:
         return True
 
     async def _load(self) -> History:
-        history = History(self._bus.log, self._run_id, self.shared)
-        await history.catch_up()
+        history = await History.load(self._bus.log, self._run_id, self.shared)
         # Acks are not fenced, so the last writer may have died before it sent anything. No router appends
         # until the last record's commands are stored or answered, so only those can be missing.
         if history.last:
@@ -333,15 +300,17 @@ class RunProcessor:
         return history
 
     async def _send(
-        self, history: History, policy: Policy, offers: DirectCaller | None = None, *, timer_owed: bool
-    ) -> list[m.Envelope]:
+        self, history: History, policy: Policy, fast_path: FastPath | None = None, *, timer_owed: bool = False
+    ) -> None:
+        """Executes the last record's commands."""
         run, record = history.run, history.last
         assert record
         limits = policy.limits_for(run.submission.principal, run.submission.limits)
         todo = commands(run, record.events, limits)
-        if timer_owed and run.timer_at is not None and (run.flights or not run.end):
-            todo = chain(todo, [SetTimer(run.timer_at)])
-        return await execute_commands(self._bus, run, record.commit, todo, offers, history.shared)
+        if timer_owed:
+            todo = chain(todo, current_timer(run))
+        execute = fast_path.execute_commands if fast_path else execute_commands
+        await execute(self._bus, run, record.commit, todo, history.shared)
 
     async def _ack(self, messages: list[InboxMessage]) -> None:
         for message in messages:
@@ -349,10 +318,10 @@ class RunProcessor:
 
     async def _reject_unknown_run(self, messages: list[InboxMessage]) -> None:
         """There is no such run, unless its submission has been overtaken or was stored just now."""
-        pending = await anext(self._bus.inbox.pending("submit", self._run_id), None)
-        early = pending is not None or (await self._bus.log.head(self._run_id))[1] is not None
+        bus = self._bus
+        early = await bus.inbox.has_submission(self._run_id) or (await bus.log.head(self._run_id))[1]
         for message in messages:
             if early:
                 await message.delivery.nak(0.2)
             else:
-                await self._bus.dead_letter(message.delivery, f'there is no run "{self._run_id}"')
+                await bus.dead_letters.reject(message.delivery, f'there is no run "{self._run_id}"')

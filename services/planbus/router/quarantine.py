@@ -15,6 +15,7 @@ import msgspec
 
 from planbus.router.memory import Reservation
 from planbus_bus.bus import Bus
+from planbus_bus.stores.inbox import kind_of
 from planbus_bus.transport.consumer import Delivery
 from planbus_schemas.errors import PlanbusError
 
@@ -44,10 +45,6 @@ class _Note(msgspec.Struct):
 
 def _seq(delivery: Delivery) -> int:
     return delivery.counts()[1]
-
-
-def kind_of(delivery: Delivery) -> str:
-    return delivery.subject.split(".")[-3]
 
 
 class Quarantine:
@@ -195,4 +192,4 @@ class Quarantine:
                 # Deferring could move the message to the timers, which would void the note.
                 await delivery.nak(seconds)
             else:
-                await self._bus.defer(delivery, seconds)
+                await self._bus.timers.defer(delivery, seconds)

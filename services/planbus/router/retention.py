@@ -55,8 +55,7 @@ class Reaper:
 
     async def _exists(self, run_id: str) -> bool:
         # The inbox first: a submission leaves it only once it is in the log.
-        waiting = await anext(self._bus.inbox.pending("submit", run_id), None)
-        return bool(waiting or (await self._bus.log.head(run_id))[0])
+        return await self._bus.inbox.has_submission(run_id) or bool((await self._bus.log.head(run_id))[0])
 
     async def _delete_due(self) -> int:
         # A run ends after it starts, so the index need only be read up to here.
@@ -94,27 +93,18 @@ class Reaper:
 
     async def _delete(self, run_id: str, first: tuple[float, RunStarted], head: Head) -> bool:
         bus, now = self._bus, time.time()
-        cluster, (started_at, start) = self._cluster, first
-        parent = start.submission.parent
-        retention = max(
-            cluster.retention_of(start.submission),
-            cluster.earlier_retention(start.submission, started_at),
-        )
+        cluster, started_at, submission = self._cluster, first[0], first[1].submission
+        retention = max(cluster.retention_of(submission), cluster.earlier_retention(submission, started_at))
+        parent = submission.parent
         if head.at > now - retention or (parent and await self._start_of(parent.run_id)):
             return False
         with self._memory.reading() as shared:
-            history = History(bus.log, run_id, shared)
-            await history.catch_up()
+            history = await History.load(bus.log, run_id, shared)
         run = history.run
         # `wait --policy` may have given it a policy since it started.
         retention = max(retention, cluster.retention_of(run.submission))
-        cutoff = now - retention
-        if (
-            run.deleted_by is not None
-            or not history.last
-            or history.last.at > cutoff
-            or not _is_at_rest(run, now)
-        ):
+        expired = history.last is not None and history.last.at <= now - retention
+        if run.deleted_by is not None or not (expired and _is_at_rest(run, now)):
             return False
         # While a message is unacknowledged, the commands of the last record may be unsent.
         if await anext(bus.inbox.pending(None, run_id), None):

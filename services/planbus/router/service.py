@@ -17,6 +17,7 @@ from planbus.policy.store import is_applied
 from planbus.router.cluster_view import ClusterView
 from planbus.router.core.decide import Arrival
 from planbus.router.fact_watcher import FactWatcher
+from planbus.router.fast_path import FastPath
 from planbus.router.maintenance import Maintenance
 from planbus.router.memory import MemoryBudget, Reservation
 from planbus.router.poison_runs import fail_run
@@ -26,13 +27,11 @@ from planbus.telemetry import providers
 from planbus.telemetry.logs import LOG_CONTEXT, LogContext
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.sharing import SharedValues
-from planbus_bus.messaging.direct_calls import DirectCaller
 from planbus_bus.messaging.presence import HEARTBEAT_SECONDS
-from planbus_bus.provisioning.replicas import review_replicas
-from planbus_bus.provisioning.store_format import upgrade_store
-from planbus_bus.stores.misrouted import catching_strays
+from planbus_bus.stores.inbox import run_token_of
 from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.tasks import Tasks
+from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.messages import Returned
 from planbus_schemas.tools import GUEST, STANDING, Presence
@@ -43,7 +42,7 @@ log = logging.getLogger("planbus.router")
 _CACHED_RUNS, _CACHED_WAITING = 2048, 128
 _MESSAGES_AT_ONCE, _BYTES_AT_ONCE = 256, 8 << 20
 _RETRY_SECONDS = 2.0
-# How long a run may go from offer to offer. Its letters take up places in their partition meanwhile.
+# How long a run may stay on the fast path. Its unacknowledged messages use their partition's slots meanwhile.
 _OFFERING_SECONDS = 0.5
 
 
@@ -54,12 +53,10 @@ class Router:
         self._presence = Presence(id=f"router-{secrets.token_hex(4)}", role=GUEST if guest else STANDING)
         self._cluster = ClusterView(bus, expected=expected)
         self._partitions = bus.inbox.partitions(self._deliver)
-        self._timers = bus.timers.due(
-            lambda delivery: self._tasks.spawn(delivery.nak_on_error(bus.forward_timer(delivery)))
-        )
+        self._timers = bus.timers.due(self._forward_timer)
         self._ranked_at = time.monotonic()
         self._tasks = Tasks()
-        self._offers = DirectCaller(bus.connection, bus.subjects)
+        self._direct = bus.direct_caller()
         self._fact_watcher = FactWatcher(bus, self._tasks)
         # These three are keyed by the run's token in the subject.
         self._pending: dict[str, deque[Delivery]] = {}
@@ -77,15 +74,12 @@ class Router:
         self._cluster.pending = None if policy is None else policy.as_data()
         queues = [*self._partitions, self._timers, self._fact_watcher.queue]
         heartbeat = bus.heartbeat(self._presence)
-        await upgrade_store(bus.js, bus.subjects)
-        await review_replicas(bus.js, bus.subjects)
+        await bus.upgrade_store()
         async with AsyncExitStack() as stack:
-            await stack.enter_async_context(catching_strays(bus))
-            changes = await bus.signal(
-                bus.subjects.under("registry"), lambda: self._tasks.spawn(self._refresh_registry())
-            )
+            await stack.enter_async_context(bus.dead_letters.catching_misrouted())
+            changes = await bus.notifications.on_registry_change(lambda: self._tasks.spawn(self._refresh()))
             stack.push_async_callback(changes.close)
-            stack.push_async_callback((await self._offers.listen()).close)
+            stack.push_async_callback((await self._direct.listen()).close)
             await bus.registry.refresh()
             # Before the first write, which may have to wait for retention to free storage.
             maintenance = Maintenance(bus, self._cluster, self._is_preferred)
@@ -115,7 +109,10 @@ class Router:
             await asyncio.gather(*(queue.start() for queue in queues))
             yield
 
-    async def _refresh_registry(self) -> None:
+    def _forward_timer(self, delivery: Delivery) -> None:
+        self._tasks.spawn(delivery.nak_on_error(self._bus.timers.forward(delivery)))
+
+    async def _refresh(self) -> None:
         # The notification of a change can arrive before the change is readable.
         await asyncio.sleep(0.05)
         await self._bus.registry.refresh()
@@ -142,7 +139,7 @@ class Router:
         gc.collect()
 
     def _deliver(self, delivery: Delivery) -> None:
-        token = delivery.subject.rpartition(".")[2]
+        token = run_token_of(delivery)
         if (pending := self._pending.get(token)) is None:
             pending = self._pending[token] = deque()
             self._tasks.spawn(self._work(token, pending))
@@ -158,12 +155,10 @@ class Router:
                     fail = partial(self._fail, reservation)
                     await self._quarantine.handle(token, deliveries, reservation, turn, fail)
                 except Exception as error:
-                    known = isinstance(error, PlanbusError)
-                    log.error(
-                        "A turn of run %s failed, and will be retried: %s", token, error, exc_info=not known
-                    )
+                    is_bug = not isinstance(error, PlanbusError)
+                    log.error("Routing run %s failed and will be retried: %s", token, error, exc_info=is_bug)
                     for delivery in deliveries:
-                        await self._bus.defer(delivery, _RETRY_SECONDS)
+                        await self._bus.timers.defer(delivery, _RETRY_SECONDS)
                 finally:
                     reservation.release()
         finally:
@@ -182,9 +177,8 @@ class Router:
         messages, max_bytes = [], shared.memory + shared.referenced_bytes + _BYTES_AT_ONCE
         for count, delivery in enumerate(deliveries, 1):
             if envelope := await self._bus.receive(delivery, self._bus.inbox.open(delivery, shared)):
-                messages.append(
-                    InboxMessage(delivery, Arrival(envelope, delivery.headers.get("traceparent")))
-                )
+                arrival = Arrival(envelope, delivery.headers.get("traceparent"))
+                messages.append(InboxMessage(delivery, arrival))
             if shared.memory + shared.referenced_bytes > max_bytes:
                 self._pending[token].extendleft(reversed(deliveries[count:]))
                 del deliveries[count:]
@@ -202,12 +196,8 @@ class Router:
             processor = processor or RunProcessor(self._bus, self._cluster, run_id, self._presence.id, shared)
             for delivery, arrival in messages:
                 if isinstance(arrival.envelope.payload, Returned):
-                    self._offers.update_pool(processor.queue_of(arrival.envelope.sender), delivery.headers)
-            pending, until = self._pending[token], time.monotonic() + _OFFERING_SECONDS
-            await processor.handle(
-                messages, lambda: None if pending or time.monotonic() > until else self._offers
-            )
-        if processor and processor.run and processor.worth_keeping:
-            (self._waiting if processor.waits_for_person else self._active).put(
-                token, processor, processor.run, shared.memory
-            )
+                    self._direct.update_pool(processor.queue_of(arrival.envelope.sender), delivery.headers)
+            await processor.handle(messages, FastPath(self._direct, self._pending[token], _OFFERING_SECONDS))
+        if processor and (run := processor.run) and processor.worth_keeping:
+            cache = self._waiting if run.status is RunStatus.WAITING else self._active
+            cache.put(token, processor, run, shared.memory)

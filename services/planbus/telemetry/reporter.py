@@ -9,10 +9,9 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field
 
 from planbus.history.cache import CACHED_BYTES, RunCache
-from planbus.history.reader import begins_run
+from planbus.history.reader import LogReader
 from planbus.history.secrets import SecretCollector
 from planbus.insight.spans import Span
 from planbus.insight.timeline import Timeline
@@ -20,9 +19,8 @@ from planbus.plans.secrets import Mask
 from planbus.telemetry import metrics, providers, run_spans
 from planbus_bus.admin.stats import backlogs
 from planbus_bus.bus import Bus
-from planbus_bus.encoding.sharing import SharedValues
-from planbus_bus.stores.runlog import UnreadableLog, record_fields
-from planbus_bus.transport.consumer import Delivery, PullConsumer, consumer_config
+from planbus_bus.stores.runlog import UnreadableLog
+from planbus_bus.transport.consumer import Delivery
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.events import Record
 from planbus_schemas.tools import GUEST, STANDING, Presence
@@ -31,8 +29,8 @@ log = logging.getLogger("planbus.telemetry")
 
 _CONSUMER = "planbus~telemetry"
 # With no router that reports for this long, what has been missed is left unreported.
-_FORGOTTEN_SECONDS = 3600
-_RECORDS_AT_ONCE = 512
+_EXPIRY_SECONDS = 3600
+_MAX_HELD = 512
 # Together with the spans made for silent workers, these fit the SDK's queue, which drops spans when full.
 _SPANS_AT_ONCE = 512
 _CACHED_RUNS = 2048
@@ -41,12 +39,17 @@ _BACKLOG_SECONDS = 5.0
 _SHUTDOWN_SECONDS = 10.0
 
 
-@dataclass
-class _Followed:
-    timeline: Timeline
-    seq: int = 0
+class _Followed(LogReader):
+    """Builds a run's timeline, and keeps no records."""
+
     collector: SecretCollector | None = None
-    shared: SharedValues = field(default_factory=SharedValues)
+
+    def reset(self, run_id: str) -> None:
+        self.timeline = Timeline(run_id)
+
+    def apply(self, seq: int, record: Record) -> None:
+        #: The spans that the last record ended.
+        self.ended = self.timeline.add(record)
 
 
 class Reporter:
@@ -54,16 +57,8 @@ class Reporter:
         self._router = router
         self._alive = alive
         self._bus = bus
-        self._stream = bus.subjects.stream("log")
-        config = consumer_config(
-            _CONSUMER,
-            bus.subjects.under("log"),
-            deliver_policy="new",
-            headers_only=True,
-            inactive_threshold=_FORGOTTEN_SECONDS * 10**9,
-        )
         self._held: list[Delivery] = []
-        self._queue = PullConsumer(bus.js, self._stream, config, _RECORDS_AT_ONCE, self._take)
+        self._queue = bus.log.consumer(_CONSUMER, _MAX_HELD, self._take, expire_after=_EXPIRY_SECONDS)
         self._runs = RunCache[_Followed](_CACHED_RUNS, CACHED_BYTES // 2)
         self._metrics = providers.meter and metrics.Metrics(providers.meter, bus.registry.pools)
         self._wake = asyncio.Event()
@@ -95,7 +90,7 @@ class Reporter:
 
     def _take(self, delivery: Delivery) -> None:
         self._held.append(delivery)
-        if self._stopping_since or len(self._held) * 2 >= _RECORDS_AT_ONCE:
+        if self._stopping_since or len(self._held) * 2 >= _MAX_HELD:
             self._wake.set()
 
     async def _report_loop(self) -> None:
@@ -120,8 +115,7 @@ class Reporter:
         # A busy bus always has more records, and the remaining routers will report them.
         if others and self._stopping_since and time.monotonic() > self._stopping_since + 1:
             return True
-        info = await self._bus.js.api(f"CONSUMER.INFO.{self._stream}.{_CONSUMER}")
-        return not (info["num_pending"] or info["num_ack_pending"])
+        return await self._bus.log.is_caught_up(_CONSUMER)
 
     async def _report(self, batch: list[Delivery]) -> None:
         wanted: dict[str, set[int]] = {}
@@ -142,28 +136,14 @@ class Reporter:
         """Also reads the records that other routers report, since a span is built from several."""
         followed = self._runs.pop(subject)
         if followed is None or followed.seq >= min(seqs):
-            if (run_id := await self._run_id(subject)) is None:
+            if (run_id := await self._bus.log.run_id_of(subject)) is None:
                 return
-            followed = _Followed(Timeline(run_id))
-        run_id, last = followed.timeline.run.id, max(seqs)
-        async for seq, record in self._bus.log.read(run_id, followed.seq, followed.shared):
-            followed.seq = seq
-            if record and followed.timeline.records and begins_run(record):
-                followed.timeline = Timeline(run_id)
-            ended = followed.timeline.add(record) if record else []
-            if record and seq in seqs:
-                await self._export(followed, record, ended)
-            if seq >= last:
-                break
+            followed = _Followed(self._bus.log, run_id)
+        async for record in followed.read_new(max(seqs)):
+            if followed.seq in seqs:
+                await self._export(followed, record, followed.ended)
         if not followed.timeline.run.end:
             self._runs.put(subject, followed, followed.timeline.run, followed.shared.memory)
-
-    async def _run_id(self, subject: str) -> str | None:
-        """A subject may hold only the hash of a long id."""
-        async for stored in self._bus.js.read(self._stream, subject):
-            if fields := record_fields(stored):
-                return str(fields["run_id"])
-        return None
 
     async def _export(self, followed: _Followed, record: Record, ended: list[Span]) -> None:
         if self._metrics:

@@ -7,13 +7,10 @@ OUTBOX = "planbus.router.outbox"
 FACT_WATCHER = "planbus.router.fact_watcher"
 QUARANTINE = "planbus.router.quarantine"
 
-_DECIDE = "await self._decide_and_commit(arrivals, min("
+_DECIDE = "await self._decide_and_commit(arrivals, stored_at"
 _APPEND = "await self._bus.log.append(record, history.seq, history.shared)"
-_STORE_WATCHES = "for watch in watches if len(watch.key) <= MAX_KEY_LENGTH"
-_WATCH_NOW = (
-    "await bus.js.store_all([bus.watches.message(Watching(1, key, run.id, run.trace_id, run.fact_scope))"
-    " for key in {}])"
-)
+_STORE_WATCHES = "await self._store_watches(command.keys)"
+_AFTER_THE_BATCH = "for child in self._to_poll:"
 
 MUTANTS = {
     "ack-before-append": Mutant(
@@ -38,7 +35,7 @@ MUTANTS = {
                 PROCESSOR,
                 _APPEND,
                 "history.last = record",
-                "await self._send(history, self._policy(history, []), timer_owed=False)",
+                "await self._send(history, self._policy(history, []))",
             )
         ],
         "routers die",
@@ -57,14 +54,14 @@ MUTANTS = {
         breaks=(2,),
     ),
     "one-death-convicts": Mutant(
-        "A run is failed only once several routers have died on it, with no other run at work.",
+        "A run is failed only once several routers have died on it, with no other run active.",
         [instead(QUARANTINE, "note.deaths < MAX_DEATHS", "False")],
         "routers die",
         breaks=(2,),
     ),
     "one-timer-id": Mutant(
         "Each timer of the watchdog has a fresh message id.",
-        [instead(OUTBOX, 'f"{commit}-timer"', 'f"{run.nonce}-timer"')],
+        [instead(OUTBOX, 'f"{self._commit}-timer"', 'f"{self.run.nonce}-timer"')],
         "deadlines are short",
         breaks=(2,),
     ),
@@ -75,22 +72,19 @@ MUTANTS = {
         breaks=(2,),
     ),
     "offer-forgotten": Mutant(
-        "An offer that brings no result is queued.",
-        [instead(OUTBOX, "if round_.to_queue:", "if not round_.results:")],
+        "A direct call that brings no result is queued.",
+        [instead("planbus.router.fast_path", "if batch.to_queue:", "if not batch.results:")],
         "reads are quick",
         breaks=(2,),
     ),
     "ack-between-offers": Mutant(
-        "The router acknowledges only once it has no offer open.",
-        [
-            before(PROCESSOR, _DECIDE, "self._messages = messages"),
-            before(PROCESSOR, "owed = owed or", "await self._ack(self._messages)"),
-        ],
+        "The router acknowledges only once it has no direct call open.",
+        [before(PROCESSOR, "list(map(Arrival, results))", "await self._ack(messages)")],
         "reads are quick",
         breaks=(2,),
     ),
     "timer-not-owed": Mutant(
-        "After a load, the router sends the timer that offers may have put off.",
+        "After a load, the router sends the timer that direct calls may have deferred.",
         [instead(PROCESSOR, "history.last.stored_at is None", "False")],
         "reads are quick",
         breaks=(2,),
@@ -98,8 +92,10 @@ MUTANTS = {
     "read-before-watch": Mutant(
         "A run watches a key before it reads it.",
         [
-            instead(OUTBOX, _STORE_WATCHES, "for watch in ()"),
-            before(OUTBOX, "for child in sought:", _WATCH_NOW.format("run.watchers if not run.looking")),
+            instead(OUTBOX, _STORE_WATCHES, "await self._store_watches(())"),
+            before(
+                OUTBOX, _AFTER_THE_BATCH, "await self._store_watches(() if run.looking else run.watchers)"
+            ),
         ],
         "facts change",
         breaks=("assumes",),
@@ -107,8 +103,8 @@ MUTANTS = {
     "look-sent-before-watch": Mutant(
         "The watch is stored before the message that has the key read.",
         [
-            instead(OUTBOX, _STORE_WATCHES, "for watch in ()"),
-            before(OUTBOX, "for child in sought:", _WATCH_NOW.format("run.watchers")),
+            instead(OUTBOX, _STORE_WATCHES, "await self._store_watches(())"),
+            before(OUTBOX, _AFTER_THE_BATCH, "await self._store_watches(run.watchers)"),
         ],
         "facts change",
         covered="No router reads the key until the last record's commands are all stored, the watch among "
