@@ -10,10 +10,11 @@ import pytest
 
 import planbus
 from planbus import PlanbusError, StaleWrite
-from planbus.admin.backups import restoring, taking
+from planbus.admin.backups import transfer
 from planbus.admin.backups.archive import reading
-from planbus.admin.backups.taking import back_up
+from planbus.admin.backups.transfer import back_up
 from planbus.hosting.roles import Roles, host
+from planbus_bus.admin import backup
 from planbus_bus.bus import open_bus
 from support.depot import LARGE, chain, depot, question_of, subjects_in
 from support.parts import stored
@@ -24,7 +25,7 @@ async def restore(path, namespace=None, **options):
     namespace = namespace or f"r{secrets.token_hex(5)}"
     with reading(path) as archive:
         async with open_bus(None, namespace, name="test", retry_timeout=20, restoring=True) as bus:
-            await restoring.restore(bus, archive, **options)
+            await transfer.restore(bus, archive, **options)
     return namespace
 
 
@@ -103,7 +104,7 @@ async def test_the_world_keeps_its_revisions_and_a_run_deleted_meanwhile_stays_s
 
         with monkeypatch.context() as patch:
             patch.setattr(client._bus.facts, "moment", once_the_logs_are_copied)
-            assert (await taking.back_up(client._bus, path)).runs == 1
+            assert (await transfer.back_up(client._bus, path)).runs == 1
     async with planbus.connect(namespace=await restore(path)) as restored:
         for key in "a", "b", "scribbles":
             assert await restored.world.history(key) == await client.world.history(key) != []
@@ -130,14 +131,14 @@ async def test_a_restore_replaces_nothing_and_one_that_broke_off_is_repeated(cli
     async with app.serve(namespace=namespace):
         with pytest.raises(PlanbusError, match="Stop them first"):
             await restore(path, namespace)
-    copy = restoring._copy
+    copy = backup.load
 
     async def breaking(*arguments, **options):
         await copy(*arguments, **options)
         raise PlanbusError("The server went away.")
 
-    with monkeypatch.context() as patch, pytest.raises(PlanbusError, match="broke off"):
-        patch.setattr(restoring, "_copy", breaking)
+    with monkeypatch.context() as patch, pytest.raises(PlanbusError, match="was interrupted"):
+        patch.setattr(backup, "load", breaking)
         await restore(path, namespace)
     with pytest.raises(PlanbusError, match="planbus restore"):
         async with planbus.connect(namespace=namespace):
@@ -184,15 +185,15 @@ async def test_a_damaged_file_is_refused_before_any_server_is_touched(client, pa
 async def test_a_second_restore_does_not_clear_away_the_first(client, path, monkeypatch):
     await client.world.put("k", 1)
     await back_up(client._bus, path)
-    namespace, fill = f"r{secrets.token_hex(5)}", restoring._fill
+    namespace, fill = f"r{secrets.token_hex(5)}", backup.load
 
-    async def with_a_rival(*arguments, **options):
-        monkeypatch.setattr(restoring, "_fill", fill)
+    async def with_a_competitor(*arguments, **options):
+        monkeypatch.setattr(backup, "load", fill)
         with pytest.raises(PlanbusError, match="Another restore"):
             await restore(path, namespace)
         return await fill(*arguments, **options)
 
-    monkeypatch.setattr(restoring, "_fill", with_a_rival)
+    monkeypatch.setattr(backup, "load", with_a_competitor)
     async with planbus.connect(namespace=await restore(path, namespace)) as restored:
         assert (await restored.world.get("k")).value == 1
 

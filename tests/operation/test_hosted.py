@@ -13,8 +13,7 @@ import pytest
 import planbus
 from planbus import PlanbusError, StorageFull
 from planbus.admin.backups.archive import reading
-from planbus.admin.backups.restoring import restore
-from planbus.admin.backups.taking import back_up
+from planbus.admin.backups.transfer import back_up, restore
 from planbus.history.reader import History
 from planbus.hosting.health import Health
 from planbus.hosting.roles import Roles, host

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import planbus
-from planbus.admin.backups.taking import back_up
+from planbus.admin.backups.transfer import back_up
 from planbus.hosting.roles import Roles, host
 from planbus.policy.policy import Policy
 from planbus.router.cluster_view import ClusterView

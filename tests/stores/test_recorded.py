@@ -9,7 +9,7 @@ import pytest
 import planbus
 from cli.harness import calls, report
 from planbus import PlanbusError
-from planbus.admin.backups.restoring import restore
+from planbus.admin.backups.transfer import restore
 from planbus_bus.admin.sweep import sweep
 from planbus_bus.bus import open_bus
 from planbus_bus.provisioning.store_format import has_older_format

@@ -6,8 +6,7 @@ import pytest
 
 from planbus import App
 from planbus.admin.backups.archive import reading
-from planbus.admin.backups.restoring import restore
-from planbus.admin.backups.taking import back_up
+from planbus.admin.backups.transfer import back_up, restore
 from planbus.hosting.roles import Roles, host, load_policy
 from planbus.policy.store import APPLY
 from planbus_bus.bus import open_bus

@@ -10,9 +10,9 @@ import pydantic
 
 from planbus.common.config import StrictModel, parse_strict
 from planbus.common.documents import read_document
-from planbus.hosting.app import App
+from planbus.hosting.app import App, definition_of
 from planbus.hosting.loading import load_app, specs_of
-from planbus.hosting.roles import load_grant
+from planbus.policy.files import load_grant
 from planbus_bus.access.accounts import render
 from planbus_bus.access.keys import Key
 from planbus_bus.access.roles import TRUSTED, Role, User, WorldAccess
@@ -72,7 +72,7 @@ async def read_users(path: Path) -> list[User]:
                 )
     pools = {pool for user in users for pool in user.pools}
     for name, app in apps.items():
-        if app and app._checks and f"{app.name}:{CHECK}" not in pools:
+        if app and definition_of(app).checks and f"{app.name}:{CHECK}" not in pools:
             raise BadInput(
                 f'{path}: the app of "{name}" has checks, which read whole runs, as no executor may. '
                 "Add a user with the role planner and that app."
@@ -99,7 +99,7 @@ async def _user(name: str, member: Member, folder: Path) -> tuple[User, App | No
     pools = await _tools(app, member, folder) if "executor" in roles else set()
     if "planner" in roles:
         pools |= {f"{app.name}:{each}" for each in (PLANNER, CHECK, RULE, FILL)}
-    declares = tuple(sorted(each.pattern for each in app._declarations.values()))
+    declares = tuple(sorted(each.pattern for each in definition_of(app).declarations.values()))
     return User(name, tuple(sorted(roles)), tuple(sorted(pools)), declares, member.world), app
 
 
@@ -114,7 +114,8 @@ async def _tools(app: App, member: Member, folder: Path) -> set[str]:
     app = copy.copy(app)
     for file in member.mcp:
         app.mcp(folder / file)
-    pools = {spec.pool for spec in await specs_of(app) if grant is None or grant.covers(spec)}
+    specs = await specs_of(definition_of(app))
+    pools = {spec.pool for spec in specs if grant is None or grant.covers(spec)}
     if member.tools:
         named = {pool_of(app.name, each) for each in member.tools}
         for app_name, _, tool in (pool.partition(":") for pool in sorted(named)):

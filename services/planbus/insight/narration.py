@@ -1,5 +1,7 @@
 """One line of text for each event that is of interest to a person."""
 
+from typing import assert_never
+
 from planbus.common.json_values import abridged, preview
 from planbus.insight.display import counted, one_line
 from planbus.runs.state import Run
@@ -10,7 +12,7 @@ from planbus_schemas.tools import name_in
 
 
 def narrate(run: Run, event: e.Event, at: float) -> str | None:
-    line = _of_the_run(run, event) or _of_a_step(run, event, at)
+    line = _line(run, event, at)
     return line and one_line(line, 600)
 
 
@@ -24,12 +26,11 @@ def closing_text(event: e.QuestionClosed) -> str:
     if event.how == "void":
         return "is no longer asked"
     value = f" with {preview(event.value)}" if event.how == "answered" else ""
-    return f"{event.how}{value}{f' by {event.by}' if event.by else ''}" + (
-        f" ({event.reason})" if event.reason else ""
-    )
+    by, reason = f" by {event.by}" if event.by else "", f" ({event.reason})" if event.reason else ""
+    return f"{event.how}{value}{by}{reason}"
 
 
-def _of_the_run(run: Run, event: e.Event) -> str | None:
+def _line(run: Run, event: e.Event, at: float) -> str | None:
     match event:
         case e.Reconsidering(trigger=trigger) if trigger.reason is not Reason.START:
             about = f" of {trigger.step}" if trigger.step else ""
@@ -41,9 +42,8 @@ def _of_the_run(run: Run, event: e.Event) -> str | None:
             more = f" (and {len(event.problems) - 1} more)" if len(event.problems) > 1 else ""
             return f"plan rejected: {event.problems[0] if event.problems else ''}{more}"
         case e.PlanAccepted(version=1):
-            return f"plan v1: {counted(len(event.steps), 'step')}" + (
-                f", and {len(event.kept):,} reused" if event.kept else ""
-            )
+            reused = f", and {len(event.kept):,} reused" if event.kept else ""
+            return f"plan v1: {counted(len(event.steps), 'step')}{reused}"
         case e.PlanAccepted():
             changes = {"new": [step.id for step in event.steps], "left out": event.dropped}
             parts = [f"{what}: {abridged(ids, 6)}" for what, ids in changes.items() if ids]
@@ -59,11 +59,6 @@ def _of_the_run(run: Run, event: e.Event) -> str | None:
             return f"{question.step or 'run'}: {asks} {question.id}: {one_line(question.text)} [{event.rule}]"
         case e.QuestionClosed():
             return f"question {event.question} {closing_text(event)}"
-    return None
-
-
-def _of_a_step(run: Run, event: e.Event, at: float) -> str | None:
-    match event:
         case e.Dispatched(settle=True):
             return f"{event.step}: asks the tool whether the call took effect"
         case e.Dispatched(child=str(child)):
@@ -93,9 +88,8 @@ def _of_a_step(run: Run, event: e.Event, at: float) -> str | None:
             delay = max(event.at - at, 0)
             return f"{event.step}: retry in {delay:.1f}s after {failure_text(event.failure)} [{event.rule}]"
         case e.FellBack():
-            return (
-                f"{event.step}: fallback to {event.tool} after {failure_text(event.failure)} [{event.rule}]"
-            )
+            cause = failure_text(event.failure)
+            return f"{event.step}: fallback to {event.tool} after {cause} [{event.rule}]"
         case e.StepFailed():
             how = "failed, and the run goes on" if event.tolerated else "failed"
             return f"{event.step}: {how}: {failure_text(event.failure)} [{event.rule}]"
@@ -107,4 +101,20 @@ def _of_a_step(run: Run, event: e.Event, at: float) -> str | None:
             return f"{event.step}: its result came late"
         case e.StepCancelled():
             return f"{event.step}: cancelled"
+        # These have a line only in the cases above.
+        case e.Reconsidering() | e.PlanRejected() | e.Forked() | e.FillFailed() | e.StepHeld():
+            pass
+        # The rest have none: they are bookkeeping, or a neighbouring event or the caller reports them.
+        case e.RunStarted() | e.RunEnded() | e.RunDeleted() | e.RunRestored() | e.RunHosted() | e.TimerSet():
+            pass
+        case e.Consulted() | e.IntentOutdated() | e.PlanProposed() | e.Concluded() | e.Spent() | e.Worked():
+            pass
+        case e.StepWoke() | e.Looking() | e.FactsSeen() | e.UndoBegan():
+            pass
+        case e.Withdrawing() | e.Withdrawn() | e.FoundStarted() | e.AllowanceGiven() | e.AllowanceReceived():
+            pass
+        case e.ChildHeard() | e.ChildrenSought() | e.WordPassed() | e.ParentTold():
+            pass
+        case _:
+            assert_never(event)
     return None

@@ -1,16 +1,53 @@
 """Opens and closes the spans of one run. `Timeline` decides when."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
-from planbus.insight.causes import Causes
 from planbus.insight.spans import Kind, Party, Span
 from planbus.runs.state import Task
 from planbus_schemas.codes import StepStatus
 from planbus_schemas.tools import tool_of
 
 _OVER = (StepStatus.SUCCEEDED, StepStatus.FAILED, StepStatus.CANCELLED, StepStatus.UNDONE)
+_CUT_SHORT = ("void", "withdrawn", "cancelled")
 ROOT = "run"
+
+
+class _Causes:
+    """Finds the activity that a new one had to wait for, among those that ended in the same record.
+
+    A router acts only on a message, so whatever begins in a record was released by something that ended in
+    it. That covers more than dependencies: a slot in a `concurrency`, a planner's reply, a plan's review.
+    """
+
+    def __init__(self) -> None:
+        self._ended: dict[Task | None, Span] = {}
+        self._steps: dict[str, Span] = {}
+        self._last: Span | None = None
+        self._decisive: Span | None = None
+        self._cut: Span | None = None
+
+    def ended(self, task: Task | None, span: Span) -> None:
+        if span.outcome in _CUT_SHORT:
+            if self._cut is None or span.start < self._cut.start:
+                self._cut = span
+            return
+        self._ended[task] = self._last = span
+        if task:
+            self._steps[task.root.key] = span
+
+    def changed_course(self, task: Task | None) -> None:
+        """Marks this task, and no other that ended in the record, as why the run replans or stops."""
+        self._decisive = self._decisive or self._ended.get(task)
+
+    def of(self, task: Task | None, under_way: Iterable[Span]) -> Span | None:
+        """After a cancel or a deadline nothing has ended, and the run was waiting for its oldest activity."""
+        found = self._ended.get(task) or self._ended.get(None) or self._decisive
+        if task and not found:
+            needed = (span for key, span in self._steps.items() if key in task.inputs)
+            found = self._steps.get(task.root.key) or next(needed, None)
+        return found or self._last or self._cut or next(iter(under_way), None)
 
 
 class SpanBuilder:
@@ -21,7 +58,7 @@ class SpanBuilder:
         #: The activities that have not ended, oldest first.
         self.under_way: dict[str, Span] = {}
         self.now = 0.0
-        self.causes = Causes()
+        self.causes = _Causes()
         self.closed: list[Span] = []
         self._tasks: dict[Task, Span] = {}
         self._open_children: Counter[str | None] = Counter()
@@ -29,7 +66,7 @@ class SpanBuilder:
 
     def begin_record(self, at: float) -> None:
         # Two routers' clocks may differ, and no span may end before it began.
-        self.now, self.causes, self.closed = max(at, self.now), Causes(), []
+        self.now, self.causes, self.closed = max(at, self.now), _Causes(), []
 
     def open(self, id: str, parent: Span | None, kind: Kind, layer: Party | None, **fields: Any) -> Span:
         self._names[id] += 1

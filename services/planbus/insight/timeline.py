@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, assert_never
 
 from planbus.insight.activities import Activities, Request
 from planbus.insight.clocks import Clocks
@@ -170,6 +170,7 @@ class Timeline:
         self.failures.append(StepFailure(task, task.key, task.tool, failure, rule, task.fallback_index, call))
 
     def _begin(self, event: e.Event, task: Task | None, record: e.Record) -> None:
+        """Opens the event's span. Every kind of event is listed, so that mypy reports a new one."""
         match event:
             case e.RunStarted():
                 self._start(event, record)
@@ -208,6 +209,29 @@ class Timeline:
                 self._begin_activity(task, Kind.LOOK, Party.ROUTER, "read the world", rule="assumes")
             case e.StepExpanded():
                 self._builder.span_of(task)
+            # These only end a span, in `_end`.
+            case e.Worked() | e.StepSucceeded() | e.StepFailed() | e.FellBack() | e.OutcomeUnknown():
+                pass
+            case e.StepWoke() | e.FactsSeen() | e.Filled() | e.FillFailed() | e.QuestionClosed():
+                pass
+            case e.StepCancelled() | e.Withdrawn() | e.SettleFailed() | e.LateResult():
+                pass
+            # `PlannerSpans` and `_close_cut_short` handle these.
+            case e.Reconsidering() | e.Consulted() | e.ConsultFailed() | e.IntentOutdated() | e.Continued():
+                pass
+            case e.PlanProposed() | e.PlanRejected() | e.PlanAccepted() | e.Concluded():
+                pass
+            case e.Withdrawing() | e.RunStopping() | e.RunEnded():
+                pass
+            # These have no span.
+            case e.RunDeleted() | e.RunRestored() | e.RunHosted() | e.TimerSet() | e.Spent() | e.Forked():
+                pass
+            case e.StepHeld() | e.FoundStarted() | e.UndoBegan() | e.AllowanceGiven() | e.AllowanceReceived():
+                pass
+            case e.ChildHeard() | e.ChildrenSought() | e.WordPassed() | e.ParentTold() | e.QuestionAsked():
+                pass
+            case _:
+                assert_never(event)
 
     def _begin_activity(
         self, task: Task | None, kind: Kind, layer: Party, name: str, id: str = "", **fields: Any

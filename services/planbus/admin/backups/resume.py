@@ -1,4 +1,4 @@
-"""Makes again, from a restored log, all that its run was waiting for."""
+"""Recreates the calls, questions, watches and timers that a restored run was waiting for."""
 
 import logging
 import secrets
@@ -38,7 +38,7 @@ _LASTING = (
 
 
 async def resume(bus: Bus, run_id: str, restored_from: float | None, now: float, *, deleted: bool) -> bool:
-    """False if the run is not there to be had. With no `restored_from`, nothing ran after the backup."""
+    """False if the run is deleted or unreadable. With no `restored_from`, nothing ran after the backup."""
     if deleted and not ((head := (await bus.log.heads([run_id])).get(run_id)) and head.deleted):
         seq, _ = await bus.log.head(run_id)
         gone = Run(run_id, end=e.RunEnded(status=RunStatus.CANCELLED))
@@ -52,7 +52,7 @@ async def resume(bus: Bus, run_id: str, restored_from: float | None, now: float,
         if isinstance(error.__context__, UnsupportedVersion):
             # A newer router would go on with the run, and not know that it was restored.
             raise
-        # It was so in the store that was backed up, and is no reason to withhold the other runs.
+        # The log was already unreadable when it was backed up, which is no reason to withhold other runs.
         log.warning("Restored as it was, and left out of the list of runs: %s", error)
         return False
     run, commit = history.run, secrets.token_hex(8)
@@ -75,14 +75,14 @@ async def resume(bus: Bus, run_id: str, restored_from: float | None, now: float,
 
 
 async def _report_lost(bus: Bus, run: Run, *, final: bool) -> set[str]:
-    """The calls in flight that may have started. Only the claims of a final backup prove that one has not."""
+    """Reports and returns the calls that may have started. Only a final backup proves that one has not."""
     lost = set()
     for call, flight in run.flights.items():
         if flight.call.child:
             continue
         pool = flight.call.pool
         if not final:
-            # Or a withdrawal could win the claim, and report that the call never started.
+            # Otherwise a withdrawal could win the claim, and report that the call never started.
             await bus.claims.start(pool, run.id, call, 0, 0)
         elif (claim := await bus.claims.find(pool, run.id, call)) is None or claim.state == "withdrawn":
             continue
