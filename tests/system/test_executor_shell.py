@@ -1,6 +1,5 @@
 """Each rule of the executor's ordering, with the test as the router."""
 
-import asyncio
 import time
 from contextlib import nullcontext
 
@@ -124,7 +123,14 @@ async def test_a_call_is_not_acknowledged_until_its_result_is_stored(bus, app):
         await bus.js.api(f"STREAM.DELETE.{inbox}")
         await send(bus, "write")
         await eventually(lambda: app.ran)
-        await asyncio.sleep(0.1)
+        # A withdrawn call is acknowledged with no result. Once it is gone, so would be one acked before it.
+        assert await bus.claims.withdraw("default:write", "r", "probe")
+        probe = await send(bus, "write", "probe")
+
+        async def probe_is_gone():
+            return probe not in [each.seq for each in await stored(bus, "call")]
+
+        await eventually(probe_is_gone)
         assert len(await stored(bus, "call")) == 1
         await bus.js.api(f"STREAM.CREATE.{inbox}", config)
         assert [type(reply.payload) for reply in await replies(bus)] == [Returned]

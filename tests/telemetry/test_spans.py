@@ -9,7 +9,7 @@ from pydantic import SecretStr
 
 import planbus
 from planbus import Answer, App, Context, Plan, Step
-from planbus.router.poison_runs import _end_unread
+from planbus.router.poison_runs import _end_without_replay
 from planbus.telemetry import exporters, names, providers
 from planbus_bus.trace import CURRENT_TRACE
 from planbus_schemas.codes import Code, Layer
@@ -239,6 +239,8 @@ async def test_a_run_that_is_ended_without_a_replay_still_gets_its_span(host, ap
             plan=plan(step("a", "echo", text="x"), {**step("b", "echo", text="${a}"), "delay": 999})
         )
         await eventually(lambda: any(span.name == "step a" for span in host.spans()))
-        await _end_unread(client._bus, run.id, "router", RunError(Code.INTERNAL, Layer.ROUTER, "fatal"), None)
+        await _end_without_replay(
+            client._bus, run.id, "router", RunError(Code.INTERNAL, Layer.ROUTER, "fatal"), None
+        )
     [root] = [span for span in host.spans() if span.name == "invoke_agent default"]
     assert root.trace_id == run.trace_id and "internal" in root.attributes.values()
