@@ -1,4 +1,4 @@
-"""Runs told through the real core on a virtual clock, and what every timeline must hold to."""
+"""Runs played through the real core on a virtual clock, and what every timeline must hold to."""
 
 from itertools import pairwise
 
@@ -11,7 +11,7 @@ from planbus.insight.timeline import Timeline
 from planbus_schemas.outcomes import Work
 
 
-def fold(records):
+def timeline_of(records):
     timeline = Timeline(records[0].run_id)
     for record in records:
         timeline.add(record)
@@ -19,7 +19,7 @@ def fold(records):
 
 
 def logs_of(story, *children, now=None):
-    family = {each.run.id: fold(each.bench.records) for each in (story, *children)}
+    family = {each.run.id: timeline_of(each.bench.records) for each in (story, *children)}
     return Logs(family, story.bench.records, story.bench.now if now is None else now)
 
 
@@ -28,7 +28,7 @@ def explained(story, *children, now=None):
     return explain(logs.family, story.run.id, logs.now)
 
 
-def told(story, *children, width=100, **options):
+def explain_text(story, *children, width=100, **options):
     page = explanations.page(logs_of(story, *children), story.run.id, width, **options)
     return "\n".join(line.plain for line in page)
 
@@ -38,10 +38,10 @@ def drawn(story, *children, width=120, **options):
     return "\n".join(line.plain for line in page)
 
 
-def work(story, seconds, *, queued=0, unheard=0, skew=0, agent="executor-1"):
-    """Lets the time pass that a request spends queued, at work, and with its reply in the router's inbox."""
+def work(story, seconds, *, queued=0, in_inbox=0, skew=0, agent="executor-1"):
+    """Lets the time pass that a request spends queued, running, and with its reply in the router's inbox."""
     began = story.bench.now + queued
-    story.bench.move_to(began + seconds + unheard)
+    story.bench.move_to(began + seconds + in_inbox)
     return {"work": Work(agent, began + skew, seconds)}
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from insight.logs import assert_sound, drawn, explained, fold, stored, thought, told, work
+from insight.logs import assert_sound, drawn, explain_text, explained, stored, thought, timeline_of, work
 from planbus_schemas.codes import Code
 from planbus_schemas.intents import Answer, GiveUp, Propose
 from planbus_schemas.outcomes import Cost
@@ -11,7 +11,7 @@ from support.story import Story, plan, step
 
 def blame(story, of="failure", **options):
     found = explained(story, **options)
-    assert_sound(fold(story.bench.records), found)
+    assert_sound(timeline_of(story.bench.records), found)
     finding = getattr(found, of)
     assert finding.advice
     return finding.layer, finding.cause, finding.step
@@ -47,10 +47,10 @@ def test_a_planner_that_cannot_get_round_a_broken_tool_is_not_to_blame(last_erro
             story.fails("a")
     assert story.ending == ("failed", last_error)
     assert blame(story) == ("executor", "tool_error", "a")
-    assert f"Last error  {last_error}" in told(story)
+    assert f"Last error  {last_error}" in explain_text(story)
 
 
-def test_a_planner_that_gives_up_after_a_failure_was_mended_is_to_blame():
+def test_a_planner_that_gives_up_after_a_failure_was_fixed_is_to_blame():
     story = Story(step("a"), planner=True)
     story.fails("a")
     story.plans(step("b", "cache"))
@@ -114,7 +114,7 @@ def test_a_budget_stop_is_the_routers_and_names_who_spent_it():
     story.returns("a", cost=Cost(1.5, 10))
     assert blame(story) == ("router", "budget_exceeded", "b")
     assert explained(story).failure.evidence == ['Step "a" spent $1.50 and 10 tokens.']
-    assert "Budget: $1.50 of $1.00" in told(story)
+    assert "Budget: $1.50 of $1.00" in explain_text(story)
 
 
 def test_a_limit_that_a_tool_used_up_is_the_executors_fault():
@@ -130,7 +130,7 @@ def test_a_limit_that_a_tool_used_up_is_the_executors_fault():
     assert blame(hung) == ("executor", "no_result", "a")
 
 
-def test_nobody_serving_is_the_fault_of_the_layer_that_is_missing():
+def test_an_unserved_pool_is_the_fault_of_the_layer_that_is_missing():
     tool = Story(step("a"))
     tool.environment.absent.add("default:read")
     tool.wait(31)
@@ -153,7 +153,7 @@ def test_a_failed_fallback_does_not_hide_why_it_was_needed():
     assert blame(story) == ("executor", "tool_error", "a")
 
 
-def test_a_refusal_by_the_policy_is_said_once():
+def test_a_refusal_by_the_policy_is_reported_once():
     story = Story(step("a"), policy={"rules": [{"review": "deny"}]})
     assert explained(story).failure.summary.count("policy") == 1
 
@@ -191,7 +191,7 @@ def test_a_cancel_is_a_persons_and_the_delay_is_what_they_were_waiting_for():
     [
         ({"seconds": 20}, ("executor", "slow_tool", "a")),
         ({"seconds": 1, "queued": 20}, ("executor", "no_executor", "a")),
-        ({"seconds": 1, "unheard": 20}, ("router", "no_router", "a")),
+        ({"seconds": 1, "in_inbox": 20}, ("router", "no_router", "a")),
     ],
 )
 @pytest.mark.parametrize("skew", [0, -3600, 3600])
@@ -199,7 +199,7 @@ def test_a_slow_call_is_divided_rightly_whatever_the_executors_clock_says(times,
     story = Story(step("a"))
     stored(story, 0)
     story.returns("a", **work(story, **times, skew=skew))
-    stored(story, times.get("unheard", 0))
+    stored(story, times.get("in_inbox", 0))
     assert delay(story) == verdict
     assert any("clock of executor-1" in each for each in explained(story).delay.evidence) == bool(skew)
 
@@ -221,7 +221,7 @@ def test_a_submission_that_no_router_read_is_the_routers_delay():
     assert explained(story).layers == {"router": 90, "executor": 2, "planner": 0, "person": 0}
 
 
-def test_a_timer_that_no_router_heard_is_the_routers_delay():
+def test_a_timer_that_no_router_handled_is_the_routers_delay():
     story = Story(step("a", delay=5))
     assert delay(story, now=4) == ("planner", "planned_delay", "a")
     assert delay(story, now=600) == ("router", "no_router", "a")
@@ -247,7 +247,7 @@ def test_a_queue_is_the_policys_only_where_the_policy_explains_it(policy, verdic
     assert delay(story) == (*verdict, "a[7]")
 
 
-def test_a_slow_planner_is_told_from_one_that_keeps_being_rejected():
+def test_a_slow_planner_is_distinguished_from_one_that_keeps_being_rejected():
     slow = Story(planner=True)
     slow.decides(Answer(1), **thought(slow, 9))
     assert delay(slow) == ("planner", "slow_planner", None)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from insight.logs import assert_sound, drawn, explained, fold, told
+from insight.logs import assert_sound, drawn, explain_text, explained, timeline_of
 from planbus import Answer, App, Context, GiveUp, Plan, Step, ToolError
 from planbus.testing import TimedOut, simulate
 from planbus_schemas.messages import Fork, Submit
@@ -47,7 +47,7 @@ def delegate(state):
 def family(simulation):
     """The run, and then its children, in the form of stories."""
     runs = [SimpleNamespace(run=bench.run, bench=bench) for bench in simulation._harness.runs.values()]
-    assert_sound(fold(runs[0].bench.records), explained(*runs))
+    assert_sound(timeline_of(runs[0].bench.records), explained(*runs))
     return runs
 
 
@@ -92,13 +92,13 @@ def test_a_childs_question_is_a_persons_time():
 def test_a_fill_has_its_span_and_its_failure_is_the_planners():
     plan = Plan([Step("say", "note", fill=["text"], why="greet")], answer=1)
     (run,) = family(simulate(lead, plan=plan, fills={"say": {"text": "hi"}}))
-    assert [span.kind for span in fold(run.bench.records).spans.values()] == [
+    assert [span.kind for span in timeline_of(run.bench.records).spans.values()] == [
         "run",
         "step",
         "fill",
         "attempt",
     ]
-    assert 'say: filled {"text": "hi"}' in told(run)
+    assert 'say: filled {"text": "hi"}' in explain_text(run)
     (run,) = family(simulate(lead, plan=plan, fills={"say": {"text": 7}}))
     found = explained(run)
     assert (found.failure.layer, found.failure.cause) == ("planner", "fill_failed")
@@ -112,6 +112,6 @@ def test_a_fork_shows_what_it_reused():
     bench = source.bench.for_run("again")
     bench.deliver([("client", Submit(fork=Fork(source.run.id)))])
     fork = SimpleNamespace(run=bench.run, bench=bench)
-    outcomes = {span.name: span.outcome for span in fold(bench.records).children["run"]}
+    outcomes = {span.name: span.outcome for span in timeline_of(bench.records).children["run"]}
     assert outcomes == {"a": "reused", "b": None}
-    assert "forked from run simulated" in told(fork)
+    assert "forked from run simulated" in explain_text(fork)

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from rich.cells import cell_len
 
-from insight.logs import drawn, thought, told, work
+from insight.logs import drawn, explain_text, thought, work
 from planbus.insight.axis import Axis
+from planbus.runs.tasks import Timer
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import GiveUp, Propose
@@ -36,7 +37,7 @@ def refund():
         failure = Failure(Code.RETRY, "the bank answered 503")
         call = story.call("refund").id
         story.tell("default:send", Failed(call=call, failure=failure, took_effect="no", **work(story, 0.6)))
-        story.wait(1 if story.run.sleepers else 0)
+        story.wait(1 if story.run.waits.of(Timer) else 0)
     story.decides(GiveUp("the refund cannot be sent"), cost=Cost(0.01, 900), **thought(story, 1))
     return story
 
@@ -44,7 +45,7 @@ def refund():
 def test_the_manual_shows_what_the_commands_print():
     story = refund()
     shown = re.findall(r"```text\n(.*?)\n```", MANUAL.read_text(encoding="utf-8"), re.S)
-    assert shown == [page(story, width=100) for page in (told, drawn)]
+    assert shown == [page(story, width=100) for page in (explain_text, drawn)]
 
 
 def test_a_wait_of_hours_leaves_room_for_the_rest():
@@ -61,7 +62,7 @@ def test_many_long_waits_stay_in_order_and_on_the_screen():
     assert len(axis.cuts) == 29 and places == sorted(places) and (places[0], places[-1]) == (0, 60)
 
 
-def test_a_big_fan_out_is_folded_round_what_matters_and_can_be_unfolded():
+def test_a_big_fan_out_is_collapsed_around_what_matters_and_can_be_expanded():
     story = Story(step("each", for_each=list(range(30)), optional=True), answer=1)
     for index in range(30):
         (story.fails if index == 11 else story.returns)(f"each[{index}]", **work(story, 0.1))
@@ -71,7 +72,7 @@ def test_a_big_fan_out_is_folded_round_what_matters_and_can_be_unfolded():
     assert f"{30 - len(shown)} ok" in row(page, f"… {30 - len(shown)} more")
     for unfolded in (drawn(story, everything=True), drawn(story, step="each")):
         assert len(re.findall(r"each\[\d+\]", unfolded)) == 30
-    assert 'optional steps that failed: "each[11]"' in told(story)
+    assert 'optional steps that failed: "each[11]"' in explain_text(story)
     with pytest.raises(BadInput, match='Did you mean "each"'):
         drawn(story, step="eahc")
 
@@ -82,23 +83,23 @@ def test_a_long_chain_is_drawn_to_scale_and_summed_by_tool():
     for n in range(45):
         story.returns(f"s{n}", **work(story, 1))
     assert "more" in drawn(story) and "≈" not in drawn(story)
-    assert "45.0s 100%  executor  all calls of read" in told(story)
+    assert "45.0s 100%  executor  all calls of read" in explain_text(story)
 
 
 def test_a_decision_made_for_every_item_is_counted_not_repeated():
     story = Story(step("each", for_each=list(range(10))))
     for index in range(10):
         story.fails(f"each[{index}]", Code.RETRY)
-    assert told(story).count("retry in") == 3 and "(and 7 more like it)" in told(story)
-    assert told(story, everything=True).count("retry in") == 10
+    assert explain_text(story).count("retry in") == 3 and "(and 7 more like it)" in explain_text(story)
+    assert explain_text(story, everything=True).count("retry in") == 10
 
 
-def test_a_revision_is_told_as_what_changed_and_why():
+def test_a_revision_is_shown_as_what_changed_and_why():
     story = Story(step("done"), step("a", args={"n": 1}, after=["done"]), planner=True)
     story.returns("done")
     story.fails("a")
     story.plans(step("a", args={"n": 2}))
-    lines = [line.strip() for line in told(story).splitlines()]
+    lines = [line.strip() for line in explain_text(story).splitlines()]
     at = lines.index("0.000s  planner consulted on failure of a [planner]")
     assert lines[at + 1 : at + 4] == ["0.000s  plan v2", "~ step a", "~ args.n: 1 → 2"]
 
@@ -113,7 +114,7 @@ def test_wide_and_hostile_text_stays_text_within_the_width(width):
     story.tell("default:read", Failed(call=story.call(name).id, failure=failure, took_effect="no", **timing))
     plain = drawn(story, width=width, unicode=False)
     assert plain.isascii()
-    for page in (drawn(story, width=width), told(story, width=width), plain):
+    for page in (drawn(story, width=width), explain_text(story, width=width), plain):
         assert max(map(cell_len, page.split("\n"))) <= width
         assert "\x1b" not in page and "\u202e" not in page and "[bold]" in page
     timed = re.findall(r"^([* ] .*) [12]\.0s ", drawn(story, width=width), re.M)

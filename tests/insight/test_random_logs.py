@@ -1,4 +1,4 @@
-"""The fold over the logs of random runs. INSIGHT_SEEDS sets how many."""
+"""The timelines of random runs. INSIGHT_SEEDS sets how many."""
 
 import os
 import random
@@ -18,7 +18,7 @@ from support.random_runs.family import Family
 
 
 def with_timings(records, rng):
-    """The driver's agents tell no times. These do, by clocks that are right, wrong or absurd."""
+    """The driver's agents report no times. These do, by clocks that are right, wrong or absurd."""
     sent = {}
     for index, record in enumerate(records):
         events = []
@@ -36,7 +36,7 @@ def with_timings(records, rng):
         yield msgspec.structs.replace(record, events=events, stored_at=stored_at)
 
 
-def fold_up_to(run_id, records):
+def timeline_up_to(run_id, records):
     """A span is handed over once, after its children, and never changes again."""
     timeline, ended = Timeline(run_id), {}
     for record in records:
@@ -55,7 +55,7 @@ def test_spans_nest_and_the_path_adds_up(seed):
     whole = {name: list(with_timings(world.bench.records, rng)) for name, world in played.worlds.items()}
     unfinished = {name: records[: rng.randint(1, len(records))] for name, records in whole.items()}
     for logs in (whole, unfinished):
-        family = {name: fold_up_to(name, records) for name, records in logs.items()}
+        family = {name: timeline_up_to(name, records) for name, records in logs.items()}
         now, width = played.bench.now + 60, rng.choice([40, 80, 130])
         for name, timeline in family.items():
             found = explain(family, name, now)

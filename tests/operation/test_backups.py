@@ -72,7 +72,7 @@ async def test_no_call_that_may_have_run_after_the_backup_runs_again_unasked(cli
 
 
 @pytest.mark.parametrize("final", [False, True])
-async def test_a_submission_that_no_router_had_seen_is_in_doubt_unless_final(client, app, path, final):
+async def test_a_submission_that_no_router_had_seen_may_have_run_unless_final(client, app, path, final):
     await client.submit(plan=chain("charge a"), run_id="r")
     await back_up(client._bus, path)
     namespace = await restore(path, final=final)
@@ -221,7 +221,7 @@ async def nothing_in(bus, area):
     return not await stored(bus, area)
 
 
-async def test_the_doubt_passes_to_a_fork_and_to_a_dispute_that_no_router_had_seen(client, app, path):
+async def test_the_restore_mark_passes_to_a_fork_and_to_a_dispute_that_no_router_had_seen(client, app, path):
     async with app.serve():
         await question_of(await client.submit(plan=chain("wire a"), run_id="r"), "approval")
     await client.world.declare("owner", rule="person")

@@ -88,7 +88,7 @@ def server_in(home):
 
 @pytest.mark.slow
 @needs_prlimit
-async def test_the_embedded_server_is_restarted_once_its_disk_has_room(services, tmp_path, monkeypatch):
+async def test_the_embedded_server_is_restarted_once_its_disk_has_space(services, tmp_path, monkeypatch):
     up = spawn(services, "up", "--app", APP, "--no-console")
     await up.recovers()
     async with planbus.connect() as client:
@@ -113,7 +113,7 @@ async def test_the_embedded_server_is_restarted_once_its_disk_has_room(services,
 
 @pytest.mark.slow
 @needs_prlimit
-async def test_a_named_server_whose_disk_filled_is_said_to_need_a_restart(own_server, services):
+async def test_a_named_server_whose_disk_filled_is_reported_to_need_a_restart(own_server, services):
     up = spawn(services, "up", "--app", APP, "--no-console")
     await up.recovers()
     async with planbus.connect() as client:
@@ -215,7 +215,7 @@ def test_a_host_that_has_slept_is_not_taken_for_skewed(monkeypatch):
     assert not (clock.skewed or problems.current())
 
 
-async def test_a_client_is_told_of_its_clock_and_is_not_paused(nats, monkeypatch, caplog):
+async def test_a_client_is_warned_of_its_clock_and_is_not_paused(nats, monkeypatch, caplog):
     real = time.time
     monkeypatch.setattr(time, "time", lambda: real() - 1200)
     async with open_bus(None, None, name="test", retry_timeout=20) as bus:

@@ -15,6 +15,7 @@ from planbus import PlanbusError, StorageFull
 from planbus.admin.backups.archive import reading
 from planbus.admin.backups.transfer import back_up, restore
 from planbus.history.reader import History
+from planbus.hosting.app import definition_of
 from planbus.hosting.health import Health
 from planbus.hosting.roles import Roles, host
 from planbus.router.retention import tombstone_of
@@ -66,7 +67,7 @@ async def fill(bus, area, sizes=(50_000, 500, 1)):
     return count
 
 
-async def test_runs_questions_and_junk_are_kept_apart_in_ten_streams(account, app):
+async def test_runs_questions_and_dead_letters_are_kept_apart_in_ten_streams(account, app):
     account(**SMALL)
     async with app.serve(), planbus.connect() as client:
         bus = client._bus
@@ -94,7 +95,7 @@ async def counted(bus, questions):
     return await bus.indexes.count_questions() == questions
 
 
-async def test_junk_among_the_claims_is_bounded_and_expires(account, monkeypatch):
+async def test_dead_letters_among_the_claims_are_bounded_and_expire(account, monkeypatch):
     monkeypatch.setattr("planbus_bus.stores.dead_letters._KEPT_WHEN_MERGED", 2)
     account(**SMALL)
     async with planbus.connect() as client:
@@ -109,7 +110,7 @@ async def test_junk_among_the_claims_is_bounded_and_expires(account, monkeypatch
         assert (await bus.connection.request(last)).headers["Nats-TTL"] == "168h"
 
 
-async def test_a_backup_moves_a_parked_run_into_a_small_account(account, app, nats, tmp_path):
+async def test_a_backup_moves_a_waiting_run_into_a_small_account(account, app, nats, tmp_path):
     async with app.serve(), planbus.connect() as client:
         run = await client.submit(plan=chain("large", "wire w"))
         await question_of(run, "approval")
@@ -140,7 +141,7 @@ async def allows(bus, name, value):
     return (await bus.js.api("INFO"))["limits"][name] == value
 
 
-async def test_rivals_make_two_namespaces_that_have_half_of_the_storage_each(account):
+async def test_competitors_make_two_namespaces_that_have_half_of_the_storage_each(account):
     async def size(namespace):
         async with planbus.connect(namespace=namespace) as client:
             await client._bus.admission.measure()
@@ -254,7 +255,7 @@ async def test_an_operators_size_is_kept_and_counts_for_admission(account, monke
             await client.submit(plan=chain("echo e"))
 
 
-async def test_timers_wait_for_room_and_none_is_dropped(account):
+async def test_timers_wait_for_capacity_and_none_is_dropped(account):
     account(**SMALL)
     async with open_bus(None, None, name="test", retry_timeout=None) as bus:
         made, data = [], b"x" * 5000
@@ -282,7 +283,9 @@ async def test_a_router_sets_no_timer_that_would_push_out_another(account, app):
         await bus.js.store_all([bus.timers.message("r", str(n), 2e9, b"x" * 50_000) for n in range(19)])
         health = Health()
         async with host(
-            Roles(router="service", bus_context=health.watch_bus, app=app, executor=True), None, None
+            Roles(router="service", bus_context=health.watch_bus, app=definition_of(app), executor=True),
+            None,
+            None,
         ):
             health.stage = None
             await eventually(lambda: "TIMER is full" in (health.why_not_ready() or ""))
@@ -329,7 +332,7 @@ async def test_each_role_may_do_its_work_and_no_more_in_ten_streams(roles_in_a_s
     place = roles_in_a_small_account
     async with (
         place.login("router", host(Roles(router="service"), None, None)),
-        place.login("worker", host(Roles(app=app, executor=True), None, None)),
+        place.login("worker", host(Roles(app=definition_of(app), executor=True), None, None)),
         place.login("worker", open_bus(None, None, name="test", retry_timeout=10)) as worker,
         place.login("web", planbus.connect()) as web,
     ):

@@ -9,9 +9,10 @@ from contextlib import nullcontext
 import pytest
 
 import planbus
+from planbus.hosting.app import definition_of
 from planbus.hosting.roles import Roles, host
-from planbus_bus.transport.connection import MIN_PAYLOAD
-from planbus_bus.transport.consumer import consumer_config, ensure_consumer
+from planbus_bus.transport.consumer_api import consumer_config, ensure_consumer
+from planbus_bus.transport.dialer import MIN_PAYLOAD
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import Presence, ToolSpec
 from support.calls import eventually, one_step, outcome_of
@@ -62,7 +63,10 @@ async def test_an_executor_and_a_client_take_under_ten_subscriptions(nats, unhur
         await gate.wait()
 
     roles = Roles(
-        app=app, executor=True, planner=True, bus_context=lambda bus: nullcontext(buses.append(bus))
+        app=definition_of(app),
+        executor=True,
+        planner=True,
+        bus_context=lambda bus: nullcontext(buses.append(bus)),
     )
     async with router(), host(roles, None, None), planbus.connect() as client:
         for count, tool in enumerate(["t0", "t119"], 1):
@@ -79,7 +83,7 @@ async def test_an_executor_and_a_client_take_under_ten_subscriptions(nats, unhur
         assert not shared
 
 
-async def test_listeners_that_share_a_wildcard_hear_only_their_own(nats):
+async def test_listeners_that_share_a_wildcard_receive_only_their_own(nats):
     async with a_bus() as bus:
         heard, subjects = [], [f"a.{number}" for number in range(8)]
         for subject in subjects:
@@ -90,7 +94,7 @@ async def test_listeners_that_share_a_wildcard_hear_only_their_own(nats):
         assert sorted(heard) == subjects
 
 
-async def test_an_agent_with_more_pools_than_a_message_holds_is_heard_whole(nats):
+async def test_an_agent_with_more_pools_than_a_message_holds_is_received_in_full(nats):
     pools = [f"{'a' * 64}:{number:0128}" for number in range(10_000)]
     assert len("".join(pools)) > 2 * MIN_PAYLOAD
     async with a_bus() as bus:

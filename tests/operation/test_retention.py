@@ -5,8 +5,10 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from planbus.client.submit import submit
 
 from planbus import App, PlanbusError, SyncContext
+from planbus.hosting.app import definition_of
 from planbus.hosting.roles import Roles, host
 from planbus.policy.policy import Policy
 from planbus.policy.store import DEFAULT_RETENTION
@@ -43,7 +45,7 @@ async def listed(client):
 
 
 @pytest.mark.slow
-async def test_finished_runs_go_with_all_they_stored_and_parked_ones_stay(client, app, monkeypatch):
+async def test_finished_runs_go_with_all_they_stored_and_waiting_ones_stay(client, app, monkeypatch):
     async with app.serve():
         parked = await client.submit(plan=chain({"app": "default", "goal": "large"}, "wire w"), run_id="stay")
         await question_of(parked, "approval")
@@ -96,7 +98,7 @@ async def test_forever_holds_by_principal_and_under_a_router_with_no_policy(clie
 async def test_a_guests_policy_shortens_the_retention_of_its_own_runs_only(client, app, monkeypatch):
     async with app.serve():
         others = await finish(client, "echo a")
-        own = await client._submit(Submit(plan=chain("echo b"), policy={"retention": 60}), None)
+        own = await submit(client._bus, Submit(plan=chain("echo b"), policy={"retention": 60}), None)
         await own.result(30)
     assert await reap(client._bus, monkeypatch, 3600, retention=60)
     assert await listed(client) == {others.id}
@@ -107,7 +109,11 @@ async def test_another_program_of_the_same_name_shortens_no_earlier_runs_retenti
         await finish(client, "echo a", run_id="kept")
     for file in "other.py", "other.py", "third.py":
         roles = Roles(
-            app=app, file=file, executor=True, router="guest", policy=Policy.parse({"retention": 60})
+            app=definition_of(app),
+            file=file,
+            executor=True,
+            router="guest",
+            policy=Policy.parse({"retention": 60}),
         )
         async with host(roles, None, None):
             await finish(client, "echo b", run_id=file)
@@ -138,7 +144,7 @@ async def test_forever_outlasts_the_program_whose_policy_it_was(client, app, mon
     assert await listed(client) == {"kept"}
 
 
-async def test_a_handle_tells_that_its_run_is_gone_and_forks_leave_nothing(client, app, monkeypatch):
+async def test_a_handle_reports_that_its_run_is_gone_and_forks_leave_nothing(client, app, monkeypatch):
     async with app.serve():
         unread = await client.submit(plan=chain("wire a"), run_id="r")
         await question_of(stale := client.run("r"), "approval")
@@ -148,7 +154,7 @@ async def test_a_handle_tells_that_its_run_is_gone_and_forks_leave_nothing(clien
     for later in YEAR, 2 * YEAR:
         await reap(client._bus, monkeypatch, later)
     assert await subjects_in(client._bus) == []
-    monkeypatch.setattr("planbus.client.handle._POLL_SECONDS", 0.01)
+    monkeypatch.setattr("planbus.client.run_client._POLL_SECONDS", 0.01)
     for ask in unread.status, unread.result, stale.status:
         with pytest.raises(PlanbusError, match="is gone"):
             await ask()
@@ -199,7 +205,7 @@ async def test_nothing_that_comes_late_revives_a_forgotten_run(client, app, monk
     async def note(*_):
         fates.append("dropped")
 
-    # A router thaws, with messages in hand that others have long acknowledged.
+    # A router resumes after a pause, holding messages that others have long acknowledged.
     parent = Parent(run_id="r", step="s", depth=1, home="default")
     for age, late in [
         (2 * 86_400, envelope(Submit(plan=chain("charge a")))),
@@ -234,7 +240,7 @@ async def test_withdrawn_calls_leave_the_backlog_of_a_pool_that_nobody_serves(cl
         assert (await wanted.result(30)).answer == "a"
 
 
-async def test_a_thawed_router_may_erase_a_run_of_which_nothing_is_left(client):
+async def test_a_router_resumed_after_a_pause_may_erase_a_run_of_which_nothing_is_left(client):
     bus = client._bus
     await bus.purger.purge("forgotten")
     assert await subjects_in(bus) == []
@@ -282,7 +288,7 @@ async def test_a_killed_routers_share_of_retention_passes_to_those_that_are_left
         return not await subjects_in(bus)
 
     async with app.serve(policy={"retention": 1, "queue_seconds": 2}):
-        # So many that one of them all but surely comes first for the run. Each is heard once, and no more.
+        # So many that one of them all but surely comes first for the run. Each announces itself only once.
         for number in range(50):
             await bus.heartbeat(Presence(id=f"router-{number}", role=STANDING))._announce()
         await finish(client, "echo a")

@@ -60,7 +60,7 @@ async def test_new_runs_are_refused_while_accepted_ones_can_still_finish(small, 
 
 
 @pytest.mark.slow
-async def test_with_no_room_at_all_work_waits_and_delete_makes_room(small, app):
+async def test_with_full_storage_work_waits_and_delete_frees_some(small, app):
     async with app.serve():
         old = await small.submit(plan=chain("large", "echo e"))
         await old.result(30)
@@ -71,7 +71,12 @@ async def test_with_no_room_at_all_work_waits_and_delete_makes_room(small, app):
         await fill_up(small)
         with pytest.raises(StorageFull, match="planbus delete"):
             await small.world.put("k", 1)
+        tries, bus = [], small._bus
+        await bus.notifications.signal(bus.subjects.under("inbox.result"), lambda: tries.append(1))
+        await bus.flush()
         app.gate.set()
+        # The executor sends its result again only if storage refused it.
+        await eventually(lambda: len(tries) > 1)
         await asyncio.sleep(due - time.time())
         assert (await held.status()).status == "running"
         await old.delete()

@@ -9,6 +9,7 @@ import pytest
 
 import planbus
 from planbus import StorageFull
+from planbus.hosting.app import definition_of
 from planbus.hosting.roles import Roles, host
 from planbus.policy.policy import Policy
 from planbus_schemas.errors import NotGranted
@@ -40,7 +41,7 @@ async def start(place, app):
 
         async def start():
             await enter("router", router())
-            await enter("worker", host(Roles(app=app, executor=True), None, None))
+            await enter("worker", host(Roles(app=definition_of(app), executor=True), None, None))
             return [await enter(user, planbus.connect()) for user in ("web", "admin")]
 
         yield start
@@ -79,7 +80,7 @@ async def test_retention_removes_what_every_role_stored(place, start, monkeypatc
 
 
 @pytest.mark.slow
-async def test_a_client_is_refused_early_and_an_admin_makes_room(place, start, app):
+async def test_a_client_is_refused_early_and_an_admin_frees_storage(place, start, app):
     web, admin = await start()
     await eventually(lambda: admin._bus.js.last("planbus_default_CLAIM", "planbus.default.claim.room"))
     old = await web.submit(plan=chain("large", "echo e"), run_id="old")

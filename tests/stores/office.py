@@ -1,4 +1,4 @@
-"""The app of the recorded stores. Their parked runs call these tools, so keep each one as it is."""
+"""The app of the recorded stores. Their waiting runs call these tools, so keep each one as it is."""
 
 from planbus import Answer, App, Context, GiveUp, Plan, Step, ToolError
 

@@ -15,7 +15,7 @@ from planbus.policy.policy import Policy
 from planbus.router.cluster_view import ClusterView
 from planbus.router.poison_runs import fail_run
 from stores.office import FOLDERS, LARGE, POLICY, office
-from stores.shelf import FORMATS, NAMESPACE, SHELF, recorded, seen_by, streams_of
+from stores.recordings import FORMATS, NAMESPACE, RECORDINGS, recorded, seen_by, streams_of
 from support.parts import pulling, stored
 from support.servers import Server
 from support.services import asked, eventually
@@ -81,7 +81,7 @@ async def fill(client):
     async with office().serve(policy=POLICY):
         await write_the_world(client.world)
         dispute = f"dispute-{(await client.world.get('owner')).revision}"
-        await eventually(client.run(dispute)._exists)
+        await eventually(client.run(dispute)._run.exists)
         runs = {name: await client.submit(plan=p, run_id=name) for name, p in (ENDING | PARKED).items()}
         planned = await client.submit("charge planned", run_id="planned", principal={"user": "ada"})
         for run in planned, *(runs[name] for name in ENDING):
@@ -118,7 +118,7 @@ async def record(folder):
 
 
 def main():
-    folder = SHELF / str(max((int(each.name) for each in recorded()), default=0) + 1)
+    folder = RECORDINGS / str(max((int(each.name) for each in recorded()), default=0) + 1)
     for name in [name for name in os.environ if name.startswith(("NATS_", "OTEL_", "PLANBUS_REPLICAS"))]:
         del os.environ[name]
     with tempfile.TemporaryDirectory() as scratch:

@@ -18,7 +18,7 @@ from planbus_bus.transport.connection import Connection
 from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.tools import Presence
 from stores.office import LARGE, POLICY, office
-from stores.shelf import FORMATS, NAMESPACE, SHELF, Recorded, recorded, seen_by
+from stores.recordings import FORMATS, NAMESPACE, RECORDINGS, Recorded, recorded, seen_by
 from support.parts import a_bus
 from support.servers import Server
 from support.services import asked, events
@@ -54,7 +54,7 @@ def differences(then, now, path=""):
 
 @every_store
 @pytest.mark.parametrize("way", ["in place", "from its backup"])
-async def test_it_reads_as_it_did_and_its_parked_runs_finish(url, folder, way):
+async def test_it_reads_as_it_did_and_its_waiting_runs_finish(url, folder, way):
     store, app = Recorded(folder), office()
     if way == "in place":
         await put_back(url, store)
@@ -109,7 +109,7 @@ async def test_it_reads_as_it_did_and_its_parked_runs_finish(url, folder, way):
         assert sorted(app.did) == ["queued", "relayed", "unseen", "wired"]
         assert (await client.world.get("owner")).value == "sensor"
         assert await sweep(client._bus, 60)
-        # The cancel of "unread" was set aside, and no backup has those.
+        # The cancel of "unread" was dead-lettered, and no backup has those.
         assert len(await client._bus.dead_letters.newest(10)) == (bool(sharing) and way == "in place")
 
 
@@ -138,8 +138,8 @@ async def test_a_run_that_the_first_release_left_under_run_app_goes_on_with_wait
     url, run_id, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    await put_back(url, Recorded(SHELF / "commands" / "1"))
-    wait = ["wait", run_id, "--app", str(SHELF / "commands" / "till.py")]
+    await put_back(url, Recorded(RECORDINGS / "commands" / "1"))
+    wait = ["wait", run_id, "--app", str(RECORDINGS / "commands" / "till.py")]
     if run_id == "parked":
         report("approve", run_id)
     if run_id == "killed":
@@ -179,7 +179,7 @@ async def test_a_store_of_a_later_format_is_refused(nats):
 
 
 async def test_a_router_upgrades_a_store_and_an_apps_policy_is_refused_beside_an_earlier_one(url):
-    await put_back(url, Recorded(SHELF / "1"))
+    await put_back(url, Recorded(RECORDINGS / "1"))
     async with a_bus() as bus:
         # What an earlier router looks like from outside: it answers, in a store that it has not upgraded.
         heartbeat = bus.heartbeat(Presence(id="earlier", role="router"))

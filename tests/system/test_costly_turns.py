@@ -59,7 +59,7 @@ async def test_calls_with_costly_arguments_are_all_sent_in_several_turns(bus):
 
 
 @pytest.mark.usefixtures("nats", "unhurried")
-async def test_few_calls_with_an_expectation_are_offered_at_once():
+async def test_few_calls_with_an_expectation_are_sent_directly_at_once():
     app = App()
 
     @app.tool(effect="read")

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import planbus
-from planbus_bus.transport.receiver import LEASE_SECONDS
+from planbus_bus.transport.consumer_api import LEASE_SECONDS
 from support.servers import Server
 from support.services import Services, asked, events, eventually, plan, step
 
@@ -72,7 +72,7 @@ async def test_any_other_call_whose_executor_dies_is_an_unknown_outcome_and_is_n
 
 
 @pytest.mark.slow
-async def test_the_late_result_of_a_frozen_executor_settles_its_unknown_outcome(services, client):
+async def test_the_late_result_of_a_frozen_executor_resolves_its_unknown_outcome(services, client):
     services.start(executors=2)
     run = await client.submit(plan=plan(step("a", "charge", name="a", gated=True), answer="${a}"))
     [first] = await started(services, "a")
@@ -87,7 +87,7 @@ async def test_the_late_result_of_a_frozen_executor_settles_its_unknown_outcome(
 
 
 @pytest.mark.slow
-async def test_a_thawed_router_writes_nothing_stale_and_drops_no_result(services, client):
+async def test_a_router_resumed_after_a_pause_writes_nothing_stale_and_drops_no_result(services, client):
     [frozen, _] = services.start()
     gated = [
         step(name, "charge", after=after, name=name, gated=True) for name, after in (("a", []), ("b", ["a"]))
@@ -99,7 +99,7 @@ async def test_a_thawed_router_writes_nothing_stale_and_drops_no_result(services
     services.open_gate("a")
     await started(services, "b")
     stand_in.kill()
-    # Its cache has never heard of b, whose result is the next thing that it gets.
+    # Its cache does not know b, whose result is the next thing that it gets.
     frozen.send_signal(signal.SIGCONT)
     services.open_gate("b")
     assert (await run.result(30)).answer == "c"

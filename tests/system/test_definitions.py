@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from planbus import App
+from planbus.hosting.app import definition_of
 from planbus.hosting.roles import Roles, host
 from support.services import eventually, plan
 
@@ -93,12 +94,12 @@ async def test_what_another_file_of_the_app_has_registered_stays_while_it_is_sca
 
 async def test_another_file_that_shares_a_pool_is_no_release_of_this_one(client):
     for app, file in (new(), "billing.py"), (old(), "mail.py"):
-        async with host(Roles(app=app, file=file, executor=True), None, None):
+        async with host(Roles(app=definition_of(app), file=file, executor=True), None, None):
             assert (await registered(client))[1] == NEW[1]
 
 
 async def test_a_tool_that_was_only_registered_outlasts_the_release_before_it(client):
-    async with host(Roles(app=new(), executor=True, registers_only=True), None, None):
+    async with host(Roles(app=definition_of(new()), executor=True, registers_only=True), None, None):
         pass
     async with old().serve():
         assert "default:refund" in (await registered(client))[1]

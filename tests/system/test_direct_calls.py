@@ -83,7 +83,7 @@ async def test_any_result_but_a_small_and_free_one_is_stored(client, app, how, e
 
 
 @pytest.mark.parametrize("end", ["succeeded", "cancelled"])
-async def test_an_offer_that_turns_out_slow_is_backlog_and_runs_once(client, app, monkeypatch, end):
+async def test_a_direct_call_that_turns_out_slow_is_backlog_and_runs_once(client, app, monkeypatch, end):
     async def backlog():
         serving = Presence(id="e", role="executor", serves=["default:add"])
         loads = (await stats_of(client._bus, [serving])).pools
@@ -113,7 +113,7 @@ async def test_an_offer_that_turns_out_slow_is_backlog_and_runs_once(client, app
     assert app.ran.count("slow") == 1
 
 
-async def test_offers_keep_to_the_executors_concurrency(client, app):
+async def test_direct_calls_keep_to_the_executors_concurrency(client, app):
     each = plan(step("a", "add", n="${item}") | {"for_each": list(range(40))}, answer="${a}")
     async with app.serve(concurrency=3):
         await answer(client, chain("add", STREAK))
@@ -121,7 +121,7 @@ async def test_offers_keep_to_the_executors_concurrency(client, app):
     assert (app.most, await ever_stored(client, "call")) == (3, STREAK)
 
 
-async def test_an_offer_that_finds_no_slot_goes_to_the_queue(client, app, monkeypatch):
+async def test_a_direct_call_that_finds_no_slot_goes_to_the_queue(client, app, monkeypatch):
     async with app.serve(concurrency=1):
         await answer(client, chain("add", STREAK))
         slow = await client.submit(plan=one(how="slow"))
@@ -139,7 +139,7 @@ async def test_an_offer_that_finds_no_slot_goes_to_the_queue(client, app, monkey
 
 
 @pytest.mark.parametrize("word", ["nobody", "silence", "junk", "another call", "another run", "another pool"])
-async def test_an_offer_that_brings_no_sound_result_is_queued(client, app, monkeypatch, word):
+async def test_a_direct_call_that_brings_no_valid_result_is_queued(client, app, monkeypatch, word):
     connection = client._bus.connection
 
     async def misanswer(message):

@@ -80,7 +80,7 @@ async def test_a_second_copy_of_a_call_is_neither_run_nor_reported_lost(bus, app
     assert app.ran == [0]
 
 
-async def test_anothers_claim_is_reported_lost_under_an_id_that_leaves_room_for_the_true_result(bus, app):
+async def test_anothers_claim_is_reported_lost_under_an_id_that_does_not_block_the_true_result(bus, app):
     seq = await send(bus, "write")
     await bus.claims.start("default:write", "r", "c", seq, 1)
     async with app.serve(router=False):

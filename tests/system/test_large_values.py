@@ -103,14 +103,14 @@ async def test_one_turn_works_on_few_large_arguments(bus):
     assert [each.count("QuestionAsked") for each in kinds] == [7, 7, 6]
 
 
-async def test_questions_with_large_values_of_their_own_are_asked_as_others_are_settled(bus, monkeypatch):
+async def test_questions_with_large_values_of_their_own_are_asked_as_others_are_answered(bus, monkeypatch):
     monkeypatch.setattr("planbus.router.core.turn._MOST_QUESTION_BYTES", 2 * len(TEXT) + 1000)
     monkeypatch.setattr("planbus.router.core.dispatch._TURN_BYTES", 1000)
     client = Client(bus)
     async with Router(bus).running(), aclosing(client.questions()) as questions:
         run = await client.submit(plan=mails("Dear ${item}, ${input.doc}", 5), input={"doc": TEXT})
         await asked(run, 3)
-        await eventually(run._parked)
+        await eventually(run._run.waits_for_person)
         assert len((await run.status()).questions) == 3
         for _ in range(5):
             await run.approve(await anext(questions))
@@ -123,7 +123,7 @@ async def test_questions_with_large_values_of_their_own_are_asked_as_others_are_
 
 @pytest.mark.parametrize(("body", "whole"), [("Dear ${item}, ${input.doc}", 2), ("${input.doc}", 5)])
 @pytest.mark.parametrize("kind", ["clarification", "unknown_outcome"])
-async def test_questions_about_calls_that_were_made_leave_out_what_has_no_room(
+async def test_questions_about_calls_that_were_made_leave_out_what_does_not_fit(
     bus, monkeypatch, kind, body, whole
 ):
     monkeypatch.setattr("planbus.router.core.turn._MOST_QUESTION_BYTES", 2 * len(TEXT) + 1000)
@@ -192,7 +192,7 @@ def test_a_long_run_is_not_pushed_out_between_two_of_its_steps():
     assert [cache.get(key) for key in ("long", "short", "latest")] == ["long", None, "latest"]
 
 
-async def test_large_turns_wait_for_each_other_and_small_ones_for_nobody():
+async def test_large_turns_wait_for_each_other_and_small_ones_never_wait():
     budget = memory.MemoryBudget()
     first, second, third, medium, small = (memory.Reservation(budget) for _ in range(5))
     await first.grow(20 << 20)

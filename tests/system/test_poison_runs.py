@@ -11,8 +11,9 @@ import pytest
 from planbus.client.client import Client
 from planbus.history.descendants import TimelineReader
 from planbus.insight.failures import root_cause
-from planbus.router import processor, quarantine
+from planbus.router import quarantine
 from planbus.router.cluster_view import ClusterView
+from planbus.router.outbox import Outbox
 from planbus.router.poison_runs import fail_run
 from planbus.router.service import Router
 from planbus_schemas.errors import BadInput, PlanbusError
@@ -106,7 +107,7 @@ async def answer(bus, run, value):
     await bus.inbox.send(call.reply(Returned(call=call.id, value=value), f"{call.id}-result"))
 
 
-async def settled(bus):
+async def inbox_drained(bus):
     async def empty():
         return not await stored(bus, "inbox")
 
@@ -124,20 +125,20 @@ async def explained(bus, run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("error", [Died, MemoryError])
-async def test_a_fatal_result_fails_its_run_and_none_that_was_at_work_beside_it(bus, error):
+async def test_a_fatal_result_fails_its_run_and_none_that_was_active_beside_it(bus, error):
     client = Client(bus)
     async with Router(bus).running():
         bad = await client.submit(plan=plan(step("a", "t"), step("b", "t")))
         others = [await client.submit(plan=plan(step("a", "t"))) for _ in range(4)]
         for run in (bad, *others):
             await call_of(bus, run)
-        await settled(bus)
+        await inbox_drained(bus)
     for run in (*others[:2], bad, *others[2:]):
         await answer(bus, run, POISON if run is bad else "x" * len(POISON))
     async with Routers(error=error).running() as routers:
         outcome = await bad.result(60)
         assert {(await run.result(60)).status for run in others} == {"succeeded"}
-        await settled(bus)
+        await inbox_drained(bus)
     assert (outcome.status, outcome.error.code, outcome.error.layer) == ("failed", "internal", "router")
     assert routers.deaths == 1 + quarantine.MAX_DEATHS
     finding = await explained(bus, bad)
@@ -178,13 +179,13 @@ async def test_a_run_whose_log_kills_routers_is_ended_without_a_replay(bus, canc
         await asked(run)
         queued = await call_of(bus, run, "b")
         [started] = [each.child for each in await events(run, "dispatched") if each.child]
-        await settled(bus)
+        await inbox_drained(bus)
     before = len([each for each in await stored(bus, "log") if each.subject.endswith(run.id)])
     await (run.cancel(by="ann") if cancels else answer(bus, run, 1))
     async with Routers().running() as routers:
         outcome = await client.run(run.id).result(60)
         assert (await client.run(started).result(60)).status == "cancelled"
-        await settled(bus)
+        await inbox_drained(bus)
         assert len([each for each in await stored(bus, "log") if each.subject.endswith(run.id)]) == before + 1
         assert outcome.status == ("cancelled" if cancels else "failed") and outcome.error.layer == "router"
         assert "without a replay" in (await explained(bus, run)).summary
@@ -195,17 +196,17 @@ async def test_a_run_whose_log_kills_routers_is_ended_without_a_replay(bus, canc
         with pytest.raises(BadInput, match="could repeat it"):
             await client.submit("go on", follows=run.id)
         await run.delete()
-        await settled(bus)
+        await inbox_drained(bus)
         assert (await bus.log.heads([run.id]))[run.id].deleted
     assert routers.deaths == 2 + quarantine.MAX_DEATHS and await notes(bus) == []
 
 
-async def test_messages_that_are_put_off_again_and_again_fail_no_run(bus):
+async def test_messages_that_are_deferred_again_and_again_fail_no_run(bus):
     routers = Routers(lambda *_: routers.deaths < 4 * quarantine.MAX_DEATHS, PlanbusError)
     run = await Client(bus).submit(plan=plan(step("m", "mail")), input={"doc": POISON})
     async with routers.running():
         await asked(run)
-        await settled(bus)
+        await inbox_drained(bus)
 
         async def no_notes():
             return not await notes(bus)
@@ -247,7 +248,7 @@ async def test_a_router_that_only_waits_for_the_server_takes_its_note_back(bus, 
 
 
 @pytest.mark.parametrize("replay", [True, False])
-async def test_the_end_is_stored_before_the_messages_are_set_aside(bus, monkeypatch, replay):
+async def test_the_end_is_stored_before_the_messages_are_dead_lettered(bus, monkeypatch, replay):
     async def refuse(*_):
         raise PlanbusError("not now")
 
@@ -277,7 +278,7 @@ async def test_a_log_that_takes_long_to_kill_a_router_counts_that_death(bus, mon
         for each in steps:
             call = await call_of(bus, run, each["id"])
             await bus.inbox.send(call.reply(Returned(call=call.id), f"{call.id}-result"))
-            await settled(bus)
+            await inbox_drained(bus)
     await answer(bus, run, 1)
     [delivery] = await noted(bus, run, quarantine.MAX_DEATHS)
     await delivery.nak()
@@ -320,12 +321,12 @@ async def test_a_failed_run_is_listed_though_no_router_lived_to_send_its_command
     assert [each.run_id for each in await Client(bus).runs()] == [run.id]
 
 
-async def test_a_cancel_that_no_router_lived_to_carry_out_still_calls_work_back(bus, monkeypatch):
+async def test_a_cancel_that_no_router_lived_to_execute_still_withdraws_work(bus, monkeypatch):
     await bus.registry.register([ToolSpec(name="@planner", app="other", effect="read")])
     async with Router(bus).running():
         run = await Client(bus).submit(plan=plan(step("a", "t"), {"id": "c", "app": "other", "goal": "help"}))
         queued = await call_of(bus, run)
-        await settled(bus)
+        await inbox_drained(bus)
     [child] = [each.child for each in await events(run, "dispatched") if each.child]
     await run.cancel()
     await fail_with_commands_unsent(bus, monkeypatch, lambda: events(run, "run_stopping"), True)
@@ -335,13 +336,12 @@ async def test_a_cancel_that_no_router_lived_to_carry_out_still_calls_work_back(
 
 
 async def fail_with_commands_unsent(bus, monkeypatch, is_recorded, replay):
-    async def send_nothing_new(bus, run, *_):
+    async def send_nothing_new(*_):
         if await is_recorded():
             raise PlanbusError("not now")
-        return []
 
     with monkeypatch.context() as patch:
-        patch.setattr(processor, "execute_commands", send_nothing_new)
+        patch.setattr(Outbox, "collect", send_nothing_new)
         async with Router(bus).running():
             await eventually(is_recorded)
     async with pulling(bus.inbox.partitions) as take:

@@ -21,7 +21,7 @@ ARITHMETIC = {
 
 
 @pytest.mark.slow
-async def test_a_tool_in_a_new_executor_is_usable_at_once_by_a_planner_that_never_heard_of_it(
+async def test_a_tool_in_a_new_executor_is_usable_at_once_by_a_planner_that_never_saw_it(
     services, client, tmp_path
 ):
     (planner := tmp_path / "planner.py").write_text(

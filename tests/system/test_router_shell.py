@@ -1,4 +1,4 @@
-"""Each rule of the shell's ordering, with the test as the executor and as the hand of fate."""
+"""Each rule of the shell's ordering. The test plays the executor, and injects the faults."""
 
 import gc
 import time
@@ -13,8 +13,9 @@ from planbus.router import processor
 from planbus.router.cluster_view import ClusterView
 from planbus.router.core import results
 from planbus.router.core.decide import Arrival
+from planbus.router.outbox import Outbox
 from planbus.router.service import Router
-from planbus.runs.state import Task
+from planbus.runs.tasks import Task
 from planbus_schemas.messages import Envelope, Returned, Submit
 from planbus_schemas.tools import ToolSpec
 from support.calls import serving
@@ -25,7 +26,7 @@ POOL = "default:t"
 SUBMIT = envelope(Submit(plan=plan(step("a", "t"), step("b", "t", after=["a"]), answer="${b}")))
 
 
-class Post:
+class FakeDelivery:
     """Stands in for a delivery, to see whether it is acknowledged."""
 
     acked = False
@@ -42,14 +43,14 @@ async def bus(nats):
         yield bus
 
 
-def a_desk(bus):
+def a_processor(bus):
     return processor.RunProcessor(bus, ClusterView(bus), "r")
 
 
-async def hand(to, message, post=None):
-    post = post or Post()
-    await to.handle([processor.InboxMessage(post, Arrival(message))])
-    return post
+async def deliver(to, message, delivery=None):
+    delivery = delivery or FakeDelivery()
+    await to.handle([processor.InboxMessage(delivery, Arrival(message))])
+    return delivery
 
 
 async def calls(bus):
@@ -73,49 +74,49 @@ async def die(*_):
 async def test_nothing_is_sent_or_acknowledged_before_the_append(bus, monkeypatch):
     monkeypatch.setattr(bus.log, "append", die)
     with pytest.raises(ConnectionError):
-        await hand(a_desk(bus), SUBMIT, post := Post())
-    assert not post.acked and await calls(bus) == []
+        await deliver(a_processor(bus), SUBMIT, delivery := FakeDelivery())
+    assert not delivery.acked and await calls(bus) == []
 
 
 async def test_the_next_router_sends_what_a_dead_one_stored_and_did_not_send(bus, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ConnectionError):
-        patch.setattr(processor, "execute_commands", die)
-        await hand(a_desk(bus), SUBMIT, post := Post())
-    assert not post.acked and await calls(bus) == []
+        patch.setattr(Outbox, "collect", die)
+        await deliver(a_processor(bus), SUBMIT, delivery := FakeDelivery())
+    assert not delivery.acked and await calls(bus) == []
     for _ in range(2):
-        assert (await hand(a_desk(bus), SUBMIT)).acked
+        assert (await deliver(a_processor(bus), SUBMIT)).acked
         assert [call.payload.step for call in await calls(bus)] == ["a"]
     assert len(await stored(bus, "log")) == len(await stored(bus, "timer")) == 1
 
 
 async def test_a_stale_router_checks_the_log_before_it_drops_a_result_that_it_does_not_know(bus):
-    stale = a_desk(bus)
-    await hand(stale, SUBMIT)
-    await hand(a_desk(bus), result((await calls(bus))[0]))
-    assert (await hand(stale, result((await calls(bus))[1], "kept"))).acked
+    stale = a_processor(bus)
+    await deliver(stale, SUBMIT)
+    await deliver(a_processor(bus), result((await calls(bus))[0]))
+    assert (await deliver(stale, result((await calls(bus))[1], "kept"))).acked
     assert (await run_of(bus)).end.answer == "kept"
 
 
 async def test_a_stale_router_cannot_fork_the_history(bus):
-    stale = a_desk(bus)
-    await hand(stale, SUBMIT)
+    stale = a_processor(bus)
+    await deliver(stale, SUBMIT)
     [first] = await calls(bus)
-    await hand(a_desk(bus), result(first, "first"))
-    assert (await hand(stale, result(first, "again"))).acked
+    await deliver(a_processor(bus), result(first, "first"))
+    assert (await deliver(stale, result(first, "again"))).acked
     assert (await run_of(bus)).tasks["a"].value == "first"
     assert len(await stored(bus, "log")) == len(await calls(bus)) == 2
 
 
 async def test_another_pool_cannot_complete_a_call(bus):
-    await hand(a_desk(bus), SUBMIT)
+    await deliver(a_processor(bus), SUBMIT)
     [first] = await calls(bus)
-    await hand(a_desk(bus), envelope(Returned(call=first.id), sender="default:other"))
+    await deliver(a_processor(bus), envelope(Returned(call=first.id), sender="default:other"))
     assert (await run_of(bus)).tasks["a"].status == "running"
 
 
 @pytest.mark.parametrize(("crashes", "status"), [(1, "running"), (99, "failed")])
 async def test_only_a_message_that_keeps_crashing_the_core_fails_its_run(bus, monkeypatch, crashes, status):
-    await hand(a_desk(bus), SUBMIT)
+    await deliver(a_processor(bus), SUBMIT)
     real, left = results.on_result, [None] * crashes
 
     def crash(*args):
@@ -124,7 +125,7 @@ async def test_only_a_message_that_keeps_crashing_the_core_fails_its_run(bus, mo
             raise KeyError(left.pop())
 
     monkeypatch.setattr(results, "on_result", crash)
-    assert (await hand(a_desk(bus), result((await calls(bus))[0]))).acked
+    assert (await deliver(a_processor(bus), result((await calls(bus))[0]))).acked
     run = await run_of(bus)
     assert run.status == status
     assert (run.end.error.layer == "router") if run.end else (run.tasks["a"].status == "succeeded")
@@ -150,7 +151,7 @@ async def test_routers_share_the_partitions_and_agree_on_whose_each_is(nats):
             await eventually(lambda: not any(queue.priority for queue in ranks[0]))
 
 
-async def test_a_router_keeps_few_parked_runs_in_memory_and_still_resumes_them_all(bus, monkeypatch):
+async def test_a_router_keeps_few_waiting_runs_in_memory_and_still_resumes_them_all(bus, monkeypatch):
     monkeypatch.setattr("planbus.router.service._CACHED_WAITING", 2)
     await bus.registry.register([ToolSpec(name="u", effect="irreversible")])
     router, client = Router(bus), Client(bus)

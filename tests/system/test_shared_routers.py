@@ -44,7 +44,7 @@ async def test_the_policy_of_a_program_ends_with_it(client):
 
 
 @pytest.mark.slow
-async def test_a_guest_stands_in_under_the_same_policy_when_the_standing_router_goes(services, client):
+async def test_a_guest_takes_over_under_the_same_policy_when_the_router_service_stops(services, client):
     [router] = services.start(executors=0, policy={"rules": [{"tool": "send", "review": "deny"}]})
     async with sending_app().serve():
         router.kill()
@@ -52,7 +52,7 @@ async def test_a_guest_stands_in_under_the_same_policy_when_the_standing_router_
 
 
 @pytest.mark.slow
-async def test_a_run_keeps_its_grant_whoever_goes_on_with_it(services, client, tmp_path):
+async def test_a_run_keeps_its_grant_whichever_process_continues_it(services, client, tmp_path):
     steps = [step("a", "wire", name="allowed"), step("b", "charge", after=["a"], name="forbidden")]
     (tmp_path / "plan.json").write_text(json.dumps(plan(*steps)))
     (tmp_path / "grant.json").write_text(json.dumps({"tools": {"wire": {}}}))

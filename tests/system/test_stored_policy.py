@@ -3,11 +3,14 @@
 import asyncio
 
 import pytest
+from planbus.client.submit import submit
 
 from planbus import App
 from planbus.admin.backups.archive import reading
 from planbus.admin.backups.transfer import back_up, restore
-from planbus.hosting.roles import Roles, host, load_policy
+from planbus.hosting.app import definition_of
+from planbus.hosting.roles import Roles, host
+from planbus.policy.files import load_policy
 from planbus.policy.store import APPLY
 from planbus_bus.bus import open_bus
 from planbus_schemas.errors import BadInput
@@ -31,12 +34,12 @@ def router(policy=None):
 
 def up(policy=None):
     policy = policy and load_policy(policy)
-    roles = Roles(app=dropper(), executor=True, router="service", policy=policy, service=True)
+    roles = Roles(app=definition_of(dropper()), executor=True, router="service", policy=policy, service=True)
     return host(roles, None, None)
 
 
-async def fate(client, app="default", policy=None):
-    outcome = await (await client._submit(Submit(app=app, plan=DROP, policy=policy), None)).result(30)
+async def result_of(client, app="default", policy=None):
+    outcome = await (await submit(client._bus, Submit(app=app, plan=DROP, policy=policy), None)).result(30)
     return outcome.error.code if outcome.error else outcome.answer
 
 
@@ -49,9 +52,9 @@ async def test_the_namespaces_policy_outlives_its_router_and_changes_at_once(cli
     async with router(DENY):
         pass
     async with router(), dropper().serve():
-        assert await fate(client) == "denied"
+        assert await result_of(client) == "denied"
         await client._bus.policies.set(None, ALLOW, by="ada", source="test")
-        assert await fate(client) == "done"
+        assert await result_of(client) == "done"
 
 
 async def test_another_policy_is_refused_where_the_namespace_has_one_that_differs(client):
@@ -59,34 +62,40 @@ async def test_another_policy_is_refused_where_the_namespace_has_one_that_differ
         with pytest.raises(BadInput, match="namespace has a policy, and this one differs"):
             async with App("scratch").serve(policy={"retention": 2}):
                 pass
-        assert await fate(client, policy=ALLOW) == "invalid_submission"
-        assert await fate(client, policy=DENY) == await fate(client) == "denied"
+        assert await result_of(client, policy=ALLOW) == "invalid_submission"
+        assert await result_of(client, policy=DENY) == await result_of(client) == "denied"
         assert "scratch" not in client._bus.registry.policies
 
 
 async def test_an_apps_policy_governs_its_runs_only_whichever_router_has_them(client):
     async with router(), dropper("strict").serve(policy=DENY), dropper("lax").serve():
-        assert [await fate(client, app) for app in ("strict", "lax")] == ["denied", "done"]
-        assert await fate(client, "strict", ALLOW) == "invalid_submission"
-        assert await fate(client, "lax", DENY) == "denied"
+        assert [await result_of(client, app) for app in ("strict", "lax")] == ["denied", "done"]
+        assert await result_of(client, "strict", ALLOW) == "invalid_submission"
+        assert await result_of(client, "lax", DENY) == "denied"
 
 
 async def test_an_apps_policy_holds_while_it_is_down_and_beside_a_replica_with_none(client):
     async with dropper().serve(policy=DENY), dropper().serve():
-        assert await fate(client) == "denied"
+        assert await result_of(client) == "denied"
     async with router():
-        assert await fate(client) == "denied"
+        assert await result_of(client) == "denied"
 
 
 async def test_an_edited_policy_holds_after_a_restart_and_a_forgotten_flag_loses_none(client, caplog):
     for policy, wanted in (ALLOW, "done"), (DENY, "denied"), (None, "denied"):
         async with up(policy):
-            assert await fate(client) == wanted
+            assert await result_of(client) == wanted
     assert "policy clear --to default" in caplog.text
 
 
 def program(file, policy, app=None):
-    roles = Roles(app=app or dropper(), file=file, executor=True, router="guest", policy=load_policy(policy))
+    roles = Roles(
+        app=definition_of(app or dropper()),
+        file=file,
+        executor=True,
+        router="guest",
+        policy=load_policy(policy),
+    )
     return host(roles, None, None)
 
 
@@ -109,9 +118,9 @@ async def test_a_running_programs_policy_is_replaced_only_by_its_next_release(cl
             with pytest.raises(BadInput, match=r"main\.py is running with"):
                 async with program(file, ALLOW, app):
                     pass
-        assert await fate(client) == "denied"
+        assert await result_of(client) == "denied"
         async with program("/srv/2/main.py", ALLOW):
-            assert await fate(client) == "done"
+            assert await result_of(client) == "done"
 
 
 async def test_a_program_is_known_by_the_file_that_serves_it(client):
@@ -138,7 +147,7 @@ async def test_a_tool_that_came_later_keeps_no_router_from_restarting(client, ca
         assert 'Did you mean "drop"' in caplog.text
 
 
-async def test_rivals_each_get_a_version_and_the_same_policy_again_gets_none(client):
+async def test_competitors_each_get_a_version_and_the_same_policy_again_gets_none(client):
     async def apply(number):
         async with a_bus() as bus:
             return (await bus.policies.set(None, {"repairs": number}, by="ada", source="test")).version
@@ -150,7 +159,7 @@ async def test_rivals_each_get_a_version_and_the_same_policy_again_gets_none(cli
     assert await apply(history[0].policy["repairs"]) == 6
 
 
-async def test_a_policy_that_a_rival_replaces_at_once_is_not_stored_again(client, monkeypatch):
+async def test_a_policy_that_a_competitor_replaces_at_once_is_not_stored_again(client, monkeypatch):
     bus, swap = client._bus, client._bus.registry.swap_policy
 
     async def overtaken(*arguments):

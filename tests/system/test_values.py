@@ -127,7 +127,7 @@ async def test_an_unknown_run_is_an_error_and_not_a_wait(client):
             await attempt()
 
 
-async def test_junk_is_set_aside_and_stops_nothing(calls, client):
+async def test_a_malformed_message_is_dead_lettered_and_stops_nothing(calls, client):
     bus = client._bus
     stray = wrap(Cancel(by="x"), id="1", sender="client", to="router", trace_id="t", run_id="ghost")
     forged = wrap(Returned(call="c"), id="2", sender="default:echo", to="router", trace_id="t", run_id="r")

@@ -94,7 +94,7 @@ async def test_neither_a_denial_nor_the_text_false_has_an_effect(services, clien
             bus.inbox.subject(("approval", "answer")[number], "client", run.id),
             raw % (run.id.encode(), payload),
         )
-    await eventually(run._parked)
+    await eventually(run._run.waits_for_person)
     await run.deny(by="auditor", reason="not today")
     error = (await run.result(30)).error
     assert (error.code, error.layer) == ("denied", "router") and "auditor: not today" in error.message

@@ -68,7 +68,7 @@ def shop(model=None, name="default"):
     return app
 
 
-def told(model):
+def prompts_of(model):
     return [text_of(prompt) + json.dumps(prompt.schema) for prompt in model.prompts]
 
 
@@ -97,7 +97,7 @@ def test_a_tool_gets_the_secret_whole_and_its_failure_does_not_hold_it(steps):
         assert "401 for ***" in run.error.message and not leaks(run.transcript)
 
 
-def test_an_undo_is_told_of_the_secret_in_its_item():
+def test_an_undo_knows_of_the_secret_in_its_item():
     app, undo = shop(), {"tool": "use", "args": {"text": "${item}"}}
 
     @app.tool(effect="write")
@@ -120,7 +120,7 @@ def test_a_model_passes_on_and_answers_with_a_secret_that_it_never_sees():
     )
     with simulate(app := shop(model), "log in") as run:
         assert (run.answer, app.got) == (f"It is {TOKEN}", [f"Bearer {TOKEN}"])
-        assert not leaks(told(model), run.transcript)
+        assert not leaks(prompts_of(model), run.transcript)
     assert '{"user":"annika","tokens":["${t.tokens[0]}"]}' in model.told(1)
     assert "stands for a secret" in model.told(3)
 
@@ -128,14 +128,14 @@ def test_a_model_passes_on_and_answers_with_a_secret_that_it_never_sees():
 def test_a_result_that_breaks_what_was_expected_is_masked_too():
     model = Scripted(plan(step("t", "issue", expect={"properties": {"tokens": {"const": 1}}})), give_up())
     with simulate(shop(model), "log in") as run:
-        assert "contradiction" in model.told() and not leaks(told(model), run.transcript)
+        assert "contradiction" in model.told() and not leaks(prompts_of(model), run.transcript)
 
 
 def test_a_model_fills_a_secret_argument_with_a_secret_that_it_never_sees():
     model = Scripted({"password": "Bearer ${t.tokens[0]}"})
     steps = [ISSUE, written("u", "log_in", fill=["password"], after=["t"])]
     with simulate(app := shop(model), plan={"steps": steps, "answer": "${u}"}) as run:
-        assert (run.answer, app.got, leaks(told(model))) == (True, [f"Bearer {TOKEN}"], [])
+        assert (run.answer, app.got, leaks(prompts_of(model))) == (True, [f"Bearer {TOKEN}"], [])
 
 
 @pytest.mark.parametrize("copied", ["${t.tokens[0]}", "Bearer ***"])
@@ -174,7 +174,7 @@ async def test_no_model_of_a_child_a_parent_or_a_follow_up_is_sent_it(client):
         inner.replies = [plan(step("t", "issue"), answer=ref("t"))]
         await (await client.submit("go", plan={"steps": [down | {"goal": "issue", "args": {}}]})).result(30)
         assert "${c.tokens[0]}" in outer.told()
-    assert not leaks(told(outer), told(inner))
+    assert not leaks(prompts_of(outer), prompts_of(inner))
 
 
 def test_a_key_in_the_environment_is_kept_out_of_a_failure(monkeypatch):

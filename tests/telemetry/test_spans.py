@@ -172,7 +172,7 @@ async def test_an_mcp_server_gets_the_context_and_an_operator_can_mark_its_argum
     assert path.endswith("call s.echo > execute_tool s.echo")
 
 
-async def test_the_mcp_sdk_exports_no_words_of_a_server_and_starts_no_trace(
+async def test_the_mcp_sdk_exports_no_text_of_a_server_and_starts_no_trace(
     host, client, tmp_path, monkeypatch
 ):
     sdk = pytest.importorskip("mcp.shared._otel")
@@ -220,7 +220,7 @@ async def test_a_planner_that_is_asked_again_counts_as_a_retry(host, app, client
         ({"OTEL_TRACES_EXPORTER": "none"}, None),
     ],
 )
-def test_what_cannot_be_exported_is_said_once_with_the_fix(
+def test_what_cannot_be_exported_is_reported_once_with_the_fix(
     fresh, collector, monkeypatch, caplog, variables, advice
 ):
     installed = exporters.entry_points

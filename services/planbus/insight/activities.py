@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from planbus.insight.clocks import Clocks
 from planbus.insight.span_builder import SpanBuilder
 from planbus.insight.spans import Kind, Party, Span
-from planbus.runs.state import Task
+from planbus.runs.tasks import Task
 from planbus_schemas.events import Dispatched
 from planbus_schemas.outcomes import Work
 

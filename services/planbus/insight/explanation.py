@@ -77,15 +77,15 @@ def _not_started(run_id: str) -> Finding:
 def spending(timeline: Timeline, seconds: float) -> Spending:
     run = timeline.run
     return Spending(
-        total=run.spent,
+        total=run.usage.spent,
         planner=timeline.costs.get(None, Cost()),
         steps={step: cost for step, cost in timeline.costs.items() if step is not None},
         children={child.id: child.reported.cost for child in run.children.values()},
         used={
-            "usd": run.spent.usd,
-            "tokens": run.spent.tokens,
-            "calls": run.calls_used,
-            "steps": run.steps_used,
+            "usd": run.usage.spent.usd,
+            "tokens": run.usage.spent.tokens,
+            "calls": run.usage.calls,
+            "steps": run.usage.steps,
             "replans": max(run.version - 1, 0),
             "seconds": seconds,
         },

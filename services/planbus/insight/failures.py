@@ -24,7 +24,9 @@ def root_cause(family: Family, run_id: str) -> Finding | None:
     if run.stop is None:
         return None
     found = _explain_stop(family, timeline, run.stop)
-    if undone := [f'"{t.undoes.key}"' for t in run.undos if t.undoes and t.status is StepStatus.SUCCEEDED]:
+    if undone := [
+        f'"{t.undoes.key}"' for t in run.effects.undos if t.undoes and t.status is StepStatus.SUCCEEDED
+    ]:
         found.evidence.append(f"Undone: {abridged(undone, _MAX_NAMED)}.")
     # The final error adds what a person must clean up: effects that remain, and undos that failed.
     if run.end and run.end.error and run.end.error != run.stop.error:
@@ -174,7 +176,7 @@ def _explain_run(timeline: Timeline, stop: RunStopping, before: StepFailure | No
         layer = Party.PLANNER
         evidence.append(f"It had made {run.version} versions of the plan, and no failure forced another.")
         advice = "Have the planner keep to a plan, or raise `limits.replans` if the job takes that many."
-    elif error.code is Code.INVALID_PLAN and run.planned:
+    elif error.code is Code.INVALID_PLAN and run.planning.planned:
         advice = (
             "Have the planner fix what `state.triggers` lists. For a model, add instructions or examples."
         )
@@ -190,10 +192,10 @@ def _explain_run(timeline: Timeline, stop: RunStopping, before: StepFailure | No
         evidence.append(f"It had been consulted because {_describe(before)}.")
     elif tolerated := [each for each in timeline.failures if each.task.tolerated]:
         evidence.append(f"Earlier, the optional step {_describe(tolerated[-1])}.")
-    elif not (run.dispatches or run.history_lost):
+    elif not (run.calls.dispatched or run.history_lost):
         evidence.append("No tool was called.")
     summary = f"{brief(error.message, 1000)}."
-    if error.code is Code.INVALID_PLAN and not run.planned:
+    if error.code is Code.INVALID_PLAN and not run.planning.planned:
         summary = f"The plan was rejected: {summary}"
     return Finding(
         layer=layer, cause=error.code.value, summary=summary, evidence=evidence, advice=advice, run_id=run.id
@@ -234,9 +236,9 @@ def _over_budget(family: Family, timeline: Timeline, stop: RunStopping) -> Findi
             return slow
     elif limit == "calls":
         wasted = [each for each in timeline.failures if each.span and each.span.kind is Kind.ATTEMPT]
-        if (count := len({each.span.id for each in wasted if each.span})) * 2 > run.calls_used:
+        if (count := len({each.span.id for each in wasted if each.span})) * 2 > run.usage.calls:
             found = _explain_step(family, timeline, wasted[-1])
-            found.evidence.append(f"Failed calls used up {count:,} of the run's {run.calls_used:,}.")
+            found.evidence.append(f"Failed calls used up {count:,} of the run's {run.usage.calls:,}.")
     elif limit in ("usd", "tokens"):
         costliest = sorted(timeline.costs.items(), key=lambda each: -getattr(each[1], limit))
         found.evidence += [

@@ -38,7 +38,7 @@ def _line(run: Run, event: e.Event, at: float) -> str | None:
             return f"planner consulted on {trigger.reason}{about}{message} [{event.rule}]"
         case e.ConsultFailed():
             return f"planner failed, and is asked again: {event.message}"
-        case e.PlanRejected() if run.planned:
+        case e.PlanRejected() if run.planning.planned:
             more = f" (and {len(event.problems) - 1} more)" if len(event.problems) > 1 else ""
             return f"plan rejected: {event.problems[0] if event.problems else ''}{more}"
         case e.PlanAccepted(version=1):

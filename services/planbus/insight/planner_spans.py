@@ -31,7 +31,7 @@ class PlannerSpans:
 
     def begin_idle(self) -> None:
         """Opens a span for a run with no activity, which waits for something that no event announces."""
-        if self._run.proposal:
+        if self._run.planning.proposal:
             what = Kind.REGISTRY, Party.EXECUTOR, "wait for tools"
         elif self._run.phase is Phase.PLANNING and not self._run.submission.dispute:
             what = Kind.REGISTRY, Party.PLANNER, "wait for a planner"
@@ -42,14 +42,14 @@ class PlannerSpans:
     def after_event(self, event: e.Event) -> None:
         """Opens and closes spans for an event that has been applied."""
         run, builder, activities = self._run, self._builder, self._activities
-        if self._withdrawal and not run.withdrawing:
+        if self._withdrawal and not run.calls.withdrawing:
             self._withdrawal.agent = activities.router
             builder.end(self._withdrawal, None, "ok")
             self._withdrawal = None
-        if self._pause and (run.consult or not run.consult_failures):
+        if self._pause and (run.planning.consult or not run.planning.failures):
             activities.end(self._pause, None, "cancelled" if run.stop else "ok")
             self._pause = None
-        if self.consult and (run.consult is None or run.consult.request != self.consult.id):
+        if self.consult and (run.planning.consult is None or run.planning.consult.request != self.consult.id):
             self._end_consult(self.consult, event)
             self.consult = None
         match event:
@@ -68,7 +68,9 @@ class PlannerSpans:
         kind, name = Kind.CHECK, "checks"
         if target != CHECK:
             order = list(Reason)
-            trigger = min(self._run.triggers, key=lambda each: order.index(each.reason), default=None)
+            trigger = min(
+                self._run.planning.triggers, key=lambda each: order.index(each.reason), default=None
+            )
             kind, name = Kind.CONSULT, "planner" if target == PLANNER else target.lstrip("@")
             if trigger:
                 about = trigger.step and trigger.reason is not Reason.REJECTED

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from planbus.insight.spans import Kind, Party, Span
-from planbus.runs.state import Task
+from planbus.runs.tasks import Task
 from planbus_schemas.codes import StepStatus
 from planbus_schemas.tools import tool_of
 

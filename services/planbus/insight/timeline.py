@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, assert_never
+from typing import Any
 
 from planbus.insight.activities import Activities, Request
 from planbus.insight.clocks import Clocks
@@ -10,8 +10,9 @@ from planbus.insight.planner_spans import NOT_TAKEN, PlannerSpans
 from planbus.insight.span_builder import ROOT, SpanBuilder, is_over
 from planbus.insight.spans import Kind, Party, Span
 from planbus.runs.apply import apply
-from planbus.runs.schedule import add_cost
-from planbus.runs.state import Run, Task
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task
+from planbus.runs.usage import add_cost
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code
 from planbus_schemas.intents import Trigger
@@ -89,7 +90,7 @@ class Timeline:
         self._planner.end_idle(event)
         # Endings come first, as some of what an event means is gone from the run once it is applied.
         self._end(event, task)
-        moved = list(run.held) if isinstance(event, e.Continued) else [task] if task else []
+        moved = list(run.planning.held) if isinstance(event, e.Continued) else [task] if task else []
         apply(run, event, record.at)
         self._planner.after_event(event)
         self._begin(event, task, record)
@@ -100,9 +101,9 @@ class Timeline:
 
     def _task_of(self, event: e.Event) -> Task | None:
         if isinstance(event, e.Withdrawn):
-            return self.run.flights[event.call].task
+            return self.run.calls.in_flight[event.call].task
         if isinstance(event, e.QuestionClosed):
-            return self.run.askers.get(event.question)
+            return self.run.asker(event.question)
         key = event.question.step if isinstance(event, e.QuestionAsked) else getattr(event, "step", None)
         return self.run.tasks.get(key) if key else None
 
@@ -124,7 +125,7 @@ class Timeline:
             case e.Reconsidering():
                 self._builder.causes.changed_course(run.tasks.get(event.trigger.step or ""))
             case e.RunStopping() if run.stop is None:
-                self.unanswered, self.stopped_at = list(run.triggers), self._builder.now
+                self.unanswered, self.stopped_at = list(run.planning.triggers), self._builder.now
                 self._builder.causes.changed_course(run.tasks.get(event.error.step or ""))
             case e.QuestionClosed() if span := self.under_way.get(event.question):
                 span.agent = event.by
@@ -134,11 +135,11 @@ class Timeline:
                     activities.end(span, None, event.how)
             case _ if task is None:
                 pass
-            case e.LateResult() if (span := activities.current.get(task)) and task in run.unknown:
+            case e.LateResult() if (span := activities.current.get(task)) and task in run.calls.unknown:
                 # The tool's result came before any person's answer, so the run had waited for the tool.
                 span.layer = Party.EXECUTOR
             case e.Withdrawn():
-                unserved = run.flights[event.call].withdrawing in NOT_TAKEN
+                unserved = run.calls.in_flight[event.call].withdrawing in NOT_TAKEN
                 finish(task, Code.UNAVAILABLE.value if unserved else "withdrawn", unstarted=True)
             case e.Retrying() | e.FellBack() | e.StepFailed() | e.OutcomeUnknown():
                 self._fail(task, event.failure, getattr(event, "rule", ""))
@@ -170,7 +171,6 @@ class Timeline:
         self.failures.append(StepFailure(task, task.key, task.tool, failure, rule, task.fallback_index, call))
 
     def _begin(self, event: e.Event, task: Task | None, record: e.Record) -> None:
-        """Opens the event's span. Every kind of event is listed, so that mypy reports a new one."""
         match event:
             case e.RunStarted():
                 self._start(event, record)
@@ -190,7 +190,7 @@ class Timeline:
                     kind, name = Kind.CHILD, event.pool.partition(":")[0]
                 details = {"id": event.call, "rule": event.rule, "child": event.child}
                 span = self._begin_activity(task, kind, Party.EXECUTOR, name, **details)
-                self._activities.requests[span.id] = Request(event, self.run.flying[event.pool] - 1)
+                self._activities.requests[span.id] = Request(event, self.run.calls.window[event.pool] - 1)
                 self._last_call[task] = span
             case e.Filling():
                 span = self._begin_activity(task, Kind.FILL, Party.PLANNER, "fill", id=event.request)
@@ -209,29 +209,6 @@ class Timeline:
                 self._begin_activity(task, Kind.LOOK, Party.ROUTER, "read the world", rule="assumes")
             case e.StepExpanded():
                 self._builder.span_of(task)
-            # These only end a span, in `_end`.
-            case e.Worked() | e.StepSucceeded() | e.StepFailed() | e.FellBack() | e.OutcomeUnknown():
-                pass
-            case e.StepWoke() | e.FactsSeen() | e.Filled() | e.FillFailed() | e.QuestionClosed():
-                pass
-            case e.StepCancelled() | e.Withdrawn() | e.SettleFailed() | e.LateResult():
-                pass
-            # `PlannerSpans` and `_close_cut_short` handle these.
-            case e.Reconsidering() | e.Consulted() | e.ConsultFailed() | e.IntentOutdated() | e.Continued():
-                pass
-            case e.PlanProposed() | e.PlanRejected() | e.PlanAccepted() | e.Concluded():
-                pass
-            case e.Withdrawing() | e.RunStopping() | e.RunEnded():
-                pass
-            # These have no span.
-            case e.RunDeleted() | e.RunRestored() | e.RunHosted() | e.TimerSet() | e.Spent() | e.Forked():
-                pass
-            case e.StepHeld() | e.FoundStarted() | e.UndoBegan() | e.AllowanceGiven() | e.AllowanceReceived():
-                pass
-            case e.ChildHeard() | e.ChildrenSought() | e.WordPassed() | e.ParentTold() | e.QuestionAsked():
-                pass
-            case _:
-                assert_never(event)
 
     def _begin_activity(
         self, task: Task | None, kind: Kind, layer: Party, name: str, id: str = "", **fields: Any
@@ -267,5 +244,5 @@ class Timeline:
         if end:
             for span in list(self.under_way.values()):
                 builder.close(span, "abandoned")
-            root.cost = self.run.spent
+            root.cost = self.run.usage.spent
             builder.close(root, end.error.code.value if end.error else "ok")

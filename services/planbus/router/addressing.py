@@ -15,17 +15,21 @@ def misaddressed(run: Run, envelope: m.Envelope) -> str | None:
     if run.deleted_by is not None:
         return "its run was deleted, and the id is still taken" if isinstance(payload, m.Submit) else None
     if isinstance(payload, m.CallResult):
-        in_flight = run.flights.get(payload.call)
+        in_flight = run.calls.in_flight.get(payload.call)
         return _check_reply(run, payload.call, in_flight.call.pool if in_flight else sender, sender)
     if isinstance(payload, m.ConsultResult):
-        awaited = run.consult if run.consult and run.consult.request == payload.request else None
+        awaited = (
+            run.planning.consult
+            if run.planning.consult and run.planning.consult.request == payload.request
+            else None
+        )
         return _check_reply(run, payload.request, awaited.pool if awaited else sender, sender)
     if isinstance(payload, m.Verdict | m.Reply):
         if question := run.questions.get(payload.question):
             return response_error(question, payload)
         number = payload.question.removeprefix("q")
         well_formed = payload.question[:1] == "q" and number.isdecimal() and len(number) < 10
-        if not (well_formed and 0 < int(number) <= run.questions_asked):
+        if not (well_formed and 0 < int(number) <= run.questions.asked):
             return f"its run has never asked a question {preview(payload.question)}"
     if isinstance(payload, m.Submit):
         first = run.submission

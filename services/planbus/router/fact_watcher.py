@@ -12,8 +12,9 @@ from planbus.world.keys import declarations_for
 from planbus_bus.admin.backup import restored_from
 from planbus_bus.bus import Bus
 from planbus_bus.stores.runlog import UnreadableLog
+from planbus_bus.transport.api import Stored
 from planbus_bus.transport.consumer import Delivery
-from planbus_bus.transport.jetstream import Outgoing, Stored
+from planbus_bus.transport.jetstream import Outgoing
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import PlanbusError

@@ -12,12 +12,13 @@ from planbus.history.reader import History
 from planbus.router.cluster_view import ClusterView
 from planbus.router.memory import replay_if_safe
 from planbus.router.retention import Reaper
+from planbus.runs.fills import Fill
 from planbus_bus.bus import Bus
 from planbus_bus.stores.admission import ADMISSION_SHARE
 from planbus_bus.stores.calls import ConsumerRefused
 from planbus_bus.stores.runlog import UnreadableLog
 from planbus_bus.subjects import PARTITIONS
-from planbus_bus.transport.jetstream import Refused
+from planbus_bus.transport.api import Refused
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.errors import NotGranted, PlanbusError
 from planbus_schemas.messages import VERSION
@@ -139,9 +140,9 @@ class Maintenance:
         history = History(self._bus.log, run_id)
         with contextlib.suppress(UnreadableLog):
             if await replay_if_safe(self._bus, history):
-                run = history.run
-                fills = (fill.event.request for fill in run.filling.values())
-                return {*run.flights, *fills, *([run.consult.request] if run.consult else [])}
+                run, consult = history.run, history.run.planning.consult
+                fills = (fill.event.request for fill in run.waits.of(Fill).values())
+                return {*run.calls.in_flight, *fills, *([consult.request] if consult else [])}
         status = (await self._bus.log.head(run_id))[1]
         return set() if status and status.ended and history.shared.memory else None
 

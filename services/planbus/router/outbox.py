@@ -50,7 +50,11 @@ async def execute_commands(
 
 def current_timer(run: Run) -> list[c.SetTimer]:
     """The command that sets the run's timer again, if it still needs one."""
-    return [c.SetTimer(run.timer_at)] if run.timer_at is not None and (run.flights or not run.end) else []
+    return (
+        [c.SetTimer(run.timer_at)]
+        if run.timer_at is not None and (run.calls.in_flight or not run.end)
+        else []
+    )
 
 
 def from_router(payload: m.Payload, id: str, trace_id: str, run_id: str, to: str = ROUTER) -> m.Envelope:
@@ -195,7 +199,10 @@ async def _attach_state(bus: Bus, run: Run, pool: str, request: m.Consult) -> m.
         log.warning("%s gets only the facts that its plan assumes: %s", pool, error)
         facts = await read_facts(bus.facts, run.fact_scope, run.assumed())
     state.facts = {key: fact for key, fact in facts.items() if fact}
-    plan, model = run.proposal[0] if run.proposal else None, run.consult.model if run.consult else None
+    plan, model = (
+        run.planning.proposal[0] if run.planning.proposal else None,
+        run.planning.consult.model if run.planning.consult else None,
+    )
     return msgspec.structs.replace(request, state=state, plan=plan, model=model)
 
 

@@ -82,7 +82,9 @@ class RunProcessor:
     @property
     def worth_keeping(self) -> bool:
         run = self.run
-        return run is not None and run.phase is not Phase.NEW and (run.end is None or bool(run.flights))
+        return (
+            run is not None and run.phase is not Phase.NEW and (run.end is None or bool(run.calls.in_flight))
+        )
 
     def queue_of(self, pool: str) -> str:
         return queue_of(self._history.run.submission.private if self._history else None, pool)

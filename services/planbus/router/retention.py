@@ -20,8 +20,8 @@ _AT_ONCE = 8
 
 def _is_at_rest(run: Run, now: float) -> bool:
     """Whether the run has ended, and no late result can still arrive."""
-    late = (call.not_after + call.timeout for _, call, _ in run.late.values())
-    return bool(run.end) and not run.flights and all(now > deadline for deadline in late)
+    late = (call.not_after + call.timeout for _, call, _ in run.effects.late.values())
+    return bool(run.end) and not run.calls.in_flight and all(now > deadline for deadline in late)
 
 
 def tombstone_of(run: Run, by: str, now: float) -> Record:
@@ -32,7 +32,7 @@ def tombstone_of(run: Run, by: str, now: float) -> Record:
         trace_id=run.trace_id,
         at=now,
         status=run.status,
-        events=[RunDeleted(by=by, not_after=run.not_after)],
+        events=[RunDeleted(by=by, not_after=run.calls.not_after)],
     )
 
 
@@ -111,7 +111,7 @@ class Reaper:
             return False
         # Purges are timed by the shortest retention of all, which may be another app's.
         if (longer := min(retention, MAX_GRACE) - self._cluster.grace()) > 0:
-            run.not_after = max(run.not_after, now) + longer
+            run.calls.not_after = max(run.calls.not_after, now) + longer
         await bus.purger.delete(tombstone_of(run, "retention", now), history.seq)
         return True
 

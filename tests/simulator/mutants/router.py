@@ -10,6 +10,8 @@ QUARANTINE = "planbus.router.quarantine"
 _DECIDE = "await self._decide_and_commit(arrivals, stored_at"
 _APPEND = "await self._bus.log.append(record, history.seq, history.shared)"
 _STORE_WATCHES = "await self._store_watches(command.keys)"
+_WATCH_ALL = "await self._store_watches(run.assumptions.watchers)"
+_READS_PENDING = "any(type(wait).__name__ == 'FactRead' for wait in run.waits)"
 _AFTER_THE_BATCH = "for child in self._to_poll:"
 
 MUTANTS = {
@@ -93,9 +95,7 @@ MUTANTS = {
         "A run watches a key before it reads it.",
         [
             instead(OUTBOX, _STORE_WATCHES, "await self._store_watches(())"),
-            before(
-                OUTBOX, _AFTER_THE_BATCH, "await self._store_watches(() if run.looking else run.watchers)"
-            ),
+            before(OUTBOX, _AFTER_THE_BATCH, f"if not {_READS_PENDING}: {_WATCH_ALL}"),
         ],
         "facts change",
         breaks=("assumes",),
@@ -104,7 +104,7 @@ MUTANTS = {
         "The watch is stored before the message that has the key read.",
         [
             instead(OUTBOX, _STORE_WATCHES, "await self._store_watches(())"),
-            before(OUTBOX, _AFTER_THE_BATCH, "await self._store_watches(run.watchers)"),
+            before(OUTBOX, _AFTER_THE_BATCH, _WATCH_ALL),
         ],
         "facts change",
         covered="No router reads the key until the last record's commands are all stored, the watch among "

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from cli.harness import Background, calls, plan, planbus, step
-from stores.shelf import FORMATS, NAMESPACE, streams_of
+from stores.recordings import FORMATS, NAMESPACE, streams_of
 from support.parts import a_bus, stored
 from support.servers import Server, until
 from support.services import eventually

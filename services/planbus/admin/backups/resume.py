@@ -2,12 +2,13 @@
 
 import logging
 import secrets
-from collections.abc import Iterator
 
 import msgspec
 
 from planbus.history.reader import History
-from planbus.router.core.commands import Command, PollChild, SetTimer, UnindexQuestion, Watch, commands
+from planbus.router.core.commands import (
+    commands_after_restore,
+)
 from planbus.router.outbox import execute_commands
 from planbus.router.retention import tombstone_of
 from planbus.runs.state import Run
@@ -18,23 +19,11 @@ from planbus_bus.stores.runlog import UnreadableLog
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code, RunStatus
-from planbus_schemas.outcomes import Failure, Outcome
-from planbus_schemas.plans import Limits
+from planbus_schemas.outcomes import Failure
 
 log = logging.getLogger("planbus")
 
 _LOST = Failure(Code.LOST, "the call was under way in the backup from which its run was restored")
-# Their commands are for whatever the run still waits for, however long ago they happened.
-_LASTING = (
-    e.RunStarted,
-    e.QuestionAsked,
-    e.QuestionClosed,
-    e.Consulted,
-    e.Filling,
-    e.WordPassed,
-    e.AllowanceGiven,
-    e.RunEnded,
-)
 
 
 async def resume(bus: Bus, run_id: str, restored_from: float | None, now: float, *, deleted: bool) -> bool:
@@ -69,58 +58,25 @@ async def resume(bus: Bus, run_id: str, restored_from: float | None, now: float,
     lost = await _report_lost(bus, run, final=not restored_from)
     parent = run.submission.parent
     status = (await bus.log.head(parent.run_id))[1] if parent else None
-    wanted = _lasting(run, events, lost, tell=bool(status and not status.ended))
-    await execute_commands(bus, run, commit, _outstanding(run, wanted))
+    todo = commands_after_restore(run, events, lost, report_to_parent=bool(status and not status.ended))
+    await execute_commands(bus, run, commit, todo)
     return True
 
 
 async def _report_lost(bus: Bus, run: Run, *, final: bool) -> set[str]:
     """Reports and returns the calls that may have started. Only a final backup proves that one has not."""
     lost = set()
-    for call, flight in run.flights.items():
-        if flight.call.child:
+    for call, sent in run.calls.in_flight.items():
+        if sent.call.child:
             continue
-        pool = flight.call.pool
+        pool = sent.call.pool
         if not final:
             # Otherwise a withdrawal could win the claim, and report that the call never started.
             await bus.claims.start(pool, run.id, call, 0, 0)
         elif (claim := await bus.claims.find(pool, run.id, call)) is None or claim.state == "withdrawn":
             continue
         lost.add(call)
-        word = m.Failed(call=call, failure=_LOST, took_effect="maybe")
-        await bus.inbox.send(
-            m.wrap(word, id=f"{call}-restored", sender=pool, to=ROUTER, trace_id=run.trace_id, run_id=run.id)
-        )
+        failed, name = m.Failed(call=call, failure=_LOST, took_effect="maybe"), f"{call}-restored"
+        envelope = m.wrap(failed, id=name, sender=pool, to=ROUTER, trace_id=run.trace_id, run_id=run.id)
+        await bus.inbox.send(envelope)
     return lost
-
-
-def _lasting(run: Run, events: list[e.Event], lost: set[str], *, tell: bool) -> Iterator[e.Event]:
-    latest = {type(event): event for event in events}
-    for event in events:
-        if isinstance(event, e.Dispatched):
-            if event.child in run.awaited if event.child else event.call not in lost:
-                yield event
-        elif isinstance(event, e.Withdrawing):
-            flights = (run.flights.get(call) for call in event.calls if call not in lost)
-            calls = [flight.call.call for flight in flights if flight and flight.withdrawing]
-            yield msgspec.structs.replace(event, calls=calls)
-        elif (
-            isinstance(event, _LASTING)
-            or event is latest.get(e.RunStopping)
-            or (tell and event is latest.get(e.ParentTold))
-        ):
-            yield event
-
-
-def _outstanding(run: Run, lasting: Iterator[e.Event]) -> Iterator[Command]:
-    events = list(lasting)
-    limits = next((event.limits for event in events if isinstance(event, e.RunStarted)), None) or Limits()
-    yield from (
-        c for c in commands(run, events, limits) if not isinstance(c, UnindexQuestion | PollChild | Outcome)
-    )
-    if run.end and not run.flights:
-        return
-    if run.watchers and not run.end:
-        yield Watch(list(run.watchers))
-    if run.timer_at is not None:
-        yield SetTimer(run.timer_at)

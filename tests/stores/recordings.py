@@ -18,7 +18,7 @@ from planbus_bus.provisioning.store_format import STORE_FORMAT
 from planbus_bus.stores import fact_codec
 from planbus_schemas import events, messages
 
-SHELF = Path(__file__).parent
+RECORDINGS = Path(__file__).parent
 NAMESPACE = "recorded"
 FORMATS = {
     "store": STORE_FORMAT,
@@ -101,4 +101,4 @@ class Recorded:
 
 
 def recorded():
-    return sorted(path.parent for path in SHELF.glob("*/store.json.gz"))
+    return sorted(path.parent for path in RECORDINGS.glob("*/store.json.gz"))
