@@ -66,16 +66,6 @@ class ModelPlanner:
             return Unusable(msgspec.json.encode(intent.plan).decode(), list(map(str, problems)))
         return plan
 
-    # SHIM: the next three methods
-    def _check(self) -> None:
-        self._engine.check()
-
-    async def _decide(self, *args: Any) -> Decided | Stumbled:
-        return await self._engine.decide(*args)
-
-    async def _fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]:
-        return await self._engine.fill(blanks, model)
-
 
 @dataclass(frozen=True)
 class ModelEngine:

@@ -179,5 +179,3 @@ class FillStubs:
         if isinstance(stub, BaseException):
             raise ModelError(str(stub), final=True)
         return to_json(stub(blanks) if callable(stub) else stub), Cost()
-
-    _fill = fill  # SHIM
