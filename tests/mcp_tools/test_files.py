@@ -58,7 +58,7 @@ def test_an_editor_s_file_is_read_with_its_comments_and_env_file(tmp_path):
                          "env": {"B": "http://x/*y*/,]"}},
           /* later */ "off": {"command": "${UNSET}", "disabled": true},
         }}""",
-        encoding="utf-16",
+        encoding="utf-8-sig",
     )
     (found,) = load_servers(tmp_path / "mcp.json")
     assert (found.name, found.argv, found.cwd) == ("Web_Search", ["npx", "-y", "a b"], str(tmp_path))

@@ -67,9 +67,7 @@ def test_an_input_that_is_a_password_is_masked():
     )
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
-)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_an_env_file(tmp_path, encoding, newline):
     text = 'KEY="one\nB=two"\nC="a\\nb" # "c"\nD=${HOME}/${C}\nE=\'${HOME}\'\nF=pa$HOME\nBARE\n'
     (tmp_path / ".env").write_text(text, encoding=encoding, newline=newline)

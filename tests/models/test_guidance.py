@@ -53,7 +53,7 @@ async def test_an_example_is_left_out_where_its_tool_may_not_be_used():
     assert "wipe" not in model.told()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_any_other_file_is_all_instructions(tmp_path, encoding):
     (tmp_path / "notes.md").write_bytes("# Café\r\nrule: be brief".encode(encoding))
     assert read_guidance(tmp_path / "notes.md") == {"instructions": "# Café\nrule: be brief"}
@@ -71,6 +71,7 @@ def test_any_other_file_is_all_instructions(tmp_path, encoding):
         ("a.yaml", b"examples: [{goal: g, plan: {steps: [{id: a, tol: t}]}}]", 'Did you mean "tool"'),
         ("a.txt", b" \n", "empty"),
         ("a.txt", b"caf\xe9", "UTF-8"),
+        ("a.txt", "Be brief.".encode("utf-16"), "Save the file as UTF-8"),
         ("a.txt", None, "Check the path"),
     ],
 )

@@ -8,8 +8,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from planbus.common.documents import encoding_of, read_document
-from planbus.common.json_values import check_json, preview, printable
+from planbus.common.documents import read_document, unique_keys
+from planbus.common.files import file_name, read_text, unreadable
+from planbus.common.json_values import check_json, printable
 from planbus.mcp.config import ServerConfig, parse_servers
 from planbus_schemas.errors import BadInput
 
@@ -47,36 +48,25 @@ def _require_sdk() -> None:
 
 def _read(path: Path) -> Any:
     """Editors allow comments and trailing commas in this file, which a plan or a policy cannot have."""
-    try:
-        raw = path.read_bytes() if path.is_file() and path.stat().st_size < _LARGEST else b""
-        text = raw.decode(encoding_of(raw)).lstrip("\ufeff")
-    except (OSError, ValueError):
-        text = ""
+    # Anything else is left to `read_document`: a pipe can be read only once.
+    is_small_file = os.path.isfile(path) and path.stat().st_size < _LARGEST
+    text = read_text(path, "MCP file") if is_small_file else ""
     plain = _LAST_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
     if plain == text or not plain.lstrip().startswith("{") or path.suffix.lower() in (".yaml", ".yml"):
         return read_document(path, "MCP file")
-    start = f"Cannot read the MCP file {printable(str(path), 500)}"
+    name = file_name(path, "MCP file")
     try:
-        data = json.loads(plain, object_pairs_hook=_distinct)
+        data = json.loads(plain, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise BadInput(f"{start}, line {error.lineno}: this is not valid JSON: {cause}.") from None
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"{start}: {error}.") from None
+        raise unreadable(name, f"this is not valid JSON: {cause}.", error.lineno) from None
+    except (BadInput, ValueError, RecursionError) as error:
+        raise unreadable(name, f"{str(error).rstrip('.')}.") from None
     if check_json(data, nesting=64):
-        raise BadInput(f"{start}: it holds a value that JSON cannot carry, or is nested too deeply.")
+        raise unreadable(name, "it holds a value that JSON cannot carry, or is nested too deeply.")
     return data
 
 
 def _blank(found: re.Match[str]) -> str:
     """Strings stay. The rest turns to spaces, so that lines and columns keep their numbers."""
     return found[1] or re.sub(r"[^\n]", " ", found[0])
-
-
-def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in members:
-            raise ValueError(f"the key {preview(key)} is repeated. Keep one of them")
-        members[key] = value
-    return members

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from planbus.common.documents import encoding_of
+from planbus.common.files import read_text
 from planbus.common.json_values import printable
 from planbus.common.redact import Redactor
 from planbus_schemas.errors import BadInput
@@ -142,20 +142,11 @@ class Variables:
         """Reads an `envFile`. `dotenv_values` would skip a bad line, and read an unset name as empty."""
         from dotenv.parser import parse_stream
 
-        shown = printable(str(path), 300)
-        try:
-            with path.open("rb") as file:
-                raw = file.read(_LARGEST + 1)
-            if len(raw) > _LARGEST:
-                raise BadInput(f"{shown} is over {_LARGEST >> 20} MiB. Check the path.")
-            text = raw.decode(encoding_of(raw))
-        except (OSError, UnicodeError) as error:
-            why = getattr(error, "strerror", None) or "it is not UTF-8"
-            raise BadInput(f"cannot read {shown}: {why}. Check the file.") from None
+        shown, text = printable(str(path), 300), read_text(path, "file", max_bytes=_LARGEST)
         values: dict[str, str] = {}
-        for name, value, (source, line), broken in parse_stream(io.StringIO(text, newline=None)):
+        for name, value, (source, line), broken in parse_stream(io.StringIO(text)):
             line += source[: len(source) - len(source.lstrip())].count("\n")
-            if broken or "\0" in source or (name and not re.fullmatch(r"[\w.-]+", name, re.ASCII)):
+            if broken or (name and not re.fullmatch(r"[\w.-]+", name, re.ASCII)):
                 raise BadInput(f"{shown}, line {line}: write NAME=value, and close each quote.")
             if name and value is not None:
                 literal = source.partition("=")[2].lstrip().startswith("'")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from planbus.common.documents import encoding_of, read_document
+from planbus.common.documents import read_document
+from planbus.common.files import file_name, read_text, unreadable
 from planbus.common.json_values import listing, preview, printable, suggest
 from planbus.plans.parse import parse_plan, plan_data
 from planbus_schemas.errors import BadInput
@@ -92,19 +93,21 @@ def _example(given: Any) -> Example:
 def _refuse_unknown(given: Mapping[str, Any], known: Sequence[str]) -> None:
     for key in given:
         if key not in known:
-            raise BadInput(
-                f"there is no key {preview(key)}.{suggest(key, known) or f' Use {listing(known)}.'}"
-            )
+            hint = suggest(key, known) or f" Use {listing(known)}."
+            raise BadInput(f"there is no key {preview(key)}.{hint}")
 
 
 def read_guidance(path: Path | str) -> dict[str, Any]:
     """Keyword arguments for `ModelPlanner`. A file that is not named as YAML or JSON is all instructions."""
     path = Path(path)
-    structured = path.suffix.lower() in (".yaml", ".yml", ".json")
-    given = read_document(path, "instructions") if structured else None
+    if path.suffix.lower() in (".yaml", ".yml", ".json"):
+        given = read_document(path, "instructions")
+    # A character takes up to four bytes.
+    elif text := read_text(path, "instructions", max_bytes=4 * _LONGEST + 4).strip():
+        given = {"instructions": text}
+    else:
+        raise unreadable(file_name(path, "instructions"), "the file is empty. Write the instructions in it.")
     try:
-        if not structured:
-            given = {"instructions": _read_text(path)}
         if not isinstance(given, dict):
             raise BadInput(
                 'it must be an object with "instructions" or "examples". Name plain text .md or .txt.'
@@ -115,21 +118,3 @@ def read_guidance(path: Path | str) -> dict[str, Any]:
     except BadInput as error:
         raise BadInput(f"Cannot use the instructions {printable(str(path), 500)}: {error}") from None
     return given
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(4 * _LONGEST + 8)
-        if len(raw) > 4 * _LONGEST + 4:
-            raise BadInput(f"the file is over {_LONGEST:,} characters. Shorten it.")
-        text = raw.decode(encoding_of(raw)).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError:
-        text = "\0"
-    except OSError as error:
-        raise BadInput(f"{error.strerror}. Check the path.") from None
-    if "\0" in text:
-        raise BadInput("the file is not Unicode text. Save it as UTF-8.")
-    if not text.strip():
-        raise BadInput("the file is empty. Write the instructions in it.")
-    return text.strip()

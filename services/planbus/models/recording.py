@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from planbus.common.documents import read_document
+from planbus.common.files import file_name
 from planbus.common.json_values import preview, printable
 from planbus.models.chat import Chat, ModelError, Prompt, Reply
 from planbus.models.faults import without_keys
@@ -84,7 +85,7 @@ class Recorder:
                 draft.write_bytes(msgspec.json.format(msgspec.json.encode(file), indent=1) + b"\n")
                 draft.replace(path)
             except OSError as error:
-                where = f"Cannot write the recording {_shown(self._path)}"
+                where = f"Cannot write {file_name(self._path, 'recording')}"
                 raise BadInput(f"{where}: {error.strerror}. Check the path and its permissions.") from None
 
 
@@ -100,7 +101,7 @@ class Replayer:
         entry = self._entries.get(_key(prompt))
         if entry is None:
             change = _describe_difference(_lines(prompt), [entry.prompt for entry in self._entries.values()])
-            missed = f"The recording {_shown(self._path)} has no reply to this prompt."
+            missed = f"The recording {printable(str(self._path), 500)} has no reply to this prompt."
             raise ModelError(f"{missed} {change} Record it again, with a model.", final=True)
         reply = entry.replies[min(self._asked[entry.key], len(entry.replies) - 1)]
         self._asked[entry.key] += 1
@@ -134,7 +135,7 @@ def _describe_difference(lines: list[str], recorded: list[list[str]]) -> str:
 
 def _read(path: Path) -> dict[str, _Entry]:
     data = read_document(path, "recording")
-    where = f"Cannot read the recording {_shown(path)}"
+    where = f"Cannot read {file_name(path, 'recording')}"
     version = data.get("planbus_recording") if isinstance(data, dict) else None
     if version is None:
         raise BadInput(f"{where}: it is some other kind of file. Check the path.")
@@ -147,7 +148,3 @@ def _read(path: Path) -> dict[str, _Entry]:
     except msgspec.ValidationError as error:
         raise BadInput(f"{where}: {printable(str(error), 200)}. Fix it, or record to a new file.") from None
     return {entry.key: entry for entry in entries if entry.replies}
-
-
-def _shown(path: Path) -> str:
-    return printable(str(path), 500)
