@@ -16,7 +16,7 @@ LOOSE = Step("put", "update", {"id": 7})
 ORDER = {"order": ["find", "update"]}
 
 
-def desk(*intents, planner=None):
+def support_app(*intents, planner=None):
     """An app whose planner gives these in turn, the last one for ever."""
     app, turns = App(), list(intents)
     app.ran, app.states = [], []
@@ -108,14 +108,14 @@ def plan(*steps):
     ],
 )
 def test_an_expectation_separates_right_from_wrong_and_runs_no_tool(expect, right, wrong, fault):
-    apps = desk(right), desk(wrong)
+    apps = support_app(right), support_app(wrong)
     assert faults(apps[0], expect, input={"id": 7}) == ""
     assert fault in faults(apps[1], expect, input={"id": 7})
     assert apps[0].ran == apps[1].ran == []
 
 
 def test_the_apps_checks_reject_a_plan_and_the_repair_is_judged():
-    app = desk(plan(LOOSE), plan(FIND, UPDATE))
+    app = support_app(plan(LOOSE), plan(FIND, UPDATE))
     app.check(lambda plan: "look first" if len(plan.steps) < 2 else None)
     assert faults(app, {**ORDER, "max_repairs": 0}) == "max_repairs: 1 of its replies had to be repaired"
     assert "look first" in app.states[1].triggers[-1].message
@@ -128,7 +128,7 @@ def steps(*given):
 def test_a_revision_is_judged_on_what_is_left_and_the_planner_gets_only_the_current_triggers():
     so_far = {"plan": steps(FIND, UPDATE), "results": {"find": 7}, "failures": {"put": "it is locked"}}
     so_far["plan"]["steps"][0]["observe"] = True
-    app = desk(plan(Step("put", "update", {"id": "${find}", "note": "again"})))
+    app = support_app(plan(Step("put", "update", {"id": "${find}", "note": "again"})))
     expect = {**ORDER, "uses_none": "find", "uses": {"tool": "update", "args": {"id": 7}}, "max_steps": 1}
     assert faults(app, expect, so_far=so_far) == ""
     (state,) = app.states
@@ -137,8 +137,8 @@ def test_a_revision_is_judged_on_what_is_left_and_the_planner_gets_only_the_curr
         {"find": 7},
         "it is locked",
     )
-    assert "it is locked" in faults(desk(Continue()), {"intent": "continue"}, so_far=so_far)
-    assert faults(desk(Continue()), {"intent": "continue"}, so_far=so_far | {"failures": {}}) == ""
+    assert "it is locked" in faults(support_app(Continue()), {"intent": "continue"}, so_far=so_far)
+    assert faults(support_app(Continue()), {"intent": "continue"}, so_far=so_far | {"failures": {}}) == ""
     assert app.ran == []
 
 
@@ -150,7 +150,7 @@ def test_the_past_may_hold_items_and_several_failures_and_a_redone_look_up_is_se
         "results": {"find[0]": 1, "x": "erased"},
         "failures": {"find[1]": "nobody", "find[2]": "nobody"},
     }
-    app = desk(plan(Step("again", "find", {"name": "A"})))
+    app = support_app(plan(Step("again", "find", {"name": "A"})))
     assert 'step "again"' in faults(
         app, {"uses_none": {"tool": "find", "args": {"name": "A"}}}, so_far=so_far
     )
@@ -160,14 +160,14 @@ def test_the_past_may_hold_items_and_several_failures_and_a_redone_look_up_is_se
 
 
 def test_replies_messages_and_facts_reach_the_planner_and_a_reply_must_be_asked_for():
-    app = desk(Ask("Who?", {"type": "string"}), plan(FIND))
+    app = support_app(Ask("Who?", {"type": "string"}), plan(FIND))
     app._facts = ["open"]
     earlier = [{"role": "user", "content": "hello"}]
     assert faults(app, {"uses": "find"}, replies=["Ann"], messages=earlier, facts={"open": True}) == ""
     assert [each.content for each in app.states[-1].messages] == ["hello", "go", "Who?", "Ann"]
     assert app.states[-1].facts["open"].value is True
     assert 'nothing asked for "Ann"' in faults(app, {"uses": "find"}, replies=["Ann"])
-    assert "replies: " in faults(desk(Ask("Who?", {"type": "string"})), {"intent": "ask"}, replies=[1])
+    assert "replies: " in faults(support_app(Ask("Who?", {"type": "string"})), {"intent": "ask"}, replies=[1])
 
 
 ERASING = Plan([FIND, Step("x", "erase", {"id": "${find}"})], answer="${x}")
@@ -186,7 +186,7 @@ ERASING = Plan([FIND, Step("x", "erase", {"id": "${find}"})], answer="${x}")
     ],
 )
 def test_a_whole_run_has_only_the_side_effects_that_its_case_allows(run, fault, ran):
-    app = desk(ERASING, GiveUp("it failed"))
+    app = support_app(ERASING, GiveUp("it failed"))
     expect = {"answer": "erased", "order": ["find", "erase"], "uses": {"tool": "erase", "args": {"id": 7}}}
     found = faults(app, expect, run=run)
     assert fault in found if fault else found == ""
@@ -194,16 +194,16 @@ def test_a_whole_run_has_only_the_side_effects_that_its_case_allows(run, fault, 
 
 
 def test_a_write_that_needs_no_approval_is_not_run_either_even_if_the_planner_gets_round_it():
-    app = desk(plan(LOOSE), Answer("done"))
+    app = support_app(plan(LOOSE), Answer("done"))
     assert '"update" has side effects' in faults(app, {"answer": "done"}, run=True)
     assert app.ran == []
 
 
 def test_in_a_whole_run_only_a_sure_order_counts_and_a_denied_call_is_still_a_use():
     run = {"stubs": {"update": "ok"}, "deny": "erase"}
-    assert "without waiting" in faults(desk(plan(FIND, LOOSE), Answer(1)), ORDER, run=run)
-    assert faults(desk(plan(FIND), plan(LOOSE), Answer(1)), ORDER, run=run) == ""
-    assert 'calls "erase"' in faults(desk(ERASING, Answer(1)), {"uses_none": "erase"}, run=run)
+    assert "without waiting" in faults(support_app(plan(FIND, LOOSE), Answer(1)), ORDER, run=run)
+    assert faults(support_app(plan(FIND), plan(LOOSE), Answer(1)), ORDER, run=run) == ""
+    assert 'calls "erase"' in faults(support_app(ERASING, Answer(1)), {"uses_none": "erase"}, run=run)
 
 
 @pytest.mark.parametrize(
@@ -235,7 +235,7 @@ def test_in_a_whole_run_only_a_sure_order_counts_and_a_denied_call_is_still_a_us
     ],
 )
 def test_a_case_that_would_test_nothing_is_refused_before_any_planner_is_called(case, saying):
-    app, fine = desk(Answer(1)), {"name": "fine", "goal": "go", "expect": {"answer": 1}}
+    app, fine = support_app(Answer(1)), {"name": "fine", "goal": "go", "expect": {"answer": 1}}
     with pytest.raises(BadInput, match=re.escape(saying)):
         evaluate(app, [fine, fine | {"name": "odd"} | case])
     assert app.states == []
@@ -243,15 +243,15 @@ def test_a_case_that_would_test_nothing_is_refused_before_any_planner_is_called(
 
 def test_a_failure_shows_the_plan_and_a_misspelt_keyword_is_no_expectation():
     with pytest.raises(AssertionError, match=r"(?s)without waiting.*- id: put\n +tool: update"):
-        assert_case(desk(plan(FIND, LOOSE)), "go", **ORDER)
+        assert_case(support_app(plan(FIND, LOOSE)), "go", **ORDER)
     with pytest.raises(BadInput, match="uses_none"):
-        assert_case(desk(plan(FIND)), "go", use_none="find")
+        assert_case(support_app(plan(FIND)), "go", use_none="find")
 
 
 def test_a_models_trials_are_counted_paid_for_and_replayed_whatever_the_policy_picks(tmp_path):
     good = scripted.plan(scripted.step("a", "find", {"name": "Ann"}))
     model = scripted.Scripted("no JSON", good, scripted.give_up(), good)
-    app, cases = desk(planner=ModelPlanner(model)), [{"goal": "go", "expect": {"uses": "find"}}]
+    app, cases = support_app(planner=ModelPlanner(model)), [{"goal": "go", "expect": {"uses": "find"}}]
     card = evaluate(app, cases, repeats=3, threshold=0.6, record=tmp_path / "tape.json")
     assert [(trial.passed, trial.repairs) for trial in card.trials] == [(True, 1), (False, 0), (True, 0)]
     assert (card.ok, card.cost.tokens, card.cost.usd) == (True, 400, 1.0)

@@ -48,20 +48,20 @@ async def test_each_kind_of_reply_becomes_a_value(tmp_path):
     ]
     tools = tool("reply"), tool("reply_count", outputSchema=COUNT), tool("reply_text")
     overrides = {"reply_text": {"text": True}, "reply_whole": {"content": True}}
-    desk = Desk(tmp_path, *tools, tool("reply_whole", outputSchema=COUNT), overrides=overrides)
-    async with desk.app._living():
-        assert desk.app._tools["s.reply_count"].spec.result == {"type": "integer"}
+    fake = Desk(tmp_path, *tools, tool("reply_whole", outputSchema=COUNT), overrides=overrides)
+    async with fake.app._living():
+        assert fake.app._tools["s.reply_count"].spec.result == {"type": "integer"}
         for name, reply, value in cases:
-            assert (await Step(desk.app, f"s.{name}", {"reply": reply}).call()).value == value
-    assert desk.app._tools == {}
+            assert (await Step(fake.app, f"s.{name}", {"reply": reply}).call()).value == value
+    assert fake.app._tools == {}
 
 
 async def test_a_server_gets_a_time_in_the_format_that_it_asks_for(tmp_path):
     zoned = "2026-03-28T09:00:00+01:00[Europe/Oslo]"
     schema = takes(times={"items": {"type": "string", "format": "date-time"}}, note={"type": "string"})
-    desk = Desk(tmp_path, tool("plain", READ, inputSchema=schema))
-    async with desk.app._living():
-        result = await Step(desk.app, "s.plain", {"times": [zoned], "note": zoned}).call()
+    fake = Desk(tmp_path, tool("plain", READ, inputSchema=schema))
+    async with fake.app._living():
+        result = await Step(fake.app, "s.plain", {"times": [zoned], "note": zoned}).call()
     assert result.value == {"times": ["2026-03-28T09:00:00+01:00"], "note": zoned}
 
 
@@ -82,26 +82,26 @@ async def test_a_failure_says_honestly_whether_anything_happened(tmp_path):
         ),
         ("reply_strict", {}, "invalid_arguments", "no", "integer"),
     ]
-    desk = Desk(
+    fake = Desk(
         tmp_path,
         *(tool("reply"), tool("reply_atomic"), tool("reply_count", outputSchema=COUNT)),
         tool("reply_strict", inputSchema=takes(reply={"type": "integer"})),
         overrides={"*atomic": {"atomic": True}},
         env={"PASSWORD": "hunter22"},
     )
-    async with desk.app._living():
+    async with fake.app._living():
         for name, reply, code, took_effect, message in cases:
-            result = await Step(desk.app, f"s.{name}", {"reply": reply}).call()
+            result = await Step(fake.app, f"s.{name}", {"reply": reply}).call()
             assert (result.failure.code, result.took_effect) == (code, took_effect)
             assert message in result.failure.message
-    assert len(desk.noted("call")) == len(cases) - 1
+    assert len(fake.noted("call")) == len(cases) - 1
 
 
 async def test_a_grant_confines_paths_and_the_server_gets_the_path_that_was_checked(tmp_path):
     (inside := tmp_path / "workspace").mkdir()
     os.symlink(tmp_path, inside / "link")
     path = takes(path={"type": "string"})
-    desk = Desk(
+    fake = Desk(
         tmp_path,
         tool("plain", READ, inputSchema=path),
         tool("through_ref", READ, inputSchema={"$ref": "#/$defs/Args", "$defs": {"Args": path}}),
@@ -110,16 +110,16 @@ async def test_a_grant_confines_paths_and_the_server_gets_the_path_that_was_chec
         cwd=str(inside),
     )
     grant = Grant({"tools": {"s.*": {"paths": {"path": [str(inside)]}}}})
-    async with desk.app._living():
+    async with fake.app._living():
         for name in ("s.plain", "s.through_ref", "s.undeclared"):
-            result = await Step(desk.app, name, {"path": "a.txt"}).call(grant=grant)
+            result = await Step(fake.app, name, {"path": "a.txt"}).call(grant=grant)
             assert result.value == {"path": str(inside / "a.txt")}
             for outside in ("../a.txt", "link/a.txt", str(tmp_path / "a.txt"), "~/a.txt"):
-                result = await Step(desk.app, name, {"path": outside}).call(grant=grant)
+                result = await Step(fake.app, name, {"path": outside}).call(grant=grant)
                 assert result.failure.code == "not_granted"
-        decoy = await Step(desk.app, "s.other", {"source": str(tmp_path), "path": "a.txt"}).call(grant=grant)
+        decoy = await Step(fake.app, "s.other", {"source": str(tmp_path), "path": "a.txt"}).call(grant=grant)
         assert decoy.failure.code == "not_granted"
-    assert len(desk.noted("call")) == 3
+    assert len(fake.noted("call")) == 3
 
 
 @pytest.mark.parametrize("name", ["OPENAI_API_KEY", "NATS_URL"])
@@ -127,10 +127,10 @@ async def test_a_server_does_not_inherit_our_keys(tmp_path, monkeypatch, name):
     monkeypatch.setenv(name, "ours")
     server = Desk(tmp_path).entry
     script = f'env > "{tmp_path}/env"; exec "$@"'
-    desk = Desk(
+    fake = Desk(
         tmp_path, command="sh", args=["-c", script, "sh", server["command"], *server["args"]], env={"A": "1"}
     )
-    async with desk.app._living():
+    async with fake.app._living():
         names = [line.partition("=")[0] for line in (tmp_path / "env").read_text().splitlines()]
     assert {"A", "PATH"} <= {*names}
     assert name not in names

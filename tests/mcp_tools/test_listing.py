@@ -59,15 +59,15 @@ def test_a_tool_s_own_override_beats_patterns_and_the_first_pattern_beats_the_re
 
 
 async def test_an_override_that_names_no_tool_stops_the_start(tmp_path):
-    desk = Desk(tmp_path, tool("get_env", READ), overrides={"get_evn": {"effect": "irreversible"}})
+    fake = Desk(tmp_path, tool("get_env", READ), overrides={"get_evn": {"effect": "irreversible"}})
     with pytest.raises(BadInput, match=r'overrides: "get_evn" matches no tool.*Did you mean "get_env"'):
-        await specs_of(desk.app)
+        await specs_of(fake.app)
 
 
 async def test_an_operator_chooses_the_tools_and_is_warned_of_unused_patterns(tmp_path, caplog):
     choices = {"includeTools": ["a*", "z*"], "excludeTools": ["s.ab"], "disabledTools": ["ac"]}
-    desk = Desk(tmp_path, *map(tool, ["aa", "ab", "ac", "b"]), **choices)
-    assert [spec.name for spec in await specs_of(desk.app)] == ["s.aa"]
+    fake = Desk(tmp_path, *map(tool, ["aa", "ab", "ac", "b"]), **choices)
+    assert [spec.name for spec in await specs_of(fake.app)] == ["s.aa"]
     assert '"z*" matches no tool' in caplog.text
 
 
@@ -90,9 +90,9 @@ async def test_a_malformed_tool_spoils_no_other_and_a_remote_ref_is_not_fetched(
             tool("far_in", inputSchema=remote),
             tool("far_out", outputSchema=remote),
         ]
-        desk = Desk(tmp_path, tool("first"), *bad, *odd, tool("tree", inputSchema=TREE), era=era)
-        desk.app.tool(name="s.own")(lambda: None)
-        specs = await specs_of(desk.app)
+        fake = Desk(tmp_path, tool("first"), *bad, *odd, tool("tree", inputSchema=TREE), era=era)
+        fake.app.tool(name="s.own")(lambda: None)
+        specs = await specs_of(fake.app)
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
@@ -155,8 +155,8 @@ def test_masking_changes_nothing_that_a_schema_requires_or_allows(env):
 
 
 def test_a_secret_is_masked_in_every_annotation_of_a_schema():
-    said = {"title": "hunter22", "description": "?key=%68unter22", "examples": [{"type": "hunter22"}]}
-    schema = takes(required={"anyOf": [said | {"x-note": ["hunter22"]}]}, enum={"items": said})
+    annotations = {"title": "hunter22", "description": "?key=%68unter22", "examples": [{"type": "hunter22"}]}
+    schema = takes(required={"anyOf": [annotations | {"x-note": ["hunter22"]}]}, enum={"items": annotations})
     assert "unter22" not in repr(spec_of(tool("t", inputSchema=schema), env={"DB_PASSWORD": "hunter22"}))
 
 
@@ -178,12 +178,12 @@ def sample(schema):
 @pytest.mark.skipif(not GITHUB.exists(), reason="needs the GitHub MCP server's tools")
 async def test_all_of_github_s_tools_register_and_run_in_one_plan(tmp_path, nats):
     tools = [json.loads(line) for line in GITHUB.read_text().splitlines()]
-    desk = Desk(tmp_path, *tools, overrides={"*": {"text": True}})
-    async with serving(desk.app) as client:
+    fake = Desk(tmp_path, *tools, overrides={"*": {"text": True}})
+    async with serving(fake.app) as client:
         specs = await client.tools()
         assert len(specs) == len(tools) == 117
         steps = [{"id": spec.name[2:], "tool": spec.name, "args": sample(spec.args)} for spec in specs]
         outcome = await (await client.submit(plan={"steps": steps})).result(60)
         assert outcome.status == "succeeded", outcome
         assert "owner is missing" in (await outcome_of(client, "s.list_issues")).error.message
-    assert {entry["tool"] for entry in desk.noted("call")} == {each["name"] for each in tools}
+    assert {entry["tool"] for entry in fake.noted("call")} == {each["name"] for each in tools}

@@ -25,12 +25,12 @@ def test_each_name_gets_a_usable_one_of_its_own():
 async def test_the_server_is_called_by_its_own_name_and_the_file_may_use_either(tmp_path):
     overrides = {"Make Folder": {"effect": "write"}, "s.fs_read": {"effect": "read"}}
     tools = map(tool, ["Make Folder", "fs:read", "drop all", "wipe all"])
-    desk = Desk(tmp_path, *tools, overrides=overrides, excludeTools=["drop all", "wipe_all"])
-    async with desk.app._living():
-        effects = {name: each.effect for name, each in desk.app._tools.items()}
-        await Step(desk.app, "s.Make_Folder").call()
+    fake = Desk(tmp_path, *tools, overrides=overrides, excludeTools=["drop all", "wipe_all"])
+    async with fake.app._living():
+        effects = {name: each.effect for name, each in fake.app._tools.items()}
+        await Step(fake.app, "s.Make_Folder").call()
     assert effects == {"s.Make_Folder": "write", "s.fs_read": "read"}
-    assert desk.noted("call")[0]["tool"] == "Make Folder"
+    assert fake.noted("call")[0]["tool"] == "Make Folder"
 
 
 @pytest.mark.parametrize(("era", "names"), [("modern", "abc"), ("legacy", "a")])
@@ -63,14 +63,14 @@ def test_a_list_of_any_length_and_in_any_form_can_be_iterated(tmp_path):
         (blocks([one]), [one]),
         (blocks(two) | {"structuredContent": {"result": [one]}}, [one]),
     ]
-    desk = Desk(tmp_path, tool("reply", READ), tool("echo", READ), overrides={"reply": {"list": True}})
+    fake = Desk(tmp_path, tool("reply", READ), tool("echo", READ), overrides={"reply": {"list": True}})
     steps = []
     for n, (reply, _) in enumerate(cases):
         steps.append({"id": f"a{n}", "tool": "s.reply", "args": {"reply": reply}})
         steps.append(
             {"id": f"b{n}", "tool": "s.echo", "for_each": f"${{a{n}}}", "args": {"id": "${item.id}"}}
         )
-    run = simulate(desk.app, plan={"steps": steps, "answer": [f"${{b{n}}}" for n in range(len(cases))]})
+    run = simulate(fake.app, plan={"steps": steps, "answer": [f"${{b{n}}}" for n in range(len(cases))]})
     assert run.answer == [items for _, items in cases]
 
 

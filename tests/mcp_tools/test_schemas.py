@@ -166,10 +166,10 @@ def test_the_operator_s_own_schema_lifts_the_doubt():
 
 
 def test_such_a_tool_runs_with_a_warning_and_a_call_in_doubt_never_reaches_the_server(tmp_path, caplog):
-    desk = Desk(tmp_path, tool("push", READ, inputSchema=PUSH))
+    fake = Desk(tmp_path, tool("push", READ, inputSchema=PUSH))
     plan = {"steps": [{"id": "a", "tool": "s.push", "args": {"branch": ["main"]}}]}
-    assert simulate(desk.app, plan=plan).status == "succeeded"
+    assert simulate(fake.app, plan=plan).status == "succeeded"
     assert '"s.push" is served without' in caplog.text and "Name.pattern" in caplog.text
-    run = simulate(desk.app, plan=plan, policy={"rules": [{"args": MAIN, "review": "deny"}]})
+    run = simulate(fake.app, plan=plan, policy={"rules": [{"args": MAIN, "review": "deny"}]})
     assert '"inputSchema" in the overrides' in run.error.message
-    assert len(desk.noted("call")) == 1
+    assert len(fake.noted("call")) == 1

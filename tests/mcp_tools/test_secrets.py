@@ -23,14 +23,14 @@ def says(text, **more):
 async def test_no_error_or_question_has_the_key_and_a_result_is_left_as_it_is(tmp_path):
     issued = takes(token={"writeOnly": True, "maxLength": 4})
     tools = tool("reply", READ), tool("reply_issue", outputSchema=issued), tool("refuse"), tool("ask", READ)
-    desk = Desk(tmp_path, *tools, env={"API_KEY": KEY})
-    async with desk.app._living():
-        failed = await Step(desk.app, "s.reply", says(" ".join(FORMS), isError=True)).call()
-        refused = await Step(desk.app, "s.refuse", {"url": f"/?key={quote(KEY)}"}).call()
+    fake = Desk(tmp_path, *tools, env={"API_KEY": KEY})
+    async with fake.app._living():
+        failed = await Step(fake.app, "s.reply", says(" ".join(FORMS), isError=True)).call()
+        refused = await Step(fake.app, "s.refuse", {"url": f"/?key={quote(KEY)}"}).call()
         misfit = says("", structuredContent={"token": "xvk-issued"})
-        unusable = await Step(desk.app, "s.reply_issue", misfit).call()
-        assert (await Step(desk.app, "s.reply", says(KEY)).call()).value == KEY
-        asked = await Step(desk.app, "s.ask", {"questions": [f"Use {quote(KEY)}?"]}).call()
+        unusable = await Step(fake.app, "s.reply_issue", misfit).call()
+        assert (await Step(fake.app, "s.reply", says(KEY)).call()).value == KEY
+        asked = await Step(fake.app, "s.ask", {"questions": [f"Use {quote(KEY)}?"]}).call()
     assert failed.failure.message == '*** *** "***" YW5uO***'
     assert "/?key=***'" in refused.failure.message and asked.text == "Use ***?"
     assert '"***" is longer' in unusable.failure.message

@@ -44,100 +44,100 @@ async def test_a_banner_and_a_server_that_dies_of_the_newer_protocol_are_borne(t
 
 
 async def test_a_server_that_dies_idle_is_started_again_with_growing_pauses(tmp_path, caplog):
-    desk = Desk(tmp_path, tool("echo"))
-    async with desk.app._living():
+    fake = Desk(tmp_path, tool("echo"))
+    async with fake.app._living():
         (tmp_path / "broken").touch()
-        os.kill(desk.noted("started")[0]["pid"], signal.SIGKILL)
+        os.kill(fake.noted("started")[0]["pid"], signal.SIGKILL)
         await eventually(lambda: "again in 0.4 s" in caplog.text)
         assert "killed by signal 9" in caplog.text
         assert "the disk is full" in caplog.text
         (tmp_path / "broken").unlink()
-        assert (await Step(desk.app, "s.echo", {"a": 1}).call()).value == {"a": 1}
-    assert not any(alive(entry["pid"]) for entry in desk.noted("started"))
+        assert (await Step(fake.app, "s.echo", {"a": 1}).call()).value == {"a": 1}
+    assert not any(alive(entry["pid"]) for entry in fake.noted("started"))
 
 
 async def test_an_idempotent_call_that_loses_its_server_is_repeated_with_the_same_key(tmp_path, nats):
-    desk = Desk(tmp_path, tool("die", WRITE | {"idempotentHint": True}))
-    async with serving(desk.app) as client:
+    fake = Desk(tmp_path, tool("die", WRITE | {"idempotentHint": True}))
+    async with serving(fake.app) as client:
         assert (await outcome_of(client, "s.die", {"a": 1})).answer == {"a": 1}
-    first, second = desk.noted("call")
+    first, second = fake.noted("call")
     assert first["key"] == second["key"]
     assert first["pid"] != second["pid"]
 
 
 async def test_any_other_call_that_loses_its_server_has_an_unknown_outcome(tmp_path, nats, caplog):
-    desk = Desk(tmp_path, tool("die", WRITE), tool("echo", READ), env={"API_TOKEN": "hunter22"})
-    async with serving(desk.app) as client:
+    fake = Desk(tmp_path, tool("die", WRITE), tool("echo", READ), env={"API_TOKEN": "hunter22"})
+    async with serving(fake.app) as client:
         question = await question_of(await client.submit(plan=one_step("s.die")))
         assert question.kind == "unknown_outcome"
         assert "exited with status 7" in question.text
         assert "out of memory, with ***" in question.text
         assert (await outcome_of(client, "s.echo")).status == "succeeded"
-    assert [entry["tool"] for entry in desk.noted("call")] == ["die", "echo"]
+    assert [entry["tool"] for entry in fake.noted("call")] == ["die", "echo"]
     assert "hunter22" not in caplog.text
 
 
 async def test_a_server_that_hangs_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr("planbus.mcp.process._GRACE_SECONDS", 0.05)
-    desk = Desk(tmp_path, tool("slow", READ), tool("echo", READ))
-    async with desk.app._living():
-        call = asyncio.create_task(Step(desk.app, "s.slow").call())
-        await eventually(lambda: desk.noted("call"))
-        os.kill(pid := desk.noted("started")[0]["pid"], signal.SIGSTOP)
+    fake = Desk(tmp_path, tool("slow", READ), tool("echo", READ))
+    async with fake.app._living():
+        call = asyncio.create_task(Step(fake.app, "s.slow").call())
+        await eventually(lambda: fake.noted("call"))
+        os.kill(pid := fake.noted("started")[0]["pid"], signal.SIGSTOP)
         await eventually(lambda: state(pid).startswith("T"))
-        desk.app._servers[0].settings.startupTimeout = 0.5
+        fake.app._servers[0].settings.startupTimeout = 0.5
         call.cancel()
-        await eventually(lambda: len(desk.noted("started")) > 1)
-        desk.app._servers[0].settings.startupTimeout = 30
-        assert (await Step(desk.app, "s.echo").call()).value == {}
+        await eventually(lambda: len(fake.noted("started")) > 1)
+        fake.app._servers[0].settings.startupTimeout = 30
+        assert (await Step(fake.app, "s.echo").call()).value == {}
         assert not alive(pid)
 
 
 async def test_leaving_ends_a_server_though_the_sdk_swallows_the_cancellation(tmp_path, monkeypatch):
     listing = asyncio.Event()
 
-    async def tools(link):
+    async def tools(connection):
         listing.set()
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.Event().wait()
         return []
 
-    desk = Desk(tmp_path, tool("announce", READ), startupTimeout=600)
-    async with asyncio.timeout(60), desk.app._living():
+    fake = Desk(tmp_path, tool("announce", READ), startupTimeout=600)
+    async with asyncio.timeout(60), fake.app._living():
         monkeypatch.setattr("planbus.mcp.connection.Connection.tools", tools)
-        await Step(desk.app, "s.announce").call()
+        await Step(fake.app, "s.announce").call()
         await listing.wait()
-    [started] = desk.noted("started")
+    [started] = fake.noted("started")
     assert not alive(started["pid"])
 
 
 async def test_progress_is_passed_on(tmp_path):
-    desk = Desk(tmp_path, tool("slow", READ))
-    async with desk.app._living():
-        call = asyncio.create_task((step := Step(desk.app, "s.slow")).call())
+    fake = Desk(tmp_path, tool("slow", READ))
+    async with fake.app._living():
+        call = asyncio.create_task((step := Step(fake.app, "s.slow")).call())
         assert await eventually(lambda: step.host.reports) == [("a quarter", 1, 4)]
         call.cancel()
 
 
 async def test_approval_timeouts_and_cancels_apply_and_reach_the_server(tmp_path, nats):
-    desk = Desk(
+    fake = Desk(
         tmp_path,
         tool("drop"),
         tool("slow", READ),
         tool("slow_2", READ),
         overrides={"slow_2": {"timeout": 0.3}},
     )
-    async with serving(desk.app, policy={"retries": {"attempts": 1}}) as client:
+    async with serving(fake.app, policy={"retries": {"attempts": 1}}) as client:
         run = await client.submit(plan=one_step("s.drop"))
         question = await question_of(run)
-        assert (question.kind, desk.noted("call")) == ("approval", [])
+        assert (question.kind, fake.noted("call")) == ("approval", [])
         await run.approve(question)
         assert (await run.result(60)).status == "succeeded"
 
         run = await client.submit(plan=one_step("s.slow"))
-        await eventually(lambda: len(desk.noted("call")) == 2)
+        await eventually(lambda: len(fake.noted("call")) == 2)
         await run.cancel()
-        await eventually(lambda: desk.noted("cancelled"))
+        await eventually(lambda: fake.noted("cancelled"))
         assert (await outcome_of(client, "s.slow_2")).error.code == "timeout"
 
 
@@ -145,9 +145,9 @@ async def test_approval_timeouts_and_cancels_apply_and_reach_the_server(tmp_path
 async def test_changes_to_the_list_reach_the_registry_and_the_pools(tmp_path, nats, era):
     kept = tool("announce", READ)
     pay = tool("pay", inputSchema=takes(usd={}))
-    desk = Desk(tmp_path, kept, tool("old"), tool("edit", READ), pay, era=era)
+    fake = Desk(tmp_path, kept, tool("old"), tool("edit", READ), pay, era=era)
     grant = {"tools": {"s.*": {}, "s.pay": {"args": {"properties": {"usd": {"maximum": 5}}}}}}
-    async with serving(desk.app, grant=grant) as client:
+    async with serving(fake.app, grant=grant) as client:
 
         async def effects():
             return {spec.name: spec.effect for spec in await client.tools()}
@@ -157,7 +157,7 @@ async def test_changes_to_the_list_reach_the_registry_and_the_pools(tmp_path, na
 
         assert (await effects())["s.old"] == "irreversible"
         edit = tool("edit", WRITE, inputSchema=takes(n={"type": "integer"}))
-        desk.list(kept, edit, tool("pay", inputSchema=takes(dollars={})), tool("new", READ))
+        fake.list(kept, edit, tool("pay", inputSchema=takes(dollars={})), tool("new", READ))
         await outcome_of(client, "s.announce")
         await eventually(settled)
         assert await effects() == {

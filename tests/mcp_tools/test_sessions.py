@@ -28,8 +28,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(400, error={"code": -32000, "message": args["refuse"]})
         self.server.calls += method == "tools/call"
         results = {"initialize": HELLO, "tools/list": {"tools": [tool("pay")]}}
-        said = {"content": [{"type": "text", "text": "x" * args.get("size", 1)}]}
-        self.reply(200 if "id" in asked else 202, id=asked.get("id"), result=results.get(method, said))
+        tool_result = {"content": [{"type": "text", "text": "x" * args.get("size", 1)}]}
+        self.reply(200 if "id" in asked else 202, id=asked.get("id"), result=results.get(method, tool_result))
 
     def reply(self, status, **body):
         self.send_response(status)

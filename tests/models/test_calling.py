@@ -115,7 +115,7 @@ async def test_the_way_to_ask_for_the_form_can_be_named(server):
 
 
 @pytest.mark.parametrize(
-    ("said", "text", "cut"),
+    ("sent", "text", "cut"),
     [
         (Says('{"a": 1}', finish="length"), '{"a": 1}', True),
         (Says("", finish="length", extra={"reasoning_content": "Hmm"}), "", True),
@@ -124,8 +124,8 @@ async def test_the_way_to_ask_for_the_form_can_be_named(server):
         (Says("half \ud83d"), "half ?", False),
     ],
 )
-async def test_a_reply_has_no_thinking_in_it_and_says_whether_it_was_cut(server, said, text, cut):
-    server.script = [said]
+async def test_a_reply_has_no_thinking_in_it_and_says_whether_it_was_cut(server, sent, text, cut):
+    server.script = [sent]
     reply = await Model(server.name).ask(PLAIN)
     assert (reply.text, reply.cut) == (text, cut)
 
@@ -210,9 +210,9 @@ async def test_a_model_that_hangs_leaves_its_fallback_time(server, monkeypatch):
 
 
 async def test_a_server_that_is_down_is_named():
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{unheard.getsockname()[1]}/v1"
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{not_listening.getsockname()[1]}/v1"
         error = await failure(f"ollama:llama3,url={url}")
     assert f"cannot be reached at {url}" in str(error)
     assert not error.final

@@ -60,7 +60,7 @@ def test_any_other_file_is_all_instructions(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "told"),
+    ("name", "content", "message"),
     [
         ("a.yaml", b"Be brief.", "Name plain text .md"),
         ("a.yaml", b"instruction: x", 'Did you mean "instructions"'),
@@ -75,8 +75,8 @@ def test_any_other_file_is_all_instructions(tmp_path, encoding):
         ("a.txt", None, "Check the path"),
     ],
 )
-def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, told):
+def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
     if content:
         (tmp_path / name).write_bytes(content)
-    with pytest.raises(PlanbusError, match=f"{name}.*{re.escape(told)}"):
+    with pytest.raises(PlanbusError, match=f"{name}.*{re.escape(message)}"):
         read_guidance(tmp_path / name)

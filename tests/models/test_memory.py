@@ -26,10 +26,10 @@ VALUES = st.recursive(
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(VALUES, st.integers(3, 600))
 @pytest.mark.slow
-def test_a_preview_fits_its_budget_and_is_the_value_itself_where_that_fits(value, room):
-    text = shown(value, room)
-    assert size(text) <= room
-    if size(quote(value)) <= room:
+def test_a_preview_fits_its_budget_and_is_the_value_itself_where_that_fits(value, budget):
+    text = shown(value, budget)
+    assert size(text) <= budget
+    if size(quote(value)) <= budget:
         assert json.loads(text) == value
     else:
         assert "…" in text

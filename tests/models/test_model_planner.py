@@ -110,8 +110,10 @@ def test_a_problem_with_a_reference_is_reported_in_the_models_form():
 
 
 def test_a_step_id_written_as_text_is_not_sent_to_the_tool():
-    slip, mended = step("n", "note", {"text": "mail"}), step("n", "note", {"text": ref("mail")})
-    run, _ = play(plan(step("mail", "inbox"), slip), plan(step("mail", "inbox"), mended, answer=ref("n")))
+    mistaken, corrected = step("n", "note", {"text": "mail"}), step("n", "note", {"text": ref("mail")})
+    run, _ = play(
+        plan(step("mail", "inbox"), mistaken), plan(step("mail", "inbox"), corrected, answer=ref("n"))
+    )
     assert (called(run), run.answer) == (["inbox", "note"], ORDERS)
 
 
@@ -163,8 +165,8 @@ def test_a_required_failure_is_not_dressed_up_as_an_answer(excuses):
 
 @pytest.mark.parametrize("excuse", [answer("Done!", "x"), plan(MILK, answer=ref("m")), intent("continue")])
 def test_a_step_that_replaces_a_failed_one_cannot_be_skipped(excuse):
-    mend = plan(MORE | {"observe": True}, TEA | {"after": ["x"]}, answer=ref("t"))
-    run, _ = play(plan(GOLD), mend, excuse)
+    recovery = plan(MORE | {"observe": True}, TEA | {"after": ["x"]}, answer=ref("t"))
+    run, _ = play(plan(GOLD), recovery, excuse)
     assert run.answer == (3.5 if excuse == intent("continue") else None)
 
 

@@ -85,7 +85,7 @@ def test_a_reference_inside_a_result_is_not_followed_in_an_answer():
 KEYS = """reply intent plan answer ask look continue steps id tool args after fill why for_each optional
 based_on value_of path fill_in question at start a ${a} ${"""
 WORDS = st.sampled_from(KEYS.split())
-JUNK = st.recursive(
+ANY_JSON = st.recursive(
     WORDS | st.none() | st.booleans() | st.integers(-1, 2),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=4),
     max_leaves=8,
@@ -93,10 +93,10 @@ JUNK = st.recursive(
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
-@given(st.dictionaries(WORDS, JUNK, max_size=4), st.sampled_from(["answer", "ask", "look"]))
-def test_a_reply_of_any_shape_is_read_and_can_be_shown_back(junk, kind):
+@given(st.dictionaries(WORDS, ANY_JSON, max_size=4), st.sampled_from(["answer", "ask", "look"]))
+def test_a_reply_of_any_shape_is_read_and_can_be_shown_back(fields, kind):
     state = State(results={"a": [1]})
-    for reply in (junk, junk | {"intent": kind}, plan({"id": "s"} | junk, answer=junk)):
+    for reply in (fields, fields | {"intent": kind}, plan({"id": "s"} | fields, answer=fields)):
         read = parse(said(reply), state)
         if isinstance(read, Propose):
             assert reply_for_model({"intent": "plan", "plan": read.plan})["reply"]["steps"]

@@ -1,4 +1,4 @@
-"""A model is told what earlier runs did, and can say that it means to do it again."""
+"""A model is shown what earlier runs did, and can mark a step as a deliberate repeat."""
 
 from planbus import App, ModelPlanner, Plan, State, Step
 from planbus.common.jsonschema.validate import violations

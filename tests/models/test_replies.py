@@ -39,7 +39,7 @@ def denied(*replies):
 
 
 def remembered(run):
-    """What a follow-up is told that the assistant said last."""
+    """The assistant's last turn, as a follow-up run receives it."""
     return conversation_after(run._harness.run, {}, run._harness.mask())[-1].content
 
 

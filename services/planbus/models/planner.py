@@ -1,4 +1,4 @@
-"""The model planner: a thin shell that sends prompts, counts what they cost, and reads the replies."""
+"""The model planner: sends prompts, adds up their cost, and parses the replies."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
