@@ -34,7 +34,7 @@ class Progress:
         # With their parents, since an item that is reused has another, and a later place.
         self._open: dict[str, tuple[Task, Task | None]] = {}
 
-    def tell(self, run: Run, state: State) -> None:
+    def fill_in(self, run: Run, state: State) -> None:
         """Fill in the fields about steps, with nothing that an edit could carry back to the run."""
         # Only a run that is stopping undoes what has succeeded.
         if run is not self._run or run.stop:

@@ -20,7 +20,7 @@ from planbus_schemas.tools import ToolSpec
 #: The most fingerprints that a child run reports to its parent, or inherits from it.
 MAX_PASSED = 400
 
-_WHOLE_FLOATS = re.compile(rb"\.0[,\]}]"), re.compile(rb"e\+?\d+[,\]}]")
+_INTEGRAL_FLOATS = re.compile(rb"\.0[,\]}]"), re.compile(rb"e\+?\d+[,\]}]")
 _has_defaults = SchemaCache(lambda schema: b'"default"' in msgspec.json.encode(schema))
 
 
@@ -44,15 +44,15 @@ def fingerprints(pool: str, args: dict[str, Any], schema: dict[str, Any] | None 
 def _fingerprint(pool: str, args: dict[str, Any]) -> str:
     # A walk in Python holds a router up on a large value, and few values hold a float such as 20.0.
     text = msgspec.json.encode(args)
-    return digest([pool, _whole(args) if any(each.search(text) for each in _WHOLE_FLOATS) else args])
+    return digest([pool, _normalized(args) if any(each.search(text) for each in _INTEGRAL_FLOATS) else args])
 
 
-def _whole(value: Any) -> Any:
+def _normalized(value: Any) -> Any:
     """20.0 is 20."""
     if isinstance(value, dict):
-        return {key: _whole(member) for key, member in value.items()}
+        return {key: _normalized(member) for key, member in value.items()}
     if isinstance(value, list):
-        return [_whole(member) for member in value]
+        return [_normalized(member) for member in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

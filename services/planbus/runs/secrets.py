@@ -40,7 +40,7 @@ _arguments = SchemaCache(argument_names)
 _SECRET = {"writeOnly": True}
 _STEP_FIELDS = frozenset(Step.__struct_fields__)
 # Of the earlier calls' secrets, how many a result is searched for.
-_MOST_ECHOES = 100
+_MAX_ECHOES = 100
 
 
 def takes_secrets(spec: ToolSpec) -> bool:
@@ -194,7 +194,7 @@ def _references(task: Task) -> Iterator[Reference]:
 
 def _found_in(value: Any, secrets: Sequence[str]) -> list[str]:
     texts = list(_texts(value)) if secrets else []
-    return [each for each in secrets[:_MOST_ECHOES] if any(each in text for text in texts)]
+    return [each for each in secrets[:_MAX_ECHOES] if any(each in text for text in texts)]
 
 
 def _texts(value: Any) -> Iterator[str]:

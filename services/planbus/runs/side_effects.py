@@ -12,7 +12,7 @@ from planbus_schemas.codes import StepStatus
 from planbus_schemas.events import Dispatched
 from planbus_schemas.outcomes import SideEffect
 
-_MOST_NAMED = 10
+_MAX_NAMED = 10
 _SHOWN = 200
 
 Fate = Literal["took_effect", "unknown", "undone"]
@@ -23,7 +23,7 @@ FATES: dict[Fate, str] = {
 }
 
 
-class _Trace(NamedTuple):
+class _Call(NamedTuple):
     task: Task
     pool: str
     fate: Fate
@@ -35,35 +35,35 @@ def _changes(run: Run, call: Dispatched) -> bool:
     return call.effect != "read" and not call.settle
 
 
-def _in_doubt(run: Run) -> Iterator[_Trace]:
+def _under_way(run: Run) -> Iterator[_Call]:
     calls = [(sent.task, sent.call) for sent in run.calls.in_flight.values()]
     calls += [(task, task.last_call) for task in run.calls.unknown if task.last_call]
-    return (_Trace(task, call.pool, "unknown") for task, call in calls if _changes(run, call))
+    return (_Call(task, call.pool, "unknown") for task, call in calls if _changes(run, call))
 
 
-def _traces(run: Run) -> Iterator[_Trace]:
+def _calls(run: Run) -> Iterator[_Call]:
     """A call may come more than once, and then the surest word on it comes first."""
     for task in run.tasks.values():
         if task.took_effect and task.last_call and _changes(run, task.last_call):
             undone = task.status is StepStatus.UNDONE
-            yield _Trace(task, task.last_call.pool, "undone" if undone else "took_effect")
+            yield _Call(task, task.last_call.pool, "undone" if undone else "took_effect")
     for (task, pool), fate in run.effects.uncompensated.items():
-        yield _Trace(task, pool, "unknown" if fate.startswith("may") else "took_effect")
-    yield from _in_doubt(run)
+        yield _Call(task, pool, "unknown" if fate.startswith("may") else "took_effect")
+    yield from _under_way(run)
     # These count as failed, on a word or an assumption that no result has borne out.
     yield from (
-        _Trace(task, c.pool, "unknown") for task, c, _ in run.effects.late.values() if _changes(run, c)
+        _Call(task, c.pool, "unknown") for task, c, _ in run.effects.late.values() if _changes(run, c)
     )
-    yield from (_Trace(task, pool, "unknown") for task, pool in run.effects.partial)
+    yield from (_Call(task, pool, "unknown") for task, pool in run.effects.partial)
 
 
 def left_behind(run: Run) -> Literal["none", "some", "unknown"]:
-    if any(_in_doubt(run)):
+    if any(_under_way(run)):
         return "unknown"
-    return "some" if any(t.fate != "undone" and not t.task.undoes for t in _traces(run)) else "none"
+    return "some" if any(t.fate != "undone" and not t.task.undoes for t in _calls(run)) else "none"
 
 
-def mark(pool: str, args: object) -> str:
+def call_digest(pool: str, args: object) -> str:
     return digest([pool, args])
 
 
@@ -84,7 +84,7 @@ def side_effect(run: Run, task: Task, pool: str, fate: Fate) -> SideEffect:
         step=task.key.partition("@")[0],
         pool=pool,
         args=preview(args, _SHOWN),
-        digest=mark(pool, args),
+        digest=call_digest(pool, args),
         fate=fate,
         within=child.reported.named if child else (),
         fingerprints=run.repeats.left_by(run, task, pool),
@@ -93,17 +93,17 @@ def side_effect(run: Run, task: Task, pool: str, fate: Fate) -> SideEffect:
 
 def named(run: Run) -> tuple[str, ...]:
     """What a run has left behind, with the calls of its child runs in place of those."""
-    left = {(t.task, t.pool): None for t in _traces(run) if t.fate != "undone" and not t.task.undoes}
-    first = [side_effect(run, task, pool, "unknown") for task, pool in islice(left, _MOST_NAMED)]
+    left = {(t.task, t.pool): None for t in _calls(run) if t.fate != "undone" and not t.task.undoes}
+    first = [side_effect(run, task, pool, "unknown") for task, pool in islice(left, _MAX_NAMED)]
     names = [name for each in first for name in each.within or [f"{each.pool} {each.args}"]]
-    more = len(left) > _MOST_NAMED or len(names) > _MOST_NAMED
-    return (*names[:_MOST_NAMED], *["and more"] * more)
+    more = len(left) > _MAX_NAMED or len(names) > _MAX_NAMED
+    return (*names[:_MAX_NAMED], *["and more"] * more)
 
 
 def own_effects(run: Run) -> list[SideEffect]:
     """One for each task and pool. An undo is none."""
     found: dict[tuple[Task, str], SideEffect] = {}
-    for task, pool, fate in _traces(run):
+    for task, pool, fate in _calls(run):
         if not (task.undoes or (task, pool) in found):
             found[task, pool] = side_effect(run, task, pool, fate)
     return list(found.values())

@@ -15,7 +15,7 @@ from planbus_schemas.tools import PLANNER, ToolSpec, among, name_in, planning_ap
 
 _ORDER = list(Reason)
 # In characters. A router makes the comparison, and a text that would take longer is withheld.
-_MOST_COMPARED = 200_000_000
+_MAX_COMPARED = 200_000_000
 
 
 def outcome_of(run: Run) -> Outcome:
@@ -46,7 +46,7 @@ def quotes_an_error(run: Run, text: str) -> bool:
     errors = [part for part in parts if " " in part]
     if not errors:
         return False
-    if len(errors) * len(text) > _MOST_COMPARED:
+    if len(errors) * len(text) > _MAX_COMPARED:
         return True
     folded = text.casefold()
     return any(each in folded and re.search(rf"(?<!\w){re.escape(each)}(?!\w)", folded) for each in errors)
@@ -130,5 +130,5 @@ def state_of(run: Run, pools: Mapping[str, ToolSpec], progress: Progress | None 
         rejected=run.planning.rejected,
     )
     state = msgspec.json.decode(msgspec.json.encode(state), type=State)
-    (progress or Progress()).tell(run, state)
+    (progress or Progress()).fill_in(run, state)
     return state

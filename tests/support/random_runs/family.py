@@ -14,7 +14,7 @@ from support.random_runs.spending import Spending
 from support.random_runs.world import World
 from support.story import Replayed
 
-_MOST_MOVES = 100_000
+_MAX_MOVES = 100_000
 
 
 class Family:
@@ -42,7 +42,7 @@ class Family:
             self._play_out()
 
     def _play_out(self):
-        for _ in range(_MOST_MOVES):
+        for _ in range(_MAX_MOVES):
             if busy := [world for world in self.worlds.values() if world.moves()]:
                 self.rng.choice(busy).move()
                 if not any(world.inbox for world in self.worlds.values()):

@@ -16,19 +16,19 @@ from planbus_schemas import events as e
 from planbus_schemas.budgets import Account, Allowance, Amounts, Demand
 
 #: The most kinds of call that one report asks for. The others follow as those are met.
-_MOST_DEMANDS = 32
+_MAX_DEMANDS = 32
 
 
-def first(turn: Turn, starting: int) -> Allowance:
+def initial(turn: Turn, starting: int) -> Allowance:
     """For a child run that starts now, as one of so many. Starting it takes a step and a call."""
-    return _allowance(turn, 0, _ahead(turn, minus(budget.free(turn), Amounts(1, 1)), starting))
+    return _allowance(turn, 0, _advance_share(turn, minus(budget.free(turn), Amounts(1, 1)), starting))
 
 
 def _recalled(turn: Turn) -> bool:
     return bool(turn.run.usage.allowance and turn.run.usage.allowance.recall)
 
 
-def _ahead(turn: Turn, left: Amounts, starting: int = 0) -> Amounts:
+def _advance_share(turn: Turn, left: Amounts, starting: int = 0) -> Amounts:
     """An even share of half of the free steps and calls. The other half is for whoever needs more."""
     if _recalled(turn):
         return Amounts()
@@ -99,7 +99,7 @@ def _meet(turn: Turn, child: Child) -> bool:
             more, overdraft, met = counts, demand.pool, True
             break
     if met:
-        ahead = _ahead(turn, minus(left, more)) if account.short else Amounts()
+        ahead = _advance_share(turn, minus(left, more)) if account.short else Amounts()
         _give(turn, child, plus(more, ahead), overdraft)
     return met
 
@@ -108,12 +108,12 @@ def _waiting(turn: Turn) -> list[tuple[Demand, Child | None]]:
     theirs = [
         (d, child) for child in turn.run.children.demanding.values() for d in child.reported.account.demands
     ]
-    return [*((demand, None) for demand in turn.waiting.values()), *theirs]
+    return [*((demand, None) for demand in turn.awaiting_budget.values()), *theirs]
 
 
 def _lacks_counts(turn: Turn) -> bool:
     """Whether a call waits for a step or a call that no free one covers."""
-    if not (turn.waiting or turn.run.children.demanding):
+    if not (turn.awaiting_budget or turn.run.children.demanding):
         return False
     left = budget.free(turn)
     return any(
@@ -125,9 +125,9 @@ def _lacks_counts(turn: Turn) -> bool:
 
 def account(turn: Turn) -> Account:
     """What a child run reports of its allowance at the end of a turn."""
-    run, told = turn.run, turn.run.reported.account
+    run, last = turn.run, turn.run.reported.account
     if run.usage.allowance is None:
-        return told
+        return last
     metered = prices.bounds(turn)
     known = dict(run.usage.prices) if metered else {}
     if run.end:
@@ -143,7 +143,7 @@ def account(turn: Turn) -> Account:
     demands = () if run.stop else _demands(turn)
     return Account(
         heard=run.usage.allowance.number,
-        returned=plus(told.returned, back),
+        returned=plus(last.returned, back),
         overdrawn=overdrawn,
         unpriced=bool(metered and (run.children.overdrawing or prices.reserved(turn).unpriced)),
         demands=demands,
@@ -160,4 +160,4 @@ def _demands(turn: Turn) -> tuple[Demand, ...]:
         unpriced = not prices.expected(turn, demand).priced
         if not unpriced or budget.alone_in_overdraft(turn, demand.pool, child):
             counts[replace(demand, count=1)] += demand.count
-    return tuple(replace(demand, count=count) for demand, count in list(counts.items())[:_MOST_DEMANDS])
+    return tuple(replace(demand, count=count) for demand, count in list(counts.items())[:_MAX_DEMANDS])

@@ -1,4 +1,4 @@
-"""`assumes`: the world is read afresh before a step goes on, and a step that waits is told when it is wrong.
+"""`assumes`: the world is read afresh before a step goes on, and a step that waits is state when it is wrong.
 
 The core does no I/O, so it asks for a look, and the shell brings the facts with that message.
 """
@@ -21,18 +21,18 @@ from planbus_schemas.facts import Change, Fact
 from planbus_schemas.outcomes import Failure
 
 # What one look may take in steps, beyond one check of each of its facts.
-_STEPS_PER_LOOK = 5_000_000
+_STEPS_PER_READ = 5_000_000
 
 
 class _Checks:
     """Thousands of steps may assume something of one large fact, and one look checks them all."""
 
     def __init__(self) -> None:
-        self._budget = SharedBudget(PLAN_BUDGET, _STEPS_PER_LOOK)
+        self._budget = SharedBudget(PLAN_BUDGET, _STEPS_PER_READ)
         self._found: dict[tuple[str, int], list[str]] = {}
         self._texts: dict[int, str] = {}
 
-    def breaches(self, schema: Any, fact: Fact | None) -> list[str]:
+    def violations(self, schema: Any, fact: Fact | None) -> list[str]:
         if id(schema) not in self._texts:
             self._texts[id(schema)] = compact(schema)
         if (key := (self._texts[id(schema)], id(fact))) not in self._found:
@@ -40,10 +40,10 @@ class _Checks:
         return self._found[key]
 
 
-def needs_look(turn: Turn, task: Task) -> bool:
+def needs_fact_read(turn: Turn, task: Task) -> bool:
     """What a step saw holds only for the turn in which it saw it."""
     step = task.step
-    if not step.assumes or task in turn.informed:
+    if not step.assumes or task in turn.read_facts:
         return False
     if step.for_each is not None and not task.parent:
         # Its items look for themselves. The step looks only so that a change can end its delay.
@@ -60,7 +60,7 @@ def _assumed(turn: Turn, task: Task) -> list[tuple[str, Any]]:
     return [(key if isinstance(key, str) else compact(key), schema) for key, schema in pairs]
 
 
-def ask_for_look(turn: Turn, task: Task) -> None:
+def request_fact_read(turn: Turn, task: Task) -> None:
     try:
         keys = list(dict.fromkeys(key for key, _ in _assumed(turn, task)))
     except BadReference as error:
@@ -69,26 +69,26 @@ def ask_for_look(turn: Turn, task: Task) -> None:
         turn.emit(e.Looking(step=task.key, keys=keys))
 
 
-def on_look(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
+def on_facts_read(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
     """`facts` are each key's last version, even if that is a deletion or has expired."""
     run = turn.run
     if run.stop or run.end:
         return
-    queued, informed, checks, known = [], [], _Checks(), run.assumptions.facts
-    seen = {key: standing(turn, last) for key, last in facts.items()}
-    news = {key: now for key, now in seen.items() if key not in known or not _same(known[key], now)}
-    for task in dict.fromkeys(task for key in facts for task in _concerned(run, key, key in news)):
-        looking = isinstance(task.wait, FactRead)
-        if looking and not all(key in facts for key in task.relied):
+    queued, passed, checks, known = [], [], _Checks(), run.assumptions.facts
+    seen = {key: _current(turn, last) for key, last in facts.items()}
+    changes = {key: now for key, now in seen.items() if key not in known or not _same(known[key], now)}
+    for task in dict.fromkeys(task for key in facts for task in _affected(run, key, key in changes)):
+        reading = isinstance(task.wait, FactRead)
+        if reading and not all(key in facts for key in task.relied):
             # Its own look is still on the way.
             continue
-        if run.stop or not (looking or _can_be_called_back(task)):
+        if run.stop or not (reading or _can_be_withdrawn(task)):
             continue
         # Before a delay the facts are only noted: they may well become true in the meantime.
-        if (looking and _delay_ahead(task)) or not (
-            broken := _broken(turn, task, facts, checks, looking=looking)
+        if (reading and _delay_ahead(task)) or not (
+            broken := _broken(turn, task, facts, checks, reading=reading)
         ):
-            informed += [task] * looking
+            passed += [task] * reading
         elif task.in_flight:
             # Once withdrawn, it looks again.
             queued.append(task.in_flight.call.call)
@@ -97,13 +97,13 @@ def on_look(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
     if run.stop:
         return
     turn.withdraw(queued, "assumption")
-    if informed := [task for task in informed if isinstance(task.wait, FactRead)]:
-        noted = {key: news[key] for task in informed for key in task.relied if key in news}
-        turn.emit(e.FactsSeen(steps=[task.key for task in informed], facts=noted))
-        turn.informed.update(informed)
+    if passed := [task for task in passed if isinstance(task.wait, FactRead)]:
+        noted = {key: changes[key] for task in passed for key in task.relied if key in changes}
+        turn.emit(e.FactsSeen(steps=[task.key for task in passed], facts=noted))
+        turn.read_facts.update(passed)
 
 
-def _concerned(run: Run, key: str, changed: bool) -> Iterable[Task]:
+def _affected(run: Run, key: str, changed: bool) -> Iterable[Task]:
     """Waiting steps have been checked against the run's facts, so only a change costs work for each."""
     watchers = run.assumptions.watchers.get(key, {})
     if changed:
@@ -113,7 +113,7 @@ def _concerned(run: Run, key: str, changed: bool) -> Iterable[Task]:
     return [read.task for read in reads.values() if read.task in watchers]
 
 
-def _can_be_called_back(task: Task) -> bool:
+def _can_be_withdrawn(task: Task) -> bool:
     if sent := task.in_flight:
         return sent.withdrawable
     return task.status in UNSTARTED and not task.clarifying
@@ -124,40 +124,40 @@ def _same(a: Fact | None, b: Fact | None) -> bool:
 
 
 def _broken(
-    turn: Turn, task: Task, facts: Mapping[str, Fact | None], checks: _Checks, *, looking: bool
+    turn: Turn, task: Task, facts: Mapping[str, Fact | None], checks: _Checks, *, reading: bool
 ) -> tuple[Change, str] | None:
     for key, schema in _assumed(turn, task):
         if key not in facts:
             continue
         last = facts[key]
-        before, now = task.relied[key], standing(turn, last)
+        before, now = task.relied[key], _current(turn, last)
         changed = task.has_read_facts and not _same(before, now)
-        if not (looking or changed) or _its_own(turn, task, last):
+        if not (reading or changed) or _is_own_write(turn, task, last):
             continue
         # What was not yet true when a delay began has until its end.
-        if (why := checks.breaches(schema, now)) and (
-            looking or task.attempts or not checks.breaches(schema, before)
+        if (why := checks.violations(schema, now)) and (
+            reading or task.attempts or not checks.violations(schema, before)
         ):
-            told = f"changed from {_shown(before)} to {_shown(now)}" if changed else f"is {_shown(now)}"
-            by = f" ({_fate(last)} by {last.author})" if last else ""
-            message = f"the fact {preview(key)} {told}{by}, which breaks `assumes`: {'; '.join(why)}"
+            state = f"changed from {_shown(before)} to {_shown(now)}" if changed else f"is {_shown(now)}"
+            by = f" ({_last_change(last)} by {last.author})" if last else ""
+            message = f"the fact {preview(key)} {state}{by}, which breaks `assumes`: {'; '.join(why)}"
             if task.attempts and task.last_call and task.last_call.effect != "read":
                 message += ". An earlier attempt had begun, and whatever it did stands"
             return Change(key, before, now), message
     return None
 
 
-def _its_own(turn: Turn, task: Task, last: Fact | None) -> bool:
+def _is_own_write(turn: Turn, task: Task, last: Fact | None) -> bool:
     """A repeat is not contradicted by its own write. A fallback is another call, and would write again."""
     repeat = task.attempts and (not task.fallback_index or task.in_flight or task.retries or task.answers)
     return bool(repeat and last and (last.run_id, last.step) == (turn.run.id, task.key))
 
 
-def standing(turn: Turn, last: Fact | None) -> Fact | None:
+def _current(turn: Turn, last: Fact | None) -> Fact | None:
     return last if last and last.holds(turn.now) else None
 
 
-def _fate(last: Fact) -> str:
+def _last_change(last: Fact) -> str:
     return "deleted" if last.deleted else "last written"
 
 

@@ -22,7 +22,7 @@ from planbus_schemas.outcomes import RunError
 from planbus_schemas.tools import CHECK, PLANNER, RULE, RUN
 
 #: So many calls of a pool may start before one has reported its cost, so that a small plan waits for none.
-_MOST_UNPRICED = 4
+_MAX_UNPRICED = 4
 _USE = re.compile(r"^The run (?:has|and its child runs have) used \S+ (steps|calls|usd|tokens)\b")
 
 
@@ -41,7 +41,7 @@ def _use(run: Run, unit: str) -> str:
     return f"{who} used {getattr(used(run), unit):.10g} {unit}"
 
 
-def restated(run: Run, error: RunError) -> RunError:
+def with_final_usage(run: Run, error: RunError) -> RunError:
     """The error with the run's final figure, since calls under way and undos add to the one it stopped at."""
     if error.code is not Code.BUDGET_EXCEEDED:
         return error
@@ -111,7 +111,7 @@ def alone_in_overdraft(turn: Turn, pool: str, child: Child | None) -> bool:
     own, others = prices.reserved(turn).unpriced, turn.run.children.overdrawing
     if child:
         return not own and len(others) == (child.id in others)
-    return not others and own[pool] < _MOST_UNPRICED
+    return not others and own[pool] < _MAX_UNPRICED
 
 
 def take_overdraft(turn: Turn, demand: Demand, child: Child | None = None) -> bool:
@@ -144,9 +144,9 @@ def affords(turn: Turn, what: Task | str) -> bool:
             return True
         # It had its overdraft when it went to read the world.
         account = run.reported.account
-        looked = task in turn.informed and (account.unpriced or account.overdrawn != Amounts())
+        looked = task in turn.read_facts and (account.unpriced or account.overdrawn != Amounts())
         if (looked and alone_in_overdraft(turn, demand.pool, None)) or take_overdraft(turn, demand):
             return True
     queue = run.queue(task) if task else demand.pool
-    turn.waiting[queue] = replace(demand, count=len(run.ready.get(queue, ())) or 1)
+    turn.awaiting_budget[queue] = replace(demand, count=len(run.ready.get(queue, ())) or 1)
     return False

@@ -13,7 +13,7 @@ from planbus_schemas.names import child_id
 from planbus_schemas.outcomes import Closing, Cost, Failure, Outcome, Question, Relayed
 from planbus_schemas.tools import name_in, pool_of
 
-_LONGEST_MESSAGE = 4000
+_MAX_MESSAGE_LENGTH = 4000
 
 
 def start(turn: Turn, task: Task, rule: str) -> None:
@@ -33,7 +33,7 @@ def start(turn: Turn, task: Task, rule: str) -> None:
             relied_on=task.relied_on,
             child=child_id(run.id, call),
             limits=limits,
-            allowance=allowances.first(turn, len(run.ready[run.pool(task)])),
+            allowance=allowances.initial(turn, len(run.ready[run.pool(task)])),
         )
     )
 
@@ -91,7 +91,7 @@ def _result(turn: Turn, child: Child, outcome: Outcome) -> CallResult:
     else:
         left = " with side effects that stand" if effects == "some" else ""
         message = f"its child run {child.id} ended{left} ({error.code}): {error.message}"
-        failure = Failure(Code.CHILD_FAILED, message[:_LONGEST_MESSAGE], error.layer)
+        failure = Failure(Code.CHILD_FAILED, message[:_MAX_MESSAGE_LENGTH], error.layer)
     if effects == "unknown":
         return Failed(call=call, failure=failure, took_effect="maybe")
     return Failed(call=call, failure=failure, took_effect="yes" if effects == "some" else "no")

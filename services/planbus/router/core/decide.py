@@ -68,7 +68,7 @@ def decide(
     arrivals: Sequence[Arrival],
     now: float,
     policy: Policy,
-    outside: Environment,
+    env: Environment,
     question_bytes: int = 0,
     *,
     in_parts: bool = False,
@@ -87,7 +87,7 @@ def decide(
         if isinstance(tick := arrival.envelope.payload, m.Tick) and tick.at == run.timer_at:
             # The server's clock fires the timer, and may be ahead of ours.
             now = max(now, run.timer_at or now)
-    turn = Turn(run, now, policy, outside)
+    turn = Turn(run, now, policy, env)
     turn.question_bytes = question_bytes
     metering = CHECK_METER.set(turn.meter)
     try:
@@ -104,7 +104,7 @@ def _decide(
         # A cancel may have overtaken the submission.
         arrivals = sorted(arrivals, key=lambda arrival: not isinstance(arrival.envelope.payload, m.Submit))
     for arrival in arrivals:
-        if in_parts and turn.is_spent and isinstance(arrival.envelope.payload, m.CallResult):
+        if in_parts and turn.exhausted and isinstance(arrival.envelope.payload, m.CallResult):
             unread.append(arrival)
             continue
         _read(turn, arrival)
@@ -114,13 +114,13 @@ def _decide(
     # All at once and last, so that a step sees its keys together, and after any approval that came with them.
     if facts and run.phase is not Phase.NEW:
         if run.submission.dispute:
-            disputes.on_look(turn, run.submission.dispute, facts)
-        assumptions.on_look(turn, facts)
+            disputes.on_facts_read(turn, run.submission.dispute, facts)
+        assumptions.on_facts_read(turn, facts)
     if run.phase is not Phase.NEW:
-        watchdog.attend(turn)
+        watchdog.run_due(turn)
         _advance(turn)
         watchdog.arm(turn)
-        parent_link.tell_parent(turn)
+        parent_link.report_if_changed(turn)
     return Decision(now, turn.events, unread)
 
 
@@ -148,7 +148,7 @@ def _read(turn: Turn, arrival: Arrival) -> None:
     elif isinstance(payload, m.Withdrawal):
         results.on_withdrawal(turn, payload)
     elif isinstance(payload, m.Verdict | m.Reply):
-        questions.on_word(turn, payload)
+        questions.on_response(turn, payload)
     elif isinstance(payload, m.Cancel):
         cancel(turn, payload)
     elif isinstance(payload, m.Host):
@@ -189,7 +189,7 @@ def _begin(turn: Turn, arrival: Arrival, submission: m.Submit) -> None:
         if submission.policy is not None:
             Policy.parse(submission.policy)
             # A child run's was accepted with its parent.
-            if not submission.parent and (why := turn.outside.policy_refusal(submission)):
+            if not submission.parent and (why := turn.env.policy_refusal(submission)):
                 raise BadInput(why)
     except BadInput as error:
         _record_start(turn, arrival, msgspec.structs.replace(submission, limits={}, policy=None))
@@ -217,10 +217,10 @@ def _advance(turn: Turn) -> None:
     while True:
         phase, made = run.phase, len(turn.events)
         if run.effects.uncertain:
-            unknown_outcomes.pursue_idle(turn)
+            unknown_outcomes.resolve_idle(turn)
         if run.phase is not phase:
             continue
-        turn.waiting.clear()
+        turn.awaiting_budget.clear()
         if phase is Phase.PLANNING:
             planning.advance(turn)
         elif phase is Phase.RUNNING:
@@ -228,7 +228,7 @@ def _advance(turn: Turn) -> None:
             if run.phase is phase and not run.unfinished:
                 ending.finish(turn)
         elif phase is Phase.STOPPING:
-            ending.wind_down(turn)
+            ending.stop_and_undo(turn)
         if run.awaited:
             allowances.serve(turn)
         watchdog.wake(turn)
@@ -237,17 +237,17 @@ def _advance(turn: Turn) -> None:
 
 
 def abort(
-    run: Run, arrival: Arrival, now: float, policy: Policy, outside: Environment, error: RunError
+    run: Run, arrival: Arrival, now: float, policy: Policy, env: Environment, error: RunError
 ) -> Decision:
     """Fail a run that `decide` cannot cope with, by the shortest way: nothing is undone."""
-    turn = Turn(run, now, policy, outside)
+    turn = Turn(run, now, policy, env)
     if run.phase is Phase.NEW:
         _record_start(turn, arrival, m.Submit())
     if not run.end:
         stop(turn, error.code, error.message, "internal error", interrupt=True)
-        ending.stop_waiting(turn)
+        ending.close_waits(turn)
         turn.emit(e.RunEnded(status=status_after(error), error=error))
-        parent_link.tell_parent(turn)
+        parent_link.report_if_changed(turn)
     return Decision(now, turn.events)
 
 

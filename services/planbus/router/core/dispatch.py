@@ -40,18 +40,22 @@ def start_ready(turn: Turn) -> None:
     run, phase = turn.run, turn.run.phase
     while run.phase is phase and len(run.questions) < _MOST_QUESTIONS:
         for pool in _open_pools(turn):
-            if run.calls.window[pool] < WINDOW and pool not in run.blocked_pools and pool not in turn.waiting:
+            if (
+                run.calls.window[pool] < WINDOW
+                and pool not in run.blocked_pools
+                and pool not in turn.awaiting_budget
+            ):
                 break
         else:
             return
         task = next(iter(run.ready[pool]))
-        if turn.question_room < 0:
+        if turn.question_capacity < 0:
             if any(isinstance(event, e.QuestionClosed) for event in turn.events):
-                turn.watch(turn.now)
+                turn.check_at(turn.now)
             return
         # What a task has seen of the world holds only for this turn.
-        if (turn.args_bytes >= _TURN_BYTES or turn.is_spent) and task not in turn.informed:
-            turn.watch(turn.now)
+        if (turn.args_bytes >= _TURN_BYTES or turn.exhausted) and task not in turn.read_facts:
+            turn.check_at(turn.now)
             return
         _start(turn, task, pool)
 
@@ -61,7 +65,7 @@ def _open_pools(turn: Turn) -> Iterable[str]:
     run = turn.run
     if len(run.calls.window) < MOST_POOLS:
         return run.ready
-    informed = sorted({run.queue(task) for task in turn.informed})
+    informed = sorted({run.queue(task) for task in turn.read_facts})
     return (pool for pool in ("", *run.calls.window, *informed) if pool in run.ready)
 
 
@@ -70,36 +74,36 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
     step, parent = task.step, task.parent
     if parent and parent.fan_out and parent.fan_out.halted and not task.attempts:
         turn.emit(e.StepCancelled(step=task.key))
-    elif assumptions.needs_look(turn, task):
+    elif assumptions.needs_fact_read(turn, task):
         # Budget first: what the step sees holds only for one turn, so it could not wait after that.
         if not pool or budget.affords(turn, task):
             turn.args_bytes += len(msgspec.json.encode(turn.args_of(task))) if pool else 0
-            assumptions.ask_for_look(turn, task)
+            assumptions.request_fact_read(turn, task)
     elif step.delay and not (parent or task.delay_served):
         turn.emit(e.StepDelayed(step=task.key, until=turn.now + step.delay))
         # Its facts were only noted, and a delay may be short enough to end in this very turn.
-        turn.informed.discard(task)
+        turn.read_facts.discard(task)
     elif step.for_each is not None and not parent:
         _expand(turn, task)
     elif task.root.review.refusal and not task.fallback_index:
         refuse_task(turn, task, task.root.review.refusal)
     elif turn.run.has_unknown_outcome(pool):
         turn.emit(e.StepHeld(step=task.key, until="outcome_settled"))
-    elif isinstance(case := _prepare(turn, task, pool), Failure):
-        step_outcomes.fall_back(turn, task, case)
-    elif refusal := turn.policy.refusal(case, turn.outside.pools):
+    elif isinstance(call := _prepare(turn, task, pool), Failure):
+        step_outcomes.fall_back(turn, task, call)
+    elif refusal := turn.policy.refusal(call, turn.env.pools):
         step_outcomes.tolerate(turn, task, Failure(Code.DENIED, refusal.message), refusal.rule)
-    elif not task.unfilled and (repeat := repeats.objection(turn, task, case)):
+    elif not task.unfilled and (repeat := repeats.failure_for(turn, task, call)):
         # A fallback would make the same effect another way.
         step_outcomes.tolerate(turn, task, repeat, "again")
     elif not (task.undoes or budget.affords(turn, task)):
         return
     elif task.unfilled:
-        fills.ask(turn, task, case)
-    elif rule := review(turn, task, case):
+        fills.ask(turn, task, call)
+    elif rule := review(turn, task, call):
         match task.kind:
             case "tool":
-                _dispatch(turn, task, case, rule)
+                _dispatch(turn, task, call, rule)
             case "child":
                 children.start(turn, task, rule)
             case kind:
@@ -116,7 +120,7 @@ def _prepare(turn: Turn, task: Task, pool: str) -> RuleInput | Failure:
         return failure_of(error)
     turn.args_bytes += len(msgspec.json.encode(args))
     # The executor checks again, but a rule about arguments means nothing on ones of the wrong type.
-    if broken := violations(fills.given_part(spec.args) if task.unfilled else spec.args, args):
+    if broken := violations(fills.partial_schema(spec.args) if task.unfilled else spec.args, args):
         why = Mask.of(spec.args, args).message("; ".join(broken))
         if approval_of(turn, task, spec, args):
             return Failure(Code.TOOL_CHANGED, f"the tool's schema changed after approval: {why}")
@@ -125,7 +129,7 @@ def _prepare(turn: Turn, task: Task, pool: str) -> RuleInput | Failure:
         return Failure(
             Code.PREREQUISITE, f'"{spec.name}" may only follow a call to "{missing}", and none succeeded'
         )
-    if turn.outside.only_refused(pool, turn.setting("unavailable_after", pool)[0]):
+    if turn.env.only_refused(pool, turn.setting("unavailable_after", pool)[0]):
         return unserved(turn, task, 0)
     return RuleInput(run.submission.principal, spec, args)
 
@@ -136,10 +140,10 @@ def _missing_prerequisite(turn: Turn, spec: ToolSpec) -> str | None:
     )
 
 
-def _dispatch(turn: Turn, task: Task, case: RuleInput, rule: str) -> None:
-    run, spec, setting = turn.run, case.tool, turn.policy.setting
+def _dispatch(turn: Turn, task: Task, call: RuleInput, rule: str) -> None:
+    run, spec, setting = turn.run, call.tool, turn.policy.setting
     assert spec
-    not_after = turn.now + setting("queue_seconds", case)[0]
+    not_after = turn.now + setting("queue_seconds", call)[0]
     turn.emit(
         e.Dispatched(
             step=task.key,
@@ -150,25 +154,25 @@ def _dispatch(turn: Turn, task: Task, case: RuleInput, rule: str) -> None:
             timeout=spec.timeout,
             not_after=not_after,
             rule=rule,
-            rate=setting("rate", case)[0],
-            concurrency=setting("concurrency", case)[0],
+            rate=setting("rate", call)[0],
+            concurrency=setting("concurrency", call)[0],
             relied_on=task.relied_on,
-            fingerprints=repeats.fingerprints_of(spec, case.args or {}),
-            unmatched=turn.policy.unmatched(case, approved=rule == "approval"),
-            secrets=secrets_passed(run, task, turn.outside.pools),
+            fingerprints=repeats.fingerprints_of(spec, call.args or {}),
+            unmatched=turn.policy.unmatched(call, approved=rule == "approval"),
+            secrets=secrets_passed(run, task, turn.env.pools),
         )
     )
-    turn.watch(min(turn.now + turn.setting("unavailable_after", spec.pool)[0], not_after + spec.timeout))
+    turn.check_at(min(turn.now + turn.setting("unavailable_after", spec.pool)[0], not_after + spec.timeout))
     if run.restored_from and not spec.idempotent and task.uncertain.fallback_index != task.fallback_index:
         # In this very turn, so that the call is never sent.
-        unknown_outcomes.lose_track(turn, task, _MAY_HAVE_RUN)
+        unknown_outcomes.mark_unknown(turn, task, _MAY_HAVE_RUN)
 
 
 def _advice_on_lists(turn: Turn, task: Task) -> str:
     """An MCP server sends a list of one item as that item. Such a tool is `server.tool`, with no schema."""
     reference = whole_reference(str(task.step.for_each))
     source = turn.run.tasks.get(reference.root) if reference and not reference.path else None
-    spec = turn.outside.pools.get(turn.run.pool(source)) if source else None
+    spec = turn.env.pools.get(turn.run.pool(source)) if source else None
     if spec is None or spec.result or "." not in spec.name:
         return ""
     return f'. If "{spec.name}" is an MCP tool that returns a list, set "list": true in its override'
@@ -196,8 +200,8 @@ def _reusable(turn: Turn, task: Task, values: list[object]) -> dict[int, int]:
     """Items of a redefined step keep what was done for the very same call: work is never redone."""
     earlier: dict[str | None, list[int]] = {}
     # Each item takes from the end of its list: finished work before interrupted, and else in order.
-    spares = enumerate(turn.run.reusable_items.get(task.key, ()))
-    for index, item in sorted(spares, key=lambda each: (each[1].status is StepStatus.SUCCEEDED, -each[0])):
+    reusable = enumerate(turn.run.reusable_items.get(task.key, ()))
+    for index, item in sorted(reusable, key=lambda each: (each[1].status is StepStatus.SUCCEEDED, -each[0])):
         interrupted = item.status is StepStatus.CANCELLED and item.attempts and not item.fallback_index
         fit = item.status is StepStatus.SUCCEEDED and (
             task.step.expect is None or not tight_violations(task.step.expect, item.value)

@@ -19,7 +19,7 @@ from planbus_schemas.tools import RULE
 _SIDES_SHOWN = 10
 
 
-def on_look(turn: Turn, dispute: Dispute, facts: Mapping[str, Fact | None]) -> None:
+def on_facts_read(turn: Turn, dispute: Dispute, facts: Mapping[str, Fact | None]) -> None:
     run = turn.run
     if dispute.key not in facts or run.stop or run.end:
         return
@@ -37,7 +37,7 @@ def is_open_to(run_id: str, dispute: Dispute, fact: Fact) -> bool:
     return fact.scope == dispute.scope and (fact.version == dispute.version or its_own)
 
 
-def objection(run: Run, answer: Any) -> str | None:
+def answer_error(run: Run, answer: Any) -> str | None:
     dispute = run.submission.dispute
     if dispute and dispute.schema is not None and (broken := violations(dispute.schema, answer)):
         return f"the answer breaks the fact's schema: {'; '.join(broken)}"

@@ -25,13 +25,13 @@ def finish(turn: Turn) -> None:
         message = f"The plan's answer cannot be filled in: {error}"
         stop(turn, failure_of(error).code, message, "answer")
         return
-    if unfit := disputes.objection(run, answer):
+    if unfit := disputes.answer_error(run, answer):
         reconsider(turn, Trigger(Reason.FINISHED, message=unfit), "the answer does not fit the fact")
     else:
         turn.emit(e.RunEnded(status=RunStatus.SUCCEEDED, answer=answer))
 
 
-def wind_down(turn: Turn) -> None:
+def stop_and_undo(turn: Turn) -> None:
     run = turn.run
     assert run.stop
     # Even a cancel waits for child runs: their undos may need a person, who is reached through this run.
@@ -49,7 +49,7 @@ def wind_down(turn: Turn) -> None:
             idle = next((task for task in run.calls.unknown if not (task.in_flight or task.question)), None)
             if idle is None:
                 return
-            if not unknown_outcomes.settle(turn, idle):
+            if not unknown_outcomes.resolve(turn, idle):
                 _end(turn, f' Undoing stopped short, because the outcome of "{idle.key}" is unknown.')
                 return
         elif run.ready:
@@ -61,7 +61,7 @@ def wind_down(turn: Turn) -> None:
             return
         elif turn.now < (until := max(run.effects.undoable[-1].uncertain.overruns.values(), default=0.0)):
             # An earlier attempt that is still running could make the effect again after the undo.
-            turn.watch(until)
+            turn.check_at(until)
             return
         else:
             # One at a time, latest first: a step finishes after all that it depends on.
@@ -87,7 +87,7 @@ def _has_undos(run: Run) -> bool:
     return bool(run.effects.undoable) or _undo_under_way(run) or any(task.step.undo for task in in_doubt)
 
 
-def stop_waiting(turn: Turn) -> None:
+def close_waits(turn: Turn) -> None:
     """An ended run has no open question, and no undo that is yet to start."""
     run = turn.run
     turn.cancel_waits(ending=True)
@@ -98,7 +98,7 @@ def stop_waiting(turn: Turn) -> None:
 def _end(turn: Turn, note: str) -> None:
     run = turn.run
     assert run.stop
-    stop_waiting(turn)
+    close_waits(turn)
     left = [task for task in run.effects.undos if task.status is StepStatus.FAILED]
     for task in left[:5]:
         assert task.undoes and task.failure
@@ -106,7 +106,7 @@ def _end(turn: Turn, note: str) -> None:
     if len(left) > 5:
         note += f" Nor could {len(left) - 5} more."
     note += run.effects.warning()
-    error = budget.restated(run, run.stop.error)
+    error = budget.with_final_usage(run, run.stop.error)
     if note:
         error = RunError(error.code, error.layer, f"{error.message.rstrip('.')}.{note}", error.step)
     status = RunStatus.CANCELLED if error.code is Code.CANCELLED else RunStatus.FAILED

@@ -20,32 +20,32 @@ from planbus_schemas.outcomes import Failure
 from planbus_schemas.tools import FILL
 
 
-def ask(turn: Turn, task: Task, case: RuleInput) -> None:
+def ask(turn: Turn, task: Task, call: RuleInput) -> None:
     run = turn.run
-    request, model = f"{run.nonce}-f{run.fills.asked + 1}", turn.policy.setting("fill_model", case)[0]
+    request, model = f"{run.nonce}-f{run.fills.asked + 1}", turn.policy.setting("fill_model", call)[0]
     pool, needs_price = f"{run.app}:{FILL}", turn.limits.usd is not None
     turn.emit(e.Filling(step=task.key, request=request, pool=pool, model=model, needs_price=needs_price))
-    turn.watch(turn.now + min(turn.setting(name)[0] for name in ("unavailable_after", "queue_seconds")))
+    turn.check_at(turn.now + min(turn.setting(name)[0] for name in ("unavailable_after", "queue_seconds")))
 
 
 def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
     fill = turn.run.fills[reply.request]
     if fill.event.pool != sender:
         return
-    turn.credit(reply.request, reply.work)
+    turn.record_work(reply.request, reply.work)
     if not fill.active:
         turn.emit(e.FillFailed(step=fill.event.step, request=reply.request, message="no longer wanted"))
     elif isinstance(reply, Stumbled):
         fail(turn, fill, reply.message, final=reply.final, after=reply.retry_after)
     elif not (isinstance(reply, Decided) and isinstance(reply.intent, Answer)):
         fail(turn, fill, "the reply is no answer")
-    elif isinstance(args := _taken(turn, fill.task, reply.intent.value), str):
+    elif isinstance(args := _accepted_args(turn, fill.task, reply.intent.value), str):
         fail(turn, fill, args)
     else:
         turn.emit(e.Filled(step=fill.task.key, request=reply.request, args=args))
 
 
-def _taken(turn: Turn, task: Task, offered: Any) -> dict[str, Any] | str:
+def _accepted_args(turn: Turn, task: Task, offered: Any) -> dict[str, Any] | str:
     """The named arguments alone, or why they will not do. One that the tool can do without may be absent."""
     if not isinstance(offered, dict):
         return f"the reply must be an object of arguments, not {preview(offered, 60)}"
@@ -54,7 +54,7 @@ def _taken(turn: Turn, task: Task, offered: Any) -> dict[str, Any] | str:
         return flaw
     if (size := len(msgspec.json.encode(args))) > turn.limits.value_bytes:
         return f"the arguments come to {size} bytes, and limits.value_bytes is {turn.limits.value_bytes}"
-    spec = turn.outside.pools.get(turn.run.pool(task))
+    spec = turn.env.pools.get(turn.run.pool(task))
     whole = (turn.args_of(task) or {}) | args
     if spec and (broken := violations(spec.args, whole)):
         return Mask.of(spec.args, whole).message("; ".join(broken))
@@ -75,6 +75,6 @@ def fail(
         step_outcomes.fall_back(turn, task, failure, "not retried" if final else f"{rule}: attempts used up")
 
 
-def given_part(schema: dict[str, Any]) -> dict[str, Any]:
+def partial_schema(schema: dict[str, Any]) -> dict[str, Any]:
     """What a tool's schema asks of each argument alone, so that no model is paid to fill a doomed call."""
     return {key: schema[key] for key in ("$schema", "$defs", "definitions", "properties") if key in schema}

@@ -24,7 +24,7 @@ def reconsider(turn: Turn, trigger: Trigger, rule: str) -> None:
         turn.withdraw(queued, "reconsidering")
 
 
-def mark_unknown(
+def record_unknown(
     turn: Turn, task: Task, failure: Failure, *, still_running: bool = False, earlier: bool = False
 ) -> None:
     """Until the outcome is settled, the run makes no new call to that tool."""
@@ -56,10 +56,10 @@ def stop(
     # A stop cancels the retries that would have ended their doubt.
     for task in run.effects.awaiting_retry():
         assert task.failure
-        mark_unknown(turn, task, task.failure, earlier=True)
+        record_unknown(turn, task, task.failure, earlier=True)
     turn.emit(e.RunStopping(error=error, rule=rule, interrupt=interrupt, reply=reply))
     turn.cancel_waits(ending=False)
-    _call_back(turn)
+    _withdraw_calls(turn)
 
 
 def cancel(turn: Turn, request: Cancel) -> None:
@@ -70,10 +70,10 @@ def cancel(turn: Turn, request: Cancel) -> None:
         stop(turn, Code.CANCELLED, message, "cancel", interrupt=request.interrupt)
     elif request.interrupt and not (run.end or run.stop.interrupt):
         turn.emit(e.RunStopping(error=run.stop.error, rule="cancel", interrupt=True, reply=run.stop.reply))
-        _call_back(turn)
+        _withdraw_calls(turn)
 
 
-def _call_back(turn: Turn) -> None:
+def _withdraw_calls(turn: Turn) -> None:
     """Child runs are cancelled by a command that follows from the stop itself."""
     flights = [(call, each) for call, each in turn.run.calls.in_flight.items() if not each.call.child]
     turn.withdraw([call for call, each in flights if not (each.call.settle or each.task.undoes)], "stopping")

@@ -47,41 +47,41 @@ def submission_of(run: Run, child: Child) -> Submit:
     )
 
 
-def tell_parent(turn: Turn) -> None:
+def report_if_changed(turn: Turn) -> None:
     """Only what the parent acts on is worth a record in its log. Calls are counted in hundredths."""
-    run, told = turn.run, turn.run.reported
+    run, last = turn.run, turn.run.reported
     if not (run.submission.parent and turn.events):
         return
     # Late results are judged once the last is in, so that each does not cost a walk of the plan.
-    judged = run.end and not (told.status.ended and run.calls.in_flight)
+    judged = run.end and not (last.status.ended and run.calls.in_flight)
     account = allowances.account(turn)
     now = Standing(
-        number=told.number + 1,
+        number=last.number + 1,
         status=run.status_when(demanding=bool(account.demands)),
         stopping=run.stop is not None,
         cost=run.usage.spent,
         steps=run.usage.steps,
         calls=run.usage.calls,
-        effects=left_behind(run) if judged else told.effects,
-        named=named(run) if judged else told.named,
-        fingerprints=run.repeats.for_parent(run) if judged else told.fingerprints,
+        effects=left_behind(run) if judged else last.effects,
+        named=named(run) if judged else last.named,
+        fingerprints=run.repeats.for_parent(run) if judged else last.fingerprints,
         account=account,
     )
     if (
-        _gist(now) != _gist(told)
+        _significant(now) != _significant(last)
         or (
             run.usage.allowance
             and run.usage.allowance.recall
-            and (now.calls, now.steps) != (told.calls, told.steps)
+            and (now.calls, now.steps) != (last.calls, last.steps)
         )
-        or now.calls - told.calls >= min(max(turn.limits.calls // 100, 1), 100)
-        or now.steps - told.steps >= max(turn.limits.steps // 100, 1)
+        or now.calls - last.calls >= min(max(turn.limits.calls // 100, 1), 100)
+        or now.steps - last.steps >= max(turn.limits.steps // 100, 1)
         or any(isinstance(event, e.QuestionAsked | e.QuestionClosed) for event in turn.events)
     ):
         turn.emit(e.ParentTold(standing=now))
 
 
-def _gist(standing: Standing) -> object:
+def _significant(standing: Standing) -> object:
     status = None if standing.status in ("planning", "running") else standing.status
     return status, standing.stopping, standing.cost, standing.effects, standing.account
 

@@ -62,7 +62,7 @@ def consider(turn: Turn, data: Any, *, checked: bool = False) -> None:
     run = turn.run
     plan, problems = parse_plan(data, turn.limits)
     if plan is not None:
-        problems += validate(plan, _setting(turn))
+        problems += validate(plan, _validation_context(turn))
         problems += _cut_short(run, plan)
         if not problems and (run.repeats.made or run.repeats.followed):
             problems += repeats.problems(turn, _fresh(run, plan))
@@ -74,21 +74,21 @@ def consider(turn: Turn, data: Any, *, checked: bool = False) -> None:
         and turn.now < since + GRACE_SECONDS
         and all(p.kind in _MAY_APPEAR for p in problems)
     ):
-        _hold(turn, data)
-        turn.watch(turn.now + RECHECK_SECONDS)
+        _propose(turn, data)
+        turn.check_at(turn.now + RECHECK_SECONDS)
     elif problems or plan is None:
         reject(turn, problems, Propose(data))
     elif not checked and turn.app_has(CHECK):
-        _hold(turn, data)
+        _propose(turn, data)
         if budget.affords(turn, CHECK):
             consult(turn, CHECK)
     elif run.submission.plan_only:
-        _hand_over(turn, plan)
+        _end_with_plan(turn, plan)
     else:
         _accept(turn, plan)
 
 
-def _hold(turn: Turn, data: Any) -> None:
+def _propose(turn: Turn, data: Any) -> None:
     if not turn.run.planning.proposal or turn.run.planning.consult:
         turn.emit(e.PlanProposed(plan=data))
 
@@ -105,15 +105,15 @@ def consult(turn: Turn, whom: str) -> None:
             needs_price=turn.limits.usd is not None,
         )
     )
-    turn.watch(turn.now + turn.setting("unavailable_after")[0])
+    turn.check_at(turn.now + turn.setting("unavailable_after")[0])
 
 
-def _setting(turn: Turn) -> ValidationContext:
+def _validation_context(turn: Turn) -> ValidationContext:
     run = turn.run
     narrowed = run.submission.tools is not None or turn.setting("allowed_tools")[0] is not None
     return ValidationContext(
         app=run.app,
-        tools={pool: spec for pool, spec in turn.outside.pools.items() if ":@" not in pool},
+        tools={pool: spec for pool, spec in turn.env.pools.items() if ":@" not in pool},
         input=run.submission.input,
         limits=turn.limits,
         allowed=turn.allows if narrowed else None,
@@ -122,7 +122,7 @@ def _setting(turn: Turn) -> ValidationContext:
         steps_used=run.usage.steps,
         spent=run.usage.spent,
         elapsed=turn.now - run.started_at,
-        apps=[app for app in planning_apps(turn.outside.pools) if turn.app_has(PLANNER, app)],
+        apps=[app for app in planning_apps(turn.env.pools) if turn.app_has(PLANNER, app)],
         depth=run.depth,
         can_fill=turn.app_has(FILL) or any(each.fill_model for each in (turn.policy, *turn.policy.rules)),
     )
@@ -182,7 +182,7 @@ def reject(turn: Turn, problems: list[Problem], intent: WireIntent) -> None:
         )
 
 
-def _hand_over(turn: Turn, plan: Plan) -> None:
+def _end_with_plan(turn: Turn, plan: Plan) -> None:
     """A run that was only to plan ends with the plan as its answer, and never holds a step."""
     goal = plan.goal or turn.run.submission.goal
     turn.emit(e.Concluded(answer=msgspec.to_builtins(msgspec.structs.replace(plan, goal=goal))))
@@ -224,7 +224,7 @@ def _accept(turn: Turn, plan: Plan) -> None:
         )
     )
     if run.version > 1:
-        tidy(turn)
+        cancel_dropped(turn)
     elif run.fork.event and turn.has_planner:
         for trigger in run.fork.event.unseen:
             reconsider(turn, trigger, "the source's planner had not seen it")
@@ -239,7 +239,7 @@ def _keeps(task: Task | None, step: Step) -> bool:
     return task.tolerated or task.status not in (StepStatus.FAILED, StepStatus.CANCELLED)
 
 
-def tidy(turn: Turn) -> None:
+def cancel_dropped(turn: Turn) -> None:
     """After a revision or an answer: void the questions of what was dropped, and call back its items."""
     run = turn.run
     turn.void(run.questions.plan_review)

@@ -2,7 +2,7 @@
 
 from planbus.common.jsonschema.validate import schema_error
 from planbus.router.core import budget, disputes, plan_acceptance
-from planbus.router.core.interrupts import mark_unknown, stop
+from planbus.router.core.interrupts import record_unknown, stop
 from planbus.router.core.turn import Turn
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
@@ -19,7 +19,7 @@ def advance(turn: Turn) -> None:
     if run.planning.consult or run.planning.question or run.calls.withdrawing:
         return
     if run.planning.failures and turn.now < run.planning.retry_at:
-        turn.watch(run.planning.retry_at)
+        turn.check_at(run.planning.retry_at)
     elif run.planning.proposal and run.planning.outdated:
         turn.emit(e.IntentOutdated())
     elif run.planning.proposal:
@@ -27,20 +27,20 @@ def advance(turn: Turn) -> None:
     elif run.submission.dispute and disputes.advance(turn, run.submission.dispute):
         return
     elif not (turn.has_planner or run.submission.dispute):
-        _miss_planner(turn)
+        _await_planner(turn)
     elif abandoned := [task for task in run.effects.awaiting_retry() if _of_failed_step(task)]:
         # A revision would cancel their retries.
         for task in abandoned:
             assert task.failure
-            mark_unknown(turn, task, task.failure, earlier=True)
+            record_unknown(turn, task, task.failure, earlier=True)
     elif not _items_under_way(run) and budget.affords(turn, PLANNER):
         plan_acceptance.consult(turn, PLANNER)
 
 
-def _miss_planner(turn: Turn) -> None:
+def _await_planner(turn: Turn) -> None:
     run = turn.run
     if turn.now < run.started_at + plan_acceptance.GRACE_SECONDS:
-        turn.watch(turn.now + plan_acceptance.RECHECK_SECONDS)
+        turn.check_at(turn.now + plan_acceptance.RECHECK_SECONDS)
         return
     message = (
         f'App "{run.app}" has no planner to make a plan of the goal. Give the app an @app.planner and '
@@ -66,13 +66,13 @@ def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
         sender,
     ):
         return
-    turn.credit(reply.request, reply.work)
+    turn.record_work(reply.request, reply.work)
     if isinstance(reply, Stumbled):
-        stumble(turn, reply.message, final=reply.final, after=reply.retry_after)
+        fail_consult(turn, reply.message, final=reply.final, after=reply.retry_after)
     elif isinstance(reply, Checked) != sender.endswith(CHECK):
-        stumble(turn, f"it replied with a {type(reply).__name__} message")
+        fail_consult(turn, f"it replied with a {type(reply).__name__} message")
     elif isinstance(reply, Decided):
-        _follow(turn, reply.intent)
+        _on_intent(turn, reply.intent)
     elif run.planning.outdated:
         turn.emit(e.IntentOutdated())
     elif reply.objections:
@@ -82,7 +82,7 @@ def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
         plan_acceptance.consider(turn, run.planning.proposal[0], checked=True)
 
 
-def stumble(turn: Turn, message: str, *, final: bool = False, after: float | None = None) -> None:
+def fail_consult(turn: Turn, message: str, *, final: bool = False, after: float | None = None) -> None:
     run = turn.run
     assert run.planning.consult
     retries, rule = turn.setting("retries")
@@ -100,7 +100,7 @@ def stumble(turn: Turn, message: str, *, final: bool = False, after: float | Non
         )
 
 
-def _follow(turn: Turn, intent: WireIntent) -> None:
+def _on_intent(turn: Turn, intent: WireIntent) -> None:
     run = turn.run
     if isinstance(intent, GiveUp):
         reply = intent.reason if intent.reply is None else intent.reply
@@ -127,7 +127,7 @@ def _follow(turn: Turn, intent: WireIntent) -> None:
     elif isinstance(intent, Answer):
         _conclude(turn, intent)
     else:
-        _go_on(turn)
+        _continue(turn)
 
 
 def _conclude(turn: Turn, answer: Answer) -> None:
@@ -137,20 +137,20 @@ def _conclude(turn: Turn, answer: Answer) -> None:
         for key in answer.based_on
         if not (key in tasks and _has_result(tasks[key]))
     ]
-    if unfit := disputes.objection(turn.run, answer.value):
+    if unfit := disputes.answer_error(turn.run, answer.value):
         unfounded.append(Problem("bad_value", unfit))
     if unfounded:
         plan_acceptance.reject(turn, unfounded, answer)
     else:
         turn.emit(e.Concluded(answer=answer.value))
-        plan_acceptance.tidy(turn)
+        plan_acceptance.cancel_dropped(turn)
 
 
 def _has_result(task: Task) -> bool:
     return task.status is StepStatus.SUCCEEDED or (task.fan_out is not None and task.fan_out.complete)
 
 
-def _go_on(turn: Turn) -> None:
+def _continue(turn: Turn) -> None:
     run = turn.run
     for trigger in run.planning.triggers:
         if trigger.reason in (Reason.FAILURE, Reason.CONTRADICTION) and trigger.step:

@@ -8,32 +8,36 @@ from planbus_schemas.codes import QuestionKind
 from planbus_schemas.messages import Reply, Verdict
 
 
-def on_word(turn: Turn, word: Verdict | Reply) -> None:
-    """The first fitting word closes a question. Any other changes nothing."""
+def on_response(turn: Turn, response: Verdict | Reply) -> None:
+    """The first fitting response closes a question. Any other changes nothing."""
     expire(turn)
-    question = turn.run.questions.get(word.question)
-    if question is None or response_error(question, word):
+    question = turn.run.questions.get(response.question)
+    if question is None or response_error(question, response):
         return
     if question.child:
         if turn.run.waits.of(OpenQuestion)[question.id].needs_person:
-            turn.emit(e.WordPassed(word=word))
+            turn.emit(e.WordPassed(word=response))
         return
     task = turn.run.asker(question.id)
-    if isinstance(word, Reply):
-        turn.emit(e.QuestionClosed(question=question.id, how="answered", by=word.by, value=word.value))
+    if isinstance(response, Reply):
+        turn.emit(
+            e.QuestionClosed(question=question.id, how="answered", by=response.by, value=response.value)
+        )
         if task and question.kind is QuestionKind.UNKNOWN_OUTCOME:
-            unknown_outcomes.answered(turn, task, word.value, word.by)
-    elif word.approved:
+            unknown_outcomes.on_answer(turn, task, response.value, response.by)
+    elif response.approved:
         seconds, _ = turn.setting_for("approval_expires", task) if task else turn.setting("approval_expires")
-        until = review.lapse(turn, seconds)
+        until = review.expiry(turn, seconds)
         turn.emit(
             e.QuestionClosed(
-                question=question.id, how="approved", by=word.by, reason=word.reason, until=until
+                question=question.id, how="approved", by=response.by, reason=response.reason, until=until
             )
         )
     else:
         turn.emit(
-            closed := e.QuestionClosed(question=question.id, how="denied", by=word.by, reason=word.reason)
+            closed := e.QuestionClosed(
+                question=question.id, how="denied", by=response.by, reason=response.reason
+            )
         )
         review.refuse(turn, question, closed)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from planbus.plans.references import INPUT, ITEM, BadReference, resolve
 from planbus.policy.policy import RuleInput
-from planbus.router.core.sizes import require_room
+from planbus.router.core.sizes import require_size
 from planbus.router.core.turn import Turn
 from planbus.runs.repeats import Made, fingerprints, is_repeatable
 from planbus.runs.side_effects import FATES
@@ -19,7 +19,7 @@ from planbus_schemas.outcomes import Failure
 from planbus_schemas.plans import Problem, Step
 from planbus_schemas.tools import ToolSpec
 
-_MOST_PROBLEMS = 100
+_MAX_PROBLEMS = 100
 _MEANT = "If a second one is meant, set `again: true` on the step"
 
 
@@ -28,11 +28,11 @@ def fingerprints_of(spec: ToolSpec, args: dict[str, Any]) -> tuple[str, ...]:
     return () if is_repeatable(spec) else fingerprints(spec.pool, args, spec.args)
 
 
-def objection(turn: Turn, task: Task, case: RuleInput) -> Failure | None:
-    assert case.tool and case.args is not None
+def failure_for(turn: Turn, task: Task, call: RuleInput) -> Failure | None:
+    assert call.tool and call.args is not None
     if task.step.again or task.undoes or not (task.version > 1 or turn.run.repeats.followed):
         return None
-    why = _repeated(turn.run, case.tool, case.args, lambda made: made.precedes(task))
+    why = _repeated(turn.run, call.tool, call.args, lambda made: made.precedes(task))
     return Failure(Code.REPEATS_EFFECT, why) if why else None
 
 
@@ -47,7 +47,7 @@ def problems(turn: Turn, fresh: Mapping[str, Step]) -> list[Problem]:
         )
         if not (step.again or step.fill or takes_over) and (why := _first_repeat(turn, step, fresh)):
             found.append(Problem("repeats_effect", f"{why}.", step.id))
-            if len(found) == _MOST_PROBLEMS:
+            if len(found) == _MAX_PROBLEMS:
                 break
     return found
 
@@ -76,7 +76,7 @@ def _known_arguments(turn: Turn, task: Task, fresh: Mapping[str, Step]) -> Itera
         return run.tasks[root].value
 
     def known(template: Any) -> Any:
-        require_room(template, lookup, turn.limits.value_bytes)
+        require_size(template, lookup, turn.limits.value_bytes)
         return resolve(template, lookup)
 
     items = [None] if task.step.for_each is None else known(task.step.for_each)

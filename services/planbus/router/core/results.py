@@ -16,13 +16,13 @@ def on_result(turn: Turn, result: CallResult, sender: str) -> None:
     """A result for no call in flight is a duplicate or superseded, unless it is the late one."""
     run = turn.run
     if (sent := run.calls.in_flight.get(result.call)) and sent.call.pool == sender:
-        turn.credit(result.call, result.work)
+        turn.record_work(result.call, result.work)
         if sent.call.settle:
-            unknown_outcomes.checked(turn, sent.task, result)
+            unknown_outcomes.on_settle_result(turn, sent.task, result)
         else:
             _read(turn, sent.task, sent.call, result)
     elif (late := run.effects.late.get(result.call)) and late[1].pool == sender:
-        _late(turn, *late, result)
+        _on_late_result(turn, *late, result)
 
 
 def _read(turn: Turn, task: Task, call: e.Dispatched, result: CallResult) -> None:
@@ -35,9 +35,11 @@ def _read(turn: Turn, task: Task, call: e.Dispatched, result: CallResult) -> Non
         # A child run that failed did only a part of its work, which the step's undo is not meant for.
         whole = not (call.child and result.failure.code is Code.CHILD_FAILED)
         step_outcomes.escalate(turn, task, result.failure, "the call took effect", took_effect=whole)
-    elif _in_doubt(result) and not _doubt_is_harmless(turn, task, call, result):
-        unknown_outcomes.lose_track(turn, task, result.failure, still_running=result.took_effect == "running")
-    elif result.failure.code is Code.CANCELLED and not step_outcomes.may_go_on(turn, task):
+    elif _is_uncertain(result) and not _retry_is_safe(turn, task, call, result):
+        unknown_outcomes.mark_unknown(
+            turn, task, result.failure, still_running=result.took_effect == "running"
+        )
+    elif result.failure.code is Code.CANCELLED and not step_outcomes.may_call_again(turn, task):
         step_outcomes.cancel(turn, task)
     elif result.failure.code is Code.DENIED:
         step_outcomes.tolerate(turn, task, result.failure, "denial")
@@ -52,19 +54,19 @@ def _is_retried(result: Failed) -> bool:
     return result.failure.code in _RETRIED or result.retry_after is not None
 
 
-def _doubt_is_harmless(turn: Turn, task: Task, call: e.Dispatched, result: Failed) -> bool:
+def _retry_is_safe(turn: Turn, task: Task, call: e.Dispatched, result: Failed) -> bool:
     """An idempotent read changes nothing, and an idempotent write's doubt lasts only until its retry."""
     if not call.idempotent or result.failure.code is Code.UNKNOWN_OUTCOME:
         return False
     return call.effect == "read" or (_is_retried(result) and step_outcomes.may_retry(turn, task))
 
 
-def _in_doubt(result: CallResult) -> bool:
+def _is_uncertain(result: CallResult) -> bool:
     return isinstance(result, Failed) and result.took_effect in ("maybe", "running")
 
 
 def _clarify(turn: Turn, task: Task, call: e.Dispatched, result: Clarify) -> None:
-    if not step_outcomes.may_go_on(turn, task):
+    if not step_outcomes.may_call_again(turn, task):
         step_outcomes.cancel(turn, task)
     elif result.schema is not None and (why := schema_error(result.schema)):
         step_outcomes.fall_back(
@@ -83,19 +85,19 @@ def _clarify(turn: Turn, task: Task, call: e.Dispatched, result: Clarify) -> Non
         )
 
 
-def _late(turn: Turn, task: Task, call: e.Dispatched, doubt: Failure, result: CallResult) -> None:
+def _on_late_result(turn: Turn, task: Task, call: e.Dispatched, doubt: Failure, result: CallResult) -> None:
     no_news = isinstance(result, Failed) and (
         result.failure == doubt or result.failure.code in (Code.LOST, Code.TIMEOUT)
     )
-    if no_news and _in_doubt(result):
+    if no_news and _is_uncertain(result):
         return
     doubted = call.call in task.uncertain.attempts
     turn.emit(e.LateResult(step=task.key, result=result))
-    if not (doubted or task.last_call is call) or _in_doubt(result):
+    if not (doubted or task.last_call is call) or _is_uncertain(result):
         return
     if task.status is StepStatus.UNKNOWN:
         # Of several attempts in doubt, one success settles all, and one failure only itself.
-        if not isinstance(result, Returned) and (task.uncertain.attempts or _last_in_doubt(turn, task)):
+        if not isinstance(result, Returned) and (task.uncertain.attempts or _awaits_last_result(turn, task)):
             return
         if task.last_call is not call and not isinstance(result, Returned):
             assert task.failure
@@ -110,7 +112,7 @@ def _late(turn: Turn, task: Task, call: e.Dispatched, doubt: Failure, result: Ca
         step_outcomes.succeed(turn, task, result.value, result.replan)
 
 
-def _last_in_doubt(turn: Turn, task: Task) -> bool:
+def _awaits_last_result(turn: Turn, task: Task) -> bool:
     return task.last_call is not None and task.last_call.call in turn.run.effects.late
 
 
@@ -128,10 +130,10 @@ def on_withdrawal(turn: Turn, withdrawal: Withdrawal) -> None:
 def _withdrawn(turn: Turn, sent: InFlightCall) -> None:
     task, why = sent.task, sent.withdrawing
     if sent.call.settle:
-        unknown_outcomes.inconclusive(turn, task, "nobody serves the tool")
+        unknown_outcomes.on_settle_failed(turn, task, "nobody serves the tool")
         return
     turn.emit(e.Withdrawn(call=sent.call.call))
-    if why == "revised" or not step_outcomes.may_go_on(turn, task):
+    if why == "revised" or not step_outcomes.may_call_again(turn, task):
         step_outcomes.cancel(turn, task)
     elif why in ("unserved", "overdue"):
         step_outcomes.fall_back(turn, task, unserved(turn, task, turn.now - sent.at))
@@ -142,7 +144,7 @@ def _started(turn: Turn, sent: InFlightCall) -> None:
         failure = Failure(Code.LOST, "an executor took the call, and no result came")
         call = sent.call
         # A silent executor may only be cut off, and at work until the call's timeout.
-        last_start = max(sent.at, turn.outside.served_at(call.pool))
+        last_start = max(sent.at, turn.env.served_at(call.pool))
         at_work = sent.withdrawing == "unserved" and turn.now < last_start + call.timeout
         lost = Failed(call=call.call, failure=failure, took_effect="running" if at_work else "maybe")
         on_result(turn, lost, call.pool)
@@ -152,7 +154,7 @@ def _started(turn: Turn, sent: InFlightCall) -> None:
 
 def unserved(turn: Turn, task: Task, waited: float) -> Failure:
     tool = task.tool
-    if turn.outside.only_refused(turn.run.pool(task), 0):
+    if turn.env.only_refused(turn.run.pool(task), 0):
         return Failure(
             Code.NOT_GRANTED, f'no executor has "{tool}" in its grant. Add it to one, or plan without it'
         )

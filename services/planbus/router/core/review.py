@@ -13,14 +13,14 @@ from planbus.policy.policy import RuleInput
 from planbus.router.core import step_outcomes
 from planbus.router.core.turn import Turn
 from planbus.runs.approvals import Approval
-from planbus.runs.side_effects import FATES, mark, name_of
+from planbus.runs.side_effects import FATES, call_digest, name_of
 from planbus.runs.tasks import UNSTARTED, Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind
 from planbus_schemas.outcomes import Failure, Question, Reviewed, SideEffect
 from planbus_schemas.tools import ToolSpec, is_stricter
 
-_MOST_ITEMS_LISTED = 1000
+_MAX_ITEMS_LISTED = 1000
 # Each listed call is hashed, and all in one turn.
 _MOST_LISTED_BYTES = 32 << 20
 _SOURCE_LIVE = "its source or another fork had not ended"
@@ -37,13 +37,13 @@ def _digest(task: Task, spec: ToolSpec, args: dict[str, Any]) -> str:
     return digest([task.key, task.fallback_index, spec.pool, args])
 
 
-def review(turn: Turn, task: Task, case: RuleInput) -> str | None:
+def review(turn: Turn, task: Task, call: RuleInput) -> str | None:
     """The rule that lets the call go now. With None, the task has been denied or is waiting."""
-    spec, args = case.tool, case.args
+    spec, args = call.tool, call.args
     assert spec is not None and args is not None
     # Starting a child run changes nothing by itself. Each of the child's own calls is reviewed there.
     is_child = task.kind == "child"
-    verdict, rule = ("allow", "default review") if is_child else turn.policy.setting("review", case)
+    verdict, rule = ("allow", "default review") if is_child else turn.policy.setting("review", call)
     if verdict == "deny":
         step_outcomes.tolerate(
             turn, task, Failure(Code.DENIED, f"the policy denies this call ({rule})"), rule
@@ -98,7 +98,7 @@ def review(turn: Turn, task: Task, case: RuleInput) -> str | None:
         args=entry.args,
         effect=spec.effect,
         calls=[entry],
-        expires_at=lapse(turn, turn.policy.setting("approval_expires", case)[0]),
+        expires_at=expiry(turn, turn.policy.setting("approval_expires", call)[0]),
     )
     return None
 
@@ -109,7 +109,9 @@ def _repeated(turn: Turn, task: Task, spec: ToolSpec, args: dict[str, Any]) -> S
     if not repeats or spec.effect == "read" or task.undoes:
         return None
     return (
-        repeats.get(mark(spec.pool, args)) or repeats.get(name_of(spec.pool, args)) or repeats.get(task.key)
+        repeats.get(call_digest(spec.pool, args))
+        or repeats.get(name_of(spec.pool, args))
+        or repeats.get(task.key)
     )
 
 
@@ -117,7 +119,7 @@ def _kind(tool: ToolSpec | Approval) -> str:
     return f"{tool.effect} and {'' if tool.idempotent else 'not '}idempotent"
 
 
-def lapse(turn: Turn, seconds: float | None) -> float | None:
+def expiry(turn: Turn, seconds: float | None) -> float | None:
     return None if seconds is None else turn.now + seconds
 
 
@@ -144,7 +146,7 @@ def _ask_about_plan(turn: Turn, rule: str) -> None:
         for task in run.unfinished.values()
         if not (task.review.plan_approved or task.review.refusal or task.fallback_index)
         and (task.status in UNSTARTED or task.fan_out)
-        if (spec := turn.outside.pools.get(run.pool(task))) and spec.effect != "read"
+        if (spec := turn.env.pools.get(run.pool(task))) and spec.effect != "read"
         for entry in _entries(turn, task, spec)
     ]
     later = sum(call.digest is None for call in calls)
@@ -153,7 +155,7 @@ def _ask_about_plan(turn: Turn, rule: str) -> None:
         text += f" {later} repeat what was done before the fork, or lack arguments, and are reviewed later."
     elif later:
         text += f" The arguments of {later} are not known yet, so the policy reviews those when they are."
-    expires_at = lapse(turn, turn.setting("approval_expires")[0])
+    expires_at = expiry(turn, turn.setting("approval_expires")[0])
     turn.ask(QuestionKind.APPROVAL, text, rule, calls=calls, expires_at=expires_at)
 
 
@@ -175,7 +177,7 @@ def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
             each = [replace(task, key=f"{task.key}[{i}]", item=value) for i, value in enumerate(values)]
     except BadReference:
         each = []
-    if not each or len(each) > _MOST_ITEMS_LISTED:
+    if not each or len(each) > _MAX_ITEMS_LISTED:
         yield _entry(task, spec, step.args, resolved=False)
         return
     for one in each:

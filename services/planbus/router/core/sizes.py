@@ -14,7 +14,7 @@ class TooLarge(BadReference):
     pass
 
 
-def require_room(template: Any, lookup: Callable[[str], Any], most: int) -> None:
+def require_size(template: Any, lookup: Callable[[str], Any], most: int) -> None:
     """Counts before anything is built, and stops at the limit."""
     total = 0
     for part in scan(template):

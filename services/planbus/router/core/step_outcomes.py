@@ -6,7 +6,7 @@ from planbus.common.json_values import digest
 from planbus.common.jsonschema.tighten import tight_violations
 from planbus.plans.references import BadReference
 from planbus.policy.policy import Retries
-from planbus.router.core.interrupts import mark_unknown, reconsider, stop
+from planbus.router.core.interrupts import reconsider, record_unknown, stop
 from planbus.router.core.turn import Turn
 from planbus.runs.tasks import Task
 from planbus_schemas import events as e
@@ -20,7 +20,7 @@ _LONGEST_PAUSE = 7 * 86_400
 _REFUSALS = (Code.DENIED, Code.APPROVAL_EXPIRED)
 
 
-def may_go_on(turn: Turn, task: Task) -> bool:
+def may_call_again(turn: Turn, task: Task) -> bool:
     """Whether a task may still get another call."""
     return turn.run.stop is None or (task.undoes is not None and turn.run.end is None)
 
@@ -52,24 +52,24 @@ def succeeded_late(turn: Turn, task: Task) -> bool:
     return result is not None
 
 
-def stays_in_doubt(turn: Turn, task: Task, failure: Failure) -> bool:
+def _becomes_unknown(turn: Turn, task: Task, failure: Failure) -> bool:
     """The retries are over. If an earlier attempt may have taken effect, nothing may pass over that."""
     if not task.uncertain.attempts or task.status is StepStatus.UNKNOWN:
         return False
     if not succeeded_late(turn, task):
         message = f"an earlier attempt may have taken effect, and the retry failed: {failure.message}"
-        mark_unknown(turn, task, Failure(failure.code, message, failure.layer), earlier=True)
+        record_unknown(turn, task, Failure(failure.code, message, failure.layer), earlier=True)
     return True
 
 
 def cancel(turn: Turn, task: Task) -> None:
-    if not stays_in_doubt(turn, task, Failure(Code.CANCELLED, "it was no longer wanted")):
+    if not _becomes_unknown(turn, task, Failure(Code.CANCELLED, "it was no longer wanted")):
         turn.emit(e.StepCancelled(step=task.key))
 
 
 def may_retry(turn: Turn, task: Task) -> bool:
     retries: Retries = turn.setting_for("retries", task)[0]
-    return may_go_on(turn, task) and task.retries + 1 < retries.attempts
+    return may_call_again(turn, task) and task.retries + 1 < retries.attempts
 
 
 def retry(
@@ -94,14 +94,14 @@ def retry(
 
 
 def fall_back(turn: Turn, task: Task, failure: Failure, why: str = "not retried") -> None:
-    if stays_in_doubt(turn, task, failure):
+    if _becomes_unknown(turn, task, failure):
         return
     # A retry that was refused comes here once the outcome of the earlier attempts is settled.
     if failure.code is Code.CONTRADICTION and task.uncertain.attempts:
         escalate(turn, task, failure, why)
     elif failure.code in _REFUSALS and task.uncertain.attempts:
         tolerate(turn, task, failure, why)
-    elif may_go_on(turn, task) and task.fallback_index < len(task.step.fallbacks):
+    elif may_call_again(turn, task) and task.fallback_index < len(task.step.fallbacks):
         tool = task.step.fallbacks[task.fallback_index].tool
         turn.emit(
             e.FellBack(
@@ -113,7 +113,7 @@ def fall_back(turn: Turn, task: Task, failure: Failure, why: str = "not retried"
 
 
 def tolerate(turn: Turn, task: Task, failure: Failure, why: str) -> None:
-    if stays_in_doubt(turn, task, failure):
+    if _becomes_unknown(turn, task, failure):
         return
     if not task.step.optional:
         escalate(turn, task, failure, why)
@@ -137,11 +137,11 @@ def escalate(
     change: Change | None = None,
 ) -> None:
     """The last rungs: the planner if there is one, and else the end."""
-    if not took_effect and stays_in_doubt(turn, task, failure):
+    if not took_effect and _becomes_unknown(turn, task, failure):
         return
     run = turn.run
     replanning = run.stop is None and turn.has_planner
-    mark = (fingerprint(turn, task) or _print(task, task.template(0))) if replanning else None
+    mark = (fingerprint(turn, task) or _fingerprint(task, task.template(0))) if replanning else None
     turn.emit(
         e.StepFailed(
             step=task.key, failure=failure, rule=why, took_effect=took_effect, value=value, fingerprint=mark
@@ -175,12 +175,12 @@ def fingerprint(turn: Turn, task: Task) -> str | None:
     if task.unmet or (task.step.for_each is not None and task.parent is None):
         return None
     try:
-        return _print(task, turn.resolve(task.template(0), task))
+        return _fingerprint(task, turn.resolve(task.template(0), task))
     except BadReference:
         return None
 
 
-def _print(task: Task, args: dict[str, Any]) -> str:
+def _fingerprint(task: Task, args: dict[str, Any]) -> str:
     """What is left to `fill` counts by all that the step tells the model."""
     step = task.step
     return digest([tool_of(step), args, *([step.fill, step.why, task.item] if step.fill else ())])

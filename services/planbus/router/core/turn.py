@@ -9,7 +9,7 @@ from planbus.common.json_values import digest
 from planbus.common.jsonschema.costs import CheckMeter
 from planbus.plans.references import BadReference
 from planbus.policy.policy import Policy, Retries, RuleInput
-from planbus.router.core.sizes import require_room
+from planbus.router.core.sizes import require_size
 from planbus.runs.apply import apply
 from planbus.runs.private import queue_of, visible_pools
 from planbus.runs.state import Run
@@ -44,7 +44,7 @@ class Environment(Protocol):
         """Whether a live executor's grant leaves the pool out, and nobody has served it lately."""
 
 
-class _PrivateSurroundings:
+class _PrivateEnvironment:
     """The deployment as a run sees it whose app a command hosts."""
 
     def __init__(self, shared: Environment, run: Run, private: PrivateApp, now: float) -> None:
@@ -68,18 +68,18 @@ class _PrivateSurroundings:
 
 
 class Turn:
-    def __init__(self, run: Run, now: float, policy: Policy, outside: Environment) -> None:
+    def __init__(self, run: Run, now: float, policy: Policy, env: Environment) -> None:
         self.run = run
         self.now = now
         self.policy = policy
-        self._shared = outside
-        self._private: _PrivateSurroundings | None = None
+        self._shared = env
+        self._private: _PrivateEnvironment | None = None
         self.events: list[e.Event] = []
         self.wake_by: float | None = None
         #: The tasks that have read the world in this turn.
-        self.informed: set[Task] = set()
+        self.read_facts: set[Task] = set()
         #: By queue, the calls that wait for budget.
-        self.waiting: dict[str, Demand] = {}
+        self.awaiting_budget: dict[str, Demand] = {}
         #: The pool for which the parent has just allowed an overdraft.
         self.overdraft: str | None = None
         #: The size of the arguments that this turn has worked on, and of those in questions as it began.
@@ -90,20 +90,20 @@ class Turn:
         self._limits: Limits | None = None
 
     @property
-    def is_spent(self) -> bool:
+    def exhausted(self) -> bool:
         """Whether its schema checks have held the router's other runs for long enough, some 40 ms."""
         return self.meter.steps > _TURN_STEPS
 
     @property
-    def question_room(self) -> int:
+    def question_capacity(self) -> int:
         return _MOST_QUESTION_BYTES - self.question_bytes
 
     @property
-    def outside(self) -> Environment:
+    def env(self) -> Environment:
         if (private := self.run.submission.private) is None:
             return self._shared
         if self._private is None or self._private.private is not private:
-            self._private = _PrivateSurroundings(self._shared, self.run, private, self.now)
+            self._private = _PrivateEnvironment(self._shared, self.run, private, self.now)
         return self._private
 
     def emit(self, event: e.Event) -> None:
@@ -111,7 +111,7 @@ class Turn:
         apply(self.run, event, self.now)
         self.events.append(event)
 
-    def watch(self, at: float) -> None:
+    def check_at(self, at: float) -> None:
         """Have the run looked at again no later than `at`."""
         if self.wake_by is None or at < self.wake_by:
             self.wake_by = at
@@ -129,28 +129,28 @@ class Turn:
         return self.run.planning.planned or self.app_has(PLANNER)
 
     def app_has(self, consultant: str, app: str | None = None) -> bool:
-        return f"{app or self.run.app}:{consultant}" in self.outside.pools
+        return f"{app or self.run.app}:{consultant}" in self.env.pools
 
     def spec_of(self, task: Task, pool: str) -> ToolSpec | None:
         """To policy and review, a child run is a tool that writes."""
         if task.kind == "child":
             return ToolSpec(name=RUN, app=task.step.app or "", effect="write")
-        return self.outside.pools.get(pool)
+        return self.env.pools.get(pool)
 
     def setting(self, name: str, pool: str | None = None) -> tuple[Any, str]:
         """A setting for the run, or for one of its pools whatever the arguments."""
-        spec = self.outside.pools.get(pool) if pool and ":@" not in pool else None
+        spec = self.env.pools.get(pool) if pool and ":@" not in pool else None
         return self.policy.setting(name, RuleInput(self.run.submission.principal, spec))
 
     def setting_for(self, name: str, task: Task) -> tuple[Any, str]:
-        spec = self.outside.pools.get(self.run.pool(task))
+        spec = self.env.pools.get(self.run.pool(task))
         by_args = any(rule.args is not None for rule in self.policy.rules)
         args = self.args_of(task) if by_args else None
         return self.policy.setting(name, RuleInput(self.run.submission.principal, spec, args))
 
     def resolve(self, template: Any, task: Task | None = None) -> Any:
         """Raises BadReference, also for references that come to more than one value may."""
-        require_room(template, self.run.scope(task), self.limits.value_bytes)
+        require_size(template, self.run.scope(task), self.limits.value_bytes)
         return self.run.resolve(template, task)
 
     def items_of(self, task: Task) -> Any:
@@ -160,7 +160,7 @@ class Turn:
 
     def args(self, task: Task) -> dict[str, Any]:
         """Raises BadReference, as `resolve` does."""
-        require_room(task.template(task.fallback_index), self.run.scope(task), self.limits.value_bytes)
+        require_size(task.template(task.fallback_index), self.run.scope(task), self.limits.value_bytes)
         return self.run.args(task)
 
     def args_of(self, task: Task) -> dict[str, Any] | None:
@@ -176,7 +176,7 @@ class Turn:
         shown = dict(args)
         for name, value in args.items():
             if id(value) not in self._shown and (size := len(msgspec.json.encode(value))) >= _LARGE_BYTES:
-                if size + sum(self._shown.values()) > self.question_room:
+                if size + sum(self._shown.values()) > self.question_capacity:
                     shown[name] = f"({size:,} bytes, left out)"
                 else:
                     self._shown[id(value)] = size
@@ -192,7 +192,7 @@ class Turn:
         draw = int(digest([self.run.nonce, seed, failures])[:8], 16) / 16**8
         return pause * (1 - retries.jitter * draw)
 
-    def credit(self, request: str, work: Work | None) -> None:
+    def record_work(self, request: str, work: Work | None) -> None:
         if work:
             self.emit(e.Worked(request=request, work=msgspec.structs.replace(work, agent=work.agent[:200])))
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from planbus.router.core import step_outcomes
-from planbus.router.core.interrupts import mark_unknown, stop
+from planbus.router.core.interrupts import record_unknown, stop
 from planbus.router.core.turn import Turn
 from planbus.runs.tasks import Task
 from planbus_schemas import events as e
@@ -12,32 +12,32 @@ from planbus_schemas.messages import CallResult, Failed, Returned
 from planbus_schemas.outcomes import Failure
 
 
-def lose_track(turn: Turn, task: Task, failure: Failure, *, still_running: bool = False) -> None:
-    mark_unknown(turn, task, failure, still_running=still_running)
-    pursue(turn, task)
+def mark_unknown(turn: Turn, task: Task, failure: Failure, *, still_running: bool = False) -> None:
+    record_unknown(turn, task, failure, still_running=still_running)
+    _resolve_unless_stopping(turn, task)
 
 
-def pursue(turn: Turn, task: Task) -> None:
+def _resolve_unless_stopping(turn: Turn, task: Task) -> None:
     """Try the tool's own check, and then what policy says. A stopping run does so only to undo."""
     if turn.run.stop is None:
-        settle(turn, task)
+        resolve(turn, task)
 
 
-def pursue_idle(turn: Turn) -> None:
+def resolve_idle(turn: Turn) -> None:
     """Those that became unknown because a retry could not go on."""
     run = turn.run
     for task in [task for task in run.effects.uncertain if task in run.calls.unknown]:
         if task in run.calls.unknown and not (task.in_flight or task.question):
-            pursue(turn, task)
+            _resolve_unless_stopping(turn, task)
 
 
-def settle(turn: Turn, task: Task) -> bool:
+def resolve(turn: Turn, task: Task) -> bool:
     """False if policy leaves the outcome unknown for good."""
     run, call, failure = turn.run, task.last_call, task.failure
     assert call and failure
     if step_outcomes.succeeded_late(turn, task):
         return True
-    spec = turn.outside.pools.get(call.pool)
+    spec = turn.env.pools.get(call.pool)
     # A step that the backup lacked may have run under another idempotency key, which no check would find.
     same_key = not run.restored_from or task.version <= run.restored_version
     if spec and spec.settles and same_key and not task.uncertain.settle_tried:
@@ -56,7 +56,7 @@ def settle(turn: Turn, task: Task) -> bool:
                 settle=True,
             )
         )
-        turn.watch(turn.now + turn.setting("unavailable_after", call.pool)[0])
+        turn.check_at(turn.now + turn.setting("unavailable_after", call.pool)[0])
         return True
     choice, rule = turn.setting_for("on_unknown", task)
     text = f'Nobody knows whether step "{task.key}" ({task.tool}) took effect: {failure.message}'
@@ -96,32 +96,32 @@ def _answer_schema(result: dict[str, Any]) -> dict[str, Any]:
     return {"anyOf": [outcomes, whole], **definitions}
 
 
-def checked(turn: Turn, task: Task, result: CallResult) -> None:
+def on_settle_result(turn: Turn, task: Task, result: CallResult) -> None:
     """The word of the tool's `settle`: a result, a ToolError for "nothing happened", or no verdict."""
     assert task.failure
     if isinstance(result, Returned):
         step_outcomes.succeed(turn, task, result.value, result.replan)
     elif not isinstance(result, Failed) or result.failure.code is not Code.TOOL_ERROR:
-        inconclusive(
+        on_settle_failed(
             turn, task, result.failure.message if isinstance(result, Failed) else "it asked a question"
         )
     elif task.uncertain.still_running or any(doubt.running for doubt in task.uncertain.attempts.values()):
-        inconclusive(turn, task, "nothing has happened yet, but the call is still running")
+        on_settle_failed(turn, task, "nothing has happened yet, but the call is still running")
     else:
         step_outcomes.retry(turn, task, task.failure)
 
 
-def inconclusive(turn: Turn, task: Task, message: str) -> None:
+def on_settle_failed(turn: Turn, task: Task, message: str) -> None:
     turn.emit(e.SettleFailed(step=task.key, message=message))
-    pursue(turn, task)
+    _resolve_unless_stopping(turn, task)
 
 
-def answered(turn: Turn, task: Task, answer: Any, by: str) -> None:
+def on_answer(turn: Turn, task: Task, answer: Any, by: str) -> None:
     assert task.failure
     word = answer if isinstance(answer, dict) else {"outcome": answer}
     if word["outcome"] == "succeeded":
         step_outcomes.succeed(turn, task, word.get("value"))
-    elif word["outcome"] == "retry" and step_outcomes.may_go_on(turn, task):
+    elif word["outcome"] == "retry" and step_outcomes.may_call_again(turn, task):
         turn.emit(e.Retrying(step=task.key, failure=task.failure, at=turn.now, rule=f"the word of {by}"))
     else:
         step_outcomes.fall_back(turn, task, task.failure, f"the word of {by}")

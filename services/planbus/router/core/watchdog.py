@@ -14,7 +14,7 @@ from planbus_schemas.codes import Code, Layer
 _SLACK_SECONDS = 10.0
 
 
-def attend(turn: Turn) -> None:
+def run_due(turn: Turn) -> None:
     """Act on all that has come due."""
     run = turn.run
     if not (run.stop or run.end) and (age := turn.now - run.started_at) >= turn.limits.seconds - 1e-6:
@@ -36,7 +36,7 @@ def wake(turn: Turn) -> None:
 
 def _unserved_at(turn: Turn, pool: str, since: float) -> float:
     wait: float = turn.setting("unavailable_after", pool)[0]
-    return max(since, turn.outside.served_at(pool)) + wait
+    return max(since, turn.env.served_at(pool)) + wait
 
 
 def _check_calls(turn: Turn) -> None:
@@ -47,16 +47,16 @@ def _check_calls(turn: Turn) -> None:
         give_up = _unserved_at(turn, sent.call.pool, sent.at)
         deadline = sent.call.not_after + sent.call.timeout + _SLACK_SECONDS
         if sent.withdrawing:
-            turn.watch(turn.now + _SLACK_SECONDS)
+            turn.check_at(turn.now + _SLACK_SECONDS)
         elif turn.now >= give_up:
             unserved.append(call)
         elif turn.now >= deadline:
             overdue.append(call)
         else:
-            turn.watch(min(give_up, deadline))
+            turn.check_at(min(give_up, deadline))
     if unserved or overdue:
         # A stop may take the withdrawal over, and leave a call that had started in flight.
-        turn.watch(turn.now + _SLACK_SECONDS)
+        turn.check_at(turn.now + _SLACK_SECONDS)
     turn.withdraw(unserved, "unserved")
     turn.withdraw(overdue, "overdue")
 
@@ -78,9 +78,9 @@ def _check_consult(turn: Turn) -> None:
         )
         stop(turn, Code.UNAVAILABLE, message, turn.setting("unavailable_after")[1], layer=Layer.PLANNER)
     elif turn.now >= deadline:
-        planning.stumble(turn, f"no reply came in {turn.now - run.planning.consulted_at:.0f} s")
+        planning.fail_consult(turn, f"no reply came in {turn.now - run.planning.consulted_at:.0f} s")
     else:
-        turn.watch(min(give_up, deadline))
+        turn.check_at(min(give_up, deadline))
 
 
 def _check_fills(turn: Turn) -> None:
@@ -97,7 +97,7 @@ def _check_fills(turn: Turn) -> None:
         elif turn.now >= deadline:
             fills.fail(turn, fill, f"no reply came in {turn.now - fill.at:.0f} s", silent=True)
         else:
-            turn.watch(min(give_up, deadline))
+            turn.check_at(min(give_up, deadline))
 
 
 def arm(turn: Turn) -> None:
@@ -105,9 +105,9 @@ def arm(turn: Turn) -> None:
     if run.end and not run.calls.in_flight:
         return
     if (deadline := run.waits.next_deadline()) is not None:
-        turn.watch(deadline)
+        turn.check_at(deadline)
     if not run.stop:
-        turn.watch(run.started_at + turn.limits.seconds)
+        turn.check_at(run.started_at + turn.limits.seconds)
     spent = run.timer_at is not None and turn.now >= run.timer_at
     if spent or (turn.wake_by is not None and (run.timer_at is None or turn.wake_by < run.timer_at)):
         turn.emit(e.TimerSet(at=turn.wake_by))

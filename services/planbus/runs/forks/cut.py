@@ -14,7 +14,7 @@ from planbus.plans.graph import in_order
 from planbus.plans.references import dependencies
 from planbus.plans.revisions import unchanged
 from planbus.runs.apply import replay
-from planbus.runs.forks.point import as_it_was, before_planning_from, inputs_of, only_the_planner_read
+from planbus.runs.forks.point import before_planning_from, inputs_of, only_the_planner_read, state_at
 from planbus.runs.side_effects import side_effects
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
@@ -71,11 +71,11 @@ def cut(
     if fork.version is not None and not 1 <= fork.version <= source.version:
         has = f"Choose one from 1 to {source.version}." if source.version else "It never had a plan."
         raise BadInput(f'Run "{source.id}" has no version {fork.version} of its plan. {has}')
-    then, unseen = as_it_was(records, version=fork.version)
+    then, unseen = state_at(records, version=fork.version)
     _check_before(fork, _implied(then, edited or then.plan) | _listed(edited or then.plan), then)
     made = _cut_at(source, then, unseen, submission, edited)
-    if edited is None and fork.version is None and (events := _last_sound(records, then, submission, made)):
-        made = _cut_at(source, *as_it_was(records, events=events), submission, None)
+    if edited is None and fork.version is None and (events := _valid_events(records, then, submission, made)):
+        made = _cut_at(source, *state_at(records, events=events), submission, None)
     own = side_effects(source)
     # What a run says of itself is newer than what another has carried.
     calls: dict[object, SideEffect] = {}
@@ -92,7 +92,7 @@ def first_source(records: Sequence[e.Record]) -> str:
     return next(forked, "") or records[0].run_id
 
 
-def _last_sound(records: Sequence[e.Record], then: Run, submission: Submit, made: Cut) -> int | None:
+def _valid_events(records: Sequence[e.Record], then: Run, submission: Submit, made: Cut) -> int | None:
     """How many of the source's events the fork may rest on. None for all."""
     if only_the_planner_read(then, _changed_inputs(then, submission)):
         # The first plan of a fork was made before its log begins.
@@ -166,7 +166,7 @@ def _changed_inputs(then: Run, submission: Submit) -> set[str]:
     }
 
 
-def _is_as_it_was(task: Task, step: Step, changed_inputs: set[str]) -> bool:
+def _is_unchanged(task: Task, step: Step, changed_inputs: set[str]) -> bool:
     if not unchanged(task.step, step) or (step.fill and (step.why != task.step.why or changed_inputs)):
         return False
     return not changed_inputs or inputs_of(step).isdisjoint({None, *changed_inputs})
@@ -185,7 +185,7 @@ def _reused(
     whole: dict[str, Task] = {}
     for key in in_order({key: dependencies(step) for key, step in steps.items()}):
         task, step = then.tasks.get(key), steps[key]
-        if task is None or key == before or not _is_as_it_was(task, step, changed_inputs):
+        if task is None or key == before or not _is_unchanged(task, step, changed_inputs):
             continue
         if any(whole.get(name) is not source for name, source in task.inputs.items()):
             continue

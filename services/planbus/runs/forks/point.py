@@ -16,7 +16,7 @@ from planbus_schemas.plans import Step
 from planbus_schemas.tools import PLANNER
 
 
-def as_it_was(
+def state_at(
     records: Sequence[e.Record], *, version: int | None = None, events: int | None = None
 ) -> tuple[Run, list[Trigger]]:
     """The source at that version or after that many events, and the results that its planner was to hear."""

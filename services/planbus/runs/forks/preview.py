@@ -6,7 +6,7 @@ from dataclasses import replace
 from planbus.plans.references import BadReference
 from planbus.runs.apply import apply
 from planbus.runs.forks.cut import Cut
-from planbus.runs.side_effects import mark, name_of
+from planbus.runs.side_effects import call_digest, name_of
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
 from planbus_schemas import events as e
@@ -43,14 +43,14 @@ def preview_of(made: Cut, submission: Submit) -> ForkPreview:
 def _marks(run: Run, step: Step) -> Iterator[str]:
     """The digest and name of each call that the step may make, or its pool where arguments are unknown."""
     task, done = Task(step.id, step, 1, "", run.tasks), run.fork.items.get(step.id, {})
-    for route, pool in enumerate(run.pools(step)):
+    for fallback_index, pool in enumerate(run.pools(step)):
         try:
             items = [None] if step.for_each is None else run.resolve(step.for_each, task)
-            if not isinstance(items, list) or (step.fill and not route):
+            if not isinstance(items, list) or (step.fill and not fallback_index):
                 raise BadReference
             for index, item in enumerate(items):
                 if index not in done:
-                    args = run.args(replace(task, item=item), route)
-                    yield from (mark(pool, args), name_of(pool, args))
+                    args = run.args(replace(task, item=item), fallback_index)
+                    yield from (call_digest(pool, args), name_of(pool, args))
         except BadReference:
             yield pool
