@@ -10,7 +10,6 @@ import msgspec
 import pytest
 
 from planbus import Answer, App, Plan, Step
-from planbus.runs import copies
 from planbus.runs.progress import Progress
 from planbus.runs.views import state_of
 from planbus.testing import simulate
@@ -84,7 +83,7 @@ def test_the_work_for_a_step_does_not_grow_with_its_run(shape):
 
 
 def test_a_planner_that_leaves_earlier_steps_alone_pays_for_no_copy_of_them(monkeypatch):
-    monkeypatch.setattr(copies, "_decode_steps", lambda _: pytest.fail("they were copied"))
+    monkeypatch.setattr("planbus.runs.progress._decode_steps", lambda _: pytest.fail("they were copied"))
     assert revised(6) == 6
 
 

@@ -45,14 +45,8 @@ class Effects:
 
     def on_call_failed(self, task: Task, failure: Failure) -> None:
         """An idempotent write that was cut off may have taken effect, until a retry or a decision."""
-        call = task.in_flight.call if task.in_flight else None
-        if (
-            call
-            and call.idempotent
-            and call.effect != "read"
-            and not call.settle
-            and failure.code in _CUT_OFF
-        ):
+        call = task.in_flight.call if task.in_flight and failure.code in _CUT_OFF else None
+        if call and call.idempotent and call.effect != "read" and not call.settle:
             self.uncompensated.setdefault((task, call.pool), "may have taken effect")
 
     def on_broke_off(self, task: Task, call: e.Dispatched | None) -> None:

@@ -60,8 +60,7 @@ def hosted(submission: Submit, run_id: str, host: Host, *, inherited: bool) -> S
     if before and before.app != private.app:
         return submission
     if not inherited:
-        private = msgspec.structs.replace(
-            private, id=(before and before.id) or host_id(run_id), adopted=is_adopted(submission)
-        )
+        queues = (before and before.id) or host_id(run_id)
+        private = msgspec.structs.replace(private, id=queues, adopted=is_adopted(submission))
     policy = host.policy if submission.policy is None else submission.policy
     return msgspec.structs.replace(submission, private=private, policy=policy)

@@ -3,12 +3,12 @@
 A step that has succeeded is read once. Otherwise a run that is revised often would take quadratic time.
 """
 
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
 import msgspec
 
-from planbus.runs.copies import CopiedOnUse, copied
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
 from planbus_schemas.codes import Code, StepStatus
@@ -17,6 +17,7 @@ from planbus_schemas.outcomes import Failure
 from planbus_schemas.plans import Step
 
 _IMMUTABLE = (str, int, bool, type(None))
+_decode_steps = msgspec.json.Decoder(list[Step]).decode
 
 
 class Progress:
@@ -93,3 +94,52 @@ def _is_final(task: Task) -> bool:
     if task.status is not StepStatus.SUCCEEDED or task.retired:
         return False
     return task.root.status is StepStatus.SUCCEEDED and (task.fan_out is None or bool(task.fan_out.items))
+
+
+def copied(value: Any) -> Any:
+    """A copy for users' code, which may edit what it is given."""
+    return msgspec.json.decode(msgspec.json.encode(value))
+
+
+class CopiedOnUse(list[Step]):
+    """Steps that are copied when one is first reached or the list is changed. Most planners do neither.
+
+    Until then it holds the originals, so it is encoded, compared and printed as any list is.
+    """
+
+    _shared = False
+
+    @classmethod
+    def of(cls, steps: Iterable[Step]) -> list[Step]:
+        self = cls(steps)
+        self._shared = True
+        return self
+
+    def _own(self) -> None:
+        if self._shared:
+            list.__setitem__(self, slice(None), _decode_steps(msgspec.json.encode(self)))
+            self._shared = False
+
+    def __radd__(self, other: list[Step]) -> list[Step]:
+        # A plain list on the left would take the originals. Once they are copied, it may go on.
+        self._own()
+        return NotImplemented
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def _owning(name: str) -> Callable[..., Any]:
+    def method(self: CopiedOnUse, *args: Any, **options: Any) -> Any:
+        for each in (self, *args):
+            if isinstance(each, CopiedOnUse):
+                each._own()
+        return getattr(list, name)(self, *args, **options)
+
+    return method
+
+
+_REACHING = ("__getitem__", "__iter__", "__reversed__", "__add__", "__mul__", "__rmul__", "copy", "pop")
+_CHANGING = ("__setitem__", "__iadd__", "__imul__", "append", "extend", "insert", "sort")
+for _name in (*_REACHING, *_CHANGING):
+    setattr(CopiedOnUse, _name, _owning(_name))

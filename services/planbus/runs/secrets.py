@@ -153,14 +153,10 @@ def secrets_passed(run: Run, task: Task, pools: Tools) -> list[str]:
     for root, path in _references(task):
         if (step := task.inputs.get(root)) is None:
             continue
-        sources = [step]
+        sources = step.fan_out.items if step.fan_out else [step]
         if step.fan_out and path:
             at, path = path[0], path[1:]
-            sources = (
-                [step.fan_out.items[at]] if isinstance(at, int) and has_member(step.fan_out.items, at) else []
-            )
-        elif step.fan_out:
-            sources = step.fan_out.items
+            sources = [sources[at]] if isinstance(at, int) and has_member(sources, at) else []
         for source in sources:
             if secrecy := _secrecy_of(run, source, pools):
                 (schema, given), value = secrecy, source.value
@@ -278,7 +274,6 @@ class _Learner:
             return None
         unknown = args.keys() - _arguments.get(spec.args) if isinstance(args, dict) else ()
         if misspelt := [name for name in unknown if suggest(str(name), _names.get(spec.args))]:
-            return spec.args | {
-                "properties": spec.args.get("properties", {}) | dict.fromkeys(misspelt, _SECRET)
-            }
+            properties = spec.args.get("properties", {}) | dict.fromkeys(misspelt, _SECRET)
+            return spec.args | {"properties": properties}
         return spec.args

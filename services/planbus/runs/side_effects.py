@@ -51,9 +51,8 @@ def _calls(run: Run) -> Iterator[_Call]:
         yield _Call(task, pool, "unknown" if fate.startswith("may") else "took_effect")
     yield from _under_way(run)
     # These count as failed, on a word or an assumption that no result has borne out.
-    yield from (
-        _Call(task, c.pool, "unknown") for task, c, _ in run.effects.late.values() if _changes(run, c)
-    )
+    late = run.effects.late.values()
+    yield from (_Call(task, call.pool, "unknown") for task, call, _ in late if _changes(run, call))
     yield from (_Call(task, pool, "unknown") for task, pool in run.effects.partial)
 
 

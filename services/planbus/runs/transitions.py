@@ -73,7 +73,7 @@ class Move(StrEnum):
 
 
 _S = StepStatus
-_SETTLE = {
+_OUTCOMES = {
     Move.SUCCEED: _S.SUCCEEDED,
     Move.RETRY: _S.DELAYED,
     Move.FALL_BACK: _S.PENDING,
@@ -85,7 +85,7 @@ STEP_MOVES: dict[StepStatus, dict[Move, StepStatus]] = {
     # A pending or delayed step succeeds when a late result overtakes its retry.
     # Its outcome is unknown when an attempt is in doubt and the retry cannot start.
     _S.PENDING: {
-        **_SETTLE,
+        **_OUTCOMES,
         Move.DELAY: _S.DELAYED,
         Move.START: _S.RUNNING,
         Move.ASK: _S.WAITING,
@@ -99,8 +99,8 @@ STEP_MOVES: dict[StepStatus, dict[Move, StepStatus]] = {
         Move.CANCEL: _S.CANCELLED,
     },
     _S.WAITING: {Move.RESUME: _S.PENDING, Move.CANCEL: _S.CANCELLED},
-    _S.RUNNING: {**_SETTLE, Move.WITHDRAW: _S.PENDING, Move.ASK: _S.WAITING, Move.LOSE_TRACK: _S.UNKNOWN},
-    _S.UNKNOWN: {**_SETTLE, Move.ASK: _S.WAITING},
+    _S.RUNNING: {**_OUTCOMES, Move.WITHDRAW: _S.PENDING, Move.ASK: _S.WAITING, Move.LOSE_TRACK: _S.UNKNOWN},
+    _S.UNKNOWN: {**_OUTCOMES, Move.ASK: _S.WAITING},
     _S.SUCCEEDED: {Move.UNDO: _S.UNDONE},
     # A call whose result was unwanted still took effect.
     _S.FAILED: {Move.UNDO: _S.UNDONE},

@@ -20,13 +20,9 @@ _MAX_COMPARED = 200_000_000
 
 def outcome_of(run: Run) -> Outcome:
     answer, error = (run.end.answer, run.end.error) if run.end else (None, None)
+    reply = reply_of(run)
     return Outcome(
-        run_id=run.id,
-        trace_id=run.trace_id,
-        status=run.status,
-        answer=answer,
-        error=error,
-        reply=reply_of(run),
+        run_id=run.id, trace_id=run.trace_id, status=run.status, answer=answer, error=error, reply=reply
     )
 
 
@@ -100,9 +96,7 @@ def _other_apps(run: Run, pools: Mapping[str, ToolSpec]) -> dict[str, str]:
         return {}
     apps = [app for app in planning_apps(pools) if app != run.app]
     if apps and (tools := run.submission.tools) is not None:
-        usable = {
-            spec.app for pool, spec in pools.items() if ":@" not in pool and among(run.app, pool, tools)
-        }
+        usable = {spec.app for p, spec in pools.items() if ":@" not in p and among(run.app, p, tools)}
         apps = [app for app in apps if app in usable]
     return {app: pools[f"{app}:{PLANNER}"].description for app in apps}
 

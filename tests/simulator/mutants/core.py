@@ -14,8 +14,8 @@ MUTANTS = {
         [
             instead(
                 "planbus.router.core.planning",
-                "run.planning.question or run.calls.withdrawing",
-                "run.planning.question",
+                "planning.question or run.calls.withdrawing",
+                "planning.question",
             )
         ],
         "plans change",
@@ -136,7 +136,7 @@ MUTANTS = {
         "A result's cost counts even when nothing waits for it.",
         [
             before(
-                "planbus.router.core.prices",
+                "planbus.router.core.budget",
                 "more = Cost()",
                 "if request.rpartition('-')[2].isdigit() and request not in run.calls.in_flight: return",
             )

@@ -8,7 +8,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from planbus.router.core import budget, prices
+from planbus.router.core import budget
 from planbus.router.core.turn import Turn
 from planbus.runs.children import Child
 from planbus.runs.usage import at_least_zero, minus, plus
@@ -38,10 +38,9 @@ def _advance_share(turn: Turn, left: Amounts, starting: int = 0) -> Amounts:
 
 def _allowance(turn: Turn, number: int, given: Amounts) -> Allowance:
     top = turn.run.usage.allowance or turn.limits
-    known = dict(turn.run.usage.prices) if prices.bounds(turn) else {}
-    return Allowance(
-        number=number, given=given, recall=_recalled(turn), usd=top.usd, tokens=top.tokens, prices=known
-    )
+    known = dict(turn.run.usage.prices) if budget.bounds(turn) else {}
+    recall = _recalled(turn)
+    return Allowance(number=number, given=given, recall=recall, usd=top.usd, tokens=top.tokens, prices=known)
 
 
 def _give(
@@ -82,11 +81,10 @@ def serve(turn: Turn) -> None:
 
 def _meet(turn: Turn, child: Child) -> bool:
     account, left = child.reported.account, budget.free(turn)
-    more, overdraft = Amounts(), None
-    met = False
+    more, overdraft, met = Amounts(), None, False
     for demand in account.demands:
         counts = Amounts(demand.steps, 1) if account.short else Amounts()
-        cost, priced = prices.expected(turn, demand)
+        cost, priced = budget.expected(turn, demand)
         if priced and (calls := budget.covered(plus(counts, cost), minus(left, more), demand.count)):
             more, met = plus(more, plus(counts, cost), calls), True
         elif (
@@ -105,9 +103,8 @@ def _meet(turn: Turn, child: Child) -> bool:
 
 
 def _waiting(turn: Turn) -> list[tuple[Demand, Child | None]]:
-    theirs = [
-        (d, child) for child in turn.run.children.demanding.values() for d in child.reported.account.demands
-    ]
+    children = turn.run.children.demanding.values()
+    theirs = [(demand, child) for child in children for demand in child.reported.account.demands]
     return [*((demand, None) for demand in turn.awaiting_budget.values()), *theirs]
 
 
@@ -128,14 +125,14 @@ def account(turn: Turn) -> Account:
     run, last = turn.run, turn.run.reported.account
     if run.usage.allowance is None:
         return last
-    metered = prices.bounds(turn)
+    metered = budget.bounds(turn)
     known = dict(run.usage.prices) if metered else {}
     if run.end:
         return Account(prices=known)
     left = budget.free(turn)
     keep = 0 if run.usage.allowance.recall else 1
     kept = Amounts(keep * max(left.steps, 0), keep * max(left.calls, 0))
-    unspent = plus(left, plus(run.children.lent, prices.reserved(turn).cost))
+    unspent = plus(left, plus(run.children.lent, budget.reserved(turn).cost))
     overdrawn = minus(at_least_zero(minus(Amounts(), left)), at_least_zero(minus(Amounts(), unspent)))
     back = minus(plus(left, overdrawn), kept)
     # Spending that no limit bounds is held by nobody.
@@ -145,7 +142,7 @@ def account(turn: Turn) -> Account:
         heard=run.usage.allowance.number,
         returned=plus(last.returned, back),
         overdrawn=overdrawn,
-        unpriced=bool(metered and (run.children.overdrawing or prices.reserved(turn).unpriced)),
+        unpriced=bool(metered and (run.children.overdrawing or budget.reserved(turn).unpriced)),
         demands=demands,
         short=kept.calls < sum(d.count for d in demands)
         or kept.steps < sum(d.steps * d.count for d in demands),
@@ -157,7 +154,7 @@ def _demands(turn: Turn) -> tuple[Demand, ...]:
     """Its own and its children's, but for those on which it could not use an overdraft if it got one."""
     counts = Counter[Demand]()
     for demand, child in _waiting(turn):
-        unpriced = not prices.expected(turn, demand).priced
+        unpriced = not budget.expected(turn, demand).priced
         if not unpriced or budget.alone_in_overdraft(turn, demand.pool, child):
             counts[replace(demand, count=1)] += demand.count
     return tuple(replace(demand, count=count) for demand, count in list(counts.items())[:_MAX_DEMANDS])

@@ -85,9 +85,8 @@ def on_facts_read(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
         if run.stop or not (reading or _can_be_withdrawn(task)):
             continue
         # Before a delay the facts are only noted: they may well become true in the meantime.
-        if (reading and _delay_ahead(task)) or not (
-            broken := _broken(turn, task, facts, checks, reading=reading)
-        ):
+        delayed = reading and _delay_ahead(task)
+        if delayed or not (broken := _broken(turn, task, facts, checks, reading=reading)):
             passed += [task] * reading
         elif task.in_flight:
             # Once withdrawn, it looks again.

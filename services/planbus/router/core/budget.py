@@ -6,24 +6,125 @@ Undos are exempt: cleaning up is bounded by what was done.
 """
 
 import re
+from collections import Counter
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from planbus.router.core import prices
 from planbus.router.core.interrupts import stop
 from planbus.router.core.turn import Turn
+from planbus.runs.assumptions import FactRead
 from planbus.runs.children import Child
+from planbus.runs.fills import Fill
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
-from planbus.runs.usage import minus, plus
-from planbus_schemas.budgets import Amounts, Demand
+from planbus.runs.usage import SAMPLE, Usage, minus, plus
+from planbus_schemas import events as e
+from planbus_schemas import messages as m
+from planbus_schemas.budgets import Amounts, Demand, Price
 from planbus_schemas.codes import Code
-from planbus_schemas.outcomes import RunError
-from planbus_schemas.tools import CHECK, PLANNER, RULE, RUN
+from planbus_schemas.outcomes import Cost, RunError
+from planbus_schemas.tools import CHECK, FILL, PLANNER, RULE, RUN
 
 #: So many calls of a pool may start before one has reported its cost, so that a small plan waits for none.
 _MAX_UNPRICED = 4
 _USE = re.compile(r"^The run (?:has|and its child runs have) used \S+ (steps|calls|usd|tokens)\b")
+
+
+# Costs vary, and a planner's grow with its run.
+_MARGIN = 2
+# A pool's first calls may be its cheapest, so each result lets only this many times more calls start.
+_RAMP = 4
+
+
+class Expected(NamedTuple):
+    cost: Amounts
+    #: False if the call has no estimate, and no call of its pool has reported yet.
+    priced: bool = True
+
+
+class Reserved(NamedTuple):
+    cost: Amounts
+    #: By pool, the calls under way whose price nobody knows.
+    unpriced: Counter[str]
+
+
+def bounds(turn: Turn) -> dict[str, float]:
+    """The limits on money that hold for the run's whole tree."""
+    source = turn.run.usage.allowance or turn.limits
+    return {unit: bound for unit in ("usd", "tokens") if (bound := getattr(source, unit)) is not None}
+
+
+def charge(turn: Turn, reply: m.CallResult | m.ConsultResult, sender: str) -> None:
+    """Count a reply's cost, also when nothing waits for it. Each reply to one request gives the total."""
+    run = turn.run
+    request = reply.call if isinstance(reply, m.Returned | m.Failed | m.Clarify) else reply.request
+    asked = run.usage.requests.get(request)
+    if isinstance(reply, m.Checked) or asked is None or asked.pool != sender:
+        return
+    more = Cost()
+    if reply.cost:
+        paid = run.usage.paid.get(request, more)
+        more = Cost(max(round(reply.cost.usd - paid.usd, 9), 0.0), max(reply.cost.tokens - paid.tokens, 0))
+    if more.usd or more.tokens or (bounds(turn) and _shows_it_is_free(run.usage, reply, request)):
+        turn.emit(e.Spent(cost=more, step=_step_of(run, request), request=request))
+
+
+def _shows_it_is_free(usage: Usage, reply: m.CallResult | m.ConsultResult, request: str) -> bool:
+    asked = usage.requests[request]
+    complete = isinstance(reply, m.Returned | m.Decided) and not getattr(asked, "settle", False)
+    return complete and request not in usage.paid and usage.prices.get(asked.pool, Price()).calls < SAMPLE
+
+
+def _step_of(run: Run, request: str) -> str | None:
+    """A revision may have given the task another key since."""
+    if sent := run.calls.in_flight.get(request):
+        return sent.task.key
+    late = run.effects.late.get(request)
+    return late[0].key if late else getattr(run.usage.requests[request], "step", None)
+
+
+def demand_of(run: Run, task: Task) -> Demand:
+    steps, estimate = int(not task.attempts), task.step.estimate
+    if task.unfilled:
+        return Demand(f"{run.app}:{FILL}", steps=steps)
+    return Demand(run.pool(task), *((estimate.usd, estimate.tokens) if estimate else (0.0, 0)), steps)
+
+
+def expected(turn: Turn, demand: Demand) -> Expected:
+    """What to reserve for one call. A child run asks for the money of each of its own calls."""
+    if demand.pool.endswith((RUN, CHECK)):
+        return Expected(Amounts())
+    price, priced, cost = turn.run.usage.prices.get(demand.pool), True, {"usd": 0.0, "tokens": 0.0}
+    for unit, bound in bounds(turn).items():
+        if estimate := getattr(demand, unit):
+            cost[unit] = max(estimate, getattr(price, unit, 0))
+        elif price:
+            least = bound / _RAMP**price.calls if price.calls < SAMPLE else 0
+            cost[unit] = max(_MARGIN * getattr(price, unit), least)
+        else:
+            priced = False
+    return Expected(Amounts(usd=round(cost["usd"], 9), tokens=int(cost["tokens"])), priced)
+
+
+def reserved(turn: Turn) -> Reserved:
+    """For the run's own calls under way, and for those that only wait for a read of the world."""
+    run = turn.run
+    reading = [read.task for read in run.waits.of(FactRead).values() if read.queue]
+    cost, unpriced = Amounts(sum(not task.attempts for task in reading), len(reading)), Counter[str]()
+    if not bounds(turn):
+        return Reserved(cost, unpriced)
+    calls = Counter(demand_of(run, task) for task in reading)
+    calls.update({Demand(*kind): count for kind, count in run.calls.estimates.items()})
+    calls[Demand(f"{run.app}:{FILL}")] += len(run.waits.of(Fill))
+    if run.planning.consult:
+        calls[Demand(run.planning.consult.pool)] += 1
+    for demand, count in (+calls).items():
+        each = expected(turn, demand)
+        cost = plus(cost, each.cost, count)
+        if not each.priced:
+            unpriced[demand.pool] += count
+    return Reserved(cost, unpriced)
 
 
 def exceed(turn: Turn, limit: str, facts: str, step: str | None = None) -> None:
@@ -54,7 +155,7 @@ def awaits_costs(turn: Turn) -> bool:
     assert run.stop
     if run.stop.interrupt or not (run.stop.error.code is Code.BUDGET_EXCEEDED or run.usage.allowance):
         return False
-    own = prices.reserved(turn)
+    own = reserved(turn)
     return bool(own.cost.usd or own.cost.tokens or own.unpriced)
 
 
@@ -77,7 +178,7 @@ def refuses(turn: Turn, demand: Demand, step: str | None, *, own: bool = False) 
         exceed(turn, "steps", _use(run, "steps"), step)
     # A run that has spent exactly its budget may still be told that it is done.
     planning = demand.pool.endswith((PLANNER, CHECK, RULE))
-    for unit, bound in prices.bounds(turn).items():
+    for unit, bound in bounds(turn).items():
         spent, estimate = getattr(run.usage.spent, unit), getattr(demand, unit)
         if own and estimate:
             kinds = ((Demand(*kind), count) for kind, count in run.calls.estimates.items())
@@ -95,7 +196,7 @@ def free(turn: Turn) -> Amounts:
         whole = minus(run.usage.allowance.given, run.reported.account.returned)
     else:
         whole = Amounts(limits.steps, limits.calls, limits.usd or 0.0, limits.tokens or 0)
-    return minus(whole, plus(plus(used(run), run.children.lent), prices.reserved(turn).cost))
+    return minus(whole, plus(plus(used(run), run.children.lent), reserved(turn).cost))
 
 
 def covered(cost: Amounts, left: Amounts, most: int) -> int:
@@ -108,7 +209,7 @@ def covered(cost: Amounts, left: Amounts, most: int) -> int:
 
 def alone_in_overdraft(turn: Turn, pool: str, child: Child | None) -> bool:
     """Whether no run but this one, or but `child`, has an overdraft, and the pool has room for one."""
-    own, others = prices.reserved(turn).unpriced, turn.run.children.overdrawing
+    own, others = reserved(turn).unpriced, turn.run.children.overdrawing
     if child:
         return not own and len(others) == (child.id in others)
     return not others and own[pool] < _MAX_UNPRICED
@@ -126,19 +227,19 @@ def take_overdraft(turn: Turn, demand: Demand, child: Child | None = None) -> bo
     return all(
         getattr(left, unit) >= getattr(demand, unit)
         and (getattr(left, unit) > 0 or getattr(run.usage.spent, unit) == bound)
-        for unit, bound in prices.bounds(turn).items()
+        for unit, bound in bounds(turn).items()
     )
 
 
 def affords(turn: Turn, what: Task | str) -> bool:
     """Whether a task's call, or a request to that consultant, may start. Else it waits, or the run stops."""
     run, task = turn.run, what if isinstance(what, Task) else None
-    demand = prices.demand_of(run, task) if task else Demand(f"{run.app}:{what}")
+    demand = demand_of(run, task) if task else Demand(f"{run.app}:{what}")
     if refuses(turn, demand, task.key if task else None, own=True):
         return False
-    if not (run.usage.allowance or run.awaited or prices.bounds(turn)):
+    if not (run.usage.allowance or run.awaited or bounds(turn)):
         return True
-    left, (cost, priced) = free(turn), prices.expected(turn, demand)
+    left, (cost, priced) = free(turn), expected(turn, demand)
     if covered(Amounts(demand.steps, 1), left, 1):
         if priced and covered(cost, left, 1):
             return True

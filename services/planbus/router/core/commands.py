@@ -93,23 +93,9 @@ class CopyKeys:
     reused: set[str]
 
 
-Command = (
-    CopyKeys
-    | Watch
-    | Unwatch
-    | ResolveDispute
-    | Erase
-    | SendToRun
-    | PollChild
-    | Send
-    | Withdraw
-    | Interrupt
-    | SetTimer
-    | Summary
-    | Question
-    | UnindexQuestion
-    | Outcome
-)
+_WorldCommand = CopyKeys | Watch | Unwatch | ResolveDispute
+_IndexCommand = Summary | Question | UnindexQuestion | Outcome | Erase
+Command = Send | Withdraw | Interrupt | SetTimer | SendToRun | PollChild | _WorldCommand | _IndexCommand
 
 _READING = {e.Retrying, e.Looking}
 # After a restore, the commands of these are sent again for whatever the run still waits for.
@@ -283,12 +269,12 @@ def _call(run: Run, sent: InFlightCall, limits: Limits) -> Call:
 
 
 def _withdraw(run: Run, event: e.Withdrawing) -> Iterator[Command]:
-    flights = [run.calls.in_flight[call].call for call in event.calls if call in run.calls.in_flight]
-    if not flights:
+    calls = [run.calls.in_flight[call].call for call in event.calls if call in run.calls.in_flight]
+    if not calls:
         return
     stopping = event.why == "stopping"
     everything = stopping and run.stop is not None and run.stop.interrupt
     # A fresh read starts without a claim, so only this word can reach it in time.
-    if told := [call.call for call in flights if everything or call.effect == "read"]:
+    if told := [call.call for call in calls if everything or call.effect == "read"]:
         yield Interrupt(calls=told, running=stopping)
-    yield Withdraw([(call.pool, call.call) for call in flights])
+    yield Withdraw([(call.pool, call.call) for call in calls])

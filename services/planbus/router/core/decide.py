@@ -12,6 +12,7 @@ from planbus.policy.policy import Bounds, Policy, RuleInput
 from planbus.router.core import (
     allowances,
     assumptions,
+    budget,
     children,
     dispatch,
     disputes,
@@ -21,12 +22,12 @@ from planbus.router.core import (
     parent_link,
     plan_acceptance,
     planning,
-    prices,
     questions,
     results,
     unknown_outcomes,
     watchdog,
 )
+from planbus.router.core.ending import status_after as status_after  # SHIM
 from planbus.router.core.interrupts import cancel, reconsider, stop
 from planbus.router.core.turn import Environment, Turn
 from planbus.runs.private import host_id, hosted, routes
@@ -34,7 +35,7 @@ from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
-from planbus_schemas.codes import Code, Reason, RunStatus
+from planbus_schemas.codes import Code, Reason
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Fact
 from planbus_schemas.intents import Trigger
@@ -111,12 +112,12 @@ def _decide(
         if run.deleted_by is not None:
             # The tombstone is all that stays of the log, so it must replay alone and hold no result.
             return Decision(now, turn.events[-1:])
-    # All at once and last, so that a step sees its keys together, and after any approval that came with them.
-    if facts and run.phase is not Phase.NEW:
-        if run.submission.dispute:
-            disputes.on_facts_read(turn, run.submission.dispute, facts)
-        assumptions.on_facts_read(turn, facts)
     if run.phase is not Phase.NEW:
+        # Facts come last and at once, so that a step sees its keys together, and after any approval.
+        if facts:
+            if run.submission.dispute:
+                disputes.on_facts_read(turn, run.submission.dispute, facts)
+            assumptions.on_facts_read(turn, facts)
         watchdog.run_due(turn)
         _advance(turn)
         watchdog.arm(turn)
@@ -136,10 +137,10 @@ def _read(turn: Turn, arrival: Arrival) -> None:
             payload = msgspec.structs.replace(payload, failure=failure)
         # Only a child run's own report completes its step.
         if not sender.endswith(RUN):
-            prices.charge(turn, payload, sender)
+            budget.charge(turn, payload, sender)
             results.on_result(turn, payload, sender)
     elif isinstance(payload, m.Decided | m.Checked | m.Stumbled):
-        prices.charge(turn, payload, sender)
+        budget.charge(turn, payload, sender)
         (fills if payload.request in turn.run.fills else planning).on_reply(turn, payload, sender)
     elif isinstance(payload, m.ChildReport):
         children.on_report(turn, payload)
@@ -246,10 +247,6 @@ def abort(
     if not run.end:
         stop(turn, error.code, error.message, "internal error", interrupt=True)
         ending.close_waits(turn)
-        turn.emit(e.RunEnded(status=status_after(error), error=error))
+        turn.emit(e.RunEnded(status=ending.status_after(error), error=error))
         parent_link.report_if_changed(turn)
     return Decision(now, turn.events)
-
-
-def status_after(error: RunError) -> RunStatus:
-    return RunStatus.CANCELLED if error.code is Code.CANCELLED else RunStatus.FAILED

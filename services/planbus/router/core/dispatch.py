@@ -15,14 +15,13 @@ from planbus.policy.policy import RuleInput
 from planbus.router.core import assumptions, budget, children, fills, repeats, step_outcomes, unknown_outcomes
 from planbus.router.core.results import unserved
 from planbus.router.core.review import approval_of, refuse_task, review
-from planbus.router.core.sizes import failure_of
-from planbus.router.core.turn import Turn
+from planbus.router.core.turn import Turn, failure_of
 from planbus.runs.secrets import secrets_passed
 from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Layer, StepStatus
 from planbus_schemas.outcomes import Failure
-from planbus_schemas.tools import ToolSpec, pool_of
+from planbus_schemas.tools import pool_of
 
 #: The most calls of one run to one tool that are queued or running at once.
 WINDOW = 512
@@ -31,20 +30,14 @@ MOST_POOLS = 128
 _MOST_QUESTIONS = 1000
 # Arguments are checked and hashed for each call, and a router's other runs wait for that.
 _TURN_BYTES = 2 << 20
-_MAY_HAVE_RUN = Failure(
-    Code.LOST, "its run was restored from a backup, and may have made this call after that", Layer.ROUTER
-)
+_MAY_HAVE_RUN = "its run was restored from a backup, and may have made this call after that"
 
 
 def start_ready(turn: Turn) -> None:
-    run, phase = turn.run, turn.run.phase
+    run, phase, blocked = turn.run, turn.run.phase, turn.run.blocked_pools
     while run.phase is phase and len(run.questions) < _MOST_QUESTIONS:
         for pool in _open_pools(turn):
-            if (
-                run.calls.window[pool] < WINDOW
-                and pool not in run.blocked_pools
-                and pool not in turn.awaiting_budget
-            ):
+            if run.calls.window[pool] < WINDOW and not (pool in blocked or pool in turn.awaiting_budget):
                 break
         else:
             return
@@ -125,19 +118,13 @@ def _prepare(turn: Turn, task: Task, pool: str) -> RuleInput | Failure:
         if approval_of(turn, task, spec, args):
             return Failure(Code.TOOL_CHANGED, f"the tool's schema changed after approval: {why}")
         return Failure(Code.INVALID_ARGUMENTS, why)
-    if missing := _missing_prerequisite(turn, spec):
-        return Failure(
-            Code.PREREQUISITE, f'"{spec.name}" may only follow a call to "{missing}", and none succeeded'
-        )
+    for tool in spec.requires:
+        if pool_of(spec.app, tool) not in run.calls.succeeded_pools:
+            message = f'"{spec.name}" may only follow a call to "{tool}", and none succeeded'
+            return Failure(Code.PREREQUISITE, message)
     if turn.env.only_refused(pool, turn.setting("unavailable_after", pool)[0]):
         return unserved(turn, task, 0)
     return RuleInput(run.submission.principal, spec, args)
-
-
-def _missing_prerequisite(turn: Turn, spec: ToolSpec) -> str | None:
-    return next(
-        (t for t in spec.requires if pool_of(spec.app, t) not in turn.run.calls.succeeded_pools), None
-    )
 
 
 def _dispatch(turn: Turn, task: Task, call: RuleInput, rule: str) -> None:
@@ -165,7 +152,7 @@ def _dispatch(turn: Turn, task: Task, call: RuleInput, rule: str) -> None:
     turn.check_at(min(turn.now + turn.setting("unavailable_after", spec.pool)[0], not_after + spec.timeout))
     if run.restored_from and not spec.idempotent and task.uncertain.fallback_index != task.fallback_index:
         # In this very turn, so that the call is never sent.
-        unknown_outcomes.mark_unknown(turn, task, _MAY_HAVE_RUN)
+        unknown_outcomes.mark_unknown(turn, task, Failure(Code.LOST, _MAY_HAVE_RUN, Layer.ROUTER))
 
 
 def _advice_on_lists(turn: Turn, task: Task) -> str:
@@ -203,10 +190,8 @@ def _reusable(turn: Turn, task: Task, values: list[object]) -> dict[int, int]:
     reusable = enumerate(turn.run.reusable_items.get(task.key, ()))
     for index, item in sorted(reusable, key=lambda each: (each[1].status is StepStatus.SUCCEEDED, -each[0])):
         interrupted = item.status is StepStatus.CANCELLED and item.attempts and not item.fallback_index
-        fit = item.status is StepStatus.SUCCEEDED and (
-            task.step.expect is None or not tight_violations(task.step.expect, item.value)
-        )
-        if fit or interrupted:
+        succeeded, expect = item.status is StepStatus.SUCCEEDED, task.step.expect
+        if interrupted or (succeeded and (expect is None or not tight_violations(expect, item.value))):
             earlier.setdefault(step_outcomes.fingerprint(turn, item), []).append(index)
     earlier.pop(None, None)
     reused = {}

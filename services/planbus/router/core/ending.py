@@ -3,8 +3,7 @@
 from planbus.plans.references import BadReference
 from planbus.router.core import budget, dispatch, disputes, unknown_outcomes
 from planbus.router.core.interrupts import reconsider, stop
-from planbus.router.core.sizes import failure_of
-from planbus.router.core.turn import Turn
+from planbus.router.core.turn import Turn, failure_of
 from planbus.runs.state import Run
 from planbus.runs.tasks import UNSTARTED, InFlightCall
 from planbus_schemas import events as e
@@ -74,11 +73,8 @@ def _has_effect(sent: InFlightCall) -> bool:
 
 
 def _undo_under_way(run: Run) -> bool:
-    return bool(run.effects.undos) and run.effects.undos[-1].status in (
-        *UNSTARTED,
-        StepStatus.RUNNING,
-        StepStatus.UNKNOWN,
-    )
+    undos = run.effects.undos
+    return bool(undos) and undos[-1].status in (*UNSTARTED, StepStatus.RUNNING, StepStatus.UNKNOWN)
 
 
 def _has_undos(run: Run) -> bool:
@@ -109,5 +105,8 @@ def _end(turn: Turn, note: str) -> None:
     error = budget.with_final_usage(run, run.stop.error)
     if note:
         error = RunError(error.code, error.layer, f"{error.message.rstrip('.')}.{note}", error.step)
-    status = RunStatus.CANCELLED if error.code is Code.CANCELLED else RunStatus.FAILED
-    turn.emit(e.RunEnded(status=status, error=error))
+    turn.emit(e.RunEnded(status=status_after(error), error=error))
+
+
+def status_after(error: RunError) -> RunStatus:
+    return RunStatus.CANCELLED if error.code is Code.CANCELLED else RunStatus.FAILED

@@ -64,15 +64,13 @@ def _accepted_args(turn: Turn, task: Task, offered: Any) -> dict[str, Any] | str
 def fail(
     turn: Turn, fill: Fill, why: str, *, final: bool = False, after: float | None = None, silent: bool = False
 ) -> None:
-    task, request, at = fill.task, fill.event.request, None
-    retries, rule = turn.setting("retries")
-    if not final and len(task.fill_faults) + 1 < retries.attempts:
-        pause = turn.backoff(retries, len(task.fill_faults), request)
-        at = turn.now + max(pause, min(after or 0.0, turn.limits.seconds))
+    task, request = fill.task, fill.event.request
+    retry = turn.request_retry(len(task.fill_faults), request, final, after)
+    at = None if isinstance(retry, str) else retry
     turn.emit(e.FillFailed(step=task.key, request=request, message=why, retry_at=at, silent=silent))
-    if at is None:
+    if isinstance(retry, str):
         failure = Failure(Code.FILL_FAILED, f"{listing(task.step.fill)} could not be filled: {why}")
-        step_outcomes.fall_back(turn, task, failure, "not retried" if final else f"{rule}: attempts used up")
+        step_outcomes.fall_back(turn, task, failure, retry)
 
 
 def partial_schema(schema: dict[str, Any]) -> dict[str, Any]:

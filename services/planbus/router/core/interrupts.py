@@ -11,30 +11,28 @@ from planbus_schemas.outcomes import Failure, RunError
 
 
 def reconsider(turn: Turn, trigger: Trigger, rule: str) -> None:
-    run = turn.run
-    was_running = run.phase is Phase.RUNNING
+    was_running = turn.run.phase is Phase.RUNNING
     turn.emit(e.Reconsidering(trigger=trigger, rule=rule))
     if was_running:
         # No side effect may start until the planner has replied. A queued read does no harm.
-        queued = [
-            call
-            for call, sent in run.calls.in_flight.items()
-            if sent.call.effect != "read" and sent.withdrawable
-        ]
-        turn.withdraw(queued, "reconsidering")
+        turn.withdraw_queued(lambda sent: sent.call.effect != "read", "reconsidering")
 
 
 def record_unknown(
     turn: Turn, task: Task, failure: Failure, *, still_running: bool = False, earlier: bool = False
 ) -> None:
     """Until the outcome is settled, the run makes no new call to that tool."""
-    run, pool = turn.run, turn.run.pool(task)
+    pool = turn.run.pool(task)
     turn.void(task.question)
     turn.emit(e.OutcomeUnknown(step=task.key, failure=failure, still_running=still_running, earlier=earlier))
-    queued = [
-        call for call, sent in run.calls.in_flight.items() if sent.call.pool == pool and sent.withdrawable
-    ]
-    turn.withdraw(queued, "unknown_outcome")
+    turn.withdraw_queued(lambda sent: sent.call.pool == pool, "unknown_outcome")
+
+
+def abandon_retries(turn: Turn, tasks: list[Task]) -> None:
+    """An attempt of each may have taken effect, and with no retry its outcome is unknown."""
+    for task in tasks:
+        assert task.failure
+        record_unknown(turn, task, task.failure, earlier=True)
 
 
 def stop(
@@ -53,13 +51,16 @@ def stop(
     if run.stop or run.end:
         return
     error = RunError(code, layer or LAYERS[code], message, step)
-    # A stop cancels the retries that would have ended their doubt.
-    for task in run.effects.awaiting_retry():
-        assert task.failure
-        record_unknown(turn, task, task.failure, earlier=True)
+    abandon_retries(turn, run.effects.awaiting_retry())
     turn.emit(e.RunStopping(error=error, rule=rule, interrupt=interrupt, reply=reply))
     turn.cancel_waits(ending=False)
     _withdraw_calls(turn)
+
+
+def stop_for_step(turn: Turn, task: Task, rule: str) -> None:
+    assert task.failure
+    message = f'Step "{task.key}" ({task.tool}) failed: {task.failure.message}'
+    stop(turn, task.failure.code, message, rule, step=task.key, layer=task.failure.layer)
 
 
 def cancel(turn: Turn, request: Cancel) -> None:
@@ -75,5 +76,5 @@ def cancel(turn: Turn, request: Cancel) -> None:
 
 def _withdraw_calls(turn: Turn) -> None:
     """Child runs are cancelled by a command that follows from the stop itself."""
-    flights = [(call, each) for call, each in turn.run.calls.in_flight.items() if not each.call.child]
-    turn.withdraw([call for call, each in flights if not (each.call.settle or each.task.undoes)], "stopping")
+    calls = [(call, each) for call, each in turn.run.calls.in_flight.items() if not each.call.child]
+    turn.withdraw([call for call, each in calls if not (each.call.settle or each.task.undoes)], "stopping")

@@ -13,7 +13,7 @@ from planbus.router.core.interrupts import reconsider, stop
 from planbus.router.core.turn import Turn
 from planbus.runs.questions import OpenQuestion
 from planbus.runs.state import Run
-from planbus.runs.tasks import Task
+from planbus.runs.tasks import InFlightCall, Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Reason, RunStatus, StepStatus
 from planbus_schemas.intents import Propose, WireIntent
@@ -23,7 +23,7 @@ from planbus_schemas.tools import CHECK, FILL, PLANNER, planning_apps
 #: How long a run's first plan waits for a tool, or its goal for a planner, to be registered.
 GRACE_SECONDS = 3.0
 RECHECK_SECONDS = 0.25
-_MAY_APPEAR = ("unknown_tool", "unknown_app", "no_model")
+_MAY_APPEAR = {"unknown_tool", "unknown_app", "no_model"}
 # The largest rejected intent that the log keeps, for the planner to mend.
 _KEPT_BYTES = 64 << 10
 
@@ -68,12 +68,7 @@ def consider(turn: Turn, data: Any, *, checked: bool = False) -> None:
             problems += repeats.problems(turn, _fresh(run, plan))
     since = run.planning.proposed_at if run.planning.proposal else turn.now
     first = not run.version and not run.planning.rejections
-    if (
-        problems
-        and first
-        and turn.now < since + GRACE_SECONDS
-        and all(p.kind in _MAY_APPEAR for p in problems)
-    ):
+    if problems and first and turn.now < since + GRACE_SECONDS and {p.kind for p in problems} <= _MAY_APPEAR:
         _propose(turn, data)
         turn.check_at(turn.now + RECHECK_SECONDS)
     elif problems or plan is None:
@@ -130,56 +125,38 @@ def _validation_context(turn: Turn) -> ValidationContext:
 
 def _cut_short(run: Run, plan: Plan) -> list[Problem]:
     """A `for_each` that a revision leaves out loses its remaining items, so it will have no result."""
-    fans = {
-        key: task.fan_out
-        for key, task in run.unfinished.items()
-        if task.fan_out and task.status is StepStatus.RUNNING
-    }
+    running = (task for task in run.unfinished.values() if task.status is StepStatus.RUNNING)
+    fans = {task.key: task.fan_out for task in running if task.fan_out}
     if not fans:
         return []
     listed = {step.id for step in plan.steps}
-    cut = {key for key, fan in fans.items() if not fan.complete and (fan.halted or key not in listed)}
+    cut = {key: None for key, fan in fans.items() if not fan.complete and (fan.halted or key not in listed)}
+    message = (
+        "its remaining items have been withdrawn, and others are still under way. "
+        "Leave it out, or use a new id for the items that are left."
+    )
+    problems = [Problem("cut_short", message, key) for key in cut if key in listed and run.tasks[key].started]
     needs = [(step.id, dependencies(step)) for step in plan.steps] + [(None, roots(plan.answer))]
-    revived = [
-        Problem(
-            "cut_short",
-            "its remaining items have been withdrawn, and others are still under way. "
-            "Leave it out, or use a new id for the items that are left.",
-            key,
-        )
-        for key in fans
-        if key in cut and key in listed and run.tasks[key].started
-    ]
-    return revived + [
-        Problem(
-            "cut_short",
-            f'"{key}" has items left, and a plan that leaves it out withdraws them. '
-            "Keep that step in every version, or do not refer to it.",
-            step_id,
-        )
-        for step_id, keys in needs
-        for key in keys
-        if key in cut
-    ]
+    message = (
+        "has items left, and a plan that leaves it out withdraws them. "
+        "Keep that step in every version, or do not refer to it."
+    )
+    for step_id, keys in needs:
+        problems += [Problem("cut_short", f'"{key}" {message}', step_id) for key in keys if key in cut]
+    return problems
 
 
 def reject(turn: Turn, problems: list[Problem], intent: WireIntent) -> None:
     run = turn.run
-    worth_keeping = run.planning.planned and len(msgspec.json.encode(intent)) <= _KEPT_BYTES
-    turn.emit(
-        e.PlanRejected(problems=problems, intent=msgspec.to_builtins(intent) if worth_keeping else None)
-    )
+    keep = run.planning.planned and len(msgspec.json.encode(intent)) <= _KEPT_BYTES
+    turn.emit(e.PlanRejected(problems=problems, intent=msgspec.to_builtins(intent) if keep else None))
     repairs, rule = turn.setting("repairs")
     listing = "\n".join(map(str, problems))
     if not run.planning.planned:
         stop(turn, Code.INVALID_PLAN, listing, "validation")
     elif run.planning.rejections > repairs:
-        stop(
-            turn,
-            Code.INVALID_PLAN,
-            f"The planner was turned down {run.planning.rejections} times in a row:\n{listing}",
-            rule,
-        )
+        message = f"The planner was turned down {run.planning.rejections} times in a row:\n{listing}"
+        stop(turn, Code.INVALID_PLAN, message, rule)
 
 
 def _end_with_plan(turn: Turn, plan: Plan) -> None:
@@ -246,10 +223,9 @@ def cancel_dropped(turn: Turn) -> None:
     for wait in list(run.waits.of(OpenQuestion).values()):
         if wait.task and wait.task.status is StepStatus.CANCELLED:
             turn.void(wait.name)
-    unwanted = [
-        call
-        for call, sent in run.calls.in_flight.items()
-        if (fan := sent.task.root.fan_out) and fan.halted and sent.task.attempts == 1
-        if sent.withdrawable
-    ]
-    turn.withdraw(unwanted, "revised")
+
+    def unwanted(sent: InFlightCall) -> bool:
+        fan = sent.task.root.fan_out
+        return bool(fan and fan.halted and sent.task.attempts == 1)
+
+    turn.withdraw_queued(unwanted, "revised")

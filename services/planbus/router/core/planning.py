@@ -2,7 +2,7 @@
 
 from planbus.common.jsonschema.validate import schema_error
 from planbus.router.core import budget, disputes, plan_acceptance
-from planbus.router.core.interrupts import record_unknown, stop
+from planbus.router.core.interrupts import abandon_retries, stop, stop_for_step
 from planbus.router.core.turn import Turn
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
@@ -15,24 +15,22 @@ from planbus_schemas.tools import CHECK, PLANNER
 
 
 def advance(turn: Turn) -> None:
-    run = turn.run
-    if run.planning.consult or run.planning.question or run.calls.withdrawing:
+    run, planning = turn.run, turn.run.planning
+    if planning.consult or planning.question or run.calls.withdrawing:
         return
-    if run.planning.failures and turn.now < run.planning.retry_at:
-        turn.check_at(run.planning.retry_at)
-    elif run.planning.proposal and run.planning.outdated:
+    if planning.failures and turn.now < planning.retry_at:
+        turn.check_at(planning.retry_at)
+    elif planning.proposal and planning.outdated:
         turn.emit(e.IntentOutdated())
-    elif run.planning.proposal:
-        plan_acceptance.consider(turn, run.planning.proposal[0])
+    elif planning.proposal:
+        plan_acceptance.consider(turn, planning.proposal[0])
     elif run.submission.dispute and disputes.advance(turn, run.submission.dispute):
         return
     elif not (turn.has_planner or run.submission.dispute):
         _await_planner(turn)
     elif abandoned := [task for task in run.effects.awaiting_retry() if _of_failed_step(task)]:
         # A revision would cancel their retries.
-        for task in abandoned:
-            assert task.failure
-            record_unknown(turn, task, task.failure, earlier=True)
+        abandon_retries(turn, abandoned)
     elif not _items_under_way(run) and budget.affords(turn, PLANNER):
         plan_acceptance.consult(turn, PLANNER)
 
@@ -60,11 +58,8 @@ def _of_failed_step(task: Task) -> bool:
 
 
 def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
-    run = turn.run
-    if not run.planning.consult or (run.planning.consult.request, run.planning.consult.pool) != (
-        reply.request,
-        sender,
-    ):
+    planning, consult = turn.run.planning, turn.run.planning.consult
+    if not consult or (consult.request, consult.pool) != (reply.request, sender):
         return
     turn.record_work(reply.request, reply.work)
     if isinstance(reply, Stumbled):
@@ -73,35 +68,28 @@ def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
         fail_consult(turn, f"it replied with a {type(reply).__name__} message")
     elif isinstance(reply, Decided):
         _on_intent(turn, reply.intent)
-    elif run.planning.outdated:
+    elif planning.outdated:
         turn.emit(e.IntentOutdated())
     elif reply.objections:
         problems = [Problem("check", objection) for objection in reply.objections]
-        plan_acceptance.reject(turn, problems, Propose(run.planning.proposal[0]))
+        plan_acceptance.reject(turn, problems, Propose(planning.proposal[0]))
     else:
-        plan_acceptance.consider(turn, run.planning.proposal[0], checked=True)
+        plan_acceptance.consider(turn, planning.proposal[0], checked=True)
 
 
 def fail_consult(turn: Turn, message: str, *, final: bool = False, after: float | None = None) -> None:
-    run = turn.run
-    assert run.planning.consult
-    retries, rule = turn.setting("retries")
-    if not final and run.planning.failures + 1 < retries.attempts:
-        pause = turn.backoff(retries, run.planning.failures, run.planning.consult.request)
-        pause = max(pause, min(after or 0.0, turn.limits.seconds))
-        turn.emit(e.ConsultFailed(message=message, retry_at=turn.now + pause))
+    planning = turn.run.planning
+    assert planning.consult
+    retry = turn.request_retry(planning.failures, planning.consult.request, final, after)
+    if isinstance(retry, str):
+        who = "A check" if planning.proposal else "The planner"
+        stop(turn, Code.PLANNER_ERROR, f'{who} of app "{turn.run.app}" failed: {message}', retry)
     else:
-        who = "A check" if run.planning.proposal else "The planner"
-        stop(
-            turn,
-            Code.PLANNER_ERROR,
-            f'{who} of app "{run.app}" failed: {message}',
-            "not retried" if final else f"{rule}: attempts used up",
-        )
+        turn.emit(e.ConsultFailed(message=message, retry_at=retry))
 
 
 def _on_intent(turn: Turn, intent: WireIntent) -> None:
-    run = turn.run
+    run, planning = turn.run, turn.run.planning
     if isinstance(intent, GiveUp):
         reply = intent.reason if intent.reply is None else intent.reply
         stop(turn, Code.GAVE_UP, f"The planner gave up: {intent.reason}", "planner", reply=reply)
@@ -114,13 +102,11 @@ def _on_intent(turn: Turn, intent: WireIntent) -> None:
     elif isinstance(intent, Unusable):
         faults = intent.problems[:100] or ["the reply is no plan, answer or question"]
         plan_acceptance.reject(turn, [Problem("unusable", fault) for fault in faults], intent)
-    elif run.planning.outdated:
+    elif planning.outdated:
         turn.emit(e.IntentOutdated())
     elif isinstance(intent, Propose):
         if run.version > turn.limits.replans:
-            last = next(
-                (f" ({t.step}: {t.message})" for t in run.planning.triggers if t.step and t.message), ""
-            )
+            last = next((f" ({t.step}: {t.message})" for t in planning.triggers if t.step and t.message), "")
             budget.exceed(turn, "replans", f"The planner wants revision {run.version}{last}")
         else:
             plan_acceptance.consider(turn, intent.plan)
@@ -151,30 +137,15 @@ def _has_result(task: Task) -> bool:
 
 
 def _continue(turn: Turn) -> None:
-    run = turn.run
+    run, finished = turn.run, turn.run.planning.has_trigger(Reason.FINISHED)
     for trigger in run.planning.triggers:
         if trigger.reason in (Reason.FAILURE, Reason.CONTRADICTION) and trigger.step:
-            task = run.tasks[trigger.step]
-            assert task.failure
-            message = f'Step "{task.key}" ({task.tool}) failed: {task.failure.message}'
-            rule = "Continue cannot clear a failure"
-            stop(turn, task.failure.code, message, rule, step=task.key, layer=task.failure.layer)
+            stop_for_step(turn, run.tasks[trigger.step], "Continue cannot clear a failure")
             return
-    if run.submission.dispute and run.planning.has_trigger(Reason.FINISHED):
-        stop(
-            turn,
-            Code.NO_PROGRESS,
-            "The planner returned Continue, and a dispute needs an Answer.",
-            "no answer",
-        )
+    returned = "The planner returned Continue"
+    if run.submission.dispute and finished:
+        stop(turn, Code.NO_PROGRESS, f"{returned}, and a dispute needs an Answer.", "no answer")
     elif not run.version:
-        stop(
-            turn,
-            Code.NO_PROGRESS,
-            "The planner returned Continue, and there is no plan to go on with.",
-            "no plan",
-        )
-    elif run.planning.has_trigger(Reason.FINISHED):
-        turn.emit(e.Concluded())
+        stop(turn, Code.NO_PROGRESS, f"{returned}, and there is no plan to go on with.", "no plan")
     else:
-        turn.emit(e.Continued())
+        turn.emit(e.Concluded() if finished else e.Continued())

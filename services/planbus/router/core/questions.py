@@ -1,5 +1,7 @@
 """Closes questions: by a verdict, by a reply, or by the clock."""
 
+from functools import partial
+
 from planbus.router.core import review, unknown_outcomes
 from planbus.router.core.turn import Turn
 from planbus.runs.questions import OpenQuestion, response_error
@@ -19,31 +21,18 @@ def on_response(turn: Turn, response: Verdict | Reply) -> None:
             turn.emit(e.WordPassed(word=response))
         return
     task = turn.run.asker(question.id)
+    closed = partial(e.QuestionClosed, question=question.id, by=response.by)
     if isinstance(response, Reply):
-        turn.emit(
-            e.QuestionClosed(question=question.id, how="answered", by=response.by, value=response.value)
-        )
+        turn.emit(closed(how="answered", value=response.value))
         if task and question.kind is QuestionKind.UNKNOWN_OUTCOME:
             unknown_outcomes.on_answer(turn, task, response.value, response.by)
     elif response.approved:
         seconds, _ = turn.setting_for("approval_expires", task) if task else turn.setting("approval_expires")
-        until = review.expiry(turn, seconds)
-        turn.emit(
-            e.QuestionClosed(
-                question=question.id, how="approved", by=response.by, reason=response.reason, until=until
-            )
-        )
+        turn.emit(closed(how="approved", reason=response.reason, until=review.expiry(turn, seconds)))
     else:
-        turn.emit(
-            closed := e.QuestionClosed(
-                question=question.id, how="denied", by=response.by, reason=response.reason
-            )
-        )
-        review.refuse(turn, question, closed)
+        review.refuse(turn, question, closed(how="denied", reason=response.reason))
 
 
 def expire(turn: Turn) -> None:
     while wait := turn.run.waits.due(OpenQuestion, turn.now):
-        question = wait.event.question
-        turn.emit(closed := e.QuestionClosed(question=question.id, how="expired"))
-        review.refuse(turn, question, closed)
+        review.refuse(turn, wait.event.question, e.QuestionClosed(question=wait.name, how="expired"))

@@ -8,8 +8,7 @@ from typing import Any
 
 from planbus.plans.references import INPUT, ITEM, BadReference, resolve
 from planbus.policy.policy import RuleInput
-from planbus.router.core.sizes import require_size
-from planbus.router.core.turn import Turn
+from planbus.router.core.turn import Turn, require_size
 from planbus.runs.repeats import Made, fingerprints, is_repeatable
 from planbus.runs.side_effects import FATES
 from planbus.runs.state import Run
@@ -40,11 +39,9 @@ def problems(turn: Turn, fresh: Mapping[str, Step]) -> list[Problem]:
     """`fresh` are the steps that a valid plan adds or redefines."""
     run, found = turn.run, []
     for step in fresh.values():
-        old = run.tasks.get(step.id)
+        had_items = step.id in run.reusable_items or ((old := run.tasks.get(step.id)) and old.fan_out)
         # Its items keep the results of identical calls, and which those are is decided when it expands.
-        takes_over = step.for_each is not None and (
-            step.id in run.reusable_items or bool(old and old.fan_out)
-        )
+        takes_over = step.for_each is not None and had_items
         if not (step.again or step.fill or takes_over) and (why := _first_repeat(turn, step, fresh)):
             found.append(Problem("repeats_effect", f"{why}.", step.id))
             if len(found) == _MAX_PROBLEMS:

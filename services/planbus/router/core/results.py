@@ -29,16 +29,15 @@ def _read(turn: Turn, task: Task, call: e.Dispatched, result: CallResult) -> Non
     if isinstance(result, Returned):
         step_outcomes.succeed(turn, task, result.value, result.replan)
     elif isinstance(result, Clarify):
-        _clarify(turn, task, call, result)
+        _clarify(turn, task, result)
     elif result.took_effect == "yes" and call.effect != "read":
         # Neither a fallback nor `optional` may pass over an effect whose result is unusable.
         # A child run that failed did only a part of its work, which the step's undo is not meant for.
-        whole = not (call.child and result.failure.code is Code.CHILD_FAILED)
-        step_outcomes.escalate(turn, task, result.failure, "the call took effect", took_effect=whole)
+        complete = not (call.child and result.failure.code is Code.CHILD_FAILED)
+        step_outcomes.escalate(turn, task, result.failure, "the call took effect", took_effect=complete)
     elif _is_uncertain(result) and not _retry_is_safe(turn, task, call, result):
-        unknown_outcomes.mark_unknown(
-            turn, task, result.failure, still_running=result.took_effect == "running"
-        )
+        running = result.took_effect == "running"
+        unknown_outcomes.mark_unknown(turn, task, result.failure, still_running=running)
     elif result.failure.code is Code.CANCELLED and not step_outcomes.may_call_again(turn, task):
         step_outcomes.cancel(turn, task)
     elif result.failure.code is Code.DENIED:
@@ -65,35 +64,23 @@ def _is_uncertain(result: CallResult) -> bool:
     return isinstance(result, Failed) and result.took_effect in ("maybe", "running")
 
 
-def _clarify(turn: Turn, task: Task, call: e.Dispatched, result: Clarify) -> None:
+def _clarify(turn: Turn, task: Task, result: Clarify) -> None:
     if not step_outcomes.may_call_again(turn, task):
         step_outcomes.cancel(turn, task)
     elif result.schema is not None and (why := schema_error(result.schema)):
-        step_outcomes.fall_back(
-            turn, task, Failure(Code.INVALID_RESULT, f"its question has a bad schema: {why}")
-        )
+        failure = Failure(Code.INVALID_RESULT, f"its question has a bad schema: {why}")
+        step_outcomes.fall_back(turn, task, failure)
     else:
-        turn.ask(
-            QuestionKind.CLARIFICATION,
-            result.text,
-            "ctx.ask",
-            step=task.key,
-            tool=task.tool,
-            args=turn.args_to_show(task),
-            effect=call.effect,
-            schema=result.schema,
-        )
+        turn.ask_about_call(task, QuestionKind.CLARIFICATION, result.text, "ctx.ask", result.schema)
 
 
-def _on_late_result(turn: Turn, task: Task, call: e.Dispatched, doubt: Failure, result: CallResult) -> None:
-    no_news = isinstance(result, Failed) and (
-        result.failure == doubt or result.failure.code in (Code.LOST, Code.TIMEOUT)
-    )
-    if no_news and _is_uncertain(result):
+def _on_late_result(turn: Turn, task: Task, call: e.Dispatched, known: Failure, result: CallResult) -> None:
+    failure = result.failure if isinstance(result, Failed) and _is_uncertain(result) else None
+    if failure and (failure == known or failure.code in (Code.LOST, Code.TIMEOUT)):
         return
-    doubted = call.call in task.uncertain.attempts
+    uncertain = call.call in task.uncertain.attempts
     turn.emit(e.LateResult(step=task.key, result=result))
-    if not (doubted or task.last_call is call) or _is_uncertain(result):
+    if not (uncertain or task.last_call is call) or _is_uncertain(result):
         return
     if task.status is StepStatus.UNKNOWN:
         # Of several attempts in doubt, one success settles all, and one failure only itself.
@@ -145,21 +132,16 @@ def _started(turn: Turn, sent: InFlightCall) -> None:
         call = sent.call
         # A silent executor may only be cut off, and at work until the call's timeout.
         last_start = max(sent.at, turn.env.served_at(call.pool))
-        at_work = sent.withdrawing == "unserved" and turn.now < last_start + call.timeout
-        lost = Failed(call=call.call, failure=failure, took_effect="running" if at_work else "maybe")
+        running = sent.withdrawing == "unserved" and turn.now < last_start + call.timeout
+        lost = Failed(call=call.call, failure=failure, took_effect="running" if running else "maybe")
         on_result(turn, lost, call.pool)
     else:
         turn.emit(e.FoundStarted(call=sent.call.call))
 
 
 def unserved(turn: Turn, task: Task, waited: float) -> Failure:
-    tool = task.tool
     if turn.env.only_refused(turn.run.pool(task), 0):
-        return Failure(
-            Code.NOT_GRANTED, f'no executor has "{tool}" in its grant. Add it to one, or plan without it'
-        )
-    return Failure(
-        Code.UNAVAILABLE,
-        f'no executor took the call to "{tool}" in {waited:.0f} s. '
-        "Start one with `planbus executor --app FILE`",
-    )
+        message = f'no executor has "{task.tool}" in its grant. Add it to one, or plan without it'
+        return Failure(Code.NOT_GRANTED, message)
+    message = f'no executor took the call to "{task.tool}" in {waited:.0f} s'
+    return Failure(Code.UNAVAILABLE, f"{message}. Start one with `planbus executor --app FILE`")

@@ -45,9 +45,8 @@ def review(turn: Turn, task: Task, call: RuleInput) -> str | None:
     is_child = task.kind == "child"
     verdict, rule = ("allow", "default review") if is_child else turn.policy.setting("review", call)
     if verdict == "deny":
-        step_outcomes.tolerate(
-            turn, task, Failure(Code.DENIED, f"the policy denies this call ({rule})"), rule
-        )
+        failure = Failure(Code.DENIED, f"the policy denies this call ({rule})")
+        step_outcomes.tolerate(turn, task, failure, rule)
         return None
     approval = approval_of(turn, task, spec, args)
     outdated = approval and approval.defaults and approval.defaults != effective_args(spec.args, args).digest
@@ -63,11 +62,11 @@ def review(turn: Turn, task: Task, call: RuleInput) -> str | None:
     if outdated:
         verdict, rule = "ask", "the tool's defaults have changed"
     elif spec.effect != "read" and not (task.root.review.plan_approved or task.undoes or is_child):
-        whole, plan_rule = turn.setting("review_plan")
-        if whole and task.fallback_index:
+        review_plan, plan_rule = turn.setting("review_plan")
+        if review_plan and task.fallback_index:
             # No review of a plan lists fallbacks, and this one's step may have been a mere read.
             verdict, rule = "ask", plan_rule
-        elif whole:
+        elif review_plan:
             _ask_about_plan(turn, plan_rule)
             turn.emit(e.StepHeld(step=task.key, until="plan_reviewed"))
             return None
@@ -105,14 +104,10 @@ def review(turn: Turn, task: Task, call: RuleInput) -> str | None:
 
 def _repeated(turn: Turn, task: Task, spec: ToolSpec, args: dict[str, Any]) -> SideEffect | None:
     """What the very same call did before a fork, or what this step did before."""
-    repeats = turn.run.fork.effects
-    if not repeats or spec.effect == "read" or task.undoes:
+    done = turn.run.fork.effects
+    if not done or spec.effect == "read" or task.undoes:
         return None
-    return (
-        repeats.get(call_digest(spec.pool, args))
-        or repeats.get(name_of(spec.pool, args))
-        or repeats.get(task.key)
-    )
+    return done.get(call_digest(spec.pool, args)) or done.get(name_of(spec.pool, args)) or done.get(task.key)
 
 
 def _kind(tool: ToolSpec | Approval) -> str:
@@ -124,16 +119,16 @@ def expiry(turn: Turn, seconds: float | None) -> float | None:
 
 
 def _entry(task: Task, spec: ToolSpec, args: dict[str, Any], *, resolved: bool) -> Reviewed:
-    whole = effective_args(spec.args, args, () if resolved else task.step.fill)
+    effective = effective_args(spec.args, args, () if resolved else task.step.fill)
     return Reviewed(
         step=task.key,
         tool=task.tool,
-        args=whole.args,
+        args=effective.args,
         effect=spec.effect,
         idempotent=spec.idempotent,
         digest=_digest(task, spec, args) if resolved else None,
-        unstated=whole.unstated,
-        defaults=whole.digest,
+        unstated=effective.unstated,
+        defaults=effective.digest,
     )
 
 
@@ -167,10 +162,8 @@ def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
         if not all(source.released for source in needs):
             raise BadReference
         each = [task]
-        if task.fan_out:
-            each = [
-                item for item in task.fan_out.items if item.status in UNSTARTED and not item.fallback_index
-            ]
+        if fan := task.fan_out:
+            each = [item for item in fan.items if item.status in UNSTARTED and not item.fallback_index]
         elif step.for_each is not None:
             if not isinstance(values := turn.items_of(task), list):
                 raise BadReference
@@ -195,8 +188,9 @@ def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
 
 
 def refuse(turn: Turn, question: Question, closed: e.QuestionClosed) -> None:
-    """What a denied or expired approval covered fails, with no retry and no fallback."""
+    """Close a denied or expired approval. What it covered fails, with no retry and no fallback."""
     run = turn.run
+    turn.emit(closed)
     if question.step is not None:
         refuse_task(turn, run.tasks[question.step], closed)
         return

@@ -6,7 +6,7 @@ from planbus.common.json_values import digest
 from planbus.common.jsonschema.tighten import tight_violations
 from planbus.plans.references import BadReference
 from planbus.policy.policy import Retries
-from planbus.router.core.interrupts import reconsider, record_unknown, stop
+from planbus.router.core.interrupts import reconsider, record_unknown, stop, stop_for_step
 from planbus.router.core.turn import Turn
 from planbus.runs.tasks import Task
 from planbus_schemas import events as e
@@ -30,19 +30,20 @@ def succeed(turn: Turn, task: Task, value: Any, replan: str | None = None) -> No
         failure = Failure(Code.CONTRADICTION, f"the result breaks `expect`: {'; '.join(broken)}")
         escalate(turn, task, failure, "expect", took_effect=True, value=value)
         return
-    trigger, rule = None, ""
+    rule = None
     if turn.run.stop is None and turn.has_planner:
-        observe, observe_rule = turn.setting_for("observe", task)
-        if replan is not None:
-            trigger, rule = Trigger(Reason.REPLAN, task.key, replan), "ctx.replan"
-        elif task.step.observe or observe == "always":
-            trigger, rule = (
-                Trigger(Reason.OBSERVATION, task.key),
-                "observe" if task.step.observe else observe_rule,
-            )
-    turn.emit(e.StepSucceeded(step=task.key, value=value, held=trigger is not None))
-    if trigger:
-        reconsider(turn, trigger, rule)
+        rule = _observe_rule(turn, task) if replan is None else "ctx.replan"
+    turn.emit(e.StepSucceeded(step=task.key, value=value, held=rule is not None))
+    if rule and replan is not None:
+        reconsider(turn, Trigger(Reason.REPLAN, task.key, replan), rule)
+    elif rule:
+        reconsider(turn, Trigger(Reason.OBSERVATION, task.key), rule)
+
+
+def _observe_rule(turn: Turn, task: Task) -> str | None:
+    """The rule under which the planner is to see the task's outcome, if any."""
+    observe, rule = turn.setting_for("observe", task)
+    return "observe" if task.step.observe else rule if observe == "always" else None
 
 
 def succeeded_late(turn: Turn, task: Task) -> bool:
@@ -86,8 +87,7 @@ def retry(
         # A lost executor says nothing about the tool, and its lease has already been waited out.
         if failure.code is Code.LOST and not task.retries:
             pause = 0
-        pause = max(pause, min(after or 0, _LONGEST_PAUSE))
-        at = turn.now + pause
+        at = turn.now + max(pause, min(after or 0, _LONGEST_PAUSE))
         turn.emit(e.Retrying(step=task.key, failure=failure, at=at, rule=rule, took_effect=took_effect))
     else:
         fall_back(turn, task, failure, f"{rule}: attempts used up")
@@ -101,13 +101,9 @@ def fall_back(turn: Turn, task: Task, failure: Failure, why: str = "not retried"
         escalate(turn, task, failure, why)
     elif failure.code in _REFUSALS and task.uncertain.attempts:
         tolerate(turn, task, failure, why)
-    elif may_call_again(turn, task) and task.fallback_index < len(task.step.fallbacks):
-        tool = task.step.fallbacks[task.fallback_index].tool
-        turn.emit(
-            e.FellBack(
-                step=task.key, failure=failure, tool=tool, rule=f"fallbacks[{task.fallback_index}] ({why})"
-            )
-        )
+    elif may_call_again(turn, task) and (index := task.fallback_index) < len(task.step.fallbacks):
+        tool = task.step.fallbacks[index].tool
+        turn.emit(e.FellBack(step=task.key, failure=failure, tool=tool, rule=f"fallbacks[{index}] ({why})"))
     else:
         tolerate(turn, task, failure, why)
 
@@ -119,11 +115,8 @@ def tolerate(turn: Turn, task: Task, failure: Failure, why: str) -> None:
         escalate(turn, task, failure, why)
         return
     turn.emit(e.StepFailed(step=task.key, failure=failure, rule=f"optional ({why})", tolerated=True))
-    if turn.run.stop is None and turn.has_planner:
-        observe, rule = turn.setting_for("observe", task)
-        if task.step.observe or observe == "always":
-            trigger = Trigger(Reason.OBSERVATION, task.key, failure.message)
-            reconsider(turn, trigger, "observe" if task.step.observe else rule)
+    if turn.run.stop is None and turn.has_planner and (rule := _observe_rule(turn, task)):
+        reconsider(turn, Trigger(Reason.OBSERVATION, task.key, failure.message), rule)
 
 
 def escalate(
@@ -147,22 +140,14 @@ def escalate(
             step=task.key, failure=failure, rule=why, took_effect=took_effect, value=value, fingerprint=mark
         )
     )
-    what = f'Step "{task.key}" ({task.tool})'
     if mark is None:
-        stop(
-            turn,
-            failure.code,
-            f"{what} failed: {failure.message}",
-            "no planner",
-            step=task.key,
-            layer=failure.layer,
-        )
+        stop_for_step(turn, task, "no planner")
         return
     repeats, rule = turn.setting("repeats")
     if (times := len(run.calls.failed[mark])) >= repeats:
         message = (
             f"No progress: the planner offered the same call {times} times, and each time it failed. "
-            f"{what}: {failure.message}"
+            f'Step "{task.key}" ({task.tool}): {failure.message}'
         )
         stop(turn, Code.NO_PROGRESS, message, rule, step=task.key)
     else:

@@ -1,24 +1,23 @@
 """One turn of the core: the run, what it may know of the outside, and the events decided so far."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import msgspec
 
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.costs import CheckMeter
-from planbus.plans.references import BadReference
+from planbus.plans.references import BadReference, Reference, has_member, scan
 from planbus.policy.policy import Policy, Retries, RuleInput
-from planbus.router.core.sizes import require_size
 from planbus.runs.apply import apply
 from planbus.runs.private import queue_of, visible_pools
 from planbus.runs.state import Run
-from planbus.runs.tasks import Task
+from planbus.runs.tasks import InFlightCall, Task
 from planbus_schemas import events as e
 from planbus_schemas.budgets import Demand
-from planbus_schemas.codes import QuestionKind
+from planbus_schemas.codes import Code, QuestionKind
 from planbus_schemas.messages import Submit
-from planbus_schemas.outcomes import Question, Work
+from planbus_schemas.outcomes import Failure, Question, Work
 from planbus_schemas.plans import Limits
 from planbus_schemas.tools import PLANNER, RUN, PrivateApp, ToolSpec, among
 
@@ -26,6 +25,29 @@ _TURN_STEPS = 1_000_000
 # One value of the largest size leaves room for other questions.
 _MOST_QUESTION_BYTES = 80 << 20
 _LARGE_BYTES = 16 << 10
+
+
+class TooLarge(BadReference):
+    pass
+
+
+def require_size(template: Any, lookup: Callable[[str], Any], most: int) -> None:
+    """Each result is bounded, but a plan may refer to it many times. This counts before anything is built."""
+    total = 0
+    for part in scan(template):
+        if isinstance(part, Reference):
+            value = lookup(part.root)
+            for key in part.path:
+                value = value[key] if has_member(value, key) else None
+            if (total := total + len(msgspec.json.encode(value))) > most:
+                raise TooLarge(
+                    f"the references up to {part} come to {total} bytes, and limits.value_bytes is {most}. "
+                    "Pass less, such as the path of a file, or raise that limit in the policy"
+                )
+
+
+def failure_of(error: BadReference) -> Failure:
+    return Failure(Code.TOO_LARGE if isinstance(error, TooLarge) else Code.BAD_REFERENCE, str(error))
 
 
 class Environment(Protocol):
@@ -84,7 +106,7 @@ class Turn:
         self.overdraft: str | None = None
         #: The size of the arguments that this turn has worked on, and of those in questions as it began.
         self.args_bytes = self.question_bytes = 0
-        # By identity, the sizes of the large arguments that `args_to_show` has let through.
+        # By identity, the sizes of the large arguments that `_args_to_show` has let through.
         self._shown: dict[int, int] = {}
         self.meter = CheckMeter()
         self._limits: Limits | None = None
@@ -169,8 +191,7 @@ class Turn:
         except BadReference:
             return None
 
-    def args_to_show(self, task: Task) -> dict[str, Any] | None:
-        """For a question about a call that was made. Unlike an approval, it cannot wait for room."""
+    def _args_to_show(self, task: Task) -> dict[str, Any] | None:
         if (args := self.args_of(task)) is None:
             return None
         shown = dict(args)
@@ -192,6 +213,14 @@ class Turn:
         draw = int(digest([self.run.nonce, seed, failures])[:8], 16) / 16**8
         return pause * (1 - retries.jitter * draw)
 
+    def request_retry(self, failures: int, request: str, final: bool, after: float | None) -> float | str:
+        """When to repeat a failed request to a planner, or else the rule that ends its retries."""
+        retries, rule = self.setting("retries")
+        if final or failures + 1 >= retries.attempts:
+            return "not retried" if final else f"{rule}: attempts used up"
+        pause = self.backoff(retries, failures, request)
+        return self.now + max(pause, min(after or 0.0, self.limits.seconds))
+
     def record_work(self, request: str, work: Work | None) -> None:
         if work:
             self.emit(e.Worked(request=request, work=msgspec.structs.replace(work, agent=work.agent[:200])))
@@ -201,11 +230,16 @@ class Turn:
         question = Question(id=f"q{number}", run_id=self.run.id, kind=kind, text=text, **details)
         self.emit(e.QuestionAsked(question=question, rule=rule))
 
+    def ask_about_call(self, task: Task, kind: QuestionKind, text: str, rule: str, schema: Any) -> None:
+        """About the call that the task has made. Unlike an approval, it cannot wait for free capacity."""
+        assert task.last_call
+        args, effect = self._args_to_show(task), task.last_call.effect
+        self.ask(kind, text, rule, step=task.key, tool=task.tool, args=args, effect=effect, schema=schema)
+
     def void(self, question: Question | str | None) -> None:
         if question is not None:
-            self.emit(
-                e.QuestionClosed(question=question if isinstance(question, str) else question.id, how="void")
-            )
+            name = question if isinstance(question, str) else question.id
+            self.emit(e.QuestionClosed(question=name, how="void"))
 
     def cancel_waits(self, *, ending: bool) -> None:
         for wait in list(self.run.waits):
@@ -215,3 +249,7 @@ class Turn:
     def withdraw(self, calls: list[str], why: e.Why) -> None:
         if calls:
             self.emit(e.Withdrawing(calls=calls, why=why))
+
+    def withdraw_queued(self, which: Callable[[InFlightCall], object], why: e.Why) -> None:
+        calls = self.run.calls.in_flight
+        self.withdraw([call for call, sent in calls.items() if sent.withdrawable and which(sent)], why)

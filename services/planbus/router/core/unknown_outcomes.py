@@ -69,16 +69,9 @@ def resolve(turn: Turn, task: Task) -> bool:
         at = turn.now + turn.backoff(turn.setting_for("retries", task)[0], task.retries, task.seed)
         turn.emit(e.Retrying(step=task.key, failure=failure, at=at, rule=rule))
     else:
-        turn.ask(
-            QuestionKind.UNKNOWN_OUTCOME,
-            f"{text.rstrip('.')}. Find out, and answer succeeded, failed or retry.",
-            rule,
-            step=task.key,
-            tool=task.tool,
-            args=turn.args_to_show(task),
-            effect=call.effect,
-            schema=_answer_schema(spec.result if spec else {}),
-        )
+        text = f"{text.rstrip('.')}. Find out, and answer succeeded, failed or retry."
+        schema = _answer_schema(spec.result if spec else {})
+        turn.ask_about_call(task, QuestionKind.UNKNOWN_OUTCOME, text, rule, schema)
     return True
 
 
@@ -101,10 +94,10 @@ def on_settle_result(turn: Turn, task: Task, result: CallResult) -> None:
     assert task.failure
     if isinstance(result, Returned):
         step_outcomes.succeed(turn, task, result.value, result.replan)
-    elif not isinstance(result, Failed) or result.failure.code is not Code.TOOL_ERROR:
-        on_settle_failed(
-            turn, task, result.failure.message if isinstance(result, Failed) else "it asked a question"
-        )
+    elif not isinstance(result, Failed):
+        on_settle_failed(turn, task, "it asked a question")
+    elif result.failure.code is not Code.TOOL_ERROR:
+        on_settle_failed(turn, task, result.failure.message)
     elif task.uncertain.still_running or any(doubt.running for doubt in task.uncertain.attempts.values()):
         on_settle_failed(turn, task, "nothing has happened yet, but the call is still running")
     else:

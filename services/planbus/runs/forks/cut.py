@@ -123,9 +123,7 @@ def _cut_at(source: Run, then: Run, unseen: list[Trigger], submission: Submit, e
     assert submission.fork
     plan = edited or then.plan
     implied = _implied(then, plan)
-    undone = {
-        task.undoes.seed for task in source.effects.undos if task.undoes and _may_have_undone(source, task)
-    }
+    undone = {t.undoes.seed for t in source.effects.undos if t.undoes and _may_have_undone(source, t)}
     if source.stop and not source.end:
         undone |= {task.seed for task in source.effects.undoable}
     steps, changed = implied | _listed(plan), _changed_inputs(then, submission)
@@ -151,19 +149,15 @@ def _check_before(fork: Fork, steps: Mapping[str, Step], then: Run) -> None:
 
 
 def _may_have_undone(source: Run, undo: Task) -> bool:
-    in_doubt = undo.in_flight or any(
-        task is undo for task, _ in (*source.effects.uncompensated, *source.effects.partial)
-    )
-    in_doubt = in_doubt or any(task is undo for task, _, _ in source.effects.late.values())
+    calls = (*source.effects.uncompensated, *source.effects.partial, *source.effects.late.values())
+    uncertain = undo.in_flight or any(task is undo for task, *_ in calls)
     # While the source goes on, an undo that waits for its approval may yet run.
-    return bool(undo.took_effect or in_doubt or not (source.end or undo.status is StepStatus.FAILED))
+    return bool(undo.took_effect or uncertain or not (source.end or undo.status is StepStatus.FAILED))
 
 
 def _changed_inputs(then: Run, submission: Submit) -> set[str]:
     old, new = then.submission.input, submission.input
-    return {
-        key for key in old.keys() | new.keys() if not (key in old and key in new and same(old[key], new[key]))
-    }
+    return (old.keys() ^ new.keys()) | {key for key in old if key in new and not same(old[key], new[key])}
 
 
 def _is_unchanged(task: Task, step: Step, changed_inputs: set[str]) -> bool:

@@ -66,7 +66,7 @@ def before_planning_from(records: Sequence[e.Record], results: Collection[str] |
             consulted = number
         elif known and consulted and _is_decision(event):
             return max(known, consulted)
-        elif not known and _result_of(event) in (results or ()):
+        elif not known and _gives_result(event, results or ()):
             known = number + 1
     return None
 
@@ -77,9 +77,7 @@ def _is_decision(event: e.Event) -> bool:
     return isinstance(event, e.PlanAccepted)
 
 
-def _result_of(event: e.Event) -> str | None:
-    if isinstance(event, e.StepSucceeded | e.StepReused) or (
-        isinstance(event, e.StepFailed) and event.tolerated
-    ):
-        return event.step
-    return None
+def _gives_result(event: e.Event, steps: Collection[str]) -> bool:
+    if isinstance(event, e.StepFailed):
+        return event.tolerated and event.step in steps
+    return isinstance(event, e.StepSucceeded | e.StepReused) and event.step in steps
