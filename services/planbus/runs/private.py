@@ -10,7 +10,7 @@ from planbus_schemas.tools import FILL, PLANNER, PrivateApp, ToolSpec, private_q
 
 
 def host_id(run_id: str) -> str:
-    """It follows from the run, so that a command which joins the run pulls from the same queues."""
+    """Derived from the run's id, so that a command which joins the run pulls from the same queues."""
     return digest(run_id)[:16]
 
 
@@ -47,14 +47,14 @@ def routes(private: PrivateApp) -> object:
 
 
 def is_adopted(submission: Submit) -> bool:
-    """Whether a command that hosts this run, or a fork of it, has it from the services."""
+    """Whether a command that hosts this run, or a fork of it, took it over from the services."""
     return submission.private is None or submission.private.adopted
 
 
 def hosted(submission: Submit, run_id: str, host: Host, *, inherited: bool) -> Submit:
-    """The submission once a command hosts the run. It keeps a policy of its own, and its queues.
+    """The submission once a command hosts the run. A run keeps the policy and queues that it already has.
 
-    A child run takes its parent's queues, which is `inherited`.
+    With `inherited`, it is a child run and takes its parent's queues.
     """
     before, private = submission.private, host.private
     if before and before.app != private.app:

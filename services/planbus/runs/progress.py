@@ -1,4 +1,4 @@
-"""What a planner is told of a run's steps, kept from one consultation to the next.
+"""What a planner sees of a run's steps, kept from one consultation to the next.
 
 A step that has succeeded is read once. Otherwise a run that is revised often would take quadratic time.
 """
@@ -51,7 +51,7 @@ class Progress:
             elif task.status is StepStatus.SUCCEEDED:
                 mutable[key] = task.value
             elif task.fan_out and task.status is StepStatus.RUNNING and task.fan_out.complete:
-                # The step is whole as soon as the planner has seen its last items.
+                # The step is complete as soon as the planner has seen its last items.
                 mutable[key] = [item.value for item in task.fan_out.items]
                 statuses[key] = StepStatus.SUCCEEDED
             else:

@@ -48,7 +48,7 @@ def _fingerprint(pool: str, args: dict[str, Any]) -> str:
 
 
 def _normalized(value: Any) -> Any:
-    """20.0 is 20."""
+    """With floats such as 20.0 as integers."""
     if isinstance(value, dict):
         return {key: _normalized(member) for key, member in value.items()}
     if isinstance(value, list):
@@ -98,7 +98,7 @@ class Repeats:
     followed: dict[str, SideEffect] = field(default_factory=dict)
 
     def record(self, run: BaseRun, task: Task, call: Dispatched) -> None:
-        """Before the attempt is counted. A call belongs to the version of the plan under which it began."""
+        """Call it before the attempt is counted. A call belongs to the plan version under which it began."""
         if is_repeatable(call):
             return
         index = task.fallback_index

@@ -54,7 +54,7 @@ def tools_for_masking(pools: Tools) -> dict[str, ToolSpec]:
 
 
 class RunSecrets:
-    """Give `notice` each record of one run, and call `learn` before anything of the run is shown."""
+    """Give `add_record` each record of one run, and call `learn` before anything of the run is shown."""
 
     def __init__(self, mask: Mask) -> None:
         self._mask = mask
@@ -66,7 +66,7 @@ class RunSecrets:
         self._plan_lost = False
 
     def add_record(self, run: Run, record: e.Record) -> None:
-        """The record has been applied."""
+        """The record must have been applied to `run`."""
         for event in record.events:
             match event:
                 case e.PlanAccepted():
@@ -124,7 +124,7 @@ def mask_of_plan(
 
 
 def mask_of_state(state: State, mask: Mask | None = None) -> Mask:
-    """What a state tells by itself, which is nothing of related runs or of tools that are not offered."""
+    """The secrets that a state shows by itself: none of related runs, or of tools that are not offered."""
     learner = _Learner(Mask() if mask is None else mask, tools_for_masking(state.tools), "")
     if learner.tools:
         learner.input(state.input, list(state.tools.values()))
@@ -206,7 +206,7 @@ def _tools_of(step: Step) -> list[str]:
 
 
 def _calls_of(plan: Any) -> Iterator[dict[str, Any]]:
-    """The parts of a misshapen plan that are no call come as the arguments of one with no tool."""
+    """The parts of a malformed plan that are not calls are given as the arguments of a call with no tool."""
     steps = plan.get("steps") if isinstance(plan, dict) else None
     if not isinstance(steps, list):
         yield {"tool": "", "args": plan}
@@ -239,7 +239,7 @@ class _Learner:
         return self._secret_names
 
     def input(self, given: Mapping[str, Any], specs: list[ToolSpec]) -> None:
-        """Before there is a plan, only its name can tell what an input is for."""
+        """Before there is a plan, only an input's name shows what it is for."""
         names = {name for spec in specs if _marked.get(spec.args) for name in _names.get(spec.args)}
         for name in names & given.keys():
             self.mask.add(given[name])

@@ -1,4 +1,4 @@
-"""What a run has done to the outside: for a parent to judge its child by, and for a fork not to repeat."""
+"""Lists a run's side effects, which a child run reports to its parent and a fork must not repeat."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -42,7 +42,7 @@ def _under_way(run: Run) -> Iterator[_Call]:
 
 
 def _calls(run: Run) -> Iterator[_Call]:
-    """A call may come more than once, and then the surest word on it comes first."""
+    """A call may come more than once, and then its most certain fate comes first."""
     for task in run.tasks.values():
         if task.took_effect and task.last_call and _changes(run, task.last_call):
             undone = task.status is StepStatus.UNDONE
@@ -50,7 +50,7 @@ def _calls(run: Run) -> Iterator[_Call]:
     for (task, pool), fate in run.effects.uncompensated.items():
         yield _Call(task, pool, "unknown" if fate.startswith("may") else "took_effect")
     yield from _under_way(run)
-    # These count as failed, on a word or an assumption that no result has borne out.
+    # These count as failed, by a person's answer or by policy, and no result has confirmed that.
     late = run.effects.late.values()
     yield from (_Call(task, call.pool, "unknown") for task, call, _ in late if _changes(run, call))
     yield from (_Call(task, pool, "unknown") for task, pool in run.effects.partial)
@@ -100,7 +100,7 @@ def named(run: Run) -> tuple[str, ...]:
 
 
 def own_effects(run: Run) -> list[SideEffect]:
-    """One for each task and pool. An undo is none."""
+    """One for each task and pool. Undos are left out."""
     found: dict[tuple[Task, str], SideEffect] = {}
     for task, pool, fate in _calls(run):
         if not (task.undoes or (task, pool) in found):

@@ -41,7 +41,7 @@ RUN_MOVES: dict[Phase, dict[type, Phase]] = {
     Phase.STOPPING: {e.RunStopping: Phase.STOPPING, e.UndoBegan: Phase.STOPPING, e.RunEnded: Phase.ENDED},
     Phase.ENDED: {},
 }
-# All before the tombstone is erased, so a reader meets it wherever it had got to.
+# All before the tombstone is erased, so a reader may meet it in any phase.
 for _moves in RUN_MOVES.values():
     _moves[e.RunDeleted] = Phase.ENDED
 _BOUND_TO_PHASES = {event for moves in RUN_MOVES.values() for event in moves}
@@ -83,7 +83,7 @@ _OUTCOMES = {
 
 STEP_MOVES: dict[StepStatus, dict[Move, StepStatus]] = {
     # A pending or delayed step succeeds when a late result overtakes its retry.
-    # Its outcome is unknown when an attempt is in doubt and the retry cannot start.
+    # Its outcome is unknown when an attempt may have taken effect and the retry cannot start.
     _S.PENDING: {
         **_OUTCOMES,
         Move.DELAY: _S.DELAYED,

@@ -1,4 +1,4 @@
-"""Each version of a run's plan, whole."""
+"""Each version of a run's plan in full, since the log holds only differences."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple

@@ -27,7 +27,7 @@ def outcome_of(run: Run) -> Outcome:
 
 
 def reply_of(run: Run) -> str | None:
-    """The words for the end user: the answer's text, or what the planner said as it gave up."""
+    """The text for the end user: the answer's, or the reply of a planner that gave up."""
     if run.end is None:
         return None
     answer = run.stop.reply if run.stop else run.end.answer
@@ -37,7 +37,7 @@ def reply_of(run: Run) -> str | None:
 
 def quotes_an_error(run: Run, text: str) -> bool:
     """Whether the text holds the message of a failure or a rejection, or an approver's note."""
-    # A note, and an exception's own text, follow a colon. One word alone is too common to tell by.
+    # A note, and an exception's own text, follow a colon. One word alone is too common to go by.
     parts = {part.strip(" .").casefold() for each in run.errors for part in (each, *_tails(each))}
     errors = [part for part in parts if " " in part]
     if not errors:
@@ -91,7 +91,7 @@ def _offered(run: Run, pools: Mapping[str, ToolSpec]) -> dict[str, ToolSpec]:
 
 
 def _other_apps(run: Run, pools: Mapping[str, ToolSpec]) -> dict[str, str]:
-    """A run whose tools are narrowed is told only of the apps that could use one of them."""
+    """A run whose tools are narrowed is offered only the apps that could use one of them."""
     if run.planning.consult and run.planning.consult.deepest:
         return {}
     apps = [app for app in planning_apps(pools) if app != run.app]
@@ -104,7 +104,7 @@ def _other_apps(run: Run, pools: Mapping[str, ToolSpec]) -> dict[str, str]:
 def state_of(run: Run, pools: Mapping[str, ToolSpec], progress: Progress | None = None) -> State:
     """A copy, so that a planner that sorts or edits what it is given changes nothing.
 
-    Whoever asks about a run again and again keeps a `progress` for it.
+    A caller that asks about one run repeatedly should keep a `progress` for it.
     """
     pools = visible_pools(run.submission.private, pools)
     state = State(

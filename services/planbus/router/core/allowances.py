@@ -1,4 +1,4 @@
-"""How a tree of runs shares one budget: a child run uses only what its parent has set aside for it.
+"""How a tree of runs shares one budget: a child run uses only the allowance that its parent gave it.
 
 Steps and calls are given ahead, so that most children never ask, and recalled when another run lacks them.
 Money is given for calls that are ready, and what they do not use goes back at once.
@@ -20,7 +20,7 @@ _MAX_DEMANDS = 32
 
 
 def initial(turn: Turn, starting: int) -> Allowance:
-    """For a child run that starts now, as one of so many. Starting it takes a step and a call."""
+    """The allowance of one of `starting` child runs that start now. Each start takes a step and a call."""
     return _allowance(turn, 0, _advance_share(turn, minus(budget.free(turn), Amounts(1, 1)), starting))
 
 
@@ -29,7 +29,7 @@ def _recalled(turn: Turn) -> bool:
 
 
 def _advance_share(turn: Turn, left: Amounts, starting: int = 0) -> Amounts:
-    """An even share of half of the free steps and calls. The other half is for whoever needs more."""
+    """An even share of half of the free steps and calls. The rest is for runs that ask for more."""
     if _recalled(turn):
         return Amounts()
     shares = 2 * (len(turn.run.awaited) + starting)
@@ -64,15 +64,15 @@ def serve(turn: Turn) -> None:
     run = turn.run
     if not run.usage.allowance:
         budget.stop_if_over(turn)
-    # Hundreds may wait for the same thing, and what one cannot have, neither can the next.
+    # Hundreds may have the same demands, and once those cannot be met for one, the others are skipped.
     unmet: set[tuple[tuple[Demand, ...], bool]] = set()
     for child in list(run.children.demanding.values()):
         account = child.reported.account
         if any(budget.refuses(turn, demand, child.call.step) for demand in account.demands) or run.stop:
             return
-        wish = account.demands, account.short
-        if (wish not in unmet or child.id in run.children.overdrawing) and not _meet(turn, child):
-            unmet.add(wish)
+        wanted = account.demands, account.short
+        if (wanted not in unmet or child.id in run.children.overdrawing) and not _meet(turn, child):
+            unmet.add(wanted)
     if not run.stop and (_recalled(turn) or (not run.usage.allowance and _lacks_counts(turn))):
         for child in run.awaited.values():
             if child.allowance and not child.allowance.recall and (child.held.steps or child.held.calls):
@@ -90,7 +90,7 @@ def _meet(turn: Turn, child: Child) -> bool:
         elif (
             not met
             and budget.covered(counts, left, 1)
-            # One overdraft for want of money is the last that the money allows.
+            # An overdraft for lack of money uses up the rest, so there can be only one.
             and not (priced and turn.run.children.overdrawing)
             and budget.take_overdraft(turn, demand, child)
         ):
@@ -109,7 +109,7 @@ def _waiting(turn: Turn) -> list[tuple[Demand, Child | None]]:
 
 
 def _lacks_counts(turn: Turn) -> bool:
-    """Whether a call waits for a step or a call that no free one covers."""
+    """Whether a call waits because no steps or no calls are free."""
     if not (turn.awaiting_budget or turn.run.children.demanding):
         return False
     left = budget.free(turn)
@@ -135,7 +135,7 @@ def account(turn: Turn) -> Account:
     unspent = plus(left, plus(run.children.lent, budget.reserved(turn).cost))
     overdrawn = minus(at_least_zero(minus(Amounts(), left)), at_least_zero(minus(Amounts(), unspent)))
     back = minus(plus(left, overdrawn), kept)
-    # Spending that no limit bounds is held by nobody.
+    # A unit with no limit is not lent, so none of it is returned.
     back = Amounts(back.steps, back.calls, back.usd * ("usd" in metered), back.tokens * ("tokens" in metered))
     demands = () if run.stop else _demands(turn)
     return Account(
@@ -151,7 +151,7 @@ def account(turn: Turn) -> Account:
 
 
 def _demands(turn: Turn) -> tuple[Demand, ...]:
-    """Its own and its children's, but for those on which it could not use an overdraft if it got one."""
+    """The run's and its children's demands, except unpriced ones for which an overdraft would be no use."""
     counts = Counter[Demand]()
     for demand, child in _waiting(turn):
         unpriced = not budget.expected(turn, demand).priced

@@ -1,6 +1,6 @@
-"""`assumes`: the world is read afresh before a step goes on, and a step that waits is state when it is wrong.
+"""`assumes`: a step's facts are read just before it goes on, and checked at each change while it waits.
 
-The core does no I/O, so it asks for a look, and the shell brings the facts with that message.
+The core does no I/O, so it asks for a fact read, and the shell brings the facts with a `Look` message.
 """
 
 from collections.abc import Iterable, Mapping
@@ -20,12 +20,12 @@ from planbus_schemas.codes import Code
 from planbus_schemas.facts import Change, Fact
 from planbus_schemas.outcomes import Failure
 
-# What one look may take in steps, beyond one check of each of its facts.
+# The steps of schema checking that one fact read may take, beyond one check of each of its facts.
 _STEPS_PER_READ = 5_000_000
 
 
 class _Checks:
-    """Thousands of steps may assume something of one large fact, and one look checks them all."""
+    """Thousands of steps may assume something of one large fact, so equal checks are cached."""
 
     def __init__(self) -> None:
         self._budget = SharedBudget(PLAN_BUDGET, _STEPS_PER_READ)
@@ -41,12 +41,12 @@ class _Checks:
 
 
 def needs_fact_read(turn: Turn, task: Task) -> bool:
-    """What a step saw holds only for the turn in which it saw it."""
+    """The facts that a step has read count only for the turn in which it read them."""
     step = task.step
     if not step.assumes or task in turn.read_facts:
         return False
     if step.for_each is not None and not task.parent:
-        # Its items look for themselves. The step looks only so that a change can end its delay.
+        # Each item reads its own facts. The step reads them only so that a change can end its delay.
         return _delay_ahead(task) and "item" not in roots(list(step.assumes))
     return True
 
@@ -80,7 +80,7 @@ def on_facts_read(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
     for task in dict.fromkeys(task for key in facts for task in _affected(run, key, key in changes)):
         reading = isinstance(task.wait, FactRead)
         if reading and not all(key in facts for key in task.relied):
-            # Its own look is still on the way.
+            # The read of all its keys is still on the way.
             continue
         if run.stop or not (reading or _can_be_withdrawn(task)):
             continue
@@ -89,7 +89,7 @@ def on_facts_read(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
         if delayed or not (broken := _broken(turn, task, facts, checks, reading=reading)):
             passed += [task] * reading
         elif task.in_flight:
-            # Once withdrawn, it looks again.
+            # Once withdrawn, it reads its facts again.
             queued.append(task.in_flight.call.call)
         else:
             _contradict(turn, task, *broken)
@@ -133,7 +133,7 @@ def _broken(
         changed = task.has_read_facts and not _same(before, now)
         if not (reading or changed) or _is_own_write(turn, task, last):
             continue
-        # What was not yet true when a delay began has until its end.
+        # An assumption that was already false when a delay began is first checked when the delay ends.
         if (why := checks.violations(schema, now)) and (
             reading or task.attempts or not checks.violations(schema, before)
         ):
@@ -147,7 +147,7 @@ def _broken(
 
 
 def _is_own_write(turn: Turn, task: Task, last: Fact | None) -> bool:
-    """A repeat is not contradicted by its own write. A fallback is another call, and would write again."""
+    """A retry is not contradicted by its own write. A fallback is another call, and would write again."""
     repeat = task.attempts and (not task.fallback_index or task.in_flight or task.retries or task.answers)
     return bool(repeat and last and (last.run_id, last.step) == (turn.run.id, task.key))
 

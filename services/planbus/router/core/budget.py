@@ -26,11 +26,9 @@ from planbus_schemas.codes import Code
 from planbus_schemas.outcomes import Cost, RunError
 from planbus_schemas.tools import CHECK, FILL, PLANNER, RULE, RUN
 
-#: So many calls of a pool may start before one has reported its cost, so that a small plan waits for none.
+#: How many calls of a pool may start before one has reported its cost, so that a small plan does not wait.
 _MAX_UNPRICED = 4
 _USE = re.compile(r"^The run (?:has|and its child runs have) used \S+ (steps|calls|usd|tokens)\b")
-
-
 # Costs vary, and a planner's grow with its run.
 _MARGIN = 2
 # A pool's first calls may be its cheapest, so each result lets only this many times more calls start.
@@ -45,12 +43,12 @@ class Expected(NamedTuple):
 
 class Reserved(NamedTuple):
     cost: Amounts
-    #: By pool, the calls under way whose price nobody knows.
+    #: By pool, the calls under way whose price is unknown.
     unpriced: Counter[str]
 
 
 def bounds(turn: Turn) -> dict[str, float]:
-    """The limits on money that hold for the run's whole tree."""
+    """The limits on money that hold for the run's total tree."""
     source = turn.run.usage.allowance or turn.limits
     return {unit: bound for unit in ("usd", "tokens") if (bound := getattr(source, unit)) is not None}
 
@@ -150,7 +148,7 @@ def with_final_usage(run: Run, error: RunError) -> RunError:
 
 
 def awaits_costs(turn: Turn) -> bool:
-    """Whether a stopping run is to hear from its costly reads first, for that figure to be the final one."""
+    """Whether a stopping run must wait for its costly reads, so that the usage that it reports is final."""
     run = turn.run
     assert run.stop
     if run.stop.interrupt or not (run.stop.error.code is Code.BUDGET_EXCEEDED or run.usage.allowance):
@@ -168,7 +166,7 @@ def stop_if_over(turn: Turn) -> None:
 
 
 def refuses(turn: Turn, demand: Demand, step: str | None, *, own: bool = False) -> bool:
-    """Stop the run if no wait could make room for the call. Only the top of a tree can tell."""
+    """Stop the run if the call could never be afforded. Only the top run of a tree can know that."""
     run, limits = turn.run, turn.limits
     if run.usage.allowance:
         return False
@@ -176,7 +174,7 @@ def refuses(turn: Turn, demand: Demand, step: str | None, *, own: bool = False) 
         exceed(turn, "calls", _use(run, "calls"), step)
     elif demand.steps and run.usage.steps >= limits.steps:
         exceed(turn, "steps", _use(run, "steps"), step)
-    # A run that has spent exactly its budget may still be told that it is done.
+    # A run that has spent exactly its budget may still ask its planner for the answer.
     planning = demand.pool.endswith((PLANNER, CHECK, RULE))
     for unit, bound in bounds(turn).items():
         spent, estimate = getattr(run.usage.spent, unit), getattr(demand, unit)
@@ -193,10 +191,10 @@ def free(turn: Turn) -> Amounts:
     """What is neither used, reserved, nor held by a child run. Money means nothing where it has no limit."""
     run, limits = turn.run, turn.limits
     if run.usage.allowance:
-        whole = minus(run.usage.allowance.given, run.reported.account.returned)
+        total = minus(run.usage.allowance.given, run.reported.account.returned)
     else:
-        whole = Amounts(limits.steps, limits.calls, limits.usd or 0.0, limits.tokens or 0)
-    return minus(whole, plus(plus(used(run), run.children.lent), reserved(turn).cost))
+        total = Amounts(limits.steps, limits.calls, limits.usd or 0.0, limits.tokens or 0)
+    return minus(total, plus(plus(used(run), run.children.lent), reserved(turn).cost))
 
 
 def covered(cost: Amounts, left: Amounts, most: int) -> int:
@@ -208,7 +206,7 @@ def covered(cost: Amounts, left: Amounts, most: int) -> int:
 
 
 def alone_in_overdraft(turn: Turn, pool: str, child: Child | None) -> bool:
-    """Whether no run but this one, or but `child`, has an overdraft, and the pool has room for one."""
+    """Whether only this run, or only `child` if given, has overdrafts, and the pool may have another."""
     own, others = reserved(turn).unpriced, turn.run.children.overdrawing
     if child:
         return not own and len(others) == (child.id in others)
@@ -232,7 +230,7 @@ def take_overdraft(turn: Turn, demand: Demand, child: Child | None = None) -> bo
 
 
 def affords(turn: Turn, what: Task | str) -> bool:
-    """Whether a task's call, or a request to that consultant, may start. Else it waits, or the run stops."""
+    """Whether a task's call, or a request to `@planner` or the like, may start. If not, it waits or stops."""
     run, task = turn.run, what if isinstance(what, Task) else None
     demand = demand_of(run, task) if task else Demand(f"{run.app}:{what}")
     if refuses(turn, demand, task.key if task else None, own=True):
@@ -243,10 +241,10 @@ def affords(turn: Turn, what: Task | str) -> bool:
     if covered(Amounts(demand.steps, 1), left, 1):
         if priced and covered(cost, left, 1):
             return True
-        # It had its overdraft when it went to read the world.
+        # The task was given its overdraft before it read its facts.
         account = run.reported.account
-        looked = task in turn.read_facts and (account.unpriced or account.overdrawn != Amounts())
-        if (looked and alone_in_overdraft(turn, demand.pool, None)) or take_overdraft(turn, demand):
+        granted = task in turn.read_facts and (account.unpriced or account.overdrawn != Amounts())
+        if (granted and alone_in_overdraft(turn, demand.pool, None)) or take_overdraft(turn, demand):
             return True
     queue = run.queue(task) if task else demand.pool
     turn.awaiting_budget[queue] = replace(demand, count=len(run.ready.get(queue, ())) or 1)

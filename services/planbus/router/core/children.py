@@ -75,7 +75,7 @@ def on_report(turn: Turn, report: ChildReport) -> None:
         more = Cost(round(now.cost.usd - before.usd, 9), now.cost.tokens - before.tokens)
         turn.emit(e.Spent(cost=more, step=child.call.step))
     _relay(turn, child, report)
-    # After a first word of "unknown", only one that says more is news.
+    # Once a child has ended with unknown effects, only a report that knows more counts as a result.
     if report.outcome and (child.active or now.effects != "unknown"):
         results.on_result(turn, _result(turn, child, report.outcome), child.call.pool)
 

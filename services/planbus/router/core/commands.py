@@ -1,4 +1,4 @@
-"""What must be sent once a record is stored. Commands follow from events, and all bear repeating."""
+"""What must be sent once a record is stored. Commands follow from events, and all are idempotent."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Send:
 
 @dataclass(slots=True)
 class Withdraw:
-    """Claim these (pool, call) pairs first, and report who won."""
+    """Claim these (pool, call) pairs first, and report which had already started."""
 
     calls: list[tuple[str, str]]
 
@@ -80,7 +80,7 @@ class SendToRun:
 
 @dataclass(slots=True)
 class PollChild:
-    """Look for a child's log. If it has ended or is gone, report that to this run."""
+    """Read a child's log. If it has ended or is gone, report that to this run."""
 
     child: str
 
@@ -190,7 +190,7 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
 def commands_after_restore(
     run: Run, events: Sequence[e.Event], lost: set[str], *, report_to_parent: bool
 ) -> Iterator[Command]:
-    """Requests again all that a run waits for, but for the `lost` calls. It was replayed from `events`."""
+    """The commands for all that a run waits for, except `lost` calls. `run` was replayed from `events`."""
     latest = {type(event): event for event in events}
     wanted = [latest.get(e.RunStopping), report_to_parent and latest.get(e.ParentTold)]
     wanted += [wait.event for wait in run.waits]
@@ -274,7 +274,7 @@ def _withdraw(run: Run, event: e.Withdrawing) -> Iterator[Command]:
         return
     stopping = event.why == "stopping"
     everything = stopping and run.stop is not None and run.stop.interrupt
-    # A fresh read starts without a claim, so only this word can reach it in time.
-    if told := [call.call for call in calls if everything or call.effect == "read"]:
-        yield Interrupt(calls=told, running=stopping)
+    # A fresh read starts without a claim, so only an interrupt can reach it in time.
+    if interrupted := [call.call for call in calls if everything or call.effect == "read"]:
+        yield Interrupt(calls=interrupted, running=stopping)
     yield Withdraw([(call.pool, call.call) for call in calls])

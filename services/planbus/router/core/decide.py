@@ -78,7 +78,7 @@ def decide(
 
     The events are applied to `run` as they are made. A caller that cannot store them must drop the run.
     `question_bytes` is what the large values in its open questions take, which only their store can tell.
-    With `in_parts`, results are left unread once the turn is spent, as if they had not come yet.
+    With `in_parts`, results are left unread once the turn is exhausted, as if they had not come yet.
     """
     if run.deleted_by is not None:
         return Decision(now, [])
@@ -189,7 +189,7 @@ def _begin(turn: Turn, arrival: Arrival, submission: m.Submit) -> None:
             raise BadInput(refusal.message)
         if submission.policy is not None:
             Policy.parse(submission.policy)
-            # A child run's was accepted with its parent.
+            # A child run's policy was accepted with its parent.
             if not submission.parent and (why := turn.env.policy_refusal(submission)):
                 raise BadInput(why)
     except BadInput as error:

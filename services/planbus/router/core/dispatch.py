@@ -46,7 +46,7 @@ def start_ready(turn: Turn) -> None:
             if any(isinstance(event, e.QuestionClosed) for event in turn.events):
                 turn.check_at(turn.now)
             return
-        # What a task has seen of the world holds only for this turn.
+        # A task that has just read its facts must start in this turn, or it would have to read them again.
         if (turn.args_bytes >= _TURN_BYTES or turn.exhausted) and task not in turn.read_facts:
             turn.check_at(turn.now)
             return
@@ -54,7 +54,7 @@ def start_ready(turn: Turn) -> None:
 
 
 def _open_pools(turn: Turn) -> Iterable[str]:
-    """Of those with a task that is ready. A task that has just seen the world had its place already."""
+    """The pools whose ready tasks may start. A task that has just read its facts already had its place."""
     run = turn.run
     if len(run.calls.window) < MOST_POOLS:
         return run.ready
@@ -68,7 +68,7 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
     if parent and parent.fan_out and parent.fan_out.halted and not task.attempts:
         turn.emit(e.StepCancelled(step=task.key))
     elif assumptions.needs_fact_read(turn, task):
-        # Budget first: what the step sees holds only for one turn, so it could not wait after that.
+        # Budget first: the facts count for one turn only, so the step cannot wait for budget afterwards.
         if not pool or budget.affords(turn, task):
             turn.args_bytes += len(msgspec.json.encode(turn.args_of(task))) if pool else 0
             assumptions.request_fact_read(turn, task)

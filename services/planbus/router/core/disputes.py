@@ -32,7 +32,7 @@ def on_facts_read(turn: Turn, dispute: Dispute, facts: Mapping[str, Fact | None]
 
 
 def is_open_to(run_id: str, dispute: Dispute, fact: Fact) -> bool:
-    """A belief that the run itself adds is part of its inquiry, and does not overtake it."""
+    """Whether the dispute is still current. A belief that the run itself adds does not outdate it."""
     its_own = fact.run_id == run_id and fact.awaiting is not None
     return fact.scope == dispute.scope and (fact.version == dispute.version or its_own)
 
@@ -45,7 +45,7 @@ def answer_error(run: Run, answer: Any) -> str | None:
 
 
 def advance(turn: Turn, dispute: Dispute) -> bool:
-    """False if what comes next is an ordinary turn of the planner."""
+    """False if what comes next is an ordinary request to the planner."""
     run = turn.run
     if (fact := run.assumptions.facts.get(dispute.key)) is None:
         return True

@@ -13,7 +13,7 @@ from planbus_schemas.outcomes import RunError
 
 
 def finish(turn: Turn) -> None:
-    """Every step is done."""
+    """End a run whose steps are all done, or ask its planner for the answer."""
     run = turn.run
     if not run.planning.conclusion and run.answer is None and turn.has_planner:
         reconsider(turn, Trigger(Reason.FINISHED), "the plan has no answer")
@@ -78,9 +78,9 @@ def _undo_under_way(run: Run) -> bool:
 
 
 def _has_undos(run: Run) -> bool:
-    """Whether there is something to undo, or may be once the calls in doubt are settled."""
-    in_doubt = [*(f.task for f in run.calls.in_flight.values() if _has_effect(f)), *run.calls.unknown]
-    return bool(run.effects.undoable) or _undo_under_way(run) or any(task.step.undo for task in in_doubt)
+    """Whether there is something to undo, or may be once calls end and unknown outcomes are resolved."""
+    undecided = [*(f.task for f in run.calls.in_flight.values() if _has_effect(f)), *run.calls.unknown]
+    return bool(run.effects.undoable) or _undo_under_way(run) or any(task.step.undo for task in undecided)
 
 
 def close_waits(turn: Turn) -> None:

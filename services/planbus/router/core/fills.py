@@ -46,7 +46,7 @@ def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
 
 
 def _accepted_args(turn: Turn, task: Task, offered: Any) -> dict[str, Any] | str:
-    """The named arguments alone, or why they will not do. One that the tool can do without may be absent."""
+    """Only the arguments named in `fill`, or why they are refused. An optional one may be absent."""
     if not isinstance(offered, dict):
         return f"the reply must be an object of arguments, not {preview(offered, 60)}"
     args = {name: offered[name] for name in task.step.fill if name in offered}
@@ -55,9 +55,9 @@ def _accepted_args(turn: Turn, task: Task, offered: Any) -> dict[str, Any] | str
     if (size := len(msgspec.json.encode(args))) > turn.limits.value_bytes:
         return f"the arguments come to {size} bytes, and limits.value_bytes is {turn.limits.value_bytes}"
     spec = turn.env.pools.get(turn.run.pool(task))
-    whole = (turn.args_of(task) or {}) | args
-    if spec and (broken := violations(spec.args, whole)):
-        return Mask.of(spec.args, whole).message("; ".join(broken))
+    joined = (turn.args_of(task) or {}) | args
+    if spec and (broken := violations(spec.args, joined)):
+        return Mask.of(spec.args, joined).message("; ".join(broken))
     return args
 
 

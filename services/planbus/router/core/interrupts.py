@@ -1,4 +1,4 @@
-"""What calls back queued work: the planner reconsiders, an outcome is unknown, or the run stops."""
+"""What withdraws queued calls: the planner reconsiders, an outcome is unknown, or the run stops."""
 
 from planbus.router.core.turn import Turn
 from planbus.runs.tasks import Task
@@ -21,7 +21,7 @@ def reconsider(turn: Turn, trigger: Trigger, rule: str) -> None:
 def record_unknown(
     turn: Turn, task: Task, failure: Failure, *, still_running: bool = False, earlier: bool = False
 ) -> None:
-    """Until the outcome is settled, the run makes no new call to that tool."""
+    """Until the outcome is resolved, the run makes no new call to that tool."""
     pool = turn.run.pool(task)
     turn.void(task.question)
     turn.emit(e.OutcomeUnknown(step=task.key, failure=failure, still_running=still_running, earlier=earlier))
@@ -46,7 +46,7 @@ def stop(
     interrupt: bool = False,
     reply: str | None = None,
 ) -> None:
-    """Begin to end the run. The first reason to stop is the one that stands."""
+    """Begin to end the run. The first reason to stop is the one that is kept."""
     run = turn.run
     if run.stop or run.end:
         return

@@ -31,7 +31,7 @@ def submission_of(run: Run, child: Child) -> Submit:
         input=given["input"],
         principal=inherited.principal,
         limits=child.call.limits,
-        # In full, or the same names would stand for the tools of another app.
+        # As pools, or the same names would stand for the tools of another app.
         tools=None if tools is None else [pool_of(run.app, each) for each in tools],
         policy=inherited.policy,
         grant=inherited.grant,
@@ -48,7 +48,7 @@ def submission_of(run: Run, child: Child) -> Submit:
 
 
 def report_if_changed(turn: Turn) -> None:
-    """Only what the parent acts on is worth a record in its log. Calls are counted in hundredths."""
+    """Each report is logged, so send only what the parent acts on. Counts go in steps of 1% of a limit."""
     run, last = turn.run, turn.run.reported
     if not (run.submission.parent and turn.events):
         return

@@ -24,7 +24,7 @@ from planbus_schemas.tools import CHECK, FILL, PLANNER, planning_apps
 GRACE_SECONDS = 3.0
 RECHECK_SECONDS = 0.25
 _MAY_APPEAR = {"unknown_tool", "unknown_app", "no_model"}
-# The largest rejected intent that the log keeps, for the planner to mend.
+# The largest rejected intent that the log keeps, for the planner to repair.
 _KEPT_BYTES = 64 << 10
 
 
@@ -211,13 +211,13 @@ def _keeps(task: Task | None, step: Step) -> bool:
     if task is None or not unchanged(task.step, step):
         return False
     if step.fill and step.why != task.step.why and not task.started:
-        # The reason is what the model fills from.
+        # The model fills the arguments from the step's `why`.
         return False
     return task.tolerated or task.status not in (StepStatus.FAILED, StepStatus.CANCELLED)
 
 
 def cancel_dropped(turn: Turn) -> None:
-    """After a revision or an answer: void the questions of what was dropped, and call back its items."""
+    """After a revision or an answer, void the questions of dropped steps and withdraw their items' calls."""
     run = turn.run
     turn.void(run.questions.plan_review)
     for wait in list(run.waits.of(OpenQuestion).values()):

@@ -48,7 +48,7 @@ def _await_planner(turn: Turn) -> None:
 
 
 def _items_under_way(run: Run) -> bool:
-    """A failed `for_each` may be redefined, so the planner waits to hear how its last calls went."""
+    """A failed `for_each` may be redefined, so the planner is consulted only once its last calls end."""
     tasks = [*(sent.task for sent in run.calls.in_flight.values()), *run.calls.unknown]
     return any(map(_of_failed_step, tasks))
 

@@ -1,4 +1,4 @@
-"""Closes questions: by a verdict, by a reply, or by the clock."""
+"""Closes questions: by a verdict, by a reply, or by expiry."""
 
 from functools import partial
 
@@ -11,7 +11,7 @@ from planbus_schemas.messages import Reply, Verdict
 
 
 def on_response(turn: Turn, response: Verdict | Reply) -> None:
-    """The first fitting response closes a question. Any other changes nothing."""
+    """The first valid response closes a question. Any other changes nothing."""
     expire(turn)
     question = turn.run.questions.get(response.question)
     if question is None or response_error(question, response):

@@ -13,7 +13,7 @@ _RETRIED = (Code.RETRY, Code.CRASHED, Code.TIMEOUT, Code.LOST)
 
 
 def on_result(turn: Turn, result: CallResult, sender: str) -> None:
-    """A result for no call in flight is a duplicate or superseded, unless it is the late one."""
+    """A result for no call in flight is a duplicate or superseded, unless a late result is awaited."""
     run = turn.run
     if (sent := run.calls.in_flight.get(result.call)) and sent.call.pool == sender:
         turn.record_work(result.call, result.work)
@@ -54,7 +54,7 @@ def _is_retried(result: Failed) -> bool:
 
 
 def _retry_is_safe(turn: Turn, task: Task, call: e.Dispatched, result: Failed) -> bool:
-    """An idempotent read changes nothing, and an idempotent write's doubt lasts only until its retry."""
+    """An idempotent read changes nothing, and a retry makes up for an idempotent write."""
     if not call.idempotent or result.failure.code is Code.UNKNOWN_OUTCOME:
         return False
     return call.effect == "read" or (_is_retried(result) and step_outcomes.may_retry(turn, task))
@@ -83,7 +83,7 @@ def _on_late_result(turn: Turn, task: Task, call: e.Dispatched, known: Failure, 
     if not (uncertain or task.last_call is call) or _is_uncertain(result):
         return
     if task.status is StepStatus.UNKNOWN:
-        # Of several attempts in doubt, one success settles all, and one failure only itself.
+        # Of several uncertain attempts, one success resolves all, and one failure only itself.
         if not isinstance(result, Returned) and (task.uncertain.attempts or _awaits_last_result(turn, task)):
             return
         if task.last_call is not call and not isinstance(result, Returned):
@@ -130,7 +130,7 @@ def _started(turn: Turn, sent: InFlightCall) -> None:
     if sent.withdrawing in ("unserved", "overdue"):
         failure = Failure(Code.LOST, "an executor took the call, and no result came")
         call = sent.call
-        # A silent executor may only be cut off, and at work until the call's timeout.
+        # A silent executor may only be cut off, and keep running until the call's timeout.
         last_start = max(sent.at, turn.env.served_at(call.pool))
         running = sent.withdrawing == "unserved" and turn.now < last_start + call.timeout
         lost = Failed(call=call.call, failure=failure, took_effect="running" if running else "maybe")

@@ -64,7 +64,7 @@ def review(turn: Turn, task: Task, call: RuleInput) -> str | None:
     elif spec.effect != "read" and not (task.root.review.plan_approved or task.undoes or is_child):
         review_plan, plan_rule = turn.setting("review_plan")
         if review_plan and task.fallback_index:
-            # No review of a plan lists fallbacks, and this one's step may have been a mere read.
+            # No review of a plan lists fallbacks, and this one's step may have been only a read.
             verdict, rule = "ask", plan_rule
         elif review_plan:
             _ask_about_plan(turn, plan_rule)

@@ -1,4 +1,4 @@
-"""What follows a step's success or failure: retry, fall back, let it go, replan, or stop."""
+"""What follows a step's success or failure: retry, fall back, tolerate, replan, or stop."""
 
 from typing import Any, Literal
 
@@ -47,7 +47,7 @@ def _observe_rule(turn: Turn, task: Task) -> str | None:
 
 
 def succeeded_late(turn: Turn, task: Task) -> bool:
-    """An attempt in doubt may have reported its success while a later one was under way."""
+    """An uncertain attempt may have reported its success while a later one was under way."""
     if result := task.uncertain.late_success:
         succeed(turn, task, result.value, result.replan)
     return result is not None
@@ -80,7 +80,7 @@ def retry(
     after: float | None = None,
     took_effect: Literal["no", "maybe", "running"] = "no",
 ) -> None:
-    """The first rung, for failures after which the same call is safe and might go better."""
+    """The first resort, for failures after which the same call is safe and might go better."""
     retries, rule = turn.setting_for("retries", task)
     if may_retry(turn, task):
         pause = turn.backoff(retries, task.retries, task.seed)
@@ -96,7 +96,7 @@ def retry(
 def fall_back(turn: Turn, task: Task, failure: Failure, why: str = "not retried") -> None:
     if _becomes_unknown(turn, task, failure):
         return
-    # A retry that was refused comes here once the outcome of the earlier attempts is settled.
+    # A retry that was refused comes here once the outcome of the earlier attempts is resolved.
     if failure.code is Code.CONTRADICTION and task.uncertain.attempts:
         escalate(turn, task, failure, why)
     elif failure.code in _REFUSALS and task.uncertain.attempts:
@@ -129,7 +129,7 @@ def escalate(
     value: Any = None,
     change: Change | None = None,
 ) -> None:
-    """The last rungs: the planner if there is one, and else the end."""
+    """The last resort: consult the planner if there is one, and else stop the run."""
     if not took_effect and _becomes_unknown(turn, task, failure):
         return
     run = turn.run
@@ -166,6 +166,6 @@ def fingerprint(turn: Turn, task: Task) -> str | None:
 
 
 def _fingerprint(task: Task, args: dict[str, Any]) -> str:
-    """What is left to `fill` counts by all that the step tells the model."""
+    """Arguments that are left to `fill` are represented by everything that the model is given for them."""
     step = task.step
     return digest([tool_of(step), args, *([step.fill, step.why, task.item] if step.fill else ())])

@@ -1,4 +1,4 @@
-"""One turn of the core: the run, what it may know of the outside, and the events decided so far."""
+"""One turn of the core: the run, its environment, and the events decided so far."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -51,7 +51,7 @@ def failure_of(error: BadReference) -> Failure:
 
 
 class Environment(Protocol):
-    """What the shell has heard of the rest of the deployment."""
+    """What the shell knows of the rest of the deployment."""
 
     @property
     def pools(self) -> Mapping[str, ToolSpec]: ...
@@ -60,14 +60,14 @@ class Environment(Protocol):
         """Why the policy that a submission brings cannot govern its run."""
 
     def served_at(self, pool: str) -> float:
-        """The last time at which somebody may have been serving the pool."""
+        """The last time at which a process may have been serving the pool."""
 
     def only_refused(self, pool: str, within: float) -> bool:
-        """Whether a live executor's grant leaves the pool out, and nobody has served it lately."""
+        """Whether a live executor's grant leaves the pool out, and none has served it lately."""
 
 
 class _PrivateEnvironment:
-    """The deployment as a run sees it whose app a command hosts."""
+    """The environment of a run whose app is hosted by a command, such as `planbus run --app`."""
 
     def __init__(self, shared: Environment, run: Run, private: PrivateApp, now: float) -> None:
         self._now = now
@@ -134,7 +134,7 @@ class Turn:
         self.events.append(event)
 
     def check_at(self, at: float) -> None:
-        """Have the run looked at again no later than `at`."""
+        """Have the run's timer fire no later than `at`."""
         if self.wake_by is None or at < self.wake_by:
             self.wake_by = at
 
@@ -150,8 +150,8 @@ class Turn:
         # A run that has had a planner keeps waiting for it, whatever the registry says now.
         return self.run.planning.planned or self.app_has(PLANNER)
 
-    def app_has(self, consultant: str, app: str | None = None) -> bool:
-        return f"{app or self.run.app}:{consultant}" in self.env.pools
+    def app_has(self, role: str, app: str | None = None) -> bool:
+        return f"{app or self.run.app}:{role}" in self.env.pools
 
     def spec_of(self, task: Task, pool: str) -> ToolSpec | None:
         """To policy and review, a child run is a tool that writes."""

@@ -1,4 +1,4 @@
-"""Unknown outcomes: a call that will not be retried, of which nobody knows whether it took effect."""
+"""Unknown outcomes: a call that will not be retried, and that may or may not have taken effect."""
 
 from typing import Any
 
@@ -18,13 +18,13 @@ def mark_unknown(turn: Turn, task: Task, failure: Failure, *, still_running: boo
 
 
 def _resolve_unless_stopping(turn: Turn, task: Task) -> None:
-    """Try the tool's own check, and then what policy says. A stopping run does so only to undo."""
+    """A stopping run resolves an unknown outcome only when it has something to undo."""
     if turn.run.stop is None:
         resolve(turn, task)
 
 
 def resolve_idle(turn: Turn) -> None:
-    """Those that became unknown because a retry could not go on."""
+    """Resolve the outcomes that became unknown because a retry could not go on."""
     run = turn.run
     for task in [task for task in run.effects.uncertain if task in run.calls.unknown]:
         if task in run.calls.unknown and not (task.in_flight or task.question):
@@ -32,7 +32,7 @@ def resolve_idle(turn: Turn) -> None:
 
 
 def resolve(turn: Turn, task: Task) -> bool:
-    """False if policy leaves the outcome unknown for good."""
+    """Try the tool's `settle`, and then the policy. False if that leaves the outcome unknown for good."""
     run, call, failure = turn.run, task.last_call, task.failure
     assert call and failure
     if step_outcomes.succeeded_late(turn, task):
@@ -80,17 +80,17 @@ def _answer_schema(result: dict[str, Any]) -> dict[str, Any]:
     # The result's own references point at the root, so its definitions move there.
     definitions = {key: part for key, part in result.items() if key in ("$defs", "definitions")}
     value = {key: part for key, part in result.items() if key not in definitions}
-    whole = {
+    with_value = {
         "type": "object",
         "properties": {"outcome": outcomes, "value": value},
         "required": ["outcome"],
         "additionalProperties": False,
     }
-    return {"anyOf": [outcomes, whole], **definitions}
+    return {"anyOf": [outcomes, with_value], **definitions}
 
 
 def on_settle_result(turn: Turn, task: Task, result: CallResult) -> None:
-    """The word of the tool's `settle`: a result, a ToolError for "nothing happened", or no verdict."""
+    """A tool's `settle` gives a result, or a ToolError for "nothing happened". All else is no verdict."""
     assert task.failure
     if isinstance(result, Returned):
         step_outcomes.succeed(turn, task, result.value, result.replan)
@@ -111,10 +111,10 @@ def on_settle_failed(turn: Turn, task: Task, message: str) -> None:
 
 def on_answer(turn: Turn, task: Task, answer: Any, by: str) -> None:
     assert task.failure
-    word = answer if isinstance(answer, dict) else {"outcome": answer}
-    if word["outcome"] == "succeeded":
-        step_outcomes.succeed(turn, task, word.get("value"))
-    elif word["outcome"] == "retry" and step_outcomes.may_call_again(turn, task):
+    given = answer if isinstance(answer, dict) else {"outcome": answer}
+    if given["outcome"] == "succeeded":
+        step_outcomes.succeed(turn, task, given.get("value"))
+    elif given["outcome"] == "retry" and step_outcomes.may_call_again(turn, task):
         turn.emit(e.Retrying(step=task.key, failure=task.failure, at=turn.now, rule=f"the word of {by}"))
     else:
         step_outcomes.fall_back(turn, task, task.failure, f"the word of {by}")

@@ -69,7 +69,7 @@ def _check_consult(turn: Turn) -> None:
     give_up = _unserved_at(turn, pool, run.planning.consulted_at)
     deadline = run.planning.consulted_at + turn.setting("queue_seconds")[0]
     if run.submission.dispute:
-        # Nobody would submit it again, so it waits in the queue for its app to come back.
+        # A dispute is not submitted again, so it waits in the queue for its app to come back.
         give_up = math.inf
     if turn.now >= give_up:
         message = (
@@ -89,7 +89,7 @@ def _check_fills(turn: Turn) -> None:
         give_up = _unserved_at(turn, fill.event.pool, fill.at)
         deadline = fill.at + turn.setting("queue_seconds")[0]
         if not fill.active:
-            # An earlier one's failure has stopped the run.
+            # An earlier fill's failure has stopped the run.
             continue
         if turn.now >= give_up:
             why = f'nobody plans for app "{run.app}". Start `planbus planner --app FILE --model NAME`'

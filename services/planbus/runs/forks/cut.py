@@ -77,7 +77,7 @@ def cut(
     if edited is None and fork.version is None and (events := _valid_events(records, then, submission, made)):
         made = _cut_at(source, *state_at(records, events=events), submission, None)
     own = side_effects(source)
-    # What a run says of itself is newer than what another has carried.
+    # A run's own record of a call is newer than the copy that another fork holds.
     calls: dict[object, SideEffect] = {}
     for each in (*(each for each in own if each.run_id == source.id), *others, *own):
         calls.setdefault((each.run_id, each.step, each.digest), each)
@@ -95,7 +95,7 @@ def first_source(records: Sequence[e.Record]) -> str:
 def _valid_events(records: Sequence[e.Record], then: Run, submission: Submit, made: Cut) -> int | None:
     """How many of the source's events the fork may rest on. None for all."""
     if only_the_planner_read(then, _changed_inputs(then, submission)):
-        # The first plan of a fork was made before its log begins.
+        # If the source is itself a fork, its first plan was made before its log begins.
         return 1 if then.fork.event and then.submission.goal else before_planning_from(records, None)
     kept = {event.step for event in made.reused if event.whole}
     kept |= {f"{event.step}[{index}]" for event in made.reused for index in event.items}
@@ -109,7 +109,7 @@ def _listed(plan: Plan | None) -> dict[str, Step]:
 
 
 def _implied(then: Run, plan: Plan | None) -> dict[str, Step]:
-    """A revision need not list what has started, and an edit that drops a step means to be rid of it."""
+    """The started steps that the plan need not list. A step that an edit drops is not among them."""
     listed = _listed(plan)
     return {
         key: task.step

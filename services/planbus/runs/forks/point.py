@@ -1,7 +1,7 @@
-"""The moment of its source that a fork goes on from.
+"""The point in its source's log from which a fork goes on.
 
 A planner writes what it has seen into its steps, where no reference shows it. So once a result or an input
-is no longer to be believed, neither is anything that the planner went on to decide.
+is invalid, so is everything that the planner decided after it.
 """
 
 from collections.abc import Collection, Sequence
@@ -19,7 +19,7 @@ from planbus_schemas.tools import PLANNER
 def state_at(
     records: Sequence[e.Record], *, version: int | None = None, events: int | None = None
 ) -> tuple[Run, list[Trigger]]:
-    """The source at that version or after that many events, and the results that its planner was to hear."""
+    """The source at that version or after that many events, and results that its planner had not seen."""
     run = Run(records[0].run_id)
     unseen: list[Trigger] = []
     for event, at in [(event, record.at) for record in records for event in record.events][:events]:
