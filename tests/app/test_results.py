@@ -147,7 +147,7 @@ def test_retry_reads_any_form_of_delay(after, seconds):
     assert Retry("busy", after=after).after == seconds
 
 
-def test_one_tasks_tool_error_does_not_vouch_for_the_other_tasks():
+def test_one_tasks_tool_error_does_not_cover_the_other_tasks():
     def grouped():
         raise ExceptionGroup("", [ToolError("no")])
 
@@ -156,7 +156,7 @@ def test_one_tasks_tool_error_does_not_vouch_for_the_other_tasks():
 
 
 @pytest.mark.parametrize("sibling_fails", [False, True])
-def test_a_question_in_a_task_group_stands_unless_another_task_failed(sibling_fails):
+def test_a_question_in_a_task_group_is_asked_unless_another_task_failed(sibling_fails):
     async def sibling():
         if sibling_fails:
             raise OSError("disk")

@@ -36,7 +36,7 @@ async def test_answers_come_in_order_and_once_keeps_its_value_between_them(size)
     assert holds == [1]
 
 
-async def test_a_once_that_says_nothing_happened_may_run_again():
+async def test_a_once_that_reports_that_nothing_happened_may_run_again():
     app, faults = App(), [Retry("busy"), ToolError("no")]
 
     def charge():
@@ -56,7 +56,7 @@ async def test_a_once_that_says_nothing_happened_may_run_again():
 
 
 @pytest.mark.parametrize("hides_it", [False, True])
-async def test_a_crash_inside_once_is_unknown_until_a_person_says_retry(hides_it):
+async def test_a_crash_inside_once_is_unknown_until_a_person_chooses_retry(hides_it):
     app, charges = App(), []
 
     def charge():
@@ -154,7 +154,7 @@ async def test_principal_deps_spend_and_replan_reach_their_readers():
     assert (cost.usd, cost.tokens) == (0.75, 3)
 
 
-async def test_the_latest_progress_is_heard_and_a_cancel_is_seen():
+async def test_the_latest_progress_is_received_and_a_cancel_is_seen():
     app, heard, saw_cancel = App(), [], threading.Event()
 
     @app.tool(effect="write")

@@ -35,7 +35,7 @@ def load(source, name="shop.py", pick=""):
         (HEAD + "import no_such_thing\n", r"shop.py, line 3: ModuleNotFoundError.*Install it"),
         (HEAD + "import sys\nsys.exit(0)\n", r"shop.py, line 4: it exits.*__main__"),
         (HEAD + "1 / 0\n", r"shop.py, line 3: ZeroDivisionError"),
-        (HEAD + "@app.tool(effect='r')\ndef f(): ...\n", r"shop.py, line 3: 'r' is no effect"),
+        (HEAD + "@app.tool(effect='r')\ndef f(): ...\n", r"shop.py, line 3: 'r' is not an effect"),
         (HEAD + "@app.tool\ndef f(*a): ...\n", r'^\S*shop.py, line 3: tool "f" has the variadic'),
         (HEAD + "@app.tool\ndef f(a: 'Gone'): ...\n", r"shop.py, line 3: .*'Gone' is not defined"),
         ("x = 1\n", "defines no App"),

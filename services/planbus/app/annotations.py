@@ -12,9 +12,7 @@ from typing import Any
 
 import typing_extensions
 
-_LOOP_RUNNERS = frozenset(
-    ("run", "run_until_complete", "run_sync", "run_coroutine_threadsafe", "async_to_sync")
-)
+_LOOP_RUNNERS = {"run", "run_until_complete", "run_sync", "run_coroutine_threadsafe", "async_to_sync"}
 _MAX_CALL_DEPTH = 3
 
 

@@ -288,20 +288,17 @@ class Context(_BaseContext):
         """Run `fn` once for this step, and give its stored JSON value on every later start."""
         with self._once(name, fn):
             async with self._scope.locks.setdefault(name, asyncio.Lock()):
-                return await self._run_once(name, fn)
-
-    async def _run_once(self, name: str, fn: Callable[[], Any]) -> Any:
-        if stored := await asyncio.wrap_future(self._scope.backend.once_begin(name)):
-            return stored[0]
-        self._scope.unfinished.add(name)
-        try:
-            value = fn()
-            value = to_private_json(await value if inspect.isawaitable(value) else value)
-        except (ToolError, Retry):
-            await asyncio.shield(asyncio.wrap_future(self._end_once(name, [])))
-            raise
-        await asyncio.shield(asyncio.wrap_future(self._end_once(name, [value])))
-        return value
+                if stored := await asyncio.wrap_future(self._scope.backend.once_begin(name)):
+                    return stored[0]
+                self._scope.unfinished.add(name)
+                try:
+                    value = fn()
+                    value = to_private_json(await value if inspect.isawaitable(value) else value)
+                except (ToolError, Retry):
+                    await asyncio.shield(asyncio.wrap_future(self._end_once(name, [])))
+                    raise
+                await asyncio.shield(asyncio.wrap_future(self._end_once(name, [value])))
+                return value
 
 
 class SyncContext(_BaseContext):
@@ -329,16 +326,13 @@ class SyncContext(_BaseContext):
 
     def once(self, name: str, fn: Callable[[], Any]) -> Any:
         with self._once(name, fn), self._scope.locks.setdefault(name, threading.Lock()):
-            return self._run_once(name, fn)
-
-    def _run_once(self, name: str, fn: Callable[[], Any]) -> Any:
-        if stored := self._scope.backend.once_begin(name).result():
-            return stored[0]
-        self._scope.unfinished.add(name)
-        try:
-            value = to_private_json(fn())
-        except (ToolError, Retry):
-            self._end_once(name, []).result()
-            raise
-        self._end_once(name, [value]).result()
-        return value
+            if stored := self._scope.backend.once_begin(name).result():
+                return stored[0]
+            self._scope.unfinished.add(name)
+            try:
+                value = to_private_json(fn())
+            except (ToolError, Retry):
+                self._end_once(name, []).result()
+                raise
+            self._end_once(name, [value]).result()
+            return value

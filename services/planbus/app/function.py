@@ -13,14 +13,7 @@ import pydantic
 import pydantic_core
 from pydantic.fields import FieldInfo
 
-from planbus.app.annotations import (
-    fixed_keywords,
-    innermost,
-    is_async,
-    required_names,
-    resolve,
-    wants_positions,
-)
+from planbus.app import annotations
 from planbus.app.context import CallScope, Context, SyncContext
 from planbus.common.jsonschema.marks import has_marks
 from planbus.common.serialize import coreschema
@@ -36,24 +29,24 @@ class Function:
     """Raises BadInput, with a message that is written to follow the tool's name."""
 
     def __init__(self, fn: Callable[..., Any], name: str, names: dict[str, Any]) -> None:
-        self.is_async = is_async(fn)
+        self.is_async = annotations.is_async(fn)
         self.context: str | None = None
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise BadInput("is a generator. Return a list in place of `yield`.")
-        signature, fixed = inspect.signature(fn), fixed_keywords(fn)
-        self.fn = _by_position(fn, signature) if wants_positions(fn) else fn
+        signature, fixed = inspect.signature(fn), annotations.fixed_keywords(fn)
+        self.fn = _by_position(fn, signature) if annotations.wants_positions(fn) else fn
         if not self.is_async:
             self.fn = with_awaited_result(self.fn)
         self._defaults = {each.name: each.default for each in signature.parameters.values()}
-        self._required = required_names(fn)
-        self.returns = resolve(signature.return_annotation, fn, names)
+        self._required = annotations.required_names(fn)
+        self.returns = annotations.resolve(signature.return_annotation, fn, names)
         fields: dict[str, Any] = {}
         self._names: dict[str, str] = {}
         for parameter in signature.parameters.values():
             if parameter.name in fixed:
                 continue
             _require_fillable(parameter, fn)
-            annotation = resolve(parameter.annotation, fn, names)
+            annotation = annotations.resolve(parameter.annotation, fn, names)
             if kind := self._context_in(annotation, parameter.name, fn):
                 if self.context:
                     raise BadInput(f'takes two contexts, "{self.context}" and "{parameter.name}". Keep one.')
@@ -63,9 +56,8 @@ class Function:
                 key = f"p{len(fields)}"
                 self._names[key] = parameter.name
                 fields[key] = _field(parameter, annotation)
-        self.model: type[pydantic.BaseModel] = pydantic.create_model(
-            name, __config__=pydantic.ConfigDict(extra="forbid"), **fields
-        )
+        config = pydantic.ConfigDict(extra="forbid")
+        self.model: type[pydantic.BaseModel] = pydantic.create_model(name, __config__=config, **fields)
         self.model.model_rebuild(_types_namespace=names)
         self.schema = self.model.model_json_schema(schema_generator=SchemaGenerator)
         self._has_secrets = has_marks(self.schema)
@@ -81,7 +73,7 @@ class Function:
         if not (kind := next((each for each in options if each is Context or each is SyncContext), None)):
             return None
         # A decorator may make an async function of a plain one, or the reverse.
-        if (kind is Context) not in (self.is_async, inspect.iscoroutinefunction(innermost(fn))):
+        if (kind is Context) not in (self.is_async, inspect.iscoroutinefunction(annotations.innermost(fn))):
             raise BadInput(
                 f"is {'async' if self.is_async else 'a plain function'}, so annotate "
                 f'"{name}" as {"Context" if self.is_async else "SyncContext"}, not {kind.__name__}.'
@@ -139,9 +131,9 @@ def _require_fillable(parameter: Parameter, fn: Callable[..., Any]) -> None:
     if parameter.annotation is not _NO_DEFAULT:
         return
     if name == "ctx":
-        wanted = "Context" if is_async(fn) else "SyncContext"
+        wanted = "Context" if annotations.is_async(fn) else "SyncContext"
         raise BadInput(f'has a parameter "ctx" with no annotation. For the context, write `ctx: {wanted}`.')
-    owner = getattr(innermost(fn), "__qualname__", "").rpartition(".")[0]
+    owner = getattr(annotations.innermost(fn), "__qualname__", "").rpartition(".")[0]
     if name == "self" and owner and not owner.endswith("<locals>"):
         raise BadInput("is a method with no instance. Register a bound one: app.tool(instance.method).")
 

@@ -135,10 +135,8 @@ class ServiceRegistrar:
         now = time.monotonic()
         self._later |= dict.fromkeys(live & self._later.keys(), now)
         spared = live | {release for release, at in self._later.items() if now - at < _RESTART_SECONDS}
-        gone = [
-            p for p in self._stale_registrations() if p not in served and registry.releases[p] not in spared
-        ]
-        await registry.unregister(gone)
+        unserved = [pool for pool in self._stale_registrations() if pool not in served]
+        await registry.unregister([pool for pool in unserved if registry.releases[pool] not in spared])
         await self._register(
             spec
             for spec in self._replaced()
@@ -255,6 +253,5 @@ class PrivateRegistrar:
         if command.submitted:
             host = Host(private=command.hosted, policy=command.policy)
             name = secrets.token_hex(12)
-            await self._bus.inbox.send(
-                wrap(host, id=name, sender=CLIENT, to=ROUTER, trace_id=name, run_id=command.run_id)
-            )
+            message = wrap(host, id=name, sender=CLIENT, to=ROUTER, trace_id=name, run_id=command.run_id)
+            await self._bus.inbox.send(message)

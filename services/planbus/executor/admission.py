@@ -35,6 +35,9 @@ class Later(NamedTuple):
     seconds: float
 
 
+Verdict = ClaimResult | Later | Failed
+
+
 def is_idempotent_read(what: Call | ToolSpec) -> bool:
     return what.effect == "read" and what.idempotent
 
@@ -74,9 +77,7 @@ class Admission:
         deliveries, seq = delivery.counts()
         return await self._claims.start(pool, run_id, call.id, seq, deliveries, self.holder)
 
-    async def admit(
-        self, delivery: Delivery, pool: str, run_id: str, call: Call
-    ) -> ClaimResult | Later | Failed:
+    async def admit(self, delivery: Delivery, pool: str, run_id: str, call: Call) -> Verdict:
         if self._bus.paused:
             return Later(1)
         # A withdrawn call must not use up one of the starts that the rate allows.
@@ -105,9 +106,7 @@ class Admission:
             return failed(call, Code.UNAVAILABLE, message, "no", after=0)
         return verdict
 
-    async def _resolve_conflict(
-        self, other: Claim, delivery: Delivery, call: Call
-    ) -> ClaimResult | Later | Failed:
+    async def _resolve_conflict(self, other: Claim, delivery: Delivery, call: Call) -> Verdict:
         deliveries, seq = delivery.counts()
         if self._private:
             # It may have been claimed from the services' queue, where no process would now notice its loss.

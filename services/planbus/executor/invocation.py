@@ -34,12 +34,8 @@ TookEffect = Literal["no", "yes", "maybe", "running"]
 def failed(
     call: Call, code: Code, message: str, took_effect: TookEffect, after: float | None = None
 ) -> Failed:
-    return Failed(
-        call=call.id,
-        failure=Failure(code, clip(redact_text(message))),
-        took_effect=took_effect,
-        retry_after=after,
-    )
+    failure = Failure(code, clip(redact_text(message)))
+    return Failed(call=call.id, failure=failure, took_effect=took_effect, retry_after=after)
 
 
 def refusal(tool: Tool, call: Call, grant: "Grant | None") -> Failed | None:
@@ -142,9 +138,8 @@ class Invocation:
         if interrupted := self.scope.interrupted:
             return failed(self.call, Code.UNKNOWN_OUTCOME, str(interrupted), "maybe")
         if question and (asking := self.scope.question):
-            return Clarify(
-                call=self.call.id, text=clip(redact_text(asking.text, 20_000), 20_000), schema=asking.schema
-            )
+            text = clip(redact_text(asking.text, 20_000), 20_000)
+            return Clarify(call=self.call.id, text=text, schema=asking.schema)
         return None
 
     def _raised(self, error: BaseException) -> CallResult:
@@ -191,7 +186,5 @@ class Invocation:
                 "Return less, such as the path of a file, or raise that limit in the policy"
             )
             return failed(call, Code.TOO_LARGE, message, "yes")
-        replan = self.scope.replan
-        return Returned(
-            call=call.id, value=data, replan=None if replan is None else clip(redact_text(replan))
-        )
+        replan = None if self.scope.replan is None else clip(redact_text(self.scope.replan))
+        return Returned(call=call.id, value=data, replan=replan)

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+from asyncio import StreamReader, StreamWriter
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +80,8 @@ class ProcessJob:
         try:
             result = await self._supervise()
         except (OSError, PlanbusError) as error:
-            code, took_effect = Code.CRASHED, self._took_effect
-            result = failed(self._invocation.call, code, f"the tool's process failed: {error}", took_effect)
+            message = f"the tool's process failed: {error}"
+            result = failed(self._invocation.call, Code.CRASHED, message, self._took_effect)
         return self._invocation.with_cost(result)
 
     @property
@@ -132,9 +133,7 @@ class ProcessJob:
             how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
         return failed(call, Code.CRASHED, f"the tool's process {how}", self._took_effect)
 
-    async def _communicate(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> CallResult | None:
+    async def _communicate(self, reader: StreamReader, writer: StreamWriter) -> CallResult | None:
         def send(message: object) -> None:
             writer.write(msgspec.json.encode(message) + b"\n")
 

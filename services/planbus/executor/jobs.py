@@ -13,8 +13,7 @@ TASK_PREFIX = "planbus tool "
 
 
 class Job(Protocol):
-    @property
-    def result(self) -> asyncio.Future[CallResult]: ...
+    result: asyncio.Future[CallResult]
 
     def stop(self, *, force: bool) -> bool:
         """Set `ctx.cancelled`, and with `force` try to end the call. True if it never began."""

@@ -54,9 +54,8 @@ class _RequestBackend:
         """A request has no subscribers for progress."""
 
     def world(self, method: str, args: list[Any]) -> Future[Any]:
-        return asyncio.run_coroutine_threadsafe(
-            call_fact_store(self._bus.facts, KeyAcl(), "", method, args), self._loop
-        )
+        work = call_fact_store(self._bus.facts, KeyAcl(), "", method, args)
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
 
 class NamedAgent:

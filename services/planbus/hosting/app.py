@@ -112,7 +112,7 @@ class App:
         if fn is not None and not callable(fn):
             raise BadInput(f"@app.tool takes its options by name: write @app.tool(name={fn!r}).")
         if effect not in EFFECTS:
-            raise BadInput(f'{effect!r} is no effect. Use "read", "write" or "irreversible".')
+            raise BadInput(f'{effect!r} is not an effect. Use "read", "write" or "irreversible".')
         is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
         if not (is_number and 0 < timeout <= LONGEST_TIMEOUT):
             raise BadInput(f"A tool's timeout is a number of seconds, up to a week, not {timeout!r}.")

@@ -2,13 +2,7 @@
 
 import inspect
 from collections.abc import AsyncIterator
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-    contextmanager,
-    nullcontext,
-)
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
 from planbus.app.definition import AppDefinition
@@ -30,13 +24,15 @@ async def lifespan_context(app: AppDefinition, toolbox: Toolbox | None = None) -
         yield deps
 
 
-def mcp_context(app: AppDefinition, toolbox: Toolbox) -> AbstractAsyncContextManager[None]:
+@asynccontextmanager
+async def mcp_context(app: AppDefinition, toolbox: Toolbox) -> AsyncIterator[None]:
     """Runs the app's MCP servers, and keeps their tools in the toolbox."""
-    if not app.servers:
-        return nullcontext()
-    from planbus.mcp.tools import running_servers
+    async with AsyncExitStack() as stack:
+        if app.servers:
+            from planbus.mcp.tools import running_servers
 
-    return running_servers(toolbox, app.name, app.servers)
+            await stack.enter_async_context(running_servers(toolbox, app.name, app.servers))
+        yield
 
 
 def is_context_manager(value: Any) -> bool:

@@ -3,16 +3,12 @@
 import asyncio
 import contextlib
 import gc
+import itertools
 import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from concurrent.futures import Future
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-)
+from contextlib import AsyncExitStack, asynccontextmanager
 from copy import copy  # SHIM
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,9 +22,8 @@ from planbus.common.json_values import digest, same
 from planbus.common.threads import Runner
 from planbus.executor.pool import ExecutorContext
 from planbus.executor.pools import check_count
-from planbus.executor.service import Executor
+from planbus.executor.service import DEFAULT_CONCURRENCY, Executor
 from planbus.hosting.lifespan import lifespan_context
-from planbus.hosting.permissions import leave_checks_to_planner, may_plan
 from planbus.models.planner import engine_of
 from planbus.planner.consultation import planner_pool_specs
 from planbus.planner.service import Planner
@@ -45,13 +40,14 @@ from planbus_bus.transport.problems import Problems
 from planbus_bus.transport.tasks import Tasks, cancel_on_failure
 from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.stored import Owner
-from planbus_schemas.tools import FILL, PLANNER, STANDING, ToolSpec
+from planbus_schemas.tools import CHECK, FILL, PLANNER, STANDING, ToolSpec
 
 log = logging.getLogger("planbus")
 
 T = TypeVar("T")
 # Python's default GC thresholds, before and since 3.13. Any other is the application's own choice.
 _DEFAULT_THRESHOLDS = 700, 2000
+_QUIET_TRIES = 10
 
 
 @dataclass(kw_only=True)
@@ -81,7 +77,7 @@ class Roles:
     #: The process runs nothing but these roles.
     service: bool = False
     #: Entered on the bus's own loop, for as long as it is connected or reconnecting.
-    bus_context: Callable[[Bus], AbstractContextManager[object]] = contextlib.nullcontext
+    bus_context: Callable[[Bus], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     #: Where the bus reports what keeps it from its work.
     problems: Problems | None = None
 
@@ -216,13 +212,9 @@ async def run_roles(
     roles = copy(roles)  # SHIM
     roles.app = getattr(roles.app, "_definition", roles.app)  # SHIM
     served: list[ToolSpec] = []
+    timeout, problems = roles.connect_timeout, roles.problems
     connecting = open_bus(
-        url,
-        namespace,
-        name="planbus",
-        retry_timeout=None,
-        connect_timeout=roles.connect_timeout,
-        problems=roles.problems,
+        url, namespace, name="planbus", retry_timeout=None, connect_timeout=timeout, problems=problems
     )
     async with connecting as bus, AsyncExitStack() as stack:
         enter = stack.enter_async_context
@@ -245,10 +237,10 @@ async def run_roles(
             executor = toolbox and Executor(
                 ExecutorContext(bus, app, runner, registrar, roles.grant, deps), toolbox, roles.concurrency
             )
-            if executor and not may_plan(bus, app):
-                await leave_checks_to_planner(bus, app)
+            if executor and not bus.registry.may_register(f"{app.name}:{CHECK}"):
+                await _wait_for_checks(bus, app)
             else:
-                slots = None if roles.executor else roles.concurrency
+                slots = (None if roles.executor else roles.concurrency) or DEFAULT_CONCURRENCY
                 await enter(Planner(bus, app, runner, registrar, roles.planner, slots).running())
             if executor:
                 served = await enter(executor.running(finish_reads=roles.finish_reads))
@@ -258,7 +250,9 @@ async def run_roles(
             yield served
 
 
-def _app_policy(bus: Bus, roles: Roles, app: str, tools: Iterable[str]) -> AbstractAsyncContextManager[None]:
+def _app_policy(
+    bus: Bus, roles: Roles, app: str, tools: Iterable[str]
+) -> contextlib.AbstractAsyncContextManager[None]:
     policy = None if roles.policy is None else roles.policy.as_data()
     file, by = Path(roles.file), user_name(None)
     owner = Owner(file=file.name, folder=digest(str(file.parent)), tools=sorted(tools))
@@ -319,3 +313,15 @@ async def _forget_earlier_planner(bus: Bus, app: AppDefinition) -> None:
     if stale := lacking & bus.registry.pools.keys():
         served = {pool for agent in await bus.roll_call() for pool in agent.serves}
         await bus.registry.unregister(stale - served)
+
+
+async def _wait_for_checks(bus: Bus, app: AppDefinition) -> None:
+    """Checks read whole runs, which an executor may not. Its tools wait until the checks are registered."""
+    for tries in itertools.count() if app.checks else ():
+        await bus.registry.refresh()
+        if f"{app.name}:{CHECK}" in bus.registry.pools:
+            return bus.problems.clear(CHECK)
+        if tries >= _QUIET_TRIES:
+            text = f'This user may not serve the checks of "{app.name}". Waiting for `planbus planner`.'
+            bus.problems.report(CHECK, text)
+        await asyncio.sleep(0.1 if tries < _QUIET_TRIES else 0.5)

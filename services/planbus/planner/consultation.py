@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import msgspec
@@ -56,13 +57,8 @@ def planner_pool_specs(app: AppDefinition | Any, names: Iterable[str]) -> list[T
     """A planner's docstring tells other planners what its app is for."""
     app = getattr(app, "_definition", app)  # SHIM
     about = inspect.getdoc(app.planner) if inspect.isroutine(app.planner) else None
-    descriptions = {PLANNER: (about or "")[:1000]}
-    return [
-        ToolSpec(
-            name=name, app=app.name, description=descriptions.get(name, ""), effect="read", idempotent=True
-        )
-        for name in names
-    ]
+    spec = partial(ToolSpec, app=app.name, effect="read", idempotent=True)
+    return [spec(name=name, description=about[:1000] if about and name == PLANNER else "") for name in names]
 
 
 async def call_here(fn: Callable[..., Any], *args: Any) -> Any:

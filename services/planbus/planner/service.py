@@ -36,7 +36,6 @@ from planbus_schemas.tools import FILL, PLANNER, Presence
 
 log = logging.getLogger("planbus.planner")
 
-_SLOTS = 32
 _CACHED_RUNS = 256
 _MAX_DELIVERIES = 5
 _MAX_DECLINES = 20
@@ -46,19 +45,13 @@ class Planner:
     """Serves an app's checks and rules and, with `plans`, its planner and its `fill`."""
 
     def __init__(
-        self,
-        bus: Bus,
-        app: AppDefinition,
-        runner: Runner,
-        registrar: Registrar,
-        plans: bool,
-        slots: int | None,
+        self, bus: Bus, app: AppDefinition, runner: Runner, registrar: Registrar, plans: bool, slots: int
     ) -> None:
         self._bus = bus
         self._app = app
         self._runner = runner
         self._registrar = registrar
-        self._slots = slots or _SLOTS
+        self._slots = slots
         self._name = f"planner-{secrets.token_hex(4)}"
         self._tasks = Tasks()
         self._histories: OrderedDict[tuple[str, str], tuple[History, Progress, asyncio.Lock]] = OrderedDict()
@@ -104,9 +97,8 @@ class Planner:
             return
         reply: ConsultResult | None
         if delivery.counts()[0] > _MAX_DELIVERIES + filling * _MAX_DECLINES:
-            reply = Stumbled(
-                request=request.id, message="each process that took the request died or failed on it"
-            )
+            message = "each process that took the request died or failed on it"
+            reply = Stumbled(request=request.id, message=message)
         else:
             began = time.time()
             with planner_span(request, delivery.headers) as span:
@@ -153,9 +145,8 @@ class Planner:
         pools = visible_pools(run.submission.private, self._bus.registry.pools)
         if (work := LOG_CONTEXT.get()) and (tools_for_masking(pools) or run.submission.fork):
             key = run.submission.parent.run_id if run.submission.parent else run.id
-            collector = self._collectors.pop(key, None) or SecretCollector(
-                self._bus.log, self._bus.registry, Mask()
-            )
+            bus = self._bus
+            collector = self._collectors.pop(key, None) or SecretCollector(bus.log, bus.registry, Mask())
             self._collectors[key] = collector
             if len(self._collectors) > _CACHED_RUNS:
                 self._collectors.popitem(last=False)

@@ -126,9 +126,8 @@ class Grant:
         # With the defaults filled in, or leaving an argument out would slip under a bound on it.
         args = with_defaults(spec.args, args)
         for entry in entries:
-            if entry.args and (
-                broken := violations(entry.tight, with_numbers(entry.args, args), formats=True)
-            ):
+            broken = entry.args and violations(entry.tight, with_numbers(entry.args, args), formats=True)
+            if broken:
                 return f"the arguments are outside this executor's grant: {'; '.join(broken)}"
             if entry.args and (why := unchecked_reason(entry.args, spec.args, args)):
                 return f"this executor's grant cannot be evaluated: {why}"
@@ -150,9 +149,8 @@ class Grant:
             return None
         # An MCP tool may declare its arguments through a $ref, or take ones that it does not declare.
         declared = {name for form in forms_of(spec.args) for name in form.fields} or args.keys()
-        confined = {
-            name: each for name, each in entry.paths.items() if name.split(".")[0] in {*declared, *args}
-        }
+        present = {*declared, *args}
+        confined = {name: each for name, each in entry.paths.items() if name.split(".")[0] in present}
         if declared and not any(name.split(".")[0] in declared for name in confined):
             return (
                 f'the grant confines {", ".join(entry.paths)}, and "{spec.name}" has no such argument. '

@@ -260,11 +260,8 @@ class Rule(_Settings):
         else:
             fits = restriction_matches(self.args, args)
         # Only a verdict that lets the call through depends on the tool's own validation.
-        if (
-            self.review
-            and fits == (self.review == "allow")
-            and (why := unchecked_reason(self.args, spec.args, args))
-        ):
+        lets_through = self.review and fits == (self.review == "allow")
+        if lets_through and (why := unchecked_reason(self.args, spec.args, args)):
             raise Undecidable(why)
         return fits
 

@@ -44,11 +44,8 @@ def _inherited(stored: Stored, run: Submit) -> PolicyVersion | None:
     for app in run.app, home:
         found = stored.get(app)
         # Many programs keep the app name "default", so a program's policy does not bind a command's file.
-        if (
-            found
-            and found.policy is not None
-            and (found.lasts if _runs_own_code(run, app) else app != run.app)
-        ):
+        applies = found and (found.lasts if _runs_own_code(run, app) else app != run.app)
+        if found and applies and found.policy is not None:
             return found
     return None
 
