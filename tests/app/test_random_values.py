@@ -137,7 +137,7 @@ def holding(make_class, build=lambda cls, value: cls(a=value), *, sure=True):
 
 def model(field=..., *, sure=True, **config):
     def make_class(annotation):
-        # With a default, a field that is not found would be reset without a word.
+        # With a default, a field that is not found would be silently reset.
         return create_model("Model", __config__=ConfigDict(**config), a=(annotation | None, field))
 
     def optional(annotation):

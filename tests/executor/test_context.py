@@ -155,7 +155,7 @@ async def test_principal_deps_spend_and_replan_reach_their_readers():
 
 
 async def test_the_latest_progress_is_received_and_a_cancel_is_seen():
-    app, heard, saw_cancel = App(), [], threading.Event()
+    app, reports, saw_cancel = App(), [], threading.Event()
 
     @app.tool(effect="write")
     def work(ctx: SyncContext):
@@ -168,11 +168,11 @@ async def test_the_latest_progress_is_received_and_a_cancel_is_seen():
                 raise ToolError("stopped")
 
     async with serving(app) as client, open_bus(None, None, name="watcher", retry_timeout=20) as bus:
-        await bus.listen(bus.subjects.under("progress"), lambda word: heard.append(word.payload))
+        await bus.notifications.on_progress(None, lambda each: reports.append(each.payload))
         await bus.connection.flush()
         run = await client.submit(plan=one_step("work"))
-        await eventually(lambda: heard and heard[-1].done == 100)
+        await eventually(lambda: reports and reports[-1].done == 100)
         await run.cancel()
         await eventually(saw_cancel.is_set)
         assert (await run.result(60)).status == "cancelled"
-    assert (heard[-1].step, heard[-1].message, heard[-1].total) == ("s", "copying", 100)
+    assert (reports[-1].step, reports[-1].message, reports[-1].total) == ("s", "copying", 100)
