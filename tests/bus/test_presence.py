@@ -25,5 +25,5 @@ async def test_a_caller_that_stalls_still_tells_a_slow_listener_from_an_observer
             return asked
 
         monkeypatch.setattr(connection, "start_request", stall_after)
-        await bus.signal(listens_to, lambda: None)
+        await bus.notifications.signal(listens_to, lambda: None)
         assert await has_responder(connection, "who.x") is found

@@ -37,7 +37,7 @@ def main(server: str, config: str, address: str, leases: str, own_lock: str, sto
     guard = start_guard(int(store_lock))
     start_new_thread(await_last_lease, (leases_fd,))
     if serve([server, "-c", config]):
-        # Relative, because the folder may have been deleted and made anew for another server.
+        # Relative, because the folder may have been deleted and recreated for another server.
         for secret in (address, config):
             with suppress(FileNotFoundError):
                 os.unlink(os.path.basename(secret))

@@ -278,7 +278,7 @@ class PullConsumer:
             return f'JetStream says "{description}". Check that most of its nodes are up.'
         return (
             f'JetStream says "{status} {description:.200}". Change that setting of the consumer, or delete '
-            f"the consumer from {self._stream} to have it made anew."
+            f"the consumer from {self._stream} so that it is created again."
         )
 
     async def _end(self, *numbers: str) -> None:

@@ -54,7 +54,7 @@ class Disk:
             return None
         restarted = await asyncio.to_thread(connection.restart, server) if connection.restart else False
         if restarted:
-            log.info("Restarted the nats-server, whose disk has room again.")
+            log.info("Restarted the nats-server, whose disk has free space again.")
             return None
         fault = f"The nats-server at {connection.address} cannot write to its disk ({failure[1]}). " + (
             "Free some space there, and work goes on by itself."
