@@ -5,8 +5,8 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from planbus_bus import embedded
 from planbus_bus.access.login import Login
+from planbus_bus.embedded.lease import join
 from planbus_bus.encoding.blobs import Blobs
 from planbus_bus.encoding.codec import Codec, MalformedMessage, UnsupportedVersion
 from planbus_bus.messaging.agents import Agents
@@ -15,13 +15,13 @@ from planbus_bus.messaging.direct_calls import DirectCaller, DirectReceiver
 from planbus_bus.messaging.durables import Durables
 from planbus_bus.messaging.notifications import Notifications
 from planbus_bus.messaging.presence import Heartbeat, Roster, answering, has_responder
-from planbus_bus.provisioning.replicas import review_replicas
 from planbus_bus.provisioning.store_format import check_store, has_older_format, upgrade_store
 from planbus_bus.provisioning.streams import (
     await_streams,
     ensure_streams,
     ensure_streams_or_wait,
     raise_consumer_limits,
+    review_replicas,
 )
 from planbus_bus.stores.admission import StorageAdmission
 from planbus_bus.stores.calls import Calls
@@ -43,7 +43,6 @@ from planbus_bus.transport.connection import Connection, Subscription
 from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.jetstream import JetStream
 from planbus_bus.transport.listeners import Listeners
-from planbus_bus.transport.monitor import monitor
 from planbus_bus.transport.problems import Problems
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.messages import Envelope
@@ -92,11 +91,6 @@ class Bus:
         self.durables = Durables(js, subjects)
         self.claim_probe = ClaimProbe(connection, subjects)
         self.listen, self.signal = self.notifications.listen, self.notifications.signal  # SHIM
-        self.defer, self.forward_timer = self.timers.defer, self.timers.forward  # SHIM
-        self.dead_letter = dead_letters.reject  # SHIM
-
-    async def broadcast(self, _: str, envelope: Envelope) -> None:  # SHIM
-        await self.notifications.publish(envelope)  # SHIM
 
     @property
     def address(self) -> Address:
@@ -218,7 +212,7 @@ async def open_bus(
             address = Address(url, login=Login.from_environ(os.environ, url), domain=domain)
             connection = Connection(address, name, problems=problems)
         else:
-            lease = await asyncio.to_thread(embedded.join)
+            lease = await asyncio.to_thread(join)
             stack.push_async_callback(asyncio.to_thread, lease.close)
 
             def revive() -> Address:
@@ -248,5 +242,5 @@ async def open_bus(
 
         connection.on_reconnect.append(lambda: tasks.spawn(recover()))
         if retry_timeout is None:
-            tasks.spawn(monitor(bus.js, subjects))
+            tasks.spawn(bus.js.monitor(subjects))
         yield bus

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from planbus.hosting.roles import run_loop
+from planbus.common.threads import run_loop
 from planbus_bus.bus import open_bus
 from planbus_bus.encoding.blobs import BlobMissing, Blobs
 from planbus_bus.stores.runlog import UnreadableLog

@@ -9,7 +9,8 @@ import pytest
 
 import planbus
 from planbus.hosting.loading import load_app
-from planbus.hosting.roles import Roles, host, load_grant
+from planbus.hosting.roles import Roles, host
+from planbus.policy.files import load_grant
 from planbus.policy.policy import Policy
 from planbus_bus.admin.stats import collect_stats
 from planbus_bus.bus import open_bus
@@ -96,7 +97,7 @@ def double(n: int) -> int:
 
 async def test_an_executor_may_start_first_and_waits_for_its_checks_to_bind(place, caplog, monkeypatch):
     monkeypatch.setattr("planbus_bus.provisioning.streams._AWAITED_TRIES", 1)
-    monkeypatch.setattr("planbus.hosting.permissions._QUIET_TRIES", 1)
+    monkeypatch.setattr("planbus.hosting.roles._QUIET_TRIES", 1)
     app = load_app(APP)
     async with AsyncExitStack() as stack:
         first = place.login("reader", app.serve(grant={"tools": {"statement": {}}}))

@@ -3,8 +3,7 @@
 import pytest
 
 from deployer.certificates import new_authority, new_certificate
-from planbus_bus.access.keys import Key
-from planbus_bus.access.login import Login
+from planbus_bus.access.login import Key, Login
 from planbus_bus.transport.address import Address
 from planbus_bus.transport.connection import Connection
 from planbus_schemas.errors import PlanbusError

@@ -7,7 +7,7 @@ import json
 import nats
 import pytest
 
-from planbus_bus.access.keys import Key
+from planbus_bus.access.login import Key
 from planbus_bus.bus import open_bus
 from planbus_bus.transport.consumer_api import consumer_config
 from planbus_schemas import messages as m

@@ -13,8 +13,7 @@ import msgspec
 
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
-from planbus_bus.messaging.presence import answering as answering  # SHIM
-from planbus_bus.messaging.presence import has_responder
+from planbus_bus.messaging.presence import answering, has_responder
 from planbus_bus.provisioning.store_format import check_store, mark_restoring
 from planbus_bus.provisioning.streams import ensure_streams
 from planbus_bus.stores.claims import Claims
@@ -155,17 +154,13 @@ async def load(
     runs = await _copy(bus, messages(), revision, final=taken_at is None)
     await bus.registry.refresh()
     if taken_at:
-        await note_restore(bus.claims, revision, taken_at)
+        version, _ = await bus.claims.get(*_RESTORE_CELL)
+        await bus.claims.swap(*_RESTORE_CELL, value=[revision, taken_at], version=version)
     # Before the runs resume, so that a real result arrives before the report that its call was lost.
     for message in messages():
         if message.subject.partition(".")[0] in _REQUEUED:
             await _requeue(bus, message, taken_at)
     return runs
-
-
-async def note_restore(claims: Claims, revision: int, taken_at: float) -> None:
-    version, _ = await claims.get(*_RESTORE_CELL)
-    await claims.swap(*_RESTORE_CELL, value=[revision, taken_at], version=version)
 
 
 async def _copy(bus: Bus, messages: Iterable[Archived], last_revision: int, *, final: bool) -> list[str]:

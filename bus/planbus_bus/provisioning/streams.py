@@ -4,13 +4,14 @@ import asyncio
 import itertools
 import logging
 import math
+import os
 from typing import Any
 
 from planbus_bus.provisioning.limits import MIN_STREAM_BYTES, Limits, limits_of, tiers_of
-from planbus_bus.provisioning.replicas import chosen_replicas, wanted_replicas
 from planbus_bus.provisioning.store_format import METADATA
 from planbus_bus.subjects import MERGED_AREAS, PARTITIONS, Subjects
 from planbus_bus.transport.api import Refused, RetryBudget
+from planbus_bus.transport.connection import Connection
 from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import BadInput, PlanbusError, Unreachable
 
@@ -32,6 +33,7 @@ _AGENT_LIMITS = {"max_msgs": 100_000, "max_msg_size": 260 << 10}
 _MANY_CONSUMERS = ("call", "log", "topic", "request")
 MAX_CONSUMERS = 50_000
 DEAD_LETTER_DAYS = 7
+_CLUSTER_REPLICAS, _MAX_REPLICAS = 3, 5
 
 
 class AccountLimitReached(PlanbusError):
@@ -113,13 +115,13 @@ async def _missing(js: JetStream, subjects: Subjects) -> list[str]:
 
 async def ensure_streams(js: JetStream, subjects: Subjects) -> None:
     """Create what is missing, or raise AccountLimitReached. A stream that exists keeps its settings."""
-    wanted = wanted_replicas(js.connection)
+    wanted = _wanted_replicas(js.connection)
     while await _missing(js, subjects):
         # In this order, a stream that another process creates meanwhile is not counted as used and needed.
         account = await js.api("INFO")
         if not (missing := await _missing(js, subjects)):
             return
-        choices = [wanted] if chosen_replicas() else tiers_of(account) or [wanted]
+        choices = [wanted] if _chosen_replicas() else tiers_of(account) or [wanted]
         if len(choices) > 1 and "claim" not in missing:
             choices = [(await js.api(f"STREAM.INFO.{subjects.stream('claim')}"))["config"]["num_replicas"]]
         choices.sort(key=lambda replicas: abs(replicas - wanted))
@@ -249,7 +251,7 @@ async def _create(js: JetStream, config: dict[str, Any]) -> None:
         except Refused as refusal:
             if refusal.code == _NAME_IN_USE:
                 return
-            if refusal.code == _NO_CLUSTER and chosen_replicas():
+            if refusal.code == _NO_CLUSTER and _chosen_replicas():
                 raise BadInput(
                     f"PLANBUS_REPLICAS is {replicas}, and the nats-server at {address} is in no cluster. "
                     "Unset it, or name a cluster in NATS_URL."
@@ -269,3 +271,45 @@ async def _create(js: JetStream, config: dict[str, Any]) -> None:
                 f"The cluster at {address} has no {replicas} nodes that are up and have room for a stream. "
                 "Start them all, or set PLANBUS_REPLICAS to the number of nodes that it has."
             ) from None
+
+
+def _chosen_replicas() -> int | None:
+    if not (text := os.environ.get("PLANBUS_REPLICAS", "").strip()):
+        return None
+    if text not in [str(number) for number in range(1, _MAX_REPLICAS + 1)]:
+        raise BadInput(
+            f"PLANBUS_REPLICAS is {text!r:.100}, and must be a number from 1 to {_MAX_REPLICAS}. "
+            f"Unset it to have {_CLUSTER_REPLICAS} on a cluster, and 1 on a single server."
+        )
+    return int(text)
+
+
+def _wanted_replicas(connection: Connection) -> int:
+    return _chosen_replicas() or (_CLUSTER_REPLICAS if connection.clustered else 1)
+
+
+async def review_replicas(js: JetStream, subjects: Subjects) -> None:
+    """Streams with too few replicas get more only if PLANBUS_REPLICAS is set. None ever gets fewer."""
+    if not js.connection.clustered:
+        return
+    wanted, short = _wanted_replicas(js.connection), []
+    for name in (await js.api("STREAM.NAMES", {"subject": f"{subjects.root}.>"})).get("streams") or ():
+        config = (await js.api(f"STREAM.INFO.{name}"))["config"]
+        if name.startswith(subjects.stream("")) and config["num_replicas"] < wanted:
+            short.append(config)
+    if short and not _chosen_replicas():
+        limits = limits_of(await js.api("INFO"), wanted)
+        needs = limits.tiered and limits.shortfall(len(short))
+        log.warning(
+            'Namespace "%s" has %d streams with fewer than %d replicas, so the loss of one node can stop it. '
+            "%sStart a router with PLANBUS_REPLICAS=%d to add them, or set it to %d to keep them so.",
+            *(subjects.namespace, len(short), wanted, f"It first needs {needs}. " if needs else "", wanted),
+            min(each["num_replicas"] for each in short),
+        )
+        return
+    for config in short:
+        try:
+            await js.api(f"STREAM.UPDATE.{config['name']}", config | {"num_replicas": wanted})
+            log.info("Raised %s to %d replicas.", config["name"], wanted)
+        except Refused as refusal:
+            log.warning("Cannot raise %s to %d replicas: %s", config["name"], wanted, refusal)

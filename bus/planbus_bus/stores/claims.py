@@ -9,13 +9,12 @@ import msgspec
 from planbus_bus.encoding.codec import DECODE_ERRORS
 from planbus_bus.stores.dead_letters import DeadLetters
 from planbus_bus.subjects import Subjects
-from planbus_bus.transport import restricted
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.stored import Claim
 
-__all__ = ["Cell", "Claim", "Claims"]
+__all__ = ["Cell", "Claim", "Claims"]  # SHIM
 
 
 class Cell(msgspec.Struct):
@@ -52,12 +51,12 @@ class Claims:
         return (await self._claim(self._attempt(pool, run_id, call), mine)).state == "withdrawn"
 
     async def find(self, pool: str, run_id: str, call: str) -> Claim | None:
-        stored = await restricted.last(self._js, self._stream, self._attempt(pool, run_id, call))
+        stored = await self._js.last_literal(self._stream, self._attempt(pool, run_id, call))
         return self._open(stored) if stored else None
 
     async def _claim(self, subject: str, mine: Claim) -> Claim:
         while not await self._js.swap(subject, msgspec.json.encode(mine), 0):
-            if stored := await restricted.last(self._js, self._stream, subject):
+            if stored := await self._js.last_literal(self._stream, subject):
                 return self._open(stored)
         return mine
 
@@ -91,7 +90,7 @@ class Claims:
 
     async def get(self, kind: str, *key: str) -> tuple[int, Any]:
         """A cell's version (0 if it is empty) and value."""
-        stored = await restricted.last(self._js, self._stream, self._subjects.of(f"claim.{kind}", *key))
+        stored = await self._js.last_literal(self._stream, self._subjects.of(f"claim.{kind}", *key))
         if stored is None:
             return 0, None
         if (cell := self._cell(stored)) is None and kind == "once":
@@ -112,6 +111,6 @@ class Claims:
         mine = Cell(1, secrets.token_hex(8), value)
         if seq := await self._js.swap(subject, msgspec.json.encode(mine), version):
             return seq
-        stored = await restricted.last(self._js, self._stream, subject)
+        stored = await self._js.last_literal(self._stream, subject)
         won = stored and (cell := self._cell(stored)) and cell.token == mine.token
         return stored.seq if stored and won else None

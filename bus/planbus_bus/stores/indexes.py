@@ -102,16 +102,13 @@ class Indexes:
                     return [msgspec.convert({**fields, "started_at": record["at"]}, Summary)]
         return []
 
-    def question_subject(self, run_id: str, question: str) -> str:
-        return self._subjects.of("question", run_id, question)
-
     async def question_message(self, asked: Envelope, shared: SharedValues | None) -> Outgoing:
         assert isinstance(asked.payload, Asked)
-        subject = self.question_subject(asked.run_id or "", asked.payload.question.id)
+        subject = self._subjects.of("question", asked.run_id or "", asked.payload.question.id)
         return Outgoing(subject, await self._codec.encode(asked, shared), {"Nats-Msg-Id": asked.id})
 
     async def close_question(self, run_id: str, question: str) -> None:
-        body = {"filter": self.question_subject(run_id, question)}
+        body = {"filter": self._subjects.of("question", run_id, question)}
         await self._js.api(f"STREAM.PURGE.{self._subjects.stream('question')}", body)
 
     async def close_questions(self, run_id: str) -> None:
