@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, nullcontext
 import pytest
 
 import planbus
+from planbus.hosting.app import definition_of
 from planbus.hosting.loading import load_app
 from planbus.hosting.roles import Roles, host
 from planbus.policy.files import load_grant
@@ -38,14 +39,14 @@ def router(**policy):
 
 async def test_a_whole_run_with_approval_world_writes_and_large_values(place, caplog):
     app = load_app(APP)
-    paid = app._tools["pay"].function.fn.__globals__["paid"]
+    paid = definition_of(app).tools["pay"].function.fn.__globals__["paid"]
     async with AsyncExitStack() as stack:
 
         async def enter(user, manager):
             return await stack.enter_async_context(place.login(user, manager))
 
         await enter("router", router(rules=[{"tool": "pay", "rate": 100}]))
-        await enter("planner", host(Roles(app=app, planner=True), None, None))
+        await enter("planner", host(Roles(app=definition_of(app), planner=True), None, None))
         await enter("reader", app.serve(grant={"tools": {"statement": {}, "linger": {}}}))
         await enter("payer", app.serve(grant={"tools": {"pay": {}}}))
         client, approver, observer, agent = [
@@ -108,7 +109,7 @@ async def test_an_executor_may_start_first_and_waits_for_its_checks_to_bind(plac
         await eventually(lambda: "Waiting for `planbus planner`" in caplog.text)
         assert await client.tools() == []
         await stack.enter_async_context(
-            place.login("planner", host(Roles(app=app, planner=True), None, None))
+            place.login("planner", host(Roles(app=definition_of(app), planner=True), None, None))
         )
         await starting
 
@@ -125,7 +126,7 @@ async def test_idle_workers_are_ready_and_a_call_waits_for_another_users_pool_at
 
     def worker(**roles):
         noting = lambda bus: nullcontext(buses.append(bus))  # noqa: E731
-        return host(Roles(app=app, bus_context=noting, **roles), None, None)
+        return host(Roles(app=definition_of(app), bus_context=noting, **roles), None, None)
 
     def executor(user, tool):
         return place.login(user, worker(executor=True, grant=load_grant({"tools": {tool: {}}})))

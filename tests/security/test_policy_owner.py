@@ -4,6 +4,7 @@ import pytest
 
 import planbus
 from planbus.app.registration import HostedRun
+from planbus.hosting.app import definition_of
 from planbus.hosting.loading import load_app
 from planbus.hosting.roles import Roles, host
 from planbus_schemas.errors import NotGranted
@@ -46,7 +47,9 @@ async def test_a_client_cannot_bring_a_policy_even_where_there_is_none(place, ro
 
 
 async def test_a_command_that_hosts_an_app_says_which_role_it_needs(place, router):
-    roles = Roles(app=load_app(APP), executor=True, router="guest", command=HostedRun("r", "id"))
+    roles = Roles(
+        app=definition_of(load_app(APP)), executor=True, router="guest", command=HostedRun("r", "id")
+    )
     with pytest.raises(NotGranted, match="takes the admin role"):
         async with place.login("payer", host(roles, None, None)):
             pass
