@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import jsonschema_rs
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, TypeAdapter
 
@@ -270,6 +270,7 @@ _ANYTHING: st.SearchStrategy[Any] = st.recursive(
     st.sampled_from([{}, {"$schema": "http://json-schema.org/draft-07/schema#"}]),
     _ANYTHING,
 )
+@example({"prefixItems": True}, {"$schema": "http://json-schema.org/draft-07/schema#"}, True)
 def test_any_schema_is_refused_or_gets_the_librarys_verdict(keywords, draft, value):
     schema = keywords | draft
     if schema_error(schema) is None:

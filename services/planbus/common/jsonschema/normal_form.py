@@ -190,11 +190,12 @@ Forms = tuple[Form, ...]
 ANY: Forms = (Form((), vague=True),)
 
 
-def _item_keywords(keywords: dict[str, Any]) -> tuple[str, str]:
+def _item_keywords(keywords: dict[str, Any]) -> tuple[Any, str]:
     """The keywords for a tuple's members and for the rest, which older drafts name differently."""
-    return (
-        ("items", "additionalItems") if isinstance(keywords.get("items"), list) else ("prefixItems", "items")
-    )
+    if isinstance(keywords.get("items"), list):
+        return "items", "additionalItems"
+    # A draft that lacks `prefixItems` lets it hold anything.
+    return "prefixItems" if isinstance(keywords.get("prefixItems"), list) else None, "items"
 
 
 def _is_open(keywords: dict[str, Any]) -> bool:
