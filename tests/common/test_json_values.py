@@ -2,7 +2,8 @@ import hashlib
 
 import pytest
 
-from planbus.common.json_values import check_json, digest, preview, same, suggest
+from planbus.common.json_values import check_json, digest, same
+from planbus.common.text import preview, suggest
 from planbus_schemas.plans import Action, Step
 
 

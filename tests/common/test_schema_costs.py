@@ -21,8 +21,9 @@ from planbus.common.jsonschema.validate import (
     schema_error,
     violations,
 )
+from planbus.plans.context import ValidationContext
 from planbus.plans.secrets import Mask
-from planbus.plans.validate import ValidationContext, validate
+from planbus.plans.validate import validate
 from planbus.policy.grant import Grant
 from planbus.policy.policy import Policy
 from planbus_schemas.errors import BadInput

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from planbus.plans.context import ValidationContext
 from planbus.plans.parse import parse_plan
 from planbus.plans.references import literal
-from planbus.plans.validate import ValidationContext, validate
+from planbus.plans.validate import validate
 from planbus_schemas.plans import Limits
 from planbus_schemas.tools import ToolSpec
 

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from planbus.plans.context import ValidationContext
 from planbus.plans.fields import STEP_FIELDS
 from planbus.plans.parse import parse_plan, plan_data
-from planbus.plans.validate import ValidationContext, validate
+from planbus.plans.validate import validate
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Action, Limits, Plan, Step
 from planbus_schemas.tools import ToolSpec

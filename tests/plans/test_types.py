@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, create_model
 
 from planbus.common.jsonschema.validate import fits
+from planbus.plans.context import ValidationContext
 from planbus.plans.references import BadReference, resolve
-from planbus.plans.validate import ValidationContext, validate
+from planbus.plans.validate import validate
 from planbus_schemas.plans import Action, Plan, Step
 from planbus_schemas.tools import ToolSpec
 

@@ -1,7 +1,9 @@
 import pytest
 
+from planbus.plans.context import PastStep, ValidationContext
+from planbus.plans.fields import unchanged
 from planbus.plans.parse import parse_plan
-from planbus.plans.validate import PastStep, ValidationContext, unchanged, validate
+from planbus.plans.validate import validate
 from planbus_schemas.outcomes import Cost
 from planbus_schemas.plans import Estimate, Limits, Step
 from planbus_schemas.tools import ToolSpec

@@ -6,10 +6,11 @@ from typing import Annotated, Any, TypeVar
 
 import pydantic
 
-from planbus.common.json_values import check_json, path_text, preview, suggest
+from planbus.common.json_values import check_json
 from planbus.common.jsonschema.keywords import misspelt_keywords
 from planbus.common.jsonschema.subschemas import MAX_PARTS
 from planbus.common.jsonschema.validate import compile_cost, is_too_costly, schema_error
+from planbus.common.text import path_text, preview, suggest
 from planbus_schemas.errors import BadInput
 
 M = TypeVar("M", bound="StrictModel")

@@ -14,7 +14,8 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import check_json, preview, printable
+from planbus.common.json_values import check_json
+from planbus.common.text import preview, printable
 from planbus_schemas.errors import BadInput
 
 _MAX_BYTES = 64 << 20

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from planbus.common.json_values import printable
+from planbus.common.text import printable
 from planbus_schemas.errors import BadInput
 
 MAX_FILE_BYTES = 64 << 20

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 from urllib.parse import urlsplit
 
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus_schemas.errors import BadInput
 
 OutputMode = Literal["schema", "tool", "json", "text"]

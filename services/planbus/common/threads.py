@@ -5,29 +5,19 @@ import contextlib
 import contextvars
 import decimal
 import inspect
-import os
 import queue
-import sysconfig
 import threading
-import traceback
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from planbus.common.errors import Escaped, crash_text
+
 T = TypeVar("T")
 
 _IDLE_SECONDS = 30
-_LIBRARIES = (
-    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    "<frozen",
-)
 
 _app_loop: contextvars.ContextVar[asyncio.AbstractEventLoop] = contextvars.ContextVar("app_loop")
-
-
-class Escaped(Exception):
-    """Replaces an exception, such as SystemExit, that must not be raised again outside its function."""
 
 
 class Runner:
@@ -161,37 +151,9 @@ def _complete(future: asyncio.Future[Any], value: Any, error: BaseException | No
         future.get_loop().call_soon_threadsafe(finish)
 
 
-def crash_text(error: BaseException) -> str:
-    """An exception's type, message and place, for a reader who does not have the traceback."""
-    if isinstance(error, Escaped):
-        return str(error)
-    error = leaf_errors(error)[0]
-    frames = traceback.extract_tb(error.__traceback__)
-    # A line of the user's own says more than one deep inside a library.
-    frames[:] = [frame for frame in frames if not is_library(frame.filename)] or frames
-    place = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
-    return clip(f"{type(error).__name__}: {error_text(error)}".removesuffix(": ")) + clip(place)
+from planbus.common.errors import clip as clip  # SHIM  # noqa: E402, F811, RUF100
+from planbus.common.errors import error_text as error_text  # SHIM  # noqa: E402, F811, RUF100
+from planbus.common.errors import is_library as is_library  # SHIM  # noqa: E402, F811, RUF100
+from planbus.common.errors import leaf_errors as leaf_errors  # SHIM  # noqa: E402, F811, RUF100
 
-
-def is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES)
-
-
-def leaf_errors(error: BaseException) -> list[BaseException]:
-    """The exceptions within a group, such as a TaskGroup raises, or else the exception itself."""
-    if isinstance(error, BaseExceptionGroup):
-        return [leaf for each in error.exceptions for leaf in leaf_errors(each)]
-    return [error]
-
-
-def error_text(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return "(its message cannot be printed)"
-
-
-def clip(text: str, limit: int = 2000) -> str:
-    """Text that is safe to encode and to store."""
-    text = text if len(text) <= limit else text[:limit] + "…"
-    return text.encode(errors="backslashreplace").decode()
+__all__ = ["crash_text"]  # SHIM

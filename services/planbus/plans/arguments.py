@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from planbus.common.json_values import KeyPath, listing, path_text, preview, suggest
+from planbus.common.json_values import KeyPath
 from planbus.common.jsonschema.normal_form import ANY, Form, Forms, type_of
+from planbus.common.text import listing, path_text, preview, suggest
 from planbus.plans.problems import Report
 from planbus.plans.references import Reference, parts, resolve, scan, whole_reference
 from planbus.plans.types import TEXT, Shape, could_fit, describe, mismatch_text, shape_effort, value_effort

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus.plans.context import ValidationContext
 from planbus.plans.graph import Needs
 from planbus.plans.problems import Report

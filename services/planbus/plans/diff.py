@@ -6,7 +6,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from planbus.common.json_values import KeyPath, path_text, preview, printable, same
+from planbus.common.json_values import KeyPath, same
+from planbus.common.text import path_text, preview, printable
 from planbus_schemas.plans import Plan, Step
 from planbus_schemas.tools import tool_of
 

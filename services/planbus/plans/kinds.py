@@ -2,8 +2,8 @@
 
 from typing import Any, Literal
 
-from planbus.common.json_values import listing, preview, suggest
 from planbus.common.jsonschema.normal_form import Forms
+from planbus.common.text import listing, preview, suggest
 from planbus.plans.context import ValidationContext
 from planbus.plans.problems import Report
 from planbus_schemas.plans import Step

@@ -8,7 +8,8 @@ from typing import Any, get_args, get_origin
 import msgspec
 from msgspec.structs import FieldInfo
 
-from planbus.common.json_values import check_json, find_flaw, is_name, listing, preview, suggest
+from planbus.common.json_values import check_json, find_flaw
+from planbus.common.text import is_name, listing, preview, suggest
 from planbus.plans.fields import STEP_FIELDS, InvalidStep
 from planbus.plans.kinds import check_kind
 from planbus.plans.problems import Report

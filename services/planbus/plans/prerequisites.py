@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus.plans.context import ValidationContext
 from planbus.plans.fields import InvalidStep
 from planbus.plans.graph import Needs

@@ -2,7 +2,7 @@
 
 from types import TracebackType
 
-from planbus.common.json_values import printable
+from planbus.common.text import printable
 from planbus_schemas.plans import Problem
 
 _MAX_SHOWN = 100

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from planbus.common.json_values import compact, is_name, listing, path_text, preview, printable, suggest
+from planbus.common.json_values import compact
+from planbus.common.text import is_name, listing, path_text, preview, printable, suggest
 from planbus.plans.fields import templates
 from planbus_schemas.plans import Step
 

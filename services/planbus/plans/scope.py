@@ -3,8 +3,8 @@
 from itertools import chain
 from typing import Any
 
-from planbus.common.json_values import listing, preview, printable, suggest
 from planbus.common.jsonschema.normal_form import ANY, forms_of
+from planbus.common.text import listing, preview, printable, suggest
 from planbus.plans.arguments import literal_value
 from planbus.plans.context import ValidationContext
 from planbus.plans.fields import InvalidStep

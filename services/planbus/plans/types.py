@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import listing, preview
 from planbus.common.jsonschema.normal_form import ALL_TYPES, ANY, Form, Forms, forms_of, type_of
+from planbus.common.text import listing, preview
 from planbus.plans.references import (
     BadReference,
     Reference,

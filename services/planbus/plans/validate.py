@@ -5,11 +5,12 @@ Only what can never work is a problem. What merely might not is left to the chec
 
 from collections import Counter
 
-from planbus.common.json_values import KeyPath, compact, listing, path_text, preview, printable, suggest
+from planbus.common.json_values import KeyPath, compact
 from planbus.common.jsonschema.keywords import misspelt_keywords
 from planbus.common.jsonschema.marks import has_marks
 from planbus.common.jsonschema.normal_form import forms_of
 from planbus.common.jsonschema.validate import compile_cost, schema_error
+from planbus.common.text import listing, path_text, preview, printable, suggest
 from planbus.plans.arguments import argument_faults
 from planbus.plans.budgets import check_budgets
 from planbus.plans.context import PastStep, ValidationContext

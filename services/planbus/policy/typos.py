@@ -11,10 +11,10 @@ from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import Any
 
-from planbus.common.json_values import is_invisible, path_text, preview
 from planbus.common.jsonschema.keywords import FieldPath, places
 from planbus.common.jsonschema.normal_form import Forms, forms_of
 from planbus.common.jsonschema.validate import schema_error
+from planbus.common.text import is_invisible, path_text, preview
 from planbus_schemas.tools import ToolSpec
 
 _SEPARATORS = re.compile(r"[\W_]+")

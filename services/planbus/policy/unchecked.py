@@ -7,8 +7,8 @@ read both as `main`.
 
 from typing import Any
 
-from planbus.common.json_values import preview
 from planbus.common.jsonschema.keywords import applied
+from planbus.common.text import preview
 
 #: At the top of a schema: each such argument, with the place of a keyword that was dropped from it.
 UNCHECKED = "x-unchecked"

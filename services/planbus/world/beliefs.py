@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from planbus.common.json_values import preview, same
-from planbus.common.threads import crash_text
+from planbus.common.errors import crash_text
+from planbus.common.json_values import same
+from planbus.common.text import preview
 from planbus.world.keys import DisputeRule, enforce, matches, storable
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Belief, Declaration, Fact

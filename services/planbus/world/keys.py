@@ -8,10 +8,11 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import check_json, preview
+from planbus.common.json_values import check_json
 from planbus.common.jsonschema.keywords import misspelt_keywords
 from planbus.common.jsonschema.validate import schema_error, violations
 from planbus.common.serialize.encoder import BadResult, to_json
+from planbus.common.text import preview
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Belief, Declaration
 from planbus_schemas.plans import Limits, Schema

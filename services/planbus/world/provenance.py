@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from planbus.common.json_values import compact, preview, same
+from planbus.common.json_values import compact, same
+from planbus.common.text import preview
 from planbus.plans.references import BadReference, literal
 from planbus.runs.apply import apply
 from planbus.runs.state import Run, Task

@@ -11,8 +11,9 @@ from typing import IO, Any
 import msgspec
 
 from planbus.common.documents import unique_keys
-from planbus.common.json_values import check_json, compact, digest, preview, printable, suggest
+from planbus.common.json_values import check_json, compact, digest
 from planbus.common.jsonschema.validate import fits
+from planbus.common.text import preview, printable, suggest
 from planbus.world.keys import (
     checked_declaration,
     checked_key,

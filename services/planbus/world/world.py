@@ -6,7 +6,7 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus.world import beliefs
 from planbus.world.keys import (
     checked_author,

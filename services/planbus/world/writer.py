@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from planbus.common.json_values import digest, preview, same
+from planbus.common.json_values import digest, same
+from planbus.common.text import preview
 from planbus.telemetry.spans import world_write_span
 from planbus.world.keys import DisputeRule, checked_key, declarations_for, enforce
 from planbus.world.store import FactStore

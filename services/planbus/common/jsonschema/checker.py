@@ -11,10 +11,11 @@ from urllib.parse import quote
 import jsonschema_rs
 import msgspec
 
-from planbus.common.json_values import KeyPath, listing, path_text, preview, printable
+from planbus.common.json_values import KeyPath
 from planbus.common.jsonschema.costs import CHECK_METER, Budget, Costs, backtracking_message
 from planbus.common.jsonschema.patterns import DFA_CACHE, TooCostly
 from planbus.common.jsonschema.subschemas import Graph, Subschema, copy_weight
+from planbus.common.text import listing, path_text, preview, printable
 
 # Replaces the value in the library's messages, which would otherwise quote all of it.
 _VALUE_PLACEHOLDER = "\x00"

@@ -9,7 +9,8 @@ from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
-from planbus.common.json_values import KeyPath, path_text, preview, suggest
+from planbus.common.json_values import KeyPath
+from planbus.common.text import path_text, preview, suggest
 
 OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 OF_ITEMS = ("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains")

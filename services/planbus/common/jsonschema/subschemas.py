@@ -13,9 +13,10 @@ from urllib.parse import unquote
 
 import msgspec
 
-from planbus.common.json_values import KeyPath, path_text, preview
+from planbus.common.json_values import KeyPath
 from planbus.common.jsonschema.keywords import OF_ITEMS, OF_SAME_VALUE, follow_pointer
 from planbus.common.jsonschema.patterns import Pattern, TooCostly
+from planbus.common.text import path_text, preview
 
 MAX_PARTS = 20_000
 #: The most subschemas that may apply to one value, counting each as often as it is reached.

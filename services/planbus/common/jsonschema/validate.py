@@ -11,12 +11,13 @@ from typing import Any, Generic, TypeVar
 import jsonschema_rs
 import msgspec
 
-from planbus.common.json_values import KeyPath, path_text, preview, printable
+from planbus.common.json_values import KeyPath
 from planbus.common.jsonschema.aliases import ALIASES, with_listed_names
 from planbus.common.jsonschema.checker import Checker, explain
 from planbus.common.jsonschema.costs import DEFAULT_BUDGET, Budget
 from planbus.common.jsonschema.patterns import TooCostly
 from planbus.common.jsonschema.subschemas import MAX_PARTS, Graph
+from planbus.common.text import path_text, preview, printable
 
 T = TypeVar("T")
 

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import pydantic
 
-from planbus.common.json_values import KeyPath, check_json, path_text
+from planbus.common.json_values import KeyPath, check_json
 from planbus.common.serialize.scalars import SECRETS, from_numpy, has_zone_rules, zone_name
+from planbus.common.text import path_text
 
 _TEXT = (str, bytes, bytearray)
 _ATOMS = frozenset({str, int, float, bool})
