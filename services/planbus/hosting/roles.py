@@ -6,13 +6,13 @@ import gc
 import itertools
 import logging
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager
 from copy import copy  # SHIM
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from planbus.app.definition import AppDefinition
 from planbus.app.registration import HostedRun, PrivateRegistrar, Registrar, ServiceRegistrar
@@ -20,6 +20,7 @@ from planbus.app.tool import Toolbox
 from planbus.client.handle import user_name
 from planbus.common.json_values import digest, same
 from planbus.common.threads import Runner
+from planbus.common.threads import run_loop as run_loop  # SHIM: keep a plain import
 from planbus.executor.pool import ExecutorContext
 from planbus.executor.pools import check_count
 from planbus.executor.service import DEFAULT_CONCURRENCY, Executor
@@ -44,7 +45,6 @@ from planbus_schemas.tools import CHECK, FILL, PLANNER, STANDING, ToolSpec
 
 log = logging.getLogger("planbus")
 
-T = TypeVar("T")
 # Python's default GC thresholds, before and since 3.13. Any other is the application's own choice.
 _DEFAULT_THRESHOLDS = 700, 2000
 _QUIET_TRIES = 10
@@ -123,22 +123,6 @@ def _tune_gc() -> None:
     gc.freeze()
     if gc.get_threshold()[0] in _DEFAULT_THRESHOLDS:
         gc.set_threshold(10_000)
-
-
-def run_loop(main: Coroutine[Any, Any, T]) -> T:
-    results: list[T] = []
-
-    async def keep() -> None:
-        # Not the task's result: Python 3.11 takes the `repr` of that, which for a run can be gigabytes.
-        results.append(await main)
-
-    try:
-        import uvloop
-    except ImportError:
-        asyncio.run(keep())
-    else:
-        uvloop.run(keep())
-    return results[0]
 
 
 @asynccontextmanager
