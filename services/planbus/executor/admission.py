@@ -10,10 +10,10 @@ from typing import NamedTuple
 from planbus.executor.invocation import failed
 from planbus_bus.bus import Bus
 from planbus_bus.messaging.direct_calls import SENT_DIRECTLY_HEADER
-from planbus_bus.stores.claims import Claim
 from planbus_bus.transport.consumer import Delivery
 from planbus_schemas.codes import Code
 from planbus_schemas.messages import Call, Failed
+from planbus_schemas.stored import Claim
 from planbus_schemas.tools import ToolSpec
 
 #: An idempotent read needs no claim until it has waited or run for this long.

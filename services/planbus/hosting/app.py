@@ -64,13 +64,8 @@ class App:
     _tools: dict[str, Tool] = _shim("tools")  # SHIM
     _servers: list[Any] = _shim("servers")  # SHIM
     _planner: Callable[..., Any] | None = _shim("planner")  # SHIM
-    _checks: list[Callable[..., Any]] = _shim("checks")  # SHIM
     _facts: list[str] = _shim("facts")  # SHIM
-    _declarations: dict[str, Any] = _shim("declarations")  # SHIM
     _uses: list[str] = _shim("uses")  # SHIM
-    _lifespan: Any = _shim("lifespan")  # SHIM
-    _settlers: dict[str, Any] = _shim("rules")  # SHIM
-    _consultants: Callable[[], list[str]] = _shim("planner_pools")  # SHIM
     _living: Any = lifespan_context  # SHIM
 
     @overload

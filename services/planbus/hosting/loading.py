@@ -1,7 +1,6 @@
 """Finds the App in a user's file."""
 
 from pathlib import Path
-from typing import Any
 
 from planbus.app.definition import AppDefinition
 from planbus.app.importing import load_module
@@ -31,7 +30,7 @@ def load_app(target: str) -> App:
     return app
 
 
-async def specs_of(app: AppDefinition | Any) -> list[ToolSpec]:
+async def specs_of(app: AppDefinition) -> list[ToolSpec]:
     """Every tool of the app, sorted by name. Its MCP servers run just long enough to list their tools."""
     app = getattr(app, "_definition", app)  # SHIM
     async with mcp_context(app, toolbox := Toolbox(dict(app.tools))):

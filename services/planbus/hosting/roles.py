@@ -17,7 +17,7 @@ from typing import Any, Literal
 from planbus.app.definition import AppDefinition
 from planbus.app.registration import HostedRun, PrivateRegistrar, Registrar, ServiceRegistrar
 from planbus.app.tool import Toolbox
-from planbus.client.handle import user_name
+from planbus.client.names import user_name
 from planbus.common.json_values import digest, same
 from planbus.common.threads import Runner
 from planbus.common.threads import run_loop as run_loop  # SHIM: keep a plain import
@@ -28,7 +28,6 @@ from planbus.hosting.lifespan import lifespan_context
 from planbus.models.planner import engine_of
 from planbus.planner.consultation import planner_pool_specs
 from planbus.planner.service import Planner
-from planbus.policy.files import Document as Document  # SHIM
 from planbus.policy.files import load_grant as load_grant  # SHIM
 from planbus.policy.files import load_policy as load_policy  # SHIM
 from planbus.policy.grant import Grant
@@ -52,7 +51,7 @@ _QUIET_TRIES = 10
 
 @dataclass(kw_only=True)
 class Roles:
-    app: Any = None  # SHIM: AppDefinition | None
+    app: AppDefinition | None = None
     #: The file that is served, or that calls `serve`. It tells apps of one name apart.
     file: str = ""
     executor: bool = False
@@ -89,9 +88,8 @@ class Roles:
 
 
 def warn_of_unmatched_rules(
-    policy: Policy | None, app: AppDefinition | Any | None, toolbox: Toolbox | None = None
+    policy: Policy | None, app: AppDefinition | None, toolbox: Toolbox | None = None
 ) -> None:
-    app = getattr(app, "_definition", app)  # SHIM
     # The tools of MCP servers are known only to the executor that has started them.
     if not policy or not app or (app.servers and not toolbox):
         return
@@ -100,10 +98,9 @@ def warn_of_unmatched_rules(
 
 
 async def inspect_policy(
-    bus: Bus, policy: Policy, app: AppDefinition | Any | None, toolbox: Toolbox | None = None
+    bus: Bus, policy: Policy, app: AppDefinition | None, toolbox: Toolbox | None = None
 ) -> None:
     """Before it is stored: raises BadInput for a misspelt rule, and warns of one that matches no tool."""
-    app = getattr(app, "_definition", app)  # SHIM
     await bus.registry.refresh()
     own = {tool.spec.pool: tool.spec for tool in toolbox.tools.values()} if toolbox else {}
     try:

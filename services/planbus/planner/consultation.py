@@ -18,7 +18,6 @@ from planbus.common.threads import clip, crash_text, error_text
 from planbus.models.blanks import Blanks
 from planbus.models.chat import ModelError
 from planbus.models.planner import ModelPlanner, engine_of
-from planbus.models.planner import ModelPlanner as MeteredPlanner  # SHIM
 from planbus.plans.kinds import NO_MODEL
 from planbus.plans.parse import plan_data
 from planbus.runs.progress import Progress
@@ -46,16 +45,14 @@ from planbus_schemas.outcomes import Cost
 from planbus_schemas.plans import Plan
 from planbus_schemas.tools import PLANNER, RULE, ToolSpec
 
-__all__ = ["MeteredPlanner"]  # SHIM
 log = logging.getLogger("planbus.planner")
 
 #: Calls a user's function, plain or async, with these arguments, wherever such code should run.
 Caller = Callable[..., Awaitable[Any]]
 
 
-def planner_pool_specs(app: AppDefinition | Any, names: Iterable[str]) -> list[ToolSpec]:
+def planner_pool_specs(app: AppDefinition, names: Iterable[str]) -> list[ToolSpec]:
     """A planner's docstring tells other planners what its app is for."""
-    app = getattr(app, "_definition", app)  # SHIM
     about = inspect.getdoc(app.planner) if inspect.isroutine(app.planner) else None
     spec = partial(ToolSpec, app=app.name, effect="read", idempotent=True)
     return [spec(name=name, description=about[:1000] if about and name == PLANNER else "") for name in names]
@@ -74,7 +71,6 @@ async def consult_planner(
     model: str | None = None,
     needs_price: bool = False,
 ) -> Decided | Stumbled:
-    app = getattr(app, "_definition", app)  # SHIM
     token = COST_METER.set(meter := CostMeter(needs_price))
     try:
         reply = await _ask_planner(app, request, state, call, model, needs_price)
@@ -104,7 +100,7 @@ async def _ask_planner(
 
 
 async def consult(
-    app: AppDefinition | Any,
+    app: AppDefinition,
     run: Run,
     pools: Mapping[str, ToolSpec],
     store: FactStore,
@@ -112,10 +108,9 @@ async def consult(
     progress: Progress | None = None,
 ) -> ConsultResult:
     """Answer the request that the run is waiting on."""
-    app = getattr(app, "_definition", app)  # SHIM
-    assert run.consult
+    assert run.planning.consult
     # Taken before the first await, as a later request may move the run on.
-    asked, proposal, dispute = run.consult, run.proposal, run.submission.dispute
+    asked, proposal, dispute = run.planning.consult, run.planning.proposal, run.submission.dispute
     request = asked.request
     state = state_of(run, pools, progress)
     state.uses = list(app.uses)
@@ -160,9 +155,8 @@ def _to_wire(intent: Any) -> WireIntent:
 
 
 async def consult_checks(
-    app: AppDefinition | Any, request: str, plan: Plan, state: State, call: Caller = call_here
+    app: AppDefinition, request: str, plan: Plan, state: State, call: Caller = call_here
 ) -> Checked | Stumbled:
-    app = getattr(app, "_definition", app)  # SHIM
     objections: list[str] = []
     for check in app.checks:
         name = getattr(check, "__name__", "a check")
@@ -201,9 +195,9 @@ def blanks_of(
     run: Run, request: str, pools: Mapping[str, ToolSpec], progress: Progress | None = None
 ) -> Blanks | Stumbled | None:
     """A copy that shares nothing with the run. None if the run no longer waits for it."""
-    if (fill := run.fills.get(request)) is None or run.filling.get(task := fill.task) is not fill:
+    if (fill := run.fills.get(request)) is None or not fill.active:
         return None
-    if (tool := pools.get(run.pool(task))) is None:
+    if (tool := pools.get(run.pool(task := fill.task))) is None:
         return Stumbled(request=request, message=f'"{task.tool}" is no longer in the registry')
     state = state_of(run, pools, progress)
     state.triggers = [Trigger(Reason.REJECTED, task.key, fault) for fault in task.fill_faults[-1:]]

@@ -155,7 +155,7 @@ class Planner:
 
     async def _consult(self, run: Run, progress: Progress, request: str) -> ConsultResult | None:
         pools = visible_pools(run.submission.private, self._bus.registry.pools)
-        if run.consult and run.consult.request == request:
+        if run.planning.consult and run.planning.consult.request == request:
             return await consult(self._app, run, pools, self._bus.facts, self._call, progress)
         if not isinstance(blanks := blanks_of(run, request, pools, progress), Blanks):
             return blanks
