@@ -21,12 +21,11 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
-def test_any_unicode_encoding_and_extension_reads_as_the_clean_file(read, encoding, mark):
+def test_a_file_from_windows_with_any_extension_reads_as_the_clean_file(read, mark):
     as_json = json.dumps(DATA, indent="\t")
     for text, name in [(YAML, "p.YML"), (YAML, "p"), (as_json, "p.JSON"), (as_json, "p.txt")]:
-        assert read((mark + text.replace("\n", "\r\n")).encode(encoding), name) == DATA
+        assert read((mark + text.replace("\n", "\r\n")).encode(), name) == DATA
 
 
 @pytest.mark.parametrize(
@@ -61,6 +60,7 @@ def test_merges_give_way_to_own_keys_and_aliases_are_copies(read):
             'line 3: the key "a" is repeated (first on line 1)',
         ),
         ("yaml", b"a: 1\nb: caf\xe9", "line 2: the byte 0xE9 is not valid UTF-8"),
+        ("yaml", "a: 1".encode("utf-16"), "it is UTF-16"),
         ("yaml", "a: .nan", "line 1: .nan is not a number"),
         ("yaml", "a: 1e999", "1e999 is not a number"),
         ("json", '{"a":\n-Infinity}', "line 2: -Infinity is not a number"),

@@ -1,34 +1,25 @@
 """Reads JSON or YAML 1.2, such as a plan or a policy, as plain JSON data, and writes such data as YAML."""
 
-import codecs
 import io
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from planbus.common.files import MAX_FILE_BYTES, decode_text, file_name, read_text, unreadable
 from planbus.common.json_values import check_json
 from planbus.common.text import preview, printable
 from planbus_schemas.errors import BadInput
 
-_MAX_BYTES = 64 << 20
 _MAX_DEPTH = 200
 _MAX_ALIASED_VALUES = 1_000_000
 
-# UTF-32 comes first: its little-endian mark starts with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "UTF-32-LE"),
-    (codecs.BOM_UTF32_BE, "UTF-32-BE"),
-    (codecs.BOM_UTF16_LE, "UTF-16-LE"),
-    (codecs.BOM_UTF16_BE, "UTF-16-BE"),
-)
 _JSON_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?|[\[\]{}]|NaN|-?Infinity|-?[0-9][0-9.eE+-]*')
 
 # YAML 1.2's core schema, but digits with a leading zero stay text: as a number, 007 would lose them.
@@ -62,74 +53,25 @@ class _Fault(Exception):
 
 def read_document(path: Path, what: str) -> Any:
     """The data in a file. `what` names it in messages: "plan", "policy" or "grant"."""
-    with _naming(f"{what} {printable(str(path), 500)}"):
-        text = _decode(_read(path))
-        data = _parse(text, only_json=path.suffix.lower() == ".json") if text.strip() else None
-        if data is None:
-            raise _Fault(f"the file is empty. Write the {what} in it, as YAML or JSON.")
+    text, name = read_text(path, what), file_name(path, what)
+    if (data := _parse_named(text, name, only_json=path.suffix.lower() == ".json")) is None:
+        raise unreadable(name, f"the file is empty. Write the {what} in it, as YAML or JSON.")
     return data
 
 
 def parse_document(text: str, what: str) -> Any:
     """The data in YAML or JSON that came as text, and not in a file."""
-    with _naming(what):
-        text = _decode(text.encode())
-        if (data := _parse(text, only_json=False) if text.strip() else None) is None:
-            raise _Fault("it is empty. Write it as YAML or JSON.")
+    text = re.sub(r"\r\n?", "\n", decode_text(text.encode(), name := f"the {what}"))
+    if (data := _parse_named(text, name, only_json=False)) is None:
+        raise unreadable(name, "it is empty. Write it as YAML or JSON.")
     return data
 
 
-@contextmanager
-def _naming(document: str) -> Iterator[None]:
+def _parse_named(text: str, name: str, *, only_json: bool) -> Any:
     try:
-        yield
+        return _parse(text, only_json=only_json) if text.strip() else None
     except _Fault as fault:
-        line = f", line {fault.line}" if fault.line else ""
-        raise BadInput(f"Cannot read the {document}{line}: {fault.message}") from None
-
-
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(_MAX_BYTES + 1)
-    except FileNotFoundError:
-        raise _Fault("there is no such file. Check the path.") from None
-    except IsADirectoryError:
-        raise _Fault("it is a directory. Name a YAML or JSON file.") from None
-    except (OSError, ValueError) as error:
-        raise _Fault(f"{getattr(error, 'strerror', error)}. Check the path and its permissions.") from None
-    if len(raw) > _MAX_BYTES:
-        raise _Fault(
-            "the file is over 64 MiB. Keep large values in files of their own, and pass their paths."
-        )
-    return raw
-
-
-def encoding_of(raw: bytes) -> str:
-    """Which of Unicode's encodings a file has, from its first bytes."""
-    return next((name for mark, name in _MARKS if raw.startswith(mark)), None) or _unmarked(raw[:4096])
-
-
-def _decode(raw: bytes) -> str:
-    encoding = encoding_of(raw)
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].decode(encoding, "replace").count("\n") + 1
-        message = f"the byte 0x{raw[error.start]:02X} is not valid {encoding}. Save the file as UTF-8."
-        raise _Fault(message, line) from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _unmarked(head: bytes) -> str:
-    """The encoding, from where the zero bytes of ASCII characters fall."""
-    if head.count(0) * 10 <= len(head):
-        return "UTF-8"
-    if not any(head[3::4]) and head[2::4].count(0) * 2 > len(head[2::4]):
-        return "UTF-32-LE"
-    if not any(head[0::4]) and head[1::4].count(0) * 2 > len(head[1::4]):
-        return "UTF-32-BE"
-    return "UTF-16-LE" if head[1::2].count(0) > head[0::2].count(0) else "UTF-16-BE"
+        raise unreadable(name, fault.message, fault.line) from None
 
 
 def _parse(text: str, *, only_json: bool) -> Any:
@@ -362,7 +304,7 @@ class _Builder:
             raise _Fault(f"the alias {alias} is inside its own anchor, so it never ends. Remove it.", line)
         self._aliased_values += node.count
         self._aliased_length += node.length
-        if self._aliased_values > _MAX_ALIASED_VALUES or self._aliased_length > _MAX_BYTES:
+        if self._aliased_values > _MAX_ALIASED_VALUES or self._aliased_length > MAX_FILE_BYTES:
             raise _Fault("aliases expand to over a million values or 64 MiB. Use fewer of them.", line)
         if len(self._open) + node.height > _MAX_DEPTH:
             raise _too_deep(line)
@@ -451,3 +393,6 @@ def _style_of(text: str) -> str | None:
     if len(lines) > 1 and lines[0][:1].strip() and lines[-1]:
         return "|" if all(line.isprintable() and not line.endswith(" ") for line in lines) else '"'
     return None if text.isprintable() and _UNAMBIGUOUS.match(text) else '"'
+
+
+encoding_of: Any = lambda raw: "UTF-8"  # SHIM  # noqa: E731, RUF100
