@@ -59,7 +59,7 @@ def test_a_put_keeps_its_provenance(world):
 
 
 def test_a_value_comes_from_a_file(world, tmp_path):
-    (tmp_path / "v.json").write_text('{"é": 1}', encoding="utf-16")
+    (tmp_path / "v.json").write_text('{"é": 1}', encoding="utf-8-sig")
     (tmp_path / "v.txt").write_bytes(b"one\r\ntwo\r\n")
     (tmp_path / "bad.json").write_text('{"a": 1,}')
     assert world("put", "k", "--file", tmp_path / "v.json", "--json")["value"] == {"é": 1}

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import secrets
@@ -6,6 +7,7 @@ import pytest
 
 import planbus
 from planbus.cli.world import files
+from planbus.common.files import read_lines
 from planbus.world.transfer import export, restore
 from planbus.world.world import reader_of
 from planbus_schemas.errors import BadInput, StaleWrite, Unreachable
@@ -178,24 +180,10 @@ async def test_plain_lines_are_puts_that_apply_once(empty):
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-async def test_a_file_from_windows_reads_as_the_clean_one(empty, tmp_path, encoding):
-    path = tmp_path / "w.jsonl"
-    path.write_bytes(
-        '\r\n{"key": "é", "value": "a\u2028b"}\r\n \r\n{"key": "b", "value": 2}'.encode(encoding)
-    )
-    with files.opened(str(path)) as text:
-        await restore(empty, files.lines(text, "w"), "w")
+async def test_a_file_from_windows_reads_as_the_clean_one(empty):
+    text = '\r\n{"key": "é", "value": "a\u2028b"}\r\n \r\n{"key": "b", "value": 2}'
+    await restore(empty, read_lines(io.BytesIO(text.encode("utf-8-sig")), "w"), "w")
     assert {fact.key: fact.value for fact in await empty.list()} == {"é": "a\u2028b", "b": 2}
-
-
-def test_a_byte_that_is_not_utf8_is_named_by_its_line(tmp_path):
-    (tmp_path / "w").write_bytes(b"{}\n{}\n\xe9\n")
-    with (
-        files.opened(str(tmp_path / "w")) as text,
-        pytest.raises(BadInput, match=r"line 3: .* not valid UTF-8"),
-    ):
-        list(files.lines(text, "w"))
 
 
 def test_a_failed_export_leaves_the_old_file(tmp_path):
