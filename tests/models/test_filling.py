@@ -23,10 +23,10 @@ GOOD = {"text": "db down", "level": "high"}
 async def test_only_the_named_arguments_are_taken():
     model = Scripted(GOOD | {"to": "mallory", "cc": "eve"})
     assert await engine_of(ModelPlanner(model)).fill(BLANKS, None) == (GOOD, Cost(0.25, 100))
-    told, schema = model.told(), model.prompts[0].schema
-    assert all(part in told for part in ("say what failed", "db is down", '"ada"', '"db1"', "Warn them"))
-    assert "unrelated" not in told
-    assert len(told) < 25_000
+    prompt, schema = model.told(), model.prompts[0].schema
+    assert all(part in prompt for part in ("say what failed", "db is down", '"ada"', '"db1"', "Warn them"))
+    assert "unrelated" not in prompt
+    assert len(prompt) < 25_000
     assert [fits(schema, it) for it in (GOOD, GOOD | {"to": "x"}, GOOD | {"level": "x"})] == [
         True,
         False,
