@@ -8,8 +8,9 @@ from planbus.common.jsonschema.validate import fits
 from planbus.hosting.loading import specs_of
 from planbus.mcp.config import parse_servers
 from planbus.mcp.tool_specs import parse_tool
+from planbus.plans.context import ValidationContext
 from planbus.plans.parse import parse_plan
-from planbus.plans.validate import ValidationContext, validate
+from planbus.plans.validate import validate
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Limits
 from support.calls import outcome_of, serving

@@ -8,8 +8,7 @@ from typing import Any
 
 from planbus.app.context import CallFailed, CallScope
 from planbus.app.function import Function
-from planbus.app.tool import Tool
-from planbus.app.toolbox import Toolbox
+from planbus.app.tool import Tool, Toolbox
 from planbus.common.json_values import preview
 from planbus.common.jsonschema.aliases import without_zone_names
 from planbus.common.serialize.encoder import ResultType

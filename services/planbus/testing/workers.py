@@ -12,8 +12,8 @@ from planbus.app.context import CallScope
 from planbus.app.definition import AppDefinition
 from planbus.executor.invocation import Invocation, failed, refusal
 from planbus.models.blanks import Blanks
-from planbus.planner.consultation import consult, planner_pool_specs
-from planbus.planner.fills import Filler, blanks_of, fill, filler_of
+from planbus.planner.consultation import Filler, blanks_of, consult, fill, planner_pool_specs
+from planbus.planner.fills import filler_of
 from planbus.policy.grant import Grant
 from planbus.policy.key_acl import KeyAcl, author_of
 from planbus.policy.policy import Policy
