@@ -93,8 +93,8 @@ def on_succeeded(run: Run, event: e.StepSucceeded) -> None:
     schedule.move(run, task := run.tasks[event.step], Move.SUCCEED)
     task.failure = None
     _took_effect(run, task, event.value)
-    assert task.last_call
-    run.calls.succeeded_pools.add(task.last_call.pool)
+    if task.last_call:
+        run.calls.succeeded_pools.add(task.last_call.pool)
     if task.undoes:
         _mark_undone(task.undoes)
     elif event.held:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from types import SimpleNamespace  # SHIM
-from typing import Any, Literal
+from typing import Any
 
+from planbus.plans.kinds import StepKind, kind_of
 from planbus.runs.approvals import Review
 from planbus.runs.transitions import Move, next_status
 from planbus.runs.uncertainty import Uncertainty
@@ -75,9 +76,9 @@ class Task:
         return self.parent or self
 
     @property
-    def kind(self) -> Literal["tool", "child"]:
+    def kind(self) -> StepKind:
         """The kind of its present call. A fallback is always a tool."""
-        return "tool" if self.fallback_index or self.step.app is None else "child"
+        return "tool" if self.fallback_index else kind_of(self.step)
 
     @property
     def tool(self) -> str:
@@ -108,7 +109,7 @@ class Task:
         step = self.step
         if fallback_index:
             return step.fallbacks[fallback_index - 1].args
-        return {"goal": step.goal, "input": step.args} if step.app is not None else step.args
+        return {"goal": step.goal, "input": step.args} if kind_of(step) == "child" else step.args
 
     @property
     def clarifying(self) -> bool:

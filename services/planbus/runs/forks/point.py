@@ -6,6 +6,7 @@ is invalid, so is everything that the planner decided after it.
 
 from collections.abc import Collection, Sequence
 
+from planbus.plans.fields import templates
 from planbus.plans.references import INPUT, Reference, scan
 from planbus.runs.apply import apply
 from planbus.runs.state import Run
@@ -39,8 +40,7 @@ def _about_results(run: Run) -> list[Trigger]:
 
 def inputs_of(step: Step) -> set[object]:
     """The keys of the input that a step's calls refer to. None stands for the whole of it."""
-    fallbacks = [each.args for each in step.fallbacks]
-    return _inputs_in([step.args, step.goal, step.for_each, *step.assumes, *fallbacks])
+    return _inputs_in(templates(step))
 
 
 def _inputs_in(template: object) -> set[object]:
