@@ -49,7 +49,7 @@ def test_the_first_verdict_stands_through_a_planner_error():
     question = s.question("a")
     s.returns("look")
     s.approve(question)
-    s.stumbles()
+    s.planner_raises()
     assert s.approve(question) == s.deny(question) == []
     s.wait(1)
     s.decides(Continue())
@@ -79,7 +79,7 @@ def test_after_a_revision_only_what_changed_is_asked_again():
         step("d", "send", same),
         step("e", "send", changed),
     )
-    assert (sorted(s.flying), [key for _, key in s.asking]) == (["a", "b"], ["d", "c", "e"])
+    assert (sorted(s.in_flight), [key for _, key in s.asking]) == (["a", "b"], ["d", "c", "e"])
     assert s.approve(stale) == []
 
 
@@ -88,7 +88,7 @@ def test_an_approval_is_used_up_by_the_call_that_ran_under_it():
     s.approve("a")
     s.fails("a")
     s.plans(step("a", "send"))
-    assert (s.flying, s.asking) == ([], [("approval", "a")])
+    assert (s.in_flight, s.asking) == ([], [("approval", "a")])
 
 
 def test_a_question_expires_on_time():
@@ -110,7 +110,7 @@ def test_an_approval_that_lapses_unused_is_asked_for_again():
     s.approve("a")
     s.wait(61)
     s.decides(Continue())
-    assert (s.flying, s.asking) == ([], [("approval", "a")])
+    assert (s.in_flight, s.asking) == ([], [("approval", "a")])
 
 
 @pytest.mark.parametrize(
@@ -122,27 +122,27 @@ def test_an_approval_that_lapses_unused_is_asked_for_again():
         ({"args": {"required": ["cc"]}}, Code.TOOL_CHANGED),
     ],
 )
-def test_a_tool_that_changes_while_its_call_is_parked_goes_on_or_says_so(change, code):
+def test_a_tool_that_changes_while_its_call_awaits_approval_goes_on_or_says_so(change, code):
     s = Story(step("a", "put"), policy={"rules": [{"tool": "put", "review": "ask"}]})
     s.redeploy("put", **change)
     s.approve("a")
-    assert (s.ending, s.flying) == ((("failed", code), []) if code else (("running", None), ["a"]))
+    assert (s.ending, s.in_flight) == ((("failed", code), []) if code else (("running", None), ["a"]))
 
 
 def test_a_plan_is_reviewed_once_before_its_first_side_effect_while_reads_go_on():
     later = step("f", "send", {"to": "${item}"}, for_each=["x", "y"], after=["w"])
     s = Story(step("r"), step("w", "write"), later, policy=WHOLE)
-    assert (s.flying, [call.step for call in s.question().calls]) == (["r"], ["w", "f[0]", "f[1]"])
+    assert (s.in_flight, [call.step for call in s.question().calls]) == (["r"], ["w", "f[0]", "f[1]"])
     s.approve()
     s.returns("w")
-    assert (s.flying, s.asking) == (["r", "f[0]", "f[1]"], [])
+    assert (s.in_flight, s.asking) == (["r", "f[0]", "f[1]"], [])
 
 
 def test_the_approval_of_a_plan_does_not_cover_arguments_that_were_not_known():
     s = Story(step("w", "write"), step("a", "send", {"to": "${w}"}), policy=WHOLE)
     s.approve()
     s.returns("w", "bob")
-    assert (s.flying, s.question("a").args) == ([], {"to": "bob"})
+    assert (s.in_flight, s.question("a").args) == ([], {"to": "bob"})
 
 
 def test_the_review_of_a_revised_plan_lists_only_what_changed():
@@ -153,7 +153,7 @@ def test_the_review_of_a_revised_plan_lists_only_what_changed():
     s.approve()
     s.returns("w")
     s.plans(kept, step("b", "send", {"to": "bob"}))
-    assert (s.flying, [call.step for call in s.question().calls]) == (["kept"], ["b"])
+    assert (s.in_flight, [call.step for call in s.question().calls]) == (["kept"], ["b"])
 
 
 def test_a_revision_voids_the_review_of_the_version_before():
@@ -178,15 +178,15 @@ def test_the_optional_steps_of_a_refused_plan_are_passed_over_in_order(refuse):
     steps = [step("r"), step("w", "write", optional=True), items, step("last", args={"f": "${f}"})]
     s = Story(*steps, policy=WHOLE | {"approval_expires": 60})
     refuse(s)
-    assert s.flying == ["r"]
+    assert s.in_flight == ["r"]
     s.returns("r")
-    assert (s.flying, s.call("last").args, s.asking) == (["last"], {"f": [None, None]}, [])
+    assert (s.in_flight, s.call("last").args, s.asking) == (["last"], {"f": [None, None]}, [])
 
 
 def test_a_reads_fallback_does_not_slip_past_the_review_of_the_plan():
     s = Story(step("a", fallbacks=[{"tool": "write"}]), policy=WHOLE)
     s.fails("a")
-    assert (s.flying, s.question("a").tool, s.last(e.QuestionAsked).rule) == ([], "write", "review_plan")
+    assert (s.in_flight, s.question("a").tool, s.last(e.QuestionAsked).rule) == ([], "write", "review_plan")
 
 
 def test_a_rule_on_an_id_written_as_text_matches_that_id_as_a_number():

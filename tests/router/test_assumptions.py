@@ -36,7 +36,7 @@ def booking(**fields):
     return Plan([Step("b", "book", assumes={"seats": SOME}, **fields)], answer="${b}")
 
 
-def heard(app, reply=None):
+def planner_triggers(app, reply=None):
     triggers = []
 
     @app.planner
@@ -63,8 +63,8 @@ def test_absent_reads_as_null(app):
 
 @pytest.mark.parametrize("policy", [{}, {"review_plan": True}])
 @pytest.mark.parametrize("fields", [{}, {"for_each": [1]}])
-def test_a_change_wakes_a_parked_step_and_tells_the_planner_what_changed(app, policy, fields):
-    triggers = heard(app)
+def test_a_change_wakes_a_waiting_step_and_shows_the_planner_what_changed(app, policy, fields):
+    triggers = planner_triggers(app)
     run = simulate(app, plan=booking(**fields), facts={"seats": 2}, policy=policy)
     assert run.status == "waiting"
     run.world.put("seats", 0)
@@ -96,8 +96,8 @@ def test_a_change_that_still_fits_leaves_the_question_as_it_is(app):
     assert (relied.key, relied.version) == ("seats", 2)
 
 
-def test_an_approval_that_beats_the_word_of_a_change_is_void_all_the_same(app):
-    heard(
+def test_an_approval_that_beats_the_notification_of_a_change_is_void_all_the_same(app):
+    planner_triggers(
         app,
         lambda state: (
             booking()
@@ -175,7 +175,7 @@ def test_a_retry_is_not_contradicted_by_its_own_write_and_does_not_repeat_it(app
     assert (run.answer, len(run.calls), run.world.get("seats").version) == (0, 2, 2)
 
 
-def test_more_items_than_the_window_each_get_their_look(app):
+def test_more_items_than_the_window_each_get_their_fact_read(app):
     step = Step(
         "s", "stock", {"key": "k${item}", "value": 1}, for_each=list(range(700)), assumes={"seats": SOME}
     )

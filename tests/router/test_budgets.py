@@ -64,29 +64,29 @@ def test_a_run_that_has_spent_exactly_its_budget_may_still_be_answered():
 def test_a_call_does_not_start_if_its_estimate_and_those_in_flight_pass_the_budget():
     s = Story(step("a"), step("f", "write", for_each="${a}", estimate={"usd": 0.4}), limits={"usd": 1})
     s.returns("a", [1, 2, 3])
-    s.withdrawals_settle()
+    s.withdrawals_finish()
     assert (stopped_by(s), s.report.error.step, len(s.sent)) == ("limits.usd", "f[2]", 1)
 
 
-def test_a_wide_step_with_no_estimate_starts_only_what_the_first_costs_leave_room_for():
+def test_a_wide_step_with_no_estimate_starts_only_what_the_first_costs_leave_budget_for():
     s = Story(step("f", "write", for_each=list(range(100))), limits={"usd": 1})
-    assert len(s.flying) == 4
-    while s.flying:
-        s.returns(s.flying[0], cost=Cost(usd=0.15))
+    assert len(s.in_flight) == 4
+    while s.in_flight:
+        s.returns(s.in_flight[0], cost=Cost(usd=0.15))
     assert (stopped_by(s), len(s.sent), s.report.cost.usd) == ("limits.usd", 7, 1.05)
 
 
 def test_a_cheap_first_call_does_not_let_all_the_others_start():
     s = Story(step("f", for_each=list(range(100))), limits={"usd": 1})
     s.returns("f[0]")
-    assert len(s.flying) == 4
+    assert len(s.in_flight) == 4
     for index in range(1, 5):
         s.returns(f"f[{index}]")
-    assert len(s.flying) == 95
+    assert len(s.in_flight) == 95
 
 
 def test_the_first_calls_of_a_small_plan_start_together():
-    assert Story(step("a"), step("b"), step("c", "write"), limits={"usd": 1}).flying == ["a", "b", "c"]
+    assert Story(step("a"), step("b"), step("c", "write"), limits={"usd": 1}).in_flight == ["a", "b", "c"]
 
 
 def test_fills_wait_for_their_price_as_calls_do():
@@ -106,7 +106,7 @@ def test_the_error_gives_the_final_figure_with_reads_under_way_and_undos():
     paid = step("a", "write", undo={"tool": "erase"})
     s = Story(paid, step("r"), step("z", after=["a"]), limits={"tokens": 1_000_000})
     s.returns("a", cost=Cost(tokens=1_234_567))
-    s.withdrawals_settle(started=["r"])
+    s.withdrawals_finish(started=["r"])
     s.fails("r", Code.CANCELLED, cost=Cost(tokens=10))
     s.returns("undo:a", cost=Cost(tokens=100))
     assert s.report.cost.tokens == 1_234_677
@@ -129,9 +129,9 @@ def test_a_planners_reply_counts_though_nothing_waits_for_it(overtaken_by):
     asked = s.consult
     s.cancel() if overtaken_by == "a cancel" else s.wait(7)
     reply = Decided(request=asked.request.id, intent=Answer(1), cost=Cost(usd=2))
-    assert s.tell("default:read", reply) == []
+    assert s.receive("default:read", reply) == []
     for _ in range(2):
-        s.tell(asked.pool, reply)
+        s.receive(asked.pool, reply)
     assert s.report.cost.usd == 2 and s.report.answer is None
 
 
@@ -140,7 +140,7 @@ def test_a_plan_whose_estimates_pass_the_budget_is_rejected():
     assert (s.ending, s.sent) == (("failed", Code.INVALID_PLAN), [])
 
 
-def test_time_runs_out_on_a_parked_run():
+def test_time_runs_out_on_a_run_that_waits_for_a_person():
     s = Story(step("a", "send"), limits={"seconds": 60})
     s.wait(59)
     assert s.report.status == "waiting"
@@ -151,7 +151,7 @@ def test_time_runs_out_on_a_parked_run():
 def test_a_submission_cannot_widen_a_limit():
     s = Story(step("a"), limits={"seconds": 600}, policy={"limits": {"seconds": 10}})
     s.wait(10)
-    s.withdrawals_settle()
+    s.withdrawals_finish()
     assert stopped_by(s) == "limits.seconds"
 
 
@@ -180,4 +180,4 @@ def test_results_that_are_too_large_together_may_be_taken_one_by_one():
     s = Story(step("f", for_each=[1, 2]), later, limits={"value_bytes": 100})
     s.returns("f[0]", "x" * 60)
     s.returns("f[1]", "y" * 60)
-    assert s.flying == ["g[0]", "g[1]"]
+    assert s.in_flight == ["g[0]", "g[1]"]

@@ -28,18 +28,20 @@ class Family:
         self.parent.submit()
         self.carry()
 
-    def told(self):
+    def sent_between(self):
         return [
             (s, each) for s in self.stories.values() for each in s.commands if isinstance(each, SendToRun)
         ]
 
     def carry(self):
-        while fresh := [(story, each) for story, each in self.told() if each.name not in self._carried]:
+        while fresh := [
+            (story, each) for story, each in self.sent_between() if each.name not in self._carried
+        ]:
             sender, message = fresh[0]
             self._carried.add(message.name)
             if message.run_id not in self.stories:
                 self.stories[message.run_id] = Story(bench=sender.bench.for_run(message.run_id), begin=False)
-            self.stories[message.run_id].tell("router", message.payload)
+            self.stories[message.run_id].receive("router", message.payload)
         return self.parent
 
     def of(self, key="sub", parent=None):
@@ -56,7 +58,10 @@ class Family:
         while True:
             self.carry()
             calls = [
-                (s, key) for s in self.stories.values() for key in s.flying if not s.report.steps[key].child
+                (s, key)
+                for s in self.stories.values()
+                for key in s.in_flight
+                if not s.report.steps[key].child
             ]
             asked = [story for story in self.stories.values() if story.consulting]
             if not (calls or asked):
@@ -81,21 +86,21 @@ def test_a_child_gets_its_goal_and_input_and_yields_its_answer_and_cost():
     assert family.carry().ending == ("succeeded", 42) and family.parent.report.cost == Cost(0.5, 10)
 
 
-def test_every_message_between_them_bears_repeating_in_any_order():
+def test_every_message_between_them_is_idempotent_in_any_order():
     family = Family(child())
     sub = family.planned(step("a", "send"))
     family.parent.approve("sub")
     family.carry()
     sub.returns("a", cost=Cost(1, 1))
     family.carry()
-    for _, message in reversed(family.told()):
-        assert family.stories[message.run_id].tell("router", message.payload) == []
+    for _, message in reversed(family.sent_between()):
+        assert family.stories[message.run_id].receive("router", message.payload) == []
     assert len(sub.sent) == 1 and family.parent.report.cost == Cost(1, 1)
 
 
 def test_no_executor_can_speak_for_a_child_and_no_client_can_start_one():
     family = Family(child())
-    assert family.parent.tell("team:@run", m.Returned(call=family.parent.last(e.Dispatched).call)) == []
+    assert family.parent.receive("team:@run", m.Returned(call=family.parent.last(e.Dispatched).call)) == []
     forged = Story(planner=True, parent=m.Parent(run_id="other", step="sub", depth=0, home="default"))
     assert forged.ending == ("failed", "invalid_submission") and forged.report.parent is None
 
@@ -113,7 +118,7 @@ def test_a_child_inherits_what_is_left_and_what_binds_its_parent():
     assert (sub.call("theirs").grant, sub.call("ours").grant) == (None, {"tools": {}})
 
 
-def test_a_pinned_policy_goes_to_the_child_even_at_a_standing_router():
+def test_a_pinned_policy_goes_to_the_child_even_at_a_service_router():
     family = Family(child(), pinned={"repairs": 1})
     assert family.of().run.submission.policy == {"repairs": 1} and family.of().consulting == "start"
 
@@ -169,7 +174,7 @@ def test_a_job_that_fits_exactly_succeeds_however_uneven_its_children(limits, gr
     assert (report.status, report.cost.usd) == ("succeeded", 1.4)
 
 
-def test_what_a_parked_child_was_given_goes_to_one_that_needs_it():
+def test_what_a_waiting_child_was_given_goes_to_one_that_needs_it():
     family = Family(child("idle"), child("busy"), limits={"steps": 12})
     family.planned(step("a", "send"), key="idle")
     family.play(lambda run: [series(9)])
@@ -181,7 +186,7 @@ def test_what_a_parked_child_was_given_goes_to_one_that_needs_it():
 def test_under_default_limits_all_children_work_at_once_and_none_has_to_ask():
     family = Family(child(for_each=list(range(30))))
     subs = [family.planned(step("a", for_each=[1, 2, 3]), key=f"sub[{n}]") for n in range(30)]
-    assert all(len(sub.flying) == 3 for sub in subs) and family.parent.all(e.AllowanceGiven) == []
+    assert all(len(sub.in_flight) == 3 for sub in subs) and family.parent.all(e.AllowanceGiven) == []
 
 
 @pytest.mark.slow
@@ -200,15 +205,15 @@ def test_a_child_that_waits_for_budget_does_not_count_as_waiting_for_a_person():
     sub.plans(step("a", "send"), step("b", "write"), answer=1)
     assert (sub.asking, sub.report.status) == ([], "running")
     family.carry()
-    assert (sub.flying, family.parent.report.status) == (["b"], "running")
+    assert (sub.in_flight, family.parent.report.status) == (["b"], "running")
 
 
 def test_a_child_of_the_release_has_no_allowance_and_keeps_to_its_own_limits():
     family = Family(child(), limits={"usd": 1})
-    submission = next(each.payload for _, each in family.told())
+    submission = next(each.payload for _, each in family.sent_between())
     submission = replace(submission, parent=replace(submission.parent, allowance=None))
     old = Story(bench=family.parent.bench.for_run("old"), begin=False)
-    old.tell("router", submission)
+    old.receive("router", submission)
     old.plans(series(3))
     old.returns("work[0]", cost=Cost(usd=0.5))
     old.returns("work[1]", cost=Cost(usd=0.5))
@@ -223,7 +228,7 @@ def test_depth_is_bounded_and_the_deepest_planner_is_offered_no_app():
 
 
 @pytest.mark.parametrize(
-    ("job", "said"),
+    ("job", "message_part"),
     [
         (child(app="taem"), 'there is no app "taem" with a planner. Did you mean "team"?'),
         (child(goal="${nothing}"), 'there is no step "nothing"'),
@@ -233,15 +238,15 @@ def test_depth_is_bounded_and_the_deepest_planner_is_offered_no_app():
         (child(fill=["x"]), '"fill" is for the arguments of a tool'),
     ],
 )
-def test_a_faulty_child_step_is_rejected(job, said):
+def test_a_faulty_child_step_is_rejected(job, message_part):
     parent = Family(job).parent
     parent.wait(5)
     (problem,) = parent.last(e.PlanRejected).problems
-    assert said in problem.message
+    assert message_part in problem.message
 
 
 @pytest.mark.parametrize("at_the_parent", [True, False])
-def test_a_grandchilds_approval_is_listed_once_and_settled_at_either_end(at_the_parent):
+def test_a_grandchilds_approval_is_listed_once_and_answered_at_either_end(at_the_parent):
     family = Family(child())
     middle = family.planned(child("deeper"))
     last = family.of("deeper", middle)
@@ -257,7 +262,7 @@ def test_a_grandchilds_approval_is_listed_once_and_settled_at_either_end(at_the_
     else:
         last.approve("a")
     family.carry()
-    assert last.flying == ["a"] and parent.report.questions == []
+    assert last.in_flight == ["a"] and parent.report.questions == []
     assert (parent.last(e.QuestionClosed).how, parent.last(e.QuestionClosed).by) == ("approved", "ann")
 
 
@@ -297,7 +302,7 @@ def test_a_failing_parent_lets_its_childs_side_effect_finish_and_names_it():
     sub = family.planned(step("a", "write"), step("b", after=["a"]))
     family.parent.fails("x")
     family.carry()
-    sub.withdrawals_settle(started=["a"])
+    sub.withdrawals_finish(started=["a"])
     assert family.carry().report.status == "running"
     sub.returns("a")
     assert '"sub" left side effects in its child run' in family.carry().report.error.message
@@ -348,14 +353,14 @@ def test_a_fork_names_what_a_grandchild_did_before_it_starts_the_child_again():
     fork = family.parent.fork(before="sub")
     assert 'took effect (team:write {"usd": 5})' in fork.question("sub").text and not fork.run.children
     direct = family.parent.fork(step("own", "team:write", {"usd": 5}), step("new", "team:write", {"usd": 6}))
-    assert direct.asking == [("approval", "own")] and direct.flying == ["new"]
+    assert direct.asking == [("approval", "own")] and direct.in_flight == ["new"]
 
 
-def test_a_childs_call_in_doubt_is_the_parents_unknown_outcome_until_its_late_result():
+def test_a_childs_uncertain_call_is_the_parents_unknown_outcome_until_its_late_result():
     family = Family(child(optional=True), answer="${sub}")
     sub = family.planned(step("a", "write"))
     sub.cancel()
-    sub.withdrawals_settle(started=["a"])
+    sub.withdrawals_finish(started=["a"])
     assert family.carry().asking == [("unknown_outcome", "sub")]
     sub.fails("a")
     assert family.carry().ending == ("succeeded", None)
@@ -368,7 +373,7 @@ def test_a_child_whose_log_is_gone_is_found_out():
     parent.wait(86_400)
     sought = [command for command in parent.commands if isinstance(command, PollChild)]
     assert 5 < len(sought) < 15
-    parent.tell("router", m.ChildReport(child=sought[0].child))
+    parent.receive("router", m.ChildReport(child=sought[0].child))
     assert parent.asking == [("unknown_outcome", "sub")]
 
 

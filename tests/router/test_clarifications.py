@@ -6,10 +6,10 @@ def test_each_answer_wakes_only_its_own_step():
     s = Story(*(step(name) for name in "abc"))
     for name in "abc":
         s.asks(name)
-    assert (s.report.status, s.flying) == ("waiting", [])
+    assert (s.report.status, s.in_flight) == ("waiting", [])
     for name in "cba":
         s.answer(name, name.upper())
-        assert (s.flying, s.call(name).answers) == ([name], [name.upper()])
+        assert (s.in_flight, s.call(name).answers) == ([name], [name.upper()])
         s.returns(name)
     assert s.ending == ("succeeded", None)
 

@@ -97,7 +97,7 @@ def wiping(default):
     return {"type": "object", "properties": {"wipe": {"type": "boolean", "default": default}}}
 
 
-def parked(schema, policy, args=None):
+def awaiting_approval(schema, policy, args=None):
     """Its write waits for an approval, and the planner is being consulted, so that nothing starts yet."""
     s = Story(step("a"), step("look", observe=True, after=["a"]), planner=True, policy=policy)
     s.redeploy("write", args=schema)
@@ -114,7 +114,7 @@ either_review = pytest.mark.parametrize("policy", [ONE, WHOLE], ids=["one call",
 
 @either_review
 def test_a_person_and_a_program_see_the_defaults_and_the_call_is_sent_as_planned(policy):
-    s = parked(Pay.model_json_schema(), policy, args := {"ways": [{"kind": "wire"}]})
+    s = awaiting_approval(Pay.model_json_schema(), policy, args := {"ways": [{"kind": "wire"}]})
     [question] = s.report.questions
     [call] = question.calls
     assert (call.args["wipe"], question.args) == (True, call.args if policy is ONE else None)
@@ -129,7 +129,7 @@ def test_a_person_and_a_program_see_the_defaults_and_the_call_is_sent_as_planned
 @either_review
 @pytest.mark.parametrize("before", [wiping(False), {"type": "object"}], ids=["changed", "added"])
 def test_a_default_that_changes_after_the_question_is_asked_about_again(policy, before):
-    s = parked(before, policy)
+    s = awaiting_approval(before, policy)
     s.redeploy("write", args=wiping(True))
     s.approve(s.report.questions[0])
     s.decides(Continue())
@@ -140,7 +140,7 @@ def test_a_default_that_changes_after_the_question_is_asked_about_again(policy, 
 
 
 def test_a_default_that_the_call_does_not_rely_on_may_change():
-    s = parked(wiping(False), ONE, {"wipe": False})
+    s = awaiting_approval(wiping(False), ONE, {"wipe": False})
     s.redeploy("write", args=wiping(True))
     s.approve("w")
     s.decides(Continue())
@@ -154,7 +154,7 @@ def test_an_approval_that_recorded_no_defaults_still_counts(policy, monkeypatch)
         patch.setattr(
             review, "_entry", lambda *a, **k: msgspec.structs.replace(entry(*a, **k), args={}, defaults=None)
         )
-        s = parked(wiping(True), policy)
+        s = awaiting_approval(wiping(True), policy)
         s.approve(s.report.questions[0])
     s.decides(Continue())
     assert len(s.calls("w")) == 1

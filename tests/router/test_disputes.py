@@ -15,11 +15,11 @@ def disputed(rule="planner", **options):
     story = Story(dispute=dispute, **options)
     world = seeded_world(story.bench.fact_store, {"k": 1})
     world.propose("k", 2, author="other")
-    story.tell("router", m.Look(keys=["k"]))
+    story.receive("router", m.Look(keys=["k"]))
     return story
 
 
-def settled(story):
+def resolved_values(story):
     return [each.value for each in story.commands if isinstance(each, ResolveDispute)]
 
 
@@ -29,14 +29,14 @@ def test_a_dispute_waits_for_an_app_that_is_down(rule, known):
     story.environment.absent.add(story.consult.pool)
     story.wait(1800)
     story.decides(Answer(2))
-    assert settled(story) == [2]
+    assert resolved_values(story) == [2]
 
 
 def test_a_plans_answer_that_breaks_the_schema_goes_back_to_the_planner():
     story = disputed(planner=True)
     story.plans({"id": "m", "tool": "read"}, answer="${m}")
     story.returns("m", "deep")
-    assert (settled(story), story.consulting) == ([], "finished")
+    assert (resolved_values(story), story.consulting) == ([], "finished")
     assert "breaks the fact's schema" in story.state.triggers[0].message
     story.decides(Answer(2))
-    assert settled(story) == [2]
+    assert resolved_values(story) == [2]

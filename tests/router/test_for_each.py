@@ -31,11 +31,11 @@ def test_an_empty_list_yields_an_empty_list_and_anything_but_a_list_fails(value,
 
 def test_concurrency_bounds_the_items_under_way_and_an_item_in_back_off_is_one():
     s = Story(each([0, 1, 2, 3], concurrency=2))
-    assert s.flying == ["f[0]", "f[1]"]
+    assert s.in_flight == ["f[0]", "f[1]"]
     s.fails("f[0]", Code.RETRY)
-    assert s.flying == ["f[1]"]
+    assert s.in_flight == ["f[1]"]
     s.returns("f[1]")
-    assert s.flying == ["f[2]"]
+    assert s.in_flight == ["f[2]"]
 
 
 def test_fallbacks_and_optional_apply_to_each_item():
@@ -63,7 +63,7 @@ def test_expect_applies_to_each_item_and_a_failure_starts_no_more():
 def test_observe_shows_the_planner_each_item_before_the_next():
     s = Story(each([0, 1], concurrency=1, observe=True), answer="${f}", planner=True)
     s.returns("f[0]", "a")
-    assert (s.consulting, s.flying, s.state.results) == ("observation", [], {"f[0]": "a"})
+    assert (s.consulting, s.in_flight, s.state.results) == ("observation", [], {"f[0]": "a"})
     s.decides(Continue())
     s.returns("f[1]", "b")
     assert s.state.results["f"] == ["a", "b"]
@@ -74,13 +74,13 @@ def test_observe_shows_the_planner_each_item_before_the_next():
 def test_each_item_has_its_own_approval():
     s = Story(each(["same", "same"], "send", optional=True), answer="${f}")
     s.approve("f[1]")
-    assert (s.flying, s.asking) == (["f[1]"], [("approval", "f[0]")])
+    assert (s.in_flight, s.asking) == (["f[1]"], [("approval", "f[0]")])
     s.deny("f[0]")
     s.returns("f[1]", "sent")
     assert s.ending == ("succeeded", [None, "sent"])
 
 
-def test_the_planner_hears_of_a_failed_item_once_the_others_in_flight_have_ended():
+def test_the_planner_is_consulted_on_a_failed_item_once_the_others_in_flight_have_ended():
     s = Story(each([0, 1]), planner=True)
     s.fails("f[0]")
     assert s.consulting is None
@@ -127,7 +127,7 @@ def test_an_item_that_a_redefinition_interrupts_keeps_its_key_and_its_answers():
     s.asks("f[0]")
     s.answer("f[0]", "yes")
     s.is_lost("f[0]")
-    s.withdrawals_settle(started=["f[1]"])
+    s.withdrawals_finish(started=["f[1]"])
     s.answer("f[0]", "retry")
     s.asks("f[0]")
     s.fails("f[1]")
@@ -140,7 +140,7 @@ def test_an_item_that_a_redefinition_interrupts_keeps_its_key_and_its_answers():
 def test_a_revision_that_leaves_the_step_out_withdraws_the_items_not_yet_started():
     s = Story(each([0, 1, 2, 3], "write", concurrency=3), planner=True)
     s.returns("f[0]", replan="there are two of them")
-    s.withdrawals_settle(started=["f[1]"])
+    s.withdrawals_finish(started=["f[1]"])
     s.plans(step("narrow", "write"), answer="done")
     assert [s.statuses[f"f[{i}]"] for i in range(4)] == ["succeeded", "running", "cancelled", "cancelled"]
     s.returns("narrow")
@@ -154,22 +154,22 @@ def test_a_revision_calls_back_the_queued_reads_of_a_step_that_it_leaves_out():
     s.returns("f[0]", replan="found it")
     s.plans(step("z", "cache"), answer="found")
     assert s.last(e.Withdrawing).why == "revised"
-    s.withdrawals_settle()
-    assert (s.statuses["f[1]"], s.flying) == ("cancelled", ["z"])
+    s.withdrawals_finish()
+    assert (s.statuses["f[1]"], s.in_flight) == ("cancelled", ["z"])
 
 
 def test_a_revision_that_repeats_the_step_keeps_its_items_going():
     s = Story(each([0, 1], concurrency=1), planner=True)
     s.returns("f[0]", replan="look")
     s.plans(each([0, 1], concurrency=1), step("more", args={"all": "${f}"}))
-    assert s.flying == ["f[1]"]
+    assert s.in_flight == ["f[1]"]
 
 
 def test_no_plan_may_count_on_a_step_whose_items_are_withdrawn():
     wide = each([0, 1, 2], "write", concurrency=2)
     s = Story(wide, planner=True)
     s.returns("f[0]", replan="look")
-    s.withdrawals_settle(started=["f[1]"])
+    s.withdrawals_finish(started=["f[1]"])
     s.plans(step("a", args={"all": "${f}"}))
     s.plans(step("a", observe=True))
     s.returns("a")

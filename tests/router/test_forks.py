@@ -37,7 +37,7 @@ def foreseen(story, **point):
 def test_by_default_it_goes_on_from_the_failure_and_asks_nothing():
     source = failed_at_ship()
     fork = source.fork()
-    assert reused(fork) == {"quote", "pay", "aside"} and fork.flying == ["ship"] and foreseen(source) == []
+    assert reused(fork) == {"quote", "pay", "aside"} and fork.in_flight == ["ship"] and foreseen(source) == []
     fork.returns("ship")
     assert fork.ending == ("succeeded", "receipt") and fork.report.forked_from == source.run.id
 
@@ -69,7 +69,7 @@ def test_an_edit_runs_the_changed_step_and_what_depends_on_it():
 
 def test_the_same_call_under_another_id_is_a_repeat_too():
     fork = failed_at_ship().fork(step("anew", "write", {"usd": 30}), step("other", "write", {"usd": 5}))
-    assert fork.asking == [("approval", "anew")] and fork.flying == ["other"]
+    assert fork.asking == [("approval", "anew")] and fork.in_flight == ["other"]
 
 
 @pytest.mark.parametrize(
@@ -207,13 +207,13 @@ def test_the_items_of_a_step_that_the_planner_gave_up_take_no_fork_back():
     assert source.fork().ending == ("succeeded", 1)
 
 
-def test_an_observed_result_is_heard_again_where_the_plan_that_came_of_it_is_dropped():
+def test_an_observed_result_is_shown_again_where_the_plan_that_came_of_it_is_dropped():
     source = Story(step("a"), step("b", observe=True), step("c", "write", after=["b"]), planner=True)
     source.returns("a")
     source.returns("b")
     source.plans(step("d"))
     fork = source.fork(before="a")
-    assert fork.consulting == "observation" and "c" not in fork.flying
+    assert fork.consulting == "observation" and "c" not in fork.in_flight
 
 
 def test_a_result_that_the_planner_never_saw_still_holds_what_follows():
@@ -231,7 +231,7 @@ def test_a_run_that_never_had_a_plan_starts_from_its_goal():
 
 
 @pytest.mark.parametrize(
-    ("asked", "said"),
+    ("asked", "message_part"),
     [
         ({"before": "pya"}, 'has no step "pya" to fork before. Did you mean "pay"?'),
         ({"version": 2}, "Choose one from 1 to 1"),
@@ -239,9 +239,9 @@ def test_a_run_that_never_had_a_plan_starts_from_its_goal():
         ({"app": "other"}, "the app and the principal of its source"),
     ],
 )
-def test_the_router_refuses_a_fork_that_cannot_be(asked, said):
+def test_the_router_refuses_a_fork_that_cannot_be(asked, message_part):
     fork = failed_at_ship().fork(**asked)
-    assert fork.ending == ("failed", "invalid_submission") and said in fork.report.error.message
+    assert fork.ending == ("failed", "invalid_submission") and message_part in fork.report.error.message
     assert fork.all(e.StepReused) == []
 
 

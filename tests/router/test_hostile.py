@@ -77,7 +77,7 @@ def test_many_steps_that_assume_the_same_of_a_large_fact_are_one_check():
 
 
 @pytest.mark.slow
-def test_the_checks_of_one_look_share_a_budget():
+def test_the_checks_of_one_fact_read_share_a_budget():
     error = assuming([{"items": {"minimum": -n}} for n in range(300)]).error
     assert error.code == "contradiction"
     assert "cannot be checked" in error.message

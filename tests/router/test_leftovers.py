@@ -11,7 +11,7 @@ from support.story import Story, step
 UNDO = {"tool": "erase"}
 
 
-def test_a_repeat_that_succeeds_ends_the_doubt():
+def test_a_repeat_that_succeeds_ends_the_uncertainty():
     story = Story(step("a", "put"), step("b", after=["a"]))
     story.times_out("a")
     story.wait(10)

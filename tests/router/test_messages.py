@@ -17,7 +17,7 @@ def test_a_repeated_submission_result_or_timer_changes_nothing():
     s = Story(step("a"), step("b", after=["a"]))
     s.returns("a", 1, cost=Cost(usd=1))
     assert s.submit() == s.returns("a", 2, cost=Cost(usd=1)) == s.fails("a") == []
-    assert s.tell("router", m.Tick(at=12345)) == []
+    assert s.receive("router", m.Tick(at=12345)) == []
 
 
 def test_the_result_of_a_superseded_attempt_changes_nothing():
@@ -29,27 +29,27 @@ def test_the_result_of_a_superseded_attempt_changes_nothing():
 def test_only_a_calls_own_pool_can_complete_it():
     s = Story(step("a", "write"))
     forged = m.Returned(call=s.call("a").id)
-    assert s.tell("default:read", forged) == s.tell("client", forged) == []
+    assert s.receive("default:read", forged) == s.receive("client", forged) == []
     s.is_lost("a")
-    assert s.tell("default:read", forged) == []
+    assert s.receive("default:read", forged) == []
 
 
 def test_only_the_planner_that_was_asked_can_reply_and_only_to_the_latest_request():
     s = Story(planner=True)
     reply = m.Decided(request=s.consult.request.id, intent=Answer(1))
-    assert s.tell("other:@planner", reply) == []
-    s.stumbles()
+    assert s.receive("other:@planner", reply) == []
+    s.planner_raises()
     s.wait(1)
-    assert s.tell("default:@planner", reply) == []
+    assert s.receive("default:@planner", reply) == []
 
 
 def test_a_withdrawal_changes_nothing_unless_it_is_awaited():
     s = Story(step("a"), step("b", "write"), planner=True)
-    assert s.tell("router", m.Withdrawal(withdrawn=[s.call("a").id], started=[s.call("b").id])) == []
+    assert s.receive("router", m.Withdrawal(withdrawn=[s.call("a").id], started=[s.call("b").id])) == []
     s.fails("a")
     s.returns("b")
     assert s.consulting == "failure"
-    assert s.withdrawals_settle(started=["b"]) == []
+    assert s.withdrawals_finish(started=["b"]) == []
 
 
 def test_a_message_for_a_run_that_has_not_begun_changes_nothing():
@@ -70,7 +70,7 @@ def test_a_bad_submission_fails_its_run_with_the_cause(fields, cause):
     s.environment.policy_refusal = lambda submission: (
         None if submission.policy is None else "this one differs"
     )
-    s.tell("client", m.Submit(**{"goal": "a goal"} | fields))
+    s.receive("client", m.Submit(**{"goal": "a goal"} | fields))
     assert s.ending == ("failed", Code.INVALID_SUBMISSION)
     assert cause in s.report.error.message
 

@@ -45,10 +45,10 @@ def test_continue_ends_a_finished_plan_and_cannot_stand_for_a_first_one():
 def test_the_planner_sees_a_result_before_its_dependents_start(fields, policy, replan, reason, rule):
     s = Story(step("a", **fields), step("b", "write", {"a": "${a}"}), planner=True, policy=policy)
     s.returns("a", 1, replan=replan)
-    assert (s.consulting, s.last(e.Reconsidering).rule, s.flying) == (reason, rule, [])
+    assert (s.consulting, s.last(e.Reconsidering).rule, s.in_flight) == (reason, rule, [])
     assert (s.state.results, s.state.triggers[0].message) == ({"a": 1}, replan or "")
     s.decides(Continue())
-    assert (s.flying, s.report.plan_version) == (["b"], 1)
+    assert (s.in_flight, s.report.plan_version) == (["b"], 1)
 
 
 def test_observe_holds_the_answer_too_unless_there_is_no_planner():
@@ -61,9 +61,9 @@ def test_observe_holds_the_answer_too_unless_there_is_no_planner():
 def test_the_failure_of_an_observed_optional_step_is_seen_and_may_be_passed_over():
     s = Story(step("a", optional=True, observe=True), step("b", after=["a"]), planner=True)
     s.fails("a")
-    assert (s.consulting, s.flying) == ("observation", [])
+    assert (s.consulting, s.in_flight) == ("observation", [])
     s.decides(Continue())
-    assert s.flying == ["b"]
+    assert s.in_flight == ["b"]
 
 
 def test_a_contradiction_goes_to_the_planner_with_the_unwanted_value():
@@ -78,8 +78,12 @@ def test_queued_side_effects_are_withdrawn_before_the_planner_is_asked_and_sent_
     )
     s.returns("a")
     assert s.consulting is None
-    s.withdrawals_settle(started=["begun"])
-    assert (s.consulting, s.flying, s.state.statuses["queued"]) == ("observation", ["r", "begun"], "pending")
+    s.withdrawals_finish(started=["begun"])
+    assert (s.consulting, s.in_flight, s.state.statuses["queued"]) == (
+        "observation",
+        ["r", "begun"],
+        "pending",
+    )
     s.decides(Continue())
     first, again = s.calls("queued")
     assert (again.attempt, again.idempotency_key) == (1, first.idempotency_key)
@@ -91,9 +95,9 @@ def test_nothing_starts_while_the_planner_thinks():
     s.returns("a")
     s.returns("b")
     s.approve("d")
-    assert s.flying == []
+    assert s.in_flight == []
     s.decides(Continue())
-    assert sorted(s.flying) == ["c", "d"]
+    assert sorted(s.in_flight) == ["c", "d"]
 
 
 @pytest.mark.parametrize("intent", [Continue(), Answer("all is well")])
@@ -142,7 +146,7 @@ def test_a_question_does_not_make_the_planner_forget_a_failure():
 def test_a_planner_that_raises_is_tried_again_and_then_fails_the_run():
     s = Story(planner=True)
     for _ in range(3):
-        s.stumbles()
+        s.planner_raises()
         s.wait(1)
     assert (s.ending, len(s.all(e.Consulted))) == (("failed", Code.PLANNER_ERROR), 3)
 
@@ -178,7 +182,7 @@ def test_a_first_plan_gives_a_tool_a_few_seconds_to_appear(appears):
     if appears:
         s.environment.pools["default:late"] = ToolSpec(name="late", effect="read")
     s.wait(3)
-    assert (s.flying, s.report.status) == ((["a"], "running") if appears else ([], "failed"))
+    assert (s.in_flight, s.report.status) == ((["a"], "running") if appears else ([], "failed"))
 
 
 def test_checks_see_every_plan_and_revision_before_it_runs():
@@ -191,12 +195,12 @@ def test_checks_see_every_plan_and_revision_before_it_runs():
     assert (s.consulting, s.state.triggers[-1].message, s.calls("b")) == ("rejected", "no writes", [])
     s.plans(step("c"))
     s.checks()
-    assert (s.flying, s.report.plan_version) == (["c"], 2)
+    assert (s.in_flight, s.report.plan_version) == (["c"], 2)
 
 
 def test_checks_that_keep_raising_let_no_plan_through():
     s = Story(step("a"), checks=True, policy={"retries": {"attempts": 2}})
-    s.stumbles()
+    s.planner_raises()
     s.wait(1)
     s.decides(Continue())
     assert (s.ending, s.sent) == (("failed", Code.PLANNER_ERROR), [])
@@ -210,7 +214,7 @@ def test_a_failure_during_the_checks_outdates_the_revision(checks_vanish):
     s.plans(step("c"), answer="done")
     s.fails("b")
     if checks_vanish:
-        s.stumbles()
+        s.planner_raises()
         del s.environment.pools["default:@check"]
         s.wait(1)
     else:
@@ -254,13 +258,13 @@ def test_a_rejected_plan_is_forgotten_once_another_is_accepted():
 
 def test_a_planner_that_cannot_be_helped_is_not_asked_again_and_its_cost_counts():
     s = Story(planner=True)
-    s._mind(m.Stumbled, message="the key is refused", final=True, cost=Cost(0.5, 7))
+    s._planner_reply(m.Stumbled, message="the key is refused", final=True, cost=Cost(0.5, 7))
     assert (s.ending, s.run.usage.spent) == (("failed", Code.PLANNER_ERROR), Cost(0.5, 7))
 
 
 def test_a_planner_is_asked_again_no_sooner_than_it_says():
     s = Story(planner=True)
-    s._mind(m.Stumbled, message="too many requests", retry_after=40)
+    s._planner_reply(m.Stumbled, message="too many requests", retry_after=40)
     s.wait(39)
     assert len(s.all(e.Consulted)) == 1
     s.wait(2)

@@ -39,7 +39,7 @@ def test_a_later_version_that_makes_the_same_call_is_rejected_whatever_policy_al
     assert (rejected(s), len(s.sent), s.asking) == ([("repeats_effect", "payout")], 1, [])
     assert "Refer to ${pay}" in s.state.triggers[-1].message
     s.plans(second | {"again": True})
-    assert s.flying and not s.asking
+    assert s.in_flight and not s.asking
 
 
 def test_an_argument_that_spells_out_its_default_is_the_same_call():
@@ -49,14 +49,14 @@ def test_an_argument_that_spells_out_its_default_is_the_same_call():
     s.returns("pay")
     s.plans(step("payout", "send", USD | {"currency": "USD"}))
     s.plans(step("payout", "send", USD | {"currency": "EUR"}))
-    assert (len(rejected(s)), s.flying) == (1, ["payout"])
+    assert (len(rejected(s)), s.in_flight) == (1, ["payout"])
 
 
 @pytest.mark.parametrize("tool", ["read", "put"])
 def test_an_idempotent_call_may_be_repeated(tool):
     s = paid(tool)
     s.plans(step("payout", tool, USD))
-    assert s.flying == ["payout"]
+    assert s.in_flight == ["payout"]
 
 
 def test_a_step_whose_arguments_come_later_fails_and_skips_its_fallbacks():
@@ -78,7 +78,7 @@ def test_equal_calls_within_one_version_are_meant_even_across_a_revision():
     s = Story(*steps, planner=True)
     s.returns("a")
     s.plans(*steps, step("c"))
-    assert sorted(s.flying) == ["b", "c"]
+    assert sorted(s.in_flight) == ["b", "c"]
 
 
 @pytest.mark.parametrize("state", ["running", "unknown", "asking", "contradicted", "late"])
@@ -94,7 +94,7 @@ def test_a_call_that_took_effect_or_may_have_counts(state):
         s.asks("pay")
     s.returns("look")
     if state == "running":
-        s.withdrawals_settle(started=["pay"])
+        s.withdrawals_finish(started=["pay"])
     # The first reply may be to a request from before the last result.
     for _ in range(2):
         s.plans(step("payout", "write", USD))
@@ -110,7 +110,7 @@ def test_a_call_that_failed_may_be_tried_again(declared):
     else:
         s.fails("pay")
     s.plans(step("pay", "write", USD))
-    assert (rejected(s), s.flying) == ([], ["pay"])
+    assert (rejected(s), s.in_flight) == ([], ["pay"])
 
 
 def test_a_for_each_that_is_tried_again_keeps_its_items_and_its_equal_ones_are_meant():
@@ -120,7 +120,7 @@ def test_a_for_each_that_is_tried_again_keeps_its_items_and_its_equal_ones_are_m
     s.fails("pay[1]")
     s.plans(each | {"id": "other"})
     s.plans(each)
-    assert (rejected(s), s.flying) == ([("repeats_effect", "other")], ["pay[1]"])
+    assert (rejected(s), s.in_flight) == ([("repeats_effect", "other")], ["pay[1]"])
 
 
 def test_an_undo_is_no_repeat():
@@ -128,8 +128,8 @@ def test_an_undo_is_no_repeat():
     s.plans(step("b", "write", undo={"tool": "erase", "args": USD}), step("c", after=["b"]))
     s.returns("b")
     s.cancel()
-    s.withdrawals_settle()
-    assert s.flying == ["undo:b"]
+    s.withdrawals_finish()
+    assert s.in_flight == ["undo:b"]
 
 
 @pytest.mark.parametrize("again", [False, True])
@@ -144,7 +144,7 @@ def test_a_child_with_another_goal_does_not_repeat_what_an_earlier_child_did(aga
     family.carry()
     second = family.of("sub2")
     second.plans(step("b", "write", USD))
-    assert second.flying == ["b"] * again
+    assert second.in_flight == ["b"] * again
 
 
 def test_a_child_that_only_read_may_be_started_again():
@@ -207,18 +207,18 @@ def test_the_same_arguments_are_the_same_call_whatever_a_deploy_does_to_the_defa
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "flying"),
+    ("first", "second", "in_flight"),
     [
         ({"order": 17, "usd": 20}, {"usd": 20.0, "order": 17}, []),
         ({"body": LETTER, "to": "ann"}, {"body": LETTER, "to": "bob"}, ["b"]),
     ],
 )
-def test_the_calls_of_two_children_are_compared_by_value(first, second, flying):
+def test_the_calls_of_two_children_are_compared_by_value(first, second, in_flight):
     family = Family(child(goal="one"), planner=True, answer=None)
     family.planned(step("a", "write", first)).returns("a")
     family.carry().plans(child("sub2", goal="two"))
     family.carry()
-    assert family.planned(step("b", "write", second), key="sub2").flying == flying
+    assert family.planned(step("b", "write", second), key="sub2").in_flight == in_flight
 
 
 def test_a_grandchild_does_not_repeat_a_call_of_the_first_run():

@@ -27,7 +27,7 @@ def test_a_rejection_is_no_reply():
 )
 def test_an_error_is_known_after_its_step_is_redefined_and_only_as_whole_words(error, answer, withheld):
     s = Story(step("a"), planner=True)
-    s.tell("default:read", m.Failed(call=s.call("a").id, failure=Failure(Code.TOOL_ERROR, error)))
+    s.receive("default:read", m.Failed(call=s.call("a").id, failure=Failure(Code.TOOL_ERROR, error)))
     s.plans(step("a", args={"n": 1}))
     s.returns("a")
     s.decides(Answer(answer))

@@ -20,13 +20,13 @@ def after_a_read(*steps, **options):
 
 def test_what_is_idempotent_goes_on_and_each_other_call_is_asked_about():
     s = after_a_read(step("put", "put"), step("each", "write", for_each="${first}"))
-    assert (s.flying, s.asking, s.calls("each[0]")) == (["put"], [("unknown_outcome", "each[0]")], [])
+    assert (s.in_flight, s.asking, s.calls("each[0]")) == (["put"], [("unknown_outcome", "each[0]")], [])
     s.answer("each[0]", "succeeded")
     s.answer("each[1]", "retry")
     assert [call.step for _, call in s.sent] == ["first", "put", "each[1]"]
 
 
-def test_a_word_on_a_call_covers_neither_its_fallback_nor_a_later_restore():
+def test_an_answer_on_a_call_covers_neither_its_fallback_nor_a_later_restore():
     s = after_a_read(step("a", "write", fallbacks=[{"tool": "erase"}]))
     s.answer("a", "failed")
     assert (s.question("a").tool, s.calls("a")) == ("erase", [])

@@ -44,7 +44,7 @@ def test_a_failed_step_may_be_redefined_and_its_dependents_wait_for_the_new_one(
     s = Story(step("a", "write"), user, planner=True)
     s.fails("a")
     s.plans(step("a", "write"), user)
-    assert s.flying == ["a"]
+    assert s.in_flight == ["a"]
     assert len({call.idempotency_key for call in s.calls("a")}) == 2
     s.returns("a", "second")
     assert s.call("b").args == {"a": "second"}
@@ -54,7 +54,7 @@ def test_a_plan_may_not_refer_to_a_failed_step_that_it_does_not_redefine():
     s = Story(step("a"), user := step("b", args={"a": "${a}"}), planner=True)
     s.fails("a")
     s.plans(user)
-    assert (s.consulting, s.flying) == ("rejected", [])
+    assert (s.consulting, s.in_flight) == ("rejected", [])
 
 
 def test_what_counted_on_an_optional_steps_null_waits_for_its_redefinition():
@@ -62,12 +62,12 @@ def test_what_counted_on_an_optional_steps_null_waits_for_its_redefinition():
     s = Story(step("a", optional=True, observe=True), user, planner=True)
     s.fails("a")
     s.plans(step("a", "cache"), user)
-    assert s.flying == ["a"]
+    assert s.in_flight == ["a"]
     s.returns("a", 1)
     assert s.call("b").args == {"a": 1}
 
 
-def test_a_running_step_that_is_left_out_is_still_waited_for_and_its_failure_is_heard():
+def test_a_running_step_that_is_left_out_is_still_waited_for_and_its_failure_reaches_the_planner():
     s = Story(LOOK, step("slow"), planner=True)
     s.returns("look")
     s.plans(LOOK, answer="done")

@@ -125,7 +125,7 @@ def test_a_principal_that_is_nearly_a_rules_neither_escapes_it_nor_gains_by_it(w
 
 
 @pytest.mark.parametrize("principal", [{}, {"tenant": "trials"}, {"tenant": None}, {"tenant": ["paid"]}])
-def test_another_principal_is_in_no_doubt(principal):
+def test_another_principal_is_not_affected(principal):
     assert len(story([{"principal": {"tenant": "trial"}, "review": "deny"}], principal=principal).sent) == 1
 
 

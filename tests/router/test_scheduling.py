@@ -14,11 +14,11 @@ def test_a_fast_branch_does_not_wait_for_a_slow_one_and_the_join_runs_once():
         step("first"),
         answer={"sum": "${join}", "text": "got ${join}"},
     )
-    assert s.flying == ["slow", "first"]
+    assert s.in_flight == ["slow", "first"]
     s.returns("first", {"n": 1})
-    assert (s.flying, s.call("second").args) == (["slow", "second"], {"n": 1})
+    assert (s.in_flight, s.call("second").args) == (["slow", "second"], {"n": 1})
     s.returns("second", 2)
-    assert s.flying == ["slow"]
+    assert s.in_flight == ["slow"]
     s.returns("slow", 3)
     assert [call.args for call in s.calls("join")] == [{"all": [2, 3]}]
     s.returns("join", 5)
@@ -27,7 +27,7 @@ def test_a_fast_branch_does_not_wait_for_a_slow_one_and_the_join_runs_once():
 
 def test_after_orders_steps_and_with_no_planner_and_no_answer_the_answer_is_null():
     s = Story(step("b", after=["a"]), step("a"))
-    assert s.flying == ["a"]
+    assert s.in_flight == ["a"]
     s.returns("a", 1)
     s.returns("b", 2)
     assert s.ending == ("succeeded", None)
@@ -66,7 +66,7 @@ def test_a_delay_starts_when_dependencies_are_met_and_a_retry_does_not_repeat_it
     s.wait(100)
     s.returns("a")
     s.wait(59)
-    assert (s.statuses["b"], s.flying, s.report.status) == ("delayed", [], "running")
+    assert (s.statuses["b"], s.in_flight, s.report.status) == ("delayed", [], "running")
     s.wait(1)
     s.is_lost("b")
     assert [call.sent_at for call in s.calls("b")] == [160, 160]
@@ -83,9 +83,9 @@ def test_a_failure_holds_back_what_a_result_in_the_same_turn_would_start():
 def test_a_full_window_holds_up_no_other_tool_and_no_delay(monkeypatch):
     monkeypatch.setattr(dispatch, "WINDOW", 2)
     s = Story(step("a"), step("b"), step("c"), step("d", delay=5), step("other", "cache"))
-    assert (s.flying, s.statuses["d"]) == (["a", "b", "other"], "delayed")
+    assert (s.in_flight, s.statuses["d"]) == (["a", "b", "other"], "delayed")
     s.returns("b")
-    assert s.flying == ["a", "other", "c"]
+    assert s.in_flight == ["a", "other", "c"]
 
 
 def test_a_run_calls_only_so_many_tools_at_once(monkeypatch):
@@ -93,11 +93,11 @@ def test_a_run_calls_only_so_many_tools_at_once(monkeypatch):
     s = Story(
         step("a"), step("b", "cache"), step("c", "put"), step("d", after=["a"]), step("e"), step("f", delay=5)
     )
-    assert (sorted(s.flying), s.statuses["f"]) == (["a", "b", "e"], "delayed")
+    assert (sorted(s.in_flight), s.statuses["f"]) == (["a", "b", "e"], "delayed")
     s.returns("a")
-    assert sorted(s.flying) == ["b", "d", "e"]
+    assert sorted(s.in_flight) == ["b", "d", "e"]
     s.returns("b")
-    assert sorted(s.flying) == ["c", "d", "e"]
+    assert sorted(s.in_flight) == ["c", "d", "e"]
 
 
 def test_a_call_carries_its_tools_rate_and_concurrency():
@@ -117,6 +117,6 @@ def test_a_plan_that_cannot_meet_a_prerequisite_is_rejected():
 def test_a_prerequisite_must_have_succeeded(met):
     s = Story(step("a", optional=True), step("b", "commit", after=["a"]))
     s.returns("a") if met else s.fails("a")
-    assert (s.flying, s.ending) == (
+    assert (s.in_flight, s.ending) == (
         (["b"], ("running", None)) if met else ([], ("failed", Code.PREREQUISITE))
     )

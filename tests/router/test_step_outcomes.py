@@ -59,7 +59,7 @@ def test_a_tool_that_says_when_to_retry_is_heeded_and_no_call_is_out_meanwhile()
     s = Story(step("a", "write"))
     s.fails("a", Code.RETRY, retry_after=120)
     s.wait(119)
-    assert s.flying == []
+    assert s.in_flight == []
     s.wait(1)
     assert s.call("a").attempt == 2
 
@@ -104,7 +104,7 @@ def test_optional_and_fallbacks_never_pass_over_an_effect_with_an_unusable_resul
 def test_a_failure_waits_for_running_side_effects_but_not_for_reads():
     s = Story(step("a"), step("b"), step("c", "write"))
     s.fails("a")
-    s.withdrawals_settle(started=["b", "c"])
+    s.withdrawals_finish(started=["b", "c"])
     assert (s.report.status, s.report.stopping) == ("running", True)
     s.returns("c")
     assert s.ending == ("failed", Code.TOOL_ERROR)
@@ -143,7 +143,7 @@ def test_trying_other_arguments_is_progress():
     for number in range(5):
         s.fails("a")
         s.plans(step("a", args={"n": number}))
-    assert s.flying == ["a"]
+    assert s.in_flight == ["a"]
 
 
 def test_a_finished_plan_offered_again_is_no_progress():

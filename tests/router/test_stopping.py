@@ -22,7 +22,7 @@ def test_a_cancel_starts_nothing_new_and_is_honest_about_what_still_runs():
     question = s.question("parked")
     s.cancel()
     assert Interrupt(calls=[s.call("running").id, s.call("queued").id], running=True) in s.commands
-    s.withdrawals_settle(started=["running"])
+    s.withdrawals_finish(started=["running"])
     assert (s.ending, s.asking) == (CANCELLED, [])
     assert {key: status for key, status in s.statuses.items() if status != "cancelled"} == {
         "running": "running"
@@ -45,7 +45,7 @@ def test_a_cancel_starts_nothing_new_and_is_honest_about_what_still_runs():
 def test_nothing_follows_from_a_result_that_comes_after_a_cancel(happens, status):
     s = Story(step("a", "charge", fallbacks=[{"tool": "put"}]), planner=True)
     s.cancel()
-    s.withdrawals_settle(started=["a"])
+    s.withdrawals_finish(started=["a"])
     happens(s)
     s.wait(60)
     assert (s.statuses["a"], len(s.sent), s.asking, s.consult) == (status, 1, [], None)
@@ -62,10 +62,10 @@ def test_a_late_result_is_recorded_after_a_cancel():
 def test_a_cancel_ends_the_wait_of_a_failing_run_which_keeps_its_reason():
     s = Story(step("a"), step("slow", "write"))
     s.fails("a")
-    s.withdrawals_settle(started=["slow"])
+    s.withdrawals_finish(started=["slow"])
     s.cancel()
     assert Interrupt(calls=[s.call("slow").id], running=True) in s.commands
-    s.withdrawals_settle(started=["slow"])
+    s.withdrawals_finish(started=["slow"])
     assert (s.ending, s.statuses["slow"]) == (("failed", Code.TOOL_ERROR), "running")
 
 
@@ -74,7 +74,7 @@ def test_a_cancel_does_not_interrupt_an_undo():
     s.returns("a")
     s.fails("z")
     s.cancel()
-    assert (s.all(e.Withdrawing), s.flying) == ([], ["undo:a"])
+    assert (s.all(e.Withdrawing), s.in_flight) == ([], ["undo:a"])
 
 
 def test_a_cancel_beats_the_planners_reply():
@@ -104,7 +104,7 @@ def test_undos_run_one_at_a_time_latest_first_with_their_steps_results():
     s.returns("a", "A")
     s.returns("b", "B")
     s.fails("c")
-    assert (s.flying, s.call("undo:b").args) == (["undo:b"], {"made": "B"})
+    assert (s.in_flight, s.call("undo:b").args) == (["undo:b"], {"made": "B"})
     s.returns("undo:b")
     s.returns("undo:a")
     assert s.ending == ("failed", Code.TOOL_ERROR)
@@ -124,7 +124,7 @@ def test_each_item_is_undone():
 def test_a_cancel_waits_for_a_running_step_that_it_will_have_to_undo():
     s = Story(undoable("a"))
     s.cancel()
-    s.withdrawals_settle(started=["a"])
+    s.withdrawals_finish(started=["a"])
     assert s.report.stopping
     s.returns("a")
     s.returns("undo:a")
@@ -159,22 +159,22 @@ def test_an_effect_whose_result_was_unwanted_is_undone_even_once_redefined():
 
 
 @pytest.mark.parametrize(
-    ("word", "first"), [("succeeded", "undo:b"), ("failed", "undo:a"), ("retry", "undo:a")]
+    ("response", "first"), [("succeeded", "undo:b"), ("failed", "undo:a"), ("retry", "undo:a")]
 )
-def test_undoing_waits_until_unknown_outcomes_are_settled(word, first):
+def test_undoing_waits_until_unknown_outcomes_are_resolved(response, first):
     s = Story(undoable("a"), undoable("b", after=["a"]))
     s.returns("a")
     s.is_lost("b")
     s.cancel()
-    assert (s.flying, s.asking) == ([], [("unknown_outcome", "b")])
-    s.answer("b", word)
-    assert s.flying == [first]
+    assert (s.in_flight, s.asking) == ([], [("unknown_outcome", "b")])
+    s.answer("b", response)
+    assert s.in_flight == [first]
 
 
-def test_an_outcome_that_becomes_unknown_while_stopping_is_settled_by_the_tool():
+def test_an_outcome_that_becomes_unknown_while_stopping_is_resolved_by_the_tool():
     s = Story(undoable("a", tool="charge"))
     s.cancel()
-    s.withdrawals_settle(started=["a"])
+    s.withdrawals_finish(started=["a"])
     s.is_lost("a")
     s.returns("a", "receipt")
     assert s.call("undo:a").args == {"made": "receipt"}
@@ -198,29 +198,29 @@ def test_a_lost_undo_is_an_unknown_outcome_like_any_other():
     assert (s.ending, s.report.steps["undo:a"].attempts) == (CANCELLED, 2)
 
 
-def test_an_undo_waits_for_room_in_its_tools_window(monkeypatch):
+def test_an_undo_waits_for_a_place_in_its_tools_window(monkeypatch):
     monkeypatch.setattr(dispatch, "WINDOW", 1)
     s = Story(undoable("a", "read"), step("r"))
     s.returns("a")
     s.cancel()
-    s.withdrawals_settle(started=["r"])
+    s.withdrawals_finish(started=["r"])
     s.returns("r")
-    assert s.flying == ["undo:a"]
+    assert s.in_flight == ["undo:a"]
 
 
 def test_a_running_read_that_has_an_undo_is_waited_for_and_undone_first():
     s = Story(undoable("a"), undoable("lease", tool="read", after=["a"]))
     s.returns("a")
     s.cancel()
-    s.withdrawals_settle(started=["lease"])
+    s.withdrawals_finish(started=["lease"])
     s.returns("lease")
-    assert s.flying == ["undo:lease"]
+    assert s.in_flight == ["undo:lease"]
 
 
 def test_an_undo_that_is_still_waiting_when_undoing_stops_short_is_cancelled():
     s = Story(undoable("a", "send"), step("r"), policy={"on_unknown": "fail"})
     s.returns("a")
     s.cancel()
-    s.withdrawals_settle(started=["r"])
+    s.withdrawals_finish(started=["r"])
     s.fails("r", Code.UNKNOWN_OUTCOME, "maybe")
     assert (s.ending, s.statuses["undo:a"], s.asking) == (CANCELLED, "cancelled", [])

@@ -24,7 +24,7 @@ def tools(s):
 
 
 @pytest.mark.parametrize("code", [Code.TIMEOUT, Code.CRASHED, Code.LOST])
-def test_neither_a_fallback_nor_optional_passes_over_retries_that_end_in_doubt(code):
+def test_neither_a_fallback_nor_optional_passes_over_retries_that_end_uncertain(code):
     s = Story(GUARDED)
     for _ in range(3):
         s.fails("a", code, "maybe")
@@ -53,20 +53,20 @@ def test_a_clean_failure_of_the_retry_says_nothing_of_the_first_attempt():
     assert s.fails("a") == []
 
 
-def test_an_attempt_that_could_not_begin_leaves_no_doubt():
+def test_an_attempt_that_could_not_begin_leaves_no_uncertainty():
     s = retrying(took_effect="no")
     s.fails("a")
     assert (s.asking, tools(s)[-1]) == ([], "write")
 
 
-def test_a_retry_that_nobody_serves_leaves_the_doubt():
+def test_a_retry_that_no_executor_serves_leaves_the_uncertainty():
     s = retrying(policy={"queue_seconds": 5})
     s.wait(400)
-    s.withdrawals_settle()
+    s.withdrawals_finish()
     assert s.asking == ASKED
 
 
-def test_a_retry_that_cannot_start_leaves_the_doubt():
+def test_a_retry_that_cannot_start_leaves_the_uncertainty():
     s = Story(GUARDED)
     s.times_out("a")
     del s.environment.pools["default:put"]
@@ -74,7 +74,7 @@ def test_a_retry_that_cannot_start_leaves_the_doubt():
     assert (s.asking, tools(s)) == (ASKED, ["put"])
 
 
-def test_a_retry_that_is_denied_has_no_fallback_once_the_doubt_is_settled():
+def test_a_retry_that_is_denied_has_no_fallback_once_the_outcome_is_resolved():
     policy = {"rules": [{"tool": "put", "review": "ask", "approval_expires": 5}]}
     s = Story(GUARDED, answer=["${a}"], policy=policy)
     s.approve("a")
@@ -123,7 +123,7 @@ def test_settle_cannot_clear_a_step_whose_first_attempt_is_still_running():
     assert s.asking == ASKED
 
 
-def test_a_stop_in_the_back_off_settles_the_doubt_and_then_undoes():
+def test_a_stop_in_the_back_off_resolves_the_outcome_and_then_undoes():
     s = Story(step("a", "put", undo={"tool": "erase"}))
     s.times_out("a")
     s.cancel()
@@ -134,7 +134,7 @@ def test_a_stop_in_the_back_off_settles_the_doubt_and_then_undoes():
     assert "effect" not in s.report.error.message
 
 
-def test_a_revision_cannot_replace_or_drop_a_step_that_is_in_doubt():
+def test_a_revision_cannot_replace_or_drop_a_step_that_may_have_taken_effect():
     s = Story(step("a", "put"), step("b", observe=True), planner=True)
     s.times_out("a")
     s.returns("b")
@@ -142,10 +142,10 @@ def test_a_revision_cannot_replace_or_drop_a_step_that_is_in_doubt():
     assert s.last(e.PlanRejected).problems[0].kind == "changed_step"
     s.decides(Answer("done"))
     s.wait(1)
-    assert s.flying == ["a"]
+    assert s.in_flight == ["a"]
 
 
-def test_the_planner_hears_of_a_failed_for_each_once_its_items_in_doubt_are_settled():
+def test_the_planner_is_consulted_on_a_failed_for_each_once_its_uncertain_items_are_resolved():
     s = Story(step("a", "put", {"n": "${item}"}, for_each=[1, 2]), planner=True)
     s.times_out("a[0]")
     s.fails("a[1]")
@@ -159,7 +159,7 @@ def test_an_undo_waits_for_an_attempt_that_is_still_running(ends):
     s = retrying(step("a", "put", undo={"tool": "erase"}), step("b", after=["a"]))
     s.returns("a")
     s.fails("b")
-    assert s.flying == []
+    assert s.in_flight == []
     if ends:
         s.returns(s.calls("a")[0])
     else:

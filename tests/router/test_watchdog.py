@@ -6,13 +6,13 @@ from planbus_schemas.messages import Tick
 from support.story import Story, step
 
 
-def test_a_tool_that_nobody_serves_in_time_is_unavailable_and_meets_its_fallback():
+def test_a_tool_that_no_executor_serves_in_time_is_unavailable_and_meets_its_fallback():
     s = Story(step("a", "write", fallbacks=[{"tool": "put"}]))
     s.environment.absent.add("default:write")
     s.wait(29)
     assert s.all(e.Withdrawing) == []
     s.wait(1)
-    s.withdrawals_settle()
+    s.withdrawals_finish()
     assert (s.last(e.FellBack).failure.code, s.call("a").tool) == (Code.UNAVAILABLE, "put")
 
 
@@ -20,7 +20,7 @@ def test_a_call_whose_only_executor_died_is_lost_and_not_unavailable():
     s = Story(step("a", "write"))
     s.environment.absent.add("default:write")
     s.wait(30)
-    s.withdrawals_settle(started=["a"])
+    s.withdrawals_finish(started=["a"])
     assert s.asking == [("unknown_outcome", "a")]
 
 
@@ -29,7 +29,7 @@ def test_a_served_call_is_left_alone_until_its_deadline():
     s.wait(100 + 300)
     assert s.all(e.Withdrawing) == []
     s.wait(60)
-    s.withdrawals_settle(started=["a"])
+    s.withdrawals_finish(started=["a"])
     assert (s.last(e.Retrying).failure.code, s.call("a").attempt) == (Code.LOST, 2)
 
 
@@ -44,7 +44,7 @@ def test_a_queued_call_whose_tool_loses_its_grant_is_not_granted():
     s = Story(step("a"))
     s.environment.refused.add("default:read")
     s.wait(30)
-    s.withdrawals_settle()
+    s.withdrawals_finish()
     assert s.ending == ("failed", Code.NOT_GRANTED)
 
 
@@ -81,19 +81,19 @@ def test_a_call_stays_watched_when_a_cancel_takes_over_its_withdrawal():
     s.environment.absent.add("default:write")
     s.wait(30)
     s.cancel()
-    s.withdrawals_settle(started=["a"])
+    s.withdrawals_finish(started=["a"])
     s.wait(60)
-    s.withdrawals_settle(started=["a"])
+    s.withdrawals_finish(started=["a"])
     assert s.asking == [("unknown_outcome", "a")]
 
 
 def test_a_call_that_outlives_its_cancelled_run_is_given_up_on_and_the_timer_stops():
     s = Story(step("a", "write"))
     s.cancel()
-    s.withdrawals_settle(started=["a"])
+    s.withdrawals_finish(started=["a"])
     s.environment.absent.add("default:write")
     s.wait(30)
-    s.withdrawals_settle(started=["a"])
+    s.withdrawals_finish(started=["a"])
     timers = len(s.all(e.TimerSet))
     s.wait(86_400)
     assert (s.statuses["a"], len(s.all(e.TimerSet))) == ("unknown", timers)
@@ -102,15 +102,15 @@ def test_a_call_that_outlives_its_cancelled_run_is_given_up_on_and_the_timer_sto
 def test_a_timer_that_fires_ahead_of_the_routers_clock_still_counts():
     s = Story(step("a", delay=10))
     s.bench.move_to(9.9)
-    s.tell("router", Tick(at=10))
-    assert s.flying == ["a"]
+    s.receive("router", Tick(at=10))
+    assert s.in_flight == ["a"]
 
 
 @pytest.mark.parametrize(("silence", "calls", "asked"), [(30, 2, True), (300, 3, False)])
-def test_settle_frees_a_retry_only_once_a_silent_executor_can_no_longer_be_at_work(silence, calls, asked):
+def test_settle_frees_a_retry_only_once_a_silent_executor_can_no_longer_be_running(silence, calls, asked):
     s = Story(step("a", "charge"), policy={"unavailable_after": silence})
     s.environment.absent.add("default:charge")
     s.wait(silence)
-    s.withdrawals_settle(started=["a"])
+    s.withdrawals_finish(started=["a"])
     s.fails("a")
     assert (len(s.sent), bool(s.asking)) == (calls, asked)

@@ -42,7 +42,7 @@ def plan(*steps, answer=None):
 
 
 def snapshot(run):
-    """All of a run's state as plain data, with each task or flight numbered by where it is first met."""
+    """All of a run's state as plain data, with each dataclass numbered by where it is first met."""
     numbers, waiting = {}, []
 
     def plain(value):
@@ -67,8 +67,8 @@ class Replayed(CoreHarness):
     """Beside the live run, keeps one that knows only the events, as the log would hand them back."""
 
     def __init__(self, policy=None, *, planner=False, checks=False, fills=False):
-        minds = [ToolSpec(name=name) for name in [PLANNER] * planner + [CHECK] * checks + [FILL] * fills]
-        super().__init__([*TOOLS, *minds], Policy.parse(policy or {}))
+        roles = [ToolSpec(name=name) for name in [PLANNER] * planner + [CHECK] * checks + [FILL] * fills]
+        super().__init__([*TOOLS, *roles], Policy.parse(policy or {}))
 
     def _begin(self, run_id, transcript):
         super()._begin(run_id, transcript)
@@ -117,7 +117,7 @@ class Story:
         if begin:
             self.submit()
 
-    def tell(self, sender, payload):
+    def receive(self, sender, payload):
         if self._batch is not None:
             return self._batch.append((sender, payload))
         return self._turn([(sender, payload)])
@@ -177,7 +177,7 @@ class Story:
         return {key: each.status for key, each in self.report.steps.items()}
 
     @property
-    def flying(self):
+    def in_flight(self):
         """The steps whose calls are queued or running."""
         return [flight.task.key for flight in self.run.calls.in_flight.values()]
 
@@ -216,7 +216,7 @@ class Story:
     def _report(self, call, kind, **fields):
         call = self.call(call) if isinstance(call, str) else call
         pool = next(pool for pool, each in self.sent if each is call)
-        return self.tell(pool, kind(call=call.id, **fields))
+        return self.receive(pool, kind(call=call.id, **fields))
 
     def returns(self, call, value=None, **fields):
         return self._report(call, m.Returned, value=value, **fields)
@@ -235,29 +235,29 @@ class Story:
     def asks(self, call, text="which?", schema=None):
         return self._report(call, m.Clarify, text=text, schema=schema)
 
-    def withdrawals_settle(self, started=()):
+    def withdrawals_finish(self, started=()):
         """The router wins the claim of each call that it is withdrawing, but for the `started` steps'."""
         lost = [self.call(key).id for key in started]
         won, self._withdrawing = [call for call in self._withdrawing if call not in lost], []
         assert won or lost, "nothing is being withdrawn"
-        return self.tell("router", m.Withdrawal(withdrawn=won, started=lost))
+        return self.receive("router", m.Withdrawal(withdrawn=won, started=lost))
 
     # The planner and the checks.
 
-    def _mind(self, kind, **fields):
-        return self.tell(self.consult.pool, kind(request=self.consult.request.id, **fields))
+    def _planner_reply(self, kind, **fields):
+        return self.receive(self.consult.pool, kind(request=self.consult.request.id, **fields))
 
     def decides(self, intent, **fields):
-        return self._mind(m.Decided, intent=intent, **fields)
+        return self._planner_reply(m.Decided, intent=intent, **fields)
 
     def plans(self, *steps, answer=None):
         return self.decides(Propose(plan_data(plan(*steps, answer=answer))))
 
     def checks(self, *objections):
-        return self._mind(m.Checked, objections=list(objections))
+        return self._planner_reply(m.Checked, objections=list(objections))
 
-    def stumbles(self):
-        return self._mind(m.Stumbled, message="it raised")
+    def planner_raises(self):
+        return self._planner_reply(m.Stumbled, message="it raised")
 
     # People. `question` is a step, None for the run's own, or a question.
 
@@ -265,25 +265,28 @@ class Story:
         return (self.question(question) if isinstance(question, str | None) else question).id
 
     def submit(self):
-        return self.tell("client", self.submission)
+        return self.receive("client", self.submission)
 
     def approve(self, question=None):
-        return self.tell("client", m.Verdict(question=self._id(question), approved=True, by="ann"))
+        return self.receive("client", m.Verdict(question=self._id(question), approved=True, by="ann"))
 
     def deny(self, question=None):
-        return self.tell("client", m.Verdict(question=self._id(question), approved=False, by="ann"))
+        return self.receive("client", m.Verdict(question=self._id(question), approved=False, by="ann"))
 
     def answer(self, question, value):
-        return self.tell("client", m.Reply(question=self._id(question), value=value, by="ann"))
+        return self.receive("client", m.Reply(question=self._id(question), value=value, by="ann"))
 
     def cancel(self):
-        return self.tell("client", m.Cancel(by="ann"))
+        return self.receive("client", m.Cancel(by="ann"))
 
     def wait(self, seconds):
         """Only the run's own timer wakes the router."""
         until = self.bench.now + seconds
         while (at := self.run.timer_at) is not None and at <= until:
             self.bench.move_to(at)
-            if not self.tell("router", m.Tick(at=at)):
+            if not self.receive("router", m.Tick(at=at)):
                 break
         self.bench.move_to(until)
+
+    tell, flying = receive, in_flight  # SHIM
+    withdrawals_settle, stumbles = withdrawals_finish, planner_raises  # SHIM

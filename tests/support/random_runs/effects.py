@@ -1,4 +1,4 @@
-"""No side effect is repeated by accident or passed over in doubt, judged by what the tools really did."""
+"""No side effect is repeated by accident or passed over while uncertain, judged by what tools did."""
 
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
@@ -29,7 +29,7 @@ class Effects:
             self.standing.discard(call.id)
             self.unaccounted.discard(call.id)
 
-    def hears(self, message):
+    def on_message(self, message):
         if isinstance(message, m.Returned) and message.call in self.calls:
             self.returned.add(message.call)
 

@@ -17,7 +17,7 @@ class Facts:
         self.watched = set()
         #: The keys of the writes that no router has passed on yet.
         self.unfed = []
-        # The assumptions of each task that were true when it last looked.
+        # The assumptions of each task that were true when it last read them.
         self.held = {}
         for key in () if worlds else KEYS:
             if rng.random() < 0.9:
@@ -38,7 +38,7 @@ class Facts:
         for each in self.worlds.values():
             each.facts.unfed += [key] * (key in each.facts.watched)
 
-    def looks(self):
+    def fact_reads(self):
         """As the lookout would: some writes at once, and now and then twice."""
         count = self.rng.randint(1, len(self.unfed))
         keys, self.unfed = dict.fromkeys(self.unfed[:count]), self.unfed[count:]
@@ -85,10 +85,10 @@ class Facts:
             revisions[key] = fact.revision if (fact := self._fact(key)) else 0
         assert {each.key: each.revision for each in event.relied_on} == revisions
 
-    def check_nobody_waits_in_vain(self):
-        """For when every look has been delivered."""
+    def check_no_step_waits_in_vain(self):
+        """For when every fact read has been delivered."""
         run = self.run
-        assert not run.waits.of(FactRead), "a step waits for a look that is not coming"
+        assert not run.waits.of(FactRead), "a step waits for a fact read that is not coming"
         for task, held in self.held.items() if not run.stop else ():
             approving = task.question and task.question.kind == "approval"
             queued = task.in_flight and not (task.in_flight.started or task.in_flight.withdrawing)

@@ -119,5 +119,5 @@ class Family:
             return source
         reused = [event for event in events if isinstance(event, e.StepReused)]
         world.referee.check_reuse(reused, source.referee, before)
-        world.referee.foretold = made.plan and {each.step for each in preview_of(made, submission).repeats}
+        world.referee.previewed = made.plan and {each.step for each in preview_of(made, submission).repeats}
         return world if world.run.fork.event else source

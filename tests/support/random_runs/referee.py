@@ -32,14 +32,14 @@ class Referee:
         self.used_approvals = {}
         self.done = {}
         self.open_questions = {}
-        self.unheard_failures = set()
-        self.unheard = set()
+        self.unseen_failures = set()
+        self.unseen = set()
         self.seen = {}
         self.request = None
         self.unknown = {}
         self.undone = set()
         self.late = set()
-        # By call or request: the tokens that the router has been told of.
+        # By call or request: the tokens that the router has received.
         self.tokens = {}
         self.filling, self.filled = {}, {}
         # By id: the calls that began, and may have changed something. `earlier` are from before a fork.
@@ -48,7 +48,7 @@ class Referee:
         self.callers = {}
         self.results = []
         # The steps whose side effects a dry run said that this fork would repeat.
-        self.foretold = None
+        self.previewed = None
 
     def descends_from(self, source):
         self.earlier = [call for call in source.touched.values() if "step" in call.args] + source.earlier
@@ -105,7 +105,7 @@ class Referee:
 
     def after_turn(self, messages, events, commands):
         for _, message in messages:
-            self.effects.hears(message)
+            self.effects.on_message(message)
             if cost := getattr(message, "cost", None):
                 self.tokens[getattr(message, "call", None) or message.request] = cost.tokens
         sent = {c.request.id: c.request for c in commands if isinstance(c, Send)}
@@ -141,15 +141,15 @@ class Referee:
             case e.Reconsidering():
                 self.planning = True
                 if event.trigger.step:
-                    self.unheard.add(event.trigger.step)
+                    self.unseen.add(event.trigger.step)
             case e.Consulted() if event.pool.endswith("planner"):
                 self.request = event.request
             case e.PlanAccepted() | e.Continued() | e.Concluded():
-                unheard = self.unheard | self.unheard_failures
-                assert unheard <= self.seen.get(self.request, set()), "the planner never saw something"
-                self.unheard.clear()
-                assert not (self.unheard_failures and isinstance(event, e.Continued))
-                self.planning, self.unheard_failures = False, set()
+                unseen = self.unseen | self.unseen_failures
+                assert unseen <= self.seen.get(self.request, set()), "the planner never saw something"
+                self.unseen.clear()
+                assert not (self.unseen_failures and isinstance(event, e.Continued))
+                self.planning, self.unseen_failures = False, set()
                 if not isinstance(event, e.Continued):
                     self.concluded = isinstance(event, e.Concluded)
             case e.RunStopping():
@@ -181,9 +181,9 @@ class Referee:
             case e.RunEnded(status="succeeded"):
                 self._check_success()
             case e.StepSucceeded() | e.StepFailed() | e.Retrying() | e.FellBack() | e.StepCancelled():
-                self._settled(event)
+                self._on_outcome(event)
 
-    def _settled(self, event):
+    def _on_outcome(self, event):
         self.unknown.pop(event.step, None)
         call = self.last_call.get(event.step)
         if isinstance(event, e.StepSucceeded):
@@ -191,7 +191,7 @@ class Referee:
             if event.step.startswith("undo:"):
                 self.taken_back.add(event.step.removeprefix("undo:"))
         if isinstance(event, e.StepFailed) and not event.tolerated:
-            self.unheard_failures.add(event.step)
+            self.unseen_failures.add(event.step)
             if event.rule == "assumes":
                 name = event.step.partition("[")[0]
                 self.approved = {k: at for k, at in self.approved.items() if k[0].partition("[")[0] != name}
@@ -234,8 +234,8 @@ class Referee:
             verdict = "ask"
             # No dry run can tell that a copy repeats a call, if its items are yet to come.
             knowable = same_step or not call.step.startswith("copy")
-            if self.foretold is not None and knowable and task.version == 1 and event.rule == "approval":
-                assert self.foretold, f"the dry run did not name {call.step}"
+            if self.previewed is not None and knowable and task.version == 1 and event.rule == "approval":
+                assert self.previewed, f"the dry run did not name {call.step}"
         if verdict == "ask":
             mark = call.step, call.tool, compact(call.args)
             assert call.sent_at <= self.approved.get(mark, -1), "no approval, or a lapsed one"
@@ -259,7 +259,7 @@ class Referee:
     def _check_success(self):
         run = self.run
         assert not (
-            self.unheard_failures or self.unknown or self.stopping or self.planning or run.calls.in_flight
+            self.unseen_failures or self.unknown or self.stopping or self.planning or run.calls.in_flight
         )
         for name, step in run.listed.items() if not self.concluded else ():
             task = run.tasks[name]
@@ -271,7 +271,7 @@ class Referee:
 
     def _check_books(self):
         run = self.run
-        pools = [flight.call.pool for flight in run.calls.in_flight.values()]
+        pools = [sent_call.call.pool for sent_call in run.calls.in_flight.values()]
         waits = list(run.waits)
         pools += [wait.queue for wait in waits if isinstance(wait, FactRead | Fill)]
         assert run.waits.automatic == sum(not wait.needs_person for wait in waits)
@@ -279,7 +279,7 @@ class Referee:
         assert list(run.waits.of(OpenQuestion)) == list(run.questions)
         assert +run.calls.window == Counter(pools)
         assert run.calls.withdrawing == sum(
-            bool(flight.withdrawing) for flight in run.calls.in_flight.values()
+            bool(sent_call.withdrawing) for sent_call in run.calls.in_flight.values()
         )
         assert all(key == task.key for key, task in run.tasks.items())
         assert all(run.tasks.get(task.key) is task for task in run.effects.undoable), (
@@ -290,7 +290,7 @@ class Referee:
             queued = [
                 f for f in run.calls.in_flight.values() if not (f.started or f.withdrawing or f.call.settle)
             ]
-            assert all(flight.call.effect == "read" for flight in queued), "a side effect may start"
+            assert all(sent_call.call.effect == "read" for sent_call in queued), "a side effect may start"
         if run.calls.in_flight or run.waits.of(Timer) or run.planning.consult or run.waits.of(Fill):
             assert run.timer_at is not None or run.calls.withdrawing, "nothing watches the run"
         for task in run.tasks.values():

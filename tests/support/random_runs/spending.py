@@ -23,13 +23,15 @@ class Spending:
         self.timely, self.most_open = Counter(), Counter()
         self.whole = True
 
-    def hears(self, run, messages):
+    def on_message(self, run, messages):
         """Before the turn. A call that was given up on holds no reservation, and an undo needs none."""
         open_ = {fill.event.request for fill in run.waits.of(Fill).values()} | {
             run.planning.consult and run.planning.consult.request
         }
         open_ |= {
-            c for c, flight in run.calls.in_flight.items() if not (flight.task.undoes or flight.call.settle)
+            c
+            for c, sent_call in run.calls.in_flight.items()
+            if not (sent_call.task.undoes or sent_call.call.settle)
         }
         for _, message in messages:
             request = getattr(message, "call", None) or getattr(message, "request", None)
@@ -46,7 +48,7 @@ class Spending:
             elif isinstance(event, e.RunEnded) and event.error and event.error.code == "budget_exceeded":
                 self._check_figure(run, event.error.message)
         for unit in _UNITS:
-            calls = sum(not flight.call.child for flight in run.calls.in_flight.values()) * getattr(
+            calls = sum(not sent_call.call.child for sent_call in run.calls.in_flight.values()) * getattr(
                 TOOL_COST, unit
             )
             asks = len(run.waits.of(Fill)) * getattr(FILL_COST, unit) + bool(run.planning.consult) * getattr(

@@ -51,9 +51,9 @@ class World:
 
     def moves(self):
         moves = [self.deliver] * 4 * bool(self.inbox) + [self.start] * 2 * bool(self.queued)
-        moves += [self.finish] * 2 * bool(self.running) + [self.think] * 2 * bool(self.consults)
+        moves += [self.finish] * 2 * bool(self.running) + [self.reply_as_planner] * 2 * bool(self.consults)
         # A question of a child whose log is lost stays open until the parent finds that out.
-        moves += [self.speak] * any(wait.needs_person for wait in self.run.waits.of(OpenQuestion).values())
+        moves += [self.respond] * any(wait.needs_person for wait in self.run.waits.of(OpenQuestion).values())
         return moves + [self.feed] * 2 * bool(self.facts.unfed)
 
     def move(self):
@@ -64,14 +64,14 @@ class World:
         if run.assumptions.watchers and not run.end and rng.has("writes", (0.02, 0.1, 0.3)):
             self.facts.change()
         elif rng.has("chaos", (0.01, 0.06, 0.2)):
-            rng.choice([self.repeat] * 4 + [self.dawdle] * 3 + [self.upset])()
+            rng.choice([self.repeat] * 4 + [self.pass_time] * 3 + [self.upset])()
         else:
             rng.choice(self.moves())()
         if not (self.facts.unfed or any(isinstance(each, m.Look) for _, each in self.inbox)):
-            self.facts.check_nobody_waits_in_vain()
+            self.facts.check_no_step_waits_in_vain()
 
     def turn(self, messages):
-        self.spending.hears(self.run, messages)
+        self.spending.on_message(self.run, messages)
         decision, commands = self.bench.deliver(messages)
         self.spending.after_turn(self.run, decision.events)
         self.delivered += [each for each in messages if not isinstance(each[1], m.Tick)]
@@ -98,7 +98,7 @@ class World:
         return decision.events
 
     def feed(self):
-        self.inbox += [("router", look) for look in self.facts.looks()]
+        self.inbox += [("router", look) for look in self.facts.fact_reads()]
 
     def take(self, items):
         if isinstance(items, dict):
@@ -118,7 +118,7 @@ class World:
         else:
             self.turn([message])
 
-    def dawdle(self):
+    def pass_time(self):
         self.bench.move_to(self.bench.now + self.rng.choice([0.1, 0.1, 2, 2, 40, 400]))
         for at in [at for at in self.timers if at <= self.bench.now]:
             self.timers.remove(at)
@@ -197,7 +197,7 @@ class World:
         self.referee.finished(call, result)
         self.inbox.append((pool, result))
 
-    def think(self):
+    def reply_as_planner(self):
         send, run = self.take(self.consults), self.run
         request, roll = send.request.id, self.rng.random()
         filling = send.pool.endswith("@fill")
@@ -222,12 +222,12 @@ class World:
             self.referee.planner_saw(request, state)
         self.inbox.append((send.pool, reply))
 
-    def speak(self):
+    def respond(self):
         rng = self.rng
         question = rng.choice(list(self.run.questions.values()))
         if (question.kind == "approval") == (rng.random() < 0.95):
-            word = m.Verdict(question=question.id, approved=rng.random() > self.trouble, by="ann")
+            response = m.Verdict(question=question.id, approved=rng.random() > self.trouble, by="ann")
         else:
             value = rng.choice(["succeeded", "failed", "retry", {"outcome": "succeeded", "value": [1]}, 7])
-            word = m.Reply(question=question.id, value=value, by="ann")
-        self.inbox.append(("client", word))
+            response = m.Reply(question=question.id, value=value, by="ann")
+        self.inbox.append(("client", response))
