@@ -99,7 +99,8 @@ Command = Send | Withdraw | Interrupt | SetTimer | SendToRun | PollChild | _Worl
 
 _READING = {e.Retrying, e.Looking}
 # After a restore, the commands of these are sent again for whatever the run still waits for.
-_LASTING = (e.RunStarted, e.Consulted, e.WordPassed, e.AllowanceGiven, e.RunEnded)
+# A child's report to its parent says how its questions were closed, so it needs those events too.
+_LASTING = (e.RunStarted, e.Consulted, e.WordPassed, e.AllowanceGiven, e.RunEnded, e.QuestionClosed)
 
 
 def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Command]:
@@ -203,7 +204,8 @@ def commands_after_restore(
         elif isinstance(event, _LASTING) or id(event) in identities:
             again.append(event)
     limits = next((event.limits for event in again if isinstance(event, e.RunStarted)), None) or Limits()
-    yield from (c for c in commands(run, again, limits) if not isinstance(c, Watch | PollChild | Outcome))
+    skipped = Watch | PollChild | Outcome | UnindexQuestion
+    yield from (command for command in commands(run, again, limits) if not isinstance(command, skipped))
     if run.assumptions.watchers and not run.end:
         yield Watch(list(run.assumptions.watchers))
     if run.timer_at is not None and (run.calls.in_flight or not run.end):
