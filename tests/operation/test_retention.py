@@ -5,9 +5,9 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from planbus.client.submit import submit
 
 from planbus import App, PlanbusError, SyncContext
+from planbus.client.submit import submit
 from planbus.hosting.app import definition_of
 from planbus.hosting.roles import Roles, host
 from planbus.policy.policy import Policy

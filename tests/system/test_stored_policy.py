@@ -3,11 +3,11 @@
 import asyncio
 
 import pytest
-from planbus.client.submit import submit
 
 from planbus import App
 from planbus.admin.backups.archive import reading
 from planbus.admin.backups.transfer import back_up, restore
+from planbus.client.submit import submit
 from planbus.hosting.app import definition_of
 from planbus.hosting.roles import Roles, host
 from planbus.policy.files import load_policy

@@ -18,7 +18,7 @@ from planbus.router.core.disputes import is_open_to
 from planbus.runs.private import queue_of
 from planbus.runs.state import Run
 from planbus.runs.views import state_of
-from planbus.telemetry.ids import traceparent_of
+from planbus.telemetry.spans import traceparent_of
 from planbus.world.forks import copy_own_keys
 from planbus.world.keys import MAX_KEY_LENGTH
 from planbus.world.reader import read_facts

@@ -4,7 +4,6 @@ import hashlib
 from typing import NamedTuple
 
 from planbus.runs.state import Run
-from planbus.telemetry import providers
 from planbus_bus.trace import is_trace_id, valid_traceparent
 
 
@@ -31,7 +30,7 @@ def _hex(text: str, size: int) -> str:
     return hashlib.blake2b(text.encode(), digest_size=size).hexdigest()
 
 
-def span_id(run: Run, name: str) -> str:
+def span_id_of(run: Run, name: str) -> str:
     """`name` is the span's id in the run's timeline. For a request, that is the request's own id."""
     return _hex(f"{run.nonce}/{name}", 8)
 
@@ -44,18 +43,3 @@ def work_id(request: str) -> str:
 def valid_trace_id(trace_id: str) -> str:
     """A valid trace id, since a sender in another language may have written anything."""
     return trace_id if is_trace_id(trace_id) else _hex(trace_id, 16)
-
-
-def origin_of(run: Run) -> Parent:
-    """The submitter's span and its sampling decision. Failing those, the router's sampler decides."""
-    if given := Parent.parse(run.traceparent):
-        return given
-    trace_id = valid_trace_id(run.trace_id)
-    return Parent(trace_id, None, bool(providers.tracer and providers.tracer.samples(trace_id)))
-
-
-def traceparent_of(run: Run, request: str) -> str | None:
-    """The header to send with a request. A router that exports no spans passes on the submitter's."""
-    if providers.tracer and providers.tracer.sets_ids:
-        return origin_of(run)._replace(span_id=span_id(run, request)).header
-    return run.traceparent

@@ -8,7 +8,8 @@ from planbus.insight.timeline import Timeline
 from planbus.plans.references import BadReference
 from planbus.plans.secrets import Mask
 from planbus.telemetry import names as n
-from planbus.telemetry.ids import origin_of, span_id, work_id
+from planbus.telemetry.ids import span_id_of, work_id
+from planbus.telemetry.spans import origin_of
 from planbus.telemetry.tracer import Tracer, nanoseconds
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code
@@ -33,7 +34,7 @@ def export(
     work = {event.request: event.work for event in record.events if isinstance(event, e.Worked)}
 
     def emit(name: str, span: Span, id: str, parent: str | None, kind: str, more: dict[str, Any]) -> None:
-        place = origin._replace(span_id=span_id(run, parent)) if parent else origin
+        place = origin._replace(span_id=span_id_of(run, parent)) if parent else origin
         attributes = {n.RUN_ID: run.id, n.STEP_ID: span.step, n.WORKER: span.agent, **more}
         started = tracer.start(name, place, attributes, kind=kind, span_id=id, at=span.start)
         if span.failed:
@@ -49,7 +50,7 @@ def export(
             _content(timeline, record, span, mask) if mask is not None else {}
         )
         kind = "CLIENT" if is_request else "INTERNAL"
-        emit(_name(run.app, span), span, span_id(run, span.id), span.parent, kind, more)
+        emit(_name(run.app, span), span, span_id_of(run, span.id), span.parent, kind, more)
         worked = work.get(span.id)
         if is_request and (not worked.traced if worked else span.outcome in _NO_REPLY):
             # Stands in for the span of a worker that exports nothing, or died first.

@@ -6,8 +6,9 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from planbus.plans.secrets import Mask
+from planbus.runs.state import Run
 from planbus.telemetry import names, providers
-from planbus.telemetry.ids import Parent, valid_trace_id, work_id
+from planbus.telemetry.ids import Parent, span_id_of, valid_trace_id, work_id
 from planbus.telemetry.logs import LOG_CONTEXT, LogContext, call_log_context, redact_log_records
 from planbus_bus.trace import CURRENT_TRACE, is_trace_id, new_trace
 from planbus_schemas.messages import Call, Clarify, Envelope, Failed, Stumbled
@@ -188,3 +189,18 @@ def count_tokens(chat: ActiveSpan, provider: str, model: str, sent: int, receive
 
 def _model_attributes(provider: str, model: str) -> dict[str, str]:
     return {names.OPERATION: names.CHAT, names.PROVIDER: provider, names.REQUEST_MODEL: model}
+
+
+def origin_of(run: Run) -> Parent:
+    """The submitter's span and its sampling decision. Failing those, the router's sampler decides."""
+    if given := Parent.parse(run.traceparent):
+        return given
+    trace_id = valid_trace_id(run.trace_id)
+    return Parent(trace_id, None, bool(providers.tracer and providers.tracer.samples(trace_id)))
+
+
+def traceparent_of(run: Run, request: str) -> str | None:
+    """The header to send with a request. A router that exports no spans passes on the submitter's."""
+    if providers.tracer and providers.tracer.sets_ids:
+        return origin_of(run)._replace(span_id=span_id_of(run, request)).header
+    return run.traceparent

@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from copy import copy
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 
 from planbus.telemetry import names
-
-if TYPE_CHECKING:
-    from planbus.telemetry.ids import Parent
+from planbus.telemetry.ids import Parent
 
 
 class _Ids:
@@ -46,7 +44,7 @@ class Tracer:
     def start(
         self,
         name: str,
-        parent: "Parent",
+        parent: Parent,
         attributes: Mapping[str, Any],
         *,
         kind: str = "INTERNAL",
@@ -91,6 +89,6 @@ def nanoseconds(seconds: float | None) -> int | None:
     return None if seconds is None else round(seconds * 1e6) * 1000
 
 
-def _remote(parent: "Parent") -> trace.Span:
+def _remote(parent: Parent) -> trace.Span:
     ids = int(parent.trace_id, 16), int(parent.span_id or "0", 16)
     return trace.NonRecordingSpan(trace.SpanContext(*ids, True, trace.TraceFlags(parent.sampled)))
