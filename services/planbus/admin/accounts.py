@@ -14,7 +14,7 @@ from planbus.hosting.app import App, definition_of
 from planbus.hosting.loading import load_app, specs_of
 from planbus.policy.files import load_grant
 from planbus_bus.access.accounts import render
-from planbus_bus.access.keys import Key
+from planbus_bus.access.login import Key
 from planbus_bus.access.roles import TRUSTED, Role, User, WorldAccess
 from planbus_bus.subjects import Subjects
 from planbus_schemas.errors import BadInput

@@ -21,7 +21,7 @@ _CAUSES = {
     ),
     "no_result": (
         "waiting for a result of {name}",
-        "If `planbus tools` shows nobody serving it, start an executor. If not, it is queued or running.",
+        "If `planbus tools` shows no executor for it, start one. If not, it is queued or running.",
     ),
     "busy_pool": (
         "queued for {name}, whose executors were all busy",
@@ -145,11 +145,8 @@ def _reason(family: Family, part: Part) -> tuple[str, str]:
         return "no_executor", tool
     if span.failed or span.kind is not Kind.ATTEMPT:
         return "failing_tool", tool
-    return "no_result" if span.outcome in (
-        None,
-        "abandoned",
-        "cancelled",
-    ) and not span.agent else "slow_tool", tool
+    no_result = span.outcome in (None, "abandoned", "cancelled") and not span.agent
+    return "no_result" if no_result else "slow_tool", tool
 
 
 def _call_before(timeline: Timeline, span: Span) -> Span:
@@ -175,12 +172,8 @@ def _was_busy(timeline: Timeline, call: Span, queued: Part) -> bool:
 
 def _step_limited_by_concurrency(timeline: Timeline, span: Span) -> str | None:
     task = timeline.run.tasks.get(span.step or "")
-    for_each = task.root.fan_out if task else None
-    return (
-        task.root.key
-        if task and for_each and (task.step.concurrency or len(for_each.items)) < len(for_each.items)
-        else None
-    )
+    count = len(task.root.fan_out.items) if task and task.root.fan_out else 0
+    return task.root.key if task and 0 < (task.step.concurrency or 0) < count else None
 
 
 def _evidence(timeline: Timeline, cause: str, longest: Part, count: int) -> list[str]:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -77,11 +76,3 @@ def one_line(text: str, limit: int = 300) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def local_time(at: float) -> str:
-    """In local time. A stored time may be any number."""
-    try:
-        return time.strftime("%F %T", time.localtime(at))
-    except (OverflowError, ValueError, OSError):
-        return f"{at:g}"

@@ -24,9 +24,8 @@ def root_cause(family: Family, run_id: str) -> Finding | None:
     if run.stop is None:
         return None
     found = _explain_stop(family, timeline, run.stop)
-    if undone := [
-        f'"{t.undoes.key}"' for t in run.effects.undos if t.undoes and t.status is StepStatus.SUCCEEDED
-    ]:
+    succeeded = (undo for undo in run.effects.undos if undo.status is StepStatus.SUCCEEDED)
+    if undone := [f'"{undo.undoes.key}"' for undo in succeeded if undo.undoes]:
         found.evidence.append(f"Undone: {abridged(undone, _MAX_NAMED)}.")
     # The final error adds what a person must clean up: effects that remain, and undos that failed.
     if run.end and run.end.error and run.end.error != run.stop.error:
@@ -97,11 +96,8 @@ def _finding_for(timeline: Timeline, failed: StepFailure) -> Finding:
     elif failure.code is Code.CANCELLED and span and not span.child:
         layer = Party.EXECUTOR
     elif failure.code is Code.DENIED and failed.rule.removeprefix("optional (").startswith("denial"):
-        layer, what, advice = (
-            Party.PERSON,
-            "was refused",
-            "Ask them why, and plan a call that they will approve.",
-        )
+        layer, what = Party.PERSON, "was refused"
+        advice = "Ask them why, and plan a call that they will approve."
     elif failure.code is Code.CONTRADICTION and failed.rule == "assumes":
         what = "rested on an assumption that did not hold"
         advice = (
@@ -130,11 +126,8 @@ def _circumstances(timeline: Timeline, failed: StepFailure) -> list[str]:
         codes = ", ".join(f"{n:,} {code}" for code, n in Counter(span.outcome for span in bad).items())
         worked = sum(span.outcome == "ok" for span in calls)
         agents = list(dict.fromkeys(span.agent for span in bad if span.agent))
-        where = (
-            f" on {', '.join(agents[:_MAX_NAMED])}{' and others' * (len(agents) > _MAX_NAMED)}"
-            if agents
-            else ""
-        )
+        others = " and others" if len(agents) > _MAX_NAMED else ""
+        where = f" on {', '.join(agents[:_MAX_NAMED])}{others}" if agents else ""
         rest = f"succeeded {format_times(worked)}" if worked else "never succeeded"
         if bad:
             found.append(

@@ -67,10 +67,8 @@ class PlannerSpans:
         target = event.pool.partition(":")[2]
         kind, name = Kind.CHECK, "checks"
         if target != CHECK:
-            order = list(Reason)
-            trigger = min(
-                self._run.planning.triggers, key=lambda each: order.index(each.reason), default=None
-            )
+            order, triggers = list(Reason), self._run.planning.triggers
+            trigger = min(triggers, key=lambda each: order.index(each.reason), default=None)
             kind, name = Kind.CONSULT, "planner" if target == PLANNER else target.lstrip("@")
             if trigger:
                 about = trigger.step and trigger.reason is not Reason.REJECTED

@@ -50,24 +50,18 @@ def story_of(run_id: str, records: Iterable[e.Record], narrate: Narrator, *, eve
                 troubled.add(event.step)
             if not everything and _is_routine(event, troubled):
                 continue
-            similar = (
-                type(event),
-                step and step.partition("[")[0],
-                rule,
-                getattr(event, "how", None),
-                run.version,
-            )
+            root, how = step and step.partition("[")[0], getattr(event, "how", None)
+            group = type(event), root, rule, how, run.version
             if isinstance(event, e.StepReused):
-                similar = type(event), None, None, None, 0
-            counts[similar] += 1
-            if step and not everything and counts[similar] > _MAX_ALIKE and similar in last:
-                last[similar].repeats += 1
+                group = type(event), None, None, None, 0
+            counts[group] += 1
+            if step and not everything and counts[group] > _MAX_ALIKE and group in last:
+                last[group].repeats += 1
             elif text := _text(run, event, record.at, narrate):
                 kind = str(event.__struct_config__.tag)
-                last[similar] = Entry(
-                    at=record.at, event=kind, text=text, step=step, rule=rule, changes=changes
-                )
-                entries.append(last[similar])
+                entry = Entry(at=record.at, event=kind, text=text, step=step, rule=rule, changes=changes)
+                last[group] = entry
+                entries.append(entry)
     return entries
 
 

@@ -11,7 +11,7 @@ import msgspec
 from planbus.common.json_values import printable
 from planbus.router.cluster_view import ClusterView
 from planbus.router.core.commands import summary_of
-from planbus.router.core.decide import status_after
+from planbus.router.core.ending import status_after
 from planbus.router.outbox import from_router
 from planbus.router.processor import RunProcessor
 from planbus.router.quarantine import MAX_DEATHS

@@ -82,9 +82,7 @@ class RunProcessor:
     @property
     def worth_keeping(self) -> bool:
         run = self.run
-        return (
-            run is not None and run.phase is not Phase.NEW and (run.end is None or bool(run.calls.in_flight))
-        )
+        return bool(run and run.phase is not Phase.NEW and (run.end is None or run.calls.in_flight))
 
     def queue_of(self, pool: str) -> str:
         return queue_of(self._history.run.submission.private if self._history else None, pool)
@@ -233,7 +231,7 @@ class RunProcessor:
             return arrival
 
     def _with_hosts(self, run: Run, arrivals: list[Arrival]) -> list[Arrival]:
-        """Strips refused policies from `Host` messages, and applies those to a new run's submission."""
+        """Strips refused policies from `Host` messages, and applies the messages to a new submission."""
         if not any(isinstance(arrival.envelope.payload, m.Host) for arrival in arrivals):
             return arrivals
         arrivals = list(arrivals)
@@ -297,7 +295,7 @@ class RunProcessor:
         # Acks are not fenced, so the last writer may have died before it sent anything. No router appends
         # until the last record's commands are stored or answered, so only those can be missing.
         if history.last:
-            # Only a record of direct calls' results, with no `stored_at`, can follow an unsent timer.
+            # The fast path may have left an earlier record's timer to this one. It then has no `stored_at`.
             await self._send(history, self._policy(history, []), timer_owed=history.last.stored_at is None)
         return history
 

@@ -59,9 +59,8 @@ class Metrics:
                 pool = {n.POOL: self._label(run.pool(task))}
                 self._retries.add(1, pool | {n.OUTCOME: event.failure.code.value})
             elif isinstance(event, e.ConsultFailed | e.FillFailed) and event.retry_at is not None:
-                target = (
-                    FILL if isinstance(event, e.FillFailed) else CHECK if run.planning.proposal else PLANNER
-                )
+                consulted = CHECK if run.planning.proposal else PLANNER
+                target = FILL if isinstance(event, e.FillFailed) else consulted
                 code = Code.FILL_FAILED if target == FILL else Code.PLANNER_ERROR
                 self._retries.add(1, {n.POOL: self._label(pool_of(run.app, target)), n.OUTCOME: code.value})
             elif isinstance(event, e.PlanAccepted) and event.version > 1:

@@ -53,10 +53,8 @@ def start(role: str, *, only: str | None = None) -> None:
         return
     with _lock:
         for signal in [only] if only else _APIS:
-            if (
-                signal in _in_use
-                or (provider := existing_provider(signal) or _new_provider(signal, role)) is None
-            ):
+            provider = None if signal in _in_use else existing_provider(signal) or _new_provider(signal, role)
+            if provider is None:
                 continue
             if not _in_use:
                 # Started now, since a thread cannot be started once the interpreter is exiting.

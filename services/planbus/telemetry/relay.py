@@ -74,15 +74,8 @@ def export_span(sent: dict[str, Any]) -> None:
 
     if tracer := providers.tracer:
         (began, ended), (code, description) = sent["times"], sent["status"]
-        place = Parent(*sent["parent"])
-        span = tracer.start(
-            sent["name"],
-            place,
-            sent["attributes"],
-            kind=sent["kind"],
-            span_id=sent["id"],
-            at=began / 1e9,
-        )
+        name, parent, attributes = sent["name"], Parent(*sent["parent"]), sent["attributes"]
+        span = tracer.start(name, parent, attributes, kind=sent["kind"], span_id=sent["id"], at=began / 1e9)
         for event in sent["events"]:
             span.add_event(*event)
         span.set_status(StatusCode[code], description)

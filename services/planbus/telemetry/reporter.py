@@ -13,7 +13,6 @@ from collections.abc import AsyncIterator, Callable
 from planbus.history.cache import CACHED_BYTES, RunCache
 from planbus.history.reader import LogReader
 from planbus.history.secrets import SecretCollector
-from planbus.insight.spans import Span
 from planbus.insight.timeline import Timeline
 from planbus.plans.secrets import Mask
 from planbus.telemetry import metrics, providers, run_spans
@@ -104,7 +103,7 @@ class Reporter:
                 if self._stopping_since and await self._caught_up():
                     return
             except PlanbusError as error:
-                log.warning("Reporting telemetry failed, and will be retried: %s", error)
+                log.warning("Reporting telemetry failed and will be retried: %s", error)
                 for delivery in batch:
                     await delivery.nak(1)
                 if self._stopping_since:
@@ -141,19 +140,19 @@ class Reporter:
             followed = _Followed(self._bus.log, run_id)
         async for record in followed.read_new(max(seqs)):
             if followed.seq in seqs:
-                await self._export(followed, record, followed.ended)
+                await self._export(followed, record)
         if not followed.timeline.run.end:
             self._runs.put(subject, followed, followed.timeline.run, followed.shared.memory)
 
-    async def _export(self, followed: _Followed, record: Record, ended: list[Span]) -> None:
+    async def _export(self, followed: _Followed, record: Record) -> None:
+        ended = followed.ended
         if self._metrics:
             self._metrics.add(followed.timeline, record, ended)
         if not ((tracer := providers.tracer) and tracer.sets_ids):
             return
         if providers.captures_content():
-            followed.collector = followed.collector or SecretCollector(
-                self._bus.log, self._bus.registry, Mask()
-            )
+            if followed.collector is None:
+                followed.collector = SecretCollector(self._bus.log, self._bus.registry, Mask())
             await followed.collector.before_showing(followed.seq, record)
         mask = followed.collector.mask if followed.collector else None
         for start in range(0, len(ended), _SPANS_AT_ONCE):

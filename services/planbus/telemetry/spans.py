@@ -149,9 +149,8 @@ def planner_span(request: Envelope, headers: Mapping[str, str]) -> AbstractConte
     verb = {CHECK: names.CHECK, FILL: names.FILL}.get(target, names.PLAN)
     context = LogContext("planner", request.run_id, request.trace_id)
     attributes = {names.OPERATION: verb if verb == names.PLAN else None, names.AGENT_NAME: app}
-    return _server_span(
-        context, headers.get("traceparent", ""), f"{verb} {app}", attributes, work_id(request.id)
-    )
+    traceparent = headers.get("traceparent", "")
+    return _server_span(context, traceparent, f"{verb} {app}", attributes, work_id(request.id))
 
 
 def agent_span(
@@ -161,10 +160,8 @@ def agent_span(
     trace_id = request.trace_id if is_trace_id(request.trace_id) else new_trace()[0]
     context = LogContext("agent", None, trace_id, None, lambda: Mask.of(schema, call.args))
     attributes = {names.OPERATION: names.INVOKE_AGENT, names.AGENT_NAME: call.tool}
-    inherited = headers.get("traceparent", "")
-    return _server_span(
-        context, inherited if trace_id in inherited else "", f"{names.INVOKE_AGENT} {call.tool}", attributes
-    )
+    given, name = headers.get("traceparent", ""), f"{names.INVOKE_AGENT} {call.tool}"
+    return _server_span(context, given if trace_id in given else "", name, attributes)
 
 
 def world_write_span(keys: int) -> AbstractContextManager[object]:
