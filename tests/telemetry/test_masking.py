@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus.plans.secrets import Mask
 from planbus.runs.secrets import mask_of_plan
 from planbus_schemas.tools import ToolSpec

@@ -117,13 +117,13 @@ def test_thousands_of_secrets_are_all_found():
 
 @pytest.mark.parametrize(("secret", "unit"), [("a" * 20 + "b", "a"), ("aaaa", "a"), ("a" * 20 + "b", "a...")])
 def test_a_text_full_of_near_misses_costs_a_bounded_search_and_shows_no_secret(secret, unit, monkeypatch):
-    monkeypatch.setattr(redact, "_MOST_CANDIDATES", 100)
+    monkeypatch.setattr(redact, "_MAX_CANDIDATES", 100)
     shown = holding(secret).text(text := unit * 20_000 + secret)
     assert shown.endswith("***") and len(shown) < len(text) // 8
 
 
 def test_a_long_log_is_shown_whole(monkeypatch):
-    monkeypatch.setattr(redact, "_MOST_CANDIDATES", 100)
+    monkeypatch.setattr(redact, "_MAX_CANDIDATES", 100)
     text = f"12:00:00 INFO fetching https://hooks.example.com/docs/{'x' * 50} ...\n"
     assert holding("https://hooks.example.com/T0/zqjx").text(text * 1000) == text * 1000
 

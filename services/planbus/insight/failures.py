@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from planbus.common.json_values import abridged, preview
+from planbus.common.text import abridged, preview
 from planbus.insight.advice import RUN_ADVICE, STEP_ADVICE
 from planbus.insight.critical_path import Family, critical_path
 from planbus.insight.delays import slowest

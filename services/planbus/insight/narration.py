@@ -2,7 +2,7 @@
 
 from typing import assert_never
 
-from planbus.common.json_values import abridged, preview
+from planbus.common.text import abridged, preview
 from planbus.insight.display import counted, one_line
 from planbus.runs.state import Run
 from planbus_schemas import events as e

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus.plans.diff import diff, diff_lines
 from planbus.runs.apply import apply
 from planbus.runs.state import Run

@@ -1,6 +1,7 @@
 """Distinguishes a misaddressed message, which is dead-lettered, from a late or repeated one."""
 
-from planbus.common.json_values import preview, same
+from planbus.common.json_values import same
+from planbus.common.text import preview
 from planbus.runs.questions import response_error
 from planbus.runs.state import Run
 from planbus_bus.stores.inbox import ROUTER

@@ -5,7 +5,8 @@ import contextlib
 import logging
 from collections import deque
 
-from planbus.common.json_values import digest, preview
+from planbus.common.json_values import digest
+from planbus.common.text import preview
 from planbus.history.reader import History
 from planbus.router.outbox import from_router
 from planbus.world.keys import declarations_for

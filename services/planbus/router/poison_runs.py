@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import printable
+from planbus.common.text import printable
 from planbus.router.cluster_view import ClusterView
 from planbus.router.core.commands import summary_of
 from planbus.router.core.ending import status_after

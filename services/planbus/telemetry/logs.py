@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-from planbus.common.json_values import printable
 from planbus.common.redact import Redactor, keys_in
+from planbus.common.text import printable
 from planbus.plans.secrets import Mask
 from planbus.telemetry.providers import captures_content
 from planbus_schemas.messages import Call
