@@ -86,7 +86,8 @@ def apply(run: Run, event: e.Event, at: float) -> None:
         case e.FoundStarted():
             run.calls.on_found_started(event)
         case e.SettleFailed():
-            run.calls.remove_in_flight(run.tasks[event.step])
+            if sent := run.tasks[event.step].in_flight:
+                run.calls.remove_in_flight(sent)
         case e.LateResult():
             run.effects.on_late_result(event.result)
 

@@ -33,13 +33,12 @@ class Calls:
         self.window[call.pool] += 1
         self.estimates[_estimate(task, call)] += 1
 
-    def remove_in_flight(self, task: Task) -> None:
-        if sent := task.in_flight:
-            del self.in_flight[sent.call.call]
-            task.in_flight = None
-            self.withdrawing -= sent.withdrawing is not None
-            decrement(self.window, sent.call.pool)
-            decrement(self.estimates, _estimate(task, sent.call))
+    def remove_in_flight(self, sent: InFlightCall) -> None:
+        del self.in_flight[sent.call.call]
+        sent.task.in_flight = None
+        self.withdrawing -= sent.withdrawing is not None
+        decrement(self.window, sent.call.pool)
+        decrement(self.estimates, _estimate(sent.task, sent.call))
 
     def on_withdrawing(self, event: e.Withdrawing) -> None:
         for call in event.calls:

@@ -42,7 +42,8 @@ def dequeue(run: BaseRun, task: Task) -> None:
             decrement(run.calls.window, wait.queue)
         if isinstance(wait, Child):
             run.children.rebalance(wait)
-    run.calls.remove_in_flight(task)
+    if task.in_flight:
+        run.calls.remove_in_flight(task.in_flight)
     if task.status is StepStatus.UNKNOWN:
         del run.calls.unknown[task]
         if not run.has_unknown_outcome(pool := run.pool(task)):

@@ -33,7 +33,8 @@ W = TypeVar("W", bound=Wait)
 class Waits:
     """Only iteration takes time in proportion to the number of waits."""
 
-    #: How many of them will end without a person.
+    # How many there are, and how many of them will end without a person.
+    count: int = 0
     automatic: int = 0
     _by_kind: dict[type, dict[str, Any]] = field(default_factory=dict)
     # By kind, the sorted deadlines with the names of their waits.
@@ -48,12 +49,14 @@ class Waits:
 
     def add(self, wait: Wait) -> None:
         self._by_kind.setdefault(type(wait), {})[wait.name] = wait
+        self.count += 1
         self.automatic += not wait.needs_person
-        if wait.deadline is not None:
-            insort(self._deadlines.setdefault(type(wait), []), (wait.deadline, wait.name))
+        deadline, wait.deadline = wait.deadline, None
+        self.set_deadline(wait, deadline)
 
     def remove(self, wait: Wait) -> None:
         del self._by_kind[type(wait)][wait.name]
+        self.count -= 1
         self.automatic -= not wait.needs_person
         self.set_deadline(wait, None)
 
@@ -70,8 +73,7 @@ class Waits:
             insort(self._deadlines.setdefault(type(wait), []), (deadline, wait.name))
 
     def next_deadline(self) -> float | None:
-        firsts = self._deadlines and [each[0][0] for each in self._deadlines.values() if each]
-        return min(firsts) if firsts else None
+        return min((each[0][0] for each in self._deadlines.values() if each), default=None)
 
     def due(self, kind: type[W], now: float) -> W | None:
         """A wait of that class or a subclass whose deadline has come. Within a class, the earliest."""

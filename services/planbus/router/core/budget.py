@@ -50,7 +50,8 @@ class Reserved(NamedTuple):
 def bounds(turn: Turn) -> dict[str, float]:
     """The limits on money that hold for the run's total tree."""
     source = turn.run.usage.allowance or turn.limits
-    return {unit: bound for unit in ("usd", "tokens") if (bound := getattr(source, unit)) is not None}
+    usd, tokens = source.usd, source.tokens
+    return ({} if usd is None else {"usd": usd}) | ({} if tokens is None else {"tokens": tokens})
 
 
 def charge(turn: Turn, reply: m.CallResult | m.ConsultResult, sender: str) -> None:

@@ -230,9 +230,10 @@ def _advance(turn: Turn) -> None:
                 ending.finish(turn)
         elif phase is Phase.STOPPING:
             ending.stop_and_undo(turn)
-        if run.awaited:
-            allowances.serve(turn)
-        watchdog.wake(turn)
+        if run.waits.count:
+            if run.awaited:
+                allowances.serve(turn)
+            watchdog.wake(turn)
         if len(turn.events) == made:
             return
 

@@ -19,8 +19,9 @@ def run_due(turn: Turn) -> None:
     run = turn.run
     if not (run.stop or run.end) and (age := turn.now - run.started_at) >= turn.limits.seconds - 1e-6:
         budget.exceed(turn, "seconds", f"The run has lasted {age:.1f} s")
-    questions.expire(turn)
-    wake(turn)
+    if run.waits.count:
+        questions.expire(turn)
+        wake(turn)
     # Only when the timer is due, so that the work per message does not grow with the calls in flight.
     if run.timer_at is not None and turn.now >= run.timer_at:
         _check_calls(turn)
@@ -86,11 +87,11 @@ def _check_consult(turn: Turn) -> None:
 def _check_fills(turn: Turn) -> None:
     run = turn.run
     for fill in list(run.waits.of(Fill).values()):
-        give_up = _unserved_at(turn, fill.event.pool, fill.at)
-        deadline = fill.at + turn.setting("queue_seconds")[0]
         if not fill.active:
             # An earlier fill's failure has stopped the run.
             continue
+        give_up = _unserved_at(turn, fill.event.pool, fill.at)
+        deadline = fill.at + turn.setting("queue_seconds")[0]
         if turn.now >= give_up:
             why = f'nobody plans for app "{run.app}". Start `planbus planner --app FILE --model NAME`'
             fills.fail(turn, fill, why, final=True, silent=True)
@@ -104,7 +105,7 @@ def arm(turn: Turn) -> None:
     run = turn.run
     if run.end and not run.calls.in_flight:
         return
-    if (deadline := run.waits.next_deadline()) is not None:
+    if run.waits.count and (deadline := run.waits.next_deadline()) is not None:
         turn.check_at(deadline)
     if not run.stop:
         turn.check_at(run.started_at + turn.limits.seconds)
