@@ -31,9 +31,6 @@ class Assumptions:
         for key in task.relied:
             self.watchers[key].pop(task, None)
 
-    def mark_read(self, task: Task) -> None:
-        task.relied, task.has_read_facts = {key: self.facts[key] for key in task.relied}, True
-
     def on_retrying(self, task: Task) -> None:
         """Changes were not checked against a call that could not be withdrawn, so its keys are read anew."""
         sent = task.in_flight

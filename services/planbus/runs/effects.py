@@ -29,7 +29,8 @@ class Effects:
     #: By task and pool, calls with side effects that broke off, such as to ask, and may have done a part.
     partial: dict[tuple[Task, str], None] = field(default_factory=dict)
 
-    def on_took_effect(self, task: Task) -> None:
+    def on_took_effect(self, task: Task, value: object) -> None:
+        task.value, task.took_effect = value, True
         if (self.uncompensated or self.partial) and (call := task.last_call):
             self.partial.pop((task, call.pool), None)
             # A second child run does not make up for what the first one left.

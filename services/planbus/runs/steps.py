@@ -1,7 +1,5 @@
 """The handlers of the events that move a task: its delays, fact reads, calls and outcomes."""
 
-from typing import Any
-
 import msgspec
 
 from planbus.runs import schedule
@@ -41,7 +39,7 @@ def on_facts_seen(run: Run, event: e.FactsSeen) -> None:
     run.assumptions.facts |= event.facts
     for key in reversed(event.steps):
         schedule.dequeue(run, task := run.tasks[key])
-        run.assumptions.mark_read(task)
+        task.relied, task.has_read_facts = {each: run.assumptions.facts[each] for each in task.relied}, True
         schedule.make_ready(run, task, first=True)
 
 
@@ -84,15 +82,10 @@ def on_child_report(run: Run, event: e.ChildHeard) -> None:
     run.repeats.index(run.repeats.made[child.task, 0], report.fingerprints)
 
 
-def _took_effect(run: Run, task: Task, value: Any) -> None:
-    task.value, task.took_effect = value, True
-    run.effects.on_took_effect(task)
-
-
 def on_succeeded(run: Run, event: e.StepSucceeded) -> None:
     schedule.move(run, task := run.tasks[event.step], Move.SUCCEED)
     task.failure = None
-    _took_effect(run, task, event.value)
+    run.effects.on_took_effect(task, event.value)
     if task.last_call:
         run.calls.succeeded_pools.add(task.last_call.pool)
     if task.undoes:
@@ -129,7 +122,7 @@ def on_failed(run: Run, event: e.StepFailed) -> None:
     task, failure = _fail_call(run, event, Move.FAIL), event.failure
     task.tolerated = event.tolerated
     if event.took_effect:
-        _took_effect(run, task, event.value)
+        run.effects.on_took_effect(task, event.value)
     elif failure.code is Code.CONTRADICTION:
         task.root.review.void()
     if event.fingerprint:

@@ -38,7 +38,8 @@ def reply_of(run: Run) -> str | None:
 def quotes_an_error(run: Run, text: str) -> bool:
     """Whether the text holds the message of a failure or a rejection, or an approver's note."""
     # A note, and an exception's own text, follow a colon. One word alone is too common to go by.
-    parts = {part.strip(" .").casefold() for each in run.errors for part in (each, *_tails(each))}
+    split = [each.split(": ", 4) for each in run.errors]
+    parts = {": ".join(each[start:]).strip(" .").casefold() for each in split for start in range(len(each))}
     errors = [part for part in parts if " " in part]
     if not errors:
         return False
@@ -46,11 +47,6 @@ def quotes_an_error(run: Run, text: str) -> bool:
         return True
     folded = text.casefold()
     return any(each in folded and re.search(rf"(?<!\w){re.escape(each)}(?!\w)", folded) for each in errors)
-
-
-def _tails(message: str) -> list[str]:
-    parts = message.split(": ", 4)
-    return [": ".join(parts[start:]) for start in range(1, len(parts))]
 
 
 def report_of(run: Run) -> Report:

@@ -138,7 +138,7 @@ def _broken(
             reading or task.attempts or not checks.violations(schema, before)
         ):
             state = f"changed from {_shown(before)} to {_shown(now)}" if changed else f"is {_shown(now)}"
-            by = f" ({_last_change(last)} by {last.author})" if last else ""
+            by = f" ({'deleted' if last.deleted else 'last written'} by {last.author})" if last else ""
             message = f"the fact {preview(key)} {state}{by}, which breaks `assumes`: {'; '.join(why)}"
             if task.attempts and task.last_call and task.last_call.effect != "read":
                 message += ". An earlier attempt had begun, and whatever it did stands"
@@ -154,10 +154,6 @@ def _is_own_write(turn: Turn, task: Task, last: Fact | None) -> bool:
 
 def _current(turn: Turn, last: Fact | None) -> Fact | None:
     return last if last and last.holds(turn.now) else None
-
-
-def _last_change(last: Fact) -> str:
-    return "deleted" if last.deleted else "last written"
 
 
 def _shown(fact: Fact | None) -> str:

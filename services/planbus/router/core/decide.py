@@ -18,7 +18,6 @@ from planbus.router.core import (
     disputes,
     ending,
     fills,
-    forks,
     parent_link,
     plan_acceptance,
     planning,
@@ -205,7 +204,8 @@ def _begin(turn: Turn, arrival: Arrival, submission: m.Submit) -> None:
         turn.emit(e.Looking(keys=[submission.dispute.key]))
         reconsider(turn, Trigger(Reason.DISPUTE, message=submission.dispute.key), "the rule for the key")
     elif submission.fork:
-        forks.begin(turn, arrival.source, arrival.others, submission.plan, others_live=arrival.others_live)
+        source, others = arrival.source, arrival.others
+        plan_acceptance.begin_fork(turn, source, others, submission.plan, others_live=arrival.others_live)
     elif submission.plan is None:
         reconsider(turn, Trigger(Reason.START), "the submission has no plan")
     else:

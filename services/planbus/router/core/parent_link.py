@@ -54,7 +54,7 @@ def report_if_changed(turn: Turn) -> None:
         return
     # Late results are judged once the last is in, so that each does not cost a walk of the plan.
     judged = run.end and not (last.status.ended and run.calls.in_flight)
-    account = allowances.account(turn)
+    account, allowance = allowances.account(turn), run.usage.allowance
     now = Standing(
         number=last.number + 1,
         status=run.status_when(demanding=bool(account.demands)),
@@ -69,11 +69,7 @@ def report_if_changed(turn: Turn) -> None:
     )
     if (
         _significant(now) != _significant(last)
-        or (
-            run.usage.allowance
-            and run.usage.allowance.recall
-            and (now.calls, now.steps) != (last.calls, last.steps)
-        )
+        or (allowance and allowance.recall and (now.calls, now.steps) != (last.calls, last.steps))
         or now.calls - last.calls >= min(max(turn.limits.calls // 100, 1), 100)
         or now.steps - last.steps >= max(turn.limits.steps // 100, 1)
         or any(isinstance(event, e.QuestionAsked | e.QuestionClosed) for event in turn.events)
@@ -87,14 +83,11 @@ def _significant(standing: Standing) -> object:
 
 
 def report(run: Run, events: Sequence[e.Event] = ()) -> ChildReport:
+    closed = (event for event in events if isinstance(event, e.QuestionClosed))
     return ChildReport(
         child=run.id,
         standing=run.reported,
         questions=list(islice(run.questions.values(), MOST_RELAYED)),
-        closed=[
-            msgspec.convert(event, Closing, from_attributes=True)
-            for event in events
-            if isinstance(event, e.QuestionClosed)
-        ],
+        closed=[msgspec.convert(event, Closing, from_attributes=True) for event in closed],
         outcome=outcome_of(run) if run.end else None,
     )

@@ -1,6 +1,6 @@
 """Takes a plan or a revision through validation and the app's checks, to acceptance or rejection."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,12 +11,16 @@ from planbus.plans.validate import PastStep, ValidationContext, unchanged, valid
 from planbus.router.core import budget, repeats
 from planbus.router.core.interrupts import reconsider, stop
 from planbus.router.core.turn import Turn
+from planbus.runs.forks.cut import cut
 from planbus.runs.questions import OpenQuestion
 from planbus.runs.state import Run
 from planbus.runs.tasks import InFlightCall, Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Reason, RunStatus, StepStatus
-from planbus_schemas.intents import Propose, WireIntent
+from planbus_schemas.errors import BadInput
+from planbus_schemas.events import Record
+from planbus_schemas.intents import Propose, Trigger, WireIntent
+from planbus_schemas.outcomes import SideEffect
 from planbus_schemas.plans import Plan, Problem, Step
 from planbus_schemas.tools import CHECK, FILL, PLANNER, planning_apps
 
@@ -229,3 +233,30 @@ def cancel_dropped(turn: Turn) -> None:
         return bool(fan and fan.halted and sent.task.attempts == 1)
 
     turn.withdraw_queued(unwanted, "revised")
+
+
+def begin_fork(
+    turn: Turn, source: Sequence[Record], others: Sequence[SideEffect], data: Any, *, others_live: bool
+) -> None:
+    """The shell brings the source's log. All that the fork keeps is copied, so it outlives its source."""
+    submission, edited = turn.run.submission, None
+    if data is not None:
+        edited, problems = parse_plan(data, turn.limits)
+        if problems:
+            reject(turn, problems, Propose(data))
+            return
+    try:
+        made = cut(source, submission, edited, others)
+        if made.plan is None and not submission.goal:
+            raise BadInput("The source never had a valid plan, and has no goal. Give the fork a plan.")
+    except BadInput as error:
+        stop(turn, Code.INVALID_SUBMISSION, str(error), "validation")
+        return
+    made.forked.source_live |= others_live
+    turn.emit(made.forked)
+    for event in made.reused:
+        turn.emit(event)
+    if made.plan is None:
+        reconsider(turn, Trigger(Reason.START), "the fork keeps no plan")
+    else:
+        consider(turn, msgspec.json.decode(msgspec.json.encode(made.plan)))

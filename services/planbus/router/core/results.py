@@ -84,23 +84,19 @@ def _on_late_result(turn: Turn, task: Task, call: e.Dispatched, known: Failure, 
         return
     if task.status is StepStatus.UNKNOWN:
         # Of several uncertain attempts, one success resolves all, and one failure only itself.
-        if not isinstance(result, Returned) and (task.uncertain.attempts or _awaits_last_result(turn, task)):
-            return
-        if task.last_call is not call and not isinstance(result, Returned):
-            assert task.failure
-            turn.void(task.question)
-            step_outcomes.fall_back(turn, task, task.failure, "no attempt took effect")
+        failed, last = not isinstance(result, Returned), task.last_call
+        if failed and (task.uncertain.attempts or (last and last.call in turn.run.effects.late)):
             return
         turn.void(task.question)
-        _read(turn, task, call, result)
+        if failed and last is not call:
+            assert task.failure
+            step_outcomes.fall_back(turn, task, task.failure, "no attempt took effect")
+        else:
+            _read(turn, task, call, result)
     elif task.status in UNSTARTED and isinstance(result, Returned):
         # It was declared to have failed, but it had not: this saves the step from a second call.
         turn.void(task.question)
         step_outcomes.succeed(turn, task, result.value, result.replan)
-
-
-def _awaits_last_result(turn: Turn, task: Task) -> bool:
-    return task.last_call is not None and task.last_call.call in turn.run.effects.late
 
 
 def on_withdrawal(turn: Turn, withdrawal: Withdrawal) -> None:

@@ -70,10 +70,7 @@ class _PrivateEnvironment:
     """The environment of a run whose app is hosted by a command, such as `planbus run --app`."""
 
     def __init__(self, shared: Environment, run: Run, private: PrivateApp, now: float) -> None:
-        self._now = now
-        self._shared = shared
-        self._run = run
-        self.private = private
+        self._shared, self._run, self.private, self._now = shared, run, private, now
         self.pools = visible_pools(private, shared.pools)
 
     def policy_refusal(self, submission: Submit) -> str | None:

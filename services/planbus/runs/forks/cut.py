@@ -1,31 +1,32 @@
 """Where a fork cuts its source: what it reuses, what it runs, and which side effects it must know of.
 
-The router decides by this, and a dry run shows it.
+The router decides by this, and a dry run shows it. A planner writes what it has seen into its steps, where no
+reference shows it. So once a result or an input is invalid, so is all that the planner decided after it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
 from planbus.common.json_values import listing, preview, same, suggest
+from planbus.plans.fields import templates
 from planbus.plans.graph import in_order
-from planbus.plans.references import dependencies
+from planbus.plans.references import INPUT, Reference, dependencies, scan
 from planbus.plans.revisions import unchanged
-from planbus.runs.apply import replay
-from planbus.runs.forks.point import before_planning_from, inputs_of, only_the_planner_read, state_at
+from planbus.runs.apply import apply, replay
 from planbus.runs.side_effects import side_effects
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
 from planbus.runs.transitions import Phase
 from planbus_schemas import events as e
-from planbus_schemas.codes import StepStatus
+from planbus_schemas.codes import QuestionKind, Reason, StepStatus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Trigger
 from planbus_schemas.messages import Fork, Submit
 from planbus_schemas.outcomes import SideEffect
 from planbus_schemas.plans import Plan, Step
+from planbus_schemas.tools import PLANNER
 
 _FINISHED = (StepStatus.SUCCEEDED, StepStatus.UNDONE)
 _STARTED = (*_FINISHED, StepStatus.RUNNING, StepStatus.UNKNOWN)
@@ -71,11 +72,11 @@ def cut(
     if fork.version is not None and not 1 <= fork.version <= source.version:
         has = f"Choose one from 1 to {source.version}." if source.version else "It never had a plan."
         raise BadInput(f'Run "{source.id}" has no version {fork.version} of its plan. {has}')
-    then, unseen = state_at(records, version=fork.version)
+    then, unseen = _state_at(records, version=fork.version)
     _check_before(fork, _implied(then, edited or then.plan) | _listed(edited or then.plan), then)
     made = _cut_at(source, then, unseen, submission, edited)
     if edited is None and fork.version is None and (events := _valid_events(records, then, submission, made)):
-        made = _cut_at(source, *state_at(records, events=events), submission, None)
+        made = _cut_at(source, *_state_at(records, events=events), submission, None)
     own = side_effects(source)
     # A run's own record of a call is newer than the copy that another fork holds.
     calls: dict[object, SideEffect] = {}
@@ -94,14 +95,14 @@ def first_source(records: Sequence[e.Record]) -> str:
 
 def _valid_events(records: Sequence[e.Record], then: Run, submission: Submit, made: Cut) -> int | None:
     """How many of the source's events the fork may rest on. None for all."""
-    if only_the_planner_read(then, _changed_inputs(then, submission)):
+    if _only_the_planner_read(then, _changed_inputs(then, submission)):
         # If the source is itself a fork, its first plan was made before its log begins.
-        return 1 if then.fork.event and then.submission.goal else before_planning_from(records, None)
+        return 1 if then.fork.event and then.submission.goal else _before_planning_from(records, None)
     kept = {event.step for event in made.reused if event.whole}
     kept |= {f"{event.step}[{index}]" for event in made.reused for index in event.items}
     steps = _listed(made.plan)
     had = {key for key, task in then.tasks.items() if task.tolerated or task.status in _FINISHED}
-    return before_planning_from(records, {key for key in had - kept if key.partition("[")[0] in steps})
+    return _before_planning_from(records, {key for key in had - kept if key.partition("[")[0] in steps})
 
 
 def _listed(plan: Plan | None) -> dict[str, Step]:
@@ -163,7 +164,7 @@ def _changed_inputs(then: Run, submission: Submit) -> set[str]:
 def _is_unchanged(task: Task, step: Step, changed_inputs: set[str]) -> bool:
     if not unchanged(task.step, step) or (step.fill and (step.why != task.step.why or changed_inputs)):
         return False
-    return not changed_inputs or inputs_of(step).isdisjoint({None, *changed_inputs})
+    return not changed_inputs or _inputs_in(templates(step)).isdisjoint({None, *changed_inputs})
 
 
 def _reused(
@@ -194,5 +195,63 @@ def _reused(
             yield e.StepReused(step=key, definition=step, result=result)
 
 
-def as_data(plan: Plan) -> Any:
-    return msgspec.json.decode(msgspec.json.encode(plan))
+def _state_at(
+    records: Sequence[e.Record], *, version: int | None = None, events: int | None = None
+) -> tuple[Run, list[Trigger]]:
+    """The source at that version or after that many events, and results that its planner had not seen."""
+    run = Run(records[0].run_id)
+    unseen: list[Trigger] = []
+    for event, at in [(event, record.at) for record in records for event in record.events][:events]:
+        if isinstance(event, e.RunStopping):
+            unseen += _about_results(run)
+        elif isinstance(event, e.StepSucceeded) and run.stop and run.tasks[event.step].step.observe:
+            unseen.append(Trigger(Reason.OBSERVATION, event.step))
+        apply(run, event, at)
+        if run.version == version:
+            return run, []
+    return run, unseen + _about_results(run)
+
+
+def _about_results(run: Run) -> list[Trigger]:
+    return [each for each in run.planning.triggers if each.reason in (Reason.OBSERVATION, Reason.REPLAN)]
+
+
+def _inputs_in(template: object) -> set[object]:
+    """The keys of the input that a template refers to. None stands for the whole of it."""
+    parts = (part for part in scan(template) if isinstance(part, Reference) and part.root == INPUT)
+    return {part.path[0] if part.path else None for part in parts}
+
+
+def _only_the_planner_read(source: Run, inputs: set[str]) -> bool:
+    """Whether the source had one of these inputs, and no reference to it."""
+    named = _inputs_in([source.answer, *(templates(task.step) for task in source.tasks.values())])
+    return None not in named and bool(inputs & source.submission.input.keys() - named)
+
+
+def _before_planning_from(records: Sequence[e.Record], results: Collection[str] | None) -> int | None:
+    """How many events came before the planner planned or asked with one of these results in sight, if it did.
+
+    With None for `results`, before it planned or asked at all.
+    """
+    known = 1 if results is None else 0
+    consulted = 0
+    for number, event in enumerate(event for record in records for event in record.events):
+        if isinstance(event, e.Consulted) and event.pool.endswith(PLANNER):
+            consulted = number
+        elif known and consulted and _is_decision(event):
+            return max(known, consulted)
+        elif not known and _gives_result(event, results or ()):
+            known = number + 1
+    return None
+
+
+def _is_decision(event: e.Event) -> bool:
+    if isinstance(event, e.QuestionAsked):
+        return event.question.step is None and event.question.kind is QuestionKind.CLARIFICATION
+    return isinstance(event, e.PlanAccepted)
+
+
+def _gives_result(event: e.Event, steps: Collection[str]) -> bool:
+    if isinstance(event, e.StepFailed):
+        return event.tolerated and event.step in steps
+    return isinstance(event, e.StepSucceeded | e.StepReused) and event.step in steps
