@@ -18,7 +18,7 @@ const UNPRINTABLE = /[^\n \P{Z}]|[^\n\P{C}]|\p{Default_Ignorable_Code_Point}/gu;
 const INLINE = 60;
 
 /** The complete value as JSON, with invisible and unprintable characters escaped. */
-export function exactly(value) {
+export function exactJson(value) {
   const line = JSON.stringify(value, null, 1)
     .replace(/([[{])\n */g, "$1")
     .replace(/\n *(?=[\]}])/g, "")

@@ -10,7 +10,7 @@ export class Refresher {
   #timer;
   #turn = 0;
   #busy = false;
-  #stirred = false;
+  #woken = false;
   #notBefore = 0;
 
   constructor(work) {
@@ -23,16 +23,16 @@ export class Refresher {
     const current = () => turn === this.#turn;
     const began = performance.now();
     clearTimeout(this.#timer);
-    [this.#busy, this.#stirred] = [true, false];
+    [this.#busy, this.#woken] = [true, false];
     const pause = await this.#work(current);
     if (!current()) return;
     this.#busy = false;
     this.#notBefore = performance.now() + Math.max(250, 3 * (performance.now() - began));
-    if (pause !== null) this.#after(this.#stirred ? 0 : document.hidden ? HIDDEN_MS : pause);
+    if (pause !== null) this.#after(this.#woken ? 0 : document.hidden ? HIDDEN_MS : pause);
   }
 
-  stir() {
-    this.#stirred = true;
+  wake() {
+    this.#woken = true;
     if (!this.#busy) this.#after(0);
   }
 
@@ -45,12 +45,12 @@ export class Refresher {
 let listening;
 
 /** Only while the page is visible: a browser allows six connections to a server, for all its tabs. */
-export async function listen(hear, lost) {
+export async function listen(onChange, lost) {
   listening?.abort();
   const { signal } = (listening = new AbortController());
   while (!signal.aborted && !document.hidden) {
     try {
-      for await (const changed of events("page/changes", signal)) hear(changed);
+      for await (const changed of events("page/changes", signal)) onChange(changed);
     } catch (error) {
       if (error.code === "unauthorized") return lost();
     }

@@ -16,7 +16,7 @@ import * as inbox from "./views/inbox.js";
 import * as run from "./views/run.js";
 import * as runs from "./views/runs.js";
 import * as world from "./views/world.js";
-import { number } from "./words.js";
+import { number } from "./format.js";
 
 const VIEWS = new Map(Object.entries({ runs, run, inbox, world, agents }));
 const PASSING = ["offline", "unavailable"];
@@ -97,10 +97,10 @@ const frame = new Refresher(async () => {
   return state.trouble ? 2000 : 5000;
 });
 
-function hear(changed) {
+function onChange(changed) {
   const route = here();
-  if (changed.questions) frame.stir();
-  if (viewOf(route).concerns?.(changed, route)) content.stir();
+  if (changed.questions) frame.wake();
+  if (viewOf(route).concerns?.(changed, route)) content.wake();
 }
 
 function begin() {
@@ -114,7 +114,7 @@ function begin() {
   state.signedIn = true;
   content.now();
   frame.now();
-  listen(hear, () => frame.stir());
+  listen(onChange, () => frame.wake());
 }
 
 /** A view's buttons and forms stop working as soon as the address names something else. */

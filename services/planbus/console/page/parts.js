@@ -3,7 +3,7 @@
 import { toast } from "./dialog.js";
 import { h } from "./dom.js";
 import { amend, changed, link } from "./route.js";
-import { number, relative, spaced } from "./words.js";
+import { number, relative, spaced } from "./format.js";
 
 const RING = "M8 1.75a6.25 6.25 0 1 0 0 12.5a6.25 6.25 0 0 0 0-12.5";
 // Each status has its own shape, so that no meaning depends on colour alone.

@@ -3,20 +3,20 @@
 import { get, post, runPath, signer } from "./api.js";
 import { dialog, form, labelled, toast } from "./dialog.js";
 import { h, kept, show } from "./dom.js";
-import { exactly } from "./json.js";
+import { exactJson } from "./json.js";
 import { Refresher } from "./live.js";
 import { effect, fields, runLink, section, tag, time } from "./parts.js";
 import { refresh } from "./route.js";
 import { answerControl, control, ticks } from "./schemaform.js";
 import { code, named } from "./values.js";
-import { counted, toolName } from "./words.js";
+import { counted, toolName } from "./format.js";
 
 const CONSEQUENCES = {
   read: "It only reads.",
   write: "It changes something.",
   irreversible: "It cannot be taken back, or is seen outside.",
 };
-const LONGEST_HEADLINE = 140;
+const MAX_HEADLINE_LENGTH = 140;
 const OUTCOMES = [
   ["succeeded", "It took effect: go on as if it had succeeded"],
   ["failed", "It did not take effect: treat it as failed"],
@@ -40,7 +40,7 @@ export function headline(question) {
     return `Approve ${tool ?? `a plan with ${counted(question.calls.length, "side effect")}`}`;
   if (question.kind === "unknown_outcome") return `Did ${tool} take effect?`;
   const [line] = question.text.split("\n");
-  return line.length > LONGEST_HEADLINE ? `${line.slice(0, LONGEST_HEADLINE - 1)}…` : line;
+  return line.length > MAX_HEADLINE_LENGTH ? `${line.slice(0, MAX_HEADLINE_LENGTH - 1)}…` : line;
 }
 
 export const kindTag = (question) =>

@@ -1,10 +1,10 @@
 // Controls drawn from a JSON Schema. The server checks the answer, so these only have to help.
 
 import { h, show } from "./dom.js";
-import { exactly, isObject, parse, typed } from "./json.js";
+import { exactJson, isObject, parse, typed } from "./json.js";
 
-const DEEPEST = 5;
-const MOST_RADIOS = 6;
+const MAX_DEPTH = 5;
+const MAX_RADIOS = 6;
 const INPUT_TYPES = new Map([
   ["password", "password"],
   ["date", "date"],
@@ -42,7 +42,7 @@ export function resolved(schema, root, room = 10) {
 }
 
 function optionsOf(schema) {
-  const label = (value) => (typeof value === "string" && value.trim() ? value : exactly(value));
+  const label = (value) => (typeof value === "string" && value.trim() ? value : exactJson(value));
   const listed = schema.oneOf ?? schema.anyOf;
   if (Array.isArray(schema.enum)) return schema.enum.map((value) => [value, label(value)]);
   if ("const" in schema) return [[schema.const, label(schema.const)]];
@@ -59,7 +59,7 @@ function optionsOf(schema) {
 
 // A schema has stars in place of a secret default, which must not be sent as if they were the value.
 const isSecret = (schema) => schema.writeOnly === true || schema.format === "password";
-const isSame = (one, other) => other !== undefined && exactly(one) === exactly(other);
+const isSame = (one, other) => other !== undefined && exactJson(one) === exactJson(other);
 
 /**
  * Gives `{element, read}`. `read` gives what the control shows, and throws if that is wrong. A control starts
@@ -81,8 +81,8 @@ export function control(given, root, name, required, depth = 0) {
   if (options && always && schema.nullable && !options.some(([value]) => value === null))
     options.push([null, "None"]);
   let made;
-  if (options) made = options.length > MOST_RADIOS ? menu(about, options) : ticks(about, options, "radio");
-  else if (depth >= DEEPEST) made = anything(about);
+  if (options) made = options.length > MAX_RADIOS ? menu(about, options) : ticks(about, options, "radio");
+  else if (depth >= MAX_DEPTH) made = anything(about);
   else if (schema.type === "string") made = text(about);
   else if (schema.type === "integer" || schema.type === "number") made = amount(about);
   else if (schema.type === "array" && isObject(schema.items) && !schema.prefixItems) made = list(about);
@@ -163,7 +163,7 @@ function text(about) {
 function amount(about) {
   const { schema } = about;
   const [min, max, value] = [schema.minimum, schema.maximum, schema.default].map(
-    (it) => it != null && exactly(it),
+    (it) => it != null && exactJson(it),
   );
   const step = schema.type === "integer" ? 1 : "any";
   const input = h("input", { type: "number", required: about.required, min, max, step, value });
@@ -243,7 +243,7 @@ function record(about) {
 function anything(about) {
   const input = h("textarea.code", { rows: 3, required: about.required, spellcheck: "false" });
   if (about.schema.default !== undefined && !isSecret(about.schema))
-    input.value = exactly(about.schema.default);
+    input.value = exactJson(about.schema.default);
   return {
     element: single(about, input, 'As JSON, so text is in "quotes".'),
     read: () => typed(input.value, about.title),
@@ -254,7 +254,7 @@ function anything(about) {
 export function answerControl(schema) {
   const drawn = control(schema ?? { type: "string" }, schema, "Your answer", true);
   const raw = anything({ title: "Your answer", required: true, schema: {} });
-  const source = schema && h("details", h("summary", "Schema"), h("pre", h("code.json", exactly(schema))));
+  const source = schema && h("details", h("summary", "Schema"), h("pre", h("code.json", exactJson(schema))));
   const place = h("div", drawn.element);
   let current = drawn;
   const onclick = ({ target }) => {

@@ -1,19 +1,19 @@
 // Users' values, exactly as they are.
 
 import { h } from "./dom.js";
-import { exactly, isObject } from "./json.js";
+import { exactJson, isObject } from "./json.js";
 import { copier } from "./parts.js";
-import { number } from "./words.js";
+import { number } from "./format.js";
 
 const TOKEN = /("(?:[^"\\]|\\.)*")(:)?|(-?\d[\d.e+-]*|true|false|null)|[^"\d\-tfn]+/g;
-const MOST_COLOURED = 20_000;
+const MAX_COLOURED = 20_000;
 
 // A line is broken after each \n, which stays visible, so the text is readable and still exact.
 const broken = (string) => string.replace(/\\./g, (pair) => (pair === "\\n" ? "\\n\n" : pair));
 
 export function code(value) {
-  const text = exactly(value);
-  if (text.length > MOST_COLOURED) return h("code.json", text);
+  const text = exactJson(value);
+  if (text.length > MAX_COLOURED) return h("code.json", text);
   const pieces = [...text.matchAll(TOKEN)].map(([all, string, colon, word]) =>
     string
       ? [h(colon ? "bdi.name" : "bdi.string", broken(string)), colon]
@@ -24,7 +24,7 @@ export function code(value) {
   return h("code.json", pieces);
 }
 
-const nameOf = (name) => (/^[\w.-]+$/.test(name) ? name : exactly(name));
+const nameOf = (name) => (/^[\w.-]+$/.test(name) ? name : exactJson(name));
 
 /** Arguments by name, at full length, so that no part of an approved call is hidden by scrolling. */
 export function named(values) {

@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { effect, empty, fields, filter, row, section, status, table, tag } from "../parts.js";
 import { changed } from "../route.js";
 import { block } from "../values.js";
-import { counted, lasting, number } from "../words.js";
+import { counted, duration, number } from "../format.js";
 
 const ROLES = {
   "@planner": "Makes the app's plans.",
@@ -120,7 +120,7 @@ const poolPanel = (pool, tool, agents) => [
     h("p.prose", tool.description),
     fields(
       ["Repeatable", tool.idempotent ? "yes" : "no"],
-      ["Timeout", lasting(tool.timeout)],
+      ["Timeout", duration(tool.timeout)],
       ["Requires", tool.requires.join(", ")],
     ),
   ],

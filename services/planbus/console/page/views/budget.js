@@ -1,12 +1,12 @@
 // A run's usage against its limits.
 
 import { h } from "../dom.js";
-import { dollars, lasting, number } from "../words.js";
+import { dollars, duration, number } from "../format.js";
 
 const LIMITS = [
   ["usd", "Cost", dollars],
   ["tokens", "Tokens", number],
-  ["seconds", "Time", lasting],
+  ["seconds", "Time", duration],
   ["calls", "Calls", number],
   ["steps", "Steps", number],
   ["replans", "Replans", number],

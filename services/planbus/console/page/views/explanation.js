@@ -4,12 +4,12 @@ import { get, runPath } from "../api.js";
 import { h } from "../dom.js";
 import { fields, runLink, section } from "../parts.js";
 import { link } from "../route.js";
-import { counted, ended, lasting, priced, some } from "../words.js";
+import { counted, duration, ended, priced, some } from "../format.js";
 import { budget, meter } from "./budget.js";
 
-const WHOM = { planner: "the planner", router: "the router", executor: "an executor", person: "a person" };
-const TROUBLE = ["step_failed", "run_stopping", "plan_rejected", "outcome_unknown", "consult_failed"];
-const SETBACKS = ["retrying", "fell_back", "question_asked"];
+const PARTY_NAMES = { planner: "the planner", router: "the router", executor: "an executor", person: "a person" };
+const FAILURE_EVENTS = ["step_failed", "run_stopping", "plan_rejected", "outcome_unknown", "consult_failed"];
+const WARNING_EVENTS = ["retrying", "fell_back", "question_asked"];
 const [FIRST, LAST, SPENDERS] = [100, 300, 8];
 // A run that ends sooner than this has no delay worth explaining.
 const QUICK_SECONDS = 1;
@@ -19,7 +19,7 @@ export const load = (route) => get(`${runPath(route.id)}/explanation`);
 export function draw(run, found) {
   const { failure, delay, seconds } = found;
   const most = delay && found.layers[delay.layer] >= seconds / 2 ? "Most" : "The largest share";
-  const layer = ([name, time]) => meter(name, seconds && time / seconds, lasting(time), name);
+  const layer = ([name, time]) => meter(name, seconds && time / seconds, duration(time), name);
   return h(
     "div.split",
     h(
@@ -50,7 +50,7 @@ const finding = (lead, { layer, summary, evidence, advice: next, run_id: id, ste
   h(
     "section.finding",
     { class: `is-${layer}` },
-    h("h2", `${lead} `, h("em", WHOM[layer])),
+    h("h2", `${lead} `, h("em", PARTY_NAMES[layer])),
     fields(
       ["Cause", summary],
       ["Evidence", evidence.length > 0 && evidence.map((each) => h("p", each))],
@@ -70,15 +70,15 @@ function story(entries, run) {
     h(
       "li",
       {
-        class: TROUBLE.includes(entry.event)
+        class: FAILURE_EVENTS.includes(entry.event)
           ? "is-failed"
-          : SETBACKS.includes(entry.event)
+          : WARNING_EVENTS.includes(entry.event)
             ? "is-waiting"
             : entry.event === "plan_accepted"
               ? "is-planner"
               : "is-pending",
       },
-      h("span.number.soft", lasting(entry.at - run.started_at)),
+      h("span.number.soft", duration(entry.at - run.started_at)),
       h(
         "div",
         entry.text,

@@ -5,7 +5,7 @@ import { brief } from "../json.js";
 import { factLink, fields, problem, runLink, section, tag, time } from "../parts.js";
 import { changed, link } from "../route.js";
 import { block, code } from "../values.js";
-import { counted, toolName } from "../words.js";
+import { counted, toolName } from "../format.js";
 
 const STOPS = {
   seen: "shown above",

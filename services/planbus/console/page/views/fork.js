@@ -5,7 +5,7 @@ import { dialog, form, labelled } from "../dialog.js";
 import { h, show } from "../dom.js";
 import { typed } from "../json.js";
 import { fields, problem } from "../parts.js";
-import { counted, some, toolName } from "../words.js";
+import { counted, some, toolName } from "../format.js";
 import { codeField, starter } from "./start.js";
 
 const FATES = { took_effect: "took effect", unknown: "may have taken effect", undone: "was undone" };

@@ -4,12 +4,12 @@ import { h } from "../dom.js";
 import { icon } from "../parts.js";
 import { refresh, replace } from "../route.js";
 import { Graph, layout } from "../vendor/dagre/dagre.esm.js";
-import { toolName } from "../words.js";
+import { toolName } from "../format.js";
 import { bar, remarks } from "./step.js";
 
 const [WIDTH, HEIGHT, MARGIN, WIDEST] = [208, 52, 20, 1200];
 // Beyond these, laying out is slow, and nobody could read the result.
-const [MOST_NODES, MOST_EDGES] = [200, 400];
+const [MAX_NODES, MAX_EDGES] = [200, 400];
 const ZOOMS = [0.25, 0.4, 0.55, 0.7, 0.85, 1, 1.25];
 const needs = (node) => node.needs ?? [];
 let last = { shape: "" };
@@ -32,7 +32,7 @@ function links(nodes) {
   });
 }
 
-export const drawable = (nodes) => nodes.length <= MOST_NODES && links(nodes).length <= MOST_EDGES;
+export const drawable = (nodes) => nodes.length <= MAX_NODES && links(nodes).length <= MAX_EDGES;
 
 /** Only a change of shape moves anything. Steps go downwards, unless too many would stand side by side. */
 function placed(nodes) {

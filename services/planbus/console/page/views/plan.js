@@ -17,7 +17,7 @@ import {
 } from "../parts.js";
 import { link } from "../route.js";
 import { shown, shownByName } from "../values.js";
-import { counted, ended, number, toolName } from "../words.js";
+import { counted, ended, number, toolName } from "../format.js";
 import { budget } from "./budget.js";
 import { drawable, graph, reveal } from "./graph.js";
 import { remarks, stepLink, stepPanel, tally } from "./step.js";

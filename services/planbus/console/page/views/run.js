@@ -6,7 +6,7 @@ import { h } from "../dom.js";
 import { copier, icon, runLink, status, tag, time } from "../parts.js";
 import { headline, kindTag, review } from "../question.js";
 import { changed, link, refresh } from "../route.js";
-import { counted, ended, lasting, priced } from "../words.js";
+import { counted, duration, ended, priced } from "../format.js";
 import * as explanation from "./explanation.js";
 import { forkRun } from "./fork.js";
 import * as plan from "./plan.js";
@@ -61,7 +61,7 @@ function heading(run, route) {
       ? h("a.soft", { href: link("runs", { app: run.app }) }, run.app)
       : "No router has seen it yet",
     run.started_at && ["started ", time(run.started_at)],
-    run.started_at && lasting(run.seconds),
+    run.started_at && duration(run.seconds),
     priced(run.cost.total),
     run.parent && ["child of ", runLink(run.parent)],
     run.forked_from && ["fork of ", runLink(run.forked_from)],

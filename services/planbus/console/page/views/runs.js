@@ -4,7 +4,7 @@ import { get } from "../api.js";
 import { h } from "../dom.js";
 import { choices, empty, filter, row, status, table, tag, time } from "../parts.js";
 import { changed, link } from "../route.js";
-import { ended, lasting, now } from "../words.js";
+import { duration, ended, now } from "../format.js";
 
 const STATUSES = ["planning", "running", "waiting", "succeeded", "failed", "cancelled"];
 
@@ -80,6 +80,6 @@ function line(run) {
     h("td", h("a.soft", { href: changed({ app: run.app, pages: "" }), tabindex: -1 }, run.app)),
     h("td.id.soft", { title: run.run_id }, run.run_id),
     h("td.number.soft", run.started_at ? time(run.started_at) : "not yet"),
-    h("td.number", run.started_at && lasting(until - run.started_at)),
+    h("td.number", run.started_at && duration(until - run.started_at)),
   );
 }

@@ -6,7 +6,7 @@ import { choices, effect, fields, icon, pager, problem, runLink, section, status
 import { headline, review } from "../question.js";
 import { changed } from "../route.js";
 import { shown, shownByName } from "../values.js";
-import { lasting, now, number, priced, relative, spaced, toolName } from "../words.js";
+import { duration, now, number, priced, relative, spaced, toolName } from "../format.js";
 
 const ORDER = [
   "succeeded",
@@ -163,7 +163,7 @@ function attempt(span) {
           ? ["child run ", runLink(span.child)]
           : span.name,
     ),
-    h("span.number.soft", lasting((span.end ?? now()) - span.start)),
+    h("span.number.soft", duration((span.end ?? now()) - span.start)),
     h("small", said.filter(Boolean).join(" · ")),
     span.error && h("small.fault", span.error),
   );

@@ -5,9 +5,9 @@ import { h } from "../dom.js";
 import { copier, empty, section } from "../parts.js";
 import { changed } from "../route.js";
 import { code } from "../values.js";
-import { counted, lasting, toolName } from "../words.js";
+import { counted, duration, toolName } from "../format.js";
 
-const MOST = 200;
+const MAX_LISTED = 200;
 
 export const load = (route) => get(`${runPath(route.id, "page")}/versions`, { version: route.version });
 
@@ -25,7 +25,7 @@ export function draw(run, { versions, shown, changes, text }) {
         "data-row": "follow",
         "aria-current": version === shown && "true",
       },
-      h("div", h("strong", `Version ${version}`), h("span.soft", `at ${lasting(at - run.started_at)}`)),
+      h("div", h("strong", `Version ${version}`), h("span.soft", `at ${duration(at - run.started_at)}`)),
       h(
         "p.soft",
         `${counted(steps, "step")}, ${triggers.length ? `from ${cause(triggers[0])}` : "as submitted"}`,
@@ -87,7 +87,7 @@ function differences({ added, removed, changed: edited, plan }, run) {
   ];
   if (!hunks.length) return h("p.soft", "There are none.");
   return [
-    hunks.slice(0, MOST).map((make) => make()),
-    hunks.length > MOST && h("p.soft", `and ${counted(hunks.length - MOST, "more step")}`),
+    hunks.slice(0, MAX_LISTED).map((make) => make()),
+    hunks.length > MAX_LISTED && h("p.soft", `and ${counted(hunks.length - MAX_LISTED, "more step")}`),
   ];
 }

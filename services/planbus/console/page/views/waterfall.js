@@ -4,7 +4,7 @@ import { get, runPath } from "../api.js";
 import { h } from "../dom.js";
 import { choices, empty } from "../parts.js";
 import { link } from "../route.js";
-import { counted, lasting } from "../words.js";
+import { counted, duration } from "../format.js";
 
 const WAITS = { queue: "queued", throttle: "queued", registry: "queued", backoff: "timer", delay: "timer" };
 const LEGEND = [
@@ -26,9 +26,9 @@ export function draw(run, { bars, cuts, ticks, left_out: leftOut }, route) {
     ([place], index) => index === ticks.length - 1 || ticks[index + 1][0] - place > 11,
   );
   const tick = ([place, seconds]) =>
-    h("span", { style: { left: `${place}%`, translate: `-${place}%` } }, lasting(seconds));
+    h("span", { style: { left: `${place}%`, translate: `-${place}%` } }, duration(seconds));
   const cutMarks = () =>
-    cuts.map((cut) => h("i.cut", { style: across(cut), title: `${lasting(cut.seconds)}, not to scale` }));
+    cuts.map((cut) => h("i.cut", { style: across(cut), title: `${duration(cut.seconds)}, not to scale` }));
   return h(
     "div.card.canvas",
     h(
@@ -78,7 +78,7 @@ function line(bar, cutMarks) {
     return h("i.piece", {
       class: `is-${tone}`,
       style: across(each),
-      title: `${each.kind}: ${lasting(each.seconds)}`,
+      title: `${each.kind}: ${duration(each.seconds)}`,
     });
   };
   const label = bar.step
@@ -93,7 +93,7 @@ function line(bar, cutMarks) {
       h("i.dot", bar.critical && { role: "img", "aria-label": "critical" }),
       label,
     ),
-    h("td.number", lasting(bar.seconds)),
+    h("td.number", duration(bar.seconds)),
     h(
       "td",
       h(

@@ -5,7 +5,7 @@ export const counted = (amount, noun) => `${number(amount)} ${noun}${amount === 
 export const spaced = (code) => code.replaceAll("_", " ");
 export const now = () => Date.now() / 1000;
 
-export function lasting(seconds) {
+export function duration(seconds) {
   if (seconds < 0.9995) return `${Math.round(Math.max(seconds, 0) * 1000)}ms`;
   if (seconds < 59.95) return `${seconds.toFixed(1)}s`;
   const whole = Math.round(seconds);
