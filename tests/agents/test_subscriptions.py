@@ -133,12 +133,12 @@ async def test_notices_are_stored_only_for_durable_subscriptions_which_can_be_li
     assert await consumers(client) == 0 and await stored(client._bus, "topic") == []
 
 
-async def test_a_slip_is_named_at_once(client):
-    for words, slip in {
+async def test_a_mistake_is_reported_at_once(client):
+    for words, mistake in {
         'Did you mean "run_ended"': lambda: client.subscribe(kinds="run_endd"),
         "for the events of runs": lambda: client.subscribe("t", run="r"),
         "cannot be a topic": lambda: client.subscribe(["t"]),
-        "a group already": lambda: client.subscribe(durable="d", group="g"),
+        "already a group": lambda: client.subscribe(durable="d", group="g"),
         "no run": lambda: client.subscribe(run="r").__aenter__(),
         "1 to 200 bytes": lambda: client.broadcast("\ud800"),
         "not JSON": lambda: client.broadcast("t", object()),
@@ -147,4 +147,4 @@ async def test_a_slip_is_named_at_once(client):
         "no durable subscription": lambda: client.unsubscribe("d"),
     }.items():
         with pytest.raises(planbus.PlanbusError, match=words):
-            await slip()
+            await mistake()

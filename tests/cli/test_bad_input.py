@@ -54,7 +54,7 @@ def test_a_plan_past_a_limit_is_refused(nats):
 
 
 @pytest.mark.slow
-def test_a_misshapen_plan_is_refused_before_any_server_starts(tmp_path):
+def test_a_malformed_plan_is_refused_before_any_server_starts(tmp_path):
     done = refused("run", *plan({**FIRST, "argz": {}}), "--json", saying=['plan.json, step "first"', "argz"])
     found = json.loads(done.stdout)
     assert (found["run_id"], found["status"], found["error"]["code"]) == (None, "failed", "invalid_plan")
@@ -129,7 +129,7 @@ def test_a_server_that_is_too_old_is_named():
         (["--bogus"], "No such option"),
     ],
 )
-def test_a_slip_in_the_flags_still_gives_one_json_value(flags, saying):
+def test_a_mistake_in_the_flags_still_gives_one_json_value(flags, saying):
     assert saying in report("run", "go", *flags, code=2)["error"]["message"]
 
 

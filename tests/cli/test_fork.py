@@ -23,11 +23,11 @@ def test_a_fork_reuses_names_what_it_repeats_and_waits_for_a_person(nats, comman
     command(
         "run", *APP, *plan(*STEPS, step("end", "echo", {"value": "bad"}, after=["two"])), "--id", "r", code=1
     )
-    mended = plan(*STEPS, step("end", "echo", {"value": "${two}"}))
-    dry = json.loads(command("fork", "r", *mended, "--dry-run", "--json").out)
+    fixed = plan(*STEPS, step("end", "echo", {"value": "${two}"}))
+    dry = json.loads(command("fork", "r", *fixed, "--dry-run", "--json").out)
     assert (dry["reused"], dry["to_run"], dry["repeats"]) == (["one", "two"], ["end"], [])
-    assert command("fork", "r", *APP, *mended).out == "3\n"
-    said = command("fork", "r", *APP, *mended, "--before", "two", "--id", "f", code=3).err
+    assert command("fork", "r", *APP, *fixed).out == "3\n"
+    said = command("fork", "r", *APP, *fixed, "--before", "two", "--id", "f", code=3).err
     assert 'two: add {"a": 2}, which took effect' in said and "planbus approve f q1" in said
     assert calls() == ["add 1", "add 2"]
     command("wait", "f", *APP, "--yes")
@@ -51,7 +51,7 @@ def test_a_plan_file_is_filled_by_the_model_that_run_is_given(nats, command):
         assert command("run", *APP, *job, "--model", server.name).out == "${input.hello}\n"
 
 
-def test_run_exits_on_a_childs_question_and_wait_goes_on_after_a_word_at_the_child(nats, command):
+def test_run_exits_on_a_childs_question_and_wait_goes_on_after_a_response_to_the_child(nats, command):
     Path("nesting.py").write_text(NESTING)
     job = plan({"id": "sub", "app": "default", "goal": "send it"})
     parked = json.loads(command("run", "--app", "nesting.py", *job, "--json", code=3).out)

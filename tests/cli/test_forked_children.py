@@ -10,7 +10,7 @@ APP = Path(__file__).parents[1] / "support/forking_app.py"
 
 
 @pytest.mark.slow
-def test_a_tools_children_heed_signals_as_they_do_outside_planbus(tmp_path, nats):
+def test_a_tools_children_handle_signals_as_they_do_outside_planbus(tmp_path, nats):
     names = ["in_a_thread", "on_the_loop", "isolated", "in_new_interpreters"]
     steps = [{"id": name, "tool": name, "after": names[:index]} for index, name in enumerate(names)]
     plan = {"steps": steps, "answer": [f"${{{name}}}" for name in names]}

@@ -15,7 +15,7 @@ def asking(count, body):
 
 def test_text_stops_after_a_few_large_questions_and_says_where_the_others_are():
     text = questions.instructions(ConnectionOptions(None, None), asking(1000, "x" * 2_000_000), every=True)
-    assert text.count("Settle it with") == 3
+    assert text.count("Respond with") == 3
     assert text.endswith("`planbus show r --json` has 997 more questions.")
 
 

@@ -45,7 +45,7 @@ def mcp():
 
 
 @pytest.mark.slow
-def test_a_goal_is_repaired_parked_and_resumed_by_the_printed_commands(nats, command, model, mcp):
+def test_a_goal_is_repaired_left_waiting_and_resumed_by_the_printed_commands(nats, command, model, mcp):
     Path("house.md").write_text("Write in capitals.")
     update = step("put", "notes.update", id={"value_of": "get.id"}, text={"fill_in": "the new text"})
     model.script = [
@@ -72,7 +72,9 @@ def test_a_goal_is_repaired_parked_and_resumed_by_the_printed_commands(nats, com
 
 
 @pytest.mark.slow
-def test_a_model_replaces_the_code_planner_falls_back_and_hears_the_run_that_it_follows(nats, command, model):
+def test_a_model_replaces_the_code_planner_falls_back_and_is_given_the_run_that_it_follows(
+    nats, command, model
+):
     model.script = [Status(401), echoing("Paris"), echoing("Two million")]
     flags = [*APP, "--model", model.name]
     assert (
@@ -161,7 +163,7 @@ KEYED = ["--model", "openai:m,url=http://127.0.0.1:9/v1,key_env=ABSENT_KEY"]
         (["up", *APP, "--to", "desk"], "Leave out --to"),
     ],
 )
-def test_a_slip_is_named_before_any_server_starts(command, tmp_path, arguments, saying):
+def test_a_mistake_is_reported_before_any_server_starts(command, tmp_path, arguments, saying):
     assert saying in command(*arguments, code=2).err
     assert not (tmp_path / "planbus-home").exists()
 

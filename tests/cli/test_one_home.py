@@ -44,7 +44,7 @@ def test_commands_that_run_at_once_each_use_their_own_code(start):
 
 
 @pytest.mark.slow
-def test_another_files_command_does_not_go_on_with_a_parked_run():
+def test_another_files_command_does_not_go_on_with_a_waiting_run():
     one = app_file("one", "irreversible")
     planbus("run", "go", *one, "--id", "r", code=3)
     assert report("approve", "r")["run_id"] == "r"
@@ -65,7 +65,7 @@ def test_a_file_with_no_planner_or_check_does_not_wait_for_an_earlier_files():
 
 
 @pytest.mark.slow
-def test_a_word_that_can_no_longer_count_is_refused_with_no_router_running():
+def test_a_response_that_can_no_longer_count_is_refused_with_no_router_running():
     flags = [*APP, *plan(step("a", "send", {"text": "hi"}))]
     Path("policy.yaml").write_text("rules: [{tool: sned, review: deny}]")
     assert 'Did you mean "send"' in planbus("run", *flags, "--policy", "policy.yaml", code=2).stderr

@@ -119,7 +119,7 @@ def test_a_deployment_keeps_its_calls_and_its_registry_beside_a_command(beside, 
 
 
 @pytest.mark.slow
-def test_its_parked_run_and_forks_wait_for_the_file_and_not_for_the_deployment(beside, start):
+def test_its_waiting_run_and_forks_wait_for_the_file_and_not_for_the_deployment(beside, start):
     async def run(*arguments, code=0):
         return await asyncio.to_thread(start(*arguments).finish, code)
 

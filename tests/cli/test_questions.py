@@ -9,7 +9,7 @@ SEND = step("a", "send", {"text": "hi"})
 
 
 @pytest.mark.slow
-def test_a_parked_run_goes_on_by_the_commands_that_it_prints(nats):
+def test_a_waiting_run_goes_on_by_the_commands_that_it_prints(nats):
     parked = planbus("--namespace", "other", "run", *APP, *plan(SEND), "--id", "it's", code=3).stderr
     assert '{"text": "hi"}' in parked
     assert calls() == []
@@ -45,7 +45,7 @@ def test_yes_gives_approvals_only_and_answers_take_the_form_that_fits(nats):
 
 
 @pytest.mark.slow
-def test_an_unknown_outcome_is_settled_by_a_persons_word(nats):
+def test_an_unknown_outcome_is_resolved_by_a_persons_answer(nats):
     parked = planbus("run", *APP, *plan(step("a", "crash")), "--id", "r", "--yes", code=3, crashes=True)
     assert "planbus answer r q1 succeeded" in parked.stderr
     planbus("answer", "r", "q1", "succeeded")

@@ -7,7 +7,7 @@ from planbus.insight.narration import narrate
 from planbus.testing import simulate
 
 
-def test_a_fill_and_a_childs_question_are_told_with_where_they_come_from():
+def test_a_fill_and_a_childs_question_are_shown_with_where_they_come_from():
     home, team = App(), App("team")
     home.tool(name="draft", effect="read")(lambda text: text)
     team.tool(name="send")(lambda: None)

@@ -41,7 +41,7 @@ def test_what_tools_print_stays_out_of_the_json(nats):
 
 
 @pytest.mark.slow
-def test_decisions_are_told_with_their_rules_and_a_fan_out_in_counts(nats):
+def test_decisions_are_printed_with_their_rules_and_a_fan_out_in_counts(nats):
     steps = plan(
         step("fan", "echo", {"value": "${item}"}, for_each=list(range(300))),
         step("a", "busy", fallbacks=[{"tool": "echo", "args": {"value": "bad"}}], after=["fan"]),

@@ -98,10 +98,10 @@ def test_a_goal_that_spells_a_secret_out_is_masked_once_a_plan_passes_it(shown):
 
 
 @pytest.mark.parametrize(
-    "slip", [pytest.param({"tool": "brun"}, marks=pytest.mark.slow), {"after": ["nothing"]}]
+    "mistake", [pytest.param({"tool": "brun"}, marks=pytest.mark.slow), {"after": ["nothing"]}]
 )
-def test_a_rejected_plans_inputs_are_masked(shown, slip):
-    rejected = plan(step("a", "burn", {"token": "${input.second}"}) | slip)
+def test_a_rejected_plans_inputs_are_masked(shown, mistake):
+    rejected = plan(step("a", "burn", {"token": "${input.second}"}) | mistake)
     shown("run", *rejected, *VAULT, *INPUTS[2:], "--id", "bad", code=2, masks=False)
     shown("show", "bad", "--events")
 

@@ -56,7 +56,7 @@ def test_cancel_says_what_still_runs_and_a_second_signal_aborts(nats, start):
 
 
 @pytest.mark.slow
-def test_a_standing_routers_policy_cannot_be_overridden_and_outlives_it(nats, start):
+def test_a_router_services_policy_cannot_be_overridden_and_outlives_it(nats, start):
     Path("policy.yaml").write_text("rules: [{tool: send, review: allow}]")
     flags = [*APP, *plan(step("a", "send", {"text": "hi"}))]
     router = start("router", "--policy", "policy.yaml").expect("ready")

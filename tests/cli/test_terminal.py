@@ -42,7 +42,7 @@ def test_a_huge_plan_fits_an_ascii_screen(nats, terminal):
 
 
 @pytest.mark.slow
-def test_only_an_explicit_word_settles_a_prompt_and_tools_run_meanwhile(nats, terminal):
+def test_only_an_explicit_response_closes_a_prompt_and_tools_run_meanwhile(nats, terminal):
     long = "x" * 3000 + "\u202e"
     steps = plan(
         step("t", "tick"),
@@ -67,7 +67,7 @@ def test_only_an_explicit_word_settles_a_prompt_and_tools_run_meanwhile(nats, te
 
 
 @pytest.mark.slow
-def test_a_prompt_goes_away_when_someone_else_settles_it(nats, terminal):
+def test_a_prompt_goes_away_when_someone_else_answers_it(nats, terminal):
     Path("policy.yaml").write_text("{review_plan: true, rules: [{tool: send, review: allow}]}")
     steps = plan(SEND, step("b", "send", {"text": "${a}"}))
     screen = terminal("run", *APP, *steps, "--id", "r", "--policy", "policy.yaml")

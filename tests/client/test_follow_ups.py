@@ -5,7 +5,7 @@ from planbus.client.follow_ups import MAX_CONVERSATION_LENGTH, MAX_MESSAGE_LENGT
 from support.services import asked
 
 
-async def test_a_follow_up_hears_the_earlier_runs_of_its_own_principal_once_they_have_ended(nats):
+async def test_a_follow_up_is_given_the_earlier_runs_of_its_own_principal_once_they_have_ended(nats):
     app, heard, replies = planbus.App(), {}, {}
 
     @app.planner

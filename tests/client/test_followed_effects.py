@@ -1,4 +1,4 @@
-"""What a follow-up is told of earlier runs' side effects, and may not repeat."""
+"""The side effects of earlier runs that a follow-up is given, and may not repeat."""
 
 import pytest
 from pydantic import SecretStr
@@ -50,7 +50,7 @@ async def chain(*goals):
     return outcome, paid, told[goals[-1]]
 
 
-async def test_a_failed_runs_payment_is_told_masked_and_guarded_through_later_follow_ups(nats):
+async def test_a_failed_runs_payment_is_reported_masked_and_guarded_through_later_follow_ups(nats):
     outcome, paid, (effect,) = await chain("pay and fail", "chat", "pay")
     assert paid == [20] and "repeats a call of step" in outcome.error.message
     assert (effect.step, effect.pool, effect.fate, effect.needs_again) == (
@@ -86,7 +86,7 @@ async def test_a_follow_up_that_says_again_pays_again(nats):
     assert (await chain("pay and fail", "pay again"))[1] == [20, 20]
 
 
-async def test_what_a_successful_run_did_is_told_and_may_be_done_anew(nats):
+async def test_what_a_successful_run_did_is_reported_and_may_be_done_anew(nats):
     _, paid, (effect,) = await chain("pay", "pay once more")
     assert (paid, effect.needs_again) == ([20, 20], False)
 

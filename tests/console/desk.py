@@ -111,5 +111,5 @@ def plan(state):
         return GiveUp("; ".join(failure.message for failure in state.failures.values()))
     if not state.failures:
         return Plan([Step("try", "fail", {"text": state.goal}, why=state.goal)], answer="${try}")
-    mended = Step("try", "shaky", {"text": state.goal}, why=state.goal)
-    return Plan([mended, Step("pass_on", app="desk", goal="child: ${try}")], answer="${pass_on}")
+    fixed = Step("try", "shaky", {"text": state.goal}, why=state.goal)
+    return Plan([fixed, Step("pass_on", app="desk", goal="child: ${try}")], answer="${pass_on}")

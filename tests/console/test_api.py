@@ -40,7 +40,7 @@ def test_a_plan_is_submitted_approved_and_followed_to_its_end(api):
         assert next(questions)[1]["run_id"] == later
 
 
-def test_a_wrong_word_is_told_from_a_late_one(api):
+def test_a_wrong_response_is_distinguished_from_a_late_one(api):
     asking = step("size", "ask", {"text": "How many?", "schema": {"type": "integer"}})
     question = api.asked(run := api.start(asking, answer="${size}"))
     assert "does not fit" in api.post(f"{question}/answer", 400, value="many")
@@ -183,7 +183,7 @@ def test_changes_name_the_run(api):
     pytest.fail(f"heard only of {heard}")
 
 
-def test_a_running_step_has_its_last_word_of_progress(api):
+def test_a_running_step_has_its_latest_progress(api):
     with api.events("page/changes"):
         run = api.start(step("a", "toil", {"text": "half way"}))
         [word] = until(
@@ -193,7 +193,7 @@ def test_a_running_step_has_its_last_word_of_progress(api):
     assert (word["message"], word["done"], word["total"]) == ("half way", 1, 4)
 
 
-def test_a_failure_is_put_down_to_its_root_cause(api):
+def test_a_failure_is_attributed_to_its_root_cause(api):
     api.until(run := api.start(step("a", "fail", {"text": "no"})), "failed")
     overview = api.get(at(run, "page"))
     assert (overview["error"]["layer"], overview["failure"]["layer"]) == ("planner", "executor")

@@ -44,7 +44,7 @@ class AppOptions:
 
     def lack_of_tools(self) -> str:
         if self.mcp_files:
-            return f"No server of {', '.join(self.mcp_files)} gives a tool. Mend the file, or add a server."
+            return f"No server of {', '.join(self.mcp_files)} gives a tool. Fix the file, or add a server."
         return f"{self.app_file} has no tools. Add a function under @app.tool, or add --mcp FILE."
 
     def flags(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The root of the command line: its global flags, and every command under a heading.
 
-Each folder's `commands.py` declares flags only, and imports the work when a command runs.
+Each folder's `commands.py` declares flags only, and imports the work when a command runs. A command
+returns its exit code, or nothing for 0.
 """
 
 from typing import Annotated, Any

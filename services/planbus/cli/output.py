@@ -67,7 +67,7 @@ def note(text: str, end: str = "\n") -> None:
 
 
 def local_time(at: float) -> str:
-    """A stored time may be any number, even one that no date stands for."""
+    """A stored time may be any number, even one outside the range of dates."""
     try:
         return time.strftime("%F %T", time.localtime(at))
     except (OverflowError, ValueError, OSError):

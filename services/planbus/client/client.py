@@ -92,7 +92,7 @@ class Client:
     async def runs(self, *, limit: int = 50, status: RunStatus | str | None = None) -> list[Summary]:
         """The newest runs, including submissions that no router has read yet."""
         if status is not None and status not in list(RunStatus):
-            raise BadInput(f"{status!r} is no status. Use one of: {', '.join(RunStatus)}.")
+            raise BadInput(f"{status!r} is not a status. Use one of: {', '.join(RunStatus)}.")
         found: list[Summary] = []
         async with contextlib.aclosing(newest(self._bus, limit)) as entries:
             async for _, summary, _ in entries:

@@ -36,7 +36,7 @@ def conversation_after(earlier: Run, principal: Mapping[str, Any], mask: Mask) -
         raise BadInput(f'Run "{earlier.id}" is {earlier.status}. Wait for it to end before following it up.')
     if earlier.history_lost:
         raise BadInput(
-            f'What run "{earlier.id}" did is not known, so a follow-up could repeat it. Start anew.'
+            f'What run "{earlier.id}" did is not known, so a follow-up could repeat it. Start a new run.'
         )
     # Masked here, since the follow-up's log will not record which of these values were secret.
     messages = [Message(each.role, mask.results.text(each.content)) for each in earlier.conversation]

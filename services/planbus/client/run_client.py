@@ -18,7 +18,7 @@ from planbus.history.cache import RunCache
 from planbus.history.reader import History
 from planbus.history.related_forks import other_forks
 from planbus.policy.store import submission_refusal
-from planbus.runs.questions import response_error
+from planbus.runs.questions import OpenQuestion, response_error
 from planbus.runs.state import Run
 from planbus.runs.views import outcome_of, report_of
 from planbus_bus.bus import Bus
@@ -144,7 +144,7 @@ class RunClient:
     async def _raise_if_purged(self) -> None:
         """Without this check, a run that retention has removed would look as if it had not started."""
         if not await self.exists():
-            raise BadInput(f'Run "{self.id}" is gone: it was deleted, or the policy\'s retention was up.')
+            raise BadInput(f'Run "{self.id}" is gone: it was deleted, or its retention period has passed.')
 
     async def status(self) -> Report:
         report = report_of(await self.read())
@@ -223,7 +223,7 @@ class RunClient:
         if await anext(self.bus.inbox.pending(None, self.id), None):
             return False
         run = await self.read()
-        overdue = bool(run.expiries) and run.expiries[0][0] <= time.time()
+        overdue = run.waits.due(OpenQuestion, time.time()) is not None
         return run.status is RunStatus.WAITING and not overdue
 
     async def approve_or_deny(
@@ -252,7 +252,7 @@ class RunClient:
     async def delete(self, *, by: str | None = None) -> None:
         run = await self.read()
         if not run.end or run.flights:
-            raise BadInput(f'Run "{self.id}" is still at work. Cancel it, and let its calls end, first.')
+            raise BadInput(f'Run "{self.id}" is still active. Cancel it and let its calls end first.')
         try:
             await self.send(m.Delete(by=user_name(by)))
         except StorageFull:
@@ -263,8 +263,8 @@ class RunClient:
                     await RunClient(self.bus, child).delete(by=by)
             if not await self.bus.purger.truncate(self.id):
                 raise StorageFull(
-                    f'Storage is full, and run "{self.id}" is one record, which takes room to delete. '
-                    "Delete a longer run first."
+                    f'Storage is full, and run "{self.id}" is one record, which needs free storage '
+                    "to delete. Delete a longer run first."
                 ) from None
             with contextlib.suppress(StorageFull):
                 await self.send(m.Delete(by=user_name(by)))

@@ -79,7 +79,7 @@ def interest_in(
     for kind in wanted:
         if kind not in KINDS:
             hint = suggest(str(kind), KINDS) or f" Use any of: {', '.join(KINDS)}."
-            raise BadInput(f"{kind!r:.100} is no kind of event.{hint}")
+            raise BadInput(f"{kind!r:.100} is not a kind of event.{hint}")
     return SubscriptionFilter(
         topics=sorted({checked_name("a topic", topic) for topic in topics}),
         run=None if run is None else checked("run id", run),
@@ -97,9 +97,7 @@ class Subscription(Generic[T]):
         self, bus: Bus, interest: SubscriptionFilter, durable: str | None, group: str | None
     ) -> None:
         if durable is not None and group is not None:
-            raise BadInput(
-                "All who subscribe under one `durable` name are a group already. Leave `group` out."
-            )
+            raise BadInput("Subscribers to one `durable` name are already a group. Leave `group` out.")
         self._bus = bus
         self._interest = interest
         self._durable = None if durable is None else checked_name("a subscription's name", durable)

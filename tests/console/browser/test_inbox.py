@@ -32,7 +32,7 @@ def read(request, page, visit):
     return read
 
 
-def test_a_card_that_another_settles_stays_and_says_so(page, api, read):
+def test_a_card_that_another_answers_stays_and_says_so(page, api, read):
     small, large = step("a", "send", {"value": 5}), step("b", "send", {"value": 5000}, after=["a"])
     first = api.asked(run := api.start(small, large))
     read(run)
@@ -143,7 +143,7 @@ def test_a_filter_that_was_left_does_not_change_the_next_address(page, api, hold
     assert page.url.endswith("#/world")
 
 
-def test_the_loser_of_a_race_is_told_what_stood(page, api, hold, read):
+def test_the_loser_of_a_race_sees_the_response_that_won(page, api, hold, read):
     read(run := pay(api, 5))
     news = hold(r"/questions(\?.*|/q1)$")
     api.post(f"{at(run)}/questions/q1/deny", by="ada", reason="a duplicate")

@@ -11,7 +11,7 @@ from planbus_bus.access.accounts import hub_account
 from planbus_bus.subjects import Subjects
 
 
-def write(file: str, out: str, storage: str | None, namespace: str | None, *, json: bool) -> int:
+def write(file: str, out: str, storage: str | None, namespace: str | None, *, json: bool) -> None:
     subjects, folder = Subjects(namespace or os.environ.get("PLANBUS_NAMESPACE") or "default"), Path(out)
     limit = None if storage is None else parse_size(storage)
     users = run_loop(read_users(Path(file)))
@@ -30,7 +30,7 @@ def write(file: str, out: str, storage: str | None, namespace: str | None, *, js
         }
         configuration, account = str(folder / CONFIGURATION), hub_account(subjects)
         output.emit_json({"configuration": configuration, "account": account, "users": described})
-        return 0
+        return
     rows = [
         [user.name, ", ".join(user.roles), "new" if user.name in created else "kept", ", ".join(user.pools)]
         for user in users
@@ -40,4 +40,3 @@ def write(file: str, out: str, storage: str | None, namespace: str | None, *, js
         f"Include {folder / CONFIGURATION} in each nats-server's configuration, and reload it with SIGHUP. "
         f"Give each process its own key: NATS_NKEY={folder / 'USER.nk'}."
     )
-    return 0

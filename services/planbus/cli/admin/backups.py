@@ -12,16 +12,15 @@ from planbus_bus.bus import open_bus
 _RETRY_SECONDS = 30
 
 
-def backup(nats: str | None, namespace: str | None, file: str, *, json: bool) -> int:
+def backup(nats: str | None, namespace: str | None, file: str, *, json: bool) -> None:
     async def main() -> Contents:
         async with open_bus(nats, namespace, name="planbus backup", retry_timeout=_RETRY_SECONDS) as bus:
             return await back_up(bus, Path(file))
 
     _report("Backed up", run_loop(main()), json=json)
-    return 0
 
 
-def restore(nats: str | None, namespace: str | None, file: str, *, final: bool, json: bool) -> int:
+def restore(nats: str | None, namespace: str | None, file: str, *, final: bool, json: bool) -> None:
     async def main(found: archive.Archive) -> Contents:
         name = "planbus restore"
         async with open_bus(nats, namespace, name=name, retry_timeout=_RETRY_SECONDS, restoring=True) as bus:
@@ -34,7 +33,6 @@ def restore(nats: str | None, namespace: str | None, file: str, *, final: bool, 
             "Unfinished runs may have gone on after the backup, so each of their calls that is not "
             "idempotent counts as an unknown outcome before it starts."
         )
-    return 0
 
 
 def _report(verb: str, contents: Contents, *, json: bool) -> None:

@@ -1,4 +1,4 @@
-"""The commands that administer a namespace. Each returns its exit code."""
+"""The commands that administer a namespace."""
 
 from typing import Annotated
 
@@ -13,11 +13,11 @@ policy_cli = typer.Typer(rich_markup_mode=None)
 
 
 @cli.command()
-def agents(json: o.Json = False, nats: o.Nats = None, namespace: o.Namespace = None) -> int:
+def agents(json: o.Json = False, nats: o.Nats = None, namespace: o.Namespace = None) -> None:
     """List who is alive, what they serve, and each pool's backlog."""
     from planbus.cli.admin import listings
 
-    return listings.agents(ConnectionOptions(nats, namespace), json=json)
+    listings.agents(ConnectionOptions(nats, namespace), json=json)
 
 
 @cli.command()
@@ -26,13 +26,14 @@ def subscriptions(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """List the durable subscriptions and their backlogs, or remove one."""
     from planbus.cli.admin import listings
 
     if remove is not None:
-        return listings.unsubscribe(ConnectionOptions(nats, namespace), remove, json=json)
-    return listings.subscriptions(ConnectionOptions(nats, namespace), json=json)
+        listings.unsubscribe(ConnectionOptions(nats, namespace), remove, json=json)
+    else:
+        listings.subscriptions(ConnectionOptions(nats, namespace), json=json)
 
 
 @cli.command()
@@ -41,11 +42,11 @@ def aside(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """List the messages that were set aside as unusable, and why."""
     from planbus.cli.admin import listings
 
-    return listings.aside(ConnectionOptions(nats, namespace), limit, json=json)
+    listings.aside(ConnectionOptions(nats, namespace), limit, json=json)
 
 
 @cli.command()
@@ -54,11 +55,11 @@ def schema(
     out: Annotated[
         str | None, Option("--out", metavar="FOLDER", help="Write NAME.json there, or all with no NAME.")
     ] = None,
-) -> int:
+) -> None:
     """Print the JSON Schema of a plan, a policy, a grant, or a message on the wire."""
     from planbus.cli.admin import schemas
 
-    return schemas.show(name, out)
+    schemas.show(name, out)
 
 
 @cli.command()
@@ -67,11 +68,11 @@ def backup(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """Write the namespace's runs, world and registry to a file, while it works."""
     from planbus.cli.admin import backups
 
-    return backups.backup(nats, namespace, file, json=json)
+    backups.backup(nats, namespace, file, json=json)
 
 
 @cli.command()
@@ -83,11 +84,11 @@ def restore(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """Fill an unused namespace from a backup."""
     from planbus.cli.admin import backups
 
-    return backups.restore(nats, namespace, file, final=final, json=json)
+    backups.restore(nats, namespace, file, final=final, json=json)
 
 
 @cli.command()
@@ -99,11 +100,11 @@ def accounts(
     ] = None,
     json: o.Json = False,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """Write the NATS accounts and permissions of a deployment, and a key for each user."""
     from planbus.cli.admin.accounts import write
 
-    return write(file, out, storage, namespace, json=json)
+    write(file, out, storage, namespace, json=json)
 
 
 OfApp = Annotated[
@@ -124,11 +125,11 @@ def apply(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """Make a file the namespace's policy. It governs every run from now on."""
     from planbus.cli.admin import policies
 
-    return policies.apply(ConnectionOptions(nats, namespace), file, by, json=json)
+    policies.apply(ConnectionOptions(nats, namespace), file, by, json=json)
 
 
 @policy_cli.command()
@@ -140,11 +141,11 @@ def show(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """Print the stored policy, as a file that `apply` reads."""
     from planbus.cli.admin import policies
 
-    return policies.show(ConnectionOptions(nats, namespace), to, version, json=json)
+    policies.show(ConnectionOptions(nats, namespace), to, version, json=json)
 
 
 @policy_cli.command()
@@ -154,11 +155,11 @@ def history(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """List the newest versions of the policy, with who set each and when."""
     from planbus.cli.admin import policies
 
-    return policies.history(ConnectionOptions(nats, namespace), to, limit, json=json)
+    policies.history(ConnectionOptions(nats, namespace), to, limit, json=json)
 
 
 @policy_cli.command()
@@ -168,8 +169,8 @@ def clear(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """Remove the stored policy. Its history stays."""
     from planbus.cli.admin import policies
 
-    return policies.clear(ConnectionOptions(nats, namespace), to, by, json=json)
+    policies.clear(ConnectionOptions(nats, namespace), to, by, json=json)

@@ -4,7 +4,7 @@ import logging
 
 from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
-from planbus.cli.render.pages import emit_table
+from planbus.cli.render.pages import emit_listing, emit_table
 from planbus.client.client import Client
 from planbus.common.json_values import abridged
 from planbus.insight import display
@@ -16,18 +16,16 @@ from planbus_schemas.stored import SetAside
 _SHOWN_POOLS = 4
 
 
-def agents(server: ConnectionOptions, *, json: bool) -> int:
+def agents(server: ConnectionOptions, *, json: bool) -> None:
     stats = server.execute(collect_stats)
     if json:
         output.emit_json(stats)
-        return 0
+        return
     if stats.agents:
-        emit_table(
-            ["AGENT", "ROLE", "SERVES"],
-            ([a.id, a.role, abridged(a.serves, _SHOWN_POOLS)] for a in stats.agents),
-        )
+        rows = ([agent.id, agent.role, abridged(agent.serves, _SHOWN_POOLS)] for agent in stats.agents)
+        emit_table(["AGENT", "ROLE", "SERVES"], rows)
     else:
-        output.note(f"Nobody is alive. `{server.command('up', app='FILE')}` starts every role.")
+        output.note(f"No agent is running. `{server.command('up', app='FILE')}` starts every role.")
     if stats.pools:
         if stats.agents:
             output.emit("")
@@ -42,30 +40,24 @@ def agents(server: ConnectionOptions, *, json: bool) -> int:
                 for load in stats.pools
             ),
         )
-    return 0
 
 
-def subscriptions(server: ConnectionOptions, *, json: bool) -> int:
+def subscriptions(server: ConnectionOptions, *, json: bool) -> None:
     found = server.execute(lambda bus: Client(bus).subscriptions())
-    if json:
-        output.emit_json(found)
-    elif found:
-        emit_table(["NAME", "BACKLOG", "TO"], ([each.name, str(each.backlog), str(each)] for each in found))
-    else:
-        output.note("There are no durable subscriptions. client.subscribe(durable=NAME) makes one.")
-    return 0
+    rows = ([each.name, str(each.backlog), str(each)] for each in found)
+    empty = "There are no durable subscriptions. client.subscribe(durable=NAME) makes one."
+    emit_listing(found, ["NAME", "BACKLOG", "TO"], rows, empty, json=json)
 
 
-def unsubscribe(server: ConnectionOptions, name: str, *, json: bool) -> int:
+def unsubscribe(server: ConnectionOptions, name: str, *, json: bool) -> None:
     server.execute(lambda bus: Client(bus).unsubscribe(name))
     output.emit_result({"removed": name}, f"Removed {display.one_line(name)}.", json=json)
-    return 0
 
 
-def aside(server: ConnectionOptions, limit: int, *, json: bool) -> int:
+def aside(server: ConnectionOptions, limit: int, *, json: bool) -> None:
     async def read(bus: Bus) -> list[SetAside]:
         if not await sweep(bus):
-            output.note("Not all that is stored has been looked at yet. Run this again to go on.")
+            output.note("Not every stored message has been checked yet. Run this again to continue.")
         return await bus.dead_letters.newest(limit)
 
     # The sweep's warnings would only repeat the list.
@@ -80,7 +72,6 @@ def aside(server: ConnectionOptions, limit: int, *, json: bool) -> int:
         output.emit("\n".join(map(_entry, found)))
     else:
         output.note("No message has been set aside.")
-    return 0
 
 
 def _entry(entry: SetAside) -> str:

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.logs import start_logging
-from planbus.cli.render.pages import emit_table
+from planbus.cli.render.pages import emit_listing
 from planbus.cli.values import text_of
 from planbus.client.names import user_name
 from planbus.common.yamltext import yaml_text
@@ -22,7 +22,7 @@ def _owner(app: str | None) -> str:
     return "the namespace" if app is None else f'app "{checked("app name", app)}"'
 
 
-def apply(server: ConnectionOptions, file: str, by: str | None, *, json: bool) -> int:
+def apply(server: ConnectionOptions, file: str, by: str | None, *, json: bool) -> None:
     start_logging(verbose=False)
     policy = load_policy(file)
 
@@ -33,26 +33,23 @@ def apply(server: ConnectionOptions, file: str, by: str | None, *, json: bool) -
 
     stored = server.execute(main)
     output.emit_result(stored, f"{file} is version {stored.version} of the namespace's policy.", json=json)
-    return 0
 
 
-def clear(server: ConnectionOptions, app: str | None, by: str | None, *, json: bool) -> int:
+def clear(server: ConnectionOptions, app: str | None, by: str | None, *, json: bool) -> None:
     owner = _owner(app)
 
     async def main(bus: Bus) -> PolicyVersion:
         await bus.registry.refresh()
         if (current := bus.registry.policies.get(app)) is None or current.policy is None:
             raise BadInput(f"There is no policy of {owner}. `planbus policy show` names those there are.")
-        return await bus.policies.set(
-            app, None, by=user_name(by and text_of(by)), source="planbus policy clear"
-        )
+        author = user_name(by and text_of(by))
+        return await bus.policies.set(app, None, by=author, source="planbus policy clear")
 
     stored = server.execute(main)
     output.emit_result(stored, f"Cleared the policy of {owner}.", json=json)
-    return 0
 
 
-def show(server: ConnectionOptions, app: str | None, version: int | None, *, json: bool) -> int:
+def show(server: ConnectionOptions, app: str | None, version: int | None, *, json: bool) -> None:
     owner = _owner(app)
 
     async def main(bus: Bus) -> tuple[PolicyVersion | None, list[str]]:
@@ -75,10 +72,9 @@ def show(server: ConnectionOptions, app: str | None, version: int | None, *, jso
         output.emit_json(found or PolicyVersion(policy=None))
     elif found and found.policy is not None:
         output.emit(yaml_text(found.policy))
-    return 0
 
 
-def history(server: ConnectionOptions, app: str | None, limit: int, *, json: bool) -> int:
+def history(server: ConnectionOptions, app: str | None, limit: int, *, json: bool) -> None:
     owner = _owner(app)
 
     async def main(bus: Bus) -> list[PolicyVersion]:
@@ -89,17 +85,9 @@ def history(server: ConnectionOptions, app: str | None, limit: int, *, json: boo
         return found
 
     versions = server.execute(main)
-    if json:
-        output.emit_json(versions)
-    elif versions:
-        rows = (
-            [str(it.version), output.local_time(it.at) if it.at else "", it.by, _change(it)]
-            for it in versions
-        )
-        emit_table(["VERSION", "AT", "BY", "CHANGE"], rows)
-    else:
-        output.note(f"There has been no policy of {owner}.")
-    return 0
+    rows = ([str(v.version), output.local_time(v.at) if v.at else "", v.by, _change(v)] for v in versions)
+    empty = f"There has been no policy of {owner}."
+    emit_listing(versions, ["VERSION", "AT", "BY", "CHANGE"], rows, empty, json=json)
 
 
 def _change(version: PolicyVersion) -> str:

@@ -75,7 +75,7 @@ def text_of(name: str) -> str:
     return json.dumps(schema_of(name), indent=2) + "\n"
 
 
-def show(name: str | None, folder: str | None) -> int:
+def show(name: str | None, folder: str | None) -> None:
     if folder is not None:
         texts = {each: text_of(each) for each in ([name] if name is not None else KINDS)}
         try:
@@ -89,4 +89,3 @@ def show(name: str | None, folder: str | None) -> int:
         output.emit("\n".join(f"{each:14}{about}" for each, (_, about) in KINDS.items()))
     else:
         output.emit(text_of(name))
-    return 0

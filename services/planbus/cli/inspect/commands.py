@@ -1,4 +1,4 @@
-"""The commands that read runs and tools. Each returns its exit code."""
+"""The commands that read runs and tools."""
 
 from typing import Annotated
 
@@ -27,11 +27,11 @@ def trace(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """Draw a run as a waterfall across planner, router and executors."""
     from planbus.cli.inspect import traces
 
-    return traces.trace(
+    traces.trace(
         ConnectionOptions(nats, namespace), run, everything=everything, step=step, width=width, json=json
     )
 
@@ -39,15 +39,15 @@ def trace(
 @cli.command()
 def explain(
     run: o.RunId,
-    everything: Annotated[bool, Option("--all", help="Tell every decision, however routine.")] = False,
+    everything: Annotated[bool, Option("--all", help="List every decision, even routine ones.")] = False,
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """Say which layer a failure or a delay lay with, and tell the run's story."""
     from planbus.cli.inspect import explanations
 
-    return explanations.explain(ConnectionOptions(nats, namespace), run, everything=everything, json=json)
+    explanations.explain(ConnectionOptions(nats, namespace), run, everything=everything, json=json)
 
 
 @cli.command()
@@ -57,11 +57,11 @@ def show(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
-    """Show a run as it stands."""
+) -> None:
+    """Show a run's current state."""
     from planbus.cli.inspect import report
 
-    return report.show(ConnectionOptions(nats, namespace), run_id, events=events, json=json)
+    report.show(ConnectionOptions(nats, namespace), run_id, events=events, json=json)
 
 
 @cli.command()
@@ -71,11 +71,11 @@ def runs(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """List the newest runs."""
     from planbus.cli.inspect import listings
 
-    return listings.runs(ConnectionOptions(nats, namespace), status, limit, json=json)
+    listings.runs(ConnectionOptions(nats, namespace), status, limit, json=json)
 
 
 @cli.command()
@@ -87,11 +87,11 @@ def diff(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """Compare two plans, or the versions of a run's plan."""
     from planbus.cli.inspect import diffs
 
-    return diffs.compare(ConnectionOptions(nats, namespace), old, new, json=json)
+    diffs.compare(ConnectionOptions(nats, namespace), old, new, json=json)
 
 
 @cli.command()
@@ -110,13 +110,14 @@ def tools(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """List the registered tools, or those of --app and --mcp."""
     from planbus.cli.inspect import listings
 
     app_options = AppOptions(app, mcp, to=to)
     if forget is None:
-        return listings.tools(ConnectionOptions(nats, namespace), app_options, json=json)
-    if app_options.hosts:
+        listings.tools(ConnectionOptions(nats, namespace), app_options, json=json)
+    elif app_options.hosts:
         raise BadInput("--forget acts on the server's registry, not on a file. Leave out --app and --mcp.")
-    return listings.forget(ConnectionOptions(nats, namespace), forget, to, json=json)
+    else:
+        listings.forget(ConnectionOptions(nats, namespace), forget, to, json=json)

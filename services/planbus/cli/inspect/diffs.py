@@ -28,7 +28,7 @@ _STYLES = {"+": "green", "-": "red", "~": "yellow"}
 _NamedPlan = tuple[str, Plan]
 
 
-def compare(server: ConnectionOptions, old: str, new: str | None, *, json: bool) -> int:
+def compare(server: ConnectionOptions, old: str, new: str | None, *, json: bool) -> None:
     if new is None and _is_file(old):
         raise BadInput(f"There is nothing to compare {old} with. Give a second plan file, RUN or RUN@N.")
     sides = run_loop(_sides(server, old, new))
@@ -36,7 +36,7 @@ def compare(server: ConnectionOptions, old: str, new: str | None, *, json: bool)
     if json:
         data: list[Any] = [{"old": a, "new": b, **msgspec.to_builtins(found)} for a, b, found in compared]
         output.emit_json(data if new is None else data[0])
-        return 0
+        return
     rows = [] if compared else [Text(display.one_line(f"{sides[0][0]} is the first version of the plan."))]
     for a, b, found in compared:
         rows.append(Text(display.one_line(f"{a} → {b}", 1000), "bold"))
@@ -44,7 +44,6 @@ def compare(server: ConnectionOptions, old: str, new: str | None, *, json: bool)
             Text(line, _STYLES.get(line.lstrip()[0], "")) for line in diff_lines(found) or ["No difference."]
         ]
     emit_rows(rows)
-    return 0
 
 
 def _masked(found: PlanDiff) -> PlanDiff:
@@ -97,7 +96,7 @@ async def _versions(bus: Bus, name: str) -> tuple[list[_NamedPlan], bool]:
     records = [record async for _, record in bus.log.read(run_id) if record]
     plans = [version.plan for version in versions_in(records)]
     if not plans:
-        raise BadInput(f'Run "{run_id}" has no accepted plan. `planbus show` tells how it stands.')
+        raise BadInput(f'Run "{run_id}" has no accepted plan. `planbus show` gives its status.')
     if last is not None and not 1 <= last <= len(plans):
         raise BadInput(f'Run "{run_id}" has no version {last}. Name one from 1 to {len(plans)}.')
     return [(f"{run_id}@{number}", plan) for number, plan in enumerate(plans[:last], 1)], last is not None

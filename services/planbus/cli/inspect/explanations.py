@@ -32,17 +32,16 @@ _DEFAULT_SERVER = ConnectionOptions(None, None)
 _FIRST, _LAST, _CHANGES = 15, 25, 8
 
 
-def explain(server: ConnectionOptions, run_id: str, *, everything: bool, json: bool) -> int:
+def explain(server: ConnectionOptions, run_id: str, *, everything: bool, json: bool) -> None:
     logs = read_logs(server, run_id)
     if json:
         found = explanation.explain(logs.family, run_id, logs.now)
         story = story_of(run_id, logs.records, narrate, everything=everything)
         output.emit_json({**msgspec.to_builtins(found), "story": story})
-        return 0
+        return
     emit_rows(page(logs, run_id, screen_width(), everything=everything, server=server))
     if questions := list(logs.family[run_id].run.questions.values()):
         output.emit("\n" + display.visible(instructions(server, questions)))
-    return 0
 
 
 def page(
@@ -113,7 +112,7 @@ def _story(story: list[Entry], origin: float, width: int, everything: bool) -> I
     whole = story[-1].at - origin
     indent = " " * (len(format_offset(0, whole)) + 6)
     if not everything and (left_out := len(story) - _FIRST - _LAST) > 1:
-        gap = Entry(at=story[_FIRST].at, event="", text=f"({left_out:,} more, which --all tells)")
+        gap = Entry(at=story[_FIRST].at, event="", text=f"({left_out:,} more, which --all shows)")
         story = [*story[:_FIRST], gap, *story[-_LAST:]]
     for entry in story:
         more = f" (and {entry.repeats:,} more like it)" if entry.repeats else ""

@@ -9,7 +9,7 @@ from planbus.cli import output
 from planbus.cli.app_options import AppOptions
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.logs import start_logging
-from planbus.cli.render.pages import emit_table
+from planbus.cli.render.pages import emit_listing
 from planbus.client.client import Client
 from planbus.common.json_values import preview, suggest
 from planbus.history.secrets import SecretCollector
@@ -23,27 +23,21 @@ from planbus_schemas.outcomes import Summary
 from planbus_schemas.tools import ToolSpec, name_in, pool_of
 
 
-def runs(server: ConnectionOptions, status: str | None, limit: int, *, json: bool) -> int:
+def runs(server: ConnectionOptions, status: str | None, limit: int, *, json: bool) -> None:
     async def read(bus: Bus) -> list[Summary]:
         found = await Client(bus).runs(limit=limit, status=status)
         await bus.registry.refresh()
         # A goal may contain a value that its plan passes as a secret.
-        for run in (
-            found if tools_for_masking(bus.registry.pools) or await has_private_secret_marks(bus) else ()
-        ):
-            if run.goal:
+        has_secrets = tools_for_masking(bus.registry.pools) or await has_private_secret_marks(bus)
+        for run in found:
+            if has_secrets and run.goal:
                 await SecretCollector(bus.log, bus.registry, display.process_mask()).collect(run.run_id)
         return found
 
     found = server.execute(read)
-    if json:
-        output.emit_json(found)
-    elif found:
-        rows = ([run.run_id, run.status, _when(run.started_at), run.app, _goal_text(run)] for run in found)
-        emit_table(["RUN", "STATUS", "STARTED", "APP", "GOAL"], rows)
-    else:
-        output.note(f"No run is {status}." if status else "There are no runs. `planbus run` starts one.")
-    return 0
+    rows = ([run.run_id, run.status, _when(run.started_at), run.app, _goal_text(run)] for run in found)
+    empty = f"No run is {status}." if status else "There are no runs. `planbus run` starts one."
+    emit_listing(found, ["RUN", "STATUS", "STARTED", "APP", "GOAL"], rows, empty, json=json)
 
 
 def _goal_text(run: Summary) -> str:
@@ -59,7 +53,7 @@ async def _agents_per_pool(bus: Bus) -> Counter[str]:
     return Counter(pool for agent in await bus.roll_call() for pool in agent.serves)
 
 
-def tools(server: ConnectionOptions, app_options: AppOptions, *, json: bool) -> int:
+def tools(server: ConnectionOptions, app_options: AppOptions, *, json: bool) -> None:
     async def read(bus: Bus) -> tuple[list[ToolSpec], Counter[str]]:
         return await Client(bus).tools(), await _agents_per_pool(bus)
 
@@ -70,22 +64,13 @@ def tools(server: ConnectionOptions, app_options: AppOptions, *, json: bool) -> 
         specs, live = server.execute(read)
     else:
         home, specs = app.name, run_loop(specs_of(app))
-    counts = [None if live is None else live[spec.pool] for spec in specs]
-    if json:
-        output.emit_json(
-            [{**msgspec.to_builtins(s), "executors": n} for s, n in zip(specs, counts, strict=True)]
-        )
-    elif specs:
-        emit_table(
-            ["TOOL", "EFFECT", "IDEMPOTENT", *([] if live is None else ["EXECUTORS"]), "DESCRIPTION"],
-            (_row(spec, home, count) for spec, count in zip(specs, counts, strict=True)),
-        )
-    elif app:
-        output.note(app_options.lack_of_tools())
-    else:
-        command = server.command("executor", app="FILE")
-        output.note(f"No tools are registered. Start `{command}`, or with --mcp FILE.")
-    return 0
+    counted = [(spec, None if live is None else live[spec.pool]) for spec in specs]
+    data = [{**msgspec.to_builtins(spec), "executors": count} for spec, count in counted]
+    heads = ["TOOL", "EFFECT", "IDEMPOTENT", *([] if live is None else ["EXECUTORS"]), "DESCRIPTION"]
+    start = server.command("executor", app="FILE")
+    empty = f"No tools are registered. Start `{start}`, or with --mcp FILE."
+    rows = (_row(spec, home, count) for spec, count in counted)
+    emit_listing(data, heads, rows, app_options.lack_of_tools() if app else empty, json=json)
 
 
 def _row(spec: ToolSpec, home: str, executors: int | None) -> list[str]:
@@ -98,7 +83,7 @@ def _row(spec: ToolSpec, home: str, executors: int | None) -> list[str]:
     ]
 
 
-def forget(server: ConnectionOptions, name: str, app: str | None, *, json: bool) -> int:
+def forget(server: ConnectionOptions, name: str, app: str | None, *, json: bool) -> None:
     pool = pool_of(app or "default", name)
 
     async def main(bus: Bus) -> int:
@@ -121,7 +106,5 @@ def forget(server: ConnectionOptions, name: str, app: str | None, *, json: bool)
         return len(pools)
 
     count = server.execute(main)
-    output.emit_result(
-        {"forgotten": pool}, f"Forgot {pool}{f' ({count:,} in all)' * pool.endswith('*')}.", json=json
-    )
-    return 0
+    total = f" ({count:,} in all)" if pool.endswith("*") else ""
+    output.emit_result({"forgotten": pool}, f"Forgot {pool}{total}.", json=json)

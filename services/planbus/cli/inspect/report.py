@@ -20,10 +20,10 @@ from planbus_schemas.events import QuestionAsked, QuestionClosed, Record
 from planbus_schemas.outcomes import Question
 
 
-def show(server: ConnectionOptions, run_id: str, *, events: bool, json: bool) -> int:
+def show(server: ConnectionOptions, run_id: str, *, events: bool, json: bool) -> None:
     if json and not events:
         output.emit_report(server.execute(lambda bus: RunClient(bus, run_id).status()))
-        return 0
+        return
     run, records = server.execute(lambda bus: _read(RunClient(bus, run_id)))
     if json:
         output.stream_json(records)
@@ -32,7 +32,6 @@ def show(server: ConnectionOptions, run_id: str, *, events: bool, json: bool) ->
             output.emit_json(record, indent=None)
     else:
         _page(server, run, records)
-    return 0
 
 
 async def _read(client: RunClient) -> tuple[Run, list[Record]]:
@@ -55,7 +54,7 @@ def _page(server: ConnectionOptions, run: Run, records: list[Record]) -> None:
     if principal := run.submission.principal:
         sections.append(display.one_line(f"For: {output.as_json(principal, indent=None)}", 600))
     if closed := _closed_questions(records):
-        sections.append("\n".join(["Settled:", *closed]))
+        sections.append("\n".join(["Closed questions:", *closed]))
     if run.questions:
         sections.append(instructions(server, list(run.questions.values()), every=True))
     if run.end and run.end.error:

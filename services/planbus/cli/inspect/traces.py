@@ -27,7 +27,7 @@ def trace(
     step: str | None,
     width: int | None,
     json: bool,
-) -> int:
+) -> None:
     logs = read_logs(server, run_id)
     if json:
         output.emit_json(as_data(logs, run_id, step))
@@ -36,7 +36,6 @@ def trace(
         emit_rows(
             page(logs, run_id, width or screen_width(), everything=everything, step=step, unicode=unicode)
         )
-    return 0
 
 
 def as_data(logs: Logs, run_id: str, step: str | None = None) -> dict[str, Any]:

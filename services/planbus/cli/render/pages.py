@@ -44,6 +44,17 @@ def emit_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     emit_rows(Text(line.rstrip(), "" if index else "bold") for index, line in enumerate(lines))
 
 
+def emit_listing(
+    data: object, heads: Sequence[str], rows: Iterable[Sequence[str]], empty: str, *, json: bool
+) -> None:
+    if json:
+        output.emit_json(data)
+    elif data:
+        emit_table(heads, rows)
+    else:
+        output.note(empty)
+
+
 def screen_width() -> int:
     return max(shutil.get_terminal_size().columns, 40) if output.stdout_is_terminal() else _DEFAULT_WIDTH
 

@@ -82,7 +82,7 @@ def instructions(server: ConnectionOptions, questions: list[Question], *, every:
     blocks, size = list[str](), 0
     for question in questions if every else questions[:_MAX_LISTED]:
         commands = (f"    {command}" for command in _commands(server, question))
-        blocks.append("\n".join([describe(question), "  Settle it with:", *commands]))
+        blocks.append("\n".join([describe(question), "  Respond with:", *commands]))
         if (size := size + len(blocks[-1])) > _MAX_CHARACTERS:
             break
     if rest := len(questions) - len(blocks):

@@ -13,6 +13,7 @@ from planbus.common.cost import cost_parts
 from planbus.insight.display import counted, one_line
 from planbus.insight.formatting import format_duration
 from planbus.insight.narration import failure_text
+from planbus.runs.fills import Fill
 from planbus.runs.state import Run, Task
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.codes import StepStatus as S
@@ -203,7 +204,7 @@ class Tree:
             yield task.status, ""
         elif task.status is S.RUNNING and task.key in self.progress:
             yield self.progress[task.key], "cyan"
-        elif task in run.filling:
+        elif isinstance(task.wait, Fill):
             yield f"a model fills {one_line(', '.join(task.step.fill))}", "cyan"
         if task.reused:
             yield "reused", "blue"

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
+from planbus.runs.fills import Fill
 from planbus.runs.private import queue_of
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
@@ -56,7 +57,7 @@ def no_router(server: ConnectionOptions, run_id: str) -> str:
 def _unserved(run: Run, agents: list[Presence], server: ConnectionOptions) -> Iterator[str]:
     wanted = set(run.flying)
     wanted |= {run.consult.pool} if run.consult else set()
-    wanted |= {fill.event.pool for fill in run.filling.values()}
+    wanted |= {fill.event.pool for fill in run.waits.of(Fill).values()}
     served = {queue for agent in agents for queue in agent.serves}
     for pool in sorted(wanted):
         if (queue := queue_of(run.submission.private, pool)) in served:

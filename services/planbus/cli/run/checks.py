@@ -124,5 +124,5 @@ def _state(app: str, input_values: dict[str, Any] | None, pools: Mapping[str, To
 async def _objections(app: AppDefinition, plan: Plan, state: State) -> list[Problem]:
     verdict = await consult_checks(app, "check", plan, state)
     if isinstance(verdict, Stumbled):
-        return [Problem("check", f"a check of the app raised {verdict.message}. Mend the check.")]
+        return [Problem("check", f"a check of the app raised {verdict.message}. Fix the check.")]
     return [Problem("check", objection) for objection in verdict.objections]

@@ -16,11 +16,11 @@ cli = typer.Typer(rich_markup_mode=None)
 def init(
     folder: Annotated[str, Argument(metavar="FOLDER", help="Where to write. It is made if need be.")] = ".",
     json: o.Json = False,
-) -> int:
+) -> None:
     """Write a small working app, with a policy and a test."""
     from planbus.cli.run import scaffold
 
-    return scaffold.init(folder, json=json)
+    scaffold.init(folder, json=json)
 
 
 @cli.command()

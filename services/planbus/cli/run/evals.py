@@ -70,5 +70,5 @@ def _chosen(cases: list[Case], patterns: list[str]) -> list[Case]:
     for pattern, found in picked.items():
         if not found:
             fix = suggest(pattern, names) or f" The cases are {listing(names)}."
-            raise BadInput(f"No case goes by {preview(pattern)}.{fix}")
+            raise BadInput(f"No case matches {preview(pattern)}.{fix}")
     return [case for case in cases if not picked or any(str(case) in found for found in picked.values())]

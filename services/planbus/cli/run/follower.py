@@ -1,27 +1,34 @@
-"""What `run`, `wait` and `fork` do after submitting: follow the run, or detach from it."""
+"""What `run`, `wait` and `fork` have in common: submitting a run, and following it or detaching from it."""
 
+import secrets
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
 from typing import Any
 
+from planbus.app.registration import HostedRun
 from planbus.cli import output
 from planbus.cli.render.questions import instructions
 from planbus.cli.run import private, results
 from planbus.cli.run.options import RunOptions
+from planbus.cli.run.planners import require_planner
 from planbus.cli.run.watcher import RunWatcher
 from planbus.cli.serve.process import LifespanFailed, cancelled_by_signals, hosted
 from planbus.client.run_client import RunClient
+from planbus.client.submit import submit
 from planbus.common.yamltext import yaml_text
 from planbus.hosting.roles import Roles
 from planbus.insight import display
+from planbus.runs.private import host_id
 from planbus.runs.state import Run
 from planbus.runs.views import report_of
+from planbus_bus.bus import Bus
 from planbus_schemas.errors import Unreachable
+from planbus_schemas.messages import Submit
 from planbus_schemas.tools import STANDING
 
 
-async def leave_detached(options: RunOptions, client: RunClient) -> int:
+async def _leave_detached(options: RunOptions, client: RunClient) -> int:
     command = options.wait_command(client.id, with_policy=False)
     if not await client.bus.has_live(STANDING):
         output.note(f"No router is running. To go on: {command}{'' if options.app.hosts else ' --app FILE'}")
@@ -37,30 +44,46 @@ async def leave_detached(options: RunOptions, client: RunClient) -> int:
 class RunFollower:
     """Follows a run until it ends, it needs an answer that cannot be asked for here, or a signal comes."""
 
-    def __init__(self, options: RunOptions, plan_file: str | None) -> None:
-        self._options = options
-        self._plan_file = plan_file
+    def __init__(self, options: RunOptions, roles: Roles | None, plan_file: str | None = None) -> None:
+        self._options, self._roles, self._plan_file = options, roles, plan_file
         self._watcher: RunWatcher | None = None
         self._code: int | None = None
 
-    async def join(self, roles: Roles | None, client: RunClient) -> int:
-        """Follow the existing run that a submission has joined."""
+    async def start(
+        self,
+        bus: Bus,
+        submission: Submit,
+        run_id: str | None,
+        *,
+        detach: bool,
+        shares_planner: bool,
+        follows: str | None = None,
+    ) -> int:
+        """Submit the run, or join the one that `run_id` names. Returns the exit code."""
+        options, roles = self._options, self._roles
+        if detach:
+            return await _leave_detached(options, await submit(bus, submission, run_id, follows=follows))
+        if run_id is not None and await RunClient(bus, run_id).exists():
+            # Raises unless it is the same submission.
+            client = await submit(bus, submission, run_id, follows=follows)
+            if roles:
+                await private.join(bus, roles, *await private.submission_of(client))
+            return await self.follow(client)
+        if submission.plan is None and submission.fork is None:
+            await require_planner(bus, options, submission.app, roles.app if roles else None)
         if roles:
-            await private.join(client.bus, roles, *await private.submission_of(client))
-        return await self.follow(roles, client)
+            run_id = run_id or secrets.token_hex(8)
+            roles.command = HostedRun(run_id, host_id(run_id), shares_planner=shares_planner)
+        return await self.follow(lambda: private.submit_hosted(bus, roles, submission, run_id, follows))
 
-    async def follow(self, roles: Roles | None, client: RunClient) -> int:
-        async def existing() -> RunClient:
-            return client
-
-        return await self.host_and_follow(roles, existing)
-
-    async def host_and_follow(self, roles: Roles | None, begin: Callable[[], Awaitable[RunClient]]) -> int:
-        options = self._options
+    async def follow(self, run: RunClient | Callable[[], Awaitable[RunClient]]) -> int:
+        """`run` exists, or is a function that submits it once the roles are hosted."""
+        options, roles = self._options, self._roles
         with cancelled_by_signals() as signals:
             try:
                 async with hosted(roles, options.server) if roles else nullcontext():
-                    self._watcher = RunWatcher(await begin(), options.server, yes=options.yes)
+                    client = run if isinstance(run, RunClient) else await run()
+                    self._watcher = RunWatcher(client, options.server, yes=options.yes)
                     try:
                         self._code = self._print_result(await self._watcher.follow())
                     finally:

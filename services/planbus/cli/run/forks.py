@@ -8,12 +8,11 @@ from planbus.cli.app_options import check_models
 from planbus.cli.logs import start_logging
 from planbus.cli.plan_files import checked_plan, read_plan
 from planbus.cli.run import private
-from planbus.cli.run.follower import RunFollower, leave_detached
+from planbus.cli.run.follower import RunFollower
 from planbus.cli.run.options import RunOptions
 from planbus.cli.serve.process import join_callers_trace
 from planbus.cli.values import pairs
 from planbus.client.run_client import RunClient
-from planbus.client.submit import submit
 from planbus.common.json_values import abridged
 from planbus.insight import display
 from planbus.runs.private import is_adopted
@@ -85,13 +84,8 @@ def fork(options: RunOptions, request: ForkRequest, *, dry_run: bool, detach: bo
             if not detach:
                 submission.private = private.outline(roles.app, adopted=is_adopted(submission))
         await options.governing_policy(bus, submission)
-        if detach:
-            return await leave_detached(options, await submit(bus, submission, request.run_id))
-        follower = RunFollower(options, request.plan_file)
-        if request.run_id is not None and await RunClient(bus, request.run_id).exists():
-            return await follower.join(roles, await submit(bus, submission, request.run_id))
-        start = private.submitter(bus, roles, submission, request.run_id, shares_planner=shares)
-        return await follower.host_and_follow(roles, start)
+        follower = RunFollower(options, roles, request.plan_file)
+        return await follower.start(bus, submission, request.run_id, detach=detach, shares_planner=shares)
 
     return options.server.execute(main)
 

@@ -7,6 +7,7 @@ from planbus.app.definition import AppDefinition
 from planbus.cli import output
 from planbus.cli.app_options import EXAMPLE_MODEL, AppOptions
 from planbus.cli.connection import ConnectionOptions
+from planbus.cli.run.options import RunOptions
 from planbus.models.planner import engine_of
 from planbus.router.core.plan_acceptance import GRACE_SECONDS, RECHECK_SECONDS
 from planbus.runs.private import visible_pools
@@ -34,9 +35,7 @@ async def note_lack_of_tools(bus: Bus, hosted: AppDefinition | None, private: Pr
             output.note("The model has no tools to plan with. Add --mcp FILE, or --app FILE.")
 
 
-async def require_planner(
-    bus: Bus, server: ConnectionOptions, app_options: AppOptions, name: str, hosted: AppDefinition | None
-) -> None:
+async def require_planner(bus: Bus, options: RunOptions, name: str, hosted: AppDefinition | None) -> None:
     """Waits as long as a router would, in case a planner service is just starting."""
     own = hosted is not None and hosted.name == name
     if own and hosted and hosted.planner:
@@ -48,7 +47,7 @@ async def require_planner(
         if name in apps:
             return
         if time.monotonic() >= deadline:
-            raise NoPlanner(_advice(server, app_options, name, apps))
+            raise NoPlanner(_advice(options.server, options.app, name, apps))
         await asyncio.sleep(RECHECK_SECONDS)
 
 

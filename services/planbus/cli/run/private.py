@@ -1,7 +1,6 @@
 """Private hosting: the app that `run`, `wait` or `fork` hosts serves only that command's run."""
 
 import secrets
-from collections.abc import Awaitable, Callable
 
 import msgspec
 
@@ -28,32 +27,19 @@ def outline(app: AppDefinition, *, adopted: bool = False) -> PrivateApp:
     return PrivateApp(app=app.name, specs=[ToolSpec(app=app.name, name="tool")] * has_tools, adopted=adopted)
 
 
-def submitter(
-    bus: Bus,
-    roles: Roles | None,
-    submission: Submit,
-    run_id: str | None,
-    *,
-    shares_planner: bool,
-    follows: str | None = None,
-) -> Callable[[], Awaitable[RunClient]]:
-    """Returns a function that submits the run. Call it once `roles` are hosted."""
-    if roles:
-        run_id = run_id or secrets.token_hex(8)
-        roles.command = HostedRun(run_id, host_id(run_id), shares_planner=shares_planner)
-
-    async def start() -> RunClient:
-        command = roles.command if roles else None
-        if roles and command and command.hosted:
-            adopted = submission.private is not None and submission.private.adopted
-            submission.private = msgspec.structs.replace(command.hosted, adopted=adopted)
-            await note_lack_of_tools(bus, roles.app, command.hosted)
-        client = await submit(bus, submission, run_id, follows=follows)
-        if command:
-            command.submitted = True
-        return client
-
-    return start
+async def submit_hosted(
+    bus: Bus, roles: Roles | None, submission: Submit, run_id: str | None, follows: str | None
+) -> RunClient:
+    """Call it once `roles` are hosted, since only then are the app's definitions complete."""
+    command = roles.command if roles else None
+    if roles and command and command.hosted:
+        adopted = submission.private is not None and submission.private.adopted
+        submission.private = msgspec.structs.replace(command.hosted, adopted=adopted)
+        await note_lack_of_tools(bus, roles.app, command.hosted)
+    client = await submit(bus, submission, run_id, follows=follows)
+    if command:
+        command.submitted = True
+    return client
 
 
 async def submission_of(client: RunClient) -> tuple[Run, Submit]:

@@ -12,7 +12,7 @@ from planbus_schemas.errors import BadInput
 _FILES = ("app.py", "policy.yaml", "test_app.py")
 
 
-def init(folder: str, *, json: bool) -> int:
+def init(folder: str, *, json: bool) -> None:
     paths = [Path(folder, name) for name in _FILES]
     if taken := [str(path) for path in paths if os.path.lexists(path)]:
         raise BadInput(
@@ -22,13 +22,12 @@ def init(folder: str, *, json: bool) -> int:
     _write_all(paths)
     if json:
         output.emit_json({"files": [str(path) for path in paths]})
-        return 0
+        return
     output.emit("\n".join(map(str, paths)))
     enter = "" if Path(folder) == Path() else f"  cd {shlex.quote(os.path.abspath(folder))}\n"
     output.note(
         f"Next:\n{enter}  planbus run lamp --app app.py --policy policy.yaml\n  pip install pytest && pytest"
     )
-    return 0
 
 
 def _write_all(paths: list[Path]) -> None:

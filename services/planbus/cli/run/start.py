@@ -9,14 +9,12 @@ from planbus.cli.app_options import check_models
 from planbus.cli.logs import start_logging
 from planbus.cli.plan_files import checked_plan, read_plan
 from planbus.cli.run import private
-from planbus.cli.run.follower import RunFollower, leave_detached
+from planbus.cli.run.follower import RunFollower
 from planbus.cli.run.options import RunOptions
-from planbus.cli.run.planners import require_planner
 from planbus.cli.serve.process import join_callers_trace
 from planbus.cli.values import pairs, text_of
 from planbus.client.run_client import RunClient
 from planbus.client.submission import make_submission
-from planbus.client.submit import submit
 from planbus.hosting.roles import warn_of_unmatched_rules
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
@@ -101,26 +99,10 @@ def run(options: RunOptions, request: RunRequest, *, detach: bool) -> int:
         if request.plan_file is not None and submission.plan is not None:
             limits = governing.limits_for(submission.principal, submission.limits)
             checked_plan(submission.plan, request.plan_file, limits)
-        if detach:
-            client = await submit(bus, submission, request.run_id, follows=request.follows)
-            return await leave_detached(options, client)
-        follower = RunFollower(options, request.plan_file)
-        if request.run_id is not None and await RunClient(bus, request.run_id).exists():
-            # Raises unless it is the same submission.
-            client = await submit(bus, submission, request.run_id, follows=request.follows)
-            return await follower.join(roles, client)
-        if submission.plan is None:
-            await require_planner(bus, options.server, options.app, submission.app, app)
-        shares_planner = submission.plan is None and app is not None and app.planner is None
-        start = private.submitter(
-            bus,
-            roles,
-            submission,
-            request.run_id,
-            shares_planner=shares_planner,
-            follows=request.follows,
+        shares = submission.plan is None and app is not None and app.planner is None
+        return await RunFollower(options, roles, request.plan_file).start(
+            bus, submission, request.run_id, detach=detach, shares_planner=shares, follows=request.follows
         )
-        return await follower.host_and_follow(roles, start)
 
     return options.server.execute(main)
 
@@ -156,6 +138,6 @@ def wait(options: RunOptions, run_id: str) -> int:
             submission = msgspec.structs.replace(submission, policy=policy.as_data())
         if not found.end:
             await options.governing_policy(bus, submission)
-        return await RunFollower(options, None).follow(roles, client)
+        return await RunFollower(options, roles).follow(client)
 
     return options.server.execute(main)

@@ -116,5 +116,5 @@ async def hosted(roles: Roles, server: ConnectionOptions) -> AsyncIterator[list[
             ):
                 raise
             raise LifespanFailed(
-                f"The app's lifespan failed while closing: {crash_text(error)}. Mend the lifespan."
+                f"The app's lifespan failed while closing: {crash_text(error)}. Fix the lifespan."
             ) from None

@@ -25,23 +25,20 @@ def approve_or_deny(
     *,
     approved: bool,
     json: bool,
-) -> int:
+) -> None:
     async def main(bus: Bus) -> None:
         client = RunClient(bus, run_id)
-        picked = await client.approve_or_deny(
-            question, approved=approved, by=by and text_of(by), reason=text_of(reason)
-        )
-        await _confirm(
-            server, client, f"{'Approved' if approved else 'Denied'} {picked} of run {run_id}.", json
-        )
+        author, why = by and text_of(by), text_of(reason)
+        picked = await client.approve_or_deny(question, approved=approved, by=author, reason=why)
+        verb = "Approved" if approved else "Denied"
+        await _confirm(server, client, f"{verb} {picked} of run {run_id}.", json)
 
     server.execute(main)
-    return 0
 
 
 def answer(
     server: ConnectionOptions, run_id: str, question: str, value: str, by: str | None, *, json: bool
-) -> int:
+) -> None:
     async def main(bus: Bus) -> None:
         client = RunClient(bus, run_id)
         asked = (await client.read()).questions.get(question)
@@ -49,7 +46,6 @@ def answer(
         await _confirm(server, client, f"Answered {question} of run {run_id}.", json)
 
     server.execute(main)
-    return 0
 
 
 async def _print(client: RunClient, text: str, json: bool) -> None:
@@ -65,7 +61,7 @@ async def _confirm(server: ConnectionOptions, client: RunClient, text: str, json
         output.note(no_router(server, client.id))
 
 
-def cancel(server: ConnectionOptions, run_id: str, by: str | None, reason: str, *, json: bool) -> int:
+def cancel(server: ConnectionOptions, run_id: str, by: str | None, reason: str, *, json: bool) -> None:
     async def main(bus: Bus) -> None:
         client = RunClient(bus, run_id)
         if not (await client.read()).end:
@@ -78,17 +74,15 @@ def cancel(server: ConnectionOptions, run_id: str, by: str | None, reason: str, 
         await _print(client, "\n".join(_cancellation_lines(server, await client.read())), json)
 
     server.execute(main)
-    return 0
 
 
-def delete(server: ConnectionOptions, run_id: str, by: str | None) -> int:
+def delete(server: ConnectionOptions, run_id: str, by: str | None) -> None:
     async def main(bus: Bus) -> None:
         await RunClient(bus, run_id).delete(by=by and text_of(by))
         when = "now" if await bus.has_router() else "when a router next starts"
         output.emit(f"Run {run_id} is deleted {when}, with its own keys of the world.")
 
     server.execute(main)
-    return 0
 
 
 def _cancellation_lines(server: ConnectionOptions, run: Run) -> list[str]:

@@ -1,4 +1,4 @@
-"""The commands that answer questions, and stop or remove runs. Each returns its exit code."""
+"""The commands that answer questions, and stop or remove runs."""
 
 import sys
 from typing import Annotated
@@ -22,11 +22,11 @@ def approve(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """Approve a call or a plan."""
     from planbus.cli.steer import actions
 
-    return actions.approve_or_deny(
+    actions.approve_or_deny(
         ConnectionOptions(nats, namespace), run_id, question, by, reason, approved=True, json=json
     )
 
@@ -40,11 +40,11 @@ def deny(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """Deny a call or a plan."""
     from planbus.cli.steer import actions
 
-    return actions.approve_or_deny(
+    actions.approve_or_deny(
         ConnectionOptions(nats, namespace), run_id, question, by, reason, approved=False, json=json
     )
 
@@ -59,13 +59,13 @@ def answer(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """Answer a clarification, or resolve an unknown outcome."""
     from planbus.cli.steer import actions
 
     if value.startswith("--") and "--" not in sys.argv:
         raise BadInput(f"No such option: {value}. If that is the answer, put `--` before it.")
-    return actions.answer(ConnectionOptions(nats, namespace), run_id, question, value, by, json=json)
+    actions.answer(ConnectionOptions(nats, namespace), run_id, question, value, by, json=json)
 
 
 @cli.command()
@@ -76,16 +76,16 @@ def cancel(
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,
-) -> int:
+) -> None:
     """Stop a run, and undo what its plan can."""
     from planbus.cli.steer import actions
 
-    return actions.cancel(ConnectionOptions(nats, namespace), run_id, by, reason, json=json)
+    actions.cancel(ConnectionOptions(nats, namespace), run_id, by, reason, json=json)
 
 
 @cli.command()
-def delete(run_id: o.RunId, by: o.By = None, nats: o.Nats = None, namespace: o.Namespace = None) -> int:
+def delete(run_id: o.RunId, by: o.By = None, nats: o.Nats = None, namespace: o.Namespace = None) -> None:
     """Remove an ended run, with its own keys of the world."""
     from planbus.cli.steer import actions
 
-    return actions.delete(ConnectionOptions(nats, namespace), run_id, by)
+    actions.delete(ConnectionOptions(nats, namespace), run_id, by)

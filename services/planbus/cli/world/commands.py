@@ -231,7 +231,7 @@ def declare(
         list[str] | None, Option("--trust", metavar="AUTHOR", help="Repeat it, from the most trusted down.")
     ] = None,
     to: Annotated[str, Option("--to", metavar="APP", help="Whose planner settles disputes.")] = "default",
-    remove: Annotated[bool, Option("--remove", help="Take the pattern's declaration back.")] = False,
+    remove: Annotated[bool, Option("--remove", help="Remove the pattern's declaration.")] = False,
     json: o.Json = False,
     nats: o.Nats = None,
     namespace: o.Namespace = None,

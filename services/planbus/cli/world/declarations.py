@@ -4,8 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from planbus.cli import output
-from planbus.cli.render.pages import emit_table
+from planbus.cli.render.pages import emit_listing
 from planbus.cli.values import text_of
 from planbus.cli.world import wording
 from planbus.cli.world.target import Absent, Opened
@@ -34,7 +33,7 @@ def requested(
     if pattern is None:
         raise BadInput("Name the keys, as in `planbus world declare 'stock/*' --rule latest`.")
     if setting and remove:
-        raise BadInput("--remove takes the whole declaration back. Give it alone, or leave it out.")
+        raise BadInput("--remove deletes the whole declaration. Give it alone, or leave it out.")
     if trust and rule not in (None, "trusted"):
         raise BadInput("--trust is a rule of its own. Give --rule or --trust, not both.")
     if rule == "trusted" and not trust:
@@ -62,7 +61,7 @@ async def declare(opened: Opened, wanted: Declaration, remove: bool) -> None:
     ):
         wanted = _amended(old, wanted)
     await opened.world._store.declare(wanted)
-    done = "Took back the declaration of" if remove else "Declared"
+    done = "Removed the declaration of" if remove else "Declared"
     opened.answer(wanted, f"{done} {wording.name(wanted.pattern)}.")
 
 
@@ -77,12 +76,8 @@ def _amended(old: Declaration, given: Declaration) -> Declaration:
 
 async def show(opened: Opened, pattern: str | None) -> None:
     found = await _declared(opened, pattern and text_of(pattern))
-    if opened.json:
-        output.emit_json(found)
-    elif found:
-        emit_table(["PATTERN", "RULE", "TTL", "SCHEMA"], map(_row, found))
-    else:
-        output.note("Nothing is declared. See `planbus world declare --help`.")
+    empty = "Nothing is declared. See `planbus world declare --help`."
+    emit_listing(found, ["PATTERN", "RULE", "TTL", "SCHEMA"], map(_row, found), empty, json=opened.json)
 
 
 def _row(each: Declaration) -> list[str]:

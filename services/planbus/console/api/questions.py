@@ -62,7 +62,7 @@ class NewAnswer(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 def opened(reading: Reading, question: Question) -> OpenQuestion:
-    run, task = reading.run, reading.run.askers.get(question.id)
+    run, task = reading.run, reading.run.asker(question.id)
     return OpenQuestion(
         **msgspec.structs.asdict(question),
         app=run.app,

@@ -135,7 +135,7 @@ def _node(backend: Backend, run: Run, task: Task) -> Node:
         fallback=bool(task.fallback_index),
         undo=task.undoes is not None,
         retired=task.retired,
-        child=task.child.id if task.child else None,
+        child=task.child_id,
         wake_at=task.wake_at if task.status is StepStatus.DELAYED else None,
         progress=backend.changes.progress(run.id, task.key, task.in_flight.at) if task.in_flight else None,
     )
