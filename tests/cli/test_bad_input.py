@@ -140,11 +140,17 @@ def test_a_repeated_yaml_key_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "encoding"), [("bom.yaml", "utf-8-sig"), ("WIDE.YAML", "utf-16")])
+@pytest.mark.parametrize(("name", "encoding"), [("bom.yaml", "utf-8-sig"), ("UPPER.YAML", "utf-8")])
 def test_a_plan_reads_the_same_however_it_was_saved(nats, name, encoding):
     text = "steps:\r\n- {id: a, tool: echo, args: {value: [no, 2026-01-02, é]}}\r\nanswer: ${a}\r\n"
     Path(name).write_bytes(text.encode(encoding))
     assert report("run", *APP, "--plan", name)["answer"] == ["no", "2026-01-02", "é"]
+
+
+@pytest.mark.slow
+def test_a_plan_in_utf16_is_refused_with_the_fix():
+    Path("plan.yaml").write_text("steps: []\n", encoding="utf-16")
+    refused("run", "--plan", "plan.yaml", saying=["plan.yaml", "UTF-16", "Save the file as UTF-8"])
 
 
 def test_help_loads_nothing_heavy():

@@ -44,7 +44,7 @@ def requested(
 
 
 async def _declared(opened: Opened, pattern: str | None) -> list[Declaration]:
-    found = [each for each in await opened.world._store.declarations() if pattern in (None, each.pattern)]
+    found = [each for each in await opened.reader.store.declarations() if pattern in (None, each.pattern)]
     if pattern is not None and not found:
         raise Absent(
             f"Nothing is declared for {preview(pattern)}. "
@@ -54,13 +54,12 @@ async def _declared(opened: Opened, pattern: str | None) -> list[Declaration]:
 
 
 async def declare(opened: Opened, wanted: Declaration, remove: bool) -> None:
+    store = opened.reader.store
     if remove:
         await _declared(opened, wanted.pattern)
-    elif old := next(
-        (d for d in await opened.world._store.declarations() if d.pattern == wanted.pattern), None
-    ):
+    elif old := next((each for each in await store.declarations() if each.pattern == wanted.pattern), None):
         wanted = _amended(old, wanted)
-    await opened.world._store.declare(wanted)
+    await store.declare(wanted)
     done = "Removed the declaration of" if remove else "Declared"
     opened.answer(wanted, f"{done} {wording.name(wanted.pattern)}.")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from planbus.cli import output
 from planbus.cli.values import text_of
 from planbus.cli.world import wording
-from planbus.cli.world.reads import absent, last_version
+from planbus.cli.world.reads import absent
 from planbus.cli.world.target import Absent, Opened
 from planbus.common.json_values import preview
 from planbus.insight import display
@@ -32,13 +32,13 @@ class _Node(NamedTuple):
 
 
 async def why(opened: Opened, key: str, version: int | None, at: int | None, depth: int) -> None:
-    world, key = opened.world, text_of(key)
+    reader, key = opened.reader, text_of(key)
     if version is not None and at is not None:
         raise BadInput("--version and --at each pick a version. Give one of them.")
-    if (last := await last_version(world, key, at)) is None:
-        raise await absent(world, key, at)
+    if (last := await reader.last_version(key, at)) is None:
+        raise await absent(reader, key, at)
     wanted = version if at is None else last.version
-    trail = await provenance.why(world._store, opened.log, world._scope, key, wanted, depth=depth)
+    trail = await provenance.why(reader.store, opened.log, reader.scope, key, wanted, depth=depth)
     if trail is None:
         raise Absent(
             f"{preview(key)} has no version {version}: its last is {last.version}. "

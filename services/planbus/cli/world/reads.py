@@ -14,8 +14,7 @@ from planbus.cli.values import text_of
 from planbus.cli.world import wording
 from planbus.cli.world.target import Absent, Opened
 from planbus.common.json_values import preview
-from planbus.world.keys import checked_key
-from planbus.world.world import World
+from planbus.world.reader import FactReader
 from planbus_schemas.facts import Change, Fact
 
 T = TypeVar("T")
@@ -28,7 +27,7 @@ _MAX_COLUMN_WIDTH = 60
 _POLL_SECONDS = 0.25
 
 
-def reader_left() -> bool:
+def _stdout_closed() -> bool:
     """Whether stdout is a pipe whose reader has closed it."""
     if os.name != "posix":
         return False
@@ -63,14 +62,14 @@ def as_row(item: T, cells: Callable[[T], Row], *, json: bool) -> Row:
     return [output.as_json(item, indent=None)] if json else cells(item)
 
 
-async def _pages(rows: AsyncIterator[Row]) -> AsyncIterator[list[Row]]:
+async def pages(rows: AsyncIterator[Row]) -> AsyncIterator[list[Row]]:
     page, size = [], 0
     async for row in rows:
         page.append(row)
         if len(page) == _PAGE_ROWS or (size := size + sum(map(len, row))) > _PAGE_CHARACTERS:
             yield page
             page, size = [], 0
-            if reader_left():
+            if _stdout_closed():
                 return
     if page:
         yield page
@@ -80,7 +79,7 @@ async def emit_list(rows: AsyncIterator[Row], heads: Row, empty_note: str, *, js
     """One JSON list, or a table whose columns are as wide as its first page needs."""
     widths: list[int] = []
     last: str | None = None
-    async for page in _pages(rows):
+    async for page in pages(rows):
         if json:
             # The last item waits until it is known whether a comma follows it.
             *lines, held_back = [*([] if last is None else [last]), *(row[0] for row in page)]
@@ -105,17 +104,11 @@ def _aligned(row: Row, widths: list[int]) -> str:
     return "  ".join([*padded, row[-1]]).rstrip()
 
 
-async def last_version(world: World, key: str, at: int | None) -> Fact | None:
-    """Even if it is a deletion, or has expired."""
-    revision = (await world._moment(at)).revision
-    return next(iter(await world._store.snapshot(world._scope, [checked_key(key)], revision)), None)
-
-
-async def absent(world: World, key: str, at: int | None = None) -> Absent:
+async def absent(reader: FactReader, key: str, at: int | None = None) -> Absent:
     missing = f"There is no key {preview(key)}"
-    missing += "" if world._scope is None else f" in run {world._scope}"
+    missing += "" if reader.scope is None else f" in run {reader.scope}"
     missing += "" if at is None else f" at revision {at}"
-    if (last := await last_version(world, key, at)) is None:
+    if (last := await reader.last_version(key, at)) is None:
         return Absent(f"{missing}. `planbus world list` shows the keys.")
     fate = f"it expired at {output.local_time(last.expires_at or 0)}"
     if last.deleted:
@@ -125,7 +118,7 @@ async def absent(world: World, key: str, at: int | None = None) -> Absent:
 
 async def get(opened: Opened, key: str, at: int | None) -> None:
     if (fact := await opened.world.get(key := text_of(key), at=at)) is None:
-        raise await absent(opened.world, key, at)
+        raise await absent(opened.reader, key, at)
     opened.answer(fact, fact.value if isinstance(fact.value, str) else output.as_json(fact.value))
     if fact.disputed and not fact.settled and not opened.json:
         output.note(f"This value is {wording.verdict(fact)}. `planbus world disputes` shows the sides.")
@@ -156,11 +149,11 @@ async def history(opened: Opened, key: str, at: int | None, limit: int | None) -
             "; ".join([wording.value(fact), *wording.source(fact), *wording.grounds(fact)]),
         ]
 
-    if (last := await last_version(opened.world, key := text_of(key), at)) is None:
-        raise await absent(opened.world, key, at)
+    if (last := await opened.reader.last_version(key := text_of(key), at)) is None:
+        raise await absent(opened.reader, key, at)
 
     async def rows() -> AsyncIterator[Row]:
-        async for fact in opened.world._versions(key):
+        async for fact in opened.reader.versions(key):
             if fact.version > last.version:
                 return
             if limit is None or fact.version > last.version - limit:
@@ -175,7 +168,7 @@ async def diff(opened: Opened, since: int, until: int | None, prefix: str, limit
         values = [preview(fact.value, 80) for fact in (change.before, change.after) if fact]
         return [sign, wording.name(change.key), " -> ".join(values)]
 
-    found = opened.world._differences(since, until, prefix := text_of(prefix))
+    found = opened.reader.differences(since, until, prefix := text_of(prefix))
     rows = by_key(((each.key, as_row(each, cells, json=opened.json)) async for each in found), limit)
     await emit_list(rows, [], f"No value{_under(prefix)} differs.", json=opened.json)
 
@@ -202,10 +195,10 @@ async def disputes(opened: Opened, prefix: str, every: bool, at: int | None, lim
 
 async def watch(opened: Opened, prefix: str, after: int | None, limit: int | None) -> None:
     # Refuses a future revision, which would hide every write until then.
-    await opened.world._moment(after)
+    await opened.reader.moment(after)
     printing = asyncio.ensure_future(_print(opened, text_of(prefix), after, limit))
     try:
-        while not (printing.done() or reader_left()):
+        while not (printing.done() or _stdout_closed()):
             await asyncio.wait([printing], timeout=_POLL_SECONDS)
     finally:
         printing.cancel()

@@ -9,6 +9,7 @@ from planbus.cli.connection import ConnectionOptions
 from planbus_schemas.errors import PlanbusError, StaleWrite
 
 if TYPE_CHECKING:
+    from planbus.world.reader import FactReader
     from planbus.world.world import World
     from planbus_bus.bus import Bus
     from planbus_bus.stores.runlog import RunLog
@@ -23,6 +24,7 @@ class Absent(PlanbusError):
 @dataclass(frozen=True)
 class Opened:
     world: "World"
+    reader: "FactReader"
     log: "RunLog"
     json: bool
 
@@ -44,6 +46,7 @@ class Target:
         from planbus.cli.values import text_of
         from planbus.client.client import Client
         from planbus.client.run_client import RunClient
+        from planbus.world.world import reader_of
 
         async def main(bus: "Bus") -> None:
             client = Client(bus, self.by and text_of(self.by))
@@ -51,7 +54,7 @@ class Target:
             if self.run is not None:
                 await (run := RunClient(bus, text_of(self.run))).require()
                 world = client.run(run.id).world
-            await action(Opened(world, bus.log, self.json), *args, **kwargs)
+            await action(Opened(world, reader_of(world), bus.log, self.json), *args, **kwargs)
 
         try:
             ConnectionOptions(self.nats, self.namespace).execute(main)

@@ -7,29 +7,20 @@ import msgspec
 from planbus.cli import output
 from planbus.cli.values import text_of
 from planbus.cli.world import files
-from planbus.cli.world.reads import reader_left
+from planbus.cli.world.reads import pages
 from planbus.cli.world.target import Opened
 from planbus.common.json_values import compact
 from planbus.insight import display
 from planbus.world import transfer
-
-_PAGE_CHARACTERS = 256 << 10
 
 
 async def export(opened: Opened, file: str, prefix: str, latest: bool, at: int | None) -> None:
     lines = transfer.export(opened.world, text_of(prefix), latest=latest, at=at)
     header = line = await anext(lines)
     if file == "-":
-        page, size = [compact(header)], 0
-        async for line in lines:
-            if size > _PAGE_CHARACTERS:
-                output.emit("\n".join(page))
-                page, size = [], 0
-                if reader_left():
-                    return
-            page.append(compact(line))
-            size += len(page[-1])
-        output.emit("\n".join(page))
+        output.emit(compact(header))
+        async for page in pages([compact(line)] async for line in lines):
+            output.emit("\n".join(text for (text,) in page))
         return
     with files.replacing(file) as out:
         out.write(msgspec.json.encode(header) + b"\n")

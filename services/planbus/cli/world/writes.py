@@ -58,7 +58,7 @@ async def put(
 async def delete(opened: Opened, key: str, expect: int | None, evidence: str | None) -> None:
     fact = await opened.world.delete(key := text_of(key), expect_version=expect, evidence=_evidence(evidence))
     if fact is None:
-        raise await absent(opened.world, key)
+        raise await absent(opened.reader, key)
     _confirm(opened, fact)
 
 
@@ -73,5 +73,5 @@ async def propose(
 
 async def settle(opened: Opened, key: str, value: Any, reason: str, expect: int | None) -> None:
     if await opened.world.get(key := text_of(key)) is None:
-        raise await absent(opened.world, key)
+        raise await absent(opened.reader, key)
     _confirm(opened, await opened.world.settle(key, value, reason=text_of(reason), expect_version=expect))

@@ -11,7 +11,7 @@ from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Limit, NotFound, Position, Routes, masked
 from planbus.world import provenance
 from planbus.world.provenance import FactTrail, StepTrail
-from planbus.world.world import World
+from planbus.world.world import World, reader_of
 from planbus_schemas.facts import Fact
 
 routes = Routes()
@@ -91,7 +91,7 @@ async def get_history(
 ) -> FactHistory:
     """List the versions of a key, newest first."""
     last: deque[Fact] = deque(maxlen=limit + 1)
-    async for fact in (await _world(backend, run))._versions(key):
+    async for fact in reader_of(await _world(backend, run)).versions(key):
         if cursor is not None and fact.version > cursor:
             break
         last.append(fact)
@@ -106,8 +106,8 @@ async def get_provenance(
     backend: Backend, key: str, run: str | None = None, version: Position | None = None
 ) -> FactTrail:
     """Get a fact's provenance: the steps that wrote it, and what they relied on."""
-    world = await _world(backend, run)
-    if (trail := await provenance.why(world._store, backend.bus.log, world._scope, key, version)) is None:
+    reader = reader_of(await _world(backend, run))
+    if (trail := await provenance.why(reader.store, backend.bus.log, reader.scope, key, version)) is None:
         raise _absent(key, version)
     runs = list(_runs_in(trail))
     return masked(await backend.masks.of(*runs), trail) if runs else trail
