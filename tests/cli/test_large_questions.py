@@ -3,7 +3,7 @@ import json
 from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.render import questions
-from planbus.hosting.roles import run_loop
+from planbus.common.threads import run_loop
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.outcomes import Question
 

@@ -33,7 +33,7 @@ class ConnectionOptions:
 
     def execute(self, work: "Callable[[Bus], Awaitable[T]]") -> T:
         """Connect, and run `work` to its end on a new event loop."""
-        from planbus.hosting.roles import run_loop
+        from planbus.common.threads import run_loop
 
         async def main() -> T:
             async with self.connect() as bus:

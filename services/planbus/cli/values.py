@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from planbus.common.json_values import check_json, preview
+from planbus.common.json_values import check_json
 from planbus.common.jsonschema.validate import violations
+from planbus.common.text import preview
 from planbus_schemas.errors import BadInput
 from planbus_schemas.outcomes import Question
 

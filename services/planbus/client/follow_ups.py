@@ -39,7 +39,7 @@ def conversation_after(earlier: Run, principal: Mapping[str, Any], mask: Mask) -
             f'What run "{earlier.id}" did is not known, so a follow-up could repeat it. Start a new run.'
         )
     # Masked here, since the follow-up's log will not record which of these values were secret.
-    messages = [Message(each.role, mask.results.text(each.content)) for each in earlier.conversation]
+    messages = [Message(each.role, mask.results.text(each.content)) for each in earlier.planning.conversation]
     if not earlier.submission.goal and earlier.plan_goal:
         messages.insert(len(earlier.submission.messages), Message("user", earlier.plan_goal))
     kept: list[Message] = []
@@ -99,12 +99,16 @@ async def effects_after(bus: Bus, earlier: Run, collector: SecretCollector) -> l
 
 
 def _effects(run: Run, *, guarded: bool) -> Iterator[SideEffect]:
-    for effect in run.forked.effects if run.forked else ():
+    for effect in run.fork.event.effects if run.fork.event else ():
         # Runs from the first release have no fingerprints. The digest equals the fingerprint unless the
         # arguments contain a float.
         fingerprints = effect.fingerprints or (effect.digest,)
         yield replace(effect, needs_again=guarded and effect.fate != "undone", fingerprints=fingerprints)
-    undos = [side_effect(run, task, run.pool(task), "took_effect") for task in run.undos if task.took_effect]
+    undos = [
+        side_effect(run, task, run.pool(task), "took_effect")
+        for task in run.effects.undos
+        if task.took_effect
+    ]
     for effect in *own_effects(run), *undos:
         yield replace(effect, needs_again=guarded and bool(effect.fingerprints))
 

@@ -215,7 +215,7 @@ class RunClient:
             with contextlib.suppress(BadInput):
                 if not await RunClient(self.bus, child).waits_for_person():
                     return False
-        if run.watchers:
+        if run.assumptions.watchers:
             # A change of the world that no router has seen yet may wake it.
             self._world_revision = self._world_revision or (await self.bus.facts.moment(None)).revision
             if not await self.bus.watches.forwarded_through(self._world_revision):
@@ -251,7 +251,7 @@ class RunClient:
 
     async def delete(self, *, by: str | None = None) -> None:
         run = await self.read()
-        if not run.end or run.flights:
+        if not run.end or run.calls.in_flight:
             raise BadInput(f'Run "{self.id}" is still active. Cancel it and let its calls end first.')
         try:
             await self.send(m.Delete(by=user_name(by)))
@@ -326,7 +326,7 @@ class RunClient:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_CONFIRM_SECONDS):
                     _raise_if_different(await self._wait_until_closed(response.question), response)
-        elif closed := run.closed.get(response.question):
+        elif closed := run.questions.closed.get(response.question):
             _raise_if_different(closed, response)
         else:
             raise BadInput(
@@ -339,7 +339,7 @@ class RunClient:
             while True:
                 with self.ignoring_outages():
                     self.raise_if_deleted(run := await self._histories.read(self.id))
-                    if closed := run.closed.get(question):
+                    if closed := run.questions.closed.get(question):
                         return closed
                 if await poller.wait(pause := min(pause * 2, _POLL_SECONDS)):
                     pause = _STORING_SECONDS

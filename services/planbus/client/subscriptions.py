@@ -9,7 +9,8 @@ import msgspec
 
 from planbus.client.names import checked_name
 from planbus.client.run_client import RunClient
-from planbus.common.json_values import digest, suggest
+from planbus.common.json_values import digest
+from planbus.common.text import suggest
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
 from planbus_bus.messaging.durables import SubscriptionFilter

@@ -5,7 +5,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus.console.routing import STATUSES, ApiError, ErrorCode, Refusal
 from planbus.console.settings import Settings
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from planbus.common.json_values import preview, suggest
+from planbus.common.text import preview, suggest
 from planbus.plans.secrets import Mask
 from planbus_schemas.errors import BadInput, NotGranted, Overloaded, PlanbusError, Unreachable
 

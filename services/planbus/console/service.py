@@ -10,10 +10,10 @@ from contextlib import AbstractContextManager, asynccontextmanager
 
 import uvicorn
 
+from planbus.common.threads import run_loop
 from planbus.console.backend import open_backend
 from planbus.console.settings import Settings
 from planbus.console.web import application
-from planbus.hosting.roles import run_loop
 from planbus_bus.bus import Bus, open_bus
 from planbus_bus.transport.tasks import cancel_on_failure
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from planbus.admin.accounts import CONFIGURATION, key_file, parse_size, read_users, write_accounts
 from planbus.cli import output
 from planbus.cli.render.pages import emit_table
-from planbus.hosting.roles import run_loop
+from planbus.common.threads import run_loop
 from planbus_bus.access.accounts import hub_account
 from planbus_bus.subjects import Subjects
 

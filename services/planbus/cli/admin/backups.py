@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from planbus.admin.backups import archive, restoring
-from planbus.admin.backups.taking import Contents, back_up
+from planbus.admin.backups.transfer import Contents, back_up
 from planbus.cli import output
-from planbus.hosting.roles import run_loop
+from planbus.common.threads import run_loop
 from planbus.insight import display
 from planbus_bus.bus import open_bus
 

@@ -6,7 +6,7 @@ from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.render.pages import emit_listing, emit_table
 from planbus.client.client import Client
-from planbus.common.json_values import abridged
+from planbus.common.text import abridged
 from planbus.insight import display
 from planbus_bus.admin.stats import collect_stats
 from planbus_bus.admin.sweep import sweep

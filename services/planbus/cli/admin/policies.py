@@ -8,7 +8,7 @@ from planbus.cli.logs import start_logging
 from planbus.cli.render.pages import emit_listing
 from planbus.cli.values import text_of
 from planbus.client.names import user_name
-from planbus.common.yamltext import yaml_text
+from planbus.common.documents import yaml_text
 from planbus.hosting.roles import inspect_policy
 from planbus.policy.files import load_policy
 from planbus.policy.store import APPLY

@@ -9,7 +9,7 @@ import msgspec
 import pydantic
 
 from planbus.cli import output
-from planbus.common.json_values import suggest
+from planbus.common.text import suggest
 from planbus.insight import display
 from planbus.policy import grant
 from planbus.policy.policy import Policy

@@ -14,7 +14,7 @@ from planbus.cli.connection import ConnectionOptions
 from planbus.cli.plan_files import checked_plan, read_plan
 from planbus.cli.render.pages import emit_rows
 from planbus.client.run_client import RunClient
-from planbus.hosting.roles import run_loop
+from planbus.common.threads import run_loop
 from planbus.insight import display
 from planbus.plans.diff import PlanDiff, diff, diff_lines
 from planbus.runs.private import visible_pools

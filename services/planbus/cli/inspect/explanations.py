@@ -11,7 +11,7 @@ from planbus.cli.inspect.breakdown import cost_lines, time_lines
 from planbus.cli.inspect.logs import Logs, read_logs
 from planbus.cli.render.pages import COLOURS, cropped, emit_rows, heading, screen_width, wrapped
 from planbus.cli.render.questions import instructions
-from planbus.common.json_values import listing
+from planbus.common.text import listing
 from planbus.insight import display, explanation
 from planbus.insight.findings import Finding, brief
 from planbus.insight.formatting import format_offset

@@ -11,10 +11,10 @@ from planbus.cli.connection import ConnectionOptions
 from planbus.cli.logs import start_logging
 from planbus.cli.render.pages import emit_listing
 from planbus.client.client import Client
-from planbus.common.json_values import preview, suggest
+from planbus.common.text import preview, suggest
+from planbus.common.threads import run_loop
 from planbus.history.secrets import SecretCollector
 from planbus.hosting.loading import specs_of
-from planbus.hosting.roles import run_loop
 from planbus.insight import display
 from planbus.runs.secrets import tools_for_masking
 from planbus_bus.bus import Bus

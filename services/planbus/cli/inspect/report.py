@@ -10,8 +10,8 @@ from planbus.cli.render.questions import instructions
 from planbus.cli.render.tree import Tree
 from planbus.cli.run.results import answer_text, error_text, plan_made
 from planbus.client.run_client import RunClient
-from planbus.common.json_values import preview
-from planbus.common.yamltext import yaml_text
+from planbus.common.documents import yaml_text
+from planbus.common.text import preview
 from planbus.insight import display
 from planbus.insight.narration import closing_text
 from planbus.runs.state import Run

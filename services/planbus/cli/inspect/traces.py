@@ -9,7 +9,7 @@ from planbus.cli.connection import ConnectionOptions
 from planbus.cli.inspect.logs import Logs, read_logs
 from planbus.cli.inspect.waterfall import Waterfall
 from planbus.cli.render.pages import emit_rows, heading, screen_width, wrapped
-from planbus.common.json_values import listing, preview, suggest
+from planbus.common.text import listing, preview, suggest
 from planbus.insight import display
 from planbus.insight.critical_path import critical_path, horizon, unattended_since
 from planbus.insight.formatting import format_duration

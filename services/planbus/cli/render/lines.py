@@ -41,7 +41,7 @@ class Lines:
             yield
         finally:
             self.resume()
-            if spent := cost_parts(self.run.spent):
+            if spent := cost_parts(self.run.usage.spent):
                 output.note(f"cost: {', '.join(spent)}")
 
     def pause(self) -> None:

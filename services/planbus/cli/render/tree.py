@@ -14,7 +14,8 @@ from planbus.insight.display import counted, one_line
 from planbus.insight.formatting import format_duration
 from planbus.insight.narration import failure_text
 from planbus.runs.fills import Fill
-from planbus.runs.state import Run, Task
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.codes import StepStatus as S
 
@@ -99,7 +100,7 @@ class Tree:
 
     def render(self, run: Run, now: float, *, max_rows: int | None, moving: bool = False) -> list[Text]:
         """At most `max_rows` rows, if that is given."""
-        if self._laid_out != (shape := (run.version, len(run.undos))):
+        if self._laid_out != (shape := (run.version, len(run.effects.undos))):
             self._nodes, self._laid_out = _lay_out(run), shape
         spinner = _SPINNER[int(now * 10) % len(_SPINNER)] if moving else None
         rows = [self._heading(run, now)]
@@ -158,9 +159,11 @@ class Tree:
         details = [f"plan v{run.version}"] if run.version else []
         details += [f"fork of {one_line(fork.run_id)}"] if (fork := run.submission.fork) else []
         details += [f"child of {one_line(parent.run_id)}"] if (parent := run.submission.parent) else []
-        details += [counted(run.rejections, "repair")] if run.rejections and not run.stop else []
+        details += (
+            [counted(run.planning.rejections, "repair")] if run.planning.rejections and not run.stop else []
+        )
         details += [format_duration(max(now - run.started_at, 0))] if run.started_at else []
-        details += cost_parts(run.spent)
+        details += cost_parts(run.usage.spent)
         style = f"bold {_RUN_STYLES.get(run.status, 'cyan')}"
         trail = "".join(f" · {detail}" for detail in details)
         return Text.assemble((f"run {one_line(run.id)} ", "bold"), (status, style), (trail, "dim"))

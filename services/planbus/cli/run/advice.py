@@ -55,8 +55,8 @@ def no_router(server: ConnectionOptions, run_id: str) -> str:
 
 
 def _unserved(run: Run, agents: list[Presence], server: ConnectionOptions) -> Iterator[str]:
-    wanted = set(run.flying)
-    wanted |= {run.consult.pool} if run.consult else set()
+    wanted = set(run.calls.window)
+    wanted |= {run.planning.consult.pool} if run.planning.consult else set()
     wanted |= {fill.event.pool for fill in run.waits.of(Fill).values()}
     served = {queue for agent in agents for queue in agent.serves}
     for pool in sorted(wanted):

@@ -13,13 +13,14 @@ from planbus.cli.connection import ConnectionOptions
 from planbus.cli.logs import start_logging
 from planbus.cli.plan_files import BadPlan, located, read_plan
 from planbus.cli.values import pairs
+from planbus.common.threads import run_loop
 from planbus.hosting.loading import specs_of
-from planbus.hosting.roles import run_loop
 from planbus.insight import display
 from planbus.planner.consultation import consult_checks
+from planbus.plans.context import ValidationContext
 from planbus.plans.parse import parse_plan
 from planbus.plans.references import INPUT
-from planbus.plans.validate import ValidationContext, validate
+from planbus.plans.validate import validate
 from planbus.policy.files import load_policy
 from planbus.policy.policy import Policy, RuleInput
 from planbus.policy.select import select

@@ -6,11 +6,10 @@ from fnmatch import fnmatchcase
 from planbus.cli import output
 from planbus.cli.app_options import EXAMPLE_MODEL, AppOptions
 from planbus.cli.logs import start_logging
-from planbus.common.json_values import listing, preview, suggest
+from planbus.common.text import listing, preview, suggest
 from planbus.evals.cases import Case, load_cases
 from planbus.evals.runner import evaluate
-from planbus.evals.scorecard import case_report, summary
-from planbus.evals.scores import Trial
+from planbus.evals.scorecard import Trial, case_report, summary
 from planbus.hosting.app import definition_of
 from planbus.models.recording import Replayer
 from planbus_schemas.errors import BadInput

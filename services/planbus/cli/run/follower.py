@@ -16,7 +16,7 @@ from planbus.cli.run.watcher import RunWatcher
 from planbus.cli.serve.process import LifespanFailed, cancelled_by_signals, hosted
 from planbus.client.run_client import RunClient
 from planbus.client.submit import submit
-from planbus.common.yamltext import yaml_text
+from planbus.common.documents import yaml_text
 from planbus.hosting.roles import Roles
 from planbus.insight import display
 from planbus.runs.private import host_id

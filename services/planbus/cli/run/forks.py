@@ -13,7 +13,7 @@ from planbus.cli.run.options import RunOptions
 from planbus.cli.serve.process import join_callers_trace
 from planbus.cli.values import pairs
 from planbus.client.run_client import RunClient
-from planbus.common.json_values import abridged
+from planbus.common.text import abridged
 from planbus.insight import display
 from planbus.runs.private import is_adopted
 from planbus.runs.side_effects import FATES
@@ -79,7 +79,7 @@ def fork(options: RunOptions, request: ForkRequest, *, dry_run: bool, detach: bo
                 check_models(roles.app)
             submission.grant = roles.grant.as_data() if roles.grant else submission.grant
             shares = roles.app.planner is None and (
-                shares or (not submission.private and (await source.read()).planned)
+                shares or (not submission.private and (await source.read()).planning.planned)
             )
             if not detach:
                 submission.private = private.outline(roles.app, adopted=is_adopted(submission))

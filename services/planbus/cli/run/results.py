@@ -33,7 +33,7 @@ def plan_made(run: Run) -> dict[str, Any] | None:
 
 def error_text(run: Run, error: RunError, plan_file: str | None = None) -> str:
     heading = f"Run {run.id} {run.status} ({error.code}, in the {error.layer} layer):"
-    if plan_file and error.code is Code.INVALID_PLAN and not run.planned:
+    if plan_file and error.code is Code.INVALID_PLAN and not run.planning.planned:
         return f"{heading}\n{located(plan_file, error.message.split(chr(10)))}"
     return f"{heading}\n{error.message}"
 
@@ -46,7 +46,7 @@ def print_result(run: Run, plan_file: str | None, *, json: bool) -> int:
         return 0
     error = run.end.error
     output.note(error_text(run, error, plan_file) if error else f"Run {run.id} {run.status}.")
-    if error and error.code is Code.INVALID_PLAN and run.planned and run.spent.tokens:
+    if error and error.code is Code.INVALID_PLAN and run.planning.planned and run.usage.spent.tokens:
         output.note("A model plans better with examples (--instructions FILE). Or try a stronger --model.")
     return 2 if error and (error.code in _BAD_INPUT or _model_refused(run)) else 1
 
@@ -54,7 +54,7 @@ def print_result(run: Run, plan_file: str | None, *, json: bool) -> int:
 def _model_refused(run: Run) -> bool:
     """A wrong model name or key shows only as the provider's refusal of the first request."""
     final = run.stop and (run.stop.error.code, run.stop.rule) == (Code.PLANNER_ERROR, "not retried")
-    return bool(final) and run.consults == 1
+    return bool(final) and run.planning.consults == 1
 
 
 def error_report(error: PlanbusError, *, interrupted: bool) -> dict[str, Any]:

@@ -119,7 +119,7 @@ def wait(options: RunOptions, run_id: str) -> int:
         roles, file, name = preloaded, options.app.app_file, submission.app
         if roles and roles.app and roles.app.name != name and file is None:
             roles = options.roles(submission.private.app if submission.private else name)
-        if roles and not found.end and (options.app.models or found.planned or not found.version):
+        if roles and not found.end and (options.app.models or found.planning.planned or not found.version):
             check_models(roles.app)
         if roles and roles.app and roles.app.name != name and not (found.end or submission.private):
             names = f'The run is of app "{name}", and {file} is app "{roles.app.name}".'

@@ -11,7 +11,7 @@ from typing import Any
 
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.logs import log_for_app
-from planbus.common.threads import crash_text
+from planbus.common.errors import crash_text
 from planbus.hosting.lifespan import lifespan_context
 from planbus.hosting.roles import Roles, host
 from planbus_bus.trace import CURRENT_TRACE, valid_traceparent

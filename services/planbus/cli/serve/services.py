@@ -12,9 +12,10 @@ from planbus.cli.connection import ConnectionOptions
 from planbus.cli.logs import announce, start_logging
 from planbus.cli.serve.process import cancelled_by_signals, hosted
 from planbus.cli.values import text_of
+from planbus.common.threads import run_loop
 from planbus.console import settings
 from planbus.hosting.health import Health, serve_health
-from planbus.hosting.roles import Roles, run_loop
+from planbus.hosting.roles import Roles
 from planbus.insight import display
 from planbus.policy.files import load_grant, load_policy
 from planbus_schemas.errors import BadInput

@@ -7,7 +7,7 @@ from planbus.cli.connection import ConnectionOptions
 from planbus.cli.run.advice import no_router
 from planbus.cli.values import answer_to, text_of
 from planbus.client.run_client import RunClient
-from planbus.common.json_values import abridged
+from planbus.common.text import abridged
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
 from planbus_schemas.codes import RunStatus, StepStatus
@@ -95,7 +95,7 @@ def _cancellation_lines(server: ConnectionOptions, run: Run) -> list[str]:
     else:
         lines = [f"The cancellation of run {run.id} is stored, but no router has acted on it yet."]
     remaining = {
-        "Still running": [flight.task.key for flight in run.flights.values()],
+        "Still running": [flight.task.key for flight in run.calls.in_flight.values()],
         "May have taken effect, or may yet": [
             key for key, task in run.tasks.items() if task.status is StepStatus.UNKNOWN
         ],

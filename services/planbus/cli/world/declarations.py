@@ -9,7 +9,7 @@ from planbus.cli.values import text_of
 from planbus.cli.world import wording
 from planbus.cli.world.target import Absent, Opened
 from planbus.common.documents import read_document
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus.world.keys import checked_declaration
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Declaration

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from planbus.cli.values import value_of
 from planbus.common.documents import encoding_of, read_document
-from planbus.common.json_values import printable
+from planbus.common.text import printable
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Limits
 

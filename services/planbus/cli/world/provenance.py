@@ -8,7 +8,7 @@ from planbus.cli.values import text_of
 from planbus.cli.world import wording
 from planbus.cli.world.reads import absent
 from planbus.cli.world.target import Absent, Opened
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus.insight import display
 from planbus.world import provenance
 from planbus.world.provenance import FactTrail, StepTrail

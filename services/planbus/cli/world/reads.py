@@ -13,7 +13,7 @@ from planbus.cli import output
 from planbus.cli.values import text_of
 from planbus.cli.world import wording
 from planbus.cli.world.target import Absent, Opened
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus.world.reader import FactReader
 from planbus_schemas.facts import Change, Fact
 

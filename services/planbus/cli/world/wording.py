@@ -1,7 +1,8 @@
 """Facts as text. Each string is one line, and safe to print on a terminal."""
 
 from planbus.cli import output
-from planbus.common.json_values import preview, same
+from planbus.common.json_values import same
+from planbus.common.text import preview
 from planbus.insight import display
 from planbus_schemas.facts import Belief, Fact
 

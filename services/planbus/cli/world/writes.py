@@ -7,7 +7,7 @@ from planbus.cli.values import text_of, value_of
 from planbus.cli.world import files, wording
 from planbus.cli.world.reads import absent
 from planbus.cli.world.target import Opened
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Fact
 

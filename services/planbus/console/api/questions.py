@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from planbus.client.run_client import Poller, RunClient
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus.console.api.steering import Name, Word, discreetly
 from planbus.console.backend import ANYONE, Backend
 from planbus.console.routing import PAGE, STABLE, Conflict, Limit, NotFound, Position, Routes, Sent, masked

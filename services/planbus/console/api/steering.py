@@ -10,10 +10,9 @@ from msgspec import Meta, Struct
 from planbus.client.run_client import RunClient
 from planbus.client.submission import make_submission
 from planbus.client.submit import submit
-from planbus.common.documents import parse_document
+from planbus.common.documents import parse_document, yaml_text
 from planbus.common.json_values import compact
 from planbus.common.redact import MASK
-from planbus.common.yamltext import yaml_text
 from planbus.console.backend import ANYONE, Backend
 from planbus.console.routing import PAGE, STABLE, Conflict, Routes, masked
 from planbus.plans.parse import parse_plan

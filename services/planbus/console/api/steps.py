@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from planbus.common.json_values import compact, preview
+from planbus.common.json_values import compact
+from planbus.common.text import preview
 from planbus.console.api.questions import OpenQuestion, first_of, opened
 from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, NotFound, Position, Routes, masked
@@ -22,7 +23,8 @@ from planbus.insight.spans import Span
 from planbus.plans.references import BadReference
 from planbus.plans.secrets import Mask
 from planbus.runs.private import visible_pools
-from planbus.runs.state import Run, Task
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task
 from planbus_schemas.codes import Effect, RunStatus, StepStatus
 from planbus_schemas.messages import Progress
 from planbus_schemas.outcomes import Cost, Failure, RunError

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 import msgspec
 from msgspec import Struct
 
-from planbus.common.yamltext import yaml_text
+from planbus.common.documents import yaml_text
 from planbus.console.backend import Backend
 from planbus.console.changes import Changed
 from planbus.console.routing import PAGE, NotFound, Position, Routes, Sent, masked

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Limit, NotFound, Position, Routes, masked
 from planbus.world import provenance
