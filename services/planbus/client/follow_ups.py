@@ -104,11 +104,8 @@ def _effects(run: Run, *, guarded: bool) -> Iterator[SideEffect]:
         # arguments contain a float.
         fingerprints = effect.fingerprints or (effect.digest,)
         yield replace(effect, needs_again=guarded and effect.fate != "undone", fingerprints=fingerprints)
-    undos = [
-        side_effect(run, task, run.pool(task), "took_effect")
-        for task in run.effects.undos
-        if task.took_effect
-    ]
+    done = [task for task in run.effects.undos if task.took_effect]
+    undos = [side_effect(run, task, run.pool(task), "took_effect") for task in done]
     for effect in *own_effects(run), *undos:
         yield replace(effect, needs_again=guarded and bool(effect.fingerprints))
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from planbus.admin.backups import archive, restoring
-from planbus.admin.backups.transfer import Contents, back_up
+from planbus.admin.backups import archive, transfer
+from planbus.admin.backups.transfer import Contents
 from planbus.cli import output
 from planbus.common.threads import run_loop
 from planbus.insight import display
@@ -15,7 +15,7 @@ _RETRY_SECONDS = 30
 def backup(nats: str | None, namespace: str | None, file: str, *, json: bool) -> None:
     async def main() -> Contents:
         async with open_bus(nats, namespace, name="planbus backup", retry_timeout=_RETRY_SECONDS) as bus:
-            return await back_up(bus, Path(file))
+            return await transfer.back_up(bus, Path(file))
 
     _report("Backed up", run_loop(main()), json=json)
 
@@ -24,7 +24,7 @@ def restore(nats: str | None, namespace: str | None, file: str, *, final: bool, 
     async def main(found: archive.Archive) -> Contents:
         name = "planbus restore"
         async with open_bus(nats, namespace, name=name, retry_timeout=_RETRY_SECONDS, restoring=True) as bus:
-            return await restoring.restore(bus, found, final=final)
+            return await transfer.restore(bus, found, final=final)
 
     with archive.reading(Path(file)) as found:
         _report("Restored", run_loop(main(found)), json=json)

@@ -159,9 +159,8 @@ class Tree:
         details = [f"plan v{run.version}"] if run.version else []
         details += [f"fork of {one_line(fork.run_id)}"] if (fork := run.submission.fork) else []
         details += [f"child of {one_line(parent.run_id)}"] if (parent := run.submission.parent) else []
-        details += (
-            [counted(run.planning.rejections, "repair")] if run.planning.rejections and not run.stop else []
-        )
+        if run.planning.rejections and not run.stop:
+            details.append(counted(run.planning.rejections, "repair"))
         details += [format_duration(max(now - run.started_at, 0))] if run.started_at else []
         details += cost_parts(run.usage.spent)
         style = f"bold {_RUN_STYLES.get(run.status, 'cyan')}"

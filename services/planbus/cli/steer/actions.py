@@ -95,7 +95,7 @@ def _cancellation_lines(server: ConnectionOptions, run: Run) -> list[str]:
     else:
         lines = [f"The cancellation of run {run.id} is stored, but no router has acted on it yet."]
     remaining = {
-        "Still running": [flight.task.key for flight in run.calls.in_flight.values()],
+        "Still running": [call.task.key for call in run.calls.in_flight.values()],
         "May have taken effect, or may yet": [
             key for key, task in run.tasks.items() if task.status is StepStatus.UNKNOWN
         ],

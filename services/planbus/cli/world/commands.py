@@ -291,7 +291,8 @@ def import_(
 ) -> int:
     """Check a whole file, and then write what the world lacks of it."""
     from planbus.cli.world import files, transfer
+    from planbus.common.files import read_lines
 
-    with files.opened(file) as text:
-        lines = files.lines(text, file)
-        return Target(nats, namespace, run, json, by).do(transfer.restore, lines, files.name_of(file))
+    with files.opened(file) as stream:
+        name = files.name_of(file)
+        return Target(nats, namespace, run, json, by).do(transfer.restore, read_lines(stream, name), name)

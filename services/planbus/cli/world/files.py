@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from planbus.cli.values import value_of
-from planbus.common.documents import encoding_of, read_document
+from planbus.common.documents import read_document
+from planbus.common.files import decode_text, unreadable
 from planbus.common.text import printable
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Limits
@@ -22,55 +23,28 @@ def name_of(file: str) -> str:
     return "stdin" if file == "-" else printable(file, 500)
 
 
-def _unreadable(file: str, error: OSError) -> BadInput:
-    return BadInput(f"Cannot read {name_of(file)}: {error.strerror}. Check the path and its permissions.")
-
-
 @contextmanager
-def opened(file: str, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
-    """As text, in whichever of Unicode's encodings it has."""
+def opened(file: str) -> Iterator[IO[bytes]]:
     try:
-        raw = io.BufferedReader(io.FileIO(0, closefd=False) if file == "-" else io.FileIO(file))
-        head = raw.peek(4096)[:4096]
+        stream = io.BufferedReader(io.FileIO(0, closefd=False) if file == "-" else io.FileIO(file))
+        head = stream.peek(8)
     except OSError as error:
-        raise _unreadable(file, error) from None
-    with raw:
+        raise unreadable(name_of(file), f"{error.strerror}. Check the path and its permissions.") from None
+    with stream:
         if head.startswith(_ARCHIVES):
-            raise BadInput(f"Cannot read {name_of(file)}: it is compressed. Unpack it, or pipe it to `-`.")
-        # A bad byte is let through, so that it is met on its own line and not a buffer earlier.
-        yield io.TextIOWrapper(raw, encoding_of(head), "surrogateescape", newline)
-
-
-def lines(text: io.TextIOWrapper, file: str) -> Iterator[str]:
-    number = 1
-    try:
-        for line in text:
-            line.encode()
-            yield line
-            number += 1
-    except UnicodeError:
-        raise BadInput(
-            f"Cannot read {name_of(file)}, line {number}: it is not valid {text.encoding}. Save it as UTF-8."
-        ) from None
-    except OSError as error:
-        raise _unreadable(file, error) from None
+            raise unreadable(name_of(file), "it is compressed. Unpack it, or pipe it to `-`.")
+        yield stream
 
 
 def value_in(file: str) -> Any:
     """JSON where it parses, else text. A file named .json has to parse."""
-    most = Limits().value_bytes
-    with opened(file, newline="") as text:
-        try:
-            content = text.read(most + 1).removeprefix("\ufeff")
-            content.encode()
-        except UnicodeError:
-            raise BadInput(f"Cannot read {name_of(file)}: it is not text. Save it as UTF-8.") from None
-    if len(content) >= most:
-        raise BadInput(f"{name_of(file)} is over {most} bytes. Store it elsewhere, and write where it is.")
-    value = value_of(content)
-    return (
-        read_document(Path(file), "value") if value == content and file.lower().endswith(".json") else value
-    )
+    limit = Limits().value_bytes
+    with opened(file) as stream:
+        raw = stream.read(limit)
+    if len(raw) == limit:
+        raise BadInput(f"{name_of(file)} is over {limit} bytes. Store it elsewhere, and write where it is.")
+    value = value_of(text := decode_text(raw, name_of(file)))
+    return read_document(Path(file), "value") if value == text and file.lower().endswith(".json") else value
 
 
 @contextmanager
