@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr, model_serializer
 
 from planbus import App, ToolError
-from planbus.plans.secrets import marked_values
+from planbus.common.jsonschema.marks import marked_values
 from planbus.testing import simulate
 from support.calls import invoke, one_step, tool_of
 

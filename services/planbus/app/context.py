@@ -14,9 +14,9 @@ from datetime import timedelta
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal, Protocol
 
+from planbus.common.errors import clip
 from planbus.common.jsonschema.validate import schema_error
 from planbus.common.serialize.encoder import BadResult, to_json, to_private_json
-from planbus.common.threads import clip
 from planbus.telemetry.logs import LOG_CONTEXT, LogContext
 from planbus.world.relay import SyncWorld, relay
 from planbus.world.world import World

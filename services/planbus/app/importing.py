@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from planbus.app.tool import BadTool
-from planbus.common.threads import error_text
+from planbus.common.errors import error_text
 from planbus_schemas.errors import BadInput, PlanbusError
 
 #: True while the process of an isolated call imports the app, only to find its tool.

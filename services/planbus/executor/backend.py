@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from planbus.app.context import OnceInterrupted
-from planbus.common.threads import clip
+from planbus.common.errors import clip
 from planbus.policy.key_acl import KeyAcl, author_of, call_fact_store
 from planbus.world.keys import DisputeRule
 from planbus_bus.bus import Bus

@@ -17,7 +17,7 @@ from planbus.app.context import NO_DEPS, CallScope, OnceInterrupted
 from planbus.app.definition import AppDefinition
 from planbus.app.importing import REIMPORTING, load_module
 from planbus.app.tool import Tool
-from planbus.common.threads import crash_text
+from planbus.common.errors import crash_text
 from planbus.executor import context_vars
 from planbus.executor.invocation import Invocation, failed
 from planbus.policy.key_acl import author_of

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from planbus.common.threads import is_library
+from planbus.common.errors import is_library
 
 
 class Captured(msgspec.Struct):

@@ -11,10 +11,10 @@ import pydantic
 from planbus.app.context import Asking, CallFailed, CallScope, Retry, ToolError
 from planbus.app.function import Function
 from planbus.app.tool import Tool
+from planbus.common.errors import clip, crash_text, error_text, leaf_errors
 from planbus.common.jsonschema.tighten import restriction_matches
 from planbus.common.jsonschema.validate import Undecidable, violations, with_defaults
 from planbus.common.serialize.encoder import BadResult, describe_errors
-from planbus.common.threads import clip, crash_text, error_text, leaf_errors
 from planbus.plans.secrets import Mask
 from planbus.telemetry.logs import log_exception, redact_text
 from planbus_schemas.codes import Code

@@ -7,7 +7,7 @@ from typing import Any
 
 from planbus.app.definition import AppDefinition
 from planbus.app.tool import Toolbox
-from planbus.common.threads import crash_text
+from planbus.common.errors import crash_text
 from planbus_schemas.errors import BadInput
 
 

@@ -12,9 +12,9 @@ from planbus.app.annotations import accepts
 from planbus.app.context import ToolError
 from planbus.app.definition import AppDefinition
 from planbus.common.cost import COST_METER, CostMeter, total_cost
-from planbus.common.json_values import preview
+from planbus.common.errors import clip, crash_text, error_text
 from planbus.common.serialize.encoder import BadResult, to_answer, to_json
-from planbus.common.threads import clip, crash_text, error_text
+from planbus.common.text import preview
 from planbus.models.blanks import Blanks
 from planbus.models.chat import ModelError
 from planbus.models.planner import ModelPlanner, engine_of

@@ -10,11 +10,11 @@ import msgspec
 from pydantic import BeforeValidator, Field
 
 from planbus.common.config import ArgsSchema, StrictModel, parse_strict
-from planbus.common.json_values import preview, suggest
 from planbus.common.jsonschema.keywords import places
 from planbus.common.jsonschema.normal_form import forms_of
 from planbus.common.jsonschema.tighten import tightened, with_numbers
 from planbus.common.jsonschema.validate import violations, with_defaults
+from planbus.common.text import preview, suggest
 from planbus.policy.invisible import refuse_invisible
 from planbus.policy.key_acl import KeyAcl
 from planbus.policy.typos import matches_tool, nearly_matches_tool, tool_typo_message

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from planbus.common.json_values import is_invisible, path_text, preview
+from planbus.common.text import is_invisible, path_text, preview
 from planbus_schemas.errors import BadInput
 
 _NOTES = ("title", "description", "$comment")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus.world.keys import DisputeRule, matches
 from planbus.world.store import FactStore
 from planbus.world.writer import Author

@@ -11,10 +11,11 @@ import msgspec
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from planbus.common.config import ArgsSchema, StrictModel, parse_strict
-from planbus.common.json_values import check_json, path_text, preview, same, suggest
+from planbus.common.json_values import check_json, same
 from planbus.common.jsonschema.tighten import restriction_matches, tightened, with_numbers
 from planbus.common.jsonschema.validate import Undecidable, evaluate, with_defaults
 from planbus.common.model_spec import parse_model_specs
+from planbus.common.text import path_text, preview, suggest
 from planbus.policy.invisible import refuse_invisible
 from planbus.policy.typos import (
     Typo,
