@@ -9,7 +9,7 @@ import pytest
 from pydantic import AliasChoices, BaseModel, Field, StringConstraints
 
 from planbus import App
-from planbus.hosting.roles import load_policy
+from planbus.policy.files import load_policy
 from planbus.policy.policy import Policy, RuleInput
 from planbus.testing import simulate
 from planbus_schemas.errors import BadInput

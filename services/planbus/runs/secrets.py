@@ -5,10 +5,16 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import suggest
-from planbus.common.jsonschema.marks import argument_names, has_marks, nested_secret_names, secret_names
+from planbus.common.jsonschema.marks import (
+    argument_names,
+    has_marks,
+    marked_values,
+    nested_secret_names,
+    secret_names,
+)
 from planbus.common.jsonschema.validate import SchemaCache
 from planbus.common.redact import MIN_SECRET_LENGTH
+from planbus.common.text import suggest
 from planbus.plans.references import (
     INPUT,
     ITEM,
@@ -20,7 +26,7 @@ from planbus.plans.references import (
     scan,
     whole_reference,
 )
-from planbus.plans.secrets import Lookup, Mask, marked_values
+from planbus.plans.secrets import Lookup, Mask
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
 from planbus_schemas import events as e

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from planbus.common.json_values import digest, preview
+from planbus.common.json_values import digest
+from planbus.common.text import preview
 from planbus.plans.references import BadReference
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task

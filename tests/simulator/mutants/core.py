@@ -10,7 +10,7 @@ MUTANTS = {
         breaks=("clock",),
     ),
     "consult-while-withdrawing": Mutant(
-        "The planner is consulted once the withdrawals have settled.",
+        "The planner is consulted once the withdrawals have finished.",
         [
             instead(
                 "planbus.router.core.planning",
@@ -81,7 +81,7 @@ MUTANTS = {
         breaks=("repeat",),
     ),
     "doubt-is-failure": Mutant(
-        "An idempotent write that ends its retries in doubt is an unknown outcome.",
+        "An idempotent write that may have taken effect when its retries end is an unknown outcome.",
         [
             instead(
                 "planbus.router.core.results", 'call.effect == "read" or (_is_retried', "True or (_is_retried"
@@ -91,7 +91,7 @@ MUTANTS = {
         breaks=("doubt",),
     ),
     "earlier-doubt-forgotten": Mutant(
-        "A retry that fails cleanly leaves the doubt about an earlier attempt.",
+        "A retry that fails cleanly leaves an earlier attempt uncertain.",
         [
             instead(
                 "planbus.router.core.step_outcomes",
@@ -103,7 +103,7 @@ MUTANTS = {
         breaks=("doubt",),
     ),
     "allowance-ignored": Mutant(
-        "A child run uses only the steps and calls that its parent has set aside for it.",
+        "A child run uses only the steps and calls that its parent has given it.",
         [instead("planbus.router.core.budget", "if covered(Amounts(demand.steps, 1), left, 1):", "if True:")],
         "budgets are tight",
         breaks=("budget",),

@@ -6,9 +6,10 @@ The core does no I/O, so it asks for a fact read, and the shell brings the facts
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from planbus.common.json_values import compact, preview
+from planbus.common.json_values import compact
 from planbus.common.jsonschema.costs import PLAN_BUDGET, SharedBudget
 from planbus.common.jsonschema.tighten import tight_violations
+from planbus.common.text import preview
 from planbus.plans.references import BadReference, roots
 from planbus.router.core import step_outcomes
 from planbus.router.core.turn import Turn

@@ -6,9 +6,9 @@ from typing import assert_never
 
 import msgspec
 
-from planbus.common.json_values import preview
 from planbus.common.jsonschema.tighten import tight_violations
 from planbus.common.jsonschema.validate import violations
+from planbus.common.text import preview
 from planbus.plans.references import BadReference, whole_reference
 from planbus.plans.secrets import Mask
 from planbus.policy.policy import RuleInput

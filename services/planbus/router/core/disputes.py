@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import preview
 from planbus.common.jsonschema.validate import violations
+from planbus.common.text import preview
 from planbus.router.core import budget, plan_acceptance
 from planbus.router.core.interrupts import stop
 from planbus.router.core.turn import Turn

@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import check_json, listing, preview
+from planbus.common.json_values import check_json
 from planbus.common.jsonschema.validate import violations
+from planbus.common.text import listing, preview
 from planbus.plans.secrets import Mask
 from planbus.policy.policy import RuleInput
 from planbus.router.core import step_outcomes

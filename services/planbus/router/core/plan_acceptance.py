@@ -5,9 +5,11 @@ from typing import Any
 
 import msgspec
 
+from planbus.plans.context import PastStep, ValidationContext
+from planbus.plans.fields import unchanged
 from planbus.plans.parse import parse_plan
 from planbus.plans.references import dependencies, roots
-from planbus.plans.validate import PastStep, ValidationContext, unchanged, validate
+from planbus.plans.validate import validate
 from planbus.router.core import budget, repeats
 from planbus.router.core.interrupts import reconsider, stop
 from planbus.router.core.turn import Turn

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from planbus.common.json_values import listing, preview, same, suggest
-from planbus.plans.fields import templates
+from planbus.common.json_values import same
+from planbus.common.text import listing, preview, suggest
+from planbus.plans.fields import templates, unchanged
 from planbus.plans.graph import in_order
 from planbus.plans.references import INPUT, Reference, dependencies, scan
-from planbus.plans.revisions import unchanged
 from planbus.runs.apply import apply, replay
 from planbus.runs.side_effects import side_effects
 from planbus.runs.state import Run
