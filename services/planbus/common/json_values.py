@@ -113,6 +113,11 @@ def _is_flat_json(items: list[Any]) -> bool:
     return float not in kinds or b"null" not in encoded
 
 
+def members_in(value: Any) -> Iterable[tuple[Any, Any]]:
+    """An object's keys or a list's indexes, each with its value. A scalar has none."""
+    return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+
+
 def compact(value: Any) -> str:
     return msgspec.json.encode(value).decode()
 

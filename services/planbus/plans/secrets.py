@@ -4,10 +4,10 @@ A tool's schemas mark arguments and results. The values at those marks are then 
 they appear: in the input that they came from, in a message that quotes them, in a result that echoes them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from planbus.common.json_values import compact
+from planbus.common.json_values import compact, members_in
 from planbus.common.jsonschema.marks import Place, has_marks
 from planbus.common.redact import Redactor, is_scalar
 from planbus.plans.references import BadReference, Reference, parts, resolve, resolve_part, whole_reference
@@ -73,7 +73,8 @@ class Mask(Redactor):
         if place.is_marked:
             return self.add(value, lookup)
         known = [
-            self._learn(place.member(key), each, lookup, left - 1, followed) for key, each in _items(value)
+            self._learn(place.member(key), each, lookup, left - 1, followed)
+            for key, each in members_in(value)
         ]
         return all(known)
 
@@ -83,7 +84,7 @@ class Mask(Redactor):
         sizes: dict[Reference, int] = {}
         while todo:
             value, lookup = todo.pop()
-            todo += [(member, lookup) for _, member in _items(value)]
+            todo += [(member, lookup) for _, member in members_in(value)]
             if lookup and isinstance(value, str) and "${" in value:
                 references = [part for part in parts(value) if isinstance(part, Reference)]
                 for part in (part for part in references if part not in sizes):
@@ -112,7 +113,7 @@ class Mask(Redactor):
             left -= 1
             if isinstance(value, dict | list):
                 kept = {}
-                for key, member in _items(value):
+                for key, member in members_in(value):
                     if left <= 0:
                         break
                     name = start_of(key) if isinstance(key, str) else key
@@ -140,24 +141,4 @@ class Mask(Redactor):
         return self.value(member) if key in _VALUE_FIELDS else self.document(member)
 
 
-def _items(value: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, dict):
-        yield from value.items()
-    elif isinstance(value, list):
-        yield from enumerate(value)
-
-
-def marked_values(root: Any, value: Any, path: Sequence[str | int] = ()) -> Iterator[str | int | float]:
-    """The secrets in `value`, which is the part at `path` of what the schema `root` describes."""
-    place = Place(root)
-    for key in path:
-        place = place if place.is_marked else place.member(key)
-    todo = [(place, value)]
-    while todo:
-        place, value = todo.pop()
-        if place.is_marked:
-            todo += [(place, member) for _, member in _items(value)]
-            if is_scalar(value):
-                yield value
-        elif place.schemas:
-            todo += [(place.member(key), member) for key, member in _items(value)]
+from planbus.common.jsonschema.marks import marked_values as marked_values  # SHIM  # noqa: E402

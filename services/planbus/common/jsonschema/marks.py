@@ -1,10 +1,13 @@
 """Which parts of a value a schema marks as secret, by `writeOnly` or by `format: password`."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
+from planbus.common.json_values import members_in
 from planbus.common.jsonschema.keywords import named, resolve_pointer
+from planbus.common.redact import is_scalar
 
 _ALTERNATIVES = ("allOf", "anyOf", "oneOf", "then", "else")
 
@@ -49,16 +52,10 @@ def with_alternatives(schemas: list[Any], root: Any) -> list[dict[str, Any]]:
             schemas += schema
         elif isinstance(schema, dict) and id(schema) not in found:
             found[id(schema)] = schema
-            schemas += [_target(schema.get("$ref"), root), *map(schema.get, _ALTERNATIVES)]
+            if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+                schemas.append(resolve_pointer(reference, root))
+            schemas += map(schema.get, _ALTERNATIVES)
     return list(found.values())
-
-
-def _target(reference: Any, schema: Any) -> Any:
-    return (
-        resolve_pointer(reference, schema)
-        if isinstance(reference, str) and reference.startswith("#")
-        else None
-    )
 
 
 class Place:
@@ -99,3 +96,19 @@ def members_of(places: list[dict[str, Any]], key: str | int) -> list[Any]:
         else:
             found += [place.get("additionalProperties"), *named(place, "patternProperties").values()]
     return found
+
+
+def marked_values(root: Any, value: Any, path: Sequence[str | int] = ()) -> Iterator[str | int | float]:
+    """The secrets in `value`, which is the part at `path` of what the schema `root` describes."""
+    place = Place(root)
+    for key in path:
+        place = place if place.is_marked else place.member(key)
+    todo = [(place, value)]
+    while todo:
+        place, value = todo.pop()
+        if place.is_marked:
+            todo += [(place, member) for _, member in members_in(value)]
+            if is_scalar(value):
+                yield value
+        elif place.schemas:
+            todo += [(place.member(key), member) for key, member in members_in(value)]

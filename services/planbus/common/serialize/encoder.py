@@ -20,13 +20,13 @@ import pydantic_core
 from pydantic import TypeAdapter
 
 from planbus.common.json_values import check_json
+from planbus.common.jsonschema.marks import marked_values
 from planbus.common.jsonschema.validate import fits, violations
 from planbus.common.redact import Redactor
 from planbus.common.serialize import coreschema
 from planbus.common.serialize.equality import Comparison
 from planbus.common.serialize.scalars import SECRETS, encode_bytes, encode_datetime, from_numpy, without_numpy
 from planbus.common.serialize.schema_generator import SchemaGenerator, description_in
-from planbus.plans.secrets import marked_values
 from planbus_schemas.errors import BadInput
 
 _SCALARS = frozenset({str, int, bool, type(None)})

@@ -12,6 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 
 from planbus.common.json_values import check_json
 from planbus.common.jsonschema.aliases import ALIASES
+from planbus.common.jsonschema.marks import marked_values
 from planbus.common.redact import keys_in
 from planbus.common.serialize.coreschema import (
     Node,
@@ -22,7 +23,6 @@ from planbus.common.serialize.coreschema import (
     written_names,
 )
 from planbus.common.serialize.scalars import BINARY, SECRETS
-from planbus.plans.secrets import marked_values
 
 # What pydantic writes in place of a secret.
 _ASTERISKS = "*" * 10
