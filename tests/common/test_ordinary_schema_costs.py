@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from planbus.common.jsonschema.subschemas import Graph
+from planbus.common.jsonschema.subschemas import Graph, tags_in
 from planbus.common.jsonschema.tighten import tight_violations
-from planbus.common.jsonschema.unions import tags_in
 from planbus.common.jsonschema.validate import Undecidable, evaluate, violations
 
 

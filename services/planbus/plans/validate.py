@@ -12,12 +12,11 @@ from planbus.common.jsonschema.normal_form import forms_of
 from planbus.common.jsonschema.validate import compile_cost, schema_error
 from planbus.common.text import listing, path_text, preview, printable, suggest
 from planbus.plans.arguments import argument_faults
-from planbus.plans.budgets import check_budgets
 from planbus.plans.context import PastStep, ValidationContext
 from planbus.plans.fields import InvalidStep, changed_fields, unchanged
 from planbus.plans.graph import cycles, in_order
 from planbus.plans.kinds import check_app, with_fill_placeholders
-from planbus.plans.prerequisites import check_prerequisites
+from planbus.plans.order_checks import check_budgets, check_prerequisites
 from planbus.plans.problems import Report
 from planbus.plans.references import INPUT, dependencies
 from planbus.plans.scope import Scope

@@ -18,8 +18,7 @@ import msgspec
 from planbus.common.json_values import KeyPath
 from planbus.common.jsonschema.keywords import OF_NUMBERS
 from planbus.common.jsonschema.patterns import Pattern, TooCostly
-from planbus.common.jsonschema.subschemas import Graph, Subschema, copy_weight, uniqueness_steps
-from planbus.common.jsonschema.unions import tags_in
+from planbus.common.jsonschema.subschemas import Graph, Subschema, copy_weight, tags_in, uniqueness_steps
 from planbus.common.text import path_text
 
 # The library remembers the verdicts of references, so recursion repeats only a little of their work.

@@ -8,6 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -29,6 +30,7 @@ _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _ANY_FIELD = ("additionalProperties", "unevaluatedProperties")
 _QUOTED = ("enum", "const", "not", "pattern", "required", "dependentRequired", "dependencies")
 _STEPS_PER_PART = 750
+_MIN_ALTERNATIVES = 3
 _canonical = msgspec.json.Encoder(order="sorted").encode
 _ANCHORS = ("$anchor", "$dynamicAnchor")
 _APPLICATORS = {
@@ -283,3 +285,43 @@ def _file(address: str) -> str:
     """The last part of an address, which is the same however the address is spelt."""
     name = unquote(address).partition("?")[0].replace(":", "/").rpartition("/")[2].casefold()
     return name.strip(".")
+
+
+def tags_in(graph: Graph) -> dict[Subschema, tuple[str, str]]:
+    """The name and the value of the tag of each alternative of a discriminated union.
+
+    For some unions, the library reads an object's tag and skips the alternatives that have another.
+    This must find only those unions, as a skipped alternative is counted as costing nothing.
+    """
+    nodes = graph.nodes.values()
+    # To learn what is unevaluated it tries every alternative, and draft 4 has no `const`.
+    if any(node.repeats > 1 or "draft-04" in str(node.keywords.get("$schema")) for node in nodes):
+        return {}
+    first_choice, tags = cache(_first_choice), dict[Subschema, tuple[str, str]]()
+    for node, key in ((node, key) for node in nodes for key in ("anyOf", "oneOf") if key in node.keywords):
+        found = {
+            each: choice
+            for each in node.same
+            if each.path[len(node.path)] == key
+            and (choice := first_choice(each.targets[0] if len(each.targets) == 1 else each))
+        }
+        tagged = {each: (name, tag) for each, (name, tag) in found.items() if tag is not None}
+        if len(tagged) == len(found) >= _MIN_ALTERNATIVES and len({name for name, _ in tagged.values()}) == 1:
+            tags |= tagged
+    return tags
+
+
+def _first_choice(model: Subschema) -> tuple[str, str | None] | None:
+    """The first field, by name, that may have listed values, with its text if it has just one."""
+    fields = {name: each for name, each in model.members if isinstance(name, str) and _may_list(each)}
+    if not fields:
+        return None
+    field = fields[name := min(fields)]
+    tag = field.keywords.get("const")
+    return name, tag if isinstance(tag, str) and not (field.targets or model.targets) else None
+
+
+def _may_list(field: Subschema) -> bool:
+    return any(each.targets for each in field.targets) or any(
+        "const" in each.keywords or "enum" in each.keywords for each in (field, *field.targets)
+    )
