@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from enum import Enum
 from typing import Any, get_args, get_origin
 
@@ -12,7 +13,7 @@ from planbus.common.json_values import check_json, find_flaw
 from planbus.common.text import is_name, listing, preview, suggest
 from planbus.plans.fields import STEP_FIELDS, InvalidStep
 from planbus.plans.kinds import check_kind
-from planbus.plans.problems import Report
+from planbus.plans.problems import Report, TooManyProblems
 from planbus.plans.references import INPUT, ITEM, whole_reference
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Action, Estimate, Limits, Plan, Problem, Step
@@ -58,7 +59,7 @@ def parse_plan(data: Any, limits: Limits) -> tuple[Plan | None, list[Problem]]:
         return None, [problem]
     report = Report()
     plan = None
-    with report:
+    with suppress(TooManyProblems):
         try:
             plan = msgspec.convert(data, Plan)
         except msgspec.ValidationError:
@@ -109,9 +110,8 @@ def _salvage_step(index: int, raw: Any, report: Report) -> Step | None:
     except msgspec.ValidationError:
         pass
     if not isinstance(raw, dict):
-        report.add(
-            "wrong_type", f"steps[{index}] must be an object with id and tool, not {preview(raw, 60)}."
-        )
+        message = f"steps[{index}] must be an object with id and tool, not {preview(raw, 60)}."
+        report.add("wrong_type", message)
         return None
     # Other steps may refer to this one by the id that its author meant.
     meant = next((raw[key] for key in ("id", "name", "label") if key in raw), None)

@@ -1,7 +1,5 @@
 """Collects the problems of one plan, and bounds both their number and the work of finding them."""
 
-from types import TracebackType
-
 from planbus.common.text import printable
 from planbus_schemas.plans import Problem
 
@@ -11,16 +9,12 @@ _MAX_COUNTED = 200
 _MAX_EFFORT = 150_000
 
 
-class _TooManyProblems(Exception):
-    pass
+class TooManyProblems(Exception):
+    """Ends a check early: describing a problem costs far more than checking a valid step."""
 
 
 class Report:
-    """Distinct problems, in the order found.
-
-    Describing a problem costs far more than checking a valid step, so a `with` block on the report
-    ends early once there are too many to count.
-    """
+    """Distinct problems, in the order found. `add` raises TooManyProblems once there are enough."""
 
     def __init__(self) -> None:
         self._found: dict[Problem, None] = {}
@@ -32,17 +26,11 @@ class Report:
         self._effort -= effort
         return self._effort >= 0
 
-    def __enter__(self) -> None:
-        return None
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
-        return isinstance(error, _TooManyProblems)
-
     def add(self, kind: str, message: str, step: str | None = None) -> None:
         self._found[Problem(kind, message, step and printable(step, 128))] = None
         self._added += 1
         if self._added >= _MAX_COUNTED:
-            raise _TooManyProblems
+            raise TooManyProblems
 
     def problems(self) -> list[Problem]:
         found = list(self._found)

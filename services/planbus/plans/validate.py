@@ -4,6 +4,7 @@ Only what can never work is a problem. What merely might not is left to the chec
 """
 
 from collections import Counter
+from contextlib import suppress
 
 from planbus.common.json_values import KeyPath, compact
 from planbus.common.jsonschema.keywords import misspelt_keywords
@@ -17,7 +18,7 @@ from planbus.plans.fields import InvalidStep, changed_fields, unchanged
 from planbus.plans.graph import cycles, in_order
 from planbus.plans.kinds import check_app, with_fill_placeholders
 from planbus.plans.order_checks import check_budgets, check_prerequisites
-from planbus.plans.problems import Report
+from planbus.plans.problems import Report, TooManyProblems
 from planbus.plans.references import INPUT, dependencies
 from planbus.plans.scope import Scope
 from planbus.plans.secrets import Mask
@@ -39,7 +40,7 @@ _WHY_UNCHANGEABLE = {
 def validate(plan: Plan, context: ValidationContext) -> list[Problem]:
     """The problems of a plan that came from `parse_plan`: at most 100, and then a count of the rest."""
     report = Report()
-    with report:
+    with suppress(TooManyProblems):
         _Validation(plan, context, report).run()
     return report.problems()
 

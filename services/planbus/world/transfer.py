@@ -51,9 +51,8 @@ async def export(
     async for fact in reader.scan(prefix, moment) if latest else _all_versions(reader, prefix, moment):
         fields = msgspec.to_builtins(fact) | {"scope": None}
         line = {name: value for name, value in fields.items() if name in _ALWAYS or value != _DEFAULTS[name]}
-        if not (
-            fact.deleted or all(fits(each.schema, fact.value) for each in declarations_for(schemas, fact.key))
-        ):
+        matching = declarations_for(schemas, fact.key)
+        if not (fact.deleted or all(fits(each.schema, fact.value) for each in matching)):
             line[_EXEMPT] = True
         count += 1
         yield line
@@ -298,9 +297,8 @@ async def _check(
             try:
                 spool.write(f"{compact(fact)}\n".encode())
             except OSError as error:
-                raise _LineError(
-                    line, f"it cannot be staged: {error.strerror}. Set TMPDIR elsewhere."
-                ) from None
+                message = f"it cannot be staged: {error.strerror}. Set TMPDIR elsewhere."
+                raise _LineError(line, message) from None
     for name, key in () if parser.plain else keys.items():
         if key.stored_version and not key.reaches_stored and not await _store_is_ahead(reader, name, key):
             raise _conflict(name, key)

@@ -4,6 +4,7 @@ import builtins
 import copy
 import inspect
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from planbus.common.text import preview
@@ -35,6 +36,7 @@ class World:
         self._author = author
         self._scope = scope
         self._reader = FactReader(store, scope)
+        self._write = partial(write, store, author, scope)
 
     async def revision(self) -> int:
         return (await self._store.moment(None)).revision
@@ -87,15 +89,6 @@ class World:
             for fact in page.facts:
                 yield fact
 
-    async def _write(
-        self,
-        kind: str,
-        keys: Iterable[str],
-        edit: Callable[[Draft], bool],
-        expected: Mapping[str, int | None] | None = None,
-    ) -> builtins.list[Fact]:
-        return await write(self._store, self._author, self._scope, [*keys], edit, kind, expected)
-
     async def put(
         self,
         key: str,
@@ -107,8 +100,8 @@ class World:
         ttl: float | None = None,
     ) -> Fact:
         """Raises StaleWrite unless the key is at `expect_version`. With 0 it must be absent."""
-        versions = {} if expect_version is None else {checked_key(key): expect_version}
         values = {checked_key(key): value}
+        versions = {} if expect_version is None else {key: expect_version}
         stored = await self.put_many(
             values, expect_versions=versions, evidence=evidence, confidence=confidence, ttl=ttl
         )
@@ -141,7 +134,7 @@ class World:
             draft.fact.value = data[draft.fact.key]
             return annotate(draft.fact)
 
-        return {fact.key: fact for fact in await self._write("put", data, edit, versions)}
+        return {fact.key: fact for fact in await self._write("put", [*data], edit, versions)}
 
     async def update(
         self,

@@ -77,9 +77,9 @@ async def write(
     store: FactStore,
     author: Author,
     scope: str | None,
+    kind: str,
     keys: list[str],
     edit: Callable[[Draft], bool],
-    kind: str = "put",
     expected: Mapping[str, int | None] | None = None,
 ) -> list[Fact]:
     """`edit` may run again, and returns whether to write its key. Returns the versions that were written.
@@ -165,17 +165,14 @@ def _draft(
         run_id=author.run_id,
         step=author.step,
     )
-    return Draft(
-        fact,
-        last if last and last.holds(prepared.now) else None,
-        declarations_for(prepared.declarations, key),
-    )
+    current = last if last and last.holds(prepared.now) else None
+    return Draft(fact, current, declarations_for(prepared.declarations, key))
 
 
 def _finish(draft: Draft) -> Fact:
     fact = draft.fact
     if not fact.deleted:
-        # A belief is not refused because the value that it leaves standing is older than the schema.
+        # If a belief leaves the value unchanged, that value is not checked: it may predate the schema.
         if not (fact.disputed and draft.current and same(draft.current.value, fact.value)):
             enforce(draft.declared, fact.key, fact.value)
         ttl = next((each.ttl for each in draft.declared if each.ttl is not None), None)

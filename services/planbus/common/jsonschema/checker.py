@@ -18,7 +18,7 @@ from planbus.common.jsonschema.subschemas import Graph, Subschema, copy_weight
 from planbus.common.text import listing, path_text, preview, printable
 
 # Replaces the value in the library's messages, which would otherwise quote all of it.
-_VALUE_PLACEHOLDER = "\x00"
+_VALUE = "\x00"
 _MAX_MESSAGES = 5
 # The library builds every error before it yields the first, so they are counted beforehand.
 _MAX_ERRORS = 2_000
@@ -42,11 +42,7 @@ class Checker:
 
     def __init__(self, graph: Graph, formats: bool) -> None:
         self.graph = graph
-        self._options: dict[str, Any] = {
-            "offline": True,
-            "mask": _VALUE_PLACEHOLDER,
-            "validate_formats": formats,
-        }
+        self._options: dict[str, Any] = {"offline": True, "mask": _VALUE, "validate_formats": formats}
         if any(pattern.is_large for pattern in graph.patterns.values()):
             self._options["pattern_options"] = jsonschema_rs.FancyRegexOptions(dfa_size_limit=DFA_CACHE)
         self._draft = {key: each for key, each in graph.root.keywords.items() if key == "$schema"}
@@ -82,7 +78,7 @@ class Checker:
             raise TooCostly(_NOT_ALONE)
         return self.graph.nodes[path]
 
-    def _validator_and_input(self, node: Subschema, value: Any) -> tuple[jsonschema_rs.Validator, Any]:
+    def _for_library(self, node: Subschema, value: Any) -> tuple[jsonschema_rs.Validator, Any]:
         if node is self.graph.root:
             return self._root_validator, value
         if self._parts_validator is None or node not in self._keys:
@@ -90,7 +86,7 @@ class Checker:
         return self._parts_validator, {self._keys[node]: value}
 
     def _is_valid(self, node: Subschema, value: Any) -> bool:
-        validator, instance = self._validator_and_input(node, value)
+        validator, instance = self._for_library(node, value)
         return validator.is_valid(instance)
 
     def fits(self, node: Subschema, value: Any, budget: Budget) -> bool:
@@ -108,11 +104,8 @@ class Checker:
             return True
         if unfinished is not None:
             # The library reports this, from any depth, only if the verdict depends on that pattern.
-            first = (
-                _first_error(*self._validator_and_input(node, value))
-                if self._has_few_errors(node, value, max_steps)
-                else None
-            )
+            is_cheap = self._has_few_errors(node, value, max_steps)
+            first = _first_error(*self._for_library(node, value)) if is_cheap else None
             if not first or isinstance(first.kind, jsonschema_rs.ValidationErrorKind.BacktrackLimitExceeded):
                 raise TooCostly(backtracking_message(unfinished))
         return False
@@ -125,7 +118,7 @@ class Checker:
         return True
 
     def violations(self, node: Subschema, value: Any, at: KeyPath, budget: Budget) -> list[str]:
-        """The first few ways in which a value does not fit, once `fits` has said so.
+        """The first few ways in which a value does not fit, once `fits` has returned False.
 
         Where the library's errors would be too many, this goes down to a part of the value that is at fault.
         """
@@ -157,14 +150,12 @@ class Checker:
         """All the library's errors if they are few, or else its first, unless that may hold many others."""
         errors: list[Any] = []
         if self._has_few_errors(node, value, max_steps):
-            validator, instance = self._validator_and_input(node, value)
+            validator, instance = self._for_library(node, value)
             errors = list(islice(validator.iter_errors(instance), _MAX_MESSAGES))
         elif self.costs.is_plain and node not in self._branching:
-            errors = [_first_error(*self._validator_and_input(node, value))]
+            errors = [_first_error(*self._for_library(node, value))]
         skip = int(node is not self.graph.root)
-        return list(
-            islice((messages for each in errors for messages in explain(each, at, skip)), _MAX_MESSAGES)
-        )
+        return list(islice((text for each in errors for text in explain(each, at, skip)), _MAX_MESSAGES))
 
     def _container_messages(self, node: Subschema, value: Any, at: KeyPath, *, is_huge: bool) -> list[str]:
         for key in (key for key in _OF_CONTAINERS if key in node.keywords):
@@ -281,15 +272,13 @@ def explain(error: jsonschema_rs.ValidationError, at: Sequence[str | int], skip:
             for cause in min(near, key=len):
                 yield from explain(cause, at, skip)
             return
-        message = (
-            f"{_VALUE_PLACEHOLDER} is not of type {' or '.join(map(preview, types))}" if types else message
-        )
+        message = f"{_VALUE} is not of type {' or '.join(map(preview, types))}" if types else message
     elif isinstance(error.kind, kinds.Enum) and isinstance(error.kind.options, list):
-        message = f"{_VALUE_PLACEHOLDER} is not one of {listing(error.kind.options)}"
+        message = f"{_VALUE} is not one of {listing(error.kind.options)}"
     elif isinstance(error.kind, kinds.Constant):
-        message = f"{_VALUE_PLACEHOLDER} is not {preview(error.kind.expected_value, 60)}"
+        message = f"{_VALUE} is not {preview(error.kind.expected_value, 60)}"
     elif isinstance(error.kind, kinds.BacktrackLimitExceeded):
         message = f"it cannot be checked, as {backtracking_message(tuple(error.schema_path))}"
-    if _VALUE_PLACEHOLDER in message:
-        message = message.replace(_VALUE_PLACEHOLDER, preview(error.instance, 60), 1)
+    if _VALUE in message:
+        message = message.replace(_VALUE, preview(error.instance, 60), 1)
     yield _located([*at, *error.instance_path[skip:]], message)

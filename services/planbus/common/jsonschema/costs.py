@@ -112,9 +112,12 @@ class Estimate(NamedTuple):
 
 
 _Reached = dict[Subschema, int]
+_TagValues = dict[str, str]
 _Tags = dict[Subschema, tuple[str, str]]
 #: The tags that an object has, by their names.
 _Tagged = tuple[tuple[str, str], ...]
+#: Values that are still to be visited, grouped by the subschemas that reach them.
+_Pending = list[tuple[_Reached, list[Any]]]
 
 
 @dataclass(eq=False, slots=True)
@@ -260,12 +263,7 @@ class _Positions:
         return position
 
     def _propagate(
-        self,
-        node: Subschema,
-        times: int,
-        position: _Position,
-        levels: dict[int, _Reached],
-        given: dict[str, str],
+        self, node: Subschema, times: int, position: _Position, levels: dict[int, _Reached], given: _TagValues
     ) -> None:
         for each in node.same:
             if each in self._tags:
@@ -324,7 +322,7 @@ class Costs:
             if max_errors < inf
             else _Walk(max_steps, _MAX_REPEATS, self._known, self._tags, inf)
         )
-        todo: list[tuple[_Reached, list[Any]]] = [({node: 1}, [value])]
+        todo: _Pending = [({node: 1}, [value])]
         while todo:
             # All the values at one position are taken together, so that a long list costs little here.
             todo += walk.visit(*todo.pop())
@@ -344,7 +342,7 @@ class _Walk(_Positions):
         self._keys = 0.0
         self.unfinished: list[KeyPath] = []
 
-    def visit(self, reached: _Reached, values: list[Any]) -> list[tuple[_Reached, list[Any]]]:
+    def visit(self, reached: _Reached, values: list[Any]) -> _Pending:
         position, path = self.position(reached), next(iter(reached)).path
         if not position.tags:
             return self._visit(position, len(reached), values, path)
@@ -358,9 +356,7 @@ class _Walk(_Positions):
             for below in self._visit(self.position(reached, tagged), len(reached) + _GROUP_STEPS, group, path)
         ]
 
-    def _visit(
-        self, position: _Position, own: int, values: list[Any], path: KeyPath
-    ) -> list[tuple[_Reached, list[Any]]]:
+    def _visit(self, position: _Position, own: int, values: list[Any], path: KeyPath) -> _Pending:
         if self._errors_left < inf:
             self._errors_left -= position.errors * (len(values) * (1 + self._keys) + copy_weight(values))
         self.spend(position.per_value * len(values) + own if self._errors_left >= 0 else inf, path)
@@ -413,9 +409,7 @@ class _Walk(_Positions):
                 if self.steps > self._max_steps:
                     raise TooCostly(backtracking_message(at))
 
-    def _items(
-        self, position: _Position, lists: list[Any], path: KeyPath
-    ) -> list[tuple[_Reached, list[Any]]]:
+    def _items(self, position: _Position, lists: list[Any], path: KeyPath) -> _Pending:
         if not lists:
             return []
         self._count(sum(map(len, lists)) if position.items or position.unique else 0, 0.5, path)
@@ -431,9 +425,7 @@ class _Walk(_Positions):
             below.append((position.items, list(chain.from_iterable(items[listed:] for items in lists))))
         return below
 
-    def _fields(
-        self, position: _Position, objects: list[Any], path: KeyPath
-    ) -> list[tuple[_Reached, list[Any]]]:
+    def _fields(self, position: _Position, objects: list[Any], path: KeyPath) -> _Pending:
         if not (objects and (position.members or position.fields or position.names)):
             return []
         self._count(sum(map(len, objects)), 2 + position.per_member, path)

@@ -8,7 +8,7 @@ import msgspec
 
 from planbus.common.json_values import digest, same
 from planbus.common.jsonschema.aliases import aliases_in
-from planbus.common.jsonschema.keywords import named
+from planbus.common.jsonschema.keywords import listed, named
 from planbus.common.jsonschema.marks import is_marked, members_of, with_alternatives
 from planbus.common.redact import MASK
 
@@ -117,28 +117,24 @@ class _Walk:
         return value
 
 
-def _required(schema: _Schema) -> list[str]:
-    return found if isinstance(found := schema.get("required"), list) else []
-
-
 def _may_describe(schema: _Schema, value: dict[str, Any]) -> bool:
     """Tells the alternatives of a union apart, by their required members and their constant ones."""
     tags = (
         (name, member) for name, member in named(schema, "properties").items() if isinstance(member, dict)
     )
-    return all(name in value for name in _required(schema)) and all(
+    return all(name in value for name in listed(schema, "required")) and all(
         same(value[name], member["const"]) for name, member in tags if name in value and "const" in member
     )
 
 
 def _omitted_fields(alternatives: list[_Schema], value: dict[str, Any]) -> dict[str, list[Any]]:
     """A field that has two names is given under either, and left out under its listed one."""
-    listed = dict(aliases_in(alternatives))
-    given = {listed.get(name, name) for name in value}
+    names = dict(aliases_in(alternatives))
+    given = {names.get(name, name) for name in value}
     found: dict[str, list[Any]] = {}
     for schema in alternatives:
         for name, member in named(schema, "properties").items():
-            if (own := listed.get(name, name)) not in given:
+            if (own := names.get(name, name)) not in given:
                 found.setdefault(own, []).append(member)
     return found
 

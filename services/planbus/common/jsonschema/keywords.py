@@ -85,6 +85,10 @@ def named(schema: dict[str, Any], keyword: str) -> dict[str, Any]:
     return found if isinstance(found := schema.get(keyword), dict) else {}
 
 
+def listed(schema: dict[str, Any], keyword: str) -> list[Any]:
+    return found if isinstance(found := schema.get(keyword), list) else []
+
+
 def applied(schemas: Iterable[Any], root: Any) -> list[dict[str, Any]]:
     """These schemas, and those that they apply to the same value, as by `anyOf`, `not` or `$ref`."""
     found: dict[int, dict[str, Any]] = {}

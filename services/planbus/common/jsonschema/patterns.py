@@ -5,7 +5,7 @@ Compiling is counted in parts and matching in steps, as `subschemas` and `costs`
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import filterfalse, repeat, takewhile
 from math import inf
@@ -40,7 +40,7 @@ _MAX_SMALL_POSITIONS = 10
 _CLAMP = 16
 _DFA_STEPS, _NFA_STEPS = 0.1, 0.75
 # The engine gives up on an automaton that takes longer than this to build.
-_MAX_AUTOMATON_PARTS = 4_000
+_MAX_DFA_PARTS = 4_000
 
 
 class TooCostly(Exception):
@@ -49,14 +49,14 @@ class TooCostly(Exception):
 
 @dataclass
 class _Term:
-    """A class of characters or a group of alternatives, with how often it repeats."""
+    """A class of characters or a group of alternatives, repeated from `low` to `high` times."""
 
     atom: str = ""
     branches: list[list["_Term"]] = field(default_factory=list)
     is_lookaround: bool = False
     is_negative: bool = False
-    min_count: int = 1
-    max_count: float = 1
+    low: int = 1
+    high: float = 1
 
 
 def _parse(source: str) -> tuple[_Term, bool]:
@@ -77,17 +77,15 @@ def _parse(source: str) -> tuple[_Term, bool]:
         elif text == "|":
             groups[-1].branches.append([])
         elif token["repeat"] and terms:
-            min_count = int(token["least"] or text[0] == "+")
-            max_count = 1 if text[0] == "?" else int(token["most"] or min_count) if text[0] == "{" else inf
-            max_count = inf if token["comma"] and not token["most"] else max(min_count, max_count)
-            if (terms[-1].min_count, terms[-1].max_count) != (1, 1):
+            low = int(token["least"] or text[0] == "+")
+            high = 1 if text[0] == "?" else int(token["most"] or low) if text[0] == "{" else inf
+            high = inf if token["comma"] and not token["most"] else max(low, high)
+            if (terms[-1].low, terms[-1].high) != (1, 1):
                 terms[-1] = _Term(branches=[[terms[-1]]])
-            terms[-1].min_count, terms[-1].max_count = min_count, max_count
+            terms[-1].low, terms[-1].high = low, high
         elif token["again"]:
-            terms += (
-                _Term("", [[_Term(".", min_count=0, max_count=inf)]], is_lookaround=True),
-                _Term(".", min_count=0, max_count=inf),
-            )
+            anything = _Term(".", low=0, high=inf)
+            terms += _Term("", [[replace(anything)]], is_lookaround=True), anything
             backtracks = True
         elif token["empty"]:
             terms.append(_Term("^" if text in ("^", r"\A") else ""))
@@ -100,7 +98,7 @@ def _terms(term: _Term, copies: float = 1, depth: int = 0) -> Iterator[tuple[_Te
     """Each term, with how many copies of it the engine compiles."""
     if depth > _MAX_DEPTH:
         raise TooCostly(f"a pattern has groups more than {_MAX_DEPTH} deep. Simplify it")
-    copies = min(copies * max(term.min_count if term.max_count == inf else term.max_count, 1), 1e9)
+    copies = min(copies * max(term.low if term.high == inf else term.high, 1), 1e9)
     yield term, copies
     for branch in term.branches:
         for each in branch:
@@ -109,7 +107,7 @@ def _terms(term: _Term, copies: float = 1, depth: int = 0) -> Iterator[tuple[_Te
 
 def _longest(term: _Term) -> float:
     once = max((sum(map(_longest, branch)) for branch in term.branches), default=1)
-    return once and term.max_count and once * term.max_count
+    return once and term.high and once * term.high
 
 
 def _degree(term: _Term) -> int:
@@ -117,7 +115,7 @@ def _degree(term: _Term) -> int:
     inner = max((_degree(each) for branch in term.branches for each in branch), default=0)
     if term.is_lookaround and _longest(term) > 256:
         inner = max(inner, 1)
-    return inner + (inner > 0 and term.max_count > _CLAMP)
+    return inner + (inner > 0 and term.high > _CLAMP)
 
 
 def _has_long_tail(branch: list[_Term]) -> bool:
@@ -128,15 +126,10 @@ def _has_long_tail(branch: list[_Term]) -> bool:
 
 def _is_stepwise(term: _Term) -> bool:
     """Whether it is like `((?!word).)*`, where each character costs a backtrack and so is counted."""
-    if term.max_count != inf or len(term.branches) != 1 or len(term.branches[0]) != 2:
+    if term.high != inf or len(term.branches) != 1 or len(term.branches[0]) != 2:
         return False
     guard, step = term.branches[0]
-    return (
-        guard.is_negative
-        and guard.min_count == guard.max_count == 1
-        and bool(step.atom)
-        and step.max_count == 1
-    )
+    return guard.is_negative and guard.low == guard.high == 1 and bool(step.atom) and step.high == 1
 
 
 class Pattern:
@@ -147,7 +140,7 @@ class Pattern:
         self._size = sum(copies for term, copies in self._terms if term.atom not in ("", "^"))
         self.is_large = self._size > _MAX_SMALL_POSITIONS
         self._anchored = not re.search(r"\(\?[a-zA-Z]*m", source) and all(
-            branch and branch[0].atom == "^" and branch[0].min_count for branch in self._tree.branches
+            branch and branch[0].atom == "^" and branch[0].low for branch in self._tree.branches
         )
         self._folds_case = bool(_IGNORES_CASE.search(source))
         self._validators: dict[int, jsonschema_rs.Validator] = {}
@@ -156,9 +149,7 @@ class Pattern:
         self._search_parts = 20 + len(source) if self.is_large else len(source) / 8
         # One that backtracks is compiled again under each limit that it is tried with.
         self.parts = (
-            4
-            + self._search_parts
-            + (built * 5 if self.backtracks else min(built, once + _MAX_AUTOMATON_PARTS))
+            4 + self._search_parts + (built * 5 if self.backtracks else min(built, once + _MAX_DFA_PARTS))
         )
 
     def _parts_of(self, term: _Term) -> float:
@@ -279,9 +270,9 @@ class _Automaton:
 
     def _add(self, term: _Term, before: int) -> int:
         """Adds a term after the positions `before`, and returns those at which it may end."""
-        optional = 1 if term.max_count == inf else int(min(term.max_count - term.min_count, _CLAMP))
-        self._exact &= term.max_count == inf or optional == term.max_count - term.min_count
-        for _ in range(term.min_count):
+        optional = 1 if term.high == inf else int(min(term.high - term.low, _CLAMP))
+        self._exact &= term.high == inf or optional == term.high - term.low
+        for _ in range(term.low):
             before = self._add_once(term, before)
         ends = before
         for _ in range(optional):
@@ -289,7 +280,7 @@ class _Automaton:
             # A position that matches nothing gathers those at which this copy may start.
             self._follow.append(0)
             before = self._add_once(term, before | 1 << entry) & ~(1 << entry)
-            if term.max_count == inf:
+            if term.high == inf:
                 self._link(before, self._follow[entry])
             ends |= before
         return ends

@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from planbus.common.jsonschema.costs import PLAN_BUDGET, Budget
-from planbus.common.jsonschema.keywords import OF_ITEMS, OF_NUMBERS, applied, named
+from planbus.common.jsonschema.keywords import OF_ITEMS, OF_NUMBERS, applied, listed, named
 from planbus.common.jsonschema.validate import SchemaCache, evaluate, schema_error, violations
 
 # The keywords that JSON Schema applies to one type, and lets every other type pass.
@@ -76,15 +76,15 @@ class _Place:
     def __init__(
         self, schemas: list[Any], root: Any, eager: bool, known: dict[frozenset[int], "_Place"]
     ) -> None:
-        self._schemas = applying = applied(schemas, root)
+        self._here = applying = applied(schemas, root)
         self._root, self._eager, self._known = root, eager, known
         self._is_about_numbers = any(_is_about_numbers(each, eager) for each in applying)
         self._fields = {name for each in applying for name in named(each, "properties")}
-        self._listed = max((len(_first_items(each)) for each in applying), default=0)
+        self._listed = max((len(listed(each, "prefixItems")) for each in applying), default=0)
         self._members: dict[str | int | None, _Place] = {}
 
     def read(self, value: Any) -> Any:
-        if not self._schemas:
+        if not self._here:
             return value
         if isinstance(value, dict):
             return {
@@ -97,18 +97,12 @@ class _Place:
     def _member(self, key: str | int | None) -> "_Place":
         if key not in self._members:
             found = (
-                _of_item(self._schemas, key)
-                if isinstance(key, int)
-                else _of_field(self._schemas, key, self._eager)
+                _of_item(self._here, key) if isinstance(key, int) else _of_field(self._here, key, self._eager)
             )
             if (same := frozenset(map(id, found))) not in self._known:
                 self._known[same] = _Place(found, self._root, self._eager, self._known)
             self._members[key] = self._known[same]
         return self._members[key]
-
-
-def _first_items(schema: dict[str, Any]) -> list[Any]:
-    return found if isinstance(found := schema.get("prefixItems"), list) else []
 
 
 def _of_field(schemas: list[dict[str, Any]], name: Any, eager: bool) -> list[Any]:
@@ -117,18 +111,14 @@ def _of_field(schemas: list[dict[str, Any]], name: Any, eager: bool) -> list[Any
 
 
 def _of_item(schemas: list[dict[str, Any]], index: int) -> list[Any]:
-    found = [
-        _first_items(each)[index] if index < len(_first_items(each)) else each.get("items")
-        for each in schemas
-    ]
+    firsts = ((each, listed(each, "prefixItems")) for each in schemas)
+    found = [first[index] if index < len(first) else each.get("items") for each, first in firsts]
     return found + [each.get("contains") for each in schemas]
 
 
 def _is_about_numbers(schema: dict[str, Any], eager: bool) -> bool:
-    listed = (schema.get("const"), *schema.get("enum", ())) if eager else ()
-    return not _KEYWORDS_BY_TYPE["number"].isdisjoint(schema) or any(
-        type(each) in (int, float) for each in listed
-    )
+    values = (schema.get("const"), *schema.get("enum", ())) if eager else ()
+    return not schema.keys().isdisjoint(OF_NUMBERS) or any(type(each) in (int, float) for each in values)
 
 
 def _as_number(text: str) -> str | int | float:
