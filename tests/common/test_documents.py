@@ -51,7 +51,7 @@ def test_merges_give_way_to_own_keys_and_aliases_are_copies(read):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "content", "said"),
+    ("suffix", "content", "expected"),
     [
         ("yaml", "a: 1\nb: 2\n'a': 3", 'line 3: the key "a" is repeated (first on line 1)'),
         (
@@ -94,15 +94,15 @@ def test_merges_give_way_to_own_keys_and_aliases_are_copies(read):
     ],
     ids=lambda value: ascii(value[:20]),
 )
-def test_a_faulty_file_gets_its_cause_and_line(read, suffix, content, said):
+def test_a_faulty_file_gets_its_cause_and_line(read, suffix, content, expected):
     with pytest.raises(BadInput, match=f"Cannot read the plan .*plan.{suffix}") as raised:
         read(content, f"plan.{suffix}")
-    assert said in str(raised.value)
+    assert expected in str(raised.value)
 
 
 def test_a_path_that_is_no_readable_file_is_explained(tmp_path):
     with (tmp_path / "huge").open("wb") as file:
         file.truncate((64 << 20) + 1)
-    for name, said in [(".", "directory"), ("gone", "no such file"), ("huge", "over 64 MiB")]:
-        with pytest.raises(BadInput, match=said):
+    for name, expected in [(".", "directory"), ("gone", "no such file"), ("huge", "over 64 MiB")]:
+        with pytest.raises(BadInput, match=expected):
             read_document(tmp_path / name, "policy")

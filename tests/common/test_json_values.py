@@ -9,7 +9,7 @@ from planbus_schemas.plans import Action, Step
 
 @pytest.mark.parametrize("padding", [0, 100])
 @pytest.mark.parametrize(
-    ("value", "said"),
+    ("value", "expected"),
     [
         (float("nan"), "is nan"),
         (float("-inf"), "is -inf"),
@@ -21,10 +21,10 @@ from planbus_schemas.plans import Action, Step
         pytest.param(10**5000, "too long", id="huge"),
     ],
 )
-def test_what_is_not_json_is_named_with_its_path(value, said, padding):
+def test_what_is_not_json_is_named_with_its_path(value, expected, padding):
     reason = check_json({"rows": [0.5] * padding + [value]}, nesting=8)
     assert reason.startswith(f"rows[{padding}] ")
-    assert said in reason
+    assert expected in reason
 
 
 def test_plain_json_passes():

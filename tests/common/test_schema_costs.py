@@ -121,7 +121,7 @@ def test_an_ordinary_schema_is_checked_on_a_large_value(name):
 
 
 @pytest.mark.parametrize(
-    ("schema", "value", "said"),
+    ("schema", "value", "expected"),
     [
         (
             TypeAdapter(list[Row] | None).json_schema(),
@@ -143,8 +143,8 @@ def test_an_ordinary_schema_is_checked_on_a_large_value(name):
     ],
     ids=["rows", "tree", "length", "huge", "pattern"],
 )
-def test_the_part_at_fault_is_named_where_the_errors_would_be_too_many(schema, value, said):
-    assert said in violations(schema, value)[0]
+def test_the_part_at_fault_is_named_where_the_errors_would_be_too_many(schema, value, expected):
+    assert expected in violations(schema, value)[0]
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_the_part_at_fault_is_named_where_the_errors_would_be_too_many(schema, v
         ("(?x) a [ab] {20} c # )", False),
     ],
 )
-def test_a_pattern_is_dear_only_if_its_automaton_is_large(pattern, is_quick):
+def test_a_pattern_is_costly_only_if_its_automaton_is_large(pattern, is_quick):
     assert (Pattern(pattern).steps_per_character < 1) is is_quick
 
 
@@ -174,7 +174,7 @@ def test_recursion_that_branches_is_decided_without_its_errors():
     assert not evaluate(twice, nested(60, lambda inner: [inner], 1))
 
 
-def test_what_is_too_costly_to_check_is_in_doubt_for_a_rule_and_refused_by_a_grant():
+def test_what_is_too_costly_to_check_is_undecidable_for_a_rule_and_refused_by_a_grant():
     bound, args = (
         {"properties": {"ids": {"not": {"uniqueItems": True}}}},
         {"ids": [10**30 + n for n in range(5_000)]},

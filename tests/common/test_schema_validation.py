@@ -11,7 +11,7 @@ from planbus.common.jsonschema.validate import (
 
 
 @pytest.mark.parametrize(
-    ("schema", "said"),
+    ("schema", "expected"),
     [
         ({"type": "int"}, "integer"),
         ({"minimum": "1"}, "minimum"),
@@ -20,8 +20,8 @@ from planbus.common.jsonschema.validate import (
         ('{"type": "string"}', "a schema is an object"),
     ],
 )
-def test_an_unusable_schema_is_explained_and_nothing_fits_it(schema, said):
-    assert said in schema_error(schema)
+def test_an_unusable_schema_is_explained_and_nothing_fits_it(schema, expected):
+    assert expected in schema_error(schema)
     assert not fits(schema, "x")
     assert "not usable" in violations(schema, "x")[0]
 
@@ -56,7 +56,7 @@ def test_defaults_fill_only_what_is_absent_and_are_not_shared():
 
 
 @pytest.mark.parametrize(
-    ("schema", "said"),
+    ("schema", "expected"),
     [
         ({"minitems": 1}, 'Did you mean "minItems"?'),
         ({"properties": {"usd": {"maximun": 1}}}, '"maximun" in properties.usd'),
@@ -65,9 +65,9 @@ def test_defaults_fill_only_what_is_absent_and_are_not_shared():
         ({"status": "ok"}, '{"status": {"const": "ok"}}'),
     ],
 )
-def test_a_keyword_that_would_check_nothing_is_named(schema, said):
+def test_a_keyword_that_would_check_nothing_is_named(schema, expected):
     (message,) = misspelt_keywords(schema)
-    assert said in message
+    assert expected in message
 
 
 def test_names_and_data_are_not_taken_for_keywords():

@@ -21,11 +21,11 @@ TOOL = ToolSpec(
     result={"type": "object", "properties": {"x": {"type": "array"}}},
 )
 NEEDY = ToolSpec(name="u", args={"required": ["x"]}, requires=["t"])
-SETTING = ValidationContext("default", {tool.pool: tool for tool in (TOOL, NEEDY)}, input={"x": [1, "a"]})
+CONTEXT = ValidationContext("default", {tool.pool: tool for tool in (TOOL, NEEDY)}, input={"x": [1, "a"]})
 
 
 @pytest.mark.parametrize(
-    ("fields", "said"),
+    ("fields", "expected"),
     [
         ({"obsreve": True}, 'step "a": there is no field "obsreve". Did you mean "observe"?'),
         ({"depends_on": []}, 'Did you mean "after"?'),
@@ -50,14 +50,14 @@ SETTING = ValidationContext("default", {tool.pool: tool for tool in (TOOL, NEEDY
         ({"delay": 4e8}, "10 years"),
     ],
 )
-def test_one_fault_is_one_problem_with_its_fix(fields, said):
+def test_one_fault_is_one_problem_with_its_fix(fields, expected):
     plan, (problem,) = parse_plan({"steps": [{"id": "a", "tool": "t", **fields}]}, Limits())
-    assert said in str(problem)
+    assert expected in str(problem)
     assert len(plan.steps) == 1
 
 
 @pytest.mark.parametrize(
-    ("data", "limits", "said"),
+    ("data", "limits", "expected"),
     [
         ([], Limits(), 'under "steps"'),
         ({"step": []}, Limits(), 'Did you mean "steps"?'),
@@ -67,13 +67,13 @@ def test_one_fault_is_one_problem_with_its_fix(fields, said):
         ({"steps": [], "answer": float("nan")}, Limits(), "answer is nan"),
     ],
 )
-def test_a_plan_that_cannot_be_read_is_refused_whole(data, limits, said):
+def test_a_plan_that_cannot_be_read_is_refused_whole(data, limits, expected):
     plan, (problem,) = parse_plan(data, limits)
     assert plan is None
-    assert said in problem.message
+    assert expected in problem.message
 
 
-def test_misshapen_steps_cause_no_further_problems_and_hide_none():
+def test_invalid_steps_cause_no_further_problems_and_hide_none():
     steps = [
         {"name": "a", "tool": "t"},
         {"id": "b", "tool": "u", "arguments": {"x": 1}},
@@ -84,7 +84,7 @@ def test_misshapen_steps_cause_no_further_problems_and_hide_none():
     ]
     plan, problems = parse_plan({"steps": steps}, Limits())
     assert [problem.step for problem in problems] == ["a", "b", "c", None, "f"]
-    assert [(problem.kind, problem.step) for problem in validate(plan, SETTING)] == [("unknown_tool", "f")]
+    assert [(problem.kind, problem.step) for problem in validate(plan, CONTEXT)] == [("unknown_tool", "f")]
 
 
 def test_python_values_become_plain_data():
@@ -150,7 +150,7 @@ def test_any_data_gives_a_plan_or_printable_problems(data):
     if not problems:
         assert parse_plan(plan_data(plan), Limits()) == (plan, [])
     if plan is not None:
-        problems += validate(plan, SETTING)
+        problems += validate(plan, CONTEXT)
     assert all(str(problem).isprintable() for problem in problems)
 
 

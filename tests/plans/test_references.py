@@ -48,7 +48,7 @@ def test_a_template_resolves_and_is_left_as_it_was(template, value):
 
 
 @pytest.mark.parametrize(
-    ("template", "said"),
+    ("template", "expected"),
     [
         ("${a.lsit}", '${a.lsit}: a has no field "lsit". Did you mean "list"? It has "n", "list"'),
         ("${a.list[2]}", "a.list is a list of 2 items"),
@@ -64,10 +64,10 @@ def test_a_template_resolves_and_is_left_as_it_was(template, value):
         ("${a\x1b[2J}", "\\u001b"),
     ],
 )
-def test_a_bad_reference_says_what_was_there(template, said):
+def test_a_bad_reference_says_what_was_there(template, expected):
     with pytest.raises(BadReference) as raised:
         resolve(template, VALUES.__getitem__)
-    assert said in str(raised.value)
+    assert expected in str(raised.value)
 
 
 def test_roots_are_distinct_and_in_order():

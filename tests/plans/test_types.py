@@ -80,7 +80,7 @@ def test_what_could_fit_is_accepted(result, template, wanted):
 
 
 @pytest.mark.parametrize(
-    ("result", "template", "wanted", "said"),
+    ("result", "template", "wanted", "expected"),
     [
         (Tree, "${a.children[0].parent.nmae}", Any, 'Did you mean "name"?'),
         (Tree, "${a.children.name}", Any, "use for_each"),
@@ -102,9 +102,9 @@ def test_what_could_fit_is_accepted(result, template, wanted):
         (DRAFT_7_PAIR, "${a[0]}", int, "is text"),
     ],
 )
-def test_what_can_never_fit_is_rejected(result, template, wanted, said):
+def test_what_can_never_fit_is_rejected(result, template, wanted, expected):
     (problem,) = problems(result, template, wanted)
-    assert said in problem.message
+    assert expected in problem.message
 
 
 def test_a_result_takes_its_shape_from_the_whole_step():

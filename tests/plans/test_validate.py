@@ -22,14 +22,14 @@ def step(name, tool="any", **fields):
     return {"id": name, "tool": tool, **fields}
 
 
-def check(*steps, answer=None, **setting):
+def check(*steps, answer=None, **context):
     plan, problems = parse_plan({"steps": list(steps), "answer": answer}, Limits())
     assert problems == []
-    return validate(plan, ValidationContext("default", {tool.pool: tool for tool in TOOLS}, **setting))
+    return validate(plan, ValidationContext("default", {tool.pool: tool for tool in TOOLS}, **context))
 
 
 @pytest.mark.parametrize(
-    ("steps", "kind", "said"),
+    ("steps", "kind", "expected"),
     [
         ([step("a"), step("a", after=["b"]), step("b", after=["a"])], "repeated_id", "2 steps"),
         ([step("a", "cuont"), step("b", args={"x": "${a.b}"})], "unknown_tool", 'Did you mean "count"?'),
@@ -60,10 +60,10 @@ def check(*steps, answer=None, **setting):
         ([step("a", expect={"minitems": 1})], "bad_schema", "minItems"),
     ],
 )
-def test_one_fault_is_one_problem(steps, kind, said):
+def test_one_fault_is_one_problem(steps, kind, expected):
     (problem,) = check(*steps, input={"root": "/"})
     assert problem.kind == kind
-    assert said in problem.message
+    assert expected in problem.message
 
 
 def test_order_means_nothing_and_an_undo_may_use_its_own_result():
@@ -111,13 +111,13 @@ def test_estimates_and_what_is_used_must_fit_the_budget(key, enough, used):
         step("b", after=["a"], delay=10),
         step("beside", estimate=estimate),
     ]
-    setting = {"input": {"xs": [1, 2, 3]}, **used}
-    assert check(*steps, limits=Limits(**{key: enough}), **setting) == []
-    (problem,) = check(*steps, limits=Limits(**{key: enough * 0.99}), **setting)
+    context = {"input": {"xs": [1, 2, 3]}, **used}
+    assert check(*steps, limits=Limits(**{key: enough}), **context) == []
+    (problem,) = check(*steps, limits=Limits(**{key: enough * 0.99}), **context)
     assert f"limits.{key}" in problem.message
 
 
-def test_a_prerequisite_must_lie_behind_the_step():
+def test_a_prerequisite_must_come_before_the_step():
     quote, buy = step("q", "shop:quote"), step("b", "shop:buy")
     (problem,) = check(quote, buy)
     assert (problem.kind, problem.step) == ("prerequisite", "b")
@@ -155,9 +155,9 @@ def test_what_a_revision_may_do_with_a_step_that_started(state, repeated, change
 
 def test_a_kept_step_is_not_counted_again_and_its_real_value_is_used():
     past = {"a": PastStep(Step("a", "any"), "succeeded", {"n": 1})}
-    setting = {"past": past, "steps_used": 1, "limits": Limits(steps=2)}
-    assert check(step("a"), step("b", "take", args={"n": "${a.n}"}), **setting) == []
-    changed, path = check(step("a", observe=True), answer="${a.m}", **setting)
+    context = {"past": past, "steps_used": 1, "limits": Limits(steps=2)}
+    assert check(step("a"), step("b", "take", args={"n": "${a.n}"}), **context) == []
+    changed, path = check(step("a", observe=True), answer="${a.m}", **context)
     assert "observe" in changed.message and "new id" in changed.message
     assert 'It has "n"' in path.message
 
@@ -176,8 +176,8 @@ def test_ten_thousand_steps_need_no_recursion():
     assert "(9,993 more)" in problem.message
 
 
-@pytest.mark.parametrize(("count", "said"), [(150, "and 50 more"), (5_000, "and at least 100 more")])
-def test_problems_are_capped_and_the_rest_counted(count, said):
+@pytest.mark.parametrize(("count", "expected"), [(150, "and 50 more"), (5_000, "and at least 100 more")])
+def test_problems_are_capped_and_the_rest_counted(count, expected):
     problems = check(*(step(f"s{n}", "zz") for n in range(count)))
     assert len(problems) == 101
-    assert said in problems[-1].message
+    assert expected in problems[-1].message

@@ -53,15 +53,15 @@ RULINGS = [
 @pytest.mark.parametrize(("rule", "beliefs", "value", "settled", "reason"), RULINGS, ids=str)
 async def test_a_rule_gives_its_reason_and_keeps_the_losers(world, rule, beliefs, value, settled, reason):
     await world.declare("k/*", rule=rule)
-    said = []
+    proposed = []
     for author, text, *confidence in (each.split(":") for each in beliefs.split()):
         sure = float(confidence[0]) if confidence else None
         await world.propose("k/1", int(text), author=author, confidence=sure, evidence=f"saw {text}")
-        said.append((author, int(text)))
+        proposed.append((author, int(text)))
     fact = await world.get("k/1")
     assert (fact.value, fact.disputed, fact.settled, fact.reason) == (value, True, settled, reason)
-    assert (held(fact), fact.evidence) == (said, f"saw {value}")
-    assert [belief.evidence for belief in fact.beliefs] == [f"saw {each}" for _, each in said]
+    assert (held(fact), fact.evidence) == (proposed, f"saw {value}")
+    assert [belief.evidence for belief in fact.beliefs] == [f"saw {each}" for _, each in proposed]
     assert fact.awaiting == ("k/*" if rule in ("person", "planner") else None)
 
 
@@ -73,7 +73,7 @@ async def test_a_dispute_ends_when_an_author_changes_its_mind(world):
     assert (fact.disputed, fact.reason, held(fact)) == (False, "", [("ada", 1), ("b", 1), ("c", 1)])
 
 
-async def test_two_steps_of_a_run_are_two_witnesses_and_a_later_run_replaces_them(bus):
+async def test_two_steps_of_a_run_each_keep_a_belief_and_a_later_run_replaces_them(bus):
     for step, value in (("s[0]", 1), ("s[1]", 2)):
         fact = await seen_by(bus, "tool", run_id="r1", step=step).propose("k", value)
     assert [(b.value, b.step, b.trace_id) for b in fact.beliefs] == [
@@ -109,7 +109,7 @@ async def test_a_function_may_choose_or_fail_and_no_belief_is_lost(bus, function
     assert reason in fact.reason
 
 
-async def test_a_judgement_stands_until_something_new_is_said(world):
+async def test_a_settled_dispute_is_reopened_only_by_a_new_belief(world):
     await world.declare("k", rule="person")
     await world.propose("k", 1, author="a")
     with pytest.raises(BadInput, match="not disputed"):

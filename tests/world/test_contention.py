@@ -33,7 +33,7 @@ async def bus(nats):
 
 
 @pytest.fixture
-async def rival(nats):
+async def competitor(nats):
     async with a_bus() as bus:
         yield plain(bus)
 
@@ -76,7 +76,7 @@ async def test_eight_processes_lose_no_increment(bus):
 
 
 @pytest.mark.slow
-async def test_transfers_never_show_a_reader_a_wrong_total(bus, rival):
+async def test_transfers_never_show_a_reader_a_wrong_total(bus, competitor):
     world, keys, chance = plain(bus), [f"account/{n}" for n in range(5)], random.Random(1)
     await world.put_many(dict.fromkeys(keys, 100))
     totals, conflicts = {"get_many": [], "list": [], "get": []}, []
@@ -96,9 +96,9 @@ async def test_transfers_never_show_a_reader_a_wrong_total(bus, rival):
 
     transfers = asyncio.gather(*(transfer(25) for _ in range(4)))
     while not transfers.done():
-        totals["get_many"].append(sum(fact.value for fact in (await rival.get_many(keys)).values()))
-        totals["list"].append(sum(fact.value for fact in await rival.list("account/")))
-        totals["get"].append(sum([(await rival.get(key)).value for key in keys]))
+        totals["get_many"].append(sum(fact.value for fact in (await competitor.get_many(keys)).values()))
+        totals["list"].append(sum(fact.value for fact in await competitor.list("account/")))
+        totals["get"].append(sum([(await competitor.get(key)).value for key in keys]))
     await transfers
     assert set(totals["get_many"]) == set(totals["list"]) == {500}
     assert conflicts and set(totals["get"]) != {500}, "the reads and transfers did not overlap"
@@ -150,28 +150,32 @@ def lose_commit(bus, monkeypatch, arrives, meanwhile):
 @pytest.mark.parametrize("arrives", [False, True], ids=["commit lost", "reply lost"])
 @pytest.mark.parametrize("batch", [False, True], ids=["single", "batch"])
 @pytest.mark.parametrize("writer", [plain, attempt])
-async def test_a_write_with_no_reply_applies_once(bus, rival, monkeypatch, writer, batch, arrives, contested):
+async def test_a_write_with_no_reply_applies_once(
+    bus, competitor, monkeypatch, writer, batch, arrives, contested
+):
     world = writer(bus)
-    await rival.put("k", 0)
-    lost = lose_commit(bus, monkeypatch, arrives, contested and (lambda: rival.put("k", 10)))
+    await competitor.put("k", 0)
+    lost = lose_commit(bus, monkeypatch, arrives, contested and (lambda: competitor.put("k", 10)))
     written = list((await world.put_many({"k": 1, "j": 1})).values()) if batch else [await increment(world)]
     assert lost
     if not contested:
-        assert await past(rival) == [0, 1]
+        assert await past(competitor) == [0, 1]
     else:
-        assert await past(rival) == ([0, 1, 10] if arrives else [0, 10, 1 if batch else 11])
-    assert await past(rival, "j") == [1] * batch
-    assert [fact in await rival.history(fact.key) for fact in written] == [True] * (1 + batch)
+        assert await past(competitor) == ([0, 1, 10] if arrives else [0, 10, 1 if batch else 11])
+    assert await past(competitor, "j") == [1] * batch
+    assert [fact in await competitor.history(fact.key) for fact in written] == [True] * (1 + batch)
 
 
 @pytest.mark.parametrize("writer", [plain, attempt])
-async def test_a_conditional_put_whose_reply_is_lost_is_not_called_stale(bus, rival, monkeypatch, writer):
-    lose_commit(bus, monkeypatch, True, lambda: rival.put("k", 2))
+async def test_a_conditional_put_whose_reply_is_lost_is_not_called_stale(
+    bus, competitor, monkeypatch, writer
+):
+    lose_commit(bus, monkeypatch, True, lambda: competitor.put("k", 2))
     assert (await writer(bus).put("k", 1, expect_version=0)).version == 1
-    assert await past(rival) == [1, 2]
+    assert await past(competitor) == [1, 2]
 
 
-async def test_a_later_attempt_gets_the_first_results_and_goes_on_from_there(bus, rival):
+async def test_a_later_attempt_gets_the_first_results_and_goes_on_from_there(bus, competitor):
     async def work(world):
         return [
             await increment(world),
@@ -184,22 +188,22 @@ async def test_a_later_attempt_gets_the_first_results_and_goes_on_from_there(bus
 
     first = await work(attempt(bus))
     assert (first[0].author, first[0].run_id, first[0].step) == ("tool", "r", "s")
-    revision = (await increment(rival)).revision
+    revision = (await increment(competitor)).revision
     again = attempt(bus)
     assert await work(again) == first
-    assert await rival.revision() == revision
+    assert await competitor.revision() == revision
     await increment(again)
     await increment(attempt(bus, "another step"))
-    assert await past(rival) == [1, 2, 3, 4, 5]
+    assert await past(competitor) == [1, 2, 3, 4, 5]
 
 
-async def test_attempts_that_overlap_apply_each_write_once(bus, rival):
+async def test_attempts_that_overlap_apply_each_write_once(bus, competitor):
     async def work(world):
         return [await increment(world) for _ in range(20)]
 
     first, *others = await asyncio.gather(*(work(attempt(bus)) for _ in range(3)))
     assert others == [first, first]
-    assert await past(rival) == list(range(1, 21))
+    assert await past(competitor) == list(range(1, 21))
 
 
 async def add_by_hand(world, interfere=()):
@@ -214,10 +218,10 @@ async def add_by_hand(world, interfere=()):
 
 
 @pytest.mark.parametrize(("before", "after"), [(0, 0), (2, 0), (0, 2), (1, 3)])
-async def test_a_users_own_loop_applies_once_however_often_it_was_stale(bus, rival, before, after):
-    first = await add_by_hand(attempt(bus), [rival] * before)
-    assert await add_by_hand(attempt(bus), [rival] * after) == first
-    assert [fact.author for fact in await rival.history("k")].count("tool") == 1
+async def test_a_users_own_loop_applies_once_however_often_it_was_stale(bus, competitor, before, after):
+    first = await add_by_hand(attempt(bus), [competitor] * before)
+    assert await add_by_hand(attempt(bus), [competitor] * after) == first
+    assert [fact.author for fact in await competitor.history("k")].count("tool") == 1
 
 
 async def create_then_add(world):
@@ -243,20 +247,20 @@ async def take_a_lock(world):
 
 @pytest.mark.parametrize("work", [create_then_add, clear_then_add, create_if_absent_then_add, take_a_lock])
 @pytest.mark.parametrize("start", ["absent", "present", "deleted"])
-async def test_a_write_that_did_nothing_at_first_does_not_shift_the_later_ones(bus, rival, work, start):
+async def test_a_write_that_did_nothing_at_first_does_not_shift_the_later_ones(bus, competitor, work, start):
     if start != "absent":
-        await rival.put("k", 5)
+        await competitor.put("k", 5)
     if start == "deleted":
-        await rival.delete("k")
+        await competitor.delete("k")
     outcomes = []
     for _ in range(2):
         [outcome] = await asyncio.gather(work(attempt(bus)), return_exceptions=True)
         assert isinstance(outcome, StaleWrite) == (work is take_a_lock and start == "present")
-        outcomes.append((repr(outcome), await rival.history("k")))
+        outcomes.append((repr(outcome), await competitor.history("k")))
     assert outcomes[0] == outcomes[1]
 
 
-async def test_a_write_that_failed_before_its_commit_uses_up_no_id(bus, rival, monkeypatch):
+async def test_a_write_that_failed_before_its_commit_uses_up_no_id(bus, competitor, monkeypatch):
     async def unreachable(*_):
         raise Unreachable
 
@@ -265,4 +269,4 @@ async def test_a_write_that_failed_before_its_commit_uses_up_no_id(bus, rival, m
         patch.setattr(bus.facts, "prepare", unreachable)
         await increment(world)
     assert await increment(world) == await increment(attempt(bus))
-    assert await past(rival) == [1]
+    assert await past(competitor) == [1]

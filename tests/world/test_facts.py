@@ -133,13 +133,13 @@ async def test_a_listing_may_hold_more_keys_than_the_server_gives_at_once(world)
 async def test_pages_are_bounded_in_bytes(client, world, count, size):
     written = {f"k/{n}": f"{n:04}" * (size // 4) for n in range(count)}
     await world.put_many(written)
-    shelf, revision, pages = client._bus.facts, await world.revision(), []
+    store, revision, pages = client._bus.facts, await world.revision(), []
     while not pages or pages[-1].cursor:
-        pages.append(await shelf.scan(None, "k/", revision, pages[-1].cursor if pages else None))
+        pages.append(await store.scan(None, "k/", revision, pages[-1].cursor if pages else None))
     assert all(len(page.facts) * size <= 8 << 20 for page in pages)
     assert sum(len(page.facts) for page in pages) == count
     assert values(await world.list("k/")) == written
-    assert len((await shelf.changes(None, "k/", 0, False)).facts) * size <= (8 << 20) + size
+    assert len((await store.changes(None, "k/", 0, False)).facts) * size <= (8 << 20) + size
 
 
 async def test_large_parts_travel_by_reference(client, world):
@@ -207,7 +207,7 @@ REFUSALS = {
     "ttl": (lambda w: w.put("a", 1, ttl=10**400), "`ttl` is a number"),
     "endless ttl": (lambda w: w.put("a", 1, ttl=float("inf")), "`ttl` is a number"),
     "version": (lambda w: w.put("n", 2, expect_version=True), "`expect_version` is"),
-    "stray version": (lambda w: w.put_many({"a": 1}, expect_versions={"n": 1}), "not written"),
+    "version of an unwritten key": (lambda w: w.put_many({"a": 1}, expect_versions={"n": 1}), "not written"),
     "author": (lambda w: w.propose("n", 2, author="x" * 2_000_000), "cannot be an author"),
     "coroutine": (lambda w: w.update("n", asyncio.sleep), "plain function"),
     "bad schema": (lambda w: w.declare("n", schema={"type": "int"}), "cannot be used"),
@@ -228,7 +228,7 @@ async def test_a_refused_write_says_why_and_leaves_nothing(client, world, write,
 @pytest.mark.parametrize(
     "junk", [b"", b"\xff", b'{"stream":"S","seq":4}', b'{"v":1,"write":"w","fact":{"key":"a/1","value":0}}']
 )
-async def test_junk_in_the_stream_is_passed_over(client, world, junk):
+async def test_a_malformed_message_in_the_stream_is_skipped(client, world, junk):
     bus, form = client._bus, client._bus.facts.codec
     first = await world.put_many({"a/1": 1, "a/2": 2})
     for key in ("a/2", "a/2", "a/3"):
@@ -242,7 +242,7 @@ async def test_junk_in_the_stream_is_passed_over(client, world, junk):
     assert await anext(world.watch(after=2)) == second["a/2"]
 
 
-async def test_a_fact_of_a_newer_format_is_not_taken_for_junk(client, world):
+async def test_a_fact_of_a_newer_format_is_not_taken_for_a_malformed_one(client, world):
     await client._bus.js.store(client._bus.facts.codec.subject(None, "k"), b'{"v":2,"write":"w"}')
     with pytest.raises(PlanbusError, match="Upgrade planbus"):
         await world.put("k", 1)

@@ -21,7 +21,7 @@ async def client(nats):
 
 
 async def test_a_seat_sells_out_while_its_booking_waits_and_the_planner_revises(client):
-    app, booked, told = App(), [], []
+    app, booked, changes = App(), [], []
 
     @app.tool
     def book(flight: str) -> str:
@@ -30,7 +30,7 @@ async def test_a_seat_sells_out_while_its_booking_waits_and_the_planner_revises(
 
     @app.planner(facts=["seats/*"])
     def choose(state):
-        told.extend(trigger.change for trigger in state.triggers if trigger.change)
+        changes.extend(trigger.change for trigger in state.triggers if trigger.change)
         key = min(key for key, fact in state.facts.items() if fact.value)
         return Plan([Step("b", "book", {"flight": key[6:]}, assumes={key: SOME})], answer="${b}")
 
@@ -46,7 +46,7 @@ async def test_a_seat_sells_out_while_its_booking_waits_and_the_planner_revises(
         await run.approve(second)
         assert (await run.result(30)).answer == "late"
     assert (first.args, booked) == ({"flight": "early"}, ["late"])
-    assert [(c.key, c.before.value, c.after.value, c.after.author) for c in told] == [
+    assert [(c.key, c.before.value, c.after.value, c.after.author) for c in changes] == [
         ("seats/early", 1, 0, "airline")
     ]
     [dispatch] = await events(run, "dispatched")
