@@ -205,9 +205,8 @@ def _syntax_fault(error: Exception, text: str) -> _Fault:
         fix = f"Put the whole value in quotes, as in {preview(reference[0])}."
         return _Fault(f"inside {{…}} or […], YAML cannot read an unquoted reference. {fix}", line)
     if odd := _ODD_SPACE.search(text, 0, mark.index + 200):
-        fix = (
-            f"Replace the no-break space on line {text.count(chr(10), 0, odd.start()) + 1} with a plain one."
-        )
+        odd_line = text.count("\n", 0, odd.start()) + 1
+        fix = f"Replace the no-break space on line {odd_line} with a plain one."
     elif "mapping values" in problem:
         fix = 'Put text that holds ": " in quotes, and check the indentation.'
     elif "escape" in problem:
@@ -353,11 +352,8 @@ def _merge(members: dict[str, Any], node: _Node) -> None:
 def _apply_tag(node: _Node, tag: str) -> None:
     name = tag.removeprefix(_STANDARD)
     node.plain = node.source is not None and name not in ("!", "str")
-    if (
-        name == "!"
-        or (name == "str" and node.source is not None)
-        or type(_value(node)) in _TAGS.get(name, ())
-    ):
+    is_text = name == "str" and node.source is not None
+    if name == "!" or is_text or type(_value(node)) in _TAGS.get(name, ()):
         return
     shown = printable(tag.replace(_STANDARD, "!!"), 60)
     raise _Fault(f"the tag {shown} is not supported here. Remove it, or quote the value.", node.line)

@@ -40,11 +40,8 @@ def argument_faults(
             fix = "Only a string that is one whole reference keeps the value's type."
             message = f"{preview(template, 60)} is text, but must be {describe(wanted)}. {fix}"
             return [("wrong_type", f"{path_text(at)}: {message}")]
-    if (
-        isinstance(template, dict)
-        and at[-1:] == ("args",)
-        and (typos := _misspelt_arguments(template, wanted, at, report))
-    ):
+    is_args = isinstance(template, dict) and at[-1:] == ("args",)
+    if is_args and (typos := _misspelt_arguments(template, wanted, at, report)):
         return typos
     is_literal, value = literal_value(template)
     if is_literal and any(form.accepts(value) for form in wanted):

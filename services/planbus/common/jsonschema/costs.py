@@ -317,11 +317,10 @@ class Costs:
 
     def estimate(self, node: Subschema, value: Any, max_steps: float, *, max_errors: float = inf) -> Estimate:
         """The cost of the verdict or, with `max_errors`, of the errors. Raises TooCostly past a bound."""
-        walk = (
-            _Walk(max_steps, inf, {}, {}, max_errors)
-            if max_errors < inf
-            else _Walk(max_steps, _MAX_REPEATS, self._known, self._tags, inf)
-        )
+        if max_errors < inf:
+            walk = _Walk(max_steps, inf, {}, {}, max_errors)
+        else:
+            walk = _Walk(max_steps, _MAX_REPEATS, self._known, self._tags, inf)
         todo: _Pending = [({node: 1}, [value])]
         while todo:
             # All the values at one position are taken together, so that a long list costs little here.
@@ -373,9 +372,7 @@ class _Walk(_Positions):
         if (position.per_character or position.patterns) and (texts := of(str)):
             self._read(position, texts, path)
         if position.comparisons and (numbers := of(int, float)):
-            floats = (
-                sum(type(each) is float for each in numbers) if position.integers and float in kinds else 0
-            )
+            floats = list(map(type, numbers)).count(float) if position.integers and float in kinds else 0
             self.spend(
                 _FRACTION_STEPS * (position.fractions * len(numbers) + position.integers * floats), path
             )

@@ -54,22 +54,17 @@ class _Walk:
 
     def fill(self, schemas: list[Any], value: Any, path: str) -> Any:
         # A secret is masked by the parts that were given, so whatever was added to it would show.
-        if (
-            not isinstance(value, dict | list)
-            or not (alternatives := self._alternatives(schemas))
-            or is_marked(alternatives)
-        ):
+        applying = self._alternatives(schemas) if isinstance(value, dict | list) else None
+        if not applying or is_marked(applying):
             return value
         self._visited += 1
         if self._visited > _MAX_VISITED:
             self._mark_unvisited(re.split(r"[.\[]", path, maxsplit=1)[0])
             return value
         if isinstance(value, list):
-            return self._items(alternatives, value, f"{path}[]")
-        alternatives, prefix = (
-            [schema for schema in alternatives if _may_describe(schema, value)],
-            path and f"{path}.",
-        )
+            return self._items(applying, value, f"{path}[]")
+        alternatives = [schema for schema in applying if _may_describe(schema, value)]
+        prefix = path and f"{path}."
         filled = {
             name: self.fill(members_of(alternatives, name), member, prefix + name)
             for name, member in value.items()
@@ -119,11 +114,10 @@ class _Walk:
 
 def _may_describe(schema: _Schema, value: dict[str, Any]) -> bool:
     """Tells the alternatives of a union apart, by their required members and their constant ones."""
-    tags = (
-        (name, member) for name, member in named(schema, "properties").items() if isinstance(member, dict)
-    )
     return all(name in value for name in listed(schema, "required")) and all(
-        same(value[name], member["const"]) for name, member in tags if name in value and "const" in member
+        same(value[name], member["const"])
+        for name, member in named(schema, "properties").items()
+        if name in value and isinstance(member, dict) and "const" in member
     )
 
 

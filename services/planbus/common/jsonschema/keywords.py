@@ -20,10 +20,8 @@ _HOLD_SCHEMAS = (
     *("additionalProperties", "unevaluatedProperties", "propertyNames", "contentSchema"),
     *OF_SAME_VALUE,
 )
-SCHEMAS_BY_NAME = (
-    *("properties", "patternProperties", "dependentSchemas", "dependencies"),
-    *("$defs", "definitions"),
-)
+_DEFINITIONS = ("$defs", "definitions")
+SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies", *_DEFINITIONS)
 _KEYWORDS = (
     *_HOLD_SCHEMAS,
     *SCHEMAS_BY_NAME,

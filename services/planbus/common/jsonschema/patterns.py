@@ -148,9 +148,8 @@ class Pattern:
         built = sum(copies * self._parts_of(term) for term, copies in self._terms)
         self._search_parts = 20 + len(source) if self.is_large else len(source) / 8
         # One that backtracks is compiled again under each limit that it is tried with.
-        self.parts = (
-            4 + self._search_parts + (built * 5 if self.backtracks else min(built, once + _MAX_DFA_PARTS))
-        )
+        compiled = built * 5 if self.backtracks else min(built, once + _MAX_DFA_PARTS)
+        self.parts = 4 + self._search_parts + compiled
 
     def _parts_of(self, term: _Term) -> float:
         if term.is_lookaround:

@@ -96,9 +96,8 @@ class _Place:
 
     def _member(self, key: str | int | None) -> "_Place":
         if key not in self._members:
-            found = (
-                _of_item(self._here, key) if isinstance(key, int) else _of_field(self._here, key, self._eager)
-            )
+            here = self._here
+            found = _of_item(here, key) if isinstance(key, int) else _of_field(here, key, self._eager)
             if (same := frozenset(map(id, found))) not in self._known:
                 self._known[same] = _Place(found, self._root, self._eager, self._known)
             self._members[key] = self._known[same]

@@ -56,12 +56,8 @@ class Comparison(NamedTuple):
         if isinstance(sent, Mapping) and sent and getattr(got, "model_fields_set", None) == set():
             return _located(path, f"has no key that is a field of {type(got).__name__}")
         if type(sent) is not type(got) and not _are_comparable(sent, got):
-            names = type(sent).__name__, type(got).__name__
-            return (
-                None
-                if self.converted
-                else _located(path, "is of type {} and would arrive as {}".format(*names))
-            )
+            change = f"is of type {type(sent).__name__} and would arrive as {type(got).__name__}"
+            return None if self.converted else _located(path, change)
         if isinstance(sent, SECRETS):
             return self.difference(sent.get_secret_value(), got.get_secret_value(), path)
         # An object with no `==` of its own, such as a model's private lock, has no value to lose.
