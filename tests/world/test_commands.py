@@ -65,6 +65,9 @@ def test_a_value_comes_from_a_file(world, tmp_path):
     assert world("put", "k", "--file", tmp_path / "v.json", "--json")["value"] == {"é": 1}
     assert world("put", "k", "--file", tmp_path / "v.txt", "--json")["value"] == "one\r\ntwo\r\n"
     assert "not valid JSON" in world("put", "k", "--file", tmp_path / "bad.json", code=2)
+    (tmp_path / "wide.txt").write_text("one", encoding="utf-16-le")
+    assert "UTF-16" in world("put", "k", "--file", tmp_path / "wide.txt", code=2)
+    assert "UTF-16" in world("import", tmp_path / "wide.txt", code=2)
 
 
 def test_a_stale_write_and_an_absent_key_exit_with_1(world):

@@ -391,4 +391,4 @@ def _style_of(text: str) -> str | None:
     return None if text.isprintable() and _UNAMBIGUOUS.match(text) else '"'
 
 
-encoding_of: Any = lambda raw: "UTF-8"  # SHIM  # noqa: E731, RUF100
+_MAX_BYTES = MAX_FILE_BYTES  # SHIM

@@ -237,10 +237,6 @@ class World:
             raise BadInput("A function must be served by an app: use app.declare(pattern, rule=function).")
         await self._store.declare(checked_declaration(pattern, schema, ttl, rule, checked("app name", app)))
 
-    _moment: Any = property(lambda self: self._reader.moment)  # SHIM
-    _versions: Any = property(lambda self: self._reader.versions)  # SHIM
-    _differences: Any = property(lambda self: self._reader.differences)  # SHIM
-
 
 def reader_of(world: World) -> FactReader:
     """What planbus's own tools need of a world, beyond its public methods."""

@@ -1,1 +1,0 @@
-from planbus.plans.fields import unchanged as unchanged  # SHIM
