@@ -9,7 +9,8 @@ from planbus.common.json_values import compact, same
 from planbus.common.text import preview
 from planbus.plans.references import BadReference, literal
 from planbus.runs.apply import apply
-from planbus.runs.state import Run, Task
+from planbus.runs.state import Run
+from planbus.runs.tasks import Task
 from planbus.world.reader import FactReader
 from planbus.world.store import FactStore
 from planbus_bus.stores.runlog import RunLog, UnreadableLog
