@@ -131,8 +131,10 @@ async def test_a_call_is_not_acknowledged_until_its_result_is_stored(bus, app):
             return probe not in [each.seq for each in await stored(bus, "call")]
 
         await eventually(probe_is_gone)
-        assert len(await stored(bus, "call")) == 1
+        queued = await stored(bus, "call")
+        # Before the assertion, since the executor cannot shut down until it has stored its result.
         await bus.js.api(f"STREAM.CREATE.{inbox}", config)
+        assert len(queued) == 1
         assert [type(reply.payload) for reply in await replies(bus)] == [Returned]
 
 
