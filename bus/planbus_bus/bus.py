@@ -15,17 +15,11 @@ from planbus_bus.messaging.direct_calls import DirectCaller, DirectReceiver
 from planbus_bus.messaging.durables import Durables
 from planbus_bus.messaging.notifications import Notifications
 from planbus_bus.messaging.presence import Heartbeat, Roster, answering, has_responder
-from planbus_bus.provisioning.store_format import check_store, has_older_format, upgrade_store
-from planbus_bus.provisioning.streams import (
-    await_streams,
-    ensure_streams,
-    ensure_streams_or_wait,
-    raise_consumer_limits,
-    review_replicas,
-)
+from planbus_bus.provisioning import store_format, streams
 from planbus_bus.stores.admission import StorageAdmission
 from planbus_bus.stores.calls import Calls
 from planbus_bus.stores.claims import Claims
+from planbus_bus.stores.component import Context
 from planbus_bus.stores.dead_letters import DeadLetters
 from planbus_bus.stores.fact_codec import FactCodec
 from planbus_bus.stores.facts import FactLog
@@ -58,7 +52,7 @@ class Bus:
         self.connection = connection
         self.subjects = subjects
         self.js = js = JetStream(connection, retry_timeout)
-        self.listeners = listeners = Listeners(connection)
+        self.listeners = Listeners(connection)
 
         self.namespace = subjects.namespace
         #: Whether the server is planbus's own, not one that the user named.
@@ -74,22 +68,23 @@ class Bus:
         self.dead_letters = dead_letters = DeadLetters(js, subjects)
         self.blobs = Blobs(js, subjects)
         self.codec = codec = Codec(self.blobs)
+        self._context = context = Context(js, subjects, codec, dead_letters, self.listeners)
         self.inbox = Inbox(js, subjects, codec)
-        self.calls = Calls(js, subjects, codec)
-        self.log = RunLog(js, subjects, codec, dead_letters)
-        self.timers = Timers(js, subjects, codec, self.inbox, dead_letters)
-        self.claims = Claims(js, subjects, dead_letters)
-        self.registry = Registry(js, subjects, dead_letters)
+        self.calls = Calls(context)
+        self.log = RunLog(context)
+        self.timers = Timers(context, self.inbox)
+        self.claims = Claims(context)
+        self.registry = Registry(context)
         self.policies = Policies(self.registry, self.claims)
-        self.indexes = Indexes(js, subjects, codec, dead_letters)
-        self.watches = Watches(js, subjects)
-        self.facts = FactLog(js, subjects, FactCodec(subjects, self.blobs, dead_letters), self.registry)
-        self.purger = RunPurger(js, subjects, codec, dead_letters)
-        self.admission = StorageAdmission(js, subjects, self.claims, dead_letters)
-        self.notifications = Notifications(js, subjects, codec, dead_letters, listeners)
-        self.agents = Agents(js, subjects, codec, dead_letters, listeners)
-        self.durables = Durables(js, subjects)
-        self.claim_probe = ClaimProbe(connection, subjects)
+        self.indexes = Indexes(context)
+        self.watches = Watches(context)
+        self.facts = FactLog(context, FactCodec(subjects, self.blobs, dead_letters), self.registry)
+        self.purger = RunPurger(context)
+        self.admission = StorageAdmission(context, self.claims)
+        self.notifications = Notifications(context)
+        self.agents = Agents(context)
+        self.durables = Durables(context)
+        self.claim_probe = ClaimProbe(context)
         self.listen, self.signal = self.notifications.listen, self.notifications.signal  # SHIM
 
     @property
@@ -138,23 +133,23 @@ class Bus:
         await self.connection.require(self.subjects.of("log", "RUN"))
 
     async def has_older_format(self) -> bool:
-        return await has_older_format(self.js, self.subjects)
+        return await store_format.has_older_format(self.js, self.subjects)
 
     async def upgrade_store(self) -> None:
-        await upgrade_store(self.js, self.subjects)
-        await review_replicas(self.js, self.subjects)
+        await store_format.upgrade_store(self.js, self.subjects)
+        await streams.review_replicas(self.js, self.subjects)
 
     def direct_caller(self) -> DirectCaller:
-        return DirectCaller(self.connection, self.subjects)
+        return DirectCaller(self._context)
 
     def direct_receiver(self, pools: Iterable[str]) -> DirectReceiver:
-        return DirectReceiver(self.connection, self.subjects, pools)
+        return DirectReceiver(self._context, pools)
 
     def heartbeat(self, presence: Presence) -> Heartbeat:
-        return Heartbeat(self.connection, self.subjects, self.listeners, presence)
+        return Heartbeat(self._context, presence)
 
     def roster(self) -> Roster:
-        return Roster(self.connection, self.subjects, self.dead_letters)
+        return Roster(self._context)
 
     async def answer_roll_call(self, role: str, name: str) -> Subscription:
         """Make `has_live(role, name)` true without a heartbeat, until the subscription is closed."""
@@ -224,20 +219,21 @@ async def open_bus(
         await connection.open(connect_timeout)
         creates_streams = connection.may_publish(f"$JS.API.STREAM.CREATE.{subjects.stream('log')}")
         if creates_streams:
-            ensure = ensure_streams_or_wait if connect_timeout else ensure_streams
+            ensure = streams.ensure_streams_or_wait if connect_timeout else streams.ensure_streams
             await ensure(JetStream(connection, 20), subjects)
         else:
-            await await_streams(JetStream(connection, retry_timeout), subjects)
-        await check_store(JetStream(connection, retry_timeout), subjects, restoring=restoring)
+            await streams.await_streams(JetStream(connection, retry_timeout), subjects)
+        await store_format.check_store(JetStream(connection, retry_timeout), subjects, restoring=restoring)
         if creates_streams and retry_timeout is None:
-            await raise_consumer_limits(JetStream(connection, retry_timeout), subjects)
+            await streams.raise_consumer_limits(JetStream(connection, retry_timeout), subjects)
         bus, tasks = Bus(connection, subjects, retry_timeout, embedded=not url), Tasks()
         stack.push_async_callback(tasks.cancel)
         stack.push_async_callback(bus.dead_letters.tasks.cancel)
         stack.push_async_callback(bus.dead_letters.tasks.wait, 1)
 
         async def recover() -> None:
-            await (ensure_streams_or_wait if creates_streams else await_streams)(bus.js, subjects)
+            ensure = streams.ensure_streams_or_wait if creates_streams else streams.await_streams
+            await ensure(bus.js, subjects)
             await bus.registry.recover()
 
         connection.on_reconnect.append(lambda: tasks.spawn(recover()))

@@ -131,8 +131,8 @@ async def test_a_write_that_a_deposed_leader_refuses_and_the_new_one_commits_is_
 
 
 async def test_an_executor_on_its_way_to_another_node_has_not_lost_its_calls(cluster, bus, monkeypatch):
-    monkeypatch.setattr(claim_probe, "_AGAIN_SECONDS", 0.02)
-    monkeypatch.setattr(claim_probe, "_MOVING_SECONDS", {"gone": 60, "silent": 60})
+    monkeypatch.setattr(claim_probe, "_RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(claim_probe, "_FAIL_OVER_SECONDS", {"gone": 60, "silent": 60})
     request, asks = bus.connection.request, []
     monkeypatch.setattr(bus.connection, "request", lambda *args: asks.append(args) or request(*args))
     asking = asyncio.create_task(bus.claim_probe.ask("mover", "call"))
@@ -140,7 +140,7 @@ async def test_an_executor_on_its_way_to_another_node_has_not_lost_its_calls(clu
     async with open_bus(cluster.url, "shared", name="test", retry_timeout=60) as mover:
         await mover.claim_probe.answer("mover", lambda call: True)
         assert await asking == "held"
-    monkeypatch.setattr(claim_probe, "_MOVING_SECONDS", {"gone": 0.1, "silent": 60})
+    monkeypatch.setattr(claim_probe, "_FAIL_OVER_SECONDS", {"gone": 0.1, "silent": 60})
     assert await bus.claim_probe.ask("mover", "call") == "gone"
 
 

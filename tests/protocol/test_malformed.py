@@ -191,7 +191,7 @@ async def test_a_flood_for_a_newer_version_is_kept_and_holds_up_no_run(nats, nc,
 
 async def test_a_message_that_was_deferred_outside_the_inbox_comes_back_to_it(client, monkeypatch):
     monkeypatch.setattr("planbus_bus.stores.timers._MAX_DEFERRED_IN_INBOX", 0)
-    monkeypatch.setattr("planbus_bus.stores.timers._NEWER_DELAY", 0.01)
+    monkeypatch.setattr("planbus_bus.stores.timers._UNSUPPORTED_DELAY", 0.01)
     bus, traceparent = client._bus, f"00-{'a' * 32}-{'b' * 16}-01"
     async with parts.pulling(bus.inbox.partitions) as inbox, parts.pulling(bus.timers.due) as timers:
         await bus.inbox.send(parts.envelope(Cancel(by="me"), run_id="r.1"), traceparent)

@@ -114,11 +114,8 @@ class Login:
                 # With no password given, OpenSSL would prompt for one.
                 context.load_cert_chain(self._path("NATS_CERT"), self._path("NATS_KEY"), password="")
             except ssl.SSLError:
-                self._fail(
-                    "NATS_CERT",
-                    "is no certificate of the key in NATS_KEY",
-                    "Give both in PEM, and the key with no passphrase",
-                )
+                fix = "Give both in PEM, and the key with no passphrase"
+                self._fail("NATS_CERT", "is no certificate of the key in NATS_KEY", fix)
         return context
 
     def _path(self, name: str) -> str:
@@ -150,9 +147,8 @@ class Login:
                 "Set NATS_CA to its authority's certificate, and use a host name that it was issued for."
             )
         if info.get("tls_verify") and isinstance(error, ssl.SSLError | ConnectionError):
-            fault = (
-                "refused the certificate in NATS_CERT" if "NATS_CERT" in self.given else "wants a certificate"
-            )
+            has_cert = "NATS_CERT" in self.given
+            fault = "refused the certificate in NATS_CERT" if has_cert else "wants a certificate"
             return (
                 f"{server} {fault}. "
                 "Set NATS_CERT and NATS_KEY to a client certificate from an authority that it trusts."

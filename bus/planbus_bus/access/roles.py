@@ -78,15 +78,14 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
         # Both ack formats at full length: a shorter pattern would also match another consumer's acks.
         acks = f"$JS.ACK.{consumer}.*.*.*.*.*", f"$JS.ACK.*.*.{consumer}.*.*.*.*.>"
         needs.requests.update(acks, (f"$JS.API.CONSUMER.{api}.{consumer}" for api in ("MSG.NEXT", "INFO")))
-        needs.requests |= under(
-            f"registry.{part}", f"inbox.{'intent' if ':@' in pool else 'result'}.{part}.*"
-        )
+        kind = "intent" if ":@" in pool else "result"
+        needs.requests |= under(f"registry.{part}", f"inbox.{kind}.{part}.*")
         read_write("blob", f"*.{part}.*.*")
         if ":@" not in pool:
             needs.subscriptions |= under(f"offer.{part}.*")
             needs.requests |= under(f"taken.{part}.*.*")
-        for kind in () if ":@" in pool else ("call", "once", "rate"):
-            read_write("claim", f"{kind}.{part}.>")
+            for kind in "call", "once", "rate":
+                read_write("claim", f"{kind}.{part}.>")
     needs.requests |= under(*(f"registry.{token(f'{WORLD_OWNER}:{pattern}')}" for pattern in user.declares))
     for role in roles & {"executor", "planner"}:
         needs.broadcasts |= under("presence.*")

@@ -179,7 +179,7 @@ async def _copy(bus: Bus, messages: Iterable[Archived], last_revision: int, *, f
         if message is None or len(batch) >= _WRITES_AT_ONCE or size > _BYTES_AT_ONCE:
             await js.store_in_order(batch)
             if gap in batch:
-                await js.api(f"STREAM.PURGE.{world}", {"filter": gap.subject})
+                await js.purge(world, gap.subject)
             batch, size = [], 0
 
     for message in messages:

@@ -46,9 +46,8 @@ async def collect_stats(bus: Bus) -> ClusterStats:
 async def stats_of(bus: Bus, presences: list[Presence]) -> ClusterStats:
     """Pools that no process serves are taken from the registry as it was last read."""
     alive = sorted(presences, key=lambda agent: (agent.role, agent.id))
-    return ClusterStats(
-        [LiveAgent(each.id, each.role, each.serves) for each in alive], await _all_loads(bus, alive)
-    )
+    agents = [LiveAgent(each.id, each.role, each.serves) for each in alive]
+    return ClusterStats(agents, await _all_loads(bus, alive))
 
 
 async def backlogs(bus: Bus, alive: list[Presence]) -> dict[str, int]:

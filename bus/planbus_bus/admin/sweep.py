@@ -12,7 +12,6 @@ import msgspec
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.blobs import CHUNK
 from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion
-from planbus_bus.provisioning.streams import delete_message
 from planbus_bus.stores.claims import Cell
 from planbus_bus.stores.dead_letters import key_of
 from planbus_bus.stores.fact_codec import Entry
@@ -56,7 +55,7 @@ async def _sweep(bus: Bus, area: str, position: int, seconds: float) -> tuple[in
             key = key_of(stored.subject, stored.data, stored.seq)
             await bus.dead_letters.put(stored.subject, stored.data, str(error), key)
             if area in _QUEUES:
-                await delete_message(bus.js, stream, stored.seq)
+                await bus.js.delete(stream, stored.seq)
         position = stored.seq
         if time.monotonic() > deadline:
             return position, False

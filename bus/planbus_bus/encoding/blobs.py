@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Blob(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The `owner` is part of the subject, so that permissions can keep other users away from the blob."""
+    """An `owner` is part of the subject, where permissions can keep others from reading or spoiling it."""
 
     sha256: str
     size: int

@@ -75,9 +75,8 @@ class _Splitter:
             payload = replace(payload, question=self._question(payload.question, ["payload", "question"]))
         elif isinstance(payload, ChildReport):
             listed = enumerate(payload.questions)
-            payload = replace(
-                payload, questions=[self._question(q, ["payload", "questions", i]) for i, q in listed]
-            )
+            questions = [self._question(each, ["payload", "questions", index]) for index, each in listed]
+            payload = replace(payload, questions=questions)
         return replace(envelope, payload=payload)
 
     def _question(self, question: Question, path: Path) -> Question:
@@ -97,7 +96,8 @@ def _has_questions(document: Envelope | Record) -> bool:
     return isinstance(document.payload, Asked | ChildReport)
 
 
-_encode = msgspec.json.Encoder().encode
+#: With no blobs, however large the document is.
+encode_inline = _encode = msgspec.json.Encoder().encode
 # These return views of the bytes, and build no values.
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _items = msgspec.json.Decoder(list[msgspec.Raw]).decode
@@ -288,11 +288,6 @@ def _by_event(parts: list[Part]) -> dict[str | int, set[Blob]]:
         if len(part.path) > 1:
             found.setdefault(part.path[1], set()).add(part.blob)
     return found
-
-
-def encode_inline(envelope: Envelope) -> bytes:
-    """With no blobs, however large it is."""
-    return _encode(envelope)
 
 
 def decode_inline(data: bytes) -> Envelope | None:

@@ -9,15 +9,12 @@ from typing import Any
 import msgspec
 from nats.aio.msg import Msg
 
-from planbus_bus.encoding.codec import INLINE, Codec, MalformedMessage, UnsupportedVersion
+from planbus_bus.encoding.codec import INLINE, MalformedMessage, UnsupportedVersion
 from planbus_bus.messaging.presence import AGENT, has_responder
-from planbus_bus.stores.dead_letters import DeadLetters
-from planbus_bus.subjects import Subjects, token
+from planbus_bus.stores.component import Component
 from planbus_bus.trace import trace_headers
 from planbus_bus.transport.consumer import Delivery, PullConsumer
 from planbus_bus.transport.consumer_api import consumer_config, ensure_consumer
-from planbus_bus.transport.jetstream import JetStream
-from planbus_bus.transport.listeners import Listeners
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import CallResult, Envelope, Notice, Request
 
@@ -35,16 +32,8 @@ def inline(what: str, envelope: Envelope) -> bytes:
     return data
 
 
-class Agents:
-    def __init__(
-        self, js: JetStream, subjects: Subjects, codec: Codec, dead_letters: DeadLetters, listeners: Listeners
-    ) -> None:
-        self._listeners = listeners
-        self._dead_letters = dead_letters
-        self._js = js
-        self._subjects = subjects
-        self._codec = codec
-        self._stream = subjects.stream("request")
+class Agents(Component):
+    area = "request"
 
     async def announce(self, envelope: Envelope, traceparent: str) -> None:
         assert isinstance(envelope.payload, Notice)
@@ -56,15 +45,13 @@ class Agents:
     async def open_notice(self, subject: str, data: bytes) -> Envelope:
         """Raises MalformedMessage or UnsupportedVersion."""
         envelope = await self._codec.decode(data, Envelope)
-        notice = envelope.payload
-        if not isinstance(notice, Notice) or subject != self._subjects.of(
-            "topic", notice.topic, envelope.sender
-        ):
+        notice, sender = envelope.payload, envelope.sender
+        if not isinstance(notice, Notice) or subject != self._subjects.of("topic", notice.topic, sender):
             raise MalformedMessage("it is not a notice of the topic and the sender that its subject names")
         return envelope
 
     async def is_served(self, name: str) -> bool:
-        return await has_responder(self._js.connection, self._subjects.of("rollcall", AGENT, name))
+        return await has_responder(self._connection, self._subjects.of("rollcall", AGENT, name))
 
     def reply_subject(self, name: str, sender: str, request: str) -> str:
         return self._subjects.of("reply", name, sender, request)
@@ -83,11 +70,8 @@ class Agents:
             if not response.done():
                 response.set_result(reply.payload)
 
-        headers = {
-            "Nats-Msg-Id": envelope.id,
-            **trace_headers(traceparent),
-            "Nats-TTL": f"{math.ceil(seconds)}s",
-        }
+        ttl = f"{math.ceil(seconds)}s"
+        headers = {"Nats-Msg-Id": envelope.id, **trace_headers(traceparent), "Nats-TTL": ttl}
         subject = self._subjects.of("request", envelope.to, envelope.sender)
         subscription = await self._listeners.add(envelope.reply_to or "", on_response)
         try:
@@ -115,13 +99,11 @@ class Agents:
     async def respond(self, request: Envelope, result: CallResult) -> None:
         """At most once. Raises BadInput if the result is too large."""
         data = inline("result", request.reply(result, "result"))
-        await self._js.connection.publish(request.reply_to or "", data)
+        await self._connection.publish(request.reply_to or "", data)
 
     def _config(self, name: str) -> dict[str, Any]:
-        subject = f"{self._subjects.root}.request.{token(name)}.*"
-        return consumer_config(
-            self._subjects.consumer(name), subject, inactive_threshold=MAX_REQUEST_SECONDS * 10**9
-        )
+        subject, expiry = f"{self._subjects.of('request', name)}.*", MAX_REQUEST_SECONDS * 10**9
+        return consumer_config(self._subjects.consumer(name), subject, inactive_threshold=expiry)
 
     async def expect(self, name: str) -> None:
         """Create the agent's consumer, from whose backlog an autoscaler starts the first process."""

@@ -1,4 +1,4 @@
-"""Asks an executor whether it still has a call. A lease can lapse while the call is alive and well."""
+"""Asks an executor whether it still has a call. A lease can lapse while the call is still running."""
 
 import asyncio
 import time
@@ -7,26 +7,22 @@ from typing import Literal
 
 from nats.aio.msg import Msg
 
-from planbus_bus.subjects import Subjects
-from planbus_bus.transport.connection import Connection, Subscription
+from planbus_bus.stores.component import Component
+from planbus_bus.transport.connection import Subscription
 from planbus_bus.transport.replies import NoReply, NoResponders
 
 # After an outage, the time that other processes are given to reconnect too.
-_RETURN_SECONDS = 3.0
+_GRACE_SECONDS = 3.0
 _REPLY_SECONDS = 1.0
 # On a cluster, the time for an executor to move to another node from one that has died or frozen.
-_MOVING_SECONDS = {"gone": 3.0, "silent": 9.0}
-_AGAIN_SECONDS = 0.5
+_FAIL_OVER_SECONDS = {"gone": 3.0, "silent": 9.0}
+_RETRY_SECONDS = 0.5
 
 ProbeResult = Literal["held", "done", "gone", "silent", "too soon"]
 _REPLIES: dict[bytes, ProbeResult] = {b"1": "held", b"2": "done"}
 
 
-class ClaimProbe:
-    def __init__(self, connection: Connection, subjects: Subjects) -> None:
-        self._connection = connection
-        self._subjects = subjects
-
+class ClaimProbe(Component):
     async def answer(
         self, holder: str, has: Callable[[str], bool], done: Container[str] = ()
     ) -> Subscription:
@@ -54,12 +50,10 @@ class ClaimProbe:
                 result = "silent"
             else:
                 return _REPLIES.get(reply.data, "gone")
-            now = time.monotonic()
-            if not connection.up or (
-                connection.reconnected_at and now < connection.reconnected_at + _RETURN_SECONDS
-            ):
+            reconnected_at = connection.reconnected_at
+            if not connection.up or (reconnected_at and time.monotonic() < reconnected_at + _GRACE_SECONDS):
                 return "too soon"
-            if not connection.clustered or waited >= _MOVING_SECONDS[result]:
+            if not connection.clustered or waited >= _FAIL_OVER_SECONDS[result]:
                 return result
-            await asyncio.sleep(_AGAIN_SECONDS)
-            waited += _AGAIN_SECONDS + (_REPLY_SECONDS if result == "silent" else 0)
+            await asyncio.sleep(_RETRY_SECONDS)
+            waited += _RETRY_SECONDS + (_REPLY_SECONDS if result == "silent" else 0)

@@ -16,8 +16,9 @@ from typing import NamedTuple
 from nats.aio.msg import Msg
 
 from planbus_bus.encoding.codec import decode_inline, encode_inline
+from planbus_bus.stores.component import Component, Context
 from planbus_bus.stores.inbox import rejection_reason
-from planbus_bus.subjects import Subjects, token
+from planbus_bus.subjects import token
 from planbus_bus.transport.connection import Connection, Headers, Subscription
 from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.deadlines import Deadlines
@@ -56,12 +57,11 @@ class DirectBatch:
         self.to_queue: list[Outgoing] = []
 
 
-class DirectCaller:
+class DirectCaller(Component):
     """Sends direct calls from a router."""
 
-    def __init__(self, connection: Connection, subjects: Subjects) -> None:
-        self._connection = connection
-        self._subjects = subjects
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._name = secrets.token_hex(6)
         self._numbers = itertools.count()
         self._batches: dict[str, DirectBatch] = {}
@@ -71,9 +71,8 @@ class DirectCaller:
         self._suspended: dict[str, float] = {}
 
     async def listen(self) -> Subscription:
-        return await self._connection.subscribe(
-            f"{self._subjects.root}.taken.*.{self._name}.*", self._on_message
-        )
+        replies = f"{self._subjects.root}.taken.*.{self._name}.*"
+        return await self._connection.subscribe(replies, self._on_message)
 
     def update_pool(self, pool: str, headers: Mapping[str, str] | None) -> None:
         """Each result says whether its pool should get direct calls."""
@@ -85,12 +84,8 @@ class DirectCaller:
             if len(self._quick) + len(self._suspended) > _MAX_QUEUES:
                 # Drops those of commands that have exited. The others come back with their next result.
                 self._quick, self._suspended = {}, {}
-            subjects = self._subjects
-            self._quick[pool] = (
-                subjects.of("offer", pool, group),
-                subjects.of("taken", pool, self._name),
-                group,
-            )
+            reply_prefix = self._subjects.of("taken", pool, self._name)
+            self._quick[pool] = self._subjects.of("offer", pool, group), reply_prefix, group
 
     def accepts(self, pool: str, message: Outgoing) -> bool:
         return pool in self._quick and len(message.data) <= _MAX_BYTES
@@ -151,15 +146,10 @@ def _marked(message: Outgoing) -> Outgoing:
 def _result_in(data: bytes, request: Envelope) -> Envelope | None:
     """Anything but a plain result of this same call counts as a refusal."""
     reply = decode_inline(data) if len(data) <= _MAX_BYTES else None
-    if (
-        reply
-        and isinstance(reply.payload, Returned)
-        and not reply.payload.cost
-        and not rejection_reason(reply)
-    ):
-        names = reply.payload.call, reply.sender, reply.run_id
-        return reply if names == (request.id, request.to, request.run_id) else None
-    return None
+    if not reply or not isinstance(reply.payload, Returned) or reply.payload.cost or rejection_reason(reply):
+        return None
+    names = reply.payload.call, reply.sender, reply.run_id
+    return reply if names == (request.id, request.to, request.run_id) else None
 
 
 class DirectDelivery(Delivery):
@@ -206,12 +196,11 @@ class DirectDelivery(Delivery):
         return True
 
 
-class DirectReceiver:
+class DirectReceiver(Component):
     """An executor's pools that take direct calls. Executors with the same pools share the calls."""
 
-    def __init__(self, connection: Connection, subjects: Subjects, pools: Iterable[str]) -> None:
-        self._connection = connection
-        self._subjects = subjects
+    def __init__(self, context: Context, pools: Iterable[str]) -> None:
+        super().__init__(context)
         self._group = hashlib.sha256(" ".join(sorted(pools)).encode()).hexdigest()[:16]
         #: The header of a result that asks for direct calls.
         self.quick_headers = {_QUICK_HEADER: self._group}
@@ -225,10 +214,8 @@ class DirectReceiver:
 
     def add(self, pool: str, deliver: Callable[[DirectDelivery], None]) -> bool:
         """False if this user's permissions do not allow direct calls. Its calls are all queued."""
-        if not (
-            self._subscription
-            and self._connection.may_publish(self._subjects.of("taken", pool, "router", "0"))
-        ):
+        reply = self._subjects.of("taken", pool, "router", "0")
+        if not (self._subscription and self._connection.may_publish(reply)):
             return False
         self._handlers[token(pool)] = deliver
         return True
@@ -243,12 +230,9 @@ class DirectReceiver:
 
     @inline_handler
     async def _on_message(self, message: Msg) -> None:
-        pool_token = message.subject.split(".")[3]
+        pool_token, reply = message.subject.split(".")[3], message.reply
         # Replying on any other subject could make this process write where the sender may not.
-        if (
-            message.reply.startswith(f"{self._subjects.root}.taken.{pool_token}.")
-            and message.reply.count(".") == 5
-        ):
+        if reply.startswith(f"{self._subjects.root}.taken.{pool_token}.") and reply.count(".") == 5:
             call = DirectDelivery(self._connection, message)
             if deliver := self._handlers.get(pool_token):
                 deliver(call)

@@ -8,14 +8,10 @@ import msgspec
 
 from planbus_bus.encoding.codec import DECODE_ERRORS
 from planbus_bus.messaging.feeds import DurableFeed
+from planbus_bus.stores.component import Component
 from planbus_bus.subjects import Subjects, text_of
+from planbus_bus.transport import consumer_api
 from planbus_bus.transport.api import Refused
-from planbus_bus.transport.consumer_api import (
-    TOO_MANY_CONSUMERS,
-    consumer_config,
-    consumer_info,
-    ensure_consumer,
-)
 from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import BadInput, PlanbusError
 
@@ -49,18 +45,11 @@ class DurableInfo(SubscriptionFilter, kw_only=True):
     backlog: int = 0
 
 
-class Durables:
-    def __init__(self, js: JetStream, subjects: Subjects) -> None:
-        self._js = js
-        self._subjects = subjects
-
+class Durables(Component):
     async def open(self, name: str, selection: SubscriptionFilter) -> DurableFeed:
-        area = "topic" if selection.topics else "log"
-        stream, wanted = (
-            self._subjects.stream(area),
-            DurableInfo(name=name, **msgspec.structs.asdict(selection)),
-        )
-        config = consumer_config(
+        stream = self._subjects.stream("topic" if selection.topics else "log")
+        wanted = DurableInfo(name=name, **msgspec.structs.asdict(selection))
+        config = consumer_api.consumer_config(
             self._subjects.consumer(name),
             "",
             filter_subjects=subjects_of(selection, self._subjects, "log"),
@@ -69,9 +58,9 @@ class Durables:
         )
         if not (found := await self._find(name)):
             try:
-                await ensure_consumer(self._js, stream, config)
+                await consumer_api.ensure_consumer(self._js, stream, config)
             except Refused as refusal:
-                if refusal.code != TOO_MANY_CONSUMERS:
+                if refusal.code != consumer_api.TOO_MANY_CONSUMERS:
                     raise
                 raise PlanbusError(
                     "The server allows no more durable subscriptions. See `planbus subscriptions`."
@@ -87,7 +76,7 @@ class Durables:
 
     async def _find(self, name: str) -> list[tuple[str, DurableInfo]]:
         streams, consumer = map(self._subjects.stream, _AREAS), self._subjects.consumer(name)
-        infos = [(stream, await consumer_info(self._js, stream, consumer)) for stream in streams]
+        infos = [(each, await consumer_api.consumer_info(self._js, each, consumer)) for each in streams]
         return [(stream, _info_of(info)) for stream, info in infos if info]
 
     async def all(self) -> list[DurableInfo]:

@@ -78,16 +78,14 @@ class LiveFeed(Feed):
 
     async def start(self) -> None:
         for subject in self._subjects:
-            self._subscriptions.append(
-                await self._connection.subscribe(subject, self._on_message, self._group)
-            )
+            subscription = await self._connection.subscribe(subject, self._on_message, self._group)
+            self._subscriptions.append(subscription)
         await self._connection.flush()
 
     async def _on_message(self, message: Msg) -> None:
-        seq = (message.headers or {}).get("Nats-Sequence", "")
-        self._buffer.append(
-            Received(message.subject, message.data, int(seq[:20]) if seq.isdecimal() else None)
-        )
+        header = (message.headers or {}).get("Nats-Sequence", "")
+        seq = int(header[:20]) if header.isdecimal() else None
+        self._buffer.append(Received(message.subject, message.data, seq))
         self._bytes += len(message.data)
         while len(self._buffer) > MAX_BUFFERED or self._bytes > MAX_BUFFERED_BYTES:
             if not self.missed:
@@ -117,8 +115,8 @@ class RunFeed(Feed):
         super().__init__(js.connection)
         self._listeners = listeners
         self._js = js
-        self._subjects = subjects
-        self._run_id = run_id
+        self._stream, self._subject = subjects.stream("log"), subjects.of("log", run_id)
+        self._events = subjects.of("events", run_id)
         self._seq = 0
         self._subscription: Listener | None = None
 
@@ -126,13 +124,12 @@ class RunFeed(Feed):
         async def wake(_: Msg) -> None:
             self._woken.set()
 
-        self._subscription = await self._listeners.add(self._subjects.of("events", self._run_id), wake)
+        self._subscription = await self._listeners.add(self._events, wake)
 
     async def take(self) -> Received:
-        stream, subject = self._subjects.stream("log"), self._subjects.of("log", self._run_id)
         while True:
             with contextlib.suppress(Unreachable):
-                if stored := await self._js.next(stream, subject, self._seq):
+                if stored := await self._js.next(self._stream, self._subject, self._seq):
                     self._seq = stored.seq
                     return Received(stored.subject, stored.data, stored.seq)
             await self._pause()

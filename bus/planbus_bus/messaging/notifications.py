@@ -5,13 +5,12 @@ from collections.abc import Callable
 
 from nats.aio.msg import Msg
 
-from planbus_bus.encoding.codec import Codec, MalformedMessage, UnsupportedVersion
+from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
 from planbus_bus.messaging.durables import SubscriptionFilter, subjects_of
 from planbus_bus.messaging.feeds import LiveFeed, Received, RunFeed
-from planbus_bus.stores.dead_letters import DeadLetters
-from planbus_bus.subjects import Subjects, token
-from planbus_bus.transport.jetstream import JetStream
-from planbus_bus.transport.listeners import Listener, Listeners
+from planbus_bus.stores.component import Component
+from planbus_bus.subjects import token
+from planbus_bus.transport.listeners import Listener
 from planbus_schemas.messages import Ended, Envelope, Interrupt, Progress
 
 log = logging.getLogger("planbus.bus")
@@ -24,19 +23,10 @@ Handler = Callable[[Envelope], None]
 Wake = Callable[[], object]
 
 
-class Notifications:
-    def __init__(
-        self, js: JetStream, subjects: Subjects, codec: Codec, dead_letters: DeadLetters, listeners: Listeners
-    ) -> None:
-        self._js = js
-        self._subjects = subjects
-        self._codec = codec
-        self._dead_letters = dead_letters
-        self._listeners = listeners
-
+class Notifications(Component):
     async def publish(self, envelope: Envelope) -> None:
         subject = self._subjects.of(_AREAS[type(envelope.payload)], envelope.run_id or "")
-        await self._js.connection.publish(subject, await self._codec.encode(envelope))
+        await self._connection.publish(subject, await self._codec.encode(envelope))
 
     async def on_outcome(self, run_id: str, handler: Handler) -> Listener:
         return await self.listen(self._subjects.of("outcome", run_id), handler)
@@ -86,13 +76,13 @@ class Notifications:
     def live_feed(self, wanted: SubscriptionFilter, group: str | None, variant: str = "") -> LiveFeed:
         """The feeds with the same `group` and `variant` share the messages between them."""
         queue_group = token(group) + (variant and f"~{variant}") if group else ""
-        return LiveFeed(self._js.connection, subjects_of(wanted, self._subjects, "events"), queue_group)
+        return LiveFeed(self._connection, subjects_of(wanted, self._subjects, "events"), queue_group)
 
     def change_feed(self) -> LiveFeed:
         """Every record and question, and every change to the world if this user may read the world."""
-        sees_world = self._js.connection.may_publish(f"$JS.API.STREAM.INFO.{self._subjects.stream('world')}")
+        sees_world = self._connection.may_publish(f"$JS.API.STREAM.INFO.{self._subjects.stream('world')}")
         areas = ["events", "question", *["changed"] * sees_world]
-        return LiveFeed(self._js.connection, [*map(self._subjects.under, areas)], "")
+        return LiveFeed(self._connection, [*map(self._subjects.under, areas)], "")
 
     def report_unreadable(self, received: Received, reason: str) -> None:
         """A record is dead-lettered under its subject in the log, so that all readers make one entry."""

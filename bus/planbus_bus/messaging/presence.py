@@ -9,11 +9,11 @@ import msgspec
 from nats.aio.msg import Msg
 
 from planbus_bus.encoding.codec import DECODE_ERRORS
-from planbus_bus.stores.dead_letters import DeadLetters
-from planbus_bus.subjects import Subjects, token
+from planbus_bus.stores.component import Component, Context
+from planbus_bus.subjects import token
 from planbus_bus.transport.connection import Connection, Subscription, is_inbox
 from planbus_bus.transport.dialer import MIN_PAYLOAD
-from planbus_bus.transport.listeners import Listener, Listeners
+from planbus_bus.transport.listeners import Listener
 from planbus_bus.transport.replies import NoResponders
 from planbus_schemas.tools import Presence
 
@@ -42,15 +42,11 @@ def _parts(presence: Presence) -> list[tuple[str, bytes]]:
     return _parts(first) + _parts(second)
 
 
-class Heartbeat:
+class Heartbeat(Component):
     """Announces one agent, every second and at each roll call."""
 
-    def __init__(
-        self, connection: Connection, subjects: Subjects, listeners: Listeners, presence: Presence
-    ) -> None:
-        self._listeners = listeners
-        self._connection = connection
-        self._subjects = subjects
+    def __init__(self, context: Context, presence: Presence) -> None:
+        super().__init__(context)
         self._presence = presence
         self._subscriptions: list[Listener] = []
         self._task: asyncio.Task[None] | None = None
@@ -87,13 +83,11 @@ class Heartbeat:
         await self._announce()
 
 
-class Roster:
+class Roster(Component):
     """The agents that have sent a heartbeat recently."""
 
-    def __init__(self, connection: Connection, subjects: Subjects, dead_letters: DeadLetters) -> None:
-        self._dead_letters = dead_letters
-        self._connection = connection
-        self._subjects = subjects
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._seen: dict[str, tuple[float, Presence]] = {}
         self._served: dict[str, float] = {}
         self._refused: dict[str, float] = {}
@@ -103,9 +97,8 @@ class Roster:
 
     async def start(self) -> bool:
         """Returns whether any process answered the roll call."""
-        self._subscription = await self._connection.subscribe(
-            self._subjects.under("presence"), self._on_message
-        )
+        heartbeats = self._subjects.under("presence")
+        self._subscription = await self._connection.subscribe(heartbeats, self._on_message)
         self._connection.on_reconnect.append(self._restart_listening)
         if answered := await has_responder(self._connection, self._subjects.of("rollcall")):
             await asyncio.sleep(_ROLL_CALL_SECONDS)
@@ -123,13 +116,11 @@ class Roster:
         try:
             presence = msgspec.json.decode(message.data, type=Presence)
         except DECODE_ERRORS as error:
-            return self._dead_letters.put_nowait(
-                message.subject, message.data, f"it is not a heartbeat: {error}"
-            )
+            reason = f"it is not a heartbeat: {error}"
+            return self._dead_letters.put_nowait(message.subject, message.data, reason)
         if message.subject.split(".")[3:] != [token(presence.id)]:
-            return self._dead_letters.put_nowait(
-                message.subject, message.data, "its id is not the one that its subject names"
-            )
+            reason = "its id is not the one that its subject names"
+            return self._dead_letters.put_nowait(message.subject, message.data, reason)
         now = time.time()
         if len(self._served) + len(self._refused) + len(self._seen) > _MAX_ENTRIES:
             self._served, self._refused, self._seen = {}, {}, {}

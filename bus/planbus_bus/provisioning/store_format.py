@@ -14,13 +14,13 @@ _RESTORING = "planbus.restoring"
 
 async def _config(js: JetStream, subjects: Subjects) -> dict[str, Any]:
     # Every role may read the registry, so its stream's metadata stands for the whole store.
-    config: dict[str, Any] = (await js.api(f"STREAM.INFO.{subjects.stream('registry')}"))["config"]
-    return config
+    config = (await js.api(f"STREAM.INFO.{subjects.stream('registry')}"))["config"]
+    return {**config, "metadata": config.get("metadata") or {}}
 
 
 async def check_store(js: JetStream, subjects: Subjects, *, restoring: bool = False) -> bool:
     """Raises unless this planbus may work in the store. True if a restore has begun and not finished."""
-    metadata = (await _config(js, subjects)).get("metadata") or {}
+    metadata = (await _config(js, subjects))["metadata"]
     if (found := metadata.get("planbus.format", "1")) not in map(str, range(1, STORE_FORMAT + 1)):
         raise PlanbusError(
             f'The store of namespace "{subjects.namespace}" has format {found!r:.40}, and this planbus reads '
@@ -40,18 +40,18 @@ async def has_older_format(js: JetStream, subjects: Subjects) -> bool:
 
 
 def _is_older(config: dict[str, Any]) -> bool:
-    return int((config.get("metadata") or {}).get("planbus.format", 1)) < STORE_FORMAT
+    return int(config["metadata"].get("planbus.format", 1)) < STORE_FORMAT
 
 
 async def upgrade_store(js: JetStream, subjects: Subjects) -> None:
     """Format 2 only adds to format 1, so nothing is rewritten. The mark keeps earlier releases out."""
     if _is_older(config := await _config(js, subjects)):
-        config["metadata"] = (config.get("metadata") or {}) | METADATA
+        config["metadata"] |= METADATA
         await js.api(f"STREAM.UPDATE.{config['name']}", config)
 
 
 async def mark_restoring(js: JetStream, subjects: Subjects, *, under_way: bool) -> None:
     config = await _config(js, subjects)
-    metadata = {key: text for key, text in config.get("metadata", {}).items() if key != _RESTORING}
+    metadata = {key: text for key, text in config["metadata"].items() if key != _RESTORING}
     config["metadata"] = metadata | ({_RESTORING: "yes"} if under_way else {})
     await js.api(f"STREAM.UPDATE.{config['name']}", config)

@@ -11,7 +11,6 @@ from planbus_bus.provisioning.limits import MIN_STREAM_BYTES, Limits, limits_of,
 from planbus_bus.provisioning.store_format import METADATA
 from planbus_bus.subjects import MERGED_AREAS, PARTITIONS, Subjects
 from planbus_bus.transport.api import Refused, RetryBudget
-from planbus_bus.transport.connection import Connection
 from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import BadInput, PlanbusError, Unreachable
 
@@ -48,10 +47,7 @@ def stream_settings(subjects: Subjects) -> dict[str, dict[str, Any]]:
         "inbox": {
             **_QUEUE,
             "subjects": [f"{root}.inbox.*.*.*"],
-            "subject_transform": {
-                "src": f"{root}.inbox.*.*.*",
-                "dest": f"{root}.part.{partitioned}",
-            },
+            "subject_transform": {"src": f"{root}.inbox.*.*.*", "dest": f"{root}.part.{partitioned}"},
         },
         "call": _QUEUE,
         # Observers get only what was committed: a stale router's append reaches log.RUN but not events.RUN.
@@ -98,24 +94,24 @@ def _config(subjects: Subjects, area: str, limits: Limits) -> dict[str, Any]:
     return config
 
 
+async def _streams_of(js: JetStream, subject: str) -> list[str]:
+    return (await js.api("STREAM.NAMES", {"subject": subject})).get("streams") or []
+
+
 async def _missing(js: JetStream, subjects: Subjects) -> list[str]:
     """The areas whose streams do not exist yet. It also sets `subjects.merged`."""
-
-    async def streams_of(subject: str) -> list[str]:
-        return (await js.api("STREAM.NAMES", {"subject": subject})).get("streams") or []
-
-    existing, claims = await streams_of(f"{subjects.root}.>"), subjects.stream("claim")
+    existing, claims = await _streams_of(js, f"{subjects.root}.>"), subjects.stream("claim")
     separate = Subjects(subjects.namespace)
     if any(separate.stream(area) in existing for area in MERGED_AREAS):
         subjects.merged = False
     elif claims in existing:
-        subjects.merged = claims in await streams_of(subjects.under(MERGED_AREAS[0]))
+        subjects.merged = claims in await _streams_of(js, subjects.under(MERGED_AREAS[0]))
     return [area for area in subjects.areas() if subjects.stream(area) not in existing]
 
 
 async def ensure_streams(js: JetStream, subjects: Subjects) -> None:
     """Create what is missing, or raise AccountLimitReached. A stream that exists keeps its settings."""
-    wanted = _wanted_replicas(js.connection)
+    wanted = _wanted_replicas(js)
     while await _missing(js, subjects):
         # In this order, a stream that another process creates meanwhile is not counted as used and needed.
         account = await js.api("INFO")
@@ -179,9 +175,8 @@ async def grow_streams(js: JetStream, subjects: Subjects, replicas: int) -> None
     }
     budget = limits.budget(ours := sum(config["max_bytes"] for config in configs.values()))
     # With no limit on the account, the server's own may be lower than the budget.
-    while (
-        limits.storage == math.inf and budget > ours and not await could_reserve(js, subjects, budget - ours)
-    ):
+    unlimited = limits.storage == math.inf
+    while unlimited and budget > ours and not await could_reserve(js, subjects, budget - ours):
         budget //= 2
     for area, size in limits.sizes(configs, budget).items() if configs else ():
         if size > (config := configs[area])["max_bytes"]:
@@ -233,15 +228,6 @@ async def await_streams(js: JetStream, subjects: Subjects) -> None:
         await asyncio.sleep(0.1 if tries < _AWAITED_TRIES else 0.5)
 
 
-async def delete_message(js: JetStream, stream: str, seq: int) -> bool:
-    """False if the server refuses, as it does when a consumer has already removed the message."""
-    try:
-        await js.api(f"STREAM.MSG.DELETE.{stream}", {"seq": seq, "no_erase": True})
-    except Refused:
-        return False
-    return True
-
-
 async def _create(js: JetStream, config: dict[str, Any]) -> None:
     retries, address, replicas = RetryBudget(js), js.connection.address, config["num_replicas"]
     while True:
@@ -284,16 +270,16 @@ def _chosen_replicas() -> int | None:
     return int(text)
 
 
-def _wanted_replicas(connection: Connection) -> int:
-    return _chosen_replicas() or (_CLUSTER_REPLICAS if connection.clustered else 1)
+def _wanted_replicas(js: JetStream) -> int:
+    return _chosen_replicas() or (_CLUSTER_REPLICAS if js.connection.clustered else 1)
 
 
 async def review_replicas(js: JetStream, subjects: Subjects) -> None:
     """Streams with too few replicas get more only if PLANBUS_REPLICAS is set. None ever gets fewer."""
     if not js.connection.clustered:
         return
-    wanted, short = _wanted_replicas(js.connection), []
-    for name in (await js.api("STREAM.NAMES", {"subject": f"{subjects.root}.>"})).get("streams") or ():
+    wanted, short = _wanted_replicas(js), []
+    for name in await _streams_of(js, f"{subjects.root}.>"):
         config = (await js.api(f"STREAM.INFO.{name}"))["config"]
         if name.startswith(subjects.stream("")) and config["num_replicas"] < wanted:
             short.append(config)

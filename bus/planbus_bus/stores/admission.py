@@ -10,8 +10,7 @@ from planbus_bus.encoding.codec import INLINE
 from planbus_bus.provisioning.limits import Limits, format_bytes, limits_of
 from planbus_bus.provisioning.streams import could_reserve, grow_streams
 from planbus_bus.stores.claims import Claims
-from planbus_bus.stores.dead_letters import DeadLetters
-from planbus_bus.subjects import Subjects
+from planbus_bus.stores.component import Component, Context
 from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import Overloaded, StorageFull
 
@@ -47,14 +46,12 @@ class _Reading(NamedTuple):
     uses: Mapping[str, _Usage] = {}
 
 
-class StorageAdmission:
+class StorageAdmission(Component):
     """Routers measure the limit and store it in a cell, since a client may not be allowed to ask for it."""
 
-    def __init__(self, js: JetStream, subjects: Subjects, claims: Claims, dead_letters: DeadLetters) -> None:
-        self._js = js
-        self._subjects = subjects
+    def __init__(self, context: Context, claims: Claims) -> None:
+        super().__init__(context)
         self._claims = claims
-        self._dead_letters = dead_letters
         self._grown_under: Limits | None = None
         self._lock = asyncio.Lock()
         self._reading, self._read_at = _Reading(), -math.inf
@@ -129,12 +126,12 @@ class StorageAdmission:
         limits = limits_of(await self._js.api("INFO"), replicas)
         if limits.max_bytes_required and (seen := limits._replace(stored=0)) != self._grown_under:
             # With a short retry timeout, so that no update is sent long after the reading behind it.
-            await grow_streams(JetStream(self._js.connection, 1), self._subjects, replicas)
+            await grow_streams(JetStream(self._connection, 1), self._subjects, replicas)
             self._grown_under = seen
         uses = await self._uses()
         taken, limit = limits.stored, limits.storage
         horizon = max(4 * taken, _NEAR_BYTES)
-        if not (self._js.connection.clustered or limits.max_bytes_required):
+        if not (self._connection.clustered or limits.max_bytes_required):
             limit = min(limit, await self._server_limit(int(min(limit, horizon))))
         capacity, shares = None, [use.used / use.capacity for use in uses.values()]
         if limit < horizon:
@@ -143,9 +140,8 @@ class StorageAdmission:
         elif any(use.capacity < math.inf for use in uses.values()):
             capacity = _ONLY_STREAMS
         version, known = await self._claims.get("room")
-        close = (
-            type(known) is int and capacity is not None and abs(capacity - known) <= min(limit, horizon) / 50
-        )
+        tolerance = min(limit, horizon) / 50
+        close = type(known) is int and capacity is not None and abs(capacity - known) <= tolerance
         if not close and capacity != known and taken < limit:
             # Waiting here for free storage would block the next measurement, which may enlarge a stream.
             with contextlib.suppress(TimeoutError):
@@ -161,9 +157,8 @@ class StorageAdmission:
         low, high = 0, below
         while high - low > max(high // 200, 1024):
             middle = (low + high) // 2
-            low, high = (
-                (middle, high) if await could_reserve(self._js, self._subjects, middle) else (low, middle)
-            )
+            fits = await could_reserve(self._js, self._subjects, middle)
+            low, high = (middle, high) if fits else (low, middle)
         # If nothing can be reserved, other streams have reserved it all, which says nothing about use.
         return low or math.inf
 

@@ -6,21 +6,14 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
 
-from planbus_bus.encoding.codec import Codec, MalformedMessage, peek_fields
+from planbus_bus.encoding.codec import MalformedMessage, peek_fields
 from planbus_bus.encoding.sharing import SharedValues
-from planbus_bus.provisioning.streams import delete_message
-from planbus_bus.subjects import Subjects, queue_name_of
+from planbus_bus.stores.component import Component, Context
+from planbus_bus.subjects import queue_name_of
+from planbus_bus.transport import consumer_api
 from planbus_bus.transport.api import Refused, Stored
 from planbus_bus.transport.consumer import Delivery, PullConsumer, Receiver
-from planbus_bus.transport.consumer_api import (
-    TOO_MANY_CONSUMERS,
-    consumer_config,
-    consumer_info,
-    ensure_consumer,
-    explain_refusal,
-    limit_consumer,
-)
-from planbus_bus.transport.jetstream import JetStream, Outgoing
+from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.messages import Call, Envelope
 
@@ -34,21 +27,20 @@ _REFUSED_SECONDS = 5.0
 
 class ConsumerRefused(PlanbusError):
     def __init__(self, refusal: Refused) -> None:
-        super().__init__(f"Cannot make the consumer of a pool: {explain_refusal(refusal)}")
+        super().__init__(f"Cannot make the consumer of a pool: {consumer_api.explain_refusal(refusal)}")
 
 
-class Calls:
-    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec) -> None:
-        self._js = js
-        self._subjects = subjects
-        self._codec = codec
-        self._stream = subjects.stream("call")
-        self._receiver = Receiver(js.connection)
+class Calls(Component):
+    area = "call"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._receiver = Receiver(self._connection)
         self._limits: dict[str, tuple[int | None, float]] = {}
         self._existing: set[str] = set()
         # By pool, the name of its consumer.
         self._names: dict[str, str] = {}
-        js.connection.on_reconnect.append(self._clear_caches)
+        self._connection.on_reconnect.append(self._clear_caches)
 
     def _clear_caches(self) -> None:
         self._limits, self._existing = {}, set()
@@ -56,7 +48,8 @@ class Calls:
     def _config(self, queue: str, **more: Any) -> dict[str, Any]:
         if "#" in queue:
             more["inactive_threshold"] = _ABANDONED_SECONDS * 10**9
-        return consumer_config(self._subjects.consumer(queue), self._subjects.queue(queue), **more)
+        name, subject = self._subjects.consumer(queue), self._subjects.queue(queue)
+        return consumer_api.consumer_config(name, subject, **more)
 
     async def message(
         self,
@@ -70,9 +63,8 @@ class Calls:
         headers = {"Nats-Msg-Id": envelope.id + queue.removeprefix(envelope.to)}
         headers |= {"traceparent": traceparent} if traceparent else {}
         if isinstance(call := envelope.payload, Call) and not (call.effect == "read" and call.idempotent):
-            headers[CLAIM_HEADER] = self._subjects.of(
-                "claim.call", envelope.to, envelope.run_id or "", call.id
-            )
+            run_id = envelope.run_id or ""
+            headers[CLAIM_HEADER] = self._subjects.of("claim.call", envelope.to, run_id, call.id)
         return Outgoing(self._subjects.queue(queue), await self._codec.encode(envelope, shared), headers)
 
     async def open(self, delivery: Delivery | Stored, pool: str, kind: type) -> Envelope:
@@ -99,7 +91,7 @@ class Calls:
             yield stored.seq, peek_fields(stored.data)
 
     async def delete(self, seq: int) -> bool:
-        return await delete_message(self._js, self._stream, seq)
+        return await self._js.delete(self._stream, seq)
 
     async def limit(self, pool: str, concurrency: int | None) -> None:
         """Have the server hand out no more than `concurrency` of a pool's calls at once."""
@@ -109,14 +101,13 @@ class Calls:
         # A command makes and removes its own consumers, so nothing is remembered of them.
         if not (concurrency if "#" in pool else due):
             return
+        config = self._config(pool, max_ack_pending=concurrency or -1)
         try:
-            await limit_consumer(
-                self._js, self._stream, self._config(pool, max_ack_pending=concurrency or -1)
-            )
+            await consumer_api.limit_consumer(self._js, self._stream, config)
         except Refused as refusal:
-            self._js.connection.problems.report(self, str(ConsumerRefused(refusal)), seconds=_REFUSED_SECONDS)
+            self._connection.problems.report(self, str(ConsumerRefused(refusal)), seconds=_REFUSED_SECONDS)
             # With no limit to keep, a call can wait in the stream until its consumer is made.
-            if concurrency or refusal.code != TOO_MANY_CONSUMERS:
+            if concurrency or refusal.code != consumer_api.TOO_MANY_CONSUMERS:
                 raise ConsumerRefused(refusal) from None
         else:
             if "#" not in pool:
@@ -126,7 +117,7 @@ class Calls:
         """Make the consumers that are missing. One that exists keeps its limit."""
 
         async def one(pool: str) -> None:
-            await ensure_consumer(self._js, self._stream, self._config(pool))
+            await consumer_api.ensure_consumer(self._js, self._stream, self._config(pool))
             self._existing.add(pool)
 
         try:
@@ -151,7 +142,7 @@ class Calls:
         self._limits = {pool: limit for pool, limit in self._limits.items() if pool in self._existing}
 
         async def one(name: str) -> None:
-            info = await consumer_info(self._js, self._stream, name)
+            info = await consumer_api.consumer_info(self._js, self._stream, name)
             if not info or info["num_pending"] or info["num_ack_pending"] or info["num_waiting"]:
                 return
             queue = queue_name_of(info["config"].get("filter_subject", ""))
@@ -182,8 +173,7 @@ class Calls:
 async def _in_batches(work: Callable[[str], Awaitable[None]], names: Iterable[str]) -> None:
     ordered = sorted(names)
     for start in range(0, len(ordered), _AT_ONCE):
-        for error in await asyncio.gather(
-            *map(work, ordered[start : start + _AT_ONCE]), return_exceptions=True
-        ):
+        batch = ordered[start : start + _AT_ONCE]
+        for error in await asyncio.gather(*map(work, batch), return_exceptions=True):
             if error:
                 raise error

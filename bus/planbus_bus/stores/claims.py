@@ -7,10 +7,8 @@ from typing import Any
 import msgspec
 
 from planbus_bus.encoding.codec import DECODE_ERRORS
-from planbus_bus.stores.dead_letters import DeadLetters
-from planbus_bus.subjects import Subjects
+from planbus_bus.stores.component import Component
 from planbus_bus.transport.api import Stored
-from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.stored import Claim
 
@@ -25,12 +23,8 @@ class Cell(msgspec.Struct):
     value: Any
 
 
-class Claims:
-    def __init__(self, js: JetStream, subjects: Subjects, dead_letters: DeadLetters) -> None:
-        self._dead_letters = dead_letters
-        self._js = js
-        self._subjects = subjects
-        self._stream = subjects.stream("claim")
+class Claims(Component):
+    area = "claim"
 
     def _attempt(self, pool: str, run_id: str, call: str) -> str:
         return self._subjects.of("claim.call", pool, run_id, call)
@@ -66,9 +60,7 @@ class Claims:
             # A later version's claim may mean anything, so its call may have started.
             return claim if claim.v == 1 else Claim(1)
         except DECODE_ERRORS as error:
-            self._dead_letters.put_nowait(
-                stored.subject, stored.data, f"it is not a claim: {error}", stored.seq
-            )
+            self._dead_letters.skip(stored, f"it is not a claim: {error}")
             # It may have replaced the claim of a call that started.
             return Claim(1)
 
@@ -83,9 +75,7 @@ class Claims:
                 raise msgspec.ValidationError("its slot is over an hour away")
             return cell
         except DECODE_ERRORS as error:
-            self._dead_letters.put_nowait(
-                stored.subject, stored.data, f"it is not a claim: {error}", stored.seq
-            )
+            self._dead_letters.skip(stored, f"it is not a claim: {error}")
             return None
 
     async def get(self, kind: str, *key: str) -> tuple[int, Any]:
@@ -101,9 +91,7 @@ class Claims:
         return stored.seq, cell and cell.value
 
     async def remove(self, kind: str, *key: str) -> None:
-        await self._js.api(
-            f"STREAM.PURGE.{self._stream}", {"filter": self._subjects.of(f"claim.{kind}", *key)}
-        )
+        await self._js.purge(self._stream, self._subjects.of(f"claim.{kind}", *key))
 
     async def swap(self, kind: str, *key: str, value: Any, version: int) -> int | None:
         """Write a cell that is still at `version`. The new version, or None if another writer came first."""

@@ -15,6 +15,7 @@ from nats.aio.msg import Msg
 from planbus_bus.encoding.codec import DECODE_ERRORS
 from planbus_bus.provisioning.streams import DEAD_LETTER_DAYS
 from planbus_bus.subjects import Subjects
+from planbus_bus.transport.api import Stored
 from planbus_bus.transport.connection import is_inbox
 from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.jetstream import JetStream
@@ -42,14 +43,7 @@ class DeadLetters:
     async def put(self, subject: str, data: bytes, reason: str, key: str | None = None) -> None:
         """Only the first entry with a given `key` is stored."""
         log.warning("Set aside a message on %.200r: %.300r", subject, reason)
-        entry = SetAside(
-            v=1,
-            at=time.time(),
-            subject=subject,
-            reason=reason[:1000],
-            size=len(data),
-            data=data[:KEPT_BYTES].decode(errors="replace"),
-        )
+        entry = _entry(subject, data, reason, at=time.time())
         entry_subject = self._subjects.of("aside", key or secrets.token_hex(12))
         expiry = {"Nats-TTL": f"{DEAD_LETTER_DAYS * 24}h"} if self._subjects.merged else None
         await self._js.swap(entry_subject, msgspec.json.encode(entry), 0, expiry)
@@ -80,8 +74,11 @@ class DeadLetters:
     async def trim(self) -> None:
         """For a router. Where this list shares the claims' stream, the server cannot bound it."""
         if self._subjects.merged:
-            body = {"filter": self._subjects.under("aside"), "keep": _KEPT_WHEN_MERGED}
-            await self._js.api(f"STREAM.PURGE.{self._subjects.stream('aside')}", body)
+            stream, subject = self._subjects.stream("aside"), self._subjects.under("aside")
+            await self._js.purge(stream, subject, keep=_KEPT_WHEN_MERGED)
+
+    def skip(self, stored: Stored, reason: str) -> None:
+        self.put_nowait(stored.subject, stored.data, reason, stored.seq)
 
     def put_nowait(self, subject: str, data: bytes, reason: str, seq: int | None = None) -> None:
         """For a reader that skips a message and must not wait. It is listed once, however many readers do.
@@ -107,7 +104,7 @@ class DeadLetters:
 
     async def newest(self, limit: int) -> list[SetAside]:
         stream = self._subjects.stream("aside")
-        end = (await self._js.api(f"STREAM.INFO.{stream}"))["state"]["last_seq"]
+        end = await self._js.last_seq(stream)
         entries, after = [], 0 if self._subjects.merged else max(end - limit, 0)
         async for stored in self._js.read(stream, self._subjects.under("aside"), after):
             if stored.seq > end:
@@ -115,12 +112,14 @@ class DeadLetters:
             try:
                 entries.append(msgspec.json.decode(stored.data, type=SetAside))
             except DECODE_ERRORS as error:
-                text = stored.data[:KEPT_BYTES].decode(errors="replace")
-                reason = f"it is not an entry of this list: {error}"[:1000]
-                entries.append(
-                    SetAside(v=1, subject=stored.subject, reason=reason, size=len(stored.data), data=text)
-                )
+                reason = f"it is not an entry of this list: {error}"
+                entries.append(_entry(stored.subject, stored.data, reason))
         return entries[::-1][:limit]
+
+
+def _entry(subject: str, data: bytes, reason: str, **more: float) -> SetAside:
+    text = data[:KEPT_BYTES].decode(errors="replace")
+    return SetAside(v=1, subject=subject, reason=reason[:1000], size=len(data), data=text, **more)
 
 
 def key_of(subject: str, data: bytes, when: int) -> str:

@@ -114,9 +114,7 @@ class FactCodec:
             if self.subject(fact.scope, fact.key) != stored.subject:
                 raise ValueError("it is on the subject of another key")
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-            self._dead_letters.put_nowait(
-                stored.subject, stored.data, f"it is not a fact: {error}", stored.seq
-            )
+            self._dead_letters.skip(stored, f"it is not a fact: {error}")
             return None
         fact.revision = stored.seq
         return Opened(entry, fact, len(stored.data) + sum(blob.size for blob in entry.blobs.values()))

@@ -8,33 +8,32 @@ from collections.abc import Callable
 
 import msgspec
 
+from planbus_bus.stores.component import Component, Context
 from planbus_bus.stores.fact_codec import BUCKET_DIGITS, FORMAT, Entry, FactCodec, Opened
 from planbus_bus.stores.registry import Registry
 from planbus_bus.stores.watches import FEED
-from planbus_bus.subjects import Subjects
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.consumer import Delivery, PullConsumer
 from planbus_bus.transport.consumer_api import consumer_config
-from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import BadInput, PlanbusError, Unreachable
 from planbus_schemas.facts import Declaration, Fact, Moment, Page, Prepared
 
 _PAGE, _PAGE_BYTES = 500, 8 << 20
 _POLL_SECONDS = 1.0
-_WIDE = 16
+_WIDE_KEYS = 16
 
 
-class FactLog:
-    """The `FactStore` of `planbus.world`, on JetStream. That protocol says what each method means."""
+class FactLog(Component):
+    """The `FactStore` of `planbus.world`, on JetStream. That protocol documents the methods."""
 
-    def __init__(self, js: JetStream, subjects: Subjects, codec: FactCodec, registry: Registry) -> None:
-        self._js = js
-        self._subjects = subjects
+    area = "world"
+
+    def __init__(self, context: Context, codec: FactCodec, registry: Registry) -> None:
+        super().__init__(context)
         self._registry = registry
         #: By pattern, for an app that a command hosts. They hold for this process's writes only.
         self.private_declarations: dict[str, Declaration] = {}
-        self._stream = subjects.stream("world")
-        self._facts = subjects.under("world.fact")
+        self._facts = self._subjects.under("world.fact")
         # A write of many keys reads them all at once, and too many such writes would time each other out.
         self._wide_reads = asyncio.Semaphore(2)
         #: By subject and revision: the sequence of a malformed message after it, which a write must expect.
@@ -69,7 +68,7 @@ class FactLog:
     async def prepare(self, scope: str | None, keys: list[str], write: str, run_id: str | None) -> Prepared:
         declared = asyncio.ensure_future(self._registry.refresh())
         try:
-            async with self._wide_reads if len(keys) > _WIDE else contextlib.nullcontext():
+            async with self._wide_reads if len(keys) > _WIDE_KEYS else contextlib.nullcontext():
                 current = await asyncio.gather(*(self._latest(scope, key) for key in keys))
             # Read after the keys: a write that they already show must not be taken for a new one.
             repeated = await self._if_marked(write, run_id) if run_id is not None else None
@@ -110,9 +109,8 @@ class FactLog:
             expected = self._overwritten.get((subject, fact.revision), fact.revision)
             writes.append((subject, await self.codec.encode(fact, write, index, size), expected))
         if run_id is not None:
-            writes.insert(
-                0, (self._mark(write, run_id), msgspec.json.encode(Entry(FORMAT, write, 0, size)), 0)
-            )
+            mark = msgspec.json.encode(Entry(FORMAT, write, 0, size))
+            writes.insert(0, (self._mark(write, run_id), mark, 0))
         if end := await self._js.swap_all(writes):
             first = end - len(facts) + 1
             return [msgspec.structs.replace(fact, revision=first + i) for i, fact in enumerate(facts)]
@@ -120,7 +118,7 @@ class FactLog:
         if run_id is not None:
             return await self._if_marked(write, run_id)
         attempt = writes[0][0], writes[0][2], len(facts)
-        if (applied := await self._if_applied(write, *attempt)) is None and self._js.connection.clustered:
+        if (applied := await self._if_applied(write, *attempt)) is None and self._connection.clustered:
             # A deposed leader may have refused it while the new one was still committing it.
             self._uncertain[write] = attempt
         return applied
@@ -134,11 +132,8 @@ class FactLog:
     async def back_off(self, conflicts: int) -> None:
         await asyncio.sleep(random.uniform(0, min(0.001 * 2 ** min(conflicts, 10), 0.05)))
 
-    async def _newest(self) -> int:
-        return await self._js.last_seq(self._stream)
-
     async def moment(self, revision: int | None) -> Moment:
-        newest, now = await self._newest(), time.time()
+        newest, now = await self._js.last_seq(self._stream), time.time()
         if revision is not None and revision > newest:
             raise BadInput(f"The world has no revision {revision} yet. Its newest is {newest}.")
         position = newest if revision is None else revision
@@ -147,7 +142,7 @@ class FactLog:
         start = opened.fact.revision - opened.entry.index
         if start <= position:
             end = start + opened.entry.size - 1
-            position = end if end <= newest or end <= await self._newest() else start - 1
+            position = end if end <= newest or end <= await self._js.last_seq(self._stream) else start - 1
         return Moment(position, now if revision is None else opened.fact.at)
 
     async def _first_from(self, position: int) -> Opened | None:
@@ -192,26 +187,25 @@ class FactLog:
     async def changes(self, scope: str | None, prefix: str, after: int, wait: bool) -> Page:
         subject = self.codec.filter(scope, prefix)
         if not wait:
-            return await self._read(subject, prefix, after, await self._newest())
+            return await self._read(subject, prefix, after, await self._js.last_seq(self._stream))
         woken = asyncio.Event()
 
         async def wake(_: object) -> None:
             woken.set()
 
         root = self._subjects.root
-        subscription = await self._js.connection.subscribe(
-            subject.replace(f"{root}.world.fact", f"{root}.changed", 1), wake
-        )
+        changed = subject.replace(f"{root}.world.fact", f"{root}.changed", 1)
+        subscription = await self._connection.subscribe(changed, wake)
         try:
             # The signal only saves waiting. The page always comes from the stream, by position.
-            page = await self._read(subject, prefix, after, await self._newest())
+            page = await self._read(subject, prefix, after, await self._js.last_seq(self._stream))
             if not page.facts:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_SECONDS):
                         await woken.wait()
             return page
         except Unreachable:
-            if self._js.connection.closed:
+            if self._connection.closed:
                 raise
             return Page([], after)
         finally:

@@ -29,6 +29,7 @@ _KINDS: dict[type, str] = {
     **dict.fromkeys((m.Tick, m.Look, m.Withdrawal, m.ChildReport, m.ChildAllowance), "router"),
 }
 _MAX_UNACKED = 512
+_BY_PRIORITY = {"priority_groups": ["routers"], "priority_policy": "prioritized"}
 _MAX_NAME = 256
 
 
@@ -101,24 +102,14 @@ class Inbox:
 
     def partitions(self, deliver: Callable[[Delivery], None]) -> list[PullConsumer]:
         receiver = Receiver(self._js.connection)
-        # More slots than may be unacknowledged, or the server would send the excess to another router.
-        return [
-            PullConsumer(
-                self._js,
-                self._stream,
-                consumer_config(
-                    f"part{index}",
-                    self._subjects.under(f"part.{index}"),
-                    max_ack_pending=_MAX_UNACKED,
-                    priority_groups=["routers"],
-                    priority_policy="prioritized",
-                ),
-                4 * _MAX_UNACKED,
-                deliver,
-                receiver,
-            )
+        settings = {"max_ack_pending": _MAX_UNACKED, **_BY_PRIORITY}
+        configs = (
+            consumer_config(f"part{index}", self._subjects.under(f"part.{index}"), **settings)
             for index in range(PARTITIONS)
-        ]
+        )
+        # More slots than may be unacknowledged, or the server would send the excess to another router.
+        slots = 4 * _MAX_UNACKED
+        return [PullConsumer(self._js, self._stream, each, slots, deliver, receiver) for each in configs]
 
     async def is_pending(self, seq: int) -> bool:
         """Whether the message at that sequence is still unacknowledged."""

@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from planbus_bus.encoding.codec import DECODE_ERRORS, Codec, MalformedMessage, UnsupportedVersion, peek_fields
+from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion, peek_fields
 from planbus_bus.encoding.sharing import SharedValues
-from planbus_bus.stores.dead_letters import DeadLetters
+from planbus_bus.stores.component import Component
 from planbus_bus.stores.runlog import record_fields
-from planbus_bus.subjects import Subjects, text_of, token
+from planbus_bus.subjects import text_of, token
 from planbus_bus.transport.api import Stored
-from planbus_bus.transport.jetstream import JetStream, Outgoing
+from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas.messages import Asked, Envelope
 from planbus_schemas.outcomes import Summary
 
@@ -43,13 +43,7 @@ def open_summary(stored: Stored) -> Summary:
     return summary
 
 
-class Indexes:
-    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, dead_letters: DeadLetters) -> None:
-        self._codec = codec
-        self._dead_letters = dead_letters
-        self._js = js
-        self._subjects = subjects
-
+class Indexes(Component):
     def run_message(self, summary: Summary) -> Outgoing:
         subject = self._subjects.of("run", summary.run_id)
         # With its time, since a purged run's id may be used again.
@@ -86,7 +80,7 @@ class Indexes:
                     page.append((stored.seq, open_summary(stored)))
                 except (MalformedMessage, UnsupportedVersion) as error:
                     if isinstance(error, MalformedMessage):
-                        self._dead_letters.put_nowait(stored.subject, stored.data, str(error), stored.seq)
+                        self._dead_letters.skip(stored, str(error))
                     page += [(stored.seq, it) for it in await self._from_log(stored.subject.split(".", 3)[3])]
             yield page[::-1]
             # Retention leaves wide gaps behind a run that waits long for a person.
@@ -108,12 +102,11 @@ class Indexes:
         return Outgoing(subject, await self._codec.encode(asked, shared), {"Nats-Msg-Id": asked.id})
 
     async def close_question(self, run_id: str, question: str) -> None:
-        body = {"filter": self._subjects.of("question", run_id, question)}
-        await self._js.api(f"STREAM.PURGE.{self._subjects.stream('question')}", body)
+        subject = self._subjects.of("question", run_id, question)
+        await self._js.purge(self._subjects.stream("question"), subject)
 
     async def close_questions(self, run_id: str) -> None:
-        body = {"filter": f"{self._subjects.of('question', run_id)}.>"}
-        await self._js.api(f"STREAM.PURGE.{self._subjects.stream('question')}", body)
+        await self._js.purge(self._subjects.stream("question"), f"{self._subjects.of('question', run_id)}.>")
 
     async def count_questions(self) -> int:
         """How many questions may be open."""

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from planbus_bus.encoding.codec import DECODE_ERRORS, Codec, peek_fields
+from planbus_bus.encoding.codec import DECODE_ERRORS, peek_fields
 from planbus_bus.stores.claims import Cell, Claims
-from planbus_bus.stores.dead_letters import DeadLetters
+from planbus_bus.stores.component import Component, Context
 from planbus_bus.stores.runlog import RunLog, starts_midway, tombstone_in
-from planbus_bus.subjects import Subjects, text_of, token
+from planbus_bus.subjects import text_of, token
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import StorageFull
@@ -37,13 +37,14 @@ class PendingPurge(NamedTuple):
     seq: int
 
 
-class RunPurger:
-    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, dead_letters: DeadLetters) -> None:
+class RunPurger(Component):
+    area = "log"
+
+    def __init__(self, context: Context) -> None:
         # With a bounded retry timeout, since what frees storage must never wait for free storage.
-        self._js = js = JetStream(js.connection, _RETRY_SECONDS)
-        self._subjects = subjects
-        self._log = RunLog(js, subjects, codec, dead_letters)
-        self._claims = Claims(js, subjects, dead_letters)
+        context = context._replace(js=JetStream(context.js.connection, _RETRY_SECONDS))
+        super().__init__(context)
+        self._log, self._claims = RunLog(context), Claims(context)
 
     async def delete(self, tombstone: Record, after: int) -> None:
         """Delete a run whose log still ends at `after`. If storage is full, truncate it first."""
@@ -115,9 +116,8 @@ class RunPurger:
 
     async def pending_purges(self) -> AsyncIterator[PendingPurge]:
         """Oldest first."""
-        async for stored in self._js.read(
-            self._subjects.stream("claim"), self._subjects.under("claim.grave")
-        ):
+        stream = self._subjects.stream("claim")
+        async for stored in self._js.read(stream, self._subjects.under("claim.grave")):
             with contextlib.suppress(*DECODE_ERRORS):
                 cell = msgspec.json.decode(stored.data, type=Cell)
                 if cell.v == 1 and (run_id := text_of(stored.subject.split(".", 4)[4])):
@@ -154,12 +154,12 @@ class RunPurger:
             await self._purge(entry)
 
     async def _last(self, run_id: str) -> Stored | None:
-        last = await self._js.last(self._subjects.stream("log"), self._subjects.of("log", run_id))
+        last = await self._js.last(self._stream, self._subjects.of("log", run_id))
         if last and "commit" not in peek_fields(last.data):
             # A malformed message after a tombstone is deleted.
-            async for stored in self._js.read(self._subjects.stream("log"), last.subject):
+            async for stored in self._js.read(self._stream, last.subject):
                 if tombstone_in(stored):
-                    await self._js.api(f"STREAM.MSG.DELETE.{self._subjects.stream('log')}", {"seq": last.seq})
+                    await self._js.api(f"STREAM.MSG.DELETE.{self._stream}", {"seq": last.seq})
                     return await self._last(run_id)
         return last
 
@@ -190,13 +190,6 @@ class RunPurger:
         return [(*place, last.seq) for place, last in zip(filters, lasts, strict=True) if last]
 
     async def _purge(self, found: list[tuple[str, str, int]]) -> None:
-        await asyncio.gather(
-            *(
-                self._js.api(
-                    f"STREAM.PURGE.{self._subjects.stream(area)}", {"filter": each, "seq": up_to + 1}
-                )
-                for area, each, up_to in found
-                # To the server, a purge below sequence 1 is one with no bound.
-                if up_to > 0
-            )
-        )
+        # To the server, a purge below sequence 1 is one with no bound.
+        bounded = [(self._subjects.stream(area), each, up_to + 1) for area, each, up_to in found if up_to > 0]
+        await asyncio.gather(*(self._js.purge(stream, each, seq=below) for stream, each, below in bounded))

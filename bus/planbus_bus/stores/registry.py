@@ -5,17 +5,12 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
-from planbus_bus.encoding.codec import (
-    DECODE_ERRORS,
-    MalformedMessage,
-    UnsupportedVersion,
-    check_depth,
-    peek_fields,
-)
-from planbus_bus.stores.dead_letters import DeadLetters
-from planbus_bus.subjects import Subjects, token
+from planbus_bus.encoding import codec
+from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
+from planbus_bus.stores.component import Component, Context
+from planbus_bus.subjects import token
 from planbus_bus.transport.api import Stored
-from planbus_bus.transport.jetstream import JetStream, Outgoing
+from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Declaration
 from planbus_schemas.names import checked
@@ -43,14 +38,14 @@ def _is_policy(key: str) -> bool:
 
 def open_entry(stored: Stored) -> Registration:
     """An entry must match its subject, so that permissions can restrict a writer to its own pools."""
-    if type(version := peek_fields(stored.data).get("v")) is int and version > 1:
+    if type(version := codec.peek_fields(stored.data).get("v")) is int and version > 1:
         raise UnsupportedVersion(f"it has version {version}, and this planbus reads up to 1. Upgrade planbus")
     try:
         entry = msgspec.json.decode(stored.data, type=Registration)
         if tool := entry.tool:
             checked("app name", tool.app)
             checked("tool name", tool.name.removeprefix("@"))
-    except (*DECODE_ERRORS, BadInput) as error:
+    except (*codec.DECODE_ERRORS, BadInput) as error:
         raise MalformedMessage(f"it is not an entry of the registry: {error}") from None
     about = _WORLD + entry.declaration.pattern if entry.declaration else tool.pool if tool else entry.key
     entry.key = entry.key or about
@@ -62,20 +57,19 @@ def open_entry(stored: Stored) -> Registration:
         raise MalformedMessage("its timeout is not a number of seconds, up to a week")
     if _is_policy(about) and entry.policy is None and not entry.version:
         raise MalformedMessage("it has no policy")
-    check_depth(stored.data)
+    codec.check_depth(stored.data)
     return entry
 
 
-class Registry:
-    def __init__(self, js: JetStream, subjects: Subjects, dead_letters: DeadLetters) -> None:
-        self._dead_letters = dead_letters
-        self._js = js
-        self._subjects = subjects
+class Registry(Component):
+    area = "registry"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._seq = 0
         self._created: str | None = None
         self._lock = asyncio.Lock()
-        self._reads_begun = 0
-        self._reads_done = 0
+        self._reads_begun = self._reads_done = 0
         self._own_entries: dict[str, Registration] = {}
         # By subject, the bytes of its last valid entry.
         self._last_valid: dict[str, bytes] = {}
@@ -105,15 +99,14 @@ class Registry:
             if self._reads_done >= needed:
                 return
             self._reads_begun += 1
-            stream, subject = self._subjects.stream("registry"), self._subjects.under("registry")
-            self._created = self._created or (await self._js.api(f"STREAM.INFO.{stream}"))["created"]
+            self._created = self._created or (await self._js.api(f"STREAM.INFO.{self._stream}"))["created"]
             overwritten: dict[str, Stored] = {}
-            async for stored in self._js.read(stream, subject, self._seq):
+            async for stored in self._js.read(self._stream, self._subjects.under("registry"), self._seq):
                 self._seq = self._last[stored.subject] = stored.seq
                 try:
                     self.validate(entry := open_entry(stored))
                 except (MalformedMessage, UnsupportedVersion, BadInput) as error:
-                    self._dead_letters.put_nowait(stored.subject, stored.data, str(error), stored.seq)
+                    self._dead_letters.skip(stored, str(error))
                     # A policy that this version cannot parse may be a later one's, and is left in place.
                     if stored.subject in self._last_valid and isinstance(error, MalformedMessage):
                         overwritten[stored.subject] = stored
@@ -140,15 +133,13 @@ class Registry:
                         self.needs_state[entry.key] = entry.facts
                 else:
                     self.pools.pop(entry.key, None)
-            for malformed in overwritten.values():
+            for subject, malformed in overwritten.items():
                 # Store the entry again, or more malformed messages would push it out of the history.
-                await self._js.swap_nowait(
-                    malformed.subject, self._last_valid[malformed.subject], malformed.seq
-                )
+                await self._js.swap_nowait(subject, self._last_valid[subject], malformed.seq)
             self._reads_done = self._reads_begun
 
     def may_register(self, pool: str) -> bool:
-        return self._js.connection.may_publish(self._subjects.of("registry", pool))
+        return self._connection.may_publish(self._subjects.of("registry", pool))
 
     async def register(self, specs: Iterable[ToolSpec], release: str = "") -> None:
         await self.refresh()
@@ -156,16 +147,12 @@ class Registry:
             s.pool: Registration(1, s.pool, s, reads_log=s.name.startswith("@"), release=release)
             for s in specs
         }
-        await self._write(
-            [
-                entry
-                for pool, entry in entries.items()
-                if self.pools.get(pool) != entry.tool
-                or pool in self.needs_state
-                or self.releases.get(pool, "") != release
-            ]
-        )
+        await self._write([entry for entry in entries.values() if self._differs(entry)])
         self._own_entries |= entries
+
+    def _differs(self, entry: Registration) -> bool:
+        stored = self.pools.get(entry.key), self.releases.get(entry.key, "")
+        return stored != (entry.tool, entry.release) or entry.key in self.needs_state
 
     async def unregister(self, pools: Iterable[str]) -> None:
         await self._write([Registration(1, pool) for pool in pools])
@@ -180,7 +167,7 @@ class Registry:
         self._own_entries[entry.key] = entry
 
     async def require_policy_rights(self, app: str | None) -> None:
-        await self._js.connection.require(self._subjects.of("registry", policy_key(app)))
+        await self._connection.require(self._subjects.of("registry", policy_key(app)))
 
     def policy_position(self, app: str | None) -> int:
         """The sequence of a policy's subject at the last refresh, for `swap_policy`."""
@@ -198,17 +185,13 @@ class Registry:
 
     async def recover(self) -> None:
         """After an outage: if the server has come back with an empty store, register again."""
-        stream = self._subjects.stream("registry")
-        if (await self._js.api(f"STREAM.INFO.{stream}"))["created"] == self._created:
+        if (await self._js.api(f"STREAM.INFO.{self._stream}"))["created"] == self._created:
             return
         async with self._lock:
             self._seq, self._created = 0, None
-            self.pools.clear()
-            self.needs_state.clear()
-            self._last_valid.clear()
-            self._last.clear()
-            self.releases.clear()
-            self.declarations.clear()
+            for table in self.pools, self.needs_state, self.releases, self.declarations:
+                table.clear()
+            self._last_valid, self._last = {}, {}
         await self._write(list(self._own_entries.values()))
         await self.refresh()
 

@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from planbus_bus.encoding.codec import DECODE_ERRORS, Codec, MalformedMessage, UnsupportedVersion, peek_fields
+from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion, peek_fields
 from planbus_bus.encoding.sharing import SharedValues
-from planbus_bus.stores.dead_letters import DeadLetters
-from planbus_bus.subjects import Subjects, token
+from planbus_bus.stores.component import Component
+from planbus_bus.subjects import token
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.consumer import Delivery, PullConsumer
 from planbus_bus.transport.consumer_api import consumer_config
-from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.events import Record, RunDeleted, RunStarted
 
+_STARTED, _DELETED = RunStarted.__struct_config__.tag, RunDeleted.__struct_config__.tag
+# The last records of up to this many runs are read one by one from the leader, and not from a replica.
 _FROM_THE_LEADER = 64
 # A record may have 256 KiB, and this many are in memory together.
 _AT_ONCE = 250
@@ -48,6 +49,10 @@ class _Header(msgspec.Struct, gc=False):
     at: float
     events: list[_Kind] | None
 
+    @property
+    def first_event(self) -> str | None:
+        return self.events[0].event if self.events else None
+
 
 _decode_header = msgspec.json.Decoder(_Header).decode
 
@@ -56,13 +61,8 @@ class UnreadableLog(PlanbusError):
     pass
 
 
-class RunLog:
-    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec, dead_letters: DeadLetters) -> None:
-        self._dead_letters = dead_letters
-        self._js = js
-        self._subjects = subjects
-        self._codec = codec
-        self._stream = subjects.stream("log")
+class RunLog(Component):
+    area = "log"
 
     async def append(self, record: Record, after: int, shared: SharedValues | None = None) -> int | None:
         """The record's sequence, or None if the log has moved on from `after`."""
@@ -103,13 +103,8 @@ class RunLog:
         self, name: str, slots: int, deliver: Callable[[Delivery], None], *, expire_after: int
     ) -> PullConsumer:
         """Delivers the subject and sequence of each new record, to one of the processes that use `name`."""
-        config = consumer_config(
-            name,
-            self._subjects.under("log"),
-            deliver_policy="new",
-            headers_only=True,
-            inactive_threshold=expire_after * 10**9,
-        )
+        settings = {"deliver_policy": "new", "headers_only": True, "inactive_threshold": expire_after * 10**9}
+        config = consumer_config(name, self._subjects.under("log"), **settings)
         return PullConsumer(self._js, self._stream, config, slots, deliver)
 
     async def is_caught_up(self, consumer: str) -> bool:
@@ -126,9 +121,8 @@ class RunLog:
                     async for stored in self._js.read(self._stream, last.subject):
                         header = _header(stored) or header
                 if header:
-                    heads[wanted[last.subject]] = Head(
-                        header.status, header.at, _first_event(header) == "run_deleted"
-                    )
+                    deleted = header.first_event == _DELETED
+                    heads[wanted[last.subject]] = Head(header.status, header.at, deleted)
         return heads
 
     async def _lasts(self, subjects: list[str]) -> list[Stored]:
@@ -147,7 +141,7 @@ class RunLog:
             if (last := await self._js.last(self._stream, subject)) is None:
                 return
             # A run that no router can replay is ended by a record that replaces its whole history.
-            if (header := _header(last)) and _first_event(header) == RunStarted.__struct_config__.tag:
+            if (header := _header(last)) and header.first_event == _STARTED:
                 after = last.seq - 1
         async for stored in self._js.read(self._stream, subject, after):
             if truncated and not tombstone_in(stored):
@@ -164,17 +158,12 @@ class RunLog:
             except (MalformedMessage, UnsupportedVersion) as error:
                 # Skipping a real record would fork the run's history.
                 if record_fields(stored):
-                    fix = (
-                        "Upgrade planbus"
-                        if isinstance(error, UnsupportedVersion)
-                        else "Restore the store from a backup"
-                    )
+                    newer = isinstance(error, UnsupportedVersion)
+                    fix = "Upgrade planbus" if newer else "Restore the store from a backup"
                     raise UnreadableLog(
                         f'Record {stored.seq} of run "{run_id}" cannot be read: {error}. {fix}.'
                     ) from None
-                self._dead_letters.put_nowait(
-                    stored.subject, stored.data, f"it is not a record: {error}", stored.seq
-                )
+                self._dead_letters.skip(stored, f"it is not a record: {error}")
                 yield stored.seq, None
             else:
                 first = False
@@ -192,15 +181,10 @@ def _header(stored: Stored) -> _Header | None:
     return header if stored.subject.split(".", 3)[3] == token(header.run_id) else None
 
 
-def _first_event(header: _Header) -> str | None:
-    return header.events[0].event if header.events else None
-
-
 def starts_midway(stored: Stored) -> bool:
     """Whether it is an ended run's record that cannot open a log. A log that starts so was truncated."""
     header = _header(stored)
-    opening_events = None, RunStarted.__struct_config__.tag, RunDeleted.__struct_config__.tag
-    return header is not None and header.status.ended and _first_event(header) not in opening_events
+    return header is not None and header.status.ended and header.first_event not in (None, _STARTED, _DELETED)
 
 
 def _implied_tombstone(stored: Stored) -> Record:
@@ -212,7 +196,7 @@ def _implied_tombstone(stored: Stored) -> Record:
 
 def tombstone_in(stored: Stored) -> tuple[float, RunDeleted] | None:
     """The time and the event of a deletion, if the message is a tombstone."""
-    if (header := _header(stored)) is None or _first_event(header) != RunDeleted.__struct_config__.tag:
+    if (header := _header(stored)) is None or header.first_event != _DELETED:
         return None
     try:
         return header.at, msgspec.convert(peek_fields(stored.data)["events"][0], RunDeleted)
@@ -224,7 +208,5 @@ def record_fields(stored: Stored) -> dict[str, Any] | None:
     """The top-level fields of a message that looks like a record of the run whose log it is in."""
     fields = peek_fields(stored.data)
     run_id = fields.get("run_id")
-    matches = (
-        "commit" in fields and isinstance(run_id, str) and stored.subject.split(".")[3:] == [token(run_id)]
-    )
-    return fields if matches else None
+    matches = isinstance(run_id, str) and stored.subject.split(".")[3:] == [token(run_id)]
+    return fields if matches and "commit" in fields else None

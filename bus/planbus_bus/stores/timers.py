@@ -8,15 +8,14 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from planbus_bus.encoding.codec import Codec, MalformedMessage, UnsupportedVersion
+from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
 from planbus_bus.provisioning.limits import format_bytes
-from planbus_bus.provisioning.streams import delete_message
-from planbus_bus.stores.dead_letters import DeadLetters
+from planbus_bus.stores.component import Component, Context
 from planbus_bus.stores.inbox import ROUTER, Inbox, run_token_of
-from planbus_bus.subjects import Subjects, text_of
+from planbus_bus.subjects import text_of
 from planbus_bus.transport.consumer import Delivery, PullConsumer
 from planbus_bus.transport.consumer_api import consumer_config
-from planbus_bus.transport.jetstream import JetStream, Outgoing
+from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas.errors import StorageFull
 from planbus_schemas.messages import Envelope, Tick
 
@@ -28,22 +27,18 @@ _USABLE_SHARE = 0.9
 _ROUTERS = 16
 _OVERHEAD_BYTES = 512
 _FRESH_SECONDS, _UNBOUNDED_SECONDS = 0.5, 60
-_NEWER_DELAY = 5.0
+_UNSUPPORTED_DELAY = 5.0
 # Each takes one of the few places that a partition of the inbox has for unacknowledged messages.
 _MAX_DEFERRED_IN_INBOX = 64
 _DEFERRED_HEADER = "Planbus-Parked"
 
 
-class Timers:
-    def __init__(
-        self, js: JetStream, subjects: Subjects, codec: Codec, inbox: Inbox, dead_letters: DeadLetters
-    ) -> None:
-        self._js = js
-        self._subjects = subjects
-        self._codec = codec
+class Timers(Component):
+    area = "timer"
+
+    def __init__(self, context: Context, inbox: Inbox) -> None:
+        super().__init__(context)
         self._inbox = inbox
-        self._dead_letters = dead_letters
-        self._stream = subjects.stream("timer")
         # By sequence, the messages that are deferred within the inbox, and until when each is counted.
         self._deferred: dict[int, float] = {}
         self._lock = asyncio.Lock()
@@ -51,16 +46,15 @@ class Timers:
 
     async def wait_for_capacity(self, data: bytes) -> None:
         """Call before each write. At its `max_bytes` the stream drops old timers, unavoidably."""
-        size, problems = len(data) + _OVERHEAD_BYTES, self._js.connection.problems
+        size, problems = len(data) + _OVERHEAD_BYTES, self._connection.problems
         async with self._lock:
             while size > self._free_bytes or time.monotonic() > self._valid_until:
                 info = await self._js.api(f"STREAM.INFO.{self._stream}")
                 used, max_bytes = info["state"]["bytes"], info["config"].get("max_bytes", 0)
                 if (free := max_bytes * _USABLE_SHARE - used if max_bytes > 0 else math.inf) >= size:
                     self._free_bytes = max(free / _ROUTERS, size)
-                    self._valid_until = time.monotonic() + (
-                        _FRESH_SECONDS if max_bytes > 0 else _UNBOUNDED_SECONDS
-                    )
+                    seconds = _FRESH_SECONDS if max_bytes > 0 else _UNBOUNDED_SECONDS
+                    self._valid_until = time.monotonic() + seconds
                     problems.clear(Timers)
                     break
                 full = f"The stream {self._stream} is full at {format_bytes(max_bytes)}. {StorageFull.FIX}"
@@ -97,7 +91,7 @@ class Timers:
         """Send a fired timer or a deferred message to the inbox, and so to the router that has its run."""
         deferred = _DEFERRED_HEADER in delivery.headers
         if deferred and delivery.counts()[0] == 1:
-            return await delivery.nak(_NEWER_DELAY)
+            return await delivery.nak(_UNSUPPORTED_DELAY)
         try:
             envelope = await self._codec.decode(delivery.data, Envelope)
         except MalformedMessage as error:
@@ -130,7 +124,7 @@ class Timers:
 
     async def defer_unsupported(self, delivery: Delivery, error: UnsupportedVersion) -> None:
         log.warning("Left a message on %.200r for a newer planbus: %s.", delivery.subject, error)
-        await self.defer(delivery, _NEWER_DELAY)
+        await self.defer(delivery, _UNSUPPORTED_DELAY)
 
     async def fire_overdue(self, cutoff: float) -> tuple[int, int]:
         """Fire the timers that were due before `cutoff`. Returns how many were fired, and how many read.
@@ -145,5 +139,5 @@ class Timers:
                 overdue = isinstance(timer.payload, Tick) and timer.payload.at < cutoff
                 if overdue and self._inbox.accepts(timer):
                     await self._inbox.send(timer)
-                    fired += await delete_message(self._js, self._stream, stored.seq)
+                    fired += await self._js.delete(self._stream, stored.seq)
         return fired, seen

@@ -6,10 +6,11 @@ import contextlib
 import msgspec
 
 from planbus_bus.encoding.codec import DECODE_ERRORS
+from planbus_bus.stores.component import Component, Context
 from planbus_bus.stores.fact_codec import key_hash
-from planbus_bus.subjects import Subjects, token
+from planbus_bus.subjects import token
 from planbus_bus.transport.api import Stored
-from planbus_bus.transport.jetstream import JetStream, Outgoing
+from planbus_bus.transport.jetstream import Outgoing
 
 #: The consumer through which routers follow the world.
 FEED = "routers"
@@ -25,12 +26,12 @@ class Watch(msgspec.Struct):
     scope: str | None
 
 
-class Watches:
-    def __init__(self, js: JetStream, subjects: Subjects) -> None:
-        self._js = js
-        self._stream = subjects.stream("claim")
-        self._world = subjects.stream("world")
-        self._root = f"{subjects.root}.claim.watch"
+class Watches(Component):
+    area = "claim"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._root = f"{self._subjects.root}.claim.watch"
 
     def message(self, watch: Watch) -> Outgoing:
         subject = f"{self._root}.{key_hash(watch.key)}.{token(watch.run_id)}"
@@ -52,9 +53,9 @@ class Watches:
 
     async def forwarded_through(self, revision: int) -> bool:
         """Whether the routers have forwarded every write of the world up to a revision."""
-        feed = await self._js.api(f"CONSUMER.INFO.{self._world}.{FEED}")
+        feed = await self._js.api(f"CONSUMER.INFO.{self._subjects.stream('world')}.{FEED}")
         idle = not feed["num_pending"] and not feed["num_ack_pending"]
         return bool(idle or feed["ack_floor"]["stream_seq"] >= revision)
 
     async def end(self, run_id: str) -> None:
-        await self._js.api(f"STREAM.PURGE.{self._stream}", {"filter": f"{self._root}.*.{token(run_id)}"})
+        await self._js.purge(self._stream, f"{self._root}.*.{token(run_id)}")

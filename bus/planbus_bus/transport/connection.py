@@ -105,7 +105,7 @@ class Connection:
         self._replies = Replies(f"{self._prefix}.r", lambda: self.receiving)
         self._subscriptions = {Subscription(self, self._replies.wildcard, self._replies.on_reply)}
         self._reconnecting: asyncio.Task[None] | None = None
-        self._next_reconnect: asyncio.Future[None] | None = None
+        self._next_reconnect: asyncio.Future[None] = self._loop.create_future()
 
     async def open(self, timeout: float = 0) -> None:
         """Connect, retrying for `timeout` seconds. Raises Unreachable with the cause."""
@@ -289,14 +289,11 @@ class Connection:
 
     def next_reconnect(self) -> asyncio.Future[None]:
         """Done when the connection next comes back, or is closed."""
-        if self._next_reconnect is None:
-            self._next_reconnect = asyncio.get_running_loop().create_future()
         return self._next_reconnect
 
     def _wake_waiters(self) -> None:
-        if self._next_reconnect is not None:
-            self._next_reconnect.set_result(None)
-            self._next_reconnect = None
+        self._next_reconnect.set_result(None)
+        self._next_reconnect = self._loop.create_future()
 
     @property
     def server_name(self) -> str:

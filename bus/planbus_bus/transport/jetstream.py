@@ -136,6 +136,16 @@ class JetStream(JetStreamApi):
                 unanswered = 0
         return (await self.connection.request(subject, data, headers | {"Nats-Batch-Commit": "1"}, 15)).data
 
+    async def purge(self, stream: str, subject: str, **bound: int) -> None:
+        await self.api(f"STREAM.PURGE.{stream}", {"filter": subject, **bound})
+
+    async def delete(self, stream: str, seq: int) -> bool:
+        """False if the server refuses, as it does when a consumer has already removed the message."""
+        with contextlib.suppress(Refused):
+            await self.api(f"STREAM.MSG.DELETE.{stream}", {"seq": seq, "no_erase": True})
+            return True
+        return False
+
     async def last_seq(self, stream: str) -> int:
         return int((await self.api(f"STREAM.INFO.{stream}"))["state"]["last_seq"])
 
