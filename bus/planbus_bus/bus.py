@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from planbus_bus.access.login import Login
 from planbus_bus.embedded.lease import join
 from planbus_bus.encoding.blobs import Blobs
-from planbus_bus.encoding.codec import Codec, MalformedMessage, UnsupportedVersion
+from planbus_bus.encoding.codec import Codec
 from planbus_bus.messaging.agents import Agents
 from planbus_bus.messaging.claim_probe import ClaimProbe
 from planbus_bus.messaging.direct_calls import DirectCaller, DirectReceiver
@@ -34,12 +34,10 @@ from planbus_bus.stores.watches import Watches
 from planbus_bus.subjects import Subjects
 from planbus_bus.transport.address import Address
 from planbus_bus.transport.connection import Connection, Subscription
-from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.jetstream import JetStream
 from planbus_bus.transport.listeners import Listeners
 from planbus_bus.transport.problems import Problems
 from planbus_bus.transport.tasks import Tasks
-from planbus_schemas.messages import Envelope
 from planbus_schemas.tools import GUEST, STANDING, Presence
 
 
@@ -85,6 +83,7 @@ class Bus:
         self.agents = Agents(context)
         self.durables = Durables(context)
         self.claim_probe = ClaimProbe(context)
+        self.receive = self.timers.decode_or_defer
         self.listen, self.signal = self.notifications.listen, self.notifications.signal  # SHIM
 
     @property
@@ -170,16 +169,6 @@ class Bus:
         finally:
             await roster.stop()
         return roster.alive()
-
-    async def receive(self, delivery: Delivery, decoding: Awaitable[Envelope]) -> Envelope | None:
-        """None if the message is malformed and was dead-lettered, or is newer and was deferred."""
-        try:
-            return await decoding
-        except MalformedMessage as error:
-            await self.dead_letters.reject(delivery, str(error))
-        except UnsupportedVersion as error:
-            await self.timers.defer_unsupported(delivery, error)
-        return None
 
 
 @asynccontextmanager

@@ -1,4 +1,4 @@
-"""What differs on a cluster. Elections are slow, so `make chaos` has those."""
+"""The bus on a cluster. Elections are slow, so they are tested by `make chaos`."""
 
 import asyncio
 import logging
@@ -67,7 +67,7 @@ async def test_a_router_warns_of_single_replicas_and_adds_more_only_on_request(c
         assert (await client.world.get("kept")).value == 1
 
 
-async def test_a_stream_that_the_nodes_have_yet_to_make_is_waited_for_but_not_for_ever(bus, monkeypatch):
+async def test_the_wait_for_the_nodes_to_create_a_stream_is_bounded(bus, monkeypatch):
     request, asks = bus.connection.request, []
     monkeypatch.setattr(bus.connection, "request", lambda *args: asks.append(args[0]) or request(*args))
     asking = asyncio.create_task(bus.js.last_seq("late"))
@@ -86,7 +86,7 @@ async def test_too_few_nodes_are_waited_for_and_then_named(bus, monkeypatch):
 
 
 @pytest.mark.parametrize(("text", "words"), [("3", "in no cluster"), ("0", "1 to 5"), ("three", "1 to 5")])
-async def test_replicas_that_cannot_be_had_are_refused(nats, monkeypatch, text, words):
+async def test_an_impossible_number_of_replicas_is_refused(nats, monkeypatch, text, words):
     monkeypatch.setenv("PLANBUS_REPLICAS", text)
     with pytest.raises(BadInput, match=words):
         async with a_bus():
@@ -130,7 +130,7 @@ async def test_a_write_that_a_deposed_leader_refuses_and_the_new_one_commits_is_
         assert [fact.value for fact in await client.world.history("once")] == [1]
 
 
-async def test_an_executor_on_its_way_to_another_node_has_not_lost_its_calls(cluster, bus, monkeypatch):
+async def test_an_executor_that_is_failing_over_keeps_its_calls(cluster, bus, monkeypatch):
     monkeypatch.setattr(claim_probe, "_RETRY_SECONDS", 0.02)
     monkeypatch.setattr(claim_probe, "_FAIL_OVER_SECONDS", {"gone": 60, "silent": 60})
     request, asks = bus.connection.request, []

@@ -8,7 +8,7 @@ from support.parts import a_bus
 
 
 @pytest.mark.parametrize(("listens_to", "found"), [("who.x", True), ("who.>", False)])
-async def test_a_caller_that_stalls_still_tells_a_slow_listener_from_an_observer(
+async def test_a_caller_that_stalls_still_distinguishes_a_slow_listener_from_an_observer(
     nats, monkeypatch, listens_to, found
 ):
     monkeypatch.setattr("planbus_bus.messaging.presence._SLOW_SECONDS", 0.01)

@@ -85,7 +85,7 @@ async def test_a_message_that_comes_again_while_it_is_held_is_not_delivered_twic
         await held.ack()
 
 
-async def test_a_paused_queue_is_sent_nothing_and_those_beside_it_go_on(nats):
+async def test_a_paused_consumer_is_sent_nothing_and_the_others_continue(nats):
     async with a_bus() as bus:
         queues = []
 

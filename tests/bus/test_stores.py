@@ -158,7 +158,7 @@ def test_writes_that_meet_a_reset_socket_are_retried_on_the_services_own_loop(na
     async def main():
         async with a_bus() as bus:
             client = bus.connection._client
-            # As after a reset: the flusher has died of it, and the reader has yet to receive.
+            # As after a reset: the flusher has died of it, and the reader has not noticed yet.
             client._flusher_task.cancel()
             await asyncio.sleep(0)
             client._transport._io_writer.transport.abort()

@@ -26,7 +26,7 @@ async def cross(link, clock, seconds):
         link.release(transfer, SMALLEST)
 
 
-async def test_the_window_follows_the_link_and_starts_small_after_a_rest(clock):
+async def test_the_window_follows_the_link_and_starts_small_after_being_idle(clock):
     link = Window()
     for _ in range(8):
         await cross(link, clock, 0.01)

@@ -43,7 +43,7 @@ def test_the_schemas_are_not_stale():
 
 
 @pytest.mark.parametrize("name", ["plan", "policy", "grant"])
-def test_the_examples_files_fit_their_schemas_and_slips_do_not(name):
+def test_the_examples_files_fit_their_schemas_and_typos_do_not(name):
     documents = [read_document(path, name) for path in ROOT.glob(f"examples/*/{name}.yaml")]
     assert documents
     for document in documents:

@@ -1,4 +1,4 @@
-"""Under accounts, only a router or an admin has a say in policy."""
+"""Under accounts, only a router or an admin may set a policy."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What each role cannot do, on a server of the test's own. Each act also has a user for whom it works."""
+"""What each role cannot do, on a server of the test's own. Each action also has a user for whom it works."""
 
 import asyncio
 import contextlib
@@ -313,7 +313,7 @@ async def perform(store, actor, act):
         approve_by_a_read,
     ],
 )
-async def test_a_reply_subject_leads_nowhere_though_it_would_within_one_account(store, act):
+async def test_a_reply_subject_can_be_abused_only_within_one_account(store, act):
     for _ in range(3):
         await store.js.store(f"{ROOT}.call.bank:statement", b"two for each actor to pull")
     before = await store.state()
@@ -341,7 +341,7 @@ async def test_an_ack_of_its_own_consumer_does_not_remove_another_pools_call(sto
     assert (await store.js.last(CALL, f"{ROOT}.call.bank:pay")).data == SECRET
 
 
-async def test_a_guessed_message_id_does_not_shut_out_another_pools_result(store):
+async def test_a_guessed_message_id_does_not_block_another_pools_result(store):
     result = m.wrap(
         m.Returned(call="n-1"), id="n-1-result", sender="bank:pay", to="router", trace_id="", run_id="r"
     )

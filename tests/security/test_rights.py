@@ -3,7 +3,7 @@ import itertools
 from planbus_bus.access.rights import Permission, covers
 
 
-def test_a_permission_lets_through_what_its_patterns_cover():
+def test_a_permission_allows_what_its_patterns_cover():
     subjects = [".".join(words) for size in (1, 2, 3) for words in itertools.product("ab*", repeat=size)]
     patterns = [">", *(f"{each}{tail}" for each in subjects[:6] for tail in ("", ".>"))]
     for pair, subject in itertools.product(itertools.combinations(patterns, 2), subjects):

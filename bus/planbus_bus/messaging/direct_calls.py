@@ -34,7 +34,7 @@ SENT_DIRECTLY_HEADER = "Planbus-Offered"
 _MAX_BYTES, _MAX_OPEN = 16 << 10, 1024
 _MAX_QUEUES = 20_000
 _SILENCE_SECONDS = 1.0
-# After a silence a pool gets no direct calls for this long, since a frozen executor is still sent its share.
+# After a timeout a pool gets no direct calls for this long, since a frozen executor is still sent its share.
 _SUSPEND_SECONDS = 10.0
 _STORED, _IN_PROGRESS, _REFUSED = b"+ACK", b"+WPI", b"-NAK"
 
@@ -65,7 +65,7 @@ class DirectCaller(Component):
         self._name = secrets.token_hex(6)
         self._numbers = itertools.count()
         self._batches: dict[str, DirectBatch] = {}
-        self._silences: Deadlines[DirectBatch] = Deadlines(self._on_silence)
+        self._timeouts: Deadlines[DirectBatch] = Deadlines(self._on_timeout)
         # By quick pool: the subject of its direct calls, the prefix of their replies, and the group.
         self._quick: dict[str, tuple[str, str, str]] = {}
         self._suspended: dict[str, float] = {}
@@ -103,7 +103,7 @@ class DirectCaller(Component):
         if not sending:
             batch.finished.set_result(None)
             return batch
-        self._silences.set(batch, _SILENCE_SECONDS)
+        self._timeouts.set(batch, _SILENCE_SECONDS)
         for subject, message, reply in sending:
             traceparent = message.headers and message.headers.get("traceparent")
             headers = {"traceparent": traceparent} if traceparent else None
@@ -119,27 +119,27 @@ class DirectCaller(Component):
         if result := _result_in(message.data, request):
             batch.results.append(result)
         elif message.data == _IN_PROGRESS:
-            batch.to_queue.append(_marked(queued))
+            batch.to_queue.append(_mark_sent_directly(queued))
         elif message.data != _STORED:
             batch.to_queue.append(queued)
         self._close(batch, message.subject)
 
-    def _on_silence(self, batch: DirectBatch) -> None:
+    def _on_timeout(self, batch: DirectBatch) -> None:
         for reply, (_, queued, queue) in list(batch.open.items()):
             self._quick.pop(queue, None)
             self._suspended[queue] = time.monotonic() + _SUSPEND_SECONDS
-            batch.to_queue.append(_marked(queued))
+            batch.to_queue.append(_mark_sent_directly(queued))
             self._close(batch, reply)
 
     def _close(self, batch: DirectBatch, reply: str) -> None:
         del batch.open[reply], self._batches[reply]
         if not batch.open:
-            self._silences.clear(batch)
+            self._timeouts.clear(batch)
             if not batch.finished.done():
                 batch.finished.set_result(None)
 
 
-def _marked(message: Outgoing) -> Outgoing:
+def _mark_sent_directly(message: Outgoing) -> Outgoing:
     return message._replace(headers={**(message.headers or {}), SENT_DIRECTLY_HEADER: "1"})
 
 

@@ -30,7 +30,7 @@ _MAX_ENTRIES = 100_000
 
 
 def _parts(presence: Presence) -> list[tuple[str, bytes]]:
-    """Heartbeats with their ids. One that names more pools than fit in a message is split."""
+    """The heartbeats to send, each with its id. A presence that is too large for one message is split."""
     if len(data := msgspec.json.encode(presence)) <= MIN_PAYLOAD:
         return [(presence.id, data)]
     lists = {name: getattr(presence, name) for name in ("serves", "refuses", "definitions")}

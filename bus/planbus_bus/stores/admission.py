@@ -43,11 +43,11 @@ class _Reading(NamedTuple):
     waiting: int = 0
     growth: int = 0
     #: By area. Empty if no limit is near.
-    uses: Mapping[str, _Usage] = {}
+    usages: Mapping[str, _Usage] = {}
 
 
 class StorageAdmission(Component):
-    """Routers measure the limit and store it in a cell, since a client may not be allowed to ask for it."""
+    """Routers measure the capacity and store it in the cell "room", since a client may not ask for it."""
 
     def __init__(self, context: Context, claims: Claims) -> None:
         super().__init__(context)
@@ -65,20 +65,20 @@ class StorageAdmission(Component):
         deadline = loop.time() + (math.inf if self._js.retry_timeout is None else self._js.retry_timeout)
         needs = {_TOTAL: growth, "log": _GROWTH_BYTES + min(size, INLINE), "blob": size * (size > INLINE)}
         while True:
-            now = await self._read()
-            queued, crowded = now.growth + self._unsent + self._sent, False
-            for area, use in now.uses.items():
+            latest = await self._read()
+            queued, crowded = latest.growth + self._unsent + self._sent, False
+            for area, usage in latest.usages.items():
                 need = needs.get(area, 0)
-                spare = use.capacity * ADMISSION_SHARE - use.used - need
+                spare = usage.capacity * ADMISSION_SHARE - usage.used - need
                 if spare < 0 and area not in _QUEUES:
-                    raise _too_full(use, need)
+                    raise _too_full(usage, need)
                 crowded |= spare < (queued if area in (_TOTAL, "log") else 0)
-            if now.waiting < MAX_QUEUED and not crowded:
+            if not ((backlogged := latest.waiting >= MAX_QUEUED) or crowded):
                 break
             if loop.time() > deadline:
                 raise Overloaded(
-                    f"Too much work is queued for another run: {now.waiting:,} messages wait for a router"
-                    f"{'' if now.waiting >= MAX_QUEUED else ', and what is queued may fill the storage'}. "
+                    f"Too much work is queued for another run: {latest.waiting:,} messages wait for a router"
+                    f"{'' if backlogged else ', and what is queued may fill the storage'}. "
                     "Nothing was submitted. Try again later, or add workers: `planbus agents` shows who lags."
                 )
             await asyncio.sleep(_FRESH_SECONDS)
@@ -94,23 +94,23 @@ class StorageAdmission(Component):
             loop = asyncio.get_running_loop()
             if loop.time() > self._read_at + _FRESH_SECONDS:
                 sent = self._sent
-                (_, known), inbox = await asyncio.gather(self._claims.get("room"), self._use("inbox"))
+                (_, known), inbox = await asyncio.gather(self._claims.get("room"), self._usage("inbox"))
                 self._reading = _Reading(inbox.messages)
                 is_limited = type(known) is int and 0 <= known < 2**63
                 if is_limited or inbox.capacity < math.inf:
-                    uses = await self._uses()
-                    queued = [uses[area] for area in _QUEUES]
-                    growth = sum(_GROWTH_BYTES * use.messages + _COPIES * use.used for use in queued)
-                    total = _Usage("Storage", _total(uses), known if is_limited else math.inf)
-                    self._reading = _Reading(inbox.messages, growth, {_TOTAL: total, **uses})
+                    usages = await self._usages()
+                    queued = [usages[area] for area in _QUEUES]
+                    growth = sum(_GROWTH_BYTES * usage.messages + _COPIES * usage.used for usage in queued)
+                    total = _Usage("Storage", _total(usages), known if is_limited else math.inf)
+                    self._reading = _Reading(inbox.messages, growth, {_TOTAL: total, **usages})
                 self._read_at, self._sent = loop.time(), self._sent - sent
             return self._reading
 
-    async def _uses(self) -> dict[str, _Usage]:
+    async def _usages(self) -> dict[str, _Usage]:
         areas = [area for area in self._subjects.areas() if area in _AREAS]
-        return dict(zip(areas, await asyncio.gather(*map(self._use, areas)), strict=True))
+        return dict(zip(areas, await asyncio.gather(*map(self._usage, areas)), strict=True))
 
-    async def _use(self, area: str) -> _Usage:
+    async def _usage(self, area: str) -> _Usage:
         info = await self._info(area)
         state, max_bytes = info["state"], info["config"].get("max_bytes", 0)
         name = f"The stream {self._subjects.stream(area)}"
@@ -128,21 +128,21 @@ class StorageAdmission(Component):
             # With a short retry timeout, so that no update is sent long after the reading behind it.
             await grow_streams(JetStream(self._connection, 1), self._subjects, replicas)
             self._grown_under = seen
-        uses = await self._uses()
+        usages = await self._usages()
         taken, limit = limits.stored, limits.storage
         horizon = max(4 * taken, _NEAR_BYTES)
         if not (self._connection.clustered or limits.max_bytes_required):
             limit = min(limit, await self._server_limit(int(min(limit, horizon))))
-        capacity, shares = None, [use.used / use.capacity for use in uses.values()]
+        capacity, shares = None, [usage.used / usage.capacity for usage in usages.values()]
         if limit < horizon:
-            capacity = max(int(limit) - max(taken - _total(uses), 0), 0)
+            capacity = max(int(limit) - max(taken - _total(usages), 0), 0)
             shares.append(taken / max(limit, 1))
-        elif any(use.capacity < math.inf for use in uses.values()):
+        elif any(usage.capacity < math.inf for usage in usages.values()):
             capacity = _ONLY_STREAMS
         version, known = await self._claims.get("room")
         tolerance = min(limit, horizon) / 50
-        close = type(known) is int and capacity is not None and abs(capacity - known) <= tolerance
-        if not close and capacity != known and taken < limit:
+        is_close = type(known) is int and capacity is not None and abs(capacity - known) <= tolerance
+        if not is_close and capacity != known and taken < limit:
             # Waiting here for free storage would block the next measurement, which may enlarge a stream.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_STORE_SECONDS):
@@ -151,7 +151,7 @@ class StorageAdmission(Component):
 
     async def _server_limit(self, below: int) -> float:
         """A server does not reveal its own limit, only whether it could reserve a size. So bisect."""
-        await self._info("aside")
+        await self._info("aside")  # Raises if the stream that `could_reserve` relies on is missing.
         if await could_reserve(self._js, self._subjects, below):
             return math.inf
         low, high = 0, below
@@ -163,14 +163,14 @@ class StorageAdmission(Component):
         return low or math.inf
 
 
-def _total(uses: dict[str, _Usage]) -> int:
-    return sum(use.used for use in uses.values())
+def _total(usages: dict[str, _Usage]) -> int:
+    return sum(usage.used for usage in usages.values())
 
 
-def _too_full(use: _Usage, need: int) -> StorageFull:
+def _too_full(usage: _Usage, need: int) -> StorageFull:
     needed = f"it may need {format_bytes(need)}, " if need else ""
     return StorageFull(
-        f"{use.name} is too full for this run: {format_bytes(use.used)} of {format_bytes(use.capacity)} "
-        f"are used, {needed}and {1 - ADMISSION_SHARE:.0%} is kept for accepted runs. "
-        f"Nothing was submitted. {StorageFull.FIX}"
+        f"{usage.name} is too full for this run: {format_bytes(usage.used)} of "
+        f"{format_bytes(usage.capacity)} are used, {needed}and {1 - ADMISSION_SHARE:.0%} is kept for "
+        f"accepted runs. Nothing was submitted. {StorageFull.FIX}"
     )

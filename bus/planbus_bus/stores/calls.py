@@ -36,6 +36,7 @@ class Calls(Component):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._receiver = Receiver(self._connection)
+        # By pool, the concurrency that was last set, and when.
         self._limits: dict[str, tuple[int | None, float]] = {}
         self._existing: set[str] = set()
         # By pool, the name of its consumer.
@@ -98,7 +99,7 @@ class Calls(Component):
         known, since = self._limits.get(pool, (0, 0.0))
         # A limit is set again now and then, as a router with another policy may have lifted it.
         due = known != concurrency or (concurrency and time.monotonic() > since + 1)
-        # A command makes and removes its own consumers, so nothing is remembered of them.
+        # A command creates and removes its own consumers, so they are not cached.
         if not (concurrency if "#" in pool else due):
             return
         config = self._config(pool, max_ack_pending=concurrency or -1)
@@ -114,7 +115,7 @@ class Calls(Component):
                 self._limits[pool] = concurrency, time.monotonic()
 
     async def ensure_consumers(self, pools: set[str]) -> None:
-        """Make the consumers that are missing. One that exists keeps its limit."""
+        """Create the consumers that are missing. One that exists keeps its limit."""
 
         async def one(pool: str) -> None:
             await consumer_api.ensure_consumer(self._js, self._stream, self._config(pool))

@@ -16,7 +16,7 @@ __all__ = ["Cell", "Claim", "Claims"]  # SHIM
 
 
 class Cell(msgspec.Struct):
-    """Any value under compare-and-swap. By `token`, a writer whose ack was lost recognises its write."""
+    """Any value under compare-and-swap. A writer whose ack was lost recognises its write by `token`."""
 
     v: int
     token: str
@@ -46,15 +46,15 @@ class Claims(Component):
 
     async def find(self, pool: str, run_id: str, call: str) -> Claim | None:
         stored = await self._js.last_literal(self._stream, self._attempt(pool, run_id, call))
-        return self._open(stored) if stored else None
+        return self._decode_claim(stored) if stored else None
 
     async def _claim(self, subject: str, mine: Claim) -> Claim:
         while not await self._js.swap(subject, msgspec.json.encode(mine), 0):
             if stored := await self._js.last_literal(self._stream, subject):
-                return self._open(stored)
+                return self._decode_claim(stored)
         return mine
 
-    def _open(self, stored: Stored) -> Claim:
+    def _decode_claim(self, stored: Stored) -> Claim:
         try:
             claim = msgspec.json.decode(stored.data, type=Claim)
             # A later version's claim may mean anything, so its call may have started.
@@ -64,7 +64,7 @@ class Claims(Component):
             # It may have replaced the claim of a call that started.
             return Claim(1)
 
-    def _cell(self, stored: Stored) -> Cell | None:
+    def _decode_cell(self, stored: Stored) -> Cell | None:
         try:
             cell = msgspec.json.decode(stored.data, type=Cell)
             if cell.v > 1:
@@ -83,7 +83,7 @@ class Claims(Component):
         stored = await self._js.last_literal(self._stream, self._subjects.of(f"claim.{kind}", *key))
         if stored is None:
             return 0, None
-        if (cell := self._cell(stored)) is None and kind == "once":
+        if (cell := self._decode_cell(stored)) is None and kind == "once":
             raise PlanbusError(
                 "A malformed message has replaced the record of a `once`, which may have run. "
                 "See `planbus aside`."
@@ -100,5 +100,5 @@ class Claims(Component):
         if seq := await self._js.swap(subject, msgspec.json.encode(mine), version):
             return seq
         stored = await self._js.last_literal(self._stream, subject)
-        won = stored and (cell := self._cell(stored)) and cell.token == mine.token
+        won = stored and (cell := self._decode_cell(stored)) and cell.token == mine.token
         return stored.seq if stored and won else None

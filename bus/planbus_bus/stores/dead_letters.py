@@ -78,6 +78,7 @@ class DeadLetters:
             await self._js.purge(stream, subject, keep=_KEPT_WHEN_MERGED)
 
     def skip(self, stored: Stored, reason: str) -> None:
+        """`put_nowait` of a message that stays in its stream."""
         self.put_nowait(stored.subject, stored.data, reason, stored.seq)
 
     def put_nowait(self, subject: str, data: bytes, reason: str, seq: int | None = None) -> None:

@@ -71,19 +71,19 @@ class FactLog(Component):
             async with self._wide_reads if len(keys) > _WIDE_KEYS else contextlib.nullcontext():
                 current = await asyncio.gather(*(self._latest(scope, key) for key in keys))
             # Read after the keys: a write that they already show must not be taken for a new one.
-            repeated = await self._if_marked(write, run_id) if run_id is not None else None
+            repeated = await self._marked_facts(write, run_id) if run_id is not None else None
             if attempt := self._uncertain.pop(write, None):
-                repeated = await self._if_applied(write, *attempt)
+                repeated = await self._applied_facts(write, *attempt)
         finally:
             await declared
         declarations = self._registry.declarations | self.private_declarations
         return Prepared(current, list(declarations.values()), repeated, time.time())
 
-    def _mark(self, write: str, run_id: str) -> str:
+    def _mark_subject(self, write: str, run_id: str) -> str:
         return self._subjects.of("world.write", run_id, write)
 
-    async def _if_marked(self, write: str, run_id: str) -> list[Fact] | None:
-        mark = await self._js.last(self._stream, self._mark(write, run_id))
+    async def _marked_facts(self, write: str, run_id: str) -> list[Fact] | None:
+        mark = await self._js.last(self._stream, self._mark_subject(write, run_id))
         return None if mark is None else await self._facts_after(mark.seq, self.codec.entry(mark).size - 1)
 
     async def _facts_after(self, after: int, count: int) -> list[Fact]:
@@ -110,20 +110,20 @@ class FactLog(Component):
             writes.append((subject, await self.codec.encode(fact, write, index, size), expected))
         if run_id is not None:
             mark = msgspec.json.encode(Entry(FORMAT, write, 0, size))
-            writes.insert(0, (self._mark(write, run_id), mark, 0))
+            writes.insert(0, (self._mark_subject(write, run_id), mark, 0))
         if end := await self._js.swap_all(writes):
             first = end - len(facts) + 1
             return [msgspec.structs.replace(fact, revision=first + i) for i, fact in enumerate(facts)]
         # The conflict may be with this same write, if its acknowledgement was lost.
         if run_id is not None:
-            return await self._if_marked(write, run_id)
+            return await self._marked_facts(write, run_id)
         attempt = writes[0][0], writes[0][2], len(facts)
-        if (applied := await self._if_applied(write, *attempt)) is None and self._connection.clustered:
+        if (applied := await self._applied_facts(write, *attempt)) is None and self._connection.clustered:
             # A deposed leader may have refused it while the new one was still committing it.
             self._uncertain[write] = attempt
         return applied
 
-    async def _if_applied(self, write: str, subject: str, expected: int, count: int) -> list[Fact] | None:
+    async def _applied_facts(self, write: str, subject: str, expected: int, count: int) -> list[Fact] | None:
         winner = await self._js.next(self._stream, subject, expected)
         if winner and (opened := self.codec.open(winner)) and opened.entry.write == write:
             return await self._facts_after(winner.seq - 1, count)
@@ -151,7 +151,7 @@ class FactLog(Component):
                 return opened
         return None
 
-    async def _lasts(self, subjects: list[str], revision: int) -> list[Opened] | None:
+    async def _last_of_each(self, subjects: list[str], revision: int) -> list[Opened] | None:
         """None if too many match."""
         if (found := await self._js.last_of_each(self._stream, subjects, revision)) is None:
             return None
@@ -161,7 +161,7 @@ class FactLog(Component):
         subjects = list({self.codec.subject(scope, key) for key in keys})
         facts: list[Fact] = []
         for start in range(0, len(subjects) if revision else 0, _PAGE):
-            found = await self._lasts(subjects[start : start + _PAGE], revision)
+            found = await self._last_of_each(subjects[start : start + _PAGE], revision)
             facts += [await self.codec.with_blobs(opened) for opened in found or ()]
         return facts
 
@@ -171,12 +171,12 @@ class FactLog(Component):
         while parts and revision:
             part = parts.pop()
             subjects = part.split() if "." in part else [self.codec.filter(scope, prefix, part)]
-            if (found := await self._lasts(subjects, revision)) is None:
+            if (found := await self._last_of_each(subjects, revision)) is None:
                 if len(part) >= BUCKET_DIGITS:
                     raise PlanbusError("Over 60 million keys match. Use a longer prefix that ends in `/`.")
                 parts += [part + digit for digit in "fedcba9876543210"]
             elif wanted := [o for o in found if o.fact.scope == scope and o.fact.key.startswith(prefix)]:
-                first, *rest = _pages(wanted)
+                first, *rest = _split_into_pages(wanted)
                 parts += [" ".join(self.codec.subject(scope, o.fact.key) for o in page) for page in rest]
                 return Page([await self.codec.with_blobs(opened) for opened in first], parts or None)
         return Page([])
@@ -236,7 +236,7 @@ class FactLog(Component):
         return PullConsumer(self._js, self._stream, config, 1024, deliver)
 
 
-def _pages(found: list[Opened]) -> list[list[Opened]]:
+def _split_into_pages(found: list[Opened]) -> list[list[Opened]]:
     """Only a page of one fact is heavier than the limit."""
     pages: list[list[Opened]] = []
     weight = 0

@@ -46,7 +46,7 @@ def open_summary(stored: Stored) -> Summary:
 class Indexes(Component):
     def run_message(self, summary: Summary) -> Outgoing:
         subject = self._subjects.of("run", summary.run_id)
-        # With its time, since a purged run's id may be used again.
+        # The message id includes the start time, since a purged run's id may be used again.
         headers = {"Nats-Msg-Id": f"{subject}@{summary.started_at}"}
         return Outgoing(subject, msgspec.json.encode(_Entry(1, summary)), headers)
 
@@ -118,7 +118,7 @@ class Indexes(Component):
         return int((await self._js.api(path, query))["total"])
 
     async def questions(self, after: int) -> AsyncIterator[tuple[int, str, str]]:
-        """For each question that may be open, oldest first: a position to go on from, its run and its id."""
+        """For each question that may be open, oldest first: a position to resume from, its run and its id."""
         stream = self._subjects.stream("question")
         async for stored in self._js.read(stream, self._subjects.under("question"), after):
             # By the subject alone, so that a malformed message in place of a question does not hide it.

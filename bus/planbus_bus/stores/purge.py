@@ -62,8 +62,8 @@ class RunPurger(Component):
 
         False if that record would look like a complete log.
         """
-        bulk = await self._find([*self._bulk(run_id), self._onces(run_id)])
-        last = await self._last(run_id)
+        bulk = await self._find([*self._bulk(run_id), self._once_filter(run_id)])
+        last = await self._last_record(run_id)
         if last is None or not (starts_midway(last) or tombstone_in(last)):
             return False
         await self._purge([("log", last.subject, last.seq - 1)])
@@ -73,10 +73,10 @@ class RunPurger(Component):
     async def purge(self, run_id: str) -> None:
         """Purge a run that has a tombstone or was truncated, and leave a pending purge for the rest."""
         bulk = await self._find(self._bulk(run_id))
-        onces = await self._find([self._onces(run_id)])
+        onces = await self._find([self._once_filter(run_id)])
         index = await self._find([("run", token(run_id))])
-        calls = await self._find([self._calls(run_id)])
-        if (last := await self._last(run_id)) is None:
+        calls = await self._find([self._call_filter(run_id)])
+        if (last := await self._last_record(run_id)) is None:
             return
         if (found := tombstone_in(last)) is None:
             async with contextlib.aclosing(self._log.read(run_id)) as records:
@@ -90,7 +90,7 @@ class RunPurger(Component):
             await self._log.append(msgspec.structs.replace(first, commit=f"{first.commit}-end"), last.seq)
             return await self.purge(run_id)
         await self._purge([*bulk, ("log", last.subject, last.seq - 1)])
-        await self._blank(onces)
+        await self._blank_onces(onces)
         at, event = found
         version, stored_times = await self._claims.get("grave", run_id)
         if stored_times != (times := [at, event.not_after]):
@@ -103,7 +103,7 @@ class RunPurger(Component):
                 await self._claims.swap("grave", run_id, value=times, version=version)
         await self._purge(index)
 
-    async def _blank(self, onces: list[tuple[str, str, int]]) -> None:
+    async def _blank_onces(self, onces: list[tuple[str, str, int]]) -> None:
         """An attempt that timed out or was frozen may outlive its run, and would run a missing `once`."""
         try:
             for area, subject, up_to in onces:
@@ -124,18 +124,18 @@ class RunPurger(Component):
                     yield PendingPurge(run_id, *msgspec.convert(cell.value, tuple[float, float]), stored.seq)
 
     async def finish_purge(self, pending: PendingPurge) -> None:
-        run = token(pending.run_id)
-        guards = self._calls(pending.run_id), self._onces(pending.run_id), ("world", f"write.{run}.>")
-        rest = await self._find([*self._bulk(pending.run_id), *guards, ("run", run)])
+        run_id, run = pending.run_id, token(pending.run_id)
+        guards = self._call_filter(run_id), self._once_filter(run_id), ("world", f"write.{run}.>")
+        rest = await self._find([*self._bulk(run_id), *guards, ("run", run)])
         reservation = await self._find([("claim", f"run.{run}")])
-        last = await self._last(pending.run_id)
+        last = await self._last_record(run_id)
         if (found := last and tombstone_in(last)) and found[0] != pending.at:
-            await self.purge(pending.run_id)
+            await self.purge(run_id)
         elif last and found:
             # The id is free only once the tombstone has gone, and so that goes last.
             await self._purge([*rest, *reservation])
             await self._purge([("log", last.subject, last.seq)])
-        await self._purge([("claim", self._subjects.of("claim.grave", pending.run_id), pending.seq)])
+        await self._purge([("claim", self._subjects.of("claim.grave", run_id), pending.seq)])
 
     async def purge_fork_lists(self, exists: Callable[[str], Awaitable[bool]]) -> None:
         """Each fork of a run uses the list of its forks, so that is purged with the last of them."""
@@ -150,20 +150,21 @@ class RunPurger(Component):
     async def unindex(self, run_id: str) -> None:
         """A router that resumed after a pause may have indexed a run again after its final purge."""
         entry = await self._find([("run", token(run_id))])
-        if await self._last(run_id) is None:
+        if await self._last_record(run_id) is None:
             await self._purge(entry)
 
-    async def _last(self, run_id: str) -> Stored | None:
+    async def _last_record(self, run_id: str) -> Stored | None:
         last = await self._js.last(self._stream, self._subjects.of("log", run_id))
         if last and "commit" not in peek_fields(last.data):
             # A malformed message after a tombstone is deleted.
             async for stored in self._js.read(self._stream, last.subject):
                 if tombstone_in(stored):
                     await self._js.api(f"STREAM.MSG.DELETE.{self._stream}", {"seq": last.seq})
-                    return await self._last(run_id)
+                    return await self._last_record(run_id)
         return last
 
     def _bulk(self, run_id: str) -> list[tuple[str, str]]:
+        """The areas and subject patterns of the data that can be purged at once."""
         run = token(run_id)
         return [
             ("blob", f"{run}.>"),
@@ -174,20 +175,20 @@ class RunPurger(Component):
             ("question", f"{run}.>"),
         ]
 
-    def _calls(self, run_id: str) -> tuple[str, str]:
+    def _call_filter(self, run_id: str) -> tuple[str, str]:
         return "claim", f"call.*.{token(run_id)}.>"
 
-    def _onces(self, run_id: str) -> tuple[str, str]:
+    def _once_filter(self, run_id: str) -> tuple[str, str]:
         return "claim", f"once.*.{token(run_id)}.>"
 
-    async def _find(self, places: list[tuple[str, str]]) -> list[tuple[str, str, int]]:
+    async def _find(self, patterns: list[tuple[str, str]]) -> list[tuple[str, str, int]]:
         """The filters that match any message, each with its last sequence.
 
         Read before the log, these bound a purge, so that a paused router cannot purge a later run of that id.
         """
-        filters = [(area, f"{self._subjects.root}.{area}.{tail}") for area, tail in places]
+        filters = [(area, f"{self._subjects.root}.{area}.{tail}") for area, tail in patterns]
         lasts = await asyncio.gather(*(self._js.last(self._subjects.stream(a), each) for a, each in filters))
-        return [(*place, last.seq) for place, last in zip(filters, lasts, strict=True) if last]
+        return [(*each, last.seq) for each, last in zip(filters, lasts, strict=True) if last]
 
     async def _purge(self, found: list[tuple[str, str, int]]) -> None:
         # To the server, a purge below sequence 1 is one with no bound.

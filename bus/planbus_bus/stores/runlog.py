@@ -21,7 +21,7 @@ _STARTED, _DELETED = RunStarted.__struct_config__.tag, RunDeleted.__struct_confi
 # The last records of up to this many runs are read one by one from the leader, and not from a replica.
 _FROM_THE_LEADER = 64
 # A record may have 256 KiB, and this many are in memory together.
-_AT_ONCE = 250
+_HEADS_AT_ONCE = 250
 # For how long a run's calls are assumed able to start, if their deadlines were purged with its log.
 _UNKNOWN_SECONDS = 7 * 86_400
 
@@ -115,8 +115,8 @@ class RunLog(Component):
         """Runs with no log are left out."""
         wanted = {self._subjects.of("log", run_id): run_id for run_id in run_ids}
         subjects, heads = list(wanted), {}
-        for start in range(0, len(subjects), _AT_ONCE):
-            for last in await self._lasts(subjects[start : start + _AT_ONCE]):
+        for start in range(0, len(subjects), _HEADS_AT_ONCE):
+            for last in await self._last_of_each(subjects[start : start + _HEADS_AT_ONCE]):
                 if (header := _header(last)) is None:
                     async for stored in self._js.read(self._stream, last.subject):
                         header = _header(stored) or header
@@ -125,7 +125,7 @@ class RunLog(Component):
                     heads[wanted[last.subject]] = Head(header.status, header.at, deleted)
         return heads
 
-    async def _lasts(self, subjects: list[str]) -> list[Stored]:
+    async def _last_of_each(self, subjects: list[str]) -> list[Stored]:
         if len(subjects) > _FROM_THE_LEADER:
             return await self._js.last_of_each(self._stream, subjects) or []
         found = await asyncio.gather(*(self._js.last(self._stream, each) for each in subjects))

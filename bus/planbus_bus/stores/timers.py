@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
 from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
@@ -21,14 +21,14 @@ from planbus_schemas.messages import Envelope, Tick
 
 log = logging.getLogger("planbus.bus")
 
-# Of the stream's `max_bytes`. The rest is for writes under way, and the copy that a firing makes.
+# Of the stream's `max_bytes`. The rest is for writes in flight, and for the copy made when a timer fires.
 _USABLE_SHARE = 0.9
 # This many routers may each use up their share of the free bytes before any of them measures again.
 _ROUTERS = 16
 _OVERHEAD_BYTES = 512
 _FRESH_SECONDS, _UNBOUNDED_SECONDS = 0.5, 60
 _UNSUPPORTED_DELAY = 5.0
-# Each takes one of the few places that a partition of the inbox has for unacknowledged messages.
+# A deferred message counts against its partition's small limit on unacknowledged messages.
 _MAX_DEFERRED_IN_INBOX = 64
 _DEFERRED_HEADER = "Planbus-Parked"
 
@@ -45,7 +45,7 @@ class Timers(Component):
         self._free_bytes, self._valid_until = 0.0, -math.inf
 
     async def wait_for_capacity(self, data: bytes) -> None:
-        """Call before each write. At its `max_bytes` the stream drops old timers, unavoidably."""
+        """Call before each write. At its `max_bytes` the stream drops old timers, whatever its settings."""
         size, problems = len(data) + _OVERHEAD_BYTES, self._connection.problems
         async with self._lock:
             while size > self._free_bytes or time.monotonic() > self._valid_until:
@@ -92,12 +92,9 @@ class Timers(Component):
         deferred = _DEFERRED_HEADER in delivery.headers
         if deferred and delivery.counts()[0] == 1:
             return await delivery.nak(_UNSUPPORTED_DELAY)
-        try:
-            envelope = await self._codec.decode(delivery.data, Envelope)
-        except MalformedMessage as error:
-            return await self._dead_letters.reject(delivery, str(error))
-        except UnsupportedVersion as error:
-            return await self.defer_unsupported(delivery, error)
+        envelope = await self.decode_or_defer(delivery, self._codec.decode(delivery.data, Envelope))
+        if envelope is None:
+            return
         is_tick = isinstance(envelope.payload, Tick) and envelope.sender == ROUTER
         if not (is_tick or deferred) or not self._inbox.accepts(envelope):
             return await self._dead_letters.reject(delivery, "it is not a timer of a run")
@@ -122,9 +119,16 @@ class Timers(Component):
             self._deferred[seq] = now + 3 * seconds
         await delivery.nak(seconds)
 
-    async def defer_unsupported(self, delivery: Delivery, error: UnsupportedVersion) -> None:
-        log.warning("Left a message on %.200r for a newer planbus: %s.", delivery.subject, error)
-        await self.defer(delivery, _UNSUPPORTED_DELAY)
+    async def decode_or_defer(self, delivery: Delivery, decoding: Awaitable[Envelope]) -> Envelope | None:
+        """None if the message is malformed and was dead-lettered, or is newer and was deferred."""
+        try:
+            return await decoding
+        except MalformedMessage as error:
+            await self._dead_letters.reject(delivery, str(error))
+        except UnsupportedVersion as error:
+            log.warning("Left a message on %.200r for a newer planbus: %s.", delivery.subject, error)
+            await self.defer(delivery, _UNSUPPORTED_DELAY)
+        return None
 
     async def fire_overdue(self, cutoff: float) -> tuple[int, int]:
         """Fire the timers that were due before `cutoff`. Returns how many were fired, and how many read.

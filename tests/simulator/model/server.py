@@ -20,7 +20,7 @@ class Server:
         self.links = []
         self.refusals = Counter()
         self.on_stored = self.on_finished = lambda message: None
-        #: Is asked about each message that arrives, and about each that leaves. True takes it away.
+        #: Called for each message that arrives or leaves. If it returns True, the message is dropped.
         self.waylay = self.waylay_reply = lambda link, packet: False
         self._literal, self._wild, self._homes = {}, {}, {}
 
