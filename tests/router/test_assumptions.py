@@ -3,6 +3,7 @@
 import pytest
 
 from planbus import Answer, App, Plan, Retry, Step, SyncContext
+from planbus.hosting.app import definition_of
 from planbus.testing import simulate, sync_context
 
 SOME = {"type": "integer", "minimum": 1}
@@ -200,7 +201,7 @@ def test_a_faulty_assumption_rejects_the_plan(app, assumes, words):
 
 def test_a_tool_alone_has_a_world_in_memory(app):
     ctx = sync_context(facts={"k": 1})
-    assert app._tools["stock"].fn("k", 5, ctx) == 2
+    assert definition_of(app).tools["stock"].fn("k", 5, ctx) == 2
     assert [fact.value for fact in ctx.world.history("k")] == [1, 5]
 
 

@@ -53,4 +53,9 @@ def test_a_reader_that_is_behind_meets_the_tombstone_with_nothing_in_between(pha
     behind = story.run
     assert behind.phase == phase
     apply(behind, e.RunDeleted(by="ann"), 0)
-    assert (behind.deleted_by, behind.phase, behind.consult, behind.questions) == ("ann", "ended", None, {})
+    assert (behind.deleted_by, behind.phase, behind.planning.consult, behind.questions) == (
+        "ann",
+        "ended",
+        None,
+        {},
+    )

@@ -9,6 +9,7 @@ import pytest
 from pydantic import AliasChoices, BaseModel, Field, StringConstraints
 
 from planbus import App
+from planbus.hosting.app import definition_of
 from planbus.policy.files import load_policy
 from planbus.policy.policy import Policy, RuleInput
 from planbus.testing import simulate
@@ -308,7 +309,7 @@ def deploy(env: Literal["prod", "test"], replicas: int, options: list[Options], 
 def test_a_rule_that_nearly_names_an_argument_or_its_value_is_refused(args, message):
     app = App()
     app.tool(deploy)
-    error = verdicts([{"args": args, "review": "deny"}], app._tools["deploy"].spec)
+    error = verdicts([{"args": args, "review": "deny"}], definition_of(app).tools["deploy"].spec)
     assert message in error if message else error is None
 
 
