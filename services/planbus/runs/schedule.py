@@ -7,7 +7,6 @@ from planbus.runs.calls import decrement
 from planbus.runs.children import Child
 from planbus.runs.tasks import UNSTARTED, StepWait, Task
 from planbus.runs.transitions import Move
-from planbus.runs.usage import add_cost as add_cost  # SHIM
 from planbus_schemas.codes import StepStatus
 
 

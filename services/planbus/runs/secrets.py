@@ -5,27 +5,12 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.jsonschema.marks import (
-    argument_names,
-    has_marks,
-    marked_values,
-    nested_secret_names,
-    secret_names,
-)
+from planbus.common.jsonschema import marks
 from planbus.common.jsonschema.validate import SchemaCache
 from planbus.common.redact import MIN_SECRET_LENGTH
 from planbus.common.text import suggest
-from planbus.plans.references import (
-    INPUT,
-    ITEM,
-    BadReference,
-    Reference,
-    has_member,
-    literal,
-    resolve,
-    scan,
-    whole_reference,
-)
+from planbus.plans import references
+from planbus.plans.references import INPUT, ITEM, BadReference, Reference, has_member, scan
 from planbus.plans.secrets import Lookup, Mask
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
@@ -39,10 +24,10 @@ from planbus_schemas.tools import ToolSpec, pool_of
 #: Tools by pool, or by the names that a plan has for them.
 Tools = Mapping[str, ToolSpec]
 
-_marked = SchemaCache(has_marks)
-_names = SchemaCache(secret_names)
-_nested_names = SchemaCache(nested_secret_names)
-_arguments = SchemaCache(argument_names)
+_marked = SchemaCache(marks.has_marks)
+_names = SchemaCache(marks.secret_names)
+_nested_names = SchemaCache(marks.nested_secret_names)
+_arguments = SchemaCache(marks.argument_names)
 _SECRET = {"writeOnly": True}
 _STEP_FIELDS = frozenset(Step.__struct_fields__)
 # Of the earlier calls' secrets, how many a result is searched for.
@@ -91,7 +76,7 @@ class RunSecrets:
                     kept = filter(None, [event.result, *event.items.values()])
                     self._results += [(tools[each.route], each.value) for each in kept]
                 case e.Filled() if task := run.tasks.get(event.step):
-                    self._calls.append({"tool": task.step.tool, "args": literal(event.args)})
+                    self._calls.append({"tool": task.step.tool, "args": references.literal(event.args)})
                 case e.Dispatched():
                     self._called[event.step] = event.pool
                 case (
@@ -169,7 +154,7 @@ def secrets_passed(run: Run, task: Task, pools: Tools) -> list[str]:
                 for key in path:
                     value = value[key] if has_member(value, key) else None
                 # A tool that was given a secret may have returned it, as part of a header or an address.
-                found += [*marked_values(schema, value, path), *_found_in(value, given)]
+                found += [*marks.marked_values(schema, value, path), *_found_in(value, given)]
     return [text for text in dict.fromkeys(map(str, found)) if len(text) >= MIN_SECRET_LENGTH]
 
 
@@ -190,7 +175,7 @@ def _references(task: Task) -> Iterator[Reference]:
             at, items = int(task.key.rpartition("[")[2].partition("]")[0]), task.step.for_each
             if isinstance(items, list):
                 yield from (each for each in scan(items[at : at + 1]) if isinstance(each, Reference))
-            elif source := whole_reference(items or ""):
+            elif source := references.whole_reference(items or ""):
                 yield Reference(source.root, (*source.path, at, *part.path))
 
 
@@ -261,7 +246,7 @@ class _Learner:
         if self.mask.learn(schema, call["args"], lookup):
             return True
         try:
-            items = resolve(call.get("for_each"), lookup)
+            items = references.resolve(call.get("for_each"), lookup)
         except BadReference:
             return False
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 
-import planbus.runs.fills as _f  # SHIM
 import planbus.runs.tasks as _t  # SHIM
 import planbus_schemas.intents as _i  # SHIM
 import planbus_schemas.outcomes as _o  # SHIM
@@ -156,7 +155,7 @@ class Run(BaseRun):
         self.submission = msgspec.structs.replace(self.submission, private=event.private, policy=event.policy)
         self.hostings += 1
 
-    # SHIM: all from here to the end of the file, and the imports of _c, _f, _i, _o and _t.
+    # SHIM: all from here to the end of the file, and the imports of _c, _i, _o and _t.
 
     @property
     def calls_used(self) -> int:
@@ -269,25 +268,3 @@ class Run(BaseRun):
     @property
     def withdrawing(self) -> int:
         return self.calls.withdrawing
-
-    @property
-    def askers(self) -> dict[str, Task]:
-        return {key: task for key in self.questions if (task := self.asker(key))}
-
-    @property
-    def expiries(self) -> list[tuple[float, str]]:
-        return sorted(
-            (w.deadline, w.name) for w in self.waits.of(OpenQuestion).values() if w.deadline is not None
-        )
-
-    @property
-    def filling(self) -> dict[Task, _f.Fill]:
-        return {fill.task: fill for fill in self.waits.of(_f.Fill).values()}
-
-    @property
-    def looking(self) -> bool:
-        return any(type(wait).__name__ == "FactRead" for wait in self.waits)
-
-    @property
-    def sleepers(self) -> bool:
-        return bool(self.waits.of(_t.Timer))

@@ -88,8 +88,12 @@ def on_succeeded(run: Run, event: e.StepSucceeded) -> None:
     run.effects.on_took_effect(task, event.value)
     if task.last_call:
         run.calls.succeeded_pools.add(task.last_call.pool)
-    if task.undoes:
-        _mark_undone(task.undoes)
+    if done := task.undoes:
+        done.move(Move.UNDO)
+        if (parent := done.parent) and (fan := parent.fan_out):
+            fan.undone += 1
+            if fan.undone == len(fan.items) and parent.status is StepStatus.SUCCEEDED:
+                parent.move(Move.UNDO)
     elif event.held:
         run.planning.held.append(task)
     else:
@@ -162,11 +166,3 @@ def on_undo_began(run: Run, event: e.UndoBegan) -> None:
     run.tasks[task.key] = task
     run.effects.undos.append(task)
     schedule.make_ready(run, task)
-
-
-def _mark_undone(task: Task) -> None:
-    task.move(Move.UNDO)
-    if (parent := task.parent) and parent.fan_out:
-        parent.fan_out.undone += 1
-        if parent.fan_out.undone == len(parent.fan_out.items) and parent.status is StepStatus.SUCCEEDED:
-            parent.move(Move.UNDO)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from types import SimpleNamespace  # SHIM
 from typing import Any
 
 from planbus.plans.kinds import StepKind, kind_of
@@ -92,10 +91,6 @@ class Task:
     @property
     def wake_at(self) -> float | None:
         return self.wait.deadline if isinstance(self.wait, Timer) else None
-
-    @property
-    def child(self) -> Any:  # SHIM
-        return self.child_id and SimpleNamespace(id=self.child_id)
 
     @property
     def relied_on(self) -> list[Relied]:

@@ -19,8 +19,7 @@ _MAX_COMPARED = 200_000_000
 
 
 def outcome_of(run: Run) -> Outcome:
-    answer, error = (run.end.answer, run.end.error) if run.end else (None, None)
-    reply = reply_of(run)
+    answer, error, reply = (run.end.answer, run.end.error, reply_of(run)) if run.end else (None, None, None)
     return Outcome(
         run_id=run.id, trace_id=run.trace_id, status=run.status, answer=answer, error=error, reply=reply
     )

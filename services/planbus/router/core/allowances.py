@@ -53,8 +53,7 @@ def _give(
 
 
 def on_allowance(turn: Turn, allowance: Allowance) -> None:
-    run = turn.run
-    if run.usage.allowance and allowance.number > run.usage.allowance.number and not run.end:
+    if (held := turn.run.usage.allowance) and allowance.number > held.number and not turn.run.end:
         turn.emit(e.AllowanceReceived(allowance=allowance))
         turn.overdraft = allowance.overdraft
 

@@ -26,7 +26,6 @@ from planbus.router.core import (
     unknown_outcomes,
     watchdog,
 )
-from planbus.router.core.ending import status_after as status_after  # SHIM
 from planbus.router.core.interrupts import cancel, reconsider, stop
 from planbus.router.core.turn import Environment, Turn
 from planbus.runs.private import host_id, hosted, routes

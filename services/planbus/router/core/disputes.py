@@ -54,9 +54,7 @@ def advance(turn: Turn, dispute: Dispute) -> bool:
     elif dispute.rule == "person" and run.planning.answers:
         turn.emit(e.Concluded(answer=run.planning.answers[-1]))
     elif dispute.rule == "person":
-        sides = "; ".join(
-            f"{each.author} says {preview(each.value, 80)}" for each in fact.beliefs[:_SIDES_SHOWN]
-        )
+        sides = "; ".join(f"{b.author} says {preview(b.value, 80)}" for b in fact.beliefs[:_SIDES_SHOWN])
         turn.ask(
             QuestionKind.CLARIFICATION,
             f"Beliefs about {preview(fact.key)} differ: {sides}. What is its value?",

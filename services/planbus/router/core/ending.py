@@ -85,10 +85,9 @@ def _has_undos(run: Run) -> bool:
 
 def close_waits(turn: Turn) -> None:
     """An ended run has no open question, and no undo that is yet to start."""
-    run = turn.run
     turn.cancel_waits(ending=True)
-    if run.effects.undos and run.effects.undos[-1].status in UNSTARTED:
-        turn.emit(e.StepCancelled(step=run.effects.undos[-1].key))
+    if (undos := turn.run.effects.undos) and undos[-1].status in UNSTARTED:
+        turn.emit(e.StepCancelled(step=undos[-1].key))
 
 
 def _end(turn: Turn, note: str) -> None:

@@ -4,7 +4,6 @@ from planbus.common.jsonschema.validate import schema_error
 from planbus.router.core import budget, disputes, plan_acceptance
 from planbus.router.core.interrupts import abandon_retries, stop, stop_for_step
 from planbus.router.core.turn import Turn
-from planbus.runs.state import Run
 from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind, Reason, StepStatus
@@ -31,26 +30,22 @@ def advance(turn: Turn) -> None:
     elif abandoned := [task for task in run.effects.awaiting_retry() if _of_failed_step(task)]:
         # A revision would cancel their retries.
         abandon_retries(turn, abandoned)
-    elif not _items_under_way(run) and budget.affords(turn, PLANNER):
+    elif any(map(_of_failed_step, [*(s.task for s in run.calls.in_flight.values()), *run.calls.unknown])):
+        # A failed `for_each` may be redefined, so the planner is consulted only once its last calls end.
+        return
+    elif budget.affords(turn, PLANNER):
         plan_acceptance.consult(turn, PLANNER)
 
 
 def _await_planner(turn: Turn) -> None:
-    run = turn.run
-    if turn.now < run.started_at + plan_acceptance.GRACE_SECONDS:
+    if turn.now < turn.run.started_at + plan_acceptance.GRACE_SECONDS:
         turn.check_at(turn.now + plan_acceptance.RECHECK_SECONDS)
         return
     message = (
-        f'App "{run.app}" has no planner to make a plan of the goal. Give the app an @app.planner and '
+        f'App "{turn.run.app}" has no planner to make a plan of the goal. Give the app an @app.planner and '
         "serve it (--app FILE, or `planbus planner --app FILE`), or submit a plan with --plan FILE."
     )
     stop(turn, Code.NO_PLANNER, message, "no planner")
-
-
-def _items_under_way(run: Run) -> bool:
-    """A failed `for_each` may be redefined, so the planner is consulted only once its last calls end."""
-    tasks = [*(sent.task for sent in run.calls.in_flight.values()), *run.calls.unknown]
-    return any(map(_of_failed_step, tasks))
 
 
 def _of_failed_step(task: Task) -> bool:
@@ -121,7 +116,8 @@ def _conclude(turn: Turn, answer: Answer) -> None:
     unfounded = [
         Problem("unfounded", f'the answer rests on "{key}", which has not succeeded')
         for key in answer.based_on
-        if not (key in tasks and _has_result(tasks[key]))
+        if not (task := tasks.get(key))
+        or not (task.status is StepStatus.SUCCEEDED or (task.fan_out and task.fan_out.complete))
     ]
     if unfit := disputes.answer_error(turn.run, answer.value):
         unfounded.append(Problem("bad_value", unfit))
@@ -130,10 +126,6 @@ def _conclude(turn: Turn, answer: Answer) -> None:
     else:
         turn.emit(e.Concluded(answer=answer.value))
         plan_acceptance.cancel_dropped(turn)
-
-
-def _has_result(task: Task) -> bool:
-    return task.status is StepStatus.SUCCEEDED or (task.fan_out is not None and task.fan_out.complete)
 
 
 def _continue(turn: Turn) -> None:

@@ -81,9 +81,8 @@ def review(turn: Turn, task: Task, call: RuleInput) -> str | None:
         fate = FATES[earlier.fate] + (f" ({'; '.join(earlier.within)})" if earlier.within else "")
         why = f' It repeats step "{earlier.step}" of run {earlier.run_id}, which {fate}.{why}'
     elif rule == _SOURCE_LIVE:
-        why = (
-            f" This fork's source, or another fork of it, was still at work, and may make the same call.{why}"
-        )
+        source = "This fork's source, or another fork of it,"
+        why = f" {source} was still at work, and may make the same call.{why}"
     if outdated:
         why = f" The tool's defaults have changed since it was last approved.{why}"
     entry = _entry(task, spec, args, resolved=True)

@@ -80,13 +80,9 @@ def _answer_schema(result: dict[str, Any]) -> dict[str, Any]:
     # The result's own references point at the root, so its definitions move there.
     definitions = {key: part for key, part in result.items() if key in ("$defs", "definitions")}
     value = {key: part for key, part in result.items() if key not in definitions}
-    with_value = {
-        "type": "object",
-        "properties": {"outcome": outcomes, "value": value},
-        "required": ["outcome"],
-        "additionalProperties": False,
-    }
-    return {"anyOf": [outcomes, with_value], **definitions}
+    fields = {"outcome": outcomes, "value": value}
+    full = {"type": "object", "properties": fields, "required": ["outcome"], "additionalProperties": False}
+    return {"anyOf": [outcomes, full], **definitions}
 
 
 def on_settle_result(turn: Turn, task: Task, result: CallResult) -> None:
