@@ -60,7 +60,7 @@ const call = ({ tool, effect: kind, args, unstated }, note) =>
       h(
         "p",
         "And the tool's own defaults, which are not shown, for ",
-        h("code", unstated.map(exactly).join(", ")),
+        h("code", unstated.map(exactJson).join(", ")),
       ),
   );
 
