@@ -94,7 +94,7 @@ def test_a_plan_that_was_only_made_is_checked_and_run_as_it_was_printed(nats, co
     model.script = [planning(*steps, answer={"value_of": "say"})]
     made = command("run", "Say: this", *APP, "--model", model.name, "--plan-only", "--id", "r", *form)
     assert calls() == []
-    assert made.out.startswith("{" if form else 'goal: "Say: this"\nsteps:\n  - id: mark\n    tool: add\n')
+    assert made.out.startswith("{" if form else "goal: 'Say: this'\nsteps:\n  - id: mark\n    tool: add\n")
     assert "Plan, of which nothing has run:" in command("show", "r").out
     Path(name).write_text(made.out)
     command("check", name, *APP)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from planbus.client.names import user_name as user_name  # SHIM
 from planbus.client.run_client import RunClient
 from planbus.client.submit import submit
 from planbus.world.world import World
@@ -12,13 +11,11 @@ from planbus_schemas import messages as m
 from planbus_schemas.outcomes import ForkPreview, Outcome, Question, Report
 from planbus_schemas.plans import Plan
 
-_POLL_SECONDS = 1.0  # SHIM
-
 
 class RunHandle:
     def __init__(self, run: RunClient, author: Author) -> None:
         self._run, self._bus, self._author = run, run.bus, author
-        self._read, self._exists, self._parked = run.read, run.exists, run.waits_for_person  # SHIM
+        self._read = run.read  # SHIM
         self.id = run.id
         #: The keys that belong to this run alone.
         self.world = World(run.bus.facts, author, run.id)
