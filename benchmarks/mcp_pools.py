@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import planbus
+from planbus.hosting.app import definition_of
 from planbus.hosting.loading import specs_of
 
 SERVER = Path(__file__).resolve().parents[1] / "tests/support/mcp_server.py"
@@ -39,7 +40,7 @@ async def main() -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ["PLANBUS_HOME"] = folder
         # Neither importing the SDK nor starting nats-server is a cost of the pools.
-        await specs_of(app_with(Path(folder), 1))
+        await specs_of(definition_of(app_with(Path(folder), 1)))
         async with planbus.connect():
             for count in (1, 117):
                 await measure(Path(folder), count)

@@ -25,6 +25,7 @@ from serve import CACHE, serving
 
 import planbus
 from planbus.history.reader import History
+from planbus.hosting.app import definition_of
 from planbus.models.calling import Model
 from planbus.models.chat import ModelError, Prompt, PromptTooLong, Reply
 from planbus.models.planner import ModelPlanner
@@ -115,7 +116,7 @@ def app_for(case: Case, calls: list[Call]) -> planbus.App:
         )
         app.tool(name=tool.name, effect="read")(call)
         # The schemas are data here, with no annotations to derive them from.
-        made = app._tools[tool.name]
+        made = definition_of(app).tools[tool.name]
         made.spec = msgspec.structs.replace(
             made.spec, description=tool.description, args=tool.args, result=tool.result
         )

@@ -6,7 +6,6 @@ The host and the calling runtime share this process; the agent runs in a second 
 import asyncio
 from dataclasses import dataclass
 
-import common
 import killing
 from autogen_core import (
     AgentId,
@@ -17,6 +16,8 @@ from autogen_core import (
 )
 from autogen_ext.runtimes.grpc import GrpcWorkerAgentRuntime, GrpcWorkerAgentRuntimeHost
 from processes import free_ports
+
+import common
 
 
 @dataclass

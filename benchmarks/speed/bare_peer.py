@@ -11,7 +11,6 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import common
 import nats
 import uvloop
 from broker import broker
@@ -20,6 +19,8 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js.api import AckPolicy, RetentionPolicy
 from processes import isolate, running
+
+import common
 
 _CREDIT, _REFILL = 512, 64
 _ROLES = ["router", "executor"]

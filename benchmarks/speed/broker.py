@@ -11,7 +11,7 @@ from typing import Any
 
 from processes import free_ports, running
 
-from planbus_bus.embedded import find_server
+from planbus_bus.embedded.binary import find_server
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -6,9 +6,10 @@ import asyncio
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-import common
 import killing
 from dbos import DBOS
+
+import common
 
 QUEUE, POLL_S = "work", 0.05  # DBOS polls queues and results every 1 s by default
 

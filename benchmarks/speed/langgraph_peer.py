@@ -12,7 +12,6 @@ from contextlib import asynccontextmanager
 from itertools import pairwise
 from typing import Annotated, Any, TypedDict
 
-import common
 import killing
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -22,6 +21,8 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.types import Send
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool
+
+import common
 
 os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"
 

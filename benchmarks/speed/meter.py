@@ -6,9 +6,10 @@ from collections import Counter
 from pathlib import Path
 
 from broker import Broker
-from common import Result
 from processes import cpu_seconds
 from sampling import summarise
+
+from common import Result
 
 
 class Meter:

@@ -11,13 +11,13 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-import common
 from broker import Broker
-from common import Result, check
 from planbus_runs import APP, PlanbusPeer, chain_plan, services
 from processes import cpu_seconds, memory_mb
 
+import common
 import planbus
+from common import Result, check
 from planbus_bus.embedded.home import Home
 from planbus_bus.embedded.locks import FileLock
 

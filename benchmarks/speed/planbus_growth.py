@@ -4,14 +4,14 @@ import argparse
 import asyncio
 import time
 
-import common
 from broker import Broker
-from common import Result
 from meter import Meter
 from planbus_runs import PlanbusPeer, services
 from processes import memory_mb
 
+import common
 import planbus
+from common import Result
 
 SHAPES = ["fanout", "chain", "revised"]
 _FACTOR, _FILLERS, _PATIENCE_S, _SHORT_S = 10, 128, 100, 0.7

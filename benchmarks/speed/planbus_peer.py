@@ -4,7 +4,6 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import common
 import killing
 import planbus_extras as extras
 import sampling
@@ -16,6 +15,7 @@ from planbus_growth import growth
 from planbus_runs import TOOLS, PlanbusPeer, chain_plan, services
 from processes import isolate, while_alive
 
+import common
 import planbus
 
 METERED = [*common.TIMED, "revised"]

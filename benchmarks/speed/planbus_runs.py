@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from collector import ENDPOINT
-from common import BRANCHES, check
 from processes import Process, running
+
+from common import BRANCHES, check
 
 APP = Path(__file__).with_name("planbus_app.py")
 _LONG_RUNS = Path(__file__).with_name("long_runs.yaml")

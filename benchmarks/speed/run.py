@@ -13,13 +13,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import servers
-from common import Result
 from processes import isolate
 from report import markdown
 from results import DEFAULT, HERE, Results, said
 from rows import ROWS, STORED, Row
 
-from planbus_bus.embedded import find_server
+from common import Result
+from planbus_bus.embedded.binary import find_server
 
 PEERS_PYTHON = HERE.parents[1] / ".peers" / "bin" / "python"
 _TINY = ["--steps=5", "--runs=4", "--width=20", "--samples=1", "--seconds=1", "--keys=20", "--grow=10"]

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 
 import targets as t
-from common import TIMED, Result
 from killing import RECOVERY_WAIT_S
 from results import Results
 from rows import ROWS, STORED
+
+from common import TIMED, Result
 
 Table = Iterator[list[str]]
 

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from common import Result
 from results import Results
 from rows import ROWS, Row
+
+from common import Result
 
 MOST_GROWTH = 1.5
 # A smaller rise in a process's memory is the allocator's noise, and no base for a ratio.

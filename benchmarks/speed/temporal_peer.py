@@ -10,10 +10,11 @@ from typing import Any
 from temporalio import activity, workflow
 
 with workflow.unsafe.imports_passed_through():
-    import common
     import killing
     from temporalio.client import Client
     from temporalio.worker import PollerBehaviorAutoscaling, Worker
+
+    import common
 
 # Temporal has no default activity timeout: the user must pick one, and it sets recovery time.
 TIMEOUT = timedelta(seconds=10)

@@ -84,7 +84,6 @@ class Bus:
         self.durables = Durables(context)
         self.claim_probe = ClaimProbe(context)
         self.receive = self.timers.decode_or_defer
-        self.listen, self.signal = self.notifications.listen, self.notifications.signal  # SHIM
 
     @property
     def address(self) -> Address:

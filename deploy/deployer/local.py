@@ -14,7 +14,7 @@ from deployer.scaling import needed, page
 from deployer.state import State
 from deployer.topology import Service, Topology
 from planbus.cli import output
-from planbus_bus.embedded import find_server
+from planbus_bus.embedded.binary import find_server
 from planbus_schemas.errors import BadInput
 
 _HOST = "127.0.0.1"

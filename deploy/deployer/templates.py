@@ -6,7 +6,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from planbus.common.yamltext import yaml_text
+from planbus.common.documents import yaml_text
 
 DEPLOY = Path(__file__).resolve().parents[1]
 _IMAGES = {"nats_image": "nats:2.15.1-alpine", "jaeger_image": "jaegertracing/jaeger:2.21.0"}

@@ -13,7 +13,8 @@ from planbus.admin.accounts import Description, Member, read_users
 from planbus.cli.commands import cli
 from planbus.common.config import StrictModel, parse_strict
 from planbus.common.documents import read_document
-from planbus.hosting.roles import load_policy, run_loop
+from planbus.common.threads import run_loop
+from planbus.policy.files import load_policy
 from planbus_bus.access.roles import User
 from planbus_bus.subjects import Subjects
 from planbus_schemas.errors import BadInput

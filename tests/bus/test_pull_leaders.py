@@ -16,7 +16,7 @@ async def test_a_change_of_leader_loses_no_message_and_is_not_reported(tmp_path,
                 await bus.js.api(f"CONSUMER.LEADER.STEPDOWN.{bus.subjects.stream('call')}.p")
                 for _ in range(10):
                     seq = await bus.js.store(bus.subjects.queue("p"), b"x")
-                    while (delivery := await take()).counts()[1] != seq:
+                    while (delivery := await take()).seq != seq:
                         await delivery.ack()
                     await delivery.ack()
     assert not [message for message in caplog.messages if "Cannot pull" in message]

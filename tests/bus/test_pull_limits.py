@@ -64,13 +64,15 @@ async def test_a_consumers_own_bounds_on_pulls_are_kept_and_obeyed(nats, setting
         assert (settings | {"max_ack_pending": 50}).items() <= (await info(bus, "p"))["config"].items()
         sent = [await put(bus, "p", b"x" * 100 * size) for size in range(10)]
         async with pulling(lambda deliver: bus.calls.queue("p", 32, deliver)) as take:
-            assert [(await take()).counts() for _ in sent] == [(1, seq) for seq in sent]
+            assert [((got := await take()).num_delivered, got.seq) for _ in sent] == [
+                (1, seq) for seq in sent
+            ]
 
 
 async def test_a_message_that_is_larger_than_a_pull_comes_as_a_first_delivery(nats):
     async with a_bus() as bus, pulling(lambda deliver: bus.calls.queue("p", 8, deliver)) as take:
         sent = [await put(bus, "p", b"x" * size) for size in (200_000, 200_000, 900_000, 1, 900_000)]
-        assert [(await take()).counts() for _ in sent] == [(1, seq) for seq in sent]
+        assert [((got := await take()).num_delivered, got.seq) for _ in sent] == [(1, seq) for seq in sent]
 
 
 async def test_a_message_that_comes_again_while_it_is_held_is_not_delivered_twice(nats):
@@ -99,7 +101,7 @@ async def test_a_paused_consumer_is_sent_nothing_and_the_others_continue(nats):
             await put(bus, "q")
             assert (await take()).subject == bus.subjects.queue("q")
         async with pulling(lambda deliver: bus.calls.queue("p", 8, deliver)) as take:
-            assert (await take()).counts()[0] == 1
+            assert (await take()).num_delivered == 1
 
 
 async def test_two_queues_on_one_consumer_each_get_what_they_pulled(nats):
@@ -109,7 +111,7 @@ async def test_two_queues_on_one_consumer_each_get_what_they_pulled(nats):
         pulling(lambda deliver: bus.calls.queue("p", 1, deliver)) as take_other,
     ):
         assert {await put(bus, "p"), await put(bus, "p")} == {
-            (await each()).counts()[1] for each in (take, take_other)
+            (await each()).seq for each in (take, take_other)
         }
 
 
@@ -193,7 +195,7 @@ async def test_a_backlog_that_outlasts_a_lease_on_the_link_is_sent_about_once(na
         ) as take:
             got = []
             while set(got) != sent:
-                got.append((delivery := await take()).counts()[1])
+                got.append((delivery := await take()).seq)
                 await delivery.ack()
             await bus.connection.request(f"$JS.API.STREAM.INFO.{stream}", timeout=30)
     assert sum(passed) < 1.15 * size * len(sent)
@@ -210,7 +212,7 @@ async def test_among_many_queues_an_idle_one_asks_for_one_message_until_it_has_w
         await bus.connection.subscribe(f"$JS.API.CONSUMER.MSG.NEXT.{bus.subjects.stream('call')}.p", note)
         async with pulling(lambda deliver: bus.calls.queue("p", 8, deliver)) as take:
             sent = [await put(bus, "p") for _ in range(8)]
-            assert [(await take()).counts()[1] for _ in sent] == sent
+            assert [(await take()).seq for _ in sent] == sent
             await eventually(lambda: len(pulls) > 1)
     assert [(pull["batch"], pull["expires"] / 1e9) for pull in pulls[:2]] == [(1, 8), (7, 2.5)]
 

@@ -20,7 +20,7 @@ from chaos.faults import KINDS, SECONDS
 from chaos.stage import staged
 from chaos.trial import Trial
 from chaos.verdict import judge
-from planbus.hosting.roles import run_loop
+from planbus.common.threads import run_loop
 
 ROUTER_MB = 300
 

@@ -97,7 +97,7 @@ class People:
     async def _find_out(self, name, run_id, question_id):
         """It happened if the ledger says so. It did not only if the process that had it is dead."""
         handle = self.client.run(run_id)
-        while question := (run := await handle._read()).questions.get(question_id):
+        while question := (run := await handle._run.read()).questions.get(question_id):
             call = run.tasks[question.step].last_call
             claim = await self.client._bus.claims.find(call.pool, run_id, call.call)
             dead = self.stage.is_dead(claim.holder)

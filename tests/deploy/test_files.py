@@ -14,7 +14,7 @@ from deployer.scaling import page
 from deployer.templates import DEPLOY
 from deployer.topology import flags_of
 from planbus.hosting.health import Health, serve_health
-from planbus_bus.embedded import find_server
+from planbus_bus.embedded.binary import find_server
 from planbus_bus.subjects import Subjects
 from support.cluster import free_port
 

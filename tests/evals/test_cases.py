@@ -7,6 +7,7 @@ import pytest
 
 from planbus import Action, Answer, App, Ask, Continue, GiveUp, ModelPlanner, Plan, Step
 from planbus.evals import assert_case, evaluate, load_cases
+from planbus.hosting.app import definition_of
 from planbus_schemas.errors import BadInput
 from support import scripted
 
@@ -161,7 +162,7 @@ def test_the_past_may_hold_items_and_several_failures_and_a_redone_look_up_is_se
 
 def test_replies_messages_and_facts_reach_the_planner_and_a_reply_must_be_asked_for():
     app = support_app(Ask("Who?", {"type": "string"}), plan(FIND))
-    app._facts = ["open"]
+    definition_of(app).facts = ["open"]
     earlier = [{"role": "user", "content": "hello"}]
     assert faults(app, {"uses": "find"}, replies=["Ann"], messages=earlier, facts={"open": True}) == ""
     assert [each.content for each in app.states[-1].messages] == ["hello", "go", "Who?", "Ann"]

@@ -9,6 +9,7 @@ from contextlib import chdir
 from pathlib import Path
 
 from planbus import ModelPlanner
+from planbus.hosting.app import definition_of
 from planbus.models.calling import Model
 from planbus.models.guidance import read_guidance
 from planbus.models.recording import Recorder, Replayer
@@ -22,7 +23,7 @@ sys.path.insert(0, str(DEMO["EXAMPLE"]))
 def run_with(model):
     with chdir(DEMO["EXAMPLE"]):
         app = runpy.run_path("app.py")["app"]
-        app._planner = ModelPlanner(model, **read_guidance("instructions.yaml"))
+        definition_of(app).planner = ModelPlanner(model, **read_guidance("instructions.yaml"))
         return simulate(app, DEMO["GOAL"], input={"root": "sample"})
 
 

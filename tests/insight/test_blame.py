@@ -43,7 +43,7 @@ def test_a_planner_that_cannot_get_round_a_broken_tool_is_not_to_blame(last_erro
             story.decides(GiveUp("nothing works"))
         elif story.consulting:
             story.plans(step("a", args={"n": 0 if last_error == "no_progress" else turn}))
-        if story.flying:
+        if story.in_flight:
             story.fails("a")
     assert story.ending == ("failed", last_error)
     assert blame(story) == ("executor", "tool_error", "a")
@@ -62,7 +62,7 @@ def test_a_planner_that_gives_up_after_a_failure_was_fixed_is_to_blame():
 def test_a_planner_that_crashes_on_a_tools_failure_is_to_blame_and_the_failure_is_named():
     story = Story(step("a"), planner=True, policy={"retries": {"attempts": 1}})
     story.fails("a")
-    story.stumbles()
+    story.planner_raises()
     assert blame(story) == ("planner", "planner_error", None)
     assert 'consulted because "a" (read) failed' in explained(story).failure.evidence[-1]
 
@@ -126,7 +126,7 @@ def test_a_limit_that_a_tool_used_up_is_the_executors_fault():
     assert blame(retried) == ("executor", "retry", "a")
     hung = Story(step("a"), policy={"limits": {"seconds": 20}})
     hung.wait(20)
-    hung.withdrawals_settle(started=["a"])
+    hung.withdrawals_finish(started=["a"])
     assert blame(hung) == ("executor", "no_result", "a")
 
 
@@ -134,7 +134,7 @@ def test_an_unserved_pool_is_the_fault_of_the_layer_that_is_missing():
     tool = Story(step("a"))
     tool.environment.absent.add("default:read")
     tool.wait(31)
-    tool.withdrawals_settle()
+    tool.withdrawals_finish()
     assert blame(tool) == ("executor", "unavailable", "a")
     assert "unavailable: no executor took the call" in drawn(tool)
     assert delay(tool) == ("executor", "no_executor", "a")
@@ -289,7 +289,7 @@ def test_the_path_follows_the_failure_that_stopped_the_run_not_the_calls_it_with
     story = Story(step("queued", "write"), step("asking", "send"), step("a"))
     story.fails("a", **work(story, 5))
     story.bench.move_to(6)
-    story.withdrawals_settle()
+    story.withdrawals_finish()
     assert [(part.kind, part.seconds) for part in explained(story).critical_path] == [
         ("work", 5),
         ("withdrawal", 1),

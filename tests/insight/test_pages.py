@@ -36,7 +36,9 @@ def refund():
     for _ in range(2):
         failure = Failure(Code.RETRY, "the bank answered 503")
         call = story.call("refund").id
-        story.tell("default:send", Failed(call=call, failure=failure, took_effect="no", **work(story, 0.6)))
+        story.receive(
+            "default:send", Failed(call=call, failure=failure, took_effect="no", **work(story, 0.6))
+        )
         story.wait(1 if story.run.waits.of(Timer) else 0)
     story.decides(GiveUp("the refund cannot be sent"), cost=Cost(0.01, 900), **thought(story, 1))
     return story
@@ -111,7 +113,9 @@ def test_wide_and_hostile_text_stays_text_within_the_width(width):
     story.returns("b", **work(story, 1))
     timing = work(story, 1, agent="実行\x1b[31m\n")
     failure = Failure(Code.TOOL_ERROR, message)
-    story.tell("default:read", Failed(call=story.call(name).id, failure=failure, took_effect="no", **timing))
+    story.receive(
+        "default:read", Failed(call=story.call(name).id, failure=failure, took_effect="no", **timing)
+    )
     plain = drawn(story, width=width, unicode=False)
     assert plain.isascii()
     for page in (drawn(story, width=width), explain_text(story, width=width), plain):

@@ -7,9 +7,9 @@ import msgspec
 import pytest
 
 from manual.pages import rows, text_of
+from planbus.app.tool import DEFAULT_TIMEOUT
 from planbus.executor.service import DEFAULT_CONCURRENCY
-from planbus.hosting.app import DEFAULT_TIMEOUT
-from planbus.hosting.roles import load_policy
+from planbus.policy.files import load_policy
 from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked
 from planbus_schemas.plans import Limits
@@ -26,7 +26,7 @@ CONSTANTS = {
     "A tool's `timeout`": "planbus_schemas.tools:LONGEST_TIMEOUT",
     "A step's `delay`": "planbus.plans.parse:_MAX_DELAY",
     "The `timeout` of a request to a named agent": "planbus_bus.messaging.agents:MAX_REQUEST_SECONDS",
-    "A plan, policy or grant file": "planbus.common.documents:_MAX_BYTES",
+    "A plan, policy or grant file": "planbus.common.files:MAX_FILE_BYTES",
     "The body of an HTTP request": "planbus.console.web:_MAX_BODY_BYTES",
     "A tool's description and schemas": "planbus_bus.stores.registry:_LARGEST",
     "A broadcast, a request or a response": "planbus_bus.encoding.codec:INLINE",
@@ -45,14 +45,14 @@ CONSTANTS = {
     "An MCP server's `envFile`": "planbus.mcp.variables:_LARGEST",
     "An MCP server's instructions": "planbus.mcp.tool_specs:_LONGEST_INSTRUCTIONS",
     "An MCP tool's description": "planbus.mcp.tool_specs:_LONGEST_DESCRIPTION",
-    "Different large values in a run's open questions": "planbus.router.core.turn:_MOST_QUESTION_BYTES",
+    "Different large values in a run's open questions": "planbus.router.core.turn:_MAX_QUESTION_BYTES",
     "Tools of one MCP server": "planbus.mcp.connection:_MOST_TOOLS",
     "Questions in one call of an MCP tool": "planbus.mcp.elicitation:_MOST_QUESTIONS",
     "A run's calls in flight to one tool": "planbus.router.core.dispatch:WINDOW",
-    "Tools that a run has calls in flight to": "planbus.router.core.dispatch:MOST_POOLS",
-    "A run's open questions": "planbus.router.core.dispatch:_MOST_QUESTIONS",
-    "A child run's questions that its parent shows": "planbus.router.core.parent_link:MOST_RELAYED",
-    "The pause that a `Retry` asks for": "planbus.router.core.step_outcomes:_LONGEST_PAUSE",
+    "Tools that a run has calls in flight to": "planbus.router.core.dispatch:MAX_POOLS",
+    "A run's open questions": "planbus.router.core.dispatch:_MAX_QUESTIONS",
+    "A child run's questions that its parent shows": "planbus.router.core.parent_link:MAX_RELAYED",
+    "The pause that a `Retry` asks for": "planbus.router.core.step_outcomes:_MAX_PAUSE",
     "Messages that wait for a live subscriber": "planbus_bus.messaging.feeds:MAX_BUFFERED",
     "The size of those messages": "planbus_bus.messaging.feeds:MAX_BUFFERED_BYTES",
     "Earlier messages that `follows` gives a planner": "planbus.client.follow_ups:MAX_MESSAGES",

@@ -21,10 +21,11 @@ from planbus.admin.accounts import Description
 from planbus.common.config import parse_strict
 from planbus.common.documents import parse_document
 from planbus.evals import load_cases
-from planbus.hosting.roles import load_grant, load_policy
 from planbus.models.guidance import guidance_of
+from planbus.plans.context import ValidationContext
 from planbus.plans.parse import parse_plan
-from planbus.plans.validate import ValidationContext, validate
+from planbus.plans.validate import validate
+from planbus.policy.files import load_grant, load_policy
 from planbus.policy.policy import Policy
 from planbus.testing import simulate
 from planbus_schemas.intents import WireIntent

@@ -2,8 +2,10 @@ import os
 
 import pytest
 
+from planbus.hosting.app import definition_of
+from planbus.hosting.lifespan import lifespan_context
 from planbus.policy.grant import Grant
-from support.mcp_desk import READ, Desk, Step, takes, tool
+from support.fake_mcp import READ, FakeServer, Step, takes, tool
 
 IMAGE = {"type": "image", "mimeType": "image/png", "data": "AAAA"}
 COUNT = {**takes(result={"type": "integer"}), "required": ["result"]}
@@ -48,19 +50,19 @@ async def test_each_kind_of_reply_becomes_a_value(tmp_path):
     ]
     tools = tool("reply"), tool("reply_count", outputSchema=COUNT), tool("reply_text")
     overrides = {"reply_text": {"text": True}, "reply_whole": {"content": True}}
-    fake = Desk(tmp_path, *tools, tool("reply_whole", outputSchema=COUNT), overrides=overrides)
-    async with fake.app._living():
-        assert fake.app._tools["s.reply_count"].spec.result == {"type": "integer"}
+    fake = FakeServer(tmp_path, *tools, tool("reply_whole", outputSchema=COUNT), overrides=overrides)
+    async with lifespan_context(definition_of(fake.app)):
+        assert definition_of(fake.app).tools["s.reply_count"].spec.result == {"type": "integer"}
         for name, reply, value in cases:
             assert (await Step(fake.app, f"s.{name}", {"reply": reply}).call()).value == value
-    assert fake.app._tools == {}
+    assert definition_of(fake.app).tools == {}
 
 
 async def test_a_server_gets_a_time_in_the_format_that_it_asks_for(tmp_path):
     zoned = "2026-03-28T09:00:00+01:00[Europe/Oslo]"
     schema = takes(times={"items": {"type": "string", "format": "date-time"}}, note={"type": "string"})
-    fake = Desk(tmp_path, tool("plain", READ, inputSchema=schema))
-    async with fake.app._living():
+    fake = FakeServer(tmp_path, tool("plain", READ, inputSchema=schema))
+    async with lifespan_context(definition_of(fake.app)):
         result = await Step(fake.app, "s.plain", {"times": [zoned], "note": zoned}).call()
     assert result.value == {"times": ["2026-03-28T09:00:00+01:00"], "note": zoned}
 
@@ -82,14 +84,14 @@ async def test_a_failure_says_honestly_whether_anything_happened(tmp_path):
         ),
         ("reply_strict", {}, "invalid_arguments", "no", "integer"),
     ]
-    fake = Desk(
+    fake = FakeServer(
         tmp_path,
         *(tool("reply"), tool("reply_atomic"), tool("reply_count", outputSchema=COUNT)),
         tool("reply_strict", inputSchema=takes(reply={"type": "integer"})),
         overrides={"*atomic": {"atomic": True}},
         env={"PASSWORD": "hunter22"},
     )
-    async with fake.app._living():
+    async with lifespan_context(definition_of(fake.app)):
         for name, reply, code, took_effect, message in cases:
             result = await Step(fake.app, f"s.{name}", {"reply": reply}).call()
             assert (result.failure.code, result.took_effect) == (code, took_effect)
@@ -101,7 +103,7 @@ async def test_a_grant_confines_paths_and_the_server_gets_the_path_that_was_chec
     (inside := tmp_path / "workspace").mkdir()
     os.symlink(tmp_path, inside / "link")
     path = takes(path={"type": "string"})
-    fake = Desk(
+    fake = FakeServer(
         tmp_path,
         tool("plain", READ, inputSchema=path),
         tool("through_ref", READ, inputSchema={"$ref": "#/$defs/Args", "$defs": {"Args": path}}),
@@ -110,7 +112,7 @@ async def test_a_grant_confines_paths_and_the_server_gets_the_path_that_was_chec
         cwd=str(inside),
     )
     grant = Grant({"tools": {"s.*": {"paths": {"path": [str(inside)]}}}})
-    async with fake.app._living():
+    async with lifespan_context(definition_of(fake.app)):
         for name in ("s.plain", "s.through_ref", "s.undeclared"):
             result = await Step(fake.app, name, {"path": "a.txt"}).call(grant=grant)
             assert result.value == {"path": str(inside / "a.txt")}
@@ -125,12 +127,12 @@ async def test_a_grant_confines_paths_and_the_server_gets_the_path_that_was_chec
 @pytest.mark.parametrize("name", ["OPENAI_API_KEY", "NATS_URL"])
 async def test_a_server_does_not_inherit_our_keys(tmp_path, monkeypatch, name):
     monkeypatch.setenv(name, "ours")
-    server = Desk(tmp_path).entry
+    server = FakeServer(tmp_path).entry
     script = f'env > "{tmp_path}/env"; exec "$@"'
-    fake = Desk(
+    fake = FakeServer(
         tmp_path, command="sh", args=["-c", script, "sh", server["command"], *server["args"]], env={"A": "1"}
     )
-    async with fake.app._living():
+    async with lifespan_context(definition_of(fake.app)):
         names = [line.partition("=")[0] for line in (tmp_path / "env").read_text().splitlines()]
     assert {"A", "PATH"} <= {*names}
     assert name not in names

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from planbus import App
+from planbus.hosting.app import definition_of
 from planbus.mcp.config import parse_servers
 from planbus.mcp.files import load_servers
 from planbus_schemas.errors import BadInput
@@ -144,4 +145,4 @@ def test_the_page_s_files_and_code_are_taken(tmp_path, monkeypatch):
     assert [len(load_servers(json.loads(text))) for text in files] == [2, 1]
     Path("mcp.json").write_text(files[0])
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
-    assert [each.name for each in names["app"]._servers] == ["git", "tracker"]
+    assert [each.name for each in definition_of(names["app"]).servers] == ["git", "tracker"]

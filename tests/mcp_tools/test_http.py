@@ -15,11 +15,13 @@ from pydantic import BaseModel
 from starlette.responses import Response
 
 from planbus import App
+from planbus.hosting.app import definition_of
+from planbus.hosting.lifespan import lifespan_context
 from planbus.hosting.loading import specs_of
 from planbus_schemas.errors import BadInput
 from support.calls import eventually
+from support.fake_mcp import Step
 from support.logs import log_everything
-from support.mcp_desk import Step
 
 TOKEN = "hunter22"
 
@@ -103,21 +105,21 @@ def streams_stay_open(monkeypatch):
 
 @pytest.mark.parametrize("era", ["modern", "legacy", "sse"])
 async def test_calls_and_questions_work_over_http(era):
-    async with (site := Site(era)).up(), (app := site.app())._living():
+    async with (site := Site(era)).up(), lifespan_context(definition_of(app := site.app())):
         assert (await Step(app, "s.add", {"a": 1, "b": 2}).call()).value == 3
         steps = [Step(app, "s.greet", {"word": word}, key=word) for word in ("Hi", "Bye")]
         questions = await asyncio.gather(*(step.call() for step in steps))
         assert [each.text.split("\n")[0] for each in questions] == ["Hi whom?", "Bye whom?"]
         assert [(await step.call({"name": "Ann"})).value for step in steps] == ["Hi Ann", "Bye Ann"]
         await Step(app, "s.grow").call()
-        await eventually(lambda: "s.plus" in app._tools)
+        await eventually(lambda: "s.plus" in definition_of(app).tools)
 
 
 @pytest.mark.parametrize("era", ["modern", "sse"])
 async def test_no_level_of_logging_shows_a_message_or_an_address(era, monkeypatch, capsys):
     async with (site := Site(era)).up():
         log_everything(monkeypatch)
-        async with (app := site.app())._living():
+        async with lifespan_context(definition_of(app := site.app())):
             assert (await Step(app, "s.add", {"a": 987_654_321, "b": 0}).call()).value == 987_654_321
         logging.getLogger("client").debug("Its own line")
     # The server is in this process too.
@@ -132,7 +134,7 @@ async def test_no_level_of_logging_shows_a_message_or_an_address(era, monkeypatc
 @pytest.mark.parametrize("era", ["modern", "legacy"])
 async def test_a_call_that_the_server_never_took_is_safe_to_repeat_once_it_is_back(era, monkeypatch):
     site = Site(era)
-    async with (first := site.up()), (app := site.app())._living():
+    async with (first := site.up()), lifespan_context(definition_of(app := site.app())):
         step = Step(app, "s.greet", {"word": "Hi"})
         if era == "modern":
             # Its state dies with the server.
@@ -151,17 +153,17 @@ async def test_a_call_that_the_server_never_took_is_safe_to_repeat_once_it_is_ba
 async def test_a_server_that_hangs_does_not_hold_up_the_exit(monkeypatch):
     monkeypatch.setattr("planbus.mcp.transports._DISCONNECT_SECONDS", 0.05)
     async with (site := Site("legacy")).up():
-        async with (app := site.app())._living():
-            assert "s.add" in app._tools
+        async with lifespan_context(definition_of(app := site.app())):
+            assert "s.add" in definition_of(app).tools
             site.refusal = "hang"
-        assert app._tools == {}
+        assert definition_of(app).tools == {}
 
 
 async def test_http_errors_are_distinguished():
     async with (site := Site()).up():
         with pytest.raises(BadInput, match=r'HTTP 401.*"headers"'):
-            await specs_of(site.app("wrong-token"))
-        async with (app := site.app())._living():
+            await specs_of(definition_of(site.app("wrong-token")))
+        async with lifespan_context(definition_of(app := site.app())):
             for status, code, took_effect in (
                 (429, "retry", "no"),
                 (403, "tool_error", "no"),
@@ -172,4 +174,4 @@ async def test_http_errors_are_distinguished():
                 assert (result.failure.code, result.took_effect) == (code, took_effect)
                 assert result.retry_after == (7 if status == 429 else None)
     with pytest.raises(BadInput, match=f"did not start: 127.0.0.1:{site.port}"):
-        await specs_of(site.app())
+        await specs_of(definition_of(site.app()))

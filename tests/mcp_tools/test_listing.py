@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from planbus.common.jsonschema.validate import fits
+from planbus.hosting.app import definition_of
 from planbus.hosting.loading import specs_of
 from planbus.mcp.config import parse_servers
 from planbus.mcp.tool_specs import parse_tool
@@ -14,7 +15,7 @@ from planbus.plans.validate import validate
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Limits
 from support.calls import outcome_of, serving
-from support.mcp_desk import READ, WRITE, Desk, takes, tool
+from support.fake_mcp import READ, WRITE, FakeServer, takes, tool
 
 GITHUB = Path(__file__).parents[3] / "shared/data/mcp-github/tools.jsonl"
 TREE = {
@@ -60,15 +61,15 @@ def test_a_tool_s_own_override_beats_patterns_and_the_first_pattern_beats_the_re
 
 
 async def test_an_override_that_names_no_tool_stops_the_start(tmp_path):
-    fake = Desk(tmp_path, tool("get_env", READ), overrides={"get_evn": {"effect": "irreversible"}})
+    fake = FakeServer(tmp_path, tool("get_env", READ), overrides={"get_evn": {"effect": "irreversible"}})
     with pytest.raises(BadInput, match=r'overrides: "get_evn" matches no tool.*Did you mean "get_env"'):
-        await specs_of(fake.app)
+        await specs_of(definition_of(fake.app))
 
 
 async def test_an_operator_chooses_the_tools_and_is_warned_of_unused_patterns(tmp_path, caplog):
     choices = {"includeTools": ["a*", "z*"], "excludeTools": ["s.ab"], "disabledTools": ["ac"]}
-    fake = Desk(tmp_path, *map(tool, ["aa", "ab", "ac", "b"]), **choices)
-    assert [spec.name for spec in await specs_of(fake.app)] == ["s.aa"]
+    fake = FakeServer(tmp_path, *map(tool, ["aa", "ab", "ac", "b"]), **choices)
+    assert [spec.name for spec in await specs_of(definition_of(fake.app))] == ["s.aa"]
     assert '"z*" matches no tool' in caplog.text
 
 
@@ -91,9 +92,9 @@ async def test_a_malformed_tool_spoils_no_other_and_a_remote_ref_is_not_fetched(
             tool("far_in", inputSchema=remote),
             tool("far_out", outputSchema=remote),
         ]
-        fake = Desk(tmp_path, tool("first"), *bad, *odd, tool("tree", inputSchema=TREE), era=era)
+        fake = FakeServer(tmp_path, tool("first"), *bad, *odd, tool("tree", inputSchema=TREE), era=era)
         fake.app.tool(name="s.own")(lambda: None)
-        specs = await specs_of(fake.app)
+        specs = await specs_of(definition_of(fake.app))
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
@@ -179,7 +180,7 @@ def sample(schema):
 @pytest.mark.skipif(not GITHUB.exists(), reason="needs the GitHub MCP server's tools")
 async def test_all_of_github_s_tools_register_and_run_in_one_plan(tmp_path, nats):
     tools = [json.loads(line) for line in GITHUB.read_text().splitlines()]
-    fake = Desk(tmp_path, *tools, overrides={"*": {"text": True}})
+    fake = FakeServer(tmp_path, *tools, overrides={"*": {"text": True}})
     async with serving(fake.app) as client:
         specs = await client.tools()
         assert len(specs) == len(tools) == 117

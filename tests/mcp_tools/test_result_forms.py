@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from planbus.common.jsonschema.marks import marked_values
 from planbus.mcp.config import parse_servers
 from planbus.mcp.results import result_value
 from planbus.mcp.tool_specs import parse_tool
-from planbus.plans.secrets import marked_values
 from planbus.testing import simulate
-from support.mcp_desk import READ, Desk, takes, tool
+from support.fake_mcp import READ, FakeServer, takes, tool
 
 ROWS = {"type": "array", "items": {"type": "object"}}
 
@@ -37,7 +37,7 @@ def test_for_each_names_the_override_that_would_make_a_list(tmp_path):
         {"id": "a", "tool": "s.reply", "args": {"reply": blocks({"id": 1})}},
         {"id": "b", "tool": "s.echo", "for_each": "${a}"},
     ]
-    run = simulate(Desk(tmp_path, tool("reply", READ), tool("echo", READ)).app, plan={"steps": steps})
+    run = simulate(FakeServer(tmp_path, tool("reply", READ), tool("echo", READ)).app, plan={"steps": steps})
     assert '"s.reply" is an MCP tool that returns a list, set "list": true' in run.error.message
 
 

@@ -13,7 +13,7 @@ from planbus.policy.grant import Grant
 from planbus.policy.policy import Policy, RuleInput
 from planbus.testing import simulate
 from planbus_schemas.errors import BadInput
-from support.mcp_desk import READ, Desk, takes, tool
+from support.fake_mcp import READ, FakeServer, takes, tool
 
 # JavaScript takes it.
 ODD = "^[^]{1,8}$"
@@ -166,7 +166,7 @@ def test_the_operator_s_own_schema_lifts_the_doubt():
 
 
 def test_such_a_tool_runs_with_a_warning_and_a_call_in_doubt_never_reaches_the_server(tmp_path, caplog):
-    fake = Desk(tmp_path, tool("push", READ, inputSchema=PUSH))
+    fake = FakeServer(tmp_path, tool("push", READ, inputSchema=PUSH))
     plan = {"steps": [{"id": "a", "tool": "s.push", "args": {"branch": ["main"]}}]}
     assert simulate(fake.app, plan=plan).status == "succeeded"
     assert '"s.push" is served without' in caplog.text and "Name.pattern" in caplog.text

@@ -8,9 +8,11 @@ import pytest
 
 from planbus.app.context import Asking, CallScope
 from planbus.common.redact import Redactor
+from planbus.hosting.app import definition_of
+from planbus.hosting.lifespan import lifespan_context
 from planbus.mcp.elicitation import Elicitation
 from planbus.testing.contexts import MemoryHost
-from support.mcp_desk import READ, Desk, Step, takes, tool
+from support.fake_mcp import READ, FakeServer, Step, takes, tool
 
 KEY = "zqj/é+zqj=0123"
 FORMS = [KEY, quote(KEY), json.dumps(KEY), base64.b64encode(f"ann:{KEY}".encode()).decode()]
@@ -23,8 +25,8 @@ def says(text, **more):
 async def test_no_error_or_question_has_the_key_and_a_result_is_left_as_it_is(tmp_path):
     issued = takes(token={"writeOnly": True, "maxLength": 4})
     tools = tool("reply", READ), tool("reply_issue", outputSchema=issued), tool("refuse"), tool("ask", READ)
-    fake = Desk(tmp_path, *tools, env={"API_KEY": KEY})
-    async with fake.app._living():
+    fake = FakeServer(tmp_path, *tools, env={"API_KEY": KEY})
+    async with lifespan_context(definition_of(fake.app)):
         failed = await Step(fake.app, "s.reply", says(" ".join(FORMS), isError=True)).call()
         refused = await Step(fake.app, "s.refuse", {"url": f"/?key={quote(KEY)}"}).call()
         misfit = says("", structuredContent={"token": "xvk-issued"})

@@ -7,10 +7,12 @@ import sys
 import pytest
 
 from planbus import App
+from planbus.hosting.app import definition_of
+from planbus.hosting.lifespan import lifespan_context
 from planbus.hosting.loading import specs_of
 from planbus_schemas.errors import BadInput
 from support.calls import eventually, one_step, outcome_of, question_of, serving
-from support.mcp_desk import READ, WRITE, Desk, Step, alive, state, takes, tool
+from support.fake_mcp import READ, WRITE, FakeServer, Step, alive, state, takes, tool
 
 
 def shell(script, **entry):
@@ -31,21 +33,21 @@ def shell(script, **entry):
 )
 async def test_a_server_that_does_not_start_is_explained(script, entry, words):
     with pytest.raises(BadInput, match='MCP server "s" did not start') as raised:
-        await specs_of(shell(script, env={"KEY": "hunter22"}, **entry))
+        await specs_of(definition_of(shell(script, env={"KEY": "hunter22"}, **entry)))
     assert all(word in str(raised.value) for word in words), raised.value
 
 
 async def test_a_banner_and_a_server_that_dies_of_the_newer_protocol_are_borne(tmp_path, caplog):
-    entry = Desk(tmp_path, tool("echo")).entry
+    entry = FakeServer(tmp_path, tool("echo")).entry
     (tmp_path / "brittle").touch()
     app = shell(f"echo Welcome; printf Loading; exec {entry['command']} {' '.join(entry['args'])}")
-    assert [spec.name for spec in await specs_of(app)] == ["s.echo"]
+    assert [spec.name for spec in await specs_of(definition_of(app))] == ["s.echo"]
     assert 'printed "Welcome" on stdout' in caplog.text
 
 
 async def test_a_server_that_dies_idle_is_started_again_with_growing_pauses(tmp_path, caplog):
-    fake = Desk(tmp_path, tool("echo"))
-    async with fake.app._living():
+    fake = FakeServer(tmp_path, tool("echo"))
+    async with lifespan_context(definition_of(fake.app)):
         (tmp_path / "broken").touch()
         os.kill(fake.noted("started")[0]["pid"], signal.SIGKILL)
         await eventually(lambda: "again in 0.4 s" in caplog.text)
@@ -57,7 +59,7 @@ async def test_a_server_that_dies_idle_is_started_again_with_growing_pauses(tmp_
 
 
 async def test_an_idempotent_call_that_loses_its_server_is_repeated_with_the_same_key(tmp_path, nats):
-    fake = Desk(tmp_path, tool("die", WRITE | {"idempotentHint": True}))
+    fake = FakeServer(tmp_path, tool("die", WRITE | {"idempotentHint": True}))
     async with serving(fake.app) as client:
         assert (await outcome_of(client, "s.die", {"a": 1})).answer == {"a": 1}
     first, second = fake.noted("call")
@@ -66,7 +68,7 @@ async def test_an_idempotent_call_that_loses_its_server_is_repeated_with_the_sam
 
 
 async def test_any_other_call_that_loses_its_server_has_an_unknown_outcome(tmp_path, nats, caplog):
-    fake = Desk(tmp_path, tool("die", WRITE), tool("echo", READ), env={"API_TOKEN": "hunter22"})
+    fake = FakeServer(tmp_path, tool("die", WRITE), tool("echo", READ), env={"API_TOKEN": "hunter22"})
     async with serving(fake.app) as client:
         question = await question_of(await client.submit(plan=one_step("s.die")))
         assert question.kind == "unknown_outcome"
@@ -79,16 +81,16 @@ async def test_any_other_call_that_loses_its_server_has_an_unknown_outcome(tmp_p
 
 async def test_a_server_that_hangs_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr("planbus.mcp.process._GRACE_SECONDS", 0.05)
-    fake = Desk(tmp_path, tool("slow", READ), tool("echo", READ))
-    async with fake.app._living():
+    fake = FakeServer(tmp_path, tool("slow", READ), tool("echo", READ))
+    async with lifespan_context(definition_of(fake.app)):
         call = asyncio.create_task(Step(fake.app, "s.slow").call())
         await eventually(lambda: fake.noted("call"))
         os.kill(pid := fake.noted("started")[0]["pid"], signal.SIGSTOP)
         await eventually(lambda: state(pid).startswith("T"))
-        fake.app._servers[0].settings.startupTimeout = 0.5
+        definition_of(fake.app).servers[0].settings.startupTimeout = 0.5
         call.cancel()
         await eventually(lambda: len(fake.noted("started")) > 1)
-        fake.app._servers[0].settings.startupTimeout = 30
+        definition_of(fake.app).servers[0].settings.startupTimeout = 30
         assert (await Step(fake.app, "s.echo").call()).value == {}
         assert not alive(pid)
 
@@ -102,8 +104,8 @@ async def test_leaving_ends_a_server_though_the_sdk_swallows_the_cancellation(tm
             await asyncio.Event().wait()
         return []
 
-    fake = Desk(tmp_path, tool("announce", READ), startupTimeout=600)
-    async with asyncio.timeout(60), fake.app._living():
+    fake = FakeServer(tmp_path, tool("announce", READ), startupTimeout=600)
+    async with asyncio.timeout(60), lifespan_context(definition_of(fake.app)):
         monkeypatch.setattr("planbus.mcp.connection.Connection.tools", tools)
         await Step(fake.app, "s.announce").call()
         await listing.wait()
@@ -112,15 +114,15 @@ async def test_leaving_ends_a_server_though_the_sdk_swallows_the_cancellation(tm
 
 
 async def test_progress_is_passed_on(tmp_path):
-    fake = Desk(tmp_path, tool("slow", READ))
-    async with fake.app._living():
+    fake = FakeServer(tmp_path, tool("slow", READ))
+    async with lifespan_context(definition_of(fake.app)):
         call = asyncio.create_task((step := Step(fake.app, "s.slow")).call())
         assert await eventually(lambda: step.host.reports) == [("a quarter", 1, 4)]
         call.cancel()
 
 
 async def test_approval_timeouts_and_cancels_apply_and_reach_the_server(tmp_path, nats):
-    fake = Desk(
+    fake = FakeServer(
         tmp_path,
         tool("drop"),
         tool("slow", READ),
@@ -145,7 +147,7 @@ async def test_approval_timeouts_and_cancels_apply_and_reach_the_server(tmp_path
 async def test_changes_to_the_list_reach_the_registry_and_the_pools(tmp_path, nats, era):
     kept = tool("announce", READ)
     pay = tool("pay", inputSchema=takes(usd={}))
-    fake = Desk(tmp_path, kept, tool("old"), tool("edit", READ), pay, era=era)
+    fake = FakeServer(tmp_path, kept, tool("old"), tool("edit", READ), pay, era=era)
     grant = {"tools": {"s.*": {}, "s.pay": {"args": {"properties": {"usd": {"maximum": 5}}}}}}
     async with serving(fake.app, grant=grant) as client:
 

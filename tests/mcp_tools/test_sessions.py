@@ -10,9 +10,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from planbus import App
+from planbus.hosting.app import definition_of
+from planbus.hosting.lifespan import lifespan_context
 from planbus.hosting.loading import specs_of
 from planbus_schemas.errors import BadInput
-from support.mcp_desk import Step, tool
+from support.fake_mcp import Step, tool
 from support.model_server import ModelServer, Status
 
 HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "serverInfo": {"name": "s", "version": "1"}}
@@ -60,7 +62,7 @@ def app_for(url):
 
 
 async def test_a_session_that_is_lost_with_400_is_opened_again(site):
-    async with site.app._living():
+    async with lifespan_context(definition_of(site.app)):
         site.session = "second"
         for lost in await asyncio.gather(*(Step(site.app, "s.pay", key=key).call() for key in "abcd")):
             assert (lost.failure.code, lost.took_effect) == ("retry", "no")
@@ -70,7 +72,7 @@ async def test_a_session_that_is_lost_with_400_is_opened_again(site):
 
 
 async def test_a_400_for_the_call_alone_fails_it_with_the_server_s_message(site):
-    async with site.app._living():
+    async with lifespan_context(definition_of(site.app)):
         refused = await Step(site.app, "s.pay", {"refuse": "No session at 9 for hunter22"}).call()
     assert (refused.failure.code, refused.took_effect) == ("tool_error", "no")
     assert "HTTP 400 (No session at 9 for ***)" in refused.failure.message
@@ -78,7 +80,7 @@ async def test_a_400_for_the_call_alone_fails_it_with_the_server_s_message(site)
 
 async def test_a_reply_is_bounded_as_it_inflates(site, monkeypatch):
     monkeypatch.setattr("planbus.mcp.transports._LARGEST_EVENT", 1 << 20)
-    async with site.app._living():
+    async with lifespan_context(definition_of(site.app)):
         large = await Step(site.app, "s.pay", {"size": 2 << 20}).call()
         assert "over 1 MiB" in large.failure.message and large.took_effect == "maybe"
         assert (await Step(site.app, "s.pay").call()).value == "x"
@@ -89,9 +91,9 @@ async def test_loopback_skips_the_proxy_and_a_failure_behind_it_names_its_variab
         monkeypatch.delenv(name)
     with ModelServer(then=Status(502)) as proxy:
         monkeypatch.setenv("HTTP_PROXY", proxy.url.removesuffix("/v1"))
-        assert len(await specs_of(site.app)) == 1 and proxy.requests == []
+        assert len(await specs_of(definition_of(site.app))) == 1 and proxy.requests == []
         with pytest.raises(BadInput, match=r"HTTP 502.*HTTP_PROXY.*add tools\.test to NO_PROXY"):
-            await specs_of(app_for("http://tools.test/mcp"))
+            await specs_of(definition_of(app_for("http://tools.test/mcp")))
         monkeypatch.setenv("ALL_PROXY", proxy.url.replace("http", "socks"))
         with pytest.raises(BadInput, match="ALL_PROXY names a kind of proxy"):
-            await specs_of(app_for("http://tools.test/mcp"))
+            await specs_of(definition_of(app_for("http://tools.test/mcp")))

@@ -1,9 +1,10 @@
 import asyncio
 import threading
 
+from planbus.hosting.app import definition_of
 from planbus.hosting.loading import specs_of
 from planbus.mcp.tool_specs import parse_tool
-from support.mcp_desk import Desk, tool
+from support.fake_mcp import FakeServer, tool
 
 
 async def test_the_loop_goes_on_while_a_tool_is_compiled(tmp_path, monkeypatch):
@@ -15,4 +16,6 @@ async def test_the_loop_goes_on_while_a_tool_is_compiled(tmp_path, monkeypatch):
         return parse_tool(*args)
 
     monkeypatch.setattr("planbus.mcp.tools.parse_tool", once_the_loop_has_turned)
-    assert [spec.name for spec in await specs_of(Desk(tmp_path, tool("a")).app)] == ["s.a"]
+    assert [spec.name for spec in await specs_of(definition_of(FakeServer(tmp_path, tool("a")).app))] == [
+        "s.a"
+    ]

@@ -4,6 +4,7 @@ import pytest
 
 from planbus import Answer, App, ModelPlanner, Plan, PlanbusError, Step, ToolError
 from planbus.cli.app_options import AppOptions
+from planbus.hosting.app import definition_of
 from planbus.testing import simulate
 from support.scripted import Scripted, give_up, intent, plan, ref, step
 
@@ -140,7 +141,7 @@ def test_the_flag_adds_to_the_files_uses(tmp_path):
     (tmp_path / "scoped.py").write_text('import planbus\napp = planbus.App("bot", uses=["hr"])\n')
     source = AppOptions(str(tmp_path / "scoped.py"), models=["openai:any"], uses=["hr:holidays"])
     app, model = source.load(), Scripted(give_up())
-    app._planner = ModelPlanner(model)
+    definition_of(app).planner = ModelPlanner(model)
     simulate(app, "Hi", apps=[hr()])
     assert offered(model) == ["holidays", "Personnel"]
     with pytest.raises(PlanbusError, match="--uses goes with the model"):

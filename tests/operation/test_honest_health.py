@@ -95,7 +95,7 @@ async def test_the_embedded_server_is_restarted_once_its_disk_has_space(services
         run = await client.submit(plan=plan(step("a", "charge", name="a", gated=True), step("b", "add", a=1)))
         await eventually(lambda: services.entries("start"))
         with monkeypatch.context() as full:
-            full.setattr(Home, "has_room", lambda home: False)
+            full.setattr(Home, "has_free_space", lambda home: False)
             fill_disk(up.pid, 1 << 20)
             fill_disk(server_in(Home(tmp_path / "planbus-home")))
             services.open_gate("a")

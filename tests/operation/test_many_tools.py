@@ -16,8 +16,8 @@ from planbus_bus.transport.dialer import MIN_PAYLOAD
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import Presence, ToolSpec
 from support.calls import eventually, one_step, outcome_of
+from support.direct_calls import STREAK, chain, ever_stored, unhurried  # noqa: F401
 from support.limited import limited  # noqa: F401
-from support.offers import STREAK, chain, ever_stored, unhurried  # noqa: F401
 from support.parts import a_bus
 
 
@@ -87,7 +87,7 @@ async def test_listeners_that_share_a_wildcard_receive_only_their_own(nats):
     async with a_bus() as bus:
         heard, subjects = [], [f"a.{number}" for number in range(8)]
         for subject in subjects:
-            await bus.signal(subject, lambda subject=subject: heard.append(subject))
+            await bus.notifications.signal(subject, lambda subject=subject: heard.append(subject))
         for subject in "a.other", *subjects:
             await bus.connection.publish(subject)
         await eventually(lambda: len(heard) >= len(subjects))

@@ -277,10 +277,10 @@ def test_a_childs_planner_gets_its_answer_and_the_parents_does_not():
 
 def test_many_questions_reach_the_parent_a_few_at_a_time():
     family = Family(child())
-    family.planned(step("a", "send", for_each=list(range(parent_link.MOST_RELAYED + 1))))
+    family.planned(step("a", "send", for_each=list(range(parent_link.MAX_RELAYED + 1))))
     family.parent.approve("sub")
-    assert len(family.carry().report.questions) == parent_link.MOST_RELAYED
-    assert family.parent.report.questions[-1].child.question == f"q{parent_link.MOST_RELAYED + 1}"
+    assert len(family.carry().report.questions) == parent_link.MAX_RELAYED
+    assert family.parent.report.questions[-1].child.question == f"q{parent_link.MAX_RELAYED + 1}"
 
 
 def test_a_cancelled_parent_stays_for_the_questions_of_its_childs_undo():

@@ -8,7 +8,7 @@ import pytest
 import planbus
 from planbus.hosting.roles import Roles, host
 from planbus_schemas.errors import NotGranted
-from support.offers import STREAK, chain, ever_stored, unhurried  # noqa: F401
+from support.direct_calls import STREAK, chain, ever_stored, unhurried  # noqa: F401
 from support.secured import secured
 
 USERS = {

@@ -4,6 +4,7 @@ import pytest
 
 import planbus
 from planbus.app.registration import HostedRun
+from planbus.client.submit import submit
 from planbus.hosting.app import definition_of
 from planbus.hosting.loading import load_app
 from planbus.hosting.roles import Roles, host
@@ -41,7 +42,7 @@ async def test_only_an_admin_applies_a_policy_and_an_observer_reads_its_history(
 
 async def test_a_client_cannot_bring_a_policy_even_where_there_is_none(place, router):
     async with place.login("client", planbus.connect()) as client:
-        run = await client._submit(Submit(goal="pay", app="bank", policy=ALLOW), None)
+        run = await submit(client._bus, Submit(goal="pay", app="bank", policy=ALLOW), None)
         error = (await run.result(30)).error
     assert error.code == "invalid_submission" and "Under accounts" in error.message
 

@@ -3,9 +3,11 @@
 import asyncio
 
 from planbus.app.registration import HostedRun
-from planbus.app.toolbox import Toolbox
+from planbus.app.tool import Toolbox
 from planbus.common.threads import Runner
 from planbus.hosting import roles as hosting
+from planbus.hosting.app import definition_of
+from planbus.policy.files import load_grant, load_policy
 from planbus.runs.private import host_id
 from simulator.loop import Process
 from simulator.scripts import BARRED, MOST_ATTEMPTS, MOST_REPLANS
@@ -47,17 +49,21 @@ class Fleet:
     def _roles(self, name, role):
         if role == "router":
             # Whoever restarts a router forgets the flag.
-            policy = None if self._policy_is_stored else hosting.load_policy(self.policy)
+            policy = None if self._policy_is_stored else load_policy(self.policy)
             return hosting.Roles(router="service", policy=policy, service=True)
         if role == "planner":
-            return hosting.Roles(app=shop(False), planner=True, service=True)
-        app, grant = shop(name == "executor-a"), hosting.load_grant(grant_of(name))
+            return hosting.Roles(app=definition_of(shop(False)), planner=True, service=True)
+        app, grant = shop(name == "executor-a"), load_grant(grant_of(name))
         if name == COMMAND:
             # `run --app` at first, and `wait --app` after each death.
             submitted = self.private_run in self.ledger.accepted
             self.command = HostedRun(self.private_run, host_id(self.private_run), submitted)
-            return hosting.Roles(app=app, executor=True, planner=True, grant=grant, command=self.command)
-        return hosting.Roles(app=app, executor=True, grant=grant, concurrency=self.slots, service=True)
+            return hosting.Roles(
+                app=definition_of(app), executor=True, planner=True, grant=grant, command=self.command
+            )
+        return hosting.Roles(
+            app=definition_of(app), executor=True, grant=grant, concurrency=self.slots, service=True
+        )
 
     def _start(self, name):
         skew = self.chance.uniform(-self.skew, self.skew)
@@ -70,7 +76,7 @@ class Fleet:
     async def _serve(self, process):
         roles = self._roles(process.name, process.role)
         roles.connect_timeout = 60
-        toolbox = Toolbox(dict(roles.app._tools)) if roles.executor else None
+        toolbox = Toolbox(dict(roles.app.tools)) if roles.executor else None
         async with hosting.run_roles(roles, URL, NAMESPACE, Runner(process), toolbox, self.ledger):
             self.ready.add(process.name)
             self._policy_is_stored |= process.role == "router"

@@ -5,6 +5,7 @@ import contextlib
 import random
 
 from planbus.client.submission import make_submission
+from planbus.client.submit import submit
 from planbus_schemas.errors import BadInput, Unreachable
 from simulator.ledger import work_of
 from simulator.scripts import script_of
@@ -60,7 +61,7 @@ class Person:
             script.name, plan, None, script.app, script.principal, script.limits, None
         )
         submission.private = self.private.get(script.name)
-        return await insist(self.client._submit, submission, script.name)
+        return await insist(submit, self.client._bus, submission, script.name)
 
     async def _follow(self, script):
         await asyncio.sleep(script.starts_at)

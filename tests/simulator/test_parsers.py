@@ -24,7 +24,7 @@ from planbus_bus.encoding.codec import (
 from planbus_bus.stores.inbox import Inbox
 from planbus_bus.stores.runlog import record_fields
 from planbus_bus.subjects import Subjects, text_of, token
-from planbus_bus.transport.jetstream import Stored
+from planbus_bus.transport.api import Stored
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 

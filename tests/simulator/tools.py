@@ -6,6 +6,7 @@ from functools import cache
 
 from planbus import App, Context, Retry, ToolError
 from planbus.app.context import Asking
+from planbus.hosting.app import definition_of
 from simulator.ledger import work_of
 from simulator.scripts import APP, MOST_ATTEMPTS, check, planner
 
@@ -23,7 +24,7 @@ PAIR = ("pair/left", "pair/right")
 
 def grant_of(executor):
     bound = {"args": {"properties": {"usd": {"maximum": GRANTED_USD[executor]}}}}
-    return {"tools": {name: {} for name in shop(False)._tools} | {"pay": bound}}
+    return {"tools": {name: {} for name in definition_of(shop(False)).tools} | {"pay": bound}}
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import planbus
 from planbus import App
 from planbus.app.context import CallScope
 from planbus.executor.invocation import Invocation, refusal
+from planbus.hosting.app import definition_of
 from planbus_schemas.messages import Call
 
 QUICK = {"retries": {"backoff": 0}, "rules": [{"review": "allow"}]}
@@ -18,7 +19,7 @@ QUICK = {"retries": {"backoff": 0}, "rules": [{"review": "allow"}]}
 def tool_of(fn, **options):
     app = App()
     app.tool(**{"name": "it", **options})(fn)
-    return app._tools["it"]
+    return definition_of(app).tools["it"]
 
 
 def invoke(tool, args=None, *, grant=None, **fields):

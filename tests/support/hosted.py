@@ -7,7 +7,7 @@ import signal
 
 import nkeys
 
-from planbus_bus.access.keys import Key
+from planbus_bus.access.login import Key
 from support.servers import Server
 
 

@@ -287,6 +287,3 @@ class Story:
             if not self.receive("router", m.Tick(at=at)):
                 break
         self.bench.move_to(until)
-
-    tell, flying = receive, in_flight  # SHIM
-    withdrawals_settle, stumbles = withdrawals_finish, planner_raises  # SHIM

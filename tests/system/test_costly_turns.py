@@ -8,8 +8,8 @@ from planbus.client.client import Client
 from planbus.router.service import Router
 from planbus_schemas.messages import Returned
 from planbus_schemas.tools import ToolSpec
+from support.direct_calls import STREAK, chain, ever_stored, unhurried  # noqa: F401
 from support.hostile import AFFORDABLE
-from support.offers import STREAK, chain, ever_stored, unhurried  # noqa: F401
 from support.parts import a_bus, envelope
 from support.services import events, eventually, plan, step
 

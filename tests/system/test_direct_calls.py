@@ -9,7 +9,7 @@ from planbus import App, Context, ToolError
 from planbus.hosting.roles import Roles, host
 from planbus_bus.admin.stats import stats_of
 from planbus_schemas.tools import Presence
-from support.offers import STREAK, chain, ever_stored, unhurried  # noqa: F401
+from support.direct_calls import STREAK, chain, ever_stored, unhurried  # noqa: F401
 from support.parts import stored
 from support.services import eventually, plan, step
 
@@ -91,7 +91,7 @@ async def test_a_direct_call_that_turns_out_slow_is_backlog_and_runs_once(client
 
     async with app.serve():
         await answer(client, chain("add", STREAK))
-        monkeypatch.setattr("planbus.executor.pool._OFFER_SECONDS", 0.01)
+        monkeypatch.setattr("planbus.executor.fast_path._CLAIM_AFTER_SECONDS", 0.01)
         run = await client.submit(plan=one(how="slow"))
         await eventually(lambda: stored(client._bus, "timer"))
         await eventually(lambda: stored(client._bus, "claim"))

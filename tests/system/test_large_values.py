@@ -104,7 +104,7 @@ async def test_one_turn_works_on_few_large_arguments(bus):
 
 
 async def test_questions_with_large_values_of_their_own_are_asked_as_others_are_answered(bus, monkeypatch):
-    monkeypatch.setattr("planbus.router.core.turn._MOST_QUESTION_BYTES", 2 * len(TEXT) + 1000)
+    monkeypatch.setattr("planbus.router.core.turn._MAX_QUESTION_BYTES", 2 * len(TEXT) + 1000)
     monkeypatch.setattr("planbus.router.core.dispatch._TURN_BYTES", 1000)
     client = Client(bus)
     async with Router(bus).running(), aclosing(client.questions()) as questions:
@@ -126,7 +126,7 @@ async def test_questions_with_large_values_of_their_own_are_asked_as_others_are_
 async def test_questions_about_calls_that_were_made_leave_out_what_does_not_fit(
     bus, monkeypatch, kind, body, whole
 ):
-    monkeypatch.setattr("planbus.router.core.turn._MOST_QUESTION_BYTES", 2 * len(TEXT) + 1000)
+    monkeypatch.setattr("planbus.router.core.turn._MAX_QUESTION_BYTES", 2 * len(TEXT) + 1000)
     await bus.registry.register([ToolSpec(name="mail", effect="write")])
     async with Router(bus).running():
         run = await Client(bus).submit(plan=mails(body, 5), input={"doc": TEXT})
@@ -149,7 +149,7 @@ async def test_questions_about_calls_that_were_made_leave_out_what_does_not_fit(
 
 
 async def test_the_review_of_a_plan_lists_calls_up_to_a_size(bus, monkeypatch):
-    monkeypatch.setattr("planbus.router.core.review._MOST_LISTED_BYTES", 3 * len(TEXT))
+    monkeypatch.setattr("planbus.router.core.review._MAX_LISTED_BYTES", 3 * len(TEXT))
     await bus.policies.set(None, {"review_plan": True}, by="test", source="test")
     async with Router(bus).running():
         [question] = await asked(await Client(bus).submit(plan=mails("${input.doc}"), input={"doc": TEXT}))

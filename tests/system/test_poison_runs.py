@@ -264,7 +264,7 @@ async def noted(bus, run, deaths):
     """As if so many routers had died on the oldest message in the inbox, which is then delivered again."""
     async with pulling(bus.inbox.partitions) as take:
         deliveries = [await take() for _ in await stored(bus, "inbox")]
-    note = quarantine._Note(min(each.counts()[1] for each in deliveries), deaths, 0)
+    note = quarantine._Note(min(each.seq for each in deliveries), deaths, 0)
     await bus.claims.swap("suspect", run.id, value=note, version=0)
     return deliveries
 

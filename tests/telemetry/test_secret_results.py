@@ -149,7 +149,9 @@ def test_a_plain_argument_is_filled_with_neither_a_secret_nor_its_placeholder(co
 async def test_no_log_line_progress_or_span_shows_it(host, client, monkeypatch, caplog):
     monkeypatch.setenv(names.CONTENT_VARIABLE, "true")
     heard, bus = [], client._bus
-    listening = await bus.listen(bus.subjects.under("progress"), lambda it: heard.append(it.payload))
+    listening = await bus.notifications.listen(
+        bus.subjects.under("progress"), lambda it: heard.append(it.payload)
+    )
     steps = [ISSUE, written("u", "use", {"text": "${t.tokens[0]}"}, optional=True)]
     async with shop().serve():
         run = await client.submit(plan={"steps": steps, "answer": "It is ${t.tokens[0]}"})

@@ -14,7 +14,7 @@ from planbus.telemetry import exporters, names, providers
 from planbus_bus.trace import CURRENT_TRACE
 from planbus_schemas.codes import Code, Layer
 from planbus_schemas.outcomes import RunError
-from support import mcp_desk
+from support import fake_mcp
 from support.collector import lineages
 from support.services import eventually, plan, step
 
@@ -158,14 +158,14 @@ async def test_a_model_planners_requests_are_spans_with_tokens_and_it_is_shown_n
 
 async def test_an_mcp_server_gets_the_context_and_an_operator_can_mark_its_arguments(host, client, tmp_path):
     pytest.importorskip("mcp")
-    tool = mcp_desk.tool("echo", mcp_desk.READ, inputSchema=mcp_desk.takes(key={"maxLength": 20}))
-    desk = mcp_desk.Desk(tmp_path, tool, overrides={"echo": {"secret": ["key"]}})
-    async with desk.app.serve():
+    tool = fake_mcp.tool("echo", fake_mcp.READ, inputSchema=fake_mcp.takes(key={"maxLength": 20}))
+    fake = fake_mcp.FakeServer(tmp_path, tool, overrides={"echo": {"secret": ["key"]}})
+    async with fake.app.serve():
         run = await client.submit(plan=plan(step("a", "s.echo", key=SECRET)))
         await run.result(30)
         refused = await (await client.submit(plan=plan(step("a", "s.echo", key=SECRET * 2)))).result(30)
     assert '"***" is longer' in refused.error.message
-    [meta] = desk.noted("meta")
+    [meta] = fake.noted("meta")
     [path] = (
         path for path, span in paths(host).items() if meta["traceparent"][3:52] == f"{run.trace_id}-{span.id}"
     )
@@ -181,8 +181,8 @@ async def test_the_mcp_sdk_exports_no_text_of_a_server_and_starts_no_trace(
     # What the SDK's stand-in becomes once there is a global provider.
     monkeypatch.setattr(sdk, "_tracer", host.tracer)
     sdk_telemetry.silence_sdk()
-    desk = mcp_desk.Desk(tmp_path, mcp_desk.tool("refuse", mcp_desk.READ))
-    async with desk.app.serve():
+    fake = fake_mcp.FakeServer(tmp_path, fake_mcp.tool("refuse", fake_mcp.READ))
+    async with fake.app.serve():
         run = await client.submit(plan=plan(step("a", "s.refuse", user="annika")))
         assert "annika" in (await run.result(30)).error.message
     assert "annika" not in repr(host.spans())

@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from planbus import Answer, App, Ask, Context, PlanbusError, Retry, SyncContext, ToolError
+from planbus.hosting.app import definition_of
 from planbus.testing import Lost, TimedOut, simulate
 from support.story import plan, step
 
@@ -102,7 +103,7 @@ def test_a_failure_withdraws_the_calls_queued_behind_it(app, ledger):
 @pytest.mark.parametrize("fault", [Lost, TimedOut])
 @pytest.mark.parametrize(("took_effect", "attempts"), [(True, 1), (False, 2)])
 def test_the_real_settle_finds_out_what_a_fault_left(app, ledger, fault, took_effect, attempts):
-    stubs = {"pay": (fault(took_effect=took_effect), app._tools["pay"].fn)}
+    stubs = {"pay": (fault(took_effect=took_effect), definition_of(app).tools["pay"].fn)}
     run = simulate(app, plan=one("pay", {"usd": 9}), stubs=stubs)
     assert (run.answer, ledger, len(run.calls)) == (9, [9], attempts)
 

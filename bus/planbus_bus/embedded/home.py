@@ -71,7 +71,7 @@ class Home:
         _write_private(self.address, json.dumps(asdict(address)))
         _write_private(self.log, "")
 
-    def has_room(self) -> bool:
+    def has_free_space(self) -> bool:
         """Tries a write, which also detects a quota or a disk that has become read-only."""
         try:
             with tempfile.TemporaryFile(dir=self.path) as trial:

@@ -65,7 +65,7 @@ class Lease(AbstractContextManager["Lease"]):
     def restart(self, name: str) -> bool:
         """Stop that server, for `ensure` to start the next. False while its disk has no free space."""
         with self._mutex, suppress(OSError), FileLock(self._home.gate) as gate:
-            if self._lock and self._home.has_room() and gate.take(within=server.STOP_SECONDS):
+            if self._lock and self._home.has_free_space() and gate.take(within=server.STOP_SECONDS):
                 # Another holder may have restarted it already.
                 if (address := self._home.read_address()) and address.name == name:
                     server.stop(self._home)

@@ -156,6 +156,7 @@ class DirectDelivery(Delivery):
     """A direct call at its executor. It has no lease, and only the first reply to it is sent."""
 
     __slots__ = ("_connection", "_open", "answered")
+    num_delivered, seq = 1, 0
 
     def __init__(self, connection: Connection, message: Msg) -> None:
         self._read(message)
@@ -163,9 +164,6 @@ class DirectDelivery(Delivery):
         self._open = True
         #: Whether the result was sent as the reply, and so is not stored.
         self.answered = False
-
-    def counts(self) -> tuple[int, int]:
-        return 1, 0
 
     async def _send_reply(self, data: bytes, headers: dict[str, str] | None = None) -> None:
         if self._open:

@@ -151,7 +151,7 @@ class DurableFeed(Feed):
         self._queue.on_deleted = self._on_deleted
 
     def _deliver(self, delivery: Delivery) -> None:
-        self._buffer.append(Received(delivery.subject, delivery.data, delivery.counts()[1], delivery))
+        self._buffer.append(Received(delivery.subject, delivery.data, delivery.seq, delivery))
         self._woken.set()
 
     def _on_deleted(self) -> None:

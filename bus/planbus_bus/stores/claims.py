@@ -12,8 +12,6 @@ from planbus_bus.transport.api import Stored
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.stored import Claim
 
-__all__ = ["Cell", "Claim", "Claims"]  # SHIM
-
 
 class Cell(msgspec.Struct):
     """Any value under compare-and-swap. A writer whose ack was lost recognises its write by `token`."""

@@ -90,7 +90,7 @@ class Timers(Component):
     async def forward(self, delivery: Delivery) -> None:
         """Send a fired timer or a deferred message to the inbox, and so to the router that has its run."""
         deferred = _DEFERRED_HEADER in delivery.headers
-        if deferred and delivery.counts()[0] == 1:
+        if deferred and delivery.num_delivered == 1:
             return await delivery.nak(_UNSUPPORTED_DELAY)
         envelope = await self.decode_or_defer(delivery, self._codec.decode(delivery.data, Envelope))
         if envelope is None:
@@ -101,14 +101,14 @@ class Timers(Component):
         subject, data, headers = await self._inbox.message(envelope, delivery.headers.get("traceparent"))
         if deferred and headers:
             # The inbox has seen the envelope's own id, and would drop this as a duplicate.
-            headers["Nats-Msg-Id"] = self._js.salted_id(f"parked-{delivery.counts()[1]}")
+            headers["Nats-Msg-Id"] = self._js.salted_id(f"parked-{delivery.seq}")
         await self._js.store(subject, data, headers)
         await delivery.ack()
 
     async def defer(self, delivery: Delivery, seconds: float) -> None:
         """Have a message redelivered later. Too many would block the inbox, so the excess moves here."""
         if delivery.subject.split(".")[2] == "part":
-            now, seq = time.monotonic(), delivery.counts()[1]
+            now, seq = time.monotonic(), delivery.seq
             self._deferred = {each: until for each, until in self._deferred.items() if until > now}
             if seq not in self._deferred and len(self._deferred) >= _MAX_DEFERRED_IN_INBOX:
                 trace = {key: value for key, value in delivery.headers.items() if key == "traceparent"}

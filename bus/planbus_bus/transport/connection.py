@@ -18,7 +18,6 @@ from planbus_bus.access.rights import USER_INFO, Rights, parse_rights
 from planbus_bus.access.roles import denial
 from planbus_bus.transport.address import Address
 from planbus_bus.transport.clock import Clock
-from planbus_bus.transport.dialer import MIN_PAYLOAD as MIN_PAYLOAD  # SHIM
 from planbus_bus.transport.dialer import RAISE_LIMIT, Dialer, discard, unmet_requirement
 from planbus_bus.transport.nats_patches import PatchedClient
 from planbus_bus.transport.problems import Problems

@@ -17,13 +17,6 @@ from planbus_bus.trace import valid_traceparent
 from planbus_bus.transport import consumer_api
 from planbus_bus.transport.api import JetStreamApi, Refused
 from planbus_bus.transport.connection import Connection, Subscription
-from planbus_bus.transport.consumer_api import NO_CONSUMER as NO_CONSUMER  # SHIM
-from planbus_bus.transport.consumer_api import TOO_MANY_CONSUMERS as TOO_MANY_CONSUMERS  # SHIM
-from planbus_bus.transport.consumer_api import consumer_config as consumer_config  # SHIM
-from planbus_bus.transport.consumer_api import consumer_info as consumer_info  # SHIM
-from planbus_bus.transport.consumer_api import ensure_consumer as ensure_consumer  # SHIM
-from planbus_bus.transport.consumer_api import explain_refusal as explain_refusal  # SHIM
-from planbus_bus.transport.consumer_api import limit_consumer as limit_consumer  # SHIM
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.errors import PlanbusError
 
@@ -69,11 +62,14 @@ class Delivery:
         if "traceparent" in self.headers and not valid_traceparent(self.headers["traceparent"]):
             del self.headers["traceparent"]
 
-    def counts(self) -> tuple[int, int]:
-        """How often it has been delivered, and its sequence in the stream."""
+    @property
+    def num_delivered(self) -> int:
         tokens = self._reply.split(".")
-        at = 4 if len(tokens) == 9 else 6
-        return int(tokens[at]), int(tokens[at + 1])
+        return int(tokens[4 if len(tokens) == 9 else 6])
+
+    @property
+    def seq(self) -> int:
+        return int(self._key[0])
 
     @property
     def stored_at(self) -> float:

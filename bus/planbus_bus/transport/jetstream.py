@@ -11,10 +11,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
 from planbus_bus.transport import api
-from planbus_bus.transport.api import JetStreamApi, decode_ack
-from planbus_bus.transport.api import Refused as Refused  # SHIM
-from planbus_bus.transport.api import RetryBudget as RetryBudget  # SHIM
-from planbus_bus.transport.api import Stored as Stored  # SHIM
+from planbus_bus.transport.api import JetStreamApi, Refused, RetryBudget, Stored, decode_ack
 from planbus_bus.transport.connection import Connection, Headers
 from planbus_bus.transport.direct_get import REPLICA_SECONDS, DirectGet, parse_stored
 from planbus_bus.transport.replies import NoReply, TimedOut

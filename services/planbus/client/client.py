@@ -26,7 +26,7 @@ from planbus_bus.trace import new_trace
 from planbus_schemas import messages as m
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import BadInput, Unreachable
-from planbus_schemas.messages import Submit, wrap
+from planbus_schemas.messages import wrap
 from planbus_schemas.outcomes import Question, Summary
 from planbus_schemas.plans import Plan
 from planbus_schemas.tools import ToolSpec
@@ -82,9 +82,6 @@ class Client:
             self._bus, submission, run_id, follows=follows, trace_id=trace_id, histories=self._histories
         )
         return RunHandle(run, self._author)
-
-    async def _submit(self, submission: Submit, run_id: str | None) -> RunHandle:  # SHIM
-        return RunHandle(await submit(self._bus, submission, run_id), self._author)  # SHIM
 
     def run(self, run_id: str) -> RunHandle:
         return RunHandle(RunClient(self._bus, run_id, None, self._histories), self._author)

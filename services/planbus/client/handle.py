@@ -15,7 +15,6 @@ from planbus_schemas.plans import Plan
 class RunHandle:
     def __init__(self, run: RunClient, author: Author) -> None:
         self._run, self._bus, self._author = run, run.bus, author
-        self._read = run.read  # SHIM
         self.id = run.id
         #: The keys that belong to this run alone.
         self.world = World(run.bus.facts, author, run.id)

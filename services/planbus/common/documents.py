@@ -389,6 +389,3 @@ def _style_of(text: str) -> str | None:
     if len(lines) > 1 and lines[0][:1].strip() and lines[-1]:
         return "|" if all(line.isprintable() and not line.endswith(" ") for line in lines) else '"'
     return None if text.isprintable() and _UNAMBIGUOUS.match(text) else '"'
-
-
-_MAX_BYTES = MAX_FILE_BYTES  # SHIM

@@ -140,13 +140,3 @@ def _booleans_agree(a: Any, b: Any) -> bool:
     if isinstance(a, list | tuple):
         return all(map(_booleans_agree, a, b))
     return isinstance(a, bool) == isinstance(b, bool)
-
-
-from planbus.common.text import abridged as abridged  # SHIM  # noqa: E402, F811, RUF100
-from planbus.common.text import is_invisible as is_invisible  # SHIM  # noqa: E402, F811, RUF100
-from planbus.common.text import is_name as is_name  # SHIM  # noqa: E402, F811, RUF100
-from planbus.common.text import listing as listing  # SHIM  # noqa: E402, F811, RUF100
-from planbus.common.text import printable as printable  # SHIM  # noqa: E402, F811, RUF100
-from planbus.common.text import suggest as suggest  # SHIM  # noqa: E402, F811, RUF100
-
-__all__ = ["path_text", "preview"]  # SHIM

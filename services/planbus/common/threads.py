@@ -149,11 +149,3 @@ def _complete(future: asyncio.Future[Any], value: Any, error: BaseException | No
     # The bus may have closed while an abandoned call ran on.
     with contextlib.suppress(RuntimeError):
         future.get_loop().call_soon_threadsafe(finish)
-
-
-from planbus.common.errors import clip as clip  # SHIM  # noqa: E402, F811, RUF100
-from planbus.common.errors import error_text as error_text  # SHIM  # noqa: E402, F811, RUF100
-from planbus.common.errors import is_library as is_library  # SHIM  # noqa: E402, F811, RUF100
-from planbus.common.errors import leaf_errors as leaf_errors  # SHIM  # noqa: E402, F811, RUF100
-
-__all__ = ["crash_text"]  # SHIM

@@ -6,9 +6,10 @@ from itertools import pairwise
 from typing import Any
 from unicodedata import normalize
 
-from planbus.common.json_values import compact, listing, preview, printable, same
+from planbus.common.json_values import compact, same
 from planbus.common.jsonschema.tighten import tightened
 from planbus.common.jsonschema.validate import Undecidable, evaluate, violations, with_defaults
+from planbus.common.text import listing, preview, printable
 from planbus.evals.cases import CallPattern, Case, Expectation, expected_intents, first_given
 from planbus.evals.observed import Observed, ToolUse
 from planbus_schemas.tools import ToolSpec, among, name_in

@@ -5,7 +5,7 @@ from typing import Any
 
 from planbus.app.context import ToolError
 from planbus.app.definition import AppDefinition
-from planbus.common.json_values import listing, preview
+from planbus.common.text import listing, preview
 from planbus.evals.cases import Case, RunSetup
 from planbus.evals.observed import Observed, StepOrder, ToolUse, count_repairs, final_intent
 from planbus.policy.grant import Grant

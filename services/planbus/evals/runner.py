@@ -10,7 +10,7 @@ import msgspec
 from planbus.app.definition import AppDefinition
 from planbus.client.submission import make_submission
 from planbus.common.cost import total_cost
-from planbus.common.json_values import preview
+from planbus.common.text import preview
 from planbus.evals.app_under_test import File, app_under_test
 from planbus.evals.cases import Case, load_cases, parse_case, require_unique_names
 from planbus.evals.expectations import unmet_expectations

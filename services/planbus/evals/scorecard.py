@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from planbus.common.cost import cost_parts, total_cost
 from planbus.common.documents import yaml_text
-from planbus.common.json_values import printable
+from planbus.common.text import printable
 from planbus_schemas.outcomes import Cost
 
 _MOST_LINES = 60

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from planbus.common.json_values import listing, preview, suggest
 from planbus.common.jsonschema.validate import violations
+from planbus.common.text import listing, preview, suggest
 from planbus.evals.cases import CallPattern, Case
 from planbus.policy import policy
 from planbus_schemas.tools import ToolSpec, among, name_in

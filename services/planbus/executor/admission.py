@@ -74,7 +74,7 @@ class Admission:
         return call.sent_at > max(time.time() - FRESH_SECONDS, self.listening_since)
 
     async def claim(self, delivery: Delivery, pool: str, run_id: str, call: Call) -> Claim | None:
-        deliveries, seq = delivery.counts()
+        deliveries, seq = delivery.num_delivered, delivery.seq
         return await self._claims.start(pool, run_id, call.id, seq, deliveries, self.holder)
 
     async def admit(self, delivery: Delivery, pool: str, run_id: str, call: Call) -> Verdict:
@@ -86,11 +86,11 @@ class Admission:
             return later
         withdrawn = call.id in self._withdrawn
         verdict = ClaimResult.CLAIMED
-        if is_idempotent_read(call) and delivery.counts()[0] == 1 and not withdrawn:
+        if is_idempotent_read(call) and delivery.num_delivered == 1 and not withdrawn:
             fresh = self.fresh(call) and SENT_DIRECTLY_HEADER not in delivery.headers
             if not fresh and (found := await self._claims.find(pool, run_id, call.id)):
                 # A direct call's claim names no message. Only this copy can detect its holder's death.
-                found.seq = found.seq or delivery.counts()[1]
+                found.seq = found.seq or delivery.seq
                 return await self._resolve_conflict(found, delivery, call)
             verdict = ClaimResult.UNCLAIMED
         elif withdrawn and await self._claims.withdraw(pool, run_id, call.id):
@@ -107,7 +107,7 @@ class Admission:
         return verdict
 
     async def _resolve_conflict(self, other: Claim, delivery: Delivery, call: Call) -> Verdict:
-        deliveries, seq = delivery.counts()
+        deliveries, seq = delivery.num_delivered, delivery.seq
         if self._private:
             # It may have been claimed from the services' queue, where no process would now notice its loss.
             other.seq = seq

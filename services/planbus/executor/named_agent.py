@@ -118,7 +118,7 @@ class NamedAgent:
             step=self._name,
             tool=self._name,
             args=request.body if isinstance(request.body, dict) else {},
-            attempt=delivery.counts()[0],
+            attempt=delivery.num_delivered,
             idempotency_key=request.id,
             effect="irreversible",
             idempotent=False,

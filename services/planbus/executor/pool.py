@@ -13,7 +13,6 @@ from planbus.app.definition import AppDefinition
 from planbus.app.registration import Registrar
 from planbus.app.tool import Tool
 from planbus.common.threads import Runner
-from planbus.executor import fast_path  # SHIM
 from planbus.executor.admission import FRESH_SECONDS, Admission, ClaimResult, Later, is_idempotent_read
 from planbus.executor.backend import BusBackend
 from planbus.executor.fast_path import FastPath, Slots
@@ -38,7 +37,6 @@ log = logging.getLogger("planbus.executor")
 # How long a call that is asked to stop gets to do so, and to report whether it took effect.
 _STOPPING_SECONDS = 0.25
 _SPARE_THREADS = 32
-_QUICK_SECONDS, _OFFER_SECONDS = 0.02, 0.05  # SHIM
 
 
 @dataclass
@@ -98,7 +96,7 @@ class Pool:
         assert isinstance(call, Call)
         if self._fast_path.declines(delivery, call, self.tool.spec, self._admission):
             return await delivery.nak()
-        seq, active = delivery.counts()[1], self._admission.active
+        seq, active = delivery.seq, self._admission.active
         if call.id in active:
             # A redelivery after a lease lapsed in an outage. The call is not lost, since it runs here.
             return await (delivery.release() if active[call.id] == seq else delivery.nak(1))
@@ -146,7 +144,6 @@ class Pool:
         began = time.time()
         job = (ProcessJob if self.tool.isolated else start_job)(invocation, context.runner)
         context.running[call.id] = job, call
-        fast_path._QUICK_SECONDS, fast_path._CLAIM_AFTER_SECONDS = _QUICK_SECONDS, _OFFER_SECONDS  # SHIM
         claim_after = self._fast_path.claim_after(delivery) or FRESH_SECONDS
         fresh = not claimed and self._admission.fresh(call)
         try:

@@ -14,9 +14,8 @@ from typing import Any, Self, TypeVar, overload
 from planbus.app.annotations import accepts
 from planbus.app.definition import AppDefinition
 from planbus.app.importing import MAIN_GUARD, REIMPORTING
-from planbus.app.tool import DEFAULT_TIMEOUT as DEFAULT_TIMEOUT
-from planbus.app.tool import Tool, Unresolved, unwrap_partial
-from planbus.hosting.lifespan import is_context_manager, lifespan_context
+from planbus.app.tool import DEFAULT_TIMEOUT, Tool, Unresolved, unwrap_partial
+from planbus.hosting.lifespan import is_context_manager
 from planbus.world.keys import DisputeRule, checked_declaration, checked_key
 from planbus_schemas.codes import EFFECTS, Effect
 from planbus_schemas.errors import BadInput
@@ -25,7 +24,6 @@ from planbus_schemas.plans import Schema
 from planbus_schemas.tools import LONGEST_TIMEOUT
 
 F = TypeVar("F", bound=Callable[..., Any])
-_shim: Any = lambda n: property(lambda s: getattr(s._definition, n), lambda s, v: setattr(s._definition, n, v))  # fmt: skip  # noqa: E501, E731  # SHIM
 _USE = re.compile(r"[\w.*?!\[\]-]{1,100}(:[\w./*?!\[\]-]{1,200})?", re.ASCII)
 
 
@@ -60,13 +58,6 @@ class App:
         other = object.__new__(type(self))
         other.__dict__ = self.__dict__ | {"_definition": copy(self._definition)}
         return other
-
-    _tools: dict[str, Tool] = _shim("tools")  # SHIM
-    _servers: list[Any] = _shim("servers")  # SHIM
-    _planner: Callable[..., Any] | None = _shim("planner")  # SHIM
-    _facts: list[str] = _shim("facts")  # SHIM
-    _uses: list[str] = _shim("uses")  # SHIM
-    _living: Any = lifespan_context  # SHIM
 
     @overload
     def tool(self, fn: F, /) -> F: ...

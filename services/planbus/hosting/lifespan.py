@@ -14,7 +14,6 @@ from planbus_schemas.errors import BadInput
 @asynccontextmanager
 async def lifespan_context(app: AppDefinition, toolbox: Toolbox | None = None) -> AsyncIterator[Any]:
     """Gives the value of `ctx.deps`. With no toolbox, the MCP tools are in `app.tools` meanwhile."""
-    app = getattr(app, "_definition", app)  # SHIM
     async with AsyncExitStack() as stack:
         try:
             deps = await _enter(stack, app.lifespan)

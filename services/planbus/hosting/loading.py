@@ -32,6 +32,5 @@ def load_app(target: str) -> App:
 
 async def specs_of(app: AppDefinition) -> list[ToolSpec]:
     """Every tool of the app, sorted by name. Its MCP servers run just long enough to list their tools."""
-    app = getattr(app, "_definition", app)  # SHIM
     async with mcp_context(app, toolbox := Toolbox(dict(app.tools))):
         return [tool.spec for _, tool in sorted(toolbox.tools.items())]

@@ -9,7 +9,6 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager
-from copy import copy  # SHIM
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -19,8 +18,7 @@ from planbus.app.registration import HostedRun, PrivateRegistrar, Registrar, Ser
 from planbus.app.tool import Toolbox
 from planbus.client.names import user_name
 from planbus.common.json_values import digest, same
-from planbus.common.threads import Runner
-from planbus.common.threads import run_loop as run_loop  # SHIM: keep a plain import
+from planbus.common.threads import Runner, run_loop
 from planbus.executor.pool import ExecutorContext
 from planbus.executor.pools import check_count
 from planbus.executor.service import DEFAULT_CONCURRENCY, Executor
@@ -28,8 +26,6 @@ from planbus.hosting.lifespan import lifespan_context
 from planbus.models.planner import engine_of
 from planbus.planner.consultation import planner_pool_specs
 from planbus.planner.service import Planner
-from planbus.policy.files import load_grant as load_grant  # SHIM
-from planbus.policy.files import load_policy as load_policy  # SHIM
 from planbus.policy.grant import Grant
 from planbus.policy.policy import Policy
 from planbus.policy.store import is_superseded, serving_app
@@ -128,8 +124,6 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
 
     Exiting drains the roles, unless the exit itself is cancelled.
     """
-    roles = copy(roles)  # SHIM
-    roles.app = getattr(roles.app, "_definition", roles.app)  # SHIM
     if roles.concurrency is not None and roles.concurrency < 1:
         raise BadInput(
             f"Concurrency is the number of calls at once per tool: 1 or more, not {roles.concurrency}."
@@ -190,8 +184,6 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
 async def run_roles(
     roles: Roles, url: str | None, namespace: str | None, runner: Runner, toolbox: Toolbox | None, deps: Any
 ) -> AsyncIterator[list[ToolSpec]]:
-    roles = copy(roles)  # SHIM
-    roles.app = getattr(roles.app, "_definition", roles.app)  # SHIM
     served: list[ToolSpec] = []
     timeout, problems = roles.connect_timeout, roles.problems
     connecting = open_bus(

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from urllib.parse import parse_qsl, urlsplit
 
 from planbus.common.config import parse_strict
-from planbus.common.json_values import path_text, preview
+from planbus.common.text import path_text, preview
 from planbus.mcp.tool_settings import Override, ToolSettings
 from planbus.mcp.variables import Secrets, Variables
 from planbus_schemas.errors import BadInput

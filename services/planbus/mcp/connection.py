@@ -17,9 +17,9 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from planbus.app.context import CallFailed, Retry
-from planbus.common.json_values import printable
+from planbus.common.errors import error_text, leaf_errors
 from planbus.common.proxies import PROXY_STATUSES, proxy_note, unusable_proxy
-from planbus.common.threads import error_text, leaf_errors
+from planbus.common.text import printable
 from planbus.mcp.config import ServerConfig
 from planbus.mcp.requests import CURRENT_REQUEST, HttpError, Request, RequestTracker
 from planbus.mcp.sdk_telemetry import silence_sdk

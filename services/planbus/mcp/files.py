@@ -10,7 +10,8 @@ from typing import Any
 
 from planbus.common.documents import read_document, unique_keys
 from planbus.common.files import file_name, read_text, unreadable
-from planbus.common.json_values import check_json, printable
+from planbus.common.json_values import check_json
+from planbus.common.text import printable
 from planbus.mcp.config import ServerConfig, parse_servers
 from planbus_schemas.errors import BadInput
 

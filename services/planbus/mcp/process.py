@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Callable
 from typing import Any
 
-from planbus.common.json_values import preview, printable
+from planbus.common.text import preview, printable
 from planbus.mcp.config import ServerConfig
 from planbus_schemas.errors import BadInput
 

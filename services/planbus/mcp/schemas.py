@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import path_text, printable
 from planbus.common.jsonschema.keywords import resolve_pointer
 from planbus.common.jsonschema.marks import has_marks
 from planbus.common.jsonschema.subschemas import MAX_PARTS
 from planbus.common.jsonschema.validate import compile_cost, is_too_costly, schema_error
+from planbus.common.text import path_text, printable
 from planbus.mcp.dialects import DEFINITIONS, HOLD_SCHEMAS, NAME_SCHEMAS, Path, children, nodes, standardise
 from planbus.policy.unchecked import ALL_ARGUMENTS, UNCHECKED
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from planbus.app.context import Retry
-from planbus.common.threads import crash_text
+from planbus.common.errors import crash_text
 from planbus.mcp.config import ServerConfig
 from planbus_schemas.errors import BadInput
 

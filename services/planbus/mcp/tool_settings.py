@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from planbus.common.config import StrictModel
-from planbus.common.json_values import listing, preview, suggest
 from planbus.common.jsonschema.validate import schema_error
+from planbus.common.text import listing, preview, suggest
 from planbus_schemas.codes import Effect
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import LONGEST_TIMEOUT

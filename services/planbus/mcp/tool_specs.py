@@ -10,10 +10,11 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import check_json, listing, preview, suggest
+from planbus.common.json_values import check_json
 from planbus.common.jsonschema.marks import has_marks
 from planbus.common.jsonschema.normal_form import forms_of
 from planbus.common.redact import redact_schema
+from planbus.common.text import listing, preview, suggest
 from planbus.mcp.config import ServerConfig
 from planbus.mcp.dialects import DEFINITIONS
 from planbus.mcp.schemas import RepairedSchema, repair_schema

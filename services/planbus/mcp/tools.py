@@ -9,9 +9,9 @@ from typing import Any
 from planbus.app.context import CallFailed, CallScope
 from planbus.app.function import Function
 from planbus.app.tool import Tool, Toolbox
-from planbus.common.json_values import preview
 from planbus.common.jsonschema.aliases import without_zone_names
 from planbus.common.serialize.encoder import ResultType
+from planbus.common.text import preview
 from planbus.mcp.call import ToolCall
 from planbus.mcp.config import ServerConfig
 from planbus.mcp.results import result_value

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from planbus.common.files import read_text
-from planbus.common.json_values import printable
 from planbus.common.redact import Redactor
+from planbus.common.text import printable
 from planbus_schemas.errors import BadInput
 
 _BRACED = re.compile(r"\$\$?\{")

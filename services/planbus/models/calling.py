@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from planbus.common.cost import total_cost
-from planbus.common.json_values import preview
 from planbus.common.model_spec import MAX_SECONDS, ModelSpec, OutputMode, parse_model_specs
+from planbus.common.text import preview
 from planbus.models.chat import ModelError, Prompt, PromptTooLong, Reply
 from planbus.models.faults import Fault
 from planbus_schemas.errors import BadInput

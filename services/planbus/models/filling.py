@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import listing, printable
 from planbus.common.jsonschema.validate import violations
+from planbus.common.text import listing, printable
 from planbus.models.blanks import Blanks
 from planbus.models.chat import Prompt, Reply
 from planbus.models.guidance import Guidance

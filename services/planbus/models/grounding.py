@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import listing, preview
+from planbus.common.text import listing, preview
 from planbus.plans.references import INPUT, roots
 from planbus_schemas.codes import Code, Reason, StepStatus
 from planbus_schemas.intents import Message, State

@@ -7,7 +7,7 @@ from typing import Any
 
 from planbus.common.documents import read_document
 from planbus.common.files import file_name, read_text, unreadable
-from planbus.common.json_values import listing, preview, printable, suggest
+from planbus.common.text import listing, preview, printable, suggest
 from planbus.plans.parse import parse_plan, plan_data
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import State

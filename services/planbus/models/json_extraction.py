@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from planbus.common.json_values import check_json, preview
+from planbus.common.json_values import check_json
+from planbus.common.text import preview
 from planbus.models.chat import Reply
 
 _LONGEST = 4 << 20

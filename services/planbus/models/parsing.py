@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import listing, preview, printable
 from planbus.common.jsonschema.normal_form import forms_of
+from planbus.common.text import listing, preview, printable
 from planbus.models import grounding
 from planbus.models.chat import Reply
 from planbus.models.dialect import REFERENCE, from_model, step_from_model, unwrapped

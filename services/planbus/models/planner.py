@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from planbus.common.cost import COST_METER, CostMeter, total_cost
-from planbus.common.json_values import listing, preview
+from planbus.common.text import listing, preview
 from planbus.models.blanks import Blanks
 from planbus.models.calling import Model
 from planbus.models.chat import Chat, ModelError, Prompt, PromptTooLong, Reply

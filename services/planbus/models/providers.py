@@ -15,9 +15,9 @@ from pydantic_ai.profiles.openai import OpenAIModelProfile
 from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
-from planbus.common.json_values import preview, printable
 from planbus.common.model_spec import MAX_SECONDS, ModelSpec
 from planbus.common.proxies import must_bypass_proxy, unusable_proxy
+from planbus.common.text import preview, printable
 from planbus.models.faults import without_keys
 from planbus_schemas.errors import BadInput
 

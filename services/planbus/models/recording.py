@@ -14,7 +14,7 @@ import msgspec
 
 from planbus.common.documents import read_document
 from planbus.common.files import file_name
-from planbus.common.json_values import preview, printable
+from planbus.common.text import preview, printable
 from planbus.models.chat import Chat, ModelError, Prompt, Reply
 from planbus.models.faults import without_keys
 from planbus_schemas.errors import BadInput

@@ -11,9 +11,9 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
-from planbus.common.json_values import printable
 from planbus.common.model_spec import MAX_SECONDS, ModelSpec, OutputMode
 from planbus.common.proxies import PROXY_STATUSES, proxy_note
+from planbus.common.text import printable
 from planbus.models.chat import Prompt, Reply
 from planbus.models.faults import Fault, fault_for_status, too_long, without_traces_of_keys
 from planbus.models.prices import cost_of

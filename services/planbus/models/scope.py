@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import listing, preview, suggest
+from planbus.common.text import listing, preview, suggest
 from planbus.plans.fields import unchanged
 from planbus_schemas.intents import State
 from planbus_schemas.plans import Step

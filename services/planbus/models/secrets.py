@@ -6,9 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from planbus.common.json_values import compact, preview
+from planbus.common.json_values import compact
 from planbus.common.jsonschema.marks import is_marked, members_of, with_alternatives
 from planbus.common.redact import MASK
+from planbus.common.text import preview
 from planbus.models.blanks import Blanks
 from planbus.models.json_extraction import InvalidReply
 from planbus.plans.references import INPUT, ITEM, BadReference, Reference, resolve, scan

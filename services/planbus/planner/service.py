@@ -96,7 +96,7 @@ class Planner:
         if filling and await self._declines_fill(pool, delivery):
             return
         reply: ConsultResult | None
-        if delivery.counts()[0] > _MAX_DELIVERIES + filling * _MAX_DECLINES:
+        if delivery.num_delivered > _MAX_DELIVERIES + filling * _MAX_DECLINES:
             message = "each process that took the request died or failed on it"
             reply = Stumbled(request=request.id, message=message)
         else:
@@ -112,7 +112,7 @@ class Planner:
 
     async def _declines_fill(self, pool: str, delivery: Delivery) -> bool:
         """A process with no model declines a fill for a while, so that one with a model can take it."""
-        if self._filler or self._registrar.private or delivery.counts()[0] > _MAX_DECLINES:
+        if self._filler or self._registrar.private or delivery.num_delivered > _MAX_DECLINES:
             return False
         await self._bus.registry.refresh()
         if declines := pool in self._bus.registry.pools:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from planbus.common.json_values import compact, members_in
-from planbus.common.jsonschema.marks import Place, has_marks
+from planbus.common.jsonschema.marks import Place, has_marks, marked_values
 from planbus.common.redact import Redactor, is_scalar
 from planbus.plans.references import BadReference, Reference, parts, resolve, resolve_part, whole_reference
 
@@ -139,6 +139,3 @@ class Mask(Redactor):
         if key in _NAME_FIELDS and isinstance(member, str):
             return member
         return self.value(member) if key in _VALUE_FIELDS else self.document(member)
-
-
-from planbus.common.jsonschema.marks import marked_values as marked_values  # SHIM  # noqa: E402

@@ -14,7 +14,7 @@ from planbus.common.jsonschema.validate import compile_cost, schema_error
 from planbus.common.text import listing, path_text, preview, printable, suggest
 from planbus.plans.arguments import argument_faults
 from planbus.plans.context import PastStep, ValidationContext
-from planbus.plans.fields import InvalidStep, changed_fields, unchanged
+from planbus.plans.fields import InvalidStep, changed_fields
 from planbus.plans.graph import cycles, in_order
 from planbus.plans.kinds import check_app, with_fill_placeholders
 from planbus.plans.order_checks import check_budgets, check_prerequisites
@@ -25,8 +25,6 @@ from planbus.plans.secrets import Mask
 from planbus.plans.types import Shape
 from planbus_schemas.plans import Action, Plan, Problem, Schema, Step
 from planbus_schemas.tools import ToolSpec, name_in, pool_of
-
-__all__ = ["PastStep", "ValidationContext", "unchanged", "validate"]  # SHIM
 
 # Bounds the size of a plan's schemas: the router's other runs wait up to 40 µs a part while they compile.
 _PLAN_PARTS, _PARTS_PER_STEP = 10_000, 2

@@ -68,7 +68,7 @@ class FactWatcher:
         messages = []
         for watch in await self._bus.watches.on({subject.rpartition(".")[2] for subject in newest}):
             subjects = {form.subject(scope, watch.key) for scope in (None, watch.scope)}
-            if seqs := [newest[subject].counts()[1] for subject in subjects if subject in newest]:
+            if seqs := [newest[subject].seq for subject in subjects if subject in newest]:
                 name = f"look-{max(seqs)}-{digest(watch.run_id)}"
                 envelope = from_router(Look(keys=[watch.key]), name, watch.trace_id, watch.run_id)
                 messages.append(await self._bus.inbox.message(envelope))
@@ -80,9 +80,7 @@ class FactWatcher:
             if b'"awaiting":' not in write.data:
                 continue
             try:
-                fact = await self._bus.facts.codec.decode(
-                    Stored(write.subject, write.counts()[1], write.data)
-                )
+                fact = await self._bus.facts.codec.decode(Stored(write.subject, write.seq, write.data))
             except (PlanbusError, ValueError) as error:
                 log.warning("Skipped a write to the world that cannot be read: %s", error)
                 continue

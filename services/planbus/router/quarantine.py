@@ -44,7 +44,7 @@ class _Note(msgspec.Struct):
 
 
 def _seq(delivery: Delivery) -> int:
-    return delivery.counts()[1]
+    return delivery.seq
 
 
 class Quarantine:
@@ -63,7 +63,7 @@ class Quarantine:
     ) -> None:
         """Runs `turn` or `fail`, or defers the messages. Removes from `deliveries` those it defers early."""
         paused = token in self._paused and time.monotonic() < self._paused[token]
-        if not paused and all(each.counts()[0] == 1 for each in deliveries):
+        if not paused and all(each.num_delivered == 1 for each in deliveries):
             return await self._run_shared(turn, deliveries)
         version, note = await self._read(token)
         if note is None:
@@ -71,7 +71,7 @@ class Quarantine:
                 lambda batch: self._run_noted(token, version, None, batch, reservation, turn), deliveries
             )
         # Without the other messages, a cancel and the withdrawals after it may well succeed.
-        if urgent := [each for each in deliveries if kind_of(each) in _URGENT and each.counts()[0] == 1]:
+        if urgent := [each for each in deliveries if kind_of(each) in _URGENT and each.num_delivered == 1]:
             others = [each for each in deliveries if each not in urgent]
             await self._defer(token, others, note, _DRAIN_SECONDS)
             deliveries[:] = urgent

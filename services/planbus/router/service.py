@@ -43,7 +43,7 @@ _CACHED_RUNS, _CACHED_WAITING = 2048, 128
 _MESSAGES_AT_ONCE, _BYTES_AT_ONCE = 256, 8 << 20
 _RETRY_SECONDS = 2.0
 # How long a run may stay on the fast path. Its unacknowledged messages use their partition's slots meanwhile.
-_OFFERING_SECONDS = 0.5
+_FAST_PATH_SECONDS = 0.5
 
 
 class Router:
@@ -197,7 +197,7 @@ class Router:
             for delivery, arrival in messages:
                 if isinstance(arrival.envelope.payload, Returned):
                     self._direct.update_pool(processor.queue_of(arrival.envelope.sender), delivery.headers)
-            await processor.handle(messages, FastPath(self._direct, self._pending[token], _OFFERING_SECONDS))
+            await processor.handle(messages, FastPath(self._direct, self._pending[token], _FAST_PATH_SECONDS))
         if processor and (run := processor.run) and processor.worth_keeping:
             cache = self._waiting if run.status is RunStatus.WAITING else self._active
             cache.put(token, processor, run, shared.memory)

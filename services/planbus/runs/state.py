@@ -1,14 +1,10 @@
 """A run's state. Only `apply` changes it, through the handlers that lie beside each group of fields."""
 
-import collections as _c  # SHIM
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-import planbus.runs.tasks as _t  # SHIM
-import planbus_schemas.intents as _i  # SHIM
-import planbus_schemas.outcomes as _o  # SHIM
 from planbus.runs import schedule
 from planbus.runs.base import BaseRun
 from planbus.runs.fills import Fills
@@ -16,7 +12,7 @@ from planbus.runs.forks.reuse import Inheritance
 from planbus.runs.planning import Planning
 from planbus.runs.questions import OpenQuestion, Questions
 from planbus.runs.repeats import Repeats
-from planbus.runs.tasks import Task as Task  # SHIM: keep it as a plain import
+from planbus.runs.tasks import Task
 from planbus.runs.transitions import Phase
 from planbus_schemas import events as e
 from planbus_schemas.codes import RunStatus
@@ -154,117 +150,3 @@ class Run(BaseRun):
     def on_hosted(self, event: e.RunHosted) -> None:
         self.submission = msgspec.structs.replace(self.submission, private=event.private, policy=event.policy)
         self.hostings += 1
-
-    # SHIM: all from here to the end of the file, and the imports of _c, _i, _o and _t.
-
-    @property
-    def calls_used(self) -> int:
-        return self.usage.calls
-
-    @property
-    def closed(self) -> dict[str, e.QuestionClosed]:
-        return self.questions.closed
-
-    @property
-    def conclusion(self) -> list[Any]:
-        return self.planning.conclusion
-
-    @property
-    def consult(self) -> e.Consulted | None:
-        return self.planning.consult
-
-    @property
-    def consult_failures(self) -> int:
-        return self.planning.failures
-
-    @property
-    def consults(self) -> int:
-        return self.planning.consults
-
-    @property
-    def conversation(self) -> list[Message]:
-        return self.planning.conversation
-
-    @property
-    def dispatches(self) -> int:
-        return self.calls.dispatched
-
-    @property
-    def flights(self) -> dict[str, _t.InFlightCall]:
-        return self.calls.in_flight
-
-    @property
-    def flying(self) -> _c.Counter[str]:
-        return self.calls.window
-
-    @property
-    def forked(self) -> e.Forked | None:
-        return self.fork.event
-
-    @property
-    def held(self) -> list[Task]:
-        return self.planning.held
-
-    @property
-    def late(self) -> dict[str, tuple[Task, e.Dispatched, _o.Failure]]:
-        return self.effects.late
-
-    @property
-    def not_after(self) -> float:
-        return self.calls.not_after
-
-    @not_after.setter
-    def not_after(self, at: float) -> None:
-        self.calls.not_after = at
-
-    @property
-    def planned(self) -> bool:
-        return self.planning.planned
-
-    @property
-    def planner_question(self) -> str | None:
-        return self.planning.question
-
-    @property
-    def proposal(self) -> list[Any]:
-        return self.planning.proposal
-
-    @property
-    def questions_asked(self) -> int:
-        return self.questions.asked
-
-    @property
-    def rejections(self) -> int:
-        return self.planning.rejections
-
-    @property
-    def seen(self) -> int:
-        return self.planning.seen
-
-    @property
-    def spent(self) -> _o.Cost:
-        return self.usage.spent
-
-    @property
-    def steps_used(self) -> int:
-        return self.usage.steps
-
-    @property
-    def triggers(self) -> list[_i.Trigger]:
-        return self.planning.triggers
-
-    @property
-    def undos(self) -> list[Task]:
-        return self.effects.undos
-
-    @property
-    def unknown(self) -> dict[Task, None]:
-        return self.calls.unknown
-
-    @property
-    def watchers(self) -> dict[str, dict[Task, None]]:
-        return self.assumptions.watchers
-
-    @property
-    def withdrawing(self) -> int:
-        return self.calls.withdrawing

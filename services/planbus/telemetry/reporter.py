@@ -119,7 +119,7 @@ class Reporter:
     async def _report(self, batch: list[Delivery]) -> None:
         wanted: dict[str, set[int]] = {}
         for delivery in batch:
-            wanted.setdefault(delivery.subject, set()).add(delivery.counts()[1])
+            wanted.setdefault(delivery.subject, set()).add(delivery.seq)
         for subject, seqs in wanted.items():
             try:
                 await self._report_run(subject, seqs)

@@ -10,9 +10,9 @@ from planbus.app.context import CallScope, Context, SyncContext
 from planbus.app.definition import AppDefinition
 from planbus.app.function import Function
 from planbus.app.tool import Tool
-from planbus.common.json_values import suggest
 from planbus.common.jsonschema.validate import violations, with_defaults
 from planbus.common.serialize.encoder import to_json
+from planbus.common.text import suggest
 from planbus.common.threads import with_awaited_result
 from planbus.executor.invocation import Invocation, failed
 from planbus.hosting.app import App, definition_of

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from planbus.common.json_values import preview, printable
+from planbus.common.text import preview, printable
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code

@@ -26,8 +26,8 @@ from planbus_schemas.tools import pool_of
 #: The most calls of one run to one tool that are queued or running at once.
 WINDOW = 512
 #: The most tools that one run has calls in flight to. Each costs the server a synced write a second.
-MOST_POOLS = 128
-_MOST_QUESTIONS = 1000
+MAX_POOLS = 128
+_MAX_QUESTIONS = 1000
 # Arguments are checked and hashed for each call, and a router's other runs wait for that.
 _TURN_BYTES = 2 << 20
 _MAY_HAVE_RUN = "its run was restored from a backup, and may have made this call after that"
@@ -35,7 +35,7 @@ _MAY_HAVE_RUN = "its run was restored from a backup, and may have made this call
 
 def start_ready(turn: Turn) -> None:
     run, phase, blocked = turn.run, turn.run.phase, turn.run.blocked_pools
-    while run.phase is phase and len(run.questions) < _MOST_QUESTIONS:
+    while run.phase is phase and len(run.questions) < _MAX_QUESTIONS:
         for pool in _open_pools(turn):
             if run.calls.window[pool] < WINDOW and not (pool in blocked or pool in turn.awaiting_budget):
                 break
@@ -56,7 +56,7 @@ def start_ready(turn: Turn) -> None:
 def _open_pools(turn: Turn) -> Iterable[str]:
     """The pools whose ready tasks may start. A task that has just read its facts already had its place."""
     run = turn.run
-    if len(run.calls.window) < MOST_POOLS:
+    if len(run.calls.window) < MAX_POOLS:
         return run.ready
     informed = sorted({run.queue(task) for task in turn.read_facts})
     return (pool for pool in ("", *run.calls.window, *informed) if pool in run.ready)

@@ -18,7 +18,7 @@ from planbus_schemas.outcomes import Closing, Standing
 from planbus_schemas.tools import pool_of
 
 #: A parent shows this many of one child's questions at a time, which bounds the size of a report.
-MOST_RELAYED = 32
+MAX_RELAYED = 32
 
 
 def submission_of(run: Run, child: Child) -> Submit:
@@ -87,7 +87,7 @@ def report(run: Run, events: Sequence[e.Event] = ()) -> ChildReport:
     return ChildReport(
         child=run.id,
         standing=run.reported,
-        questions=list(islice(run.questions.values(), MOST_RELAYED)),
+        questions=list(islice(run.questions.values(), MAX_RELAYED)),
         closed=[msgspec.convert(event, Closing, from_attributes=True) for event in closed],
         outcome=outcome_of(run) if run.end else None,
     )

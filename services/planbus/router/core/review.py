@@ -22,7 +22,7 @@ from planbus_schemas.tools import ToolSpec, is_stricter
 
 _MAX_ITEMS_LISTED = 1000
 # Each listed call is hashed, and all in one turn.
-_MOST_LISTED_BYTES = 32 << 20
+_MAX_LISTED_BYTES = 32 << 20
 _SOURCE_LIVE = "its source or another fork had not ended"
 
 
@@ -173,7 +173,7 @@ def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
         yield _entry(task, spec, step.args, resolved=False)
         return
     for one in each:
-        if turn.args_bytes > _MOST_LISTED_BYTES:
+        if turn.args_bytes > _MAX_LISTED_BYTES:
             yield _entry(task, spec, step.args, resolved=False)
             return
         if one.unfilled or (args := turn.args_of(one)) is None:

@@ -16,7 +16,7 @@ from planbus_schemas.intents import Trigger
 from planbus_schemas.outcomes import Failure
 from planbus_schemas.tools import tool_of
 
-_LONGEST_PAUSE = 7 * 86_400
+_MAX_PAUSE = 7 * 86_400
 _REFUSALS = (Code.DENIED, Code.APPROVAL_EXPIRED)
 
 
@@ -87,7 +87,7 @@ def retry(
         # A lost executor says nothing about the tool, and its lease has already been waited out.
         if failure.code is Code.LOST and not task.retries:
             pause = 0
-        at = turn.now + max(pause, min(after or 0, _LONGEST_PAUSE))
+        at = turn.now + max(pause, min(after or 0, _MAX_PAUSE))
         turn.emit(e.Retrying(step=task.key, failure=failure, at=at, rule=rule, took_effect=took_effect))
     else:
         fall_back(turn, task, failure, f"{rule}: attempts used up")

@@ -23,7 +23,7 @@ from planbus_schemas.tools import PLANNER, RUN, PrivateApp, ToolSpec, among
 
 _TURN_STEPS = 1_000_000
 # One value of the largest size leaves room for other questions.
-_MOST_QUESTION_BYTES = 80 << 20
+_MAX_QUESTION_BYTES = 80 << 20
 _LARGE_BYTES = 16 << 10
 
 
@@ -115,7 +115,7 @@ class Turn:
 
     @property
     def question_capacity(self) -> int:
-        return _MOST_QUESTION_BYTES - self.question_bytes
+        return _MAX_QUESTION_BYTES - self.question_bytes
 
     @property
     def env(self) -> Environment:

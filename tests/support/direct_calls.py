@@ -5,12 +5,12 @@ import pytest
 from support.services import plan, step
 
 _LIMITS = (
-    "planbus.executor.pool._QUICK_SECONDS",
-    "planbus.executor.pool._OFFER_SECONDS",
+    "planbus.executor.fast_path._QUICK_SECONDS",
+    "planbus.executor.fast_path._CLAIM_AFTER_SECONDS",
     "planbus.executor.admission.FRESH_SECONDS",
     "planbus.executor.pool.FRESH_SECONDS",
     "planbus.executor.fast_path._SLOT_WAIT_SECONDS",
-    "planbus.router.service._OFFERING_SECONDS",
+    "planbus.router.service._FAST_PATH_SECONDS",
     "planbus_bus.messaging.direct_calls._SILENCE_SECONDS",
 )
 #: The calls that are queued before a tool counts as quick.

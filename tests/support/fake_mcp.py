@@ -9,6 +9,7 @@ from pathlib import Path
 from planbus import App
 from planbus.app.context import CallScope
 from planbus.executor.invocation import Invocation, refusal
+from planbus.hosting.app import definition_of
 from planbus.testing.contexts import MemoryHost
 from planbus_schemas.messages import Call
 
@@ -35,7 +36,7 @@ def alive(pid):
     return state(pid)[:1] not in ("", "Z")
 
 
-class Desk:
+class FakeServer:
     def __init__(self, folder, *tools, era="legacy", **entry):
         self.folder = folder
         self.entry = {"command": sys.executable, "args": ["-I", "-S", SERVER, str(folder), era], **entry}
@@ -60,7 +61,7 @@ class Step:
         self.host = MemoryHost(None, None, None)
 
     async def call(self, *answers, grant=None):
-        tool = self.app._tools[self.name]
+        tool = definition_of(self.app).tools[self.name]
         call = Call(
             id="c",
             step="s",

@@ -1,1 +1,0 @@
-from planbus_bus.access.login import Key as Key  # SHIM

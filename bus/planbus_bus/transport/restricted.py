@@ -1,3 +1,0 @@
-from planbus_bus.transport.jetstream import JetStream  # SHIM
-
-last = JetStream.last_literal  # SHIM

@@ -1,1 +1,0 @@
-from planbus.app.tool import Toolbox as Toolbox  # SHIM

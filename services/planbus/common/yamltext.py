@@ -1,1 +1,0 @@
-from planbus.common.documents import yaml_text as yaml_text  # SHIM

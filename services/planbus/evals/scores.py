@@ -1,1 +1,0 @@
-from planbus.evals.scorecard import Trial as Trial  # SHIM

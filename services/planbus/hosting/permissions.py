@@ -1,1 +1,0 @@
-_QUIET_TRIES = 10  # SHIM
