@@ -47,5 +47,5 @@ def call(*command: str, capture: bool = False) -> str:
     output.note(f"+ {' '.join(command)}")
     done = subprocess.run(command, stdout=subprocess.PIPE if capture else None, text=True)
     if done.returncode:
-        raise BadInput(f"{command[0]} failed, as it says above. Mend that, and deploy again.")
+        raise BadInput(f"{command[0]} failed, as it says above. Fix that, and deploy again.")
     return done.stdout or ""

@@ -13,7 +13,7 @@ from deployer.templates import as_yaml, filled, unexpanded
 from deployer.topology import CONSOLE, Service, Topology
 from planbus_schemas.errors import BadInput
 
-_PATIENCE = "--timeout=15m"
+_TIMEOUT_FLAG = "--timeout=15m"
 
 
 def hosts(namespace: str) -> list[str]:
@@ -107,7 +107,7 @@ def apply(folder: Path, topology: Topology, namespace: str) -> None:
 def wait(topology: Topology, namespace: str) -> None:
     kubectl = "kubectl", f"--namespace={namespace}"
     for name in "statefulset/nats", *(f"deployment/{each.name}" for each in topology.services):
-        call(*kubectl, "rollout", "status", name, _PATIENCE)
+        call(*kubectl, "rollout", "status", name, _TIMEOUT_FLAG)
     # One that ended long ago has been removed, so they are not asked for by name.
     if jobs := call(*kubectl, "get", "jobs", "--selector=planbus/user", "--output=name", capture=True):
-        call(*kubectl, "wait", "--for=condition=complete", *jobs.split(), _PATIENCE)
+        call(*kubectl, "wait", "--for=condition=complete", *jobs.split(), _TIMEOUT_FLAG)

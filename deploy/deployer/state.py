@@ -88,7 +88,7 @@ class State:
             if match := re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=([^\0\ufffd]*)", text):
                 found[match[1]] = match[2]
             elif text.strip() and not text.lstrip().startswith("#"):
-                raise BadInput(f"{path}, line {number}, is not NAME=value in UTF-8. Mend or remove it.")
+                raise BadInput(f"{path}, line {number}, is not NAME=value in UTF-8. Fix or remove it.")
         return found
 
     def write_logins(self, topology: Topology, urls: list[str]) -> None:

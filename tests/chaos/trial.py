@@ -13,7 +13,7 @@ from chaos.verdict import Evidence
 from planbus.history.reader import History
 from planbus.runs.views import report_of
 
-_MOST_OPEN = 120
+_MAX_OPEN = 120
 # With no fault left, the time in which some tool or run must get on.
 _HUNG_SECONDS = 90
 
@@ -52,7 +52,7 @@ class Trial:
 
     async def _lane(self, act, kinds):
         for fault in (fault for fault in act if fault.kind in kinds):
-            await within(60, lambda: len(self.people.open) < _MOST_OPEN)
+            await within(60, lambda: len(self.people.open) < _MAX_OPEN)
             self._release(-(-len(self._orders) // self._faults_left), fault.seconds)
             self._faults_left -= 1
             await within(60, lambda: self.people.open)

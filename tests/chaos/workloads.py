@@ -10,7 +10,7 @@ from support.hostile import HOSTILE
 # Long, since a node may be down meanwhile, and the cores may be busy.
 _SECONDS = 150
 _LINK_BYTES_A_SECOND, _LARGE_BYTES = 500_000, 1_000_000
-_BODY_BYTES, _MOST_RECIPIENTS = 2_000_000, 1000
+_BODY_BYTES, _MAX_RECIPIENTS = 2_000_000, 1000
 
 
 def _order(name, fault, **changes):
@@ -31,7 +31,7 @@ async def hostile_plans(people, fault):
 
 async def wide_approvals(people, fault):
     """One large body for many recipients. Ten are approved, and then the run is cancelled."""
-    width = min(int(100 * fault.seconds), _MOST_RECIPIENTS)
+    width = min(int(100 * fault.seconds), _MAX_RECIPIENTS)
     order = _order("wide", fault, kind="wide", size=_BODY_BYTES, width=width)
     name, ending = order["name"], people.place(order)
     mails = [f"{name}/{number}" for number in range(0, width, width // 10)]

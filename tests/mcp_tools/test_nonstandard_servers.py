@@ -48,7 +48,7 @@ async def test_an_empty_cursor_is_followed_where_the_protocol_says_so_and_a_circ
     ] == list(names)
 
 
-@pytest.mark.parametrize(("bound", "value"), [("_MOST_TOOLS", 1), ("_LARGEST_LIST", 100)])
+@pytest.mark.parametrize(("bound", "value"), [("_MAX_TOOLS", 1), ("_MAX_LIST_BYTES", 100)])
 async def test_even_a_single_page_is_bounded(tmp_path, monkeypatch, bound, value):
     monkeypatch.setattr(f"planbus.mcp.connection.{bound}", value)
     with pytest.raises(BadInput, match="its list of tools goes on past"):

@@ -11,7 +11,7 @@ from planbus.common.redact import Redactor
 from planbus.hosting.app import definition_of
 from planbus.hosting.lifespan import lifespan_context
 from planbus.mcp.elicitation import Elicitation
-from planbus.testing.contexts import MemoryHost
+from planbus.testing.contexts import MemoryBackend
 from support.fake_mcp import READ, FakeServer, Step, takes, tool
 
 KEY = "zqj/é+zqj=0123"
@@ -41,7 +41,7 @@ async def test_no_error_or_question_has_the_key_and_a_result_is_left_as_it_is(tm
 async def test_a_questions_default_is_masked_for_the_person_and_goes_back_as_it_came():
     (secrets := Redactor()).include(KEY)
     params = {"message": "Which?", "requestedSchema": takes(key={"type": "string", "default": KEY})}
-    host = MemoryHost(None, None, None)
+    host = MemoryBackend(None, None, None)
 
     async def respond(*answers):
         interview = Elicitation(CallScope(host, "k", answers=list(answers)), {}, secrets, idempotent=True)

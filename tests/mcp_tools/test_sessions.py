@@ -79,7 +79,7 @@ async def test_a_400_for_the_call_alone_fails_it_with_the_server_s_message(site)
 
 
 async def test_a_reply_is_bounded_as_it_inflates(site, monkeypatch):
-    monkeypatch.setattr("planbus.mcp.transports._LARGEST_EVENT", 1 << 20)
+    monkeypatch.setattr("planbus.mcp.transports._MAX_EVENT_BYTES", 1 << 20)
     async with lifespan_context(definition_of(site.app)):
         large = await Step(site.app, "s.pay", {"size": 2 << 20}).call()
         assert "over 1 MiB" in large.failure.message and large.took_effect == "maybe"

@@ -16,6 +16,5 @@ async def test_the_loop_goes_on_while_a_tool_is_compiled(tmp_path, monkeypatch):
         return parse_tool(*args)
 
     monkeypatch.setattr("planbus.mcp.tools.parse_tool", once_the_loop_has_turned)
-    assert [spec.name for spec in await specs_of(definition_of(FakeServer(tmp_path, tool("a")).app))] == [
-        "s.a"
-    ]
+    app = definition_of(FakeServer(tmp_path, tool("a")).app)
+    assert [spec.name for spec in await specs_of(app)] == ["s.a"]

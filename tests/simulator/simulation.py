@@ -28,7 +28,7 @@ from simulator.tools import PAIR, TALLIES
 PATIENCE_SECONDS = 22
 #: A client that has missed the broadcast of an outcome looks at the log this often.
 _POLL_SECONDS = 30
-_LONGEST_SECONDS = 600
+_MAX_SECONDS = 600
 _QUEUES = ("INBOX", "CALL", "TIMER", "WORLD")
 
 
@@ -105,7 +105,7 @@ class Simulation(logging.Handler):
                 self.ledger.watchers += [self.referee.on_start, self.faults.on_start]
                 story = Process(self.kernel, NAME, NAME).create_task(self._story())
                 story.add_done_callback(lambda _: story.cancelled() or story.result())
-                self.kernel.at(_LONGEST_SECONDS, self.fail, 11, "the runs go on and on")
+                self.kernel.at(_MAX_SECONDS, self.fail, 11, "the runs go on and on")
                 self.kernel.run(until=lambda: self.over)
         finally:
             self.over = True

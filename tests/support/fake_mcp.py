@@ -10,7 +10,7 @@ from planbus import App
 from planbus.app.context import CallScope
 from planbus.executor.invocation import Invocation, refusal
 from planbus.hosting.app import definition_of
-from planbus.testing.contexts import MemoryHost
+from planbus.testing.contexts import MemoryBackend
 from planbus_schemas.messages import Call
 
 SERVER = str(Path(__file__).with_name("mcp_server.py"))
@@ -58,7 +58,7 @@ class Step:
 
     def __init__(self, app, name, args=None, *, key="key"):
         self.app, self.name, self.args, self.key = app, name, args or {}, key
-        self.host = MemoryHost(None, None, None)
+        self.host = MemoryBackend(None, None, None)
 
     async def call(self, *answers, grant=None):
         tool = definition_of(self.app).tools[self.name]

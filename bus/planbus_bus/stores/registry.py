@@ -19,7 +19,7 @@ from planbus_schemas.tools import LONGEST_TIMEOUT, ToolSpec
 
 _POLICY = "@policy"
 _WORLD = "@world:"
-_LARGEST = 256 << 10
+_MAX_SPEC_BYTES = 256 << 10
 # Thousands of writes at once would time out, and be stored twice.
 _WRITES_AT_ONCE = 128
 
@@ -51,8 +51,8 @@ def open_entry(stored: Stored) -> Registration:
     entry.key = entry.key or about
     if entry.key != about or stored.subject.split(".")[3:] != [token(about)]:
         raise MalformedMessage(f"it is about {about!r:.200}, which is not what its subject or its key names")
-    if len(stored.data) > _LARGEST:
-        raise MalformedMessage(f"it is over {_LARGEST} bytes")
+    if len(stored.data) > _MAX_SPEC_BYTES:
+        raise MalformedMessage(f"it is over {_MAX_SPEC_BYTES} bytes")
     if tool and not 0 < tool.timeout <= LONGEST_TIMEOUT:
         raise MalformedMessage("its timeout is not a number of seconds, up to a week")
     if _is_policy(about) and entry.policy is None and not entry.version:
@@ -196,8 +196,8 @@ class Registry(Component):
         await self.refresh()
 
     def _message(self, entry: Registration) -> Outgoing:
-        if len(data := msgspec.json.encode(entry)) > _LARGEST:
-            raise BadInput(f'The description of "{entry.key}" is over {_LARGEST} bytes. Shorten it.')
+        if len(data := msgspec.json.encode(entry)) > _MAX_SPEC_BYTES:
+            raise BadInput(f'The description of "{entry.key}" is over {_MAX_SPEC_BYTES} bytes. Shorten it.')
         return Outgoing(self._subjects.of("registry", entry.key), data)
 
     async def _write(self, entries: list[Registration]) -> None:

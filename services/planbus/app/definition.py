@@ -13,9 +13,11 @@ from planbus_schemas.tools import CHECK, PLANNER, RULE
 @dataclass(eq=False)
 class AppDefinition:
     name: str
-    #: A context manager, or a function without arguments that gives the value of `ctx.deps`.
+    #: A context manager, or a function that gives the value of `ctx.deps`.
     lifespan: Any = None
     uses: list[str] = field(default_factory=list)
+    #: Set if the lifespan takes the app. It gives an `App` that registers into this definition or a copy.
+    app_for: Callable[["AppDefinition"], Any] | None = None
     tools: dict[str, Tool] = field(default_factory=dict)
     #: The configs of MCP servers. Each has a `name`, and only `planbus.mcp` knows the rest.
     servers: list[Any] = field(default_factory=list)

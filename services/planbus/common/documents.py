@@ -380,7 +380,7 @@ def yaml_text(value: Any) -> str:
     yaml.indent(sequence=4, offset=2)
     yaml.dump(value, out)
     # The library leaves some invisible characters as they are. They are all within double quotes.
-    return "".join(c if c.isprintable() or c == "\n" else f"\\U{ord(c):08x}" for c in out.getvalue())
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in out.getvalue())
 
 
 def _style_of(text: str) -> str | None:

@@ -27,7 +27,7 @@ async def serving(
     url: str | None,
     namespace: str | None,
     *,
-    connect_patience: float = 0,
+    connect_timeout: float = 0,
     around_bus: Callable[[Bus], AbstractContextManager[object]] = contextlib.nullcontext,
 ) -> AsyncIterator[None]:
     """Enters once requests are accepted. If the console fails later, the block raises that error."""
@@ -40,7 +40,7 @@ async def serving(
         asyncio.wrap_future(stop).add_done_callback(lambda _: this and this.cancel())
         # Like any service, it waits without limit for a router to create the streams.
         opening = open_bus(
-            url, namespace, name="planbus console", retry_timeout=None, connect_timeout=connect_patience
+            url, namespace, name="planbus console", retry_timeout=None, connect_timeout=connect_timeout
         )
         async with opening as bus:
             bus.set_retry_timeout(_RETRY_SECONDS)

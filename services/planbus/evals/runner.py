@@ -28,9 +28,9 @@ from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Message
 
-MOST_REPEATS = 1000
+MAX_REPEATS = 1000
 # This many errors in a row mean a missing model or a bad key, so the remaining trials are skipped.
-_MOST_ERRORS = 3
+_MAX_ERRORS = 3
 
 
 def evaluate(
@@ -49,8 +49,8 @@ def evaluate(
 
     `record` and `replay` name a file of a model's replies. `on_case` is given each case's trials as they end.
     """
-    if type(repeats) is not int or not 1 <= repeats <= MOST_REPEATS:
-        raise BadInput(f"Repeats are a whole number from 1 to {MOST_REPEATS}, not {preview(repeats)}.")
+    if type(repeats) is not int or not 1 <= repeats <= MAX_REPEATS:
+        raise BadInput(f"Repeats are a whole number from 1 to {MAX_REPEATS}, not {preview(repeats)}.")
     if type(threshold) not in (int, float) or not 0 < threshold <= 1:
         raise BadInput(f"A threshold is a share above 0 and up to 1, such as 0.9, not {preview(threshold)}.")
     parsed = _cases(cases)
@@ -108,7 +108,7 @@ def _cases(cases: Iterable[Case | Mapping[str, Any]] | File) -> list[Case]:
 
 
 def _model_is_down(trials: list[Trial]) -> bool:
-    return len(trials) >= _MOST_ERRORS and all(trial.error for trial in trials[-_MOST_ERRORS:])
+    return len(trials) >= _MAX_ERRORS and all(trial.error for trial in trials[-_MAX_ERRORS:])
 
 
 class _TrialRunner:

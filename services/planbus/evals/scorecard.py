@@ -12,8 +12,8 @@ from planbus.common.documents import yaml_text
 from planbus.common.text import printable
 from planbus_schemas.outcomes import Cost
 
-_MOST_LINES = 60
-_MOST_FAILURES = 3
+_MAX_LINES = 60
+_MAX_FAILURES = 3
 
 
 class Trial(Struct, kw_only=True):
@@ -68,7 +68,7 @@ def case_report(trials: Sequence[Trial]) -> str:
     notes += cost_parts(total_cost(trial.cost for trial in trials))
     line = f"{verdict:<6}{trials[0].case}" + (f"  ({', '.join(notes)})" if notes else "")
     failures = {(trial.error, *trial.faults): trial for trial in reversed(trials) if not trial.passed}
-    details = [indent(_failure(trial), " " * 6) + "\n" for trial in list(failures.values())[:_MOST_FAILURES]]
+    details = [indent(_failure(trial), " " * 6) + "\n" for trial in list(failures.values())[:_MAX_FAILURES]]
     return "\n".join([line, *details])
 
 
@@ -86,8 +86,8 @@ def _failure(trial: Trial) -> str:
 
 def _clipped(text: str) -> str:
     lines = [printable(line, 1000) for line in text.rstrip("\n").split("\n")]
-    if (more := len(lines) - _MOST_LINES) > 1:
-        lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = [f"… {more:,} more lines"]
+    if (more := len(lines) - _MAX_LINES) > 1:
+        lines[_MAX_LINES // 2 : -_MAX_LINES // 2] = [f"… {more:,} more lines"]
     return "\n".join(lines)
 
 

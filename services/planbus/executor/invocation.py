@@ -64,7 +64,7 @@ def refusal(tool: Tool, call: Call, grant: "Grant | None") -> Failed | None:
     if grant and (why := grant.objection(spec, call.args)):
         return refused(Code.NOT_GRANTED, why, with_defaults(spec.args, call.args))
     if call.unmatched or (grant and grant.bounds(spec)):
-        # Aliases, validators and nested defaults can make something else of what has been checked so far.
+        # Aliases, validators and nested defaults can change the arguments that were checked above.
         try:
             received = tool.function.validated_args(call.args)
         except BaseException as error:

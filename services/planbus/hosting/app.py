@@ -6,7 +6,6 @@ import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from copy import copy
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
@@ -37,26 +36,27 @@ class App:
     def __init__(
         self, name: str = "default", lifespan: Callable[..., Any] | None = None, *, uses: Sequence[str] = ()
     ) -> None:
-        self._definition = AppDefinition(checked("app name", name), lifespan, checked_uses(uses))
+        self.name = checked("app name", name)
+        self._definition = AppDefinition(self.name, lifespan, checked_uses(uses))
         if lifespan is None or is_context_manager(lifespan) or accepts(lifespan, 0):
             return
         if not accepts(lifespan, 1):
             raise BadInput(
                 "A lifespan is a function that yields the value of ctx.deps. It takes the app, or nothing."
             )
-        self._definition.lifespan = partial(lifespan, self)
-
-    @property
-    def name(self) -> str:
-        return self._definition.name
-
-    @name.setter
-    def name(self, name: str) -> None:
-        self._definition.name = name
+        self._definition.app_for = self._with_definition
 
     def __copy__(self) -> Self:
+        other = self._with_definition(copy(self._definition))
+        if other._definition.app_for:
+            other._definition.app_for = other._with_definition
+        return other
+
+    def _with_definition(self, definition: AppDefinition) -> Self:
+        if definition is self._definition:
+            return self
         other = object.__new__(type(self))
-        other.__dict__ = self.__dict__ | {"_definition": copy(self._definition)}
+        other.__dict__ = self.__dict__ | {"_definition": definition}
         return other
 
     @overload
@@ -237,7 +237,7 @@ class App:
         from planbus.policy.files import load_grant, load_policy
 
         roles = Roles(
-            app=self._definition,
+            app=definition_of(self),
             # The caller's file, since `__main__` may be a web server that many programs share.
             file=str(Path(sys._getframe(1).f_code.co_filename).resolve()),
             executor=True,
@@ -258,6 +258,7 @@ class App:
 
 def definition_of(app: App) -> AppDefinition:
     """The app's own definition, not a copy. It is a function so that it stays out of the public API."""
+    app._definition.name = app.name
     return app._definition
 
 

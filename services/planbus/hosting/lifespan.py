@@ -16,7 +16,7 @@ async def lifespan_context(app: AppDefinition, toolbox: Toolbox | None = None) -
     """Gives the value of `ctx.deps`. With no toolbox, the MCP tools are in `app.tools` meanwhile."""
     async with AsyncExitStack() as stack:
         try:
-            deps = await _enter(stack, app.lifespan)
+            deps = await _enter(stack, app)
         except Exception as error:
             raise BadInput(f'The lifespan of app "{app.name}" failed: {crash_text(error)}') from error
         await stack.enter_async_context(mcp_context(app, toolbox or Toolbox(app.tools)))
@@ -38,8 +38,10 @@ def is_context_manager(value: Any) -> bool:
     return hasattr(type(value), "__aenter__") or hasattr(type(value), "__enter__")
 
 
-async def _enter(stack: AsyncExitStack, lifespan: Any) -> Any:
-    made = lifespan if lifespan is None or is_context_manager(lifespan) else lifespan()
+async def _enter(stack: AsyncExitStack, app: AppDefinition) -> Any:
+    made = app.lifespan
+    if made is not None and not is_context_manager(made):
+        made = made(app.app_for(app)) if app.app_for else made()
     if inspect.isasyncgen(made):
         return await stack.enter_async_context(asynccontextmanager(lambda: made)())
     if inspect.isgenerator(made):

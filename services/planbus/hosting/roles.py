@@ -64,7 +64,7 @@ class Roles:
     finish_reads: bool = True
     #: The app is hosted for this command's run only.
     command: HostedRun | None = None
-    #: The process exits once it has registered, so its entries must outlast the release that is alive.
+    #: The process exits once it has registered, so live services must not remove its entries as stale.
     registers_only: bool = False
     #: On the embedded server, unregister a planner that this app lacks and no process serves.
     forget_stale_planner: bool = False

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
-_MOST_ROUNDS = 1_000
+_MAX_ROUNDS = 1_000
 
 
 class ToolCall:
@@ -54,7 +54,7 @@ class ToolCall:
         resuming = reply is not None
         if not resuming:
             self._restart()
-        for count in range(_MOST_ROUNDS):
+        for count in range(_MAX_ROUNDS):
             responses = await self._elicitation.respond(self._questions_in(reply), reply) if reply else None
             if reply and not responses:
                 await asyncio.sleep(min(0.05 * count, 2))
@@ -71,7 +71,7 @@ class ToolCall:
                 continue
             if reply.get("resultType") != "input_required":
                 return reply
-        raise CallFailed(Code.TOOL_ERROR, f"the tool had no result after {_MOST_ROUNDS} requests", "maybe")
+        raise CallFailed(Code.TOOL_ERROR, f"the tool had no result after {_MAX_ROUNDS} requests", "maybe")
 
     def _questions_in(self, reply: Json) -> Json:
         requests = reply.get("inputRequests") or {}

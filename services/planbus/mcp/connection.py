@@ -29,11 +29,11 @@ from planbus_bus.trace import new_trace, trace_headers
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
 
-_MOST_PAGES = 1_000
-_MOST_TOOLS = 10_000
-_LARGEST_LIST = 64 << 20
+_MAX_PAGES = 1_000
+_MAX_TOOLS = 10_000
+_MAX_LIST_BYTES = 64 << 20
 _PROBE_SECONDS = 2
-_LONGEST_MESSAGE = 2_000
+_MAX_MESSAGE_LENGTH = 2_000
 _REJECTION_CODES = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.HEADER_MISMATCH)
 _RAW_REPLIES: ContextVar[list[dict[str, Any]]] = ContextVar("raw")
 
@@ -173,7 +173,7 @@ class Connection:
         found: dict[str, Any] = {}
         cursor, followed, size = None, set[str](), 0
         _RAW_REPLIES.set(pages := list[dict[str, Any]]())
-        for _ in range(_MOST_PAGES):
+        for _ in range(_MAX_PAGES):
             try:
                 await self._client.list_tools(cursor=cursor)
             except MCPError as error:
@@ -183,20 +183,20 @@ class Connection:
             page = pages.pop()
             if not isinstance(page.get("tools"), list):
                 raise BadInput('its reply to tools/list has no list of "tools"')
-            listed = {json.dumps(tool): tool for tool in page["tools"][: _MOST_TOOLS + 1]}
+            listed = {json.dumps(tool): tool for tool in page["tools"][: _MAX_TOOLS + 1]}
             found |= listed
             if not isinstance(cursor := page.get("nextCursor"), str | None):
                 raise BadInput('the "nextCursor" in its reply to tools/list is not text')
             size += sum(map(len, listed)) + len(cursor or "")
-            if max(len(found), len(page["tools"])) > _MOST_TOOLS or size > _LARGEST_LIST:
+            if max(len(found), len(page["tools"])) > _MAX_TOOLS or size > _MAX_LIST_BYTES:
                 break
             # An empty cursor is valid only since protocol 2026-07-28. Older servers end their lists with it.
             if cursor is None or cursor in followed or not (cursor or self.is_modern):
                 return list(found.values())
             followed.add(cursor)
         raise BadInput(
-            f"its list of tools goes on past {_MOST_TOOLS:,} tools, {_MOST_PAGES:,} pages "
-            f"or {_LARGEST_LIST >> 20} MiB"
+            f"its list of tools goes on past {_MAX_TOOLS:,} tools, {_MAX_PAGES:,} pages "
+            f"or {_MAX_LIST_BYTES >> 20} MiB"
         )
 
     async def call(
@@ -291,7 +291,7 @@ class Connection:
         return f"{urlsplit(self._config.url).netloc.rpartition('@')[2]}: {why}.{proxy_note(self._config.url)}"
 
     def _redact(self, text: str) -> str:
-        return self._config.secrets.given.text(text, _LONGEST_MESSAGE)
+        return self._config.secrets.given.text(text, _MAX_MESSAGE_LENGTH)
 
     def _describe(self, error: HttpError) -> str:
         text = f"it answered HTTP {error.status}" + (f" ({error.message})." if error.message else ".")

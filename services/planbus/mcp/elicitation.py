@@ -10,12 +10,12 @@ from planbus.mcp.schemas import repair_schema
 from planbus_schemas.codes import Code
 from planbus_schemas.plans import Schema
 
-_MOST_QUESTIONS = 25
+_MAX_QUESTIONS = 25
 _REPEAT_WARNING = (
     "\n(This tool is not idempotent. If its server has let the call go by the time you answer, "
     "it starts again, and repeats whatever it did before it asked.)"
 )
-_LARGEST_FORM = 64 << 10
+_MAX_FORM_BYTES = 64 << 10
 
 
 def clarification(params: Any) -> tuple[str, Schema]:
@@ -27,7 +27,7 @@ def clarification(params: Any) -> tuple[str, Schema]:
         return f"{text}\nOpen {params.get('url')} and then answer true.", {"type": "boolean"}
     if not isinstance(form, dict):
         raise _unusable("it has no form")
-    form = repair_schema(form, _LARGEST_FORM).schema
+    form = repair_schema(form, _MAX_FORM_BYTES).schema
     if not form.get("properties"):
         return text, {"type": "boolean"}
     return text, {**form, "type": ["object", "null"], "additionalProperties": False}
@@ -103,8 +103,8 @@ class Elicitation:
         return responses
 
     async def _ask(self, question: dict[str, Any], used: list[int], reply: Any) -> Asking | CallFailed:
-        if len(self._asked) >= _MOST_QUESTIONS:
-            return CallFailed(Code.TOOL_ERROR, f"the tool asked over {_MOST_QUESTIONS} questions", "maybe")
+        if len(self._asked) >= _MAX_QUESTIONS:
+            return CallFailed(Code.TOOL_ERROR, f"the tool asked over {_MAX_QUESTIONS} questions", "maybe")
         # A lost attempt may already have stored a question here. If so, that is the one to ask.
         stored = await self._store(len(self._asked), question | {"used": used, "reply": reply})
         stored = stored or question

@@ -18,7 +18,7 @@ from planbus_schemas.errors import BadInput
 _STRING = r'("(?:[^"\\\n]|\\.)*+")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])")
-_LARGEST = 16 << 20
+_MAX_FILE_BYTES = 16 << 20
 
 
 def load_servers(source: Mapping[str, Any] | str | os.PathLike[str]) -> list[ServerConfig]:
@@ -50,7 +50,7 @@ def _require_sdk() -> None:
 def _read(path: Path) -> Any:
     """Editors allow comments and trailing commas in this file, which a plan or a policy cannot have."""
     # Anything else is left to `read_document`: a pipe can be read only once.
-    is_small_file = os.path.isfile(path) and path.stat().st_size < _LARGEST
+    is_small_file = os.path.isfile(path) and path.stat().st_size < _MAX_FILE_BYTES
     text = read_text(path, "MCP file") if is_small_file else ""
     plain = _LAST_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
     if plain == text or not plain.lstrip().startswith("{") or path.suffix.lower() in (".yaml", ".yml"):

@@ -17,9 +17,9 @@ from planbus_schemas.errors import BadInput
 
 log = logging.getLogger("planbus.mcp")
 
-_LONGEST_LINE = 256 << 20
+_MAX_LINE_LENGTH = 256 << 20
 # The most consecutive lines that are not MCP messages.
-_MOST_MALFORMED_LINES = 10_000
+_MAX_MALFORMED_LINES = 10_000
 _TAIL_BYTES = 16_384
 _TAIL_LINES = 12
 _GRACE_SECONDS = 1.0
@@ -89,13 +89,13 @@ class ServerProcess(asyncio.SubprocessProtocol):
             return
         *ends, rest = data.split(b"\n")
         for end in ends:
-            if self._malformed_lines > _MOST_MALFORMED_LINES:
-                return self._abort(f"it printed over {_MOST_MALFORMED_LINES:,} lines and no message")
+            if self._malformed_lines > _MAX_MALFORMED_LINES:
+                return self._abort(f"it printed over {_MAX_MALFORMED_LINES:,} lines and no message")
             line, self._line = self._line + end, bytearray()
             self._parse_line(line.decode(errors="replace").lstrip("\ufeff").strip())
         self._line += rest
-        if len(self._line) > _LONGEST_LINE:
-            self._abort(f"it sent a line of over {_LONGEST_LINE >> 20} MiB")
+        if len(self._line) > _MAX_LINE_LENGTH:
+            self._abort(f"it sent a line of over {_MAX_LINE_LENGTH >> 20} MiB")
 
     def _abort(self, why: str) -> None:
         self._line, self.exit_reason = bytearray(), self.exit_reason or why

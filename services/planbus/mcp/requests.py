@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 HELD_SECONDS = 600
-_MOST_HELD = 1_000
+_MAX_HELD = 1_000
 _PROBE_SECONDS = 1.0
 
 Progress = Callable[[str, float, float | None], None]
@@ -160,7 +160,7 @@ class RequestTracker:
             probed.set()
 
     def hold(self, key: str, request: Request) -> None:
-        if len(self._held) >= _MOST_HELD:
+        if len(self._held) >= _MAX_HELD:
             self._expire(next(iter(self._held)))
         self._held[key] = request, asyncio.get_running_loop().call_later(HELD_SECONDS, self._expire, key)
         self._stop_tracking(request)

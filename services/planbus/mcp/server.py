@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("planbus.mcp")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 30.0
+_FIRST_PAUSE, _MAX_PAUSE = 0.1, 30.0
 # The back-off is reset for a server that stayed up this long.
 _STABLE_SECONDS = 10
 _SLOW_SECONDS = 5
@@ -80,7 +80,7 @@ class Server:
                     pause = _FIRST_PAUSE
                 log.warning('MCP server "%s" is down, and is tried again in %g s: %s', name, pause, why)
                 await asyncio.sleep(pause)
-                pause = min(pause * 2, _LONGEST_PAUSE)
+                pause = min(pause * 2, _MAX_PAUSE)
             elif connection.exited and not self._legacy:
                 # Some older servers crash on the first request of the newer protocol.
                 self._legacy = True

@@ -26,11 +26,11 @@ from planbus_schemas.names import checked
 from planbus_schemas.tools import ToolSpec
 
 # Below the registry's limit: exceeding that would fail every tool that is registered along with this one.
-_LARGEST = 250 << 10
-_LONGEST_DESCRIPTION = 20_000
+_MAX_SPEC_BYTES = 250 << 10
+_MAX_DESCRIPTION_LENGTH = 20_000
 # Every tool of the server carries the instructions, since a grant or a policy may leave out any tool.
-_LONGEST_INSTRUCTIONS = 2_048
-_LONGEST_NAME = 128
+_MAX_INSTRUCTIONS_LENGTH = 2_048
+_MAX_NAME_LENGTH = 128
 _SHARED = ("$schema", *DEFINITIONS)
 _NO_NAME = re.compile(r"[^A-Za-z0-9_./-]+")
 
@@ -54,7 +54,7 @@ class McpTool:
 
 def served_names(server: str, names: Collection[str]) -> dict[str, str]:
     """Maps each of the server's tool names to a valid one, which follows `server.`. A valid name is kept."""
-    capacity = _LONGEST_NAME - len(server) - 1
+    capacity = _MAX_NAME_LENGTH - len(server) - 1
     letters = {
         name: "".join(c for c in unicodedata.normalize("NFKD", name[:500]) if not unicodedata.combining(c))
         for name in names
@@ -93,8 +93,8 @@ def parse_tool(raw: Any, config: ServerConfig, app: str, served: str = "", instr
     served, secrets = served or name, config.secrets.sensitive
     hints, override = _object(raw.get("annotations")), config.settings.override(config.name, name, served)
     description = _text(raw.get("description")) or _text(raw.get("title")) or _text(hints.get("title"))
-    description = secrets.text(description, _LONGEST_DESCRIPTION).strip()
-    capacity = _LARGEST - len(description.encode()) - (24 << 10)
+    description = secrets.text(description, _MAX_DESCRIPTION_LENGTH).strip()
+    capacity = _MAX_SPEC_BYTES - len(description.encode()) - (24 << 10)
     raw_inputs = raw.get("inputSchema") if override.inputSchema is None else override.inputSchema
     inputs = _arguments(raw_inputs, capacity)
     capacity -= len(msgspec.json.encode(inputs.schema))
@@ -119,8 +119,8 @@ def parse_tool(raw: Any, config: ServerConfig, app: str, served: str = "", instr
         entries = (config.settings.overrides.get(each) for each in (name, served, spec.name))
         own = any(each and each.secret for each in entries)
         spec.args = _with_secrets(args, override.secret, strict=own)
-    if len(msgspec.json.encode(spec)) > _LARGEST:
-        raise BadInput(f"its description and schemas are over {_LARGEST >> 10} KiB")
+    if len(msgspec.json.encode(spec)) > _MAX_SPEC_BYTES:
+        raise BadInput(f"its description and schemas are over {_MAX_SPEC_BYTES >> 10} KiB")
     return McpTool(
         name=name,
         spec=spec,
@@ -162,9 +162,9 @@ def _nested(schema: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def server_instructions(text: str, config: ServerConfig) -> str:
-    encoded = config.secrets.sensitive.text(text, _LONGEST_DESCRIPTION).strip().encode(errors="replace")
-    kept = encoded[:_LONGEST_INSTRUCTIONS].decode(errors="ignore")
-    return kept + "…" if len(encoded) > _LONGEST_INSTRUCTIONS else kept
+    encoded = config.secrets.sensitive.text(text, _MAX_DESCRIPTION_LENGTH).strip().encode(errors="replace")
+    kept = encoded[:_MAX_INSTRUCTIONS_LENGTH].decode(errors="ignore")
+    return kept + "…" if len(encoded) > _MAX_INSTRUCTIONS_LENGTH else kept
 
 
 def _text(value: Any) -> str:

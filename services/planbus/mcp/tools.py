@@ -24,7 +24,7 @@ from planbus_schemas.errors import BadInput
 log = logging.getLogger("planbus.mcp")
 
 _CONNECT_SECONDS = 10
-_LONGEST_MESSAGE = 2_000
+_MAX_MESSAGE_LENGTH = 2_000
 
 
 class _RemoteFunction(Function):
@@ -55,7 +55,7 @@ class _RemoteFunction(Function):
         except CallFailed as failure:
             # With `atomic`, the operator declares that an error from this tool means no effect.
             no_effect = tool.atomic and failure.code is Code.TOOL_ERROR
-            message = server.config.secrets.given.text(str(failure), _LONGEST_MESSAGE)
+            message = server.config.secrets.given.text(str(failure), _MAX_MESSAGE_LENGTH)
             # A rejected result is not stored, so its secrets can be masked only here.
             result = reply.get("structuredContent")
             result = result.get("result") if tool.wrapped and isinstance(result, dict) else result

@@ -19,7 +19,7 @@ from planbus.common.proxies import must_bypass_proxy
 from planbus.mcp.config import ServerConfig
 from planbus.mcp.process import ServerProcess
 
-_LARGEST_EVENT = 256 << 20
+_MAX_EVENT_BYTES = 256 << 20
 _DISCONNECT_SECONDS = 2.0
 _ALSO_INHERITED = ("LANG", "LC_ALL", "TMPDIR", "TZ")
 
@@ -83,8 +83,8 @@ async def _limit_body_size(response: httpx2.Response) -> None:
         size = 0
         async with contextlib.aclosing(unbounded(chunk_size)) as parts:
             async for part in parts:
-                if (size := size + len(part)) > _LARGEST_EVENT:
-                    raise httpx2.StreamError(f"it is over {_LARGEST_EVENT >> 20} MiB")
+                if (size := size + len(part)) > _MAX_EVENT_BYTES:
+                    raise httpx2.StreamError(f"it is over {_MAX_EVENT_BYTES >> 20} MiB")
                 yield part
 
     response.aiter_bytes = bounded  # type: ignore[method-assign]
@@ -107,14 +107,14 @@ async def http_streams(
 
     if config.transport == "sse":
         async with sse_client(
-            config.url, httpx_client_factory=client, max_sse_event_size=_LARGEST_EVENT
+            config.url, httpx_client_factory=client, max_sse_event_size=_MAX_EVENT_BYTES
         ) as streams:
             yield streams
         return
     async with (
         client() as http,
         streamable_http_client(
-            config.url, http_client=http, max_sse_event_size=_LARGEST_EVENT, keep_open_on_network_error=True
+            config.url, http_client=http, max_sse_event_size=_MAX_EVENT_BYTES, keep_open_on_network_error=True
         ) as streams,
     ):
         yield streams

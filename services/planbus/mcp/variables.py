@@ -19,8 +19,8 @@ _BRACED = re.compile(r"\$\$?\{")
 # Without braces, only a separate word in capitals is a variable: a password or a hash may contain `$`.
 _ANY_VARIABLE = re.compile(r"\$\$?\{|(?<![\w$])\$\$?[A-Z_][A-Z0-9_]++(?![\w$])")
 _BRACE = re.compile("[{}]")
-_DEEPEST = 8
-_LARGEST = 1 << 20
+_MAX_DEPTH = 8
+_MAX_BYTES = 1 << 20
 _SECRET_NAME = re.compile(r"token|key|secret|passw|credential|auth|cookie|(?<![a-z])(pat|pass|pwd)\b", re.I)
 _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 # A parameter of a query or a connection string, or a header passed as an argument to a proxy like mcp-remote.
@@ -71,7 +71,7 @@ class Variables:
         """`inputs` is VS Code's list of the values that it would ask its user for."""
         self._environ = environ
         self._secrets = secrets
-        self._budget = 2 * _LARGEST
+        self._budget = 2 * _MAX_BYTES
         self._inputs = {
             each["id"]: each
             for each in (inputs if isinstance(inputs, list) else ())
@@ -90,8 +90,10 @@ class Variables:
         self, text: str, *, bare: bool = True, overrides: Mapping[str, str] | None = None, depth: int = 0
     ) -> str:
         """With `bare`, expands `$NAME` too. Raises BadInput with a message meant to follow the key's name."""
-        if depth > _DEEPEST:
-            raise BadInput(f"has defaults over {_DEEPEST} deep, or one that refers to itself. Simplify them.")
+        if depth > _MAX_DEPTH:
+            raise BadInput(
+                f"has defaults over {_MAX_DEPTH} deep, or one that refers to itself. Simplify them."
+            )
         parts, start = [], 0
         while found := (_ANY_VARIABLE if bare else _BRACED).search(text, start):
             parts.append(text[start : found.start()])
@@ -142,7 +144,7 @@ class Variables:
         """Reads an `envFile`. `dotenv_values` would skip a bad line, and read an unset name as empty."""
         from dotenv.parser import parse_stream
 
-        shown, text = printable(str(path), 300), read_text(path, "file", max_bytes=_LARGEST)
+        shown, text = printable(str(path), 300), read_text(path, "file", max_bytes=_MAX_BYTES)
         values: dict[str, str] = {}
         for name, value, (source, line), broken in parse_stream(io.StringIO(text)):
             line += source[: len(source) - len(source.lstrip())].count("\n")

@@ -25,8 +25,8 @@ logger = logging.getLogger(__name__)
 _TIMEOUT = 120.0
 _FIRST_PAUSE = 0.5
 # A longer wait is left to the router, where it occupies no worker.
-_LONGEST_PAUSE = 5.0
-_LONGEST_RETRY_AFTER = 3600.0
+_MAX_PAUSE = 5.0
+_MAX_RETRY_AFTER = 3600.0
 _CACHE_SIZE = 256
 _NO_PRICE = (
     "has no known price, so limits.usd could not stop it, and it was not asked. Add its US dollars for a "
@@ -131,7 +131,7 @@ async def _send_with_retries(
             tries += 1
             pause = _pause(fault, tries)
             too_late = time.monotonic() + pause + 1 >= end
-            if fault.kind != "passing" or tries >= spec.tries or pause > _LONGEST_PAUSE or too_late:
+            if fault.kind != "passing" or tries >= spec.tries or pause > _MAX_PAUSE or too_late:
                 raise
         await asyncio.sleep(pause)
 
@@ -139,7 +139,7 @@ async def _send_with_retries(
 def _pause(fault: Fault, tries: int) -> float:
     if fault.retry_after is not None:
         return fault.retry_after
-    return min(_FIRST_PAUSE * 2.0 ** (tries - 1), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+    return min(_FIRST_PAUSE * 2.0 ** (tries - 1), _MAX_PAUSE) * random.uniform(0.5, 1)
 
 
 def _client_for(spec: ModelSpec) -> "Client":
@@ -165,6 +165,6 @@ def _error(failed: list[tuple[ModelSpec, Fault]], cost: Cost) -> ModelError:
     return kind(
         _describe(failed),
         final=not waits,
-        retry_after=min(min(waits, default=0.0), _LONGEST_RETRY_AFTER) or None,
+        retry_after=min(min(waits, default=0.0), _MAX_RETRY_AFTER) or None,
         cost=cost if cost.tokens or cost.usd else None,
     )

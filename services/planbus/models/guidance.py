@@ -16,8 +16,8 @@ from planbus_schemas.plans import Limits
 MEMORY_TOKENS = 6_000
 TOOL_TOKENS = 6_000
 
-_LONGEST = 200_000
-_MOST_EXAMPLES = 100
+_MAX_LENGTH = 200_000
+_MAX_EXAMPLES = 100
 _SETTINGS = ("instructions", "examples", "memory_tokens", "tool_tokens")
 _REPLIES = ("plan", "answer", "ask", "give_up")
 
@@ -44,12 +44,12 @@ def guidance_of(
     memory_tokens: Any = MEMORY_TOKENS,
     tool_tokens: Any = TOOL_TOKENS,
 ) -> Guidance:
-    if not isinstance(instructions, str) or len(instructions) > _LONGEST:
+    if not isinstance(instructions, str) or len(instructions) > _MAX_LENGTH:
         raise BadInput(
-            f"instructions must be text of at most {_LONGEST:,} characters, not {preview(instructions)}."
+            f"instructions must be text of at most {_MAX_LENGTH:,} characters, not {preview(instructions)}."
         )
-    if not isinstance(examples, list | tuple) or len(examples) > _MOST_EXAMPLES:
-        raise BadInput(f"examples must be a list of at most {_MOST_EXAMPLES}, not {preview(examples, 60)}.")
+    if not isinstance(examples, list | tuple) or len(examples) > _MAX_EXAMPLES:
+        raise BadInput(f"examples must be a list of at most {_MAX_EXAMPLES}, not {preview(examples, 60)}.")
     for name, tokens in (("memory_tokens", memory_tokens), ("tool_tokens", tool_tokens)):
         if type(tokens) is not int or not 500 <= tokens <= 2_000_000:
             raise BadInput(f"{name} must be a whole number from 500 to 2,000,000, not {preview(tokens, 60)}.")
@@ -76,7 +76,7 @@ def _example(given: Any) -> Example:
     state = State(goal=given["goal"], input=given.get("input", {}), results=given.get("results", {}))
     kind, reply = kinds[0], given[kinds[0]]
     if kind == "plan":
-        plan, problems = parse_plan(reply, Limits(plan_bytes=_LONGEST))
+        plan, problems = parse_plan(reply, Limits(plan_bytes=_MAX_LENGTH))
         if problems or plan is None:
             raise BadInput(" ".join(map(str, problems[:5])))
         tools = frozenset(step.tool for step in plan.steps if step.tool)
@@ -103,7 +103,7 @@ def read_guidance(path: Path | str) -> dict[str, Any]:
     if path.suffix.lower() in (".yaml", ".yml", ".json"):
         given = read_document(path, "instructions")
     # A character takes up to four bytes.
-    elif text := read_text(path, "instructions", max_bytes=4 * _LONGEST + 4).strip():
+    elif text := read_text(path, "instructions", max_bytes=4 * _MAX_LENGTH + 4).strip():
         given = {"instructions": text}
     else:
         raise unreadable(file_name(path, "instructions"), "the file is empty. Write the instructions in it.")

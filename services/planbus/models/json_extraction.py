@@ -9,8 +9,8 @@ from planbus.common.json_values import check_json
 from planbus.common.text import preview
 from planbus.models.chat import Reply
 
-_LONGEST = 4 << 20
-_DEEPEST = 100
+_MAX_LENGTH = 4 << 20
+_MAX_DEPTH = 100
 _THINKING = re.compile(r"\s*<(think|thinking)>.*?(?:</\1>|\Z)", re.DOTALL)
 _START = re.compile(r'\{\s*"')
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}]', re.DOTALL)
@@ -23,7 +23,7 @@ class InvalidReply(Exception):
 
 def extract(reply: Reply, wanted: Callable[[dict[str, Any]], bool]) -> dict[str, Any]:
     """The one top-level object that `wanted` accepts. A truncated reply is never used."""
-    if reply.cut or len(reply.text) > _LONGEST:
+    if reply.cut or len(reply.text) > _MAX_LENGTH:
         raise InvalidReply(_CUT)
     text = reply.text
     at = thinking.end() if (thinking := _THINKING.match(text)) else 0
@@ -70,7 +70,7 @@ def _decode(text: str) -> dict[str, Any]:
         ) from None
     except (ValueError, RecursionError):
         raise InvalidReply("the reply is nested too deeply, or holds a number that is too long.") from None
-    if flaw := check_json(value, nesting=_DEEPEST):
+    if flaw := check_json(value, nesting=_MAX_DEPTH):
         raise InvalidReply(f"the reply is not valid JSON: {flaw}.")
     return value
 

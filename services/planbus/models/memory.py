@@ -21,8 +21,8 @@ _MIN_ENTRY_BYTES = 240
 _LABEL_BYTES = 140
 _FOOTNOTE_BYTES = 48
 # The longest `for_each` that is shown item by item, and the most results that are shown with their calls.
-_MOST_PAIRED = 12
-_MOST_DETAILED = 200
+_MAX_PAIRED = 12
+_MAX_DETAILED = 200
 
 
 @dataclass(frozen=True)
@@ -154,8 +154,8 @@ def _results(state: State, focus: Sequence[str]) -> list[_Entry]:
     if len(keys) > 20:
         keys = [key for pair in zip_longest(keys[::-1], keys) for key in pair]
     known = [key for key in dict.fromkeys(wanted + keys) if key in state.results]
-    detailed = [entry for key in known[:_MOST_DETAILED] for entry in _result(key, steps, state)]
-    return detailed + [_Entry(key, state.results[key]) for key in known[_MOST_DETAILED:]]
+    detailed = [entry for key in known[:_MAX_DETAILED] for entry in _result(key, steps, state)]
+    return detailed + [_Entry(key, state.results[key]) for key in known[_MAX_DETAILED:]]
 
 
 def _result(key: str, steps: dict[str, Step], state: State) -> list[_Entry]:
@@ -167,7 +167,7 @@ def _result(key: str, steps: dict[str, Step], state: State) -> list[_Entry]:
     if step.for_each is None:
         return [_Entry(key, value, f"{call} gave")]
     items = _items(step, state)
-    if not (isinstance(value, list) and 0 < len(items) == len(value) <= _MOST_PAIRED):
+    if not (isinstance(value, list) and 0 < len(items) == len(value) <= _MAX_PAIRED):
         return [_Entry(key, value, f"{call} for each item gave")]
     # A result seldom says which item it is for, and models lose count across two lists.
     entries = [_Entry(key, len(value), f"{call} for each item gave a list of length")]
@@ -203,7 +203,7 @@ def _failures(state: State) -> list[_Entry]:
         if key in steps:
             value["step"] = step_for_model(steps[key])
         kind = "required" if key in required else "an item" if "[" in key else "optional"
-        item = _for_item(key, steps, state) if len(entries) < _MOST_DETAILED else ""
+        item = _for_item(key, steps, state) if len(entries) < _MAX_DETAILED else ""
         entries.append(_Entry(key, value, f"({kind}) {item}{failure.code}"))
     return entries
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from planbus.models.quoting import quote, size
 
-_DEEPEST = 12
+_MAX_DEPTH = 12
 # The least that is worth showing of a field, and of a list's item.
 _FIELD = 24
 _ITEM = 240
@@ -43,9 +43,9 @@ def shown(value: Any, budget: int, depth: int = 0) -> str:
     text = "…"
     if isinstance(value, str):
         text = _text(value, budget)
-    elif isinstance(value, dict) and depth < _DEEPEST:
+    elif isinstance(value, dict) and depth < _MAX_DEPTH:
         text = _fields(value, budget, depth + 1)
-    elif isinstance(value, list) and depth < _DEEPEST:
+    elif isinstance(value, list) and depth < _MAX_DEPTH:
         text = _items(value, budget, depth + 1)
     return text if size(text) <= budget else "…"
 

@@ -19,7 +19,7 @@ _ENDING = re.compile(r"(?<=...)(?:ies|ing|ed|es|(?<!s)s|e|y)$")
 _STOP_WORD = re.compile("a|an|and|are|as|at|be|by|for|from|i|in|is|it|me|my|of|on|or|that|the|this|to|with")
 _CLAUSE = re.compile(r"[.,;?!]\s|\n|\b(?:and|then)\b")
 _CLAUSES = 12
-_LONGEST_QUERY = 20_000
+_MAX_QUERY_LENGTH = 20_000
 _NAME_WEIGHT = 4
 _BEST_MATCHES = 5
 # One part in this many of the budget is for the names of the tools that are not described.
@@ -74,7 +74,7 @@ def search(tools: Mapping[str, ToolSpec], query: str) -> list[str]:
 
 def _ranked(tools: Mapping[str, ToolSpec], topic: str) -> list[str]:
     """Interleaves the matches of each clause, or the longest clause would crowd out the others' tools."""
-    clauses = _CLAUSE.split(topic[:_LONGEST_QUERY])[:_CLAUSES]
+    clauses = _CLAUSE.split(topic[:_MAX_QUERY_LENGTH])[:_CLAUSES]
     overall = _matches(tools, topic)
     rankings = [overall[:_BEST_MATCHES], *(_matches(tools, clause)[:2] for clause in clauses)]
     turns = [name for names in zip_longest(*rankings) for name in names if name is not None]
@@ -88,7 +88,7 @@ def _matches(tools: Mapping[str, ToolSpec], query: str) -> list[str]:
 
 def named(tools: Mapping[str, ToolSpec], text: str) -> list[str]:
     """The tools whose names occur in the text, with or without their server's or app's."""
-    words = {word.strip(".:") for word in _NAME.findall(text[:_LONGEST_QUERY])}
+    words = {word.strip(".:") for word in _NAME.findall(text[:_MAX_QUERY_LENGTH])}
     return [name for name in tools if name in words or _short_name(name) in words]
 
 
@@ -104,7 +104,7 @@ def _scores(tools: Mapping[str, ToolSpec], query: str) -> dict[str, float]:
         name: _document(name, tool.description[:2_000], _arguments(tool)) for name, tool in tools.items()
     }
     mean = sum(map(Counter.total, documents.values())) / max(len(documents), 1) or 1
-    terms = set(_terms(query[:_LONGEST_QUERY]))
+    terms = set(_terms(query[:_MAX_QUERY_LENGTH]))
     frequency = Counter(term for document in documents.values() for term in document if term in terms)
     weights = {term: math.log(1 + (len(documents) - n + 0.5) / (n + 0.5)) for term, n in frequency.items()}
     scores = {}

@@ -27,9 +27,9 @@ _ANY: Json = {"$ref": "#/$defs/any"}
 _NAME = "^[A-Za-z_][A-Za-z0-9_-]*$"
 _SCALARS = ("string", "number", "integer", "boolean", "null")
 # Past these, a part of a tool's schema is left open.
-_DEEPEST = 12
-_MOST_FORMS = 600
-_MOST_VALUES = 200
+_MAX_DEPTH = 12
+_MAX_FORMS = 600
+_MAX_VALUES = 200
 
 
 def _object(required: Json, optional: Json | None = None) -> Json:
@@ -65,7 +65,7 @@ def reply_schema(state: State, tools: Iterable[str], apps: Sequence[str], intent
     if apps:
         steps.append(_step({"app": _choice(*apps), "goal": _TEXT}, again))
     grounds = grounding.grounds(state)
-    ground = _choice(*grounds) if 0 < len(grounds) <= _MOST_VALUES else _TEXT
+    ground = _choice(*grounds) if 0 < len(grounds) <= _MAX_VALUES else _TEXT
     fields: dict[str, tuple[Json, Json]] = {
         "plan": (
             {
@@ -134,9 +134,9 @@ class _Builder:
     def _options(self, form: Form, depth: int) -> list[Json]:
         self._forms += 1
         types = types_of(form)
-        if types == ALL_TYPES or depth > _DEEPEST or self._forms > _MOST_FORMS:
+        if types == ALL_TYPES or depth > _MAX_DEPTH or self._forms > _MAX_FORMS:
             return [_ANY]
-        if form.values and len(form.values) <= _MOST_VALUES and not types & {"object", "array"}:
+        if form.values and len(form.values) <= _MAX_VALUES and not types & {"object", "array"}:
             return [_choice(*form.values) if types == {"string"} else {"enum": form.values}]
         options: list[Json] = [{"type": word} for word in _SCALARS if word in types]
         return options + [self._defined(form, kind, depth) for kind in ("object", "array") if kind in types]

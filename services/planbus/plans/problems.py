@@ -37,4 +37,4 @@ class Report:
         if len(found) <= _MAX_SHOWN:
             return found
         count = f"{'at least ' if self._added >= _MAX_COUNTED else ''}{len(found) - _MAX_SHOWN}"
-        return [*found[:_MAX_SHOWN], Problem("more", f"and {count} more. Mend these first.")]
+        return [*found[:_MAX_SHOWN], Problem("more", f"and {count} more. Fix these first.")]

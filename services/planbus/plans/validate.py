@@ -95,7 +95,7 @@ class _Validation:
             self._check_call(step, step.undo, ("undo",), item)
         for name in step.after:
             if name == step.id:
-                self.report.add("self_reference", 'it cannot come after itself. Mend its "after".', step.id)
+                self.report.add("self_reference", 'it cannot come after itself. Fix its "after".', step.id)
             else:
                 self.scope.exists(name, "after", step.id)
         if step.expect is not None:

@@ -72,8 +72,8 @@ class _DivertingOutbox(Outbox):
     def enqueue(self, command: Send, request: Envelope, message: Outgoing, queue: str) -> None:
         call = command.request
         # Only the queue enforces a policy's rate and concurrency.
-        is_free = isinstance(call, Call) and call.effect == "read" and call.idempotent and call.rate is None
-        if is_free and command.concurrency is None and self._caller.accepts(queue, message):
+        eligible = isinstance(call, Call) and call.effect == "read" and call.idempotent and call.rate is None
+        if eligible and command.concurrency is None and self._caller.accepts(queue, message):
             self._checked += (has_expect := self.run.calls.in_flight[call.id].task.step.expect is not None)
             if not has_expect or self._checked <= _MAX_CHECKED:
                 return self.diverted.append(DirectCall(request, message, queue))

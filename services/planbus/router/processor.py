@@ -295,7 +295,7 @@ class RunProcessor:
         # Acks are not fenced, so the last writer may have died before it sent anything. No router appends
         # until the last record's commands are stored or answered, so only those can be missing.
         if history.last:
-            # The fast path may have left an earlier record's timer to this one. It then has no `stored_at`.
+            # A record with no `stored_at` came from the fast path, which may not have stored the run's timer.
             await self._send(history, self._policy(history, []), timer_owed=history.last.stored_at is None)
         return history
 

@@ -63,6 +63,9 @@ class Questions(dict[str, Question]):
             planning.on_asked(question)
         run.waits.add(wait)
 
+    def on_forwarded(self, run: BaseRun, event: e.WordPassed) -> None:
+        run.waits.set_needs_person(run.waits.of(OpenQuestion)[event.word.question], False)
+
     def on_closed(self, run: BaseRun, planning: Planning, event: e.QuestionClosed) -> None:
         question, wait = self.pop(event.question), run.waits.of(OpenQuestion)[event.question]
         self.closed[question.id] = event

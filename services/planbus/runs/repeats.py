@@ -57,7 +57,7 @@ def _normalized(value: Any) -> Any:
 
 
 @dataclass(slots=True, eq=False)
-class Made:
+class MadeCall:
     """A side effect that is not idempotent, and the version of the plan under which it began."""
 
     task: Task
@@ -92,8 +92,8 @@ class Repeats:
     """What only a step with `again` may repeat."""
 
     # This run's calls, by task and fallback index and by fingerprint.
-    made: dict[tuple[Task, int], Made] = field(default_factory=dict)
-    by_fingerprint: dict[str, list[Made]] = field(default_factory=dict)
+    made: dict[tuple[Task, int], MadeCall] = field(default_factory=dict)
+    by_fingerprint: dict[str, list[MadeCall]] = field(default_factory=dict)
     #: By fingerprint, the calls of the runs that it follows.
     followed: dict[str, SideEffect] = field(default_factory=dict)
 
@@ -102,13 +102,13 @@ class Repeats:
         if is_repeatable(call):
             return
         index = task.fallback_index
-        made = self.made.setdefault((task, index), Made(task, index, call.pool, run.version))
+        made = self.made.setdefault((task, index), MadeCall(task, index, call.pool, run.version))
         if not task.attempts:
             made.version = run.version
         # The start of a child run has none in its event, nor has any call that the first release logged.
         self.index(made, call.fingerprints or fingerprints(call.pool, run.args(task)))
 
-    def index(self, made: Made, marks: Iterable[str]) -> None:
+    def index(self, made: MadeCall, marks: Iterable[str]) -> None:
         for mark in marks:
             if mark not in made.fingerprints:
                 made.fingerprints[mark] = None

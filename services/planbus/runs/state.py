@@ -126,6 +126,15 @@ class Run(BaseRun):
         if submission.goal:
             self.planning.conversation.append(Message("user", submission.goal))
 
+    def on_timer_set(self, event: e.TimerSet) -> None:
+        self.timer_at = event.at
+
+    def on_reported(self, event: e.ParentTold) -> None:
+        self.reported = event.standing
+
+    def on_ended(self, event: e.RunEnded) -> None:
+        self.end = event
+
     def on_stopping(self, event: e.RunStopping) -> None:
         self.stop = event
         self.children.on_stopping(self.waits)

@@ -18,6 +18,11 @@ def on_delayed(run: Run, event: e.StepDelayed) -> None:
     schedule.begin_wait(run, Timer(task.key, event, task, deadline=event.until))
 
 
+def on_woke(run: Run, event: e.StepWoke) -> None:
+    schedule.move(run, task := run.tasks[event.step], Move.WAKE)
+    schedule.make_ready(run, task)
+
+
 def on_held(run: Run, event: e.StepHeld) -> None:
     task = run.tasks[event.step]
     if event.until == "outcome_settled":
@@ -146,6 +151,11 @@ def on_unknown(run: Run, event: e.OutcomeUnknown, at: float) -> None:
     task.failure, run.errors[event.failure.message] = event.failure, None
     run.calls.unknown[task] = None
     run.effects.on_unknown(task, event, at)
+
+
+def on_settle_failed(run: Run, event: e.SettleFailed) -> None:
+    if sent := run.tasks[event.step].in_flight:
+        run.calls.remove_in_flight(sent)
 
 
 def on_cancelled(run: Run, event: e.StepCancelled) -> None:

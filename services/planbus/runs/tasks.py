@@ -172,6 +172,6 @@ class StepWait(Wait):
 
 
 class Timer(StepWait):
-    """A delay, or the pause before a retry. Its task is woken at the deadline, as is that of a subclass."""
+    """A delay, or the pause before a retry. At the deadline of any `Timer`, the watchdog wakes its task."""
 
     __slots__ = ()

@@ -23,7 +23,7 @@ class ProgressReport(NamedTuple):
     total: float | None
 
 
-class MemoryHost:
+class MemoryBackend:
     """In-memory services for one step: its `once` values, which outlast attempts, the world and progress."""
 
     def __init__(self, fact_store: MemoryFactStore, keys: KeyAcl, author: Author) -> None:
@@ -84,7 +84,7 @@ class _Recording:
 
     @property
     def progress_reports(self) -> list[ProgressReport]:
-        assert isinstance(self._scope.backend, MemoryHost)
+        assert isinstance(self._scope.backend, MemoryBackend)
         return list(self._scope.backend.reports)
 
     @property
@@ -126,7 +126,7 @@ def _scope(
     checked_principal = json_value("principal", dict(principal or {}))
     fact_store = MemoryFactStore(time.time)
     seeded_world(fact_store, facts)
-    host = MemoryHost(fact_store, KeyAcl(), Author("tool", lambda: "0" * 32, "test", "test"))
+    host = MemoryBackend(fact_store, KeyAcl(), Author("tool", lambda: "0" * 32, "test", "test"))
     return CallScope(host, key, checked_principal, deps, list(json_value("answers", list(answers))))
 
 

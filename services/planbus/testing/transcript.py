@@ -10,7 +10,7 @@ from planbus_schemas.intents import Answer, Ask, GiveUp, Propose, Unusable, Wire
 from planbus_schemas.tools import tool_of
 
 _PREVIEW = 60
-_MOST_STEPS = 12
+_MAX_STEPS = 12
 
 
 class Transcript:
@@ -142,8 +142,8 @@ def _run_line(event: e.Event) -> str | None:
         case e.PlanAccepted():
             parts = [f"{step.id}: {tool_of(step)}" for step in event.steps]
             parts += [f"drop {name}" for name in event.dropped]
-            more = f", and {len(parts) - _MOST_STEPS} more" if len(parts) > _MOST_STEPS else ""
-            return f"plan {event.version}   {', '.join(parts[:_MOST_STEPS]) or 'no new step'}{more}"
+            more = f", and {len(parts) - _MAX_STEPS} more" if len(parts) > _MAX_STEPS else ""
+            return f"plan {event.version}   {', '.join(parts[:_MAX_STEPS]) or 'no new step'}{more}"
         case e.PlanRejected():
             return f"reject: {' '.join(map(str, event.problems))}"
         case e.Reconsidering():

@@ -20,7 +20,7 @@ from planbus.policy.policy import Policy
 from planbus.router.core.commands import Send, SendToRun, SetTimer, Watch, Withdraw
 from planbus.runs.progress import Progress
 from planbus.telemetry.logs import LogContext, call_log_context, log_context
-from planbus.testing.contexts import MemoryHost
+from planbus.testing.contexts import MemoryBackend
 from planbus.testing.harness import CoreHarness, over_the_wire
 from planbus.testing.runtime import AppRuntime, timed_out
 from planbus.testing.stubs import Fault, Stubs, TimedOut, validate_stub_result
@@ -82,7 +82,7 @@ class SimulatedWorkers:
         self._order = itertools.count()
         self._queued: set[str] = set()
         self._next_start: dict[str, float] = {}
-        self._hosts: dict[str, MemoryHost] = {}
+        self._hosts: dict[str, MemoryBackend] = {}
         self._progress: dict[str, Progress] = {}
         # The last revision of the world that the runs have been notified of.
         self._notified_revision = 0
@@ -186,7 +186,7 @@ class SimulatedWorkers:
         tool, run = app.tools[call.tool], harness.run
         author = author_of(pool, run.id, run.trace_id, call, app.rules)
         keys = grant.keys if grant else KeyAcl()
-        host = self._hosts.setdefault(call.idempotency_key, MemoryHost(harness.fact_store, keys, author))
+        host = self._hosts.setdefault(call.idempotency_key, MemoryBackend(harness.fact_store, keys, author))
         if refused := refusal(tool, call, grant):
             self.send(harness, pool, refused)
             return

@@ -122,7 +122,7 @@ def _console(
     # If other roles run in this process, readiness follows their connection and not the console's.
     around = nullcontext if roles.router else health.watch_bus
     return serving(
-        console, server.nats, server.namespace, connect_patience=roles.connect_timeout, around_bus=around
+        console, server.nats, server.namespace, connect_timeout=roles.connect_timeout, around_bus=around
     )
 
 

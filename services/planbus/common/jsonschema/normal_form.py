@@ -194,7 +194,7 @@ def _item_keywords(keywords: dict[str, Any]) -> tuple[Any, str]:
     """The keywords for a tuple's members and for the rest, which older drafts name differently."""
     if isinstance(keywords.get("items"), list):
         return "items", "additionalItems"
-    # A draft that lacks `prefixItems` lets it hold anything.
+    # In drafts before 2020-12, `prefixItems` is no keyword, so its value may be of any type.
     return "prefixItems" if isinstance(keywords.get("prefixItems"), list) else None, "items"
 
 

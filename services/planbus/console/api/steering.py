@@ -1,5 +1,6 @@
 """Starting, cancelling and forking runs."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Annotated, Any
@@ -147,7 +148,7 @@ async def get_submission(backend: Backend, run: str) -> Submitted:
         return Submitted(
             app=old.app,
             goal=shown["goal"],
-            plan=None if plan is None else yaml_text(shown["plan"]),
+            plan=None if plan is None else await asyncio.to_thread(yaml_text, shown["plan"]),
             input=shown["input"],
             principal=shown["principal"],
             limits=old.limits,

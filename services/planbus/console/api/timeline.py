@@ -135,7 +135,7 @@ async def get_versions(backend: Backend, run: str, version: Position | None = No
             PlanVersion(count, each.at, len(each.plan.steps), each.triggers)
             for count, each in enumerate(versions, 1)
         ]
-        text = yaml_text(reading.mask.document(msgspec.to_builtins(plan)))
+        text = await asyncio.to_thread(yaml_text, reading.mask.document(msgspec.to_builtins(plan)))
         return masked(reading.mask, Versions(listed, number, diff(before, plan), text))
 
 

@@ -48,7 +48,7 @@ class Reserved(NamedTuple):
 
 
 def bounds(turn: Turn) -> dict[str, float]:
-    """The limits on money that hold for the run's total tree."""
+    """The limits on money that hold for the run and its descendants together."""
     source = turn.run.usage.allowance or turn.limits
     usd, tokens = source.usd, source.tokens
     return ({} if usd is None else {"usd": usd}) | ({} if tokens is None else {"tokens": tokens})

@@ -117,7 +117,7 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
     if keys := [key for event in events if type(event) in _READING for key in _to_read(run, event)]:
         yield Watch(list(dict.fromkeys(keys)))
     for event in events:
-        # Cases are tried in order, so the events of every call come first, and then those of every run.
+        # Cases are tried in order, so the most frequent events come first.
         match event:
             case e.Worked() | e.StepSucceeded():
                 pass

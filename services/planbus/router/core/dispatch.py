@@ -58,8 +58,8 @@ def _open_pools(turn: Turn) -> Iterable[str]:
     run = turn.run
     if len(run.calls.window) < MAX_POOLS:
         return run.ready
-    informed = sorted({run.queue(task) for task in turn.read_facts})
-    return (pool for pool in ("", *run.calls.window, *informed) if pool in run.ready)
+    with_facts = sorted({run.queue(task) for task in turn.read_facts})
+    return (pool for pool in ("", *run.calls.window, *with_facts) if pool in run.ready)
 
 
 def _start(turn: Turn, task: Task, pool: str) -> None:

@@ -52,8 +52,8 @@ def report_if_changed(turn: Turn) -> None:
     run, last = turn.run, turn.run.reported
     if not (run.submission.parent and turn.events):
         return
-    # Late results are judged once the last is in, so that each does not cost a walk of the plan.
-    judged = run.end and not (last.status.ended and run.calls.in_flight)
+    # Late results are assessed once the last is in, so that each does not cost a walk of the plan.
+    is_final = run.end and not (last.status.ended and run.calls.in_flight)
     account, allowance = allowances.account(turn), run.usage.allowance
     now = Standing(
         number=last.number + 1,
@@ -62,9 +62,9 @@ def report_if_changed(turn: Turn) -> None:
         cost=run.usage.spent,
         steps=run.usage.steps,
         calls=run.usage.calls,
-        effects=left_behind(run) if judged else last.effects,
-        named=named(run) if judged else last.named,
-        fingerprints=run.repeats.for_parent(run) if judged else last.fingerprints,
+        effects=left_behind(run) if is_final else last.effects,
+        named=named(run) if is_final else last.named,
+        fingerprints=run.repeats.for_parent(run) if is_final else last.fingerprints,
         account=account,
     )
     if (

@@ -9,7 +9,7 @@ from typing import Any
 from planbus.plans.references import INPUT, ITEM, BadReference, resolve
 from planbus.policy.policy import RuleInput
 from planbus.router.core.turn import Turn, require_size
-from planbus.runs.repeats import Made, fingerprints, is_repeatable
+from planbus.runs.repeats import MadeCall, fingerprints, is_repeatable
 from planbus.runs.side_effects import FATES
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
@@ -82,7 +82,9 @@ def _known_arguments(turn: Turn, task: Task, fresh: Mapping[str, Step]) -> Itera
         yield known(task.template(0))
 
 
-def _repeated(run: Run, spec: ToolSpec, args: dict[str, Any], counts: Callable[[Made], bool]) -> str | None:
+def _repeated(
+    run: Run, spec: ToolSpec, args: dict[str, Any], counts: Callable[[MadeCall], bool]
+) -> str | None:
     for mark in fingerprints_of(spec, args):
         if effect := run.repeats.followed.get(mark):
             what = f'step "{effect.step}" of run {effect.run_id}, which {FATES[effect.fate]}'

@@ -94,7 +94,7 @@ def on_settle_result(turn: Turn, task: Task, result: CallResult) -> None:
         on_settle_failed(turn, task, "it asked a question")
     elif result.failure.code is not Code.TOOL_ERROR:
         on_settle_failed(turn, task, result.failure.message)
-    elif task.uncertain.still_running or any(doubt.running for doubt in task.uncertain.attempts.values()):
+    elif task.uncertain.still_running or any(attempt.running for attempt in task.uncertain.attempts.values()):
         on_settle_failed(turn, task, "nothing has happened yet, but the call is still running")
     else:
         step_outcomes.retry(turn, task, task.failure)
