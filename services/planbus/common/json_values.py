@@ -140,3 +140,7 @@ def _booleans_agree(a: Any, b: Any) -> bool:
     if isinstance(a, list | tuple):
         return all(map(_booleans_agree, a, b))
     return isinstance(a, bool) == isinstance(b, bool)
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, str | int | float) and not isinstance(value, bool)

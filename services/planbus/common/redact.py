@@ -16,9 +16,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 from urllib.parse import quote_plus
 
+from planbus.common.json_values import is_scalar
 from planbus.common.jsonschema.keywords import SCHEMAS_BY_NAME
+from planbus.common.text import MASK
 
-MASK = "***"
 _KEY_VARIABLE = re.compile(r"[A-Z0-9_]*(KEY|TOKEN|SECRET|PASSWORD)")
 
 #: Anything shorter is in too many other words to be hidden as part of one.
@@ -250,10 +251,6 @@ class Redactor:
             if _starts_any(self._ordered.tails, backwards[skipped:]):
                 yield _Match(after if left is None else left, after + len(backwards) - skipped, label)
                 return
-
-
-def is_scalar(value: Any) -> bool:
-    return isinstance(value, str | int | float) and not isinstance(value, bool)
 
 
 def redact_schema(schema: Any, secrets: Redactor) -> Any:

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+#: What is shown in place of a secret.
+MASK = "***"
 # Python refuses to write an integer of more than 4,300 digits.
 MAX_INTEGER_BITS = 14_000
 _MAX_SUGGESTION_OPTIONS = 1_000

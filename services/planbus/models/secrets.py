@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from planbus.common.json_values import compact
 from planbus.common.jsonschema.marks import is_marked, members_of, with_alternatives
-from planbus.common.redact import MASK
-from planbus.common.text import preview
+from planbus.common.text import MASK, preview
 from planbus.models.blanks import Blanks
 from planbus.models.json_extraction import InvalidReply
 from planbus.plans.references import INPUT, ITEM, BadReference, Reference, resolve, scan

@@ -7,9 +7,9 @@ they appear: in the input that they came from, in a message that quotes them, in
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from planbus.common.json_values import compact, members_in
+from planbus.common.json_values import compact, is_scalar, members_in
 from planbus.common.jsonschema.marks import Place, has_marks, marked_values
-from planbus.common.redact import Redactor, is_scalar
+from planbus.common.redact import Redactor
 from planbus.plans.references import BadReference, Reference, parts, resolve, resolve_part, whole_reference
 
 #: Gives the value of a reference's root, or raises KeyError.

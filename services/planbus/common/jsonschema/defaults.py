@@ -10,7 +10,7 @@ from planbus.common.json_values import digest, same
 from planbus.common.jsonschema.aliases import aliases_in
 from planbus.common.jsonschema.keywords import listed, named
 from planbus.common.jsonschema.marks import is_marked, members_of, with_alternatives
-from planbus.common.redact import MASK
+from planbus.common.text import MASK
 
 # Each item of a long list can take defaults, which would make a question far larger than its call.
 _MAX_ADDED_BYTES = 1 << 20

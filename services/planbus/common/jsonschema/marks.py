@@ -5,9 +5,8 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import members_in
+from planbus.common.json_values import is_scalar, members_in
 from planbus.common.jsonschema.keywords import named, resolve_pointer
-from planbus.common.redact import is_scalar
 
 _ALTERNATIVES = ("allOf", "anyOf", "oneOf", "then", "else")
 

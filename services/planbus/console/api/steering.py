@@ -13,7 +13,7 @@ from planbus.client.submission import make_submission
 from planbus.client.submit import submit
 from planbus.common.documents import parse_document, yaml_text
 from planbus.common.json_values import compact
-from planbus.common.redact import MASK
+from planbus.common.text import MASK
 from planbus.console.backend import ANYONE, Backend
 from planbus.console.routing import PAGE, STABLE, Conflict, Routes, masked
 from planbus.plans.parse import parse_plan
