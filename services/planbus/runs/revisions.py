@@ -1,8 +1,7 @@
 """How a new plan version changes a run: finished work stays, and what has not started is replaced."""
 
 from planbus.plans.references import dependencies
-from planbus.runs import schedule
-from planbus.runs.forks import reuse
+from planbus.runs import reuse, schedule
 from planbus.runs.state import Run
 from planbus.runs.tasks import UNSTARTED, FanOut, Task
 from planbus.runs.transitions import Move

@@ -8,10 +8,10 @@ import msgspec
 from planbus.runs import schedule
 from planbus.runs.base import BaseRun
 from planbus.runs.fills import Fills
-from planbus.runs.forks.reuse import Inheritance
 from planbus.runs.planning import Planning
 from planbus.runs.questions import OpenQuestion, Questions
 from planbus.runs.repeats import Repeats
+from planbus.runs.reuse import Inheritance
 from planbus.runs.tasks import Task
 from planbus.runs.transitions import Phase
 from planbus_schemas import events as e
