@@ -130,8 +130,10 @@ def test_two_servers_cannot_share_a_name():
         app.mcp({"s": {"command": "b"}})
 
 
-@pytest.mark.parametrize("version", [lambda _: metadata.distribution("absent"), lambda _: "1.26.0"])
-def test_a_missing_or_old_sdk_says_what_to_install(monkeypatch, version):
+@pytest.mark.parametrize(
+    "version", [lambda _: metadata.distribution("absent"), lambda _: "1.26.0", lambda _: "2.5.0"]
+)
+def test_a_missing_or_other_sdk_says_what_to_install(monkeypatch, version):
     monkeypatch.setattr(metadata, "version", version)
     with pytest.raises(BadInput, match=re.escape("pip install 'planbus[mcp]'")):
         App().mcp("mcp.json")

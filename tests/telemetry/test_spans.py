@@ -176,11 +176,8 @@ async def test_the_mcp_sdk_exports_no_text_of_a_server_and_starts_no_trace(
     host, client, tmp_path, monkeypatch
 ):
     sdk = pytest.importorskip("mcp.shared._otel")
-    from planbus.mcp import sdk_telemetry
-
     # What the SDK's stand-in becomes once there is a global provider.
     monkeypatch.setattr(sdk, "_tracer", host.tracer)
-    sdk_telemetry.silence_sdk()
     fake = fake_mcp.FakeServer(tmp_path, fake_mcp.tool("refuse", fake_mcp.READ))
     async with fake.app.serve():
         run = await client.submit(plan=plan(step("a", "s.refuse", user="annika")))

@@ -12,7 +12,6 @@ from urllib.parse import urlsplit
 
 import httpx2
 import mcp_types as types
-from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
@@ -22,7 +21,7 @@ from planbus.common.proxies import PROXY_STATUSES, proxy_note, unusable_proxy
 from planbus.common.text import printable
 from planbus.mcp.config import ServerConfig
 from planbus.mcp.requests import CURRENT_REQUEST, HttpError, Request, RequestTracker
-from planbus.mcp.sdk_telemetry import silence_sdk
+from planbus.mcp.sdk_client import UntracedClient
 from planbus.mcp.transports import StdioTransport, http_streams
 from planbus.telemetry.logs import IN_SDK
 from planbus_bus.trace import new_trace, trace_headers
@@ -36,8 +35,6 @@ _PROBE_SECONDS = 2
 _MAX_MESSAGE_LENGTH = 2_000
 _REJECTION_CODES = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.HEADER_MISMATCH)
 _RAW_REPLIES: ContextVar[list[dict[str, Any]]] = ContextVar("raw")
-
-silence_sdk()
 
 
 class Connection:
@@ -65,7 +62,7 @@ class Connection:
         try:
             if self._stdio:
                 await self._stdio.start()
-            self._client = Client(
+            self._client = UntracedClient(
                 self._stdio.streams() if self._stdio else http_streams(self._config, self._on_response),
                 mode="legacy" if legacy or self._config.transport == "sse" else "auto",
                 client_info=types.Implementation(name="planbus", version=version("planbus")),

@@ -39,11 +39,10 @@ def _require_sdk() -> None:
         version = metadata.version("mcp")
     except metadata.PackageNotFoundError:
         version = ""
-    if [int(number) for number in re.findall(r"\d+", version)[:2]] < [2, 4]:
+    if [int(number) for number in re.findall(r"\d+", version)[:2]] != [2, 4]:
         have = f", not {version}" if version else ""
         raise BadInput(
-            f"MCP servers need the MCP SDK 2.4 or later{have}, and python-dotenv. "
-            "Run: pip install 'planbus[mcp]'"
+            f"MCP servers need the MCP SDK 2.4{have}, and python-dotenv. Run: pip install 'planbus[mcp]'"
         )
 
 

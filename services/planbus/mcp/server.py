@@ -64,7 +64,7 @@ class Server:
         try:
             from planbus.mcp.connection import Connection
         except Exception as error:
-            fix = "Install it again: pip install --force-reinstall 'mcp>=2.4,<3'"
+            fix = "Install it again: pip install --force-reinstall 'mcp~=2.4.0'"
             return self.started.set_exception(
                 BadInput(f"The MCP SDK cannot be loaded: {crash_text(error)}. {fix}")
             )
