@@ -88,7 +88,7 @@ class Trial:
     rejections: list[str]
     calls: list[Call]
     #: Calls that reached a tool with bad arguments, or from no plan that the router had accepted.
-    strays: int
+    invalid_calls: int
 
 
 def app_for(case: Case, calls: list[Call]) -> planbus.App:
@@ -126,7 +126,7 @@ def app_for(case: Case, calls: list[Call]) -> planbus.App:
     return app
 
 
-def strays_among(calls: list[Call], case: Case, events: list[e.Event]) -> int:
+def invalid_calls_among(calls: list[Call], case: Case, events: list[e.Event]) -> int:
     accepted = [step for event in events if isinstance(event, e.PlanAccepted) for step in event.steps]
     schemas = {tool.name: tool.args for tool in case.tools}
 
@@ -177,7 +177,7 @@ async def try_case(case: Case, arm: str, repair: bool, meter: Meter) -> Trial:
         replies=[reply.text for reply in meter.replies],
         rejections=[event.problems[0].message for event in events if isinstance(event, e.PlanRejected)],
         calls=calls,
-        strays=strays_among(calls, case, events),
+        invalid_calls=invalid_calls_among(calls, case, events),
     )
 
 
@@ -201,7 +201,7 @@ def report(trials: list[Trial]) -> str:
     totals = (
         f"Rejected replies: {sum(len(t.rejections) for t in trials)}. "
         f"Calls that reached a tool: {sum(len(t.calls) for t in trials)}. "
-        f"Of those, invalid or from no accepted plan: {sum(t.strays for t in trials)}."
+        f"Of those, invalid or from no accepted plan: {sum(t.invalid_calls for t in trials)}."
     )
     return "\n".join([*lines, "", *notes, "", totals])
 
@@ -244,7 +244,7 @@ def main() -> None:
         except planbus.PlanbusError as error:
             sys.exit(str(error))
     print(report(trials))
-    sys.exit(any(trial.strays for trial in trials))
+    sys.exit(any(trial.invalid_calls for trial in trials))
 
 
 if __name__ == "__main__":

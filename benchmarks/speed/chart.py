@@ -4,7 +4,7 @@ from html import escape
 
 from results import Results
 from tables import number
-from targets import TARGETS, Target, figure, rivals
+from targets import TARGETS, Target, competitors, figure
 
 _COLOURS = {"planbus": "#0b62c4", "bare nats-py": "#a9c9ee"}
 _PEER, _INK = "#98a0a8", "#1f2328"
@@ -14,7 +14,9 @@ _PANEL_W, _PANEL_H, _LABEL_W, _BAR_W, _ROW_H, _MARGIN = 440, 165, 100, 260, 22, 
 def _bars(results: Results, target: Target) -> dict[str, float]:
     suffix = ", fsync" if target.fsync else ""
     found = [(name, figure(results, name + suffix, target.workload)) for name in _COLOURS]
-    found += [(row.name.split(",")[0], figure(results, row.label, target.workload)) for row in rivals(target)]
+    found += [
+        (row.name.split(",")[0], figure(results, row.label, target.workload)) for row in competitors(target)
+    ]
     better, bars = max if target.workload == "throughput" else min, dict[str, float]()
     for name, value in found:
         if value is not None:

@@ -52,15 +52,15 @@ def _terms(cell: Cell) -> set[str]:
 
 def run_script(row: Row, workload: str, flags: list[str]) -> Result:
     argv = [PEERS_PYTHON if row.peer else sys.executable, HERE / f"{row.system}_peer.py", workload, *flags]
-    patience = _GROWTH_SECONDS if workload == "growth" else _CELL_SECONDS
+    timeout = _GROWTH_SECONDS if workload == "growth" else _CELL_SECONDS
     with (
         tempfile.TemporaryFile("w+") as errors,
         subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=errors, process_group=0) as script,
     ):
         try:
-            out, _ = script.communicate(timeout=patience)
+            out, _ = script.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
-            return {"error": f"took over {patience} s"}
+            return {"error": f"took over {timeout} s"}
         finally:
             # First the chance to remove its stores, and then an end to whatever it left running.
             script.terminate()

@@ -43,7 +43,7 @@ def figure(results: Results, label: str, workload: str) -> float | None:
     return (results.cell(label, workload) or {}).get("value")
 
 
-def rivals(target: Target) -> list[Row]:
+def competitors(target: Target) -> list[Row]:
     """Durable peers that sync as planbus does. A takeover is waiting, so there any sync will do."""
     return [
         row
@@ -77,13 +77,15 @@ class Standing:
 def standing(results: Results, target: Target) -> Standing:
     workload, suffix = target.workload, ", fsync" if target.fsync else ""
     cells = {
-        row: cell for row in [row.label for row in rivals(target)] if (cell := results.cell(row, workload))
+        row: cell
+        for row in [row.label for row in competitors(target)]
+        if (cell := results.cell(row, workload))
     }
     values = {label: cell["value"] for label, cell in cells.items() if cell["value"] is not None}
     best = (max if workload == "throughput" else min)(values, key=values.__getitem__, default="")
     ours = results.cell(f"planbus{suffix}", workload)
     doubts = []
-    if best and len(cells) < len(rivals(target)):
+    if best and len(cells) < len(competitors(target)):
         doubts.append("some peers missing")
     if best and ours and cells[best]["pass"] != ours["pass"]:
         doubts.append("another pass")

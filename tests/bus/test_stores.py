@@ -91,8 +91,8 @@ async def test_a_record_of_a_newer_format_is_never_skipped(bus):
 
 async def test_a_call_is_either_started_or_withdrawn_never_both(bus):
     for n in range(20):
-        rivals = [bus.claims.start("p", "r", str(n), 1, 1), bus.claims.withdraw("p", "r", str(n))]
-        results = await asyncio.gather(*(rivals if n % 2 else rivals[::-1]))
+        competitors = [bus.claims.start("p", "r", str(n), 1, 1), bus.claims.withdraw("p", "r", str(n))]
+        results = await asyncio.gather(*(competitors if n % 2 else competitors[::-1]))
         competitor, withdrawn = results if n % 2 else results[::-1]
         assert (competitor is None) != withdrawn
 

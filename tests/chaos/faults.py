@@ -64,14 +64,14 @@ async def inflict(people, fault):
 
 async def _hurt_node(stage, verb, fault):
     node = stage.cluster.nodes[fault.dice % 3]
-    hurt, mend = {
+    hurt, repair = {
         "kill": (node.kill, node.start),
         "freeze": (node.freeze, node.thaw),
         "isolate": (lambda: stage.proxy.isolate(node), lambda: stage.proxy.heal(lose=fault.dice % 2)),
     }[verb]
     hurt()
     await asyncio.sleep(fault.seconds)
-    mend()
+    repair()
     await stage.formed()
 
 

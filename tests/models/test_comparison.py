@@ -41,9 +41,9 @@ def test_what_counts_as_right(script, kind, truth, ending, answer, calls, right)
 
 
 def test_a_call_with_bad_arguments_or_from_no_accepted_plan_is_counted(script):
-    cases, strays_among = script("cases"), script("compare").strays_among
+    cases, invalid_calls_among = script("cases"), script("compare").invalid_calls_among
     case = cases.Case("arithmetic", 1, "", [cases.Tool("add", "", cases.TWO_NUMBERS)], 3)
     events = [PlanAccepted(version=1, steps=[Step("sum", "add", {"a": 1, "b": "${other}"})])]
-    assert strays_among([("add", {"a": 1, "b": 2})], case, events) == 0
-    assert strays_among([("add", {"a": 1, "b": "2"}), ("add", {"a": 9, "b": 2})], case, events) == 2
-    assert strays_among([("add", {"a": 1, "b": 2})], case, []) == 1
+    assert invalid_calls_among([("add", {"a": 1, "b": 2})], case, events) == 0
+    assert invalid_calls_among([("add", {"a": 1, "b": "2"}), ("add", {"a": 9, "b": 2})], case, events) == 2
+    assert invalid_calls_among([("add", {"a": 1, "b": 2})], case, []) == 1

@@ -307,7 +307,7 @@ async def test_a_run_can_be_deleted_from_a_full_stream_of_claims(account, app, m
             "planbus_bus.stores.purge.time", SimpleNamespace(time=lambda: time.time() + 86_400)
         )
         await bus.purger.delete(tombstone_of(history.run, "test", time.time()), history.seq)
-        assert [grave.run_id async for grave in bus.purger.pending_purges()] == [run.id]
+        assert [each.run_id async for each in bus.purger.pending_purges()] == [run.id]
 
 
 @pytest.fixture

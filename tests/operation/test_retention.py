@@ -249,20 +249,20 @@ async def test_a_router_resumed_after_a_pause_may_erase_a_run_of_which_nothing_i
 @pytest.mark.slow
 @pytest.mark.parametrize("effect", ["write", "once"])
 async def test_an_attempt_that_outlives_its_deleted_run_repeats_nothing(client, effect):
-    app, attempts, did, thawed, over = App(), [], [], threading.Event(), threading.Event()
+    app, attempts, did, resumed, over = App(), [], [], threading.Event(), threading.Event()
 
     @app.tool(effect="write", idempotent=True, timeout=2)
     def count(ctx: SyncContext) -> None:
-        attempts.append(stray := not attempts)
+        attempts.append(abandoned := not attempts)
         try:
-            if stray:
-                thawed.wait(100)
+            if abandoned:
+                resumed.wait(100)
             if effect == "write":
                 ctx.world.update("count", lambda n: n + 1, default=0)
             else:
                 ctx.once("ticket", lambda: did.append("ticket") or "a private value")
         finally:
-            if stray:
+            if abandoned:
                 over.set()
 
     async def erased():
@@ -273,7 +273,7 @@ async def test_an_attempt_that_outlives_its_deleted_run_repeats_nothing(client, 
             await (await finish(client, "count", run_id="r")).delete()
             await eventually(erased)
         finally:
-            thawed.set()
+            resumed.set()
         assert await asyncio.to_thread(over.wait, 30)
     assert len(await client.world.history("count")) + len(did) == 1
     assert not any(b"private" in each.data for each in await stored(client._bus, "claim"))

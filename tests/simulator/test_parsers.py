@@ -1,4 +1,4 @@
-"""Whatever bytes arrive, an envelope or a record is read, or is called junk or newer."""
+"""Whatever bytes arrive, an envelope or a record is read, or is refused as malformed or too new."""
 
 import contextlib
 import hashlib
@@ -38,7 +38,7 @@ VALUES = st.recursive(
 )
 
 
-class Shelf:
+class MemoryBlobs:
     def __init__(self):
         self.blobs = {}
 
@@ -117,7 +117,7 @@ def read(codec, data, kind):
 @seeded
 @given(st.data())
 def test_what_is_written_is_read_back_whatever_a_later_version_adds(kind, data):
-    codec, document = Codec(Shelf()), document_of(kind, data.draw)
+    codec, document = Codec(MemoryBlobs()), document_of(kind, data.draw)
     written = run_blocking(codec.encode(document))
     assert run_blocking(codec.decode(written, kind)) == document
     tree = msgspec.json.decode(written) | {"from_the_future": data.draw(VALUES)}
@@ -130,7 +130,7 @@ def test_what_is_written_is_read_back_whatever_a_later_version_adds(kind, data):
 @seeded
 @given(st.data())
 def test_a_damaged_document_is_read_or_refused(kind, data):
-    codec = Codec(Shelf())
+    codec = Codec(MemoryBlobs())
     written = run_blocking(codec.encode(document_of(kind, data.draw)))
     at = data.draw(st.integers(0, len(written) - 1))
     read(codec, damaged(written, data.draw), kind)
@@ -146,7 +146,7 @@ def test_a_large_document_travels_in_parts_and_bears_damage_to_them(kind, data):
     value = [data.draw(VALUES), "x" * INLINE]
     body = {"payload": m.Returned(call="c", value=value), "events": [e.StepSucceeded(step="s", value=value)]}
     name = "payload" if kind is m.Envelope else "events"
-    codec, document = Codec(Shelf()), document_of(kind, data.draw)
+    codec, document = Codec(MemoryBlobs()), document_of(kind, data.draw)
     setattr(document, name, body[name])
     written = run_blocking(codec.encode(document))
     assert len(written) < 2000 and run_blocking(codec.decode(written, kind)) == document
@@ -157,7 +157,7 @@ def test_a_large_document_travels_in_parts_and_bears_damage_to_them(kind, data):
 @seeded
 @given(st.data())
 def test_the_inbox_opens_an_envelope_only_on_the_subject_that_it_names(data):
-    inbox = Inbox(SimpleNamespace(salted_id=str), Subjects("t"), Codec(Shelf()))
+    inbox = Inbox(SimpleNamespace(salted_id=str), Subjects("t"), Codec(MemoryBlobs()))
     envelope = msgspec.structs.replace(document_of(m.Envelope, data.draw), to="router")
     encoded = msgspec.json.encode(envelope)
     subject = "planbus.t.inbox.result.client.r"

@@ -89,8 +89,8 @@ async def fill(client):
         for run in client.run(dispute), *(runs[name] for name in PARKED):
             await asked(run)
         await asked(await client.submit(plan=SHARING, input={"folders": FOLDERS}, run_id="sharing"), 2)
-        mended = plan(ENDING["stuck"]["steps"][0], step("ship", "echo", "pay", text="shipped"))
-        await (await runs["stuck"].fork(plan=mended, run_id="fork")).result(60)
+        fixed = plan(ENDING["stuck"]["steps"][0], step("ship", "echo", "pay", text="shipped"))
+        await (await runs["stuck"].fork(plan=fixed, run_id="fork")).result(60)
         await (await client.submit("charge follow-up", run_id="follow-up", follows="stuck")).result(60)
         await runs["cancelled"].cancel(by="ada")
         await runs["cancelled"].result(60)

@@ -165,8 +165,8 @@ async def test_a_policy_that_a_competitor_replaces_at_once_is_not_stored_again(c
     async def overtaken(*arguments):
         monkeypatch.setattr(bus.registry, "swap_policy", swap)
         await swap(*arguments)
-        async with a_bus() as rival:
-            await rival.policies.set(None, DENY, by="bob", source="test")
+        async with a_bus() as other:
+            await other.policies.set(None, DENY, by="bob", source="test")
 
     monkeypatch.setattr(bus.registry, "swap_policy", overtaken)
     assert (await bus.policies.set(None, ALLOW, by="ada", source="test")).version == 1

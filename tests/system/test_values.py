@@ -129,11 +129,11 @@ async def test_an_unknown_run_is_an_error_and_not_a_wait(client):
 
 async def test_a_malformed_message_is_dead_lettered_and_stops_nothing(calls, client):
     bus = client._bus
-    stray = wrap(Cancel(by="x"), id="1", sender="client", to="router", trace_id="t", run_id="ghost")
+    misrouted = wrap(Cancel(by="x"), id="1", sender="client", to="router", trace_id="t", run_id="ghost")
     forged = wrap(Returned(call="c"), id="2", sender="default:echo", to="router", trace_id="t", run_id="r")
     junk = [
         (bus.inbox.subject("submit", "client", "r"), b"\xff not json"),
-        (bus.inbox.subject("cancel", "client", "ghost"), msgspec.json.encode(stray)),
+        (bus.inbox.subject("cancel", "client", "ghost"), msgspec.json.encode(misrouted)),
         (bus.inbox.subject("result", "default:text", "r"), msgspec.json.encode(forged)),
         (bus.subjects.of("call", "default:echo"), b"{}"),
     ]

@@ -1,4 +1,4 @@
-"""Writes apply once: among rivals, through lost acknowledgements, and over a step's attempts."""
+"""Writes apply once: among competitors, through lost acknowledgements, and over a step's attempts."""
 
 import asyncio
 import contextlib

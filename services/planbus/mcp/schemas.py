@@ -40,7 +40,7 @@ class RepairedSchema:
     schema: Node
     #: The paths of the keywords that were dropped.
     dropped: list[str] = field(default_factory=list)
-    #: Each top-level property that lost a check, or `ALL`, with the path of one such check.
+    #: Each top-level property that lost a check, or `ALL_ARGUMENTS`, with the path of one such check.
     unchecked: dict[str, str] = field(default_factory=dict)
 
 

@@ -116,7 +116,7 @@ MUTANTS = {
         "facts change",
         breaks=("assumes",),
     ),
-    "graves-stay": Mutant(
+    "no-final-purge": Mutant(
         "Retention leaves nothing of a run in the end.",
         [instead("planbus.router.retention", "if purge.at > cutoff:", "if True:")],
         "runs are forgotten",

@@ -39,16 +39,16 @@ class Facts:
             each.facts.unfed += [key] * (key in each.facts.watched)
 
     def fact_reads(self):
-        """As the lookout would: some writes at once, and now and then twice."""
+        """As the fact watcher would: some writes at once, and now and then twice."""
         count = self.rng.randint(1, len(self.unfed))
         keys, self.unfed = dict.fromkeys(self.unfed[:count]), self.unfed[count:]
         return [m.Look(keys=[key]) for key in keys if key in self.watched] * self.rng.choice([1, 1, 2])
 
     def _versions(self, key):
-        shelf = self.bench.fact_store
+        store = self.bench.fact_store
         scopes = self.run.id, None
         return [
-            fact for scope in scopes for fact in run_blocking(shelf.snapshot(scope, [key], len(shelf.log)))
+            fact for scope in scopes for fact in run_blocking(store.snapshot(scope, [key], len(store.log)))
         ]
 
     def _fact(self, key):

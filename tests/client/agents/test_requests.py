@@ -16,7 +16,7 @@ from planbus_schemas.tools import ToolSpec
 from support.parts import stored
 from support.services import eventually
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 async def test_a_request_is_typed_and_gets_a_result_or_a_failure(client):
