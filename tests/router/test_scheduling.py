@@ -89,7 +89,7 @@ def test_a_full_window_holds_up_no_other_tool_and_no_delay(monkeypatch):
 
 
 def test_a_run_calls_only_so_many_tools_at_once(monkeypatch):
-    monkeypatch.setattr(dispatch, "MOST_POOLS", 2)
+    monkeypatch.setattr(dispatch, "MAX_POOLS", 2)
     s = Story(
         step("a"), step("b", "cache"), step("c", "put"), step("d", after=["a"]), step("e"), step("f", delay=5)
     )
