@@ -55,7 +55,7 @@ def rejection_reason(envelope: m.Envelope) -> str | None:
     return None
 
 
-def kind_of(delivery: Delivery) -> str:
+def message_kind(delivery: Delivery) -> str:
     """The KIND of a message in the inbox, without decoding it."""
     return delivery.subject.split(".")[-3]
 

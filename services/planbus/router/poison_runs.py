@@ -19,7 +19,7 @@ from planbus.runs.state import UNREPLAYABLE, Run
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import DECODE_ERRORS, peek_fields
 from planbus_bus.encoding.sharing import SharedValues
-from planbus_bus.stores.inbox import CLIENT, ROUTER, kind_of, run_token_of
+from planbus_bus.stores.inbox import CLIENT, ROUTER, message_kind, run_token_of
 from planbus_bus.subjects import token
 from planbus_bus.transport.consumer import Delivery
 from planbus_schemas import events as e
@@ -53,7 +53,7 @@ async def fail_run(
             await _end_without_replay(bus, run_id, router, error, submit)
         log.error("Run %r: %s", run_id, error.message)
     for delivery in deliveries:
-        if ended_now and kind_of(delivery) in ("router", "delete"):
+        if ended_now and message_kind(delivery) in ("router", "delete"):
             # These messages resolve the calls that are still in flight, so they must be delivered again.
             await delivery.nak()
         else:
@@ -62,7 +62,7 @@ async def fail_run(
 
 async def _error(bus: Bus, run_id: str, deliveries: list[Delivery], *, replay: bool) -> RunError:
     if replay:
-        kinds = ", ".join(sorted(set(map(kind_of, deliveries))))
+        kinds = ", ".join(sorted(set(map(message_kind, deliveries))))
         message = (
             f"Routers died or ran out of memory {MAX_DEATHS} times in a row on this run's messages "
             f"({kinds}), so it was ended. Nothing was undone, and `planbus aside` lists the messages."
@@ -84,7 +84,7 @@ async def _error(bus: Bus, run_id: str, deliveries: list[Delivery], *, replay: b
 def _empty_submission(run_id: str, deliveries: list[Delivery]) -> m.Envelope | None:
     """An empty stand-in for the submission of a run that has no log yet."""
     for delivery in deliveries:
-        if kind_of(delivery) == "submit":
+        if message_kind(delivery) == "submit":
             fields = peek_fields(delivery.data)
             name, trace_id = (str(fields.get(key, ""))[:256] for key in ("id", "trace_id"))
             return m.wrap(m.Submit(), id=name, sender=CLIENT, to=ROUTER, trace_id=trace_id, run_id=run_id)

@@ -15,7 +15,7 @@ import msgspec
 
 from planbus.router.memory import Reservation
 from planbus_bus.bus import Bus
-from planbus_bus.stores.inbox import kind_of
+from planbus_bus.stores.inbox import message_kind
 from planbus_bus.transport.consumer import Delivery
 from planbus_schemas.errors import PlanbusError
 
@@ -71,7 +71,9 @@ class Quarantine:
                 lambda batch: self._run_noted(token, version, None, batch, reservation, turn), deliveries
             )
         # Without the other messages, a cancel and the withdrawals after it may well succeed.
-        if urgent := [each for each in deliveries if kind_of(each) in _URGENT and each.num_delivered == 1]:
+        if urgent := [
+            each for each in deliveries if message_kind(each) in _URGENT and each.num_delivered == 1
+        ]:
             others = [each for each in deliveries if each not in urgent]
             await self._defer(token, others, note, _DRAIN_SECONDS)
             deliveries[:] = urgent

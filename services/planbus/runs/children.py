@@ -17,8 +17,7 @@ _FIRST_POLL_SECONDS = 60.0
 class Child(StepWait):
     """At its deadline the parent polls its log, so that a lost child run is not awaited for ever."""
 
-    id: str
-    call: e.Dispatched
+    event: e.Dispatched
     started_at: float
     reported: Standing = field(default_factory=Standing)
     #: The ids of its open questions, each with the id of the parent's copy.
@@ -27,6 +26,14 @@ class Child(StepWait):
     allowance: Allowance | None = None
     held: Amounts = field(default_factory=Amounts)
     overdraft: int = 0
+
+    @property
+    def id(self) -> str:
+        return self.name
+
+    @property
+    def call(self) -> e.Dispatched:
+        return self.event
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +47,7 @@ class Children(dict[str, Child]):
 
     def start(self, waits: Waits, task: Task, call: e.Dispatched, at: float) -> None:
         assert call.child
-        child = Child(call.child, call, task, call.child, call, at, deadline=at + _FIRST_POLL_SECONDS)
+        child = Child(call.child, call, task, at, deadline=at + _FIRST_POLL_SECONDS)
         self[child.id] = task.wait = child
         task.child_id, child.allowance = child.id, call.allowance
         waits.add(child)
