@@ -14,6 +14,8 @@ def own_home(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("OTEL_", "TRACEPARENT", "PLANBUS_LOG_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("PLANBUS_HOME", str(tmp_path / "planbus-home"))
+    # Or a pytest that the test starts would delete the folders of earlier test runs, which can take minutes.
+    monkeypatch.setenv("PYTEST_DEBUG_TEMPROOT", str(tmp_path))
 
 
 @pytest.fixture(scope="session")

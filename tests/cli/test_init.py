@@ -15,7 +15,9 @@ def test_the_tests_that_it_writes_pass(command, tmp_path):
     said = command("init", "my shop/new")
     assert said.out.splitlines() == [f"my shop/new/{name}" for name in FILES]
     assert f"cd '{tmp_path}/my shop/new'" in said.err
-    done = subprocess.run([sys.executable, "-m", "pytest"], cwd="my shop/new", capture_output=True, text=True)
+    # If one of them hangs, the failure shows where.
+    argv = [sys.executable, "-m", "pytest", "--timeout=60"]
+    done = subprocess.run(argv, cwd="my shop/new", capture_output=True, text=True)
     assert "3 passed" in done.stdout, done.stdout
 
 
