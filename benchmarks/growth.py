@@ -17,7 +17,7 @@ from planbus.client.client import Client
 
 APP = str(Path(__file__).with_name("load_app.py"))
 # "About tenfold": two passes at one size differ by as much as this allows.
-MOST_RATIO = 13
+MAX_RATIO = 13
 # Less growth than this is lost in what the allocators keep anyway.
 NOISE_MEGABYTES = 10
 
@@ -118,8 +118,8 @@ def main(kinds: list[str]) -> int:
             f"{10 * n:,} take {more_cpu:.1f} s ({more_cpu / cpu:.1f} times) and {more_memory:.0f} MB",
             flush=True,
         )
-        in_time = more_cpu <= MOST_RATIO * cpu
-        bars[f"{kind} grow about tenfold"] = in_time and more_memory <= MOST_RATIO * max(
+        in_time = more_cpu <= MAX_RATIO * cpu
+        bars[f"{kind} grow about tenfold"] = in_time and more_memory <= MAX_RATIO * max(
             memory, NOISE_MEGABYTES
         )
     return verdict(bars)

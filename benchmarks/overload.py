@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.hostile import HOSTILE, echo
 
 APP = str(Path(__file__).with_name("load_app.py"))
-CAP, MOST_MEGABYTES, MOST_SECONDS = 10**9, 300, 1.0
+CAP, MAX_MEGABYTES, MAX_SECONDS = 10**9, 300, 1.0
 MB = 1_000_000
 
 Bars = dict[str, bool]
@@ -108,7 +108,7 @@ async def hostile() -> Bars:
             f"router {megabytes(router.pid, peak=True):.0f} MB"
         )
         return {
-            "no run waits a second beside a hostile plan": worst[0] < MOST_SECONDS,
+            "no run waits a second beside a hostile plan": worst[0] < MAX_SECONDS,
             "no hostile plan kills the router": router.poll() is None,
         }
 
@@ -153,8 +153,8 @@ async def approvals(count: int = 1000, size: int = 2 * MB) -> Bars:
         f"slowest run beside them {max(asking, sending):.2f} s"
     )
     return {
-        f"wide approvals keep a router under {MOST_MEGABYTES} MB": max(first, second) < MOST_MEGABYTES,
-        "no run waits a second beside them": max(asking, sending) < MOST_SECONDS,
+        f"wide approvals keep a router under {MAX_MEGABYTES} MB": max(first, second) < MAX_MEGABYTES,
+        "no run waits a second beside them": max(asking, sending) < MAX_SECONDS,
     }
 
 
@@ -190,7 +190,7 @@ async def idle(count: int = 200, size: int = 20 * MB) -> Bars:
         f"{count} idle runs of {size // MB} MB: router {parked:.0f} MB, and {woken:.0f} MB once half woke, "
         f"slowest run beside them {max(parking, waking):.2f} s"
     )
-    return {f"idle runs keep a router under {MOST_MEGABYTES} MB": woken < MOST_MEGABYTES}
+    return {f"idle runs keep a router under {MAX_MEGABYTES} MB": woken < MAX_MEGABYTES}
 
 
 async def consumers(client: Client) -> int:

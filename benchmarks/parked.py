@@ -19,7 +19,7 @@ import planbus
 from planbus.client.client import Client
 from planbus_bus.admin.stats import backlogs
 
-AT_ONCE, APPROVED, MOST_MEGABYTES = 200, 50, 200
+AT_ONCE, APPROVED, MAX_MEGABYTES = 200, 50, 200
 # What two takeovers differ by anyway: a lease of 3 s may be fresh at the kill, or nearly a second old.
 NOISE_SECONDS = 1.0
 # Just over the default `unavailable_after`.
@@ -100,7 +100,7 @@ async def main(count: int, size: int, trials: int) -> int:
             print(f"a new router that resumed some: {heir:.0f} MB, {cpu_seconds(router.pid):.1f} s of CPU")
     return verdict(
         {
-            f"a router stays under {MOST_MEGABYTES} MB": max(peak, heir) < MOST_MEGABYTES,
+            f"a router stays under {MAX_MEGABYTES} MB": max(peak, heir) < MAX_MEGABYTES,
             "takeover is no slower": after < before + NOISE_SECONDS,
             "`planbus runs` answers within a second": listed < 1,
         }

@@ -15,7 +15,7 @@ from planbus.client.handle import RunHandle
 from planbus_bus.admin.stats import collect_stats
 
 SLOTS, QUICK_RUNS, BACKLOG = 4, 50, 500
-LEAST_EFFICIENCY, MOST_DELAY = 0.85, 1.5
+MIN_EFFICIENCY, MAX_DELAY = 0.85, 1.5
 
 
 async def naps(client: Client, count: int, seconds: float) -> RunHandle:
@@ -89,8 +89,8 @@ async def main(most: int, seconds: float, rounds: int) -> int:
             print(f"a quick run: {alone:.1f} ms alone, {beside:.1f} ms beside {BACKLOG} slow calls")
     return verdict(
         {
-            "scaling is near linear": all(r >= LEAST_EFFICIENCY * n * rates[1] for n, r in rates.items()),
-            "a saturated tool delays no other": beside < MOST_DELAY * alone,
+            "scaling is near linear": all(r >= MIN_EFFICIENCY * n * rates[1] for n, r in rates.items()),
+            "a saturated tool delays no other": beside < MAX_DELAY * alone,
         }
     )
 

@@ -16,10 +16,10 @@ from processes import APP, chain, cpu_seconds, fleet, megabytes, verdict
 import planbus
 from planbus.client.client import Client
 
-SAMPLES, KINDS, LARGE, MOST_AT_ONCE = 50, 8, 300_000, 8
+SAMPLES, KINDS, LARGE, MAX_AT_ONCE = 50, 8, 300_000, 8
 POLICY = {"retention": 30, "queue_seconds": 30}
 # The growth that counts as none. The server's heap swings with its collector.
-MOST_MEGABYTES, SERVER_SHARE = 2.0, 0.2
+MAX_MEGABYTES, SERVER_SHARE = 2.0, 0.2
 DRAIN_SECONDS = 240
 
 
@@ -52,7 +52,7 @@ async def one_run(client: Client, n: int) -> None:
 
 async def load(client: Client, rate: float, seconds: float) -> int:
     """A machine that cannot keep up gets fewer runs, since a backlog would look like a leak."""
-    began, count, places = time.monotonic(), 0, asyncio.Semaphore(MOST_AT_ONCE)
+    began, count, places = time.monotonic(), 0, asyncio.Semaphore(MAX_AT_ONCE)
     async with asyncio.TaskGroup() as runs:
         while (now := time.monotonic()) < began + seconds:
             await places.acquire()
@@ -117,7 +117,7 @@ async def main(seconds: float, rate: float) -> int:
     server = fifths["nats-server, MB"]
     return verdict(
         {
-            "planbus's memory is flat": all(each[4] - each[2] < MOST_MEGABYTES for each in ours),
+            "planbus's memory is flat": all(each[4] - each[2] < MAX_MEGABYTES for each in ours),
             "the server's memory is flat": server[4] < server[2] * (1 + SERVER_SHARE),
             "the store empties": not stored,
             "no consumer is leaked": left <= consumers,

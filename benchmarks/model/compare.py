@@ -36,8 +36,8 @@ sys.path.append(str(Path(__file__).parents[1]))
 from deployment import scratch_home
 
 # A model that will not stop is cut off at either of these, in every arm.
-MOST_REPLIES = 10
-MOST_CHARACTERS = 2500
+MAX_REPLIES = 10
+MAX_CHARACTERS = 2500
 POLICY = {"rules": [{"principal": {"repair": False}, "repairs": 0}]}
 ABSENT = object()
 
@@ -55,10 +55,7 @@ class Meter:
         self.broken: ModelError | None = None
 
     async def ask(self, prompt: Prompt) -> Reply:
-        if (
-            len(self.replies) >= MOST_REPLIES
-            or sum(len(each.text) for each in self.replies) >= MOST_CHARACTERS
-        ):
+        if len(self.replies) >= MAX_REPLIES or sum(len(each.text) for each in self.replies) >= MAX_CHARACTERS:
             self.stopped = True
             raise ModelError("The model was cut off.", final=True)
         try:

@@ -98,7 +98,7 @@ def _pair(first: float, second: float) -> str:
 
 
 def _growth_row(name: str, small: Result, large: Result) -> list[str]:
-    over = [what for what, ratio in t.growth_ratios(small, large).items() if ratio >= t.MOST_GROWTH]
+    over = [what for what, ratio in t.growth_ratios(small, large).items() if ratio >= t.MAX_GROWTH]
     return [
         name,
         f"{small['size']:,} → {large['size']:,}",
@@ -124,7 +124,7 @@ def growth(results: Results) -> Table:
 
 
 def full_store(results: Results) -> Table:
-    yield ["ms/step", "empty", "full", "ratio", f"under {t.MOST_GROWTH}"]
+    yield ["ms/step", "empty", "full", "ratio", f"under {t.MAX_GROWTH}"]
     empty, full = results.cell("planbus", "growth"), results.cell(STORED, "growth")
     if not (empty and full):
         return
@@ -138,7 +138,7 @@ def full_store(results: Results) -> Table:
             number(before),
             number(after),
             number(after / before),
-            verdict(after / before < t.MOST_GROWTH),
+            verdict(after / before < t.MAX_GROWTH),
         ]
 
 

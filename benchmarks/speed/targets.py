@@ -7,7 +7,7 @@ from rows import ROWS, Row
 
 from common import Result
 
-MOST_GROWTH = 1.5
+MAX_GROWTH = 1.5
 # A smaller rise in a process's memory is the allocator's noise, and no base for a ratio.
 MEMORY_FLOOR_MB = 1.0
 IDLE_CPU_PERCENT, IDLE_MB, HELP_S, COLD_RUN_S = 1.0, 100.0, 0.3, 1.5

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 CHANGE_MINUTES = 45
-MOST_LEGS = 3
+MAX_LEGS = 3
 
 
 class Flight(BaseModel):
@@ -40,7 +40,7 @@ def create_if_new(path: Path) -> None:
 def routes(flights: list[Flight], origin: str, destination: str) -> list[list[Flight]]:
     """Every way to get there: the earliest arrival first, and then the lowest fare."""
     found, partial = [], [[flight] for flight in flights if flight.origin == origin]
-    for _ in range(MOST_LEGS):
+    for _ in range(MAX_LEGS):
         found += [legs for legs in partial if legs[-1].destination == destination]
         partial = [
             [*legs, flight]

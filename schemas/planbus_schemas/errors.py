@@ -2,7 +2,7 @@
 
 
 class PlanbusError(Exception):
-    """Something that the user can mend. The command line prints it without a traceback."""
+    """Something that the user can fix. The command line prints it without a traceback."""
 
 
 class BadInput(PlanbusError, ValueError):

@@ -184,7 +184,7 @@ async def test_a_short_retry_after_is_waited_for_and_a_long_one_is_handed_back(s
 async def test_fallbacks_are_asked_in_order_and_failed_tries_are_paid_for(server):
     server.script = ["", Says("", extra={"refusal": "no"}), Status(429, retry_after=60), "here"]
     first = f"{server.named('a')},price=1000/5000,{server.named('b')}"
-    reply = await Model(first, fallback=f"{server.named('c')},price=0/50000").ask(PLAIN)
+    reply = await Model(first, f"{server.named('c')},price=0/50000").ask(PLAIN)
     assert [request.body["model"] for request in server.requests] == ["a", "a", "b", "c"]
     assert (reply.text, reply.model, reply.cost) == ("here", "openai:c", Cost(pytest.approx(1.4), 360))
 

@@ -230,7 +230,7 @@ async def test_an_accepted_run_waits_at_a_full_log_and_goes_on_when_the_account_
         await eventually(lambda: "h" in app.did)
         await fill(client._bus, "log")
         app.gate.set()
-        await eventually(lambda: "work waits until there is room" in caplog.text)
+        await eventually(lambda: "work waits until storage is freed" in caplog.text)
         server.allow(**SMALL | {"max_file": 100 * MIB})
         assert (await run.result(30)).answer == "c"
     assert app.did == ["h", "c"]

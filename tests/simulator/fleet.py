@@ -10,12 +10,12 @@ from planbus.hosting.app import definition_of
 from planbus.policy.files import load_grant, load_policy
 from planbus.runs.private import host_id
 from simulator.loop import Process
-from simulator.scripts import BARRED, MOST_ATTEMPTS, MOST_REPLANS
+from simulator.scripts import BARRED, MAX_ATTEMPTS, MAX_REPLANS
 from simulator.tools import COMMAND, DENIED_USD, GRANTED_USD, grant_of, shop
 
 URL = "nats://model.invalid"
 NAMESPACE = "sim"
-MOST_SKEW = 0.5
+MAX_SKEW = 0.5
 
 
 class Fleet:
@@ -30,12 +30,12 @@ class Fleet:
                     ([], [], [{"tool": "append", "concurrency": 2}], [{"tool": "append", "rate": 4}])
                 ),
             ],
-            "retries": {"attempts": MOST_ATTEMPTS},
-            "limits": {"replans": MOST_REPLANS},
+            "retries": {"attempts": MAX_ATTEMPTS},
+            "limits": {"replans": MAX_REPLANS},
             **theme.policy,
         }
         self.slots = chance.choice(theme.slots)
-        self.skew = chance.choice((0, 0.02, MOST_SKEW))
+        self.skew = chance.choice((0, 0.02, MAX_SKEW))
         routers = [f"router-{letter}" for letter in "abc"[: chance.choice((2, 2, 3))]]
         planners = [f"planner-{letter}" for letter in "ab"[: chance.choice((1, 2))]]
         self.processes = {}

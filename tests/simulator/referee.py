@@ -6,8 +6,8 @@ import msgspec
 
 from planbus_schemas import events as e
 from simulator.books import Book
-from simulator.fleet import MOST_SKEW
-from simulator.scripts import COPY, ECHO, MOST_ATTEMPTS, MOST_REPLANS, POISON
+from simulator.fleet import MAX_SKEW
+from simulator.scripts import COPY, ECHO, MAX_ATTEMPTS, MAX_REPLANS, POISON
 from simulator.spending import Spending
 from simulator.tools import COMMAND, DENIED_USD, GRANTED_USD, PAIR, TALLIES
 
@@ -68,7 +68,7 @@ class Referee:
         self.ledger.note("log", (message.seq, record))
         book.trace_id, book.bytes = record.trace_id, book.bytes + len(message.data)
         ahead = record.at - self.kernel.wall_clock()
-        self.require(ahead <= MOST_SKEW + 1e-3, "clock", f"{book.run_id} is {ahead:.1f} s ahead of time")
+        self.require(ahead <= MAX_SKEW + 1e-3, "clock", f"{book.run_id} is {ahead:.1f} s ahead of time")
         for event in record.events:
             self._on_event(book, event)
             self._spending.on_event(book, event)
@@ -85,7 +85,7 @@ class Referee:
             case e.PlanAccepted():
                 require(event.version == book.version + 1, 4, f"{run} has version {event.version} twice")
                 require(POISON not in [step.id for step in event.steps], 1, f"{run} took a bad plan")
-                require(event.version <= MOST_REPLANS + 1, 11, f"{run} replans beyond its limit")
+                require(event.version <= MAX_REPLANS + 1, 11, f"{run} replans beyond its limit")
                 for step in event.steps:
                     known = step.id.endswith(COPY) and "${" not in step.args["tag"]
                     repeats = (
@@ -106,7 +106,7 @@ class Referee:
             case e.OutcomeUnknown() if event.failure.code == "lost":
                 require(self.troubled(), "alarm", f"{event.step} of {run} is lost, and only a lease lapsed")
             case e.Retrying() if "the word of" not in event.rule:
-                require(book.retries[event.step] + 1 < MOST_ATTEMPTS, 11, f"{event.step} is tried too often")
+                require(book.retries[event.step] + 1 < MAX_ATTEMPTS, 11, f"{event.step} is tried too often")
             case e.StepSucceeded():
                 require(event.step not in book.succeeded, 4, f"{event.step} of {run} succeeds twice")
                 require(self._earned(book, event), 9, f"nobody gave {event.step} of {run} its result")

@@ -20,8 +20,8 @@ POISON = "poison"
 COPY, ECHO = "-copy", "echo"
 #: The policy denies this team its payments. With a space after it, that rule cannot be evaluated.
 BARRED = "audit"
-MOST_ATTEMPTS = 3
-MOST_REPLANS = 3
+MAX_ATTEMPTS = 3
+MAX_REPLANS = 3
 _FLAWS = ("retry", "retry", "retry always", "error", "error", "crash", "overrun", "ask", "replan")
 _DOUBTS = ("crash always", "crash, then error", "retry, then crash", "overrun")
 _LIMITS = ({"usd": 0.15}, {"usd": 0.3}, {"usd": 0.8}, {"calls": 14}, {"calls": 24}, {"steps": 9})

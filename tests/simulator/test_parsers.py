@@ -21,6 +21,7 @@ from planbus_bus.encoding.codec import (
     check_depth,
     peek_fields,
 )
+from planbus_bus.stores.component import Context
 from planbus_bus.stores.inbox import Inbox
 from planbus_bus.stores.runlog import record_fields
 from planbus_bus.subjects import Subjects, text_of, token
@@ -157,7 +158,8 @@ def test_a_large_document_travels_in_parts_and_bears_damage_to_them(kind, data):
 @seeded
 @given(st.data())
 def test_the_inbox_opens_an_envelope_only_on_the_subject_that_it_names(data):
-    inbox = Inbox(SimpleNamespace(salted_id=str), Subjects("t"), Codec(MemoryBlobs()))
+    js = SimpleNamespace(salted_id=str, connection=None)
+    inbox = Inbox(Context(js, Subjects("t"), Codec(MemoryBlobs()), dead_letters=None, listeners=None))
     envelope = msgspec.structs.replace(document_of(m.Envelope, data.draw), to="router")
     encoded = msgspec.json.encode(envelope)
     subject = "planbus.t.inbox.result.client.r"

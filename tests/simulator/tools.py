@@ -8,7 +8,7 @@ from planbus import App, Context, Retry, ToolError
 from planbus.app.context import Asking
 from planbus.hosting.app import definition_of
 from simulator.ledger import work_of
-from simulator.scripts import APP, MOST_ATTEMPTS, check, planner
+from simulator.scripts import APP, MAX_ATTEMPTS, check, planner
 
 TIMEOUT = 5.0
 #: The process that hosts the app for one run, as `run --app` does.
@@ -47,7 +47,7 @@ async def _misbehave(ctx, start, flaw):
     attempt = len(ctx.deps.of(start.work, start.tool))
     first = attempt == 1
     if flaw == "retry, then crash":
-        flaw = "retry always" if attempt < MOST_ATTEMPTS else "crash always"
+        flaw = "retry always" if attempt < MAX_ATTEMPTS else "crash always"
     if flaw == "retry always" or (flaw == "retry" and first):
         raise Retry("busy")
     if flaw == "error" or (flaw == "crash, then error" and not first):

@@ -81,7 +81,7 @@ def test_questions_are_named_by_step_or_id(app):
     run = simulate(app, plan=plan(*steps, answer=["${a}", "${b}", "${c}"]))
     with pytest.raises(PlanbusError, match=r"q1 \(a\), q2 \(b\)"):
         run.approve()
-    with pytest.raises(PlanbusError, match="no answer settles"):
+    with pytest.raises(PlanbusError, match="takes no answer"):
         run.reply("false", "a")
     assert run.approve("c").deny("q1").approve(run.questions[0]).answer == [None, "mailed b", "mailed c"]
     with pytest.raises(PlanbusError, match="no open question"):

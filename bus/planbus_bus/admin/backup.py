@@ -30,7 +30,7 @@ log = logging.getLogger("planbus")
 _VALID_SUBJECT = re.compile(r"[!-~]{1,3000}")
 _COPIED = ("log", "world", "claim", "registry", "blob")
 _REQUEUED = ("part", "timer")
-_HEADS_AT_ONCE, _WRITES_AT_ONCE, _BYTES_AT_ONCE = 500, 256, 4 << 20
+_WRITES_AT_ONCE, _BYTES_AT_ONCE = 256, 4 << 20
 _RESTORE_CELL = "restored", "world"
 
 
@@ -94,14 +94,13 @@ async def export(bus: Bus, write: Callable[[Stored], None]) -> Exported:
 
 async def _deleted_among(bus: Bus, runs: list[str]) -> list[str]:
     """A run gets its tombstone before any of it is purged, so those that have none were copied in full."""
-    deleted = []
-    for start in range(0, len(runs), _HEADS_AT_ONCE):
-        heads = await bus.log.heads(page := runs[start : start + _HEADS_AT_ONCE])
-        for run_id in page:
-            # A log that this version cannot read has no head either, but it still exists.
-            if heads[run_id].deleted if run_id in heads else not (await bus.log.head(run_id))[0]:
-                deleted.append(run_id)
-    return deleted
+    heads = await bus.log.heads(runs)
+    return [
+        run_id
+        for run_id in runs
+        # A log that this version cannot read has no head either, but it still exists.
+        if (heads[run_id].deleted if run_id in heads else not (await bus.log.head(run_id))[0])
+    ]
 
 
 @contextlib.asynccontextmanager

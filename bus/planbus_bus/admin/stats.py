@@ -47,19 +47,16 @@ async def stats_of(bus: Bus, presences: list[Presence]) -> ClusterStats:
     """Pools that no process serves are taken from the registry as it was last read."""
     alive = sorted(presences, key=lambda agent: (agent.role, agent.id))
     agents = [LiveAgent(each.id, each.role, each.serves) for each in alive]
-    return ClusterStats(agents, await _all_loads(bus, alive))
+    pools = await _loads(bus, "pool", [each for each in alive if each.role != AGENT], {*bus.registry.pools})
+    named = await _loads(bus, "agent", [each for each in alive if each.role == AGENT], set())
+    return ClusterStats(agents, pools + named)
 
 
 async def backlogs(bus: Bus, alive: list[Presence]) -> dict[str, int]:
     """What waits for each pool, for each named agent as `@agent:NAME`, and for the routers as `@router`."""
     inbox = [info["num_pending"] async for info in list_consumers(bus.js, bus.subjects.stream("inbox"))]
-    loads = await _all_loads(bus, alive)
+    loads = (await stats_of(bus, alive)).pools
     return {"@router": sum(inbox)} | {"@agent:" * (it.kind == "agent") + it.name: it.waiting for it in loads}
-
-
-async def _all_loads(bus: Bus, alive: list[Presence]) -> list[QueueLoad]:
-    pools = await _loads(bus, "pool", [each for each in alive if each.role != AGENT], {*bus.registry.pools})
-    return pools + await _loads(bus, "agent", [each for each in alive if each.role == AGENT], set())
 
 
 async def _loads(

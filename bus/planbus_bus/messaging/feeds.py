@@ -14,6 +14,7 @@ from planbus_bus.transport.connection import Connection, Subscription
 from planbus_bus.transport.consumer import Delivery, PullConsumer
 from planbus_bus.transport.jetstream import JetStream
 from planbus_bus.transport.listeners import Listener, Listeners
+from planbus_bus.transport.tasks import wait_for_event
 from planbus_schemas.errors import PlanbusError, Unreachable
 
 log = logging.getLogger("planbus.bus")
@@ -60,9 +61,7 @@ class Feed(ABC):
     async def _pause(self) -> None:
         if self._connection.closed:
             raise Unreachable("The client was closed. Keep the subscription inside `planbus.connect()`.")
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_POLL_SECONDS):
-                await self._woken.wait()
+        await wait_for_event(self._woken, _POLL_SECONDS)
         self._woken.clear()
 
 

@@ -254,7 +254,7 @@ async def _create(js: JetStream, config: dict[str, Any]) -> None:
             await retries.pause(config["name"])
         except Unreachable:
             raise Unreachable(
-                f"The cluster at {address} has no {replicas} nodes that are up and have room for a stream. "
+                f"The cluster at {address} has no {replicas} nodes that are up and can store a stream. "
                 "Start them all, or set PLANBUS_REPLICAS to the number of nodes that it has."
             ) from None
 

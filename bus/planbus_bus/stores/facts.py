@@ -15,6 +15,7 @@ from planbus_bus.stores.watches import FEED
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.consumer import Delivery, PullConsumer
 from planbus_bus.transport.consumer_api import consumer_config
+from planbus_bus.transport.tasks import wait_for_event
 from planbus_schemas.errors import BadInput, PlanbusError, Unreachable
 from planbus_schemas.facts import Declaration, Fact, Moment, Page, Prepared
 
@@ -200,9 +201,7 @@ class FactLog(Component):
             # The signal only saves waiting. The page always comes from the stream, by position.
             page = await self._read(subject, prefix, after, await self._js.last_seq(self._stream))
             if not page.facts:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_POLL_SECONDS):
-                        await woken.wait()
+                await wait_for_event(woken, _POLL_SECONDS)
             return page
         except Unreachable:
             if self._connection.closed:
@@ -234,6 +233,13 @@ class FactLog(Component):
         """Every write, once, for the router that pulls it."""
         config = consumer_config(FEED, self._facts, max_ack_pending=4096)
         return PullConsumer(self._js, self._stream, config, 1024, deliver)
+
+    async def disputed(self, write: Delivery) -> Fact | None:
+        """The fact that a write of the feed holds, if its dispute awaits a ruling. No other is decoded."""
+        if b'"awaiting":' not in write.data:
+            return None
+        fact = await self.codec.decode(Stored(write.subject, write.seq, write.data))
+        return fact if fact.awaiting else None
 
 
 def _split_into_pages(found: list[Opened]) -> list[list[Opened]]:

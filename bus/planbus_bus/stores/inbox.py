@@ -2,14 +2,15 @@
 
 from collections.abc import AsyncIterator, Callable
 
-from planbus_bus.encoding.codec import Codec, MalformedMessage
+from planbus_bus.encoding.codec import MalformedMessage, peek_fields
 from planbus_bus.encoding.sharing import SharedValues
-from planbus_bus.subjects import PARTITIONS, Subjects, token
+from planbus_bus.stores.component import Component
+from planbus_bus.subjects import PARTITIONS, token
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.connection import Headers
 from planbus_bus.transport.consumer import Delivery, PullConsumer, Receiver
 from planbus_bus.transport.consumer_api import consumer_config
-from planbus_bus.transport.jetstream import JetStream, Outgoing
+from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked
@@ -65,12 +66,14 @@ def run_token_of(delivery: Delivery) -> str:
     return delivery.subject.rpartition(".")[2]
 
 
-class Inbox:
-    def __init__(self, js: JetStream, subjects: Subjects, codec: Codec) -> None:
-        self._js = js
-        self._subjects = subjects
-        self._codec = codec
-        self._stream = subjects.stream("inbox")
+def run_id_of(delivery: Delivery) -> str | None:
+    """The run id in a message, if its subject names the same. Its large parts are not fetched."""
+    run_id = peek_fields(delivery.data).get("run_id")
+    return run_id if isinstance(run_id, str) and token(run_id) == run_token_of(delivery) else None
+
+
+class Inbox(Component):
+    area = "inbox"
 
     async def send(self, envelope: m.Envelope, traceparent: str | None = None, more: Headers = None) -> None:
         subject, data, headers = await self.message(envelope, traceparent)
@@ -101,7 +104,7 @@ class Inbox:
         return envelope
 
     def partitions(self, deliver: Callable[[Delivery], None]) -> list[PullConsumer]:
-        receiver = Receiver(self._js.connection)
+        receiver = Receiver(self._connection)
         settings = {"max_ack_pending": _MAX_UNACKED, **_BY_PRIORITY}
         configs = (
             consumer_config(f"part{index}", self._subjects.under(f"part.{index}"), **settings)

@@ -16,7 +16,7 @@ from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas.messages import Asked, Envelope
 from planbus_schemas.outcomes import Summary
 
-_PAGE, _MAX_PAGE_BYTES = 64, 1000
+_PAGE, _MAX_PAGE = 64, 1000
 _SKEW_SECONDS = 60
 
 
@@ -63,7 +63,7 @@ class Indexes(Component):
                     break
             if run_id := text_of(stored.subject.split(".", 3)[3]):
                 page.append(run_id)
-            if len(page) == _MAX_PAGE_BYTES // 2:
+            if len(page) == _MAX_PAGE // 2:
                 yield page
                 page = []
         yield page
@@ -84,7 +84,7 @@ class Indexes(Component):
                     page += [(stored.seq, it) for it in await self._from_log(stored.subject.split(".", 3)[3])]
             yield page[::-1]
             # Retention leaves wide gaps behind a run that waits long for a person.
-            end, width = end - width, width * 2 if len(page) < _MAX_PAGE_BYTES // 2 else _MAX_PAGE_BYTES
+            end, width = end - width, width * 2 if len(page) < _MAX_PAGE // 2 else _MAX_PAGE
 
     async def _from_log(self, run_token: str) -> list[Summary]:
         """A malformed message may have replaced the entry of a real run."""

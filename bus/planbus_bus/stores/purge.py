@@ -62,7 +62,7 @@ class RunPurger(Component):
 
         False if that record would look like a complete log.
         """
-        bulk = await self._find([*self._bulk(run_id), self._once_filter(run_id)])
+        bulk = await self._find([*self._bulk(run_id), self._claims_of("once", run_id)])
         last = await self._last_record(run_id)
         if last is None or not (starts_midway(last) or tombstone_in(last)):
             return False
@@ -73,9 +73,9 @@ class RunPurger(Component):
     async def purge(self, run_id: str) -> None:
         """Purge a run that has a tombstone or was truncated, and leave a pending purge for the rest."""
         bulk = await self._find(self._bulk(run_id))
-        onces = await self._find([self._once_filter(run_id)])
+        onces = await self._find([self._claims_of("once", run_id)])
         index = await self._find([("run", token(run_id))])
-        calls = await self._find([self._call_filter(run_id)])
+        calls = await self._find([self._claims_of("call", run_id)])
         if (last := await self._last_record(run_id)) is None:
             return
         if (found := tombstone_in(last)) is None:
@@ -125,7 +125,7 @@ class RunPurger(Component):
 
     async def finish_purge(self, pending: PendingPurge) -> None:
         run_id, run = pending.run_id, token(pending.run_id)
-        guards = self._call_filter(run_id), self._once_filter(run_id), ("world", f"write.{run}.>")
+        guards = self._claims_of("call", run_id), self._claims_of("once", run_id), ("world", f"write.{run}.>")
         rest = await self._find([*self._bulk(run_id), *guards, ("run", run)])
         reservation = await self._find([("claim", f"run.{run}")])
         last = await self._last_record(run_id)
@@ -175,11 +175,8 @@ class RunPurger(Component):
             ("question", f"{run}.>"),
         ]
 
-    def _call_filter(self, run_id: str) -> tuple[str, str]:
-        return "claim", f"call.*.{token(run_id)}.>"
-
-    def _once_filter(self, run_id: str) -> tuple[str, str]:
-        return "claim", f"once.*.{token(run_id)}.>"
+    def _claims_of(self, kind: str, run_id: str) -> tuple[str, str]:
+        return "claim", f"{kind}.*.{token(run_id)}.>"
 
     async def _find(self, patterns: list[tuple[str, str]]) -> list[tuple[str, str, int]]:
         """The filters that match any message, each with its last sequence.

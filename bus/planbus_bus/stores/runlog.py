@@ -73,6 +73,13 @@ class RunLog(Component):
         winner = await self._js.next(self._stream, subject, after)
         return winner.seq if winner and peek_fields(winner.data).get("commit") == record.commit else None
 
+    async def open(self, subject: str, data: bytes) -> Record:
+        """Decode a record and check it against its subject. Raises MalformedMessage, UnsupportedVersion."""
+        record = await self._codec.decode(data, Record)
+        if token(record.run_id) != subject.rpartition(".")[2]:
+            raise MalformedMessage("it is a record of another run")
+        return record
+
     async def head(self, run_id: str) -> tuple[int, RunStatus | None]:
         """The last sequence (0 for no log) and the status there, from the leader."""
         last = await self._js.last(self._stream, self._subjects.of("log", run_id))

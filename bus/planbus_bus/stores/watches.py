@@ -7,9 +7,10 @@ import msgspec
 
 from planbus_bus.encoding.codec import DECODE_ERRORS
 from planbus_bus.stores.component import Component, Context
-from planbus_bus.stores.fact_codec import key_hash
+from planbus_bus.stores.fact_codec import FactCodec, key_hash
 from planbus_bus.subjects import token
 from planbus_bus.transport.api import Stored
+from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.jetstream import Outgoing
 
 #: The consumer through which routers follow the world.
@@ -29,15 +30,25 @@ class Watch(msgspec.Struct):
 class Watches(Component):
     area = "claim"
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, fact_codec: FactCodec) -> None:
         super().__init__(context)
+        self._fact_codec = fact_codec
         self._root = f"{self._subjects.root}.claim.watch"
 
     def message(self, watch: Watch) -> Outgoing:
         subject = f"{self._root}.{key_hash(watch.key)}.{token(watch.run_id)}"
         return Outgoing(subject, msgspec.json.encode(watch), {"Nats-Msg-Id": self._js.salted_id(subject)})
 
-    async def on(self, hashes: set[str]) -> list[Watch]:
+    async def matching(self, writes: list[Delivery]) -> list[tuple[Watch, int]]:
+        """The watches that see any of these writes to the world, each with the newest one's revision."""
+        newest, found = {write.subject: write.seq for write in writes}, []
+        for watch in await self._on({subject.rpartition(".")[2] for subject in newest}):
+            subjects = {self._fact_codec.subject(scope, watch.key) for scope in (None, watch.scope)}
+            if revisions := [newest[subject] for subject in subjects if subject in newest]:
+                found.append((watch, max(revisions)))
+        return found
+
+    async def _on(self, hashes: set[str]) -> list[Watch]:
         """The watches on any of these keys, by their hashes. The usual case, none at all, costs one read."""
         if await self._js.last(self._stream, f"{self._root}.>") is None:
             return []

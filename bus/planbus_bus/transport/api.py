@@ -147,7 +147,7 @@ class JetStreamApi:
         self.full_at, what = time.monotonic(), f"Storage at {self.connection.address} is full"
         if self.retry_timeout is not None or self.connection.closed:
             raise StorageFull(f"{what} ({error.description}), so this was not stored. {StorageFull.FIX}")
-        text = f"{what} ({error.description}), and work waits until there is room. {StorageFull.FIX}"
+        text = f"{what} ({error.description}), and work waits until storage is freed. {StorageFull.FIX}"
         self.connection.problems.report(StorageFull, text, seconds=4 * _FULL_PAUSE)
         await asyncio.sleep(_FULL_PAUSE)
         return True

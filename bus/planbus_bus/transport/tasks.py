@@ -39,6 +39,14 @@ class Tasks:
         await self.wait(1)
 
 
+async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:
+    """False if the time ran out first."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
 @contextlib.contextmanager
 def cancel_on_failure(failure: asyncio.Future[Any]) -> Iterator[None]:
     """If the future fails while the block lasts, the block is cancelled and raises that error."""

@@ -33,14 +33,9 @@ class _GroupWithHeadings(TyperGroup):
         placed = {name for names in _HEADINGS.values() for name in names}
         rest = tuple(name for name in self.commands if name not in placed)
         for heading, names in {**_HEADINGS, "Operate": rest}.items():
-            rows = [
-                (name.ljust(width), self.commands[name].get_short_help_str(200))
-                for name in names
-                if name in self.commands
-            ]
-            if rows:
-                with formatter.section(heading):
-                    formatter.write_dl(rows)
+            rows = [(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names]
+            with formatter.section(heading):
+                formatter.write_dl(rows)
 
 
 cli = typer.Typer(

@@ -28,6 +28,14 @@ def checked_plan(data: Any, file: str, limits: Limits = ANY_SIZE) -> Plan:
     return plan
 
 
+def read_checked_plan(file: str | None) -> Any:
+    """The plan as it was written, once its shape is known to be right. None if there is no file."""
+    if file is None:
+        return None
+    checked_plan(plan := read_plan(file), file)
+    return plan
+
+
 def located(file: str, problems: Iterable[Problem | str]) -> str:
     lines = map(str, problems)
     return "\n".join(f"{file}, {line}" if line.startswith('step "') else f"{file}: {line}" for line in lines)

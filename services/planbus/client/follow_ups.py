@@ -88,9 +88,7 @@ async def effects_after(bus: Bus, earlier: Run, collector: SecretCollector) -> l
             effects += [_masked(effect, collector.mask) for effect in own]
         for child in run.children.values():
             if child.reported.effects != "none" and child.task.status is not StepStatus.UNDONE:
-                history = History(bus.log, child.id)
-                await history.catch_up()
-                unvisited.append(history.run)
+                unvisited.append((await History.load(bus.log, child.id)).run)
     effects += await _effects_of_forks(bus, earlier) if guarded else []
     older = [
         replace(each, args="", within=()) for each in effects[:-MAX_DESCRIBED_EFFECTS] if each.needs_again

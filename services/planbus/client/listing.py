@@ -1,7 +1,7 @@
-"""The runs of a namespace, newest first."""
+"""Lists a namespace's runs, newest first, and the pools that its agents serve."""
 
 import contextlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncGenerator, Callable
 from typing import NamedTuple
 
@@ -57,3 +57,8 @@ async def _pages(
         yield [(None, summary) for summary in reversed(unseen)]
     async for page in bus.indexes.newest_runs(before):
         yield [*page]
+
+
+async def agents_per_pool(bus: Bus) -> Counter[str]:
+    """How many live agents serve each pool."""
+    return Counter(pool for agent in await bus.roll_call() for pool in agent.serves)

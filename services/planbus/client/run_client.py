@@ -20,12 +20,14 @@ from planbus.history.related_forks import other_forks
 from planbus.policy.store import submission_refusal
 from planbus.runs.questions import OpenQuestion, response_error
 from planbus.runs.state import Run
+from planbus.runs.transitions import Phase
 from planbus.runs.views import outcome_of, report_of
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import peek_fields
 from planbus_bus.stores.inbox import CLIENT, ROUTER
 from planbus_bus.stores.runlog import RunLog
 from planbus_bus.transport.listeners import Listener
+from planbus_bus.transport.tasks import wait_for_event
 from planbus_schemas import messages as m
 from planbus_schemas.codes import QuestionKind, RunStatus
 from planbus_schemas.errors import BadInput, StorageFull, Unreachable
@@ -59,10 +61,7 @@ class Poller:
 
     async def wait(self, timeout: float, *, delay: float = 0) -> bool:
         """Returns whether it was notified. `delay` then gives the sender time to store what it announced."""
-        try:
-            async with asyncio.timeout(timeout):
-                await self._notified.wait()
-        except TimeoutError:
+        if not await wait_for_event(self._notified, timeout):
             return False
         if delay:
             await asyncio.sleep(delay)
@@ -136,6 +135,17 @@ class RunClient:
         self.raise_if_deleted(run)
         self.trace_id = run.trace_id = run.trace_id or self.trace_id or ""
         return run
+
+    async def read_with_submission(self) -> tuple[Run, m.Submit]:
+        """The run, and its submission even if no router has read that yet."""
+        # The inbox first: a submission leaves it only once it is in the log.
+        waiting = await anext(self.bus.inbox.pending("submit", self.id), None)
+        run = await self.read()
+        if run.phase is Phase.NEW and waiting:
+            payload = (await self.bus.codec.decode(waiting.data, m.Envelope)).payload
+            if isinstance(payload, m.Submit):
+                return run, payload
+        return run, run.submission
 
     def raise_if_deleted(self, run: Run) -> None:
         if run.deleted_by is not None:
@@ -356,7 +366,7 @@ class RunClient:
                 how = ("approved" if earlier.get("approved") else "denied") if verdict else "answered"
                 _raise_if_different(msgspec.convert({**earlier, "how": how}, QuestionClosed), response)
 
-    async def send(self, payload: m.Payload) -> None:
+    async def send(self, payload: m.Payload, traceparent: str | None = None) -> None:
         envelope = m.wrap(
             payload,
             id=secrets.token_hex(12),
@@ -365,7 +375,7 @@ class RunClient:
             trace_id=self.trace_id or "",
             run_id=self.id,
         )
-        await self.bus.inbox.send(envelope)
+        await self.bus.inbox.send(envelope, traceparent)
 
 
 def _raise_if_different(closed: QuestionClosed, response: m.Verdict | m.Reply) -> None:

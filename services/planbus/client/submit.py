@@ -12,9 +12,8 @@ from planbus.plans.secrets import Mask
 from planbus.telemetry.names import RUN_ID, SUBMIT
 from planbus.telemetry.spans import client_span
 from planbus_bus.bus import Bus
-from planbus_bus.stores.inbox import CLIENT, ROUTER
 from planbus_schemas.errors import BadInput
-from planbus_schemas.messages import Submit, wrap
+from planbus_schemas.messages import Submit
 from planbus_schemas.names import checked
 
 
@@ -45,16 +44,9 @@ async def submit(
             if run_id is not None:
                 # Sent even if the id was already reserved: its first submitter may have died before sending.
                 trace = await _reserve(bus, name, submission, trace)
-            envelope = wrap(
-                submission,
-                id=secrets.token_hex(12),
-                sender=CLIENT,
-                to=ROUTER,
-                trace_id=trace[0],
-                run_id=name,
-            )
-            await bus.inbox.send(envelope, trace[1])
-    return RunClient(bus, name, trace[0], histories)
+            client = RunClient(bus, name, trace[0], histories)
+            await client.send(submission, trace[1])
+    return client
 
 
 async def _reserve(bus: Bus, run_id: str, submission: Submit, trace: list[str] | None) -> list[str]:

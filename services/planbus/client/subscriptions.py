@@ -15,7 +15,6 @@ from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
 from planbus_bus.messaging.durables import SubscriptionFilter
 from planbus_bus.messaging.feeds import Feed, Received, RunFeed
-from planbus_bus.subjects import token
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import RunStatus
@@ -186,9 +185,7 @@ class Subscription(Generic[T]):
         ]
 
     async def _events(self, received: Received) -> list[Event]:
-        record = await self._bus.codec.decode(received.data, e.Record)
-        if token(record.run_id) != received.subject.rpartition(".")[2]:
-            raise MalformedMessage("it is a record of another run")
+        record = await self._bus.log.open(received.subject, received.data)
         self._ended = isinstance(self._feed, RunFeed) and record.status.ended
         kinds = self._interest.kinds
         return [event for event in events_of(record) if event.kind in kinds or not kinds]

@@ -10,10 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from planbus.common.files import MAX_FILE_BYTES, decode_text, file_name, read_text, unreadable
-from planbus.common.json_values import check_json
+from planbus.common.json_values import check_json, json_copy
 from planbus.common.text import preview, printable
 from planbus_schemas.errors import BadInput
 
@@ -269,7 +267,7 @@ class _Builder:
                     'a second document starts here. Keep one in a file, with no "---" inside.', node.line
                 )
         # The copy gives each alias a value of its own.
-        return msgspec.json.decode(msgspec.json.encode(data)) if self._aliased_values else data
+        return json_copy(data) if self._aliased_values else data
 
     def _finished_by(self, event: Any) -> _Node | None:
         kind = type(event).__name__

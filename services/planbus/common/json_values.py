@@ -9,7 +9,7 @@ import msgspec
 
 from planbus.common.text import MAX_INTEGER_BITS, path_text, preview
 
-_canonical = msgspec.json.Encoder(order="sorted").encode
+canonical = msgspec.json.Encoder(order="sorted").encode
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 #: The keys and indexes that lead to a part of a value.
@@ -106,7 +106,7 @@ def _is_flat_json(items: list[Any]) -> bool:
     if not kinds <= _SCALARS:
         return False
     try:
-        encoded = _canonical(items)
+        encoded = canonical(items)
     except ValueError:
         return False
     # msgspec writes NaN and the infinities as null.
@@ -122,14 +122,19 @@ def compact(value: Any) -> str:
     return msgspec.json.encode(value).decode()
 
 
+def json_copy(value: Any, kind: Any = Any) -> Any:
+    """A copy that shares nothing with `value`: its JSON, decoded as a `kind`."""
+    return msgspec.json.decode(msgspec.json.encode(value), type=kind)
+
+
 def digest(value: Any) -> str:
     """A hash of a value in 32 hex digits, whatever the order of its keys."""
-    return hashlib.sha256(_canonical(value)).hexdigest()[:32]
+    return hashlib.sha256(canonical(value)).hexdigest()[:32]
 
 
 def same(a: Any, b: Any) -> bool:
     """JSON equality, of values or structs: 1 equals 1.0, but not true."""
-    return a is b or (a == b and (_canonical(a) == _canonical(b) or _booleans_agree(a, b)))
+    return a is b or (a == b and (canonical(a) == canonical(b) or _booleans_agree(a, b)))
 
 
 def _booleans_agree(a: Any, b: Any) -> bool:

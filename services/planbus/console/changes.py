@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import msgspec
 
 from planbus_bus.bus import Bus
-from planbus_bus.messaging.feeds import LiveFeed, Received
+from planbus_bus.messaging.feeds import LiveFeed
 from planbus_bus.transport.listeners import Listener as BusListener
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.messages import Envelope, Progress
@@ -102,13 +102,11 @@ class Changes:
 
     async def _relay(self, feed: LiveFeed) -> None:
         while True:
-            self._notify(await feed.take())
-
-    def _notify(self, received: Received) -> None:
-        # Not decoded: a false positive costs one request, and the page also polls.
-        questions = received.area == "question" or b'"question_closed"' in received.data
-        for listener in self._listeners:
-            listener.notify(received.area, received.run_id, questions)
+            received = await feed.take()
+            # Not decoded: a false positive costs one request, and the page also polls.
+            questions = received.area == "question" or b'"question_closed"' in received.data
+            for listener in self._listeners:
+                listener.notify(received.area, received.run_id, questions)
 
     async def close(self) -> None:
         opened = self._feed, self._progress_listener

@@ -3,22 +3,18 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from planbus.app.registration import has_private_secret_marks
-from planbus.client.run_client import RunClient
-from planbus.console.routing import NotFound
-from planbus.history.descendants import TimelineReader, read_family
+from planbus.history.descendants import TimelineReader
 from planbus.history.secrets import SecretCollector
 from planbus.insight.timeline import Timeline
 from planbus.plans.secrets import Mask
 from planbus.runs.secrets import tools_for_masking
-from planbus.runs.state import Run
 from planbus_bus.bus import Bus
-from planbus_schemas.errors import BadInput
-from planbus_schemas.events import QuestionAsked, QuestionClosed
+from planbus_bus.stores.runlog import RunLog
+from planbus_schemas.events import QuestionAsked, QuestionClosed, Record
 from planbus_schemas.outcomes import Question
 
 T = TypeVar("T")
@@ -28,7 +24,7 @@ _MAX_RUNS, _IDLE_SECONDS = 256, 60.0
 _MAX_BYTES, _BYTES_PER_SPAN = 200 << 20, 1000
 
 
-class _LruCache(Generic[T]):
+class LruCache(Generic[T]):
     def __init__(self, make: Callable[[str], T], size: Callable[[T], int]) -> None:
         self._make, self._size = make, size
         self._entries: OrderedDict[str, tuple[float, T]] = OrderedDict()
@@ -54,7 +50,7 @@ class Masks:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._schemas: dict[str, Any] = {}
-        self._collectors = _LruCache(self._new_collector, SecretCollector.memory)
+        self._collectors = LruCache(self._new_collector, SecretCollector.memory)
 
     def _new_collector(self, _: str) -> SecretCollector:
         return SecretCollector(self._bus.log, self._bus.registry, Mask())
@@ -64,7 +60,7 @@ class Masks:
         await self._bus.registry.refresh()
         if (schemas := tools_for_masking(self._bus.registry.pools)) != self._schemas:
             # The secret fields have changed, so the cached masks are out of date.
-            self._schemas, self._collectors = schemas, _LruCache(self._new_collector, SecretCollector.memory)
+            self._schemas, self._collectors = schemas, LruCache(self._new_collector, SecretCollector.memory)
         return bool(schemas) or await has_private_secret_marks(self._bus)
 
     async def of(self, run_id: str, *others: str) -> Mask:
@@ -84,67 +80,31 @@ class Asked(NamedTuple):
     closed: QuestionClosed | None = None
 
 
-class Reading:
-    def __init__(self, bus: Bus, run_id: str) -> None:
-        self.own = TimelineReader(bus.log, run_id)
+class CachedRun(TimelineReader):
+    """A run's timeline, with what the routes need beside it."""
+
+    def __init__(self, log: RunLog, run_id: str) -> None:
+        super().__init__(log, run_id)
         self.descendants: dict[str, TimelineReader] = {}
         self.lock = asyncio.Lock()
         #: It includes the descendants only if they were asked for.
         self.family: dict[str, Timeline] = {}
         self.mask = Mask()
+
+    def reset(self, run_id: str) -> None:
+        super().reset(run_id)
+        self.run = self.timeline.run
         #: Open or closed, by id.
         self.asked: dict[str, Asked] = {}
-        self._indexed = self.own.timeline, 0
 
-    async def catch_up(self) -> None:
-        await self.own.catch_up()
-        timeline, count = self._indexed
-        if timeline is not self.timeline:
-            self.asked, count = {}, 0
-        for record in self.own.records[count:]:
-            for event in record.events:
-                if isinstance(event, QuestionAsked):
-                    self.asked[event.question.id] = Asked(event.question, record.at)
-                elif isinstance(event, QuestionClosed):
-                    self.asked[event.question] = self.asked[event.question]._replace(closed=event)
-        self._indexed = self.timeline, len(self.own.records)
-
-    @property
-    def timeline(self) -> Timeline:
-        return self.own.timeline
-
-    @property
-    def run(self) -> Run:
-        return self.own.timeline.run
+    def apply(self, seq: int, record: Record) -> None:
+        super().apply(seq, record)
+        for event in record.events:
+            if isinstance(event, QuestionAsked):
+                self.asked[event.question.id] = Asked(event.question, record.at)
+            elif isinstance(event, QuestionClosed):
+                self.asked[event.question] = self.asked[event.question]._replace(closed=event)
 
     def memory(self) -> int:
-        family = self.own, *self.descendants.values()
+        family = self, *self.descendants.values()
         return sum(len(each.timeline.spans) * _BYTES_PER_SPAN + each.shared.memory for each in family)
-
-
-class Readings:
-    def __init__(self, bus: Bus, masks: Masks) -> None:
-        self._bus, self._masks = bus, masks
-        self._cache = _LruCache(lambda run_id: Reading(bus, run_id), Reading.memory)
-
-    @asynccontextmanager
-    async def open(
-        self, client: RunClient, *, family: Callable[[Run], object] = lambda _: False
-    ) -> AsyncIterator[Reading]:
-        """The run does not advance during the block, so it cannot get ahead of its mask.
-
-        `family` is given the run, and returns whether its descendants are needed too.
-        """
-        reading = self._cache.use(client.id)
-        async with reading.lock:
-            await reading.catch_up()
-            try:
-                client.raise_if_deleted(reading.run)
-            except BadInput as error:
-                raise NotFound(str(error)) from None
-            reading.run.trace_id = reading.run.trace_id or client.trace_id or ""
-            reading.family = {client.id: reading.timeline}
-            if family(reading.run):
-                reading.family = await read_family(self._bus.log, reading.timeline, reading.descendants)
-            reading.mask = await self._masks.of(*reading.family)
-            yield reading

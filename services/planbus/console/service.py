@@ -4,16 +4,15 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
-import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager
 
 import uvicorn
 
-from planbus.common.threads import run_loop
 from planbus.console.backend import open_backend
 from planbus.console.settings import Settings
 from planbus.console.web import application
+from planbus.hosting.loop_thread import run_on_thread
 from planbus_bus.bus import Bus, open_bus
 from planbus_bus.transport.tasks import cancel_on_failure
 
@@ -33,30 +32,19 @@ async def serving(
     """Enters once requests are accepted. If the console fails later, the block raises that error."""
     ready: concurrent.futures.Future[None] = concurrent.futures.Future()
     stop: concurrent.futures.Future[None] = concurrent.futures.Future()
-    stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     async def serve() -> None:
-        this = asyncio.current_task()
-        asyncio.wrap_future(stop).add_done_callback(lambda _: this and this.cancel())
         # Like any service, it waits without limit for a router to create the streams.
         opening = open_bus(
             url, namespace, name="planbus console", retry_timeout=None, connect_timeout=connect_timeout
         )
-        async with opening as bus:
-            bus.set_retry_timeout(_RETRY_SECONDS)
-            with around_bus(bus), cancel_on_failure(bus.auth_failed):
-                await _serve(settings, bus, lambda: ready.set_result(None))
+        with settings.listener:
+            async with opening as bus:
+                bus.set_retry_timeout(_RETRY_SECONDS)
+                with around_bus(bus), cancel_on_failure(bus.auth_failed):
+                    await _serve(settings, bus, lambda: ready.set_result(None))
 
-    def thread() -> None:
-        try:
-            with contextlib.suppress(asyncio.CancelledError), settings.listener:
-                run_loop(serve())
-            stopped.set_result(None)
-        except BaseException as error:
-            stopped.set_exception(error)
-
-    threading.Thread(target=thread, name="planbus-console", daemon=True).start()
-    finished = asyncio.wrap_future(stopped)
+    finished = run_on_thread("planbus-console", serve, stop)
     try:
         await asyncio.wait([asyncio.wrap_future(ready), finished], return_when=asyncio.FIRST_COMPLETED)
         if not finished.done():

@@ -10,7 +10,7 @@ import msgspec
 from starlette import routing
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from planbus.console.auth import AuthMiddleware, refusal
 from planbus.console.backend import Backend
@@ -43,15 +43,9 @@ def application(settings: Settings, backend: Backend) -> ASGIApp:
         paths.setdefault(route.path, {})[route.method] = route
     routes = [routing.Route(path, _endpoint(backend, each), methods=_METHODS) for path, each in paths.items()]
     routes += [routing.Route(path, endpoint) for path, endpoint in files.items()]
-    return AuthMiddleware(
-        routing.Router(routes, redirect_slashes=False, default=_not_found), settings, frozenset(files)
-    )
-
-
-async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
-    await refusal("not_found", f"There is no such route. {STABLE}/openapi.json lists them.")(
-        scope, receive, send
-    )
+    not_found = refusal("not_found", f"There is no such route. {STABLE}/openapi.json lists them.")
+    router = routing.Router(routes, redirect_slashes=False, default=not_found)
+    return AuthMiddleware(router, settings, frozenset(files))
 
 
 def _file(path: Path) -> _Endpoint:

@@ -80,7 +80,7 @@ class PlannerTrial:
             return []
         if approvals := [q.id for q in run.questions.values() if q.kind is QuestionKind.APPROVAL]:
             return [("client", m.Verdict(question=each, approved=True, by="eval")) for each in approvals]
-        if run.planning.proposal or (self._unsent and run.waits.of(Timer)):
+        if run.planning.proposal or (self._unsent and any(isinstance(wait, Timer) for wait in run.waits)):
             return self._tick()
         return self._outcomes(self._failures, self._failed)
 

@@ -117,27 +117,29 @@ class Pool:
             await self._report(request, verdict, verdict.failure.code)
         elif verdict is not ClaimResult.DROP:
             with tool_span(request, call, self.tool.spec.args, delivery.headers):
-                if refused := self._refusal(call):
-                    await self._report(request, refused, "result")
+                if isinstance(keys := self._authorize(call), Failed):
+                    await self._report(request, keys, "result")
                 else:
-                    await self._run(delivery, request, call, claimed=verdict is ClaimResult.CLAIMED)
+                    await self._run(delivery, request, call, keys, claimed=verdict is ClaimResult.CLAIMED)
             if not self._fast_path.has_answered(delivery):
                 self._admission.finish(call.id)
         await delivery.ack()
 
-    def _refusal(self, call: Call) -> Failed | None:
+    def _authorize(self, call: Call) -> KeyAcl | Failed:
+        """The keys of the world that the call may use, or why it may not start."""
         try:
-            grants: list[Grant | None] = [*grants_on(call, self._context.grant)]
+            grants = grants_on(call, self._context.grant)
         except BadInput as error:
             return failed(call, Code.NOT_GRANTED, str(error), "no")
-        for grant in grants or [None]:
+        for grant in grants or (None,):
             if refused := refusal(self.tool, call, grant):
                 return refused
-        return None
+        return KeyAcl.of([grant.keys for grant in grants])
 
-    async def _run(self, delivery: Delivery, request: Envelope, call: Call, *, claimed: bool) -> None:
+    async def _run(
+        self, delivery: Delivery, request: Envelope, call: Call, keys: KeyAcl, *, claimed: bool
+    ) -> None:
         context, timeout = self._context, self.tool.timeout
-        keys = KeyAcl.of([grant.keys for grant in grants_on(call, context.grant)])
         backend = BusBackend(self._bus, request, call, keys, context.app.rules)
         scope = CallScope(backend, call.idempotency_key, call.principal, context.deps, call.answers)
         invocation = Invocation(self.tool, call, scope)

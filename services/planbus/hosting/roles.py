@@ -5,7 +5,6 @@ import contextlib
 import gc
 import itertools
 import logging
-import threading
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -16,13 +15,15 @@ from typing import Any, Literal
 from planbus.app.definition import AppDefinition
 from planbus.app.registration import HostedRun, PrivateRegistrar, Registrar, ServiceRegistrar
 from planbus.app.tool import Toolbox
+from planbus.client.listing import agents_per_pool
 from planbus.client.names import user_name
 from planbus.common.json_values import digest, same
-from planbus.common.threads import Runner, run_loop
+from planbus.common.threads import Runner
 from planbus.executor.pool import ExecutorContext
 from planbus.executor.pools import check_count
 from planbus.executor.service import DEFAULT_CONCURRENCY, Executor
 from planbus.hosting.lifespan import lifespan_context
+from planbus.hosting.loop_thread import run_on_thread
 from planbus.models.planner import engine_of
 from planbus.planner.consultation import planner_pool_specs
 from planbus.planner.service import Planner
@@ -131,24 +132,14 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
     if roles.app:
         check_count(roles.app.tools)
     toolbox = Toolbox(dict(roles.app.tools)) if roles.app and roles.executor else None
-    # These cross threads. `ready` and `left` come from the bus's thread, and `leave` and `abort` go to it.
+    # These cross threads. `ready` comes from the bus's thread, and `leave` and `abort` go to it.
     ready: Future[list[ToolSpec]] = Future()
-    leave, left, abort = Future[None](), Future[None](), Future[None]()
+    leave, abort = Future[None](), Future[None]()
 
-    async def serve_roles(deps: Any) -> None:
-        this = asyncio.current_task()
-        asyncio.wrap_future(abort).add_done_callback(lambda _: this and this.cancel())
+    async def serve_roles() -> None:
         async with run_roles(roles, url, namespace, runner, toolbox, deps) as served:
             ready.set_result(served)
             await asyncio.shield(asyncio.wrap_future(leave))
-
-    def thread(deps: Any) -> None:
-        try:
-            with contextlib.suppress(asyncio.CancelledError):
-                run_loop(serve_roles(deps))
-            left.set_result(None)
-        except BaseException as error:
-            left.set_exception(error)
 
     async with AsyncExitStack() as stack:
         deps = None
@@ -159,8 +150,7 @@ async def host(roles: Roles, url: str | None, namespace: str | None) -> AsyncIte
         # After the lifespan, which may set context variables, and set up providers of its own.
         runner = Runner(asyncio.get_running_loop())
         providers.start(roles.name)
-        threading.Thread(target=thread, args=[deps], name="planbus-bus", daemon=True).start()
-        gone = asyncio.wrap_future(left)
+        gone = run_on_thread("planbus-bus", serve_roles, abort)
         try:
             either: list[asyncio.Future[Any]] = [asyncio.wrap_future(ready), gone]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -284,8 +274,7 @@ async def _forget_earlier_planner(bus: Bus, app: AppDefinition) -> None:
     own = {*app.planner_pools(), *([FILL] if engine_of(app.planner) else [])}
     lacking = {f"{app.name}:{name}" for name in {PLANNER, FILL} - own}
     if stale := lacking & bus.registry.pools.keys():
-        served = {pool for agent in await bus.roll_call() for pool in agent.serves}
-        await bus.registry.unregister(stale - served)
+        await bus.registry.unregister(stale.difference(await agents_per_pool(bus)))
 
 
 async def _wait_for_checks(bus: Bus, app: AppDefinition) -> None:

@@ -30,13 +30,10 @@ class Activities:
         #: The router that wrote the current record.
         self.router: str | None = None
 
-    def finish(
-        self, task: Task, outcome: str, error: str | None = None, *, unstarted: bool = False
-    ) -> Span | None:
+    def finish(self, task: Task, outcome: str, error: str | None = None, *, unstarted: bool = False) -> None:
         if span := self.current.pop(task, None):
             span.error = error
             self.end(span, task, outcome, unstarted=unstarted)
-        return span
 
     def end(self, span: Span, task: Task | None, outcome: str, *, unstarted: bool = False) -> None:
         builder, now = self._builder, self._builder.now

@@ -7,6 +7,7 @@ from heapq import nlargest
 from itertools import groupby
 
 from planbus.insight.critical_path import Family, Part
+from planbus.insight.display import counted
 from planbus.insight.formatting import format_cost, format_duration
 from planbus.insight.spans import Kind, Party, Span
 
@@ -127,8 +128,7 @@ class Rows:
         ):
             yield from self._activity(run_id, below[0], depth, label)
             return
-        items = f"{len(below):,} item{'s' * (len(below) != 1)}"
-        notes = [items] if below and below[-1].kind is Kind.ITEM else []
+        notes = [counted(len(below), "item")] if below and below[-1].kind is Kind.ITEM else []
         if span.failed:
             shown_below = any(each.error for each in below)
             notes.append("failed" if shown_below else f"{span.outcome}: {span.error or 'failed'}")

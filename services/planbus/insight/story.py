@@ -1,20 +1,19 @@
 """A run's decisions in order, with the routine ones left out and the repeated ones counted."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from planbus.common.text import preview
+from planbus.insight.narration import narrate
 from planbus.plans.diff import diff, diff_lines
 from planbus.runs.apply import apply
 from planbus.runs.state import Run
 from planbus_schemas import events as e
 from planbus_schemas.codes import Reason
 from planbus_schemas.plans import Plan, Step
-
-Narrator = Callable[[Run, e.Event, float], str | None]
 
 # How many decisions of one kind are listed for the items of one step.
 _MAX_ALIKE = 3
@@ -32,7 +31,7 @@ class Entry(Struct, kw_only=True):
     repeats: int = 0
 
 
-def story_of(run_id: str, records: Iterable[e.Record], narrate: Narrator, *, everything: bool) -> list[Entry]:
+def story_of(run_id: str, records: Iterable[e.Record], *, everything: bool) -> list[Entry]:
     run, entries = Run(run_id), []
     counts: Counter[tuple[object, ...]] = Counter()
     last: dict[tuple[object, ...], Entry] = {}
@@ -57,7 +56,7 @@ def story_of(run_id: str, records: Iterable[e.Record], narrate: Narrator, *, eve
             counts[group] += 1
             if step and not everything and counts[group] > _MAX_ALIKE and group in last:
                 last[group].repeats += 1
-            elif text := _text(run, event, record.at, narrate):
+            elif text := _text(run, event, record.at):
                 kind = str(event.__struct_config__.tag)
                 entry = Entry(at=record.at, event=kind, text=text, step=step, rule=rule, changes=changes)
                 last[group] = entry
@@ -65,7 +64,7 @@ def story_of(run_id: str, records: Iterable[e.Record], narrate: Narrator, *, eve
     return entries
 
 
-def _text(run: Run, event: e.Event, at: float, narrate: Narrator) -> str | None:
+def _text(run: Run, event: e.Event, at: float) -> str | None:
     """The entry's text. It leaves out what the neighbouring entries already show."""
     match event:
         case e.PlanAccepted() if event.version > 1:

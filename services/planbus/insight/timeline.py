@@ -202,13 +202,16 @@ class Timeline:
             case e.Retrying():
                 span = self._begin_activity(task, Kind.BACKOFF, Party.EXECUTOR, "back-off", rule=event.rule)
                 self._activities.due[span.id] = event.at
-            case e.StepDelayed():
-                span = self._begin_activity(task, Kind.DELAY, Party.PLANNER, "delay", rule="delay")
-                self._activities.due[span.id] = event.until
             case e.Looking():
                 self._begin_activity(task, Kind.LOOK, Party.ROUTER, "read the world", rule="assumes")
             case e.StepExpanded():
                 self._builder.span_of(task)
+            # A delay, or any other kind of wait. With no span, its time would count as the router's.
+            case _ if (wait := task.wait) and wait.event is event:
+                layer = Party.PERSON if wait.needs_person else Party.PLANNER
+                span = self._begin_activity(task, Kind.DELAY, layer, "delay", rule="delay")
+                if wait.deadline is not None:
+                    self._activities.due[span.id] = wait.deadline
 
     def _begin_activity(
         self, task: Task | None, kind: Kind, layer: Party, name: str, id: str = "", **fields: Any

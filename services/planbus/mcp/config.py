@@ -13,6 +13,7 @@ from typing import Any, Literal
 from urllib.parse import parse_qsl, urlsplit
 
 from planbus.common.config import parse_strict
+from planbus.common.json_values import members_in
 from planbus.common.text import path_text, preview
 from planbus.mcp.tool_settings import Override, ToolSettings
 from planbus.mcp.variables import Secrets, Variables
@@ -288,11 +289,8 @@ def _is_off(setting: Any) -> bool:
 
 
 def _overrides_something(value: Any, depth: int = 4) -> bool:
-    if not depth or not isinstance(value, dict | list):
+    if not depth:
         return False
     if isinstance(value, dict) and value.keys() & {"effect", "idempotent", "atomic"}:
         return True
-    return any(
-        _overrides_something(each, depth - 1)
-        for each in (value.values() if isinstance(value, dict) else value)
-    )
+    return any(_overrides_something(each, depth - 1) for _, each in members_in(value))

@@ -4,17 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from planbus.common.json_values import KeyPath
+from planbus.common.jsonschema.keywords import HOLD_SCHEMAS, SCHEMAS_BY_NAME, named
 from planbus.common.jsonschema.validate import schema_error
-
-Path = tuple[str | int, ...]
-
-HOLD_SCHEMAS = (
-    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
-    *("additionalProperties", "unevaluatedProperties", "propertyNames", "contentSchema"),
-    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
-)
-DEFINITIONS = ("$defs", "definitions")
-NAME_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "dependencies", *DEFINITIONS)
 
 # The last draft in which `items` may be a list.
 _WITH_TUPLES = "https://json-schema.org/draft/2019-09/schema"
@@ -23,11 +15,11 @@ _CLASS = re.compile(r"\\.|\[((?:\\.|[^\]\\])*+)\]?", re.DOTALL)
 _IN_CLASS = re.compile(r"(\\[dDsSwW])-|\\.|-(?=\\[dDsSwW])", re.DOTALL)
 
 
-def children(node: dict[str, Any]) -> Iterator[tuple[Path, dict[str, Any]]]:
+def children(node: dict[str, Any]) -> Iterator[tuple[KeyPath, dict[str, Any]]]:
     """The direct subschemas of this schema, each with its relative path."""
     for key, value in node.items():
         members: Any = ()
-        if key in NAME_SCHEMAS and isinstance(value, dict):
+        if key in SCHEMAS_BY_NAME and isinstance(value, dict):
             members = value.items()
         elif key in HOLD_SCHEMAS and isinstance(value, list):
             members = enumerate(value)
@@ -36,7 +28,7 @@ def children(node: dict[str, Any]) -> Iterator[tuple[Path, dict[str, Any]]]:
         yield from (((key, name), member) for name, member in members if isinstance(member, dict))
 
 
-def nodes(node: dict[str, Any], path: Path = ()) -> Iterator[tuple[Path, dict[str, Any]]]:
+def nodes(node: dict[str, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, dict[str, Any]]]:
     """Every subschema, outermost first. The caller may change a node before its children are visited."""
     yield path, node
     for subpath, child in list(children(node)):
@@ -54,7 +46,7 @@ def standardise(root: dict[str, Any]) -> None:
         for key in [key for key, value in node.items() if value is None and key not in ("const", "default")]:
             del node[key]
         # Servers written in PHP have an empty list for an empty object.
-        node.update({key: {} for key in NAME_SCHEMAS if node.get(key) == []})
+        node.update({key: {} for key in SCHEMAS_BY_NAME if node.get(key) == []})
         _gather_required(node)
         if "draft-04" not in draft:
             _exclusive_bounds(node)
@@ -72,10 +64,10 @@ def _gather_required(node: dict[str, Any]) -> None:
     """In draft 3, each property says whether it is required."""
     if isinstance(node.get("required"), bool) or node.get("required") == []:
         del node["required"]
-    names, properties = node.get("required", []), node.get("properties")
+    names = node.get("required", [])
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         return
-    fields = properties.items() if isinstance(properties, dict) else ()
+    fields = named(node, "properties").items()
     flagged = [name for name, each in fields if isinstance(each, dict) and each.get("required") is True]
     if names or flagged:
         node["required"] = list(dict.fromkeys(names + flagged))

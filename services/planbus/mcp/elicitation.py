@@ -5,6 +5,7 @@ from typing import Any
 
 from planbus.app.context import Asking, CallFailed, CallScope
 from planbus.common.json_values import check_json, digest
+from planbus.common.jsonschema.keywords import named
 from planbus.common.redact import Redactor, redact_schema
 from planbus.mcp.schemas import repair_schema
 from planbus_schemas.codes import Code
@@ -38,8 +39,7 @@ def response_to(params: dict[str, Any], answer: Any, secrets: Redactor) -> dict[
         return {"action": "decline"}
     if params.get("mode") == "url":
         return {"action": "accept"}
-    fields = (params.get("requestedSchema") or {}).get("properties")
-    fields = fields if isinstance(fields, dict) else {}
+    fields = named(params.get("requestedSchema"), "properties")
     defaults = {name: each.get("default") for name, each in fields.items() if isinstance(each, dict)}
     given = answer if isinstance(answer, dict) else {}
     # A form may send back the masked default that it was shown.

@@ -13,6 +13,7 @@ from typing import Any
 
 from planbus.common.text import preview, printable
 from planbus.mcp.config import ServerConfig
+from planbus_bus.transport.tasks import wait_for_event
 from planbus_schemas.errors import BadInput
 
 log = logging.getLogger("planbus.mcp")
@@ -146,8 +147,8 @@ class ServerProcess(asyncio.SubprocessProtocol):
 
     async def wait_for_exit(self) -> None:
         """Once stdout has closed, wait briefly for the exit status and the rest of stderr."""
-        await _wait_for(self._exited, _GRACE_SECONDS)
-        await _wait_for(self._drained, _GRACE_SECONDS)
+        await wait_for_event(self._exited, _GRACE_SECONDS)
+        await wait_for_event(self._drained, _GRACE_SECONDS)
 
     def output_tail(self) -> str:
         """The first malformed line of stdout and the end of stderr, redacted, to append to an error."""
@@ -165,9 +166,9 @@ class ServerProcess(asyncio.SubprocessProtocol):
             if self._transport and not self._exited.is_set():
                 if stdin := self._transport.get_pipe_transport(0):
                     stdin.close()
-                if not await _wait_for(self._exited, _GRACE_SECONDS):
+                if not await wait_for_event(self._exited, _GRACE_SECONDS):
                     self._signal(force=False)
-                    await _wait_for(self._exited, _GRACE_SECONDS)
+                    await wait_for_event(self._exited, _GRACE_SECONDS)
         finally:
             if not self._exited.is_set():
                 self._signal(force=True)
@@ -176,13 +177,6 @@ class ServerProcess(asyncio.SubprocessProtocol):
                     self._watchdog.kill()
             if self._transport:
                 try:
-                    await _wait_for(self._exited, _GRACE_SECONDS)
+                    await wait_for_event(self._exited, _GRACE_SECONDS)
                 finally:
                     self._transport.close()
-
-
-async def _wait_for(event: asyncio.Event, seconds: float) -> bool:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    return event.is_set()

@@ -12,6 +12,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from planbus_bus.transport.tasks import wait_for_event
+
 HELD_SECONDS = 600
 _MAX_HELD = 1_000
 _PROBE_SECONDS = 1.0
@@ -150,8 +152,7 @@ class RequestTracker:
         With `probe`, other calls wait briefly for a tool's first call, which shows whether it asks.
         """
         if probe and (probed := self._probes.get(tool)) and not probed.is_set():
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(probed.wait(), _PROBE_SECONDS)
+            await wait_for_event(probed, _PROBE_SECONDS)
         probed = self._probes.setdefault(tool, asyncio.Event())
         try:
             async with self._asking_lock if tool in self._asking_tools else contextlib.nullcontext():

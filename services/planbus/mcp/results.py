@@ -20,13 +20,13 @@ def result_value(reply: dict[str, Any], tool: McpTool) -> Any:
         why = "\n".join(texts).strip() or (compact(structured) if structured else "the tool gave no reason")
         # Servers turn any exception into such a reply, so the call may have taken effect.
         raise CallFailed(Code.TOOL_ERROR, why, "maybe")
-    if tool.content:
+    if tool.override.content:
         return {"content": [_block_value(block) for block in blocks], "structuredContent": structured}
-    if tool.text:
+    if tool.override.text:
         if len(texts) < len(blocks):
             raise _unusable('its override says "text", and it returned something else')
-        return texts if tool.as_list else "\n".join(texts)
-    if tool.as_list:
+        return texts if tool.override.as_list else "\n".join(texts)
+    if tool.override.as_list:
         return _items(blocks, structured)
     if structured is None and tool.spec.result.get("type") == "array":
         return _validated(_list_from_blocks(blocks, tool), tool)

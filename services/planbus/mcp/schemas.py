@@ -6,12 +6,20 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.jsonschema.keywords import resolve_pointer
+from planbus.common.json_values import KeyPath, json_copy
+from planbus.common.jsonschema.keywords import (
+    DEFINITIONS,
+    HOLD_SCHEMAS,
+    OF_SAME_VALUE,
+    SCHEMAS_BY_NAME,
+    local_target,
+    named,
+)
 from planbus.common.jsonschema.marks import has_marks
 from planbus.common.jsonschema.subschemas import MAX_PARTS
 from planbus.common.jsonschema.validate import compile_cost, is_too_costly, schema_error
 from planbus.common.text import path_text, printable
-from planbus.mcp.dialects import DEFINITIONS, HOLD_SCHEMAS, NAME_SCHEMAS, Path, children, nodes, standardise
+from planbus.mcp.dialects import children, nodes, standardise
 from planbus.policy.unchecked import ALL_ARGUMENTS, UNCHECKED
 
 Node = dict[str, Any]
@@ -31,7 +39,7 @@ _DROPPED_WITH = {
     "prefixItems": ("items",),
     "if": ("then", "else"),
 }
-_SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas", "dependencies")
+_SAME_VALUE = (*OF_SAME_VALUE, "dependentSchemas", "dependencies")
 _OUTLINE = ("type", "description", "default", "enum", "writeOnly", "format")
 
 
@@ -55,9 +63,9 @@ def repair_schema(given: Node, max_bytes: int) -> RepairedSchema:
     if not schema_error(root):
         return RepairedSchema(root)
     # A copy, since a schema that has been compiled must not change.
-    pruner = _Pruner(_copy(root))
+    pruner = _Pruner(json_copy(root))
     if pruner.drop_keywords():
-        if not pruner.weakened and not schema_error(copy := _copy(pruner.root)):
+        if not pruner.weakened and not schema_error(copy := json_copy(pruner.root)):
             return RepairedSchema(copy, pruner.dropped)
         for _ in range(_ROUNDS):
             if not pruner.drop_dependents():
@@ -67,15 +75,9 @@ def repair_schema(given: Node, max_bytes: int) -> RepairedSchema:
     return _outline(root, max_bytes)
 
 
-def _copy(node: Node) -> Node:
-    copy: Node = msgspec.json.decode(msgspec.json.encode(node))
-    return copy
-
-
 def _outline(root: Node, max_bytes: int) -> RepairedSchema:
     """For a schema that is too large or too costly as a whole: its top level, as far as that fits."""
-    properties, required = root.get("properties"), root.get("required")
-    properties = properties if isinstance(properties, dict) else {}
+    properties, required = named(root, "properties"), root.get("required")
     # A secret may lie in what is cut away.
     has_secrets = has_marks(root)
     kept = {"type": root["type"]} if root.get("type") in ("object", "array") else {}
@@ -103,7 +105,7 @@ def _outline(root: Node, max_bytes: int) -> RepairedSchema:
 
 def _without_subschemas(key: str, value: Any) -> Any:
     """A keyword's value with an empty schema for each that it holds."""
-    if key in NAME_SCHEMAS and isinstance(value, dict):
+    if key in SCHEMAS_BY_NAME and isinstance(value, dict):
         return {name: {} if isinstance(each, dict) else each for name, each in value.items()}
     if key in HOLD_SCHEMAS and isinstance(value, list):
         return [{} if isinstance(each, dict) else each for each in value]
@@ -123,17 +125,17 @@ class _Pruner:
 
     def _compiles(self, node: Node) -> bool:
         if (known := self._compiled.get(key := msgspec.json.encode(node))) is None:
-            probe = _copy(node) | self._draft
+            probe = json_copy(node) | self._draft
             self._parts_left -= _PARTS_PER_PROBE + (0 if is_too_costly(probe) else compile_cost(probe))
             known = self._compiled[key] = not schema_error(probe)
         return known
 
-    def _record_drop(self, path: Path, node: Node, *keys: str) -> None:
+    def _record_drop(self, path: KeyPath, node: Node, *keys: str) -> None:
         self.dropped.append(where := printable(path_text([*path, *keys]), 120))
         if keys[0] not in _ANNOTATIONS:
             self.weakened.setdefault(id(node), (node, where))
 
-    def _drop(self, path: Path, node: Node, key: str) -> None:
+    def _drop(self, path: KeyPath, node: Node, key: str) -> None:
         if key not in node:
             return
         self._record_drop(path, node, key)
@@ -147,7 +149,7 @@ class _Pruner:
         """Drops the keywords that do not compile even alone. False if there are too many to try."""
         for path, node in nodes(self.root):
             for key in ("properties", *DEFINITIONS):
-                for name, each in node[key].items() if isinstance(node.get(key), dict) else ():
+                for name, each in named(node, key).items():
                     if not isinstance(each, dict | bool):
                         node[key][name] = blank = dict[str, Any]()
                         self._record_drop(path, blank, key, name)
@@ -165,17 +167,12 @@ class _Pruner:
                 return False
         return True
 
-    def _target(self, node: Node) -> Any:
-        reference = node.get("$ref")
-        local = isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))
-        return resolve_pointer(node["$ref"], self.root) if local else None
-
     def drop_dependents(self) -> bool:
         """Drops dangling references, and keywords that a lost check made stricter. True if it dropped any."""
         before = len(self.dropped)
         for path, node in nodes(self.root):
             for key in _REFERENCES:
-                if key != "$ref" or not isinstance(self._target(node), dict | bool):
+                if key != "$ref" or not isinstance(local_target(node, self.root), dict | bool):
                     self._drop(path, node, key)
         looser = self._looser()
         for path, node in nodes(self.root):
@@ -196,7 +193,7 @@ class _Pruner:
         users = defaultdict[int, list[int]](list)
         for _, node in nodes(self.root):
             for used in (
-                self._target(node),
+                local_target(node, self.root),
                 *(each for keys, each in children(node) if keys[0] not in DEFINITIONS),
             ):
                 users[id(used)].append(id(node))
@@ -218,7 +215,7 @@ class _Pruner:
             seen.add(id(node))
             if id(node) in self.weakened:
                 found.setdefault(ALL_ARGUMENTS, self.weakened[id(node)][1])
-            todo.append(self._target(node))
+            todo.append(local_target(node, self.root))
             for keys, child in children(node):
                 if keys[0] in _SAME_VALUE:
                     todo.append(child)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from planbus.app.context import Retry
 from planbus.common.errors import crash_text
 from planbus.mcp.config import ServerConfig
+from planbus_bus.transport.tasks import wait_for_event
 from planbus_schemas.errors import BadInput
 
 if TYPE_CHECKING:
@@ -125,9 +126,7 @@ class Server:
 
     async def _poll_tools(self, connection: "Connection") -> None:
         while not (connection.ended or self._stopping.is_set()):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RELIST_SECONDS):
-                    await self._refresh_needed.wait()
+            await wait_for_event(self._refresh_needed, _RELIST_SECONDS)
             self._refresh_needed.clear()
             if connection.ended:
                 return

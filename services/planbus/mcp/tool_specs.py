@@ -10,13 +10,13 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import check_json
+from planbus.common.json_values import check_json, members_in
+from planbus.common.jsonschema.keywords import DEFINITIONS
 from planbus.common.jsonschema.marks import has_marks
 from planbus.common.jsonschema.normal_form import forms_of
 from planbus.common.redact import redact_schema
 from planbus.common.text import listing, preview, suggest
 from planbus.mcp.config import ServerConfig
-from planbus.mcp.dialects import DEFINITIONS
 from planbus.mcp.schemas import RepairedSchema, repair_schema
 from planbus.mcp.tool_settings import Override
 from planbus.policy.unchecked import UNCHECKED
@@ -44,10 +44,7 @@ class McpTool:
     structured: bool
     #: Its value comes as {"result": value}.
     wrapped: bool
-    atomic: bool
-    text: bool
-    content: bool
-    as_list: bool
+    override: Override
     #: The paths of the keywords that were dropped from its schemas.
     dropped: list[str]
 
@@ -126,10 +123,7 @@ def parse_tool(raw: Any, config: ServerConfig, app: str, served: str = "", instr
         spec=spec,
         structured=bool(output),
         wrapped=inner is not None,
-        atomic=bool(override.atomic),
-        text=bool(override.text),
-        content=bool(override.content),
-        as_list=bool(override.as_list),
+        override=override,
         dropped=[
             f"{key}: {secrets.text(place)}"
             for key, schema in (("inputSchema", inputs), ("outputSchema", outputs))
@@ -212,6 +206,5 @@ def _is_movable(schema: dict[str, Any]) -> bool:
 def _references(schema: Any) -> Iterator[str]:
     if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
         yield schema["$ref"]
-    if isinstance(schema, dict | list):
-        for part in schema.values() if isinstance(schema, dict) else schema:
-            yield from _references(part)
+    for _, part in members_in(schema):
+        yield from _references(part)

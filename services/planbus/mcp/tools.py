@@ -54,7 +54,7 @@ class _RemoteFunction(Function):
             raise
         except CallFailed as failure:
             # With `atomic`, the operator declares that an error from this tool means no effect.
-            no_effect = tool.atomic and failure.code is Code.TOOL_ERROR
+            no_effect = tool.override.atomic and failure.code is Code.TOOL_ERROR
             message = server.config.secrets.given.text(str(failure), _MAX_MESSAGE_LENGTH)
             # A rejected result is not stored, so its secrets can be masked only here.
             result = reply.get("structuredContent")
@@ -72,10 +72,6 @@ def _tool(server: Server, entry: McpTool, result: ResultType) -> Tool:
         effect=spec.effect,
         idempotent=spec.idempotent,
         timeout=spec.timeout,
-        requires=[],
-        settle_fn=None,
-        isolated=False,
-        local_names={},
         folder=server.config.cwd or ".",
     )
     tool.function, tool.result, tool.spec = function, result, spec

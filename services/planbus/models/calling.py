@@ -5,7 +5,6 @@ import json
 import logging
 import random
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -47,9 +46,8 @@ class _Attempts:
 class Model:
     """A language model and its fallbacks, by name. It holds no connection, so any event loop may ask it."""
 
-    def __init__(self, name: str, *, fallback: str | Sequence[str] = ()) -> None:
-        others = [fallback] if isinstance(fallback, str) else fallback
-        self._specs = parse_model_specs(",".join([name, *others]))
+    def __init__(self, *names: str) -> None:
+        self._specs = parse_model_specs(",".join(names))
         self.name = self._specs[0].name
         # By model and schema: the output mode that worked after another was refused.
         self._outputs: dict[tuple[ModelSpec, int], OutputMode] = {}

@@ -11,7 +11,8 @@ from planbus_schemas.outcomes import Cost
 
 @dataclass
 class Fault(Exception):
-    """
+    """A failed request to a model. Its span exports `kind`, so those values are public.
+
     passing   the same request may succeed later
     form      it may succeed if a simpler output mode is used
     too_long  a shorter prompt may succeed

@@ -6,8 +6,7 @@ failure, and answers without evidence.
 
 from typing import Any
 
-import msgspec
-
+from planbus.common.json_values import compact
 from planbus.common.text import listing, preview
 from planbus.plans.references import INPUT, roots
 from planbus_schemas.codes import Code, Reason, StepStatus
@@ -30,15 +29,19 @@ def split_conversation(state: State) -> tuple[list[Message], list[Message]]:
         for index in reversed(range(len(searched))):
             if searched[index] == goal:
                 return state.messages[:index], state.messages[index + 1 :]
-    replies = [it if isinstance(it, str) else msgspec.json.encode(it).decode() for it in state.answers]
+    replies = [it if isinstance(it, str) else compact(it) for it in state.answers]
     return state.messages, [Message("user", reply) for reply in replies]
+
+
+def plan_steps(state: State) -> list[Step]:
+    return state.plan.steps if state.plan else []
 
 
 def tolerated(state: State) -> list[Step]:
     """The optional steps that failed. Every revision keeps them, or they would pass for required ones."""
     return [
         step
-        for step in (state.plan.steps if state.plan else ())
+        for step in plan_steps(state)
         if step.optional and step.id in state.failures
         if state.failures[step.id].code not in (Code.CONTRADICTION, Code.UNKNOWN_OUTCOME)
     ]
@@ -54,7 +57,7 @@ def _recovery_steps(state: State) -> list[str]:
     """The steps that replace failed ones, and have not ended yet."""
     return [
         step.id
-        for step in (state.plan.steps if state.plan else ())
+        for step in plan_steps(state)
         if step.why.startswith(_RECOVERY) and step.id not in state.results and step.id not in state.failures
     ]
 
@@ -130,7 +133,7 @@ def may_repeat(state: State) -> bool:
 
 def plan_problems(steps: list[dict[str, Any]], state: State) -> list[str]:
     """Stops a model from hiding a failure by making its step optional, or dropping its replacement."""
-    always_optional = {step.id for step in state.plan.steps if step.optional} if state.plan else set()
+    always_optional = {step.id for step in plan_steps(state) if step.optional}
     failed = {*unresolved_failures(state), *_recovery_steps(state)} - always_optional
     listed = {step["id"] for step in steps}
     return [
@@ -150,6 +153,6 @@ def may_answer_unseen(answer: Any, steps: list[dict[str, Any]], state: State) ->
     if not used or any(step.get("optional") for step in steps):
         return False
     # An optional step of an earlier version may have given null, or may yet.
-    optional = {step.id for step in state.plan.steps if step.optional} if state.plan else set()
+    optional = {step.id for step in plan_steps(state) if step.optional}
     unreliable = {*optional, *state.results, *state.failures} - set(grounds(state))
     return not (used - listed) & unreliable and set(unresolved_failures(state)) <= listed

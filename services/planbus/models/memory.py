@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from planbus.models.dialect import for_model, step_for_model
-from planbus.models.grounding import split_conversation, unresolved_failures
+from planbus.models.grounding import plan_steps, split_conversation, unresolved_failures
 from planbus.models.previews import length, shares, shown
 from planbus.models.quoting import BYTES_PER_TOKEN, data, size
 from planbus.plans.references import INPUT, BadReference, dependencies, resolve, roots
@@ -140,7 +140,7 @@ def _facts(state: State) -> list[_Entry]:
 
 def steps_of(state: State) -> dict[str, Step]:
     """Models list only their new steps, and a result says little without the call that gave it."""
-    return {step.id: step for step in (*state.earlier, *(state.plan.steps if state.plan else ()))}
+    return {step.id: step for step in (*state.earlier, *plan_steps(state))}
 
 
 def _results(state: State, focus: Sequence[str]) -> list[_Entry]:
@@ -148,7 +148,7 @@ def _results(state: State, focus: Sequence[str]) -> list[_Entry]:
     steps = steps_of(state)
     keys = [key for key in state.results if "[" not in key or key.partition("[")[0] not in state.results]
     wanted = [*focus, *(trigger.step for trigger in state.triggers if trigger.step)]
-    waiting = [step for step in (state.plan.steps if state.plan else ()) if step.id not in state.results]
+    waiting = [step for step in plan_steps(state) if step.id not in state.results]
     wanted += [key for step in waiting for key in dependencies(step)]
     wanted += roots(state.plan.answer) if state.plan else []
     if len(keys) > 20:

@@ -62,7 +62,7 @@ def _plan(written: dict[str, Any], state: State) -> Propose:
     steps = [step_from_model(step) for step in written["steps"]]
     if not all(isinstance(step, dict) and isinstance(step.get("id"), str) for step in steps):
         raise InvalidReply('each step must be an object with "id", "why", "tool" and "args".')
-    tools = {step.id: step.tool for step in (state.plan.steps if state.plan else ()) if step.for_each is None}
+    tools = {step.id: step.tool for step in grounding.plan_steps(state) if step.for_each is None}
     tools |= {step["id"]: step.get("tool") if "for_each" not in step else "" for step in steps}
     steps, answer = unwrapped([steps, from_model(written.get("answer"))], _plain_results(tools, state))
     problems = scope_problems(steps, state) + grounding.plan_problems(steps, state)

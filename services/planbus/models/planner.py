@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
-import msgspec
-
 from planbus.common.cost import COST_METER, CostMeter, total_cost
+from planbus.common.json_values import compact
 from planbus.common.text import listing, preview
 from planbus.models.blanks import Blanks
 from planbus.models.calling import Model
@@ -63,7 +62,7 @@ class ModelPlanner:
             return intent
         plan, problems = parse_plan(intent.plan, Limits())
         if plan is None or problems:
-            return Unusable(msgspec.json.encode(intent.plan).decode(), list(map(str, problems)))
+            return Unusable(compact(intent.plan), list(map(str, problems)))
         return plan
 
 
@@ -194,7 +193,7 @@ def _chat(model: str | Chat, fallback: str | Sequence[str]) -> Chat:
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise BadInput(f"fallback is a model's name or a list of names, not {preview(fallback, 60)}.")
     if isinstance(model, str):
-        return Model(model, fallback=names)
+        return Model(model, *names)
     if names or not callable(getattr(model, "ask", None)):
         raise BadInput(
             f'Give the model by name, as in ModelPlanner("openai:MODEL"), not {preview(model, 60)}.'

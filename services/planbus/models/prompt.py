@@ -96,7 +96,7 @@ def _topic(state: State) -> str:
 def _needed(state: State, guidance: Guidance, lookups: Sequence[Lookup]) -> list[str]:
     """The tools to show before any others. Results, which are untrusted, do not affect the choice."""
     queries = [each.query for each in reversed(lookups) if isinstance(each, FindTools)]
-    steps = state.plan.steps if state.plan else []
+    steps = grounding.plan_steps(state)
     problems = [trigger.message for trigger in state.triggers if trigger.reason is Reason.REJECTED]
     return [
         *(name for query in queries for name in search(state.tools, query)),

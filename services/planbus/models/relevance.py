@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import zip_longest
 
+from planbus.common.jsonschema import keywords
 from planbus.models.quoting import BYTES_PER_TOKEN, quote, size
 from planbus.models.signatures import signature
 from planbus_schemas.tools import ToolSpec
@@ -116,11 +117,9 @@ def _scores(tools: Mapping[str, ToolSpec], query: str) -> dict[str, float]:
 
 def _arguments(tool: ToolSpec) -> str:
     """The names of its arguments, and their choices: a tool that does many things lists them there."""
-    properties = tool.args.get("properties")
     words = []
-    for name, schema in properties.items() if isinstance(properties, dict) else ():
-        choices = schema.get("enum") if isinstance(schema, dict) else None
-        words += [name, *map(str, choices[:50] if isinstance(choices, list) else ())]
+    for name, schema in keywords.named(tool.args, "properties").items():
+        words += [name, *map(str, keywords.listed(schema, "enum")[:50])]
     return " ".join(words)[:2_000]
 
 

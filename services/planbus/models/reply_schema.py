@@ -11,7 +11,7 @@ from typing import Any
 from planbus.common.jsonschema.normal_form import ALL_TYPES, Form, Forms, forms_of
 from planbus.models import grounding
 from planbus.models.dialect import BLANK, PATH, REFERENCE
-from planbus.models.signatures import shape_key, types_of
+from planbus.models.signatures import SCALAR_TYPES, shape_key, types_of
 from planbus_schemas.intents import State
 from planbus_schemas.tools import ToolSpec
 
@@ -25,7 +25,6 @@ _REFERENCE: Json = {"$ref": "#/$defs/reference"}
 _BLANK: Json = {"$ref": "#/$defs/blank"}
 _ANY: Json = {"$ref": "#/$defs/any"}
 _NAME = "^[A-Za-z_][A-Za-z0-9_-]*$"
-_SCALARS = ("string", "number", "integer", "boolean", "null")
 # Past these, a part of a tool's schema is left open.
 _MAX_DEPTH = 12
 _MAX_FORMS = 600
@@ -117,7 +116,7 @@ class _Builder:
         self._forms = 0
         # Keeps alive the nodes whose ids are keys.
         self._seen: list[Form] = []
-        anything: list[Json] = [{"type": word} for word in _SCALARS if word != "integer"]
+        anything: list[Json] = [{"type": word} for word in SCALAR_TYPES if word != "integer"]
         anything += [{"type": "array", "items": _ANY}, {"type": "object", "additionalProperties": _ANY}]
         self.defs: Json = {"any": {"anyOf": anything}}
 
@@ -138,7 +137,7 @@ class _Builder:
             return [_ANY]
         if form.values and len(form.values) <= _MAX_VALUES and not types & {"object", "array"}:
             return [_choice(*form.values) if types == {"string"} else {"enum": form.values}]
-        options: list[Json] = [{"type": word} for word in _SCALARS if word in types]
+        options: list[Json] = [{"type": word} for word in SCALAR_TYPES if word in types]
         return options + [self._defined(form, kind, depth) for kind in ("object", "array") if kind in types]
 
     def _defined(self, form: Form, kind: str, depth: int) -> Json:

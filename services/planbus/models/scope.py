@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from planbus.common.text import listing, preview, suggest
+from planbus.models.grounding import plan_steps
 from planbus.plans.fields import unchanged
 from planbus_schemas.intents import State
 from planbus_schemas.plans import Step
@@ -65,6 +66,6 @@ def _is_kept(written: dict[str, Any], state: State) -> bool:
         return False
     return any(
         unchanged(step, old) and (not step.fill or step.why == old.why)
-        for old in (state.plan.steps if state.plan else ())
+        for old in plan_steps(state)
         if old.id == step.id
     )

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from planbus.common.json_values import compact
-from planbus.common.jsonschema.marks import is_marked, members_of, with_alternatives
+from planbus.common.jsonschema.marks import Place
 from planbus.common.text import MASK, preview
 from planbus.models.blanks import Blanks
 from planbus.models.json_extraction import InvalidReply
@@ -125,17 +125,12 @@ class RedactedBlanks(RedactedState):
         """Resolves references to secrets, which only a secret argument may have. Raises InvalidReply."""
         if self._copies_placeholder(filled):
             raise InvalidReply(_PLACEHOLDER)
-        schema = self._blanks.tool.args
-        restored: dict[str, Any] = self._restored(filled, with_alternatives([schema], schema))
+        restored: dict[str, Any] = self._restored(filled, Place(self._blanks.tool.args))
         return restored
 
-    def _restored(self, value: Any, places: list[dict[str, Any]]) -> Any:
-        def within(key: str | int) -> list[dict[str, Any]]:
-            return (
-                places
-                if is_marked(places)
-                else with_alternatives(members_of(places, key), self._blanks.tool.args)
-            )
+    def _restored(self, value: Any, place: Place) -> Any:
+        def within(key: str | int) -> Place:
+            return place if place.is_marked else place.member(key)
 
         if isinstance(value, dict):
             return {key: self._restored(each, within(key)) for key, each in value.items()}
@@ -149,7 +144,7 @@ class RedactedBlanks(RedactedState):
                 continue
             if not self.mask.holds(secret):
                 continue
-            if not is_marked(places):
+            if not place.is_marked:
                 raise InvalidReply(
                     f"{preview(str(part))} is a secret, and only a secret argument is filled with one."
                 )

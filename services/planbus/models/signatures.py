@@ -9,7 +9,7 @@ from planbus.models.quoting import quote, size
 from planbus_schemas.tools import ToolSpec
 
 _WORD = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
-_SCALARS = ("string", "number", "integer", "boolean", "null")
+SCALAR_TYPES = ("string", "number", "integer", "boolean", "null")
 _BOUNDS = ("default", "format", "pattern", "minimum", "maximum", "maxLength", "minItems", "maxItems")
 _SHAPING = ("properties", "required", "items", "prefixItems", "additionalProperties")
 # Bytes for a description and for a field's, and levels of nesting. Each is tried until the tool fits.
@@ -71,7 +71,7 @@ class _Writer:
         if "array" in types:
             deep = depth >= self._levels or self._budget < 0
             words.append("[…]" if deep else f"[{self.union(form.items(), depth + 1)}]")
-        return " | ".join(words + [word for word in _SCALARS if word in types])
+        return " | ".join(words + [word for word in SCALAR_TYPES if word in types])
 
     def _object(self, form: Form, depth: int) -> str:
         key = shape_key(form)

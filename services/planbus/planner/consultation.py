@@ -6,13 +6,12 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
-import msgspec
-
 from planbus.app.annotations import accepts
 from planbus.app.context import ToolError
 from planbus.app.definition import AppDefinition
 from planbus.common.cost import COST_METER, CostMeter, total_cost
 from planbus.common.errors import clip, crash_text, error_text
+from planbus.common.json_values import json_copy
 from planbus.common.serialize.encoder import BadResult, to_answer, to_json
 from planbus.common.text import preview
 from planbus.models.blanks import Blanks
@@ -120,7 +119,7 @@ async def consult(
         return Stumbled(request=request, message=str(error))
     state.facts = {key: fact for key, fact in facts.items() if fact}
     if proposal:
-        plan = msgspec.json.decode(msgspec.json.encode(proposal[0]), type=Plan)
+        plan = json_copy(proposal[0], Plan)
         return await consult_checks(app, request, plan, state, call)
     if not (dispute and asked.pool.endswith(RULE)):
         return await consult_planner(app, request, state, call, asked.model, asked.needs_price)
@@ -150,7 +149,7 @@ def _to_wire(intent: Any) -> WireIntent:
             f"{preview(repr(intent))} is no Plan(...), Answer(...), Ask(...), Continue() or GiveUp(...)"
         )
     # Structs do not check their fields, and the router would dead-letter a malformed reply.
-    checked: WireIntent = msgspec.json.decode(msgspec.json.encode(intent), type=WireIntent)
+    checked: WireIntent = json_copy(intent, WireIntent)
     return checked
 
 
@@ -192,7 +191,7 @@ class Filler(Protocol):
 
 
 def blanks_of(
-    run: Run, request: str, pools: Mapping[str, ToolSpec], progress: Progress | None = None
+    run: Run, request: str, pools: Mapping[str, ToolSpec], progress: Progress
 ) -> Blanks | Stumbled | None:
     """A copy that shares nothing with the run. None if the run no longer waits for it."""
     if (fill := run.fills.get(request)) is None or not fill.active:
@@ -200,8 +199,8 @@ def blanks_of(
     if (tool := pools.get(run.pool(task := fill.task))) is None:
         return Stumbled(request=request, message=f'"{task.tool}" is no longer in the registry')
     state = state_of(run, pools, progress)
-    state.triggers = [Trigger(Reason.REJECTED, task.key, fault) for fault in task.fill_faults[-1:]]
-    args, item = msgspec.json.decode(msgspec.json.encode([run.args(task), task.item]))
+    state.triggers = [Trigger(Reason.REJECTED, task.key, fault) for fault in task.filled.faults[-1:]]
+    args, item = json_copy([run.args(task), task.item])
     names, needs = list(task.step.fill), list(task.inputs)
     return Blanks(task.key, tool, names, args, task.step.why, state, needs, item, fill.event.needs_price)
 

@@ -20,14 +20,15 @@ def argument_faults(
     template: Any, wanted: Forms, shapes: Mapping[Reference, Shape], at: KeyPath, report: Report
 ) -> list[Fault]:
     """The kind and message of each reason why the template can never fit, within `report`'s effort limit."""
-    if wanted is ANY or not (
-        report.affords(0) and report.affords(_effort(wanted) * (1 + value_effort(template)))
-    ):
+    if wanted is ANY or not report.affords(0):
+        return []
+    effort = sum(form.effort for form in wanted)
+    if not report.affords(effort * (1 + value_effort(template))):
         return []
     if isinstance(template, str) and "${" in template:
         if reference := whole_reference(template):
             shape = shapes.get(reference, ANY)
-            if not report.affords(_effort(wanted) * (shape_effort(shape) - 1)):
+            if not report.affords(effort * (shape_effort(shape) - 1)):
                 return []
             if could_fit(shape, wanted):
                 return []
@@ -61,10 +62,6 @@ def argument_faults(
     return nearest or [
         ("wrong_type", f"{path_text(at)} must be {describe(wanted)}, not {preview(template, 60)}.")
     ]
-
-
-def _effort(wanted: Forms) -> int:
-    return sum(form.effort for form in wanted)
 
 
 def _misspelt_arguments(args: dict[str, Any], wanted: Forms, at: KeyPath, report: Report) -> list[Fault]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
 from functools import lru_cache
 
 import msgspec
@@ -14,7 +13,6 @@ from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Submit
 from planbus_schemas.stored import PolicyVersion
-from planbus_schemas.tools import ToolSpec
 
 MAX_GRACE = 86_400
 _MAX_PARSED = 256
@@ -38,6 +36,7 @@ class ClusterView:
         self._registry = bus.registry
         # An entry whose policy cannot be read would otherwise stall every run.
         bus.registry.validate = lambda entry: entry.policy is None or Policy.parse(entry.policy, "its policy")
+        self.pools = bus.registry.pools
         self.roster = bus.roster()
         self.served_at = self.roster.served_at
         self.only_refused = self.roster.only_refused
@@ -47,10 +46,6 @@ class ClusterView:
         # Keyed by `id(data)`, so that a turn encodes nothing. Each entry keeps its data alive.
         self._parsed: dict[int, tuple[PolicyData, Policy]] = {}
         self._shortest: tuple[Stored, float] | None = None
-
-    @property
-    def pools(self) -> Mapping[str, ToolSpec]:
-        return self._registry.pools
 
     def policy_refusal(self, submission: Submit) -> str | None:
         return submission_refusal(self._bus, submission)

@@ -13,7 +13,6 @@ from planbus.world.keys import declarations_for
 from planbus_bus.admin.backup import restored_from
 from planbus_bus.bus import Bus
 from planbus_bus.stores.runlog import UnreadableLog
-from planbus_bus.transport.api import Stored
 from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.jetstream import Outgoing
 from planbus_bus.transport.tasks import Tasks
@@ -63,28 +62,22 @@ class FactWatcher:
             self._working = False
 
     async def _notifications(self, writes: list[Delivery]) -> list[Outgoing]:
-        form = self._bus.facts.codec
-        newest = {write.subject: write for write in writes}
         messages = []
-        for watch in await self._bus.watches.on({subject.rpartition(".")[2] for subject in newest}):
-            subjects = {form.subject(scope, watch.key) for scope in (None, watch.scope)}
-            if seqs := [newest[subject].seq for subject in subjects if subject in newest]:
-                name = f"look-{max(seqs)}-{digest(watch.run_id)}"
-                envelope = from_router(Look(keys=[watch.key]), name, watch.trace_id, watch.run_id)
-                messages.append(await self._bus.inbox.message(envelope))
+        for watch, revision in await self._bus.watches.matching(writes):
+            name = f"look-{revision}-{digest(watch.run_id)}"
+            envelope = from_router(Look(keys=[watch.key]), name, watch.trace_id, watch.run_id)
+            messages.append(await self._bus.inbox.message(envelope))
         return messages
 
     async def _disputes(self, writes: list[Delivery]) -> list[Outgoing]:
         messages = []
         for write in writes:
-            if b'"awaiting":' not in write.data:
-                continue
             try:
-                fact = await self._bus.facts.codec.decode(Stored(write.subject, write.seq, write.data))
+                fact = await self._bus.facts.disputed(write)
             except (PlanbusError, ValueError) as error:
                 log.warning("Skipped a write to the world that cannot be read: %s", error)
                 continue
-            if fact.awaiting and (submission := await self._submission(fact)):
+            if fact and (submission := await self._submission(fact)):
                 # Named after the revision, so that a second delivery joins the first one's run.
                 name = f"{_DISPUTE_PREFIX}{fact.revision}"
                 envelope = from_router(submission, name, fact.trace_id, name)

@@ -19,8 +19,7 @@ from planbus.runs.state import UNREPLAYABLE, Run
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import DECODE_ERRORS, peek_fields
 from planbus_bus.encoding.sharing import SharedValues
-from planbus_bus.stores.inbox import CLIENT, ROUTER, message_kind, run_token_of
-from planbus_bus.subjects import token
+from planbus_bus.stores.inbox import CLIENT, ROUTER, message_kind, run_id_of
 from planbus_bus.transport.consumer import Delivery
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
@@ -42,9 +41,8 @@ async def fail_run(
     shared: SharedValues | None = None,
 ) -> None:
     """The end is stored before the messages are removed, or a crash in between would hang the run."""
-    ended_now, run_token = False, run_token_of(deliveries[0])
-    run_ids = (peek_fields(each.data).get("run_id") for each in deliveries)
-    if run_id := next((each for each in run_ids if isinstance(each, str) and token(each) == run_token), None):
+    ended_now = False
+    if run_id := next(filter(None, map(run_id_of, deliveries)), None):
         error = await _error(bus, run_id, deliveries, replay=replay)
         submit = _empty_submission(run_id, deliveries)
         if replay:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from planbus.runs import schedule
 from planbus.runs.base import BaseRun
+from planbus.runs.filled_args import FilledArgs
 from planbus.runs.tasks import StepWait, Timer
 from planbus.runs.transitions import Move
 from planbus_schemas.events import Filled, FillFailed, Filling
@@ -32,12 +33,12 @@ class Fills(dict[str, Fill]):
 
     def on_filled(self, run: BaseRun, event: Filled) -> None:
         schedule.dequeue(run, task := self.pop(event.request).task)
-        task.filled, task.fill_faults = event.args, []
+        task.filled = FilledArgs(event.args)
         schedule.make_ready(run, task)
 
     def on_failed(self, run: BaseRun, event: FillFailed) -> None:
         task = (self[event.request] if event.silent else self.pop(event.request)).task
         if event.retry_at is not None:
-            task.fill_faults.append(event.message)
+            task.filled.faults.append(event.message)
             schedule.move(run, task, Move.DELAY)
             schedule.begin_wait(run, Timer(task.key, event, task, deadline=event.retry_at))

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from planbus.common.json_values import json_copy
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
 from planbus_schemas.codes import Code, StepStatus
@@ -64,9 +65,10 @@ class Progress:
                     steps.pop(key, None)
         for key in run.listed:
             steps.pop(key, None)
-        results.update(copied(mutable))
-        state.statuses, state.results, state.unexpected = statuses, results, copied(unexpected)
-        state.failures = msgspec.json.decode(msgspec.json.encode(failures), type=dict[str, Failure])
+        # Copies, since users' code may edit what it is given.
+        results.update(json_copy(mutable))
+        state.statuses, state.results, state.unexpected = statuses, results, json_copy(unexpected)
+        state.failures = json_copy(failures, dict[str, Failure])
         state.earlier = CopiedOnUse.of(steps.values())
 
     def _follow(self, run: Run) -> None:
@@ -94,11 +96,6 @@ def _is_final(task: Task) -> bool:
     if task.status is not StepStatus.SUCCEEDED or task.retired:
         return False
     return task.root.status is StepStatus.SUCCEEDED and (task.fan_out is None or bool(task.fan_out.items))
-
-
-def copied(value: Any) -> Any:
-    """A copy for users' code, which may edit what it is given."""
-    return msgspec.json.decode(msgspec.json.encode(value))
 
 
 class CopiedOnUse(list[Step]):

@@ -100,7 +100,7 @@ def response_error(question: Question, response: Verdict | Reply) -> str | None:
         message = f'Question "{question.id}" is no approval. Use `answer`, or cancel the run.'
         return None if is_approval else message
     if is_approval:
-        return f'Question "{question.id}" is an approval, which no answer settles. Use `approve` or `deny`.'
+        return f'Question "{question.id}" is an approval, so it takes no answer. Use `approve` or `deny`.'
     if question.schema is None or not (found := violations(question.schema, response.value)):
         return None
     if question.kind is QuestionKind.UNKNOWN_OUTCOME:

@@ -75,7 +75,7 @@ def _define(run: Run, step: Step) -> Task:
 
 
 def _retire(run: Run, task: Task) -> None:
-    """Free a task's key. One that took effect stays in sight, as `key@version`."""
+    """Free a task's key. One that took effect stays in `run.tasks`, as `key@version`."""
     run.tasks.pop(task.key, None)
     task.retired = True
     if task.took_effect:
@@ -101,7 +101,7 @@ def on_expanded(run: Run, event: StepExpanded) -> None:
                 item = old
                 item.key, item.parent, item.retired = key, parent, False
             else:
-                item.seed, item.answers, item.filled = old.seed, old.answers, old.filled
+                item.seed, item.answers, item.filled.args = old.seed, old.answers, old.filled.args
                 item.attempts, item.uncertain.cleared = old.attempts, old.uncertain.cleared
         run.tasks[key] = item
         items.append(item)

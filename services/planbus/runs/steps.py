@@ -44,7 +44,7 @@ def on_facts_seen(run: Run, event: e.FactsSeen) -> None:
     run.assumptions.facts |= event.facts
     for key in reversed(event.steps):
         schedule.dequeue(run, task := run.tasks[key])
-        task.relied, task.has_read_facts = {each: run.assumptions.facts[each] for each in task.relied}, True
+        task.relied.on_read(run.assumptions.facts)
         schedule.make_ready(run, task, first=True)
 
 
@@ -147,7 +147,7 @@ def on_failed(run: Run, event: e.StepFailed) -> None:
 
 
 def on_unknown(run: Run, event: e.OutcomeUnknown, at: float) -> None:
-    schedule.move(run, task := run.tasks[event.step], Move.LOSE_TRACK)
+    schedule.move(run, task := run.tasks[event.step], Move.MARK_UNKNOWN)
     task.failure, run.errors[event.failure.message] = event.failure, None
     run.calls.unknown[task] = None
     run.effects.on_unknown(task, event, at)

@@ -7,12 +7,13 @@ from typing import Any
 
 from planbus.plans.kinds import StepKind, kind_of
 from planbus.runs.approvals import Review
+from planbus.runs.filled_args import FilledArgs
+from planbus.runs.reliance import Reliance
 from planbus.runs.transitions import Move, next_status
 from planbus.runs.uncertainty import Uncertainty
 from planbus.runs.waits import Wait
 from planbus_schemas.codes import QuestionKind, StepStatus
 from planbus_schemas.events import Dispatched
-from planbus_schemas.facts import Fact, Relied
 from planbus_schemas.outcomes import Failure, Question
 from planbus_schemas.plans import Step
 from planbus_schemas.tools import tool_of
@@ -55,20 +56,18 @@ class Task:
     failure: Failure | None = None
     tolerated: bool = False
     took_effect: bool = False
-    uncertain: Uncertainty = field(default_factory=Uncertainty)
     #: Its result comes from the source of a fork.
     reused: bool = False
 
     # questions.py. A question is a wait of the run, since it can stay open after its task is cancelled.
     question: Question | None = None
     answers: list[Any] = field(default_factory=list)
+
+    # One group for each feature.
+    uncertain: Uncertainty = field(default_factory=Uncertainty)
     review: Review = field(default_factory=Review)
-    # fills.py: the arguments that a model gave, and why its earlier replies were refused.
-    filled: dict[str, Any] | None = None
-    fill_faults: list[str] = field(default_factory=list)
-    # assumptions.py: the keys that it assumes, with the facts as it last read them.
-    relied: dict[str, Fact | None] = field(default_factory=dict)
-    has_read_facts: bool = False
+    filled: FilledArgs = field(default_factory=FilledArgs)
+    relied: Reliance = field(default_factory=Reliance)
 
     @property
     def root(self) -> Task:
@@ -86,18 +85,11 @@ class Task:
 
     @property
     def unfilled(self) -> bool:
-        return bool(self.step.fill) and not self.fallback_index and self.filled is None
+        return bool(self.step.fill) and not self.fallback_index and self.filled.args is None
 
     @property
     def wake_at(self) -> float | None:
         return self.wait.deadline if isinstance(self.wait, Timer) else None
-
-    @property
-    def relied_on(self) -> list[Relied]:
-        return [
-            Relied(key, fact.version, fact.revision, fact.scope) if fact else Relied(key)
-            for key, fact in self.relied.items()
-        ]
 
     def template(self, fallback_index: int) -> dict[str, Any]:
         """The arguments of one of its calls, as the plan has them."""

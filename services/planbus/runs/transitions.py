@@ -67,7 +67,7 @@ class Move(StrEnum):
     RETRY = "retry"
     FALL_BACK = "fall back"
     FAIL = "fail"
-    LOSE_TRACK = "lose track"
+    MARK_UNKNOWN = "mark unknown"
     CANCEL = "cancel"
     UNDO = "undo"
 
@@ -89,17 +89,17 @@ STEP_MOVES: dict[StepStatus, dict[Move, StepStatus]] = {
         Move.DELAY: _S.DELAYED,
         Move.START: _S.RUNNING,
         Move.ASK: _S.WAITING,
-        Move.LOSE_TRACK: _S.UNKNOWN,
+        Move.MARK_UNKNOWN: _S.UNKNOWN,
     },
     _S.DELAYED: {
-        Move.LOSE_TRACK: _S.UNKNOWN,
+        Move.MARK_UNKNOWN: _S.UNKNOWN,
         Move.WAKE: _S.PENDING,
         Move.SUCCEED: _S.SUCCEEDED,
         Move.FAIL: _S.FAILED,
         Move.CANCEL: _S.CANCELLED,
     },
     _S.WAITING: {Move.RESUME: _S.PENDING, Move.CANCEL: _S.CANCELLED},
-    _S.RUNNING: {**_OUTCOMES, Move.WITHDRAW: _S.PENDING, Move.ASK: _S.WAITING, Move.LOSE_TRACK: _S.UNKNOWN},
+    _S.RUNNING: {**_OUTCOMES, Move.WITHDRAW: _S.PENDING, Move.ASK: _S.WAITING, Move.MARK_UNKNOWN: _S.UNKNOWN},
     _S.UNKNOWN: {**_OUTCOMES, Move.ASK: _S.WAITING},
     _S.SUCCEEDED: {Move.UNDO: _S.UNDONE},
     # A call whose result was unwanted still took effect.

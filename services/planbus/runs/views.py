@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from planbus.common.json_values import json_copy
 from planbus.runs.private import visible_pools
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
@@ -118,6 +119,6 @@ def state_of(run: Run, pools: Mapping[str, ToolSpec], progress: Progress | None 
         triggers=run.planning.triggers,
         rejected=run.planning.rejected,
     )
-    state = msgspec.json.decode(msgspec.json.encode(state), type=State)
-    (progress or Progress()).fill_in(run, state)
-    return state
+    copy: State = json_copy(state, State)
+    (progress or Progress()).fill_in(run, copy)
+    return copy

@@ -20,6 +20,7 @@ from planbus_bus.admin.stats import backlogs
 from planbus_bus.bus import Bus
 from planbus_bus.stores.runlog import UnreadableLog
 from planbus_bus.transport.consumer import Delivery
+from planbus_bus.transport.tasks import wait_for_event
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.events import Record
 from planbus_schemas.tools import GUEST, STANDING, Presence
@@ -94,8 +95,7 @@ class Reporter:
 
     async def _report_loop(self) -> None:
         while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), 0.02 if self._stopping_since else _PAUSE_SECONDS)
+            await wait_for_event(self._wake, 0.02 if self._stopping_since else _PAUSE_SECONDS)
             self._wake.clear()
             batch, self._held = self._held, []
             try:

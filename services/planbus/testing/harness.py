@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import msgspec
-
+from planbus.common.json_values import json_copy
 from planbus.plans.secrets import Mask
 from planbus.policy.policy import Policy
 from planbus.router.core.commands import Command, commands
@@ -26,7 +25,8 @@ T = TypeVar("T")
 
 def over_the_wire(value: T) -> T:
     """A copy, as its receiver would decode it."""
-    return msgspec.json.decode(msgspec.json.encode(value), type=type(value))
+    decoded: T = json_copy(value, type(value))
+    return decoded
 
 
 @dataclass

@@ -44,7 +44,7 @@ class Lost(Fault):
 class Stubs:
     def __init__(self, apps: Sequence[AppDefinition], stubs: Mapping[str, Any]) -> None:
         """Tools are named as in a plan of the first app."""
-        self._sequences: dict[str, list[Any]] = {}
+        self._sequences: dict[str, list[Function | Fault]] = {}
         app = apps[0]
         tools = {name_in(app.name, tool.spec.pool): tool for each in apps for tool in each.tools.values()}
         for name, stub in stubs.items():
@@ -64,8 +64,7 @@ class Stubs:
         """The stub for the tool's next call. The last stub of a tuple repeats for all later calls."""
         if not (sequence := self._sequences.get(tool.spec.pool)):
             return tool.function
-        stub: Function | Fault = sequence.pop() if len(sequence) > 1 else sequence[0]
-        return stub
+        return sequence.pop() if len(sequence) > 1 else sequence[0]
 
 
 def validate_stub_result(invocation: Invocation, result: CallResult) -> CallResult:

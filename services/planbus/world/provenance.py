@@ -105,7 +105,7 @@ async def _replay(log: RunLog, run_id: str) -> _ReplayedRun:
             elif isinstance(event, e.Dispatched) and not event.settle:
                 task = run.tasks[event.step]
                 approval = approvals.get(event.step) if event.rule == "approval" else None
-                filled = literal(task.filled) if task.filled and not task.fallback_index else {}
+                filled = literal(task.filled.args) if task.filled.args and not task.fallback_index else {}
                 template = task.template(task.fallback_index) | filled
                 call = _Call(record.at, event, task, task.tool, template, approval, run.plan_goal)
                 replayed.last[task] = call

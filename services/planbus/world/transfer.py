@@ -95,15 +95,15 @@ class _KeyProgress:
     # The last stored version. The file must either continue that history or be a part of it.
     stored_version: int = 0
     revision: int = 0
-    stored_fingerprint: str = ""
+    stored_content_hash: str = ""
     # The file's last version so far.
     last: int = 0
-    fingerprint: str = ""
+    content_hash: str = ""
     line: int = 0
     reaches_stored: bool = False
 
 
-def _fingerprint(fact: Fact) -> str:
+def _content_hash(fact: Fact) -> str:
     return digest(msgspec.structs.replace(fact, revision=0, scope=None))
 
 
@@ -275,17 +275,17 @@ async def _check(
     for chunk in _chunks(parser.facts(lines)):
         fresh = {fact.key: _KeyProgress() for _, fact, _ in chunk if fact.key not in keys}
         for stored in await reader.store.snapshot(reader.scope, list(fresh), moment.revision):
-            fingerprint = _fingerprint(stored)
+            content_hash = _content_hash(stored)
             if parser.plain:
-                fingerprint = digest(stored.value) if stored.holds(moment.at) and not stored.disputed else ""
-            fresh[stored.key] = _KeyProgress(stored.version, stored.revision, fingerprint)
+                content_hash = digest(stored.value) if stored.holds(moment.at) and not stored.disputed else ""
+            fresh[stored.key] = _KeyProgress(stored.version, stored.revision, content_hash)
         keys |= fresh
         everything = [*(parser.existing | parser.declared).values()]
         local = [each for each in everything if each.pattern not in parser.declared]
         for line, fact, exempt in chunk:
             key = keys[fact.key]
             if parser.plain:
-                key.fingerprint = digest(fact.value)
+                key.content_hash = digest(fact.value)
             else:
                 _check_sequence(key, fact, line)
             if not fact.deleted and (parser.plain or fact.version > key.stored_version):
@@ -324,9 +324,9 @@ def _check_sequence(key: _KeyProgress, fact: Fact, line: int) -> None:
         )
     key.last, key.line = fact.version, line
     if fact.version <= key.stored_version:
-        key.fingerprint = _fingerprint(fact)
+        key.content_hash = _content_hash(fact)
     if fact.version == key.stored_version:
-        if key.fingerprint != key.stored_fingerprint:
+        if key.content_hash != key.stored_content_hash:
             raise _conflict(fact.key, key)
         key.reaches_stored = True
 
@@ -336,7 +336,7 @@ async def _store_is_ahead(reader: FactReader, name: str, key: _KeyProgress) -> b
     if key.last < key.stored_version:
         async for fact in reader.versions(name):
             if fact.version >= key.last:
-                return _fingerprint(fact) == key.fingerprint
+                return _content_hash(fact) == key.content_hash
     return False
 
 
@@ -354,7 +354,7 @@ def _not_yet_stored(
     decode = msgspec.json.Decoder(Fact).decode
     for line in spool:
         key = keys[(fact := decode(line)).key]
-        if key.fingerprint == key.stored_fingerprint if plain else fact.version <= key.stored_version:
+        if key.content_hash == key.stored_content_hash if plain else fact.version <= key.stored_version:
             done.present += 1
         else:
             yield fact, len(line)

@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import AsyncExitStack
 from itertools import pairwise
 from typing import Any
 
@@ -62,15 +61,14 @@ async def _sides(server: ConnectionOptions, old: str, new: str | None) -> list[_
     """The plans to compare, each with the next. Files alone need no server."""
     names = [old] if new is None else [old, new]
     files = {name: checked_plan(read_plan(name), name) for name in names if _is_file(name)}
+    if files.keys() == set(names):
+        return [(name, files[name]) for name in names]
     sides: list[_NamedPlan] = []
-    async with AsyncExitStack() as stack:
-        bus: Bus | None = None
+    async with server.connect() as bus:
         for name in names:
             if name in files:
                 sides.append((name, files[name]))
                 continue
-            if bus is None:
-                bus = await stack.enter_async_context(server.connect())
             versions, pinned = await _versions(bus, name)
             sides += versions[-1:] if new is not None else versions[-2:] if pinned else versions
             await _learn_secrets(bus, versions[0][0].rpartition("@")[0], list(files.values()))

@@ -15,7 +15,6 @@ from planbus.common.text import listing
 from planbus.insight import display, explanation
 from planbus.insight.findings import Finding, brief
 from planbus.insight.formatting import format_offset
-from planbus.insight.narration import narrate
 from planbus.insight.spans import Party
 from planbus.insight.story import Entry, story_of
 from planbus_schemas.codes import Code
@@ -36,7 +35,7 @@ def explain(server: ConnectionOptions, run_id: str, *, everything: bool, json: b
     logs = read_logs(server, run_id)
     if json:
         found = explanation.explain(logs.family, run_id, logs.now)
-        story = story_of(run_id, logs.records, narrate, everything=everything)
+        story = story_of(run_id, logs.records, everything=everything)
         output.emit_json({**msgspec.to_builtins(found), "story": story})
         return
     emit_rows(page(logs, run_id, screen_width(), everything=everything, server=server))
@@ -62,7 +61,7 @@ def page(
         and any(t.released for t in run.tasks.values())
     ):
         next_step = f"`{server.command('fork', run_id)}` starts a new run from the work that was finished."
-    story = story_of(run_id, logs.records, narrate, everything=everything)
+    story = story_of(run_id, logs.records, everything=everything)
     sections = [
         heading(run_id, found.status, found.seconds, width) + list(_verdict(found, width, next_step)),
         list(_story(story, root.start, width, everything)) if root else [],

@@ -11,6 +11,7 @@ from planbus.cli.connection import ConnectionOptions
 from planbus.cli.logs import start_logging
 from planbus.cli.render.pages import emit_listing
 from planbus.client.client import Client
+from planbus.client.listing import agents_per_pool
 from planbus.common.text import preview, suggest
 from planbus.common.threads import run_loop
 from planbus.history.secrets import SecretCollector
@@ -48,14 +49,9 @@ def _when(at: float | None) -> str:
     return "not yet" if at is None else output.local_time(at)
 
 
-async def _agents_per_pool(bus: Bus) -> Counter[str]:
-    """How many live agents serve each pool."""
-    return Counter(pool for agent in await bus.roll_call() for pool in agent.serves)
-
-
 def tools(server: ConnectionOptions, app_options: AppOptions, *, json: bool) -> None:
     async def read(bus: Bus) -> tuple[list[ToolSpec], Counter[str]]:
-        return await Client(bus).tools(), await _agents_per_pool(bus)
+        return await Client(bus).tools(), await agents_per_pool(bus)
 
     output.reserve_stdout()
     start_logging(verbose=False)
@@ -96,7 +92,7 @@ def forget(server: ConnectionOptions, name: str, app: str | None, *, json: bool)
         if not pools:
             fix = suggest(pool, registry.pools) or " `planbus tools` lists the tools."
             raise BadInput(f"The registry has no {preview(pool)}.{fix}")
-        servers = await _agents_per_pool(bus)
+        servers = await agents_per_pool(bus)
         if served := next((each for each in pools if servers[each]), None):
             raise BadInput(
                 f'"{served}" is still served, by {display.counted(servers[served], "agent")}. '

@@ -22,7 +22,7 @@ def read_logs(server: ConnectionOptions, run_id: str) -> Logs:
     async def main(bus: Bus) -> Logs:
         client = RunClient(bus, run_id)
         await client.require()
-        await (own := TimelineReader(bus.log, run_id)).catch_up()
+        own = await TimelineReader.load(bus.log, run_id)
         client.raise_if_deleted(own.timeline.run)
         family = await read_family(bus.log, own.timeline, {})
         return Logs(family, own.records, time.time())

@@ -15,7 +15,7 @@ from planbus.insight.spans import Party
 from planbus_schemas.codes import RunStatus
 
 COLOURS = {Party.PLANNER: "magenta", Party.ROUTER: "blue", Party.EXECUTOR: "cyan", Party.PERSON: "yellow"}
-_STYLES = {RunStatus.SUCCEEDED: "green", RunStatus.FAILED: "red", RunStatus.WAITING: "yellow"}
+RUN_STYLES = {RunStatus.SUCCEEDED: "green", RunStatus.FAILED: "red", RunStatus.WAITING: "yellow"}
 _DEFAULT_WIDTH = 120
 
 
@@ -63,7 +63,7 @@ def heading(run_id: str, status: RunStatus, seconds: float, width: int) -> list[
     verb = {RunStatus.SUCCEEDED: "succeeded in", RunStatus.FAILED: "failed after"}.get(status)
     verb = verb or (f"was {status} after" if status.ended else f"is {status} after")
     return wrapped(
-        f"Run {run_id} {verb} {format_duration(seconds)}.", width, style=f"bold {_STYLES.get(status, '')}"
+        f"Run {run_id} {verb} {format_duration(seconds)}.", width, style=f"bold {RUN_STYLES.get(status, '')}"
     )
 
 

@@ -9,6 +9,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from planbus.cli.output import unicode_terminal
+from planbus.cli.render.pages import RUN_STYLES
 from planbus.common.cost import cost_parts
 from planbus.insight.display import counted, one_line
 from planbus.insight.formatting import format_duration
@@ -16,7 +17,6 @@ from planbus.insight.narration import failure_text
 from planbus.runs.fills import Fill
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
-from planbus_schemas.codes import RunStatus
 from planbus_schemas.codes import StepStatus as S
 
 # Glyph, ASCII substitute and colour. On a short screen, earlier statuses take priority.
@@ -32,7 +32,6 @@ _STATUS_STYLES = {
     S.CANCELLED: ("⊘", "-", "dim"),
 }
 _URGENCY = {status: min(rank, 5) for rank, status in enumerate(_STATUS_STYLES)}
-_RUN_STYLES = {RunStatus.SUCCEEDED: "green", RunStatus.FAILED: "red", RunStatus.WAITING: "yellow"}
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _ASCII = str.maketrans({"│": "|", "├": "|", "└": "`", "─": "-", "·": "-", "…": "~"})
 _ITEMS_SHOWN = 3
@@ -163,7 +162,7 @@ class Tree:
             details.append(counted(run.planning.rejections, "repair"))
         details += [format_duration(max(now - run.started_at, 0))] if run.started_at else []
         details += cost_parts(run.usage.spent)
-        style = f"bold {_RUN_STYLES.get(run.status, 'cyan')}"
+        style = f"bold {RUN_STYLES.get(run.status, 'cyan')}"
         trail = "".join(f" · {detail}" for detail in details)
         return Text.assemble((f"run {one_line(run.id)} ", "bold"), (status, style), (trail, "dim"))
 

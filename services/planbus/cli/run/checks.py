@@ -1,7 +1,7 @@
 """`check`: validates a plan as a router would, without running it."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import asdict
@@ -31,7 +31,7 @@ from planbus_schemas.intents import State
 from planbus_schemas.messages import Stumbled, Submit
 from planbus_schemas.names import checked
 from planbus_schemas.plans import ANY_SIZE, Plan, Problem
-from planbus_schemas.tools import CHECK, ToolSpec, among, planning_apps
+from planbus_schemas.tools import CHECK, among, planning_apps
 
 
 def check(
@@ -107,7 +107,8 @@ async def _problems(
     )
     # As in a run, an app's checks see only plans that are valid.
     if app and app.name == name and not problems:
-        return await _objections(app, plan, _state(name, input_values, pools))
+        run = Run("check", submission=Submit(app=name, input=input_values or {}))
+        return await _objections(app, plan, state_of(run, pools))
     return problems
 
 
@@ -116,10 +117,6 @@ def _allowed(app: str, policy: Policy) -> Callable[[str], bool] | None:
     if patterns is None:
         return None
     return lambda pool: among(app, pool, patterns)
-
-
-def _state(app: str, input_values: dict[str, Any] | None, pools: Mapping[str, ToolSpec]) -> State:
-    return state_of(Run("check", submission=Submit(app=app, input=input_values or {})), pools)
 
 
 async def _objections(app: AppDefinition, plan: Plan, state: State) -> list[Problem]:

@@ -162,8 +162,16 @@ def fork(
     options = RunOptions(
         ConnectionOptions(nats, namespace), app_options, policy, grant, concurrency, yes, json, verbose
     )
-    request = forks.ForkRequest(Fork(source_id, before, version), plan, inputs or [], limits or [], run_id)
-    return forks.fork(options, request, dry_run=dry_run, detach=detach)
+    return forks.fork(
+        options,
+        Fork(source_id, before, version),
+        plan_file=plan,
+        inputs=inputs or [],
+        limits=limits or [],
+        run_id=run_id,
+        dry_run=dry_run,
+        detach=detach,
+    )
 
 
 @cli.command()

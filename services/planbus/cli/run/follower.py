@@ -34,10 +34,7 @@ async def _leave_detached(options: RunOptions, client: RunClient) -> int:
         output.note(f"No router is running. To go on: {command}{'' if options.app.hosts else ' --app FILE'}")
     elif options.app.models or options.app.mcp_files:
         output.note(f"--detach serves no model and no tool. If nothing else does, go on with: {command}")
-    if options.json:
-        output.emit_report(await client.status())
-    else:
-        output.emit(client.id)
+    await results.print_status(client, client.id, json=options.json)
     return 0
 
 
@@ -67,7 +64,7 @@ class RunFollower:
             # Raises unless it is the same submission.
             client = await submit(bus, submission, run_id, follows=follows)
             if roles:
-                await private.join(bus, roles, *await private.submission_of(client))
+                await private.join(bus, roles, *await client.read_with_submission())
             return await self.follow(client)
         if submission.plan is None and submission.fork is None:
             await require_planner(bus, options, submission.app, roles.app if roles else None)

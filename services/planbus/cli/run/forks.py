@@ -1,12 +1,9 @@
 """`fork`: prints what the new run reuses and repeats, and then follows it as `run` does."""
 
-from dataclasses import dataclass
-from typing import Any
-
 from planbus.cli import output
 from planbus.cli.app_options import check_models
 from planbus.cli.logs import start_logging
-from planbus.cli.plan_files import checked_plan, read_plan
+from planbus.cli.plan_files import read_checked_plan
 from planbus.cli.run import private
 from planbus.cli.run.follower import RunFollower
 from planbus.cli.run.options import RunOptions
@@ -27,35 +24,30 @@ from planbus_schemas.tools import RUN, name_in
 _MAX_NAMED = 20
 
 
-@dataclass(frozen=True)
-class ForkRequest:
-    fork: Fork
-    plan_file: str | None
-    inputs: list[str]
-    limits: list[str]
-    run_id: str | None
-
-    def plan(self) -> Any:
-        if self.plan_file is None:
-            return None
-        checked_plan(plan := read_plan(self.plan_file), self.plan_file)
-        return plan
-
-
-def fork(options: RunOptions, request: ForkRequest, *, dry_run: bool, detach: bool) -> int:
+def fork(
+    options: RunOptions,
+    point: Fork,
+    *,
+    plan_file: str | None,
+    inputs: list[str],
+    limits: list[str],
+    run_id: str | None,
+    dry_run: bool,
+    detach: bool,
+) -> int:
     output.reserve_stdout()
     start_logging(verbose=options.verbose)
     if detach and (options.yes or options.grant_file is not None or options.concurrency is not None):
         raise BadInput("--detach hosts and approves nothing. Give --yes, --grant or --concurrency to `wait`.")
-    if request.run_id is not None:
-        checked("run id", request.run_id)
-    edits = request.plan(), pairs("--input", request.inputs), pairs("--limit", request.limits)
+    if run_id is not None:
+        checked("run id", run_id)
+    edits = read_checked_plan(plan_file), pairs("--input", inputs), pairs("--limit", limits)
     policy = options.policy()
     join_callers_trace()
 
     async def main(bus: Bus) -> int:
-        source = RunClient(bus, request.fork.run_id)
-        submission, preview = await source.prepare_fork(request.fork, *edits)
+        source = RunClient(bus, point.run_id)
+        submission, preview = await source.prepare_fork(point, *edits)
         if dry_run and options.json:
             output.emit_json(preview)
         else:
@@ -84,8 +76,8 @@ def fork(options: RunOptions, request: ForkRequest, *, dry_run: bool, detach: bo
             if not detach:
                 submission.private = private.outline(roles.app, adopted=is_adopted(submission))
         await options.governing_policy(bus, submission)
-        follower = RunFollower(options, roles, request.plan_file)
-        return await follower.start(bus, submission, request.run_id, detach=detach, shares_planner=shares)
+        follower = RunFollower(options, roles, plan_file)
+        return await follower.start(bus, submission, run_id, detach=detach, shares_planner=shares)
 
     return options.server.execute(main)
 

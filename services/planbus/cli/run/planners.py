@@ -8,6 +8,7 @@ from planbus.cli import output
 from planbus.cli.app_options import EXAMPLE_MODEL, AppOptions
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.run.options import RunOptions
+from planbus.client.listing import agents_per_pool
 from planbus.models.planner import engine_of
 from planbus.router.core.plan_acceptance import GRACE_SECONDS, RECHECK_SECONDS
 from planbus.runs.private import visible_pools
@@ -25,7 +26,7 @@ async def _unserved(bus: Bus) -> set[str]:
     await bus.registry.refresh()
     if not (bus.embedded and bus.registry.pools):
         return set()
-    return bus.registry.pools.keys() - {pool for agent in await bus.roll_call() for pool in agent.serves}
+    return bus.registry.pools.keys() - await agents_per_pool(bus)
 
 
 async def note_lack_of_tools(bus: Bus, hosted: AppDefinition | None, private: PrivateApp | None) -> None:

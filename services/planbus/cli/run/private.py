@@ -8,15 +8,15 @@ from planbus.app.definition import AppDefinition
 from planbus.app.registration import HostedRun
 from planbus.cli import output
 from planbus.cli.run.planners import note_lack_of_tools
+from planbus.client.listing import agents_per_pool
 from planbus.client.run_client import RunClient
 from planbus.client.submit import submit
 from planbus.hosting.roles import Roles
 from planbus.plans.parse import parse_plan
 from planbus.runs.private import host_id, is_adopted
 from planbus.runs.state import Run
-from planbus.runs.transitions import Phase
 from planbus_bus.bus import Bus
-from planbus_schemas.messages import Envelope, Submit
+from planbus_schemas.messages import Submit
 from planbus_schemas.plans import ANY_SIZE
 from planbus_schemas.tools import PLANNER, PrivateApp, ToolSpec, tool_of
 
@@ -42,19 +42,6 @@ async def submit_hosted(
     return client
 
 
-async def submission_of(client: RunClient) -> tuple[Run, Submit]:
-    """The run, and its submission even if no router has read that yet."""
-    bus = client.bus
-    # The inbox first: a submission leaves it only once it is in the log.
-    waiting = await anext(bus.inbox.pending("submit", client.id), None)
-    run = await client.read()
-    if run.phase is Phase.NEW and waiting:
-        payload = (await bus.codec.decode(waiting.data, Envelope)).payload
-        if isinstance(payload, Submit):
-            return run, payload
-    return run, run.submission
-
-
 async def join(bus: Bus, roles: Roles, run: Run, submission: Submit) -> Submit:
     """Host the app for an existing run, unless services do. Returns the resulting submission."""
     app, private = roles.app, submission.private
@@ -76,7 +63,9 @@ async def join(bus: Bus, roles: Roles, run: Run, submission: Submit) -> Submit:
             f'Services are running app "{app.name}", and run {run.id} is theirs. This only follows it.'
         )
         return submission
-    needs_planner = private.shares_planner if private else await _has_planner_service(bus, app)
+    needs_planner = (
+        private.shares_planner if private else f"{app.name}:{PLANNER}" in await agents_per_pool(bus)
+    )
     roles.command = HostedRun(
         run.id,
         (private and private.id) or host_id(run.id),
@@ -96,11 +85,7 @@ def _uses(submission: Submit, app: AppDefinition) -> bool:
 
 async def _has_services(bus: Bus, app: AppDefinition) -> bool:
     """Whether services are alive for the tools, or for the planner of a command that has no tools."""
-    served = {pool for agent in await bus.roll_call() for pool in agent.serves if "#" not in pool}
+    served = {pool for pool in await agents_per_pool(bus) if "#" not in pool}
     if not (app.tools or app.servers):
         return f"{app.name}:{PLANNER}" in served
     return any(pool.startswith(f"{app.name}:") and ":@" not in pool for pool in served)
-
-
-async def _has_planner_service(bus: Bus, app: AppDefinition) -> bool:
-    return any(f"{app.name}:{PLANNER}" in agent.serves for agent in await bus.roll_call())

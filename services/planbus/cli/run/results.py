@@ -7,6 +7,7 @@ import msgspec
 from planbus.cli import output
 from planbus.cli.plan_files import BadPlan, located
 from planbus.cli.run.planners import NoPlanner
+from planbus.client.run_client import RunClient
 from planbus.insight import display
 from planbus.plans.references import literal
 from planbus.runs.state import Run
@@ -49,6 +50,14 @@ def print_result(run: Run, plan_file: str | None, *, json: bool) -> int:
     if error and error.code is Code.INVALID_PLAN and run.planning.planned and run.usage.spent.tokens:
         output.note("A model plans better with examples (--instructions FILE). Or try a stronger --model.")
     return 2 if error and (error.code in _BAD_INPUT or _model_refused(run)) else 1
+
+
+async def print_status(client: RunClient, text: str, *, json: bool) -> None:
+    """For a command that does not follow the run: its report with --json, and otherwise `text`."""
+    if json:
+        output.emit_report(await client.status())
+    else:
+        output.emit(text)
 
 
 def _model_refused(run: Run) -> bool:

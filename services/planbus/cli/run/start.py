@@ -7,7 +7,7 @@ import msgspec
 from planbus.cli import output
 from planbus.cli.app_options import check_models
 from planbus.cli.logs import start_logging
-from planbus.cli.plan_files import checked_plan, read_plan
+from planbus.cli.plan_files import checked_plan, read_checked_plan
 from planbus.cli.run import private
 from planbus.cli.run.follower import RunFollower
 from planbus.cli.run.options import RunOptions
@@ -47,9 +47,7 @@ class RunRequest:
             raise BadInput(
                 "--plan-only makes a plan of a goal. To validate a file, use `planbus check FILE`."
             )
-        plan = None
-        if self.plan_file is not None:
-            checked_plan(plan := read_plan(self.plan_file), self.plan_file)
+        plan = read_checked_plan(self.plan_file)
         return make_submission(
             self.goal and text_of(self.goal),
             plan,
@@ -88,7 +86,7 @@ def run(options: RunOptions, request: RunRequest, *, detach: bool) -> int:
         roles.policy = policy
     if app and not detach:
         submission.private = private.outline(app)
-    if roles and roles.grant and roles.app and roles.app.name == submission.app:
+    if roles and roles.grant and app and app.name == submission.app:
         # Stored with the run, since any later command on this server may continue it.
         submission.grant = roles.grant.as_data()
 
@@ -115,7 +113,7 @@ def wait(options: RunOptions, run_id: str) -> int:
 
     async def main(bus: Bus) -> int:
         client = RunClient(bus, run_id)
-        found, submission = await private.submission_of(client)
+        found, submission = await client.read_with_submission()
         roles, file, name = preloaded, options.app.app_file, submission.app
         if roles and roles.app and roles.app.name != name and file is None:
             roles = options.roles(submission.private.app if submission.private else name)

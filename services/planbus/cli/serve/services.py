@@ -66,7 +66,7 @@ def serve(
         if address:
             # The readiness endpoint reports the outage, and exiting would only cause a restart.
             roles.connect_timeout = math.inf
-        return run_loop(_serve(roles, console, server, state, register))
+        return run_loop(_serve(roles, console, server, state))
 
 
 def _console_settings(wanted: set[str], listen: str | None, hosts: Sequence[str]) -> settings.Settings | None:
@@ -127,14 +127,14 @@ def _console(
 
 
 async def _serve(
-    roles: Roles, console: settings.Settings | None, server: ConnectionOptions, health: Health, register: bool
+    roles: Roles, console: settings.Settings | None, server: ConnectionOptions, health: Health
 ) -> int:
     roles.bus_context, roles.problems = health.watch_bus, health.problems
     with cancelled_by_signals() as signals, health.watch_loop("the app"):
         hosting = hosted(roles, server) if roles.router or roles.app else nullcontext(())
         # The console stops last, so that it can show the roles finishing.
         async with _console(console, roles, server, health), hosting as served:
-            if register:
+            if roles.registers_only:
                 announce(f"Registered {display.counted(len(served), 'tool')}.")
                 return 0
             health.stage = None
@@ -148,7 +148,7 @@ async def _serve(
                 health.stage = "draining"
                 announce("Finishing the work under way. A second signal stops at once.")
     # With --register, a signal before the tools are registered must not give exit code 0.
-    return 128 + signals[-1] if len(signals) > (0 if register else 1) else 0
+    return 128 + signals[-1] if len(signals) > (0 if roles.registers_only else 1) else 0
 
 
 def _describe(roles: Roles, tools: int) -> str:

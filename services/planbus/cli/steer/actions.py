@@ -5,6 +5,7 @@ from contextlib import suppress
 from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.run.advice import no_router
+from planbus.cli.run.results import print_status
 from planbus.cli.values import answer_to, text_of
 from planbus.client.run_client import RunClient
 from planbus.common.text import abridged
@@ -48,15 +49,8 @@ def answer(
     server.execute(main)
 
 
-async def _print(client: RunClient, text: str, json: bool) -> None:
-    if json:
-        output.emit_report(await client.status())
-    else:
-        output.emit(text)
-
-
 async def _confirm(server: ConnectionOptions, client: RunClient, text: str, json: bool) -> None:
-    await _print(client, text, json)
+    await print_status(client, text, json=json)
     if not await client.bus.has_router() and not (await client.read()).end:
         output.note(no_router(server, client.id))
 
@@ -71,7 +65,7 @@ def cancel(server: ConnectionOptions, run_id: str, by: str | None, reason: str, 
                 return
             with suppress(TimeoutError):
                 await client.result(_CANCEL_SECONDS)
-        await _print(client, "\n".join(_cancellation_lines(server, await client.read())), json)
+        await print_status(client, "\n".join(_cancellation_lines(server, await client.read())), json=json)
 
     server.execute(main)
 

@@ -13,10 +13,10 @@ def name(text: str) -> str:
     return display.visible(text) if bare else output.as_json(text, indent=None)
 
 
-def value(fact: Fact, limit: int = 100) -> str:
+def value(fact: Fact) -> str:
     if fact.deleted:
         return "(deleted)"
-    return preview(fact.value, limit) + (f"  ({state(fact)})" if fact.disputed else "")
+    return preview(fact.value, 100) + (f"  ({state(fact)})" if fact.disputed else "")
 
 
 def state(fact: Fact) -> str:

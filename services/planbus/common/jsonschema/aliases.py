@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from planbus.common.jsonschema.keywords import named
 from planbus.common.jsonschema.marks import Place
 
 #: In the schema of an object: maps each alias of a field to the name under which the field is listed.
@@ -16,8 +17,7 @@ _Transform = Callable[[list[dict[str, Any]], Any], Any]
 
 def aliases_in(places: list[dict[str, Any]]) -> list[tuple[str, str]]:
     """Each alias of a field, with the field's listed name."""
-    tables = [place[ALIASES] for place in places if isinstance(place.get(ALIASES), dict)]
-    return [(alias, str(name)) for table in tables for alias, name in table.items()]
+    return [(alias, str(name)) for place in places for alias, name in named(place, ALIASES).items()]
 
 
 def with_listed_names(schema: Any, args: dict[str, Any]) -> dict[str, Any]:

@@ -15,15 +15,15 @@ from planbus.common.text import path_text, preview, suggest
 OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 OF_ITEMS = ("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains")
 OF_SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
-_HOLD_SCHEMAS = (
+HOLD_SCHEMAS = (
     *OF_ITEMS,
     *("additionalProperties", "unevaluatedProperties", "propertyNames", "contentSchema"),
     *OF_SAME_VALUE,
 )
-_DEFINITIONS = ("$defs", "definitions")
-SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies", *_DEFINITIONS)
+DEFINITIONS = ("$defs", "definitions")
+SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies", *DEFINITIONS)
 _KEYWORDS = (
-    *_HOLD_SCHEMAS,
+    *HOLD_SCHEMAS,
     *SCHEMAS_BY_NAME,
     *("type", "enum", "const", "required", "dependentRequired", "minProperties", "maxProperties"),
     *OF_NUMBERS,
@@ -57,7 +57,7 @@ def _unknown(schema: Any, path: KeyPath) -> Iterator[str]:
             yield from _unknown(member, (*path, index))
     elif isinstance(schema, dict):
         for key, value in schema.items():
-            if key in _HOLD_SCHEMAS:
+            if key in HOLD_SCHEMAS:
                 yield from _unknown(value, (*path, key))
             elif key in SCHEMAS_BY_NAME and isinstance(value, dict):
                 for name, member in value.items():
@@ -78,13 +78,13 @@ def _advice(key: str, value: Any) -> str:
     return f" To check a field of that name, write {preview(field)}.{near}"
 
 
-def named(schema: dict[str, Any], keyword: str) -> dict[str, Any]:
+def named(schema: Any, keyword: str) -> dict[str, Any]:
     """The subschemas under a keyword such as `properties`. One that the draft lacks may hold anything."""
-    return found if isinstance(found := schema.get(keyword), dict) else {}
+    return found if isinstance(schema, dict) and isinstance(found := schema.get(keyword), dict) else {}
 
 
-def listed(schema: dict[str, Any], keyword: str) -> list[Any]:
-    return found if isinstance(found := schema.get(keyword), list) else []
+def listed(schema: Any, keyword: str) -> list[Any]:
+    return found if isinstance(schema, dict) and isinstance(found := schema.get(keyword), list) else []
 
 
 def applied(schemas: Iterable[Any], root: Any) -> list[dict[str, Any]]:
@@ -99,9 +99,14 @@ def applied(schemas: Iterable[Any], root: Any) -> list[dict[str, Any]]:
             found[id(schema)] = schema
             todo += (schema[key] for key in OF_SAME_VALUE if key in schema)
             todo += named(schema, "dependentSchemas").values()
-            if (reference := str(schema.get("$ref"))) == "#" or reference.startswith("#/"):
-                todo.append(resolve_pointer(reference, root))
+            todo.append(local_target(schema, root))
     return list(found.values())
+
+
+def local_target(schema: dict[str, Any], root: Any) -> Any:
+    """What the schema's `$ref` names, if that is a JSON Pointer into the root. Else None."""
+    reference = str(schema.get("$ref"))
+    return resolve_pointer(reference, root) if reference == "#" or reference.startswith("#/") else None
 
 
 def resolve_pointer(reference: str, root: Any) -> Any:

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from planbus.common.json_values import KeyPath
+from planbus.common.json_values import KeyPath, canonical, members_in
 from planbus.common.jsonschema.keywords import OF_ITEMS, OF_SAME_VALUE, follow_pointer
 from planbus.common.jsonschema.patterns import Pattern, TooCostly
 from planbus.common.text import path_text, preview
@@ -31,7 +31,6 @@ _ANY_FIELD = ("additionalProperties", "unevaluatedProperties")
 _QUOTED = ("enum", "const", "not", "pattern", "required", "dependentRequired", "dependencies")
 _STEPS_PER_PART = 750
 _MIN_ALTERNATIVES = 3
-_canonical = msgspec.json.Encoder(order="sorted").encode
 _ANCHORS = ("$anchor", "$dynamicAnchor")
 _APPLICATORS = {
     *(*OF_SAME_VALUE, *_SAME_BY_NAME, *_REFERENCES, *OF_ITEMS, *_ANY_FIELD),
@@ -118,7 +117,7 @@ class Graph:
         if isinstance(value, list) and len(value) > 8:
             # The library checks the schema against its draft's, where some lists must have unique items.
             self._spend(uniqueness_steps(value) / _STEPS_PER_PART)
-        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+        for key, member in members_in(value):
             if isinstance(member, dict | list):
                 self._index(member, (*path, key))
             elif key in ("$id", "id") and isinstance(member, str):
@@ -261,13 +260,13 @@ class Graph:
 
 def uniqueness_steps(items: list[Any]) -> float:
     """The cost of `uniqueItems`. Numbers hash as floats and lists as flat, and collisions are compared."""
-    steps = 4.0 * len(items) + len(_canonical(items)) / 2
+    steps = 4.0 * len(items) + len(canonical(items)) / 2
     kinds = set(map(type, items))
     if kinds <= {str, float} or (kinds == {int} and max(map(abs, items)) <= 2**53):
         return steps
-    distinct = list(set(map(_canonical, items)))
+    distinct = list(set(map(canonical, items)))
     rounded = json.loads(b"[" + b",".join(distinct) + b"]", parse_int=float)
-    hashes = Counter(_canonical(item).translate(None, b"[],") for item in rounded)
+    hashes = Counter(canonical(item).translate(None, b"[],") for item in rounded)
     return steps + max(map(len, distinct)) * 3 * sum(count * (count - 1) for count in hashes.values())
 
 

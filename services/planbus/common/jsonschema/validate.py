@@ -15,6 +15,7 @@ from planbus.common.json_values import KeyPath
 from planbus.common.jsonschema.aliases import ALIASES, with_listed_names
 from planbus.common.jsonschema.checker import Checker, explain
 from planbus.common.jsonschema.costs import DEFAULT_BUDGET, Budget
+from planbus.common.jsonschema.keywords import named
 from planbus.common.jsonschema.patterns import TooCostly
 from planbus.common.jsonschema.subschemas import MAX_PARTS, Graph
 from planbus.common.text import path_text, preview, printable
@@ -214,9 +215,7 @@ def with_defaults(schema: Any, args: dict[str, Any]) -> dict[str, Any]:
     A field that is given under an alias is also put under its listed name.
     """
     filled = with_listed_names(schema, args) if _has_aliases.get(schema) else dict(args)
-    properties = schema.get("properties") if isinstance(schema, dict) else None
-    if isinstance(properties, dict):
-        for name, described in properties.items():
-            if name not in filled and isinstance(described, dict) and "default" in described:
-                filled[name] = deepcopy(described["default"])
+    for name, described in named(schema, "properties").items():
+        if name not in filled and isinstance(described, dict) and "default" in described:
+            filled[name] = deepcopy(described["default"])
     return filled

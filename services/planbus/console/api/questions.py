@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from planbus.client.run_client import Poller, RunClient
 from planbus.common.text import preview
-from planbus.console.api.steering import Name, Word, discreetly
+from planbus.console.api.steering import Attribution, Name, masking_errors
 from planbus.console.backend import ANYONE, Backend
 from planbus.console.routing import PAGE, STABLE, Conflict, Limit, NotFound, Position, Routes, Sent, masked
-from planbus.console.run_cache import Asked, Reading
+from planbus.console.run_cache import Asked, CachedRun
 from planbus.plans.secrets import Mask
 from planbus.runs.questions import response_error
 from planbus_bus.stores.runlog import UnreadableLog
@@ -61,15 +61,15 @@ class NewAnswer(Struct, kw_only=True, forbid_unknown_fields=True):
     by: Name = ANYONE
 
 
-def opened(reading: Reading, question: Question) -> OpenQuestion:
-    run, task = reading.run, reading.run.asker(question.id)
+def opened(cached: CachedRun, question: Question) -> OpenQuestion:
+    run, task = cached.run, cached.run.asker(question.id)
     return OpenQuestion(
         **msgspec.structs.asdict(question),
         app=run.app,
         goal=run.goal,
         principal=run.submission.principal,
         why=task.step.why if task else "",
-        asked_at=reading.asked[question.id].at,
+        asked_at=cached.asked[question.id].at,
     )
 
 
@@ -102,13 +102,11 @@ async def _open_questions(
         while batch:
             found: dict[int, OpenQuestion | None] = {}
             try:
-                async with backend.readings.open(RunClient(backend.bus, run_id)) as reading:
+                async with backend.open_run(RunClient(backend.bus, run_id)) as cached:
                     size = 0
                     for position, question_id in batch.items():
-                        question = reading.run.questions.get(question_id)
-                        found[position] = (
-                            masked(reading.mask, opened(reading, question)) if question else None
-                        )
+                        question = cached.run.questions.get(question_id)
+                        found[position] = masked(cached.mask, opened(cached, question)) if question else None
                         if (size := size + len(msgspec.json.encode(found[position]))) > _BATCH_BYTES:
                             break
             except (UnreadableLog, NotFound, BadInput):
@@ -152,8 +150,8 @@ async def follow_questions(
             await poller.wait(_POLL_SECONDS, delay=_STORING_SECONDS)
 
 
-def _asked(reading: Reading, run_id: str, question: str) -> Asked:
-    if (asked := reading.asked.get(question)) is None:
+def _asked(cached: CachedRun, run_id: str, question: str) -> Asked:
+    if (asked := cached.asked.get(question)) is None:
         raise NotFound(
             f'Run "{run_id}" has no question {preview(question)}. {STABLE}/questions lists the open ones.'
         )
@@ -163,22 +161,22 @@ def _asked(reading: Reading, run_id: str, question: str) -> Asked:
 @routes.get(f"{PAGE}/runs/{{run}}/questions/{{question}}")
 async def get_question(backend: Backend, run: str, question: str) -> QuestionState:
     """Get a question, open or not, with who closed it and how."""
-    async with backend.readings.open(await backend.find_run(run)) as reading:
-        asked, _, event = _asked(reading, run, question)
+    async with backend.open_run(run) as cached:
+        asked, _, event = _asked(cached, run, question)
         closed = None
         if event:
             value = Mask.of(asked.schema, event.value).value(event.value)
             closed = Closing(question=question, how=event.how, by=event.by, value=value, reason=event.reason)
-        return masked(reading.mask, QuestionState(opened(reading, asked), closed))
+        return masked(cached.mask, QuestionState(opened(cached, asked), closed))
 
 
 @asynccontextmanager
 async def _responding(backend: Backend, run_id: str, response: Verdict | Reply) -> AsyncIterator[RunClient]:
     """An invalid response raises BadInput. A valid one that comes too late raises Conflict."""
     client = await backend.find_run(run_id)
-    async with discreetly(backend, run_id):
-        async with backend.readings.open(client) as reading:
-            asked = _asked(reading, run_id, response.question)
+    async with masking_errors(backend, run_id):
+        async with backend.open_run(client) as cached:
+            asked = _asked(cached, run_id, response.question)
         if why := response_error(asked.question, response):
             raise BadInput(why)
         try:
@@ -188,7 +186,7 @@ async def _responding(backend: Backend, run_id: str, response: Verdict | Reply) 
 
 
 @routes.post(f"{_ONE}/approve", 204)
-async def approve(backend: Backend, run: str, question: str, body: Word) -> None:
+async def approve(backend: Backend, run: str, question: str, body: Attribution) -> None:
     """Approve the calls of a question, with their exact arguments.
 
     The first response to a question counts. Repeating it is harmless, and a different one is a conflict.
@@ -198,7 +196,7 @@ async def approve(backend: Backend, run: str, question: str, body: Word) -> None
 
 
 @routes.post(f"{_ONE}/deny", 204)
-async def deny(backend: Backend, run: str, question: str, body: Word) -> None:
+async def deny(backend: Backend, run: str, question: str, body: Attribution) -> None:
     """Deny the calls of a question."""
     async with _responding(backend, run, Verdict(question=question, approved=False, by=body.by)) as client:
         await client.approve_or_deny(question, approved=False, by=body.by, reason=body.reason)

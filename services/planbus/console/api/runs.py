@@ -17,7 +17,6 @@ from planbus.console.routing import STABLE, Limit, Position, Routes, Sent, maske
 from planbus.history.secrets import SecretAwareLog, SecretCollector
 from planbus.insight import display
 from planbus.insight.explanation import Explanation, explain
-from planbus.insight.narration import narrate
 from planbus.insight.story import Entry, story_of
 from planbus.plans.secrets import Mask
 from planbus.runs.views import report_of
@@ -93,22 +92,22 @@ async def get_run(backend: Backend, run: str) -> Report:
     Its `questions` end with the one that takes them past 8 MiB. The list of open questions has them all.
     """
     client = await backend.find_run(run)
-    async with backend.readings.open(client) as reading:
-        report = report_of(reading.run)
+    async with backend.open_run(client) as cached:
+        report = report_of(cached.run)
         report.questions = first_of(report.questions)
         if report.status is RunStatus.WAITING and not report.stopping:
             report.stopping = await client.has_queued_cancel()
-        return masked(reading.mask, report)
+        return masked(cached.mask, report)
 
 
 @routes.get(f"{STABLE}/runs/{{run}}/explanation")
 async def explain_run(backend: Backend, run: str) -> Explained:
     """Explain a run: which layer a failure or a delay lay with, the cost, and the story."""
-    async with backend.readings.open(await backend.find_run(run), family=lambda _: True) as reading:
-        found = explain(reading.family, run, time.time())
-        with display.masking_with(reading.mask):
-            story = story_of(run, reading.own.records, narrate, everything=False)
-        return masked(reading.mask, Explained(**msgspec.structs.asdict(found), story=story))
+    async with backend.open_run(run, family=lambda _: True) as cached:
+        found = explain(cached.family, run, time.time())
+        with display.masking_with(cached.mask):
+            story = story_of(run, cached.records, everything=False)
+        return masked(cached.mask, Explained(**msgspec.structs.asdict(found), story=story))
 
 
 @routes.get(f"{STABLE}/runs/{{run}}/events")
@@ -120,7 +119,7 @@ async def follow_run(
     They are numbered from 1. The stream closes once the run has ended.
     """
     # A run that is missing or deleted is refused before the stream opens.
-    async with backend.readings.open(await backend.find_run(run)):
+    async with backend.open_run(run):
         pass
     yield None
     bus, mask, count = copy.copy(backend.bus), Mask(), 0

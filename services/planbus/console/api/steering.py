@@ -69,7 +69,7 @@ class NewFork(Struct, kw_only=True, forbid_unknown_fields=True):
     run_id: str | None = None
 
 
-class Word(Struct, kw_only=True, forbid_unknown_fields=True):
+class Attribution(Struct, kw_only=True, forbid_unknown_fields=True):
     """`by` is recorded, and not verified."""
 
     by: Name = ANYONE
@@ -82,7 +82,7 @@ class Started(Struct):
 
 
 @asynccontextmanager
-async def discreetly(backend: Backend, run_id: str) -> AsyncIterator[None]:
+async def masking_errors(backend: Backend, run_id: str) -> AsyncIterator[None]:
     """Masks the run's secrets in the errors of the block, which may quote the run."""
     try:
         yield
@@ -141,10 +141,10 @@ def _submitted_plan(records: Sequence[e.Record]) -> Any:
 @routes.get(f"{PAGE}/runs/{{run}}/submission")
 async def get_submission(backend: Backend, run: str) -> Submitted:
     """Get what a run was started with, in order to start another like it."""
-    async with backend.readings.open(await backend.find_run(run)) as reading:
-        old, plan = reading.run.submission, _submitted_plan(reading.own.records)
+    async with backend.open_run(run) as cached:
+        old, plan = cached.run.submission, _submitted_plan(cached.records)
         given = {"goal": old.goal, "plan": plan, "input": old.input, "principal": old.principal}
-        shown = masked(reading.mask, given)
+        shown = masked(cached.mask, given)
         return Submitted(
             app=old.app,
             goal=shown["goal"],
@@ -158,7 +158,7 @@ async def get_submission(backend: Backend, run: str) -> Submitted:
 
 
 @routes.post(f"{STABLE}/runs/{{run}}/cancel", 202)
-async def cancel_run(backend: Backend, run: str, body: Word) -> None:
+async def cancel_run(backend: Backend, run: str, body: Attribution) -> None:
     """Cancel a run.
 
     It answers once the request is stored. A run that has ended stays as it is.
@@ -173,7 +173,7 @@ async def _forked(backend: Backend, source: RunClient, body: NewFork) -> tuple[S
             f"The fork has {MASK} where the run has a secret, and would pass on those very characters. "
             "Put the value in its place, or a reference to an input."
         )
-    async with discreetly(backend, source.id):
+    async with masking_errors(backend, source.id):
         return await source.prepare_fork(
             Fork(source.id, body.before, body.version), plan, body.input, body.limits
         )

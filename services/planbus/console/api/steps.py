@@ -14,7 +14,7 @@ from planbus.common.text import preview
 from planbus.console.api.questions import OpenQuestion, first_of, opened
 from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, NotFound, Position, Routes, masked
-from planbus.console.run_cache import Reading
+from planbus.console.run_cache import CachedRun
 from planbus.insight.critical_path import horizon
 from planbus.insight.explanation import Spending, spending
 from planbus.insight.failures import root_cause
@@ -149,10 +149,10 @@ async def get_overview(backend: Backend, run: str, whole: bool = False) -> Overv
 
     With `whole`, no value is cut.
     """
-    async with backend.readings.open(await backend.find_run(run), family=lambda it: it.stop) as reading:
-        state, root, mask = reading.run, reading.timeline.root, reading.mask
+    async with backend.open_run(run, family=lambda it: it.stop) as cached:
+        state, root, mask = cached.run, cached.timeline.root, cached.mask
         given, end = state.submission, state.end
-        seconds = horizon(reading.timeline, time.time()) - root.start if root else 0.0
+        seconds = horizon(cached.timeline, time.time()) - root.start if root else 0.0
         overview = Overview(
             run_id=run,
             trace_id=state.trace_id,
@@ -169,10 +169,10 @@ async def get_overview(backend: Backend, run: str, whole: bool = False) -> Overv
             principal=shown(mask, given.principal, whole=whole),
             result=shown(mask, end.answer, whole=whole) if end and not end.error else None,
             error=end.error if end else state.stop.error if state.stop else None,
-            failure=root_cause(reading.family, run),
-            cost=spending(reading.timeline, seconds),
+            failure=root_cause(cached.family, run),
+            cost=spending(cached.timeline, seconds),
             questions=[
-                opened(reading, each) for each in first_of(islice(state.questions.values(), _QUESTIONS))
+                opened(cached, each) for each in first_of(islice(state.questions.values(), _QUESTIONS))
             ],
             open_questions=len(state.questions),
             nodes=[_node(backend, state, task) for task in state.tasks.values() if task.parent is None],
@@ -190,8 +190,8 @@ async def get_step(
     whole: bool = False,
 ) -> StepDetail:
     """Get a step, an item or an undo, with its arguments, result and attempts."""
-    async with backend.readings.open(await backend.find_run(run)) as reading:
-        state, mask = reading.run, reading.mask
+    async with backend.open_run(run) as cached:
+        state, mask = cached.run, cached.mask
         if (task := state.tasks.get(step)) is None:
             raise NotFound(f"The plan has no step {preview(step)} now. A later version may have dropped it.")
         spec = visible_pools(state.submission.private, backend.bus.registry.pools).get(state.pool(task))
@@ -211,9 +211,9 @@ async def get_step(
             arguments=shown(mask, args, whole=whole),
             resolved=resolved,
             result=shown(mask, task.value, whole=whole) if has_result else None,
-            cost=reading.timeline.costs.get(step),
-            question=opened(reading, task.question) if task.question else None,
-            attempts=_attempts(reading, step),
+            cost=cached.timeline.costs.get(step),
+            question=opened(cached, task.question) if task.question else None,
+            attempts=_attempts(cached, step),
             items=[_node(backend, state, item) for item in items[offset : offset + _ITEMS]],
             matching=len(items),
         )
@@ -230,9 +230,9 @@ def _arguments(run: Run, task: Task) -> tuple[dict[str, object], bool]:
     return task.template(task.fallback_index), False
 
 
-def _attempts(reading: Reading, step: str) -> list[Span]:
+def _attempts(cached: CachedRun, step: str) -> list[Span]:
     """Includes the attempts of an earlier definition, which often explain why the step was redefined."""
-    timeline = reading.timeline
+    timeline = cached.timeline
     step_spans = [span for span in timeline.spans.values() if span.name == step and span.layer is None]
     spans = [span for step_span in step_spans for span in timeline.children.get(step_span.id, ())]
     return [span for span in spans if span.step == step and span.layer][-_ATTEMPTS:]

@@ -83,11 +83,11 @@ class Versions(Struct):
 @routes.get(f"{PAGE}/runs/{{run}}/waterfall")
 async def get_waterfall(backend: Backend, run: str, unfold: bool = False) -> Waterfall:
     """Get the rows of `planbus trace`, placed on one axis."""
-    async with backend.readings.open(await backend.find_run(run), family=lambda _: True) as reading:
-        if (root := reading.timeline.root) is None:
+    async with backend.open_run(run, family=lambda _: True) as cached:
+        if (root := cached.timeline.root) is None:
             return Waterfall()
-        now = horizon(reading.timeline, time.time())
-        builder = Rows(reading.family, critical_path(reading.family, run, now), now, fold=not unfold)
+        now = horizon(cached.timeline, time.time())
+        builder = Rows(cached.family, critical_path(cached.family, run, now), now, fold=not unfold)
         if not (rows := list(builder.under(run, root))):
             return Waterfall()
         axis = Axis(times := moments(rows, now), _COLUMNS)
@@ -96,7 +96,7 @@ async def get_waterfall(backend: Backend, run: str, unfold: bool = False) -> Wat
         marks = sorted({min(times, key=lambda at: abs(axis.place(at) - place)) for place in _TICKS})
         ticks = [(axis.place(mark), mark - root.start) for mark in marks]
         bars = [_bar(axis, row, now) for row in rows[:_MAX_ROWS]]
-        return masked(reading.mask, Waterfall(bars, len(rows) - len(bars), cuts, ticks))
+        return masked(cached.mask, Waterfall(bars, len(rows) - len(bars), cuts, ticks))
 
 
 def _piece(axis: Axis, kind: Kind, layer: Party | None, start: float, end: float) -> Piece:
@@ -125,8 +125,8 @@ def _bar(axis: Axis, row: Row, now: float) -> Bar:
 @routes.get(f"{PAGE}/runs/{{run}}/versions")
 async def get_versions(backend: Backend, run: str, version: Position | None = None) -> Versions:
     """List the versions of a run's plan, with one of them and its difference from the one before."""
-    async with backend.readings.open(await backend.find_run(run)) as reading:
-        if not (versions := list(versions_in(reading.own.records))):
+    async with backend.open_run(run) as cached:
+        if not (versions := list(versions_in(cached.records))):
             return Versions()
         if not 1 <= (number := len(versions) if version is None else version) <= len(versions):
             raise NotFound(f'Run "{run}" has no version {version}. Name one from 1 to {len(versions)}.')
@@ -135,8 +135,8 @@ async def get_versions(backend: Backend, run: str, version: Position | None = No
             PlanVersion(count, each.at, len(each.plan.steps), each.triggers)
             for count, each in enumerate(versions, 1)
         ]
-        text = await asyncio.to_thread(yaml_text, reading.mask.document(msgspec.to_builtins(plan)))
-        return masked(reading.mask, Versions(listed, number, diff(before, plan), text))
+        text = await asyncio.to_thread(yaml_text, cached.mask.document(msgspec.to_builtins(plan)))
+        return masked(cached.mask, Versions(listed, number, diff(before, plan), text))
 
 
 @routes.get(f"{PAGE}/changes")

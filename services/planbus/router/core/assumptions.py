@@ -80,7 +80,7 @@ def on_facts_read(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
     changes = {key: now for key, now in seen.items() if key not in known or not _same(known[key], now)}
     for task in dict.fromkeys(task for key in facts for task in _affected(run, key, key in changes)):
         reading = isinstance(task.wait, FactRead)
-        if reading and not all(key in facts for key in task.relied):
+        if reading and not all(key in facts for key in task.relied.facts):
             # The read of all its keys is still on the way.
             continue
         if run.stop or not (reading or _can_be_withdrawn(task)):
@@ -98,7 +98,7 @@ def on_facts_read(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
         return
     turn.withdraw(queued, "assumption")
     if passed := [task for task in passed if isinstance(task.wait, FactRead)]:
-        noted = {key: changes[key] for task in passed for key in task.relied if key in changes}
+        noted = {key: changes[key] for task in passed for key in task.relied.facts if key in changes}
         turn.emit(e.FactsSeen(steps=[task.key for task in passed], facts=noted))
         turn.read_facts.update(passed)
 
@@ -130,8 +130,8 @@ def _broken(
         if key not in facts:
             continue
         last = facts[key]
-        before, now = task.relied[key], _current(turn, last)
-        changed = task.has_read_facts and not _same(before, now)
+        before, now = task.relied.facts[key], _current(turn, last)
+        changed = task.relied.has_read and not _same(before, now)
         if not (reading or changed) or _is_own_write(turn, task, last):
             continue
         # An assumption that was already false when a delay began is first checked when the delay ends.

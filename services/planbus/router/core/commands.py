@@ -214,7 +214,7 @@ def commands_after_restore(
 
 def _to_read(run: Run, event: e.Event) -> list[str]:
     if isinstance(event, e.Retrying) and (task := run.tasks.get(event.step)):
-        return [key for key in task.relied if key not in run.assumptions.facts]
+        return [key for key in task.relied.facts if key not in run.assumptions.facts]
     return event.keys if isinstance(event, e.Looking) else []
 
 

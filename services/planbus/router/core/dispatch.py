@@ -143,7 +143,7 @@ def _dispatch(turn: Turn, task: Task, call: RuleInput, rule: str) -> None:
             rule=rule,
             rate=setting("rate", call)[0],
             concurrency=setting("concurrency", call)[0],
-            relied_on=task.relied_on,
+            relied_on=task.relied.versions(),
             fingerprints=repeats.fingerprints_of(spec, call.args or {}),
             unmatched=turn.policy.unmatched(call, approved=rule == "approval"),
             secrets=secrets_passed(run, task, turn.env.pools),

@@ -66,7 +66,7 @@ def fail(
     turn: Turn, fill: Fill, why: str, *, final: bool = False, after: float | None = None, silent: bool = False
 ) -> None:
     task, request = fill.task, fill.event.request
-    retry = turn.request_retry(len(task.fill_faults), request, final, after)
+    retry = turn.request_retry(len(task.filled.faults), request, final, after)
     at = None if isinstance(retry, str) else retry
     turn.emit(e.FillFailed(step=task.key, request=request, message=why, retry_at=at, silent=silent))
     if isinstance(retry, str):

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from planbus.common.json_values import json_copy
 from planbus.plans.context import PastStep, ValidationContext
 from planbus.plans.fields import unchanged
 from planbus.plans.parse import parse_plan
@@ -261,4 +262,4 @@ def begin_fork(
     if made.plan is None:
         reconsider(turn, Trigger(Reason.START), "the fork keeps no plan")
     else:
-        consider(turn, msgspec.json.decode(msgspec.json.encode(made.plan)))
+        consider(turn, json_copy(made.plan))

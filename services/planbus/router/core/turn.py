@@ -7,7 +7,7 @@ import msgspec
 
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.costs import CheckMeter
-from planbus.plans.references import BadReference, Reference, has_member, scan
+from planbus.plans.references import BadReference, Reference, has_member, resolve, scan
 from planbus.policy.policy import Policy, Retries, RuleInput
 from planbus.runs.apply import apply
 from planbus.runs.private import queue_of, visible_pools
@@ -70,20 +70,20 @@ class _PrivateEnvironment:
     """The environment of a run whose app is hosted by a command, such as `planbus run --app`."""
 
     def __init__(self, shared: Environment, run: Run, private: PrivateApp, now: float) -> None:
-        self._shared, self._run, self.private, self._now = shared, run, private, now
+        self._shared, self._run, self._private, self._now = shared, run, private, now
         self.pools = visible_pools(private, shared.pools)
 
     def policy_refusal(self, submission: Submit) -> str | None:
         return self._shared.policy_refusal(submission)
 
     def served_at(self, pool: str) -> float:
-        queue = queue_of(self.private, pool)
+        queue = queue_of(self._private, pool)
         # A command comes and goes, so its absence is no fault. `queue_seconds` bounds the wait for it.
         awaited = queue != pool and pool in self.pools and not (self._run.stop or self.only_refused(pool, 0))
         return self._now if awaited else self._shared.served_at(queue)
 
     def only_refused(self, pool: str, within: float) -> bool:
-        return self._shared.only_refused(queue_of(self.private, pool), within)
+        return self._shared.only_refused(queue_of(self._private, pool), within)
 
 
 class Turn:
@@ -92,7 +92,7 @@ class Turn:
         self.now = now
         self.policy = policy
         self._shared = env
-        self._private: _PrivateEnvironment | None = None
+        self.env = self._environment()
         self.events: list[e.Event] = []
         self.wake_by: float | None = None
         #: The tasks that have read the world in this turn.
@@ -117,18 +117,17 @@ class Turn:
     def question_capacity(self) -> int:
         return _MAX_QUESTION_BYTES - self.question_bytes
 
-    @property
-    def env(self) -> Environment:
-        if (private := self.run.submission.private) is None:
-            return self._shared
-        if self._private is None or self._private.private is not private:
-            self._private = _PrivateEnvironment(self._shared, self.run, private, self.now)
-        return self._private
+    def _environment(self) -> Environment:
+        private = self.run.submission.private
+        return _PrivateEnvironment(self._shared, self.run, private, self.now) if private else self._shared
 
     def emit(self, event: e.Event) -> None:
         """Each event is applied at once, so that the next decision sees it and no state is copied."""
+        submission = self.run.submission
         apply(self.run, event, self.now)
         self.events.append(event)
+        if self.run.submission is not submission:
+            self.env = self._environment()
 
     def check_at(self, at: float) -> None:
         """Have the run's timer fire no later than `at`."""
@@ -169,8 +168,8 @@ class Turn:
 
     def resolve(self, template: Any, task: Task | None = None) -> Any:
         """Raises BadReference, also for references that come to more than one value may."""
-        require_size(template, self.run.scope(task), self.limits.value_bytes)
-        return self.run.resolve(template, task)
+        require_size(template, lookup := self.run.scope(task), self.limits.value_bytes)
+        return resolve(template, lookup)
 
     def items_of(self, task: Task) -> Any:
         """One reference yields a list that is there already, however large, and builds nothing."""

@@ -229,7 +229,7 @@ def _only_the_planner_read(source: Run, inputs: set[str]) -> bool:
 
 
 def _before_planning_from(records: Sequence[e.Record], results: Collection[str] | None) -> int | None:
-    """How many events came before the planner planned or asked with one of these results in sight, if it did.
+    """How many events came before the planner saw one of these results and planned or asked, if it did.
 
     With None for `results`, before it planned or asked at all.
     """
