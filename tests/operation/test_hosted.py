@@ -87,8 +87,12 @@ async def test_runs_questions_and_dead_letters_are_kept_apart_in_ten_streams(acc
         async def is_unlisted():
             return [each.run_id for each in await client.runs()] == [runs[1].id]
 
+        async def has_no_blobs():
+            return not any(each.startswith(f"blob.{runs[0].id}") for each in await subjects_in(bus))
+
         await eventually(is_unlisted)
-        assert not [each for each in await subjects_in(bus) if each.startswith(f"blob.{runs[0].id}")]
+        # The tombstone unlists the run, and the purge follows it.
+        await eventually(has_no_blobs)
 
 
 async def counted(bus, questions):
