@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from planbus_bus.transport import window
-from planbus_bus.transport.window import LARGEST, SMALLEST, Window
+from planbus_bus.transport.window import LARGEST, SMALLEST, TransferWindow
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ async def cross(link, clock, seconds):
 
 
 async def test_the_window_follows_the_link_and_starts_small_after_being_idle(clock):
-    link = Window()
+    link = TransferWindow()
     for _ in range(8):
         await cross(link, clock, 0.01)
     assert link.limit == LARGEST
@@ -40,7 +40,7 @@ async def test_the_window_follows_the_link_and_starts_small_after_being_idle(clo
 
 
 async def test_a_smaller_value_goes_first_unless_the_larger_has_waited_long(clock):
-    link, order = Window(), []
+    link, order = TransferWindow(), []
 
     async def send(name, part_of):
         transfer = await link.acquire(SMALLEST, part_of)
@@ -60,7 +60,7 @@ async def test_a_smaller_value_goes_first_unless_the_larger_has_waited_long(cloc
 
 @pytest.mark.parametrize("admitted", [False, True])
 async def test_a_sender_that_is_cancelled_releases_its_bytes(clock, admitted):
-    link = Window()
+    link = TransferWindow()
     held = await link.acquire(SMALLEST)
     waiting = asyncio.create_task(link.acquire(SMALLEST))
     await asyncio.sleep(0)

@@ -4,7 +4,7 @@ import pytest
 
 from planbus.router.core.commands import Send, SendToRun, SetTimer, commands_after_restore
 from planbus.runs import steps
-from planbus.runs.tasks import Timer
+from planbus.runs.tasks import StepWait, Timer
 from planbus_schemas.messages import Parent
 from planbus_schemas.outcomes import Question
 from support.story import Story, step
@@ -37,6 +37,12 @@ def test_a_revision_ends_it_and_then_only_a_person_is_awaited(story):
     story.returns("first")
     story.plans(step("ask", "send"))
     assert not story.run.waits.of(NewKind) and story.run.status == "waiting"
+
+
+def test_one_that_needs_a_person_makes_its_run_wait(monkeypatch):
+    monkeypatch.setattr(steps, "Timer", lambda *wait, deadline: StepWait(*wait, needs_person=True))
+    story = Story(step("new", delay=5))
+    assert not story.run.questions and story.run.status == "waiting"
 
 
 def test_a_restore_asks_again_for_all_that_is_awaited(story):

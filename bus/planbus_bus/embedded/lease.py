@@ -18,7 +18,7 @@ START_SECONDS = 60
 STARTS = 2
 
 
-def join(home: Path | None = None) -> "Lease":
+def join(home: Path | None = None) -> "ServerLease":
     """Start a server that stores in `home` (default: PLANBUS_HOME, or `.planbus`), or join the one there."""
     if sys.platform == "win32":
         raise Unreachable(
@@ -30,10 +30,10 @@ def join(home: Path | None = None) -> "Lease":
         path = path.absolute()
     except FileNotFoundError:
         raise unusable(path, "the current folder no longer exists") from None
-    return Lease(Home(path))
+    return ServerLease(Home(path))
 
 
-class Lease(AbstractContextManager["Lease"]):
+class ServerLease(AbstractContextManager["ServerLease"]):
     """Keeps the server up until it is closed or its process ends. A child process does not inherit it."""
 
     def __init__(self, home: Home) -> None:
@@ -85,7 +85,7 @@ class Lease(AbstractContextManager["Lease"]):
         self.close()
 
     def __repr__(self) -> str:
-        return f"Lease(url={self.url!r}, home={str(self._home.path)!r})"
+        return f"ServerLease(url={self.url!r}, home={str(self._home.path)!r})"
 
 
 def _attach(home: Home) -> tuple[FileLock, ServerAddress]:

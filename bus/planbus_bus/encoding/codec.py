@@ -97,7 +97,7 @@ def _has_questions(document: Envelope | Record) -> bool:
 
 
 #: With no blobs, however large the document is.
-encode_inline = _encode = msgspec.json.Encoder().encode
+encode_inline = msgspec.json.Encoder().encode
 # These return views of the bytes, and build no values.
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _items = msgspec.json.Decoder(list[msgspec.Raw]).decode
@@ -115,7 +115,7 @@ class Codec:
         """`shared` are the values of the document's run, which are then not encoded and stored again."""
         is_record = isinstance(document, Record)
         if not (_has_questions(document) or (shared and is_record)):
-            if len(data := _encode(document)) <= INLINE:
+            if len(data := encode_inline(document)) <= INLINE:
                 if shared is not None and is_record:
                     shared.memory += memory_for(data)
                 return data
@@ -134,7 +134,7 @@ class Codec:
         run_id, owner, splitter = document.run_id or "", self._owner(document), _Splitter(shared)
         rest = splitter.record(document) if isinstance(document, Record) else splitter.envelope(document)
         parts = [Part(path, await self._store(document, path, part, shared)) for path, part in splitter.parts]
-        data = _encode(rest)
+        data = encode_inline(rest)
         if isinstance(document, Record):
             shared.memory += memory_for(data)
         if len(data) <= INLINE and not parts:
@@ -142,7 +142,7 @@ class Codec:
         tree: dict[str, Any] = _fields(data)
 
         async def spill(field: Any, path: Path) -> Any:
-            if len(part := _encode(field)) <= _LARGE_PART:
+            if len(part := encode_inline(field)) <= _LARGE_PART:
                 return field
             parts.append(Part(path, await self._blobs.put(run_id, part, owner)))
             return None
@@ -162,19 +162,19 @@ class Codec:
             else:
                 body = "payload"
                 tree[body] = await spill_fields(tree[body], [body])
-            if len(_encode(tree)) > INLINE:
+            if len(encode_inline(tree)) > INLINE:
                 tree[body] = await spill(tree[body], [body])
         if isinstance(document, Record):
             shared.by_event = _by_event(parts)
-        if len(listed := _encode(parts)) > INLINE:
-            return _encode(InParts(document.v, tree, await self._blobs.put(run_id, listed, owner)))
-        return _encode(InParts(document.v, tree, parts))
+        if len(listed := encode_inline(parts)) > INLINE:
+            return encode_inline(InParts(document.v, tree, await self._blobs.put(run_id, listed, owner)))
+        return encode_inline(InParts(document.v, tree, parts))
 
     async def _store(self, document: Envelope | Record, path: Path, value: Any, shared: SharedValues) -> Blob:
         run_id, owner = document.run_id or "", self._owner(document)
         if (known := shared.by_value(value)) and (known.run_id, known.blob.owner) == (run_id, owner):
             return known.blob
-        blob = await self._blobs.put(run_id, data := _encode(value), owner)
+        blob = await self._blobs.put(run_id, data := encode_inline(value), owner)
         if isinstance(document, Record) and (equal := shared.by_blob(blob)):
             # The run keeps what its record holds, and would otherwise have a copy for each question.
             _put_at(document, path, equal.value)

@@ -22,6 +22,7 @@ class Component:
     area = ""
 
     def __init__(self, context: Context) -> None:
+        self.context = context
         self._js, self._subjects, self._codec, self._dead_letters, self._listeners = context
         self._connection = context.js.connection
         self._stream = context.subjects.stream(self.area)

@@ -22,7 +22,7 @@ from planbus_bus.transport.dialer import RAISE_LIMIT, Dialer, discard, unmet_req
 from planbus_bus.transport.nats_patches import PatchedClient
 from planbus_bus.transport.problems import Problems
 from planbus_bus.transport.replies import NoReply, NoResponders, Replies
-from planbus_bus.transport.window import Window
+from planbus_bus.transport.window import TransferWindow
 from planbus_schemas.errors import BadInput, NotGranted, PlanbusError, Unreachable
 
 log = logging.getLogger("planbus.bus")
@@ -78,7 +78,7 @@ class Connection:
         restart: Callable[[str], bool] | None = None,
         problems: Problems | None = None,
     ) -> None:
-        """For the embedded server: `revive` starts it if it is down, and `restart` is `Lease.restart`."""
+        """For the embedded server: `revive` starts it if it is down. See `ServerLease.restart` too."""
         self._revive = revive
         self.restart = restart
         self._loop = asyncio.get_running_loop()
@@ -92,7 +92,7 @@ class Connection:
         self.clustered = False
         self.problems = problems or Problems()
         self.clock = Clock(self.problems)
-        self.uploads, self.downloads = Window(), Window()
+        self.uploads, self.downloads = TransferWindow(), TransferWindow()
         self.rights = Rights()
         #: Fails once the server has refused this login for good. The connection is then closed.
         self.auth_failed: asyncio.Future[None] = self._loop.create_future()
@@ -343,7 +343,7 @@ class Connection:
     ) -> asyncio.Future[Msg]:
         """Send a request and return the future of its reply, so that many can be in flight.
 
-        A large request first waits for the upload window. For `part_of`, see `Window.acquire`.
+        A large request first waits for the upload window. For `part_of`, see `TransferWindow.acquire`.
         """
         self._check_loop()
         upload = await self.uploads.acquire(len(data), part_of) if len(data) > _SMALL_BYTES else None

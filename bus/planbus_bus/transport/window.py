@@ -23,7 +23,7 @@ class Transfer:
     began: float
 
 
-class Window:
+class TransferWindow:
     """Bounds the bytes in flight by what the link has lately carried. The rest wait here, not in a socket."""
 
     def __init__(self) -> None:

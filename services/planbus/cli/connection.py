@@ -25,10 +25,10 @@ class ConnectionOptions:
     async def connect(self) -> "AsyncIterator[Bus]":
         """The secrets of every run whose log is read through this bus are masked in the output."""
         from planbus.client.client import open_client_bus
-        from planbus.history.secrets import SecretAwareLog, SecretCollector
+        from planbus.history.secrets import SecretAwareLog
 
         async with open_client_bus(self.nats, self.namespace) as bus:
-            bus.log = SecretAwareLog(bus.log, SecretCollector(bus.log, bus.registry, display.process_mask()))
+            bus.log = SecretAwareLog(bus.log, bus.registry, display.process_mask())
             yield bus
 
     def execute(self, work: "Callable[[Bus], Awaitable[T]]") -> T:

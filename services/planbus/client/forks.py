@@ -37,7 +37,7 @@ def make_fork(
         input=old.input | given.input,
         limits=old.limits | given.limits,
         # A child run's grant is about the app of its first ancestor, and a fork has no ancestor.
-        grant=old.grant if source.home == old.app else None,
+        grant=old.grant if source.root_app == old.app else None,
         origin=None,
         # `private` is kept: the fork of a command's run must use that command's code, not a service's.
         parent=None,

@@ -29,13 +29,13 @@ class ClaimResult(Enum):
     LEAVE = "another delivery of this very message is being handled"
 
 
-class Later(NamedTuple):
+class Requeue(NamedTuple):
     """The call goes back to its queue, to be delivered again after this delay."""
 
     seconds: float
 
 
-Verdict = ClaimResult | Later | Failed
+Verdict = ClaimResult | Requeue | Failed
 
 
 def is_idempotent_read(what: Call | ToolSpec) -> bool:
@@ -79,7 +79,7 @@ class Admission:
 
     async def admit(self, delivery: Delivery, pool: str, run_id: str, call: Call) -> Verdict:
         if self._bus.paused:
-            return Later(1)
+            return Requeue(1)
         # A withdrawn call must not use up one of the starts that the rate allows.
         rated = call.rate is not None and await self._claims.find(pool, run_id, call.id) is None
         if rated and call.rate and (later := await self._wait_for_rate(pool, call.rate)):
@@ -123,12 +123,12 @@ class Admission:
         if status == "held":
             return ClaimResult.LEAVE
         if status == "too soon":
-            return Later(1)
+            return Requeue(1)
         if status == "silent":
             return failed(call, Code.LOST, "the executor that has the call has stopped answering", "running")
         return failed(call, Code.LOST, "the executor that had the call died or lost its connection", "maybe")
 
-    async def _wait_for_rate(self, pool: str, rate: float) -> Later | None:
+    async def _wait_for_rate(self, pool: str, rate: float) -> Requeue | None:
         """All executors of a pool reserve their starts, 1/rate seconds apart, in one cell for each rate.
 
         They reserve only a little ahead, or waiting calls would fill the slots and a cancel would waste
@@ -141,7 +141,7 @@ class Admission:
             if start - now > _RESERVE_SECONDS:
                 # The pause keeps a long backlog from being redelivered in a tight loop.
                 await asyncio.sleep(0.1)
-                return Later(start - now - _RESERVE_SECONDS * random.uniform(0.25, 1))
+                return Requeue(start - now - _RESERVE_SECONDS * random.uniform(0.25, 1))
             if await self._claims.swap(*cell, value=start, version=version):
                 await asyncio.sleep(start - time.time())
-                return Later(0) if self.draining else None
+                return Requeue(0) if self.draining else None

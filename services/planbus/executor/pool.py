@@ -13,7 +13,7 @@ from planbus.app.definition import AppDefinition
 from planbus.app.registration import Registrar
 from planbus.app.tool import Tool
 from planbus.common.threads import Runner
-from planbus.executor.admission import FRESH_SECONDS, Admission, ClaimResult, Later, is_idempotent_read
+from planbus.executor.admission import FRESH_SECONDS, Admission, ClaimResult, Requeue, is_idempotent_read
 from planbus.executor.backend import BusBackend
 from planbus.executor.fast_path import FastPath, Slots
 from planbus.executor.invocation import Invocation, failed, refusal
@@ -110,7 +110,7 @@ class Pool:
         verdict = await self._admission.admit(delivery, request.to, request.run_id or "", call)
         if verdict is ClaimResult.LEAVE:
             return await delivery.release()
-        if isinstance(verdict, Later):
+        if isinstance(verdict, Requeue):
             return await delivery.nak(verdict.seconds)
         if isinstance(verdict, Failed):
             # Under its own message id, or the server would drop the true result as a duplicate.

@@ -120,9 +120,9 @@ def _relative(event: e.Event) -> str | None:
 class SecretAwareLog(RunLog):
     """Yields no record until its secrets are in the mask, so that no reader can forget to mask them."""
 
-    def __init__(self, log: RunLog, collector: SecretCollector) -> None:
-        vars(self).update(vars(log))
-        self._collector = collector
+    def __init__(self, log: RunLog, registry: Registry, mask: Mask) -> None:
+        super().__init__(log.context)
+        self._collector = SecretCollector(log, registry, mask)
 
     async def read(
         self, run_id: str, after: int = 0, shared: SharedValues | None = None

@@ -70,7 +70,7 @@ def _describe(failed: StepFailure) -> str:
 def _explain_step(family: Family, timeline: Timeline, last: StepFailure) -> Finding:
     own = [each for each in timeline.failures if each.task is last.task]
     # A fallback is only tried because the step's own tool has failed.
-    first = next(each for each in reversed(own) if each.route == own[0].route)
+    first = next(each for each in reversed(own) if each.fallback_index == own[0].fallback_index)
     child = first.span.child if first.span else None
     if child and child in family and (found := root_cause(family, child)):
         found.evidence.append(
@@ -79,7 +79,7 @@ def _explain_step(family: Family, timeline: Timeline, last: StepFailure) -> Find
     else:
         found = _finding_for(timeline, first)
         found.evidence += _circumstances(timeline, first)
-    fallbacks = {each.route: each for each in own if each.route != first.route}
+    fallbacks = {each.fallback_index: each for each in own if each.fallback_index != first.fallback_index}
     found.evidence += [f"Then its fallback in {_describe(each)}." for each in fallbacks.values()]
     origin = next(each for each in timeline.failures if not each.task.tolerated or each.task is last.task)
     if origin.task.version < last.task.version and origin.task.failure and origin.tool != first.tool:

@@ -33,7 +33,7 @@ class StepFailure:
     failure: Failure
     rule: str
     #: 0 for the step's own tool, n for its nth fallback.
-    route: int
+    fallback_index: int
     #: The call that ended in it. None if no call was made.
     span: Span | None
 

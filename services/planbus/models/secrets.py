@@ -11,6 +11,7 @@ from planbus.common.jsonschema.marks import Place
 from planbus.common.text import MASK, preview
 from planbus.models.blanks import Blanks
 from planbus.models.json_extraction import InvalidReply
+from planbus.plans.fields import MASKED_FIELDS
 from planbus.plans.references import INPUT, ITEM, BadReference, Reference, resolve, scan
 from planbus.runs.secrets import mask_of_state, takes_secrets
 from planbus.telemetry.logs import current_mask
@@ -40,10 +41,9 @@ class RedactedState:
             return state
 
         def step(it: Step) -> Step:
-            written = {name: getattr(it, name) for name in ("args", "for_each", "why", "goal", "expect")}
             return replace(
                 it,
-                **{name: results.value(value) for name, value in written.items()},
+                **{name: results.value(getattr(it, name)) for name in MASKED_FIELDS},
                 fallbacks=[replace(each, args=results.value(each.args)) for each in it.fallbacks],
                 undo=it.undo and replace(it.undo, args=results.value(it.undo.args)),
             )

@@ -14,31 +14,37 @@ class Field(NamedTuple):
     references: Literal["value", "keys"] | None = None
     #: Whether a step that differs in this field does different work.
     binding: bool = True
+    #: Whether a planner may have copied a secret result into it.
+    masked: bool = False
+    #: Whether the step waits before its call if the field is set. Its items do not wait again.
+    waits: bool = False
 
 
 #: A row for each field of `Step`. A step's dependencies are listed in the order of the rows.
 STEP_FIELDS = {
     "id": Field("text that names the step"),
     "tool": Field("the name of a tool"),
-    "args": Field("an object of arguments by name", references="value"),
+    "args": Field("an object of arguments by name", references="value", masked=True),
     "app": Field("the name of an app"),
-    "goal": Field(references="value"),
-    "why": Field(binding=False),
+    "goal": Field(references="value", masked=True),
+    "why": Field(binding=False, masked=True),
     "after": Field("a list of step ids"),
-    "for_each": Field("a list or one whole reference", references="value"),
+    "for_each": Field("a list or one whole reference", references="value", masked=True),
     "concurrency": Field(),
-    "expect": Field('a JSON Schema such as {"minItems": 1}'),
+    "expect": Field('a JSON Schema such as {"minItems": 1}', masked=True),
     "assumes": Field('an object of world keys and JSON Schemas, such as {"seats": {"minimum": 1}}', "keys"),
     "observe": Field(),
     "optional": Field(),
     "fallbacks": Field("a list of {tool, args}"),
     "undo": Field("an object with tool and args"),
-    "delay": Field("a number of seconds"),
+    "delay": Field("a number of seconds", waits=True),
     "estimate": Field("an object with usd, tokens or seconds", binding=False),
     "fill": Field("a list of the names of arguments"),
     "again": Field(),
 }
 
+MASKED_FIELDS = [name for name, field in STEP_FIELDS.items() if field.masked]
+WAIT_FIELDS = [name for name, field in STEP_FIELDS.items() if field.waits]
 _value_templates = attrgetter(*(name for name, field in STEP_FIELDS.items() if field.references == "value"))
 _KEY_TEMPLATES = [name for name, field in STEP_FIELDS.items() if field.references == "keys"]
 _BINDING = [name for name in Step.__struct_fields__ if name != "after" and STEP_FIELDS[name].binding]

@@ -104,7 +104,7 @@ class Outbox:
                     await copy_own_keys(bus.facts, command.source, run.id, command.reused)
                 case c.ResolveDispute():
                     await _resolve_dispute(bus, run, command)
-                case c.Erase():
+                case c.Purge():
                     await self._send_to_runs()
                     await bus.purger.purge(run.id)
                 case Summary():

@@ -25,15 +25,15 @@ class Assumptions:
             if task:
                 watchers[task] = None
         if task:
-            task.relied.add(keys)
+            task.assumed.add(keys)
 
     def unwatch(self, task: Task) -> None:
-        for key in task.relied.facts:
+        for key in task.assumed.facts:
             self.watchers[key].pop(task, None)
 
     def on_retrying(self, task: Task) -> None:
         """Changes were not checked against a call that could not be withdrawn, so its keys are read anew."""
         sent = task.in_flight
         if task.status is StepStatus.UNKNOWN or (sent and (sent.started or sent.withdrawing)):
-            for key in task.relied.facts:
+            for key in task.assumed.facts:
                 self.facts.pop(key, None)

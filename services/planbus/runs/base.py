@@ -75,9 +75,8 @@ class BaseRun:
         return pool_of(self.submission.app, task.tool)
 
     def queue(self, task: Task) -> str:
-        """Where a ready task waits. Beginning a delay or an expansion needs no pool, so waits for none."""
-        step = task.step
-        no_call = step.for_each is not None or (step.delay and not task.delay_served)
+        """The queue of a ready task. The empty name is for a wait or an expansion, which needs no pool."""
+        no_call = task.step.for_each is not None or task.next_wait
         return "" if no_call and not task.parent else self.pool(task)
 
     def has_unknown_outcome(self, pool: str) -> bool:

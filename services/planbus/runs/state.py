@@ -75,7 +75,7 @@ class Run(BaseRun):
         return self.submission.parent.depth if self.submission.parent else 0
 
     @property
-    def home(self) -> str:
+    def root_app(self) -> str:
         """The app that the submission's grant is about."""
         return self.submission.parent.home if self.submission.parent else self.app
 
@@ -89,7 +89,8 @@ class Run(BaseRun):
             return self.end.status
         # Each awaited child run is also a call in flight, and counts only as a wait.
         busy = self.waits.automatic or len(self.calls.in_flight) > len(self.awaited) or demanding
-        if self.questions and not (busy or self.planning.busy):
+        # A child run needs a person only through its questions, which are waits of this run too.
+        if self.waits.count > len(self.awaited) and not (busy or self.planning.busy):
             return RunStatus.WAITING
         return RunStatus.PLANNING if self.phase in (Phase.NEW, Phase.PLANNING) else RunStatus.RUNNING
 

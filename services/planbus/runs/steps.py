@@ -14,7 +14,7 @@ from planbus_schemas.plans import Step
 
 def on_delayed(run: Run, event: e.StepDelayed) -> None:
     schedule.move(run, task := run.tasks[event.step], Move.DELAY)
-    task.delay_served = True
+    task.waited += ("delay",)
     schedule.begin_wait(run, Timer(task.key, event, task, deadline=event.until))
 
 
@@ -44,7 +44,7 @@ def on_facts_seen(run: Run, event: e.FactsSeen) -> None:
     run.assumptions.facts |= event.facts
     for key in reversed(event.steps):
         schedule.dequeue(run, task := run.tasks[key])
-        task.relied.on_read(run.assumptions.facts)
+        task.assumed.on_read(run.assumptions.facts)
         schedule.make_ready(run, task, first=True)
 
 

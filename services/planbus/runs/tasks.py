@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from planbus.plans.fields import WAIT_FIELDS
 from planbus.plans.kinds import StepKind, kind_of
 from planbus.runs.approvals import Review
+from planbus.runs.assumed_facts import AssumedFacts
 from planbus.runs.filled_args import FilledArgs
-from planbus.runs.reliance import Reliance
 from planbus.runs.transitions import Move, next_status
 from planbus.runs.uncertainty import Uncertainty
 from planbus.runs.waits import Wait
@@ -41,7 +42,8 @@ class Task:
     released: bool = False
     fan_out: FanOut | None = None
     wait: StepWait | None = None
-    delay_served: bool = False
+    #: The fields of its step whose waits it has begun.
+    waited: tuple[str, ...] = ()
     #: A revision has given its key to another task.
     retired: bool = False
 
@@ -67,7 +69,7 @@ class Task:
     uncertain: Uncertainty = field(default_factory=Uncertainty)
     review: Review = field(default_factory=Review)
     filled: FilledArgs = field(default_factory=FilledArgs)
-    relied: Reliance = field(default_factory=Reliance)
+    assumed: AssumedFacts = field(default_factory=AssumedFacts)
 
     @property
     def root(self) -> Task:
@@ -86,6 +88,14 @@ class Task:
     @property
     def unfilled(self) -> bool:
         return bool(self.step.fill) and not self.fallback_index and self.filled.args is None
+
+    @property
+    def next_wait(self) -> str | None:
+        """The field of its step, such as `delay`, that it has yet to wait for."""
+        for name in WAIT_FIELDS:
+            if getattr(self.step, name) and not (self.parent or name in self.waited):
+                return name
+        return None
 
     @property
     def wake_at(self) -> float | None:

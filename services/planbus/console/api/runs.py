@@ -14,7 +14,7 @@ from planbus.client.subscriptions import Event, events_of
 from planbus.console.api.questions import first_of
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Limit, Position, Routes, Sent, masked
-from planbus.history.secrets import SecretAwareLog, SecretCollector
+from planbus.history.secrets import SecretAwareLog
 from planbus.insight import display
 from planbus.insight.explanation import Explanation, explain
 from planbus.insight.story import Entry, story_of
@@ -123,7 +123,7 @@ async def follow_run(
         pass
     yield None
     bus, mask, count = copy.copy(backend.bus), Mask(), 0
-    bus.log = SecretAwareLog(bus.log, SecretCollector(bus.log, bus.registry, mask))
+    bus.log = SecretAwareLog(bus.log, bus.registry, mask)
     async with aclosing(RunClient(bus, run).follow()) as records:
         async for state, record in records:
             if record is None and state.end:

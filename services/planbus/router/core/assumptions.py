@@ -48,12 +48,8 @@ def needs_fact_read(turn: Turn, task: Task) -> bool:
         return False
     if step.for_each is not None and not task.parent:
         # Each item reads its own facts. The step reads them only so that a change can end its delay.
-        return _delay_ahead(task) and "item" not in roots(list(step.assumes))
+        return bool(task.next_wait) and "item" not in roots(list(step.assumes))
     return True
-
-
-def _delay_ahead(task: Task) -> bool:
-    return bool(task.step.delay) and not (task.parent or task.delay_served)
 
 
 def _assumed(turn: Turn, task: Task) -> list[tuple[str, Any]]:
@@ -80,13 +76,13 @@ def on_facts_read(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
     changes = {key: now for key, now in seen.items() if key not in known or not _same(known[key], now)}
     for task in dict.fromkeys(task for key in facts for task in _affected(run, key, key in changes)):
         reading = isinstance(task.wait, FactRead)
-        if reading and not all(key in facts for key in task.relied.facts):
+        if reading and not all(key in facts for key in task.assumed.facts):
             # The read of all its keys is still on the way.
             continue
         if run.stop or not (reading or _can_be_withdrawn(task)):
             continue
         # Before a delay the facts are only noted: they may well become true in the meantime.
-        delayed = reading and _delay_ahead(task)
+        delayed = reading and bool(task.next_wait)
         if delayed or not (broken := _broken(turn, task, facts, checks, reading=reading)):
             passed += [task] * reading
         elif task.in_flight:
@@ -98,7 +94,7 @@ def on_facts_read(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
         return
     turn.withdraw(queued, "assumption")
     if passed := [task for task in passed if isinstance(task.wait, FactRead)]:
-        noted = {key: changes[key] for task in passed for key in task.relied.facts if key in changes}
+        noted = {key: changes[key] for task in passed for key in task.assumed.facts if key in changes}
         turn.emit(e.FactsSeen(steps=[task.key for task in passed], facts=noted))
         turn.read_facts.update(passed)
 
@@ -130,8 +126,8 @@ def _broken(
         if key not in facts:
             continue
         last = facts[key]
-        before, now = task.relied.facts[key], _current(turn, last)
-        changed = task.relied.has_read and not _same(before, now)
+        before, now = task.assumed.facts[key], _current(turn, last)
+        changed = task.assumed.has_read and not _same(before, now)
         if not (reading or changed) or _is_own_write(turn, task, last):
             continue
         # An assumption that was already false when a delay began is first checked when the delay ends.

@@ -30,7 +30,7 @@ def start(turn: Turn, task: Task, rule: str) -> None:
             timeout=limits["seconds"],
             not_after=turn.now,
             rule=rule,
-            relied_on=task.relied.versions(),
+            relied_on=task.assumed.versions(),
             child=child_id(run.id, call),
             limits=limits,
             allowance=allowances.initial(turn, len(run.ready[run.pool(task)])),

@@ -65,7 +65,7 @@ class ResolveDispute:
 
 
 @dataclass(slots=True)
-class Erase:
+class Purge:
     """Remove all that the run has stored, but for its tombstone and the claims of its calls."""
 
 
@@ -94,13 +94,20 @@ class CopyKeys:
 
 
 _WorldCommand = CopyKeys | Watch | Unwatch | ResolveDispute
-_IndexCommand = Summary | Question | UnindexQuestion | Outcome | Erase
+_IndexCommand = Summary | Question | UnindexQuestion | Outcome | Purge
 Command = Send | Withdraw | Interrupt | SetTimer | SendToRun | PollChild | _WorldCommand | _IndexCommand
 
 _READING = {e.Retrying, e.Looking}
 # After a restore, the commands of these are sent again for whatever the run still waits for.
 # A child's report to its parent says how its questions were closed, so it needs those events too.
-_LASTING = (e.RunStarted, e.Consulted, e.WordPassed, e.AllowanceGiven, e.RunEnded, e.QuestionClosed)
+_RESENT_AFTER_RESTORE = (
+    e.RunStarted,
+    e.Consulted,
+    e.WordPassed,
+    e.AllowanceGiven,
+    e.RunEnded,
+    e.QuestionClosed,
+)
 
 
 def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Command]:
@@ -108,7 +115,7 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
     if run.deleted_by is not None:
         # First, since nothing names the children once the log is erased.
         yield from (SendToRun(child, f"{child}-delete", Delete(by=run.deleted_by)) for child in run.children)
-        yield Erase()
+        yield Purge()
         return
     if run.fork.event and run.submission.fork and any(event is run.fork.event for event in events):
         reused = [event for event in events if isinstance(event, e.StepReused)]
@@ -201,7 +208,7 @@ def commands_after_restore(
     for event in events:
         if isinstance(event, e.Withdrawing):
             again.append(e.Withdrawing(calls=[c for c in event.calls if c in withdrawing], why=event.why))
-        elif isinstance(event, _LASTING) or id(event) in identities:
+        elif isinstance(event, _RESENT_AFTER_RESTORE) or id(event) in identities:
             again.append(event)
     limits = next((event.limits for event in again if isinstance(event, e.RunStarted)), None) or Limits()
     skipped = Watch | PollChild | Outcome | UnindexQuestion
@@ -214,7 +221,7 @@ def commands_after_restore(
 
 def _to_read(run: Run, event: e.Event) -> list[str]:
     if isinstance(event, e.Retrying) and (task := run.tasks.get(event.step)):
-        return [key for key in task.relied.facts if key not in run.assumptions.facts]
+        return [key for key in task.assumed.facts if key not in run.assumptions.facts]
     return event.keys if isinstance(event, e.Looking) else []
 
 
@@ -266,7 +273,7 @@ def _call(run: Run, sent: InFlightCall, limits: Limits) -> Call:
         cleared=task.uncertain.cleared,
         unmatched=event.unmatched,
         secrets=event.secrets,
-        grant=run.submission.grant if event.pool.startswith(f"{run.home}:") else None,
+        grant=run.submission.grant if event.pool.startswith(f"{run.root_app}:") else None,
     )
 
 

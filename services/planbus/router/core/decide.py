@@ -1,7 +1,7 @@
 """`decide`: from a run and the messages that wait for it, to events."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, assert_never, cast
 
 import msgspec
 
@@ -124,36 +124,45 @@ def _decide(
 
 
 def _read(turn: Turn, arrival: Arrival) -> None:
-    payload, sender = arrival.envelope.payload, arrival.envelope.sender
+    # The inbox dead-letters every other payload.
+    payload, sender = cast(m.Inbound, arrival.envelope.payload), arrival.envelope.sender
     if turn.run.phase is Phase.NEW:
         if isinstance(payload, m.Submit):
             _begin(turn, arrival, payload)
-    elif isinstance(payload, m.Returned | m.Failed | m.Clarify):
-        if isinstance(payload, m.Failed) and payload.failure.layer:
-            # An executor has no say in which layer is to blame.
-            failure = Failure(payload.failure.code, payload.failure.message)
-            payload = msgspec.structs.replace(payload, failure=failure)
-        # Only a child run's own report completes its step.
-        if not sender.endswith(RUN):
+        return
+    match payload:
+        case m.Returned() | m.Failed() | m.Clarify():
+            if isinstance(payload, m.Failed) and payload.failure.layer:
+                # An executor has no say in which layer is to blame.
+                failure = Failure(payload.failure.code, payload.failure.message)
+                payload = msgspec.structs.replace(payload, failure=failure)
+            # Only a child run's own report completes its step.
+            if not sender.endswith(RUN):
+                budget.charge(turn, payload, sender)
+                results.on_result(turn, payload, sender)
+        case m.Decided() | m.Checked() | m.Stumbled():
             budget.charge(turn, payload, sender)
-            results.on_result(turn, payload, sender)
-    elif isinstance(payload, m.Decided | m.Checked | m.Stumbled):
-        budget.charge(turn, payload, sender)
-        (fills if payload.request in turn.run.fills else planning).on_reply(turn, payload, sender)
-    elif isinstance(payload, m.ChildReport):
-        children.on_report(turn, payload)
-    elif isinstance(payload, m.ChildAllowance):
-        allowances.on_allowance(turn, payload.allowance)
-    elif isinstance(payload, m.Withdrawal):
-        results.on_withdrawal(turn, payload)
-    elif isinstance(payload, m.Verdict | m.Reply):
-        questions.on_response(turn, payload)
-    elif isinstance(payload, m.Cancel):
-        cancel(turn, payload)
-    elif isinstance(payload, m.Host):
-        _host(turn, payload, sender)
-    elif isinstance(payload, m.Delete) and turn.run.end and not turn.run.calls.in_flight:
-        turn.emit(e.RunDeleted(by=payload.by, not_after=turn.run.calls.not_after))
+            (fills if payload.request in turn.run.fills else planning).on_reply(turn, payload, sender)
+        case m.ChildReport():
+            children.on_report(turn, payload)
+        case m.ChildAllowance():
+            allowances.on_allowance(turn, payload.allowance)
+        case m.Withdrawal():
+            results.on_withdrawal(turn, payload)
+        case m.Verdict() | m.Reply():
+            questions.on_response(turn, payload)
+        case m.Cancel():
+            cancel(turn, payload)
+        case m.Host():
+            _host(turn, payload, sender)
+        case m.Delete():
+            if turn.run.end and not turn.run.calls.in_flight:
+                turn.emit(e.RunDeleted(by=payload.by, not_after=turn.run.calls.not_after))
+        case m.Submit() | m.Tick() | m.Look():
+            # A repeated submission joins the run. `decide` has taken the time and the facts from the others.
+            pass
+        case _:
+            assert_never(payload)
 
 
 def _host(turn: Turn, host: m.Host, sender: str) -> None:

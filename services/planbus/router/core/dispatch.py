@@ -72,7 +72,7 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
         if not pool or budget.affords(turn, task):
             turn.args_bytes += len(msgspec.json.encode(turn.args_of(task))) if pool else 0
             assumptions.request_fact_read(turn, task)
-    elif step.delay and not (parent or task.delay_served):
+    elif task.next_wait == "delay":
         turn.emit(e.StepDelayed(step=task.key, until=turn.now + step.delay))
         # Its facts were only noted, and a delay may be short enough to end in this very turn.
         turn.read_facts.discard(task)
@@ -143,7 +143,7 @@ def _dispatch(turn: Turn, task: Task, call: RuleInput, rule: str) -> None:
             rule=rule,
             rate=setting("rate", call)[0],
             concurrency=setting("concurrency", call)[0],
-            relied_on=task.relied.versions(),
+            relied_on=task.assumed.versions(),
             fingerprints=repeats.fingerprints_of(spec, call.args or {}),
             unmatched=turn.policy.unmatched(call, approved=rule == "approval"),
             secrets=secrets_passed(run, task, turn.env.pools),

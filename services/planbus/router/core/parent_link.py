@@ -41,7 +41,7 @@ def submission_of(run: Run, child: Child) -> Submit:
             run_id=run.id,
             step=child.call.step,
             depth=run.depth + 1,
-            home=run.home,
+            home=run.root_app,
             allowance=child.call.allowance,
         ),
     )

@@ -19,8 +19,8 @@ export const title = () => "Agents";
 export const pause = () => 2000;
 
 export async function load() {
-  const [census, { tools }] = await Promise.all([get("v1/agents"), get("v1/tools")]);
-  return { ...census, tools: new Map(tools.map((tool) => [`${tool.app}:${tool.name}`, tool])) };
+  const [stats, { tools }] = await Promise.all([get("v1/agents"), get("v1/tools")]);
+  return { ...stats, tools: new Map(tools.map((tool) => [`${tool.app}:${tool.name}`, tool])) };
 }
 
 const stuck = (pool) => pool.waiting > 0 && !pool.alive;

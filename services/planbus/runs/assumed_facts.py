@@ -7,7 +7,7 @@ from planbus_schemas.facts import Fact, Relied
 
 
 @dataclass(slots=True, eq=False)
-class Reliance:
+class AssumedFacts:
     #: By key. None until the key is read, and for a key that has no fact.
     facts: dict[str, Fact | None] = field(default_factory=dict)
     has_read: bool = False
