@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
+from planbus.cli import options as o
+from planbus.cli.groups import Without
 from planbus_schemas.errors import BadInput
 
 if TYPE_CHECKING:
@@ -18,15 +20,14 @@ EXAMPLE_MODEL = "openai:gpt-6.1-sol"
 
 @dataclass(frozen=True)
 class AppOptions:
-    app_file: str | None = None
-    mcp_files: Sequence[str] | None = None
+    app_file: o.AppFile = None
+    mcp_files: o.McpFile = None
     #: The first is the planner's model, and the others are its fallbacks.
-    models: Sequence[str] | None = None
-    fill_model: str | None = None
-    instructions: str | None = None
-    #: The app's name, where no file gives one.
-    to: str | None = None
-    uses: Sequence[str] | None = None
+    models: o.Models = None
+    fill_model: o.FillModel = None
+    instructions: o.Instructions = None
+    uses: o.Uses = None
+    to: o.AppName = None
 
     @property
     def has_tools(self) -> bool:
@@ -100,6 +101,9 @@ class AppOptions:
 
         guidance = {} if self.instructions is None else read_guidance(self.instructions)
         return ModelPlanner(model, fallback=fallback, fill_model=self.fill_model, **guidance)
+
+
+ToolOptions = Annotated[AppOptions, Without(["models", "fill_model", "instructions", "uses"])]
 
 
 def check_models(app: "AppDefinition | None") -> None:

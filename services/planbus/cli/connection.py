@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
+from planbus.cli import options as o
 from planbus.insight import display
 
 if TYPE_CHECKING:
@@ -18,8 +19,8 @@ T = TypeVar("T")
 class ConnectionOptions:
     """The values of --nats and --namespace. Where one is None, the bus reads the environment."""
 
-    nats: str | None
-    namespace: str | None
+    nats: o.Nats = None
+    namespace: o.Namespace = None
 
     @asynccontextmanager
     async def connect(self) -> "AsyncIterator[Bus]":

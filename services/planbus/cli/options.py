@@ -36,7 +36,7 @@ Uses = Annotated[
     Option("--uses", metavar="PATTERN", help="Offer the model APP:TOOL, APP:* or an APP too. Repeatable."),
 ]
 AppName = Annotated[
-    str | None, Option("--to", metavar="APP", help="The app's name, where no --app file gives one.")
+    str | None, Option("--to", metavar="APP", help="Which app this is for, if no --app file names it.")
 ]
 PolicyFile = Annotated[
     str | None, Option("--policy", metavar="FILE", help="What the router allows, asks about and bounds.")

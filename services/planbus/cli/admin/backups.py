@@ -1,29 +1,33 @@
 """`backup` and `restore`."""
 
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 from planbus.admin.backups import archive, transfer
 from planbus.admin.backups.transfer import Contents
 from planbus.cli import output
+from planbus.cli.connection import ConnectionOptions
 from planbus.common.threads import run_loop
 from planbus.insight import display
-from planbus_bus.bus import open_bus
-
-_RETRY_SECONDS = 30
+from planbus_bus.bus import Bus, open_bus
 
 
-def backup(nats: str | None, namespace: str | None, file: str, *, json: bool) -> None:
+def _open(server: ConnectionOptions, verb: str) -> AbstractAsyncContextManager[Bus]:
+    name, restoring = f"planbus {verb}", verb == "restore"
+    return open_bus(server.nats, server.namespace, name=name, retry_timeout=30, restoring=restoring)
+
+
+def backup(server: ConnectionOptions, file: str, *, json: bool) -> None:
     async def main() -> Contents:
-        async with open_bus(nats, namespace, name="planbus backup", retry_timeout=_RETRY_SECONDS) as bus:
+        async with _open(server, "backup") as bus:
             return await transfer.back_up(bus, Path(file))
 
     _report("Backed up", run_loop(main()), json=json)
 
 
-def restore(nats: str | None, namespace: str | None, file: str, *, final: bool, json: bool) -> None:
+def restore(server: ConnectionOptions, file: str, *, final: bool, json: bool) -> None:
     async def main(found: archive.Archive) -> Contents:
-        name = "planbus restore"
-        async with open_bus(nats, namespace, name=name, retry_timeout=_RETRY_SECONDS, restoring=True) as bus:
+        async with _open(server, "restore") as bus:
             return await transfer.restore(bus, found, final=final)
 
     with archive.reading(Path(file)) as found:

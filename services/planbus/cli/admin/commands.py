@@ -7,46 +7,47 @@ from typer import Argument, Option
 
 from planbus.cli import options as o
 from planbus.cli.connection import ConnectionOptions
+from planbus.cli.groups import Commands
 
-cli = typer.Typer(rich_markup_mode=None)
-policy_cli = typer.Typer(rich_markup_mode=None)
+cli = Commands()
+policy_cli = Commands()
 
 
 @cli.command()
-def agents(json: o.Json = False, nats: o.Nats = None, namespace: o.Namespace = None) -> None:
+def agents(json: o.Json = False, *, server: ConnectionOptions) -> None:
     """List who is alive, what they serve, and each pool's backlog."""
     from planbus.cli.admin import listings
 
-    listings.agents(ConnectionOptions(nats, namespace), json=json)
+    listings.agents(server, json=json)
 
 
 @cli.command()
 def subscriptions(
     remove: Annotated[str | None, Option("--remove", metavar="NAME", help="Remove this one.")] = None,
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """List the durable subscriptions and their backlogs, or remove one."""
     from planbus.cli.admin import listings
 
     if remove is not None:
-        listings.unsubscribe(ConnectionOptions(nats, namespace), remove, json=json)
+        listings.unsubscribe(server, remove, json=json)
     else:
-        listings.subscriptions(ConnectionOptions(nats, namespace), json=json)
+        listings.subscriptions(server, json=json)
 
 
 @cli.command()
 def aside(
     limit: Annotated[int, Option("--limit", metavar="N", min=1, max=10_000, help="At most this many.")] = 50,
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """List the messages that were set aside as unusable, and why."""
     from planbus.cli.admin import listings
 
-    listings.aside(ConnectionOptions(nats, namespace), limit, json=json)
+    listings.aside(server, limit, json=json)
 
 
 @cli.command()
@@ -66,13 +67,13 @@ def schema(
 def backup(
     file: Annotated[str, Argument(metavar="FILE", help="A new file.")],
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """Write the namespace's runs, world and registry to a file, while it works."""
     from planbus.cli.admin import backups
 
-    backups.backup(nats, namespace, file, json=json)
+    backups.backup(server, file, json=json)
 
 
 @cli.command()
@@ -82,13 +83,13 @@ def restore(
         bool, Option("--final", help="Every service was stopped before the backup, and none has run since.")
     ] = False,
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """Fill an unused namespace from a backup."""
     from planbus.cli.admin import backups
 
-    backups.restore(nats, namespace, file, final=final, json=json)
+    backups.restore(server, file, final=final, json=json)
 
 
 @cli.command()
@@ -123,13 +124,13 @@ def apply(
     file: Annotated[str, Argument(metavar="FILE", help="A policy, as YAML or JSON.")],
     by: o.By = None,
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """Make a file the namespace's policy. It governs every run from now on."""
     from planbus.cli.admin import policies
 
-    policies.apply(ConnectionOptions(nats, namespace), file, by, json=json)
+    policies.apply(server, file, by, json=json)
 
 
 @policy_cli.command()
@@ -139,13 +140,13 @@ def show(
         int | None, Option("--at-version", metavar="N", min=0, help="An earlier version.")
     ] = None,
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """Print the stored policy, as a file that `apply` reads."""
     from planbus.cli.admin import policies
 
-    policies.show(ConnectionOptions(nats, namespace), to, version, json=json)
+    policies.show(server, to, version, json=json)
 
 
 @policy_cli.command()
@@ -153,24 +154,18 @@ def history(
     to: OfApp = None,
     limit: Annotated[int, Option("--limit", metavar="N", min=1, help="How many versions.")] = 50,
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """List the newest versions of the policy, with who set each and when."""
     from planbus.cli.admin import policies
 
-    policies.history(ConnectionOptions(nats, namespace), to, limit, json=json)
+    policies.history(server, to, limit, json=json)
 
 
 @policy_cli.command()
-def clear(
-    to: OfApp = None,
-    by: o.By = None,
-    json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
-) -> None:
+def clear(to: OfApp = None, by: o.By = None, json: o.Json = False, *, server: ConnectionOptions) -> None:
     """Remove the stored policy. Its history stays."""
     from planbus.cli.admin import policies
 
-    policies.clear(ConnectionOptions(nats, namespace), to, by, json=json)
+    policies.clear(server, to, by, json=json)

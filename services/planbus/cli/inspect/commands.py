@@ -2,15 +2,15 @@
 
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 from planbus.cli import options as o
-from planbus.cli.app_options import AppOptions
+from planbus.cli.app_options import ToolOptions
 from planbus.cli.connection import ConnectionOptions
+from planbus.cli.groups import Commands
 from planbus_schemas.errors import BadInput
 
-cli = typer.Typer(rich_markup_mode=None)
+cli = Commands()
 
 
 @cli.command()
@@ -25,15 +25,13 @@ def trace(
         Option("--width", metavar="N", min=40, max=1000, help="Default: the terminal's, else 120."),
     ] = None,
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """Draw a run as a waterfall across planner, router and executors."""
     from planbus.cli.inspect import traces
 
-    traces.trace(
-        ConnectionOptions(nats, namespace), run, everything=everything, step=step, width=width, json=json
-    )
+    traces.trace(server, run, everything=everything, step=step, width=width, json=json)
 
 
 @cli.command()
@@ -41,13 +39,13 @@ def explain(
     run: o.RunId,
     everything: Annotated[bool, Option("--all", help="List every decision, even routine ones.")] = False,
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """Say which layer a failure or a delay lay with, and tell the run's story."""
     from planbus.cli.inspect import explanations
 
-    explanations.explain(ConnectionOptions(nats, namespace), run, everything=everything, json=json)
+    explanations.explain(server, run, everything=everything, json=json)
 
 
 @cli.command()
@@ -55,13 +53,13 @@ def show(
     run_id: o.RunId,
     events: Annotated[bool, Option("--events", help="Print the stored records, as JSON lines.")] = False,
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """Show a run's current state."""
     from planbus.cli.inspect import report
 
-    report.show(ConnectionOptions(nats, namespace), run_id, events=events, json=json)
+    report.show(server, run_id, events=events, json=json)
 
 
 @cli.command()
@@ -69,13 +67,13 @@ def runs(
     status: Annotated[str | None, Option("--status", metavar="STATUS", help="Only runs in this one.")] = None,
     limit: Annotated[int, Option("--limit", metavar="N", min=1, max=10**9, help="At most this many.")] = 50,
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """List the newest runs."""
     from planbus.cli.inspect import listings
 
-    listings.runs(ConnectionOptions(nats, namespace), status, limit, json=json)
+    listings.runs(server, status, limit, json=json)
 
 
 @cli.command()
@@ -85,39 +83,32 @@ def diff(
         str | None, Argument(metavar="B", help="Likewise. Left out: each revision of the run A.")
     ] = None,
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """Compare two plans, or the versions of a run's plan."""
     from planbus.cli.inspect import diffs
 
-    diffs.compare(ConnectionOptions(nats, namespace), old, new, json=json)
+    diffs.compare(server, old, new, json=json)
 
 
 @cli.command()
 def tools(
-    app: o.AppFile = None,
-    mcp: o.McpFile = None,
-    to: o.AppName = None,
+    app: ToolOptions,
     forget: Annotated[
         str | None,
-        Option(
-            "--forget",
-            metavar="POOL",
-            help="Drop an entry, such as shop:old_tool, or all of 'shop:*'.",
-        ),
+        Option("--forget", metavar="POOL", help="Drop an entry, such as shop:old_tool, or all of 'shop:*'."),
     ] = None,
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """List the registered tools, or those of --app and --mcp."""
     from planbus.cli.inspect import listings
 
-    app_options = AppOptions(app, mcp, to=to)
     if forget is None:
-        listings.tools(ConnectionOptions(nats, namespace), app_options, json=json)
-    elif app_options.hosts:
+        listings.tools(server, app, json=json)
+    elif app.hosts:
         raise BadInput("--forget acts on the server's registry, not on a file. Leave out --app and --mcp.")
     else:
-        listings.forget(ConnectionOptions(nats, namespace), forget, to, json=json)
+        listings.forget(server, forget, app.to, json=json)

@@ -2,14 +2,15 @@
 
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 from planbus.cli import options as o
-from planbus.cli.app_options import AppOptions
+from planbus.cli.app_options import AppOptions, ToolOptions
 from planbus.cli.connection import ConnectionOptions
+from planbus.cli.groups import Commands, Without
+from planbus.cli.run.options import RunOptions, RunRequest
 
-cli = typer.Typer(rich_markup_mode=None)
+cli = Commands()
 
 
 @cli.command()
@@ -25,41 +26,9 @@ def init(
 
 @cli.command()
 def run(
-    goal: Annotated[str | None, Argument(metavar="GOAL", help="What is to be done, in plain words.")] = None,
-    app: o.AppFile = None,
-    mcp: o.McpFile = None,
-    model: o.Models = None,
-    fill_model: o.FillModel = None,
-    instructions: o.Instructions = None,
-    uses: o.Uses = None,
-    plan: Annotated[str | None, Option("--plan", metavar="FILE", help="A plan, in YAML or JSON.")] = None,
-    plan_only: Annotated[bool, Option("--plan-only", help="Print the goal's plan, and run nothing.")] = False,
-    follows: Annotated[
-        str | None, Option("--follows", metavar="RUN", help="Continue the conversation of that run.")
-    ] = None,
-    inputs: o.Inputs = None,
-    to: Annotated[str | None, Option("--to", metavar="APP", help="The app that the run is for.")] = None,
-    policy: o.PolicyFile = None,
-    grant: o.GrantFile = None,
-    concurrency: o.Concurrency = None,
-    run_id: Annotated[
-        str | None, Option("--id", metavar="RUN", help="Name the run. The same submission again joins it.")
-    ] = None,
-    principal: Annotated[
-        list[str] | None, Option("--principal", metavar="KEY=VALUE", help="Who the run is for. Repeatable.")
-    ] = None,
-    limits: Annotated[
-        list[str] | None, Option("--limit", metavar="NAME=N", help="Narrow a limit, as in usd=2. Repeatable.")
-    ] = None,
-    tools: Annotated[
-        list[str] | None, Option("--tool", metavar="PATTERN", help="Allow only these tools. Repeatable.")
-    ] = None,
-    yes: o.Yes = False,
+    request: RunRequest,
+    options: RunOptions,
     detach: Annotated[bool, Option("--detach", help="Print the run's id once it is stored.")] = False,
-    json: o.Json = False,
-    verbose: o.Verbose = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
 ) -> int:
     """Submit a goal or a plan, and follow it to its end.
 
@@ -71,45 +40,15 @@ def run(
     Exits with 0 on success, 1 on failure, 2 on bad input, and 3 if the run waits for a person.
     """
     from planbus.cli.run import start
-    from planbus.cli.run.options import RunOptions
-    from planbus.cli.run.start import RunRequest
 
-    app_options = AppOptions(app, mcp, model, fill_model, instructions, to, uses)
-    options = RunOptions(
-        ConnectionOptions(nats, namespace), app_options, policy, grant, concurrency, yes, json, verbose
-    )
-    request = RunRequest(
-        goal, plan, inputs or [], to, run_id, principal or [], limits or [], tools or None, plan_only, follows
-    )
     return start.run(options, request, detach=detach)
 
 
 @cli.command()
-def wait(
-    run_id: o.RunId,
-    app: o.AppFile = None,
-    mcp: o.McpFile = None,
-    model: o.Models = None,
-    fill_model: o.FillModel = None,
-    instructions: o.Instructions = None,
-    uses: o.Uses = None,
-    policy: o.PolicyFile = None,
-    grant: o.GrantFile = None,
-    concurrency: o.Concurrency = None,
-    yes: o.Yes = False,
-    json: o.Json = False,
-    verbose: o.Verbose = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
-) -> int:
+def wait(run_id: o.RunId, options: Annotated[RunOptions, Without(["to"])]) -> int:
     """Follow a run to its end, as `run` does."""
     from planbus.cli.run import start
-    from planbus.cli.run.options import RunOptions
 
-    app_options = AppOptions(app, mcp, model, fill_model, instructions, uses=uses)
-    options = RunOptions(
-        ConnectionOptions(nats, namespace), app_options, policy, grant, concurrency, yes, json, verbose
-    )
     return start.wait(options, run_id)
 
 
@@ -133,21 +72,9 @@ def fork(
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what it would reuse and repeat.")] = False,
     run_id: Annotated[str | None, Option("--id", metavar="RUN", help="Name the new run.")] = None,
-    app: o.AppFile = None,
-    mcp: o.McpFile = None,
-    model: o.Models = None,
-    fill_model: o.FillModel = None,
-    instructions: o.Instructions = None,
-    uses: o.Uses = None,
-    policy: o.PolicyFile = None,
-    grant: o.GrantFile = None,
-    concurrency: o.Concurrency = None,
-    yes: o.Yes = False,
+    *,
+    options: Annotated[RunOptions, Without(["to"])],
     detach: Annotated[bool, Option("--detach", help="Print the new run's id once it is stored.")] = False,
-    json: o.Json = False,
-    verbose: o.Verbose = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
 ) -> int:
     """Start a new run that reuses the results of another.
 
@@ -155,13 +82,8 @@ def fork(
     an approval whatever the policy allows. It hosts, follows and exits as `run` does.
     """
     from planbus.cli.run import forks
-    from planbus.cli.run.options import RunOptions
     from planbus_schemas.messages import Fork
 
-    app_options = AppOptions(app, mcp, model, fill_model, instructions, uses=uses)
-    options = RunOptions(
-        ConnectionOptions(nats, namespace), app_options, policy, grant, concurrency, yes, json, verbose
-    )
     return forks.fork(
         options,
         Fork(source_id, before, version),
@@ -177,33 +99,23 @@ def fork(
 @cli.command()
 def check(
     plan: Annotated[str, Argument(metavar="PLAN", help="A plan file, in YAML or JSON.")],
-    app: o.AppFile = None,
-    mcp: o.McpFile = None,
+    app: ToolOptions,
     inputs: o.Inputs = None,
-    to: Annotated[str | None, Option("--to", metavar="APP", help="The app that the plan is for.")] = None,
     policy: o.PolicyFile = None,
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> int:
     """Validate a plan, and run nothing. With --app or --mcp, no server is needed."""
     from planbus.cli.run import checks
 
-    return checks.check(
-        ConnectionOptions(nats, namespace), plan, AppOptions(app, mcp, to=to), inputs, policy, json=json
-    )
+    return checks.check(server, plan, app, inputs, policy, json=json)
 
 
 @cli.command("eval")
 def evaluate(
     cases: Annotated[str, Argument(metavar="CASES", help="A file of cases, in YAML or JSON.")],
-    app: o.AppFile = None,
-    mcp: o.McpFile = None,
-    model: o.Models = None,
-    fill_model: o.FillModel = None,
-    instructions: o.Instructions = None,
-    uses: o.Uses = None,
-    to: o.AppName = None,
+    app: AppOptions,
     policy: o.PolicyFile = None,
     grant: o.GrantFile = None,
     names: Annotated[
@@ -231,7 +143,7 @@ def evaluate(
 
     return evals.score(
         cases,
-        AppOptions(app, mcp, model, fill_model, instructions, to, uses),
+        app,
         names or [],
         repeats=repeats,
         threshold=threshold,

@@ -1,32 +1,60 @@
-"""The flags that `run`, `wait` and `fork` share."""
+"""The flags of `run`, and those that it shares with `wait` and `fork`."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
 
+from typer import Argument, Option
+
+from planbus.cli import options as o
 from planbus.cli import output
 from planbus.cli.app_options import AppOptions
 from planbus.cli.connection import ConnectionOptions
-from planbus.hosting.roles import Roles
-from planbus.policy.files import load_grant, load_policy
-from planbus.policy.policy import Policy
-from planbus.policy.select import select
-from planbus.policy.store import submission_refusal
-from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
-from planbus_schemas.messages import Submit
+
+if TYPE_CHECKING:
+    from planbus.hosting.roles import Roles
+    from planbus.policy.policy import Policy
+    from planbus_bus.bus import Bus
+    from planbus_schemas.messages import Submit
 
 
 @dataclass(frozen=True)
-class RunOptions:
-    server: ConnectionOptions
-    app: AppOptions
-    policy_file: str | None
-    grant_file: str | None
-    concurrency: int | None
-    yes: bool
-    json: bool
-    verbose: bool
+class RunRequest:
+    goal: Annotated[str | None, Argument(metavar="GOAL", help="What is to be done, in plain words.")] = None
+    plan_file: Annotated[str | None, Option("--plan", metavar="FILE", help="A plan, in YAML or JSON.")] = None
+    plan_only: Annotated[bool, Option("--plan-only", help="Print the goal's plan, and run nothing.")] = False
+    follows: Annotated[
+        str | None, Option("--follows", metavar="RUN", help="Continue the conversation of that run.")
+    ] = None
+    inputs: o.Inputs = None
+    run_id: Annotated[
+        str | None, Option("--id", metavar="RUN", help="Name the run. The same submission again joins it.")
+    ] = None
+    principal: Annotated[
+        list[str] | None, Option("--principal", metavar="KEY=VALUE", help="Who the run is for. Repeatable.")
+    ] = None
+    limits: Annotated[
+        list[str] | None, Option("--limit", metavar="NAME=N", help="Narrow a limit, as in usd=2. Repeatable.")
+    ] = None
+    tools: Annotated[
+        list[str] | None, Option("--tool", metavar="PATTERN", help="Allow only these tools. Repeatable.")
+    ] = None
 
-    def policy(self) -> Policy | None:
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    app: AppOptions
+    policy_file: o.PolicyFile = None
+    grant_file: o.GrantFile = None
+    concurrency: o.Concurrency = None
+    yes: o.Yes = False
+    json: o.Json = False
+    verbose: o.Verbose = False
+    server: ConnectionOptions
+
+    def policy(self) -> "Policy | None":
+        from planbus.policy.files import load_policy
+
         if self.policy_file is None:
             return None
         if not self.app.hosts:
@@ -36,8 +64,12 @@ class RunOptions:
             )
         return load_policy(self.policy_file)
 
-    async def governing_policy(self, bus: Bus, submission: Submit) -> Policy:
+    async def governing_policy(self, bus: "Bus", submission: "Submit") -> "Policy":
         """The policy that a router will apply to the run. Raises BadInput if --policy is not allowed."""
+        from planbus.policy.policy import Policy
+        from planbus.policy.select import select
+        from planbus.policy.store import submission_refusal
+
         await bus.registry.refresh()
         if self.policy_file is not None and (why := submission_refusal(bus, submission)):
             raise BadInput(f"{self.policy_file}: {why}")
@@ -48,8 +80,11 @@ class RunOptions:
             output.note(f"Applying the policy that is stored here. To see it: {show}")
         return Policy.parse(policy, "stored policy")
 
-    def roles(self, app_name: str | None = None) -> Roles | None:
+    def roles(self, app_name: str | None = None) -> "Roles | None":
         """`app_name` is used only if no --app file names the app."""
+        from planbus.hosting.roles import Roles
+        from planbus.policy.files import load_grant
+
         if not self.app.has_tools and (self.grant_file is not None or self.concurrency is not None):
             flag = "--concurrency" if self.grant_file is None else "--grant"
             raise BadInput(
@@ -74,7 +109,7 @@ class RunOptions:
         policy = self.policy_file if with_policy else None
         return self.server.command("wait", run_id, **self.app.flags(), grant=self.grant_file, policy=policy)
 
-    def run_command(self, given: Submit) -> str:
+    def run_command(self, given: "Submit") -> str:
         """The command that runs a saved plan under the limits, policy and grant that it was made with."""
         implied = given.app == "default" if self.app.app_file is None else self.app.to is None
         return self.server.command(

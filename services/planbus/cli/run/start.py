@@ -1,7 +1,5 @@
 """`run` and `wait`."""
 
-from dataclasses import dataclass
-
 import msgspec
 
 from planbus.cli import output
@@ -10,7 +8,7 @@ from planbus.cli.logs import start_logging
 from planbus.cli.plan_files import checked_plan, read_checked_plan
 from planbus.cli.run import private
 from planbus.cli.run.follower import RunFollower
-from planbus.cli.run.options import RunOptions
+from planbus.cli.run.options import RunOptions, RunRequest
 from planbus.cli.serve.process import join_callers_trace
 from planbus.cli.values import pairs, text_of
 from planbus.client.run_client import RunClient
@@ -22,42 +20,27 @@ from planbus_schemas.messages import Submit
 from planbus_schemas.names import checked
 
 
-@dataclass(frozen=True)
-class RunRequest:
-    goal: str | None
-    plan_file: str | None
-    inputs: list[str]
-    to: str | None
-    run_id: str | None
-    principal: list[str]
-    limits: list[str]
-    tools: list[str] | None
-    plan_only: bool = False
-    follows: str | None = None
-
-    def submission(self) -> Submit:
-        """Needs no server and no app, so a mistake in the flags is reported at once."""
-        if self.plan_file is None and not (self.goal and self.goal.strip()):
-            raise BadInput('There is nothing to run. Give a goal, as in `planbus run "…"`, or --plan FILE.')
-        if self.run_id is not None:
-            checked("run id", self.run_id)
-        if self.follows is not None:
-            checked("run id", self.follows)
-        if self.plan_only and self.plan_file is not None:
-            raise BadInput(
-                "--plan-only makes a plan of a goal. To validate a file, use `planbus check FILE`."
-            )
-        plan = read_checked_plan(self.plan_file)
-        return make_submission(
-            self.goal and text_of(self.goal),
-            plan,
-            pairs("--input", self.inputs),
-            "default" if self.to is None else self.to,
-            pairs("--principal", self.principal),
-            pairs("--limit", self.limits),
-            self.tools and [text_of(pattern) for pattern in self.tools],
-            plan_only=self.plan_only,
-        )
+def _submission(request: RunRequest, to: str | None) -> Submit:
+    """Needs no server and no app, so a mistake in the flags is reported at once."""
+    if request.plan_file is None and not (request.goal and request.goal.strip()):
+        raise BadInput('There is nothing to run. Give a goal, as in `planbus run "…"`, or --plan FILE.')
+    if request.run_id is not None:
+        checked("run id", request.run_id)
+    if request.follows is not None:
+        checked("run id", request.follows)
+    if request.plan_only and request.plan_file is not None:
+        raise BadInput("--plan-only makes a plan of a goal. To validate a file, use `planbus check FILE`.")
+    plan = read_checked_plan(request.plan_file)
+    return make_submission(
+        request.goal and text_of(request.goal),
+        plan,
+        pairs("--input", request.inputs or []),
+        "default" if to is None else to,
+        pairs("--principal", request.principal or []),
+        pairs("--limit", request.limits or []),
+        [text_of(pattern) for pattern in request.tools] if request.tools else None,
+        plan_only=request.plan_only,
+    )
 
 
 def run(options: RunOptions, request: RunRequest, *, detach: bool) -> int:
@@ -68,12 +51,12 @@ def run(options: RunOptions, request: RunRequest, *, detach: bool) -> int:
             "--detach hosts and approves nothing, so --yes, --grant and --concurrency would have no effect. "
             "Give them to `planbus wait`."
         )
-    submission = request.submission()
+    submission = _submission(request, options.app.to)
     join_callers_trace()
     policy = options.policy()
     roles = options.roles()
     app = roles.app if roles else None
-    if app and request.to is None:
+    if app and options.app.to is None:
         submission.app = app.name
     # A run with a given plan may never need the model of the app's own planner.
     if not detach and (options.app.models or submission.plan is None):
@@ -91,7 +74,7 @@ def run(options: RunOptions, request: RunRequest, *, detach: bool) -> int:
         submission.grant = roles.grant.as_data()
 
     async def main(bus: Bus) -> int:
-        if request.follows is not None and request.to is None and roles is None:
+        if request.follows is not None and options.app.to is None and roles is None:
             submission.app = (await RunClient(bus, request.follows).read()).app
         governing = await options.governing_policy(bus, submission)
         if request.plan_file is not None and submission.plan is not None:

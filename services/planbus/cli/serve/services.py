@@ -5,11 +5,11 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import NamedTuple
 
 from planbus.cli.app_options import AppOptions, check_models
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.logs import announce, start_logging
+from planbus.cli.serve.options import ServiceOptions
 from planbus.cli.serve.process import cancelled_by_signals, hosted
 from planbus.cli.values import text_of
 from planbus.common.threads import run_loop
@@ -24,15 +24,6 @@ from planbus_schemas.errors import BadInput
 _CONNECT_SECONDS = 3.0
 
 
-class ServiceOptions(NamedTuple):
-    """The flags that every service has."""
-
-    server: ConnectionOptions
-    verbose: bool
-    log_format: str | None
-    health: str | None
-
-
 def serve(
     options: ServiceOptions,
     wanted: set[str],
@@ -45,8 +36,8 @@ def serve(
     allowed_hosts: Sequence[str] = (),
     register: bool = False,
 ) -> int:
-    server, verbose, log_format, health = options
-    start_logging(verbose=verbose, role=min(wanted) if len(wanted) == 1 else "up", form=log_format)
+    role = min(wanted) if len(wanted) == 1 else "up"
+    start_logging(verbose=options.verbose, role=role, form=options.log_format)
     if wanted == {"planner"} and not app_options.hosts:
         raise BadInput("`planbus planner` has nothing to serve. Add --app FILE, or --model NAME.")
     if wanted == {"executor"} and not app_options.hosts:
@@ -57,7 +48,7 @@ def serve(
         flag = "--to" if concurrency is None else "--concurrency"
         raise BadInput(f"{flag} is for an app, and this is only a router. Add --app, --mcp or --model.")
     console = _console_settings(wanted, listen, allowed_hosts)
-    address = os.environ.get("PLANBUS_HEALTH") or None if health is None else health
+    address = os.environ.get("PLANBUS_HEALTH") or None if options.health is None else options.health
     state = Health()
     # Before the app is loaded, which may take long.
     with nullcontext() if address is None else serve_health(state, address):
@@ -66,7 +57,7 @@ def serve(
         if address:
             # The readiness endpoint reports the outage, and exiting would only cause a restart.
             roles.connect_timeout = math.inf
-        return run_loop(_serve(roles, console, server, state))
+        return run_loop(_serve(roles, console, options.server, state))
 
 
 def _console_settings(wanted: set[str], listen: str | None, hosts: Sequence[str]) -> settings.Settings | None:

@@ -3,14 +3,14 @@
 import sys
 from typing import Annotated
 
-import typer
 from typer import Argument
 
 from planbus.cli import options as o
 from planbus.cli.connection import ConnectionOptions
+from planbus.cli.groups import Commands
 from planbus_schemas.errors import BadInput
 
-cli = typer.Typer(rich_markup_mode=None)
+cli = Commands()
 
 
 @cli.command()
@@ -20,15 +20,13 @@ def approve(
     by: o.By = None,
     reason: o.Reason = "",
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """Approve a call or a plan."""
     from planbus.cli.steer import actions
 
-    actions.approve_or_deny(
-        ConnectionOptions(nats, namespace), run_id, question, by, reason, approved=True, json=json
-    )
+    actions.approve_or_deny(server, run_id, question, by, reason, approved=True, json=json)
 
 
 @cli.command()
@@ -38,15 +36,13 @@ def deny(
     by: o.By = None,
     reason: o.Reason = "",
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """Deny a call or a plan."""
     from planbus.cli.steer import actions
 
-    actions.approve_or_deny(
-        ConnectionOptions(nats, namespace), run_id, question, by, reason, approved=False, json=json
-    )
+    actions.approve_or_deny(server, run_id, question, by, reason, approved=False, json=json)
 
 
 # Unknown options pass as arguments, so that a negative number needs no `--` before it.
@@ -57,15 +53,15 @@ def answer(
     value: Annotated[str, Argument(metavar="VALUE", help="JSON where it parses, else text.")],
     by: o.By = None,
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """Answer a clarification, or resolve an unknown outcome."""
     from planbus.cli.steer import actions
 
     if value.startswith("--") and "--" not in sys.argv:
         raise BadInput(f"No such option: {value}. If that is the answer, put `--` before it.")
-    actions.answer(ConnectionOptions(nats, namespace), run_id, question, value, by, json=json)
+    actions.answer(server, run_id, question, value, by, json=json)
 
 
 @cli.command()
@@ -74,18 +70,18 @@ def cancel(
     by: o.By = None,
     reason: o.Reason = "",
     json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    server: ConnectionOptions,
 ) -> None:
     """Stop a run, and undo what its plan can."""
     from planbus.cli.steer import actions
 
-    actions.cancel(ConnectionOptions(nats, namespace), run_id, by, reason, json=json)
+    actions.cancel(server, run_id, by, reason, json=json)
 
 
 @cli.command()
-def delete(run_id: o.RunId, by: o.By = None, nats: o.Nats = None, namespace: o.Namespace = None) -> None:
+def delete(run_id: o.RunId, by: o.By = None, *, server: ConnectionOptions) -> None:
     """Remove an ended run, with its own keys of the world."""
     from planbus.cli.steer import actions
 
-    actions.delete(ConnectionOptions(nats, namespace), run_id, by)
+    actions.delete(server, run_id, by)

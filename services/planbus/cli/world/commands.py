@@ -1,21 +1,23 @@
 """The world's commands and their flags. Each returns its exit code."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from planbus.cli import options as o
+from planbus.cli.groups import Commands, Without
 from planbus.cli.world.target import Target
 
-cli = typer.Typer(rich_markup_mode=None)
+cli = Commands()
 
 Key = Annotated[str, Argument(metavar="KEY", help="Any text.")]
 Prefix = Annotated[str, Argument(metavar="PREFIX", show_default=False, help="Only keys that start with it.")]
 Under = Annotated[str, Option("--prefix", metavar="P", show_default=False, help="Only keys that start so.")]
 Value = Annotated[str | None, Argument(metavar="VALUE", help="JSON where it parses, else text.")]
 File = Annotated[str | None, Option("--file", metavar="FILE", help="Read VALUE from it. - is stdin.")]
-Run = Annotated[str | None, Option("--run", metavar="RUN", help="That run's own keys, not the shared ones.")]
+Reading = Annotated[Target, Without(["by"])]
 At = Annotated[int | None, Option("--at", metavar="REVISION", min=0, help="As it was then.")]
 Limit = Annotated[int | None, Option("--limit", metavar="N", min=1, max=10**9, help="At most this many.")]
 Expect = Annotated[
@@ -39,18 +41,11 @@ def world(context: typer.Context, nats: o.Nats = None, namespace: o.Namespace = 
 
 
 @cli.command()
-def get(
-    key: Key,
-    at: At = None,
-    run: Run = None,
-    json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
-) -> int:
+def get(key: Key, at: At = None, *, target: Reading) -> int:
     """Print a key's value, or with --json the whole fact."""
     from planbus.cli.world import reads
 
-    return Target(nats, namespace, run, json).do(reads.get, key, at)
+    return target.do(reads.get, key, at)
 
 
 @cli.command(context_settings=_TAKES_A_VALUE)
@@ -62,66 +57,38 @@ def put(
     evidence: Evidence = None,
     confidence: Confidence = None,
     ttl: Ttl = None,
-    by: o.By = None,
-    run: Run = None,
-    json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    target: Target,
 ) -> int:
     """Write a key's next version."""
     from planbus.cli.world import writes
 
     data = writes.given(key, value, file)
-    return Target(nats, namespace, run, json, by).do(writes.put, key, data, expect, evidence, confidence, ttl)
+    return target.do(writes.put, key, data, expect, evidence, confidence, ttl)
 
 
 @cli.command()
-def delete(
-    key: Key,
-    expect: Expect = None,
-    evidence: Evidence = None,
-    by: o.By = None,
-    run: Run = None,
-    json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
-) -> int:
+def delete(key: Key, expect: Expect = None, evidence: Evidence = None, *, target: Target) -> int:
     """Delete a key. Its history stays."""
     from planbus.cli.world import writes
 
-    return Target(nats, namespace, run, json, by).do(writes.delete, key, expect, evidence)
+    return target.do(writes.delete, key, expect, evidence)
 
 
 @cli.command("list")
-def list_(
-    prefix: Prefix = "",
-    at: At = None,
-    limit: Limit = None,
-    run: Run = None,
-    json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
-) -> int:
+def list_(prefix: Prefix = "", at: At = None, limit: Limit = None, *, target: Reading) -> int:
     """List facts, by key. A very long list comes in no order, unless --limit bounds it."""
     from planbus.cli.world import reads
 
-    return Target(nats, namespace, run, json).do(reads.facts, prefix, at, limit)
+    return target.do(reads.facts, prefix, at, limit)
 
 
 @cli.command()
-def history(
-    key: Key,
-    at: At = None,
-    limit: Limit = None,
-    run: Run = None,
-    json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
-) -> int:
+def history(key: Key, at: At = None, limit: Limit = None, *, target: Reading) -> int:
     """List a key's versions, oldest first. --limit keeps the newest."""
     from planbus.cli.world import reads
 
-    return Target(nats, namespace, run, json).do(reads.history, key, at, limit)
+    return target.do(reads.history, key, at, limit)
 
 
 @cli.command()
@@ -130,15 +97,13 @@ def diff(
     until: Annotated[int | None, Argument(metavar="UNTIL", min=0, help="A later one. Default: now.")] = None,
     prefix: Under = "",
     limit: Limit = None,
-    run: Run = None,
-    json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    target: Reading,
 ) -> int:
     """List the keys whose values differ between two revisions."""
     from planbus.cli.world import reads
 
-    return Target(nats, namespace, run, json).do(reads.diff, since, until, prefix, limit)
+    return target.do(reads.diff, since, until, prefix, limit)
 
 
 @cli.command()
@@ -148,15 +113,14 @@ def watch(
         int | None, Option("--after", metavar="REVISION", min=0, help="Start with what followed it.")
     ] = None,
     limit: Limit = None,
-    run: Run = None,
+    *,
+    target: Annotated[Reading, Without(["json"])],
     json: Annotated[bool, Option("--json", help="Print one fact a line.")] = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
 ) -> int:
     """Print the current facts, and then each new version."""
     from planbus.cli.world import reads
 
-    return Target(nats, namespace, run, json).do(reads.watch, prefix, after, limit)
+    return replace(target, json=json).do(reads.watch, prefix, after, limit)
 
 
 @cli.command(context_settings=_TAKES_A_VALUE)
@@ -167,17 +131,14 @@ def propose(
     evidence: Evidence = None,
     confidence: Confidence = None,
     ttl: Ttl = None,
-    by: o.By = None,
-    run: Run = None,
-    json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    target: Target,
 ) -> int:
     """Add a belief, beside other authors'."""
     from planbus.cli.world import writes
 
     data = writes.given(key, value, file)
-    return Target(nats, namespace, run, json, by).do(writes.propose, key, data, evidence, confidence, ttl)
+    return target.do(writes.propose, key, data, evidence, confidence, ttl)
 
 
 @cli.command()
@@ -186,15 +147,13 @@ def disputes(
     every: Annotated[bool, Option("--all", help="The settled ones too.")] = False,
     at: At = None,
     limit: Limit = None,
-    run: Run = None,
-    json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    target: Reading,
 ) -> int:
     """List the unsettled disputes, with each side."""
     from planbus.cli.world import reads
 
-    return Target(nats, namespace, run, json).do(reads.disputes, prefix, every, at, limit)
+    return target.do(reads.disputes, prefix, every, at, limit)
 
 
 @cli.command(context_settings=_TAKES_A_VALUE)
@@ -204,17 +163,14 @@ def settle(
     file: File = None,
     reason: o.Reason = "",
     expect: Expect = None,
-    by: o.By = None,
-    run: Run = None,
-    json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    target: Target,
 ) -> int:
     """End a dispute with a value. The beliefs stay beside it."""
     from planbus.cli.world import writes
 
     data = writes.given(key, value, file)
-    return Target(nats, namespace, run, json, by).do(writes.settle, key, data, reason, expect)
+    return target.do(writes.settle, key, data, reason, expect)
 
 
 @cli.command()
@@ -232,15 +188,13 @@ def declare(
     ] = None,
     to: Annotated[str, Option("--to", metavar="APP", help="Whose planner settles disputes.")] = "default",
     remove: Annotated[bool, Option("--remove", help="Remove the pattern's declaration.")] = False,
-    json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    target: Annotated[Reading, Without(["run"])],
 ) -> int:
     """Set a pattern's schema, ttl or rule. With nothing to declare, list the declarations."""
     from planbus.cli.world import declarations
 
     wanted = declarations.requested(pattern, schema, ttl, rule, trust, to, remove=remove)
-    target = Target(nats, namespace, None, json)
     return (
         target.do(declarations.declare, wanted, remove) if wanted else target.do(declarations.show, pattern)
     )
@@ -252,15 +206,13 @@ def why(
     version: Annotated[int | None, Option("--version", metavar="N", min=1, help="Default: the last.")] = None,
     at: At = None,
     depth: Annotated[int, Option("--depth", metavar="N", min=1, max=100, help="How far back to go.")] = 12,
-    run: Run = None,
-    json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    *,
+    target: Reading,
 ) -> int:
     """Walk from a value back to the steps and the evidence behind it."""
     from planbus.cli.world import provenance
 
-    return Target(nats, namespace, run, json).do(provenance.why, key, version, at, depth)
+    return target.do(provenance.why, key, version, at, depth)
 
 
 @cli.command()
@@ -269,25 +221,20 @@ def export(
     prefix: Under = "",
     latest: Annotated[bool, Option("--latest", help="Only the facts that hold, with no history.")] = False,
     at: At = None,
-    run: Run = None,
+    *,
+    target: Annotated[Reading, Without(["json"])],
     json: Annotated[bool, Option("--json", help="With FILE, print the summary as JSON.")] = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
 ) -> int:
     """Write the declarations and every version as JSON lines, as of one revision."""
     from planbus.cli.world import transfer
 
-    return Target(nats, namespace, run, json).do(transfer.export, file, prefix, latest, at)
+    return replace(target, json=json).do(transfer.export, file, prefix, latest, at)
 
 
 @cli.command("import")
 def import_(
     file: Annotated[str, Argument(metavar="FILE", help="An export, or lines of key and value. - is stdin.")],
-    by: o.By = None,
-    run: Run = None,
-    json: o.Json = False,
-    nats: o.Nats = None,
-    namespace: o.Namespace = None,
+    target: Target,
 ) -> int:
     """Check a whole file, and then write what the world lacks of it."""
     from planbus.cli.world import files, transfer
@@ -295,4 +242,4 @@ def import_(
 
     with files.opened(file) as stream:
         name = files.name_of(file)
-        return Target(nats, namespace, run, json, by).do(transfer.restore, read_lines(stream, name), name)
+        return target.do(transfer.restore, read_lines(stream, name), name)

@@ -2,8 +2,11 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+from typing import TYPE_CHECKING, Annotated, Any, Concatenate, ParamSpec
 
+from typer import Option
+
+from planbus.cli import options as o
 from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
 from planbus_schemas.errors import PlanbusError, StaleWrite
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from planbus_bus.stores.runlog import RunLog
 
 P = ParamSpec("P")
+Run = Annotated[str | None, Option("--run", metavar="RUN", help="That run's own keys, not the shared ones.")]
 
 
 class Absent(PlanbusError):
@@ -32,13 +36,12 @@ class Opened:
         output.emit_result(data, text, json=self.json)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Target:
-    nats: str | None
-    namespace: str | None
-    run: str | None
-    json: bool
-    by: str | None = None
+    by: o.By = None
+    run: Run = None
+    json: o.Json = False
+    server: ConnectionOptions
 
     def do(
         self, action: Callable[Concatenate[Opened, P], Awaitable[None]], /, *args: P.args, **kwargs: P.kwargs
@@ -57,7 +60,7 @@ class Target:
             await action(Opened(world, reader_of(world), bus.log, self.json), *args, **kwargs)
 
         try:
-            ConnectionOptions(self.nats, self.namespace).execute(main)
+            self.server.execute(main)
         except (Absent, StaleWrite) as error:
             output.note(str(error))
             if self.json:
