@@ -114,7 +114,7 @@ async def inbox_drained(bus):
     await eventually(empty)
 
 
-async def notes(bus):
+async def markers(bus):
     return [each for each in await stored(bus, "claim") if ".suspect." in each.subject]
 
 
@@ -198,7 +198,7 @@ async def test_a_run_whose_log_kills_routers_is_ended_without_a_replay(bus, canc
         await run.delete()
         await inbox_drained(bus)
         assert (await bus.log.heads([run.id]))[run.id].deleted
-    assert routers.deaths == 2 + quarantine.MAX_DEATHS and await notes(bus) == []
+    assert routers.deaths == 2 + quarantine.MAX_DEATHS and await markers(bus) == []
 
 
 async def test_messages_that_are_deferred_again_and_again_fail_no_run(bus):
@@ -208,10 +208,10 @@ async def test_messages_that_are_deferred_again_and_again_fail_no_run(bus):
         await asked(run)
         await inbox_drained(bus)
 
-        async def no_notes():
-            return not await notes(bus)
+        async def no_markers():
+            return not await markers(bus)
 
-        await eventually(no_notes)
+        await eventually(no_markers)
 
 
 async def test_a_run_that_outlives_fewer_deaths_goes_on(bus):
@@ -222,28 +222,28 @@ async def test_a_run_that_outlives_fewer_deaths_goes_on(bus):
     assert routers.deaths == quarantine.MAX_DEATHS
 
 
-async def test_a_router_that_only_waits_for_the_server_takes_its_note_back(bus, monkeypatch):
+async def test_a_router_that_only_waits_for_the_server_takes_its_marker_back(bus, monkeypatch):
     monkeypatch.setattr(quarantine, "_STALLED_SECONDS", 0.2)
     run, tries, room = await Client(bus).submit(plan=plan(step("m", "mail"))), [], asyncio.Event()
     async with a_bus() as own:
         append = own.log.append
 
         async def no_room(*args):
-            tries.append(await notes(bus))
+            tries.append(await markers(bus))
             if len(tries) == 1:
                 raise PlanbusError("not now")
             await room.wait()
             return await append(*args)
 
         async def taken_back():
-            return len(tries) == 2 and not await notes(bus)
+            return len(tries) == 2 and not await markers(bus)
 
         monkeypatch.setattr(own.log, "append", no_room)
         async with Router(own).running():
             await eventually(taken_back)
             room.set()
             await asked(run)
-    # The note is stored before the turn begins, and only for a second delivery.
+    # The marker is stored before the turn begins, and only for a second delivery.
     assert list(map(len, tries)) == [0, 1]
 
 

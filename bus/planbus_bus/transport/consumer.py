@@ -36,8 +36,10 @@ _LARGE_BYTES = 16 << 10
 _OPEN_PULLS = 2
 # An echo is a message to ourselves. It arrives behind all that the server had already sent.
 _ECHO, _ECHO_BYTES = "echo", 200_000
-# When a status or an echo is late, how long the link then counts as slow, and when a pull is lost for sure.
-_LATE_SECONDS, _SLOW_SECONDS, _LOST_SECONDS = 0.5, 10.0, 30.0
+# Once a status or an echo is late, the link counts as slow for a while.
+_LATE_SECONDS, _SLOW_SECONDS = 0.5, 10.0
+# A pull that is overdue by this long is lost.
+_LOST_SECONDS = 30.0
 # A fault that ends sooner, as at a change of leader, is not reported.
 _GRACE_SECONDS = 3.0
 _TICK_SECONDS = consumer_api.LEASE_SECONDS / 4

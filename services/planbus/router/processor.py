@@ -133,9 +133,10 @@ class RunProcessor:
                 error = RunError(Code.CANCELLED, Layer.ROUTER, message)
             policy = self._policy(history, [])
             if last := history.last:
-                owed = [event for event in last.events if isinstance(event, _RESENT_ON_FAILURE)]
-                todo = commands(history.run, owed, Limits())
-                # Message ids are numbered within a commit, so this subset of its commands needs another.
+                unsent = [event for event in last.events if isinstance(event, _RESENT_ON_FAILURE)]
+                todo = commands(history.run, unsent, Limits())
+                # Message ids are numbered within a commit. A subset of its commands needs its own prefix, or
+                # the server would drop some as duplicates.
                 await execute_commands(self._bus, history.run, f"{last.commit}-owed", todo)
             first = submit or m.wrap(m.Submit(), id="", sender=ROUTER, to=ROUTER, trace_id="", run_id=None)
             decision = abort(history.run, Arrival(first), time.time(), policy, self._cluster, error)

@@ -22,9 +22,10 @@ class Child(StepWait):
     reported: Standing = field(default_factory=Standing)
     #: The ids of its open questions, each with the id of the parent's copy.
     questions: dict[str, str] = field(default_factory=dict)
-    # Its latest allowance, what it has yet to use of that, and the number of the last with an overdraft.
     allowance: Allowance | None = None
+    #: The part of its allowance that it has not used.
     held: Amounts = field(default_factory=Amounts)
+    #: The sequence number of the last allowance that permitted an overdraft.
     overdraft: int = 0
 
     @property
@@ -40,7 +41,7 @@ class Child(StepWait):
 class Children(dict[str, Child]):
     """Every child run by id, including those that have ended."""
 
-    # What they hold together, those that wait for more, and those that have an overdraft.
+    # The sum of their unused allowances, the children that wait for more, and those with an overdraft.
     lent: Amounts = field(default_factory=Amounts)
     demanding: dict[str, Child] = field(default_factory=dict)
     overdrawing: dict[str, Child] = field(default_factory=dict)

@@ -31,9 +31,9 @@ class Progress:
         self._statuses: dict[str, StepStatus] = {}
         self._results: dict[str, Any] = {}
         self._steps: dict[str, Step] = {}
-        # Those of the results that a planner could edit.
+        # The results that are mutable, and so are copied for each planner request.
         self._mutable: dict[str, Any] = {}
-        # With their parents, since an item that is reused has another, and a later place.
+        # Unfinished tasks with their parents, since a revision that reuses an item gives it a new parent.
         self._open: dict[str, tuple[Task, Task | None]] = {}
 
     def fill_in(self, run: Run, state: State) -> None:

@@ -105,7 +105,7 @@ class Repeats:
         made = self.made.setdefault((task, index), MadeCall(task, index, call.pool, run.version))
         if not task.attempts:
             made.version = run.version
-        # The start of a child run has none in its event, nor has any call that the first release logged.
+        # The event has no fingerprints if it starts a child run, or comes from a log of format 1.
         self.index(made, call.fingerprints or fingerprints(call.pool, run.args(task)))
 
     def index(self, made: MadeCall, marks: Iterable[str]) -> None:

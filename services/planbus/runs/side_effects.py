@@ -91,8 +91,8 @@ def side_effect(run: Run, task: Task, pool: str, fate: Fate) -> SideEffect:
     )
 
 
-def named(run: Run) -> tuple[str, ...]:
-    """What a run has left behind, with the calls of its child runs in place of those."""
+def describe_left_behind(run: Run) -> tuple[str, ...]:
+    """The side effects that were not undone, as text. A child run is listed by its own side effects."""
     left = {(t.task, t.pool): None for t in _calls(run) if t.fate != "undone" and not t.task.undoes}
     first = [side_effect(run, task, pool, "unknown") for task, pool in islice(left, _MAX_NAMED)]
     names = [name for each in first for name in each.within or [f"{each.pool} {each.args}"]]

@@ -57,7 +57,7 @@ MUTANTS = {
     ),
     "one-death-convicts": Mutant(
         "A run is failed only once several routers have died on it, with no other run active.",
-        [instead(QUARANTINE, "note.deaths < MAX_DEATHS", "False")],
+        [instead(QUARANTINE, "marker.deaths < MAX_DEATHS", "False")],
         "routers die",
         breaks=(2,),
     ),

@@ -89,7 +89,7 @@ def _meet(turn: Turn, child: Child) -> bool:
         elif (
             not met
             and budget.covered(counts, left, 1)
-            # An overdraft for lack of money uses up the rest, so there can be only one.
+            # An overdraft for a priced call spends all that is left, so only one child may have one.
             and not (priced and turn.run.children.overdrawing)
             and budget.take_overdraft(turn, demand, child)
         ):

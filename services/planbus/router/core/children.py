@@ -39,7 +39,7 @@ def start(turn: Turn, task: Task, rule: str) -> None:
 
 
 def _remaining(turn: Turn) -> dict[str, int | float]:
-    """The most that a child could get, to check its plans against. Its allowance is what binds it."""
+    """The limits that a child's plans are validated against. Its allowance limits what it spends."""
     run, limits = turn.run, turn.limits
     left = run.submission.limits | {
         "steps": max(limits.steps - run.usage.steps - 1, 0),

@@ -9,7 +9,7 @@ from planbus.common.json_values import compact
 from planbus.router.core import allowances
 from planbus.router.core.turn import Turn
 from planbus.runs.children import Child
-from planbus.runs.side_effects import left_behind, named
+from planbus.runs.side_effects import describe_left_behind, left_behind
 from planbus.runs.state import Run
 from planbus.runs.views import outcome_of
 from planbus_schemas import events as e
@@ -31,7 +31,7 @@ def submission_of(run: Run, child: Child) -> Submit:
         input=given["input"],
         principal=inherited.principal,
         limits=child.call.limits,
-        # As pools, or the same names would stand for the tools of another app.
+        # Qualified with the parent's app, since the child would read a bare name as one of its own tools.
         tools=None if tools is None else [pool_of(run.app, each) for each in tools],
         policy=inherited.policy,
         grant=inherited.grant,
@@ -63,7 +63,7 @@ def report_if_changed(turn: Turn) -> None:
         steps=run.usage.steps,
         calls=run.usage.calls,
         effects=left_behind(run) if is_final else last.effects,
-        named=named(run) if is_final else last.named,
+        named=describe_left_behind(run) if is_final else last.named,
         fingerprints=run.repeats.for_parent(run) if is_final else last.fingerprints,
         account=account,
     )

@@ -183,7 +183,7 @@ def _accept(turn: Turn, plan: Plan) -> None:
     fresh = _fresh(run, plan)
     listed = {step.id: step for step in plan.steps}
     for step_id in list(fresh):
-        # What counted on an optional step's null must wait for its new definition.
+        # A failed optional step is redefined, so its unstarted dependents wait for the new result.
         if (old := run.tasks.get(step_id)) and old.released:
             fresh |= {
                 each.key: listed[each.key]
