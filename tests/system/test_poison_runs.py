@@ -260,12 +260,12 @@ async def test_the_end_is_stored_before_the_messages_are_dead_lettered(bus, monk
     assert len(await stored(bus, "inbox")) == 1 and await stored(bus, "aside") == []
 
 
-async def noted(bus, run, deaths):
+async def marked(bus, run, deaths):
     """As if so many routers had died on the oldest message in the inbox, which is then delivered again."""
     async with pulling(bus.inbox.partitions) as take:
         deliveries = [await take() for _ in await stored(bus, "inbox")]
-    note = quarantine._Note(min(each.seq for each in deliveries), deaths, 0)
-    await bus.claims.swap("suspect", run.id, value=note, version=0)
+    marker = quarantine._CrashMarker(min(each.seq for each in deliveries), deaths, 0)
+    await bus.claims.swap("suspect", run.id, value=marker, version=0)
     return deliveries
 
 
@@ -280,7 +280,7 @@ async def test_a_log_that_takes_long_to_kill_a_router_counts_that_death(bus, mon
             await bus.inbox.send(call.reply(Returned(call=call.id), f"{call.id}-result"))
             await inbox_drained(bus)
     await answer(bus, run, 1)
-    [delivery] = await noted(bus, run, quarantine.MAX_DEATHS)
+    [delivery] = await marked(bus, run, quarantine.MAX_DEATHS)
     await delivery.nak()
     deaths = []
     async with a_bus() as own:
@@ -300,7 +300,7 @@ async def test_a_log_that_takes_long_to_kill_a_router_counts_that_death(bus, mon
 async def test_a_cancel_that_comes_ahead_of_a_fatal_submission_is_not_lost(bus):
     run = await Client(bus).submit(plan=plan(step("a", "t")), input={"doc": POISON})
     await run.cancel(by="ann")
-    submission, cancel = await noted(bus, run, quarantine.MAX_DEATHS)
+    submission, cancel = await marked(bus, run, quarantine.MAX_DEATHS)
     await cancel.nak()
     async with Routers().running() as routers:
 
