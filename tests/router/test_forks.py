@@ -168,6 +168,26 @@ def test_it_can_start_at_an_earlier_version_or_a_step_of_one(point):
     assert reused(fork) == {"a"} and fork.question("b").args == {"n": 1}
 
 
+@pytest.mark.parametrize("tools", [[], ["put"], ["put", "read"]])
+def test_an_item_that_a_fallback_did_is_reused_under_a_plan_that_has_that_fallback(tools):
+    def each(*tools):
+        fallbacks = [{"tool": tool} for tool in tools]
+        return step("each", "write", {"n": "${item}"}, for_each=[1, 2], concurrency=1, fallbacks=fallbacks)
+
+    source = Story(each("read"), planner=True)
+    source.fails("each[0]")
+    source.returns("each[0]", "one")
+    source.fails("each[1]")
+    source.fails("each[1]")
+    source.plans(each(*tools), answer="${each}")
+    source.cancel()
+    fork = source.fork()
+    [event] = fork.all(e.StepReused)
+    [kept] = event.items.values()
+    assert (kept.value, event.definition.fallbacks[kept.route - 1].tool) == ("one", "read")
+    assert fork.in_flight == ["each[1]"]
+
+
 def priced():
     """The planner copies the input into one step, and that step's result into a question and another step."""
     source = Story(planner=True, input={"item": "tea", "who": "ann"})

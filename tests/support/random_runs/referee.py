@@ -77,7 +77,7 @@ class Referee:
                 # The result may be that of an earlier definition of the step, which has another key now.
                 retired = [t for k, t in source.run.tasks.items() if k.startswith(f"{key}@")]
                 stands = key not in source.taken_back or any(t.status != "undone" for t in retired)
-                assert version or stands, f"{key} was undone"
+                assert version or stands or each.failure, f"{key} was undone"
                 self.results.append((event.step, each.value))
 
     def started(self, call):

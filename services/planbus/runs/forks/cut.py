@@ -171,11 +171,11 @@ def _reused(
     then: Run, steps: Mapping[str, Step], before: str | None, undone: set[str], changed_inputs: set[str]
 ) -> Iterator[e.StepReused]:
     def kept(task: Task) -> e.Kept | None:
-        if task.key == before or task.seed in undone:
+        if task.key == before or task.seed in undone or (index := _fallback_index(task)) is None:
             return None
         if task.status is StepStatus.SUCCEEDED:
-            return e.Kept(value=task.value, route=task.fallback_index)
-        return e.Kept(failure=task.failure, route=task.fallback_index) if task.tolerated else None
+            return e.Kept(value=task.value, route=index)
+        return e.Kept(failure=task.failure, route=index) if task.tolerated else None
 
     whole: dict[str, Task] = {}
     for key in in_order({key: dependencies(step) for key, step in steps.items()}):
@@ -193,6 +193,14 @@ def _reused(
         elif result := kept(task):
             whole[key] = task
             yield e.StepReused(step=key, definition=step, result=result)
+
+
+def _fallback_index(task: Task) -> int | None:
+    """An item that a revision kept ran under other fallbacks. None if its step no longer has that tool."""
+    if not task.fallback_index or task.step is task.root.step:
+        return task.fallback_index
+    tools = [fallback.tool for fallback in task.root.step.fallbacks]
+    return tools.index(task.tool) + 1 if task.tool in tools else None
 
 
 def _state_at(
