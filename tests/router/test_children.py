@@ -33,11 +33,13 @@ class Family:
             (s, each) for s in self.stories.values() for each in s.commands if isinstance(each, SendToRun)
         ]
 
-    def carry(self):
+    def carry(self, until=lambda payload: False):
         while fresh := [
             (story, each) for story, each in self.sent_between() if each.name not in self._carried
         ]:
             sender, message = fresh[0]
+            if until(message.payload):
+                break
             self._carried.add(message.name)
             if message.run_id not in self.stories:
                 self.stories[message.run_id] = Story(bench=sender.bench.for_run(message.run_id), begin=False)
@@ -149,6 +151,18 @@ def test_what_an_overdraft_leaves_of_its_reservation_pays_for_no_other_call():
     last = step("c", after=["b"], estimate={"usd": 0.1})
     report = family.play(lambda run: [step("a"), step("b", after=["a"]), last], Cost(usd=0.6))
     assert (report.error.code, report.cost.usd) == ("budget_exceeded", 1.2)
+
+
+@pytest.mark.parametrize(("usd", "calls"), [(1.2, 1), (0.1, 2)])
+def test_an_overdraft_for_an_unknown_price_is_asked_for_again_once_the_price_is_known(usd, calls):
+    family = Family(child(), limits={"usd": 1})
+    sub = family.of()
+    sub.plans(step("a", "write"), step("b", "write"), answer="done")
+    family.carry(until=lambda payload: sub.in_flight and isinstance(payload, m.ChildAllowance))
+    assert sub.in_flight == ["a"] and family.parent.last(e.AllowanceGiven).allowance.overdraft
+    sub.returns("a", cost=Cost(usd=usd))
+    family.carry()
+    assert len(sub.sent) == calls
 
 
 def test_the_planners_of_children_share_it_too():

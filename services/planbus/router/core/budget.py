@@ -219,7 +219,9 @@ def take_overdraft(turn: Turn, demand: Demand, child: Child | None = None) -> bo
     if not alone_in_overdraft(turn, demand.pool, child):
         return False
     if run.usage.allowance:
-        if allowed := turn.overdraft == demand.pool:
+        # The parent decided without this price, so it must decide again.
+        outdated = demand.pool in run.usage.prices and demand.pool not in run.usage.allowance.prices
+        if allowed := turn.overdraft == demand.pool and not outdated:
             turn.overdraft = None
         return allowed
     left = free(turn)
