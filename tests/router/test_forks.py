@@ -185,7 +185,7 @@ def test_an_item_that_a_fallback_did_is_reused_under_a_plan_that_has_that_fallba
     [event] = fork.all(e.StepReused)
     [kept] = event.items.values()
     assert (kept.value, event.definition.fallbacks[kept.route - 1].tool) == ("one", "read")
-    assert fork.in_flight == ["each[1]"]
+    assert reused(fork) == {"each[0]"}
 
 
 def priced():

@@ -72,6 +72,8 @@ class Effects:
                 and earlier.idempotency_key != call.idempotency_key
                 and self.begun[earlier.id] < version
                 and self.tasks[earlier.id] not in self.undone
+                # A step's list may hold an item twice, and a revision may have kept the first.
+                and self.tasks[earlier.id].root is not self.tasks[call.id].root
             ), f"{call.step} repeats {earlier.step} without `again`"
 
     def at_the_end(self):

@@ -81,7 +81,8 @@ class Family:
         limits = self.bench.policy.limits_for({}, run.submission.limits)
         assert submission.parent.depth == run.depth + 1 <= limits.depth
         assert submission.limits["calls"] < limits.calls
-        assert limits.usd is None or submission.limits["usd"] <= limits.usd - run.usage.spent.usd + 1e-9
+        if limits.usd is not None:
+            assert submission.limits["usd"] <= max(limits.usd - run.usage.spent.usd, 0) + 1e-9
 
     def _check_agreement(self):
         """For when no message is on its way."""

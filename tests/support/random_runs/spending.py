@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+from planbus.runs.assumptions import FactRead
 from planbus.runs.fills import Fill
 from planbus_schemas import events as e
 from planbus_schemas.outcomes import Cost
@@ -54,7 +55,10 @@ class Spending:
             asks = len(run.waits.of(Fill)) * getattr(FILL_COST, unit) + bool(run.planning.consult) * getattr(
                 PLANNER_COST, unit
             )
-            self.most_open[unit] = max(self.most_open[unit], calls + asks)
+            # A call that only waits for its facts has its budget already.
+            reading = [read.task for read in run.waits.of(FactRead).values() if read.queue]
+            ready = sum(getattr(FILL_COST if task.unfilled else TOOL_COST, unit) for task in reading)
+            self.most_open[unit] = max(self.most_open[unit], calls + asks + ready)
         if self.whole:
             self._check_limits()
 
