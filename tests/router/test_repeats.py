@@ -42,6 +42,17 @@ def test_a_later_version_that_makes_the_same_call_is_rejected_whatever_policy_al
     assert s.in_flight and not s.asking
 
 
+def test_a_late_success_that_overtakes_its_fallback_counts_as_the_call_that_was_made():
+    pay = step("pay", "write", USD, fallbacks=[{"tool": "send"}])
+    s = Story(pay, planner=True, policy={"on_unknown": "assume_failed"})
+    late = s.call("pay")
+    s.times_out(late)
+    assert s.question("pay").tool == "send"
+    s.returns(late, USD)
+    s.plans(step("payout", "write", USD))
+    assert (rejected(s), len(s.sent), s.run.tasks["pay"].tool) == ([("repeats_effect", "payout")], 1, "write")
+
+
 def test_an_argument_that_spells_out_its_default_is_the_same_call():
     s = Story(step("pay", "send", USD), planner=True, policy=ALLOW, begin=False)
     s.redeploy("send", args=MONEY)

@@ -31,6 +31,8 @@ class Effects:
 
     def on_took_effect(self, task: Task, value: object) -> None:
         task.value, task.took_effect = value, True
+        # A late result may come after the task has fallen back, and before the fallback has started.
+        task.fallback_index = task.last_index
         if (self.uncompensated or self.partial) and (call := task.last_call):
             self.partial.pop((task, call.pool), None)
             # A second child run does not make up for what the first one left.

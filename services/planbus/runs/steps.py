@@ -60,7 +60,7 @@ def on_dispatched(run: Run, event: e.Dispatched, at: float) -> None:
         run.repeats.record(run, task, event)
         usage.steps += not task.attempts
         usage.calls += 1
-        task.attempts, task.last_call = task.attempts + 1, event
+        task.attempts, task.last_call, task.last_index = task.attempts + 1, event, task.fallback_index
     run.calls.add_in_flight(task, event, at)
     if event.child:
         run.children.start(run.waits, task, event, at)

@@ -49,6 +49,8 @@ class Task:
 
     # Calls and their outcome (steps.py). `fallback_index` is 0 for the step's tool, n for its nth fallback.
     fallback_index: int = 0
+    #: The fallback index of `last_call`.
+    last_index: int = 0
     retries: int = 0
     attempts: int = 0
     in_flight: InFlightCall | None = None
