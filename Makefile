@@ -70,7 +70,7 @@ test-install: install
 	bash tests/install/check.sh
 
 test-random: install
-	PLANBUS_SEEDS=0:20000 $(BIN)/pytest --timeout 0 tests/router/test_random_runs.py
+	PLANBUS_SEEDS=0:20000 $(BIN)/pytest -n 2 --timeout 0 tests/router/test_random_runs.py
 	INSIGHT_SEEDS=500 $(BIN)/pytest tests/insight/test_random_logs.py
 
 mutants: install
