@@ -17,6 +17,7 @@ from planbus.router.outbox import Outbox
 from planbus.router.poison_runs import fail_run
 from planbus.router.service import Router
 from planbus_schemas.errors import BadInput, PlanbusError
+from planbus_schemas.events import Record
 from planbus_schemas.messages import Call, Envelope, Returned
 from planbus_schemas.tools import ToolSpec
 from support.parts import a_bus, pulling, stored
@@ -286,15 +287,16 @@ async def test_a_log_that_takes_long_to_kill_a_router_counts_that_death(bus, mon
     async with a_bus() as own:
         decode = own.codec.decode
 
-        async def slowly(data, *rest):
-            await asyncio.sleep(0.15)
-            deaths.append((await bus.claims.get("suspect", run.id))[1]["deaths"])
-            return await decode(data, *rest)
+        async def slowly(data, kind, *rest):
+            if kind is Record and len(deaths) < 13:
+                await asyncio.sleep(0.15)
+                deaths.append((await bus.claims.get("suspect", run.id))[1]["deaths"])
+            return await decode(data, kind, *rest)
 
         monkeypatch.setattr(own.codec, "decode", slowly)
         async with Router(own).running():
             await run.result(60)
-    assert deaths[:13] == [quarantine.MAX_DEATHS + 1] * 13
+    assert deaths == [quarantine.MAX_DEATHS + 1] * 13
 
 
 async def test_a_cancel_that_comes_ahead_of_a_fatal_submission_is_not_lost(bus):
