@@ -11,15 +11,18 @@ from planbus.common.threads import run_loop
 from planbus.insight import display
 from planbus_bus.bus import Bus, open_bus
 
+_RETRY_SECONDS = 30
 
-def _open(server: ConnectionOptions, verb: str) -> AbstractAsyncContextManager[Bus]:
-    name, restoring = f"planbus {verb}", verb == "restore"
-    return open_bus(server.nats, server.namespace, name=name, retry_timeout=30, restoring=restoring)
+
+def _open(server: ConnectionOptions, name: str, *, restoring: bool) -> AbstractAsyncContextManager[Bus]:
+    return open_bus(
+        server.nats, server.namespace, name=name, retry_timeout=_RETRY_SECONDS, restoring=restoring
+    )
 
 
 def backup(server: ConnectionOptions, file: str, *, json: bool) -> None:
     async def main() -> Contents:
-        async with _open(server, "backup") as bus:
+        async with _open(server, "planbus backup", restoring=False) as bus:
             return await transfer.back_up(bus, Path(file))
 
     _report("Backed up", run_loop(main()), json=json)
@@ -27,7 +30,7 @@ def backup(server: ConnectionOptions, file: str, *, json: bool) -> None:
 
 def restore(server: ConnectionOptions, file: str, *, final: bool, json: bool) -> None:
     async def main(found: archive.Archive) -> Contents:
-        async with _open(server, "restore") as bus:
+        async with _open(server, "planbus restore", restoring=True) as bus:
             return await transfer.restore(bus, found, final=final)
 
     with archive.reading(Path(file)) as found:
