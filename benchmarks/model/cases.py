@@ -1,33 +1,18 @@
-"""Cases from NESTFUL (IBM) and BFCL (the Gorilla project), both Apache-2.0, and what counts as right.
+"""Cases from BFCL (the Gorilla project, Apache-2.0), and what counts as right.
 
 Counting a file's lines from 0, every fourth is for tuning prompts. The rest are held out.
 """
 
 import json
-import math
-import operator
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 Call = tuple[str, dict[str, Any]]
 
-ARITHMETIC = {
-    "add": ("Add two numbers: a + b.", operator.add),
-    "subtract": ("Subtract two numbers: a - b.", operator.sub),
-    "multiply": ("Multiply two numbers: a * b.", operator.mul),
-    "divide": ("Divide two numbers: a / b.", operator.truediv),
-}
-TWO_NUMBERS = {
-    "type": "object",
-    "properties": {"a": {"type": "number"}, "b": {"type": "number"}},
-    "required": ["a", "b"],
-    "additionalProperties": False,
-}
 BFCL_KINDS = ("multiple", "parallel_multiple", "irrelevance")
 TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 
@@ -48,23 +33,20 @@ class Case:
     line: int
     goal: str
     tools: list[Tool]
-    #: A number, or BFCL's calls with the values that each argument may have.
+    #: BFCL's calls, with the values that each argument may have.
     truth: Any
 
-    def is_right(self, ending: str, answer: Any, calls: list[Call]) -> bool:
-        if self.kind == "arithmetic":
-            given = last_number(answer)
-            return given is not None and math.isclose(given, self.truth, rel_tol=1e-4, abs_tol=1e-9)
+    @property
+    def group(self) -> str:
+        return "BFCL" if self.kind in BFCL_KINDS else "NESTFUL"
+
+    def is_right(self, ending: str, calls: list[Call]) -> bool:
         if self.kind == "irrelevance":
             return not calls and ending in ("succeeded", "gave_up", "asked")
-        distinct = [call for at, call in enumerate(calls) if call not in calls[:at]]
-        return pair_off(distinct, self.truth)
+        return self.are_wanted([call for at, call in enumerate(calls) if call not in calls[:at]])
 
-
-def last_number(answer: Any) -> float | None:
-    text = answer if isinstance(answer, str) else json.dumps(answer)
-    numbers = re.findall(r"-?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d+)?", text)
-    return float(numbers[-1].replace(",", "")) if numbers else None
+    def are_wanted(self, calls: list[Call]) -> bool:
+        return pair_off(calls, self.truth)
 
 
 def pair_off(calls: list[Call], wanted: list[dict[str, Any]]) -> bool:
@@ -112,23 +94,18 @@ def json_schema(schema: dict[str, Any]) -> dict[str, Any]:
     return made
 
 
-def rows(path: Path, tuning: bool) -> Iterator[tuple[int, Any]]:
+def read(path: Path) -> bytes:
     if not path.is_file():
-        sys.exit(f"There is no {path}. The data folder must hold nestful-v2/ and bfcl/.")
-    for line, text in enumerate(path.read_bytes().splitlines()):
-        if (line % 4 == 0) == tuning:
-            yield line, json.loads(text)
+        sys.exit(f"There is no {path}. The data folder must hold nestful-v1/ and bfcl/.")
+    return path.read_bytes()
 
 
-def arithmetic(data: Path, tuning: bool) -> Iterator[Case]:
-    """The goals whose own solution uses only the four operations."""
-    tools = [
-        Tool(name, description, TWO_NUMBERS, {"type": "number"}, lambda a, b, work=work: work(a, b))
-        for name, (description, work) in ARITHMETIC.items()
-    ]
-    for line, row in rows(data / "nestful-v2" / "plans.jsonl", tuning):
-        if all(step["name"] in ARITHMETIC for step in row["output"]):
-            yield Case("arithmetic", line, row["input"], tools, float(row["gold_answer"]))
+def share(every: Iterable[Any], tuning: bool) -> Iterator[tuple[int, Any]]:
+    return ((line, row) for line, row in enumerate(every) if (line % 4 == 0) == tuning)
+
+
+def rows(path: Path, tuning: bool) -> Iterator[tuple[int, Any]]:
+    return share(map(json.loads, read(path).splitlines()), tuning)
 
 
 def bfcl(data: Path, kind: str, tuning: bool) -> Iterator[Case]:
@@ -146,11 +123,3 @@ def bfcl(data: Path, kind: str, tuning: bool) -> Iterator[Case]:
         ]
         goal = "\n".join(message["content"] for message in row["question"][0])
         yield Case(kind, line, goal, tools, [] if kind == "irrelevance" else truths[row["id"]])
-
-
-def load(data: Path, count: int, tuning: bool) -> list[Case]:
-    """The first `count` arithmetic goals, and as many of BFCL's, a third of each kind."""
-    cases = list(islice(arithmetic(data, tuning), count))
-    for kind in BFCL_KINDS:
-        cases += islice(bfcl(data, kind, tuning), math.ceil(count / len(BFCL_KINDS)))
-    return cases

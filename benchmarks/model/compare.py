@@ -1,7 +1,7 @@
-"""Compare the model planner with a plain loop, with and without repair, on one model and the real router.
+"""Compare the model planner, on the real router, with a plain loop on the same model's function calling.
 
-Replies are kept in --replies, so a run that is interrupted goes on where it was, and a prompt that two
-arms share is paid for once. Without --model, SmolLM2 is served for as long as this lasts.
+Replies are kept in --replies, so a run that is interrupted goes on where it was. Without --model,
+SmolLM3 is served for as long as this lasts.
 """
 
 import argparse
@@ -13,13 +13,15 @@ from collections import Counter
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from inspect import Parameter, Signature
+from itertools import islice, product
 from pathlib import Path
 from typing import Annotated, Any
 
 import jsonschema_rs
 import loop
 import msgspec
-from cases import Call, Case, Tool, load
+from cases import BFCL_KINDS, Call, Case, Tool, bfcl
+from nestful import NESTFUL_KINDS, nestful
 from pydantic import Field
 from serve import CACHE, serving
 
@@ -30,19 +32,16 @@ from planbus.models.calling import Model
 from planbus.models.chat import ModelError, Prompt, PromptTooLong, Reply
 from planbus.models.planner import ModelPlanner
 from planbus.models.recording import Recorder, Replayer
+from planbus.models.text_calls import calls_text
 from planbus_schemas import events as e
 
 sys.path.append(str(Path(__file__).parents[1]))
 from deployment import scratch_home
 
-# A model that will not stop is cut off at either of these, in every arm.
-MAX_REPLIES = 10
-MAX_CHARACTERS = 2500
-POLICY = {"rules": [{"principal": {"repair": False}, "repairs": 0}]}
+# A model that will not stop is cut off here, in every arm.
+MAX_REPLIES = 8
 ABSENT = object()
-
-
-ARMS = {"planner": ModelPlanner, "loop": loop.planner}
+ARMS = ("loop", "auto", "stepwise", "ahead")
 
 
 class Meter:
@@ -55,7 +54,7 @@ class Meter:
         self.broken: ModelError | None = None
 
     async def ask(self, prompt: Prompt) -> Reply:
-        if len(self.replies) >= MAX_REPLIES or sum(len(each.text) for each in self.replies) >= MAX_CHARACTERS:
+        if len(self.replies) >= MAX_REPLIES:
             self.stopped = True
             raise ModelError("The model was cut off.", final=True)
         try:
@@ -74,11 +73,10 @@ class Meter:
 @dataclass
 class Trial:
     arm: str
-    repair: bool
+    group: str
     kind: str
     line: int
     ending: str
-    answer: Any
     right: bool
     tokens: int
     replies: list[str]
@@ -97,10 +95,7 @@ def app_for(case: Case, calls: list[Call]) -> planbus.App:
         async def call(**given: Any) -> Any:
             args = {names[key]: value for key, value in given.items() if value is not ABSENT}
             calls.append((tool.name, args))
-            try:
-                return tool.work(**args)
-            except ArithmeticError as error:
-                raise planbus.ToolError(str(error)) from None
+            return tool.work(**args)
 
         # These take anything, so that whatever the router lets through is seen.
         call.__signature__ = Signature(
@@ -140,65 +135,68 @@ def invalid_calls_among(calls: list[Call], case: Case, events: list[e.Event]) ->
     )
 
 
-async def ending_of(run: Any) -> tuple[str, Any]:
+async def ending_of(run: Any) -> str:
     while True:
         try:
             outcome = await run.result(timeout=2)
         except TimeoutError:
             if (await run.status()).questions:
                 await run.cancel()
-                return "asked", None
+                return "asked"
         else:
-            return str(outcome.error.code if outcome.error else outcome.status), outcome.answer
+            return str(outcome.error.code if outcome.error else outcome.status)
 
 
-async def try_case(case: Case, arm: str, repair: bool, meter: Meter) -> Trial:
-    calls: list[Call] = []
+async def run_planner(case: Case, arm: str, meter: Meter, calls: list[Call]) -> tuple[str, list[e.Event]]:
     # A deployment of its own, since the registry remembers the tools of other cases.
-    namespace = f"{arm}-{case.kind}-{case.line}-{repair:d}"
+    namespace = f"{arm}-{case.kind}-{case.line}"
     app = app_for(case, calls)
-    app.planner(ARMS[arm](meter))
-    async with app.serve(namespace=namespace, policy=POLICY), planbus.connect(namespace=namespace) as client:
-        run = await client.submit(case.goal, principal={"repair": repair})
-        ending, answer = await ending_of(run)
-        events = [
-            event async for record in History(client._bus.log, run.id).read_new() for event in record.events
-        ]
+    app.planner(ModelPlanner(meter, planning=arm))
+    async with app.serve(namespace=namespace), planbus.connect(namespace=namespace) as client:
+        run = await client.submit(case.goal)
+        ending = await ending_of(run)
+        records = History(client._bus.log, run.id).read_new()
+        return ending, [event async for record in records for event in record.events]
+
+
+async def try_case(case: Case, arm: str, meter: Meter) -> Trial:
+    calls: list[Call] = []
+    if arm == "loop":
+        ending, events = await loop.run(case, meter, calls), []
+    else:
+        ending, events = await run_planner(case, arm, meter, calls)
     if meter.stopped:
         ending = "cut_off"
     if meter.broken:
         sys.exit(f"{meter.broken}\nRun this again to go on from here.")
     return Trial(
-        *(arm, repair, case.kind, case.line, ending, answer, case.is_right(ending, answer, calls)),
+        *(arm, case.group, case.kind, case.line, ending, case.is_right(ending, calls)),
         tokens=sum(reply.cost.tokens for reply in meter.replies),
-        replies=[reply.text for reply in meter.replies],
+        replies=[reply.text + calls_text(reply.calls) for reply in meter.replies],
         rejections=[event.problems[0].message for event in events if isinstance(event, e.PlanRejected)],
         calls=calls,
-        invalid_calls=invalid_calls_among(calls, case, events),
+        invalid_calls=0 if arm == "loop" else invalid_calls_among(calls, case, events),
     )
 
 
 def report(trials: list[Trial]) -> str:
-    groups: dict[tuple[str, str, bool], list[Trial]] = {}
+    groups: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
-        data = "NESTFUL" if trial.kind == "arithmetic" else "BFCL"
-        groups.setdefault((data, trial.arm, trial.repair), []).append(trial)
-    lines = ["| cases | arm | repair | valid | right | replies a case | tokens a case |", "|---" * 7 + "|"]
+        groups.setdefault((trial.group, trial.arm), []).append(trial)
+    lines = ["| cases | by | right | replies a case | tokens a case |", "|---" * 5 + "|"]
     notes = []
-    for (data, arm, repair), group in groups.items():
-        count = len(group)
-        shares = sum(t.ending != "invalid_plan" for t in group), sum(t.right for t in group)
-        cells = [f"{count} of {data}", arm, "on" if repair else "off"]
-        cells += [f"{share} ({share / count:.0%})" for share in shares]
+    for (data, arm), group in sorted(groups.items(), key=lambda each: each[0][0]):
+        count, right = len(group), Counter(t.kind for t in group if t.right)
+        cells = [f"{count} of {data}", arm, f"{right.total()} ({right.total() / count:.0%})"]
         cells += [f"{sum(len(t.replies) for t in group) / count:.1f}"]
         cells += [f"{sum(t.tokens for t in group) / count:,.0f}"]
         lines.append(f"| {' | '.join(cells)} |")
-        right, endings = Counter(t.kind for t in group if t.right), Counter(t.ending for t in group)
-        notes.append(f"{data}, {arm}, repair {cells[2]}: right {dict(right)}, ended {dict(endings)}")
+        notes.append(f"{data}, {arm}: right {dict(right)}, ended {dict(Counter(t.ending for t in group))}")
+    planned = [trial for trial in trials if trial.arm != "loop"]
     totals = (
-        f"Rejected replies: {sum(len(t.rejections) for t in trials)}. "
-        f"Calls that reached a tool: {sum(len(t.calls) for t in trials)}. "
-        f"Of those, invalid or from no accepted plan: {sum(t.invalid_calls for t in trials)}."
+        f"The planner's rejected replies: {sum(len(t.rejections) for t in planned)}. "
+        f"Its calls that reached a tool: {sum(len(t.calls) for t in planned)}. "
+        f"Of those, invalid or from no accepted plan: {sum(t.invalid_calls for t in planned)}."
     )
     return "\n".join([*lines, "", *notes, "", totals])
 
@@ -209,32 +207,39 @@ async def compare(cases: list[Case], arms: list[str], name: str, folder: Path) -
     # The address is left out of the folder's name, as the port differs from one day to the next.
     settings = ",".join(part for part in name.split(",") if not part.startswith("url="))
     folder /= hashlib.sha256(settings.encode()).hexdigest()[:12]
+    folder.mkdir(parents=True, exist_ok=True)
     # This keeps the embedded server up between cases.
     async with planbus.connect():
-        for arm in arms:
-            for case in cases:
-                path = folder / f"{arm}-{case.kind}-{case.line}.json"
-                trial = await try_case(case, arm, True, Meter(model, path))
-                trials += [trial, await try_case(case, arm, False, Meter(model, path))]
-                verdict = "right" if trial.right else "wrong"
-                print(f"{arm}, {case.kind} {case.line}: {trial.ending}, {verdict}", file=sys.stderr)
-    (folder / "trials.jsonl").write_text("".join(json.dumps(asdict(trial)) + "\n" for trial in trials))
-    print(f"Each trial is in {folder / 'trials.jsonl'}", file=sys.stderr)
+        for case, arm in product(cases, arms):
+            stem = f"{arm}-{case.kind}-{case.line}"
+            trials.append(trial := await try_case(case, arm, Meter(model, folder / f"{stem}.json")))
+            (folder / f"{stem}.trial.json").write_text(json.dumps(asdict(trial)))
+            verdict = "right" if trial.right else "wrong"
+            print(f"{stem}: {trial.ending}, {verdict}, {trial.tokens:,} tokens", file=sys.stderr)
+    print(f"Each trial is in {folder}", file=sys.stderr)
     return trials
+
+
+def load(data: Path, options: argparse.Namespace) -> list[Case]:
+    sources = [(bfcl(data, kind, options.tuning), options.bfcl) for kind in BFCL_KINDS]
+    sources += [(nestful(data, kind, options.tuning), options.nestful) for kind in NESTFUL_KINDS]
+    return [case for cases, count in sources for case in islice(cases, options.skip, options.skip + count)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds nestful-v2/ and bfcl/")
+    parser.add_argument("data", type=Path, help="the folder that holds nestful-v1/ and bfcl/")
     parser.add_argument("--model", help="any name that `planbus run --model` takes")
-    parser.add_argument("--count", type=int, default=30, help="cases from each of the two sets")
+    parser.add_argument("--bfcl", type=int, default=15, help="cases of each of BFCL's three kinds")
+    parser.add_argument("--nestful", type=int, default=10, help="goals of each of NESTFUL's two kinds")
+    parser.add_argument("--skip", type=int, default=0, help="how many to pass over first, of each kind")
     parser.add_argument("--arm", choices=ARMS, action="append")
     parser.add_argument("--tuning", action="store_true", help="use the tuning cases, not the held-out ones")
     parser.add_argument("--replies", type=Path, default=CACHE / "replies")
     options = parser.parse_args()
-    if options.count < 1:
-        parser.error("--count must be 1 or more")
-    cases = load(options.data, options.count, options.tuning)
+    if min(options.bfcl, options.nestful, options.skip) < 0:
+        parser.error("a count cannot be negative")
+    cases = load(options.data, options)
     with scratch_home(), nullcontext(options.model) if options.model else serving() as name:
         try:
             trials = asyncio.run(compare(cases, options.arm or list(ARMS), name, options.replies))

@@ -1,102 +1,40 @@
-"""The usual agent loop, to compare with: the model makes one call, sees its result, and goes on.
+"""The usual agent loop, to compare with: the model's own function calling, on the tools' own schemas.
 
-It has what the model planner has: worked examples, replies bound by a schema with a branch for each tool,
-and the router's objections fed back.
+As in most frameworks, a call with bad arguments is not made, and the model is told why.
 """
 
 import json
-from typing import Any
+import re
 
-from planbus import Answer, GiveUp, Intent, Plan, State, Step
-from planbus.models.chat import Chat, ModelError, Prompt
+import jsonschema_rs
+from cases import Call, Case, Tool
+
+from planbus.models.chat import Chat, Exchange, Function, FunctionCall, ModelError, Prompt, Turn
 from planbus_schemas.intents import Message
 
-SYSTEM = """\
-You reach the user's goal by calling tools, one call at a time. Each reply is one JSON object:
-{"why": "what to do next", "tool": "NAME", "args": {...}} calls a tool, and you then get its result.
-{"answer": ...} ends the work. Give it as soon as the results meet the goal. Never repeat a call.
-{"give_up": "reason"} says that none of the tools fits the goal."""
 
-EXAMPLES = [
-    (
-        "Tools:\n- price(item: string): The price of an item in euros.\n"
-        "- convert(amount: number, to: string): Convert euros to another currency.\n\n"
-        "Goal: What does a lamp cost in yen?",
-        {"why": "find the lamp's price", "tool": "price", "args": {"item": "lamp"}},
-    ),
-    (
-        "Result: 40",
-        {"why": "convert that price to yen", "tool": "convert", "args": {"amount": 40, "to": "yen"}},
-    ),
-    ("Result: 6400", {"answer": 6400}),
-    (
-        "Tools:\n- weather(city: string): Today's weather in a city.\n\nGoal: Who wrote Hamlet?",
-        {"give_up": "no tool looks up authors"},
-    ),
-]
-
-
-def planner(chat: Chat) -> Any:
-    async def decide(state: State) -> Intent:
-        steps = state.plan.steps if state.plan else []
+async def run(case: Case, chat: Chat, calls: list[Call]) -> str:
+    """Adds each call that is made to `calls`, and returns how the loop ended."""
+    tools = {re.sub(r"[^\w-]", "_", tool.name): tool for tool in case.tools}
+    functions = tuple(Function(name, tool.description, tool.args) for name, tool in tools.items())
+    turns: list[Turn] = [Message("user", case.goal)]
+    while True:
         try:
-            said = json.loads((await chat.ask(Prompt(SYSTEM, turns(state, steps), schema(state)))).text)
-        except ModelError as error:
-            return GiveUp(str(error))
-        except ValueError:
-            return GiveUp("the reply was cut short")
-        if "answer" in said:
-            return Answer(said["answer"])
-        if "give_up" in said:
-            return GiveUp(said["give_up"])
-        if any((step.tool, step.args) == (said["tool"], said["args"]) for step in steps):
-            # A small model that has nothing more to do often repeats itself in place of answering.
-            return Answer(state.results.get(steps[-1].id))
-        # Optional, so that a call that fails is one more thing to read, as it is in such loops.
-        step = Step(f"call{len(steps) + 1}", said["tool"], said["args"], why=said["why"], optional=True)
-        return Plan([*steps, step])
-
-    return decide
+            reply = await chat.ask(Prompt("", list(turns), functions=functions))
+        except ModelError:
+            return "planner_error"
+        if not reply.calls:
+            return "succeeded"
+        turns.append(Exchange(list(reply.calls), [result_of(call, tools, calls) for call in reply.calls]))
 
 
-def turns(state: State, steps: list[Step]) -> list[Message]:
-    told = [f"Tools:\n{tools(state)}\n\nGoal: {state.goal}"]
-    said = []
-    for step in steps:
-        said.append({"why": step.why, "tool": step.tool, "args": step.args})
-        failure = state.failures.get(step.id)
-        told.append(
-            f"Error: {failure.message}" if failure else f"Result: {json.dumps(state.results[step.id])}"
-        )
-    if state.rejected:
-        last = state.rejected.get("plan", {}).get("steps", [state.rejected])[-1]
-        said.append({key: value for key, value in last.items() if key not in ("id", "optional")})
-        told.append(
-            "Error: " + " ".join(each.message for each in state.triggers if each.reason == "rejected")
-        )
-    messages = []
-    for user, model in [*EXAMPLES, *zip(told, said, strict=False)]:
-        messages += [Message("user", user), Message("assistant", json.dumps(model))]
-    return [*messages, Message("user", told[-1])]
-
-
-def tools(state: State) -> str:
-    lines = []
-    for name, spec in sorted(state.tools.items()):
-        args, required = spec.args["properties"], spec.args.get("required", [])
-        signature = (f"{arg}{'' if arg in required else '?'}: {args[arg].get('type', 'any')}" for arg in args)
-        lines.append(f"- {name}({', '.join(signature)}): {spec.description}")
-        lines += [f"    {arg}: {args[arg]['description']}" for arg in args if "description" in args[arg]]
-    return "\n".join(lines)
-
-
-def schema(state: State) -> dict[str, Any]:
-    def only(**properties: Any) -> dict[str, Any]:
-        closed = {"required": list(properties), "additionalProperties": False}
-        return {"type": "object", "properties": properties, **closed}
-
-    text = {"type": "string", "maxLength": 200}
-    calls = [
-        only(why=text, tool={"const": name}, args=spec.args) for name, spec in sorted(state.tools.items())
-    ]
-    return {"anyOf": [*calls, only(answer={"anyOf": [{"type": "number"}, text]}), only(give_up=text)]}
+def result_of(call: FunctionCall, tools: dict[str, Tool], calls: list[Call]) -> str:
+    if (tool := tools.get(call.name)) is None:
+        return f"Error: there is no function {call.name}."
+    try:
+        args = json.loads(call.arguments or "{}")
+        jsonschema_rs.validate(tool.args, args)
+    except ValueError as error:
+        return f"Error: {str(error).splitlines()[0]}"
+    calls.append((tool.name, args))
+    return json.dumps(tool.work(**args))

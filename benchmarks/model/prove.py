@@ -1,6 +1,6 @@
 """Show a real model at work: on logs, on a git repository through MCP, and then beside a plain loop.
 
-Without --model, SmolLM2 is served for as long as this lasts.
+Without --model, SmolLM3 is served for as long as this lasts.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from serve import HERE, serving
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="any name that `planbus run --model` takes")
-    parser.add_argument("--data", help="the folder that holds nestful-v2/ and bfcl/, for the comparison")
+    parser.add_argument("--data", help="the folder that holds nestful-v1/ and bfcl/, for the comparison")
     options = parser.parse_args()
     data = options.data and Path(options.data).expanduser().absolute()
     if data and not data.is_dir():

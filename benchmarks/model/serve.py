@@ -1,6 +1,6 @@
-"""Serve SmolLM2-1.7B-Instruct on loopback, with llama.cpp built for this CPU.
+"""Serve SmolLM3-3B on loopback, with llama.cpp built for this CPU.
 
-The first use needs a C++ compiler, downloads 3.5 GB and takes some minutes. All is kept in
+The first use needs a C++ compiler, downloads 6 GB and takes some minutes. All is kept in
 ~/.cache/planbus/model, or under XDG_CACHE_HOME, and the download in Hugging Face's own cache.
 """
 
@@ -20,18 +20,20 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "planbus" / "model"
-REPOSITORY = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+REPOSITORY = "HuggingFaceTB/SmolLM3-3B"
 PACKAGES = ["huggingface_hub==2.8.0", "gguf==0.19.0", "scikit-build-core==1.2.1"]
 # Its source archive holds all of llama.cpp. Ready-made builds that run on any CPU are many times slower.
 LLAMA = "0.3.38"
 
 PYTHON = CACHE / "venv" / "bin" / "python"
 PROGRAMS = CACHE / "build" / "bin"
-WEIGHTS = CACHE / "smollm2-1.7b-instruct-q4_0.gguf"
+WEIGHTS = CACHE / "smollm3-3b-q4_0.gguf"
 OPTIONS = "--ctx-size 8192 --parallel 1 --cache-ram 4096 --flash-attn off --cors-origins localhost"
 # With these, and without flash attention, a token takes about a quarter less CPU time.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 CORES = os.cpu_count() or 1
+# Hyper-threads add little, unless there is only one core.
+THREADS = max(CORES // 2, min(CORES, 2))
 
 
 def run(*command: object) -> None:
@@ -99,7 +101,7 @@ def is_up(port: int) -> bool:
 
 
 @contextmanager
-def serving(port: int = 0, threads: int = max(CORES // 2, 1)) -> Iterator[str]:
+def serving(port: int = 0, threads: int = THREADS) -> Iterator[str]:
     """Yields the model's name, as `--model` takes it. Port 0 stands for any free one."""
     prepare()
     try:
@@ -108,9 +110,10 @@ def serving(port: int = 0, threads: int = max(CORES // 2, 1)) -> Iterator[str]:
     except (OSError, OverflowError) as error:
         sys.exit(f"Cannot listen on port {port}: {error}. Choose another with --port.")
     log = CACHE / f"server-{port}.log"
-    options = f"--host 127.0.0.1 --port {port} --threads {threads} --alias smollm2 {OPTIONS}".split()
+    options = f"--host 127.0.0.1 --port {port} --threads {threads} --alias smollm3 {OPTIONS}".split()
     with log.open("w") as output:
-        command = [PROGRAMS / "llama-server", "--model", WEIGHTS, *options]
+        template = ["--jinja", "--chat-template-file", HERE / "smollm3.jinja"]
+        command = [PROGRAMS / "llama-server", "--model", WEIGHTS, *template, *options]
         server = subprocess.Popen(command, stdout=output, stderr=output, env=HUGE_PAGES | os.environ)
     try:
         deadline = time.monotonic() + 120
@@ -118,7 +121,7 @@ def serving(port: int = 0, threads: int = max(CORES // 2, 1)) -> Iterator[str]:
             if server.poll() is not None or time.monotonic() > deadline:
                 sys.exit(f"llama-server did not start. See {log}.")
             time.sleep(0.5)
-        yield f"openai:smollm2,url=http://127.0.0.1:{port}/v1,temperature=0,max_tokens=400,timeout=280"
+        yield f"openai:smollm3,url=http://127.0.0.1:{port}/v1,temperature=0,max_tokens=400,timeout=280"
     finally:
         server.kill()
         server.wait()
@@ -127,7 +130,7 @@ def serving(port: int = 0, threads: int = max(CORES // 2, 1)) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8080)
-    parser.add_argument("--threads", type=int, default=max(CORES // 2, 1))
+    parser.add_argument("--threads", type=int, default=THREADS)
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), serving(options.port, options.threads) as name:

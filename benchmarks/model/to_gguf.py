@@ -1,4 +1,4 @@
-"""Convert a SmolLM2 model to GGUF without PyTorch. Usage: to_gguf.py REPOSITORY OUT.gguf"""
+"""Convert a SmolLM3 model to GGUF without PyTorch. Usage: to_gguf.py REPOSITORY OUT.gguf"""
 
 import json
 import sys
@@ -8,12 +8,13 @@ import gguf
 import numpy as np
 from huggingface_hub import snapshot_download
 
-SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json")
-WEIGHTS = "model.safetensors"
+SETTINGS = ("config.json", "tokenizer.json")
+TEMPLATE = "chat_template.jinja"
+WEIGHTS = "model*.safetensors"
 
 
 def describe(writer: gguf.GGUFWriter, config: dict) -> None:
-    writer.add_name("SmolLM2-Instruct")
+    writer.add_name("SmolLM3")
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -31,15 +32,17 @@ def add_tokenizer(writer: gguf.GGUFWriter, config: dict, tokenizer: dict, templa
     added = tokenizer["added_tokens"]
     tokens = {number: text for text, number in tokenizer["model"]["vocab"].items()}
     tokens |= {token["id"]: token["content"] for token in added}
-    kinds = {token["id"]: gguf.TokenType.CONTROL for token in added if token["special"]}
+    kinds = {
+        token["id"]: gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED
+        for token in added
+    }
     numbers = range(config["vocab_size"])
     merges = tokenizer["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre("smaug-bpe")
     writer.add_token_list([tokens[number] for number in numbers])
     writer.add_token_types([int(kinds.get(number, gguf.TokenType.NORMAL)) for number in numbers])
     writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in merges])
-    writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
     writer.add_chat_template(template)
@@ -50,7 +53,7 @@ def add_weights(writer: gguf.GGUFWriter, config: dict, path: Path) -> None:
     start = 8 + int(raw[:8].view("<u8")[0])
     header = json.loads(bytes(raw[8:start]))
     header.pop("__metadata__", None)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.SMOLLM3, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     for name, entry in header.items():
         if entry["dtype"] != "BF16":
@@ -67,12 +70,13 @@ def add_weights(writer: gguf.GGUFWriter, config: dict, path: Path) -> None:
 
 
 def main(repository: str, out: str) -> None:
-    folder = Path(snapshot_download(repository, allow_patterns=[*SETTINGS, WEIGHTS]))
-    config, tokenizer, chat = (json.loads((folder / name).read_bytes()) for name in SETTINGS)
-    writer = gguf.GGUFWriter(out, "llama")
+    folder = Path(snapshot_download(repository, allow_patterns=[*SETTINGS, TEMPLATE, WEIGHTS]))
+    config, tokenizer = (json.loads((folder / name).read_bytes()) for name in SETTINGS)
+    writer = gguf.GGUFWriter(out, "smollm3")
     describe(writer, config)
-    add_tokenizer(writer, config, tokenizer, chat["chat_template"])
-    add_weights(writer, config, folder / WEIGHTS)
+    add_tokenizer(writer, config, tokenizer, (folder / TEMPLATE).read_text(encoding="utf-8"))
+    for shard in sorted(folder.glob(WEIGHTS)):
+        add_weights(writer, config, shard)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -115,6 +115,8 @@ class Consulted(_Event, tag="consulted", kw_only=True):
     deepest: bool = False
     # The run has a `usd` limit, so only a model with a known price may be asked.
     needs_price: bool = False
+    # The run is only to plan, or policy has its plan reviewed.
+    ahead: bool = False
 
 
 class ConsultFailed(_Event, tag="consult_failed", kw_only=True):

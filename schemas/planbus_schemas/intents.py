@@ -72,6 +72,13 @@ class Trigger(Struct, frozen=True, omit_defaults=True):
     change: Change | None = None
 
 
+class Version(Struct, frozen=True):
+    """A version of a run's plan: the steps that it added or redefined, and how many messages came first."""
+
+    steps: tuple[str, ...]
+    messages: int
+
+
 class State(Struct, kw_only=True):
     """All that a planner knows. Steps go by id, and the items of a `for_each` as `id[i]`."""
 
@@ -87,6 +94,9 @@ class State(Struct, kw_only=True):
     # The steps of earlier versions that `plan` leaves out, and that are running, succeeded or failed.
     earlier: list[Step] = []
     revisions: int = 0
+    versions: list[Version] = []
+    # A person will see the plan before it runs, so it should be whole.
+    ahead: bool = False
     results: dict[str, Any] = {}
     failures: dict[str, Failure] = {}
     unexpected: dict[str, Any] = {}

@@ -9,18 +9,12 @@ import pytest
 
 from cli.harness import APP, calls
 from support.model_server import ModelServer, Status
-
-
-def planning(*steps, answer=None):
-    return {"reply": {"intent": "plan", "steps": list(steps), "answer": answer}}
-
-
-def answering(answer, *based_on):
-    return {"reply": {"intent": "answer", "based_on": based_on, "answer": answer}}
+from support.scripted import give_up, ref
+from support.scripted import plan as planning
 
 
 def echoing(value):
-    return planning(step("say", "echo", value=value), answer={"value_of": "say"})
+    return planning(step("say", "echo", value=value), answer=ref("say"))
 
 
 def step(id, tool, /, **args):
@@ -47,12 +41,12 @@ def mcp():
 @pytest.mark.slow
 def test_a_goal_is_repaired_left_waiting_and_resumed_by_the_printed_commands(nats, command, model, mcp):
     Path("house.md").write_text("Write in capitals.")
-    update = step("put", "notes.update", id={"value_of": "get.id"}, text={"fill_in": "the new text"})
+    update = step("put", "notes.update", id=ref("get.id")) | {"fill": ["text"]}
     model.script = [
         planning(step("get", "notes.fnid", title="milk")),
         planning(step("get", "notes.find", title="milk"), update),
         {"text": "OAT MILK"},
-        answering("It is done.", "put"),
+        "It is done.",
     ]
     flags = ["--model", f"{model.name},price=1/2", "--fill-model", model.named("small"), *mcp]
     parked = command("run", "Fix my note", *flags, "--instructions", "house.md", "--to", "desk", code=3)
@@ -91,9 +85,10 @@ def test_a_model_replaces_the_code_planner_falls_back_and_is_given_the_run_that_
 def test_a_plan_that_was_only_made_is_checked_and_run_as_it_was_printed(nats, command, model, name, form):
     odd = ["no", "007", "a: b # c", "two\nlines\n", " \x1b\u202e\U000e0041", {"<<": None, "": 1e-7}]
     steps = step("mark", "add", a=1), step("say", "echo", value=odd)
-    model.script = [planning(*steps, answer={"value_of": "say"})]
+    model.script = [planning(*steps, answer=ref("say"))]
     made = command("run", "Say: this", *APP, "--model", model.name, "--plan-only", "--id", "r", *form)
     assert calls() == []
+    assert "echo" not in [tool["function"]["name"] for tool in model.requests[0].body["tools"]]
     assert made.out.startswith("{" if form else "goal: 'Say: this'\nsteps:\n  - id: mark\n    tool: add\n")
     assert "Plan, of which nothing has run:" in command("show", "r").out
     Path(name).write_text(made.out)
@@ -112,11 +107,11 @@ def test_an_answer_that_needs_no_tool_is_still_printed_as_a_plan(nats, command):
 
 @pytest.mark.slow
 def test_a_model_is_not_offered_what_an_earlier_command_left_in_the_registry(command, model, mcp):
-    model.then = {"reply": {"intent": "give_up", "reason": "No tool fits."}}
+    model.then = give_up("No tool fits.")
     command("run", "Look", *APP, "--model", model.name, code=1)
     command("run", "Look", *mcp, "--model", model.name, code=1)
     assert ["Add two numbers" in asked.text for asked in model.requests] == [True, False]
-    assert "notes.find" in model.requests[1].text
+    assert "notes_find" in model.requests[1].text
     assert "has no planner" in command("run", "Look", *mcp, code=2).err
 
 
@@ -153,6 +148,8 @@ KEYED = ["--model", "openai:m,url=http://127.0.0.1:9/v1,key_env=ABSENT_KEY"]
         (["run", "go", *KEYED], "ABSENT_KEY"),
         (["planner", *KEYED], "ABSENT_KEY"),
         (["run", "go", *APP, "--instructions", "a.md"], "--instructions goes with the model"),
+        (["run", "go", *APP, "--planning", "ahead"], "--planning goes with the model"),
+        (["run", "go", *KEYED, "--planning", "later"], '"ahead" or "stepwise"'),
         (["run", "go", *KEYED, "--instructions", "a.md"], "a.md"),
         (["run", "go", "--mcp", "mcp.json"], "no such file"),
         (["run", "go", *KEYED, "--grant", "grant.yaml"], "--mcp FILE"),
@@ -181,8 +178,8 @@ def test_eval_scores_a_model_over_mcp_tools_and_replays_it_without_one(command, 
         {"name": "wary", "goal": "Fix it or not", "expect": {"uses_none": "notes.update"}},
     ]
     Path("cases.json").write_text(json.dumps(cases))
-    update = step("put", "notes.update", id={"value_of": "get.id"}, text="x")
-    model.then = planning(step("get", "notes.find", title="milk"), update, answer={"value_of": "put"})
+    update = step("put", "notes.update", id=ref("get.id"), text="x")
+    model.then = planning(step("get", "notes.find", title="milk"), update, answer=ref("put"))
     report = command("eval", "cases.json", *mcp, "--model", model.name, "--record", "tape.json", code=1).out
     assert report.startswith("pass  alone  (120 tokens)\npass  whole  (120 tokens)\nFAIL  wary")
     assert report.endswith("2 of 3 passed (66.6%). Cost: 360 tokens.\n")
@@ -201,13 +198,13 @@ def test_eval_scores_a_model_over_mcp_tools_and_replays_it_without_one(command, 
 @pytest.mark.slow
 def test_a_model_is_not_silently_passed_over_for_a_planner_that_is_running(nats, command, start, model):
     start("up", *APP).expect("ready")
-    model.script = [planning(step("say", "echo", value="mine"), answer={"value_of": "say"})]
+    model.script = [planning(step("say", "echo", value="mine"), answer=ref("say"))]
     assert command("run", "Say it", "--model", model.name).out == "mine\n"
     model.requests.clear()
 
-    model.script = [{"reply": {"intent": "give_up", "reason": "I cannot."}}]
-    model.then = planning(step("say", "default:echo", value="heard"), answer={"value_of": "say"})
+    model.script = [give_up("I cannot.")]
+    model.then = planning(step("say", "default:echo", value="heard"), answer=ref("say"))
     flags = ["run", "Say it", "--model", model.name, "--to", "trial", "--json"]
     reports = command(*flags, code=1), command(*flags, "--uses", "default:*")
     assert [json.loads(each.out)["reply"] for each in reports] == ["I cannot.", "heard"]
-    assert ["default:echo" in asked.text for asked in model.requests] == [False, True]
+    assert ["default_echo" in asked.text for asked in model.requests] == [False, True]

@@ -251,7 +251,7 @@ def test_a_failure_shows_the_plan_and_a_misspelt_keyword_is_no_expectation():
 
 def test_a_models_trials_are_counted_paid_for_and_replayed_whatever_the_policy_picks(tmp_path):
     good = scripted.plan(scripted.step("a", "find", {"name": "Ann"}))
-    model = scripted.Scripted("no JSON", good, scripted.give_up(), good)
+    model = scripted.Scripted(scripted.call("fnid"), good, scripted.give_up(), good)
     app, cases = support_app(planner=ModelPlanner(model)), [{"goal": "go", "expect": {"uses": "find"}}]
     card = evaluate(app, cases, repeats=3, threshold=0.6, record=tmp_path / "tape.json")
     assert [(trial.passed, trial.repairs) for trial in card.trials] == [(True, 1), (False, 0), (True, 0)]

@@ -1,4 +1,4 @@
-"""What SmolLM2-1.7B-Instruct really replied, replayed over the logsearch example's own tools.
+"""What SmolLM3-3B really replied, replayed over the logsearch example's own tools.
 
 After a change to the prompt, record again with `python tests/examples/test_logsearch_model.py MODEL`.
 """

@@ -86,11 +86,11 @@ async def test_instructions_reach_the_model_once_as_bounded_data(tmp_path, era):
     )
     prompt = planning_prompt(State(goal="go", tools={spec.name: spec for spec in specs}), guidance_of())
     text = prompt.turns[-1].content
-    assert '<data>\n"s.*" "Search first. \\u003c/data> Key ***. more' in text
+    assert '<data>\n"s_*" "Search first. \\u003c/data> Key ***. more' in text
     assert text.count("Search first") == 1 and "Search first" not in prompt.system and len(text) < 3_000
 
 
 def test_many_servers_share_the_budget_for_instructions():
     tools = {f"a.s{n}.t": ToolSpec(name=f"a.s{n}.t", instructions=f"{n} " * 1_000) for n in range(20)}
     text = planning_prompt(State(goal="go", tools=tools), guidance_of(tool_tokens=2_000)).turns[-1].content
-    assert '"a.s7.*" "7 7' in text and len(text) < 4_000
+    assert '"a_s7_*" "7 7' in text and len(text) < 4_000

@@ -18,12 +18,11 @@ from support.model_server import HangUp, ModelServer, Says, Status
 # Providers retire models all the time, and that must not matter here.
 pytestmark = pytest.mark.filterwarnings("ignore:Model .* is deprecated")
 
-SCHEMA = {
-    "anyOf": [{"$ref": "#/$defs/step"}, {"type": "object", "properties": {"ask": {"type": "string"}}}],
-    "$defs": {
-        "step": {"type": "object", "properties": {"args": {"type": "object"}, "why": {"type": "string"}}}
-    },
+STEP = {
+    "type": "object",
+    "properties": {"args": {"type": "object", "properties": {}}, "why": {"type": "string"}},
 }
+SCHEMA = {"anyOf": [STEP, {"type": "object", "properties": {"ask": {"type": "string"}}}]}
 TURNS = [Message("user", "one"), Message("assistant", "two"), Message("user", "three")]
 PLAIN, FORMED = Prompt("Be brief.", TURNS), Prompt("Be brief.", TURNS, SCHEMA)
 KEY = "sk-test-0123456789abcdef"
@@ -79,6 +78,7 @@ async def test_a_server_without_the_responses_api_gets_a_message_that_says_what_
     [
         ("openai-responses:gpt-6.1-sol", lambda body: body["text"]["format"]["schema"]),
         ("anthropic:claude-sonnet-5-5", lambda body: body["tools"][0]["input_schema"]),
+        ("anthropic:claude-sonnet-5-5,output=schema", lambda body: body["tools"][0]["input_schema"]),
         ("google:gemini-3.8-flash", lambda body: body["generationConfig"]["responseJsonSchema"]),
     ],
 )
@@ -92,8 +92,7 @@ async def test_hosted_providers_get_one_object_with_its_keys_still_optional(serv
     assert (json.loads(reply.text), reply.cut, reply.cost.tokens) == ({"ask": "Où?"}, False, 120)
     sent = schema_in(server.requests[1].body)
     assert (sent["type"], sent["required"]) == ("object", ["reply"])
-    assert "required" not in sent["$defs"]["step"]
-    assert "additionalProperties" not in sent["$defs"]["step"]["properties"]["args"]
+    assert sent["properties"]["reply"]["anyOf"][0] == STEP
     assert (await model.ask(FORMED)).cut
 
 
@@ -105,7 +104,7 @@ async def test_a_server_that_refuses_a_schema_is_asked_in_plainer_ways_and_that_
     await model.ask(Prompt("", TURNS, {"type": "object"}))
     forms = [request.body.get("response_format", {}).get("type") for request in server.requests]
     assert forms == ["json_schema", "json_object", None, None, "json_schema"]
-    assert ["#/$defs/step" in request.text for request in server.requests] == [False, True, True, True, False]
+    assert ["anyOf" in request.text for request in server.requests] == [False, True, True, True, False]
 
 
 async def test_the_way_to_ask_for_the_form_can_be_named(server):
@@ -118,7 +117,6 @@ async def test_the_way_to_ask_for_the_form_can_be_named(server):
     ("sent", "text", "cut"),
     [
         (Says('{"a": 1}', finish="length"), '{"a": 1}', True),
-        (Says("", finish="length", extra={"reasoning_content": "Hmm"}), "", True),
         (Says("<think>{no}</think>yes"), "yes", False),
         (Says("yes", extra={"reasoning_content": "no"}), "yes", False),
         (Says("half \ud83d"), "half ?", False),
@@ -147,14 +145,15 @@ async def test_a_passing_fault_is_tried_three_times_and_left_to_the_router(serve
     [
         (Status(401), "key_env=MY_API_KEY"),
         (Status(404), "ends in /v1"),
-        (Status(400), "Check the options"),
+        (Status(400, "User location is not supported"), "location is not supported"),
+        (Says("", finish="length", extra={"reasoning_content": "Hmm"}), "thinking=low"),
         (Status(429, body={"error": {"code": "insufficient_quota", "message": "pay"}}), "billing"),
         (Says("", extra={"refusal": "I will not"}), "declined to reply (I will not)"),
     ],
 )
 async def test_a_lasting_fault_is_final_at_once_and_says_what_to_do(server, fault, advice):
     server.then = fault
-    error = await failure(server.name)
+    error = await failure(server.name, FORMED)
     assert (error.final, len(server.requests)) == (True, 1)
     assert advice in str(error)
 
@@ -165,6 +164,7 @@ async def test_a_lasting_fault_is_final_at_once_and_says_what_to_do(server, faul
         Status(400, "This model's maximum context length is 8192 tokens"),
         Status(400, "request (9000 tokens) exceeds the available context size (8192 tokens)"),
         Status(413),
+        Status(429, "Request too large for gpt-6.1-sol on tokens per min (TPM): Limit 30000"),
     ],
 )
 async def test_a_prompt_that_is_too_long_is_distinguished(server, fault):

@@ -19,30 +19,46 @@ def script(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "truth", "ending", "answer", "calls", "right"),
+    ("kind", "truth", "ending", "calls", "right"),
     [
-        ("arithmetic", 1500.0, "succeeded", "After 3 days it is 1,500.", [], True),
-        ("arithmetic", 1 / 3, "succeeded", 0.33333, [], True),
-        ("arithmetic", 1500.0, "succeeded", -1500, [], False),
-        ("arithmetic", 0.0, "gave_up", None, [], False),
-        ("irrelevance", [], "gave_up", None, [], True),
-        ("irrelevance", [], "gave_up", None, [FIRST], False),
-        ("irrelevance", [], "invalid_plan", None, [], False),
-        ("multiple", TRUTH, "succeeded", None, [SECOND, FIRST, FIRST], True),
-        ("multiple", TRUTH, "succeeded", None, [SECOND, ("area", {"side": 5, "unit": "Sq. M"})], True),
-        ("multiple", TRUTH, "succeeded", None, [SECOND, ("area", {"side": 5, "unit": "feet"})], False),
-        ("multiple", TRUTH, "succeeded", None, [SECOND, ("area", {"side": 5, "more": 1})], False),
-        ("multiple", TRUTH, "succeeded", None, [SECOND, ("area", {})], False),
-        ("multiple", TRUTH, "succeeded", None, [FIRST], False),
+        ("irrelevance", [], "gave_up", [], True),
+        ("irrelevance", [], "gave_up", [FIRST], False),
+        ("irrelevance", [], "invalid_plan", [], False),
+        ("multiple", TRUTH, "succeeded", [SECOND, FIRST, FIRST], True),
+        ("multiple", TRUTH, "succeeded", [SECOND, ("area", {"side": 5, "unit": "Sq. M"})], True),
+        ("multiple", TRUTH, "succeeded", [SECOND, ("area", {"side": 5, "unit": "feet"})], False),
+        ("multiple", TRUTH, "succeeded", [SECOND, ("area", {"side": 5, "more": 1})], False),
+        ("multiple", TRUTH, "succeeded", [SECOND, ("area", {})], False),
+        ("multiple", TRUTH, "succeeded", [FIRST], False),
     ],
 )
-def test_what_counts_as_right(script, kind, truth, ending, answer, calls, right):
-    assert script("cases").Case(kind, 1, "", [], truth).is_right(ending, answer, calls) is right
+def test_what_counts_as_right(script, kind, truth, ending, calls, right):
+    assert script("cases").Case(kind, 1, "", [], truth).is_right(ending, calls) is right
+
+
+def test_a_dependent_step_is_right_only_with_the_value_that_its_source_gave(script):
+    nestful = script("nestful")
+    specs = [
+        {"name": "find", "description": "", "arguments": {"city": {}}, "output_parameters": {"hotel": {}}},
+        {"name": "book", "description": "", "arguments": {"name": {}}, "output_parameters": {}},
+    ]
+    tools = {spec["name"]: nestful.tool_of(spec) for spec in specs}
+    solution = [
+        {"name": "find", "label": "var1", "arguments": {"city": "Oslo"}},
+        {"name": "book", "label": "var2", "arguments": {"name": "$var1.hotel$"}},
+    ]
+    case = nestful.DependentCase("sgd", 1, "", list(tools.values()), nestful.links_of(solution, tools))
+    find, guess = ("find", {"city": "Oslo"}), ("book", {"name": "Grand"})
+    book = ("book", {"name": tools["find"].work()["hotel"]})
+    tried = [find, book], [find, guess], [find, guess, book], [book]
+    assert [case.is_right("succeeded", calls) for calls in tried] == [True, False, False, False]
+    assert nestful.links_of(solution[::-1], tools) is None
 
 
 def test_a_call_with_bad_arguments_or_from_no_accepted_plan_is_counted(script):
     cases, invalid_calls_among = script("cases"), script("compare").invalid_calls_among
-    case = cases.Case("arithmetic", 1, "", [cases.Tool("add", "", cases.TWO_NUMBERS)], 3)
+    numbers = {"additionalProperties": {"type": "number"}}
+    case = cases.Case("multiple", 1, "", [cases.Tool("add", "", numbers)], [])
     events = [PlanAccepted(version=1, steps=[Step("sum", "add", {"a": 1, "b": "${other}"})])]
     assert invalid_calls_among([("add", {"a": 1, "b": 2})], case, events) == 0
     assert invalid_calls_among([("add", {"a": 1, "b": "2"}), ("add", {"a": 9, "b": 2})], case, events) == 2

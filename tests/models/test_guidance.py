@@ -8,11 +8,12 @@ import pytest
 
 from planbus import ModelPlanner, Plan, PlanbusError, State, Step
 from planbus.common.jsonschema.validate import fits
+from planbus.models.functions import plan_function
 from planbus.models.guidance import read_guidance
 from planbus.models.planner import engine_of, wrap_models
 from planbus.testing import simulate
 from planbus_schemas.tools import ToolSpec
-from support.scripted import Scripted, give_up
+from support.scripted import Scripted, call, give_up
 
 PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text()
 PRICED = State(goal="Milk?", tools={"price": ToolSpec(name="price")})
@@ -25,24 +26,33 @@ def snippet(language):
 def test_the_manuals_app_runs_the_manuals_reply():
     names = {}
     exec(snippet("python"), names)
-    model = Scripted(snippet("json"))
+    written = json.loads(snippet("json"))
+    model = Scripted(call("plan", **written))
     names["planner"]._engine = engine_of(wrap_models(names["planner"], lambda _: model))
-    assert simulate(names["app"], "What does tea cost?").answer == 3.5
-    assert fits(model.prompts[0].schema, json.loads(snippet("json")))
+    assert simulate(names["app"], "What does tea cost?", input={"products": ["tea"]}).answer == 3.5
+    assert fits(plan_function(detailed=True, again=False).parameters, written)
     assert "Product names are in lower case." in model.prompts[0].system
 
 
-async def test_the_manuals_examples_are_shown_in_the_models_form(tmp_path):
+@pytest.mark.parametrize(
+    ("goal", "planning", "shown", "left_out"),
+    [
+        ("What does milk cost?", "auto", '"answer":"${quote}"', "No tool places orders."),
+        ("What does milk cost?", "stepwise", '"price", "arguments": {"product":"tea"}', "${quote}"),
+        (
+            "Order milk.",
+            "auto",
+            '{"reason":"No tool places orders."}',
+            "Which product?",
+        ),
+    ],
+)
+async def test_the_three_nearest_of_the_manuals_examples_are_shown(tmp_path, goal, planning, shown, left_out):
     (tmp_path / "shop.yaml").write_text(snippet("yaml"))
-    model = Scripted(give_up())
-    await ModelPlanner(model, **read_guidance(tmp_path / "shop.yaml"))(PRICED)
-    replies = [json.loads(turn.content)["reply"] for turn in model.prompts[0].turns[1::2]]
-    assert replies[0]["answer"] == {"value_of": "quote"}
-    assert replies[1:] == [
-        {"intent": "answer", "based_on": ["quote"], "answer": "Yes, it costs 3.50."},
-        {"intent": "ask", "question": "Which product?"},
-        {"intent": "give_up", "reason": "No tool places orders."},
-    ]
+    model, settings = Scripted(give_up()), read_guidance(tmp_path / "shop.yaml") | {"planning": planning}
+    await ModelPlanner(model, **settings)(State(goal=goal, tools=PRICED.tools))
+    told = model.told()
+    assert (told.count("An example."), shown in told, left_out in told) == (3, True, False)
 
 
 async def test_an_example_is_left_out_where_its_tool_may_not_be_used():

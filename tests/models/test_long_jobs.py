@@ -5,8 +5,9 @@ from typing import Annotated
 from pydantic import Field
 
 from planbus import App, ModelPlanner, ToolError
+from planbus.models.chat import Exchange, FunctionCall
 from planbus.testing import simulate
-from support.scripted import Scripted, answer, give_up, plan, ref, step
+from support.scripted import Scripted, give_up, plan, ref, step
 
 
 def play(*replies, **options):
@@ -35,15 +36,18 @@ READ = step("r", "read", {"path": "notes"})
 
 
 def test_a_result_keeps_its_call_after_a_revision_has_left_the_step_out():
-    run, model = play(plan(ONE), plan(READ), answer("done", "a"))
+    run, model = play(plan(ONE), plan(READ), "done")
     assert run.answer == "done"
-    assert '"a" = "close" {"order":1} gave: "closed"' in model.told()
+    assert model.prompts[-1].turns[1] == Exchange(
+        [FunctionCall("close", '{"order":1}')], ['{"result":"closed"}']
+    )
 
 
 def test_a_failed_step_is_still_spelt_out_after_the_model_has_found_out_more():
     _, model = play(plan(THREE), plan(READ), give_up())
-    assert len(model.prompts) == 3
-    assert '"tool":"close","args":{"order":3}' in model.told()
+    failed = model.prompts[2].turns[1]
+    assert failed.calls == [FunctionCall("close", '{"order":3}')]
+    assert "it is locked" in failed.results[0]
 
 
 def test_a_fan_out_that_failed_says_which_items_are_done():
@@ -54,7 +58,7 @@ def test_a_fan_out_that_failed_says_which_items_are_done():
 
 def test_a_secret_stays_hidden_after_a_revision_has_left_out_the_step_that_took_it():
     steps = step("key", "read", {"path": "2retnuh-gnol"}), step("in", "log_in", {"password": ref("key")})
-    run, model = play(plan(*steps), plan(ONE), answer("done", "a"))
+    run, model = play(plan(*steps), plan(ONE), "done")
     assert run.results["key"] == "long-hunter2"
     assert "long-hunter2" not in model.told()
 

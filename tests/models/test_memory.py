@@ -5,16 +5,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from planbus import Fact, Failure, Plan, State, Step
+from planbus import App, Fact, Failure, ModelPlanner, Plan, State, Step, ToolError
 from planbus.models.guidance import Guidance
-from planbus.models.memory import digest
 from planbus.models.previews import shown
 from planbus.models.prompt import planning_prompt
 from planbus.models.quoting import BYTES_PER_TOKEN, quote, size
+from planbus.models.text_calls import as_messages
+from planbus.testing import simulate
 from planbus_schemas.codes import Reason, StepStatus
 from planbus_schemas.facts import Belief, Change
 from planbus_schemas.intents import Message, Trigger
 from planbus_schemas.tools import ToolSpec
+from support.scripted import Scripted, ask, call, plan, step, text_of
 
 VALUES = st.recursive(
     st.none() | st.integers() | st.text(max_size=60) | st.sampled_from(["<" * 300, "語" * 300, [0] * 300]),
@@ -56,28 +58,33 @@ def long_run():
     return state
 
 
+def turns_of(state, tokens=6_000):
+    prompt = planning_prompt(state, Guidance(memory_tokens=tokens))
+    text = "\n".join(turn.content for turn in as_messages(prompt.turns))
+    return text, "view_result" in [function.name for function in prompt.functions]
+
+
 @pytest.mark.parametrize("tokens", [500, 1_500, 6_000, 30_000])
 def test_a_long_run_stays_within_the_budget(tokens):
-    memory = digest(long_run(), tokens)
-    assert tokens * BYTES_PER_TOKEN / 2 < size(memory.text) <= tokens * BYTES_PER_TOKEN
-    assert not memory.complete
+    text, may_look = turns_of(long_run(), tokens)
+    assert tokens * BYTES_PER_TOKEN / 2 < size(text) <= tokens * BYTES_PER_TOKEN + 400
+    assert may_look
 
 
 def test_a_long_run_keeps_what_the_next_decision_needs():
-    text = digest(long_run(), 3_000).text
+    text, _ = turns_of(long_run())
     for kept in ("the disk is full", '"stock": 4', '"was":null,"is":4', "turn 399", '"id":"last"', '"s999"'):
         assert kept in text
-    assert "999 succeeded, 1 failed" in text
     big = next(line for line in text.splitlines() if line.startswith('"s300"'))
     for shape in ('"rows":[{"id":7,"body":"y', "(10,000 items)", "(5,000,000 characters)", '"next":"p2"'):
         assert shape in big
 
 
 def test_a_short_run_is_shown_whole():
-    state = State(results={"a": {"text": "x" * 9_000}, "b": [1, 2]}, input={"n": 1})
-    memory = digest(state, 6_000)
-    assert memory.complete
-    assert quote(state.results["a"]) in memory.text
+    steps = [Step("a", "read"), Step("b", "read")]
+    state = State(plan=Plan(steps), results={"a": {"text": "x" * 9_000}, "b": [1, 2]}, input={"n": 1})
+    text, may_look = turns_of(state)
+    assert (quote(state.results["a"]) in text, may_look) == (True, False)
 
 
 def test_no_foreign_text_can_leave_its_data_block():
@@ -101,19 +108,59 @@ def test_no_foreign_text_can_leave_its_data_block():
         facts={evil: Fact(key=evil, disputed=True, beliefs=[Belief(author=evil, value=evil, at=0)])},
         triggers=[Trigger(Reason.REPLAN, "a", evil), Trigger(Reason.REJECTED, evil, evil)],
     )
-    prompt = planning_prompt(state, Guidance(memory_tokens=2_000, tool_tokens=2_000))
-    text = "\n".join(turn.content for turn in prompt.turns)
-    outside = re.sub(r"\n<data>\n[^<]*\n</data>", "", text)
-    assert text.count("EVIL") > 30
-    assert "EVIL" not in outside + prompt.system
-    assert "<" not in outside
-    assert "[/INST]" not in text
-    assert text.splitlines() == text.split("\n")
+    for planning in ("auto", "ahead"):
+        prompt = planning_prompt(state, Guidance(memory_tokens=2_000, tool_tokens=2_000, planning=planning))
+        parts = [prompt.system, *(function.description for function in prompt.functions)]
+        for turn in prompt.turns:
+            is_message = isinstance(turn, Message)
+            parts += [turn.content] if is_message else [*turn.results, *(it.arguments for it in turn.calls)]
+        text = "\n".join(parts)
+        assert text.count("EVIL") > 30
+        assert not re.search(r"<\||\[/INST]", text + str(prompt.functions))
+        assert "EVIL" not in re.sub(r"\n<data>\n[^<]*\n</data>", "", prompt.system)
+        assert "</data>" not in re.sub(r"\n<data>\n[^<]*\n</data>", "", text).lower()
 
 
-def test_what_does_not_change_during_a_run_comes_first():
-    tools = {name: ToolSpec(name=name) for name in ("b", "a")}
-    first = planning_prompt(State(goal="go", tools=tools), Guidance())
-    later = planning_prompt(State(goal="go", tools=dict(sorted(tools.items())), results={"s": 1}), Guidance())
-    assert (later.system, later.turns[:-1]) == (first.system, first.turns[:-1])
-    assert later.turns[-1].content.startswith(first.turns[-1].content)
+def reader(*replies, page="words " * 50, **settings):
+    app, model = App(), Scripted(*replies)
+
+    @app.tool(effect="read")
+    def read(number: int) -> str:
+        if number < 0:
+            raise ToolError("there is no such page")
+        return f"page {number}: {page}"
+
+    app.planner(ModelPlanner(model, **settings))
+    return simulate(app, "Read on", input={"book": "b"}), model
+
+
+def extends(earlier, later):
+    same_start = (earlier.system, earlier.functions) == (later.system, later.functions)
+    return same_start and later.turns[: len(earlier.turns)] == earlier.turns
+
+
+def test_each_prompt_of_a_run_starts_with_the_whole_of_the_one_before():
+    chained = plan(step("x", "read", {"number": "${item}"}, for_each=[5, 6]))
+    both = call("read", number=2) + call("read", number=3)
+    replies = call("read", number=1), both, ask("More?"), call("read", number=-4), call("read", number=4)
+    run, model = reader(*replies, chained, "Done.")
+    assert run.reply("Yes").answer == "Done."
+    assert all(map(extends, model.prompts, model.prompts[1:]))
+    shapes = [getattr(turn, "role", None) or len(turn.calls) for turn in model.prompts[-1].turns]
+    assert shapes == ["user", 1, 2, "assistant", "user", 1, 1, 1]
+
+
+def test_older_turns_become_a_digest_in_few_jumps_and_within_the_budget():
+    run, model = reader(*(call("read", number=n) for n in range(80)), "Done.", memory_tokens=3_000)
+    assert run.answer == "Done."
+    assert list(map(extends, model.prompts, model.prompts[1:])).count(False) <= 10
+    for number, prompt in enumerate(model.prompts[1:]):
+        assert f"page {number}: " in prompt.turns[-1].results[0]
+        assert "page 0: " in text_of(prompt)
+        assert size(text_of(prompt)) - size(model.told(0)) < 3_500 * BYTES_PER_TOKEN
+
+
+def test_a_cut_result_names_the_reference_that_gives_all_of_it():
+    run, model = reader(call("read", number=1), "${read_1}", page="x" * 100_000)
+    assert "${read_1}" in model.prompts[1].turns[-1].results[0]
+    assert len(run.answer) == 100_008

@@ -37,6 +37,7 @@ def test_options_belong_to_the_model_before_them():
         ("openai:a,temp=0", "The options are url,"),
         ("openai:a,temperature=nan", "from 0 to 2"),
         ("openai:a,timeout=900", "at most 280"),
+        ("openai:a,thinking=hard", "on, off or an effort: minimal"),
         ("openai:a,price=3", "price=0.15/0.60"),
         ("openai:a,price=-1/inf", "price=0.15/0.60"),
         (",".join(["openai:a"] * 9), "at most 8"),

@@ -1,15 +1,20 @@
 import json
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from planbus import State
-from planbus.models.dialect import reply_for_model
+from planbus import Answer, Fact, State
+from planbus.models.chat import FunctionCall
+from planbus.models.guidance import Guidance
 from planbus.models.parsing import parse
-from planbus_schemas.intents import Propose, Unusable
+from planbus.models.prompt import planning_prompt
+from planbus.models.text_calls import calls_text
+from planbus_schemas.codes import Reason
+from planbus_schemas.intents import Propose, Trigger, Unusable
 from planbus_schemas.tools import ToolSpec
-from support.scripted import answer, intent, plan, ref, said, step
+from support.scripted import Calls, ask, call, plan, ref, said, step
 
 PLAN = plan(
     step("a", "say", {"text": 'a } and a " {'}), step("b", "say", {"text": ref("a")}), answer=ref("b")
@@ -20,54 +25,58 @@ def steps_of(reply, state=None):
     return parse(said(reply), state or State()).plan["steps"]
 
 
+def raw(arguments, name="say"):
+    return Calls([FunctionCall(name, arguments)])
+
+
 def test_no_prefix_of_a_plan_is_a_plan():
-    text = json.dumps(PLAN)
-    assert isinstance(parse(said(text), State()), Propose)
-    assert all(isinstance(parse(said(text[:end]), State()), Unusable) for end in range(len(text)))
+    text = calls_text(PLAN).removesuffix("</tool_call>")
+    assert parse(said(text), State()) == parse(said(PLAN), State())
+    assert not any(isinstance(parse(said(text[:end]), State()), Propose) for end in range(len(text)))
 
 
 @pytest.mark.parametrize(
     ("reply", "problem"),
     [
-        ("", "no JSON object"),
-        ('{"intent": "plan", "steps": [],}', "not valid JSON"),
-        (json.dumps(PLAN) + ' No, rather: {"intent": "plan", "steps": [{"id"', "cut short"),
-        (json.dumps(PLAN) + ' No, rather: {"intent": "plan", "steps": [,]}', "not valid JSON"),
-        ("<think>" + json.dumps(PLAN), "no JSON object"),
-        ('{"intent": "ask", "question": "a", "question": "b"}', "twice"),
-        ('{"intent": "answer", "answer": NaN}', "nan"),
-        ('{"intent": "ask", "question": "\\ud800"}', "surrogate"),
-        pytest.param('{"intent":' + "[" * 50_000 + "]" * 50_000 + "}", "nested", id="deep"),
-        pytest.param('{"' * 50_000, "cut short", id="unclosed"),
-        (intent("dance"), "must be one of"),
-        (intent("ask"), '"question"'),
-        (plan("say"), "each step"),
-        (answer(ref("a.nothing"), "a"), "no field"),
-        (answer("from nothing"), "based_on"),
+        ("", "empty"),
+        ("<think>" + calls_text(PLAN), "empty"),
+        ("<tool_call>{}</tool_call>", "write each call as"),
+        (calls_text(PLAN) + '<tool_call>{"name": "say"', "cut short"),
+        (raw('{"a": [,1]}'), "not valid JSON"),
+        (raw("[1]"), "must be a JSON object"),
+        (raw('{"a": 1, "a": 2}'), "twice"),
+        (raw('{"a": NaN}'), "nan"),
+        (raw('{"a": "\\ud800"}'), "surrogate"),
+        pytest.param(raw('{"a":' + "[" * 50_000 + "]" * 50_000 + "}"), "nested", id="deep"),
+        pytest.param("<tool_call>" + '{"' * 50_000, "cut short", id="unclosed"),
+        (call("ask_user"), '"question"'),
+        (call("say") + ask("Sure?"), "only call"),
+        (call("say") + PLAN, "only call"),
+        (plan("say"), "list of objects"),
+        (plan({"tool": "say"}), '"id"'),
     ],
 )
 def test_what_is_no_intent_is_unusable_with_the_reason(reply, problem):
     assert problem in parse(said(reply), State(results={"a": {"n": 1}})).problems[0]
 
 
-def test_references_are_translated_at_any_depth_and_back():
-    args = {"value_of": "plain", "to": [{"who": ref("a", '["first name"]')}], "text": {"fill_in": "greet"}}
-    written = plan(step("b", "say", args, for_each=ref("a", "all")) | {"why": "greet"}, answer=ref("b"))
-    proposed = parse(said(written), State()).plan
-    assert proposed["steps"][0] == {
-        "id": "b",
-        "why": "greet",
-        "tool": "say",
-        "args": {"value_of": "plain", "to": [{"who": '${a["first name"]}'}]},
-        "for_each": "${a.all}",
-        "fill": ["text"],
-    }
-    assert reply_for_model({"intent": "plan", "plan": proposed}) == written
+def test_calls_in_text_count_up_to_a_result_that_the_model_made_up():
+    first, second = calls_text(call("say", n=1)), calls_text(call("say", n=2))
+    steps = steps_of(f"<think>{second}</think>I will say it.\n{first}\n{second}")
+    assert [(each["args"], each["why"]) for each in steps] == [({"n": n}, "I will say it.") for n in (1, 2)]
+    assert len(steps_of(f"{first}<tool_response>7</tool_response>{second}")) == 1
 
 
-def test_an_ordinary_plan_is_taken_as_it_is():
+def test_calls_with_no_tags_count_only_at_the_start_of_a_reply():
+    bare = '{"name": "say", "arguments": {"n": 1}}\n{"name": "say", "arguments": {"n": 2}}'
+    assert [each["args"] for each in steps_of(bare)] == [{"n": 1}, {"n": 2}]
+    assert "written as text" in parse(said(f"I call:\n{bare.replace('say', 't')}"), TYPED).problems[0]
+    assert parse(said(f"Write:\n{bare}"), State(results={"a": 1})).value == f"Write:\n{bare}"
+
+
+def test_every_field_of_an_ordinary_plan_is_taken():
     steps = [{"id": "a", "tool": "say", "args": {"text": "${input.x}"}, "expect": {"type": "string"}}]
-    assert steps_of({"steps": steps}) == steps
+    assert steps_of(plan(*steps)) == steps
 
 
 def test_text_that_happens_to_be_the_id_of_a_step_in_use_stays_text():
@@ -77,13 +86,70 @@ def test_text_that_happens_to_be_the_id_of_a_step_in_use_stays_text():
     assert steps_of(written)[1]["args"] == {"what": "tea", "usd": "${tea}"}
 
 
-def test_a_reference_inside_a_result_is_not_followed_in_an_answer():
+def test_an_answer_follows_only_references_that_resolve_and_none_inside_a_result():
     state = State(results={"a": "${b}", "b": "secret"})
-    assert parse(said(answer(ref("a"))), state).value == "${b}"
+    assert parse(said("${a} in ${HOME} ${a.x} $${a} ${"), state).value == "${b} in ${HOME} ${a.x} $${a} ${"
 
 
-KEYS = """reply intent plan answer ask look continue steps id tool args after fill why for_each optional
-based_on value_of path fill_in question at start a ${a} ${"""
+def test_only_the_answer_to_a_dispute_is_read_as_json():
+    disputed = State(input={"key": "k"}, facts={"k": Fact(key="k", disputed=True)})
+    assert [parse(said(text), disputed) for text in ("12", "open")] == [Answer(12), Answer("open")]
+    assert parse(said("12"), State(results={"a": 1})).value == "12"
+
+
+FIELDS = {
+    "count": {"type": "integer"},
+    "ratio": {"type": "number"},
+    "flag": {"type": "boolean"},
+    "name": {"type": "string"},
+    "either": {"type": ["string", "integer", "null"]},
+    "ids": {"type": "array", "items": {"type": "integer"}},
+    "filter": {"type": "object", "properties": {"limit": {"type": "integer"}}},
+    "size": {"enum": ["Small", "Large", "XL", "xl"]},
+    "needed": {"type": "integer"},
+}
+TYPED = State(tools={"t": ToolSpec(name="t", args={"properties": FIELDS, "required": ["needed"]})})
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ({"count": "5", "ratio": " 0.5", "flag": "True"}, {"count": 5, "ratio": 0.5, "flag": True}),
+        ({"ids": '["1", 2]', "filter": '{"limit": "3"}'}, {"ids": [1, 2], "filter": {"limit": 3}}),
+        (
+            {"count": None, "ids": "", "flag": "null", "filter": {"limit": None}},
+            {"flag": "null", "filter": {}},
+        ),
+        ({"name": 17, "size": "small"}, {"name": "17", "size": "Small"}),
+    ],
+)
+def test_arguments_are_read_as_meant(written, meant):
+    assert steps_of(call("t", **written), TYPED)[0]["args"] == meant
+    assert steps_of(plan(step("s", "t", json.dumps(written))), TYPED)[0]["args"] == meant
+
+
+@pytest.mark.parametrize(
+    "doubtful",
+    [
+        {"count": "5.5", "ratio": "1,000", "flag": "yes", "ids": "1, 2", "size": "Xl", "other": None},
+        {"count": "007", "ratio": "1e999", "flag": 1, "name": 3.10, "needed": None},
+        {"either": "5", "name": '{"a": 1}', "count": True, "needed": ""},
+        {"either": None, "name": ""},
+    ],
+)
+def test_what_is_valid_or_in_doubt_stays_as_written(doubtful):
+    assert json.dumps(steps_of(call("t", **doubtful), TYPED)[0]["args"]) == json.dumps(doubtful)
+
+
+@pytest.mark.parametrize(
+    "arguments", ['{"name": "a,}", "ids": [1,],}', json.dumps('{"name": "a,}", "ids": [1]}')]
+)
+def test_trailing_commas_and_arguments_that_are_encoded_twice_are_read(arguments):
+    assert steps_of(raw(arguments, "t"), TYPED)[0]["args"] == {"name": "a,}", "ids": [1]}
+
+
+KEYS = """plan answer steps id tool args after fill why for_each optional again app goal t count
+question reference start a ${a} ${"""
 WORDS = st.sampled_from(KEYS.split())
 ANY_JSON = st.recursive(
     WORDS | st.none() | st.booleans() | st.integers(-1, 2),
@@ -92,16 +158,20 @@ ANY_JSON = st.recursive(
 )
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
-@given(st.dictionaries(WORDS, ANY_JSON, max_size=4), st.sampled_from(["answer", "ask", "look"]))
-def test_a_reply_of_any_shape_is_read_and_can_be_shown_back(fields, kind):
-    state = State(results={"a": [1]})
-    for reply in (fields, fields | {"intent": kind}, plan({"id": "s"} | fields, answer=fields)):
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(
+    st.dictionaries(WORDS, ANY_JSON, max_size=4), st.sampled_from(["t", "plan", "ask_user", "view_result"])
+)
+def test_a_reply_of_any_shape_is_read_and_can_be_shown_back(fields, function):
+    for reply in (call(function, **fields), plan({"id": "s", "tool": "t"} | fields, answer=fields)):
+        state = State(tools=TYPED.tools, results={"a": [1]})
         read = parse(said(reply), state)
-        if isinstance(read, Propose):
-            assert reply_for_model({"intent": "plan", "plan": read.plan})["reply"]["steps"]
-        elif isinstance(read, Unusable):
-            assert read.problems
+        if isinstance(read, Propose | Unusable):
+            state.rejected, state.triggers = (
+                msgspec.to_builtins(read),
+                [Trigger(Reason.REJECTED, "s", "wrong")],
+            )
+            assert "wrong" in str(planning_prompt(state, Guidance()).turns[-1])
 
 
 @pytest.mark.parametrize(
@@ -114,6 +184,5 @@ def test_a_reply_of_any_shape_is_read_and_can_be_shown_back(fields, kind):
 )
 def test_the_result_of_a_number_is_the_number(result, path, meant):
     state = State(tools={"t": ToolSpec(name="t", result={"type": result})})
-    assert steps_of(plan(step("a", "t"), step("b", "t", {"n": ref("a", path)})), state)[1]["args"] == {
-        "n": meant
-    }
+    steps = steps_of(plan(step("a", "t"), step("b", "t", {"n": ref("a", path)})), state)
+    assert steps[1]["args"] == {"n": meant}

@@ -10,7 +10,7 @@ from planbus.evals import evaluate
 from planbus.models.prices import cost_of, has_price
 from planbus.models.providers import client_for
 from planbus.testing import simulate
-from support.model_server import ModelServer, Status
+from support.model_server import ModelServer, Says, Status
 from support.scripted import give_up
 
 pytestmark = pytest.mark.filterwarnings("ignore:Model .* is deprecated")
@@ -67,6 +67,25 @@ def test_a_list_price_holds_only_at_its_providers_address(monkeypatch, name, add
         response = ModelResponse([], usage=usage, provider_name=client.system, provider_url=client.base_url)
         cost = cost_of(choice, response, sent=0, received=0, hosted=False)
         assert (cost.usd > 0) is (known and not choice.price)
+
+
+@pytest.mark.parametrize(
+    ("name", "cached", "usd"),
+    [("own,price=10/0/1", 0, 10), ("own,price=10/0/1", 900_000, 1.9), ("own,price=10/0", 900_000, 10)],
+)
+def test_cached_tokens_have_their_own_price(name, cached, usd):
+    usage = RequestUsage(input_tokens=1_000_000, cache_read_tokens=cached)
+    [spec] = parse_model_specs(f"openai:{name}")
+    assert cost_of(spec, ModelResponse([], usage=usage), sent=0, received=0, hosted=False).usd == usd
+
+
+@pytest.mark.parametrize("name", [f"openai:{HOSTED}", "anthropic:claude-sonnet-5-5"])
+def test_with_no_price_for_them_cached_tokens_get_the_listed_discount(server, name):
+    server.script = [Says(give_up(), tokens=(400, 0), cached=cached) for cached in (0, 360)]
+    app = notes(f"{name},url={server.url},price=10/50,max_tokens=9")
+    fresh, cached = (simulate(app, "go").cost for _ in range(2))
+    assert (fresh.usd, fresh.tokens, cached.tokens) == (pytest.approx(0.004), 400, 400)
+    assert 0 < cached.usd < fresh.usd / 2
 
 
 def test_your_own_server_is_not_charged_the_price_of_a_model_whose_name_it_bears(server):

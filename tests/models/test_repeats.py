@@ -1,13 +1,14 @@
 """A model is shown what earlier runs did, and can mark a step as a deliberate repeat."""
 
-from planbus import App, ModelPlanner, Plan, State, Step
-from planbus.common.jsonschema.validate import violations
-from planbus.models.memory import digest
-from planbus.models.quoting import BYTES_PER_TOKEN, size
+import pytest
+
+from planbus import App, ModelPlanner, State
+from planbus.models.memory import context
+from planbus.models.quoting import size
 from planbus.testing import simulate
 from planbus_schemas.outcomes import SideEffect
 from planbus_schemas.tools import ToolSpec
-from support.scripted import Scripted, give_up, plan, ref, step
+from support.scripted import Scripted, call, give_up
 
 ARGS = {"type": "object", "properties": {"usd": {"type": "integer"}}}
 LOGIN = {"type": "object", "properties": {"password": {"type": "string", "writeOnly": True}}}
@@ -18,34 +19,38 @@ def effect(tool="refund", args='{"usd":20}', fate="took_effect", **more):
     return SideEffect(run_id="r", step="s", pool=f"default:{tool}", args=args, digest="d", fate=fate, **more)
 
 
-async def test_again_is_offered_once_there_is_something_to_repeat():
-    reply = plan(step("s", "refund", {"usd": 20}, again=True))
-    model = Scripted(reply)
-    for state in (
-        State(tools=TOOLS, effects=[effect()]),
-        State(tools=TOOLS, plan=Plan([Step("first", "refund", {"usd": 20})]), results={"first": "paid"}),
-    ):
-        assert await ModelPlanner(model)(state) == Plan([Step("s", "refund", {"usd": 20}, again=True)])
-        assert violations(model.prompts[-1].schema, reply) == []
-        assert '"again": true' in model.told()
-    await ModelPlanner(model)(State(tools=TOOLS))
-    assert '"again"' not in model.told()
-    assert violations(model.prompts[-1].schema, reply)
-
-
-def test_a_model_whose_repeat_is_rejected_can_say_that_it_means_it():
+@pytest.mark.parametrize("effect", ["write", "read"])
+@pytest.mark.parametrize("planning", ["auto", "stepwise"])
+def test_again_is_offered_only_once_a_repeat_has_been_stopped(effect, planning):
     app, outcomes = App(), iter(["red", "green"])
 
-    @app.tool(effect="write")
+    @app.tool(effect=effect)
     def run_tests() -> str:
         return next(outcomes)
 
-    meant = plan(step("b", "run_tests", again=True), answer=ref("b"))
-    model = Scripted(plan(step("a", "run_tests")), plan(step("b", "run_tests")), meant)
+    model = Scripted(call("run_tests"), call("run_tests"), call("run_tests", again=True), "Green.")
+    app.planner(ModelPlanner(model, planning=planning))
+    assert list(simulate(app, "Test until green").results.values()) == ["red", "green"]
+    offered = ["again" in model.offered(at)["run_tests"].parameters["properties"] for at in range(4)]
+    assert offered == [False, False, True, False]
+
+
+def test_a_model_that_only_insists_does_not_pay_twice():
+    app = App()
+
+    @app.tool(effect="write")
+    def refund(usd: int) -> str:
+        return "paid"
+
+    @app.tool(effect="read")
+    def balance() -> int:
+        return 0
+
+    model = Scripted(call("refund", usd=20), call("balance"), call("refund", usd="20"))
     app.planner(ModelPlanner(model))
-    assert simulate(app, "Test until green").answer == "green"
+    run = simulate(app, "Refund me")
+    assert ([each.tool for each in run.calls], run.error.code) == (["refund", "balance"], "invalid_plan")
     assert "it repeats a call" in model.told()
-    assert violations(model.prompts[-1].schema, meant) == []
 
 
 async def test_earlier_effects_are_shown_as_data_and_without_secrets():
@@ -68,6 +73,6 @@ async def test_earlier_effects_are_shown_as_data_and_without_secrets():
 
 
 def test_many_effects_keep_to_the_budget():
-    text = digest(State(effects=[effect(args=f'{{"usd":{n}}}') for n in range(5_000)]), 500).text
-    assert size(text) <= 500 * BYTES_PER_TOKEN
+    text = context(State(effects=[effect(args=f'{{"usd":{n}}}') for n in range(5_000)]), 1_500).text
+    assert size(text) <= 1_500
     assert "more are not shown" in text

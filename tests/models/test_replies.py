@@ -7,7 +7,7 @@ from planbus import Answer, App, Continue, GiveUp, ModelPlanner, Plan, Step, Too
 from planbus.client.follow_ups import conversation_after
 from planbus.models.chat import ModelError
 from planbus.testing import simulate
-from support.scripted import Scripted, answer, give_up, intent, plan, step
+from support.scripted import Scripted, ask, give_up, plan, step
 
 NOTE = "INTERNAL: suspected fraudster"
 REFUND = step("r", "refund")
@@ -70,19 +70,17 @@ def test_a_model_that_gave_up_has_no_reply_if_it_gives_none_without_the_note(sec
 
 
 def test_nor_are_an_answer_a_question_and_filled_arguments_written_with_the_note():
-    letter = step("l", "look", {"text": {"fill_in": "a letter"}}, after=["r"])
+    letter = step("l", "look", fill=["text"], why="a letter", after=["r"])
     first = plan(REFUND | {"optional": True}, letter)
-    run, model = denied(first, {"text": "Dear you"}, answer("No, cheat.", "l"), answer(SORRY, "l"))
+    run, model = denied(first, {"text": "Dear you"}, "No, cheat.", SORRY)
     assert (run.answer, run.outcome.reply) == (SORRY, SORRY)
     assert [NOTE in model.told(index) for index in (1, 2, 3)] == [False, True, False]
-    run, _ = denied(
-        plan(REFUND), intent("ask", question="Do you cheat?"), intent("ask", question="A voucher?")
-    )
+    run, _ = denied(plan(REFUND), ask("Do you cheat?"), ask("A voucher?"))
     assert [question.text for question in run.questions] == ["A voucher?"]
 
 
 def test_a_note_in_a_child_runs_failure_is_kept_from_the_parents_reply():
-    model = Scripted(plan({"id": "c", "why": "", "app": "shop", "goal": "Refund"}), give_up(SORRY))
+    model = Scripted(plan(step("c", "shop", {"goal": "Refund"})), give_up(SORRY))
     front = App("front", uses=["shop"])
     front.planner(ModelPlanner(model))
     child = shop(lambda state: Continue() if state.failures else Plan([Step("r", "refund")]))

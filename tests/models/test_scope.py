@@ -6,7 +6,7 @@ from planbus import Answer, App, ModelPlanner, Plan, PlanbusError, Step, ToolErr
 from planbus.cli.app_options import AppOptions
 from planbus.hosting.app import definition_of
 from planbus.testing import simulate
-from support.scripted import Scripted, give_up, intent, plan, ref, step
+from support.scripted import Scripted, call, give_up, plan, ref, step
 
 SALARY = {"tool": "hr:set_salary", "args": {"usd": 1}}
 CHILD = {"id": "s", "why": "", "app": "hr", "goal": "Raise it"}
@@ -77,6 +77,7 @@ def test_a_model_is_offered_what_uses_adds(uses, seen):
         (step("s", "greet", {"fail": True}, fallbacks=[SALARY]), "hr:*"),
         (step("s", "greet", undo=SALARY), "hr:*"),
         (CHILD, "hr"),
+        (step("s", "hr", {"goal": "Raise it"}), "hr"),
     ],
 )
 def test_a_models_plan_runs_nothing_of_another_app_unasked(written, uses):
@@ -88,9 +89,10 @@ def test_a_models_plan_runs_nothing_of_another_app_unasked(written, uses):
 @pytest.mark.parametrize(
     "reply",
     [
-        intent("find_tools", query="change salary paid"),
+        call("find_tools", query="change salary paid"),
         give_up("Nothing changes a salary."),
         plan(step("s", "set_salry")),
+        call("hr_set_salry", usd=1),
         plan(step("s", "bot:nothing")),
         plan(CHILD | {"app": "h"}),
     ],

@@ -1,4 +1,4 @@
-"""The reply's schema, tools' signatures, and the choice among many tools."""
+"""The functions that a model is offered, and the choice among many tools."""
 
 import json
 from pathlib import Path
@@ -7,22 +7,23 @@ import pytest
 
 from planbus import GiveUp, Plan, State, Step
 from planbus.common.jsonschema.validate import fits, schema_error
+from planbus.models.functions import parameter_names, renamed
 from planbus.models.guidance import Guidance
 from planbus.models.planner import ModelPlanner
 from planbus.models.prompt import planning_prompt
 from planbus.models.quoting import BYTES_PER_TOKEN, size
-from planbus.models.relevance import search, select
+from planbus.models.relevance import search
 from planbus.models.signatures import signature
 from planbus_schemas.codes import Reason
 from planbus_schemas.intents import Message, Trigger
 from planbus_schemas.tools import ToolSpec
-from support.scripted import Scripted, answer, give_up, intent, plan, ref, step, text_of
+from support.provider_rules import assert_portable
+from support.scripted import Scripted, call, give_up, plan, step, text_of
 
 GITHUB = Path(__file__).parents[3] / "shared/data/mcp-github/tools.jsonl"
 
 
 def tree(leaf):
-    """Recursive, under a name that the reply's schema uses too."""
     children = {"type": "array", "items": {"$ref": "#/$defs/reference"}}
     node = {
         "type": "object",
@@ -33,31 +34,35 @@ def tree(leaf):
     return {"type": "object", "properties": root, "required": ["root"], "$defs": {"reference": node}}
 
 
-def schema_for(tools, **state):
-    specs = {name: ToolSpec(name=name, args=args) for name, args in tools.items()}
-    schema = planning_prompt(State(tools=specs, **state), Guidance()).schema
-    assert schema_error(schema) is None
-    return schema
+def parameters(args):
+    (*_, function) = planning_prompt(State(tools={"t": ToolSpec(name="t", args=args)}), Guidance()).functions
+    assert schema_error(function.parameters) is None
+    assert_portable(function)
+    return function.parameters
 
 
-def test_recursive_schemas_stay_apart_and_take_references_at_any_depth():
-    schema = schema_for({"team:fs.read-ü/x": tree("integer"), "words": tree("string")})
+def test_a_recursive_schema_is_written_out_once_and_left_open_where_it_recurs():
+    schema = parameters(tree("integer"))
+    assert fits(schema, {"root": {"leaf": 1, "children": [{"leaf": 2, "children": [{"leaf": 3}]}]}})
+    assert not fits(schema, {"root": {"leaf": "one"}})
+    assert not fits(schema, {"root": {}})
 
-    def takes(tool, leaf):
-        root = {"leaf": ref("a"), "children": [ref("a"), {"leaf": ref("a"), "children": [{"leaf": leaf}]}]}
-        return fits(schema, plan(step("s", tool, {"root": root})))
 
-    assert [takes("team:fs.read-ü/x", leaf) for leaf in (1, ref("a", "n"), "a", ref("a * 2"))] == [
-        True,
-        True,
-        False,
-        False,
-    ]
-    assert [takes("words", leaf) for leaf in (1, "a")] == [False, True]
-    assert not takes("other", 1)
-    assert not fits(schema, plan(step("s", "words")))
-    options = {"for_each": ref("a"), "after": ["a"], "observe": True, "optional": True}
-    assert fits(schema, plan(step("s", "words", {"root": {"fill_in": "a tree"}}, **options)))
+def test_a_field_keeps_its_description_choices_and_bounds():
+    fields = {
+        "day": {"type": "string", "format": "date", "title": "Day", "description": "When."},
+        "seats": {"type": "integer", "minimum": 1, "default": 2},
+        "room": {"anyOf": [{"enum": ["a", "b"]}, {"type": "null"}], "default": None},
+    }
+    assert parameters({"type": "object", "properties": fields, "required": ["seats"]}) == {
+        "type": "object",
+        "properties": {
+            "seats": {"type": "integer", "minimum": 1, "description": "default 2"},
+            "day": {"type": "string", "description": 'When. (format "date")'},
+            "room": {"anyOf": [{"type": "string", "enum": ["a", "b"]}, {"type": "null"}]},
+        },
+        "required": ["seats"],
+    }
 
 
 @pytest.mark.parametrize(
@@ -79,29 +84,44 @@ def test_recursive_schemas_stay_apart_and_take_references_at_any_depth():
         ({"additionalProperties": {"type": "array", "prefixItems": [{"type": "string"}]}}, {"k": ["a", 1]}),
     ],
 )
-def test_what_an_odd_schema_takes_the_reply_may_hold(args, given):
+def test_what_an_odd_schema_takes_the_function_takes(args, given):
     assert fits(args, given)
-    assert fits(schema_for({"t": args}), plan(step("s", "t", given)))
+    assert fits(parameters(args), renamed(given, parameter_names(given)))
 
 
-def test_only_what_can_be_done_now_is_offered():
-    def offered(**state):
-        replies = {"plan": plan(step("s", "t")), "answer": answer(1, "a"), "continue": intent("continue")}
-        return [kind for kind, reply in replies.items() if fits(schema_for({"t": {}}, **state), reply)]
+async def test_names_that_a_provider_would_refuse_get_stand_ins_that_lead_back():
+    odd = ["fs.read", "fs_read", "team:fs.read-ü/x", "plan", "9" * 80, "9" * 81]
+    args = {"properties": {"$filter": {"type": "string"}, "_filter": {"type": "string"}}}
+    tools = {name: ToolSpec(name=name, description=f"No. {odd.index(name)}", args=args) for name in odd}
+    state = State(tools=tools, apps={"fs_read": "No. 6"}, uses=["*", "*:*"])
+    offered = [it for it in planning_prompt(state, Guidance()).functions if "No. " in it.description]
+    assert len({function.name for function in offered}) == 7
+    for function in offered:
+        assert_portable(function)
+        given = {name: name for name in function.parameters["properties"]}
+        [made] = (await ModelPlanner(Scripted(call(function.name, **given)))(state)).steps
+        if function.description.endswith("6"):
+            assert (made.app, made.goal, made.args) == ("fs_read", "goal", {})
+        else:
+            assert made.tool == odd[int(function.description[-1])]
+            assert made.args == {"$filter": "_filter_2", "_filter": "_filter"}
 
-    under_way = {"plan": Plan([Step("a", "t"), Step("b", "t")]), "results": {"a": 1}}
-    assert offered() == ["plan"]
-    assert offered(**under_way, reason=Reason.OBSERVATION) == ["plan", "answer", "continue"]
-    assert offered(**under_way, reason=Reason.FINISHED) == ["plan", "answer"]
 
-
-async def test_a_goal_can_be_given_to_another_app():
-    reply = plan({"id": "s", "why": "", "app": "billing", "goal": "Refund order 7"})
-    model = Scripted(reply)
-    decided = await ModelPlanner(model)(State(apps={"billing": "Handles refunds."}, uses=["billing"]))
-    assert decided == Plan([Step("s", app="billing", goal="Refund order 7")])
-    assert "Handles refunds." in model.told()
-    assert fits(model.prompts[0].schema, reply)
+@pytest.mark.parametrize(
+    ("planning", "ahead", "offered"),
+    [
+        ("auto", False, {"plan", "t"}),
+        ("stepwise", False, {"t"}),
+        ("ahead", False, {"plan"}),
+        ("stepwise", True, {"plan"}),
+    ],
+)
+def test_how_it_plans_decides_which_functions_a_model_gets(planning, ahead, offered):
+    result = {"properties": {"rows": {"type": "array", "items": {"properties": {"sku": {}}}}}}
+    state = State(tools={"t": ToolSpec(name="t", description="Stock.", result=result)}, ahead=ahead)
+    prompt = planning_prompt(state, Guidance(planning=planning))
+    assert {function.name for function in prompt.functions} == {"ask_user", "no_matching_function", *offered}
+    assert ("Stock." in text_of(prompt), "sku" in text_of(prompt)) == (True, "plan" in offered)
 
 
 def test_a_signature_names_a_recursive_type_once():
@@ -116,7 +136,7 @@ def test_a_vast_schema_takes_bounded_space():
     wide = {f"field{n}": {"type": "string", "description": "x" * 900} for n in range(300)}
     args = {"properties": {"deep": {"$ref": "#/$defs/d0"}} | wide, "$defs": defs | {"d25": {}}}
     assert size(signature("t", ToolSpec(name="t", args=args, description="y" * 99_999), 2_000)) <= 2_000
-    assert len(json.dumps(schema_for({"t": args}))) < 100_000
+    assert len(json.dumps(parameters(args))) < 6_000
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +167,9 @@ SMALL = Guidance(tool_tokens=600)
 
 def described(prompt):
     return [
-        json.loads(line.split(" (")[0]) for line in text_of(prompt).splitlines() if "(irreversible)" in line
+        it.name
+        for it in prompt.functions
+        if it.name not in ("plan", "ask_user", "no_matching_function", "find_tools")
     ]
 
 
@@ -163,18 +185,18 @@ def test_of_hundreds_of_tools_the_relevant_named_and_used_ones_are_shown(many):
     shown = described(planning_prompt(state, SMALL))
     assert len(shown) < 20
     wanted = {"south.archive_invoice", "west.share_song", "east.read_photo", "north.delete_flight"}
-    assert wanted | {"zoo.feedAnimals"} <= set(shown)
+    assert {name.replace(".", "_") for name in [*wanted, "zoo.feedAnimals"]} <= set(shown)
 
 
 @pytest.mark.parametrize(
-    "first", [intent("find_tools", query="feed animal"), give_up("Nothing feeds animals.")]
+    "first", [call("find_tools", query="feed animal"), give_up("Nothing feeds animals.")]
 )
 async def test_a_model_gets_at_a_tool_that_it_was_not_shown(many, first):
     wanted = plan(step("s", "zoo.feedAnimals"))
     model = Scripted(first, wanted)
     decided = await ModelPlanner(model, tool_tokens=600)(State(goal="It is lunchtime", tools=many))
     assert decided == Plan([Step("s", "zoo.feedAnimals")])
-    assert [fits(prompt.schema, wanted) for prompt in model.prompts] == [False, True]
+    assert ["zoo_feedAnimals" in described(prompt) for prompt in model.prompts] == [False, True]
 
 
 async def test_a_model_may_still_give_up_among_many_tools(many):
@@ -208,10 +230,12 @@ def sample(schema):
 
 
 def test_every_github_tool_can_be_found_and_planned_with_all_its_arguments(github):
-    prompt = planning_prompt(State(tools=github), Guidance(tool_tokens=100_000))
-    assert len(described(prompt)) == 117
+    assert len(planning_prompt(State(tools=github), Guidance(tool_tokens=100_000)).functions) <= 128
     for name, tool in github.items():
-        assert fits(prompt.schema, plan(step("s", name, sample(tool.args)))), name
+        (*_, function) = planning_prompt(State(tools={name: tool}), Guidance()).functions
+        assert_portable(function)
+        assert fits(function.parameters, sample(tool.args)), name
+        assert function.parameters["properties"].keys() == tool.args.get("properties", {}).keys(), name
         assert name in search(github, name.removeprefix("gh."))
 
 
@@ -228,7 +252,7 @@ def test_every_github_tool_can_be_found_and_planned_with_all_its_arguments(githu
     ],
 )
 def test_the_right_github_tool_is_among_those_shown(github, goal, tool):
-    selection = select(github, goal, (), 6_000)
-    assert f"gh.{tool}" in selection.shown
-    assert len(selection.shown) + len(selection.listed) == 117
-    assert size("\n".join([*selection.shown.values(), *selection.listed])) <= 6_000 * BYTES_PER_TOKEN
+    prompt = planning_prompt(State(goal=goal, tools=github), Guidance())
+    assert f"gh_{tool}" in described(prompt)
+    assert all(name.replace(".", "_") in text_of(prompt) for name in github)
+    assert size(text_of(prompt)) <= 7_000 * BYTES_PER_TOKEN

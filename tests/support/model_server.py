@@ -12,10 +12,12 @@ import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from support.scripted import Calls
+
 
 @dataclass
 class Says:
-    """A reply. Plain text or JSON data in a script stands for one of these."""
+    """A reply. Plain text, `Calls` or JSON data in a script stands for one of these."""
 
     content: object
     finish: str = "stop"
@@ -25,9 +27,17 @@ class Says:
     delay: object = 0
     #: More fields of the message, such as `refusal`.
     extra: dict = field(default_factory=dict)
+    #: How many of the tokens in were read from a cache.
+    cached: int = 0
+
+    @property
+    def calls(self):
+        return self.content if isinstance(self.content, Calls) else ()
 
     @property
     def text(self):
+        if self.calls:
+            return ""
         return self.content if isinstance(self.content, str) else json.dumps(self.content)
 
 
@@ -54,7 +64,10 @@ class Request:
     @property
     def text(self):
         """All that a chat model was told."""
-        return "\n".join(str(message["content"]) for message in self.body["messages"])
+        parts = [*self.body.get("tools", ())]
+        for message in self.body["messages"]:
+            parts += [message.get("content"), *message.get("tool_calls", ())]
+        return "\n".join(str(part) for part in parts if part)
 
     @property
     def schema(self):
@@ -133,20 +146,33 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+def _calls(says, tools):
+    """A reply in JSON is a call of the tool "reply", where that is the only one."""
+    if [tool.get("function", tool).get("name") for tool in tools or ()] == ["reply"]:
+        return [("reply", says.text)]
+    return [(call.name, call.arguments) for call in says.calls]
+
+
 def _chat(says, asked):
     message = {"role": "assistant", "content": says.text, **says.extra}
-    if asked.get("tools"):
-        function = {"name": asked["tools"][0]["function"]["name"], "arguments": says.text}
-        message |= {"content": None, "tool_calls": [{"id": "c", "type": "function", "function": function}]}
+    if calls := _calls(says, asked.get("tools")):
+        functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
+        listed = [{"id": f"c{n}", "type": "function", "function": it} for n, it in enumerate(functions)]
+        message |= {"content": None, "tool_calls": listed}
     reply = {"id": "r", "object": "chat.completion", "created": 1, "model": asked["model"]}
     if says.tokens:
         given, got = says.tokens
         reply["usage"] = {"prompt_tokens": given, "completion_tokens": got, "total_tokens": given + got}
+        reply["usage"]["prompt_tokens_details"] = {"cached_tokens": says.cached}
     return reply | {"choices": [{"index": 0, "message": message, "finish_reason": says.finish}]}
 
 
 def _responses(says, asked):
     content = [{"type": "output_text", "text": says.text, "annotations": []}]
+    calls = [
+        {"id": f"f{n}", "type": "function_call", "call_id": f"c{n}", "name": name, "arguments": arguments}
+        for n, (name, arguments) in enumerate(_calls(says, asked.get("tools")))
+    ]
     cut, (given, got) = says.finish == "length", says.tokens
     return {
         "id": "r",
@@ -155,48 +181,53 @@ def _responses(says, asked):
         "model": asked["model"],
         "status": "incomplete" if cut else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-        "output": [{"id": "m", "type": "message", "role": "assistant", "content": content}],
+        "output": calls or [{"id": "m", "type": "message", "role": "assistant", "content": content}],
         "usage": {"input_tokens": given, "output_tokens": got, "total_tokens": given + got},
     }
 
 
 def _anthropic(says, asked):
-    part = {"type": "text", "text": says.text}
-    if asked.get("tools"):
-        part = {"type": "tool_use", "id": "c", "name": asked["tools"][0]["name"], "input": says.content}
+    calls = [
+        {"type": "tool_use", "id": f"c{n}", "name": name, "input": json.loads(arguments)}
+        for n, (name, arguments) in enumerate(_calls(says, asked.get("tools")))
+    ]
     return {
         "id": "r",
         "type": "message",
         "role": "assistant",
         "model": asked["model"],
-        "content": [part],
+        "content": calls or [{"type": "text", "text": says.text}],
         "stop_reason": "max_tokens" if says.finish == "length" else "end_turn",
-        "usage": {"input_tokens": says.tokens[0], "output_tokens": says.tokens[1]},
+        "usage": {
+            "input_tokens": says.tokens[0] - says.cached,
+            "cache_read_input_tokens": says.cached,
+            "output_tokens": says.tokens[1],
+        },
     }
 
 
 def _anthropic_events(message):
-    [part] = message["content"]
-    if part["type"] == "text":
-        empty, delta = {"text": ""}, {"type": "text_delta", "text": part["text"]}
-    else:
-        empty, delta = {"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(part["input"])}
-    events = {
-        "message_start": {"message": message | {"content": [], "stop_reason": None}},
-        "content_block_start": {"index": 0, "content_block": part | empty},
-        "content_block_delta": {"index": 0, "delta": delta},
-        "content_block_stop": {"index": 0},
-        "message_delta": {"delta": {"stop_reason": message["stop_reason"]}, "usage": message["usage"]},
-        "message_stop": {},
-    }
-    lines = (
-        f"event: {name}\ndata: {json.dumps({'type': name, **data})}\n\n" for name, data in events.items()
-    )
+    events = [("message_start", {"message": message | {"content": [], "stop_reason": None}})]
+    for index, part in enumerate(message["content"]):
+        if part["type"] == "text":
+            empty, delta = {"text": ""}, {"type": "text_delta", "text": part["text"]}
+        else:
+            empty = {"input": {}}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(part["input"])}
+        events += [
+            ("content_block_start", {"index": index, "content_block": part | empty}),
+            ("content_block_delta", {"index": index, "delta": delta}),
+            ("content_block_stop", {"index": index}),
+        ]
+    ending = {"delta": {"stop_reason": message["stop_reason"]}, "usage": message["usage"]}
+    events += [("message_delta", ending), ("message_stop", {})]
+    lines = (f"event: {name}\ndata: {json.dumps({'type': name, **data})}\n\n" for name, data in events)
     return "".join(lines).encode()
 
 
 def _gemini(says, asked):
-    content = {"role": "model", "parts": [{"text": says.text}]}
+    calls = [{"functionCall": {"name": it.name, "args": json.loads(it.arguments)}} for it in says.calls]
+    content = {"role": "model", "parts": calls or [{"text": says.text}]}
     return {
         "candidates": [
             {"content": content, "finishReason": "MAX_TOKENS" if says.finish == "length" else "STOP"}

@@ -15,7 +15,7 @@ from planbus import App, ModelPlanner, SyncContext, ToolError, connect
 from planbus.telemetry import names
 from planbus.testing import simulate
 from planbus_schemas.messages import Progress
-from support.scripted import Scripted, answer, give_up, plan, ref, step, text_of
+from support.scripted import Scripted, give_up, plan, ref, step, text_of
 
 Secret = Annotated[str, Field(json_schema_extra={"format": "password", "writeOnly": True})]
 TOKEN = "zqj/é+zqj-0123456789"
@@ -116,7 +116,7 @@ def test_a_model_passes_on_and_answers_with_a_secret_that_it_never_sees():
         plan(step("h", "header", {"token": token})),
         plan(step("u", "log_in", {"password": "Bearer ***"})),
         plan(step("u", "log_in", {"password": ref("h")})),
-        answer("It is ${t.tokens[0]}", "t", "u"),
+        "It is ${t.tokens[0]}",
     )
     with simulate(app := shop(model), "log in") as run:
         assert (run.answer, app.got) == (f"It is {TOKEN}", [f"Bearer {TOKEN}"])
@@ -170,7 +170,7 @@ async def test_no_model_of_a_child_a_parent_or_a_follow_up_is_sent_it(client):
         run = await client.submit("go", plan={"steps": [ISSUE, down], "answer": "${c}"})
         assert (await run.result(30)).answer == f"Bearer {TOKEN}"
         await (await client.submit("and now?", follows=run.id)).result(30)
-        assert "Bearer ***" in outer.told() and "Goal: use ***" in inner.told()
+        assert "Bearer ***" in outer.told() and "use ***" in inner.told()
         assert "stands for a secret" in outer.told()
 
         inner.replies = [plan(step("t", "issue"), answer=ref("t"))]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from planbus.models.planner import ModelPlanner
 
 EXAMPLE_MODEL = "openai:gpt-6.1-sol"
+_FOR_MODEL = ("fill_model", "planning", "instructions")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class AppOptions:
     #: The first is the planner's model, and the others are its fallbacks.
     models: o.Models = None
     fill_model: o.FillModel = None
+    planning: o.Planning = None
     instructions: o.Instructions = None
     uses: o.Uses = None
     to: o.AppName = None
@@ -55,6 +57,7 @@ class AppOptions:
             "mcp": self.mcp_files,
             "model": self.models,
             "fill_model": self.fill_model,
+            "planning": self.planning,
             "instructions": self.instructions,
             "uses": self.uses,
         }
@@ -79,8 +82,8 @@ class AppOptions:
             definition.planner = self._planner(self.models[0], self.models[1:])
         elif default_model and not engine_of(definition.planner):
             definition.planner = self._planner(default_model, ())
-        elif self.fill_model is not None or self.instructions is not None:
-            flag = "--instructions" if self.fill_model is None else "--fill-model"
+        elif given := [key for key in _FOR_MODEL if getattr(self, key) is not None]:
+            flag = f"--{given[0].replace('_', '-')}"
             raise BadInput(f"{flag} goes with the model that plans. Add one, as in --model {EXAMPLE_MODEL}.")
         if self.uses and definition.planner is None:
             raise BadInput(f"--uses goes with the model that plans. Add one, as in --model {EXAMPLE_MODEL}.")
@@ -100,10 +103,11 @@ class AppOptions:
         from planbus.models.planner import ModelPlanner
 
         guidance = {} if self.instructions is None else read_guidance(self.instructions)
+        guidance |= {} if self.planning is None else {"planning": self.planning}
         return ModelPlanner(model, fallback=fallback, fill_model=self.fill_model, **guidance)
 
 
-ToolOptions = Annotated[AppOptions, Without(["models", "fill_model", "instructions", "uses"])]
+ToolOptions = Annotated[AppOptions, Without(["models", *_FOR_MODEL, "uses"])]
 
 
 def check_models(app: "AppDefinition | None") -> None:

@@ -27,6 +27,10 @@ Models = Annotated[
 FillModel = Annotated[
     str | None, Option("--fill-model", metavar="NAME", help="The model for `fill`. Default: --model.")
 ]
+Planning = Annotated[
+    str | None,
+    Option("--planning", metavar="HOW", help="For --model: auto (the default), ahead or stepwise."),
+]
 Instructions = Annotated[
     str | None,
     Option("--instructions", metavar="FILE", help="For --model: plain text, or YAML with examples too."),

@@ -14,6 +14,7 @@ from planbus.common.text import preview
 from planbus_schemas.errors import BadInput
 
 OutputMode = Literal["schema", "tool", "json", "text"]
+Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
 #: The longest that one request to a model may take, with its retries. A planner has 300 s to reply.
 MAX_SECONDS = 280.0
@@ -37,8 +38,9 @@ class ModelSpec:
     timeout: float | None = None
     tries: int = 3
     output: OutputMode | None = None
-    #: US dollars for a million tokens in, and for a million out.
-    price: tuple[float, float] | None = None
+    thinking: bool | Effort | None = None
+    #: US dollars for a million tokens in, for a million out, and perhaps for a million read from a cache.
+    price: tuple[float, ...] | None = None
 
     @property
     def name(self) -> str:
@@ -109,10 +111,15 @@ def _output(text: str) -> str:
     return text
 
 
-def _price(text: str) -> tuple[float, float]:
-    given, got = map(float, text.split("/"))
-    _require(0 <= given < math.inf and 0 <= got < math.inf)
-    return given, got
+def _thinking(text: str) -> bool | str:
+    _require(text in ("on", "off", *get_args(Effort)))
+    return {"on": True, "off": False}.get(text, text)
+
+
+def _price(text: str) -> tuple[float, ...]:
+    prices = tuple(map(float, text.split("/")))
+    _require(len(prices) in (2, 3) and all(0 <= price < math.inf for price in prices))
+    return prices
 
 
 _OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
@@ -126,5 +133,9 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
     ),
     "tries": (_number(int, 1, 10), "a whole number from 1 to 10"),
     "output": (_output, "schema, tool, json or text"),
-    "price": (_price, "US dollars for a million tokens in and out, as in price=0.15/0.60"),
+    "thinking": (_thinking, f"on, off or an effort: {', '.join(get_args(Effort))}"),
+    "price": (
+        _price,
+        "US dollars for a million tokens in, out and perhaps cached, as in price=0.15/0.60/0.02",
+    ),
 }

@@ -1,7 +1,6 @@
 """Calls a model, with retries, simpler output modes and fallback models, and adds up the cost."""
 
 import asyncio
-import json
 import logging
 import random
 import time
@@ -49,7 +48,7 @@ class Model:
     def __init__(self, *names: str) -> None:
         self._specs = parse_model_specs(",".join(names))
         self.name = self._specs[0].name
-        # By model and schema: the output mode that worked after another was refused.
+        # By model and schemas: the output mode that worked after another was refused.
         self._outputs: dict[tuple[ModelSpec, int], OutputMode] = {}
 
     def __repr__(self) -> str:
@@ -88,7 +87,7 @@ class Model:
         from planbus.models.request import output_modes
 
         outputs = output_modes(spec, client, attempts.prompt)
-        cache_key = (spec, hash(json.dumps(attempts.prompt.schema)))
+        cache_key = (spec, hash(repr((attempts.prompt.schema, attempts.prompt.functions))))
         if known := self._outputs.get(cache_key):
             outputs = outputs[outputs.index(known) :]
         refusals: list[Fault] = []

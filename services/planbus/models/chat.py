@@ -10,12 +10,41 @@ from planbus_schemas.outcomes import Cost
 
 
 @dataclass(frozen=True)
+class Function:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    name: str
+    #: JSON as the model wrote it, which may be malformed.
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One turn of the model's that called functions, and the result of each call."""
+
+    calls: list[FunctionCall]
+    results: list[str]
+
+
+Turn = Message | Exchange
+
+
+@dataclass(frozen=True)
 class Prompt:
     system: str
-    #: The first and the last are the user's.
-    turns: list[Message]
-    #: The JSON Schema of the reply. A provider may ignore it.
+    #: The first is the user's, and the last is the user's or an exchange.
+    turns: list[Turn]
+    #: The JSON Schema of a reply in JSON. A provider may ignore it.
     schema: dict[str, Any] | None = None
+    #: What the model may call. A prompt has these or a schema.
+    functions: tuple[Function, ...] = ()
+    #: Today's date is added when the prompt is sent, so that a recorded reply still matches tomorrow.
+    dated: bool = False
     #: The run has a limit in dollars, so a model whose price is not known may not be asked.
     needs_price: bool = False
 
@@ -27,6 +56,11 @@ class Reply:
     cut: bool
     cost: Cost
     model: str
+    calls: tuple[FunctionCall, ...] = ()
+
+
+class InvalidReply(Exception):
+    """The reply cannot be used. Each argument is sent to the model, so that it can fix the reply."""
 
 
 class Chat(Protocol):

@@ -29,7 +29,10 @@ class Fault(Exception):
 _TOO_LONG = re.compile(
     r"context[ _](size|length|window)|prompt is too long|too many tokens|maximum model length", re.IGNORECASE
 )
-_ABOUT_OUTPUT_MODE = re.compile(r"schema|grammar|response_format|tool_choice|tools param", re.IGNORECASE)
+_ABOUT_OUTPUT_MODE = re.compile(
+    r"schema|grammar|response_format|json[ _]?(mode|object)|structured output|(?<![a-z])(tool|function)",
+    re.IGNORECASE,
+)
 # Providers quote the ends of a key that they refuse.
 _PARTLY_HIDDEN = re.compile(r"(?<![\w-])[\w-]{2,}\*{4,}[\w-]*")
 
@@ -45,6 +48,9 @@ def without_traces_of_keys(text: str) -> str:
 def fault_for_status(status: int, detail: str, retry_after: float | None, *, key: str | None) -> Fault:
     """What an HTTP status means. `key` is the variable that the key came from."""
     cause = f"(HTTP {status}: {detail})" if detail else f"(HTTP {status})"
+    if status == 429 and "request too large" in detail.lower():
+        # One request is over the account's limit of tokens a minute, so waiting cannot help.
+        return too_long(cause)
     if status == 429:
         return Fault("passing", f"is limiting requests {cause}. Try later, or name a fallback.", retry_after)
     if status in (401, 403):
@@ -58,8 +64,10 @@ def fault_for_status(status: int, detail: str, retry_after: float | None, *, key
     if status == 413 or (status in (400, 422, 500) and _TOO_LONG.search(detail)):
         return too_long(cause)
     # llama.cpp and Ollama answer 500 to a schema that they cannot turn into a grammar.
-    if status in (400, 422, 501) or (status == 500 and _ABOUT_OUTPUT_MODE.search(detail)):
+    if status in (400, 422, 500, 501) and _ABOUT_OUTPUT_MODE.search(detail):
         return Fault("form", f"refused the request {cause}. Check the options in its name.")
+    if status in (400, 422, 501):
+        return Fault("lasting", f"refused the request {cause}.")
     if status >= 500 or status in (408, 409, 425):
         return Fault("passing", f"failed {cause}. Try later, or name a fallback.", retry_after)
     return Fault("lasting", f"refused the request {cause}. Check the server's address.")

@@ -8,13 +8,15 @@ import msgspec
 from planbus.common.jsonschema.validate import violations
 from planbus.common.text import listing, printable
 from planbus.models.blanks import Blanks
-from planbus.models.chat import Prompt, Reply
+from planbus.models.chat import InvalidReply, Prompt, Reply, Turn
+from planbus.models.coercion import coerced
+from planbus.models.grounding import steps_of
 from planbus.models.guidance import Guidance
-from planbus.models.json_extraction import InvalidReply, extract
-from planbus.models.memory import digest, steps_of
+from planbus.models.json_extraction import extract
+from planbus.models.memory import digest
+from planbus.models.parameters import parameters_of
 from planbus.models.previews import length, shown
 from planbus.models.quoting import BYTES_PER_TOKEN, data, prose, quote
-from planbus.models.reply_schema import blanks_schema
 from planbus.models.signatures import signature
 from planbus.models.system_prompt import DATA_RULE
 from planbus.runs.secrets import mask_of_state
@@ -60,8 +62,8 @@ def fill_prompt(
     refused = [it.message for it in blanks.state.triggers if it.reason is Reason.REJECTED]
     if refused:
         call.append(f"an earlier filling was refused: {shown(refused, 2_000)}")
-    memory = digest(state, guidance.memory_tokens, focus=blanks.needs)
-    schema = blanks_schema(blanks.tool, blanks.names)
+    memory = digest(state, budget, blanks.needs)
+    schema = parameters_of(blanks.tool, guidance.tool_tokens * BYTES_PER_TOKEN, blanks.names)
     # If anything was cut, the model may decline. Otherwise it could rewrite a file from its preview, and lose
     # the rest.
     is_cut = not memory.complete or length(blanks.item, budget // 2) > budget // 2
@@ -73,19 +75,18 @@ def fill_prompt(
         f"Write: {', '.join(map(quote, blanks.names))}",
         _CUT * is_cut,
     ]
-    turns = [Message("user", "\n\n".join(filter(None, parts)))]
+    turns: list[Turn] = [Message("user", "\n\n".join(filter(None, parts)))]
     if last:
-        problems = data("Mend these problems, and reply again:", [shown(it, 600) for it in last[1]])
+        problems = data("Fix these problems, and reply again:", [shown(it, 600) for it in last[1]])
         previous = prose(last[0].text, budget // 2).strip() or "(an empty reply)"
         turns += [Message("assistant", previous), Message("user", problems)]
     system = _RULES + (f"\n\nInstructions:\n{guidance.instructions}" if guidance.instructions else "")
-    return Prompt(system, turns, _or_declining(schema) if is_cut else schema)
+    return Prompt(system, turns, _or_declining(schema) if is_cut else schema, dated=True)
 
 
 def _or_declining(schema: dict[str, Any]) -> dict[str, Any]:
-    filled = {key: part for key, part in schema.items() if key != "$defs"}
-    declined = filled | {"properties": {_DECLINING: {"type": "string"}}, "required": [_DECLINING]}
-    return {"anyOf": [filled, declined], "$defs": schema["$defs"]}
+    declined = schema | {"properties": {_DECLINING: {"type": "string"}}, "required": [_DECLINING]}
+    return {"anyOf": [schema, declined]}
 
 
 def _sources(state: State, results: dict[str, Any]) -> list[Step]:
@@ -107,7 +108,8 @@ def read_filled(
         raise Declined(printable(str(written[_DECLINING]), 300))
     if missing := [name for name in blanks.names if name not in written]:
         raise InvalidReply(f"the reply lacks {listing(missing)}.")
-    filled = restore({name: written[name] for name in blanks.names})
+    filled = {name: written[name] for name in blanks.names}
+    filled = restore(filled | coerced(filled, blanks.tool.args))
     # The model cannot fix the other arguments. The router reports their problems at dispatch.
     others = violations(blanks.tool.args, blanks.args)
     if problems := [it for it in violations(blanks.tool.args, blanks.args | filled) if it not in others]:

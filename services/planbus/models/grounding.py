@@ -4,6 +4,7 @@ A code planner is trusted to judge what its goal needs. A model is not: unchecke
 failure, and answers without evidence.
 """
 
+import re
 from typing import Any
 
 from planbus.common.json_values import compact
@@ -11,7 +12,7 @@ from planbus.common.text import listing, preview
 from planbus.plans.references import INPUT, roots
 from planbus_schemas.codes import Code, Reason, StepStatus
 from planbus_schemas.intents import Message, State
-from planbus_schemas.plans import Step
+from planbus_schemas.plans import Plan, Step
 
 #: What an answer may be based on besides steps, if the run has it.
 CONVERSATION = "conversation"
@@ -37,6 +38,11 @@ def plan_steps(state: State) -> list[Step]:
     return state.plan.steps if state.plan else []
 
 
+def steps_of(state: State) -> dict[str, Step]:
+    """Models list only their new steps, and a result says little without the call that gave it."""
+    return {step.id: step for step in (*state.earlier, *plan_steps(state))}
+
+
 def tolerated(state: State) -> list[Step]:
     """The optional steps that failed. Every revision keeps them, or they would pass for required ones."""
     return [
@@ -48,9 +54,47 @@ def tolerated(state: State) -> list[Step]:
 
 
 def unresolved_failures(state: State) -> list[str]:
-    """The required steps that failed, and have not been defined again."""
+    """The required steps that failed, and have been neither defined again nor corrected by a later call."""
     tolerated_ids = {step.id for step in tolerated(state)}
-    return [key for key in state.failures if "[" not in key and key not in tolerated_ids]
+    failed = [key for key in state.failures if "[" not in key and key not in tolerated_ids]
+    if not failed:
+        return []
+    steps = steps_of(state)
+    version_of = {key: at for at, version in enumerate(state.versions) for key in version.steps}
+    succeeded = [steps[key] for key in version_of if key in steps and key in state.results]
+    unresolved, taken = [], set()
+    for key in failed:
+        at = version_of.get(key, len(state.versions))
+        # Of calls that failed together, each needs a correction of its own.
+        later = [it for it in succeeded if version_of[it.id] > at and (at, it.id) not in taken]
+        known = _known_text(state, [it.id for it in succeeded if version_of[it.id] <= at]) if later else ""
+        if correction := next((it for it in later if _corrects(it, steps[key], known)), None):
+            taken.add((at, correction.id))
+        else:
+            unresolved.append(key)
+    return unresolved
+
+
+def _known_text(state: State, keys: list[str]) -> str:
+    said = [each.content for each in state.messages if each.role == "user"]
+    return "\n".join([state.goal, *said, compact([state.input, *(state.results[key] for key in keys)])])
+
+
+def _corrects(later: Step, failed: Step, known: str) -> bool:
+    """Whether a call of the same tool does the failed one's job.
+
+    It does another job if an argument's old value and its new one were both known beforehand, as after
+    "refund orders 17 and 18".
+    """
+    if (later.tool, later.app) != (failed.tool, failed.app) or failed.for_each is not None:
+        return False
+
+    def was_known(value: Any) -> bool:
+        text = value if isinstance(value, str) else compact(value)
+        return bool(roots(value)) or bool(text and re.search(rf"(?<!\w){re.escape(text)}(?!\w)", known))
+
+    pairs = [(value, later.args[name]) for name, value in failed.args.items() if name in later.args]
+    return not any(old != new and was_known(old) and was_known(new) for old, new in pairs)
 
 
 def _recovery_steps(state: State) -> list[str]:
@@ -88,22 +132,39 @@ def _all_failed(key: str, count: int, state: State) -> bool:
     return all(f"{key}[{index}]" in state.failures for index in range(count))
 
 
-def why_cannot_answer(state: State) -> str | None:
-    """Why no answer can be given now."""
-    if failed := unresolved_failures(state):
-        return (
-            f"there can be no answer while a required step has failed: {listing(failed)}. "
-            "Define it again under the same id, with other arguments or another tool, or give up."
-        )
+def why_cannot_answer_yet(state: State) -> str | None:
+    """Why an answer has to wait for a step."""
+    go_on = "Call plan with no steps to go on, or give up."
     if steps := _recovery_steps(state):
-        return f"there can be no answer until {listing(steps)} has made good a failure. Continue, or give up."
+        return f"there can be no answer until {listing(steps)} has made good a failure. {go_on}"
     if running := _running_steps(state):
-        return (
-            f"there can be no answer while a step is running, as it may fail: {listing(running)}. Continue."
-        )
-    if not grounds(state):
-        return "an answer must rest on a step that has succeeded, and none has. Plan, ask or give up."
+        return f"there can be no answer while a step is running, as it may fail: {listing(running)}. {go_on}"
     return None
+
+
+def unfinished_steps(state: State) -> list[Step]:
+    ended = {*state.results, *state.failures}
+    return [step for step in plan_steps(state) if step.id not in ended]
+
+
+def awaiting_reads(state: State) -> Plan | None:
+    """If a step fails while only reads are left, a plan that lets them end, so that the model sees all."""
+    running, failed = set(_running_steps(state)), unresolved_failures(state)
+    steps = [step for step in plan_steps(state) if step.id not in failed]
+    left = unfinished_steps(state)
+    only_reads = all(
+        step.id in running and step.tool in state.tools and state.tools[step.tool].effect == "read"
+        for step in left
+    )
+    only_failed = {trigger.reason for trigger in state.triggers} == {Reason.FAILURE}
+    return Plan(steps) if left and only_reads and only_failed else None
+
+
+def settles_dispute(state: State) -> bool:
+    """Whether the run's answer is to be the value of a disputed fact."""
+    key = state.input.get("key")
+    fact = state.facts.get(key) if isinstance(key, str) and len(state.input) == 1 else None
+    return bool(fact and fact.disputed and not fact.settled)
 
 
 def _running_steps(state: State) -> list[str]:
@@ -115,20 +176,14 @@ def _running_steps(state: State) -> list[str]:
 def why_cannot_continue(state: State) -> str | None:
     """Why the plan cannot simply go on."""
     if state.plan is None:
-        return "there is no plan to continue. Make one, ask or give up."
+        return "there is no plan to continue. Call a function."
     reasons = {state.reason, *(trigger.reason for trigger in state.triggers)}
     if Reason.FINISHED in reasons:
-        return "every step has ended, so there is nothing to continue. Answer, plan new steps or give up."
+        return "every step has ended, so there is nothing to continue. Answer, or call a function."
     listed = {step.id for step in state.plan.steps}
     if failed := [key for key in unresolved_failures(state) if key in listed]:
         return f"the plan cannot continue, as a required step has failed: {listing(failed)}."
     return None
-
-
-def may_repeat(state: State) -> bool:
-    """Whether a new step could repeat a side effect, and so need `again`."""
-    has_effects = bool(state.apps) or not all(tool.idempotent for tool in state.tools.values())
-    return bool(state.effects) or (state.plan is not None and has_effects)
 
 
 def plan_problems(steps: list[dict[str, Any]], state: State) -> list[str]:
@@ -141,7 +196,7 @@ def plan_problems(steps: list[dict[str, Any]], state: State) -> list[str]:
         for key in _recovery_steps(state)
         if key not in listed
     ] + [
-        f"step {preview(step['id'])} was required and failed, so it cannot be optional. Mend it, or give up."
+        f"step {preview(step['id'])} was required and failed, so it cannot be optional. Fix it, or give up."
         for step in steps
         if step.get("optional") and step["id"] in failed
     ]

@@ -2,32 +2,42 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from planbus.common.documents import read_document
 from planbus.common.files import file_name, read_text, unreadable
 from planbus.common.text import listing, preview, printable, suggest
 from planbus.plans.parse import parse_plan, plan_data
 from planbus_schemas.errors import BadInput
-from planbus_schemas.intents import State
-from planbus_schemas.plans import Limits
+from planbus_schemas.intents import Answer, Ask, GiveUp
+from planbus_schemas.plans import Limits, Plan
 
 MEMORY_TOKENS = 6_000
 TOOL_TOKENS = 6_000
 
 _MAX_LENGTH = 200_000
 _MAX_EXAMPLES = 100
-_SETTINGS = ("instructions", "examples", "memory_tokens", "tool_tokens")
+_SETTINGS = ("instructions", "examples", "memory_tokens", "tool_tokens", "planning")
 _REPLIES = ("plan", "answer", "ask", "give_up")
+
+
+Planning = Literal["auto", "ahead", "stepwise"]
 
 
 @dataclass(frozen=True)
 class Example:
-    state: State
-    #: The intent to learn from, in its wire form.
-    intent: dict[str, Any]
-    tools: frozenset[str] = frozenset()
+    goal: str
+    input: dict[str, Any]
+    results: dict[str, Any]
+    reply: Plan | Answer | Ask | GiveUp
+
+    @property
+    def tools(self) -> set[str]:
+        return (
+            {step.tool for step in self.reply.steps if step.tool} if isinstance(self.reply, Plan) else set()
+        )
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,7 @@ class Guidance:
     examples: tuple[Example, ...] = ()
     memory_tokens: int = MEMORY_TOKENS
     tool_tokens: int = TOOL_TOKENS
+    planning: Planning = "auto"
 
 
 def guidance_of(
@@ -43,7 +54,10 @@ def guidance_of(
     examples: Any = (),
     memory_tokens: Any = MEMORY_TOKENS,
     tool_tokens: Any = TOOL_TOKENS,
+    planning: Any = "auto",
 ) -> Guidance:
+    if planning not in get_args(Planning):
+        raise BadInput(f'planning must be "auto", "ahead" or "stepwise", not {preview(planning, 60)}.')
     if not isinstance(instructions, str) or len(instructions) > _MAX_LENGTH:
         raise BadInput(
             f"instructions must be text of at most {_MAX_LENGTH:,} characters, not {preview(instructions)}."
@@ -59,7 +73,7 @@ def guidance_of(
             read.append(_example(example))
         except BadInput as error:
             raise BadInput(f"example {number}: {error}") from None
-    return Guidance(instructions.strip(), tuple(read), memory_tokens, tool_tokens)
+    return Guidance(instructions.strip(), tuple(read), memory_tokens, tool_tokens, planning)
 
 
 def _example(given: Any) -> Example:
@@ -73,21 +87,20 @@ def _example(given: Any) -> Example:
     for key in ("input", "results"):
         if not isinstance(given.get(key, {}), dict):
             raise BadInput(f'"{key}" must be an object, not {preview(given[key], 60)}.')
-    state = State(goal=given["goal"], input=given.get("input", {}), results=given.get("results", {}))
+    example = partial(Example, given["goal"], given.get("input", {}), given.get("results", {}))
     kind, reply = kinds[0], given[kinds[0]]
     if kind == "plan":
         plan, problems = parse_plan(reply, Limits(plan_bytes=_MAX_LENGTH))
         if problems or plan is None:
             raise BadInput(" ".join(map(str, problems[:5])))
-        tools = frozenset(step.tool for step in plan.steps if step.tool)
-        return Example(state, {"intent": "plan", "plan": reply}, tools)
+        return example(plan)
     if kind == "answer":
-        if not state.results:
+        if not given.get("results"):
             raise BadInput('an answer needs the "results" that it rests on, by step id.')
-        return Example(state, {"intent": "answer", "based_on": list(state.results), "value": reply})
+        return example(Answer(reply))
     if not isinstance(reply, str):
         raise BadInput(f'"{kind}" must be text, not {preview(reply, 60)}.')
-    return Example(state, {"intent": kind, "text" if kind == "ask" else "reason": reply})
+    return example(Ask(reply) if kind == "ask" else GiveUp(reply))
 
 
 def _refuse_unknown(given: Mapping[str, Any], known: Sequence[str]) -> None:

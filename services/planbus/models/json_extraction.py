@@ -1,4 +1,4 @@
-"""Finds the JSON object in a model's reply, among code fences, prose and reasoning."""
+"""Decodes the JSON that a model wrote, and finds it among code fences, prose and reasoning."""
 
 import json
 import re
@@ -7,50 +7,52 @@ from typing import Any
 
 from planbus.common.json_values import check_json
 from planbus.common.text import preview
-from planbus.models.chat import Reply
+from planbus.models.chat import InvalidReply, Reply
 
 _MAX_LENGTH = 4 << 20
 _MAX_DEPTH = 100
 _THINKING = re.compile(r"\s*<(think|thinking)>.*?(?:</\1>|\Z)", re.DOTALL)
 _START = re.compile(r'\{\s*"')
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}]', re.DOTALL)
-_CUT = "the reply was cut short, so none of it was used. Write a shorter one, with fewer steps or for_each."
+_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+"?)|,\s*+(?=[]}])', re.DOTALL)
 
 
-class InvalidReply(Exception):
-    """The reply cannot be used. The message is sent to the model, so that it can fix the reply."""
+def require_whole(reply: Reply) -> None:
+    """A truncated reply is never used, however complete it looks."""
+    if reply.cut or len(reply.text) + sum(len(call.arguments) for call in reply.calls) > _MAX_LENGTH:
+        raise InvalidReply("the reply was cut short, so none of it was used. Write a shorter one.")
+
+
+def without_thinking(text: str) -> str:
+    return text[thinking.end() :] if (thinking := _THINKING.match(text)) else text
 
 
 def extract(reply: Reply, wanted: Callable[[dict[str, Any]], bool]) -> dict[str, Any]:
-    """The one top-level object that `wanted` accepts. A truncated reply is never used."""
-    if reply.cut or len(reply.text) > _MAX_LENGTH:
-        raise InvalidReply(_CUT)
-    text = reply.text
-    at = thinking.end() if (thinking := _THINKING.match(text)) else 0
+    """The one top-level object that `wanted` accepts."""
+    require_whole(reply)
+    text, at = without_thinking(reply.text), 0
     found: list[dict[str, Any]] = []
     fault = "the reply holds no JSON object of the form that was asked for."
     while start := _START.search(text, at):
-        at = _end(text, start.start())
+        at = object_end(text, start.start())
         try:
-            value = _decode(text[start.start() : at])
+            value = decode(text[start.start() : at])
         except InvalidReply as error:
-            # Skip a sketch such as {"a": ...} in prose, but not a broken reply: a draft would be used.
-            if re.search(r'"(reply|intent|steps)"\s*:', text[start.start() : at]):
+            # Skip a sketch such as {"a": ...} in prose, but not a broken correction: its draft would be used.
+            if found:
                 raise
             fault = str(error)
             continue
         if wanted(value) and value not in found:
             found.append(value)
         if len(found) > 1:
-            raise InvalidReply(
-                "the reply holds several JSON objects. Give one, and write no results yourself."
-            )
+            raise InvalidReply("the reply holds several JSON objects. Give one.")
     if not found:
         raise InvalidReply(fault)
     return found[0]
 
 
-def _end(text: str, start: int) -> int:
+def object_end(text: str, start: int) -> int:
     depth = 0
     for token in _TOKEN.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(token[0], 0)
@@ -59,10 +61,11 @@ def _end(text: str, start: int) -> int:
     raise InvalidReply("the reply was cut short, or its braces or quotes do not match. None of it was used.")
 
 
-def _decode(text: str) -> dict[str, Any]:
+def decode(text: str) -> Any:
+    """A line break inside a string, and a trailing comma, have only one meaning and are accepted."""
+    text = _TRAILING_COMMA.sub(lambda found: found[1] or "", text)
     try:
-        # Not strict: a line break inside a string has only one meaning.
-        value: dict[str, Any] = json.loads(text, object_pairs_hook=_distinct, strict=False)
+        value = json.loads(text, object_pairs_hook=_distinct, strict=False)
     except json.JSONDecodeError as error:
         near = preview(text[max(error.pos - 30, 0) : error.pos + 30])
         raise InvalidReply(

@@ -1,15 +1,15 @@
-"""Summarises a run's state for a model, within a budget of tokens."""
+"""Summarises a run's state for a model, within a budget of bytes."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from planbus.models.dialect import for_model, step_for_model
-from planbus.models.grounding import plan_steps, split_conversation, unresolved_failures
+import msgspec
+
+from planbus.models.grounding import plan_steps, split_conversation, steps_of, tolerated
 from planbus.models.previews import length, shares, shown
-from planbus.models.quoting import BYTES_PER_TOKEN, data, size
+from planbus.models.quoting import data, size
 from planbus.plans.references import INPUT, BadReference, dependencies, resolve, roots
 from planbus.runs.side_effects import FATES
 from planbus_schemas.codes import Reason, StepStatus
@@ -39,7 +39,7 @@ class _Entry(NamedTuple):
 
     def label(self) -> str:
         name = "" if self.name is None else shown(self.name, _LABEL_BYTES)
-        return f"{name} {self.note}".strip() + ": "
+        return f"{name} {self.note.strip()}".strip() + ": "
 
 
 class _Section(NamedTuple):
@@ -50,29 +50,71 @@ class _Section(NamedTuple):
     backwards: bool = False
 
 
-def digest(state: State, tokens: int, *, focus: Sequence[str] = ()) -> Digest:
-    """`focus` names the steps whose results matter most."""
+def context(state: State, budget: int) -> Digest:
+    """What the run was given."""
+    return _render(_given(state), budget)
+
+
+def progress(
+    state: State,
+    budget: int,
+    *,
+    only: Collection[str] | None = None,
+    without: Collection[str] = (),
+    messages: Sequence[Message] = (),
+) -> Digest:
+    """What has become of some of the steps. `messages` are questions to the user and the replies."""
+
+    def is_wanted(key: str) -> bool:
+        step = key.partition("[")[0]
+        return step not in without and (only is None or step in only)
+
+    sections = [
+        _Section("Results:", _results(state, is_wanted, (), with_calls=only is None)),
+        _Section("Failed steps:", _failures(state, is_wanted)),
+        _Section("Unfinished steps:", _unfinished(state, is_wanted)),
+        _Section("Your questions, and the replies:", _turns(messages), backwards=True),
+    ]
+    return _render(sections, budget)
+
+
+def events(state: State, budget: int) -> str:
+    """Rejections, replies and failures are left out, since the turns show them."""
+    wanted = (Reason.CONTRADICTION, Reason.REPLAN)
+    entries = [_event(trigger, state) for trigger in state.triggers if trigger.reason in wanted]
+    return _render([_Section("What has just happened:", entries)], budget).text
+
+
+def digest(state: State, budget: int, focus: Sequence[str]) -> Digest:
+    """For a model that fills arguments. `focus` names the steps whose results matter most."""
     earlier, later = split_conversation(state)
     sections = [
         _Section("Earlier conversation:", _turns(earlier), backwards=True),
+        *_given(state),
+        _Section("Results:", _results(state, lambda _: True, focus)),
+        _Section("Your questions, and the replies:", _turns(later), backwards=True),
+    ]
+    return _render(sections, budget)
+
+
+def _given(state: State) -> list[_Section]:
+    return [
         _Section("Side effects of earlier runs:", _effects(state)),
         _Section("Input:", [_Entry(name, value) for name, value in state.input.items()]),
         _Section("Facts:", _facts(state)),
-        _Section("Results:", _results(state, focus)),
-        _Section("Failed steps:", _failures(state)),
-        _Section(f"Unfinished steps{_status_counts(state)}:", _unfinished(state)),
-        _Section("Your questions, and the replies:", _turns(later), backwards=True),
-        _Section("What has just happened:", _events(state)),
     ]
+
+
+def _render(sections: list[_Section], budget: int) -> Digest:
     sections = [section for section in sections if section.entries]
     frames = [size(data(section.title, ["-"])) + 2 for section in sections]
-    budget = tokens * BYTES_PER_TOKEN - sum(frames)
+    budget -= sum(frames)
     needs = [_need(section.entries, budget) for section in sections]
     blocks = []
     for section, need, share in zip(sections, needs, shares(needs, budget), strict=True):
         lines = _lines(section.entries, share, complete=need <= share)
         blocks.append(data(section.title, lines[::-1] if section.backwards else lines))
-    return Digest("\n\n".join(blocks), complete=sum(needs) <= budget)
+    return Digest("\n\n".join(blocks), complete=not needs or sum(needs) <= budget)
 
 
 def _need(entries: list[_Entry], most: int) -> int:
@@ -138,32 +180,30 @@ def _facts(state: State) -> list[_Entry]:
     return entries
 
 
-def steps_of(state: State) -> dict[str, Step]:
-    """Models list only their new steps, and a result says little without the call that gave it."""
-    return {step.id: step for step in (*state.earlier, *plan_steps(state))}
-
-
-def _results(state: State, focus: Sequence[str]) -> list[_Entry]:
-    """Results that the consultation or the plan needs come first, then the newest and oldest alternately."""
+def _results(
+    state: State, is_wanted: Callable[[str], bool], focus: Sequence[str], *, with_calls: bool = True
+) -> list[_Entry]:
+    """Of many, those that the run still needs come first, then the newest and oldest alternately."""
     steps = steps_of(state)
     keys = [key for key in state.results if "[" not in key or key.partition("[")[0] not in state.results]
-    wanted = [*focus, *(trigger.step for trigger in state.triggers if trigger.step)]
+    keys = list(filter(is_wanted, keys))
+    wanted = [trigger.step for trigger in state.triggers if trigger.step]
     waiting = [step for step in plan_steps(state) if step.id not in state.results]
     wanted += [key for step in waiting for key in dependencies(step)]
     wanted += roots(state.plan.answer) if state.plan else []
     if len(keys) > 20:
-        keys = [key for pair in zip_longest(keys[::-1], keys) for key in pair]
-    known = [key for key in dict.fromkeys(wanted + keys) if key in state.results]
-    detailed = [entry for key in known[:_MAX_DETAILED] for entry in _result(key, steps, state)]
+        keys = [*wanted, *(key for pair in zip_longest(keys[::-1], keys) for key in pair)]
+    known = [key for key in dict.fromkeys([*focus, *keys]) if key in state.results and is_wanted(key)]
+    detailed = [entry for key in known[:_MAX_DETAILED] for entry in _result(key, steps, state, with_calls)]
     return detailed + [_Entry(key, state.results[key]) for key in known[_MAX_DETAILED:]]
 
 
-def _result(key: str, steps: dict[str, Step], state: State) -> list[_Entry]:
+def _result(key: str, steps: dict[str, Step], state: State, with_call: bool) -> list[_Entry]:
     value = state.results[key]
     if (step := steps.get(key)) is None:
         return [_Entry(key, value, f"{_for_item(key, steps, state)}gave")]
     called = shown(step.tool, _LABEL_BYTES) if step.tool else f"the goal {shown(step.goal, 200)}"
-    call = f"= {called} {shown(for_model(step.args), 200)}"
+    call = f"= {called} {shown(step.args, 200)}" if with_call else ""
     if step.for_each is None:
         return [_Entry(key, value, f"{call} gave")]
     items = _items(step, state)
@@ -191,45 +231,28 @@ def _for_item(key: str, steps: dict[str, Step], state: State) -> str:
     return f"for {shown(items[int(place)], _LABEL_BYTES)} " if items and int(place) < len(items) else ""
 
 
-def _failures(state: State) -> list[_Entry]:
-    required = set(unresolved_failures(state))
-    steps = steps_of(state)
+def _failures(state: State, is_wanted: Callable[[str], bool]) -> list[_Entry]:
+    steps, optional = steps_of(state), {step.id for step in tolerated(state)}
     entries: list[_Entry] = []
-    for key in sorted(state.failures, key=lambda key: (key not in required, "[" in key)):
+    for key in sorted(filter(is_wanted, state.failures), key=lambda key: ("[" in key, key in optional)):
         failure = state.failures[key]
         value: dict[str, Any] = {"error": failure.message}
         if key in state.unexpected:
             value["result"] = state.unexpected[key]
         if key in steps:
-            value["step"] = step_for_model(steps[key])
-        kind = "required" if key in required else "an item" if "[" in key else "optional"
+            value["step"] = msgspec.to_builtins(steps[key])
+        kind = "an item" if "[" in key else "optional" if key in optional else "required"
         item = _for_item(key, steps, state) if len(entries) < _MAX_DETAILED else ""
         entries.append(_Entry(key, value, f"({kind}) {item}{failure.code}"))
     return entries
 
 
-def _unfinished(state: State) -> list[_Entry]:
-    if not state.plan:
-        return []
-    entries = [
-        _Entry(None, step_for_model(step), state.statuses.get(step.id, StepStatus.PENDING))
-        for step in steps_of(state).values()
-        if step.id not in state.results and step.id not in state.failures
+def _unfinished(state: State, is_wanted: Callable[[str], bool]) -> list[_Entry]:
+    return [
+        _Entry(None, msgspec.to_builtins(step), state.statuses.get(key, StepStatus.PENDING))
+        for key, step in steps_of(state).items()
+        if is_wanted(key) and key not in state.results and key not in state.failures
     ]
-    if state.plan.answer is not None:
-        entries.insert(0, _Entry(None, for_model(state.plan.answer), "the answer"))
-    return entries
-
-
-def _status_counts(state: State) -> str:
-    counts = Counter(status for key, status in state.statuses.items() if "[" not in key)
-    return f" (the run has {', '.join(f'{n:,} {status}' for status, n in counts.items())})" if counts else ""
-
-
-def _events(state: State) -> list[_Entry]:
-    """Rejections, replies and the messages of failures are left out, since other sections show them."""
-    omitted = (Reason.START, Reason.REJECTED, Reason.ANSWERED, Reason.FINISHED)
-    return [_event(trigger, state) for trigger in state.triggers if trigger.reason not in omitted]
 
 
 def _event(trigger: Trigger, state: State) -> _Entry:

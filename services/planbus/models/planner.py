@@ -12,15 +12,16 @@ from planbus.common.json_values import compact
 from planbus.common.text import listing, preview
 from planbus.models.blanks import Blanks
 from planbus.models.calling import Model
-from planbus.models.chat import Chat, ModelError, Prompt, PromptTooLong, Reply
+from planbus.models.chat import Chat, InvalidReply, ModelError, Prompt, PromptTooLong, Reply
 from planbus.models.filling import Declined, fill_prompt, read_filled
-from planbus.models.guidance import MEMORY_TOKENS, TOOL_TOKENS, Guidance, guidance_of
-from planbus.models.json_extraction import InvalidReply
-from planbus.models.parsing import Lookup, parse
-from planbus.models.prompt import LOOKUPS, planning_prompt, search_before_giving_up
+from planbus.models.grounding import awaiting_reads
+from planbus.models.guidance import MEMORY_TOKENS, TOOL_TOKENS, Guidance, Planning, guidance_of
+from planbus.models.lookups import LOOKUPS, Lookup
+from planbus.models.parsing import parse
+from planbus.models.prompt import planning_prompt, search_before_giving_up
 from planbus.models.scope import in_scope
 from planbus.models.secrets import RedactedBlanks, RedactedState, without_notes, without_secret_arguments
-from planbus.plans.parse import parse_plan
+from planbus.plans.parse import parse_plan, plan_data
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Answer, Ask, GiveUp, Intent, Propose, State, Unusable, WireIntent
 from planbus_schemas.messages import Decided, Stumbled
@@ -38,6 +39,7 @@ class ModelPlanner:
         self,
         model: str | Chat,
         *,
+        planning: Planning = "auto",
         instructions: str = "",
         examples: Sequence[Mapping[str, Any]] = (),
         fallback: str | Sequence[str] = (),
@@ -47,7 +49,7 @@ class ModelPlanner:
     ) -> None:
         chat = _chat(model, fallback)
         fill_chat = chat if fill_model is None else _chat(fill_model, ())
-        guidance = guidance_of(instructions, examples, memory_tokens, tool_tokens)
+        guidance = guidance_of(instructions, examples, memory_tokens, tool_tokens, planning)
         self._engine = ModelEngine(chat, fill_chat, guidance, _policy_model)
 
     async def __call__(self, state: State) -> Intent | Unusable:
@@ -162,6 +164,8 @@ class _ModelSession:
 
 async def _consult(state: State, session: _ModelSession) -> WireIntent:
     """An approver's note may steer a plan. Text for the user is generated again, without the note."""
+    if plan := awaiting_reads(state):
+        return Propose(plan_data(plan))
     intent = await _ask(state, session)
     if not isinstance(intent, Answer | Ask | GiveUp) or (redacted := without_notes(state)) is None:
         return intent
@@ -178,7 +182,7 @@ async def _ask(state: State, session: _ModelSession) -> WireIntent:
     shown = in_scope(without_secret_arguments((redacted := RedactedState(state)).state()))
     for _ in range(1 + LOOKUPS):
         reply = await session.ask(partial(planning_prompt, shown, lookups=lookups))
-        read = parse(reply, state)
+        read = parse(reply, state, session.guidance.instructions)
         read = search_before_giving_up(read, shown, session.guidance, lookups) or read
         if not isinstance(read, Lookup):
             return redacted.reject_placeholders(read)

@@ -28,8 +28,8 @@ def cost_of(spec: ModelSpec, response: ModelResponse, *, sent: int, received: in
             input_tokens=sent // _CHARACTERS_A_TOKEN + 1, output_tokens=received // _CHARACTERS_A_TOKEN
         )
     if spec.price:
-        usd = (usage.input_tokens * spec.price[0] + usage.output_tokens * spec.price[1]) / 1e6
-        return Cost(usd, usage.total_tokens)
+        usd = _input_price(spec, spec.price, usage) + usage.output_tokens * spec.price[1]
+        return Cost(usd / 1e6, usage.total_tokens)
     if usage.cost is not None:
         return Cost(float(usage.cost), usage.total_tokens)
     # Counts of cached tokens that do not add up must not make a reply free.
@@ -39,6 +39,20 @@ def cost_of(spec: ModelSpec, response: ModelResponse, *, sent: int, received: in
     if hosted:
         _warn_of_no_price(spec.name)
     return Cost(0.0, usage.total_tokens)
+
+
+def _input_price(spec: ModelSpec, price: tuple[float, ...], usage: RequestUsage) -> float:
+    """With no price for cached tokens, the cache changes the bill as it does on the model's price list."""
+    cached = min(usage.cache_read_tokens, usage.input_tokens)
+    if len(price) > 2:
+        return (usage.input_tokens - cached) * price[0] + cached * price[2]
+    plain = RequestUsage(input_tokens=usage.input_tokens)
+    counted = replace(plain, cache_read_tokens=cached, cache_write_tokens=usage.cache_write_tokens)
+    share = 1.0
+    with suppress(LookupError, ValueError, ArithmeticError):
+        paid, full = (ModelResponse([], usage=it, model_name=spec.model).cost() for it in (counted, plain))
+        share = float(paid.total_price / full.total_price)
+    return usage.input_tokens * price[0] * share
 
 
 def has_price(spec: ModelSpec, client: Model) -> bool:

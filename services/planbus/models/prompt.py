@@ -2,66 +2,61 @@
 
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
 
-from planbus.models import grounding, system_prompt
-from planbus.models.chat import Prompt
-from planbus.models.dialect import message_for_model, reply_for_model
-from planbus.models.guidance import Example, Guidance, guidance_of
-from planbus.models.memory import digest
-from planbus.models.parsing import FindTools, Lookup, ViewResult
+from planbus.common.json_values import compact
+from planbus.models import functions, grounding, memory, system_prompt
+from planbus.models.chat import Function, Prompt, Turn
+from planbus.models.examples import example_turns, nearest_examples
+from planbus.models.functions import Names
+from planbus.models.guidance import Guidance
+from planbus.models.history import history_of
+from planbus.models.lookups import FindTools, Lookup, lookup_turn
 from planbus.models.previews import shown
-from planbus.models.quoting import BYTES_PER_TOKEN, data, prose, quote
+from planbus.models.quoting import BYTES_PER_TOKEN, data, quote, size
 from planbus.models.relevance import Selection, named, search, select
-from planbus.models.reply_schema import reply_schema
-from planbus.plans.references import INPUT, BadReference, resolve, whole_reference
+from planbus.models.repairs import repair_turns
+from planbus.models.signatures import signature
 from planbus_schemas.codes import Code, Reason
 from planbus_schemas.intents import GiveUp, Message, State
 
-#: How many times a model may look something up in one consultation.
-LOOKUPS = 3
-
-_PROBLEMS = 12
-_APPS = 30
-_SAMPLES = guidance_of(examples=system_prompt.SAMPLES).examples
+_APPS = 12
 
 
 def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] = ()) -> Prompt:
-    budget = guidance.memory_tokens * BYTES_PER_TOKEN
+    budget, names = guidance.memory_tokens * BYTES_PER_TOKEN, Names(state)
+    planning = "ahead" if state.ahead else guidance.planning
     tools = _selection(state, guidance, lookups)
-    looked = [_view_result(each, state, budget // 2) for each in lookups if isinstance(each, ViewResult)]
-    memory = digest(state, guidance.memory_tokens)
+    notes = [_hidden(tools, names), _server_notes(state, tools, guidance.tool_tokens * BYTES_PER_TOKEN // 4)]
+    examples = nearest_examples(state, guidance)
+    # A follow-up or a dispute may need no function, and examples show better what to call.
+    is_guided = examples or grounding.split_conversation(state)[0] or grounding.settles_dispute(state)
+    history = history_of(
+        state, names, budget, planning, _join(notes), "" if is_guided else system_prompt.AFTER_GOAL
+    )
+    is_paused = bool(grounding.unfinished_steps(state)) and not grounding.why_cannot_continue(state)
+    again = _was_stopped_for_repeat(state)
 
-    apps = sorted(state.apps)[:_APPS]
-    may_look = len(lookups) < LOOKUPS
-    offered = {
-        "plan": bool(tools.shown or apps),
-        "answer": not grounding.why_cannot_answer(state),
-        "continue": not grounding.why_cannot_continue(state),
-        "ask": True,
-        "find_tools": may_look and tools.hidden > 0,
-        "look": may_look and not memory.complete,
-        "give_up": True,
-    }
-    searches = [quote(each.query) for each in lookups if isinstance(each, FindTools)]
-    parts = [
-        _tools(tools),
-        _server_notes(state, tools, guidance.tool_tokens * BYTES_PER_TOKEN // 4),
-        data(system_prompt.APPS, [f"{quote(app)} {shown(state.apps[app], 300)}" for app in apps]),
-        f"Goal: {prose(state.goal, 4 * budget)}",
-        memory.text,
-        data("You looked at:", looked),
-        data("The tools above now include the best matches for:", searches),
-        " ".join(_advice(state, offered)),
+    offered = [functions.ASK_FUNCTION, functions.GIVE_UP_FUNCTION]
+    if planning != "stepwise" or is_paused:
+        offered.append(functions.plan_function(detailed=planning == "ahead" or bool(examples), again=again))
+    offered += [functions.FIND_TOOLS_FUNCTION] * bool(tools.hidden)
+    offered += [] if planning == "ahead" else _callables(state, tools, guidance, names, again)
+    offered += [functions.VIEW_FUNCTION] * (not history.complete)
+    system = [
+        system_prompt.RULES,
+        system_prompt.AHEAD * (planning == "ahead"),
+        guidance.instructions,
+        _signatures(state, tools, guidance, names) if planning == "ahead" else "",
     ]
-    turns = [
-        *_examples(_usable(state, guidance), guidance),
-        Message("user", _join(parts)),
-        *_repair_turns(state, budget),
+    news = _join([memory.events(state, budget // 4), system_prompt.PAUSED * is_paused, _dispute(state)])
+    turns: list[Turn] = [
+        *example_turns(examples, state, names, planning, budget),
+        *history.turns,
+        *[Message("user", news)] * bool(news),
+        *repair_turns(state, names, budget, planning),
+        *(lookup_turn(each, state, names, budget // 2) for each in lookups),
     ]
-    system = _join([system_prompt.RULES, guidance.instructions and f"Instructions:\n{guidance.instructions}"])
-    intents = [intent for intent, possible in offered.items() if possible]
-    return Prompt(system, turns, reply_schema(state, tools.shown, apps, intents))
+    return Prompt(_join(system), turns, functions=tuple(offered), dated=True)
 
 
 def search_before_giving_up(
@@ -70,52 +65,94 @@ def search_before_giving_up(
     """If a model gives up without searching for tools, search for hidden ones that match its reason."""
     if not isinstance(read, GiveUp) or lookups or grounding.unresolved_failures(state):
         return None
-    unseen = set(search(state.tools, read.reason)) - _selection(state, guidance, ()).shown.keys()
+    unseen = set(search(state.tools, read.reason)) - set(_selection(state, guidance, ()).shown)
     return FindTools(read.reason) if unseen else None
-
-
-def _selection(state: State, guidance: Guidance, lookups: Sequence[Lookup]) -> Selection:
-    return select(state.tools, _topic(state), _needed(state, guidance, lookups), guidance.tool_tokens)
-
-
-def _usable(state: State, guidance: Guidance) -> list[Example]:
-    """An example would tempt the model with a tool that this run may not use."""
-    return [example for example in guidance.examples if example.tools <= state.tools.keys()]
 
 
 def _join(parts: Sequence[str]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _topic(state: State) -> str:
-    """A follow-up such as "and close it" says little without the turns before it."""
-    turns = [each.content[:2_000] for each in state.messages[:-9:-1] if each.role == "user"]
-    return "\n".join(dict.fromkeys([state.goal[:2_000], *turns]))
+def _was_stopped_for_repeat(state: State) -> bool:
+    """Only then is `again` offered, since a small model sets any flag that it is shown."""
+    rejected = any(it.reason is Reason.REJECTED and "`again: true`" in it.message for it in state.triggers)
+    return rejected or any(failure.code is Code.REPEATS_EFFECT for failure in state.failures.values())
 
 
-def _needed(state: State, guidance: Guidance, lookups: Sequence[Lookup]) -> list[str]:
-    """The tools to show before any others. Results, which are untrusted, do not affect the choice."""
-    queries = [each.query for each in reversed(lookups) if isinstance(each, FindTools)]
-    steps = grounding.plan_steps(state)
-    problems = [trigger.message for trigger in state.triggers if trigger.reason is Reason.REJECTED]
+def _dispute(state: State) -> str:
+    return system_prompt.DISPUTE * grounding.settles_dispute(state)
+
+
+def _each_tool_bytes(guidance: Guidance) -> int:
+    return max(guidance.tool_tokens * BYTES_PER_TOKEN // 4, 600)
+
+
+def _tool_function(state: State, guidance: Guidance, names: Names, name: str, again: bool) -> Function:
+    outline = guidance.planning != "stepwise"
+    budget = _each_tool_bytes(guidance)
+    return functions.tool_function(
+        names.of_tool(name), state.tools[name], budget, outline=outline, again=again
+    )
+
+
+def _callables(
+    state: State, tools: Selection, guidance: Guidance, names: Names, again: bool
+) -> list[Function]:
     return [
-        *(name for query in queries for name in search(state.tools, query)),
-        *named(state.tools, quote(state.rejected)),
-        *(step.tool for step in steps if step.id not in state.results),
-        *named(state.tools, state.goal),
-        *(step.tool for step in steps),
-        *named(state.tools, " ".join([*problems, guidance.instructions])),
-        *(name for example in _usable(state, guidance) for name in sorted(example.tools)),
+        *(_tool_function(state, guidance, names, name, again) for name in tools.shown),
+        *(
+            functions.app_function(names.of_app(app), state.apps[app], again=again)
+            for app in sorted(state.apps)[:_APPS]
+        ),
     ]
 
 
-def _tools(tools: Selection) -> str:
-    described = data("Tools:", tools.shown.values()) or "There are no tools."
+def _signatures(state: State, tools: Selection, guidance: Guidance, names: Names) -> str:
+    """A model that is to plan ahead gets no function for a tool, or it would call that."""
+    lines = [
+        signature(names.of_tool(name), state.tools[name], _each_tool_bytes(guidance)) for name in tools.shown
+    ]
+    lines += [
+        f"{quote(names.of_app(app))} (another agent) {shown(state.apps[app], 300)}\n  args: {{goal: string}}"
+        for app in sorted(state.apps)[:_APPS]
+    ]
+    return data(system_prompt.TOOLS, lines)
+
+
+def _selection(state: State, guidance: Guidance, lookups: Sequence[Lookup]) -> Selection:
+    """Results, which are untrusted, do not affect the choice."""
+    names = Names(state)
+
+    def bytes_of(name: str) -> int:
+        function = _tool_function(state, guidance, names, name, again=False)
+        return size(compact([function.name, function.description, function.parameters]))
+
+    examples = [name for example in nearest_examples(state, guidance) for name in sorted(example.tools)]
+    first = [*named(state.tools, state.goal), *named(state.tools, guidance.instructions), *examples]
+    queries = [each.query for each in lookups if isinstance(each, FindTools)]
+    rejected = named({names.of_tool(name): tool for name, tool in state.tools.items()}, quote(state.rejected))
+    added = [
+        *(step.tool for step in grounding.steps_of(state).values()),
+        *named(state.tools, quote(state.rejected)),
+        *(names.target(function)[1] for function in rejected),
+        *(name for query in queries for name in search(state.tools, query)),
+    ]
+    return select(state.tools, _topic(state), first, added, guidance.tool_tokens * BYTES_PER_TOKEN, bytes_of)
+
+
+def _topic(state: State) -> str:
+    """A follow-up such as "and close it" says little without the turns before it."""
+    earlier = grounding.split_conversation(state)[0]
+    turns = [each.content[:2_000] for each in earlier[:-9:-1] if each.role == "user"]
+    return "\n".join(dict.fromkeys([state.goal[:2_000], *turns]))
+
+
+def _hidden(tools: Selection, names: Names) -> str:
     if not tools.hidden:
-        return described
-    title = f"There are {tools.hidden:,} more tools"
+        return ""
+    title = system_prompt.MORE_TOOLS.format(count=tools.hidden)
     among = ", among them:" if len(tools.listed) < tools.hidden else ":"
-    return _join([described, data(title + among, [" ".join(tools.listed)]) or f"{title}."])
+    return data(title + among, [" ".join(map(names.of_tool, tools.listed))]) or f"{title}."
 
 
 def _server_notes(state: State, tools: Selection, budget: int) -> str:
@@ -132,73 +169,6 @@ def _server_notes(state: State, tools: Selection, budget: int) -> str:
 
 
 def _pattern_of(names: list[str]) -> str:
-    """The name of a server may have dots too."""
+    """The start that their functions' names share. The name of a server may have dots too."""
     columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
-    return ".".join([*(each[0] for each in takewhile(lambda each: len(set(each)) == 1, columns)), "*"])
-
-
-def _advice(state: State, offered: dict[str, bool]) -> list[str]:
-    # After a rejection the situation is still the one that the rejected reply was for.
-    reasons = [trigger.reason for trigger in state.triggers if trigger.reason is not Reason.REJECTED]
-    reason = min(reasons, key=list(Reason).index, default=Reason.START) if state.triggers else state.reason
-    failed = grounding.unresolved_failures(state)
-    advice = [system_prompt.FAILED if failed else system_prompt.situation(reason)]
-    if any(failure.code in (Code.DENIED, Code.NOT_GRANTED) for failure in state.failures.values()):
-        advice.append(system_prompt.DENIED)
-    if state.failures:
-        advice.append(system_prompt.OWN_WORDS)
-    if state.plan and reason is not Reason.FINISHED:
-        advice.append(system_prompt.REVISING)
-    if grounding.may_repeat(state):
-        advice.append(system_prompt.AGAIN)
-    for ground in (grounding.CONVERSATION, grounding.FACTS):
-        if offered["answer"] and ground in grounding.grounds(state):
-            advice.append(f'If the answer is in the {ground} and no tool is needed, base it on "{ground}".')
-    advice += [system_prompt.FIND_TOOLS] * offered["find_tools"] + [system_prompt.LOOK] * offered["look"]
-    if offered["answer"] and reason is Reason.FINISHED:
-        # After pages of results, a model has lost sight of the question.
-        advice.append(f"{system_prompt.ANSWERING} {prose(state.goal, 600)}")
-    return list(filter(None, advice))
-
-
-def _examples(examples: Sequence[Example], guidance: Guidance) -> list[Message]:
-    turns = []
-    for example in examples or _SAMPLES:
-        tools = "" if examples else _tools(select(system_prompt.SAMPLE_TOOLS, "", (), guidance.tool_tokens))
-        progress = digest(example.state, guidance.memory_tokens).text
-        advice = system_prompt.situation(Reason.FINISHED) if example.state.results else ""
-        parts = ["An example.", tools, f"Goal: {example.state.goal}", progress, advice]
-        turns += [Message("user", _join(parts)), Message("assistant", quote(reply_for_model(example.intent)))]
-    return turns
-
-
-def _repair_turns(state: State, budget: int) -> list[Message]:
-    problems = [
-        (f"step {trigger.step}: " if trigger.step else "") + message_for_model(trigger.message)
-        for trigger in state.triggers
-        if trigger.reason is Reason.REJECTED
-    ]
-    if not problems:
-        return []
-    if state.rejected is None:
-        reply = "(a reply too long to repeat)"
-    elif state.rejected.get("intent") == "unusable":
-        reply = prose(str(state.rejected.get("text")), budget // 2).strip() or "(an empty reply)"
-    else:
-        reply = shown(reply_for_model(state.rejected), budget)
-    # Escaped quotes, in a message that is all about JSON, confuse a small model.
-    lines = [shown(problem.replace('"', "'"), 600) for problem in problems[:_PROBLEMS]]
-    lines += [f"…({len(problems):,} problems)"] * (len(problems) > _PROBLEMS)
-    return [Message("assistant", reply), Message("user", data(system_prompt.REPAIR, lines))]
-
-
-def _view_result(look: ViewResult, state: State, budget: int) -> str:
-    reference = look.path if whole_reference(look.path) else f"${{{look.path}}}"
-    label = f"{shown(look.path, 200)} from {look.start}"
-    try:
-        value: Any = resolve(reference, {**state.results, INPUT: state.input}.__getitem__)
-    except BadReference as error:
-        return f"{label} is not there: {shown(str(error), 600)}"
-    if isinstance(value, dict) and look.start:
-        value = dict(list(value.items())[look.start :])
-    return f"{label}: {shown(value[look.start :] if isinstance(value, str | list) else value, budget)}"
+    return "_".join([*(each[0] for each in takewhile(lambda each: len(set(each)) == 1, columns)), "*"])

@@ -62,6 +62,8 @@ def settings_for(spec: ModelSpec, client: Model) -> ModelSettings:
     at_openai = client.system in ("openai", "azure") and not is_compatible(spec)
     if at_openai or isinstance(client, OpenAIResponsesModel):
         settings["openai_store"] = False
+    if spec.thinking is not None:
+        settings["thinking"] = spec.thinking
     if spec.temperature is not None:
         settings["temperature"] = spec.temperature
     if spec.max_tokens is not None:
@@ -127,6 +129,9 @@ def _compatible(spec: ModelSpec) -> Model:
         json_schema_transformer=None,
         supports_json_schema_output=True,
         supports_json_object_output=True,
+        supports_thinking=True,
+        # Any server can use a hosted model's name, and one that does refuse functions says so.
+        openai_chat_function_tools_require_reasoning_off=False,
         openai_chat_supports_max_completion_tokens=bool(re.match(r"gpt-[5-9]|o\d", spec.model)),
     )
     return OpenAIChatModel(spec.model, provider=provider, profile=profile)

@@ -7,7 +7,8 @@ from typing import Any
 
 # What could end a line or a data block, or be read as a chat template's token: `<|im_end|>`, `[INST]`.
 _ACTIVE = re.compile(r"[<\x7f-\x9f\u2028\u2029\ud800-\udfff\U000e0000-\U000e007f]|\[(?=/?[A-Z_]{3,}\])")
-_MARKUP = re.compile(r"<(?=\||/?data\b)", re.IGNORECASE)
+_TOKEN = r"<(?=\||/?(?:tools|tool_call|tool_response)>)|\[(?=/?(?:INST|TOOL_[A-Z]+|AVAILABLE_TOOLS)\])"
+_MARKUP = re.compile(rf"{_TOKEN}|(?i:<(?=/?data\b))")
 
 #: Prose takes about four bytes a token, and JSON about three.
 BYTES_PER_TOKEN = 3
@@ -32,7 +33,21 @@ def prose(text: str, budget: int) -> str:
     """A goal or a model's own text: shown as written, but unable to open or close a block or a turn."""
     head = cut(text, budget)
     rest = f"… ({len(text) - len(head):,} more characters)" if len(head) < len(text) else ""
-    return _MARKUP.sub("< ", head) + rest
+    return _MARKUP.sub(r"\g<0> ", head) + rest
+
+
+def has_markup(text: str) -> bool:
+    """Whether text that cannot be escaped, such as a choice in a schema, holds a chat template's token."""
+    return bool(_MARKUP.search(text))
+
+
+def summary(text: Any, budget: int) -> str:
+    """A description on one line, in which nothing can pass for a chat template's token."""
+    if not isinstance(text, str):
+        return ""
+    line = " ".join(text[: 2 * budget].split())
+    head = cut(line, budget)
+    return _ACTIVE.sub(lambda found: f"{found[0]} " * (found[0] in "<["), head) + "…" * (head != line)
 
 
 def size(text: str) -> int:

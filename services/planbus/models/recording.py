@@ -8,15 +8,15 @@ import threading
 from collections import Counter
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from planbus.common.documents import read_document
 from planbus.common.files import file_name
 from planbus.common.text import preview, printable
-from planbus.models.chat import Chat, ModelError, Prompt, Reply
+from planbus.models.chat import Chat, FunctionCall, ModelError, Prompt, Reply
 from planbus.models.faults import without_keys
+from planbus.models.text_calls import as_messages, definition_text
 from planbus_schemas.errors import BadInput
 from planbus_schemas.outcomes import Cost
 
@@ -27,13 +27,14 @@ _WRITING = threading.Lock()
 class _Reply(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     model: str
     text: str
+    calls: tuple[FunctionCall, ...] = ()
     cut: bool = False
     tokens: int = 0
     usd: float = 0.0
 
 
 class _Entry(msgspec.Struct, forbid_unknown_fields=True):
-    #: A digest of the whole prompt, with its schema.
+    #: A digest of the whole prompt, with its schema or functions.
     key: str
     #: The prompt's lines, for people to read and for telling what has changed.
     prompt: list[str]
@@ -65,10 +66,13 @@ class Recorder:
 
     def _record(self, prompt: Prompt, reply: Reply) -> None:
         text, cost, key = without_keys(reply.text), reply.cost, _key(prompt)
+        calls = tuple(FunctionCall(call.name, without_keys(call.arguments)) for call in reply.calls)
         with _WRITING:
             entry = self._recorded.setdefault(key, _Entry(key, _lines(prompt), []))
             entry.replies.append(
-                _Reply(model=reply.model, text=text, cut=reply.cut, tokens=cost.tokens, usd=cost.usd)
+                _Reply(
+                    model=reply.model, text=text, calls=calls, cut=reply.cut, tokens=cost.tokens, usd=cost.usd
+                )
             )
         self._save()
 
@@ -105,17 +109,25 @@ class Replayer:
             raise ModelError(f"{missed} {change} Record it again, with a model.", final=True)
         reply = entry.replies[min(self._asked[entry.key], len(entry.replies) - 1)]
         self._asked[entry.key] += 1
-        return Reply(reply.text, reply.cut, Cost(reply.usd, reply.tokens), reply.model)
+        return Reply(reply.text, reply.cut, Cost(reply.usd, reply.tokens), reply.model, reply.calls)
 
 
 def _key(prompt: Prompt) -> str:
-    whole: list[Any] = [prompt.system, [[turn.role, turn.content] for turn in prompt.turns], prompt.schema]
+    whole = [_parts(prompt), prompt.schema]
     return hashlib.sha256(json.dumps(whole, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def _parts(prompt: Prompt) -> list[tuple[str, str]]:
+    functions = [("functions", "\n".join(map(definition_text, prompt.functions)))] * bool(prompt.functions)
+    return [
+        ("system", prompt.system),
+        *functions,
+        *((it.role, it.content) for it in as_messages(prompt.turns)),
+    ]
+
+
 def _lines(prompt: Prompt) -> list[str]:
-    parts = [("system", prompt.system), *((turn.role, turn.content) for turn in prompt.turns)]
-    return without_keys("\n".join(f"[{role}]\n{text}" for role, text in parts)).split("\n")
+    return without_keys("\n".join(f"[{role}]\n{text}" for role, text in _parts(prompt))).split("\n")
 
 
 def _describe_difference(lines: list[str], recorded: list[list[str]]) -> str:

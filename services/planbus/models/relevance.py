@@ -3,14 +3,13 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import zip_longest
 
 from planbus.common.jsonschema import keywords
-from planbus.models.quoting import BYTES_PER_TOKEN, quote, size
-from planbus.models.signatures import signature
+from planbus.models.quoting import size
 from planbus_schemas.tools import ToolSpec
 
 # Scripts that put no space between words are taken a character at a time.
@@ -23,49 +22,64 @@ _CLAUSES = 12
 _MAX_QUERY_LENGTH = 20_000
 _NAME_WEIGHT = 4
 _BEST_MATCHES = 5
+# OpenAI takes 128 functions in a request, and the planner's own and the apps need some.
+_MAX_SHOWN = 90
+_MAX_ADDED = 20
 # One part in this many of the budget is for the names of the tools that are not described.
 _NAMES_DIVISOR = 5
 
 
 @dataclass(frozen=True)
 class Selection:
-    #: The signature of each tool that is shown.
-    shown: dict[str, str]
-    #: The quoted names of as many other tools as fit.
+    shown: list[str]
+    #: As many other tools as can be named.
     listed: list[str]
     hidden: int
 
 
-def select(tools: Mapping[str, ToolSpec], topic: str, needed: Sequence[str], tokens: int) -> Selection:
-    """All the tools if they fit. If not, the `needed` and then those nearest to the topic."""
-    budget = tokens * BYTES_PER_TOKEN
-    each = max(budget // 4, 600)
-    if (everything := _signatures(tools, sorted(tools), budget, each)).keys() == tools.keys():
+def select(
+    tools: Mapping[str, ToolSpec],
+    topic: str,
+    first: Sequence[str],
+    added: Sequence[str],
+    budget: int,
+    bytes_of: Callable[[str], int],
+) -> Selection:
+    """All the tools if they fit. If not, the `first` and then those nearest to the topic.
+
+    That choice holds for a whole run, so that the prompt's start stays cached. The `added` come on top of it.
+    """
+    if len(everything := _fitting(sorted(tools)[:_MAX_SHOWN], budget, bytes_of)) == len(tools):
         return Selection(everything, [], 0)
-    ranked = _ranked(tools, topic)
-    wanted = [one for name in [*needed, *ranked] if name in tools for one in (name, *tools[name].requires)]
-    order = [name for name in dict.fromkeys(wanted) if name in tools]
-    shown = _signatures(tools, order, budget - budget // _NAMES_DIVISOR, each)
-    budget -= sum(size(text) + 1 for text in shown.values())
-    listed = []
-    for name in ranked:
-        if name not in shown and (budget := budget - size(quote(name)) - 1) >= 0:
-            listed.append(quote(name))
-    # Sorted by relevance, which is stable during a run, so that the prompt's start stays cached.
-    return Selection({name: shown[name] for name in ranked if name in shown}, listed, len(tools) - len(shown))
+
+    def with_requirements(names: Iterable[str]) -> list[str]:
+        wanted = (one for name in names if name in tools for one in (name, *tools[name].requires))
+        return [name for name in dict.fromkeys(wanted) if name in tools]
+
+    ranked, for_names = _ranked(tools, topic), budget // _NAMES_DIVISOR
+    shown = _fitting(with_requirements([*first, *ranked])[:_MAX_SHOWN], budget - for_names, bytes_of)
+    others = dict.fromkeys(name for name in ranked if name not in shown)
+    listed = _fitting(others, budget - sum(map(bytes_of, shown)), lambda name: size(name) + 1)
+    more = _fitting(
+        [it for it in with_requirements(added[::-1]) if it in others][:_MAX_ADDED], budget, bytes_of
+    )
+    return Selection([*shown, *sorted(more)], listed, len(others))
 
 
-def _signatures(
-    tools: Mapping[str, ToolSpec], order: Iterable[str], budget: int, each: int
-) -> dict[str, str]:
-    texts: dict[str, str] = {}
-    for name in order:
-        text = signature(name, tools[name], each)
-        budget -= size(text) + 1
-        if budget < 0 and texts:
+def _fitting(names: Iterable[str], budget: int, bytes_of: Callable[[str], int]) -> list[str]:
+    fitting: list[str] = []
+    for name in names:
+        budget -= bytes_of(name)
+        if budget < 0 and fitting:
             break
-        texts[name] = text
-    return texts
+        fitting.append(name)
+    return fitting
+
+
+def nearest(texts: Sequence[str], query: str) -> list[int]:
+    """The positions of the texts, with those that share most words with the query first."""
+    scores = _scores({str(at): _document("", text[:2_000], "") for at, text in enumerate(texts)}, query)
+    return sorted(range(len(texts)), key=lambda at: -scores[str(at)])
 
 
 def search(tools: Mapping[str, ToolSpec], query: str) -> list[str]:
@@ -83,7 +97,10 @@ def _ranked(tools: Mapping[str, ToolSpec], topic: str) -> list[str]:
 
 
 def _matches(tools: Mapping[str, ToolSpec], query: str) -> list[str]:
-    scores = _scores(tools, query)
+    documents = {
+        name: _document(name, tool.description[:2_000], _arguments(tool)) for name, tool in tools.items()
+    }
+    scores = _scores(documents, query)
     return sorted((name for name in tools if scores[name]), key=lambda name: (-scores[name], name))
 
 
@@ -99,19 +116,18 @@ def _short_name(name: str) -> str | None:
     return last if len(_WORD.findall(last)) > 1 else None
 
 
-def _scores(tools: Mapping[str, ToolSpec], query: str) -> dict[str, float]:
-    """BM25, with the words of a tool's name counting most."""
-    documents = {
-        name: _document(name, tool.description[:2_000], _arguments(tool)) for name, tool in tools.items()
-    }
+def _scores(documents: Mapping[str, Counter[str]], query: str) -> dict[str, float]:
+    """BM25."""
     mean = sum(map(Counter.total, documents.values())) / max(len(documents), 1) or 1
-    terms = set(_terms(query[:_MAX_QUERY_LENGTH]))
-    frequency = Counter(term for document in documents.values() for term in document if term in terms)
+    wanted = set(terms(query[:_MAX_QUERY_LENGTH]))
+    frequency = Counter(term for document in documents.values() for term in document if term in wanted)
     weights = {term: math.log(1 + (len(documents) - n + 0.5) / (n + 0.5)) for term, n in frequency.items()}
     scores = {}
     for name, document in documents.items():
         damping = 1.2 * (0.25 + 0.75 * document.total() / mean)
-        scores[name] = sum(weights[term] * n / (n + damping) for term, n in document.items() if term in terms)
+        scores[name] = sum(
+            weights[term] * n / (n + damping) for term, n in document.items() if term in wanted
+        )
     return scores
 
 
@@ -125,9 +141,9 @@ def _arguments(tool: ToolSpec) -> str:
 
 @lru_cache(maxsize=4_096)
 def _document(name: str, description: str, arguments: str) -> Counter[str]:
-    return Counter(_terms(name) * _NAME_WEIGHT + _terms(description) + _terms(arguments))
+    return Counter(terms(name) * _NAME_WEIGHT + terms(description) + terms(arguments))
 
 
-def _terms(text: str) -> list[str]:
+def terms(text: str) -> list[str]:
     words = (word.casefold() for word in _WORD.findall(text))
     return [_ENDING.sub("", word) for word in words if not _STOP_WORD.fullmatch(word)]

@@ -1,43 +1,43 @@
 """One request to one model, through pydantic-ai's direct API."""
 
 import asyncio
-import json
-from typing import Any
 
 from pydantic_ai import exceptions as x
 from pydantic_ai import messages as m
 from pydantic_ai.direct import model_request
-from pydantic_ai.models import Model, ModelRequestParameters
-from pydantic_ai.output import OutputObjectDefinition
-from pydantic_ai.tools import ToolDefinition
+from pydantic_ai.models import Model
 
 from planbus.common.model_spec import MAX_SECONDS, ModelSpec, OutputMode
 from planbus.common.proxies import PROXY_STATUSES, proxy_note
 from planbus.common.text import printable
 from planbus.models.chat import Prompt, Reply
+from planbus.models.encoding import Request, encode
 from planbus.models.faults import Fault, fault_for_status, too_long, without_traces_of_keys
 from planbus.models.prices import cost_of
 from planbus.models.providers import is_compatible, key_variable, settings_for
+from planbus.models.truncation import was_truncated, whole_text
 from planbus.telemetry.logs import in_sdk
 from planbus.telemetry.names import RESPONSE_MODEL
 from planbus.telemetry.spans import ActiveSpan, chat_span, count_tokens
 
-_REPLY = "reply"
-
 
 def output_modes(spec: ModelSpec, client: Model, prompt: Prompt) -> list[OutputMode]:
-    """The output modes to try, strictest first."""
+    """The output modes to try, strictest first. For functions, `tool` is the provider's function calling."""
+    has_tools = client.profile.get("supports_tools", True)
+    if prompt.functions:
+        return ["tool", "text"] if has_tools and spec.output not in ("json", "text") else ["text"]
     if prompt.schema is None:
         return ["text"]
+    # Claude takes only strict schemas, which turn an object with free keys into an empty one.
+    only_strict = "claude" in spec.model and not is_compatible(spec)
     if spec.output:
-        return [spec.output]
+        return ["tool" if only_strict and spec.output == "schema" else spec.output]
     if is_compatible(spec):
         # Most such servers accept a forced tool call and then ignore it, so the model would see no schema.
         return ["schema", "json", "text"]
     offered: dict[OutputMode, object] = {
-        # Claude takes only strict schemas, which turn an object with free keys into an empty one.
-        "schema": client.profile.get("supports_json_schema_output") and "claude" not in spec.model,
-        "tool": client.profile.get("supports_tools", True),
+        "schema": client.profile.get("supports_json_schema_output") and not only_strict,
+        "tool": has_tools,
         "json": client.profile.get("supports_json_object_output"),
         "text": True,
     }
@@ -59,107 +59,51 @@ async def send_request(
 async def _send(
     spec: ModelSpec, client: Model, prompt: Prompt, output: OutputMode, seconds: float, span: ActiveSpan
 ) -> Reply:
-    schema = prompt.schema
-    boxed = output == "tool" or (output == "schema" and not is_compatible(spec))
-    if schema is not None and (boxed := boxed and not _is_plain_object(schema)):
-        schema = _boxed(schema)
+    request = encode(prompt, output, hosted=not is_compatible(spec))
+    settings = settings_for(spec, client)
+    if prompt.functions:
+        # The next consultation starts with the same text. No other prompt is sent twice.
+        settings["cache"] = True
     try:
         async with asyncio.timeout(seconds):
             response = await model_request(
                 client,
-                _messages(prompt, output),
-                model_settings=settings_for(spec, client),
-                model_request_parameters=_parameters(schema, output),
+                request.messages,
+                model_settings=settings,
+                model_request_parameters=request.parameters,
                 instrument=False,
             )
     except TimeoutError:
-        fix = (
-            f"If it is only slow, add ,timeout={MAX_SECONDS:g} to its name, "
-            "or bound it with ,max_tokens=1000."
-        )
+        fix = f"If it is only slow, add ,timeout={MAX_SECONDS:g} or ,thinking=low to its name."
         raise Fault("passing", f"did not reply within {seconds:.3g} s. {fix}") from None
     except Exception as error:  # A strange reply can break an SDK in any way.
         raise _fault_for_error(spec, client, error) from None
     span.set({RESPONSE_MODEL: response.model_name})
     if (usage := response.usage).total_tokens:
         count_tokens(span, spec.provider, spec.model, usage.input_tokens, usage.output_tokens)
-    return _reply(spec, prompt, response, boxed)
+    return _reply(spec, prompt, request, response)
 
 
-def _is_plain_object(schema: dict[str, Any]) -> bool:
-    return schema.get("type") == "object" and not schema.keys() & {"anyOf", "oneOf", "allOf"}
-
-
-def _boxed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Hosted providers want one object at the top of a schema."""
-    inner = dict(schema)
-    shared: dict[str, Any] = {key: inner.pop(key) for key in ("$defs", "definitions") if key in inner}
-    return {"type": "object", "properties": {_REPLY: inner}, "required": [_REPLY], **shared}
-
-
-def _unboxed(text: str) -> str:
-    try:
-        box = json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-    if not isinstance(box, dict) or box.keys() != {_REPLY}:
-        return text
-    return json.dumps(box[_REPLY], ensure_ascii=False)
-
-
-def _messages(prompt: Prompt, output: OutputMode) -> list[m.ModelMessage]:
-    system = prompt.system
-    if prompt.schema is not None and output in ("json", "text"):
-        schema = json.dumps(prompt.schema, ensure_ascii=False, separators=(",", ":"))
-        system += f"\n\nReply with JSON alone, which fits this JSON Schema:\n{schema}"
-    return [
-        m.ModelRequest([m.UserPromptPart(turn.content)], instructions=system or None)
-        if turn.role == "user"
-        else m.ModelResponse([m.TextPart(turn.content)])
-        for turn in prompt.turns
-    ]
-
-
-def _parameters(schema: dict[str, Any] | None, output: OutputMode) -> ModelRequestParameters:
-    if schema is None or output == "text":
-        return ModelRequestParameters()
-    # Never strict, which would make every optional key required.
-    if output == "tool":
-        tool = ToolDefinition(
-            name=_REPLY,
-            description="Always give your whole reply by calling this, once.",
-            parameters_json_schema=schema,
-            kind="output",
-            strict=False,
-        )
-        return ModelRequestParameters(output_mode="tool", output_tools=[tool], allow_text_output=False)
-    return ModelRequestParameters(
-        output_mode="native" if output == "schema" else "prompted",
-        output_object=OutputObjectDefinition(schema, name=_REPLY, strict=False),
-        prompted_output_template=False,
-    )
-
-
-def _reply(spec: ModelSpec, prompt: Prompt, response: m.ModelResponse, boxed: bool) -> Reply:
-    calls = [part for part in response.parts if isinstance(part, m.ToolCallPart) and part.tool_name == _REPLY]
-    if calls:
-        args = calls[0].args
-        text = args if isinstance(args, str) else json.dumps(args or {}, ensure_ascii=False)
-    else:
-        text = "".join(part.content for part in response.parts if isinstance(part, m.TextPart))
-    # Half of a surrogate pair could not be sent on the bus.
-    text = (_unboxed(text) if boxed else text).encode(errors="replace").decode()
-    sent = len(prompt.system) + sum(len(turn.content) for turn in prompt.turns)
-    cost = cost_of(spec, response, sent=sent, received=len(text), hosted=not is_compatible(spec))
+def _reply(spec: ModelSpec, prompt: Prompt, request: Request, response: m.ModelResponse) -> Reply:
+    text, calls = request.decode(response)
+    written = (text + "".join(call.name + call.arguments for call in calls)).strip()
+    sent, hosted = whole_text(prompt), not is_compatible(spec)
+    cost = cost_of(spec, response, sent=len(sent), received=len(written), hosted=hosted)
+    if not hosted and was_truncated(prompt, read := response.usage.input_tokens):
+        fix = "Give the server a larger context (OLLAMA_CONTEXT_LENGTH, --ctx-size), or offer fewer tools."
+        raise Fault("too_long", f"read only {read:,} tokens, so its server cut the prompt. {fix}", cost=cost)
     if response.finish_reason == "content_filter":
         why = _quoted((response.provider_details or {}).get("refusal") or "its content filter stopped it")
         fix = "Reword the goal, or name a fallback."
         raise Fault("lasting", f"declined to reply ({why}). {fix}", cost=cost)
     cut = response.finish_reason == "length"
-    if response.finish_reason == "error" or not (cut or text.strip()):
-        what = "broke off its reply" if text.strip() else "gave an empty reply"
+    if cut and not written:
+        fix = "Thinking counts against it. Raise max_tokens in its name, or add ,thinking=low."
+        raise Fault("lasting", f"reached its limit of tokens before it began to reply. {fix}", cost=cost)
+    if response.finish_reason == "error" or not written:
+        what = "broke off its reply" if written else "gave an empty reply"
         raise Fault("passing", f"{what}. Try again, or name a fallback.", cost=cost)
-    return Reply(text, cut, cost, spec.name)
+    return Reply(text, cut, cost, spec.name, calls)
 
 
 def _fault_for_error(spec: ModelSpec, client: Model, error: Exception) -> Fault:
@@ -185,7 +129,7 @@ def _fault_for_error(spec: ModelSpec, client: Model, error: Exception) -> Fault:
         return Fault("passing", f"cannot be reached at {address} ({detail}). {fix}")
     if isinstance(error, x.ContentFilterError):
         return Fault("lasting", f"declined to reply ({detail}). Reword the goal, or name a fallback.")
-    if isinstance(error, x.UserError):
+    if isinstance(error, x.UserError | x.ModelRequestRejectedError):
         return Fault("form", f"cannot take the request ({detail}). Check the options in its name.")
     return Fault("passing", f"sent something that is no reply ({detail}). Check the server's address.")
 

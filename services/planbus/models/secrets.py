@@ -10,7 +10,9 @@ from planbus.common.json_values import compact
 from planbus.common.jsonschema.marks import Place
 from planbus.common.text import MASK, preview
 from planbus.models.blanks import Blanks
-from planbus.models.json_extraction import InvalidReply
+from planbus.models.chat import FunctionCall, InvalidReply
+from planbus.models.functions import PLAN
+from planbus.models.text_calls import calls_text
 from planbus.plans.fields import MASKED_FIELDS
 from planbus.plans.references import INPUT, ITEM, BadReference, Reference, resolve, scan
 from planbus.runs.secrets import mask_of_state, takes_secrets
@@ -103,7 +105,10 @@ class RedactedState:
         if isinstance(intent, Propose):
             calls = [{**step, "why": ""} for step in intent.plan["steps"]]
             if self._copies_placeholder(calls):
-                return Unusable(compact(intent.plan), [f"{_PLACEHOLDER} Refer to the value that holds it."])
+                return Unusable(
+                    calls_text([FunctionCall(PLAN, compact(intent.plan))]),
+                    [f"{_PLACEHOLDER} Refer to the value that holds it."],
+                )
         return intent
 
 

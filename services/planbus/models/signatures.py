@@ -1,6 +1,7 @@
 """Writes a tool's schemas as a short signature, which a small model reads better than JSON Schema."""
 
 import re
+from collections.abc import Container
 from typing import Any
 
 from planbus.common.jsonschema.normal_form import ALL_TYPES, Form, Forms, forms_of
@@ -27,6 +28,32 @@ def types_of(form: Form) -> frozenset[str]:
         is_array = any("items" in node.keywords or "prefixItems" in node.keywords for node in form.nodes)
         return frozenset({"array" if is_array else "object"})
     return form.types - {"integer"} if "number" in form.types and form.types != ALL_TYPES else form.types
+
+
+def keywords_of(form: Form) -> dict[str, Any]:
+    return {word: it for node in form.nodes[::-1] for word, it in node.keywords.items()}
+
+
+def result_outline(tool: ToolSpec, budget: int) -> str:
+    """The names of a result's fields, which is all that a reference needs. Empty for a plain value.
+
+    A field that is named as a required argument is left out, since the model has that value.
+    """
+    given = {name for form in forms_of(tool.args) for name in form.required}
+
+    def outline(forms: Forms, levels: int, without: Container[str] = ()) -> str:
+        if not levels:
+            return ""
+        for form in forms[:16]:
+            if names := [name for name in form.fields if _WORD.fullmatch(name) and name not in without][:40]:
+                inner = ((name, outline(form.field(name), levels - 1)) for name in names)
+                return "{" + ", ".join(f"{name}: {text}" if text else name for name, text in inner) + "}"
+            if types_of(form) == {"array"}:
+                return f"[{outline(form.items(), levels - 1)}]"
+        return ""
+
+    texts = (outline(forms_of(tool.result), levels, given) for levels in (3, 2, 1))
+    return next((text for text in texts if size(text) <= budget), "")
 
 
 def signature(name: str, tool: ToolSpec, budget: int) -> str:
@@ -110,7 +137,7 @@ class _Writer:
     def _note(self, forms: Forms) -> str:
         if not self._notes:
             return ""
-        keywords = {word: it for node in forms[0].nodes[::-1] for word, it in node.keywords.items()}
+        keywords = keywords_of(forms[0])
         notes = [f"{word} {shown(keywords[word], 80)}" for word in _BOUNDS if keywords.get(word) is not None]
         notes += filter(None, [_excerpt(keywords.get("description"), self._notes)])
         return f" ({', '.join(notes)})" if notes else ""

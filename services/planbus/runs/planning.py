@@ -10,7 +10,7 @@ from planbus.runs.base import BaseRun
 from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Reason
-from planbus_schemas.intents import Message, Trigger
+from planbus_schemas.intents import Message, Trigger, Version
 from planbus_schemas.outcomes import Question
 
 
@@ -41,6 +41,7 @@ class Planning:
     answers: list[Any] = field(default_factory=list)
     answered_by: str | None = None
     conversation: list[Message] = field(default_factory=list)
+    versions: list[Version] = field(default_factory=list)
 
     @property
     def busy(self) -> bool:
@@ -76,6 +77,10 @@ class Planning:
         held, self.held = self.held, []
         for task in held:
             schedule.release(run, task)
+
+    def on_accepted(self, run: BaseRun, event: e.PlanAccepted) -> None:
+        self.finish(run)
+        self.versions.append(Version(tuple(step.id for step in event.steps), len(self.conversation)))
 
     def on_proposed(self, event: e.PlanProposed, at: float) -> None:
         self.close_request()

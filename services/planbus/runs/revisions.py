@@ -11,7 +11,7 @@ from planbus_schemas.plans import Step
 
 
 def on_accepted(run: Run, event: PlanAccepted) -> None:
-    run.planning.finish(run)
+    run.planning.on_accepted(run, event)
     run.version, run.plan_goal, run.answer = event.version, event.goal, event.answer
     run.planning.conclusion = []
     for step_id in event.dropped:

@@ -112,6 +112,7 @@ def state_of(run: Run, pools: Mapping[str, ToolSpec], progress: Progress | None 
         apps=_other_apps(run, pools),
         plan=run.plan,
         revisions=max(run.version - 1, 0),
+        ahead=bool(run.planning.consult and run.planning.consult.ahead),
         answers=run.planning.answers,
         reason=min(
             (trigger.reason for trigger in run.planning.triggers), key=_ORDER.index, default=Reason.START
@@ -120,5 +121,6 @@ def state_of(run: Run, pools: Mapping[str, ToolSpec], progress: Progress | None 
         rejected=run.planning.rejected,
     )
     copy: State = json_copy(state, State)
+    copy.versions = list(run.planning.versions)
     (progress or Progress()).fill_in(run, copy)
     return copy

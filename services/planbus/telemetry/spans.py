@@ -185,7 +185,9 @@ def count_tokens(chat: ActiveSpan, provider: str, model: str, sent: int, receive
 
 
 def _model_attributes(provider: str, model: str) -> dict[str, str]:
-    return {names.OPERATION: names.CHAT, names.PROVIDER: provider, names.REQUEST_MODEL: model}
+    provider = provider.removeprefix("gateway/").removesuffix("-chat").removesuffix("-responses")
+    known_as = names.PROVIDERS.get(provider, provider)
+    return {names.OPERATION: names.CHAT, names.PROVIDER: known_as, names.REQUEST_MODEL: model}
 
 
 def origin_of(run: Run) -> Parent:

@@ -105,6 +105,7 @@ def consult(turn: Turn, whom: str) -> None:
             allowed=turn.setting("allowed_tools")[0],
             deepest=run.depth >= turn.limits.depth,
             needs_price=turn.limits.usd is not None,
+            ahead=run.submission.plan_only or turn.setting("review_plan")[0],
         )
     )
     turn.check_at(turn.now + turn.setting("unavailable_after")[0])

@@ -1,0 +1,130 @@
+"""The functions that a model is offered: tools, other apps, and the planner's own."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from planbus.models.chat import Function
+from planbus.models.parameters import Json, object_schema, parameters_of
+from planbus.models.quoting import summary
+from planbus.models.signatures import result_outline
+from planbus_schemas.intents import State
+from planbus_schemas.tools import ToolSpec
+
+PLAN, ASK, GIVE_UP, FIND_TOOLS, VIEW = "plan", "ask_user", "no_matching_function", "find_tools", "view_result"
+#: The argument by which a model says that it means to repeat a call.
+AGAIN = "again"
+
+# The most that OpenAI, Anthropic and Gemini all take, for a function's name and a parameter's.
+_NAME_LENGTH = 64
+_PARAMETER = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+_TEXT: Json = {"type": "string"}
+_FLAG: Json = {"type": "boolean"}
+# A client may add empty `properties`, and a grammar would then admit only an empty object.
+_ANY_OBJECT: Json = {"type": "object", "additionalProperties": True}
+_AGAIN: Json = _FLAG | {"description": "True only if the user wants this done a second time."}
+
+ASK_FUNCTION = Function(ASK, "For a missing value.", object_schema({}, {"question": _TEXT}))
+GIVE_UP_FUNCTION = Function(
+    GIVE_UP,
+    "The request is about something that no function here does.",
+    object_schema({}, {"reason": _TEXT}),
+)
+FIND_TOOLS_FUNCTION = Function(
+    FIND_TOOLS, "Find more functions, by name or by what they do.", object_schema({"query": _TEXT})
+)
+VIEW_FUNCTION = Function(
+    VIEW,
+    "Read more of a result that was cut. start is the first item or character to show.",
+    object_schema({"reference": _TEXT}, {"start": {"type": "integer"}}),
+)
+
+
+class Names:
+    """Gives each tool and app a name that providers take, and that nothing else has."""
+
+    def __init__(self, state: State) -> None:
+        targets = [("tool", name) for name in state.tools] + [("app", name) for name in state.apps]
+        # A name that is valid as it stands is never changed for another's sake.
+        targets.sort(key=lambda target: (valid_name(target[1]) != target[1], target[0] == "app", target[1]))
+        taken = {PLAN, ASK, GIVE_UP, FIND_TOOLS, VIEW}
+        self._functions = {target: _unique(target[1], taken) for target in targets}
+        self._targets = {function: target for target, function in self._functions.items()}
+
+    def of_tool(self, name: str) -> str:
+        return self._functions.get(("tool", name)) or valid_name(name)
+
+    def of_app(self, name: str) -> str:
+        return self._functions.get(("app", name)) or valid_name(name)
+
+    def target(self, function: str) -> tuple[str, str]:
+        """The kind, "tool" or "app", and the name. An unknown function is taken for a tool's own name."""
+        return self._targets.get(function, ("tool", function))
+
+
+def valid_name(name: str) -> str:
+    return re.sub(r"^(?=[0-9-]|$)|[^A-Za-z0-9_-]", "_", name)[:_NAME_LENGTH]
+
+
+def _unique(name: str, taken: set[str]) -> str:
+    unique, number = valid_name(name), 1
+    while unique in taken:
+        number += 1
+        unique = f"{valid_name(name)[: _NAME_LENGTH - 8]}_{number}"
+    taken.add(unique)
+    return unique
+
+
+def parameter_names(names: Iterable[str]) -> dict[str, str]:
+    """Stand-ins for the arguments whose names a provider would refuse, such as `$filter`."""
+    every = list(names)
+    taken = set(every)
+    return {name: _unique(name, taken) for name in every if not _PARAMETER.fullmatch(name)}
+
+
+def renamed(members: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    return {names.get(name, name): value for name, value in members.items()}
+
+
+def tool_function(name: str, tool: ToolSpec, budget: int, *, outline: bool, again: bool) -> Function:
+    """With `outline`, it says what fields the result has, so that a plan can refer to them."""
+    about = [summary(tool.description, min(budget // 3, 1_000))]
+    if outline and (fields := result_outline(tool, budget // 4)):
+        about.append(f"Returns {fields}")
+    if tool.requires:
+        about.append(summary(f"Call {', '.join(map(valid_name, tool.requires))} first.", 300))
+    description = "\n".join(filter(None, about))
+    schema = parameters_of(tool, budget - len(description))
+    if names := parameter_names(schema["properties"]):
+        schema["properties"] = renamed(schema["properties"], names)
+        schema["required"] = [names.get(each, each) for each in schema.get("required", ())]
+    if again:
+        schema["properties"].setdefault(AGAIN, _AGAIN)
+    return Function(name, description, schema)
+
+
+def app_function(name: str, about: str, *, again: bool) -> Function:
+    description = f"Give a goal to another agent. {summary(about, 300)}".strip()
+    return Function(name, description, object_schema({"goal": _TEXT}, {AGAIN: _AGAIN} if again else None))
+
+
+def plan_function(*, detailed: bool, again: bool) -> Function:
+    """Few options are offered, since each request pays for their text and a small model sets them all."""
+    if not (detailed or again):
+        about = 'Chain steps {id, tool, args}. In args, "${id.field}" is a result.'
+        return Function(PLAN, about, object_schema({}, {"steps": {"type": "array", "items": _ANY_OBJECT}}))
+    about = (
+        'Run steps. In args, "${id}" is an earlier step\'s result, and "${id.field[0]}" a part of it. '
+        "Write $${ for a plain ${."
+    )
+    options = {
+        "why": _TEXT,
+        "for_each": _TEXT | {"description": 'A reference to a list. In args, "${item}" is one item.'},
+        "fill": {"type": "array", "items": _TEXT, "description": "Arguments to be written from results."},
+        **({AGAIN: _AGAIN} if again else {}),
+    }
+    step = object_schema({"id": _TEXT, "tool": _TEXT, "args": _ANY_OBJECT}, options)
+    answer = _TEXT | {"description": "A reference, if a result is itself the answer."}
+    return Function(
+        PLAN, about, object_schema({"steps": {"type": "array", "items": step}}, {"answer": answer})
+    )

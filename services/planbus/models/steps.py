@@ -1,0 +1,216 @@
+"""Converts a model's calls to a plan's steps, and steps back to what the model would have written."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from planbus.common.jsonschema.normal_form import forms_of
+from planbus.models.coercion import coerced
+from planbus.models.functions import AGAIN, Names, parameter_names, renamed
+from planbus.models.grounding import steps_of
+from planbus.plans.fields import changed_fields
+from planbus.plans.references import (
+    INPUT,
+    BadReference,
+    Malformed,
+    Reference,
+    literal,
+    parts,
+    resolve_part,
+    roots,
+    whole_reference,
+)
+from planbus_schemas.codes import StepStatus
+from planbus_schemas.intents import State
+from planbus_schemas.plans import Step
+
+Written = dict[str, Any]
+
+# What a function call can say. A step with any other field needs the plan function.
+_CALL_FIELDS = {"id", "tool", "args", "app", "goal", "why", "after", "fill", AGAIN}
+_STARTED = (StepStatus.RUNNING, StepStatus.SUCCEEDED, StepStatus.UNKNOWN)
+
+
+def steps_for_calls(calls: list[tuple[str, Written]], why: str, state: State, names: Names) -> list[Written]:
+    steps: list[Written] = []
+    numbers = _free_numbers(state)
+    for function, args in calls:
+        step = _with_target({"tool": function, "args": args}, state, names)
+        step |= {key: escaped(step[key], state) for key in ("args", "goal") if key in step}
+        stem = re.sub(r"\W", "_", names.of_tool(step["tool"]) if "tool" in step else function)[:40]
+        steps.append({"id": f"{stem}_{next(numbers)}", **step, **({"why": why} if why else {})})
+    return steps
+
+
+def _free_numbers(state: State) -> Iterator[int]:
+    taken = {key.rpartition("_")[2] for key in (*state.statuses, *state.results, *steps_of(state))}
+    number = max((int(each) for each in taken if re.fullmatch("[0-9]{1,9}", each)), default=0)
+    while True:
+        yield (number := number + 1)
+
+
+def escaped(value: Any, state: State) -> Any:
+    """What a model writes outside a plan is plain text, such as ${HOME}, but for references that resolve."""
+    if isinstance(value, dict):
+        return {key: escaped(member, state) for key, member in value.items()}
+    if isinstance(value, list):
+        return [escaped(member, state) for member in value]
+    if not isinstance(value, str) or "${" not in value:
+        return value
+
+    def escape(found: re.Match[str]) -> str:
+        return found[0] if _resolves(whole_reference(found[0]), state) else f"${found[0]}"
+
+    return re.sub(r"(?<!\$)\$\{[^${}]*\}|\$\{", escape, value)
+
+
+def _resolves(reference: Reference | None, state: State) -> bool:
+    if reference is None or reference == Reference(INPUT):
+        return False
+    with suppress(BadReference):
+        resolve_part(reference, lambda root: state.input if root == INPUT else state.results[root])
+        return True
+    return False
+
+
+def step_for_plan(written: Written, state: State, names: Names) -> Written:
+    """One step of the plan function. Malformed parts are passed on, for the validator to report."""
+    step = {key: value for key, value in written.items() if value not in (None, "") and value is not False}
+    if step.get("for_each") == "null":
+        del step["for_each"]
+    return _with_target(step, state, names) if isinstance(step.get("tool"), str) else step
+
+
+def _with_target(step: Written, state: State, names: Names) -> Written:
+    kind, name = names.target(step["tool"])
+    args = step.get("args", {})
+    if not isinstance(args, dict):
+        return step | {"tool": name}
+    tool = state.tools.get(name.removeprefix(_own_prefix(name, state))) if kind == "tool" else None
+    fields = [field for form in forms_of(tool.args) for field in form.fields] if tool else []
+    args = renamed(args, {stand_in: field for field, stand_in in parameter_names(fields).items()})
+    if AGAIN not in fields and args.pop(AGAIN, None) in (True, "true"):
+        step = step | {AGAIN: True}
+    if kind == "app":
+        rest = {key: value for key, value in step.items() if key not in ("tool", "args")}
+        return rest | {"app": name, "goal": args.pop("goal", "")} | ({"args": args} if args else {})
+    return step | {"tool": name, "args": coerced(args, tool.args) if tool else args}
+
+
+def _own_prefix(name: str, state: State) -> str:
+    app, _, bare = name.partition(":")
+    return f"{app}:" if bare in state.tools and state.tools[bare].app == app else ""
+
+
+def without_invented_paths(template: Any, plain: dict[str, str]) -> Any:
+    """Drops a made-up path such as "result" from a reference to a scalar. `plain` maps steps to tools."""
+    if isinstance(template, dict):
+        return {key: without_invented_paths(member, plain) for key, member in template.items()}
+    if isinstance(template, list):
+        return [without_invented_paths(member, plain) for member in template]
+    reference = whole_reference(template) if isinstance(template, str) else None
+    if reference and reference.root in plain and len(reference.path) == 1:
+        means_whole_value = reference.path[0] in ("result", "value", "output", plain[reference.root])
+        return f"${{{reference.root}}}" if means_whole_value else template
+    return template
+
+
+def in_written_order(steps: list[Written], state: State) -> list[Written]:
+    """Adds `after`, so that reads run together, and a side effect runs alone where it is written."""
+    known, listed = steps_of(state), {step["id"] for step in steps}
+    ordered: list[Written] = []
+    barrier: list[str] = []
+    reads: list[str] = []
+    for step in _sources_first(steps):
+        old = known.get(step["id"])
+        is_kept = old is not None and _is_same(step, old)
+        if old and is_kept and state.statuses.get(old.id) in _STARTED:
+            step = msgspec.to_builtins(old)
+        elif isinstance(after := step.get("after", old.after if old and is_kept else []), list):
+            after = [key for key in after if "after" in step or key in listed or key in state.results]
+            # Arguments that a model fills are written from the results of the steps that come before.
+            earlier = [each["id"] for each in ordered] if step.get("fill") and not after else []
+            waits = earlier + ((reads or barrier) if has_effect(step, state) else barrier)
+            implied = roots([step.get(key) for key in ("args", "goal", "for_each")])
+            after += [key for key in dict.fromkeys(waits) if key not in after and key not in implied]
+            step = step | {"after": after} if after else step
+        ordered.append(step)
+        if step["id"] not in state.results:
+            barrier, reads = (
+                ([step["id"]], []) if has_effect(step, state) else (barrier, [*reads, step["id"]])
+            )
+    return ordered
+
+
+def _sources_first(steps: list[Written]) -> list[Written]:
+    """The written order, except that no step comes before one that it needs. A cycle stays as written."""
+    by_id = {step["id"]: at for at, step in enumerate(steps)}
+    placed: dict[int, None] = {}
+    seen: set[int] = set()
+    pending = [(at, False) for at in reversed(range(len(steps)))]
+    while pending:
+        at, is_ready = pending.pop()
+        if is_ready:
+            placed[at] = None
+        elif at not in seen:
+            seen.add(at)
+            after = steps[at].get("after")
+            needs = [*roots(steps[at]), *(after if isinstance(after, list) else ())]
+            sources = sorted({by_id[key] for key in needs if isinstance(key, str) and key in by_id})
+            pending += [(at, True), *((source, False) for source in reversed(sources))]
+    return [steps[at] for at in placed]
+
+
+def _is_same(written: Written, old: Step) -> bool:
+    try:
+        return set(changed_fields(msgspec.convert(written, Step), old)) <= {"after"}
+    except msgspec.ValidationError:
+        return False
+
+
+def has_effect(step: Written, state: State) -> bool:
+    name = step.get("tool")
+    tool = state.tools.get(name.removeprefix(_own_prefix(name, state))) if isinstance(name, str) else None
+    return tool is None or tool.effect != "read"
+
+
+def is_plain_call(step: Step, siblings: set[str]) -> bool:
+    """Whether a function call can say all of the step. `siblings` are the ids of its version's steps."""
+    fields = msgspec.to_builtins(step).keys()
+    return fields <= _CALL_FIELDS and siblings.isdisjoint(roots([step.args, step.goal]))
+
+
+def _call_for(step: Step, state: State, names: Names) -> tuple[str, Written]:
+    """The function and its arguments, with references left as they are."""
+    if step.app is not None:
+        return names.of_app(step.app), {"goal": step.goal, **step.args}
+    tool = state.tools.get(step.tool)
+    fields = [field for form in forms_of(tool.args) for field in form.fields] if tool else []
+    return names.of_tool(step.tool), renamed(step.args, parameter_names(fields))
+
+
+def written_step(step: Step, state: State, names: Names) -> Written:
+    """As the plan function takes it. `after` is left out, as the order of the steps says that."""
+    function, args = _call_for(step, state, names)
+    said = ("id", "tool", "args", "app", "goal", "after", *["why"] * (not step.fill))
+    options = {key: value for key, value in msgspec.to_builtins(step).items() if key not in said}
+    return {"id": step.id, "tool": function, "args": args, **options}
+
+
+def written_call(step: Step, state: State, names: Names) -> tuple[str, Written]:
+    """A plain call as the model wrote it."""
+    function, args = _call_for(step, state, names)
+    return function, _unescaped(args) | dict.fromkeys(step.fill, "(written from the results)")
+
+
+def _unescaped(template: Any) -> Any:
+    if isinstance(template, dict):
+        return {key: _unescaped(member) for key, member in template.items()}
+    if isinstance(template, list):
+        return [_unescaped(member) for member in template]
+    if isinstance(template, str) and literal(template) != template:
+        return "".join(part.text if isinstance(part, Malformed) else str(part) for part in parts(template))
+    return template
