@@ -16,6 +16,7 @@ import pytest
 
 from planbus_bus.embedded.binary import find_server
 from planbus_bus.embedded.lease import join
+from planbus_bus.embedded.locks import FileLock
 from planbus_schemas.errors import BadInput, Unreachable
 
 HOLDER = """
@@ -301,6 +302,9 @@ def test_a_server_that_lost_supervisor_and_guard_is_stopped_first(home, then, ru
         for word in ("sh -c read", "supervisor.py"):
             os.kill(process_with(home, word), signal.SIGKILL)
         eventually(lambda: list(processes_of(home)) == [orphan])
+        # A process is no longer listed a moment before its locks are released.
+        with FileLock(home / "nats-supervisor.lock") as supervisor:
+            assert supervisor.take(within=30)
         getattr(lease, then)()
         assert orphan not in servers(home)
         assert len(servers(home)) == running

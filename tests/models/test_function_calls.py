@@ -79,6 +79,13 @@ def test_a_calls_text_is_plain_but_for_references_that_resolve():
     assert script in model.prompts[2].turns[-1].calls[0].arguments
 
 
+def test_a_call_may_refer_to_an_earlier_one_of_its_reply_by_its_function():
+    saving = call("save", text="${order.total} for ${order}")
+    assert play(call("order", number=4) + saving, "Saved.")[0].results["save_2"] == "40 for ${order}"
+    run, model = play(call("order", number=4) + call("order", number=5) + saving)
+    assert (run.calls, "could mean several calls" in model.told()) == ([], True)
+
+
 def test_rules_and_approvals_see_the_values_as_they_were_meant():
     rule = {
         "tool": "refund",

@@ -5,6 +5,7 @@ failure, and answers without evidence.
 """
 
 import re
+from functools import cache
 from typing import Any
 
 from planbus.common.json_values import compact
@@ -62,22 +63,23 @@ def unresolved_failures(state: State) -> list[str]:
     steps = steps_of(state)
     version_of = {key: at for at, version in enumerate(state.versions) for key in version.steps}
     succeeded = [steps[key] for key in version_of if key in steps and key in state.results]
+
+    @cache
+    def known_at(version: int) -> str:
+        said = [each.content for each in state.messages if each.role == "user"]
+        results = [state.results[it.id] for it in succeeded if version_of[it.id] <= version]
+        return "\n".join([state.goal, *said, compact([state.input, results])])
+
     unresolved, taken = [], set()
     for key in failed:
         at = version_of.get(key, len(state.versions))
         # Of calls that failed together, each needs a correction of its own.
         later = [it for it in succeeded if version_of[it.id] > at and (at, it.id) not in taken]
-        known = _known_text(state, [it.id for it in succeeded if version_of[it.id] <= at]) if later else ""
-        if correction := next((it for it in later if _corrects(it, steps[key], known)), None):
+        if correction := next((it for it in later if _corrects(it, steps[key], known_at(at))), None):
             taken.add((at, correction.id))
         else:
             unresolved.append(key)
     return unresolved
-
-
-def _known_text(state: State, keys: list[str]) -> str:
-    said = [each.content for each in state.messages if each.role == "user"]
-    return "\n".join([state.goal, *said, compact([state.input, *(state.results[key] for key in keys)])])
 
 
 def _corrects(later: Step, failed: Step, known: str) -> bool:

@@ -20,7 +20,9 @@ _TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+"?)|,\s*+(?=[]}])', re.DOTALL)
 def require_whole(reply: Reply) -> None:
     """A truncated reply is never used, however complete it looks."""
     if reply.cut or len(reply.text) + sum(len(call.arguments) for call in reply.calls) > _MAX_LENGTH:
-        raise InvalidReply("the reply was cut short, so none of it was used. Write a shorter one.")
+        raise InvalidReply(
+            "the reply was cut short, so none of it was used. Write all of it, in fewer words."
+        )
 
 
 def without_thinking(text: str) -> str:

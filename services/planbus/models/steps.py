@@ -1,13 +1,14 @@
 """Converts a model's calls to a plan's steps, and steps back to what the model would have written."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from planbus.common.jsonschema.normal_form import forms_of
+from planbus.models.chat import InvalidReply
 from planbus.models.coercion import coerced
 from planbus.models.functions import AGAIN, Names, parameter_names, renamed
 from planbus.models.grounding import steps_of
@@ -39,7 +40,8 @@ def steps_for_calls(calls: list[tuple[str, Written]], why: str, state: State, na
     numbers = _free_numbers(state)
     for function, args in calls:
         step = _with_target({"tool": function, "args": args}, state, names)
-        step |= {key: escaped(step[key], state) for key in ("args", "goal") if key in step}
+        earlier = [(name, each["id"]) for (name, _), each in zip(calls, steps, strict=False)]
+        step |= {key: escaped(step[key], state, earlier) for key in ("args", "goal") if key in step}
         stem = re.sub(r"\W", "_", names.of_tool(step["tool"]) if "tool" in step else function)[:40]
         steps.append({"id": f"{stem}_{next(numbers)}", **step, **({"why": why} if why else {})})
     return steps
@@ -52,23 +54,35 @@ def _free_numbers(state: State) -> Iterator[int]:
         yield (number := number + 1)
 
 
-def escaped(value: Any, state: State) -> Any:
-    """What a model writes outside a plan is plain text, such as ${HOME}, but for references that resolve."""
+def escaped(value: Any, state: State, earlier: Sequence[tuple[str, str]] = ()) -> Any:
+    """What a model writes outside a plan is plain text, such as ${HOME}, but for references that resolve.
+
+    `earlier` are the reply's calls so far, as functions and ids. A model refers to one by its function.
+    """
     if isinstance(value, dict):
-        return {key: escaped(member, state) for key, member in value.items()}
+        return {key: escaped(member, state, earlier) for key, member in value.items()}
     if isinstance(value, list):
-        return [escaped(member, state) for member in value]
+        return [escaped(member, state, earlier) for member in value]
     if not isinstance(value, str) or "${" not in value:
         return value
 
     def escape(found: re.Match[str]) -> str:
-        return found[0] if _resolves(whole_reference(found[0]), state) else f"${found[0]}"
+        reference = whole_reference(found[0])
+        if reference is None or _resolves(reference, state):
+            return found[0] if reference else f"${found[0]}"
+        ids = [key for function, key in earlier if function == reference.root]
+        # A bare name within other text is more likely a variable.
+        if not ids or not (reference.path or found[0] == value):
+            return f"${found[0]}"
+        if len(ids) > 1:
+            raise InvalidReply(f"{reference} could mean several calls. Wait for their results first.")
+        return found[0].replace(reference.root, ids[0], 1)
 
     return re.sub(r"(?<!\$)\$\{[^${}]*\}|\$\{", escape, value)
 
 
-def _resolves(reference: Reference | None, state: State) -> bool:
-    if reference is None or reference == Reference(INPUT):
+def _resolves(reference: Reference, state: State) -> bool:
+    if reference == Reference(INPUT):
         return False
     with suppress(BadReference):
         resolve_part(reference, lambda root: state.input if root == INPUT else state.results[root])
