@@ -15,6 +15,7 @@ from pydantic_ai.tools import ToolDefinition
 from planbus.common.json_values import compact
 from planbus.common.model_spec import OutputMode
 from planbus.models.chat import Exchange, FunctionCall, Prompt, Turn
+from planbus.models.quoting import paragraphs
 from planbus.models.text_calls import as_messages, instructions_for
 
 _REPLY = "reply"
@@ -61,7 +62,7 @@ def encode(prompt: Prompt, output: OutputMode, *, hosted: bool) -> Request:
 
 def _messages(prompt: Prompt, rule: str = "") -> list[m.ModelMessage]:
     today = f"Today is {date.today():%A %Y-%m-%d}." * prompt.dated
-    system = "\n\n".join(filter(None, [prompt.system, rule, today])) or None
+    system = paragraphs([prompt.system, rule, today]) or None
     # Nine letters and digits, which is all that Mistral takes.
     ids = (f"call{number:05}" for number in count(1))
     messages: list[m.ModelMessage] = []

@@ -4,7 +4,7 @@ from planbus.models import memory, system_prompt
 from planbus.models.chat import Exchange, FunctionCall, Turn
 from planbus.models.functions import ASK, GIVE_UP, PLAN, Names
 from planbus.models.guidance import Example, Guidance
-from planbus.models.quoting import prose, quote
+from planbus.models.quoting import paragraphs, prose, quote
 from planbus.models.relevance import nearest
 from planbus.models.steps import Written, is_plain_call, written_call, written_step
 from planbus.plans.references import dependencies
@@ -27,9 +27,7 @@ def example_turns(
     turns: list[Turn] = []
     for example in examples:
         given = memory.digest(State(input=example.input, results=example.results), budget, ()).text
-        asked = Message(
-            "user", "\n\n".join(filter(None, [system_prompt.EXAMPLE, given, prose(example.goal, budget)]))
-        )
+        asked = Message("user", paragraphs([system_prompt.EXAMPLE, given, prose(example.goal, budget)]))
         if isinstance(example.reply, Answer):
             value = example.reply.value
             turns += [

@@ -16,7 +16,7 @@ from planbus.models.json_extraction import extract
 from planbus.models.memory import digest
 from planbus.models.parameters import parameters_of
 from planbus.models.previews import length, shown
-from planbus.models.quoting import BYTES_PER_TOKEN, data, prose, quote
+from planbus.models.quoting import BYTES_PER_TOKEN, data, paragraphs, prose, quote
 from planbus.models.signatures import signature
 from planbus.models.system_prompt import DATA_RULE
 from planbus.runs.secrets import mask_of_state
@@ -75,7 +75,7 @@ def fill_prompt(
         f"Write: {', '.join(map(quote, blanks.names))}",
         _CUT * is_cut,
     ]
-    turns: list[Turn] = [Message("user", "\n\n".join(filter(None, parts)))]
+    turns: list[Turn] = [Message("user", paragraphs(parts))]
     if last:
         problems = data("Fix these problems, and reply again:", [shown(it, 600) for it in last[1]])
         previous = prose(last[0].text, budget // 2).strip() or "(an empty reply)"

@@ -5,6 +5,7 @@ failure, and answers without evidence.
 """
 
 import re
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -44,6 +45,16 @@ def steps_of(state: State) -> dict[str, Step]:
     return {step.id: step for step in (*state.earlier, *plan_steps(state))}
 
 
+def versions_of(state: State) -> dict[str, int]:
+    """For each step, the position of the last version that defined it."""
+    return {key: at for at, version in enumerate(state.versions) for key in version.steps}
+
+
+def lookup_in(state: State) -> Callable[[str], Any]:
+    """Gives the value of a reference's root."""
+    return lambda root: state.input if root == INPUT else state.results[root]
+
+
 def tolerated(state: State) -> list[Step]:
     """The optional steps that failed. Every revision keeps them, or they would pass for required ones."""
     return [
@@ -60,8 +71,7 @@ def unresolved_failures(state: State) -> list[str]:
     failed = [key for key in state.failures if "[" not in key and key not in tolerated_ids]
     if not failed:
         return []
-    steps = steps_of(state)
-    version_of = {key: at for at, version in enumerate(state.versions) for key in version.steps}
+    steps, version_of = steps_of(state), versions_of(state)
     succeeded = [steps[key] for key in version_of if key in steps and key in state.results]
 
     @cache

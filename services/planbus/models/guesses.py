@@ -12,7 +12,7 @@ from planbus.common.jsonschema.normal_form import Forms, forms_of
 from planbus.models.relevance import terms
 from planbus.models.signatures import types_of
 from planbus.models.steps import Written
-from planbus.plans.references import Reference, roots
+from planbus.plans.references import roots
 from planbus_schemas.intents import State
 
 _NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?")
@@ -31,27 +31,23 @@ def without_guesses(steps: list[Written], state: State, instructions: str) -> li
             checked.append(step)
             continue
         sources = {
-            Reference(each["id"], (field,)): forms
+            (each["id"], field): forms
             for each in checked[-_MAX_SOURCES:]
             if _is_simple(each, state) and each["tool"] != step["tool"]
             for field, forms in _new_fields(each, state).items()
         }
-        guessed: dict[str, list[Reference]] = {}
+        guessed: dict[str, list[tuple[str, str]]] = {}
         for name, value in step["args"].items():
-            if likely := [
-                at for at, forms in sources.items() if _may_give(str(at.path[0]), forms, name, value)
-            ]:
+            if likely := [at for at, forms in sources.items() if _may_give(at[1], forms, name, value)]:
                 known = known or _known_text(state, instructions)
                 if not _is_known(value, known + _describing(step, state)):
                     guessed[name] = likely
         if guessed:
-            fields = {
-                name: " or ".join(str(at.path[0]) for at in likely[:5]) for name, likely in guessed.items()
-            }
+            fields = {name: " or ".join(field for _, field in likely[:5]) for name, likely in guessed.items()}
             step = step | {
                 "args": {name: value for name, value in step["args"].items() if name not in guessed},
                 "fill": list(guessed),
-                "after": list(dict.fromkeys(at.root for likely in guessed.values() for at in likely)),
+                "after": list(dict.fromkeys(key for likely in guessed.values() for key, _ in likely)),
                 "why": " ".join(f"Take {name} from the result's {field}." for name, field in fields.items()),
             }
         checked.append(step)

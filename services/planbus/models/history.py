@@ -10,9 +10,9 @@ from typing import Any
 from planbus.models import memory, system_prompt
 from planbus.models.chat import Exchange, FunctionCall, Turn
 from planbus.models.functions import PLAN, Names
-from planbus.models.grounding import plan_steps, split_conversation, steps_of
+from planbus.models.grounding import split_conversation, steps_of, unfinished_steps, versions_of
 from planbus.models.previews import length, shares, shown
-from planbus.models.quoting import prose, quote, size
+from planbus.models.quoting import paragraphs, prose, quote, size
 from planbus.models.steps import is_plain_call, written_call, written_step
 from planbus.plans.references import Reference
 from planbus_schemas.codes import Code, StepStatus
@@ -54,7 +54,7 @@ def history_of(state: State, names: Names, budget: int, planning: str, notes: st
     context = memory.context(state, for_context + 8)
     opening = _latest(earlier, for_earlier)
     parts = [notes, context.text, prose(state.goal, 4 * budget) or "Go on.", rule]
-    goal = Message("user", "\n\n".join(filter(None, parts)))
+    goal = Message("user", paragraphs(parts))
     budget -= _size(opening) + size(context.text)
 
     entries = list(_entries(state, later))
@@ -91,11 +91,8 @@ def _latest(messages: Sequence[Message], budget: int) -> list[Turn]:
 def _entries(state: State, later: list[Message]) -> Iterator[_Entry]:
     """In the order in which they happened. An unfinished step counts as part of the latest version."""
     steps = steps_of(state)
-    version_of = {key: at for at, version in enumerate(state.versions) for key in version.steps}
     last = max(len(state.versions) - 1, 0)
-    for step in plan_steps(state):
-        if step.id not in state.results and step.id not in state.failures:
-            version_of[step.id] = last
+    version_of = versions_of(state) | {step.id: last for step in unfinished_steps(state)}
     groups: dict[int, list[Step]] = {}
     for key in dict.fromkeys([*version_of, *steps]):
         if key in steps:

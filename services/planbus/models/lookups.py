@@ -5,10 +5,11 @@ from typing import Any
 
 from planbus.models.chat import Exchange, FunctionCall
 from planbus.models.functions import FIND_TOOLS, VIEW, Names
+from planbus.models.grounding import lookup_in
 from planbus.models.previews import shown
 from planbus.models.quoting import quote
 from planbus.models.relevance import search
-from planbus.plans.references import INPUT, BadReference, resolve, whole_reference
+from planbus.plans.references import BadReference, resolve, whole_reference
 from planbus_schemas.intents import State
 
 #: How many times a model may look something up in one consultation.
@@ -41,7 +42,7 @@ def lookup_turn(lookup: Lookup, state: State, names: Names, budget: int) -> Exch
 def _viewed(view: ViewResult, state: State, budget: int) -> str:
     reference = view.reference if whole_reference(view.reference) else f"${{{view.reference}}}"
     try:
-        value: Any = resolve(reference, {**state.results, INPUT: state.input}.__getitem__)
+        value: Any = resolve(reference, lookup_in(state))
     except BadReference as error:
         return f"Error: {shown(str(error), 600)}"
     if isinstance(value, dict) and view.start:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from planbus.models.grounding import plan_steps, split_conversation, steps_of, tolerated
+from planbus.models.grounding import lookup_in, plan_steps, split_conversation, steps_of, tolerated
 from planbus.models.previews import length, shares, shown
 from planbus.models.quoting import data, size
-from planbus.plans.references import INPUT, BadReference, dependencies, resolve, roots
+from planbus.plans.references import BadReference, dependencies, resolve, roots
 from planbus.runs.side_effects import FATES
 from planbus_schemas.codes import Reason, StepStatus
 from planbus_schemas.intents import Message, State, Trigger
@@ -218,7 +218,7 @@ def _result(key: str, steps: dict[str, Step], state: State, with_call: bool) -> 
 
 def _items(step: Step, state: State) -> list[Any]:
     try:
-        items = resolve(step.for_each, lambda root: state.input if root == INPUT else state.results[root])
+        items = resolve(step.for_each, lookup_in(state))
     except BadReference:
         return []
     return items if isinstance(items, list) else []

@@ -39,7 +39,7 @@ from planbus.models.steps import (
     without_invented_paths,
 )
 from planbus.models.text_calls import calls_text, quoted_calls, split_calls
-from planbus.plans.references import INPUT, resolve, roots, whole_reference
+from planbus.plans.references import resolve, roots, whole_reference
 from planbus_schemas.codes import Reason
 from planbus_schemas.intents import Answer, Ask, Continue, GiveUp, Propose, State, Unusable, WireIntent
 
@@ -99,7 +99,7 @@ def _value_of(text: str, state: State) -> Any:
         with suppress(InvalidReply):
             return decode(text)
     # A secret, or a result that was cut, is known to the model only by its reference.
-    return resolve(escaped(text, state), {**state.results, INPUT: state.input}.__getitem__)
+    return resolve(escaped(text, state), grounding.lookup_in(state))
 
 
 def _calls(
@@ -122,7 +122,7 @@ def _calls(
             f"this has just been done, and the results are above. Go on from them, or answer. "
             f"If a second time is meant, set `{AGAIN}: true`."
         )
-    return _revision(without_guesses(steps, state, instructions), None, state)
+    return _revision(steps, None, state, instructions)
 
 
 def _repeats_last_turn(steps: list[Written], state: State) -> bool:
@@ -157,11 +157,11 @@ def _plan(written: Written, state: State, names: Names, instructions: str) -> Wi
     steps, answer = without_invented_paths([steps, answer], _plain_results(tools, state))
     if problems := _ids_as_text(steps, answer):
         raise InvalidReply(*problems[:20])
-    return _revision(without_guesses(steps, state, instructions), answer, state)
+    return _revision(steps, answer, state, instructions)
 
 
-def _revision(steps: list[Written], answer: Any, state: State) -> Propose:
-    steps = in_written_order(steps, state)
+def _revision(steps: list[Written], answer: Any, state: State, instructions: str) -> Propose:
+    steps = in_written_order(without_guesses(steps, state, instructions), state)
     if problems := scope_problems(steps, state) + grounding.plan_problems(steps, state):
         raise InvalidReply(*problems[:20])
     steps = grounding.mark_recovery_steps(steps, state)

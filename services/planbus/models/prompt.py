@@ -1,6 +1,7 @@
 """Builds the planning prompt from a State. What changes least comes first, so that a server can cache it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import takewhile
 
 from planbus.common.json_values import compact
@@ -8,11 +9,11 @@ from planbus.models import functions, grounding, memory, system_prompt
 from planbus.models.chat import Function, Prompt, Turn
 from planbus.models.examples import example_turns, nearest_examples
 from planbus.models.functions import Names
-from planbus.models.guidance import Guidance
+from planbus.models.guidance import Example, Guidance
 from planbus.models.history import history_of
 from planbus.models.lookups import FindTools, Lookup, lookup_turn
 from planbus.models.previews import shown
-from planbus.models.quoting import BYTES_PER_TOKEN, data, quote, size
+from planbus.models.quoting import BYTES_PER_TOKEN, data, paragraphs, quote, size
 from planbus.models.relevance import Selection, named, search, select
 from planbus.models.repairs import repair_turns
 from planbus.models.signatures import signature
@@ -20,18 +21,21 @@ from planbus_schemas.codes import Code, Reason
 from planbus_schemas.intents import GiveUp, Message, State
 
 _APPS = 12
+#: From a tool's name, and whether `again` is offered.
+_FunctionOf = Callable[[str, bool], Function]
 
 
 def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] = ()) -> Prompt:
     budget, names = guidance.memory_tokens * BYTES_PER_TOKEN, Names(state)
     planning = "ahead" if state.ahead else guidance.planning
-    tools = _selection(state, guidance, lookups)
+    examples, function_of = nearest_examples(state, guidance), _tool_functions(state, guidance, names)
+    tools = _selection(state, guidance, lookups, names, examples, function_of)
     notes = [_hidden(tools, names), _server_notes(state, tools, guidance.tool_tokens * BYTES_PER_TOKEN // 4)]
-    examples = nearest_examples(state, guidance)
+    is_dispute = grounding.settles_dispute(state)
     # A follow-up or a dispute may need no function, and examples show better what to call.
-    is_guided = examples or grounding.split_conversation(state)[0] or grounding.settles_dispute(state)
+    is_guided = examples or grounding.split_conversation(state)[0] or is_dispute
     history = history_of(
-        state, names, budget, planning, _join(notes), "" if is_guided else system_prompt.AFTER_GOAL
+        state, names, budget, planning, paragraphs(notes), "" if is_guided else system_prompt.AFTER_GOAL
     )
     is_paused = bool(grounding.unfinished_steps(state)) and not grounding.why_cannot_continue(state)
     again = _was_stopped_for_repeat(state)
@@ -40,7 +44,12 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
     if planning != "stepwise" or is_paused:
         offered.append(functions.plan_function(detailed=planning == "ahead" or bool(examples), again=again))
     offered += [functions.FIND_TOOLS_FUNCTION] * bool(tools.hidden)
-    offered += [] if planning == "ahead" else _callables(state, tools, guidance, names, again)
+    if planning != "ahead":
+        offered += [function_of(name, again) for name in tools.shown]
+        offered += [
+            functions.app_function(names.of_app(app), state.apps[app], again=again)
+            for app in sorted(state.apps)[:_APPS]
+        ]
     offered += [functions.VIEW_FUNCTION] * (not history.complete)
     system = [
         system_prompt.RULES,
@@ -48,7 +57,13 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
         guidance.instructions,
         _signatures(state, tools, guidance, names) if planning == "ahead" else "",
     ]
-    news = _join([memory.events(state, budget // 4), system_prompt.PAUSED * is_paused, _dispute(state)])
+    news = paragraphs(
+        [
+            memory.events(state, budget // 4),
+            system_prompt.PAUSED * is_paused,
+            system_prompt.DISPUTE * is_dispute,
+        ]
+    )
     turns: list[Turn] = [
         *example_turns(examples, state, names, planning, budget),
         *history.turns,
@@ -56,7 +71,7 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
         *repair_turns(state, names, budget, planning),
         *(lookup_turn(each, state, names, budget // 2) for each in lookups),
     ]
-    return Prompt(_join(system), turns, functions=tuple(offered), dated=True)
+    return Prompt(paragraphs(system), turns, functions=tuple(offered), dated=True)
 
 
 def search_before_giving_up(
@@ -65,12 +80,10 @@ def search_before_giving_up(
     """If a model gives up without searching for tools, search for hidden ones that match its reason."""
     if not isinstance(read, GiveUp) or lookups or grounding.unresolved_failures(state):
         return None
-    unseen = set(search(state.tools, read.reason)) - set(_selection(state, guidance, ()).shown)
+    names, examples = Names(state), nearest_examples(state, guidance)
+    tools = _selection(state, guidance, (), names, examples, _tool_functions(state, guidance, names))
+    unseen = set(search(state.tools, read.reason)) - set(tools.shown)
     return FindTools(read.reason) if unseen else None
-
-
-def _join(parts: Sequence[str]) -> str:
-    return "\n\n".join(filter(None, parts))
 
 
 def _was_stopped_for_repeat(state: State) -> bool:
@@ -79,32 +92,20 @@ def _was_stopped_for_repeat(state: State) -> bool:
     return rejected or any(failure.code is Code.REPEATS_EFFECT for failure in state.failures.values())
 
 
-def _dispute(state: State) -> str:
-    return system_prompt.DISPUTE * grounding.settles_dispute(state)
-
-
 def _each_tool_bytes(guidance: Guidance) -> int:
     return max(guidance.tool_tokens * BYTES_PER_TOKEN // 4, 600)
 
 
-def _tool_function(state: State, guidance: Guidance, names: Names, name: str, again: bool) -> Function:
-    outline = guidance.planning != "stepwise"
-    budget = _each_tool_bytes(guidance)
-    return functions.tool_function(
-        names.of_tool(name), state.tools[name], budget, outline=outline, again=again
-    )
+def _tool_functions(state: State, guidance: Guidance, names: Names) -> _FunctionOf:
+    """A tool's function is built once, though it is both measured and offered."""
+    budget, outline = _each_tool_bytes(guidance), guidance.planning != "stepwise"
 
+    @cache
+    def function_of(name: str, again: bool) -> Function:
+        tool = state.tools[name]
+        return functions.tool_function(names.of_tool(name), tool, budget, outline=outline, again=again)
 
-def _callables(
-    state: State, tools: Selection, guidance: Guidance, names: Names, again: bool
-) -> list[Function]:
-    return [
-        *(_tool_function(state, guidance, names, name, again) for name in tools.shown),
-        *(
-            functions.app_function(names.of_app(app), state.apps[app], again=again)
-            for app in sorted(state.apps)[:_APPS]
-        ),
-    ]
+    return function_of
 
 
 def _signatures(state: State, tools: Selection, guidance: Guidance, names: Names) -> str:
@@ -119,21 +120,28 @@ def _signatures(state: State, tools: Selection, guidance: Guidance, names: Names
     return data(system_prompt.TOOLS, lines)
 
 
-def _selection(state: State, guidance: Guidance, lookups: Sequence[Lookup]) -> Selection:
+def _selection(
+    state: State,
+    guidance: Guidance,
+    lookups: Sequence[Lookup],
+    names: Names,
+    examples: list[Example],
+    function_of: _FunctionOf,
+) -> Selection:
     """Results, which are untrusted, do not affect the choice."""
-    names = Names(state)
 
     def bytes_of(name: str) -> int:
-        function = _tool_function(state, guidance, names, name, again=False)
+        function = function_of(name, False)
         return size(compact([function.name, function.description, function.parameters]))
 
-    examples = [name for example in nearest_examples(state, guidance) for name in sorted(example.tools)]
-    first = [*named(state.tools, state.goal), *named(state.tools, guidance.instructions), *examples]
+    in_examples = [name for example in examples for name in sorted(example.tools)]
+    first = [*named(state.tools, state.goal), *named(state.tools, guidance.instructions), *in_examples]
     queries = [each.query for each in lookups if isinstance(each, FindTools)]
-    rejected = named({names.of_tool(name): tool for name, tool in state.tools.items()}, quote(state.rejected))
+    reply = quote(state.rejected)
+    rejected = named({names.of_tool(name): tool for name, tool in state.tools.items()}, reply)
     added = [
         *(step.tool for step in grounding.steps_of(state).values()),
-        *named(state.tools, quote(state.rejected)),
+        *named(state.tools, reply),
         *(names.target(function)[1] for function in rejected),
         *(name for query in queries for name in search(state.tools, query)),
     ]

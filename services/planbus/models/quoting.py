@@ -29,6 +29,10 @@ def data(title: str, lines: Iterable[str]) -> str:
     return f"{title}\n<data>\n{body}\n</data>" if body else ""
 
 
+def paragraphs(parts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
 def prose(text: str, budget: int) -> str:
     """A goal or a model's own text: shown as written, but unable to open or close a block or a turn."""
     head = cut(text, budget)

@@ -70,8 +70,7 @@ def _planned(state: State, names: Names, planning: str) -> tuple[list[tuple[str,
         return [(PLAN, plan)], []
     ids = {step.id for step in steps}
     if planning != "ahead" and "answer" not in plan and all(is_plain_call(step, ids) for step in steps):
-        calls = [written_call(step, state, names) for step in steps]
-        return calls, [step.id for step in steps]
+        return [written_call(step, state, names) for step in steps], [step.id for step in steps]
     return [(PLAN, plan | {"steps": [written_step(step, state, names) for step in steps]})], []
 
 

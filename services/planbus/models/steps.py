@@ -1,8 +1,9 @@
 """Converts a model's calls to a plan's steps, and steps back to what the model would have written."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -11,14 +12,13 @@ from planbus.common.jsonschema.normal_form import forms_of
 from planbus.models.chat import InvalidReply
 from planbus.models.coercion import coerced
 from planbus.models.functions import AGAIN, Names, parameter_names, renamed
-from planbus.models.grounding import steps_of
+from planbus.models.grounding import lookup_in, steps_of
 from planbus.plans.fields import changed_fields
 from planbus.plans.references import (
     INPUT,
     BadReference,
     Malformed,
     Reference,
-    literal,
     parts,
     resolve_part,
     roots,
@@ -27,6 +27,7 @@ from planbus.plans.references import (
 from planbus_schemas.codes import StepStatus
 from planbus_schemas.intents import State
 from planbus_schemas.plans import Step
+from planbus_schemas.tools import ToolSpec
 
 Written = dict[str, Any]
 
@@ -49,9 +50,16 @@ def steps_for_calls(calls: list[tuple[str, Written]], why: str, state: State, na
 
 def _free_numbers(state: State) -> Iterator[int]:
     taken = {key.rpartition("_")[2] for key in (*state.statuses, *state.results, *steps_of(state))}
-    number = max((int(each) for each in taken if re.fullmatch("[0-9]{1,9}", each)), default=0)
-    while True:
-        yield (number := number + 1)
+    return count(1 + max((int(each) for each in taken if re.fullmatch("[0-9]{1,9}", each)), default=0))
+
+
+def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Changes each text that may hold a reference, at any depth."""
+    if isinstance(value, dict):
+        return {key: _map_texts(member, change) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_map_texts(member, change) for member in value]
+    return change(value) if isinstance(value, str) and "${" in value else value
 
 
 def escaped(value: Any, state: State, earlier: Sequence[tuple[str, str]] = ()) -> Any:
@@ -59,12 +67,6 @@ def escaped(value: Any, state: State, earlier: Sequence[tuple[str, str]] = ()) -
 
     `earlier` are the reply's calls so far, as functions and ids. A model refers to one by its function.
     """
-    if isinstance(value, dict):
-        return {key: escaped(member, state, earlier) for key, member in value.items()}
-    if isinstance(value, list):
-        return [escaped(member, state, earlier) for member in value]
-    if not isinstance(value, str) or "${" not in value:
-        return value
 
     def escape(found: re.Match[str]) -> str:
         reference = whole_reference(found[0])
@@ -72,20 +74,20 @@ def escaped(value: Any, state: State, earlier: Sequence[tuple[str, str]] = ()) -
             return found[0] if reference else f"${found[0]}"
         ids = [key for function, key in earlier if function == reference.root]
         # A bare name within other text is more likely a variable.
-        if not ids or not (reference.path or found[0] == value):
+        if not ids or not (reference.path or found[0] == found.string):
             return f"${found[0]}"
         if len(ids) > 1:
             raise InvalidReply(f"{reference} could mean several calls. Wait for their results first.")
         return found[0].replace(reference.root, ids[0], 1)
 
-    return re.sub(r"(?<!\$)\$\{[^${}]*\}|\$\{", escape, value)
+    return _map_texts(value, lambda text: re.sub(r"(?<!\$)\$\{[^${}]*\}|\$\{", escape, text))
 
 
 def _resolves(reference: Reference, state: State) -> bool:
     if reference == Reference(INPUT):
         return False
     with suppress(BadReference):
-        resolve_part(reference, lambda root: state.input if root == INPUT else state.results[root])
+        resolve_part(reference, lookup_in(state))
         return True
     return False
 
@@ -103,8 +105,8 @@ def _with_target(step: Written, state: State, names: Names) -> Written:
     args = step.get("args", {})
     if not isinstance(args, dict):
         return step | {"tool": name}
-    tool = state.tools.get(name.removeprefix(_own_prefix(name, state))) if kind == "tool" else None
-    fields = [field for form in forms_of(tool.args) for field in form.fields] if tool else []
+    tool = _tool_named(name, state) if kind == "tool" else None
+    fields = _argument_names(tool)
     args = renamed(args, {stand_in: field for field, stand_in in parameter_names(fields).items()})
     if AGAIN not in fields and args.pop(AGAIN, None) in (True, "true"):
         step = step | {AGAIN: True}
@@ -114,22 +116,28 @@ def _with_target(step: Written, state: State, names: Names) -> Written:
     return step | {"tool": name, "args": coerced(args, tool.args) if tool else args}
 
 
-def _own_prefix(name: str, state: State) -> str:
+def _tool_named(name: str, state: State) -> ToolSpec | None:
+    """A model may name its own app's tool in full."""
     app, _, bare = name.partition(":")
-    return f"{app}:" if bare in state.tools and state.tools[bare].app == app else ""
+    own = state.tools.get(bare)
+    return own if own and own.app == app else state.tools.get(name)
+
+
+def _argument_names(tool: ToolSpec | None) -> list[str]:
+    return [field for form in forms_of(tool.args) for field in form.fields] if tool else []
 
 
 def without_invented_paths(template: Any, plain: dict[str, str]) -> Any:
     """Drops a made-up path such as "result" from a reference to a scalar. `plain` maps steps to tools."""
-    if isinstance(template, dict):
-        return {key: without_invented_paths(member, plain) for key, member in template.items()}
-    if isinstance(template, list):
-        return [without_invented_paths(member, plain) for member in template]
-    reference = whole_reference(template) if isinstance(template, str) else None
-    if reference and reference.root in plain and len(reference.path) == 1:
-        means_whole_value = reference.path[0] in ("result", "value", "output", plain[reference.root])
-        return f"${{{reference.root}}}" if means_whole_value else template
-    return template
+
+    def corrected(text: str) -> str:
+        reference = whole_reference(text)
+        if reference and reference.root in plain and len(reference.path) == 1:
+            means_whole_value = reference.path[0] in ("result", "value", "output", plain[reference.root])
+            return f"${{{reference.root}}}" if means_whole_value else text
+        return text
+
+    return _map_texts(template, corrected)
 
 
 def in_written_order(steps: list[Written], state: State) -> list[Written]:
@@ -187,7 +195,7 @@ def _is_same(written: Written, old: Step) -> bool:
 
 def has_effect(step: Written, state: State) -> bool:
     name = step.get("tool")
-    tool = state.tools.get(name.removeprefix(_own_prefix(name, state))) if isinstance(name, str) else None
+    tool = _tool_named(name, state) if isinstance(name, str) else None
     return tool is None or tool.effect != "read"
 
 
@@ -201,8 +209,7 @@ def _call_for(step: Step, state: State, names: Names) -> tuple[str, Written]:
     """The function and its arguments, with references left as they are."""
     if step.app is not None:
         return names.of_app(step.app), {"goal": step.goal, **step.args}
-    tool = state.tools.get(step.tool)
-    fields = [field for form in forms_of(tool.args) for field in form.fields] if tool else []
+    fields = _argument_names(state.tools.get(step.tool))
     return names.of_tool(step.tool), renamed(step.args, parameter_names(fields))
 
 
@@ -217,14 +224,8 @@ def written_step(step: Step, state: State, names: Names) -> Written:
 def written_call(step: Step, state: State, names: Names) -> tuple[str, Written]:
     """A plain call as the model wrote it."""
     function, args = _call_for(step, state, names)
-    return function, _unescaped(args) | dict.fromkeys(step.fill, "(written from the results)")
+    return function, _map_texts(args, _unescaped) | dict.fromkeys(step.fill, "(written from the results)")
 
 
-def _unescaped(template: Any) -> Any:
-    if isinstance(template, dict):
-        return {key: _unescaped(member) for key, member in template.items()}
-    if isinstance(template, list):
-        return [_unescaped(member) for member in template]
-    if isinstance(template, str) and literal(template) != template:
-        return "".join(part.text if isinstance(part, Malformed) else str(part) for part in parts(template))
-    return template
+def _unescaped(text: str) -> str:
+    return "".join(part.text if isinstance(part, Malformed) else str(part) for part in parts(text))
