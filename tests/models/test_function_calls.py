@@ -79,6 +79,13 @@ def test_a_calls_text_is_plain_but_for_references_that_resolve():
     assert script in model.prompts[2].turns[-1].calls[0].arguments
 
 
+def test_a_scalar_may_be_referred_to_as_it_was_shown():
+    run, _ = play(
+        call("increment", n=1), call("increment", n="${increment_1.result}"), "${increment_2.result}"
+    )
+    assert run.answer == 3
+
+
 def test_a_call_may_refer_to_an_earlier_one_of_its_reply_by_its_function():
     saving = call("save", text="${order.total} for ${order}")
     assert play(call("order", number=4) + saving, "Saved.")[0].results["save_2"] == "40 for ${order}"

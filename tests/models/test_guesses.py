@@ -14,12 +14,20 @@ class Bill(BaseModel):
     invoice_id: str
 
 
+class Converted(BaseModel):
+    amount: float
+
+
 def play(goal, *replies):
     app, model = App(), Scripted(*replies)
 
     @app.tool(effect="read")
     def bill(table: str) -> Bill:
         return Bill(table=table, total=87.5, invoice_id="inv-41")
+
+    @app.tool(effect="read")
+    def convert(usd: float) -> Converted:
+        return Converted(amount=usd * 2)
 
     @app.tool(effect="write")
     def pay(usd: float, invoice: str = "", note: str = "", table: str = "", tip: float = 15) -> str:
@@ -63,3 +71,10 @@ def test_a_value_that_the_model_was_given_or_that_no_result_could_give_stays(goa
 def test_a_value_that_the_model_works_out_after_seeing_the_result_stays():
     run, _ = play("Pay half", call("bill", table="A"), call("pay", usd=43.75), "Paid.")
     assert run.calls[1].args == {"usd": 43.75}
+
+
+def test_a_guess_at_the_result_of_a_step_that_was_itself_guessed_waits_for_that_step():
+    both = call("bill", table="A") + call("convert", usd=64.2) + call("pay", usd=58.9)
+    run, model = play("Pay the bill of table A in euros", both, {"usd": 87.5}, {"usd": 175}, "Paid.")
+    assert [each.args for each in run.calls[1:]] == [{"usd": 87.5}, {"usd": 175}]
+    assert "175" in model.told(2)

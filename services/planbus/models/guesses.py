@@ -26,19 +26,19 @@ def without_guesses(steps: list[Written], state: State, instructions: str) -> li
     """`steps` are those of one reply."""
     known = ""
     checked: list[Written] = []
-    for step in steps:
+    for at, step in enumerate(steps):
         if not _is_simple(step, state):
             checked.append(step)
             continue
         sources = {
             (each["id"], field): forms
-            for each in checked[-_MAX_SOURCES:]
+            for each in steps[max(at - _MAX_SOURCES, 0) : at]
             if _is_simple(each, state) and each["tool"] != step["tool"]
             for field, forms in _new_fields(each, state).items()
         }
         guessed: dict[str, list[tuple[str, str]]] = {}
         for name, value in step["args"].items():
-            if likely := [at for at, forms in sources.items() if _may_give(at[1], forms, name, value)]:
+            if likely := [key for key, forms in sources.items() if _may_give(key[1], forms, name, value)]:
                 known = known or _known_text(state, instructions)
                 if not _is_known(value, known + _describing(step, state)):
                     guessed[name] = likely

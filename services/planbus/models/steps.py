@@ -70,8 +70,12 @@ def escaped(value: Any, state: State, earlier: Sequence[tuple[str, str]] = ()) -
 
     def escape(found: re.Match[str]) -> str:
         reference = whole_reference(found[0])
-        if reference is None or _resolves(reference, state):
-            return found[0] if reference else f"${found[0]}"
+        if reference is None:
+            return f"${found[0]}"
+        if _resolves(reference, state):
+            return found[0]
+        if _means_scalar(reference, state):
+            return str(Reference(reference.root))
         ids = [key for function, key in earlier if function == reference.root]
         # A bare name within other text is more likely a variable.
         if not ids or not (reference.path or found[0] == found.string):
@@ -90,6 +94,12 @@ def _resolves(reference: Reference, state: State) -> bool:
         resolve_part(reference, lookup_in(state))
         return True
     return False
+
+
+def _means_scalar(reference: Reference, state: State) -> bool:
+    """The model is shown a scalar result as {"result": …}, and may refer to it so."""
+    is_scalar = not isinstance(state.results.get(reference.root, {}), dict | list)
+    return is_scalar and tuple(reference.path) == ("result",)
 
 
 def step_for_plan(written: Written, state: State, names: Names) -> Written:
