@@ -29,6 +29,8 @@ from planbus_bus.stores.policies import Policies
 from planbus_bus.stores.purge import RunPurger
 from planbus_bus.stores.registry import Registry
 from planbus_bus.stores.runlog import RunLog
+from planbus_bus.stores.texts import Texts
+from planbus_bus.stores.threads import Threads
 from planbus_bus.stores.timers import Timers
 from planbus_bus.stores.watches import Watches
 from planbus_bus.subjects import Subjects
@@ -77,6 +79,8 @@ class Bus:
         self.indexes = Indexes(context)
         self.facts = FactLog(context, FactCodec(subjects, self.blobs, dead_letters), self.registry)
         self.watches = Watches(context, self.facts.codec)
+        self.threads = Threads(context)
+        self.texts = Texts(context)
         self.purger = RunPurger(context)
         self.admission = StorageAdmission(context, self.claims)
         self.notifications = Notifications(context)

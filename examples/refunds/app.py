@@ -1,15 +1,36 @@
-"""Refund an order and tell the customer. The input is `order` and `usd`, and the principal has `tenant`."""
+"""A support agent that looks up orders and refunds them. The principal has `tenant`."""
 
+import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from planbus import Action, App, Continue, Intent, Plan, State, Step, SyncContext, ToolError
+from pydantic import BaseModel
+
+from planbus import (
+    Action,
+    Answer,
+    App,
+    Ask,
+    Continue,
+    GiveUp,
+    Intent,
+    Plan,
+    State,
+    Step,
+    SyncContext,
+    ToolError,
+)
 
 app = App("refunds")
 
 SCHEMA = Path(__file__).with_name("shop.sql").read_text()
+
+
+class Order(BaseModel):
+    email: str
+    usd: int
 
 
 @contextmanager
@@ -20,28 +41,28 @@ def transaction() -> Iterator[sqlite3.Connection]:
         yield db
 
 
-def own_order(db: sqlite3.Connection, order: int, ctx: SyncContext) -> tuple[str, int]:
+def own_order(db: sqlite3.Connection, order: int, ctx: SyncContext) -> Order:
     """The tenant comes from the principal, which no plan can change."""
     if (tenant := ctx.principal.get("tenant")) is None:
         raise ToolError("the run has no tenant. Give it one with --principal tenant=NAME")
     row = db.execute("SELECT email, usd FROM orders WHERE id = ? AND tenant = ?", [order, tenant]).fetchone()
     if row is None:
-        raise ToolError(f"{tenant} has no order {order}")
-    return row[0], row[1]
+        raise ToolError(f"tenant {tenant} has no row {order} in orders")
+    return Order(email=row[0], usd=row[1])
 
 
 @app.tool(effect="read")
-def find_customer(order: int, ctx: SyncContext) -> str:
-    """The email address on an order."""
+def find_order(order: int, ctx: SyncContext) -> Order:
+    """Look up an order by its number."""
     with transaction() as db:
-        return own_order(db, order, ctx)[0]
+        return own_order(db, order, ctx)
 
 
 @app.tool(effect="write", idempotent=True)
 def refund(order: int, usd: int, ctx: SyncContext) -> str:
-    """Refund part of an order, and return the refund's key. A repeated call adds nothing."""
+    """Refund an order, or part of it. Returns the refund's key."""
     with transaction() as db:
-        _, paid = own_order(db, order, ctx)
+        paid = own_order(db, order, ctx).usd
         db.execute("INSERT OR IGNORE INTO refunds VALUES (?, ?, ?, 0)", [ctx.idempotency_key, order, usd])
         query = "SELECT total(usd) FROM refunds WHERE order_id = ? AND NOT reversed"
         if db.execute(query, [order]).fetchone()[0] > paid:
@@ -51,29 +72,50 @@ def refund(order: int, usd: int, ctx: SyncContext) -> str:
 
 @app.tool(effect="write", idempotent=True)
 def reverse(key: str) -> None:
-    """Take a refund back."""
+    """Take a refund back, by its key."""
     with transaction() as db:
         db.execute("UPDATE refunds SET reversed = 1 WHERE key = ?", [key])
 
 
 @app.tool(effect="irreversible")
-def notify(email: str, text: str) -> str:
-    """Stands in for sending an email."""
+def notify(email: str, text: str) -> None:
+    """Send the customer an email."""
     if "@" not in email:
         raise ToolError(f'"{email}" is no email address')
-    return f"Told {email}: {text}"
 
 
 @app.planner
 def plan(state: State) -> Intent:
+    """Goes by a few words. `--model` puts a language model in its place."""
     if state.failures:
-        return Continue()  # The run fails with that step's own error, and is undone.
-    order, undo = "${input.order}", Action(tool="reverse", args={"key": "${pay}"})
-    return Plan(
-        steps=[
-            Step("customer", "find_customer", {"order": order}),
-            Step("pay", "refund", {"order": order, "usd": "${input.usd}"}, after=["customer"], undo=undo),
-            Step("mail", "notify", {"email": "${customer}", "text": "${input.usd} USD back"}, after=["pay"]),
-        ],
-        answer="${mail}",
-    )
+        missing = any(key.startswith("order_") for key in state.failures)
+        reply = "I cannot find that order." if missing else "Sorry, I could not make that refund."
+        return GiveUp("; ".join(each.message for each in state.failures.values()), reply=reply)
+    # Each message of this run may correct the ones before it.
+    said = [each.content.lower() for each in state.messages[state.messages_before :] if each.role == "user"]
+    order = latest(r"(?:order #?|^#?)([0-9]{1,9})\b(?! usd)", said)
+    if re.search(r"\b(never mind|cancel|stop|don't|do not)\b|^no\W*$", said[-1]):
+        paid = any(key.startswith("pay_") for key in state.results)
+        return Continue("It is too late to stop that.") if paid else Answer("All right, I will leave it.")
+    if state.reason == "message" and state.plan and not re.search(r"[0-9]", said[-1]):
+        return Continue("I am still working on it.")
+    wants_refund = any("refund" in each for each in said)
+    if order is None:
+        return Ask("Which order?") if wants_refund else Answer("Hello! I can look up an order, or refund it.")
+    find, pay = Step(f"order_{order}", "find_order", {"order": order}), f"pay_{order}"
+    if not wants_refund:
+        return Plan([find], answer=f"Order {order} was for ${{{find.id}.usd}} USD.")
+    usd = latest(r"(-?[0-9]{1,9}) usd", said) or f"${{{find.id}.usd}}"
+    text = f"I have refunded {usd} USD of order {order}."
+    undo = Action(tool="reverse", args={"key": f"${{{pay}}}"})
+    steps = [
+        find,
+        Step(pay, "refund", {"order": order, "usd": usd}, after=[find.id], undo=undo),
+        Step(f"mail_{order}", "notify", {"email": f"${{{find.id}.email}}", "text": text}, after=[pay]),
+    ]
+    return Plan(steps, answer=text)
+
+
+def latest(pattern: str, said: list[str]) -> int | None:
+    found = [number for text in said for number in re.findall(pattern, text)]
+    return int(found[-1]) if found else None

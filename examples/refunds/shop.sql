@@ -4,4 +4,6 @@ CREATE TABLE IF NOT EXISTS refunds (key TEXT PRIMARY KEY, order_id INTEGER, usd 
 INSERT OR IGNORE INTO orders VALUES
     (1, 'acme', 'ann@example.com', 900),
     (2, 'acme', 'nobody', 80),
-    (3, 'trial', 'bo@example.com', 500);
+    (3, 'trial', 'bo@example.com', 500),
+    (17, 'acme', 'cy@example.com', 40),
+    (18, 'acme', 'cy@example.com', 25);

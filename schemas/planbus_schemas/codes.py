@@ -86,6 +86,7 @@ class Reason(StrEnum):
     """Why a planner is consulted. Where several apply, `State.reason` is the first in this order."""
 
     REJECTED = "rejected"
+    MESSAGE = "message"
     ANSWERED = "answered"
     CONTRADICTION = "contradiction"
     FAILURE = "failure"

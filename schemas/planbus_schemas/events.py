@@ -105,6 +105,14 @@ class Reconsidering(_Event, tag="reconsidering", kw_only=True):
     rule: str
 
 
+class MessageReceived(_Event, tag="message_received", kw_only=True):
+    """A message of the run's thread. With `question`, the closing of that question follows."""
+
+    id: str
+    text: str
+    question: str | None = None
+
+
 class Consulted(_Event, tag="consulted", kw_only=True):
     request: str
     pool: str
@@ -154,7 +162,8 @@ class PlanAccepted(_Event, tag="plan_accepted", kw_only=True):
 
 
 class Continued(_Event, tag="continued", kw_only=True):
-    pass
+    # What the planner has to say to the end user meanwhile.
+    reply: str | None = None
 
 
 class Concluded(_Event, tag="concluded", kw_only=True):
@@ -436,6 +445,7 @@ Event = (
     | Spent
     | Worked
     | Reconsidering
+    | MessageReceived
     | Consulted
     | ConsultFailed
     | IntentOutdated

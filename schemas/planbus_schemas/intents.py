@@ -29,8 +29,10 @@ class Ask(_Tagged, tag="ask"):
     schema: Schema | None = None
 
 
-class Continue(_Tagged, tag="continue"):
-    """Go on with the plan as it is."""
+class Continue(_Tagged, tag="continue", omit_defaults=True):
+    """Go on with the plan as it is. The end user is told `reply` meanwhile."""
+
+    reply: str | None = None
 
 
 class GiveUp(_Tagged, tag="give_up", omit_defaults=True):
@@ -85,6 +87,9 @@ class State(Struct, kw_only=True):
     goal: str = ""
     input: dict[str, Any] = {}
     messages: list[Message] = []
+    # The id of the run's thread, and how many of `messages` came before the one that is the goal.
+    thread: str | None = None
+    messages_before: int = 0
     tools: dict[str, ToolSpec] = {}
     # The other apps that a step may give a goal to, each with what its planner says of itself.
     apps: dict[str, str] = {}

@@ -13,6 +13,8 @@ from planbus_schemas.plans import Schema
 from planbus_schemas.tools import PrivateApp
 
 VERSION = 1
+MAX_POST_LENGTH = 32_000
+MAX_STREAMED_LENGTH = 1_000_000
 
 
 class _Payload(Struct, tag_field="kind", kw_only=True, omit_defaults=True):
@@ -45,6 +47,18 @@ class Fork(Struct, frozen=True, omit_defaults=True):
     version: int | None = None
 
 
+class ThreadLink(Struct, frozen=True, kw_only=True):
+    """A run's place in its thread. Only a router may say so."""
+
+    id: str
+    # A digest of the thread's app and principal.
+    owner: str
+    # The position of the last entry of the transcript before this run.
+    offset: int
+    # Of the message that is the run's goal.
+    message_id: str
+
+
 class Submit(_Payload, tag="submit", kw_only=True):
     app: str = "default"
     goal: str | None = None
@@ -69,6 +83,22 @@ class Submit(_Payload, tag="submit", kw_only=True):
     parent: Parent | None = None
     fork: Fork | None = None
     # The time of the backup that it, or its parent, was restored from. It may have run since.
+    restored_from: float | None = None
+    thread: ThreadLink | None = None
+
+
+class Post(_Payload, tag="message", kw_only=True):
+    """A user's message to a thread. The fields after `text` are those of the run that it may start."""
+
+    text: str
+    app: str = "default"
+    principal: dict[str, Any] = {}
+    limits: dict[str, int | float] = {}
+    tools: list[str] | None = None
+    traceparent: str | None = None
+    policy: dict[str, Any] | None = None
+    grant: dict[str, Any] | None = None
+    private: PrivateApp | None = None
     restored_from: float | None = None
 
 
@@ -169,6 +199,16 @@ class Progress(_Payload, tag="progress", kw_only=True):
     message: str = ""
     done: float | None = None
     total: float | None = None
+
+
+class Streamed(_Payload, tag="streamed", kw_only=True):
+    """A piece of the text of a call or a consultation. `offset` counts code points."""
+
+    request: str
+    # When its writer started. Text with a later time replaces all the earlier text of the request.
+    began: float
+    offset: int = 0
+    text: str = ""
 
 
 class Interrupt(_Payload, tag="interrupt", kw_only=True):
@@ -291,13 +331,14 @@ CallResult = Returned | Failed | Clarify
 ConsultResult = Decided | Checked | Stumbled
 Internal = Tick | Look | Withdrawal | ChildReport | ChildAllowance
 Inbound = Submit | Verdict | Reply | Cancel | Delete | Host | CallResult | ConsultResult | Internal
-Payload = Inbound | Call | Consult | Progress | Interrupt | Asked | Ended | Request | Notice
+Payload = Inbound | Post | Call | Consult | Progress | Streamed | Interrupt | Asked | Ended | Request | Notice
 
 MessageType = Literal["request", "result", "clarification"]
 
 MESSAGE_TYPES: dict[type, MessageType] = {
-    **dict.fromkeys((Submit, Cancel, Delete, Host, Call, Consult, Interrupt, Tick, Look, Request), "request"),
-    **dict.fromkeys((Verdict, Reply, Returned, Failed, Progress, Withdrawal, Ended), "result"),
+    **dict.fromkeys((Submit, Cancel, Delete, Host, Call, Consult, Interrupt, Tick, Look), "request"),
+    **dict.fromkeys((Post, Request), "request"),
+    **dict.fromkeys((Verdict, Reply, Returned, Failed, Progress, Streamed, Withdrawal, Ended), "result"),
     **dict.fromkeys((Decided, Checked, Stumbled, Notice, ChildReport, ChildAllowance), "result"),
     **dict.fromkeys((Clarify, Asked), "clarification"),
 }

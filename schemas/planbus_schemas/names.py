@@ -1,5 +1,6 @@
 """What may be a name. Names end up in subjects, file names and terminals."""
 
+import hashlib
 import re
 
 from planbus_schemas.errors import BadInput
@@ -9,7 +10,10 @@ _RULES = {
     "app name": (r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", "1 to 64 letters, digits, '.', '-' or '_'"),
     "tool name": (r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,127}", "1 to 128 letters, digits, '.', '/', '-' or '_'"),
     "run id": (r"\S{1,128}", "1 to 128 printable characters, with no spaces"),
+    "thread id": (r"\S{1,96}", "1 to 96 printable characters, with no spaces"),
+    "message id": (r"\S{1,128}", "1 to 128 printable characters, with no spaces"),
 }
+_OF_THREAD = re.compile(r"(.+)~[0-9a-f]{16}")
 _CHILD = re.compile(r"\+[0-9a-f]{16}-[0-9]+$")
 
 
@@ -20,6 +24,16 @@ def family(run_id: str) -> str:
 
 def child_id(parent: str, call: str) -> str:
     return f"{family(parent)}+{call}"
+
+
+def thread_run_id(thread: str, message_id: str, envelope_id: str) -> str:
+    """The id of the run that a message starts."""
+    return f"{thread}~{hashlib.sha256(f'{message_id} {envelope_id}'.encode()).hexdigest()[:16]}"
+
+
+def thread_of(run_id: str) -> str | None:
+    """The thread that a run with this id would be of."""
+    return found[1] if (found := _OF_THREAD.fullmatch(run_id)) else None
 
 
 def checked(what: str, name: object) -> str:

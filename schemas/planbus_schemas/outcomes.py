@@ -178,6 +178,7 @@ class Report(Outcome, kw_only=True):
     questions: list[Question] = []
     parent: str | None = None
     forked_from: str | None = None
+    thread: str | None = None
     principal: dict[str, Any] = {}
 
 

@@ -74,6 +74,23 @@ class Claim(Struct, omit_defaults=True):
     holder: str = ""
 
 
+class ThreadEntry(Struct, kw_only=True, omit_defaults=True):
+    """One message in the transcript of a thread."""
+
+    v: Literal[1]
+    position: int
+    run_id: str
+    owner: str
+    role: Literal["user", "assistant"]
+    content: str
+    # Only a message that was posted to the thread has an id.
+    message_id: str | None = None
+    # The id of the last message that had been taken by then.
+    cursor: str
+    # It is the last of its run, which has ended.
+    final: bool = False
+
+
 class SetAside(Struct, kw_only=True):
     """A message that could not be used. `data` is its start, and `size` its bytes in all."""
 

@@ -9,9 +9,15 @@ from planbus.client.client import connect as connect
 from planbus.client.handle import RunHandle as RunHandle
 from planbus.client.requests import NotServed as NotServed
 from planbus.client.requests import Response as Response
+from planbus.client.stream import Chunk as Chunk
 from planbus.client.subscriptions import Event as Event
 from planbus.client.subscriptions import Notice as Notice
 from planbus.client.subscriptions import Subscription as Subscription
+from planbus.client.sync import SyncClient as SyncClient
+from planbus.client.sync import SyncRunHandle as SyncRunHandle
+from planbus.client.sync import SyncThread as SyncThread
+from planbus.client.sync import connect_sync as connect_sync
+from planbus.client.threads import Thread as Thread
 from planbus.hosting.app import App as App
 from planbus.models.planner import ModelPlanner as ModelPlanner
 from planbus.plans.references import literal as literal

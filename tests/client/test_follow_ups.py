@@ -1,7 +1,7 @@
 import pytest
 
 import planbus
-from planbus.client.follow_ups import MAX_CONVERSATION_LENGTH, MAX_MESSAGE_LENGTH
+from planbus.runs.conversation import MAX_CONVERSATION_LENGTH, MAX_MESSAGE_LENGTH
 from support.services import asked
 
 

@@ -55,9 +55,9 @@ CONSTANTS = {
     "The pause that a `Retry` asks for": "planbus.router.core.step_outcomes:_MAX_PAUSE",
     "Messages that wait for a live subscriber": "planbus_bus.messaging.feeds:MAX_BUFFERED",
     "The size of those messages": "planbus_bus.messaging.feeds:MAX_BUFFERED_BYTES",
-    "Earlier messages that `follows` gives a planner": "planbus.client.follow_ups:MAX_MESSAGES",
-    "The length of those messages": "planbus.client.follow_ups:MAX_CONVERSATION_LENGTH",
-    "The length of one of them": "planbus.client.follow_ups:MAX_MESSAGE_LENGTH",
+    "Earlier messages that `follows` gives a planner": "planbus.runs.conversation:MAX_MESSAGES",
+    "The length of those messages": "planbus.runs.conversation:MAX_CONVERSATION_LENGTH",
+    "The length of one of them": "planbus.runs.conversation:MAX_MESSAGE_LENGTH",
     "A client's wait for a server": "planbus.client.client:_RETRY_SECONDS",
 }
 # These have no constant, so they are tried at the bound and just past it.

@@ -4,8 +4,8 @@ import pytest
 from pydantic import Secret
 
 from planbus import Answer, App, Continue, GiveUp, ModelPlanner, Plan, Step, ToolError
-from planbus.client.follow_ups import conversation_after
 from planbus.models.chat import ModelError
+from planbus.runs.conversation import said_in
 from planbus.testing import simulate
 from support.scripted import Scripted, ask, give_up, plan, step
 
@@ -40,7 +40,7 @@ def denied(*replies):
 
 def remembered(run):
     """The assistant's last turn, as a follow-up run receives it."""
-    return conversation_after(run._harness.run, {}, run._harness.mask())[-1].content
+    return said_in(run._harness.run, run._harness.mask())[-1].content
 
 
 def test_a_follow_up_is_not_shown_a_short_secret():

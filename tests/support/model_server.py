@@ -7,6 +7,7 @@
 It speaks OpenAI's chat completions, and enough of the Responses, Anthropic and Gemini APIs for one reply.
 """
 
+import contextlib
 import json
 import threading
 from dataclasses import dataclass, field
@@ -29,6 +30,8 @@ class Says:
     extra: dict = field(default_factory=dict)
     #: How many of the tokens in were read from a cache.
     cached: int = 0
+    #: In a stream: an Event to wait for after the first piece, or True to close the connection there.
+    pause: object = None
 
     @property
     def calls(self):
@@ -77,7 +80,8 @@ class Request:
 class ModelServer:
     """Each request takes the next of `script`, or else `then`. A function there gets the `Request`."""
 
-    def __init__(self, *script, then=None):
+    def __init__(self, *script, then=None, streams=True):
+        self.streams = streams
         self.script = list(script)
         self.then = Status(410, "the script has no more replies") if then is None else then
         self.requests = []
@@ -124,16 +128,27 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(move.code, error, move.retry_after)
         elif isinstance(move, Says):
             dialect = next(form for mark, form in _DIALECTS.items() if mark in self.path)
-            if dialect is _anthropic and body.get("stream"):
-                self._send(200, _anthropic_events(dialect(move, body)), kind="text/event-stream")
+            if self.server.owner.streams and (body.get("stream") or ":stream" in self.path):
+                self._stream(*_STREAMS[dialect](dialect(move, body)), move.pause)
             else:
                 self._send(200, dialect(move, body))
 
-    def _send(self, code, body, retry_after=None, kind="text/html"):
+    def _stream(self, first, rest, pause):
+        """With no length, the end of the connection is the end of the body."""
+        with contextlib.suppress(ConnectionError):
+            self.send_response(200)
+            self.send_header("content-type", "text/event-stream")
+            self.end_headers()
+            self.wfile.write(_events(first))
+            if pause is not True:
+                pause and pause.wait(120)
+                self.wfile.write(_events(rest))
+
+    def _send(self, code, body, retry_after=None):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         try:
             self.send_response(code)
-            self.send_header("content-type", kind if isinstance(body, bytes) else "application/json")
+            self.send_header("content-type", "text/html" if isinstance(body, bytes) else "application/json")
             self.send_header("content-length", str(len(data)))
             if retry_after is not None:
                 self.send_header("retry-after", str(retry_after))
@@ -206,23 +221,72 @@ def _anthropic(says, asked):
     }
 
 
+def _events(events):
+    named = (f"event: {it.get('type')}\n" * ("type" in it) + f"data: {json.dumps(it)}\n\n" for it in events)
+    return "".join(named).encode()
+
+
+def _halves(text):
+    return text[: len(text) // 2], text[len(text) // 2 :]
+
+
+def _chat_events(reply):
+    [choice], chunk = reply.pop("choices"), {"object": "chat.completion.chunk"}
+    message, usage = choice["message"], reply.pop("usage", None)
+    start, end = _halves(message.pop("content") or "")
+    calls = [call | {"index": index} for index, call in enumerate(message.pop("tool_calls", ()))]
+
+    def event(delta, finish=None):
+        return reply | chunk | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+
+    rest = [event({"content": end, "tool_calls": calls or None}), event({}, choice["finish_reason"])]
+    return [event(message | {"content": start})], [*rest, reply | chunk | {"choices": [], "usage": usage}]
+
+
+def _responses_events(reply):
+    events = [{"type": "response.created", "response": reply | {"output": [], "status": "in_progress"}}]
+    for index, item in enumerate(reply["output"]):
+        is_text, place = item["type"] == "message", {"output_index": index}
+        events.append(
+            {
+                "type": "response.output_item.added",
+                "item": item | {"content": []} if is_text else item,
+                **place,
+            }
+        )
+        for half in _halves(item["content"][0]["text"]) if is_text else ():
+            delta = {"item_id": item["id"], "content_index": 0, "delta": half, "logprobs": []}
+            events.append({"type": "response.output_text.delta", **place, **delta})
+    events.append({"type": f"response.{reply['status']}", "response": reply})
+    events = [event | {"sequence_number": number} for number, event in enumerate(events)]
+    return events[:3], events[3:]
+
+
 def _anthropic_events(message):
     events = [("message_start", {"message": message | {"content": [], "stop_reason": None}})]
     for index, part in enumerate(message["content"]):
         if part["type"] == "text":
-            empty, delta = {"text": ""}, {"type": "text_delta", "text": part["text"]}
+            empty, deltas = {"text": ""}, [{"type": "text_delta", "text": it} for it in _halves(part["text"])]
         else:
             empty = {"input": {}}
-            delta = {"type": "input_json_delta", "partial_json": json.dumps(part["input"])}
+            deltas = [{"type": "input_json_delta", "partial_json": json.dumps(part["input"])}]
         events += [
             ("content_block_start", {"index": index, "content_block": part | empty}),
-            ("content_block_delta", {"index": index, "delta": delta}),
+            *(("content_block_delta", {"index": index, "delta": delta}) for delta in deltas),
             ("content_block_stop", {"index": index}),
         ]
     ending = {"delta": {"stop_reason": message["stop_reason"]}, "usage": message["usage"]}
     events += [("message_delta", ending), ("message_stop", {})]
-    lines = (f"event: {name}\ndata: {json.dumps({'type': name, **data})}\n\n" for name, data in events)
-    return "".join(lines).encode()
+    events = [{"type": name, **data} for name, data in events]
+    return events[:3], events[3:]
+
+
+def _gemini_events(reply):
+    parts = reply["candidates"][0]["content"]["parts"]
+    if "text" not in parts[0]:
+        return [], [reply]
+    start, parts[0]["text"] = _halves(parts[0]["text"])
+    return [{"candidates": [{"content": {"role": "model", "parts": [{"text": start}]}}]}], [reply]
 
 
 def _gemini(says, asked):
@@ -241,4 +305,12 @@ _DIALECTS = {
     "/responses": _responses,
     "/messages": _anthropic,
     ":generate": _gemini,
+    ":streamGenerate": _gemini,
+}
+#: Each gives the events up to the first half of the text, and the rest.
+_STREAMS = {
+    _chat: _chat_events,
+    _responses: _responses_events,
+    _anthropic: _anthropic_events,
+    _gemini: _gemini_events,
 }

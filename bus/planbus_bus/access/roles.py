@@ -80,6 +80,7 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
         needs.requests.update(acks, (f"$JS.API.CONSUMER.{api}.{consumer}" for api in ("MSG.NEXT", "INFO")))
         kind = "intent" if ":@" in pool else "result"
         needs.requests |= under(f"registry.{part}", f"inbox.{kind}.{part}.*")
+        needs.requests |= under(f"claim.text.{part}.>")
         read_write("blob", f"*.{part}.*.*")
         if ":@" not in pool:
             needs.subscriptions |= under(f"offer.{part}.*")
@@ -88,16 +89,15 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
                 read_write("claim", f"{kind}.{part}.>")
     needs.requests |= under(*(f"registry.{token(f'{WORLD_OWNER}:{pattern}')}" for pattern in user.declares))
     for role in roles & {"executor", "planner"}:
-        needs.broadcasts |= under("presence.*")
+        needs.broadcasts |= under("presence.*", "progress.*")
         needs.subscriptions |= under("rollcall", f"rollcall.{role}")
         needs.internal |= under("presence.>", "rollcall")
     if "executor" in roles:
-        needs.broadcasts |= under("progress.*")
         needs.subscriptions |= under("interrupt.>")
         # One subscription takes all direct calls. Its account imports only those for its own pools.
         needs.internal |= under("holder.*", "offer.*.*")
     if "planner" in roles:
-        read("log", "blob")
+        read("log", "blob", "claim")
     if roles & {"observer", "client", "approver", "agent"}:
         read(*_READ, "timer")
         use_api(("CONSUMER.LIST",), "call", "request", "log", "topic")
@@ -107,7 +107,7 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
         needs.subscriptions |= under(*(f"{area}.>" for area in _WATCHED))
     if roles & {"client", "agent"}:
         needs.requests |= under("inbox.submit.client.*", "inbox.cancel.client.*")
-        needs.requests |= under("claim.run.*", "request.*.*")
+        needs.requests |= under("claim.run.*", "claim.message.*.*", "request.*.*")
         needs.subscriptions |= under("reply.>")
     if roles & {"client", "agent", "approver"}:
         needs.requests |= under("inbox.answer.client.*", "blob.*.client.*.*")

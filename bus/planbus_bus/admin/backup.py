@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from planbus_bus.bus import Bus
-from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
+from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion
 from planbus_bus.messaging.presence import answering, has_responder
 from planbus_bus.provisioning.store_format import check_store, mark_restoring
 from planbus_bus.provisioning.streams import ensure_streams
@@ -74,12 +74,14 @@ async def export(bus: Bus, write: Callable[[Stored], None]) -> Exported:
     # A message leaves the inbox only once it is in a log. A deferred one moves by way of the timers.
     for area, under in ("timer", "timer.due"), ("inbox", "part"), ("timer", "timer.due"):
         await copy(area, under)
+    # A transcript must be no newer than the logs, from which a restore completes it.
+    await copy("claim", "claim.thread")
     # All logs are in one stream, so one sequence cuts parents and children at the same instant.
     await copy("log", "log")
     # What follows is no older than the logs. A blob is stored before any message that refers to it.
     revision = (await bus.facts.moment(None)).revision
     await copy("world", "world", end=revision)
-    kinds = "run", "fork", "call", "once", "grave", "restored", "marks"
+    kinds = "run", "fork", "call", "once", "grave", "restored", "marks", "message"
     cells = [("claim", f"claim.{kind}") for kind in kinds]
     # A policy is in the history before it leaves the registry.
     for area, under in [*cells, ("registry", "registry"), ("claim", "claim.policy")]:
@@ -150,7 +152,7 @@ async def load(
 
     `taken_at` is None for a final backup, after which nothing ran.
     """
-    runs = await _copy(bus, messages(), revision, final=taken_at is None)
+    runs = await _copy(bus, messages(), revision, taken_at)
     await bus.registry.refresh()
     if taken_at:
         version, _ = await bus.claims.get(*_RESTORE_CELL)
@@ -162,7 +164,9 @@ async def load(
     return runs
 
 
-async def _copy(bus: Bus, messages: Iterable[Archived], last_revision: int, *, final: bool) -> list[str]:
+async def _copy(
+    bus: Bus, messages: Iterable[Archived], last_revision: int, taken_at: float | None
+) -> list[str]:
     js, root, world = bus.js, bus.subjects.root, bus.subjects.stream("world")
     # A fact's revision is its sequence, so the gaps in the world's stream are recreated.
     gap = Outgoing(bus.subjects.of("world.gap"), b"")
@@ -190,14 +194,25 @@ async def _copy(bus: Bus, messages: Iterable[Archived], last_revision: int, *, f
         elif area == "log" and (run_id := text_of(rest)):
             runs[run_id] = None
         # Claims that are newer than the logs would be taken for those of other calls with the same numbers.
-        if area in _COPIED and (final or not message.subject.startswith("claim.call.")):
-            await add(Outgoing(f"{root}.{message.subject}", message.body))
+        if area in _COPIED and not (taken_at and message.subject.startswith("claim.call.")):
+            is_post = taken_at and message.subject.startswith("claim.message.")
+            body = _marked_restored(message.body, taken_at) if is_post else message.body
+            await add(Outgoing(f"{root}.{message.subject}", body))
     for _ in range(last_revision - revision):
         await add(gap)
     await add(None)
     if await js.last_seq(world) != last_revision:
         raise PlanbusError("Someone else wrote to the world meanwhile.")
     return list(runs)
+
+
+def _marked_restored(post: bytes, taken_at: float | None) -> bytes:
+    """A message that no restored log has may have started a run after the backup."""
+    with contextlib.suppress(*DECODE_ERRORS, LookupError, TypeError, AttributeError):
+        document = msgspec.json.decode(post)
+        document.get("spilled", document)["payload"]["restored_from"] = taken_at
+        return msgspec.json.encode(document)
+    return post
 
 
 async def _requeue(bus: Bus, message: Archived, taken_at: float | None) -> None:

@@ -24,10 +24,11 @@ from planbus_bus.transport.api import Stored
 from planbus_schemas import messages as m
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.events import Record
-from planbus_schemas.stored import Claim
+from planbus_schemas.stored import Claim, ThreadEntry
 
 # They are deleted from queues, where they count as backlog. Elsewhere the next writer may expect them.
 _QUEUES = ("call", "request", "timer", "topic")
+_CLAIMS = {"call": Claim, "watch": Watch, "thread": ThreadEntry, "text": m.Envelope}
 _SWEPT = ("call", "request", "topic", "timer", "registry", "question", "run", "claim", "log", "world", "blob")
 
 
@@ -89,8 +90,10 @@ async def _check(bus: Bus, area: str, stored: Stored) -> None:
                 raise MalformedMessage("it is not the question that its subject names")
         case "run":
             open_summary(stored)
+        case "claim" if tokens[0] == "message":
+            await bus.threads.open(stored)
         case "claim":
-            msgspec.json.decode(stored.data, type={"call": Claim, "watch": Watch}.get(tokens[0], Cell))
+            msgspec.json.decode(stored.data, type=_CLAIMS.get(tokens[0], Cell))
         case "log":
             if record_fields(stored) is None:
                 raise MalformedMessage("it is not a record of the run that its subject names")

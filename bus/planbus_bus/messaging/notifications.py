@@ -11,12 +11,17 @@ from planbus_bus.messaging.feeds import LiveFeed, Received, RunFeed
 from planbus_bus.stores.component import Component
 from planbus_bus.subjects import token
 from planbus_bus.transport.listeners import Listener
-from planbus_schemas.messages import Ended, Envelope, Interrupt, Progress
+from planbus_schemas.messages import Ended, Envelope, Interrupt, Progress, Streamed
 
 log = logging.getLogger("planbus.bus")
 
 #: Each of these payloads is published on AREA.RUN.
-_AREAS: dict[type, str] = {Ended: "outcome", Progress: "progress", Interrupt: "interrupt"}
+_AREAS: dict[type, str] = {
+    Ended: "outcome",
+    Progress: "progress",
+    Streamed: "progress",
+    Interrupt: "interrupt",
+}
 
 Handler = Callable[[Envelope], None]
 #: A signal carries no data: the listener reads the store to learn what has changed.
@@ -32,7 +37,7 @@ class Notifications(Component):
         return await self.listen(self._subjects.of("outcome", run_id), handler)
 
     async def on_progress(self, run_id: str | None, handler: Handler) -> Listener:
-        """With None, of every run."""
+        """Progress and streamed text. With None, of every run."""
         every = self._subjects.under("progress")
         return await self.listen(every if run_id is None else self._subjects.of("progress", run_id), handler)
 

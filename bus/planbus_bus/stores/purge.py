@@ -17,6 +17,7 @@ from planbus_bus.encoding.codec import DECODE_ERRORS, peek_fields
 from planbus_bus.stores.claims import Cell, Claims
 from planbus_bus.stores.component import Component, Context
 from planbus_bus.stores.runlog import RunLog, starts_midway, tombstone_in
+from planbus_bus.stores.threads import Threads
 from planbus_bus.subjects import text_of, token
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.jetstream import JetStream
@@ -44,7 +45,7 @@ class RunPurger(Component):
         # With a bounded retry timeout, since what frees storage must never wait for free storage.
         context = context._replace(js=JetStream(context.js.connection, _RETRY_SECONDS))
         super().__init__(context)
-        self._log, self._claims = RunLog(context), Claims(context)
+        self._log, self._claims, self._threads = RunLog(context), Claims(context), Threads(context)
 
     async def delete(self, tombstone: Record, after: int) -> None:
         """Delete a run whose log still ends at `after`. If storage is full, truncate it first."""
@@ -89,6 +90,7 @@ class RunPurger(Component):
             # With a new commit id, or `append` would mistake the last record for this one.
             await self._log.append(msgspec.structs.replace(first, commit=f"{first.commit}-end"), last.seq)
             return await self.purge(run_id)
+        await self._threads.purge_run(run_id)
         await self._purge([*bulk, ("log", last.subject, last.seq - 1)])
         await self._blank_onces(onces)
         at, event = found
@@ -132,6 +134,7 @@ class RunPurger(Component):
         if (found := last and tombstone_in(last)) and found[0] != pending.at:
             await self.purge(run_id)
         elif last and found:
+            await self._threads.purge_run(run_id)
             # The id is free only once the tombstone has gone, and so that goes last.
             await self._purge([*rest, *reservation])
             await self._purge([("log", last.subject, last.seq)])
@@ -171,6 +174,7 @@ class RunPurger(Component):
             ("world", f"fact.{run}.>"),
             ("claim", f"watch.*.{run}"),
             ("claim", f"suspect.{token(run)}"),
+            self._claims_of("text", run_id),
             ("timer", f"set.{run}.>"),
             ("question", f"{run}.>"),
         ]

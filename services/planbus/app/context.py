@@ -87,6 +87,8 @@ class CallBackend(Protocol):
 
     def progress(self, message: str, done: float | None, total: float | None) -> None: ...
 
+    def stream(self, text: str) -> None: ...
+
     @property
     def author(self) -> Author:
         """The author of this call's writes to the world."""
@@ -128,6 +130,12 @@ class CallScope:
         done, total = (None if n is None or not math.isfinite(n) else float(n) for n in (done, total))
         text = self.work.redact(str(message), 500) if self.work else str(message)
         self.backend.progress(clip(text, 500), done, total)
+
+    def stream(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise TypeError(f"ctx.stream takes text, not a {type(text).__name__}")
+        # Half of a surrogate pair could not be sent.
+        self.backend.stream(text.encode(errors="replace").decode())
 
     def take_spent(self) -> tuple[float, int]:
         with self._cost_lock:
@@ -266,6 +274,11 @@ class Context(_BaseContext):
         self._scope.progress(message, done, total)
         return _Done()
 
+    def stream(self, text: str) -> Awaitable[None]:
+        """Add to the text that readers of `run.stream()` get. It never waits for them."""
+        self._scope.stream(text)
+        return _Done()
+
     def spend(self, *, usd: float = 0.0, tokens: int = 0) -> Awaitable[None]:
         """Count a cost against the run's budget."""
         self._scope.spend(*_checked_cost(usd, tokens))
@@ -314,6 +327,9 @@ class SyncContext(_BaseContext):
 
     def progress(self, message: str = "", *, done: float | None = None, total: float | None = None) -> None:
         self._scope.progress(message, done, total)
+
+    def stream(self, text: str) -> None:
+        self._scope.stream(text)
 
     def spend(self, *, usd: float = 0.0, tokens: int = 0) -> None:
         self._scope.spend(*_checked_cost(usd, tokens))

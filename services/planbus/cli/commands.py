@@ -20,7 +20,7 @@ from planbus.cli.steer import commands as steer
 from planbus.cli.world import commands as world
 
 _HEADINGS = {
-    "Run": ("init", "run", "wait", "fork", "check", "eval"),
+    "Run": ("init", "run", "chat", "wait", "fork", "check", "eval"),
     "Steer": ("approve", "deny", "answer", "cancel", "delete"),
     "Inspect": ("runs", "show", "explain", "trace", "diff", "tools", "world"),
     "Serve": ("up", "router", "planner", "executor", "console"),

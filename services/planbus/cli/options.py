@@ -78,3 +78,6 @@ RunId = Annotated[str, Argument(metavar="RUN", help="A run's id.")]
 SoleQuestion = Annotated[
     str | None, Argument(metavar="QUESTION", help="May be left out where one is pending.")
 ]
+Principal = Annotated[
+    list[str] | None, Option("--principal", metavar="KEY=VALUE", help="Who the run is for. Repeatable.")
+]

@@ -82,14 +82,14 @@ def wrote_stdout() -> bool:
     return _stdout.written
 
 
-def emit(text: str, *, styled: bool = False) -> None:
+def emit(text: str, *, styled: bool = False, end: str = "\n") -> None:
     """Write to stdout. A pipe or a file gets unescaped UTF-8. `styled` text is already masked and escaped."""
     _stdout.written = True
     text = text if styled else masked(text)
     encoding = "utf-8"
     if stdout_is_terminal():
         text, encoding = text if styled else escape_controls(text), _ENCODING
-    _write(_stdout.fd, (text if text.endswith("\n") else text + "\n").encode(encoding, "backslashreplace"))
+    _write(_stdout.fd, (text if text.endswith(end) else text + end).encode(encoding, "backslashreplace"))
 
 
 def as_json(value: Any, indent: int | None = 2) -> str:

@@ -15,6 +15,7 @@ from planbus.client.run_client import Histories, Poller, RunClient
 from planbus.client.submission import json_mapping, json_value, make_submission
 from planbus.client.submit import submit
 from planbus.client.subscriptions import Event, Notice, Subscription, interest_in
+from planbus.client.threads import Thread, ThreadClient, make_post
 from planbus.telemetry.names import BROADCAST
 from planbus.telemetry.spans import client_span
 from planbus.world.world import World
@@ -85,6 +86,19 @@ class Client:
 
     def run(self, run_id: str) -> RunHandle:
         return RunHandle(RunClient(self._bus, run_id, None, self._histories), self._author)
+
+    def thread(
+        self,
+        id: str,
+        *,
+        app: str = "default",
+        principal: Mapping[str, Any] | None = None,
+        limits: Mapping[str, float] | None = None,
+        tools: Sequence[str] | None = None,
+    ) -> Thread:
+        """A conversation with an app. Its first message makes it that app's, and that principal's."""
+        client = ThreadClient(self._bus, id, make_post(app, principal, limits, tools), self._histories)
+        return Thread(client, lambda run: RunHandle(run, self._author))
 
     async def runs(self, *, limit: int = 50, status: RunStatus | str | None = None) -> list[Summary]:
         """The newest runs, including submissions that no router has read yet."""

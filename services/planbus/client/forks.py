@@ -41,6 +41,7 @@ def make_fork(
         origin=None,
         # `private` is kept: the fork of a command's run must use that command's code, not a service's.
         parent=None,
+        thread=None,
         # Unless the source has succeeded, it may have done things after the backup that no log records.
         restored_from=None if source.status is RunStatus.SUCCEEDED else source.restored_from,
         plan_only=old.plan_only and plan is None,

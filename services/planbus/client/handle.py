@@ -1,9 +1,10 @@
 """`RunHandle`: the public interface to one run."""
 
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from planbus.client.run_client import RunClient
+from planbus.client.stream import Chunk, RunStream
 from planbus.client.submit import submit
 from planbus.world.world import World
 from planbus.world.writer import Author
@@ -33,6 +34,10 @@ class RunHandle:
     async def result(self, timeout: float | None = None) -> Outcome:
         """Wait for the run to end, through questions and restarts. Raises TimeoutError after `timeout`."""
         return await self._run.result(timeout)
+
+    def stream(self) -> AsyncGenerator[Chunk, None]:
+        """The reply as it is written, from its start, with progress, questions and events, until the end."""
+        return RunStream(self._run).chunks()
 
     async def approve(
         self, question: Question | str | None = None, *, by: str | None = None, reason: str = ""

@@ -17,6 +17,7 @@ from planbus.common.json_values import same
 from planbus.history.cache import RunCache
 from planbus.history.reader import History
 from planbus.history.related_forks import other_forks
+from planbus.history.threads import earlier_messages, starts_next
 from planbus.policy.store import submission_refusal
 from planbus.runs.questions import OpenQuestion, response_error
 from planbus.runs.state import Run
@@ -31,7 +32,7 @@ from planbus_bus.transport.tasks import wait_for_event
 from planbus_schemas import messages as m
 from planbus_schemas.codes import QuestionKind, RunStatus
 from planbus_schemas.errors import BadInput, StorageFull, Unreachable
-from planbus_schemas.events import QuestionClosed, Record
+from planbus_schemas.events import QuestionClosed, Record, RunStarted
 from planbus_schemas.names import checked
 from planbus_schemas.outcomes import ForkPreview, Outcome, Question, Report
 from planbus_schemas.plans import Plan
@@ -112,7 +113,10 @@ class RunClient:
         if waiting := await anext(self.bus.inbox.pending("submit", self.id), None):
             self.trace_id = peek_fields(waiting.data).get("trace_id")
             return True
-        # A router may have moved it from the inbox to the log between those two reads.
+        if message := await starts_next(self.bus, self.id):
+            self.trace_id = message.trace_id
+            return True
+        # A router may have moved it to the log between those reads.
         return bool((await self.bus.log.head(self.id))[0])
 
     async def require(self) -> None:
@@ -290,6 +294,8 @@ class RunClient:
         records = [record async for _, record in self.bus.log.read(self.id) if record]
         others = await other_forks(self.bus, records)
         submission, preview = make_fork(records, fork, plan, input, limits, others.effects)
+        if isinstance(started := records[0].events[0], RunStarted) and started.submission.thread:
+            submission.messages = await earlier_messages(self.bus, started.submission.thread)
         await self.bus.registry.refresh()
         if submission_refusal(self.bus, submission):
             # The source's own policy is not allowed any more, so the stored one applies.

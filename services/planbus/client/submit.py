@@ -4,9 +4,9 @@ import secrets
 
 import msgspec
 
-from planbus.client.follow_ups import conversation_after, effects_after
 from planbus.client.run_client import Histories, RunClient
 from planbus.common.json_values import digest
+from planbus.history.follow_ups import conversation_after, effects_after
 from planbus.history.secrets import SecretCollector
 from planbus.plans.secrets import Mask
 from planbus.telemetry.names import RUN_ID, SUBMIT
@@ -29,7 +29,7 @@ async def submit(
     if follows is not None:
         earlier = await RunClient(bus, follows).read()
         await (collector := SecretCollector(bus.log, bus.registry, Mask())).collect(follows)
-        conversation = conversation_after(earlier, submission.principal, collector.mask)
+        conversation = await conversation_after(bus, earlier, submission.principal, collector.mask)
         effects = await effects_after(bus, earlier, collector)
         submission = msgspec.structs.replace(submission, messages=conversation, effects=effects)
     with client_span(SUBMIT, submission.app, trace_id) as span:

@@ -9,6 +9,7 @@ import heapq
 import html
 import json
 import re
+import string
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -49,6 +50,8 @@ _ESCAPE = re.compile(
     )""",
     re.VERBOSE,
 )
+_IN_ESCAPES = string.ascii_letters + string.digits + "%\\&#;\r"
+_ESCAPE_START = re.compile(r"[%\\&\r]")
 _LETTERS = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f"}
 _ELLIPSIS = re.compile(r"…|\.\.\.\.*")
 # A cut may go through an escape, and leave its first characters.
@@ -96,6 +99,7 @@ class Redactor:
         # The lengths of the forms, by their first characters.
         self._prefixes: dict[str, set[int]] = {}
         self._sizes: set[int] = set()
+        self._longest = 0
         self._ordered = _Ordered([], [])
 
     def __bool__(self) -> bool:
@@ -119,6 +123,7 @@ class Redactor:
         for form in forms.difference(self._forms):
             self._forms[form] = label
             self._prefixes.setdefault(form[:_PREFIX_LENGTH], set()).add(len(form))
+            self._longest = max(self._longest, len(form))
             self._sizes.add(min(len(form), _PREFIX_LENGTH))
 
     def holds(self, value: Any) -> bool:
@@ -132,8 +137,40 @@ class Redactor:
             return shown if len(shown) <= limit else shown[:limit] + "…"
         if self._numbers:
             text = _FIELD.sub(lambda found: MASK if found[0] in self._numbers else found[0], text)
+        return _replaced(text, self._find(text), 0, len(text)) if self._forms else text
+
+    def settled(self, text: str, start: int = 0, *, last: bool = False) -> tuple[str, int]:
+        """The redacted text from `start` as far as no more text can alter it, and where that ends."""
         if not self._forms:
-            return text
+            return text[start:], len(text)
+        matches, end = self._find(text), len(text) if last else self._open_from(text)
+        for match in () if last else sorted(matches, reverse=True):
+            if match.start < end < match.end or match.end == end == len(text):
+                end = match.start
+        end = max(end, start)
+        within = [
+            it._replace(start=max(it.start, start))
+            for it in matches
+            if max(it.start, start) < min(it.end, end)
+        ]
+        return _replaced(text, within, start, end), end
+
+    def _open_from(self, text: str) -> int:
+        """Where the text's end may be the start of a secret, or of an escape."""
+        escape = _ESCAPE_START.search(text, len(text.rstrip(_IN_ESCAPES)))
+        starts, forms = [escape.start() if escape else len(text)], self._ordered.forms
+        layers = _layers(text[: starts[0]])
+        for layer, outer in (text, []), (layers[0], []), (layers[-1], layers[:-1]):
+            for at in range(max(len(layer) - self._longest, 0), len(layer)):
+                if _starts_any(forms, layer[at : at + _PREFIX_LENGTH]) and _starts_any(forms, layer[at:]):
+                    found = [_Match(at, len(layer), MASK)]
+                    for each in reversed(outer):
+                        found = _before_unescaping(each, found)
+                    starts.append(found[0].start)
+                    break
+        return min(starts)
+
+    def _find(self, text: str) -> list[_Match]:
         if len((known := self._ordered).forms) < len(self._forms):
             new = list(islice(self._forms, len(known.forms), None))
             tails = [form[-_MAX_TAIL_LENGTH:][::-1] for form in new]
@@ -143,12 +180,7 @@ class Redactor:
             for layer in reversed(layers[:-1]):
                 escaped = _before_unescaping(layer, escaped)
             matches += escaped
-        pieces, copied = [], 0
-        for start, end, label in sorted(matches, key=lambda match: (match.start, -match.end)):
-            # Secrets that overlap are hidden as one.
-            pieces += [text[copied:start], label] if start >= copied else []
-            copied = max(copied, end)
-        return "".join([*pieces, text[copied:]])
+        return matches
 
     def message(self, text: str) -> str:
         """As `text`, for a message about a call's arguments, where even a short secret is hidden."""
@@ -251,6 +283,31 @@ class Redactor:
             if _starts_any(self._ordered.tails, backwards[skipped:]):
                 yield _Match(after if left is None else left, after + len(backwards) - skipped, label)
                 return
+
+
+def _replaced(text: str, matches: list[_Match], copied: int, stop: int) -> str:
+    pieces = []
+    for start, end, label in sorted(matches, key=lambda match: (match.start, -match.end)):
+        # Secrets that overlap are hidden as one.
+        pieces += [text[copied:start], label] if start >= copied else []
+        copied = max(copied, end)
+    return "".join([*pieces, text[copied:stop]])
+
+
+class StreamRedactor:
+    """Redacts a text that comes in pieces. What may be the start of a secret is held back."""
+
+    def __init__(self, redactor: Redactor) -> None:
+        self._redactor = redactor
+        # The end of what has been given out, which says where base64 was wrapped, and then what is held.
+        self._text, self._start = "", 0
+
+    def feed(self, text: str, *, last: bool) -> str:
+        text = self._text + text
+        shown, end = self._redactor.settled(text, self._start, last=last)
+        self._start = min(end, _MAX_TAIL_LENGTH)
+        self._text = text[end - self._start :]
+        return shown
 
 
 def redact_schema(schema: Any, secrets: Redactor) -> Any:

@@ -7,12 +7,14 @@ from typing import Any
 
 import msgspec
 
-from planbus.console.api import agents, questions, runs, steering, steps, timeline, world
+from planbus.console.api import agents, questions, runs, steering, steps, threads, timeline, world
 from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, STABLE, Parameter, Refusal, Route, Routes
 
 ROUTES = Routes(
-    route for module in (runs, steering, questions, world, agents, steps, timeline) for route in module.routes
+    route
+    for module in (runs, steering, threads, questions, world, agents, steps, timeline)
+    for route in module.routes
 )
 
 

@@ -1,4 +1,4 @@
-"""What a running call does through the bus: `once` values, progress and access to the world."""
+"""What a running call does through the bus: `once` values, progress, text and access to the world."""
 
 import asyncio
 import contextlib
@@ -11,12 +11,14 @@ from typing import Any
 import msgspec
 
 from planbus.app.context import OnceInterrupted
+from planbus.app.streaming import TextWriter
 from planbus.common.errors import clip
 from planbus.policy.key_acl import KeyAcl, author_of, call_fact_store
+from planbus.telemetry.logs import LOG_CONTEXT
 from planbus.world.keys import DisputeRule
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.blobs import CHUNK, Blob
-from planbus_schemas.messages import Call, Envelope, Progress, wrap
+from planbus_schemas.messages import Call, CallResult, Envelope, Progress, Returned, wrap
 
 _PROGRESS_SECONDS = 0.1
 
@@ -38,6 +40,9 @@ class BusBackend:
         self._sent_at = -_PROGRESS_SECONDS
         self._unsent: Progress | None = None
         self._lock = threading.Lock()
+        self._work = LOG_CONTEXT.get()
+        self._writer: TextWriter | None = None
+        self._ended = False
 
     def world(self, method: str, args: list[Any]) -> Future[Any]:
         work = call_fact_store(self._bus.facts, self._keys, self._run_id, method, args)
@@ -76,6 +81,23 @@ class BusBackend:
         elif stored:
             cell["value"] = stored[0]
         await self._bus.claims.swap(*self._key(name), value=cell, version=self._begun.pop(name))
+
+    def stream(self, text: str) -> None:
+        with self._lock:
+            if not (self._writer or self._ended):
+                self._writer = TextWriter(self._bus, self._loop, self._request, self._work)
+        if self._writer:
+            self._writer.write(text)
+
+    async def finish_text(self, result: CallResult) -> None:
+        if self._writer and isinstance(result, Returned):
+            await self._writer.finish()
+
+    def discard_text(self) -> None:
+        with self._lock:
+            self._ended = True
+        if self._writer:
+            self._writer.discard()
 
     def progress(self, message: str, done: float | None, total: float | None) -> None:
         """Reports that come faster than they are sent replace each other, so the latest always goes out."""

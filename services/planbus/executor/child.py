@@ -27,7 +27,7 @@ from planbus.world.relay import typed_reply
 from planbus.world.writer import Author
 from planbus_schemas import errors
 from planbus_schemas.codes import Code
-from planbus_schemas.messages import Call, CallResult
+from planbus_schemas.messages import MAX_STREAMED_LENGTH, Call, CallResult
 from planbus_schemas.plans import Limits
 from planbus_schemas.tools import is_stricter
 
@@ -86,6 +86,9 @@ class _Channel:
 
     def progress(self, message: str, done: float | None, total: float | None) -> None:
         self.send("progress", message, done, total)
+
+    def stream(self, text: str) -> None:
+        self.send("stream", text[:MAX_STREAMED_LENGTH])
 
 
 class _ChildScope(CallScope):

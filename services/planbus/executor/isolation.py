@@ -157,8 +157,8 @@ class ProcessJob:
                     self._invocation.scope.spend(*args)
                 elif verb == "span":
                     relay.export_span(*args)
-                elif verb == "progress":
-                    backend.progress(*args)
+                elif verb in ("progress", "stream"):
+                    getattr(backend, verb)(*args)
                 elif verb == "world":
                     try:
                         reply = backend.world(args[0], typed_arguments(*args))

@@ -53,6 +53,9 @@ class _RequestBackend:
     def progress(self, message: str, done: float | None, total: float | None) -> None:
         """A request has no subscribers for progress."""
 
+    def stream(self, text: str) -> None:
+        """A request has no readers."""
+
     def world(self, method: str, args: list[Any]) -> Future[Any]:
         work = call_fact_store(self._bus.facts, KeyAcl(), "", method, args)
         return asyncio.run_coroutine_threadsafe(work, self._loop)

@@ -160,6 +160,7 @@ class Pool:
                     await self._fast_path.hand_over(delivery)
             if await _ends(job, timeout):
                 self._fast_path.record_duration(time.time() - began if fresh else math.inf)
+                await backend.finish_text(job.result.result())
                 await self._report(request, job.result.result(), "result", began, delivery)
             else:
                 await self._time_out(request, job, invocation, began)
@@ -167,6 +168,7 @@ class Pool:
             job.stop(force=True)
             raise
         finally:
+            backend.discard_text()
             context.running.pop(call.id, None)
             self._fast_path.end(delivery)
 

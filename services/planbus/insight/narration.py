@@ -51,7 +51,9 @@ def _line(run: Run, event: e.Event, at: float) -> str | None:
         case e.Forked() if fork := run.submission.fork:
             return f"forked from run {fork.run_id}"
         case e.Continued():
-            return "planner goes on with the plan"
+            return "planner goes on with the plan" + (
+                f", and says {preview(event.reply)}" * bool(event.reply)
+            )
         case e.RunStopping():
             return f"stopping: {event.error.code} [{event.rule}]"
         case e.QuestionAsked(question=question):
@@ -109,7 +111,7 @@ def _line(run: Run, event: e.Event, at: float) -> str | None:
             pass
         case e.Consulted() | e.IntentOutdated() | e.PlanProposed() | e.Concluded() | e.Spent() | e.Worked():
             pass
-        case e.StepWoke() | e.Looking() | e.FactsSeen() | e.UndoBegan():
+        case e.MessageReceived() | e.StepWoke() | e.Looking() | e.FactsSeen() | e.UndoBegan():
             pass
         case e.Withdrawing() | e.Withdrawn() | e.FoundStarted() | e.AllowanceGiven() | e.AllowanceReceived():
             pass

@@ -50,6 +50,7 @@ class Model:
         self.name = self._specs[0].name
         # By model and schemas: the output mode that worked after another was refused.
         self._outputs: dict[tuple[ModelSpec, int], OutputMode] = {}
+        self._unstreamed: set[ModelSpec] = set()
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"
@@ -96,7 +97,7 @@ class Model:
                 raise Fault("lasting", _NO_PRICE)
             for output in outputs:
                 try:
-                    reply = await _send_with_retries(spec, client, attempts, output, end)
+                    reply = await self._send(spec, client, attempts, output, end)
                 except Fault as fault:
                     if fault.kind != "form":
                         raise
@@ -112,18 +113,35 @@ class Model:
                 return reply
         raise refusals[-1]
 
+    async def _send(
+        self, spec: ModelSpec, client: "Client", attempts: _Attempts, output: OutputMode, end: float
+    ) -> Reply:
+        try:
+            return await _send_with_retries(spec, client, attempts, output, end, spec not in self._unstreamed)
+        except Fault as fault:
+            if fault.kind != "stream":
+                raise
+            reply = await _send_with_retries(spec, client, attempts, output, end, False)
+            logger.warning("%s is asked without streaming, as it %s", spec.name, fault.message)
+            self._unstreamed.add(spec)
+            return reply
+
 
 async def _send_with_retries(
-    spec: ModelSpec, client: "Client", attempts: _Attempts, output: OutputMode, end: float
+    spec: ModelSpec, client: "Client", attempts: _Attempts, output: OutputMode, end: float, streams: bool
 ) -> Reply:
+    """Only the first try is streamed, in case that is why it failed."""
     from planbus.models.request import send_request
 
-    tries = 0
+    tries, sink = 0, attempts.prompt.sink
     while True:
         seconds = max(min(spec.timeout or _TIMEOUT, end - time.monotonic()), 0)
         try:
-            return await send_request(spec, client, attempts.prompt, output, seconds)
+            prompt = replace(attempts.prompt, sink=sink if streams and not tries else None)
+            return await send_request(spec, client, prompt, output, seconds)
         except Fault as fault:
+            if sink:
+                sink.reset()
             attempts.faults.append(fault)
             tries += 1
             pause = _pause(fault, tries)

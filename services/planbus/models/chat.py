@@ -1,6 +1,6 @@
 """The prompt, the reply and the errors of a model, independent of any provider."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from planbus_schemas.errors import PlanbusError
@@ -34,6 +34,15 @@ class Exchange:
 Turn = Message | Exchange
 
 
+class TextSink(Protocol):
+    """Takes a reply's text as it comes."""
+
+    def write(self, text: str) -> None: ...
+
+    def reset(self) -> None:
+        """Takes back all that was written."""
+
+
 @dataclass(frozen=True)
 class Prompt:
     system: str
@@ -47,6 +56,7 @@ class Prompt:
     dated: bool = False
     #: The run has a limit in dollars, so a model whose price is not known may not be asked.
     needs_price: bool = False
+    sink: TextSink | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

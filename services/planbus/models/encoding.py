@@ -31,13 +31,13 @@ class Request:
     def decode(self, response: m.ModelResponse) -> tuple[str, tuple[FunctionCall, ...]]:
         text = "".join(part.content for part in response.parts if isinstance(part, m.TextPart))
         calls = tuple(
-            FunctionCall(_sendable(part.tool_name), _sendable(_arguments(part)))
+            FunctionCall(sendable(part.tool_name), sendable(_arguments(part)))
             for part in response.parts
             if isinstance(part, m.ToolCallPart)
         )
         if self.parameters.output_tools:
             text, calls = next((call.arguments for call in calls if call.name == _REPLY), text), ()
-        return _sendable(_unboxed(text) if self.boxed else text), calls
+        return sendable(_unboxed(text) if self.boxed else text), calls
 
 
 def encode(prompt: Prompt, output: OutputMode, *, hosted: bool) -> Request:
@@ -106,7 +106,7 @@ def _arguments(part: m.ToolCallPart) -> str:
     return part.args if isinstance(part.args, str) else json.dumps(part.args or {}, ensure_ascii=False)
 
 
-def _sendable(text: str) -> str:
+def sendable(text: str) -> str:
     """Half of a surrogate pair could not be sent on the bus."""
     return text.encode(errors="replace").decode()
 

@@ -15,12 +15,13 @@ class Fault(Exception):
 
     passing   the same request may succeed later
     form      it may succeed if a simpler output mode is used
+    stream    it may succeed if it is not streamed
     too_long  a shorter prompt may succeed
     lasting   a person has to fix something
     unusable  as lasting, but found before any request, and its message names the model itself
     """
 
-    kind: Literal["passing", "form", "too_long", "lasting", "unusable"]
+    kind: Literal["passing", "form", "stream", "too_long", "lasting", "unusable"]
     message: str
     retry_after: float | None = None
     cost: Cost | None = None

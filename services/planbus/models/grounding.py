@@ -25,6 +25,8 @@ _RECOVERY = "After a failure: "
 
 def split_conversation(state: State) -> tuple[list[Message], list[Message]]:
     """The turns before this run's goal, and those after it."""
+    if state.thread:
+        return state.messages[: state.messages_before], state.messages[state.messages_before + 1 :]
     goal = Message("user", state.goal)
     # Each reply to a question added two turns, and may itself read like the goal.
     turns = state.messages[: len(state.messages) - 2 * len(state.answers)]
@@ -144,12 +146,32 @@ def _all_failed(key: str, count: int, state: State) -> bool:
     return all(f"{key}[{index}]" in state.failures for index in range(count))
 
 
+def is_interrupted(state: State) -> bool:
+    """Whether the user has written while the plan still had work to do."""
+    has_message = any(trigger.reason is Reason.MESSAGE for trigger in state.triggers)
+    return has_message and bool(unfinished_steps(state)) and not why_cannot_continue(state)
+
+
+def awaits_child(state: State) -> bool:
+    """A child run goes on whatever a revision says. Only the end of this run stops it."""
+    steps = steps_of(state)
+    running = (steps.get(key.partition("[")[0]) for key in running_steps(state))
+    return any(step and step.app for step in running)
+
+
+def may_answer(state: State) -> bool:
+    """Whether a reply in words would be the run's answer."""
+    if unresolved_failures(state) or why_cannot_answer_yet(state) or is_interrupted(state):
+        return False
+    return bool(state.thread or grounds(state)) and not settles_dispute(state)
+
+
 def why_cannot_answer_yet(state: State) -> str | None:
     """Why an answer has to wait for a step."""
     go_on = "Call plan with no steps to go on, or give up."
     if steps := _recovery_steps(state):
         return f"there can be no answer until {listing(steps)} has made good a failure. {go_on}"
-    if running := _running_steps(state):
+    if running := running_steps(state):
         return f"there can be no answer while a step is running, as it may fail: {listing(running)}. {go_on}"
     return None
 
@@ -161,7 +183,7 @@ def unfinished_steps(state: State) -> list[Step]:
 
 def awaiting_reads(state: State) -> Plan | None:
     """If a step fails while only reads are left, a plan that lets them end, so that the model sees all."""
-    running, failed = set(_running_steps(state)), unresolved_failures(state)
+    running, failed = set(running_steps(state)), unresolved_failures(state)
     steps = [step for step in plan_steps(state) if step.id not in failed]
     left = unfinished_steps(state)
     only_reads = all(
@@ -179,7 +201,7 @@ def settles_dispute(state: State) -> bool:
     return bool(fact and fact.disputed and not fact.settled)
 
 
-def _running_steps(state: State) -> list[str]:
+def running_steps(state: State) -> list[str]:
     """A `for_each` counts by its items, as an answer withdraws those that have not started."""
     expanded = {key.partition("[")[0] for key in state.statuses if "[" in key}
     return [key for key, now in state.statuses.items() if now == StepStatus.RUNNING and key not in expanded]
@@ -190,7 +212,7 @@ def why_cannot_continue(state: State) -> str | None:
     if state.plan is None:
         return "there is no plan to continue. Call a function."
     reasons = {state.reason, *(trigger.reason for trigger in state.triggers)}
-    if Reason.FINISHED in reasons:
+    if Reason.FINISHED in reasons or (Reason.MESSAGE in reasons and not unfinished_steps(state)):
         return "every step has ended, so there is nothing to continue. Answer, or call a function."
     listed = {step.id for step in state.plan.steps}
     if failed := [key for key in unresolved_failures(state) if key in listed]:

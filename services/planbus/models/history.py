@@ -27,6 +27,10 @@ _WINDOW = 32
 _CALL_BYTES = 200
 # What a chat template writes around them.
 _FRAME_BYTES = 80
+_UNFINISHED: dict[StepStatus | None, str] = {
+    StepStatus.RUNNING: system_prompt.RUNNING,
+    StepStatus.WAITING: system_prompt.WAITING,
+}
 
 
 @dataclass
@@ -180,8 +184,7 @@ class _Writer:
             error = f"Error ({failure.code}): {shown(failure.message, self.budget // _MAX_STEPS + 600)}"
             return f"{error} {self._advice(step.id)}"
         if step.id not in state.results:
-            is_running = state.statuses.get(step.id) == StepStatus.RUNNING
-            return system_prompt.RUNNING if is_running else system_prompt.NOT_RUN
+            return _UNFINISHED.get(state.statuses.get(step.id), system_prompt.NOT_RUN)
         text = shown(value := state.results[step.id], budget)
         is_cut = length(value, budget) > budget
         if not isinstance(value, dict | list):

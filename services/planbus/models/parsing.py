@@ -15,8 +15,10 @@ from planbus.models.coercion import coerced
 from planbus.models.functions import (
     AGAIN,
     ASK,
+    CANCEL,
     FIND_TOOLS,
     GIVE_UP,
+    KEEP,
     PLAN,
     VIEW,
     VIEW_FUNCTION,
@@ -72,7 +74,7 @@ def _arguments(call: FunctionCall) -> Written:
     return args or {}
 
 
-def _text(text: str, state: State) -> Answer | GiveUp:
+def _text(text: str, state: State) -> WireIntent:
     """Text is the answer if it can be one. If not, it is still what the model has to say to the user."""
     if not text:
         raise InvalidReply("the reply is empty.")
@@ -82,11 +84,22 @@ def _text(text: str, state: State) -> Answer | GiveUp:
             raise InvalidReply(
                 "a call was written as text. Make it as a function call, or answer without it."
             )
+    if not grounding.is_interrupted(state):
+        return _answer(text, state)
+    if not any(has_effect(msgspec.to_builtins(step), state) for step in grounding.unfinished_steps(state)):
+        return Continue(cut(text, _SENTENCE_BYTES))
+    # Words do not say whether the pending calls are still wanted. If the model will not, they stay on hold.
+    if state.rejected:
+        return Ask(cut(text, _SENTENCE_BYTES))
+    raise InvalidReply(f"calls are pending. Give this reply to {KEEP} or to {CANCEL}.")
+
+
+def _answer(text: str, state: State) -> Answer | GiveUp:
     if grounding.unresolved_failures(state):
         return _gave_up(cut(text, _SENTENCE_BYTES), state)
     if why := grounding.why_cannot_answer_yet(state):
         raise InvalidReply(why)
-    if grounds := grounding.grounds(state):
+    if (grounds := grounding.grounds(state)) or state.thread:
         return Answer(
             _value_of(text, state), [key for key in grounds if key in state.results and "[" not in key]
         )
@@ -108,10 +121,15 @@ def _calls(
     names = Names(in_scope(state))
     own = [(name, args) for name, args in calls if name in _READERS]
     plans = [args for name, args in calls if name == PLAN]
-    if own and own[0][0] in (ASK, GIVE_UP) and len(own) < len(calls):
+    if len(own) < len(calls):
+        # Other calls replace the pending ones in any case.
+        calls, own = ([it for it in each if it[0] != CANCEL] for each in (calls, own))
+    if own and own[0][0] in (ASK, GIVE_UP, KEEP) and len(own) < len(calls):
         raise InvalidReply(f"{own[0][0]} must be the only call of a reply.")
     if own:
         return _READERS[own[0][0]](own[0][1], state)
+    if grounding.is_interrupted(state) and grounding.awaits_child(state):
+        raise InvalidReply(f"another agent is still at work, and would go on. Call {KEEP} or {CANCEL}.")
     if plans and len(calls) > 1:
         raise InvalidReply(f"{PLAN} must be the only call of a reply. Put every step in it.")
     if plans:
@@ -208,10 +226,18 @@ def _ids_as_text(steps: list[Written], answer: Any) -> list[str]:
     return problems
 
 
-def _continue(state: State) -> Continue:
+def _continue(state: State, reply: str | None = None) -> Continue:
     if why := grounding.why_cannot_continue(state):
         raise InvalidReply(why)
-    return Continue()
+    return Continue(reply)
+
+
+def _cancel(args: Written, state: State) -> WireIntent:
+    """A call that is running cannot be taken back, so the model answers once that has ended."""
+    reply = _sentence(args, "reply")
+    if grounding.awaits_child(state):
+        return GiveUp("the user cancelled the request", reply)
+    return Propose({"steps": []}) if grounding.running_steps(state) else _answer(reply, state)
 
 
 def _gave_up(reason: str, state: State) -> GiveUp:
@@ -242,6 +268,8 @@ def _sentence(args: Written, key: str) -> str:
 _READERS: dict[str, Callable[[Written, State], WireIntent | Lookup]] = {
     ASK: lambda args, state: Ask(_sentence(args, "question")),
     GIVE_UP: lambda args, state: _gave_up(_sentence(args, "reason") if args else "No tool fits.", state),
+    KEEP: lambda args, state: _continue(state, _sentence(args, "reply")),
+    CANCEL: _cancel,
     FIND_TOOLS: lambda args, state: FindTools(_sentence(args, "query")),
     VIEW: _view,
 }

@@ -12,18 +12,36 @@ from planbus.common.json_values import compact
 from planbus.common.text import listing, preview
 from planbus.models.blanks import Blanks
 from planbus.models.calling import Model
-from planbus.models.chat import Chat, InvalidReply, ModelError, Prompt, PromptTooLong, Reply
+from planbus.models.chat import Chat, InvalidReply, ModelError, Prompt, PromptTooLong, Reply, TextSink
+from planbus.models.drafts import Draft
 from planbus.models.filling import Declined, fill_prompt, read_filled
-from planbus.models.grounding import awaiting_reads
+from planbus.models.grounding import awaiting_reads, may_answer
 from planbus.models.guidance import MEMORY_TOKENS, TOOL_TOKENS, Guidance, Planning, guidance_of
 from planbus.models.lookups import LOOKUPS, Lookup
 from planbus.models.parsing import parse
 from planbus.models.prompt import planning_prompt, search_before_giving_up
 from planbus.models.scope import in_scope
-from planbus.models.secrets import RedactedBlanks, RedactedState, without_notes, without_secret_arguments
+from planbus.models.secrets import (
+    RedactedBlanks,
+    RedactedState,
+    without_errors,
+    without_notes,
+    without_secret_arguments,
+)
 from planbus.plans.parse import parse_plan, plan_data
+from planbus.runs.views import quotes_an_error
 from planbus_schemas.errors import BadInput
-from planbus_schemas.intents import Answer, Ask, GiveUp, Intent, Propose, State, Unusable, WireIntent
+from planbus_schemas.intents import (
+    Answer,
+    Ask,
+    Continue,
+    GiveUp,
+    Intent,
+    Propose,
+    State,
+    Unusable,
+    WireIntent,
+)
 from planbus_schemas.messages import Decided, Stumbled
 from planbus_schemas.outcomes import Cost
 from planbus_schemas.plans import Limits
@@ -85,12 +103,17 @@ class ModelEngine:
                 model.check()
 
     async def decide(
-        self, request: str, state: State, model: str | None, needs_price: bool = False
+        self,
+        request: str,
+        state: State,
+        model: str | None,
+        needs_price: bool = False,
+        sink: TextSink | None = None,
     ) -> Decided | Stumbled:
         try:
             chat = self.named_model(model) if model else self.model
             session = _ModelSession(chat, self.guidance, needs_price)
-            return Decided(request=request, intent=await _consult(state, session), cost=session.cost)
+            return Decided(request=request, intent=await _consult(state, session, sink), cost=session.cost)
         except ModelError as error:
             return error.as_reply(request)
 
@@ -144,11 +167,13 @@ class _ModelSession:
         self.guidance = guidance
         self.cost = Cost()
 
-    async def ask(self, build: Callable[[Guidance], Prompt]) -> Reply:
+    async def ask(self, build: Callable[[Guidance], Prompt], sink: TextSink | None = None) -> Reply:
         halvings = 0
         while True:
             try:
-                reply = await self._model.ask(replace(build(self.guidance), needs_price=self._needs_price))
+                reply = await self._model.ask(
+                    replace(build(self.guidance), needs_price=self._needs_price, sink=sink)
+                )
             except ModelError as error:
                 self.cost = total_cost([self.cost, error.cost or Cost()])
                 if not isinstance(error, PromptTooLong) or halvings == _HALVINGS:
@@ -162,12 +187,16 @@ class _ModelSession:
                 return reply
 
 
-async def _consult(state: State, session: _ModelSession) -> WireIntent:
+async def _consult(state: State, session: _ModelSession, sink: TextSink | None = None) -> WireIntent:
     """An approver's note may steer a plan. Text for the user is generated again, without the note."""
     if plan := awaiting_reads(state):
         return Propose(plan_data(plan))
-    intent = await _ask(state, session)
-    if not isinstance(intent, Answer | Ask | GiveUp) or (redacted := without_notes(state)) is None:
+    intent = await _ask(state, session, Draft(sink) if sink and may_answer(state) else None)
+    if not (words := _words(intent)):
+        return intent
+    # Words that quote an error would be withheld from the user.
+    quotes = quotes_an_error([failure.message for failure in state.failures.values()], words)
+    if (redacted := without_errors(state) if quotes and state.thread else without_notes(state)) is None:
         return intent
     if not isinstance(intent, GiveUp):
         return await _ask(redacted, session)
@@ -177,16 +206,32 @@ async def _consult(state: State, session: _ModelSession) -> WireIntent:
     return GiveUp(intent.reason, "")
 
 
-async def _ask(state: State, session: _ModelSession) -> WireIntent:
+def _words(intent: WireIntent) -> str | None:
+    """What the user would be told."""
+    match intent:
+        case Answer(value):
+            return value if isinstance(value, str) else compact(value)
+        case Ask(text):
+            return text
+        case GiveUp(reason, reply):
+            return reply or reason
+        case Continue(reply):
+            return reply
+    return None
+
+
+async def _ask(state: State, session: _ModelSession, draft: Draft | None = None) -> WireIntent:
     lookups: list[Lookup] = []
     shown = in_scope(without_secret_arguments((redacted := RedactedState(state)).state()))
     for _ in range(1 + LOOKUPS):
-        reply = await session.ask(partial(planning_prompt, shown, lookups=lookups))
+        reply = await session.ask(partial(planning_prompt, shown, lookups=lookups), draft)
         read = parse(reply, state, session.guidance.instructions)
         read = search_before_giving_up(read, shown, session.guidance, lookups) or read
         if not isinstance(read, Lookup):
             return redacted.reject_placeholders(read)
         lookups.append(read)
+        if draft:
+            draft.reset()
     return Unusable(
         reply.text[:1_000], [f"at most {LOOKUPS} things can be looked up. Decide with what is shown."]
     )

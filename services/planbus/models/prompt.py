@@ -33,14 +33,18 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
     notes = [_hidden(tools, names), _server_notes(state, tools, guidance.tool_tokens * BYTES_PER_TOKEN // 4)]
     is_dispute = grounding.settles_dispute(state)
     # A follow-up or a dispute may need no function, and examples show better what to call.
-    is_guided = examples or grounding.split_conversation(state)[0] or is_dispute
+    is_guided = examples or state.thread or grounding.split_conversation(state)[0] or is_dispute
     history = history_of(
         state, names, budget, planning, paragraphs(notes), "" if is_guided else system_prompt.AFTER_GOAL
     )
-    is_paused = bool(grounding.unfinished_steps(state)) and not grounding.why_cannot_continue(state)
+    is_interrupted = grounding.is_interrupted(state)
+    can_continue = bool(grounding.unfinished_steps(state)) and not grounding.why_cannot_continue(state)
+    is_paused = can_continue and not is_interrupted
     again = _was_stopped_for_repeat(state)
 
-    offered = [functions.ASK_FUNCTION, functions.GIVE_UP_FUNCTION]
+    # In a thread, words alone say that something cannot be done.
+    offered = [functions.ASK_FUNCTION, *[functions.GIVE_UP_FUNCTION] * (not state.thread)]
+    offered += [functions.KEEP_FUNCTION, functions.CANCEL_FUNCTION] * is_interrupted
     if planning != "stepwise" or is_paused:
         offered.append(functions.plan_function(detailed=planning == "ahead" or bool(examples), again=again))
     offered += [functions.FIND_TOOLS_FUNCTION] * bool(tools.hidden)
@@ -61,9 +65,12 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
         [
             memory.events(state, budget // 4),
             system_prompt.PAUSED * is_paused,
+            system_prompt.INTERRUPTED * is_interrupted,
             system_prompt.DISPUTE * is_dispute,
         ]
     )
+    if isinstance(last := history.turns[-1], Message) and last.role == "assistant":
+        news = news or system_prompt.RESUMED
     turns: list[Turn] = [
         *example_turns(examples, state, names, planning, budget),
         *history.turns,
@@ -150,7 +157,7 @@ def _selection(
 
 def _topic(state: State) -> str:
     """A follow-up such as "and close it" says little without the turns before it."""
-    earlier = grounding.split_conversation(state)[0]
+    earlier = state.messages if state.thread else grounding.split_conversation(state)[0]
     turns = [each.content[:2_000] for each in earlier[:-9:-1] if each.role == "user"]
     return "\n".join(dict.fromkeys([state.goal[:2_000], *turns]))
 

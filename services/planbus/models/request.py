@@ -1,17 +1,20 @@
 """One request to one model, through pydantic-ai's direct API."""
 
 import asyncio
+import re
+from typing import Any
 
 from pydantic_ai import exceptions as x
 from pydantic_ai import messages as m
-from pydantic_ai.direct import model_request
+from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.models import Model
+from pydantic_ai.settings import ModelSettings
 
 from planbus.common.model_spec import MAX_SECONDS, ModelSpec, OutputMode
 from planbus.common.proxies import PROXY_STATUSES, proxy_note
 from planbus.common.text import printable
-from planbus.models.chat import Prompt, Reply
-from planbus.models.encoding import Request, encode
+from planbus.models.chat import Prompt, Reply, TextSink
+from planbus.models.encoding import Request, encode, sendable
 from planbus.models.faults import Fault, fault_for_status, too_long, without_traces_of_keys
 from planbus.models.prices import cost_of
 from planbus.models.providers import is_compatible, key_variable, settings_for
@@ -66,22 +69,46 @@ async def _send(
         settings["cache"] = True
     try:
         async with asyncio.timeout(seconds):
-            response = await model_request(
-                client,
-                request.messages,
-                model_settings=settings,
-                model_request_parameters=request.parameters,
-                instrument=False,
-            )
+            response = await _response(client, request, settings, prompt.sink)
     except TimeoutError:
         fix = f"If it is only slow, add ,timeout={MAX_SECONDS:g} or ,thinking=low to its name."
         raise Fault("passing", f"did not reply within {seconds:.3g} s. {fix}") from None
     except Exception as error:  # A strange reply can break an SDK in any way.
-        raise _fault_for_error(spec, client, error) from None
+        fault = _fault_for_error(spec, client, error)
+        if prompt.sink and _cannot_stream(error):
+            fault.kind = "stream"
+        raise fault from None
     span.set({RESPONSE_MODEL: response.model_name})
     if (usage := response.usage).total_tokens:
         count_tokens(span, spec.provider, spec.model, usage.input_tokens, usage.output_tokens)
     return _reply(spec, prompt, request, response)
+
+
+async def _response(
+    client: Model, request: Request, settings: ModelSettings, sink: TextSink | None
+) -> m.ModelResponse:
+    options: dict[str, Any] = {"model_settings": settings, "model_request_parameters": request.parameters}
+    if sink is None:
+        return await model_request(client, request.messages, instrument=False, **options)
+    async with model_request_stream(client, request.messages, instrument=False, **options) as stream:
+        async for event in stream:
+            if isinstance(event, m.PartStartEvent) and isinstance(event.part, m.TextPart):
+                sink.write(sendable(event.part.content))
+            elif isinstance(event, m.PartDeltaEvent) and isinstance(event.delta, m.TextPartDelta):
+                sink.write(sendable(event.delta.content_delta))
+    response = stream.get()
+    # A stream that the server has closed early looks complete, but for the reason that it gives at its end.
+    if not (response.provider_details or {}).keys() & {"finish_reason", "refusal"}:
+        response.finish_reason = "error"
+    return response
+
+
+def _cannot_stream(error: Exception) -> bool:
+    """Whether the server refused to stream, or sent a reply that is no stream."""
+    if isinstance(error, x.ModelHTTPError):
+        is_refusal = error.status_code in (400, 422, 500, 501)
+        return is_refusal and bool(re.search(r"\bstream", str(_provider_message(error)), re.IGNORECASE))
+    return isinstance(error, x.ModelEmptyResponseError)
 
 
 def _reply(spec: ModelSpec, prompt: Prompt, request: Request, response: m.ModelResponse) -> Reply:

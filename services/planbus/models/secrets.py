@@ -24,6 +24,7 @@ from planbus_schemas.plans import Step
 _PLACEHOLDER = f"{MASK} stands for a secret that you cannot see, and would be passed on as those characters."
 # Matches the router's message for a denial, which a child run's failure quotes too.
 _NOTE = re.compile(r"denied by [^:\n]*: .*", re.DOTALL)
+_PRIVATE = "it did not work, and the reason is not for the user."
 _HIDDEN = "(arguments withheld)"
 
 
@@ -166,6 +167,12 @@ def without_notes(state: State) -> State | None:
     if (failures, triggers) == (state.failures, state.triggers):
         return None
     # A rejected reply is dropped, since the model saw the notes when it wrote it.
+    return replace(state, failures=failures, triggers=triggers, rejected=None)
+
+
+def without_errors(state: State) -> State:
+    failures = {key: replace(it, message=_PRIVATE) for key, it in state.failures.items()}
+    triggers = [replace(it, message=_PRIVATE) if it.step in failures else it for it in state.triggers]
     return replace(state, failures=failures, triggers=triggers, rejected=None)
 
 

@@ -26,9 +26,15 @@ DENIED = (
     "Do not reach the same effect another way, unless the reason says how. Tell the user in your own words."
 )
 NOT_RUN = "Not run. Call it again if it is still needed."
+WAITING = "Pending: not done yet, as it waits for a person."
 RUNNING = "Still running."
 CUT = "(This was cut. The whole is {reference}.)"
 PAUSED = "The plan has paused. To go on, call plan with no steps. Other calls replace its unstarted steps."
+INTERRUPTED = (
+    "(If the user wants something else, call that function now, and it replaces the pending calls. "
+    "Otherwise call keep_request or cancel_request.)"
+)
+RESUMED = "(The results above have come since. Go on from them.)"
 DISPUTE = (
     "Sources disagree about this fact. Find out more if needed, then reply with only its true value, as JSON."
 )

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -15,7 +15,7 @@ from planbus.common.json_values import json_copy
 from planbus.common.serialize.encoder import BadResult, to_answer, to_json
 from planbus.common.text import preview
 from planbus.models.blanks import Blanks
-from planbus.models.chat import ModelError
+from planbus.models.chat import ModelError, TextSink
 from planbus.models.planner import ModelPlanner, engine_of
 from planbus.plans.kinds import NO_MODEL
 from planbus.plans.parse import plan_data
@@ -33,6 +33,7 @@ from planbus_schemas.intents import (
     Ask,
     Continue,
     GiveUp,
+    Message,
     Propose,
     State,
     Trigger,
@@ -69,10 +70,11 @@ async def consult_planner(
     call: Caller = call_here,
     model: str | None = None,
     needs_price: bool = False,
+    sink: TextSink | None = None,
 ) -> Decided | Stumbled:
     token = COST_METER.set(meter := CostMeter(needs_price))
     try:
-        reply = await _ask_planner(app, request, state, call, model, needs_price)
+        reply = await _ask_planner(app, request, state, call, model, needs_price, sink)
     finally:
         COST_METER.reset(token)
     if meter.costs:
@@ -81,12 +83,18 @@ async def consult_planner(
 
 
 async def _ask_planner(
-    app: AppDefinition, request: str, state: State, call: Caller, model: str | None, needs_price: bool
+    app: AppDefinition,
+    request: str,
+    state: State,
+    call: Caller,
+    model: str | None,
+    needs_price: bool,
+    sink: TextSink | None,
 ) -> Decided | Stumbled:
     assert app.planner
     try:
         if engine := engine_of(app.planner):
-            reply: Decided | Stumbled = await call(engine.decide, request, state, model, needs_price)
+            reply: Decided | Stumbled = await call(engine.decide, request, state, model, needs_price, sink)
             return reply
         intent = await call(app.planner, state)
     except (Exception, SystemExit) as error:
@@ -105,13 +113,15 @@ async def consult(
     store: FactStore,
     call: Caller,
     progress: Progress | None = None,
+    earlier: Sequence[Message] = (),
+    sink: TextSink | None = None,
 ) -> ConsultResult:
     """Answer the request that the run is waiting on."""
     assert run.planning.consult
     # Taken before the first await, as a later request may move the run on.
     asked, proposal, dispute = run.planning.consult, run.planning.proposal, run.submission.dispute
     request = asked.request
-    state = state_of(run, pools, progress)
+    state = state_of(run, pools, progress, earlier)
     state.uses = list(app.uses)
     try:
         facts = await read_facts(store, run.fact_scope, run.assumed(), app.facts)
@@ -122,7 +132,9 @@ async def consult(
         plan = json_copy(proposal[0], Plan)
         return await consult_checks(app, request, plan, state, call)
     if not (dispute and asked.pool.endswith(RULE)):
-        return await consult_planner(app, request, state, call, asked.model, asked.needs_price)
+        # After an error, the reply must be checked whole for a quotation of it. No user reads a child run's.
+        sink = None if run.errors or run.submission.parent else sink
+        return await consult_planner(app, request, state, call, asked.model, asked.needs_price, sink)
     if dispute.pattern not in app.rules or dispute.key not in state.facts:
         return Stumbled(request=request, message="the fact is gone, or this app has no function for it")
     try:
@@ -191,14 +203,14 @@ class Filler(Protocol):
 
 
 def blanks_of(
-    run: Run, request: str, pools: Mapping[str, ToolSpec], progress: Progress
+    run: Run, request: str, pools: Mapping[str, ToolSpec], progress: Progress, earlier: Sequence[Message] = ()
 ) -> Blanks | Stumbled | None:
     """A copy that shares nothing with the run. None if the run no longer waits for it."""
     if (fill := run.fills.get(request)) is None or not fill.active:
         return None
     if (tool := pools.get(run.pool(task := fill.task))) is None:
         return Stumbled(request=request, message=f'"{task.tool}" is no longer in the registry')
-    state = state_of(run, pools, progress)
+    state = state_of(run, pools, progress, earlier)
     state.triggers = [Trigger(Reason.REJECTED, task.key, fault) for fault in task.filled.faults[-1:]]
     args, item = json_copy([run.args(task), task.item])
     names, needs = list(task.step.fill), list(task.inputs)

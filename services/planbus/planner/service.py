@@ -13,10 +13,12 @@ from typing import Any
 from planbus.app.annotations import is_async
 from planbus.app.definition import AppDefinition
 from planbus.app.registration import Registrar
+from planbus.app.streaming import TextWriter
 from planbus.app.tool import DEFAULT_TIMEOUT
 from planbus.common.threads import Runner
 from planbus.history.reader import History
 from planbus.history.secrets import SecretCollector
+from planbus.history.threads import earlier_messages
 from planbus.models.blanks import Blanks
 from planbus.models.planner import engine_of
 from planbus.planner.consultation import blanks_of, call_here, consult, fill, planner_pool_specs
@@ -136,7 +138,7 @@ class Planner:
         try:
             async with asyncio.timeout(DEFAULT_TIMEOUT):
                 await self._learn_secrets(history.run)
-                return await self._consult(history.run, progress, request.id)
+                return await self._consult(history.run, progress, request)
         except TimeoutError:
             return Stumbled(request=request.id, message=f"it gave no reply in {DEFAULT_TIMEOUT:g} s")
 
@@ -153,11 +155,19 @@ class Planner:
             await collector.collect(run.id)
             work.secrets = lambda: collector.mask
 
-    async def _consult(self, run: Run, progress: Progress, request: str) -> ConsultResult | None:
+    async def _consult(self, run: Run, progress: Progress, envelope: Envelope) -> ConsultResult | None:
+        request, earlier = envelope.id, await earlier_messages(self._bus, run.submission.thread)
         pools = visible_pools(run.submission.private, self._bus.registry.pools)
         if run.planning.consult and run.planning.consult.request == request:
-            return await consult(self._app, run, pools, self._bus.facts, self._call, progress)
-        if not isinstance(blanks := blanks_of(run, request, pools, progress), Blanks):
+            writer = TextWriter(self._bus, asyncio.get_running_loop(), envelope, LOG_CONTEXT.get())
+            try:
+                return await consult(
+                    self._app, run, pools, self._bus.facts, self._call, progress, earlier, writer
+                )
+            finally:
+                # Readers get the rest from the log.
+                writer.discard()
+        if not isinstance(blanks := blanks_of(run, request, pools, progress, earlier), Blanks):
             return blanks
         return await fill(self._filler, request, blanks, run.fills[request].event.model, self._call)
 

@@ -12,6 +12,8 @@ from typing import assert_never
 import msgspec
 
 from planbus.history.reader import History
+from planbus.history.threads import earlier_messages
+from planbus.router import threads
 from planbus.router.core import commands as c
 from planbus.router.core import parent_link
 from planbus.router.core.disputes import is_open_to
@@ -74,6 +76,7 @@ class Outbox:
         self._to_poll: list[str] = []
         self._to_unindex: list[str] = []
         self._ended: m.Envelope | None = None
+        self._syncs_thread = self._advances_thread = False
 
     async def collect(self, commands: Iterable[c.Command]) -> None:
         """Executes at once the commands that must precede the batch, and keeps the rest for `flush`."""
@@ -90,6 +93,10 @@ class Outbox:
                     self._to_runs.setdefault(command.run_id, []).append(command)
                 case c.PollChild():
                     self._to_poll.append(command.child)
+                case c.SyncThread():
+                    self._syncs_thread = True
+                case c.AdvanceThread():
+                    self._advances_thread = True
                 case c.Withdraw():
                     await self._add_to_inbox(await _withdraw(bus, run.id, command), number)
                 case m.Interrupt():
@@ -132,8 +139,13 @@ class Outbox:
                 await bus.inbox.send(self._wrap(report, f"{self._commit}-{child}"))
         if self._to_unindex:
             await asyncio.gather(*(bus.indexes.close_question(run.id, each) for each in self._to_unindex))
+        # After the withdrawals, since a message's entry tells its sender that it has had its effect.
+        if self._syncs_thread:
+            await threads.sync(bus, run)
         if self._ended:
             await bus.notifications.publish(self._ended)
+        if self._advances_thread and run.submission.thread:
+            await threads.advance(bus, run.submission.thread.id)
 
     def enqueue(self, command: c.Send, request: m.Envelope, message: Outgoing, queue: str) -> None:
         """Adds the `message` that puts a request in its queue. The fast path overrides this."""
@@ -192,7 +204,7 @@ async def _attach_state(bus: Bus, run: Run, pool: str, request: m.Consult) -> m.
     """Adds the run's state to the request, if its planner does not read the run's log."""
     if (patterns := bus.registry.needs_state.get(pool)) is None:
         return request
-    state = state_of(run, bus.registry.pools)
+    state = state_of(run, bus.registry.pools, None, await earlier_messages(bus, run.submission.thread))
     try:
         facts = await read_facts(bus.facts, run.fact_scope, run.assumed(), patterns)
     except BadInput as error:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from planbus.common.text import printable
+from planbus.router import threads
 from planbus.router.cluster_view import ClusterView
 from planbus.router.core.commands import summary_of
 from planbus.router.core.ending import status_after
@@ -28,7 +29,7 @@ from planbus_schemas.outcomes import Outcome, RunError
 
 log = logging.getLogger("planbus.router")
 
-_KEPT_FIELDS = ("app", "goal", "principal", "parent", "policy")
+_KEPT_FIELDS = ("app", "goal", "principal", "parent", "policy", "thread")
 _SKEW_SECONDS = 3600
 
 
@@ -85,6 +86,10 @@ def _empty_submission(run_id: str, deliveries: list[Delivery]) -> m.Envelope | N
         if message_kind(delivery) == "submit":
             fields = peek_fields(delivery.data)
             name, trace_id = (str(fields.get(key, ""))[:256] for key in ("id", "trace_id"))
+            with contextlib.suppress(*DECODE_ERRORS, LookupError, TypeError):
+                if fields["from"] == ROUTER:
+                    link = msgspec.convert(fields["payload"]["thread"], m.ThreadLink)
+                    return from_router(m.Submit(thread=link), name, trace_id, run_id)
             return m.wrap(m.Submit(), id=name, sender=CLIENT, to=ROUTER, trace_id=trace_id, run_id=run_id)
     return None
 
@@ -105,6 +110,8 @@ async def _end_without_replay(
     if not ((first := await bus.log.first_fields(run_id)) or submit):
         return
     started = _start_event(first)
+    if not first and submit and isinstance(submit.payload, m.Submit):
+        started.submission = submit.payload
     trace_id = str(first.get("trace_id") or (submit.trace_id if submit else ""))
     while True:
         seq, status = await bus.log.head(run_id)
@@ -125,6 +132,9 @@ async def _end_without_replay(
             outcome = Outcome(run_id=run_id, trace_id=trace_id, status=ending.status, error=error)
             ended = from_router(m.Ended(outcome=outcome), record.commit, trace_id, run_id, to=CLIENT)
             await bus.notifications.publish(ended)
+            if started.submission.thread:
+                # The router that loads the new record ends the run in its thread, and starts the next.
+                await threads.wake(bus, run_id)
     if not await bus.indexes.has_run(run_id):
         # No router survived to index the run, and retention finds only indexed runs.
         run = Run(run_id, trace_id, submission=started.submission, started_at=first.get("at", time.time()))

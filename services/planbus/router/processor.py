@@ -10,7 +10,9 @@ import msgspec
 
 from planbus.history.reader import History
 from planbus.history.related_forks import other_forks
+from planbus.history.threads import starts_next
 from planbus.policy.policy import Policy
+from planbus.router import threads
 from planbus.router.addressing import misaddressed
 from planbus.router.cluster_view import ClusterView
 from planbus.router.core.commands import commands
@@ -32,7 +34,7 @@ from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code, Layer, RunStatus
 from planbus_schemas.errors import BadInput
-from planbus_schemas.names import checked
+from planbus_schemas.names import checked, thread_of
 from planbus_schemas.outcomes import RunError
 from planbus_schemas.plans import Limits
 
@@ -146,6 +148,9 @@ class RunProcessor:
 
     async def _already_succeeded(self) -> bool:
         """A succeeded run has nothing in flight, so its leftover timer needs no replay."""
+        if thread_of(self._run_id):
+            # Its next run may yet have to be started.
+            return False
         return (await self._bus.log.head(self._run_id))[1] is RunStatus.SUCCEEDED
 
     async def _drop_if_expired(self, message: InboxMessage) -> bool:
@@ -156,6 +161,8 @@ class RunProcessor:
         if submission.parent and message.arrival.envelope.sender == ROUTER:
             head = (await bus.log.heads([submission.parent.run_id])).get(submission.parent.run_id)
             expired = head is None or head.deleted
+        elif submission.thread and message.arrival.envelope.sender == ROUTER:
+            expired = await threads.is_outdated(bus, self._run_id, submission.thread)
         else:
             old = message.delivery.stored_at < time.time() - self._cluster.grace()
             expired = old and not await bus.inbox.has_submission(self._run_id)
@@ -179,9 +186,20 @@ class RunProcessor:
                 arrivals = await self._with_facts(history.run, arrivals)
             if history.run.phase is Phase.NEW:
                 arrivals = [await self._with_source(arrival) for arrival in arrivals]
+            run, size = history.run, history.question_bytes
+            link = ((run.phase is Phase.NEW and _submission_in(arrivals)) or run.submission).thread
+            waiting = await threads.waiting_messages(self._bus, run, link) if link else ()
             try:
-                run, now, size = history.run, time.time(), history.question_bytes
-                decision = decide(run, arrivals, now, policy, self._cluster, size, in_parts=from_inbox)
+                decision = decide(
+                    run,
+                    arrivals,
+                    time.time(),
+                    policy,
+                    self._cluster,
+                    size,
+                    in_parts=from_inbox,
+                    waiting=waiting,
+                )
             except MemoryError:
                 # Another run may have taken the memory. Only the quarantine can find out.
                 raise
@@ -320,7 +338,8 @@ class RunProcessor:
     async def _reject_unknown_run(self, messages: list[InboxMessage]) -> None:
         """There is no such run, unless its submission has been overtaken or was stored just now."""
         bus = self._bus
-        early = await bus.inbox.has_submission(self._run_id) or (await bus.log.head(self._run_id))[1]
+        queued = await starts_next(bus, self._run_id) or await bus.inbox.has_submission(self._run_id)
+        early = queued or (await bus.log.head(self._run_id))[1]
         for message in messages:
             if early:
                 await message.delivery.nak(0.2)

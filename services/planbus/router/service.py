@@ -14,6 +14,7 @@ from functools import partial
 from planbus.history.cache import CACHED_BYTES, RunCache
 from planbus.policy.policy import Policy
 from planbus.policy.store import is_applied
+from planbus.router import threads
 from planbus.router.cluster_view import ClusterView
 from planbus.router.core.decide import Arrival
 from planbus.router.fact_watcher import FactWatcher
@@ -54,6 +55,7 @@ class Router:
         self._cluster = ClusterView(bus, expected=expected)
         self._partitions = bus.inbox.partitions(self._deliver)
         self._timers = bus.timers.due(self._forward_timer)
+        self._messages = bus.threads.feed(self._on_message)
         self._ranked_at = time.monotonic()
         self._tasks = Tasks()
         self._direct = bus.direct_caller()
@@ -72,7 +74,7 @@ class Router:
         """`policy` becomes the namespace's before any run is routed."""
         bus, roster = self._bus, self._cluster.roster
         self._cluster.pending = None if policy is None else policy.as_data()
-        queues = [*self._partitions, self._timers, self._fact_watcher.queue]
+        queues = [*self._partitions, self._timers, self._messages, self._fact_watcher.queue]
         heartbeat = bus.heartbeat(self._presence)
         await bus.upgrade_store()
         async with AsyncExitStack() as stack:
@@ -111,6 +113,9 @@ class Router:
 
     def _forward_timer(self, delivery: Delivery) -> None:
         self._tasks.spawn(delivery.nak_on_error(self._bus.timers.forward(delivery)))
+
+    def _on_message(self, delivery: Delivery) -> None:
+        self._tasks.spawn(delivery.nak_on_error(threads.on_message(self._bus, delivery)))
 
     async def _refresh(self) -> None:
         # The notification of a change can arrive before the change is readable.

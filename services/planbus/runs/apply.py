@@ -53,6 +53,8 @@ def _handler_for(event: e.Event) -> _Handler[Any]:
 
         case e.Reconsidering():
             return _on(event, lambda run, event, at: run.planning.triggers.append(event.trigger))
+        case e.MessageReceived():
+            return _on(event, lambda run, event, at: run.planning.on_message(event))
         case e.Consulted():
             return _on(event, lambda run, event, at: run.planning.on_consulted(run, event, at))
         case e.ConsultFailed():
@@ -64,7 +66,7 @@ def _handler_for(event: e.Event) -> _Handler[Any]:
         case e.PlanRejected():
             return _on(event, lambda run, event, at: run.planning.on_rejected(run, event))
         case e.Continued():
-            return _on(event, lambda run, event, at: run.planning.finish(run))
+            return _on(event, lambda run, event, at: run.planning.on_continued(run, event))
         case e.Concluded():
             return _on(event, lambda run, event, at: revisions.on_concluded(run, event))
 

@@ -41,6 +41,8 @@ class Planning:
     answers: list[Any] = field(default_factory=list)
     answered_by: str | None = None
     conversation: list[Message] = field(default_factory=list)
+    #: The ids of a thread's messages, by their places in the conversation.
+    message_ids: dict[int, str] = field(default_factory=dict)
     versions: list[Version] = field(default_factory=list)
 
     @property
@@ -52,6 +54,11 @@ class Planning:
     def outdated(self) -> bool:
         """Whether something has happened since the planner's last request."""
         return len(self.triggers) > self.seen
+
+    @property
+    def missed_message(self) -> bool:
+        """Whether the user has written since the planner's last request."""
+        return any(trigger.reason is Reason.MESSAGE for trigger in self.triggers[self.seen :])
 
     def has_trigger(self, reason: Reason) -> bool:
         return any(trigger.reason is reason for trigger in self.triggers)
@@ -81,6 +88,16 @@ class Planning:
     def on_accepted(self, run: BaseRun, event: e.PlanAccepted) -> None:
         self.finish(run)
         self.versions.append(Version(tuple(step.id for step in event.steps), len(self.conversation)))
+
+    def on_continued(self, run: BaseRun, event: e.Continued) -> None:
+        self.finish(run)
+        if event.reply:
+            self.conversation.append(Message("assistant", event.reply))
+
+    def on_message(self, event: e.MessageReceived) -> None:
+        self.message_ids[len(self.conversation)] = event.id
+        if event.question is None:
+            self.conversation.append(Message("user", event.text))
 
     def on_proposed(self, event: e.PlanProposed, at: float) -> None:
         self.close_request()

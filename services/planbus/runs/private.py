@@ -14,6 +14,11 @@ def host_id(run_id: str) -> str:
     return digest(run_id)[:16]
 
 
+def thread_host_id(thread: str) -> str:
+    """All of a thread's runs use the same queues. No run's id has a space."""
+    return host_id(f"thread {thread}")
+
+
 def has_tools(private: PrivateApp) -> bool:
     return any(not spec.name.startswith("@") for spec in private.specs)
 

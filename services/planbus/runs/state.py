@@ -124,8 +124,10 @@ class Run(BaseRun):
         if submission.parent and submission.parent.allowance:
             self.usage.receive(submission.parent.allowance)
         self.planning.conversation = list(submission.messages)
-        if submission.goal:
-            self.planning.conversation.append(Message("user", submission.goal))
+        if submission.thread:
+            self.planning.message_ids[0] = submission.thread.message_id
+        if submission.goal or submission.thread:
+            self.planning.conversation.append(Message("user", submission.goal or ""))
 
     def on_timer_set(self, event: e.TimerSet) -> None:
         self.timer_at = event.at

@@ -1,7 +1,7 @@
 """A run as its readers see it: a report for clients, and a State for planners."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -10,7 +10,7 @@ from planbus.runs.private import visible_pools
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
 from planbus_schemas.codes import Reason
-from planbus_schemas.intents import State
+from planbus_schemas.intents import Message, State, Version
 from planbus_schemas.outcomes import Outcome, Report, StepReport
 from planbus_schemas.tools import PLANNER, ToolSpec, among, name_in, planning_apps
 
@@ -28,17 +28,18 @@ def outcome_of(run: Run) -> Outcome:
 
 def reply_of(run: Run) -> str | None:
     """The text for the end user: the answer's, or the reply of a planner that gave up."""
-    if run.end is None:
-        return None
-    answer = run.stop.reply if run.stop else run.end.answer
+    return words_of(run, run.stop.reply if run.stop else run.end.answer) if run.end else None
+
+
+def words_of(run: Run, answer: object) -> str | None:
     text = answer.get("text") if isinstance(answer, dict) else answer
-    return text if isinstance(text, str) and text and not quotes_an_error(run, text) else None
+    return text if isinstance(text, str) and text and not quotes_an_error(run.errors, text) else None
 
 
-def quotes_an_error(run: Run, text: str) -> bool:
+def quotes_an_error(messages: Iterable[str], text: str) -> bool:
     """Whether the text holds the message of a failure or a rejection, or an approver's note."""
     # A note, and an exception's own text, follow a colon. One word alone is too common to go by.
-    split = [each.split(": ", 4) for each in run.errors]
+    split = [each.split(": ", 4) for each in messages]
     parts = {": ".join(each[start:]).strip(" .").casefold() for each in split for start in range(len(each))}
     errors = [part for part in parts if " " in part]
     if not errors:
@@ -73,6 +74,7 @@ def report_of(run: Run) -> Report:
         questions=list(run.questions.values()),
         parent=run.submission.parent.run_id if run.submission.parent else None,
         forked_from=run.submission.fork.run_id if run.submission.fork else None,
+        thread=run.submission.thread.id if run.submission.thread else None,
         principal=dict(run.submission.principal),
     )
 
@@ -97,16 +99,21 @@ def _other_apps(run: Run, pools: Mapping[str, ToolSpec]) -> dict[str, str]:
     return {app: pools[f"{app}:{PLANNER}"].description for app in apps}
 
 
-def state_of(run: Run, pools: Mapping[str, ToolSpec], progress: Progress | None = None) -> State:
+def state_of(
+    run: Run, pools: Mapping[str, ToolSpec], progress: Progress | None = None, earlier: Sequence[Message] = ()
+) -> State:
     """A copy, so that a planner that sorts or edits what it is given changes nothing.
 
-    A caller that asks about one run repeatedly should keep a `progress` for it.
+    A caller that asks about one run repeatedly should keep a `progress` for it. `earlier` is what was
+    said in its thread before it.
     """
     pools = visible_pools(run.submission.private, pools)
     state = State(
         goal=run.goal or "",
         input=run.submission.input,
-        messages=run.planning.conversation,
+        messages=[*earlier, *run.planning.conversation],
+        thread=run.submission.thread.id if run.submission.thread else None,
+        messages_before=len(earlier) + len(run.submission.messages),
         effects=run.submission.effects,
         tools=_offered(run, pools),
         apps=_other_apps(run, pools),
@@ -122,5 +129,7 @@ def state_of(run: Run, pools: Mapping[str, ToolSpec], progress: Progress | None 
     )
     copy: State = json_copy(state, State)
     copy.versions = list(run.planning.versions)
+    if earlier:
+        copy.versions = [Version(each.steps, each.messages + len(earlier)) for each in copy.versions]
     (progress or Progress()).fill_in(run, copy)
     return copy

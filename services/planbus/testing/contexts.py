@@ -32,6 +32,7 @@ class MemoryBackend:
         # Attempts up to this one were declared to have had no effect.
         self.cleared = 0
         self.reports: list[ProgressReport] = []
+        self.streamed = ""
         self._values: dict[str, list[Any]] = {}
         self._begun: dict[str, int] = {}
 
@@ -69,6 +70,9 @@ class MemoryBackend:
     def progress(self, message: str, done: float | None, total: float | None) -> None:
         self.reports.append(ProgressReport(message, done, total))
 
+    def stream(self, text: str) -> None:
+        self.streamed += text
+
 
 class _Recording:
     _scope: CallScope
@@ -86,6 +90,11 @@ class _Recording:
     def progress_reports(self) -> list[ProgressReport]:
         assert isinstance(self._scope.backend, MemoryBackend)
         return list(self._scope.backend.reports)
+
+    @property
+    def streamed(self) -> str:
+        assert isinstance(self._scope.backend, MemoryBackend)
+        return self._scope.backend.streamed
 
     @property
     def replan_reason(self) -> str | None:

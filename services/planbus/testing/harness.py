@@ -10,6 +10,7 @@ from planbus.plans.secrets import Mask
 from planbus.policy.policy import Policy
 from planbus.router.core.commands import Command, commands
 from planbus.router.core.decide import Arrival, Decision, decide
+from planbus.router.core.messages import ThreadMessage
 from planbus.runs.secrets import RunSecrets, tools_for_masking
 from planbus.runs.state import Run
 from planbus.testing.fact_store import MemoryFactStore
@@ -18,6 +19,7 @@ from planbus.world.reader import last_versions
 from planbus.world.relay import run_blocking
 from planbus_schemas import messages as m
 from planbus_schemas.events import FORMAT, Record
+from planbus_schemas.intents import Message
 from planbus_schemas.tools import ToolSpec
 
 T = TypeVar("T")
@@ -61,6 +63,9 @@ class CoreHarness:
     def _begin(self, run_id: str, transcript: Transcript) -> None:
         self.run, self.transcript = Run(run_id), transcript
         self.records: list[Record] = []
+        #: The messages of its thread that the run has not taken, and what was said before the run.
+        self.waiting: list[ThreadMessage] = []
+        self.earlier: list[Message] = []
         self.runs[run_id] = self
         self._messages = 0
 
@@ -112,7 +117,9 @@ class CoreHarness:
         for _, payload in messages:
             self.transcript.add_message(payload)
         arrivals = [self.arrival(*message) for message in messages]
-        decision = decide(self.run, arrivals, self.now, self.policy, self.environment)
+        decision = decide(self.run, arrivals, self.now, self.policy, self.environment, waiting=self.waiting)
+        taken = set(self.run.planning.message_ids.values())
+        self.waiting = [each for each in self.waiting if each.id not in taken]
         self.move_to(decision.at)
         for event in decision.events:
             self.transcript.add_event(event, decision.at)

@@ -9,10 +9,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from planbus.client.submission import json_value, make_submission
+from planbus.client.threads import checked_text
 from planbus.common.documents import read_document
+from planbus.history.follow_ups import children_with_effects, inherited_effects
 from planbus.hosting.app import App
 from planbus.policy.files import Document, load_grant, load_policy
+from planbus.router.core.messages import ThreadMessage
+from planbus.runs.conversation import latest, said_in
 from planbus.runs.questions import response_error
 from planbus.runs.views import outcome_of, report_of, state_of
 from planbus.testing.fact_store import seeded_world
@@ -22,6 +28,8 @@ from planbus.testing.workers import RecordedCall, SimulatedWorkers
 from planbus_schemas import messages as m
 from planbus_schemas.codes import QuestionKind, RunStatus
 from planbus_schemas.errors import BadInput
+from planbus_schemas.intents import Message
+from planbus_schemas.names import checked
 from planbus_schemas.outcomes import Cost, Outcome, Question, RunError, StepReport
 from planbus_schemas.plans import Plan
 
@@ -38,7 +46,8 @@ def _for_all(action: Callable[[AppRuntime], None], runtimes: Iterable[AppRuntime
 class Simulation:
     """A run that has ended or waits for a person. Each method runs it on to the next such point.
 
-    The app's lifespan is exited when the run ends. To close a waiting run, use `with` or `close`.
+    The app's lifespan is exited when the run ends. To close a waiting run or a thread, use `with` or `close`.
+    In a thread, the fields are those of the latest run.
     """
 
     status: RunStatus
@@ -52,7 +61,10 @@ class Simulation:
     def __init__(
         self, workers: SimulatedWorkers, submission: m.Submit, facts: Mapping[str, Any] | None
     ) -> None:
-        self._workers = workers
+        self._workers, self._submission = workers, submission
+        # What was said in the thread's earlier runs, and how many messages it has been sent.
+        self._said: list[Message] = []
+        self._sent = 1
         self._harness = workers.harness
         #: After a write to it, `advance(0)` lets the run react.
         self.world = seeded_world(workers.harness.fact_store, facts)
@@ -71,6 +83,18 @@ class Simulation:
         return state_of(self._harness.run, {}).results
 
     @property
+    def streamed(self) -> dict[str, str]:
+        """By step, what its last attempt gave to `ctx.stream`."""
+        own = {step: it for (run, step), it in self._workers.backends.items() if run == self._harness.run.id}
+        return {step: backend.streamed for step, backend in own.items() if backend.streamed}
+
+    @property
+    def messages(self) -> list[Message]:
+        """What `thread.messages()` gives."""
+        waiting = [Message("user", each.text) for each in self._harness.waiting]
+        return [*self._said, *said_in(self._harness.run, self._harness.mask()), *waiting]
+
+    @property
     def calls(self) -> list[RecordedCall]:
         return list(self._workers.calls)
 
@@ -85,6 +109,15 @@ class Simulation:
 
     def __repr__(self) -> str:
         return f"<simulation, {self.status}>\n{self.transcript}"
+
+    def send(self, text: str) -> Self:
+        """Send the thread another message."""
+        if self._submission.thread is None:
+            raise BadInput('This run is in no thread. Start one with simulate(app, "Hi", thread="chat").')
+        self._require_open()
+        self._sent += 1
+        self._harness.waiting.append(ThreadMessage(f"m{self._sent}", checked_text(text)))
+        return self._resume(m.Tick(at=-1))
 
     def approve(self, question: Question | str | None = None, *, by: str = _TESTER, reason: str = "") -> Self:
         """`question` is a question, its id or its step. It may be left out where one approval is pending."""
@@ -138,21 +171,41 @@ class Simulation:
         return self._resume(payload)
 
     def _resume(self, payload: m.Inbound | None, seconds: float = 0.0) -> Self:
-        run = self._harness.run
-        if run.end:
-            return self
-        if not self._finalizer.alive:
-            raise BadInput("This simulation is closed. Go on with it inside its `with` block.")
-        if payload is not None:
-            self._workers.send(self._harness, "client", payload)
-        self._workers.run_until(self._harness.now + seconds)
-        report = report_of(run)
+        if not self._harness.run.end:
+            self._require_open()
+            if payload is not None:
+                by_router = self._submission.thread and isinstance(payload, m.Submit | m.Tick)
+                self._workers.send(self._harness, "router" if by_router else "client", payload)
+            self._workers.run_until(self._harness.now + seconds)
+        if self._harness.run.end and self._harness.waiting:
+            return self._resume(self._next_submission())
+        report = report_of(run := self._harness.run)
         self.status, self.answer, self.error = report.status, report.answer, report.error
         self.steps, self.questions = report.steps, report.questions
         self.plan_version, self.cost = report.plan_version, report.cost
-        if run.end:
+        if run.end and not run.submission.thread:
             self.close()
         return self
+
+    def _require_open(self) -> None:
+        if not self._finalizer.alive:
+            raise BadInput("This simulation is closed. Go on with it inside its `with` block.")
+
+    def _next_submission(self) -> m.Submit:
+        """Moves on to the thread's next run, as a router would."""
+        last, link = self._harness, self._submission.thread
+        assert link
+        family, (first, *rest), mask = [last.run], last.waiting, last.mask()
+        for run in family:
+            family += [last.runs[child].run for child in children_with_effects(run)]
+        self._said += said_in(last.run, mask)
+        self._harness = self._workers.harness = harness = last.for_run(f"simulated-{first.id}")
+        harness.transcript.lines = last.transcript.lines
+        harness.waiting, harness.earlier = rest, latest(self._said)
+        link = replace(link, offset=len(self._said), message_id=first.id)
+        return replace(
+            self._submission, goal=first.text, effects=inherited_effects(family, mask), thread=link
+        )
 
 
 def simulate(
@@ -170,6 +223,7 @@ def simulate(
     facts: Mapping[str, Any] | None = None,
     apps: Apps | None = None,
     fills: Mapping[str, Any] | None = None,
+    thread: str | None = None,
 ) -> Simulation:
     """Run a goal or a plan until it ends or waits for a person. A plan, policy or grant may be a file.
 
@@ -178,11 +232,17 @@ def simulate(
 
     `apps` are the other apps that steps may use, or a mapping from an app's name to its child run's answer.
     `fills` stands in for the model that fills arguments, by step.
+    With `thread`, the goal is the first message of a thread by that name, and `send` adds more.
     """
     if not isinstance(app, App):
         raise BadInput(f"simulate takes the App first, not a {type(app).__name__}.")
     data = read_document(Path(plan), "plan") if isinstance(plan, str | PathLike) else plan
     submission = make_submission(goal, data, input, app.name, principal, limits, tools)
+    if thread is not None:
+        if plan is not None or input:
+            raise BadInput("A thread takes only messages. Leave out `plan` and `input`.")
+        checked_text(goal)
+        submission.thread = m.ThreadLink(id=checked("thread id", thread), owner="", offset=0, message_id="m1")
     loaded_policy = load_policy({} if policy is None else policy)
     definitions, loaded_grant = definitions_of(app, apps), None if grant is None else load_grant(grant)
     filler = None if fills is None else FillStubs(fills)

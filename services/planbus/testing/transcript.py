@@ -32,6 +32,8 @@ class Transcript:
             self.lines.append(printable(f"{self._prefix}> {line}", 400))
 
     def add_event(self, event: e.Event, at: float) -> None:
+        if isinstance(event, e.MessageReceived):
+            self.lines.append(printable(f"{self._prefix}> user wrote: {event.text}", 400))
         if line := self._call_line(event) or _step_line(event, at) or _run_line(event):
             indent = "" if isinstance(event, e.PlanAccepted | e.RunEnded) else "  "
             self.lines.append(printable(self._prefix + indent + line, 400))
@@ -66,6 +68,8 @@ class Transcript:
                 return f"{payload.by} {'approved' if payload.approved else 'denied'} {payload.question}"
             case m.Reply():
                 return f"{payload.by} answered {payload.question}: {preview(payload.value, _PREVIEW)}"
+            case m.Submit() if payload.thread:
+                return f"user wrote: {payload.goal}"
             case m.Cancel():
                 return f"{payload.by} cancelled"
         return None

@@ -83,6 +83,8 @@ class SimulatedWorkers:
         self._queued: set[str] = set()
         self._next_start: dict[str, float] = {}
         self._hosts: dict[str, MemoryBackend] = {}
+        #: By run and step.
+        self.backends: dict[tuple[str, str], MemoryBackend] = {}
         self._progress: dict[str, Progress] = {}
         # The last revision of the world that the runs have been notified of.
         self._notified_revision = 0
@@ -169,9 +171,11 @@ class SimulatedWorkers:
         progress = self._progress.setdefault(run.id, Progress())
         at = LogContext("planner", run.id, run.trace_id, None, harness.mask)
         if run.planning.consult and run.planning.consult.request == request:
-            work = consult(self._apps[run.app], run, pools, harness.fact_store, runtime.call, progress)
+            work = consult(
+                self._apps[run.app], run, pools, harness.fact_store, runtime.call, progress, harness.earlier
+            )
             self.send(harness, pool, runtime.wait_for(_with_log_context(at, work)))
-        elif isinstance(blanks := blanks_of(run, request, pools, progress), Blanks):
+        elif isinstance(blanks := blanks_of(run, request, pools, progress, harness.earlier), Blanks):
             model = run.fills[request].event.model
             filling = fill(self._fillers[run.app], request, blanks, model, runtime.call)
             self.send(harness, pool, runtime.wait_for(_with_log_context(at, filling)))
@@ -191,6 +195,7 @@ class SimulatedWorkers:
             self.send(harness, pool, refused)
             return
         host.attempt, host.cleared, host.author = call.attempt, call.cleared, author
+        host.streamed, self.backends[run.id, call.step] = "", host
         scope = CallScope(host, call.idempotency_key, call.principal, runtime.deps, call.answers)
         scope.work = call_log_context(run.id, run.trace_id, call, tool.spec.args)
         invocation = Invocation(tool, call, scope)

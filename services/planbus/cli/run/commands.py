@@ -45,6 +45,28 @@ def run(
 
 
 @cli.command()
+def chat(
+    thread: Annotated[
+        str | None, Option("--thread", metavar="ID", help="Go on with this thread, or name a new one.")
+    ] = None,
+    principal: o.Principal = None,
+    *,
+    options: Annotated[RunOptions, Without(["json"])],
+) -> int:
+    """Talk to an app, one message a line.
+
+    \b
+      planbus chat --app app.py --model openai:MODEL
+
+    It hosts what `run` would. Type /approve or /deny for an approval, and /cancel to stop a run. At the end
+    of its input it exits with 0, with 1 if a message or a run failed, or with 3 if one waits for a person.
+    """
+    from planbus.cli.run import chat
+
+    return chat.chat(options, thread, principal or [])
+
+
+@cli.command()
 def wait(run_id: o.RunId, options: Annotated[RunOptions, Without(["to"])]) -> int:
     """Follow a run to its end, as `run` does."""
     from planbus.cli.run import start

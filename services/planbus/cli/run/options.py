@@ -30,9 +30,7 @@ class RunRequest:
     run_id: Annotated[
         str | None, Option("--id", metavar="RUN", help="Name the run. The same submission again joins it.")
     ] = None
-    principal: Annotated[
-        list[str] | None, Option("--principal", metavar="KEY=VALUE", help="Who the run is for. Repeatable.")
-    ] = None
+    principal: o.Principal = None
     limits: Annotated[
         list[str] | None, Option("--limit", metavar="NAME=N", help="Narrow a limit, as in usd=2. Repeatable.")
     ] = None

@@ -15,6 +15,7 @@ from planbus_schemas.errors import BadInput, Unreachable
 from planbus_schemas.outcomes import Question
 
 _POLL_SECONDS = 0.03
+_MAX_LINE_BYTES = 200_000
 _VERDICTS = {"y": True, "yes": True, "n": False, "no": False}
 
 
@@ -70,19 +71,28 @@ class Prompt:
 
     async def _read(self, prompt: str) -> str:
         output.note(prompt, end="")
-        self.reading, typed = True, b""
-        while not typed.endswith(b"\n"):
-            # Polled, since `loop.add_reader` would make the terminal non-blocking for every process that
-            # shares it.
-            if not select.select([0], [], [], 0)[0]:
-                await asyncio.sleep(_POLL_SECONDS)
-                continue
-            try:
-                more = os.read(0, 65_536)
-            except OSError:
-                more = b""
-            if not more:
-                raise EOFError
-            typed += more
+        self.reading = True
+        line = await read_line()
         self.reading = False
-        return typed.decode(sys.stdin.encoding, "surrogateescape").strip()
+        return line
+
+
+async def read_line() -> str:
+    """Raises EOFError. It reads no further than the line, so the rest is there for the next call."""
+    typed = bytearray()
+    while not typed.endswith(b"\n"):
+        # Polled, since `loop.add_reader` would make the terminal non-blocking for every process that
+        # shares it.
+        if not select.select([0], [], [], 0)[0]:
+            await asyncio.sleep(_POLL_SECONDS)
+            continue
+        try:
+            more = os.read(0, 1)
+        except OSError:
+            more = b""
+        if not more and (os.isatty(0) or not typed):
+            raise EOFError
+        typed += more or b"\n"
+        if len(typed) > _MAX_LINE_BYTES:
+            raise BadInput(f"A line of the input is over {_MAX_LINE_BYTES:,} bytes. Send less at a time.")
+    return typed.decode(sys.stdin.encoding, "surrogateescape").removeprefix("\ufeff").strip()

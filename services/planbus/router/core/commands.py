@@ -93,11 +93,23 @@ class CopyKeys:
     reused: set[str]
 
 
+@dataclass(slots=True)
+class SyncThread:
+    """Append what the run's conversation has gained to its thread's transcript."""
+
+
+@dataclass(slots=True)
+class AdvanceThread:
+    """Start the thread's next run, if a message waits."""
+
+
 _WorldCommand = CopyKeys | Watch | Unwatch | ResolveDispute
 _IndexCommand = Summary | Question | UnindexQuestion | Outcome | Purge
-Command = Send | Withdraw | Interrupt | SetTimer | SendToRun | PollChild | _WorldCommand | _IndexCommand
+_OtherRunCommand = SendToRun | PollChild | SyncThread | AdvanceThread
+Command = Send | Withdraw | Interrupt | SetTimer | _OtherRunCommand | _WorldCommand | _IndexCommand
 
 _READING = {e.Retrying, e.Looking}
+_SPEAKING = {e.RunStarted, e.MessageReceived, e.QuestionAsked, e.QuestionClosed, e.Continued, e.RunEnded}
 # After a restore, the commands of these are sent again for whatever the run still waits for.
 # A child's report to its parent says how its questions were closed, so it needs those events too.
 _RESENT_AFTER_RESTORE = (
@@ -121,6 +133,8 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
         reused = [event for event in events if isinstance(event, e.StepReused)]
         items = {f"{event.step}[{index}]" for event in reused for index in event.items}
         yield CopyKeys(run.submission.fork.run_id, items | {event.step for event in reused})
+    if run.submission.thread and not _SPEAKING.isdisjoint(map(type, events)):
+        yield from (SyncThread(), AdvanceThread()) if run.end else (SyncThread(),)
     if keys := [key for event in events if type(event) in _READING for key in _to_read(run, event)]:
         yield Watch(list(dict.fromkeys(keys)))
     for event in events:
@@ -189,7 +203,7 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                 pass
             case e.Withdrawn() | e.FoundStarted() | e.UndoBegan() | e.FactsSeen() | e.FillFailed():
                 pass
-            case e.ChildHeard() | e.AllowanceReceived() | e.RunRestored():
+            case e.ChildHeard() | e.AllowanceReceived() | e.RunRestored() | e.MessageReceived():
                 pass
             case _:
                 assert_never(event)
@@ -211,7 +225,8 @@ def commands_after_restore(
         elif isinstance(event, _RESENT_AFTER_RESTORE) or id(event) in identities:
             again.append(event)
     limits = next((event.limits for event in again if isinstance(event, e.RunStarted)), None) or Limits()
-    skipped = Watch | PollChild | Outcome | UnindexQuestion
+    # Routers get all of a restored thread's messages again.
+    skipped = Watch | PollChild | Outcome | UnindexQuestion | AdvanceThread
     yield from (command for command in commands(run, again, limits) if not isinstance(command, skipped))
     if run.assumptions.watchers and not run.end:
         yield Watch(list(run.assumptions.watchers))

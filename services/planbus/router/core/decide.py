@@ -18,6 +18,7 @@ from planbus.router.core import (
     disputes,
     ending,
     fills,
+    messages,
     parent_link,
     plan_acceptance,
     planning,
@@ -71,12 +72,14 @@ def decide(
     question_bytes: int = 0,
     *,
     in_parts: bool = False,
+    waiting: Sequence[messages.ThreadMessage] = (),
 ) -> Decision:
     """Read all the messages, and only then start what follows, so that a failure holds back its neighbours.
 
     The events are applied to `run` as they are made. A caller that cannot store them must drop the run.
     `question_bytes` is what the large values in its open questions take, which only their store can tell.
     With `in_parts`, results are left unread once the turn is exhausted, as if they had not come yet.
+    `waiting` are the messages of the run's thread that it has not taken.
     """
     if run.deleted_by is not None:
         return Decision(now, [])
@@ -90,18 +93,30 @@ def decide(
     turn.question_bytes = question_bytes
     metering = CHECK_METER.set(turn.meter)
     try:
-        return _decide(turn, arrivals, facts, in_parts)
+        return _decide(turn, arrivals, waiting, facts, in_parts)
     finally:
         CHECK_METER.reset(metering)
 
 
 def _decide(
-    turn: Turn, arrivals: Sequence[Arrival], facts: Mapping[str, Fact | None], in_parts: bool
+    turn: Turn,
+    arrivals: Sequence[Arrival],
+    waiting: Sequence[messages.ThreadMessage],
+    facts: Mapping[str, Fact | None],
+    in_parts: bool,
 ) -> Decision:
     run, now, unread = turn.run, turn.now, []
     if run.phase is Phase.NEW:
         # A cancel may have overtaken the submission.
         arrivals = sorted(arrivals, key=lambda arrival: not isinstance(arrival.envelope.payload, m.Submit))
+    if waiting:
+        # The user's messages make a planner's reply outdated. After a cancel they are for the next run.
+        for arrival in arrivals:
+            if isinstance(arrival.envelope.payload, m.Submit | m.Cancel):
+                _read(turn, arrival)
+        for message in waiting if run.phase is not Phase.NEW else ():
+            messages.on_message(turn, message)
+        arrivals = [each for each in arrivals if not isinstance(each.envelope.payload, m.Submit | m.Cancel)]
     for arrival in arrivals:
         if in_parts and turn.exhausted and isinstance(arrival.envelope.payload, m.CallResult):
             unread.append(arrival)
@@ -177,7 +192,8 @@ def _host(turn: Turn, host: m.Host, sender: str) -> None:
 def _record_start(turn: Turn, arrival: Arrival, submission: m.Submit, *, valid: bool = False) -> None:
     turn.run.trace_id = arrival.envelope.trace_id
     nonce = digest([turn.run.id, arrival.envelope.id])[:16]
-    stored = msgspec.structs.replace(submission, plan=None)
+    thread = submission.thread if arrival.envelope.sender == _ROUTER else None
+    stored = msgspec.structs.replace(submission, plan=None, thread=thread)
     limits = turn.policy.limits_for(stored.principal, stored.limits) if valid else None
     turn.emit(e.RunStarted(nonce=nonce, submission=stored, traceparent=arrival.traceparent, limits=limits))
 
@@ -187,6 +203,8 @@ def _begin(turn: Turn, arrival: Arrival, submission: m.Submit) -> None:
         if submission.parent and arrival.envelope.sender != _ROUTER:
             submission = msgspec.structs.replace(submission, parent=None)
             raise BadInput("Only a router starts a child run. Give a step of the parent `app` and `goal`.")
+        if submission.thread and arrival.envelope.sender != _ROUTER:
+            raise BadInput("Only a router starts a thread's run. Send the thread a message.")
         checked("app name", submission.app)
         if submission.limits:
             parse_strict(Bounds, submission.limits, "limits")
@@ -252,7 +270,8 @@ def abort(
     """Fail a run that `decide` cannot cope with, by the shortest way: nothing is undone."""
     turn = Turn(run, now, policy, env)
     if run.phase is Phase.NEW:
-        _record_start(turn, arrival, m.Submit())
+        # A thread cannot go on until its run has ended in it.
+        _record_start(turn, arrival, m.Submit(thread=getattr(arrival.envelope.payload, "thread", None)))
     if not run.end:
         stop(turn, error.code, error.message, "internal error", interrupt=True)
         ending.close_waits(turn)

@@ -5,6 +5,7 @@ from planbus.router.core import budget, disputes, plan_acceptance
 from planbus.router.core.interrupts import abandon_retries, stop, stop_for_step
 from planbus.router.core.turn import Turn
 from planbus.runs.tasks import Task
+from planbus.runs.views import quotes_an_error
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind, Reason, StepStatus
 from planbus_schemas.intents import Answer, Ask, GiveUp, Propose, Unusable, WireIntent
@@ -85,7 +86,9 @@ def fail_consult(turn: Turn, message: str, *, final: bool = False, after: float 
 
 def _on_intent(turn: Turn, intent: WireIntent) -> None:
     run, planning = turn.run, turn.run.planning
-    if isinstance(intent, GiveUp):
+    if planning.missed_message:
+        turn.emit(e.IntentOutdated())
+    elif isinstance(intent, GiveUp):
         reply = intent.reason if intent.reply is None else intent.reply
         stop(turn, Code.GAVE_UP, f"The planner gave up: {intent.reason}", "planner", reply=reply)
     elif isinstance(intent, Ask):
@@ -100,7 +103,8 @@ def _on_intent(turn: Turn, intent: WireIntent) -> None:
     elif planning.outdated:
         turn.emit(e.IntentOutdated())
     elif isinstance(intent, Propose):
-        if run.version > turn.limits.replans:
+        # A revision that the user has asked for is no sign of a planner that goes round in circles.
+        if run.version > turn.limits.replans + max(len(planning.message_ids) - 1, 0):
             last = next((f" ({t.step}: {t.message})" for t in planning.triggers if t.step and t.message), "")
             budget.exceed(turn, "replans", f"The planner wants revision {run.version}{last}")
         else:
@@ -108,7 +112,7 @@ def _on_intent(turn: Turn, intent: WireIntent) -> None:
     elif isinstance(intent, Answer):
         _conclude(turn, intent)
     else:
-        _continue(turn)
+        _continue(turn, intent.reply)
 
 
 def _conclude(turn: Turn, answer: Answer) -> None:
@@ -128,7 +132,7 @@ def _conclude(turn: Turn, answer: Answer) -> None:
         plan_acceptance.cancel_dropped(turn)
 
 
-def _continue(turn: Turn) -> None:
+def _continue(turn: Turn, reply: str | None) -> None:
     run, finished = turn.run, turn.run.planning.has_trigger(Reason.FINISHED)
     for trigger in run.planning.triggers:
         if trigger.reason in (Reason.FAILURE, Reason.CONTRADICTION) and trigger.step:
@@ -139,5 +143,7 @@ def _continue(turn: Turn) -> None:
         stop(turn, Code.NO_PROGRESS, f"{returned}, and a dispute needs an Answer.", "no answer")
     elif not run.version:
         stop(turn, Code.NO_PROGRESS, f"{returned}, and there is no plan to go on with.", "no plan")
+    elif finished:
+        turn.emit(e.Concluded(answer=reply))
     else:
-        turn.emit(e.Concluded() if finished else e.Continued())
+        turn.emit(e.Continued(reply=None if quotes_an_error(run.errors, reply or "") else reply))

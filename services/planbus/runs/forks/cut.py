@@ -133,7 +133,8 @@ def _cut_at(source: Run, then: Run, unseen: list[Trigger], submission: Submit, e
     if plan and (again := [step for key, step in implied.items() if key not in whole]):
         plan = msgspec.structs.replace(plan, steps=[*again, *plan.steps])
     forked = e.Forked(
-        conversation=then.planning.conversation,
+        # A thread's run has only its own part of the conversation, so the fork brings the rest.
+        conversation=[*(submission.messages if then.submission.thread else ()), *then.planning.conversation],
         answers=then.planning.answers,
         unseen=[trigger for trigger in unseen if (trigger.step or "").partition("[")[0] in whole],
     )

@@ -1,0 +1,81 @@
+"""What a run has said to its user, as later runs and the readers of a thread get it."""
+
+from collections.abc import Iterator, Sequence
+
+from planbus.common.json_values import compact
+from planbus.plans.secrets import Mask
+from planbus.runs.state import Run
+from planbus.runs.views import quotes_an_error, reply_of
+from planbus_schemas.codes import RunStatus
+from planbus_schemas.intents import Message
+from planbus_schemas.messages import MAX_POST_LENGTH
+from planbus_schemas.stored import ThreadEntry
+
+MAX_MESSAGE_LENGTH = 8_000
+MAX_CONVERSATION_LENGTH = 32_000
+MAX_MESSAGES = 100
+
+
+def said_in(run: Run, mask: Mask) -> list[Message]:
+    """The conversation, and how it ended. It is masked, as a later run cannot know what was secret."""
+    messages = [Message(each.role, mask.results.text(each.content)) for each in run.planning.conversation]
+    if not run.submission.goal and run.plan_goal:
+        messages.insert(len(run.submission.messages), Message("user", run.plan_goal))
+    if run.end:
+        messages.append(Message("assistant", mask.text(_final_reply(run, mask))))
+    return messages
+
+
+def _final_reply(run: Run, mask: Mask) -> str:
+    """A planner reads this as its own reply to the user, so it must hold no error or approver's note."""
+    assert run.end
+    if run.end.error:
+        cancelled = run.status is RunStatus.CANCELLED
+        return reply_of(run) or ("That was cancelled." if cancelled else "That did not succeed.")
+    if run.submission.thread and (reply := reply_of(run)):
+        return reply
+    answer = run.end.answer
+    if quotes_an_error(run.errors, answer if isinstance(answer, str) else compact(answer)):
+        return reply_of(run) or "That has ended."
+    # Masked before encoding: a short secret is recognised as a whole value, but not inside a text.
+    return masked if isinstance(masked := mask.value(answer), str) else compact(masked)
+
+
+def latest(messages: Sequence[Message]) -> list[Message]:
+    """As much of a conversation as a planner is given. The oldest messages are dropped."""
+    kept: list[Message] = []
+    remaining = MAX_CONVERSATION_LENGTH
+    for message in reversed(messages[-MAX_MESSAGES:]):
+        content = _truncated(message.content, MAX_MESSAGE_LENGTH)
+        if (remaining := remaining - len(content)) < 0:
+            break
+        kept.append(Message(message.role, content))
+    return kept[::-1]
+
+
+def _truncated(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    suffix = f"… (cut short: it had {len(text)} characters)"
+    return text[: most - len(suffix)] + suffix
+
+
+def thread_entries(run: Run, mask: Mask) -> Iterator[ThreadEntry]:
+    """The run's part of its thread's transcript, so far."""
+    link, messages = run.submission.thread, said_in(run, mask)
+    assert link
+    cursor = link.message_id
+    for index, message in enumerate(messages):
+        message_id = run.planning.message_ids.get(index)
+        cursor = message_id or cursor
+        yield ThreadEntry(
+            v=1,
+            position=link.offset + index + 1,
+            run_id=run.id,
+            owner=link.owner,
+            role=message.role,
+            content=_truncated(message.content, MAX_POST_LENGTH),
+            message_id=message_id,
+            cursor=cursor,
+            final=bool(run.end) and index == len(messages) - 1,
+        )

@@ -1,0 +1,99 @@
+"""The model planner in a thread, behind the real router core."""
+
+import pytest
+
+from planbus import App, ModelPlanner, ToolError
+from planbus.models.quoting import BYTES_PER_TOKEN
+from planbus.testing import simulate
+from planbus_schemas.intents import Message
+from support.scripted import Scripted, ask, call, text_of
+
+
+def talk(*replies, first="Refund order 17", apps=None, **settings):
+    app, model = App(), Scripted(*replies)
+
+    @app.tool(effect="read")
+    def order(number: int) -> int:
+        if number > 50:
+            raise ToolError("no such row in table orders")
+        return number * 10
+
+    @app.tool(effect="irreversible")
+    def refund(number: int) -> str:
+        return "paid"
+
+    app.planner(ModelPlanner(model, **settings))
+    return simulate(app, first, thread="t"), model
+
+
+def paid(run):
+    return [each.args["number"] for each in run.calls if each.tool == "refund"]
+
+
+def test_a_greeting_is_answered_in_one_call_and_later_turns_see_it():
+    run, model = talk("Hello!", call("order", number=3), "It was 30.", first="Hi")
+    assert (run.status, run.outcome.reply, len(model.prompts)) == ("succeeded", "Hello!", 1)
+    assert run.send("Hi").outcome.reply == "It was 30."
+    assert model.prompts[1].turns == [
+        Message("user", "Hi"),
+        Message("assistant", "Hello!"),
+        Message("user", "Hi"),
+    ]
+    assert model.prompts[2].turns[:3] == model.prompts[1].turns
+
+
+def test_a_failed_call_fails_the_run_and_the_user_is_told_without_its_error():
+    run, _ = talk(call("order", number=99), "Sorry: no such row in table orders.", "I cannot find it.")
+    assert (run.status, run.messages[-1].content) == ("failed", "I cannot find it.")
+
+
+def test_another_call_replaces_the_pending_one():
+    run, model = talk(call("refund", number=17), call("refund", number=18), "Refunded 18.")
+    assert [each.args for each in run.send("No, order 18").questions] == [{"number": 18}]
+    assert "Pending" in model.told(1) and "No, order 18" in model.told(1)
+    assert (run.approve().outcome.reply, paid(run)) == ("Refunded 18.", [18])
+
+
+def test_the_model_may_reply_and_keep_the_pending_call():
+    run, model = talk(call("refund", number=17), call("keep_request", reply="Soon."), "Refunded.")
+    [question] = run.questions
+    assert (run.send("How long?").questions, run.messages[-1].content) == ([question], "Soon.")
+    assert (run.approve().outcome.reply, paid(run)) == ("Refunded.", [17])
+    assert model.prompts[-1].turns[-1].role == "user"
+
+
+def test_the_model_may_cancel_it():
+    run, _ = talk(call("refund", number=17), call("cancel_request", reply="All right."))
+    assert (run.send("Never mind").outcome.reply, run.status, run.questions, paid(run)) == (
+        "All right.",
+        "succeeded",
+        [],
+        [],
+    )
+
+
+def test_words_alone_neither_pay_nor_drop_a_pending_call():
+    run, _ = talk(
+        call("refund", number=17), "Fine.", "Fine.", call("keep_request", reply="Going on."), "Done."
+    )
+    assert (run.send("Hm").messages[-1].content, paid(run.approve())) == ("Fine.", [])
+    assert (run.send("Go on").outcome.reply, paid(run)) == ("Done.", [17])
+
+
+def test_a_message_answers_the_models_question():
+    run, _ = talk(ask("Which order?"), call("order", number=4), "40.", first="What did I pay?")
+    assert [each.content for each in run.send("4").messages] == [
+        "What did I pay?",
+        "Which order?",
+        "4",
+        "40.",
+    ]
+
+
+@pytest.mark.parametrize("words", [3, 5_000])
+def test_a_long_thread_stays_within_the_memory_budget(words):
+    run, model = talk("Noted. " * words, first="Hi", memory_tokens=1_000)
+    for turn in range(120):
+        run.send(f"Message {turn}")
+    sizes = [len(text_of(prompt).encode()) for prompt in model.prompts]
+    assert max(sizes) - sizes[0] <= 1_000 * BYTES_PER_TOKEN and "Message 119" in model.told()
