@@ -64,6 +64,17 @@ class Message(Struct, frozen=True):
     content: str
 
 
+class PastCall(Struct, frozen=True, omit_defaults=True):
+    """A call of an earlier run of the thread, shortened, with its secrets masked."""
+
+    tool: str
+    args: dict[str, Any]
+    # The start of its result, as JSON. None if it failed or was undone.
+    result: str | None = None
+    # The place in `State.messages` of the reply that it led to.
+    message: int = 0
+
+
 class Trigger(Struct, frozen=True, omit_defaults=True):
     """One thing that the planner is consulted about."""
 
@@ -90,6 +101,7 @@ class State(Struct, kw_only=True):
     # The id of the run's thread, and how many of `messages` came before the one that is the goal.
     thread: str | None = None
     messages_before: int = 0
+    past_calls: list[PastCall] = []
     tools: dict[str, ToolSpec] = {}
     # The other apps that a step may give a goal to, each with what its planner says of itself.
     apps: dict[str, str] = {}

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from planbus_schemas.facts import Declaration
+from planbus_schemas.intents import PastCall
 from planbus_schemas.tools import ToolSpec
 
 
@@ -89,6 +90,8 @@ class ThreadEntry(Struct, kw_only=True, omit_defaults=True):
     cursor: str
     # It is the last of its run, which has ended.
     final: bool = False
+    # With the last, its run's latest calls.
+    calls: list[PastCall] = []
 
 
 class SetAside(Struct, kw_only=True):

@@ -46,6 +46,7 @@ from planbus_schemas.intents import Continue as Continue
 from planbus_schemas.intents import GiveUp as GiveUp
 from planbus_schemas.intents import Intent as Intent
 from planbus_schemas.intents import Message as Message
+from planbus_schemas.intents import PastCall as PastCall
 from planbus_schemas.intents import State as State
 from planbus_schemas.intents import Trigger as Trigger
 from planbus_schemas.outcomes import Failure as Failure

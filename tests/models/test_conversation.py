@@ -97,3 +97,17 @@ def test_a_long_thread_stays_within_the_memory_budget(words):
         run.send(f"Message {turn}")
     sizes = [len(text_of(prompt).encode()) for prompt in model.prompts]
     assert max(sizes) - sizes[0] <= 1_000 * BYTES_PER_TOKEN and "Message 119" in model.told()
+
+
+def test_earlier_runs_calls_are_shown_as_the_models_own_turns_without_their_errors():
+    run, model = talk(
+        call("order", number=3), "30.", call("order", number=99), "Not found.", "Bye.", first="3?"
+    )
+    run.send("99?").send("Thanks")
+    turns = model.prompts[-1].turns
+    assert [getattr(turn, "role", "calls") for turn in turns] == ["user", "calls", "assistant"] * 2 + ["user"]
+    assert (turns[1].calls[0].name, turns[1].results, "no such row" in model.told()) == (
+        "order",
+        ["30"],
+        False,
+    )

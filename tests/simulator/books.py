@@ -17,7 +17,7 @@ class Book:
         self.deleted = self.reconsidering = False
         #: When the planner was first consulted about what it is now reconsidering.
         self.consulted_at = None
-        self.version = self.bytes = self.events = 0
+        self.version = self.messages = self.bytes = self.events = 0
         self.steps = {}
         self.calls = {}
         self.withdrawn = set()
@@ -57,6 +57,8 @@ class Book:
                 self.steps |= {step.id: step for step in event.steps}
                 for step in event.steps:
                     self._redefine(step)
+            case e.MessageReceived():
+                self.messages += 1
             case e.Reconsidering():
                 self.reconsidering = True
             case e.Consulted() if self.consulted_at is None:

@@ -6,6 +6,7 @@ STORM_SECONDS = 25
 _MOST = 16
 _AREAS = {"log": "append", "call": "dispatch", "timer": "timer", "world": "world"}
 _KINDS = {"result": "result", "intent": "intent", "router": "tell", "once": "once", "watch": "watch"}
+_KINDS |= {"thread": "entry", "message": "message"}
 
 
 def moment_of(role, subject, data):

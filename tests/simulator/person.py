@@ -8,7 +8,7 @@ from planbus.client.submission import make_submission
 from planbus.client.submit import submit
 from planbus_schemas.errors import BadInput, Unreachable
 from simulator.ledger import work_of
-from simulator.scripts import script_of
+from simulator.scripts import APP, script_of
 from simulator.tools import TALLIES
 
 NAME = "person"
@@ -33,7 +33,9 @@ class Person:
         self.private = {}
         self._guarded = set()
 
-    def begin(self):
+    def begin(self, chats):
+        for thread in chats.sent:
+            self._errand(chats.talk(self.client, thread, insist, APP))
         self._spawn(self._attend())
         for script in self.scripts:
             self._spawn(self._follow(script))

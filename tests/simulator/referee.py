@@ -26,7 +26,7 @@ class Referee:
         self.books = {}
         self.on_look = lambda key: None
         self.troubled = lambda: True
-        self.private_run = None
+        self.private_run = self.chats = None
         self.moved_at = 0.0
         self._claimed_at = {}
         self._never_to_start = set()
@@ -71,6 +71,7 @@ class Referee:
         self.require(ahead <= MAX_SKEW + 1e-3, "clock", f"{book.run_id} is {ahead:.1f} s ahead of time")
         for event in record.events:
             self._on_event(book, event)
+            self.chats.on_event(book, event)
             self._spending.on_event(book, event)
             book.add(event, self.kernel.now)
             if not isinstance(event, e.TimerSet | e.ChildrenSought):
@@ -85,7 +86,9 @@ class Referee:
             case e.PlanAccepted():
                 require(event.version == book.version + 1, 4, f"{run} has version {event.version} twice")
                 require(POISON not in [step.id for step in event.steps], 1, f"{run} took a bad plan")
-                require(event.version <= MAX_REPLANS + 1, 11, f"{run} replans beyond its limit")
+                require(
+                    event.version <= MAX_REPLANS + 1 + book.messages, 11, f"{run} replans beyond its limit"
+                )
                 for step in event.steps:
                     known = step.id.endswith(COPY) and "${" not in step.args["tag"]
                     repeats = (
@@ -192,6 +195,7 @@ class Referee:
         if start.effect != "read":
             require(start.call not in book.withdrawn, 7, f"{what}, though its call was withdrawn")
             claimed_at = self._claimed_at.get(start.call, self.kernel.now)
+            self.chats.on_claimed_start(book, call.step, claimed_at)
             in_time = book.consulted_at is None or claimed_at < book.consulted_at
             require(in_time, 7, f"{what} while the planner was reconsidering")
 

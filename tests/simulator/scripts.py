@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from planbus import Answer, Ask, Continue, GiveUp, Plan, Step
 from planbus_schemas.plans import Action
+from simulator.chats import chat_planner
 from simulator.themes import theme_of
 
 APP = "shop"
@@ -126,6 +127,8 @@ def _retake(step, take, flaw):
 
 
 async def planner(state):
+    if state.thread:
+        return chat_planner(state)
     script = script_of(state.goal)
     await asyncio.sleep(script.thinks)
     if state.plan is None:

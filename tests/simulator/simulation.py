@@ -12,6 +12,7 @@ import msgspec
 
 import planbus
 from planbus_schemas.errors import BadInput, PlanbusError
+from simulator.chats import Chats
 from simulator.faults import Faults
 from simulator.fleet import NAMESPACE, URL, Fleet
 from simulator.ledger import Ledger
@@ -29,7 +30,7 @@ PATIENCE_SECONDS = 22
 #: A client that has missed the broadcast of an outcome looks at the log this often.
 _POLL_SECONDS = 30
 _MAX_SECONDS = 600
-_QUEUES = ("INBOX", "CALL", "TIMER", "WORLD")
+_QUEUES = ("INBOX", "CALL", "TIMER", "WORLD", "CLAIM")
 
 
 class Simulation(logging.Handler):
@@ -48,6 +49,7 @@ class Simulation(logging.Handler):
         )
         self.ledger = Ledger(self.note)
         self.referee = Referee(self.kernel, self.ledger, self.fail)
+        self.referee.chats = Chats(seed, self.theme, self.referee)
         scripts = [script_of(f"{seed}-r{number}") for number in range(self.theme.runs)]
         own = [script.name for script in scripts if script.app == APP and self.theme.private]
         self.private_run = self.referee.private_run = next(iter(own), None)
@@ -122,7 +124,7 @@ class Simulation(logging.Handler):
             self.referee.on_look = person.notice_look
             self.referee.troubled = lambda: set(self.faults.dealt) - {"mute"}
             self.faults.begin()
-            person.begin()
+            person.begin(self.referee.chats)
             await self._rest()
             if self._unfinished() or person.parked:
                 self.faults.calm()

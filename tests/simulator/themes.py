@@ -39,6 +39,7 @@ class Theme:
     private: bool = False
     policy: dict = field(default_factory=dict)
     runs: int = 5
+    threads: int = 0
     #: For each tool of an executor. With one, calls queue.
     slots: tuple = (1, 2, 8)
     #: How long tools take.
@@ -204,6 +205,16 @@ THEMES = (
         cancels=0.2,
         repeats=0.9,
         runs=4,
+    ),
+    Theme(
+        "users talk",
+        odds={"append": 0.03, "entry": 0.05, "message": 0.1, "withdraw": 0.4, "tick": 0.1, "submit": 0.1}
+        | {"ack": 0.02, "read": 0.004, "delivery": 0.05},
+        faults=(*KILLS, *KILLS, *ANY),
+        parks=0,
+        runs=0,
+        threads=3,
+        slots=(1,),
     ),
 )
 

@@ -17,12 +17,12 @@ from planbus.common.json_values import same
 from planbus.history.cache import RunCache
 from planbus.history.reader import History
 from planbus.history.related_forks import other_forks
-from planbus.history.threads import earlier_messages, starts_next
+from planbus.history.threads import earlier_entries, starts_next
 from planbus.policy.store import submission_refusal
 from planbus.runs.questions import OpenQuestion, response_error
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
-from planbus.runs.views import outcome_of, report_of
+from planbus.runs.views import messages_of, outcome_of, report_of
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import peek_fields
 from planbus_bus.stores.inbox import CLIENT, ROUTER
@@ -295,7 +295,7 @@ class RunClient:
         others = await other_forks(self.bus, records)
         submission, preview = make_fork(records, fork, plan, input, limits, others.effects)
         if isinstance(started := records[0].events[0], RunStarted) and started.submission.thread:
-            submission.messages = await earlier_messages(self.bus, started.submission.thread)
+            submission.messages = messages_of(await earlier_entries(self.bus, started.submission.thread))
         await self.bus.registry.refresh()
         if submission_refusal(self.bus, submission):
             # The source's own policy is not allowed any more, so the stored one applies.

@@ -12,6 +12,7 @@ from planbus.client.handle import RunHandle
 from planbus.client.run_client import Histories, RunClient
 from planbus.client.submission import json_value, make_submission
 from planbus.history.threads import next_message, owner_key, owner_of, thread_owner, untaken
+from planbus.runs.views import messages_of
 from planbus.telemetry.names import SUBMIT
 from planbus.telemetry.spans import client_span
 from planbus_bus.bus import Bus
@@ -102,6 +103,8 @@ class ThreadClient:
                 if entry := await bus.threads.entry_of(self.id, message.id):
                     await (run := RunClient(bus, entry.run_id, None, self._histories)).read()
                     return run
+                if await bus.threads.message(self.id, message.id) is None:
+                    raise BadInput(f'Message "{message.id}" has been deleted with its run.')
                 last = await bus.threads.last(self.id)
                 if (last is None or last.final) and await next_message(bus, self.id, last) == message:
                     return RunClient(bus, message.run_id, message.trace_id, self._histories)
@@ -112,7 +115,7 @@ class ThreadClient:
         entries = [entry async for entry in self._bus.threads.entries(self.id)]
         waiting = [each async for each in untaken(self._bus, self.id, entries[-1] if entries else None)]
         self._require_owner(entries[-1].owner if entries else owner_of(waiting[0]) if waiting else None)
-        said = [Message(entry.role, entry.content) for entry in entries if entry.owner == self._owner]
+        said = messages_of(entry for entry in entries if entry.owner == self._owner)
         return said + [Message("user", each.post.text) for each in waiting]
 
     def _require_owner(self, owner: str | None) -> None:

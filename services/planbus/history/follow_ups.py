@@ -10,11 +10,12 @@ from planbus.common.json_values import same
 from planbus.history.reader import History
 from planbus.history.related_forks import other_forks
 from planbus.history.secrets import SecretCollector
-from planbus.history.threads import earlier_messages
+from planbus.history.threads import earlier_entries
 from planbus.plans.secrets import Mask
 from planbus.runs.conversation import latest, said_in
 from planbus.runs.side_effects import own_effects, side_effect
 from planbus.runs.state import Run
+from planbus.runs.views import messages_of
 from planbus_bus.bus import Bus
 from planbus_schemas.codes import RunStatus, StepStatus
 from planbus_schemas.errors import BadInput
@@ -37,8 +38,8 @@ async def conversation_after(
         raise BadInput(
             f'What run "{earlier.id}" did is not known, so a follow-up could repeat it. Start a new run.'
         )
-    before = await earlier_messages(bus, earlier.submission.thread)
-    return latest([*before, *said_in(earlier, mask)])
+    before = await earlier_entries(bus, earlier.submission.thread)
+    return latest([*messages_of(before), *said_in(earlier, mask)])
 
 
 async def effects_after(bus: Bus, earlier: Run, collector: SecretCollector) -> list[SideEffect]:

@@ -5,10 +5,9 @@ from contextlib import aclosing
 from typing import Any
 
 from planbus.common.json_values import digest
-from planbus.runs.conversation import MAX_MESSAGES, latest
+from planbus.runs.conversation import MAX_MESSAGES, recalled
 from planbus_bus.bus import Bus
 from planbus_bus.stores.threads import Posted
-from planbus_schemas.intents import Message
 from planbus_schemas.messages import ThreadLink
 from planbus_schemas.names import thread_of
 from planbus_schemas.stored import ThreadEntry
@@ -59,14 +58,14 @@ async def starts_next(bus: Bus, run_id: str) -> Posted | None:
     return message if message and message.run_id == run_id else None
 
 
-async def earlier_messages(bus: Bus, link: ThreadLink | None) -> list[Message]:
+async def earlier_entries(bus: Bus, link: ThreadLink | None) -> list[ThreadEntry]:
     """What was said in a thread before a run. It is not copied to the run, so a thread grows linearly."""
-    found: list[Message] = []
+    found: list[ThreadEntry] = []
     if link and link.offset:
         async with aclosing(bus.threads.entries(link.id, link.offset - MAX_MESSAGES)) as entries:
             async for entry in entries:
                 if entry.position <= link.offset and entry.owner == link.owner:
-                    found.append(Message(entry.role, entry.content))
+                    found.append(entry)
                 if entry.position >= link.offset:
                     break
-    return latest(found)
+    return recalled(found)

@@ -12,7 +12,7 @@ from planbus.models.chat import Exchange, FunctionCall, Turn
 from planbus.models.functions import PLAN, Names
 from planbus.models.grounding import split_conversation, steps_of, unfinished_steps, versions_of
 from planbus.models.previews import length, shares, shown
-from planbus.models.quoting import paragraphs, prose, quote, size
+from planbus.models.quoting import paragraphs, prose, quote, quote_json, size
 from planbus.models.steps import is_plain_call, written_call, written_step
 from planbus.plans.references import Reference
 from planbus_schemas.codes import Code, StepStatus
@@ -53,10 +53,12 @@ class _Entry:
 def history_of(state: State, names: Names, budget: int, planning: str, notes: str, rule: str) -> History:
     """`notes` go before the goal, and `rule` after it."""
     earlier, later = split_conversation(state)
-    needs = [sum(size(each.content) for each in earlier[-200:]), size(memory.context(state, budget).text)]
+    calls = _past_turns(state, names, planning)
+    said = sum(size(each.content) for each in earlier[-200:]) + sum(map(_size, calls.values()))
+    needs = [said, size(memory.context(state, budget).text)]
     for_earlier, for_context = shares(needs, budget // 2)
     context = memory.context(state, for_context + 8)
-    opening = _latest(earlier, for_earlier)
+    opening = _latest(earlier, calls, for_earlier, budget)
     parts = [notes, context.text, prose(state.goal, 4 * budget) or "Go on.", rule]
     goal = Message("user", paragraphs(parts))
     budget -= _size(opening) + size(context.text)
@@ -77,17 +79,34 @@ def history_of(state: State, names: Names, budget: int, planning: str, notes: st
     return History([*opening, goal, *digest, *turns], complete)
 
 
-def _latest(messages: Sequence[Message], budget: int) -> list[Turn]:
-    """As many of the last messages as fit, from one of the user's."""
-    kept: list[Message] = []
-    left = budget
-    for message in reversed(messages):
+def _past_turns(state: State, names: Names, planning: str) -> dict[int, list[Turn]]:
+    """The calls of a thread's earlier runs, by the place of the message that follows them."""
+    turns: dict[int, list[Turn]] = {}
+    for past in state.past_calls:
+        name, args = names.of_tool(past.tool), past.args
+        if planning == "ahead":
+            name, args = PLAN, {"steps": [{"id": "s", "tool": name, "args": args}]}
+        result = system_prompt.PAST_FAILURE if past.result is None else quote_json(past.result)
+        turns.setdefault(past.message, []).append(Exchange([FunctionCall(name, quote(args))], [result]))
+    return turns
+
+
+def _latest(messages: Sequence[Message], calls: dict[int, list[Turn]], budget: int, whole: int) -> list[Turn]:
+    """As many of the last messages as fit, from one of the user's, with the calls that led to them."""
+    kept: list[Turn] = []
+    left, count = budget, 0
+    for at, message in reversed(list(enumerate(messages))):
         text = prose(message.content, max(left, budget // 4)) or "…"
         if kept and size(text) > left:
             break
-        left -= size(text)
+        left, count = left - size(text), count + 1
         kept.append(Message(message.role, text))
-    if kept and (len(kept) < len(messages) or kept[-1].role != "user"):
+        for turn in reversed(calls.get(at, [])):
+            # One large result must not push out the conversation before it.
+            if (need := _size([turn])) <= min(left, whole // 4):
+                left -= need
+                kept.append(turn)
+    if kept and (count < len(messages) or not isinstance(kept[-1], Message) or kept[-1].role != "user"):
         kept.append(Message("user", "(Earlier messages are not shown.)"))
     return [*reversed(kept)]
 

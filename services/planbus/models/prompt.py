@@ -57,6 +57,7 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
     offered += [functions.VIEW_FUNCTION] * (not history.complete)
     system = [
         system_prompt.RULES,
+        system_prompt.IN_THREAD * bool(state.thread),
         system_prompt.AHEAD * (planning == "ahead"),
         guidance.instructions,
         _signatures(state, tools, guidance, names) if planning == "ahead" else "",

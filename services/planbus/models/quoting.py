@@ -16,7 +16,12 @@ BYTES_PER_TOKEN = 3
 
 def quote(value: Any) -> str:
     """One line of JSON that decodes to the value, and has no `<` in it."""
-    return _ACTIVE.sub(_escape, json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+    return quote_json(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+
+
+def quote_json(text: str) -> str:
+    """The same, for JSON or the start of it."""
+    return _ACTIVE.sub(_escape, text)
 
 
 def _escape(found: re.Match[str]) -> str:

@@ -33,7 +33,6 @@ from planbus_schemas.intents import (
     Ask,
     Continue,
     GiveUp,
-    Message,
     Propose,
     State,
     Trigger,
@@ -43,6 +42,7 @@ from planbus_schemas.intents import (
 from planbus_schemas.messages import Checked, ConsultResult, Decided, Stumbled
 from planbus_schemas.outcomes import Cost
 from planbus_schemas.plans import Plan
+from planbus_schemas.stored import ThreadEntry
 from planbus_schemas.tools import PLANNER, RULE, ToolSpec
 
 log = logging.getLogger("planbus.planner")
@@ -113,7 +113,7 @@ async def consult(
     store: FactStore,
     call: Caller,
     progress: Progress | None = None,
-    earlier: Sequence[Message] = (),
+    earlier: Sequence[ThreadEntry] = (),
     sink: TextSink | None = None,
 ) -> ConsultResult:
     """Answer the request that the run is waiting on."""
@@ -203,7 +203,11 @@ class Filler(Protocol):
 
 
 def blanks_of(
-    run: Run, request: str, pools: Mapping[str, ToolSpec], progress: Progress, earlier: Sequence[Message] = ()
+    run: Run,
+    request: str,
+    pools: Mapping[str, ToolSpec],
+    progress: Progress,
+    earlier: Sequence[ThreadEntry] = (),
 ) -> Blanks | Stumbled | None:
     """A copy that shares nothing with the run. None if the run no longer waits for it."""
     if (fill := run.fills.get(request)) is None or not fill.active:

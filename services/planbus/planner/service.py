@@ -18,7 +18,7 @@ from planbus.app.tool import DEFAULT_TIMEOUT
 from planbus.common.threads import Runner
 from planbus.history.reader import History
 from planbus.history.secrets import SecretCollector
-from planbus.history.threads import earlier_messages
+from planbus.history.threads import earlier_entries
 from planbus.models.blanks import Blanks
 from planbus.models.planner import engine_of
 from planbus.planner.consultation import blanks_of, call_here, consult, fill, planner_pool_specs
@@ -156,7 +156,7 @@ class Planner:
             work.secrets = lambda: collector.mask
 
     async def _consult(self, run: Run, progress: Progress, envelope: Envelope) -> ConsultResult | None:
-        request, earlier = envelope.id, await earlier_messages(self._bus, run.submission.thread)
+        request, earlier = envelope.id, await earlier_entries(self._bus, run.submission.thread)
         pools = visible_pools(run.submission.private, self._bus.registry.pools)
         if run.planning.consult and run.planning.consult.request == request:
             writer = TextWriter(self._bus, asyncio.get_running_loop(), envelope, LOG_CONTEXT.get())

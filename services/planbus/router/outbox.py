@@ -12,7 +12,7 @@ from typing import assert_never
 import msgspec
 
 from planbus.history.reader import History
-from planbus.history.threads import earlier_messages
+from planbus.history.threads import earlier_entries
 from planbus.router import threads
 from planbus.router.core import commands as c
 from planbus.router.core import parent_link
@@ -204,7 +204,7 @@ async def _attach_state(bus: Bus, run: Run, pool: str, request: m.Consult) -> m.
     """Adds the run's state to the request, if its planner does not read the run's log."""
     if (patterns := bus.registry.needs_state.get(pool)) is None:
         return request
-    state = state_of(run, bus.registry.pools, None, await earlier_messages(bus, run.submission.thread))
+    state = state_of(run, bus.registry.pools, None, await earlier_entries(bus, run.submission.thread))
     try:
         facts = await read_facts(bus.facts, run.fact_scope, run.assumed(), patterns)
     except BadInput as error:

@@ -1,19 +1,29 @@
 """What a run has said to its user, as later runs and the readers of a thread get it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
 
 from planbus.common.json_values import compact
+from planbus.plans.references import BadReference
 from planbus.plans.secrets import Mask
 from planbus.runs.state import Run
-from planbus.runs.views import quotes_an_error, reply_of
-from planbus_schemas.codes import RunStatus
-from planbus_schemas.intents import Message
+from planbus.runs.views import messages_of, quotes_an_error, reply_of
+from planbus_schemas.codes import RunStatus, StepStatus
+from planbus_schemas.intents import Message, PastCall
 from planbus_schemas.messages import MAX_POST_LENGTH
 from planbus_schemas.stored import ThreadEntry
 
 MAX_MESSAGE_LENGTH = 8_000
 MAX_CONVERSATION_LENGTH = 32_000
 MAX_MESSAGES = 100
+MAX_PAST_CALLS = 8
+_MAX_ARGUMENTS, _ARGUMENT_LENGTH, _RESULT_LENGTH = 16, 200, 1_500
+_ENDED = (StepStatus.SUCCEEDED, StepStatus.FAILED, StepStatus.UNDONE)
 
 
 def said_in(run: Run, mask: Mask) -> list[Message]:
@@ -67,7 +77,7 @@ def thread_entries(run: Run, mask: Mask) -> Iterator[ThreadEntry]:
     cursor = link.message_id
     for index, message in enumerate(messages):
         message_id = run.planning.message_ids.get(index)
-        cursor = message_id or cursor
+        cursor, final = message_id or cursor, bool(run.end) and index == len(messages) - 1
         yield ThreadEntry(
             v=1,
             position=link.offset + index + 1,
@@ -77,5 +87,37 @@ def thread_entries(run: Run, mask: Mask) -> Iterator[ThreadEntry]:
             content=_truncated(message.content, MAX_POST_LENGTH),
             message_id=message_id,
             cursor=cursor,
-            final=bool(run.end) and index == len(messages) - 1,
+            final=final,
+            calls=_past_calls(run, mask) if final else [],
         )
+
+
+def _past_calls(run: Run, mask: Mask) -> list[PastCall]:
+    """A model that saw only its earlier replies would learn from them to answer without calling."""
+    made = (task for task in run.tasks.values() if task.status in _ENDED and not task.fan_out)
+    calls = []
+    for task in [each for each in made if each.kind == "tool" and not each.undoes][-MAX_PAST_CALLS:]:
+        with suppress(BadReference):
+            args = {
+                name[:64]: _short(value, mask)
+                for name, value in islice(run.args(task).items(), _MAX_ARGUMENTS)
+            }
+            succeeded = task.status is StepStatus.SUCCEEDED
+            start = mask.preview(task.value, _RESULT_LENGTH)
+            result = start + "…" * (len(start) == _RESULT_LENGTH) if succeeded else None
+            calls.append(PastCall(task.tool, args, result))
+    return calls
+
+
+def _short(value: Any, mask: Mask) -> Any:
+    start = mask.preview(value, _ARGUMENT_LENGTH + 1)
+    return mask.value(value) if len(start) <= _ARGUMENT_LENGTH else f"{start}…"
+
+
+def recalled(entries: Sequence[ThreadEntry]) -> list[ThreadEntry]:
+    """As much of a transcript as a planner is given. The calls have a budget of their own."""
+    kept, remaining = [], MAX_CONVERSATION_LENGTH
+    for entry, message in zip(reversed(entries), reversed(latest(messages_of(entries))), strict=False):
+        remaining -= len(msgspec.json.encode(entry.calls))
+        kept.append(replace(entry, content=message.content, calls=entry.calls if remaining >= 0 else []))
+    return kept[::-1]

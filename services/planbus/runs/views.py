@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from planbus.common.json_values import json_copy
 from planbus.runs.private import visible_pools
@@ -12,6 +13,7 @@ from planbus.runs.state import Run
 from planbus_schemas.codes import Reason
 from planbus_schemas.intents import Message, State, Version
 from planbus_schemas.outcomes import Outcome, Report, StepReport
+from planbus_schemas.stored import ThreadEntry
 from planbus_schemas.tools import PLANNER, ToolSpec, among, name_in, planning_apps
 
 _ORDER = list(Reason)
@@ -99,8 +101,15 @@ def _other_apps(run: Run, pools: Mapping[str, ToolSpec]) -> dict[str, str]:
     return {app: pools[f"{app}:{PLANNER}"].description for app in apps}
 
 
+def messages_of(entries: Iterable[ThreadEntry]) -> list[Message]:
+    return [Message(entry.role, entry.content) for entry in entries]
+
+
 def state_of(
-    run: Run, pools: Mapping[str, ToolSpec], progress: Progress | None = None, earlier: Sequence[Message] = ()
+    run: Run,
+    pools: Mapping[str, ToolSpec],
+    progress: Progress | None = None,
+    earlier: Sequence[ThreadEntry] = (),
 ) -> State:
     """A copy, so that a planner that sorts or edits what it is given changes nothing.
 
@@ -111,9 +120,10 @@ def state_of(
     state = State(
         goal=run.goal or "",
         input=run.submission.input,
-        messages=[*earlier, *run.planning.conversation],
+        messages=[*messages_of(earlier), *run.planning.conversation],
         thread=run.submission.thread.id if run.submission.thread else None,
         messages_before=len(earlier) + len(run.submission.messages),
+        past_calls=[replace(call, message=at) for at, each in enumerate(earlier) for call in each.calls],
         effects=run.submission.effects,
         tools=_offered(run, pools),
         apps=_other_apps(run, pools),

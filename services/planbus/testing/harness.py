@@ -19,7 +19,7 @@ from planbus.world.reader import last_versions
 from planbus.world.relay import run_blocking
 from planbus_schemas import messages as m
 from planbus_schemas.events import FORMAT, Record
-from planbus_schemas.intents import Message
+from planbus_schemas.stored import ThreadEntry
 from planbus_schemas.tools import ToolSpec
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class CoreHarness:
         self.records: list[Record] = []
         #: The messages of its thread that the run has not taken, and what was said before the run.
         self.waiting: list[ThreadMessage] = []
-        self.earlier: list[Message] = []
+        self.earlier: list[ThreadEntry] = []
         self.runs[run_id] = self
         self._messages = 0
 

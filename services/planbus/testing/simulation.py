@@ -18,9 +18,9 @@ from planbus.history.follow_ups import children_with_effects, inherited_effects
 from planbus.hosting.app import App
 from planbus.policy.files import Document, load_grant, load_policy
 from planbus.router.core.messages import ThreadMessage
-from planbus.runs.conversation import latest, said_in
+from planbus.runs.conversation import recalled, said_in, thread_entries
 from planbus.runs.questions import response_error
-from planbus.runs.views import outcome_of, report_of, state_of
+from planbus.runs.views import messages_of, outcome_of, report_of, state_of
 from planbus.testing.fact_store import seeded_world
 from planbus.testing.runtime import AppRuntime
 from planbus.testing.stubs import Apps, FillStubs, definitions_of
@@ -32,6 +32,7 @@ from planbus_schemas.intents import Message
 from planbus_schemas.names import checked
 from planbus_schemas.outcomes import Cost, Outcome, Question, RunError, StepReport
 from planbus_schemas.plans import Plan
+from planbus_schemas.stored import ThreadEntry
 
 _TESTER = "test"
 
@@ -63,7 +64,7 @@ class Simulation:
     ) -> None:
         self._workers, self._submission = workers, submission
         # What was said in the thread's earlier runs, and how many messages it has been sent.
-        self._said: list[Message] = []
+        self._said: list[ThreadEntry] = []
         self._sent = 1
         self._harness = workers.harness
         #: After a write to it, `advance(0)` lets the run react.
@@ -92,7 +93,7 @@ class Simulation:
     def messages(self) -> list[Message]:
         """What `thread.messages()` gives."""
         waiting = [Message("user", each.text) for each in self._harness.waiting]
-        return [*self._said, *said_in(self._harness.run, self._harness.mask()), *waiting]
+        return [*messages_of(self._said), *said_in(self._harness.run, self._harness.mask()), *waiting]
 
     @property
     def calls(self) -> list[RecordedCall]:
@@ -198,10 +199,10 @@ class Simulation:
         family, (first, *rest), mask = [last.run], last.waiting, last.mask()
         for run in family:
             family += [last.runs[child].run for child in children_with_effects(run)]
-        self._said += said_in(last.run, mask)
+        self._said += thread_entries(last.run, mask)
         self._harness = self._workers.harness = harness = last.for_run(f"simulated-{first.id}")
         harness.transcript.lines = last.transcript.lines
-        harness.waiting, harness.earlier = rest, latest(self._said)
+        harness.waiting, harness.earlier = rest, recalled(self._said)
         link = replace(link, offset=len(self._said), message_id=first.id)
         return replace(
             self._submission, goal=first.text, effects=inherited_effects(family, mask), thread=link
