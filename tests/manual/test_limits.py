@@ -55,9 +55,12 @@ CONSTANTS = {
     "The pause that a `Retry` asks for": "planbus.router.core.step_outcomes:_MAX_PAUSE",
     "Messages that wait for a live subscriber": "planbus_bus.messaging.feeds:MAX_BUFFERED",
     "The size of those messages": "planbus_bus.messaging.feeds:MAX_BUFFERED_BYTES",
-    "Earlier messages that `follows` gives a planner": "planbus.runs.conversation:MAX_MESSAGES",
+    "Earlier messages that a thread or `follows` gives a planner": "planbus.runs.conversation:MAX_MESSAGES",
     "The length of those messages": "planbus.runs.conversation:MAX_CONVERSATION_LENGTH",
     "The length of one of them": "planbus.runs.conversation:MAX_MESSAGE_LENGTH",
+    "A message to a thread": "planbus_schemas.messages:MAX_POST_LENGTH",
+    "Calls of each earlier run that a thread gives a planner": "planbus.runs.conversation:MAX_PAST_CALLS",
+    "The text that one call or model streams": "planbus_schemas.messages:MAX_STREAMED_LENGTH",
     "A client's wait for a server": "planbus.client.client:_RETRY_SECONDS",
 }
 # These have no constant, so they are tried at the bound and just past it.
@@ -66,6 +69,8 @@ TRIALS = {
     "An app's name": lambda most: checked("app name", "a" * most),
     "A tool's name": lambda most: checked("tool name", "a" * most),
     "A run's id": lambda most: checked("run id", "a" * most),
+    "A thread's id": lambda most: checked("thread id", "a" * most),
+    "A message's id": lambda most: checked("message id", "a" * most),
     "`limits.nesting`": lambda most: load_policy({"limits": {"nesting": most}}),
     "`limits.depth`": lambda most: load_policy({"limits": {"depth": most}}),
 }

@@ -35,6 +35,7 @@ PRINTS = {
     "docs/agents.md": "{'usd': 7.0}\n",
     "docs/approvals.md": snippets("docs/approvals.md", "text")[0],
     "docs/client.md": "Hello, world\n",
+    "docs/threads.md": "Order 17 is on its way. 2\n",
     "docs/world.md": "5 3 confidence: stocktake is the most confident, at 0.9\n",
 }
 ANSWERS = {"README.md": ("notes.txt", "2 lines"), "docs/planners.md": ("tea", "tea costs 3.5")}

@@ -92,6 +92,8 @@ async def fill(client):
         fixed = plan(ENDING["stuck"]["steps"][0], step("ship", "echo", "pay", text="shipped"))
         await (await runs["stuck"].fork(plan=fixed, run_id="fork")).result(60)
         await (await client.submit("charge follow-up", run_id="follow-up", follows="stuck")).result(60)
+        await (await client.thread("talk").send("charge talked", id="m1")).result(60)
+        await asked(await client.thread("talk").send("wire wrong", id="m2"))
         await runs["cancelled"].cancel(by="ada")
         await runs["cancelled"].result(60)
         await runs["deleted"].delete(by="ada")

@@ -82,7 +82,8 @@ async def test_it_reads_as_it_did_and_its_waiting_runs_finish(url, folder, way):
             client.questions(),
         )
         sharing = ["sharing"] * 2 * (folder.name != "1")
-        listed = [*parked, *sharing]
+        talking = [name for name, run in seen["reports"].items() if run["thread"] and run["questions"]]
+        listed = [*parked, *sharing, *talking]
         assert sorted([(await anext(questions)).run_id for _ in listed]) == sorted(listed)
         await questions.aclose()
 
@@ -101,6 +102,11 @@ async def test_it_reads_as_it_did_and_its_waiting_runs_finish(url, folder, way):
                 for question in await asked(run := client.run("sharing"), 2):
                     await run.approve(question)
                 assert (await run.result(60)).answer == [True, True]
+                thread = client.thread("talk")
+                assert [(await thread.send("No")).id] == talking
+                await client.run(talking[0]).result(60)
+                said = [each.content for each in await thread.messages()]
+                assert said == ["charge talked", "talked", "wire wrong", "No", "message"]
                 with pytest.raises(PlanbusError, match="is not known"):
                     await client.run("unread").fork()
             await client.world.put("open", False, expect_version=1)

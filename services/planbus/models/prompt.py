@@ -42,8 +42,8 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
     is_paused = can_continue and not is_interrupted
     again = _was_stopped_for_repeat(state)
 
-    # In a thread, words alone say that something cannot be done.
-    offered = [functions.ASK_FUNCTION, *[functions.GIVE_UP_FUNCTION] * (not state.thread)]
+    # In a thread, words alone ask or decline. Given `ask_user`, a model parks the run even for a greeting.
+    offered = [] if state.thread else [functions.ASK_FUNCTION, functions.GIVE_UP_FUNCTION]
     offered += [functions.KEEP_FUNCTION, functions.CANCEL_FUNCTION] * is_interrupted
     if planning != "stepwise" or is_paused:
         offered.append(functions.plan_function(detailed=planning == "ahead" or bool(examples), again=again))

@@ -21,7 +21,7 @@ MUTANTS = {
     ),
     "next-run-early": Mutant(
         "A thread's next run starts only after the last one's final entry.",
-        [instead(THREADS, "and not last.final:", "and False:")],
+        [instead(THREADS, "last(thread)) and not last.final:", "last(thread)) and False:")],
         THEME,
         breaks=("thread",),
     ),
