@@ -380,6 +380,12 @@ class ChildrenSought(_Event, tag="children_sought", kw_only=True):
     children: list[str]
 
 
+class ChildDropped(_Event, tag="child_dropped", kw_only=True):
+    """After a message of the user's, the planner no longer wants this child run, so it is cancelled."""
+
+    child: str
+
+
 class WordPassed(_Event, tag="word_passed", kw_only=True):
     """A word on a child run's question goes to that run, which alone can close it."""
 
@@ -480,6 +486,7 @@ Event = (
     | FillFailed
     | ChildHeard
     | ChildrenSought
+    | ChildDropped
     | WordPassed
     | ParentTold
     | AllowanceGiven

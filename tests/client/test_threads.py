@@ -252,3 +252,16 @@ async def test_a_deleted_run_takes_its_messages_along_and_the_thread_goes_on(cli
         assert await reply(thread, "Hi") == "You said: Hi"
     assert [it.content for it in chat.states[-1].messages] == ["credit 1", "Credited 1.", "Hi"]
     assert chat.paid == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("then", "paid"), [("credit 18", [18]), ("Stop", []), ("wait", [17])])
+async def test_a_child_runs_approval_counts_only_if_the_planner_still_wants_it(client, chat, then, paid):
+    thread = thread_of(client)
+    async with chat.serve():
+        await asked(run := await thread.send("delegate 17"))
+    with pytest.raises(TimeoutError):
+        await thread.send(then, timeout=0.1)
+    await run.approve()
+    async with chat.serve():
+        assert ((await run.result(30)).status, chat.paid) == ("succeeded", paid)
+    assert (await run.status()).steps["s17"].status == ("succeeded" if then == "wait" else "cancelled")

@@ -16,8 +16,8 @@ def chat_planner(state):
         return GiveUp("a step failed")
     text = state.messages[-1].content
     chance, name = random.Random(text), text.rpartition(" ")[2]
-    args = {"tag": f"{state.goal}/{name}", "take": 0, "seconds": chance.choice((0, 0, 0.4))}
-    return Plan([Step(name, chance.choice(("look", "append", "append", "send")), args)], answer=text)
+    args = {"tag": f"{state.goal}/{name}", "take": 0, "seconds": chance.choice((0, 0, 1.2, 2))}
+    return Plan([Step(name, chance.choice(("look", *["append"] * 4, "send")), args)], answer=text)
 
 
 class Chats:

@@ -201,7 +201,7 @@ class Simulation(logging.Handler):
             still = self.kernel.now - max(self.referee.moved_at, self.faults.struck_at, began)
             if busy and still > PATIENCE_SECONDS + (_POLL_SECONDS if untold else 0):
                 if stuck or not under_way:
-                    self.fail(2, f"these runs hang: {', '.join(stuck)}")
+                    self.fail(2, f"these runs hang: {', '.join(stuck) or 'one that a message should start'}")
                 self.fail(8, f"every run is over or waits, and these are still held: {', '.join(under_way)}")
         self.referee.at_rest()
 

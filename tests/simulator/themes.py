@@ -208,12 +208,16 @@ THEMES = (
     ),
     Theme(
         "users talk",
-        odds={"append": 0.03, "entry": 0.05, "message": 0.1, "withdraw": 0.4, "tick": 0.1, "submit": 0.1}
+        odds={"append": 0.03, "entry": 0.05, "message": 0.1, "withdraw": 0.6, "tick": 0.15, "submit": 0.3}
         | {"ack": 0.02, "read": 0.004, "delivery": 0.05},
         faults=(*KILLS, *KILLS, *ANY),
+        faults_at={
+            "submit": ("kill before", "kill before", *PAUSES),
+            "withdraw": ("kill before", "stall", "delay"),
+        },
         parks=0,
         runs=0,
-        threads=3,
+        threads=4,
         slots=(1,),
     ),
 )

@@ -54,6 +54,7 @@ def chat_app():
                 *([Step("a", "credit", {"order": 1})] if rest else []),
                 Step("b", "fail", after=["a"] * bool(rest)),
             ],
+            "delegate": lambda: [Step(f"s{rest}", app="chat", goal=f"pay {rest}")],
             "spell": lambda: [Step("s", "spell", {"text": rest})],
             "login": lambda: [Step("s", "login", {"password": rest})],
         }.get(verb, list)()

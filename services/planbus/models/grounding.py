@@ -152,13 +152,6 @@ def is_interrupted(state: State) -> bool:
     return has_message and bool(unfinished_steps(state)) and not why_cannot_continue(state)
 
 
-def awaits_child(state: State) -> bool:
-    """A child run goes on whatever a revision says. Only the end of this run stops it."""
-    steps = steps_of(state)
-    running = (steps.get(key.partition("[")[0]) for key in running_steps(state))
-    return any(step and step.app for step in running)
-
-
 def may_answer(state: State) -> bool:
     """Whether a reply in words would be the run's answer."""
     if unresolved_failures(state) or why_cannot_answer_yet(state) or is_interrupted(state):

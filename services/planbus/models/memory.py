@@ -161,9 +161,16 @@ def _turns(messages: Sequence[Message]) -> list[_Entry]:
 def _effects(state: State) -> list[_Entry]:
     """The latest come first, and those that were undone last."""
     names = {tool.pool: name for name, tool in state.tools.items()}
+    # A thread's earlier calls are shown as turns. Seen twice, they draw a small model from the message.
+    as_turns = {call.tool for call in state.past_calls if call.result is not None}
+    effects = [
+        it
+        for it in state.effects
+        if it.needs_again or it.fate != "took_effect" or names.get(it.pool) not in as_turns
+    ]
     return [
         _Entry(names.get(it.pool, it.pool), [it.args, *it.within] if it.within else it.args, FATES[it.fate])
-        for it in sorted(state.effects, key=lambda it: it.fate != "undone")[::-1]
+        for it in sorted(effects, key=lambda it: it.fate != "undone")[::-1]
     ]
 
 

@@ -128,8 +128,6 @@ def _calls(
         raise InvalidReply(f"{own[0][0]} must be the only call of a reply.")
     if own:
         return _READERS[own[0][0]](own[0][1], state)
-    if grounding.is_interrupted(state) and grounding.awaits_child(state):
-        raise InvalidReply(f"another agent is still at work, and would go on. Call {KEEP} or {CANCEL}.")
     if plans and len(calls) > 1:
         raise InvalidReply(f"{PLAN} must be the only call of a reply. Put every step in it.")
     if plans:
@@ -235,8 +233,6 @@ def _continue(state: State, reply: str | None = None) -> Continue:
 def _cancel(args: Written, state: State) -> WireIntent:
     """A call that is running cannot be taken back, so the model answers once that has ended."""
     reply = _sentence(args, "reply")
-    if grounding.awaits_child(state):
-        return GiveUp("the user cancelled the request", reply)
     return Propose({"steps": []}) if grounding.running_steps(state) else _answer(reply, state)
 
 

@@ -24,6 +24,7 @@ class OpenQuestion(Wait):
     # Who asks: a task, a child run whose question this repeats, or with neither the run itself.
     task: Task | None = None
     child: Child | None = None
+    response: Verdict | Reply | None = None
 
     def cancel(self, *, ending: bool) -> e.Event | None:
         # Undos go on after a stop. They need the unknown outcomes resolved, and a child asks about its own.
@@ -64,7 +65,9 @@ class Questions(dict[str, Question]):
         run.waits.add(wait)
 
     def on_forwarded(self, run: BaseRun, event: e.WordPassed) -> None:
-        run.waits.set_needs_person(run.waits.of(OpenQuestion)[event.word.question], False)
+        wait = run.waits.of(OpenQuestion)[event.word.question]
+        wait.response = event.word
+        run.waits.set_needs_person(wait, False)
 
     def on_closed(self, run: BaseRun, planning: Planning, event: e.QuestionClosed) -> None:
         question, wait = self.pop(event.question), run.waits.of(OpenQuestion)[event.question]

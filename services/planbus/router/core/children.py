@@ -86,7 +86,9 @@ def _result(turn: Turn, child: Child, outcome: Outcome) -> CallResult:
         if (size := len(msgspec.json.encode(outcome.answer))) <= (most := turn.limits.value_bytes):
             return Returned(call=call, value=outcome.answer)
         failure = Failure(Code.TOO_LARGE, f"its answer is {size} bytes, and limits.value_bytes is {most}")
-    elif outcome.status is RunStatus.CANCELLED and turn.run.stop and effects != "unknown":
+    elif outcome.status is RunStatus.CANCELLED and (
+        turn.run.stop and effects != "unknown" or child.dropped and effects == "none"
+    ):
         return Failed(call=call, failure=Failure(Code.CANCELLED, error.message), took_effect="no")
     else:
         left = " with side effects that stand" if effects == "some" else ""
@@ -108,7 +110,7 @@ def _relay(turn: Turn, child: Child, report: ChildReport) -> None:
             copy = e.QuestionClosed(question=ours, how=end.how, by=end.by, value=end.value, reason=end.reason)
             turn.emit(copy)
     # A cancel is on its way to a child that does not know of it, and no approval may overtake that.
-    if run.end or not child.active or (run.stop and not child.reported.stopping):
+    if run.end or not child.active or ((run.stop or child.dropped) and not child.reported.stopping):
         return
     for question in report.questions:
         if question.id not in child.questions:

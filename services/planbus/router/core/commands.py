@@ -10,13 +10,25 @@ from planbus.common.json_values import digest
 from planbus.router.core import parent_link
 from planbus.runs.fills import Fill
 from planbus.runs.private import is_private
+from planbus.runs.questions import OpenQuestion
 from planbus.runs.state import Run
 from planbus.runs.tasks import InFlightCall
 from planbus.runs.views import outcome_of
 from planbus_schemas import events as e
-from planbus_schemas.codes import RunStatus
+from planbus_schemas.codes import Reason, RunStatus
 from planbus_schemas.facts import Dispute
-from planbus_schemas.messages import Call, Cancel, ChildAllowance, Consult, Delete, Host, Inbound, Interrupt
+from planbus_schemas.messages import (
+    Call,
+    Cancel,
+    ChildAllowance,
+    Consult,
+    Delete,
+    Host,
+    Inbound,
+    Interrupt,
+    Reply,
+    Verdict,
+)
 from planbus_schemas.outcomes import Outcome, Question, Summary
 from planbus_schemas.plans import Limits
 
@@ -116,6 +128,7 @@ _RESENT_AFTER_RESTORE = (
     e.RunStarted,
     e.Consulted,
     e.WordPassed,
+    e.ChildDropped,
     e.AllowanceGiven,
     e.RunEnded,
     e.QuestionClosed,
@@ -160,8 +173,11 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                 if run.assumptions.watchers:
                     yield Unwatch()
                 yield outcome_of(run)
-            case e.PlanAccepted() | e.Spent() | e.Reconsidering() | e.Continued() | e.Concluded():
+            case e.Spent() | e.Reconsidering() | e.Concluded():
                 pass
+            case e.PlanAccepted() | e.Continued():
+                for wait in run.waits.of(OpenQuestion).values() if run.submission.thread else ():
+                    yield from _forward(run, wait.response) if wait.response else ()
             case e.Consulted() | e.Filling():
                 if run.planning.consult is event or ((fill := run.fills.get(event.request)) and fill.active):
                     yield Send(event.pool, Consult(id=event.request))
@@ -186,9 +202,11 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                     name = f"{event.child}-allowance-{given.number}"
                     yield SendToRun(event.child, name, ChildAllowance(allowance=given))
             case e.WordPassed():
-                if (question := run.questions.get(event.word.question)) and question.child:
-                    response = msgspec.structs.replace(event.word, question=question.child.question)
-                    yield SendToRun(question.child.run_id, f"{run.nonce}-{question.id}-word", response)
+                yield from _forward(run, event.word)
+            case e.ChildDropped():
+                if event.child in run.awaited:
+                    cancel = Cancel(by=f"its parent, run {run.id}", interrupt=False)
+                    yield SendToRun(event.child, f"{event.child}-cancel-0", cancel)
             case e.ParentTold():
                 if parent := run.submission.parent:
                     name = f"{run.nonce}-told-{event.standing.number}"
@@ -232,6 +250,14 @@ def commands_after_restore(
         yield Watch(list(run.assumptions.watchers))
     if run.timer_at is not None and (run.calls.in_flight or not run.end):
         yield SetTimer(run.timer_at)
+
+
+def _forward(run: Run, response: Verdict | Reply) -> Iterator[Command]:
+    """A response to a child's question waits until the planner has dealt with the user's message."""
+    question = run.questions.get(response.question)
+    if question and question.child and not run.planning.has_trigger(Reason.MESSAGE):
+        theirs = msgspec.structs.replace(response, question=question.child.question)
+        yield SendToRun(question.child.run_id, f"{run.nonce}-{question.id}-word", theirs)
 
 
 def _to_read(run: Run, event: e.Event) -> list[str]:

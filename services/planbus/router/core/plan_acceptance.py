@@ -198,6 +198,7 @@ def _accept(turn: Turn, plan: Plan) -> None:
         )
         stop(turn, Code.NO_PROGRESS, message, "nothing new")
         return
+    for_message = run.planning.has_trigger(Reason.MESSAGE)
     turn.emit(
         e.PlanAccepted(
             version=run.version + 1,
@@ -209,7 +210,7 @@ def _accept(turn: Turn, plan: Plan) -> None:
         )
     )
     if run.version > 1:
-        cancel_dropped(turn)
+        cancel_dropped(turn, for_message=for_message)
     elif run.fork.event and turn.has_planner:
         for trigger in run.fork.event.unseen:
             reconsider(turn, trigger, "the source's planner had not seen it")
@@ -224,7 +225,7 @@ def _keeps(task: Task | None, step: Step) -> bool:
     return task.tolerated or task.status not in (StepStatus.FAILED, StepStatus.CANCELLED)
 
 
-def cancel_dropped(turn: Turn) -> None:
+def cancel_dropped(turn: Turn, *, for_message: bool) -> None:
     """After a revision or an answer, void the questions of dropped steps and withdraw their items' calls."""
     run = turn.run
     turn.void(run.questions.plan_review)
@@ -237,6 +238,23 @@ def cancel_dropped(turn: Turn) -> None:
         return bool(fan and fan.halted and sent.task.attempts == 1)
 
     turn.withdraw_queued(unwanted, "revised")
+    if for_message and run.awaited:
+        _drop_children(turn)
+
+
+def _drop_children(turn: Turn) -> None:
+    """A child run may have its side effects still before it, and the user has taken back the request."""
+    run = turn.run
+    wanted = {
+        *run.listed,
+        *roots(run.answer),
+        *(key for it in run.listed.values() for key in dependencies(it)),
+    }
+    for child in list(run.awaited.values()):
+        if not child.dropped and (run.planning.conclusion or child.task.root.key not in wanted):
+            turn.emit(e.ChildDropped(child=child.id))
+            for question in [] if child.reported.stopping else list(child.questions.values()):
+                turn.void(question)
 
 
 def begin_fork(

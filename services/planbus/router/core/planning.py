@@ -128,8 +128,9 @@ def _conclude(turn: Turn, answer: Answer) -> None:
     if unfounded:
         plan_acceptance.reject(turn, unfounded, answer)
     else:
+        for_message = turn.run.planning.has_trigger(Reason.MESSAGE)
         turn.emit(e.Concluded(answer=answer.value))
-        plan_acceptance.cancel_dropped(turn)
+        plan_acceptance.cancel_dropped(turn, for_message=for_message)
 
 
 def _continue(turn: Turn, reply: str | None) -> None:
