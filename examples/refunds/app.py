@@ -78,10 +78,11 @@ def reverse(key: str) -> None:
 
 
 @app.tool(effect="irreversible")
-def notify(email: str, text: str) -> None:
-    """Send the customer an email."""
-    if "@" not in email:
-        raise ToolError(f'"{email}" is no email address')
+def notify(order: int, text: str, ctx: SyncContext) -> None:
+    """Send an email to the address on an order."""
+    with transaction() as db:
+        if "@" not in (email := own_order(db, order, ctx).email):
+            raise ToolError(f'"{email}" is no email address')
 
 
 @app.planner
@@ -111,7 +112,7 @@ def plan(state: State) -> Intent:
     steps = [
         find,
         Step(pay, "refund", {"order": order, "usd": usd}, after=[find.id], undo=undo),
-        Step(f"mail_{order}", "notify", {"email": f"${{{find.id}.email}}", "text": text}, after=[pay]),
+        Step(f"mail_{order}", "notify", {"order": order, "text": text}, after=[pay]),
     ]
     return Plan(steps, answer=text)
 

@@ -8,8 +8,10 @@ from planbus.testing import simulate
 from planbus_schemas.intents import Message
 from support.scripted import Scripted, ask, call, text_of
 
+WANTED, UNWANTED = {"kind": "question"}, {"kind": "cancellation"}
 
-def talk(*replies, first="Refund order 17", apps=None, **settings):
+
+def talk(*replies, first="Refund order 17", **settings):
     app, model = App(), Scripted(*replies)
 
     @app.tool(effect="read")
@@ -55,7 +57,7 @@ def test_another_call_replaces_the_pending_one():
 
 
 def test_the_model_may_reply_and_keep_the_pending_call():
-    run, model = talk(call("refund", number=17), call("keep_request", reply="Soon."), "Refunded.")
+    run, model = talk(call("refund", number=17), "Soon.", WANTED, "Refunded.")
     [question] = run.questions
     assert (run.send("How long?").questions, run.messages[-1].content) == ([question], "Soon.")
     assert (run.approve().outcome.reply, paid(run)) == ("Refunded.", [17])
@@ -63,7 +65,7 @@ def test_the_model_may_reply_and_keep_the_pending_call():
 
 
 def test_the_model_may_cancel_it():
-    run, _ = talk(call("refund", number=17), call("cancel_request", reply="All right."))
+    run, _ = talk(call("refund", number=17), "It is on its way.", UNWANTED, "All right.")
     assert (run.send("Never mind").outcome.reply, run.status, run.questions, paid(run)) == (
         "All right.",
         "succeeded",
@@ -72,10 +74,15 @@ def test_the_model_may_cancel_it():
     )
 
 
-def test_words_alone_neither_pay_nor_drop_a_pending_call():
-    run, _ = talk(
-        call("refund", number=17), "Fine.", "Fine.", call("keep_request", reply="Going on."), "Done."
-    )
+@pytest.mark.parametrize(("kind", "refunded"), [(WANTED, [17]), (UNWANTED, [])])
+def test_a_look_up_is_answered_at_once_and_drops_only_what_the_user_took_back(kind, refunded):
+    run, _ = talk(call("refund", number=17), call("order", number=18), kind, "It was 180.", "Refunded.")
+    assert run.send("What about 18?").messages[-1].content == "It was 180."
+    assert paid(run.approve() if run.questions else run) == refunded
+
+
+def test_an_unclear_model_neither_pays_nor_drops_a_pending_call():
+    run, _ = talk(call("refund", number=17), "Fine.", "Who knows?", "Going on.", WANTED, "Done.")
     assert (run.send("Hm").messages[-1].content, paid(run.approve())) == ("Fine.", [])
     assert (run.send("Go on").outcome.reply, paid(run)) == ("Done.", [17])
 

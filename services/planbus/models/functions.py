@@ -12,7 +12,6 @@ from planbus_schemas.intents import State
 from planbus_schemas.tools import ToolSpec
 
 PLAN, ASK, GIVE_UP, FIND_TOOLS, VIEW = "plan", "ask_user", "no_matching_function", "find_tools", "view_result"
-KEEP, CANCEL = "keep_request", "cancel_request"
 #: The argument by which a model says that it means to repeat a call.
 AGAIN = "again"
 
@@ -31,12 +30,6 @@ GIVE_UP_FUNCTION = Function(
     "The request is about something that no function here does.",
     object_schema({}, {"reason": _TEXT}),
 )
-KEEP_FUNCTION = Function(
-    KEEP, "Reply to the user, who still wants the pending calls.", object_schema({"reply": _TEXT})
-)
-CANCEL_FUNCTION = Function(
-    CANCEL, "Reply to the user, who no longer wants the pending calls.", object_schema({"reply": _TEXT})
-)
 FIND_TOOLS_FUNCTION = Function(
     FIND_TOOLS, "Find more functions, by name or by what they do.", object_schema({"query": _TEXT})
 )
@@ -54,7 +47,7 @@ class Names:
         targets = [("tool", name) for name in state.tools] + [("app", name) for name in state.apps]
         # A name that is valid as it stands is never changed for another's sake.
         targets.sort(key=lambda target: (valid_name(target[1]) != target[1], target[0] == "app", target[1]))
-        taken = {PLAN, ASK, GIVE_UP, FIND_TOOLS, VIEW, KEEP, CANCEL}
+        taken = {PLAN, ASK, GIVE_UP, FIND_TOOLS, VIEW}
         self._functions = {target: _unique(target[1], taken) for target in targets}
         self._targets = {function: target for target, function in self._functions.items()}
 

@@ -146,10 +146,18 @@ def _all_failed(key: str, count: int, state: State) -> bool:
     return all(f"{key}[{index}]" in state.failures for index in range(count))
 
 
+def has_new_message(state: State) -> bool:
+    return any(trigger.reason is Reason.MESSAGE for trigger in state.triggers)
+
+
 def is_interrupted(state: State) -> bool:
-    """Whether the user has written while the plan still had work to do."""
-    has_message = any(trigger.reason is Reason.MESSAGE for trigger in state.triggers)
-    return has_message and bool(unfinished_steps(state)) and not why_cannot_continue(state)
+    """Whether the user has written, or a look-up for them has ended, while the plan still has work to do."""
+    has_looked = bool(state.thread) and any(it.reason is Reason.OBSERVATION for it in state.triggers)
+    return (
+        (has_new_message(state) or has_looked)
+        and bool(unfinished_steps(state))
+        and not why_cannot_continue(state)
+    )
 
 
 def may_answer(state: State) -> bool:

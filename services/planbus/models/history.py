@@ -30,6 +30,7 @@ _FRAME_BYTES = 80
 _UNFINISHED: dict[StepStatus | None, str] = {
     StepStatus.RUNNING: system_prompt.RUNNING,
     StepStatus.WAITING: system_prompt.WAITING,
+    StepStatus.CANCELLED: system_prompt.CANCELLED,
 }
 
 

@@ -15,10 +15,8 @@ from planbus.models.coercion import coerced
 from planbus.models.functions import (
     AGAIN,
     ASK,
-    CANCEL,
     FIND_TOOLS,
     GIVE_UP,
-    KEEP,
     PLAN,
     VIEW,
     VIEW_FUNCTION,
@@ -84,14 +82,15 @@ def _text(text: str, state: State) -> WireIntent:
             raise InvalidReply(
                 "a call was written as text. Make it as a function call, or answer without it."
             )
-    if not grounding.is_interrupted(state):
-        return _answer(text, state)
-    if not any(has_effect(msgspec.to_builtins(step), state) for step in grounding.unfinished_steps(state)):
-        return Continue(cut(text, _SENTENCE_BYTES))
-    # Words do not say whether the pending calls are still wanted. If the model will not, they stay on hold.
-    if state.rejected:
-        return Ask(cut(text, _SENTENCE_BYTES))
-    raise InvalidReply(f"calls are pending. Give this reply to {KEEP} or to {CANCEL}.")
+    return Continue(text) if grounding.is_interrupted(state) else _answer(text, state)
+
+
+def without_pending(reply: str, state: State) -> WireIntent:
+    """Drops what has not started. A call that is running stays, so the model answers once that has ended."""
+    with suppress(InvalidReply):
+        if reply:
+            return _answer(reply, state)
+    return Propose({"steps": []})
 
 
 def _answer(text: str, state: State) -> Answer | GiveUp:
@@ -121,10 +120,7 @@ def _calls(
     names = Names(in_scope(state))
     own = [(name, args) for name, args in calls if name in _READERS]
     plans = [args for name, args in calls if name == PLAN]
-    if len(own) < len(calls):
-        # Other calls replace the pending ones in any case.
-        calls, own = ([it for it in each if it[0] != CANCEL] for each in (calls, own))
-    if own and own[0][0] in (ASK, GIVE_UP, KEEP) and len(own) < len(calls):
+    if own and own[0][0] in (ASK, GIVE_UP) and len(own) < len(calls):
         raise InvalidReply(f"{own[0][0]} must be the only call of a reply.")
     if own:
         return _READERS[own[0][0]](own[0][1], state)
@@ -224,16 +220,10 @@ def _ids_as_text(steps: list[Written], answer: Any) -> list[str]:
     return problems
 
 
-def _continue(state: State, reply: str | None = None) -> Continue:
+def _continue(state: State) -> Continue:
     if why := grounding.why_cannot_continue(state):
         raise InvalidReply(why)
-    return Continue(reply)
-
-
-def _cancel(args: Written, state: State) -> WireIntent:
-    """A call that is running cannot be taken back, so the model answers once that has ended."""
-    reply = _sentence(args, "reply")
-    return Propose({"steps": []}) if grounding.running_steps(state) else _answer(reply, state)
+    return Continue()
 
 
 def _gave_up(reason: str, state: State) -> GiveUp:
@@ -264,8 +254,6 @@ def _sentence(args: Written, key: str) -> str:
 _READERS: dict[str, Callable[[Written, State], WireIntent | Lookup]] = {
     ASK: lambda args, state: Ask(_sentence(args, "question")),
     GIVE_UP: lambda args, state: _gave_up(_sentence(args, "reason") if args else "No tool fits.", state),
-    KEEP: lambda args, state: _continue(state, _sentence(args, "reply")),
-    CANCEL: _cancel,
     FIND_TOOLS: lambda args, state: FindTools(_sentence(args, "query")),
     VIEW: _view,
 }

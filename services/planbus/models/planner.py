@@ -10,6 +10,7 @@ from typing import Any
 from planbus.common.cost import COST_METER, CostMeter, total_cost
 from planbus.common.json_values import compact
 from planbus.common.text import listing, preview
+from planbus.models import interruptions
 from planbus.models.blanks import Blanks
 from planbus.models.calling import Model
 from planbus.models.chat import Chat, InvalidReply, ModelError, Prompt, PromptTooLong, Reply, TextSink
@@ -18,7 +19,7 @@ from planbus.models.filling import Declined, fill_prompt, read_filled
 from planbus.models.grounding import awaiting_reads, may_answer
 from planbus.models.guidance import MEMORY_TOKENS, TOOL_TOKENS, Guidance, Planning, guidance_of
 from planbus.models.lookups import LOOKUPS, Lookup
-from planbus.models.parsing import parse
+from planbus.models.parsing import parse, without_pending
 from planbus.models.prompt import planning_prompt, search_before_giving_up
 from planbus.models.scope import in_scope
 from planbus.models.secrets import (
@@ -188,9 +189,27 @@ class _ModelSession:
 
 
 async def _consult(state: State, session: _ModelSession, sink: TextSink | None = None) -> WireIntent:
-    """An approver's note may steer a plan. Text for the user is generated again, without the note."""
     if plan := awaiting_reads(state):
         return Propose(plan_data(plan))
+    intent = await _ask_safely(state, session, sink)
+    if not interruptions.leaves_pending_open(intent, state):
+        return intent
+    question = partial(interruptions.classifying_prompt, RedactedState(state).state())
+    wanted = interruptions.is_still_wanted(await session.ask(question))
+    if isinstance(intent, Propose):
+        return interruptions.with_pending(intent, state) if wanted else intent
+    if wanted:
+        return intent
+    if wanted is None:
+        # Nothing starts and nothing is dropped until the user's next message.
+        return Ask(_words(intent) or "")
+    # Its words may have said that the calls will be made.
+    second = await _ask_safely(interruptions.as_cancelled(state), session, None)
+    return without_pending(second.reply or "", state) if isinstance(second, Continue) else second
+
+
+async def _ask_safely(state: State, session: _ModelSession, sink: TextSink | None) -> WireIntent:
+    """An approver's note may steer a plan. Text for the user is generated again, without the note."""
     intent = await _ask(state, session, Draft(sink) if sink and may_answer(state) else None)
     if not (words := _words(intent)):
         return intent

@@ -37,14 +37,12 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
     history = history_of(
         state, names, budget, planning, paragraphs(notes), "" if is_guided else system_prompt.AFTER_GOAL
     )
-    is_interrupted = grounding.is_interrupted(state)
     can_continue = bool(grounding.unfinished_steps(state)) and not grounding.why_cannot_continue(state)
-    is_paused = can_continue and not is_interrupted
+    is_paused = can_continue and not grounding.is_interrupted(state)
     again = _was_stopped_for_repeat(state)
 
     # In a thread, words alone ask or decline. Given `ask_user`, a model parks the run even for a greeting.
     offered = [] if state.thread else [functions.ASK_FUNCTION, functions.GIVE_UP_FUNCTION]
-    offered += [functions.KEEP_FUNCTION, functions.CANCEL_FUNCTION] * is_interrupted
     if planning != "stepwise" or is_paused:
         offered.append(functions.plan_function(detailed=planning == "ahead" or bool(examples), again=again))
     offered += [functions.FIND_TOOLS_FUNCTION] * bool(tools.hidden)
@@ -57,7 +55,6 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
     offered += [functions.VIEW_FUNCTION] * (not history.complete)
     system = [
         system_prompt.RULES,
-        system_prompt.IN_THREAD * bool(state.thread),
         system_prompt.AHEAD * (planning == "ahead"),
         guidance.instructions,
         _signatures(state, tools, guidance, names) if planning == "ahead" else "",
@@ -66,7 +63,6 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
         [
             memory.events(state, budget // 4),
             system_prompt.PAUSED * is_paused,
-            system_prompt.INTERRUPTED * is_interrupted,
             system_prompt.DISPUTE * is_dispute,
         ]
     )

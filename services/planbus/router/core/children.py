@@ -82,13 +82,13 @@ def on_report(turn: Turn, report: ChildReport) -> None:
 
 def _result(turn: Turn, child: Child, outcome: Outcome) -> CallResult:
     call, error, effects = child.call.call, outcome.error, child.reported.effects
+    # A planner that dropped it is told of any side effects that it leaves.
+    is_expected = effects != "unknown" if turn.run.stop else child.dropped and effects == "none"
     if error is None:
         if (size := len(msgspec.json.encode(outcome.answer))) <= (most := turn.limits.value_bytes):
             return Returned(call=call, value=outcome.answer)
         failure = Failure(Code.TOO_LARGE, f"its answer is {size} bytes, and limits.value_bytes is {most}")
-    elif outcome.status is RunStatus.CANCELLED and (
-        turn.run.stop and effects != "unknown" or child.dropped and effects == "none"
-    ):
+    elif outcome.status is RunStatus.CANCELLED and is_expected:
         return Failed(call=call, failure=Failure(Code.CANCELLED, error.message), took_effect="no")
     else:
         left = " with side effects that stand" if effects == "some" else ""

@@ -1,0 +1,76 @@
+"""What becomes of pending side effects when the user writes, and the model makes no others in their place.
+
+"It is on its way" and "All right, I won't" are both just text. A small model cannot be brought to add a
+function call that says which it means, but it can classify the user's message in a request of its own.
+"""
+
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from planbus.models import grounding
+from planbus.models.chat import InvalidReply, Prompt, Reply
+from planbus.models.guidance import Guidance
+from planbus.models.json_extraction import extract
+from planbus.models.previews import shown
+from planbus.models.quoting import BYTES_PER_TOKEN, data, paragraphs
+from planbus.models.steps import has_effect
+from planbus_schemas.codes import Reason, StepStatus
+from planbus_schemas.intents import Continue, Message, Propose, State, WireIntent
+
+#: For each kind of message, whether the request still stands after it.
+_KINDS = {"question": True, "thanks": True, "agreement": True, "correction": False, "cancellation": False}
+_SCHEMA = {
+    "type": "object",
+    "properties": {"kind": {"type": "string", "enum": list(_KINDS)}},
+    "required": ["kind"],
+    "additionalProperties": False,
+}
+_SYSTEM = (
+    'Classify the user\'s last message. "Stop" and "never mind" are cancellations. '
+    f'Reply with JSON: {{"kind": "{" or ".join(_KINDS)}"}}'
+)
+_MAX_MESSAGES = 8
+
+
+def leaves_pending_open(intent: WireIntent, state: State) -> bool:
+    """Whether the intent is only words or reads, while a message has halted a side effect."""
+    pending = [msgspec.to_builtins(step) for step in grounding.unfinished_steps(state)]
+    if not (grounding.has_new_message(state) and any(has_effect(step, state) for step in pending)):
+        return False
+    if isinstance(intent, Propose):
+        return grounding.is_interrupted(state) and not any(
+            has_effect(it, state) for it in intent.plan["steps"]
+        )
+    return isinstance(intent, Continue) and bool(intent.reply)
+
+
+def classifying_prompt(state: State, guidance: Guidance) -> Prompt:
+    each = guidance.memory_tokens * BYTES_PER_TOKEN // (2 * _MAX_MESSAGES)
+    count = sum(trigger.reason is Reason.MESSAGE for trigger in state.triggers)
+    own = state.messages[state.messages_before :]
+    before = (f"{it.role}: {shown(it.content, each)}" for it in own[:-count][-_MAX_MESSAGES:])
+    last = (shown(it.content, each) for it in own[-count:][-_MAX_MESSAGES:])
+    parts = [data("The request, and what was said since:", before), data("The last message:", last)]
+    return Prompt(_SYSTEM, [Message("user", paragraphs(parts))], _SCHEMA)
+
+
+def is_still_wanted(reply: Reply) -> bool | None:
+    with suppress(InvalidReply):
+        return _KINDS[extract(reply, lambda found: str(found.get("kind")) in _KINDS)["kind"]]
+    return None
+
+
+def with_pending(reads: Propose, state: State) -> Propose:
+    """The reads are observed, so that the user's question is answered without waiting for the rest."""
+    pending = {step.id: msgspec.to_builtins(step) for step in grounding.unfinished_steps(state)}
+    added = [step | {"observe": True} for step in reads.plan["steps"] if step["id"] not in pending]
+    return Propose({"steps": [*pending.values(), *added]})
+
+
+def as_cancelled(state: State) -> State:
+    """The state as the model is to see it once the user has taken the request back."""
+    running = {key.partition("[")[0] for key in grounding.running_steps(state)}
+    pending = (step.id for step in grounding.unfinished_steps(state) if step.id not in running)
+    return replace(state, statuses=state.statuses | dict.fromkeys(pending, StepStatus.CANCELLED))
