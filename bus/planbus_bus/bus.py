@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from planbus_bus.access.login import Login
@@ -174,6 +174,15 @@ class Bus:
         return roster.alive()
 
 
+async def _close_off_loop(close: Callable[[], None]) -> None:
+    try:
+        closing = asyncio.get_running_loop().run_in_executor(None, close)
+    except RuntimeError:
+        # The interpreter is exiting, and starts no more threads.
+        return close()
+    await closing
+
+
 @asynccontextmanager
 async def open_bus(
     url: str | None,
@@ -200,7 +209,7 @@ async def open_bus(
             connection = Connection(address, name, problems=problems)
         else:
             lease = await asyncio.to_thread(join)
-            stack.push_async_callback(asyncio.to_thread, lease.close)
+            stack.push_async_callback(_close_off_loop, lease.close)
 
             def revive() -> Address:
                 lease.ensure()

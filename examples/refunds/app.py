@@ -26,6 +26,8 @@ from planbus import (
 app = App("refunds")
 
 SCHEMA = Path(__file__).with_name("shop.sql").read_text()
+REFUSAL = r"\b(never mind|cancel|stop|don't|do not)\b|^no\W*$"
+STARTED = ("running", "succeeded", "unknown")
 
 
 class Order(BaseModel):
@@ -95,11 +97,13 @@ def plan(state: State) -> Intent:
     # Each message of this run may correct the ones before it.
     said = [each.content.lower() for each in state.messages[state.messages_before :] if each.role == "user"]
     order = latest(r"(?:order #?|^#?)([0-9]{1,9})\b(?! usd)", said)
-    if re.search(r"\b(never mind|cancel|stop|don't|do not)\b|^no\W*$", said[-1]):
-        paid = any(key.startswith("pay_") for key in state.results)
-        return Continue("It is too late to stop that.") if paid else Answer("All right, I will leave it.")
-    if state.reason == "message" and state.plan and not re.search(r"[0-9]", said[-1]):
-        return Continue("I am still working on it.")
+    if state.reason == "message" and state.plan:
+        if any(key.startswith("pay_") and now in STARTED for key, now in state.statuses.items()):
+            return Continue("That refund is already being made.")
+        if said[-1].endswith("?") or not (re.search(r"[0-9]", said[-1]) or re.search(REFUSAL, said[-1])):
+            return Continue("I am still working on it.")
+    if re.search(REFUSAL, said[-1]):
+        return Answer("All right, I will leave it.")
     wants_refund = any("refund" in each for each in said)
     if order is None:
         return Ask("Which order?") if wants_refund else Answer("Hello! I can look up an order, or refund it.")

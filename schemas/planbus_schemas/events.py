@@ -336,6 +336,12 @@ class LateResult(_Event, tag="late_result", kw_only=True):
     result: CallResult
 
 
+class StepDropped(_Event, tag="step_dropped", kw_only=True):
+    """Unwanted after a message: it gets no more calls, and its child run is cancelled."""
+
+    step: str
+
+
 class StepCancelled(_Event, tag="step_cancelled", kw_only=True):
     step: str
 
@@ -378,12 +384,6 @@ class ChildrenSought(_Event, tag="children_sought", kw_only=True):
     """The logs of these child runs are looked for, so that a lost one is not awaited for ever."""
 
     children: list[str]
-
-
-class ChildDropped(_Event, tag="child_dropped", kw_only=True):
-    """After a message of the user's, the planner no longer wants this child run, so it is cancelled."""
-
-    child: str
 
 
 class WordPassed(_Event, tag="word_passed", kw_only=True):
@@ -477,6 +477,7 @@ Event = (
     | OutcomeUnknown
     | SettleFailed
     | LateResult
+    | StepDropped
     | StepCancelled
     | UndoBegan
     | QuestionAsked
@@ -486,7 +487,6 @@ Event = (
     | FillFailed
     | ChildHeard
     | ChildrenSought
-    | ChildDropped
     | WordPassed
     | ParentTold
     | AllowanceGiven

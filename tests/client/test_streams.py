@@ -8,7 +8,7 @@ import pytest
 from pydantic import SecretStr
 
 import planbus
-from planbus import App, Context, ModelPlanner, Retry, SyncContext, ToolError
+from planbus import App, Context, Continue, ModelPlanner, Plan, Retry, Step, SyncContext, ToolError
 from support.chat_app import text_of
 from support.model_server import ModelServer, Says
 from support.proxy import Proxy
@@ -204,3 +204,18 @@ async def test_a_models_answer_is_streamed_and_its_words_after_an_error_are_not(
 
 async def _fail() -> str:
     raise ToolError("the database is on fire")
+
+
+async def test_a_reply_along_the_way_is_not_the_end_of_the_text(client, app):
+    app.planner(
+        lambda state: (
+            Continue("Soon.") if state.plan else Plan([Step("s", "sign", {"text": ""})], answer="${s}")
+        )
+    )
+    async with app.serve():
+        reader = Reader(run := await client.thread("t").send("Sign it"))
+        await eventually(lambda: reader.of("question"))
+        await client.thread("t").send("When?")
+        await reader.shows("Soon.")
+        await run.approve()
+        assert await reader.end() == ""

@@ -3,6 +3,8 @@
 import asyncio
 import multiprocessing
 import secrets
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -97,3 +99,17 @@ def test_errors_are_the_async_clients_and_a_close_ends_every_wait(sync):
 def test_a_server_that_is_not_there_is_reported_at_once():
     with pytest.raises(planbus.Unreachable):
         planbus.connect_sync("nats://127.0.0.1:1")
+
+
+def test_a_client_that_is_left_open_on_the_embedded_server_exits_cleanly():
+    code = "import planbus; client = planbus.connect_sync(); print(client.runs())"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("[]\n", "")
+
+
+def test_an_async_handler_that_calls_its_own_client_fails_and_blocks_nothing(sync):
+    async def count() -> int:
+        return len(sync.runs())
+
+    with sync.serve("count", count):
+        assert "plain `def`" in sync.request("count").failure.message

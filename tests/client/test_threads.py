@@ -5,11 +5,12 @@ import json
 
 import pytest
 
-from planbus import BadInput, Message
+from planbus import BadInput, Continue, Message, Plan, Step
 from planbus.client.submit import submit
 from planbus.hosting.app import definition_of
 from planbus.hosting.roles import Roles, host
 from planbus.runs.conversation import MAX_MESSAGES
+from planbus.testing import simulate
 from planbus_schemas.messages import Submit, ThreadLink
 from support.depot import subjects_in
 from support.parts import stored
@@ -265,3 +266,16 @@ async def test_a_child_runs_approval_counts_only_if_the_planner_still_wants_it(c
     async with chat.serve():
         assert ((await run.result(30)).status, chat.paid) == ("succeeded", paid)
     assert (await run.status()).steps["s17"].status == ("succeeded" if then == "wait" else "cancelled")
+
+
+def test_a_secret_in_a_reply_along_the_way_is_masked(chat):
+    def plan(state):
+        steps = [
+            Step("in", "login", {"password": "hunter22"}),
+            Step("pay", "pay", {"order": 1}, after=["in"]),
+        ]
+        return Continue("I used hunter22.") if state.plan else Plan(steps)
+
+    definition_of(chat).planner = plan
+    with simulate(chat, "Pay", thread="t") as run:
+        assert run.send("How?").messages[-1].content == "I used ***."

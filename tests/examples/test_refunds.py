@@ -12,6 +12,8 @@ from pathlib import Path
 import httpx2
 import pytest
 
+from planbus import Continue, Message, Plan, State
+from planbus.hosting.app import definition_of
 from planbus.testing import simulate
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "refunds"
@@ -63,7 +65,7 @@ async def test_only_the_approved_refund_stands(nats, app):
 
 
 @pytest.mark.parametrize(
-    ("then", "made"), [("No, order 18", [(18, 25, 0)]), ("How long?", [(17, 40, 0)]), ("Never mind", [])]
+    ("then", "made"), [("No, order 18", [(18, 25, 0)]), ("And order 18?", [(17, 40, 0)]), ("Never mind", [])]
 )
 def test_a_message_while_the_refund_waits(app, then, made):
     options = {"principal": {"tenant": "acme"}, "policy": EXAMPLE / "policy.yaml"}
@@ -71,3 +73,9 @@ def test_a_message_while_the_refund_waits(app, then, made):
         if chat.send(then).questions:
             chat.approve()
         assert (chat.status, refunds()) == ("succeeded", made)
+
+
+def test_a_refund_that_has_started_is_not_called_off(app):
+    said = [Message("user", text) for text in ("Refund order 17", "Never mind")]
+    state = State(messages=said, reason="message", plan=Plan([]), statuses={"pay_17": "running"})
+    assert definition_of(app).planner(state) == Continue("That refund is already being made.")

@@ -6,6 +6,7 @@ from planbus.router.core.commands import AdvanceThread, SyncThread
 from planbus.router.core.messages import ThreadMessage
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
+from planbus_schemas.codes import Code
 from planbus_schemas.intents import Answer, Ask, Continue, GiveUp
 from support.story import Story, step
 
@@ -80,3 +81,64 @@ def test_changes_of_mind_do_not_use_up_the_replans():
         wakes(story)
         story.plans(step(f"b{number}", "send"))
     assert story.asking == [("approval", "b2")]
+
+
+def taken_back(first):
+    """The user writes while the step's call is running, and the planner leaves it out."""
+    story = in_thread(first)
+    arrives(story)
+    wakes(story)
+    story.withdrawals_finish(started=story.in_flight)
+    story.decides(Answer("All right."))
+    return story
+
+
+def test_a_step_that_was_taken_back_gets_no_fallback_and_its_failure_fails_nothing():
+    story = taken_back(step("a", "write", fallbacks=[{"tool": "erase"}]))
+    story.fails("a")
+    assert (story.ending, len(story.sent)) == (("succeeded", "All right."), 1)
+
+
+@pytest.mark.parametrize(("took_effect", "asking"), [("no", []), ("maybe", [("unknown_outcome", "a")])])
+def test_nor_is_it_retried_and_a_doubt_about_it_is_not_passed_over(took_effect, asking):
+    story = taken_back(step("a", "put"))
+    story.fails("a", Code.RETRY, took_effect)
+    story.wait(60)
+    assert (len(story.sent), story.asking, bool(story.run.end)) == (1, asking, not asking)
+
+
+def test_nor_are_the_items_of_a_for_each():
+    story = taken_back(step("a", "put", {"n": "${item}"}, for_each=[1, 2]))
+    story.returns("a[0]")
+    story.fails("a[1]", Code.RETRY)
+    assert (story.ending, len(story.sent)) == (("succeeded", "All right."), 2)
+
+
+def test_a_tools_question_is_dropped_with_its_step():
+    story = in_thread(step("a", "write"))
+    story.asks("a")
+    arrives(story)
+    wakes(story)
+    story.decides(Answer("All right."))
+    assert (story.ending, story.asking) == (("succeeded", "All right."), [])
+
+
+def test_a_later_plan_cannot_wait_for_a_step_that_was_taken_back():
+    story = taken_back(step("a", "write"))
+    arrives(story)
+    wakes(story)
+    story.plans(step("b", after=["a"]))
+    assert "was dropped" in story.last(e.PlanRejected).problems[0].message
+
+
+def test_a_step_that_failed_after_it_was_taken_back_is_no_failure_to_the_planner_and_can_be_planned_anew():
+    story = in_thread(first := step("a", "write"))
+    arrives(story)
+    wakes(story)
+    story.withdrawals_finish(started=["a"])
+    story.plans(step("b"))
+    story.fails("a")
+    story.returns("b")
+    assert (story.consulting, story.state.failures) == ("finished", {})
+    story.plans(first)
+    assert story.in_flight == ["a"]

@@ -63,6 +63,8 @@ class Session:
 
         if self._pid != os.getpid():
             raise BadInput("This was opened before the process forked. Open it again here.")
+        if threading.current_thread() is self._thread:
+            raise BadInput("An async function that this client serves cannot call it. Make it a plain `def`.")
         with self._lock:
             if self._closed:
                 raise BadInput(_CLOSED)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import AsyncIterable, Callable, Coroutine, Generator, Iterator
-from contextlib import AbstractContextManager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from planbus.client.background import Background, Session
@@ -128,21 +128,22 @@ class SyncSubscription:
     def __init__(self, background: Background, subscription: Subscription[Any]) -> None:
         self._background, self._subscription = background, subscription
         self._session = background.session()
-        self._entered = self._session.enter(subscription)
+        self._stack = ExitStack()
 
     @property
     def missed(self) -> int:
         return self._subscription.missed
 
     def __enter__(self) -> Self:
-        self._entered.__enter__()
+        self._stack.enter_context(self._session.enter(self._subscription))
         return self
 
     def __exit__(self, *details: Any) -> None:
-        self._entered.__exit__(*details)
+        self._stack.__exit__(*details)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._session.iterate(self._subscription)
+        # A generator, so that the client stays open for as long as the loop lasts.
+        yield from self._session.iterate(self._subscription)
 
     def __next__(self) -> Any:
         try:
@@ -183,13 +184,15 @@ class SyncClient(_Wrapper[Client]):
     def subscribe(self, *topics: str, **options: Any) -> SyncSubscription:
         return SyncSubscription(self._background, self._current()[1].subscribe(*topics, **options))
 
-    def serve(self, name: str, fn: Callable[..., Any], **options: Any) -> AbstractContextManager[None]:
+    @contextmanager
+    def serve(self, name: str, fn: Callable[..., Any], **options: Any) -> Iterator[None]:
         session = self._background.session()
 
         async def make() -> Any:
             return session.client.serve(name, fn, **options)
 
-        return session.enter(session.call(make))
+        with session.enter(session.call(make)):
+            yield
 
     thread = _giving_thread(Client.thread)
     submit = _giving_run(Client.submit)

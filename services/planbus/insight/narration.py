@@ -65,8 +65,8 @@ def _line(run: Run, event: e.Event, at: float) -> str | None:
             return f"{event.step}: asks the tool whether the call took effect"
         case e.Dispatched(child=str(child)):
             return f"{event.step}: starts child run {child} of app {event.pool.partition(':')[0]}"
-        case e.ChildDropped():
-            return f"child run {event.child} is no longer wanted, and is cancelled"
+        case e.StepDropped():
+            return f"{event.step}: no longer wanted, so it gets no further call"
         case e.Filling():
             model = f" {event.model.partition(',')[0]}" if event.model else ""
             return f"{event.step}: asks the model{model} to fill its arguments"

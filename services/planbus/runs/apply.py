@@ -90,6 +90,8 @@ def _handler_for(event: e.Event) -> _Handler[Any]:
             return _on(event, lambda run, event, at: steps.on_failed(run, event))
         case e.OutcomeUnknown():
             return _on(event, steps.on_unknown)
+        case e.StepDropped():
+            return _on(event, lambda run, event, at: steps.on_dropped(run, event))
         case e.StepCancelled():
             return _on(event, lambda run, event, at: steps.on_cancelled(run, event))
         case e.UndoBegan():
@@ -123,8 +125,6 @@ def _handler_for(event: e.Event) -> _Handler[Any]:
             return _on(event, lambda run, event, at: steps.on_child_report(run, event))
         case e.ChildrenSought():
             return _on(event, lambda run, event, at: run.children.on_polled(run.waits, event, at))
-        case e.ChildDropped():
-            return _on(event, lambda run, event, at: run.children.on_dropped(run.waits, event))
         case e.AllowanceGiven():
             return _on(event, lambda run, event, at: run.children.on_allowance_given(run.waits, event))
         case e.AllowanceReceived():

@@ -27,8 +27,6 @@ class Child(StepWait):
     held: Amounts = field(default_factory=Amounts)
     #: The sequence number of the last allowance that permitted an overdraft.
     overdraft: int = 0
-    #: It has been cancelled, though its parent goes on.
-    dropped: bool = False
 
     @property
     def id(self) -> str:
@@ -66,7 +64,7 @@ class Children(dict[str, Child]):
         if child.active:
             current = not child.allowance or report.account.heard >= child.allowance.number
             waiting = report.status is RunStatus.WAITING and (
-                report.stopping or not (stopping or child.dropped)
+                report.stopping or not (stopping or child.task.dropped)
             )
             waits.set_needs_person(child, current and waiting)
 
@@ -89,11 +87,6 @@ class Children(dict[str, Child]):
         """A cancel is on its way to each, so only one that was stopping already may still need a person."""
         for child in waits.of(Child).values():
             waits.set_needs_person(child, child.needs_person and child.reported.stopping)
-
-    def on_dropped(self, waits: Waits, event: e.ChildDropped) -> None:
-        child = self[event.child]
-        child.dropped = True
-        waits.set_needs_person(child, child.needs_person and child.reported.stopping)
 
     def rebalance(self, child: Child) -> None:
         """After any change to what a child was given or has reported. One that has ended holds nothing."""

@@ -28,7 +28,9 @@ _ENDED = (StepStatus.SUCCEEDED, StepStatus.FAILED, StepStatus.UNDONE)
 
 def said_in(run: Run, mask: Mask) -> list[Message]:
     """The conversation, and how it ended. It is masked, as a later run cannot know what was secret."""
-    messages = [Message(each.role, mask.results.text(each.content)) for each in run.planning.conversation]
+    # What the user wrote stays, since a planner may have to repeat it.
+    masks = {"user": mask.results, "assistant": mask}
+    messages = [Message(it.role, masks[it.role].text(it.content)) for it in run.planning.conversation]
     if not run.submission.goal and run.plan_goal:
         messages.insert(len(run.submission.messages), Message("user", run.plan_goal))
     if run.end:

@@ -57,7 +57,8 @@ class Progress:
                 statuses[key] = StepStatus.SUCCEEDED
             else:
                 del results[key]
-                if task.failure and task.status in (StepStatus.FAILED, StepStatus.UNKNOWN):
+                is_moot = task.dropped and task.tolerated
+                if task.failure and task.status in (StepStatus.FAILED, StepStatus.UNKNOWN) and not is_moot:
                     failures[key] = task.failure
                     if task.failure.code is Code.CONTRADICTION and task.took_effect:
                         unexpected[key] = task.value

@@ -158,6 +158,14 @@ def on_settle_failed(run: Run, event: e.SettleFailed) -> None:
         run.calls.remove_in_flight(sent)
 
 
+def on_dropped(run: Run, event: e.StepDropped) -> None:
+    task = run.tasks[event.step]
+    task.dropped = task.root.dropped = True
+    if child := run.awaited.get(task.child_id or ""):
+        # Its cancel is on its way.
+        run.waits.set_needs_person(child, child.needs_person and child.reported.stopping)
+
+
 def on_cancelled(run: Run, event: e.StepCancelled) -> None:
     task = run.tasks[event.step]
     run.effects.on_broke_off(task, task.in_flight.call if task.in_flight else None)

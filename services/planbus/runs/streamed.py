@@ -79,7 +79,7 @@ class StreamedText:
             self._texts.keys() & self._calls.keys(), key=lambda it: (self._texts[it].began, it)
         ):
             step, number = self._calls[call]
-            if number < self._since:
+            if number < self._since and not run.end:
                 continue
             if call in run.calls.in_flight and not run.end:
                 # Calls that run together are shown one after the other.
@@ -92,4 +92,6 @@ class StreamedText:
                 and task.last_call.call == call
             ):
                 parts.append(self._texts[call].text)
-        return "".join(parts) or self._interim, bool(run.end) or not parts
+        if run.end or parts:
+            return "".join(parts), bool(run.end)
+        return self._interim, True

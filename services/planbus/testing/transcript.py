@@ -136,6 +136,8 @@ def _step_line(event: e.Event, at: float) -> str | None:
             return f"fill {event.step} again in {_seconds(again - at)}: {event.message}"
         case e.StepReused():
             return f"reuse {event.step}" + ("" if event.whole else f", items {sorted(event.items)}")
+        case e.StepDropped():
+            return f"drop {event.step}"
         case e.StepCancelled():
             return f"cancel {event.step}"
     return None

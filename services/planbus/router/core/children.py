@@ -83,7 +83,7 @@ def on_report(turn: Turn, report: ChildReport) -> None:
 def _result(turn: Turn, child: Child, outcome: Outcome) -> CallResult:
     call, error, effects = child.call.call, outcome.error, child.reported.effects
     # A planner that dropped it is told of any side effects that it leaves.
-    is_expected = effects != "unknown" if turn.run.stop else child.dropped and effects == "none"
+    is_expected = effects != "unknown" if turn.run.stop else child.task.dropped and effects == "none"
     if error is None:
         if (size := len(msgspec.json.encode(outcome.answer))) <= (most := turn.limits.value_bytes):
             return Returned(call=call, value=outcome.answer)
@@ -110,7 +110,7 @@ def _relay(turn: Turn, child: Child, report: ChildReport) -> None:
             copy = e.QuestionClosed(question=ours, how=end.how, by=end.by, value=end.value, reason=end.reason)
             turn.emit(copy)
     # A cancel is on its way to a child that does not know of it, and no approval may overtake that.
-    if run.end or not child.active or ((run.stop or child.dropped) and not child.reported.stopping):
+    if run.end or not child.active or ((run.stop or child.task.dropped) and not child.reported.stopping):
         return
     for question in report.questions:
         if question.id not in child.questions:

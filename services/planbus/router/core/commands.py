@@ -128,7 +128,7 @@ _RESENT_AFTER_RESTORE = (
     e.RunStarted,
     e.Consulted,
     e.WordPassed,
-    e.ChildDropped,
+    e.StepDropped,
     e.AllowanceGiven,
     e.RunEnded,
     e.QuestionClosed,
@@ -203,10 +203,10 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                     yield SendToRun(event.child, name, ChildAllowance(allowance=given))
             case e.WordPassed():
                 yield from _forward(run, event.word)
-            case e.ChildDropped():
-                if event.child in run.awaited:
+            case e.StepDropped():
+                if (task := run.tasks.get(event.step)) and task.dropped and task.child_id in run.awaited:
                     cancel = Cancel(by=f"its parent, run {run.id}", interrupt=False)
-                    yield SendToRun(event.child, f"{event.child}-cancel-0", cancel)
+                    yield SendToRun(task.child_id or "", f"{task.child_id}-cancel-0", cancel)
             case e.ParentTold():
                 if parent := run.submission.parent:
                     name = f"{run.nonce}-told-{event.standing.number}"

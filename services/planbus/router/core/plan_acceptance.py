@@ -11,7 +11,7 @@ from planbus.plans.fields import unchanged
 from planbus.plans.parse import parse_plan
 from planbus.plans.references import dependencies, roots
 from planbus.plans.validate import validate
-from planbus.router.core import budget, repeats
+from planbus.router.core import budget, messages, repeats
 from planbus.router.core.interrupts import reconsider, stop
 from planbus.router.core.turn import Turn
 from planbus.runs.forks.cut import cut
@@ -50,7 +50,7 @@ class _History(Mapping[str, PastStep]):
         if task.status is StepStatus.UNKNOWN:
             return PastStep(task.step, "unknown")
         if task.status in (StepStatus.FAILED, StepStatus.CANCELLED):
-            return PastStep(task.step, "tolerated" if task.tolerated else "failed")
+            return PastStep(task.step, "tolerated" if task.tolerated and not task.dropped else "failed")
         if task.started:
             return PastStep(task.step, "running")
         raise KeyError(step_id)
@@ -70,7 +70,7 @@ def consider(turn: Turn, data: Any, *, checked: bool = False) -> None:
     plan, problems = parse_plan(data, turn.limits)
     if plan is not None:
         problems += validate(plan, _validation_context(turn))
-        problems += _cut_short(run, plan)
+        problems += _cut_short(run, plan) + messages.problems_with_dropped(run, plan)
         if not problems and (run.repeats.made or run.repeats.followed):
             problems += repeats.problems(turn, _fresh(run, plan))
     since = run.planning.proposed_at if run.planning.proposal else turn.now
@@ -222,7 +222,8 @@ def _keeps(task: Task | None, step: Step) -> bool:
     if step.fill and step.why != task.step.why and not task.started:
         # The model fills the arguments from the step's `why`.
         return False
-    return task.tolerated or task.status not in (StepStatus.FAILED, StepStatus.CANCELLED)
+    is_optional = task.tolerated and not task.dropped
+    return is_optional or task.status not in (StepStatus.FAILED, StepStatus.CANCELLED)
 
 
 def cancel_dropped(turn: Turn, *, for_message: bool) -> None:
@@ -238,23 +239,8 @@ def cancel_dropped(turn: Turn, *, for_message: bool) -> None:
         return bool(fan and fan.halted and sent.task.attempts == 1)
 
     turn.withdraw_queued(unwanted, "revised")
-    if for_message and run.awaited:
-        _drop_children(turn)
-
-
-def _drop_children(turn: Turn) -> None:
-    """A child run may have its side effects still before it, and the user has taken back the request."""
-    run = turn.run
-    wanted = {
-        *run.listed,
-        *roots(run.answer),
-        *(key for it in run.listed.values() for key in dependencies(it)),
-    }
-    for child in list(run.awaited.values()):
-        if not child.dropped and (run.planning.conclusion or child.task.root.key not in wanted):
-            turn.emit(e.ChildDropped(child=child.id))
-            for question in [] if child.reported.stopping else list(child.questions.values()):
-                turn.void(question)
+    if for_message:
+        messages.drop_unwanted(turn)
 
 
 def begin_fork(

@@ -38,9 +38,7 @@ def _read(turn: Turn, task: Task, call: e.Dispatched, result: CallResult) -> Non
     elif _is_uncertain(result) and not _retry_is_safe(turn, task, call, result):
         running = result.took_effect == "running"
         unknown_outcomes.mark_unknown(turn, task, result.failure, still_running=running)
-    elif result.failure.code is Code.CANCELLED and (
-        call.child or not step_outcomes.may_call_again(turn, task)
-    ):
+    elif result.failure.code is Code.CANCELLED and not step_outcomes.may_call_again(turn, task):
         step_outcomes.cancel(turn, task)
     elif result.failure.code is Code.DENIED:
         step_outcomes.tolerate(turn, task, result.failure, "denial")

@@ -22,7 +22,7 @@ _REFUSALS = (Code.DENIED, Code.APPROVAL_EXPIRED)
 
 def may_call_again(turn: Turn, task: Task) -> bool:
     """Whether a task may still get another call."""
-    return turn.run.stop is None or (task.undoes is not None and turn.run.end is None)
+    return (turn.run.stop is None and not task.dropped) or (task.undoes is not None and turn.run.end is None)
 
 
 def succeed(turn: Turn, task: Task, value: Any, replan: str | None = None) -> None:
@@ -110,6 +110,9 @@ def fall_back(turn: Turn, task: Task, failure: Failure, why: str = "not retried"
 
 def tolerate(turn: Turn, task: Task, failure: Failure, why: str) -> None:
     if _becomes_unknown(turn, task, failure):
+        return
+    if task.dropped:
+        turn.emit(e.StepFailed(step=task.key, failure=failure, rule="no longer wanted", tolerated=True))
         return
     if not task.step.optional:
         escalate(turn, task, failure, why)
