@@ -15,7 +15,7 @@ def piped(data, *flags, code=0):
 
 
 def test_a_pipe_gets_only_the_replies_and_a_later_command_goes_on_with_the_thread(nats):
-    script = "\ufeffHé\r\n\r\nspell abc\nask\n17\npay 17\nwait\npay 18".encode()
+    script = "\ufeffHé\r\n\r\nspell abc\rask\n17\npay 17\nwait\npay 18".encode()
     replies, notes = piped(script, "--thread", "t", code=3)
     assert replies == ["You said: Hé", "abc", "Which order?", "You said: ask | 17", "Still waiting."]
     assert "planbus chat --thread t" in notes and "planbus approve" in notes

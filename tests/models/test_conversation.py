@@ -61,7 +61,7 @@ def test_the_model_may_reply_and_keep_the_pending_call():
     [question] = run.questions
     assert (run.send("How long?").questions, run.messages[-1].content) == ([question], "Soon.")
     assert (run.approve().outcome.reply, paid(run)) == ("Refunded.", [17])
-    assert model.prompts[-1].turns[-1].role == "user"
+    assert (model.prompts[-1].turns[-1].role, "paid" in model.prompts[-1].turns[-1].content) == ("user", True)
 
 
 def test_the_model_may_cancel_it():

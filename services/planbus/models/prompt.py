@@ -17,7 +17,7 @@ from planbus.models.quoting import BYTES_PER_TOKEN, data, paragraphs, quote, siz
 from planbus.models.relevance import Selection, named, search, select
 from planbus.models.repairs import repair_turns
 from planbus.models.signatures import signature
-from planbus_schemas.codes import Code, Reason
+from planbus_schemas.codes import Code, Reason, StepStatus
 from planbus_schemas.intents import GiveUp, Message, State
 
 _APPS = 12
@@ -63,11 +63,13 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
         [
             memory.events(state, budget // 4),
             system_prompt.PAUSED * is_paused,
+            system_prompt.TAKEN_BACK * _was_taken_back(state),
             system_prompt.DISPUTE * is_dispute,
         ]
     )
     if isinstance(last := history.turns[-1], Message) and last.role == "assistant":
-        news = news or system_prompt.RESUMED
+        since = memory.progress(state, budget // 4, only={step.id for step in grounding.plan_steps(state)})
+        news = paragraphs([since.text, news, system_prompt.RESUMED])
     turns: list[Turn] = [
         *example_turns(examples, state, names, planning, budget),
         *history.turns,
@@ -94,6 +96,11 @@ def _was_stopped_for_repeat(state: State) -> bool:
     """Only then is `again` offered, since a small model sets any flag that it is shown."""
     rejected = any(it.reason is Reason.REJECTED and "`again: true`" in it.message for it in state.triggers)
     return rejected or any(failure.code is Code.REPEATS_EFFECT for failure in state.failures.values())
+
+
+def _was_taken_back(state: State) -> bool:
+    statuses = (state.statuses.get(step.id) for step in grounding.unfinished_steps(state))
+    return grounding.has_new_message(state) and StepStatus.CANCELLED in statuses
 
 
 def _each_tool_bytes(guidance: Guidance) -> int:

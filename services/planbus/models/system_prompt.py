@@ -32,7 +32,8 @@ CANCELLED = "Cancelled: it was not done, and will not be."
 RUNNING = "Still running."
 CUT = "(This was cut. The whole is {reference}.)"
 PAUSED = "The plan has paused. To go on, call plan with no steps. Other calls replace its unstarted steps."
-RESUMED = "(The results above have come since. Go on from them.)"
+TAKEN_BACK = "(The pending calls are now cancelled, and were never made. Tell the user so, briefly.)"
+RESUMED = "(This has happened since your last reply. Go on from it, or tell the user what was done.)"
 DISPUTE = (
     "Sources disagree about this fact. Find out more if needed, then reply with only its true value, as JSON."
 )

@@ -80,7 +80,7 @@ class Prompt:
 async def read_line() -> str:
     """Raises EOFError. It reads no further than the line, so the rest is there for the next call."""
     typed = bytearray()
-    while not typed.endswith(b"\n"):
+    while not typed.endswith((b"\n", b"\r")):
         # Polled, since `loop.add_reader` would make the terminal non-blocking for every process that
         # shares it.
         if not select.select([0], [], [], 0)[0]:
