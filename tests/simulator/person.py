@@ -139,9 +139,14 @@ class Person:
         else:
             request, args = run.deny, []
         ledger.note(NAME, f"gives {request.__name__}{args or ''} to {question.id} of {run.id}")
-        # The question may have been closed meanwhile.
-        with contextlib.suppress(BadInput):
-            await insist(request, question, *args, by=NAME)
+        while True:
+            try:
+                return await insist(request, question, *args, by=NAME)
+            except BadInput as error:
+                # It may have been closed meanwhile. But an unknown outcome outlasts a cancel, for the undos.
+                if "no router has acted" not in str(error):
+                    return None
+            await asyncio.sleep(1)
 
     def _find_out(self, question, chance):
         if "tag" not in (question.args or {}):
