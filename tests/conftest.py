@@ -3,6 +3,7 @@ import secrets
 
 import pytest
 
+import planbus
 from support.servers import Server
 
 
@@ -31,3 +32,9 @@ def nats(server, own_home, monkeypatch):
     monkeypatch.setenv("NATS_URL", server.url)
     monkeypatch.setenv("PLANBUS_NAMESPACE", f"t{secrets.token_hex(5)}")
     return server.url
+
+
+@pytest.fixture
+async def client(nats):
+    async with planbus.connect() as client:
+        yield client

@@ -368,6 +368,11 @@ class Envelope(Struct, kw_only=True, omit_defaults=True):
             in_reply_to=self.id,
         )
 
+    def broadcast(self, payload: Payload, kind: str) -> "Envelope":
+        """News of the work on this request, for whoever follows its run."""
+        name, trace = f"{self.id}-{kind}", self.trace_id
+        return wrap(payload, id=name, sender=self.to, to="broadcast", trace_id=trace, run_id=self.run_id)
+
 
 def wrap(
     payload: Payload,

@@ -3,14 +3,6 @@ import os
 import nats as nats_py
 import pytest
 
-import planbus
-
-
-@pytest.fixture
-async def client(nats):
-    async with planbus.connect() as client:
-        yield client
-
 
 @pytest.fixture
 async def nc(nats, client):

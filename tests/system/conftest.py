@@ -1,6 +1,5 @@
 import pytest
 
-import planbus
 from support.services import Services
 
 
@@ -11,9 +10,3 @@ def services(nats, tmp_path):
     services.kill_all()
     for process in services.processes:
         print(f"--- {process.log.name}\n{process.log.read_text()}")
-
-
-@pytest.fixture
-async def client(nats):
-    async with planbus.connect() as client:
-        yield client

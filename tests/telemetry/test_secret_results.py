@@ -11,7 +11,7 @@ from urllib.parse import quote
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from planbus import App, ModelPlanner, SyncContext, ToolError, connect
+from planbus import App, ModelPlanner, SyncContext, ToolError
 from planbus.telemetry import names
 from planbus.testing import simulate
 from planbus_schemas.messages import Progress
@@ -25,12 +25,6 @@ log = logging.getLogger("shop")
 class Login(BaseModel):
     user: str
     tokens: list[SecretStr]
-
-
-@pytest.fixture
-async def client(nats):
-    async with connect() as client:
-        yield client
 
 
 def leaks(*shown):

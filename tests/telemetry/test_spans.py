@@ -23,12 +23,6 @@ CALLER = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7"
 
 
 @pytest.fixture
-async def client(nats):
-    async with planbus.connect() as client:
-        yield client
-
-
-@pytest.fixture
 def app(host):
     app = App()
 

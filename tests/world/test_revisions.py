@@ -10,12 +10,6 @@ from support.depot import purge_keys
 from support.servers import Server
 
 
-@pytest.fixture
-async def client(nats):
-    async with planbus.connect() as client:
-        yield client
-
-
 async def state(world, at, prefix=""):
     return {fact.key: fact.value for fact in await world.list(prefix, at=at)}
 

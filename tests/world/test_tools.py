@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import planbus
 from planbus import Answer, Context, Plan, Retry, Step, SyncContext
 from planbus.world.relay import SyncWorld
 from planbus.world.world import World
@@ -14,12 +13,6 @@ from support.services import asked, eventually, plan, step
 from support.world_tools import KINDS, call, calling, finished, new_app, results
 
 QUICK = {"retries": {"attempts": 3, "backoff": 0}}
-
-
-@pytest.fixture
-async def client(nats):
-    async with planbus.connect() as client:
-        yield client
 
 
 @pytest.fixture

@@ -11,12 +11,6 @@ from support.servers import Server
 from support.services import eventually
 
 
-@pytest.fixture
-async def client(nats):
-    async with planbus.connect() as client:
-        yield client
-
-
 @asynccontextmanager
 async def collecting(watch):
     seen = []

@@ -31,7 +31,7 @@ _KINDS: dict[type, str] = {
 }
 _MAX_UNACKED = 512
 _BY_PRIORITY = {"priority_groups": ["routers"], "priority_policy": "prioritized"}
-_MAX_NAME = 256
+MAX_NAME = 256
 
 
 def rejection_reason(envelope: m.Envelope) -> str | None:
@@ -42,8 +42,8 @@ def rejection_reason(envelope: m.Envelope) -> str | None:
         return "only a router may send that"
     # These are copied into every record and call, and cannot be moved to a blob.
     names = envelope.id, envelope.sender, envelope.trace_id, getattr(payload, "app", "")
-    if max(map(len, names)) > _MAX_NAME:
-        return f"its id, sender, trace id or app is over {_MAX_NAME} characters"
+    if max(map(len, names)) > MAX_NAME:
+        return f"its id, sender, trace id or app is over {MAX_NAME} characters"
     if (cost := getattr(payload, "cost", None)) and not (0 <= cost.usd < 1e15 and 0 <= cost.tokens < 1e15):
         return "its cost is negative or implausibly large"
     if (work := getattr(payload, "work", None)) and not (0 <= work.began < 1e11 and abs(work.seconds) < 1e9):

@@ -26,9 +26,8 @@ class Texts(Component):
         subject = f"{self._subjects.of('claim.text')}.*.{token(run_id)}.>"
         async for stored in self._js.read(self._stream, subject, after):
             try:
-                if not isinstance(
-                    piece := (await self._codec.decode(stored.data, Envelope)).payload, Streamed
-                ):
+                piece = (await self._codec.decode(stored.data, Envelope)).payload
+                if not isinstance(piece, Streamed):
                     raise MalformedMessage("it is no streamed text")
                 yield stored.seq, piece
             except (MalformedMessage, UnsupportedVersion) as error:

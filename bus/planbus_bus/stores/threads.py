@@ -11,6 +11,7 @@ import msgspec
 
 from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion, peek_fields
 from planbus_bus.stores.component import Component
+from planbus_bus.stores.inbox import MAX_NAME
 from planbus_bus.subjects import text_of, token
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.consumer import Delivery, PullConsumer
@@ -19,8 +20,6 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import MAX_POST_LENGTH, Envelope, Post
 from planbus_schemas.names import checked, thread_of, thread_run_id
 from planbus_schemas.stored import ThreadEntry
-
-_MAX_NAME = 256
 
 
 class Posted(NamedTuple):
@@ -57,8 +56,8 @@ class Threads(Component):
             raise MalformedMessage("it is no message to a thread")
         if not post.text.strip() or len(post.text) > MAX_POST_LENGTH:
             raise MalformedMessage(f"its text is empty, or over {MAX_POST_LENGTH:,} characters")
-        if max(map(len, (envelope.trace_id, post.app, post.traceparent or ""))) > _MAX_NAME:
-            raise MalformedMessage(f"its trace id or app is over {_MAX_NAME} characters")
+        if max(map(len, (envelope.trace_id, post.app, post.traceparent or ""))) > MAX_NAME:
+            raise MalformedMessage(f"its trace id or app is over {MAX_NAME} characters")
         run_id = thread_run_id(thread, message_id, envelope.id)
         return thread, Posted(message_id, post, envelope.trace_id, run_id)
 
@@ -101,8 +100,10 @@ class Threads(Component):
 
     async def last(self, thread: str) -> ThreadEntry | None:
         stored = await self._js.last(self._stream, self._entries(thread))
-        if stored is None or (entry := self._decode(stored)):
-            return entry if stored else None
+        if stored is None:
+            return None
+        if entry := self._decode(stored):
+            return entry
         return next(reversed([each async for each in self.entries(thread)]), None)
 
     async def entry_of(self, thread: str, message_id: str) -> ThreadEntry | None:

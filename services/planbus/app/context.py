@@ -17,6 +17,7 @@ from typing import Any, Literal, Protocol
 from planbus.common.errors import clip
 from planbus.common.jsonschema.validate import schema_error
 from planbus.common.serialize.encoder import BadResult, to_json, to_private_json
+from planbus.common.text import sendable
 from planbus.telemetry.logs import LOG_CONTEXT, LogContext
 from planbus.world.relay import SyncWorld, relay
 from planbus.world.world import World
@@ -134,8 +135,7 @@ class CallScope:
     def stream(self, text: str) -> None:
         if not isinstance(text, str):
             raise TypeError(f"ctx.stream takes text, not a {type(text).__name__}")
-        # Half of a surrogate pair could not be sent.
-        self.backend.stream(text.encode(errors="replace").decode())
+        self.backend.stream(sendable(text))
 
     def take_spent(self) -> tuple[float, int]:
         with self._cost_lock:

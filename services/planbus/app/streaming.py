@@ -12,7 +12,7 @@ from planbus_bus.bus import Bus
 from planbus_bus.stores.texts import SEGMENT
 from planbus_bus.transport.tasks import wait_for_event
 from planbus_schemas.errors import PlanbusError
-from planbus_schemas.messages import MAX_STREAMED_LENGTH, Envelope, Streamed, wrap
+from planbus_schemas.messages import MAX_STREAMED_LENGTH, Envelope, Streamed
 
 log = logging.getLogger("planbus")
 
@@ -125,11 +125,5 @@ class TextWriter:
 
     def _piece(self, offset: int) -> Envelope:
         request, text = self._request, self._text[offset : offset + SEGMENT]
-        return wrap(
-            Streamed(request=request.id, began=self._began, offset=offset, text=text),
-            id=f"{request.id}-text",
-            sender=request.to,
-            to="broadcast",
-            trace_id=request.trace_id,
-            run_id=request.run_id,
-        )
+        piece = Streamed(request=request.id, began=self._began, offset=offset, text=text)
+        return request.broadcast(piece, "text")

@@ -60,6 +60,11 @@ def printable(text: str, limit: int = 120) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def sendable(text: str) -> str:
+    """Half of a surrogate pair could not be sent on the bus."""
+    return text.encode(errors="replace").decode()
+
+
 def is_invisible(char: str) -> bool:
     """Whether a character shows as nothing, or passes for a plain space."""
     return char != " " and (char in _BLANKS or unicodedata.category(char) in ("Cc", "Cf", "Zs", "Zl", "Zp"))

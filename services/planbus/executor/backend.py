@@ -18,7 +18,7 @@ from planbus.telemetry.logs import LOG_CONTEXT
 from planbus.world.keys import DisputeRule
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.blobs import CHUNK, Blob
-from planbus_schemas.messages import Call, CallResult, Envelope, Progress, Returned, wrap
+from planbus_schemas.messages import Call, CallResult, Envelope, Progress, Returned
 
 _PROGRESS_SECONDS = 0.1
 
@@ -117,12 +117,5 @@ class BusBackend:
         with self._lock:
             latest, self._unsent = self._unsent, None
         assert latest
-        report = wrap(
-            latest,
-            id=f"{self._call.id}-progress",
-            sender=self._request.to,
-            to="broadcast",
-            trace_id=self._request.trace_id,
-            run_id=self._run_id,
-        )
+        report = self._request.broadcast(latest, "progress")
         asyncio.run_coroutine_threadsafe(self._bus.notifications.publish(report), self._loop)

@@ -14,6 +14,7 @@ from pydantic_ai.tools import ToolDefinition
 
 from planbus.common.json_values import compact
 from planbus.common.model_spec import OutputMode
+from planbus.common.text import sendable
 from planbus.models.chat import Exchange, FunctionCall, Prompt, Turn
 from planbus.models.quoting import paragraphs
 from planbus.models.text_calls import as_messages, instructions_for
@@ -104,11 +105,6 @@ def _json_output(schema: dict[str, Any], output: OutputMode) -> ModelRequestPara
 
 def _arguments(part: m.ToolCallPart) -> str:
     return part.args if isinstance(part.args, str) else json.dumps(part.args or {}, ensure_ascii=False)
-
-
-def sendable(text: str) -> str:
-    """Half of a surrogate pair could not be sent on the bus."""
-    return text.encode(errors="replace").decode()
 
 
 def _is_plain_object(schema: dict[str, Any]) -> bool:

@@ -36,8 +36,9 @@ _MAX_MESSAGES = 8
 
 def leaves_pending_open(intent: WireIntent, state: State) -> bool:
     """Whether the intent is only words or reads, while a message has halted a side effect."""
-    pending = [msgspec.to_builtins(step) for step in grounding.unfinished_steps(state)]
-    if not (grounding.has_new_message(state) and any(has_effect(step, state) for step in pending)):
+    if not grounding.has_new_message(state):
+        return False
+    if not any(has_effect(msgspec.to_builtins(step), state) for step in grounding.unfinished_steps(state)):
         return False
     if isinstance(intent, Propose):
         return grounding.is_interrupted(state) and not any(

@@ -12,9 +12,9 @@ from pydantic_ai.settings import ModelSettings
 
 from planbus.common.model_spec import MAX_SECONDS, ModelSpec, OutputMode
 from planbus.common.proxies import PROXY_STATUSES, proxy_note
-from planbus.common.text import printable
+from planbus.common.text import printable, sendable
 from planbus.models.chat import Prompt, Reply, TextSink
-from planbus.models.encoding import Request, encode, sendable
+from planbus.models.encoding import Request, encode
 from planbus.models.faults import Fault, fault_for_status, too_long, without_traces_of_keys
 from planbus.models.prices import cost_of
 from planbus.models.providers import is_compatible, key_variable, settings_for
