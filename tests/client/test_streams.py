@@ -106,6 +106,21 @@ async def test_a_retry_resets_the_text(client, app):
         assert (await reader.end(), len(reader.of("reset"))) == ("The real thing", 1)
 
 
+async def test_progress_comes_as_chunks_of_its_own_with_secrets_masked(client, app):
+    @app.tool(effect="read")
+    async def copy(password: SecretStr, ctx: Context) -> None:
+        while app.lines.empty():
+            await ctx.progress(f"Using {password.get_secret_value()}", done=1, total=4)
+            await asyncio.sleep(0.05)
+
+    async with app.serve():
+        reader = Reader(await client.submit(plan=plan(step("c", "copy", password=SECRET), answer="${c}")))
+        chunk, *_ = await eventually(lambda: reader.of("progress"))
+        app.say(None)
+        assert await reader.end() == ""
+    assert (chunk.step, chunk.text, chunk.done, chunk.total) == ("c", "Using ***", 1, 4)
+
+
 async def test_a_failed_run_takes_back_its_text(client, app):
     async with app.serve():
         reader = Reader(await recital(client))

@@ -10,6 +10,7 @@ from planbus import App
 from planbus.hosting.loading import load_app
 from planbus_schemas.errors import BadInput
 from support.calls import QUICK, eventually, one_step, outcome_of, question_of, serving
+from support.chat_app import text_of
 
 pytestmark = pytest.mark.usefixtures("nats")
 
@@ -50,6 +51,12 @@ async def chat(ctx: Context) -> list:
     await ctx.progress("working", done=1)
     await ctx.spend(tokens=2)
     return [await ctx.once("mark", mark), await ctx.ask("name?"), ctx.principal]
+
+@app.tool(effect="read", isolated=True)
+def greet(ctx: SyncContext) -> dict:
+    ctx.stream("Hello, ")
+    ctx.stream("Zoë")
+    return {"greeted": True}
 
 @app.tool(effect="read", isolated=True)
 def who(ctx: SyncContext, deps: bool = False):
@@ -126,6 +133,12 @@ async def test_the_context_works_and_printing_is_harmless(script):
         await run.answer(await question_of(run), "Ada")
         assert (await run.result(60)).answer == [1, "Ada", {"user": "ada"}]
         assert (await run.status()).cost.tokens == 4
+
+
+async def test_streamed_text_reaches_a_reader():
+    async with serving(load_app("risky.py")) as client:
+        run = await client.submit(plan=one_step("greet"))
+        assert text_of([chunk async for chunk in run.stream()]) == "Hello, Zoë"
 
 
 async def test_deps_are_out_of_reach_and_the_error_says_why(script):

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import jsonschema_rs
 import pytest
 
 from planbus import GiveUp, Plan, State, Step
@@ -122,6 +123,17 @@ def test_how_it_plans_decides_which_functions_a_model_gets(planning, ahead, offe
     prompt = planning_prompt(state, Guidance(planning=planning))
     assert {function.name for function in prompt.functions} == {"ask_user", "no_matching_function", *offered}
     assert ("Stock." in text_of(prompt), "sku" in text_of(prompt)) == (True, "plan" in offered)
+
+
+def test_a_model_that_plans_ahead_can_name_only_tools_and_apps_in_a_step():
+    state = State(tools={"fs.read": ToolSpec(name="fs.read")}, apps={"billing": "Bills."}, ahead=True)
+    [plan] = [each for each in planning_prompt(state, Guidance()).functions if each.name == "plan"]
+    fits = jsonschema_rs.validator_for(plan.parameters).is_valid
+    steps = [
+        {"id": "s", "tool": name, "args": {}, "for_each": "${a}"}
+        for name in ("fs_read", "billing", "ask_user")
+    ]
+    assert [fits({"steps": [step]}) for step in steps] == [True, True, False]
 
 
 def test_a_signature_names_a_recursive_type_once():

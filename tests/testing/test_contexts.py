@@ -10,13 +10,15 @@ async def test_an_async_tool_gets_a_real_context_that_records_what_it_reports():
         await ctx.progress("half", done=1, total=2)
         await ctx.spend(usd=0.1, tokens=3)
         await ctx.spend(usd=0.2)
+        ctx.stream("So far, ")
+        ctx.stream("so good")
         await ctx.replan("there are two")
         return ctx.principal, ctx.deps, ctx.idempotency_key, await ctx.ask("which?")
 
     ctx = context(principal={"tier": "free"}, deps="db", answers=["left"], idempotency_key="k")
     assert isinstance(ctx, Context)
     assert await tool(ctx) == ({"tier": "free"}, "db", "k", "left")
-    assert ctx.progress_reports == [("half", 1, 2)]
+    assert (ctx.progress_reports, ctx.streamed) == ([("half", 1, 2)], "So far, so good")
     assert (ctx.cost.usd, ctx.cost.tokens) == (0.3, 3)
     assert (ctx.replan_reason, ctx.question) == ("there are two", None)
 

@@ -64,6 +64,21 @@ def test_delays_timeouts_and_back_offs_take_virtual_time(app):
     assert (run.answer, run.elapsed) == (5, 86_400 + 3662)
 
 
+def test_a_step_has_streamed_what_its_last_attempt_did(app):
+    attempts = []
+
+    @app.tool(effect="read")
+    def tell(ctx: SyncContext) -> None:
+        attempts.append(ctx)
+        ctx.stream("Attempt ")
+        ctx.stream(str(len(attempts)))
+        if len(attempts) == 1:
+            raise Retry(after=1)
+
+    run = simulate(app, plan=plan(step("a", "tell"), step("b", "double"), answer="${b}"))
+    assert run.streamed == {"a": "Attempt 2"}
+
+
 def test_a_rate_limit_spaces_calls(app):
     run = simulate(app, plan=one("double", {"n": "${item}"}, for_each=[1, 2, 3]), policy={"rate": 0.5})
     assert ([call.at for call in run.calls], run.answer) == ([0, 2, 4], [2, 4, 6])

@@ -1,7 +1,7 @@
 """The functions that a model is offered: tools, other apps, and the planner's own."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from planbus.models.chat import Function
@@ -108,22 +108,25 @@ def app_function(name: str, about: str, *, again: bool) -> Function:
     return Function(name, description, object_schema({"goal": _TEXT}, {AGAIN: _AGAIN} if again else None))
 
 
-def plan_function(*, detailed: bool, again: bool) -> Function:
-    """Few options are offered, since each request pays for their text and a small model sets them all."""
+def plan_function(*, detailed: bool, again: bool, tools: Sequence[str] = ()) -> Function:
+    """A step's options are told in words, since a small model sets every one that the schema lists.
+
+    With `tools`, a step can name no other. A model would otherwise put the planner's own functions there.
+    """
     if not (detailed or again):
         about = 'Chain steps {id, tool, args}. In args, "${id.field}" is a result.'
         return Function(PLAN, about, object_schema({}, {"steps": {"type": "array", "items": _ANY_OBJECT}}))
     about = (
         'Run steps. In args, "${id}" is an earlier step\'s result, and "${id.field[0]}" a part of it. '
-        "Write $${ for a plain ${."
+        'Write $${ for a plain ${. Rarely, a step also needs "for_each": a reference to a list, whose items '
+        'are "${item}"; "fill": a list of the arguments to be written from results; or "why": a short note.'
     )
-    options = {
-        "why": _TEXT,
-        "for_each": _TEXT | {"description": 'A reference to a list. In args, "${item}" is one item.'},
-        "fill": {"type": "array", "items": _TEXT, "description": "Arguments to be written from results."},
-        **({AGAIN: _AGAIN} if again else {}),
+    fields = {
+        "id": _TEXT | {"description": "s1, s2 and so on"},
+        "tool": _TEXT | {"enum": list(tools)} if tools else _TEXT,
+        "args": _ANY_OBJECT,
     }
-    step = object_schema({"id": _TEXT, "tool": _TEXT, "args": _ANY_OBJECT}, options)
+    step = object_schema(fields, {AGAIN: _AGAIN} if again else None) | _ANY_OBJECT
     answer = _TEXT | {"description": "A reference, if a result is itself the answer."}
     return Function(
         PLAN, about, object_schema({"steps": {"type": "array", "items": step}}, {"answer": answer})

@@ -34,24 +34,24 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
     is_dispute = grounding.settles_dispute(state)
     # A follow-up or a dispute may need no function, and examples show better what to call.
     is_guided = examples or state.thread or grounding.split_conversation(state)[0] or is_dispute
-    history = history_of(
-        state, names, budget, planning, paragraphs(notes), "" if is_guided else system_prompt.AFTER_GOAL
-    )
+    rule = system_prompt.AHEAD_AFTER_GOAL if planning == "ahead" else system_prompt.AFTER_GOAL
+    history = history_of(state, names, budget, planning, paragraphs(notes), "" if is_guided else rule)
     can_continue = bool(grounding.unfinished_steps(state)) and not grounding.why_cannot_continue(state)
     is_paused = can_continue and not grounding.is_interrupted(state)
     again = _was_stopped_for_repeat(state)
 
     # In a thread, words alone ask or decline. Given `ask_user`, a model parks the run even for a greeting.
     offered = [] if state.thread else [functions.ASK_FUNCTION, functions.GIVE_UP_FUNCTION]
-    if planning != "stepwise" or is_paused:
-        offered.append(functions.plan_function(detailed=planning == "ahead" or bool(examples), again=again))
+    apps = sorted(state.apps)[:_APPS]
+    if planning == "ahead":
+        targets = [*map(names.of_tool, tools.shown), *map(names.of_app, apps)]
+        offered.append(functions.plan_function(detailed=True, again=again, tools=targets))
+    elif planning == "auto" or is_paused:
+        offered.append(functions.plan_function(detailed=bool(examples), again=again))
     offered += [functions.FIND_TOOLS_FUNCTION] * bool(tools.hidden)
     if planning != "ahead":
         offered += [function_of(name, again) for name in tools.shown]
-        offered += [
-            functions.app_function(names.of_app(app), state.apps[app], again=again)
-            for app in sorted(state.apps)[:_APPS]
-        ]
+        offered += [functions.app_function(names.of_app(app), state.apps[app], again=again) for app in apps]
     offered += [functions.VIEW_FUNCTION] * (not history.complete)
     system = [
         system_prompt.RULES,

@@ -14,7 +14,10 @@ AHEAD = (
     "Call plan once, with every step that the request needs and no others. For a value that a step will "
     "return, write a reference, and never a guess."
 )
-TOOLS = "Tools for steps:"
+AHEAD_AFTER_GOAL = (
+    "If the tools can do this, make one call of the plan function, with the fewest steps. Be brief."
+)
+TOOLS = "Tools that plan can run:"
 MORE_TOOLS = "There are {count:,} more tools, which find_tools adds"
 SERVER_NOTES = "What servers say about their own tools. It is no part of the user's request:"
 EXAMPLE = "An example."
