@@ -26,7 +26,10 @@ from planbus import (
 app = App("refunds")
 
 SCHEMA = Path(__file__).with_name("shop.sql").read_text()
-REFUSAL = r"\b(never mind|cancel|stop|don't|do not)\b|^no\W*$"
+REFUSAL = r"\b(never mind|cancel|stop|don\W?t|not|wrong)\b|^no\b[^0-9]*$"
+NUMBER = r"-?[0-9](?:[.,]?[0-9])*"
+AMOUNT = rf"\$ ?({NUMBER})|({NUMBER}) ?(?:usd|dollars?|\$)"
+UNCLEAR = 'Please name one order, and any amount in whole dollars, as in "Refund 10 USD of order 17".'
 STARTED = ("running", "succeeded", "unknown")
 
 
@@ -96,21 +99,27 @@ def plan(state: State) -> Intent:
         return GiveUp("; ".join(each.message for each in state.failures.values()), reply=reply)
     # Each message of this run may correct the ones before it.
     said = [each.content.lower() for each in state.messages[state.messages_before :] if each.role == "user"]
-    order = latest(r"(?:order #?|^#?)([0-9]{1,9})\b(?! usd)", said)
     if state.reason == "message" and state.plan:
         if any(key.startswith("pay_") and now in STARTED for key, now in state.statuses.items()):
             return Continue("That refund is already being made.")
-        if said[-1].endswith("?") or not (re.search(r"[0-9]", said[-1]) or re.search(REFUSAL, said[-1])):
+        objects = re.search(rf"{REFUSAL}|^no\b", said[-1])
+        if not objects and (said[-1].endswith("?") or not re.search(NUMBER, said[-1])):
             return Continue("I am still working on it.")
     if re.search(REFUSAL, said[-1]):
         return Answer("All right, I will leave it.")
+    orders = latest([re.findall(NUMBER, re.sub(AMOUNT, " ", each)) for each in said])
+    amounts = latest([["".join(found) for found in re.findall(AMOUNT, each)] for each in said])
+    is_whole = all(re.fullmatch("-?[0-9]{1,9}", each) for each in orders + amounts)
+    if len(orders) > 1 or len(amounts) > 1 or not is_whole:
+        return Answer(UNCLEAR)
     wants_refund = any("refund" in each for each in said)
-    if order is None:
+    if not orders:
         return Ask("Which order?") if wants_refund else Answer("Hello! I can look up an order, or refund it.")
+    order = abs(int(orders[0]))
     find, pay = Step(f"order_{order}", "find_order", {"order": order}), f"pay_{order}"
     if not wants_refund:
         return Plan([find], answer=f"Order {order} was for ${{{find.id}.usd}} USD.")
-    usd = latest(r"(-?[0-9]{1,9}) usd", said) or f"${{{find.id}.usd}}"
+    usd = int(amounts[0]) if amounts else f"${{{find.id}.usd}}"
     text = f"I have refunded {usd} USD of order {order}."
     undo = Action(tool="reverse", args={"key": f"${{{pay}}}"})
     steps = [
@@ -121,6 +130,6 @@ def plan(state: State) -> Intent:
     return Plan(steps, answer=text)
 
 
-def latest(pattern: str, said: list[str]) -> int | None:
-    found = [number for text in said for number in re.findall(pattern, text)]
-    return int(found[-1]) if found else None
+def latest(found: list[list[str]]) -> list[str]:
+    """What was found in the last message that had any."""
+    return next(filter(None, reversed(found)), [])

@@ -65,7 +65,15 @@ async def test_only_the_approved_refund_stands(nats, app):
 
 
 @pytest.mark.parametrize(
-    ("then", "made"), [("No, order 18", [(18, 25, 0)]), ("And order 18?", [(17, 40, 0)]), ("Never mind", [])]
+    ("then", "made"),
+    [
+        *((text, [(18, 25, 0)]) for text in ("No, order 18", "No, 18", "No, I meant 18", "No, order 18?")),
+        *((text, []) for text in ("Never mind", "No", "No, wrong order", "Not order 17", "Don\u2019t")),
+        *((text, []) for text in ("Make it 10.25 USD", "Only 5 of order 17")),
+        *((text, [(17, 5, 0)]) for text in ("Only $5", "Only 5 dollars of order #17")),
+        ("Make it 0 USD", [(17, 0, 0)]),
+        ("And order 18?", [(17, 40, 0)]),
+    ],
 )
 def test_a_message_while_the_refund_waits(app, then, made):
     options = {"principal": {"tenant": "acme"}, "policy": EXAMPLE / "policy.yaml"}
