@@ -1,4 +1,4 @@
-"""Show a real model at work: on logs, on a git repository through MCP, and then beside a plain loop.
+"""Show a real model at work: in a chat, on logs, on a git repository through MCP, and beside a plain loop.
 
 Without --model, SmolLM3 is served for as long as this lasts.
 """
@@ -22,6 +22,7 @@ def main() -> None:
         parser.error(f"there is no folder {data}")
     with nullcontext(options.model) if options.model else serving() as model:
         parts = {
+            "chat": [HERE / "chat_demo.py", model],
             "logsearch": [HERE / "logsearch_demo.py", model],
             "git": [HERE.parents[1] / "examples" / "git" / "demo.py", model],
         }

@@ -1,5 +1,6 @@
 """`planbus chat`, on pipes and on a terminal."""
 
+import re
 import subprocess
 
 from cli.harness import COMMAND, planbus
@@ -19,6 +20,8 @@ def test_a_pipe_gets_only_the_replies_and_a_later_command_goes_on_with_the_threa
     replies, notes = piped(script, "--thread", "t", code=3)
     assert replies == ["You said: Hé", "abc", "Which order?", "You said: ask | 17", "Still waiting."]
     assert "planbus chat --thread t" in notes and "planbus approve" in notes
+    run_id = re.search(r"planbus approve '?([^' ]+)", notes)[1]
+    assert all("in thread t" in planbus(verb, run_id).stdout for verb in ("show", "explain"))
     assert piped(b"/approve\n", "--thread", "t")[0] == ["Paid 18."]
     assert "no tool" in (listed := planbus("tools")).stdout.lower() + listed.stderr.lower()
 

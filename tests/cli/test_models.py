@@ -208,3 +208,20 @@ def test_a_model_is_not_silently_passed_over_for_a_planner_that_is_running(nats,
     reports = command(*flags, code=1), command(*flags, "--uses", "default:*")
     assert [json.loads(each.out)["reply"] for each in reports] == ["I cannot.", "heard"]
     assert ["default_echo" in asked.text for asked in model.requests] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("flags", "offered"),
+    [
+        (["--planning", "stepwise"], {"echo"}),
+        (["--planning", "ahead"], {"plan"}),
+        (["--plan-only"], {"plan"}),
+    ],
+)
+def test_the_flags_decide_how_a_model_plans(nats, command, model, flags, offered):
+    model.script = [give_up("No.")]
+    command("run", "Say it", *APP, "--model", model.name, *flags, code=1)
+    assert {each["function"]["name"] for each in model.requests[0].body["tools"]} & {
+        "echo",
+        "plan",
+    } == offered

@@ -244,6 +244,12 @@ async def test_a_named_address_gets_only_the_key_that_is_named_with_it(server, m
     assert server.requests[-1].headers["authorization"] == "Bearer own-key"
 
 
+async def test_a_refusal_of_the_place_is_not_blamed_on_the_key(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    server.script = [Status(403, "Country, region, or territory not supported")]
+    assert str(await failure("openai:any")).endswith("Check that the account may use it from here.")
+
+
 async def test_what_a_provider_says_is_shown_without_keys_or_control_characters(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     server.script = [Status(401, f"\x1b[2J{KEY} or sk-te********cdef is wrong " + "x" * 5000)]

@@ -4,6 +4,7 @@ import pytest
 
 from planbus import App, ModelPlanner, ToolError
 from planbus.models.quoting import BYTES_PER_TOKEN
+from planbus.models.system_prompt import REPLACED
 from planbus.testing import simulate
 from planbus_schemas.intents import Message
 from support.scripted import Scripted, ask, call, text_of
@@ -54,6 +55,7 @@ def test_another_call_replaces_the_pending_one():
     assert [each.args for each in run.send("No, order 18").questions] == [{"number": 18}]
     assert "Pending" in model.told(1) and "No, order 18" in model.told(1)
     assert (run.approve().outcome.reply, paid(run)) == ("Refunded 18.", [18])
+    assert [REPLACED in model.told(at) for at in range(3)] == [False, False, True]
 
 
 def test_the_model_may_reply_and_keep_the_pending_call():
@@ -79,6 +81,35 @@ def test_a_look_up_is_answered_at_once_and_drops_only_what_the_user_took_back(ki
     run, _ = talk(call("refund", number=17), call("order", number=18), kind, "It was 180.", "Refunded.")
     assert run.send("What about 18?").messages[-1].content == "It was 180."
     assert paid(run.approve() if run.questions else run) == refunded
+
+
+@pytest.mark.parametrize("first", [18, 99])
+def test_further_look_ups_and_those_that_fail_leave_the_pending_call_alone(first):
+    looks = call("order", number=first), WANTED, call("order", number=19), call("order", number=98)
+    run, model = talk(call("refund", number=17), *looks, "19 was ${order_3}.", "Refunded.")
+    [question] = run.questions
+    assert (run.send("And my other orders?").questions, run.messages[-1].content) == (
+        [question],
+        "19 was 190.",
+    )
+    assert (run.approve().status, run.outcome.reply, paid(run)) == ("succeeded", "Refunded.", [17])
+    assert '"plan"' not in str([turn.calls for turn in model.prompts[-1].turns if hasattr(turn, "calls")])
+
+
+def test_the_model_may_make_the_pending_call_again_beside_a_new_one():
+    run, _ = talk(call("refund", number=17), call("refund", number=17) + call("refund", number=18), "Both.")
+    assert paid(run.send("Also order 18").approve().approve()) == [17, 18]
+
+
+def test_an_empty_plan_is_no_reply_to_a_message():
+    run, model = talk(call("refund", number=17), call("plan", steps=[]), call("refund", number=18), "Done.")
+    assert paid(run.send("No, order 18").approve()) == [18]
+    assert "the user has written" in model.told(2)
+
+
+def test_references_are_resolved_in_the_reply_of_a_failed_run():
+    run, _ = talk(call("order", number=3) + call("order", number=99), "3 was ${order_1}, and 99 is unknown.")
+    assert (run.status, run.outcome.reply) == ("failed", "3 was 30, and 99 is unknown.")
 
 
 def test_an_unclear_model_neither_pays_nor_drops_a_pending_call():

@@ -18,7 +18,7 @@ class Converted(BaseModel):
     amount: float
 
 
-def play(goal, *replies):
+def play(goal, *replies, thread=None):
     app, model = App(), Scripted(*replies)
 
     @app.tool(effect="read")
@@ -34,7 +34,7 @@ def play(goal, *replies):
         return "paid"
 
     app.planner(ModelPlanner(model, instructions="The fee is 33."))
-    return simulate(app, goal), model
+    return simulate(app, goal, thread=thread), model
 
 
 GUESSED = {"usd": 64.2, "invoice": "INV-1", "note": "Thanks!"}
@@ -50,7 +50,7 @@ GUESSED = {"usd": 64.2, "invoice": "INV-1", "note": "Thanks!"}
 def test_a_made_up_sum_and_id_never_reach_the_tool(both):
     run, model = play("Pay the bill of table A", both, {"usd": "87.5", "invoice": "inv-41"}, "Paid.")
     assert (run.answer, run.calls[1].args) == ("Paid.", {"usd": 87.5, "invoice": "inv-41", "note": "Thanks!"})
-    assert "87.5" in model.told(1)
+    assert "87.5" in model.told(1) and "Unless the user gave usd" in model.told(1)
     assert [each.name for each in model.prompts[2].turns[-1].calls] == ["bill", "pay"]
 
 
@@ -78,3 +78,9 @@ def test_a_guess_at_the_result_of_a_step_that_was_itself_guessed_waits_for_that_
     run, model = play("Pay the bill of table A in euros", both, {"usd": 87.5}, {"usd": 175}, "Paid.")
     assert [each.args for each in run.calls[1:]] == [{"usd": 87.5}, {"usd": 175}]
     assert "175" in model.told(2)
+
+
+def test_a_result_of_an_earlier_run_of_the_thread_is_no_guess():
+    both = call("convert", usd=3) + call("pay", usd=87.5)
+    run, _ = play("Find the bill", call("bill", table="A"), "Found.", both, "Paid.", thread="t")
+    assert run.send("Convert 3, and pay that bill").calls[-1].args == {"usd": 87.5}

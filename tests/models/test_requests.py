@@ -134,7 +134,23 @@ async def test_a_prompt_that_the_server_cut_is_noticed_and_its_reply_is_not_used
         assert (await ModelPlanner(server.name)(state)).reason == "from all"
         run = simulate(forest(server.name), "one two " * 2_000)
     assert (run.error.code, "its server cut the prompt" in run.error.message) == ("planner_error", True)
-    assert run.cost.tokens == 4 * 2_053
+    assert run.cost.tokens == 2_053
+
+
+@pytest.mark.parametrize("provider", ["openai", "openai-responses", "anthropic"])
+@pytest.mark.parametrize(("longer", "status"), [(4_096, "planner_error"), (4_130, "gave_up")])
+def test_a_count_that_fills_a_context_is_checked_with_a_longer_prompt(provider, longer, status):
+    script = Says(give_up("no"), tokens=(4_096, 5)), Says("OK", tokens=(longer, 1))
+    with ModelServer(*script) as server:
+        run = simulate(forest(f"{provider}:own,url={server.url}"), "请把这些订单全部退款" * 1_500)
+    assert (run.error.code, len(server.requests), run.cost.tokens) == (status, 2, 4_102 + longer)
+
+
+def test_one_reply_that_the_server_cannot_parse_does_not_turn_off_function_calling():
+    written = '<tool_call>{"name": "today", "arguments": {}}</tool_call>'
+    with ModelServer(Status(500, "Failed to parse tool call arguments as JSON"), written, "Now.") as server:
+        assert simulate(forest(server.name), "When?").answer == "Now."
+    assert ["tools" in request.body for request in server.requests] == [True, False, True]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import planbus
 from planbus import Answer, App, Context, Plan, Step
 from planbus.router.poison_runs import _end_without_replay
 from planbus.telemetry import exporters, names, providers
+from planbus.telemetry.spans import chat_span, count_tokens
 from planbus_bus.trace import CURRENT_TRACE
 from planbus_schemas.codes import Code, Layer
 from planbus_schemas.outcomes import RunError
@@ -148,6 +149,17 @@ async def test_a_model_planners_requests_are_spans_with_tokens_and_it_is_shown_n
     assert (first.attributes[names.INPUT_TOKENS], first.attributes[names.OUTPUT_TOKENS]) == (100, 20)
     usage = {it.attributes[names.TOKEN_TYPE]: it.max for it in host.points("gen_ai.client.token.usage")}
     assert usage == {"input": 100, "output": 20}
+
+
+@pytest.mark.parametrize(
+    ("provider", "known_as"),
+    [("google", "gcp.gemini"), ("openai-responses", "openai"), ("anthropic", "anthropic")],
+)
+def test_a_models_provider_has_the_conventions_name(host, provider, known_as):
+    providers.start("planner")
+    with chat_span(provider, "any") as span:
+        count_tokens(span, provider, "any", 3, 1)
+    assert {it.attributes[names.PROVIDER] for it in host.points("gen_ai.client.token.usage")} == {known_as}
 
 
 async def test_an_mcp_server_gets_the_context_and_an_operator_can_mark_its_arguments(host, client, tmp_path):

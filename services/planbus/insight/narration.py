@@ -48,6 +48,8 @@ def _line(run: Run, event: e.Event, at: float) -> str | None:
             changes = {"new": [step.id for step in event.steps], "left out": event.dropped}
             parts = [f"{what}: {abridged(ids, 6)}" for what, ids in changes.items() if ids]
             return f"plan revised to v{event.version}: {'; '.join(parts) or 'the same steps'}"
+        case e.RunStarted() if thread := run.submission.thread:
+            return f"started by a message in thread {thread.id}"
         case e.Forked() if fork := run.submission.fork:
             return f"forked from run {fork.run_id}"
         case e.Continued():

@@ -107,6 +107,7 @@ class Model:
                     logger.warning(
                         "%s is asked with output=%s, as it %s", spec.name, output, refusals[0].message
                     )
+                if refusals and not any(each.may_pass for each in refusals):
                     if len(self._outputs) >= _CACHE_SIZE:
                         self._outputs.clear()
                     self._outputs[cache_key] = output

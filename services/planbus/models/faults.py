@@ -25,6 +25,8 @@ class Fault(Exception):
     message: str
     retry_after: float | None = None
     cost: Cost | None = None
+    #: For `form`: the next request may not be refused.
+    may_pass: bool = False
 
 
 _TOO_LONG = re.compile(
@@ -34,6 +36,7 @@ _ABOUT_OUTPUT_MODE = re.compile(
     r"schema|grammar|response_format|json[ _]?(mode|object)|structured output|(?<![a-z])(tool|function)",
     re.IGNORECASE,
 )
+_UNSUPPORTED = re.compile(r"schema|grammar|requires|support", re.IGNORECASE)
 # Providers quote the ends of a key that they refuse.
 _PARTLY_HIDDEN = re.compile(r"(?<![\w-])[\w-]{2,}\*{4,}[\w-]*")
 
@@ -54,6 +57,8 @@ def fault_for_status(status: int, detail: str, retry_after: float | None, *, key
         return too_long(cause)
     if status == 429:
         return Fault("passing", f"is limiting requests {cause}. Try later, or name a fallback.", retry_after)
+    if status == 403 and key and not re.search(r"key|token|auth", detail, re.IGNORECASE):
+        return Fault("lasting", f"refused access {cause}. Check that the account may use it from here.")
     if status in (401, 403):
         fix = (
             f"Check {key}." if key else "Put its key in a variable, and add ,key_env=MY_API_KEY to its name."
@@ -64,9 +69,11 @@ def fault_for_status(status: int, detail: str, retry_after: float | None, *, key
         return Fault("lasting", f"was not found {cause}. {fix}")
     if status == 413 or (status in (400, 422, 500) and _TOO_LONG.search(detail)):
         return too_long(cause)
-    # llama.cpp and Ollama answer 500 to a schema that they cannot turn into a grammar.
+    # llama.cpp and Ollama answer 500 to a schema that they cannot turn into a grammar, and also when they
+    # cannot parse one reply.
     if status in (400, 422, 500, 501) and _ABOUT_OUTPUT_MODE.search(detail):
-        return Fault("form", f"refused the request {cause}. Check the options in its name.")
+        message = f"refused the request {cause}. Check the options in its name."
+        return Fault("form", message, may_pass=status == 500 and not _UNSUPPORTED.search(detail))
     if status in (400, 422, 501):
         return Fault("lasting", f"refused the request {cause}.")
     if status >= 500 or status in (408, 409, 425):

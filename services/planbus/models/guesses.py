@@ -20,6 +20,8 @@ _THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9]{3})")
 # Counts this small are often spelt out, or implied.
 _SMALL = 12
 _MAX_SOURCES = 32
+# The user may have given the value in other words, such as "fifty".
+_PURPOSE = "Unless the user gave {name}, take it from the result's {field}."
 
 
 def without_guesses(steps: list[Written], state: State, instructions: str) -> list[Written]:
@@ -48,7 +50,7 @@ def without_guesses(steps: list[Written], state: State, instructions: str) -> li
                 "args": {name: value for name, value in step["args"].items() if name not in guessed},
                 "fill": list(guessed),
                 "after": list(dict.fromkeys(key for likely in guessed.values() for key, _ in likely)),
-                "why": " ".join(f"Take {name} from the result's {field}." for name, field in fields.items()),
+                "why": " ".join(_PURPOSE.format(name=name, field=field) for name, field in fields.items()),
             }
         checked.append(step)
     return checked
@@ -83,7 +85,8 @@ def _may_give(field: str, forms: Forms, name: str, value: Any) -> bool:
 def _known_text(state: State, instructions: str) -> str:
     facts = [fact.value for fact in state.facts.values()]
     said = [instructions, state.goal, *(each.content for each in state.messages)]
-    return "\n".join([*said, compact([state.input, state.results, facts])]).casefold()
+    past = [[call.args, call.result] for call in state.past_calls]
+    return "\n".join([*said, compact([state.input, state.results, facts, past])]).casefold()
 
 
 def _describing(step: Written, state: State) -> str:

@@ -60,7 +60,8 @@ def history_of(state: State, names: Names, budget: int, planning: str, notes: st
     for_earlier, for_context = shares(needs, budget // 2)
     context = memory.context(state, for_context + 8)
     opening = _latest(earlier, calls, for_earlier, budget)
-    parts = [notes, context.text, prose(state.goal, 4 * budget) or "Go on.", rule]
+    # The goal is never cut. If it does not fit, the run fails and says so.
+    parts = [notes, context.text, prose(state.goal, size(state.goal)) or "Go on.", rule]
     goal = Message("user", paragraphs(parts))
     budget -= _size(opening) + size(context.text)
 

@@ -35,16 +35,24 @@ _MAX_MESSAGES = 8
 
 
 def leaves_pending_open(intent: WireIntent, state: State) -> bool:
-    """Whether the intent is only words or reads, while a message has halted a side effect."""
-    if not grounding.has_new_message(state):
-        return False
-    if not any(has_effect(msgspec.to_builtins(step), state) for step in grounding.unfinished_steps(state)):
+    """Whether the intent is only words or reads, while a message has halted a side effect.
+
+    A new side effect always replaces the pending ones. Asked whether "Give me a voucher instead" adds to a
+    refund, a small model says yes.
+    """
+    pending = map(msgspec.to_builtins, grounding.unfinished_steps(state))
+    if not grounding.is_interrupted(state) or not any(has_effect(step, state) for step in pending):
         return False
     if isinstance(intent, Propose):
-        return grounding.is_interrupted(state) and not any(
-            has_effect(it, state) for it in intent.plan["steps"]
-        )
-    return isinstance(intent, Continue) and bool(intent.reply)
+        return not any(has_effect(step, state) for step in intent.plan["steps"])
+    return isinstance(intent, Continue)
+
+
+def follows_look_up(state: State) -> bool:
+    """Whether the model has the outcome of a read that `with_pending` added."""
+    steps = grounding.steps_of(state)
+    observed = (steps.get(it.step or "") for it in state.triggers if it.reason is Reason.OBSERVATION)
+    return any(step and step.observe and step.optional for step in observed)
 
 
 def classifying_prompt(state: State, guidance: Guidance) -> Prompt:
@@ -64,10 +72,15 @@ def is_still_wanted(reply: Reply) -> bool | None:
 
 
 def with_pending(reads: Propose, state: State) -> Propose:
-    """The reads are observed, so that the user's question is answered without waiting for the rest."""
-    pending = {step.id: msgspec.to_builtins(step) for step in grounding.unfinished_steps(state)}
-    added = [step | {"observe": True} for step in reads.plan["steps"] if step["id"] not in pending]
-    return Propose({"steps": [*pending.values(), *added]})
+    """The reads are observed, so that the user's question is answered without waiting for the rest.
+
+    They are optional too, or a look-up that finds nothing would fail the whole request.
+    """
+    steps = {step.id: msgspec.to_builtins(step) for step in grounding.unfinished_steps(state)}
+    for step in reads.plan["steps"]:
+        is_new = step["id"] not in state.statuses
+        steps.setdefault(step["id"], step | {"observe": True, "optional": True} if is_new else step)
+    return Propose({"steps": list(steps.values())})
 
 
 def as_cancelled(state: State) -> State:

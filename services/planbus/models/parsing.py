@@ -21,11 +21,11 @@ from planbus.models.functions import (
     VIEW,
     VIEW_FUNCTION,
     Names,
-    plan_function,
 )
 from planbus.models.guesses import without_guesses
 from planbus.models.json_extraction import decode, require_whole, without_thinking
 from planbus.models.lookups import FindTools, Lookup, ViewResult
+from planbus.models.parameters import object_schema
 from planbus.models.quoting import cut
 from planbus.models.scope import in_scope, scope_problems
 from planbus.models.secrets import without_notes
@@ -47,7 +47,11 @@ from planbus_schemas.intents import Answer, Ask, Continue, GiveUp, Propose, Stat
 _KEPT_BYTES = 8_000
 _SENTENCE_BYTES = 4_000
 _WHY_BYTES = 300
-_PLAN_SCHEMA = plan_function(detailed=True, again=True).parameters
+_STEP_SCHEMA = object_schema(
+    {"id": {"type": "string"}, "args": {"type": "object"}},
+    {"fill": {"type": "array"}, AGAIN: {"type": "boolean"}},
+)
+_PLAN_SCHEMA = object_schema({"steps": {"type": "array", "items": _STEP_SCHEMA}})
 
 
 def parse(reply: Reply, state: State, instructions: str = "") -> WireIntent | Lookup:
@@ -82,7 +86,7 @@ def _text(text: str, state: State) -> WireIntent:
             raise InvalidReply(
                 "a call was written as text. Make it as a function call, or answer without it."
             )
-    return Continue(text) if grounding.is_interrupted(state) else _answer(text, state)
+    return Continue(_words(text, state)) if grounding.is_interrupted(state) else _answer(text, state)
 
 
 def without_pending(reply: str, state: State) -> WireIntent:
@@ -112,6 +116,12 @@ def _value_of(text: str, state: State) -> Any:
             return decode(text)
     # A secret, or a result that was cut, is known to the model only by its reference.
     return resolve(escaped(text, state), grounding.lookup_in(state))
+
+
+def _words(text: str, state: State) -> str:
+    """Text for the user that is not the answer. Its references are resolved too."""
+    value = resolve(escaped(text, state), grounding.lookup_in(state))
+    return cut(value if isinstance(value, str) else compact(value), _KEPT_BYTES)
 
 
 def _calls(
@@ -223,6 +233,8 @@ def _ids_as_text(steps: list[Written], answer: Any) -> list[str]:
 def _continue(state: State) -> Continue:
     if why := grounding.why_cannot_continue(state):
         raise InvalidReply(why)
+    if grounding.has_new_message(state):
+        raise InvalidReply("the user has written. Reply in words, or make the calls that they now want.")
     return Continue()
 
 
@@ -236,7 +248,7 @@ def _gave_up(reason: str, state: State) -> GiveUp:
         f" (step {preview(key)} failed: {printable(failures[key].message, 300)})"
         for key in grounding.unresolved_failures(state)[:3]
     ]
-    return GiveUp(reason + "".join(causes), reason if causes else None)
+    return GiveUp(reason + "".join(causes), _words(reason, state) if causes else None)
 
 
 def _view(args: Written, state: State) -> ViewResult:

@@ -16,7 +16,7 @@ from planbus.models.calling import Model
 from planbus.models.chat import Chat, InvalidReply, ModelError, Prompt, PromptTooLong, Reply, TextSink
 from planbus.models.drafts import Draft
 from planbus.models.filling import Declined, fill_prompt, read_filled
-from planbus.models.grounding import awaiting_reads, may_answer
+from planbus.models.grounding import awaiting_reads, has_new_message, may_answer
 from planbus.models.guidance import MEMORY_TOKENS, TOOL_TOKENS, Guidance, Planning, guidance_of
 from planbus.models.lookups import LOOKUPS, Lookup
 from planbus.models.parsing import parse, without_pending
@@ -169,23 +169,27 @@ class _ModelSession:
         self.cost = Cost()
 
     async def ask(self, build: Callable[[Guidance], Prompt], sink: TextSink | None = None) -> Reply:
-        halvings = 0
-        while True:
-            try:
-                reply = await self._model.ask(
-                    replace(build(self.guidance), needs_price=self._needs_price, sink=sink)
-                )
-            except ModelError as error:
-                self.cost = total_cost([self.cost, error.cost or Cost()])
-                if not isinstance(error, PromptTooLong) or halvings == _HALVINGS:
-                    error.cost = self.cost if self.cost != Cost() else None
-                    raise
-                halvings += 1
+        refused: tuple[Prompt, PromptTooLong] | None = None
+        for halvings in range(1 + _HALVINGS):
+            if halvings:
                 memory, tools = self.guidance.memory_tokens, self.guidance.tool_tokens
                 self.guidance = replace(self.guidance, memory_tokens=memory // 2, tool_tokens=tools // 2)
+            prompt = replace(build(self.guidance), needs_price=self._needs_price, sink=sink)
+            if refused and prompt == refused[0]:
+                continue
+            try:
+                reply = await self._model.ask(prompt)
+            except ModelError as error:
+                self.cost = total_cost([self.cost, error.cost or Cost()])
+                error.cost = self.cost if self.cost != Cost() else None
+                if not isinstance(error, PromptTooLong):
+                    raise
+                refused = prompt, error
             else:
                 self.cost = total_cost([self.cost, reply.cost])
                 return reply
+        assert refused
+        raise refused[1]
 
 
 async def _consult(state: State, session: _ModelSession, sink: TextSink | None = None) -> WireIntent:
@@ -193,6 +197,11 @@ async def _consult(state: State, session: _ModelSession, sink: TextSink | None =
         return Propose(plan_data(plan))
     intent = await _ask_safely(state, session, sink)
     if not interruptions.leaves_pending_open(intent, state):
+        return intent
+    if not has_new_message(state):
+        # The message was classified before the first look-up.
+        if isinstance(intent, Propose) and interruptions.follows_look_up(state):
+            return interruptions.with_pending(intent, state)
         return intent
     question = partial(interruptions.classifying_prompt, RedactedState(state).state())
     wanted = interruptions.is_still_wanted(await session.ask(question))

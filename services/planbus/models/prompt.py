@@ -64,6 +64,7 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
             memory.events(state, budget // 4),
             system_prompt.PAUSED * is_paused,
             system_prompt.TAKEN_BACK * _was_taken_back(state),
+            system_prompt.REPLACED * _was_replaced(state),
             system_prompt.DISPUTE * is_dispute,
         ]
     )
@@ -101,6 +102,11 @@ def _was_stopped_for_repeat(state: State) -> bool:
 def _was_taken_back(state: State) -> bool:
     statuses = (state.statuses.get(step.id) for step in grounding.unfinished_steps(state))
     return grounding.has_new_message(state) and StepStatus.CANCELLED in statuses
+
+
+def _was_replaced(state: State) -> bool:
+    """A step that is dropped before it starts leaves no turn, so a model could take its work for done."""
+    return bool(state.thread and grounding.versions_of(state).keys() - state.statuses.keys())
 
 
 def _each_tool_bytes(guidance: Guidance) -> int:

@@ -18,7 +18,7 @@ from planbus.models.encoding import Request, encode
 from planbus.models.faults import Fault, fault_for_status, too_long, without_traces_of_keys
 from planbus.models.prices import cost_of
 from planbus.models.providers import is_compatible, key_variable, settings_for
-from planbus.models.truncation import was_truncated, whole_text
+from planbus.models.truncation import fills_a_context, lengthened, was_truncated, whole_text
 from planbus.telemetry.logs import in_sdk
 from planbus.telemetry.names import RESPONSE_MODEL
 from planbus.telemetry.spans import ActiveSpan, chat_span, count_tokens
@@ -70,6 +70,14 @@ async def _send(
     try:
         async with asyncio.timeout(seconds):
             response = await _response(client, request, settings, prompt.sink)
+            read = response.usage.input_tokens
+            is_own = is_compatible(spec) or bool(spec.url)
+            is_cut = is_own and was_truncated(prompt, read)
+            if is_own and not is_cut and fills_a_context(read):
+                # It may have just that length, so see whether the server reads a longer one.
+                longer = encode(lengthened(prompt), output, hosted=not is_compatible(spec))
+                second = (await _response(client, longer, settings, None)).usage
+                is_cut, response.usage = second.input_tokens <= read, response.usage + second
     except TimeoutError:
         fix = f"If it is only slow, add ,timeout={MAX_SECONDS:g} or ,thinking=low to its name."
         raise Fault("passing", f"did not reply within {seconds:.3g} s. {fix}") from None
@@ -81,7 +89,7 @@ async def _send(
     span.set({RESPONSE_MODEL: response.model_name})
     if (usage := response.usage).total_tokens:
         count_tokens(span, spec.provider, spec.model, usage.input_tokens, usage.output_tokens)
-    return _reply(spec, prompt, request, response)
+    return _reply(spec, prompt, request, response, read if is_cut else None)
 
 
 async def _response(
@@ -111,14 +119,18 @@ def _cannot_stream(error: Exception) -> bool:
     return isinstance(error, x.ModelEmptyResponseError)
 
 
-def _reply(spec: ModelSpec, prompt: Prompt, request: Request, response: m.ModelResponse) -> Reply:
+def _reply(
+    spec: ModelSpec, prompt: Prompt, request: Request, response: m.ModelResponse, cut_at: int | None
+) -> Reply:
     text, calls = request.decode(response)
     written = (text + "".join(call.name + call.arguments for call in calls)).strip()
     sent, hosted = whole_text(prompt), not is_compatible(spec)
     cost = cost_of(spec, response, sent=len(sent), received=len(written), hosted=hosted)
-    if not hosted and was_truncated(prompt, read := response.usage.input_tokens):
+    if cut_at:
         fix = "Give the server a larger context (OLLAMA_CONTEXT_LENGTH, --ctx-size), or offer fewer tools."
-        raise Fault("too_long", f"read only {read:,} tokens, so its server cut the prompt. {fix}", cost=cost)
+        raise Fault(
+            "too_long", f"read only {cut_at:,} tokens, so its server cut the prompt. {fix}", cost=cost
+        )
     if response.finish_reason == "content_filter":
         why = _quoted((response.provider_details or {}).get("refusal") or "its content filter stopped it")
         fix = "Reword the goal, or name a fallback."

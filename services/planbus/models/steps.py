@@ -32,7 +32,7 @@ from planbus_schemas.tools import ToolSpec
 Written = dict[str, Any]
 
 # What a function call can say. A step with any other field needs the plan function.
-_CALL_FIELDS = {"id", "tool", "args", "app", "goal", "why", "after", "fill", "observe", AGAIN}
+_CALL_FIELDS = {"id", "tool", "args", "app", "goal", "why", "after", "fill", "observe", "optional", AGAIN}
 _STARTED = (StepStatus.RUNNING, StepStatus.SUCCEEDED, StepStatus.UNKNOWN)
 
 

@@ -30,12 +30,16 @@ DENIED = (
 )
 PAST_FAILURE = "Error: this failed, or was undone."
 NOT_RUN = "Not run. Call it again if it is still needed."
-WAITING = "Pending: it waits for a person. If the user changes the request, make a new call in its place."
+WAITING = (
+    "Pending: it waits for a person. If the user changes the request, make a new call in its place. "
+    "If they want one more, make both calls."
+)
 CANCELLED = "Cancelled: it was not done, and will not be."
 RUNNING = "Still running."
 CUT = "(This was cut. The whole is {reference}.)"
 PAUSED = "The plan has paused. To go on, call plan with no steps. Other calls replace its unstarted steps."
 TAKEN_BACK = "(The pending calls are now cancelled, and were never made. Tell the user so, briefly.)"
+REPLACED = "(An earlier call was replaced, and never made. Only what has a result above was done.)"
 RESUMED = "(This has happened since your last reply. Go on from it, or tell the user what was done.)"
 DISPUTE = (
     "Sources disagree about this fact. Find out more if needed, then reply with only its true value, as JSON."

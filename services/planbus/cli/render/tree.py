@@ -157,6 +157,7 @@ class Tree:
         status = "stopping" if run.stop and not run.end else run.status
         details = [f"plan v{run.version}"] if run.version else []
         details += [f"fork of {one_line(fork.run_id)}"] if (fork := run.submission.fork) else []
+        details += [f"in thread {one_line(thread.id)}"] if (thread := run.submission.thread) else []
         details += [f"child of {one_line(parent.run_id)}"] if (parent := run.submission.parent) else []
         if run.planning.rejections and not run.stop:
             details.append(counted(run.planning.rejections, "repair"))
