@@ -32,7 +32,7 @@ from planbus_schemas.tools import ToolSpec
 Written = dict[str, Any]
 
 # What a function call can say. A step with any other field needs the plan function.
-_CALL_FIELDS = {"id", "tool", "args", "app", "goal", "why", "after", "fill", "observe", "optional", AGAIN}
+_CALL_FIELDS = {"id", "tool", "args", "app", "goal", "why", "after", "fill", "observe", AGAIN}
 _STARTED = (StepStatus.RUNNING, StepStatus.SUCCEEDED, StepStatus.UNKNOWN)
 
 
@@ -211,7 +211,8 @@ def has_effect(step: Written, state: State) -> bool:
 
 def is_plain_call(step: Step, siblings: set[str]) -> bool:
     """Whether a function call can say all of the step. `siblings` are the ids of its version's steps."""
-    fields = msgspec.to_builtins(step).keys()
+    # A look-up beside pending steps was a call, though it is made optional.
+    fields = msgspec.to_builtins(step).keys() - ({"optional"} if step.observe else set())
     return fields <= _CALL_FIELDS and siblings.isdisjoint(roots([step.args, step.goal]))
 
 
