@@ -122,6 +122,11 @@ def compact(value: Any) -> str:
     return msgspec.json.encode(value).decode()
 
 
+def as_text(value: Any) -> str:
+    """Text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else compact(value)
+
+
 def json_copy(value: Any, kind: Any = Any) -> Any:
     """A copy that shares nothing with `value`: its JSON, decoded as a `kind`."""
     return msgspec.json.decode(msgspec.json.encode(value), type=kind)

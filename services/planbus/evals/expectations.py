@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 from unicodedata import normalize
 
-from planbus.common.json_values import compact, same
+from planbus.common.json_values import as_text, same
 from planbus.common.jsonschema.tighten import tightened
 from planbus.common.jsonschema.validate import Undecidable, evaluate, violations, with_defaults
 from planbus.common.text import listing, preview, printable
@@ -114,7 +114,7 @@ def _output_faults(expect: Expectation, observed: Observed) -> Iterator[str]:
             yield f"answer_schema: {shown} does not fit: {problems[0]}"
     elif key := first_given(expect, ("answer", "answer_schema")):
         yield f"{key}: there is no answer, but {_describe_intent(observed)}"
-    text = "" if output is None else output if isinstance(output, str) else compact(output)
+    text = "" if output is None else as_text(output)
     if missing := [phrase for phrase in expect.says or () if not _contains(text, phrase)]:
         yield f"says: {shown} lacks {listing(missing)}"
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from planbus.common.json_values import compact
+from planbus.common.json_values import as_text, compact
 from planbus.common.text import listing, preview
 from planbus.plans.references import INPUT, roots
 from planbus_schemas.codes import Code, Reason, StepStatus
@@ -34,7 +34,7 @@ def split_conversation(state: State) -> tuple[list[Message], list[Message]]:
         for index in reversed(range(len(searched))):
             if searched[index] == goal:
                 return state.messages[:index], state.messages[index + 1 :]
-    replies = [it if isinstance(it, str) else compact(it) for it in state.answers]
+    replies = [as_text(it) for it in state.answers]
     return state.messages, [Message("user", reply) for reply in replies]
 
 
@@ -104,7 +104,7 @@ def _corrects(later: Step, failed: Step, known: str) -> bool:
         return False
 
     def was_known(value: Any) -> bool:
-        text = value if isinstance(value, str) else compact(value)
+        text = as_text(value)
         return bool(roots(value)) or bool(text and re.search(rf"(?<!\w){re.escape(text)}(?!\w)", known))
 
     pairs = [(value, later.args[name]) for name, value in failed.args.items() if name in later.args]

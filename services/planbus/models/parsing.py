@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from planbus.common.json_values import compact, same
+from planbus.common.json_values import as_text, compact, same
 from planbus.common.jsonschema.normal_form import forms_of
 from planbus.common.text import listing, preview, printable
 from planbus.models import grounding
@@ -114,14 +114,17 @@ def _value_of(text: str, state: State) -> Any:
     if grounding.settles_dispute(state):
         with suppress(InvalidReply):
             return decode(text)
-    # A secret, or a result that was cut, is known to the model only by its reference.
+    return _resolved(text, state)
+
+
+def _resolved(text: str, state: State) -> Any:
+    """A secret, or a result that was cut, is known to the model only by its reference."""
     return resolve(escaped(text, state), grounding.lookup_in(state))
 
 
 def _words(text: str, state: State) -> str:
     """Text for the user that is not the answer. Its references are resolved too."""
-    value = resolve(escaped(text, state), grounding.lookup_in(state))
-    return cut(value if isinstance(value, str) else compact(value), _KEPT_BYTES)
+    return cut(as_text(_resolved(text, state)), _KEPT_BYTES)
 
 
 def _calls(

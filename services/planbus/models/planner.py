@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from planbus.common.cost import COST_METER, CostMeter, total_cost
-from planbus.common.json_values import compact
+from planbus.common.json_values import as_text, compact
 from planbus.common.text import listing, preview
 from planbus.models import interruptions
 from planbus.models.blanks import Blanks
@@ -238,7 +238,7 @@ def _words(intent: WireIntent) -> str | None:
     """What the user would be told."""
     match intent:
         case Answer(value):
-            return value if isinstance(value, str) else compact(value)
+            return as_text(value)
         case Ask(text):
             return text
         case GiveUp(reason, reply):

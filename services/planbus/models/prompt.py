@@ -57,7 +57,7 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
         system_prompt.RULES,
         system_prompt.AHEAD * (planning == "ahead"),
         guidance.instructions,
-        _signatures(state, tools, guidance, names) if planning == "ahead" else "",
+        _signatures(state, tools, apps, guidance, names) if planning == "ahead" else "",
     ]
     news = paragraphs(
         [
@@ -125,14 +125,14 @@ def _tool_functions(state: State, guidance: Guidance, names: Names) -> _Function
     return function_of
 
 
-def _signatures(state: State, tools: Selection, guidance: Guidance, names: Names) -> str:
+def _signatures(state: State, tools: Selection, apps: list[str], guidance: Guidance, names: Names) -> str:
     """A model that is to plan ahead gets no function for a tool, or it would call that."""
     lines = [
         signature(names.of_tool(name), state.tools[name], _each_tool_bytes(guidance)) for name in tools.shown
     ]
     lines += [
         f"{quote(names.of_app(app))} (another agent) {shown(state.apps[app], 300)}\n  args: {{goal: string}}"
-        for app in sorted(state.apps)[:_APPS]
+        for app in apps
     ]
     return data(system_prompt.TOOLS, lines)
 

@@ -70,14 +70,7 @@ async def _send(
     try:
         async with asyncio.timeout(seconds):
             response = await _response(client, request, settings, prompt.sink)
-            read = response.usage.input_tokens
-            is_own = is_compatible(spec) or bool(spec.url)
-            is_cut = is_own and was_truncated(prompt, read)
-            if is_own and not is_cut and fills_a_context(read):
-                # It may have just that length, so see whether the server reads a longer one.
-                longer = encode(lengthened(prompt), output, hosted=not is_compatible(spec))
-                second = (await _response(client, longer, settings, None)).usage
-                is_cut, response.usage = second.input_tokens <= read, response.usage + second
+            cut_at = await _cut_at(spec, client, prompt, output, settings, response)
     except TimeoutError:
         fix = f"If it is only slow, add ,timeout={MAX_SECONDS:g} or ,thinking=low to its name."
         raise Fault("passing", f"did not reply within {seconds:.3g} s. {fix}") from None
@@ -89,7 +82,7 @@ async def _send(
     span.set({RESPONSE_MODEL: response.model_name})
     if (usage := response.usage).total_tokens:
         count_tokens(span, spec.provider, spec.model, usage.input_tokens, usage.output_tokens)
-    return _reply(spec, prompt, request, response, read if is_cut else None)
+    return _reply(spec, prompt, request, response, cut_at)
 
 
 async def _response(
@@ -109,6 +102,32 @@ async def _response(
     if not (response.provider_details or {}).keys() & {"finish_reason", "refusal"}:
         response.finish_reason = "error"
     return response
+
+
+async def _cut_at(
+    spec: ModelSpec,
+    client: Model,
+    prompt: Prompt,
+    output: OutputMode,
+    settings: ModelSettings,
+    response: m.ModelResponse,
+) -> int | None:
+    """How many tokens the user's own server read, if it cut the prompt.
+
+    If that takes a second request, its usage is added to the response's.
+    """
+    read = response.usage.input_tokens
+    if not (is_compatible(spec) or spec.url):
+        return None
+    if was_truncated(prompt, read):
+        return read
+    if not fills_a_context(read):
+        return None
+    # It may have just that length, so see whether the server reads a longer one.
+    longer = encode(lengthened(prompt), output, hosted=not is_compatible(spec))
+    second = (await _response(client, longer, settings, None)).usage
+    response.usage = response.usage + second
+    return read if second.input_tokens <= read else None
 
 
 def _cannot_stream(error: Exception) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from planbus.common.json_values import compact
+from planbus.common.json_values import as_text
 from planbus.common.text import is_name, listing, path_text, preview, printable, suggest
 from planbus.plans.fields import templates
 from planbus_schemas.plans import Step
@@ -154,7 +154,7 @@ def resolve(template: Any, lookup: Callable[[str], Any]) -> Any:
         if len(found := parts(template)) == 1:
             return resolve_part(found[0], lookup)
         values = [resolve_part(part, lookup) for part in found]
-        return "".join([value if isinstance(value, str) else compact(value) for value in values])
+        return "".join([as_text(value) for value in values])
     if kind is dict:
         return {key: resolve(member, lookup) for key, member in template.items()}
     if kind is list:

@@ -6,7 +6,7 @@ The core does no I/O, so it asks for a fact read, and the shell brings the facts
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from planbus.common.json_values import compact
+from planbus.common.json_values import as_text, compact
 from planbus.common.jsonschema.costs import PLAN_BUDGET, SharedBudget
 from planbus.common.jsonschema.tighten import tight_violations
 from planbus.common.text import preview
@@ -54,7 +54,7 @@ def needs_fact_read(turn: Turn, task: Task) -> bool:
 
 def _assumed(turn: Turn, task: Task) -> list[tuple[str, Any]]:
     pairs = [(turn.resolve(key, task), schema) for key, schema in task.step.assumes.items()]
-    return [(key if isinstance(key, str) else compact(key), schema) for key, schema in pairs]
+    return [(as_text(key), schema) for key, schema in pairs]
 
 
 def request_fact_read(turn: Turn, task: Task) -> None:

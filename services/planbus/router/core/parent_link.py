@@ -5,7 +5,7 @@ from itertools import islice
 
 import msgspec
 
-from planbus.common.json_values import compact
+from planbus.common.json_values import as_text
 from planbus.router.core import allowances
 from planbus.router.core.turn import Turn
 from planbus.runs.children import Child
@@ -27,7 +27,7 @@ def submission_of(run: Run, child: Child) -> Submit:
     return Submit(
         app=child.call.pool.partition(":")[0],
         effects=run.repeats.for_child(run, child.task),
-        goal=goal if isinstance(goal, str) else compact(goal),
+        goal=as_text(goal),
         input=given["input"],
         principal=inherited.principal,
         limits=child.call.limits,
