@@ -101,6 +101,14 @@ def test_the_model_may_make_the_pending_call_again_beside_a_new_one():
     assert paid(run.send("Also order 18").approve().approve()) == [17, 18]
 
 
+def test_a_results_text_is_not_read_as_a_reference_in_the_reply_to_a_cancellation():
+    app, first = App(), call("memo") + call("refund")
+    app.tool(effect="read", name="memo")(lambda: {"text": "${memo_1.private}", "private": "Slow payer"})
+    app.tool(effect="irreversible", name="refund")(lambda: "paid")
+    app.planner(ModelPlanner(Scripted(first, "Soon.", UNWANTED, "Dropped: ${memo_1.text}")))
+    assert simulate(app, "Refund it", thread="t").send("Stop").outcome.reply == "Dropped: ${memo_1.private}"
+
+
 def test_an_empty_plan_is_no_reply_to_a_message():
     run, model = talk(call("refund", number=17), call("plan", steps=[]), call("refund", number=18), "Done.")
     assert paid(run.send("No, order 18").approve()) == [18]

@@ -91,9 +91,11 @@ def _text(text: str, state: State) -> WireIntent:
 
 def without_pending(reply: str, state: State) -> WireIntent:
     """Drops what has not started. A call that is running stays, so the model answers once that has ended."""
-    with suppress(InvalidReply):
-        if reply:
-            return _answer(reply, state)
+    # The reply's references are resolved. A second pass would take a result's text for more of them.
+    if reply and grounding.unresolved_failures(state):
+        return GiveUp(_gave_up(cut(reply, _SENTENCE_BYTES), state).reason, reply)
+    if reply and not grounding.why_cannot_answer_yet(state):
+        return Answer(reply, _based_on(state))
     return Propose({"steps": []})
 
 
@@ -102,12 +104,14 @@ def _answer(text: str, state: State) -> Answer | GiveUp:
         return _gave_up(cut(text, _SENTENCE_BYTES), state)
     if why := grounding.why_cannot_answer_yet(state):
         raise InvalidReply(why)
-    if (grounds := grounding.grounds(state)) or state.thread:
-        return Answer(
-            _value_of(text, state), [key for key in grounds if key in state.results and "[" not in key]
-        )
+    if grounding.grounds(state) or state.thread:
+        return Answer(_value_of(text, state), _based_on(state))
     reply = cut(text, _SENTENCE_BYTES)
     return GiveUp(f"the model's reply rests on no call that succeeded: {printable(reply, 300)}", reply)
+
+
+def _based_on(state: State) -> list[str]:
+    return [key for key in grounding.grounds(state) if key in state.results and "[" not in key]
 
 
 def _value_of(text: str, state: State) -> Any:
