@@ -92,8 +92,8 @@ def _text(text: str, state: State) -> WireIntent:
 def without_pending(reply: str, state: State) -> WireIntent:
     """Drops what has not started. A call that is running stays, so the model answers once that has ended."""
     # The reply's references are resolved. A second pass would take a result's text for more of them.
-    if reply and grounding.unresolved_failures(state):
-        return GiveUp(_gave_up(cut(reply, _SENTENCE_BYTES), state).reason, reply)
+    if reply and (causes := _causes(state)):
+        return GiveUp(cut(reply, _SENTENCE_BYTES) + causes, reply)
     if reply and not grounding.why_cannot_answer_yet(state):
         return Answer(reply, _based_on(state))
     return Propose({"steps": []})
@@ -246,16 +246,18 @@ def _continue(state: State) -> Continue:
 
 
 def _gave_up(reason: str, state: State) -> GiveUp:
-    """The run's error quotes the failures, since the model may misreport them. The user's reply does not.
+    """The run's error quotes the failures, since the model may misreport them. The user's reply does not."""
+    causes = _causes(state)
+    return GiveUp(reason + causes, _words(reason, state) if causes else None)
 
-    An approver's note is left out: only the denied step keeps it.
-    """
+
+def _causes(state: State) -> str:
+    """The unresolved failures. An approver's note is left out: only the denied step keeps it."""
     failures = (without_notes(state) or state).failures
-    causes = [
+    return "".join(
         f" (step {preview(key)} failed: {printable(failures[key].message, 300)})"
         for key in grounding.unresolved_failures(state)[:3]
-    ]
-    return GiveUp(reason + "".join(causes), _words(reason, state) if causes else None)
+    )
 
 
 def _view(args: Written, state: State) -> ViewResult:
