@@ -38,6 +38,7 @@ class Code(StrEnum):
     GAVE_UP = "gave_up"
     NO_PROGRESS = "no_progress"
     FILL_FAILED = "fill_failed"
+    PROMPT_FAILED = "prompt_failed"
     CHILD_FAILED = "child_failed"
     REPEATS_EFFECT = "repeats_effect"
 
@@ -63,6 +64,7 @@ LAYERS: dict[Code, Layer] = {
             Code.GAVE_UP,
             Code.NO_PROGRESS,
             Code.FILL_FAILED,
+            Code.PROMPT_FAILED,
             Code.CHILD_FAILED,
             Code.REPEATS_EFFECT,
         ),
@@ -120,6 +122,7 @@ class StepStatus(StrEnum):
     UNKNOWN = "unknown"
     CANCELLED = "cancelled"
     UNDONE = "undone"
+    SKIPPED = "skipped"
 
 
 class QuestionKind(StrEnum):

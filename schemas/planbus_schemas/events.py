@@ -203,6 +203,42 @@ class FactsSeen(_Event, tag="facts_seen", kw_only=True):
     facts: dict[str, Fact | None] = {}
 
 
+class StepSkipped(_Event, tag="step_skipped", kw_only=True):
+    """`reason` names references and steps, and quotes no value."""
+
+    step: str
+    reason: str
+
+
+class WaitBegan(_Event, tag="wait_began", kw_only=True):
+    step: str
+    key: str
+    deadline: float | None = None
+
+
+class WaitChecked(_Event, tag="wait_checked", kw_only=True):
+    """Up to this revision of the world, no value of the key has fitted the waits that are left on it.
+
+    With `more`, later versions are known to exist, and are read next.
+    """
+
+    key: str
+    revision: int
+    more: bool = False
+
+
+class WaitDue(_Event, tag="wait_due", kw_only=True):
+    """Its time is up. The key is read once more, since word of a write may still be on its way."""
+
+    step: str
+
+
+class Unwatched(_Event, tag="unwatched", kw_only=True):
+    """No step waits for these keys any longer."""
+
+    keys: list[str]
+
+
 class StepExpanded(_Event, tag="step_expanded", kw_only=True):
     """`reused` maps items to those of the step's earlier definition whose work they keep."""
 
@@ -212,17 +248,20 @@ class StepExpanded(_Event, tag="step_expanded", kw_only=True):
 
 
 class Filling(_Event, tag="filling", kw_only=True):
-    """A model is asked for the arguments that the step leaves to `fill`."""
+    """A model is asked for the arguments that the step leaves to `fill`, or with `prompt` for its result."""
 
     step: str
     request: str
     pool: str
     model: str | None = None
     needs_price: bool = False
+    prompt: bool = False
+    rate: float | None = None
+    concurrency: int | None = None
 
 
 class Filled(_Event, tag="filled", kw_only=True):
-    """`args` are values, and never read as references."""
+    """`args` are values, and never read as references. A prompt has none: `step_succeeded` follows."""
 
     step: str
     request: str
@@ -230,7 +269,7 @@ class Filled(_Event, tag="filled", kw_only=True):
 
 
 class FillFailed(_Event, tag="fill_failed", kw_only=True):
-    """With no `retry_at`, the step fails next, or it had ceased to wait for this reply."""
+    """With no `retry_at`, the step fails or retries next, or it had ceased to wait for this reply."""
 
     step: str
     request: str
@@ -422,12 +461,13 @@ class Forked(_Event, tag="forked", kw_only=True):
 
 
 class Kept(Struct, kw_only=True, omit_defaults=True):
-    """The result of one call, or the failure of an optional one."""
+    """The result of one call, the failure of an optional one, or why it was skipped."""
 
     value: Any = None
     failure: Failure | None = None
     # 0 for the step's own tool, n for its nth fallback.
     route: int = 0
+    skipped: str | None = None
 
 
 class StepReused(_Event, tag="step_reused", kw_only=True):
@@ -465,6 +505,11 @@ Event = (
     | StepHeld
     | Looking
     | FactsSeen
+    | StepSkipped
+    | WaitBegan
+    | WaitChecked
+    | WaitDue
+    | Unwatched
     | StepExpanded
     | Dispatched
     | Withdrawing

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from planbus_schemas.plans import Schema
 
+MAX_KEY_LENGTH = 4096
+
 
 class Belief(Struct, kw_only=True, omit_defaults=True):
     """What one author holds a key's value to be."""
@@ -48,6 +50,19 @@ class Fact(Struct, kw_only=True):
 
     def holds(self, now: float) -> bool:
         return not self.deleted and (self.expires_at is None or now < self.expires_at)
+
+
+class KeyHistory(Struct, kw_only=True):
+    """A key as a run sees it, up to `revision` of the world. With `more`, it has later versions."""
+
+    revision: int
+    more: bool = False
+    # The fact that holds now.
+    current: Fact | None = None
+    # Each fact that came to hold after the revision that was asked for, with the revision at which it did.
+    values: list[tuple[int, Fact]] = []
+    # How many versions were read to find those.
+    versions: int = 0
 
 
 class Change(Struct):

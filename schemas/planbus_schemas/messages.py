@@ -225,7 +225,8 @@ class Interrupt(_Payload, tag="interrupt", kw_only=True):
 class Consult(_Payload, tag="consult", kw_only=True):
     """Asks a planner for an intent, or an app's checks for their objections, on the stored run.
 
-    On `app:@fill` it asks for a call's arguments, and the intent is an answer that holds them by name.
+    On `app:@fill` it asks for a call's arguments, and the intent is an answer that holds them by name. Or
+    it asks for the reply to a step's `prompt`, and the answer is that reply.
     """
 
     id: str
@@ -233,6 +234,8 @@ class Consult(_Payload, tag="consult", kw_only=True):
     state: State | None = None
     plan: Any = None
     model: str | None = None
+    # For a prompt: the most that may start in a second, over all processes.
+    rate: float | None = None
 
 
 class Decided(_Payload, tag="decided", kw_only=True):

@@ -154,6 +154,14 @@ class Outcome(Struct, kw_only=True):
     reply: str | None = None
 
 
+class WaitReport(Struct, kw_only=True):
+    """What a `wait` step waits for: a key, what its fact must fit, and the time at which it gives up."""
+
+    fact: str
+    until: Schema | None = None
+    deadline: float | None = None
+
+
 class StepReport(Struct, kw_only=True):
     status: StepStatus
     attempts: int
@@ -164,6 +172,9 @@ class StepReport(Struct, kw_only=True):
     child: str | None = None
     # Its result comes from the run that this one was forked from.
     reused: bool = False
+    waits_for: WaitReport | None = None
+    # Why it was skipped.
+    skipped: str | None = None
 
 
 class Report(Outcome, kw_only=True):

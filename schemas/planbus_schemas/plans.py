@@ -22,8 +22,16 @@ class Estimate(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=T
     seconds: float = 0.0
 
 
+class Wait(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A key of the world, the JSON Schema that its fact must come to fit, and the most seconds to wait."""
+
+    fact: str
+    until: Schema | None = None
+    timeout: float | None = None
+
+
 class Step(Struct, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True):
-    """One call of a tool, or one per item with `for_each`. With `app` and `goal`, the call is a child run."""
+    """A call of a `tool`, a child run of an `app`, a `prompt` or a `wait`. With `for_each`, one per item."""
 
     id: str
     tool: str = ""
@@ -44,6 +52,9 @@ class Step(Struct, omit_defaults=True, forbid_unknown_fields=True, repr_omit_def
     app: str | None = None
     goal: str | None = None
     again: bool = False
+    prompt: str | None = None
+    when: dict[str, Schema] = {}
+    wait: Wait | None = None
 
 
 class Plan(Struct, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True):

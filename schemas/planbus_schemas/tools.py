@@ -14,8 +14,10 @@ PLANNER = "@planner"
 CHECK = "@check"
 RULE = "@rule"
 FILL = "@fill"
-# Nobody serves it: `app:@run` is how logs and reports name the start of a child run.
+# Nobody serves these. They are how logs, reports and rules name the steps that call no tool.
 RUN = "@run"
+PROMPT = "@prompt"
+WAIT = "@wait"
 
 # The roles of routers: a service, or one that a command or a program hosts because it found none.
 STANDING = "router"
@@ -44,6 +46,12 @@ class ToolSpec(Struct, kw_only=True):
     @property
     def pool(self) -> str:
         return f"{self.app}:{self.name}"
+
+
+def prompt_spec(app: str) -> ToolSpec:
+    """A `prompt` step, as a policy's rules see it."""
+    args = {"type": "object", "properties": {"prompt": {"type": "string"}}, "required": ["prompt"]}
+    return ToolSpec(name=PROMPT, app=app, args=args, effect="read", idempotent=True)
 
 
 def is_stricter(spec: ToolSpec, effect: Effect, idempotent: bool) -> bool:
@@ -89,7 +97,11 @@ def pool_of(app: str, tool: str) -> str:
 
 
 def tool_of(action: Step | Action) -> str:
-    return f"{action.app}:{RUN}" if isinstance(action, Step) and action.app is not None else action.tool
+    if action.tool or isinstance(action, Action):
+        return action.tool
+    if action.app is not None:
+        return f"{action.app}:{RUN}"
+    return PROMPT if action.prompt is not None else WAIT if action.wait else ""
 
 
 def planning_apps(pools: Iterable[str]) -> list[str]:

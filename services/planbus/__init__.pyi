@@ -60,4 +60,5 @@ from planbus_schemas.plans import Action as Action
 from planbus_schemas.plans import Estimate as Estimate
 from planbus_schemas.plans import Plan as Plan
 from planbus_schemas.plans import Step as Step
+from planbus_schemas.plans import Wait as Wait
 from planbus_schemas.tools import ToolSpec as ToolSpec

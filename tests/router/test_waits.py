@@ -40,7 +40,7 @@ def test_a_revision_ends_it_and_then_only_a_person_is_awaited(story):
 
 
 def test_one_that_needs_a_person_makes_its_run_wait(monkeypatch):
-    monkeypatch.setattr(steps, "Timer", lambda *wait, deadline: StepWait(*wait, needs_person=True))
+    monkeypatch.setattr(steps, "Timer", lambda *wait, deadline: StepWait(*wait, external=True))
     story = Story(step("new", delay=5))
     assert not story.run.questions and story.run.status == "waiting"
 

@@ -15,6 +15,7 @@ from planbus_bus.transport.jetstream import Outgoing
 
 #: The consumer through which routers follow the world.
 FEED = "routers"
+_AT_ONCE = 64
 
 
 class Watch(msgspec.Struct):
@@ -25,6 +26,8 @@ class Watch(msgspec.Struct):
     run_id: str
     trace_id: str
     scope: str | None
+    #: Grows each time that the run removes watches, so that a later watch of a key is told from the earlier.
+    generation: int = 0
 
 
 class Watches(Component):
@@ -36,8 +39,24 @@ class Watches(Component):
         self._root = f"{self._subjects.root}.claim.watch"
 
     def message(self, watch: Watch) -> Outgoing:
-        subject = f"{self._root}.{key_hash(watch.key)}.{token(watch.run_id)}"
-        return Outgoing(subject, msgspec.json.encode(watch), {"Nats-Msg-Id": self._js.salted_id(subject)})
+        subject = self._subject(watch.key, watch.run_id)
+        message_id = self._js.salted_id(f"{subject}.{watch.generation}")
+        return Outgoing(subject, msgspec.json.encode(watch), {"Nats-Msg-Id": message_id})
+
+    def _subject(self, key: str, run_id: str) -> str:
+        return f"{self._root}.{key_hash(key)}.{token(run_id)}"
+
+    async def remove(self, run_id: str, keys: list[str], generation: int) -> None:
+        """Only watches from before that generation, or a router that was paused could remove a new one."""
+
+        async def remove_one(key: str) -> None:
+            if stored := await self._js.last(self._stream, self._subject(key, run_id)):
+                with contextlib.suppress(*DECODE_ERRORS):
+                    if msgspec.json.decode(stored.data, type=Watch).generation < generation:
+                        await self._js.delete(self._stream, stored.seq)
+
+        for start in range(0, len(keys), _AT_ONCE):
+            await asyncio.gather(*map(remove_one, keys[start : start + _AT_ONCE]))
 
     async def matching(self, writes: list[Delivery]) -> list[tuple[Watch, int]]:
         """The watches that see any of these writes to the world, each with the newest one's revision."""

@@ -229,7 +229,7 @@ class RunClient:
             with contextlib.suppress(BadInput):
                 if not await RunClient(self.bus, child).waits_for_person():
                     return False
-        if run.assumptions.watchers:
+        if run.watched:
             # A change of the world that no router has seen yet may wake it.
             self._world_revision = self._world_revision or (await self.bus.facts.moment(None)).revision
             if not await self.bus.watches.forwarded_through(self._world_revision):

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from planbus.common.text import preview
 from planbus.insight.critical_path import Family, Part
 from planbus.insight.findings import Finding, brief
 from planbus.insight.formatting import format_duration, format_share
@@ -45,6 +46,14 @@ _CAUSES = {
     ),
     "slow_check": ("in the app's checks", "Make the `@app.check` functions quicker."),
     "slow_fill": ("filling arguments", "Pick a quicker `fill_model`, or give the arguments in the plan."),
+    "slow_prompt": (
+        "on the replies to prompts",
+        "Pick a quicker `fill_model`, or start more planner processes, which send the prompts.",
+    ),
+    "fact": (
+        "waiting for a fact",
+        "See what has been written to it with `planbus world history KEY`, and look at whatever should write it.",
+    ),
     "planned_delay": ("in a `delay` that the plan asked for", "Shorten the step's `delay`."),
     "unknown_tool": (
         "waiting for the plan's tools to be registered",
@@ -78,6 +87,7 @@ _BY_KIND = {
     Kind.CHILD: "child_run",
     Kind.CHECK: "slow_check",
     Kind.FILL: "slow_fill",
+    Kind.PROMPT: "slow_prompt",
 }
 # A shorter wait for a message to be taken does not suggest that a process was missing.
 _PROMPT_SECONDS = 0.5
@@ -129,7 +139,7 @@ def _reason(family: Family, part: Part) -> tuple[str, str]:
     timeline = family[part.run_id]
     span = timeline.spans[part.span]
     if part.layer is Party.PERSON:
-        return "question", ""
+        return "fact" if span.kind is Kind.WAIT else "question", ""
     if cause := _BY_KIND.get(part.kind):
         return cause, span.name if "{name}" in _CAUSES[cause][0] else ""
     if span.kind is Kind.REGISTRY:
@@ -138,7 +148,9 @@ def _reason(family: Family, part: Part) -> tuple[str, str]:
         if part.kind is Kind.QUEUE:
             return "no_planner", ""
         if span.kind is Kind.BACKOFF or span.outcome in ("rejected", "planner_error"):
-            return "slow_fill" if span.step else "failing_planner", ""
+            return _BY_KIND.get(
+                _call_before(timeline, span).kind, "slow_fill"
+            ) if span.step else "failing_planner", ""
         return _BY_KIND.get(span.kind, "slow_planner"), ""
     tool = _call_before(timeline, span).name
     if part.kind is Kind.QUEUE:
@@ -185,6 +197,9 @@ def _evidence(timeline: Timeline, cause: str, longest: Part, count: int) -> list
         by = f" by {span.agent}" if span.agent else ""
         state = {None: "is still open", "expired": "expired"}.get(span.outcome, f"was {span.outcome}{by}")
         found = [f"Question {span.id} {state} after {duration}: {brief(span.detail)} [{span.rule}]"]
+    elif cause == "fact":
+        state = {None: "still waits", "timeout": "gave up waiting"}.get(span.outcome, "waited")
+        found = [f'Step "{span.step}" {state} for the fact {preview(span.detail)}, after {duration}.']
     elif cause == "no_router" and span.end is None:
         found = [f"A timer or a child's end has been due for {duration}, and no router has acted on it."]
     elif cause == "no_router":
@@ -196,7 +211,7 @@ def _evidence(timeline: Timeline, cause: str, longest: Part, count: int) -> list
     else:
         found = [f"That was for {subject}{f', on {agent}' if agent else ''}."]
     call = _call_before(timeline, span)
-    if cause in ("failing_tool", "failing_planner", "slow_fill") and call.error:
+    if cause in ("failing_tool", "failing_planner", "slow_fill", "slow_prompt") and call.error:
         found.append(f"The failure was {call.outcome}: {brief(call.error)}.")
     elif phase and phase.rule:
         shared = "" if cause == "throttled" else ", which other runs may have used up"

@@ -4,10 +4,11 @@ from typing import assert_never
 
 from planbus.common.text import abridged, preview
 from planbus.insight.display import counted, one_line
+from planbus.insight.formatting import format_duration
 from planbus.runs.state import Run
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Reason
-from planbus_schemas.outcomes import Failure
+from planbus_schemas.outcomes import Failure, WaitReport
 from planbus_schemas.tools import name_in
 
 
@@ -20,6 +21,14 @@ def failure_text(failure: Failure) -> str:
     if failure.code is Code.RETRY:
         return f'"{one_line(failure.message)}"'
     return f"{failure.code}: {one_line(failure.message)}"
+
+
+def wait_text(wait: WaitReport, now: float) -> str:
+    until = "" if wait.until is None else f" to fit {preview(wait.until, 100)}"
+    left = (
+        "" if wait.deadline is None else f", for at most {format_duration(max(wait.deadline - now, 0))} more"
+    )
+    return f"waits for the fact {preview(wait.fact)}{until}{left}"
 
 
 def closing_text(event: e.QuestionClosed) -> str:
@@ -71,8 +80,13 @@ def _line(run: Run, event: e.Event, at: float) -> str | None:
             return f"{event.step}: no longer wanted, so it gets no further call"
         case e.Filling():
             model = f" {event.model.partition(',')[0]}" if event.model else ""
-            return f"{event.step}: asks the model{model} to fill its arguments"
-        case e.Filled():
+            return f"{event.step}: asks the model{model}" + " to fill its arguments" * (not event.prompt)
+        case e.StepSkipped():
+            return f"{event.step}: skipped, as {event.reason}"
+        case e.WaitBegan():
+            limit = "" if event.deadline is None else f", for at most {format_duration(event.deadline - at)}"
+            return f"{event.step}: waits for the fact {preview(event.key)}{limit}"
+        case e.Filled() if event.args:
             return f"{event.step}: filled {preview(event.args, 200)}"
         case e.FillFailed() if event.retry_at is not None:
             return f"{event.step}: filling failed, and is tried again: {event.message}"
@@ -108,7 +122,9 @@ def _line(run: Run, event: e.Event, at: float) -> str | None:
         case e.StepCancelled():
             return f"{event.step}: cancelled"
         # These have a line only in the cases above.
-        case e.Reconsidering() | e.PlanRejected() | e.Forked() | e.FillFailed() | e.StepHeld():
+        case e.Reconsidering() | e.PlanRejected() | e.Forked() | e.Filled() | e.FillFailed() | e.StepHeld():
+            pass
+        case e.WaitChecked() | e.WaitDue() | e.Unwatched():
             pass
         # The rest have none: they are bookkeeping, or a neighbouring event or the caller reports them.
         case e.RunStarted() | e.RunEnded() | e.RunDeleted() | e.RunRestored() | e.RunHosted() | e.TimerSet():

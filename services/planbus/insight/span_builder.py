@@ -9,7 +9,7 @@ from planbus.runs.tasks import Task
 from planbus_schemas.codes import StepStatus
 from planbus_schemas.tools import tool_of
 
-_OVER = (StepStatus.SUCCEEDED, StepStatus.FAILED, StepStatus.CANCELLED, StepStatus.UNDONE)
+_OVER = (StepStatus.SUCCEEDED, StepStatus.FAILED, StepStatus.CANCELLED, StepStatus.UNDONE, StepStatus.SKIPPED)
 _CUT_SHORT = ("void", "withdrawn", "cancelled")
 ROOT = "run"
 
@@ -155,4 +155,6 @@ def _outcome(task: Task) -> str:
         return task.failure.code.value
     if task.status is StepStatus.UNKNOWN:
         return "unknown_outcome"
-    return "cancelled" if task.status is StepStatus.CANCELLED else "ok" if is_over(task) else "abandoned"
+    if task.status in (StepStatus.CANCELLED, StepStatus.SKIPPED):
+        return task.status.value
+    return "ok" if is_over(task) else "abandoned"

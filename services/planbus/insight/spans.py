@@ -8,7 +8,7 @@ from planbus_schemas.outcomes import Cost
 
 
 class Party(StrEnum):
-    """The three layers, and the person that they wait for."""
+    """The three layers, and whoever they wait for: a person, or the writer of a fact."""
 
     PLANNER = "planner"
     ROUTER = "router"
@@ -26,11 +26,13 @@ class Kind(StrEnum):
     CONSULT = "consult"
     CHECK = "check"
     FILL = "fill"
+    PROMPT = "prompt"
     ATTEMPT = "attempt"
     SETTLE = "settle"
     CHILD = "child"
     BACKOFF = "backoff"
     DELAY = "delay"
+    WAIT = "wait"
     QUESTION = "question"
     LOOK = "look"
     WITHDRAWAL = "withdrawal"
@@ -47,6 +49,7 @@ FAULTLESS = frozenset(
     (
         "ok",
         "reused",
+        "skipped",
         "asked",
         "outdated",
         "approved",

@@ -45,7 +45,7 @@ def story_of(run_id: str, records: Iterable[e.Record], *, everything: bool) -> l
                 step = run.questions[event.question].step
             changes = _changes(run, event) if isinstance(event, e.PlanAccepted) else []
             apply(run, event, record.at)
-            if isinstance(event, e.Retrying | e.FellBack | e.OutcomeUnknown | e.UndoBegan):
+            if isinstance(event, e.Retrying | e.FellBack | e.OutcomeUnknown | e.UndoBegan | e.WaitBegan):
                 troubled.add(event.step)
             if not everything and _is_routine(event, troubled):
                 continue

@@ -154,7 +154,8 @@ class Timeline:
             case e.Filled() if event.request in self.under_way:
                 finish(task, "ok")
             case e.FillFailed() if event.request in self.under_way:
-                finish(task, Code.FILL_FAILED.value, event.message)
+                code = Code.PROMPT_FAILED if task.kind == "prompt" else Code.FILL_FAILED
+                finish(task, code.value, event.message)
 
     def _fail(self, task: Task, failure: Failure, rule: str) -> None:
         self._builder.span_of(task)
@@ -193,22 +194,29 @@ class Timeline:
                 self._activities.requests[span.id] = Request(event, self.run.calls.window[event.pool] - 1)
                 self._last_call[task] = span
             case e.Filling():
-                span = self._begin_activity(task, Kind.FILL, Party.PLANNER, "fill", id=event.request)
+                kind = Kind.PROMPT if event.prompt else Kind.FILL
+                span = self._begin_activity(task, kind, Party.PLANNER, kind.value, id=event.request)
                 span.detail, self._last_call[task] = event.model or "", span
                 self._activities.requests[span.id] = Request()
+            case e.WaitBegan():
+                span = self._begin_activity(
+                    task, Kind.WAIT, Party.PERSON, "wait", rule="wait", detail=event.key
+                )
+                self._last_call[task] = span
             case e.FillFailed() if event.retry_at is not None:
                 span = self._begin_activity(task, Kind.BACKOFF, Party.PLANNER, "back-off")
                 self._activities.due[span.id] = event.retry_at
             case e.Retrying():
-                span = self._begin_activity(task, Kind.BACKOFF, Party.EXECUTOR, "back-off", rule=event.rule)
+                layer = Party.PLANNER if task.kind == "prompt" else Party.EXECUTOR
+                span = self._begin_activity(task, Kind.BACKOFF, layer, "back-off", rule=event.rule)
                 self._activities.due[span.id] = event.at
             case e.Looking():
                 self._begin_activity(task, Kind.LOOK, Party.ROUTER, "read the world", rule="assumes")
-            case e.StepExpanded():
+            case e.StepExpanded() | e.StepSkipped():
                 self._builder.span_of(task)
             # A delay, or any other kind of wait. With no span, its time would count as the router's.
             case _ if (wait := task.wait) and wait.event is event:
-                layer = Party.PERSON if wait.needs_person else Party.PLANNER
+                layer = Party.PERSON if wait.external else Party.PLANNER
                 span = self._begin_activity(task, Kind.DELAY, layer, "delay", rule="delay")
                 if wait.deadline is not None:
                     self._activities.due[span.id] = wait.deadline

@@ -82,5 +82,5 @@ def fault_for_status(status: int, detail: str, retry_after: float | None, *, key
 
 
 def too_long(cause: str) -> Fault:
-    fix = "Use a model or a server with a larger context, or offer fewer tools."
+    fix = "Use a model or a server with a larger context, or give it less: fewer tools, or shorter text."
     return Fault("too_long", f"has no room for the prompt {cause}. {fix}")

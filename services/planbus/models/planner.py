@@ -21,6 +21,7 @@ from planbus.models.guidance import MEMORY_TOKENS, TOOL_TOKENS, Guidance, Planni
 from planbus.models.lookups import LOOKUPS, Lookup
 from planbus.models.parsing import parse, without_pending
 from planbus.models.prompt import planning_prompt, search_before_giving_up
+from planbus.models.prompt_steps import PromptCall, prompt_for, read_result
 from planbus.models.scope import in_scope
 from planbus.models.secrets import (
     RedactedBlanks,
@@ -30,7 +31,9 @@ from planbus.models.secrets import (
     without_secret_arguments,
 )
 from planbus.plans.parse import parse_plan, plan_data
+from planbus.plans.secrets import Mask
 from planbus.runs.views import quotes_an_error
+from planbus.telemetry.logs import current_mask
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import (
     Answer,
@@ -145,6 +148,24 @@ class ModelEngine:
             cost=session.cost,
         )
 
+    async def reply(self, call: PromptCall, model: str | None) -> tuple[Any, Cost]:
+        """The result of a step's `prompt`."""
+        chat = self.named_model(model) if model else self.fill_model
+        session, mask = _ModelSession(chat, self.guidance, call.needs_price), current_mask() or Mask()
+        last: tuple[Reply, Sequence[str]] | None = None
+        for _ in range(1 + _FILL_REPAIRS):
+            reply = await session.ask_whole(prompt_for(call, mask, last))
+            try:
+                return read_result(reply, call.expect), session.cost
+            except InvalidReply as error:
+                last = reply, error.args
+        assert last
+        raise ModelError(
+            f"Model {preview(reply.model)} gave no usable reply in {1 + _FILL_REPAIRS} tries: {'; '.join(last[1])}",
+            final=True,
+            cost=session.cost,
+        )
+
 
 def engine_of(planner: object) -> ModelEngine | None:
     """None for a planner that is code."""
@@ -174,22 +195,25 @@ class _ModelSession:
             if halvings:
                 memory, tools = self.guidance.memory_tokens, self.guidance.tool_tokens
                 self.guidance = replace(self.guidance, memory_tokens=memory // 2, tool_tokens=tools // 2)
-            prompt = replace(build(self.guidance), needs_price=self._needs_price, sink=sink)
+            prompt = build(self.guidance)
             if refused and prompt == refused[0]:
                 continue
             try:
-                reply = await self._model.ask(prompt)
-            except ModelError as error:
-                self.cost = total_cost([self.cost, error.cost or Cost()])
-                error.cost = self.cost if self.cost != Cost() else None
-                if not isinstance(error, PromptTooLong):
-                    raise
+                return await self.ask_whole(prompt, sink)
+            except PromptTooLong as error:
                 refused = prompt, error
-            else:
-                self.cost = total_cost([self.cost, reply.cost])
-                return reply
         assert refused
         raise refused[1]
+
+    async def ask_whole(self, prompt: Prompt, sink: TextSink | None = None) -> Reply:
+        try:
+            reply = await self._model.ask(replace(prompt, needs_price=self._needs_price, sink=sink))
+        except ModelError as error:
+            self.cost = total_cost([self.cost, error.cost or Cost()])
+            error.cost = self.cost if self.cost != Cost() else None
+            raise
+        self.cost = total_cost([self.cost, reply.cost])
+        return reply
 
 
 async def _consult(state: State, session: _ModelSession, sink: TextSink | None = None) -> WireIntent:

@@ -9,6 +9,7 @@ from typing import Any
 _ACTIVE = re.compile(r"[<\x7f-\x9f\u2028\u2029\ud800-\udfff\U000e0000-\U000e007f]|\[(?=/?[A-Z_]{3,}\])")
 _TOKEN = r"<(?=\||/?(?:tools|tool_call|tool_response)>)|\[(?=/?(?:INST|TOOL_[A-Z]+|AVAILABLE_TOOLS)\])"
 _MARKUP = re.compile(rf"{_TOKEN}|(?i:<(?=/?data\b))")
+_INVISIBLE = re.compile(r"[\U000e0000-\U000e007f]")
 
 #: Prose takes about four bytes a token, and JSON about three.
 BYTES_PER_TOKEN = 3
@@ -43,6 +44,15 @@ def prose(text: str, budget: int) -> str:
     head = cut(text, budget)
     rest = f"… ({len(text) - len(head):,} more characters)" if len(head) < len(text) else ""
     return _MARKUP.sub(r"\g<0> ", head) + rest
+
+
+def inline(value: Any) -> str:
+    """A value inside other text, marked as data. Text is not escaped as JSON, which would cost tokens."""
+    if isinstance(value, bool | int | float | None):
+        return quote(value)
+    if not isinstance(value, str):
+        return f"<data>{quote(value)}</data>"
+    return f"<data>{_INVISIBLE.sub(_escape, prose(value, size(value)))}</data>"
 
 
 def has_markup(text: str) -> bool:

@@ -1,10 +1,10 @@
-"""Answers a request with an app's planner, checks or rules, or a model's fill. No I/O of its own."""
+"""Answers a request with an app's planner, checks or rules. No I/O of its own."""
 
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from planbus.app.annotations import accepts
 from planbus.app.context import ToolError
@@ -14,10 +14,8 @@ from planbus.common.errors import clip, crash_text, error_text
 from planbus.common.json_values import json_copy
 from planbus.common.serialize.encoder import BadResult, to_answer, to_json
 from planbus.common.text import preview
-from planbus.models.blanks import Blanks
-from planbus.models.chat import ModelError, TextSink
-from planbus.models.planner import ModelPlanner, engine_of
-from planbus.plans.kinds import NO_MODEL
+from planbus.models.chat import TextSink
+from planbus.models.planner import engine_of
 from planbus.plans.parse import plan_data
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
@@ -26,7 +24,6 @@ from planbus.telemetry.logs import log_exception, redact_text
 from planbus.world.beliefs import chosen_value
 from planbus.world.reader import read_facts
 from planbus.world.store import FactStore
-from planbus_schemas.codes import Reason
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import (
     Answer,
@@ -35,12 +32,10 @@ from planbus_schemas.intents import (
     GiveUp,
     Propose,
     State,
-    Trigger,
     Unusable,
     WireIntent,
 )
 from planbus_schemas.messages import Checked, ConsultResult, Decided, Stumbled
-from planbus_schemas.outcomes import Cost
 from planbus_schemas.plans import Plan
 from planbus_schemas.stored import ThreadEntry
 from planbus_schemas.tools import PLANNER, RULE, ToolSpec
@@ -194,48 +189,3 @@ async def consult_checks(
 def _wants_state(check: Callable[..., Any]) -> bool:
     """`check(plan, most=5)` keeps its default, and `check(plan, state=None)` gets the state."""
     return not accepts(check, 1) or list(inspect.signature(check).parameters)[1:2] == ["state"]
-
-
-class Filler(Protocol):
-    """Fills the arguments that a step left open. The router validates the result."""
-
-    async def fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]: ...
-
-
-def blanks_of(
-    run: Run,
-    request: str,
-    pools: Mapping[str, ToolSpec],
-    progress: Progress,
-    earlier: Sequence[ThreadEntry] = (),
-) -> Blanks | Stumbled | None:
-    """A copy that shares nothing with the run. None if the run no longer waits for it."""
-    if (fill := run.fills.get(request)) is None or not fill.active:
-        return None
-    if (tool := pools.get(run.pool(task := fill.task))) is None:
-        return Stumbled(request=request, message=f'"{task.tool}" is no longer in the registry')
-    state = state_of(run, pools, progress, earlier)
-    state.triggers = [Trigger(Reason.REJECTED, task.key, fault) for fault in task.filled.faults[-1:]]
-    args, item = json_copy([run.args(task), task.item])
-    names, needs = list(task.step.fill), list(task.inputs)
-    return Blanks(task.key, tool, names, args, task.step.why, state, needs, item, fill.event.needs_price)
-
-
-async def fill(
-    filler: Filler | None, request: str, blanks: Blanks, model: str | None, call: Caller
-) -> Decided | Stumbled:
-    """`model` is the one that the policy names. It is used even if the app has no model of its own."""
-    try:
-        if filler is None:
-            if model is None:
-                return Stumbled(request=request, message=NO_MODEL, final=True)
-            filler = engine_of(ModelPlanner(model))
-        assert filler
-        args, cost = await call(filler.fill, blanks, model)
-    except ModelError as error:
-        return error.as_reply(request)
-    except BadInput as error:
-        return Stumbled(request=request, message=str(error), final=True)
-    except Exception as error:
-        return stumbled(request, error)
-    return Decided(request=request, intent=Answer(args), cost=cost)

@@ -19,9 +19,9 @@ from planbus.common.threads import Runner
 from planbus.history.reader import History
 from planbus.history.secrets import SecretCollector
 from planbus.history.threads import earlier_entries
-from planbus.models.blanks import Blanks
 from planbus.models.planner import engine_of
-from planbus.planner.consultation import blanks_of, call_here, consult, fill, planner_pool_specs
+from planbus.planner.consultation import call_here, consult, planner_pool_specs
+from planbus.planner.fills import answer, job_of
 from planbus.plans.secrets import Mask
 from planbus.runs.private import visible_pools
 from planbus.runs.progress import Progress
@@ -167,9 +167,10 @@ class Planner:
             finally:
                 # Readers get the rest from the log.
                 writer.discard()
-        if not isinstance(blanks := blanks_of(run, request, pools, progress, earlier), Blanks):
-            return blanks
-        return await fill(self._filler, request, blanks, run.fills[request].event.model, self._call)
+        job = job_of(run, request, pools, progress, earlier)
+        if job is None or isinstance(job, Stumbled):
+            return job
+        return await answer(self._filler, request, job, run.fills[request].event.model, self._call)
 
     async def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
         if is_async(fn):

@@ -14,7 +14,7 @@ class PastStep:
     """A started step of an earlier version of the plan. "tolerated" means that it was optional and failed."""
 
     step: Step
-    state: Literal["running", "succeeded", "tolerated", "failed", "unknown"]
+    state: Literal["running", "succeeded", "tolerated", "skipped", "failed", "unknown"]
     value: Any = None
 
 

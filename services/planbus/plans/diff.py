@@ -101,7 +101,8 @@ def diff_lines(diff: PlanDiff) -> list[str]:
     shown = [_line(change) for change in diff.plan]
     for mark, steps in (("-", diff.removed), ("+", diff.added)):
         for step in steps:
-            args = f" {preview(step.args)}" if step.args else ""
+            given = step.args or step.prompt or (step.wait and step.wait.fact)
+            args = f" {preview(given)}" if given else ""
             shown.append(f"{mark} step {printable(step.id, 128)}: {printable(tool_of(step))}{args}")
     for changed in diff.changed:
         shown.append(f"~ step {printable(changed.id, 128)}")

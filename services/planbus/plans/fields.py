@@ -41,6 +41,11 @@ STEP_FIELDS = {
     "estimate": Field("an object with usd, tokens or seconds", binding=False),
     "fill": Field("a list of the names of arguments"),
     "again": Field(),
+    "prompt": Field(references="value", masked=True),
+    "when": Field(
+        'an object of references and JSON Schemas, such as {"${check.ok}": {"const": true}}', "keys"
+    ),
+    "wait": Field('an object with fact, and perhaps until and timeout, such as {"fact": "orders/17"}'),
 }
 
 MASKED_FIELDS = [name for name, field in STEP_FIELDS.items() if field.masked]
@@ -61,6 +66,8 @@ def templates(step: Step) -> list[Any]:
         found += getattr(step, name)
     for fallback in step.fallbacks:
         found.append(fallback.args)
+    if step.wait:
+        found.append(step.wait.fact)
     return found
 
 

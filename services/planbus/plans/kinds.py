@@ -1,4 +1,4 @@
-"""The fields that say what kind of call a step makes: `tool`, `fill`, or `app` and `goal`."""
+"""The fields that say what a step does: `tool` and `fill`, `app` and `goal`, `prompt`, or `wait`."""
 
 from typing import Any, Literal
 
@@ -8,13 +8,12 @@ from planbus.plans.context import ValidationContext
 from planbus.plans.problems import Report
 from planbus_schemas.plans import Step
 
-#: What a step does: it calls a tool, or it starts a child run.
-StepKind = Literal["tool", "child"]
+StepKind = Literal["tool", "child", "prompt", "wait"]
 
-#: The error for a `fill` with no model. Validation and the planner both give it.
+#: The error for a `fill` or a `prompt` with no model. Validation and the planner both give it.
 NO_MODEL = (
-    "there is no model to fill arguments with. Add --model NAME to `planbus run` or `planbus planner`, "
-    "or set fill_model in the policy, or give the arguments in `args`"
+    "there is no model to ask. Add --fill-model NAME to `planbus run`, `up` or `planner`, "
+    "or give the App a fill_model, or set fill_model in the policy"
 )
 # A reference whose type is not known, so it fits any schema.
 _PLACEHOLDER = '${item["left to fill"]}'
@@ -22,11 +21,15 @@ _PLACEHOLDER = '${item["left to fill"]}'
 
 def kind_of(step: Step) -> StepKind:
     """The kind of a step that has passed `check_kind`. Its fallbacks and its undo always call tools."""
-    return "tool" if step.app is None else "child"
+    if step.tool:
+        return "tool"
+    return "prompt" if step.prompt is not None else "wait" if step.wait else "child"
 
 
 def check_kind(step: Step, report: Report) -> None:
-    if step.app is None and step.goal is None:
+    if step.prompt is not None or step.wait:
+        _check_prompt_or_wait(step, report)
+    elif step.app is None and step.goal is None:
         if not step.tool:
             report.add("missing_field", '"tool" is missing. Give the name of a tool.', step.id)
     elif step.tool:
@@ -38,6 +41,25 @@ def check_kind(step: Step, report: Report) -> None:
         report.add("missing_field", '"goal" is missing. Say what the app is to do.', step.id)
     elif step.fill:
         report.add("bad_fill", '"fill" is for the arguments of a tool. Say it in the goal instead.', step.id)
+
+
+def _check_prompt_or_wait(step: Step, report: Report) -> None:
+    kind = "prompt" if step.prompt is not None else "wait"
+    others = {"tool": step.tool, "app": step.app or step.goal, "wait": kind == "prompt" and step.wait}
+    if other := next((name for name, given in others.items() if given), None):
+        message = (
+            f'a step has a "{kind}" or else a "{other}". Make two steps, and refer from one to the other.'
+        )
+        report.add("two_kinds", message, step.id)
+    elif step.args or step.fill:
+        where = "text" if kind == "prompt" else "fact"
+        message = f'a {kind} takes no "{"args" if step.args else "fill"}". Put references in its {where}.'
+        report.add("two_kinds", message, step.id)
+    elif not (step.wait.fact if step.wait else (step.prompt or "").strip()):
+        fix = (
+            '"wait.fact" is empty. Name a key of the world.' if step.wait else '"prompt" is empty. Write one.'
+        )
+        report.add("missing_field", fix, step.id)
 
 
 def check_app(step: Step, context: ValidationContext, report: Report) -> None:

@@ -26,7 +26,7 @@ def check_budgets(
     context: ValidationContext,
     report: Report,
 ) -> None:
-    """`counts` are the calls of each step: 1, or the items of a for_each whose list is known."""
+    """`counts` are each step's calls: 1, the items of a known list, or 0 if it may be skipped."""
     usd, tokens = 0.0, 0
     timed = False
     for name, step in new.items():
@@ -66,7 +66,8 @@ def _critical_path(
         at_once = max(1, step.concurrency or counts[name])
         rounds = -(-counts[name] // at_once)
         start = max((ends.get(other, 0.0) for other in needs[name]), default=0.0)
-        ends[name] = start + step.delay + (step.estimate.seconds * rounds if step.estimate else 0.0)
+        delay = step.delay if counts[name] else 0.0
+        ends[name] = start + delay + (step.estimate.seconds * rounds if step.estimate else 0.0)
     last = max(ends, key=ends.__getitem__, default="")
     return ends.get(last, 0.0), last
 
@@ -121,4 +122,4 @@ def _supplied_by_past(name: str, bits: Mapping[str, int], context: ValidationCon
     past = context.past.get(name)
     if past is None or past.state == "failed":
         return _EVERY_POOL
-    return 0 if past.state == "tolerated" else _supplied(past.step, bits, context)
+    return 0 if past.state in ("tolerated", "skipped") else _supplied(past.step, bits, context)

@@ -16,7 +16,7 @@ from planbus.plans.kinds import check_kind
 from planbus.plans.problems import Report, TooManyProblems
 from planbus.plans.references import INPUT, ITEM, whole_reference
 from planbus_schemas.errors import BadInput
-from planbus_schemas.plans import Action, Estimate, Limits, Plan, Problem, Step
+from planbus_schemas.plans import Action, Estimate, Limits, Plan, Problem, Schema, Step, Wait
 
 _MAX_ID_LENGTH = 128
 _MAX_DELAY = 10 * 365.25 * 86_400
@@ -26,7 +26,7 @@ _SENDABLE_NESTING = 250
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _FIELDS = {
     struct: {field.name: field for field in msgspec.structs.fields(struct)}
-    for struct in (Plan, Step, Action, Estimate)
+    for struct in (Plan, Step, Action, Estimate, Wait)
 }
 _DEFAULTS = {
     struct: {
@@ -40,8 +40,12 @@ _EXPECTED_BY_TYPE: dict[Any, str] = {
     **dict.fromkeys((int, int | None), "a whole number"),
     bool: "true or false",
     float: "a number",
+    float | None: "a number of seconds",
+    Schema | None: 'a JSON Schema such as {"const": "closed"}',
     list[Step]: "a list of steps",
 }
+# The fields that take the place of `tool`.
+_KINDS = {"app", "goal", "prompt", "wait"}
 _SYNONYMS = {
     **dict.fromkeys(("depends_on", "dependsOn", "depends", "dependencies", "needs", "requires"), "after"),
     **dict.fromkeys(("arguments", "params", "parameters", "input", "inputs", "with"), "args"),
@@ -49,6 +53,8 @@ _SYNONYMS = {
     **dict.fromkeys(("action", "function"), "tool"),
     **dict.fromkeys(("reason", "description"), "why"),
     **dict.fromkeys(("output", "result"), "answer"),
+    **dict.fromkeys(("if", "condition"), "when"),
+    "key": "fact",
     "tasks": "steps",
 }
 
@@ -139,7 +145,7 @@ def _valid_fields(
             fix = near or f" The fields are {listing(known, len(known))}."
             report.add("unknown_field", f"there is no field {preview(prefix + name)}.{fix}", step)
     for name, field in known.items():
-        required = field.required or (name == "tool" and not {"app", "goal"} & {*raw, *suggested})
+        required = field.required or (name == "tool" and _KINDS.isdisjoint({*raw, *suggested}))
         if required and name not in raw and name not in suggested:
             report.add("missing_field", f'"{prefix}{name}" is missing. Give {_expected(field)}.', step)
     return valid
@@ -155,7 +161,7 @@ def _report_wrong_type(field: FieldInfo, value: Any, prefix: str, step: str | No
     where, in_list = prefix + field.name, get_origin(field.type) is list and field.name != "steps"
     # What the field holds, if it is `list[inner]` or `inner | None`.
     inner = next(iter(get_args(field.type)), None)
-    if inner in (Action, Estimate) and not in_list and isinstance(value, dict):
+    if inner in (Action, Estimate, Wait) and not in_list and isinstance(value, dict):
         _valid_fields(inner, value, f"{where}.", step, report)
     elif inner is Action and in_list and type(value) is list and all(type(one) is dict for one in value):
         for index, member in enumerate(value):
@@ -197,6 +203,16 @@ def _check_ranges(step: Step, report: Report) -> None:
             report.add("range", "concurrency bounds the items of a for_each. Add one, or remove it.", step.id)
     if not 0 <= step.delay <= _MAX_DELAY:
         report.add("range", f"delay must be between 0 seconds and 10 years: it is {step.delay:g}.", step.id)
+    if step.wait and (timeout := step.wait.timeout) is not None and not 0 <= timeout <= _MAX_DELAY:
+        report.add(
+            "range", f"wait.timeout must be between 0 seconds and 10 years: it is {timeout:g}.", step.id
+        )
+    for key in step.when:
+        if whole_reference(key) is None:
+            message = (
+                f"each key of when must be one whole reference such as ${{step.ok}}, not {preview(key, 60)}."
+            )
+            report.add("bad_when", message, step.id)
     if step.estimate is not None:
         for name, amount in msgspec.structs.asdict(step.estimate).items():
             if not 0 <= amount <= _MAX_COUNT:

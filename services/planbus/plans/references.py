@@ -16,9 +16,14 @@ ITEM = "item"
 
 _NAME = r"[A-Za-z0-9_\-\x80-\U0010ffff]++"
 _KEY = re.compile(rf"""\.({_NAME})|\[(-?[0-9]{{1,18}})\]|\[("(?:[^"\\]|\\.)*+")\]|\['([^']*+)'\]""")
+_AT_ITEM = f"[{ITEM}]"
 _ROOT = re.compile(_NAME)
 _OPENING = re.compile(r"\$?\$\{")
 _CACHED_LENGTH = 256
+
+
+#: What a lookup gives for a step or an item that was skipped. Any path into it reads as null.
+SKIPPED: Any = object()
 
 
 class BadReference(Exception):
@@ -28,12 +33,20 @@ class BadReference(Exception):
 class Reference(NamedTuple):
     root: str
     path: tuple[str | int, ...] = ()
+    #: It is `${step[item]}`: that step's result at the position of the present item.
+    at_item: bool = False
+
+    @property
+    def source(self) -> str:
+        """What a lookup is asked for."""
+        return self.root + _AT_ITEM if self.at_item else self.root
 
     def __str__(self) -> str:
         return f"${{{self.up_to(len(self.path))}}}"
 
     def up_to(self, depth: int) -> str:
-        return path_text((self.root, *self.path[:depth]))
+        text = path_text((self.root, *self.path[:depth]))
+        return self.source + text[len(self.root) :] if self.at_item else text
 
 
 class Malformed(NamedTuple):
@@ -89,7 +102,8 @@ def _parse_reference(text: str, at: int) -> tuple[Reference, int] | None:
     if root is None or not is_name(root[0]):
         return None
     path: list[str | int] = []
-    at = root.end()
+    at_item = text.startswith(_AT_ITEM, root.end())
+    at = root.end() + at_item * len(_AT_ITEM)
     while key := _KEY.match(text, at):
         name, index, quoted, single_quoted = key.groups()
         if name is not None and not is_name(name):
@@ -99,7 +113,7 @@ def _parse_reference(text: str, at: int) -> tuple[Reference, int] | None:
         except ValueError:
             return None
         at = key.end()
-    return (Reference(root[0], tuple(path)), at + 1) if text.startswith("}", at) else None
+    return (Reference(root[0], tuple(path), at_item), at + 1) if text.startswith("}", at) else None
 
 
 def whole_reference(text: str) -> Reference | None:
@@ -132,18 +146,34 @@ def roots(template: Any) -> list[str]:
     return list({part.root: None for part in scan(template) if isinstance(part, Reference)})
 
 
-def dependencies(step: Step) -> list[str]:
-    """The ids of the steps that must end before this one starts."""
+def is_per_item(template: Any) -> bool:
+    """Whether its value may differ from item to item."""
+    return any(isinstance(part, Reference) and (part.at_item or part.root == ITEM) for part in scan(template))
+
+
+def step_at_item(source: str) -> str | None:
+    """The step's id, if a lookup is asked for `step[item]`."""
+    return source.removesuffix(_AT_ITEM) if source.endswith(_AT_ITEM) else None
+
+
+def references_to_steps(step: Step) -> list[Reference]:
+    """A step's references to the results of other steps."""
     found: list[Part] = []
     _scan(templates(step), found)
-    named = [part.root for part in found if isinstance(part, Reference)]
     if step.undo is not None:
-        named += [root for root in roots(step.undo.args) if root != step.id]
-    return list(dict.fromkeys(step.after + [root for root in named if root != INPUT and root != ITEM]))
+        found += [
+            part for part in scan(step.undo.args) if isinstance(part, Reference) and part.root != step.id
+        ]
+    return [part for part in found if isinstance(part, Reference) and part.root not in (INPUT, ITEM)]
+
+
+def dependencies(step: Step) -> list[str]:
+    """The ids of the steps that must end before this one starts."""
+    return list(dict.fromkeys(step.after + [part.root for part in references_to_steps(step)]))
 
 
 def resolve(template: Any, lookup: Callable[[str], Any]) -> Any:
-    """The template with its references replaced. `lookup` gives the value of a root.
+    """The template with its references replaced. `lookup` gives the value of a reference's source.
 
     A whole reference yields the referenced value itself, not a copy.
     """
@@ -168,9 +198,11 @@ def resolve_part(part: Part, lookup: Callable[[str], Any]) -> Any:
             raise BadReference(str(part))
         return part
     try:
-        value = lookup(part.root)
+        value = lookup(part.source)
     except KeyError:
-        raise BadReference(f"{part}: there is no value for {preview(part.root)}.") from None
+        raise BadReference(f"{part}: there is no value for {preview(part.source)}.") from None
+    if value is SKIPPED:
+        return None
     for depth, key in enumerate(part.path):
         if not has_member(value, key):
             raise BadReference(f"{part}: {part.up_to(depth)} {no_member_text(value, key)}")

@@ -4,8 +4,11 @@ from itertools import chain
 from typing import Any
 
 from planbus.common.jsonschema.normal_form import ANY, forms_of
+from planbus.common.jsonschema.tighten import tightened
+from planbus.common.jsonschema.validate import schema_error
 from planbus.common.text import listing, preview, printable, suggest
 from planbus.plans.arguments import literal_value
+from planbus.plans.conditions import conditional_steps
 from planbus.plans.context import ValidationContext
 from planbus.plans.fields import InvalidStep
 from planbus.plans.problems import Report
@@ -25,7 +28,10 @@ from planbus.plans.types import (
     items_of,
     shape_effort,
 )
-from planbus_schemas.plans import Step
+from planbus_schemas.plans import Schema, Step
+
+# Keywords by which an object may have fields beyond its `properties`.
+_OPENING = {"patternProperties", "$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}
 
 
 class Scope:
@@ -35,6 +41,8 @@ class Scope:
         self, new: dict[str, Step], repeated: set[str], context: ValidationContext, report: Report
     ) -> None:
         self._new = new
+        #: The steps that may be skipped, or whose items may.
+        self.conditional = conditional_steps(new, context)
         self._context = context
         self._report = report
         self._roots: dict[str, Shape] = dict.fromkeys(repeated, ANY)
@@ -70,7 +78,9 @@ class Scope:
             if isinstance(part, Malformed):
                 self._report.add("bad_reference", str(part), owner)
             elif isinstance(part, Reference) and part not in shapes:
-                root = self._root(part, step, item, undoing)
+                root = (
+                    self._at_item(part, step, item) if part.at_item else self._root(part, step, item, undoing)
+                )
                 if root and len(root) > 1 and not self._report.affords(len(root) * len(part.path) / 2):
                     root = ANY
                 try:
@@ -103,6 +113,32 @@ class Scope:
             self._roots[name] = self._shape_of_step(name)
         return self._roots[name]
 
+    def _at_item(self, reference: Reference, step: Step | None, item: Shape | None) -> Shape | None:
+        name, owner = reference.root, step.id if step else None
+        if step is None or item is None:
+            message = f"{reference} has a value only in a step with for_each, for each of its items."
+            self._report.add("item_outside_for_each", message, owner)
+            return None
+        is_step = name not in (INPUT, ITEM)
+        if is_step and self._root(reference, step, item, undoing=False) is None:
+            return None
+        if is_step and isinstance(other := self._step(name), InvalidStep):
+            return ANY
+        if not is_step or other.for_each is None:
+            message = (
+                f"{reference}: [item] picks a result of a step with for_each, and {preview(name)} is none."
+            )
+            self._report.add("bad_path", message, owner)
+            return None
+        ours, theirs = self.known_items(step), self.known_items(other)
+        if ours is not None and theirs is not None and len(ours) != len(theirs):
+            self._report.add("bad_path", unequal_lists(reference, len(ours), len(theirs)), owner)
+            return None
+        return self._one_result(other) + (NULL if name in self.conditional else ())
+
+    def _step(self, name: str) -> Step:
+        return self._new[name] if name in self._new else self._context.past[name].step
+
     def _report_path(self, reference: Reference, error: BadReference, owner: str | None) -> None:
         name = reference.path[0]
         given = self._input or {}
@@ -114,24 +150,24 @@ class Scope:
             self._report.add("bad_path", str(error), owner)
 
     def _shape_of_step(self, name: str) -> Shape:
-        if name in self._new:
-            return self._result(self._new[name])
-        past = self._context.past[name]
-        if past.state in ("succeeded", "tolerated"):
+        past = None if name in self._new else self._context.past[name]
+        if past and past.state in ("succeeded", "tolerated"):
             return (Exact(past.value),)
-        return self._result(past.step)
+        return self._result(self._step(name)) + (NULL if name in self.conditional else ())
 
     def _result(self, step: Step) -> Shape:
         one = self._one_result(step)
         if step.for_each is None or isinstance(step, InvalidStep):
             return one
-        return (ListOf(one, never_empty=bool(self.known_items(step))), *(NULL if step.optional else ()))
+        never_empty = bool(self.known_items(step)) and step.id not in self.conditional
+        return (ListOf(one, never_empty), *(NULL if step.optional else ()))
 
     def _one_result(self, step: Step) -> Shape:
         if isinstance(step, InvalidStep):
             return ANY
-        shape: Shape = ()
-        for name in dict.fromkeys((step.tool, *[fallback.tool for fallback in step.fallbacks])):
+        shape: Shape = () if step.prompt is None else _shape_of_reply(step.expect)
+        own = [step.tool] * (step.prompt is None)
+        for name in dict.fromkeys((*own, *[fallback.tool for fallback in step.fallbacks])):
             tool = self._context.tool(name)
             shape += (forms_of(tool.result) if tool else ANY) or ANY
         return shape + NULL if step.optional else shape
@@ -156,7 +192,7 @@ class Scope:
         if step.for_each is None:
             return ANY if isinstance(step, InvalidStep) else None
         # With neither `optional` nor a fallback, one item that does not fit is sure to fail the step.
-        certain = not step.optional and not step.fallbacks
+        certain = not (step.optional or step.fallbacks or step.id in self.conditional)
         if isinstance(step.for_each, list):
             shapes = self.shapes(step.for_each, step, None)
             written = [_shape_of_item(member, shapes, certain) for member in step.for_each]
@@ -177,6 +213,22 @@ class Scope:
         if known is None:
             return items_of(shape) if self._report.affords(shape_effort(shape)) else ANY
         return tuple(Exact(value, certain) for value in known) if known and check_each else ANY
+
+
+def unequal_lists(reference: Reference, ours: int, theirs: int) -> str:
+    return (
+        f"{reference} needs lists of the same length, but this step has {ours:,} items and "
+        f"{preview(reference.root)} has {theirs:,}. Give both the same for_each."
+    )
+
+
+def _shape_of_reply(expect: Schema | None) -> Shape:
+    """A model is asked for the fields that `expect` names, so a reference to any other is a mistake."""
+    if expect is None or schema_error(expect):
+        return TEXT if expect is None else ANY
+    closed = {"additionalProperties": False} if isinstance(expect, dict) and "properties" in expect else None
+    schema = tightened(expect)
+    return forms_of(closed | schema if closed and not _OPENING & schema.keys() else schema) or ANY
 
 
 def _shape_of_item(member: Any, shapes: dict[Reference, Shape], certain: bool) -> tuple[Option, ...]:

@@ -10,19 +10,20 @@ from planbus.common.json_values import KeyPath, compact
 from planbus.common.jsonschema.keywords import misspelt_keywords
 from planbus.common.jsonschema.marks import has_marks
 from planbus.common.jsonschema.normal_form import forms_of
+from planbus.common.jsonschema.tighten import tightened
 from planbus.common.jsonschema.validate import compile_cost, schema_error
 from planbus.common.text import listing, path_text, preview, printable, suggest
 from planbus.plans.arguments import argument_faults
 from planbus.plans.context import PastStep, ValidationContext
 from planbus.plans.fields import InvalidStep, changed_fields
 from planbus.plans.graph import cycles, in_order
-from planbus.plans.kinds import check_app, with_fill_placeholders
+from planbus.plans.kinds import NO_MODEL, check_app, with_fill_placeholders
 from planbus.plans.order_checks import check_budgets, check_prerequisites
 from planbus.plans.problems import Report, TooManyProblems
 from planbus.plans.references import INPUT, dependencies
 from planbus.plans.scope import Scope
 from planbus.plans.secrets import Mask
-from planbus.plans.types import Shape
+from planbus.plans.types import NULL, Exact, Shape, could_fit, mismatch_text, shape_effort
 from planbus_schemas.plans import Action, Plan, Problem, Schema, Step
 from planbus_schemas.tools import ToolSpec, name_in, pool_of
 
@@ -82,6 +83,7 @@ class _Validation:
                 self._report_cycle(cycle)
         if self.has_prerequisites and not self.repeated:
             check_prerequisites(self.new, needs, ordered, self.context, self.report)
+        counts |= dict.fromkeys(self.scope.conditional, 0)
         check_budgets(self.new, counts, needs, ordered, self.context, self.report)
 
     def _check_step(self, step: Step, item: Shape | None) -> None:
@@ -89,6 +91,16 @@ class _Validation:
         if step.app is not None and not step.tool:
             check_app(step, self.context, self.report)
             self.scope.shapes(step.goal, step, item)
+        if step.prompt is not None:
+            self.scope.shapes(step.prompt, step, item)
+            if not self.context.can_fill:
+                self.report.add("no_model", f"prompt: {NO_MODEL}.", step.id)
+        if step.wait:
+            self.scope.shapes(step.wait.fact, step, item)
+            if step.wait.until is not None:
+                self._check_schema(step.wait.until, "wait.until", step)
+        for key, schema in step.when.items():
+            self._check_condition(step, key, schema, item)
         for index, fallback in enumerate(step.fallbacks):
             self._check_call(step, fallback, ("fallbacks", index), item)
         if step.undo is not None:
@@ -105,6 +117,18 @@ class _Validation:
             self._check_schema(schema, f"assumes[{preview(key)}]", step)
             if not key:
                 self.report.add("bad_key", "assumes has an empty key. Name a key of the world.", step.id)
+
+    def _check_condition(self, step: Step, key: str, schema: Schema, item: Shape | None) -> None:
+        where = f"when[{preview(key)}]"
+        self._check_schema(schema, where, step)
+        for reference, shape in self.scope.shapes(key, step, item).items():
+            # A value that exists already may well not fit. A type that cannot is a mistake.
+            typed = [option for option in shape if not isinstance(option, Exact)]
+            if typed and self.parts_left >= 0 and isinstance(schema, dict) and not schema_error(schema):
+                wanted = forms_of(tightened(schema))
+                if self.report.affords(shape_effort(shape)) and not could_fit(shape + NULL, wanted):
+                    message = f"{where} can never hold: {reference} {mismatch_text(tuple(typed), wanted)}."
+                    self.report.add("bad_when", message, step.id)
 
     def _check_schema(self, schema: Schema, where: str, step: Step) -> None:
         if self.parts_left < 0:
@@ -182,7 +206,8 @@ def _repeated_ids(plan: Plan, report: Report) -> set[str]:
 
 def _runs_again(step: Step, past: PastStep, report: Report) -> bool:
     """Whether a started step would run again. A change to one that may not run again is reported."""
-    if past.state == "failed":
+    # A skipped step is decided again if what it refers to is defined again.
+    if past.state in ("failed", "skipped"):
         return True
     changed = changed_fields(past.step, step)
     if past.state == "tolerated":

@@ -29,7 +29,7 @@ from planbus.policy.unchecked import unchecked_reason
 from planbus_schemas.codes import Effect
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Limits
-from planbus_schemas.tools import ToolSpec
+from planbus_schemas.tools import PROMPT, ToolSpec
 
 _YEAR = 365 * 86_400
 Count = Annotated[int, Field(ge=0)]
@@ -451,7 +451,7 @@ class Policy(_Settings):
 
 
 def _unmatched_warning(rule: Rule, named: list[ToolSpec], specs: list[ToolSpec], whose: str) -> str | None:
-    if rule.tool is None or "[" in rule.tool:
+    if rule.tool is None or "[" in rule.tool or rule.tool.rpartition(":")[2] == PROMPT:
         return None
     app, _, tool = rule.tool.rpartition(":")
     if not named:

@@ -105,8 +105,10 @@ class Outbox:
                 case c.Watch():
                     await self._store_watches(command.keys)
                     await self._add_to_inbox(m.Look(keys=command.keys), number)
-                case c.Unwatch():
+                case c.Unwatch(keys=None):
                     await bus.watches.end(run.id)
+                case c.Unwatch():
+                    await bus.watches.remove(run.id, command.keys or [], run.fact_waits.generation)
                 case c.CopyKeys():
                     await copy_own_keys(bus.facts, command.source, run.id, command.reused)
                 case c.ResolveDispute():
@@ -182,7 +184,9 @@ class Outbox:
 
     async def _store_watches(self, keys: Iterable[str]) -> None:
         run, valid = self.run, (key for key in keys if len(key) <= MAX_KEY_LENGTH)
-        watches = (Watch(1, key, run.id, run.trace_id, run.fact_scope) for key in valid)
+        watches = (
+            Watch(1, key, run.id, run.trace_id, run.fact_scope, run.fact_waits.generation) for key in valid
+        )
         await self.bus.store_all([self.bus.watches.message(watch) for watch in watches])
 
     async def _send_to_runs(self) -> None:

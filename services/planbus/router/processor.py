@@ -17,6 +17,7 @@ from planbus.router.addressing import misaddressed
 from planbus.router.cluster_view import ClusterView
 from planbus.router.core.commands import commands
 from planbus.router.core.decide import Arrival, Decision, abort, decide
+from planbus.router.fact_reads import with_facts
 from planbus.router.fast_path import FastPath
 from planbus.router.outbox import current_timer, execute_commands
 from planbus.runs.private import hosted, queue_of
@@ -24,7 +25,6 @@ from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
 from planbus.telemetry.decisions import line_for
 from planbus.telemetry.logs import LogContext, log_context, log_exception
-from planbus.world.reader import last_versions
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.stores.inbox import ROUTER
@@ -230,8 +230,7 @@ class RunProcessor:
         keys = [key for read in reads for key in read.keys if run.cares_about(key)]
         if not (keys or arrivals[0].facts):
             return arrivals
-        facts = await last_versions(self._bus.facts, run.fact_scope, keys) if keys else {}
-        return [arrivals[0]._replace(facts=facts), *arrivals[1:]]
+        return [await with_facts(arrivals[0], self._bus.facts, run, keys), *arrivals[1:]]
 
     async def _with_source(self, arrival: Arrival) -> Arrival:
         submission = arrival.envelope.payload

@@ -72,6 +72,16 @@ def _handler_for(event: e.Event) -> _Handler[Any]:
 
         case e.StepExpanded():
             return _on(event, lambda run, event, at: revisions.on_expanded(run, event))
+        case e.StepSkipped():
+            return _on(event, lambda run, event, at: steps.on_skipped(run, event))
+        case e.WaitBegan():
+            return _on(event, lambda run, event, at: steps.on_wait_began(run, event))
+        case e.WaitChecked():
+            return _on(event, lambda run, event, at: run.fact_waits.on_checked(run.waits, event))
+        case e.WaitDue():
+            return _on(event, lambda run, event, at: steps.on_wait_due(run, event))
+        case e.Unwatched():
+            return _on(event, lambda run, event, at: run.fact_waits.on_unwatched())
         case e.StepDelayed():
             return _on(event, lambda run, event, at: steps.on_delayed(run, event))
         case e.StepWoke():

@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from planbus.plans.references import resolve
+from planbus.plans.references import SKIPPED, resolve, step_at_item
 from planbus.runs.assumptions import Assumptions
 from planbus.runs.calls import Calls
 from planbus.runs.children import Child, Children
 from planbus.runs.effects import Effects
+from planbus.runs.fact_waits import FactWaits
 from planbus.runs.tasks import Task
 from planbus.runs.transitions import Phase
 from planbus.runs.usage import Usage
@@ -44,11 +45,14 @@ class BaseRun:
     # Tasks that wait for the review of the whole plan, and pools that have an unknown outcome.
     blocked: dict[Task, None] = field(default_factory=dict)
     blocked_pools: set[str] = field(default_factory=set)
+    #: Until something is skipped, only a step's own `when` can skip it.
+    has_skipped: bool = False
 
     waits: Waits = field(default_factory=Waits)
     calls: Calls = field(default_factory=Calls)
     children: Children = field(default_factory=Children)
     assumptions: Assumptions = field(default_factory=Assumptions)
+    fact_waits: FactWaits = field(default_factory=FactWaits)
     effects: Effects = field(default_factory=Effects)
     usage: Usage = field(default_factory=Usage)
 
@@ -76,6 +80,8 @@ class BaseRun:
 
     def queue(self, task: Task) -> str:
         """The queue of a ready task. The empty name is for a wait or an expansion, which needs no pool."""
+        if task.step.wait and not task.fallback_index:
+            return ""
         no_call = task.step.for_each is not None or task.next_wait
         return "" if no_call and not task.parent else self.pool(task)
 
@@ -94,7 +100,7 @@ class BaseRun:
         return args | task.filled.args if task.filled.args and not index else args
 
     def scope(self, task: Task | None) -> Callable[[str], Any]:
-        """Looks up the roots of references as `task` sees them, or with None as the answer does."""
+        """Looks up the sources of references as `task` sees them, or with None as the answer does."""
         sources = task.inputs if task else self.tasks
 
         def lookup(root: str) -> Any:
@@ -102,6 +108,13 @@ class BaseRun:
                 return self.submission.input
             if root == "item" and task:
                 return task.item
-            return sources[root].value
+            if root in sources:
+                source = sources[root]
+            elif task and (step := step_at_item(root)):
+                source = sources[step]
+                source = source.fan_out.items[task.position] if source.fan_out else source
+            else:
+                raise KeyError(root)
+            return SKIPPED if source.skipped else source.value
 
         return lookup

@@ -66,7 +66,7 @@ class Children(dict[str, Child]):
             waiting = report.status is RunStatus.WAITING and (
                 report.stopping or not (stopping or child.task.dropped)
             )
-            waits.set_needs_person(child, current and waiting)
+            waits.set_external(child, current and waiting)
 
     def on_polled(self, waits: Waits, event: e.ChildrenSought, at: float) -> None:
         """Polls become rarer, so that a child that waits for weeks adds little to the log."""
@@ -80,13 +80,13 @@ class Children(dict[str, Child]):
             child.overdraft = event.allowance.number
         if child.active:
             # It is about to act on the allowance, and will report again.
-            waits.set_needs_person(child, False)
+            waits.set_external(child, False)
         self.rebalance(child)
 
     def on_stopping(self, waits: Waits) -> None:
         """A cancel is on its way to each, so only one that was stopping already may still need a person."""
         for child in waits.of(Child).values():
-            waits.set_needs_person(child, child.needs_person and child.reported.stopping)
+            waits.set_external(child, child.external and child.reported.stopping)
 
     def rebalance(self, child: Child) -> None:
         """After any change to what a child was given or has reported. One that has ended holds nothing."""

@@ -1,4 +1,4 @@
-"""The state behind `fill`: the tasks that wait for a model to complete their arguments."""
+"""The state behind `fill` and `prompt`: the tasks that wait for the small model's reply."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from planbus.runs.base import BaseRun
 from planbus.runs.filled_args import FilledArgs
 from planbus.runs.tasks import StepWait, Timer
 from planbus.runs.transitions import Move
-from planbus_schemas.events import Filled, FillFailed, Filling
+from planbus_schemas.events import Event, Filled, FillFailed, Filling, StepCancelled
 
 
 @dataclass(slots=True, eq=False)
@@ -16,6 +16,10 @@ class Fill(StepWait):
 
     event: Filling
     at: float
+
+    def cancel(self, *, ending: bool) -> Event | None:
+        # A prompt is a running step with no call to withdraw.
+        return StepCancelled(step=self.task.key) if self.event.prompt else None
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +33,10 @@ class Fills(dict[str, Fill]):
         self[event.request] = fill = Fill(task.key, event, task, at, queue=run.queue(task))
         self.asked += 1
         run.usage.count_request(event)
+        if event.prompt:
+            schedule.move(run, task, Move.START)
+            run.usage.steps += not task.attempts
+            task.attempts += 1
         schedule.begin_wait(run, fill)
 
     def on_filled(self, run: BaseRun, event: Filled) -> None:

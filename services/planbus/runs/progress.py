@@ -53,7 +53,7 @@ class Progress:
                 mutable[key] = task.value
             elif task.fan_out and task.status is StepStatus.RUNNING and task.fan_out.complete:
                 # The step is complete as soon as the planner has seen its last items.
-                mutable[key] = [item.value for item in task.fan_out.items]
+                mutable[key] = task.fan_out.values
                 statuses[key] = StepStatus.SUCCEEDED
             else:
                 del results[key]
@@ -62,7 +62,7 @@ class Progress:
                     failures[key] = task.failure
                     if task.failure.code is Code.CONTRADICTION and task.took_effect:
                         unexpected[key] = task.value
-                elif task.status is not StepStatus.RUNNING:
+                elif task.status not in (StepStatus.RUNNING, StepStatus.SKIPPED):
                     steps.pop(key, None)
         for key in run.listed:
             steps.pop(key, None)
@@ -93,10 +93,10 @@ class Progress:
 
 
 def _is_final(task: Task) -> bool:
-    """A revision may yet replace the items of an unfinished step, and a `for_each` that had none."""
+    """A revision may yet replace the items of an unfinished step, and a `for_each` that ran none."""
     if task.status is not StepStatus.SUCCEEDED or task.retired:
         return False
-    return task.root.status is StepStatus.SUCCEEDED and (task.fan_out is None or bool(task.fan_out.items))
+    return task.root.status is StepStatus.SUCCEEDED and (task.fan_out is None or bool(task.value))
 
 
 class CopiedOnUse(list[Step]):

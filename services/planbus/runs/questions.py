@@ -46,7 +46,7 @@ class Questions(dict[str, Question]):
     def on_asked(self, run: BaseRun, planning: Planning, event: e.QuestionAsked) -> None:
         question = self[event.question.id] = event.question
         self.asked += 1
-        wait = OpenQuestion(question.id, event, deadline=question.expires_at, needs_person=True)
+        wait = OpenQuestion(question.id, event, deadline=question.expires_at, external=True)
         if question.child:
             # Only the child run closes it, also when it expires.
             wait.child, wait.deadline = run.children[question.child.run_id], None
@@ -67,7 +67,7 @@ class Questions(dict[str, Question]):
     def on_forwarded(self, run: BaseRun, event: e.WordPassed) -> None:
         wait = run.waits.of(OpenQuestion)[event.word.question]
         wait.response = event.word
-        run.waits.set_needs_person(wait, False)
+        run.waits.set_external(wait, False)
 
     def on_closed(self, run: BaseRun, planning: Planning, event: e.QuestionClosed) -> None:
         question, wait = self.pop(event.question), run.waits.of(OpenQuestion)[event.question]

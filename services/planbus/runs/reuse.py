@@ -38,18 +38,22 @@ class Inheritance:
         items = []
         for index, value in enumerate(run.resolve(step.for_each, task)):
             key = f"{step.id}[{index}]"
-            items.append(item := Task(key, step, 1, f"1:{key}", inputs, task, value))
+            items.append(item := Task(key, step, 1, f"1:{key}", inputs, task, value, index))
             run.tasks[key] = item
             adopt(run, item, event.items[index])
         task.fan_out = FanOut(items, admitted=len(items), released=len(items))
         task.move(Move.SUCCEED)
-        task.value, task.released, task.reused = [item.value for item in items], True, True
+        task.value, task.released, task.reused = task.fan_out.values, True, True
 
 
 def adopt(run: BaseRun, task: Task, kept: Kept) -> None:
+    task.released = task.reused = True
+    if kept.skipped:
+        task.move(Move.SKIP)
+        task.skipped, run.has_skipped = kept.skipped, True
+        return
     task.move(Move.FAIL if kept.failure else Move.SUCCEED)
     task.value, task.failure, task.fallback_index = kept.value, kept.failure, kept.route
     task.tolerated, task.took_effect = kept.failure is not None, kept.failure is None
-    task.released = task.reused = True
     if not kept.failure:
         run.calls.succeeded_pools.add(run.pool(task))

@@ -92,6 +92,7 @@ def on_expanded(run: Run, event: StepExpanded) -> None:
     for index, value in enumerate(run.resolve(parent.step.for_each, parent)):
         key = f"{parent.key}[{index}]"
         item = Task(key, parent.step, parent.version, f"{parent.version}:{key}", parent.inputs, parent, value)
+        item.position = index
         if index in inherited:
             reuse.adopt(run, item, inherited[index])
         elif (place := event.reused.get(index)) is not None:

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from planbus.runs.base import BaseRun
 from planbus.runs.calls import decrement
 from planbus.runs.children import Child
+from planbus.runs.fact_waits import FactWait
 from planbus.runs.tasks import UNSTARTED, StepWait, Task
 from planbus.runs.transitions import Move
 from planbus_schemas.codes import StepStatus
@@ -41,6 +42,8 @@ def dequeue(run: BaseRun, task: Task) -> None:
             decrement(run.calls.window, wait.queue)
         if isinstance(wait, Child):
             run.children.rebalance(wait)
+        elif isinstance(wait, FactWait):
+            run.fact_waits.remove(wait)
     if task.in_flight:
         run.calls.remove_in_flight(task.in_flight)
     if task.status is StepStatus.UNKNOWN:
@@ -54,7 +57,7 @@ def move(run: BaseRun, task: Task, how: Move) -> None:
     if task.status is StepStatus.UNKNOWN:
         run.effects.on_resolved(task, run.pool(task))
     task.move(how)
-    if how in (Move.SUCCEED, Move.FAIL):
+    if how in (Move.SUCCEED, Move.FAIL, Move.SKIP):
         run.assumptions.unwatch(task)
 
 
@@ -101,7 +104,7 @@ def admit(run: BaseRun, parent: Task) -> None:
         return
     if fan.released == len(fan.items):
         parent.move(Move.SUCCEED)
-        parent.value = [item.value for item in fan.items]
+        parent.value = fan.values
         release(run, parent)
     elif fan.halted:
         parent.move(Move.CANCEL)

@@ -10,7 +10,16 @@ from planbus.common.jsonschema.validate import SchemaCache
 from planbus.common.redact import MIN_SECRET_LENGTH
 from planbus.common.text import suggest
 from planbus.plans import references
-from planbus.plans.references import INPUT, ITEM, BadReference, Reference, has_member, scan
+from planbus.plans.references import (
+    INPUT,
+    ITEM,
+    SKIPPED,
+    BadReference,
+    Reference,
+    has_member,
+    scan,
+    step_at_item,
+)
 from planbus.plans.secrets import Lookup, Mask
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
@@ -75,7 +84,7 @@ class RunSecrets:
                     tools = _tools_of(event.definition)
                     kept = filter(None, [event.result, *event.items.values()])
                     self._results += [(tools[each.route], each.value) for each in kept]
-                case e.Filled() if task := run.tasks.get(event.step):
+                case e.Filled() if event.args and (task := run.tasks.get(event.step)):
                     self._calls.append({"tool": task.step.tool, "args": references.literal(event.args)})
                 case e.Dispatched():
                     self._called[event.step] = event.pool
@@ -92,7 +101,7 @@ class RunSecrets:
                 return run.submission.input
             if not ((task := run.tasks[root]).released or task.status is StepStatus.SUCCEEDED):
                 raise KeyError(root)
-            return task.value
+            return SKIPPED if task.skipped else task.value
 
         learner = _Learner(self._mask, tools, run.app)
         learner.input(run.submission.input, [spec for spec in tools.values() if spec.app == run.app])
@@ -141,11 +150,15 @@ def secrets_passed(run: Run, task: Task, pools: Tools) -> list[str]:
     if task.undoes and task.undoes.last_call and (given := task.undoes.last_call.secrets):
         # A revision may have moved the item, so an undo cannot follow `item` to its source.
         found += _found_in(run.args(task), given)
-    for root, path in _references(task):
+    for root, path, at_item in _references(task):
         if (step := task.inputs.get(root)) is None:
             continue
         sources = step.fan_out.items if step.fan_out else [step]
-        if step.fan_out and path:
+        if at_item:
+            sources = sources[task.position : task.position + 1]
+        elif step.fan_out and path:
+            if len(step.value or ()) != len(sources):
+                sources = [each for each in sources if not each.skipped]
             at, path = path[0], path[1:]
             sources = [sources[at]] if isinstance(at, int) and has_member(sources, at) else []
         for source in sources:
@@ -172,7 +185,7 @@ def _references(task: Task) -> Iterator[Reference]:
         if isinstance(part, Reference) and part.root != ITEM:
             yield part
         elif isinstance(part, Reference) and task.parent:
-            at, items = int(task.key.rpartition("[")[2].partition("]")[0]), task.step.for_each
+            at, items = task.position, task.step.for_each
             if isinstance(items, list):
                 yield from (each for each in scan(items[at : at + 1]) if isinstance(each, Reference))
             elif source := references.whole_reference(items or ""):
@@ -250,10 +263,15 @@ class _Learner:
         except BadReference:
             return False
 
-        def of_item(item: Any) -> bool:
-            return self.mask.learn(schema, call["args"], lambda root: item if root == ITEM else lookup(root))
+        def of_item(position: int, item: Any) -> bool:
+            def with_item(source: str) -> Any:
+                if step := step_at_item(source):
+                    return SKIPPED if lookup(step) is SKIPPED else lookup(f"{step}[{position}]")
+                return item if source == ITEM else lookup(source)
 
-        return isinstance(items, list) and all(list(map(of_item, items)))
+            return self.mask.learn(schema, call["args"], with_item)
+
+        return isinstance(items, list) and all(list(map(of_item, range(len(items)), items)))
 
     def _schema(self, tool: str, args: Any) -> Any:
         """A misspelt tool or argument does not make a secret public, so what is unknown goes by its name."""

@@ -89,8 +89,7 @@ class Run(BaseRun):
             return self.end.status
         # Each awaited child run is also a call in flight, and counts only as a wait.
         busy = self.waits.automatic or len(self.calls.in_flight) > len(self.awaited) or demanding
-        # A child run needs a person only through its questions, which are waits of this run too.
-        if self.waits.count > len(self.awaited) and not (busy or self.planning.busy):
+        if self.waits.count and not (busy or self.planning.busy):
             return RunStatus.WAITING
         return RunStatus.PLANNING if self.phase in (Phase.NEW, Phase.PLANNING) else RunStatus.RUNNING
 
@@ -102,7 +101,13 @@ class Run(BaseRun):
     def cares_about(self, key: str) -> bool:
         """Whether a change of the key could make any difference now."""
         dispute = self.submission.dispute
-        return not self.end and bool(self.assumptions.watchers.get(key) or (dispute and dispute.key == key))
+        watchers = self.assumptions.watchers.get(key) or self.fact_waits.by_key.get(key)
+        return not self.end and bool(watchers or (dispute and dispute.key == key))
+
+    @property
+    def watched(self) -> list[str]:
+        """The keys whose changes are to reach the run."""
+        return list({**self.assumptions.watchers, **self.fact_waits.by_key})
 
     def assumed(self) -> list[str]:
         """The keys that the run has read, and those that its plan names without a reference."""

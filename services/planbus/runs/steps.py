@@ -1,15 +1,35 @@
-"""The handlers of the events that move a task: its delays, fact reads, calls and outcomes."""
+"""The handlers of the events that move a task: its delays, waits, fact reads, calls and outcomes."""
 
 import msgspec
 
 from planbus.runs import schedule
 from planbus.runs.assumptions import FactRead
+from planbus.runs.fact_waits import FactWait
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task, Timer
 from planbus.runs.transitions import IllegalMove, Move, Phase
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, RunStatus, StepStatus
 from planbus_schemas.plans import Step
+
+
+def on_skipped(run: Run, event: e.StepSkipped) -> None:
+    schedule.move(run, task := run.tasks[event.step], Move.SKIP)
+    task.skipped, run.has_skipped = event.reason, True
+    schedule.release(run, task)
+
+
+def on_wait_began(run: Run, event: e.WaitBegan) -> None:
+    schedule.move(run, task := run.tasks[event.step], Move.WAIT)
+    schedule.begin_wait(run, wait := FactWait(task.key, event, task, deadline=event.deadline))
+    run.fact_waits.add(wait)
+
+
+def on_wait_due(run: Run, event: e.WaitDue) -> None:
+    wait = run.waits.of(FactWait)[event.step]
+    wait.due = True
+    run.waits.set_deadline(wait, None)
+    run.waits.set_external(wait, False)
 
 
 def on_delayed(run: Run, event: e.StepDelayed) -> None:
@@ -97,7 +117,7 @@ def on_succeeded(run: Run, event: e.StepSucceeded) -> None:
         done.move(Move.UNDO)
         if (parent := done.parent) and (fan := parent.fan_out):
             fan.undone += 1
-            if fan.undone == len(fan.items) and parent.status is StepStatus.SUCCEEDED:
+            if parent.status is StepStatus.SUCCEEDED and fan.undone == len(parent.value):
                 parent.move(Move.UNDO)
     elif event.held:
         run.planning.held.append(task)
@@ -163,7 +183,7 @@ def on_dropped(run: Run, event: e.StepDropped) -> None:
     task.dropped = task.root.dropped = True
     if child := run.awaited.get(task.child_id or ""):
         # Its cancel is on its way.
-        run.waits.set_needs_person(child, child.needs_person and child.reported.stopping)
+        run.waits.set_external(child, child.external and child.reported.stopping)
 
 
 def on_cancelled(run: Run, event: e.StepCancelled) -> None:
@@ -180,7 +200,8 @@ def on_undo_began(run: Run, event: e.UndoBegan) -> None:
         run.effects.uncompensated[done, run.pool(done)] = note
     step = Step(event.step, done.step.undo.tool, done.step.undo.args, why=f"undo {done.key}")
     inputs = {**done.inputs, done.step.id: done}
-    task = Task(event.step, step, done.version, f"undo:{done.seed}", inputs, item=done.item, undoes=done)
+    task = Task(event.step, step, done.version, f"undo:{done.seed}", inputs, undoes=done)
+    task.item, task.position = done.item, done.position
     run.tasks[task.key] = task
     run.effects.undos.append(task)
     schedule.make_ready(run, task)

@@ -33,6 +33,8 @@ class Task:
     inputs: dict[str, Task]
     parent: Task | None = None
     item: Any = None
+    #: The item's place in its list.
+    position: int = 0
     undoes: Task | None = None
     status: StepStatus = StepStatus.PENDING
 
@@ -62,6 +64,8 @@ class Task:
     failure: Failure | None = None
     tolerated: bool = False
     took_effect: bool = False
+    #: Why it was skipped.
+    skipped: str | None = None
     #: Its result comes from the source of a fork.
     reused: bool = False
 
@@ -86,7 +90,7 @@ class Task:
 
     @property
     def tool(self) -> str:
-        """The tool that it calls now. For a child run, `app:@run`."""
+        """The tool that it calls now. For the other kinds, `app:@run`, `@prompt` or `@wait`."""
         return tool_of(self.step.fallbacks[self.fallback_index - 1] if self.fallback_index else self.step)
 
     @property
@@ -110,7 +114,11 @@ class Task:
         step = self.step
         if fallback_index:
             return step.fallbacks[fallback_index - 1].args
-        return {"goal": step.goal, "input": step.args} if kind_of(step) == "child" else step.args
+        if step.tool:
+            return step.args
+        if step.wait:
+            return {"fact": step.wait.fact}
+        return {"goal": step.goal, "input": step.args} if step.prompt is None else {"prompt": step.prompt}
 
     @property
     def clarifying(self) -> bool:
@@ -122,7 +130,7 @@ class Task:
         if self.fan_out:
             return any(item.started for item in self.fan_out.items)
         if self.status not in UNSTARTED:
-            return self.status is not StepStatus.CANCELLED
+            return self.status not in (StepStatus.CANCELLED, StepStatus.SKIPPED)
         return self.clarifying or bool(self.answers or self.uncertain.attempts)
 
     def move(self, move: Move) -> None:
@@ -146,6 +154,11 @@ class FanOut:
     def complete(self) -> bool:
         """Every item has its value, though the planner may have yet to see some."""
         return all(item.released or item.status is StepStatus.SUCCEEDED for item in self.items)
+
+    @property
+    def values(self) -> list[Any]:
+        """The step's result."""
+        return [item.value for item in self.items if not item.skipped]
 
 
 @dataclass(slots=True, eq=False)

@@ -19,7 +19,7 @@ class Phase(StrEnum):
 
 
 _PLANNING = (e.Consulted, e.ConsultFailed, e.IntentOutdated, e.PlanProposed, e.PlanRejected, e.Reconsidering)
-_STARTING = (e.StepDelayed, e.StepExpanded, e.StepHeld, e.Filling)
+_STARTING = (e.StepSkipped, e.StepDelayed, e.StepExpanded, e.StepHeld, e.Filling, e.WaitBegan)
 
 #: Events that are listed for no phase, such as a call's result, are legal in all but NEW and change none.
 RUN_MOVES: dict[Phase, dict[type, Phase]] = {
@@ -62,7 +62,9 @@ class Move(StrEnum):
     WAKE = "wake"
     START = "start"
     WITHDRAW = "withdraw"
+    SKIP = "skip"
     ASK = "ask"
+    WAIT = "wait"
     RESUME = "resume"
     SUCCEED = "succeed"
     RETRY = "retry"
@@ -89,7 +91,9 @@ STEP_MOVES: dict[StepStatus, dict[Move, StepStatus]] = {
         **_OUTCOMES,
         Move.DELAY: _S.DELAYED,
         Move.START: _S.RUNNING,
+        Move.SKIP: _S.SKIPPED,
         Move.ASK: _S.WAITING,
+        Move.WAIT: _S.WAITING,
         Move.MARK_UNKNOWN: _S.UNKNOWN,
     },
     _S.DELAYED: {
@@ -99,7 +103,14 @@ STEP_MOVES: dict[StepStatus, dict[Move, StepStatus]] = {
         Move.FAIL: _S.FAILED,
         Move.CANCEL: _S.CANCELLED,
     },
-    _S.WAITING: {Move.RESUME: _S.PENDING, Move.CANCEL: _S.CANCELLED},
+    # The end of a question resumes a step. The end of a `wait` is its outcome.
+    _S.WAITING: {
+        Move.RESUME: _S.PENDING,
+        Move.SUCCEED: _S.SUCCEEDED,
+        Move.FALL_BACK: _S.PENDING,
+        Move.FAIL: _S.FAILED,
+        Move.CANCEL: _S.CANCELLED,
+    },
     _S.RUNNING: {**_OUTCOMES, Move.WITHDRAW: _S.PENDING, Move.ASK: _S.WAITING, Move.MARK_UNKNOWN: _S.UNKNOWN},
     _S.UNKNOWN: {**_OUTCOMES, Move.ASK: _S.WAITING},
     _S.SUCCEEDED: {Move.UNDO: _S.UNDONE},
@@ -107,6 +118,7 @@ STEP_MOVES: dict[StepStatus, dict[Move, StepStatus]] = {
     _S.FAILED: {Move.UNDO: _S.UNDONE},
     _S.CANCELLED: {},
     _S.UNDONE: {},
+    _S.SKIPPED: {},
 }
 
 

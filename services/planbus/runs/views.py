@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from planbus.common.json_values import json_copy
+from planbus.runs.fact_waits import FactWait
 from planbus.runs.private import visible_pools
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
@@ -62,6 +63,8 @@ def report_of(run: Run) -> Report:
             error=task.failure,
             child=task.child_id,
             reused=task.reused,
+            waits_for=task.wait.report() if isinstance(task.wait, FactWait) else None,
+            skipped=task.skipped,
         )
         for key, task in run.tasks.items()
     }

@@ -10,7 +10,7 @@ from planbus_schemas.events import Event
 
 @dataclass(slots=True, eq=False)
 class Wait:
-    """Each kind is a subclass: `Timer`, `FactRead`, `Fill`, `Child` and `OpenQuestion`."""
+    """Each kind is a subclass: `Timer`, `FactRead`, `FactWait`, `Fill`, `Child` and `OpenQuestion`."""
 
     #: Unique within its kind. It also orders equal deadlines.
     name: str
@@ -19,7 +19,8 @@ class Wait:
     _: KW_ONLY
     # Change these two only through `Waits`, which indexes them.
     deadline: float | None = None
-    needs_person: bool = False
+    #: Only a person or a write to the world can end it, apart from its deadline.
+    external: bool = False
 
     def cancel(self, *, ending: bool) -> Event | None:
         """The event that ends the wait as its run stops, or ends. None if it stays, or ends with its task."""
@@ -33,7 +34,7 @@ W = TypeVar("W", bound=Wait)
 class Waits:
     """Only iteration takes time in proportion to the number of waits."""
 
-    # How many there are, and how many of them will end without a person.
+    # How many there are, and how many of them are not external.
     count: int = 0
     automatic: int = 0
     _by_kind: dict[type, dict[str, Any]] = field(default_factory=dict)
@@ -50,19 +51,19 @@ class Waits:
     def add(self, wait: Wait) -> None:
         self._by_kind.setdefault(type(wait), {})[wait.name] = wait
         self.count += 1
-        self.automatic += not wait.needs_person
+        self.automatic += not wait.external
         deadline, wait.deadline = wait.deadline, None
         self.set_deadline(wait, deadline)
 
     def remove(self, wait: Wait) -> None:
         del self._by_kind[type(wait)][wait.name]
         self.count -= 1
-        self.automatic -= not wait.needs_person
+        self.automatic -= not wait.external
         self.set_deadline(wait, None)
 
-    def set_needs_person(self, wait: Wait, needs_person: bool) -> None:
-        self.automatic += wait.needs_person - needs_person
-        wait.needs_person = needs_person
+    def set_external(self, wait: Wait, external: bool) -> None:
+        self.automatic += wait.external - external
+        wait.external = external
 
     def set_deadline(self, wait: Wait, deadline: float | None) -> None:
         if wait.deadline is not None:

@@ -11,11 +11,11 @@ from planbus.policy.policy import Policy
 from planbus.router.core.commands import Command, commands
 from planbus.router.core.decide import Arrival, Decision, decide
 from planbus.router.core.messages import ThreadMessage
+from planbus.router.fact_reads import with_facts
 from planbus.runs.secrets import RunSecrets, tools_for_masking
 from planbus.runs.state import Run
 from planbus.testing.fact_store import MemoryFactStore
 from planbus.testing.transcript import Transcript
-from planbus.world.reader import last_versions
 from planbus.world.relay import run_blocking
 from planbus_schemas import messages as m
 from planbus_schemas.events import FORMAT, Record
@@ -106,8 +106,7 @@ class CoreHarness:
             run_id=self.run.id,
         )
         if isinstance(payload, m.Look):
-            facts = run_blocking(last_versions(self.fact_store, self.run.id, payload.keys))
-            return Arrival(envelope, None, facts)
+            return run_blocking(with_facts(Arrival(envelope), self.fact_store, self.run, payload.keys))
         if isinstance(payload, m.Submit) and payload.fork and (source := self.runs.get(payload.fork.run_id)):
             return Arrival(over_the_wire(envelope), source=source.records)
         return Arrival(over_the_wire(envelope))

@@ -45,7 +45,7 @@ def _for_all(action: Callable[[AppRuntime], None], runtimes: Iterable[AppRuntime
 
 
 class Simulation:
-    """A run that has ended or waits for a person. Each method runs it on to the next such point.
+    """A run that has ended, or waits for a person or a fact. Each method runs it on to the next such point.
 
     The app's lifespan is exited when the run ends. To close a waiting run or a thread, use `with` or `close`.
     In a thread, the fields are those of the latest run.
@@ -136,7 +136,7 @@ class Simulation:
         return self._resume(m.Cancel(by=by, reason=reason))
 
     def advance(self, seconds: float) -> Self:
-        """Let time pass with the questions unanswered."""
+        """Let time pass with the questions unanswered. The run sees what was written to `world`."""
         if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
             raise BadInput(f"advance takes a number of seconds, 0 or more, not {seconds!r}.")
         return self._resume(None, seconds)
@@ -224,15 +224,16 @@ def simulate(
     facts: Mapping[str, Any] | None = None,
     apps: Apps | None = None,
     fills: Mapping[str, Any] | None = None,
+    prompts: Mapping[str, Any] | None = None,
     thread: str | None = None,
 ) -> Simulation:
-    """Run a goal or a plan until it ends or waits for a person. A plan, policy or grant may be a file.
+    """Run a goal or a plan until it ends, or waits for a person or a fact. Documents may be files.
 
     A stub takes the place of a tool's function: a result, a function, an exception, `TimedOut()`,
     `Lost()`, or a tuple of those for successive calls, the last of which repeats.
 
     `apps` are the other apps that steps may use, or a mapping from an app's name to its child run's answer.
-    `fills` stands in for the model that fills arguments, by step.
+    `fills` stands in for the model that fills arguments, and `prompts` for its replies to prompts, by step.
     With `thread`, the goal is the first message of a thread by that name, and `send` adds more.
     """
     if not isinstance(app, App):
@@ -246,7 +247,7 @@ def simulate(
         submission.thread = m.ThreadLink(id=checked("thread id", thread), owner="", offset=0, message_id="m1")
     loaded_policy = load_policy({} if policy is None else policy)
     definitions, loaded_grant = definitions_of(app, apps), None if grant is None else load_grant(grant)
-    filler = None if fills is None else FillStubs(fills)
+    filler = None if fills is None and prompts is None else FillStubs(fills or {}, prompts or {})
     workers = SimulatedWorkers(definitions, loaded_policy, loaded_grant, stubs or {}, filler)
     simulation = Simulation(workers, submission, facts)
     # Not logged, since pytest hides the log of a test that passes.

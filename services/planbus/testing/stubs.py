@@ -18,6 +18,7 @@ from planbus.executor.invocation import Invocation, failed
 from planbus.hosting.app import App, definition_of
 from planbus.models.blanks import Blanks
 from planbus.models.chat import ModelError
+from planbus.models.prompt_steps import PromptCall
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
 from planbus_schemas.intents import Answer, GiveUp, Intent, State
@@ -164,17 +165,25 @@ def _stub_app(name: str, stub: Any) -> App:
 
 
 class FillStubs:
-    """By step or by item: the arguments, a function that makes them, or an exception."""
+    """By step or by item: a fill's arguments or a prompt's reply, a function that makes it, or an exception."""
 
-    def __init__(self, stubs: Mapping[str, Any]) -> None:
-        if not isinstance(stubs, Mapping):
+    def __init__(self, fills: Mapping[str, Any], prompts: Mapping[str, Any]) -> None:
+        if not isinstance(fills, Mapping):
             raise BadInput('`fills` gives arguments by step, as in {"note": {"text": "Hello"}}.')
-        self._stubs = stubs
+        if not isinstance(prompts, Mapping):
+            raise BadInput('`prompts` gives replies by step, as in {"verdict": {"billing": True}}.')
+        self._stubs = {"fills": fills, "prompts": prompts}
 
     async def fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]:
-        stub = self._stubs.get(blanks.step, self._stubs.get(blanks.step.partition("[")[0]))
-        if stub is None:
-            raise ModelError(f'`fills` has nothing for step "{blanks.step}"', final=True)
-        if isinstance(stub, BaseException):
+        return self._take("fills", blanks.step, blanks), Cost()
+
+    async def reply(self, call: PromptCall, model: str | None) -> tuple[Any, Cost]:
+        return self._take("prompts", call.step, call.text), Cost()
+
+    def _take(self, kind: str, step: str, given: object) -> Any:
+        stubs = self._stubs[kind]
+        if (name := step if step in stubs else step.partition("[")[0]) not in stubs:
+            raise ModelError(f'`{kind}` has nothing for step "{step}"', final=True)
+        if isinstance(stub := stubs[name], BaseException):
             raise ModelError(str(stub), final=True)
-        return to_json(stub(blanks) if callable(stub) else stub), Cost()
+        return to_json(stub(given) if callable(stub) else stub)

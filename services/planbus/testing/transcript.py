@@ -84,7 +84,7 @@ class Transcript:
             return f"call {name}: {event.pool.partition(':')[2]}"
         if isinstance(event, e.Filling):
             self._calls[event.request] = event.step, event.step
-            return f"fill {event.step}"
+            return f"{'prompt' if event.prompt else 'fill'} {event.step}"
         if isinstance(event, e.Withdrawn):
             step, name = self._calls[event.call]
             self._attempts[step] -= 1
@@ -115,6 +115,11 @@ def _step_line(event: e.Event, at: float) -> str | None:
     match event:
         case e.StepDelayed():
             return f"delay {event.step} by {_seconds(event.until - at)}"
+        case e.StepSkipped():
+            return f"skip {event.step}: {event.reason}"
+        case e.WaitBegan():
+            limit = "" if event.deadline is None else f", at most {_seconds(event.deadline - at)}"
+            return f"wait in {event.step} for {preview(event.key, _PREVIEW)}{limit}"
         case e.StepHeld():
             until = "the plan is reviewed" if event.until == "plan_reviewed" else "an outcome is settled"
             return f"hold {event.step} until {until}"

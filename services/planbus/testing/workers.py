@@ -13,7 +13,9 @@ from planbus.app.definition import AppDefinition
 from planbus.executor.invocation import Invocation, failed, refusal
 from planbus.models.blanks import Blanks
 from planbus.models.planner import engine_of
-from planbus.planner.consultation import Filler, blanks_of, consult, fill, planner_pool_specs
+from planbus.models.prompt_steps import PromptCall
+from planbus.planner.consultation import consult, planner_pool_specs
+from planbus.planner.fills import Filler, answer, job_of
 from planbus.policy.grant import Grant
 from planbus.policy.key_acl import KeyAcl, author_of
 from planbus.policy.policy import Policy
@@ -110,7 +112,7 @@ class SimulatedWorkers:
         self._schedule_at(harness, harness.now + after, _MESSAGE, deliver)
 
     def run_until(self, until: float) -> None:
-        """Advances to that time, and then until the run ends or waits for a person."""
+        """Advances to that time, and then until the run ends, or waits for a person or a fact."""
         run = self.harness.run
         while self._notify_watchers() or self._schedule:
             at, rank, _, harness, action = self._schedule[0]
@@ -128,7 +130,7 @@ class SimulatedWorkers:
         log, notified = self.harness.fact_store.log, False
         written, self._notified_revision = [fact.key for fact in log[self._notified_revision :]], len(log)
         for harness in self.harness.runs.values() if written else ():
-            if keys := [key for key in written if key in harness.run.assumptions.watchers]:
+            if keys := [key for key in written if harness.run.cares_about(key)]:
                 self.send(harness, "router", m.Look(keys=keys))
                 notified = True
         return notified
@@ -158,13 +160,14 @@ class SimulatedWorkers:
     def _enqueue(self, harness: CoreHarness, pool: str, request: m.Call | m.Consult) -> None:
         at = harness.now
         if isinstance(request, m.Consult):
-            self._schedule_at(harness, at, _WORK, partial(self._consult, harness, pool, request.id))
-            return
+            work = partial(self._consult, harness, pool, request.id)
+        else:
+            self._queued.add(request.id)
+            work = partial(self._execute, harness, pool, request)
         if request.rate is not None:
             at = max(at, self._next_start.get(pool, at))
             self._next_start[pool] = at + 1 / request.rate
-        self._queued.add(request.id)
-        self._schedule_at(harness, at, _WORK, partial(self._execute, harness, pool, request))
+        self._schedule_at(harness, at, _WORK, work)
 
     def _consult(self, harness: CoreHarness, pool: str, request: str) -> None:
         run, pools, runtime = harness.run, harness.environment.pools, self.runtimes[harness.run.app]
@@ -175,9 +178,9 @@ class SimulatedWorkers:
                 self._apps[run.app], run, pools, harness.fact_store, runtime.call, progress, harness.earlier
             )
             self.send(harness, pool, runtime.wait_for(_with_log_context(at, work)))
-        elif isinstance(blanks := blanks_of(run, request, pools, progress, harness.earlier), Blanks):
+        elif isinstance(job := job_of(run, request, pools, progress, harness.earlier), Blanks | PromptCall):
             model = run.fills[request].event.model
-            filling = fill(self._fillers[run.app], request, blanks, model, runtime.call)
+            filling = answer(self._fillers[run.app], request, job, model, runtime.call)
             self.send(harness, pool, runtime.wait_for(_with_log_context(at, filling)))
 
     def _execute(self, harness: CoreHarness, pool: str, call: m.Call) -> None:

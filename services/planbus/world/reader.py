@@ -7,7 +7,7 @@ from planbus.common.json_values import same
 from planbus.world.keys import MAX_KEY_LENGTH, checked_key, matches
 from planbus.world.store import FactStore
 from planbus_schemas.errors import BadInput
-from planbus_schemas.facts import Change, Fact, Moment
+from planbus_schemas.facts import Change, Fact, KeyHistory, Moment
 
 MAX_FACTS = 10_000
 
@@ -95,11 +95,38 @@ async def read_facts(
     return seen
 
 
-async def last_versions(store: FactStore, scope: str | None, keys: list[str]) -> dict[str, Fact | None]:
+async def last_versions(
+    store: FactStore, scope: str | None, keys: list[str], moment: Moment
+) -> dict[str, Fact | None]:
     """Like `read_facts`, but an absent key comes with the deletion or the expired version that made it so."""
-    moment, named = await store.moment(None), [key for key in set(keys) if len(key) <= MAX_KEY_LENGTH]
+    named = [key for key in set(keys) if len(key) <= MAX_KEY_LENGTH]
     seen: dict[str, Fact | None] = dict.fromkeys(keys)
     for each in dict.fromkeys((None, scope)):
         facts = await store.snapshot(each, named, moment.revision)
         seen |= {fact.key: fact for fact in facts if fact.holds(moment.at) or seen[fact.key] is None}
     return seen
+
+
+async def history_since(store: FactStore, scope: str | None, key: str, since: int, until: int) -> KeyHistory:
+    """What a run saw of a key between two revisions, or of that as much as one page of versions covers."""
+    scopes, versions, more = list(dict.fromkeys((scope, None))), list[Fact](), False
+    for each in scopes:
+        page = await store.versions(each, key, since)
+        versions += page.facts
+        if page.facts and page.cursor < until:
+            later = (await store.versions(each, key, page.cursor)).facts
+            if later and later[0].revision <= until:
+                until, more = page.cursor, True
+    versions = sorted((fact for fact in versions if fact.revision <= until), key=lambda fact: fact.revision)
+    history = KeyHistory(revision=until, more=more, versions=len(versions))
+    last = {
+        fact.scope: fact for each in scopes if versions for fact in await store.snapshot(each, [key], since)
+    }
+    for version in versions:
+        last[version.scope] = version
+        # The run's own fact hides the shared one, so a deletion may uncover a value.
+        if seen := next(
+            (last[each] for each in scopes if each in last and last[each].holds(version.at)), None
+        ):
+            history.values.append((version.revision, seen))
+    return history

@@ -97,7 +97,7 @@ class Family:
                 assert set(known.questions) == set(child.run.questions), "a question does not get through"
                 assert child.run.stop or child.run.end or not run.stop, "a child outlives its parent's stop"
                 assert run.status != "waiting" or child.run.end or child.run.status == "waiting"
-                assert run.children[name].needs_person == (child.run.status == "waiting")
+                assert run.children[name].external == (child.run.status == "waiting")
                 effects = known.reported.effects
                 assert effects != "none" or not child.referee.lasting(), "a child's side effect is not known"
             if not run.children.keys() & self.lost:

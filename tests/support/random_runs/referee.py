@@ -274,7 +274,7 @@ class Referee:
         pools = [sent_call.call.pool for sent_call in run.calls.in_flight.values()]
         waits = list(run.waits)
         pools += [wait.queue for wait in waits if isinstance(wait, FactRead | Fill)]
-        assert run.waits.automatic == sum(not wait.needs_person for wait in waits)
+        assert run.waits.automatic == sum(not wait.external for wait in waits)
         assert all(wait.active for wait in waits if isinstance(wait, StepWait))
         assert list(run.waits.of(OpenQuestion)) == list(run.questions)
         assert +run.calls.window == Counter(pools)

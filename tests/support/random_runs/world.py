@@ -53,7 +53,7 @@ class World:
         moves = [self.deliver] * 4 * bool(self.inbox) + [self.start] * 2 * bool(self.queued)
         moves += [self.finish] * 2 * bool(self.running) + [self.reply_as_planner] * 2 * bool(self.consults)
         # A question of a child whose log is lost stays open until the parent finds that out.
-        moves += [self.respond] * any(wait.needs_person for wait in self.run.waits.of(OpenQuestion).values())
+        moves += [self.respond] * any(wait.external for wait in self.run.waits.of(OpenQuestion).values())
         return moves + [self.feed] * 2 * bool(self.facts.unfed)
 
     def move(self):

@@ -13,7 +13,8 @@ from planbus.cli.render.pages import RUN_STYLES
 from planbus.common.cost import cost_parts
 from planbus.insight.display import counted, one_line
 from planbus.insight.formatting import format_duration
-from planbus.insight.narration import failure_text
+from planbus.insight.narration import failure_text, wait_text
+from planbus.runs.fact_waits import FactWait
 from planbus.runs.fills import Fill
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
@@ -30,6 +31,7 @@ _STATUS_STYLES = {
     S.PENDING: ("○", "o", "dim"),
     S.UNDONE: ("↩", "<", "blue"),
     S.CANCELLED: ("⊘", "-", "dim"),
+    S.SKIPPED: ("»", "/", "dim"),
 }
 _URGENCY = {status: min(rank, 5) for rank, status in enumerate(_STATUS_STYLES)}
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -176,7 +178,7 @@ class Tree:
         glyph, plain, style = _STATUS_STYLES[task.status]
         if spinner and task.status is S.RUNNING:
             glyph = spinner
-        name_style = "dim" if task.status in (S.PENDING, S.CANCELLED) else ""
+        name_style = "dim" if task.status in (S.PENDING, S.CANCELLED, S.SKIPPED) else ""
         mark = (glyph if self._unicode else plain, "yellow" if task.tolerated else style)
         return Text.assemble((rails, "dim"), mark, " ", (one_line(task.key), name_style))
 
@@ -184,7 +186,10 @@ class Tree:
         items = [
             item
             for item in (task.fan_out.items if task.fan_out else ())
-            if item.failure or item.question or (item.status is S.RUNNING and item.key in self.progress)
+            if item.failure
+            or item.status is S.WAITING
+            or item.question
+            or (item.status is S.RUNNING and item.key in self.progress)
         ]
         return items if every else nsmallest(_ITEMS_SHOWN, items, key=lambda item: _URGENCY[item.status])
 
@@ -202,11 +207,15 @@ class Tree:
             yield f"{'retry' if task.retries else 'starts'} in {remaining}", "yellow"
         elif task.question:
             yield f"{task.question.kind.replace('_', ' ')} {task.question.id}", "yellow"
+        elif isinstance(task.wait, FactWait):
+            yield one_line(wait_text(task.wait.report(), now)), "yellow"
+        elif task.skipped:
+            yield f"skipped, as {one_line(task.skipped)}", "dim"
         elif task.status in (S.UNKNOWN, S.CANCELLED, S.UNDONE):
             yield task.status, ""
         elif task.status is S.RUNNING and task.key in self.progress:
             yield self.progress[task.key], "cyan"
-        elif isinstance(task.wait, Fill):
+        elif isinstance(task.wait, Fill) and task.step.fill:
             yield f"a model fills {one_line(', '.join(task.step.fill))}", "cyan"
         if task.reused:
             yield "reused", "blue"

@@ -56,6 +56,11 @@ def tight_violations(schema: Any, value: Any, budget: Budget = PLAN_BUDGET) -> l
     return violations(_tight.get(schema), value, budget=budget)
 
 
+def tight_fits(schema: Any, value: Any) -> bool:
+    """Whether there are no `tight_violations`. Raises Undecidable where that cannot be told."""
+    return evaluate(_tight.get(schema), value, budget=PLAN_BUDGET)
+
+
 def restriction_matches(schema: Any, args: dict[str, Any]) -> bool:
     """Whether a restricting rule matches, on either reading by `with_numbers`. Raises Undecidable."""
     plain, eager = with_numbers(schema, args), with_numbers(schema, args, eager=True)

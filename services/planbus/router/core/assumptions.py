@@ -10,7 +10,7 @@ from planbus.common.json_values import as_text, compact
 from planbus.common.jsonschema.costs import PLAN_BUDGET, SharedBudget
 from planbus.common.jsonschema.tighten import tight_violations
 from planbus.common.text import preview
-from planbus.plans.references import BadReference, roots
+from planbus.plans.references import BadReference, is_per_item
 from planbus.router.core import step_outcomes
 from planbus.router.core.turn import Turn
 from planbus.runs.assumptions import FactRead
@@ -25,7 +25,7 @@ from planbus_schemas.outcomes import Failure
 _STEPS_PER_READ = 5_000_000
 
 
-class _Checks:
+class FactChecks:
     """Thousands of steps may assume something of one large fact, so equal checks are cached."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ def needs_fact_read(turn: Turn, task: Task) -> bool:
         return False
     if step.for_each is not None and not task.parent:
         # Each item reads its own facts. The step reads them only so that a change can end its delay.
-        return bool(task.next_wait) and "item" not in roots(list(step.assumes))
+        return bool(task.next_wait) and not is_per_item(list(step.assumes))
     return True
 
 
@@ -71,7 +71,7 @@ def on_facts_read(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
     run = turn.run
     if run.stop or run.end:
         return
-    queued, passed, checks, known = [], [], _Checks(), run.assumptions.facts
+    queued, passed, checks, known = [], [], FactChecks(), run.assumptions.facts
     seen = {key: _current(turn, last) for key, last in facts.items()}
     changes = {key: now for key, now in seen.items() if key not in known or not _same(known[key], now)}
     for task in dict.fromkeys(task for key in facts for task in _affected(run, key, key in changes)):
@@ -120,7 +120,7 @@ def _same(a: Fact | None, b: Fact | None) -> bool:
 
 
 def _broken(
-    turn: Turn, task: Task, facts: Mapping[str, Fact | None], checks: _Checks, *, reading: bool
+    turn: Turn, task: Task, facts: Mapping[str, Fact | None], checks: FactChecks, *, reading: bool
 ) -> tuple[Change, str] | None:
     for key, schema in _assumed(turn, task):
         if key not in facts:

@@ -87,7 +87,8 @@ def demand_of(run: Run, task: Task) -> Demand:
     steps, estimate = int(not task.attempts), task.step.estimate
     if task.unfilled:
         return Demand(f"{run.app}:{FILL}", steps=steps)
-    return Demand(run.pool(task), *((estimate.usd, estimate.tokens) if estimate else (0.0, 0)), steps)
+    pool = f"{run.app}:{FILL}" if task.kind == "prompt" else run.pool(task)
+    return Demand(pool, *((estimate.usd, estimate.tokens) if estimate else (0.0, 0)), steps)
 
 
 def expected(turn: Turn, demand: Demand) -> Expected:
@@ -115,7 +116,7 @@ def reserved(turn: Turn) -> Reserved:
         return Reserved(cost, unpriced)
     calls = Counter(demand_of(run, task) for task in reading)
     calls.update({Demand(*kind): count for kind, count in run.calls.estimates.items()})
-    calls[Demand(f"{run.app}:{FILL}")] += len(run.waits.of(Fill))
+    calls.update(demand_of(run, fill.task) for fill in run.waits.of(Fill).values())
     if run.planning.consult:
         calls[Demand(run.planning.consult.pool)] += 1
     for demand, count in (+calls).items():

@@ -8,6 +8,7 @@ import msgspec
 
 from planbus.common.json_values import digest
 from planbus.router.core import parent_link
+from planbus.runs.fact_waits import FactWait
 from planbus.runs.fills import Fill
 from planbus.runs.private import is_private
 from planbus.runs.questions import OpenQuestion
@@ -66,7 +67,9 @@ class Watch:
 
 @dataclass(slots=True)
 class Unwatch:
-    pass
+    """Have changes of these keys, or with None of any key, reach the run no more."""
+
+    keys: list[str] | None = None
 
 
 @dataclass(slots=True)
@@ -120,7 +123,7 @@ _IndexCommand = Summary | Question | UnindexQuestion | Outcome | Purge
 _OtherRunCommand = SendToRun | PollChild | SyncThread | AdvanceThread
 Command = Send | Withdraw | Interrupt | SetTimer | _OtherRunCommand | _WorldCommand | _IndexCommand
 
-_READING = {e.Retrying, e.Looking}
+_READING = {e.Retrying, e.Looking, e.WaitBegan, e.WaitDue, e.WaitChecked}
 _SPEAKING = {e.RunStarted, e.MessageReceived, e.QuestionAsked, e.QuestionClosed, e.Continued, e.RunEnded}
 # After a restore, the commands of these are sent again for whatever the run still waits for.
 # A child's report to its parent says how its questions were closed, so it needs those events too.
@@ -170,7 +173,7 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                 if (dispute := run.submission.dispute) and event.status is RunStatus.SUCCEEDED:
                     who = run.planning.answered_by if dispute.rule == "person" else f'app "{run.app}"'
                     yield ResolveDispute(dispute, event.answer, f"{dispute.rule}: {who} chose it")
-                if run.assumptions.watchers:
+                if run.watched or run.fact_waits.idle or run.fact_waits.generation:
                     yield Unwatch()
                 yield outcome_of(run)
             case e.Spent() | e.Reconsidering() | e.Concluded():
@@ -178,9 +181,15 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
             case e.PlanAccepted() | e.Continued():
                 for wait in run.waits.of(OpenQuestion).values() if run.submission.thread else ():
                     yield from _forward(run, wait.response) if wait.response else ()
-            case e.Consulted() | e.Filling():
-                if run.planning.consult is event or ((fill := run.fills.get(event.request)) and fill.active):
+            case e.Consulted():
+                if run.planning.consult is event:
                     yield Send(event.pool, Consult(id=event.request))
+            case e.Filling():
+                if (fill := run.fills.get(event.request)) and fill.active:
+                    yield _ask_model(event)
+            case e.Unwatched():
+                if keys := [key for key in event.keys if key not in run.assumptions.watchers]:
+                    yield Unwatch(keys)
             case e.RunHosted():
                 yield from _rehost(run, event, limits)
             case e.Withdrawing():
@@ -213,6 +222,8 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                     yield SendToRun(parent.run_id, name, parent_link.report(run, events))
             case e.RunDeleted() | e.Forked() | e.StepReused() | e.Looking() | e.Retrying():
                 pass  # Their commands come before all others, above.
+            case e.WaitBegan() | e.WaitChecked() | e.WaitDue() | e.StepSkipped():
+                pass
             case e.ConsultFailed() | e.IntentOutdated() | e.PlanProposed() | e.PlanRejected() | e.Filled():
                 pass
             case e.StepDelayed() | e.StepWoke() | e.StepHeld() | e.StepExpanded() | e.StepCancelled():
@@ -246,8 +257,8 @@ def commands_after_restore(
     # Routers get all of a restored thread's messages again.
     skipped = Watch | PollChild | Outcome | UnindexQuestion | AdvanceThread
     yield from (command for command in commands(run, again, limits) if not isinstance(command, skipped))
-    if run.assumptions.watchers and not run.end:
-        yield Watch(list(run.assumptions.watchers))
+    if run.watched and not run.end:
+        yield Watch(run.watched)
     if run.timer_at is not None and (run.calls.in_flight or not run.end):
         yield SetTimer(run.timer_at)
 
@@ -263,6 +274,10 @@ def _forward(run: Run, response: Verdict | Reply) -> Iterator[Command]:
 def _to_read(run: Run, event: e.Event) -> list[str]:
     if isinstance(event, e.Retrying) and (task := run.tasks.get(event.step)):
         return [key for key in task.assumed.facts if key not in run.assumptions.facts]
+    if isinstance(event, e.WaitBegan | e.WaitDue) and (wait := run.waits.of(FactWait).get(event.step)):
+        return [wait.event.key]
+    if isinstance(event, e.WaitChecked) and event.more:
+        return [event.key]
     return event.keys if isinstance(event, e.Looking) else []
 
 
@@ -286,9 +301,14 @@ def _rehost(run: Run, event: e.RunHosted, limits: Limits) -> Iterator[Command]:
     for sent in run.calls.in_flight.values():
         if not (sent.call.child or sent.withdrawing) and is_private(event.private, sent.call.pool):
             yield Send(sent.call.pool, _call(run, sent, limits), sent.call.concurrency)
-    for asked in (run.planning.consult, *(fill.event for fill in run.waits.of(Fill).values())):
-        if asked and is_private(event.private, asked.pool):
-            yield Send(asked.pool, Consult(id=asked.request))
+    if (asked := run.planning.consult) and is_private(event.private, asked.pool):
+        yield Send(asked.pool, Consult(id=asked.request))
+    fills = (fill.event for fill in run.waits.of(Fill).values())
+    yield from (_ask_model(each) for each in fills if is_private(event.private, each.pool))
+
+
+def _ask_model(event: e.Filling) -> Send:
+    return Send(event.pool, Consult(id=event.request, rate=event.rate), event.concurrency)
 
 
 def _call(run: Run, sent: InFlightCall, limits: Limits) -> Call:

@@ -17,6 +17,7 @@ from planbus.router.core import (
     dispatch,
     disputes,
     ending,
+    fact_waits,
     fills,
     messages,
     parent_link,
@@ -36,7 +37,7 @@ from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code, Reason
 from planbus_schemas.errors import BadInput
-from planbus_schemas.facts import Fact
+from planbus_schemas.facts import Fact, KeyHistory
 from planbus_schemas.intents import Trigger
 from planbus_schemas.names import checked
 from planbus_schemas.outcomes import Failure, RunError, SideEffect
@@ -54,6 +55,8 @@ class Arrival(NamedTuple):
     source: Sequence[e.Record] = ()
     others: Sequence[SideEffect] = ()
     others_live: bool = False
+    #: For a `Look`: what has become of those of its keys that steps wait for.
+    histories: Mapping[str, KeyHistory] = {}
 
 
 class Decision(NamedTuple):
@@ -106,6 +109,7 @@ def _decide(
     in_parts: bool,
 ) -> Decision:
     run, now, unread = turn.run, turn.now, []
+    histories = {key: history for arrival in arrivals for key, history in arrival.histories.items()}
     if run.phase is Phase.NEW:
         # A cancel may have overtaken the submission.
         arrivals = sorted(arrivals, key=lambda arrival: not isinstance(arrival.envelope.payload, m.Submit))
@@ -131,8 +135,10 @@ def _decide(
             if run.submission.dispute:
                 disputes.on_facts_read(turn, run.submission.dispute, facts)
             assumptions.on_facts_read(turn, facts)
+            fact_waits.on_read(turn, histories)
         watchdog.run_due(turn)
         _advance(turn)
+        fact_waits.unwatch_idle(turn)
         watchdog.arm(turn)
         parent_link.report_if_changed(turn)
     return Decision(now, turn.events, unread)

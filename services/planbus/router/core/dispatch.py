@@ -12,7 +12,17 @@ from planbus.common.text import preview
 from planbus.plans.references import BadReference, whole_reference
 from planbus.plans.secrets import Mask
 from planbus.policy.policy import RuleInput
-from planbus.router.core import assumptions, budget, children, fills, repeats, step_outcomes, unknown_outcomes
+from planbus.router.core import (
+    assumptions,
+    budget,
+    children,
+    conditions,
+    fact_waits,
+    fills,
+    repeats,
+    step_outcomes,
+    unknown_outcomes,
+)
 from planbus.router.core.results import unserved
 from planbus.router.core.review import approval_of, refuse_task, review
 from planbus.router.core.turn import Turn, failure_of
@@ -21,6 +31,7 @@ from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Layer, StepStatus
 from planbus_schemas.outcomes import Failure
+from planbus_schemas.plans import Limits
 from planbus_schemas.tools import pool_of
 
 #: The most calls of one run to one tool that are queued or running at once.
@@ -67,6 +78,8 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
     step, parent = task.step, task.parent
     if parent and parent.fan_out and parent.fan_out.halted and not task.attempts:
         turn.emit(e.StepCancelled(step=task.key))
+    elif (step.when or turn.run.has_skipped) and conditions.stops(turn, task):
+        pass
     elif assumptions.needs_fact_read(turn, task):
         # Budget first: the facts count for one turn only, so the step cannot wait for budget afterwards.
         if not pool or budget.affords(turn, task):
@@ -78,6 +91,8 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
         turn.read_facts.discard(task)
     elif step.for_each is not None and not parent:
         _expand(turn, task)
+    elif step.wait and not task.fallback_index:
+        fact_waits.begin(turn, task)
     elif task.root.review.refusal and not task.fallback_index:
         refuse_task(turn, task, task.root.review.refusal)
     elif turn.run.has_unknown_outcome(pool):
@@ -99,6 +114,10 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
                 _dispatch(turn, task, call, rule)
             case "child":
                 children.start(turn, task, rule)
+            case "prompt":
+                fills.ask(turn, task, call)
+            case "wait":
+                raise AssertionError("a wait makes no call")
             case kind:
                 assert_never(kind)
 
@@ -172,11 +191,14 @@ def _expand(turn: Turn, task: Task) -> None:
         if not isinstance(values, list):
             why = f"for_each needs a list, and {task.step.for_each} is {preview(values)}"
             raise BadReference(why + _advice_on_lists(turn, task))
+        conditions.require_same_length(task, len(values))
     except BadReference as error:
         step_outcomes.tolerate(turn, task, failure_of(error), "not retried")
         return
     reused = _reusable(turn, task, values)
-    if run.usage.steps + len(values) - len(reused) > turn.limits.steps:
+    # An item that is skipped is not counted. The default limit still bounds the work of finding out.
+    may_be_free = len(values) <= Limits().steps and conditions.may_skip_items(turn, task)
+    if run.usage.steps + len(values) - len(reused) > turn.limits.steps and not may_be_free:
         facts = f'Step "{task.key}" has {len(values)} items after {run.usage.steps} steps have started'
         budget.exceed(turn, "steps", facts, task.key)
     else:
@@ -196,6 +218,7 @@ def _reusable(turn: Turn, task: Task, values: list[object]) -> dict[int, int]:
     earlier.pop(None, None)
     reused = {}
     for index, value in enumerate(values if earlier else ()):
-        if places := earlier.get(step_outcomes.fingerprint(turn, replace(task, parent=task, item=value))):
+        item = replace(task, parent=task, item=value, position=index)
+        if places := earlier.get(step_outcomes.fingerprint(turn, item)):
             reused[index] = places.pop()
     return reused

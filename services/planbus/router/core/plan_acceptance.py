@@ -47,6 +47,8 @@ class _History(Mapping[str, PastStep]):
             raise KeyError(step_id)
         if task.status is StepStatus.SUCCEEDED:
             return PastStep(task.step, "succeeded", task.value)
+        if task.status is StepStatus.SKIPPED:
+            return PastStep(task.step, "skipped")
         if task.status is StepStatus.UNKNOWN:
             return PastStep(task.step, "unknown")
         if task.status in (StepStatus.FAILED, StepStatus.CANCELLED):
@@ -183,14 +185,15 @@ def _accept(turn: Turn, plan: Plan) -> None:
     run = turn.run
     fresh = _fresh(run, plan)
     listed = {step.id: step for step in plan.steps}
-    for step_id in list(fresh):
-        # A failed optional step is redefined, so its unstarted dependents wait for the new result.
-        if (old := run.tasks.get(step_id)) and old.released:
-            fresh |= {
-                each.key: listed[each.key]
-                for each in old.dependents
-                if each.key in listed and run.tasks.get(each.key) is each and not each.started
-            }
+    redefined = list(fresh)
+    while redefined:
+        # A failed optional step or a skipped one is redefined, so what has not started waits for its result.
+        old = run.tasks.get(redefined.pop())
+        for each in old.dependents if old and old.released else ():
+            key = each.key
+            if key in listed and key not in fresh and run.tasks.get(key) is each and not each.started:
+                fresh[key] = listed[key]
+                redefined.append(key)
     if not fresh and plan.answer is None and run.planning.has_trigger(Reason.FINISHED):
         message = (
             "No progress: every step is done, and the planner's new plan has no new step and no answer. "

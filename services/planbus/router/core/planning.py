@@ -4,6 +4,8 @@ from planbus.common.jsonschema.validate import schema_error
 from planbus.router.core import budget, disputes, plan_acceptance
 from planbus.router.core.interrupts import abandon_retries, stop, stop_for_step
 from planbus.router.core.turn import Turn
+from planbus.runs.fills import Fill
+from planbus.runs.state import Run
 from planbus.runs.tasks import Task
 from planbus.runs.views import quotes_an_error
 from planbus_schemas import events as e
@@ -31,7 +33,7 @@ def advance(turn: Turn) -> None:
     elif abandoned := [task for task in run.effects.awaiting_retry() if _of_failed_step(task)]:
         # A revision would cancel their retries.
         abandon_retries(turn, abandoned)
-    elif any(map(_of_failed_step, [*(s.task for s in run.calls.in_flight.values()), *run.calls.unknown])):
+    elif any(map(_of_failed_step, _under_way(run))):
         # A failed `for_each` may be redefined, so the planner is consulted only once its last calls end.
         return
     elif budget.affords(turn, PLANNER):
@@ -47,6 +49,11 @@ def _await_planner(turn: Turn) -> None:
         "serve it (--app FILE, or `planbus planner --app FILE`), or submit a plan with --plan FILE."
     )
     stop(turn, Code.NO_PLANNER, message, "no planner")
+
+
+def _under_way(run: Run) -> list[Task]:
+    prompts = (fill.task for fill in run.waits.of(Fill).values() if fill.event.prompt)
+    return [*(sent.task for sent in run.calls.in_flight.values()), *run.calls.unknown, *prompts]
 
 
 def _of_failed_step(task: Task) -> bool:

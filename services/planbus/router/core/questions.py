@@ -17,7 +17,7 @@ def on_response(turn: Turn, response: Verdict | Reply) -> None:
     if question is None or response_error(question, response):
         return
     if question.child:
-        if turn.run.waits.of(OpenQuestion)[question.id].needs_person:
+        if turn.run.waits.of(OpenQuestion)[question.id].external:
             turn.emit(e.WordPassed(word=response))
         return
     task = turn.run.asker(question.id)

@@ -42,7 +42,9 @@ def problems(turn: Turn, fresh: Mapping[str, Step]) -> list[Problem]:
         had_items = step.id in run.reusable_items or ((old := run.tasks.get(step.id)) and old.fan_out)
         # Its items keep the results of identical calls, and which those are is decided when it expands.
         takes_over = step.for_each is not None and had_items
-        if not (step.again or step.fill or takes_over) and (why := _first_repeat(turn, step, fresh)):
+        if not (step.again or step.fill or step.when or takes_over) and (
+            why := _first_repeat(turn, step, fresh)
+        ):
             found.append(Problem("repeats_effect", f"{why}.", step.id))
             if len(found) == _MAX_PROBLEMS:
                 break

@@ -8,9 +8,9 @@ import msgspec
 
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.defaults import effective_args
-from planbus.plans.references import BadReference, roots
+from planbus.plans.references import BadReference, references_to_steps, roots
 from planbus.policy.policy import RuleInput
-from planbus.router.core import step_outcomes
+from planbus.router.core import conditions, step_outcomes
 from planbus.router.core.turn import Turn
 from planbus.runs.approvals import Approval
 from planbus.runs.side_effects import FATES, call_digest, name_of
@@ -156,6 +156,8 @@ def _ask_about_plan(turn: Turn, rule: str) -> None:
 def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
     """The step's calls that no approval covers yet, resolved where all that they refer to is there."""
     step = task.step
+    if _will_be_skipped(turn, task):
+        return
     needs = [task.inputs[root] for root in roots([step.args, step.for_each]) if root in task.inputs]
     try:
         if not all(source.released for source in needs):
@@ -166,7 +168,11 @@ def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
         elif step.for_each is not None:
             if not isinstance(values := turn.items_of(task), list):
                 raise BadReference
-            each = [replace(task, key=f"{task.key}[{i}]", item=value) for i, value in enumerate(values)]
+            conditions.require_same_length(task, len(values))
+            each = [
+                replace(task, key=f"{task.key}[{i}]", parent=task, item=value, position=i)
+                for i, value in enumerate(values)
+            ]
     except BadReference:
         each = []
     if not each or len(each) > _MAX_ITEMS_LISTED:
@@ -176,6 +182,8 @@ def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
         if turn.args_bytes > _MAX_LISTED_BYTES:
             yield _entry(task, spec, step.args, resolved=False)
             return
+        if one.parent and _will_be_skipped(turn, one):
+            continue
         if one.unfilled or (args := turn.args_of(one)) is None:
             yield _entry(one, spec, step.args, resolved=False)
             continue
@@ -184,6 +192,17 @@ def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
             yield _entry(one, spec, args, resolved=False)
         elif not approval_of(turn, one, spec, args):
             yield _entry(one, spec, args, resolved=True)
+
+
+def _will_be_skipped(turn: Turn, task: Task) -> bool:
+    """False while that is not known."""
+    if not (task.step.when or turn.run.has_skipped):
+        return False
+    try:
+        decided = all(task.inputs[each.root].released for each in references_to_steps(task.step))
+        return decided and conditions.reason_to_skip(turn, task) is not None
+    except BadReference:
+        return False
 
 
 def refuse(turn: Turn, question: Question, closed: e.QuestionClosed) -> None:

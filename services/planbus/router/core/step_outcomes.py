@@ -171,4 +171,6 @@ def fingerprint(turn: Turn, task: Task) -> str | None:
 def _fingerprint(task: Task, args: dict[str, Any]) -> str:
     """Arguments that are left to `fill` are represented by everything that the model is given for them."""
     step = task.step
+    if step.wait or step.prompt is not None:
+        return digest([tool_of(step), args, step.wait.until if step.wait else step.expect])
     return digest([tool_of(step), args, *([step.fill, step.why, task.item] if step.fill else ())])

@@ -7,7 +7,7 @@ import msgspec
 
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.costs import CheckMeter
-from planbus.plans.references import BadReference, Reference, has_member, resolve, scan
+from planbus.plans.references import BadReference, Reference, resolve, resolve_part, scan
 from planbus.policy.policy import Policy, Retries, RuleInput
 from planbus.runs.apply import apply
 from planbus.runs.private import queue_of, visible_pools
@@ -19,7 +19,7 @@ from planbus_schemas.codes import Code, QuestionKind
 from planbus_schemas.messages import Submit
 from planbus_schemas.outcomes import Failure, Question, Work
 from planbus_schemas.plans import Limits
-from planbus_schemas.tools import PLANNER, RUN, PrivateApp, ToolSpec, among
+from planbus_schemas.tools import PLANNER, RUN, PrivateApp, ToolSpec, among, prompt_spec
 
 _TURN_STEPS = 1_000_000
 # One value of the largest size leaves room for other questions.
@@ -36,14 +36,19 @@ def require_size(template: Any, lookup: Callable[[str], Any], most: int) -> None
     total = 0
     for part in scan(template):
         if isinstance(part, Reference):
-            value = lookup(part.root)
-            for key in part.path:
-                value = value[key] if has_member(value, key) else None
+            value = _value_or_null(part, lookup)
             if (total := total + len(msgspec.json.encode(value))) > most:
                 raise TooLarge(
                     f"the references up to {part} come to {total} bytes, and limits.value_bytes is {most}. "
                     "Pass less, such as the path of a file, or raise that limit in the policy"
                 )
+
+
+def _value_or_null(reference: Reference, lookup: Callable[[str], Any]) -> Any:
+    try:
+        return resolve_part(reference, lookup)
+    except BadReference:
+        return None
 
 
 def failure_of(error: BadReference) -> Failure:
@@ -150,7 +155,9 @@ class Turn:
         return f"{app or self.run.app}:{role}" in self.env.pools
 
     def spec_of(self, task: Task, pool: str) -> ToolSpec | None:
-        """To policy and review, a child run is a tool that writes."""
+        """To policy and review, a child run is a tool that writes, and a prompt one that reads."""
+        if task.kind == "prompt":
+            return prompt_spec(self.run.app)
         if task.kind == "child":
             return ToolSpec(name=RUN, app=task.step.app or "", effect="write")
         return self.env.pools.get(pool)
@@ -161,7 +168,7 @@ class Turn:
         return self.policy.setting(name, RuleInput(self.run.submission.principal, spec))
 
     def setting_for(self, name: str, task: Task) -> tuple[Any, str]:
-        spec = self.env.pools.get(self.run.pool(task))
+        spec = prompt_spec(self.run.app) if task.kind == "prompt" else self.env.pools.get(self.run.pool(task))
         by_args = any(rule.args is not None for rule in self.policy.rules)
         args = self.args_of(task) if by_args else None
         return self.policy.setting(name, RuleInput(self.run.submission.principal, spec, args))

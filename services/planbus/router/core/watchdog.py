@@ -2,7 +2,7 @@
 
 import math
 
-from planbus.router.core import budget, children, fills, planning, questions
+from planbus.router.core import budget, children, fact_waits, fills, planning, questions
 from planbus.router.core.interrupts import stop
 from planbus.router.core.turn import Turn
 from planbus.runs.fills import Fill
@@ -33,6 +33,7 @@ def run_due(turn: Turn) -> None:
 def wake(turn: Turn) -> None:
     while timer := turn.run.waits.due(Timer, turn.now):
         turn.emit(e.StepWoke(step=timer.name))
+    fact_waits.expire(turn)
 
 
 def _unserved_at(turn: Turn, pool: str, since: float) -> float:
@@ -93,7 +94,7 @@ def _check_fills(turn: Turn) -> None:
         give_up = _unserved_at(turn, fill.event.pool, fill.at)
         deadline = fill.at + turn.setting("queue_seconds")[0]
         if turn.now >= give_up:
-            why = f'nobody plans for app "{run.app}". Start `planbus planner --app FILE --model NAME`'
+            why = f'no process serves the model of app "{run.app}". Start `planbus planner --app FILE`'
             fills.fail(turn, fill, why, final=True, silent=True)
         elif turn.now >= deadline:
             fills.fail(turn, fill, f"no reply came in {turn.now - fill.at:.0f} s", silent=True)

@@ -28,7 +28,7 @@ from planbus_schemas.outcomes import SideEffect
 from planbus_schemas.plans import Plan, Step
 from planbus_schemas.tools import PLANNER
 
-_FINISHED = (StepStatus.SUCCEEDED, StepStatus.UNDONE)
+_FINISHED = (StepStatus.SUCCEEDED, StepStatus.UNDONE, StepStatus.SKIPPED)
 _STARTED = (*_FINISHED, StepStatus.RUNNING, StepStatus.UNKNOWN)
 
 
@@ -174,6 +174,8 @@ def _reused(
     def kept(task: Task) -> e.Kept | None:
         if task.key == before or task.seed in undone or (index := _fallback_index(task)) is None:
             return None
+        if task.skipped:
+            return e.Kept(skipped=task.skipped)
         if task.status is StepStatus.SUCCEEDED:
             return e.Kept(value=task.value, route=index)
         return e.Kept(failure=task.failure, route=index) if task.tolerated else None
@@ -263,4 +265,4 @@ def _is_decision(event: e.Event) -> bool:
 def _gives_result(event: e.Event, steps: Collection[str]) -> bool:
     if isinstance(event, e.StepFailed):
         return event.tolerated and event.step in steps
-    return isinstance(event, e.StepSucceeded | e.StepReused) and event.step in steps
+    return isinstance(event, e.StepSucceeded | e.StepSkipped | e.StepReused) and event.step in steps
