@@ -19,7 +19,9 @@ def api(server, tmp_path_factory):
     flags += "--policy", APP.with_name("policy.yaml")
     process = services.spawn("up", *place, *flags, env={"PLANBUS_CONSOLE_TOKEN": TOKEN})
     try:
-        yield (api := Api(link_of(process)))
+        api = Api(link_of(process))
+        api.place = place
+        yield api
         api.http.close()
         assert not re.search(r"planbus.console.\w+.*line|ASGI|never retrieved", process.log.read_text())
     finally:

@@ -50,13 +50,17 @@ class Api:
                 return self._validators[key].validate(document)
         raise AssertionError(f"{method} {path} is not described")
 
-    def _call(self, method, path, status, **options):
+    def request(self, method, path, status, **options):
         response = self.http.request(method, path, **options)
         assert response.status_code == status if status else response.is_success, response.text
-        if not response.content:
+        if response.content:
+            self._conform(method, path, response.status_code, response.json())
+        return response
+
+    def _call(self, method, path, status, **options):
+        if not (response := self.request(method, path, status, **options)).content:
             return None
-        self._conform(method, path, response.status_code, document := response.json())
-        return document if response.is_success else document["error"]["message"]
+        return response.json() if response.is_success else response.json()["error"]["message"]
 
     def get(self, path, expect=None, **query):
         return self._call("get", path, expect, params=query)

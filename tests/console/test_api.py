@@ -266,7 +266,7 @@ def test_the_manual_lists_exactly_the_routes_that_are_kept(api):
         for method, operation in operations.items()
         if operation["tags"] == ["v1"]
     }
-    assert set(re.findall(r"^\| `(GET|POST) (\S+)`", manual, re.M)) == described
+    assert set(re.findall(r"^\| `(GET|POST|PUT|DELETE) (\S+)`", manual, re.M)) == described
 
 
 def test_a_closed_question_says_who_closed_it_and_hides_a_secret_answer(api):

@@ -66,6 +66,10 @@ class FactLog(Component):
             stored = earlier[0]
         return opened
 
+    async def require_write_access(self, scope: str | None, key: str) -> None:
+        """Raises NotGranted if this NATS user may not write the key."""
+        await self._connection.require(self.codec.subject(scope, key))
+
     async def prepare(self, scope: str | None, keys: list[str], write: str, run_id: str | None) -> Prepared:
         declared = asyncio.ensure_future(self._registry.refresh())
         try:

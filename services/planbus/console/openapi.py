@@ -7,15 +7,18 @@ from typing import Any
 
 import msgspec
 
-from planbus.console.api import agents, questions, runs, steering, steps, threads, timeline, world
+from planbus.console.api import agents, questions, runs, steering, steps, threads, timeline, world, writes
 from planbus.console.backend import Backend
-from planbus.console.routing import PAGE, STABLE, Parameter, Refusal, Route, Routes
+from planbus.console.routing import HEADERS, PAGE, STABLE, Parameter, Refusal, Route, Routes
 
 ROUTES = Routes(
     route
-    for module in (runs, steering, threads, questions, world, agents, steps, timeline)
+    for module in (runs, steering, threads, questions, world, writes, agents, steps, timeline)
     for route in module.routes
 )
+_ETAG = {
+    "ETag": {"description": "The fact's version in quotes, if it has one.", "schema": {"type": "string"}}
+}
 
 
 @ROUTES.get(f"{STABLE}/openapi.json")
@@ -61,14 +64,19 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
         success |= content(route.result, "text/event-stream")
     elif route.result:
         success |= content(route.result)
+    if route.versioned:
+        success["headers"] = _ETAG
+    responses = {str(route.status): success, "default": {"description": "Refused.", **content(Refusal)}}
+    if any(each.name == "if_match" for each in route.parameters):
+        responses["412"] = {"description": "The condition is false.", "headers": _ETAG, **content(Refusal)}
     operation = {
-        "operationId": route.function.__name__,
+        "operationId": route.operation_id,
         "tags": ["page" if route.path.startswith(PAGE) else "v1"],
         "summary": summary,
         "description": rest,
         "parameters": [_parameter(each, schemas[each.type]) for each in route.parameters],
-        "requestBody": route.body and content(route.body),
-        "responses": {str(route.status): success, "default": {"description": "Refused.", **content(Refusal)}},
+        "requestBody": route.body and content(route.body) | ({"required": True} if route.body is Any else {}),
+        "responses": responses,
     }
     return {name: value for name, value in operation.items() if value}
 
@@ -79,5 +87,5 @@ def _parameter(parameter: Parameter, schema: dict[str, Any]) -> dict[str, Any]:
         schema = options[0]
     if not parameter.required and parameter.default is not None:
         schema = {**schema, "default": parameter.default}
-    name = "Last-Event-ID" if parameter.place == "header" else parameter.name
+    name = HEADERS[parameter.name] if parameter.place == "header" else parameter.name
     return {"name": name, "in": parameter.place, "required": parameter.required, "schema": schema}

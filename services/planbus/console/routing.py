@@ -12,15 +12,20 @@ import msgspec
 
 from planbus.common.text import preview, suggest
 from planbus.plans.secrets import Mask
-from planbus_schemas.errors import BadInput, NotGranted, Overloaded, PlanbusError, Unreachable
+from planbus_schemas.errors import BadInput, NotGranted, Overloaded, PlanbusError, StaleWrite, Unreachable
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 #: Routes under STABLE keep their meaning in all releases. Those under PAGE change with the page.
 STABLE, PAGE = "/api/v1", "/api/page"
-#: A parameter with this name receives the Last-Event-ID header, which resumes an event stream.
-RESUME = "last_event_id"
+#: A parameter with one of these names receives that header.
+HEADERS = {
+    "last_event_id": "Last-Event-ID",
+    "if_match": "If-Match",
+    "if_none_match": "If-None-Match",
+    "idempotency_key": "Idempotency-Key",
+}
 
 #: The bounds that every list shares.
 Limit = Annotated[int, msgspec.Meta(ge=1, le=500)]
@@ -34,13 +39,14 @@ ErrorCode = Literal[
     "not_found",
     "method_not_allowed",
     "conflict",
+    "precondition_failed",
     "too_large",
     "overloaded",
     "internal",
     "unavailable",
 ]
 STATUSES: dict[ErrorCode, int] = dict(
-    zip(typing.get_args(ErrorCode), (400, 401, 403, 404, 405, 409, 413, 429, 500, 503), strict=True)
+    zip(typing.get_args(ErrorCode), (400, 401, 403, 404, 405, 409, 412, 413, 429, 500, 503), strict=True)
 )
 
 
@@ -50,6 +56,14 @@ class NotFound(PlanbusError):
 
 class Conflict(PlanbusError):
     """The request is valid, but conflicts with something that happened first."""
+
+
+class PreconditionFailed(PlanbusError):
+    """`version` is the current one, or None if there is none."""
+
+    def __init__(self, message: str, version: int | None) -> None:
+        super().__init__(message)
+        self.version = version
 
 
 class TooLarge(PlanbusError):
@@ -72,6 +86,8 @@ _CODES: dict[type[PlanbusError], ErrorCode] = {
     NotGranted: "forbidden",
     NotFound: "not_found",
     Conflict: "conflict",
+    StaleWrite: "conflict",
+    PreconditionFailed: "precondition_failed",
     TooLarge: "too_large",
     Overloaded: "overloaded",
     Unreachable: "unavailable",
@@ -89,6 +105,13 @@ class Sent(NamedTuple, Generic[T]):
     id: int | None = None
 
 
+class Versioned(NamedTuple, Generic[T]):
+    """A response whose `ETag` is a version."""
+
+    document: T
+    version: int
+
+
 def masked(mask: Mask, document: T) -> T:
     """A masked copy as plain data, which later records cannot change. It is a `T` only for encoding."""
     return typing.cast(T, mask.document(msgspec.to_builtins(document)))
@@ -104,12 +127,16 @@ class Parameter(NamedTuple):
 
 @dataclass(frozen=True)
 class Route:
-    """The function takes the backend, and then its parameters by name. One named `body` is the JSON body."""
+    """The function takes the backend, and then its parameters by name.
+
+    One named `body` is the JSON body, and one named `headers` has every header, by its name in lower case.
+    """
 
     method: str
     path: str
     status: int
     function: Callable[..., Any]
+    operation_id: str
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
@@ -124,12 +151,18 @@ class Route:
         return inspect.isasyncgenfunction(self.function)
 
     @property
+    def versioned(self) -> bool:
+        return typing.get_origin(self._hints["return"]) is Versioned
+
+    @property
     def result(self) -> Any:
         """The type of the response or, for a stream, of one event's data."""
         result = self._hints["return"]
         if self.streams:
             sent = typing.get_args(typing.get_args(result)[0])[0]
             return typing.get_args(sent)[0]
+        if self.versioned:
+            return typing.get_args(result)[0]
         return None if result is type(None) else result
 
     @cached_property
@@ -138,13 +171,13 @@ class Route:
         return [
             Parameter(
                 name,
-                "path" if name in in_path else "header" if name == RESUME else "query",
+                "path" if name in in_path else "header" if name in HEADERS else "query",
                 self._hints[name],
                 given.default is given.empty,
                 given.default,
             )
             for name, given in list(inspect.signature(self.function).parameters.items())[1:]
-            if name != "body"
+            if name not in ("body", "headers")
         ]
 
     def arguments(self, texts: Mapping[str, Mapping[str, str]], body: bytes) -> dict[str, Any]:
@@ -153,21 +186,29 @@ class Route:
         for name in texts["query"].keys() - known:
             hint = suggest(name, known) or f" It takes: {', '.join(known) or 'none'}."
             raise BadInput(f"This route has no parameter {preview(name)}.{hint}")
-        arguments = {}
+        arguments: dict[str, Any] = {"headers": texts["header"]} if "headers" in self._hints else {}
         for each in self.parameters:
-            if (text := texts[each.place].get(each.name)) is not None:
+            name = HEADERS[each.name].lower() if each.place == "header" else each.name
+            if (text := texts[each.place].get(name)) is not None:
                 arguments[each.name] = _converted(each, text)
             elif each.required:
                 raise BadInput(f"Add the parameter `{each.name}` to the query.")
         if self.body:
-            try:
-                arguments["body"] = msgspec.json.decode(body.strip() or b"{}", type=self.body)
-            except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-                fields = ", ".join(self.body.__struct_fields__)
-                raise BadInput(
-                    f"Cannot read the body: {error!s:.300}. Send a JSON object. Its fields: {fields}."
-                ) from None
+            arguments["body"] = _decoded(body, self.body)
         return arguments
+
+
+def _decoded(body: bytes, kind: Any) -> Any:
+    if kind is Any:
+        fix = 'Send the value as JSON, such as {"paid": true}, 17 or "text" with its quotes.'
+        if not body.strip():
+            raise BadInput(f"The body is empty. {fix}")
+    else:
+        fix = f"Send a JSON object. Its fields: {', '.join(kind.__struct_fields__)}."
+    try:
+        return msgspec.json.decode(body.strip() or b"{}", type=kind)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise BadInput(f"Cannot read the body: {error!s:.300}. {fix}") from None
 
 
 def _converted(parameter: Parameter, text: str) -> Any:
@@ -186,12 +227,19 @@ class Routes(list[Route]):
     def get(self, path: str) -> Callable[[F], F]:
         return self._adding("GET", path, 200)
 
-    def post(self, path: str, status: int) -> Callable[[F], F]:
-        return self._adding("POST", path, status)
+    def post(self, path: str, status: int, operation_id: str | None = None) -> Callable[[F], F]:
+        """A function that serves two routes needs an `operation_id` for one of them."""
+        return self._adding("POST", path, status, operation_id)
 
-    def _adding(self, method: str, path: str, status: int) -> Callable[[F], F]:
+    def put(self, path: str) -> Callable[[F], F]:
+        return self._adding("PUT", path, 200)
+
+    def delete(self, path: str) -> Callable[[F], F]:
+        return self._adding("DELETE", path, 204)
+
+    def _adding(self, method: str, path: str, status: int, name: str | None = None) -> Callable[[F], F]:
         def add(function: F) -> F:
-            self.append(Route(method, path, status, function))
+            self.append(Route(method, path, status, function, name or function.__name__))
             return function
 
         return add

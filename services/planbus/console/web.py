@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 from planbus.console.auth import AuthMiddleware, refusal
 from planbus.console.backend import Backend
 from planbus.console.openapi import ROUTES
-from planbus.console.routing import RESUME, STABLE, Route, TooLarge, code_of
+from planbus.console.routing import STABLE, PreconditionFailed, Route, TooLarge, code_of
 from planbus.console.settings import Settings
 from planbus.console.streams import EventStream
 from planbus_schemas.errors import PlanbusError
@@ -69,7 +69,8 @@ def _endpoint(backend: Backend, methods: dict[str, Route]) -> _Endpoint:
         try:
             return await _respond(backend, route, request)
         except PlanbusError as error:
-            return refusal(code_of(error), str(error))
+            response = refusal(code_of(error), str(error))
+            return _tagged(response, error.version if isinstance(error, PreconditionFailed) else None)
         except ClientDisconnect:
             return refusal("bad_input", "The body was cut short.")
         except Exception:
@@ -80,13 +81,16 @@ def _endpoint(backend: Backend, methods: dict[str, Route]) -> _Endpoint:
 
 
 async def _respond(backend: Backend, route: Route, request: Request) -> Response:
-    resume = request.headers.get("last-event-id")
+    # Repeated headers are joined, so that a second condition cannot go unnoticed.
+    headers = {name: ", ".join(request.headers.getlist(name)) for name in set(request.headers)}
+    if not headers.get("last-event-id"):
+        headers.pop("last-event-id", None)
     texts = {
         # No id contains a space. The page puts one before "." or "..", which a URL path cannot otherwise
         # hold.
         "path": {name: unquote(text).strip(" ") for name, text in request.path_params.items()},
         "query": dict(request.query_params),
-        "header": {RESUME: resume} if resume else {},
+        "header": headers,
     }
     result = route.function(backend, **route.arguments(texts, await _body(request) if route.body else b""))
     if route.streams:
@@ -94,13 +98,25 @@ async def _respond(backend: Backend, route: Route, request: Request) -> Response
         return EventStream(result, backend.closing)
     if (document := await result) is None:
         return Response(None, route.status)
-    return Response(msgspec.json.encode(document), route.status, media_type="application/json")
+    document, version = document if route.versioned else (document, None)
+    return _tagged(Response(msgspec.json.encode(document), route.status, None, "application/json"), version)
+
+
+def _tagged(response: Response, version: int | None) -> Response:
+    if version is not None:
+        response.headers["ETag"] = f'"{version}"'
+    return response
 
 
 async def _body(request: Request) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > _MAX_BODY_BYTES:
-            raise TooLarge(f"The body is over {_MAX_BODY_BYTES >> 20} MiB. Pass the path of a file instead.")
+        _check_size(len(body))
     return bytes(body)
+
+
+def _check_size(size: int) -> None:
+    if size > _MAX_BODY_BYTES:
+        raise TooLarge(f"The body is over {_MAX_BODY_BYTES >> 20} MiB. Pass the path of a file instead.")

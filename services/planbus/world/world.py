@@ -128,7 +128,7 @@ class World:
         if not values:
             return {}
         data = {checked_key(key): storable(key, "value", value) for key, value in values.items()}
-        annotate = _annotator(next(iter(data)), evidence, confidence, ttl)
+        annotate = annotator(next(iter(data)), evidence, confidence, ttl)
 
         def edit(draft: Draft) -> bool:
             draft.fact.value = data[draft.fact.key]
@@ -151,7 +151,7 @@ class World:
             raise BadInput(
                 "`update` takes a plain function, as it may run many times. Await first, then update."
             )
-        annotate = _annotator(checked_key(key), evidence, confidence, ttl)
+        annotate = annotator(checked_key(key), evidence, confidence, ttl)
 
         def edit(draft: Draft) -> bool:
             if draft.current is None and default is _REQUIRED:
@@ -168,7 +168,7 @@ class World:
         self, key: str, *, expect_version: int | None = None, evidence: Any = None
     ) -> Fact | None:
         """The history stays. Gives the deletion, or None if the key was absent."""
-        annotate = _annotator(checked_key(key), evidence, None, None)
+        annotate = annotator(checked_key(key), evidence, None, None)
 
         def edit(draft: Draft) -> bool:
             draft.fact.deleted = True
@@ -188,7 +188,7 @@ class World:
     ) -> Fact:
         """Add a belief beside other authors'. `author` names its source, if that is not the writer."""
         data = storable(checked_key(key), "value", value)
-        annotate = _annotator(key, evidence, confidence, ttl)
+        annotate = annotator(key, evidence, confidence, ttl)
         if author is not None:
             checked_author(author)
 
@@ -243,9 +243,7 @@ def reader_of(world: World) -> FactReader:
     return world._reader
 
 
-def _annotator(
-    key: str, evidence: Any, confidence: float | None, ttl: float | None
-) -> Callable[[Fact], bool]:
+def annotator(key: str, evidence: Any, confidence: float | None, ttl: float | None) -> Callable[[Fact], bool]:
     proof = None if evidence is None else storable(key, "evidence", evidence)
     checked_number("confidence", confidence, 1)
     checked_number("ttl", ttl)

@@ -17,6 +17,8 @@ from planbus_schemas.facts import Declaration, Fact, Prepared
 #: An atomic batch holds 1,000 messages, and one may be the write's mark.
 MAX_KEYS = 999
 _MAX_CONFLICTS = 1000
+# Stands for a run in the marks of writes that belong to none. No run id has a space, so no purge takes them.
+_NO_RUN = " shared"
 
 
 @dataclass
@@ -81,10 +83,14 @@ async def write(
     keys: list[str],
     edit: Callable[[Draft], bool],
     expected: Mapping[str, int | None] | None = None,
+    *,
+    idempotency_key: str | None = None,
 ) -> list[Fact]:
     """`edit` may run again, and returns whether to write its key. Returns the versions that were written.
 
     Each `kind` of write is numbered separately, so a retry that skips one does not take another for it.
+    Of the writes to these keys with one `idempotency_key`, whatever their kind, only the first is applied.
+    The others return its versions for as long as the keys are stored.
     """
     with world_write_span(len(keys)):
         if len(keys) > MAX_KEYS:
@@ -93,6 +99,8 @@ async def write(
         run_id = None if author.seed is None else author.run_id
         trace_id = author.trace()
         write_id, release_id = author.take_id(digest([kind, scope, sorted(map(checked_key, keys))]))
+        if idempotency_key is not None:
+            write_id, run_id = digest([scope, sorted(keys), idempotency_key]), scope or _NO_RUN
         maybe_applied = False
         try:
             for conflicts in range(_MAX_CONFLICTS):

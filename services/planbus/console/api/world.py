@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from planbus.common.text import preview
 from planbus.console.backend import Backend
-from planbus.console.routing import STABLE, Limit, NotFound, Position, Routes, masked
+from planbus.console.routing import STABLE, Limit, NotFound, Position, Routes, Versioned, masked
 from planbus.world import provenance
 from planbus.world.provenance import FactTrail, StepTrail
 from planbus.world.world import World, reader_of
@@ -37,18 +37,19 @@ async def _world(backend: Backend, run_id: str | None) -> World:
     return client.world if run_id is None else client.run((await backend.find_run(run_id)).id).world
 
 
-def _writers(fact: Fact) -> list[str]:
-    return list(filter(None, [fact.run_id, *(belief.run_id for belief in fact.beliefs)]))
+def _runs_of(fact: Fact) -> list[str]:
+    """The runs whose secrets it may hold. A webhook may echo one into a key of the run that called it."""
+    return list(filter(None, [fact.run_id, fact.scope, *(belief.run_id for belief in fact.beliefs)]))
 
 
-async def _masked(backend: Backend, facts: list[Fact]) -> list[Fact]:
+async def masked_facts(backend: Backend, facts: list[Fact]) -> list[Fact]:
     """A tool may have written a secret that it was given into a fact."""
     if not await backend.masks.any():
         return facts
     masks = {
-        runs: await backend.masks.of(*runs) for runs in {tuple(_writers(fact)) for fact in facts} if runs
+        runs: await backend.masks.of(*runs) for runs in {tuple(_runs_of(fact)) for fact in facts} if runs
     }
-    return [masked(mask, fact) if (mask := masks.get(tuple(_writers(fact)))) else fact for fact in facts]
+    return [masked(mask, fact) if (mask := masks.get(tuple(_runs_of(fact)))) else fact for fact in facts]
 
 
 @routes.get(f"{STABLE}/world/facts")
@@ -77,7 +78,19 @@ async def list_facts(
             if len(first) > 2 * wanted:
                 first = sorted(first)[:wanted]
     facts = await world.get_many(sorted(first)[offset:wanted], at=at)
-    return FactList(await _masked(backend, [fact for fact in facts.values() if fact]), total, revision)
+    return FactList(await masked_facts(backend, [fact for fact in facts.values() if fact]), total, revision)
+
+
+@routes.get(f"{STABLE}/world/fact")
+async def get_fact(backend: Backend, key: str, run: str | None = None) -> Versioned[Fact]:
+    """Get a fact.
+
+    Its `ETag` is what a write takes as `If-Match`. A key that is deleted or has expired is not found.
+    """
+    if (fact := await (await _world(backend, run)).get(key)) is None:
+        raise _absent(key)
+    [shown] = await masked_facts(backend, [fact])
+    return Versioned(shown, fact.version)
 
 
 def _absent(key: str, version: int | None = None) -> NotFound:
@@ -98,7 +111,7 @@ async def get_history(
     if not last:
         raise _absent(key)
     older = last.popleft().version if len(last) > limit else None
-    return FactHistory(await _masked(backend, list(reversed(last))), older)
+    return FactHistory(await masked_facts(backend, list(reversed(last))), older)
 
 
 @routes.get(f"{STABLE}/world/why")
@@ -116,7 +129,7 @@ async def get_provenance(
 def _runs_in(trail: FactTrail | StepTrail | None) -> Iterator[str]:
     below: list[FactTrail | StepTrail | None] = []
     if isinstance(trail, FactTrail):
-        yield from _writers(trail.fact) if trail.fact else ()
+        yield from _runs_of(trail.fact) if trail.fact else ()
         below = [trail.step, *(side.step for side in trail.sides)]
     elif trail:
         yield trail.run_id
