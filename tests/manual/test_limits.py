@@ -20,7 +20,7 @@ UNITS |= dict.fromkeys(("", "s", "bytes", "characters"), 1)
 
 CONSTANTS = {
     "A step's id": "planbus.plans.parse:_MAX_ID_LENGTH",
-    "A key of the world": "planbus.world.keys:MAX_KEY_LENGTH",
+    "A key of the world": "planbus_schemas.facts:MAX_KEY_LENGTH",
     "An author": "planbus.world.keys:_MAX_AUTHOR_LENGTH",
     "A topic, or an agent's name": "planbus.client.names:MAX_NAME_BYTES",
     "A tool's `timeout`": "planbus_schemas.tools:LONGEST_TIMEOUT",

@@ -128,7 +128,7 @@ def test_with_no_planner_to_fill_the_run_ends_and_says_what_to_start():
     story.environment.absent.add("default:@fill")
     story.wait(31)
     assert story.ending == ("failed", "fill_failed")
-    assert "planbus planner --app FILE --model NAME" in story.report.error.message
+    assert "planbus planner --app FILE" in story.report.error.message
 
 
 @pytest.mark.parametrize(
@@ -149,5 +149,7 @@ def test_validation_knows_what_may_be_filled(fields, message_part):
 def test_with_no_model_nothing_runs_and_the_message_names_the_fix():
     story = story_of(step("first", "erase"), mail(), fills=False)
     story.wait(5)
-    assert story.ending == ("failed", "invalid_plan") and "Add --model NAME" in story.report.error.message
+    assert (
+        story.ending == ("failed", "invalid_plan") and "Add --fill-model NAME" in story.report.error.message
+    )
     assert not any(isinstance(command, Send) for command in story.commands)

@@ -5,9 +5,9 @@ import unicodedata
 import pytest
 
 import planbus
-from planbus.world.keys import MAX_KEY_LENGTH, checked_key, declarations_for, matches
+from planbus.world.keys import checked_key, declarations_for, matches
 from planbus_schemas.errors import BadInput
-from planbus_schemas.facts import Declaration
+from planbus_schemas.facts import MAX_KEY_LENGTH, Declaration
 
 KEYS = [
     *("a b", "a  b", " a", "a ", " ", "a.b", "a..b", ".", "a_b", "a%20b", "a/b", "/", "A", "a", "%", "_"),

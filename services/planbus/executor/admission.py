@@ -1,13 +1,12 @@
 """Decides whether a delivered call may start now, by its rate, its claim and its deadline."""
 
-import asyncio
-import random
 import time
 from collections import OrderedDict
 from enum import Enum
 from typing import NamedTuple
 
 from planbus.executor.invocation import failed
+from planbus.policy.rates import wait_for_rate
 from planbus_bus.bus import Bus
 from planbus_bus.messaging.direct_calls import SENT_DIRECTLY_HEADER
 from planbus_bus.transport.consumer import Delivery
@@ -19,7 +18,6 @@ from planbus_schemas.tools import ToolSpec
 #: An idempotent read needs no claim until it has waited or run for this long.
 FRESH_SECONDS = 0.25
 _MAX_REMEMBERED = 20_000
-_RESERVE_SECONDS = 2.0
 
 
 class ClaimResult(Enum):
@@ -129,19 +127,6 @@ class Admission:
         return failed(call, Code.LOST, "the executor that had the call died or lost its connection", "maybe")
 
     async def _wait_for_rate(self, pool: str, rate: float) -> Requeue | None:
-        """All executors of a pool reserve their starts, 1/rate seconds apart, in one cell for each rate.
-
-        They reserve only a little ahead, or waiting calls would fill the slots and a cancel would waste
-        starts.
-        """
-        cell = "rate", pool, repr(rate)
-        while True:
-            version, last = await self._claims.get(*cell)
-            start = max(now := time.time(), (last or 0.0) + 1 / rate)
-            if start - now > _RESERVE_SECONDS:
-                # The pause keeps a long backlog from being redelivered in a tight loop.
-                await asyncio.sleep(0.1)
-                return Requeue(start - now - _RESERVE_SECONDS * random.uniform(0.25, 1))
-            if await self._claims.swap(*cell, value=start, version=version):
-                await asyncio.sleep(start - time.time())
-                return Requeue(0) if self.draining else None
+        if (later := await wait_for_rate(self._claims, pool, rate)) is not None:
+            return Requeue(later)
+        return Requeue(0) if self.draining else None

@@ -61,6 +61,10 @@ STEP_ADVICE: dict[Code, tuple[str, str]] = {
         "could not have its arguments filled",
         "Look at the policy's `fill_model` and the planner's log, or give the arguments in the plan.",
     ),
+    Code.PROMPT_FAILED: (
+        "got no usable reply from the model",
+        "Look at the `fill_model` and the planner's log, shorten the prompt, or loosen its `expect`.",
+    ),
     Code.REPEATS_EFFECT: (
         "would have repeated a side effect",
         "Use the earlier call's result, or set `again: true` if a second is meant. The tool was never run.",

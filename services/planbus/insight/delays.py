@@ -52,7 +52,7 @@ _CAUSES = {
     ),
     "fact": (
         "waiting for a fact",
-        "See what has been written to it with `planbus world history KEY`, and look at whatever should write it.",
+        "See what was written with `planbus world history KEY`, and look at whatever should write it.",
     ),
     "planned_delay": ("in a `delay` that the plan asked for", "Shorten the step's `delay`."),
     "unknown_tool": (

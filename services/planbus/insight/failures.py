@@ -95,7 +95,7 @@ def _finding_for(timeline: Timeline, failed: StepFailure) -> Finding:
         layer = Party.PERSON
     elif span and span.kind is Kind.WAIT:
         layer, what = Party.PERSON, "waited in vain"
-        advice = "Look at whatever should write the fact, or give the step a longer timeout, a fallback or `optional`."
+        advice = "Look at whatever should write the fact, or give the step more time, or a fallback."
     elif failure.code is Code.CANCELLED and span and not span.child:
         layer = Party.EXECUTOR
     elif failure.code is Code.DENIED and failed.rule.removeprefix("optional (").startswith("denial"):

@@ -114,7 +114,7 @@ def _is_plain_object(schema: dict[str, Any]) -> bool:
 def _boxed(schema: dict[str, Any]) -> dict[str, Any]:
     """Hosted providers want one object at the top of a schema."""
     # References are from the top, so what they point at must stay there.
-    top = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    top: dict[str, Any] = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
     inner = {key: part for key, part in schema.items() if key not in top}
     return {"type": "object", "properties": {_REPLY: inner}, "required": [_REPLY], **top}
 

@@ -15,6 +15,7 @@ from planbus.plans.references import INPUT, roots
 from planbus_schemas.codes import Code, Reason, StepStatus
 from planbus_schemas.intents import Message, State
 from planbus_schemas.plans import Plan, Step
+from planbus_schemas.tools import tool_of
 
 #: What an answer may be based on besides steps, if the run has it.
 CONVERSATION = "conversation"
@@ -100,7 +101,7 @@ def _corrects(later: Step, failed: Step, known: str) -> bool:
     It does another job if an argument's old value and its new one were both known beforehand, as after
     "refund orders 17 and 18".
     """
-    if (later.tool, later.app) != (failed.tool, failed.app) or failed.for_each is not None:
+    if tool_of(later) != tool_of(failed) or failed.for_each is not None or failed.prompt or failed.wait:
         return False
 
     def was_known(value: Any) -> bool:
@@ -113,11 +114,7 @@ def _corrects(later: Step, failed: Step, known: str) -> bool:
 
 def _recovery_steps(state: State) -> list[str]:
     """The steps that replace failed ones, and have not ended yet."""
-    return [
-        step.id
-        for step in plan_steps(state)
-        if step.why.startswith(_RECOVERY) and step.id not in state.results and step.id not in state.failures
-    ]
+    return [step.id for step in unfinished_steps(state) if step.why.startswith(_RECOVERY)]
 
 
 def mark_recovery_steps(steps: list[dict[str, Any]], state: State) -> list[dict[str, Any]]:
@@ -177,8 +174,12 @@ def why_cannot_answer_yet(state: State) -> str | None:
     return None
 
 
+def skipped_steps(state: State) -> list[str]:
+    return [key for key, status in state.statuses.items() if status == StepStatus.SKIPPED]
+
+
 def unfinished_steps(state: State) -> list[Step]:
-    ended = {*state.results, *state.failures}
+    ended = {*state.results, *state.failures, *skipped_steps(state)}
     return [step for step in plan_steps(state) if step.id not in ended]
 
 
@@ -225,7 +226,7 @@ def plan_problems(steps: list[dict[str, Any]], state: State) -> list[str]:
     """Stops a model from hiding a failure by making its step optional, or dropping its replacement."""
     always_optional = {step.id for step in plan_steps(state) if step.optional}
     failed = {*unresolved_failures(state), *_recovery_steps(state)} - always_optional
-    listed = {step["id"] for step in steps}
+    listed, conditions = {step["id"] for step in steps}, {key: it.when for key, it in steps_of(state).items()}
     return [
         f"step {preview(key)} is to make good a failure, so it cannot be left out. Repeat it, or give up."
         for key in _recovery_steps(state)
@@ -233,16 +234,17 @@ def plan_problems(steps: list[dict[str, Any]], state: State) -> list[str]:
     ] + [
         f"step {preview(step['id'])} was required and failed, so it cannot be optional. Fix it, or give up."
         for step in steps
-        if step.get("optional") and step["id"] in failed
+        if step["id"] in failed
+        if step.get("optional") or (step.get("when") and step["when"] != conditions.get(step["id"]))
     ]
 
 
 def may_answer_unseen(answer: Any, steps: list[dict[str, Any]], state: State) -> bool:
     """Whether a plan may end the run with this answer. If not, the model is asked once it has the results."""
     listed, used = {step["id"] for step in steps}, set(roots(answer)) - {INPUT}
-    if not used or any(step.get("optional") for step in steps):
+    if not used or any(step.get("optional") or step.get("when") for step in steps):
         return False
     # An optional step of an earlier version may have given null, or may yet.
     optional = {step.id for step in plan_steps(state) if step.optional}
-    unreliable = {*optional, *state.results, *state.failures} - set(grounds(state))
+    unreliable = {*optional, *state.results, *state.failures, *skipped_steps(state)} - set(grounds(state))
     return not (used - listed) & unreliable and set(unresolved_failures(state)) <= listed

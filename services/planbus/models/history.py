@@ -31,6 +31,7 @@ _UNFINISHED: dict[StepStatus | None, str] = {
     StepStatus.RUNNING: system_prompt.RUNNING,
     StepStatus.WAITING: system_prompt.WAITING,
     StepStatus.CANCELLED: system_prompt.CANCELLED,
+    StepStatus.SKIPPED: system_prompt.SKIPPED,
 }
 
 

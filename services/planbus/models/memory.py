@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from planbus.models.grounding import lookup_in, plan_steps, split_conversation, steps_of, tolerated
+from planbus.models.grounding import (
+    lookup_in,
+    plan_steps,
+    skipped_steps,
+    split_conversation,
+    steps_of,
+    tolerated,
+)
 from planbus.models.previews import length, shares, shown
 from planbus.models.quoting import data, size
 from planbus.plans.references import BadReference, dependencies, resolve, roots
@@ -73,6 +80,7 @@ def progress(
         _Section("Results:", _results(state, is_wanted, (), with_calls=only is None)),
         _Section("Failed steps:", _failures(state, is_wanted)),
         _Section("Unfinished steps:", _unfinished(state, is_wanted)),
+        _Section("Skipped, as a condition did not hold:", _skipped(state, is_wanted)),
         _Section("Your questions, and the replies:", _turns(messages), backwards=True),
     ]
     return _render(sections, budget)
@@ -205,12 +213,20 @@ def _results(
     return detailed + [_Entry(key, state.results[key]) for key in known[_MAX_DETAILED:]]
 
 
+def _call_text(step: Step) -> str:
+    if step.wait:
+        return f"the fact {shown(step.wait.fact, 200)}"
+    if step.prompt is not None:
+        return f"the prompt {shown(step.prompt, 200)}"
+    called = shown(step.tool, _LABEL_BYTES) if step.tool else f"the goal {shown(step.goal, 200)}"
+    return f"{called} {shown(step.args, 200)}"
+
+
 def _result(key: str, steps: dict[str, Step], state: State, with_call: bool) -> list[_Entry]:
     value = state.results[key]
     if (step := steps.get(key)) is None:
         return [_Entry(key, value, f"{_for_item(key, steps, state)}gave")]
-    called = shown(step.tool, _LABEL_BYTES) if step.tool else f"the goal {shown(step.goal, 200)}"
-    call = f"= {called} {shown(step.args, 200)}" if with_call else ""
+    call = f"= {_call_text(step)}" if with_call else ""
     if step.for_each is None:
         return [_Entry(key, value, f"{call} gave")]
     items = _items(step, state)
@@ -259,7 +275,13 @@ def _unfinished(state: State, is_wanted: Callable[[str], bool]) -> list[_Entry]:
         _Entry(None, msgspec.to_builtins(step), state.statuses.get(key, StepStatus.PENDING))
         for key, step in steps_of(state).items()
         if is_wanted(key) and key not in state.results and key not in state.failures
+        if state.statuses.get(key) != StepStatus.SKIPPED
     ]
+
+
+def _skipped(state: State, is_wanted: Callable[[str], bool]) -> list[_Entry]:
+    keys = [key for key in skipped_steps(state) if is_wanted(key)]
+    return [_Entry("steps", keys)] * bool(keys)
 
 
 def _event(trigger: Trigger, state: State) -> _Entry:

@@ -164,7 +164,7 @@ def _repeats_last_turn(steps: list[Written], state: State) -> bool:
         last = [*([] if has_effect(old, state) else last), *[old] * (old["id"] in state.results)]
 
     def is_repeat(step: Written) -> bool:
-        keys = ("tool", "args", "app", "goal", "for_each")
+        keys = ("tool", "args", "app", "goal", "for_each", "prompt", "wait")
         return any(all(same(step.get(key) or None, old.get(key)) for key in keys) for old in last)
 
     return all(is_repeat(step) and not step.get(AGAIN) for step in steps)
@@ -221,7 +221,8 @@ def _is_done(step: Written, state: State) -> bool:
 def _ids_as_text(steps: list[Written], answer: Any) -> list[str]:
     """Finds a step's id written as text in place of a reference: a common mistake that no schema catches."""
     afters = [key for step in steps if isinstance(step.get("after"), list) for key in step["after"]]
-    used = {*roots([steps, answer]), *(key for key in afters if isinstance(key, str))}
+    conditions = [list(step["when"]) for step in steps if isinstance(step.get("when"), dict)]
+    used = {*roots([steps, answer, conditions]), *(key for key in afters if isinstance(key, str))}
     unused = {step["id"] for step in steps} - used
     problems = []
     for step in steps:

@@ -160,11 +160,8 @@ class ModelEngine:
             except InvalidReply as error:
                 last = reply, error.args
         assert last
-        raise ModelError(
-            f"Model {preview(reply.model)} gave no usable reply in {1 + _FILL_REPAIRS} tries: {'; '.join(last[1])}",
-            final=True,
-            cost=session.cost,
-        )
+        message = f"Model {preview(reply.model)} gave no usable reply in {1 + _FILL_REPAIRS} tries"
+        raise ModelError(f"{message}: {'; '.join(last[1])}", final=True, cost=session.cost)
 
 
 def engine_of(planner: object) -> ModelEngine | None:

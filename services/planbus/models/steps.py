@@ -166,7 +166,7 @@ def in_written_order(steps: list[Written], state: State) -> list[Written]:
             # Arguments that a model fills are written from the results of the steps that come before.
             earlier = [each["id"] for each in ordered] if step.get("fill") and not after else []
             waits = earlier + ((reads or barrier) if has_effect(step, state) else barrier)
-            implied = roots([step.get(key) for key in ("args", "goal", "for_each")])
+            implied = roots([step.get(key) for key in ("args", "goal", "for_each", "prompt")])
             after += [key for key in dict.fromkeys(waits) if key not in after and key not in implied]
             step = step | {"after": after} if after else step
         ordered.append(step)
@@ -190,10 +190,14 @@ def _sources_first(steps: list[Written]) -> list[Written]:
         elif at not in seen:
             seen.add(at)
             after = steps[at].get("after")
-            needs = [*roots(steps[at]), *(after if isinstance(after, list) else ())]
+            needs = [*roots([steps[at], _conditions(steps[at])]), *(after if isinstance(after, list) else ())]
             sources = sorted({by_id[key] for key in needs if isinstance(key, str) and key in by_id})
             pending += [(at, True), *((source, False) for source in reversed(sources))]
     return [steps[at] for at in placed]
+
+
+def _conditions(step: Written) -> list[Any]:
+    return list(step["when"]) if isinstance(step.get("when"), dict) else []
 
 
 def _is_same(written: Written, old: Step) -> bool:
@@ -205,6 +209,9 @@ def _is_same(written: Written, old: Step) -> bool:
 
 def has_effect(step: Written, state: State) -> bool:
     name = step.get("tool")
+    if step.get("prompt") and not (name or step.get("fallbacks")):
+        return False
+    # What is written after a wait is meant to follow it, as with a side effect.
     tool = _tool_named(name, state) if isinstance(name, str) else None
     return tool is None or tool.effect != "read"
 
@@ -229,6 +236,8 @@ def written_step(step: Step, state: State, names: Names) -> Written:
     function, args = _call_for(step, state, names)
     said = ("id", "tool", "args", "app", "goal", "after", *["why"] * (not step.fill))
     options = {key: value for key, value in msgspec.to_builtins(step).items() if key not in said}
+    if step.prompt is not None or step.wait:
+        return {"id": step.id, **options}
     return {"id": step.id, "tool": function, "args": args, **options}
 
 

@@ -35,6 +35,7 @@ WAITING = (
     "If they want one more, make both calls."
 )
 CANCELLED = "Cancelled: it was not done, and will not be."
+SKIPPED = "Skipped: a condition did not hold, so it was not done."
 RUNNING = "Still running."
 CUT = "(This was cut. The whole is {reference}.)"
 PAUSED = "The plan has paused. To go on, call plan with no steps. Other calls replace its unstarted steps."

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from msgspec.structs import replace
-
 from planbus.common.json_values import json_copy
 from planbus.models.blanks import Blanks
 from planbus.models.chat import ModelError
@@ -75,7 +73,7 @@ def _narrow_to_item(state: State, task: Task) -> list[str]:
     needs = []
     for name, source in task.inputs.items():
         if source.fan_out and (name in by_position or source.step.for_each == step.for_each):
-            name = source.fan_out.items[task.position].key
+            name = f"{name}[{task.position}]"
         elif listed and name == listed.root and not listed.path:
             continue
         elif isinstance(step.for_each, list) and name not in step.after:
@@ -89,7 +87,6 @@ def _narrow_to_item(state: State, task: Task) -> list[str]:
     elif listed and listed.root in results:
         results[listed.root] = _without(results[listed.root], listed.path)
     state.results = results
-    state.earlier = [replace(source.step, for_each=None) for source in task.inputs.values()]
     return needs
 
 

@@ -23,6 +23,7 @@ from planbus.models.planner import engine_of
 from planbus.planner.consultation import call_here, consult, planner_pool_specs
 from planbus.planner.fills import answer, job_of
 from planbus.plans.secrets import Mask
+from planbus.policy.rates import wait_for_rate
 from planbus.runs.private import visible_pools
 from planbus.runs.progress import Progress
 from planbus.runs.secrets import tools_for_masking
@@ -41,10 +42,11 @@ log = logging.getLogger("planbus.planner")
 _CACHED_RUNS = 256
 _MAX_DELIVERIES = 5
 _MAX_DECLINES = 20
+_RECHECK_SECONDS = 5.0
 
 
 class Planner:
-    """Serves an app's checks and rules and, with `plans`, its planner and its `fill`."""
+    """Serves an app's checks and rules and, with `plans`, its planner, fills and prompts."""
 
     def __init__(
         self, bus: Bus, app: AppDefinition, runner: Runner, registrar: Registrar, plans: bool, slots: int
@@ -102,6 +104,8 @@ class Planner:
             message = "each process that took the request died or failed on it"
             reply = Stumbled(request=request.id, message=message)
         else:
+            if request.payload.rate:
+                await self._wait_for_rate(pool, request, request.payload.rate)
             began = time.time()
             with planner_span(request, delivery.headers) as span:
                 if reply := await self._reply(pool, request):
@@ -121,7 +125,18 @@ class Planner:
             await delivery.nak(0.05)
         return declines
 
-    async def _reply(self, pool: str, request: Envelope) -> ConsultResult | None:
+    async def _wait_for_rate(self, pool: str, request: Envelope, rate: float) -> None:
+        """A prompt that is no longer wanted must not use up a start."""
+        while True:
+            fill = (await self._read_log(pool, request))[0].fills.get(request.id)
+            if (
+                not (fill and fill.active)
+                or (later := await wait_for_rate(self._bus.claims, pool, rate)) is None
+            ):
+                return
+            await asyncio.sleep(min(later, _RECHECK_SECONDS))
+
+    async def _read_log(self, pool: str, request: Envelope) -> tuple[Run, Progress]:
         key = pool, request.run_id or ""
         fresh = History(self._bus.log, key[1]), Progress(), asyncio.Lock()
         history, progress, lock = self._histories.setdefault(key, fresh)
@@ -135,10 +150,14 @@ class Planner:
             except BaseException:
                 self._histories.pop(key, fresh)
                 raise
+        return history.run, progress
+
+    async def _reply(self, pool: str, request: Envelope) -> ConsultResult | None:
+        run, progress = await self._read_log(pool, request)
         try:
             async with asyncio.timeout(DEFAULT_TIMEOUT):
-                await self._learn_secrets(history.run)
-                return await self._consult(history.run, progress, request)
+                await self._learn_secrets(run)
+                return await self._consult(run, progress, request)
         except TimeoutError:
             return Stumbled(request=request.id, message=f"it gave no reply in {DEFAULT_TIMEOUT:g} s")
 

@@ -22,7 +22,6 @@ from planbus.runs.state import Run
 from planbus.runs.views import state_of
 from planbus.telemetry.spans import traceparent_of
 from planbus.world.forks import copy_own_keys
-from planbus.world.keys import MAX_KEY_LENGTH
 from planbus.world.reader import read_facts
 from planbus.world.world import World
 from planbus.world.writer import Author
@@ -33,6 +32,7 @@ from planbus_bus.stores.watches import Watch
 from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput, StaleWrite
+from planbus_schemas.facts import MAX_KEY_LENGTH
 from planbus_schemas.outcomes import Outcome, Question, Summary
 
 log = logging.getLogger("planbus.router")

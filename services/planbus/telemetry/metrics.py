@@ -9,10 +9,10 @@ from planbus.insight.timeline import Timeline
 from planbus.telemetry import names as n
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code
-from planbus_schemas.tools import CHECK, FILL, PLANNER, ToolSpec, pool_of
+from planbus_schemas.tools import CHECK, FILL, PLANNER, PROMPT, ToolSpec, pool_of
 
 _BUCKET_SECONDS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800, 21_600, 86_400]
-_PLANNER_POOLS = {Kind.CONSULT: PLANNER, Kind.CHECK: CHECK, Kind.FILL: FILL}
+_PLANNER_POOLS = {Kind.CONSULT: PLANNER, Kind.CHECK: CHECK, Kind.FILL: FILL, Kind.PROMPT: PROMPT}
 _MAX_NAMES = 1000
 _OTHER = "other"
 

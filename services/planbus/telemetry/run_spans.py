@@ -18,7 +18,7 @@ from planbus_schemas.codes import Code
 _BRIEF = (Kind.QUEUE, Kind.THROTTLE, Kind.INBOX)
 _BRIEF_SECONDS = 0.05
 _CALLS = (Kind.ATTEMPT, Kind.SETTLE)
-_CONSULTS = {Kind.CONSULT: n.PLAN, Kind.CHECK: n.CHECK, Kind.FILL: n.FILL}
+_CONSULTS = {Kind.CONSULT: n.PLAN, Kind.CHECK: n.CHECK, Kind.FILL: n.FILL, Kind.PROMPT: n.FILL}
 # A worker may have begun such a request and died, leaving spans whose parent it never sent.
 _NO_REPLY = (Code.LOST, Code.TIMEOUT, Code.UNKNOWN_OUTCOME, Code.PLANNER_ERROR)
 _MAX_CONTENT = 16_000
@@ -74,8 +74,10 @@ def _name(app: str, span: Span) -> str:
             return f"{n.STEP} {step}{'[]' if is_item else ''}"
         case Kind.ATTEMPT | Kind.SETTLE | Kind.CHILD:
             return f"{n.CALL} {span.name}"
-        case Kind.CONSULT | Kind.CHECK | Kind.FILL:
+        case Kind.CONSULT | Kind.CHECK | Kind.FILL | Kind.PROMPT:
             return f"{n.CONSULT} {span.name.partition(':')[0]}"
+        case Kind.WAIT:
+            return f"{n.WAIT} fact"
         case Kind.QUESTION:
             return f"{n.WAIT} {span.name.partition(': ')[2]}"
     return f"{n.WAIT} {span.kind}"

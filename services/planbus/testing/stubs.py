@@ -165,7 +165,7 @@ def _stub_app(name: str, stub: Any) -> App:
 
 
 class FillStubs:
-    """By step or by item: a fill's arguments or a prompt's reply, a function that makes it, or an exception."""
+    """By step or by item: a fill's arguments or a prompt's reply, a function for it, or an exception."""
 
     def __init__(self, fills: Mapping[str, Any], prompts: Mapping[str, Any]) -> None:
         if not isinstance(fills, Mapping):

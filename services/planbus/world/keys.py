@@ -14,10 +14,9 @@ from planbus.common.jsonschema.validate import schema_error, violations
 from planbus.common.serialize.encoder import BadResult, to_json
 from planbus.common.text import preview
 from planbus_schemas.errors import BadInput
-from planbus_schemas.facts import Belief, Declaration
+from planbus_schemas.facts import MAX_KEY_LENGTH, Belief, Declaration
 from planbus_schemas.plans import Limits, Schema
 
-MAX_KEY_LENGTH = 4096
 _MAX_AUTHOR_LENGTH = 1000
 _MAX_FLOAT = sys.float_info.max
 _NAMED_RULES = ("latest", "confidence", "majority", "planner", "person")

@@ -4,10 +4,10 @@ from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
 
 from planbus.common.json_values import same
-from planbus.world.keys import MAX_KEY_LENGTH, checked_key, matches
+from planbus.world.keys import checked_key, matches
 from planbus.world.store import FactStore
 from planbus_schemas.errors import BadInput
-from planbus_schemas.facts import Change, Fact, KeyHistory, Moment
+from planbus_schemas.facts import MAX_KEY_LENGTH, Change, Fact, KeyHistory, Moment
 
 MAX_FACTS = 10_000
 

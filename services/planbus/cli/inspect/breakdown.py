@@ -25,6 +25,7 @@ _LABELS = {
     Kind.ATTEMPT: "in a call",
     Kind.BACKOFF: "back-off",
     Kind.QUESTION: "awaiting an answer",
+    Kind.WAIT: "awaiting a fact",
     Kind.LOOK: "reading the world",
 }
 
@@ -48,7 +49,7 @@ def _segments(family: Family, found: Explanation, everything: bool) -> list[_Seg
         while run.id != found.run_id and (parent := run.submission.parent):
             name, run = f"{parent.step}/{name}", family[parent.run_id].run
         # Waiting for a person is a separate segment, or its hours would hide the step's own seconds.
-        return name, part.kind is Kind.QUESTION
+        return name, part.kind in (Kind.QUESTION, Kind.WAIT)
 
     segments = [_Segment(name, list(parts)) for (name, _), parts in groupby(found.critical_path, step_of)]
     if (

@@ -25,7 +25,7 @@ _GLYPHS = {
     **dict.fromkeys((Kind.QUEUE, Kind.THROTTLE, Kind.REGISTRY), _QUEUE),
     **dict.fromkeys((Kind.INBOX, Kind.LOOK, Kind.WITHDRAWAL), _ROUTER),
     **dict.fromkeys((Kind.BACKOFF, Kind.DELAY), _TIMER),
-    Kind.QUESTION: _PERSON,
+    **dict.fromkeys((Kind.QUESTION, Kind.WAIT), _PERSON),
 }
 _ASCII = str.maketrans("█░▒┄─≈…│", "#.:=-~~|")
 _TIME_COLUMNS = 6

@@ -29,6 +29,7 @@ class Lines:
         self.run = run
         self._items: dict[str, int] = {}
         self._succeeded: Counter[str] = Counter()
+        self._skipped: Counter[str] = Counter()
         self._shown: Counter[tuple[str, type]] = Counter()
         self._asked_in: dict[str, str] = {}
         self._progress_at: dict[str, float] = {}
@@ -76,19 +77,24 @@ class Lines:
             return narrate(self.run, event, at) if count <= _FEW else None
         if isinstance(event, e.StepExpanded):
             self._items[event.step], self._succeeded[event.step] = event.items, len(event.reused)
+            self._skipped[event.step] = 0
         step, is_item, _ = self._step_of(event).partition("[")
         items = self._items.get(step.removeprefix("undo:"), 0)
         if not is_item or items <= _FEW:
             return narrate(self.run, event, at)
         if isinstance(event, e.Dispatched | e.Filling):
             return None
-        if isinstance(event, e.StepSucceeded):
-            self._succeeded[step] = done = self._succeeded[step] + 1
-            new_tenth = done * 10 // items > (done - 1) * 10 // items
-            return f"{step}: {done:,} of {items:,} items succeeded" if new_tenth else None
+        if isinstance(event, e.StepSucceeded | e.StepSkipped):
+            (self._skipped if isinstance(event, e.StepSkipped) else self._succeeded)[step] += 1
+            succeeded, skipped = self._succeeded[step], self._skipped[step]
+            new_tenth = (succeeded + skipped) * 10 // items > (succeeded + skipped - 1) * 10 // items
+            line = f"{step}: {succeeded:,} of {items:,} items succeeded" + f", {skipped:,} skipped" * bool(
+                skipped
+            )
+            return line if new_tenth else None
         self._shown[step, type(event)] = count = self._shown[step, type(event)] + 1
-        line = narrate(self.run, event, at) if count <= _FEW else None
-        return f"{line} (no more like this are shown)" if line and count == _FEW else line
+        shown = narrate(self.run, event, at) if count <= _FEW else None
+        return f"{shown} (no more like this are shown)" if shown and count == _FEW else shown
 
     def _step_of(self, event: e.Event) -> str:
         if isinstance(event, e.QuestionAsked):

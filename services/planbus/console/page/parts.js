@@ -17,6 +17,7 @@ const SHAPES = {
   unknown: "M8 2l6.3 11.3H1.7zM8 6.5v3M8 11.4v.1",
   pending: RING,
   cancelled: `${RING}M3.7 12.3l8.6-8.6`,
+  skipped: "M3.5 4l4 4-4 4M8.5 4l4 4-4 4",
   undone: "M5.5 3L2.5 6l3 3M2.5 6h7.2a3.6 3.6 0 0 1 0 7.2H6",
   copy: "M5.5 5.5h8v8h-8zM10.5 3V2.5h-8v8H3",
 };

@@ -17,10 +17,11 @@ const ORDER = [
   "running",
   "delayed",
   "cancelled",
+  "skipped",
   "pending",
 ];
 const ITEMS = 20;
-const FAULTLESS = ["ok", "reused", "asked", "approved", "answered"];
+const FAULTLESS = ["ok", "reused", "skipped", "asked", "approved", "answered"];
 const CUT_SHORT = ["void", "withdrawn", "cancelled", "abandoned", "outdated"];
 const ordered = (counts) => ORDER.filter((name) => counts[name]).map((name) => [name, counts[name]]);
 export const stepLink = (step) => changed({ step, items: "", from: "" });
@@ -135,7 +136,7 @@ function items({ node, items: page, matching }, route) {
 
 function attempt(span) {
   const { outcome, kind } = span;
-  const open = kind === "question" ? "waiting" : ["backoff", "delay"].includes(kind) ? "delayed" : "running";
+  const open = ["question", "wait"].includes(kind) ? "waiting" : ["backoff", "delay"].includes(kind) ? "delayed" : "running";
   const look =
     outcome === null
       ? open
