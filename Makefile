@@ -21,7 +21,7 @@
 #   make bench-page                      write those results into docs/performance.md
 #   make test-retention                  have retention remove 1,000 runs
 #   make soak                            watch memory, consumers and storage for ten minutes
-#   make real-model [DATA=dir]           drive three examples with a real local model; with DATA, score it
+#   make real-model [DATA=dir]           drive four examples with a real local model; with DATA, score it
 #   make install                         only install, with the development tools
 
 PYTHON ?= python3
@@ -111,6 +111,7 @@ measure: install
 	$(BIN)/python benchmarks/world_size.py
 	$(BIN)/python benchmarks/mcp_pools.py
 	$(BIN)/python benchmarks/parked.py
+	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/overload.py
 	$(BIN)/python benchmarks/growth.py

@@ -12,7 +12,16 @@ from planbus.plans.conditions import conditional_steps
 from planbus.plans.context import ValidationContext
 from planbus.plans.fields import InvalidStep
 from planbus.plans.problems import Report
-from planbus.plans.references import INPUT, ITEM, BadReference, Malformed, Reference, scan, whole_reference
+from planbus.plans.references import (
+    INPUT,
+    ITEM,
+    BadReference,
+    Malformed,
+    Reference,
+    roots,
+    scan,
+    whole_reference,
+)
 from planbus.plans.types import (
     LIST,
     NULL,
@@ -43,6 +52,7 @@ class Scope:
         self._new = new
         #: The steps that may be skipped, or whose items may.
         self.conditional = conditional_steps(new, context)
+        self._tests_input = any(INPUT in roots(list(step.when)) for step in new.values() if step.when)
         self._context = context
         self._report = report
         self._roots: dict[str, Shape] = dict.fromkeys(repeated, ANY)
@@ -111,7 +121,15 @@ class Scope:
             if name not in self._new and not self.exists(name, str(reference), owner):
                 return None
             self._roots[name] = self._shape_of_step(name)
+        if step is not None and self._may_be_guarded(step, name):
+            return ANY if name == INPUT else self._result(self._step(name)) + NULL
         return self._roots[name]
+
+    def _may_be_guarded(self, step: Step, root: str) -> bool:
+        """Whether a value exists already, but says nothing: a `when` may be there to skip just that case."""
+        if step.id not in self.conditional:
+            return False
+        return self._tests_input if root == INPUT else root not in self._new
 
     def _at_item(self, reference: Reference, step: Step | None, item: Shape | None) -> Shape | None:
         name, owner = reference.root, step.id if step else None
@@ -131,7 +149,9 @@ class Scope:
             self._report.add("bad_path", message, owner)
             return None
         ours, theirs = self.known_items(step), self.known_items(other)
-        if ours is not None and theirs is not None and len(ours) != len(theirs):
+        is_written = isinstance(step.for_each, list) and isinstance(other.for_each, list)
+        is_sure = is_written or step.id not in self.conditional
+        if is_sure and ours is not None and theirs is not None and len(ours) != len(theirs):
             self._report.add("bad_path", unequal_lists(reference, len(ours), len(theirs)), owner)
             return None
         return self._one_result(other) + (NULL if name in self.conditional else ())
@@ -209,7 +229,9 @@ class Scope:
             message = f"for_each needs a list, but {reference} is {describe(shape)}."
             self._report.add("bad_for_each", message, step.id)
             return ANY
-        known = self.known_items(step)
+        known = None if step.id in self.conditional else self.known_items(step)
+        if known is None and step.id in self.conditional and isinstance(shape[0], Exact):
+            return ANY
         if known is None:
             return items_of(shape) if self._report.affords(shape_effort(shape)) else ANY
         return tuple(Exact(value, certain) for value in known) if known and check_each else ANY

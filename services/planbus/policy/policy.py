@@ -38,7 +38,7 @@ Seconds = Annotated[float, Field(gt=0, le=10 * _YEAR)]
 
 def _valid_pattern(pattern: str) -> str:
     """Refuses a pattern that can never match, since its rule would silently deny nothing."""
-    if odd := re.search(r"[^A-Za-z0-9_./:*?\[\]!-]", pattern):
+    if odd := re.search(r"[^A-Za-z0-9_./:*?\[\]!-]", pattern.removesuffix(PROMPT)):
         raise ValueError(f'no tool has {odd[0]!a} in its name. Give one name, or a pattern such as "db.*"')
     return pattern
 

@@ -34,6 +34,10 @@ class Assumptions:
     def on_retrying(self, task: Task) -> None:
         """Changes were not checked against a call that could not be withdrawn, so its keys are read anew."""
         sent = task.in_flight
-        if task.status is StepStatus.UNKNOWN or (sent and (sent.started or sent.withdrawing)):
+        if (
+            task.kind == "prompt"
+            or task.status is StepStatus.UNKNOWN
+            or (sent and (sent.started or sent.withdrawing))
+        ):
             for key in task.assumed.facts:
                 self.facts.pop(key, None)

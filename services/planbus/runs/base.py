@@ -112,6 +112,8 @@ class BaseRun:
                 source = sources[root]
             elif task and (step := step_at_item(root)):
                 source = sources[step]
+                if source.fan_out and task.position >= len(source.fan_out.items):
+                    raise KeyError(root)
                 source = source.fan_out.items[task.position] if source.fan_out else source
             else:
                 raise KeyError(root)

@@ -93,10 +93,8 @@ class Progress:
 
 
 def _is_final(task: Task) -> bool:
-    """A revision may yet replace the items of an unfinished step, and a `for_each` that ran none."""
-    if task.status is not StepStatus.SUCCEEDED or task.retired:
-        return False
-    return task.root.status is StepStatus.SUCCEEDED and (task.fan_out is None or bool(task.value))
+    """A revision may yet replace the items of an unfinished step."""
+    return task.status is task.root.status is StepStatus.SUCCEEDED and not task.retired
 
 
 class CopiedOnUse(list[Step]):

@@ -3,6 +3,7 @@
 from planbus.common.json_values import compact
 from planbus.common.jsonschema.validate import violations
 from planbus.runs.assumptions import FactRead
+from planbus.runs.fact_waits import FactWait
 from planbus.world.relay import SyncWorld, run_blocking
 from planbus.world.world import World
 from planbus.world.writer import Author
@@ -19,6 +20,8 @@ class Facts:
         self.unfed = []
         # The assumptions of each task that were true when it last read them.
         self.held = {}
+        #: For each wait that has read its key, the values that the run could see of it since.
+        self.waits = {}
         for key in () if worlds else KEYS:
             if rng.random() < 0.9:
                 self._world().put(key, 1)
@@ -37,6 +40,10 @@ class Facts:
             world.put(key, rng.choice([0, 1, 2, 3]), ttl=rng.choice([None, None, None, 1, 30]))
         for each in self.worlds.values():
             each.facts.unfed += [key] * (key in each.facts.watched)
+            for wait, values in each.facts.waits.items():
+                # A write to another run's own key changes nothing here.
+                if wait.event.key == key and (fact := each.facts._fact(key)):
+                    values.append(fact.value)
 
     def fact_reads(self):
         """As the fact watcher would: some writes at once, and now and then twice."""
@@ -66,6 +73,7 @@ class Facts:
 
     def after_turn(self, messages, events):
         read = {key for _, each in messages if isinstance(each, m.Look) for key in each.keys}
+        self._check_waits(read)
         for event in events:
             if isinstance(event, e.FactsSeen):
                 for task in filter(None, map(self.run.tasks.get, event.steps)):
@@ -74,6 +82,24 @@ class Facts:
                     self.held[task] = [each for each in present if self._fits(*each)]
             elif isinstance(event, e.Dispatched) and not event.settle:
                 self._check_dispatch(event, read)
+
+    def before_turn(self):
+        self._waiting = list(self.run.waits.of(FactWait).values())
+
+    def _check_waits(self, read):
+        for wait in self._waiting:
+            task, key = wait.task, wait.event.key
+            values = self.waits.get(wait, []) + [fact.value for fact in [self._fact(key)] if fact]
+            fitting = [value for value in values if not violations(task.step.wait.until or {}, value)]
+            if wait.active and key in read:
+                assert not fitting, f"{task.key} still waits, though {key} has fitted"
+                self.waits.setdefault(wait, [])
+            elif task.took_effect and not task.attempts:
+                assert task.value == fitting[0], f"{task.key} woke with a value that {key} did not have"
+            elif task.failure and task.failure.code == "timeout" and not task.attempts:
+                assert not fitting and self.bench.now >= wait.event.deadline, f"{task.key} gave up too soon"
+        self.waits = {wait: values for wait, values in self.waits.items() if wait.active}
+        assert self.watched == set(() if self.run.end else self.run.watched), "a watch is lost or left behind"
 
     def _check_dispatch(self, event, read):
         task = self.run.tasks[event.step]
@@ -89,6 +115,11 @@ class Facts:
         """For when every fact read has been delivered."""
         run = self.run
         assert not run.waits.of(FactRead), "a step waits for a fact read that is not coming"
+        for wait in run.waits.of(FactWait).values():
+            fitting = [
+                each for each in self.waits[wait] if not violations(wait.task.step.wait.until or {}, each)
+            ]
+            assert wait.external and not fitting, f"{wait.name} waits in vain"
         for task, held in self.held.items() if not run.stop else ():
             approving = task.question and task.question.kind == "approval"
             queued = task.in_flight and not (task.in_flight.started or task.in_flight.withdrawing)

@@ -24,6 +24,8 @@ class Dice(random.Random):
         #: Many child runs under a tight budget.
         self.thrifty = self.planner and self.random() < 0.25
         self.fixed_prices = self.random() < 0.7
+        #: The `for_each` of each step that has one.
+        self.lists = {}
         self._odds = {"child": 0.5} if self.thrifty else {}
 
     def has(self, feature, odds=(0, 0.2, 0.2, 0.7)):
@@ -75,6 +77,19 @@ def invent_step(rng, name, others, *, deepest=False):
             step["concurrency"] = rng.randint(1, 2)
     if others and rng.random() < 0.4:
         args["from"] = f"${{{rng.choice(others)}{'[0]' if rng.random() < 0.15 else ''}}}"
+    lists = [each for each in others if each in rng.lists] if "for_each" in step else []
+    if lists and rng.has("at item", (0, 0.3, 0.8)):
+        other = rng.choice(lists)
+        args["from"] = f"${{{other}[item]}}"
+        step["for_each"] = rng.lists[other] if rng.random() < 0.9 else step["for_each"]
+    rng.lists.pop(name, None)
+    if "for_each" in step:
+        rng.lists[name] = step["for_each"]
+    if rng.has("when", (0, 0.2, 0.6)):
+        conditions = [(f"${{{each}}}", rng.choice([{"minItems": 2}, {"const": None}])) for each in others]
+        conditions += [("${item}", {"enum": [0, 1, 2]})] * 3 * ("for_each" in step)
+        conditions += [(args["from"], {"minItems": 1})] * 2 if "from" in args else []
+        step["when"] = dict(rng.sample(conditions, min(len(conditions), rng.randint(1, 2))))
     if rng.has("assumes", (0, 0.3, 0.9)):
         keys = ["k", "k", "k0", *["k${item}"] * 3 * ("for_each" in step)]
         keys += [f"k${{{rng.choice(others)}[0]}}"] if others else []
@@ -93,6 +108,12 @@ def invent_step(rng, name, others, *, deepest=False):
         step = step | {"app": "default", "goal": f"do {name}", "tool": ""}
     elif rng.has("fill", (0, 0, 0.2, 0.7)):
         step["fill"] = ["blank"]
+    elif rng.has("prompt", (0, 0, 0.2, 0.6)):
+        step, args = step | {"tool": "", "prompt": " ".join(args.values())}, {}
+    elif rng.has("wait", (0, 0, 0.2, 0.6)):
+        key = rng.choice(["k", "k0", "nothing", *["k${item}"] * 3 * ("for_each" in step)])
+        wait = {"fact": key, "timeout": rng.choice([0, 5, 500])}
+        step, args = step | {"tool": "", "wait": wait | rng.choice([{}, {"until": {"minimum": 2}}])}, {}
     return step | {"args": args} | {name: value for name, value in extras.items() if rng.has(name)}
 
 

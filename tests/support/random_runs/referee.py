@@ -1,9 +1,11 @@
 """What must hold in every run. It keeps its own books, from what crosses the wire and the log."""
 
 import math
+import re
 from collections import Counter
 
 from planbus.common.json_values import compact
+from planbus.common.jsonschema.tighten import tight_violations
 from planbus.plans.references import dependencies
 from planbus.policy.policy import RuleInput
 from planbus.router.core.commands import Send
@@ -17,6 +19,41 @@ from planbus_schemas import messages as m
 from planbus_schemas.codes import Code
 from planbus_schemas.outcomes import Question
 from support.random_runs.effects import Effects
+
+_DONE = ("succeeded", "skipped")
+_REFERENCE = re.compile(r"\$\{([\w-]+)(\[item\])?(\[0\])?\}")
+
+
+def is_to_be_skipped(task):
+    """By the manual's rules, worked out apart from the router's code. No invented `when` has a long path."""
+    step = task.step
+
+    def source_of(name, at_item):
+        source = task.inputs[name]
+        return source.fan_out.items[task.position] if at_item and task.parent and source.fan_out else source
+
+    def value_of(name, at_item, first):
+        value = task.item if name == "item" else source_of(name, at_item).value
+        return value[0] if first and value is not None else value
+
+    undo = step.undo.args if step.undo else None
+    everything = [
+        step.args,
+        step.prompt,
+        step.for_each,
+        list(step.assumes),
+        [f.args for f in step.fallbacks],
+        undo,
+    ]
+    for name, at_item, _ in _REFERENCE.findall(str(step.for_each if step.when else everything)):
+        if name not in ("item", step.id) and source_of(name, at_item).status == "skipped":
+            return True
+    return any(
+        tight_violations(schema, value_of(*reference))
+        for key, schema in step.when.items()
+        for reference in _REFERENCE.findall(key)
+        if task.parent or "item" not in key
+    )
 
 
 class Referee:
@@ -70,7 +107,7 @@ class Referee:
             kept = {f"{event.step}[{index}]": each for index, each in event.items.items()}
             for key, each in ({event.step: event.result} if event.result else kept).items():
                 assert before not in (key, event.step)
-                assert each.failure or (event.step, each.value) in source.results, (
+                assert each.failure or each.skipped or (event.step, each.value) in source.results, (
                     f"{key} never had that result"
                 )
                 version = self.run.submission.fork.version
@@ -129,7 +166,14 @@ class Referee:
                 elif event.child:
                     self._check_child(event)
             case e.Filling():
-                self.filling[event.request] = self.run.fills[event.request].task
+                self.filling[event.request] = task = self.run.fills[event.request].task
+                self._check_order(task.root)
+                assert not is_to_be_skipped(task), f"{task.key} was to be skipped"
+            case e.WaitBegan() if task := self.run.tasks.get(event.step):
+                self._check_order(task.root)
+                assert not is_to_be_skipped(task), f"{task.key} was to be skipped"
+            case e.StepSkipped() if task := self.run.tasks.get(event.step):
+                assert not self.planning and is_to_be_skipped(task), f"{task.key} was skipped for no reason"
             case e.Filled():
                 task = self.filling[event.request]
                 assert task not in self.filled, f"{event.step} was filled twice"
@@ -249,11 +293,12 @@ class Referee:
             assert not any(task.undoes.root in each.inputs.values() for each in left), "undone too early"
         else:
             self._check_order(task.root)
+            assert not is_to_be_skipped(task), f"{task.key} was to be skipped"
 
     def _check_order(self, task):
         for name in dependencies(task.step):
             source = task.inputs[name]
-            assert source.status == "succeeded" or source.tolerated, f"{task.key} started before {name}"
+            assert source.status in _DONE or source.tolerated, f"{task.key} started before {name}"
             self._check_order(source)
 
     def _check_success(self):
@@ -263,11 +308,9 @@ class Referee:
         )
         for name, step in run.listed.items() if not self.concluded else ():
             task = run.tasks[name]
-            assert task.status == "succeeded" or (step.optional and task.tolerated), (
-                f"{name} is {task.status}"
-            )
+            assert task.status in _DONE or (step.optional and task.tolerated), f"{name} is {task.status}"
             for item in task.fan_out.items if task.fan_out else ():
-                assert item.status == "succeeded" or (step.optional and item.tolerated)
+                assert item.status in _DONE or (step.optional and item.tolerated)
 
     def _check_books(self):
         run = self.run

@@ -57,7 +57,10 @@ class Spending:
             )
             # A call that only waits for its facts has its budget already.
             reading = [read.task for read in run.waits.of(FactRead).values() if read.queue]
-            ready = sum(getattr(FILL_COST if task.unfilled else TOOL_COST, unit) for task in reading)
+            ready = sum(
+                getattr(FILL_COST if task.unfilled or task.kind == "prompt" else TOOL_COST, unit)
+                for task in reading
+            )
             self.most_open[unit] = max(self.most_open[unit], calls + asks + ready)
         if self.whole:
             self._check_limits()
@@ -71,6 +74,11 @@ class Spending:
             self.ever.update(calls=1, steps=first)
             if not task.undoes:
                 self.counts.update(calls=1, steps=first)
+        elif isinstance(event, e.Filling) and event.prompt:
+            seed = run.fills[event.request].task.seed
+            self.attempts[run.id, seed] += 1
+            for counts in self.ever, self.counts:
+                counts.update(calls=1, steps=self.attempts[run.id, seed] == 1)
         elif isinstance(event, e.Consulted | e.Filling):
             self.ever["calls"] += 1
             self.counts["calls"] += 1

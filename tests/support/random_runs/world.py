@@ -2,7 +2,8 @@
 
 import msgspec
 
-from planbus.router.core.commands import PollChild, Send, SendToRun, SetTimer, Watch, Withdraw
+from planbus.router.core.commands import PollChild, Send, SendToRun, SetTimer, Unwatch, Watch, Withdraw
+from planbus.runs.fact_waits import FactWait
 from planbus.runs.fills import Fill
 from planbus.runs.progress import Progress
 from planbus.runs.questions import OpenQuestion
@@ -61,7 +62,7 @@ class World:
         if run.phase == "new":
             # The shell hands back whatever overtakes a submission.
             return self.turn([self.take(self.inbox) for _ in range(len(self.inbox))])
-        if run.assumptions.watchers and not run.end and rng.has("writes", (0.02, 0.1, 0.3)):
+        if run.watched and not run.end and rng.has("writes", (0.02, 0.1, 0.3)):
             self.facts.change()
         elif rng.has("chaos", (0.01, 0.06, 0.2)):
             rng.choice([self.repeat] * 4 + [self.pass_time] * 3 + [self.upset])()
@@ -72,6 +73,7 @@ class World:
 
     def turn(self, messages):
         self.spending.on_message(self.run, messages)
+        self.facts.before_turn()
         decision, commands = self.bench.deliver(messages)
         self.spending.after_turn(self.run, decision.events)
         self.delivered += [each for each in messages if not isinstance(each[1], m.Tick)]
@@ -83,6 +85,8 @@ class World:
             elif isinstance(command, Watch):
                 self.facts.watched.update(command.keys)
                 self.inbox.append(("router", m.Look(keys=command.keys)))
+            elif isinstance(command, Unwatch):
+                self.facts.watched -= set(self.facts.watched if command.keys is None else command.keys)
             elif isinstance(command, Withdraw):
                 report = m.Withdrawal()
                 for _, call in command.calls:
@@ -132,6 +136,7 @@ class World:
             or self.run.waits.of(Timer)
             or self.run.planning.consult
             or self.run.waits.of(Fill)
+            or self.run.waits.of(FactWait)
         )
         # One that waits for budget is answered at once, unless a log above it is lost.
         orphan = self.run.reported.account.demands and not self.spending.whole
@@ -205,6 +210,9 @@ class World:
             return
         if roll < 0.06:
             reply = m.Stumbled(request=request, message="it raised")
+        elif filling and run.usage.requests[request].prompt:
+            offered = self.rng.choice(["text", "text", [1, 2], [3]])
+            reply = m.Decided(request=request, intent=Answer(offered), cost=FILL_COST)
         elif filling:
             offered = {"blank": f"${{a}} of {request}", "step": "forged"} if roll > 0.15 else "no object"
             reply = m.Decided(request=request, intent=Answer(offered), cost=FILL_COST)

@@ -95,9 +95,9 @@ def _verdict(found: explanation.Explanation, width: int, next_step: str) -> Iter
 
 
 def _finding(lead: str, finding: Finding, width: int, last_error: str = "") -> Iterator[Text]:
-    yield from wrapped(
-        f"{lead} {_PARTY_NAMES[finding.layer]}.", width, style=f"bold {COLOURS[finding.layer]}"
-    )
+    is_fact = finding.layer is Party.PERSON and finding.cause in ("fact", Code.TIMEOUT)
+    who = "whoever writes the fact" if is_fact else _PARTY_NAMES[finding.layer]
+    yield from wrapped(f"{lead} {who}.", width, style=f"bold {COLOURS[finding.layer]}")
     fields = [("Root cause" if last_error else "Cause", finding.summary), ("Last error", last_error)]
     fields += [("" if index else "Evidence", each) for index, each in enumerate(finding.evidence)]
     for name, text in [*fields, ("Next", finding.advice)]:

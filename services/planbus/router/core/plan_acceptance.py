@@ -191,7 +191,9 @@ def _accept(turn: Turn, plan: Plan) -> None:
         old = run.tasks.get(redefined.pop())
         for each in old.dependents if old and old.released else ():
             key = each.key
-            if key in listed and key not in fresh and run.tasks.get(key) is each and not each.started:
+            # A `for_each` can succeed without starting anything.
+            is_open = not each.started and each.status is not StepStatus.SUCCEEDED
+            if is_open and key in listed and key not in fresh and run.tasks.get(key) is each:
                 fresh[key] = listed[key]
                 redefined.append(key)
     if not fresh and plan.answer is None and run.planning.has_trigger(Reason.FINISHED):

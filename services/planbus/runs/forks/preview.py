@@ -50,7 +50,7 @@ def _marks(run: Run, step: Step) -> Iterator[str]:
                 raise BadReference
             for index, item in enumerate(items):
                 if index not in done:
-                    args = run.args(replace(task, item=item), fallback_index)
+                    args = run.args(replace(task, item=item, position=index), fallback_index)
                     yield from (call_digest(pool, args), name_of(pool, args))
         except BadReference:
             yield pool
