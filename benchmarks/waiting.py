@@ -11,14 +11,13 @@ from processes import fleet, megabytes, verdict
 
 import planbus
 from planbus.client.client import Client
-from planbus_bus.admin.stats import backlogs
 
 AT_ONCE, WOKEN, MAX_MEGABYTES = 200, 50, 200
 
 
 async def idle(client: Client) -> None:
     async with asyncio.timeout(600):
-        while (await backlogs(client._bus, []))["@router"]:
+        while await anext(client._bus.inbox.pending(None, None), None):
             await asyncio.sleep(0.1)
 
 
