@@ -18,6 +18,7 @@ from planbus_bus.messaging.presence import Heartbeat, Roster, answering, has_res
 from planbus_bus.provisioning import store_format, streams
 from planbus_bus.stores.admission import StorageAdmission
 from planbus_bus.stores.calls import Calls
+from planbus_bus.stores.captures import Captures
 from planbus_bus.stores.claims import Claims
 from planbus_bus.stores.component import Context
 from planbus_bus.stores.dead_letters import DeadLetters
@@ -32,6 +33,7 @@ from planbus_bus.stores.runlog import RunLog
 from planbus_bus.stores.texts import Texts
 from planbus_bus.stores.threads import Threads
 from planbus_bus.stores.timers import Timers
+from planbus_bus.stores.triggers import TriggerStates
 from planbus_bus.stores.watches import Watches
 from planbus_bus.subjects import Subjects
 from planbus_bus.transport.address import Address
@@ -81,6 +83,8 @@ class Bus:
         self.watches = Watches(context, self.facts.codec)
         self.threads = Threads(context)
         self.texts = Texts(context)
+        self.triggers = TriggerStates(context, self.claims)
+        self.captures = Captures(context)
         self.purger = RunPurger(context)
         self.admission = StorageAdmission(context, self.claims)
         self.notifications = Notifications(context)

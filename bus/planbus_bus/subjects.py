@@ -5,6 +5,7 @@ import re
 from functools import lru_cache
 from urllib.parse import unquote
 
+from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked
 
 PARTITIONS = 8
@@ -15,6 +16,7 @@ AREAS = (
 )
 #: Where an account allows few streams, these share the claims' stream, which has the same readers.
 MERGED_AREAS = ("run", "question", "aside")
+MAX_SUBJECT_LENGTH = 200
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_:@-]")
 
@@ -41,6 +43,32 @@ def queue_name_of(subject: str) -> str | None:
     """The reverse of `Subjects.queue`."""
     parts = [text_of(word) or "" for word in subject.split(".")[3:]]
     return "#".join(parts) if len(parts) in (1, 2) and all(parts) and "#" not in "".join(parts) else None
+
+
+def checked_subject(subject: str) -> str:
+    """A subject of the user's own, which may have wildcards. Raises BadInput, with a clause as its text."""
+    words, shown = subject.split("."), f"{subject!r:.100}"
+    if (
+        not (0 < len(subject) <= MAX_SUBJECT_LENGTH and subject.isprintable() and all(words))
+        or " " in subject
+    ):
+        raise BadInput(
+            f'{shown} is not a subject. Use words between dots, with no spaces, as in "docs.new", '
+            f"of up to {MAX_SUBJECT_LENGTH} characters in all."
+        )
+    if ">" in words[:-1] or any(len(word) > 1 and {"*", ">"} & set(word) for word in words):
+        raise BadInput(f'{shown} is not a subject. "*" stands for one whole word, and ">" for the rest.')
+    if words[0] in ("*", ">"):
+        raise BadInput(
+            f"{shown} would also match the subjects of planbus and of the server. "
+            'Begin it with a word of your own, as in "docs.>".'
+        )
+    if words[0] == "planbus" or words[0][0] in "$_":
+        raise BadInput(
+            f'{shown} is reserved: subjects that begin with "planbus.", "$" or "_" belong to planbus, '
+            "the server or replies. Use a subject of your own."
+        )
+    return subject
 
 
 class Subjects:

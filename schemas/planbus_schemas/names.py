@@ -9,6 +9,7 @@ _RULES = {
     "namespace": (r"[a-z0-9][a-z0-9_-]{0,47}", "1 to 48 lower-case letters, digits, '-' or '_'"),
     "app name": (r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", "1 to 64 letters, digits, '.', '-' or '_'"),
     "tool name": (r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,127}", "1 to 128 letters, digits, '.', '/', '-' or '_'"),
+    "trigger name": (r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,39}", "1 to 40 letters, digits, '.', '-' or '_'"),
     "run id": (r"\S{1,128}", "1 to 128 printable characters, with no spaces"),
     "thread id": (r"\S{1,96}", "1 to 96 printable characters, with no spaces"),
     "message id": (r"\S{1,128}", "1 to 128 printable characters, with no spaces"),

@@ -7,6 +7,7 @@ from msgspec import Struct
 from planbus_schemas.facts import Declaration
 from planbus_schemas.intents import PastCall
 from planbus_schemas.tools import ToolSpec
+from planbus_schemas.triggers import RunTrigger
 
 
 class Owner(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -36,6 +37,8 @@ class Registration(Struct, omit_defaults=True):
     # Digests of the file and the code of the app that registered it, by which one release's pools are found.
     release: str = ""
     declaration: Declaration | None = None
+    # All the run triggers of the app that its key, `@triggers:APP`, names.
+    triggers: list[RunTrigger] = []
     # For a policy: see `PolicyVersion`.
     policy: dict[str, Any] | None = None
     version: int = 0

@@ -41,11 +41,13 @@ def render(subjects: Subjects, users: Mapping[User, str], storage: int | None = 
             )
         ]
 
+    published = _widest({subject for user in names for subject in user.subjects})
+    exports = [*_exports(subjects), *({"service": subject} for subject in published)]
     accounts: dict[str, Any] = {
         hub_account(subjects): {
             "jetstream": {"max_file": storage} if storage else "enabled",
             "users": [_login(users[user], needs[user], {}) for user in users if user.trusted],
-            "exports": [each | {"accounts": [*names.values()]} for each in _exports(subjects) if names],
+            "exports": [each | {"accounts": [*names.values()]} for each in exports if names],
             "imports": stream_imports(None),
         }
     }

@@ -15,6 +15,22 @@ def covers(pattern: str, subject: str) -> bool:
     return len(wanted) == len(tokens) and all(a in ("*", b) for a, b in zip(wanted, tokens, strict=True))
 
 
+def includes(wide: str, narrow: str) -> bool:
+    """Whether `wide` matches every subject that `narrow` does. Both may have wildcards."""
+    return covers(wide, narrow) and (wide.endswith(">") or narrow.rpartition(".")[2] != ">")
+
+
+def overlaps(first: str, second: str) -> bool:
+    """Whether any subject matches both."""
+    ours, theirs = first.split("."), second.split(".")
+    for a, b in zip(ours, theirs, strict=False):
+        if ">" in (a, b):
+            return True
+        if a != b and "*" not in (a, b):
+            return False
+    return len(ours) == len(theirs)
+
+
 class _Patterns:
     """A trie of tokens, since an executor's rights have a dozen patterns for each of its tools."""
 

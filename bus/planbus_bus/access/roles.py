@@ -9,13 +9,17 @@ from planbus_bus.access.rights import covers
 from planbus_bus.subjects import Subjects, token
 from planbus_schemas.errors import BadInput, NotGranted
 
-Role = Literal["executor", "planner", "observer", "client", "approver", "agent", "router", "admin"]
+Role = Literal[
+    "executor", "planner", "observer", "client", "approver", "publisher", "agent", "router", "admin"
+]
 WorldAccess = Literal["none", "read", "write"]
 
 #: These create consumers, which can deliver to any subject of the account, so no permission contains them.
 TRUSTED: set[Role] = {"agent", "router", "admin"}
 #: Owns the blobs of large facts.
 WORLD_OWNER = "@world"
+#: With an app's name after it, the key of that app's run triggers in the registry.
+TRIGGERS_KEY = "@triggers:"
 _READ = ("log", "inbox", "call", "run", "question", "registry", "claim", "blob", "world", "aside", "request")
 _WATCHED = ("events", "outcome", "progress", "question", "changed", "presence", "topic")
 
@@ -28,6 +32,10 @@ class User:
     #: The patterns of world keys that its app declares.
     declares: tuple[str, ...] = ()
     world: WorldAccess | None = None
+    #: The app whose run triggers it declares.
+    triggers: str | None = None
+    #: The subjects of its own that it publishes on, for run triggers.
+    subjects: tuple[str, ...] = ()
 
     @property
     def trusted(self) -> bool:
@@ -47,7 +55,10 @@ class Needs:
 
 def needs_of(user: User, subjects: Subjects) -> Needs:
     root, roles = subjects.root, set(user.roles)
-    needs = Needs({"$JS.API.STREAM.NAMES"}, internal={"_INBOX.>"})
+    needs = Needs({*user.subjects}, internal={"_INBOX.>"})
+    if roles == {"publisher"}:
+        return needs
+    needs.requests.add("$JS.API.STREAM.NAMES")
 
     def under(*tails: str) -> set[str]:
         return {f"{root}.{tail}" for tail in tails}
@@ -64,7 +75,7 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
         use_api(("DIRECT.GET",), area, tail=f".{root}.{area}.{tail}")
 
     read("registry")
-    if roles != {"observer"}:
+    if roles - {"observer", "publisher"}:
         needs.requests |= under("aside.*")
     world = user.world or ("write" if roles & {"executor", "client", "agent"} else "read")
     if world != "none":
@@ -88,6 +99,9 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
             for kind in "call", "once", "rate":
                 read_write("claim", f"{kind}.{part}.>")
     needs.requests |= under(*(f"registry.{token(f'{WORLD_OWNER}:{pattern}')}" for pattern in user.declares))
+    if user.triggers:
+        needs.requests |= under(f"registry.{token(TRIGGERS_KEY + user.triggers)}")
+        needs.internal |= under("rollcall.trigger.*")
     for role in roles & {"executor", "planner"}:
         needs.broadcasts |= under("presence.*", "progress.*")
         needs.subscriptions |= under("rollcall", f"rollcall.{role}")
@@ -99,7 +113,7 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
     if "planner" in roles:
         read("log", "blob", "claim")
     if roles & {"observer", "client", "approver", "agent"}:
-        read(*_READ, "timer")
+        read(*_READ, "timer", "trigger")
         use_api(("CONSUMER.LIST",), "call", "request", "log", "topic")
         use_api(("CONSUMER.INFO",), "world", tail=".*")
         needs.requests |= under("rollcall", "rollcall.>")
@@ -142,6 +156,11 @@ def denial(subject: str, *, subscribe: bool = False) -> NotGranted:
         return NotGranted(
             f"{what}. That is for the admin role, or a planner or an executor whose `app` declares "
             f"{declared.partition(':')[2]!r}. Change the description and run `planbus accounts` again."
+        )
+    if key := next((part for part in parts if part.startswith(TRIGGERS_KEY)), None):
+        return NotGranted(
+            f"{what}. That is for the admin role, or a planner of the app {key.partition(':')[2]!r} that has "
+            "`triggers: true`. Change the description and run `planbus accounts` again."
         )
 
     def may(role: Role, *pools: str) -> bool:

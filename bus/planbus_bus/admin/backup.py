@@ -4,6 +4,7 @@ In a backup a subject lacks its `planbus.NAMESPACE.`, so that any namespace can 
 """
 
 import contextlib
+import itertools
 import logging
 import re
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -28,10 +29,13 @@ log = logging.getLogger("planbus")
 
 # A malformed message may be stored on a subject that cannot be published to again.
 _VALID_SUBJECT = re.compile(r"[!-~]{1,3000}")
+# A trigger's message has the user's subject in its own.
+_VALID_CAPTURE = re.compile(r"\S{1,3000}")
 _COPIED = ("log", "world", "claim", "registry", "blob")
 _REQUEUED = ("part", "timer")
 _WRITES_AT_ONCE, _BYTES_AT_ONCE = 256, 4 << 20
 _RESTORE_CELL = "restored", "world"
+_CAPTURE_GAP = "trigger.gap"
 
 
 class Exported(NamedTuple):
@@ -64,13 +68,16 @@ async def export(bus: Bus, write: Callable[[Stored], None]) -> Exported:
         nonlocal count
         end = await js.last_seq(subjects.stream(area)) if end is None else end
         async for stored in js.read(subjects.stream(area), subjects.under(under), after, end):
-            if _VALID_SUBJECT.fullmatch(stored.subject):
+            if (_VALID_CAPTURE if area == "trigger" else _VALID_SUBJECT).fullmatch(stored.subject):
                 subject, after, count = stored.subject.split(".", 2)[2], stored.seq, count + 1
                 write(Stored(subject, stored.seq, stored.data))
                 if area == "log" and (run_id := text_of(subject.partition(".")[2])) and run_id not in runs:
                     runs[run_id] = not (tombstone_in(stored) or starts_midway(stored))
         return after
 
+    # A trigger's messages outlast its position, which passes a firing only once that is in the inbox.
+    captured = await copy("trigger", "trigger") if await bus.captures.exists() else 0
+    await copy("claim", "claim.trigger", await copy("claim", "claim.trigger"))
     # A message leaves the inbox only once it is in a log. A deferred one moves by way of the timers.
     for area, under in ("timer", "timer.due"), ("inbox", "part"), ("timer", "timer.due"):
         await copy(area, under)
@@ -81,6 +88,11 @@ async def export(bus: Bus, write: Callable[[Stored], None]) -> Exported:
     # What follows is no older than the logs. A blob is stored before any message that refers to it.
     revision = (await bus.facts.moment(None)).revision
     await copy("world", "world", end=revision)
+    if await bus.captures.exists():
+        # Its sequences name runs, so the restored stream must go on from one that no log here has seen.
+        end = (await bus.captures.extent("")).last
+        if await copy("trigger", "trigger", captured, end) < end:
+            write(Stored(_CAPTURE_GAP, end, b""))
     kinds = "run", "fork", "call", "once", "grave", "restored", "marks", "message"
     cells = [("claim", f"claim.{kind}") for kind in kinds]
     # A policy is in the history before it leaves the registry.
@@ -135,6 +147,7 @@ async def _prepare(bus: Bus) -> None:
         for stream in dict.fromkeys(map(subjects.stream, filled)):
             await js.api(f"STREAM.DELETE.{stream}")
         await js.api(f"STREAM.PURGE.{subjects.stream('registry')}")
+        await bus.captures.delete()
         return await ensure_streams(js, subjects)
     for area in "log", "world", "inbox":
         if await js.last_seq(subjects.stream(area)):
@@ -143,6 +156,7 @@ async def _prepare(bus: Bus) -> None:
                 "Restore into a new --namespace, server or PLANBUS_HOME."
             )
     await mark_restoring(js, subjects, under_way=True)
+    await bus.captures.delete()
 
 
 async def load(
@@ -153,8 +167,10 @@ async def load(
     `taken_at` is None for a final backup, after which nothing ran.
     """
     runs = await _copy(bus, messages(), revision, taken_at)
+    await _copy_captured(bus, messages())
     await bus.registry.refresh()
     if taken_at:
+        await _mark_triggers(bus, taken_at)
         version, _ = await bus.claims.get(*_RESTORE_CELL)
         await bus.claims.swap(*_RESTORE_CELL, value=[revision, taken_at], version=version)
     # Before the runs resume, so that a real result arrives before the report that its call was lost.
@@ -204,6 +220,35 @@ async def _copy(
     if await js.last_seq(world) != last_revision:
         raise PlanbusError("Someone else wrote to the world meanwhile.")
     return list(runs)
+
+
+async def _copy_captured(bus: Bus, messages: Iterable[Archived]) -> None:
+    """At their old sequences. The stream takes the triggers' subjects once a service sets those up."""
+    root, batch, size, last = bus.subjects.root, list[Outgoing](), 0, 0
+    for message in (each for each in messages if each.subject.startswith("trigger.")):
+        if not last:
+            await bus.captures.create(first_seq=message.seq)
+        gaps = itertools.repeat(Outgoing(f"{root}.{_CAPTURE_GAP}", b""), last and message.seq - last - 1)
+        for each in itertools.chain(gaps, [Outgoing(f"{root}.{message.subject}", message.body)]):
+            batch.append(each)
+            if (size := size + len(each.data)) > _BYTES_AT_ONCE or len(batch) >= _WRITES_AT_ONCE:
+                await _store_captured(bus, batch)
+                batch, size = [], 0
+        last = message.seq
+    if batch:
+        await _store_captured(bus, batch)
+
+
+async def _store_captured(bus: Bus, batch: list[Outgoing]) -> None:
+    await bus.js.store_in_order(batch)
+    await bus.js.purge(bus.subjects.stream("trigger"), f"{bus.subjects.root}.{_CAPTURE_GAP}")
+
+
+async def _mark_triggers(bus: Bus, taken_at: float) -> None:
+    await bus.triggers.refresh()
+    for key, state in bus.triggers.all().items():
+        marked = msgspec.structs.replace(state, restored_from=taken_at, restored_through=None)
+        await bus.triggers.swap(key, marked, bus.triggers.cached(key).version)
 
 
 def _marked_restored(post: bytes, taken_at: float | None) -> bytes:

@@ -62,7 +62,7 @@ class Claims(Component):
             # It may have replaced the claim of a call that started.
             return Claim(1)
 
-    def _decode_cell(self, stored: Stored) -> Cell | None:
+    def decode_cell(self, stored: Stored) -> Cell | None:
         try:
             cell = msgspec.json.decode(stored.data, type=Cell)
             if cell.v > 1:
@@ -81,7 +81,7 @@ class Claims(Component):
         stored = await self._js.last_literal(self._stream, self._subjects.of(f"claim.{kind}", *key))
         if stored is None:
             return 0, None
-        if (cell := self._decode_cell(stored)) is None and kind == "once":
+        if (cell := self.decode_cell(stored)) is None and kind == "once":
             raise PlanbusError(
                 "A malformed message has replaced the record of a `once`, which may have run. "
                 "See `planbus aside`."
@@ -98,5 +98,5 @@ class Claims(Component):
         if seq := await self._js.swap(subject, msgspec.json.encode(mine), version):
             return seq
         stored = await self._js.last_literal(self._stream, subject)
-        won = stored and (cell := self._decode_cell(stored)) and cell.token == mine.token
+        won = stored and (cell := self.decode_cell(stored)) and cell.token == mine.token
         return stored.seq if stored and won else None

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 import time
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 
 import msgspec
 
@@ -225,6 +225,15 @@ class FactLog(Component):
                 if len(page.facts) >= _PAGE or weight > _PAGE_BYTES:
                     return page
         return Page(page.facts, max(page.cursor, newest))
+
+    async def revision(self) -> int:
+        return await self._js.last_seq(self._stream)
+
+    async def shared_writes(self, prefix: str, after: int, up_to: int) -> AsyncGenerator[Opened, None]:
+        """The writes to shared keys with that prefix, and maybe to others, without their large parts."""
+        async for stored in self._js.read(self._stream, self.codec.filter(None, prefix), after, up_to):
+            if opened := self.codec.open(stored):
+                yield opened
 
     async def declare(self, declaration: Declaration) -> None:
         await self._registry.declare(declaration)

@@ -1,27 +1,30 @@
 """The registry: descriptions of tools and planners, which outlive the processes that serve them."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
+from planbus_bus.access.roles import TRIGGERS_KEY
 from planbus_bus.encoding import codec
 from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
 from planbus_bus.stores.component import Component, Context
 from planbus_bus.subjects import token
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.jetstream import Outgoing
-from planbus_schemas.errors import BadInput
+from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.facts import Declaration
 from planbus_schemas.names import checked
 from planbus_schemas.stored import PolicyVersion, Registration
 from planbus_schemas.tools import LONGEST_TIMEOUT, ToolSpec
+from planbus_schemas.triggers import RunTrigger
 
 _POLICY = "@policy"
 _WORLD = "@world:"
 _MAX_SPEC_BYTES = 256 << 10
 # Thousands of writes at once would time out, and be stored twice.
 _WRITES_AT_ONCE = 128
+_MAX_TRIES = 100
 
 
 def policy_key(app: str | None) -> str:
@@ -45,6 +48,9 @@ def open_entry(stored: Stored) -> Registration:
         if tool := entry.tool:
             checked("app name", tool.app)
             checked("tool name", tool.name.removeprefix("@"))
+        for trigger in entry.triggers:
+            checked("app name", trigger.app)
+            checked("trigger name", trigger.name)
     except (*codec.DECODE_ERRORS, BadInput) as error:
         raise MalformedMessage(f"it is not an entry of the registry: {error}") from None
     about = _WORLD + entry.declaration.pattern if entry.declaration else tool.pool if tool else entry.key
@@ -55,6 +61,8 @@ def open_entry(stored: Stored) -> Registration:
         raise MalformedMessage(f"it is over {_MAX_SPEC_BYTES} bytes")
     if tool and not 0 < tool.timeout <= LONGEST_TIMEOUT:
         raise MalformedMessage("its timeout is not a number of seconds, up to a week")
+    if any(TRIGGERS_KEY + trigger.app != about for trigger in entry.triggers):
+        raise MalformedMessage("it has a trigger of another app")
     if _is_policy(about) and entry.policy is None and not entry.version:
         raise MalformedMessage("it has no policy")
     codec.check_depth(stored.data)
@@ -85,6 +93,8 @@ class Registry(Component):
         self.releases: dict[str, str] = {}
         #: By app. The namespace's is under None.
         self.policies: dict[str | None, PolicyVersion] = {}
+        #: By app, and then by name.
+        self.triggers: dict[str, dict[str, RunTrigger]] = {}
         # By subject, the sequence of its last message, valid or not.
         self._last: dict[str, int] = {}
 
@@ -121,6 +131,8 @@ class Registry(Component):
                     if entry.key in self._own_entries:
                         # `recover` must store the latest version, even if another process set it.
                         self._own_entries[entry.key] = entry
+                elif entry.key.startswith(TRIGGERS_KEY):
+                    self.triggers[entry.key.removeprefix(TRIGGERS_KEY)] = {t.name: t for t in entry.triggers}
                 elif entry.declaration:
                     self.declarations[entry.declaration.pattern] = entry.declaration
                 elif entry.key.startswith(_WORLD):
@@ -183,13 +195,34 @@ class Registry(Component):
         entry = _policy_entry(app, self.policies[app])
         self._own_entries[entry.key] = entry
 
+    def all_triggers(self) -> dict[str, RunTrigger]:
+        """By `APP:NAME`."""
+        return {each.key: each for of_app in self.triggers.values() for each in of_app.values()}
+
+    def may_declare_triggers(self, app: str) -> bool:
+        return self.may_register(TRIGGERS_KEY + app)
+
+    async def change_triggers(self, app: str, changes: Mapping[str, RunTrigger | None]) -> None:
+        """Declare these by name, or with None withdraw them. The app's other triggers stay."""
+        for _ in range(_MAX_TRIES):
+            await self.refresh()
+            before = self.triggers.get(app, {})
+            after = {name: each for name, each in {**before, **changes}.items() if each}
+            # As JSON, where `true` is not 1.
+            if msgspec.json.encode(after) == msgspec.json.encode(before):
+                return
+            subject, data, _ = self._message(Registration(1, TRIGGERS_KEY + app, triggers=[*after.values()]))
+            if await self._js.swap(subject, data, self._last.get(subject, 0)):
+                return await self.refresh()
+        raise PlanbusError(f'The triggers of "{app}" were changed by others {_MAX_TRIES} times. Try again.')
+
     async def recover(self) -> None:
         """After an outage: if the server has come back with an empty store, register again."""
         if (await self._js.api(f"STREAM.INFO.{self._stream}"))["created"] == self._created:
             return
         async with self._lock:
             self._seq, self._created = 0, None
-            for table in self.pools, self.needs_state, self.releases, self.declarations:
+            for table in self.pools, self.needs_state, self.releases, self.declarations, self.triggers:
                 table.clear()
             self._last_valid, self._last = {}, {}
         await self._write(list(self._own_entries.values()))

@@ -1,6 +1,7 @@
 """A description of a deployment's users, and the files that `planbus accounts` makes of it."""
 
 import copy
+import itertools
 import os
 import re
 from pathlib import Path
@@ -15,8 +16,9 @@ from planbus.hosting.loading import load_app, specs_of
 from planbus.policy.files import load_grant
 from planbus_bus.access.accounts import render
 from planbus_bus.access.login import Key
+from planbus_bus.access.rights import overlaps
 from planbus_bus.access.roles import TRUSTED, Role, User, WorldAccess
-from planbus_bus.subjects import Subjects
+from planbus_bus.subjects import Subjects, checked_subject
 from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked
 from planbus_schemas.tools import CHECK, FILL, PLANNER, RULE, pool_of
@@ -27,6 +29,8 @@ _SERVING: set[Role] = {"executor", "planner"}
 _ROLES_BY_KEY: dict[str, set[Role]] = {
     **dict.fromkeys(("app", "to"), _SERVING),
     **{key: {"executor"} for key in ("mcp", "grant", "tools")},
+    "triggers": {"planner"},
+    "subjects": {"publisher"},
 }
 
 
@@ -45,6 +49,8 @@ class Member(StrictModel):
     grant: str | None = None
     tools: Annotated[list[str], _OneOrMore] = pydantic.Field(default_factory=list)
     world: WorldAccess | None = None
+    triggers: bool | None = None
+    subjects: Annotated[list[str], _OneOrMore] = pydantic.Field(default_factory=list)
 
 
 class Description(StrictModel):
@@ -77,7 +83,35 @@ async def read_users(path: Path) -> list[User]:
                 f'{path}: the app of "{name}" has checks, which read whole runs, as no executor may. '
                 "Add a user with the role planner and that app."
             )
+    _check_triggers(path, users, apps)
     return users
+
+
+def _check_triggers(path: Path, users: list[User], apps: dict[str, App | None]) -> None:
+    declaring: dict[str, str] = {}
+    for user in users:
+        # Services tell each other which declarations are alive, which they can do only in one account.
+        if user.triggers and declaring.setdefault(user.triggers, user.name) != user.name:
+            raise BadInput(
+                f'{path}: both "{declaring[user.triggers]}" and "{user.name}" declare the triggers of '
+                f'"{user.triggers}". Give one of them `triggers: false`, or let them share a user.'
+            )
+    for name, app in apps.items():
+        if app and definition_of(app).triggers and app.name not in declaring:
+            raise BadInput(
+                f'{path}: the app of "{name}" has triggers, which start runs, as no executor may. '
+                "Add a user with the role planner and that app."
+            )
+
+
+def _subjects(member: Member) -> tuple[str, ...]:
+    subjects = sorted({checked_subject(each) for each in member.subjects})
+    if "publisher" in member.role and not subjects:
+        raise BadInput("a publisher needs `subjects`: those of the triggers that it may fire.")
+    for first, second in itertools.combinations(subjects, 2):
+        if overlaps(first, second):
+            raise BadInput(f'the subjects "{first}" and "{second}" overlap. Keep one that includes both.')
+    return tuple(subjects)
 
 
 async def _user(name: str, member: Member, folder: Path) -> tuple[User, App | None]:
@@ -92,7 +126,7 @@ async def _user(name: str, member: Member, folder: Path) -> tuple[User, App | No
     if member.world and roles & TRUSTED:
         raise BadInput("`world` cannot restrict a router, an agent or an admin. Leave it out.")
     if not roles & _SERVING:
-        return User(name, tuple(sorted(roles)), world=member.world), None
+        return User(name, tuple(sorted(roles)), world=member.world, subjects=_subjects(member)), None
     app = App(member.to or "default") if member.app is None else load_app(_resolve_app(folder, member.app))
     if member.to not in (None, app.name):
         raise BadInput(f'{member.app} names its app "{app.name}" itself. Leave out `to`.')
@@ -100,7 +134,10 @@ async def _user(name: str, member: Member, folder: Path) -> tuple[User, App | No
     if "planner" in roles:
         pools |= {f"{app.name}:{each}" for each in (PLANNER, CHECK, RULE, FILL)}
     declares = tuple(sorted(each.pattern for each in definition_of(app).declarations.values()))
-    return User(name, tuple(sorted(roles)), tuple(sorted(pools)), declares, member.world), app
+    has_triggers = bool(definition_of(app).triggers) if member.triggers is None else member.triggers
+    triggers = app.name if has_triggers and "planner" in roles else None
+    pooled = tuple(sorted(pools))
+    return User(name, tuple(sorted(roles)), pooled, declares, member.world, triggers, _subjects(member)), app
 
 
 def _resolve_app(folder: Path, app: str) -> str:

@@ -8,6 +8,7 @@ from planbus.app.tool import Tool
 from planbus.world.keys import DisputeRule
 from planbus_schemas.facts import Declaration
 from planbus_schemas.tools import CHECK, PLANNER, RULE
+from planbus_schemas.triggers import RunTrigger
 
 
 @dataclass(eq=False)
@@ -28,6 +29,9 @@ class AppDefinition:
     declarations: dict[str, Declaration] = field(default_factory=dict)
     #: The functions that resolve disputes, by the pattern of their declaration.
     rules: dict[str, DisputeRule] = field(default_factory=dict)
+    triggers: dict[str, RunTrigger] = field(default_factory=dict)
+    #: The `owner` for each file of triggers that was added, even an empty one.
+    trigger_files: list[str] = field(default_factory=list)
 
     def planner_pools(self) -> list[str]:
         """The names of the pools, other than its tools', that the app has code for."""

@@ -58,6 +58,12 @@ def _digest(value: Any) -> str:
     return digest(msgspec.to_builtins(value))[:10]
 
 
+def file_digest(file: str) -> str:
+    """Of its path from the working directory, since each release may be deployed to its own folder."""
+    path, here = Path(file), Path.cwd()
+    return _digest(str(path.relative_to(here) if path.is_relative_to(here) else path))
+
+
 class ServiceRegistrar:
     """The last service to start sets a pool's entry. If it stops, a remaining one restores its own."""
 
@@ -67,9 +73,7 @@ class ServiceRegistrar:
         """`code` is what the app's file defines, whichever of it this process serves."""
         self._bus = bus
         self._code = {spec.pool for spec in code}
-        # Relative to the working directory, since each release may be deployed to its own folder.
-        path, here = Path(file), Path.cwd()
-        self._file = _digest(str(path.relative_to(here) if path.is_relative_to(here) else path))
+        self._file = file_digest(file)
         self._release = f"{self._file}-{_digest(sorted(code, key=lambda spec: spec.pool))}"
         self._agents: dict[str, tuple[Presence, Sequence[ToolSpec]]] = {}
         # Other releases of this file: they have registered a pool that this one has too.

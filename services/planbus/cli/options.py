@@ -48,6 +48,10 @@ PolicyFile = Annotated[
 GrantFile = Annotated[
     str | None, Option("--grant", metavar="FILE", help="The tools and arguments that the executor serves.")
 ]
+TriggerFiles = Annotated[
+    list[str] | None,
+    Option("--triggers", metavar="FILE", help="Schedules, facts and subjects that start runs. Repeatable."),
+]
 Concurrency = Annotated[
     int | None, Option("--concurrency", metavar="N", min=1, help="Calls at once, per tool or planner.")
 ]

@@ -19,8 +19,9 @@ from planbus.world.keys import DisputeRule, checked_declaration, checked_key
 from planbus_schemas.codes import EFFECTS, Effect
 from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked
-from planbus_schemas.plans import Schema
+from planbus_schemas.plans import Plan, Schema
 from planbus_schemas.tools import LONGEST_TIMEOUT
+from planbus_schemas.triggers import CatchUp, Overlap
 
 F = TypeVar("F", bound=Callable[..., Any])
 _USE = re.compile(r"[\w.*?!\[\]-]{1,100}(:[\w./*?!\[\]-]{1,200})?", re.ASCII)
@@ -211,6 +212,37 @@ class App:
         self._definition.declarations[pattern] = checked_declaration(pattern, schema, ttl, rule, self.name)
         if callable(rule):
             self._definition.rules[pattern] = rule
+
+    def trigger(
+        self,
+        name: str,
+        *,
+        cron: str | None = None,
+        zone: str | None = None,
+        fact: str | None = None,
+        subject: str | None = None,
+        when: Mapping[str, Any] | None = None,
+        goal: str | None = None,
+        plan: Plan | Mapping[str, Any] | str | PathLike[str] | None = None,
+        input: Mapping[str, Any] | None = None,
+        principal: Mapping[str, Any] | None = None,
+        limits: Mapping[str, float] | None = None,
+        catch_up: CatchUp | None = None,
+        overlap: Overlap | None = None,
+    ) -> None:
+        """Have routers start a run at each time of `cron`, write of `fact` or message on `subject`.
+
+        What fired is in the run's `input["trigger"]`. `when` is a JSON Schema for the fact's value or the
+        message's data. For a `cron`, the defaults are `zone="UTC"`, `catch_up="latest"` and `overlap="skip"`.
+        """
+        if REIMPORTING.get():
+            return
+        from planbus.hosting.triggers import add_trigger, make_trigger
+
+        source = {"cron": cron, "zone": zone, "fact": fact, "subject": subject, "when": when}
+        run = {"goal": goal, "plan": plan, "input": input, "principal": principal, "limits": limits}
+        trigger = make_trigger(self.name, name, **source, **run, catch_up=catch_up, overlap=overlap)
+        add_trigger(self._definition, trigger)
 
     def serve(
         self,

@@ -12,9 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from planbus.app.definition import AppDefinition
-from planbus.app.registration import HostedRun, PrivateRegistrar, Registrar, ServiceRegistrar
+from planbus.app.registration import HostedRun, PrivateRegistrar, Registrar, ServiceRegistrar, file_digest
 from planbus.app.tool import Toolbox
+from planbus.app.trigger_registration import TriggerRegistrar
 from planbus.client.listing import agents_per_pool
 from planbus.client.names import user_name
 from planbus.common.json_values import digest, same
@@ -24,6 +27,7 @@ from planbus.executor.pools import check_count
 from planbus.executor.service import DEFAULT_CONCURRENCY, Executor
 from planbus.hosting.lifespan import lifespan_context
 from planbus.hosting.loop_thread import run_on_thread
+from planbus.hosting.triggers import check_plans
 from planbus.models.planner import engine_of
 from planbus.planner.consultation import planner_pool_specs
 from planbus.planner.service import Planner
@@ -193,6 +197,9 @@ async def run_roles(
         if given:
             await inspect_policy(bus, given, roles.app, toolbox)
         if app := roles.app:
+            if app.triggers and not roles.command:
+                await bus.registry.refresh()
+                check_plans(app, bus.registry.tools(), servers_started=False)
             if roles.router and not roles.command and (roles.policy is not None or bus.may_route):
                 # First, so that no tool can be called before its rules hold.
                 await enter(_app_policy(bus, roles, app.name, toolbox.tools if toolbox else app.tools))
@@ -208,6 +215,10 @@ async def run_roles(
             if executor:
                 served = await enter(executor.running(finish_reads=roles.finish_reads))
             await enter(registrar.running())
+            if not roles.command:
+                if app.servers and executor:
+                    check_plans(app, bus.registry.tools(), servers_started=True)
+                await _declare_triggers(stack, bus, app, roles)
         await _start_router(router_stack, bus, roles, None if roles.app else given)
         with cancel_on_failure(bus.auth_failed):
             yield served
@@ -222,6 +233,18 @@ def _app_policy(
     return serving_app(bus, app, policy, owner=owner, by=by, source=roles.source, lasts=roles.service)
 
 
+async def _declare_triggers(stack: AsyncExitStack, bus: Bus, app: AppDefinition, roles: Roles) -> None:
+    """Under accounts that is left to the planner's user, since an executor may not start runs."""
+    code = file_digest(roles.file)
+    triggers = [replace(each, app=app.name, owner=each.owner or code) for each in app.triggers.values()]
+    if bus.registry.may_declare_triggers(app.name) or (triggers and roles.planner and not roles.executor):
+        # With no file of code, this process cannot tell that the code has dropped a trigger.
+        owners = {*app.trigger_files, *([code] if roles.file else [])}
+        await stack.enter_async_context(TriggerRegistrar(bus, app.name, triggers, owners).running())
+    elif missing := sorted(app.triggers.keys() - bus.registry.triggers.get(app.name, {}).keys()):
+        log.warning('This user may not declare the trigger "%s". `planbus planner` has to.', missing[0])
+
+
 async def _start_router(stack: AsyncExitStack, bus: Bus, roles: Roles, shared: Policy | None) -> None:
     """`shared` is the policy that a router service stores for the namespace."""
     guest = roles.router == "guest" and bus.may_route
@@ -231,9 +254,9 @@ async def _start_router(stack: AsyncExitStack, bus: Bus, roles: Roles, shared: P
     elif guest and await bus.has_live(STANDING):
         standby = Tasks()
         stack.push_async_callback(standby.cancel)
-        standby.spawn(_standby_router(bus, roles.policy))
+        standby.spawn(_standby_router(bus, roles))
     elif guest:
-        await stack.enter_async_context(Router(bus, guest=True, expected=roles.policy).running())
+        await stack.enter_async_context(_guest_router(bus, roles).running())
 
 
 async def _refuse_older_routers(bus: Bus) -> None:
@@ -260,11 +283,16 @@ async def _make_registrar(stack: AsyncExitStack, bus: Bus, app: AppDefinition, r
     return ServiceRegistrar(bus, [] if roles.registers_only else code, roles.file)
 
 
-async def _standby_router(bus: Bus, policy: Policy | None) -> None:
+def _guest_router(bus: Bus, roles: Roles) -> Router:
+    # A command serves only its own run, so nobody might serve one that it triggered.
+    return Router(bus, guest=True, expected=roles.policy, fires_triggers=not roles.command)
+
+
+async def _standby_router(bus: Bus, roles: Roles) -> None:
     """Host a router once the router services have gone."""
     while await bus.has_live(STANDING):
         await asyncio.sleep(1)
-    async with Router(bus, guest=True, expected=policy).running():
+    async with _guest_router(bus, roles).running():
         await asyncio.Event().wait()
 
 

@@ -24,6 +24,7 @@ from planbus.router.memory import MemoryBudget, Reservation
 from planbus.router.poison_runs import fail_run
 from planbus.router.processor import InboxMessage, RunProcessor
 from planbus.router.quarantine import Quarantine
+from planbus.router.triggers import TriggerService
 from planbus.telemetry import providers
 from planbus.telemetry.logs import LOG_CONTEXT, LogContext
 from planbus_bus.bus import Bus
@@ -48,7 +49,9 @@ _FAST_PATH_SECONDS = 0.5
 
 
 class Router:
-    def __init__(self, bus: Bus, *, guest: bool = False, expected: Policy | None = None) -> None:
+    def __init__(
+        self, bus: Bus, *, guest: bool = False, expected: Policy | None = None, fires_triggers: bool = True
+    ) -> None:
         """A `guest` is hosted by a command or a program that found no router service."""
         self._bus = bus
         self._presence = Presence(id=f"router-{secrets.token_hex(4)}", role=GUEST if guest else STANDING)
@@ -60,6 +63,7 @@ class Router:
         self._tasks = Tasks()
         self._direct = bus.direct_caller()
         self._fact_watcher = FactWatcher(bus, self._tasks)
+        self._triggers = TriggerService(bus, self._is_preferred) if fires_triggers else None
         # These three are keyed by the run's token in the subject.
         self._pending: dict[str, deque[Delivery]] = {}
         self._active = RunCache[RunProcessor](_CACHED_RUNS)
@@ -109,6 +113,8 @@ class Router:
             stack.push_async_callback(heartbeat.stop)
             await heartbeat.start()
             await asyncio.gather(*(queue.start() for queue in queues))
+            if self._triggers:
+                await stack.enter_async_context(self._triggers.running())
             yield
 
     def _forward_timer(self, delivery: Delivery) -> None:

@@ -5,6 +5,7 @@ from planbus.models.blanks import Blanks
 from planbus.testing.contexts import RecordingContext, RecordingSyncContext, context, sync_context
 from planbus.testing.simulation import Simulation, simulate
 from planbus.testing.stubs import Lost, TimedOut
+from planbus.testing.triggers import TriggerSimulation, simulate_triggers
 
 __all__ = [
     "Asking",
@@ -14,7 +15,9 @@ __all__ = [
     "RecordingSyncContext",
     "Simulation",
     "TimedOut",
+    "TriggerSimulation",
     "context",
     "simulate",
+    "simulate_triggers",
     "sync_context",
 ]

@@ -54,6 +54,7 @@ class FakeEnvironment:
 class CoreHarness:
     def __init__(self, specs: Iterable[ToolSpec], policy: Policy) -> None:
         self.policy = policy
+        self.trace_id = "0" * 32
         self.environment = FakeEnvironment({spec.pool: spec for spec in specs})
         self.fact_store = MemoryFactStore(lambda: self.now)
         #: The harnesses of this run and of its children and forks, by run id.
@@ -102,7 +103,7 @@ class CoreHarness:
             id=f"m{self._messages}",
             sender=sender,
             to="router",
-            trace_id="0" * 32,
+            trace_id=self.trace_id,
             run_id=self.run.id,
         )
         if isinstance(payload, m.Look):

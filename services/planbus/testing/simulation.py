@@ -180,13 +180,16 @@ class Simulation:
             self._workers.run_until(self._harness.now + seconds)
         if self._harness.run.end and self._harness.waiting:
             return self._resume(self._next_submission())
-        report = report_of(run := self._harness.run)
+        self._report()
+        if (run := self._harness.run).end and not run.submission.thread:
+            self.close()
+        return self
+
+    def _report(self) -> None:
+        report = report_of(self._harness.run)
         self.status, self.answer, self.error = report.status, report.answer, report.error
         self.steps, self.questions = report.steps, report.questions
         self.plan_version, self.cost = report.plan_version, report.cost
-        if run.end and not run.submission.thread:
-            self.close()
-        return self
 
     def _require_open(self) -> None:
         if not self._finalizer.alive:

@@ -10,6 +10,7 @@ import pydantic
 
 from planbus.cli import output
 from planbus.common.text import suggest
+from planbus.hosting.triggers import TriggerFile
 from planbus.insight import display
 from planbus.policy import grant
 from planbus.policy.policy import Policy
@@ -25,6 +26,7 @@ KINDS: dict[str, tuple[type, str]] = {
     "plan": (Plan, "A plan file, or the plan in a submission or an intent."),
     "policy": (Policy, "A router's policy file."),
     "grant": (grant.GrantFile, "An executor's grant file."),
+    "triggers": (TriggerFile, "A file of run triggers."),
     "envelope": (Envelope, "All that agents say to each other."),
     "record": (Record, "The events of one turn of a run."),
     "spilled": (InParts, "An envelope or a record whose large parts are in blobs."),
@@ -62,7 +64,7 @@ def schema_of(name: str) -> dict[str, Any]:
 
 
 def _no_nulls(schema: Any) -> Any:
-    """In a policy or a grant, a key may be omitted but may not be null."""
+    """In an operator's file, a key may be omitted but may not be null."""
     if isinstance(schema, list):
         return [_no_nulls(part) for part in schema if part != {"type": "null"}]
     if not isinstance(schema, dict):

@@ -15,6 +15,7 @@ cli = Commands()
 @cli.command()
 def up(
     app: AppOptions,
+    triggers: o.TriggerFiles = None,
     policy: o.PolicyFile = None,
     grant: o.GrantFile = None,
     concurrency: o.Concurrency = None,
@@ -32,6 +33,7 @@ def up(
         options,
         roles,
         app,
+        triggers=triggers or (),
         policy=policy,
         grant=grant,
         concurrency=concurrency,
@@ -51,6 +53,7 @@ def router(policy: o.PolicyFile = None, *, options: ServiceOptions) -> int:
 @cli.command()
 def planner(
     app: Annotated[AppOptions, Without(["mcp_files"])],
+    triggers: o.TriggerFiles = None,
     concurrency: o.Concurrency = None,
     *,
     options: ServiceOptions,
@@ -58,12 +61,13 @@ def planner(
     """Serve an app's planner and checks, or a model as its planner."""
     from planbus.cli.serve import services
 
-    return services.serve(options, {"planner"}, app, concurrency=concurrency)
+    return services.serve(options, {"planner"}, app, triggers=triggers or (), concurrency=concurrency)
 
 
 @cli.command()
 def executor(
     app: ToolOptions,
+    triggers: o.TriggerFiles = None,
     grant: o.GrantFile = None,
     concurrency: o.Concurrency = None,
     register: Annotated[
@@ -75,7 +79,15 @@ def executor(
     """Serve an app's tools, or those of MCP servers."""
     from planbus.cli.serve import services
 
-    return services.serve(options, {"executor"}, app, grant=grant, register=register, concurrency=concurrency)
+    return services.serve(
+        options,
+        {"executor"},
+        app,
+        triggers=triggers or (),
+        grant=grant,
+        register=register,
+        concurrency=concurrency,
+    )
 
 
 @cli.command()

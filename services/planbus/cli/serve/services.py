@@ -16,6 +16,7 @@ from planbus.common.threads import run_loop
 from planbus.console import settings
 from planbus.hosting.health import Health, serve_health
 from planbus.hosting.roles import Roles
+from planbus.hosting.triggers import add_trigger_file
 from planbus.insight import display
 from planbus.policy.files import load_grant, load_policy
 from planbus_schemas.errors import BadInput
@@ -29,6 +30,7 @@ def serve(
     wanted: set[str],
     app_options: AppOptions,
     *,
+    triggers: Sequence[str] = (),
     policy: str | None = None,
     grant: str | None = None,
     concurrency: int | None = None,
@@ -44,15 +46,15 @@ def serve(
         raise BadInput("`planbus executor` has nothing to serve. Add --app FILE, or --mcp FILE.")
     if grant is not None and not app_options.has_tools:
         raise BadInput("--grant is for an executor, and this hosts none. Add --app FILE or --mcp FILE.")
-    if not app_options.hosts and (concurrency is not None or app_options.to is not None):
-        flag = "--to" if concurrency is None else "--concurrency"
+    if not app_options.hosts and (triggers or concurrency is not None or app_options.to is not None):
+        flag = "--triggers" if triggers else "--to" if concurrency is None else "--concurrency"
         raise BadInput(f"{flag} is for an app, and this is only a router. Add --app, --mcp or --model.")
     console = _console_settings(wanted, listen, allowed_hosts)
     address = os.environ.get("PLANBUS_HEALTH") or None if options.health is None else options.health
     state = Health()
     # Before the app is loaded, which may take long.
     with nullcontext() if address is None else serve_health(state, address):
-        roles = _roles(wanted, app_options, policy, grant, concurrency)
+        roles = _roles(wanted, app_options, triggers, policy, grant, concurrency)
         roles.registers_only = register
         if address:
             # The readiness endpoint reports the outage, and exiting would only cause a restart.
@@ -73,7 +75,12 @@ def _console_settings(wanted: set[str], listen: str | None, hosts: Sequence[str]
 
 
 def _roles(
-    wanted: set[str], app_options: AppOptions, policy: str | None, grant: str | None, concurrency: int | None
+    wanted: set[str],
+    app_options: AppOptions,
+    triggers: Sequence[str],
+    policy: str | None,
+    grant: str | None,
+    concurrency: int | None,
 ) -> Roles:
     command = "planbus router" if wanted == {"router"} else "planbus up"
     roles = Roles(
@@ -90,7 +97,10 @@ def _roles(
         concurrency=concurrency,
         connect_timeout=_CONNECT_SECONDS,
     )
-    if roles.app and wanted == {"planner"} and not roles.app.planner_pools():
+    for file in dict.fromkeys(triggers):
+        assert roles.app
+        add_trigger_file(roles.app, file)
+    if roles.app and wanted == {"planner"} and not (roles.app.planner_pools() or roles.app.triggers):
         lack = f"{app_options.app_file} has no planner and no check"
         fix = "Add a function under @app.planner, or add --model NAME."
         if not (roles.app.tools or roles.app.servers):
@@ -153,4 +163,6 @@ def _describe(roles: Roles, tools: int) -> str:
             parts.append(display.counted(len(app.checks), "check"))
         if roles.executor:
             parts.append(f'executor of {display.counted(tools, "tool")} of "{app.name}"')
+        if app.triggers:
+            parts.append(display.counted(len(app.triggers), "trigger"))
     return ", ".join(parts)

@@ -1,0 +1,1 @@
+"""`planbus triggers`: lists and steers run triggers."""

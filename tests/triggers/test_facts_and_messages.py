@@ -1,0 +1,134 @@
+"""What facts and messages fire, in virtual time."""
+
+import pytest
+
+from planbus import Answer, App, Plan, State, Step, SyncContext
+from planbus.testing import simulate_triggers
+from planbus.triggers.chains import MAX_CHAIN
+from planbus_schemas.errors import BadInput
+
+
+@pytest.fixture
+def app():
+    app = App("shop")
+
+    @app.planner
+    def repeat(state: State):
+        return Answer([state.goal, state.input])
+
+    @app.tool(effect="read")
+    def echo(value: object) -> object:
+        return value
+
+    @app.tool(effect="write")
+    def bump(key: str, value: int, ctx: SyncContext) -> None:
+        ctx.world.put(key, value + 1)
+
+    return app
+
+
+def causes(clock, field):
+    return [run.input["trigger"][field] for run in clock.runs]
+
+
+def test_each_later_write_that_fits_fires_once(app):
+    when = {"type": "integer", "maximum": 5}
+    app.trigger("restock", fact="stock/*", when=when, goal="Restock", input={"shop": 7})
+    clock = simulate_triggers(app, facts={"stock/old": 1})
+    for key, value in (
+        ("stock/tea", 9),
+        ("stock/tea", 4),
+        ("stock/a/b", 0),
+        ("price/tea", 1),
+        ("stock/tea", 4),
+    ):
+        clock.world.put(key, value)
+    clock.world.delete("stock/tea")
+    assert causes(clock.advance(0), "key") == ["stock/tea", "stock/a/b", "stock/tea"]
+    cause = {"name": "restock", "key": "stock/tea", "value": 4, "version": 2, "revision": 3}
+    assert clock.runs[0].answer == ["Restock", {"shop": 7, "trigger": cause}]
+
+
+def test_a_run_has_the_triggers_principal_and_limits(app):
+    @app.tool(effect="read")
+    def whoami(ctx: SyncContext) -> dict:
+        return dict(ctx.principal)
+
+    plan = Plan([Step("a", "whoami"), Step("b", "whoami", after=["a"])], answer="${b}")
+    app.trigger("free", subject="go", plan=plan, principal={"tenant": "acme"})
+    app.trigger("tight", subject="go", plan=plan, limits={"calls": 1})
+    free, tight = simulate_triggers(app).publish("go").runs
+    assert (free.answer, tight.error.code) == ({"tenant": "acme"}, "budget_exceeded")
+
+
+@pytest.mark.parametrize(
+    ("body", "data"),
+    [
+        ({"id": 7}, {"id": 7}),
+        (b'\xef\xbb\xbf{"id": 7}', {"id": 7}),
+        (b"", ""),
+        ("größer", "größer"),
+        *((text, text) for text in ('{"id": ', "NaN", '"\\ud800"', '{"a": 1, "a": 2}', "[" * 99 + "]" * 99)),
+        ("${input.secret} $${x}", "${input.secret} $${x}"),
+    ],
+)
+def test_a_message_is_json_or_else_text_and_never_a_reference(app, body, data):
+    plan = Plan([Step("say", "echo", {"value": "${input.trigger.data}"})], answer="${say}")
+    app.trigger("intake", subject="docs.*", plan=plan, input={"secret": "s3"})
+    [run] = simulate_triggers(app).publish("mail.new", 1).publish("docs.new", body).runs
+    assert (run.answer, run.input["trigger"]["subject"]) == (data, "docs.new")
+
+
+def test_an_unusable_message_is_recorded_and_blocks_nothing(app):
+    app.trigger("intake", subject="docs.new", when={"type": "object", "required": ["id"]}, goal="File it")
+    clock = simulate_triggers(app)
+    for body in b"\xff\xfe", b"x" * (2**20 + 1), '{"id": ', {"other": 1}, {"id": 7}:
+        clock.publish("docs.new", body)
+    assert causes(clock, "data") == [{"id": 7}]
+    assert [each.removeprefix('A message on "docs.new" ') for each in clock.skips] == [
+        "is not UTF-8.",
+        "has 1,048,577 bytes, and the most is 1,048,576.",
+        "is not JSON, and as text does not fit `when`.",
+    ]
+
+
+@pytest.mark.parametrize(("discard", "fired"), [(False, [1, 2, 3]), (True, [3])])
+def test_messages_wait_through_a_pause_unless_discarded(app, discard, fired):
+    app.trigger("intake", subject="docs.new", goal="File it")
+    clock = simulate_triggers(app).pause("intake").publish("docs.new", 1).publish("docs.new", 2)
+    assert clock.runs == []
+    assert causes(clock.resume("shop:intake", discard=discard).publish("docs.new", 3), "data") == fired
+    assert len(clock.skips) == discard
+
+
+@pytest.mark.parametrize("through_a_child", [False, True])
+def test_a_chain_of_runs_that_trigger_each_other_stops_and_says_where(app, through_a_child):
+    other = App("other")
+    bump = Step("bump", "shop:bump", {"key": "${input.key}", "value": "${input.value}"})
+    other.planner(lambda state: Plan([bump], answer="done"))
+    for name, target in ("ping", "pong"), ("pong", "ping"):
+        args = {"key": target, "value": "${input.trigger.value}"}
+        step = (
+            Step("go", app="other", goal="Bump", args=args) if through_a_child else Step("go", "bump", args)
+        )
+        app.trigger(name, fact=name, plan=Plan([step], answer="done"))
+    clock = simulate_triggers(app, apps=[other])
+    clock.world.put("ping", 0)
+    assert causes(clock.advance(0), "value") == list(range(MAX_CHAIN))
+    [skip] = clock.skips
+    assert clock.runs[-1].id in skip and f"ends a chain of {MAX_CHAIN} triggered runs" in skip
+
+    clock.world.put("ping", 100)
+    assert len(clock.advance(0).runs) == 2 * MAX_CHAIN
+
+
+def test_a_simulation_takes_a_file_and_leaves_the_app_as_it_was(app, tmp_path):
+    (file := tmp_path / "triggers.yaml").write_text("triggers:\n  daily: {cron: '@daily', goal: Sum up}\n")
+    with simulate_triggers(app, triggers=file) as clock:
+        assert len(clock.advance(3 * 86_400).runs) == 3
+    with pytest.raises(BadInput, match="is closed"):
+        clock.advance(1)
+    with pytest.raises(BadInput, match="has no trigger"):
+        simulate_triggers(app)
+    with pytest.raises(BadInput, match="a time with its zone"):
+        simulate_triggers(app, triggers=file, start="2030-01-01")
