@@ -202,6 +202,9 @@ class Registry(Component):
     def may_declare_triggers(self, app: str) -> bool:
         return self.may_register(TRIGGERS_KEY + app)
 
+    async def require_trigger_rights(self, app: str) -> None:
+        await self._connection.require(self._subjects.of("registry", TRIGGERS_KEY + app))
+
     async def change_triggers(self, app: str, changes: Mapping[str, RunTrigger | None]) -> None:
         """Declare these by name, or with None withdraw them. The app's other triggers stay."""
         for _ in range(_MAX_TRIES):

@@ -48,6 +48,7 @@ class TriggerRegistrar:
     async def running(self) -> AsyncIterator[None]:
         """Entered once every fact and message from then on will fire."""
         bus, tasks = self._bus, Tasks()
+        await bus.registry.require_trigger_rights(self._app)
         async with AsyncExitStack() as stack:
             for trigger in self._own.values():
                 stack.push_async_callback((await bus.answer_roll_call(_ROLE, _identity(trigger))).close)

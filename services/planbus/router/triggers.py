@@ -123,8 +123,9 @@ class _Follower:
         self._sources = sources
         self._is_preferred = is_preferred
         self._version = 0
-        # Nothing lies between the stored position and this one, as far as this version of the state goes.
+        # Nothing fires between the stored position and this one. `_scanned_in` says what it is a position of.
         self._scanned = 0
+        self._scanned_in: object = None
         self._changed_at = self._waiting_since = math.inf
         self._is_active = False
 
@@ -134,8 +135,7 @@ class _Follower:
         if state is None or not states.is_set_up(trigger, state):
             return False
         if version != self._version:
-            self._version, self._scanned, self._changed_at = version, state.position, time.monotonic()
-            self._waiting_since = math.inf
+            self._note_change(trigger, version, state)
         if not (await self._has_work(trigger, state) and self._may_work()):
             self._is_active = False
             return False
@@ -147,6 +147,17 @@ class _Follower:
                 trigger, state
             )
         return self._is_active
+
+    def _note_change(self, trigger: RunTrigger, version: int, state: TriggerState) -> None:
+        scanned_in = state.nonce, trigger.source.kind, state.stream
+        self._scanned = max(state.position, self._scanned if scanned_in == self._scanned_in else 0)
+        self._version, self._scanned_in = version, scanned_in
+        self._changed_at, self._waiting_since = time.monotonic(), math.inf
+
+    async def _is_declared(self, trigger: RunTrigger) -> bool:
+        """What comes after a service has said that it is ready must meet that service's declaration."""
+        await self._bus.registry.refresh()
+        return self._bus.registry.triggers.get(trigger.app, {}).get(trigger.name) is trigger
 
     async def _store(self, trigger: RunTrigger, state: TriggerState) -> bool:
         return bool(await self._bus.triggers.swap(trigger.key, state, self._version))
@@ -167,6 +178,8 @@ class _Follower:
         return self._is_active or self._is_preferred() or now > self._waiting_since + _STANDBY_SECONDS
 
     async def _decide_times(self, trigger: RunTrigger, state: TriggerState) -> bool:
+        if not await self._is_declared(trigger):
+            return True
         at_work = bool(state.last and trigger.overlap == "skip" and await self._is_at_work(state.last.run_id))
         after = states.after_times(trigger, state, time.time(), at_work=at_work)
         await self._wait_for_room([envelope_of(trigger, after, firing) for firing in after.pending])
@@ -188,6 +201,8 @@ class _Follower:
 
     async def _read(self, trigger: RunTrigger, state: TriggerState) -> bool:
         batch = await self._sources.read(trigger, state, self._scanned)
+        if not await self._is_declared(trigger):
+            return True
         if not batch.outcomes:
             self._scanned = batch.position
             if not self._is_save_due(state):
