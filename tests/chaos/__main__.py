@@ -64,6 +64,7 @@ async def main(options, folder):
         "calls dispatched": trial.events["dispatched"],
         "effects in the ledger": len(evidence.noted("effect")),
         "versions in the world": sum(map(len, evidence.world.values())),
+        "triggered runs": evidence.fired.total(),
         "retries": trial.events["retrying"],
         "unknown outcomes": trial.events["outcome_unknown"],
         "late results": trial.events["late_result"],

@@ -8,6 +8,7 @@ from typing import Any
 
 from chaos.ledger import Ledger
 from chaos.orders import answer_of, steps_of
+from chaos.triggered import PLAN, SOURCES
 from planbus import App, Context, Continue, GiveUp, Plan, Retry, Step
 from planbus.executor.admission import Admission
 
@@ -15,6 +16,8 @@ app = App("chaos")
 ledger = Ledger(os.environ["CHAOS_LEDGER"])
 # Every other release renames the steps, and has one more argument to `charge`.
 SUFFIX = "_v2" * (int(os.environ["CHAOS_RELEASE"]) % 2)
+for trigger, source in SOURCES.items():
+    app.trigger(trigger, plan=PLAN, **source)
 
 
 def _introduce(gate, bus, holder, *more, init=Admission.__init__, **named):

@@ -5,6 +5,7 @@ import contextlib
 from collections import Counter
 
 from chaos.orders import submission_of
+from chaos.triggered import NOTICES
 from planbus_schemas.errors import BadInput, Unreachable
 
 _TALLIES = 4
@@ -16,6 +17,8 @@ class People:
         #: By name, the orders whose submission was acknowledged, and those of them that have not ended.
         self.accepted, self.open = {}, set()
         self.counts = Counter()
+        #: By the sequence that the server gave it, the order that each notice is of.
+        self.notices = {}
         #: The mails that are to be approved, and by order what its approval waits for.
         self.wanted, self.parked = set(), {}
         #: Set by whoever runs the trial. Each order is a task of the group.
@@ -41,6 +44,7 @@ class People:
         self.accepted[name] = order
         self.open.add(name)
         await self._tally(name, f"tally/{order['usd'] % _TALLIES}")
+        self.notices[await self.insist(lambda: self.client._bus.js.store(NOTICES, name.encode()))] = name
         await run.result()
         self.open.remove(name)
 

@@ -44,6 +44,8 @@ def true_record():
             *call("wide/0", "mail", "approved", "start", "effect"),
         ],
         world={key: [{"n": 1, "by": "o"}] for key in keys},
+        causes=["a fact"],
+        fired={"a fact": 1},
     )
 
 
@@ -94,6 +96,10 @@ DOCTORED = {
         lambda e: e.runs["hostile"].update(error="internal: it kept crashing"),
         lambda e: e.runs["hostile"].update(error="invalid_plan: there is no such tool"),
         lambda e: e.runs["hostile"].update(status="succeeded", error=None),
+    ],
+    "firings of a trigger with no run, or with two": [
+        lambda e: e.fired.clear(),
+        lambda e: e.fired.update({"a fact": 2}),
     ],
     "work that a fault held up": [lambda e: e.ledger.append({"event": "stuck", "name": "o", "what": "end"})],
 }

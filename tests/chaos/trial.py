@@ -5,6 +5,7 @@ import random
 import time
 from collections import Counter, defaultdict
 
+from chaos import triggered
 from chaos.faults import EVERYTHING, OF_NODES, OF_SERVICES, inflict, schedule
 from chaos.orders import OPEN, make_order
 from chaos.people import People
@@ -30,6 +31,7 @@ class Trial:
         #: The faults that landed while runs were open, and those of them that came just after a tool's work.
         self.landed, self.amid_calls = Counter(), Counter()
         self.events = Counter()
+        self._began_at = time.time()
 
     async def run(self):
         await self.client.world.put(OPEN, True)
@@ -99,7 +101,9 @@ class Trial:
             for fact in page.facts:
                 world[fact.key].append(fact.value)
         world.pop(OPEN)
-        return Evidence(self.people.accepted, runs, self.stage.ledger.catch_up(), dict(world))
+        causes = triggered.causes(world, self.people.notices, self._began_at, time.time())
+        fired = await triggered.fired(self.client, causes, _HUNG_SECONDS)
+        return Evidence(self.people.accepted, runs, self.stage.ledger.catch_up(), dict(world), causes, fired)
 
     async def _replay(self, run_id):
         history = History(self.client._bus.log, run_id)

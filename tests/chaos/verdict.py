@@ -15,6 +15,9 @@ class Evidence:
     ledger: list
     #: By key, the values of all its versions, oldest first.
     world: dict
+    #: What a trigger had to fire on, and by cause how many triggered runs succeeded.
+    causes: list
+    fired: dict
 
     def noted(self, *events):
         return [entry for entry in self.ledger if entry["event"] in events]
@@ -115,6 +118,12 @@ def hostile_unexplained(evidence):
                 yield f"{name} {run['status']}: {code}: {message:.300}"
 
 
+def misfired(evidence):
+    for cause in evidence.causes:
+        if (runs := evidence.fired.get(cause, 0)) != 1:
+            yield f"{cause} has {runs} runs"
+
+
 def stuck(evidence):
     for entry in evidence.noted("stuck"):
         yield f"{entry['name']} did not {entry['what']} in time"
@@ -130,6 +139,7 @@ CHECKS = {
     "successes that the ledger does not bear out": unfounded,
     "failures that no order called for": needless_failures,
     "hostile runs that did not fail with their cause": hostile_unexplained,
+    "firings of a trigger with no run, or with two": misfired,
     "work that a fault held up": stuck,
 }
 

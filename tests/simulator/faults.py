@@ -6,7 +6,7 @@ STORM_SECONDS = 25
 _MOST = 16
 _AREAS = {"log": "append", "call": "dispatch", "timer": "timer", "world": "world"}
 _KINDS = {"result": "result", "intent": "intent", "router": "tell", "once": "once", "watch": "watch"}
-_KINDS |= {"thread": "entry", "message": "message"}
+_KINDS |= {"thread": "entry", "message": "message", "trigger": "position"}
 
 
 def moment_of(role, subject, data):
@@ -18,6 +18,8 @@ def moment_of(role, subject, data):
     if words[0] != "planbus":
         # A holder's word that it still has a call.
         return "vouch" if role == "executor" and data == b"1" else None
+    if words[2:4] == ["inbox", "submit"] and "@" in words[-1]:
+        return "minute" if ":minute@" in words[-1] else "firing"
     if words[2] == "inbox":
         return "tick" if b'"kind":"tick"' in data else _KINDS.get(words[3], "submit")
     if words[2] == "claim":

@@ -12,6 +12,7 @@ from planbus.runs.private import host_id
 from simulator.loop import Process
 from simulator.scripts import BARRED, MAX_ATTEMPTS, MAX_REPLANS
 from simulator.tools import COMMAND, DENIED_USD, GRANTED_USD, grant_of, shop
+from simulator.triggers import with_triggers
 
 URL = "nats://model.invalid"
 NAMESPACE = "sim"
@@ -38,6 +39,7 @@ class Fleet:
         self.skew = chance.choice((0, 0.02, MAX_SKEW))
         routers = [f"router-{letter}" for letter in "abc"[: chance.choice((2, 2, 3))]]
         planners = [f"planner-{letter}" for letter in "ab"[: chance.choice((1, 2))]]
+        self._has_triggers = theme.triggers
         self.processes = {}
         self.ready = set()
         self._leave = {}
@@ -52,7 +54,8 @@ class Fleet:
             policy = None if self._policy_is_stored else load_policy(self.policy)
             return hosting.Roles(router="service", policy=policy, service=True)
         if role == "planner":
-            return hosting.Roles(app=definition_of(shop(False)), planner=True, service=True)
+            app = with_triggers(shop(False)) if self._has_triggers else shop(False)
+            return hosting.Roles(app=definition_of(app), planner=True, service=True)
         app, grant = shop(name == "executor-a"), load_grant(grant_of(name))
         if name == COMMAND:
             # `run --app` at first, and `wait --app` after each death.

@@ -33,7 +33,9 @@ class Person:
         self.private = {}
         self._guarded = set()
 
-    def begin(self, chats):
+    def begin(self, chats, triggers):
+        for errand in triggers.errands(self.client, insist):
+            self._errand(errand)
         for thread in chats.sent:
             self._errand(chats.talk(self.client, thread, insist, APP))
         self._spawn(self._attend())

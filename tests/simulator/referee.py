@@ -26,7 +26,7 @@ class Referee:
         self.books = {}
         self.on_look = lambda key: None
         self.troubled = lambda: True
-        self.private_run = self.chats = None
+        self.private_run = self.chats = self.triggers = None
         self.moved_at = 0.0
         self._claimed_at = {}
         self._never_to_start = set()
@@ -44,6 +44,7 @@ class Referee:
         return next((book for book in self.books.values() if start.call in book.calls), None)
 
     def on_stored(self, message):
+        self.triggers.on_stored(message)
         words = message.subject.split(".")
         if words[2] == "log":
             self._on_record(_decode_record(message.data), message)
@@ -72,6 +73,7 @@ class Referee:
         for event in record.events:
             self._on_event(book, event)
             self.chats.on_event(book, event)
+            self.triggers.on_event(book, event)
             self._spending.on_event(book, event)
             book.add(event, self.kernel.now)
             if not isinstance(event, e.TimerSet | e.ChildrenSought):

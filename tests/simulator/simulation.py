@@ -24,6 +24,7 @@ from simulator.referee import Referee
 from simulator.scripts import APP, script_of
 from simulator.themes import theme_of
 from simulator.tools import PAIR, TALLIES
+from simulator.triggers import Triggers
 
 #: With no fault and no progress for this long, a run hangs. The watchdog's half minute is no excuse.
 PATIENCE_SECONDS = 22
@@ -50,6 +51,7 @@ class Simulation(logging.Handler):
         self.ledger = Ledger(self.note)
         self.referee = Referee(self.kernel, self.ledger, self.fail)
         self.referee.chats = Chats(seed, self.theme, self.referee)
+        self.referee.triggers = Triggers(seed, self.theme, self.referee)
         scripts = [script_of(f"{seed}-r{number}") for number in range(self.theme.runs)]
         own = [script.name for script in scripts if script.app == APP and self.theme.private]
         self.private_run = self.referee.private_run = next(iter(own), None)
@@ -123,8 +125,9 @@ class Simulation(logging.Handler):
                 person.private[command.run_id] = msgspec.structs.replace(command.hosted, id=command.host_id)
             self.referee.on_look = person.notice_look
             self.referee.troubled = lambda: set(self.faults.dealt) - {"mute"}
+            await self.referee.triggers.lead_in()
             self.faults.begin()
-            person.begin(self.referee.chats)
+            person.begin(self.referee.chats, self.referee.triggers)
             await self._rest()
             if self._unfinished() or person.parked:
                 self.faults.calm()
@@ -174,6 +177,7 @@ class Simulation(logging.Handler):
 
     def _unfinished(self):
         names = [script.name for script in self.person.scripts if script.name not in self.ledger.outcomes]
+        names += [f"the run of {name} for {what}" for name, what in self.referee.triggers.owed]
         return sorted({*names, *(name for name, book in self.referee.books.items() if not book.end)})
 
     def _stuck(self):

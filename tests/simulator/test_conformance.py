@@ -112,6 +112,17 @@ class Probe:
             await asyncio.sleep(0.02)
 
 
+async def captures(p):
+    await p.open()
+    config = {"name": "trigger", "subjects": [f"{ROOT}.trigger.>", "docs.*"], "first_seq": 10**15}
+    await p.api(
+        "STREAM.CREATE.trigger", config | {"subject_transform": {"src": ">", "dest": f"{ROOT}.trigger.on.>"}}
+    )
+    p.seen.append((await p.api("STREAM.INFO.trigger", {}))["state"]["last_seq"])
+    p.seen.append(json.loads((await (await p.ask("docs.new", b"1")).get()).data))
+    await p.read("trigger", next_by_subj=f"{ROOT}.trigger.on.docs.new", seq=1)
+
+
 async def deleted_consumers(p):
     await p.open("call")
     await p.consume("call", "call.a")
@@ -285,7 +296,7 @@ async def for_real(script, url, restart=None, replicas=1):
 
 
 @pytest.mark.parametrize(
-    "script", [appends, deleted_consumers, batches, leases, partitions, schedules, restarts]
+    "script", [appends, captures, deleted_consumers, batches, leases, partitions, schedules, restarts]
 )
 async def test_the_model_behaves_as_one_server_does(script, tmp_path):
     server = Server(tmp_path)

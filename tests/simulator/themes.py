@@ -40,6 +40,8 @@ class Theme:
     policy: dict = field(default_factory=dict)
     runs: int = 5
     threads: int = 0
+    #: Whether the planners declare triggers, and the person fires them.
+    triggers: bool = False
     #: For each tool of an executor. With one, calls queue.
     slots: tuple = (1, 2, 8)
     #: How long tools take.
@@ -219,6 +221,14 @@ THEMES = (
         runs=0,
         threads=4,
         slots=(1,),
+    ),
+    Theme(
+        "triggers fire",
+        odds={"firing": 0.12, "minute": 0.5, "position": 0.12, "append": 0.01, "world": 0.03, "read": 0.001},
+        faults=(*KILLS, *KILLS, *ANY),
+        faults_at={"minute": ("kill before", "kill before", *ANY)},
+        runs=0,
+        triggers=True,
     ),
 )
 

@@ -14,7 +14,7 @@ from support.triggered import PAY, answers, hourly_just_past, publish, rewind, s
 
 @pytest.fixture
 def move(tmp_path, monkeypatch):
-    """Backs a client's namespace up, and restores it on another server, which is the one in use from then on."""
+    """Restores a backup of a client's namespace on another server, which is in use from then on."""
     (folder := tmp_path / "new").mkdir()
     server = Server(folder)
 

@@ -53,7 +53,11 @@ def _info(server, stream, body):
     }
     if wanted := body.get("subjects_filter"):
         state["subjects"] = {s: len(seqs) for s, seqs in stream.by_subject.items() if matcher(wanted)(s)}
-    return {"config": {"num_replicas": 1, **stream.config}, "created": "at the start", "state": state}
+    return {
+        "config": {"num_replicas": 1, "max_bytes": -1, **stream.config},
+        "created": "at the start",
+        "state": state,
+    }
 
 
 def _purge(server, stream, body):

@@ -65,6 +65,10 @@ class Server:
             self.send(reply, b"", _NO_RESPONDERS)
 
     def home_of(self, subject):
+        if not subject.startswith("planbus."):
+            # Only the stream for triggers has a second subject, which is a user's.
+            wide = (each for each in self.streams.values() if each.config["subjects"][1:])
+            return next((each for each in wide if each.takes(subject)), None)
         area = subject.count(".") > 2 and tuple(subject.split(".", 3)[:3])
         if area not in self._homes:
             prefix = ".".join(area or ()) + "."

@@ -62,7 +62,7 @@ class Stream:
         self.config, self.name, self.window = config, config["name"], window
         self.messages = {}
         self.by_subject = {}
-        self.last_seq = 0
+        self.last_seq = config.get("first_seq", 1) - 1
         self.ids = {}
         self.consumers = {}
         self.batches = {}

@@ -3,6 +3,6 @@
 Most are rules of order. The others show that the checks of the remaining invariants can fail.
 """
 
-from simulator.mutants import bus, core, executor, router, threads
+from simulator.mutants import bus, core, executor, router, threads, triggers
 
-MUTANTS = router.MUTANTS | core.MUTANTS | executor.MUTANTS | bus.MUTANTS | threads.MUTANTS
+MUTANTS = router.MUTANTS | core.MUTANTS | executor.MUTANTS | bus.MUTANTS | threads.MUTANTS | triggers.MUTANTS
