@@ -42,10 +42,11 @@ def test_every_world_command_is_listed_with_exactly_its_flags():
     }
 
 
-def test_every_policy_command_is_listed_with_exactly_its_flags():
-    listed = documented("docs/commands.md", "## Policy commands")
+@pytest.mark.parametrize(("group", "heading"), [("policy", "Policy"), ("triggers", "Trigger")])
+def test_every_command_of_a_group_is_listed_with_exactly_its_flags(group, heading):
+    listed = documented("docs/commands.md", f"## {heading} commands")
     assert {name: flags | SERVER | {"--json"} for name, flags in listed.items()} == {
-        name: flags_of(command) for name, command in COMMANDS["policy"].commands.items()
+        name: flags_of(command) for name, command in COMMANDS[group].commands.items()
     }
 
 
@@ -74,6 +75,6 @@ def test_a_page_uses_only_commands_and_flags_that_exist(page):
         name, *rest = use.split()
         assert name in COMMANDS, use
         command = COMMANDS[name]
-        if name in ("world", "policy") and rest and rest[0].isalpha():
+        if name in ("world", "policy", "triggers") and rest and rest[0].isalpha():
             command = command.commands[rest[0]]
         assert flags_in(use) <= flags_of(command) | {"--help"}, use

@@ -61,6 +61,12 @@ CONSTANTS = {
     "A message to a thread": "planbus_schemas.messages:MAX_POST_LENGTH",
     "Calls of each earlier run that a thread gives a planner": "planbus.runs.conversation:MAX_PAST_CALLS",
     "The text that one call or model streams": "planbus_schemas.messages:MAX_STREAMED_LENGTH",
+    "A trigger's subject": "planbus_bus.subjects:MAX_SUBJECT_LENGTH",
+    "All the triggers of one app, with their plans": "planbus_bus.stores.registry:_MAX_SPEC_BYTES",
+    "Runs in a chain of [triggers](triggers.md#facts-and-messages)": "planbus.triggers.chains:MAX_CHAIN",
+    "A message for a trigger": "planbus.triggers.firings:MAX_MESSAGE_BYTES",
+    "Messages that wait for a namespace's triggers": "planbus_bus.stores.captures:MAX_WAITING",
+    "Missed times that `catch_up: all` fires": "planbus.triggers.states:MAX_CAUGHT_UP",
     "A client's wait for a server": "planbus.client.client:_RETRY_SECONDS",
 }
 # These have no constant, so they are tried at the bound and just past it.
@@ -68,6 +74,7 @@ TRIALS = {
     "A namespace": lambda most: checked("namespace", "a" * most),
     "An app's name": lambda most: checked("app name", "a" * most),
     "A tool's name": lambda most: checked("tool name", "a" * most),
+    "A trigger's name": lambda most: checked("trigger name", "a" * most),
     "A run's id": lambda most: checked("run id", "a" * most),
     "A thread's id": lambda most: checked("thread id", "a" * most),
     "A message's id": lambda most: checked("message id", "a" * most),

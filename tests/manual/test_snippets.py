@@ -18,9 +18,11 @@ from cli.harness import planbus
 from deployer.topology import _Services
 from manual.pages import FENCE, PAGES, every_snippet, snippets, text_of
 from planbus.admin.accounts import Description
+from planbus.app.definition import AppDefinition
 from planbus.common.config import parse_strict
 from planbus.common.documents import parse_document
 from planbus.evals import load_cases
+from planbus.hosting.triggers import add_trigger_file
 from planbus.models.guidance import guidance_of
 from planbus.plans.context import ValidationContext
 from planbus.plans.parse import parse_plan
@@ -74,6 +76,7 @@ LOADERS = {
     "tools": load_grant,
     "users": lambda data: parse_strict(Description, data, "users"),
     "services": lambda data: parse_strict(_Services, data, "services"),
+    "triggers": lambda _: add_trigger_file(AppDefinition("default"), "snippet.yaml"),
     "cases": lambda _: load_cases("snippet.yaml"),
     "instructions": lambda data: guidance_of(**data),
     **dict.fromkeys(Policy.model_fields, load_policy),

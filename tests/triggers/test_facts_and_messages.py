@@ -1,11 +1,17 @@
 """What facts and messages fire, in virtual time."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from manual.pages import snippets
 from planbus import Answer, App, Plan, State, Step, SyncContext
 from planbus.testing import simulate_triggers
+from planbus.testing.harness import over_the_wire
 from planbus.triggers.chains import MAX_CHAIN
+from planbus.triggers.firings import envelope_of, on_message
 from planbus_schemas.errors import BadInput
+from planbus_schemas.triggers import RunTrigger, Skipped, Source, TriggerState
 
 
 @pytest.fixture
@@ -79,6 +85,21 @@ def test_a_message_is_json_or_else_text_and_never_a_reference(app, body, data):
     assert (run.answer, run.input["trigger"]["subject"]) == (data, "docs.new")
 
 
+PIECES = [
+    *b'[ ] { } , : " \\ 1 - e . null \\u0000 \\udc00 1e999 \xc3 \xa9 \x00'.split(),
+    b"9" * 30,
+    b"9" * 5000,
+]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=6).map(b"".join))
+def test_any_body_is_skipped_or_makes_a_submission_that_a_router_can_read(body):
+    trigger = RunTrigger(app="shop", name="a", source=Source(subject="a"), goal="Go")
+    if not isinstance(outcome := on_message(trigger, "", 1, "a", body, 0), Skipped):
+        envelope = envelope_of(trigger, TriggerState(nonce=""), outcome)
+        assert over_the_wire(envelope) == envelope
+
+
 def test_an_unusable_message_is_recorded_and_blocks_nothing(app):
     app.trigger("intake", subject="docs.new", when={"type": "object", "required": ["id"]}, goal="File it")
     clock = simulate_triggers(app)
@@ -120,6 +141,14 @@ def test_a_chain_of_runs_that_trigger_each_other_stops_and_says_where(app, throu
 
     clock.world.put("ping", 100)
     assert len(clock.advance(0).runs) == 2 * MAX_CHAIN
+
+
+def test_the_example_of_the_manual_fires():
+    exec("\n".join(snippets("docs/triggers.md", "python")), page := {"__name__": "page"})
+    clock = simulate_triggers(page["app"]).publish("docs.new", "a.txt")
+    clock.world.put("stock/tea", 4)
+    intake, restock, digest = (run.answer for run in clock.advance(86_400).runs)
+    assert "a.txt" in intake and restock == "ordered more for stock/tea" and "T08:00:00+01:00" in digest
 
 
 def test_a_simulation_takes_a_file_and_leaves_the_app_as_it_was(app, tmp_path):

@@ -2,6 +2,8 @@
 
 import json
 import re
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +13,7 @@ from planbus.hosting.triggers import add_trigger_file
 from planbus_bus.access.rights import includes, overlaps
 from planbus_schemas.errors import BadInput
 
+NOTES_SERVER = str(Path(__file__).parents[1] / "cli" / "notes_server.py")
 DAILY, GOAL = {"cron": "@daily"}, {"goal": "Go"}
 
 
@@ -98,6 +101,23 @@ async def test_a_plan_meets_the_tools_before_anything_is_registered(client, step
             pass
     await client._bus.registry.refresh()
     assert (client._bus.registry.pools, client._bus.registry.triggers) == ({}, {})
+
+
+async def test_a_plan_meets_the_tools_of_an_mcp_server_once_that_has_started(nats):
+    app = App()
+    app.mcp({"mcpServers": {"notes": {"command": sys.executable, "args": [NOTES_SERVER]}}})
+    app.trigger("elsewhere", **DAILY, **plan(tool="fs.read"))
+    app.trigger("digest", **DAILY, **plan(tool="notes.nothing"))
+    with pytest.raises(BadInput, match=r'^Trigger "digest".*there is no tool "notes.nothing"'):
+        async with app.serve():
+            pass
+
+
+async def test_a_goal_with_no_planner_is_warned_of(nats, caplog):
+    app = App()
+    app.trigger("digest", **DAILY, **GOAL)
+    async with app.serve():
+        assert 'Trigger "digest" has a goal, and "default" has no planner yet' in caplog.text
 
 
 def test_a_plan_file_is_found_beside_the_file_of_triggers(tmp_path):

@@ -1,7 +1,9 @@
 """Triggers on a real server."""
 
 import asyncio
+import os
 from datetime import UTC, datetime
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -97,6 +99,23 @@ async def test_unusable_messages_are_set_aside_and_block_nothing(limited):  # no
         aside = await client._bus.dead_letters.newest(10)
     assert [(each.subject, each.size) for each in aside] == [("docs.new", 3 << 20), ("docs.new", 1)]
     assert aside[1].reason == f'Trigger "shop:intake" did not fire. {state.skips[0].reason}'
+
+
+async def test_no_header_and_no_byte_of_a_subject_misleads_a_trigger(client, docs):
+    """A stream that republishes adds headers that have the names of those in the server's own replies."""
+    headers = {"Nats-Sequence": "5", "Nats-Subject": "other", "Status": "404"}
+    async with service(shop(intake={"subject": f"{docs}.>"})):
+        for number in range(3):
+            await client._bus.js.store(f"{docs}.new", b"%d" % number, headers)
+        address = urlsplit(os.environ["NATS_URL"])
+        reader, writer = await asyncio.open_connection(address.hostname, address.port)
+        writer.write(b'CONNECT {"verbose":false}\r\nPUB %s.\xff 1\r\n3\r\nPING\r\n' % docs.encode())
+        await reader.readuntil(b"PONG")
+        writer.close()
+        await publish(client, f"{docs}.new", 4)
+        async with router():
+            assert await answers(client, 5, "data") == [0, 1, 2, 3, 4]
+            assert (await answers(client, 5, "subject"))[:4] == [f"{docs}.new"] * 4
 
 
 async def test_a_large_fact_arrives_whole_and_a_runs_own_key_fires_nothing(client):

@@ -29,8 +29,8 @@ log = logging.getLogger("planbus")
 
 # A malformed message may be stored on a subject that cannot be published to again.
 _VALID_SUBJECT = re.compile(r"[!-~]{1,3000}")
-# A trigger's message has the user's subject in its own.
-_VALID_CAPTURE = re.compile(r"\S{1,3000}")
+# A trigger's message has the user's subject in its own, which need not be ASCII.
+_VALID_CAPTURE = re.compile(rf"{_VALID_SUBJECT.pattern}|\S{{1,750}}")
 _COPIED = ("log", "world", "claim", "registry", "blob")
 _REQUEUED = ("part", "timer")
 _WRITES_AT_ONCE, _BYTES_AT_ONCE = 256, 4 << 20

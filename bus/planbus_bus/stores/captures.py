@@ -104,7 +104,8 @@ class Captures(Component):
                 # Sequences name runs, so a stream that is made again must not repeat them.
                 await self.create(first_seq=int(time.time() * 1e6), **settings)
         except Refused as refusal:
-            if refusal.code != _NAME_IN_USE:
+            # Another process may have created it meanwhile.
+            if refusal.code != _NAME_IN_USE and await self.captured() == before:
                 raise BadInput(f"no stream can keep its messages. {refusal}") from None
         return True
 

@@ -81,7 +81,9 @@ class TriggerRegistrar:
             await (control.reconcile(bus) if bus.may_route else bus.registry.refresh())
             await bus.triggers.refresh()
             # Another service may have started since, and then its declarations are the ones to wait for.
-            stored = [each for name, each in bus.registry.triggers[self._app].items() if name in self._own]
+            stored = [
+                each for name, each in bus.registry.triggers.get(self._app, {}).items() if name in self._own
+            ]
             cells = [(each, bus.triggers.cached(each.key).state) for each in stored]
             if not (waiting := [cell for cell in cells if not states.is_set_up(*cell)]):
                 return bus.problems.clear(self)

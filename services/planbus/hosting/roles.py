@@ -189,7 +189,7 @@ async def run_roles(
         stack.push_async_callback(bus.flush)
         # The router starts last, once its pools are served, and stops last, to record their final results.
         router_stack = await enter(AsyncExitStack())
-        if roles.command or (roles.app and roles.policy):
+        if roles.command or (roles.app and (roles.policy or roles.app.triggers)):
             await _refuse_older_routers(bus)
         given = None if roles.command else roles.policy
         if given and not roles.app and await is_superseded(bus, given.as_data()):
@@ -236,6 +236,11 @@ def _app_policy(
 async def _declare_triggers(stack: AsyncExitStack, bus: Bus, app: AppDefinition, roles: Roles) -> None:
     """Under accounts that is left to the planner's user, since an executor may not start runs."""
     code = file_digest(roles.file)
+    is_unplanned = roles.planner and f"{app.name}:{PLANNER}" not in bus.registry.pools and not app.planner
+    if goals := [name for name, each in app.triggers.items() if is_unplanned and each.plan is None]:
+        log.warning(
+            'Trigger "%s" has a goal, and "%s" has no planner yet. Add one, or a plan.', goals[0], app.name
+        )
     triggers = [replace(each, app=app.name, owner=each.owner or code) for each in app.triggers.values()]
     if bus.registry.may_declare_triggers(app.name) or (triggers and roles.planner and not roles.executor):
         # With no file of code, this process cannot tell that the code has dropped a trigger.
@@ -263,8 +268,8 @@ async def _refuse_older_routers(bus: Bus) -> None:
     # In this order, since a router upgrades the store before it answers.
     if await bus.has_router() and await bus.has_older_format():
         raise PlanbusError(
-            "The routers here are of an earlier release. They would ignore an app's policy, and send a "
-            "command's calls to the services. Upgrade them first, or use another --namespace."
+            "The routers here are of an earlier release. They would ignore an app's policy and triggers, "
+            "and send a command's calls to the services. Upgrade them first, or use another --namespace."
         )
 
 

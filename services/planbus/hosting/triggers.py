@@ -117,12 +117,12 @@ def add_trigger_file(app: AppDefinition, file: str | PathLike[str]) -> None:
     app.trigger_files = [*app.trigger_files, owner]
 
 
-def check_plans(app: AppDefinition, others: Mapping[str, ToolSpec], *, servers_started: bool) -> None:
-    """Check the plans of the app's triggers against its tools. `others` are those of `app.tools` aside."""
-    tools = {**others, **{tool.spec.pool: tool.spec for tool in app.tools.values()}}
+def check_plans(app: AppDefinition, registered: Mapping[str, ToolSpec], *, servers_started: bool) -> None:
+    """Check the plans of the app's triggers against its own tools, and the `registered` ones by pool."""
+    tools = {**registered, **{tool.spec.pool: tool.spec for tool in app.tools.values()}}
     # A planner's process may have been given none of the app's tools.
     is_known = bool(app.tools or app.servers)
-    servers = () if servers_started else [server.name for server in app.servers]
+    servers = [server.name for server in app.servers] if servers_started else ()
     for trigger in app.triggers.values():
         with naming(label(trigger.name)):
             check_plan(trigger, tools if is_known else None, servers)

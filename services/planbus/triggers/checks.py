@@ -57,9 +57,9 @@ def check_source(source: Source) -> None:
 def check_plan(
     trigger: RunTrigger, tools: Mapping[str, ToolSpec] | None = None, servers: Collection[str] = ()
 ) -> None:
-    """`tools` are by pool, or None if the app's are not known yet. `servers` are MCP servers yet to start.
+    """`tools` are by pool, or None if the app's are not known yet. `servers` are the MCP servers among them.
 
-    A tool that is named with its app, as in "billing:refund", need not be registered yet.
+    A tool that is named with an app or another server, as in "billing:refund", may be registered later.
     """
     if trigger.plan is None:
         return
@@ -68,7 +68,7 @@ def check_plan(
     if plan is not None:
         known = dict(tools or {})
         for name in _tools_named(plan):
-            if tools is None or ":" in name or name.partition(".")[0] in servers:
+            if tools is None or ":" in name or ("." in name and name.partition(".")[0] not in servers):
                 app, _, own = pool_of(trigger.app, name).partition(":")
                 known.setdefault(f"{app}:{own}", ToolSpec(app=app, name=own))
         # The validator takes the input for final, and what fires is not known yet.
