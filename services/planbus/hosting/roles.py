@@ -189,7 +189,8 @@ async def run_roles(
         stack.push_async_callback(bus.flush)
         # The router starts last, once its pools are served, and stops last, to record their final results.
         router_stack = await enter(AsyncExitStack())
-        if roles.command or (roles.app and (roles.policy or roles.app.triggers)):
+        # A user that may not route cannot ask for routers, and waits for one to set its triggers up.
+        if roles.command or (roles.app and (roles.policy or (roles.app.triggers and bus.may_route))):
             await _refuse_older_routers(bus)
         given = None if roles.command else roles.policy
         if given and not roles.app and await is_superseded(bus, given.as_data()):
