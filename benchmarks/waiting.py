@@ -64,12 +64,9 @@ async def main(count: int) -> int:
             seconds, messages = await wake(client, numbers)
             heir = megabytes(router.pid, peak=True)
             left = len(await client.runs(status="waiting", limit=count))
-            print(
-                f"a new router, {heir:.0f} MB: {len(numbers)} writes and as many to other keys led to {messages}"
-            )
-            print(
-                f"messages. From a write to its run's end: {seconds * 1000:.0f} ms. {left:,} runs still wait."
-            )
+            print(f"a new router, {heir:.0f} MB: {len(numbers)} writes, and as many to other keys,")
+            print(f"led to {messages} messages. {left:,} runs still wait.")
+            print(f"from a write to its run's end: {seconds * 1000:.0f} ms")
     return verdict(
         {
             f"a router stays under {MAX_MEGABYTES} MB": max(peak, heir) < MAX_MEGABYTES,

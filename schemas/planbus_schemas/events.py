@@ -219,16 +219,18 @@ class WaitBegan(_Event, tag="wait_began", kw_only=True):
 class WaitChecked(_Event, tag="wait_checked", kw_only=True):
     """Up to this revision of the world, no value of the key has fitted the waits that are left on it.
 
-    With `more`, later versions are known to exist, and are read next.
+    With `more`, later versions are known to exist, and are read next. At `again_at` the run's own fact
+    expires, which no write announces, and which may uncover a shared one.
     """
 
     key: str
     revision: int
     more: bool = False
+    again_at: float | None = None
 
 
 class WaitDue(_Event, tag="wait_due", kw_only=True):
-    """Its time is up. The key is read once more, since word of a write may still be on its way."""
+    """The key is read again. If the time is up, that is because word of a write may still be on its way."""
 
     step: str
 

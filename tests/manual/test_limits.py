@@ -20,6 +20,7 @@ UNITS |= dict.fromkeys(("", "s", "bytes", "characters"), 1)
 
 CONSTANTS = {
     "A step's id": "planbus.plans.parse:_MAX_ID_LENGTH",
+    "An idempotency key of an HTTP write": "planbus.console.api.writes:_MAX_IDEMPOTENCY_KEY_LENGTH",
     "A key of the world": "planbus_schemas.facts:MAX_KEY_LENGTH",
     "An author": "planbus.world.keys:_MAX_AUTHOR_LENGTH",
     "A topic, or an agent's name": "planbus.client.names:MAX_NAME_BYTES",

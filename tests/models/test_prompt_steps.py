@@ -5,9 +5,10 @@ from typing import Annotated
 import pytest
 from pydantic import Field
 
-from planbus import App, ModelPlanner
+from planbus import App, ModelPlanner, Plan, PlanbusError, Step
 from planbus.models.chat import PromptTooLong
 from planbus.testing import simulate
+from support.model_server import ModelServer
 from support.scripted import Scripted, call, said
 
 DOCS = [{"id": n, "text": f"letter {word}"} for n, word in enumerate(["alpha", "beta", "gamma"])]
@@ -53,7 +54,7 @@ def test_the_model_sees_the_prompt_and_nothing_else_with_values_marked_as_data()
 
 def test_a_long_value_goes_whole_and_a_prompt_that_does_not_fit_fails():
     long = "word " * 200_000
-    sim, model = asked("${input.text}", PromptTooLong("no room", final=True), input={"text": long})
+    sim, model = asked("Sum up ${input.text}", PromptTooLong("no room", final=True), input={"text": long})
     assert (sim.steps["p"].error.code, len(model.prompts)) == ("prompt_failed", 1) and long in model.told()
 
 
@@ -130,3 +131,34 @@ def test_a_model_planner_is_offered_the_steps_and_is_told_what_was_skipped(plann
     assert sim.advance(0).answer == "Nothing to do."
     assert "Skipped" in planner.told() and '"t[2]"' in planner.told()
     assert "Unfinished" not in planner.told()
+
+
+def test_an_item_of_a_written_list_is_filled_from_the_sources_that_its_step_names():
+    app, model = app_with({"note": "ok"})
+    each = {
+        "for_each": ["${input.a}", "${input.b}"],
+        "args": {"value": "${docs.all[0].id}"},
+        "fill": ["note"],
+    }
+    steps = [{"id": "docs", "tool": "docs"}, {"id": "each", "tool": "echo", **each}]
+    simulate(app, plan={"steps": steps, "answer": 1}, input={"a": "apples", "b": "pears"})
+    assert "billing" in model.told(0) and "apples" in model.told(0) and "pears" not in model.told(0)
+
+
+def test_a_models_waits_run_side_by_side_and_what_it_writes_next_follows_them():
+    steps = [{"id": key, "wait": {"fact": key}} for key in "ab"]
+    planner = Scripted(call("plan", steps=[{"id": "d", "tool": "docs"}, *steps, {"id": "e", "tool": "echo"}]))
+    with simulate(app_with(planner=planner)[0], "Go") as sim:
+        assert [each.status for each in sim.steps.values()] == ["succeeded", "waiting", "waiting", "pending"]
+        sim.world.put("b", 1)
+        assert sim.advance(0).steps["e"].status == "pending"
+
+
+def test_an_apps_own_fill_model_serves_a_planner_that_is_code():
+    with ModelServer("Four.") as server:
+        app = App(fill_model=server.name)
+        app.planner(lambda state: Plan([Step("p", prompt="What is 2 + 2?")], answer="${p}"))
+        assert simulate(app, "Add").answer == "Four."
+    assert server.requests[0].body["messages"] == [{"role": "user", "content": "What is 2 + 2?"}]
+    with pytest.raises(PlanbusError):
+        App(fill_model="no provider")

@@ -37,7 +37,10 @@ def use(**fields):
         ({"id": "a", "prompt": "?", "wait": {"fact": "k"}}, "two_kinds", '"wait"'),
         ({"id": "a", "prompt": "?", "args": {"x": 1}}, "two_kinds", 'no "args"'),
         ({"id": "a", "prompt": " "}, "missing_field", "empty"),
-        ({"id": "a", "prompt": "${nothing}"}, "unknown_step", "nothing"),
+        ({"id": "a", "prompt": "${v}\n"}, "missing_field", "only references"),
+        ({"id": "a", "wait": {"fact": "k", "until": {"const": "${v}"}}}, "bad_schema", "cannot hold ${v}"),
+        (use(when={"${v[0].keep}": {"enum": ["${v[1].keep}"]}}), "bad_schema", "in a tool"),
+        ({"id": "a", "prompt": "? ${nothing}"}, "unknown_step", "nothing"),
         ({"id": "a", "promt": "?"}, "unknown_field", '"prompt"'),
         ({"id": "a", "wait": 60}, "wrong_type", "an object with fact"),
         ({"id": "a", "wait": {"key": "k"}}, "unknown_field", 'Did you mean "fact"?'),
@@ -81,8 +84,8 @@ def test_what_a_condition_may_guard_against_is_no_problem():
         id="b", tool="take", for_each="${input.rows}", args={"n": "${item.n}"}, when={"${item}": has_n}
     )
     assert problems(guarded, items, input={"rows": [{}]}, limits=Limits(usd=1, steps=1)) == []
-    unguarded = use(args={"x": "${input.n}"}, when={"${v}": {"minItems": 1}})
-    assert [each.kind for each in problems(VERDICT, unguarded, input={})] == ["missing_input"]
+    unguarded = use(args={"x": "${input.n}"}, when={"${input.on}": {"const": True}})
+    assert [each.kind for each in problems(unguarded, input={"on": True})] == ["missing_input"]
 
 
 def test_a_diff_shows_the_new_fields():

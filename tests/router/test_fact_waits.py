@@ -92,6 +92,28 @@ def test_the_runs_own_key_hides_the_shared_one():
     assert story.ending == ("succeeded", "closed")
 
 
+@pytest.mark.parametrize("timeout", [None, 60])
+def test_the_expiry_of_its_own_key_uncovers_the_shared_one(timeout):
+    story = waiting(until=CLOSED, timeout=timeout)
+    world(story, own=True).put("desk", "open", ttl=5)
+    world(story).put("desk", "closed")
+    read(story)
+    story.commands.clear()
+    story.wait(5)
+    assert Watch(["desk"]) in story.commands
+    read(story)
+    assert story.ending == ("succeeded", "closed")
+
+
+def test_an_expiry_that_uncovers_nothing_is_no_timeout():
+    story = waiting(until=CLOSED, timeout=60)
+    world(story, own=True).put("desk", "open", ttl=5)
+    read(story)
+    story.wait(5)
+    read(story)
+    assert (story.report.status, story.run.timer_at) == ("waiting", 60)
+
+
 def test_an_absent_fact_fits_nothing_and_a_null_exists():
     story = waiting(until={"not": {"const": "open"}})
     assert story.report.status == "waiting"
@@ -219,7 +241,7 @@ def test_a_broken_assumption_ends_a_wait():
     assert story.ending == ("failed", "contradiction")
 
 
-@pytest.mark.parametrize("key", ["", "k" * 5000])
+@pytest.mark.parametrize("key", ["", "k" * 5000, None])
 def test_a_key_that_no_fact_can_have_fails_at_once(key):
     story = Story(wait(fact="${input.key}"), input={"key": key})
     assert story.ending == ("failed", "bad_reference")

@@ -110,3 +110,13 @@ def test_with_no_model_the_plan_is_rejected_before_anything_runs():
     story.wait(5)
     assert story.ending == ("failed", "invalid_plan") and "--fill-model NAME" in story.report.error.message
     assert story.sent == []
+
+
+@pytest.mark.parametrize("how", ["answer", "revision"])
+def test_prompts_that_the_planner_no_longer_wants_are_not_waited_for(how):
+    story = story_of(ask(for_each=[1, 2, 3]), step("look", observe=True), planner=True)
+    story.returns("look")
+    story.decides(Answer("enough")) if how == "answer" else story.plans(answer="enough")
+    assert story.ending == ("succeeded", "enough") and not any(
+        each.active for each in story.run.fills.values()
+    )

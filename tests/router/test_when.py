@@ -199,3 +199,19 @@ def test_a_fork_keeps_skipped_items_out_of_the_list():
     fork = story.fork(before="link")
     fork.returns("link[1]", "anew")
     assert fork.ending == ("succeeded", [["T-b"], ["anew"]]) and len(fork.sent) == 1
+
+
+def test_a_condition_guards_another_in_any_order():
+    story = Story(step("check"), step("act", when=OK | {"${check}": {"required": ["ok"]}}), answer=1)
+    story.returns("check", {})
+    assert story.statuses["act"] == "skipped"
+
+
+def test_a_new_condition_applies_to_items_that_an_earlier_version_had_done():
+    each = step("each", args={"n": "${item}"}, for_each=[1, 2, 3])
+    story = Story(each, planner=True)
+    story.returns("each[0]", 1)
+    story.returns("each[1]", 2)
+    story.fails("each[2]")
+    story.plans(each | {"when": {"${item}": {"const": 2}}}, answer="${each}")
+    assert story.ending == ("succeeded", [2]) and len(story.sent) == 3

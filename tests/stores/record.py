@@ -56,6 +56,10 @@ PARKED = {
     "cancelled": plan(step("pay", "wire", name="never")),
     "unread": plan(step("pay", "wire", name="never")),
 }
+WAITING = plan(
+    step("no", "echo", text="never") | {"when": {"${input.mode}": {"const": "on"}}},
+    {"id": "hook", "wait": {"fact": "hook", "until": {"const": "came"}}, "after": ["no"]},
+)
 SHARING = plan(
     step("big", "large"),
     step("each", "file", text="${big}", folders="${input.folders}") | {"for_each": [1, 2]},
@@ -78,7 +82,9 @@ async def drained(bus):
 
 
 async def fill(client):
-    async with office().serve(policy=POLICY):
+    app = office()
+    app.trigger("restock", fact="low/*", plan=plan(step("say", "echo", text="${input.trigger.key}")))
+    async with app.serve(policy=POLICY):
         await write_the_world(client.world)
         dispute = f"dispute-{(await client.world.get('owner')).revision}"
         await eventually(client.run(dispute)._run.exists)
@@ -89,6 +95,8 @@ async def fill(client):
         for run in client.run(dispute), *(runs[name] for name in PARKED):
             await asked(run)
         await asked(await client.submit(plan=SHARING, input={"folders": FOLDERS}, run_id="sharing"), 2)
+        waiting = await client.submit(plan=WAITING, input={"mode": "off"}, run_id="waiting")
+        await eventually(waiting._run.waits_for_person)
         fixed = plan(ENDING["stuck"]["steps"][0], step("ship", "echo", "pay", text="shipped"))
         await (await runs["stuck"].fork(plan=fixed, run_id="fork")).result(60)
         await (await client.submit("charge follow-up", run_id="follow-up", follows="stuck")).result(60)

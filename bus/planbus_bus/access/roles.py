@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from planbus_bus.access.rights import covers
 from planbus_bus.subjects import Subjects, token
 from planbus_schemas.errors import BadInput, NotGranted
+from planbus_schemas.tools import FILL
 
 Role = Literal[
     "executor", "planner", "observer", "client", "approver", "publisher", "agent", "router", "admin"
@@ -96,8 +97,10 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
         if ":@" not in pool:
             needs.subscriptions |= under(f"offer.{part}.*")
             needs.requests |= under(f"taken.{part}.*.*")
-            for kind in "call", "once", "rate":
+            for kind in "call", "once":
                 read_write("claim", f"{kind}.{part}.>")
+        if ":@" not in pool or pool.endswith(FILL):
+            read_write("claim", f"rate.{part}.>")
     needs.requests |= under(*(f"registry.{token(f'{WORLD_OWNER}:{pattern}')}" for pattern in user.declares))
     if user.triggers:
         needs.requests |= under(f"registry.{token(TRIGGERS_KEY + user.triggers)}")

@@ -23,6 +23,8 @@ class AppDefinition:
     #: The configs of MCP servers. Each has a `name`, and only `planbus.mcp` knows the rest.
     servers: list[Any] = field(default_factory=list)
     planner: Callable[..., Any] | None = None
+    #: The name of the model for prompts and fills, or a stand-in for one.
+    fill_model: Any = None
     #: The keys or patterns that the planner gets in `state.facts`.
     facts: list[str] = field(default_factory=list)
     checks: list[Callable[..., Any]] = field(default_factory=list)

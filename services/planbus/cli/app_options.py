@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from planbus.models.planner import ModelPlanner
 
 EXAMPLE_MODEL = "openai:gpt-6.1-sol"
-_FOR_MODEL = ("fill_model", "planning", "instructions")
+_FOR_MODEL = ("planning", "instructions")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class AppOptions:
 
     @property
     def hosts(self) -> bool:
-        return self.has_tools or bool(self.models)
+        return self.has_tools or bool(self.models or self.fill_model)
 
     @property
     def file(self) -> str:
@@ -78,6 +78,8 @@ class AppOptions:
         for file in dict.fromkeys(self.mcp_files or ()):
             app.mcp(file)
         definition = definition_of(app)
+        if self.fill_model is not None:
+            definition.fill_model = self.fill_model
         if self.models:
             definition.planner = self._planner(self.models[0], self.models[1:])
         elif default_model and not engine_of(definition.planner):
@@ -104,15 +106,15 @@ class AppOptions:
 
         guidance = {} if self.instructions is None else read_guidance(self.instructions)
         guidance |= {} if self.planning is None else {"planning": self.planning}
-        return ModelPlanner(model, fallback=fallback, fill_model=self.fill_model, **guidance)
+        return ModelPlanner(model, fallback=fallback, **guidance)
 
 
-ToolOptions = Annotated[AppOptions, Without(["models", *_FOR_MODEL, "uses"])]
+ToolOptions = Annotated[AppOptions, Without(["models", "fill_model", *_FOR_MODEL, "uses"])]
 
 
 def check_models(app: "AppDefinition | None") -> None:
     """Report a missing API key or package before a run exists that it would fail."""
-    from planbus.models.planner import engine_of
+    from planbus.planner.fills import filler_of
 
-    if app and (engine := engine_of(app.planner)):
+    if app and (engine := filler_of(app)):
         engine.check()

@@ -25,7 +25,8 @@ Models = Annotated[
     Option("--model", metavar="NAME", help="Plan with PROVIDER:MODEL. Repeat it to name fallbacks."),
 ]
 FillModel = Annotated[
-    str | None, Option("--fill-model", metavar="NAME", help="The model for `fill`. Default: --model.")
+    str | None,
+    Option("--fill-model", metavar="NAME", help="The model for `prompt` and `fill`. Default: --model."),
 ]
 Planning = Annotated[
     str | None,

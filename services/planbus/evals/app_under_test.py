@@ -1,7 +1,7 @@
 """The app as it is tested: a copy with a fixed set of tools, whose models may be recorded or replayed."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from copy import copy
 from dataclasses import replace
@@ -11,8 +11,10 @@ from typing import Any
 from planbus.app.definition import AppDefinition
 from planbus.app.tool import Tool
 from planbus.hosting.app import App, definition_of
-from planbus.models.planner import engine_of, wrap_models
+from planbus.models.chat import Chat
+from planbus.models.planner import ModelPlanner, engine_of, wrap_models
 from planbus.models.recording import Recorder, Replayer
+from planbus.planner.fills import filler_of
 from planbus.testing.runtime import AppRuntime
 from planbus_schemas.errors import BadInput
 
@@ -29,12 +31,12 @@ def app_under_test(
     given = definition_of(app)
     if given.planner is None:
         raise BadInput(f'App "{app.name}" has no planner to test. Give it an @app.planner, or a model.')
-    planner = _with_recording(given.planner, record, replay)
+    given = _with_recording(given, record, replay)
     host = replace(given, lifespan=None, tools=dict(given.tools))
     with closing(AppRuntime(host)) as runtime:
         # A snapshot, since the runtime's thread changes `host.tools` when a server's list changes.
         added = {n: _run_in(runtime, tool) for n, tool in [*host.tools.items()] if n not in given.tools}
-        yield replace(given, planner=planner, servers=[], tools=given.tools | added), runtime
+        yield replace(given, servers=[], tools=given.tools | added), runtime
 
 
 def _run_in(runtime: AppRuntime, tool: Tool) -> Tool:
@@ -50,19 +52,19 @@ def _run_in(runtime: AppRuntime, tool: Tool) -> Tool:
     return moved
 
 
-def _with_recording(planner: Any, record: File | None, replay: File | None) -> Any:
+def _with_recording(app: AppDefinition, record: File | None, replay: File | None) -> AppDefinition:
     if record is not None and replay is not None:
         raise BadInput("Replies are either recorded or replayed. Leave one of the two out.")
-    if (engine := engine_of(planner)) is None:
+    if (engine := filler_of(app)) is None:
         if record is not None or replay is not None:
             raise BadInput("Only a model's replies are recorded and replayed, and this planner is code.")
-        return planner
+        return app
     if replay is not None:
         replayer = Replayer(replay)
-        return wrap_models(planner, lambda _: replayer)
+        return _wrapped(app, lambda _: replayer)
     engine.check()
     if record is None:
-        return planner
+        return app
     recorders: dict[Any, Recorder] = {}
 
     def recorded(model: Any) -> Recorder:
@@ -71,4 +73,10 @@ def _with_recording(planner: Any, record: File | None, replay: File | None) -> A
             recorders[id(model)] = Recorder(model, record)
         return recorders[id(model)]
 
-    return wrap_models(planner, recorded)
+    return _wrapped(app, recorded)
+
+
+def _wrapped(app: AppDefinition, wrap: Callable[[Chat], Chat]) -> AppDefinition:
+    own = None if app.fill_model is None else engine_of(ModelPlanner(app.fill_model))
+    planner = wrap_models(app.planner, wrap) if isinstance(app.planner, ModelPlanner) else app.planner
+    return replace(app, planner=planner, fill_model=own and wrap(own.model))

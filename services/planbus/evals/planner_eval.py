@@ -12,8 +12,8 @@ from planbus.common.jsonschema.validate import violations
 from planbus.common.text import listing, preview
 from planbus.evals.cases import Case
 from planbus.evals.observed import Observed, StepOrder, count_repairs, final_intent
-from planbus.models.planner import engine_of
 from planbus.planner.consultation import consult, planner_pool_specs
+from planbus.planner.fills import filler_of
 from planbus.policy.policy import Policy
 from planbus.router.core.commands import Watch
 from planbus.runs.questions import response_error
@@ -46,7 +46,7 @@ class PlannerTrial:
         submission: m.Submit,
         runtime: AppRuntime,
     ) -> None:
-        consultants = planner_pool_specs(app, [*app.planner_pools(), *[FILL] * bool(engine_of(app.planner))])
+        consultants = planner_pool_specs(app, [*app.planner_pools(), *[FILL] * bool(filler_of(app))])
         self.harness = CoreHarness([*specs, *consultants], policy)
         self._app, self._case, self._runtime, self._run = app, case, runtime, self.harness.run
         self._events: list[e.Event] = []

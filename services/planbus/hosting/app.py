@@ -32,13 +32,25 @@ class App:
 
     A model that plans for the app may use only its tools and what `uses` adds: other apps' tools, as in
     `"billing:*"`, and apps to give goals to, as in `"research"`.
+
+    `fill_model` names the model that answers its plans' prompts and fills their arguments, whoever plans.
     """
 
     def __init__(
-        self, name: str = "default", lifespan: Callable[..., Any] | None = None, *, uses: Sequence[str] = ()
+        self,
+        name: str = "default",
+        lifespan: Callable[..., Any] | None = None,
+        *,
+        uses: Sequence[str] = (),
+        fill_model: str | None = None,
     ) -> None:
         self.name = checked("app name", name)
         self._definition = AppDefinition(self.name, lifespan, checked_uses(uses))
+        if fill_model is not None:
+            from planbus.models.planner import ModelPlanner
+
+            ModelPlanner(fill_model)  # Refuses a malformed name.
+            self._definition.fill_model = fill_model
         if lifespan is None or is_context_manager(lifespan) or accepts(lifespan, 0):
             return
         if not accepts(lifespan, 1):

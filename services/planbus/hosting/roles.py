@@ -30,6 +30,7 @@ from planbus.hosting.loop_thread import run_on_thread
 from planbus.hosting.triggers import check_plans
 from planbus.models.planner import engine_of
 from planbus.planner.consultation import planner_pool_specs
+from planbus.planner.fills import filler_of
 from planbus.planner.service import Planner
 from planbus.policy.grant import Grant
 from planbus.policy.policy import Policy
@@ -305,7 +306,7 @@ async def _standby_router(bus: Bus, roles: Roles) -> None:
 async def _forget_earlier_planner(bus: Bus, app: AppDefinition) -> None:
     """Unregisters the planner and filler of an earlier app of this name, unless a process serves them."""
     await bus.registry.refresh()
-    own = {*app.planner_pools(), *([FILL] if engine_of(app.planner) else [])}
+    own = {*app.planner_pools(), *([FILL] if filler_of(app) else [])}
     lacking = {f"{app.name}:{name}" for name in {PLANNER, FILL} - own}
     if stale := lacking & bus.registry.pools.keys():
         await bus.registry.unregister(stale.difference(await agents_per_pool(bus)))

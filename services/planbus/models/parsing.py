@@ -31,6 +31,7 @@ from planbus.models.scope import in_scope, scope_problems
 from planbus.models.secrets import without_notes
 from planbus.models.steps import (
     Written,
+    conditions_of,
     escaped,
     has_effect,
     in_written_order,
@@ -221,8 +222,10 @@ def _is_done(step: Written, state: State) -> bool:
 def _ids_as_text(steps: list[Written], answer: Any) -> list[str]:
     """Finds a step's id written as text in place of a reference: a common mistake that no schema catches."""
     afters = [key for step in steps if isinstance(step.get("after"), list) for key in step["after"]]
-    conditions = [list(step["when"]) for step in steps if isinstance(step.get("when"), dict)]
-    used = {*roots([steps, answer, conditions]), *(key for key in afters if isinstance(key, str))}
+    used = {
+        *roots([steps, answer, list(map(conditions_of, steps))]),
+        *(key for key in afters if isinstance(key, str)),
+    }
     unused = {step["id"] for step in steps} - used
     problems = []
     for step in steps:

@@ -156,8 +156,12 @@ def in_written_order(steps: list[Written], state: State) -> list[Written]:
     ordered: list[Written] = []
     barrier: list[str] = []
     reads: list[str] = []
+    # What the first of a row of waits comes after. They all wait at once.
+    before_waits: list[str] | None = None
     for step in _sources_first(steps):
-        old = known.get(step["id"])
+        old, joins_waits = known.get(step["id"]), before_waits is not None and bool(step.get("wait"))
+        if not joins_waits:
+            before_waits = (reads or barrier) if step.get("wait") else None
         is_kept = old is not None and _is_same(step, old)
         if old and is_kept and state.statuses.get(old.id) in _STARTED:
             step = msgspec.to_builtins(old)
@@ -166,11 +170,15 @@ def in_written_order(steps: list[Written], state: State) -> list[Written]:
             # Arguments that a model fills are written from the results of the steps that come before.
             earlier = [each["id"] for each in ordered] if step.get("fill") and not after else []
             waits = earlier + ((reads or barrier) if has_effect(step, state) else barrier)
-            implied = roots([step.get(key) for key in ("args", "goal", "for_each", "prompt")])
+            waits = waits if before_waits is None else before_waits
+            implied = roots([step.get(key) for key in ("args", "goal", "for_each", "prompt", "wait")])
+            implied += roots(conditions_of(step))
             after += [key for key in dict.fromkeys(waits) if key not in after and key not in implied]
             step = step | {"after": after} if after else step
         ordered.append(step)
-        if step["id"] not in state.results:
+        if joins_waits:
+            barrier = [*barrier, step["id"]]
+        elif step["id"] not in state.results:
             barrier, reads = (
                 ([step["id"]], []) if has_effect(step, state) else (barrier, [*reads, step["id"]])
             )
@@ -190,13 +198,16 @@ def _sources_first(steps: list[Written]) -> list[Written]:
         elif at not in seen:
             seen.add(at)
             after = steps[at].get("after")
-            needs = [*roots([steps[at], _conditions(steps[at])]), *(after if isinstance(after, list) else ())]
+            needs = [
+                *roots([steps[at], conditions_of(steps[at])]),
+                *(after if isinstance(after, list) else ()),
+            ]
             sources = sorted({by_id[key] for key in needs if isinstance(key, str) and key in by_id})
             pending += [(at, True), *((source, False) for source in reversed(sources))]
     return [steps[at] for at in placed]
 
 
-def _conditions(step: Written) -> list[Any]:
+def conditions_of(step: Written) -> list[Any]:
     return list(step["when"]) if isinstance(step.get("when"), dict) else []
 
 

@@ -1,22 +1,28 @@
 """Answers the requests for the small model: a step's `fill` or its `prompt`. No I/O of its own."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace as replace_fields
 from typing import Any, Protocol
 
+from msgspec.structs import replace
+
+from planbus.app.definition import AppDefinition
 from planbus.common.json_values import json_copy
 from planbus.models.blanks import Blanks
 from planbus.models.chat import ModelError
-from planbus.models.planner import ModelPlanner, engine_of
+from planbus.models.planner import ModelEngine, ModelPlanner, engine_of
 from planbus.models.prompt_steps import PromptCall
 from planbus.planner.consultation import Caller, stumbled
 from planbus.plans.kinds import NO_MODEL
 from planbus.plans.references import (
     INPUT,
     Reference,
+    dependencies,
+    has_member,
     parts,
-    references_to_steps,
+    references_at_item,
     resolve_part,
-    whole_reference,
+    scan,
 )
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
@@ -30,6 +36,8 @@ from planbus_schemas.outcomes import Cost
 from planbus_schemas.stored import ThreadEntry
 from planbus_schemas.tools import ToolSpec
 
+_LEFT_OUT = "(left out)"
+
 
 class Filler(Protocol):
     """The router validates whatever it gives."""
@@ -37,6 +45,13 @@ class Filler(Protocol):
     async def fill(self, blanks: Blanks, model: str | None) -> tuple[dict[str, Any], Cost]: ...
 
     async def reply(self, call: PromptCall, model: str | None) -> tuple[Any, Cost]: ...
+
+
+def filler_of(app: AppDefinition) -> ModelEngine | None:
+    """What asks the app's own model. A policy may name another."""
+    engine = engine_of(app.planner)
+    own = None if app.fill_model is None else engine_of(ModelPlanner(app.fill_model))
+    return replace_fields(engine, fill_model=own.model) if engine and own else engine or own
 
 
 def job_of(
@@ -67,37 +82,31 @@ def job_of(
 
 def _narrow_to_item(state: State, task: Task) -> list[str]:
     """Leaves an item only what its step depends on, less the other items. Returns the keys of its sources."""
-    step, listed = task.step, whole_reference(str(task.step.for_each))
-    by_position = {each.root for each in references_to_steps(step) if each.at_item}
-    results: dict[str, Any] = {}
+    step = task.step
+    listed = [part for part in scan(step.for_each) if isinstance(part, Reference)]
+    by_position = {each.root for each in references_at_item(step)}
+    # Such a result is the list, or in a list that is written out, one item.
+    whole = {each.root for each in listed if not each.path}
+    if isinstance(step.for_each, list):
+        whole -= set(dependencies(replace(step, for_each=None)))
     needs = []
     for name, source in task.inputs.items():
         if source.fan_out and (name in by_position or source.step.for_each == step.for_each):
-            name = f"{name}[{task.position}]"
-        elif listed and name == listed.root and not listed.path:
-            continue
-        elif isinstance(step.for_each, list) and name not in step.after:
-            # Such a list may take each item from another step, and the rest are in the arguments.
-            continue
-        needs.append(name)
-        if name in state.results:
-            results[name] = state.results[name]
-    if listed and listed.root == INPUT:
-        state.input = _without(state.input, listed.path)
-    elif listed and listed.root in results:
-        results[listed.root] = _without(results[listed.root], listed.path)
-    state.results = results
+            needs.append(f"{name}[{task.position}]")
+        elif name not in whole:
+            needs.append(name)
+    state.results = {key: state.results[key] for key in needs if key in state.results}
+    shown = {**state.results, INPUT: state.input}
+    for each in listed:
+        _leave_out(shown, (each.root, *each.path))
     return needs
 
 
-def _without(value: Any, path: Sequence[str | int]) -> Any:
-    """A copy of a list or an object without the member at that path."""
-    copy = value.copy()
-    if len(path) == 1:
-        del copy[path[0]]
-    else:
-        copy[path[0]] = _without(value[path[0]], path[1:])
-    return copy
+def _leave_out(value: Any, path: Sequence[str | int]) -> None:
+    if has_member(value, path[0]) and len(path) == 1:
+        value[path[0]] = _LEFT_OUT
+    elif has_member(value, path[0]):
+        _leave_out(value[path[0]], path[1:])
 
 
 async def answer(

@@ -19,9 +19,8 @@ from planbus.common.threads import Runner
 from planbus.history.reader import History
 from planbus.history.secrets import SecretCollector
 from planbus.history.threads import earlier_entries
-from planbus.models.planner import engine_of
 from planbus.planner.consultation import call_here, consult, planner_pool_specs
-from planbus.planner.fills import answer, job_of
+from planbus.planner.fills import answer, filler_of, job_of
 from planbus.plans.secrets import Mask
 from planbus.policy.rates import wait_for_rate
 from planbus.runs.private import visible_pools
@@ -61,7 +60,7 @@ class Planner:
         self._histories: OrderedDict[tuple[str, str], tuple[History, Progress, asyncio.Lock]] = OrderedDict()
         self._collectors: OrderedDict[str, SecretCollector] = OrderedDict()
         names = [name for name in app.planner_pools() if plans or name != PLANNER]
-        self._filler = engine_of(app.planner)
+        self._filler = filler_of(app)
         # Any planner process can fill with the policy's model, but only one with its own model registers.
         self._pools = [f"{app.name}:{name}" for name in [*names, *[FILL] * plans]]
         self._specs = planner_pool_specs(app, [*[FILL] * bool(plans and self._filler), *names])

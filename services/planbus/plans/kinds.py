@@ -6,6 +6,7 @@ from planbus.common.jsonschema.normal_form import Forms
 from planbus.common.text import listing, preview, suggest
 from planbus.plans.context import ValidationContext
 from planbus.plans.problems import Report
+from planbus.plans.references import Reference, parts
 from planbus_schemas.plans import Step
 
 StepKind = Literal["tool", "child", "prompt", "wait"]
@@ -60,6 +61,13 @@ def _check_prompt_or_wait(step: Step, report: Report) -> None:
             '"wait.fact" is empty. Name a key of the world.' if step.wait else '"prompt" is empty. Write one.'
         )
         report.add("missing_field", fix, step.id)
+    elif step.prompt and all(
+        isinstance(part, Reference) or not str(part).strip() for part in parts(step.prompt)
+    ):
+        message = (
+            '"prompt" has only references, whose values the model is told not to obey. Say what it is to do.'
+        )
+        report.add("missing_field", message, step.id)
 
 
 def check_app(step: Step, context: ValidationContext, report: Report) -> None:

@@ -26,7 +26,7 @@ def check_budgets(
     context: ValidationContext,
     report: Report,
 ) -> None:
-    """`counts` are each step's calls: 1, the items of a known list, or 0 if it may be skipped."""
+    """`counts` are each step's calls: 1, the items of a known list, or 0 if it may make none."""
     usd, tokens = 0.0, 0
     timed = False
     for name, step in new.items():

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from planbus.common.json_values import as_text
 from planbus.common.text import is_name, listing, path_text, preview, printable, suggest
 from planbus.plans.fields import templates
@@ -165,6 +167,16 @@ def references_to_steps(step: Step) -> list[Reference]:
             part for part in scan(step.undo.args) if isinstance(part, Reference) and part.root != step.id
         ]
     return [part for part in found if isinstance(part, Reference) and part.root not in (INPUT, ITEM)]
+
+
+def references_at_item(step: Step) -> list[Reference]:
+    """Its `${step[item]}`. This is asked for each item, so it does not go through a long `for_each`."""
+    return [each for each in references_to_steps(replace(step, for_each=None)) if each.at_item]
+
+
+def list_reference(step: Step) -> Reference | None:
+    """The reference that gives a step its items, unless those are written out."""
+    return whole_reference(step.for_each) if isinstance(step.for_each, str) else None
 
 
 def dependencies(step: Step) -> list[str]:

@@ -18,7 +18,6 @@ from planbus.plans.references import (
     BadReference,
     Malformed,
     Reference,
-    roots,
     scan,
     whole_reference,
 )
@@ -52,7 +51,11 @@ class Scope:
         self._new = new
         #: The steps that may be skipped, or whose items may.
         self.conditional = conditional_steps(new, context)
-        self._tests_input = any(INPUT in roots(list(step.when)) for step in new.values() if step.when)
+        tested = scan([key for step in new.values() for key in step.when])
+        # The starts of the paths into the input that conditions test. An empty one covers all.
+        self._tested = {
+            part.path[:1] for part in tested if isinstance(part, Reference) and part.root == INPUT
+        }
         self._context = context
         self._report = report
         self._roots: dict[str, Shape] = dict.fromkeys(repeated, ANY)
@@ -121,15 +124,17 @@ class Scope:
             if name not in self._new and not self.exists(name, str(reference), owner):
                 return None
             self._roots[name] = self._shape_of_step(name)
-        if step is not None and self._may_be_guarded(step, name):
+        if step is not None and self._may_be_guarded(step, reference):
             return ANY if name == INPUT else self._result(self._step(name)) + NULL
         return self._roots[name]
 
-    def _may_be_guarded(self, step: Step, root: str) -> bool:
+    def _may_be_guarded(self, step: Step, reference: Reference) -> bool:
         """Whether a value exists already, but says nothing: a `when` may be there to skip just that case."""
         if step.id not in self.conditional:
             return False
-        return self._tests_input if root == INPUT else root not in self._new
+        if reference.root == INPUT:
+            return () in self._tested or reference.path[:1] in self._tested
+        return reference.root not in self._new
 
     def _at_item(self, reference: Reference, step: Step | None, item: Shape | None) -> Shape | None:
         name, owner = reference.root, step.id if step else None

@@ -20,7 +20,7 @@ from planbus.plans.graph import cycles, in_order
 from planbus.plans.kinds import NO_MODEL, check_app, with_fill_placeholders
 from planbus.plans.order_checks import check_budgets, check_prerequisites
 from planbus.plans.problems import Report, TooManyProblems
-from planbus.plans.references import INPUT, dependencies
+from planbus.plans.references import INPUT, Reference, dependencies, scan
 from planbus.plans.scope import Scope
 from planbus.plans.secrets import Mask
 from planbus.plans.types import NULL, Exact, Shape, could_fit, mismatch_text, shape_effort
@@ -83,7 +83,7 @@ class _Validation:
                 self._report_cycle(cycle)
         if self.has_prerequisites and not self.repeated:
             check_prerequisites(self.new, needs, ordered, self.context, self.report)
-        counts |= dict.fromkeys(self.scope.conditional, 0)
+        counts |= dict.fromkeys([*self.scope.conditional, *(step.id for step in self.steps if step.wait)], 0)
         check_budgets(self.new, counts, needs, ordered, self.context, self.report)
 
     def _check_step(self, step: Step, item: Shape | None) -> None:
@@ -98,7 +98,7 @@ class _Validation:
         if step.wait:
             self.scope.shapes(step.wait.fact, step, item)
             if step.wait.until is not None:
-                self._check_schema(step.wait.until, "wait.until", step)
+                self._check_fixed_schema(step.wait.until, "wait.until", step)
         for key, schema in step.when.items():
             self._check_condition(step, key, schema, item)
         for index, fallback in enumerate(step.fallbacks):
@@ -120,7 +120,7 @@ class _Validation:
 
     def _check_condition(self, step: Step, key: str, schema: Schema, item: Shape | None) -> None:
         where = f"when[{preview(key)}]"
-        self._check_schema(schema, where, step)
+        self._check_fixed_schema(schema, where, step)
         for reference, shape in self.scope.shapes(key, step, item).items():
             # A value that exists already may well not fit. A type that cannot is a mistake.
             typed = [option for option in shape if not isinstance(option, Exact)]
@@ -129,6 +129,18 @@ class _Validation:
                 if self.report.affords(shape_effort(shape)) and not could_fit(shape + NULL, wanted):
                     message = f"{where} can never hold: {reference} {mismatch_text(tuple(typed), wanted)}."
                     self.report.add("bad_when", message, step.id)
+
+    def _check_fixed_schema(self, schema: Schema, where: str, step: Step) -> None:
+        """A reference in it would be compared as text, and the step would silently never go on."""
+        if reference := next((part for part in scan(schema) if isinstance(part, Reference)), None):
+            fix = (
+                "Put it in the key of the fact."
+                if where == "wait.until"
+                else "Compare the two values in a tool."
+            )
+            self.report.add("bad_schema", f"{where}: a schema cannot hold {reference}. {fix}", step.id)
+        else:
+            self._check_schema(schema, where, step)
 
     def _check_schema(self, schema: Schema, where: str, step: Step) -> None:
         if self.parts_left < 0:

@@ -79,7 +79,7 @@ def _handler_for(event: e.Event) -> _Handler[Any]:
         case e.WaitChecked():
             return _on(event, lambda run, event, at: run.fact_waits.on_checked(run.waits, event))
         case e.WaitDue():
-            return _on(event, lambda run, event, at: steps.on_wait_due(run, event))
+            return _on(event, steps.on_wait_due)
         case e.Unwatched():
             return _on(event, lambda run, event, at: run.fact_waits.on_unwatched())
         case e.StepDelayed():

@@ -48,6 +48,8 @@ class FactWaits:
             # A wait sees no version from before its first read, and a partial read is none.
             if wait.since is not None or not event.more:
                 wait.since = max(wait.since or 0, event.revision)
+            times = [each for each in (wait.event.deadline, event.again_at) if each is not None]
+            waits.set_deadline(wait, None if wait.due else min(times, default=None))
             waits.set_external(wait, not (event.more or wait.due))
 
     def on_unwatched(self) -> None:

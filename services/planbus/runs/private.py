@@ -23,11 +23,17 @@ def has_tools(private: PrivateApp) -> bool:
     return any(not spec.name.startswith("@") for spec in private.specs)
 
 
+def _has_model(private: PrivateApp) -> bool:
+    return any(spec.name == FILL for spec in private.specs)
+
+
 def is_private(private: PrivateApp | None, pool: str) -> bool:
     """A command with tools stands for the whole app. One with none uses the services' tools and checks."""
     app, _, name = pool.partition(":")
     if private is None or app != private.app:
         return False
+    if name == FILL and _has_model(private):
+        return True
     if name in (PLANNER, FILL) and private.shares_planner:
         return False
     # The process that plans also fills arguments.
@@ -48,7 +54,8 @@ def visible_pools(private: PrivateApp | None, registered: Mapping[str, ToolSpec]
 
 def routes(private: PrivateApp) -> object:
     """All that decides which queue a request goes to."""
-    return private.id, private.shares_planner, has_tools(private) or {spec.name for spec in private.specs}
+    pools = has_tools(private) or {spec.name for spec in private.specs}
+    return private.id, private.shares_planner, private.shares_planner and _has_model(private), pools
 
 
 def is_adopted(submission: Submit) -> bool:

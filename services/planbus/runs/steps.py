@@ -25,10 +25,10 @@ def on_wait_began(run: Run, event: e.WaitBegan) -> None:
     run.fact_waits.add(wait)
 
 
-def on_wait_due(run: Run, event: e.WaitDue) -> None:
+def on_wait_due(run: Run, event: e.WaitDue, at: float) -> None:
     wait = run.waits.of(FactWait)[event.step]
-    wait.due = True
-    run.waits.set_deadline(wait, None)
+    wait.due = wait.event.deadline is not None and at >= wait.event.deadline
+    run.waits.set_deadline(wait, None if wait.due else wait.event.deadline)
     run.waits.set_external(wait, False)
 
 

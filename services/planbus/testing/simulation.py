@@ -23,7 +23,7 @@ from planbus.runs.questions import response_error
 from planbus.runs.views import messages_of, outcome_of, report_of, state_of
 from planbus.testing.fact_store import seeded_world
 from planbus.testing.runtime import AppRuntime
-from planbus.testing.stubs import Apps, FillStubs, definitions_of
+from planbus.testing.stubs import Apps, definitions_of, fill_stubs
 from planbus.testing.workers import RecordedCall, SimulatedWorkers
 from planbus_schemas import messages as m
 from planbus_schemas.codes import QuestionKind, RunStatus
@@ -250,7 +250,7 @@ def simulate(
         submission.thread = m.ThreadLink(id=checked("thread id", thread), owner="", offset=0, message_id="m1")
     loaded_policy = load_policy({} if policy is None else policy)
     definitions, loaded_grant = definitions_of(app, apps), None if grant is None else load_grant(grant)
-    filler = None if fills is None and prompts is None else FillStubs(fills or {}, prompts or {})
+    filler = fill_stubs(fills, prompts)
     workers = SimulatedWorkers(definitions, loaded_policy, loaded_grant, stubs or {}, filler)
     simulation = Simulation(workers, submission, facts)
     # Not logged, since pytest hides the log of a test that passes.

@@ -187,3 +187,8 @@ class FillStubs:
         if isinstance(stub := stubs[name], BaseException):
             raise ModelError(str(stub), final=True)
         return to_json(stub(given) if callable(stub) else stub)
+
+
+def fill_stubs(fills: Mapping[str, Any] | None, prompts: Mapping[str, Any] | None) -> FillStubs | None:
+    """With neither, the app's own model is asked."""
+    return None if fills is None and prompts is None else FillStubs(fills or {}, prompts or {})

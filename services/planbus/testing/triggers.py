@@ -19,7 +19,7 @@ from planbus.hosting.triggers import add_trigger_file, check_plans
 from planbus.policy.files import Document, load_grant, load_policy
 from planbus.testing.fact_store import seeded_world
 from planbus.testing.shared_runs import SharedRun, SharedWorkers
-from planbus.testing.stubs import Apps, FillStubs, definitions_of
+from planbus.testing.stubs import Apps, definitions_of, fill_stubs
 from planbus.triggers import firings, states
 from planbus.triggers.checks import key_named
 from planbus.triggers.schedule import next_time
@@ -180,6 +180,7 @@ def simulate_triggers(
     facts: Mapping[str, Any] | None = None,
     apps: Apps | None = None,
     fills: Mapping[str, Any] | None = None,
+    prompts: Mapping[str, Any] | None = None,
 ) -> TriggerSimulation:
     """Serve the app from the time `start`, with the triggers of all the apps and of the file `triggers`.
 
@@ -196,7 +197,7 @@ def simulate_triggers(
     for definition in definitions:
         check_plans(definition, {}, servers_started=False)
     loaded = load_policy({} if policy is None else policy), None if grant is None else load_grant(grant)
-    workers = SharedWorkers(definitions, *loaded, stubs or {}, None if fills is None else FillStubs(fills))
+    workers = SharedWorkers(definitions, *loaded, stubs or {}, fill_stubs(fills, prompts))
     for warning in workers.warnings:
         warnings.warn(warning, stacklevel=2)
     return TriggerSimulation(workers, declared, at, facts)

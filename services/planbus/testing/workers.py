@@ -12,10 +12,9 @@ from planbus.app.context import CallScope
 from planbus.app.definition import AppDefinition
 from planbus.executor.invocation import Invocation, failed, refusal
 from planbus.models.blanks import Blanks
-from planbus.models.planner import engine_of
 from planbus.models.prompt_steps import PromptCall
 from planbus.planner.consultation import consult, planner_pool_specs
-from planbus.planner.fills import Filler, answer, job_of
+from planbus.planner.fills import Filler, answer, filler_of, job_of
 from planbus.policy.grant import Grant
 from planbus.policy.key_acl import KeyAcl, author_of
 from planbus.policy.policy import Policy
@@ -69,7 +68,7 @@ class SimulatedWorkers:
         # MCP servers add their tools to a copy of the app, since other simulations of it may be open.
         copies = [replace(app, tools=dict(app.tools)) if app.servers else app for app in apps]
         self._main_app, self._apps, self._grant = apps[0].name, {app.name: app for app in copies}, grant
-        self._fillers = {app.name: fills or engine_of(app.planner) for app in apps}
+        self._fillers = {app.name: fills or filler_of(app) for app in apps}
         self.runtimes: dict[str, AppRuntime] = {}
         with ExitStack() as cleanup:
             # First, since the tools of MCP servers are known only once those have started.

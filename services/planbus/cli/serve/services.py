@@ -100,7 +100,8 @@ def _roles(
     for file in dict.fromkeys(triggers):
         assert roles.app
         add_trigger_file(roles.app, file)
-    if roles.app and wanted == {"planner"} and not (roles.app.planner_pools() or roles.app.triggers):
+    has_work = roles.app and (roles.app.planner_pools() or roles.app.triggers or roles.app.fill_model)
+    if roles.app and wanted == {"planner"} and not has_work:
         lack = f"{app_options.app_file} has no planner and no check"
         fix = "Add a function under @app.planner, or add --model NAME."
         if not (roles.app.tools or roles.app.servers):

@@ -1,5 +1,6 @@
 """`when`: whether a step or an item is skipped. All that it goes by is final by the time it is ready."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from planbus.common.json_values import compact
@@ -11,6 +12,8 @@ from planbus.plans.references import (
     BadReference,
     Reference,
     is_per_item,
+    list_reference,
+    references_at_item,
     references_to_steps,
     resolve_part,
     whole_reference,
@@ -40,16 +43,37 @@ def reason_to_skip(turn: Turn, task: Task) -> str | None:
     step, lookup, is_item = task.step, turn.run.scope(task), task.parent is not None
     if task.undoes or not (step.when or turn.run.has_skipped):
         return None
-    # With a `when` of its own, a step reads what was skipped as null. But null is no list.
-    needed = [whole_reference(str(step.for_each))] if step.when else references_to_steps(step)
+    needed: Iterable[Reference | None]
+    if step.when:
+        # It reads what was skipped as null. But null is no list.
+        needed = [list_reference(step)]
+    else:
+        needed = references_at_item(step) if is_item else references_to_steps(step)
     for reference in filter(None, needed):
-        source = reference.source if is_item else reference.root
-        if lookup(source) is SKIPPED:
-            return f'"{reference.root}" was skipped' + " for this item" * (is_item and reference.at_item)
+        if lookup(reference.source if is_item else reference.root) is SKIPPED:
+            return f'"{reference.root}" was skipped' + " for this item" * is_item
+    error = None
     for key, schema in step.when.items():
-        if is_per_item(key) == is_item and not _holds(turn, task, key, schema):
-            return f"{printable(key, 200)} does not fit {printable(compact(schema), 200)}"
+        try:
+            if is_per_item(key) == is_item and not _holds(turn, task, key, schema):
+                return f"{printable(key, 200)} does not fit {printable(compact(schema), 200)}"
+        except BadReference as caught:
+            # Another condition may be there to guard this one, and their order means nothing.
+            error = error or caught
+    if error:
+        raise error
     return None
+
+
+def will_be_skipped(turn: Turn, task: Task) -> bool:
+    """For a task that need not be ready. False while that is not known."""
+    if not (task.step.when or turn.run.has_skipped):
+        return False
+    sources = () if task.parent and not task.unmet else references_to_steps(task.step)
+    try:
+        return all(task.inputs[each.root].released for each in sources) and bool(reason_to_skip(turn, task))
+    except BadReference:
+        return False
 
 
 def _holds(turn: Turn, task: Task, key: str, schema: Any) -> bool:
@@ -68,13 +92,11 @@ def _holds(turn: Turn, task: Task, key: str, schema: Any) -> bool:
 
 
 def may_skip_items(turn: Turn, task: Task) -> bool:
-    at_item = (each for each in references_to_steps(task.step) if each.at_item)
-    return is_per_item(list(task.step.when)) or (turn.run.has_skipped and any(at_item))
+    return is_per_item(list(task.step.when)) or (turn.run.has_skipped and bool(references_at_item(task.step)))
 
 
 def require_same_length(task: Task, count: int) -> None:
     """Raises BadReference unless each `${step[item]}` of a step with that many items has as many."""
-    for reference in references_to_steps(task.step):
-        fan = task.inputs[reference.root].fan_out if reference.at_item else None
-        if fan and len(fan.items) != count:
+    for reference in references_at_item(task.step):
+        if (fan := task.inputs[reference.root].fan_out) and len(fan.items) != count:
             raise BadReference(unequal_lists(Reference(reference.root, (), True), count, len(fan.items)))

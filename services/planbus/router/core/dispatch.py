@@ -9,7 +9,7 @@ import msgspec
 from planbus.common.jsonschema.tighten import tight_violations
 from planbus.common.jsonschema.validate import violations
 from planbus.common.text import preview
-from planbus.plans.references import BadReference, whole_reference
+from planbus.plans.references import BadReference, list_reference
 from planbus.plans.secrets import Mask
 from planbus.policy.policy import RuleInput
 from planbus.router.core import (
@@ -176,7 +176,7 @@ def _dispatch(turn: Turn, task: Task, call: RuleInput, rule: str) -> None:
 
 def _advice_on_lists(turn: Turn, task: Task) -> str:
     """An MCP server sends a list of one item as that item. Such a tool is `server.tool`, with no schema."""
-    reference = whole_reference(str(task.step.for_each))
+    reference = list_reference(task.step)
     source = turn.run.tasks.get(reference.root) if reference and not reference.path else None
     spec = turn.env.pools.get(turn.run.pool(source)) if source else None
     if spec is None or spec.result or "." not in spec.name:
@@ -196,8 +196,8 @@ def _expand(turn: Turn, task: Task) -> None:
         step_outcomes.tolerate(turn, task, failure_of(error), "not retried")
         return
     reused = _reusable(turn, task, values)
-    # An item that is skipped is not counted. The default limit still bounds the work of finding out.
-    may_be_free = len(values) <= Limits().steps and conditions.may_skip_items(turn, task)
+    # Neither a wait nor an item that is skipped is counted. The default limit still bounds their number.
+    may_be_free = len(values) <= Limits().steps and (task.step.wait or conditions.may_skip_items(turn, task))
     if run.usage.steps + len(values) - len(reused) > turn.limits.steps and not may_be_free:
         facts = f'Step "{task.key}" has {len(values)} items after {run.usage.steps} steps have started'
         budget.exceed(turn, "steps", facts, task.key)
@@ -219,6 +219,7 @@ def _reusable(turn: Turn, task: Task, values: list[object]) -> dict[int, int]:
     reused = {}
     for index, value in enumerate(values if earlier else ()):
         item = replace(task, parent=task, item=value, position=index)
-        if places := earlier.get(step_outcomes.fingerprint(turn, item)):
+        places = earlier.get(step_outcomes.fingerprint(turn, item))
+        if places and not conditions.will_be_skipped(turn, item):
             reused[index] = places.pop()
     return reused

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from planbus.common.json_values import as_text, compact
 from planbus.common.text import preview, printable
-from planbus.plans.references import BadReference
+from planbus.plans.references import BadReference, Reference, resolve_part, scan
 from planbus.router.core import step_outcomes
 from planbus.router.core.assumptions import FactChecks
 from planbus.router.core.turn import Turn, failure_of
@@ -29,6 +29,9 @@ def begin(turn: Turn, task: Task) -> None:
     assert wait
     try:
         key = as_text(turn.resolve(wait.fact, task))
+        for part in scan(wait.fact):
+            if isinstance(part, Reference) and resolve_part(part, turn.run.scope(task)) is None:
+                raise BadReference(f"wait: {part} is null, so there is no key to wait for")
         if not 0 < len(key) <= MAX_KEY_LENGTH:
             raise BadReference(
                 f"wait: {preview(key, 60)} is no key. A key has 1 to {MAX_KEY_LENGTH} characters"
@@ -48,8 +51,11 @@ def on_read(turn: Turn, histories: Mapping[str, KeyHistory]) -> None:
             if wait.active:
                 _check(turn, wait, history, checks)
         is_new = any(wait.since is None or not wait.external for wait in by_key.get(key, ()))
-        if key in by_key and (is_new or history.more or history.versions >= _MAX_REREAD):
-            turn.emit(e.WaitChecked(key=key, revision=history.revision, more=history.more))
+        own = history.current if history.current and history.current.scope else None
+        # The server's clock decides when a fact expires, and may be behind ours.
+        again_at = max(own.expires_at, turn.now + 1) if own and own.expires_at else None
+        if key in by_key and (is_new or again_at or history.more or history.versions >= _MAX_REREAD):
+            turn.emit(e.WaitChecked(key=key, revision=history.revision, more=history.more, again_at=again_at))
 
 
 def _check(turn: Turn, wait: FactWait, history: KeyHistory, checks: FactChecks) -> None:

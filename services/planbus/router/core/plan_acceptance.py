@@ -14,6 +14,7 @@ from planbus.plans.validate import validate
 from planbus.router.core import budget, messages, repeats
 from planbus.router.core.interrupts import reconsider, stop
 from planbus.router.core.turn import Turn
+from planbus.runs.fills import Fill
 from planbus.runs.forks.cut import cut
 from planbus.runs.questions import OpenQuestion
 from planbus.runs.state import Run
@@ -244,6 +245,9 @@ def cancel_dropped(turn: Turn, *, for_message: bool) -> None:
         return bool(fan and fan.halted and sent.task.attempts == 1)
 
     turn.withdraw_queued(unwanted, "revised")
+    for fill in list(run.waits.of(Fill).values()):
+        if fill.event.prompt and (fan := fill.task.root.fan_out) and fan.halted:
+            turn.emit(e.StepCancelled(step=fill.task.key))
     if for_message:
         messages.drop_unwanted(turn)
 

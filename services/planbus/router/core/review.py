@@ -8,7 +8,7 @@ import msgspec
 
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.defaults import effective_args
-from planbus.plans.references import BadReference, references_to_steps, roots
+from planbus.plans.references import BadReference, roots
 from planbus.policy.policy import RuleInput
 from planbus.router.core import conditions, step_outcomes
 from planbus.router.core.turn import Turn
@@ -156,7 +156,7 @@ def _ask_about_plan(turn: Turn, rule: str) -> None:
 def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
     """The step's calls that no approval covers yet, resolved where all that they refer to is there."""
     step = task.step
-    if _will_be_skipped(turn, task):
+    if conditions.will_be_skipped(turn, task):
         return
     needs = [task.inputs[root] for root in roots([step.args, step.for_each]) if root in task.inputs]
     try:
@@ -182,7 +182,7 @@ def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
         if turn.args_bytes > _MAX_LISTED_BYTES:
             yield _entry(task, spec, step.args, resolved=False)
             return
-        if one.parent and _will_be_skipped(turn, one):
+        if one.parent and conditions.will_be_skipped(turn, one):
             continue
         if one.unfilled or (args := turn.args_of(one)) is None:
             yield _entry(one, spec, step.args, resolved=False)
@@ -192,17 +192,6 @@ def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
             yield _entry(one, spec, args, resolved=False)
         elif not approval_of(turn, one, spec, args):
             yield _entry(one, spec, args, resolved=True)
-
-
-def _will_be_skipped(turn: Turn, task: Task) -> bool:
-    """False while that is not known."""
-    if not (task.step.when or turn.run.has_skipped):
-        return False
-    try:
-        decided = all(task.inputs[each.root].released for each in references_to_steps(task.step))
-        return decided and conditions.reason_to_skip(turn, task) is not None
-    except BadReference:
-        return False
 
 
 def refuse(turn: Turn, question: Question, closed: e.QuestionClosed) -> None:
