@@ -1,12 +1,18 @@
 """The triage example, in virtual time with a stand-in for the model."""
 
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import pytest
 
 from planbus.hosting.loading import load_app
-from planbus.testing import simulate
+from planbus.testing import simulate, simulate_triggers
+from support.model_server import ModelServer
+from support.services import Services, eventually
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "triage"
 QUOTES = [
@@ -66,3 +72,46 @@ def test_the_next_batch_has_only_what_is_new_or_was_left(run, tmp_path):
     second = run()
     assert [letter["name"] for letter in second.results["batch"]["letters"]] == ["broken-hinge.txt"]
     assert (second.status, second.steps["closed"].status) == ("succeeded", "skipped")
+
+
+@pytest.mark.slow
+async def test_a_trigger_starts_it_a_named_model_judges_and_a_webhook_ends_it(client, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(EXAMPLE, tmp_path / "job"))
+    services, token = Services(tmp_path), "t" * 32
+    with ModelServer(then=lambda request: verdict(request.text)) as model:
+        flags = (
+            "--app",
+            "app.py",
+            "--fill-model",
+            model.name,
+            "--triggers",
+            "triggers.yaml",
+            "--listen",
+            "127.0.0.1:0",
+        )
+        try:
+            [up] = services.ready(services.spawn("up", *flags, env={"PLANBUS_CONSOLE_TOKEN": token}))
+            fire = [sys.executable, "-m", "planbus", "triggers", "fire", "morning"]
+            run = client.run(subprocess.run(fire, capture_output=True, text=True, check=True).stdout.strip())
+            await eventually(run._run.waits_for_person)
+            key = (await run.status()).steps["closed"].waits_for.fact
+            address = await eventually(lambda: re.search(r"http://127\.0\.0\.1:\d+", up.log.read_text()))
+            url, headers = f"{address[0]}/api/v1/world/fact?key={key}", {"Authorization": f"Bearer {token}"}
+            urlopen(Request(url, b'{"status": "closed"}', headers)).close()
+            answer = (await run.result(30)).answer
+        finally:
+            services.kill_all()
+    assert (len(answer["tickets"]), answer["reminder"], len(model.requests)) == (3, None, 6)
+    letters = [path.read_text() for path in Path("inbox").iterdir()]
+    assert [sum(letter in request.text for letter in letters) for request in model.requests] == [1] * 6
+
+
+def test_its_schedule_is_every_weekday_at_eight(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(EXAMPLE, tmp_path / "job"))
+    app, friday = load_app(str(EXAMPLE / "app.py")), "2027-01-01T07:00+01:00"
+    with simulate_triggers(app, triggers="triggers.yaml", start=friday, prompts={"verdict": verdict}) as sim:
+        sim.advance(3 * 86_400 + 3_660)
+        assert [(run.input["trigger"]["time"][:13], run.status) for run in sim.runs] == [
+            ("2027-01-01T08", "succeeded"),
+            ("2027-01-04T08", "succeeded"),
+        ]

@@ -66,4 +66,6 @@ def office():
         tool, name = state.goal.split()
         return Plan([Step("only", tool, {"name": name})])
 
+    say = {"id": "say", "tool": "echo", "args": {"text": "${input.trigger.key}"}}
+    app.trigger("restock", fact="low/*", plan={"steps": [say], "answer": "${say}"})
     return app

@@ -82,9 +82,7 @@ async def drained(bus):
 
 
 async def fill(client):
-    app = office()
-    app.trigger("restock", fact="low/*", plan=plan(step("say", "echo", text="${input.trigger.key}")))
-    async with app.serve(policy=POLICY):
+    async with office().serve(policy=POLICY):
         await write_the_world(client.world)
         dispute = f"dispute-{(await client.world.get('owner')).revision}"
         await eventually(client.run(dispute)._run.exists)

@@ -21,7 +21,7 @@ from stores.office import LARGE, POLICY, office
 from stores.recordings import FORMATS, NAMESPACE, RECORDINGS, Recorded, recorded, seen_by
 from support.parts import a_bus
 from support.servers import Server
-from support.services import asked, events
+from support.services import asked, events, eventually
 
 every_store = pytest.mark.parametrize("folder", recorded(), ids=lambda folder: folder.name)
 
@@ -102,6 +102,11 @@ async def test_it_reads_as_it_did_and_its_waiting_runs_finish(url, folder, way):
                 for question in await asked(run := client.run("sharing"), 2):
                     await run.approve(question)
                 assert (await run.result(60)).answer == [True, True]
+                await client.world.put_many({"hook": "came", "low/nut": 1})
+                assert (await client.run("waiting").result(60)).answer == "came"
+                fired = client.run(f"default:restock@r{(await client.world.get('low/nut')).revision}")
+                await eventually(fired._run.exists)
+                assert (await fired.result(60)).answer == "low/nut"
                 thread = client.thread("talk")
                 assert [(await thread.send("No")).id] == talking
                 await client.run(talking[0]).result(60)

@@ -20,7 +20,7 @@ from planbus.plans.graph import cycles, in_order
 from planbus.plans.kinds import NO_MODEL, check_app, with_fill_placeholders
 from planbus.plans.order_checks import check_budgets, check_prerequisites
 from planbus.plans.problems import Report, TooManyProblems
-from planbus.plans.references import INPUT, Reference, dependencies, scan
+from planbus.plans.references import INPUT, Reference, dependencies, roots, scan
 from planbus.plans.scope import Scope
 from planbus.plans.secrets import Mask
 from planbus.plans.types import NULL, Exact, Shape, could_fit, mismatch_text, shape_effort
@@ -124,7 +124,8 @@ class _Validation:
         for reference, shape in self.scope.shapes(key, step, item).items():
             # A value that exists already may well not fit. A type that cannot is a mistake.
             typed = [option for option in shape if not isinstance(option, Exact)]
-            if typed and self.parts_left >= 0 and isinstance(schema, dict) and not schema_error(schema):
+            is_usable = self.parts_left >= 0 and isinstance(schema, dict) and not roots(schema)
+            if typed and is_usable and not schema_error(schema):
                 wanted = forms_of(tightened(schema))
                 if self.report.affords(shape_effort(shape)) and not could_fit(shape + NULL, wanted):
                     message = f"{where} can never hold: {reference} {mismatch_text(tuple(typed), wanted)}."
