@@ -97,9 +97,10 @@ def token_ratio(server, plan):
         run = simulate(app, plan=plan, input={"inbox": folder, "out": f"{folder}/out"})
     assert (run.status, run.steps["verdict"].attempts) == ("succeeded", DOCUMENTS), run.transcript
     question = plan["steps"][1]["prompt"]
-    by_hand = sum(
-        counter.count([{"role": "user", "content": question.replace("${item.text}", text)}]) for text in texts
-    )
+    # With no system message at all, the template would put in a longer one of its own.
+    system = {"role": "system", "content": "."}
+    asked = (question.replace("${item.text}", text) for text in texts)
+    by_hand = sum(counter.count([system, {"role": "user", "content": each}]) for each in asked)
     ratio = run.cost.tokens / by_hand
     print(f"{DOCUMENTS} documents: {run.cost.tokens:,} tokens, and {by_hand:,} by hand: {ratio:.3f} times")
     return ratio

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from cli.harness import APP, calls
-from support.model_server import ModelServer, Status
+from planbus.cli.run import advice
+from support.model_server import ModelServer, Says, Status
 from support.scripted import give_up, ref
 from support.scripted import plan as planning
 
@@ -225,3 +226,12 @@ def test_the_flags_decide_how_a_model_plans(nats, command, model, flags, offered
         "echo",
         "plan",
     } == offered
+
+
+@pytest.mark.parametrize("app", [[], ["--app", str(APP)]])
+def test_a_plan_file_needs_only_a_models_name_for_its_prompts(nats, command, model, app, monkeypatch):
+    monkeypatch.setattr(advice, "_DELAY_SECONDS", 0)
+    Path("plan.yaml").write_text('steps: [{id: p, prompt: "Greet ${input.name}"}]\nanswer: ${p}')
+    model.then = Says("Hello", delay=1)
+    said = command("run", "--plan", "plan.yaml", "--input", "name=Ada", "--fill-model", model.name, *app)
+    assert said.out == "Hello\n" and "none is running" not in said.err

@@ -3,6 +3,7 @@
 import pytest
 
 from insight.logs import assert_sound, drawn, explain_text, explained, stored, thought, timeline_of, work
+from planbus_schemas import messages as m
 from planbus_schemas.codes import Code
 from planbus_schemas.intents import Answer, GiveUp, Propose
 from planbus_schemas.outcomes import Cost
@@ -143,6 +144,28 @@ def test_an_unserved_pool_is_the_fault_of_the_layer_that_is_missing():
     planner.wait(31)
     assert blame(planner) == ("planner", "unavailable", None)
     assert delay(planner) == ("planner", "no_planner", None)
+
+
+def test_a_wait_is_put_down_to_whoever_writes_its_fact():
+    skipped = step("s", when={"${input.on}": {"const": True}})
+    story = Story(skipped, {"id": "w", "wait": {"fact": "desk", "timeout": 60}}, input={"on": False})
+    story.receive("router", m.Look(keys=["desk"]))
+    assert delay(story, now=30) == ("person", "fact", "w")
+    story.wait(60)
+    story.receive("router", m.Look(keys=["desk"]))
+    assert blame(story) == ("person", "timeout", "w")
+    text = explain_text(story)
+    assert "lay with whoever writes the fact" in text and "s: skipped, as ${input.on} does not fit" in text
+    assert "skipped" in drawn(story)
+
+
+def test_a_prompt_with_no_usable_reply_is_the_planners_fault():
+    story = Story({"id": "p", "prompt": "Well?"}, fills=True, policy={"retries": {"attempts": 2}})
+    for _ in range(2):
+        story.wait(5)
+        story.planner_raises()
+    assert blame(story) == ("planner", "prompt_failed", "p")
+    assert delay(story) == ("planner", "slow_prompt", "p")
 
 
 def test_a_failed_fallback_does_not_hide_why_it_was_needed():

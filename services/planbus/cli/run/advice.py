@@ -12,7 +12,7 @@ from planbus.runs.private import queue_of
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import Unreachable
-from planbus_schemas.tools import CHECK, FILL, PLANNER, RUN, Presence, name_in
+from planbus_schemas.tools import CHECK, FILL, PLANNER, PROMPT, RUN, Presence, name_in
 
 _DELAY_SECONDS = 2.0
 _POLL_SECONDS = 0.5
@@ -63,7 +63,7 @@ def _unserved(run: Run, agents: list[Presence], server: ConnectionOptions) -> It
         if (queue := queue_of(run.submission.private, pool)) in served:
             continue
         app, _, name = pool.partition(":")
-        if name == RUN:
+        if name in (RUN, PROMPT) or not pool:
             continue
         if any(queue in agent.refuses for agent in agents):
             yield f'No executor has a grant for "{name_in(run.app, pool)}". Start one that has.'
