@@ -65,6 +65,7 @@ async def main(options, folder):
         "effects in the ledger": len(evidence.noted("effect")),
         "versions in the world": sum(map(len, evidence.world.values())),
         "triggered runs": evidence.fired.total(),
+        "waits for a fact": trial.events["wait_began"],
         "retries": trial.events["retrying"],
         "unknown outcomes": trial.events["outcome_unknown"],
         "late results": trial.events["late_result"],

@@ -99,4 +99,4 @@ async def plan(state):
     first, *rest = [Step(**step) for step in steps_of(state.input, SUFFIX)]
     if first.id not in state.results:
         return Plan([Step(first.id, first.tool, first.args, observe=True)])
-    return Continue() if rest[0].id in state.results else Plan(rest, answer=answer_of(SUFFIX))
+    return Continue() if rest[0].id in state.results else Plan(rest, answer=answer_of(state.input, SUFFIX))

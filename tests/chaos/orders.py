@@ -1,5 +1,7 @@
 """The work: each run is an order that reads, counts itself in the world, charges twice and wires money."""
 
+from chaos.payments import wait_of
+
 OPEN = "shop/open"
 
 
@@ -15,6 +17,8 @@ def make_order(number, chance):
         "busy": chance.random() < 0.1,
         "delay": chance.choice([0, 0, 0, 0.5, 3]),
         "assumes": chance.random() < 0.1,
+        # When the fact comes that its run waits for, if it waits.
+        "pays": {1: "early", 3: "late", 7: "late"}.get(number % 10),
     }
 
 
@@ -25,6 +29,7 @@ def charges_of(order):
 def steps_of(order, suffix=""):
     """`suffix` ends the id of each step."""
     name, usd = order["name"], order["usd"]
+    payment = {"id": f"payment{suffix}", "wait": wait_of(order), "after": [f"count{suffix}"]}
     return [
         {
             "id": f"look{suffix}",
@@ -36,12 +41,13 @@ def steps_of(order, suffix=""):
             "tool": "count",
             "args": {"name": name, "counter": order["counter"], "seen": f"${{look{suffix}}}"},
         },
+        *([payment] if order["pays"] else []),
         {
             "id": f"charge{suffix}",
             "tool": "charge",
             "for_each": charges_of(order),
             "args": {"name": "${item}", "usd": usd},
-            "after": [f"count{suffix}"],
+            "after": [payment["id"] if order["pays"] else f"count{suffix}"],
             **({"delay": order["delay"]} if order["delay"] else {}),
         },
         {
@@ -55,8 +61,9 @@ def steps_of(order, suffix=""):
     ]
 
 
-def answer_of(suffix=""):
-    return {"seen": f"${{count{suffix}}}", "charges": f"${{charge{suffix}}}", "wire": f"${{wire{suffix}}}"}
+def answer_of(order, suffix=""):
+    answer = {"seen": f"${{count{suffix}}}", "charges": f"${{charge{suffix}}}", "wire": f"${{wire{suffix}}}"}
+    return answer | ({"payment": f"${{payment{suffix}}}"} if order["pays"] else {})
 
 
 def _mailing(order):
@@ -84,4 +91,4 @@ def submission_of(order):
     if order["kind"] == "child":
         step = {"id": "child", "app": "chaos", "goal": "Fill the order", "args": order}
         return {"plan": {"steps": [step], "answer": "${child}"}, "input": order}
-    return {"plan": {"steps": steps_of(order), "answer": answer_of()}, "input": order}
+    return {"plan": {"steps": steps_of(order), "answer": answer_of(order)}, "input": order}

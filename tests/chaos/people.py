@@ -5,6 +5,7 @@ import contextlib
 from collections import Counter
 
 from chaos.orders import submission_of
+from chaos.payments import pay
 from chaos.triggered import NOTICES
 from planbus_schemas.errors import BadInput, Unreachable
 
@@ -40,11 +41,15 @@ class People:
         await asyncio.sleep(wait)
         name = order["name"]
         submission = {"app": "chaos", "run_id": name} | submission_of(order)
+        if order["pays"] == "early":
+            await pay(self, order)
         run = await self.insist(lambda: self.client.submit(**submission))
         self.accepted[name] = order
         self.open.add(name)
         await self._tally(name, f"tally/{order['usd'] % _TALLIES}")
         self.notices[await self.insist(lambda: self.client._bus.js.store(NOTICES, name.encode()))] = name
+        if order["pays"] == "late":
+            await pay(self, order)
         await run.result()
         self.open.remove(name)
 

@@ -19,7 +19,7 @@ def true_record():
     keys = ["counter/0", "left/o", "right/o"]
     return Evidence(
         orders={
-            "o": {"name": "o", "size": 10, "counter": "counter/0"},
+            "o": {"name": "o", "size": 10, "counter": "counter/0", "pays": "late"},
             "denied": {"name": "denied"},
             "hostile": {"kind": "hostile", "code": "invalid_plan", "cause": "too costly"},
             "wide": {"kind": "wide"},
@@ -28,7 +28,12 @@ def true_record():
         runs={
             "o": {
                 "status": "succeeded",
-                "answer": {"seen": 10, "charges": ["for o-a", "for o-b"], "wire": "for o"},
+                "answer": {
+                    "seen": 10,
+                    "charges": ["for o-a", "for o-b"],
+                    "wire": "for o",
+                    "payment": "paid 1",
+                },
             },
             "denied": {"status": "failed", "answer": None},
             "hostile": {"status": "failed", "error": "invalid_plan: too costly to check"},
@@ -46,6 +51,7 @@ def true_record():
         world={key: [{"n": 1, "by": "o"}] for key in keys},
         causes=["a fact"],
         fired={"a fact": 1},
+        payments={"payment/o": ["pending", "paid 1", "booked"]},
     )
 
 
@@ -61,6 +67,7 @@ def first(evidence, event, name):
 DOCTORED = {
     "runs lost or hung": [
         lambda e: e.runs.pop("o"),
+        # A lost wake-up: its payment is in the world.
         lambda e: e.runs["o"].update(status="waiting"),
         lambda e: e.runs.update(child={"status": "running"}),
     ],
@@ -100,6 +107,12 @@ DOCTORED = {
     "firings of a trigger with no run, or with two": [
         lambda e: e.fired.clear(),
         lambda e: e.fired.update({"a fact": 2}),
+    ],
+    "waits that ended with a wrong value": [
+        lambda e: e.runs["o"]["answer"].update(payment="pending"),
+        lambda e: e.runs["o"]["answer"].update(payment="booked"),
+        lambda e: e.runs["o"]["answer"].update(payment="paid 2"),
+        lambda e: e.payments.clear(),
     ],
     "work that a fault held up": [lambda e: e.ledger.append({"event": "stuck", "name": "o", "what": "end"})],
 }

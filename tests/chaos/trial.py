@@ -5,7 +5,7 @@ import random
 import time
 from collections import Counter, defaultdict
 
-from chaos import triggered
+from chaos import payments, triggered
 from chaos.faults import EVERYTHING, OF_NODES, OF_SERVICES, inflict, schedule
 from chaos.orders import OPEN, make_order
 from chaos.people import People
@@ -101,9 +101,11 @@ class Trial:
             for fact in page.facts:
                 world[fact.key].append(fact.value)
         world.pop(OPEN)
+        paid = {key: world.pop(key) for key in list(world) if key.startswith(payments.PREFIX)}
         causes = triggered.causes(world, self.people.notices, self._began_at, time.time())
         fired = await triggered.fired(self.client, causes, _HUNG_SECONDS)
-        return Evidence(self.people.accepted, runs, self.stage.ledger.catch_up(), dict(world), causes, fired)
+        ledger = self.stage.ledger.catch_up()
+        return Evidence(self.people.accepted, runs, ledger, dict(world), causes, fired, paid)
 
     async def _replay(self, run_id):
         history = History(self.client._bus.log, run_id)

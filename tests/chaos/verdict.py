@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from chaos.orders import charges_of
+from chaos.payments import PAID, PREFIX
 
 
 @dataclass
@@ -18,6 +19,8 @@ class Evidence:
     #: What a trigger had to fire on, and by cause how many triggered runs succeeded.
     causes: list
     fired: dict
+    #: As `world`, for the keys that runs wait for.
+    payments: dict
 
     def noted(self, *events):
         return [entry for entry in self.ledger if entry["event"] in events]
@@ -85,7 +88,7 @@ def unfounded(evidence):
         if (run := evidence.runs.get(name)) and run["status"] == "succeeded" and not _is_hostile(order):
             charges = [receipts.get(each, "no effect") for each in charges_of(order)]
             true = {"seen": order["size"], "charges": charges, "wire": receipts.get(name, "no effect")}
-            if run["answer"] != true:
+            if {part: value for part, value in run["answer"].items() if part != "payment"} != true:
                 yield f"{name} answered {run['answer']}, and the ledger has {true}"
             elif missing := {order["counter"], f"left/{name}", f"right/{name}"} - written[name]:
                 yield f"{name} never wrote {sorted(missing)}"
@@ -124,6 +127,15 @@ def misfired(evidence):
             yield f"{cause} has {runs} runs"
 
 
+def wrong_wakeups(evidence):
+    """No wait has a timeout, so a wake-up that is lost leaves its run hung."""
+    for name, order in evidence.orders.items():
+        if order.get("pays") and (run := evidence.runs.get(name)) and run["status"] == "succeeded":
+            values, got = evidence.payments.get(PREFIX + name, []), run["answer"].get("payment")
+            if [got] != [value for value in values if value.startswith(PAID)][:1]:
+                yield f"{name} woke with {got!r}, and its key had {values}"
+
+
 def stuck(evidence):
     for entry in evidence.noted("stuck"):
         yield f"{entry['name']} did not {entry['what']} in time"
@@ -140,6 +152,7 @@ CHECKS = {
     "failures that no order called for": needless_failures,
     "hostile runs that did not fail with their cause": hostile_unexplained,
     "firings of a trigger with no run, or with two": misfired,
+    "waits that ended with a wrong value": wrong_wakeups,
     "work that a fault held up": stuck,
 }
 
