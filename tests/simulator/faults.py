@@ -24,6 +24,8 @@ def moment_of(role, subject, data):
         return "tick" if b'"kind":"tick"' in data else _KINDS.get(words[3], "submit")
     if words[2] == "claim":
         return _KINDS.get(words[3]) or ("withdraw" if role == "router" else "claim")
+    if words[2] == "log" and b'"unwatched"' in data:
+        return "unwatch"
     if words[2] == "log" and b'"stored_at":1' not in data:
         # The record of what offers brought.
         return "follow-up"

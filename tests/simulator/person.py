@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+from functools import partial
 
 from planbus.client.submission import make_submission
 from planbus.client.submit import submit
@@ -10,6 +11,7 @@ from planbus_schemas.errors import BadInput, Unreachable
 from simulator.ledger import work_of
 from simulator.scripts import APP, script_of
 from simulator.tools import TALLIES
+from simulator.waits import Writer
 
 NAME = "person"
 
@@ -31,18 +33,20 @@ class Person:
         self.errands = 0
         #: By run, the app that a command hosts for it.
         self.private = {}
+        self.writer = Writer(self, insist)
         self._guarded = set()
 
     def begin(self, chats, triggers):
         for errand in triggers.errands(self.client, insist):
-            self._errand(errand)
+            self.errand(errand)
         for thread in chats.sent:
-            self._errand(chats.talk(self.client, thread, insist, APP))
+            self.errand(chats.talk(self.client, thread, insist, APP))
         self._spawn(self._attend())
         for script in self.scripts:
+            self.writer.on_submitting(script)
             self._spawn(self._follow(script))
         for number in range(self.theme.steps.count("note") * 3):
-            self._errand(self._write(f"{NAME} {number}"))
+            self.errand(self._write(f"{NAME} {number}"))
 
     def _chance(self, about):
         return random.Random(f"{self.seed} {about}")
@@ -52,7 +56,7 @@ class Person:
         task.add_done_callback(lambda _: task.cancelled() or task.result())
         return task
 
-    def _errand(self, work):
+    def errand(self, work):
         def done(_):
             self.errands -= 1
 
@@ -73,10 +77,10 @@ class Person:
         self.ledger.accepted[script.name] = run.trace_id
         self.ledger.note(NAME, f"has submitted {script.name}")
         if script.cancels_after is not None:
-            self._errand(self._cancel(run, script.cancels_after))
+            self.errand(self._cancel(run, script.cancels_after))
         self.ledger.outcomes[script.name] = await run.result()
         if script.deleted:
-            self._errand(self._delete(run, script))
+            self.errand(self._delete(run, script))
 
     async def _cancel(self, run, seconds):
         await asyncio.sleep(seconds)
@@ -103,7 +107,7 @@ class Person:
     def notice_look(self, key):
         """Most keys that a step assumes are closed just as the router first goes to read them."""
         if key not in self._guarded and (chance := self._chance(key)).random() < 0.7:
-            self._errand(self._close(key, chance.choice((0, 0.004, 0.008, 0.015, 0.03, 0.5, 2))))
+            self.errand(self._close(key, chance.choice((0, 0.004, 0.008, 0.015, 0.03, 0.5, 2))))
         self._guarded.add(key)
 
     async def _close(self, key, seconds):
@@ -121,13 +125,16 @@ class Person:
             chance = self._chance(name)
             if chance.random() < self.theme.parks and not self.back.is_set():
                 self.parked.append(question)
-                self._spawn(self._return_to(question, chance))
+                self.on_return(partial(self._answer, question, chance))
             else:
-                self._errand(self._answer(question, chance))
+                self.errand(self._answer(question, chance))
 
-    async def _return_to(self, question, chance):
-        await self.back.wait()
-        self._errand(self._answer(question, chance))
+    def on_return(self, work):
+        async def later():
+            await self.back.wait()
+            self.errand(work())
+
+        self._spawn(later())
 
     async def _answer(self, question, chance):
         await asyncio.sleep(chance.choice((0, 0, 0.2, 1, 3)))

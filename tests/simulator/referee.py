@@ -26,7 +26,7 @@ class Referee:
         self.books = {}
         self.on_look = lambda key: None
         self.troubled = lambda: True
-        self.private_run = self.chats = self.triggers = None
+        self.private_run = self.chats = self.triggers = self.wakeups = None
         self.moved_at = 0.0
         self._claimed_at = {}
         self._never_to_start = set()
@@ -45,6 +45,7 @@ class Referee:
 
     def on_stored(self, message):
         self.triggers.on_stored(message)
+        self.wakeups.on_stored(message)
         words = message.subject.split(".")
         if words[2] == "log":
             self._on_record(_decode_record(message.data), message)
@@ -74,6 +75,7 @@ class Referee:
             self._on_event(book, event)
             self.chats.on_event(book, event)
             self.triggers.on_event(book, event)
+            self.wakeups.on_event(book, event)
             self._spending.on_event(book, event)
             book.add(event, self.kernel.now)
             if not isinstance(event, e.TimerSet | e.ChildrenSought):
@@ -150,6 +152,9 @@ class Referee:
                 )
 
     def _earned(self, book, event):
+        if self.wakeups.is_open(book.run_id, event.step):
+            # Its value is held to the world's history there.
+            return True
         if event.step == ECHO:
             return event.value == book.steps[ECHO].args["text"]
         if children := [call.child for call in book.calls.values() if call.step == event.step and call.child]:
@@ -203,6 +208,7 @@ class Referee:
 
     def at_rest(self):
         """Nothing is on its way: whatever is missing now will never come."""
+        self.wakeups.at_rest()
         for start in self.ledger.starts:
             book = self._book_of(start)
             if start.idempotent or start.tool == "once" or not start.took_effect or book.deleted:

@@ -11,6 +11,7 @@ from planbus import Answer, Ask, Continue, GiveUp, Plan, Step
 from planbus_schemas.plans import Action
 from simulator.chats import chat_planner
 from simulator.themes import theme_of
+from simulator.waits import wait_step
 
 APP = "shop"
 #: An app with no planner, whose runs borrow the shop's tools.
@@ -57,6 +58,9 @@ def script_of(name):
     steps = []
     for number in range(chance.randint(1, 2) if depth else chance.randint(2, 5)):
         kind = chance.choice([kind for kind in theme.steps if kind != "child" or depth < 2])
+        if kind == "wait":
+            steps.append(wait_step(chance, name, f"s{number}", steps))
+            continue
         after = [step.id for step in steps if chance.random() < 0.35]
         steps.append(replace(_step(chance, theme, name, f"s{number}", kind), after=after))
     return Script(
@@ -110,7 +114,7 @@ def _step(chance, theme, run, name, kind):
 
 def _retake(step, take, flaw):
     """The same step with other arguments, and so other work, which no earlier approval covers."""
-    if step.id == ECHO:
+    if step.id == ECHO or step.wait:
         return step
     if step.id.endswith(COPY) and not step.again:
         return replace(step, again=True)

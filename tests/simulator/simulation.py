@@ -25,6 +25,7 @@ from simulator.scripts import APP, script_of
 from simulator.themes import theme_of
 from simulator.tools import PAIR, TALLIES
 from simulator.triggers import Triggers
+from simulator.wakeups import Wakeups
 
 #: With no fault and no progress for this long, a run hangs. The watchdog's half minute is no excuse.
 PATIENCE_SECONDS = 22
@@ -52,6 +53,7 @@ class Simulation(logging.Handler):
         self.referee = Referee(self.kernel, self.ledger, self.fail)
         self.referee.chats = Chats(seed, self.theme, self.referee)
         self.referee.triggers = Triggers(seed, self.theme, self.referee)
+        self.referee.wakeups = Wakeups(self.referee, self.server)
         scripts = [script_of(f"{seed}-r{number}") for number in range(self.theme.runs)]
         own = [script.name for script in scripts if script.app == APP and self.theme.private]
         self.private_run = self.referee.private_run = next(iter(own), None)
@@ -123,7 +125,7 @@ class Simulation(logging.Handler):
             self.person = person = Person(client, self.ledger, self.seed, self.theme)
             if command := self.fleet.command:
                 person.private[command.run_id] = msgspec.structs.replace(command.hosted, id=command.host_id)
-            self.referee.on_look = person.notice_look
+            self.referee.on_look, self.referee.wakeups.writer = person.notice_look, person.writer
             self.referee.troubled = lambda: set(self.faults.dealt) - {"mute"}
             await self.referee.triggers.lead_in()
             self.faults.begin()
@@ -181,10 +183,12 @@ class Simulation(logging.Handler):
         return sorted({*names, *(name for name, book in self.referee.books.items() if not book.end)})
 
     def _stuck(self):
-        """The runs that are not over, and whose family waits for no question that was left open."""
+        """The runs that are not over, and whose family waits for no question or key left for later."""
         books = self.referee.books
         parked = [] if self.person.back.is_set() else self.person.parked
         waiting = {books[q.run_id].trace_id for q in parked if q.id in books[q.run_id].questions}
+        if not self.person.back.is_set():
+            waiting |= {book.trace_id for name, book in books.items() if self.referee.wakeups.is_parked(name)}
         return [name for name in self._unfinished() if self.referee.book(name).trace_id not in waiting]
 
     def _under_way(self):

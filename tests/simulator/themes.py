@@ -230,6 +230,15 @@ THEMES = (
         runs=0,
         triggers=True,
     ),
+    Theme(
+        "runs wait for facts",
+        ("wait",),
+        {"unwatch": 0.2, "watch": 0.08, "tell": 0.08, "append": 0.02, "world": 0.02, "tick": 0.05}
+        | {"read": 0.002, "delivery": 0.01},
+        faults_at={"unwatch": ("freeze", *PAUSES, *KILLS), "tell": ("kill before", "delay", *ANY)},
+        cancels=0.1,
+        deletions=0,
+    ),
 )
 
 
