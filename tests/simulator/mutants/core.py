@@ -70,7 +70,7 @@ MUTANTS = {
     ),
     "repeat-accepted": Mutant(
         "A plan that repeats a side effect without `again` is rejected.",
-        [instead("planbus.router.core.repeats", "step.again or step.fill or takes_over", "True")],
+        [instead("planbus.router.core.repeats", "step.again or step.fill or", "True or")],
         "effects come twice",
         breaks=("repeat",),
     ),
