@@ -85,6 +85,8 @@ class Submit(_Payload, tag="submit", kw_only=True):
     # The time of the backup that it, or its parent, was restored from. It may have run since.
     restored_from: float | None = None
     thread: ThreadLink | None = None
+    # The run that wrote the fact on which a trigger started this one. Its secrets are masked here too.
+    caused_by: str | None = None
 
 
 class Post(_Payload, tag="message", kw_only=True):

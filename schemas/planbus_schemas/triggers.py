@@ -6,6 +6,7 @@ from msgspec import Struct
 
 CatchUp = Literal["latest", "all", "none"]
 Overlap = Literal["skip", "allow"]
+MAX_PER_HOUR = 10_000
 
 
 class Source(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -41,6 +42,8 @@ class RunTrigger(Struct, frozen=True, kw_only=True, omit_defaults=True):
     limits: dict[str, int | float] = {}
     catch_up: CatchUp = "latest"
     overlap: Overlap = "skip"
+    # Facts or messages that start this many runs within an hour pause it.
+    max_per_hour: int = MAX_PER_HOUR
     # A digest of the name of the file that declares it. Only a process with that file withdraws it.
     owner: str = ""
 
@@ -57,6 +60,8 @@ class Firing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     position: int | None = None
     # How many triggered runs led to this one.
     depth: int = 0
+    # The run that wrote the fact.
+    writer: str | None = None
 
 
 class Fired(Struct, frozen=True):
@@ -83,6 +88,11 @@ class TriggerState(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Firings that are decided, and that may not be in the inbox yet.
     pending: list[Firing] = []
     last: Fired | None = None
+    # The run of its last scheduled time. `last` may be one that was fired by hand.
+    scheduled: str | None = None
+    # When the hour began in which facts or messages have started this many runs.
+    hour_began: float = 0.0
+    fired_in_hour: int = 0
     # The latest few, oldest first.
     skips: list[Skipped] = []
     paused_by: str | None = None

@@ -228,7 +228,7 @@ def test_the_flags_decide_how_a_model_plans(nats, command, model, flags, offered
     } == offered
 
 
-@pytest.mark.parametrize("app", [[], ["--app", str(APP)]])
+@pytest.mark.parametrize("app", [[], APP])
 def test_a_plan_file_needs_only_a_models_name_for_its_prompts(nats, command, model, app, monkeypatch):
     monkeypatch.setattr(advice, "_DELAY_SECONDS", 0)
     Path("plan.yaml").write_text('steps: [{id: p, prompt: "Greet ${input.name}"}]\nanswer: ${p}')

@@ -154,6 +154,7 @@ def test_a_senders_own_header_can_be_the_idempotency_key(api, key):
     for id, value in ("1", "open"), ("2", "closed"), ("1", "open"):
         put(api, key, value, headers={"webhook-id": id}, idempotency_header="Webhook-Id")
     assert "was not sent" in message(put(api, key, "open", 400, idempotency_header="Webhook-Id"))
+    assert "credential" in message(put(api, key, "open", 400, idempotency_header="Authorization"))
     assert values(api, key) == ["open", "closed"]
 
 

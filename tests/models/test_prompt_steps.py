@@ -113,8 +113,7 @@ def test_a_fill_shows_an_item_its_own_item_and_no_other(for_each, more):
     assert ("billing" in model.told()) == (for_each == "${docs.all}")
 
 
-@pytest.mark.parametrize("planning", ["auto", "ahead"])
-def test_a_model_planner_is_offered_the_steps_and_is_told_what_was_skipped(planning):
+def test_a_model_planner_is_offered_the_steps_and_is_told_what_was_skipped():
     steps = [
         {"id": "d", "tool": "docs"},
         {"id": "v", "for_each": "${d.all}", "prompt": "Keep ${item.text}?", "expect": KEEP},
@@ -123,7 +122,7 @@ def test_a_model_planner_is_offered_the_steps_and_is_told_what_was_skipped(plann
         {"id": "last", "tool": "echo", "when": {"${w}": {"const": "yes"}}},
     ]
     planner = Scripted(call("plan", steps=steps), "Nothing to do.")
-    app, _ = app_with({"keep": False}, planner=planner, planning=planning)
+    app, _ = app_with({"keep": False}, planner=planner)
     sim = simulate(app, "Sort them")
     offered = planner.offered(0)["plan"].description
     assert all(word in offered for word in ("prompt", "when", "wait", "for_each")) and sim.status == "waiting"

@@ -56,7 +56,7 @@ def shop(tmp_path):
     @app.tool
     def send_mail(to: str, text: str) -> None: ...
 
-    (plan := tmp_path / "plan.yaml").write_text(snippet("plans.md", "yaml", 1))
+    (plan := tmp_path / "plan.yaml").write_text(snippet("plans.md", "yaml", 2))
     return app, plan
 
 

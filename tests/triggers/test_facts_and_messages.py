@@ -161,3 +161,43 @@ def test_a_simulation_takes_a_file_and_leaves_the_app_as_it_was(app, tmp_path):
         simulate_triggers(app)
     with pytest.raises(BadInput, match="a time with its zone"):
         simulate_triggers(app, triggers=file, start="2030-01-01")
+
+
+def test_runs_that_each_fire_several_more_pause_their_trigger_and_nothing_is_lost(app):
+    bumps = Step("b", "bump", {"key": "fan/${item}", "value": 0}, for_each=[1, 2, 3])
+    app.trigger("fan", fact="fan/*", plan=Plan([bumps], answer="done"), max_per_hour=10)
+    clock = simulate_triggers(app)
+    clock.world.put("fan/0", 0)
+    assert len(clock.advance(7200).runs) == 1 + 3 + 9 and clock.skips == [
+        "shop:fan is paused by max_per_hour (10)."
+    ]
+    assert len(clock.resume("fan").runs) == 13 + 27
+
+
+def test_the_count_of_an_hour_starts_anew(app):
+    app.trigger("steady", subject="docs.new", goal="File", max_per_hour=3)
+    clock = simulate_triggers(app)
+    for _ in range(6):
+        clock.publish("docs.new").advance(1900)
+    assert len(clock.runs) == 6 and not clock.skips
+
+
+def test_a_bound_in_when_lets_no_other_type_through(app):
+    app.trigger("low", fact="stock", when={"maximum": 5}, goal="Restock")
+    clock = simulate_triggers(app)
+    for value in "100", None, 4:
+        clock.world.put("stock", value)
+    assert causes(clock.advance(0), "value") == [4]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"cron": "*/90 * * * *", "goal": "Go"}, "starts anew after 60"),
+        ({"fact": "k", "goal": "Restock ${input.trigger.key}"}, "takes no reference"),
+        ({"cron": "@daily", "goal": "Go", "max_per_hour": 5}, "goes with `fact` or `subject`"),
+    ],
+)
+def test_what_would_not_do_as_it_reads_is_refused(app, options, cause):
+    with pytest.raises(BadInput, match=cause):
+        app.trigger("t", **options)

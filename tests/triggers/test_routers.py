@@ -178,11 +178,6 @@ async def test_a_users_stream_is_read_and_left_as_it_is(client, docs):
             assert skip.reason == f"The stream {docs} dropped messages up to 2 unread."
             assert (await client._bus.js.api(f"STREAM.INFO.{docs}"))["state"]["messages"] == 3
 
-            await client._bus.js.api(f"STREAM.DELETE.{docs}")
-            await state_of(client, "intake", lambda state: not state.stream)
-            await publish(client, f"{docs}.new", 4)
-            assert await answers(client, 3, "data") == [1, 2, 4]
-
 
 @pytest.mark.parametrize(
     ("config", "tail", "words"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -15,6 +16,8 @@ from planbus_bus.bus import Bus
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.triggers import RunTrigger
+
+log = logging.getLogger("planbus.triggers")
 
 _RECONCILE_SECONDS = 2.0
 _QUIET_TRIES = 30
@@ -55,6 +58,7 @@ class TriggerRegistrar:
             stack.push_async_callback(tasks.cancel)
             await self._declare()
             await self._reconcile()
+            await self._warn_of_strays()
             tasks.spawn(self._keep_reconciling())
             yield
 
@@ -93,6 +97,17 @@ class TriggerRegistrar:
             if tries >= _QUIET_TRIES:
                 bus.problems.report(self, f"{label(waiting[0][0].name)} is not set up. Waiting for a router.")
             await asyncio.sleep(0.1 if tries < _QUIET_TRIES else 0.5)
+
+    async def _warn_of_strays(self) -> None:
+        """A file or an app that was renamed leaves its triggers behind, and routers go on firing them."""
+        bus = self._bus
+        await bus.registry.refresh()
+        for key, trigger in bus.registry.all_triggers().items():
+            is_near = trigger.app == self._app or (bus.may_route and trigger.owner in self._owners)
+            is_own = trigger.app == self._app and trigger.name in self._own
+            if is_near and not is_own and not await is_declared_by_live_service(bus, trigger):
+                message = "No running service declares the trigger %s, and it still fires. To end that: %s"
+                log.warning(message, key, f"planbus triggers remove {key}")
 
     async def _keep_reconciling(self) -> None:
         while True:

@@ -110,6 +110,8 @@ def _relative(event: e.Event) -> str | None:
     match event:
         case e.RunStarted(submission=submission) if source := submission.parent or submission.fork:
             return source.run_id
+        case e.RunStarted():
+            return event.submission.caused_by
         case e.Dispatched() | e.ChildHeard():
             return event.child
         case e.QuestionAsked(question=question) if question.child:

@@ -241,6 +241,7 @@ class App:
         limits: Mapping[str, float] | None = None,
         catch_up: CatchUp | None = None,
         overlap: Overlap | None = None,
+        max_per_hour: int | None = None,
     ) -> None:
         """Have routers start a run at each time of `cron`, write of `fact` or message on `subject`.
 
@@ -253,7 +254,8 @@ class App:
 
         source = {"cron": cron, "zone": zone, "fact": fact, "subject": subject, "when": when}
         run = {"goal": goal, "plan": plan, "input": input, "principal": principal, "limits": limits}
-        trigger = make_trigger(self.name, name, **source, **run, catch_up=catch_up, overlap=overlap)
+        pace = {"catch_up": catch_up, "overlap": overlap, "max_per_hour": max_per_hour}
+        trigger = make_trigger(self.name, name, **source, **run, **pace)
         add_trigger(self._definition, trigger)
 
     def serve(

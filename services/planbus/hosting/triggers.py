@@ -13,6 +13,7 @@ from planbus.app.registration import file_digest
 from planbus.client.submission import json_value, make_submission
 from planbus.common.config import ArgsSchema, StrictModel, parse_strict
 from planbus.common.documents import read_document
+from planbus.plans.references import INPUT, roots
 from planbus.policy.policy import Bounds
 from planbus.triggers.checks import check_plan, check_source, label, naming
 from planbus.triggers.firings import CAUSE
@@ -20,9 +21,12 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked
 from planbus_schemas.plans import Plan
 from planbus_schemas.tools import ToolSpec
-from planbus_schemas.triggers import CatchUp, Overlap, RunTrigger, Source
+from planbus_schemas.triggers import MAX_PER_HOUR, CatchUp, Overlap, RunTrigger, Source
 
-_KINDS_BY_KEY = {"when": ("fact", "subject"), **dict.fromkeys(("zone", "catch_up", "overlap"), ("cron",))}
+_KINDS_BY_KEY = {
+    **dict.fromkeys(("when", "max_per_hour"), ("fact", "subject")),
+    **dict.fromkeys(("zone", "catch_up", "overlap"), ("cron",)),
+}
 
 
 def _plan_or_path(value: Any) -> Any:
@@ -44,6 +48,7 @@ class TriggerEntry(StrictModel):
     limits: Bounds | None = None
     catch_up: CatchUp = "latest"
     overlap: Overlap = "skip"
+    max_per_hour: Annotated[int, pydantic.Field(ge=1, le=10**9)] = MAX_PER_HOUR
 
 
 class TriggerFile(StrictModel):
@@ -76,6 +81,10 @@ def _trigger_of(
         raise BadInput('`catch_up` "all" starts several runs at once. Set `overlap` to "allow".')
     if CAUSE in entry.input:
         raise BadInput(f'its `input` has the key "{CAUSE}", which will hold what fired. Rename it.')
+    if INPUT in roots(entry.goal):
+        raise BadInput(
+            "its `goal` is plain text, and takes no reference. The planner finds it in `input.trigger`."
+        )
     data = read_document(folder / plan, "plan") if isinstance(plan, str | PathLike) else plan
     limits = entry.limits.model_dump(exclude_none=True) if entry.limits else None
     submission = make_submission(entry.goal, data, entry.input, app, entry.principal, limits, None)
@@ -91,6 +100,7 @@ def _trigger_of(
         limits=submission.limits,
         catch_up=entry.catch_up,
         overlap=entry.overlap,
+        max_per_hour=entry.max_per_hour,
     )
     check_plan(trigger)
     return trigger

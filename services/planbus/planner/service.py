@@ -163,7 +163,9 @@ class Planner:
     async def _learn_secrets(self, run: Run) -> None:
         """A secret may come from a parent or a child. Siblings share one reading of their parent's log."""
         pools = visible_pools(run.submission.private, self._bus.registry.pools)
-        if (work := LOG_CONTEXT.get()) and (tools_for_masking(pools) or run.submission.fork):
+        if (work := LOG_CONTEXT.get()) and (
+            tools_for_masking(pools) or run.submission.fork or run.submission.caused_by
+        ):
             key = run.submission.parent.run_id if run.submission.parent else run.id
             bus = self._bus
             collector = self._collectors.pop(key, None) or SecretCollector(bus.log, bus.registry, Mask())

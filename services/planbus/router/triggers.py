@@ -180,8 +180,9 @@ class _Follower:
     async def _decide_times(self, trigger: RunTrigger, state: TriggerState) -> bool:
         if not await self._is_declared(trigger):
             return True
-        at_work = bool(state.last and trigger.overlap == "skip" and await self._is_at_work(state.last.run_id))
-        after = states.after_times(trigger, state, time.time(), at_work=at_work)
+        runs = states.last_runs(state) if trigger.overlap == "skip" else []
+        at_work = [run_id for run_id in runs if await self._is_at_work(run_id)]
+        after = states.after_times(trigger, state, time.time(), at_work=next(iter(at_work), None))
         await self._wait_for_room([envelope_of(trigger, after, firing) for firing in after.pending])
         if (is_stored := await self._store(trigger, after)) and after.skips != state.skips:
             log.warning("Trigger %s skipped a firing. %s", trigger.key, after.skips[-1].reason)
@@ -209,9 +210,12 @@ class _Follower:
                 return True
         elif not await self._submit(trigger, state, batch):
             return False
-        return await self._store(
-            trigger, states.after_reading(state, batch.position, batch.outcomes, time.time())
-        )
+        after = states.after_reading(state, batch.position, batch.outcomes, now := time.time())
+        after = states.counted(trigger, after, batch.outcomes, now)
+        if (is_stored := await self._store(trigger, after)) and after.paused_by:
+            message = "Trigger %s is paused by %s. If its runs are no loop, raise that limit and resume it."
+            log.error(message, trigger.key, after.paused_by)
+        return is_stored
 
     async def _submit(self, trigger: RunTrigger, state: TriggerState, batch: Batch) -> bool:
         bus = self._bus

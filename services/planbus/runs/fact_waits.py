@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from planbus.runs.tasks import StepWait
+from planbus.runs.transitions import Move
 from planbus.runs.waits import Waits
 from planbus_schemas import events as e
 from planbus_schemas.outcomes import WaitReport
@@ -11,7 +12,8 @@ from planbus_schemas.outcomes import WaitReport
 @dataclass(slots=True, eq=False)
 class FactWait(StepWait):
     event: e.WaitBegan
-    #: The revision of the world up to which it has seen its key. None until the first read.
+    #: The revision of the world up to which it has seen its key. Until the first read it is None, and the
+    #: task is still pending: a step that shows as waiting misses no version.
     since: int | None = None
     #: Its time is up, so the next read ends it either way.
     due: bool = False
@@ -46,8 +48,11 @@ class FactWaits:
     def on_checked(self, waits: Waits, event: e.WaitChecked) -> None:
         for wait in self.by_key[event.key]:
             # A wait sees no version from before its first read, and a partial read is none.
-            if wait.since is not None or not event.more:
-                wait.since = max(wait.since or 0, event.revision)
+            if wait.since is not None:
+                wait.since = max(wait.since, event.revision)
+            elif not event.more:
+                wait.since = event.revision
+                wait.task.move(Move.WAIT)
             times = [each for each in (wait.event.deadline, event.again_at) if each is not None]
             waits.set_deadline(wait, None if wait.due else min(times, default=None))
             waits.set_external(wait, not (event.more or wait.due))

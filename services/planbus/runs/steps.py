@@ -20,7 +20,7 @@ def on_skipped(run: Run, event: e.StepSkipped) -> None:
 
 
 def on_wait_began(run: Run, event: e.WaitBegan) -> None:
-    schedule.move(run, task := run.tasks[event.step], Move.WAIT)
+    task = run.tasks[event.step]
     schedule.begin_wait(run, wait := FactWait(task.key, event, task, deadline=event.deadline))
     run.fact_waits.add(wait)
 

@@ -130,8 +130,8 @@ class TriggerSimulation:
     def _decide(self, trigger: RunTrigger, state: TriggerState) -> TriggerState:
         now, source, end = self._clock.now, trigger.source, self._end_of(trigger)
         if source.cron:
-            last = state.last and self._clock.runs[state.last.run_id].run
-            at_work = bool(last and states.is_at_work(last.status))
+            runs = (self._clock.runs[each].run for each in states.last_runs(state))
+            at_work = next((run.id for run in runs if states.is_at_work(run.status)), None)
             is_due = states.is_due(source, state, now)
             return states.after_times(trigger, state, now, at_work=at_work) if is_due else state
         if source.subject is None:
@@ -145,7 +145,9 @@ class TriggerSimulation:
             ]
         self.skips += [each.reason for each in judged if isinstance(each, Skipped)]
         fired = [each for each in judged if isinstance(each, Firing)]
-        return replace(states.after_reading(state, end, fired, now), pending=fired)
+        state = states.counted(trigger, states.after_reading(state, end, fired, now), fired, now)
+        self.skips += [f"{trigger.key} is paused by {state.paused_by}."] if state.paused_by else []
+        return replace(state, pending=fired)
 
     def _store(self, trigger: RunTrigger, state: TriggerState) -> None:
         self.skips += [each.reason for each in state.skips]

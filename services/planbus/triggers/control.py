@@ -6,7 +6,7 @@ Any number of processes may do so at once. Each write is conditional, and a lose
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from planbus.triggers import states
 from planbus.triggers.checks import check_source
 from planbus.triggers.firings import by_hand, envelope_of
-from planbus_bus.access.rights import includes
+from planbus_bus.access.rights import includes, overlaps
 from planbus_bus.bus import Bus
 from planbus_bus.stores.triggers import Versioned
 from planbus_schemas.errors import BadInput, PlanbusError
@@ -49,8 +49,7 @@ async def _capture(bus: Bus) -> BadInput | None:
         # In this order, so that a subject that another process has just added is known to be wanted.
         captured = await bus.captures.captured()
         await bus.registry.refresh()
-        sources = [each.source for each in bus.registry.all_triggers().values()]
-        sources += [each.source for each in bus.triggers.all().values() if each.source and not each.stream]
+        sources = _to_capture(bus.registry.all_triggers(), bus.triggers.all())
         subjects = {each.subject: each for each in sources if each.subject is not None}
         wanted = [name for name, each in subjects.items() if name in captured or await _is_free(bus, each)]
         try:
@@ -59,6 +58,23 @@ async def _capture(bus: Bus) -> BadInput | None:
         except BadInput as refusal:
             return refusal
     return None
+
+
+def _to_capture(declared: Mapping[str, RunTrigger], stored: Mapping[str, TriggerState]) -> list[Source]:
+    # A user's stream that is gone may be on its way back, and could not be made if we took its subject.
+    sources = [
+        each.source for key, each in declared.items() if not _reads_users_stream(each, stored.get(key))
+    ]
+    for key, state in stored.items():
+        old, new = state.source, declared[key].source.subject if key in declared else None
+        # A stream cannot have both a trigger's old subject and a new one that overlaps it.
+        if old and not state.stream and not (old.subject and new and overlaps(old.subject, new)):
+            sources.append(old)
+    return sources
+
+
+def _reads_users_stream(trigger: RunTrigger, state: TriggerState | None) -> bool:
+    return bool(state and state.stream and state.source == trigger.source)
 
 
 async def _is_free(bus: Bus, source: Source) -> bool:
@@ -75,6 +91,11 @@ async def _set_up(bus: Bus, trigger: RunTrigger, cell: Versioned, refusal: BadIn
         return
     try:
         check_source(source)
+        if _reads_users_stream(trigger, state):
+            name = state.stream.partition(" ")[0]
+            refusal = BadInput(
+                f"the stream {name} no longer holds its subject. Restore that, or remove the trigger."
+            )
         stream = "" if source.subject is None else await _stream_of(bus, source.subject, refusal)
         after = states.set_up(state, source, *await _end_of(bus, source, stream), time.time())
     except BadInput as error:
@@ -123,14 +144,16 @@ async def pause(bus: Bus, key: str, by: str) -> None:
 
 async def resume(bus: Bus, key: str, *, discard: bool = False) -> None:
     state, end = (await bus.triggers.get(key)).state, None
+    if discard and state and state.paused_by is None:
+        raise BadInput(f'The trigger "{key}" is not paused, so nothing waits. Leave out --discard.')
     if discard and state and state.source:
         _, end = await _end_of(bus, state.source, state.stream)
     await _change(bus, key, lambda state: states.resumed(state, time.time(), end))
 
 
-async def fire(bus: Bus, trigger: RunTrigger, cause: dict[str, Any]) -> str:
+async def fire(bus: Bus, trigger: RunTrigger, cause: dict[str, Any], writer: str | None = None) -> str:
     """Start a run now, whatever the trigger's `when`, `overlap` and pause. Returns its id."""
-    firing = by_hand(trigger, cause, secrets.token_hex(6))
+    firing = by_hand(trigger, cause, secrets.token_hex(6), writer)
     state = await _change(bus, trigger.key, lambda state: state)
     await bus.inbox.send(envelope_of(trigger, state, firing))
     await _change(bus, trigger.key, lambda state: states.after_reading(state, 0, [firing], time.time()))

@@ -6,7 +6,8 @@ from typing import Any
 
 from planbus.common.documents import unique_keys
 from planbus.common.json_values import check_json, digest
-from planbus.common.jsonschema.validate import Undecidable, evaluate
+from planbus.common.jsonschema.tighten import tight_fits
+from planbus.common.jsonschema.validate import Undecidable
 from planbus.common.text import preview
 from planbus.triggers.chains import MAX_CHAIN, depth_of, trace_id_for
 from planbus.triggers.schedule import schedule_of
@@ -45,8 +46,8 @@ def on_time(trigger: RunTrigger, at: int) -> Firing:
     return Firing(run_id=name, cause=time_cause(trigger, at), position=at)
 
 
-def by_hand(trigger: RunTrigger, cause: dict[str, Any], token: str) -> Firing:
-    return Firing(run_id=f"{trigger.key}@hand-{token}", cause=cause)
+def by_hand(trigger: RunTrigger, cause: dict[str, Any], token: str, writer: str | None) -> Firing:
+    return Firing(run_id=f"{trigger.key}@hand-{token}", cause=cause, writer=writer)
 
 
 def concerns(trigger: RunTrigger, fact: Fact) -> bool:
@@ -59,7 +60,7 @@ def on_fact(trigger: RunTrigger, fact: Fact, now: float) -> Firing | Skipped | N
     """For a fact that `concerns` the trigger."""
     what = f"Version {fact.version} of {preview(fact.key)}"
     try:
-        if trigger.when is not None and not evaluate(trigger.when, fact.value):
+        if trigger.when is not None and not tight_fits(trigger.when, fact.value):
             return None
     except Undecidable as why:
         return Skipped(now, f"{what} cannot be checked against `when`: {why}.")
@@ -67,7 +68,8 @@ def on_fact(trigger: RunTrigger, fact: Fact, now: float) -> Firing | Skipped | N
         writer = f"run {preview(fact.run_id)}" if fact.run_id else "a run"
         return Skipped(now, f"{what} is from {writer}, which ends a chain of {depth} triggered runs.")
     name = f"{trigger.key}@r{fact.revision}"
-    return Firing(run_id=name, cause=fact_cause(trigger, fact), position=fact.revision, depth=depth)
+    cause = fact_cause(trigger, fact)
+    return Firing(run_id=name, cause=cause, position=fact.revision, depth=depth, writer=fact.run_id)
 
 
 def on_message(
@@ -79,7 +81,7 @@ def on_message(
         return Skipped(now, f"{what} has {len(body):,} bytes, and the most is {MAX_MESSAGE_BYTES:,}.")
     try:
         data, is_json = _parsed(body.decode("utf-8-sig"))
-        if trigger.when is not None and not evaluate(trigger.when, data):
+        if trigger.when is not None and not tight_fits(trigger.when, data):
             # `when` is a filter, but text that it turns away is more likely broken JSON.
             return None if is_json else Skipped(now, f"{what} is not JSON, and as text does not fit `when`.")
     except UnicodeDecodeError:
@@ -110,6 +112,7 @@ def envelope_of(trigger: RunTrigger, state: TriggerState, firing: Firing) -> Env
         principal=trigger.principal,
         limits=trigger.limits,
         restored_from=state.restored_from if may_have_run else None,
+        caused_by=firing.writer,
     )
     name = f"{firing.run_id}-{state.nonce}"
     trace_id = trace_id_for(name, firing.depth + 1)

@@ -1,5 +1,6 @@
 """The times of a cron expression in a time zone, as whole seconds since 1970."""
 
+import re
 from collections import deque
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
@@ -22,6 +23,8 @@ _ALIASES = {
 }
 _FORM = 'Write minute, hour, day of month, month and day of week, as in "0 8 * * 1-5"'
 _MAX_LENGTH = 500
+# How many values each field has.
+_SPANS = (60, 24, 31, 12, 7)
 _FIRST_LOOK_BACK = 3600
 
 
@@ -37,6 +40,11 @@ class Schedule:
         # Programs that take a sixth field disagree on whether it is the second or the year.
         if len(cron) > _MAX_LENGTH or len(self._expression.split()) != 5:
             raise BadInput(f"the cron {preview(cron)} does not have five fields. {_FORM}, or use @daily.")
+        for field, span in zip(self._expression.split(), _SPANS, strict=True):
+            if any(int(step) > span for step in re.findall("/([0-9]+)", field)):
+                raise BadInput(
+                    f"in the cron {preview(cron)}, a step starts anew after {span}. Use a smaller one."
+                )
         try:
             first = next(CronSim(self._expression, datetime(2000, 1, 1)), None)
         except CronSimError as error:

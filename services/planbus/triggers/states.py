@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from planbus.triggers.firings import on_time
 from planbus.triggers.schedule import next_time, schedule_of
+from planbus_bus.access.rights import includes
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.triggers import Fired, Firing, RunTrigger, Skipped, Source, TriggerState
 
@@ -15,6 +16,7 @@ MAX_CAUGHT_UP = 100
 #: A time that no router has seen for longer than this was missed.
 LATE_SECONDS = 60
 _KEPT_SKIPS = 10
+_HOUR = 3600
 
 
 def is_set_up(trigger: RunTrigger, state: TriggerState | None) -> bool:
@@ -35,6 +37,15 @@ def set_up(state: TriggerState, source: Source, stream: str, end: int, now: floa
         # The new schedule's past times were never due. But a time that both have must survive the change.
         owed = schedule_of(before).latest(state.position, end, 1)
         state = replace(state, position=owed[0] - 1 if owed else max(state.position, end))
+    if (
+        before
+        and before.subject
+        and state.position < end
+        and not includes(source.subject or "", before.subject)
+    ):
+        state = skipped(
+            state, Skipped(now, f"Its subject changed. Any unread messages on {before.subject} are lost.")
+        )
     if state.restored_from is not None and state.restored_through is None:
         state = replace(state, restored_through=end)
     return replace(state, source=source, refused=None, problem=None, retired_at=None)
@@ -60,8 +71,14 @@ def is_due(source: Source, state: TriggerState, now: float) -> bool:
     return (at := next_time(source, state.position)) is not None and at <= now
 
 
-def after_times(trigger: RunTrigger, state: TriggerState, now: float, *, at_work: bool) -> TriggerState:
-    """Decide on the times that have come. `at_work` is about the trigger's last run.
+def last_runs(state: TriggerState) -> list[str]:
+    """The runs that a time may overlap."""
+    runs = state.scheduled, state.last.run_id if state.last else None
+    return list(dict.fromkeys(filter(None, runs)))
+
+
+def after_times(trigger: RunTrigger, state: TriggerState, now: float, *, at_work: str | None) -> TriggerState:
+    """Decide on the times that have come. `at_work` is one of its `last_runs` that is at work, if any.
 
     The decision depends on the moment, so its firings are `pending`: stored first, and then submitted.
     """
@@ -72,12 +89,13 @@ def after_times(trigger: RunTrigger, state: TriggerState, now: float, *, at_work
     if missed := times[: len(times) - len(wanted)]:
         span = _span(trigger.source, state.position, missed[-1])
         state = skipped(state, Skipped(now, f"{span} passed while nothing could fire."))
-    if wanted and at_work and trigger.overlap == "skip" and state.last:
-        reason = f"{schedule.local(wanted[-1])} came while run {state.last.run_id} was at work."
+    if wanted and at_work and trigger.overlap == "skip":
+        reason = f"{schedule.local(wanted[-1])} came while run {at_work} was at work."
         state, wanted = skipped(state, Skipped(now, reason)), []
     firings = [on_time(trigger, at) for at in wanted]
-    last = Fired(now, firings[-1].run_id) if firings else state.last
-    return replace(state, pending=[*state.pending, *firings], last=last, position=times[-1])
+    if firings:
+        state = replace(state, last=Fired(now, firings[-1].run_id), scheduled=firings[-1].run_id)
+    return replace(state, pending=[*state.pending, *firings], position=times[-1])
 
 
 def after_reading(
@@ -87,6 +105,19 @@ def after_reading(
     fired = [Fired(now, each.run_id) for each in outcomes if isinstance(each, Firing)]
     state = skipped(state, *(each for each in outcomes if isinstance(each, Skipped)))
     return replace(state, position=max(position, state.position), last=fired[-1] if fired else state.last)
+
+
+def counted(trigger: RunTrigger, state: TriggerState, outcomes: Sequence[object], now: float) -> TriggerState:
+    """Pauses a trigger that fires too often. A chain's length bounds no fan-out, and no loop of messages."""
+    if not (fired := sum(isinstance(each, Firing) for each in outcomes)):
+        return state
+    if now >= state.hour_began + _HOUR:
+        state = replace(state, hour_began=now, fired_in_hour=0)
+    if (count := state.fired_in_hour + fired) < trigger.max_per_hour:
+        return replace(state, fired_in_hour=count)
+    return replace(
+        state, hour_began=0.0, fired_in_hour=0, paused_by=f"max_per_hour ({trigger.max_per_hour:,})"
+    )
 
 
 def resumed(state: TriggerState, now: float, discard_to: int | None = None) -> TriggerState:

@@ -50,27 +50,30 @@ def fire(server: ConnectionOptions, name: str, key: str | None, data: str | None
         found = await _find(bus, name)
         if (trigger := bus.registry.all_triggers().get(found)) is None:
             raise BadInput(f'No app declares the trigger "{found}" any more, so it has no run to start.')
-        return await control.fire(bus, trigger, await _cause(bus, trigger, key, data))
+        return await control.fire(bus, trigger, *await _cause(bus, trigger, key, data))
 
     run_id = server.execute(main)
     output.emit_result({"run_id": run_id}, run_id, json=json)
 
 
-async def _cause(bus: Bus, trigger: RunTrigger, key: str | None, data: str | None) -> dict[str, Any]:
+async def _cause(
+    bus: Bus, trigger: RunTrigger, key: str | None, data: str | None
+) -> tuple[dict[str, Any], str | None]:
+    """Its `input.trigger`, and the run that wrote the fact."""
     source = trigger.source
     given = [flag for flag, value in (("--key", key), ("--data", data)) if value is not None]
     if given != (needed := {"cron": [], "fact": ["--key"], "subject": ["--data"]}[source.kind]):
         fix = f"Give {needed[0]} alone, for its `input.trigger`." if needed else f"Leave out {given[0]}."
         raise BadInput(f'"{trigger.key}" is a {source.kind} trigger. {fix}')
     if data is not None:
-        return message_cause(trigger, source.subject or "", value_of(data))
+        return message_cause(trigger, source.subject or "", value_of(data)), None
     if key is None:
-        return time_cause(trigger, time.time())
+        return time_cause(trigger, time.time()), None
     if not matches(source.fact or "", key := checked_key(text_of(key))):
         raise BadInput(f'"{trigger.key}" is for the keys {preview(source.fact)}. Name one that matches.')
     if (fact := await bus.facts.get(None, key)) is None:
         raise BadInput(f"There is no fact {preview(key)}. Write it first, or name another key.")
-    return fact_cause(trigger, fact)
+    return fact_cause(trigger, fact), fact.run_id
 
 
 def remove(server: ConnectionOptions, name: str, *, json: bool) -> None:

@@ -25,6 +25,7 @@ from planbus_schemas.facts import Fact
 routes = Routes()
 
 _MAX_IDEMPOTENCY_KEY_LENGTH = 255
+_CREDENTIALS = ("authorization", "proxy-authorization", "cookie")
 # A proxy that compresses responses makes their tags weak, but they still name one version.
 _ETAG = re.compile(r'(?:W/)?("?)([1-9][0-9]{0,17})\1')
 
@@ -74,6 +75,8 @@ async def put_fact(
     A repeat with the same `Idempotency-Key` writes nothing, and gets the first answer. `idempotency_header`
     names a header to use in its place. `by` is recorded, and not verified.
     """
+    if (idempotency_header or "").lower() in _CREDENTIALS:
+        raise BadInput("`idempotency_header` is stored with the fact, so it cannot name a credential.")
     if (
         idempotency_header is not None
         and (idempotency_key := headers.get(idempotency_header.lower())) is None
