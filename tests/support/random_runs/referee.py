@@ -32,9 +32,12 @@ def is_to_be_skipped(task):
         source = task.inputs[name]
         return source.fan_out.items[task.position] if at_item and task.parent and source.fan_out else source
 
-    def value_of(name, at_item, first):
+    def fails(schema, name, at_item, first):
         value = task.item if name == "item" else source_of(name, at_item).value
-        return value[0] if first and value is not None else value
+        if first and value is not None:
+            # A missing item is an error, and no reason to skip.
+            return isinstance(value, list) and value and tight_violations(schema, value[0])
+        return tight_violations(schema, value)
 
     undo = step.undo.args if step.undo else None
     everything = [
@@ -49,7 +52,7 @@ def is_to_be_skipped(task):
         if name not in ("item", step.id) and source_of(name, at_item).status == "skipped":
             return True
     return any(
-        tight_violations(schema, value_of(*reference))
+        fails(schema, *reference)
         for key, schema in step.when.items()
         for reference in _REFERENCE.findall(key)
         if task.parent or "item" not in key
