@@ -10,6 +10,7 @@ from planbus.evals import assert_case, evaluate, load_cases
 from planbus.hosting.app import definition_of
 from planbus_schemas.errors import BadInput
 from support import scripted
+from support.model_server import ModelServer
 
 FIND = Step("find", "find", {"name": "Ann"})
 UPDATE = Step("put", "update", {"id": "${find}"})
@@ -279,3 +280,12 @@ def test_the_page_is_true(tmp_path, monkeypatch):
         names["test_case"](case)
     names["test_it_looks_up_before_it_pays"]()
     names["test_most_trials_pass"]()
+
+
+def test_the_replies_of_an_apps_fill_model_are_recorded_and_replayed(tmp_path):
+    tape, cases = tmp_path / "tape.json", [{"goal": "go", "run": True, "expect": {"answer": "Four."}}]
+    with ModelServer("Four.") as server:
+        app = App(fill_model=server.name)
+        app.planner(lambda state: Plan([Step("p", prompt="What is 2 + 2?")], answer="${p}"))
+        assert evaluate(app, cases, record=tape).ok and evaluate(app, cases, replay=tape).ok
+    assert len(server.requests) == 1
