@@ -138,7 +138,7 @@ class FactLog(Component):
         await asyncio.sleep(random.uniform(0, min(0.001 * 2 ** min(conflicts, 10), 0.05)))
 
     async def moment(self, revision: int | None) -> Moment:
-        newest, now = await self._js.last_seq(self._stream), time.time()
+        newest, now = await self.revision(), time.time()
         if revision is not None and revision > newest:
             raise BadInput(f"The world has no revision {revision} yet. Its newest is {newest}.")
         position = newest if revision is None else revision
@@ -147,7 +147,7 @@ class FactLog(Component):
         start = opened.fact.revision - opened.entry.index
         if start <= position:
             end = start + opened.entry.size - 1
-            position = end if end <= newest or end <= await self._js.last_seq(self._stream) else start - 1
+            position = end if end <= newest or end <= await self.revision() else start - 1
         return Moment(position, now if revision is None else opened.fact.at)
 
     async def _first_from(self, position: int) -> Opened | None:
@@ -192,7 +192,7 @@ class FactLog(Component):
     async def changes(self, scope: str | None, prefix: str, after: int, wait: bool) -> Page:
         subject = self.codec.filter(scope, prefix)
         if not wait:
-            return await self._read(subject, prefix, after, await self._js.last_seq(self._stream))
+            return await self._read(subject, prefix, after, await self.revision())
         woken = asyncio.Event()
 
         async def wake(_: object) -> None:
@@ -203,7 +203,7 @@ class FactLog(Component):
         subscription = await self._connection.subscribe(changed, wake)
         try:
             # The signal only saves waiting. The page always comes from the stream, by position.
-            page = await self._read(subject, prefix, after, await self._js.last_seq(self._stream))
+            page = await self._read(subject, prefix, after, await self.revision())
             if not page.facts:
                 await wait_for_event(woken, _POLL_SECONDS)
             return page

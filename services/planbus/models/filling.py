@@ -1,6 +1,6 @@
 """The prompt that asks for some of a call's arguments, and the check of the reply."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -8,7 +8,7 @@ import msgspec
 from planbus.common.jsonschema.validate import violations
 from planbus.common.text import listing, printable
 from planbus.models.blanks import Blanks
-from planbus.models.chat import InvalidReply, Prompt, Reply, Turn
+from planbus.models.chat import InvalidReply, Prompt, Reply
 from planbus.models.coercion import coerced
 from planbus.models.grounding import steps_of
 from planbus.models.guidance import Guidance
@@ -17,6 +17,7 @@ from planbus.models.memory import digest
 from planbus.models.parameters import parameters_of
 from planbus.models.previews import length, shown
 from planbus.models.quoting import BYTES_PER_TOKEN, data, paragraphs, prose, quote
+from planbus.models.repair import Rejected, repair_turns
 from planbus.models.signatures import signature
 from planbus.models.system_prompt import DATA_RULE
 from planbus.runs.secrets import mask_of_state
@@ -39,10 +40,7 @@ class Declined(Exception):
     """The model reports that it was shown too little to write the arguments."""
 
 
-def fill_prompt(
-    blanks: Blanks, guidance: Guidance, last: tuple[Reply, Sequence[str]] | None = None
-) -> Prompt:
-    """`last` is the reply before this one, and what was wrong with it."""
+def fill_prompt(blanks: Blanks, guidance: Guidance, last: Rejected | None = None) -> Prompt:
     budget = guidance.memory_tokens * BYTES_PER_TOKEN
     state = blanks.state
     # A step that names its sources gives them the whole budget.
@@ -75,11 +73,7 @@ def fill_prompt(
         f"Write: {', '.join(map(quote, blanks.names))}",
         _CUT * is_cut,
     ]
-    turns: list[Turn] = [Message("user", paragraphs(parts))]
-    if last:
-        problems = data("Fix these problems, and reply again:", [shown(it, 600) for it in last[1]])
-        previous = prose(last[0].text, budget // 2).strip() or "(an empty reply)"
-        turns += [Message("assistant", previous), Message("user", problems)]
+    turns = [Message("user", paragraphs(parts)), *repair_turns(last, budget // 2)]
     system = _RULES + (f"\n\nInstructions:\n{guidance.instructions}" if guidance.instructions else "")
     return Prompt(system, turns, _or_declining(schema) if is_cut else schema, dated=True)
 

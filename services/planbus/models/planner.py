@@ -1,11 +1,11 @@
 """The model planner: sends prompts, adds up their cost, and parses the replies."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from planbus.common.cost import COST_METER, CostMeter, total_cost
 from planbus.common.json_values import as_text, compact
@@ -22,6 +22,7 @@ from planbus.models.lookups import LOOKUPS, Lookup
 from planbus.models.parsing import parse, without_pending
 from planbus.models.prompt import planning_prompt, search_before_giving_up
 from planbus.models.prompt_steps import PromptCall, prompt_for, read_result
+from planbus.models.repair import Rejected
 from planbus.models.scope import in_scope
 from planbus.models.secrets import (
     RedactedBlanks,
@@ -50,6 +51,7 @@ from planbus_schemas.messages import Decided, Stumbled
 from planbus_schemas.outcomes import Cost
 from planbus_schemas.plans import Limits
 
+T = TypeVar("T")
 _FILL_REPAIRS = 2
 _HALVINGS = 3
 
@@ -125,43 +127,34 @@ class ModelEngine:
         """The arguments that `blanks` names, and no others."""
         chat = self.named_model(model) if model else self.fill_model
         session = _ModelSession(chat, self.guidance, blanks.needs_price)
-        last: tuple[Reply, Sequence[str]] | None = None
         redacted = RedactedBlanks(replace(blanks, state=without_notes(blanks.state) or blanks.state))
         shown = redacted.blanks()
-        for _ in range(1 + _FILL_REPAIRS):
-            reply = await session.ask(partial(fill_prompt, shown, last=last))
+
+        def read(reply: Reply) -> dict[str, Any]:
             try:
-                return read_filled(reply, blanks, redacted.restored), session.cost
-            except InvalidReply as error:
-                last = reply, error.args
+                return read_filled(reply, blanks, redacted.restored)
             except Declined as why:
                 message = (
                     f"Model {preview(reply.model)} was shown only part of what it needs ({why}). "
                     "Work in smaller pieces, or raise the planner's memory_tokens."
                 )
                 raise ModelError(message, final=True, cost=session.cost) from None
-        assert last
-        raise ModelError(
-            f"Model {preview(reply.model)} could not fill {listing(blanks.names)} "
-            f"in {1 + _FILL_REPAIRS} tries: {'; '.join(last[1])}",
-            final=True,
-            cost=session.cost,
+
+        return await session.ask_until_valid(
+            lambda last: session.ask(partial(fill_prompt, shown, last=last)),
+            read,
+            f"could not fill {listing(blanks.names)}",
         )
 
     async def reply(self, call: PromptCall, model: str | None) -> tuple[Any, Cost]:
         """The result of a step's `prompt`."""
         chat = self.named_model(model) if model else self.fill_model
         session, mask = _ModelSession(chat, self.guidance, call.needs_price), current_mask() or Mask()
-        last: tuple[Reply, Sequence[str]] | None = None
-        for _ in range(1 + _FILL_REPAIRS):
-            reply = await session.ask_whole(prompt_for(call, mask, last))
-            try:
-                return read_result(reply, call.expect), session.cost
-            except InvalidReply as error:
-                last = reply, error.args
-        assert last
-        message = f"Model {preview(reply.model)} gave no usable reply in {1 + _FILL_REPAIRS} tries"
-        raise ModelError(f"{message}: {'; '.join(last[1])}", final=True, cost=session.cost)
+        return await session.ask_until_valid(
+            lambda last: session.ask_whole(prompt_for(call, mask, last)),
+            partial(read_result, expect=call.expect),
+            "gave no usable reply",
+        )
 
 
 def engine_of(planner: object) -> ModelEngine | None:
@@ -185,6 +178,21 @@ class _ModelSession:
         self._needs_price = needs_price
         self.guidance = guidance
         self.cost = Cost()
+
+    async def ask_until_valid(
+        self, ask: Callable[[Rejected | None], Awaitable[Reply]], read: Callable[[Reply], T], failed: str
+    ) -> tuple[T, Cost]:
+        """`read` raises InvalidReply. `failed` words the error once the tries are used up."""
+        last = None
+        for _ in range(1 + _FILL_REPAIRS):
+            reply = await ask(last)
+            try:
+                return read(reply), self.cost
+            except InvalidReply as error:
+                last = Rejected(reply, error.args)
+        assert last
+        message = f"Model {preview(reply.model)} {failed} in {1 + _FILL_REPAIRS} tries"
+        raise ModelError(f"{message}: {'; '.join(last.problems)}", final=True, cost=self.cost)
 
     async def ask(self, build: Callable[[Guidance], Prompt], sink: TextSink | None = None) -> Reply:
         refused: tuple[Prompt, PromptTooLong] | None = None

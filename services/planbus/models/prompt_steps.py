@@ -1,17 +1,16 @@
 """A step's `prompt`: what the model is sent, and how its reply becomes the step's result."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from planbus.common.json_values import as_text
 from planbus.common.jsonschema.normal_form import forms_of
 from planbus.common.jsonschema.tighten import tight_violations, tightened
-from planbus.models.chat import InvalidReply, Prompt, Reply, Turn
+from planbus.models.chat import InvalidReply, Prompt, Reply
 from planbus.models.json_extraction import decode, extract, require_whole, without_thinking
-from planbus.models.previews import shown
-from planbus.models.quoting import data, inline, prose
+from planbus.models.quoting import inline
+from planbus.models.repair import Rejected, repair_turns
 from planbus.plans.secrets import Mask
 from planbus_schemas.intents import Message
 from planbus_schemas.plans import Schema
@@ -39,14 +38,10 @@ class PromptCall:
         return "".join(as_text(part) for part, _ in self.parts)
 
 
-def prompt_for(call: PromptCall, mask: Mask, last: tuple[Reply, Sequence[str]] | None = None) -> Prompt:
-    """Nothing is cut to fit. `last` is the reply before this one, and what was wrong with it."""
+def prompt_for(call: PromptCall, mask: Mask, last: Rejected | None = None) -> Prompt:
+    """Nothing is cut to fit."""
     parts = [inline(mask.value(part)) if is_data else mask.results.text(part) for part, is_data in call.parts]
-    turns: list[Turn] = [Message("user", "".join(parts))]
-    if last:
-        problems = data("Fix these problems, and reply again:", [shown(it, 600) for it in last[1]])
-        previous = prose(last[0].text, _REPEATED_BYTES).strip() or "(an empty reply)"
-        turns += [Message("assistant", previous), Message("user", problems)]
+    turns = [Message("user", "".join(parts)), *repair_turns(last, _REPEATED_BYTES)]
     has_data = any(is_data for _, is_data in call.parts)
     return Prompt(_DATA_RULE * has_data, turns, None if call.expect is None else tightened(call.expect))
 

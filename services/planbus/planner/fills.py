@@ -21,8 +21,8 @@ from planbus.plans.references import (
     has_member,
     parts,
     references_at_item,
+    references_in,
     resolve_part,
-    scan,
 )
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
@@ -83,7 +83,7 @@ def job_of(
 def _narrow_to_item(state: State, task: Task) -> list[str]:
     """Leaves an item only what its step depends on, less the other items. Returns the keys of its sources."""
     step = task.step
-    listed = [part for part in scan(step.for_each) if isinstance(part, Reference)]
+    listed = references_in(step.for_each)
     by_position = {each.root for each in references_at_item(step)}
     # Such a result is the list, or in a list that is written out, one item.
     whole = {each.root for each in listed if not each.path}

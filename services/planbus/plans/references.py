@@ -143,14 +143,18 @@ def _scan(members: Collection[Any], found: list[Part]) -> None:
             _scan(member, found)
 
 
+def references_in(template: Any) -> list[Reference]:
+    return [part for part in scan(template) if isinstance(part, Reference)]
+
+
 def roots(template: Any) -> list[str]:
     """What the template refers to, in order: step ids, `input` and `item`."""
-    return list({part.root: None for part in scan(template) if isinstance(part, Reference)})
+    return list({part.root: None for part in references_in(template)})
 
 
 def is_per_item(template: Any) -> bool:
     """Whether its value may differ from item to item."""
-    return any(isinstance(part, Reference) and (part.at_item or part.root == ITEM) for part in scan(template))
+    return any(part.at_item or part.root == ITEM for part in references_in(template))
 
 
 def step_at_item(source: str) -> str | None:
@@ -163,9 +167,7 @@ def references_to_steps(step: Step) -> list[Reference]:
     found: list[Part] = []
     _scan(templates(step), found)
     if step.undo is not None:
-        found += [
-            part for part in scan(step.undo.args) if isinstance(part, Reference) and part.root != step.id
-        ]
+        found += [part for part in references_in(step.undo.args) if part.root != step.id]
     return [part for part in found if isinstance(part, Reference) and part.root not in (INPUT, ITEM)]
 
 

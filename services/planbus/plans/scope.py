@@ -18,6 +18,7 @@ from planbus.plans.references import (
     BadReference,
     Malformed,
     Reference,
+    references_in,
     scan,
     whole_reference,
 )
@@ -51,11 +52,9 @@ class Scope:
         self._new = new
         #: The steps that may be skipped, or whose items may.
         self.conditional = conditional_steps(new, context)
-        tested = scan([key for step in new.values() for key in step.when])
+        tested = references_in([key for step in new.values() for key in step.when])
         # The starts of the paths into the input that conditions test. An empty one covers all.
-        self._tested = {
-            part.path[:1] for part in tested if isinstance(part, Reference) and part.root == INPUT
-        }
+        self._tested = {part.path[:1] for part in tested if part.root == INPUT}
         self._context = context
         self._report = report
         self._roots: dict[str, Shape] = dict.fromkeys(repeated, ANY)

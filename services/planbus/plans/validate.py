@@ -20,7 +20,7 @@ from planbus.plans.graph import cycles, in_order
 from planbus.plans.kinds import NO_MODEL, check_app, with_fill_placeholders
 from planbus.plans.order_checks import check_budgets, check_prerequisites
 from planbus.plans.problems import Report, TooManyProblems
-from planbus.plans.references import INPUT, Reference, dependencies, roots, scan
+from planbus.plans.references import INPUT, dependencies, references_in, roots
 from planbus.plans.scope import Scope
 from planbus.plans.secrets import Mask
 from planbus.plans.types import NULL, Exact, Shape, could_fit, mismatch_text, shape_effort
@@ -133,7 +133,7 @@ class _Validation:
 
     def _check_fixed_schema(self, schema: Schema, where: str, step: Step) -> None:
         """A reference in it would be compared as text, and the step would silently never go on."""
-        if reference := next((part for part in scan(schema) if isinstance(part, Reference)), None):
+        if reference := next(iter(references_in(schema)), None):
             fix = (
                 "Put it in the key of the fact."
                 if where == "wait.until"

@@ -80,7 +80,7 @@ class BaseRun:
 
     def queue(self, task: Task) -> str:
         """The queue of a ready task. The empty name is for a wait or an expansion, which needs no pool."""
-        if task.step.wait and not task.fallback_index:
+        if task.kind == "wait":
             return ""
         no_call = task.step.for_each is not None or task.next_wait
         return "" if no_call and not task.parent else self.pool(task)

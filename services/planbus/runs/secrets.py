@@ -17,7 +17,7 @@ from planbus.plans.references import (
     BadReference,
     Reference,
     has_member,
-    scan,
+    references_in,
     step_at_item,
 )
 from planbus.plans.secrets import Lookup, Mask
@@ -181,13 +181,13 @@ def _secrecy_of(run: Run, source: Task, pools: Tools) -> tuple[Any, list[str]] |
 
 def _references(task: Task) -> Iterator[Reference]:
     """What a call's arguments refer to, with `item` followed to the step that it comes from."""
-    for part in scan(task.template(task.fallback_index)):
-        if isinstance(part, Reference) and part.root != ITEM:
+    for part in references_in(task.template(task.fallback_index)):
+        if part.root != ITEM:
             yield part
-        elif isinstance(part, Reference) and task.parent:
+        elif task.parent:
             at, items = task.position, task.step.for_each
             if isinstance(items, list):
-                yield from (each for each in scan(items[at : at + 1]) if isinstance(each, Reference))
+                yield from references_in(items[at : at + 1])
             elif source := references.whole_reference(items or ""):
                 yield Reference(source.root, (*source.path, at, *part.path))
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from planbus.common.text import preview, suggest
 from planbus.plans.context import ValidationContext
 from planbus.plans.parse import parse_plan
-from planbus.plans.references import INPUT, Reference, no_field_text, scan
+from planbus.plans.references import INPUT, Reference, no_field_text, references_in
 from planbus.plans.validate import validate
 from planbus.triggers.firings import CAUSE, CAUSE_FIELDS
 from planbus.triggers.schedule import schedule_of
@@ -64,7 +64,7 @@ def check_plan(
     if trigger.plan is None:
         return
     plan, problems = parse_plan(trigger.plan, ANY_SIZE)
-    references = [each for each in scan(trigger.plan) if isinstance(each, Reference) and each.root == INPUT]
+    references = [each for each in references_in(trigger.plan) if each.root == INPUT]
     if plan is not None:
         known = dict(tools or {})
         for name in _tools_named(plan):

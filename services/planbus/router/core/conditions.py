@@ -40,9 +40,9 @@ def stops(turn: Turn, task: Task) -> bool:
 
 def reason_to_skip(turn: Turn, task: Task) -> str | None:
     """A `for_each` step goes by what its items share, and each item by the rest. Raises BadReference."""
-    step, lookup, is_item = task.step, turn.run.scope(task), task.parent is not None
-    if task.undoes or not (step.when or turn.run.has_skipped):
+    if not _may_skip(turn, task):
         return None
+    step, lookup, is_item = task.step, turn.run.scope(task), task.parent is not None
     needed: Iterable[Reference | None]
     if step.when:
         # It reads what was skipped as null. But null is no list.
@@ -67,13 +67,17 @@ def reason_to_skip(turn: Turn, task: Task) -> str | None:
 
 def will_be_skipped(turn: Turn, task: Task) -> bool:
     """For a task that need not be ready. False while that is not known."""
-    if not (task.step.when or turn.run.has_skipped):
+    if not _may_skip(turn, task):
         return False
     sources = () if task.parent and not task.unmet else references_to_steps(task.step)
     try:
         return all(task.inputs[each.root].released for each in sources) and bool(reason_to_skip(turn, task))
     except BadReference:
         return False
+
+
+def _may_skip(turn: Turn, task: Task) -> bool:
+    return bool(task.step.when or turn.run.has_skipped) and not task.undoes
 
 
 def _holds(turn: Turn, task: Task, key: str, schema: Any) -> bool:

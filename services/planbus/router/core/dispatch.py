@@ -78,7 +78,7 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
     step, parent = task.step, task.parent
     if parent and parent.fan_out and parent.fan_out.halted and not task.attempts:
         turn.emit(e.StepCancelled(step=task.key))
-    elif (step.when or turn.run.has_skipped) and conditions.stops(turn, task):
+    elif conditions.stops(turn, task):
         pass
     elif assumptions.needs_fact_read(turn, task):
         # Budget first: the facts count for one turn only, so the step cannot wait for budget afterwards.
@@ -91,7 +91,7 @@ def _start(turn: Turn, task: Task, pool: str) -> None:
         turn.read_facts.discard(task)
     elif step.for_each is not None and not parent:
         _expand(turn, task)
-    elif step.wait and not task.fallback_index:
+    elif task.kind == "wait":
         fact_waits.begin(turn, task)
     elif task.root.review.refusal and not task.fallback_index:
         refuse_task(turn, task, task.root.review.refusal)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from planbus.common.json_values import as_text, compact
 from planbus.common.text import preview, printable
-from planbus.plans.references import BadReference, Reference, resolve_part, scan
+from planbus.plans.references import BadReference, references_in, resolve_part
 from planbus.router.core import step_outcomes
 from planbus.router.core.assumptions import FactChecks
 from planbus.router.core.turn import Turn, failure_of
@@ -29,8 +29,8 @@ def begin(turn: Turn, task: Task) -> None:
     assert wait
     try:
         key = as_text(turn.resolve(wait.fact, task))
-        for part in scan(wait.fact):
-            if isinstance(part, Reference) and resolve_part(part, turn.run.scope(task)) is None:
+        for part in references_in(wait.fact):
+            if resolve_part(part, turn.run.scope(task)) is None:
                 raise BadReference(f"wait: {part} is null, so there is no key to wait for")
         if not 0 < len(key) <= MAX_KEY_LENGTH:
             raise BadReference(

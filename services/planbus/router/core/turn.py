@@ -7,7 +7,7 @@ import msgspec
 
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.costs import CheckMeter
-from planbus.plans.references import BadReference, Reference, resolve, resolve_part, scan
+from planbus.plans.references import BadReference, Reference, references_in, resolve, resolve_part
 from planbus.policy.policy import Policy, Retries, RuleInput
 from planbus.runs.apply import apply
 from planbus.runs.private import queue_of, visible_pools
@@ -34,14 +34,13 @@ class TooLarge(BadReference):
 def require_size(template: Any, lookup: Callable[[str], Any], most: int) -> None:
     """Each result is bounded, but a plan may refer to it many times. This counts before anything is built."""
     total = 0
-    for part in scan(template):
-        if isinstance(part, Reference):
-            value = _value_or_null(part, lookup)
-            if (total := total + len(msgspec.json.encode(value))) > most:
-                raise TooLarge(
-                    f"the references up to {part} come to {total} bytes, and limits.value_bytes is {most}. "
-                    "Pass less, such as the path of a file, or raise that limit in the policy"
-                )
+    for reference in references_in(template):
+        value = _value_or_null(reference, lookup)
+        if (total := total + len(msgspec.json.encode(value))) > most:
+            raise TooLarge(
+                f"the references up to {reference} come to {total} bytes, and limits.value_bytes is {most}. "
+                "Pass less, such as the path of a file, or raise that limit in the policy"
+            )
 
 
 def _value_or_null(reference: Reference, lookup: Callable[[str], Any]) -> Any:

@@ -13,7 +13,7 @@ from planbus.common.json_values import same
 from planbus.common.text import listing, preview, suggest
 from planbus.plans.fields import templates, unchanged
 from planbus.plans.graph import in_order
-from planbus.plans.references import INPUT, Reference, dependencies, scan
+from planbus.plans.references import INPUT, dependencies, references_in
 from planbus.runs.apply import apply, replay
 from planbus.runs.side_effects import side_effects
 from planbus.runs.state import Run
@@ -229,7 +229,7 @@ def _about_results(run: Run) -> list[Trigger]:
 
 def _inputs_in(template: object) -> set[object]:
     """The keys of the input that a template refers to. None stands for the whole of it."""
-    parts = (part for part in scan(template) if isinstance(part, Reference) and part.root == INPUT)
+    parts = (part for part in references_in(template) if part.root == INPUT)
     return {part.path[0] if part.path else None for part in parts}
 
 
