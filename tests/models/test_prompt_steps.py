@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import jsonschema_rs
 import pytest
 from pydantic import Field
 
@@ -113,7 +114,8 @@ def test_a_fill_shows_an_item_its_own_item_and_no_other(for_each, more):
     assert ("billing" in model.told()) == (for_each == "${docs.all}")
 
 
-def test_a_model_planner_is_offered_the_steps_and_is_told_what_was_skipped():
+@pytest.mark.parametrize("planning", ["auto", "ahead"])
+def test_a_model_planner_is_offered_the_steps_and_is_told_what_was_skipped(planning):
     steps = [
         {"id": "d", "tool": "docs"},
         {"id": "v", "for_each": "${d.all}", "prompt": "Keep ${item.text}?", "expect": KEEP},
@@ -122,7 +124,7 @@ def test_a_model_planner_is_offered_the_steps_and_is_told_what_was_skipped():
         {"id": "last", "tool": "echo", "when": {"${w}": {"const": "yes"}}},
     ]
     planner = Scripted(call("plan", steps=steps), "Nothing to do.")
-    app, _ = app_with({"keep": False}, planner=planner)
+    app, _ = app_with({"keep": False}, planner=planner, planning=planning)
     sim = simulate(app, "Sort them")
     offered = planner.offered(0)["plan"].description
     assert all(word in offered for word in ("prompt", "when", "wait", "for_each")) and sim.status == "waiting"
@@ -130,6 +132,23 @@ def test_a_model_planner_is_offered_the_steps_and_is_told_what_was_skipped():
     assert sim.advance(0).answer == "Nothing to do."
     assert "Skipped" in planner.told() and '"t[2]"' in planner.told()
     assert "Unfinished" not in planner.told()
+
+
+@pytest.mark.parametrize(
+    ("step", "is_admitted"),
+    [
+        ({"tool": "echo", "args": {}, "when": {"${v[item].keep}": {"const": True}}}, True),
+        ({"prompt": "Keep ${item.text}?", "for_each": "${d.all}", "expect": KEEP}, True),
+        ({"wait": {"fact": "go", "timeout": 5}}, True),
+        ({"tool": "ask_user", "args": {}}, False),
+        ({}, False),
+    ],
+)
+def test_a_provider_that_enforces_the_schema_lets_each_kind_of_step_through(step, is_admitted):
+    planner = Scripted(call("plan", steps=[{"id": "d", "tool": "docs"}], answer="${d}"))
+    simulate(app_with(planner=planner, planning="ahead")[0], "Go")
+    schema = planner.offered(0)["plan"].parameters
+    assert jsonschema_rs.is_valid(schema, {"steps": [{"id": "s1", **step}]}) == is_admitted
 
 
 def test_an_item_of_a_written_list_is_filled_from_the_sources_that_its_step_names():

@@ -122,14 +122,23 @@ def plan_function(*, detailed: bool, again: bool, tools: Sequence[str] = ()) -> 
     about = (
         'Run steps. In args, "${id}" is an earlier step\'s result, and "${id.field[0]}" a part of it. '
         'Write $${ for a plain ${. Rarely, a step also needs "for_each": a reference to a list, whose items '
-        'are "${item}"; "fill": a list of the arguments to be written from results; or "why": a short note.'
+        'are "${item}", with "${id[item]}" an earlier step\'s result for that item; "when": {reference: JSON '
+        'Schema}, to skip the step unless that fits; "fill": a list of the arguments to be written from '
+        'results; or "why": a short note. In place of a tool, a step may have "prompt": a question about '
+        'results, for a model, whose reply fits the JSON Schema in "expect"; or "wait": {"fact": key, '
+        '"until": JSON Schema, "timeout": seconds}.'
     )
     fields = {
         "id": _TEXT | {"description": "s1, s2 and so on"},
         "tool": _TEXT | {"enum": list(tools)} if tools else _TEXT,
         "args": _ANY_OBJECT,
     }
-    step = object_schema(fields, {AGAIN: _AGAIN} if again else None) | _ANY_OBJECT
+    kinds = [
+        object_schema(fields, {AGAIN: _AGAIN} if again else None),
+        object_schema({"id": _TEXT, "prompt": _TEXT}),
+        object_schema({"id": _TEXT, "wait": _ANY_OBJECT}),
+    ]
+    step = {"anyOf": [kind | _ANY_OBJECT for kind in kinds]}
     answer = _TEXT | {"description": "A reference, if a result is itself the answer."}
     return Function(
         PLAN, about, object_schema({"steps": {"type": "array", "items": step}}, {"answer": answer})
