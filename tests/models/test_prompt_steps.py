@@ -14,6 +14,7 @@ from support.scripted import Scripted, call, said
 
 DOCS = [{"id": n, "text": f"letter {word}"} for n, word in enumerate(["alpha", "beta", "gamma"])]
 KEEP = {"properties": {"keep": {"type": "boolean"}}, "required": ["keep"]}
+EXAMPLES = [{"goal": "List them", "plan": {"steps": [{"id": "d", "tool": "docs"}]}}]
 
 
 def app_with(*replies, planner=None, **options):
@@ -124,7 +125,9 @@ def test_a_model_planner_is_offered_the_steps_and_is_told_what_was_skipped(plann
         {"id": "last", "tool": "echo", "when": {"${w}": {"const": "yes"}}},
     ]
     planner = Scripted(call("plan", steps=steps), "Nothing to do.")
-    app, _ = app_with({"keep": False}, planner=planner, planning=planning)
+    app, _ = app_with(
+        {"keep": False}, planner=planner, planning=planning, examples=EXAMPLES if planning == "ahead" else []
+    )
     sim = simulate(app, "Sort them")
     offered = planner.offered(0)["plan"].description
     assert all(word in offered for word in ("prompt", "when", "wait", "for_each")) and sim.status == "waiting"
@@ -146,9 +149,15 @@ def test_a_model_planner_is_offered_the_steps_and_is_told_what_was_skipped(plann
 )
 def test_a_provider_that_enforces_the_schema_lets_each_kind_of_step_through(step, is_admitted):
     planner = Scripted(call("plan", steps=[{"id": "d", "tool": "docs"}], answer="${d}"))
-    simulate(app_with(planner=planner, planning="ahead")[0], "Go")
+    simulate(app_with(planner=planner, planning="ahead", examples=EXAMPLES)[0], "Go")
     schema = planner.offered(0)["plan"].parameters
     assert jsonschema_rs.is_valid(schema, {"steps": [{"id": "s1", **step}]}) == is_admitted
+
+
+def test_a_model_that_plans_ahead_with_no_example_is_offered_only_calls():
+    planner = Scripted(call("plan", steps=[{"id": "d", "tool": "docs"}], answer="${d}"))
+    simulate(app_with(planner=planner, planning="ahead")[0], "Go")
+    assert "prompt" not in str(planner.offered(0)["plan"])
 
 
 def test_an_item_of_a_written_list_is_filled_from_the_sources_that_its_step_names():

@@ -108,10 +108,13 @@ def app_function(name: str, about: str, *, again: bool) -> Function:
     return Function(name, description, object_schema({"goal": _TEXT}, {AGAIN: _AGAIN} if again else None))
 
 
-def plan_function(*, detailed: bool, again: bool, tools: Sequence[str] = ()) -> Function:
+def plan_function(
+    *, detailed: bool, again: bool, tools: Sequence[str] = (), every_kind: bool = False
+) -> Function:
     """A step's options are told in words, since a small model sets every one that the schema lists.
 
     With `tools`, a step can name no other. A model would otherwise put the planner's own functions there.
+    `every_kind` is for a model with examples: without any, a small one adds prompts that nobody needs.
     """
     if not (detailed or again):
         about = (
@@ -122,23 +125,23 @@ def plan_function(*, detailed: bool, again: bool, tools: Sequence[str] = ()) -> 
     about = (
         'Run steps. In args, "${id}" is an earlier step\'s result, and "${id.field[0]}" a part of it. '
         'Write $${ for a plain ${. Rarely, a step also needs "for_each": a reference to a list, whose items '
-        'are "${item}", with "${id[item]}" an earlier step\'s result for that item; "when": {reference: JSON '
-        'Schema}, to skip the step unless that fits; "fill": a list of the arguments to be written from '
-        'results; or "why": a short note. In place of a tool, a step may have "prompt": a question about '
-        'results, for a model, whose reply fits the JSON Schema in "expect"; or "wait": {"fact": key, '
-        '"until": JSON Schema, "timeout": seconds}.'
+        'are "${item}"; "fill": a list of the arguments to be written from results; or "why": a short note.'
     )
     fields = {
         "id": _TEXT | {"description": "s1, s2 and so on"},
         "tool": _TEXT | {"enum": list(tools)} if tools else _TEXT,
         "args": _ANY_OBJECT,
     }
-    kinds = [
-        object_schema(fields, {AGAIN: _AGAIN} if again else None),
-        object_schema({"id": _TEXT, "prompt": _TEXT}),
-        object_schema({"id": _TEXT, "wait": _ANY_OBJECT}),
-    ]
-    step = {"anyOf": [kind | _ANY_OBJECT for kind in kinds]}
+    step = object_schema(fields, {AGAIN: _AGAIN} if again else None) | _ANY_OBJECT
+    if every_kind:
+        others = {"id": _TEXT, "prompt": _TEXT}, {"id": _TEXT, "wait": _ANY_OBJECT}
+        step = {"anyOf": [step, *(object_schema(each) | _ANY_OBJECT for each in others)]}
+        about += (
+            ' "${id[item]}" is an earlier step\'s result for that item. "when": {reference: JSON Schema} '
+            'skips a step unless that fits. In place of a tool, a step may have "prompt": a question about '
+            'results, for a model, whose reply fits the JSON Schema in "expect"; or "wait": {"fact": key, '
+            '"until": JSON Schema, "timeout": seconds}.'
+        )
     answer = _TEXT | {"description": "A reference, if a result is itself the answer."}
     return Function(
         PLAN, about, object_schema({"steps": {"type": "array", "items": step}}, {"answer": answer})

@@ -45,9 +45,13 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
     apps = sorted(state.apps)[:_APPS]
     if planning == "ahead":
         targets = [*map(names.of_tool, tools.shown), *map(names.of_app, apps)]
-        offered.append(functions.plan_function(detailed=True, again=again, tools=targets))
+        offered.append(
+            functions.plan_function(detailed=True, again=again, tools=targets, every_kind=bool(examples))
+        )
     elif planning == "auto" or is_paused:
-        offered.append(functions.plan_function(detailed=bool(examples), again=again))
+        offered.append(
+            functions.plan_function(detailed=bool(examples), again=again, every_kind=bool(examples))
+        )
     offered += [functions.FIND_TOOLS_FUNCTION] * bool(tools.hidden)
     if planning != "ahead":
         offered += [function_of(name, again) for name in tools.shown]
