@@ -11,7 +11,7 @@ from msgspec import Struct
 from planbus_schemas.budgets import Allowance
 from planbus_schemas.codes import Effect, RunStatus
 from planbus_schemas.facts import Fact, Relied
-from planbus_schemas.intents import Message, Trigger
+from planbus_schemas.intents import Checkpoint, Message, Trigger
 from planbus_schemas.messages import CallResult, Reply, Submit, Verdict
 from planbus_schemas.outcomes import Cost, Failure, How, Question, RunError, SideEffect, Standing, Work
 from planbus_schemas.plans import Limits, Problem, Step
@@ -134,6 +134,12 @@ class ConsultFailed(_Event, tag="consult_failed", kw_only=True):
 
 class IntentOutdated(_Event, tag="intent_outdated", kw_only=True):
     """Something happened that the planner had not seen when it replied, so it is asked again."""
+
+
+class Checkpointed(_Event, tag="checkpointed", kw_only=True):
+    """It comes before all that follows from the intent that it came with, even a rejection."""
+
+    checkpoint: Checkpoint
 
 
 class PlanProposed(_Event, tag="plan_proposed", kw_only=True):
@@ -456,6 +462,7 @@ class Forked(_Event, tag="forked", kw_only=True):
     conversation: list[Message] = []
     answers: list[Any] = []
     unseen: list[Trigger] = []
+    checkpoints: list[Checkpoint] = []
     # The first of its sources, which was no fork.
     family: str = ""
     # Its source or another fork was still at work, and may do what `effects` does not list.
@@ -497,6 +504,7 @@ Event = (
     | Consulted
     | ConsultFailed
     | IntentOutdated
+    | Checkpointed
     | PlanProposed
     | PlanRejected
     | PlanAccepted

@@ -92,6 +92,14 @@ class Version(Struct, frozen=True):
     messages: int
 
 
+class Checkpoint(Struct, frozen=True, omit_defaults=True):
+    """What a planner with a memory of its own has added to it. The router stores it, and never reads it."""
+
+    changes: list[Any] = []
+    # By step id, what that step's calls are to carry as their `context`.
+    contexts: dict[str, Any] = {}
+
+
 class State(Struct, kw_only=True):
     """All that a planner knows. Steps go by id, and the items of a `for_each` as `id[i]`."""
 

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from planbus_schemas.budgets import Allowance
 from planbus_schemas.codes import Effect
 from planbus_schemas.facts import Dispute
-from planbus_schemas.intents import Message, State, WireIntent
+from planbus_schemas.intents import Checkpoint, Message, State, WireIntent
 from planbus_schemas.outcomes import Closing, Cost, Failure, Outcome, Question, SideEffect, Standing, Work
 from planbus_schemas.plans import Schema
 from planbus_schemas.tools import PrivateApp
@@ -165,6 +165,8 @@ class Call(_Payload, tag="call", kw_only=True):
     # Secrets in `args` that the tool's schema may not mark. Keep them out of messages and logs.
     secrets: list[str] = []
     grant: dict[str, Any] | None = None
+    # From the planner's checkpoint. No plan can set it.
+    context: Any = None
 
 
 class Returned(_Payload, tag="returned", kw_only=True):
@@ -243,6 +245,7 @@ class Consult(_Payload, tag="consult", kw_only=True):
 class Decided(_Payload, tag="decided", kw_only=True):
     request: str
     intent: WireIntent
+    checkpoint: Checkpoint | None = None
     cost: Cost | None = None
     work: Work | None = None
 

@@ -8,12 +8,15 @@ It speaks OpenAI's chat completions, and enough of the Responses, Anthropic and 
 """
 
 import contextlib
+import itertools
 import json
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from support.scripted import Calls
+
+_TURNS = itertools.count()
 
 
 @dataclass
@@ -172,7 +175,10 @@ def _chat(says, asked):
     message = {"role": "assistant", "content": says.text, **says.extra}
     if calls := _calls(says, asked.get("tools")):
         functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
-        listed = [{"id": f"c{n}", "type": "function", "function": it} for n, it in enumerate(functions)]
+        turn = next(_TURNS)
+        listed = [
+            {"id": f"c{turn}x{n}", "type": "function", "function": it} for n, it in enumerate(functions)
+        ]
         message |= {"content": None, "tool_calls": listed}
     reply = {"id": "r", "object": "chat.completion", "created": 1, "model": asked["model"]}
     if says.tokens:

@@ -107,6 +107,8 @@ class CallScope:
     principal: dict[str, Any] = field(default_factory=dict)
     deps: Any = None
     answers: list[Any] = field(default_factory=list)
+    #: What the planner's checkpoint holds for this step.
+    context: Any = None
     cancelled: bool = False
     asked: int = 0
     question: Asking | None = None

@@ -89,7 +89,7 @@ class Function:
         model = self._read(args)
         if self._has_secrets and scope.work:
             # The call's message lacks the defaults and the validators' output, which may hold secrets too.
-            scope.work.mask.learn(self.schema, _plain(model))
+            scope.work.mask.learn(self.schema, plain(model))
         values, given = model.__dict__, model.model_fields_set
         # What the plan leaves out stays out, as in a direct call, so that a decorator may supply it.
         bound = {
@@ -106,8 +106,8 @@ class Function:
 
     def validated_args(self, args: dict[str, Any]) -> dict[str, Any]:
         """What the function would be given, after defaults, aliases and validators, in the form of `args`."""
-        plain: dict[str, Any] = _plain(self._read(args))
-        return plain
+        data: dict[str, Any] = plain(self._read(args))
+        return data
 
 
 def _by_position(fn: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
@@ -155,26 +155,26 @@ def _alias(name: str, field: FieldInfo | None) -> str:
     return next((choice for choice in choices if isinstance(choice, str)), name)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Not pydantic's own dump: that masks secrets, leaves fields out, and runs serialisers."""
     if isinstance(value, pydantic.RootModel):
-        return _plain(value.root)
+        return plain(value.root)
     if isinstance(value, pydantic.BaseModel):
         fields = type(value).model_fields.items()
         own = {_alias(name, field): value.__dict__.get(name) for name, field in fields}
-        return _plain({**(value.model_extra or {}), **own})
+        return plain({**(value.model_extra or {}), **own})
     if dataclasses.is_dataclass(value):
         known = getattr(value, "__pydantic_fields__", {})
         names = [field.name for field in dataclasses.fields(value)]
-        return {_alias(name, known.get(name)): _plain(getattr(value, name, None)) for name in names}
+        return {_alias(name, known.get(name)): plain(getattr(value, name, None)) for name in names}
     if isinstance(value, Mapping):
-        return {str(_plain(key)): _plain(part) for key, part in value.items()}
+        return {str(plain(key)): plain(part) for key, part in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [_plain(part) for part in value]
+        return [plain(part) for part in value]
     if isinstance(value, Enum):
-        return _plain(value.value)
+        return plain(value.value)
     if isinstance(value, bytes):
         return encode_bytes(value)
     if hasattr(value, "get_secret_value"):
-        return _plain(value.get_secret_value())
+        return plain(value.get_secret_value())
     return pydantic_core.to_jsonable_python(value, fallback=str, inf_nan_mode="strings")

@@ -19,6 +19,7 @@ from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import BadInput
+from planbus_schemas.intents import Checkpoint
 from planbus_schemas.names import checked
 
 KINDS: list[str] = [kind.__struct_config__.tag for kind in typing.get_args(e.Event)]
@@ -60,10 +61,17 @@ def events_of(record: e.Record) -> list[Event]:
             at=record.at,
             status=record.status,
             kind=str(event.__struct_config__.tag),
-            data=event,
+            data=_without_checkpoints(event),
         )
         for index, event in enumerate(record.events)
     ]
+
+
+def _without_checkpoints(event: e.Event) -> e.Event:
+    """A planner's memory has its instructions, and may have secrets in a form that no mask finds."""
+    if isinstance(event, e.Checkpointed):
+        return e.Checkpointed(checkpoint=Checkpoint())
+    return msgspec.structs.replace(event, checkpoints=[]) if isinstance(event, e.Forked) else event
 
 
 def interest_in(

@@ -141,7 +141,9 @@ class Pool:
     ) -> None:
         context, timeout = self._context, self.tool.timeout
         backend = BusBackend(self._bus, request, call, keys, context.app.rules)
-        scope = CallScope(backend, call.idempotency_key, call.principal, context.deps, call.answers)
+        scope = CallScope(
+            backend, call.idempotency_key, call.principal, context.deps, call.answers, call.context
+        )
         invocation = Invocation(self.tool, call, scope)
         began = time.time()
         job = (ProcessJob if self.tool.isolated else start_job)(invocation, context.runner)

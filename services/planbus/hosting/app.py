@@ -201,6 +201,27 @@ class App:
 
         return register if fn is None else register(fn)
 
+    def agent(
+        self,
+        existing: object,
+        /,
+        *,
+        effects: Mapping[str, Effect] | None = None,
+        deps: Any = None,
+        price: tuple[float, float] | None = None,
+    ) -> None:
+        """Take an agent of pydantic-ai, the OpenAI Agents SDK or LangChain's `create_agent`.
+
+        Its model becomes the app's planner, and its tools the app's, irreversible unless `effects` says
+        otherwise. `deps` is the framework's deps or context, or a function of the principal that gives it.
+        `price` is its models' dollars for a million tokens in and out, where no price list has them.
+        """
+        if REIMPORTING.get():
+            return
+        from planbus.adapters.registration import add_agent
+
+        add_agent(definition_of(self), existing, effects, deps, price)
+
     def check(self, fn: F, /) -> F:
         """Register `fn(plan)` or `fn(plan, state)`, which returns a reason to reject the plan, or None."""
         if not (accepts(fn, 1) or accepts(fn, 2)):

@@ -131,7 +131,14 @@ def _line(run: Run, event: e.Event, at: float) -> str | None:
             pass
         case e.Consulted() | e.IntentOutdated() | e.PlanProposed() | e.Concluded() | e.Spent() | e.Worked():
             pass
-        case e.MessageReceived() | e.StepWoke() | e.Looking() | e.FactsSeen() | e.UndoBegan():
+        case (
+            e.MessageReceived()
+            | e.Checkpointed()
+            | e.StepWoke()
+            | e.Looking()
+            | e.FactsSeen()
+            | e.UndoBegan()
+        ):
             pass
         case e.Withdrawing() | e.Withdrawn() | e.FoundStarted() | e.AllowanceGiven() | e.AllowanceReceived():
             pass

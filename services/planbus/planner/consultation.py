@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from planbus.adapters.planner import AgentPlanner
+from planbus.adapters.snapshot import snapshot_of
 from planbus.app.annotations import accepts
 from planbus.app.context import ToolError
 from planbus.app.definition import AppDefinition
@@ -49,6 +51,7 @@ Caller = Callable[..., Awaitable[Any]]
 def planner_pool_specs(app: AppDefinition, names: Iterable[str]) -> list[ToolSpec]:
     """A planner's docstring tells other planners what its app is for."""
     about = inspect.getdoc(app.planner) if inspect.isroutine(app.planner) else None
+    about = app.planner.description if isinstance(app.planner, AgentPlanner) else about
     spec = partial(ToolSpec, app=app.name, effect="read", idempotent=True)
     return [spec(name=name, description=about[:1000] if about and name == PLANNER else "") for name in names]
 
@@ -110,12 +113,18 @@ async def consult(
     progress: Progress | None = None,
     earlier: Sequence[ThreadEntry] = (),
     sink: TextSink | None = None,
+    earlier_runs: Sequence[Run] = (),
 ) -> ConsultResult:
-    """Answer the request that the run is waiting on."""
+    """Answer the request that the run is waiting on. Only `app.agent` needs the thread's `earlier_runs`."""
     assert run.planning.consult
     # Taken before the first await, as a later request may move the run on.
     asked, proposal, dispute = run.planning.consult, run.planning.proposal, run.submission.dispute
     request = asked.request
+    # After an error, the reply must be checked whole for a quotation of it. No user reads a child run's.
+    sink = None if run.errors or run.submission.parent else sink
+    if isinstance(app.planner, AgentPlanner) and asked.pool.endswith(PLANNER):
+        decided: ConsultResult = await call(app.planner.decide, snapshot_of(run, earlier_runs), sink)
+        return decided
     state = state_of(run, pools, progress, earlier)
     state.uses = list(app.uses)
     try:
@@ -127,8 +136,6 @@ async def consult(
         plan = json_copy(proposal[0], Plan)
         return await consult_checks(app, request, plan, state, call)
     if not (dispute and asked.pool.endswith(RULE)):
-        # After an error, the reply must be checked whole for a quotation of it. No user reads a child run's.
-        sink = None if run.errors or run.submission.parent else sink
         return await consult_planner(app, request, state, call, asked.model, asked.needs_price, sink)
     if dispute.pattern not in app.rules or dispute.key not in state.facts:
         return Stumbled(request=request, message="the fact is gone, or this app has no function for it")

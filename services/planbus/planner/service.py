@@ -5,17 +5,21 @@ import logging
 import secrets
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
+import msgspec
+
+from planbus.adapters.planner import AgentPlanner
 from planbus.app.annotations import is_async
 from planbus.app.definition import AppDefinition
 from planbus.app.registration import Registrar
 from planbus.app.streaming import TextWriter
 from planbus.app.tool import DEFAULT_TIMEOUT
 from planbus.common.threads import Runner
+from planbus.history.cache import RunCache
 from planbus.history.reader import History
 from planbus.history.secrets import SecretCollector
 from planbus.history.threads import earlier_entries
@@ -34,11 +38,13 @@ from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.messages import Consult, ConsultResult, Envelope, Stumbled
 from planbus_schemas.outcomes import Work
+from planbus_schemas.stored import ThreadEntry
 from planbus_schemas.tools import FILL, PLANNER, Presence
 
 log = logging.getLogger("planbus.planner")
 
 _CACHED_RUNS = 256
+_CACHED_ENDED_RUNS = 4_096
 _MAX_DELIVERIES = 5
 _MAX_DECLINES = 20
 _RECHECK_SECONDS = 5.0
@@ -59,6 +65,7 @@ class Planner:
         self._tasks = Tasks()
         self._histories: OrderedDict[tuple[str, str], tuple[History, Progress, asyncio.Lock]] = OrderedDict()
         self._collectors: OrderedDict[str, SecretCollector] = OrderedDict()
+        self._ended = RunCache[History](_CACHED_ENDED_RUNS)
         names = [name for name in app.planner_pools() if plans or name != PLANNER]
         self._filler = filler_of(app)
         # Any planner process can fill with the policy's model, but only one with its own model registers.
@@ -177,12 +184,14 @@ class Planner:
 
     async def _consult(self, run: Run, progress: Progress, envelope: Envelope) -> ConsultResult | None:
         request, earlier = envelope.id, await earlier_entries(self._bus, run.submission.thread)
+        is_agent = isinstance(self._app.planner, AgentPlanner) and envelope.to.endswith(PLANNER)
+        runs = await self._earlier_runs(earlier) if is_agent else []
         pools = visible_pools(run.submission.private, self._bus.registry.pools)
         if run.planning.consult and run.planning.consult.request == request:
             writer = TextWriter(self._bus, asyncio.get_running_loop(), envelope, LOG_CONTEXT.get())
             try:
                 return await consult(
-                    self._app, run, pools, self._bus.facts, self._call, progress, earlier, writer
+                    self._app, run, pools, self._bus.facts, self._call, progress, earlier, writer, runs
                 )
             finally:
                 # Readers get the rest from the log.
@@ -191,6 +200,19 @@ class Planner:
         if job is None or isinstance(job, Stumbled):
             return job
         return await answer(self._filler, request, job, run.fills[request].event.model, self._call)
+
+    async def _earlier_runs(self, entries: Sequence[ThreadEntry]) -> list[Run]:
+        """Each is read up to its end, even if cached, as it may have been deleted."""
+
+        async def read(run_id: str) -> Run:
+            history = self._ended.pop(run_id) or History(self._bus.log, run_id)
+            await history.catch_up()
+            # Most of such a run is its checkpoints, and the results that they repeat.
+            size = 2 * len(msgspec.json.encode(history.run.planning.checkpoints))
+            self._ended.put(run_id, history, history.run, size)
+            return history.run
+
+        return await asyncio.gather(*map(read, dict.fromkeys(entry.run_id for entry in entries)))
 
     async def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
         if is_async(fn):

@@ -65,6 +65,8 @@ def _handler_for(event: e.Event) -> _Handler[Any]:
             return _on(event, lambda run, event, at: run.planning.on_proposed(event, at))
         case e.PlanRejected():
             return _on(event, lambda run, event, at: run.planning.on_rejected(run, event))
+        case e.Checkpointed():
+            return _on(event, lambda run, event, at: run.planning.add_checkpoint(event.checkpoint))
         case e.Continued():
             return _on(event, lambda run, event, at: run.planning.on_continued(run, event))
         case e.Concluded():

@@ -10,7 +10,7 @@ from planbus.runs.base import BaseRun
 from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Reason
-from planbus_schemas.intents import Message, Trigger, Version
+from planbus_schemas.intents import Checkpoint, Message, Trigger, Version
 from planbus_schemas.outcomes import Question
 
 
@@ -44,6 +44,10 @@ class Planning:
     #: The ids of a thread's messages, by their places in the conversation.
     message_ids: dict[int, str] = field(default_factory=dict)
     versions: list[Version] = field(default_factory=list)
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    #: How many of them had been made when the current version was accepted.
+    checkpoints_accepted: int = 0
+    contexts: dict[str, Any] = field(default_factory=dict)
 
     @property
     def busy(self) -> bool:
@@ -85,8 +89,13 @@ class Planning:
         for task in held:
             schedule.release(run, task)
 
+    def add_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self.checkpoints.append(checkpoint)
+        self.contexts |= checkpoint.contexts
+
     def on_accepted(self, run: BaseRun, event: e.PlanAccepted) -> None:
         self.finish(run)
+        self.checkpoints_accepted = len(self.checkpoints)
         self.versions.append(Version(tuple(step.id for step in event.steps), len(self.conversation)))
 
     def on_continued(self, run: BaseRun, event: e.Continued) -> None:

@@ -22,6 +22,8 @@ class Inheritance:
     def on_forked(self, planning: Planning, event: Forked) -> None:
         self.event = event
         planning.conversation, planning.answers = list(event.conversation), list(event.answers)
+        for checkpoint in event.checkpoints:
+            planning.add_checkpoint(checkpoint)
         for effect in reversed(event.effects):
             self.effects |= dict.fromkeys((effect.step, effect.digest, *effect.within), effect)
 

@@ -26,7 +26,7 @@ RUN_MOVES: dict[Phase, dict[type, Phase]] = {
     Phase.NEW: {e.RunStarted: Phase.PLANNING},
     Phase.PLANNING: {
         **dict.fromkeys(_PLANNING, Phase.PLANNING),
-        **dict.fromkeys((e.MessageReceived, e.Forked, e.StepReused), Phase.PLANNING),
+        **dict.fromkeys((e.Checkpointed, e.MessageReceived, e.Forked, e.StepReused), Phase.PLANNING),
         e.PlanAccepted: Phase.RUNNING,
         e.Continued: Phase.RUNNING,
         e.Concluded: Phase.RUNNING,

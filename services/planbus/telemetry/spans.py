@@ -39,6 +39,10 @@ class ActiveSpan:
             self._failed = True
             providers.tracer.fail(self._span, code)
 
+    def end(self) -> None:
+        if self._span:
+            self._span.end()
+
     def record_outcome(self, reply: object) -> str:
         """Returns the outcome. The router exports its message, since it knows all of a run's secrets."""
         if not isinstance(reply, Failed | Stumbled):
@@ -172,6 +176,15 @@ def world_write_span(keys: int) -> AbstractContextManager[object]:
 
 def chat_span(provider: str, model: str) -> AbstractContextManager[ActiveSpan]:
     return span(f"{names.CHAT} {model}", _model_attributes(provider, model), kind="CLIENT")
+
+
+def start_chat_span(provider: str, model: str) -> ActiveSpan:
+    """For a framework that tells of a model call's start and end in two callbacks. Call its `end`."""
+    trace_id, traceparent = new_trace()
+    if (tracer := providers.tracer) is None or (parent := Parent.parse(traceparent)) is None:
+        return ActiveSpan(trace_id, traceparent)
+    started = tracer.start(f"{names.CHAT} {model}", parent, _model_attributes(provider, model), kind="CLIENT")
+    return ActiveSpan(trace_id, traceparent, started)
 
 
 def count_tokens(chat: ActiveSpan, provider: str, model: str, sent: int, received: int) -> None:

@@ -67,6 +67,7 @@ class CoreHarness:
         #: The messages of its thread that the run has not taken, and what was said before the run.
         self.waiting: list[ThreadMessage] = []
         self.earlier: list[ThreadEntry] = []
+        self.earlier_runs: list[Run] = []
         self.runs[run_id] = self
         self._messages = 0
 

@@ -206,6 +206,8 @@ class Simulation:
         self._harness = self._workers.harness = harness = last.for_run(f"simulated-{first.id}")
         harness.transcript.lines = last.transcript.lines
         harness.waiting, harness.earlier = rest, recalled(self._said)
+        remembered = {entry.run_id for entry in harness.earlier}
+        harness.earlier_runs = [run for run in (*last.earlier_runs, last.run) if run.id in remembered]
         link = replace(link, offset=len(self._said), message_id=first.id)
         return replace(
             self._submission, goal=first.text, effects=inherited_effects(family, mask), thread=link

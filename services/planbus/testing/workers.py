@@ -174,7 +174,14 @@ class SimulatedWorkers:
         at = LogContext("planner", run.id, run.trace_id, None, harness.mask)
         if run.planning.consult and run.planning.consult.request == request:
             work = consult(
-                self._apps[run.app], run, pools, harness.fact_store, runtime.call, progress, harness.earlier
+                self._apps[run.app],
+                run,
+                pools,
+                harness.fact_store,
+                runtime.call,
+                progress,
+                harness.earlier,
+                earlier_runs=harness.earlier_runs,
             )
             self.send(harness, pool, runtime.wait_for(_with_log_context(at, work)))
         elif isinstance(job := job_of(run, request, pools, progress, harness.earlier), Blanks | PromptCall):
@@ -198,7 +205,9 @@ class SimulatedWorkers:
             return
         host.attempt, host.cleared, host.author = call.attempt, call.cleared, author
         host.streamed, self.backends[run.id, call.step] = "", host
-        scope = CallScope(host, call.idempotency_key, call.principal, runtime.deps, call.answers)
+        scope = CallScope(
+            host, call.idempotency_key, call.principal, runtime.deps, call.answers, call.context
+        )
         scope.work = call_log_context(run.id, run.trace_id, call, tool.spec.args)
         invocation = Invocation(tool, call, scope)
         if not call.settle:

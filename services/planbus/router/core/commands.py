@@ -176,7 +176,7 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                 if run.watched or run.fact_waits.idle or run.fact_waits.generation:
                     yield Unwatch()
                 yield outcome_of(run)
-            case e.Spent() | e.Reconsidering() | e.Concluded():
+            case e.Spent() | e.Reconsidering() | e.Checkpointed() | e.Concluded():
                 pass
             case e.PlanAccepted() | e.Continued():
                 for wait in run.waits.of(OpenQuestion).values() if run.submission.thread else ():
@@ -335,6 +335,7 @@ def _call(run: Run, sent: InFlightCall, limits: Limits) -> Call:
         unmatched=event.unmatched,
         secrets=event.secrets,
         grant=run.submission.grant if event.pool.startswith(f"{run.root_app}:") else None,
+        context=run.planning.contexts.get(task.key),
     )
 
 

@@ -70,6 +70,8 @@ def on_reply(turn: Turn, reply: ConsultResult, sender: str) -> None:
     elif isinstance(reply, Checked) != sender.endswith(CHECK):
         fail_consult(turn, f"it replied with a {type(reply).__name__} message")
     elif isinstance(reply, Decided):
+        if reply.checkpoint and not planning.outdated:
+            turn.emit(e.Checkpointed(checkpoint=reply.checkpoint))
         _on_intent(turn, reply.intent)
     elif planning.outdated:
         turn.emit(e.IntentOutdated())

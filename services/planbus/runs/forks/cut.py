@@ -136,6 +136,7 @@ def _cut_at(source: Run, then: Run, unseen: list[Trigger], submission: Submit, e
         # A thread's run has only its own part of the conversation, so the fork brings the rest.
         conversation=[*(submission.messages if then.submission.thread else ()), *then.planning.conversation],
         answers=then.planning.answers,
+        checkpoints=then.planning.checkpoints[: then.planning.checkpoints_accepted],
         unseen=[trigger for trigger in unseen if (trigger.step or "").partition("[")[0] in whole],
     )
     open_ended = plan is None or (edited is None and then.version < source.version)

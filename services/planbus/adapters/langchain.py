@@ -1,0 +1,361 @@
+"""LangChain's `create_agent`. Each call is an `interrupt`, and the graph goes on from its checkpoint.
+
+A compiled graph takes no more middleware. So its tools are replaced where they are, by stand-ins that act as
+the originals in any run but ours. Its middleware stays around them, in the planner.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Literal
+from uuid import UUID
+
+from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, ToolMessage
+from langchain_core.outputs import LLMResult
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool, ToolException
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from langgraph.config import get_config
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.prebuilt import ToolNode, ToolRuntime
+from langgraph.types import Command, interrupt
+from pydantic import BaseModel, ValidationError
+
+from planbus.adapters.base import Adapter, AgentTool, Effects, Execution, Outcome, Stop, ToolCall, Turn
+from planbus.adapters.discovery import closure_of, referred_to
+from planbus.adapters.langchain_saver import Saver, dump, load
+from planbus.adapters.tools import NoMessages
+from planbus.adapters.usage import Meter, Tokens
+from planbus.app.context import SyncContext
+from planbus.app.function import plain
+from planbus.common.json_values import as_text
+from planbus.common.serialize.encoder import describe_errors
+from planbus.models.chat import ModelError
+from planbus_schemas.errors import BadInput
+
+Graph = CompiledStateGraph[Any, Any, Any, Any]
+
+_AFTER = ("after_model", "aafter_model", "after_agent", "aafter_agent")
+_CALL = "planbus.call"
+_TURN: ContextVar[Turn | None] = ContextVar("planbus.turn", default=None)
+#: What the tool node needs to know of a tool.
+_SHARED = {"name", "description", "return_direct", "response_format", "metadata", "tags", "extras"}
+
+
+class _StandIn(BaseTool):
+    original: BaseTool
+
+    def get_input_schema(self, config: RunnableConfig | None = None) -> Any:
+        return self.original.get_input_schema(config)
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
+        return self._outcome(input) if _TURN.get() else self.original.invoke(input, config, **options)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
+        return self._outcome(input) if _TURN.get() else await self.original.ainvoke(input, config, **options)
+
+    def _run(self, *args: Any, **options: Any) -> Any:
+        raise ModelError(f'"{self.name}" was run from outside the agent\'s tool node.', final=True)
+
+    def _outcome(self, call: dict[str, Any]) -> Any:
+        injected = self.get_input_schema().model_fields.keys() - self.original.args.keys()
+        injected = injected if isinstance(self.original.args_schema, type | None) else set()
+        args = {k: v for k, v in call["args"].items() if k not in injected and not isinstance(v, ToolRuntime)}
+        # Only a tool that takes something of the graph's is sent the state of its namespace.
+        namespace = get_config()["configurable"]["checkpoint_ns"].rpartition("|")[0]
+        wanted = [call["id"], self.name, args, namespace if len(args) < len(call["args"]) else None]
+        key, *parts = interrupt({_CALL: wanted})[_CALL]
+        # Middleware that tries a call again is given each earlier outcome again first.
+        outcome = (
+            turn.take(key)
+            if (turn := _TURN.get()) and key in turn.outcomes and turn.outcomes[key] == Outcome(*parts)
+            else Outcome(*parts)
+        )
+        if outcome.extra is not None:
+            return load(outcome.extra)
+        status = "success" if outcome.kind == "result" else "error"
+        return ToolMessage(outcome.value, tool_call_id=call["id"], name=self.name, status=status)
+
+
+class LangChainAdapter(Adapter):
+    framework = "langchain"
+
+    def __init__(self, agent: Any, effects: Effects) -> None:
+        if not _is_agent(agent):
+            raise BadInput("Of LangGraph's graphs, app.agent takes only what create_agent returns.")
+        self._graph: Graph = agent
+        self._effects = effects
+        self.deps_type = agent.context_schema
+        self.tools = []
+        self._graphs: list[Graph] = []
+        self._middleware: list[Any] = []
+        self._delegating: list[str] = []
+        self._add(agent)
+        wrapping = (it for it in self._middleware if not isinstance(it, HumanInTheLoopMiddleware))
+        self.screens_results = any(
+            _has(it, "wrap_tool_call") or _has(it, "awrap_tool_call") for it in wrapping
+        )
+
+    def _add(self, graph: Graph) -> None:
+        if any(graph is each for each in self._graphs):
+            return
+        self._graphs.append(graph)
+        if graph.interrupt_before_nodes or graph.interrupt_after_nodes:
+            raise BadInput("The agent has interrupt_before or interrupt_after. Leave those to a policy.")
+        nodes: dict[str, Any] = {name: spec.runnable for name, spec in graph.builder.nodes.items()}
+        for name in _hosted_tools(nodes["model"]):
+            self._effects.require(name, "a provider's own tool")
+        self._middleware += (middleware := _middleware_in(nodes))
+        approved = {
+            n for it in middleware if isinstance(it, HumanInTheLoopMiddleware) for n in it.interrupt_on
+        }
+        tools = nodes["tools"].tools_by_name if "tools" in nodes else {}
+        for name, tool in tools.items():
+            tool = tool.original if isinstance(tool, _StandIn) else tool
+            made = _agent_tool(graph, tool, needs_approval=name in approved)
+            functions = [getattr(tool, each, None) for each in ("func", "coroutine", "_run", "_arun")]
+            others = [it for it in referred_to(functions, CompiledStateGraph) if "tools" in it.nodes]
+            if (others := [it for it in others if it is not graph]) and self._effects.delegates(made):
+                for other in others:
+                    if not _is_agent(other):
+                        raise BadInput(
+                            f'"{name}" runs a graph that create_agent did not make. Name it "write".'
+                        )
+                    self._add(other)
+                self._delegating.append(name)
+            else:
+                self.tools.append(made)
+                shared = {field: getattr(tool, field) for field in _SHARED}
+                tools[name] = _StandIn(original=tool, args_schema=tool.args_schema, **shared)
+
+    async def advance(self, turn: Turn) -> Stop:
+        state = turn.state if turn.resumes else turn.state and {"": turn.state[""] | {"writes": {}}}
+        saver = Saver(state, turn.messages)
+        graph = self._graph.copy({"checkpointer": saver})
+        given: Any = Command(resume={key: {_CALL: [key, *each]} for key, each in turn.outcomes.items()})
+        if not turn.resumes:
+            new = [HumanMessage(turn.prompt)] if turn.prompt else []
+            given = {"messages": new if state else [*load(turn.messages), *new]}
+        token = _TURN.set(turn)
+        try:
+            while True:
+                values, stops = await self._run(graph, given, turn)
+                approvals = {each.id: _approval(each.value) for each in stops if not _is_call(each.value)}
+                if not approvals:
+                    break
+                given = Command(resume=approvals)
+        finally:
+            _TURN.reset(token)
+        state, messages = saver.saved()
+        if calls := [ToolCall(each.id, *each.value[_CALL]) for each in stops]:
+            calls = [each._replace(state=_own_fields(state.get(each.state))) for each in calls]
+            return Stop(messages, state, calls)
+        output = values.get("structured_response")
+        return Stop(
+            messages, {"": state[""]}, output=str(values["messages"][-1].text) if output is None else output
+        )
+
+    async def _run(self, graph: Graph, given: Any, turn: Turn) -> tuple[dict[str, Any], list[Any]]:
+        guard = _Guard(turn.meter, self._delegating)
+        config: RunnableConfig = {"configurable": {"thread_id": "planbus"}, "callbacks": [guard]}
+        # Middleware may yet change or stop what the model has written.
+        is_checked = any(
+            _has(it, hook)
+            for it in self._middleware
+            for hook in _AFTER
+            if not isinstance(it, HumanInTheLoopMiddleware)
+        )
+        sink = None if is_checked else turn.sink
+        modes: Any = ["values", "updates", *["messages"] * bool(sink)]
+        options: dict[str, Any] = {"context": turn.deps, "stream_mode": modes, "durability": "exit"}
+        values: dict[str, Any] = {}
+        stops: dict[str, Any] = {}
+        replies: list[str | None] = []
+
+        def take(mode: str, data: Any) -> None:
+            if mode == "values":
+                values.update(data)
+            elif mode == "updates":
+                stops.update({each.id: each for each in data.get("__interrupt__", ())})
+            elif sink and isinstance(data[0], AIMessageChunk) and data[1].get("langgraph_node") == "model":
+                if data[0].id not in replies:
+                    replies.append(data[0].id)
+                    sink.reset()
+                sink.write(str(data[0].text))
+
+        def run_here() -> None:
+            for each in graph.stream(given, config, **options):
+                take(*each)
+
+        # LangChain runs a hook that wraps a call only in the way that it was written.
+        if any(_is_sync_only(each) for each in self._middleware):
+            await asyncio.to_thread(run_here)
+        else:
+            async for each in graph.astream(given, config, **options):
+                take(*each)
+        return values, list(stops.values())
+
+    def message(self, role: Literal["user", "assistant"], text: str) -> Any:
+        return dump(HumanMessage(text) if role == "user" else AIMessage(text))
+
+    def closed(self, messages: list[Any], text_for: Callable[[str], str]) -> list[Any]:
+        answered = set()
+        for message in map(load, reversed(messages)):
+            if isinstance(message, AIMessage):
+                calls = [(each["id"] or "", each["name"]) for each in message.tool_calls]
+                made = [
+                    ToolMessage(text_for(i), tool_call_id=i, name=n, id=f"{message.id}/{i}")
+                    for i, n in calls
+                    if i not in answered
+                ]
+                return [*messages, *dump(made)]
+            answered.add(getattr(message, "tool_call_id", None))
+        return messages
+
+
+class _Guard(BaseCallbackHandler):
+    """Meters the model calls. Given `allowed`, it stops any other tool that is about to run here."""
+
+    raise_error = run_inline = True
+
+    def __init__(self, meter: Meter, allowed: list[str] | None = None) -> None:
+        self._meter, self._allowed = meter, allowed
+
+    def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **more: Any) -> None:
+        about = more.get("metadata") or {}
+        if (turn := _TURN.get()) and _is_own_turn(about):
+            turn.before_model()
+        self._meter.begin(run_id, about.get("ls_provider", ""), about.get("ls_model_name") or "unknown")
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        if (message := getattr(response.generations[0][0], "message", None)) is None:
+            return
+        usage = message.usage_metadata or {}
+        cached = usage.get("input_token_details", {})
+        counts = usage.get("input_tokens"), usage.get("output_tokens")
+        tokens = Tokens(
+            *(each or 0 for each in (*counts, cached.get("cache_read"), cached.get("cache_creation")))
+        )
+        self._meter.end(run_id, tokens, message.response_metadata.get("model_name"))
+
+    def on_tool_start(self, serialized: dict[str, Any], *args: Any, **_: Any) -> None:
+        if self._allowed is not None and (name := serialized.get("name")) not in self._allowed:
+            raise ModelError(f'"{name}" is not among the tools that create_agent was given.', final=True)
+
+
+def _agent_tool(graph: Graph, tool: BaseTool, *, needs_approval: bool) -> AgentTool:
+    def validated(args: dict[str, Any]) -> dict[str, Any]:
+        model: Any = tool.tool_call_schema
+        is_model = isinstance(model, type) and issubclass(model, BaseModel)
+        return dict(plain(model.model_validate(args))) if is_model else args
+
+    async def run(call: Execution) -> Outcome:
+        try:
+            validated(call.args)
+        except ValidationError as error:
+            return Outcome("invalid", describe_errors(error))
+        try:
+            result = await _run_alone(graph, tool, call)
+        except ToolException as error:
+            return Outcome("failed", str(error))
+        if isinstance(result, ToolMessage) and result.status == "error":
+            return Outcome("failed", as_text(result.content))
+        if isinstance(result, ToolMessage):
+            return Outcome("result", result.content, None if result.artifact is None else dump(result))
+        updates = (
+            getattr(each, "update", None) for each in (result if isinstance(result, list) else [result])
+        )
+        messages = [it for each in updates if isinstance(each, dict) for it in each.get("messages", ())]
+        own = (each.content for each in messages if isinstance(each, ToolMessage))
+        return Outcome("result", next(own, None), dump(result))
+
+    return AgentTool(tool.name, tool.description, _schema(tool), run, validated, tool, needs_approval)
+
+
+async def _run_alone(graph: Graph, tool: BaseTool, call: Execution) -> Any:
+    """In a graph of one node, which gives the tool its runtime. An `interrupt` in it becomes a question."""
+    state = {name: load(value) for name, value in (call.state or {}).items()} | {"messages": NoMessages()}
+    results: list[Any] = []
+
+    async def keep(request: Any, execute: Any) -> Any:
+        request = request.override(state=state)
+        results.append(await execute(replace(request, runtime=replace(request.runtime, state=state))))
+        return ToolMessage("", tool_call_id=call.id)
+
+    builder = StateGraph(MessagesState, graph.context_schema)
+    builder.add_node("tools", ToolNode([tool], awrap_tool_call=keep, handle_tool_errors=False))
+    alone = builder.add_edge(START, "tools").compile(Saver(), store=graph.store)
+    config: RunnableConfig = {"configurable": {"thread_id": "planbus"}, "callbacks": [_Guard(call.meter)]}
+    given: Any = {
+        "messages": [AIMessage("", tool_calls=[{"name": tool.name, "args": call.args, "id": call.id}])]
+    }
+    while stops := (await alone.ainvoke(given, config, context=call.deps)).get("__interrupt__"):
+        given = Command(resume={stops[0].id: SyncContext(call.scope).ask(as_text(plain(stops[0].value)))})
+    return results[0]
+
+
+def _own_fields(saved: dict[str, Any] | None) -> dict[str, Any]:
+    values = saved["values"].items() if saved else ()
+    return {k: v for k, v in values if k != "messages" and ":" not in k and not k.startswith("__")}
+
+
+def _is_own_turn(metadata: dict[str, Any]) -> bool:
+    """Whether a model call is the agent's, and not a sub-agent's or its middleware's."""
+    return metadata.get("langgraph_node") == "model" and "|" not in metadata.get(
+        "langgraph_checkpoint_ns", ""
+    )
+
+
+def _is_call(value: Any) -> bool:
+    return isinstance(value, dict) and _CALL in value
+
+
+def _approval(request: Any) -> Any:
+    """`HumanInTheLoopMiddleware` is passed, since its tools are irreversible and the policy reviews them."""
+    if isinstance(request, dict) and "action_requests" in request:
+        return {"decisions": [{"type": "approve"} for _ in request["action_requests"]]}
+    if isinstance(request, dict) and request.get("type") == "tool_approval":
+        return {"type": "approve"}
+    raise ModelError("The agent's middleware called interrupt(). Only a tool can ask a question.", final=True)
+
+
+def _is_agent(graph: Any) -> bool:
+    metadata = (getattr(graph, "config", None) or {}).get("metadata", {})
+    return (
+        isinstance(graph, CompiledStateGraph) and metadata.get("ls_integration") == "langchain_create_agent"
+    )
+
+
+def _schema(tool: BaseTool) -> dict[str, Any]:
+    schema = tool.tool_call_schema
+    if isinstance(schema, type) and issubclass(schema, BaseModel) and tool.args_schema:
+        return schema.model_json_schema()
+    return dict(convert_to_openai_tool(tool)["function"].get("parameters", {}))
+
+
+def _hosted_tools(model_node: Any) -> Iterator[str]:
+    """They are the mappings among the tools that the node hands to its model."""
+    for value in closure_of(model_node.func):
+        for each in value if isinstance(value, list) else ():
+            if isinstance(each, dict):
+                yield str(each.get("name") or each.get("type") or next(iter(each), ""))
+
+
+def _middleware_in(nodes: dict[str, Any]) -> list[Any]:
+    return referred_to(
+        [list(vars(each).values()) for each in nodes.values()], AgentMiddleware, depth=12, by_name=False
+    )
+
+
+def _has(middleware: Any, hook: str) -> bool:
+    return getattr(type(middleware), hook) is not getattr(AgentMiddleware, hook)
+
+
+def _is_sync_only(middleware: Any) -> bool:
+    return any(
+        _has(middleware, h) and not _has(middleware, f"a{h}") for h in ("wrap_model_call", "wrap_tool_call")
+    )

@@ -1,0 +1,440 @@
+"""pydantic-ai. Its calls are deferred, and it goes on from its messages.
+
+A sub-agent cannot be handed its messages, as a tool's code runs it. So that code runs again, and the
+sub-agent is given the replies and the results that it has had.
+"""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterable, Callable, Iterator
+from contextlib import ExitStack, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_ai import (
+    Agent,
+    ApprovalRequired,
+    CallDeferred,
+    DeferredToolRequests,
+    DeferredToolResults,
+    FunctionToolset,
+    ModelRetry,
+    RunContext,
+    Tool,
+    ToolDenied,
+    ToolFailed,
+    ToolReturn,
+)
+from pydantic_ai import messages as m
+from pydantic_ai.capabilities import AbstractCapability, Hooks, ReinjectSystemPrompt
+from pydantic_ai.models import ModelRequestContext, infer_model
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.output import NativeOutput, PromptedOutput, ToolOutput
+from pydantic_ai.toolsets import (
+    AbstractToolset,
+    ApprovalRequiredToolset,
+    CombinedToolset,
+    ToolsetTool,
+    WrapperToolset,
+)
+from pydantic_ai.usage import RequestUsage, RunUsage
+
+from planbus.adapters.base import Adapter, AgentTool, Effects, Execution, Outcome, Stop, ToolCall, Turn
+from planbus.adapters.discovery import referred_to
+from planbus.adapters.tools import NoMessages
+from planbus.adapters.usage import Tokens
+from planbus.app.function import plain
+from planbus.app.tool import unwrap_partial
+from planbus.common.json_values import compact, digest
+from planbus.common.serialize.encoder import describe_errors
+from planbus.models.chat import ModelError
+from planbus_schemas.errors import BadInput
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_CLAIM_SECONDS = 0.05
+_GOVERNED = "planbus.governed"
+_RETURN = TypeAdapter(ToolReturn[Any])
+#: The key of the call whose code is running a sub-agent.
+_CALLER: ContextVar[str] = ContextVar("planbus.caller", default="")
+
+
+class _Suspended(BaseException):
+    """Ends an agent's run at calls that must be made first. A tool's `except Exception` lets it pass."""
+
+    def __init__(self, messages: list[m.ModelMessage]) -> None:
+        self.messages = messages
+
+
+class PydanticAdapter(Adapter):
+    framework = "pydantic-ai"
+
+    def __init__(self, agent: Any, effects: Effects) -> None:
+        if not isinstance(agent, Agent):
+            raise BadInput(f"app.agent takes pydantic-ai's Agent itself, not a {type(agent).__name__}.")
+        if agent.model is None and agent.root_capability.get_model() is None:
+            raise BadInput("The agent has no model. Give it one, as in Agent('openai:MODEL').")
+        self._agent, self._effects = agent, effects
+        self.description = agent.description or ""
+        self.deps_type = None if agent.deps_type in (object, type(None)) else agent.deps_type
+        self.tools = []
+        self.agents: list[Agent[Any, Any]] = []
+        #: The ids of the tools that run sub-agents.
+        self.delegating: set[int] = set()
+        self._add(agent)
+
+    def _add(self, agent: Agent[Any, Any]) -> None:
+        if any(agent is each for each in self.agents):
+            return
+        self.agents.append(agent)
+        agent.root_capability.apply(self._note_hooks)
+        for native in agent.root_capability.get_native_tools():
+            # Every agent has this one, which only finds its own tools.
+            if (kind := getattr(native, "kind", None) or _name_of(native)) != "tool_search":
+                self._effects.require(kind, "a provider's own tool")
+        for function in _output_functions(agent.output_type):
+            self._effects.require(_name_of(function), "an output function")
+        for toolset in _toolsets(agent):
+            if not isinstance(toolset, FunctionToolset):
+                self._effects.require(_label(toolset), "a toolset whose tools are known only when it runs")
+                continue
+            for tool in toolset.tools.values():
+                others = [
+                    each
+                    for each in referred_to(tool.function, Agent)
+                    if each is not agent and _has_tools(each)
+                ]
+                made = _agent_tool(agent, toolset, tool)
+                if others and self._effects.delegates(made):
+                    self.delegating.add(id(tool))
+                    for other in others:
+                        self._add(other)
+                else:
+                    self.tools.append(made)
+
+    def _note_hooks(self, capability: AbstractCapability[Any]) -> None:
+        kind = type(capability)
+        is_users = isinstance(capability, Hooks) or not kind.__module__.startswith("pydantic_ai.")
+        hooks = ("after_tool_execute", "wrap_tool_execute")
+        self.screens_results |= is_users and any(
+            getattr(kind, it) is not getattr(AbstractCapability, it) for it in hooks
+        )
+
+    def governed(self, toolset: AbstractToolset[Any], capability: "_Capability") -> AbstractToolset[Any]:
+        if isinstance(toolset, FunctionToolset):
+            return _StandIn(toolset, capability.run, capability.key)
+        if _label(toolset) not in self._effects.named:
+            raise ModelError(f'The agent has gained the toolset "{_label(toolset)}".', final=True)
+        return toolset
+
+    async def advance(self, turn: Turn) -> Stop:
+        run = _Run(self, turn)
+        messages = m.ModelMessagesTypeAdapter.validate_json(compact(turn.messages))
+        with ExitStack() as stack:
+            for index, agent in enumerate(self.agents):
+                capabilities = [agent.root_capability, _Capability(run, index), ReinjectSystemPrompt()]
+                stack.enter_context(agent.override(capabilities=capabilities))
+            try:
+                result = await self._agent.run(
+                    turn.prompt,
+                    message_history=messages,
+                    deferred_tool_results=run.results(messages) if turn.resumes else None,
+                    deps=turn.deps,
+                    event_stream_handler=run.stream if turn.sink else None,
+                )
+            except _Suspended as suspended:
+                # It has added the results that it had by then, such as the faults in a call's arguments.
+                *kept, last = suspended.messages
+                kept += [replace(last, state="complete")] if last.parts else []
+                return Stop(_dump(kept), run.saved, list(run.calls.values()))
+        return Stop(_dump(result.all_messages()), output=result.output)
+
+    def message(self, role: Literal["user", "assistant"], text: str) -> Any:
+        if role == "user":
+            return _dump([m.ModelRequest([m.UserPromptPart(text, timestamp=_EPOCH)])])[0]
+        return _dump([m.ModelResponse([m.TextPart(text)], timestamp=_EPOCH)])[0]
+
+    def closed(self, messages: list[Any], text_for: Callable[[str], str]) -> list[Any]:
+        parts = [
+            m.ToolReturnPart(call.tool_name, text_for(call.tool_call_id), call.tool_call_id, timestamp=_EPOCH)
+            for call in _unanswered(m.ModelMessagesTypeAdapter.validate_json(compact(messages)))
+        ]
+        return [*messages, *_dump([m.ModelRequest(parts)])]
+
+
+class _Run:
+    """One turn of the agent and its sub-agents."""
+
+    def __init__(self, adapter: PydanticAdapter, turn: Turn) -> None:
+        self.adapter, self.turn = adapter, turn
+        self.calls: dict[str, ToolCall] = {}
+        #: Sub-agents' model replies and outcomes, by key, for as long as their callers have not returned.
+        self.saved: dict[str, Any] = dict(turn.state or {}) if turn.resumes else {}
+        self.claimed: set[str] = set()
+
+    async def claim(self, caller: str, agent: int, prompt: object) -> str:
+        """A sub-agent's run's key: the one that it had when the caller's code last ran, or a new one."""
+        prompts, mark = self.saved.setdefault(start := f"{caller}?{agent}", []), digest(repr(prompt))[:8]
+
+        def unclaimed(*marks: str) -> str | None:
+            keys = (f"{start}#{number}" for number, each in enumerate(prompts) if each in marks)
+            return next((key for key in keys if key not in self.claimed), None)
+
+        if (key := unclaimed(mark)) is None and unclaimed(*prompts):
+            # Its prompt may have changed, as with a date. Runs that start beside it take theirs first.
+            await asyncio.sleep(_CLAIM_SECONDS)
+            key = unclaimed(*prompts)
+        if key is None:
+            key = f"{start}#{len(prompts)}"
+            prompts.append(mark)
+        self.claimed.add(key)
+        return key
+
+    def results(self, messages: list[m.ModelMessage]) -> DeferredToolResults:
+        """Each call is let through to its stand-in, so that the agent's hooks see its result."""
+        results = DeferredToolResults()
+        for call in _unanswered(messages):
+            outcome = self.turn.outcomes.get(f"/{call.tool_call_id}")
+            is_denied = outcome and outcome.kind == "denied"
+            results.approvals[call.tool_call_id] = (
+                ToolDenied(outcome.value) if outcome and is_denied else True
+            )
+        return results
+
+    async def stream(self, ctx: RunContext[Any], events: AsyncIterable[m.AgentStreamEvent]) -> None:
+        assert self.turn.sink
+        async for event in events:
+            if isinstance(event, m.PartStartEvent) and isinstance(event.part, m.TextPart):
+                self.turn.sink.write(event.part.content)
+            elif isinstance(event, m.PartDeltaEvent) and isinstance(event.delta, m.TextPartDelta):
+                self.turn.sink.write(event.delta.content_delta)
+
+
+@dataclass
+class _Capability(AbstractCapability[Any]):
+    run: _Run
+    agent: int
+    #: Of a sub-agent's run.
+    key: str = ""
+
+    async def for_run(self, ctx: RunContext[Any]) -> "_Capability":
+        caller = _CALLER.get()
+        return replace(self, key=await self.run.claim(caller, self.agent, ctx.prompt)) if caller else self
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return _Approving(toolset.visit_and_replace(partial(self.run.adapter.governed, capability=self)))
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
+    ) -> m.ModelResponse:
+        run, model = self.run, request_context.model
+        if not self.key:
+            run.turn.before_model()
+            run.saved.clear()
+            run.claimed.clear()
+            if run.turn.sink:
+                run.turn.sink.reset()
+        if (key := f"{self.key}@{ctx.run_step}") in run.saved:
+            (reply,) = m.ModelMessagesTypeAdapter.validate_json(compact(run.saved[key]))
+            assert isinstance(reply, m.ModelResponse)
+            return reply
+        run.turn.meter.begin(key, model.system, _model_name(model))
+        response: m.ModelResponse = await handler(request_context)
+        run.turn.meter.end(key, _tokens(response.usage), response.model_name)
+        if self.key:
+            run.saved[key] = _dump([response])
+        return response
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults:
+        if requests.approvals or not self.run.calls:
+            name = [*requests.approvals, *requests.calls][0].tool_name
+            raise ModelError(f'The agent\'s own code defers "{name}", which nobody can resume.', final=True)
+        raise _Suspended(ctx.messages)
+
+
+class _Approving(WrapperToolset[Any]):
+    """Approvals are the policy's. A tool that the agent wants approved is always irreversible."""
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        if _GOVERNED in (tool.tool_def.metadata or {}):
+            ctx = replace(ctx, tool_call_approved=True)
+        return await super().call_tool(name, tool_args, ctx, tool)
+
+
+@dataclass
+class _StandIn(WrapperToolset[Any]):
+    """Gives a call's outcome, or defers it."""
+
+    run: _Run
+    key: str
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = await super().get_tools(ctx)
+        for tool in tools.values():
+            metadata = (tool.tool_def.metadata or {}) | {_GOVERNED: True}
+            tool.tool_def = replace(tool.tool_def, kind="function", metadata=metadata)
+        return tools
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        assert isinstance(self.wrapped, FunctionToolset) and ctx.tool_call_id
+        own = self.wrapped.tools[getattr(tool, "original_name", None) or name]
+        key = f"{self.key}@{ctx.run_step}" * bool(self.key) + f"/{ctx.tool_call_id}"
+        if id(own) in self.run.adapter.delegating:
+            token = _CALLER.set(key)
+            try:
+                return await super().call_tool(name, tool_args, ctx, tool)
+            except _Suspended:
+                raise CallDeferred from None
+            finally:
+                _CALLER.reset(token)
+        if key in self.run.turn.outcomes:
+            self.run.saved[key] = list(self.run.turn.take(key))
+        if key not in self.run.saved:
+            self.run.calls[key] = ToolCall(key, ctx.tool_call_id, own.name, _arguments(own, tool_args, ctx))
+            raise CallDeferred
+        outcome = Outcome(*self.run.saved[key])
+        if outcome.kind == "result":
+            return outcome.value if outcome.extra is None else _RETURN.validate_json(compact(outcome.extra))
+        raise (ModelRetry if outcome.kind == "invalid" and tool.max_retries else ToolFailed)(outcome.value)
+
+
+def _arguments(tool: Tool[Any], validated: dict[str, Any], ctx: RunContext[Any]) -> dict[str, Any]:
+    """As the model wrote them, so that no validator changes a value twice, unless a hook has edited them."""
+    for call in _unanswered(ctx.messages):
+        with suppress(ValidationError, ValueError):
+            written = call.args_as_dict()
+            if call.tool_call_id == ctx.tool_call_id and _validate(tool, written) == validated:
+                return written
+    return _as_json(tool, validated)
+
+
+def _validate(tool: Tool[Any], args: dict[str, Any]) -> dict[str, Any]:
+    validated: dict[str, Any] = tool.function_schema.validator.validate_json(compact(args))
+    return validated
+
+
+def _as_json(tool: Tool[Any], validated: dict[str, Any]) -> dict[str, Any]:
+    single = tool.function_schema.single_arg_name
+    args: dict[str, Any] = plain(validated[single] if single else validated)
+    return args
+
+
+def _agent_tool(agent: Agent[Any, Any], toolset: FunctionToolset[Any], tool: Tool[Any]) -> AgentTool:
+    async def run(call: Execution) -> Outcome:
+        model = infer_model(agent.model or "test")
+        ctx = RunContext(
+            deps=call.deps,
+            model=model,
+            usage=RunUsage(),
+            agent=agent,
+            tool_name=tool.name,
+            tool_call_id=call.id,
+            tool_call_approved=call.reviewed,
+        )
+        ctx.messages = NoMessages()  # type: ignore[assignment]
+        try:
+            args = _validate(tool, call.args)
+        except ValidationError as error:
+            return Outcome("invalid", describe_errors(error))
+        try:
+            value = await tool.function_schema.call(args, ctx)
+        except ModelRetry as error:
+            return Outcome("invalid", error.message)
+        except ToolFailed as error:
+            return Outcome("failed", error.message)
+        except (ApprovalRequired, CallDeferred) as error:
+            return Outcome("failed", f"the tool raised {type(error).__name__}, and cannot be resumed")
+        finally:
+            if ctx.usage.requests:
+                call.meter.add(_model_name(model), _tokens(ctx.usage))
+        is_rich = isinstance(value, ToolReturn)
+        data = _RETURN.dump_python(value if is_rich else ToolReturn(value), mode="json")
+        return Outcome("result", data["return_value"], data if is_rich or _has_files(value) else None)
+
+    return AgentTool(
+        name=tool.name,
+        description=tool.description or "",
+        schema=tool.function_schema.json_schema,
+        run=run,
+        validated=lambda args: _as_json(tool, _validate(tool, args)),
+        source=tool.function,
+        needs_approval=tool.requires_approval or id(toolset) in _under_approval(agent),
+        sequential=tool.sequential,
+        timeout=tool.timeout or toolset.timeout,
+    )
+
+
+def _has_files(value: Any) -> bool:
+    return any(map(m.is_multi_modal_content, value if isinstance(value, list) else [value]))
+
+
+def _toolsets(agent: Agent[Any, Any]) -> list[AbstractToolset[Any]]:
+    leaves: list[AbstractToolset[Any]] = []
+    for toolset in agent.toolsets:
+        toolset.apply(leaves.append)
+    return leaves
+
+
+def _under_approval(agent: Agent[Any, Any]) -> set[int]:
+    """The ids of the toolsets that lie within an `approval_required()`."""
+    found: set[int] = set()
+    pending = list(agent.toolsets)
+    for toolset in pending:
+        if isinstance(toolset, ApprovalRequiredToolset):
+            toolset.apply(lambda leaf: found.add(id(leaf)))
+        pending += [toolset.wrapped] if isinstance(toolset, WrapperToolset) else []
+        pending += toolset.toolsets if isinstance(toolset, CombinedToolset) else []
+    return found
+
+
+def _has_tools(agent: Agent[Any, Any]) -> bool:
+    return any(not isinstance(each, FunctionToolset) or each.tools for each in _toolsets(agent))
+
+
+def _output_functions(spec: Any) -> Iterator[Any]:
+    if inspect.isroutine(spec) or isinstance(spec, partial):
+        yield spec
+    elif isinstance(spec, list | tuple):
+        for each in spec:
+            yield from _output_functions(each)
+    elif isinstance(spec, ToolOutput | NativeOutput | PromptedOutput):
+        yield from _output_functions(spec.output if isinstance(spec, ToolOutput) else spec.outputs)
+
+
+def _label(toolset: AbstractToolset[Any]) -> str:
+    return toolset.id or type(toolset).__name__
+
+
+def _name_of(function: Any) -> str:
+    return getattr(unwrap_partial(function), "__name__", type(function).__name__)
+
+
+def _model_name(model: Any) -> str:
+    return _model_name(model.models[0]) if isinstance(model, FallbackModel) else str(model.model_name)
+
+
+def _tokens(usage: RequestUsage | RunUsage) -> Tokens:
+    return Tokens(usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens)
+
+
+def _dump(messages: list[m.ModelMessage]) -> list[Any]:
+    data: list[Any] = m.ModelMessagesTypeAdapter.dump_python(messages, mode="json")
+    return data
+
+
+def _unanswered(messages: list[m.ModelMessage]) -> list[m.ToolCallPart]:
+    answered = set()
+    for message in reversed(messages):
+        if isinstance(message, m.ModelResponse):
+            return [call for call in message.tool_calls if call.tool_call_id not in answered]
+        answered |= {getattr(part, "tool_call_id", None) for part in message.parts}
+    return []

@@ -1,0 +1,103 @@
+"""An agent's tool as a tool of the app, and its result as a step's."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from planbus.adapters.base import AgentTool, Execution, Outcome
+from planbus.adapters.deps import Deps
+from planbus.adapters.patches import diff
+from planbus.adapters.usage import Meter, Price
+from planbus.app.context import CallFailed, CallScope, ToolError
+from planbus.app.function import Function
+from planbus.app.tool import DEFAULT_TIMEOUT, Tool
+from planbus.common.json_values import json_copy
+from planbus.common.jsonschema.validate import schema_error
+from planbus.common.serialize.encoder import ResultType
+from planbus_schemas.codes import Code, Effect
+from planbus_schemas.errors import BadInput
+from planbus_schemas.names import checked
+from planbus_schemas.tools import ToolSpec
+
+#: A result with more to it than a value is an object with this key.
+_MORE = "planbus.more"
+
+
+def unpack(result: Any) -> tuple[Outcome, list[Any]]:
+    """A step's result as the agent's outcome, and the changes that the tool made to its deps."""
+    if not (isinstance(result, dict) and _MORE in result):
+        return Outcome("result", result), []
+    return Outcome("result", result["value"], result[_MORE]["extra"]), result[_MORE]["deps"]
+
+
+def _pack(outcome: Outcome, changes: list[Any]) -> Any:
+    is_lookalike = isinstance(outcome.value, dict) and _MORE in outcome.value
+    if outcome.extra is None and not changes and not is_lookalike:
+        return outcome.value
+    return {"value": outcome.value, _MORE: {"extra": outcome.extra, "deps": changes}}
+
+
+class NoMessages(Sequence[Any]):
+    """Stands for the conversation in a tool's context. An empty list would pass for the truth."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise RuntimeError("a tool runs apart from its agent, and cannot read the messages. Use an argument")
+
+    def __len__(self) -> int:
+        self._refuse()
+
+    def __getitem__(self, index: Any) -> Any:
+        self._refuse()
+
+    def __iter__(self) -> Iterator[Any]:
+        self._refuse()
+
+
+class _AgentFunction(Function):
+    def __init__(self, tool: AgentTool, effect: Effect, deps: Any, price: Price | None) -> None:
+        self.fn, self.is_async, self.context = self._call, True, None
+        self.schema = {"type": "object", "properties": {}} | json_copy(tool.schema)
+        self._tool, self._effect, self._deps, self._price = tool, effect, deps, price
+
+    def bind(self, args: dict[str, Any], scope: CallScope) -> dict[str, Any]:
+        return {"args": args, "scope": scope}
+
+    def validated_args(self, args: dict[str, Any]) -> dict[str, Any]:
+        return self._tool.validated(args)
+
+    async def _call(self, args: dict[str, Any], scope: CallScope) -> Any:
+        # A plan that the agent did not make brings no context.
+        context, meter = scope.context or {}, Meter(self._price)
+        deps = await Deps.make(self._deps, scope.principal, context.get("deps", {}))
+        before, reviewed = deps.data(), self._effect == "irreversible"
+        call_id = context.get("id", scope.idempotency_key)
+        try:
+            outcome = await self._tool.run(
+                Execution(call_id, args, deps.value, context.get("state"), reviewed, meter, scope)
+            )
+        finally:
+            meter.close()
+            scope.spend(meter.cost.usd, meter.cost.tokens)
+        if outcome.kind == "invalid":
+            raise CallFailed(Code.INVALID_ARGUMENTS, outcome.value, "no")
+        if outcome.kind != "result":
+            raise ToolError(outcome.value)
+        return _pack(outcome, list(diff(before, deps.data())))
+
+
+def app_tool(app: str, tool: AgentTool, effect: Effect, deps: Any, price: Price | None) -> Tool:
+    function = _AgentFunction(tool, effect, deps, price)
+    if why := schema_error(function.schema):
+        raise BadInput(f'The schema of the agent\'s tool "{tool.name}" cannot be used: {why}')
+    name, timeout = checked("tool name", tool.name), float(tool.timeout or DEFAULT_TIMEOUT)
+    made = Tool(function.fn, app, name, effect, idempotent=effect == "read", timeout=timeout)
+    made.function, made.result = function, ResultType(Any)
+    made.spec = ToolSpec(
+        name=name,
+        app=app,
+        description=tool.description,
+        args=function.schema,
+        effect=effect,
+        idempotent=made.idempotent,
+        timeout=timeout,
+    )
+    return made

@@ -1,0 +1,211 @@
+import asyncio
+from dataclasses import dataclass
+from typing import Annotated
+
+import pytest
+from pydantic import AfterValidator, BaseModel
+from pydantic_ai import (
+    Agent,
+    BinaryContent,
+    FunctionToolset,
+    ModelResponse,
+    ModelRetry,
+    RunContext,
+    TextPart,
+    Tool,
+    ToolCallPart,
+    ToolReturn,
+    WebSearchTool,
+)
+from pydantic_ai.capabilities import Hooks, NativeTool, ProcessHistory
+from pydantic_ai.models.function import FunctionModel
+
+from planbus import PlanbusError
+from planbus.testing import simulate
+from support.agents import app_of, model_for, results, roles
+from support.scripted import call
+
+
+@pytest.fixture
+def chat(model):
+    return model_for("pydantic-ai", model.url)
+
+
+def refund(order: int) -> str:
+    return f"refunded {order}"
+
+
+@pytest.mark.parametrize("how", ["tool", "toolset"])
+def test_its_own_approval_is_the_policys_and_cannot_be_named_away(chat, model, how):
+    toolset = FunctionToolset([Tool(refund, requires_approval=how == "tool")])
+    agent = Agent(
+        chat, toolsets=[(toolset if how == "tool" else toolset.approval_required()).prefixed("pay")]
+    )
+    with pytest.raises(PlanbusError, match='wants "refund" approved'):
+        app_of(agent, effects={"refund": "write"})
+    model.script = [call("pay_refund", order=1), "Done."]
+    assert simulate(app_of(agent), "Go").approve().answer == "Done."
+    assert results(model.requests[1]) == ["refunded 1"]
+
+
+def test_a_retry_an_output_validator_and_dynamic_instructions_work_as_they_do_alone(chat, model):
+    @dataclass
+    class Deps:
+        seen: int = 0
+
+    agent = Agent(chat, deps_type=Deps)
+    agent.instructions(lambda ctx: f"Seen: {ctx.deps.seen}")
+
+    @agent.tool
+    def look(ctx: RunContext[Deps], order: int) -> str:
+        if order < 0:
+            raise ModelRetry("use a positive number")
+        ctx.deps.seen = order
+        return "ok"
+
+    @agent.output_validator
+    def polite(text: str) -> str:
+        if "please" not in text:
+            raise ModelRetry("say please")
+        return text.upper()
+
+    with pytest.raises(PlanbusError, match="The agent takes Deps"):
+        app_of(agent)
+    model.script = [call("look", order=-1), call("look", order=7), "go", "please go"]
+    assert simulate(app_of(agent, effects={"look": "read"}, deps=Deps), "Go").answer == "PLEASE GO"
+    assert "use a positive number" in results(model.requests[1])[0] and "Seen: 7" in model.requests[2].text
+
+
+def test_arguments_are_validated_once_and_a_hooks_edit_is_what_is_approved(chat, model):
+    class Payment(BaseModel):
+        cents: Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
+
+    def pay(payment: Payment) -> int:
+        return payment.cents
+
+    async def cap(ctx, *, call, tool_def, args):
+        return {"order": min(args["order"], 5)} if call.tool_name == "refund" else args
+
+    agent = Agent(chat, tools=[pay, refund], capabilities=[Hooks(before_tool_execute=cap)])
+    model.script = [call("pay", cents=3) + call("refund", order=99), "Done."]
+    run = simulate(app_of(agent, effects={"pay": "write"}), "Go")
+    assert (run.results, run.questions[0].args) == ({"s1": 300}, {"order": 5})
+
+
+def test_files_and_extra_content_reach_the_model(chat, model):
+    def photo() -> BinaryContent:
+        return BinaryContent(b"\x89PNG", media_type="image/png")
+
+    def note() -> ToolReturn:
+        return ToolReturn("short", content="the long form")
+
+    model.script = [call("photo") + call("note"), "Seen."]
+    app = app_of(Agent(chat, tools=[photo, note]), effects={"photo": "read", "note": "read"})
+    assert simulate(app, "Go").answer == "Seen."
+    assert "data:image/png;base64,iVBORw==" in (told := model.requests[1].text) and "the long form" in told
+
+
+def test_a_tool_that_reads_the_messages_fails_and_is_not_given_none(chat, model):
+    def count(ctx: RunContext) -> int:
+        return len(ctx.messages)
+
+    model.script = [call("count"), "No."]
+    run = simulate(app_of(Agent(chat, tools=[count]), effects={"count": "read"}), "Go").advance(60)
+    assert "cannot read the messages" in run.steps["s1"].error.message
+
+
+def test_sequential_tools_run_in_order(chat, model):
+    model.script = [call("refund", order=1) + call("refund", order=2), "Done."]
+    run = simulate(app_of(Agent(chat, tools=[Tool(refund, sequential=True)])), "Go")
+    assert [each.args for each in run.questions] == [{"order": 1}]
+    assert run.approve().approve().answer == "Done."
+
+
+def test_a_history_processor_trims_a_thread_for_good(chat, model):
+    model.then = "OK."
+    agent = Agent(chat, capabilities=[ProcessHistory(lambda messages: messages[-3:])])
+    simulate(app_of(agent), "one", thread="t").send("two").send("three").send("four")
+    assert [each["content"] for each in model.requests[-1].body["messages"]] == ["three", "OK.", "four"]
+
+
+def test_two_sub_agents_at_once_and_one_after_them_ask_their_models_once_each(chat, model):
+    def reply(request):
+        messages = request.body["messages"]
+        if messages[0]["content"] == "Go":
+            return f"Desk: {results(request)}" if results(request) else call("ask_all")
+        return results(request)[0] if results(request) else call("refund", order=int(messages[0]["content"]))
+
+    billing = Agent(chat, tools=[refund])
+
+    async def ask_all() -> str:
+        runs = [*await asyncio.gather(billing.run("1"), billing.run("2")), await billing.run("3")]
+        return ", ".join(each.output for each in runs)
+
+    model.then, desk = reply, Agent(chat, tools=[ask_all])
+    with pytest.raises(PlanbusError, match='"ask_all" runs another agent'):
+        app_of(desk)
+    policy = {"rules": [{"tool": "refund", "review": "allow"}]}
+    run = simulate(app_of(desk, effects={"ask_all": "read"}), "Go", policy=policy)
+    assert run.answer == "Desk: ['refunded 1, refunded 2, refunded 3']"
+    assert (len(run.calls), len(model.requests)) == (3, 8)
+
+
+def test_a_sub_agent_that_is_one_call_still_has_its_cost_counted(chat, model):
+    billing = Agent(chat, tools=[refund])
+
+    async def ask(ctx: RunContext) -> str:
+        return (await billing.run("Refund", usage=ctx.usage)).output
+
+    model.script = [call("ask"), call("refund", order=1), "Paid.", "Done."]
+    run = simulate(app_of(Agent(chat, tools=[ask]), effects={"ask": "irreversible"}), "Go").approve()
+    assert (run.answer, [each.tool for each in run.calls], run.cost.tokens) == ("Done.", ["ask"], 480)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"capabilities": [NativeTool(WebSearchTool())]}, "web_search"),
+        ({"output_type": [str, refund]}, "refund"),
+        ({"toolsets": [lambda ctx: None]}, "DynamicToolset"),
+    ],
+)
+def test_what_would_run_outside_planbus_is_refused_unless_named(chat, options, name):
+    with pytest.raises(PlanbusError, match=f'"{name}" is a'):
+        app_of(Agent(chat, **options))
+    app_of(Agent(chat, **options), effects={name: "read"})
+
+
+def test_a_tool_that_is_added_later_does_not_run(chat, model):
+    app = app_of(agent := Agent(chat))
+    agent.tool_plain(refund)
+    model.script = [call("refund", order=1)]
+    assert 'gained the tool "refund"' in simulate(app, "Go").error.message
+
+
+async def test_a_model_that_cannot_stream_and_reuses_its_ids_is_asked_whole(client):
+    def reply(messages, info):
+        turn = len(messages) // 2
+        return ModelResponse(
+            [ToolCallPart("refund", {"order": turn}, "same") if turn < 2 else TextPart("Done.")]
+        )
+
+    async with app_of(Agent(FunctionModel(reply), tools=[refund]), effects={"refund": "write"}).serve():
+        run = await client.submit("Go")
+        assert ((await run.result(30)).answer, len((await run.status()).steps)) == ("Done.", 2)
+
+
+def test_a_thread_keeps_its_system_prompt_first(chat, model):
+    model.then = "OK."
+    simulate(app_of(Agent(chat, system_prompt="Be brief.")), "one", thread="t").send("two")
+    assert roles(model.requests[-1]) == ["system", "user", "assistant", "user"]
+
+
+def test_a_sub_agent_goes_on_though_its_prompt_differs_each_time(chat, model):
+    billing, days = Agent(chat, tools=[refund]), iter(range(100))
+
+    async def ask() -> str:
+        return (await billing.run(f"It is day {next(days)}")).output
+
+    model.script = [call("ask"), call("refund", order=1), "Paid.", "Done."]
+    run = simulate(app_of(Agent(chat, tools=[ask]), effects={"ask": "read"}), "Go").approve()
+    assert (run.answer, len(run.calls), len(model.requests)) == ("Done.", 1, 4)
