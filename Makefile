@@ -6,6 +6,8 @@
 #   make lint                            check style, types and layering
 #   make test-browser                    test the console in the chromium that is on PATH
 #   make test-install                    install the last commit from a wheel and from git, and run it
+#   make test-mcp                        run MCP's conformance suite, with the Node 22 that is on PATH
+#   make a2a-fixture                     serve an app for A2A's test kit
 #   make test-random                     drive the router's core through 20,000 random runs
 #   make mutants                         remove each rule in the simulator, and fail unless a check notices
 #   make simulate [SEEDS=0:1000]         the same, and then the simulator's long batch
@@ -137,6 +139,12 @@ bench-install: .peers/installed
 	@$(BIN)/python -m venv .peers
 	@.peers/bin/python -m pip install --quiet --disable-pip-version-check -r $<
 	@touch $@
+
+test-mcp: install
+	$(BIN)/python tests/gateways/conformance/serve.py mcp
+
+a2a-fixture: install
+	$(BIN)/python tests/gateways/conformance/serve.py a2a
 
 real-model: install
 	$(BIN)/python benchmarks/model/prove.py --model "$$MODEL" --data "$$DATA"

@@ -111,6 +111,7 @@ class MessageReceived(_Event, tag="message_received", kw_only=True):
     id: str
     text: str
     question: str | None = None
+    input: dict[str, Any] = {}
 
 
 class Consulted(_Event, tag="consulted", kw_only=True):
@@ -301,6 +302,7 @@ class Dispatched(_Event, tag="dispatched", kw_only=True):
     rate: float | None = None
     concurrency: int | None = None
     settle: bool = False
+    cancels: bool = False
     relied_on: list[Relied] = []
     unmatched: dict[str, Any] = {}
     # The secret results of other steps that are in the call's arguments.

@@ -59,9 +59,11 @@ Intent = Plan | Answer | Ask | Continue | GiveUp
 WireIntent = Propose | Answer | Ask | Continue | GiveUp | Unusable
 
 
-class Message(Struct, frozen=True):
+class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     role: Literal["user", "assistant"]
     content: str
+    # What came with a message of this run's thread, besides its text.
+    input: dict[str, Any] | None = None
 
 
 class PastCall(Struct, frozen=True, omit_defaults=True):
@@ -113,6 +115,8 @@ class State(Struct, kw_only=True):
     tools: dict[str, ToolSpec] = {}
     # The other apps that a step may give a goal to, each with what its planner says of itself.
     apps: dict[str, str] = {}
+    # For those of them that declare an `input`, its JSON Schema.
+    app_inputs: dict[str, dict[str, Any]] = {}
     # The app's `uses`: patterns of the other apps' tools, and of the apps, that a model may be offered.
     uses: list[str] = []
     plan: Plan | None = None

@@ -80,6 +80,8 @@ class Submit(_Payload, tag="submit", kw_only=True):
     dispute: Dispute | None = None
     # Run no tool: the run's answer is its first valid plan.
     plan_only: bool = False
+    # Run the plan as if the app had no planner.
+    as_given: bool = False
     parent: Parent | None = None
     fork: Fork | None = None
     # The time of the backup that it, or its parent, was restored from. It may have run since.
@@ -93,6 +95,7 @@ class Post(_Payload, tag="message", kw_only=True):
     """A user's message to a thread. The fields after `text` are those of the run that it may start."""
 
     text: str
+    input: dict[str, Any] = {}
     app: str = "default"
     principal: dict[str, Any] = {}
     limits: dict[str, int | float] = {}
@@ -158,6 +161,8 @@ class Call(_Payload, tag="call", kw_only=True):
     nesting: int = 64
     # Do not call the tool: run its check of whether an earlier attempt took effect.
     settle: bool = False
+    # The step is given up: stop what earlier attempts left going. Nothing waits for the result.
+    cancel: bool = False
     # Attempts up to this one were declared to have had no effect, so a `once` that they began is free.
     cleared: int = 0
     # By rule, schemas that the arguments must not fit once the tool has read them.

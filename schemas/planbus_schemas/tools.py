@@ -1,6 +1,6 @@
 """What agents say about themselves: the tools that exist, and who is alive to serve them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -40,6 +40,8 @@ class ToolSpec(Struct, kw_only=True):
     timeout: float = 300.0
     requires: list[str] = []
     settles: bool = False
+    # Its work goes on between its calls, so it is sent one more when its step is given up.
+    cancels: bool = False
     # What its MCP server says of how to use its tools.
     instructions: str = ""
 
@@ -107,6 +109,11 @@ def tool_of(action: Step | Action) -> str:
 def planning_apps(pools: Iterable[str]) -> list[str]:
     """The apps that can take a goal."""
     return sorted(pool.partition(":")[0] for pool in pools if pool.endswith(f":{PLANNER}"))
+
+
+def typed_apps(pools: Mapping[str, ToolSpec]) -> dict[str, ToolSpec]:
+    """The planners of the apps that declare an `input`, by app."""
+    return {spec.app: spec for spec in pools.values() if spec.name == PLANNER and spec.args}
 
 
 def among(app: str, pool: str, patterns: Iterable[str] | None) -> bool:

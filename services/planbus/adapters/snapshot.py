@@ -98,7 +98,11 @@ def snapshot_of(run: Run, earlier: Sequence[Run] = ()) -> Snapshot:
             consult.needs_price,
             bool(run.version),
         )
-        made.input, made.principal = json_copy([run.submission.input, run.submission.principal])
+        # The text of a thread's message already tells of its data and files.
+        given = {
+            k: v for k, v in run.submission.input.items() if not (run.submission.thread and k == "message")
+        }
+        made.input, made.principal = json_copy([given, run.submission.principal])
         made.effects = [] if run.submission.thread else run.submission.effects
         made.errors = list(run.errors)
         made.earlier = [snapshot_of(each) for each in earlier if each.end and each.deleted_by is None]

@@ -19,6 +19,8 @@ class AppDefinition:
     uses: list[str] = field(default_factory=list)
     #: Set if the lifespan takes the app. It gives an `App` that registers into this definition or a copy.
     app_for: Callable[["AppDefinition"], Any] | None = None
+    #: The JSON Schema of the input that goes with a goal.
+    input: dict[str, Any] = field(default_factory=dict)
     tools: dict[str, Tool] = field(default_factory=dict)
     #: The configs of MCP servers. Each has a `name`, and only `planbus.mcp` knows the rest.
     servers: list[Any] = field(default_factory=list)

@@ -24,7 +24,7 @@ _HEADINGS = {
     "Run": ("init", "run", "chat", "wait", "fork", "check", "eval"),
     "Steer": ("approve", "deny", "answer", "cancel", "delete"),
     "Inspect": ("runs", "show", "explain", "trace", "diff", "tools", "world"),
-    "Serve": ("up", "router", "planner", "executor", "console"),
+    "Serve": ("up", "router", "planner", "executor", "console", "mcp"),
 }
 
 

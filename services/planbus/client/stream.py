@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from typing import Literal
 
 import msgspec
@@ -13,6 +13,7 @@ from planbus.client.subscriptions import Event, events_of
 from planbus.history.reader import History
 from planbus.history.secrets import SecretAwareLog
 from planbus.plans.secrets import Mask
+from planbus.runs.state import Run
 from planbus.runs.streamed import StreamedText
 from planbus_bus.transport.tasks import wait_for_event
 from planbus_schemas.messages import Envelope, Progress, Streamed
@@ -40,15 +41,41 @@ class RunStream:
     """Notifications only change the state that is kept here, so a slow reader gets fewer, larger chunks."""
 
     def __init__(self, run: RunClient) -> None:
-        self._run, self._bus, self._mask = run, run.bus, Mask()
-        self._history = History(SecretAwareLog(run.bus.log, run.bus.registry, self._mask), run.id)
+        self._run, self._bus, self.mask = run, run.bus, Mask()
+        self._history = History(SecretAwareLog(run.bus.log, run.bus.registry, self.mask), run.id)
         self._text, self._shown, self._stored = StreamedText(), "", 0
         self._interims = 0
         self._progress: dict[str, Progress] = {}
         self._asked: set[str] = set()
         self._woken, self._behind = asyncio.Event(), True
 
+    @property
+    def run(self) -> Run:
+        return self._history.run
+
+    @property
+    def updated_at(self) -> float | None:
+        return self._history.last.at if self._history.last else None
+
+    async def updates(self) -> AsyncGenerator[list[Chunk], None]:
+        """The new text and progress, each time `run` is up to date, and at least once a second."""
+        batch: list[Chunk] = []
+        async with aclosing(self._rounds()) as chunks:
+            async for chunk in chunks:
+                if chunk is None:
+                    yield batch
+                    batch = []
+                elif chunk.kind not in ("event", "question"):
+                    batch.append(chunk)
+
     async def chunks(self) -> AsyncGenerator[Chunk, None]:
+        async with aclosing(self._rounds()) as chunks:
+            async for chunk in chunks:
+                if chunk is not None:
+                    yield chunk
+
+    async def _rounds(self) -> AsyncGenerator[Chunk | None, None]:
+        """None ends a round."""
         await self._run.require()
         notifications, last = self._bus.notifications, list[Chunk]()
         async with AsyncExitStack() as stack:
@@ -71,6 +98,7 @@ class RunStream:
                             self._text.add(piece)
                     for chunk in [*self._progress_chunks(), *self._text_chunks(), *self._questions(), *last]:
                         yield chunk
+                    yield None
                     if last:
                         return
                 if not await wait_for_event(self._woken, _POLL_SECONDS):
@@ -95,18 +123,18 @@ class RunStream:
             self._run.raise_if_deleted(self._history.run)
             self._text.add_record(record)
             for event in events_of(record):
-                yield replace(event, data=self._mask.document(msgspec.to_builtins(event.data)))
+                yield replace(event, data=self.mask.document(msgspec.to_builtins(event.data)))
 
     def _progress_chunks(self) -> Iterator[Chunk]:
         """A report that has overtaken its call's record waits, as the call's secrets are not known yet."""
         tasks = self._history.run.tasks
         for step in [step for step in self._progress if step in tasks and tasks[step].last_call]:
             report = self._progress.pop(step)
-            yield Chunk("progress", self._mask.text(report.message), step, report.done, report.total)
+            yield Chunk("progress", self.mask.text(report.message), step, report.done, report.total)
 
     def _text_chunks(self) -> Iterator[Chunk]:
         text, whole = self._text.text(self._history.run)
-        text = self._mask.text(text) if whole else self._mask.settled(text)[0]
+        text = self.mask.text(text) if whole else self.mask.settled(text)[0]
         is_new, self._interims = self._interims < self._text.interims, self._text.interims
         if self._shown and (is_new or not text.startswith(self._shown)):
             self._shown = ""
@@ -116,7 +144,7 @@ class RunStream:
             yield Chunk("text", more)
 
     def _questions(self) -> Iterator[Chunk]:
-        mask = self._mask
+        mask = self.mask
         for question in self._history.run.questions.values():
             if question.id not in self._asked:
                 self._asked.add(question.id)

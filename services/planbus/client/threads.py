@@ -10,7 +10,7 @@ import msgspec
 
 from planbus.client.handle import RunHandle
 from planbus.client.run_client import Histories, RunClient
-from planbus.client.submission import json_value, make_submission
+from planbus.client.submission import json_mapping, json_value, make_submission
 from planbus.history.threads import next_message, owner_key, owner_of, thread_owner, untaken
 from planbus.runs.views import messages_of
 from planbus.telemetry.names import SUBMIT
@@ -60,12 +60,14 @@ class ThreadClient:
         self.id = checked("thread id", thread)
         self._owner = owner_key(common.app, common.principal)
 
-    async def send(self, text: str, message_id: str | None, timeout: float | None) -> RunClient:
+    async def send(
+        self, text: str, message_id: str | None, timeout: float | None, input: dict[str, Any] | None = None
+    ) -> RunClient:
         bus, text = self._bus, checked_text(text)
         message_id = secrets.token_hex(8) if message_id is None else checked("message id", message_id)
         self._require_owner(await thread_owner(bus, self.id))
         if (stored := await bus.threads.message(self.id, message_id)) is None:
-            await self._post(text, message_id)
+            await self._post(text, message_id, json_mapping("input", input))
             stored = await bus.threads.message(self.id, message_id)
         # Again, since another principal may have begun the thread meanwhile.
         self._require_owner(await thread_owner(bus, self.id))
@@ -86,10 +88,10 @@ class ThreadClient:
                 "is alive, or the last run is still undoing. Send it again with that id to get its run."
             ) from None
 
-    async def _post(self, text: str, message_id: str) -> None:
+    async def _post(self, text: str, message_id: str, input: dict[str, Any]) -> None:
         name = secrets.token_hex(12)
         with client_span(SUBMIT, self._common.app, None) as span:
-            post = msgspec.structs.replace(self._common, text=text, traceparent=span.traceparent)
+            post = msgspec.structs.replace(self._common, text=text, input=input, traceparent=span.traceparent)
             run_id = thread_run_id(self.id, message_id, name)
             envelope = wrap(post, id=name, sender=CLIENT, to=ROUTER, trace_id=span.trace_id, run_id=run_id)
             async with self._bus.admission.admitting(len(msgspec.json.encode(post))):

@@ -43,8 +43,10 @@ class AuthMiddleware:
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                caching = b"cache-control", b"no-cache" if is_file else b"no-store"
-                message = {**message, "headers": [*message["headers"], *_SECURITY_HEADERS, caching]}
+                headers = [*message["headers"], *_SECURITY_HEADERS]
+                if not any(name == b"cache-control" for name, _ in headers):
+                    headers.append((b"cache-control", b"no-cache" if is_file else b"no-store"))
+                message = {**message, "headers": headers}
             await send(message)
 
         responder = self._check(Headers(scope=scope), is_file) or self._app

@@ -12,6 +12,7 @@ from planbus.console.run_cache import CachedRun, LruCache, Masks
 from planbus.history.descendants import read_family
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
+from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.errors import BadInput
 
 #: The author of a request that has no `by`.
@@ -26,6 +27,7 @@ class Backend:
         self.masks = Masks(bus)
         self._runs = LruCache(lambda run_id: CachedRun(bus.log, run_id), CachedRun.memory)
         self.changes = Changes(bus)
+        self.tasks = Tasks()
         self.roster = bus.roster()
         #: Set at shutdown to end the event streams, which the server would otherwise wait for.
         self.closing = asyncio.Event()
@@ -70,4 +72,5 @@ async def open_backend(bus: Bus) -> AsyncIterator[Backend]:
         await backend.roster.start()
         stack.push_async_callback(backend.roster.stop)
         stack.push_async_callback(backend.changes.close)
+        stack.push_async_callback(backend.tasks.cancel)
         yield backend

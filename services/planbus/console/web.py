@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 
 from planbus.console.auth import AuthMiddleware, refusal
 from planbus.console.backend import Backend
+from planbus.console.gateways import Gateways
 from planbus.console.openapi import ROUTES
 from planbus.console.routing import STABLE, PreconditionFailed, Route, TooLarge, code_of
 from planbus.console.settings import Settings
@@ -43,6 +44,7 @@ def application(settings: Settings, backend: Backend) -> ASGIApp:
         paths.setdefault(route.path, {})[route.method] = route
     routes = [routing.Route(path, _endpoint(backend, each), methods=_METHODS) for path, each in paths.items()]
     routes += [routing.Route(path, endpoint) for path, endpoint in files.items()]
+    routes += Gateways(backend, _body).routes()
     not_found = refusal("not_found", f"There is no such route. {STABLE}/openapi.json lists them.")
     router = routing.Router(routes, redirect_slashes=False, default=not_found)
     return AuthMiddleware(router, settings, frozenset(files))

@@ -96,6 +96,7 @@ class Invocation:
         self.tool = tool
         self.call = call
         self.scope = scope
+        scope.cancelled |= call.cancel
         self.function: Function = tool.settle if call.settle and tool.settle else tool.function
 
     def run(self) -> CallResult:

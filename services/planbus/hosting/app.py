@@ -10,10 +10,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
+from pydantic import PydanticUserError, TypeAdapter
+
 from planbus.app.annotations import accepts
 from planbus.app.definition import AppDefinition
 from planbus.app.importing import MAIN_GUARD, REIMPORTING
 from planbus.app.tool import DEFAULT_TIMEOUT, Tool, Unresolved, unwrap_partial
+from planbus.common.json_values import json_copy
+from planbus.common.jsonschema.validate import schema_error
 from planbus.hosting.lifespan import is_context_manager
 from planbus.world.keys import DisputeRule, checked_declaration, checked_key
 from planbus_schemas.codes import EFFECTS, Effect
@@ -34,6 +38,8 @@ class App:
     `"billing:*"`, and apps to give goals to, as in `"research"`.
 
     `fill_model` names the model that answers its plans' prompts and fills their arguments, whoever plans.
+
+    `input` is the type of the input that comes with a goal from another app's step, or from an MCP client.
     """
 
     def __init__(
@@ -43,9 +49,11 @@ class App:
         *,
         uses: Sequence[str] = (),
         fill_model: str | None = None,
+        input: type | dict[str, Any] | None = None,
     ) -> None:
         self.name = checked("app name", name)
         self._definition = AppDefinition(self.name, lifespan, checked_uses(uses))
+        self._definition.input = {} if input is None else _input_schema(input)
         if fill_model is not None:
             from planbus.models.planner import ModelPlanner
 
@@ -110,11 +118,7 @@ class App:
         """
         if fn is not None and not callable(fn):
             raise BadInput(f"@app.tool takes its options by name: write @app.tool(name={fn!r}).")
-        if effect not in EFFECTS:
-            raise BadInput(f'{effect!r} is not an effect. Use "read", "write" or "irreversible".')
-        is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
-        if not (is_number and 0 < timeout <= LONGEST_TIMEOUT):
-            raise BadInput(f"A tool's timeout is a number of seconds, up to a week, not {timeout!r}.")
+        _check_effect_and_timeout(effect, timeout)
         if not isinstance(idempotent, bool | None):
             raise BadInput(f"`idempotent` is True or False, not {idempotent!r}.")
         if not isinstance(isolated, bool):
@@ -136,10 +140,7 @@ class App:
                 raise BadInput('This tool has no name of its own. Give it one: app.tool(name="…")(function).')
             tool_name = checked("tool name", own_name if name is None else name)
             importable = "<locals>" not in getattr(fn, "__qualname__", "<locals>")
-            if tool_name in self._definition.tools:
-                raise BadInput(
-                    f'App "{self.name}" has two tools named "{tool_name}". Give one another name with name=.'
-                )
+            self._require_free(tool_name)
             tool = Tool(
                 fn=fn,
                 app=self.name,
@@ -177,6 +178,37 @@ class App:
             if any(server.name == earlier.name for earlier in every[:index]):
                 raise BadInput(f'{server.where}: there is another server named "{server.name}". Rename one.')
         self._definition.servers = every
+
+    def a2a(
+        self,
+        name: str,
+        url: str,
+        *,
+        description: str = "",
+        headers: Mapping[str, str] | None = None,
+        effect: Effect = "irreversible",
+        timeout: float = 86_400,
+    ) -> None:
+        """Add the A2A agent at `url` as a tool, which takes a `goal` and perhaps an `input`.
+
+        `description` tells planners what it is for. `headers` go with each request, as for a token.
+        """
+        if REIMPORTING.get():
+            return
+        try:
+            from planbus.a2a.remote import remote_tool
+        except ImportError:
+            raise BadInput('app.a2a needs an extra. Run: pip install "planbus[a2a]"') from None
+        _check_effect_and_timeout(effect, timeout)
+        self._require_free(checked("tool name", name))
+        tool = remote_tool(self.name, name, url, headers, str(description), effect, float(timeout))
+        self._definition.tools[name] = tool
+
+    def _require_free(self, name: str) -> None:
+        if name in self._definition.tools:
+            raise BadInput(
+                f'App "{self.name}" has two tools named "{name}". Give one another name with name=.'
+            )
 
     @overload
     def planner(self, fn: F, /) -> F: ...
@@ -327,6 +359,25 @@ def definition_of(app: App) -> AppDefinition:
     """The app's own definition, not a copy. It is a function so that it stays out of the public API."""
     app._definition.name = app.name
     return app._definition
+
+
+def _check_effect_and_timeout(effect: object, timeout: object) -> None:
+    if effect not in EFFECTS:
+        raise BadInput(f'{effect!r} is not an effect. Use "read", "write" or "irreversible".')
+    if isinstance(timeout, bool) or not (isinstance(timeout, int | float) and 0 < timeout <= LONGEST_TIMEOUT):
+        raise BadInput(f"A tool's timeout is a number of seconds, up to a week, not {timeout!r}.")
+
+
+def _input_schema(given: Any) -> dict[str, Any]:
+    try:
+        schema = json_copy(given) if isinstance(given, dict) else TypeAdapter(given).json_schema()
+    except (TypeError, PydanticUserError):
+        schema = {}
+    if why := schema_error(schema) or (
+        "it is not that of an object" if schema.get("type") != "object" else ""
+    ):
+        raise BadInput(f"`input` is a pydantic model, a dataclass or a JSON Schema, and {why}.")
+    return dict(schema)
 
 
 def checked_uses(uses: object) -> list[str]:

@@ -13,6 +13,7 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
 from planbus.common.json_values import compact
+from planbus.common.jsonschema.keywords import as_field
 from planbus.common.model_spec import OutputMode
 from planbus.common.text import sendable
 from planbus.models.chat import Exchange, FunctionCall, Prompt, Turn
@@ -58,7 +59,8 @@ def encode(prompt: Prompt, output: OutputMode, *, hosted: bool) -> Request:
     boxed = (output == "tool" or (output == "schema" and hosted)) and not _is_plain_object(schema)
     rule = f"Reply with JSON alone, which fits this JSON Schema:\n{compact(schema)}"
     messages = _messages(prompt, rule if output in ("json", "text") else "")
-    return Request(messages, _json_output(_boxed(schema) if boxed else schema, output), boxed)
+    # Hosted providers want one object at the top of a schema.
+    return Request(messages, _json_output(as_field(_REPLY, schema) if boxed else schema, output), boxed)
 
 
 def _messages(prompt: Prompt, rule: str = "") -> list[m.ModelMessage]:
@@ -109,14 +111,6 @@ def _arguments(part: m.ToolCallPart) -> str:
 
 def _is_plain_object(schema: dict[str, Any]) -> bool:
     return schema.get("type") == "object" and not schema.keys() & {"anyOf", "oneOf", "allOf"}
-
-
-def _boxed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Hosted providers want one object at the top of a schema."""
-    # References are from the top, so what they point at must stay there.
-    top: dict[str, Any] = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-    inner = {key: part for key, part in schema.items() if key not in top}
-    return {"type": "object", "properties": {_REPLY: inner}, "required": [_REPLY], **top}
 
 
 def _unboxed(text: str) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from planbus.common.jsonschema.keywords import as_field
 from planbus.models.chat import Function
 from planbus.models.parameters import Json, object_schema, parameters_of
 from planbus.models.quoting import summary
@@ -48,7 +49,7 @@ class Names:
         # A name that is valid as it stands is never changed for another's sake.
         targets.sort(key=lambda target: (valid_name(target[1]) != target[1], target[0] == "app", target[1]))
         taken = {PLAN, ASK, GIVE_UP, FIND_TOOLS, VIEW}
-        self._functions = {target: _unique(target[1], taken) for target in targets}
+        self._functions = {target: unique_name(target[1], taken) for target in targets}
         self._targets = {function: target for target, function in self._functions.items()}
 
     def of_tool(self, name: str) -> str:
@@ -66,7 +67,7 @@ def valid_name(name: str) -> str:
     return re.sub(r"^(?=[0-9-]|$)|[^A-Za-z0-9_-]", "_", name)[:_NAME_LENGTH]
 
 
-def _unique(name: str, taken: set[str]) -> str:
+def unique_name(name: str, taken: set[str]) -> str:
     unique, number = valid_name(name), 1
     while unique in taken:
         number += 1
@@ -79,7 +80,7 @@ def parameter_names(names: Iterable[str]) -> dict[str, str]:
     """Stand-ins for the arguments whose names a provider would refuse, such as `$filter`."""
     every = list(names)
     taken = set(every)
-    return {name: _unique(name, taken) for name in every if not _PARAMETER.fullmatch(name)}
+    return {name: unique_name(name, taken) for name in every if not _PARAMETER.fullmatch(name)}
 
 
 def renamed(members: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
@@ -103,9 +104,20 @@ def tool_function(name: str, tool: ToolSpec, budget: int, *, outline: bool, agai
     return Function(name, description, schema)
 
 
-def app_function(name: str, about: str, *, again: bool) -> Function:
-    description = f"Give a goal to another agent. {summary(about, 300)}".strip()
-    return Function(name, description, object_schema({"goal": _TEXT}, {AGAIN: _AGAIN} if again else None))
+def app_arguments(given: Json | None) -> Json:
+    """A goal, and the app's `input` if it declares one."""
+    schema: Json = as_field("input", given) if given else {"type": "object", "properties": {}}
+    required = ["goal", *["input"] * bool(given and given.get("required"))]
+    return schema | {"properties": {"goal": _TEXT} | schema["properties"], "required": required}
+
+
+def app_function(name: str, about: str, given: Json | None, budget: int, *, again: bool) -> Function:
+    description, schema = f"Give a goal to another agent. {summary(about, 300)}".strip(), app_arguments(given)
+    if given:
+        schema = parameters_of(ToolSpec(name=name, args=schema), budget)
+    if again:
+        schema["properties"][AGAIN] = _AGAIN
+    return Function(name, description, schema)
 
 
 def plan_function(*, detailed: bool, again: bool, tools: Sequence[str] = ()) -> Function:

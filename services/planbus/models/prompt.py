@@ -19,6 +19,7 @@ from planbus.models.repairs import repair_turns
 from planbus.models.signatures import signature
 from planbus_schemas.codes import Code, Reason, StepStatus
 from planbus_schemas.intents import GiveUp, Message, State
+from planbus_schemas.tools import ToolSpec
 
 _APPS = 12
 #: From a tool's name, and whether `again` is offered.
@@ -51,7 +52,16 @@ def planning_prompt(state: State, guidance: Guidance, lookups: Sequence[Lookup] 
     offered += [functions.FIND_TOOLS_FUNCTION] * bool(tools.hidden)
     if planning != "ahead":
         offered += [function_of(name, again) for name in tools.shown]
-        offered += [functions.app_function(names.of_app(app), state.apps[app], again=again) for app in apps]
+        offered += [
+            functions.app_function(
+                names.of_app(app),
+                state.apps[app],
+                state.app_inputs.get(app),
+                _each_tool_bytes(guidance),
+                again=again,
+            )
+            for app in apps
+        ]
     offered += [functions.VIEW_FUNCTION] * (not history.complete)
     system = [
         system_prompt.RULES,
@@ -130,10 +140,10 @@ def _signatures(state: State, tools: Selection, apps: list[str], guidance: Guida
     lines = [
         signature(names.of_tool(name), state.tools[name], _each_tool_bytes(guidance)) for name in tools.shown
     ]
-    lines += [
-        f"{quote(names.of_app(app))} (another agent) {shown(state.apps[app], 300)}\n  args: {{goal: string}}"
-        for app in apps
-    ]
+    for app in apps:
+        about, args = f"(another agent) {state.apps[app]}", functions.app_arguments(state.app_inputs.get(app))
+        spec = ToolSpec(name=app, description=about, args=args, effect="write")
+        lines.append(signature(names.of_app(app), spec, _each_tool_bytes(guidance)))
     return data(system_prompt.TOOLS, lines)
 
 

@@ -122,7 +122,13 @@ def _with_target(step: Written, state: State, names: Names) -> Written:
         step = step | {AGAIN: True}
     if kind == "app":
         rest = {key: value for key, value in step.items() if key not in ("tool", "args")}
-        return rest | {"app": name, "goal": args.pop("goal", "")} | ({"args": args} if args else {})
+        goal = args.pop("goal", "")
+        if schema := state.app_inputs.get(name):
+            args = coerced(
+                args["input"] if args.keys() == {"input"} and isinstance(args["input"], dict) else args,
+                schema,
+            )
+        return rest | {"app": name, "goal": goal} | ({"args": args} if args else {})
     return step | {"tool": name, "args": coerced(args, tool.args) if tool else args}
 
 
@@ -237,7 +243,8 @@ def is_plain_call(step: Step, siblings: set[str]) -> bool:
 def _call_for(step: Step, state: State, names: Names) -> tuple[str, Written]:
     """The function and its arguments, with references left as they are."""
     if step.app is not None:
-        return names.of_app(step.app), {"goal": step.goal, **step.args}
+        args = {"input": step.args} if step.args and step.app in state.app_inputs else step.args
+        return names.of_app(step.app), {"goal": step.goal, **args}
     fields = _argument_names(state.tools.get(step.tool))
     return names.of_tool(step.tool), renamed(step.args, parameter_names(fields))
 

@@ -53,7 +53,8 @@ def planner_pool_specs(app: AppDefinition, names: Iterable[str]) -> list[ToolSpe
     about = inspect.getdoc(app.planner) if inspect.isroutine(app.planner) else None
     about = app.planner.description if isinstance(app.planner, AgentPlanner) else about
     spec = partial(ToolSpec, app=app.name, effect="read", idempotent=True)
-    return [spec(name=name, description=about[:1000] if about and name == PLANNER else "") for name in names]
+    planner = spec(name=PLANNER, description=(about or "")[:1000], args=app.input)
+    return [planner if name == PLANNER else spec(name=name) for name in names]
 
 
 async def call_here(fn: Callable[..., Any], *args: Any) -> Any:

@@ -37,6 +37,8 @@ class ValidationContext:
     spent: Cost = field(default_factory=Cost)
     elapsed: float = 0.0
     apps: Collection[str] | None = None
+    #: The planners of the apps that declare an `input`, whose `args` are its schema.
+    inputs: Mapping[str, ToolSpec] = field(default_factory=dict)
     #: The number of this run's ancestors.
     depth: int = 0
     can_fill: bool = True

@@ -85,6 +85,7 @@ async def _submission(bus: Bus, thread: str, message: Posted, last: ThreadEntry 
     return m.Submit(
         app=post.app,
         goal=post.text,
+        input=post.input,
         effects=await _effects_of(bus, last.run_id) if last else [],
         principal=post.principal,
         limits=post.limits,
@@ -120,7 +121,7 @@ async def waiting_messages(bus: Bus, run: Run, link: m.ThreadLink) -> Sequence[T
         async for message in messages:
             # One that has an entry was stored a second time, by a client that left out the header.
             if owner_of(message) == link.owner and not await bus.threads.entry_of(link.id, message.id):
-                found.append(ThreadMessage(message.id, message.post.text))
+                found.append(ThreadMessage(message.id, message.post.text, message.post.input))
             if len(found) == _MESSAGES_AT_ONCE:
                 break
     return found

@@ -40,6 +40,8 @@ class Planning:
     question: str | None = None
     answers: list[Any] = field(default_factory=list)
     answered_by: str | None = None
+    #: Of the thread's message that is about to close the question.
+    answer_input: dict[str, Any] | None = None
     conversation: list[Message] = field(default_factory=list)
     #: The ids of a thread's messages, by their places in the conversation.
     message_ids: dict[int, str] = field(default_factory=dict)
@@ -106,7 +108,9 @@ class Planning:
     def on_message(self, event: e.MessageReceived) -> None:
         self.message_ids[len(self.conversation)] = event.id
         if event.question is None:
-            self.conversation.append(Message("user", event.text))
+            self.conversation.append(Message("user", event.text, event.input or None))
+        else:
+            self.answer_input = event.input or None
 
     def on_proposed(self, event: e.PlanProposed, at: float) -> None:
         self.close_request()
@@ -130,5 +134,6 @@ class Planning:
             text = event.value if isinstance(event.value, str) else msgspec.json.encode(event.value).decode()
             self.answers.append(event.value)
             self.answered_by = event.by
-            self.conversation.append(Message("user", text))
+            self.conversation.append(Message("user", text, self.answer_input))
+            self.answer_input = None
             self.triggers.append(Trigger(Reason.ANSWERED, message=question.text))

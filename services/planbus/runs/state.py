@@ -132,7 +132,8 @@ class Run(BaseRun):
         if submission.thread:
             self.planning.message_ids[0] = submission.thread.message_id
         if submission.goal or submission.thread:
-            self.planning.conversation.append(Message("user", submission.goal or ""))
+            given = submission.input if submission.thread and submission.input else None
+            self.planning.conversation.append(Message("user", submission.goal or "", given))
 
     def on_timer_set(self, event: e.TimerSet) -> None:
         self.timer_at = event.at

@@ -210,7 +210,7 @@ class SimulatedWorkers:
         )
         scope.work = call_log_context(run.id, run.trace_id, call, tool.spec.args)
         invocation = Invocation(tool, call, scope)
-        if not call.settle:
+        if not (call.settle or call.cancel):
             shown_as, key = name_in(self._main_app, pool), call.idempotency_key
             self.calls.append(RecordedCall(call.step, shown_as, call.args, call.attempt, key, harness.now))
             if isinstance(stub := self._stubs.take(tool), Fault):

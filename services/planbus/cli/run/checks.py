@@ -31,7 +31,7 @@ from planbus_schemas.intents import State
 from planbus_schemas.messages import Stumbled, Submit
 from planbus_schemas.names import checked
 from planbus_schemas.plans import ANY_SIZE, Plan, Problem
-from planbus_schemas.tools import CHECK, among, planning_apps
+from planbus_schemas.tools import CHECK, among, planning_apps, typed_apps
 
 
 def check(
@@ -78,7 +78,7 @@ async def _problems(
     input_values: dict[str, Any] | None,
     policy: Policy | None,
 ) -> list[Problem]:
-    apps = None
+    apps, inputs = None, {}
     if app:
         pools = {spec.pool: spec for spec in await specs_of(app)}
     else:
@@ -86,7 +86,7 @@ async def _problems(
             registry = bus.registry
             await registry.refresh()
         pools = registry.tools()
-        apps = planning_apps(registry.pools)
+        apps, inputs = planning_apps(registry.pools), typed_apps(registry.pools)
         policy = policy or Policy.parse(select(registry.policies, Submit(app=name)).policy, "stored policy")
         if not pools:
             output.note(
@@ -103,7 +103,10 @@ async def _problems(
     if plan is None:
         return problems
     problems += validate(
-        plan, ValidationContext(name, pools, input_values, limits, _allowed(name, policy), apps=apps)
+        plan,
+        ValidationContext(
+            name, pools, input_values, limits, _allowed(name, policy), apps=apps, inputs=inputs
+        ),
     )
     # As in a run, an app's checks see only plans that are valid.
     if app and app.name == name and not problems:

@@ -6,6 +6,7 @@ import typer
 
 from planbus.cli import options as o
 from planbus.cli.app_options import AppOptions, ToolOptions
+from planbus.cli.connection import ConnectionOptions
 from planbus.cli.groups import Commands, Without
 from planbus.cli.serve.options import ServiceOptions
 
@@ -101,3 +102,16 @@ def console(listen: o.Listen = None, allowed_hosts: o.AllowedHosts = None, *, op
     return services.serve(
         options, {"console"}, AppOptions(), listen=listen, allowed_hosts=allowed_hosts or ()
     )
+
+
+@cli.command()
+def mcp(
+    to: Annotated[str, typer.Option("--to", metavar="APP", help="The app to serve.")] = "default",
+    principal: o.Principal = None,
+    *,
+    server: ConnectionOptions,
+) -> None:
+    """Serve an app as an MCP server, on stdin and stdout."""
+    from planbus.cli.serve.mcp import serve
+
+    serve(server, to, principal or [])

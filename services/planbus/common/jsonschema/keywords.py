@@ -143,3 +143,10 @@ def places(schema: Any) -> Iterator[tuple[FieldPath, list[dict[str, Any]]]]:
             if items := [each[key] for key in OF_ITEMS if key in each]:
                 members.setdefault(None, []).extend(items)
         todo += (((*place, key), parts) for key, parts in members.items())
+
+
+def as_field(name: str, schema: dict[str, Any]) -> dict[str, Any]:
+    """An object with that one field. References are from the top, so what they point at stays there."""
+    top = {key: schema[key] for key in DEFINITIONS if key in schema}
+    inner = {key: part for key, part in schema.items() if key not in top}
+    return {"type": "object", "properties": {name: inner}, "required": [name], **top}

@@ -1,6 +1,6 @@
 """What must be sent once a record is stored. Commands follow from events, and all are idempotent."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, assert_never
 
@@ -13,10 +13,10 @@ from planbus.runs.fills import Fill
 from planbus.runs.private import is_private
 from planbus.runs.questions import OpenQuestion
 from planbus.runs.state import Run
-from planbus.runs.tasks import InFlightCall
+from planbus.runs.tasks import InFlightCall, Task
 from planbus.runs.views import outcome_of
 from planbus_schemas import events as e
-from planbus_schemas.codes import Reason, RunStatus
+from planbus_schemas.codes import Reason, RunStatus, StepStatus
 from planbus_schemas.facts import Dispute
 from planbus_schemas.messages import (
     Call,
@@ -123,6 +123,8 @@ _IndexCommand = Summary | Question | UnindexQuestion | Outcome | Purge
 _OtherRunCommand = SendToRun | PollChild | SyncThread | AdvanceThread
 Command = Send | Withdraw | Interrupt | SetTimer | _OtherRunCommand | _WorldCommand | _IndexCommand
 
+_SETTLED = (StepStatus.SUCCEEDED, StepStatus.UNDONE, StepStatus.FAILED)
+_CANCEL_SECONDS = 86_400
 _READING = {e.Retrying, e.Looking, e.WaitBegan, e.WaitDue, e.WaitChecked}
 _SPEAKING = {e.RunStarted, e.MessageReceived, e.QuestionAsked, e.QuestionClosed, e.Continued, e.RunEnded}
 # After a restore, the commands of these are sent again for whatever the run still waits for.
@@ -175,7 +177,11 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                     yield ResolveDispute(dispute, event.answer, f"{dispute.rule}: {who} chose it")
                 if run.watched or run.fact_waits.idle or run.fact_waits.generation:
                     yield Unwatch()
+                left = (task for task in run.tasks.values() if task.status not in _SETTLED)
+                yield from _cancel_calls(run, left, limits)
                 yield outcome_of(run)
+            case e.StepCancelled() | e.StepFailed():
+                yield from _cancel_calls(run, [run.tasks.get(event.step)], limits)
             case e.Spent() | e.Reconsidering() | e.Checkpointed() | e.Concluded():
                 pass
             case e.PlanAccepted() | e.Continued():
@@ -226,9 +232,9 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                 pass
             case e.ConsultFailed() | e.IntentOutdated() | e.PlanProposed() | e.PlanRejected() | e.Filled():
                 pass
-            case e.StepDelayed() | e.StepWoke() | e.StepHeld() | e.StepExpanded() | e.StepCancelled():
+            case e.StepDelayed() | e.StepWoke() | e.StepHeld() | e.StepExpanded():
                 pass
-            case e.StepFailed() | e.FellBack() | e.OutcomeUnknown() | e.SettleFailed() | e.LateResult():
+            case e.FellBack() | e.OutcomeUnknown() | e.SettleFailed() | e.LateResult():
                 pass
             case e.Withdrawn() | e.FoundStarted() | e.UndoBegan() | e.FactsSeen() | e.FillFailed():
                 pass
@@ -309,6 +315,21 @@ def _rehost(run: Run, event: e.RunHosted, limits: Limits) -> Iterator[Command]:
 
 def _ask_model(event: e.Filling) -> Send:
     return Send(event.pool, Consult(id=event.request, rate=event.rate), event.concurrency)
+
+
+def _cancel_calls(run: Run, tasks: Iterable[Task | None], limits: Limits) -> Iterator[Send]:
+    for task in tasks:
+        if task and (last := task.last_call) and last.cancels and last.pool == run.pool(task):
+            # As a side effect, so that it is queued and claimed whatever the tool is.
+            call = msgspec.structs.replace(
+                _call(run, InFlightCall(last, task, run.started_at), limits),
+                id=f"{last.call}-cancel",
+                cancel=True,
+                effect="irreversible",
+                idempotent=False,
+                not_after=run.started_at + limits.seconds + _CANCEL_SECONDS,
+            )
+            yield Send(last.pool, call)
 
 
 def _call(run: Run, sent: InFlightCall, limits: Limits) -> Call:

@@ -162,6 +162,7 @@ def _dispatch(turn: Turn, task: Task, call: RuleInput, rule: str) -> None:
             rule=rule,
             rate=setting("rate", call)[0],
             concurrency=setting("concurrency", call)[0],
+            cancels=spec.cancels,
             relied_on=task.assumed.versions(),
             fingerprints=repeats.fingerprints_of(spec, call.args or {}),
             unmatched=turn.policy.unmatched(call, approved=rule == "approval"),

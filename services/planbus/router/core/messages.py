@@ -24,6 +24,7 @@ from planbus_schemas.plans import Plan, Problem, Step
 class ThreadMessage(NamedTuple):
     id: str
     text: str
+    input: dict[str, Any] | None = None
 
 
 def on_message(turn: Turn, message: ThreadMessage) -> None:
@@ -33,11 +34,15 @@ def on_message(turn: Turn, message: ThreadMessage) -> None:
         return
     question = run.questions.get(run.planning.question or "")
     if question and (answers := _answers(turn, question, message.text)):
-        turn.emit(e.MessageReceived(id=message.id, text=message.text, question=question.id))
+        turn.emit(
+            e.MessageReceived(
+                id=message.id, text=message.text, input=message.input or {}, question=question.id
+            )
+        )
         turn.emit(e.QuestionClosed(question=question.id, how="answered", by="the user", value=answers[0]))
         return
     turn.void(question)
-    turn.emit(e.MessageReceived(id=message.id, text=message.text))
+    turn.emit(e.MessageReceived(id=message.id, text=message.text, input=message.input or {}))
     reconsider(turn, Trigger(Reason.MESSAGE, message=message.text), "the user wrote")
 
 

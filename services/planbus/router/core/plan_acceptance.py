@@ -26,7 +26,7 @@ from planbus_schemas.events import Record
 from planbus_schemas.intents import Propose, Trigger, WireIntent
 from planbus_schemas.outcomes import SideEffect
 from planbus_schemas.plans import Plan, Problem, Step
-from planbus_schemas.tools import CHECK, FILL, PLANNER, planning_apps
+from planbus_schemas.tools import CHECK, FILL, PLANNER, planning_apps, typed_apps
 
 #: How long a run's first plan waits for a tool, or its goal for a planner, to be registered.
 GRACE_SECONDS = 3.0
@@ -129,6 +129,7 @@ def _validation_context(turn: Turn) -> ValidationContext:
         spent=run.usage.spent,
         elapsed=turn.now - run.started_at,
         apps=[app for app in planning_apps(turn.env.pools) if turn.app_has(PLANNER, app)],
+        inputs=typed_apps(turn.env.pools),
         depth=run.depth,
         can_fill=turn.app_has(FILL) or any(each.fill_model for each in (turn.policy, *turn.policy.rules)),
     )

@@ -7,6 +7,7 @@ import msgspec
 
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.costs import CheckMeter
+from planbus.common.jsonschema.keywords import as_field
 from planbus.plans.references import BadReference, Reference, references_in, resolve, resolve_part
 from planbus.policy.policy import Policy, Retries, RuleInput
 from planbus.runs.apply import apply
@@ -148,7 +149,7 @@ class Turn:
     @property
     def has_planner(self) -> bool:
         # A run that has had a planner keeps waiting for it, whatever the registry says now.
-        return self.run.planning.planned or self.app_has(PLANNER)
+        return self.run.planning.planned or (self.app_has(PLANNER) and not self.run.submission.as_given)
 
     def app_has(self, role: str, app: str | None = None) -> bool:
         return f"{app or self.run.app}:{role}" in self.env.pools
@@ -158,7 +159,9 @@ class Turn:
         if task.kind == "prompt":
             return prompt_spec(self.run.app)
         if task.kind == "child":
-            return ToolSpec(name=RUN, app=task.step.app or "", effect="write")
+            planner = self.env.pools.get(f"{task.step.app}:{PLANNER}")
+            args = as_field("input", planner.args) if planner and planner.args else {}
+            return ToolSpec(name=RUN, app=task.step.app or "", effect="write", args=args)
         return self.env.pools.get(pool)
 
     def setting(self, name: str, pool: str | None = None) -> tuple[Any, str]:

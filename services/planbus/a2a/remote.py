@@ -1,0 +1,278 @@
+"""A remote A2A agent as a tool. Each message is sent within a `once`, so any executor can go on with it."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import httpx
+from a2a import types as a2a
+from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
+from a2a.types import TaskState
+from a2a.utils import errors
+
+from planbus.a2a.parts import SCHEMA, as_json, part_of, text_of, value_of
+from planbus.app.context import CallFailed, CallScope, Context, Retry, ToolError
+from planbus.app.function import Function
+from planbus.app.tool import Tool
+from planbus.common.json_values import digest
+from planbus.common.jsonschema.validate import schema_error
+from planbus.common.serialize.encoder import ResultType
+from planbus.common.text import preview
+from planbus_bus.trace import new_trace
+from planbus_schemas.codes import Code, Effect
+from planbus_schemas.errors import BadInput
+from planbus_schemas.tools import ToolSpec
+
+_REQUEST_SECONDS, _STALE_SECONDS, _CANCEL_SECONDS = 60.0, 30.0, 10.0
+_FIRST_PAUSE, _LAST_PAUSE = 0.05, 2.0
+_ARGS = {
+    "type": "object",
+    "properties": {
+        "goal": {"type": "string", "minLength": 1, "description": "What the agent is to do, in words."},
+        "input": {"type": "object", "description": "Data that goes with it."},
+    },
+    "required": ["goal"],
+    "additionalProperties": False,
+}
+_ENDED = (
+    TaskState.TASK_STATE_COMPLETED,
+    TaskState.TASK_STATE_FAILED,
+    TaskState.TASK_STATE_CANCELED,
+    TaskState.TASK_STATE_REJECTED,
+)
+#: A message that gets one of these has started nothing.
+_REFUSALS = (
+    errors.InvalidParamsError,
+    errors.InvalidRequestError,
+    errors.ContentTypeNotSupportedError,
+    errors.MethodNotFoundError,
+    errors.UnsupportedOperationError,
+    errors.VersionNotSupportedError,
+    errors.ExtensionSupportRequiredError,
+)
+
+
+class _NotSent(ToolError):
+    pass
+
+
+class _RemoteCall:
+    def __init__(
+        self, url: httpx.URL, http: httpx.AsyncClient, scope: CallScope, *, is_private: bool
+    ) -> None:
+        self._url, self._http, self._scope, self._is_private = url, http, scope, is_private
+        self._ctx = Context(scope)
+        self._client: Client | None = None
+
+    async def run(self, args: dict[str, Any]) -> Any:
+        if (first := await self._sent("message 0")) is None:
+            if self._scope.cancelled:
+                raise CallFailed(Code.CANCELLED, "it was cancelled before it was sent", "no")
+            parts = [a2a.Part(text=args["goal"]), *([part_of(args["input"])] if args.get("input") else [])]
+            try:
+                await self._connect()
+            except errors.A2AError as error:
+                raise _nothing_happened(error) or Retry(str(error)) from None
+            first = await self._ctx.once("message 0", lambda: self._send(0, a2a.Message(parts=parts)))
+        if "result" in first:
+            return first["result"]
+        task = await self._follow(first["task"], await self._answer(first["task"]))
+        return await self._outcome(task)
+
+    async def _sent(self, name: str) -> Any:
+        def absent() -> None:
+            raise _NotSent
+
+        with suppress(_NotSent):
+            return await self._ctx.once(name, absent)
+
+    async def _connect(self) -> Client:
+        if self._client is None:
+            card = await A2ACardResolver(self._http, str(self._url)).get_agent_card()
+            own = [
+                each
+                for each in card.supported_interfaces
+                if _origin(httpx.URL(each.url)) == _origin(self._url)
+            ]
+            if self._is_private and not own:
+                raise ToolError(
+                    f"the agent's card names no address on {self._url.host}, for which its headers are"
+                )
+            if own:
+                card.ClearField("supported_interfaces")
+                card.supported_interfaces.extend(own)
+            bindings = ["JSONRPC", "HTTP+JSON"]
+            config = ClientConfig(
+                False, polling=True, httpx_client=self._http, supported_protocol_bindings=bindings
+            )
+            try:
+                self._client = ClientFactory(config).create(card)
+            except ValueError:
+                raise ToolError("the agent's card offers neither JSON-RPC nor HTTP+JSON") from None
+        return self._client
+
+    async def _send(self, number: int, message: a2a.Message) -> dict[str, Any]:
+        message.message_id, message.role = f"{self._scope.idempotency_key}-{number}", a2a.Role.ROLE_USER
+        try:
+            replies = (await self._connect()).send_message(a2a.SendMessageRequest(message=message))
+            (reply,) = [each async for each in replies]
+        except errors.A2AError as error:
+            raise _nothing_happened(error) or error from None
+        return (
+            {"task": reply.task.id} if reply.HasField("task") else {"result": _result([reply.message.parts])}
+        )
+
+    async def _answer(self, task_id: str) -> str | None:
+        """Sends the latest answer, if it is unsent. Returns the mark of the status that asked for it."""
+        if not (answers := self._scope.answers) or self._scope.cancelled:
+            return None
+        name = f"message {len(answers)}"
+        while (sent := await self._sent(name)) is None:
+            task = await self._get(task_id)
+            if task.status.state != TaskState.TASK_STATE_INPUT_REQUIRED or self._scope.cancelled:
+                return None
+
+            async def send(task: a2a.Task = task) -> str:
+                message = a2a.Message(
+                    task_id=task.id, context_id=task.context_id, parts=[part_of(answers[-1])]
+                )
+                await self._send(len(answers), message)
+                return _mark(task)
+
+            try:
+                await self._ctx.once(name, send)
+            except Retry:
+                await asyncio.sleep(_LAST_PAUSE)
+            except ToolError as error:
+                raise CallFailed(Code.TOOL_ERROR, f"the agent refused the answer: {error}", "maybe") from None
+        return str(sent)
+
+    async def _get(self, task_id: str) -> a2a.Task:
+        """It outlasts the remote's outage, since its task goes on."""
+        while True:
+            try:
+                return await (await self._connect()).get_task(
+                    a2a.GetTaskRequest(id=task_id, history_length=0)
+                )
+            except (errors.A2AError, ToolError) as error:
+                is_gone = isinstance(error, errors.TaskNotFoundError | ToolError)
+                if is_gone or self._scope.cancelled or isinstance(_nothing_happened(error), ToolError):
+                    message = f"its task {preview(task_id)} cannot be read: {error}"
+                    raise CallFailed(Code.UNKNOWN_OUTCOME, message, "maybe") from None
+            await asyncio.sleep(_LAST_PAUSE)
+
+    async def _follow(self, task_id: str, answered: str | None) -> a2a.Task:
+        """Until the task ends or asks anew."""
+        pause, began, cancelled_at = _FIRST_PAUSE, time.monotonic(), None
+        while (task := await self._get(task_id)).status.state not in _ENDED:
+            now = time.monotonic()
+            if self._scope.cancelled and cancelled_at is None:
+                pause, cancelled_at = _FIRST_PAUSE, now
+                with suppress(errors.A2AError):
+                    await (await self._connect()).cancel_task(a2a.CancelTaskRequest(id=task_id))
+            elif cancelled_at is not None:
+                if now > cancelled_at + _CANCEL_SECONDS:
+                    raise CallFailed(Code.CANCELLED, "the agent has not stopped its task", "maybe")
+            elif task.status.state != TaskState.TASK_STATE_INPUT_REQUIRED:
+                self._scope.progress(_words(task), None, None)
+            elif _mark(task) != answered or now > began + _STALE_SECONDS:
+                break
+            await asyncio.sleep(pause := min(2 * pause, _LAST_PAUSE))
+        return task
+
+    async def _outcome(self, task: a2a.Task) -> Any:
+        state, words = task.status.state, _words(task) or "it gave no reason"
+        if state == TaskState.TASK_STATE_COMPLETED:
+            return _result([each.parts for each in task.artifacts] or [task.status.message.parts])
+        if state == TaskState.TASK_STATE_REJECTED:
+            raise ToolError(f"the agent rejected the task: {words}")
+        if state == TaskState.TASK_STATE_CANCELED and self._scope.cancelled:
+            raise CallFailed(Code.CANCELLED, "the agent has cancelled its task", "maybe")
+        if state in _ENDED:
+            how = "failed" if state == TaskState.TASK_STATE_FAILED else "was cancelled"
+            raise CallFailed(Code.TOOL_ERROR, f"the agent's task {how}: {words}", "maybe")
+        schemas = (value_of(each) for each in task.status.message.parts if each.media_type == SCHEMA)
+        schema = next((each for each in schemas if isinstance(each, dict) and not schema_error(each)), None)
+        self._scope.asked = len(self._scope.answers)
+        await self._ctx.ask(_words(task) or "The agent needs more input.", schema)
+
+
+def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
+    return url.scheme, url.host, url.port
+
+
+def _nothing_happened(error: Exception) -> Exception | None:
+    cause = error.__cause__
+    status = cause.response.status_code if isinstance(cause, httpx.HTTPStatusError) else 0
+    if status == 429 or isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout):
+        return Retry(f"the agent cannot be reached now: {error}")
+    return ToolError(str(error)) if isinstance(error, _REFUSALS) or 400 <= status < 500 else None
+
+
+def _mark(task: a2a.Task) -> str:
+    return digest(as_json(task.status))
+
+
+def _words(task: a2a.Task) -> str:
+    return "\n".join(text_of(each) for each in task.status.message.parts if each.media_type != SCHEMA)
+
+
+def _result(artifacts: list[Any]) -> Any:
+    """One value as it is, and several as a list. An artifact's pieces of text are one."""
+    values: list[Any] = []
+    for parts in artifacts:
+        own = [value_of(each) for each in parts]
+        values += ["".join(own)] if own and all(isinstance(each, str) for each in own) else own
+    return values if len(values) > 1 else next(iter(values), None)
+
+
+class _RemoteFunction(Function):
+    def __init__(self, url: httpx.URL, headers: Mapping[str, str]) -> None:
+        self.fn, self.is_async, self.context, self.schema = self._call, True, None, _ARGS
+        self._url, self._headers = url, headers
+
+    def bind(self, args: dict[str, Any], scope: CallScope) -> dict[str, Any]:
+        return {"args": args, "scope": scope}
+
+    def validated_args(self, args: dict[str, Any]) -> dict[str, Any]:
+        return args
+
+    async def _call(self, args: dict[str, Any], scope: CallScope) -> Any:
+        traceparent = new_trace()[1]
+        headers = {**self._headers, **({"traceparent": traceparent} if traceparent else {})}
+        async with httpx.AsyncClient(headers=headers, timeout=_REQUEST_SECONDS) as http:
+            return await _RemoteCall(self._url, http, scope, is_private=bool(self._headers)).run(args)
+
+
+def remote_tool(
+    app: str, name: str, url: Any, headers: Any, description: str, effect: Effect, timeout: float
+) -> Tool:
+    try:
+        address = httpx.URL(url.removesuffix("/.well-known/agent-card.json"))
+    except (httpx.InvalidURL, AttributeError):
+        address = httpx.URL()
+    if address.scheme not in ("http", "https") or not address.host or address.userinfo or address.query:
+        form = "as in https://example.com/a2a/shop/, with credentials only in `headers`"
+        raise BadInput(f'The URL of the A2A agent "{name}" is not usable. Give it {form}.')
+    given = headers or {}
+    texts = [text for pair in given.items() for text in pair] if isinstance(given, Mapping) else [None]
+    if not all(isinstance(text, str) and text.isascii() and text.isprintable() for text in texts):
+        raise BadInput(
+            f'The headers of the A2A agent "{name}" are a mapping of names to single lines of ASCII.'
+        )
+    function = _RemoteFunction(address, {key: value.strip() for key, value in given.items()})
+    tool = Tool(function.fn, app, name, effect, idempotent=True, timeout=timeout)
+    tool.function, tool.result = function, ResultType(Any)
+    tool.spec = ToolSpec(
+        name=name,
+        app=app,
+        description=description or f"Give a goal to the agent {name}.",
+        args=_ARGS,
+        effect=effect,
+        idempotent=True,
+        timeout=timeout,
+        cancels=True,
+    )
+    return tool
