@@ -43,7 +43,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 AS_JSON := import json, os; print(json.dumps(os.path.expanduser(os.environ["RUN_LOGS"])))
 
 .PHONY: deploy-local deploy-compose deploy-kubernetes test-deploy
-.PHONY: soak test-retention run test test-slow lint test-install test-random mutants simulate chaos chaos-short schemas diagrams record-store measure bench bench-page bench-install real-model install
+.PHONY: test-mcp a2a-fixture soak test-retention run test test-slow lint test-install test-random mutants simulate chaos chaos-short schemas diagrams record-store measure bench bench-page bench-install real-model install
 .NOTPARALLEL:
 
 run: .venv/installed-run
