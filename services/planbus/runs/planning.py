@@ -10,7 +10,7 @@ from planbus.runs.base import BaseRun
 from planbus.runs.tasks import Task
 from planbus_schemas import events as e
 from planbus_schemas.codes import Reason
-from planbus_schemas.intents import Message, Trigger, Version
+from planbus_schemas.intents import Checkpoint, Message, Trigger, Version
 from planbus_schemas.outcomes import Question
 
 
@@ -40,10 +40,16 @@ class Planning:
     question: str | None = None
     answers: list[Any] = field(default_factory=list)
     answered_by: str | None = None
+    #: Of the thread's message that is about to close the question.
+    answer_input: dict[str, Any] | None = None
     conversation: list[Message] = field(default_factory=list)
     #: The ids of a thread's messages, by their places in the conversation.
     message_ids: dict[int, str] = field(default_factory=dict)
     versions: list[Version] = field(default_factory=list)
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    #: How many of them had been made when the current version was accepted.
+    checkpoints_accepted: int = 0
+    contexts: dict[str, Any] = field(default_factory=dict)
 
     @property
     def busy(self) -> bool:
@@ -85,8 +91,13 @@ class Planning:
         for task in held:
             schedule.release(run, task)
 
+    def add_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self.checkpoints.append(checkpoint)
+        self.contexts |= checkpoint.contexts
+
     def on_accepted(self, run: BaseRun, event: e.PlanAccepted) -> None:
         self.finish(run)
+        self.checkpoints_accepted = len(self.checkpoints)
         self.versions.append(Version(tuple(step.id for step in event.steps), len(self.conversation)))
 
     def on_continued(self, run: BaseRun, event: e.Continued) -> None:
@@ -97,7 +108,9 @@ class Planning:
     def on_message(self, event: e.MessageReceived) -> None:
         self.message_ids[len(self.conversation)] = event.id
         if event.question is None:
-            self.conversation.append(Message("user", event.text))
+            self.conversation.append(Message("user", event.text, event.input or None))
+        else:
+            self.answer_input = event.input or None
 
     def on_proposed(self, event: e.PlanProposed, at: float) -> None:
         self.close_request()
@@ -121,5 +134,6 @@ class Planning:
             text = event.value if isinstance(event.value, str) else msgspec.json.encode(event.value).decode()
             self.answers.append(event.value)
             self.answered_by = event.by
-            self.conversation.append(Message("user", text))
+            self.conversation.append(Message("user", text, self.answer_input))
+            self.answer_input = None
             self.triggers.append(Trigger(Reason.ANSWERED, message=question.text))
