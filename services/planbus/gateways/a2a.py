@@ -73,7 +73,9 @@ class A2aGateway(RequestHandler):
         self._owner = owner_key(app, {})
 
     @validate_request_params
-    async def on_message_send(self, params: a2a.SendMessageRequest, context: ServerCallContext) -> a2a.Task | a2a.Message:
+    async def on_message_send(
+        self, params: a2a.SendMessageRequest, context: ServerCallContext
+    ) -> a2a.Task | a2a.Message:
         with _as_a2a_errors():
             run, answered = await self._send(params)
             async with aclosing(self._tasks(run, answered)) as tasks:
