@@ -120,3 +120,5 @@ async def test_100_turns_store_about_ten_times_what_10_do(shop, model, client, k
             sizes.append(await stored_bytes(client) - sum(sizes))
     print(f"{kind}: {sizes[1]:,} and {sizes[2]:,} bytes, {sizes[2] / sizes[1]:.1f} times")
     assert sizes[2] < 11 * sizes[1]
+    # The system prompt, the 50 runs that a planner is given, and this one.
+    assert kind == "calls" or len(model.requests[-1].body["messages"]) == 1 + 50 * 4 + 3

@@ -149,8 +149,8 @@ class PydanticAdapter(Adapter):
                 # It has added the results that it had by then, such as the faults in a call's arguments.
                 *kept, last = suspended.messages
                 kept += [replace(last, state="complete")] if last.parts else []
-                return Stop(_dump(kept), run.saved, list(run.calls.values()))
-        return Stop(_dump(result.all_messages()), output=result.output)
+                return Stop(_saved(kept), run.saved, list(run.calls.values()))
+        return Stop(_saved(result.all_messages()), output=result.output)
 
     def message(self, role: Literal["user", "assistant"], text: str) -> Any:
         if role == "user":
@@ -429,6 +429,13 @@ def _tokens(usage: RequestUsage | RunUsage) -> Tokens:
 def _dump(messages: list[m.ModelMessage]) -> list[Any]:
     data: list[Any] = m.ModelMessagesTypeAdapter.dump_python(messages, mode="json")
     return data
+
+
+def _saved(messages: list[m.ModelMessage]) -> list[Any]:
+    """Without the system prompt, which each turn puts back, so that an earlier run's message stays equal."""
+    first, *rest = _dump(messages)
+    first["parts"] = [part for part in first["parts"] if part["part_kind"] != "system-prompt"]
+    return [first, *rest] if first["parts"] else rest
 
 
 def _unanswered(messages: list[m.ModelMessage]) -> list[m.ToolCallPart]:
