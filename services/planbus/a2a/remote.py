@@ -14,11 +14,10 @@ from a2a.utils import errors
 
 from planbus.a2a.parts import SCHEMA, as_json, part_of, text_of, value_of
 from planbus.app.context import CallFailed, CallScope, Context, Retry, ToolError
-from planbus.app.function import Function
+from planbus.app.forwarding import ForwardingFunction, forwarding_tool
 from planbus.app.tool import Tool
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.validate import schema_error
-from planbus.common.serialize.encoder import ResultType
 from planbus.common.text import preview
 from planbus_bus.trace import new_trace
 from planbus_schemas.codes import Code, Effect
@@ -228,18 +227,12 @@ def _result(artifacts: list[Any]) -> Any:
     return values if len(values) > 1 else next(iter(values), None)
 
 
-class _RemoteFunction(Function):
+class _RemoteFunction(ForwardingFunction):
     def __init__(self, url: httpx.URL, headers: Mapping[str, str]) -> None:
-        self.fn, self.is_async, self.context, self.schema = self._call, True, None, _ARGS
+        super().__init__(_ARGS)
         self._url, self._headers = url, headers
 
-    def bind(self, args: dict[str, Any], scope: CallScope) -> dict[str, Any]:
-        return {"args": args, "scope": scope}
-
-    def validated_args(self, args: dict[str, Any]) -> dict[str, Any]:
-        return args
-
-    async def _call(self, args: dict[str, Any], scope: CallScope) -> Any:
+    async def forward(self, args: dict[str, Any], scope: CallScope) -> Any:
         traceparent = new_trace()[1]
         headers = {**self._headers, **({"traceparent": traceparent} if traceparent else {})}
         async with httpx.AsyncClient(headers=headers, timeout=_REQUEST_SECONDS) as http:
@@ -263,9 +256,7 @@ def remote_tool(
             f'The headers of the A2A agent "{name}" are a mapping of names to single lines of ASCII.'
         )
     function = _RemoteFunction(address, {key: value.strip() for key, value in given.items()})
-    tool = Tool(function.fn, app, name, effect, idempotent=True, timeout=timeout)
-    tool.function, tool.result = function, ResultType(Any)
-    tool.spec = ToolSpec(
+    spec = ToolSpec(
         name=name,
         app=app,
         description=description or f"Give a goal to the agent {name}.",
@@ -275,4 +266,4 @@ def remote_tool(
         timeout=timeout,
         cancels=True,
     )
-    return tool
+    return forwarding_tool(spec, function)

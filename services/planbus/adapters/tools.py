@@ -8,11 +8,10 @@ from planbus.adapters.deps import Deps
 from planbus.adapters.patches import diff
 from planbus.adapters.usage import Meter, Price
 from planbus.app.context import CallFailed, CallScope, ToolError
-from planbus.app.function import Function
+from planbus.app.forwarding import ForwardingFunction, forwarding_tool
 from planbus.app.tool import DEFAULT_TIMEOUT, Tool
 from planbus.common.json_values import json_copy
 from planbus.common.jsonschema.validate import schema_error
-from planbus.common.serialize.encoder import ResultType
 from planbus_schemas.codes import Code, Effect
 from planbus_schemas.errors import BadInput
 from planbus_schemas.names import checked
@@ -52,19 +51,15 @@ class NoMessages(Sequence[Any]):
         self._refuse()
 
 
-class _AgentFunction(Function):
+class _AgentFunction(ForwardingFunction):
     def __init__(self, tool: AgentTool, effect: Effect, deps: Any, price: Price | None) -> None:
-        self.fn, self.is_async, self.context = self._call, True, None
-        self.schema = {"type": "object", "properties": {}} | json_copy(tool.schema)
+        super().__init__({"type": "object", "properties": {}} | json_copy(tool.schema))
         self._tool, self._effect, self._deps, self._price = tool, effect, deps, price
-
-    def bind(self, args: dict[str, Any], scope: CallScope) -> dict[str, Any]:
-        return {"args": args, "scope": scope}
 
     def validated_args(self, args: dict[str, Any]) -> dict[str, Any]:
         return self._tool.validated(args)
 
-    async def _call(self, args: dict[str, Any], scope: CallScope) -> Any:
+    async def forward(self, args: dict[str, Any], scope: CallScope) -> Any:
         # A plan that the agent did not make brings no context.
         context, meter = scope.context or {}, Meter(self._price)
         deps = await Deps.make(self._deps, scope.principal, context.get("deps", {}))
@@ -88,16 +83,13 @@ def app_tool(app: str, tool: AgentTool, effect: Effect, deps: Any, price: Price 
     function = _AgentFunction(tool, effect, deps, price)
     if why := schema_error(function.schema):
         raise BadInput(f'The schema of the agent\'s tool "{tool.name}" cannot be used: {why}')
-    name, timeout = checked("tool name", tool.name), float(tool.timeout or DEFAULT_TIMEOUT)
-    made = Tool(function.fn, app, name, effect, idempotent=effect == "read", timeout=timeout)
-    made.function, made.result = function, ResultType(Any)
-    made.spec = ToolSpec(
-        name=name,
+    spec = ToolSpec(
+        name=checked("tool name", tool.name),
         app=app,
         description=tool.description,
         args=function.schema,
         effect=effect,
-        idempotent=made.idempotent,
-        timeout=timeout,
+        idempotent=effect == "read",
+        timeout=float(tool.timeout or DEFAULT_TIMEOUT),
     )
-    return made
+    return forwarding_tool(spec, function)

@@ -7,10 +7,9 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from planbus.app.context import CallFailed, CallScope
-from planbus.app.function import Function
+from planbus.app.forwarding import ForwardingFunction, forwarding_tool
 from planbus.app.tool import Tool, Toolbox
 from planbus.common.jsonschema.aliases import without_zone_names
-from planbus.common.serialize.encoder import ResultType
 from planbus.common.text import preview
 from planbus.mcp.call import ToolCall
 from planbus.mcp.config import ServerConfig
@@ -27,22 +26,18 @@ _CONNECT_SECONDS = 10
 _MAX_MESSAGE_LENGTH = 2_000
 
 
-class _RemoteFunction(Function):
+class _RemoteFunction(ForwardingFunction):
     """A tool function that passes its arguments on to the server."""
 
     def __init__(self, server: Server, tool: McpTool) -> None:
-        self.fn, self.is_async, self.context = self._call, True, None
-        self.schema = {"properties": {}} | tool.spec.args
+        super().__init__({"properties": {}} | tool.spec.args)
         self._server = server
         self._tool = tool
 
     def bind(self, args: dict[str, Any], scope: CallScope) -> dict[str, Any]:
-        return {"args": without_zone_names(self.schema, args), "scope": scope}
+        return super().bind(without_zone_names(self.schema, args), scope)
 
-    def validated_args(self, args: dict[str, Any]) -> dict[str, Any]:
-        return args
-
-    async def _call(self, args: dict[str, Any], scope: CallScope) -> Any:
+    async def forward(self, args: dict[str, Any], scope: CallScope) -> Any:
         server, tool = self._server, self._tool
         connection = await server.connection(min(_CONNECT_SECONDS, tool.spec.timeout / 2))
         reply: dict[str, Any] = {}
@@ -63,19 +58,8 @@ class _RemoteFunction(Function):
             raise CallFailed(failure.code, message, "no" if no_effect else failure.took_effect) from None
 
 
-def _tool(server: Server, entry: McpTool, result: ResultType) -> Tool:
-    spec, function = entry.spec, _RemoteFunction(server, entry)
-    tool = Tool(
-        fn=function.fn,
-        app=spec.app,
-        name=spec.name,
-        effect=spec.effect,
-        idempotent=spec.idempotent,
-        timeout=spec.timeout,
-        folder=server.config.cwd or ".",
-    )
-    tool.function, tool.result, tool.spec = function, result, spec
-    return tool
+def _tool(server: Server, entry: McpTool) -> Tool:
+    return forwarding_tool(entry.spec, _RemoteFunction(server, entry), server.config.cwd or ".")
 
 
 def _skipped(name: Any, config: ServerConfig, why: str) -> str:
@@ -89,7 +73,6 @@ class _ToolSync:
     def __init__(self, toolbox: Toolbox, app: str) -> None:
         self._toolbox = toolbox
         self._app = app
-        self._result = ResultType(Any)
         self._last_listing: tuple[list[Any], str] | None = None
         self._entries: dict[str, McpTool] = {}
         self._warned: set[str] = set()
@@ -136,7 +119,7 @@ class _ToolSync:
         changed = [entry for name, entry in entries.items() if self._entries.get(name) != entry]
         gone = self._entries.keys() - entries.keys()
         self._last_listing, self._entries, self._warned = listing, entries, set(warnings)
-        self._toolbox.change([_tool(server, entry, self._result) for entry in changed], gone)
+        self._toolbox.change([_tool(server, entry) for entry in changed], gone)
 
     def clear(self) -> None:
         for name in self._entries:
