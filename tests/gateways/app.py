@@ -68,6 +68,9 @@ async def work(ctx: Context, gate: str) -> str:
 def plan(state: State):
     """Orders and refunds."""
     verb, _, rest = state.goal.partition(" ")
+    if verb == "login":
+        attempt = Plan([Step("a", verb, {"password": rest})])
+        return Ask(f"Is {rest} still right?") if state.failures else attempt
     if state.failures:
         return GiveUp(next(iter(state.failures.values())).message, "That did not work.")
     if state.plan:

@@ -98,6 +98,33 @@ async def test_a_denials_note_stays_with_the_approver(shop, operator):
         assert text(await client.call_tool("shop", {"run_id": run_id})) == "The call was not allowed."
 
 
+async def test_the_reason_for_a_cancel_stays_with_the_operator(shop, operator):
+    async with connect(shop) as client:
+        run_id = (await client.call_tool("refund", {"order": 1})).structured_content["run_id"]
+        await operator.run(run_id).cancel(by="dana", reason="known fraudster")
+        assert text(await client.call_tool("shop", {"run_id": run_id})) == "The run was cancelled."
+        run_id = (await client.call_tool("ship")).structured_content["run_id"]
+        await operator.run(run_id).cancel(by="dana", reason="known fraudster")
+        begun = text(await client.call_tool("shop", {"run_id": run_id}))
+        assert begun == "The run was cancelled. The call had been made, and may have taken effect."
+
+
+async def test_a_new_goal_does_not_get_an_old_runs_answer(shop):
+    async with connect(shop) as client:
+        run = {"run_id": (await client.call_tool("shop", {"goal": "give 1"})).structured_content["run_id"]}
+        assert text(await client.call_tool("shop", run | {"goal": "give 1"})) == "1"
+        other = await client.call_tool("shop", run | {"goal": "give 2"})
+        assert other.is_error and "leave run_id out" in text(other)
+
+
+async def test_a_dismissed_question_stays_open_and_shows_no_secret(shop, mode):
+    async with connect(shop, mode, answers=["cancel"]) as client:
+        waiting = await client.call_tool("shop", {"goal": "login hunter2-hunter2"})
+    assert waiting.structured_content["status"] == "waiting" and len(client.forms) == 1
+    for shown in (client.forms[0].message, text(waiting)):
+        assert "still right?" in shown and "hunter2" not in shown
+
+
 async def test_a_question_is_an_elicitation_and_a_bad_answer_is_asked_again(shop, mode):
     async with connect(shop, mode, answers=[{"answer": 0}, {"answer": 2}, "decline"]) as client:
         assert (await client.call_tool("ship")).structured_content == {"result": "2 shipped"}

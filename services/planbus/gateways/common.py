@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from planbus.runs.state import Run
+from planbus.runs.views import reply_of
 from planbus_bus.bus import Bus
-from planbus_schemas.codes import QuestionKind, RunStatus
-from planbus_schemas.outcomes import Question
+from planbus_schemas.codes import Code, QuestionKind, RunStatus
+from planbus_schemas.outcomes import Question, RunError
 from planbus_schemas.tools import PLANNER, ToolSpec
 
 
@@ -30,6 +31,12 @@ def clarification_of(run: Run) -> Question | None:
     if run.stop or run.planning.busy:
         return None
     return next((each for each in run.questions.values() if each.kind is QuestionKind.CLARIFICATION), None)
+
+
+def failure_of(run: Run, error: RunError) -> str:
+    """Words for the caller. The error's own message is the operator's to read."""
+    ending = "was cancelled" if error.code is Code.CANCELLED else f"failed: {error.code}"
+    return reply_of(run) or f"The run {ending}."
 
 
 def awaits_operator(run: Run) -> str | None:

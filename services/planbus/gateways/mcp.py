@@ -66,7 +66,7 @@ class McpGateway:
                 raise MCPError(types.INVALID_PARAMS, f"There is no tool {preview(params.name)}.")
             picked_up = None if tool else args.get("run_id") or None
             if known := params.request_state or picked_up:
-                run = await self._find(known)
+                run = await self._find(known, None if tool else args.get("goal"))
             else:
                 # Named first, so that a cancel during the submission finds it.
                 run = RunClient(self._bus, _PREFIX + secrets.token_hex(12))
@@ -90,13 +90,18 @@ class McpGateway:
             more = f' The run is "{run.id}".' if run and run.trace_id else ""
             return mcp_tools.message(f"{error}{more}")
 
-    async def _find(self, run_id: object) -> RunClient:
+    async def _find(self, run_id: object, goal: object) -> RunClient:
+        submission = None
         if isinstance(run_id, str) and run_id.startswith(_PREFIX):
             with suppress(BadInput):
                 _, submission = await (run := RunClient(self._bus, run_id)).read_with_submission()
-                if submission.app == self._app and same(submission.principal, self._principal):
-                    return run
-        raise BadInput(f"This server has started no run {preview(run_id)}.")
+        if not (submission and submission.app == self._app and same(submission.principal, self._principal)):
+            raise BadInput(f"This server has started no run {preview(run_id)}.")
+        if goal and goal != submission.goal:
+            raise BadInput(
+                "That run has another goal. To pick it up, leave goal out. To start anew, leave run_id out."
+            )
+        return run
 
     async def _submit(
         self, run_id: str, view: AppView, tool: ToolSpec | None, args: dict[str, Any]
@@ -123,14 +128,12 @@ class McpGateway:
         tool: ToolSpec | None,
         responses: Mapping[str, Any],
     ) -> Result:
-        question, fault = clarification_of(run.last_read), ""
-        if question and isinstance(response := responses.get(question.id), types.ElicitResult):
-            if response.action == "cancel":
-                return self._waiting(run, tool, _asks(question))
-            fault = await _respond(run, question, response)
-        return await self._follow(
-            ctx, run, tool, fault, question.id if question and question.id in responses else ""
-        )
+        question = clarification_of(run.last_read)
+        if not (question and isinstance(response := responses.get(question.id), types.ElicitResult)):
+            return await self._follow(ctx, run, tool)
+        if response.action == "cancel":
+            return await self._follow(ctx, run, tool, may_elicit=False)
+        return await self._follow(ctx, run, tool, await _respond(run, question, response), question.id)
 
     async def _follow(
         self,
@@ -139,6 +142,8 @@ class McpGateway:
         tool: ToolSpec | None,
         fault: str = "",
         answered: str = "",
+        *,
+        may_elicit: bool = True,
     ) -> Result:
         stream, progress = RunStream(run), _Progress(ctx)
         # A client whose connection breaks can still pick the run up.
@@ -153,11 +158,11 @@ class McpGateway:
                 if self._closing.is_set():
                     return self._waiting(run, tool, "This server is stopping, and the run goes on.")
                 if question and (fault or question.id != answered):
-                    text = f"{fault}\n{stream.mask.text(question.text)}".strip()
+                    text = stream.mask.text(f"{fault}\n{question.text}").strip()
                     form = types.ElicitRequestFormParams(
                         message=text, requested_schema=mcp_forms.form_for(question.schema)
                     )
-                    if not _can_elicit(ctx):
+                    if not (may_elicit and _can_elicit(ctx)):
                         return self._waiting(run, tool, stream.mask.text(_asks(question)))
                     if ctx.protocol_version in MODERN_PROTOCOL_VERSIONS:
                         requests: Any = {question.id: types.ElicitRequest(params=form)}

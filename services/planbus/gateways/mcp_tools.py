@@ -8,12 +8,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from planbus.common.json_values import as_text, compact
 from planbus.common.jsonschema.keywords import as_field
-from planbus.gateways.common import AppView
+from planbus.gateways.common import AppView, failure_of
 from planbus.models.functions import unique_name
 from planbus.plans.secrets import Mask
 from planbus.runs.state import Run
 from planbus.runs.views import reply_of
 from planbus_schemas.codes import Code
+from planbus_schemas.outcomes import RunError
 from planbus_schemas.tools import ToolSpec
 
 RUN_ID = "planbus/run_id"
@@ -87,9 +88,7 @@ def ended(run: Run, mask: Mask, tool: ToolSpec | None) -> types.CallToolResult:
     """`tool` is the one that was called. With none, it is the goal tool."""
     assert run.end
     if error := run.end.error:
-        # A failure within a goal is the operator's to read. That of a single call is its caller's.
-        own = "The call was not allowed." if error.code in _REFUSALS else error.message
-        text = (reply_of(run) or f"The run {run.status}: {error.code}.") if run.submission.goal else own
+        text = failure_of(run, error) if run.submission.goal else _call_failure(run, error)
         return message(mask.text(text), run=run)
     value = mask.value(run.end.answer)
     result = message(mask.text(reply_of(run) or "") if run.submission.goal else "", is_error=False, run=run)
@@ -101,6 +100,14 @@ def ended(run: Run, mask: Mask, tool: ToolSpec | None) -> types.CallToolResult:
         is_whole = _is_object(tool) or (not tool.result and isinstance(value, dict))
         result.structured_content = value if is_whole else {"result": value}
     return result
+
+
+def _call_failure(run: Run, error: RunError) -> str:
+    """A single call's error is its caller's to read, unless it holds an operator's name and note."""
+    if error.code is Code.CANCELLED:
+        is_made = any(task.last_call for task in run.tasks.values())
+        return failure_of(run, error) + " The call had been made, and may have taken effect." * is_made
+    return "The call was not allowed." if error.code in _REFUSALS else error.message
 
 
 def _blocks(value: Any) -> list[types.ContentBlock]:
