@@ -5,6 +5,7 @@ import pytest
 from langchain.agents import AgentState, create_agent
 from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
+    ModelCallLimitMiddleware,
     PIIMiddleware,
     ToolCallLimitMiddleware,
     before_agent,
@@ -22,7 +23,7 @@ from pydantic import BaseModel
 
 from planbus import PlanbusError
 from planbus.testing import simulate
-from support.agents import app_of, model_for, results
+from support.agents import app_of, delegate_to, model_for, results, run_alone
 from support.scripted import call
 
 
@@ -167,3 +168,113 @@ def test_each_try_of_middleware_is_a_call_of_its_own(chat, model):
     model.script = [call("flaky"), "Done."]
     run = simulate(app_of(create_agent(chat, [flaky], middleware=[twice])), "Go").approve().approve()
     assert (run.answer, len(tries), results(model.requests[1])) == ("Done.", 2, ["fine"])
+
+
+def catching(style):
+    """The error handler of LangChain's own guide, with a second try."""
+
+    def failed(request, error):
+        return ToolMessage(f"Tool error: {error}", tool_call_id=request.tool_call["id"])
+
+    def handle(request, handler):
+        for _ in range(2):
+            try:
+                return handler(request)
+            except Exception as error:
+                last = error
+        return failed(request, last)
+
+    async def handle_async(request, handler):
+        try:
+            return await handler(request)
+        except Exception as error:
+            raise RuntimeError("the tool failed") from error
+
+    return wrap_tool_call(handle if style == "sync" else handle_async)
+
+
+@pytest.mark.parametrize("style", ["sync", "async"])
+def test_middleware_that_catches_every_exception_does_not_lose_the_call(chat, model, style):
+    model.script = [call("refund", order=1) + call("refund", order=2), "Done."]
+    run = simulate(app_of(create_agent(chat, [refund], middleware=[catching(style)])), "Go")
+    assert run.approve(run.questions[0]).approve().answer == "Done."
+    assert results(model.requests[1]) == ["refunded 1", "refunded 2"]
+
+
+def test_a_tool_that_catches_every_exception_does_not_lose_its_sub_agents_calls(chat, model):
+    billing = create_agent(chat, [refund], middleware=[catching("sync")])
+
+    @tool
+    def ask() -> str:
+        """Ask billing."""
+        try:
+            return billing.invoke({"messages": ["Refund"]})["messages"][-1].text
+        except Exception as error:
+            return f"billing is down: {error}"
+
+    model.script = [call("ask"), call("refund", order=1) + call("refund", order=2), "Paid.", "Done."]
+    run = simulate(app_of(create_agent(chat, [ask]), effects={"ask": "read"}), "Go")
+    assert run.approve(run.questions[0]).approve().answer == "Done."
+    assert [results(each) for each in model.requests[2:]] == [["refunded 1", "refunded 2"], ["Paid."]]
+
+
+def test_a_sub_agent_with_a_thread_of_its_own_fails_the_run_before_any_call(chat, model):
+    billing = create_agent(chat, [refund], checkpointer=InMemorySaver())
+
+    @tool
+    def ask() -> str:
+        """Ask billing."""
+        return billing.invoke({"messages": ["Go"]}, {"configurable": {"thread_id": "1"}})["messages"][-1].text
+
+    model.script = [call("ask"), call("refund", order=1), "Done."]
+    run = simulate(app_of(create_agent(chat, [ask]), effects={"ask": "read"}), "Go")
+    assert "keeps its own checkpoints" in run.error.message and not run.calls
+
+
+def test_a_run_limit_holds_across_turns_and_starts_again_with_each_message(chat, model):
+    agent = create_agent(chat, [refund], middleware=[ToolCallLimitMiddleware(run_limit=1)])
+    model.script = [call("refund", order=1), call("refund", order=2), "One."] * 3
+    run = simulate(app_of(agent, effects={"refund": "write"}), "Go", thread="t")
+    assert [each.args for each in run.calls] == [{"order": 1}]
+    assert results(model.requests[-1])[1].startswith("Tool call limit exceeded")
+    run.send("Again")
+    assert results(model.requests[-1]) == results(model.requests[2]) * 2
+    assert run_alone("langchain", agent, "Go") == "One."
+
+
+def test_a_sub_agents_run_limit_holds_too(chat, model):
+    billing = create_agent(chat, [refund], middleware=[ModelCallLimitMiddleware(run_limit=2)])
+    model.script = [call("ask_billing", input="Go"), call("refund", order=1), call("refund", order=2), "Two."]
+    desk = create_agent(chat, [delegate_to("langchain", billing)])
+    run = simulate(app_of(desk, effects={"ask_billing": "read", "refund": "write"}), "Go")
+    assert run.answer == "Two." and "run limit (2/2)" in results(model.requests[-1])[0]
+
+
+@pytest.mark.parametrize("checkpointer", [False, True])
+def test_a_sub_agent_that_cannot_be_resumed_is_refused(chat, checkpointer):
+    ask = delegate_to("langchain", create_agent(chat, [refund], checkpointer=checkpointer))
+    with pytest.raises(PlanbusError, match=f"checkpointer={checkpointer}"):
+        app_of(create_agent(chat, [ask]), effects={"ask_billing": "read"})
+
+
+def test_a_sub_agent_that_has_finished_does_not_run_again(chat, model):
+    billing, paid = create_agent(chat, [refund]), []
+
+    def reply(request):
+        if (prompt := request.body["messages"][0]["content"]) == "Go":
+            return results(request)[0] if results(request) else call("ask")
+        if len(results(request)) == int(prompt):
+            return f"made {prompt}"
+        paid.append(order := int(prompt) * 10 + len(results(request)))
+        return call("refund", order=order)
+
+    @tool
+    async def ask() -> str:
+        """Ask billing twice."""
+        ended = [await billing.ainvoke({"messages": [each]}) for each in "12"]
+        return ", ".join(each["messages"][-1].text for each in ended)
+
+    model.then = reply
+    run = simulate(app_of(create_agent(chat, [ask]), effects={"ask": "read", "refund": "write"}), "Go")
+    assert (run.answer, sorted(paid)) == ("made 1, made 2", [10, 20, 21])
+    assert sorted(each.args["order"] for each in run.calls) == [10, 20, 21]

@@ -6,6 +6,7 @@ the originals in any run but ours. Its middleware stays around them, in the plan
 
 import asyncio
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Literal
@@ -15,14 +16,16 @@ from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddlewar
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, ToolMessage
 from langchain_core.outputs import LLMResult
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.tools import BaseTool, ToolException
 from langchain_core.utils.function_calling import convert_to_openai_tool
+from langgraph.channels import UntrackedValue
 from langgraph.config import get_config
+from langgraph.errors import GraphInterrupt
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.prebuilt import ToolNode, ToolRuntime
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Interrupt, interrupt
 from pydantic import BaseModel, ValidationError
 
 from planbus.adapters.base import Adapter, AgentTool, Effects, Execution, Outcome, Stop, ToolCall, Turn
@@ -32,7 +35,7 @@ from planbus.adapters.tools import NoMessages
 from planbus.adapters.usage import Meter, Tokens
 from planbus.app.context import SyncContext
 from planbus.app.function import plain
-from planbus.common.json_values import as_text
+from planbus.common.json_values import as_text, check_json
 from planbus.common.serialize.encoder import describe_errors
 from planbus.models.chat import ModelError
 from planbus_schemas.errors import BadInput
@@ -42,6 +45,8 @@ Graph = CompiledStateGraph[Any, Any, Any, Any]
 _AFTER = ("after_model", "aafter_model", "after_agent", "aafter_agent")
 _CALL = "planbus.call"
 _TURN: ContextVar[Turn | None] = ContextVar("planbus.turn", default=None)
+#: For the tool node that is running: its namespace, and the interrupts that stand-ins have raised within it.
+_RAISED: ContextVar[tuple[str, dict[str, Interrupt]] | None] = ContextVar("planbus.raised", default=None)
 #: What the tool node needs to know of a tool.
 _SHARED = {"name", "description", "return_direct", "response_format", "metadata", "tags", "extras"}
 
@@ -68,7 +73,8 @@ class _StandIn(BaseTool):
         # Only a tool that takes something of the graph's is sent the state of its namespace.
         namespace = get_config()["configurable"]["checkpoint_ns"].rpartition("|")[0]
         wanted = [call["id"], self.name, args, namespace if len(args) < len(call["args"]) else None]
-        key, *parts = interrupt({_CALL: wanted})[_CALL]
+        with _noting_interrupts():
+            key, *parts = interrupt({_CALL: wanted})[_CALL]
         # Middleware that tries a call again is given each earlier outcome again first.
         outcome = (
             turn.take(key)
@@ -79,6 +85,70 @@ class _StandIn(BaseTool):
             return load(outcome.extra)
         status = "success" if outcome.kind == "result" else "error"
         return ToolMessage(outcome.value, tool_call_id=call["id"], name=self.name, status=status)
+
+
+class _ToolNode(Runnable[Any, Any]):
+    """Raises a call's interrupt again, where an `except Exception` has taken it for the tool's failure."""
+
+    def __init__(self, original: Runnable[Any, Any]) -> None:
+        self.original = original
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
+        with _interruptible():
+            return self.original.invoke(input, config, **options)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
+        with _interruptible():
+            return await self.original.ainvoke(input, config, **options)
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    if not _TURN.get():
+        yield
+        return
+    namespace, raised = get_config()["configurable"]["checkpoint_ns"], dict[str, Interrupt]()
+    if (caller := _RAISED.get()) and not namespace.startswith(f"{caller[0]}|"):
+        raise ModelError(
+            "A sub-agent keeps its own checkpoints, so it cannot wait for a call. Give it no thread_id and "
+            'no checkpointer, or name the tool that runs it "irreversible".',
+            final=True,
+        )
+    with _noting_interrupts():
+        token = _RAISED.set((namespace, raised))
+        try:
+            with _noting_interrupts():
+                yield
+        except Exception:
+            if not raised:
+                raise
+        finally:
+            _RAISED.reset(token)
+        if raised:
+            raise GraphInterrupt(tuple(raised.values()))
+
+
+@contextmanager
+def _noting_interrupts() -> Iterator[None]:
+    try:
+        yield
+    except GraphInterrupt as error:
+        if node := _RAISED.get():
+            for each in error.args[0]:
+                node[1].setdefault(each.id, each)
+        raise
+
+
+class _RunValue(UntrackedValue[Any]):
+    """Lasts for one `invoke`, as the count of a `run_limit` does. Each turn is one, so it is saved."""
+
+    def checkpoint(self) -> Any:
+        return self.value if _TURN.get() and not check_json(self.value, nesting=64) else super().checkpoint()
+
+    def from_checkpoint(self, checkpoint: Any) -> "_RunValue":
+        channel = super().from_checkpoint(checkpoint)
+        channel.update([] if check_json(checkpoint, nesting=64) else [checkpoint])
+        return channel
 
 
 class LangChainAdapter(Adapter):
@@ -114,6 +184,12 @@ class LangChainAdapter(Adapter):
             n for it in middleware if isinstance(it, HumanInTheLoopMiddleware) for n in it.interrupt_on
         }
         tools = nodes["tools"].tools_by_name if "tools" in nodes else {}
+        if (node := graph.nodes.get("tools")) and not isinstance(node.bound, _ToolNode):
+            graph.nodes["tools"] = node.copy({"bound": _ToolNode(node.bound)})
+        for name, channel in graph.channels.items():
+            if type(channel) is UntrackedValue:
+                graph.channels[name] = kept = _RunValue(channel.typ, channel.guard)
+                kept.key = name
         for name, tool in tools.items():
             tool = tool.original if isinstance(tool, _StandIn) else tool
             made = _agent_tool(graph, tool, needs_approval=name in approved)
@@ -125,6 +201,11 @@ class LangChainAdapter(Adapter):
                         raise BadInput(
                             f'"{name}" runs a graph that create_agent did not make. Name it "write".'
                         )
+                    if isinstance(other.checkpointer, bool):
+                        raise BadInput(
+                            f'"{name}" runs an agent with checkpointer={other.checkpointer}, which cannot be '
+                            'resumed. Leave that out, or name the tool "irreversible".'
+                        )
                     self._add(other)
                 self._delegating.append(name)
             else:
@@ -133,7 +214,7 @@ class LangChainAdapter(Adapter):
                 tools[name] = _StandIn(original=tool, args_schema=tool.args_schema, **shared)
 
     async def advance(self, turn: Turn) -> Stop:
-        state = turn.state if turn.resumes else turn.state and {"": turn.state[""] | {"writes": {}}}
+        state = turn.state if turn.resumes else turn.state and self._lasting(turn.state[""])
         saver = Saver(state, turn.messages)
         graph = self._graph.copy({"checkpointer": saver})
         given: Any = Command(resume={key: {_CALL: [key, *each]} for key, each in turn.outcomes.items()})
@@ -159,6 +240,12 @@ class LangChainAdapter(Adapter):
             messages, {"": state[""]}, output=str(values["messages"][-1].text) if output is None else output
         )
 
+    def _lasting(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """What a new message finds of the agent's state."""
+        channels = self._graph.channels
+        values = {k: v for k, v in saved["values"].items() if not isinstance(channels.get(k), _RunValue)}
+        return {"": saved | {"values": values, "writes": {}}}
+
     async def _run(self, graph: Graph, given: Any, turn: Turn) -> tuple[dict[str, Any], list[Any]]:
         guard = _Guard(turn.meter, self._delegating)
         config: RunnableConfig = {"configurable": {"thread_id": "planbus"}, "callbacks": [guard]}
@@ -171,7 +258,8 @@ class LangChainAdapter(Adapter):
         )
         sink = None if is_checked else turn.sink
         modes: Any = ["values", "updates", *["messages"] * bool(sink)]
-        options: dict[str, Any] = {"context": turn.deps, "stream_mode": modes, "durability": "exit"}
+        # With "exit", a sub-agent that has finished is not saved, and runs again when its caller is resumed.
+        options: dict[str, Any] = {"context": turn.deps, "stream_mode": modes, "durability": "sync"}
         values: dict[str, Any] = {}
         stops: dict[str, Any] = {}
         replies: list[str | None] = []
