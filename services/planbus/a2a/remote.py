@@ -1,14 +1,14 @@
 """A remote A2A agent as a tool. Each message is sent within a `once`, so any executor can go on with it."""
 
 import asyncio
+import math
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import httpx
 from a2a import types as a2a
-from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
+from a2a.client import A2ACardResolver, A2AClientError, Client, ClientCallContext, ClientConfig, ClientFactory
 from a2a.types import TaskState
 from a2a.utils import errors
 
@@ -43,6 +43,7 @@ _ENDED = (
 )
 #: A message that gets one of these has started nothing.
 _REFUSALS = (
+    ToolError,
     errors.InvalidParamsError,
     errors.InvalidRequestError,
     errors.ContentTypeNotSupportedError,
@@ -51,10 +52,6 @@ _REFUSALS = (
     errors.VersionNotSupportedError,
     errors.ExtensionSupportRequiredError,
 )
-
-
-class _NotSent(ToolError):
-    pass
 
 
 class _RemoteCall:
@@ -66,26 +63,43 @@ class _RemoteCall:
         self._client: Client | None = None
 
     async def run(self, args: dict[str, Any]) -> Any:
-        if (first := await self._sent("message 0")) is None:
-            if self._scope.cancelled:
-                raise CallFailed(Code.CANCELLED, "it was cancelled before it was sent", "no")
-            parts = [a2a.Part(text=args["goal"]), *([part_of(args["input"])] if args.get("input") else [])]
-            try:
-                await self._connect()
-            except errors.A2AError as error:
-                raise _nothing_happened(error) or Retry(str(error)) from None
-            first = await self._ctx.once("message 0", lambda: self._send(0, a2a.Message(parts=parts)))
-        if "result" in first:
-            return first["result"]
-        task = await self._follow(first["task"], await self._answer(first["task"]))
-        return await self._outcome(task)
+        """Once it is cancelled, it has a few seconds to stop the task, whatever it is waiting for."""
 
-    async def _sent(self, name: str) -> Any:
-        def absent() -> None:
-            raise _NotSent
+        async def limit(deadline: asyncio.Timeout) -> None:
+            while not self._scope.cancelled:
+                await asyncio.sleep(_LAST_PAUSE)
+            deadline.reschedule(asyncio.get_running_loop().time() + _CANCEL_SECONDS)
 
-        with suppress(_NotSent):
-            return await self._ctx.once(name, absent)
+        try:
+            async with asyncio.timeout(None) as deadline:
+                limiting = asyncio.create_task(limit(deadline))
+                try:
+                    if "result" in (first := await self._begin(args)):
+                        return first["result"]
+                    task = await self._follow(first["task"], await self._answer(first["task"]))
+                    return await self._outcome(task)
+                finally:
+                    limiting.cancel()
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise CallFailed(Code.CANCELLED, "the agent has not stopped its task", "maybe") from None
+
+    async def _begin(self, args: dict[str, Any]) -> Any:
+        """The card is read first, since a crash within the `once` makes the outcome unknown."""
+        parts = [a2a.Part(text=args["goal"]), *([part_of(args["input"])] if args.get("input") else [])]
+        fault: Exception | None = None
+        try:
+            await self._connect()
+        except (errors.A2AError, ToolError) as error:
+            fault = _nothing_happened(error) or Retry(str(error))
+
+        async def send() -> dict[str, Any]:
+            if fault or self._scope.cancelled:
+                raise fault or ToolError("it was cancelled before it was sent")
+            return await self._send(0, a2a.Message(parts=parts))
+
+        return await self._ctx.once("message 0", send)
 
     async def _connect(self) -> Client:
         if self._client is None:
@@ -115,7 +129,10 @@ class _RemoteCall:
     async def _send(self, number: int, message: a2a.Message) -> dict[str, Any]:
         message.message_id, message.role = f"{self._scope.idempotency_key}-{number}", a2a.Role.ROLE_USER
         try:
-            replies = (await self._connect()).send_message(a2a.SendMessageRequest(message=message))
+            # An agent may do all its work before it replies, so only the tool's timeout applies.
+            replies = (await self._connect()).send_message(
+                a2a.SendMessageRequest(message=message), context=ClientCallContext(timeout=math.inf)
+            )
             (reply,) = [each async for each in replies]
         except errors.A2AError as error:
             raise _nothing_happened(error) or error from None
@@ -127,64 +144,68 @@ class _RemoteCall:
         """Sends the latest answer, if it is unsent. Returns the mark of the status that asked for it."""
         if not (answers := self._scope.answers) or self._scope.cancelled:
             return None
-        name = f"message {len(answers)}"
-        while (sent := await self._sent(name)) is None:
-            task = await self._get(task_id)
-            if task.status.state != TaskState.TASK_STATE_INPUT_REQUIRED or self._scope.cancelled:
-                return None
 
-            async def send(task: a2a.Task = task) -> str:
-                message = a2a.Message(
-                    task_id=task.id, context_id=task.context_id, parts=[part_of(answers[-1])]
+        async def send() -> str:
+            if task.status.state == TaskState.TASK_STATE_INPUT_REQUIRED:
+                parts = [part_of(answers[-1])]
+                await self._send(
+                    len(answers), a2a.Message(task_id=task.id, context_id=task.context_id, parts=parts)
                 )
-                await self._send(len(answers), message)
-                return _mark(task)
+            return _mark(task)
 
+        while True:
+            task = await self._get(task_id)
+            if self._scope.cancelled:
+                return None
             try:
-                await self._ctx.once(name, send)
+                return str(await self._ctx.once(f"message {len(answers)}", send))
             except Retry:
                 await asyncio.sleep(_LAST_PAUSE)
             except ToolError as error:
                 raise CallFailed(Code.TOOL_ERROR, f"the agent refused the answer: {error}", "maybe") from None
-        return str(sent)
 
-    async def _get(self, task_id: str) -> a2a.Task:
+    async def _get(self, task_id: str, history_length: int = 0) -> a2a.Task:
         """It outlasts the remote's outage, since its task goes on."""
+        request = a2a.GetTaskRequest(id=task_id, history_length=history_length)
         while True:
             try:
-                return await (await self._connect()).get_task(
-                    a2a.GetTaskRequest(id=task_id, history_length=0)
-                )
+                return await (await self._connect()).get_task(request)
             except (errors.A2AError, ToolError) as error:
-                is_gone = isinstance(error, errors.TaskNotFoundError | ToolError)
-                if is_gone or self._scope.cancelled or isinstance(_nothing_happened(error), ToolError):
+                is_gone = isinstance(error, errors.TaskNotFoundError)
+                if is_gone or isinstance(_nothing_happened(error), ToolError):
                     message = f"its task {preview(task_id)} cannot be read: {error}"
-                    raise CallFailed(Code.UNKNOWN_OUTCOME, message, "maybe") from None
+                    raise CallFailed(Code.TOOL_ERROR, message, "maybe") from None
             await asyncio.sleep(_LAST_PAUSE)
 
     async def _follow(self, task_id: str, answered: str | None) -> a2a.Task:
         """Until the task ends or asks anew."""
-        pause, began, cancelled_at = _FIRST_PAUSE, time.monotonic(), None
+        pause, began, has_cancel = _FIRST_PAUSE, time.monotonic(), False
         while (task := await self._get(task_id)).status.state not in _ENDED:
-            now = time.monotonic()
-            if self._scope.cancelled and cancelled_at is None:
-                pause, cancelled_at = _FIRST_PAUSE, now
-                with suppress(errors.A2AError):
-                    await (await self._connect()).cancel_task(a2a.CancelTaskRequest(id=task_id))
-            elif cancelled_at is not None:
-                if now > cancelled_at + _CANCEL_SECONDS:
-                    raise CallFailed(Code.CANCELLED, "the agent has not stopped its task", "maybe")
+            if self._scope.cancelled:
+                if not has_cancel and (has_cancel := await self._cancel(task_id)):
+                    pause = _FIRST_PAUSE
             elif task.status.state != TaskState.TASK_STATE_INPUT_REQUIRED:
                 self._scope.progress(_words(task), None, None)
-            elif _mark(task) != answered or now > began + _STALE_SECONDS:
+            elif _mark(task) != answered or time.monotonic() > began + _STALE_SECONDS:
                 break
             await asyncio.sleep(pause := min(2 * pause, _LAST_PAUSE))
         return task
 
+    async def _cancel(self, task_id: str) -> bool:
+        """Whether it reached the agent, which may refuse it."""
+        try:
+            await (await self._connect()).cancel_task(a2a.CancelTaskRequest(id=task_id))
+        except errors.A2AError as error:
+            return not isinstance(error, A2AClientError)
+        return True
+
     async def _outcome(self, task: a2a.Task) -> Any:
         state, words = task.status.state, _words(task) or "it gave no reason"
         if state == TaskState.TASK_STATE_COMPLETED:
-            return _result([each.parts for each in task.artifacts] or [task.status.message.parts])
+            if task.artifacts or task.status.message.parts:
+                return _result([each.parts for each in task.artifacts] or [task.status.message.parts])
+            last = (await self._get(task.id, history_length=1)).history[-1:]
+            return _result([each.parts for each in last if each.role == a2a.Role.ROLE_AGENT])
         if state == TaskState.TASK_STATE_REJECTED:
             raise ToolError(f"the agent rejected the task: {words}")
         if state == TaskState.TASK_STATE_CANCELED and self._scope.cancelled:
@@ -207,7 +228,7 @@ def _nothing_happened(error: Exception) -> Exception | None:
     status = cause.response.status_code if isinstance(cause, httpx.HTTPStatusError) else 0
     if status == 429 or isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout):
         return Retry(f"the agent cannot be reached now: {error}")
-    return ToolError(str(error)) if isinstance(error, _REFUSALS) or 400 <= status < 500 else None
+    return ToolError(str(error)) if isinstance(error, _REFUSALS) or 300 <= status < 500 else None
 
 
 def _mark(task: a2a.Task) -> str:
