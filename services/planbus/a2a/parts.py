@@ -1,14 +1,15 @@
 """JSON values as the parts of A2A's messages, and back."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from a2a import types as a2a
-from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
+from google.protobuf.json_format import Error, MessageToDict, ParseDict
 from google.protobuf.message import Message
 
-from planbus.common.json_values import compact, same
+from planbus.common.json_values import compact, find_flaw
 from planbus.common.jsonschema.validate import fits
 from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Schema
@@ -16,14 +17,36 @@ from planbus_schemas.plans import Schema
 _JSON = "application/json"
 #: The media type of the part that says what the answer to a question must fit.
 SCHEMA = "application/schema+json"
+#: Protobuf reads 100 levels, and needs three for each of JSON's. The rest are for the task around it.
+MAX_NESTING = 30
+
+M = TypeVar("M", bound=Message)
 
 
 def as_json(message: Message) -> dict[str, Any]:
     try:
         data: dict[str, Any] = _with_integers(MessageToDict(message))
-    except ValueError as error:
+    except (ValueError, Error) as error:
         raise BadInput(f"The message is not JSON: {error}") from None
     return data
+
+
+def from_json(data: Any, message: M) -> M | None:
+    """None unless `data` has the message's form, and protobuf holds it without rounding a number."""
+    with suppress(Error, TypeError, AttributeError):
+        if not find_flaw(data, nesting=MAX_NESTING) and not _has_long_integer(data):
+            return ParseDict(data, message)
+    return None
+
+
+def _has_long_integer(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_long_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > 2**53
+
+
+def has_content(parts: Sequence[a2a.Part]) -> bool:
+    return bool(parts) and all(part.WhichOneof("content") for part in parts)
 
 
 def _with_integers(value: Any) -> Any:
@@ -36,14 +59,11 @@ def _with_integers(value: Any) -> Any:
 
 
 def part_of(value: Any, media_type: str = _JSON) -> a2a.Part:
-    """Data that a double would round, such as a long id, goes as the text of its JSON."""
+    """Data that protobuf cannot hold, such as a long id, goes as the text of its JSON."""
     if isinstance(value, str):
         return a2a.Part(text=value)
-    with suppress(ParseError, OverflowError):
-        part = ParseDict({"data": value, "mediaType": media_type}, a2a.Part())
-        if value is not None and same(value_of(part), value):
-            return part
-    return a2a.Part(text=compact(value), media_type=media_type)
+    part = None if value is None else from_json({"data": value, "mediaType": media_type}, a2a.Part())
+    return part or a2a.Part(text=compact(value), media_type=media_type)
 
 
 def value_of(part: a2a.Part) -> Any:

@@ -1,16 +1,11 @@
 """`/mcp/APP` and `/a2a/APP/`. Each SDK is imported when it is first asked for."""
 
 import asyncio
-import hashlib
-import re
 from collections.abc import Awaitable, Callable
 from importlib import import_module
-from urllib.parse import unquote
 
-import msgspec
 from starlette import routing
 from starlette.requests import Request
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from planbus.common.text import preview
@@ -20,8 +15,7 @@ from planbus.console.routing import NotFound, code_of
 from planbus.gateways.common import view_of
 from planbus_schemas.errors import PlanbusError
 
-_CARD = "/.well-known/agent-card.json"
-_PREFIX = re.compile(r"(/[\w.~-]+)+", re.ASCII)
+_MODULES = {"mcp": "planbus.gateways.mcp", "a2a": "planbus.gateways.a2a_http"}
 
 
 class Gateways:
@@ -45,9 +39,7 @@ class Gateways:
         async def receive_again() -> Message:
             return {"type": "http.request", "body": body.pop()} if body else await receive()
 
-        await served(
-            dict(scope) | {"path": "/" + unquote(scope["path_params"].get("rest", ""))}, receive_again, send
-        )
+        await served(dict(scope) | {"path": "/" + scope["path_params"].get("rest", "")}, receive_again, send)
 
     async def _open(self, protocol: str, app: str) -> ASGIApp:
         view = await view_of(self._backend.bus, app)
@@ -56,7 +48,7 @@ class Gateways:
         async with self._lock:
             if (protocol, app) not in self._served:
                 try:
-                    await asyncio.to_thread(import_module, f"planbus.gateways.{protocol}")
+                    await asyncio.to_thread(import_module, _MODULES[protocol])
                 except ImportError:
                     raise NotFound(
                         f'This console lacks an extra. Run: pip install "planbus[{protocol}]"'
@@ -86,31 +78,6 @@ class Gateways:
         return manager.handle_request
 
     def _a2a(self, app: str) -> ASGIApp:
-        from a2a.server.routes import create_jsonrpc_routes, create_rest_routes
+        from planbus.gateways.a2a_http import a2a_app
 
-        from planbus.a2a.parts import as_json
-        from planbus.gateways.a2a import A2aGateway, card_of
-
-        async def card(request: Request) -> Response:
-            view = await view_of(self._backend.bus, app)
-            body = msgspec.json.encode(as_json(card_of(app, view, f"{_origin(request)}/a2a/{app}/")))
-            headers = {
-                "ETag": f'"{hashlib.sha256(body).hexdigest()[:32]}"',
-                "Cache-Control": "private, max-age=60",
-            }
-            is_known = request.headers.get("if-none-match") == headers["ETag"]
-            return (
-                Response(None, 304, headers) if is_known else Response(body, 200, headers, "application/json")
-            )
-
-        handler = A2aGateway(self._backend.bus, app, self._backend.closing)
-        rest = [each for each in create_rest_routes(handler) if isinstance(each, routing.Route)]
-        routes = [routing.Route(_CARD, card), *create_jsonrpc_routes(handler, "/"), *rest]
-        return routing.Router(routes, redirect_slashes=False)
-
-
-def _origin(request: Request) -> str:
-    """As the caller reached this console. The host has been checked."""
-    scheme = "https" if request.headers.get("x-forwarded-proto") == "https" else "http"
-    prefix = _PREFIX.fullmatch(request.headers.get("x-forwarded-prefix", "").rstrip("/"))
-    return f"{scheme}://{request.headers['host']}{prefix[0] if prefix else ''}"
+        return a2a_app(self._backend.bus, app, self._backend.closing)

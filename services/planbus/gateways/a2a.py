@@ -1,6 +1,8 @@
 """An app as an A2A agent: a context is a thread, and a task is one of its runs."""
 
 import asyncio
+import math
+import re
 import secrets
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
@@ -29,9 +31,12 @@ from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.names import checked, thread_of
 
+#: In a call's context: an async function that says whether the caller has disconnected.
+HAS_LEFT = "has_left"
 _CALLER = "an A2A client"
 _CANCEL_SECONDS = 10
 _PAGE_SIZE = 50
+_PAGE_TOKEN = re.compile(r"(\d+\.\d+) (\S+)")
 #: How many of the namespace's newest runs a list looks at.
 MAX_LISTED_RUNS = 20_000
 _ACTIVE = (TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
@@ -81,7 +86,7 @@ class A2aGateway(RequestHandler):
             async with aclosing(self._tasks(run, answered)) as tasks:
                 stream, status, _ = await anext(tasks)
                 while status.state in _ACTIVE and not params.configuration.return_immediately:
-                    if (later := await anext(tasks, None)) is None:
+                    if await context.state[HAS_LEFT]() or (later := await anext(tasks, None)) is None:
                         break
                     stream, status, _ = later
             if message := a2a_tasks.message_of(stream.run, stream.mask):
@@ -108,9 +113,9 @@ class A2aGateway(RequestHandler):
         self, params: a2a.SubscribeToTaskRequest, context: ServerCallContext
     ) -> AsyncGenerator[Event, None]:
         with _as_a2a_errors():
-            if (run := await self._find(params.id)).last_read.end:
+            if (await self._find(params.id)).run.end:
                 raise errors.UnsupportedOperationError("The task has ended. Get it instead.")
-            async with aclosing(self._events(run, None, None)) as events:
+            async with aclosing(self._events(RunClient(self._bus, params.id), None, None)) as events:
                 async for event in events:
                     yield event
 
@@ -118,18 +123,18 @@ class A2aGateway(RequestHandler):
     async def on_get_task(self, params: a2a.GetTaskRequest, context: ServerCallContext) -> a2a.Task:
         validate_history_length(params)
         with _as_a2a_errors():
-            return apply_history_length(await self._now(await self._find(params.id)), params)
+            return apply_history_length(_task(await self._find(params.id)), params)
 
     @validate_request_params
     async def on_cancel_task(self, params: a2a.CancelTaskRequest, context: ServerCallContext) -> a2a.Task:
         with _as_a2a_errors():
-            if (run := await self._find(params.id)).last_read.end:
+            if (await self._find(params.id)).run.end:
                 raise errors.TaskNotCancelableError("The task has ended.")
-            await run.cancel(by=_CALLER)
+            await (run := RunClient(self._bus, params.id)).cancel(by=_CALLER)
             # Undoing may take longer, and the task is then given as it stands.
             with suppress(TimeoutError):
                 await run.result(_CANCEL_SECONDS)
-            return await self._now(run)
+            return _task(await self._read(run.id))
 
     @validate_request_params
     async def on_list_tasks(
@@ -137,17 +142,15 @@ class A2aGateway(RequestHandler):
     ) -> a2a.ListTasksResponse:
         validate_history_length(params)
         validate_page_size(size := params.page_size if params.HasField("page_size") else _PAGE_SIZE)
-        at, _, last_id = params.page_token.partition(" ")
-        try:
-            last = float(at or "inf"), last_id
-        except ValueError:
-            raise errors.InvalidParamsError("The page token is not one of this server's.") from None
+        if (cursor := _PAGE_TOKEN.fullmatch(params.page_token)) is None and params.page_token:
+            raise errors.InvalidParamsError("The page token is not one of this server's.")
+        last = (float(cursor[1]), cursor[2]) if cursor else (math.inf, "")
         with _as_a2a_errors():
             found = sorted([each async for each in self._matching(params)], reverse=True)
             rest, tasks = [each for each in found if each < last], []
             for _, run_id in rest[:size]:
                 with suppress(BadInput):
-                    tasks.append(apply_history_length(await self._now(RunClient(self._bus, run_id)), params))
+                    tasks.append(apply_history_length(_task(await self._read(run_id)), params))
         for task in () if params.include_artifacts else tasks:
             task.ClearField("artifacts")
         token = "{!r} {}".format(*rest[size - 1]) if len(rest) > size else ""
@@ -178,16 +181,22 @@ class A2aGateway(RequestHandler):
         if not state or status in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
             return not state or state == ENDED[status]
         with suppress(BadInput):
-            return (await self._now(RunClient(self._bus, run_id))).status.state == state
+            return _status(await self._read(run_id)).state == state
         return False
 
-    async def _find(self, task_id: str) -> RunClient:
+    async def _find(self, task_id: str) -> RunStream:
         with suppress(BadInput):
-            run, thread = RunClient(self._bus, task_id), thread_of(task_id)
-            if thread and await thread_owner(self._bus, thread) == self._owner:
-                await run.read()
-                return run
+            if (thread := thread_of(task_id)) and await thread_owner(self._bus, thread) == self._owner:
+                return await self._read(task_id)
         raise errors.TaskNotFoundError
+
+    async def _read(self, run_id: str) -> RunStream:
+        """The run as it is now, with its secrets."""
+        async with aclosing((stream := RunStream(RunClient(self._bus, run_id))).updates()) as updates:
+            await anext(updates)
+        if stream.updated_at is not None and not stream.run.submission.thread:
+            raise BadInput("The run only has the id that one of a thread would.")
+        return stream
 
     async def _send(self, params: a2a.SendMessageRequest) -> tuple[RunClient, str | None]:
         """The message's run, and the id of the tool's question that it answers, if any."""
@@ -198,16 +207,18 @@ class A2aGateway(RequestHandler):
         # Only the same message again is a repeat. Clients do use one id for different ones.
         name, context = digest(given), checked("thread id", message.context_id or secrets.token_hex(12))
         if message.task_id:
-            run, by = await self._find(message.task_id), f"{_CALLER}, in message {name[:16]}"
+            now, by = (await self._find(message.task_id)).run, f"{_CALLER}, in message {name[:16]}"
+            run = RunClient(self._bus, now.id)
             if message.context_id not in ("", context := thread_of(run.id) or ""):
                 raise BadInput("The task belongs to another context.")
-            now = run.last_read
             if name in now.planning.message_ids.values() or any(
                 it.by == by for it in now.questions.closed.values()
             ):
                 return run, None
-            if now.end:
-                raise errors.UnsupportedOperationError("The task has ended. Send the message to its context.")
+            if now.end or now.stop:
+                raise errors.UnsupportedOperationError(
+                    "The task has ended, or is ending. Send the message to its context."
+                )
             if (question := clarification_of(now)) and question.step is not None:
                 await run.answer(question, answer_in(message, question.schema), by=by)
                 return run, question.id
@@ -220,17 +231,12 @@ class A2aGateway(RequestHandler):
         """At once, and then whenever the run may have moved, until it ends or this server stops."""
         async with aclosing((stream := RunStream(run)).updates()) as updates:
             async for chunks in updates:
-                status = a2a_tasks.status_of(stream.run, stream.mask, stream.updated_at)
+                status = _status(stream)
                 if answered in stream.run.questions:
                     status = a2a.TaskStatus(state=TaskState.TASK_STATE_WORKING, timestamp=status.timestamp)
                 yield stream, status, chunks
                 if self._closing.is_set():
                     return
-
-    async def _now(self, run: RunClient) -> a2a.Task:
-        async with aclosing(self._tasks(run, None)) as tasks:
-            stream, status, _ = await anext(tasks)
-        return _task(stream, status)
 
     async def _events(self, run: RunClient, answered: str | None, config: Any) -> AsyncGenerator[Event, None]:
         ids: dict[str, Any] = {"task_id": run.id, "context_id": thread_of(run.id)}
@@ -277,5 +283,9 @@ class A2aGateway(RequestHandler):
         raise errors.UnsupportedOperationError("This agent has no extended card.")
 
 
-def _task(stream: RunStream, status: a2a.TaskStatus) -> a2a.Task:
-    return a2a_tasks.task_of(stream.run, stream.mask, status)
+def _status(stream: RunStream) -> a2a.TaskStatus:
+    return a2a_tasks.status_of(stream.run, stream.mask, stream.updated_at)
+
+
+def _task(stream: RunStream, status: a2a.TaskStatus | None = None) -> a2a.Task:
+    return a2a_tasks.task_of(stream.run, stream.mask, status or _status(stream))

@@ -1,21 +1,21 @@
 """A run as an A2A task, and an A2A message as a thread's."""
 
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 from a2a import types as a2a
 from a2a.types import TaskState
 from a2a.utils.errors import ContentTypeNotSupportedError
-from google.protobuf.json_format import ParseDict, ParseError
 
-from planbus.a2a.parts import SCHEMA, as_json, part_of, text_of
-from planbus.gateways.common import awaits_operator, clarification_of
+from planbus.a2a.parts import MAX_NESTING, SCHEMA, as_json, from_json, has_content, part_of, text_of
+from planbus.common.json_values import find_flaw
+from planbus.gateways.common import awaits_operator, clarification_of, failure_of
 from planbus.plans.secrets import Mask
 from planbus.runs.conversation import said_in
 from planbus.runs.state import Run
 from planbus.runs.views import reply_of
 from planbus_schemas.codes import Code, RunStatus
+from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import MAX_POST_LENGTH
 from planbus_schemas.names import thread_of
 
@@ -39,7 +39,10 @@ def post_of(message: a2a.Message) -> tuple[str, dict[str, Any]]:
         kind = part.media_type.partition(";")[0].strip().lower()
         if kind and not any(fnmatchcase(kind, each) for each in INPUT_MODES):
             raise ContentTypeNotSupportedError(f"Send {kind!r:.100} as application/octet-stream.")
-    whole = as_json(message)
+    if not has_content(message.parts):
+        raise BadInput("Each part of a message needs one of `text`, `data`, `raw` and `url`.")
+    if find_flaw(whole := as_json(message), nesting=MAX_NESTING):
+        raise BadInput(f"The message is nested over {MAX_NESTING} levels deep. Send its data as text.")
     lines = [text_of(part) for part in message.parts]
     if len("\n".join(lines)) > MAX_POST_LENGTH:
         note = "[data that is too long to show here]"
@@ -57,14 +60,13 @@ def status_of(run: Run, mask: Mask, at: float | None) -> a2a.TaskStatus:
         error = run.end.error
         is_declined = error and error.code is Code.GAVE_UP and not run.tasks
         state = TaskState.TASK_STATE_REJECTED if is_declined else ENDED[run.end.status]
-        # An error's own text is for operators.
-        text = reply_of(run) or (error and f"The run {run.status}: {error.code}.")
+        text = failure_of(run, error) if error else "That has ended." if _is_withheld(run) else reply_of(run)
         parts, name = [a2a.Part(text=mask.text(text))] if text else [], f"m{len(run.planning.conversation)}"
         parts = list(whole.parts) if (whole := message_of(run, mask)) else parts
     elif question := clarification_of(run):
         state, name = TaskState.TASK_STATE_INPUT_REQUIRED, question.id
         parts = [a2a.Part(text=mask.text(question.text))]
-        parts += [] if question.schema is None else [part_of(question.schema, SCHEMA)]
+        parts += [] if question.schema is None else [part_of(mask.value(question.schema), SCHEMA)]
     elif why := awaits_operator(run):
         state, parts = TaskState.TASK_STATE_AUTH_REQUIRED, [a2a.Part(text=why)]
     elif at is None:
@@ -85,30 +87,32 @@ def agent_message(run_id: str, name: str, parts: list[a2a.Part]) -> a2a.Message:
     )
 
 
+def _is_withheld(run: Run) -> bool:
+    """Whether the answer has a text that is no reply, since it quotes an error or an approver's note."""
+    answer = run.end.answer if run.end else None
+    text = answer.get("text") if isinstance(answer, dict) else answer
+    return bool(isinstance(text, str) and text and not reply_of(run))
+
+
 def message_of(run: Run, mask: Mask) -> a2a.Message | None:
     """The answer, if it has the form of a message."""
     if run.end and isinstance(answer := run.end.answer, dict) and answer.keys() == {"message"}:
-        with suppress(ParseError, TypeError, AttributeError):
-            if mask.value(answer)["message"].keys() == {"parts"}:
-                parts = ParseDict(mask.value(answer)["message"], a2a.Message()).parts
-                return agent_message(run.id, "answer", list(parts)) if parts else None
+        given = from_json(mask.value(answer["message"]), a2a.Message())
+        if given and has_content(given.parts) and len(answer["message"]) == 1:
+            return agent_message(run.id, "answer", list(given.parts))
     return None
 
 
 def artifacts_of(run: Run, mask: Mask) -> list[a2a.Artifact]:
-    if not run.end or message_of(run, mask) or (answer := mask.value(run.end.answer)) is None:
+    if not run.end or _is_withheld(run) or message_of(run, mask):
         return []
-    if isinstance(answer, dict) and answer.keys() <= {"artifacts", "text"} and answer.get("artifacts"):
-        with suppress(ParseError, TypeError):
-            numbered = [
-                {"artifactId": f"artifact-{n}"} | each for n, each in enumerate(answer["artifacts"], 1)
-            ]
-            made = [ParseDict(each, a2a.Artifact()) for each in numbered]
-            if all(each.parts for each in made):
-                return made
-    if isinstance(answer, str) and not reply_of(run):
-        return []
-    return [a2a.Artifact(artifact_id=ANSWER, parts=[part_of(answer)])]
+    if isinstance(answer := mask.value(run.end.answer), dict) and answer.keys() <= {"artifacts", "text"}:
+        task = from_json({"artifacts": answer.get("artifacts")}, a2a.Task()) or a2a.Task()
+        for number, each in enumerate(task.artifacts, 1):
+            each.artifact_id = each.artifact_id or f"artifact-{number}"
+        if task.artifacts and all(has_content(each.parts) for each in task.artifacts):
+            return list(task.artifacts)
+    return [] if answer in (None, "") else [a2a.Artifact(artifact_id=ANSWER, parts=[part_of(answer)])]
 
 
 def history_of(run: Run, mask: Mask) -> list[a2a.Message]:
@@ -117,9 +121,9 @@ def history_of(run: Run, mask: Mask) -> list[a2a.Message]:
         message = agent_message(run.id, f"m{index}", [a2a.Part(text=shown.content)])
         if said.role == "user":
             message.role = a2a.Role.ROLE_USER
-            with suppress(ParseError, TypeError, KeyError):
-                message = ParseDict(mask.value((said.input or {})["message"]), a2a.Message())
-                message.task_id, message.context_id = run.id, thread_of(run.id) or ""
+            whole = from_json(mask.value((said.input or {}).get("message")), a2a.Message())
+            if whole and has_content(whole.parts):
+                message, whole.task_id, whole.context_id = whole, run.id, thread_of(run.id) or ""
         history.append(message)
     return history
 
