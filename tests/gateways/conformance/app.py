@@ -76,9 +76,14 @@ async def test_elicitation_sep1330_enums(ctx: Context):
 
 
 @read
-async def linger():
-    await asyncio.sleep(10)
+async def linger(seconds: float):
+    await asyncio.sleep(seconds)
     return "Done."
+
+
+@app.tool
+def pay():
+    """It waits for an approval, which nobody gives."""
 
 
 FILE = {"filename": "output.txt", "mediaType": "text/plain"}
@@ -98,10 +103,13 @@ ANSWERS = {
 def plan(state: State):
     """A fixture for conformance tests."""
     message_id = (state.messages[-1].input or {}).get("message", {}).get("messageId", "")
-    if message_id.startswith("tck-input-required"):
+    if message_id.startswith(("tck-input-required", "tck-cancel-001")):
         return Ask("What next?")
     if message_id.startswith("tck-reject-task"):
         return GiveUp("rejected")
-    if message_id.startswith("test-resubscribe-message-id"):
-        return Plan([Step("a", "linger")], answer="${a}")
+    if message_id.startswith("tck-auth-required"):
+        return Plan([Step("a", "pay")])
+    for start, seconds in ("tck-delayed-complete", 2), ("test-resubscribe-message-id", 10):
+        if message_id.startswith(start):
+            return Plan([Step("a", "linger", {"seconds": seconds})], answer="${a}")
     return Answer(next(answer for start, answer in ANSWERS.items() if message_id.startswith(start)))

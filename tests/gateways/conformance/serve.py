@@ -15,6 +15,7 @@ from pathlib import Path
 
 import aiohttp
 from aiohttp import web
+from yarl import URL
 
 HERE = Path(__file__).parent
 SUITE = "@modelcontextprotocol/conformance@0.1.16"
@@ -40,7 +41,7 @@ async def main(protocol, home):
             await request.read(),
         )
         async with http.request(
-            request.method, found[1] + request.raw_path, headers=headers, data=body or None
+            request.method, URL(found[1] + request.raw_path, encoded=True), headers=headers, data=body or None
         ) as reply:
             response = web.StreamResponse(status=reply.status, headers=passed_on(reply.headers))
             await response.prepare(request)
