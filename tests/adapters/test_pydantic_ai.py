@@ -209,3 +209,22 @@ def test_a_sub_agent_goes_on_though_its_prompt_differs_each_time(chat, model):
     model.script = [call("ask"), call("refund", order=1), "Paid.", "Done."]
     run = simulate(app_of(Agent(chat, tools=[ask]), effects={"ask": "read"}), "Go").approve()
     assert (run.answer, len(run.calls), len(model.requests)) == ("Done.", 1, 4)
+
+
+class Verdict(BaseModel):
+    paid: bool
+
+
+@pytest.mark.parametrize("output_first", [False, True])
+async def test_a_call_beside_the_output_is_made_before_the_answer(chat, model, client, output_first):
+    both = call("refund", order=1), call("final_result", paid=False)
+    model.script = [both[output_first] + both[not output_first], call("final_result", paid=True)]
+    async with app_of(Agent(chat, tools=[refund], output_type=Verdict), effects={"refund": "write"}).serve():
+        assert (await (await client.submit("Go")).result(30)).answer == {"paid": True}
+    assert results(model.requests[1]) == ["refunded 1"]
+
+
+def test_an_early_end_skips_the_calls_beside_the_output(chat, model):
+    model.script = [call("refund", order=1) + call("final_result", paid=False)]
+    run = simulate(app_of(Agent(chat, tools=[refund], output_type=Verdict, end_strategy="early")), "Go")
+    assert (run.answer, run.calls) == ({"paid": False}, [])

@@ -31,7 +31,7 @@ from pydantic_ai import (
 )
 from pydantic_ai import messages as m
 from pydantic_ai.capabilities import AbstractCapability, Hooks, ReinjectSystemPrompt
-from pydantic_ai.models import ModelRequestContext, infer_model
+from pydantic_ai.models import ModelRequestContext, ModelRequestParameters, infer_model
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.output import NativeOutput, PromptedOutput, ToolOutput
 from pydantic_ai.toolsets import (
@@ -244,6 +244,8 @@ class _Capability(AbstractCapability[Any]):
         run.turn.meter.begin(key, model.system, _model_name(model))
         response: m.ModelResponse = await handler(request_context)
         run.turn.meter.end(key, _tokens(response.usage), response.model_name)
+        if ctx.agent and ctx.agent.end_strategy != "early":
+            response = _without_early_output(response, request_context.model_request_parameters)
         if self.key:
             run.saved[key] = _dump([response])
         return response
@@ -305,6 +307,15 @@ class _StandIn(WrapperToolset[Any]):
         if outcome.kind == "result":
             return outcome.value if outcome.extra is None else _RETURN.validate_json(compact(outcome.extra))
         raise (ModelRetry if outcome.kind == "invalid" and tool.max_retries else ToolFailed)(outcome.value)
+
+
+def _without_early_output(response: m.ModelResponse, offered: ModelRequestParameters) -> m.ModelResponse:
+    """An output beside a call would end the run with the call not made. The model gives it again later."""
+    if not {call.tool_name for call in response.tool_calls} & {each.name for each in offered.function_tools}:
+        return response
+    outputs = {each.name for each in offered.output_tools}
+    parts = [it for it in response.parts if not (isinstance(it, m.ToolCallPart) and it.tool_name in outputs)]
+    return replace(response, parts=parts)
 
 
 def _arguments(tool: Tool[Any], validated: dict[str, Any], ctx: RunContext[Any]) -> dict[str, Any]:
