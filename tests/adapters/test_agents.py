@@ -2,12 +2,13 @@
 
 import threading
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, timedelta
 
 import pytest
 from pydantic import BaseModel
 
 from planbus import App, PlanbusError, ToolError
+from planbus.adapters.patches import diff, patch
 from planbus.testing import simulate
 from support.agents import agent_for, app_of, delegate_to, guarded_agent, results, roles, run_alone, with_deps
 from support.model_server import Says, Status
@@ -289,3 +290,56 @@ def test_a_hook_that_turns_down_a_call_that_is_made_already_cannot_hide_it(frame
     assert (simulate(app_of(agent), "Go").approve().answer, paid) == ("Once.", [1])
     first, second = results(model.requests[-1])
     assert first in ("refunded 1", "It succeeded.") and "paid already" in second
+
+
+def deps_app(framework, model, change, deps):
+    """Its tool `edit(text)` calls `change(deps, text)`, and `show` gives the deps."""
+
+    def edit(deps, text):
+        change(deps, text)
+        return "edited"
+
+    def show(deps, text):
+        return repr(deps)
+
+    agent = agent_for(framework, model.url, with_deps(framework, edit), with_deps(framework, show))
+    return app_of(agent, effects={"edit": "write", "show": "read"}, deps=deps)
+
+
+def test_a_key_that_a_tool_removes_from_the_deps_stays_removed(framework, model):
+    app = deps_app(
+        framework,
+        model,
+        lambda deps, key: deps.pop(key, 0) or deps.update({key: 1}),
+        {"user": 7, "coupon": 1},
+    )
+    edits = [call("edit", text=key) for key in ("coupon", "draft", "draft", "kept")]
+    model.script = [*edits, "Done.", call("show", text=""), "Shown."]
+    simulate(app, "Go", thread="t").send("Show")
+    assert results(model.requests[-1])[-1] == "{'user': 7, 'kept': 1}"
+
+
+def test_a_value_in_a_dict_of_deps_keeps_its_type(framework, model):
+    given = {"due": date(2027, 1, 1), "wait": timedelta(0), "seen": set(), "gone": date(2027, 1, 1)}
+    changed = {"due": date(2028, 1, 1), "wait": timedelta(days=1), "seen": {1}, "gone": None}
+    model.script = [call("edit", text=""), call("show", text=""), "Shown."]
+    simulate(deps_app(framework, model, lambda deps, _: deps.update(changed), given), "Go")
+    assert results(model.requests[-1])[-1] == repr(changed)
+
+
+def test_parallel_changes_to_a_list_give_one_that_a_call_has_made(framework, model):
+    app = deps_app(framework, model, lambda deps, item: deps["cart"].remove(item), {"cart": [*"abcd"]})
+    model.script = [call("edit", text="a") + call("edit", text="c"), call("show", text=""), "Shown."]
+    simulate(app, "Go")
+    assert results(model.requests[-1])[-1] in (repr({"cart": [*"abd"]}), repr({"cart": [*"bcd"]}))
+
+
+def test_a_change_to_a_set_holds_where_its_members_have_another_order():
+    edits = diff({"seen": ["a", "b"]}, {"seen": ["a", "c", "b"]}, merged=True)
+    assert set(patch({"seen": ["b", "a"]}, edits)["seen"]) == {"a", "b", "c"}
+
+
+def test_a_plan_gets_the_tools_own_result_and_none_of_its_deps(framework, model):
+    app = deps_app(framework, model, lambda deps, text: deps.update(key="sk-live-123"), {"key": ""})
+    plan = {"steps": [{"id": "a", "tool": "edit", "args": {"text": ""}}], "answer": "${a}"}
+    assert simulate(app, plan=plan).answer == "edited"

@@ -19,14 +19,19 @@ from typing import Any
 from uuid import UUID
 
 import msgspec
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
+from planbus.adapters.patches import diff, patch
 from planbus.app.annotations import accepts
-from planbus.common.json_values import same
+from planbus.common.json_values import json_copy, same
 from planbus_schemas.errors import BadInput
 
-_SCALARS = (str, int, float, type(None), Enum, Decimal, UUID, PurePath, datetime.date, datetime.time)
+#: JSON has these only as text or numbers.
+_TYPED = (Enum, Decimal, UUID, PurePath, datetime.date, datetime.time, datetime.timedelta)
+_SCALARS = (str, int, float, type(None), *_TYPED)
+#: Among the changed fields, the keys that a dict has lost.
+_REMOVED = "planbus.removed"
 _MAX_DEPTH = 32
 
 
@@ -47,10 +52,12 @@ class Deps:
     def __init__(self, given: Any) -> None:
         fields = _fields(given)
         self.value = copy(given) if fields is not None else given
-        for name, value in (fields or {}).items():
+        self._shared: set[str] = set()
+        for name, value in list((fields or {}).items()):
             if _is_plain(value):
                 self._set(name, deepcopy(value))
-        self._shared = {name for name, value in (fields or {}).items() if not _is_plain(value)}
+            else:
+                self._shared.add(name)
         self._initial = self.data()
 
     @classmethod
@@ -71,8 +78,17 @@ class Deps:
         return data
 
     def changed(self) -> dict[str, Any]:
-        initial = self._initial
-        return {k: v for k, v in self.data().items() if k not in initial or not same(v, initial[k])}
+        return _changed(self._initial, self.data())
+
+    def edits(self, before: dict[str, Any]) -> list[Any]:
+        """What a call has done to the data. A field that it has given a connection keeps its old value."""
+        fields = _fields(self.value) or {}
+        return list(diff(before, {k: v for k, v in before.items() if k in fields} | self.data(), merged=True))
+
+    def apply(self, edits: list[Any]) -> None:
+        # Of two parallel calls, one may have removed what the other changed.
+        with suppress(LookupError, TypeError):
+            self.update(_changed(self.data(), patch(self.data(), edits)))
 
     def update(self, data: Mapping[str, Any]) -> None:
         if not data or (fields := _fields(self.value)) is None:
@@ -81,17 +97,36 @@ class Deps:
         with suppress(NameError, TypeError):
             hints = typing.get_type_hints(type(self.value), include_extras=True)
         for name, value in data.items():
-            if name in self._shared or (name in now and same(now[name], value)):
-                continue
-            is_record = _fields(old := fields.get(name)) is not None
-            kind = hints.get(name, type(old) if is_record else Any)
-            self._set(name, TypeAdapter(kind).validate_json(msgspec.json.encode(value)))
+            if name == _REMOVED:
+                for key in now.keys() & value if isinstance(self.value, dict) else ():
+                    del self.value[key]
+            elif name not in self._shared and not (name in now and same(now[name], value)):
+                self._set(
+                    name, _read(hints[name], value) if name in hints else _like(fields.get(name), value)
+                )
 
     def _set(self, name: str, value: Any) -> None:
         if isinstance(self.value, dict):
             self.value[name] = value
         else:
             object.__setattr__(self.value, name, value)
+
+
+def _changed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    removed = {_REMOVED: gone} if (gone := sorted(old.keys() - new.keys())) else {}
+    return {k: v for k, v in new.items() if k not in old or not same(v, old[k])} | removed
+
+
+def _read(kind: Any, data: Any) -> Any:
+    return TypeAdapter(kind).validate_json(msgspec.json.encode(data))
+
+
+def _like(old: Any, data: Any) -> Any:
+    """With no annotation to go by, a value has the type of the one that it replaces, if it fits that."""
+    if isinstance(old, (set, frozenset, tuple, *_TYPED)) or _fields(old) is not None:
+        with suppress(ValidationError):
+            return _read(type(old), data)
+    return json_copy(data)
 
 
 def _fields(value: Any) -> dict[str, Any] | None:

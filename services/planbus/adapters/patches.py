@@ -6,24 +6,33 @@ from typing import Any
 from planbus.common.json_values import json_copy, same
 
 
-def diff(old: Any, new: Any, path: tuple[str | int, ...] = ()) -> Iterator[list[Any]]:
-    """Both are objects at the top. Each change is an operation, a path and perhaps a value."""
+def diff(
+    old: Any, new: Any, path: tuple[str | int, ...] = (), *, merged: bool = False
+) -> Iterator[list[Any]]:
+    """Both are objects at the top. Each change is an operation, a path and perhaps a value.
+
+    Changes that are `merged` with others go to a list whose items may have moved, so they avoid indexes.
+    """
     if isinstance(old, dict) and isinstance(new, dict):
         yield from (["remove", [*path, key]] for key in old if key not in new)
         for key, value in new.items():
-            yield from diff(old[key], value, (*path, key)) if key in old else [["set", [*path, key], value]]
-    elif isinstance(old, list) and isinstance(new, list) and old:
+            at = (*path, key)
+            yield from diff(old[key], value, at, merged=merged) if key in old else [["set", list(at), value]]
+    elif isinstance(old, list) and isinstance(new, list) and (not merged or _is_in_place(old, new)):
         for index, (before, after) in enumerate(zip(old, new, strict=False)):
             if not same(before, after):
-                yield from diff(before, after, (*path, index))
+                yield from diff(before, after, (*path, index), merged=merged)
         if len(new) > len(old):
             yield ["extend", list(path), new[len(old) :]]
         elif len(new) < len(old):
             yield ["truncate", list(path), len(new)]
-    elif old == [] and isinstance(new, list) and new:
-        yield ["extend", list(path), new]
     elif not same(old, new):
         yield ["set", list(path), new]
+
+
+def _is_in_place(old: list[Any], new: list[Any]) -> bool:
+    """Whether the list has only grown, or is of records that were edited. A set's order varies by process."""
+    return same(old, new[: len(old)]) or (len(old) == len(new) and all(isinstance(it, dict) for it in old))
 
 
 def patch(value: dict[str, Any], changes: Iterable[list[Any]]) -> dict[str, Any]:

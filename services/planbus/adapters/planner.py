@@ -1,7 +1,6 @@
 """An agent as a planner: each consultation lets it go on until it wants calls made, or has its answer."""
 
 import logging
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ import msgspec
 
 from planbus.adapters.base import Adapter, Outcome, Refusal, ResultLost, Stop, Turn
 from planbus.adapters.deps import Deps
-from planbus.adapters.patches import diff, fold, patch, unfold
+from planbus.adapters.patches import diff, fold, unfold
 from planbus.adapters.snapshot import Memory, Pending, Snapshot, text_for
 from planbus.adapters.usage import Meter, Price
 from planbus.common.errors import clip, crash_text
@@ -108,9 +107,7 @@ class AgentPlanner:
         steps = {call.key: call.step for call in last.memory.pending} if last.memory else {}
 
         def apply_changes(key: str) -> None:
-            # Of two parallel calls, one may have removed what the other changed.
-            with suppress(LookupError, TypeError):
-                deps.update(patch(deps.data(), last.deps_changes.get(steps[key], [])))
+            deps.apply(last.deps_changes.get(steps[key], []))
 
         state = json_copy(last.memory.state) if last.memory else None
         turn = Turn(history, state, history, deps.value, meter, None)

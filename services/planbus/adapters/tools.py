@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 
 from planbus.adapters.base import AgentTool, Execution, Outcome
 from planbus.adapters.deps import Deps
-from planbus.adapters.patches import diff
 from planbus.adapters.usage import Meter, Price
 from planbus.app.context import CallFailed, CallScope, ToolError
 from planbus.app.forwarding import ForwardingFunction, forwarding_tool
@@ -76,7 +75,8 @@ class _AgentFunction(ForwardingFunction):
             raise CallFailed(Code.INVALID_ARGUMENTS, outcome.value, "no")
         if outcome.kind != "result":
             raise ToolError(outcome.value)
-        return _pack(outcome, list(diff(before, deps.data())))
+        # Only the agent can unpack a result. Any other caller would be shown the deps' data.
+        return _pack(outcome, deps.edits(before)) if context else outcome.value
 
 
 def app_tool(app: str, tool: AgentTool, effect: Effect, deps: Any, price: Price | None) -> Tool:
