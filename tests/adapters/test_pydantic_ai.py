@@ -1,4 +1,5 @@
 import asyncio
+import threading
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -23,6 +24,7 @@ from pydantic_ai.models.function import FunctionModel
 from planbus import PlanbusError
 from planbus.testing import simulate
 from support.agents import app_of, model_for, results, roles
+from support.model_server import Says
 from support.scripted import call
 
 
@@ -133,12 +135,21 @@ def test_two_sub_agents_at_once_and_one_after_them_ask_their_models_once_each(ch
         messages = request.body["messages"]
         if messages[0]["content"] == "Go":
             return f"Desk: {results(request)}" if results(request) else call("ask_all")
-        return results(request)[0] if results(request) else call("refund", order=int(messages[0]["content"]))
+        if results(request):
+            return results(request)[0]
+        order = int(messages[0]["content"])
+        return Says(call("refund", order=order), delay=stopped if order == 2 else 0)
 
-    billing = Agent(chat, tools=[refund])
+    billing, stopped = Agent(chat, tools=[refund]), threading.Event()
+
+    async def first():
+        try:
+            return await billing.run("1")
+        finally:
+            stopped.set()
 
     async def ask_all() -> str:
-        runs = [*await asyncio.gather(billing.run("1"), billing.run("2")), await billing.run("3")]
+        runs = [*await asyncio.gather(first(), billing.run("2")), await billing.run("3")]
         return ", ".join(each.output for each in runs)
 
     model.then, desk = reply, Agent(chat, tools=[ask_all])

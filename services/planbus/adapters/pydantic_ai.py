@@ -7,6 +7,7 @@ sub-agent is given the replies and the results that it has had.
 import asyncio
 import inspect
 from collections.abc import AsyncIterable, Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -174,6 +175,8 @@ class _Run:
         #: Sub-agents' model replies and outcomes, by key, for as long as their callers have not returned.
         self.saved: dict[str, Any] = dict(turn.state or {}) if turn.resumes else {}
         self.claimed: set[str] = set()
+        #: By the key of the call whose code started them, the ends of sub-agents' runs.
+        self.ends: dict[str, list[Future[None]]] = {}
 
     async def claim(self, caller: str, agent: int, prompt: object) -> str:
         """A sub-agent's run's key: the one that it had when the caller's code last ran, or a new one."""
@@ -223,6 +226,14 @@ class _Capability(AbstractCapability[Any]):
     async def for_run(self, ctx: RunContext[Any]) -> "_Capability":
         caller = _CALLER.get()
         return replace(self, key=await self.run.claim(caller, self.agent, ctx.prompt)) if caller else self
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
+        self.run.ends.setdefault(_CALLER.get(), []).append(end := Future[None]())
+        end.set_running_or_notify_cancel()
+        try:
+            return await handler()
+        finally:
+            end.set_result(None)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return _Approving(toolset.visit_and_replace(partial(self.run.adapter.governed, capability=self)))
@@ -295,6 +306,9 @@ class _StandIn(WrapperToolset[Any]):
             try:
                 return await super().call_tool(name, tool_args, ctx, tool)
             except _Suspended:
+                # `gather` leaves the other runs going, and their replies would be neither saved nor counted.
+                for end in self.run.ends.get(key, ()):
+                    await asyncio.wrap_future(end)
                 raise CallDeferred from None
             finally:
                 _CALLER.reset(token)
