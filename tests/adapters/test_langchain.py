@@ -15,6 +15,8 @@ from langchain.agents.middleware import (
 from langchain.agents.structured_output import ToolStrategy
 from langchain.messages import ToolMessage
 from langchain.tools import InjectedState, ToolException, ToolRuntime, tool
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import Tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.store.memory import InMemoryStore
@@ -278,3 +280,25 @@ def test_a_sub_agent_that_has_finished_does_not_run_again(chat, model):
     run = simulate(app_of(create_agent(chat, [ask]), effects={"ask": "read", "refund": "write"}), "Go")
     assert (run.answer, sorted(paid)) == ("made 1, made 2", [10, 20, 21])
     assert sorted(each.args["order"] for each in run.calls) == [10, 20, 21]
+
+
+def test_a_tool_gets_the_agents_config_and_its_own_conversations_id(chat, model):
+    @tool
+    def where(config: RunnableConfig) -> str:
+        """Says where it is."""
+        return "{region} {thread_id}".format(**config["configurable"])
+
+    prompt = dynamic_prompt(lambda request: f"In {request.runtime.execution_info.thread_id}")
+    agent = create_agent(chat, [where], middleware=[prompt]).with_config(configurable={"region": "eu"})
+    app = app_of(agent, effects={"where": "read"})
+    for thread in "ada", "bob", None:
+        model.script = [call("where"), "Here."]
+        run = simulate(app, "Go", thread=thread)
+        name = thread or run._harness.run.id
+        assert results(model.requests[-1]) == [f"eu {name}"] and f"In {name}" in model.requests[-1].text
+
+
+def test_a_tool_of_one_string_is_called(chat, model):
+    model.script = [call("search", __arg1="tea"), "Found."]
+    agent = create_agent(chat, [Tool("search", lambda query: f"3 kinds of {query}", "Searches.")])
+    assert simulate(app_of(agent, effects={"search": "read"}), "Go").results == {"s1": "3 kinds of tea"}

@@ -5,6 +5,8 @@ from agents import (
     RunContextWrapper,
     Runner,
     ToolGuardrailFunctionOutput,
+    ToolOutputText,
+    ToolsToFinalOutputResult,
     WebSearchTool,
     function_tool,
     handoff,
@@ -153,3 +155,48 @@ def test_a_tool_that_is_added_later_does_not_run(chat, model):
     agent.tools.append(function_tool(lambda: made.append(1), name_override="late"))
     model.then = call("late")
     assert 'gained the tool "late"' in simulate(app, "Go").advance(600).error.message and not made
+
+
+@function_tool
+def book(seat: str) -> Flight:
+    return Flight(number="FL-7", seat=seat)
+
+
+def test_the_agents_own_code_gets_a_result_as_the_type_that_the_tool_declares(chat, model):
+    def decide(ctx, made):
+        return ToolsToFinalOutputResult(made[0].output.seat == "4B", made[0].output)
+
+    model.script = [call("book", seat="3A"), call("book", seat="4B")]
+    agent = Agent("A", model=chat, tools=[book], tool_use_behavior=decide, output_type=Flight)
+    assert simulate(app_of(agent), "Go").approve().approve().answer == {"number": "FL-7", "seat": "4B"}
+    assert results(model.requests[1]) == ["number='FL-7' seat='3A'"]
+
+
+def test_a_callable_object_is_a_tool_and_its_parts_reach_the_model(chat, model):
+    class Pages:
+        async def __call__(self, ctx: RunContextWrapper, first: str) -> tuple:
+            return ToolOutputText(text=first), {"type": "text", "text": "two"}
+
+    model.script = [call("pages", first="one"), "Read."]
+    agent = Agent("A", model=chat, tools=[function_tool(Pages(), name_override="pages")])
+    simulate(app_of(agent, effects={"pages": "read"}), "Go")
+    assert [part["text"] for part in results(model.requests[1])[0]] == ["one", "two"]
+
+
+def test_a_tool_that_reads_the_turns_input_fails_and_is_not_given_none(chat, model):
+    @function_tool
+    def count(ctx: RunContextWrapper) -> int:
+        return len(ctx.turn_input)
+
+    model.script = [call("count"), "No."]
+    run = simulate(app_of(Agent("A", model=chat, tools=[count]), effects={"count": "read"}), "Go").advance(60)
+    assert "cannot read the messages" in run.steps["s1"].error.message
+
+
+def test_a_sub_agent_can_be_one_call(chat, model):
+    ask = Agent("Billing", model=chat, tools=[refund]).as_tool("ask", "Bills.")
+    model.script = [call("ask", input="Refund"), call("refund", order=1), "Paid.", "Done."]
+    run = simulate(
+        app_of(Agent("A", model=chat, tools=[ask]), effects={"ask": "irreversible"}), "Go"
+    ).approve()
+    assert (run.answer, run.results, run.cost.tokens) == ("Done.", {"s1": "Paid."}, 480)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import pytest
-from pydantic import AfterValidator, BaseModel
+from pydantic import AfterValidator, BaseModel, Field
 from pydantic_ai import (
     Agent,
     BinaryContent,
@@ -23,7 +23,7 @@ from pydantic_ai.models.function import FunctionModel
 
 from planbus import PlanbusError
 from planbus.testing import simulate
-from support.agents import app_of, model_for, results, roles
+from support.agents import app_of, model_for, results, roles, run_alone
 from support.model_server import Says
 from support.scripted import call
 
@@ -107,9 +107,10 @@ def test_files_and_extra_content_reach_the_model(chat, model):
     assert "data:image/png;base64,iVBORw==" in (told := model.requests[1].text) and "the long form" in told
 
 
-def test_a_tool_that_reads_the_messages_fails_and_is_not_given_none(chat, model):
+@pytest.mark.parametrize("read", [lambda ctx: ctx.messages, lambda ctx: f"{ctx.prompt}"])
+def test_a_tool_that_reads_the_messages_fails_and_is_not_given_none(chat, model, read):
     def count(ctx: RunContext) -> int:
-        return len(ctx.messages)
+        return len(read(ctx))
 
     model.script = [call("count"), "No."]
     run = simulate(app_of(Agent(chat, tools=[count]), effects={"count": "read"}), "Go").advance(60)
@@ -239,3 +240,36 @@ def test_an_early_end_skips_the_calls_beside_the_output(chat, model):
     model.script = [call("refund", order=1) + call("final_result", paid=False)]
     run = simulate(app_of(Agent(chat, tools=[refund], output_type=Verdict, end_strategy="early")), "Go")
     assert (run.answer, run.calls) == ({"paid": False}, [])
+
+
+def test_a_tools_context_and_validators_have_what_the_run_has(chat, model):
+    def look(
+        ctx: RunContext, cents: Annotated[int, AfterValidator(lambda n, info: n * info.context)]
+    ) -> list:
+        return [cents, ctx.last_attempt, ctx.metadata, ctx.conversation_id]
+
+    agent = Agent(chat, tools=[look], metadata={"tier": "gold"}, validation_context=100)
+    model.script = [call("look", cents=3), "Done."]
+    run = simulate(app_of(agent, effects={"look": "read"}), "Go", thread="t")
+    assert run.results == {"s1": [300, False, {"tier": "gold"}, "t"]}
+
+
+class Person(BaseModel):
+    first_name: str = Field(alias="firstName")
+
+
+@pytest.mark.parametrize("value", [Person(firstName="Ada"), ToolReturn([Person(firstName="Ada")]), b"\xff"])
+def test_a_result_reads_as_it_does_alone(chat, model, value):
+    agent = Agent(chat, tools=[Tool(lambda: value, name="get")])
+    model.script = [call("get"), "Done."] * 2
+    run_alone("pydantic-ai", agent, "Go")
+    simulate(app_of(agent, effects={"get": "read"}), "Go")
+    assert results(model.requests[3]) == results(model.requests[1])
+
+
+def test_an_executor_needs_no_key_for_the_model(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    app = app_of(Agent("openai:gpt-4o", tools=[refund], defer_model_check=True), effects={"refund": "write"})
+    plan = {"steps": [{"id": "a", "tool": "refund", "args": {"order": 1}}]}
+    assert simulate(app, plan=plan).results == {"a": "refunded 1"}

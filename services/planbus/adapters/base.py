@@ -45,6 +45,8 @@ class Execution:
     reviewed: bool
     meter: Meter
     scope: CallScope
+    #: As in `Turn`.
+    thread: str
 
 
 @dataclass
@@ -74,6 +76,8 @@ class Turn:
     deps: Any
     meter: Meter
     sink: TextSink | None
+    #: The thread's id, or the run's if it has none. Users' code may key what it keeps by it.
+    thread: str
     #: A new message from the user.
     prompt: str | None = None
     #: If the agent is resumed: the outcome of each call that it stopped for, and has yet to be given.

@@ -17,7 +17,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, ToolMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.runnables import Runnable, RunnableConfig
-from langchain_core.tools import BaseTool, ToolException
+from langchain_core.tools import BaseTool, Tool, ToolException
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.channels import UntrackedValue
 from langgraph.config import get_config
@@ -248,7 +248,7 @@ class LangChainAdapter(Adapter):
 
     async def _run(self, graph: Graph, given: Any, turn: Turn) -> tuple[dict[str, Any], list[Any]]:
         guard = _Guard(turn.meter, self._delegating)
-        config: RunnableConfig = {"configurable": {"thread_id": "planbus"}, "callbacks": [guard]}
+        config: RunnableConfig = {"configurable": {"thread_id": turn.thread}, "callbacks": [guard]}
         # Middleware may yet change or stop what the model has written.
         is_checked = any(
             _has(it, hook)
@@ -337,9 +337,7 @@ class _Guard(BaseCallbackHandler):
 
 def _agent_tool(graph: Graph, tool: BaseTool, *, needs_approval: bool) -> AgentTool:
     def validated(args: dict[str, Any]) -> dict[str, Any]:
-        model: Any = tool.tool_call_schema
-        is_model = isinstance(model, type) and issubclass(model, BaseModel)
-        return dict(plain(model.model_validate(args))) if is_model else args
+        return dict(plain(model.model_validate(args))) if (model := _args_model(tool)) else args
 
     async def run(call: Execution) -> Outcome:
         try:
@@ -376,8 +374,8 @@ async def _run_alone(graph: Graph, tool: BaseTool, call: Execution) -> Any:
 
     builder = StateGraph(MessagesState, graph.context_schema)
     builder.add_node("tools", ToolNode([tool], awrap_tool_call=keep, handle_tool_errors=False))
-    alone = builder.add_edge(START, "tools").compile(Saver(), store=graph.store)
-    config: RunnableConfig = {"configurable": {"thread_id": "planbus"}, "callbacks": [_Guard(call.meter)]}
+    alone = builder.add_edge(START, "tools").compile(Saver(), store=graph.store).with_config(graph.config)
+    config: RunnableConfig = {"configurable": {"thread_id": call.thread}, "callbacks": [_Guard(call.meter)]}
     given: Any = {
         "messages": [AIMessage("", tool_calls=[{"name": tool.name, "args": call.args, "id": call.id}])]
     }
@@ -418,10 +416,15 @@ def _is_agent(graph: Any) -> bool:
     )
 
 
+def _args_model(tool: BaseTool) -> type[BaseModel] | None:
+    """A `Tool` with no schema takes one string, and its `tool_call_schema` is not what it is called with."""
+    schema = None if isinstance(tool, Tool) and not tool.args_schema else tool.tool_call_schema
+    return schema if isinstance(schema, type) and issubclass(schema, BaseModel) else None
+
+
 def _schema(tool: BaseTool) -> dict[str, Any]:
-    schema = tool.tool_call_schema
-    if isinstance(schema, type) and issubclass(schema, BaseModel) and tool.args_schema:
-        return schema.model_json_schema()
+    if tool.args_schema and (model := _args_model(tool)):
+        return model.model_json_schema()
     return dict(convert_to_openai_tool(tool)["function"].get("parameters", {}))
 
 

@@ -4,8 +4,10 @@ Handoffs and `as_tool` hold on to the very agents that they were made of. So eac
 where they are, by stand-ins that act as the originals in any run but ours.
 """
 
+import inspect
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass
@@ -31,10 +33,10 @@ from agents import (
     Usage,
     default_tool_error_function,
 )
-from agents.function_schema import function_schema
+from agents.function_schema import FuncSchema, function_schema
 from agents.models import get_default_model
 from agents.tool_context import ToolContext
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from planbus.adapters.base import (
@@ -50,6 +52,7 @@ from planbus.adapters.base import (
 )
 from planbus.adapters.discovery import referred_to
 from planbus.adapters.patches import fold, unfold
+from planbus.adapters.tools import NoMessages
 from planbus.adapters.usage import Tokens
 from planbus.app.function import plain
 from planbus.common.json_values import check_json, compact
@@ -79,6 +82,8 @@ class _StandIn:
         outcome = turn.take(_key(ctx.agent, ctx.tool_call_id))
         if outcome.kind == "crashed":
             return default_tool_error_function(ctx, RuntimeError(outcome.value))
+        if outcome.extra is not None and (signature := _signature(self.original)):
+            return TypeAdapter(signature.return_annotation).validate_json(outcome.extra)
         return outcome.value
 
     async def needs_approval(self, ctx: RunContextWrapper[Any], args: dict[str, Any], call_id: str) -> bool:
@@ -240,9 +245,15 @@ def _calls(interruptions: list[Any], outcomes: dict[str, Outcome]) -> Iterator[T
         except ValueError:
             args = None
         if isinstance(args, dict) and not check_json(args, nesting=64):
-            yield ToolCall(key, item.call_id, item.name, args)
+            yield ToolCall(key, item.call_id, item.name, args, _reads_results(item.agent))
         else:
             outcomes[key] = Outcome("invalid", "The arguments are not a JSON object.")
+
+
+def _reads_results(agent: Agent[Any]) -> bool:
+    """Whether its own code, or its answer, takes a tool's result. Its model needs only the text."""
+    is_guarded = any(getattr(each, "tool_output_guardrails", None) for each in agent.tools)
+    return is_guarded or bool(agent.hooks) or agent.tool_use_behavior != "run_llm_again"
 
 
 def _resolved(state: RunState[Any, Any], outcomes: dict[str, Outcome]) -> RunState[Any, Any]:
@@ -311,6 +322,7 @@ def _agent_tool(agent: Agent[Any], tool: FunctionTool) -> AgentTool:
 
         arguments, config = compact(call.args), RunConfig(tool_error_formatter=keep)
         ctx = ToolContext(call.deps, Usage(), tool.name, call.id, arguments, agent=agent, run_config=config)
+        ctx.turn_input = NoMessages()  # type: ignore[assignment]
         try:
             validated(call.args)
         except ValidationError as error:
@@ -322,14 +334,17 @@ def _agent_tool(agent: Agent[Any], tool: FunctionTool) -> AgentTool:
                 call.meter.add(_model_name(agent), _tokens(ctx.usage))
         if errors:
             raise errors[0]
-        is_rich = all(isinstance(each, _RICH) for each in (value if isinstance(value, list) else [value]))
+        parts = [it for it in (value if isinstance(value, list | tuple) else [value]) if type(it) is not dict]
+        is_rich = bool(parts) and all(isinstance(each, _RICH) for each in parts)
         if is_rich or tool.output_json_schema:
             return Outcome("result", to_jsonable_python(value, exclude_none=is_rich))
+        if not check_json(value, nesting=64):
+            return Outcome("result", value)
         # The model is given the `str` of any other value.
-        return Outcome("result", str(value) if check_json(value, nesting=64) else value)
+        return Outcome("result", str(value), _as_declared(value, signature) if call.state else None)
 
-    function = getattr(tool, "__wrapped__", None)
-    model = function and function_schema(function, strict_json_schema=False).params_pydantic_model
+    signature = _signature(tool)
+    model = signature.params_pydantic_model if signature else None
 
     def validated(args: dict[str, Any]) -> dict[str, Any]:
         return dict(plain(model.model_validate_json(compact(args)))) if model else args
@@ -345,6 +360,24 @@ def _agent_tool(agent: Agent[Any], tool: FunctionTool) -> AgentTool:
         needs_approval=tool.needs_approval is not False,
         timeout=tool.timeout_seconds,
     )
+
+
+def _signature(tool: FunctionTool) -> FuncSchema | None:
+    if (function := getattr(tool, "__wrapped__", None)) is None:
+        return None
+    function = function if inspect.isroutine(function) else function.__call__
+    return function_schema(function, strict_json_schema=False)
+
+
+def _as_declared(value: Any, signature: FuncSchema | None) -> str | None:
+    """A result as JSON, if the function's return annotation reads that back as it was."""
+    if signature:
+        # The call has been made, so no fault in a serialiser may fail it.
+        with suppress(Exception):
+            kind = TypeAdapter(signature.return_annotation)
+            text = kind.dump_json(value, by_alias=True, warnings=False).decode()
+            return text if kind.validate_json(text) == value else None
+    return None
 
 
 def _target_name(handoff: Any) -> str:

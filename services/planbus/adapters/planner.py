@@ -110,7 +110,7 @@ class AgentPlanner:
             deps.apply(last.deps_changes.get(steps[key], []))
 
         state = json_copy(last.memory.state) if last.memory else None
-        turn = Turn(history, state, history, deps.value, meter, None)
+        turn = Turn(history, state, history, deps.value, meter, None, run.thread)
         if run.memory and resumes:
             turn.messages, turn.resumes = unfold(run.memory.messages, history), True
             turn.outcomes, turn.on_take = {k: run.outcomes[step] for k, step in steps.items()}, apply_changes
@@ -161,7 +161,7 @@ class AgentPlanner:
             raise ModelError(f'The agent has gained the tool "{name}" since app.agent took it.', final=True)
         in_order = any(self._tools[call.tool].sequential for call in stop.calls)
         for call, each in zip(stop.calls, pending, strict=True):
-            contexts[each.step] = {"id": call.id, "deps": deps, "state": call.state}
+            contexts[each.step] = {"id": call.id, "deps": deps, "state": call.state, "thread": run.thread}
             args = coerced(literal(call.args), self._tools[call.tool].schema)
             after = [steps[-1].id] if in_order and steps else []
             # Optional, so that the agent hears of a failure or a denial along with the other results.

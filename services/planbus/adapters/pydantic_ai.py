@@ -29,6 +29,7 @@ from pydantic_ai import (
     ToolDenied,
     ToolFailed,
     ToolReturn,
+    UserError,
 )
 from pydantic_ai import messages as m
 from pydantic_ai.capabilities import AbstractCapability, Hooks, ReinjectSystemPrompt
@@ -43,6 +44,7 @@ from pydantic_ai.toolsets import (
     WrapperToolset,
 )
 from pydantic_ai.usage import RequestUsage, RunUsage
+from pydantic_core import to_jsonable_python
 
 from planbus.adapters.base import Adapter, AgentTool, Effects, Execution, Outcome, Stop, ToolCall, Turn
 from planbus.adapters.discovery import referred_to
@@ -50,7 +52,7 @@ from planbus.adapters.tools import NoMessages
 from planbus.adapters.usage import Tokens
 from planbus.app.function import plain
 from planbus.app.tool import unwrap_partial
-from planbus.common.json_values import compact, digest
+from planbus.common.json_values import check_json, compact, digest
 from planbus.common.serialize.encoder import describe_errors
 from planbus.models.chat import ModelError
 from planbus_schemas.errors import BadInput
@@ -58,6 +60,8 @@ from planbus_schemas.errors import BadInput
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _CLAIM_SECONDS = 0.05
 _GOVERNED = "planbus.governed"
+#: The fields of its context that a tool is sent, if they hold JSON.
+_SENT = ("retry", "max_retries", "metadata", "validation_context")
 _RETURN = TypeAdapter(ToolReturn[Any])
 #: The key of the call whose code is running a sub-agent.
 _CALLER: ContextVar[str] = ContextVar("planbus.caller", default="")
@@ -144,6 +148,7 @@ class PydanticAdapter(Adapter):
                     message_history=messages,
                     deferred_tool_results=run.results(messages) if turn.resumes else None,
                     deps=turn.deps,
+                    conversation_id=turn.thread,
                     event_stream_handler=run.stream if turn.sink else None,
                 )
             except _Suspended as suspended:
@@ -315,7 +320,9 @@ class _StandIn(WrapperToolset[Any]):
         if key in self.run.turn.outcomes:
             self.run.saved[key] = list(self.run.turn.take(key))
         if key not in self.run.saved:
-            self.run.calls[key] = ToolCall(key, ctx.tool_call_id, own.name, _arguments(own, tool_args, ctx))
+            sent = {it: value for it in _SENT if not check_json(value := getattr(ctx, it), nesting=64)}
+            args = _arguments(own, tool_args, ctx)
+            self.run.calls[key] = ToolCall(key, ctx.tool_call_id, own.name, args, sent)
             raise CallDeferred
         outcome = Outcome(*self.run.saved[key])
         if outcome.kind == "result":
@@ -337,13 +344,14 @@ def _arguments(tool: Tool[Any], validated: dict[str, Any], ctx: RunContext[Any])
     for call in _unanswered(ctx.messages):
         with suppress(ValidationError, ValueError):
             written = call.args_as_dict()
-            if call.tool_call_id == ctx.tool_call_id and _validate(tool, written) == validated:
+            if call.tool_call_id == ctx.tool_call_id and _validate(tool, written, ctx) == validated:
                 return written
     return _as_json(tool, validated)
 
 
-def _validate(tool: Tool[Any], args: dict[str, Any]) -> dict[str, Any]:
-    validated: dict[str, Any] = tool.function_schema.validator.validate_json(compact(args))
+def _validate(tool: Tool[Any], args: dict[str, Any], ctx: RunContext[Any] | None = None) -> dict[str, Any]:
+    context = ctx.validation_context if ctx else None
+    validated: dict[str, Any] = tool.function_schema.validator.validate_json(compact(args), context=context)
     return validated
 
 
@@ -355,7 +363,10 @@ def _as_json(tool: Tool[Any], validated: dict[str, Any]) -> dict[str, Any]:
 
 def _agent_tool(agent: Agent[Any, Any], toolset: FunctionToolset[Any], tool: Tool[Any]) -> AgentTool:
     async def run(call: Execution) -> Outcome:
-        model = infer_model(agent.model or "test")
+        model: Any = agent.model or "test"
+        # An executor may lack the provider's key, and few tools use the model.
+        with suppress(UserError):
+            model = infer_model(model)
         ctx = RunContext(
             deps=call.deps,
             model=model,
@@ -364,10 +375,12 @@ def _agent_tool(agent: Agent[Any, Any], toolset: FunctionToolset[Any], tool: Too
             tool_name=tool.name,
             tool_call_id=call.id,
             tool_call_approved=call.reviewed,
+            conversation_id=call.thread,
+            **(call.state or {}),
         )
-        ctx.messages = NoMessages()  # type: ignore[assignment]
+        ctx.messages = ctx.prompt = NoMessages()  # type: ignore[assignment]
         try:
-            args = _validate(tool, call.args)
+            args = _validate(tool, call.args, ctx)
         except ValidationError as error:
             return Outcome("invalid", describe_errors(error))
         try:
@@ -381,9 +394,13 @@ def _agent_tool(agent: Agent[Any, Any], toolset: FunctionToolset[Any], tool: Too
         finally:
             if ctx.usage.requests:
                 call.meter.add(_model_name(model), _tokens(ctx.usage))
-        is_rich = isinstance(value, ToolReturn)
-        data = _RETURN.dump_python(value if is_rich else ToolReturn(value), mode="json")
-        return Outcome("result", data["return_value"], data if is_rich or _has_files(value) else None)
+        if not (isinstance(value, ToolReturn) or _has_files(value)):
+            # As pydantic-ai writes it for the model.
+            data = to_jsonable_python(value, by_alias=True, bytes_mode="base64", inf_nan_mode="null")
+            return Outcome("result", data)
+        rich = value if isinstance(value, ToolReturn) else ToolReturn(value)
+        data = _RETURN.dump_python(rich, mode="json", by_alias=True)
+        return Outcome("result", data["return_value"], data)
 
     return AgentTool(
         name=tool.name,
@@ -444,7 +461,9 @@ def _name_of(function: Any) -> str:
 
 
 def _model_name(model: Any) -> str:
-    return _model_name(model.models[0]) if isinstance(model, FallbackModel) else str(model.model_name)
+    if isinstance(model, FallbackModel):
+        return _model_name(model.models[0])
+    return model.partition(":")[2] if isinstance(model, str) else str(model.model_name)
 
 
 def _tokens(usage: RequestUsage | RunUsage) -> Tokens:

@@ -69,6 +69,7 @@ class Snapshot:
     unstarted: bool = False
     has_plan: bool = False
     request: str = ""
+    thread: str = ""
     needs_price: bool = False
     input: dict[str, Any] = field(default_factory=dict)
     principal: dict[str, Any] = field(default_factory=dict)
@@ -104,6 +105,7 @@ def snapshot_of(run: Run, earlier: Sequence[Run] = ()) -> Snapshot:
         }
         made.input, made.principal = json_copy([given, run.submission.principal])
         made.effects = [] if run.submission.thread else run.submission.effects
+        made.thread = run.submission.thread.id if run.submission.thread else run.id
         made.errors = list(run.errors)
         made.earlier = [snapshot_of(each) for each in earlier if each.end and each.deleted_by is None]
     return made

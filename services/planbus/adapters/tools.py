@@ -46,6 +46,9 @@ class NoMessages(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         self._refuse()
 
+    def __str__(self) -> str:
+        self._refuse()
+
     def __iter__(self) -> Iterator[Any]:
         self._refuse()
 
@@ -63,10 +66,10 @@ class _AgentFunction(ForwardingFunction):
         context, meter = scope.context or {}, Meter(self._price)
         deps = await Deps.make(self._deps, scope.principal, context.get("deps", {}))
         before, reviewed = deps.data(), self._effect == "irreversible"
-        call_id = context.get("id", scope.idempotency_key)
+        call_id, thread = (context.get(name, scope.idempotency_key) for name in ("id", "thread"))
         try:
             outcome = await self._tool.run(
-                Execution(call_id, args, deps.value, context.get("state"), reviewed, meter, scope)
+                Execution(call_id, args, deps.value, context.get("state"), reviewed, meter, scope, thread)
             )
         finally:
             meter.close()
