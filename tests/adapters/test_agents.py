@@ -343,3 +343,20 @@ def test_a_plan_gets_the_tools_own_result_and_none_of_its_deps(framework, model)
     app = deps_app(framework, model, lambda deps, text: deps.update(key="sk-live-123"), {"key": ""})
     plan = {"steps": [{"id": "a", "tool": "edit", "args": {"text": ""}}], "answer": "${a}"}
     assert simulate(app, plan=plan).answer == "edited"
+
+
+@pytest.mark.parametrize("framework", ["pydantic-ai", "langchain"])
+def test_a_result_that_no_sub_agent_has_taken_still_reaches_the_agent(framework, model, tools, paid):
+    first, second = (agent_for(framework, model.url, tool) for tool in tools)
+
+    async def ask() -> str:
+        """Takes another way once the refund is made."""
+        inner = first if paid else second
+        await (inner.run("Go") if framework == "pydantic-ai" else inner.ainvoke({"messages": ["Go"]}))
+        return "asked"
+
+    model.script = [call("ask"), call("refund", order=1), call("lookup", order=1)]
+    model.then = "Done."
+    run = simulate(app_of(agent_for(framework, model.url, ask), effects=READS | {"ask": "read"}), "Go")
+    assert (run.approve().answer, paid) == ("Done.", [1])
+    assert "refund: refunded 1" in results(model.requests[-1])[0]

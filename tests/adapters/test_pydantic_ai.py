@@ -273,3 +273,21 @@ def test_an_executor_needs_no_key_for_the_model(monkeypatch):
     app = app_of(Agent("openai:gpt-4o", tools=[refund], defer_model_check=True), effects={"refund": "write"})
     plan = {"steps": [{"id": "a", "tool": "refund", "args": {"order": 1}}]}
     assert simulate(app, plan=plan).results == {"a": "refunded 1"}
+
+
+@pytest.mark.parametrize("how", ["group", "gather"])
+def test_a_tool_that_collects_exceptions_does_not_lose_its_sub_agents_calls(chat, model, how):
+    billing = Agent(chat, tools=[refund])
+
+    async def ask() -> str:
+        if how == "gather":
+            (run,) = await asyncio.gather(billing.run("Refund"), return_exceptions=True)
+            return (await billing.run(f"Check: {getattr(run, 'output', 'failed')}")).output
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(billing.run("Refund"))
+        return (await billing.run(f"Check: {task.result().output}")).output
+
+    model.script = [call("ask"), call("refund", order=1), "Paid.", "Checked.", "Done."]
+    run = simulate(app_of(Agent(chat, tools=[ask]), effects={"ask": "read"}), "Go").approve()
+    assert (run.answer, results(model.requests[-1])) == ("Done.", ["Checked."])
+    assert "Check: Paid." in model.requests[3].text

@@ -90,15 +90,15 @@ class Turn:
         self.on_take(key)
         return self.outcomes.pop(key)
 
-    def before_model(self) -> None:
-        """To be called before the agent itself, not a sub-agent, asks its model."""
+    def drop_outcomes(self) -> None:
+        """To be called before the agent itself, not a sub-agent, asks its model, and before more calls."""
         if any(each.kind == "result" for each in self.outcomes.values()):
             raise ResultLost
         self.outcomes.clear()
 
 
 class ResultLost(BaseException):
-    """A hook has turned down a call that was made meanwhile, and the model would be told that it was not.
+    """A call was made, and the agent has not taken its result, as when a hook has turned the call down since.
 
     It is no `Exception`, so that the agent's own retries let it pass.
     """

@@ -316,7 +316,7 @@ class _Guard(BaseCallbackHandler):
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **more: Any) -> None:
         about = more.get("metadata") or {}
         if (turn := _TURN.get()) and _is_own_turn(about):
-            turn.before_model()
+            turn.drop_outcomes()
         self._meter.begin(run_id, about.get("ls_provider", ""), about.get("ls_model_name") or "unknown")
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:

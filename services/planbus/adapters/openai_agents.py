@@ -283,7 +283,7 @@ class _Hooks(RunHooks[Any]):
         self.counted = [_tokens(self.context.usage)]
 
     async def on_llm_start(self, context: RunContextWrapper[Any], agent: Agent[Any], *_: Any) -> None:
-        self.turn.before_model()
+        self.turn.drop_outcomes()
         self.turn.meter.begin(agent.name, "openai", _model_name(agent))
 
     async def on_llm_end(self, context: RunContextWrapper[Any], agent: Agent[Any], response: Any) -> None:

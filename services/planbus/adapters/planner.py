@@ -89,6 +89,8 @@ class AgentPlanner:
             turn.prompt, turn.sink = prompt, sink if streams else None
             try:
                 stop = await self._adapter.advance(turn)
+                if stop.calls:
+                    turn.drop_outcomes()
             except ResultLost:
                 resumes = False
             except (NotImplementedError, AssertionError):

@@ -182,6 +182,8 @@ class _Run:
         self.claimed: set[str] = set()
         #: By the key of the call whose code started them, the ends of sub-agents' runs.
         self.ends: dict[str, list[Future[None]]] = {}
+        #: The keys of those calls whose sub-agents wait for calls of their own.
+        self.suspended: set[str] = set()
 
     async def claim(self, caller: str, agent: int, prompt: object) -> str:
         """A sub-agent's run's key: the one that it had when the caller's code last ran, or a new one."""
@@ -233,6 +235,8 @@ class _Capability(AbstractCapability[Any]):
         return replace(self, key=await self.run.claim(caller, self.agent, ctx.prompt)) if caller else self
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
+        if _CALLER.get() in self.run.suspended:
+            raise _Suspended([])
         self.run.ends.setdefault(_CALLER.get(), []).append(end := Future[None]())
         end.set_running_or_notify_cancel()
         try:
@@ -248,7 +252,7 @@ class _Capability(AbstractCapability[Any]):
     ) -> m.ModelResponse:
         run, model = self.run, request_context.model
         if not self.key:
-            run.turn.before_model()
+            run.turn.drop_outcomes()
             run.saved.clear()
             run.claimed.clear()
             if run.turn.sink:
@@ -272,6 +276,7 @@ class _Capability(AbstractCapability[Any]):
         if requests.approvals or not self.run.calls:
             name = [*requests.approvals, *requests.calls][0].tool_name
             raise ModelError(f'The agent\'s own code defers "{name}", which nobody can resume.', final=True)
+        self.run.suspended.add(_CALLER.get())
         raise _Suspended(ctx.messages)
 
 
@@ -310,13 +315,14 @@ class _StandIn(WrapperToolset[Any]):
             token = _CALLER.set(key)
             try:
                 return await super().call_tool(name, tool_args, ctx, tool)
-            except _Suspended:
-                # `gather` leaves the other runs going, and their replies would be neither saved nor counted.
-                for end in self.run.ends.get(key, ()):
-                    await asyncio.wrap_future(end)
-                raise CallDeferred from None
             finally:
                 _CALLER.reset(token)
+                # Not by the exception: a task group wraps it, and `gather` may return it.
+                if key in self.run.suspended:
+                    # `gather` leaves the other runs going, whose replies must be saved and counted.
+                    for end in self.run.ends[key]:
+                        await asyncio.wrap_future(end)
+                    raise CallDeferred from None
         if key in self.run.turn.outcomes:
             self.run.saved[key] = list(self.run.turn.take(key))
         if key not in self.run.saved:
