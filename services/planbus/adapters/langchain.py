@@ -165,10 +165,10 @@ class LangChainAdapter(Adapter):
         self._middleware: list[Any] = []
         self._delegating: list[str] = []
         self._add(agent)
-        wrapping = (it for it in self._middleware if not isinstance(it, HumanInTheLoopMiddleware))
-        self.screens_results = any(
-            _has(it, "wrap_tool_call") or _has(it, "awrap_tool_call") for it in wrapping
-        )
+        others = [it for it in self._middleware if not isinstance(it, HumanInTheLoopMiddleware)]
+        self.screens_results = any(_has(it, "wrap_tool_call") or _has(it, "awrap_tool_call") for it in others)
+        #: Middleware may yet change or stop what the model has written.
+        self._screens_text = any(_has(it, hook) for it in others for hook in _AFTER)
 
     def _add(self, graph: Graph) -> None:
         if any(graph is each for each in self._graphs):
@@ -249,14 +249,7 @@ class LangChainAdapter(Adapter):
     async def _run(self, graph: Graph, given: Any, turn: Turn) -> tuple[dict[str, Any], list[Any]]:
         guard = _Guard(turn.meter, self._delegating)
         config: RunnableConfig = {"configurable": {"thread_id": turn.thread}, "callbacks": [guard]}
-        # Middleware may yet change or stop what the model has written.
-        is_checked = any(
-            _has(it, hook)
-            for it in self._middleware
-            for hook in _AFTER
-            if not isinstance(it, HumanInTheLoopMiddleware)
-        )
-        sink = None if is_checked else turn.sink
+        sink = None if self._screens_text else turn.sink
         modes: Any = ["values", "updates", *["messages"] * bool(sink)]
         # With "exit", a sub-agent that has finished is not saved, and runs again when its caller is resumed.
         options: dict[str, Any] = {"context": turn.deps, "stream_mode": modes, "durability": "sync"}
