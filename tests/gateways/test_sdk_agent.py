@@ -27,16 +27,20 @@ class Agent(AgentExecutor):
 
     def __init__(self, url, binding):
         self.url, self.heard, self.cancelled, self.refusals = url, [], [], []
-        self.gate, self.store = threading.Event(), InMemoryTaskStore()
+        self.gate, self.apps = threading.Event(), []
         interface = a2a.AgentInterface(url=url, protocol_binding=binding, protocol_version="1.0")
         self.card = a2a.AgentCard(name="sdk", supported_interfaces=[interface])
-        handler = DefaultRequestHandler(self, self.store, self.card)
+        self.lose_tasks()
+
+    def lose_tasks(self):
+        handler = DefaultRequestHandler(self, InMemoryTaskStore(), self.card)
         routes = [*create_agent_card_routes(self.card), *create_jsonrpc_routes(handler, "/")]
-        self.app = Starlette(routes=routes + create_rest_routes(handler))
+        # Earlier ones are kept, so that their open tasks end with the loop.
+        self.apps.append(Starlette(routes=routes + create_rest_routes(handler)))
 
     async def __call__(self, scope, receive, send):
         status = self.refusals.pop(0) if self.refusals and "well-known" not in scope["path"] else None
-        await (Response(None, status) if status else self.app)(scope, receive, send)
+        await (Response(None, status) if status else self.apps[-1])(scope, receive, send)
 
     async def execute(self, context, event_queue):
         self.heard.append(text := context.get_user_input())
@@ -112,9 +116,30 @@ def test_a_redirect_has_started_nothing(agent):
     assert (error.code, agent.heard) == ("tool_error", []) and "307" in error.message
 
 
-def test_a_failed_task_is_an_unknown_outcome_and_a_retry_does_not_send_it_again(agent):
-    run = simulate(agent.desk(), plan=plan("fail")).reply("retry")
-    assert ([each.kind for each in run.questions], agent.heard) == (["unknown_outcome"], ["fail"])
+def test_a_failed_task_is_an_unknown_outcome_and_a_retry_begins_anew(agent):
+    run = simulate(agent.desk(), plan=plan("ask")).reply("fail")
+    assert ([each.kind for each in run.questions], agent.heard) == (["unknown_outcome"], ["ask", "fail"])
+    assert (run.reply("retry").questions[0].text, agent.heard) == ("Which?", ["ask", "fail", "ask"])
+    assert (run.reply("note").answer, agent.heard[3:]) == ("Heard note.", ["note"])
+
+
+def test_a_retry_goes_on_with_a_task_that_has_not_failed(agent):
+    run = simulate(agent.desk(), plan=plan("ask"))
+    agent.refusals = [401]
+    assert run.reply("note").questions[0].kind == "unknown_outcome"
+    assert (run.reply("retry").answer, agent.heard) == ("Heard note.", ["ask", "note"])
+
+
+async def test_a_retry_replaces_a_lost_task_and_a_cancel_reaches_the_new_one(agent, client):
+    async with agent.desk().serve():
+        run = await client.submit(plan=plan("ask"), app="desk")
+        await asked(run)
+        agent.lose_tasks()
+        await run.answer((await asked(run))[0], "note")
+        await run.answer((await asked(run))[0], "retry")
+        assert ((await asked(run))[0].text, agent.heard) == ("Which?", ["ask", "ask"])
+        await run.cancel()
+        assert len(await eventually(lambda: agent.cancelled)) == 1
 
 
 @pytest.mark.parametrize(("effect", "status"), [("read", "failed"), ("write", "waiting")])

@@ -35,12 +35,8 @@ _ARGS = {
     "required": ["goal"],
     "additionalProperties": False,
 }
-_ENDED = (
-    TaskState.TASK_STATE_COMPLETED,
-    TaskState.TASK_STATE_FAILED,
-    TaskState.TASK_STATE_CANCELED,
-    TaskState.TASK_STATE_REJECTED,
-)
+_FAILED = (TaskState.TASK_STATE_FAILED, TaskState.TASK_STATE_CANCELED, TaskState.TASK_STATE_REJECTED)
+_ENDED = (TaskState.TASK_STATE_COMPLETED, *_FAILED)
 #: A message that gets one of these has started nothing.
 _REFUSALS = (
     ToolError,
@@ -61,6 +57,7 @@ class _RemoteCall:
         self._url, self._http, self._scope, self._is_private = url, http, scope, is_private
         self._ctx = Context(scope)
         self._client: Client | None = None
+        self._tasks_before = 0
 
     async def run(self, args: dict[str, Any]) -> Any:
         """Once it is cancelled, it has a few seconds to stop the task, whatever it is waiting for."""
@@ -76,8 +73,9 @@ class _RemoteCall:
                 try:
                     if "result" in (first := await self._begin(args)):
                         return first["result"]
-                    task = await self._follow(first["task"], await self._answer(first["task"]))
-                    return await self._outcome(task)
+                    has_answers = len(self._scope.answers) > first["answers"]
+                    answered = await self._answer(first["task"]) if has_answers else None
+                    return await self._outcome(await self._follow(first["task"], answered))
                 finally:
                     limiting.cancel()
         except TimeoutError:
@@ -97,9 +95,25 @@ class _RemoteCall:
         async def send() -> dict[str, Any]:
             if fault or self._scope.cancelled:
                 raise fault or ToolError("it was cancelled before it was sent")
-            return await self._send(0, a2a.Message(parts=parts))
+            began = {"attempt": self._scope.attempt, "answers": len(self._scope.answers)}
+            return await self._send(0, a2a.Message(parts=parts)) | began
 
-        return await self._ctx.once("message 0", send)
+        while await self._is_replaced(first := await self._ctx.once(f"task {self._tasks_before}", send)):
+            self._tasks_before += 1
+        return first
+
+    async def _is_replaced(self, first: dict[str, Any]) -> bool:
+        """A task is sent anew if it had failed when its unknown outcome was resolved with a retry."""
+        if "result" in first or first["attempt"] > self._scope.cleared:
+            return False
+        try:
+            has_failed = (await self._get(first["task"])).status.state in _FAILED
+        except CallFailed as failure:
+            if not (has_failed := isinstance(failure.__cause__, errors.TaskNotFoundError)):
+                raise
+        # Stored, so that a later failure of a task that was still at work needs a decision of its own.
+        name = f"task {self._tasks_before} after attempt {self._scope.cleared}"
+        return bool(await self._ctx.once(name, lambda: has_failed))
 
     async def _connect(self) -> Client:
         if self._client is None:
@@ -127,7 +141,8 @@ class _RemoteCall:
         return self._client
 
     async def _send(self, number: int, message: a2a.Message) -> dict[str, Any]:
-        message.message_id, message.role = f"{self._scope.idempotency_key}-{number}", a2a.Role.ROLE_USER
+        message.message_id = f"{self._scope.idempotency_key}-{self._tasks_before}-{number}"
+        message.role = a2a.Role.ROLE_USER
         try:
             # An agent may do all its work before it replies, so only the tool's timeout applies.
             replies = (await self._connect()).send_message(
@@ -142,8 +157,7 @@ class _RemoteCall:
 
     async def _answer(self, task_id: str) -> str | None:
         """Sends the latest answer, if it is unsent. Returns the mark of the status that asked for it."""
-        if not (answers := self._scope.answers) or self._scope.cancelled:
-            return None
+        answers = self._scope.answers
 
         async def send() -> str:
             if task.status.state == TaskState.TASK_STATE_INPUT_REQUIRED:
@@ -174,7 +188,7 @@ class _RemoteCall:
                 is_gone = isinstance(error, errors.TaskNotFoundError)
                 if is_gone or isinstance(_nothing_happened(error), ToolError):
                     message = f"its task {preview(task_id)} cannot be read: {error}"
-                    raise CallFailed(Code.TOOL_ERROR, message, "maybe") from None
+                    raise CallFailed(Code.TOOL_ERROR, message, "maybe") from error
             await asyncio.sleep(_LAST_PAUSE)
 
     async def _follow(self, task_id: str, answered: str | None) -> a2a.Task:

@@ -109,6 +109,9 @@ class CallScope:
     answers: list[Any] = field(default_factory=list)
     #: What the planner's checkpoint holds for this step.
     context: Any = None
+    attempt: int = 1
+    #: Attempts up to this one were declared to have had no effect.
+    cleared: int = 0
     cancelled: bool = False
     asked: int = 0
     question: Asking | None = None

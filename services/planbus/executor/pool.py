@@ -144,6 +144,7 @@ class Pool:
         scope = CallScope(
             backend, call.idempotency_key, call.principal, context.deps, call.answers, call.context
         )
+        scope.attempt, scope.cleared = call.attempt, call.cleared
         invocation = Invocation(self.tool, call, scope)
         began = time.time()
         job = (ProcessJob if self.tool.isolated else start_job)(invocation, context.runner)

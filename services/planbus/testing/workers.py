@@ -208,6 +208,7 @@ class SimulatedWorkers:
         scope = CallScope(
             host, call.idempotency_key, call.principal, runtime.deps, call.answers, call.context
         )
+        scope.attempt, scope.cleared = call.attempt, call.cleared
         scope.work = call_log_context(run.id, run.trace_id, call, tool.spec.args)
         invocation = Invocation(tool, call, scope)
         if not (call.settle or call.cancel):
