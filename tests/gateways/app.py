@@ -71,6 +71,9 @@ def plan(state: State):
     if verb == "login":
         attempt = Plan([Step("a", verb, {"password": rest})])
         return Ask(f"Is {rest} still right?") if state.failures else attempt
+    if verb == "blab":
+        said = [each.message for each in state.failures.values()]
+        return Answer(said[0]) if said else Plan([Step("a", "refund", {"order": 1})])
     if state.failures:
         return GiveUp(next(iter(state.failures.values())).message, "That did not work.")
     if state.plan:

@@ -98,6 +98,18 @@ async def test_a_denials_note_stays_with_the_approver(shop, operator):
         assert text(await client.call_tool("shop", {"run_id": run_id})) == "The call was not allowed."
 
 
+async def test_an_answer_that_quotes_an_approver_is_withheld(shop, operator):
+    async with connect(shop) as client:
+        run_id = (await client.call_tool("shop", {"goal": "blab"})).structured_content["run_id"]
+        await operator.run(run_id).deny(by="dana", reason="known fraudster")
+        assert "fraudster" in (await operator.run(run_id).result()).answer
+        ended = await client.call_tool("shop", {"run_id": run_id})
+    assert (text(ended), ended.structured_content) == (
+        "That has ended.",
+        {"run_id": run_id, "status": "succeeded"},
+    )
+
+
 async def test_the_reason_for_a_cancel_stays_with_the_operator(shop, operator):
     async with connect(shop) as client:
         run_id = (await client.call_tool("refund", {"order": 1})).structured_content["run_id"]

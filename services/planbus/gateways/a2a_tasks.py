@@ -9,7 +9,7 @@ from a2a.utils.errors import ContentTypeNotSupportedError
 
 from planbus.a2a.parts import MAX_NESTING, SCHEMA, as_json, from_json, has_content, part_of, text_of
 from planbus.common.json_values import find_flaw
-from planbus.gateways.common import awaits_operator, clarification_of, failure_of
+from planbus.gateways.common import WITHHELD, awaits_operator, clarification_of, failure_of, is_withheld
 from planbus.plans.secrets import Mask
 from planbus.runs.conversation import said_in
 from planbus.runs.state import Run
@@ -60,7 +60,7 @@ def status_of(run: Run, mask: Mask, at: float | None) -> a2a.TaskStatus:
         error = run.end.error
         is_declined = error and error.code is Code.GAVE_UP and not run.tasks
         state = TaskState.TASK_STATE_REJECTED if is_declined else ENDED[run.end.status]
-        text = failure_of(run, error) if error else "That has ended." if _is_withheld(run) else reply_of(run)
+        text = failure_of(run, error) if error else WITHHELD if is_withheld(run) else reply_of(run)
         parts, name = [a2a.Part(text=mask.text(text))] if text else [], f"m{len(run.planning.conversation)}"
         parts = list(whole.parts) if (whole := message_of(run, mask)) else parts
     elif question := clarification_of(run):
@@ -87,13 +87,6 @@ def agent_message(run_id: str, name: str, parts: list[a2a.Part]) -> a2a.Message:
     )
 
 
-def _is_withheld(run: Run) -> bool:
-    """Whether the answer has a text that is no reply, since it quotes an error or an approver's note."""
-    answer = run.end.answer if run.end else None
-    text = answer.get("text") if isinstance(answer, dict) else answer
-    return bool(isinstance(text, str) and text and not reply_of(run))
-
-
 def message_of(run: Run, mask: Mask) -> a2a.Message | None:
     """The answer, if it has the form of a message."""
     if run.end and isinstance(answer := run.end.answer, dict) and answer.keys() == {"message"}:
@@ -104,7 +97,7 @@ def message_of(run: Run, mask: Mask) -> a2a.Message | None:
 
 
 def artifacts_of(run: Run, mask: Mask) -> list[a2a.Artifact]:
-    if not run.end or _is_withheld(run) or message_of(run, mask):
+    if not run.end or is_withheld(run) or message_of(run, mask):
         return []
     if isinstance(answer := mask.value(run.end.answer), dict) and answer.keys() <= {"artifacts", "text"}:
         task = from_json({"artifacts": answer.get("artifacts")}, a2a.Task()) or a2a.Task()

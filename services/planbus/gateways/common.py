@@ -9,6 +9,9 @@ from planbus_schemas.codes import Code, QuestionKind, RunStatus
 from planbus_schemas.outcomes import Question, RunError
 from planbus_schemas.tools import PLANNER, ToolSpec
 
+#: What a caller is told in place of an answer that it may not see.
+WITHHELD = "That has ended."
+
 
 class AppView(NamedTuple):
     planner: ToolSpec | None
@@ -37,6 +40,13 @@ def failure_of(run: Run, error: RunError) -> str:
     """Words for the caller. The error's own message is the operator's to read."""
     ending = "was cancelled" if error.code is Code.CANCELLED else f"failed: {error.code}"
     return reply_of(run) or f"The run {ending}."
+
+
+def is_withheld(run: Run) -> bool:
+    """Whether the answer has a text that is no reply, since it quotes an error or an approver's note."""
+    answer = run.end.answer if run.end else None
+    text = answer.get("text") if isinstance(answer, dict) else answer
+    return bool(isinstance(text, str) and text and not reply_of(run))
 
 
 def awaits_operator(run: Run) -> str | None:

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from planbus.common.json_values import as_text, compact
 from planbus.common.jsonschema.keywords import as_field
-from planbus.gateways.common import AppView, failure_of
+from planbus.gateways.common import WITHHELD, AppView, failure_of, is_withheld
 from planbus.models.functions import unique_name
 from planbus.plans.secrets import Mask
 from planbus.runs.state import Run
@@ -90,6 +90,8 @@ def ended(run: Run, mask: Mask, tool: ToolSpec | None) -> types.CallToolResult:
     if error := run.end.error:
         text = failure_of(run, error) if run.submission.goal else _call_failure(run, error)
         return message(mask.text(text), run=run)
+    if run.submission.goal and is_withheld(run):
+        return message(WITHHELD, is_error=False, run=run)
     value = mask.value(run.end.answer)
     result = message(mask.text(reply_of(run) or "") if run.submission.goal else "", is_error=False, run=run)
     if not result.content[0].text:  # type: ignore[union-attr]
