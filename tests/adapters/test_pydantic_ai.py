@@ -1,6 +1,6 @@
 import asyncio
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import pytest
@@ -291,3 +291,15 @@ def test_a_tool_that_collects_exceptions_does_not_lose_its_sub_agents_calls(chat
     run = simulate(app_of(Agent(chat, tools=[ask]), effects={"ask": "read"}), "Go").approve()
     assert (run.answer, results(model.requests[-1])) == ("Done.", ["Checked."])
     assert "Check: Paid." in model.requests[3].text
+
+
+async def test_text_that_a_hook_may_redact_is_not_streamed(chat, model, client):
+    async def redact(ctx, *, request_context, response):
+        text = response.text
+        return replace(response, parts=[TextPart(text.replace("4111", "****"))]) if text else response
+
+    model.script = [call("refund", order=1), "Sent to card 4111 of yours."]
+    agent = Agent(chat, tools=[refund], capabilities=[Hooks(after_model_request=redact)])
+    async with app_of(agent, effects={"refund": "write"}).serve():
+        texts = [each.text async for each in (await client.submit("Go")).stream() if each.kind == "text"]
+    assert "".join(texts) == "Sent to card **** of yours." and not model.requests[-1].body.get("stream")

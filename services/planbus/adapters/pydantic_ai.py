@@ -89,6 +89,8 @@ class PydanticAdapter(Adapter):
         self.agents: list[Agent[Any, Any]] = []
         #: The ids of the tools that run sub-agents.
         self.delegating: set[int] = set()
+        #: A hook may yet change or stop what the model has written.
+        self._screens_text = False
         self._add(agent)
 
     def _add(self, agent: Agent[Any, Any]) -> None:
@@ -123,10 +125,13 @@ class PydanticAdapter(Adapter):
     def _note_hooks(self, capability: AbstractCapability[Any]) -> None:
         kind = type(capability)
         is_users = isinstance(capability, Hooks) or not kind.__module__.startswith("pydantic_ai.")
-        hooks = ("after_tool_execute", "wrap_tool_execute")
-        self.screens_results |= is_users and any(
-            getattr(kind, it) is not getattr(AbstractCapability, it) for it in hooks
-        )
+
+        def follows(*stages: str) -> bool:
+            hooks = (f"{when}_{stage}" for when in ("after", "wrap") for stage in stages)
+            return is_users and any(getattr(kind, it) is not getattr(AbstractCapability, it) for it in hooks)
+
+        self.screens_results |= follows("tool_execute")
+        self._screens_text |= follows("model_request", "output_validate", "output_process", "run")
 
     def governed(self, toolset: AbstractToolset[Any], capability: "_Capability") -> AbstractToolset[Any]:
         if isinstance(toolset, FunctionToolset):
@@ -149,7 +154,7 @@ class PydanticAdapter(Adapter):
                     deferred_tool_results=run.results(messages) if turn.resumes else None,
                     deps=turn.deps,
                     conversation_id=turn.thread,
-                    event_stream_handler=run.stream if turn.sink else None,
+                    event_stream_handler=run.stream if turn.sink and not self._screens_text else None,
                 )
             except _Suspended as suspended:
                 # It has added the results that it had by then, such as the faults in a call's arguments.
