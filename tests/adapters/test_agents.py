@@ -66,7 +66,9 @@ def test_the_agent_hears_of_a_denial_but_not_of_who_or_why(shop, model, paid):
         "I may not refund that.",
         [],
     )
-    assert results(model.requests[-1]) == ["This call was not allowed. Nothing was done."]
+    assert results(model.requests[-1]) == [
+        "Error: this call was denied, and nothing was done. Tell the user that it could not be done."
+    ]
 
 
 def test_parallel_calls_are_steps_of_one_plan_and_each_has_its_own_outcome(shop, model, paid):
@@ -76,7 +78,7 @@ def test_parallel_calls_are_steps_of_one_plan_and_each_has_its_own_outcome(shop,
     assert run.results == {"s2": "order 2 is shipped"}
     assert (run.deny(first).approve(second).answer, paid) == ("One of two.", [3])
     by_id = {it["tool_call_id"][-1]: it["content"] for it in model.requests[1].body["messages"][3:]}
-    assert "not allowed" in by_id["0"] and (by_id["1"], by_id["2"]) == ("order 2 is shipped", "refunded 3")
+    assert "was denied" in by_id["0"] and (by_id["1"], by_id["2"]) == ("order 2 is shipped", "refunded 3")
 
 
 def test_a_repeat_is_meant(shop, paid):
@@ -87,7 +89,7 @@ def test_a_repeat_is_meant(shop, paid):
 def test_an_error_reaches_the_agent_and_never_the_user(shop, model):
     run = simulate(shop(call("lookup", order=404), then := lambda it: f"Sorry: {results(it)[0]}", then), "Go")
     assert "there is no such order" in results(model.requests[1])[0]
-    assert "did not succeed" in run.outcome.reply and "no such order" not in run.outcome.reply
+    assert "this call failed" in run.outcome.reply and "no such order" not in run.outcome.reply
 
 
 def test_a_crash_in_a_side_effect_is_an_unknown_outcome(shop, model, paid):
@@ -138,7 +140,10 @@ def test_a_thread_goes_on_with_the_agents_own_messages(shop, model):
 def test_a_change_of_mind_drops_the_call_that_waits(shop, model, paid):
     script = call("lookup", order=1) + call("refund", order=17), call("refund", order=18), "Done."
     run = simulate(shop(*script), "Refund 17", thread="t").send("No, 18")
-    assert results(model.requests[1]) == ["order 1 is shipped", "This call was not made."]
+    assert results(model.requests[1]) == [
+        "order 1 is shipped",
+        "Error: this call was aborted, so it could not be done.",
+    ]
     assert roles(model.requests[1])[-1] == "user"
     assert (run.approve().outcome.reply, paid) == ("Done.", [18])
 

@@ -68,7 +68,10 @@ async def test_a_message_waits_for_the_call_that_has_started(shop, model, client
         shop.gate.set()
         assert (await run.result(30)).reply == "Too late for one."
     told = [each["content"] for each in model.requests[1].body["messages"][-3:]]
-    assert (told, shop.looked) == (["refunded 1", "This call was not made.", "Stop"], [-1])
+    assert (told, shop.looked) == (
+        ["refunded 1", "Error: this call was aborted, so it could not be done.", "Stop"],
+        [-1],
+    )
 
 
 async def test_a_fork_goes_on_from_the_turn_that_it_is_cut_at(shop, model, client):

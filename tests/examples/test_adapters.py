@@ -43,7 +43,7 @@ async def test_a_refund_waits_through_the_death_of_every_process(file, tmp_path,
                 services.start(planners=1, app=EXAMPLE / file, env=env)
 
                 await runs[0].deny(questions[0], by="dana")
-                assert "not allowed" in (await runs[0].result(30)).reply
+                assert "was denied" in (await runs[0].result(30)).reply
                 assert not Path("refunds.txt").exists()
                 await runs[1].approve(questions[1], by="dana")
                 outcome = await runs[1].result(30)

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from planbus.adapters.base import Adapter, Outcome, Refusal, ResultLost, Stop, Turn
+from planbus.adapters.base import Adapter, Refusal, ResultLost, Stop, Turn
 from planbus.adapters.deps import Deps
 from planbus.adapters.patches import diff, fold, unfold
-from planbus.adapters.snapshot import Memory, Pending, Snapshot, text_for
+from planbus.adapters.snapshot import Memory, Pending, Snapshot, text_for, without_error
 from planbus.adapters.usage import Meter, Price
 from planbus.common.errors import clip, crash_text
 from planbus.common.json_values import as_text, compact, json_copy
@@ -74,7 +74,7 @@ class AgentPlanner:
         turn, deps, stop = await self._advance(run, prompt, meter, sink)
         if not stop.calls and quotes_an_error(run.errors, as_text(to_answer(stop.output))):
             # The end user would be given no reply at all.
-            plain = {step: _without_error(each) for step, each in run.outcomes.items()}
+            plain = {step: without_error(each) for step, each in run.outcomes.items()}
             if plain != run.outcomes:
                 run.outcomes = plain
                 turn, deps, stop = await self._advance(run, prompt, meter, None)
@@ -178,7 +178,3 @@ def _circumstances(run: Snapshot) -> list[str]:
     made = [f"{each.pool.partition(':')[2]} {each.args}: {_FATES[each.fate]}" for each in run.effects]
     calls = ["\n".join(["Calls that were made earlier:", *made])] if made else []
     return [f"Input: {compact(run.input)}"] * bool(run.input) + calls
-
-
-def _without_error(outcome: Outcome) -> Outcome:
-    return outcome if outcome.kind in ("result", "denied") else Outcome("failed", "The call did not succeed.")

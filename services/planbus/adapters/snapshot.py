@@ -20,10 +20,18 @@ from planbus_schemas.outcomes import SideEffect
 from planbus_schemas.plans import Step
 
 _ENDED = (StepStatus.SUCCEEDED, StepStatus.FAILED, StepStatus.CANCELLED, StepStatus.UNDONE)
-_NOT_MADE = Outcome("failed", "This call was not made.")
-_IN_DOUBT = Outcome("failed", "It is not known whether this call took effect.")
+# Given only a plain statement, such as "This call was not made", a small model tells the user of a success.
+_NOT_MADE = Outcome("failed", "Error: this call was aborted, so it could not be done.")
+_FAILED = Outcome("failed", "Error: this call failed. Tell the user that it could not be done.")
+_IN_DOUBT = Outcome(
+    "failed",
+    "Error: it is not known whether this call took effect. Tell the user that it could not be confirmed.",
+)
 # An approver's name and note are kept from the agent, whose words go to the end user.
-_DENIED = Outcome("denied", "This call was not allowed. Nothing was done.")
+_DENIED = Outcome(
+    "denied", "Error: this call was denied, and nothing was done. Tell the user that it could not be done."
+)
+_TOOK_EFFECT = "The call took effect, but "
 _KINDS: dict[Code, Any] = {Code.INVALID_ARGUMENTS: "invalid", Code.CRASHED: "crashed"}
 
 
@@ -116,7 +124,7 @@ def _unsuccessful(task: Task) -> Outcome:
         return _IN_DOUBT if task.started else _NOT_MADE
     if task.failure.code in (Code.DENIED, Code.APPROVAL_EXPIRED, Code.NOT_GRANTED):
         return _DENIED
-    prefix = "The call took effect, but " * task.took_effect
+    prefix = _TOOK_EFFECT * task.took_effect
     return Outcome(_KINDS.get(task.failure.code, "failed"), prefix + task.failure.message)
 
 
@@ -124,7 +132,16 @@ def _rejected(run: Run, call: Pending) -> Outcome:
     triggers = [each for each in run.planning.triggers if each.reason is Reason.REJECTED]
     if own := [each.message for each in triggers if each.step in (call.step, None)]:
         return Outcome("invalid", " ".join(own))
-    return Outcome("failed", "This call was not made, as another was invalid.") if triggers else _NOT_MADE
+    return Outcome("failed", f"{_NOT_MADE.value} Another call was invalid.") if triggers else _NOT_MADE
+
+
+def without_error(outcome: Outcome) -> Outcome:
+    """It still says whether the call took effect."""
+    if outcome.kind in ("result", "denied") or outcome in (_IN_DOUBT, _NOT_MADE):
+        return outcome
+    if outcome.value.startswith(_TOOK_EFFECT):
+        return Outcome("failed", f"{_TOOK_EFFECT}its result cannot be used.")
+    return _FAILED
 
 
 def text_for(snapshot: Snapshot, call_id: str, *, withhold: bool) -> str:
