@@ -23,7 +23,7 @@
 #   make bench-page                      write those results into docs/performance.md
 #   make test-retention                  have retention remove 1,000 runs
 #   make soak                            watch memory, consumers and storage for ten minutes
-#   make real-model [DATA=dir]           drive four examples with a real local model; with DATA, score it
+#   make real-model [DATA=dir]           drive five examples with a real local model; with DATA, score it
 #   make install                         only install, with the development tools
 
 PYTHON ?= python3

@@ -1,4 +1,4 @@
-"""Show a real model at work: in a chat, on logs and letters, on a git repository, and beside a plain loop.
+"""Show a real model at work: in a chat, on logs and letters, in agents, on git, and beside a plain loop.
 
 Without --model, SmolLM3 is served for as long as this lasts.
 """
@@ -25,6 +25,7 @@ def main() -> None:
             "chat": [HERE / "chat_demo.py", model],
             "logsearch": [HERE / "logsearch_demo.py", model],
             "triage": [HERE / "triage_demo.py", model],
+            "agents": [HERE / "agent_demo.py", model],
             "git": [HERE.parents[1] / "examples" / "git" / "demo.py", model],
         }
         if data:
