@@ -1,6 +1,7 @@
-"""The app of the recorded stores. Their waiting runs call these tools, so keep each one as it is."""
+"""The apps of the recorded stores. Their waiting runs call these tools, so keep each one as it is."""
 
 from planbus import Answer, App, Context, GiveUp, Plan, Step, ToolError
+from support.agents import agent_for
 
 LARGE = "large " * 50_000
 # The paths of its large parts are so long that their list is a blob too.
@@ -68,4 +69,20 @@ def office():
 
     say = {"id": "say", "tool": "echo", "args": {"text": "${input.trigger.key}"}}
     app.trigger("restock", fact="low/*", plan={"steps": [say], "answer": "${say}"})
+    return app
+
+
+def shop(framework, url):
+    """An agent of that framework, in an app of that name."""
+
+    def lookup(order: int) -> str:
+        """Look an order up."""
+        return f"order {order} is shipped"
+
+    def refund(order: int) -> str:
+        """Refund an order."""
+        return f"refunded {order}"
+
+    app = App(framework)
+    app.agent(agent_for(framework, url, lookup, refund), effects={"lookup": "read"})
     return app

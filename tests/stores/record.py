@@ -14,9 +14,12 @@ from planbus.hosting.roles import Roles, host
 from planbus.policy.policy import Policy
 from planbus.router.cluster_view import ClusterView
 from planbus.router.poison_runs import fail_run
-from stores.office import FOLDERS, LARGE, POLICY, office
+from stores.office import FOLDERS, LARGE, POLICY, office, shop
 from stores.recordings import FORMATS, NAMESPACE, RECORDINGS, recorded, seen_by, streams_of
+from support.agents import FRAMEWORKS
+from support.model_server import ModelServer
 from support.parts import pulling, stored
+from support.scripted import call
 from support.servers import Server
 from support.services import asked, eventually
 
@@ -81,7 +84,16 @@ async def drained(bus):
     return not await stored(bus, "inbox")
 
 
+async def park_an_agent(client, framework):
+    with ModelServer() as model:
+        model.script = [call("lookup", order=17), call("refund", order=17)]
+        async with shop(framework, model.url).serve():
+            await asked(await client.submit("Refund 17", app=framework, run_id=framework))
+
+
 async def fill(client):
+    for framework in FRAMEWORKS:
+        await park_an_agent(client, framework)
     async with office().serve(policy=POLICY):
         await write_the_world(client.world)
         dispute = f"dispute-{(await client.world.get('owner')).revision}"
