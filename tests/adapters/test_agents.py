@@ -1,6 +1,9 @@
 """What holds for an agent of any framework, through the router's real core."""
 
+import asyncio
+import contextvars
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 
@@ -231,6 +234,49 @@ def test_a_sub_agents_calls_are_steps_too(desk, model, paid):
     assert (run.approve().outcome.reply, paid, len(model.requests)) == ("All done.", [17], 5)
     assert results(model.requests[3]) == ["order 17 is shipped", "refunded 17"]
     assert results(model.requests[4]) == ["Paid back."] and run.cost.tokens == 600
+
+
+def in_new_pool(work):
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(work).result()
+
+
+POOL = ThreadPoolExecutor(1)
+
+
+def in_shared_pool(work):
+    return POOL.submit(work).result()
+
+
+def in_pool_with_context(work):
+    return POOL.submit(contextvars.copy_context().run, work).result()
+
+
+@pytest.mark.parametrize("framework", ["pydantic-ai", "langchain"])
+@pytest.mark.parametrize("start", [in_new_pool, in_shared_pool, in_pool_with_context])
+def test_a_sub_agent_in_another_thread_is_governed_or_refused(framework, model, tools, paid, start):
+    billing = agent_for(framework, model.url, *tools, name="billing")
+
+    def work():
+        if framework == "langchain":
+            return billing.invoke({"messages": ["Refund"]})["messages"][-1].text
+        return asyncio.run(billing.run("Refund")).output
+
+    def ask() -> str:
+        """Ask billing."""
+        return start(work)
+
+    agent = agent_for(framework, model.url, ask, name="desk")
+    if start is in_pool_with_context:
+        model.script = [call("ask"), call("refund", order=17), "Paid.", "Done."]
+        run = simulate(app_of(agent, effects={"ask": "read"}), "Go")
+        assert not paid and (run.approve().answer, paid) == ("Done.", [17])
+    else:
+        with pytest.raises(PlanbusError, match='"ask" may run its agent in another thread'):
+            app_of(agent, effects={"ask": "read"})
+        model.script = [call("ask")]
+        run = simulate(app_of(agent, effects={"ask": "irreversible"}), "Go")
+        assert [each.tool for each in run.questions] == ["ask"]
 
 
 def test_an_agent_that_is_interrupted_hears_what_its_sub_agent_has_done(desk, model, paid):

@@ -95,6 +95,20 @@ async def test_a_run_that_follows_another_is_told_its_words_and_its_effects(shop
     assert "Paid." in model.requests[2].text and 'refund {"order": 1}: done' in model.requests[2].text
 
 
+async def test_the_arguments_of_another_apps_calls_are_kept_from_the_agent(shop, model, client):
+    model.script, bank = ["Yes."], App("bank")
+
+    @bank.tool(effect="write")
+    def wire(account: str) -> str:
+        return "sent"
+
+    plan = {"steps": [{"id": "a", "tool": "wire", "args": {"account": "DE-4711"}}]}
+    async with shop.serve(), bank.serve():
+        await (run := await client.submit(plan=plan, app="bank")).result(30)
+        await (await client.submit("Really?", app="shop", follows=run.id)).result(30)
+    assert "wire: done" in model.requests[0].text and "DE-4711" not in model.requests[0].text
+
+
 async def test_a_deleted_run_leaves_the_agents_memory_of_its_thread(shop, model, client):
     model.then = "OK."
     async with shop.serve():

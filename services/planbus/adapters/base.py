@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
+from planbus.adapters.discovery import loses_context, package_of, referred_to
 from planbus.adapters.usage import Meter
 from planbus.app.context import CallScope
 from planbus.models.chat import TextSink
@@ -137,7 +139,7 @@ class Effects:
                 f'may be repeated. To accept that, name it: effects={{"{name}": "read"}}.'
             )
 
-    def delegates(self, tool: AgentTool) -> bool:
+    def delegates(self, tool: AgentTool, code: object) -> bool:
         """For a tool whose code runs another agent that has tools: whether it is to run in the planner."""
         if self.of(name := tool.name) is None:
             raise BadInput(
@@ -145,7 +147,15 @@ class Effects:
                 f'say effects={{"{name}": "read"}}, and each call of that agent becomes a step. With '
                 '"irreversible" it is one call, and what happens within it passes no policy.'
             )
-        return self.of_tool(tool) == "read"
+        if self.of_tool(tool) != "read":
+            return False
+        functions = referred_to(code, FunctionType)
+        if any(loses_context(each) for each in functions if package_of(each) != "langchain_core"):
+            raise BadInput(
+                f'The tool "{name}" may run its agent in another thread, where that agent\'s calls would pass '
+                'no policy. Use asyncio.to_thread or contextvars.copy_context, or name it "irreversible".'
+            )
+        return True
 
     def of_tool(self, tool: AgentTool) -> Effect:
         effect = self.of(tool.name) or "irreversible"

@@ -3,6 +3,7 @@
 import inspect
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ T = TypeVar("T")
 
 _MAX_OBJECTS = 20_000
 _MAX_ITEMS = 200
+_THREADS = {"Thread", "ThreadPool", "ThreadPoolExecutor", "ProcessPoolExecutor", "run_in_executor"}
 
 
 def referred_to(start: object, kind: type[T], depth: int = 5, *, by_name: bool = True) -> list[T]:
@@ -31,6 +33,25 @@ def referred_to(start: object, kind: type[T], depth: int = 5, *, by_name: bool =
                 names |= set(_names(function.__code__))
             queue += ((each, names, level + 1) for each in _children(value, names))
     return found
+
+
+def loses_context(function: FunctionType) -> bool:
+    """Whether it, or a function of its package that it uses, runs code without its context variables."""
+    functions, names = [function], set[str]()
+    for each in functions:
+        names |= (own := frozenset(_names(each.__code__)))
+        used = _children(each, own)
+        used += [it for value in used if type(value) is not FunctionType for it in _children(value, own)]
+        for value in used:
+            if type(value) is ThreadPoolExecutor:
+                names.add("ThreadPoolExecutor")
+            elif type(value) is FunctionType and package_of(value) == package_of(function):
+                functions += [value] * (value not in functions)
+    return bool(names & _THREADS) and "copy_context" not in names
+
+
+def package_of(value: object) -> str:
+    return str(value.__module__).partition(".")[0]
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -195,7 +195,9 @@ class LangChainAdapter(Adapter):
             made = _agent_tool(graph, tool, needs_approval=name in approved)
             functions = [getattr(tool, each, None) for each in ("func", "coroutine", "_run", "_arun")]
             others = [it for it in referred_to(functions, CompiledStateGraph) if "tools" in it.nodes]
-            if (others := [it for it in others if it is not graph]) and self._effects.delegates(made):
+            if (others := [it for it in others if it is not graph]) and self._effects.delegates(
+                made, functions
+            ):
                 for other in others:
                     if not _is_agent(other):
                         raise BadInput(

@@ -18,6 +18,7 @@ from planbus.models.chat import ModelError, TextSink
 from planbus.models.coercion import coerced
 from planbus.plans.parse import plan_data
 from planbus.plans.references import literal
+from planbus.runs.secrets import takes_secrets
 from planbus.runs.views import quotes_an_error
 from planbus.telemetry.logs import log_exception, redact_text
 from planbus_schemas.errors import BadInput
@@ -25,6 +26,7 @@ from planbus_schemas.intents import Answer, Checkpoint, Continue, GiveUp, Propos
 from planbus_schemas.messages import Decided, Stumbled
 from planbus_schemas.outcomes import Cost
 from planbus_schemas.plans import Plan, Step
+from planbus_schemas.tools import ToolSpec
 
 log = logging.getLogger("planbus.planner")
 
@@ -32,10 +34,12 @@ _FATES = {"took_effect": "done", "unknown": "may have been done", "undone": "und
 
 
 class AgentPlanner:
-    def __init__(self, adapter: Adapter, deps: Any, price: Price | None) -> None:
+    def __init__(self, adapter: Adapter, deps: Any, price: Price | None, specs: list[ToolSpec]) -> None:
         self.description = adapter.description
         self._adapter, self._deps, self._price = adapter, deps, price
         self._tools = {tool.name: tool for tool in adapter.tools}
+        #: Only their arguments are known to hold no secret of an earlier run.
+        self._plain_pools = {spec.pool for spec in specs if not takes_secrets(spec)}
         self._streams = True
 
     def __call__(self, state: State) -> None:
@@ -69,7 +73,7 @@ class AgentPlanner:
         if (run.has_plan and not memory) or (not news and (run.under_way or run.unstarted)):
             return Decided(request=run.request, intent=Continue())
         if not memory:
-            news += _circumstances(run)
+            news += _circumstances(run, self._plain_pools)
         prompt = "\n\n".join(news) if news else None
         turn, deps, stop = await self._advance(run, prompt, meter, sink)
         if not stop.calls and quotes_an_error(run.errors, as_text(to_answer(stop.output))):
@@ -173,8 +177,11 @@ class AgentPlanner:
         return Decided(request=run.request, intent=intent, checkpoint=Checkpoint(changes, contexts))
 
 
-def _circumstances(run: Snapshot) -> list[str]:
+def _circumstances(run: Snapshot, plain_pools: set[str]) -> list[str]:
     """What follows the goal in the agent's first message."""
-    made = [f"{each.pool.partition(':')[2]} {each.args}: {_FATES[each.fate]}" for each in run.effects]
+    made = [
+        f"{it.pool.partition(':')[2]}{f' {it.args}' * (it.pool in plain_pools)}: {_FATES[it.fate]}"
+        for it in run.effects
+    ]
     calls = ["\n".join(["Calls that were made earlier:", *made])] if made else []
     return [f"Input: {compact(run.input)}"] * bool(run.input) + calls

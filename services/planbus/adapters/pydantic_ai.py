@@ -115,7 +115,7 @@ class PydanticAdapter(Adapter):
                     if each is not agent and _has_tools(each)
                 ]
                 made = _agent_tool(agent, toolset, tool)
-                if others and self._effects.delegates(made):
+                if others and self._effects.delegates(made, tool.function):
                     self.delegating.add(id(tool))
                     for other in others:
                         self._add(other)

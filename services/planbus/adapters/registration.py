@@ -7,6 +7,7 @@ from typing import Any
 
 from planbus.adapters.base import Adapter, AgentTool, Effects
 from planbus.adapters.deps import check_source
+from planbus.adapters.discovery import package_of
 from planbus.adapters.planner import AgentPlanner
 from planbus.adapters.tools import app_tool
 from planbus.app.definition import AppDefinition
@@ -41,7 +42,7 @@ def add_agent(app: AppDefinition, agent: object, named: Any, deps: Any, price: A
         fix = suggest(name, known) or (f" It has {listing(known)}." if known else "")
         raise BadInput(f"`effects` names {preview(name)}, and the agent has no such tool.{fix}")
     app.tools |= made
-    app.planner = AgentPlanner(adapter, deps, price)
+    app.planner = AgentPlanner(adapter, deps, price, [tool.spec for tool in made.values()])
 
 
 def _check_options(named: Any, deps: Any, price: Any) -> None:
@@ -63,7 +64,7 @@ def _check_options(named: Any, deps: Any, price: Any) -> None:
 
 
 def _adapter_for(agent: object, effects: Effects) -> Adapter:
-    packages = (each.__module__.partition(".")[0] for each in reversed(type(agent).__mro__))
+    packages = (package_of(each) for each in reversed(type(agent).__mro__))
     if (found := next((_ADAPTERS[each] for each in packages if each in _ADAPTERS), None)) is None:
         raise BadInput(
             "app.agent takes an Agent of pydantic-ai or of the OpenAI Agents SDK, or what LangChain's "
