@@ -152,7 +152,7 @@ class Effects:
         functions = referred_to(code, FunctionType)
         if any(loses_context(each) for each in functions if package_of(each) != "langchain_core"):
             raise BadInput(
-                f'The tool "{name}" may run its agent in another thread, where that agent\'s calls would pass '
+                f'The tool "{name}" may run its agent in another thread, where its calls would pass '
                 'no policy. Use asyncio.to_thread or contextvars.copy_context, or name it "irreversible".'
             )
         return True

@@ -8,39 +8,27 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any, Literal
 from uuid import UUID
 
 from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
-from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, ToolMessage
-from langchain_core.outputs import LLMResult
 from langchain_core.runnables import Runnable, RunnableConfig
-from langchain_core.tools import BaseTool, Tool, ToolException
-from langchain_core.utils.function_calling import convert_to_openai_tool
+from langchain_core.tools import BaseTool
 from langgraph.channels import UntrackedValue
 from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
-from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.state import CompiledStateGraph
-from langgraph.prebuilt import ToolNode, ToolRuntime
+from langgraph.prebuilt import ToolRuntime
 from langgraph.types import Command, Interrupt, interrupt
-from pydantic import BaseModel, ValidationError
 
-from planbus.adapters.base import Adapter, AgentTool, Effects, Execution, Outcome, Stop, ToolCall, Turn
+from planbus.adapters.base import Adapter, Effects, Outcome, Stop, ToolCall, Turn
 from planbus.adapters.discovery import closure_of, referred_to
 from planbus.adapters.langchain_saver import Saver, dump, load
-from planbus.adapters.tools import NoMessages
-from planbus.adapters.usage import Meter, Tokens
-from planbus.app.context import SyncContext
-from planbus.app.function import plain
-from planbus.common.json_values import as_text, check_json
-from planbus.common.serialize.encoder import describe_errors
+from planbus.adapters.langchain_tools import Graph, Metering, agent_tool
+from planbus.common.json_values import check_json
 from planbus.models.chat import ModelError
 from planbus_schemas.errors import BadInput
-
-Graph = CompiledStateGraph[Any, Any, Any, Any]
 
 _AFTER = ("after_model", "aafter_model", "after_agent", "aafter_agent")
 _CALL = "planbus.call"
@@ -192,7 +180,7 @@ class LangChainAdapter(Adapter):
                 kept.key = name
         for name, tool in tools.items():
             tool = tool.original if isinstance(tool, _StandIn) else tool
-            made = _agent_tool(graph, tool, needs_approval=name in approved)
+            made = agent_tool(graph, tool, needs_approval=name in approved)
             functions = [getattr(tool, each, None) for each in ("func", "coroutine", "_run", "_arun")]
             others = [it for it in referred_to(functions, CompiledStateGraph) if "tools" in it.nodes]
             if (others := [it for it in others if it is not graph]) and self._effects.delegates(
@@ -249,7 +237,7 @@ class LangChainAdapter(Adapter):
         return {"": saved | {"values": values, "writes": {}}}
 
     async def _run(self, graph: Graph, given: Any, turn: Turn) -> tuple[dict[str, Any], list[Any]]:
-        guard = _Guard(turn.meter, self._delegating)
+        guard = _Guard(turn, self._delegating)
         config: RunnableConfig = {"configurable": {"thread_id": turn.thread}, "callbacks": [guard]}
         sink = None if self._screens_text else turn.sink
         modes: Any = ["values", "updates", *["messages"] * bool(sink)]
@@ -300,83 +288,21 @@ class LangChainAdapter(Adapter):
         return messages
 
 
-class _Guard(BaseCallbackHandler):
-    """Meters the model calls. Given `allowed`, it stops any other tool that is about to run here."""
+class _Guard(Metering):
+    """Also stops any tool but the `allowed` ones from running in the planner."""
 
-    raise_error = run_inline = True
-
-    def __init__(self, meter: Meter, allowed: list[str] | None = None) -> None:
-        self._meter, self._allowed = meter, allowed
+    def __init__(self, turn: Turn, allowed: list[str]) -> None:
+        super().__init__(turn.meter)
+        self._turn, self._allowed = turn, allowed
 
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **more: Any) -> None:
-        about = more.get("metadata") or {}
-        if (turn := _TURN.get()) and _is_own_turn(about):
-            turn.drop_outcomes()
-        self._meter.begin(run_id, about.get("ls_provider", ""), about.get("ls_model_name") or "unknown")
-
-    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
-        if (message := getattr(response.generations[0][0], "message", None)) is None:
-            return
-        usage = message.usage_metadata or {}
-        cached = usage.get("input_token_details", {})
-        counts = usage.get("input_tokens"), usage.get("output_tokens")
-        tokens = Tokens(
-            *(each or 0 for each in (*counts, cached.get("cache_read"), cached.get("cache_creation")))
-        )
-        self._meter.end(run_id, tokens, message.response_metadata.get("model_name"))
+        if _is_own_turn(more.get("metadata") or {}):
+            self._turn.drop_outcomes()
+        super().on_chat_model_start(serialized, messages, run_id=run_id, **more)
 
     def on_tool_start(self, serialized: dict[str, Any], *args: Any, **_: Any) -> None:
-        if self._allowed is not None and (name := serialized.get("name")) not in self._allowed:
+        if (name := serialized.get("name")) not in self._allowed:
             raise ModelError(f'"{name}" is not among the tools that create_agent was given.', final=True)
-
-
-def _agent_tool(graph: Graph, tool: BaseTool, *, needs_approval: bool) -> AgentTool:
-    def validated(args: dict[str, Any]) -> dict[str, Any]:
-        return dict(plain(model.model_validate(args))) if (model := _args_model(tool)) else args
-
-    async def run(call: Execution) -> Outcome:
-        try:
-            validated(call.args)
-        except ValidationError as error:
-            return Outcome("invalid", describe_errors(error))
-        try:
-            result = await _run_alone(graph, tool, call)
-        except ToolException as error:
-            return Outcome("failed", str(error))
-        if isinstance(result, ToolMessage) and result.status == "error":
-            return Outcome("failed", as_text(result.content))
-        if isinstance(result, ToolMessage):
-            return Outcome("result", result.content, None if result.artifact is None else dump(result))
-        updates = (
-            getattr(each, "update", None) for each in (result if isinstance(result, list) else [result])
-        )
-        messages = [it for each in updates if isinstance(each, dict) for it in each.get("messages", ())]
-        own = (each.content for each in messages if isinstance(each, ToolMessage))
-        return Outcome("result", next(own, None), dump(result))
-
-    return AgentTool(tool.name, tool.description, _schema(tool), run, validated, tool, needs_approval)
-
-
-async def _run_alone(graph: Graph, tool: BaseTool, call: Execution) -> Any:
-    """In a graph of one node, which gives the tool its runtime. An `interrupt` in it becomes a question."""
-    state = {name: load(value) for name, value in (call.state or {}).items()} | {"messages": NoMessages()}
-    results: list[Any] = []
-
-    async def keep(request: Any, execute: Any) -> Any:
-        request = request.override(state=state)
-        results.append(await execute(replace(request, runtime=replace(request.runtime, state=state))))
-        return ToolMessage("", tool_call_id=call.id)
-
-    builder = StateGraph(MessagesState, graph.context_schema)
-    builder.add_node("tools", ToolNode([tool], awrap_tool_call=keep, handle_tool_errors=False))
-    alone = builder.add_edge(START, "tools").compile(Saver(), store=graph.store).with_config(graph.config)
-    config: RunnableConfig = {"configurable": {"thread_id": call.thread}, "callbacks": [_Guard(call.meter)]}
-    given: Any = {
-        "messages": [AIMessage("", tool_calls=[{"name": tool.name, "args": call.args, "id": call.id}])]
-    }
-    while stops := (await alone.ainvoke(given, config, context=call.deps)).get("__interrupt__"):
-        given = Command(resume={stops[0].id: SyncContext(call.scope).ask(as_text(plain(stops[0].value)))})
-    return results[0]
 
 
 def _own_fields(saved: dict[str, Any] | None) -> dict[str, Any]:
@@ -409,18 +335,6 @@ def _is_agent(graph: Any) -> bool:
     return (
         isinstance(graph, CompiledStateGraph) and metadata.get("ls_integration") == "langchain_create_agent"
     )
-
-
-def _args_model(tool: BaseTool) -> type[BaseModel] | None:
-    """A `Tool` with no schema takes one string, and its `tool_call_schema` is not what it is called with."""
-    schema = None if isinstance(tool, Tool) and not tool.args_schema else tool.tool_call_schema
-    return schema if isinstance(schema, type) and issubclass(schema, BaseModel) else None
-
-
-def _schema(tool: BaseTool) -> dict[str, Any]:
-    if tool.args_schema and (model := _args_model(tool)):
-        return model.model_json_schema()
-    return dict(convert_to_openai_tool(tool)["function"].get("parameters", {}))
 
 
 def _hosted_tools(model_node: Any) -> Iterator[str]:

@@ -4,10 +4,8 @@ Handoffs and `as_tool` hold on to the very agents that they were made of. So eac
 where they are, by stand-ins that act as the originals in any run but ours.
 """
 
-import inspect
 import json
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass
@@ -23,27 +21,18 @@ from agents import (
     RunHooks,
     Runner,
     RunState,
-    ToolErrorFormatterArgs,
     ToolExecutionConfig,
     ToolInputGuardrailTripwireTriggered,
-    ToolOutputFileContent,
     ToolOutputGuardrailTripwireTriggered,
-    ToolOutputImage,
-    ToolOutputText,
-    Usage,
     default_tool_error_function,
 )
-from agents.function_schema import FuncSchema, function_schema
-from agents.models import get_default_model
 from agents.tool_context import ToolContext
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from planbus.adapters.base import (
     Adapter,
-    AgentTool,
     Effects,
-    Execution,
     Outcome,
     Refusal,
     Stop,
@@ -51,12 +40,10 @@ from planbus.adapters.base import (
     Turn,
 )
 from planbus.adapters.discovery import referred_to
+from planbus.adapters.openai_agents_tools import agent_tool, model_name, signature_of, tokens_of
 from planbus.adapters.patches import fold, unfold
-from planbus.adapters.tools import NoMessages
 from planbus.adapters.usage import Tokens
-from planbus.app.function import plain
-from planbus.common.json_values import check_json, compact
-from planbus.common.serialize.encoder import describe_errors
+from planbus.common.json_values import check_json
 from planbus.models.chat import ModelError
 from planbus_schemas.errors import BadInput
 
@@ -66,7 +53,6 @@ _TRIPWIRES = (
     ToolInputGuardrailTripwireTriggered,
     ToolOutputGuardrailTripwireTriggered,
 )
-_RICH = (ToolOutputText, ToolOutputImage, ToolOutputFileContent)
 _TURN: ContextVar[Turn | None] = ContextVar("planbus.turn", default=None)
 
 
@@ -82,7 +68,7 @@ class _StandIn:
         outcome = turn.take(_key(ctx.agent, ctx.tool_call_id))
         if outcome.kind == "crashed":
             return default_tool_error_function(ctx, RuntimeError(outcome.value))
-        if outcome.extra is not None and (signature := _signature(self.original)):
+        if outcome.extra is not None and (signature := signature_of(self.original)):
             return TypeAdapter(signature.return_annotation).validate_json(outcome.extra)
         return outcome.value
 
@@ -134,7 +120,7 @@ class OpenAIAdapter(Adapter):
             return tool
         if isinstance(tool.on_invoke_tool, _StandIn):
             tool = tool.on_invoke_tool.original
-        made = _agent_tool(agent, tool)
+        made = agent_tool(agent, tool)
         inner = next((each for each in vars(tool).values() if isinstance(each, Agent)), None)
         if inner and not made.needs_approval and self._effects.of(tool.name) in (None, "read"):
             self._nested.append(inner)
@@ -203,7 +189,7 @@ class OpenAIAdapter(Adapter):
             tool_execution=ToolExecutionConfig(pre_approval_tool_input_guardrails=True),
         )
         for each in self._nested:
-            turn.meter.require_price(_model_name(each))
+            turn.meter.require_price(model_name(each))
         # Text that a guardrail may yet stop must not reach the user.
         is_guarded = any(each.input_guardrails or each.output_guardrails for each in self._agents.values())
         try:
@@ -220,7 +206,7 @@ class OpenAIAdapter(Adapter):
             return result
         finally:
             turn.outcomes.clear()
-            hooks.count_nested([_model_name(each) for each in self._nested])
+            hooks.count_nested([model_name(each) for each in self._nested])
 
     def message(self, role: Literal["user", "assistant"], text: str) -> Any:
         return {"role": role, "content": text}
@@ -280,14 +266,14 @@ class _Hooks(RunHooks[Any]):
     context: RunContextWrapper[Any]
 
     def __post_init__(self) -> None:
-        self.counted = [_tokens(self.context.usage)]
+        self.counted = [tokens_of(self.context.usage)]
 
     async def on_llm_start(self, context: RunContextWrapper[Any], agent: Agent[Any], *_: Any) -> None:
         self.turn.drop_outcomes()
-        self.turn.meter.begin(agent.name, "openai", _model_name(agent))
+        self.turn.meter.begin(agent.name, "openai", model_name(agent))
 
     async def on_llm_end(self, context: RunContextWrapper[Any], agent: Agent[Any], response: Any) -> None:
-        self.counted.append(tokens := _tokens(response.usage))
+        self.counted.append(tokens := tokens_of(response.usage))
         self.turn.meter.end(agent.name, tokens)
 
     async def on_tool_start(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Any) -> None:
@@ -305,90 +291,12 @@ class _Hooks(RunHooks[Any]):
             rest = Tokens(
                 *(
                     total - sum(each)
-                    for total, *each in zip(_tokens(self.context.usage), *self.counted, strict=True)
+                    for total, *each in zip(tokens_of(self.context.usage), *self.counted, strict=True)
                 )
             )
             if rest.input > 0:
                 self.turn.meter.add(max(models, key=lambda each: self.turn.meter.usd(each, rest) or 0), rest)
 
 
-def _agent_tool(agent: Agent[Any], tool: FunctionTool) -> AgentTool:
-    async def run(call: Execution) -> Outcome:
-        errors: list[BaseException] = []
-
-        def keep(failure: ToolErrorFormatterArgs[Any]) -> None:
-            """By default the SDK makes text of an exception, and a crash would pass for a result."""
-            errors.extend([failure.error] if failure.error and failure.call_id == call.id else [])
-
-        arguments, config = compact(call.args), RunConfig(tool_error_formatter=keep)
-        ctx = ToolContext(call.deps, Usage(), tool.name, call.id, arguments, agent=agent, run_config=config)
-        ctx.turn_input = NoMessages()  # type: ignore[assignment]
-        try:
-            validated(call.args)
-        except ValidationError as error:
-            return Outcome("invalid", describe_errors(error))
-        try:
-            value = await tool.on_invoke_tool(ctx, arguments)
-        finally:
-            if ctx.usage.requests:
-                call.meter.add(_model_name(agent), _tokens(ctx.usage))
-        if errors:
-            raise errors[0]
-        parts = [it for it in (value if isinstance(value, list | tuple) else [value]) if type(it) is not dict]
-        is_rich = bool(parts) and all(isinstance(each, _RICH) for each in parts)
-        if is_rich or tool.output_json_schema:
-            return Outcome("result", to_jsonable_python(value, exclude_none=is_rich))
-        if not check_json(value, nesting=64):
-            return Outcome("result", value)
-        # The model is given the `str` of any other value.
-        return Outcome("result", str(value), _as_declared(value, signature) if call.state else None)
-
-    signature = _signature(tool)
-    model = signature.params_pydantic_model if signature else None
-
-    def validated(args: dict[str, Any]) -> dict[str, Any]:
-        return dict(plain(model.model_validate_json(compact(args)))) if model else args
-
-    return AgentTool(
-        name=tool.name,
-        description=tool.description,
-        # A strict schema requires even the arguments that have defaults, and not every model keeps to it.
-        schema=model.model_json_schema() if model else tool.params_json_schema,
-        run=run,
-        validated=validated,
-        source=tool,
-        needs_approval=tool.needs_approval is not False,
-        timeout=tool.timeout_seconds,
-    )
-
-
-def _signature(tool: FunctionTool) -> FuncSchema | None:
-    if (function := getattr(tool, "__wrapped__", None)) is None:
-        return None
-    function = function if inspect.isroutine(function) else function.__call__
-    return function_schema(function, strict_json_schema=False)
-
-
-def _as_declared(value: Any, signature: FuncSchema | None) -> str | None:
-    """A result as JSON, if the function's return annotation reads that back as it was."""
-    if signature:
-        # The call has been made, so no fault in a serialiser may fail it.
-        with suppress(Exception):
-            kind = TypeAdapter(signature.return_annotation)
-            text = kind.dump_json(value, by_alias=True, warnings=False).decode()
-            return text if kind.validate_json(text) == value else None
-    return None
-
-
 def _target_name(handoff: Any) -> str:
     return str(getattr(handoff, "agent_name", ""))
-
-
-def _model_name(agent: Agent[Any]) -> str:
-    model = agent.model or get_default_model()
-    name = model if isinstance(model, str) else getattr(model, "model", type(model).__name__)
-    return str(name).rpartition("/")[2]
-
-
-def _tokens(usage: Usage) -> Tokens:
-    return Tokens(usage.input_tokens, usage.output_tokens, usage.input_tokens_details.cached_tokens or 0)

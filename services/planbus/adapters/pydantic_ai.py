@@ -15,10 +15,9 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 from pydantic_ai import (
     Agent,
-    ApprovalRequired,
     CallDeferred,
     DeferredToolRequests,
     DeferredToolResults,
@@ -28,32 +27,29 @@ from pydantic_ai import (
     Tool,
     ToolDenied,
     ToolFailed,
-    ToolReturn,
-    UserError,
 )
 from pydantic_ai import messages as m
 from pydantic_ai.capabilities import AbstractCapability, Hooks, ReinjectSystemPrompt
-from pydantic_ai.models import ModelRequestContext, ModelRequestParameters, infer_model
-from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models import ModelRequestContext, ModelRequestParameters
 from pydantic_ai.output import NativeOutput, PromptedOutput, ToolOutput
 from pydantic_ai.toolsets import (
     AbstractToolset,
-    ApprovalRequiredToolset,
-    CombinedToolset,
     ToolsetTool,
     WrapperToolset,
 )
-from pydantic_ai.usage import RequestUsage, RunUsage
-from pydantic_core import to_jsonable_python
 
-from planbus.adapters.base import Adapter, AgentTool, Effects, Execution, Outcome, Stop, ToolCall, Turn
+from planbus.adapters.base import Adapter, Effects, Outcome, Stop, ToolCall, Turn
 from planbus.adapters.discovery import referred_to
-from planbus.adapters.tools import NoMessages
-from planbus.adapters.usage import Tokens
-from planbus.app.function import plain
+from planbus.adapters.pydantic_ai_tools import (
+    TOOL_RETURN,
+    agent_tool,
+    args_as_json,
+    model_name,
+    tokens_of,
+    validate_args,
+)
 from planbus.app.tool import unwrap_partial
 from planbus.common.json_values import check_json, compact, digest
-from planbus.common.serialize.encoder import describe_errors
 from planbus.models.chat import ModelError
 from planbus_schemas.errors import BadInput
 
@@ -62,7 +58,6 @@ _CLAIM_SECONDS = 0.05
 _GOVERNED = "planbus.governed"
 #: The fields of its context that a tool is sent, if they hold JSON.
 _SENT = ("retry", "max_retries", "metadata", "validation_context")
-_RETURN = TypeAdapter(ToolReturn[Any])
 #: The key of the call whose code is running a sub-agent.
 _CALLER: ContextVar[str] = ContextVar("planbus.caller", default="")
 
@@ -114,7 +109,7 @@ class PydanticAdapter(Adapter):
                     for each in referred_to(tool.function, Agent)
                     if each is not agent and _has_tools(each)
                 ]
-                made = _agent_tool(agent, toolset, tool)
+                made = agent_tool(agent, toolset, tool)
                 if others and self._effects.delegates(made, tool.function):
                     self.delegating.add(id(tool))
                     for other in others:
@@ -266,9 +261,9 @@ class _Capability(AbstractCapability[Any]):
             (reply,) = m.ModelMessagesTypeAdapter.validate_json(compact(run.saved[key]))
             assert isinstance(reply, m.ModelResponse)
             return reply
-        run.turn.meter.begin(key, model.system, _model_name(model))
+        run.turn.meter.begin(key, model.system, model_name(model))
         response: m.ModelResponse = await handler(request_context)
-        run.turn.meter.end(key, _tokens(response.usage), response.model_name)
+        run.turn.meter.end(key, tokens_of(response.usage), response.model_name)
         if ctx.agent and ctx.agent.end_strategy != "early":
             response = _without_early_output(response, request_context.model_request_parameters)
         if self.key:
@@ -337,7 +332,9 @@ class _StandIn(WrapperToolset[Any]):
             raise CallDeferred
         outcome = Outcome(*self.run.saved[key])
         if outcome.kind == "result":
-            return outcome.value if outcome.extra is None else _RETURN.validate_json(compact(outcome.extra))
+            return (
+                outcome.value if outcome.extra is None else TOOL_RETURN.validate_json(compact(outcome.extra))
+            )
         raise (ModelRetry if outcome.kind == "invalid" and tool.max_retries else ToolFailed)(outcome.value)
 
 
@@ -355,79 +352,9 @@ def _arguments(tool: Tool[Any], validated: dict[str, Any], ctx: RunContext[Any])
     for call in _unanswered(ctx.messages):
         with suppress(ValidationError, ValueError):
             written = call.args_as_dict()
-            if call.tool_call_id == ctx.tool_call_id and _validate(tool, written, ctx) == validated:
+            if call.tool_call_id == ctx.tool_call_id and validate_args(tool, written, ctx) == validated:
                 return written
-    return _as_json(tool, validated)
-
-
-def _validate(tool: Tool[Any], args: dict[str, Any], ctx: RunContext[Any] | None = None) -> dict[str, Any]:
-    context = ctx.validation_context if ctx else None
-    validated: dict[str, Any] = tool.function_schema.validator.validate_json(compact(args), context=context)
-    return validated
-
-
-def _as_json(tool: Tool[Any], validated: dict[str, Any]) -> dict[str, Any]:
-    single = tool.function_schema.single_arg_name
-    args: dict[str, Any] = plain(validated[single] if single else validated)
-    return args
-
-
-def _agent_tool(agent: Agent[Any, Any], toolset: FunctionToolset[Any], tool: Tool[Any]) -> AgentTool:
-    async def run(call: Execution) -> Outcome:
-        model: Any = agent.model or "test"
-        # An executor may lack the provider's key, and few tools use the model.
-        with suppress(UserError):
-            model = infer_model(model)
-        ctx = RunContext(
-            deps=call.deps,
-            model=model,
-            usage=RunUsage(),
-            agent=agent,
-            tool_name=tool.name,
-            tool_call_id=call.id,
-            tool_call_approved=call.reviewed,
-            conversation_id=call.thread,
-            **(call.state or {}),
-        )
-        ctx.messages = ctx.prompt = NoMessages()  # type: ignore[assignment]
-        try:
-            args = _validate(tool, call.args, ctx)
-        except ValidationError as error:
-            return Outcome("invalid", describe_errors(error))
-        try:
-            value = await tool.function_schema.call(args, ctx)
-        except ModelRetry as error:
-            return Outcome("invalid", error.message)
-        except ToolFailed as error:
-            return Outcome("failed", error.message)
-        except (ApprovalRequired, CallDeferred) as error:
-            return Outcome("failed", f"the tool raised {type(error).__name__}, and cannot be resumed")
-        finally:
-            if ctx.usage.requests:
-                call.meter.add(_model_name(model), _tokens(ctx.usage))
-        if not (isinstance(value, ToolReturn) or _has_files(value)):
-            # As pydantic-ai writes it for the model.
-            data = to_jsonable_python(value, by_alias=True, bytes_mode="base64", inf_nan_mode="null")
-            return Outcome("result", data)
-        rich = value if isinstance(value, ToolReturn) else ToolReturn(value)
-        data = _RETURN.dump_python(rich, mode="json", by_alias=True)
-        return Outcome("result", data["return_value"], data)
-
-    return AgentTool(
-        name=tool.name,
-        description=tool.description or "",
-        schema=tool.function_schema.json_schema,
-        run=run,
-        validated=lambda args: _as_json(tool, _validate(tool, args)),
-        source=tool.function,
-        needs_approval=tool.requires_approval or id(toolset) in _under_approval(agent),
-        sequential=tool.sequential,
-        timeout=tool.timeout or toolset.timeout,
-    )
-
-
-def _has_files(value: Any) -> bool:
-    return any(map(m.is_multi_modal_content, value if isinstance(value, list) else [value]))
+    return args_as_json(tool, validated)
 
 
 def _toolsets(agent: Agent[Any, Any]) -> list[AbstractToolset[Any]]:
@@ -435,18 +362,6 @@ def _toolsets(agent: Agent[Any, Any]) -> list[AbstractToolset[Any]]:
     for toolset in agent.toolsets:
         toolset.apply(leaves.append)
     return leaves
-
-
-def _under_approval(agent: Agent[Any, Any]) -> set[int]:
-    """The ids of the toolsets that lie within an `approval_required()`."""
-    found: set[int] = set()
-    pending = list(agent.toolsets)
-    for toolset in pending:
-        if isinstance(toolset, ApprovalRequiredToolset):
-            toolset.apply(lambda leaf: found.add(id(leaf)))
-        pending += [toolset.wrapped] if isinstance(toolset, WrapperToolset) else []
-        pending += toolset.toolsets if isinstance(toolset, CombinedToolset) else []
-    return found
 
 
 def _has_tools(agent: Agent[Any, Any]) -> bool:
@@ -469,16 +384,6 @@ def _label(toolset: AbstractToolset[Any]) -> str:
 
 def _name_of(function: Any) -> str:
     return getattr(unwrap_partial(function), "__name__", type(function).__name__)
-
-
-def _model_name(model: Any) -> str:
-    if isinstance(model, FallbackModel):
-        return _model_name(model.models[0])
-    return model.partition(":")[2] if isinstance(model, str) else str(model.model_name)
-
-
-def _tokens(usage: RequestUsage | RunUsage) -> Tokens:
-    return Tokens(usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens)
 
 
 def _dump(messages: list[m.ModelMessage]) -> list[Any]:
