@@ -3,10 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
-from planbus.adapters.discovery import loses_context, package_of, referred_to
+from planbus.adapters.discovery import loses_context
 from planbus.adapters.usage import Meter
 from planbus.app.context import CallScope
 from planbus.models.chat import TextSink
@@ -149,8 +148,7 @@ class Effects:
             )
         if self.of_tool(tool) != "read":
             return False
-        functions = referred_to(code, FunctionType)
-        if any(loses_context(each) for each in functions if package_of(each) != "langchain_core"):
+        if loses_context(code):
             raise BadInput(
                 f'The tool "{name}" may run its agent in another thread, where its calls would pass '
                 'no policy. Use asyncio.to_thread or contextvars.copy_context, or name it "irreversible".'

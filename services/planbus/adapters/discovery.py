@@ -35,9 +35,16 @@ def referred_to(start: object, kind: type[T], depth: int = 5, *, by_name: bool =
     return found
 
 
-def loses_context(function: FunctionType) -> bool:
-    """Whether it, or a function of its package that it uses, runs code without its context variables."""
-    functions, names = [function], set[str]()
+def loses_context(code: object) -> bool:
+    """Whether a function that it refers to runs code without its context variables."""
+    # Every LangChain tool refers to that library's own `run_in_executor`, which copies them.
+    functions = (each for each in referred_to(code, FunctionType) if package_of(each) != "langchain_core")
+    return any(map(_starts_bare_thread, functions))
+
+
+def _starts_bare_thread(function: FunctionType) -> bool:
+    """Follows the functions of its own package that it uses."""
+    functions, names, package = [function], set[str](), package_of(function)
     for each in functions:
         names |= (own := frozenset(_names(each.__code__)))
         used = _children(each, own)
@@ -45,8 +52,8 @@ def loses_context(function: FunctionType) -> bool:
         for value in used:
             if type(value) is ThreadPoolExecutor:
                 names.add("ThreadPoolExecutor")
-            elif type(value) is FunctionType and package_of(value) == package_of(function):
-                functions += [value] * (value not in functions)
+            elif type(value) is FunctionType and package_of(value) == package and value not in functions:
+                functions.append(value)
     return bool(names & _THREADS) and "copy_context" not in names
 
 

@@ -182,10 +182,9 @@ class LangChainAdapter(Adapter):
             tool = tool.original if isinstance(tool, _StandIn) else tool
             made = agent_tool(graph, tool, needs_approval=name in approved)
             functions = [getattr(tool, each, None) for each in ("func", "coroutine", "_run", "_arun")]
-            others = [it for it in referred_to(functions, CompiledStateGraph) if "tools" in it.nodes]
-            if (others := [it for it in others if it is not graph]) and self._effects.delegates(
-                made, functions
-            ):
+            graphs = referred_to(functions, CompiledStateGraph)
+            others = [it for it in graphs if "tools" in it.nodes and it is not graph]
+            if others and self._effects.delegates(made, functions):
                 for other in others:
                     if not _is_agent(other):
                         raise BadInput(

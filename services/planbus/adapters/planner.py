@@ -179,9 +179,9 @@ class AgentPlanner:
 
 def _circumstances(run: Snapshot, plain_pools: set[str]) -> list[str]:
     """What follows the goal in the agent's first message."""
-    made = [
-        f"{it.pool.partition(':')[2]}{f' {it.args}' * (it.pool in plain_pools)}: {_FATES[it.fate]}"
-        for it in run.effects
-    ]
+    made = []
+    for effect in run.effects:
+        args = f" {effect.args}" if effect.pool in plain_pools else ""
+        made.append(f"{effect.pool.partition(':')[2]}{args}: {_FATES[effect.fate]}")
     calls = ["\n".join(["Calls that were made earlier:", *made])] if made else []
     return [f"Input: {compact(run.input)}"] * bool(run.input) + calls
