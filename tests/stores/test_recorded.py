@@ -190,7 +190,8 @@ def test_all_but_the_chunks_of_blobs_carry_a_version_and_nothing_names_a_machine
             assert ".blob." in subject or json.loads(text)["v"] >= 1
     for file in folder.iterdir():
         # pydantic-ai notes its model's address, which was a mock's.
-        text = re.sub(r"provider_url[^,]+", "", gzip.decompress(file.read_bytes()).decode())
+        mock = r'provider_url\\":\\"http://127\.0\.0\.1:\d+/v1/\\"'
+        text = re.sub(mock, "", gzip.decompress(file.read_bytes()).decode())
         assert re.findall(r"(?<![\w*])/[\w.-]+/[\w./-]+|127\.0\.0\.1|localhost", text) == []
 
 
