@@ -8,7 +8,7 @@ import msgspec
 from planbus.common.config import parse_strict
 from planbus.common.serialize.encoder import BadResult, to_json
 from planbus.plans.parse import plan_data
-from planbus.policy.policy import Bounds
+from planbus.policy.settings import Bounds
 from planbus_schemas.errors import BadInput
 from planbus_schemas.messages import Submit
 from planbus_schemas.names import checked

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from planbus.common.config import ArgsSchema, StrictModel, parse_strict
 from planbus.common.documents import read_document
 from planbus.common.text import preview, printable
-from planbus.policy.policy import Bounds, Count, Pattern
+from planbus.policy.settings import Bounds, Count, Pattern
 from planbus_schemas.errors import BadInput
 
 T = TypeVar("T")

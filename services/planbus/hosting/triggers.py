@@ -14,7 +14,7 @@ from planbus.client.submission import json_value, make_submission
 from planbus.common.config import ArgsSchema, StrictModel, parse_strict
 from planbus.common.documents import read_document
 from planbus.plans.references import INPUT, roots
-from planbus.policy.policy import Bounds
+from planbus.policy.settings import Bounds
 from planbus.triggers.checks import check_plan, check_source, label, naming
 from planbus.triggers.firings import CAUSE
 from planbus_schemas.errors import BadInput

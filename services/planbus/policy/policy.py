@@ -1,6 +1,5 @@
 """Policy: what the router allows, asks about, retries and bounds. docs/policy.md is its reference."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -8,15 +7,15 @@ from functools import cached_property, partial
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import msgspec
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
-from planbus.common.config import ArgsSchema, StrictModel, parse_strict
+from planbus.common.config import ArgsSchema, parse_strict
 from planbus.common.json_values import check_json, same
 from planbus.common.jsonschema.tighten import restriction_matches, tightened, with_numbers
 from planbus.common.jsonschema.validate import Undecidable, evaluate, with_defaults
-from planbus.common.model_spec import parse_model_specs
 from planbus.common.text import path_text, preview, suggest
 from planbus.policy.invisible import refuse_invisible
+from planbus.policy.settings import DEFAULTS, RUN_SETTINGS, Pattern, Settings
 from planbus.policy.typos import (
     Typo,
     looks_like,
@@ -31,112 +30,6 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.plans import Limits
 from planbus_schemas.tools import PROMPT, ToolSpec
 
-_YEAR = 365 * 86_400
-Count = Annotated[int, Field(ge=0)]
-Seconds = Annotated[float, Field(gt=0, le=10 * _YEAR)]
-
-
-def _valid_pattern(pattern: str) -> str:
-    """Refuses a pattern that can never match, since its rule would silently deny nothing."""
-    if odd := re.search(r"[^A-Za-z0-9_./:*?\[\]!-]", pattern.removesuffix(PROMPT)):
-        raise ValueError(f'no tool has {odd[0]!a} in its name. Give one name, or a pattern such as "db.*"')
-    return pattern
-
-
-Pattern = Annotated[str, Field(min_length=1), AfterValidator(_valid_pattern)]
-
-
-def _valid_model(name: str) -> str:
-    if not re.fullmatch(r"[\w./-]+:\S+", name):
-        raise ValueError('a model is named by its provider and its own name, as in "ollama:llama3"')
-    try:
-        parse_model_specs(name)
-    except BadInput as error:
-        raise ValueError(str(error).rstrip(".")) from None
-    return name
-
-
-ModelName = Annotated[str, AfterValidator(_valid_model)]
-
-
-def _valid_retention(value: Any) -> Any:
-    if value != "forever" and not (type(value) in (int, float) and 1 <= value <= 100 * _YEAR):
-        raise ValueError('give the seconds for which an ended run is kept, from 1 up, or "forever"')
-    return value
-
-
-Retention = Annotated[float | Literal["forever"], BeforeValidator(_valid_retention)]
-
-
-class Bounds(StrictModel):
-    """Some of the fields of `Limits`."""
-
-    steps: Count | None = None
-    calls: Count | None = None
-    replans: Count | None = None
-    usd: Annotated[float, Field(ge=0)] | None = None
-    tokens: Count | None = None
-    seconds: Seconds | None = None
-    plan_steps: Count | None = None
-    plan_bytes: Count | None = None
-    value_bytes: Count | None = None
-    nesting: Annotated[int, Field(ge=1, le=200)] | None = None
-    depth: Annotated[int, Field(ge=0, le=50)] | None = None
-
-    @cached_property
-    def _given(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True)
-
-
-class Retries(StrictModel):
-    attempts: Annotated[int, Field(ge=1)] = 3
-    backoff: Annotated[float, Field(ge=0, le=_YEAR)] = 0.2
-    max_backoff: Annotated[float, Field(ge=0, le=_YEAR)] = 30.0
-    jitter: Annotated[float, Field(ge=0, le=1)] = 0.25
-
-
-class _Settings(StrictModel):
-    """The settings that a policy may give at its top level, for all calls, or in a rule."""
-
-    retries: Retries | None = None
-    rate: Annotated[float, Field(ge=1e-6)] | None = None
-    concurrency: Annotated[int, Field(ge=1)] | None = None
-    on_unknown: Literal["ask", "retry", "assume_failed", "fail"] | None = None
-    observe: Literal["always", "as_planned"] | None = None
-    approval_expires: Seconds | None = None
-    unavailable_after: Seconds | None = None
-    queue_seconds: Seconds | None = None
-    fill_model: ModelName | None = None
-
-    limits: Bounds | None = None
-    allowed_tools: list[Pattern] | None = None
-    review_plan: bool | None = None
-    repairs: Count | None = None
-    repeats: Annotated[int, Field(ge=1)] | None = None
-    planning_model: ModelName | None = None
-    retention: Retention | None = None
-
-
-_RUN_SETTINGS = (
-    "limits",
-    "allowed_tools",
-    "review_plan",
-    "repairs",
-    "repeats",
-    "planning_model",
-    "retention",
-)
-_DEFAULTS: dict[str, Any] = {
-    "retries": Retries(),
-    "on_unknown": "ask",
-    "observe": "as_planned",
-    "unavailable_after": 30.0,
-    "queue_seconds": 3600.0,
-    "review_plan": False,
-    "repairs": 3,
-    "repeats": 4,
-    "review": "allow",
-}
 # What a rule that cannot be evaluated gives. Its call is refused, so the other settings play no part.
 _IF_UNDECIDABLE = {"review": "deny", "on_unknown": "ask"}
 _MAX_CACHED_TOOLS = 20_000
@@ -180,7 +73,7 @@ def _same_id(a: Any, b: Any) -> bool:
     return str(a) == str(b) if {type(a), type(b)} == {int, str} else same(a, b)
 
 
-class Rule(_Settings):
+class Rule(Settings):
     tool: Pattern | None = None
     effect: Effect | None = None
     args: Annotated[ArgsSchema, Field(min_length=1)] | None = None
@@ -190,13 +83,13 @@ class Rule(_Settings):
 
     @model_validator(mode="after")
     def _validate_rule(self) -> Self:
-        settings = [name for name in (*_Settings.model_fields, "review") if getattr(self, name) is not None]
+        settings = [name for name in (*Settings.model_fields, "review") if getattr(self, name) is not None]
         if not settings:
             raise ValueError(
                 "this rule sets nothing. Add `review: allow`, `ask` or `deny`, or another setting"
             )
         matches_calls = self.tool is not None or self.effect is not None or self.args is not None
-        if matches_calls and (misplaced := [name for name in settings if name in _RUN_SETTINGS]):
+        if matches_calls and (misplaced := [name for name in settings if name in RUN_SETTINGS]):
             raise ValueError(
                 f"`{misplaced[0]}` is for a whole run, so its rule can match on `principal` only"
             )
@@ -211,7 +104,7 @@ class Rule(_Settings):
 
     @cached_property
     def _sets(self) -> frozenset[str]:
-        return frozenset(n for n in (*_Settings.model_fields, "review") if getattr(self, n) is not None)
+        return frozenset(n for n in (*Settings.model_fields, "review") if getattr(self, n) is not None)
 
     @cached_property
     def _permitted(self) -> Any:
@@ -292,7 +185,7 @@ def _near_miss(principal: Mapping[str, Any], key: str, options: list[Any]) -> st
     return None
 
 
-class Policy(_Settings):
+class Policy(Settings):
     model_config = ConfigDict(frozen=True)
 
     rules: list[Rule] = Field(default_factory=list)
@@ -340,7 +233,7 @@ class Policy(_Settings):
                 if (value := getattr(rule, name)) is not None
             ]
             own = getattr(self, name, None)
-            sources[name] = rules, (_DEFAULTS.get(name), f"default {name}") if own is None else (own, name)
+            sources[name] = rules, (DEFAULTS.get(name), f"default {name}") if own is None else (own, name)
         return sources
 
     def refusal(self, case: RuleInput, pools: Mapping[str, ToolSpec]) -> Refusal | None:

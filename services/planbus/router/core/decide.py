@@ -8,7 +8,8 @@ import msgspec
 from planbus.common.config import parse_strict
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.costs import CHECK_METER
-from planbus.policy.policy import Bounds, Policy, RuleInput
+from planbus.policy.policy import Policy, RuleInput
+from planbus.policy.settings import Bounds
 from planbus.router.core import (
     allowances,
     assumptions,

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.tighten import tight_violations
 from planbus.plans.references import BadReference
-from planbus.policy.policy import Retries
+from planbus.policy.settings import Retries
 from planbus.router.core.interrupts import reconsider, record_unknown, stop, stop_for_step
 from planbus.router.core.turn import Turn
 from planbus.runs.tasks import Task

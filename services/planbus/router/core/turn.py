@@ -9,7 +9,8 @@ from planbus.common.json_values import digest
 from planbus.common.jsonschema.costs import CheckMeter
 from planbus.common.jsonschema.keywords import as_field
 from planbus.plans.references import BadReference, Reference, references_in, resolve, resolve_part
-from planbus.policy.policy import Policy, Retries, RuleInput
+from planbus.policy.policy import Policy, RuleInput
+from planbus.policy.settings import Retries
 from planbus.runs.apply import apply
 from planbus.runs.private import queue_of, visible_pools
 from planbus.runs.state import Run
