@@ -1,6 +1,15 @@
-"""How a run and its child runs share one budget."""
+"""How runs share budgets and pools."""
 
 from msgspec import Struct
+
+
+class Quota(Struct, frozen=True, omit_defaults=True):
+    """Limits on one pool, for all the runs whose principal has this `value` under the key `per`."""
+
+    per: str
+    value: str
+    concurrency: int | None = None
+    rate: float | None = None
 
 
 class Amounts(Struct, frozen=True, omit_defaults=True):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from planbus_schemas.budgets import Allowance
+from planbus_schemas.budgets import Allowance, Quota
 from planbus_schemas.codes import Effect, RunStatus
 from planbus_schemas.facts import Fact, Relied
 from planbus_schemas.intents import Checkpoint, Message, Trigger
@@ -267,6 +267,7 @@ class Filling(_Event, tag="filling", kw_only=True):
     prompt: bool = False
     rate: float | None = None
     concurrency: int | None = None
+    quotas: tuple[Quota, ...] = ()
 
 
 class Filled(_Event, tag="filled", kw_only=True):
@@ -301,6 +302,7 @@ class Dispatched(_Event, tag="dispatched", kw_only=True):
     rule: str
     rate: float | None = None
     concurrency: int | None = None
+    quotas: tuple[Quota, ...] = ()
     settle: bool = False
     cancels: bool = False
     relied_on: list[Relied] = []

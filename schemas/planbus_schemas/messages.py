@@ -59,6 +59,13 @@ class ThreadLink(Struct, frozen=True, kw_only=True):
     message_id: str
 
 
+class WorldKeys(Struct, frozen=True, omit_defaults=True):
+    """Patterns of the shared keys that a run may use. What it may write it may also read."""
+
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+
+
 class Submit(_Payload, tag="submit", kw_only=True):
     app: str = "default"
     goal: str | None = None
@@ -89,6 +96,10 @@ class Submit(_Payload, tag="submit", kw_only=True):
     thread: ThreadLink | None = None
     # The run that wrote the fact on which a trigger started this one. Its secrets are masked here too.
     caused_by: str | None = None
+    # With None, it may use every shared key.
+    world: WorldKeys | None = None
+    # The run that this one tries again.
+    retry_of: str | None = None
 
 
 class Post(_Payload, tag="message", kw_only=True):
@@ -105,6 +116,7 @@ class Post(_Payload, tag="message", kw_only=True):
     grant: dict[str, Any] | None = None
     private: PrivateApp | None = None
     restored_from: float | None = None
+    world: WorldKeys | None = None
 
 
 class Verdict(_Payload, tag="verdict", kw_only=True):
@@ -112,6 +124,8 @@ class Verdict(_Payload, tag="verdict", kw_only=True):
     approved: bool
     by: str
     reason: str = ""
+    # With an approval of one call: these replace its arguments of the same names.
+    args: dict[str, Any] | None = None
 
 
 class Reply(_Payload, tag="reply", kw_only=True):
@@ -172,6 +186,8 @@ class Call(_Payload, tag="call", kw_only=True):
     grant: dict[str, Any] | None = None
     # From the planner's checkpoint. No plan can set it.
     context: Any = None
+    # The only shared keys that the call may use, whatever its grants allow.
+    world: WorldKeys | None = None
 
 
 class Returned(_Payload, tag="returned", kw_only=True):

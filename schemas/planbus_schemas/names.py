@@ -1,7 +1,10 @@
 """What may be a name. Names end up in subjects, file names and terminals."""
 
 import hashlib
+import json
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from planbus_schemas.errors import BadInput
 
@@ -35,6 +38,13 @@ def thread_run_id(thread: str, message_id: str, envelope_id: str) -> str:
 def thread_of(run_id: str) -> str | None:
     """The thread that a run with this id would be of."""
     return found[1] if (found := _OF_THREAD.fullmatch(run_id)) else None
+
+
+def principal_value(principal: Mapping[str, Any], key: str) -> str:
+    """An entry of a principal as text, so that 42 and "42" are one tenant. Empty if there is none."""
+    if (value := principal.get(key)) is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
 def checked(what: str, name: object) -> str:

@@ -81,6 +81,9 @@ class Question(Struct, kw_only=True):
     calls: list[Reviewed] = []
     expires_at: float | None = None
     child: Relayed | None = None
+    # As the policy had it then: patterns of the names that may approve, and the one name that may not.
+    approvers: list[str] | None = None
+    requester: str | None = None
 
 
 How = Literal["approved", "denied", "answered", "expired", "void"]

@@ -40,10 +40,18 @@ class RunHandle:
         return RunStream(self._run).chunks()
 
     async def approve(
-        self, question: Question | str | None = None, *, by: str | None = None, reason: str = ""
+        self,
+        question: Question | str | None = None,
+        *,
+        by: str | None = None,
+        reason: str = "",
+        args: Mapping[str, Any] | None = None,
     ) -> None:
-        """`question` may be left out if only one approval is pending. `by` defaults to the user's name."""
-        await self._run.approve_or_deny(question, approved=True, by=by, reason=reason)
+        """`question` may be left out if only one approval is pending. `by` defaults to the user's name.
+
+        Entries of `args` replace the call's arguments of the same names.
+        """
+        await self._run.approve_or_deny(question, approved=True, by=by, reason=reason, args=args)
 
     async def deny(
         self, question: Question | str | None = None, *, by: str | None = None, reason: str = ""

@@ -12,7 +12,7 @@ import msgspec
 
 from planbus.client.forks import make_fork
 from planbus.client.names import user_name
-from planbus.client.submission import json_value
+from planbus.client.submission import json_mapping, json_value
 from planbus.common.json_values import same
 from planbus.history.cache import RunCache
 from planbus.history.reader import History
@@ -241,13 +241,19 @@ class RunClient:
         return run.status is RunStatus.WAITING and not overdue
 
     async def approve_or_deny(
-        self, question: Question | str | None, *, approved: bool, by: str | None = None, reason: str = ""
+        self,
+        question: Question | str | None,
+        *,
+        approved: bool,
+        by: str | None = None,
+        reason: str = "",
+        args: Mapping[str, Any] | None = None,
     ) -> str:
         """Returns the id of the question."""
         picked = await self._question_id(question)
-        await self._respond(
-            m.Verdict(question=picked, approved=approved, by=user_name(by), reason=str(reason))
-        )
+        verdict = m.Verdict(question=picked, approved=approved, by=user_name(by), reason=str(reason))
+        verdict.args = json_mapping("args", args) or None
+        await self._respond(verdict)
         return picked
 
     async def answer(self, question: Question | str, value: Any, *, by: str | None = None) -> None:

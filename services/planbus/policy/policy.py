@@ -1,5 +1,6 @@
 """Policy: what the router allows, asks about, retries and bounds. docs/policy.md is its reference."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -15,7 +16,7 @@ from planbus.common.jsonschema.tighten import restriction_matches, tightened, wi
 from planbus.common.jsonschema.validate import Undecidable, evaluate, with_defaults
 from planbus.common.text import path_text, preview, suggest
 from planbus.policy.invisible import refuse_invisible
-from planbus.policy.settings import DEFAULTS, RUN_SETTINGS, Pattern, Settings
+from planbus.policy.settings import DEFAULTS, RUN_SETTINGS, Pattern, PrincipalKey, Settings
 from planbus.policy.typos import (
     Typo,
     looks_like,
@@ -25,14 +26,17 @@ from planbus.policy.typos import (
     typos_in,
 )
 from planbus.policy.unchecked import unchecked_reason
+from planbus_schemas.budgets import Quota
 from planbus_schemas.codes import Effect
 from planbus_schemas.errors import BadInput
+from planbus_schemas.names import principal_value
 from planbus_schemas.plans import Limits
 from planbus_schemas.tools import PROMPT, ToolSpec
 
 # What a rule that cannot be evaluated gives. Its call is refused, so the other settings play no part.
 _IF_UNDECIDABLE = {"review": "deny", "on_unknown": "ask"}
 _MAX_CACHED_TOOLS = 20_000
+_QUOTA_SETTINGS = "concurrency", "rate"
 #: A setting's value, and the name of the rule that gave it.
 _Found = tuple[Any, str]
 
@@ -80,6 +84,7 @@ class Rule(Settings):
     principal: Annotated[dict[str, Any], Field(min_length=1)] | None = None
 
     review: Literal["allow", "ask", "deny"] | None = None
+    per: PrincipalKey | None = None
 
     @model_validator(mode="after")
     def _validate_rule(self) -> Self:
@@ -93,8 +98,15 @@ class Rule(Settings):
             raise ValueError(
                 f"`{misplaced[0]}` is for a whole run, so its rule can match on `principal` only"
             )
-        if self.concurrency and (self.args is not None or self.principal is not None):
-            raise ValueError("`concurrency` is for a tool's whole pool, so match on `tool` or `effect` only")
+        if self.per and (other := [name for name in settings if name not in _QUOTA_SETTINGS]):
+            raise ValueError(f"`per` is for `rate` and `concurrency`. Give `{other[0]}` a rule of its own")
+        if self.per and self.args is not None:
+            raise ValueError("a rule with `per` counts all of a tool's calls, so leave `args` out")
+        if self.concurrency and not self.per and (self.args is not None or self.principal is not None):
+            raise ValueError(
+                "`concurrency` is for a tool's whole pool, so match on `tool` or `effect` only, "
+                "or add `per: tenant`"
+            )
         if self.unavailable_after and self.args is not None:
             raise ValueError("`unavailable_after` holds whatever the arguments, so leave `args` out")
         for key, wanted in (self.principal or {}).items():
@@ -104,7 +116,8 @@ class Rule(Settings):
 
     @cached_property
     def _sets(self) -> frozenset[str]:
-        return frozenset(n for n in (*Settings.model_fields, "review") if getattr(self, n) is not None)
+        names = (n for n in (*Settings.model_fields, "review") if getattr(self, n) is not None)
+        return frozenset(f"{name} per {self.per}" if self.per else name for name in names)
 
     @cached_property
     def _permitted(self) -> Any:
@@ -230,11 +243,27 @@ class Policy(Settings):
             rules = [
                 (rule, (value, f"rules[{index}].{name}"))
                 for index, rule in enumerate(self.rules)
-                if (value := getattr(rule, name)) is not None
+                if (value := getattr(rule, name)) is not None and not rule.per
             ]
             own = getattr(self, name, None)
             sources[name] = rules, (DEFAULTS.get(name), f"default {name}") if own is None else (own, name)
         return sources
+
+    def quotas(self, case: RuleInput) -> tuple[Quota, ...]:
+        """The call's limits from rules with `per`. For each key and setting, the first match holds."""
+        if not self._quota_rules:
+            return ()
+        found: dict[str, dict[str, Any]] = {}
+        for per, rule in self._quota_rules:
+            with contextlib.suppress(Undecidable):
+                if rule.matches(case):
+                    given = rule.model_dump(include=set(_QUOTA_SETTINGS), exclude_none=True)
+                    found[per] = given | found.get(per, {})
+        return tuple(Quota(per, principal_value(case.principal, per), **each) for per, each in found.items())
+
+    @cached_property
+    def _quota_rules(self) -> list[tuple[str, Rule]]:
+        return [(rule.per, rule) for rule in self.rules if rule.per]
 
     def refusal(self, case: RuleInput, pools: Mapping[str, ToolSpec]) -> Refusal | None:
         """Why no verdict on a call, or on a run, can be trusted. `pools` are all the known tools."""

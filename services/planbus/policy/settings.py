@@ -14,6 +14,7 @@ from planbus_schemas.tools import PROMPT
 _YEAR = 365 * 86_400
 Count = Annotated[int, Field(ge=0)]
 Seconds = Annotated[float, Field(gt=0, le=10 * _YEAR)]
+PrincipalKey = Annotated[str, Field(pattern=r"^[\w.:-]{1,64}$")]
 
 
 def _valid_pattern(pattern: str) -> str:

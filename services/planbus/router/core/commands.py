@@ -16,6 +16,7 @@ from planbus.runs.state import Run
 from planbus.runs.tasks import InFlightCall, Task
 from planbus.runs.views import outcome_of
 from planbus_schemas import events as e
+from planbus_schemas.budgets import Quota
 from planbus_schemas.codes import Reason, RunStatus, StepStatus
 from planbus_schemas.facts import Dispute
 from planbus_schemas.messages import (
@@ -39,6 +40,7 @@ class Send:
     pool: str
     request: Call | Consult
     concurrency: int | None = None
+    quotas: tuple[Quota, ...] = ()
 
 
 @dataclass(slots=True)
@@ -165,7 +167,7 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                     child = run.children[event.child]
                     yield SendToRun(child.id, event.call, parent_link.submission_of(run, child))
                 elif (sent := run.calls.in_flight.get(event.call)) and not sent.withdrawing:
-                    yield Send(event.pool, _call(run, sent, limits), event.concurrency)
+                    yield Send(event.pool, _call(run, sent, limits), event.concurrency, event.quotas)
             case e.TimerSet():
                 if event.at is not None:
                     yield SetTimer(event.at)
@@ -306,7 +308,7 @@ def _rehost(run: Run, event: e.RunHosted, limits: Limits) -> Iterator[Command]:
         return
     for sent in run.calls.in_flight.values():
         if not (sent.call.child or sent.withdrawing) and is_private(event.private, sent.call.pool):
-            yield Send(sent.call.pool, _call(run, sent, limits), sent.call.concurrency)
+            yield Send(sent.call.pool, _call(run, sent, limits), sent.call.concurrency, sent.call.quotas)
     if (asked := run.planning.consult) and is_private(event.private, asked.pool):
         yield Send(asked.pool, Consult(id=asked.request))
     fills = (fill.event for fill in run.waits.of(Fill).values())
@@ -314,7 +316,7 @@ def _rehost(run: Run, event: e.RunHosted, limits: Limits) -> Iterator[Command]:
 
 
 def _ask_model(event: e.Filling) -> Send:
-    return Send(event.pool, Consult(id=event.request, rate=event.rate), event.concurrency)
+    return Send(event.pool, Consult(id=event.request, rate=event.rate), event.concurrency, event.quotas)
 
 
 def _cancel_calls(run: Run, tasks: Iterable[Task | None], limits: Limits) -> Iterator[Send]:
@@ -357,6 +359,7 @@ def _call(run: Run, sent: InFlightCall, limits: Limits) -> Call:
         secrets=event.secrets,
         grant=run.submission.grant if event.pool.startswith(f"{run.root_app}:") else None,
         context=run.planning.contexts.get(task.key),
+        world=run.submission.world,
     )
 
 

@@ -162,6 +162,7 @@ def _dispatch(turn: Turn, task: Task, call: RuleInput, rule: str) -> None:
             rule=rule,
             rate=setting("rate", call)[0],
             concurrency=setting("concurrency", call)[0],
+            quotas=turn.policy.quotas(call),
             cancels=spec.cancels,
             relied_on=task.assumed.versions(),
             fingerprints=repeats.fingerprints_of(spec, call.args or {}),

@@ -31,6 +31,7 @@ def ask(turn: Turn, task: Task, call: RuleInput) -> None:
     asked = e.Filling(step=task.key, request=request, pool=pool, model=model, needs_price=needs_price)
     if task.kind == "prompt":
         asked.prompt, asked.rate = True, turn.policy.setting("rate", call)[0]
+        asked.quotas = turn.policy.quotas(call)
     # Prompts and fills share a queue, and a queue has one limit.
     asked.concurrency = turn.policy.setting("concurrency", RuleInput(call.principal, prompt_spec(run.app)))[0]
     turn.emit(asked)

@@ -35,6 +35,7 @@ def submission_of(run: Run, child: Child) -> Submit:
         tools=None if tools is None else [pool_of(run.app, each) for each in tools],
         policy=inherited.policy,
         grant=inherited.grant,
+        world=inherited.world,
         private=inherited.private,
         restored_from=run.restored_from,
         parent=Parent(
