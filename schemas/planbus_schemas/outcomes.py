@@ -194,6 +194,8 @@ class Report(Outcome, kw_only=True):
     forked_from: str | None = None
     thread: str | None = None
     principal: dict[str, Any] = {}
+    retry_of: str | None = None
+    retried_as: str | None = None
 
 
 class Summary(Struct, kw_only=True):
@@ -207,3 +209,26 @@ class Summary(Struct, kw_only=True):
     started_at: float | None
     status: RunStatus = RunStatus.PLANNING
     parent: str | None = None
+    principal: dict[str, Any] = {}
+    error: Code | None = None
+    retry_of: str | None = None
+    retried_as: str | None = None
+
+
+class BulkItem(Struct, kw_only=True):
+    """A run, or one of its questions, in a `BulkResult`. `reason` says why it was skipped or failed."""
+
+    run_id: str
+    question: str | None = None
+    retried_as: str | None = None
+    reason: str = ""
+
+
+class BulkResult(Struct, kw_only=True):
+    """What an action on many runs did. In a dry run, `done` is what it would do."""
+
+    dry_run: bool = False
+    done: list[BulkItem] = []
+    # The action does not apply to these, or was taken before.
+    skipped: list[BulkItem] = []
+    failed: list[BulkItem] = []

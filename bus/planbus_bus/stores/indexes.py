@@ -1,100 +1,181 @@
 """Ways to find runs without reading every log. The logs are the source of truth: an entry points at one."""
 
+import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from datetime import UTC, datetime
 
 import msgspec
 
-from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion, peek_fields
+from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
 from planbus_bus.encoding.sharing import SharedValues
+from planbus_bus.stores.claims import Claims
 from planbus_bus.stores.component import Component
-from planbus_bus.stores.runlog import record_fields
-from planbus_bus.subjects import text_of, token
-from planbus_bus.transport.api import Stored
-from planbus_bus.transport.jetstream import Outgoing
+from planbus_bus.stores.run_entries import (
+    UNSUCCESSFUL,
+    Selection,
+    entry_message,
+    open_run_entry,
+    run_token_of,
+    summary_from_log,
+)
+from planbus_bus.stores.runlog import RunLog
+from planbus_bus.subjects import text_of
+from planbus_bus.transport.api import NOT_FOUND, Refused, Stored
+from planbus_bus.transport.jetstream import JetStream, Outgoing
+from planbus_schemas.codes import Code, RunStatus
+from planbus_schemas.errors import StorageFull
 from planbus_schemas.messages import Asked, Envelope
 from planbus_schemas.outcomes import Summary
 
-_PAGE, _MAX_PAGE = 64, 1000
+_FIRST_WINDOW, _PAGE = 64, 500
+_MAX_WIDENING = 8
+_LOGS_AT_ONCE = 16
 _SKEW_SECONDS = 60
-
-
-class _Entry(msgspec.Struct):
-    v: int
-    run: Summary
-
-
-_decode_entry = msgspec.json.Decoder(_Entry).decode
+# A router whose clock is further than this from the server's takes no work.
+_MAX_ROUTER_SKEW = 300
+_UPGRADE_RETRY_SECONDS = 5
+_ALL_RUNS = Selection()
 
 
 def open_summary(stored: Stored) -> Summary:
     """Raises MalformedMessage or UnsupportedVersion."""
-    try:
-        entry = _decode_entry(stored.data)
-        version, summary = entry.v, entry.run
-    except DECODE_ERRORS as error:
-        if type(version := peek_fields(stored.data).get("v", 0)) is not int or version < 2:
-            raise MalformedMessage(f"it is not an entry of the index of runs: {error}") from None
-    if version > 1:
-        raise UnsupportedVersion(f"it has version {version}")
-    if stored.subject.split(".")[3:] != [token(summary.run_id)] or not 0 <= (summary.started_at or 0) < 1e11:
-        raise MalformedMessage("its run is not the one that its subject names, or its time is impossible")
-    return summary
+    return open_run_entry(stored).run
 
 
 class Indexes(Component):
+    area = "run"
+
     def run_message(self, summary: Summary) -> Outgoing:
-        subject = self._subjects.of("run", summary.run_id)
-        # The message id includes the start time, since a purged run's id may be used again.
-        headers = {"Nats-Msg-Id": f"{subject}@{summary.started_at}"}
-        return Outgoing(subject, msgspec.json.encode(_Entry(1, summary)), headers)
+        """The entry of a run's start or, if the summary has failed or is cancelled, that of its end."""
+        return entry_message(self._subjects, summary)
 
     async def has_run(self, run_id: str) -> bool:
-        return await self._js.last(self._subjects.stream("run"), self._subjects.of("run", run_id)) is not None
+        subject = self._subjects.of("run", run_id)
+        return any([await self._js.last(self._stream, each) for each in (f"{subject}.*.*", subject)])
 
     async def started_before(self, cutoff: float) -> AsyncIterator[list[str]]:
         """Pages of run ids, oldest first."""
-        page = []
-        async for stored in self._js.read(self._subjects.stream("run"), self._subjects.under("run")):
+        page: dict[str, None] = {}
+        async for stored in self._js.read(self._stream, self._subjects.under("run")):
             with contextlib.suppress(MalformedMessage, UnsupportedVersion):
                 # An entry from a clock that was far ahead must not hide the entries after it.
                 if cutoff < (open_summary(stored).started_at or 0) < time.time() + _SKEW_SECONDS:
                     break
-            if run_id := text_of(stored.subject.split(".", 3)[3]):
-                page.append(run_id)
-            if len(page) == _MAX_PAGE // 2:
-                yield page
-                page = []
-        yield page
+            if run_id := text_of(run_token_of(stored)):
+                page[run_id] = None
+            if len(page) == _PAGE:
+                yield list(page)
+                page = {}
+        yield list(page)
 
-    async def newest_runs(self, before: int | None = None) -> AsyncIterator[list[tuple[int, Summary]]]:
-        """Pages of runs, newest first. Each run comes with a position, which may be a later `before`."""
-        stream = self._subjects.stream("run")
-        state = (await self._js.api(f"STREAM.INFO.{stream}"))["state"]
-        end, width = state["last_seq"] if before is None else min(before - 1, state["last_seq"]), _PAGE
-        while state["messages"] and end >= state["first_seq"]:
-            page = []
-            async for stored in self._js.read(stream, self._subjects.under("run"), max(end - width, 0), end):
-                try:
-                    page.append((stored.seq, open_summary(stored)))
-                except (MalformedMessage, UnsupportedVersion) as error:
-                    if isinstance(error, MalformedMessage):
-                        self._dead_letters.skip(stored, str(error))
-                    page += [(stored.seq, it) for it in await self._from_log(stored.subject.split(".", 3)[3])]
-            yield page[::-1]
-            # Retention leaves wide gaps behind a run that waits long for a person.
-            end, width = end - width, width * 2 if len(page) < _MAX_PAGE // 2 else _MAX_PAGE
+    async def newest_runs(
+        self, before: int | None = None, selection: Selection = _ALL_RUNS, since: float | None = None
+    ) -> AsyncGenerator[list[tuple[int, Summary]], None]:
+        """Pages of runs, newest first. Each run comes with a position, which may be a later `before`.
 
-    async def _from_log(self, run_token: str) -> list[Summary]:
-        """A malformed message may have replaced the entry of a real run."""
-        if (run_id := text_of(run_token)) is not None:
-            first = await self._js.next(self._subjects.stream("log"), self._subjects.of("log", run_id), 0)
-            with contextlib.suppress(*DECODE_ERRORS, LookupError, TypeError):
-                if first and (record := record_fields(first)):
-                    fields = {"app": "default", "goal": None, **record["events"][0]["submission"], **record}
-                    return [msgspec.convert({**fields, "started_at": record["at"]}, Summary)]
-        return []
+        Runs that started before `since` may be left out. A selection of failures is in the order of failing.
+        """
+        # The old entries first: an upgrade removes each only after it has stored the new ones.
+        old = self._old_entries if await self._js.last(self._stream, self._old_entries) else None
+        state = (await self._js.api(f"STREAM.INFO.{self._stream}"))["state"]
+        first = max(state["first_seq"], await self._first_since(since, state["last_seq"]))
+        end = state["last_seq"] if before is None else min(before - 1, state["last_seq"])
+        subjects, width = [selection.subject(self._subjects), *([old] if old else [])], _FIRST_WINDOW
+        while state["messages"] and end >= first:
+            after = max(end - width, first - 1)
+            found = [it for each in subjects async for it in self._js.read(self._stream, each, after, end)]
+            found.sort(key=lambda stored: -stored.seq)
+            for start in range(0, len(found), _PAGE // 2):
+                yield await self._summaries(found[start : start + _PAGE // 2])
+            # A filter, or retention behind a run that waits long for a person, leaves wide gaps.
+            end, width = after, max(min(width * _MAX_WIDENING, width * _PAGE // (len(found) or 1)), _PAGE)
+
+    @property
+    def _old_entries(self) -> str:
+        return f"{self._subjects.of('run')}.*"
+
+    async def _first_since(self, since: float | None, last: int) -> int:
+        """An entry is stored after its run starts, however long after, so this bounds only one side."""
+        if since is None or since <= _MAX_ROUTER_SKEW:
+            return 0
+        query = {"start_time": datetime.fromtimestamp(since - _MAX_ROUTER_SKEW, UTC).isoformat()}
+        query["next_by_subj"] = ">"
+        try:
+            return int((await self._js.api(f"STREAM.MSG.GET.{self._stream}", query))["message"]["seq"])
+        except Refused as refusal:
+            return last + 1 if refusal.code == NOT_FOUND else 0
+
+    async def _summaries(self, entries: list[Stored]) -> list[tuple[int, Summary]]:
+        """The log stands in for an entry that is incomplete, or that a malformed message has replaced."""
+        found: dict[int, Summary] = {}
+        incomplete = []
+        for stored in entries:
+            try:
+                found[stored.seq] = (entry := open_run_entry(stored)).run
+                if entry.complete:
+                    continue
+            except MalformedMessage as error:
+                self._dead_letters.skip(stored, str(error))
+            except UnsupportedVersion:
+                pass
+            incomplete.append(stored)
+
+        async def complete(stored: Stored) -> None:
+            known = found.get(stored.seq)
+            run_id = known.run_id if known else text_of(run_token_of(stored))
+            if run_id and (run := await summary_from_log(RunLog(self.context), run_id)):
+                if known:
+                    # The first record may lack a plan's goal, or be one that stands for a lost history.
+                    run.goal, run.started_at = known.goal, known.started_at
+                found[stored.seq] = run
+
+        for start in range(0, len(incomplete), _LOGS_AT_ONCE):
+            await asyncio.gather(*map(complete, incomplete[start : start + _LOGS_AT_ONCE]))
+        return [(stored.seq, found[stored.seq]) for stored in entries if stored.seq in found]
+
+    async def error_of(self, run_id: str) -> Code | None:
+        """The code with which a run has failed or was cancelled."""
+        if stored := await self._js.last(self._stream, f"{self._subjects.of('run', run_id)}.*.*.*.*"):
+            with contextlib.suppress(MalformedMessage, UnsupportedVersion):
+                return open_summary(stored).error
+        run = await summary_from_log(RunLog(self.context), run_id)
+        return run.error if run else None
+
+    async def upgrade_entries(self) -> None:
+        """Replace the entries of store format 1, in their order. Readers need not wait for it."""
+        entries, page = self._js.read(self._stream, self._old_entries), list[Stored]()
+        # Retention frees storage only once the router has started, so the next start does the rest.
+        with contextlib.suppress(StorageFull):
+            async for stored in entries:
+                page.append(stored)
+                if len(page) == _PAGE:
+                    await self._replace(page)
+                    page = []
+            if page:
+                await self._replace(page)
+
+    async def _replace(self, old: list[Stored]) -> None:
+        messages = []
+        for _, run in await self._summaries(old):
+            start = msgspec.structs.replace(run, status=RunStatus.PLANNING, error=None)
+            messages += map(self.run_message, [start, run] if run.status in UNSUCCESSFUL else [start])
+        js = JetStream(self._connection, _UPGRADE_RETRY_SECONDS)
+        await js.store_all(messages)
+        await js.purge(self._stream, self._old_entries, seq=old[-1].seq + 1)
+
+    async def mark_retried(self, run_id: str, retry_id: str) -> bool:
+        """False if it was marked already. The mark outlives the retry, and goes with the retried run."""
+        return bool(await Claims(self.context).swap("retry", run_id, value=retry_id, version=0))
+
+    async def retries_of(self, run_ids: list[str]) -> dict[str, str]:
+        """For those of up to 1,000 runs that have been retried, the id of the retry."""
+        claims, stream = Claims(self.context), self._subjects.stream("claim")
+        wanted = {self._subjects.of("claim.retry", run_id): run_id for run_id in run_ids}
+        marks = await self._js.last_of_each(stream, list(wanted)) if wanted else None
+        cells = {wanted[stored.subject]: claims.decode_cell(stored) for stored in marks or ()}
+        return {run_id: cell.value for run_id, cell in cells.items() if cell and isinstance(cell.value, str)}
 
     async def question_message(self, asked: Envelope, shared: SharedValues | None) -> Outgoing:
         assert isinstance(asked.payload, Asked)

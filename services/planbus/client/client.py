@@ -5,10 +5,11 @@ import secrets
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
+from planbus.client.filters import Filters, run_filter
 from planbus.client.handle import RunHandle
-from planbus.client.listing import newest
+from planbus.client.listing import find_runs
 from planbus.client.names import checked_name, user_name
 from planbus.client.requests import AgentRequest, Response
 from planbus.client.run_client import Histories, Poller, RunClient
@@ -25,8 +26,7 @@ from planbus_bus.messaging.durables import DurableInfo
 from planbus_bus.stores.runlog import UnreadableLog
 from planbus_bus.trace import new_trace
 from planbus_schemas import messages as m
-from planbus_schemas.codes import RunStatus
-from planbus_schemas.errors import BadInput, Unreachable
+from planbus_schemas.errors import Unreachable
 from planbus_schemas.messages import wrap
 from planbus_schemas.outcomes import Question, Summary
 from planbus_schemas.plans import Plan
@@ -100,18 +100,9 @@ class Client:
         client = ThreadClient(self._bus, id, make_post(app, principal, limits, tools), self._histories)
         return Thread(client, lambda run: RunHandle(run, self._author))
 
-    async def runs(self, *, limit: int = 50, status: RunStatus | str | None = None) -> list[Summary]:
-        """The newest runs, including submissions that no router has read yet."""
-        if status is not None and status not in list(RunStatus):
-            raise BadInput(f"{status!r} is not a status. Use one of: {', '.join(RunStatus)}.")
-        found: list[Summary] = []
-        async with contextlib.aclosing(newest(self._bus, limit)) as entries:
-            async for _, summary, _ in entries:
-                if summary and status in (None, summary.status):
-                    found.append(summary)
-                if len(found) >= limit:
-                    break
-        return found[:limit]
+    async def runs(self, *, limit: int = 50, **filters: Unpack[Filters]) -> list[Summary]:
+        """The newest runs that match every filter, including submissions that no router has read yet."""
+        return await find_runs(self._bus, run_filter(**filters), limit)
 
     async def tools(self) -> list[ToolSpec]:
         """Every registered tool, whether or not an executor is serving it now."""

@@ -46,6 +46,7 @@ def make_fork(
         restored_from=None if source.status is RunStatus.SUCCEEDED else source.restored_from,
         plan_only=old.plan_only and plan is None,
         fork=fork,
+        retry_of=None,
     )
     edited, problems = (None, []) if plan is None else parse_plan(given.plan, ANY_SIZE)
     if problems:

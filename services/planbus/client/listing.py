@@ -1,20 +1,34 @@
 """Lists a namespace's runs, newest first, and the pools that its agents serve."""
 
+import asyncio
 import contextlib
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Callable
-from typing import NamedTuple
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from planbus.client.filters import ALL_RUNS, RunFilter
 from planbus_bus.bus import Bus
-from planbus_bus.encoding.codec import peek_fields
+from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion, peek_fields
+from planbus_bus.stores.run_entries import UNSUCCESSFUL, summarize, summary_from_log
+from planbus_bus.stores.runlog import UnreadableLog
 from planbus_schemas.codes import RunStatus
+from planbus_schemas.events import Dispatched
+from planbus_schemas.messages import Envelope, Submit
 from planbus_schemas.outcomes import Summary
+
+A = TypeVar("A")
+T = TypeVar("T")
+
+_AT_ONCE = 16
+_PAGE = 250
+_LISTED_FIELDS = ("app", "goal", "parent", "principal", "retry_of")
+_Page = Sequence[tuple[int | None, Summary]]
 
 
 class Entry(NamedTuple):
-    #: Its position in the index, for paging. None for a submission that no router has read.
+    #: Its position in the index, for paging. None for a run whose submission is still in the inbox.
     position: int | None
     #: None for a run that is filtered out.
     summary: Summary | None
@@ -22,41 +36,131 @@ class Entry(NamedTuple):
     updated_at: float | None = None
 
 
+async def find_runs(bus: Bus, where: RunFilter, limit: int | None = None) -> list[Summary]:
+    """The matching runs, newest first, including child runs and queued submissions."""
+    found: list[Summary] = []
+    async with contextlib.aclosing(newest(bus, limit, where=where)) as entries:
+        async for entry in entries:
+            found += [entry.summary] if entry.summary else []
+            if limit is not None and len(found) >= limit:
+                break
+    return found[:limit]
+
+
 async def newest(
-    bus: Bus, unseen: int, before: int | None = None, wanted: Callable[[Summary], bool] = lambda _: True
+    bus: Bus,
+    unseen: int | None,
+    before: int | None = None,
+    wanted: Callable[[Summary], bool] = lambda _: True,
+    where: RunFilter = ALL_RUNS,
 ) -> AsyncGenerator[Entry, None]:
     """Without `before`, up to `unseen` queued submissions come first. `wanted` cannot see the status."""
     seen: set[str] = set()
-    async for page in _pages(bus, unseen, before):
-        heads = await bus.log.heads([summary.run_id for _, summary in page if wanted(summary)])
-        for position, summary in page:
-            head = heads.get(summary.run_id)
-            # A queued submission for an existing run only joins that run.
-            if not wanted(summary) or summary.run_id in seen or (head and (head.deleted or position is None)):
+    async for page in _pages(bus, unseen, before, where):
+        runs = {}
+        for position, run in page:
+            if run.run_id not in seen and where.admits(run) and wanted(run):
+                seen.add(run.run_id)
+                runs[position, run.run_id] = run
+        matching = await _matching(bus, list(runs.values()), where)
+        for position, run in page:
+            if runs.get((position, run.run_id)) is run and run.run_id in matching:
+                yield Entry(position, run, matching[run.run_id])
+            else:
                 yield Entry(position, None)
-                continue
-            seen.add(summary.run_id)
-            summary.status = head.status if head else RunStatus.PLANNING
-            yield Entry(position, summary, head.at if head else None)
+
+
+async def _matching(bus: Bus, runs: list[Summary], where: RunFilter) -> dict[str, float | None]:
+    """Brings the summaries up to date, and gives the time of the last record of each run that matches."""
+    heads = await bus.log.heads([run.run_id for run in runs])
+    runs = [run for run in runs if not (run.run_id in heads and heads[run.run_id].deleted)]
+    for run in runs:
+        run.status = heads[run.run_id].status if run.run_id in heads else RunStatus.PLANNING
+    runs = [run for run in runs if where.status in (None, run.status)]
+    unexplained = [run for run in runs if run.status in UNSUCCESSFUL and run.error is None]
+    codes = await each_of(unexplained, lambda run: bus.indexes.error_of(run.run_id))
+    for run, code in zip(unexplained, codes, strict=True):
+        run.error = code
+    runs = [run for run in runs if where.error in (None, run.error)]
+    if where.tool is not None:
+        called = await each_of(runs, lambda run: _has_called(bus, run.run_id, where))
+        runs = [run for run, has_called in zip(runs, called, strict=True) if has_called]
+    retries = await bus.indexes.retries_of([run.run_id for run in runs if run.status in UNSUCCESSFUL])
+    for run in runs:
+        run.retried_as = retries.get(run.run_id)
+    return {run.run_id: heads[run.run_id].at if run.run_id in heads else None for run in runs}
+
+
+async def _has_called(bus: Bus, run_id: str, where: RunFilter) -> bool:
+    """From the log, since an index of calls would cost every step a write."""
+    with contextlib.suppress(UnreadableLog):
+        async with contextlib.aclosing(bus.log.read(run_id)) as records:
+            async for _, record in records:
+                calls = (event for event in (record.events if record else ()) if type(event) is Dispatched)
+                if any(where.names_tool(call.pool) for call in calls):
+                    return True
+    return False
 
 
 async def _pages(
-    bus: Bus, limit: int, before: int | None
-) -> AsyncGenerator[list[tuple[int | None, Summary]], None]:
-    if before is None:
-        unseen: deque[Summary] = deque(maxlen=limit)
-        async for stored in bus.inbox.pending("submit", None):
-            with contextlib.suppress(KeyError, AttributeError, msgspec.ValidationError):
-                fields = peek_fields(stored.data)
-                payload = fields["payload"] or {}
-                app, goal = payload.get("app", "default"), payload.get("goal")
-                names = {name: fields[name] for name in ("run_id", "trace_id")}
-                unseen.append(
-                    msgspec.convert({**names, "app": app, "goal": goal, "started_at": None}, Summary)
-                )
-        yield [(None, summary) for summary in reversed(unseen)]
-    async for page in bus.indexes.newest_runs(before):
-        yield [*page]
+    bus: Bus, unseen: int | None, before: int | None, where: RunFilter
+) -> AsyncGenerator[_Page, None]:
+    # The inbox first: a submission leaves it only once its run is in the index.
+    if before is None and not where.selection.of_failures:
+        queued = await _queued(bus, unseen, where)
+        for start in range(0, len(queued), _PAGE):
+            yield [(None, run) for run in await _unindexed(bus, queued[start : start + _PAGE])]
+    async for page in bus.indexes.newest_runs(before, where.selection, where.since):
+        yield page
+
+
+async def _queued(bus: Bus, limit: int | None, where: RunFilter) -> list[Summary]:
+    found: deque[Summary] = deque(maxlen=limit)
+    async for stored in bus.inbox.pending("submit", None):
+        if (run := await _summary_of_submission(bus, stored.data, where)) and where.admits(run):
+            found.appendleft(run)
+    return list(found)
+
+
+async def _summary_of_submission(bus: Bus, data: bytes, where: RunFilter) -> Summary | None:
+    """Its large parts are fetched only if the filter depends on them."""
+    with contextlib.suppress(
+        *DECODE_ERRORS, LookupError, AttributeError, MalformedMessage, UnsupportedVersion
+    ):
+        fields = peek_fields(data)
+        payload = fields["payload"] or {}
+        kept = {name: payload[name] for name in _LISTED_FIELDS if payload.get(name) is not None}
+        submission: object = msgspec.convert(kept, Submit)
+        if where.principal and b'"spilled"' in data:
+            submission = (await bus.codec.decode(data, Envelope)).payload
+        run_id, trace_id = msgspec.convert([fields["run_id"], fields["trace_id"]], tuple[str, str])
+        return summarize(submission, run_id, trace_id, None) if isinstance(submission, Submit) else None
+    return None
+
+
+async def _unindexed(bus: Bus, queued: list[Summary]) -> list[Summary]:
+    """A queued submission for an existing run only joins that run, so the log says whose the run is."""
+    heads = await bus.log.heads([run.run_id for run in queued])
+
+    async def current(run: Summary) -> Summary | None:
+        if run.run_id not in heads:
+            return run
+        return None if await bus.indexes.has_run(run.run_id) else await summary_from_log(bus.log, run.run_id)
+
+    return [run for run in await each_of(queued, current) if run]
+
+
+async def each_of(items: Sequence[A], work: Callable[[A], Awaitable[T]]) -> list[T]:
+    """The results in order, with a few at work at a time. An error stops the others."""
+    results: list[T] = []
+    for start in range(0, len(items), _AT_ONCE):
+        tasks = [asyncio.ensure_future(work(item)) for item in items[start : start + _AT_ONCE]]
+        try:
+            results += await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+    return results
 
 
 async def agents_per_pool(bus: Bus) -> Counter[str]:

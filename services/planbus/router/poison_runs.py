@@ -11,16 +11,16 @@ import msgspec
 from planbus.common.text import printable
 from planbus.router import threads
 from planbus.router.cluster_view import ClusterView
-from planbus.router.core.commands import summary_of
 from planbus.router.core.ending import status_after
 from planbus.router.outbox import from_router
 from planbus.router.processor import RunProcessor
 from planbus.router.quarantine import MAX_DEATHS
-from planbus.runs.state import UNREPLAYABLE, Run
+from planbus.runs.state import UNREPLAYABLE
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import DECODE_ERRORS, peek_fields
 from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.stores.inbox import CLIENT, ROUTER, message_kind, run_id_of
+from planbus_bus.stores.run_entries import summarize
 from planbus_bus.transport.consumer import Delivery
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
@@ -29,7 +29,7 @@ from planbus_schemas.outcomes import Outcome, RunError
 
 log = logging.getLogger("planbus.router")
 
-_KEPT_FIELDS = ("app", "goal", "principal", "parent", "policy", "thread")
+_KEPT_FIELDS = ("app", "goal", "principal", "parent", "policy", "thread", "retry_of")
 _SKEW_SECONDS = 3600
 
 
@@ -135,11 +135,14 @@ async def _end_without_replay(
             if started.submission.thread:
                 # The router that loads the new record ends the run in its thread, and starts the next.
                 await threads.wake(bus, run_id)
+    summary = summarize(started.submission, run_id, trace_id, first.get("at", time.time()))
     if not await bus.indexes.has_run(run_id):
         # No router survived to index the run, and retention finds only indexed runs.
-        run = Run(run_id, trace_id, submission=started.submission, started_at=first.get("at", time.time()))
-        await bus.store_all([bus.indexes.run_message(summary_of(run))])
+        await bus.store_all([bus.indexes.run_message(summary)])
     if status is not RunStatus.SUCCEEDED:
+        summary.status = status if status and status.ended else status_after(error)
+        summary.error = Code.CANCELLED if summary.status is RunStatus.CANCELLED else error.code
+        await bus.store_all([bus.indexes.run_message(summary)])
         await _withdraw_calls(bus, run_id)
         await bus.indexes.close_questions(run_id)
         await bus.watches.end(run_id)

@@ -81,6 +81,7 @@ def report_of(run: Run) -> Report:
         forked_from=run.submission.fork.run_id if run.submission.fork else None,
         thread=run.submission.thread.id if run.submission.thread else None,
         principal=dict(run.submission.principal),
+        retry_of=run.submission.retry_of,
     )
 
 

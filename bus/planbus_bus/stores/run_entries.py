@@ -1,0 +1,117 @@
+"""The entries of the index of runs: their subjects, their format, and how one is made from a log.
+
+Each run has an entry on `run.RUN.TENANT.APP`. One that fails or is cancelled gets a second, on
+`run.RUN.TENANT.APP.STATUS.CODE`. The run comes first, so that deleting it does not search every subject.
+Store format 1 had only `run.RUN`, with no principal.
+"""
+
+import contextlib
+import hashlib
+from typing import NamedTuple
+
+import msgspec
+
+from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion, peek_fields
+from planbus_bus.stores.runlog import RunLog, UnreadableLog
+from planbus_bus.subjects import Subjects, token
+from planbus_bus.transport.api import Stored
+from planbus_bus.transport.jetstream import Outgoing
+from planbus_schemas.codes import Code, RunStatus
+from planbus_schemas.events import RunEnded, RunStarted
+from planbus_schemas.messages import Submit
+from planbus_schemas.names import principal_value
+from planbus_schemas.outcomes import Summary
+
+UNSUCCESSFUL = (RunStatus.FAILED, RunStatus.CANCELLED)
+_MAX_PRINCIPAL_BYTES = 2048
+
+
+class RunEntry(msgspec.Struct, omit_defaults=True):
+    v: int
+    run: Summary
+    #: False if only the log has the principal.
+    complete: bool = False
+
+
+_decode = msgspec.json.Decoder(RunEntry).decode
+
+
+class Selection(NamedTuple):
+    """What the server can filter by. A reader may get more runs than these, and checks each one itself."""
+
+    tenant: str | None = None
+    app: str | None = None
+    status: RunStatus | None = None
+    error: Code | None = None
+
+    @property
+    def of_failures(self) -> bool:
+        return self.status in UNSUCCESSFUL or self.error is not None
+
+    def subject(self, subjects: Subjects) -> str:
+        words = ["*", *("*" if text is None else _digest(text) for text in (self.tenant, self.app))]
+        words += [self.status or "*", self.error or "*"] if self.of_failures else []
+        return ".".join((subjects.of("run"), *words))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+
+
+def entry_message(subjects: Subjects, run: Summary) -> Outgoing:
+    ending = (run.status, run.error or Code.INTERNAL) if run.status in UNSUCCESSFUL else ()
+    tenant = principal_value(run.principal, "tenant")
+    subject = subjects.of("run", run.run_id, _digest(tenant), _digest(run.app), *ending)
+    complete = len(msgspec.json.encode(run.principal)) <= _MAX_PRINCIPAL_BYTES
+    entry = RunEntry(1, run if complete else msgspec.structs.replace(run, principal={}), complete)
+    # The message id includes the start time, since a purged run's id may be used again.
+    return Outgoing(subject, msgspec.json.encode(entry), {"Nats-Msg-Id": f"{subject}@{run.started_at}"})
+
+
+def run_token_of(stored: Stored) -> str:
+    return stored.subject.split(".")[3]
+
+
+def open_run_entry(stored: Stored) -> RunEntry:
+    """Raises MalformedMessage or UnsupportedVersion."""
+    try:
+        version = (entry := _decode(stored.data)).v
+    except DECODE_ERRORS as error:
+        if type(version := peek_fields(stored.data).get("v", 0)) is not int or version < 2:
+            raise MalformedMessage(f"it is not an entry of the index of runs: {error}") from None
+    if version > 1:
+        raise UnsupportedVersion(f"it has version {version}")
+    if run_token_of(stored) != token(entry.run.run_id) or not 0 <= (entry.run.started_at or 0) < 1e11:
+        raise MalformedMessage("its run is not the one that its subject names, or its time is impossible")
+    return entry
+
+
+def summarize(submission: Submit, run_id: str, trace_id: str, started_at: float | None) -> Summary:
+    return Summary(
+        run_id=run_id,
+        trace_id=trace_id,
+        app=submission.app,
+        goal=submission.goal and submission.goal[:200],
+        started_at=started_at,
+        parent=submission.parent and submission.parent.run_id,
+        principal=submission.principal,
+        retry_of=submission.retry_of,
+    )
+
+
+async def summary_from_log(log: RunLog, run_id: str) -> Summary | None:
+    """None if the run is deleted, or its first record cannot be read."""
+    summary = None
+    with contextlib.suppress(UnreadableLog):
+        async with contextlib.aclosing(log.read(run_id)) as records:
+            async for record in (record async for _, record in records if record):
+                if summary is None:
+                    if not (record.events and isinstance(started := record.events[0], RunStarted)):
+                        return None
+                    summary = summarize(started.submission, run_id, record.trace_id, record.at)
+                    if (await log.head(run_id))[1] not in UNSUCCESSFUL:
+                        break
+                for event in record.events:
+                    if isinstance(event, RunEnded):
+                        summary.status, summary.error = event.status, event.error and event.error.code
+    return summary
