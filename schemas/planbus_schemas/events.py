@@ -13,7 +13,17 @@ from planbus_schemas.codes import Effect, RunStatus
 from planbus_schemas.facts import Fact, Relied
 from planbus_schemas.intents import Checkpoint, Message, Trigger
 from planbus_schemas.messages import CallResult, Reply, Submit, Verdict
-from planbus_schemas.outcomes import Cost, Failure, How, Question, RunError, SideEffect, Standing, Work
+from planbus_schemas.outcomes import (
+    Cost,
+    Failure,
+    How,
+    Question,
+    Reviewed,
+    RunError,
+    SideEffect,
+    Standing,
+    Work,
+)
 from planbus_schemas.plans import Limits, Problem, Step
 from planbus_schemas.tools import PrivateApp
 
@@ -412,6 +422,8 @@ class QuestionAsked(_Event, tag="question_asked", kw_only=True):
 
 
 class QuestionClosed(_Event, tag="question_closed", kw_only=True):
+    """A `void` with `by` is an approval that did not count, for this `reason`. The question is asked anew."""
+
     question: str
     how: How
     by: str | None = None
@@ -419,6 +431,10 @@ class QuestionClosed(_Event, tag="question_closed", kw_only=True):
     reason: str = ""
     # When an approval lapses, if it is still unused.
     until: float | None = None
+    # The arguments that the approver changed, and the call that is approved in place of the question's. It
+    # is stored without its arguments. With none, the corrected call is for others to approve.
+    args: dict[str, Any] | None = None
+    corrected: Reviewed | None = None
 
 
 # Child runs.

@@ -130,6 +130,8 @@ class State(Struct, kw_only=True):
     failures: dict[str, Failure] = {}
     unexpected: dict[str, Any] = {}
     statuses: dict[str, StepStatus] = {}
+    # By step, the arguments that an approver changed. The call was made with these, whatever `plan` says.
+    corrections: dict[str, dict[str, Any]] = {}
     # The side effects of the runs that this one follows.
     effects: list[SideEffect] = []
     facts: dict[str, Fact] = {}

@@ -8,6 +8,9 @@ from typing import Any
 
 from planbus_schemas.errors import BadInput
 
+#: The keys of a principal that planbus itself gives a meaning: whose run it is, and who asked for it.
+TENANT, USER = "tenant", "user"
+
 _RULES = {
     "namespace": (r"[a-z0-9][a-z0-9_-]{0,47}", "1 to 48 lower-case letters, digits, '-' or '_'"),
     "app name": (r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", "1 to 64 letters, digits, '.', '-' or '_'"),

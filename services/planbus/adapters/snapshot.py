@@ -10,6 +10,7 @@ from planbus.adapters.base import Outcome
 from planbus.adapters.patches import patch
 from planbus.adapters.tools import unpack
 from planbus.common.json_values import as_text, json_copy
+from planbus.models.system_prompt import CORRECTED
 from planbus.plans.secrets import Mask
 from planbus.runs.conversation import said_in
 from planbus.runs.state import Run
@@ -96,6 +97,8 @@ def snapshot_of(run: Run, earlier: Sequence[Run] = ()) -> Snapshot:
         task = run.tasks.get(call.step)
         if task and task.status is StepStatus.SUCCEEDED:
             made.outcomes[call.step], made.deps_changes[call.step] = unpack(json_copy(task.value))
+            if task.correction:
+                made.outcomes[call.step] = _with_correction(made.outcomes[call.step], task.correction)
         else:
             made.outcomes[call.step] = _unsuccessful(task) if task else _rejected(run, call)
         if task and task.status not in _ENDED:
@@ -117,6 +120,11 @@ def snapshot_of(run: Run, earlier: Sequence[Run] = ()) -> Snapshot:
         made.errors = list(run.errors)
         made.earlier = [snapshot_of(each) for each in earlier if each.end and each.deleted_by is None]
     return made
+
+
+def _with_correction(outcome: Outcome, args: dict[str, Any]) -> Outcome:
+    """The agent's own messages have the call as it asked for it, so only the result can tell it."""
+    return outcome._replace(value=f"{as_text(outcome.value)} {CORRECTED.format(args=as_text(args))}")
 
 
 def _unsuccessful(task: Task) -> Outcome:

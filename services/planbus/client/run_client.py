@@ -19,9 +19,11 @@ from planbus.history.reader import History
 from planbus.history.related_forks import other_forks
 from planbus.history.threads import earlier_entries, starts_next
 from planbus.policy.store import submission_refusal
+from planbus.runs.private import visible_pools
 from planbus.runs.questions import OpenQuestion, response_error
 from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
+from planbus.runs.verdicts import Approvers, correction_error
 from planbus.runs.views import messages_of, outcome_of, report_of
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import peek_fields
@@ -36,6 +38,7 @@ from planbus_schemas.events import QuestionClosed, Record, RunStarted
 from planbus_schemas.names import checked
 from planbus_schemas.outcomes import ForkPreview, Outcome, Question, Report
 from planbus_schemas.plans import Plan
+from planbus_schemas.tools import pool_of
 
 # Notifications can be lost, so the log is also polled.
 _POLL_SECONDS = 1.0
@@ -337,6 +340,8 @@ class RunClient:
         if question := run.questions.get(response.question):
             if why := response_error(question, response):
                 raise BadInput(why)
+            if isinstance(response, m.Verdict) and response.approved:
+                await self._check_approval(run, question, response)
             if question.expires_at is not None and question.expires_at <= time.time():
                 raise BadInput(f'Question "{question.id}" has expired.')
             if not run.stop and await self.has_queued_cancel():
@@ -354,6 +359,22 @@ class RunClient:
             raise BadInput(
                 f'Run "{self.id}" has no question "{response.question}". Open: {_open_questions(run)}.'
             )
+
+    async def _check_approval(self, run: Run, question: Question, verdict: m.Verdict) -> None:
+        """The router checks all this too, but can only refuse by asking anew, under another id."""
+        registry, asked_at = self.bus.registry, run.waits.of(OpenQuestion)[question.id].asked_at
+        why = Approvers(question.approvers, question.requester).refusal(verdict.by)
+        if why or verdict.args:
+            await registry.refresh()
+        if why and any((each.at or 0) > asked_at for each in registry.policies.values()):
+            # A policy has changed since, so only the router can tell.
+            why = None
+        if not why and verdict.args and question.tool:
+            pools = visible_pools(run.submission.private, registry.pools)
+            if spec := pools.get(pool_of(run.app, question.tool)):
+                why = correction_error(spec, (question.args or {}) | verdict.args)
+        if why:
+            raise BadInput(f'Question "{question.id}" is not approved: {why}.')
 
     async def _wait_until_closed(self, question: str) -> QuestionClosed:
         pause = _POLL_SECONDS
@@ -392,13 +413,23 @@ class RunClient:
 
 def _raise_if_different(closed: QuestionClosed, response: m.Verdict | m.Reply) -> None:
     if isinstance(response, m.Verdict):
-        agrees = closed.how == ("approved" if response.approved else "denied")
+        if closed.how == "void" and closed.by == response.by:
+            raise BadInput(
+                f'Question "{closed.question}" is not approved: {closed.reason}. It is asked anew.'
+            )
+        # The log has only the arguments that differed from the call's.
+        given = response.args or {}
+        corrects = (closed.args is None) == (not given) and all(
+            name in given and same(given[name], value) for name, value in (closed.args or {}).items()
+        )
+        agrees = corrects and closed.how == ("approved" if response.approved else "denied")
     else:
         agrees = closed.how == "answered" and same(closed.value, response.value)
     if not agrees:
         fate = {"expired": "has expired", "void": "is no longer asked"}.get(closed.how)
+        other = ", with other arguments" * (closed.how == "approved" and getattr(response, "approved", False))
         raise BadInput(
-            f'Question "{response.question}" {fate or f"was already {closed.how} by {closed.by}"}.'
+            f'Question "{response.question}" {fate or f"was already {closed.how} by {closed.by}{other}"}.'
         )
 
 

@@ -33,8 +33,9 @@ def wait_text(wait: WaitReport, now: float) -> str:
 
 def closing_text(event: e.QuestionClosed) -> str:
     if event.how == "void":
-        return "is no longer asked"
+        return f"is asked again, since {event.reason}" if event.by else "is no longer asked"
     value = f" with {preview(event.value)}" if event.how == "answered" else ""
+    value += f" with the corrections {preview(event.args, 200)}" if event.args else ""
     by, reason = f" by {event.by}" if event.by else "", f" ({event.reason})" if event.reason else ""
     return f"{event.how}{value}{by}{reason}"
 

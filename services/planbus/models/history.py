@@ -212,6 +212,8 @@ class _Writer:
         if not isinstance(value, dict | list):
             # Given a bare value, a small model takes the call for unanswered and repeats it.
             text = f'{{"result":{text}}}'
+        if changed := state.corrections.get(step.id):
+            text += f" {system_prompt.CORRECTED.format(args=shown(changed, 600))}"
         return f"{text} {system_prompt.CUT.format(reference=Reference(step.id))}" if is_cut else text
 
     def _advice(self, key: str) -> str:

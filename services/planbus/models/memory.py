@@ -78,6 +78,10 @@ def progress(
 
     sections = [
         _Section("Results:", _results(state, is_wanted, (), with_calls=only is None)),
+        _Section(
+            "Arguments that an approver changed before the call:",
+            [_Entry(key, args) for key, args in state.corrections.items() if is_wanted(key)],
+        ),
         _Section("Failed steps:", _failures(state, is_wanted)),
         _Section("Unfinished steps:", _unfinished(state, is_wanted)),
         _Section("Skipped, as a condition did not hold:", _skipped(state, is_wanted)),

@@ -73,6 +73,7 @@ class RedactedState:
             answers=results.value(state.answers),
             input=self._masked(state.input, Reference(INPUT)),
             results={key: self._masked(value, Reference(key)) for key, value in state.results.items()},
+            corrections=mask.value(state.corrections),
             unexpected=mask.value(state.unexpected),
             failures={key: replace(it, message=mask.text(it.message)) for key, it in state.failures.items()},
             effects=[replace(it, args=mask.text(it.args)) for it in state.effects],

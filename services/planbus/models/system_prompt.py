@@ -46,3 +46,4 @@ DISPUTE = (
     "Sources disagree about this fact. Find out more if needed, then reply with only its true value, as JSON."
 )
 REPAIR = "Nothing of that reply was run. Fix these problems, and reply again:"
+CORRECTED = "An approver changed the call: it was made with {args}. Tell the user what was really done."

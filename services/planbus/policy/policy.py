@@ -249,6 +249,11 @@ class Policy(Settings):
             sources[name] = rules, (DEFAULTS.get(name), f"default {name}") if own is None else (own, name)
         return sources
 
+    @cached_property
+    def names_approvers(self) -> bool:
+        """Whether some call may have other approvers than the rest of its run."""
+        return any(rule.approvers or rule.self_approval is not None for rule in self.rules)
+
     def quotas(self, case: RuleInput) -> tuple[Quota, ...]:
         """The call's limits from rules with `per`. For each key and setting, the first match holds."""
         if not self._quota_rules:
@@ -293,7 +298,7 @@ class Policy(Settings):
         return rules[: max((index + 1 for index, rule in rules if rule.args or rule.principal), default=0)]
 
     def _suspicions(self, spec: ToolSpec) -> list[tuple[int, _Suspicion]]:
-        """The suspected typos of the rules that ask or deny, cached for each definition of a tool."""
+        """The suspected typos of the rules that restrict a call, cached for each definition of a tool."""
         known = self._suspected.get(spec.pool)
         if known is None or (known[0] is not spec and known[0] != spec):
             if len(self._suspected) >= _MAX_CACHED_TOOLS:
@@ -301,7 +306,7 @@ class Policy(Settings):
             found = [
                 (index, suspicion)
                 for index, rule in enumerate(self.rules)
-                if rule.review in ("ask", "deny")
+                if rule.review in ("ask", "deny") or rule.approvers or rule.self_approval is False
                 for suspicion in self._suspicions_of(index, spec)
             ]
             known = self._suspected[spec.pool] = spec, found

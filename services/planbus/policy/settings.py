@@ -85,6 +85,8 @@ class Settings(StrictModel):
     on_unknown: Literal["ask", "retry", "assume_failed", "fail"] | None = None
     observe: Literal["always", "as_planned"] | None = None
     approval_expires: Seconds | None = None
+    approvers: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] | None = None
+    self_approval: bool | None = None
     unavailable_after: Seconds | None = None
     queue_seconds: Seconds | None = None
     fill_model: ModelName | None = None
@@ -117,4 +119,5 @@ DEFAULTS: dict[str, Any] = {
     "repairs": 3,
     "repeats": 4,
     "review": "allow",
+    "self_approval": True,
 }

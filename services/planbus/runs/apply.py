@@ -121,7 +121,7 @@ def _handler_for(event: e.Event) -> _Handler[Any]:
             return _on(event, lambda run, event, at: run.effects.on_late_result(event.result))
 
         case e.QuestionAsked():
-            return _on(event, lambda run, event, at: run.questions.on_asked(run, run.planning, event))
+            return _on(event, lambda run, event, at: run.questions.on_asked(run, run.planning, event, at))
         case e.QuestionClosed():
             return _on(event, lambda run, event, at: run.questions.on_closed(run, run.planning, event))
         case e.WordPassed():

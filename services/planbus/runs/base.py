@@ -97,7 +97,8 @@ class BaseRun:
         index = task.fallback_index if fallback_index is None else fallback_index
         args: dict[str, Any] = self.resolve(task.template(index), task)
         # Joined after resolving, so that nothing a model wrote is read as a reference.
-        return args | task.filled.args if task.filled.args and not index else args
+        args = args | task.filled.args if task.filled.args and not index else args
+        return args | task.corrections[index] if index in task.corrections else args
 
     def scope(self, task: Task | None) -> Callable[[str], Any]:
         """Looks up the sources of references as `task` sees them, or with None as the answer does."""

@@ -25,6 +25,7 @@ class OpenQuestion(Wait):
     task: Task | None = None
     child: Child | None = None
     response: Verdict | Reply | None = None
+    asked_at: float = 0.0
 
     def cancel(self, *, ending: bool) -> e.Event | None:
         # Undos go on after a stop. They need the unknown outcomes resolved, and a child asks about its own.
@@ -42,11 +43,13 @@ class Questions(dict[str, Question]):
     closed: dict[str, e.QuestionClosed] = field(default_factory=dict)
     #: The id of the open approval of the whole plan.
     plan_review: str | None = None
+    #: The tasks whose arguments an approver has changed.
+    corrected: list[Task] = field(default_factory=list)
 
-    def on_asked(self, run: BaseRun, planning: Planning, event: e.QuestionAsked) -> None:
+    def on_asked(self, run: BaseRun, planning: Planning, event: e.QuestionAsked, at: float) -> None:
         question = self[event.question.id] = event.question
         self.asked += 1
-        wait = OpenQuestion(question.id, event, deadline=question.expires_at, external=True)
+        wait = OpenQuestion(question.id, event, deadline=question.expires_at, external=True, asked_at=at)
         if question.child:
             # Only the child run closes it, also when it expires.
             wait.child, wait.deadline = run.children[question.child.run_id], None
@@ -76,7 +79,12 @@ class Questions(dict[str, Question]):
         if question.child:
             del run.children[question.child.run_id].questions[question.child.question]
         elif task := wait.task:
-            for call in question.calls if event.how == "approved" else ():
+            calls = question.calls if event.how == "approved" else []
+            if event.args:
+                task.corrections = task.corrections | {task.fallback_index: task.correction | event.args}
+                self.corrected.append(task)
+                calls = [event.corrected] if event.corrected else []
+            for call in calls:
                 run.tasks[call.step].root.review.approve(call, event.until, with_plan=False)
             task.question = None
             if task.status is StepStatus.WAITING:
@@ -100,6 +108,10 @@ def response_error(question: Question, response: Verdict | Reply) -> str | None:
     """Why the response cannot close the question. Clients check first, and the router checks again."""
     is_approval = question.kind is QuestionKind.APPROVAL
     if isinstance(response, Verdict):
+        if response.args and not response.approved:
+            return "A denial takes no arguments. Approve the call to correct it."
+        if response.args and is_approval and question.args is None:
+            return f'Question "{question.id}" is about a whole plan, so it has no arguments to correct.'
         message = f'Question "{question.id}" is no approval. Use `answer`, or cancel the run.'
         return None if is_approval else message
     if is_approval:

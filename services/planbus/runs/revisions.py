@@ -103,6 +103,7 @@ def on_expanded(run: Run, event: StepExpanded) -> None:
                 item.key, item.parent, item.retired = key, parent, False
             else:
                 item.seed, item.answers, item.filled.args = old.seed, old.answers, old.filled.args
+                item.corrections = old.corrections
                 item.attempts, item.uncertain.cleared = old.attempts, old.uncertain.cleared
         run.tasks[key] = item
         items.append(item)

@@ -24,9 +24,9 @@ from planbus.plans.secrets import Lookup, Mask
 from planbus.runs.state import Run
 from planbus.runs.tasks import Task
 from planbus_schemas import events as e
-from planbus_schemas.codes import StepStatus
+from planbus_schemas.codes import QuestionKind, StepStatus
 from planbus_schemas.intents import State
-from planbus_schemas.messages import Returned
+from planbus_schemas.messages import Returned, Verdict
 from planbus_schemas.plans import Step
 from planbus_schemas.tools import ToolSpec, pool_of
 
@@ -63,6 +63,8 @@ class RunSecrets:
         # The tool of each step's latest call, and the results that are new, each with its tool.
         self._called: dict[str, str] = {}
         self._results: list[tuple[str, Any]] = []
+        # By question, the tool of the call that an approver may correct.
+        self._asked: dict[str, str] = {}
         self._plan_lost = False
 
     def add_record(self, run: Run, record: e.Record) -> None:
@@ -86,6 +88,11 @@ class RunSecrets:
                     self._results += [(tools[each.route], each.value) for each in kept]
                 case e.Filled() if event.args and (task := run.tasks.get(event.step)):
                     self._calls.append({"tool": task.step.tool, "args": references.literal(event.args)})
+                case e.QuestionAsked(question=asked) if asked.tool and asked.kind is QuestionKind.APPROVAL:
+                    self._asked[asked.id] = asked.tool
+                case e.QuestionClosed(args=args) | e.WordPassed(word=Verdict(args=args)) if args:
+                    closed = event.question if isinstance(event, e.QuestionClosed) else event.word.question
+                    self._calls.append({"tool": self._asked.get(closed), "args": references.literal(args)})
                 case e.Dispatched():
                     self._called[event.step] = event.pool
                 case (
@@ -135,6 +142,9 @@ def mask_of_state(state: State, mask: Mask | None = None) -> Mask:
                 for tool in _tools_of(step):
                     for each in value if is_list else [value]:
                         learner.result(tool, each)
+        for key, args in state.corrections.items():
+            for tool in _tools_of(step) if (step := steps.get(key.partition("[")[0])) else ():
+                learner.call({"tool": tool, "args": references.literal(args)}, state.results.__getitem__)
         plans = msgspec.to_builtins([state.plan, {"steps": state.earlier}])
         for plan in (*plans, (state.rejected or {}).get("plan")):
             mask_of_plan(plan, learner.tools, "", {**state.results, INPUT: state.input}, learner.mask)

@@ -72,6 +72,8 @@ class Task:
     # questions.py. A question is a wait of the run, since it can stay open after its task is cancelled.
     question: Question | None = None
     answers: list[Any] = field(default_factory=list)
+    #: By fallback index, the arguments that approvers have changed.
+    corrections: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     # One group for each feature.
     uncertain: Uncertainty = field(default_factory=Uncertainty)
@@ -96,6 +98,11 @@ class Task:
     @property
     def unfilled(self) -> bool:
         return bool(self.step.fill) and not self.fallback_index and self.filled.args is None
+
+    @property
+    def correction(self) -> dict[str, Any]:
+        """The arguments of its present call that approvers have changed."""
+        return self.corrections.get(self.fallback_index, {})
 
     @property
     def next_wait(self) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from planbus.client.submission import json_value, make_submission
+from planbus.client.submission import json_mapping, json_value, make_submission
 from planbus.client.threads import checked_text
 from planbus.common.documents import read_document
 from planbus.history.follow_ups import children_with_effects, inherited_effects
@@ -120,9 +120,21 @@ class Simulation:
         self._harness.waiting.append(ThreadMessage(f"m{self._sent}", checked_text(text)))
         return self._resume(m.Tick(at=-1))
 
-    def approve(self, question: Question | str | None = None, *, by: str = _TESTER, reason: str = "") -> Self:
+    def approve(
+        self,
+        question: Question | str | None = None,
+        *,
+        by: str = _TESTER,
+        reason: str = "",
+        args: Mapping[str, Any] | None = None,
+    ) -> Self:
         """`question` is a question, its id or its step. It may be left out where one approval is pending."""
-        return self._respond(m.Verdict(question=self._id_of(question), approved=True, by=by, reason=reason))
+        asked, questions = self._id_of(question), self._harness.run.questions
+        corrected = json_mapping("args", args) or None
+        self._respond(m.Verdict(question=asked, approved=True, by=by, reason=reason, args=corrected))
+        if (closed := questions.closed.get(asked)) and closed.how == "void" and closed.by:
+            raise BadInput(f'Question "{asked}" is not approved: {closed.reason}.')
+        return self
 
     def deny(self, question: Question | str | None = None, *, by: str = _TESTER, reason: str = "") -> Self:
         return self._respond(m.Verdict(question=self._id_of(question), approved=False, by=by, reason=reason))

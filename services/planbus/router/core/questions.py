@@ -1,10 +1,16 @@
 """Closes questions: by a verdict, by a reply, or by expiry."""
 
-from functools import partial
+from typing import Any
 
+import msgspec
+
+from planbus.common.json_values import check_json, same
+from planbus.policy.policy import RuleInput
 from planbus.router.core import review, unknown_outcomes
 from planbus.router.core.turn import Turn
 from planbus.runs.questions import OpenQuestion, response_error
+from planbus.runs.tasks import Task
+from planbus.runs.verdicts import correction_error
 from planbus_schemas import events as e
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.messages import Reply, Verdict
@@ -21,16 +27,68 @@ def on_response(turn: Turn, response: Verdict | Reply) -> None:
             turn.emit(e.WordPassed(word=response))
         return
     task = turn.run.asker(question.id)
-    closed = partial(e.QuestionClosed, question=question.id, by=response.by)
     if isinstance(response, Reply):
-        turn.emit(closed(how="answered", value=response.value))
+        turn.emit(
+            e.QuestionClosed(question=question.id, how="answered", by=response.by, value=response.value)
+        )
         if task and question.kind is QuestionKind.UNKNOWN_OUTCOME:
             unknown_outcomes.on_answer(turn, task, response.value, response.by)
-    elif response.approved:
-        seconds, _ = turn.setting_for("approval_expires", task) if task else turn.setting("approval_expires")
-        turn.emit(closed(how="approved", reason=response.reason, until=review.expiry(turn, seconds)))
+    elif not response.approved:
+        denied = e.QuestionClosed(question=question.id, how="denied", by=response.by, reason=response.reason)
+        review.refuse(turn, question, denied)
+    elif isinstance(closed := _approval(turn, task, response), str):
+        # The question is asked again, as the policy has it now. That also tells the client and any parent.
+        turn.emit(e.QuestionClosed(question=question.id, how="void", by=response.by, reason=closed))
     else:
-        review.refuse(turn, question, closed(how="denied", reason=response.reason))
+        turn.emit(closed)
+
+
+def _approval(turn: Turn, task: Task | None, verdict: Verdict) -> e.QuestionClosed | str:
+    """The event of an approval, or why it does not count. With no `task`, it is of the whole plan."""
+    call = RuleInput(turn.run.submission.principal)
+    if task:
+        call = RuleInput(call.principal, turn.spec_of(task, turn.run.pool(task)), turn.args_of(task))
+    if why := review.approvers(turn, call).refusal(verdict.by):
+        return why
+    until = review.expiry(turn, turn.policy.setting("approval_expires", call)[0])
+    closed = e.QuestionClosed(
+        question=verdict.question, how="approved", by=verdict.by, reason=verdict.reason, until=until
+    )
+    if not (task and verdict.args):
+        return closed
+    if call.tool is None or call.args is None or task.kind != "tool":
+        return "only a call of a registered tool can be corrected"
+    if not (changed := _changed(call.args, verdict.args)):
+        return msgspec.structs.replace(closed, args={})
+    corrected = RuleInput(call.principal, call.tool, call.args | changed)
+    if why := _correction_refusal(turn, corrected):
+        return why
+    closed.args = changed
+    # The corrected call may be for others to approve. They are then asked.
+    if not review.approvers(turn, corrected).refusal(verdict.by):
+        entry = review.reviewed(task, call.tool, call.args | changed, resolved=True)
+        closed.corrected = msgspec.structs.replace(entry, args={})
+    return closed
+
+
+def _changed(args: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if not (name in args and same(args[name], value))}
+
+
+def _correction_refusal(turn: Turn, call: RuleInput) -> str | None:
+    assert call.tool and call.args is not None
+    if flaw := check_json(call.args, nesting=turn.limits.nesting):
+        return f"the corrected arguments cannot be used: {flaw}"
+    if (size := len(msgspec.json.encode(call.args))) > turn.limits.value_bytes:
+        return (
+            f"the corrected arguments are {size} bytes, and limits.value_bytes is {turn.limits.value_bytes}"
+        )
+    if why := correction_error(call.tool, call.args):
+        return why
+    if refusal := turn.policy.refusal(call, turn.env.pools):
+        return refusal.message
+    verdict, rule = turn.policy.setting("review", call)
+    return f"the policy denies the corrected call ({rule})" if verdict == "deny" else None
 
 
 def expire(turn: Turn) -> None:

@@ -15,8 +15,10 @@ from planbus.router.core.turn import Turn
 from planbus.runs.approvals import Approval
 from planbus.runs.side_effects import FATES, call_digest, name_of
 from planbus.runs.tasks import UNSTARTED, Task
+from planbus.runs.verdicts import Approvers
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, QuestionKind
+from planbus_schemas.names import USER, principal_value
 from planbus_schemas.outcomes import Failure, Question, Reviewed, SideEffect
 from planbus_schemas.tools import ToolSpec, is_stricter
 
@@ -70,6 +72,8 @@ def review(turn: Turn, task: Task, call: RuleInput) -> str | None:
             _ask_about_plan(turn, plan_rule)
             turn.emit(e.StepHeld(step=task.key, until="plan_reviewed"))
             return None
+    elif task.root.review.plan_approved and _has_own_approvers(turn, spec, args):
+        verdict, rule = "ask", turn.setting("review_plan")[1]
     if earlier := _repeated(turn, task, spec, args):
         verdict, rule = "ask", "it repeats a side effect"
     elif (forked := turn.run.fork.event) and forked.source_live and spec.effect != "read" and not task.undoes:
@@ -85,7 +89,7 @@ def review(turn: Turn, task: Task, call: RuleInput) -> str | None:
         why = f" {source} was still at work, and may make the same call.{why}"
     if outdated:
         why = f" The tool's defaults have changed since it was last approved.{why}"
-    entry = _entry(task, spec, args, resolved=True)
+    entry, who = reviewed(task, spec, args, resolved=True), approvers(turn, call)
     what = f'the child run of app "{spec.app}"' if is_child else f"the {spec.effect} call to {task.tool}"
     turn.ask(
         QuestionKind.APPROVAL,
@@ -97,8 +101,17 @@ def review(turn: Turn, task: Task, call: RuleInput) -> str | None:
         effect=spec.effect,
         calls=[entry],
         expires_at=expiry(turn, turn.policy.setting("approval_expires", call)[0]),
+        approvers=who.names,
+        requester=who.requester,
     )
     return None
+
+
+def approvers(turn: Turn, call: RuleInput) -> Approvers:
+    """Who may approve the call or, if it names no tool, the plan."""
+    may_self_approve = turn.policy.setting("self_approval", call)[0]
+    requester = None if may_self_approve else principal_value(call.principal, USER) or None
+    return Approvers(turn.policy.setting("approvers", call)[0], requester)
 
 
 def _repeated(turn: Turn, task: Task, spec: ToolSpec, args: dict[str, Any]) -> SideEffect | None:
@@ -117,7 +130,7 @@ def expiry(turn: Turn, seconds: float | None) -> float | None:
     return None if seconds is None else turn.now + seconds
 
 
-def _entry(task: Task, spec: ToolSpec, args: dict[str, Any], *, resolved: bool) -> Reviewed:
+def reviewed(task: Task, spec: ToolSpec, args: dict[str, Any], *, resolved: bool) -> Reviewed:
     effective = effective_args(spec.args, args, () if resolved else task.step.fill)
     return Reviewed(
         step=task.key,
@@ -145,12 +158,16 @@ def _ask_about_plan(turn: Turn, rule: str) -> None:
     ]
     later = sum(call.digest is None for call in calls)
     text = f"Approve version {run.version} of the plan? Calls with side effects: {len(calls)}."
-    if later and run.fork.event:
+    if later and turn.policy.names_approvers:
+        text += f" {later} lack arguments or have other approvers, and are reviewed later."
+    elif later and run.fork.event:
         text += f" {later} repeat what was done before the fork, or lack arguments, and are reviewed later."
     elif later:
         text += f" The arguments of {later} are not known yet, so the policy reviews those when they are."
     expires_at = expiry(turn, turn.setting("approval_expires")[0])
-    turn.ask(QuestionKind.APPROVAL, text, rule, calls=calls, expires_at=expires_at)
+    names, requester = approvers(turn, RuleInput(run.submission.principal))
+    details = {"calls": calls, "expires_at": expires_at, "approvers": names, "requester": requester}
+    turn.ask(QuestionKind.APPROVAL, text, rule, **details)
 
 
 def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
@@ -176,22 +193,30 @@ def _entries(turn: Turn, task: Task, spec: ToolSpec) -> Iterator[Reviewed]:
     except BadReference:
         each = []
     if not each or len(each) > _MAX_ITEMS_LISTED:
-        yield _entry(task, spec, step.args, resolved=False)
+        yield reviewed(task, spec, step.args, resolved=False)
         return
     for one in each:
         if turn.args_bytes > _MAX_LISTED_BYTES:
-            yield _entry(task, spec, step.args, resolved=False)
+            yield reviewed(task, spec, step.args, resolved=False)
             return
         if one.parent and conditions.will_be_skipped(turn, one):
             continue
         if one.unfilled or (args := turn.args_of(one)) is None:
-            yield _entry(one, spec, step.args, resolved=False)
+            yield reviewed(one, spec, step.args, resolved=False)
             continue
         turn.args_bytes += len(msgspec.json.encode(args))
-        if _repeated(turn, one, spec, args):
-            yield _entry(one, spec, args, resolved=False)
+        if _repeated(turn, one, spec, args) or _has_own_approvers(turn, spec, args):
+            yield reviewed(one, spec, args, resolved=False)
         elif not approval_of(turn, one, spec, args):
-            yield _entry(one, spec, args, resolved=True)
+            yield reviewed(one, spec, args, resolved=True)
+
+
+def _has_own_approvers(turn: Turn, spec: ToolSpec, args: dict[str, Any]) -> bool:
+    """Whether an approval of the plan cannot stand for one of this call."""
+    principal = turn.run.submission.principal
+    return turn.policy.names_approvers and (
+        approvers(turn, RuleInput(principal, spec, args)) != approvers(turn, RuleInput(principal))
+    )
 
 
 def refuse(turn: Turn, question: Question, closed: e.QuestionClosed) -> None:

@@ -16,6 +16,7 @@ from planbus_schemas.intents import Trigger
 from planbus_schemas.outcomes import Failure
 from planbus_schemas.tools import tool_of
 
+_CORRECTED = "an approver changed its arguments"
 _MAX_PAUSE = 7 * 86_400
 _REFUSALS = (Code.DENIED, Code.APPROVAL_EXPIRED)
 
@@ -37,11 +38,13 @@ def succeed(turn: Turn, task: Task, value: Any, replan: str | None = None) -> No
     if rule and replan is not None:
         reconsider(turn, Trigger(Reason.REPLAN, task.key, replan), rule)
     elif rule:
-        reconsider(turn, Trigger(Reason.OBSERVATION, task.key), rule)
+        reconsider(turn, Trigger(Reason.OBSERVATION, task.key, _CORRECTED if task.correction else ""), rule)
 
 
 def _observe_rule(turn: Turn, task: Task) -> str | None:
     """The rule under which the planner is to see the task's outcome, if any."""
+    if task.correction:
+        return "a corrected call"
     observe, rule = turn.setting_for("observe", task)
     return "observe" if task.step.observe else rule if observe == "always" else None
 
