@@ -33,6 +33,7 @@ from planbus_bus.stores.runlog import RunLog
 from planbus_bus.stores.texts import Texts
 from planbus_bus.stores.threads import Threads
 from planbus_bus.stores.timers import Timers
+from planbus_bus.stores.tokens import Tokens
 from planbus_bus.stores.triggers import TriggerStates
 from planbus_bus.stores.watches import Watches
 from planbus_bus.subjects import Subjects
@@ -84,6 +85,7 @@ class Bus:
         self.threads = Threads(context)
         self.texts = Texts(context)
         self.triggers = TriggerStates(context, self.claims)
+        self.tokens = Tokens(context, self.claims)
         self.captures = Captures(context)
         self.purger = RunPurger(context)
         self.admission = StorageAdmission(context, self.claims)

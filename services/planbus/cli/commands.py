@@ -17,6 +17,7 @@ from planbus.cli.inspect import commands as inspect
 from planbus.cli.run import commands as run
 from planbus.cli.serve import commands as serve
 from planbus.cli.steer import commands as steer
+from planbus.cli.tokens import commands as tokens
 from planbus.cli.triggers import commands as triggers
 from planbus.cli.world import commands as world
 
@@ -49,6 +50,7 @@ for folder in (run, steer, inspect, serve, admin):
     cli.add_typer(folder.cli)
 cli.add_typer(world.cli, name="world")
 cli.add_typer(admin.policy_cli, name="policy")
+cli.add_typer(tokens.cli, name="tokens")
 cli.add_typer(triggers.cli, name="triggers")
 
 
