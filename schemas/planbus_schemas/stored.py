@@ -23,6 +23,18 @@ class Owner(Struct, frozen=True, kw_only=True, omit_defaults=True):
     earlier_retention: float | Literal["forever"] = 0
 
 
+class Pause(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """While it lasts, no call of a tool starts, or no request of a whole app."""
+
+    # `APP:TOOL`, or `APP:*` for an app.
+    name: str
+    at: float
+    by: str = ""
+    reason: str = ""
+    # A pause that has ended is kept for a while, since calls may have expired during it.
+    resumed_at: float | None = None
+
+
 class Registration(Struct, omit_defaults=True):
     """An entry of the registry. With nothing but its `key`, it has been forgotten."""
 
@@ -39,6 +51,8 @@ class Registration(Struct, omit_defaults=True):
     declaration: Declaration | None = None
     # All the run triggers of the app that its key, `@triggers:APP`, names.
     triggers: list[RunTrigger] = []
+    # All the namespace's pauses, under the key `@paused`.
+    pauses: list[Pause] = []
     # For a policy: see `PolicyVersion`.
     policy: dict[str, Any] | None = None
     version: int = 0

@@ -71,6 +71,8 @@ class Presence(Struct, kw_only=True, omit_defaults=True):
     leaving: bool = False
     # Digests of the definitions that it serves. Without them, it is taken to serve those that are registered.
     definitions: list[str] = []
+    # How many requests of each pool it works on at once. 0 if it does not say.
+    slots: int = 0
 
 
 class PrivateApp(Struct, frozen=True, kw_only=True, omit_defaults=True):

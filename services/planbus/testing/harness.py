@@ -40,12 +40,17 @@ class FakeEnvironment:
     absent: set[str] = field(default_factory=set)
     # The pools that have no worker because a grant leaves them out.
     refused: set[str] = field(default_factory=set)
+    # By pool, when its pause ends or ended.
+    paused_until: dict[str, float] = field(default_factory=dict)
 
     def policy_refusal(self, submission: m.Submit) -> str | None:
         return None
 
     def served_at(self, pool: str) -> float:
         return 0.0 if pool in self.absent or pool in self.refused else self.now
+
+    def paused_at(self, pool: str) -> float:
+        return min(self.paused_until.get(pool, 0.0), self.now)
 
     def only_refused(self, pool: str, within: float) -> bool:
         return pool in self.refused

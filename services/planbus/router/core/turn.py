@@ -68,6 +68,9 @@ class Environment(Protocol):
     def served_at(self, pool: str) -> float:
         """The last time at which a process may have been serving the pool."""
 
+    def paused_at(self, pool: str) -> float:
+        """The last time at which the pool was paused, or 0."""
+
     def only_refused(self, pool: str, within: float) -> bool:
         """Whether a live executor's grant leaves the pool out, and none has served it lately."""
 
@@ -87,6 +90,9 @@ class _PrivateEnvironment:
         # A command comes and goes, so its absence is no fault. `queue_seconds` bounds the wait for it.
         awaited = queue != pool and pool in self.pools and not (self._run.stop or self.only_refused(pool, 0))
         return self._now if awaited else self._shared.served_at(queue)
+
+    def paused_at(self, pool: str) -> float:
+        return self._shared.paused_at(queue_of(self._private, pool))
 
     def only_refused(self, pool: str, within: float) -> bool:
         return self._shared.only_refused(queue_of(self._private, pool), within)
