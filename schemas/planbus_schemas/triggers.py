@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from planbus_schemas.messages import WorldKeys
+
 CatchUp = Literal["latest", "all", "none"]
 Overlap = Literal["skip", "allow"]
 MAX_PER_HOUR = 10_000
@@ -40,6 +42,7 @@ class RunTrigger(Struct, frozen=True, kw_only=True, omit_defaults=True):
     input: dict[str, Any] = {}
     principal: dict[str, Any] = {}
     limits: dict[str, int | float] = {}
+    world: WorldKeys | None = None
     catch_up: CatchUp = "latest"
     overlap: Overlap = "skip"
     # Facts or messages that start this many runs within an hour pause it.
