@@ -145,6 +145,7 @@ class Bus:
 
     async def upgrade_store(self) -> None:
         await store_format.upgrade_store(self.js, self.subjects)
+        await self.indexes.upgrade_entries()
         await streams.review_replicas(self.js, self.subjects)
 
     def direct_caller(self) -> DirectCaller:

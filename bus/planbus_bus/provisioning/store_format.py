@@ -44,7 +44,7 @@ def _is_older(config: dict[str, Any]) -> bool:
 
 
 async def upgrade_store(js: JetStream, subjects: Subjects) -> None:
-    """Format 2 only adds to format 1, so nothing is rewritten. The mark keeps earlier releases out."""
+    """The mark keeps earlier releases out. Of the data, only the index of runs is rewritten afterwards."""
     if _is_older(config := await _config(js, subjects)):
         config["metadata"] |= METADATA
         await js.api(f"STREAM.UPDATE.{config['name']}", config)

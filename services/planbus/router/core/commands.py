@@ -181,6 +181,9 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                     yield Unwatch()
                 left = (task for task in run.tasks.values() if task.status not in _SETTLED)
                 yield from _cancel_calls(run, left, limits)
+                if event.status is not RunStatus.SUCCEEDED:
+                    code = event.error and event.error.code
+                    yield msgspec.structs.replace(summary_of(run), status=event.status, error=code)
                 yield outcome_of(run)
             case e.StepCancelled() | e.StepFailed():
                 yield from _cancel_calls(run, [run.tasks.get(event.step)], limits)
@@ -297,6 +300,8 @@ def summary_of(run: Run) -> Summary:
         goal=run.goal and run.goal[:200],
         started_at=run.started_at,
         parent=run.submission.parent.run_id if run.submission.parent else None,
+        principal=run.submission.principal,
+        retry_of=run.submission.retry_of,
     )
 
 
