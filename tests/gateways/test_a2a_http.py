@@ -11,6 +11,7 @@ import pytest
 
 from planbus import Action, Answer, App, Plan, Step
 from planbus.gateways.a2a_http import a2a_app
+from planbus.gateways.callers import CALLER, Caller
 from support.services import eventually
 
 A2A_JSON = "application/a2a+json"
@@ -144,7 +145,9 @@ async def test_the_wait_for_a_task_ends_when_its_caller_has_left(shop, operator)
 
     scope = {"type": "http", "method": "POST", "path": "/message:send", "query_string": b"A2A-Version=1.0"}
     async with asyncio.timeout(10):
-        await a2a_app(operator._bus, "shop", asyncio.Event())(scope | {"headers": []}, receive, send)
+        await a2a_app(operator._bus, "shop", asyncio.Event())(
+            scope | {"headers": [], CALLER: Caller.unnamed()}, receive, send
+        )
     shop.services.open_gate(gate)
     assert (
         await operator.run(json.loads(sent[1]["body"])["task"]["id"]).result()

@@ -1,13 +1,20 @@
 """Checks the host, origin and token of each request, and adds security headers to each response."""
 
+import asyncio
+from contextlib import suppress
+
 import msgspec
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from planbus.common.text import preview
-from planbus.console.routing import STATUSES, ApiError, ErrorCode, Refusal
+from planbus.console.credentials import Credentials, require_unexpired
+from planbus.console.routing import STATUSES, ApiError, ErrorCode, Refusal, code_of
 from planbus.console.settings import Settings
+from planbus.console.streams import refusal_event
+from planbus.gateways.callers import CALLER, Caller, Unauthorized
+from planbus_schemas.errors import NotGranted, PlanbusError, Unreachable
 
 # With trusted types required and none allowed, a browser refuses to parse any text as markup or code.
 CONTENT_SECURITY_POLICY = (
@@ -22,6 +29,8 @@ _SECURITY_HEADERS = [
     (b"cross-origin-opener-policy", b"same-origin"),
     (b"cross-origin-resource-policy", b"same-origin"),
 ]
+# How often the token of a request that is still open is checked again.
+_RECHECK_SECONDS = 2.0
 
 
 def refusal(code: ErrorCode, message: str) -> Response:
@@ -31,10 +40,12 @@ def refusal(code: ErrorCode, message: str) -> Response:
 
 
 class AuthMiddleware:
-    """Only the page's own files, which hold no data, are served without the token."""
+    """Only the page's own files, which hold no data, are served without a token."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, files: frozenset[str]) -> None:
-        self._app, self._settings, self._files = app, settings, files
+    def __init__(
+        self, app: ASGIApp, settings: Settings, credentials: Credentials, files: frozenset[str]
+    ) -> None:
+        self.app, self._settings, self._credentials, self._files = app, settings, credentials, files
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Routes match the path as it was sent, since an id may hold an encoded slash.
@@ -49,10 +60,71 @@ class AuthMiddleware:
                 message = {**message, "headers": headers}
             await send(message)
 
-        responder = self._check(Headers(scope=scope), is_file) or self._app
-        await responder(scope, receive, send_with_headers)
+        headers = Headers(scope=scope)
+        if responder := self._check(headers) or (self.app if is_file else None):
+            return await responder(scope, receive, send_with_headers)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        token = token.strip() if scheme.lower() == "bearer" else ""
+        try:
+            scope[CALLER] = Caller(await self._credentials.identity_of(token))
+        except PlanbusError as error:
+            # Nobody is known yet, so the message must name no server.
+            unknown = "The token cannot be checked now. Try again."
+            message = str(error) if isinstance(error, Unauthorized | NotGranted) else unknown
+            return await refusal(code_of(error), message)(scope, receive, send_with_headers)
+        if scope[CALLER].identity.name is None:
+            return await self.app(scope, receive, send_with_headers)
+        await self._serve_while_valid(token, scope, receive, send_with_headers)
 
-    def _check(self, headers: Headers, is_file: bool) -> Response | None:
+    async def _serve_while_valid(self, token: str, scope: Scope, receive: Receive, send: Send) -> None:
+        """Ends the request, whatever route or protocol it is of, once its token is no longer valid."""
+        caller: Caller = scope[CALLER]
+        last: Message | None = None
+
+        async def sending(message: Message) -> None:
+            nonlocal last
+            if not caller.lapsed:
+                await send(message)
+                last = message
+
+        async def watch() -> PlanbusError:
+            error = await self._lapse_of(token, caller)
+            caller.lapsed = True
+            stop.reschedule(0)
+            return error
+
+        try:
+            async with asyncio.timeout(None) as stop:
+                watcher = asyncio.create_task(watch())
+                try:
+                    await self.app(scope, receive, sending)
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if not stop.expired():
+                raise
+        if not caller.lapsed:
+            return
+        error = watcher.result()
+        if last is None:
+            await refusal(code_of(error), str(error))(scope, receive, send)
+        elif last.get("more_body"):
+            # MCP and A2A have no event for it. Their callers find out with their next request.
+            event = refusal_event(code_of(error), str(error)) if scope["path"].startswith("/api/") else b""
+            await send({"type": "http.response.body", "body": event})
+
+    async def _lapse_of(self, token: str, caller: Caller) -> PlanbusError:
+        while True:
+            await asyncio.sleep(_RECHECK_SECONDS)
+            try:
+                require_unexpired(caller.identity)
+                # Streams wait through an outage, during which no token can be revoked.
+                with suppress(Unreachable):
+                    await self._credentials.identity_of(token)
+            except PlanbusError as error:
+                return error
+
+    def _check(self, headers: Headers) -> Response | None:
         settings, host, origin = self._settings, headers.get("host", ""), headers.get("origin")
         if not settings.knows_host(host):
             fix = "If that name is yours, start the console with --allow-host NAME."
@@ -61,12 +133,5 @@ class AuthMiddleware:
             fix = "Call it from a server. If that is its own address behind a proxy, add --allow-host NAME."
             return refusal(
                 "forbidden", f"This console takes no request from pages of {preview(origin)}. {fix}"
-            )
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        if not is_file and not (scheme.lower() == "bearer" and settings.knows_token(token.strip())):
-            return refusal(
-                "unauthorized",
-                "The token is missing or wrong. Send `Authorization: Bearer TOKEN`, with "
-                "PLANBUS_CONSOLE_TOKEN or the token that the console printed when it started.",
             )
         return None

@@ -1,39 +1,61 @@
 """The state that the routes share: one connection, and caches of what was read through it."""
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from planbus.client.client import Client
 from planbus.client.run_client import Histories, RunClient
+from planbus.common.text import preview
 from planbus.console.changes import Changes
 from planbus.console.routing import NotFound
-from planbus.console.run_cache import CachedRun, LruCache, Masks
+from planbus.console.run_cache import CachedRun, LruCache, Masks, Owners
+from planbus.gateways.callers import Caller
+from planbus.gateways.reach import reaches_run
 from planbus.history.descendants import read_family
 from planbus.runs.state import Run
+from planbus.runs.transitions import Phase
 from planbus_bus.bus import Bus
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.errors import BadInput
 
-#: The author of a request that has no `by`.
-ANYONE = "console"
-
 
 class Backend:
+    #: Only the copy that `serving` makes has these, so no run can be opened for nobody.
+    caller: Caller
+    _reached: set[str]
+
     def __init__(self, bus: Bus) -> None:
         self.bus = bus
-        self.client = Client(bus, ANYONE)
+        self.client = Client(bus, "console")
         self._histories = Histories(bus.log)
         self.masks = Masks(bus)
         self._runs = LruCache(lambda run_id: CachedRun(bus.log, run_id), CachedRun.memory)
-        self.changes = Changes(bus)
+        self.owners = Owners(bus)
+        self.changes = Changes(bus, self.owners)
         self.tasks = Tasks()
         self.roster = bus.roster()
         #: Set at shutdown to end the event streams, which the server would otherwise wait for.
         self.closing = asyncio.Event()
 
-    async def find_run(self, run_id: str) -> RunClient:
-        """Raises NotFound if there is no such run."""
+    def serving(self, caller: Caller) -> "Backend":
+        """The same state, for one request."""
+        backend = copy.copy(self)
+        backend.caller, backend._reached = caller, set()
+        return backend
+
+    async def reached(self, given: str) -> str:
+        """The id of the run that the caller means. For a confined one, any but its own is NotFound."""
+        for run_id in dict.fromkeys((given, self.caller.own_id(given))):
+            if run_id in self._reached or await reaches_run(self.bus, self.caller.identity, run_id):
+                self._reached.add(run_id)
+                return run_id
+        raise _no_run(given)
+
+    async def find_run(self, given: str) -> RunClient:
+        """Raises NotFound if there is no such run within the caller's reach."""
+        run_id = await self.reached(given)
         try:
             client = RunClient(self.bus, run_id, None, self._histories)
             await client.require()
@@ -53,6 +75,10 @@ class Backend:
         cached = self._runs.use(client.id)
         async with cached.lock:
             await cached.catch_up()
+            identity, submission = self.caller.identity, cached.run.submission
+            is_queued = cached.run.phase is Phase.NEW and client.id in self._reached
+            if not (is_queued or identity.reaches(submission.app, submission.principal)):
+                raise _no_run(client.id)
             try:
                 client.raise_if_deleted(cached.run)
             except BadInput as error:
@@ -63,6 +89,11 @@ class Backend:
                 cached.family = await read_family(self.bus.log, cached.timeline, cached.descendants)
             cached.mask = await self.masks.of(*cached.family)
             yield cached
+
+
+def _no_run(run_id: str) -> NotFound:
+    """The same for another's run as for one that never was."""
+    return NotFound(f"There is no run {preview(run_id, 200)} within this token's reach.")
 
 
 @asynccontextmanager

@@ -4,14 +4,17 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import msgspec
 
+from planbus.console.run_cache import Owners
+from planbus_bus.access.identity import Identity
 from planbus_bus.bus import Bus
-from planbus_bus.messaging.feeds import LiveFeed
+from planbus_bus.messaging.feeds import LiveFeed, Received
 from planbus_bus.transport.listeners import Listener as BusListener
 from planbus_bus.transport.tasks import Tasks
+from planbus_schemas.errors import PlanbusError
 from planbus_schemas.messages import Envelope, Progress
 
 _MAX_NAMED, _MAX_PROGRESS = 100, 10_000
@@ -29,7 +32,8 @@ class Changed(msgspec.Struct):
 class Listener:
     """Merges the changes that its page has not taken yet, so a slow page uses no more memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, identity: Identity) -> None:
+        self.identity = identity
         self._changed = Changed()
         self._ready = asyncio.Event()
 
@@ -54,8 +58,8 @@ class Listener:
 class Changes:
     """Subscribes only while a page is listening, so an idle console adds no load to a deployment."""
 
-    def __init__(self, bus: Bus) -> None:
-        self._bus = bus
+    def __init__(self, bus: Bus, owners: Owners) -> None:
+        self._bus, self._owners = bus, owners
         self._listeners: set[Listener] = set()
         self._feed: LiveFeed | None = None
         self._progress_listener: BusListener | None = None
@@ -65,8 +69,8 @@ class Changes:
         self._lock = asyncio.Lock()
 
     @asynccontextmanager
-    async def listening(self) -> AsyncIterator[Listener]:
-        self._listeners.add(listener := Listener())
+    async def listening(self, identity: Identity) -> AsyncIterator[Listener]:
+        self._listeners.add(listener := Listener(identity))
         try:
             async with self._lock:
                 if self._feed is None:
@@ -105,8 +109,16 @@ class Changes:
             received = await feed.take()
             # Not decoded: a false positive costs one request, and the page also polls.
             questions = received.area == "question" or b'"question_closed"' in received.data
-            for listener in self._listeners:
-                listener.notify(received.area, received.run_id, questions)
+            for listener in list(self._listeners):
+                with suppress(PlanbusError):
+                    if await self._concerns(listener.identity, received):
+                        listener.notify(received.area, received.run_id, questions)
+
+    async def _concerns(self, identity: Identity, received: Received) -> bool:
+        if received.area != "changed":
+            return await self._owners.within(identity, received.run_id or "")
+        # The subject has only hashes, so the page of a caller with fewer keys or runs goes by its polls.
+        return identity.world is None and not identity.confined
 
     async def close(self) -> None:
         opened = self._feed, self._progress_listener

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from planbus.console.access import READER
 from planbus.console.api import agents, questions, runs, steering, steps, threads, timeline, world, writes
 from planbus.console.backend import Backend
 from planbus.console.routing import HEADERS, PAGE, STABLE, Parameter, Refusal, Route, Routes
@@ -21,7 +22,7 @@ _ETAG = {
 }
 
 
-@ROUTES.get(f"{STABLE}/openapi.json")
+@ROUTES.get(f"{STABLE}/openapi.json", READER)
 async def get_openapi(_: Backend) -> dict[str, Any]:
     """This description."""
     return description()
@@ -74,6 +75,7 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
         "tags": ["page" if route.path.startswith(PAGE) else "v1"],
         "summary": summary,
         "description": rest,
+        "security": [{"token": [role]} for role in route.access.roles],
         "parameters": [_parameter(each, schemas[each.type]) for each in route.parameters],
         "requestBody": route.body and content(route.body) | ({"required": True} if route.body is Any else {}),
         "responses": responses,

@@ -11,6 +11,8 @@ from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 import msgspec
 
 from planbus.common.text import preview, suggest
+from planbus.console.access import Access
+from planbus.gateways.callers import Unauthorized
 from planbus.plans.secrets import Mask
 from planbus_schemas.errors import BadInput, NotGranted, Overloaded, PlanbusError, StaleWrite, Unreachable
 
@@ -83,6 +85,7 @@ class Refusal(msgspec.Struct):
 
 _CODES: dict[type[PlanbusError], ErrorCode] = {
     BadInput: "bad_input",
+    Unauthorized: "unauthorized",
     NotGranted: "forbidden",
     NotFound: "not_found",
     Conflict: "conflict",
@@ -130,10 +133,12 @@ class Route:
     """The function takes the backend, and then its parameters by name.
 
     One named `body` is the JSON body, and one named `headers` has every header, by its name in lower case.
+    One named `run` or `thread` is the id that the caller means, and that run is within the caller's reach.
     """
 
     method: str
     path: str
+    access: Access
     status: int
     function: Callable[..., Any]
     operation_id: str
@@ -224,22 +229,26 @@ def _converted(parameter: Parameter, text: str) -> Any:
 
 
 class Routes(list[Route]):
-    def get(self, path: str) -> Callable[[F], F]:
-        return self._adding("GET", path, 200)
+    def get(self, path: str, access: Access) -> Callable[[F], F]:
+        return self._adding("GET", path, access, 200)
 
-    def post(self, path: str, status: int, operation_id: str | None = None) -> Callable[[F], F]:
+    def post(
+        self, path: str, access: Access, status: int, operation_id: str | None = None
+    ) -> Callable[[F], F]:
         """A function that serves two routes needs an `operation_id` for one of them."""
-        return self._adding("POST", path, status, operation_id)
+        return self._adding("POST", path, access, status, operation_id)
 
-    def put(self, path: str) -> Callable[[F], F]:
-        return self._adding("PUT", path, 200)
+    def put(self, path: str, access: Access) -> Callable[[F], F]:
+        return self._adding("PUT", path, access, 200)
 
-    def delete(self, path: str) -> Callable[[F], F]:
-        return self._adding("DELETE", path, 204)
+    def delete(self, path: str, access: Access) -> Callable[[F], F]:
+        return self._adding("DELETE", path, access, 204)
 
-    def _adding(self, method: str, path: str, status: int, name: str | None = None) -> Callable[[F], F]:
+    def _adding(
+        self, method: str, path: str, access: Access, status: int, name: str | None = None
+    ) -> Callable[[F], F]:
         def add(function: F) -> F:
-            self.append(Route(method, path, status, function, name or function.__name__))
+            self.append(Route(method, path, access, status, function, name or function.__name__))
             return function
 
         return add

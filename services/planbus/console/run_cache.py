@@ -7,14 +7,17 @@ from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from planbus.app.registration import has_private_secret_marks
+from planbus.gateways.reach import origin_of
 from planbus.history.descendants import TimelineReader
 from planbus.history.secrets import SecretCollector
 from planbus.insight.timeline import Timeline
 from planbus.plans.secrets import Mask
 from planbus.runs.secrets import tools_for_masking
+from planbus_bus.access.identity import Identity
 from planbus_bus.bus import Bus
 from planbus_bus.stores.runlog import RunLog
 from planbus_schemas.events import QuestionAsked, QuestionClosed, Record
+from planbus_schemas.names import principal_value
 from planbus_schemas.outcomes import Question
 
 T = TypeVar("T")
@@ -22,6 +25,7 @@ T = TypeVar("T")
 _MAX_RUNS, _IDLE_SECONDS = 256, 60.0
 # For all cached runs together. The run that is being read stays, whatever its size.
 _MAX_BYTES, _BYTES_PER_SPAN = 200 << 20, 1000
+_MAX_OWNERS, _OWNER_SECONDS = 50_000, 300.0
 
 
 class LruCache(Generic[T]):
@@ -42,6 +46,28 @@ class LruCache(Generic[T]):
             self._entries.popitem(last=False)
         self._entries[run_id] = now, value
         return value
+
+
+class Owners:
+    """Whose runs are, for counting and filtering many. Opening a run does not rely on it."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        # When each was read, with its app and tenant. They age, since a purged run's id may be used again.
+        self._known: OrderedDict[str, tuple[float, str, str]] = OrderedDict()
+
+    async def within(self, identity: Identity, run_id: str) -> bool:
+        if not identity.confined:
+            return True
+        now, known = time.monotonic(), self._known
+        while known and (len(known) > _MAX_OWNERS or now - next(iter(known.values()))[0] > _OWNER_SECONDS):
+            known.popitem(last=False)
+        if run_id not in known:
+            if (origin := await origin_of(self._bus, run_id)) is None:
+                return False
+            known[run_id] = now, origin.app, principal_value(origin.principal, "tenant")[:200]
+        _, app, tenant = known[run_id]
+        return identity.reaches(app, {"tenant": tenant})
 
 
 class Masks:

@@ -1,4 +1,4 @@
-"""The console's address, token and allowed hosts. It imports no extra, so mistakes are reported at once."""
+"""The console's address, token, issuer and hosts. It imports no extra, so mistakes are reported at once."""
 
 import errno
 import ipaddress
@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
+from planbus.console.issuer import Issuer, load_issuer
 from planbus.hosting.health import host_and_port
 from planbus_schemas.errors import BadInput
 
 DEFAULT_ADDRESS = "127.0.0.1:8420"
 INSTALL = 'Run: pip install "planbus[console]"'
-_TOKEN = "PLANBUS_CONSOLE_TOKEN"
+_TOKEN, _ISSUER = "PLANBUS_CONSOLE_TOKEN", "PLANBUS_CONSOLE_ISSUER"
 _LOOPBACK = frozenset(("localhost", "127.0.0.1", "[::1]"))
 _AUTHORITY = re.compile(r"(\[[0-9a-f:.]+\]|[a-z0-9_.-]+)(:[0-9]{1,5})?")
 
@@ -33,6 +34,7 @@ class Settings:
     host: str
     #: Each as NAME or NAME:PORT.
     allowed: frozenset[str]
+    issuer: Issuer | None
 
     @property
     def link(self) -> str:
@@ -70,6 +72,9 @@ def settings_for(listen: str | None, allowed: Sequence[str], *, any_port: bool =
             f"{_TOKEN} must be 16 to 512 ASCII characters, with no spaces. "
             "Make one with `openssl rand -hex 24`, or unset it to have one generated."
         )
+    issuer = load_issuer(file) if (file := os.environ.get(_ISSUER)) else None
+    if issuer and not all(map(find_spec, ("jwt", "cryptography"))):
+        raise BadInput(f"{_ISSUER} needs PyJWT and cryptography. {INSTALL}")
     host, port = host_and_port(address := listen or DEFAULT_ADDRESS, "--listen", lowest=0)
     try:
         try:
@@ -84,7 +89,9 @@ def settings_for(listen: str | None, allowed: Sequence[str], *, any_port: bool =
             f"Cannot serve the console at {address} ({cause}). Give --listen a free port on a local address."
         ) from None
     names = frozenset(name.lower() for name in allowed)
-    return Settings(listener, token or secrets.token_urlsafe(24), not token, _for_browsers(host), names)
+    return Settings(
+        listener, token or secrets.token_urlsafe(24), not token, _for_browsers(host), names, issuer
+    )
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -9,7 +9,8 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from planbus.console.routing import ApiError, Refusal, Sent, code_of
+from planbus.console.routing import ApiError, ErrorCode, Refusal, Sent, code_of
+from planbus.gateways.callers import CALLER
 from planbus_schemas.errors import PlanbusError
 
 # Proxies close a connection that has been silent for a minute.
@@ -18,6 +19,10 @@ _HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-b
 
 #: The first item is None, and comes once the request has been validated.
 Events = AsyncGenerator[Sent[Any] | None, None]
+
+
+def refusal_event(code: ErrorCode, message: str) -> bytes:
+    return b"event: refusal\ndata: %b\n\n" % msgspec.json.encode(Refusal(ApiError(code, message)))
 
 
 class EventStream(Response):
@@ -39,8 +44,7 @@ class EventStream(Response):
                         # A write to a disconnected client never suspends, so yield to the loop here.
                         await asyncio.sleep(0)
             except PlanbusError as error:
-                refusal = Refusal(ApiError(code_of(error), str(error)))
-                await write(b"event: refusal\ndata: %b\n\n" % msgspec.json.encode(refusal))
+                await write(refusal_event(code_of(error), scope[CALLER].told(error)))
 
         async def keep_alive() -> None:
             while True:

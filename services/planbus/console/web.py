@@ -14,11 +14,14 @@ from starlette.types import ASGIApp
 
 from planbus.console.auth import AuthMiddleware, refusal
 from planbus.console.backend import Backend
+from planbus.console.credentials import Credentials
 from planbus.console.gateways import Gateways
 from planbus.console.openapi import ROUTES
 from planbus.console.routing import STABLE, PreconditionFailed, Route, TooLarge, code_of
 from planbus.console.settings import Settings
 from planbus.console.streams import EventStream
+from planbus.gateways.callers import CALLER
+from planbus.gateways.reach import thread_meant
 from planbus_schemas.errors import PlanbusError
 from planbus_schemas.plans import Limits
 
@@ -47,7 +50,7 @@ def application(settings: Settings, backend: Backend) -> ASGIApp:
     routes += Gateways(backend, _body).routes()
     not_found = refusal("not_found", f"There is no such route. {STABLE}/openapi.json lists them.")
     router = routing.Router(routes, redirect_slashes=False, default=not_found)
-    return AuthMiddleware(router, settings, frozenset(files))
+    return AuthMiddleware(router, settings, Credentials(settings, backend.bus), frozenset(files))
 
 
 def _file(path: Path) -> _Endpoint:
@@ -68,10 +71,12 @@ def _endpoint(backend: Backend, methods: dict[str, Route]) -> _Endpoint:
             response = refusal("method_not_allowed", f"This route takes {' or '.join(methods)}.")
             response.headers["Allow"] = ", ".join(methods)
             return response
+        caller = request.scope[CALLER]
         try:
-            return await _respond(backend, route, request)
+            route.access.require(caller.identity)
+            return await _respond(backend.serving(caller), route, request)
         except PlanbusError as error:
-            response = refusal(code_of(error), str(error))
+            response = refusal(code_of(error), caller.told(error))
             return _tagged(response, error.version if isinstance(error, PreconditionFailed) else None)
         except ClientDisconnect:
             return refusal("bad_input", "The body was cut short.")
@@ -94,7 +99,12 @@ async def _respond(backend: Backend, route: Route, request: Request) -> Response
         "query": dict(request.query_params),
         "header": headers,
     }
-    result = route.function(backend, **route.arguments(texts, await _body(request) if route.body else b""))
+    arguments = route.arguments(texts, await _body(request) if route.body else b"")
+    if "run" in arguments:
+        arguments["run"] = await backend.reached(arguments["run"])
+    if "thread" in arguments:
+        arguments["thread"] = await thread_meant(backend.bus, backend.caller, arguments["thread"])
+    result = route.function(backend, **arguments)
     if route.streams:
         await anext(result)
         return EventStream(result, backend.closing)

@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from a2a import types as a2a
 from a2a.server.context import ServerCallContext
@@ -15,6 +15,7 @@ from a2a.server.request_handlers import RequestHandler, validate_request_params
 from a2a.types import TaskState
 from a2a.utils import errors
 from a2a.utils.task import apply_history_length, validate_history_length, validate_page_size
+from google.protobuf.message import Message
 
 from planbus.a2a.parts import answer_in
 from planbus.client.listing import newest
@@ -24,16 +25,20 @@ from planbus.client.threads import SEND_SECONDS, ThreadClient, make_post
 from planbus.common.json_values import digest
 from planbus.gateways import a2a_tasks
 from planbus.gateways.a2a_tasks import ANSWER, ENDED
+from planbus.gateways.callers import CALLER, Caller
 from planbus.gateways.common import AppView, clarification_of
+from planbus.gateways.reach import thread_meant
 from planbus.history.threads import owner_key, thread_owner
 from planbus_bus.bus import Bus
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import BadInput, PlanbusError
-from planbus_schemas.names import checked, thread_of
+from planbus_schemas.names import thread_of
+
+M = TypeVar("M", bound=Message)
 
 #: In a call's context: an async function that says whether the caller has disconnected.
 HAS_LEFT = "has_left"
-_CALLER = "an A2A client"
+_ANYONE = "an A2A client"
 _CANCEL_SECONDS = 10
 _PAGE_SIZE = 50
 _PAGE_TOKEN = re.compile(r"(\d+\.\d+) (\S+)")
@@ -63,26 +68,43 @@ def card_of(app: str, view: AppView, url: str) -> a2a.AgentCard:
 
 
 @contextmanager
-def _as_a2a_errors() -> Iterator[None]:
+def _serving(context: ServerCallContext) -> Iterator[Caller]:
+    """Gives the caller, and turns the block's errors into A2A's."""
+    caller: Caller = context.state[CALLER]
     try:
-        yield
+        yield caller
     except BadInput as error:
         raise errors.InvalidParamsError(str(error)) from None
     except (PlanbusError, TimeoutError) as error:
-        raise errors.InternalError(str(error)) from None
+        raise errors.InternalError(caller.told(error)) from None
+
+
+def _shown_to(caller: Caller, message: M) -> M:
+    """A2A has a context keep the id that its caller gave it, so the tenant is taken off again."""
+    if not caller.id_prefix:
+        return message
+    for field, value in message.ListFields():
+        if field.name == "context_id":
+            setattr(message, field.name, value.removeprefix(caller.id_prefix))
+        elif field.name in ("status", "message", "history", "tasks"):
+            for each in [value] if isinstance(value, Message) else value:
+                _shown_to(caller, each)
+    return message
 
 
 class A2aGateway(RequestHandler):
     def __init__(self, bus: Bus, app: str, closing: asyncio.Event) -> None:
         self._bus, self._app, self._closing = bus, app, closing
-        self._owner = owner_key(app, {})
+
+    def _owner(self, caller: Caller) -> str:
+        return owner_key(self._app, caller.identity.principal)
 
     @validate_request_params
     async def on_message_send(
         self, params: a2a.SendMessageRequest, context: ServerCallContext
     ) -> a2a.Task | a2a.Message:
-        with _as_a2a_errors():
-            run, answered = await self._send(params)
+        with _serving(context) as caller:
+            run, answered = await self._send(caller, params)
             async with aclosing(self._tasks(run, answered)) as tasks:
                 stream, status, _ = await anext(tasks)
                 while status.state in _ACTIVE and not params.configuration.return_immediately:
@@ -90,18 +112,18 @@ class A2aGateway(RequestHandler):
                         break
                     stream, status, _ = later
             if message := a2a_tasks.message_of(stream.run, stream.mask):
-                return message
-            return apply_history_length(_task(stream, status), params.configuration)
+                return _shown_to(caller, message)
+            return _shown_to(caller, apply_history_length(_task(stream, status), params.configuration))
 
     @validate_request_params
     async def on_message_send_stream(
         self, params: a2a.SendMessageRequest, context: ServerCallContext
     ) -> AsyncGenerator[Event, None]:
-        with _as_a2a_errors():
-            run, answered = await self._send(params)
+        with _serving(context) as caller:
+            run, answered = await self._send(caller, params)
             async with aclosing(self._events(run, answered, params.configuration)) as events:
                 async for event in events:
-                    yield event
+                    yield _shown_to(caller, event)
                     if (
                         getattr(event, "status", a2a.TaskStatus()).state
                         == TaskState.TASK_STATE_INPUT_REQUIRED
@@ -112,29 +134,29 @@ class A2aGateway(RequestHandler):
     async def on_subscribe_to_task(
         self, params: a2a.SubscribeToTaskRequest, context: ServerCallContext
     ) -> AsyncGenerator[Event, None]:
-        with _as_a2a_errors():
-            if (await self._find(params.id)).run.end:
+        with _serving(context) as caller:
+            if (await self._find(caller, params.id)).run.end:
                 raise errors.UnsupportedOperationError("The task has ended. Get it instead.")
             async with aclosing(self._events(RunClient(self._bus, params.id), None, None)) as events:
                 async for event in events:
-                    yield event
+                    yield _shown_to(caller, event)
 
     @validate_request_params
     async def on_get_task(self, params: a2a.GetTaskRequest, context: ServerCallContext) -> a2a.Task:
         validate_history_length(params)
-        with _as_a2a_errors():
-            return apply_history_length(_task(await self._find(params.id)), params)
+        with _serving(context) as caller:
+            return _shown_to(caller, apply_history_length(_task(await self._find(caller, params.id)), params))
 
     @validate_request_params
     async def on_cancel_task(self, params: a2a.CancelTaskRequest, context: ServerCallContext) -> a2a.Task:
-        with _as_a2a_errors():
-            if (await self._find(params.id)).run.end:
+        with _serving(context) as caller:
+            if (await self._find(caller, params.id)).run.end:
                 raise errors.TaskNotCancelableError("The task has ended.")
-            await (run := RunClient(self._bus, params.id)).cancel(by=_CALLER)
+            await (run := RunClient(self._bus, params.id)).cancel(by=caller.signer(None, _ANYONE))
             # Undoing may take longer, and the task is then given as it stands.
             with suppress(TimeoutError):
                 await run.result(_CANCEL_SECONDS)
-            return _task(await self._read(run.id))
+            return _shown_to(caller, _task(await self._read(run.id)))
 
     @validate_request_params
     async def on_list_tasks(
@@ -145,8 +167,8 @@ class A2aGateway(RequestHandler):
         if (cursor := _PAGE_TOKEN.fullmatch(params.page_token)) is None and params.page_token:
             raise errors.InvalidParamsError("The page token is not one of this server's.")
         last = (float(cursor[1]), cursor[2]) if cursor else (math.inf, "")
-        with _as_a2a_errors():
-            found = sorted([each async for each in self._matching(params)], reverse=True)
+        with _serving(context) as caller:
+            found = sorted([each async for each in self._matching(caller, params)], reverse=True)
             rest, tasks = [each for each in found if each < last], []
             for _, run_id in rest[:size]:
                 with suppress(BadInput):
@@ -154,14 +176,19 @@ class A2aGateway(RequestHandler):
         for task in () if params.include_artifacts else tasks:
             task.ClearField("artifacts")
         token = "{!r} {}".format(*rest[size - 1]) if len(rest) > size else ""
-        return a2a.ListTasksResponse(
+        page = a2a.ListTasksResponse(
             tasks=tasks, next_page_token=token, page_size=size, total_size=len(found)
         )
+        return _shown_to(caller, page)
 
-    async def _matching(self, params: a2a.ListTasksRequest) -> AsyncGenerator[tuple[float, str], None]:
+    async def _matching(
+        self, caller: Caller, params: a2a.ListTasksRequest
+    ) -> AsyncGenerator[tuple[float, str], None]:
         def wanted(summary: Any) -> bool:
             thread = thread_of(summary.run_id)
-            return bool(summary.app == self._app and thread and params.context_id in ("", thread))
+            return bool(
+                summary.app == self._app and thread and _is_context(caller, params.context_id, thread)
+            )
 
         since, looked_at, owners = params.status_timestamp_after.ToMilliseconds(), 0, dict[str, str | None]()
         async with aclosing(newest(self._bus, MAX_LISTED_RUNS, wanted=wanted)) as entries:
@@ -172,7 +199,7 @@ class A2aGateway(RequestHandler):
                     continue
                 if (thread := thread_of(summary.run_id) or "") not in owners:
                     owners[thread] = await thread_owner(self._bus, thread)
-                if owners[thread] == self._owner and await self._has_state(
+                if owners[thread] == self._owner(caller) and await self._has_state(
                     summary.run_id, summary.status, params.status
                 ):
                     yield at or 0.0, summary.run_id
@@ -184,9 +211,11 @@ class A2aGateway(RequestHandler):
             return _status(await self._read(run_id)).state == state
         return False
 
-    async def _find(self, task_id: str) -> RunStream:
+    async def _find(self, caller: Caller, task_id: str) -> RunStream:
         with suppress(BadInput):
-            if (thread := thread_of(task_id)) and await thread_owner(self._bus, thread) == self._owner:
+            if (thread := thread_of(task_id)) and await thread_owner(self._bus, thread) == self._owner(
+                caller
+            ):
                 return await self._read(task_id)
         raise errors.TaskNotFoundError
 
@@ -198,18 +227,21 @@ class A2aGateway(RequestHandler):
             raise BadInput("The run only has the id that one of a thread would.")
         return stream
 
-    async def _send(self, params: a2a.SendMessageRequest) -> tuple[RunClient, str | None]:
+    async def _send(self, caller: Caller, params: a2a.SendMessageRequest) -> tuple[RunClient, str | None]:
         """The message's run, and the id of the tool's question that it answers, if any."""
         message, (text, given) = params.message, a2a_tasks.post_of(params.message)
         validate_history_length(params.configuration)
         if params.configuration.HasField("task_push_notification_config"):
             raise errors.PushNotificationNotSupportedError
         # Only the same message again is a repeat. Clients do use one id for different ones.
-        name, context = digest(given), checked("thread id", message.context_id or secrets.token_hex(12))
+        name, context = (
+            digest(given),
+            await thread_meant(self._bus, caller, message.context_id or secrets.token_hex(12)),
+        )
         if message.task_id:
-            now, by = (await self._find(message.task_id)).run, f"{_CALLER}, in message {name[:16]}"
-            run = RunClient(self._bus, now.id)
-            if message.context_id not in ("", context := thread_of(run.id) or ""):
+            now = (await self._find(caller, message.task_id)).run
+            run, by = RunClient(self._bus, now.id), f"{caller.signer(None, _ANYONE)}, in message {name[:16]}"
+            if not _is_context(caller, message.context_id, context := thread_of(run.id) or ""):
                 raise BadInput("The task belongs to another context.")
             if name in now.planning.message_ids.values() or any(
                 it.by == by for it in now.questions.closed.values()
@@ -222,8 +254,9 @@ class A2aGateway(RequestHandler):
             if (question := clarification_of(now)) and question.step is not None:
                 await run.answer(question, answer_in(message, question.schema), by=by)
                 return run, question.id
-        thread = ThreadClient(self._bus, context, make_post(self._app, None))
-        return await thread.send(text, name, SEND_SECONDS, given), None
+        post = make_post(self._app, caller.identity.principal)
+        post.world = caller.identity.world
+        return await ThreadClient(self._bus, context, post).send(text, name, SEND_SECONDS, given), None
 
     async def _tasks(
         self, run: RunClient, answered: str | None
@@ -281,6 +314,11 @@ class A2aGateway(RequestHandler):
 
     async def on_get_extended_agent_card(self, *_: Any, **__: Any) -> NoReturn:
         raise errors.UnsupportedOperationError("This agent has no extended card.")
+
+
+def _is_context(caller: Caller, given: str, thread: str) -> bool:
+    """True too if none is given."""
+    return not given or thread in (given, caller.own_id(given))
 
 
 def _status(stream: RunStream) -> a2a.TaskStatus:

@@ -20,6 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from planbus.a2a.parts import as_json
 from planbus.gateways.a2a import HAS_LEFT, A2aGateway, card_of
+from planbus.gateways.callers import CALLER
 from planbus.gateways.common import view_of
 from planbus_bus.bus import Bus
 
@@ -65,6 +66,7 @@ class _Contexts(DefaultServerCallContextBuilder):
             VERSION_HEADER.lower(), request.query_params.get(VERSION_HEADER, "")
         )
         context.state[HAS_LEFT] = request.is_disconnected
+        context.state[CALLER] = request.scope[CALLER]
         return context
 
 

@@ -21,7 +21,9 @@ from planbus.common.json_values import compact, same
 from planbus.common.jsonschema.validate import fits, violations
 from planbus.common.text import preview
 from planbus.gateways import mcp_forms, mcp_tools
+from planbus.gateways.callers import CALLER, Caller
 from planbus.gateways.common import AppView, awaits_operator, clarification_of, view_of
+from planbus.gateways.reach import reaches_run
 from planbus.plans.references import literal
 from planbus.plans.secrets import Mask
 from planbus_bus.bus import Bus
@@ -32,24 +34,42 @@ from planbus_schemas.tools import ToolSpec
 
 Result = types.CallToolResult | types.InputRequiredResult
 
-_PREFIX, _CALLER = "mcp-", "an MCP client"
+_PREFIX = "mcp-"
 _PAGE = 500
 _CANCEL_SECONDS = 5
 
 
 class McpGateway:
-    def __init__(self, bus: Bus, app: str, principal: Mapping[str, Any], closing: asyncio.Event) -> None:
-        """Once `closing` is set, a call that ends early leaves its run as it is."""
-        self._bus, self._app, self._principal, self._closing = bus, app, dict(principal), closing
+    def __init__(
+        self, bus: Bus, app: str, principal: Mapping[str, Any] | None, closing: asyncio.Event
+    ) -> None:
+        """Once `closing` is set, a call that ends early leaves its run as it is.
+
+        Over HTTP there is no `principal`, since each request has a caller of its own.
+        """
+        self._bus, self._app, self._closing = bus, app, closing
+        self._only_caller = None if principal is None else Caller.unnamed(principal)
         self.server: Server[Any] = Server(
             app, version=version("planbus"), on_list_tools=self._list, on_call_tool=self._call
         )
+
+    def _caller(self, ctx: ServerRequestContext[Any]) -> Caller:
+        request: Any = ctx.request
+        caller: Caller = self._only_caller or request.scope[CALLER]
+        return caller
+
+    def _signer(self, ctx: ServerRequestContext[Any]) -> str:
+        return self._caller(ctx).signer(None, "an MCP client")
+
+    def _tools(self, ctx: ServerRequestContext[Any], view: AppView) -> dict[str, ToolSpec]:
+        """The call of a tool is a plan."""
+        return {} if self._caller(ctx).identity.goals_only else mcp_tools.tools_by_name(self._app, view)
 
     async def _list(
         self, ctx: ServerRequestContext[Any], params: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
         view, after = await view_of(self._bus, self._app), (params and params.cursor) or ""
-        tools = mcp_tools.tools_by_name(self._app, view)
+        tools = self._tools(ctx, view)
         names = [name for name in sorted(tools) if name > after]
         page = [mcp_tools.listed_tool(name, tools[name]) for name in names[:_PAGE]]
         return types.ListToolsResult(
@@ -58,44 +78,48 @@ class McpGateway:
         )
 
     async def _call(self, ctx: ServerRequestContext[Any], params: types.CallToolRequestParams) -> Result:
-        args, run = params.arguments or {}, None
+        args, run, caller, by = params.arguments or {}, None, self._caller(ctx), self._signer(ctx)
         try:
             view = await view_of(self._bus, self._app)
-            tool = mcp_tools.tools_by_name(self._app, view).get(params.name)
+            tool = self._tools(ctx, view).get(params.name)
             if tool is None and params.name != self._app:
                 raise MCPError(types.INVALID_PARAMS, f"There is no tool {preview(params.name)}.")
             picked_up = None if tool else args.get("run_id") or None
             if known := params.request_state or picked_up:
-                run = await self._find(known, None if tool else args.get("goal"))
+                run = await self._find(caller, known, None if tool else args.get("goal"))
             else:
                 # Named first, so that a cancel during the submission finds it.
                 run = RunClient(self._bus, _PREFIX + secrets.token_hex(12))
             try:
                 if not known:
-                    run = await self._submit(run.id, view, tool, args)
+                    run = await self._submit(caller, run.id, view, tool, args)
                 elif params.request_state:
                     return await self._resume(ctx, run, tool, params.input_responses or {})
                 elif "answer" in args and (question := clarification_of(run.last_read)):
-                    await run.answer(
-                        question, mcp_forms.as_answer(question.schema, args["answer"]), by=_CALLER
-                    )
+                    await run.answer(question, mcp_forms.as_answer(question.schema, args["answer"]), by=by)
                 return await self._follow(ctx, run, tool)
             except asyncio.CancelledError:
-                # Whoever only looks in on a run does not end it by giving up.
-                if not (picked_up or self._closing.is_set()):
+                # Whoever only looks in on a run does not end it by giving up, nor does a token that expires.
+                if not (picked_up or caller.lapsed or self._closing.is_set()):
                     with anyio.move_on_after(_CANCEL_SECONDS, shield=True), suppress(PlanbusError):
-                        await run.cancel(by=_CALLER)
+                        await run.cancel(by=by)
                 raise
         except PlanbusError as error:
             more = f' The run is "{run.id}".' if run and run.trace_id else ""
-            return mcp_tools.message(f"{error}{more}")
+            return mcp_tools.message(f"{caller.told(error)}{more}")
 
-    async def _find(self, run_id: object, goal: object) -> RunClient:
-        submission = None
-        if isinstance(run_id, str) and run_id.startswith(_PREFIX):
+    async def _find(self, caller: Caller, run_id: object, goal: object) -> RunClient:
+        submission, identity = None, caller.identity
+        if (
+            isinstance(run_id, str)
+            and run_id.startswith(_PREFIX)
+            and await reaches_run(self._bus, identity, run_id)
+        ):
             with suppress(BadInput):
                 _, submission = await (run := RunClient(self._bus, run_id)).read_with_submission()
-        if not (submission and submission.app == self._app and same(submission.principal, self._principal)):
+        if not (
+            submission and submission.app == self._app and same(submission.principal, identity.principal)
+        ):
             raise BadInput(f"This server has started no run {preview(run_id)}.")
         if goal and goal != submission.goal:
             raise BadInput(
@@ -104,7 +128,7 @@ class McpGateway:
         return run
 
     async def _submit(
-        self, run_id: str, view: AppView, tool: ToolSpec | None, args: dict[str, Any]
+        self, caller: Caller, run_id: str, view: AppView, tool: ToolSpec | None, args: dict[str, Any]
     ) -> RunClient:
         schema = tool.args if tool else mcp_tools.goal_tool(self._app, view).input_schema
         faults = violations(schema, args)
@@ -117,8 +141,8 @@ class McpGateway:
         step = tool and {"id": "call", "tool": tool.name, "args": literal(args)}
         plan = {"steps": [step], "answer": "${call}"} if step else None
         goal, given = (None, None) if tool else (args["goal"], args.get("input"))
-        submission = make_submission(goal, plan, given, self._app, self._principal, None, None)
-        submission.as_given = bool(tool)
+        submission = make_submission(goal, plan, given, self._app, caller.identity.principal, None, None)
+        submission.as_given, submission.world = bool(tool), caller.identity.world
         return await submit(self._bus, submission, run_id)
 
     async def _resume(
@@ -133,7 +157,9 @@ class McpGateway:
             return await self._follow(ctx, run, tool)
         if response.action == "cancel":
             return await self._follow(ctx, run, tool, may_elicit=False)
-        return await self._follow(ctx, run, tool, await _respond(run, question, response), question.id)
+        return await self._follow(
+            ctx, run, tool, await _respond(run, question, response, self._signer(ctx)), question.id
+        )
 
     async def _follow(
         self,
@@ -173,7 +199,7 @@ class McpGateway:
                         response = types.ElicitResult(action="cancel")
                     if response.action == "cancel":
                         return self._waiting(run, tool, stream.mask.text(_asks(question)))
-                    fault, answered = await _respond(run, question, response), question.id
+                    fault, answered = await _respond(run, question, response, self._signer(ctx)), question.id
                 elif now.status is RunStatus.WAITING and not question and await run.waits_for_person():
                     return self._waiting(run, tool, awaits_operator(now) or "It waits for an event.")
         raise AssertionError("a run's updates end with the run")
@@ -198,7 +224,7 @@ def _can_elicit(ctx: ServerRequestContext[Any]) -> bool:
     return wanted is not None and (wanted.form is not None or wanted.url is None)
 
 
-async def _respond(run: RunClient, question: Question, response: types.ElicitResult) -> str:
+async def _respond(run: RunClient, question: Question, response: types.ElicitResult, by: str) -> str:
     """Returns what is wrong with the answer, if anything."""
     schema = question.schema
     if response.action == "accept":
@@ -207,9 +233,9 @@ async def _respond(run: RunClient, question: Question, response: types.ElicitRes
         values = [each for each in (None, False) if schema is not None and fits(schema, each)]
     try:
         if values:
-            await run.answer(question, values[0], by=_CALLER)
+            await run.answer(question, values[0], by=by)
         else:
-            await run.cancel(by=_CALLER, reason="it declined to answer")
+            await run.cancel(by=by, reason="it declined to answer")
     except BadInput as error:
         return str(error) if question.id in (await run.read()).questions else ""
     return ""

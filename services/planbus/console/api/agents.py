@@ -1,9 +1,11 @@
-"""The live agents, and what they serve."""
+"""Who is signed in, the live agents, and what they serve."""
 
 from msgspec import Struct
 
+from planbus.console.access import DEPLOYMENT_READER, READER
 from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, STABLE, Routes
+from planbus_bus.access.identity import Identity
 from planbus_bus.admin.stats import ClusterStats, stats_of
 from planbus_schemas.tools import GUEST, STANDING, ToolSpec, planning_apps
 
@@ -15,8 +17,9 @@ class ToolList(Struct):
 
 
 class Deployment(Struct):
-    """`planners` are the apps that can take a goal."""
+    """`planners` are the apps that can take a goal. A confined caller is told of at most one router."""
 
+    me: Identity
     namespace: str
     connected: bool
     routers: int
@@ -25,26 +28,45 @@ class Deployment(Struct):
     planners: list[str]
 
 
-@routes.get(f"{STABLE}/agents")
+@routes.get(f"{STABLE}/me", READER)
+async def get_identity(backend: Backend) -> Identity:
+    """Get who is signed in: the token's name, its roles and what it reaches.
+
+    The console's own token has no name.
+    """
+    return backend.caller.identity
+
+
+@routes.get(f"{STABLE}/agents", DEPLOYMENT_READER)
 async def list_agents(backend: Backend) -> ClusterStats:
     """List the agents that are alive, and each pool's backlog."""
     await backend.bus.registry.refresh()
     return await stats_of(backend.bus, backend.roster.alive())
 
 
-@routes.get(f"{STABLE}/tools")
+@routes.get(f"{STABLE}/tools", READER)
 async def list_tools(backend: Backend) -> ToolList:
     """List the registered tools with their schemas, whether or not they are served now."""
-    return ToolList(await backend.client.tools())
+    return ToolList(
+        [it for it in await backend.client.tools() if backend.caller.identity.reaches_app(it.app)]
+    )
 
 
-@routes.get(f"{PAGE}/deployment")
+@routes.get(f"{PAGE}/deployment", READER)
 async def get_deployment(backend: Backend) -> Deployment:
     """Get what the console is connected to. It also answers during an outage of NATS."""
-    bus, questions = backend.bus, 0
+    bus, me, questions = backend.bus, backend.caller.identity, 0
     if connected := bus.connected:
         await bus.registry.refresh()
-        questions = await bus.indexes.count_questions()
+        questions = await _count_questions(backend)
     routers = sum(agent.role in (STANDING, GUEST) for agent in backend.roster.alive())
-    apps = sorted({spec.app for spec in bus.registry.pools.values()})
-    return Deployment(bus.namespace, connected, routers, questions, apps, planning_apps(bus.registry.pools))
+    pools = {pool: spec for pool, spec in bus.registry.pools.items() if me.reaches_app(spec.app)}
+    apps, routers = sorted({spec.app for spec in pools.values()}), min(routers, 1) if me.confined else routers
+    return Deployment(me, bus.namespace, connected, routers, questions, apps, planning_apps(pools))
+
+
+async def _count_questions(backend: Backend) -> int:
+    indexes, identity = backend.bus.indexes, backend.caller.identity
+    if not identity.confined:
+        return await indexes.count_questions()
+    return sum([await backend.owners.within(identity, run_id) async for _, run_id, _ in indexes.questions(0)])

@@ -9,8 +9,9 @@ from msgspec import Struct
 
 from planbus.client.run_client import Poller, RunClient
 from planbus.common.text import preview
+from planbus.console.access import ANSWERER, APPROVER, READER
 from planbus.console.api.steering import Attribution, Name, masking_errors
-from planbus.console.backend import ANYONE, Backend
+from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, STABLE, Conflict, Limit, NotFound, Position, Routes, Sent, masked
 from planbus.console.run_cache import Asked, CachedRun
 from planbus.plans.secrets import Mask
@@ -58,7 +59,7 @@ class NewAnswer(Struct, kw_only=True, forbid_unknown_fields=True):
     """`value` has to fit the question's schema."""
 
     value: Any
-    by: Name = ANYONE
+    by: Name | None = None
 
 
 def opened(cached: CachedRun, question: Question) -> OpenQuestion:
@@ -86,6 +87,8 @@ def first_of(questions: Iterable[Question]) -> list[Question]:
 async def _by_run(backend: Backend, after: int) -> AsyncIterator[tuple[str, dict[int, str]]]:
     last, batch = "", dict[int, str]()
     async for position, run_id, question_id in backend.bus.indexes.questions(after):
+        if not await backend.owners.within(backend.caller.identity, run_id):
+            continue
         if batch and (run_id != last or len(batch) == _BATCH_SIZE):
             yield last, batch
             batch = {}
@@ -117,7 +120,7 @@ async def _open_questions(
                 yield position, listed
 
 
-@routes.get(f"{STABLE}/questions")
+@routes.get(f"{STABLE}/questions", READER)
 async def list_questions(backend: Backend, limit: Limit = 50, cursor: Position = 0) -> QuestionList:
     """List the open questions of all runs, oldest first.
 
@@ -135,7 +138,7 @@ async def list_questions(backend: Backend, limit: Limit = 50, cursor: Position =
     return QuestionList(found, None)
 
 
-@routes.get(f"{STABLE}/questions/events")
+@routes.get(f"{STABLE}/questions/events", READER)
 async def follow_questions(
     backend: Backend, last_event_id: Position = 0
 ) -> AsyncGenerator[Sent[OpenQuestion] | None, None]:
@@ -158,7 +161,7 @@ def _asked(cached: CachedRun, run_id: str, question: str) -> Asked:
     return asked
 
 
-@routes.get(f"{PAGE}/runs/{{run}}/questions/{{question}}")
+@routes.get(f"{PAGE}/runs/{{run}}/questions/{{question}}", READER)
 async def get_question(backend: Backend, run: str, question: str) -> QuestionState:
     """Get a question, open or not, with who closed it and how."""
     async with backend.open_run(run) as cached:
@@ -185,25 +188,28 @@ async def _responding(backend: Backend, run_id: str, response: Verdict | Reply) 
             raise Conflict(str(error)) from None
 
 
-@routes.post(f"{_ONE}/approve", 204)
+@routes.post(f"{_ONE}/approve", APPROVER, 204)
 async def approve(backend: Backend, run: str, question: str, body: Attribution) -> None:
     """Approve the calls of a question, with their exact arguments.
 
     The first response to a question counts. Repeating it is harmless, and a different one is a conflict.
     """
-    async with _responding(backend, run, Verdict(question=question, approved=True, by=body.by)) as client:
-        await client.approve_or_deny(question, approved=True, by=body.by, reason=body.reason)
+    by = backend.caller.signer(body.by)
+    async with _responding(backend, run, Verdict(question=question, approved=True, by=by)) as client:
+        await client.approve_or_deny(question, approved=True, by=by, reason=body.reason)
 
 
-@routes.post(f"{_ONE}/deny", 204)
+@routes.post(f"{_ONE}/deny", APPROVER, 204)
 async def deny(backend: Backend, run: str, question: str, body: Attribution) -> None:
     """Deny the calls of a question."""
-    async with _responding(backend, run, Verdict(question=question, approved=False, by=body.by)) as client:
-        await client.approve_or_deny(question, approved=False, by=body.by, reason=body.reason)
+    by = backend.caller.signer(body.by)
+    async with _responding(backend, run, Verdict(question=question, approved=False, by=by)) as client:
+        await client.approve_or_deny(question, approved=False, by=by, reason=body.reason)
 
 
-@routes.post(f"{_ONE}/answer", 204)
+@routes.post(f"{_ONE}/answer", ANSWERER, 204)
 async def answer(backend: Backend, run: str, question: str, body: NewAnswer) -> None:
     """Answer a clarification, or resolve an unknown outcome."""
-    async with _responding(backend, run, Reply(question=question, value=body.value, by=body.by)) as client:
-        await client.answer(question, body.value, by=body.by)
+    by = backend.caller.signer(body.by)
+    async with _responding(backend, run, Reply(question=question, value=body.value, by=by)) as client:
+        await client.answer(question, body.value, by=by)

@@ -11,6 +11,7 @@ from msgspec import Struct
 from planbus.client.listing import newest
 from planbus.client.run_client import RunClient
 from planbus.client.subscriptions import Event, events_of
+from planbus.console.access import READER
 from planbus.console.api.questions import first_of
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Limit, Position, Routes, Sent, masked
@@ -48,7 +49,7 @@ class Explained(Explanation, kw_only=True):
     story: list[Entry]
 
 
-@routes.get(f"{STABLE}/runs")
+@routes.get(f"{STABLE}/runs", READER)
 async def list_runs(
     backend: Backend,
     status: RunStatus | None = None,
@@ -73,6 +74,7 @@ async def list_runs(
     async with aclosing(newest(backend.bus, limit, cursor, wanted)) as entries:
         async for position, run, updated_at in entries:
             run = run if run and status in (None, run.status) else None
+            run = run if run and await backend.owners.within(backend.caller.identity, run.run_id) else None
             if position is not None and ((run and listed == limit) or scanned == _MAX_SCANNED):
                 return RunList(found, position + 1)
             scanned += position is not None
@@ -85,7 +87,7 @@ async def list_runs(
     return RunList(found, None)
 
 
-@routes.get(f"{STABLE}/runs/{{run}}")
+@routes.get(f"{STABLE}/runs/{{run}}", READER)
 async def get_run(backend: Backend, run: str) -> Report:
     """Get a run's current state: what `planbus show --json` prints.
 
@@ -100,7 +102,7 @@ async def get_run(backend: Backend, run: str) -> Report:
         return masked(cached.mask, report)
 
 
-@routes.get(f"{STABLE}/runs/{{run}}/explanation")
+@routes.get(f"{STABLE}/runs/{{run}}/explanation", READER)
 async def explain_run(backend: Backend, run: str) -> Explained:
     """Explain a run: which layer a failure or a delay lay with, the cost, and the story."""
     async with backend.open_run(run, family=lambda _: True) as cached:
@@ -110,7 +112,7 @@ async def explain_run(backend: Backend, run: str) -> Explained:
         return masked(cached.mask, Explained(**msgspec.structs.asdict(found), story=story))
 
 
-@routes.get(f"{STABLE}/runs/{{run}}/events")
+@routes.get(f"{STABLE}/runs/{{run}}/events", READER)
 async def follow_run(
     backend: Backend, run: str, last_event_id: Position = 0
 ) -> AsyncGenerator[Sent[Event] | None, None]:

@@ -12,13 +12,15 @@ from planbus.client.run_client import RunClient
 from planbus.client.submission import make_submission
 from planbus.client.submit import submit
 from planbus.common.documents import parse_document, yaml_text
-from planbus.common.json_values import compact
+from planbus.common.json_values import compact, same
 from planbus.common.text import MASK
-from planbus.console.backend import ANYONE, Backend
+from planbus.console.access import CLIENT, READER
+from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, STABLE, Conflict, Routes, masked
+from planbus.gateways.reach import run_meant
 from planbus.plans.parse import parse_plan
 from planbus_schemas import events as e
-from planbus_schemas.errors import BadInput
+from planbus_schemas.errors import BadInput, NotGranted
 from planbus_schemas.messages import Fork, Submit
 from planbus_schemas.names import checked
 from planbus_schemas.outcomes import ForkPreview
@@ -70,9 +72,9 @@ class NewFork(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Attribution(Struct, kw_only=True, forbid_unknown_fields=True):
-    """`by` is recorded, and not verified."""
+    """`by` is the token's name. Only the console's own token may state another."""
 
-    by: Name = ANYONE
+    by: Name | None = None
     reason: Reason = ""
 
 
@@ -90,17 +92,25 @@ async def masking_errors(backend: Backend, run_id: str) -> AsyncIterator[None]:
         raise type(error)((await backend.masks.of(run_id)).text(str(error))) from None
 
 
-def _plan(given: dict[str, Any] | str | None) -> Any:
-    """Only the plan's shape is checked here. The router checks its tools and its size."""
-    plan = parse_document(given, "plan") if isinstance(given, str) else given
-    if plan is not None and (problems := parse_plan(plan, ANY_SIZE)[1]):
+def _plan(backend: Backend, app: str, given: dict[str, Any] | str | None) -> Any:
+    """The plan's shape is checked here, and that the caller reaches its apps. The router checks the rest."""
+    if given is None:
+        return None
+    backend.caller.require_plans()
+    if (plan := parse_document(given, "plan") if isinstance(given, str) else given) is None:
+        return None
+    parsed, problems = parse_plan(plan, ANY_SIZE)
+    if problems or parsed is None:
         raise BadInput("\n".join(f"plan: {problem}" for problem in problems[:_MAX_PROBLEMS]))
+    backend.caller.require_plan(app, parsed)
     return plan
 
 
 async def _start(backend: Backend, new: Submit, run_id: str | None, follows: str | None = None) -> Started:
+    if backend.caller.identity.name is not None:
+        new.world = backend.caller.identity.world
     if run_id is not None:
-        checked("run id", run_id)
+        run_id = checked("run id", await run_meant(backend.bus, backend.caller, checked("run id", run_id)))
     try:
         client = await submit(backend.bus, new, run_id, follows=follows)
     except BadInput as error:
@@ -110,17 +120,17 @@ async def _start(backend: Backend, new: Submit, run_id: str | None, follows: str
     return Started(client.id, client.trace_id or "")
 
 
-@routes.post(f"{STABLE}/runs", 202)
+@routes.post(f"{STABLE}/runs", CLIENT, 202)
 async def submit_run(backend: Backend, body: NewRun) -> Started:
     """Start a run.
 
     It answers once the submission is stored. The same `run_id` and submission joins that run.
     """
-    plan = _plan(body.plan)
-    new = make_submission(body.goal, plan, body.input, body.app, body.principal, body.limits, body.tools)
-    if body.follows is not None:
-        await backend.find_run(body.follows)
-    return await _start(backend, new, body.run_id, body.follows)
+    backend.caller.require_app(body.app, body.tools)
+    plan, principal = _plan(backend, body.app, body.plan), backend.caller.principal(body.principal)
+    new = make_submission(body.goal, plan, body.input, body.app, principal, body.limits, body.tools)
+    follows = None if body.follows is None else (await backend.find_run(body.follows)).id
+    return await _start(backend, new, body.run_id, follows)
 
 
 def _submitted_plan(records: Sequence[e.Record]) -> Any:
@@ -138,7 +148,7 @@ def _submitted_plan(records: Sequence[e.Record]) -> Any:
     return None
 
 
-@routes.get(f"{PAGE}/runs/{{run}}/submission")
+@routes.get(f"{PAGE}/runs/{{run}}/submission", READER)
 async def get_submission(backend: Backend, run: str) -> Submitted:
     """Get what a run was started with, in order to start another like it."""
     async with backend.open_run(run) as cached:
@@ -157,17 +167,26 @@ async def get_submission(backend: Backend, run: str) -> Submitted:
         )
 
 
-@routes.post(f"{STABLE}/runs/{{run}}/cancel", 202)
+@routes.post(f"{STABLE}/runs/{{run}}/cancel", CLIENT, 202)
 async def cancel_run(backend: Backend, run: str, body: Attribution) -> None:
     """Cancel a run.
 
     It answers once the request is stored. A run that has ended stays as it is.
     """
-    await (await backend.find_run(run)).cancel(by=body.by, reason=body.reason)
+    await (await backend.find_run(run)).cancel(by=backend.caller.signer(body.by), reason=body.reason)
 
 
 async def _forked(backend: Backend, source: RunClient, body: NewFork) -> tuple[Submit, ForkPreview]:
-    plan = _plan(body.plan)
+    async with backend.open_run(source) as cached:
+        old, caller = cached.run.submission, backend.caller
+    # A fork keeps its source's principal. In another's name, a caller could approve its own request.
+    if caller.identity.name is not None and not same(old.principal, caller.identity.principal):
+        raise NotGranted(
+            f'Run "{source.id}" has another principal, which its fork would keep. Start a new run.'
+        )
+    if body.input:
+        caller.require_plans()
+    plan = _plan(backend, old.app, body.plan)
     if MASK in compact([plan, body.input]) and await backend.masks.of(source.id):
         raise BadInput(
             f"The fork has {MASK} where the run has a secret, and would pass on those very characters. "
@@ -179,7 +198,7 @@ async def _forked(backend: Backend, source: RunClient, body: NewFork) -> tuple[S
         )
 
 
-@routes.post(f"{STABLE}/runs/{{run}}/fork", 202)
+@routes.post(f"{STABLE}/runs/{{run}}/fork", CLIENT, 202)
 async def fork_run(backend: Backend, run: str, body: NewFork) -> Started:
     """Start a run that reuses this one's results.
 
@@ -189,7 +208,7 @@ async def fork_run(backend: Backend, run: str, body: NewFork) -> Started:
     return await _start(backend, submission, body.run_id)
 
 
-@routes.post(f"{STABLE}/runs/{{run}}/fork/preview", 200)
+@routes.post(f"{STABLE}/runs/{{run}}/fork/preview", CLIENT, 200)
 async def preview_fork(backend: Backend, run: str, body: NewFork) -> ForkPreview:
     """Preview what a fork would reuse, run and repeat. Nothing starts."""
     _, preview = await _forked(backend, await backend.find_run(run), body)

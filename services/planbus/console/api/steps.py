@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from planbus.common.json_values import compact
 from planbus.common.text import preview
+from planbus.console.access import READER
 from planbus.console.api.questions import OpenQuestion, first_of, opened
 from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, NotFound, Position, Routes, masked
@@ -143,7 +144,7 @@ def _node(backend: Backend, run: Run, task: Task) -> Node:
     )
 
 
-@routes.get(f"{PAGE}/runs/{{run}}")
+@routes.get(f"{PAGE}/runs/{{run}}", READER)
 async def get_overview(backend: Backend, run: str, whole: bool = False) -> Overview:
     """Get a run with its graph, in which the items of a step are only counted.
 
@@ -180,7 +181,7 @@ async def get_overview(backend: Backend, run: str, whole: bool = False) -> Overv
         return masked(mask, overview)
 
 
-@routes.get(f"{PAGE}/runs/{{run}}/step")
+@routes.get(f"{PAGE}/runs/{{run}}/step", READER)
 async def get_step(
     backend: Backend,
     run: str,

@@ -8,14 +8,14 @@ from msgspec import Struct
 
 from planbus.client.stream import Chunk, RunStream
 from planbus.client.threads import ThreadClient, ThreadConflict, make_post
+from planbus.console.access import CLIENT, READER
 from planbus.console.api.steering import Started
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Conflict, Limit, NotFound, Position, Routes, Sent
-from planbus.history.threads import thread_owner
+from planbus.gateways.reach import reaches_thread
 from planbus.plans.secrets import Mask
 from planbus.runs.conversation import MAX_MESSAGES
 from planbus_schemas.errors import Unreachable
-from planbus_schemas.names import checked
 from planbus_schemas.stored import ThreadEntry
 
 routes = Routes()
@@ -50,13 +50,16 @@ class MessageList(Struct):
     next: int | None
 
 
-@routes.post(f"{STABLE}/threads/{{thread}}/messages", 202)
+@routes.post(f"{STABLE}/threads/{{thread}}/messages", CLIENT, 202)
 async def send_message(backend: Backend, thread: str, body: NewMessage) -> Started:
     """Send a message, and get the run that will answer it.
 
     The same `id` again sends nothing.
     """
-    client = ThreadClient(backend.bus, thread, make_post(body.app, body.principal, body.limits, body.tools))
+    backend.caller.require_app(body.app, body.tools)
+    post = make_post(body.app, backend.caller.principal(body.principal), body.limits, body.tools)
+    post.world = backend.caller.identity.world
+    client = ThreadClient(backend.bus, thread, post)
     try:
         run = await client.send(body.text, body.id, _SEND_SECONDS)
     except ThreadConflict as error:
@@ -66,12 +69,12 @@ async def send_message(backend: Backend, thread: str, body: NewMessage) -> Start
     return Started(run.id, run.trace_id or "")
 
 
-@routes.get(f"{STABLE}/threads/{{thread}}/messages")
+@routes.get(f"{STABLE}/threads/{{thread}}/messages", READER)
 async def list_messages(
     backend: Backend, thread: str, limit: Limit = 50, cursor: Position = 0
 ) -> MessageList:
     """List the messages that runs have taken, and the replies, oldest first."""
-    if await thread_owner(backend.bus, checked("thread id", thread)) is None:
+    if not await reaches_thread(backend.bus, backend.caller.identity, thread):
         raise NotFound(f'There is no thread "{thread}".')
     found: list[ThreadEntry] = []
     async with aclosing(backend.bus.threads.entries(thread, cursor)) as entries:
@@ -86,7 +89,7 @@ async def list_messages(
     return MessageList(messages, page[-1].position if len(found) > limit else None)
 
 
-@routes.get(f"{STABLE}/runs/{{run}}/stream")
+@routes.get(f"{STABLE}/runs/{{run}}/stream", READER)
 async def stream_run(
     backend: Backend, run: str, last_event_id: Position | None = None
 ) -> AsyncGenerator[Sent[Chunk] | None, None]:

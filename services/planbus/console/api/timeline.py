@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from planbus.common.documents import yaml_text
+from planbus.console.access import READER
 from planbus.console.backend import Backend
 from planbus.console.changes import Changed
 from planbus.console.routing import PAGE, NotFound, Position, Routes, Sent, masked
@@ -80,7 +81,7 @@ class Versions(Struct):
     text: str = ""
 
 
-@routes.get(f"{PAGE}/runs/{{run}}/waterfall")
+@routes.get(f"{PAGE}/runs/{{run}}/waterfall", READER)
 async def get_waterfall(backend: Backend, run: str, unfold: bool = False) -> Waterfall:
     """Get the rows of `planbus trace`, placed on one axis."""
     async with backend.open_run(run, family=lambda _: True) as cached:
@@ -122,7 +123,7 @@ def _bar(axis: Axis, row: Row, now: float) -> Bar:
     )
 
 
-@routes.get(f"{PAGE}/runs/{{run}}/versions")
+@routes.get(f"{PAGE}/runs/{{run}}/versions", READER)
 async def get_versions(backend: Backend, run: str, version: Position | None = None) -> Versions:
     """List the versions of a run's plan, with one of them and its difference from the one before."""
     async with backend.open_run(run) as cached:
@@ -139,11 +140,11 @@ async def get_versions(backend: Backend, run: str, version: Position | None = No
         return masked(cached.mask, Versions(listed, number, diff(before, plan), text))
 
 
-@routes.get(f"{PAGE}/changes")
+@routes.get(f"{PAGE}/changes", READER)
 async def follow_changes(backend: Backend) -> AsyncGenerator[Sent[Changed] | None, None]:
     """Follow changes, at most five times a second. The first event confirms that the stream is open."""
     yield None
-    async with backend.changes.listening() as listener:
+    async with backend.changes.listening(backend.caller.identity) as listener:
         yield Sent(Changed(more=True, questions=True, world=True))
         while True:
             changed = await listener.take()

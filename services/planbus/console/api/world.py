@@ -2,19 +2,24 @@
 
 from collections import deque
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from planbus.common.text import preview
+from planbus.console.access import READER
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Limit, NotFound, Position, Routes, Versioned, masked
+from planbus.gateways.reach import reaches_run
 from planbus.world import provenance
-from planbus.world.provenance import FactTrail, StepTrail
+from planbus.world.provenance import FactTrail, Side, StepTrail
 from planbus.world.world import World, reader_of
-from planbus_schemas.facts import Fact
+from planbus_schemas.facts import Belief, Fact
 
 routes = Routes()
+
+W = TypeVar("W", Fact, Belief)
 
 
 class FactList(Struct):
@@ -32,7 +37,9 @@ class FactHistory(Struct):
     next: int | None
 
 
-async def _world(backend: Backend, run_id: str | None) -> World:
+async def _world(backend: Backend, run_id: str | None, key: str | None = None) -> World:
+    if key is not None:
+        backend.caller.require_key(key, run_id)
     client = backend.client
     return client.world if run_id is None else client.run((await backend.find_run(run_id)).id).world
 
@@ -44,15 +51,28 @@ def _runs_of(fact: Fact) -> list[str]:
 
 async def masked_facts(backend: Backend, facts: list[Fact]) -> list[Fact]:
     """A tool may have written a secret that it was given into a fact."""
+    shown = [await _with_own_runs(backend, fact) for fact in facts]
     if not await backend.masks.any():
-        return facts
+        return shown
     masks = {
         runs: await backend.masks.of(*runs) for runs in {tuple(_runs_of(fact)) for fact in facts} if runs
     }
-    return [masked(mask, fact) if (mask := masks.get(tuple(_runs_of(fact)))) else fact for fact in facts]
+    pairs = zip(facts, shown, strict=True)
+    return [masked(mask, it) if (mask := masks.get(tuple(_runs_of(fact)))) else it for fact, it in pairs]
 
 
-@routes.get(f"{STABLE}/world/facts")
+async def _with_own_runs(backend: Backend, written: W) -> W:
+    """A key may be open to several tenants. Which of another's runs wrote it is not."""
+    if not backend.caller.identity.confined:
+        return written
+    if isinstance(written, Fact):
+        written = replace(written, beliefs=[await _with_own_runs(backend, it) for it in written.beliefs])
+    if written.run_id and not await backend.owners.within(backend.caller.identity, written.run_id):
+        return replace(written, run_id=None, step=None, trace_id="")
+    return written
+
+
+@routes.get(f"{STABLE}/world/facts", READER)
 async def list_facts(
     backend: Backend,
     prefix: str = "",
@@ -72,7 +92,7 @@ async def list_facts(
     total, wanted = 0, offset + limit
     # The store has no order by key. Only keys are held, so that a large world takes little memory.
     async for fact in world.scan(prefix, at=at):
-        if not disputed or (fact.disputed and not fact.settled):
+        if backend.caller.may_use(fact.key, run) and (not disputed or (fact.disputed and not fact.settled)):
             total += 1
             first.append(fact.key)
             if len(first) > 2 * wanted:
@@ -81,13 +101,13 @@ async def list_facts(
     return FactList(await masked_facts(backend, [fact for fact in facts.values() if fact]), total, revision)
 
 
-@routes.get(f"{STABLE}/world/fact")
+@routes.get(f"{STABLE}/world/fact", READER)
 async def get_fact(backend: Backend, key: str, run: str | None = None) -> Versioned[Fact]:
     """Get a fact.
 
     Its `ETag` is what a write takes as `If-Match`. A key that is deleted or has expired is not found.
     """
-    if (fact := await (await _world(backend, run)).get(key)) is None:
+    if (fact := await (await _world(backend, run, key)).get(key)) is None:
         raise _absent(key)
     [shown] = await masked_facts(backend, [fact])
     return Versioned(shown, fact.version)
@@ -98,13 +118,13 @@ def _absent(key: str, version: int | None = None) -> NotFound:
     return NotFound(f"There is no {what}. {STABLE}/world/facts lists the keys.")
 
 
-@routes.get(f"{STABLE}/world/history")
+@routes.get(f"{STABLE}/world/history", READER)
 async def get_history(
     backend: Backend, key: str, run: str | None = None, limit: Limit = 50, cursor: Position | None = None
 ) -> FactHistory:
     """List the versions of a key, newest first."""
     last: deque[Fact] = deque(maxlen=limit + 1)
-    async for fact in reader_of(await _world(backend, run)).versions(key):
+    async for fact in reader_of(await _world(backend, run, key)).versions(key):
         if cursor is not None and fact.version > cursor:
             break
         last.append(fact)
@@ -114,16 +134,35 @@ async def get_history(
     return FactHistory(await masked_facts(backend, list(reversed(last))), older)
 
 
-@routes.get(f"{STABLE}/world/why")
+@routes.get(f"{STABLE}/world/why", READER)
 async def get_provenance(
     backend: Backend, key: str, run: str | None = None, version: Position | None = None
 ) -> FactTrail:
     """Get a fact's provenance: the steps that wrote it, and what they relied on."""
-    reader = reader_of(await _world(backend, run))
+    reader = reader_of(await _world(backend, run, key))
     if (trail := await provenance.why(reader.store, backend.bus.log, reader.scope, key, version)) is None:
         raise _absent(key, version)
-    runs = list(_runs_in(trail))
+    runs, identity = list(dict.fromkeys(_runs_in(trail))), backend.caller.identity
+    await _prune(backend, trail, {each for each in runs if await reaches_run(backend.bus, identity, each)})
     return masked(await backend.masks.of(*runs), trail) if runs else trail
+
+
+async def _prune(backend: Backend, trail: FactTrail | StepTrail | None, reached: set[str]) -> None:
+    """Leaves out the steps of other runs than those, and the facts that the caller may not read."""
+    below: list[FactTrail | StepTrail | None] = []
+    if isinstance(trail, FactTrail):
+        trail.fact = trail.fact and await _with_own_runs(backend, trail.fact)
+        for side in trail.sides:
+            side.belief = await _with_own_runs(backend, side.belief)
+        holders: list[FactTrail | Side] = [trail, *trail.sides]
+        for each in holders:
+            each.step = each.step if each.step and each.step.run_id in reached else None
+            below.append(each.step)
+    elif trail:
+        trail.relied_on = [each for each in trail.relied_on if backend.caller.may_use(each.key, each.scope)]
+        below = [*trail.relied_on, *trail.inputs, *trail.items]
+    for part in below:
+        await _prune(backend, part, reached)
 
 
 def _runs_in(trail: FactTrail | StepTrail | None) -> Iterator[str]:

@@ -11,9 +11,10 @@ from msgspec import Meta, Struct
 
 from planbus.common.json_values import compact, same
 from planbus.common.text import MASK, preview
+from planbus.console.access import CLIENT
 from planbus.console.api.steering import Name, masking_errors
 from planbus.console.api.world import masked_facts
-from planbus.console.backend import ANYONE, Backend
+from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Conflict, PreconditionFailed, Routes, Versioned
 from planbus.world.keys import checked_key, enforce, storable
 from planbus.world.world import annotator
@@ -54,15 +55,15 @@ class _Request:
     deletes: bool = False
 
 
-@routes.post(f"{STABLE}/world/fact", 200, "post_fact")
-@routes.put(f"{STABLE}/world/fact")
+@routes.post(f"{STABLE}/world/fact", CLIENT, 200, "post_fact")
+@routes.put(f"{STABLE}/world/fact", CLIENT)
 async def put_fact(
     backend: Backend,
     headers: Mapping[str, str],
     body: Any,
     key: str,
     run: str | None = None,
-    by: Name = ANYONE,
+    by: Name | None = None,
     ttl: Annotated[float, Meta(gt=0)] | None = None,
     idempotency_header: str | None = None,
     idempotency_key: str | None = None,
@@ -73,7 +74,7 @@ async def put_fact(
 
     `If-Match` takes the `ETag` of a read, or `*` if the key must exist. With `If-None-Match: *` it must not.
     A repeat with the same `Idempotency-Key` writes nothing, and gets the first answer. `idempotency_header`
-    names a header to use in its place. `by` is recorded, and not verified.
+    names a header to use in its place. Only the console's own token may state a `by`.
     """
     if (idempotency_header or "").lower() in _CREDENTIALS:
         raise BadInput("`idempotency_header` is stored with the fact, so it cannot name a credential.")
@@ -83,16 +84,19 @@ async def put_fact(
     ):
         raise BadInput(f"`idempotency_header` names {preview(idempotency_header)}, which was not sent.")
     condition, value = _condition(if_match, if_none_match), storable(checked_key(key), "value", body)
-    [fact] = await _apply(backend, _Request(key, run, by, condition, _checked(idempotency_key), value, ttl))
+    [fact] = await _apply(
+        backend,
+        _Request(key, run, backend.caller.signer(by), condition, _checked(idempotency_key), value, ttl),
+    )
     return Versioned(Written(key, run, fact.version, fact.revision), fact.version)
 
 
-@routes.delete(f"{STABLE}/world/fact")
+@routes.delete(f"{STABLE}/world/fact", CLIENT)
 async def delete_fact(
     backend: Backend,
     key: str,
     run: str | None = None,
-    by: Name = ANYONE,
+    by: Name | None = None,
     idempotency_key: str | None = None,
     if_match: str | None = None,
     if_none_match: str | None = None,
@@ -103,7 +107,15 @@ async def delete_fact(
     """
     condition = _condition(if_match, if_none_match)
     await _apply(
-        backend, _Request(checked_key(key), run, by, condition, _checked(idempotency_key), deletes=True)
+        backend,
+        _Request(
+            checked_key(key),
+            run,
+            backend.caller.signer(by),
+            condition,
+            _checked(idempotency_key),
+            deletes=True,
+        ),
     )
 
 
@@ -139,6 +151,7 @@ def _checked(idempotency_key: str | None) -> str | None:
 async def _apply(backend: Backend, request: _Request) -> list[Fact]:
     """The version that has the request's value or deletion. Empty if there was nothing to delete."""
     store, key, scope = backend.bus.facts, request.key, request.scope
+    backend.caller.require_key(key, scope, writing=True)
     # Checked first, so that a read-only console also refuses a request that happens to change nothing.
     try:
         await store.require_write_access(scope, key)

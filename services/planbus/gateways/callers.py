@@ -1,0 +1,100 @@
+"""What a caller's identity makes of what it asks for: its name, its principal, its ids and its plans."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from planbus.common.json_values import compact
+from planbus.common.text import listing, preview
+from planbus.world.keys import matches
+from planbus_bus.access.identity import Identity
+from planbus_schemas.errors import NotGranted, Overloaded, PlanbusError, Unreachable
+from planbus_schemas.names import principal_value
+from planbus_schemas.plans import Plan
+from planbus_schemas.tools import pool_of, tool_of
+
+#: The key of a request's `Caller` in its ASGI scope.
+CALLER = "planbus.caller"
+
+
+@dataclass
+class Caller:
+    """The sender of one request."""
+
+    identity: Identity
+    #: Set if its token expires or is revoked before the request ends.
+    lapsed: bool = False
+
+    @classmethod
+    def unnamed(cls, principal: Mapping[str, Any] | None = None) -> "Caller":
+        """One that may do everything, in any name: it has the console's own token, or is the operator."""
+        return cls(Identity(name=None, roles=("admin",), principal=dict(principal or {})))
+
+    def signer(self, stated: str | None, default: str = "console") -> str:
+        """The name that is recorded with what it does."""
+        if (name := self.identity.name) is None:
+            return stated or default
+        if stated not in (None, name):
+            raise NotGranted(
+                f"This token is {preview(name)}'s, so `by` cannot be {preview(stated)}. Leave it out."
+            )
+        return name
+
+    def principal(self, stated: Mapping[str, Any]) -> dict[str, Any]:
+        own = self.identity.principal
+        if self.identity.name is None:
+            return dict(stated or own)
+        if any(key not in own or principal_value(stated, key) != principal_value(own, key) for key in stated):
+            raise NotGranted(
+                f"This token's principal is {compact(own)}, and no other. Leave `principal` out."
+            )
+        return dict(own)
+
+    @property
+    def id_prefix(self) -> str:
+        """Before each id that a tenant chooses, so that it can neither take nor find out another's.
+
+        No tenant has a colon, and the ids that planbus makes have no two in a row.
+        """
+        return "" if self.identity.tenant is None else f"{self.identity.tenant}::"
+
+    def own_id(self, given: str) -> str:
+        return self.id_prefix + given.removeprefix(self.id_prefix)
+
+    def require_app(self, app: str, tools: Iterable[str] | None = None) -> None:
+        """`tools` are names or patterns in that app, and may name other apps."""
+        for each in app, *(pool_of(app, tool).partition(":")[0] for tool in tools or ()):
+            if not self.identity.reaches_app(each):
+                own = listing(self.identity.apps or ()) or "none"
+                raise NotGranted(f"This token does not reach the app {preview(each)}. Its apps: {own}.")
+
+    def require_plans(self) -> None:
+        if self.identity.goals_only:
+            raise NotGranted("This token may give goals and messages, but may not write or change a plan.")
+
+    def require_plan(self, app: str, plan: Plan) -> None:
+        actions = (each for step in plan.steps for each in (step, step.undo, *step.fallbacks) if each)
+        self.require_app(app, map(tool_of, actions))
+
+    def may_use(self, key: str, scope: str | None, *, writing: bool = False) -> bool:
+        """A run's own keys go with the run, which the caller must reach."""
+        if scope is not None or (keys := self.identity.world) is None:
+            return True
+        return any(matches(each, key) for each in (keys.write if writing else keys.read + keys.write))
+
+    def require_key(self, key: str, scope: str | None, *, writing: bool = False) -> None:
+        if not self.may_use(key, scope, writing=writing):
+            verb = "write" if writing else "read"
+            raise NotGranted(f"This token may not {verb} the key {preview(key)}. Ask for one that may.")
+
+    def told(self, error: Exception) -> str:
+        """The message of an error. One about the deployment counts other tenants' work, and names servers."""
+        if self.identity.confined and isinstance(error, Overloaded):
+            return "The deployment takes no more for now. Nothing was stored. Try again later."
+        if self.identity.confined and isinstance(error, Unreachable):
+            return "The deployment has not answered in time. A write may still take effect, so repeat it."
+        return str(error)
+
+
+class Unauthorized(PlanbusError):
+    """A request has no token that is valid."""
