@@ -124,7 +124,7 @@ def needs_of(user: User, subjects: Subjects) -> Needs:
         needs.subscriptions |= under(*(f"{area}.>" for area in _WATCHED))
     if roles & {"client", "agent"}:
         needs.requests |= under("inbox.submit.client.*", "inbox.cancel.client.*")
-        needs.requests |= under("claim.run.*", "claim.message.*.*", "request.*.*")
+        needs.requests |= under("claim.run.*", "claim.retry.*", "claim.message.*.*", "request.*.*")
         needs.subscriptions |= under("reply.>")
     if roles & {"client", "agent", "approver"}:
         needs.requests |= under("inbox.answer.client.*", "blob.*.client.*.*")
