@@ -8,9 +8,10 @@ import msgspec
 from planbus.common.config import parse_strict
 from planbus.common.serialize.encoder import BadResult, to_json
 from planbus.plans.parse import plan_data
+from planbus.policy.key_acl import KeyPatterns, checked_world
 from planbus.policy.settings import Bounds
 from planbus_schemas.errors import BadInput
-from planbus_schemas.messages import Submit
+from planbus_schemas.messages import Submit, WorldKeys
 from planbus_schemas.names import checked
 from planbus_schemas.plans import Limits, Plan
 
@@ -48,6 +49,7 @@ def make_submission(
     tools: Sequence[str] | None,
     *,
     plan_only: bool = False,
+    world: KeyPatterns | WorldKeys | None = None,
 ) -> Submit:
     if not isinstance(goal, str | None):
         raise BadInput(f"A goal is text, not a {type(goal).__name__}. Pass a plan as plan=.")
@@ -64,4 +66,5 @@ def make_submission(
         limits=_limits(limits) if limits else {},
         tools=None if tools is None else list(tools),
         plan_only=bool(plan_only),
+        world=checked_world(world),
     )

@@ -31,7 +31,8 @@ async def submit(
         await (collector := SecretCollector(bus.log, bus.registry, Mask())).collect(follows)
         conversation = await conversation_after(bus, earlier, submission.principal, collector.mask)
         effects = await effects_after(bus, earlier, collector)
-        submission = msgspec.structs.replace(submission, messages=conversation, effects=effects)
+        world = submission.world or earlier.submission.world
+        submission = msgspec.structs.replace(submission, messages=conversation, effects=effects, world=world)
     with client_span(SUBMIT, submission.app, trace_id) as span:
         trace = [span.trace_id, span.traceparent]
         name = secrets.token_hex(8) if run_id is None else checked("run id", run_id)

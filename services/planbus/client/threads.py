@@ -12,6 +12,7 @@ from planbus.client.handle import RunHandle
 from planbus.client.run_client import Histories, RunClient
 from planbus.client.submission import json_mapping, json_value, make_submission
 from planbus.history.threads import next_message, owner_key, owner_of, thread_owner, untaken
+from planbus.policy.key_acl import KeyPatterns
 from planbus.runs.views import messages_of
 from planbus.telemetry.names import SUBMIT
 from planbus.telemetry.spans import client_span
@@ -20,7 +21,7 @@ from planbus_bus.stores.inbox import CLIENT, ROUTER
 from planbus_bus.stores.threads import Posted
 from planbus_schemas.errors import BadInput, Unreachable
 from planbus_schemas.intents import Message
-from planbus_schemas.messages import MAX_POST_LENGTH, Post, wrap
+from planbus_schemas.messages import MAX_POST_LENGTH, Post, WorldKeys, wrap
 from planbus_schemas.names import checked, thread_run_id
 
 SEND_SECONDS = 30.0
@@ -36,10 +37,18 @@ def make_post(
     principal: Mapping[str, Any] | None,
     limits: Mapping[str, float] | None = None,
     tools: Sequence[str] | None = None,
+    world: KeyPatterns | WorldKeys | None = None,
 ) -> Post:
     """What all of a thread's messages have in common."""
-    given = make_submission("a message", None, None, app, principal, limits, tools)
-    return Post(text="", app=given.app, principal=given.principal, limits=given.limits, tools=given.tools)
+    given = make_submission("a message", None, None, app, principal, limits, tools, world=world)
+    return Post(
+        text="",
+        app=given.app,
+        principal=given.principal,
+        limits=given.limits,
+        tools=given.tools,
+        world=given.world,
+    )
 
 
 def checked_text(text: object) -> str:
@@ -85,7 +94,8 @@ class ThreadClient:
                 raise
             raise TimeoutError(
                 f'Message "{message_id}" is stored, and no run has taken it within {timeout:g} s: no router '
-                "is alive, or the last run is still undoing. Send it again with that id to get its run."
+                "is alive, or the last run is still undoing, or has keys that the message's `world` lacks. "
+                "Send it again with that id to get its run."
             ) from None
 
     async def _post(self, text: str, message_id: str, input: dict[str, Any]) -> None:

@@ -45,7 +45,7 @@ class BusBackend:
         self._ended = False
 
     def world(self, method: str, args: list[Any]) -> Future[Any]:
-        work = call_fact_store(self._bus.facts, self._keys, self._run_id, method, args)
+        work = call_fact_store(self._bus.facts, self._keys, self._call.world, self._run_id, method, args)
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def once_begin(self, name: str) -> Future[list[Any]]:

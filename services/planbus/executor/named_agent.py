@@ -57,7 +57,7 @@ class _RequestBackend:
         """A request has no readers."""
 
     def world(self, method: str, args: list[Any]) -> Future[Any]:
-        work = call_fact_store(self._bus.facts, KeyAcl(), "", method, args)
+        work = call_fact_store(self._bus.facts, KeyAcl(), None, "", method, args)
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
 

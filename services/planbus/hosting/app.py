@@ -292,6 +292,7 @@ class App:
         input: Mapping[str, Any] | None = None,
         principal: Mapping[str, Any] | None = None,
         limits: Mapping[str, float] | None = None,
+        world: Mapping[str, Sequence[str]] | None = None,
         catch_up: CatchUp | None = None,
         overlap: Overlap | None = None,
         max_per_hour: int | None = None,
@@ -308,7 +309,7 @@ class App:
         source = {"cron": cron, "zone": zone, "fact": fact, "subject": subject, "when": when}
         run = {"goal": goal, "plan": plan, "input": input, "principal": principal, "limits": limits}
         pace = {"catch_up": catch_up, "overlap": overlap, "max_per_hour": max_per_hour}
-        trigger = make_trigger(self.name, name, **source, **run, **pace)
+        trigger = make_trigger(self.name, name, world=world, **source, **run, **pace)
         add_trigger(self._definition, trigger)
 
     def serve(

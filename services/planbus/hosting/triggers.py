@@ -46,6 +46,7 @@ class TriggerEntry(StrictModel):
     input: dict[str, Any] = pydantic.Field(default_factory=dict)
     principal: dict[str, Any] = pydantic.Field(default_factory=dict)
     limits: Bounds | None = None
+    world: dict[str, list[str]] | None = None
     catch_up: CatchUp = "latest"
     overlap: Overlap = "skip"
     max_per_hour: Annotated[int, pydantic.Field(ge=1, le=10**9)] = MAX_PER_HOUR
@@ -87,7 +88,9 @@ def _trigger_of(
         )
     data = read_document(folder / plan, "plan") if isinstance(plan, str | PathLike) else plan
     limits = entry.limits.model_dump(exclude_none=True) if entry.limits else None
-    submission = make_submission(entry.goal, data, entry.input, app, entry.principal, limits, None)
+    submission = make_submission(
+        entry.goal, data, entry.input, app, entry.principal, limits, None, world=entry.world
+    )
     trigger = RunTrigger(
         app=app,
         name=name,
@@ -98,6 +101,7 @@ def _trigger_of(
         input=submission.input,
         principal=submission.principal,
         limits=submission.limits,
+        world=submission.world,
         catch_up=entry.catch_up,
         overlap=entry.overlap,
         max_per_hour=entry.max_per_hour,

@@ -200,6 +200,8 @@ def _evidence(timeline: Timeline, cause: str, longest: Part, count: int) -> list
     elif cause == "fact":
         state = {None: "still waits", "timeout": "gave up waiting"}.get(span.outcome, "waited")
         found = [f'Step "{span.step}" {state} for the fact {preview(span.detail)}, after {duration}.']
+        if timeline.run.submission.world:
+            found.append("The run sees only its own keys, and the shared ones that its `world` names.")
     elif cause == "no_router" and span.end is None:
         found = [f"A timer or a child's end has been due for {duration}, and no router has acted on it."]
     elif cause == "no_router":

@@ -93,6 +93,13 @@ def _finding_for(timeline: Timeline, failed: StepFailure) -> Finding:
     layer = Party(failure.layer or LAYERS[failure.code])
     if failure.code is Code.APPROVAL_EXPIRED:
         layer = Party.PERSON
+    elif timeline.run.submission.world and "the run's `world` does not" in failure.message:
+        what = "waited in vain" if span and span.kind is Kind.WAIT else "was refused"
+        layer = Party.PLANNER if span and span.kind is Kind.WAIT else layer
+        advice = (
+            "If the run should reach that key, add it to the `world` of its token, submission or trigger. "
+            "If not, fix the plan or the tool that names it."
+        )
     elif span and span.kind is Kind.WAIT:
         layer, what = Party.PERSON, "waited in vain"
         advice = "Look at whatever should write the fact, or give the step more time, or a fallback."

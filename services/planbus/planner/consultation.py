@@ -19,6 +19,7 @@ from planbus.common.text import preview
 from planbus.models.chat import TextSink
 from planbus.models.planner import engine_of
 from planbus.plans.parse import plan_data
+from planbus.policy.key_acl import visible_facts
 from planbus.runs.progress import Progress
 from planbus.runs.state import Run
 from planbus.runs.views import state_of
@@ -129,7 +130,9 @@ async def consult(
     state = state_of(run, pools, progress, earlier)
     state.uses = list(app.uses)
     try:
-        facts = await read_facts(store, run.fact_scope, run.assumed(), app.facts)
+        facts = await read_facts(
+            visible_facts(store, run.submission.world), run.fact_scope, run.assumed(), app.facts
+        )
     except BadInput as error:
         return Stumbled(request=request, message=str(error))
     state.facts = {key: fact for key, fact in facts.items() if fact}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from planbus.policy.key_acl import visible_facts
 from planbus.router.core.decide import Arrival
 from planbus.runs.state import Run
 from planbus.world.reader import history_since, last_versions
@@ -13,6 +14,7 @@ async def with_facts(arrival: Arrival, store: FactStore, run: Run, keys: Iterabl
     """The arrival with these keys as they are at one moment, and the past of those that steps wait for."""
     if not (keys := list(keys)):
         return arrival._replace(facts={}, histories={})
+    store = visible_facts(store, run.submission.world)
     moment, histories = await store.moment(None), {}
     facts = await last_versions(store, run.fact_scope, keys, moment)
     for key in [key for key in facts if key in run.fact_waits.by_key]:

@@ -8,6 +8,7 @@ from collections import deque
 from planbus.common.json_values import digest
 from planbus.common.text import preview
 from planbus.history.reader import History
+from planbus.policy.key_acl import common_keys
 from planbus.router.outbox import from_router
 from planbus.world.keys import declarations_for
 from planbus_bus.admin.backup import restored_from
@@ -18,8 +19,9 @@ from planbus_bus.transport.jetstream import Outgoing
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import PlanbusError
+from planbus_schemas.events import RunStarted
 from planbus_schemas.facts import Dispute, Fact
-from planbus_schemas.messages import Look, Submit
+from planbus_schemas.messages import Look, Submit, WorldKeys
 from planbus_schemas.plans import Schema
 
 log = logging.getLogger("planbus.router")
@@ -108,9 +110,27 @@ class FactWatcher:
         submission = Submit(
             app=ruling.app, goal=goal, input={"key": fact.key}, dispute=dispute, restored_from=restored
         )
+        submission.world = await self._keys_for(fact)
         if ruling.pattern in own:
             submission.private = author.private
         return submission
+
+    async def _keys_for(self, fact: Fact) -> WorldKeys | None:
+        """The runs that hold beliefs can read the answer, so it may draw only on keys that they all have."""
+        runs = {fact.scope, *(belief.run_id for belief in fact.beliefs)}
+        found = await asyncio.gather(*(self._keys_of(run_id) for run_id in runs if run_id))
+        if not (worlds := [each for each in found if each]):
+            return None
+        common = common_keys(worlds)
+        return WorldKeys((*common.read, fact.key), common.write) if fact.scope is None else common
+
+    async def _keys_of(self, run_id: str) -> WorldKeys | None:
+        with contextlib.suppress(UnreadableLog):
+            async with contextlib.aclosing(self._bus.log.read(run_id)) as records:
+                first = await anext((record async for _, record in records if record), None)
+            if first and first.events and isinstance(started := first.events[0], RunStarted):
+                return started.submission.world
+        return None
 
     async def _submission_of(self, run_id: str | None) -> Submit:
         """A command's declarations are in the log of the run that it hosts."""

@@ -19,6 +19,7 @@ from planbus.history.reader import History
 from planbus.history.secrets import SecretCollector
 from planbus.history.threads import next_message, owner_of, thread_owner
 from planbus.plans.secrets import Mask
+from planbus.policy.key_acl import covers
 from planbus.router.core.messages import ThreadMessage
 from planbus.runs.conversation import thread_entries
 from planbus.runs.private import thread_host_id, visible_pools
@@ -82,24 +83,26 @@ async def _send(bus: Bus, run_id: str, payload: m.Inbound, trace_id: str, tracep
 
 async def _submission(bus: Bus, thread: str, message: Posted, last: ThreadEntry | None) -> m.Submit:
     post, offset = message.post, last.position if last else 0
+    earlier = (await History.load(bus.log, last.run_id)).run if last else None
     return m.Submit(
         app=post.app,
         goal=post.text,
         input=post.input,
-        effects=await _effects_of(bus, last.run_id) if last else [],
+        effects=await _effects_of(bus, earlier) if earlier else [],
         principal=post.principal,
         limits=post.limits,
         tools=post.tools,
         policy=post.policy,
         grant=post.grant,
+        # The conversation goes on, and with it the restriction of whoever else has written to it.
+        world=post.world or (earlier.submission.world if earlier else None),
         private=post.private and msgspec.structs.replace(post.private, id=thread_host_id(thread)),
         restored_from=post.restored_from,
         thread=m.ThreadLink(id=thread, owner=owner_of(message), offset=offset, message_id=message.id),
     )
 
 
-async def _effects_of(bus: Bus, run_id: str) -> list[SideEffect]:
-    run = (await History.load(bus.log, run_id)).run
+async def _effects_of(bus: Bus, run: Run) -> list[SideEffect]:
     if not run.end or run.deleted_by is not None:
         return []
     return await effects_after(bus, run, SecretCollector(bus.log, bus.registry, Mask()))
@@ -121,6 +124,9 @@ async def waiting_messages(bus: Bus, run: Run, link: m.ThreadLink) -> Sequence[T
         async for message in messages:
             # One that has an entry was stored a second time, by a client that left out the header.
             if owner_of(message) == link.owner and not await bus.threads.entry_of(link.id, message.id):
+                if not covers(message.post.world, run.submission.world):
+                    # Its sender could steer this run to keys that the sender lacks, so it starts the next.
+                    break
                 found.append(ThreadMessage(message.id, message.post.text, message.post.input))
             if len(found) == _MESSAGES_AT_ONCE:
                 break

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from planbus.app.context import Asking, CallScope, Context, OnceInterrupted, SyncContext
 from planbus.client.submission import json_value
 from planbus.common.jsonschema.validate import violations
-from planbus.policy.key_acl import KeyAcl, call_fact_store
+from planbus.policy.key_acl import KeyAcl, KeyPatterns, call_fact_store, checked_world
 from planbus.testing.fact_store import MemoryFactStore, seeded_world
 from planbus.world.relay import run_blocking
 from planbus.world.writer import Author
 from planbus_schemas.errors import BadInput, PlanbusError
+from planbus_schemas.messages import WorldKeys
 from planbus_schemas.outcomes import Cost
 
 
@@ -26,8 +27,10 @@ class ProgressReport(NamedTuple):
 class MemoryBackend:
     """In-memory services for one step: its `once` values, which outlast attempts, the world and progress."""
 
-    def __init__(self, fact_store: MemoryFactStore, keys: KeyAcl, author: Author) -> None:
-        self._fact_store, self._keys, self.author = fact_store, keys, author
+    def __init__(
+        self, fact_store: MemoryFactStore, keys: KeyAcl, author: Author, world: WorldKeys | None = None
+    ) -> None:
+        self._fact_store, self._keys, self._world, self.author = fact_store, keys, world, author
         self.attempt = 1
         # Attempts up to this one were declared to have had no effect.
         self.cleared = 0
@@ -58,11 +61,9 @@ class MemoryBackend:
     def world(self, method: str, args: list[Any]) -> Future[Any]:
         future: Future[Any] = Future()
         try:
-            future.set_result(
-                run_blocking(
-                    call_fact_store(self._fact_store, self._keys, self.author.run_id or "", method, args)
-                )
-            )
+            run_id = self.author.run_id or ""
+            work = call_fact_store(self._fact_store, self._keys, self._world, run_id, method, args)
+            future.set_result(run_blocking(work))
         except PlanbusError as error:
             future.set_exception(error)
         return future
@@ -129,13 +130,15 @@ def _scope(
     answers: Sequence[Any],
     key: str,
     facts: Mapping[str, Any] | None,
+    world: KeyPatterns | None,
 ) -> CallScope:
     if not isinstance(answers, list | tuple):
         raise BadInput(f"`answers` is a list, with one for each question: write answers=[{answers!r}].")
     checked_principal = json_value("principal", dict(principal or {}))
     fact_store = MemoryFactStore(time.time)
     seeded_world(fact_store, facts)
-    host = MemoryBackend(fact_store, KeyAcl(), Author("tool", lambda: "0" * 32, "test", "test"))
+    author = Author("tool", lambda: "0" * 32, "test", "test")
+    host = MemoryBackend(fact_store, KeyAcl(), author, checked_world(world))
     return CallScope(host, key, checked_principal, deps, list(json_value("answers", list(answers))))
 
 
@@ -146,9 +149,10 @@ def context(
     answers: Sequence[Any] = (),
     idempotency_key: str = "test",
     facts: Mapping[str, Any] | None = None,
+    world: KeyPatterns | None = None,
 ) -> RecordingContext:
     """A context for an async tool. A question beyond `answers` raises `Asking`."""
-    return RecordingContext(_scope(principal, deps, answers, idempotency_key, facts))
+    return RecordingContext(_scope(principal, deps, answers, idempotency_key, facts, world))
 
 
 def sync_context(
@@ -158,6 +162,7 @@ def sync_context(
     answers: Sequence[Any] = (),
     idempotency_key: str = "test",
     facts: Mapping[str, Any] | None = None,
+    world: KeyPatterns | None = None,
 ) -> RecordingSyncContext:
     """A context for a plain tool. A question beyond `answers` raises `Asking`."""
-    return RecordingSyncContext(_scope(principal, deps, answers, idempotency_key, facts))
+    return RecordingSyncContext(_scope(principal, deps, answers, idempotency_key, facts, world))

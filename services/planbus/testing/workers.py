@@ -199,7 +199,8 @@ class SimulatedWorkers:
         tool, run = app.tools[call.tool], harness.run
         author = author_of(pool, run.id, run.trace_id, call, app.rules)
         keys = grant.keys if grant else KeyAcl()
-        host = self._hosts.setdefault(call.idempotency_key, MemoryBackend(harness.fact_store, keys, author))
+        fresh = MemoryBackend(harness.fact_store, keys, author, call.world)
+        host = self._hosts.setdefault(call.idempotency_key, fresh)
         if refused := refusal(tool, call, grant):
             self.send(harness, pool, refused)
             return

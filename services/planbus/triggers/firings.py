@@ -9,6 +9,7 @@ from planbus.common.json_values import check_json, digest
 from planbus.common.jsonschema.tighten import tight_fits
 from planbus.common.jsonschema.validate import Undecidable
 from planbus.common.text import preview
+from planbus.policy.key_acl import may_use
 from planbus.triggers.chains import MAX_CHAIN, depth_of, trace_id_for
 from planbus.triggers.schedule import schedule_of
 from planbus.world.keys import matches
@@ -53,7 +54,9 @@ def by_hand(trigger: RunTrigger, cause: dict[str, Any], token: str, writer: str 
 def concerns(trigger: RunTrigger, fact: Fact) -> bool:
     """It needs no value. A belief that leaves a dispute open has not changed the key."""
     is_news = not fact.deleted and (fact.settled or not fact.disputed)
-    return is_news and fact.scope is None and matches(trigger.source.fact or "", fact.key)
+    is_watched = fact.scope is None and matches(trigger.source.fact or "", fact.key)
+    # The value becomes the run's input, so the run must be one that may read it.
+    return is_news and is_watched and may_use(trigger.world, fact.key)
 
 
 def on_fact(trigger: RunTrigger, fact: Fact, now: float) -> Firing | Skipped | None:
@@ -111,6 +114,7 @@ def envelope_of(trigger: RunTrigger, state: TriggerState, firing: Firing) -> Env
         input=trigger.input | {CAUSE: firing.cause},
         principal=trigger.principal,
         limits=trigger.limits,
+        world=trigger.world,
         restored_from=state.restored_from if may_have_run else None,
         caused_by=firing.writer,
     )

@@ -11,6 +11,7 @@ from planbus.cli.triggers.listing import Listed, read_all
 from planbus.cli.values import text_of, value_of
 from planbus.client.names import user_name
 from planbus.common.text import preview
+from planbus.policy.key_acl import may_use
 from planbus.triggers import control
 from planbus.triggers.checks import key_named
 from planbus.triggers.firings import fact_cause, message_cause, time_cause
@@ -71,6 +72,10 @@ async def _cause(
         return time_cause(trigger, time.time()), None
     if not matches(source.fact or "", key := checked_key(text_of(key))):
         raise BadInput(f'"{trigger.key}" is for the keys {preview(source.fact)}. Name one that matches.')
+    if not may_use(trigger.world, key):
+        raise BadInput(
+            f'The `world` of "{trigger.key}" does not let it read {preview(key)}. Name another key.'
+        )
     if (fact := await bus.facts.get(None, key)) is None:
         raise BadInput(f"There is no fact {preview(key)}. Write it first, or name another key.")
     return fact_cause(trigger, fact), fact.run_id

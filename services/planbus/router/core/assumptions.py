@@ -11,13 +11,14 @@ from planbus.common.jsonschema.costs import PLAN_BUDGET, SharedBudget
 from planbus.common.jsonschema.tighten import tight_violations
 from planbus.common.text import preview
 from planbus.plans.references import BadReference, is_per_item
+from planbus.policy.key_acl import may_use, refusal_of
 from planbus.router.core import step_outcomes
 from planbus.router.core.turn import Turn
 from planbus.runs.assumptions import FactRead
 from planbus.runs.state import Run
 from planbus.runs.tasks import UNSTARTED, Task
 from planbus_schemas import events as e
-from planbus_schemas.codes import Code
+from planbus_schemas.codes import Code, Layer
 from planbus_schemas.facts import Change, Fact
 from planbus_schemas.outcomes import Failure
 
@@ -83,7 +84,9 @@ def on_facts_read(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
             continue
         # Before a delay the facts are only noted: they may well become true in the meantime.
         delayed = reading and bool(task.next_wait)
-        if delayed or not (broken := _broken(turn, task, facts, checks, reading=reading)):
+        if reading and not delayed and (hidden := _hidden(run, task, seen)) is not None:
+            _refuse(turn, task, hidden)
+        elif delayed or not (broken := _broken(turn, task, facts, checks, reading=reading)):
             passed += [task] * reading
         elif task.in_flight:
             # Once withdrawn, it reads its facts again.
@@ -97,6 +100,12 @@ def on_facts_read(turn: Turn, facts: Mapping[str, Fact | None]) -> None:
         noted = {key: changes[key] for task in passed for key in task.assumed.facts if key in changes}
         turn.emit(e.FactsSeen(steps=[task.key for task in passed], facts=noted))
         turn.read_facts.update(passed)
+
+
+def _hidden(run: Run, task: Task, seen: Mapping[str, Fact | None]) -> str | None:
+    """A key for which only a shared fact that the run may not read could tell. Null would be a guess."""
+    world = run.submission.world
+    return next((key for key in task.assumed.facts if seen[key] is None and not may_use(world, key)), None)
 
 
 def _affected(run: Run, key: str, changed: bool) -> Iterable[Task]:
@@ -157,8 +166,18 @@ def _shown(fact: Fact | None) -> str:
     return preview(fact.value, 80) if fact else "absent"
 
 
-def _contradict(turn: Turn, task: Task, change: Change, message: str) -> None:
+def _void_approvals(turn: Turn, task: Task) -> None:
     turn.void(task.question)
     # That question showed this step as one that would run.
     turn.void(turn.run.questions.plan_review)
+
+
+def _refuse(turn: Turn, task: Task, key: str) -> None:
+    _void_approvals(turn, task)
+    message = f"assumes: {refusal_of(key)}, and it has no such key of its own"
+    step_outcomes.tolerate(turn, task, Failure(Code.NOT_GRANTED, message, Layer.PLANNER), "not retried")
+
+
+def _contradict(turn: Turn, task: Task, change: Change, message: str) -> None:
+    _void_approvals(turn, task)
     step_outcomes.escalate(turn, task, Failure(Code.CONTRADICTION, message), "assumes", change=change)

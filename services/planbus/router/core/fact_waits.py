@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from planbus.common.json_values import as_text, compact
 from planbus.common.text import preview, printable
 from planbus.plans.references import BadReference, references_in, resolve_part
+from planbus.policy.key_acl import may_use, refusal_of
 from planbus.router.core import step_outcomes
 from planbus.router.core.assumptions import FactChecks
 from planbus.router.core.turn import Turn, failure_of
@@ -65,8 +66,11 @@ def _check(turn: Turn, wait: FactWait, history: KeyHistory, checks: FactChecks) 
     if found := next((fact for fact in facts if until is None or not checks.violations(until, fact)), None):
         step_outcomes.succeed(turn, task, found.value)
     elif wait.due and not history.more:
-        failure = Failure(Code.TIMEOUT, _timeout_message(wait, history.current, checks), Layer.ROUTER)
-        step_outcomes.fall_back(turn, task, failure, "wait.timeout")
+        message = _timeout_message(wait, history.current, checks)
+        if not may_use(turn.run.submission.world, wait.event.key):
+            # The wait was not refused as it began, since the run's own key might still have been written.
+            message += f". Only its own key counted, as {refusal_of(wait.event.key)}"
+        step_outcomes.fall_back(turn, task, Failure(Code.TIMEOUT, message, Layer.ROUTER), "wait.timeout")
 
 
 def _timeout_message(wait: FactWait, current: Fact | None, checks: FactChecks) -> str:
