@@ -18,6 +18,7 @@ from a2a.utils.task import apply_history_length, validate_history_length, valida
 from google.protobuf.message import Message
 
 from planbus.a2a.parts import answer_in
+from planbus.client.filters import RunFilter
 from planbus.client.listing import newest
 from planbus.client.run_client import RunClient
 from planbus.client.stream import RunStream
@@ -42,7 +43,7 @@ _ANYONE = "an A2A client"
 _CANCEL_SECONDS = 10
 _PAGE_SIZE = 50
 _PAGE_TOKEN = re.compile(r"(\d+\.\d+) (\S+)")
-#: How many of the namespace's newest runs a list looks at.
+#: How many of the app's newest runs, or of the tenant's in it, a list looks at.
 MAX_LISTED_RUNS = 20_000
 _ACTIVE = (TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
 
@@ -191,7 +192,8 @@ class A2aGateway(RequestHandler):
             )
 
         since, looked_at, owners = params.status_timestamp_after.ToMilliseconds(), 0, dict[str, str | None]()
-        async with aclosing(newest(self._bus, MAX_LISTED_RUNS, wanted=wanted)) as entries:
+        where = caller.narrowed(RunFilter(app=self._app))
+        async with aclosing(newest(self._bus, MAX_LISTED_RUNS, wanted=wanted, where=where)) as entries:
             async for _, summary, at in entries:
                 if (looked_at := looked_at + 1) > MAX_LISTED_RUNS:
                     return

@@ -1,9 +1,10 @@
 """What a caller's identity makes of what it asks for: its name, its principal, its ids and its plans."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from planbus.client.filters import RunFilter
 from planbus.common.json_values import compact
 from planbus.common.text import listing, preview
 from planbus.world.keys import matches
@@ -60,6 +61,16 @@ class Caller:
 
     def own_id(self, given: str) -> str:
         return self.id_prefix + given.removeprefix(self.id_prefix)
+
+    def narrowed(self, where: RunFilter) -> RunFilter:
+        """To its tenant. The runs that match may still be of apps that it does not reach."""
+        if where.app is not None:
+            self.require_app(where.app)
+        if (tenant := self.identity.tenant) is None:
+            return where
+        if where.principal.get("tenant", tenant) != tenant:
+            raise NotGranted(f"This token reaches only the tenant {preview(tenant)}. Leave `tenant` out.")
+        return replace(where, principal={**where.principal, "tenant": tenant})
 
     def require_app(self, app: str, tools: Iterable[str] | None = None) -> None:
         """`tools` are names or patterns in that app, and may name other apps."""

@@ -19,7 +19,6 @@ class ToolList(Struct):
 class Deployment(Struct):
     """`planners` are the apps that can take a goal. A confined caller is told of at most one router."""
 
-    me: Identity
     namespace: str
     connected: bool
     routers: int
@@ -62,7 +61,7 @@ async def get_deployment(backend: Backend) -> Deployment:
     routers = sum(agent.role in (STANDING, GUEST) for agent in backend.roster.alive())
     pools = {pool: spec for pool, spec in bus.registry.pools.items() if me.reaches_app(spec.app)}
     apps, routers = sorted({spec.app for spec in pools.values()}), min(routers, 1) if me.confined else routers
-    return Deployment(me, bus.namespace, connected, routers, questions, apps, planning_apps(pools))
+    return Deployment(bus.namespace, connected, routers, questions, apps, planning_apps(pools))
 
 
 async def _count_questions(backend: Backend) -> int:

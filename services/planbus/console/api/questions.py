@@ -16,8 +16,9 @@ from planbus.console.routing import PAGE, STABLE, Conflict, Limit, NotFound, Pos
 from planbus.console.run_cache import Asked, CachedRun
 from planbus.plans.secrets import Mask
 from planbus.runs.questions import response_error
+from planbus.runs.verdicts import Approvers
 from planbus_bus.stores.runlog import UnreadableLog
-from planbus_schemas.errors import BadInput, Unreachable
+from planbus_schemas.errors import BadInput, NotGranted, PlanbusError, Unreachable
 from planbus_schemas.messages import Reply, Verdict
 from planbus_schemas.outcomes import Closing, Question
 
@@ -53,6 +54,12 @@ class QuestionState(Struct):
 
     question: OpenQuestion
     closed: Closing | None
+
+
+class Approval(Attribution, kw_only=True):
+    """Entries of `args` replace the call's arguments of the same names."""
+
+    args: dict[str, Any] | None = None
 
 
 class NewAnswer(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -185,18 +192,28 @@ async def _responding(backend: Backend, run_id: str, response: Verdict | Reply) 
         try:
             yield client
         except BadInput as error:
-            raise Conflict(str(error)) from None
+            raise _refusal(asked, response)(str(error)) from None
+
+
+def _refusal(asked: Asked, response: Verdict | Reply) -> type[PlanbusError]:
+    if isinstance(response, Verdict) and response.approved and not asked.closed:
+        if Approvers(asked.question.approvers, asked.question.requester).refusal(response.by):
+            return NotGranted
+        if response.args:
+            return BadInput
+    return Conflict
 
 
 @routes.post(f"{_ONE}/approve", APPROVER, 204)
-async def approve(backend: Backend, run: str, question: str, body: Attribution) -> None:
-    """Approve the calls of a question, with their exact arguments.
+async def approve(backend: Backend, run: str, question: str, body: Approval) -> None:
+    """Approve the calls of a question, with their exact arguments or with corrected ones.
 
     The first response to a question counts. Repeating it is harmless, and a different one is a conflict.
     """
     by = backend.caller.signer(body.by)
-    async with _responding(backend, run, Verdict(question=question, approved=True, by=by)) as client:
-        await client.approve_or_deny(question, approved=True, by=by, reason=body.reason)
+    verdict = Verdict(question=question, approved=True, by=by, args=body.args)
+    async with _responding(backend, run, verdict) as client:
+        await client.approve_or_deny(question, approved=True, by=by, reason=body.reason, args=body.args)
 
 
 @routes.post(f"{_ONE}/deny", APPROVER, 204)

@@ -4,13 +4,16 @@ import copy
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from planbus.client.filters import run_filter
 from planbus.client.listing import newest
 from planbus.client.run_client import RunClient
 from planbus.client.subscriptions import Event, events_of
+from planbus.common.text import preview
 from planbus.console.access import READER
 from planbus.console.api.questions import first_of
 from planbus.console.backend import Backend
@@ -22,6 +25,7 @@ from planbus.insight.story import Entry, story_of
 from planbus.plans.secrets import Mask
 from planbus.runs.views import report_of
 from planbus_schemas.codes import RunStatus
+from planbus_schemas.errors import BadInput
 from planbus_schemas.outcomes import Report, Summary
 
 routes = Routes()
@@ -49,39 +53,64 @@ class Explained(Explanation, kw_only=True):
     story: list[Entry]
 
 
+def principal_in(parameter: str | None) -> dict[str, Any] | None:
+    try:
+        return None if parameter is None else msgspec.json.decode(parameter, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        raise BadInput(
+            f'`principal` cannot be {preview(parameter)}. Give a JSON object, such as {{"tenant": "acme"}}.'
+        ) from None
+
+
 @routes.get(f"{STABLE}/runs", READER)
 async def list_runs(
     backend: Backend,
     status: RunStatus | None = None,
     app: str | None = None,
+    principal: str | None = None,
+    since: str | None = None,
+    until: str | None = None,
+    tool: str | None = None,
+    error: str | None = None,
     text: str = "",
     limit: Limit = 50,
     cursor: Position | None = None,
 ) -> RunList:
     """List runs, newest first.
 
-    `text` is searched for in ids, app names and goals, ignoring case. On the first page, up to `limit`
-    submissions that no router has seen come before the `limit` runs.
+    `principal` is a JSON object of entries that a run's must have. `since` and `until` are times, or ages
+    such as `12h`. `text` is searched for in ids, app names and goals, ignoring case. On the first page, up to
+    `limit` submissions that no router has seen come before the `limit` runs.
     """
-    query = text.casefold()
+    where = run_filter(
+        principal=principal_in(principal),
+        app=app,
+        status=status,
+        since=since,
+        until=until,
+        tool=tool,
+        error=error,
+    )
+    query, where, identity = text.casefold(), backend.caller.narrowed(where), backend.caller.identity
+
+    def has_text(run: Summary) -> bool:
+        return any(query in each.casefold() for each in (run.run_id, run.trace_id, run.app, run.goal or ""))
 
     def wanted(run: Summary) -> bool:
-        texts = run.run_id, run.trace_id, run.app, run.goal or ""
-        return app in (None, run.app) and any(query in each.casefold() for each in texts)
+        return identity.reaches(run.app, run.principal) and has_text(run)
 
     found: list[ListedRun] = []
     any_secrets, listed, scanned = await backend.masks.any(), 0, 0
-    async with aclosing(newest(backend.bus, limit, cursor, wanted)) as entries:
+    async with aclosing(newest(backend.bus, limit, cursor, wanted, where)) as entries:
         async for position, run, updated_at in entries:
-            run = run if run and status in (None, run.status) else None
-            run = run if run and await backend.owners.within(backend.caller.identity, run.run_id) else None
             if position is not None and ((run and listed == limit) or scanned == _MAX_SCANNED):
                 return RunList(found, position + 1)
             scanned += position is not None
-            if run and run.goal and any_secrets:
+            if run and (run.goal or run.principal) and any_secrets:
+                mask = await backend.masks.of(run.run_id)
                 # A goal may contain a secret, which a search must not be able to confirm.
-                run.goal = (await backend.masks.of(run.run_id)).text(run.goal)
-            if run and wanted(run):
+                run.goal, run.principal = run.goal and mask.text(run.goal), mask.value(run.principal)
+            if run and has_text(run):
                 found.append(ListedRun(**msgspec.structs.asdict(run), updated_at=updated_at))
                 listed += position is not None
     return RunList(found, None)

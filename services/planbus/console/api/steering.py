@@ -88,7 +88,7 @@ async def masking_errors(backend: Backend, run_id: str) -> AsyncIterator[None]:
     """Masks the run's secrets in the errors of the block, which may quote the run."""
     try:
         yield
-    except (BadInput, Conflict) as error:
+    except (BadInput, Conflict, NotGranted) as error:
         raise type(error)((await backend.masks.of(run_id)).text(str(error))) from None
 
 

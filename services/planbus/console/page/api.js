@@ -8,7 +8,20 @@ export const stored = {
   set: (name, value) => localStorage.setItem(`planbus.${name}`, value),
 };
 
-export const signer = () => stored.get("name").trim() || undefined;
+/** Who is signed in, once `identify` has asked. The console's own token has no name. */
+export let me = null;
+let identified;
+
+export async function identify() {
+  const token = stored.get("token");
+  if (identified !== token) [me, identified] = [await get("v1/me"), token];
+}
+
+/** Only for leaving out what the server would refuse. */
+export const may = (...roles) => Boolean(me?.roles.some((role) => role === "admin" || roles.includes(role)));
+export const isConfined = () => Boolean(me?.tenant || me?.apps);
+
+export const signer = () => (me?.name ? undefined : stored.get("name").trim() || undefined);
 
 /** The space keeps a browser from reading "." or ".." as a folder. */
 const segment = (id) => encodeURIComponent(/^\.\.?$/.test(id) ? ` ${id}` : id);

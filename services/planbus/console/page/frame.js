@@ -1,6 +1,6 @@
 // The frame around every view: the top bar, the notices, and signing in.
 
-import { stored } from "./api.js";
+import { isConfined, may, me, stored } from "./api.js";
 import { dialog, form, labelled } from "./dialog.js";
 import { h, kept, show } from "./dom.js";
 import { help } from "./keys.js";
@@ -19,6 +19,7 @@ export const applyTheme = () => (document.documentElement.dataset.theme = stored
 
 export function drawFrame({ view, deployment, waiting, trouble }) {
   const current = view === "run" ? "runs" : view;
+  const places = PLACES.filter(([name]) => name !== "agents" || !isConfined());
   const place = ([name, label]) =>
     h(
       "a",
@@ -35,11 +36,13 @@ export function drawFrame({ view, deployment, waiting, trouble }) {
       "planbus",
       deployment && h("span.tag", { title: "Namespace" }, deployment.namespace),
     ),
-    h("nav", { "aria-label": "Main" }, PLACES.map(place)),
+    h("nav", { "aria-label": "Main" }, places.map(place)),
     h("span.pulse", { class: trouble ? "is-failed" : "is-succeeded" }, trouble ? "Not live" : "Live"),
+    me?.name &&
+      h("span.tag", { title: me.roles.join(", ") }, [me.name, me.tenant].filter(Boolean).join(" · ")),
     h("button.quiet", { onclick: help, "data-key": "?" }, "Keys"),
     h("button.quiet", { onclick: settings }, "Settings"),
-    h("button.primary", { onclick: () => startRun(deployment), "data-key": "n" }, "New run"),
+    may("client") && h("button.primary", { onclick: () => startRun(deployment), "data-key": "n" }, "New run"),
   );
   const idle = deployment?.routers === 0 && [
     "No router is running, so no run can move. Start ",
@@ -73,7 +76,8 @@ function settings() {
       "Settings",
       () => (stored.set("name", name.value), stored.set("theme", theme.value), applyTheme(), close()),
       [
-        labelled("Your name", name, "It is recorded with what you approve, deny, answer and cancel."),
+        !me?.name &&
+          labelled("Your name", name, "It is recorded with what you approve, deny, answer and cancel."),
         labelled("Theme", theme),
       ],
       [h("button.primary", "Save"), h("button", { type: "button", onclick: signOut }, "Forget the token")],
@@ -85,8 +89,7 @@ function settings() {
 export function drawSignIn(enter) {
   const make = () => {
     const token = h("input", { type: "password", required: true, autocomplete: "current-password" });
-    const hint =
-      "Open the link that the console printed when it started, or give the value of PLANBUS_CONSOLE_TOKEN.";
+    const hint = "Give your own token or PLANBUS_CONSOLE_TOKEN, or open the link that the console printed.";
     const send = () => (stored.set("token", token.value.trim()), enter());
     queueMicrotask(() => token.focus());
     return h(

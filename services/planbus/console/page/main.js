@@ -3,7 +3,7 @@
 // A view exports `load(route)`, `draw(data, route)` and `title(data)`. It may export `concerns(changed, route)`,
 // `pause(data)` for how soon to poll again, and `drawn(route)`.
 
-import { get, stored } from "./api.js";
+import { get, identify, stored } from "./api.js";
 import { toast } from "./dialog.js";
 import { h, show, visible } from "./dom.js";
 import { applyTheme, drawFrame, drawSignIn } from "./frame.js";
@@ -36,7 +36,7 @@ function signOut() {
   main.classList.remove("stale");
   drawSignIn(async () => {
     await get("page/deployment").catch((error) => {
-      throw error.code === "unauthorized" ? new Error("That is not this console's token.") : error;
+      throw error.code === "unauthorized" ? new Error("That token is wrong, revoked or expired.") : error;
     });
     begin();
   });
@@ -51,6 +51,7 @@ const content = new Refresher(async (current) => {
   const overtaken = () => !current() || address !== location.hash;
   let data, drawing, title;
   try {
+    await identify();
     data = await view.load(route);
     if (overtaken()) return 0;
     [drawing, title] = [view.draw(data, route), view.title(data)];
@@ -83,6 +84,7 @@ const content = new Refresher(async (current) => {
 
 const frame = new Refresher(async () => {
   try {
+    await identify();
     const deployment = await get("page/deployment");
     const waiting = deployment.questions ? number(deployment.questions) : "";
     redrawFrame(

@@ -1,6 +1,6 @@
 // One question, with all that a person needs in order to answer it.
 
-import { get, post, runPath, signer } from "./api.js";
+import { get, may, post, runPath, signer } from "./api.js";
 import { dialog, form, labelled, toast } from "./dialog.js";
 import { h, kept, show } from "./dom.js";
 import { exactJson } from "./json.js";
@@ -100,8 +100,11 @@ export function card({ question, closed }, { onward, done }) {
       refresh();
     }
   };
-  const makeForm = () =>
-    question.kind === "approval" ? verdictForm(what, say) : answerForm(what, question, say);
+  const makeForm = () => {
+    if (question.kind === "approval")
+      return may("approver") ? verdictForm(what, say) : h("p.soft", "It waits for an approver.");
+    return may("client", "approver") ? answerForm(what, question, say) : h("p.soft", "It waits for an answer.");
+  };
   const ending = closed ? closing(closed) : sent.has(key) && pending(sent.get(key));
   return h(
     "div.question",

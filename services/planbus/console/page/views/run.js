@@ -1,6 +1,6 @@
 // One run: its heading, what it needs or what went wrong, and its tabs.
 
-import { get, post, runPath, signer } from "../api.js";
+import { get, may, me, post, runPath, signer } from "../api.js";
 import { dialog, form, labelled, toast } from "../dialog.js";
 import { h } from "../dom.js";
 import { copier, icon, runLink, status, tag, time } from "../parts.js";
@@ -81,11 +81,15 @@ function heading(run, route) {
       ),
     ),
     run.started_at &&
+      may("client") &&
       !(run.parent || run.forked_from) &&
       h("button", { key: "reuse", onclick: () => reuseRun(run.run_id) }, "New run like this…"),
     run.started_at &&
+      may("client") &&
+      (!me.name || run.principal.value?.user === me.name) &&
       h("button", { key: "fork", "data-key": "f", onclick: () => forkRun(run, route.step) }, "Fork…"),
     !ended(run.status) &&
+      may("client") &&
       h("button.danger", { key: "cancel", "data-key": "c", onclick: () => cancelRun(run) }, "Cancel…"),
   );
 }

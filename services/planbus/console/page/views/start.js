@@ -1,6 +1,6 @@
 // The dialog that starts a run, and how any run is started from the page.
 
-import { get, post, runPath, stored } from "../api.js";
+import { get, me, post, runPath, stored } from "../api.js";
 import { dialog, form, labelled, notify } from "../dialog.js";
 import { h } from "../dom.js";
 import { typed } from "../json.js";
@@ -70,6 +70,7 @@ function newDraft(source, given = {}) {
     const value = given[name] ?? "";
     fields[name].value = typeof value === "string" ? value : JSON.stringify(value).replace(/^{}$/, "");
   }
+  if (me.name) fields.principal.value = "";
   const start = starter("v1/runs", () => drafts.get(source) === draft && drafts.delete(source));
   const draft = { fields, start, app: given.app, masked: given.masked };
   drafts.set(source, draft);
@@ -157,7 +158,7 @@ export function startRun(deployment, source = "", given = {}) {
           "details",
           { open: [principal, limits, tools, id].some((field) => field.value) },
           h("summary", "Principal, limits, tools and id"),
-          labelled("Principal", principal),
+          !me.name && labelled("Principal", principal),
           labelled("Limits", limits, "They can only narrow what policy allows."),
           labelled("Tools", tools, "The only ones that the run may use."),
           labelled("Run id", id),
