@@ -93,7 +93,8 @@ async def export(bus: Bus, write: Callable[[Stored], None]) -> Exported:
         end = (await bus.captures.extent("")).last
         if await copy("trigger", "trigger", captured, end) < end:
             write(Stored(_CAPTURE_GAP, end, b""))
-    kinds = "run", "fork", "call", "once", "grave", "restored", "marks", "message", "token"
+    kinds = ["run", "fork", "call", "once", "grave", "restored", "marks", "message"]
+    kinds += "token", "retry", "erasure", "erased"
     cells = [("claim", f"claim.{kind}") for kind in kinds]
     # A policy is in the history before it leaves the registry.
     for area, under in [*cells, ("registry", "registry"), ("claim", "claim.policy")]:

@@ -75,7 +75,7 @@ class RunPurger(Component):
         """Purge a run that has a tombstone or was truncated, and leave a pending purge for the rest."""
         bulk = await self._find(self._bulk(run_id))
         onces = await self._find([self._claims_of("once", run_id)])
-        index = await self._find([("run", token(run_id))])
+        index = await self._find(self._index(run_id))
         calls = await self._find([self._claims_of("call", run_id)])
         if (last := await self._last_record(run_id)) is None:
             return
@@ -128,7 +128,7 @@ class RunPurger(Component):
     async def finish_purge(self, pending: PendingPurge) -> None:
         run_id, run = pending.run_id, token(pending.run_id)
         guards = self._claims_of("call", run_id), self._claims_of("once", run_id), ("world", f"write.{run}.>")
-        rest = await self._find([*self._bulk(run_id), *guards, ("run", run)])
+        rest = await self._find([*self._bulk(run_id), *guards, *self._index(run_id)])
         reservation = await self._find([("claim", f"run.{run}")])
         last = await self._last_record(run_id)
         if (found := last and tombstone_in(last)) and found[0] != pending.at:
@@ -152,7 +152,7 @@ class RunPurger(Component):
 
     async def unindex(self, run_id: str) -> None:
         """A router that resumed after a pause may have indexed a run again after its final purge."""
-        entry = await self._find([("run", token(run_id))])
+        entry = await self._find(self._index(run_id))
         if await self._last_record(run_id) is None:
             await self._purge(entry)
 
@@ -175,9 +175,14 @@ class RunPurger(Component):
             ("claim", f"watch.*.{run}"),
             ("claim", f"suspect.{token(run)}"),
             self._claims_of("text", run_id),
+            ("claim", f"retry.{run}"),
             ("timer", f"set.{run}.>"),
             ("question", f"{run}.>"),
         ]
+
+    def _index(self, run_id: str) -> list[tuple[str, str]]:
+        """Store format 1 has nothing after the run in the subject."""
+        return [("run", f"{token(run_id)}.>"), ("run", token(run_id))]
 
     def _claims_of(self, kind: str, run_id: str) -> tuple[str, str]:
         return "claim", f"{kind}.*.{token(run_id)}.>"
