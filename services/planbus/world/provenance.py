@@ -106,7 +106,7 @@ async def _replay(log: RunLog, run_id: str) -> _ReplayedRun:
                 task = run.tasks[event.step]
                 approval = approvals.get(event.step) if event.rule == "approval" else None
                 filled = literal(task.filled.args) if task.filled.args and not task.fallback_index else {}
-                template = task.template(task.fallback_index) | filled
+                template = task.template(task.fallback_index) | filled | literal(task.correction)
                 call = _Call(record.at, event, task, task.tool, template, approval, run.plan_goal)
                 replayed.last[task] = call
                 replayed.calls.setdefault(event.step, []).append(call)
