@@ -97,6 +97,7 @@ class Closing(Struct, kw_only=True, omit_defaults=True):
     by: str | None = None
     value: Any = None
     reason: str = ""
+    args: dict[str, Any] | None = None
 
 
 class Standing(Struct, frozen=True, kw_only=True, omit_defaults=True):
