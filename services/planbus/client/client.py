@@ -73,12 +73,15 @@ class Client:
         plan_only: bool = False,
         follows: str | None = None,
         trace_id: str | None = None,
+        world: Mapping[str, Sequence[str]] | None = None,
     ) -> RunHandle:
         """Returns once the submission is stored. The same `run_id` and submission joins that run.
 
         It waits while too much is queued, and then raises Overloaded. A full store raises StorageFull.
         """
-        submission = make_submission(goal, plan, input, app, principal, limits, tools, plan_only=plan_only)
+        submission = make_submission(
+            goal, plan, input, app, principal, limits, tools, plan_only=plan_only, world=world
+        )
         run = await submit(
             self._bus, submission, run_id, follows=follows, trace_id=trace_id, histories=self._histories
         )
@@ -95,9 +98,10 @@ class Client:
         principal: Mapping[str, Any] | None = None,
         limits: Mapping[str, float] | None = None,
         tools: Sequence[str] | None = None,
+        world: Mapping[str, Sequence[str]] | None = None,
     ) -> Thread:
         """A conversation with an app. Its first message makes it that app's, and that principal's."""
-        client = ThreadClient(self._bus, id, make_post(app, principal, limits, tools), self._histories)
+        client = ThreadClient(self._bus, id, make_post(app, principal, limits, tools, world), self._histories)
         return Thread(client, lambda run: RunHandle(run, self._author))
 
     async def runs(self, *, limit: int = 50, **filters: Unpack[Filters]) -> list[Summary]:
