@@ -217,12 +217,12 @@ class Summary(Struct, kw_only=True):
 
 
 class BulkItem(Struct, kw_only=True):
-    """A run, or one of its questions, in a `BulkResult`. `reason` says why it was skipped or failed."""
+    """A run, or one of its questions, in a `BulkResult`. `note` says why not, or what is left to do."""
 
     run_id: str
     question: str | None = None
     retried_as: str | None = None
-    reason: str = ""
+    note: str = ""
 
 
 class BulkResult(Struct, kw_only=True):

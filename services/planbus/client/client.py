@@ -3,10 +3,12 @@
 import contextlib
 import secrets
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Unpack, overload
 
+from planbus.client import bulk
+from planbus.client.approvals import find_approvals, respond_to_all
 from planbus.client.filters import Filters, run_filter
 from planbus.client.handle import RunHandle
 from planbus.client.listing import find_runs
@@ -28,7 +30,7 @@ from planbus_bus.trace import new_trace
 from planbus_schemas import messages as m
 from planbus_schemas.errors import Unreachable
 from planbus_schemas.messages import wrap
-from planbus_schemas.outcomes import Question, Summary
+from planbus_schemas.outcomes import BulkResult, Question, Summary
 from planbus_schemas.plans import Plan
 from planbus_schemas.tools import ToolSpec
 
@@ -107,6 +109,42 @@ class Client:
     async def runs(self, *, limit: int = 50, **filters: Unpack[Filters]) -> list[Summary]:
         """The newest runs that match every filter, including submissions that no router has read yet."""
         return await find_runs(self._bus, run_filter(**filters), limit)
+
+    async def retry(
+        self, *, again: bool = False, dry_run: bool = False, **filters: Unpack[Filters]
+    ) -> BulkResult:
+        """Retry each failed run that matches, once. With `again`, also those that are retries themselves."""
+        runs = await bulk.select(self._bus, bulk.retryable(run_filter(**filters)))
+        return await bulk.retry_runs(self._bus, runs, again=again, dry_run=dry_run)
+
+    async def cancel(
+        self, *, by: str | None = None, reason: str = "", dry_run: bool = False, **filters: Unpack[Filters]
+    ) -> BulkResult:
+        """Cancel the runs that match and have not ended. Returns once the requests are stored."""
+        runs = await bulk.select(self._bus, run_filter(**filters))
+        return await bulk.cancel_runs(self._bus, runs, by=by, reason=reason, dry_run=dry_run)
+
+    async def delete(
+        self, *, by: str | None = None, dry_run: bool = False, **filters: Unpack[Filters]
+    ) -> BulkResult:
+        """Delete the ended runs that match. Returns once the requests are stored."""
+        runs = await bulk.select(self._bus, run_filter(**filters))
+        return await bulk.delete_runs(self._bus, runs, by=by, dry_run=dry_run)
+
+    async def approvals(self, **filters: Unpack[Filters]) -> list[Question]:
+        """The approvals that are open now in the runs that match. `tool` is the tool that they ask about."""
+        return await find_approvals(self._bus, run_filter(**filters))
+
+    async def approve(
+        self, questions: Iterable[Question], *, by: str | None = None, reason: str = ""
+    ) -> BulkResult:
+        """Approve exactly these questions, as `approvals` gave them."""
+        return await respond_to_all(self._bus, questions, approved=True, by=by, reason=reason)
+
+    async def deny(
+        self, questions: Iterable[Question], *, by: str | None = None, reason: str = ""
+    ) -> BulkResult:
+        return await respond_to_all(self._bus, questions, approved=False, by=by, reason=reason)
 
     async def tools(self) -> list[ToolSpec]:
         """Every registered tool, whether or not an executor is serving it now."""

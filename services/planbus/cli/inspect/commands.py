@@ -7,6 +7,7 @@ from typer import Argument, Option
 from planbus.cli import options as o
 from planbus.cli.app_options import ToolOptions
 from planbus.cli.connection import ConnectionOptions
+from planbus.cli.filters import FilterOptions
 from planbus.cli.groups import Commands
 from planbus_schemas.errors import BadInput
 
@@ -64,16 +65,16 @@ def show(
 
 @cli.command()
 def runs(
-    status: Annotated[str | None, Option("--status", metavar="STATUS", help="Only runs in this one.")] = None,
     limit: Annotated[int, Option("--limit", metavar="N", min=1, max=10**9, help="At most this many.")] = 50,
     json: o.Json = False,
     *,
+    filters: FilterOptions,
     server: ConnectionOptions,
 ) -> None:
-    """List the newest runs."""
+    """List the newest runs, or those that match."""
     from planbus.cli.inspect import listings
 
-    listings.runs(server, status, limit, json=json)
+    listings.runs(server, filters.parsed(), limit, json=json)
 
 
 @cli.command()

@@ -11,7 +11,8 @@ from planbus.cli.connection import ConnectionOptions
 from planbus.cli.logs import start_logging
 from planbus.cli.render.pages import emit_listing
 from planbus.client.client import Client
-from planbus.client.listing import agents_per_pool
+from planbus.client.filters import ALL_RUNS, RunFilter
+from planbus.client.listing import agents_per_pool, find_runs
 from planbus.common.text import preview, suggest
 from planbus.common.threads import run_loop
 from planbus.history.secrets import SecretCollector
@@ -20,13 +21,14 @@ from planbus.insight import display
 from planbus.runs.secrets import tools_for_masking
 from planbus_bus.bus import Bus
 from planbus_schemas.errors import BadInput
+from planbus_schemas.names import principal_value
 from planbus_schemas.outcomes import Summary
 from planbus_schemas.tools import ToolSpec, name_in, pool_of
 
 
-def runs(server: ConnectionOptions, status: str | None, limit: int, *, json: bool) -> None:
+def runs(server: ConnectionOptions, where: RunFilter, limit: int, *, json: bool) -> None:
     async def read(bus: Bus) -> list[Summary]:
-        found = await Client(bus).runs(limit=limit, status=status)
+        found = await find_runs(bus, where, limit)
         await bus.registry.refresh()
         # A goal may contain a value that its plan passes as a secret.
         has_secrets = tools_for_masking(bus.registry.pools) or await has_private_secret_marks(bus)
@@ -36,13 +38,21 @@ def runs(server: ConnectionOptions, status: str | None, limit: int, *, json: boo
         return found
 
     found = server.execute(read)
-    rows = ([run.run_id, run.status, _when(run.started_at), run.app, _goal_text(run)] for run in found)
-    empty = f"No run is {status}." if status else "There are no runs. `planbus run` starts one."
-    emit_listing(found, ["RUN", "STATUS", "STARTED", "APP", "GOAL"], rows, empty, json=json)
+    heads = ["RUN", "STATUS", "STARTED", "APP", "TENANT", "ERROR", "GOAL"]
+    rows = [_run_row(run) for run in found]
+    shown = [n for n, head in enumerate(heads) if head not in ("TENANT", "ERROR") or any(r[n] for r in rows)]
+    empty = "There are no runs. `planbus run` starts one." if where == ALL_RUNS else "No run matches."
+    if where.status and where == RunFilter(status=where.status):
+        empty = f"No run is {where.status}."
+    table = ([row[n] for n in shown] for row in rows)
+    emit_listing(found, [heads[n] for n in shown], table, empty, json=json)
 
 
-def _goal_text(run: Summary) -> str:
-    return f"{f'(child of {run.parent}) ' if run.parent else ''}{run.goal or ''}"
+def _run_row(run: Summary) -> list[str]:
+    links = {"child of": run.parent, "retry of": run.retry_of, "retried as": run.retried_as}
+    goal = "".join(f"({link} {other}) " for link, other in links.items() if other) + (run.goal or "")
+    tenant = principal_value(run.principal, "tenant")
+    return [run.run_id, run.status, _when(run.started_at), run.app, tenant, run.error or "", goal]
 
 
 def _when(at: float | None) -> str:

@@ -24,27 +24,27 @@ def show(server: ConnectionOptions, run_id: str, *, events: bool, json: bool) ->
     if json and not events:
         output.emit_report(server.execute(lambda bus: RunClient(bus, run_id).status()))
         return
-    run, records = server.execute(lambda bus: _read(RunClient(bus, run_id)))
+    run, records, retried_as = server.execute(lambda bus: _read(RunClient(bus, run_id)))
     if json:
         output.stream_json(records)
     elif events:
         for record in records:
             output.emit_json(record, indent=None)
     else:
-        _page(server, run, records)
+        _page(server, run, records, retried_as)
 
 
-async def _read(client: RunClient) -> tuple[Run, list[Record]]:
+async def _read(client: RunClient) -> tuple[Run, list[Record], str | None]:
     records: list[Record] = []
     async with aclosing(client.follow()) as following:
         while True:
             run, record = await anext(following)
             if record is None:
-                return run, records
+                return run, records, (await client.bus.indexes.retries_of([run.id])).get(run.id)
             records.append(record)
 
 
-def _page(server: ConnectionOptions, run: Run, records: list[Record]) -> None:
+def _page(server: ConnectionOptions, run: Run, records: list[Record], retried_as: str | None) -> None:
     ended = (record.at for record in records if record.status.ended)
     tree = Tree()
     emit_rows(tree.fit(row, None) for row in tree.render(run, next(ended, time.time()), max_rows=None))
@@ -53,6 +53,8 @@ def _page(server: ConnectionOptions, run: Run, records: list[Record]) -> None:
         sections.append("No router has seen this run yet.")
     if principal := run.submission.principal:
         sections.append(display.one_line(f"For: {output.as_json(principal, indent=None)}", 600))
+    links = {"A retry of": run.submission.retry_of, "Retried as": retried_as}
+    sections += [display.one_line(f"{link}: {other}", 600) for link, other in links.items() if other]
     if closed := _closed_questions(records):
         sections.append("\n".join(["Closed questions:", *closed]))
     if run.questions:

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import os
 import select
+import shlex
 import sys
+from typing import Any
 
 from planbus.cli import output
 from planbus.cli.render.questions import describe
-from planbus.cli.values import answer_to
+from planbus.cli.values import answer_to, pairs, text_of
 from planbus.client.run_client import RunClient
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.errors import BadInput, Unreachable
@@ -36,6 +38,15 @@ def discard_typing() -> None:
         termios.tcflush(0, termios.TCIFLUSH)
 
 
+def corrections(question: Question | None, arguments: list[str]) -> dict[str, Any]:
+    """Each value is JSON where it parses. But an argument that was text stays text, as a postcode must."""
+    old, values = (question and question.args) or {}, pairs("--arg", arguments)
+    for key, _, text in (text_of(each).partition("=") for each in arguments):
+        if isinstance(old.get(key), str) and not isinstance(values[key], str | None):
+            values[key] = text
+    return values
+
+
 class Prompt:
     """Asks one question until an answer is accepted. The task raises EOFError if stdin ends."""
 
@@ -60,9 +71,15 @@ class Prompt:
                 output.note(str(error))
 
     async def _approve_or_deny(self, line: str) -> None:
-        if (approved := _VERDICTS.get(line.lower())) is None:
-            raise BadInput("Type yes or no.")
-        await self._client.approve_or_deny(self.question, approved=approved)
+        try:
+            word, *changes = shlex.split(line)
+        except ValueError:
+            word, changes = "", []
+        approved = _VERDICTS.get(word.lower())
+        if approved is None or (changes and not (approved and all("=" in each for each in changes))):
+            raise BadInput("Type yes or no. To approve a corrected call, type yes KEY=VALUE.")
+        args = corrections(self.question, changes)
+        await self._client.approve_or_deny(self.question, approved=approved, args=args)
 
     async def _answer(self, line: str) -> None:
         if not line:

@@ -1,20 +1,25 @@
 """`approve`, `deny`, `answer`, `cancel` and `delete`. Each is stored, so none needs a running router."""
 
 from contextlib import suppress
+from typing import Any
 
 from planbus.cli import output
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.run.advice import no_router
+from planbus.cli.run.prompts import corrections
 from planbus.cli.run.results import print_status
-from planbus.cli.values import answer_to, text_of
+from planbus.cli.values import answer_to, text_of, value_of
 from planbus.client.run_client import RunClient
-from planbus.common.text import abridged
+from planbus.common.text import abridged, preview
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
-from planbus_schemas.codes import RunStatus, StepStatus
+from planbus_schemas.codes import QuestionKind, RunStatus, StepStatus
+from planbus_schemas.errors import BadInput
+from planbus_schemas.outcomes import BulkItem, BulkResult
 
 _CANCEL_SECONDS = 3.0
 _MAX_NAMED = 10
+_EXAMPLE = """'{"amount": 20}'"""
 
 
 def approve_or_deny(
@@ -23,6 +28,8 @@ def approve_or_deny(
     question: str | None,
     by: str | None,
     reason: str,
+    args: str | None,
+    arg_pairs: list[str],
     *,
     approved: bool,
     json: bool,
@@ -30,11 +37,29 @@ def approve_or_deny(
     async def main(bus: Bus) -> None:
         client = RunClient(bus, run_id)
         author, why = by and text_of(by), text_of(reason)
-        picked = await client.approve_or_deny(question, approved=approved, by=author, reason=why)
+        changes = _json_object(args)
+        if arg_pairs:
+            questions = (await client.read()).questions
+            approvals = [each for each in questions.values() if each.kind is QuestionKind.APPROVAL]
+            asked = next((each for each in approvals if question in (None, each.id)), None)
+            changes |= corrections(asked, arg_pairs)
+        picked = await client.approve_or_deny(
+            question, approved=approved, by=author, reason=why, args=changes
+        )
         verb = "Approved" if approved else "Denied"
-        await _confirm(server, client, f"{verb} {picked} of run {run_id}.", json)
+        corrected = f", with {abridged(list(changes), _MAX_NAMED)} corrected" if changes else ""
+        await _confirm(server, client, f"{verb} {picked} of run {run_id}{corrected}.", json)
 
     server.execute(main)
+
+
+def _json_object(args: str | None) -> dict[str, Any]:
+    if args is None:
+        return {}
+    # An empty one would approve the call as it stands, which whoever gave --args does not want.
+    if not (isinstance(value := value_of(args), dict) and value):
+        raise BadInput(f"--args {preview(args)} is not a JSON object of arguments, such as {_EXAMPLE}.")
+    return value
 
 
 def answer(
@@ -70,11 +95,12 @@ def cancel(server: ConnectionOptions, run_id: str, by: str | None, reason: str, 
     server.execute(main)
 
 
-def delete(server: ConnectionOptions, run_id: str, by: str | None) -> None:
+def delete(server: ConnectionOptions, run_id: str, by: str | None, *, json: bool) -> None:
     async def main(bus: Bus) -> None:
         await RunClient(bus, run_id).delete(by=by and text_of(by))
         when = "now" if await bus.has_router() else "when a router next starts"
-        output.emit(f"Run {run_id} is deleted {when}, with its own keys of the world.")
+        text = f"Run {run_id} is deleted {when}, with its own keys of the world."
+        output.emit_result(BulkResult(done=[BulkItem(run_id=run_id)]), text, json=json)
 
     server.execute(main)
 
