@@ -11,7 +11,7 @@ import planbus as library
 from cli.harness import calls, plan, step
 from planbus.router.cluster_view import ClusterView
 from planbus.router.retention import Reaper
-from planbus_bus.messaging.durables import list_consumers
+from planbus_bus.transport.consumer_api import list_consumers
 from support.depot import wind_on
 from support.parts import stored
 from support.services import asked, eventually

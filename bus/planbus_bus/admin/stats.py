@@ -7,9 +7,10 @@ from typing import Literal
 import msgspec
 
 from planbus_bus.bus import Bus
-from planbus_bus.messaging.durables import list_consumers
 from planbus_bus.messaging.presence import AGENT, HEARTBEAT_SECONDS
-from planbus_bus.subjects import queue_name_of, text_of
+from planbus_bus.stores.calls import queue_of_subject
+from planbus_bus.subjects import text_of
+from planbus_bus.transport.consumer_api import list_consumers
 from planbus_schemas.tools import Presence
 
 
@@ -20,13 +21,14 @@ class LiveAgent(msgspec.Struct):
 
 
 class QueueLoad(msgspec.Struct):
-    """`waiting` counts the messages that no process has taken."""
+    """`waiting` counts the messages that no process has taken, including those held for their turn."""
 
     name: str
     kind: Literal["pool", "agent"]
     alive: int
     waiting: int
     running: int
+    paused: bool = False
 
 
 class ClusterStats(msgspec.Struct):
@@ -64,15 +66,15 @@ async def _loads(
 ) -> list[QueueLoad]:
     stream = bus.subjects.stream("call" if kind == "pool" else "request")
     servers = Counter(name for agent in alive for name in set(agent.serves))
-    held = {info["name"]: info["num_ack_pending"] async for info in list_consumers(bus.js, stream)}
+    taken = {info["name"]: info["num_ack_pending"] async for info in list_consumers(bus.js, stream)}
     # By subject, not by consumer: a pool that never started has messages but no consumer.
-    state = (await bus.js.api(f"STREAM.INFO.{stream}", {"subjects_filter": ">"}))["state"]
     stored: Counter[str] = Counter()
-    for subject, count in state.get("subjects", {}).items():
+    for subject, count in (await bus.js.count_by_subject(stream, ">")).items():
         name = subject.split(".")[3]
-        stored[(queue_name_of(subject) if kind == "pool" else text_of(name)) or name] += count
+        stored[(queue_of_subject(subject) if kind == "pool" else text_of(name)) or name] += count
     loads = []
     for name in sorted({*known, *servers, *stored}):
-        running = min(held.get(bus.subjects.consumer(name), 0), stored[name]) if servers[name] else 0
-        loads.append(QueueLoad(name, kind, servers[name], stored[name] - running, running))
+        running = min(taken.get(bus.subjects.consumer(name), 0), stored[name]) if servers[name] else 0
+        paused = kind == "pool" and bus.registry.pause_of(name) is not None
+        loads.append(QueueLoad(name, kind, servers[name], stored[name] - running, running, paused))
     return loads

@@ -12,6 +12,7 @@ import msgspec
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.blobs import CHUNK
 from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion
+from planbus_bus.stores.calls import queue_of_subject
 from planbus_bus.stores.claims import Cell
 from planbus_bus.stores.dead_letters import key_of
 from planbus_bus.stores.fact_codec import Entry
@@ -19,7 +20,7 @@ from planbus_bus.stores.indexes import open_summary
 from planbus_bus.stores.registry import open_entry
 from planbus_bus.stores.runlog import record_fields
 from planbus_bus.stores.watches import Watch
-from planbus_bus.subjects import queue_name_of, token
+from planbus_bus.subjects import token
 from planbus_bus.transport.api import Stored
 from planbus_schemas import messages as m
 from planbus_schemas.errors import PlanbusError
@@ -68,7 +69,7 @@ async def _check(bus: Bus, area: str, stored: Stored) -> None:
     tokens = stored.subject.split(".")[3:]
     match area:
         case "call":
-            if not (pool := (queue_name_of(stored.subject) or "").partition("#")[0]):
+            if not (pool := (queue_of_subject(stored.subject) or "").partition("#")[0]):
                 raise MalformedMessage("its subject names no pool")
             envelope = await bus.calls.open(stored, pool, m.Consult if ":@" in pool else m.Call)
             if not (await bus.log.head(envelope.run_id or ""))[0]:

@@ -1,7 +1,6 @@
 """Durable subscriptions: consumers on the run log or on the topics, with their filter as metadata."""
 
 import contextlib
-from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
@@ -12,7 +11,6 @@ from planbus_bus.stores.component import Component
 from planbus_bus.subjects import Subjects, text_of
 from planbus_bus.transport import consumer_api
 from planbus_bus.transport.api import Refused
-from planbus_bus.transport.jetstream import JetStream
 from planbus_schemas.errors import BadInput, PlanbusError
 
 _AREAS = ("log", "topic")
@@ -81,7 +79,11 @@ class Durables(Component):
 
     async def all(self) -> list[DurableInfo]:
         streams = map(self._subjects.stream, _AREAS)
-        found = [_info_of(info) for stream in streams async for info in list_consumers(self._js, stream)]
+        found = [
+            _info_of(info)
+            for stream in streams
+            async for info in consumer_api.list_consumers(self._js, stream)
+        ]
         return sorted(found, key=lambda each: each.name)
 
     async def remove(self, name: str) -> None:
@@ -89,14 +91,6 @@ class Durables(Component):
             raise BadInput(f"There is no durable subscription {name!r}. `planbus subscriptions` lists them.")
         for stream, _ in found:
             await self._js.api(f"CONSUMER.DELETE.{stream}.{self._subjects.consumer(name)}")
-
-
-async def list_consumers(js: JetStream, stream: str) -> AsyncIterator[dict[str, Any]]:
-    offset = 0
-    while page := (await js.api(f"CONSUMER.LIST.{stream}", {"offset": offset})).get("consumers"):
-        for info in page:
-            yield info
-        offset += len(page)
 
 
 def _info_of(info: dict[str, Any]) -> DurableInfo:

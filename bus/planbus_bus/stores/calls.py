@@ -8,7 +8,10 @@ from typing import Any
 
 from planbus_bus.encoding.codec import MalformedMessage, peek_fields
 from planbus_bus.encoding.sharing import SharedValues
+from planbus_bus.provisioning.limits import limits_of
 from planbus_bus.stores.component import Component, Context
+from planbus_bus.stores.held_calls import HELD, HeldCalls, held_queue_of
+from planbus_bus.stores.placement import Placement
 from planbus_bus.subjects import queue_name_of
 from planbus_bus.transport import consumer_api
 from planbus_bus.transport.api import Refused, Stored
@@ -22,6 +25,7 @@ CLAIM_HEADER = "Planbus-Claim"
 # After this the server removes a killed command's consumers, if no router has. Their messages stay.
 _ABANDONED_SECONDS = 86_400
 _AT_ONCE = 8
+_MAX_COUNTED = 1000
 _REFUSED_SECONDS = 5.0
 
 
@@ -30,21 +34,30 @@ class ConsumerRefused(PlanbusError):
         super().__init__(f"Cannot make the consumer of a pool: {consumer_api.explain_refusal(refusal)}")
 
 
+def queue_of_subject(subject: str) -> str | None:
+    """The queue that a request on this subject is for, whether it is live or held."""
+    return held_queue_of(subject) or queue_name_of(subject)
+
+
 class Calls(Component):
     area = "call"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self.held = HeldCalls(context)
+        self.placement = Placement(context, self.held)
         self._receiver = Receiver(self._connection)
         # By pool, the concurrency that was last set, and when.
         self._limits: dict[str, tuple[int | None, float]] = {}
         self._existing: set[str] = set()
+        # The pools whose held requests have a consumer.
+        self._counted: set[str] = set()
         # By pool, the name of its consumer.
         self._names: dict[str, str] = {}
         self._connection.on_reconnect.append(self._clear_caches)
 
     def _clear_caches(self) -> None:
-        self._limits, self._existing = {}, set()
+        self._limits, self._existing, self._counted = {}, set(), set()
 
     def _config(self, queue: str, **more: Any) -> dict[str, Any]:
         if "#" in queue:
@@ -80,16 +93,29 @@ class Calls(Component):
     async def backlog(self) -> tuple[list[str], int]:
         """The queues that hold messages, and the stream's last sequence at that moment."""
         state = (await self._js.api(f"STREAM.INFO.{self._stream}", {"subjects_filter": ">"}))["state"]
-        return [*filter(None, map(queue_name_of, state.get("subjects") or ()))], state["last_seq"]
+        return [*dict.fromkeys(filter(None, map(queue_of_subject, state.get("subjects") or ())))], state[
+            "last_seq"
+        ]
 
     async def queued(
         self, queue: str | None = None, up_to: int | None = None
     ) -> AsyncIterator[tuple[int, dict[str, Any]]]:
-        """The sequence and top-level fields of each message in a queue, or in all. No blob is read."""
-        subject = self._subjects.queue(queue) if queue else self._subjects.under("call")
+        """The sequence and top-level fields of each request, live or held, of one queue or of all."""
+        everything = [self._subjects.under("call")]
         up_to = await self._js.last_seq(self._stream) if up_to is None else up_to
-        async for stored in self._js.read(self._stream, subject, 0, up_to):
-            yield stored.seq, peek_fields(stored.data)
+        # The held ones first, since a request moves from there to the live queue.
+        for subject in [self.held.subject(queue), self._subjects.queue(queue)] if queue else everything:
+            async for stored in self._js.read(self._stream, subject, 0, up_to):
+                yield stored.seq, peek_fields(stored.data)
+
+    async def drop(self, run_id: str) -> None:
+        """Remove all of a run's requests, held or live."""
+        up_to = await self._js.last_seq(self._stream)
+        await self._js.purge(self._stream, self.held.subject(run_id=run_id), seq=up_to + 1)
+        for live in "call.*", "call.*.*":
+            async for stored in self._js.read(self._stream, f"{self._subjects.root}.{live}"):
+                if peek_fields(stored.data).get("run_id") == run_id:
+                    await self.delete(stored.seq)
 
     async def delete(self, seq: int) -> bool:
         return await self._js.delete(self._stream, seq)
@@ -126,6 +152,25 @@ class Calls(Component):
         except Refused as refusal:
             raise ConsumerRefused(refusal) from None
 
+    async def ensure_held_consumers(self, pools: set[str]) -> None:
+        """They only serve autoscalers, so none is made where the pools' own consumers may need its place."""
+
+        async def one(pool: str) -> None:
+            config = consumer_api.consumer_config(self.held.consumer(pool), self.held.subject(pool))
+            await consumer_api.ensure_consumer(self._js, self._stream, config)
+            self._counted.add(pool)
+
+        if not (missing := pools - self._counted):
+            return
+        config = (await self._js.api(f"STREAM.INFO.{self._stream}"))["config"]
+        account = limits_of(await self._js.api("INFO"), config["num_replicas"]).consumers
+        most = min(account, limit if (limit := config.get("max_consumers", 0)) > 0 else account)
+        if len(pools) <= _MAX_COUNTED and 4 * len(pools) <= most:
+            try:
+                await _in_batches(one, missing)
+            except Refused as refusal:
+                raise ConsumerRefused(refusal) from None
+
     async def remove_consumers(self, queues: Iterable[str]) -> None:
         """A consumer with a backlog stays, since it holds the policy's `concurrency` for the next command."""
 
@@ -140,19 +185,25 @@ class Calls(Component):
         names, removed = await self._consumers(), []
         self._names = {pool: self._names.get(pool) or self._subjects.consumer(pool) for pool in pools}
         self._existing = {pool for pool, name in self._names.items() if name in names}
+        counting = {self.held.consumer(pool): pool for pool in pools} if any(HELD in n for n in names) else {}
+        self._counted = {pool for name, pool in counting.items() if name in names}
         self._limits = {pool: limit for pool, limit in self._limits.items() if pool in self._existing}
 
         async def one(name: str) -> None:
             info = await consumer_api.consumer_info(self._js, self._stream, name)
             if not info or info["num_pending"] or info["num_ack_pending"] or info["num_waiting"]:
                 return
-            queue = queue_name_of(info["config"].get("filter_subject", ""))
+            queue = queue_of_subject(info["config"].get("filter_subject", ""))
             # A consumer with any other name was made by an operator.
-            if queue and self._subjects.consumer(queue) == name and not is_wanted(queue):
+            if (
+                queue
+                and name in (self._subjects.consumer(queue), self.held.consumer(queue))
+                and not is_wanted(queue)
+            ):
                 await self._delete_consumer(name)
                 removed.append(name)
 
-        await _in_batches(one, names - set(self._names.values()))
+        await _in_batches(one, names - {*self._names.values(), *counting})
         return len(removed)
 
     async def _consumers(self) -> set[str]:

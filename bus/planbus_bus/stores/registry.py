@@ -1,6 +1,7 @@
 """The registry: descriptions of tools and planners, which outlive the processes that serve them."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
@@ -15,16 +16,18 @@ from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas.errors import BadInput, PlanbusError
 from planbus_schemas.facts import Declaration
 from planbus_schemas.names import checked
-from planbus_schemas.stored import PolicyVersion, Registration
+from planbus_schemas.stored import Pause, PolicyVersion, Registration
 from planbus_schemas.tools import LONGEST_TIMEOUT, ToolSpec
 from planbus_schemas.triggers import RunTrigger
 
+PAUSES_KEY = "@paused"
 _POLICY = "@policy"
 _WORLD = "@world:"
 _MAX_SPEC_BYTES = 256 << 10
 # Thousands of writes at once would time out, and be stored twice.
 _WRITES_AT_ONCE = 128
 _MAX_TRIES = 100
+_MAX_PAUSES, _MAX_RESUMED = 200, 100
 
 
 def policy_key(app: str | None) -> str:
@@ -95,6 +98,8 @@ class Registry(Component):
         self.policies: dict[str | None, PolicyVersion] = {}
         #: By app, and then by name.
         self.triggers: dict[str, dict[str, RunTrigger]] = {}
+        #: By name, including the latest that have ended. None if nothing was ever paused.
+        self.pauses: dict[str, Pause] | None = None
         # By subject, the sequence of its last message, valid or not.
         self._last: dict[str, int] = {}
 
@@ -131,6 +136,8 @@ class Registry(Component):
                     if entry.key in self._own_entries:
                         # `recover` must store the latest version, even if another process set it.
                         self._own_entries[entry.key] = entry
+                elif entry.key == PAUSES_KEY:
+                    self.pauses = {pause.name: pause for pause in entry.pauses}
                 elif entry.key.startswith(TRIGGERS_KEY):
                     self.triggers[entry.key.removeprefix(TRIGGERS_KEY)] = {t.name: t for t in entry.triggers}
                 elif entry.declaration:
@@ -219,6 +226,46 @@ class Registry(Component):
                 return await self.refresh()
         raise PlanbusError(f'The triggers of "{app}" were changed by others {_MAX_TRIES} times. Try again.')
 
+    def _pauses_of(self, queue: str) -> list[Pause]:
+        """A command's private queue runs that command's own code, and is never paused."""
+        if not self.pauses or "#" in queue:
+            return []
+        return [self.pauses[name] for name in (f"{queue.partition(':')[0]}:*", queue) if name in self.pauses]
+
+    def pause_of(self, queue: str) -> Pause | None:
+        """The pause that stops a queue now: its app's, or else its own."""
+        return next((pause for pause in self._pauses_of(queue) if pause.resumed_at is None), None)
+
+    def paused_at(self, queue: str) -> float:
+        """The last time at which a queue was paused, or 0."""
+        return max((pause.resumed_at or time.time() for pause in self._pauses_of(queue)), default=0.0)
+
+    async def change_pause(self, name: str, pause: Pause | None) -> Pause | None:
+        """Begin a pause, or with None end it. Returns the one that was in force before."""
+        await self._connection.require(self._subjects.of("registry", PAUSES_KEY))
+        for _ in range(_MAX_TRIES):
+            await self.refresh()
+            pauses = dict(self.pauses or {})
+            before = found if (found := pauses.pop(name, None)) and found.resumed_at is None else None
+            if bool(before) == bool(pause):
+                return before
+            if changed := msgspec.structs.replace(before, resumed_at=time.time()) if before else pause:
+                pauses[name] = changed
+            current = [each for each in pauses.values() if each.resumed_at is None]
+            if pause and len(current) > _MAX_PAUSES:
+                raise BadInput(
+                    f"{_MAX_PAUSES} tools and apps are paused, which is the most. Pause whole apps."
+                )
+            ended = [
+                Pause(name=p.name, at=p.at, resumed_at=p.resumed_at) for p in pauses.values() if p.resumed_at
+            ]
+            entry = Registration(1, PAUSES_KEY, pauses=[*ended[-_MAX_RESUMED:], *current])
+            subject, data, _ = self._message(entry)
+            if await self._js.swap(subject, data, self._last.get(subject, 0)):
+                await self.refresh()
+                return before
+        raise PlanbusError(f"The pauses were changed by others {_MAX_TRIES} times. Try again.")
+
     async def recover(self) -> None:
         """After an outage: if the server has come back with an empty store, register again."""
         if (await self._js.api(f"STREAM.INFO.{self._stream}"))["created"] == self._created:
@@ -227,7 +274,7 @@ class Registry(Component):
             self._seq, self._created = 0, None
             for table in self.pools, self.needs_state, self.releases, self.declarations, self.triggers:
                 table.clear()
-            self._last_valid, self._last = {}, {}
+            self._last_valid, self._last, self.pauses = {}, {}, None
         await self._write(list(self._own_entries.values()))
         await self.refresh()
 

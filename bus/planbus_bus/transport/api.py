@@ -5,6 +5,7 @@ import contextlib
 import math
 import re
 import time
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -47,6 +48,7 @@ class Stored(NamedTuple):
     subject: str
     seq: int
     data: bytes
+    headers: Mapping[str, str] = {}
 
 
 class _Error(msgspec.Struct):

@@ -1,6 +1,7 @@
 """Creates, inspects and limits the durable consumers of a stream."""
 
 import re
+from collections.abc import AsyncIterator
 from typing import Any
 
 from planbus_bus.transport.api import JetStreamApi, Refused
@@ -55,6 +56,14 @@ async def consumer_info(js: JetStreamApi, stream: str, name: str) -> dict[str, A
         if refusal.code != NO_CONSUMER:
             raise
         return None
+
+
+async def list_consumers(js: JetStreamApi, stream: str) -> AsyncIterator[dict[str, Any]]:
+    offset = 0
+    while page := (await js.api(f"CONSUMER.LIST.{stream}", {"offset": offset})).get("consumers"):
+        for info in page:
+            yield info
+        offset += len(page)
 
 
 async def _put(js: JetStreamApi, stream: str, config: dict[str, Any], action: str) -> dict[str, Any]:

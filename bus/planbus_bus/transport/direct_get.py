@@ -81,7 +81,8 @@ class DirectGet:
             if not (headers.get("Nats-Sequence", "").isdecimal() and "Nats-Subject" in headers):
                 finish(headers)
             elif not end.done():
-                found.append(Stored(headers["Nats-Subject"], int(headers["Nats-Sequence"]), message.data))
+                subject, seq = headers["Nats-Subject"], int(headers["Nats-Sequence"])
+                found.append(Stored(subject, seq, message.data, headers))
 
         subscription = await self._connection.subscribe(inbox := self._connection.new_inbox(), collect)
         self._connection.on_reconnect.append(finish)

@@ -33,6 +33,11 @@ class Outgoing(NamedTuple):
     headers: Headers = None
 
 
+def _parse_headers(block: bytes) -> dict[str, str]:
+    lines = (line.partition(":") for line in block.decode(errors="replace").split("\r\n")[1:] if line)
+    return {name: value.strip() for name, _, value in lines}
+
+
 class JetStream(JetStreamApi):
     def __init__(self, connection: Connection, retry_timeout: float | None) -> None:
         super().__init__(connection, retry_timeout)
@@ -182,6 +187,20 @@ class JetStream(JetStreamApi):
     async def next(self, stream: str, subject: str, after: int) -> Stored | None:
         return await self._get(stream, {"next_by_subj": subject, "seq": after + 1})
 
+    async def get(self, stream: str, seq: int) -> Stored | None:
+        return await self._get(stream, {"seq": seq})
+
+    async def count_by_subject(self, stream: str, subject: str) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        while True:
+            page = await self.api(
+                f"STREAM.INFO.{stream}", {"subjects_filter": subject, "offset": len(counts)}
+            )
+            before = len(counts)
+            counts |= page["state"].get("subjects") or {}
+            if len(counts) == before or len(counts) >= page.get("total", 0):
+                return counts
+
     async def _get(self, stream: str, query: dict[str, Any]) -> Stored | None:
         try:
             message = (await self.api(f"STREAM.MSG.GET.{stream}", query))["message"]
@@ -189,7 +208,8 @@ class JetStream(JetStreamApi):
             if refusal.code != api.NOT_FOUND:
                 raise
             return None
-        return Stored(message["subject"], message["seq"], base64.b64decode(message.get("data", "")))
+        data, headers = (base64.b64decode(message.get(part, "")) for part in ("data", "hdrs"))
+        return Stored(message["subject"], message["seq"], data, _parse_headers(headers))
 
     async def read(
         self, stream: str, subject: str, after: int = 0, up_to: int = 2**63

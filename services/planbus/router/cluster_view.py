@@ -39,6 +39,7 @@ class ClusterView:
         self.pools = bus.registry.pools
         self.roster = bus.roster()
         self.served_at = self.roster.served_at
+        self.paused_at = bus.registry.paused_at
         self.only_refused = self.roster.only_refused
         #: The policy about to become the namespace's. Its retention may have to free storage for it first.
         self.pending: PolicyData | None = None

@@ -16,6 +16,7 @@ from planbus.runs.fills import Fill
 from planbus_bus.bus import Bus
 from planbus_bus.stores.admission import ADMISSION_SHARE
 from planbus_bus.stores.calls import ConsumerRefused
+from planbus_bus.stores.pauses import ConsumerPauses
 from planbus_bus.stores.runlog import UnreadableLog
 from planbus_bus.subjects import PARTITIONS
 from planbus_bus.transport.api import Refused
@@ -45,6 +46,8 @@ class Maintenance:
         self._cluster = cluster
         self._prefers = prefers
         self._reaper = Reaper(bus, cluster, lambda run: prefers(zlib.crc32(run.encode()) % PARTITIONS))
+        self._pauses = ConsumerPauses(bus.calls.context, bus.registry)
+        self._applied_pauses: object = None
         self._storage_used = 0.0
         self._timers = 0
         self._full_at = self._timers_read_at = -math.inf
@@ -56,6 +59,7 @@ class Maintenance:
         tasks.spawn(repeat("The storage check", self._check_storage, lambda: 2 if self._storage_used else 10))
         tasks.spawn(repeat("Queue cleanup", self._clean_queues, lambda: _CLEANUP_SECONDS))
         tasks.spawn(repeat("The timer check", self._fire_overdue, self._timer_pause))
+        tasks.spawn(repeat("Pausing queues", self._apply_pauses, self._pauses_pause))
         if self._bus.restricted:
             tasks.spawn(repeat("Queue creation", self._create_queues, lambda: 0.5))
         try:
@@ -70,6 +74,17 @@ class Maintenance:
     def _timer_pause(self) -> float:
         was_full = max(self._full_at, self._bus.storage_full_at) > self._timers_read_at - 2 * _OVERDUE_SECONDS
         return 1 if was_full else max(60, self._timers * _IDLE_SECONDS_PER_TIMER)
+
+    def _pauses_pause(self) -> float:
+        return _CLEANUP_SECONDS if self._bus.registry.pauses is self._applied_pauses else 0
+
+    async def _apply_pauses(self) -> int:
+        """Every router applies a change. One keeps checking, since whoever applies one may die or be late."""
+        pauses = self._bus.registry.pauses
+        if pauses is not None and (pauses is not self._applied_pauses or self._prefers(0)):
+            await self._pauses.apply()
+        self._applied_pauses = pauses
+        return 0
 
     async def _check_storage(self) -> int:
         before, self._storage_used = self._storage_used, await self._bus.admission.measure()
@@ -89,7 +104,8 @@ class Maintenance:
 
     async def _create_queues(self) -> int:
         """Workers with their own accounts cannot create queues, which readiness and autoscalers need."""
-        await self._bus.calls.ensure_consumers(self._registered())
+        await self._bus.calls.ensure_consumers(registered := self._registered())
+        await self._bus.calls.ensure_held_consumers(registered)
         return 0
 
     def _registered(self) -> set[str]:
@@ -109,6 +125,8 @@ class Maintenance:
         count += await bus.calls.remove_retired(registered | served, self._is_wanted)
         # These have calls, and their consumers may have been refused, or removed while they were retired.
         await bus.calls.ensure_consumers(registered.intersection(queues))
+        if not bus.embedded:
+            await bus.calls.ensure_held_consumers(registered)
         return count
 
     def _is_wanted(self, pool: str) -> bool:
@@ -117,13 +135,14 @@ class Maintenance:
         return pool in self._bus.registry.pools or self._cluster.served_at(pool) > recently
 
     async def _delete_withdrawn(self, queues: list[str], last_seq: int) -> int:
-        """Withdrawn calls stay queued for a pool with no worker, and an autoscaler would count them."""
+        """Withdrawn calls stay queued for a pool that is paused or has no worker, and count as backlog."""
         count, served = 0, {pool for agent in self._cluster.roster.alive() for pool in agent.serves}
-        for pool in (queue for queue in queues if queue not in served):
+        pause_of = self._bus.registry.pause_of
+        for pool in (queue for queue in queues if queue not in served or pause_of(queue)):
             awaited: dict[str, set[str] | None] = {}
             # Only up to `last_seq`: a request that was stored after its log was read would look unwanted.
             async for seq, fields in self._bus.calls.queued(pool, up_to=last_seq):
-                if any(pool in agent.serves for agent in self._cluster.roster.alive()):
+                if not pause_of(pool) and any(pool in agent.serves for agent in self._cluster.roster.alive()):
                     break
                 run_id, request = fields.get("run_id"), fields.get("id")
                 if fields.get("v") != VERSION or not (isinstance(run_id, str) and isinstance(request, str)):

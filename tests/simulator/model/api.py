@@ -76,7 +76,9 @@ def _get(server, stream, body):
     if not (seqs and (message := stream.messages.get(seqs[0]))):
         raise Refusal(10037, "no message found")
     data = base64.b64encode(message.data).decode()
-    return {"message": {"subject": message.subject, "seq": message.seq, "data": data}}
+    lines = ["NATS/1.0", *(f"{name}: {value}" for name, value in message.headers.items()), "", ""]
+    headers = base64.b64encode("\r\n".join(lines).encode()).decode()
+    return {"message": {"subject": message.subject, "seq": message.seq, "data": data, "hdrs": headers}}
 
 
 def _delete(server, stream, body):

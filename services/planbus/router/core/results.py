@@ -19,10 +19,25 @@ def on_result(turn: Turn, result: CallResult, sender: str) -> None:
         turn.record_work(result.call, result.work)
         if sent.call.settle:
             unknown_outcomes.on_settle_result(turn, sent.task, result)
+        elif _has_expired(result) and _was_paused(turn, sent):
+            turn.withdraw([] if sent.withdrawing else [result.call], "overdue")
+            _withdrawn(turn, sent)
         else:
             _read(turn, sent.task, sent.call, result)
     elif (late := run.effects.late.get(result.call)) and late[1].pool == sender:
         _on_late_result(turn, *late, result)
+
+
+def _has_expired(result: CallResult) -> bool:
+    """Whether an executor has turned the call down as past its `not_after`."""
+    return (
+        isinstance(result, Failed) and result.failure.code is Code.UNAVAILABLE and result.took_effect == "no"
+    )
+
+
+def _was_paused(turn: Turn, sent: InFlightCall) -> bool:
+    """Such a call has not had its `queue_seconds`. If it expires it is made again, as the same attempt."""
+    return turn.env.paused_at(sent.call.pool) > sent.at
 
 
 def _read(turn: Turn, task: Task, call: e.Dispatched, result: CallResult) -> None:
@@ -118,7 +133,7 @@ def _withdrawn(turn: Turn, sent: InFlightCall) -> None:
     turn.emit(e.Withdrawn(call=sent.call.call))
     if why == "revised" or not step_outcomes.may_call_again(turn, task):
         step_outcomes.cancel(turn, task)
-    elif why in ("unserved", "overdue"):
+    elif why == "unserved" or (why == "overdue" and not _was_paused(turn, sent)):
         step_outcomes.fall_back(turn, task, unserved(turn, task, turn.now - sent.at))
 
 

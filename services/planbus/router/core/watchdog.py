@@ -38,7 +38,13 @@ def wake(turn: Turn) -> None:
 
 def _unserved_at(turn: Turn, pool: str, since: float) -> float:
     wait: float = turn.setting("unavailable_after", pool)[0]
-    return max(since, turn.env.served_at(pool)) + wait
+    return max(since, turn.env.served_at(pool), turn.env.paused_at(pool)) + wait
+
+
+def _overdue_at(turn: Turn, pool: str, since: float) -> float:
+    """For a request to a planner's process, which does not expire in its queue."""
+    wait: float = turn.setting("queue_seconds")[0]
+    return max(since, turn.env.paused_at(pool)) + wait
 
 
 def _check_calls(turn: Turn) -> None:
@@ -69,7 +75,7 @@ def _check_consult(turn: Turn) -> None:
         return
     pool = run.planning.consult.pool
     give_up = _unserved_at(turn, pool, run.planning.consulted_at)
-    deadline = run.planning.consulted_at + turn.setting("queue_seconds")[0]
+    deadline = _overdue_at(turn, pool, run.planning.consulted_at)
     if run.submission.dispute:
         # A dispute is not submitted again, so it waits in the queue for its app to come back.
         give_up = math.inf
@@ -92,7 +98,7 @@ def _check_fills(turn: Turn) -> None:
             # An earlier fill's failure has stopped the run.
             continue
         give_up = _unserved_at(turn, fill.event.pool, fill.at)
-        deadline = fill.at + turn.setting("queue_seconds")[0]
+        deadline = _overdue_at(turn, fill.event.pool, fill.at)
         if turn.now >= give_up:
             why = f'no process serves the model of app "{run.app}". Start `planbus planner --app FILE`'
             fills.fail(turn, fill, why, final=True, silent=True)
