@@ -13,6 +13,7 @@ import msgspec
 
 from planbus.history.reader import History
 from planbus.history.threads import earlier_entries
+from planbus.policy.key_acl import visible_facts
 from planbus.router import threads
 from planbus.router.core import commands as c
 from planbus.router.core import parent_link
@@ -209,11 +210,12 @@ async def _attach_state(bus: Bus, run: Run, pool: str, request: m.Consult) -> m.
     if (patterns := bus.registry.needs_state.get(pool)) is None:
         return request
     state = state_of(run, bus.registry.pools, None, await earlier_entries(bus, run.submission.thread))
+    store = visible_facts(bus.facts, run.submission.world)
     try:
-        facts = await read_facts(bus.facts, run.fact_scope, run.assumed(), patterns)
+        facts = await read_facts(store, run.fact_scope, run.assumed(), patterns)
     except BadInput as error:
         log.warning("%s gets only the facts that its plan assumes: %s", pool, error)
-        facts = await read_facts(bus.facts, run.fact_scope, run.assumed())
+        facts = await read_facts(store, run.fact_scope, run.assumed())
     state.facts = {key: fact for key, fact in facts.items() if fact}
     plan, model = (
         run.planning.proposal[0] if run.planning.proposal else None,
