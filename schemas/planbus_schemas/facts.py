@@ -7,6 +7,10 @@ from msgspec import Struct
 from planbus_schemas.plans import Schema
 
 MAX_KEY_LENGTH = 4096
+WRITE_REMOVED = (
+    "This write was applied before, and is not applied again. The versions that it wrote have since "
+    "gone with their run, been purged, or passed their key's `keep`."
+)
 
 
 class Belief(Struct, kw_only=True, omit_defaults=True):
@@ -106,6 +110,12 @@ class Declaration(Struct, kw_only=True, omit_defaults=True):
     trusted: list[str] = []
     # Whose function or planner settles disputes.
     app: str = "default"
+    # How many of a shared key's newest versions are kept.
+    keep: int | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return (self.schema, self.ttl, self.rule, self.keep) == (None, None, None, None)
 
 
 class Prepared(Struct):

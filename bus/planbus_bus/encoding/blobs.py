@@ -26,6 +26,8 @@ class Blob(msgspec.Struct, frozen=True, omit_defaults=True):
     sha256: str
     size: int
     owner: str | None = None
+    #: Equal values with different tags are stored apart, so that one can be removed without the other.
+    tag: str | None = None
 
 
 class BlobMissing(Exception):
@@ -49,10 +51,25 @@ class Blobs:
         return agent if self._js.connection.rights.restricted else None
 
     def _base(self, run_id: str, blob: Blob) -> str:
-        return self._subjects.of("blob", run_id, *filter(None, [blob.owner]), blob.sha256)
+        name = f"{blob.tag}-{blob.sha256}" if blob.tag else blob.sha256
+        return self._subjects.of("blob", run_id, *filter(None, [blob.owner]), name)
 
-    async def put(self, run_id: str, data: bytes, owner: str | None = None) -> Blob:
-        blob = Blob(hashlib.sha256(data).hexdigest(), len(data), owner)
+    async def stored(self, run_id: str, owner: str) -> list[Blob]:
+        """The owner's blobs, even those that were never completed. Their sizes are not known."""
+        query, subjects = {"subjects_filter": f"{self._subjects.of('blob', run_id, owner)}.*.*"}, list[str]()
+        while True:
+            info = await self._js.api(f"STREAM.INFO.{self._stream}", query | {"offset": len(subjects)})
+            subjects += (page := info["state"].get("subjects") or ())
+            if not page or len(subjects) >= info["total"]:
+                break
+        names = (name.rpartition("-") for name in {subject.split(".")[-2] for subject in subjects})
+        return [Blob(sha256, 0, owner, tag or None) for tag, _, sha256 in names]
+
+    async def remove(self, run_id: str, blob: Blob) -> None:
+        await self._js.purge(self._stream, f"{self._base(run_id, blob)}.*")
+
+    async def put(self, run_id: str, data: bytes, owner: str | None = None, tag: str | None = None) -> Blob:
+        blob = Blob(hashlib.sha256(data).hexdigest(), len(data), owner, tag)
         base = self._base(run_id, blob)
         await _coalesce(self._writing, base, lambda: self._write(base, data))
         return blob

@@ -1,5 +1,6 @@
 """How a fact is stored: its subject and its bytes."""
 
+import contextlib
 import hashlib
 from typing import Any, NamedTuple
 
@@ -19,8 +20,8 @@ FORMAT = 1
 BUCKET_DIGITS = 4
 _FOLDERS = 3
 _INLINE = 64 << 10
-# No run id has a space in it.
-_SHARED = " shared"
+#: Stands for a run in the subjects of shared facts' blobs that have no tag. No run id has a space in it.
+SHARED = " shared"
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
@@ -32,6 +33,8 @@ class Entry(msgspec.Struct, omit_defaults=True):
     size: int = 1
     fact: dict[str, Any] | None = None
     blobs: dict[str, Blob] = {}
+    #: In a tombstone, which is all that a purge leaves of a key: the version that the purge counts as.
+    purged: int = 0
 
 
 class Opened(NamedTuple):
@@ -44,6 +47,18 @@ class Opened(NamedTuple):
 
 def key_hash(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:40]
+
+
+def blob_home(scope: str | None, digest: str) -> str:
+    """What stands for a run in the subjects of a key's blobs. `digest` is the key's hash."""
+    return scope or f" {digest}"
+
+
+def purged_version(stored: Stored) -> int:
+    """0 unless the message is a tombstone."""
+    with contextlib.suppress(*DECODE_ERRORS):
+        return max(_decode_entry(stored.data).purged, 0) if b'"purged":' in stored.data else 0
+    return 0
 
 
 def _folders(text: str) -> list[str]:
@@ -91,9 +106,12 @@ class FactCodec:
         entry = Entry(FORMAT, write, index, size, fields)
         if len(data := msgspec.json.encode(entry)) <= _INLINE:
             return data
+        # No two versions share a blob, so removing one's cannot race with a write of the same value.
+        digest = key_hash(fact.key)
+        home, tag = blob_home(fact.scope, digest), f"{digest}-{fact.version}"
         for name in ("value", "beliefs", "evidence"):
             if len(part := msgspec.json.encode(fields.get(name))) > _INLINE // 4:
-                entry.blobs[name] = await self._blobs.put(fact.scope or _SHARED, part, WORLD_OWNER)
+                entry.blobs[name] = await self._blobs.put(home, part, WORLD_OWNER, tag)
                 del fields[name]
         return msgspec.json.encode(entry)
 
@@ -107,9 +125,11 @@ class FactCodec:
         return _check_format(entry, stored)
 
     def open(self, stored: Stored) -> Opened | None:
-        """None for a malformed message: a server can be made to store a reply on any subject."""
+        """None for a tombstone, or a malformed message: a server can store a reply on any subject."""
         try:
             entry = _check_format(_decode_entry(stored.data), stored)
+            if entry.purged > 0:
+                return None
             fact = msgspec.convert(entry.fact, Fact)
             if self.subject(fact.scope, fact.key) != stored.subject:
                 raise ValueError("it is on the subject of another key")
@@ -122,8 +142,9 @@ class FactCodec:
     async def with_blobs(self, opened: Opened) -> Fact:
         fact = opened.fact
         for name, blob in opened.entry.blobs.items():
+            home = blob_home(fact.scope, key_hash(fact.key)) if blob.tag else fact.scope or SHARED
             try:
-                part = await self._blobs.get(fact.scope or _SHARED, blob)
+                part = await self._blobs.get(home, blob)
             except BlobMissing as error:
                 raise PlanbusError(
                     f"Revision {fact.revision} of the world: {error}. Restore a backup."

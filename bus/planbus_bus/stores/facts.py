@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import random
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 
 import msgspec
 
 from planbus_bus.stores.component import Component, Context
-from planbus_bus.stores.fact_codec import BUCKET_DIGITS, FORMAT, Entry, FactCodec, Opened
+from planbus_bus.stores.fact_codec import BUCKET_DIGITS, FORMAT, Entry, FactCodec, Opened, purged_version
+from planbus_bus.stores.fact_purge import FactPurger
 from planbus_bus.stores.registry import Registry
 from planbus_bus.stores.watches import FEED
 from planbus_bus.transport.api import Stored
@@ -17,7 +18,7 @@ from planbus_bus.transport.consumer import Delivery, PullConsumer
 from planbus_bus.transport.consumer_api import consumer_config
 from planbus_bus.transport.tasks import wait_for_event
 from planbus_schemas.errors import BadInput, PlanbusError, Unreachable
-from planbus_schemas.facts import Declaration, Fact, Moment, Page, Prepared
+from planbus_schemas.facts import WRITE_REMOVED, Declaration, Fact, Moment, Page, Prepared
 
 _PAGE, _PAGE_BYTES = 500, 8 << 20
 _POLL_SECONDS = 1.0
@@ -42,24 +43,47 @@ class FactLog(Component):
         #: Client writes that were refused but may yet commit: the first subject, its sequence, and the size.
         self._uncertain: dict[str, tuple[str, int, int]] = {}
         self.codec = codec
+        self.purger = FactPurger(context, codec)
 
     async def get(self, scope: str | None, key: str) -> Fact | None:
         fact = await self._latest(scope, key)
         return fact if fact and fact.holds(time.time()) else None
 
     async def _latest(self, scope: str | None, key: str) -> Fact | None:
-        stored = await self._js.last(self._stream, self.codec.subject(scope, key))
-        if stored is None:
+        while stored := await self._js.last(self._stream, self.codec.subject(scope, key)):
+            if version := purged_version(stored):
+                # Versions count on, so that none that was read before the purge is taken for a later one.
+                return Fact(key=key, scope=scope, version=version, revision=stored.seq, deleted=True)
+            opened = await self._last_valid(stored)
+            if (revision := opened.fact.revision if opened else 0) != stored.seq:
+                self._overwritten[stored.subject, revision] = stored.seq
+            if opened is None or await self.complete(opened):
+                return opened.fact if opened else None
+        return None
+
+    async def complete(self, opened: Opened) -> Fact | None:
+        """The fact with its large parts. None if it has been removed since it was read."""
+        fact = opened.fact
+        try:
+            return await self.codec.with_blobs(opened)
+        except PlanbusError:
+            subject = self.codec.subject(fact.scope, fact.key)
+            found = await self._js.next(self._stream, subject, fact.revision - 1)
+            if found and found.seq == fact.revision:
+                raise
             return None
-        opened = await self._last_valid(stored)
-        if (revision := opened.fact.revision if opened else 0) != stored.seq:
-            self._overwritten[stored.subject, revision] = stored.seq
-        return await self.codec.with_blobs(opened) if opened else None
+
+    async def _complete_all(self, found: Iterable[Opened]) -> list[Fact]:
+        return [fact for opened in found if (fact := await self.complete(opened))]
 
     async def _last_valid(self, stored: Stored) -> Opened | None:
         """The fact in a message or, if that is malformed, the last fact before it on its subject."""
         while (opened := self.codec.open(stored)) is None:
-            if stored.seq == 1 or not {"*", ">"}.isdisjoint(stored.subject.split(".")):
+            if (
+                stored.seq == 1
+                or purged_version(stored)
+                or not {"*", ">"}.isdisjoint(stored.subject.split("."))
+            ):
                 return None
             if not (earlier := await self._js.last_of_each(self._stream, [stored.subject], stored.seq - 1)):
                 return None
@@ -102,7 +126,7 @@ class FactLog(Component):
             if stored.seq >= after + count:
                 break
         if len(facts) < count:
-            raise PlanbusError("This write was applied before, to keys that have since gone with their run.")
+            raise PlanbusError(WRITE_REMOVED)
         return facts
 
     async def commit(self, facts: list[Fact], write: str, run_id: str | None) -> list[Fact] | None:
@@ -167,7 +191,7 @@ class FactLog(Component):
         facts: list[Fact] = []
         for start in range(0, len(subjects) if revision else 0, _PAGE):
             found = await self._last_of_each(subjects[start : start + _PAGE], revision)
-            facts += [await self.codec.with_blobs(opened) for opened in found or ()]
+            facts += await self._complete_all(found or ())
         return facts
 
     async def scan(self, scope: str | None, prefix: str, revision: int, cursor: list[str] | None) -> Page:
@@ -183,7 +207,7 @@ class FactLog(Component):
             elif wanted := [o for o in found if o.fact.scope == scope and o.fact.key.startswith(prefix)]:
                 first, *rest = _split_into_pages(wanted)
                 parts += [" ".join(self.codec.subject(scope, o.fact.key) for o in page) for page in rest]
-                return Page([await self.codec.with_blobs(opened) for opened in first], parts or None)
+                return Page(await self._complete_all(first), parts or None)
         return Page([])
 
     async def versions(self, scope: str | None, key: str, after: int) -> Page:
@@ -220,7 +244,7 @@ class FactLog(Component):
         async for stored in self._js.read(self._stream, subject, after):
             page.cursor = stored.seq
             if (opened := self.codec.open(stored)) and opened.fact.key.startswith(prefix):
-                page.facts.append(await self.codec.with_blobs(opened))
+                page.facts += await self._complete_all([opened])
                 weight += opened.weight
                 if len(page.facts) >= _PAGE or weight > _PAGE_BYTES:
                     return page
@@ -234,6 +258,9 @@ class FactLog(Component):
         async for stored in self._js.read(self._stream, self.codec.filter(None, prefix), after, up_to):
             if opened := self.codec.open(stored):
                 yield opened
+
+    async def purge(self, scope: str | None, prefix: str) -> int:
+        return await self.purger.purge(scope, prefix)
 
     async def declare(self, declaration: Declaration) -> None:
         await self._registry.declare(declaration)

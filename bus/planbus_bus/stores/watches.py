@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 
 import msgspec
 
@@ -67,6 +68,9 @@ class Watches(Component):
                 found.append((watch, max(revisions)))
         return found
 
+    async def on_key(self, key: str) -> list[Watch]:
+        return await self._on({key_hash(key)})
+
     async def _on(self, hashes: set[str]) -> list[Watch]:
         """The watches on any of these keys, by their hashes. The usual case, none at all, costs one read."""
         if await self._js.last(self._stream, f"{self._root}.>") is None:
@@ -83,9 +87,13 @@ class Watches(Component):
 
     async def forwarded_through(self, revision: int) -> bool:
         """Whether the routers have forwarded every write of the world up to a revision."""
+        return await self.forwarded() >= revision
+
+    async def forwarded(self) -> float:
+        """The revision up to which they have. It is infinite if no write is left."""
         feed = await self._js.api(f"CONSUMER.INFO.{self._subjects.stream('world')}.{FEED}")
         idle = not feed["num_pending"] and not feed["num_ack_pending"]
-        return bool(idle or feed["ack_floor"]["stream_seq"] >= revision)
+        return math.inf if idle else float(feed["ack_floor"]["stream_seq"])
 
     async def end(self, run_id: str) -> None:
         await self._js.purge(self._stream, f"{self._root}.*.{token(run_id)}")

@@ -94,7 +94,9 @@ class Sources:
                 fact = opened.fact
                 if concerns(trigger, fact):
                     try:
-                        outcome = on_fact(trigger, await facts.codec.with_blobs(opened), time.time())
+                        outcome = (
+                            on_fact(trigger, fact, time.time()) if await facts.complete(opened) else None
+                        )
                     except Unreachable:
                         raise
                     except PlanbusError as error:
@@ -110,7 +112,8 @@ class Sources:
             batch.add(Skipped(time.time(), reason), removed, trigger.source.subject or "")
         reading = self._bus.captures.read(stream, trigger.source.subject or "", after, batch.position)
         async with contextlib.aclosing(reading) as messages:
-            async for subject, seq, data in messages:
+            async for message in messages:
+                subject, seq, data = message.subject, message.seq, message.data
                 batch.add(on_message(trigger, stream, seq, subject, data, time.time()), seq, subject, data)
                 if batch.is_full_at(seq, len(data)):
                     break

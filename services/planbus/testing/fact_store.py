@@ -4,11 +4,15 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from planbus.world.keys import KEEP_GRACE_SECONDS, kept_versions
 from planbus.world.relay import SyncWorld
 from planbus.world.world import World
 from planbus.world.writer import Author
-from planbus_schemas.errors import BadInput
-from planbus_schemas.facts import Declaration, Fact, Moment, Page, Prepared
+from planbus_schemas.errors import BadInput, PlanbusError
+from planbus_schemas.facts import WRITE_REMOVED, Declaration, Fact, Moment, Page, Prepared
+
+# The scope of what is left of a purged version, which no read names.
+_PURGED = " purged"
 
 
 class MemoryFactStore:
@@ -19,11 +23,16 @@ class MemoryFactStore:
         self._ends: list[int] = []
         self._keys: dict[tuple[str | None, str], list[Fact]] = {}
         self._writes: dict[str, list[Fact]] = {}
+        # The deletion that each purged key's next write follows.
+        self._purged: dict[tuple[str | None, str], Fact] = {}
         self._declared: dict[str, Declaration] = {}
 
     def _at(self, scope: str | None, key: str, revision: int | None = None) -> Fact | None:
         versions = reversed(self._keys.get((scope, key), ()))
         return copy.deepcopy(next((f for f in versions if revision is None or f.revision <= revision), None))
+
+    def _latest(self, scope: str | None, key: str) -> Fact | None:
+        return self._at(scope, key) or copy.copy(self._purged.get((scope, key)))
 
     async def get(self, scope: str | None, key: str) -> Fact | None:
         fact = self._at(scope, key)
@@ -31,21 +40,31 @@ class MemoryFactStore:
 
     async def prepare(self, scope: str | None, keys: list[str], write: str, run_id: str | None) -> Prepared:
         repeated = copy.deepcopy(self._writes.get(write))
+        if any(fact.scope == _PURGED for fact in repeated or ()):
+            raise PlanbusError(WRITE_REMOVED)
         return Prepared(
-            [self._at(scope, key) for key in keys], await self.declarations(), repeated, self._clock()
+            [self._latest(scope, key) for key in keys], await self.declarations(), repeated, self._clock()
         )
 
     async def commit(self, facts: list[Fact], write: str, run_id: str | None) -> list[Fact] | None:
         if write not in self._writes:
-            if any(f.revision != (last.revision if (last := self._at(f.scope, f.key)) else 0) for f in facts):
+            lasts = [self._latest(fact.scope, fact.key) for fact in facts]
+            if [fact.revision for fact in facts] != [last.revision if last else 0 for last in lasts]:
                 return None
             self._writes[write] = stored = copy.deepcopy(facts)
             for fact in stored:
                 self.log.append(fact)
                 fact.revision = len(self.log)
                 self._keys.setdefault((fact.scope, fact.key), []).append(fact)
+                if fact.scope is None:
+                    self._trim(fact.key)
             self._ends += [len(self.log)] * len(stored)
         return copy.deepcopy(self._writes[write])
+
+    def _trim(self, key: str) -> None:
+        versions, keep = self._keys[None, key], kept_versions(self._declared.values(), key)
+        while keep and len(versions) > keep and versions[1].at < self._clock() - KEEP_GRACE_SECONDS:
+            del versions[0]
 
     async def back_off(self, conflicts: int) -> None:
         """There are no concurrent writers in memory, so no wait is needed."""
@@ -74,6 +93,22 @@ class MemoryFactStore:
         if wait and not facts:
             raise BadInput("This watch would wait for ever: in a test, nothing else writes meanwhile.")
         return Page(copy.deepcopy(facts), len(self.log))
+
+    async def purge(self, scope: str | None, prefix: str) -> int:
+        keys = [key for place, key in self._keys if place == scope and key.startswith(prefix)]
+        for key in keys:
+            versions = self._keys.pop((scope, key))
+            version, revision = versions[-1].version + 1, len(self.log) + 1
+            gone = Fact(
+                key=key, scope=scope, version=version, revision=revision, at=self._clock(), deleted=True
+            )
+            self._purged[scope, key] = gone
+            self.log.append(copy.copy(gone))
+            self._ends.append(revision)
+            # In place, since a revision is a position in the log. Its key wakes the steps that watch it.
+            for fact in [*versions, self.log[-1]]:
+                fact.scope, fact.value, fact.evidence, fact.beliefs = _PURGED, None, None, []
+        return len(keys)
 
     async def declare(self, declaration: Declaration) -> None:
         self._declared[declaration.pattern] = declaration

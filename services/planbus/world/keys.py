@@ -17,6 +17,8 @@ from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import MAX_KEY_LENGTH, Belief, Declaration
 from planbus_schemas.plans import Limits, Schema
 
+#: A version past its key's `keep` stays this long after it was replaced, for the reads that are under way.
+KEEP_GRACE_SECONDS = 60.0
 _MAX_AUTHOR_LENGTH = 1000
 _MAX_FLOAT = sys.float_info.max
 _NAMED_RULES = ("latest", "confidence", "majority", "planner", "person")
@@ -68,6 +70,17 @@ def declarations_for(declarations: Iterable[Declaration], key: str) -> list[Decl
     )
 
 
+def kept_versions(declarations: Iterable[Declaration], key: str) -> int | None:
+    """How many versions of a shared key are kept. None is all."""
+    return next((each.keep for each in declarations_for(declarations, key) if each.keep), None)
+
+
+def checked_purge_prefix(prefix: object) -> str:
+    if prefix == "":
+        raise BadInput('An empty prefix would purge every key. Name the keys, as in "customers/17/".')
+    return checked_key(prefix)
+
+
 def storable(key: str, what: str, value: Any) -> Any:
     """A private copy of `value` as JSON data."""
     limits = Limits()
@@ -106,8 +119,12 @@ def checked_declaration(
     ttl: float | None,
     rule: str | Sequence[str] | DisputeRule | None,
     app: str,
+    keep: int | None = None,
 ) -> Declaration:
     made = Declaration(pattern=checked_key(pattern), schema=schema, ttl=checked_number("ttl", ttl), app=app)
+    if keep is not None and (type(keep) is not int or not 0 < keep < 2**63):
+        raise BadInput(f"`keep` is a number of versions, 1 or more, not {keep!r:.100}.")
+    made.keep = keep
     if schema is not None and (why := schema_error(schema) or " ".join(misspelt_keywords(schema))):
         raise BadInput(f"The schema for {preview(pattern)} cannot be used: {why}")
     if callable(rule):

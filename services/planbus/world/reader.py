@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
 
 from planbus.common.json_values import same
-from planbus.world.keys import checked_key, matches
+from planbus.world.keys import checked_key, kept_versions, matches
 from planbus.world.store import FactStore
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import MAX_KEY_LENGTH, Change, Fact, KeyHistory, Moment
@@ -54,6 +54,14 @@ class FactReader:
         while (page := await self.store.versions(self.scope, checked_key(key), after)).facts:
             after = page.cursor
             for fact in page.facts:
+                yield fact
+
+    async def history(self, key: str) -> AsyncGenerator[Fact, None]:
+        """`versions`, without those past the key's `keep` that no router has removed yet."""
+        keep = None if self.scope else kept_versions(await self.store.declarations(), checked_key(key))
+        oldest = last.version - keep + 1 if keep and (last := await self.last_version(key)) else 0
+        async for fact in self.versions(key):
+            if fact.version >= oldest:
                 yield fact
 
     async def differences(self, since: int, until: int | None, prefix: str) -> AsyncGenerator[Change, None]:

@@ -104,5 +104,6 @@ class SyncWorld:
     put_many = _blocking_method(World.put_many)
     update = _blocking_method(World.update)
     delete = _blocking_method(World.delete)
+    purge = _blocking_method(World.purge)
     propose = _blocking_method(World.propose)
     settle = _blocking_method(World.settle)

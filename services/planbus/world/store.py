@@ -36,6 +36,12 @@ class FactStore(Protocol):
     async def changes(self, scope: str | None, prefix: str, after: int, wait: bool) -> Page:
         """Likewise for a prefix. With `wait`, an empty page comes only after a pause."""
 
+    async def purge(self, scope: str | None, prefix: str) -> int:
+        """Remove every version of the keys with the prefix, and count those keys.
+
+        `prepare` then gives such a key as a deletion, so that its versions count on. Nothing else shows it.
+        """
+
     async def declare(self, declaration: Declaration) -> None: ...
 
     async def declarations(self) -> list[Declaration]: ...

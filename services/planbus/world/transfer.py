@@ -208,7 +208,8 @@ class _Parser:
         _check_fields(data, Declaration.__struct_fields__)
         made = msgspec.convert(data, Declaration)
         rule = made.trusted if made.rule == "trusted" else None
-        checked_declaration(made.pattern, made.schema, made.ttl, rule, checked("app name", made.app))
+        app = checked("app name", made.app)
+        checked_declaration(made.pattern, made.schema, made.ttl, rule, app, made.keep)
         if made.pattern in self.declared:
             raise BadInput(f"{preview(made.pattern)} is declared twice. Keep one of them.")
         if self.existing.get(made.pattern, made) != made:
@@ -381,7 +382,13 @@ def _batches(facts: Iterator[tuple[Fact, int]]) -> Iterator[list[Fact]]:
 async def _commit(reader: FactReader, batch: list[Fact], keys: dict[str, _KeyProgress]) -> bool:
     for fact in batch:
         fact.scope, fact.revision = reader.scope, keys[fact.key].revision
-    stored = await reader.store.commit(batch, secrets.token_hex(12), None)
+    stored = await reader.store.commit(batch, write := secrets.token_hex(12), None)
+    if stored is None and (new := [fact for fact in batch if not fact.revision]):
+        # A purged key has no version, and yet a revision to replace.
+        prepared = await reader.store.prepare(reader.scope, [fact.key for fact in new], write, None)
+        for fact, last in zip(new, prepared.current, strict=True):
+            fact.revision = last.revision if last and not await reader.last_version(fact.key) else 0
+        stored = prepared.repeated or await reader.store.commit(batch, write, None)
     for fact in stored or ():
         keys[fact.key].revision = fact.revision
     return stored is not None

@@ -14,6 +14,7 @@ from planbus.world.keys import (
     checked_declaration,
     checked_key,
     checked_number,
+    checked_purge_prefix,
     enforce,
     storable,
 )
@@ -64,8 +65,8 @@ class World:
         return sorted([fact async for fact in self.scan(prefix, at=at)], key=lambda fact: fact.key)
 
     async def history(self, key: str) -> builtins.list[Fact]:
-        """Every version, oldest first. A deletion is a version with `deleted` set."""
-        return [fact async for fact in self._reader.versions(key)]
+        """Every version that is kept, oldest first. A deletion is a version with `deleted` set."""
+        return [fact async for fact in self._reader.history(key)]
 
     async def diff(self, since: int, until: int | None = None, *, prefix: str = "") -> builtins.list[Change]:
         """The keys whose values differ between two revisions, by key."""
@@ -176,6 +177,10 @@ class World:
 
         return next(iter(await self._write("delete", [key], edit, {key: expect_version})), None)
 
+    async def purge(self, prefix: str) -> int:
+        """Remove every version of the keys that start with `prefix`, for good. Returns how many keys."""
+        return await self._store.purge(self._scope, checked_purge_prefix(prefix))
+
     async def propose(
         self,
         key: str,
@@ -230,12 +235,14 @@ class World:
         schema: Schema | None = None,
         ttl: float | None = None,
         rule: str | Sequence[str] | None = None,
+        keep: int | None = None,
         app: str = "default",
     ) -> None:
         """Set what holds for all writers of the matching keys, in place of the pattern's last declaration."""
         if callable(rule):
             raise BadInput("A function must be served by an app: use app.declare(pattern, rule=function).")
-        await self._store.declare(checked_declaration(pattern, schema, ttl, rule, checked("app name", app)))
+        app = checked("app name", app)
+        await self._store.declare(checked_declaration(pattern, schema, ttl, rule, app, keep))
 
 
 def reader_of(world: World) -> FactReader:

@@ -75,6 +75,19 @@ def delete(key: Key, expect: Expect = None, evidence: Evidence = None, *, target
     return target.do(writes.delete, key, expect, evidence)
 
 
+@cli.command()
+def purge(
+    prefix: Annotated[str, Argument(metavar="PREFIX", help="The keys that start with it. End it in /.")],
+    dry_run: Annotated[bool, Option("--dry-run", help="List the keys, and remove nothing.")] = False,
+    *,
+    target: Reading,
+) -> int:
+    """Remove every version of some keys, for good."""
+    from planbus.cli.world import writes
+
+    return target.do(writes.purge, prefix, dry_run)
+
+
 @cli.command("list")
 def list_(prefix: Prefix = "", at: At = None, limit: Limit = None, *, target: Reading) -> int:
     """List facts, by key. A very long list comes in no order, unless --limit bounds it."""
@@ -180,6 +193,9 @@ def declare(
         str | None, Option("--schema", metavar="FILE", help="A JSON Schema, in JSON or YAML.")
     ] = None,
     ttl: Ttl = None,
+    keep: Annotated[
+        int | None, Option("--keep", metavar="N", min=1, help="How many versions of each key to keep.")
+    ] = None,
     rule: Annotated[
         str | None, Option("--rule", metavar="NAME", help="latest, confidence, majority, planner or person.")
     ] = None,
@@ -191,10 +207,10 @@ def declare(
     *,
     target: Annotated[Reading, Without(["run"])],
 ) -> int:
-    """Set a pattern's schema, ttl or rule. With nothing to declare, list the declarations."""
+    """Set a pattern's schema, ttl, keep or rule. With nothing to declare, list the declarations."""
     from planbus.cli.world import declarations
 
-    wanted = declarations.requested(pattern, schema, ttl, rule, trust, to, remove=remove)
+    wanted = declarations.requested(pattern, schema, ttl, keep, rule, trust, to, remove=remove)
     return (
         target.do(declarations.declare, wanted, remove) if wanted else target.do(declarations.show, pattern)
     )

@@ -20,6 +20,7 @@ def requested(
     pattern: str | None,
     schema_file: str | None,
     ttl: float | None,
+    keep: int | None,
     rule: str | None,
     trust: list[str] | None,
     app: str,
@@ -27,7 +28,7 @@ def requested(
     remove: bool,
 ) -> Declaration | None:
     """None if the flags ask for no change."""
-    setting = bool(trust) or (schema_file, ttl, rule) != (None, None, None)
+    setting = bool(trust) or (schema_file, ttl, keep, rule) != (None, None, None, None)
     if not (setting or remove):
         return None
     if pattern is None:
@@ -40,7 +41,7 @@ def requested(
         raise BadInput("Name the authors, from the most trusted down, as in --trust ann --trust bob.")
     schema = None if schema_file is None else read_document(Path(schema_file), "schema")
     authors = [text_of(author) for author in trust or ()]
-    return checked_declaration(text_of(pattern), schema, ttl, authors or rule, checked("app name", app))
+    return checked_declaration(text_of(pattern), schema, ttl, authors or rule, checked("app name", app), keep)
 
 
 async def _declared(opened: Opened, pattern: str | None) -> list[Declaration]:
@@ -48,7 +49,8 @@ async def _declared(opened: Opened, pattern: str | None) -> list[Declaration]:
     if pattern is not None and not found:
         raise Absent(
             f"Nothing is declared for {preview(pattern)}. "
-            "--schema, --ttl, --rule or --trust declares it, and `planbus world declare` lists what is."
+            "--schema, --ttl, --keep, --rule or --trust declares it, "
+            "and `planbus world declare` lists what is."
         )
     return sorted(found, key=lambda each: each.pattern)
 
@@ -70,13 +72,15 @@ def _amended(old: Declaration, given: Declaration) -> Declaration:
         old if given.rule is None else given,
         schema=old.schema if given.schema is None else given.schema,
         ttl=old.ttl if given.ttl is None else given.ttl,
+        keep=given.keep or old.keep,
     )
 
 
 async def show(opened: Opened, pattern: str | None) -> None:
     found = await _declared(opened, pattern and text_of(pattern))
     empty = "Nothing is declared. See `planbus world declare --help`."
-    emit_listing(found, ["PATTERN", "RULE", "TTL", "SCHEMA"], map(_row, found), empty, json=opened.json)
+    columns = ["PATTERN", "RULE", "TTL", "KEEP", "SCHEMA"]
+    emit_listing(found, columns, map(_row, found), empty, json=opened.json)
 
 
 def _row(each: Declaration) -> list[str]:
@@ -86,4 +90,5 @@ def _row(each: Declaration) -> list[str]:
     elif each.rule in ("planner", "function"):
         rule += f" of {each.app}"
     ttl = "-" if each.ttl is None else f"{each.ttl:g} s"
-    return [wording.name(each.pattern), rule, ttl, "-" if each.schema is None else preview(each.schema)]
+    schema = "-" if each.schema is None else preview(each.schema)
+    return [wording.name(each.pattern), rule, ttl, str(each.keep or "-"), schema]

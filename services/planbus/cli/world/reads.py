@@ -153,7 +153,7 @@ async def history(opened: Opened, key: str, at: int | None, limit: int | None) -
         raise await absent(opened.reader, key, at)
 
     async def rows() -> AsyncIterator[Row]:
-        async for fact in opened.reader.versions(key):
+        async for fact in opened.reader.history(key):
             if fact.version > last.version:
                 return
             if limit is None or fact.version > last.version - limit:

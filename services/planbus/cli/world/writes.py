@@ -1,4 +1,4 @@
-"""`put`, `delete`, `propose` and `settle`."""
+"""`put`, `delete`, `purge`, `propose` and `settle`."""
 
 import sys
 from typing import Any
@@ -8,6 +8,8 @@ from planbus.cli.world import files, wording
 from planbus.cli.world.reads import absent
 from planbus.cli.world.target import Opened
 from planbus.common.text import preview
+from planbus.insight.display import counted
+from planbus.world.keys import checked_purge_prefix
 from planbus_schemas.errors import BadInput
 from planbus_schemas.facts import Fact
 
@@ -60,6 +62,18 @@ async def delete(opened: Opened, key: str, expect: int | None, evidence: str | N
     if fact is None:
         raise await absent(opened.reader, key)
     _confirm(opened, fact)
+
+
+async def purge(opened: Opened, prefix: str, dry_run: bool) -> None:
+    reader, prefix = opened.reader, checked_purge_prefix(text_of(prefix))
+    if dry_run:
+        pages = reader.pages(prefix, await reader.moment(None))
+        keys = sorted([fact.key async for page in pages for fact in page])
+        lines = [*map(wording.name, keys), f"Would purge {counted(len(keys), 'key')}."]
+        opened.answer({"keys": keys}, "\n".join(lines))
+    else:
+        count = await opened.world.purge(prefix)
+        opened.answer({"purged": count}, f"Purged {counted(count, 'key')}.")
 
 
 async def propose(
