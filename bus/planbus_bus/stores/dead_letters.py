@@ -1,18 +1,20 @@
 """Dead letters: the unusable messages that `planbus aside` lists, each with the reason."""
 
 import hashlib
+import json
 import logging
 import re
 import secrets
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
 
 import msgspec
 from nats.aio.msg import Msg
 
-from planbus_bus.encoding.codec import DECODE_ERRORS
+from planbus_bus.encoding.codec import DECODE_ERRORS, peek_fields
 from planbus_bus.provisioning.streams import DEAD_LETTER_DAYS
 from planbus_bus.subjects import Subjects
 from planbus_bus.transport.api import Stored
@@ -21,6 +23,7 @@ from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.jetstream import JetStream
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.errors import PlanbusError
+from planbus_schemas.names import principal_value
 from planbus_schemas.stored import SetAside
 
 log = logging.getLogger("planbus.bus")
@@ -29,7 +32,16 @@ KEPT_BYTES = 4096
 _KEPT_WHEN_MERGED = 1000
 _MAX_WRITING = 256
 _MAX_RECENT = 1024
+_MAX_RUN_ID, _MAX_DIGESTS = 128, 256
 _REFUSAL = b'{"error":{"code":400,"description":"the inbox is planbus.NAMESPACE.inbox.KIND.SENDER.RUN"}}'
+
+
+class DeadLetter(SetAside, kw_only=True):
+    """With whose the message is, which the start that is kept of it may not show."""
+
+    run_id: str | None = None
+    #: The `principal_digests` of its payload.
+    principal: list[str] = msgspec.field(default_factory=list)
 
 
 class DeadLetters:
@@ -43,7 +55,7 @@ class DeadLetters:
     async def put(self, subject: str, data: bytes, reason: str, key: str | None = None) -> None:
         """Only the first entry with a given `key` is stored."""
         log.warning("Set aside a message on %.200r: %.300r", subject, reason)
-        entry = _entry(subject, data, reason, at=time.time())
+        entry = attributed(_entry(subject, data, reason, at=time.time()), data)
         entry_subject = self._subjects.of("aside", key or secrets.token_hex(12))
         expiry = {"Nats-TTL": f"{DEAD_LETTER_DAYS * 24}h"} if self._subjects.merged else None
         await self._js.swap(entry_subject, msgspec.json.encode(entry), 0, expiry)
@@ -121,6 +133,23 @@ class DeadLetters:
 def _entry(subject: str, data: bytes, reason: str, **more: float) -> SetAside:
     text = data[:KEPT_BYTES].decode(errors="replace")
     return SetAside(v=1, subject=subject, reason=reason[:1000], size=len(data), data=text, **more)
+
+
+def attributed(entry: SetAside, data: bytes) -> DeadLetter:
+    fields = peek_fields(data)
+    run_id, payload = fields.get("run_id"), fields.get("payload")
+    principal = payload.get("principal") if isinstance(payload, dict) else None
+    return DeadLetter(
+        **{name: getattr(entry, name) for name in SetAside.__struct_fields__},
+        run_id=run_id if isinstance(run_id, str) and len(run_id) <= _MAX_RUN_ID else None,
+        principal=principal_digests(principal)[:_MAX_DIGESTS] if isinstance(principal, dict) else [],
+    )
+
+
+def principal_digests(principal: Mapping[str, Any]) -> list[str]:
+    """One for each entry. They match a principal without holding its names."""
+    entries = (json.dumps([key, principal_value(principal, key)]) for key in principal)
+    return sorted(hashlib.sha256(entry.encode()).hexdigest()[:32] for entry in entries)
 
 
 def key_of(subject: str, data: bytes, when: int) -> str:

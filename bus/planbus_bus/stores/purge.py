@@ -177,6 +177,7 @@ class RunPurger(Component):
             self._claims_of("text", run_id),
             ("claim", f"retry.{run}"),
             ("timer", f"set.{run}.>"),
+            ("call", f"@held.*.*.{run}"),
             ("question", f"{run}.>"),
         ]
 

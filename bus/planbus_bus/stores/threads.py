@@ -93,6 +93,16 @@ class Threads(Component):
         await self._dead_letters.put(delivery.subject, delivery.data, reason)
         await self._js.delete(self._stream, delivery.seq)
 
+    async def all_messages(self) -> AsyncGenerator[tuple[str, Stored], None]:
+        """The stored messages of every thread, each after its thread's id."""
+        async for stored in self._js.read(self._stream, self._subjects.under("claim.message")):
+            yield text_of(stored.subject.split(".")[4]) or "", stored
+
+    async def all_entries(self) -> AsyncGenerator[ThreadEntry, None]:
+        async for stored in self._js.read(self._stream, self._subjects.under("claim.thread")):
+            if entry := self._decode(stored):
+                yield entry
+
     async def append(self, thread: str, entry: ThreadEntry) -> None:
         """Idempotent. Append in order, since readers go by the order of the stream."""
         subject = self._entries(thread, _suffix(entry.run_id), entry.position, token(entry.message_id or ""))

@@ -38,6 +38,28 @@ def subscriptions(
 
 
 @cli.command()
+def erase(
+    principal: Annotated[
+        list[str] | None, Option("--principal", metavar="KEY=VALUE", help="Whose data. All must match.")
+    ] = None,
+    keys: Annotated[
+        list[str] | None, Option("--keys", metavar="PREFIX", help="Purge these shared keys too. Repeatable.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List what would go, and remove nothing.")] = False,
+    timeout: Annotated[
+        float, Option("--timeout", metavar="SECONDS", min=0, help="How long to wait for live runs to stop.")
+    ] = 60,
+    json: o.Json = False,
+    *,
+    server: ConnectionOptions,
+) -> int:
+    """Remove a principal's runs and threads, for good."""
+    from planbus.cli.admin.erasure import erase_principal
+
+    return erase_principal(server, principal or [], keys or [], timeout, dry_run=dry_run, json=json)
+
+
+@cli.command()
 def aside(
     limit: Annotated[int, Option("--limit", metavar="N", min=1, max=10_000, help="At most this many.")] = 50,
     json: o.Json = False,
