@@ -24,7 +24,7 @@ _ADAPTERS = {
 
 
 def add_agent(app: AppDefinition, agent: object, named: Any, deps: Any, price: Any) -> None:
-    if app.planner is not None:
+    if app.planner is not None and not app.may_replace("planner"):
         raise BadInput(f'App "{app.name}" has a planner or an agent already. Keep one, or make a second App.')
     _check_options(named := {} if named is None else named, deps, price)
     adapter = _adapter_for(agent, effects := Effects(named))
@@ -33,16 +33,24 @@ def add_agent(app: AppDefinition, agent: object, named: Any, deps: Any, price: A
             f"The agent takes {kind}. Give it one: app.agent(…, deps=lambda principal: {kind}(…))."
         )
     tools: dict[str, AgentTool] = {}
+    # The tools of an agent that this one replaces.
+    earlier = {name for kind, name in app.origins if kind == "agent's tool"}
     for tool in adapter.tools:
-        if tool.name in app.tools or tools.setdefault(tool.name, tool).source is not tool.source:
+        if (tool.name in app.tools and tool.name not in earlier) or tools.setdefault(
+            tool.name, tool
+        ).source is not tool.source:
             raise BadInput(f'App "{app.name}" would have two tools named "{tool.name}". Rename one.')
     made = {n: app_tool(app.name, t, effects.of_tool(t), deps, price) for n, t in tools.items()}
     for name in effects.named.keys() - effects.seen:
         known = sorted(effects.seen)
         fix = suggest(name, known) or (f" It has {listing(known)}." if known else "")
         raise BadInput(f"`effects` names {preview(name)}, and the agent has no such tool.{fix}")
+    for name in app.tools.keys() & earlier:
+        del app.tools[name], app.origins["agent's tool", name]
     app.tools |= made
+    app.origins |= dict.fromkeys(("agent's tool", name) for name in made)
     app.planner = AgentPlanner(adapter, deps, price, [tool.spec for tool in made.values()])
+    app.note_defined("planner")
 
 
 def _check_options(named: Any, deps: Any, price: Any) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from planbus.app.origin import Origin, current_origin, supersedes
 from planbus.app.tool import Tool
 from planbus.world.keys import DisputeRule
 from planbus_schemas.facts import Declaration
@@ -36,6 +37,20 @@ class AppDefinition:
     triggers: dict[str, RunTrigger] = field(default_factory=dict)
     #: The `owner` for each file of triggers that was added, even an empty one.
     trigger_files: list[str] = field(default_factory=list)
+
+    #: Where each definition was made, by its kind and its name. A check's name is the `id` of its function.
+    origins: dict[tuple[str, object], Origin | None] = field(default_factory=dict)
+    #: Whatever serves the app now. Each is called after a change, and returns once that is served.
+    listeners: list[Callable[[], None]] = field(default_factory=list)
+
+    def may_replace(self, kind: str, name: object = "") -> bool:
+        """Whether the code that runs now is a later version of that which made the definition."""
+        return supersedes(current_origin(), self.origins.get((kind, name)))
+
+    def note_defined(self, kind: str, name: object = "") -> None:
+        self.origins[kind, name] = current_origin()
+        for listener in list(self.listeners):
+            listener()
 
     def planner_pools(self) -> list[str]:
         """The names of the pools, other than its tools', that the app has code for."""

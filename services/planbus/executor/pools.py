@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from planbus.app.tool import Tool, Toolbox
 from planbus.executor.isolation import origin_of
@@ -40,6 +40,9 @@ class Pools:
         self._active: dict[str, Pool] = {}
         # The pools of removed tools, until their last calls end.
         self._retiring: set[Pool] = set()
+        # The pools of removed tools, until they are unregistered.
+        self._gone: set[str] = set()
+        self._updating = asyncio.Lock()
         self._closers = Tasks()
         self._follower = Tasks()
         self.presence = Presence(id=context.admission.holder, role="executor")
@@ -115,33 +118,44 @@ class Pools:
         await pool.close()
         self._retiring.discard(pool)
 
+    async def change(self, put: Collection[Tool], gone: Collection[str]) -> None:
+        check_count(self._toolbox.tools | {tool.name: tool for tool in put})
+        for tool in put:
+            if tool.isolated:
+                origin_of(tool)
+        self._toolbox.change(put, gone)
+        await self._update()
+
     async def _follow(self) -> None:
-        gone: set[str] = set()
         problems = self._bus.problems
         while True:
             await self._changed.wait()
             self._changed.clear()
             try:
-                check_count(tools := dict(self._toolbox.tools))
+                check_count(self._toolbox.tools)
             except BadInput as error:
                 problems.report(self, f"The changed tools are not served: {error}")
                 continue
-            before, self._tools = self._tools, tools
-            kept = {name for name, tool in self._tools.items() if before.get(name) is tool}
-            changed = {name for name, tool in self._tools.items() if name not in kept and self._grants(tool)}
-            self._granted = (self._granted & kept) | changed
-            self._update_presence()
-            gone |= {tool.spec.pool for tool in before.values()}
-            gone -= {tool.spec.pool for tool in self._tools.values()}
             try:
-                await self._sync()
-                await self._context.registrar.retire(self.presence, gone)
-                gone = set()
+                await self._update()
                 problems.clear(self)
             except PlanbusError as error:
                 problems.report(self, f"The changed tools are not registered yet: {error}")
                 await asyncio.sleep(5)
                 self._changed.set()
+
+    async def _update(self) -> None:
+        async with self._updating:
+            before, self._tools = self._tools, dict(self._toolbox.tools)
+            kept = {name for name, tool in self._tools.items() if before.get(name) is tool}
+            changed = {name for name, tool in self._tools.items() if name not in kept and self._grants(tool)}
+            self._granted = (self._granted & kept) | changed
+            self._update_presence()
+            self._gone |= {tool.spec.pool for tool in before.values()}
+            self._gone -= {tool.spec.pool for tool in self._tools.values()}
+            await self._sync()
+            await self._context.registrar.retire(self.presence, self._gone)
+            self._gone = set()
 
     def _grants(self, tool: Tool) -> bool:
         """A changed tool is inspected again, since a bound on a renamed argument would allow anything."""

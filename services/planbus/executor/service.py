@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from planbus.app.tool import Toolbox
+from planbus.app.tool import Tool, Toolbox
 from planbus.executor.admission import is_idempotent_read
 from planbus.executor.jobs import TASK_PREFIX
 from planbus.executor.pool import ExecutorContext, interrupt
@@ -55,6 +55,10 @@ class Executor:
             ]
             await asyncio.gather(*waits)
             await self._context.abandoned_calls.wait(1)
+
+    async def change_tools(self, put: Collection[Tool], gone: Collection[str]) -> None:
+        """Returns once the change is served and registered. Calls under way end with their earlier code."""
+        await self._pools.change(put, gone)
 
     def _reset_listening_since(self) -> None:
         self._context.admission.listening_since = time.time()

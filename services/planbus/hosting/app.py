@@ -1,6 +1,7 @@
 """`App`, on which users register tools, a planner and checks. It builds an `AppDefinition`."""
 
 import inspect
+import logging
 import re
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from pydantic import PydanticUserError, TypeAdapter
 from planbus.app.annotations import accepts
 from planbus.app.definition import AppDefinition
 from planbus.app.importing import MAIN_GUARD, REIMPORTING
+from planbus.app.origin import current_origin
 from planbus.app.tool import DEFAULT_TIMEOUT, Tool, Unresolved, unwrap_partial
 from planbus.common.json_values import json_copy
 from planbus.common.jsonschema.validate import schema_error
@@ -26,6 +28,8 @@ from planbus_schemas.names import checked
 from planbus_schemas.plans import Plan, Schema
 from planbus_schemas.tools import LONGEST_TIMEOUT
 from planbus_schemas.triggers import CatchUp, Overlap
+
+log = logging.getLogger("planbus")
 
 F = TypeVar("F", bound=Callable[..., Any])
 _USE = re.compile(r"[\w.*?!\[\]-]{1,100}(:[\w./*?!\[\]-]{1,200})?", re.ASCII)
@@ -157,9 +161,10 @@ class App:
             )
             if not REIMPORTING.get():
                 # A name may be defined further down the file. It is looked up again when the app is served.
-                with suppress(Unresolved):
+                with suppress(*([] if self._definition.listeners else [Unresolved])):
                     _ = tool.spec
             self._definition.tools[tool_name] = tool
+            self._definition.note_defined("tool", tool_name)
             return fn
 
         return register if fn is None else register(fn)
@@ -173,11 +178,17 @@ class App:
             return
         from planbus.mcp.files import load_servers
 
-        every = [*self._definition.servers, *load_servers(servers)]
+        app, added = self._definition, load_servers(servers)
+        replaced = {server.name for server in added if app.may_replace("server", server.name)}
+        every = [*(server for server in app.servers if server.name not in replaced), *added]
         for index, server in enumerate(every):
             if any(server.name == earlier.name for earlier in every[:index]):
                 raise BadInput(f'{server.where}: there is another server named "{server.name}". Rename one.')
-        self._definition.servers = every
+        app.servers = every
+        for server in added:
+            app.note_defined("server", server.name)
+        if app.listeners:
+            log.warning("MCP servers start with `app.serve()`. Serve the app again for these to be used.")
 
     def a2a(
         self,
@@ -203,9 +214,10 @@ class App:
         self._require_free(checked("tool name", name))
         tool = remote_tool(self.name, name, url, headers, str(description), effect, float(timeout))
         self._definition.tools[name] = tool
+        self._definition.note_defined("tool", name)
 
     def _require_free(self, name: str) -> None:
-        if name in self._definition.tools:
+        if name in self._definition.tools and not self._definition.may_replace("tool", name):
             raise BadInput(
                 f'App "{self.name}" has two tools named "{name}". Give one another name with name=.'
             )
@@ -224,11 +236,12 @@ class App:
         wanted = [checked_key(each) for each in ([facts] if isinstance(facts, str) else facts)]
 
         def register(fn: F) -> F:
-            if self._definition.planner is not None:
+            if self._definition.planner is not None and not self._definition.may_replace("planner"):
                 raise BadInput(f'App "{self.name}" has two planners. Keep one, or make a second App.')
             if not accepts(fn, 1):
                 raise BadInput("A planner takes one argument, the State: def plan(state: State) -> Intent.")
             self._definition.planner, self._definition.facts = fn, wanted
+            self._definition.note_defined("planner")
             return fn
 
         return register if fn is None else register(fn)
@@ -258,7 +271,12 @@ class App:
         """Register `fn(plan)` or `fn(plan, state)`, which returns a reason to reject the plan, or None."""
         if not (accepts(fn, 1) or accepts(fn, 2)):
             raise BadInput("A check takes the plan, and optionally the state: def check(plan, state).")
-        self._definition.checks.append(fn)
+        checks = self._definition.checks
+        at = next(
+            (n for n, old in enumerate(checks) if _replaces_check(self._definition, fn, old)), len(checks)
+        )
+        checks[at : at + 1] = [fn]
+        self._definition.note_defined("check", id(fn))
         return fn
 
     def declare(
@@ -270,13 +288,16 @@ class App:
         rule: str | Sequence[str] | DisputeRule | None = None,
     ) -> None:
         """Set the schema, TTL and dispute rule of the keys that match a pattern, once the app is served."""
-        if pattern in self._definition.declarations:
+        if pattern in self._definition.declarations and not self._definition.may_replace("key", pattern):
             raise BadInput(f'App "{self.name}" declares "{pattern}" twice. Merge them into one app.declare.')
         if callable(rule) and (inspect.iscoroutinefunction(rule) or not accepts(rule, 1)):
             raise BadInput("A rule is a plain function of the beliefs: def rule(beliefs: list[Belief]).")
         self._definition.declarations[pattern] = checked_declaration(pattern, schema, ttl, rule, self.name)
         if callable(rule):
             self._definition.rules[pattern] = rule
+        else:
+            self._definition.rules.pop(pattern, None)
+        self._definition.note_defined("key", pattern)
 
     def trigger(
         self,
@@ -360,6 +381,14 @@ def definition_of(app: App) -> AppDefinition:
     """The app's own definition, not a copy. It is a function so that it stays out of the public API."""
     app._definition.name = app.name
     return app._definition
+
+
+def _replaces_check(app: AppDefinition, new: Callable[..., Any], old: Callable[..., Any]) -> bool:
+    """Lambdas, and the checks that one factory makes, share a name. So their place has to be the same too."""
+    name, now, then = getattr(new, "__qualname__", "<"), current_origin(), app.origins.get(("check", id(old)))
+    if not (now and then and name == getattr(old, "__qualname__", "<") and app.may_replace("check", id(old))):
+        return False
+    return name.isidentifier() or now.is_same_place(then)
 
 
 def _check_effect_and_timeout(effect: object, timeout: object) -> None:

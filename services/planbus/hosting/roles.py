@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,6 +27,7 @@ from planbus.executor.pool import ExecutorContext
 from planbus.executor.pools import check_count
 from planbus.executor.service import DEFAULT_CONCURRENCY, Executor
 from planbus.hosting.lifespan import lifespan_context
+from planbus.hosting.live_app import LiveApp
 from planbus.hosting.loop_thread import run_on_thread
 from planbus.hosting.triggers import check_plans
 from planbus.models.planner import engine_of
@@ -209,18 +211,21 @@ async def run_roles(
             executor = toolbox and Executor(
                 ExecutorContext(bus, app, runner, registrar, roles.grant, deps), toolbox, roles.concurrency
             )
+            planner = None
             if executor and not bus.registry.may_register(f"{app.name}:{CHECK}"):
                 await _wait_for_checks(bus, app)
             else:
                 slots = (None if roles.executor else roles.concurrency) or DEFAULT_CONCURRENCY
-                await enter(Planner(bus, app, runner, registrar, roles.planner, slots).running())
+                planner = Planner(bus, app, runner, registrar, roles.planner, slots)
+                await enter(planner.running())
             if executor:
                 served = await enter(executor.running(finish_reads=roles.finish_reads))
             await enter(registrar.running())
             if not roles.command:
                 if app.servers and executor:
                     check_plans(app, bus.registry.tools(), servers_started=True)
-                await _declare_triggers(stack, bus, app, roles)
+                declare = partial(_declare_triggers, bus, app, roles)
+                await enter(LiveApp(bus, app, executor, planner, declare).running())
         await _start_router(router_stack, bus, roles, None if roles.app else given)
         with cancel_on_failure(bus.auth_failed):
             yield served
@@ -235,7 +240,7 @@ def _app_policy(
     return serving_app(bus, app, policy, owner=owner, by=by, source=roles.source, lasts=roles.service)
 
 
-async def _declare_triggers(stack: AsyncExitStack, bus: Bus, app: AppDefinition, roles: Roles) -> None:
+async def _declare_triggers(bus: Bus, app: AppDefinition, roles: Roles, stack: AsyncExitStack) -> None:
     """Under accounts that is left to the planner's user, since an executor may not start runs."""
     code = file_digest(roles.file)
     is_unplanned = roles.planner and f"{app.name}:{PLANNER}" not in bus.registry.pools and not app.planner

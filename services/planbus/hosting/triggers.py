@@ -111,10 +111,11 @@ def _trigger_of(
 
 
 def add_trigger(app: AppDefinition, trigger: RunTrigger) -> None:
-    if trigger.name in app.triggers:
+    if trigger.name in app.triggers and not app.may_replace("trigger", trigger.name):
         raise BadInput(f'App "{app.name}" has two triggers named "{trigger.name}". Rename one.')
     # A new mapping, since copies of an app share the old one.
     app.triggers = app.triggers | {trigger.name: trigger}
+    app.note_defined("trigger", trigger.name)
 
 
 def add_trigger_file(app: AppDefinition, file: str | PathLike[str]) -> None:

@@ -34,7 +34,7 @@ from planbus.runs.state import Run
 from planbus.telemetry.logs import LOG_CONTEXT
 from planbus.telemetry.spans import planner_span
 from planbus_bus.bus import Bus
-from planbus_bus.transport.consumer import Delivery
+from planbus_bus.transport.consumer import Delivery, PullConsumer
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.messages import Consult, ConsultResult, Envelope, Stumbled
 from planbus_schemas.outcomes import Work
@@ -66,33 +66,51 @@ class Planner:
         self._histories: OrderedDict[tuple[str, str], tuple[History, Progress, asyncio.Lock]] = OrderedDict()
         self._collectors: OrderedDict[str, SecretCollector] = OrderedDict()
         self._ended = RunCache[History](_CACHED_ENDED_RUNS)
-        names = [name for name in app.planner_pools() if plans or name != PLANNER]
+        self._plans = plans
         self._filler = filler_of(app)
-        # Any planner process can fill with the policy's model, but only one with its own model registers.
-        self._pools = [f"{app.name}:{name}" for name in [*names, *[FILL] * plans]]
-        self._specs = planner_pool_specs(app, [*[FILL] * bool(plans and self._filler), *names])
+        self._queues: dict[str, PullConsumer] = {}
+        self._presence = Presence(id=self._name, role="planner")
+
+    def _pool_names(self) -> list[str]:
+        return [name for name in self._app.planner_pools() if self._plans or name != PLANNER]
+
+    def _pools(self) -> list[str]:
+        return [f"{self._app.name}:{name}" for name in [*self._pool_names(), *[FILL] * self._plans]]
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        if not (pools := self._pools):
+        if not self._pools():
             yield
             return
-        names = {pool: self._registrar.queue(pool) for pool in pools}
-        queues = [self._bus.calls.queue(names[p], self._slots, partial(self._deliver, p)) for p in pools]
-        presence = Presence(id=self._name, role="planner", serves=list(names.values()))
-        heartbeat = self._bus.heartbeat(presence)
+        self._presence.serves = [*map(self._registrar.queue, self._pools())]
+        heartbeat = self._bus.heartbeat(self._presence)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(heartbeat.stop)
             await heartbeat.start()
-            for queue in queues:
-                stack.push_async_callback(queue.close)
-                await queue.start()
-            stack.push_async_callback(self._tasks.cancel)
-            await self._registrar.publish(presence, self._specs)
+            stack.push_async_callback(self._close)
+            await self.update()
             yield
-            await asyncio.gather(*(queue.pause() for queue in queues))
+            await asyncio.gather(*(queue.pause() for queue in self._queues.values()))
             # A planner has no side effects, so a slow one is simply called again elsewhere.
             await self._tasks.wait(2)
+
+    async def update(self) -> None:
+        """Serves and registers the pools that the app has code for now. Each request looks its code up."""
+        if not self._presence.serves:
+            return
+        self._filler = filler_of(self._app)
+        for pool in [pool for pool in self._pools() if pool not in self._queues]:
+            name = self._registrar.queue(pool)
+            self._queues[pool] = self._bus.calls.queue(name, self._slots, partial(self._deliver, pool))
+            await self._queues[pool].start()
+        self._presence.serves = [*map(self._registrar.queue, self._queues)]
+        # Any planner process can fill with the policy's model, but only one with its own model registers.
+        names = [*[FILL] * bool(self._plans and self._filler), *self._pool_names()]
+        await self._registrar.publish(self._presence, planner_pool_specs(self._app, names))
+
+    async def _close(self) -> None:
+        await self._tasks.cancel()
+        await asyncio.gather(*(queue.close() for queue in self._queues.values()))
 
     def _deliver(self, pool: str, delivery: Delivery) -> None:
         self._tasks.spawn(delivery.nak_on_error(self._serve(pool, delivery)))
