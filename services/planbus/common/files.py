@@ -1,5 +1,6 @@
 """The one way to turn a user's file into text: as UTF-8, with or without a byte order mark."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -8,6 +9,8 @@ from planbus.common.text import printable
 from planbus_schemas.errors import BadInput
 
 MAX_FILE_BYTES = 64 << 20
+#: An audit event, with the path, before each read. By it `up --reload` learns which files to watch.
+READ_EVENT = "planbus.read"
 
 
 def unreadable(name: str, cause: str, line: int | None = None) -> BadInput:
@@ -22,6 +25,7 @@ def file_name(path: Path, what: str) -> str:
 def read_text(path: Path, what: str, *, max_bytes: int = MAX_FILE_BYTES) -> str:
     """The file's text, with Unix line ends. Raises BadInput, which calls the file a `what`."""
     name = file_name(path, what)
+    sys.audit(READ_EVENT, path)
     try:
         with path.open("rb") as file:
             raw = file.read(max_bytes + 1)

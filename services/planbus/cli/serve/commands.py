@@ -23,6 +23,9 @@ def up(
     listen: o.Listen = None,
     allowed_hosts: o.AllowedHosts = None,
     no_console: Annotated[bool, typer.Option("--no-console", help="Serve no console.")] = False,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Serve the app anew when its files change. For development.")
+    ] = False,
     *,
     options: ServiceOptions,
 ) -> int:
@@ -40,6 +43,7 @@ def up(
         concurrency=concurrency,
         listen=listen,
         allowed_hosts=allowed_hosts or (),
+        reload=reload,
     )
 
 

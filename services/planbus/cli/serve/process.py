@@ -18,6 +18,7 @@ from planbus_bus.trace import CURRENT_TRACE, valid_traceparent
 from planbus_schemas.errors import BadInput
 from planbus_schemas.tools import ToolSpec
 
+DRAINING = "Finishing the work under way. A second signal stops at once."
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 

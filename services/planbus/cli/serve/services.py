@@ -9,8 +9,9 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from planbus.cli.app_options import AppOptions, check_models
 from planbus.cli.connection import ConnectionOptions
 from planbus.cli.logs import announce, start_logging
+from planbus.cli.serve import reloading, reported_files
 from planbus.cli.serve.options import ServiceOptions
-from planbus.cli.serve.process import cancelled_by_signals, hosted
+from planbus.cli.serve.process import DRAINING, cancelled_by_signals, hosted
 from planbus.cli.values import text_of
 from planbus.common.threads import run_loop
 from planbus.console import settings
@@ -37,6 +38,7 @@ def serve(
     listen: str | None = None,
     allowed_hosts: Sequence[str] = (),
     register: bool = False,
+    reload: bool = False,
 ) -> int:
     role = min(wanted) if len(wanted) == 1 else "up"
     start_logging(verbose=options.verbose, role=role, form=options.log_format)
@@ -49,7 +51,16 @@ def serve(
     if not app_options.hosts and (triggers or concurrency is not None or app_options.to is not None):
         flag = "--triggers" if triggers else "--to" if concurrency is None else "--concurrency"
         raise BadInput(f"{flag} is for an app, and this is only a router. Add --app, --mcp or --model.")
-    console = _console_settings(wanted, listen, allowed_hosts)
+    supervised = reload and reported_files.report_to_supervisor()
+    if reload and not (app_options.hosts or policy):
+        raise BadInput("--reload has no file to watch. Add --app FILE.")
+    if reload:
+        reloading.require_support()
+    console = None if supervised else _console_settings(wanted, listen, allowed_hosts)
+    if reload and not supervised:
+        roles = Roles(connect_timeout=_CONNECT_SECONDS)
+        serving = _console(console, roles, options.server, Health())
+        return run_loop(reloading.supervise(options.server, serving, console.link if console else None))
     address = os.environ.get("PLANBUS_HEALTH") or None if options.health is None else options.health
     state = Health()
     # Before the app is loaded, which may take long.
@@ -59,7 +70,7 @@ def serve(
         if address:
             # The readiness endpoint reports the outage, and exiting would only cause a restart.
             roles.connect_timeout = math.inf
-        return run_loop(_serve(roles, console, options.server, state))
+        return run_loop(_serve(roles, console, options.server, state, supervised=supervised))
 
 
 def _console_settings(wanted: set[str], listen: str | None, hosts: Sequence[str]) -> settings.Settings | None:
@@ -129,7 +140,12 @@ def _console(
 
 
 async def _serve(
-    roles: Roles, console: settings.Settings | None, server: ConnectionOptions, health: Health
+    roles: Roles,
+    console: settings.Settings | None,
+    server: ConnectionOptions,
+    health: Health,
+    *,
+    supervised: bool,
 ) -> int:
     roles.bus_context, roles.problems = health.watch_bus, health.problems
     with cancelled_by_signals() as signals, health.watch_loop("the app"):
@@ -148,7 +164,8 @@ async def _serve(
                 await asyncio.Event().wait()
             finally:
                 health.stage = "draining"
-                announce("Finishing the work under way. A second signal stops at once.")
+                if not supervised:
+                    announce(DRAINING)
     # With --register, a signal before the tools are registered must not give exit code 0.
     return 128 + signals[-1] if len(signals) > (0 if roles.registers_only else 1) else 0
 
