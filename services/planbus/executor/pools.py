@@ -45,7 +45,7 @@ class Pools:
         self._updating = asyncio.Lock()
         self._closers = Tasks()
         self._follower = Tasks()
-        self.presence = Presence(id=context.admission.holder, role="executor")
+        self.presence = Presence(id=context.admission.holder, role="executor", slots=slots)
         grant = context.grant
         for warning in grant.inspect([tool.spec for tool in self._tools.values()]) if grant else ():
             log.warning("%s", warning)

@@ -69,7 +69,7 @@ class Planner:
         self._plans = plans
         self._filler = filler_of(app)
         self._queues: dict[str, PullConsumer] = {}
-        self._presence = Presence(id=self._name, role="planner")
+        self._presence = Presence(id=self._name, role="planner", slots=slots)
 
     def _pool_names(self) -> list[str]:
         return [name for name in self._app.planner_pools() if self._plans or name != PLANNER]
