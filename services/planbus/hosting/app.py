@@ -286,13 +286,15 @@ class App:
         schema: Schema | None = None,
         ttl: float | None = None,
         rule: str | Sequence[str] | DisputeRule | None = None,
+        keep: int | None = None,
     ) -> None:
-        """Set the schema, TTL and dispute rule of the keys that match a pattern, once the app is served."""
+        """Set the schema, TTL, dispute rule and `keep` of the matching keys, once the app is served."""
         if pattern in self._definition.declarations and not self._definition.may_replace("key", pattern):
             raise BadInput(f'App "{self.name}" declares "{pattern}" twice. Merge them into one app.declare.')
         if callable(rule) and (inspect.iscoroutinefunction(rule) or not accepts(rule, 1)):
             raise BadInput("A rule is a plain function of the beliefs: def rule(beliefs: list[Belief]).")
-        self._definition.declarations[pattern] = checked_declaration(pattern, schema, ttl, rule, self.name)
+        declaration = checked_declaration(pattern, schema, ttl, rule, self.name, keep)
+        self._definition.declarations[pattern] = declaration
         if callable(rule):
             self._definition.rules[pattern] = rule
         else:

@@ -158,8 +158,10 @@ async def call_fact_store(
         _require(keys, world, args[0], named, writing=method == "prepare")
     elif method in ("scan", "changes"):
         scopes, store = [args[0]], visible_facts(store, world)
-    elif method in ("moment", "back_off"):
+    elif method in ("moment", "back_off", "declarations"):
         scopes = []
+    elif method == "purge":
+        raise NotGranted("a tool cannot purge keys. Use `delete`, or purge them from a client")
     else:
         raise NotGranted("a tool cannot declare what holds for keys. Use app.declare")
     if any(scope not in (None, run_id) for scope in scopes):
