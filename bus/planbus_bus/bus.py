@@ -35,6 +35,7 @@ from planbus_bus.stores.threads import Threads
 from planbus_bus.stores.timers import Timers
 from planbus_bus.stores.tokens import Tokens
 from planbus_bus.stores.triggers import TriggerStates
+from planbus_bus.stores.usage import UsageLog
 from planbus_bus.stores.watches import Watches
 from planbus_bus.subjects import Subjects
 from planbus_bus.transport.address import Address
@@ -86,6 +87,7 @@ class Bus:
         self.texts = Texts(context)
         self.triggers = TriggerStates(context, self.claims)
         self.tokens = Tokens(context, self.claims)
+        self.usage = UsageLog(context, self.claims)
         self.captures = Captures(context)
         self.purger = RunPurger(context)
         self.admission = StorageAdmission(context, self.claims)

@@ -69,3 +69,72 @@ class Account(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The demands lack steps or calls, and not only money.
     short: bool = False
     prices: dict[str, Price] = {}
+
+
+class Use(Struct, frozen=True, omit_defaults=True):
+    """So much of each unit that a policy's budget may have."""
+
+    usd: float = 0.0
+    tokens: int = 0
+    runs: int = 0
+
+
+class Spending(Struct, frozen=True, omit_defaults=True):
+    """What a run used from the time `at` on, within that minute or, if it is long past, that hour."""
+
+    at: int
+    used: Use
+    # Empty for what its tools reported.
+    model: str = ""
+
+
+class RunUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One run's entry in the namespace's ledger: its totals, without those of its child runs."""
+
+    # Its writer's time, and how many records of the run's log it accounts for.
+    at: float = 0.0
+    records: int = 0
+    app: str = ""
+    tenant: str = ""
+    # For each other key that a budget is `per`, a digest of the principal's value.
+    groups: dict[str, str] = {}
+    spending: tuple[Spending, ...] = ()
+    # By pool, the most that one of its calls has cost.
+    prices: dict[str, Use] = {}
+    # For its calls under way. Only with a reservation or a probe does the entry name its run, for audits.
+    reserved: Use = Use()
+    # By pool, when it started a call whose price nobody knew.
+    probes: dict[str, float] = {}
+    run_id: str | None = None
+
+
+class Spend(Struct, frozen=True, kw_only=True):
+    """`model` is None for what tools reported."""
+
+    tenant: str | None
+    app: str
+    model: str | None
+    usd: float
+    tokens: int
+
+
+class BudgetUse(Struct, frozen=True, kw_only=True):
+    """One unit of a budget in its present window. `app` has it in its policy, or else the namespace."""
+
+    rule: str
+    app: str | None
+    per: str | None
+    tenant: str | None
+    window: str
+    unit: str
+    limit: float
+    used: float
+    reserved: float
+    resets_at: float
+
+
+class Usage(Struct, frozen=True, kw_only=True):
+    since: float
+    until: float | None
+    spending: list[Spend]
+    budgets: list[BudgetUse]

@@ -98,6 +98,15 @@ class Spent(_Event, tag="spent", kw_only=True):
     cost: Cost
     step: str | None = None
     request: str | None = None
+    model: str | None = None
+
+
+class AwaitingBudget(_Event, tag="awaiting_budget", kw_only=True):
+    """The next request to this pool waits, since calls under way may use up the budget of this `rule`."""
+
+    pool: str
+    rule: str
+    step: str | None = None
 
 
 class Worked(_Event, tag="worked", kw_only=True):
@@ -518,6 +527,7 @@ Event = (
     | RunHosted
     | TimerSet
     | Spent
+    | AwaitingBudget
     | Worked
     | Reconsidering
     | MessageReceived

@@ -268,6 +268,8 @@ class Decided(_Payload, tag="decided", kw_only=True):
     intent: WireIntent
     checkpoint: Checkpoint | None = None
     cost: Cost | None = None
+    # The model that the cost is listed under.
+    model: str | None = None
     work: Work | None = None
 
 
@@ -286,6 +288,7 @@ class Stumbled(_Payload, tag="stumbled", kw_only=True):
     final: bool = False
     retry_after: float | None = None
     cost: Cost | None = None
+    model: str | None = None
     work: Work | None = None
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from planbus.common.cost import total_cost
+from planbus.common.cost import note_model, total_cost
 from planbus.models.chat import ModelError
 from planbus.telemetry.spans import ActiveSpan, count_tokens, start_chat_span
 from planbus_schemas.outcomes import Cost
@@ -68,6 +68,7 @@ class Meter:
     def add(self, model: str, tokens: Tokens) -> None:
         if (usd := self.usd(model, tokens)) is None and any(tokens):
             _warn_of_no_price(model)
+        note_model(model)
         self._costs.append(Cost(usd or 0.0, tokens.input + tokens.output))
 
     def usd(self, model: str, tokens: Tokens) -> float | None:

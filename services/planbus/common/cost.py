@@ -16,6 +16,13 @@ class CostMeter:
 
 
 COST_METER: ContextVar[CostMeter | None] = ContextVar("planbus.meter", default=None)
+#: The names of the models that a planner's process has asked for its present request.
+ASKED_MODELS: ContextVar[list[str] | None] = ContextVar("planbus.asked_models", default=None)
+
+
+def note_model(name: str) -> None:
+    if (asked := ASKED_MODELS.get()) is not None:
+        asked.append(name)
 
 
 def total_cost(costs: Iterable[Cost]) -> Cost:

@@ -70,6 +70,8 @@ class History(LogReader):
 
     def reset(self, run_id: str) -> None:
         self.run = Run(run_id)
+        #: How many records the run has. Unlike a sequence, it is the same after a restore.
+        self.records = 0
 
     def apply(self, seq: int, record: Record) -> None:
         replay(self.run, record)
@@ -77,7 +79,7 @@ class History(LogReader):
 
     def appended(self, seq: int, record: Record) -> None:
         """Notes a record that is already applied. It must be the last one read or written with `shared`."""
-        self.seq, self.last = seq, record
+        self.seq, self.last, self.records = seq, record, self.records + 1
         blobs, self.shared.by_event = self.shared.by_event, {}
         for index, event in enumerate(record.events) if blobs or self._blobs_of else ():
             if isinstance(event, QuestionAsked) and index in blobs:

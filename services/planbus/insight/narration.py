@@ -77,6 +77,8 @@ def _line(run: Run, event: e.Event, at: float) -> str | None:
             return f"{event.step}: asks the tool whether the call took effect"
         case e.Dispatched(child=str(child)):
             return f"{event.step}: starts child run {child} of app {event.pool.partition(':')[0]}"
+        case e.AwaitingBudget():
+            return f"{event.step or 'the planner'}: waits for calls under way to settle ({event.rule})"
         case e.StepDropped():
             return f"{event.step}: no longer wanted, so it gets no further call"
         case e.Filling():

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from planbus.common.cost import total_cost
+from planbus.common.cost import note_model, total_cost
 from planbus.common.model_spec import MAX_SECONDS, ModelSpec, OutputMode, parse_model_specs
 from planbus.common.text import preview
 from planbus.models.chat import ModelError, Prompt, PromptTooLong, Reply
@@ -68,6 +68,7 @@ class Model:
             # A model that hangs must leave its fallbacks some time.
             left = end - time.monotonic()
             share = max(left / (len(self._specs) - number), min(spec.timeout or 0, left))
+            note_model(spec.name)
             try:
                 reply = await self._ask_one(spec, attempts, time.monotonic() + share)
             except Fault as fault:

@@ -11,10 +11,11 @@ import msgspec
 from pydantic import ConfigDict, Field, model_validator
 
 from planbus.common.config import ArgsSchema, parse_strict
-from planbus.common.json_values import check_json, same
+from planbus.common.json_values import same
 from planbus.common.jsonschema.tighten import restriction_matches, tightened, with_numbers
 from planbus.common.jsonschema.validate import Undecidable, evaluate, with_defaults
 from planbus.common.text import path_text, preview, suggest
+from planbus.policy.budgets import UNITS, Budget, Cap, check_principal, group_of
 from planbus.policy.invisible import refuse_invisible
 from planbus.policy.settings import DEFAULTS, RUN_SETTINGS, Pattern, PrincipalKey, Settings
 from planbus.policy.typos import (
@@ -29,7 +30,6 @@ from planbus.policy.unchecked import unchecked_reason
 from planbus_schemas.budgets import Quota
 from planbus_schemas.codes import Effect
 from planbus_schemas.errors import BadInput
-from planbus_schemas.names import principal_value
 from planbus_schemas.plans import Limits
 from planbus_schemas.tools import PROMPT, ToolSpec
 
@@ -109,9 +109,7 @@ class Rule(Settings):
             )
         if self.unavailable_after and self.args is not None:
             raise ValueError("`unavailable_after` holds whatever the arguments, so leave `args` out")
-        for key, wanted in (self.principal or {}).items():
-            if why := "it has no value" if wanted is None else check_json(wanted, nesting=64):
-                raise ValueError(f"principal.{key} needs a value to match: {why}")
+        check_principal(self.principal)
         return self
 
     @cached_property
@@ -127,16 +125,8 @@ class Rule(Settings):
         return self.effect in (None, spec.effect) and (self.tool is None or matches_tool(self.tool, spec))
 
     def _is_for(self, principal: Mapping[str, Any]) -> bool | Undecidable:
-        verdict: bool | Undecidable = True
-        for key, wanted in (self.principal or {}).items():
-            options = [wanted, *wanted] if isinstance(wanted, list) else [wanted]
-            if key in principal and any(_same_id(principal[key], each) for each in options):
-                continue
-            # A rule that allows needs the exact value. Any other must not be evaded by an extra space.
-            if self.review == "allow" or not (near := _near_miss(principal, key, options)):
-                return False
-            verdict = Undecidable(near)
-        return verdict
+        # A rule that allows needs the exact value. Any other must not be evaded by an extra space.
+        return _has_entries(principal, self.principal, exactly=self.review == "allow")
 
     def matches(self, case: RuleInput) -> bool:
         """Raises Undecidable, unless another of its conditions is known to fail."""
@@ -184,6 +174,20 @@ class Rule(Settings):
         return self._covers(spec) and typo.is_valid_for(spec)
 
 
+def _has_entries(
+    principal: Mapping[str, Any], entries: Mapping[str, Any] | None, *, exactly: bool
+) -> bool | Undecidable:
+    verdict: bool | Undecidable = True
+    for key, wanted in (entries or {}).items():
+        options = [wanted, *wanted] if isinstance(wanted, list) else [wanted]
+        if key in principal and any(_same_id(principal[key], each) for each in options):
+            continue
+        if exactly or not (near := _near_miss(principal, key, options)):
+            return False
+        verdict = Undecidable(near)
+    return verdict
+
+
 def _near_miss(principal: Mapping[str, Any], key: str, options: list[Any]) -> str | None:
     """Why a rule may be meant for a principal that nearly matches it."""
     for name in [key] if key in principal else [name for name in principal if looks_like(name, key)]:
@@ -202,6 +206,7 @@ class Policy(Settings):
     model_config = ConfigDict(frozen=True)
 
     rules: list[Rule] = Field(default_factory=list)
+    budgets: list[Budget] = Field(default_factory=list)
 
     def __copy__(self) -> Self:
         """Leaves out the cached properties, which would not follow changes to the copy."""
@@ -254,6 +259,19 @@ class Policy(Settings):
         """Whether some call may have other approvers than the rest of its run."""
         return any(rule.approvers or rule.self_approval is not None for rule in self.rules)
 
+    def caps(self, principal: Mapping[str, Any]) -> list[Cap]:
+        """For each `per`, window and unit, the first budget that is for this principal, or nearly so."""
+        found: dict[object, Cap] = {}
+        for index, each in enumerate(self.budgets):
+            if not (verdict := _has_entries(principal, each.principal, exactly=False)):
+                continue
+            for unit in UNITS:
+                if (limit := getattr(each, unit)) is not None:
+                    # One that it only nearly matches binds it, and hides no later one.
+                    key = (each.per, each.window, unit) if verdict is True else (index, unit)
+                    found.setdefault(key, Cap(f"budgets[{index}].{unit}", each.per, each.window, unit, limit))
+        return list(found.values())
+
     def quotas(self, case: RuleInput) -> tuple[Quota, ...]:
         """The call's limits from rules with `per`. For each key and setting, the first match holds."""
         if not self._quota_rules:
@@ -264,7 +282,7 @@ class Policy(Settings):
                 if rule.matches(case):
                     given = rule.model_dump(include=set(_QUOTA_SETTINGS), exclude_none=True)
                     found[per] = given | found.get(per, {})
-        return tuple(Quota(per, principal_value(case.principal, per), **each) for per, each in found.items())
+        return tuple(Quota(per, group_of(case.principal, per), **each) for per, each in found.items())
 
     @cached_property
     def _quota_rules(self) -> list[tuple[str, Rule]]:

@@ -11,8 +11,10 @@ import msgspec
 from planbus.history.reader import History
 from planbus.history.related_forks import other_forks
 from planbus.history.threads import starts_next
+from planbus.policy.budgets import NO_BALANCES
 from planbus.policy.policy import Policy
 from planbus.router import threads
+from planbus.router.accounting import Account, LedgerView
 from planbus.router.addressing import misaddressed
 from planbus.router.cluster_view import ClusterView
 from planbus.router.core.commands import commands
@@ -68,12 +70,15 @@ class RunProcessor:
         run_id: str,
         router: str | None = None,
         shared: SharedValues | None = None,
+        ledger: LedgerView | None = None,
     ) -> None:
         self._bus = bus
         self._cluster = cluster
         self._run_id = run_id
         self._router = router
         self._history: History | None = None
+        self._ledger = ledger or LedgerView(bus)
+        self._account = Account(bus, self._ledger)
         #: Also used to decode the run's inbox messages, so that a result that is in the log is read once.
         self.shared = SharedValues() if shared is None else shared
 
@@ -101,7 +106,8 @@ class RunProcessor:
         # Current tool definitions matter most to a new plan and to a call that has waited, not to a result.
         if kinds != {m.Returned}:
             await self._bus.registry.refresh()
-        if self._history is None and isinstance(arrivals[0].envelope.payload, m.Submit):
+        first = arrivals[0].envelope.payload
+        if self._history is None and isinstance(first, m.Submit) and not self._has_budgets(first):
             # Most likely a new run, so skip the load. If it is not, `_commit` fails its sequence check.
             self._history = History(self._bus.log, self._run_id, self.shared)
         stored_at = min(message.delivery.stored_at for message in messages)
@@ -119,6 +125,10 @@ class RunProcessor:
                 await self._bus.dead_letters.reject(message.delivery, why)
             else:
                 await message.delivery.ack()
+
+    def _has_budgets(self, submission: m.Submit) -> bool:
+        """A repeated submission must not reserve for a second run."""
+        return bool(self._cluster.policy_for(submission, accepted=False).budgets)
 
     async def fail(self, error: RunError, submit: m.Envelope | None) -> bool:
         """Ends the run without reading its messages. Returns False if there was no run to end.
@@ -187,8 +197,12 @@ class RunProcessor:
             if history.run.phase is Phase.NEW:
                 arrivals = [await self._with_source(arrival) for arrival in arrivals]
             run, size = history.run, history.question_bytes
-            link = ((run.phase is Phase.NEW and _submission_in(arrivals)) or run.submission).thread
+            submission = (run.phase is Phase.NEW and _submission_in(arrivals)) or run.submission
+            link, requests = submission.thread, len(run.usage.requests)
             waiting = await threads.waiting_messages(self._bus, run, link) if link else ()
+            balances = (
+                await self._account.balances(run, submission, policy) if policy.budgets else NO_BALANCES
+            )
             try:
                 decision = decide(
                     run,
@@ -199,6 +213,7 @@ class RunProcessor:
                     size,
                     in_parts=from_inbox,
                     waiting=waiting,
+                    balances=balances,
                 )
             except MemoryError:
                 # Another run may have taken the memory. Only the quarantine can find out.
@@ -213,6 +228,9 @@ class RunProcessor:
                 why = f"The router could not handle a message of this run: {cause}. This is a bug in planbus."
                 fault = RunError(Code.INTERNAL, Layer.ROUTER, why)
                 decision = abort(history.run, arrivals[0], time.time(), policy, self._cluster, fault)
+            reserves = balances.each and len(history.run.usage.requests) > requests
+            if reserves and not await self._account.reserve(history.run, history.records + 1, balances):
+                continue
             if not await self._commit(history, decision, stored_at):
                 # The run may have been deleted since, with its blobs, and its id used again.
                 self.shared.clear()
@@ -310,6 +328,7 @@ class RunProcessor:
 
     async def _load(self) -> History:
         history = await History.load(self._bus.log, self._run_id, self.shared)
+        self._account = Account(self._bus, self._ledger)
         # Acks are not fenced, so the last writer may have died before it sent anything. No router appends
         # until the last record's commands are stored or answered, so only those can be missing.
         if history.last:
@@ -329,6 +348,8 @@ class RunProcessor:
             todo = chain(todo, current_timer(run))
         execute = fast_path.execute_commands if fast_path else execute_commands
         await execute(self._bus, run, record.commit, todo, history.shared)
+        if policy.budgets or run.usage.own_prices:
+            await self._account.settle(history, policy)
 
     async def _ack(self, messages: list[InboxMessage]) -> None:
         for message in messages:

@@ -15,6 +15,7 @@ from planbus.history.cache import CACHED_BYTES, RunCache
 from planbus.policy.policy import Policy
 from planbus.policy.store import is_applied
 from planbus.router import threads
+from planbus.router.accounting import Auditor, LedgerView
 from planbus.router.cluster_view import ClusterView
 from planbus.router.core.decide import Arrival
 from planbus.router.fact_watcher import FactWatcher
@@ -69,6 +70,7 @@ class Router:
         self._active = RunCache[RunProcessor](_CACHED_RUNS)
         self._waiting = RunCache[RunProcessor](_CACHED_WAITING, CACHED_BYTES // 4)
         self._memory = MemoryBudget()
+        self._ledger = LedgerView(bus)
         self._quarantine = Quarantine(bus, self._empty_caches)
 
     @asynccontextmanager
@@ -113,6 +115,9 @@ class Router:
             stack.push_async_callback(heartbeat.stop)
             await heartbeat.start()
             await asyncio.gather(*(queue.start() for queue in queues))
+            auditor = Auditor(bus, self._ledger, partial(self._cluster.policy_for, accepted=True))
+            stack.push_async_callback((audits := Tasks()).cancel)
+            audits.spawn(auditor.run(partial(self._is_preferred, 0)))
             if self._triggers:
                 await stack.enter_async_context(self._triggers.running())
             yield
@@ -204,7 +209,9 @@ class Router:
             run_id = messages[0].arrival.envelope.run_id or ""
             # No reset is needed: this task serves one run, and ends with its pending messages.
             LOG_CONTEXT.set(LogContext("router", run_id, messages[0].arrival.envelope.trace_id))
-            processor = processor or RunProcessor(self._bus, self._cluster, run_id, self._presence.id, shared)
+            processor = processor or RunProcessor(
+                self._bus, self._cluster, run_id, self._presence.id, shared, self._ledger
+            )
             for delivery, arrival in messages:
                 if isinstance(arrival.envelope.payload, Returned):
                     self._direct.update_pool(processor.queue_of(arrival.envelope.sender), delivery.headers)

@@ -49,7 +49,9 @@ def _handler_for(event: e.Event) -> _Handler[Any]:
         case e.RunEnded():
             return _on(event, lambda run, event, at: run.on_ended(event))
         case e.Spent():
-            return _on(event, lambda run, event, at: run.usage.on_spent(event))
+            return _on(event, lambda run, event, at: run.usage.on_spent(event, at))
+        case e.AwaitingBudget():
+            return _on(event, lambda run, event, at: run.usage.on_awaiting(event, at))
 
         case e.Reconsidering():
             return _on(event, lambda run, event, at: run.planning.triggers.append(event.trigger))

@@ -32,7 +32,7 @@ class Fills(dict[str, Fill]):
         task = run.tasks[event.step]
         self[event.request] = fill = Fill(task.key, event, task, at, queue=run.queue(task))
         self.asked += 1
-        run.usage.count_request(event)
+        run.usage.count_request(event, at)
         if event.prompt:
             schedule.move(run, task, Move.START)
             run.usage.steps += not task.attempts

@@ -70,7 +70,7 @@ class Planning:
         return any(trigger.reason is reason for trigger in self.triggers)
 
     def on_consulted(self, run: BaseRun, event: e.Consulted, at: float) -> None:
-        run.usage.count_request(event)
+        run.usage.count_request(event, at)
         self.consult, self.consulted_at = event, at
         self.consults += 1
         if not self.proposal:

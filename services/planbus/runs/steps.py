@@ -70,7 +70,7 @@ def on_facts_seen(run: Run, event: e.FactsSeen) -> None:
 
 def on_dispatched(run: Run, event: e.Dispatched, at: float) -> None:
     task, usage = run.tasks[event.step], run.usage
-    usage.requests[event.call] = event
+    usage.add_request(event.call, event, at)
     if event.settle:
         task.uncertain.settle_tried = True
     elif run.phase is not (Phase.STOPPING if task.undoes else Phase.RUNNING):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from planbus_schemas import events as e
-from planbus_schemas.budgets import Allowance, Amounts, Price
+from planbus_schemas.budgets import Allowance, Amounts, Price, Use
 from planbus_schemas.outcomes import Cost
 
 #: After this many calls, a pool's highest cost so far is taken as the cost of its next call.
@@ -23,17 +23,42 @@ class Usage:
     #: What its parent lets it use. None at the top of a tree, where the limits apply directly.
     allowance: Allowance | None = None
 
-    def count_request(self, event: e.Consulted | e.Filling) -> None:
-        self.requests[event.request] = event
+    # For the ledger, in which each child run has an entry of its own.
+    #: By minute and model, what the run itself has used. A run that is no child counts at its first request.
+    own: dict[tuple[int, str], Use] = field(default_factory=dict)
+    own_prices: dict[str, Use] = field(default_factory=dict)
+    #: By pool, the time of its last request, and since when the next has waited for a shared budget.
+    requested_at: dict[str, float] = field(default_factory=dict)
+    waiting_since: dict[str, float] = field(default_factory=dict)
+
+    def add_request(self, name: str, event: e.Dispatched | e.Consulted | e.Filling, at: float) -> None:
+        if not (self.requests or self.allowance):
+            self._use(at, "", Use(runs=1))
+        self.requests[name], self.requested_at[event.pool] = event, at
+        if self.waiting_since:
+            self.waiting_since.pop(event.pool, None)
+
+    def _use(self, at: float, model: str, use: Use) -> None:
+        key = int(at - at % 60), model
+        self.own[key] = add_use(self.own[key], use) if key in self.own else use
+
+    def count_request(self, event: e.Consulted | e.Filling, at: float) -> None:
+        self.add_request(event.request, event, at)
         self.calls += 1
 
-    def on_spent(self, event: e.Spent) -> None:
+    def on_awaiting(self, event: e.AwaitingBudget, at: float) -> None:
+        self.waiting_since[event.pool] = at
+
+    def on_spent(self, event: e.Spent, at: float) -> None:
         self.spent = add_cost(self.spent, event.cost.usd, event.cost.tokens)
         if request := event.request:
             pool, before = self.requests[request].pool, self.paid.get(request, Cost())
             calls = self.prices.get(pool, Price()).calls + (request not in self.paid)
             paid = self.paid[request] = add_cost(before, event.cost.usd, event.cost.tokens)
             self.learn({pool: Price(min(calls, SAMPLE), paid.usd, paid.tokens)})
+            self.own_prices[pool] = most_of(Use(paid.usd, paid.tokens), self.own_prices.get(pool, Use()))
+            if event.cost.usd or event.cost.tokens:
+                self._use(at, event.model or "", Use(event.cost.usd, event.cost.tokens))
 
     def receive(self, allowance: Allowance) -> None:
         self.allowance = allowance
@@ -49,6 +74,14 @@ class Usage:
 def add_cost(cost: Cost, usd: float, tokens: int) -> Cost:
     # Money is rounded everywhere, so that ten times 0.1 is not more than a limit of 1.
     return Cost(round(cost.usd + usd, 9), cost.tokens + tokens)
+
+
+def add_use(a: Use, b: Use, times: int = 1) -> Use:
+    return Use(round(a.usd + times * b.usd, 9), a.tokens + times * b.tokens, a.runs + times * b.runs)
+
+
+def most_of(*uses: Use) -> Use:
+    return Use(*(max(getattr(each, unit) for each in uses) for unit in Use.__struct_fields__))
 
 
 def plus(a: Amounts, b: Amounts, times: int = 1) -> Amounts:

@@ -3,15 +3,18 @@
 import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from planbus.common.json_values import json_copy
 from planbus.plans.secrets import Mask
+from planbus.policy.budgets import Window
+from planbus.policy.ledger import Ledger
 from planbus.policy.policy import Policy
 from planbus.router.core.commands import Command, commands
 from planbus.router.core.decide import Arrival, Decision, decide
 from planbus.router.core.messages import ThreadMessage
 from planbus.router.fact_reads import with_facts
+from planbus.router.usage_entries import entry_of
 from planbus.runs.secrets import RunSecrets, tools_for_masking
 from planbus.runs.state import Run
 from planbus.testing.fact_store import MemoryFactStore
@@ -62,6 +65,7 @@ class CoreHarness:
         self.trace_id = "0" * 32
         self.environment = FakeEnvironment({spec.pool: spec for spec in specs})
         self.fact_store = MemoryFactStore(lambda: self.now)
+        self.ledger = Ledger(get_args(Window))
         #: The harnesses of this run and of its children and forks, by run id.
         self.runs: dict[str, CoreHarness] = {}
         self._begin("simulated", Transcript())
@@ -77,7 +81,7 @@ class CoreHarness:
         self._messages = 0
 
     def for_run(self, run_id: str) -> "CoreHarness":
-        """The harness of a child, a fork or another run, which shares the clock, tools, policy and world."""
+        """The harness of a child, a fork or another run. It shares all but the run's own state."""
         if run_id not in self.runs:
             child = self.run.children.get(run_id)
             transcript = self.transcript.for_child(child.call.step) if child else Transcript()
@@ -123,7 +127,14 @@ class CoreHarness:
         for _, payload in messages:
             self.transcript.add_message(payload)
         arrivals = [self.arrival(*message) for message in messages]
-        decision = decide(self.run, arrivals, self.now, self.policy, self.environment, waiting=self.waiting)
+        run, submitted = self.run, (each for _, each in messages if isinstance(each, m.Submit))
+        principal = (run.submission if run.nonce else next(submitted, run.submission)).principal
+        balances = self.ledger.balances(caps := self.policy.caps(principal), principal, run.nonce, self.now)
+        decision = decide(
+            run, arrivals, self.now, self.policy, self.environment, waiting=self.waiting, balances=balances
+        )
+        if caps:
+            self.ledger.put(run.nonce, entry_of(run, caps, balances))
         taken = set(self.run.planning.message_ids.values())
         self.waiting = [each for each in self.waiting if each.id not in taken]
         self.move_to(decision.at)

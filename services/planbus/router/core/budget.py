@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from planbus.router.core import balances
 from planbus.router.core.interrupts import stop
 from planbus.router.core.turn import Turn
 from planbus.runs.assumptions import FactRead
@@ -65,8 +66,10 @@ def charge(turn: Turn, reply: m.CallResult | m.ConsultResult, sender: str) -> No
     if reply.cost:
         paid = run.usage.paid.get(request, more)
         more = Cost(max(round(reply.cost.usd - paid.usd, 9), 0.0), max(reply.cost.tokens - paid.tokens, 0))
-    if more.usd or more.tokens or (bounds(turn) and _shows_it_is_free(run.usage, reply, request)):
-        turn.emit(e.Spent(cost=more, step=_step_of(run, request), request=request))
+    wants_price = bounds(turn) or (turn.balances.each and sender not in turn.balances.prices)
+    if more.usd or more.tokens or (wants_price and _shows_it_is_free(run.usage, reply, request)):
+        model = reply.model[:200] if isinstance(reply, m.Decided | m.Stumbled) and reply.model else None
+        turn.emit(e.Spent(cost=more, step=_step_of(run, request), request=request, model=model))
 
 
 def _shows_it_is_free(usage: Usage, reply: m.CallResult | m.ConsultResult, request: str) -> bool:
@@ -238,6 +241,9 @@ def affords(turn: Turn, what: Task | str) -> bool:
     run, task = turn.run, what if isinstance(what, Task) else None
     demand = demand_of(run, task) if task else Demand(f"{run.app}:{what}")
     if refuses(turn, demand, task.key if task else None, own=True):
+        return False
+    if not balances.admits(turn, demand, task.key if task else None):
+        turn.awaiting_balance.add(run.queue(task) if task else demand.pool)
         return False
     if not (run.usage.allowance or run.awaited or bounds(turn)):
         return True

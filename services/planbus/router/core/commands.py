@@ -187,7 +187,7 @@ def commands(run: Run, events: Sequence[e.Event], limits: Limits) -> Iterator[Co
                 yield outcome_of(run)
             case e.StepCancelled() | e.StepFailed():
                 yield from _cancel_calls(run, [run.tasks.get(event.step)], limits)
-            case e.Spent() | e.Reconsidering() | e.Checkpointed() | e.Concluded():
+            case e.Spent() | e.AwaitingBudget() | e.Reconsidering() | e.Checkpointed() | e.Concluded():
                 pass
             case e.PlanAccepted() | e.Continued():
                 for wait in run.waits.of(OpenQuestion).values() if run.submission.thread else ():

@@ -8,6 +8,7 @@ import msgspec
 from planbus.common.config import parse_strict
 from planbus.common.json_values import digest
 from planbus.common.jsonschema.costs import CHECK_METER
+from planbus.policy.budgets import NO_BALANCES, Balances
 from planbus.policy.policy import Policy, RuleInput
 from planbus.policy.settings import Bounds
 from planbus.router.core import (
@@ -77,6 +78,7 @@ def decide(
     *,
     in_parts: bool = False,
     waiting: Sequence[messages.ThreadMessage] = (),
+    balances: Balances = NO_BALANCES,
 ) -> Decision:
     """Read all the messages, and only then start what follows, so that a failure holds back its neighbours.
 
@@ -94,7 +96,7 @@ def decide(
             # The server's clock fires the timer, and may be ahead of ours.
             now = max(now, run.timer_at or now)
     turn = Turn(run, now, policy, env)
-    turn.question_bytes = question_bytes
+    turn.question_bytes, turn.balances = question_bytes, balances
     metering = CHECK_METER.set(turn.meter)
     try:
         return _decide(turn, arrivals, waiting, facts, in_parts)
@@ -255,6 +257,7 @@ def _advance(turn: Turn) -> None:
         if run.phase is not phase:
             continue
         turn.awaiting_budget.clear()
+        turn.awaiting_balance.clear()
         if phase is Phase.PLANNING:
             planning.advance(turn)
         elif phase is Phase.RUNNING:

@@ -48,7 +48,8 @@ def start_ready(turn: Turn) -> None:
     run, phase, blocked = turn.run, turn.run.phase, turn.run.blocked_pools
     while run.phase is phase and len(run.questions) < _MAX_QUESTIONS:
         for pool in _open_pools(turn):
-            if run.calls.window[pool] < WINDOW and not (pool in blocked or pool in turn.awaiting_budget):
+            waits = pool in blocked or pool in turn.awaiting_budget or pool in turn.awaiting_balance
+            if run.calls.window[pool] < WINDOW and not waits:
                 break
         else:
             return

@@ -27,7 +27,7 @@ from planbus_schemas.tools import FILL, prompt_spec
 def ask(turn: Turn, task: Task, call: RuleInput) -> None:
     run = turn.run
     request, model = f"{run.nonce}-f{run.fills.asked + 1}", turn.policy.setting("fill_model", call)[0]
-    pool, needs_price = f"{run.app}:{FILL}", turn.limits.usd is not None
+    pool, needs_price = f"{run.app}:{FILL}", turn.needs_price
     asked = e.Filling(step=task.key, request=request, pool=pool, model=model, needs_price=needs_price)
     if task.kind == "prompt":
         asked.prompt, asked.rate = True, turn.policy.setting("rate", call)[0]

@@ -9,6 +9,7 @@ from planbus.common.json_values import digest
 from planbus.common.jsonschema.costs import CheckMeter
 from planbus.common.jsonschema.keywords import as_field
 from planbus.plans.references import BadReference, Reference, references_in, resolve, resolve_part
+from planbus.policy.budgets import NO_BALANCES
 from planbus.policy.policy import Policy, RuleInput
 from planbus.policy.settings import Retries
 from planbus.runs.apply import apply
@@ -111,6 +112,9 @@ class Turn:
         self.read_facts: set[Task] = set()
         #: By queue, the calls that wait for budget.
         self.awaiting_budget: dict[str, Demand] = {}
+        #: The budgets that the run shares with others, and the queues whose calls wait for those.
+        self.balances = NO_BALANCES
+        self.awaiting_balance: set[str] = set()
         #: The pool for which the parent has just allowed an overdraft.
         self.overdraft: str | None = None
         #: The size of the arguments that this turn has worked on, and of those in questions as it began.
@@ -152,6 +156,11 @@ class Turn:
         if self._limits is None:
             self._limits = self.policy.limits_for(self.run.submission.principal, self.run.submission.limits)
         return self._limits
+
+    @property
+    def needs_price(self) -> bool:
+        """Whether only a model with a known price may be asked."""
+        return self.limits.usd is not None or any(each.cap.unit == "usd" for each in self.balances.each)
 
     @property
     def has_planner(self) -> bool:

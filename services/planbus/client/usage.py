@@ -1,0 +1,80 @@
+"""Reads the ledger: what was spent by tenant, app and model, and how much of each budget is used."""
+
+import time
+from typing import get_args
+
+from planbus.policy.budgets import Window
+from planbus.policy.ledger import Ledger, group_for, window_at
+from planbus.policy.policy import Policy
+from planbus.runs.usage import add_use
+from planbus_bus.bus import Bus
+from planbus_schemas.budgets import BudgetUse, Spend, Usage, Use
+from planbus_schemas.names import TENANT
+
+# An entry is stored by one router's clock, and its lines may be timed by another's.
+_SKEW_SECONDS = 3600
+
+
+async def read_usage(
+    bus: Bus,
+    *,
+    tenant: str | None = None,
+    app: str | None = None,
+    since: float | None = None,
+    until: float | None = None,
+) -> Usage:
+    """With no `since`, it is of this month. With `tenant`, it shows nothing of any other."""
+    now, ledger = time.time(), Ledger(get_args(Window))
+    month, week = window_at("month", now)[0], window_at("week", now)[0]
+    since = month if since is None else since
+    position = await bus.usage.position_at(min(since, month, week) - _SKEW_SECONDS)
+    async for _, nonce, entry in bus.usage.read(position):
+        if tenant in (None, entry.tenant):
+            ledger.put(nonce, entry)
+    totals: dict[tuple[str, str, str], Use] = {}
+    for entry in ledger.entries.values():
+        for each in entry.spending if app in (None, entry.app) else ():
+            # A line has the start of its minute.
+            if (
+                each.at + 60 > since
+                and (until is None or each.at < until)
+                and (each.used.usd or each.used.tokens)
+            ):
+                key = entry.tenant, entry.app, each.model
+                totals[key] = add_use(totals.get(key, Use()), each.used)
+    spending = [
+        Spend(tenant=name or None, app=spender, model=model or None, usd=use.usd, tokens=use.tokens)
+        for (name, spender, model), use in sorted(totals.items())
+    ]
+    await bus.registry.refresh()
+    return Usage(since=since, until=until, spending=spending, budgets=_budgets(bus, ledger, tenant, app, now))
+
+
+def _budgets(bus: Bus, ledger: Ledger, tenant: str | None, app: str | None, now: float) -> list[BudgetUse]:
+    """Those that a principal with only a tenant would have: the ledger names no other key's values."""
+    found: dict[object, BudgetUse] = {}
+    tenants = (
+        [tenant] if tenant is not None else sorted({each.tenant for each in ledger.entries.values()}) or [""]
+    )
+    for owner, stored in bus.registry.policies.items():
+        if stored.policy is None or stored.lapsed or (app and owner not in (None, app)):
+            continue
+        policy = Policy.parse(stored.policy)
+        for name in tenants:
+            principal = {TENANT: name} if name else {}
+            for cap in policy.caps(principal):
+                if cap.per == TENANT or (cap.per is None and tenant is None):
+                    balance = ledger.balance(cap, group := group_for(cap, principal), now)
+                    found[group, cap] = BudgetUse(
+                        rule=cap.rule,
+                        app=owner,
+                        per=cap.per,
+                        tenant=group[1] or None,
+                        window=cap.window,
+                        unit=cap.unit,
+                        limit=cap.limit,
+                        used=balance.used,
+                        reserved=balance.reserved,
+                        resets_at=window_at(cap.window, now)[1],
+                    )
+    return list(found.values())

@@ -1,0 +1,91 @@
+"""A policy's budgets over time, and what the router's core is told of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import Field, model_validator
+
+from planbus.common.config import StrictModel
+from planbus.common.cost import dollars
+from planbus.common.json_values import check_json
+from planbus.common.text import preview
+from planbus.policy.settings import Count, PrincipalKey
+from planbus_schemas.budgets import Use
+from planbus_schemas.names import TENANT, USER, principal_value
+
+Window = Literal["minute", "hour", "day", "week", "month"]
+UNITS = Use.__struct_fields__
+
+
+class Budget(StrictModel):
+    window: Window
+    per: PrincipalKey | None = None
+    principal: Annotated[dict[str, Any], Field(min_length=1)] | None = None
+    usd: Annotated[float, Field(ge=0)] | None = None
+    tokens: Count | None = None
+    runs: Count | None = None
+
+    @model_validator(mode="after")
+    def _validate_budget(self) -> Self:
+        if all(getattr(self, unit) is None for unit in UNITS):
+            raise ValueError("this budget sets nothing. Add `usd`, `tokens` or `runs`")
+        if self.principal and not self.per:
+            raise ValueError("a budget with no `per` counts all runs. Add `per`, as in `per: tenant`")
+        check_principal(self.principal)
+        return self
+
+
+def check_principal(wanted: Mapping[str, Any] | None) -> None:
+    for key, value in (wanted or {}).items():
+        if why := "it has no value" if value is None else check_json(value, nesting=64):
+            raise ValueError(f"principal.{key} needs a value to match: {why}")
+
+
+def group_of(principal: Mapping[str, Any], per: str) -> str:
+    """Runs with the same value share a budget or a quota. Two tenants may each have a user of one name."""
+    value, tenant = principal_value(principal, per), principal_value(principal, TENANT)
+    return f"{len(tenant)}:{tenant}:{value}" if per == USER and tenant else value
+
+
+class Cap(NamedTuple):
+    """One unit of one budget, as it applies to a principal."""
+
+    rule: str
+    per: str | None
+    window: Window
+    unit: str
+    limit: float
+
+    def amount(self, value: float) -> str:
+        return dollars(value) if self.unit == "usd" else f"{value:,.0f} {self.unit}"
+
+    def describe(self, principal: Mapping[str, Any]) -> str:
+        whose = ""
+        if self.per:
+            value = principal_value(principal, self.per)
+            whose = f" for {self.per} {preview(value, 80)}" if value else f" for runs with no {self.per}"
+        return f"{self.amount(self.limit)} per {self.window}{whose} ({self.rule})"
+
+
+@dataclass(slots=True, frozen=True)
+class Balance:
+    """A cap in its present window. The amounts are of all runs but the one that it was made for."""
+
+    cap: Cap
+    starts: float
+    resets: str
+    used: float
+    reserved: float
+    #: By pool, the most that a call has cost in this window, and when the last probe under way began.
+    prices: Mapping[str, Use]
+    probes: Mapping[str, float]
+
+
+class Balances(NamedTuple):
+    each: tuple[Balance, ...] = ()
+    #: By pool, the most that a recent call has cost anyone.
+    prices: Mapping[str, Use] = {}
+
+
+NO_BALANCES = Balances()

@@ -1,0 +1,117 @@
+"""Adds up the runs' entries, by the groups of runs that share a budget and by window. No I/O."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from planbus.common.json_values import digest
+from planbus.policy.budgets import Balance, Balances, Cap, Window, group_of
+from planbus.runs.usage import add_use, most_of
+from planbus_schemas.budgets import RunUsage, Use
+from planbus_schemas.names import TENANT
+
+_SECONDS = {"minute": 60, "hour": 3600, "day": 86_400, "week": 7 * 86_400}
+# Weeks begin on Monday, and 1970 began on a Thursday.
+_FIRST_MONDAY = 4 * 86_400
+_RECENT_PRICES = 16
+#: A key of the principal and its value, or two empty texts for all runs.
+Group = tuple[str, str]
+
+
+def window_at(window: Window, at: float) -> tuple[float, float]:
+    """The start and end of the calendar's window that holds a time, in UTC."""
+    if window == "month":
+        first = datetime.fromtimestamp(at, UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
+        return first.timestamp(), (first + timedelta(days=32)).replace(day=1).timestamp()
+    start = at - (at - _FIRST_MONDAY) % _SECONDS[window]
+    return round(start), round(start) + _SECONDS[window]
+
+
+def utc_text(at: float) -> str:
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def group_for(cap: Cap, principal: Mapping[str, Any]) -> Group:
+    """Only a tenant is stored by name, so that the ledger holds nothing that an erasure must remove."""
+    if cap.per is None:
+        return "", ""
+    value = group_of(principal, cap.per)
+    return cap.per, value if cap.per == TENANT else digest(value)[:24]
+
+
+def _groups(entry: RunUsage) -> list[Group]:
+    return [("", ""), (TENANT, entry.tenant), *entry.groups.items()]
+
+
+@dataclass(slots=True)
+class _Total:
+    used: Use = field(default_factory=Use)
+    prices: dict[str, Use] = field(default_factory=dict)
+
+
+class Ledger:
+    def __init__(self, windows: Iterable[Window]) -> None:
+        self.windows = frozenset(windows)
+        #: By the run's nonce.
+        self.entries: dict[str, RunUsage] = {}
+        self._totals: dict[tuple[Group, Window, float], _Total] = {}
+        self._reserved: dict[Group, Use] = {}
+        self._probing: dict[Group, set[str]] = {}
+        self._prices: dict[str, deque[Use]] = {}
+        self._highest: dict[str, Use] = {}
+
+    def put(self, nonce: str, entry: RunUsage) -> None:
+        old = self.entries.get(nonce, RunUsage())
+        self.entries[nonce] = entry
+        self._count(nonce, old, -1)
+        self._count(nonce, entry, 1)
+        for pool, price in entry.prices.items():
+            if old.prices.get(pool) != price:
+                (recent := self._prices.setdefault(pool, deque(maxlen=_RECENT_PRICES))).append(price)
+                self._highest[pool] = most_of(*recent)
+
+    def _count(self, nonce: str, entry: RunUsage, sign: int) -> None:
+        starts = [(each, w, window_at(w, each.at)[0]) for each in entry.spending for w in self.windows]
+        for group in _groups(entry):
+            for each, window, start in starts:
+                total = self._totals.setdefault((group, window, start), _Total())
+                total.used = add_use(total.used, each.used, sign)
+                for pool, price in entry.prices.items() if each is entry.spending[-1] else ():
+                    total.prices[pool] = most_of(price, total.prices.get(pool, price))
+            if entry.reserved != Use():
+                self._reserved[group] = add_use(self._reserved.get(group, Use()), entry.reserved, sign)
+            if entry.probes:
+                probing = self._probing.setdefault(group, set())
+                (probing.add if sign > 0 else probing.discard)(nonce)
+
+    def forget_before(self, at: float) -> None:
+        """An entry that is written again later has nothing more to add to the windows that have ended."""
+        self.entries = {nonce: each for nonce, each in self.entries.items() if each.at >= at or each.run_id}
+        self._totals = {key: total for key, total in self._totals.items() if key[2] >= at}
+        self._reserved = {group: use for group, use in self._reserved.items() if use != Use()}
+        self._probing = {group: nonces for group, nonces in self._probing.items() if nonces}
+
+    def balances(self, caps: Sequence[Cap], principal: Mapping[str, Any], nonce: str, now: float) -> Balances:
+        """For the run with this nonce, whose own entry is left out."""
+        return Balances(
+            tuple(self.balance(cap, group_for(cap, principal), now, nonce) for cap in caps), self._highest
+        )
+
+    def balance(self, cap: Cap, group: Group, now: float, nonce: str = "") -> Balance:
+        start, end = window_at(cap.window, now)
+        total = self._totals.get((group, cap.window, start)) or _Total()
+        used, reserved = total.used, self._reserved.get(group, Use())
+        if (own := self.entries.get(nonce)) and group in _groups(own):
+            reserved = add_use(reserved, own.reserved, -1)
+            for each in own.spending:
+                used = add_use(used, each.used, -1) if start <= each.at < end else used
+        probes: dict[str, float] = {}
+        for other in self._probing.get(group, set()) - {nonce}:
+            for pool, at in self.entries[other].probes.items():
+                probes[pool] = max(at, probes.get(pool, at))
+        unit = cap.unit
+        return Balance(
+            cap, start, utc_text(end), getattr(used, unit), getattr(reserved, unit), total.prices, probes
+        )
