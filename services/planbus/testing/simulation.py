@@ -243,6 +243,7 @@ def simulate(
     fills: Mapping[str, Any] | None = None,
     prompts: Mapping[str, Any] | None = None,
     thread: str | None = None,
+    world: Mapping[str, Sequence[str]] | None = None,
 ) -> Simulation:
     """Run a goal or a plan until it ends, or waits for a person or a fact. Documents may be files.
 
@@ -252,11 +253,12 @@ def simulate(
     `apps` are the other apps that steps may use, or a mapping from an app's name to its child run's answer.
     `fills` stands in for the model that fills arguments, and `prompts` for its replies to prompts, by step.
     With `thread`, the goal is the first message of a thread by that name, and `send` adds more.
+    `world` names the shared keys that the run may use, as for `client.submit`.
     """
     if not isinstance(app, App):
         raise BadInput(f"simulate takes the App first, not a {type(app).__name__}.")
     data = read_document(Path(plan), "plan") if isinstance(plan, str | PathLike) else plan
-    submission = make_submission(goal, data, input, app.name, principal, limits, tools)
+    submission = make_submission(goal, data, input, app.name, principal, limits, tools, world=world)
     if thread is not None:
         if plan is not None or input:
             raise BadInput("A thread takes only messages. Leave out `plan` and `input`.")
