@@ -19,6 +19,7 @@ from planbus.cli.serve import commands as serve
 from planbus.cli.steer import commands as steer
 from planbus.cli.tokens import commands as tokens
 from planbus.cli.triggers import commands as triggers
+from planbus.cli.usage import commands as usage
 from planbus.cli.world import commands as world
 
 _HEADINGS = {
@@ -46,7 +47,7 @@ cli = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for folder in (run, steer, inspect, serve, admin):
+for folder in (run, steer, inspect, serve, admin, usage):
     cli.add_typer(folder.cli)
 cli.add_typer(world.cli, name="world")
 cli.add_typer(admin.policy_cli, name="policy")

@@ -3,6 +3,7 @@
 import time
 from typing import get_args
 
+from planbus.client.filters import When, run_filter
 from planbus.policy.budgets import Window
 from planbus.policy.ledger import Ledger, group_for, window_at
 from planbus.policy.policy import Policy
@@ -18,12 +19,21 @@ _SKEW_SECONDS = 3600
 async def read_usage(
     bus: Bus,
     *,
-    tenant: str | None = None,
+    tenant: str | int | None = None,
     app: str | None = None,
-    since: float | None = None,
-    until: float | None = None,
+    since: When | None = None,
+    until: When | None = None,
 ) -> Usage:
     """With no `since`, it is of this month. With `tenant`, it shows nothing of any other."""
+    only = run_filter(
+        principal=None if tenant is None else {TENANT: tenant}, app=app, since=since, until=until
+    )
+    return await _read(bus, only.principal.get(TENANT), only.app, only.since, only.until)
+
+
+async def _read(
+    bus: Bus, tenant: str | None, app: str | None, since: float | None, until: float | None
+) -> Usage:
     now, ledger = time.time(), Ledger(get_args(Window))
     month, week = window_at("month", now)[0], window_at("week", now)[0]
     since = month if since is None else since

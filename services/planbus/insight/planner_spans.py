@@ -7,7 +7,7 @@ from planbus.runs.state import Run
 from planbus.runs.transitions import Phase
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Layer, Reason
-from planbus_schemas.tools import CHECK, PLANNER
+from planbus_schemas.tools import CHECK, PLANNER, name_in
 
 #: A withdrawal for these reasons belongs to the call's own span: no executor took the call.
 NOT_TAKEN = ("unserved", "overdue")
@@ -31,7 +31,13 @@ class PlannerSpans:
 
     def begin_idle(self) -> None:
         """Opens a span for a run with no activity, which waits for something that no event announces."""
-        if self._run.planning.proposal:
+        if pools := self._run.usage.waiting_since:
+            what = (
+                Kind.THROTTLE,
+                Party.ROUTER,
+                f"{name_in(self._run.app, next(reversed(pools)))} for a budget",
+            )
+        elif self._run.planning.proposal:
             what = Kind.REGISTRY, Party.EXECUTOR, "wait for tools"
         elif self._run.phase is Phase.PLANNING and not self._run.submission.dispute:
             what = Kind.REGISTRY, Party.PLANNER, "wait for a planner"

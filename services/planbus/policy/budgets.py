@@ -48,6 +48,10 @@ def group_of(principal: Mapping[str, Any], per: str) -> str:
     return f"{len(tenant)}:{tenant}:{value}" if per == USER and tenant else value
 
 
+def amount_text(unit: str, value: float) -> str:
+    return dollars(value) if unit == "usd" else f"{value:,.0f} {unit[:-1] if value == 1 else unit}"
+
+
 class Cap(NamedTuple):
     """One unit of one budget, as it applies to a principal."""
 
@@ -58,7 +62,7 @@ class Cap(NamedTuple):
     limit: float
 
     def amount(self, value: float) -> str:
-        return dollars(value) if self.unit == "usd" else f"{value:,.0f} {self.unit}"
+        return amount_text(self.unit, value)
 
     def describe(self, principal: Mapping[str, Any]) -> str:
         whose = ""

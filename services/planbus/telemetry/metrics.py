@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from opentelemetry.metrics import CallbackOptions, Histogram, Meter, Observation
 
+from planbus.insight.span_builder import ROOT
 from planbus.insight.spans import Kind, Span
 from planbus.insight.timeline import Timeline
 from planbus.telemetry import names as n
@@ -51,8 +52,8 @@ class Metrics:
                 self._runs.record(seconds, app | outcome)
             elif pool := self._pool(timeline, span):
                 self._calls.record(seconds, pool | outcome)
-            elif span.kind in (Kind.QUEUE, Kind.THROTTLE) and span.parent:
-                self._queues.record(seconds, self._pool(timeline, timeline.spans[span.parent]))
+            elif span.kind in (Kind.QUEUE, Kind.THROTTLE) and span.parent not in (None, ROOT):
+                self._queues.record(seconds, self._pool(timeline, timeline.spans[span.parent or ""]))
         for event in record.events:
             task = run.tasks.get(getattr(event, "step", None) or "")
             if isinstance(event, e.Retrying) and task:
