@@ -49,6 +49,8 @@ from planbus_schemas.intents import Message as Message
 from planbus_schemas.intents import PastCall as PastCall
 from planbus_schemas.intents import State as State
 from planbus_schemas.intents import Trigger as Trigger
+from planbus_schemas.outcomes import BulkItem as BulkItem
+from planbus_schemas.outcomes import BulkResult as BulkResult
 from planbus_schemas.outcomes import Failure as Failure
 from planbus_schemas.outcomes import ForkPreview as ForkPreview
 from planbus_schemas.outcomes import Outcome as Outcome

@@ -24,7 +24,7 @@ from planbus.cli.world import commands as world
 
 _HEADINGS = {
     "Run": ("init", "run", "chat", "wait", "fork", "check", "eval"),
-    "Steer": ("approve", "deny", "answer", "cancel", "delete"),
+    "Steer": ("approve", "deny", "answer", "retry", "cancel", "delete"),
     "Inspect": ("runs", "show", "explain", "trace", "diff", "tools", "world"),
     "Serve": ("up", "router", "planner", "executor", "console", "mcp"),
 }

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
+from planbus.client.retries import retry
 from planbus.client.run_client import RunClient
 from planbus.client.stream import Chunk, RunStream
 from planbus.client.submit import submit
@@ -86,6 +87,11 @@ class RunHandle:
         """
         submission, _ = await self._run.prepare_fork(m.Fork(self.id, before, version), plan, input, limits)
         return RunHandle(await submit(self._bus, submission, run_id), self._author)
+
+    async def retry(self) -> "RunHandle":
+        """Fork a failed or cancelled run from where it stopped. A second call gives the same retry."""
+        made = await retry(self._bus, self.id)
+        return RunHandle(RunClient(self._bus, made.retried_as), self._author)
 
     async def preview_fork(
         self,

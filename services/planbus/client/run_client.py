@@ -167,6 +167,8 @@ class RunClient:
         report = report_of(await self.read())
         if report.status is RunStatus.WAITING and not report.stopping:
             report.stopping = await self.has_queued_cancel()
+        elif report.error:
+            report.retried_as = (await self.bus.indexes.retries_of([self.id])).get(self.id)
         return report
 
     async def result(self, timeout: float | None = None) -> Outcome:
