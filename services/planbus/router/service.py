@@ -25,6 +25,7 @@ from planbus.router.memory import MemoryBudget, Reservation
 from planbus.router.poison_runs import fail_run
 from planbus.router.processor import InboxMessage, RunProcessor
 from planbus.router.quarantine import Quarantine
+from planbus.router.scheduler import Scheduler
 from planbus.router.triggers import TriggerService
 from planbus.telemetry import providers
 from planbus.telemetry.logs import LOG_CONTEXT, LogContext
@@ -36,7 +37,7 @@ from planbus_bus.transport.consumer import Delivery
 from planbus_bus.transport.tasks import Tasks
 from planbus_schemas.codes import RunStatus
 from planbus_schemas.errors import PlanbusError
-from planbus_schemas.messages import Returned
+from planbus_schemas.messages import CallResult, ConsultResult, Returned
 from planbus_schemas.tools import GUEST, STANDING, Presence
 
 log = logging.getLogger("planbus.router")
@@ -47,6 +48,7 @@ _MESSAGES_AT_ONCE, _BYTES_AT_ONCE = 256, 8 << 20
 _RETRY_SECONDS = 2.0
 # How long a run may stay on the fast path. Its unacknowledged messages use their partition's slots meanwhile.
 _FAST_PATH_SECONDS = 0.5
+_Reply = CallResult | ConsultResult
 
 
 class Router:
@@ -63,6 +65,7 @@ class Router:
         self._ranked_at = time.monotonic()
         self._tasks = Tasks()
         self._direct = bus.direct_caller()
+        self._scheduler = Scheduler(bus, self._cluster.roster, self._presence.id)
         self._fact_watcher = FactWatcher(bus, self._tasks)
         self._triggers = TriggerService(bus, self._is_preferred) if fires_triggers else None
         # These three are keyed by the run's token in the subject.
@@ -99,7 +102,8 @@ class Router:
                 self._cluster.pending = None
             stack.push_async_callback(roster.stop)
             await roster.start()
-            roster.on_change = self._rank
+            await stack.enter_async_context(self._scheduler.running())
+            roster.on_change = self._on_roster_change
             self._rank()
             await bus.registry.refresh()
             if providers.tracer or providers.meter:
@@ -132,6 +136,11 @@ class Router:
         # The notification of a change can arrive before the change is readable.
         await asyncio.sleep(0.05)
         await self._bus.registry.refresh()
+        self._scheduler.wake_all()
+
+    def _on_roster_change(self) -> None:
+        self._rank()
+        self._scheduler.wake_all()
 
     def _is_preferred(self, partition: int) -> bool:
         # A killed router announces nothing, and its share of the maintenance must still pass to another.
@@ -213,8 +222,11 @@ class Router:
                 self._bus, self._cluster, run_id, self._presence.id, shared, self._ledger
             )
             for delivery, arrival in messages:
-                if isinstance(arrival.envelope.payload, Returned):
-                    self._direct.update_pool(processor.queue_of(arrival.envelope.sender), delivery.headers)
+                if isinstance(reply := arrival.envelope.payload, _Reply):
+                    queue = processor.queue_of(arrival.envelope.sender)
+                    self._scheduler.on_reply(queue, reply.work.seconds if reply.work else None)
+                    if isinstance(reply, Returned):
+                        self._direct.update_pool(queue, delivery.headers)
             await processor.handle(messages, FastPath(self._direct, self._pending[token], _FAST_PATH_SECONDS))
         if processor and (run := processor.run) and processor.worth_keeping:
             cache = self._waiting if run.status is RunStatus.WAITING else self._active
