@@ -108,6 +108,13 @@ def test_another_tenants_costly_calls_refuse_nothing():
     assert runs.start(step("a")).in_flight == ["a"]
 
 
+def test_one_costly_call_does_not_refuse_the_cheap_ones_after_it():
+    runs = Runs({"usd": 1})
+    runs.spend(0.1), runs.spend(0.7)
+    first, second = runs.start(step("a")), runs.start(step("a"))
+    assert (first.in_flight, second.in_flight, second.ending[0]) == (["a"], [], "running")
+
+
 def test_the_planners_spending_counts_and_is_refused():
     runs = Runs({"tokens": 1000}, planner=True)
     runs.start().decides(Answer("hi"), cost=Cost(tokens=600), model="m")

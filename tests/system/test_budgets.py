@@ -83,6 +83,7 @@ async def test_200_runs_on_two_routers_of_which_one_is_killed_keep_to_the_budget
     assert (await settled(client)).used == spent
 
 
+@pytest.mark.slow
 async def test_usage_shows_spending_that_outlasts_its_runs_and_a_restore(client, tmp_path):
     async with shop().serve(policy=monthly(usd=1)):
         first = await outcome(client, 0.75)
@@ -92,10 +93,10 @@ async def test_usage_shows_spending_that_outlasts_its_runs_and_a_restore(client,
         refused = await outcome(client, 0.5)
     assert "$0.75 used" in refused.error.message
     command = [sys.executable, "-m", "planbus"]
-    table, data, explained = (
+    table, data, explained = [
         (await asyncio.to_thread(subprocess.run, [*command, *more], capture_output=True, text=True)).stdout
         for more in (["usage"], ["usage", "--tenant", "acme", "--json"], ["explain", refused.run_id])
-    )
+    ]
     rows = [line.split() for line in table.splitlines()]
     assert ["acme", "default", "(tools)", "$0.75", "0"] in rows and ["total", "$1.25", "0"] in rows
     assert "\x1b" not in table and "globex" not in data

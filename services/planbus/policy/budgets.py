@@ -81,8 +81,9 @@ class Balance:
     resets: str
     used: float
     reserved: float
-    #: By pool, the most that a call has cost in this window, and when the last probe under way began.
-    prices: Mapping[str, Use]
+    #: By pool, the highest and lowest of the runs' prices in this window, and when the last probe began.
+    highest: Mapping[str, Use]
+    lowest: Mapping[str, Use]
     probes: Mapping[str, float]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from planbus.common.json_values import digest
 from planbus.policy.budgets import Balance, Balances, Cap, Window, group_of
-from planbus.runs.usage import add_use, most_of
+from planbus.runs.usage import add_use, least_of, most_of
 from planbus_schemas.budgets import RunUsage, Use
 from planbus_schemas.names import TENANT
 
@@ -48,7 +48,8 @@ def _groups(entry: RunUsage) -> list[Group]:
 @dataclass(slots=True)
 class _Total:
     used: Use = field(default_factory=Use)
-    prices: dict[str, Use] = field(default_factory=dict)
+    highest: dict[str, Use] = field(default_factory=dict)
+    lowest: dict[str, Use] = field(default_factory=dict)
 
 
 class Ledger:
@@ -79,7 +80,8 @@ class Ledger:
                 total = self._totals.setdefault((group, window, start), _Total())
                 total.used = add_use(total.used, each.used, sign)
                 for pool, price in entry.prices.items() if each is entry.spending[-1] else ():
-                    total.prices[pool] = most_of(price, total.prices.get(pool, price))
+                    total.highest[pool] = most_of(price, total.highest.get(pool, price))
+                    total.lowest[pool] = least_of(price, total.lowest.get(pool, price))
             if entry.reserved != Use():
                 self._reserved[group] = add_use(self._reserved.get(group, Use()), entry.reserved, sign)
             if entry.probes:
@@ -113,5 +115,12 @@ class Ledger:
                 probes[pool] = max(at, probes.get(pool, at))
         unit = cap.unit
         return Balance(
-            cap, start, utc_text(end), getattr(used, unit), getattr(reserved, unit), total.prices, probes
+            cap,
+            start,
+            utc_text(end),
+            getattr(used, unit),
+            getattr(reserved, unit),
+            total.highest,
+            total.lowest,
+            probes,
         )

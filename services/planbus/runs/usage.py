@@ -84,6 +84,10 @@ def most_of(*uses: Use) -> Use:
     return Use(*(max(getattr(each, unit) for each in uses) for unit in Use.__struct_fields__))
 
 
+def least_of(*uses: Use) -> Use:
+    return Use(*(min(getattr(each, unit) for each in uses) for unit in Use.__struct_fields__))
+
+
 def plus(a: Amounts, b: Amounts, times: int = 1) -> Amounts:
     usd = round(a.usd + times * b.usd, 9)
     return Amounts(a.steps + times * b.steps, a.calls + times * b.calls, usd, a.tokens + times * b.tokens)

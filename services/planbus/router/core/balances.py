@@ -14,7 +14,7 @@ from planbus.router.core.interrupts import stop
 from planbus.router.core.turn import Turn
 from planbus.runs.fills import Fill
 from planbus.runs.state import Run
-from planbus.runs.usage import add_use, most_of
+from planbus.runs.usage import add_use, least_of, most_of
 from planbus_schemas import events as e
 from planbus_schemas.budgets import Demand, Use
 from planbus_schemas.codes import Code
@@ -36,7 +36,7 @@ class Claim(NamedTuple):
 
 def _known(run: Run, balances: Balances, demand: Demand) -> Use | None:
     """The most that is known of this call's cost from its plan, its run or its budgets' present windows."""
-    found = [each.prices[demand.pool] for each in balances.each if demand.pool in each.prices]
+    found = [each.highest[demand.pool] for each in balances.each if demand.pool in each.highest]
     if own := run.usage.own_prices.get(demand.pool):
         found.append(own)
     if demand.usd or demand.tokens:
@@ -53,6 +53,14 @@ def _expected(run: Run, balances: Balances, demand: Demand) -> Use | None:
         return known or others
     # An estimate may have one unit and not the other.
     return Use(known.usd or others.usd, known.tokens or others.tokens) if known != Use() else known
+
+
+def _least(run: Run, balance: Balance, demand: Demand) -> Use:
+    """What a refusal goes by. A costly call of the past may hold a cheap one back, but must not refuse it."""
+    if demand.usd or demand.tokens:
+        return Use(demand.usd, demand.tokens)
+    found = [each[demand.pool] for each in (balance.lowest, run.usage.own_prices) if demand.pool in each]
+    return least_of(*found) if found else Use()
 
 
 def _under_way(run: Run) -> Counter[Demand]:
@@ -88,14 +96,13 @@ def admits(turn: Turn, demand: Demand, step: str | None) -> bool:
     expected, claim = _expected(run, balances, demand), claim_of(run, balances)
     first = Use(runs=int(not (run.usage.requests or run.submission.parent)))
     need = add_use(expected or Use(), first)
-    # What other tenants' calls cost may hold a call back, but never refuses it.
-    sure = add_use(_known(run, balances, demand) or Use(), first) if expected != Use() else first
     blocked = None
     for each in balances.each:
         unit, limit = each.cap.unit, each.cap.limit
         probes = expected is None and unit != "runs"
         if not (getattr(need, unit) or probes):
             continue
+        sure = add_use(_least(run, each, demand), first)
         used, held = _used(run, each), each.reserved + getattr(claim.reserved, unit)
         if used >= limit or round(used + getattr(sure, unit), 9) > limit:
             _refuse(turn, each, used, getattr(sure, unit), step)

@@ -107,7 +107,8 @@ def _relay(turn: Turn, child: Child, report: ChildReport) -> None:
     for theirs, ours in list(child.questions.items()):
         if theirs not in still_open:
             end = closings.get(theirs) or Closing(question=theirs, how="void")
-            turn.emit(e.QuestionClosed(**msgspec.structs.asdict(end) | {"question": ours}))
+            copy = msgspec.structs.replace(end, question=ours)
+            turn.emit(msgspec.convert(copy, e.QuestionClosed, from_attributes=True))
     # A cancel is on its way to a child that does not know of it, and no approval may overtake that.
     if run.end or not child.active or ((run.stop or child.task.dropped) and not child.reported.stopping):
         return
