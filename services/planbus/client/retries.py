@@ -1,5 +1,6 @@
 """A retry is a fork from where a run failed, under an id that follows from that run."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 from planbus.client.run_client import RunClient
@@ -10,7 +11,7 @@ from planbus_bus.bus import Bus
 from planbus_bus.stores.run_entries import UNSUCCESSFUL, summary_from_log
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
-from planbus_schemas.events import PlanProposed
+from planbus_schemas.events import PlanProposed, Reconsidering
 from planbus_schemas.messages import Fork, Submit
 from planbus_schemas.outcomes import ForkPreview
 
@@ -87,12 +88,11 @@ async def _unaccepted_plan(bus: Bus, run: Run) -> Any:
     """The plan that came with a run, if the run never accepted it. A fork by itself would drop that plan."""
     if run.version or run.planning.planned or run.history_lost:
         return None
-    proposed = [
-        event.plan
-        async for _, record in bus.log.read(run.id)
-        for event in (record.events if record else ())
-        if isinstance(event, PlanProposed)
-    ]
-    if not proposed and (run.planning.rejections or not run.submission.goal):
-        raise NotRetryable(f'Run "{run.id}" ended before its plan was stored. Submit the plan again.')
-    return proposed[0] if proposed else None
+    async with contextlib.aclosing(bus.log.read(run.id)) as records:
+        async for _, record in records:
+            for event in record.events if record else ():
+                if isinstance(event, PlanProposed):
+                    return event.plan
+                if isinstance(event, Reconsidering):
+                    return None
+    raise NotRetryable(f'Run "{run.id}" ended before its plan was stored. Submit the plan again.')
