@@ -9,6 +9,7 @@ from typing import Any, Unpack, overload
 
 from planbus.client import bulk
 from planbus.client.approvals import find_approvals, respond_to_all
+from planbus.client.erasure import ERASE_SECONDS, Erasure, ErasureIncomplete, erase
 from planbus.client.filters import Filters, run_filter
 from planbus.client.handle import RunHandle
 from planbus.client.listing import find_runs
@@ -145,6 +146,23 @@ class Client:
         self, questions: Iterable[Question], *, by: str | None = None, reason: str = ""
     ) -> BulkResult:
         return await respond_to_all(self._bus, questions, approved=False, by=by, reason=reason)
+
+    async def erase(
+        self,
+        *,
+        principal: Mapping[str, Any],
+        keys: Sequence[str] = (),
+        dry_run: bool = False,
+        timeout: float = ERASE_SECONDS,
+    ) -> Erasure:
+        """Remove a principal's runs and threads, and the shared keys that start with any of `keys`.
+
+        Raises TimeoutError if a run has not stopped by then. Routers go on with the erasure.
+        """
+        erasure = await erase(self._bus, principal, keys, dry_run=dry_run, timeout=timeout)
+        if erasure.left:
+            raise ErasureIncomplete(erasure)
+        return erasure
 
     async def tools(self) -> list[ToolSpec]:
         """Every registered tool, whether or not an executor is serving it now."""

@@ -203,6 +203,7 @@ class SyncClient(_Wrapper[Client]):
     approvals = _blocking(Client.approvals)
     approve = _blocking(Client.approve)
     deny = _blocking(Client.deny)
+    erase = _blocking(Client.erase)
     tools = _blocking(Client.tools)
     questions = _iterating(Client.questions)
     subscriptions = _blocking(Client.subscriptions)
