@@ -39,7 +39,8 @@ def make_fork(
         # A child run's grant is about the app of its first ancestor, and a fork has no ancestor.
         grant=old.grant if source.root_app == old.app else None,
         origin=None,
-        # `private` is kept: the fork of a command's run must use that command's code, not a service's.
+        # The fork of a command's run must use that command's code, not a service's, on queues of its own.
+        private=old.private and msgspec.structs.replace(old.private, id=""),
         parent=None,
         thread=None,
         # Unless the source has succeeded, it may have done things after the backup that no log records.
