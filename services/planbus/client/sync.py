@@ -107,6 +107,7 @@ class SyncRunHandle(_Wrapper[RunHandle]):
     cancel = _blocking(RunHandle.cancel)
     delete = _blocking(RunHandle.delete)
     fork = _giving_run(RunHandle.fork)
+    retry = _giving_run(RunHandle.retry)
     preview_fork = _blocking(RunHandle.preview_fork)
 
 
