@@ -94,7 +94,7 @@ async def export(bus: Bus, write: Callable[[Stored], None]) -> Exported:
         if await copy("trigger", "trigger", captured, end) < end:
             write(Stored(_CAPTURE_GAP, end, b""))
     kinds = ["run", "fork", "call", "once", "grave", "restored", "marks", "message"]
-    kinds += "token", "retry", "erasure", "erased"
+    kinds += "token", "retry", "erasure", "erased", "usage"
     cells = [("claim", f"claim.{kind}") for kind in kinds]
     # A policy is in the history before it leaves the registry.
     for area, under in [*cells, ("registry", "registry"), ("claim", "claim.policy")]:
