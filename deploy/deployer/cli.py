@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--name", type=name, default="planbus", help="Of the project or the namespace.")
         each.add_argument("--state", type=Path, help="For keys and files. Default: deploy/state/TARGET/NAME.")
         each.add_argument("--volume", default="10Gi", help="The disk that each node may fill.")
+        each.add_argument("--encrypt", action="store_true", help="Encrypt the nodes' stores from now on.")
     for each in local, docker:
         each.add_argument("--port", type=_port, default=4222, help="The first node's, on 127.0.0.1.")
     for each in docker, cluster:
@@ -76,6 +77,11 @@ def _deploy(options: argparse.Namespace) -> None:
         output.note(warning)
     state = State(options.state or DEPLOY / "state" / options.target / name)
     state.prepare(topology, kubernetes.hosts(name) if options.target == "kubernetes" else [*NODES], volume)
+    if options.encrypt:
+        state.encrypt()
+        output.note(
+            f"The stores are encrypted with {state.folder / 'store.key'}. Keep a copy of it elsewhere."
+        )
     login = f"Act as a user with: . {shlex.quote(str(state.folder / 'as'))}/USER"
     if any(service.name == CONSOLE for service in topology.services):
         if options.target == "kubernetes":

@@ -19,6 +19,7 @@ Files = dict[str, bytes]
 _USABLE = 0.6
 _TOKEN = "PLANBUS_CONSOLE_TOKEN"
 _MARK = ".planbus-deployment"
+_STORE_KEY, _ENCRYPTED = "store.key", ".encrypted"
 
 
 class State:
@@ -51,6 +52,24 @@ class State:
                 line = f"\n{_TOKEN}={secrets.token_urlsafe(24)}\n"
                 self.write(name, self.read(name).rstrip(b"\n") + line.encode())
 
+    def encrypt(self) -> None:
+        """From now on, since the nodes could not open their stores without the key."""
+        if not (self.folder / _ENCRYPTED).exists():
+            if not (self.folder / _STORE_KEY).exists():
+                self.write(_STORE_KEY, secrets.token_urlsafe(32).encode()).chmod(0o600)
+            self.write(_ENCRYPTED, b"")
+
+    def _encryption(self) -> bytes:
+        if not (self.folder / _ENCRYPTED).exists():
+            return b"# The store is not encrypted.\n"
+        path = self.folder / _STORE_KEY
+        if not (path.exists() and re.fullmatch(rb"[\w+/=-]{32,}", key := path.read_bytes().strip())):
+            raise BadInput(
+                f"The nodes' stores are encrypted, and {path} does not hold their key, "
+                "which is 32 or more characters of base64. Put it back from your copy."
+            )
+        return b'cipher: aes\nkey: "%s"\n' % key
+
     def _keep(self, name: str, pair: certificates.Pair) -> None:
         # The certificate comes last, as it says that both are there.
         self.write(f"tls/{name}.key", pair[1])
@@ -68,6 +87,7 @@ class State:
     def node_files(self) -> Files:
         return {
             "nats.conf": (DEPLOY / "nats.conf").read_bytes(),
+            "encryption.conf": self._encryption(),
             CONFIGURATION: self.read(f"keys/{CONFIGURATION}"),
             **{name: self.read(f"tls/{name}") for name in ("ca.pem", "server.pem", "server.key")},
         }

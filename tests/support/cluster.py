@@ -36,6 +36,18 @@ def free_port():
     raise OSError("no free port on loopback")
 
 
+def free_ports():
+    """The first of ten, below those that other tests and outgoing connections take."""
+    for first in random.SystemRandom().sample(range(10_000, 12_000, 10), 50):
+        try:
+            for port in range(first, first + 10):
+                socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            continue
+        return first
+    raise OSError("no free ports on loopback")
+
+
 class Node:
     def __init__(self, folder, name):
         self.name = name
