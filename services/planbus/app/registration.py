@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,9 +69,19 @@ class ServiceRegistrar:
 
     private = False
 
-    def __init__(self, bus: Bus, code: Sequence[ToolSpec], file: str) -> None:
-        """`code` is what the app's file defines, whichever of it this process serves."""
+    def __init__(
+        self,
+        bus: Bus,
+        code: Sequence[ToolSpec],
+        file: str,
+        warn: Callable[[Collection[str]], Awaitable[None]],
+    ) -> None:
+        """`code` is what the app's file defines, whichever of it this process serves.
+
+        `warn` is awaited with the pools that are about to be unregistered.
+        """
         self._bus = bus
+        self._warn = warn
         self._code = {spec.pool for spec in code}
         self._file = file_digest(file)
         self._release = f"{self._file}-{_digest(sorted(code, key=lambda spec: spec.pool))}"
@@ -98,7 +108,16 @@ class ServiceRegistrar:
         if pools:
             others = (agent for agent in await self._bus.roll_call() if agent.id != presence.id)
             served = {pool for agent in others for pool in agent.serves}
-            await self._bus.registry.unregister({*pools} - served)
+            await self._unregister({*pools} - served)
+
+    async def _unregister(self, pools: Collection[str]) -> None:
+        """Spares a pool that a service registers anew during the warning, which may take seconds."""
+        registry = self._bus.registry
+        if before := {pool: (registry.pools.get(pool), registry.releases.get(pool)) for pool in pools}:
+            await self._warn(pools)
+            await registry.refresh()
+            now = {pool: (registry.pools.get(pool), registry.releases.get(pool)) for pool in pools}
+            await registry.unregister([pool for pool in pools if now[pool] == before[pool]])
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -140,13 +159,14 @@ class ServiceRegistrar:
         self._later |= dict.fromkeys(live & self._later.keys(), now)
         spared = live | {release for release, at in self._later.items() if now - at < _RESTART_SECONDS}
         unserved = [pool for pool in self._stale_registrations() if pool not in served]
-        await registry.unregister([pool for pool in unserved if registry.releases[pool] not in spared])
+        dropped = [pool for pool in unserved if registry.releases[pool] not in spared]
         await self._register(
             spec
             for spec in self._replaced()
             if spec.pool not in registry.pools
             or not (spec.pool in without_digests or _digest(registry.pools[spec.pool]) in live)
         )
+        await self._unregister(dropped)
 
     def _note_other_releases(self) -> None:
         releases = self._bus.registry.releases

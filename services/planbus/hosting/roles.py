@@ -19,6 +19,7 @@ from planbus.app.definition import AppDefinition
 from planbus.app.registration import HostedRun, PrivateRegistrar, Registrar, ServiceRegistrar, file_digest
 from planbus.app.tool import Toolbox
 from planbus.app.trigger_registration import TriggerRegistrar
+from planbus.client.dependents import warn_of_dependents
 from planbus.client.listing import agents_per_pool
 from planbus.client.names import user_name
 from planbus.common.json_values import digest, same
@@ -292,7 +293,9 @@ async def _make_registrar(stack: AsyncExitStack, bus: Bus, app: AppDefinition, r
     # A model may come from a flag, which the app's other services lack.
     names = [name for name in app.planner_pools() if name != PLANNER or not engine_of(app.planner)]
     code = [*(tool.spec for tool in app.tools.values()), *planner_pool_specs(app, names)]
-    return ServiceRegistrar(bus, [] if roles.registers_only else code, roles.file)
+    return ServiceRegistrar(
+        bus, [] if roles.registers_only else code, roles.file, partial(warn_of_dependents, bus)
+    )
 
 
 def _guest_router(bus: Bus, roles: Roles) -> Router:
