@@ -40,6 +40,15 @@ def _explain_stop(family: Family, timeline: Timeline, stop: RunStopping) -> Find
         return _cancelled(timeline, stop)
     if stop.rule.startswith("limits.") and stop.rule != "limits.replans":
         return _over_budget(family, timeline, stop)
+    if stop.rule.startswith("budgets["):
+        return Finding(
+            layer=Party.ROUTER,
+            cause=Code.BUDGET_EXCEEDED.value,
+            summary=brief(error.message, 1000),
+            advice=f"See `planbus usage`. Retry the run once the budget resets, or raise `{stop.rule}`.",
+            run_id=timeline.run.id,
+            step=error.step,
+        )
     if error.step and (failed := _latest(timeline, error.step)):
         found = _explain_step(family, timeline, failed)
         if error.code is Code.NO_PROGRESS:

@@ -18,6 +18,7 @@ from planbus.app.definition import AppDefinition
 from planbus.app.registration import Registrar
 from planbus.app.streaming import TextWriter
 from planbus.app.tool import DEFAULT_TIMEOUT
+from planbus.common.cost import ASKED_MODELS
 from planbus.common.threads import Runner
 from planbus.history.cache import RunCache
 from planbus.history.reader import History
@@ -36,7 +37,7 @@ from planbus.telemetry.spans import planner_span
 from planbus_bus.bus import Bus
 from planbus_bus.transport.consumer import Delivery, PullConsumer
 from planbus_bus.transport.tasks import Tasks
-from planbus_schemas.messages import Consult, ConsultResult, Envelope, Stumbled
+from planbus_schemas.messages import Checked, Consult, ConsultResult, Envelope, Stumbled
 from planbus_schemas.outcomes import Work
 from planbus_schemas.stored import ThreadEntry
 from planbus_schemas.tools import FILL, PLANNER, Presence
@@ -131,9 +132,13 @@ class Planner:
             if request.payload.rate:
                 await self._wait_for_rate(pool, request, request.payload.rate)
             began = time.time()
+            # No reset is needed, since this task serves one request.
+            ASKED_MODELS.set(models := list[str]())
             with planner_span(request, delivery.headers) as span:
                 if reply := await self._reply(pool, request):
                     seconds = time.time() - began
+                    if models and not isinstance(reply, Checked):
+                        reply.model = models[-1]
                     reply.work = Work(self._name, round(began, 6), round(seconds, 6), span.recorded)
                     log.info("Replied for %s in %.3f s: %s.", pool, seconds, span.record_outcome(reply))
         if reply:

@@ -107,7 +107,7 @@ def consult(turn: Turn, whom: str) -> None:
             model=turn.setting("planning_model")[0] if whom == PLANNER else None,
             allowed=turn.setting("allowed_tools")[0],
             deepest=run.depth >= turn.limits.depth,
-            needs_price=turn.limits.usd is not None,
+            needs_price=turn.needs_price,
             ahead=run.submission.plan_only or turn.setting("review_plan")[0],
         )
     )
