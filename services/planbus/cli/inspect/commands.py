@@ -100,6 +100,7 @@ def tools(
         str | None,
         Option("--forget", metavar="POOL", help="Drop an entry, such as shop:old_tool, or all of 'shop:*'."),
     ] = None,
+    force: Annotated[bool, Option("--force", help="Forget it even if live runs depend on it.")] = False,
     json: o.Json = False,
     *,
     server: ConnectionOptions,
@@ -107,9 +108,13 @@ def tools(
     """List the registered tools, or those of --app and --mcp."""
     from planbus.cli.inspect import listings
 
+    if force and forget is None:
+        raise BadInput("--force goes with --forget. Leave it out.")
     if forget is None:
         listings.tools(server, app, json=json)
     elif app.hosts:
         raise BadInput("--forget acts on the server's registry, not on a file. Leave out --app and --mcp.")
     else:
-        listings.forget(server, forget, app.to, json=json)
+        from planbus.cli.admin import forget as forgetting
+
+        forgetting.forget(server, forget, app.to, force=force, json=json)

@@ -13,17 +13,15 @@ from planbus.cli.render.pages import emit_listing
 from planbus.client.client import Client
 from planbus.client.filters import ALL_RUNS, RunFilter
 from planbus.client.listing import agents_per_pool, find_runs
-from planbus.common.text import preview, suggest
 from planbus.common.threads import run_loop
 from planbus.history.secrets import SecretCollector
 from planbus.hosting.loading import specs_of
 from planbus.insight import display
 from planbus.runs.secrets import tools_for_masking
 from planbus_bus.bus import Bus
-from planbus_schemas.errors import BadInput
 from planbus_schemas.names import principal_value
 from planbus_schemas.outcomes import Summary
-from planbus_schemas.tools import ToolSpec, name_in, pool_of
+from planbus_schemas.tools import ToolSpec, name_in
 
 
 def runs(server: ConnectionOptions, where: RunFilter, limit: int, *, json: bool) -> None:
@@ -87,30 +85,3 @@ def _row(spec: ToolSpec, home: str, executors: int | None) -> list[str]:
         *([] if executors is None else [str(executors)]),
         spec.description.partition("\n")[0],
     ]
-
-
-def forget(server: ConnectionOptions, name: str, app: str | None, *, json: bool) -> None:
-    pool = pool_of(app or "default", name)
-
-    async def main(bus: Bus) -> int:
-        registry = bus.registry
-        await registry.refresh()
-        home, _, tool = pool.partition(":")
-        pools = [
-            each for each, spec in registry.pools.items() if each == pool or (spec.app, "*") == (home, tool)
-        ]
-        if not pools:
-            fix = suggest(pool, registry.pools) or " `planbus tools` lists the tools."
-            raise BadInput(f"The registry has no {preview(pool)}.{fix}")
-        servers = await agents_per_pool(bus)
-        if served := next((each for each in pools if servers[each]), None):
-            raise BadInput(
-                f'"{served}" is still served, by {display.counted(servers[served], "agent")}. '
-                "Stop what serves it, and then forget it."
-            )
-        await registry.unregister(pools)
-        return len(pools)
-
-    count = server.execute(main)
-    total = f" ({count:,} in all)" if pool.endswith("*") else ""
-    output.emit_result({"forgotten": pool}, f"Forgot {pool}{total}.", json=json)
