@@ -164,3 +164,22 @@ async def test_the_javascript_executor_serves_a_python_plan_in_its_trace_and_rep
         await node.wait()
     first, last = (tmp_path / "notes.txt").read_text().splitlines()
     assert first.startswith(run.trace_id) and last.endswith('"last"')
+
+
+async def test_a_foreign_planner_gets_only_the_facts_of_the_runs_world(nc, client):
+    def decide(consult):
+        return {"kind": "decided", "intent": {"intent": "answer", "value": list(consult["state"]["facts"])}}
+
+    async def registered():
+        await client.tools()
+        return client._bus.registry.needs_state
+
+    await client.world.put_many({"orders/acme/1": 1, "orders/globex/1": 2})
+    serving = asyncio.create_task(consulted(nc, "@planner", decide, facts=["orders/*"]))
+    await eventually(registered)
+    async with planbus.App("shop").serve():
+        run = await client.submit("list", app="shop", world={"read": ["orders/acme/*"]})
+        outcome = await run.result(30)
+    serving.cancel()
+    await asyncio.wait([serving])
+    assert outcome.answer == ["orders/acme/1"]
