@@ -120,12 +120,13 @@ def plan(state: State) -> Intent:
     if not wants_refund:
         return Plan([find], answer=f"Order {order} was for ${{{find.id}.usd}} USD.")
     usd = int(amounts[0]) if amounts else f"${{{find.id}.usd}}"
-    text = f"I have refunded {usd} USD of order {order}."
+    made = {"order": order, "usd": usd} | state.corrections.get(pay, {})
+    text = f"I have refunded {made['usd']} USD of order {made['order']}."
     undo = Action(tool="reverse", args={"key": f"${{{pay}}}"})
     steps = [
         find,
         Step(pay, "refund", {"order": order, "usd": usd}, after=[find.id], undo=undo),
-        Step(f"mail_{order}", "notify", {"order": order, "text": text}, after=[pay]),
+        Step(f"mail_{order}", "notify", {"order": made["order"], "text": text}, after=[pay]),
     ]
     return Plan(steps, answer=text)
 

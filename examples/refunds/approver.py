@@ -1,28 +1,35 @@
-"""Approves each tenant's small refunds, and denies the others."""
+"""One tenant's approver: TOKEN=… python approver.py MOST [URL]
 
-import asyncio
+It approves refunds of up to MOST dollars, and denies the others. Its token decides whose it sees.
+"""
 
-import planbus
+import json
+import os
+import sys
+from urllib.error import HTTPError
+from urllib.parse import quote
+from urllib.request import Request, urlopen
 
-SMALL = {"acme": 100, "trial": 10}
-
-
-async def main() -> None:
-    async with planbus.connect() as client:
-        async for question in client.questions():
-            if question.kind != "approval" or question.tool != "refund":
-                continue
-            run = client.run(question.run_id)
-            try:
-                most = SMALL.get((await run.status()).principal.get("tenant"), 0)
-                if question.args["usd"] <= most:
-                    await run.approve(question, by="refund-desk")
-                else:
-                    await run.deny(question, by="refund-desk", reason=f"over {most} USD")
-            except planbus.PlanbusError as error:
-                # Somebody else has settled it, or the run was cancelled.
-                print(error)
+MOST = int(sys.argv[1])
+API = (sys.argv[2] if sys.argv[2:] else "http://127.0.0.1:8420") + "/api/v1"
+HEADERS = {"Authorization": f"Bearer {os.environ['TOKEN']}"}
 
 
-if __name__ == "__main__":
-    asyncio.run(main())
+def respond(question: dict) -> None:
+    verdict, body = (
+        ("approve", {}) if question["args"]["usd"] <= MOST else ("deny", {"reason": f"over {MOST} USD"})
+    )
+    path = f"runs/{quote(question['run_id'], safe='')}/questions/{question['id']}/{verdict}"
+    try:
+        urlopen(Request(f"{API}/{path}", json.dumps(body).encode(), HEADERS)).close()
+    except HTTPError as error:
+        # Somebody else has settled it, or the run was cancelled.
+        print(error.read().decode(), file=sys.stderr)
+
+
+with urlopen(Request(f"{API}/questions/events", headers=HEADERS)) as events:
+    for line in events:
+        if line.startswith(b"data:"):
+            question = json.loads(line.removeprefix(b"data:"))
+            if question.get("kind") == "approval" and question["tool"] == "refund":
+                respond(question)
