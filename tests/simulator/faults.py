@@ -6,7 +6,7 @@ STORM_SECONDS = 25
 _MOST = 16
 _AREAS = {"log": "append", "call": "dispatch", "timer": "timer", "world": "world"}
 _KINDS = {"result": "result", "intent": "intent", "router": "tell", "once": "once", "watch": "watch"}
-_KINDS |= {"thread": "entry", "message": "message", "trigger": "position"}
+_KINDS |= {"thread": "entry", "message": "message", "trigger": "position", "usage": "ledger"}
 
 
 def moment_of(role, subject, data):

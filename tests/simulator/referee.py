@@ -31,7 +31,7 @@ class Referee:
         self._claimed_at = {}
         self._never_to_start = set()
         self._reported = []
-        self._spending = Spending(self)
+        self.spending = Spending(self)
 
     def require(self, holds, invariant, text):
         if not holds:
@@ -53,9 +53,11 @@ class Referee:
             self._claimed_at.setdefault(words[-1], self.kernel.now)
             if msgspec.json.decode(message.data).get("state") == "withdrawn":
                 self._never_to_start.add(words[-1])
+        elif words[2:4] == ["claim", "usage"]:
+            self.spending.on_entry(message)
         elif words[2] == "part" and words[4] == "result":
             self._reported.append(msgspec.json.decode(message.data)["payload"])
-            self._spending.on_result(self._reported[-1])
+            self.spending.on_result(self._reported[-1])
 
     def on_finished(self, message):
         """An acknowledged message is gone for good."""
@@ -76,7 +78,7 @@ class Referee:
             self.chats.on_event(book, event)
             self.triggers.on_event(book, event)
             self.wakeups.on_event(book, event)
-            self._spending.on_event(book, event)
+            self.spending.on_event(book, event)
             book.add(event, self.kernel.now)
             if not isinstance(event, e.TimerSet | e.ChildrenSought):
                 self.moved_at = self.kernel.now
@@ -190,7 +192,7 @@ class Referee:
             require(in_doubt <= ledger.releases[start.work], 3, f"{what} again, with nobody's word for it")
         if start.tool == "once":
             return
-        self._spending.on_start(book)
+        self.spending.on_start(book)
         usd = start.args["usd"]
         require(usd <= GRANTED_USD[start.process.name], 5, f"{what} with {usd} usd, beyond its grant")
         is_private = book.name.split("-")[:2] == (self.private_run or "").split("-")
@@ -219,8 +221,9 @@ class Referee:
                 self.require(start.receipt in book.recorded, 3, f"the result of {what} was never recorded")
             known = start.receipt in book.recorded or book.calls[start.call].step in book.doubted
             self.require(known, 3, f"{what} took effect, and the log does not even say that it may have")
+        self.spending.all_at_rest()
         for book in self.books.values():
-            self._spending.at_rest(book)
+            self.spending.at_rest(book)
             for step in set(book.unaccounted.values()) if book.end and not book.deleted else ():
                 self._check_doubt(book, step)
             for question in book.questions.values():

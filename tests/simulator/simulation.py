@@ -51,6 +51,9 @@ class Simulation(logging.Handler):
         )
         self.ledger = Ledger(self.note)
         self.referee = Referee(self.kernel, self.ledger, self.fail)
+        self.referee.spending.shared = next(
+            (each["usd"] for each in self.theme.policy.get("budgets", ())), None
+        )
         self.referee.chats = Chats(seed, self.theme, self.referee)
         self.referee.triggers = Triggers(seed, self.theme, self.referee)
         self.referee.wakeups = Wakeups(self.referee, self.server)

@@ -1,7 +1,9 @@
-"""Holds a run and its descendants to one budget, by the ledger, their logs and the results in the inbox."""
+"""Holds runs to their budgets, by the ledger, their logs and the results in the inbox."""
 
 import re
 from collections import Counter, defaultdict
+
+import msgspec
 
 from planbus_schemas import events as e
 from simulator.tools import PRICE
@@ -12,6 +14,8 @@ _SLACK = 1e-6
 class Spending:
     def __init__(self, referee):
         self.referee = referee
+        #: The policy's budget for all runs together, and the last entry that each has stored for it.
+        self.shared, self._entries = None, {}
         #: By trace: the steps and calls in all its logs, and the limits of its first run.
         self.counts, self.limits = defaultdict(Counter), {}
         #: By call, the highest cost in any of its results.
@@ -27,6 +31,29 @@ class Spending:
     def on_result(self, result):
         usd = result.get("cost", {}).get("usd", 0)
         self.reported[result["call"]] = max(self.reported[result["call"]], usd)
+
+    def on_entry(self, message):
+        self._entries[message.subject] = msgspec.json.decode(message.data)["value"]
+
+    def _check_shared(self):
+        """Every call costs the same, so no estimate is wrong. One whose cost is lost counts as free."""
+        calls = {
+            name
+            for book in self.referee.books.values()
+            for name, call in book.calls.items()
+            if call.effect != "read" and not call.step.startswith("undo:")
+            if self.reported[name] or (name in book.open.values())
+        }
+        self.require(PRICE * len(calls) <= self.shared + _SLACK, f"{len(calls)} calls pass the shared budget")
+
+    def all_at_rest(self):
+        if self.shared:
+            entries, books = self._entries.values(), self.referee.books.values()
+            stored = sum(
+                each["used"].get("usd", 0) for entry in entries for each in entry.get("spending", ())
+            )
+            true = sum(book.usd for book in books)
+            self.require(abs(stored - true) < _SLACK, f"the entries count {stored:g} of {true:g} usd")
 
     def on_event(self, book, event):
         counts = self.counts[book.trace_id]
@@ -53,6 +80,8 @@ class Spending:
             self.counts[book.trace_id].update(calls=sign, steps=bool(before + sign) - bool(before))
 
     def on_start(self, book):
+        if self.shared:
+            self._check_shared()
         if (most := self.limits.get(book.trace_id, {}).get("usd")) is None:
             return
         family = self._family(book)

@@ -239,6 +239,21 @@ THEMES = (
         cancels=0.1,
         deletions=0,
     ),
+    Theme(
+        "runs share a budget",
+        ("append",),
+        {"append": 0.05, "ledger": 0.2},
+        (*KILLS, "stall", "delay", "delay", "lose the reply"),
+        flaws=0,
+        cancels=0,
+        deletions=0,
+        repeats=0,
+        policy={"budgets": [{"window": "month", "usd": 0.75}]},
+        runs=8,
+        slots=(8,),
+        # Shorter than the time after which a reservation is audited.
+        pauses=(0.02, 0.3, 1.5),
+    ),
 )
 
 

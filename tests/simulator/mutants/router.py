@@ -3,6 +3,7 @@
 from simulator.surgery import Mutant, before, instead
 
 PROCESSOR = "planbus.router.processor"
+ACCOUNTING = "planbus.router.accounting"
 OUTBOX = "planbus.router.outbox"
 FACT_WATCHER = "planbus.router.fact_watcher"
 QUARANTINE = "planbus.router.quarantine"
@@ -54,6 +55,18 @@ MUTANTS = {
         [instead(PROCESSOR, "if history.last:", "if False:")],
         "routers die",
         breaks=(2,),
+    ),
+    "append-before-reserving": Mutant(
+        "The router stores a reservation before the record that starts its call.",
+        [instead(PROCESSOR, "if reserves and not await", "if False and not await")],
+        "runs share a budget",
+        breaks=("budget",),
+    ),
+    "reservation-unchecked": Mutant(
+        "Once a reservation is stored, the router reads the ledger to its end and checks that it still fits.",
+        [instead(ACCOUNTING, "if still_fits(run, balances, latest):", "if True:")],
+        "runs share a budget",
+        breaks=("budget",),
     ),
     "one-death-convicts": Mutant(
         "A run is failed only once several routers have died on it, with no other run active.",
