@@ -10,7 +10,7 @@ from typing import Any, Unpack, overload
 from planbus.client import bulk
 from planbus.client.approvals import find_approvals, respond_to_all
 from planbus.client.erasure import ERASE_SECONDS, Erasure, ErasureIncomplete, erase
-from planbus.client.filters import Filters, run_filter
+from planbus.client.filters import Filters, When, run_filter
 from planbus.client.handle import RunHandle
 from planbus.client.listing import find_runs
 from planbus.client.names import checked_name, user_name
@@ -20,6 +20,7 @@ from planbus.client.submission import json_mapping, json_value, make_submission
 from planbus.client.submit import submit
 from planbus.client.subscriptions import Event, Notice, Subscription, interest_in
 from planbus.client.threads import Thread, ThreadClient, make_post
+from planbus.client.usage import read_usage
 from planbus.telemetry.names import BROADCAST
 from planbus.telemetry.spans import client_span
 from planbus.world.world import World
@@ -29,6 +30,7 @@ from planbus_bus.messaging.durables import DurableInfo
 from planbus_bus.stores.runlog import UnreadableLog
 from planbus_bus.trace import new_trace
 from planbus_schemas import messages as m
+from planbus_schemas.budgets import Usage
 from planbus_schemas.errors import Unreachable
 from planbus_schemas.messages import wrap
 from planbus_schemas.outcomes import BulkResult, Question, Summary
@@ -163,6 +165,17 @@ class Client:
         if erasure.left:
             raise ErasureIncomplete(erasure)
         return erasure
+
+    async def usage(
+        self,
+        *,
+        tenant: str | int | None = None,
+        app: str | None = None,
+        since: When | None = None,
+        until: When | None = None,
+    ) -> Usage:
+        """Spending by tenant, app and model, this month unless `since` is given, and each budget's use."""
+        return await read_usage(self._bus, tenant=tenant, app=app, since=since, until=until)
 
     async def tools(self) -> list[ToolSpec]:
         """Every registered tool, whether or not an executor is serving it now."""

@@ -205,6 +205,7 @@ class SyncClient(_Wrapper[Client]):
     approve = _blocking(Client.approve)
     deny = _blocking(Client.deny)
     erase = _blocking(Client.erase)
+    usage = _blocking(Client.usage)
     tools = _blocking(Client.tools)
     questions = _iterating(Client.questions)
     subscriptions = _blocking(Client.subscriptions)
