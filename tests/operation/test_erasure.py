@@ -13,6 +13,7 @@ from planbus.router.retention import Reaper
 from planbus_bus.transport.api import JetStreamApi
 from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput
+from planbus_schemas.triggers import Skipped, Source, TriggerState
 from support.customer_app import customer_app
 from support.depot import subjects_in, wind_on
 from support.erasure import holding, nowhere
@@ -154,6 +155,14 @@ async def test_dead_letters_go_by_their_run_or_principal_even_past_the_bytes_tha
     await client.erase(principal=ACME)
     assert await holding(bus, "SECRET") == []
     assert ["public" in each.data for each in await bus.dead_letters.newest(10)] == [True]
+
+
+async def test_a_triggers_skips_forget_the_purged_keys(client):
+    skips = [Skipped(0, f'Version 1 of "{key}" cannot be checked.') for key in ("c/acme/SECRET", "c/other/k")]
+    state = TriggerState(nonce="n", source=Source(fact="c/*"), skips=skips)
+    await client._bus.triggers.swap("crm:t", state, 0)
+    await client.erase(principal=ACME, keys=["c/acme/"])
+    assert (await client._bus.triggers.get("crm:t")).state.skips == skips[1:]
 
 
 async def test_a_clashing_submission_does_not_take_another_tenants_run_with_it(client, app):

@@ -9,6 +9,8 @@ import pytest
 
 import planbus
 from planbus import App, Context, PlanbusError
+from planbus.admin.backups.archive import reading
+from planbus.admin.backups.transfer import back_up, restore
 from planbus.common.json_values import compact
 from planbus.router.history_trimmer import HistoryTrimmer
 from planbus.testing.fact_store import MemoryFactStore
@@ -17,6 +19,9 @@ from planbus.world import transfer
 from planbus.world.world import World
 from planbus.world.writer import Author
 from planbus_bus.access.roles import WORLD_OWNER
+from planbus_bus.admin import backup
+from planbus_bus.admin.sweep import sweep
+from planbus_bus.bus import open_bus
 from planbus_bus.encoding.blobs import Blobs
 from planbus_bus.stores.fact_codec import SHARED, Entry
 from planbus_schemas.errors import BadInput, StaleWrite
@@ -78,6 +83,7 @@ async def test_a_purge_needs_a_prefix(world, prefix):
 async def test_keys_and_large_values_leave_the_streams_but_not_from_under_an_equal_value(client):
     await client.world.put_many({"a/NAME": LARGE, "b/same": LARGE})
     await client.world.propose("a/NAME", LARGE + "BELIEF", author="other", evidence=LARGE + "PROOF")
+    assert await sweep(client._bus)
     await client.world.purge("a/")
     for marker in "NAME", "BELIEF", "PROOF":
         assert await holding(client._bus, marker) == []
@@ -222,6 +228,36 @@ async def test_routers_enforce_an_apps_keep_and_spare_what_a_paused_trigger_has_
             1,
             2,
         ]
+
+
+@pytest.mark.slow
+async def test_a_backup_is_whole_although_keep_removes_versions_during_it(
+    client, after_the_grace, tmp_path, monkeypatch
+):
+    bus, world = client._bus, client.world
+    await world.declare("doc", keep=1)
+    await world.put("doc", LARGE + "old")
+    copy_blobs = backup._copy_blobs
+
+    async def overtaken(*arguments):
+        """Once before the first version's blobs are read, and once after the second's."""
+        if (await world.get("doc")).version == 1:
+            await world.put("doc", LARGE + "new")
+            assert await HistoryTrimmer(bus).trim()
+            return await copy_blobs(*arguments)
+        copied = await copy_blobs(*arguments)
+        monkeypatch.setattr(backup, "_WORLD_PASS_SECONDS", 30)
+        await world.put("doc", "too late")
+        assert await HistoryTrimmer(bus).trim()
+        return copied
+
+    monkeypatch.setattr(backup, "_copy_blobs", overtaken)
+    monkeypatch.setattr(backup, "_WORLD_PASS_SECONDS", 0)
+    await back_up(bus, tmp_path / "file")
+    async with open_bus(None, f"{bus.namespace}r", name="test", retry_timeout=20, restoring=True) as other:
+        with reading(tmp_path / "file") as archive:
+            await restore(other, archive)
+        assert [fact.value for fact in (await other.facts.versions(None, "doc", 0)).facts] == [LARGE + "new"]
 
 
 async def test_a_step_does_not_write_a_purged_key_again(world):

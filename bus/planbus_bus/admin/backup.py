@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import logging
 import re
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import NamedTuple, Protocol
 
@@ -18,6 +19,7 @@ from planbus_bus.messaging.presence import answering, has_responder
 from planbus_bus.provisioning.store_format import check_store, mark_restoring
 from planbus_bus.provisioning.streams import ensure_streams
 from planbus_bus.stores.claims import Claims
+from planbus_bus.stores.fact_codec import home_of
 from planbus_bus.stores.runlog import starts_midway, tombstone_in
 from planbus_bus.subjects import text_of
 from planbus_bus.transport.api import Stored
@@ -34,6 +36,8 @@ _VALID_CAPTURE = re.compile(rf"{_VALID_SUBJECT.pattern}|\S{{1,750}}")
 _COPIED = ("log", "world", "claim", "registry", "blob")
 _REQUEUED = ("part", "timer")
 _WRITES_AT_ONCE, _BYTES_AT_ONCE = 256, 4 << 20
+# Half the time for which a version outlasts its replacement.
+_WORLD_PASS_SECONDS, _WORLD_PASSES = 30.0, 10
 _RESTORE_CELL = "restored", "world"
 _CAPTURE_GAP = "trigger.gap"
 
@@ -63,11 +67,16 @@ async def export(bus: Bus, write: Callable[[Stored], None]) -> Exported:
     js, subjects, count = bus.js, bus.subjects, 0
     # Whether each run's log was complete when its first record was read.
     runs: dict[str, bool] = {}
+    fact_blobs: set[str] = set()
 
     async def copy(area: str, under: str, after: int = 0, end: int | None = None) -> int:
         nonlocal count
         end = await js.last_seq(subjects.stream(area)) if end is None else end
         async for stored in js.read(subjects.stream(area), subjects.under(under), after, end):
+            if area == "blob" and f"{stored.subject.rpartition('.')[0]}.*" in fact_blobs:
+                continue
+            if area == "world" and not await _copy_blobs(bus, stored, fact_blobs, write):
+                continue
             if (_VALID_CAPTURE if area == "trigger" else _VALID_SUBJECT).fullmatch(stored.subject):
                 subject, after, count = stored.subject.split(".", 2)[2], stored.seq, count + 1
                 write(Stored(subject, stored.seq, stored.data))
@@ -86,8 +95,13 @@ async def export(bus: Bus, write: Callable[[Stored], None]) -> Exported:
     # All logs are in one stream, so one sequence cuts parents and children at the same instant.
     await copy("log", "log")
     # What follows is no older than the logs. A blob is stored before any message that refers to it.
-    revision = (await bus.facts.moment(None)).revision
-    await copy("world", "world", end=revision)
+    revision = 0
+    # A key's `keep` may remove its version meanwhile, so the writes that replaced it are copied too.
+    for _ in range(_WORLD_PASSES):
+        began, after, revision = time.monotonic(), revision, (await bus.facts.moment(None)).revision
+        await copy("world", "world", after, revision)
+        if time.monotonic() - began < _WORLD_PASS_SECONDS:
+            break
     if await bus.captures.exists():
         # Its sequences name runs, so the restored stream must go on from one that no log here has seen.
         end = (await bus.captures.extent("")).last
@@ -105,6 +119,23 @@ async def export(bus: Bus, write: Callable[[Stored], None]) -> Exported:
         raise BadInput(f'Namespace "{bus.namespace}" holds nothing to back up. Check --nats and --namespace.')
     deleted = await _deleted_among(bus, list(runs))
     return Exported(sum(runs.values()) - sum(runs[run_id] for run_id in deleted), deleted, revision)
+
+
+async def _copy_blobs(bus: Bus, message: Stored, copied: set[str], write: Callable[[Stored], None]) -> bool:
+    """A fact's blobs are copied with it, since a purge may take both. False if it has."""
+    is_fact = message.subject.split(".")[3] == "fact"
+    if not (is_fact and b'"blobs":' in message.data and (opened := bus.facts.codec.open(message))):
+        return True
+    blobs = {bus.blobs.chunks(home_of(opened.fact, each), each) for each in opened.entry.blobs.values()}
+    chunks = [it for each in blobs - copied async for it in bus.js.read(bus.subjects.stream("blob"), each)]
+    # A version is removed before its blobs are.
+    if await bus.facts.purger.version_at(message.seq) is None:
+        return False
+    for chunk in chunks:
+        if _VALID_SUBJECT.fullmatch(chunk.subject):
+            write(Stored(chunk.subject.split(".", 2)[2], chunk.seq, chunk.data))
+    copied |= blobs
+    return True
 
 
 async def _deleted_among(bus: Bus, runs: list[str]) -> list[str]:

@@ -21,8 +21,9 @@ from planbus_schemas.errors import PlanbusError
 
 #: The origin of a dead letter about a fact, before its key.
 _ABOUT_FACT = "world: "
-# In these areas' subjects, the index of the token that is the run.
-_RUN_TOKEN = {"inbox": -1, "part": -1, "log": -1, "timer": 4, "run": 3, "question": 3, "world": 4}
+# By area, the index of the run among a subject's tokens. For claims, in those of calls, `once`s and texts.
+_RUN_TOKEN = {"inbox": -1, "part": -1, "timer": 4, "world": 4, "claim": 5}
+_RUN_TOKEN |= dict.fromkeys(("log", "run", "question", "blob"), 3)
 
 
 def _digest(text: str) -> str:

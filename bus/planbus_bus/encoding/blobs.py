@@ -65,8 +65,12 @@ class Blobs:
         names = (name.rpartition("-") for name in {subject.split(".")[-2] for subject in subjects})
         return [Blob(sha256, 0, owner, tag or None) for tag, _, sha256 in names]
 
+    def chunks(self, run_id: str, blob: Blob) -> str:
+        """The filter of a blob's subjects."""
+        return f"{self._base(run_id, blob)}.*"
+
     async def remove(self, run_id: str, blob: Blob) -> None:
-        await self._js.purge(self._stream, f"{self._base(run_id, blob)}.*")
+        await self._js.purge(self._stream, self.chunks(run_id, blob))
 
     async def put(self, run_id: str, data: bytes, owner: str | None = None, tag: str | None = None) -> Blob:
         blob = Blob(hashlib.sha256(data).hexdigest(), len(data), owner, tag)

@@ -54,6 +54,10 @@ def blob_home(scope: str | None, digest: str) -> str:
     return scope or f" {digest}"
 
 
+def home_of(fact: Fact, blob: Blob) -> str:
+    return blob_home(fact.scope, key_hash(fact.key)) if blob.tag else fact.scope or SHARED
+
+
 def purged_version(stored: Stored) -> int:
     """0 unless the message is a tombstone."""
     with contextlib.suppress(*DECODE_ERRORS):
@@ -142,9 +146,8 @@ class FactCodec:
     async def with_blobs(self, opened: Opened) -> Fact:
         fact = opened.fact
         for name, blob in opened.entry.blobs.items():
-            home = blob_home(fact.scope, key_hash(fact.key)) if blob.tag else fact.scope or SHARED
             try:
-                part = await self._blobs.get(home, blob)
+                part = await self._blobs.get(home_of(fact, blob), blob)
             except BlobMissing as error:
                 raise PlanbusError(
                     f"Revision {fact.revision} of the world: {error}. Restore a backup."

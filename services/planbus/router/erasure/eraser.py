@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
 from planbus.history.reader import History
 from planbus.router.erasure.search import AT_ONCE, Origin, Search
@@ -185,6 +185,7 @@ class Eraser:
         await store.purge_calls(deleted)
         await _concurrently(purge, deleted)
         await self._sweep_world()
+        await self._forget_skips()
         letters = [each async for each in store.dead_letters()]
         # Nothing says any more whose a deleted run was, so the dead letters of all such runs go.
         others = await bus.log.heads([*{letter.run_id for _, letter in letters if letter.run_id}])
@@ -208,6 +209,18 @@ class Eraser:
             self._progress.purged_keys += sum(version.opened is not None for version in purged)
         self._revision = revision
 
+    async def _forget_skips(self) -> None:
+        """A trigger's last skips quote the keys that it did not fire on."""
+        triggers, order = self._bus.triggers, self._order
+        await triggers.refresh()
+        for name in triggers.all():
+            version, state = triggers.cached(name)
+            while state and state.source and state.source.fact:
+                kept = [s for s in state.skips if order.purges_through(s.reason.partition('"')[2]) is None]
+                if kept == state.skips or await triggers.swap(name, replace(state, skips=kept), version):
+                    break
+                version, state = await triggers.get(name)
+
     async def _save(self) -> None:
         """A conflict means that the erasure was ordered again, or that another process got as far."""
         order, now = self._order, time.time()
@@ -215,9 +228,7 @@ class Eraser:
             return await self._store.remove(order, self._version)
         longest = _UNFINISHED_SECONDS if self._progress.left else _MAX_INTERVAL
         due = now + min(max(now - order.at, RESUME_SECONDS), longest)
-        later = msgspec.structs.replace(
-            order, due=due, searched_at=self._searched_at, revision=self._revision
-        )
+        later = replace(order, due=due, searched_at=self._searched_at, revision=self._revision)
         await self._store.swap(later, self._version)
 
 

@@ -114,7 +114,9 @@ class Search:
             return True
         if origin.key is None or (through := self._order.purges_through(origin.key)) is None:
             return False
-        return origin.writer in erased or (origin.revision or 0) <= through
+        if origin.revision is None:
+            return origin.writer in erased or self._order.searched_at is None
+        return origin.writer in erased or origin.revision <= through
 
     async def _forks_among(self, listed: object, source: str) -> set[str]:
         names = [each for each in listed if isinstance(each, str)] if isinstance(listed, list) else []
