@@ -8,21 +8,27 @@ from typing import Any
 
 from deployer.topology import SUBJECTS, Service
 from planbus_bus.access.accounts import hub_account
+from planbus_bus.stores.held_calls import held_consumer
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def triggers(service: Service) -> list[dict[str, str]]:
-    """The metadata of a `nats-jetstream` trigger for each pool, but for the server's address."""
+    """The metadata of each `nats-jetstream` trigger, but for the server's address."""
+    return [trigger for pool in service.pools for trigger in _triggers_of(service, pool)]
+
+
+def _triggers_of(service: Service, pool: str) -> list[dict[str, str]]:
+    """One for the pool's live queue, and one for the calls that are held for their turn."""
     return [
         {
             "account": hub_account(SUBJECTS),
             "stream": SUBJECTS.stream("call"),
-            "consumer": SUBJECTS.consumer(pool),
+            "consumer": consumer,
             "lagThreshold": str(service.settings.concurrency),
             "activationLagThreshold": "0",
         }
-        for pool in service.pools
+        for consumer in (SUBJECTS.consumer(pool), held_consumer(SUBJECTS, pool))
     ]
 
 
@@ -52,11 +58,16 @@ def _named(report: Any, key: str, name: str) -> list[Any]:
     return [each for each in report.get(key) or () if each["name"] == name]
 
 
+def backlog(service: Service, pool: str, monitors: dict[str, int]) -> int | None:
+    lags = [lag(trigger, monitors) for trigger in _triggers_of(service, pool)]
+    return None if None in lags else sum(filter(None, lags))
+
+
 def needed(service: Service, monitors: dict[str, int]) -> int | None:
     """How many processes its backlog calls for, or None while that cannot be read."""
     wanted = service.replicas
-    for trigger in triggers(service):
-        if (calls := lag(trigger, monitors)) is None:
+    for pool in service.pools:
+        if (calls := backlog(service, pool, monitors)) is None:
             return None
-        wanted = max(wanted, math.ceil(calls / int(trigger["lagThreshold"])))
+        wanted = max(wanted, math.ceil(calls / service.settings.concurrency))
     return min(wanted, service.settings.max_replicas)

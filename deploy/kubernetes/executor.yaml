@@ -10,7 +10,7 @@ spec:
   maxReplicaCount: <max_replicas>
   pollingInterval: 5
   cooldownPeriod: <cooldown>
-  # One for each tool. The one that needs most processes decides.
+  # Two for each tool: its live queue, and its held calls. The one that needs most processes decides.
   triggers: <triggers>
 ---
 # A pool at zero starts no process of a new image, so nothing else would register that image's tools.

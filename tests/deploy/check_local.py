@@ -18,7 +18,7 @@ import pytest
 import planbus
 from deployer.environment import NODES
 from deployer.local import Local
-from deployer.scaling import lag, page, triggers
+from deployer.scaling import backlog, lag, page, triggers
 from deployer.state import State
 from deployer.templates import DEPLOY
 from deployer.topology import read_topology
@@ -129,7 +129,7 @@ async def operator(local, state):
 
 async def test_pools_follow_their_backlog_through_the_loss_of_a_node(deployment, collector):
     local, state, services = deployment
-    [packing], [shipping] = triggers(services["packing"]), triggers(services["shipping"])
+    [packing, _], [shipping, _] = triggers(services["packing"]), triggers(services["shipping"])
 
     async def scaled(condition):
         async def look():
@@ -161,9 +161,11 @@ async def test_pools_follow_their_backlog_through_the_loss_of_a_node(deployment,
 
     async with operator(local, state) as client:
         run = await order(client, 40)
-        await eventually(lambda: lag(packing, local.monitors) == 40, SLOW)
+        await eventually(lambda: backlog(services["packing"], "orders:pack", local.monitors) == 40, SLOW)
         await scaled(lambda count: count["packing"] == 4 and count["shipping"] == 0)
-        await eventually(lambda: (lag(packing, local.monitors) or 40) < 40, SLOW)
+        await eventually(
+            lambda: (backlog(services["packing"], "orders:pack", local.monitors) or 40) < 40, SLOW
+        )
         [account] = json.loads(page(local.nodes[0].monitor, "jsz?acc=planbus_default&consumers=true"))[
             "account_details"
         ]

@@ -85,7 +85,8 @@ def test_both_targets_run_the_same_processes_by_the_products_own_names(app, tmp_
     assert set(re.search(r'"\.\[(.*)\]"', dockerfile)[1].split(",")) <= extras.keys()
 
     scaler, subjects = objects["ScaledObject", "packing"]["spec"], Subjects("default")
-    [trigger] = [each["metadata"] for each in scaler["triggers"]]
+    trigger, held = [each["metadata"] for each in scaler["triggers"]]
+    assert held == trigger | {"consumer": "orders~pack~@held"}
     assert (trigger["stream"], trigger["consumer"]) == (
         subjects.stream("call"),
         subjects.consumer("orders:pack"),

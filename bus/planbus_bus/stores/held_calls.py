@@ -16,7 +16,7 @@ from nats.aio.msg import Msg
 
 from planbus_bus.encoding.codec import DECODE_ERRORS, peek_fields
 from planbus_bus.stores.component import Component, Context
-from planbus_bus.subjects import text_of, token
+from planbus_bus.subjects import Subjects, text_of, token
 from planbus_bus.transport import consumer_api
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.connection import Subscription
@@ -33,6 +33,11 @@ _FRESH_SECONDS = 0.5
 def short_digest(*parts: str) -> str:
     """Stands for a tenant in subjects, headers and claims, so that an erasure finds its name in none."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:20]
+
+
+def held_consumer(subjects: Subjects, pool: str) -> str:
+    """Nobody pulls from it. It lets an autoscaler count the pool's held requests."""
+    return subjects.consumer(f"{pool}:{HELD}")
 
 
 def held_queue_of(subject: str) -> str | None:
@@ -103,8 +108,7 @@ class HeldCalls(Component):
         return f"{self._subjects.root}.call.{HELD}.{name}.{whose}.{run}"
 
     def consumer(self, pool: str) -> str:
-        """Nobody pulls from it. It lets an autoscaler count the pool's held requests."""
-        return self._subjects.consumer(f"{pool}:{HELD}")
+        return held_consumer(self._subjects, pool)
 
     def message(
         self, live: Outgoing, queue: str, tenant: str, run_id: str, limits: Sequence[Limit]
