@@ -179,7 +179,7 @@ class Registry(Component):
     async def declare(self, declaration: Declaration) -> None:
         """An empty declaration removes the pattern's earlier one."""
         await self.refresh()
-        empty = (declaration.schema, declaration.ttl, declaration.rule) == (None, None, None)
+        empty = declaration.is_empty
         entry = Registration(1, _WORLD + declaration.pattern, declaration=None if empty else declaration)
         if self.declarations.get(declaration.pattern) != entry.declaration:
             await self._write([entry])
