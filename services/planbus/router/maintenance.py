@@ -10,6 +10,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from planbus.history.reader import History
 from planbus.router.cluster_view import ClusterView
+from planbus.router.erasure.eraser import resume_due
+from planbus.router.history_trimmer import HistoryTrimmer
 from planbus.router.memory import replay_if_safe
 from planbus.router.retention import Reaper
 from planbus.runs.fills import Fill
@@ -48,6 +50,7 @@ class Maintenance:
         self._reaper = Reaper(bus, cluster, lambda run: prefers(zlib.crc32(run.encode()) % PARTITIONS))
         self._pauses = ConsumerPauses(bus.calls.context, bus.registry)
         self._applied_pauses: object = None
+        self._trimmer = HistoryTrimmer(bus)
         self._storage_used = 0.0
         self._timers = 0
         self._full_at = self._timers_read_at = -math.inf
@@ -60,12 +63,20 @@ class Maintenance:
         tasks.spawn(repeat("Queue cleanup", self._clean_queues, lambda: _CLEANUP_SECONDS))
         tasks.spawn(repeat("The timer check", self._fire_overdue, self._timer_pause))
         tasks.spawn(repeat("Pausing queues", self._apply_pauses, self._pauses_pause))
+        tasks.spawn(repeat("Erasure", self._resume_erasures, lambda: 2))
+        tasks.spawn(repeat("Trimming the world's history", self._trim_history, lambda: 5))
         if self._bus.restricted:
             tasks.spawn(repeat("Queue creation", self._create_queues, lambda: 0.5))
         try:
             yield
         finally:
             await tasks.cancel()
+
+    async def _resume_erasures(self) -> int:
+        return await resume_due(self._bus) if self._prefers(1) else 0
+
+    async def _trim_history(self) -> int:
+        return await self._trimmer.trim() if self._prefers(2) else 0
 
     def _retention_pause(self) -> float:
         longest = 5 if self._storage_used > ADMISSION_SHARE else 600
