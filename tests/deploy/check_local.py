@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import random
 import signal
 import socket
 import ssl
@@ -23,24 +22,13 @@ from deployer.state import State
 from deployer.templates import DEPLOY
 from deployer.topology import read_topology
 from planbus_schemas.errors import StorageFull
+from support.cluster import free_ports
 from support.collector import Collector
 from support.servers import until
 from support.services import eventually, plan, step
 
 pytestmark = pytest.mark.timeout(900)
 SLOW = 180
-
-
-def free_ports():
-    """The first of ten, below those that other tests and outgoing connections take."""
-    for first in random.SystemRandom().sample(range(10_000, 12_000, 10), 50):
-        try:
-            for port in range(first, first + 10):
-                socket.create_server(("127.0.0.1", port)).close()
-        except OSError:
-            continue
-        return first
-    raise OSError("no free ports on loopback")
 
 
 def shell(state, user, *arguments):

@@ -115,6 +115,34 @@ def test_both_targets_run_the_same_processes_by_the_products_own_names(app, tmp_
     assert state.stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.slow
+def test_the_stores_key_is_in_the_nodes_secret_alone_and_stays_when_the_flag_is_forgotten(
+    app, tmp_path, capfd
+):
+    state, image = tmp_path / "state", ["--image", "registry.example/orders"]
+    common = [str(app), "--state", str(state), "--write-only"]
+    main(["compose", *common, "--encrypt"])
+    main(["kubernetes", *common, *image])
+    key = (state / "store.key").read_bytes()
+
+    files = {str(path.relative_to(state)) for path in state.rglob("*") if path.is_file()}
+    assert {name for name in files if key in (state / name).read_bytes()} == {
+        "store.key",
+        "mounts/nats/encryption.conf",
+    }
+    secrets = documents(state / "kubernetes/secrets.yaml")
+    holders = [each for each in secrets if any(key in base64.b64decode(it) for it in each["data"].values())]
+    assert [each["metadata"]["name"] for each in holders] == ["nats-files"]
+    accepted_by_nats(
+        documents(state / "compose.yaml")[0]["services"]["nats-0"]["environment"], state / "mounts/nats"
+    )
+
+    (state / "store.key").unlink()
+    with pytest.raises(SystemExit, match="2"):
+        main(["compose", *common, "--encrypt"])
+    assert "does not hold their key" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new", "said"),
     [
