@@ -107,7 +107,7 @@ async def _check(bus: Bus, area: str, stored: Stored) -> None:
                 bus.facts.codec.open(stored)
             await bus.dead_letters.tasks.wait()
         case "blob":
-            # A run, and maybe an owner.
-            named = re.fullmatch(r"([^.]+\.){1,2}[0-9a-f]{64}\.(\d+|done)", ".".join(tokens))
+            # A run, and maybe an owner and a tag.
+            named = re.fullmatch(r"([^.]+\.){1,2}([^.]+-)?[0-9a-f]{64}\.(\d+|done)", ".".join(tokens))
             if not named or len(stored.data) > CHUNK:
                 raise MalformedMessage("it is not a chunk of a blob")
