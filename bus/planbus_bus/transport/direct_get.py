@@ -44,9 +44,11 @@ class DirectGet:
                 self._avoid_until = time.monotonic() + _AVOID_SECONDS
             return None
 
-    async def batch(self, stream: str, subject: str, after: int, count: int, max_bytes: int) -> list[Stored]:
+    async def batch(
+        self, stream: str, subject: str, after: int, count: int, max_bytes: int, most: int = _MAX_BATCH
+    ) -> list[Stored]:
         """Up to `count` messages that follow the sequence `after`, with no gap. It may end early."""
-        count = min(count, _MAX_BATCH)
+        count = min(count, most)
         query = {"seq": after + 1, "next_by_subj": subject, "batch": count, "max_bytes": max_bytes}
         if not count or time.monotonic() < self._avoid_until:
             return []
