@@ -3,6 +3,7 @@
 from collections import Counter
 
 from planbus.common.text import preview, printable
+from planbus.insight.narration import closing_text
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
 from planbus_schemas.codes import Code
@@ -165,6 +166,10 @@ def _run_line(event: e.Event) -> str | None:
         case e.QuestionAsked():
             question = event.question
             return f"ask {question.id} ({question.kind} of {question.step or 'the plan'}): {event.rule}"
+        case e.QuestionClosed() if event.args or (event.how == "void" and event.by):
+            return f"{event.question} {closing_text(event)}"
+        case e.AwaitingBudget():
+            return f"{event.step or 'the planner'} waits for budget: {event.rule}"
         case e.QuestionClosed() if event.how in ("expired", "void"):
             return f"{event.question} is {event.how}"
         case e.RunStopping():
