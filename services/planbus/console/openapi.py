@@ -8,13 +8,37 @@ from typing import Any
 import msgspec
 
 from planbus.console.access import READER
-from planbus.console.api import agents, questions, runs, steering, steps, threads, timeline, world, writes
+from planbus.console.api import (
+    agents,
+    bulk,
+    operations,
+    questions,
+    runs,
+    steering,
+    steps,
+    threads,
+    timeline,
+    world,
+    writes,
+)
 from planbus.console.backend import Backend
 from planbus.console.routing import HEADERS, PAGE, STABLE, Parameter, Refusal, Route, Routes
 
 ROUTES = Routes(
     route
-    for module in (runs, steering, threads, questions, world, writes, agents, steps, timeline)
+    for module in (
+        runs,
+        steering,
+        threads,
+        questions,
+        bulk,
+        world,
+        writes,
+        operations,
+        agents,
+        steps,
+        timeline,
+    )
     for route in module.routes
 )
 _ETAG = {

@@ -7,9 +7,10 @@ from typing import Any
 from planbus.client.filters import RunFilter
 from planbus.common.json_values import compact
 from planbus.common.text import listing, preview
-from planbus.world.keys import matches
+from planbus.policy.key_acl import checked_world, covers, may_use
 from planbus_bus.access.identity import Identity
 from planbus_schemas.errors import NotGranted, Overloaded, PlanbusError, Unreachable
+from planbus_schemas.messages import WorldKeys
 from planbus_schemas.names import principal_value
 from planbus_schemas.plans import Plan
 from planbus_schemas.tools import pool_of, tool_of
@@ -51,6 +52,12 @@ class Caller:
             )
         return dict(own)
 
+    def keys(self, stated: dict[str, list[str]] | None) -> WorldKeys | None:
+        """The shared keys of a run that it starts."""
+        if (world := checked_world(stated)) and not covers(self.identity.world, world):
+            raise NotGranted("`world` has keys that this token may not use. Narrow it, or leave it out.")
+        return world or self.identity.world
+
     @property
     def id_prefix(self) -> str:
         """Before each id that a tenant chooses, so that it can neither take nor find out another's.
@@ -89,9 +96,7 @@ class Caller:
 
     def may_use(self, key: str, scope: str | None, *, writing: bool = False) -> bool:
         """A run's own keys go with the run, which the caller must reach."""
-        if scope is not None or (keys := self.identity.world) is None:
-            return True
-        return any(matches(each, key) for each in (keys.write if writing else keys.read + keys.write))
+        return scope is not None or may_use(self.identity.world, key, writing=writing)
 
     def require_key(self, key: str, scope: str | None, *, writing: bool = False) -> None:
         if not self.may_use(key, scope, writing=writing):

@@ -11,12 +11,11 @@ from planbus.cli.values import pairs, text_of
 from planbus.client.names import user_name
 from planbus.common.text import listing, preview, suggest
 from planbus.insight import display
-from planbus.world.keys import checked_key
+from planbus.policy.key_acl import checked_world
 from planbus_bus.access.identity import CALLER_ROLES, Identity, named_identity
 from planbus_bus.bus import Bus
 from planbus_bus.stores.tokens import Token, is_token
 from planbus_schemas.errors import BadInput
-from planbus_schemas.messages import WorldKeys
 
 _MAX_DAYS = 3650
 # It is read for every request, and its principal and keys go with every call.
@@ -41,7 +40,7 @@ def identity_of(
             raise BadInput(f"A token cannot have the role {preview(role)}.{fix}")
     if not 0 < days <= _MAX_DAYS:
         raise BadInput(f"--days is {days:g}. Give a number above 0, and up to {_MAX_DAYS}.")
-    keys = WorldKeys(*(tuple(checked_key(text_of(each)) for each in given or ()) for given in (read, write)))
+    keys = checked_world({"read": [*map(text_of, read or ())], "write": [*map(text_of, write or ())]})
     identity = named_identity(
         text_of(name),
         tuple(role for role in CALLER_ROLES if role in roles),

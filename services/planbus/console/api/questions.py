@@ -204,6 +204,17 @@ def _refusal(asked: Asked, response: Verdict | Reply) -> type[PlanbusError]:
     return Conflict
 
 
+async def give_verdict(backend: Backend, run_id: str, verdict: Verdict) -> None:
+    async with _responding(backend, run_id, verdict) as client:
+        await client.approve_or_deny(
+            verdict.question,
+            approved=verdict.approved,
+            by=verdict.by,
+            reason=verdict.reason,
+            args=verdict.args,
+        )
+
+
 @routes.post(f"{_ONE}/approve", APPROVER, 204)
 async def approve(backend: Backend, run: str, question: str, body: Approval) -> None:
     """Approve the calls of a question, with their exact arguments or with corrected ones.
@@ -211,17 +222,16 @@ async def approve(backend: Backend, run: str, question: str, body: Approval) -> 
     The first response to a question counts. Repeating it is harmless, and a different one is a conflict.
     """
     by = backend.caller.signer(body.by)
-    verdict = Verdict(question=question, approved=True, by=by, args=body.args)
-    async with _responding(backend, run, verdict) as client:
-        await client.approve_or_deny(question, approved=True, by=by, reason=body.reason, args=body.args)
+    await give_verdict(
+        backend, run, Verdict(question=question, approved=True, by=by, reason=body.reason, args=body.args)
+    )
 
 
 @routes.post(f"{_ONE}/deny", APPROVER, 204)
 async def deny(backend: Backend, run: str, question: str, body: Attribution) -> None:
     """Deny the calls of a question."""
     by = backend.caller.signer(body.by)
-    async with _responding(backend, run, Verdict(question=question, approved=False, by=by)) as client:
-        await client.approve_or_deny(question, approved=False, by=by, reason=body.reason)
+    await give_verdict(backend, run, Verdict(question=question, approved=False, by=by, reason=body.reason))
 
 
 @routes.post(f"{_ONE}/answer", ANSWERER, 204)

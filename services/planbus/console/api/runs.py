@@ -128,6 +128,8 @@ async def get_run(backend: Backend, run: str) -> Report:
         report.questions = first_of(report.questions)
         if report.status is RunStatus.WAITING and not report.stopping:
             report.stopping = await client.has_queued_cancel()
+        if report.error:
+            report.retried_as = (await backend.bus.indexes.retries_of([run])).get(run)
         return masked(cached.mask, report)
 
 

@@ -19,6 +19,7 @@ from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, STABLE, Conflict, Routes, masked
 from planbus.gateways.reach import run_meant
 from planbus.plans.parse import parse_plan
+from planbus.policy.key_acl import covers
 from planbus_schemas import events as e
 from planbus_schemas.errors import BadInput, NotGranted
 from planbus_schemas.messages import Fork, Submit
@@ -45,6 +46,7 @@ class NewRun(Struct, kw_only=True, forbid_unknown_fields=True):
     limits: dict[str, int | float] = {}
     tools: list[str] | None = None
     follows: str | None = None
+    world: dict[str, list[str]] | None = None
 
 
 class Submitted(Struct, kw_only=True):
@@ -107,8 +109,6 @@ def _plan(backend: Backend, app: str, given: dict[str, Any] | str | None) -> Any
 
 
 async def _start(backend: Backend, new: Submit, run_id: str | None, follows: str | None = None) -> Started:
-    if backend.caller.identity.name is not None:
-        new.world = backend.caller.identity.world
     if run_id is not None:
         run_id = checked("run id", await run_meant(backend.bus, backend.caller, checked("run id", run_id)))
     try:
@@ -129,6 +129,7 @@ async def submit_run(backend: Backend, body: NewRun) -> Started:
     backend.caller.require_app(body.app, body.tools)
     plan, principal = _plan(backend, body.app, body.plan), backend.caller.principal(body.principal)
     new = make_submission(body.goal, plan, body.input, body.app, principal, body.limits, body.tools)
+    new.world = backend.caller.keys(body.world)
     follows = None if body.follows is None else (await backend.find_run(body.follows)).id
     return await _start(backend, new, body.run_id, follows)
 
@@ -205,6 +206,8 @@ async def fork_run(backend: Backend, run: str, body: NewFork) -> Started:
     A side effect that it would repeat needs a new approval.
     """
     submission, _ = await _forked(backend, await backend.find_run(run), body)
+    if not covers(own := backend.caller.identity.world, submission.world):
+        submission.world = own
     return await _start(backend, submission, body.run_id)
 
 

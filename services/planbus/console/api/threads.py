@@ -32,6 +32,7 @@ class NewMessage(Struct, kw_only=True, forbid_unknown_fields=True):
     principal: dict[str, Any] = {}
     limits: dict[str, int | float] = {}
     tools: list[str] | None = None
+    world: dict[str, list[str]] | None = None
 
 
 class ThreadMessage(Struct):
@@ -58,7 +59,7 @@ async def send_message(backend: Backend, thread: str, body: NewMessage) -> Start
     """
     backend.caller.require_app(body.app, body.tools)
     post = make_post(body.app, backend.caller.principal(body.principal), body.limits, body.tools)
-    post.world = backend.caller.identity.world
+    post.world = backend.caller.keys(body.world)
     client = ThreadClient(backend.bus, thread, post)
     try:
         run = await client.send(body.text, body.id, _SEND_SECONDS)

@@ -37,7 +37,7 @@ class FactHistory(Struct):
     next: int | None
 
 
-async def _world(backend: Backend, run_id: str | None, key: str | None = None) -> World:
+async def world_of(backend: Backend, run_id: str | None, key: str | None = None) -> World:
     if key is not None:
         backend.caller.require_key(key, run_id)
     client = backend.client
@@ -86,7 +86,7 @@ async def list_facts(
 
     With `disputed`, only those whose dispute is not settled.
     """
-    world = await _world(backend, run)
+    world = await world_of(backend, run)
     revision = await world.revision() if at is None else at
     first: list[str] = []
     total, wanted = 0, offset + limit
@@ -107,7 +107,7 @@ async def get_fact(backend: Backend, key: str, run: str | None = None) -> Versio
 
     Its `ETag` is what a write takes as `If-Match`. A key that is deleted or has expired is not found.
     """
-    if (fact := await (await _world(backend, run, key)).get(key)) is None:
+    if (fact := await (await world_of(backend, run, key)).get(key)) is None:
         raise _absent(key)
     [shown] = await masked_facts(backend, [fact])
     return Versioned(shown, fact.version)
@@ -124,7 +124,7 @@ async def get_history(
 ) -> FactHistory:
     """List the versions of a key, newest first."""
     last: deque[Fact] = deque(maxlen=limit + 1)
-    async for fact in reader_of(await _world(backend, run, key)).versions(key):
+    async for fact in reader_of(await world_of(backend, run, key)).history(key):
         if cursor is not None and fact.version > cursor:
             break
         last.append(fact)
@@ -139,7 +139,7 @@ async def get_provenance(
     backend: Backend, key: str, run: str | None = None, version: Position | None = None
 ) -> FactTrail:
     """Get a fact's provenance: the steps that wrote it, and what they relied on."""
-    reader = reader_of(await _world(backend, run, key))
+    reader = reader_of(await world_of(backend, run, key))
     if (trail := await provenance.why(reader.store, backend.bus.log, reader.scope, key, version)) is None:
         raise _absent(key, version)
     runs, identity = list(dict.fromkeys(_runs_in(trail))), backend.caller.identity
