@@ -61,6 +61,12 @@ async def purge(
 
 
 @app.tool
+async def wire(usd: int) -> int:
+    """The policy lets nobody approve their own."""
+    return usd
+
+
+@app.tool
 async def hurry(value: Any) -> None:
     """The policy gives its approvals two seconds."""
 

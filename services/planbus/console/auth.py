@@ -1,6 +1,7 @@
 """Checks the host, origin and token of each request, and adds security headers to each response."""
 
 import asyncio
+import logging
 from contextlib import suppress
 
 import msgspec
@@ -15,6 +16,8 @@ from planbus.console.settings import Settings
 from planbus.console.streams import refusal_event
 from planbus.gateways.callers import CALLER, Caller, Unauthorized
 from planbus_schemas.errors import NotGranted, PlanbusError, Unreachable
+
+log = logging.getLogger("planbus.console")
 
 # With trusted types required and none allowed, a browser refuses to parse any text as markup or code.
 CONTENT_SECURITY_POLICY = (
@@ -108,7 +111,7 @@ class AuthMiddleware:
         error = watcher.result()
         if last is None:
             await refusal(code_of(error), str(error))(scope, receive, send)
-        elif last.get("more_body"):
+        elif last["type"] == "http.response.start" or last.get("more_body"):
             # MCP and A2A have no event for it. Their callers find out with their next request.
             event = refusal_event(code_of(error), str(error)) if scope["path"].startswith("/api/") else b""
             await send({"type": "http.response.body", "body": event})
@@ -123,6 +126,9 @@ class AuthMiddleware:
                     await self._credentials.identity_of(token)
             except PlanbusError as error:
                 return error
+            except Exception:
+                log.exception("The console failed to check a token again.")
+                return PlanbusError("The console failed. Its log says why.")
 
     def _check(self, headers: Headers) -> Response | None:
         settings, host, origin = self._settings, headers.get("host", ""), headers.get("origin")

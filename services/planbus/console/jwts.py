@@ -32,6 +32,8 @@ _FETCH_SECONDS, _MAX_DOCUMENT_BYTES = 5, 1 << 20
 # For an issuer whose clock is ahead. The expiry is checked again with none.
 _LEEWAY_SECONDS = 30
 
+_FETCH_ERRORS = OSError, TypeError, ValueError, RecursionError, http.client.HTTPException, jwt.PyJWTError
+
 _Keys = dict[str | None, jwt.PyJWK]
 
 
@@ -80,7 +82,7 @@ class JwtVerifier:
             async with asyncio.timeout(_FETCH_SECONDS):
                 self._keys = await asyncio.to_thread(_fetch_keys, self._issuer.issuer)
             self._fetched_at = self._clock()
-        except (OSError, ValueError, RecursionError, http.client.HTTPException, jwt.PyJWTError) as error:
+        except _FETCH_ERRORS as error:
             cause = printable(str(error), 300) or "it does not answer"
             log.warning("Cannot fetch the keys of %s: %s", self._issuer.issuer, cause)
 

@@ -18,6 +18,7 @@ from planbus.console.api import (
     steps,
     threads,
     timeline,
+    usage,
     world,
     writes,
 )
@@ -35,6 +36,7 @@ ROUTES = Routes(
         world,
         writes,
         operations,
+        usage,
         agents,
         steps,
         timeline,

@@ -7,6 +7,9 @@ from typing import Annotated, TypeVar
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from planbus.policy.key_acl import visible_facts
+from planbus.world.reader import FactReader
+from planbus.world.keys import checked_key
 from planbus.common.text import preview
 from planbus.console.access import READER
 from planbus.console.backend import Backend
@@ -91,8 +94,9 @@ async def list_facts(
     first: list[str] = []
     total, wanted = 0, offset + limit
     # The store has no order by key. Only keys are held, so that a large world takes little memory.
-    async for fact in world.scan(prefix, at=at):
-        if backend.caller.may_use(fact.key, run) and (not disputed or (fact.disputed and not fact.settled)):
+    reader = FactReader(visible_facts(backend.bus.facts, backend.caller.identity.world), run)
+    async for fact in reader.scan(checked_key(prefix, prefix=True), await reader.moment(at)):
+        if not disputed or (fact.disputed and not fact.settled):
             total += 1
             first.append(fact.key)
             if len(first) > 2 * wanted:
