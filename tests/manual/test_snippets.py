@@ -21,6 +21,7 @@ from planbus.admin.accounts import Description
 from planbus.app.definition import AppDefinition
 from planbus.common.config import parse_strict
 from planbus.common.documents import parse_document
+from planbus.console.issuer import load_issuer
 from planbus.evals import load_cases
 from planbus.hosting.triggers import add_trigger_file
 from planbus.models.guidance import guidance_of
@@ -72,6 +73,7 @@ def load_plan(data):
 
 
 LOADERS = {
+    "issuer": lambda _: load_issuer("snippet.yaml"),
     "steps": load_plan,
     "tools": load_grant,
     "users": lambda data: parse_strict(Description, data, "users"),

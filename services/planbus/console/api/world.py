@@ -7,16 +7,16 @@ from typing import Annotated, TypeVar
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from planbus.policy.key_acl import visible_facts
-from planbus.world.reader import FactReader
-from planbus.world.keys import checked_key
 from planbus.common.text import preview
 from planbus.console.access import READER
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Limit, NotFound, Position, Routes, Versioned, masked
 from planbus.gateways.reach import reaches_run
+from planbus.policy.key_acl import visible_facts
 from planbus.world import provenance
+from planbus.world.keys import checked_key
 from planbus.world.provenance import FactTrail, Side, StepTrail
+from planbus.world.reader import FactReader
 from planbus.world.world import World, reader_of
 from planbus_schemas.facts import Belief, Fact
 
