@@ -6,6 +6,7 @@ from planbus.insight.critical_path import Family, Part, critical_path, horizon
 from planbus.insight.delays import slowest, totals
 from planbus.insight.failures import root_cause
 from planbus.insight.findings import Finding
+from planbus.insight.pauses import PauseOf, waiting_for_pause
 from planbus.insight.spans import Party
 from planbus.insight.timeline import Timeline
 from planbus_schemas.codes import RunStatus
@@ -26,7 +27,10 @@ class Spending(Struct, kw_only=True):
 
 
 class Explanation(Struct, kw_only=True):
-    """`error` is the last error, and `failure` its root cause. `delay` is where most of the time went."""
+    """`error` is the last error, and `failure` its root cause.
+
+    `delay` is the pause that the run waits for, or else where most of the time went.
+    """
 
     run_id: str
     trace_id: str
@@ -42,12 +46,13 @@ class Explanation(Struct, kw_only=True):
     cost: Spending
 
 
-def explain(family: Family, run_id: str, now: float) -> Explanation:
+def explain(family: Family, run_id: str, now: float, pause_of: PauseOf = lambda _: None) -> Explanation:
     """`now` matters only for a run that has not ended."""
     timeline = family[run_id]
     run, root = timeline.run, timeline.root
     path = critical_path(family, run_id, now)
     seconds = horizon(timeline, now) - root.start if root else 0.0
+    delay = slowest(family, run_id, path)[0] if root else _not_started(run_id)
     return Explanation(
         run_id=run_id,
         trace_id=run.trace_id,
@@ -55,7 +60,7 @@ def explain(family: Family, run_id: str, now: float) -> Explanation:
         seconds=seconds,
         error=run.end.error if run.end else run.stop.error if run.stop else None,
         failure=root_cause(family, run_id),
-        delay=slowest(family, run_id, path)[0] if root else _not_started(run_id),
+        delay=waiting_for_pause(family, run_id, now, pause_of) or delay,
         skipped=[key for key, task in run.tasks.items() if task.tolerated],
         layers=dict.fromkeys(Party, 0.0) | totals(path, lambda part: part.layer),
         critical_path=path,

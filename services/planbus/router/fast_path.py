@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterable, Sized
 from itertools import chain
 
-from planbus.router.core.commands import Command, Send
+from planbus.router.core.commands import Command
 from planbus.router.outbox import Outbox, current_timer, execute_commands
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.messaging.direct_calls import DirectCall, DirectCaller
-from planbus_bus.transport.jetstream import Outgoing
+from planbus_bus.stores.placement import Request
 from planbus_schemas.messages import Call, Envelope
 
 # Direct results are stored nowhere else, so a single turn must check them all against their `expect`.
@@ -57,7 +57,10 @@ class FastPath:
         elif timer:
             batch.to_queue.append(await outbox.timer_message(timer))
         if batch.to_queue:
-            await bus.store_all(batch.to_queue)
+            # A refused call waits its turn. The copy of one that an executor may have goes straight in.
+            refused = [outbox.requests[id(each)] for each in batch.to_queue if id(each) in outbox.requests]
+            others = [each for each in batch.to_queue if id(each) not in outbox.requests]
+            await bus.calls.placement.store(refused, others)
         self._results = batch.results
 
 
@@ -68,13 +71,21 @@ class _DivertingOutbox(Outbox):
         super().__init__(bus, run, commit, shared)
         self._caller, self._checked = caller, 0
         self.diverted: list[DirectCall] = []
+        #: The same calls, by the identity of their messages.
+        self.requests: dict[int, Request] = {}
 
-    def enqueue(self, command: Send, request: Envelope, message: Outgoing, queue: str) -> None:
-        call = command.request
-        # Only the queue enforces a policy's rate and concurrency.
-        eligible = isinstance(call, Call) and call.effect == "read" and call.idempotent and call.rate is None
-        if eligible and command.concurrency is None and self._caller.accepts(queue, message):
-            self._checked += (has_expect := self.run.calls.in_flight[call.id].task.step.expect is not None)
+    def enqueue(self, envelope: Envelope, request: Request) -> None:
+        call, message, queue = envelope.payload, request.message, request.queue
+        eligible = isinstance(call, Call) and call.effect == "read" and call.idempotent
+        if (
+            eligible
+            and self._caller.accepts(queue, message)
+            and not self.bus.calls.placement.must_queue(request)
+        ):
+            self._checked += (
+                has_expect := self.run.calls.in_flight[envelope.id].task.step.expect is not None
+            )
             if not has_expect or self._checked <= _MAX_CHECKED:
-                return self.diverted.append(DirectCall(request, message, queue))
-        super().enqueue(command, request, message, queue)
+                self.requests[id(message)] = request
+                return self.diverted.append(DirectCall(envelope, message, queue))
+        super().enqueue(envelope, request)

@@ -29,11 +29,13 @@ from planbus.world.writer import Author
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.stores.inbox import CLIENT, ROUTER
+from planbus_bus.stores.placement import Request
 from planbus_bus.stores.watches import Watch
 from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas import messages as m
 from planbus_schemas.errors import BadInput, StaleWrite
 from planbus_schemas.facts import MAX_KEY_LENGTH
+from planbus_schemas.names import principal_value
 from planbus_schemas.outcomes import Outcome, Question, Summary
 
 log = logging.getLogger("planbus.router")
@@ -72,6 +74,7 @@ class Outbox:
         self._commit, self._shared = commit, shared
         self.timer: c.SetTimer | None = None
         self._batch: list[Outgoing] = []
+        self._requests: list[Request] = []
         self._batch_bytes = 0
         self._to_runs: dict[str, list[c.SendToRun]] = {}
         self._to_poll: list[str] = []
@@ -99,7 +102,7 @@ class Outbox:
                 case c.AdvanceThread():
                     self._advances_thread = True
                 case c.Withdraw():
-                    await self._add_to_inbox(await _withdraw(bus, run.id, command), number)
+                    await self._add_to_inbox(await _withdraw(bus, run, command), number)
                 case m.Interrupt():
                     interrupt = self._wrap(command, f"{self._commit}-{number}", "broadcast")
                     await bus.notifications.publish(interrupt)
@@ -133,7 +136,7 @@ class Outbox:
         bus, run = self.bus, self.run
         if self.timer:
             self._batch.append(await self.timer_message(self.timer))
-        if self._batch:
+        if self._batch or self._requests:
             await self._store_batch()
         if self._to_runs:
             await self._send_to_runs()
@@ -150,9 +153,10 @@ class Outbox:
         if self._advances_thread and run.submission.thread:
             await threads.advance(bus, run.submission.thread.id)
 
-    def enqueue(self, command: c.Send, request: m.Envelope, message: Outgoing, queue: str) -> None:
-        """Adds the `message` that puts a request in its queue. The fast path overrides this."""
-        self._add(message)
+    def enqueue(self, envelope: m.Envelope, request: Request) -> None:
+        """Adds a request to the batch. The fast path overrides this."""
+        self._requests.append(request)
+        self._batch_bytes += len(request.message.data)
 
     async def timer_message(self, timer: c.SetTimer) -> Outgoing:
         return await self.bus.timers.tick_message(self._wrap(m.Tick(at=timer.at), f"{self._commit}-timer"))
@@ -175,13 +179,14 @@ class Outbox:
         reply_to = bus.inbox.subject("result" if isinstance(body, m.Call) else "intent", command.pool, run.id)
         if isinstance(body, m.Consult) and queue == command.pool:
             body = await _attach_state(bus, run, command.pool, body)
-        request = self._wrap(body, body.id, command.pool, reply_to)
-        message = await bus.calls.message(request, traceparent_of(run, body.id), self._shared, queue)
-        self.enqueue(command, request, message, queue)
+        envelope = self._wrap(body, body.id, command.pool, reply_to)
+        message = await bus.calls.message(envelope, traceparent_of(run, body.id), self._shared, queue)
+        limits, paused = (command.quotas, command.concurrency, body.rate), bus.registry.pause_of(queue)
+        self.enqueue(envelope, Request(message, queue, _tenant_of(run), run.id, *limits, paused is not None))
 
     async def _store_batch(self) -> None:
-        await self.bus.store_all(self._batch)
-        self._batch, self._batch_bytes = [], 0
+        await self.bus.calls.placement.store(self._requests, self._batch)
+        self._requests, self._batch, self._batch_bytes = [], [], 0
 
     async def _store_watches(self, keys: Iterable[str]) -> None:
         run, valid = self.run, (key for key in keys if len(key) <= MAX_KEY_LENGTH)
@@ -253,9 +258,14 @@ async def _resolve_dispute(bus: Bus, run: Run, command: c.ResolveDispute) -> Non
         log.warning("The answer of run %r does not settle its dispute: %s", run.id, error)
 
 
-async def _withdraw(bus: Bus, run_id: str, command: c.Withdraw) -> m.Withdrawal:
-    won = await asyncio.gather(*(bus.claims.withdraw(pool, run_id, call) for pool, call in command.calls))
+def _tenant_of(run: Run) -> str:
+    return principal_value(run.submission.principal, "tenant")
+
+
+async def _withdraw(bus: Bus, run: Run, command: c.Withdraw) -> m.Withdrawal:
+    won = await asyncio.gather(*(bus.claims.withdraw(pool, run.id, call) for pool, call in command.calls))
     outcomes = [(call, ours) for (_, call), ours in zip(command.calls, won, strict=True)]
+    await bus.calls.held.withdraw(_tenant_of(run), run.id, {call for call, ours in outcomes if ours})
     return m.Withdrawal(
         withdrawn=[call for call, ours in outcomes if ours],
         started=[call for call, ours in outcomes if not ours],

@@ -35,7 +35,11 @@ def agents(server: ConnectionOptions, *, json: bool) -> None:
                 [
                     load.name if load.kind == "pool" else f"agent {load.name}",
                     *map(str, (load.alive, load.waiting, load.running)),
-                    "nobody serves it" if load.waiting and not load.alive else "",
+                    "paused"
+                    if load.paused
+                    else "nobody serves it"
+                    if load.waiting and not load.alive
+                    else "",
                 ]
                 for load in stats.pools
             ),
