@@ -7,7 +7,8 @@ from planbus import Answer, App, BadInput, Context, Continue, Plan, PlanbusError
 from planbus.history.descendants import TimelineReader
 from planbus.history.reader import History
 from planbus.insight.explanation import explain
-from planbus.policy.key_acl import common_keys, covers, visible_facts
+from planbus.policy.key_acl import visible_facts
+from planbus.runs.world_keys import common_keys, covers
 from planbus.testing import simulate, simulate_triggers, sync_context
 from planbus_schemas.messages import WorldKeys
 from support.services import asked, eventually

@@ -9,6 +9,11 @@ _INBOX = "inbox", "part.>", -1
 _PLACES = _INBOX, ("timer", "timer.>", 4), ("question", "question.>", 3), _INBOX
 
 
+def may_list_live_runs(bus: Bus) -> bool:
+    streams = (bus.subjects.stream(area) for area, _, _ in _PLACES)
+    return all(bus.connection.may_publish(f"$JS.API.STREAM.INFO.{stream}") for stream in streams)
+
+
 async def live_run_ids(bus: Bus) -> list[str]:
     """A live run has a timer, an open question or a message in the inbox. One with no log is left out."""
     candidates: set[str | None] = set()

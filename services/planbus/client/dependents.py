@@ -12,7 +12,7 @@ from planbus.history.reader import History
 from planbus.plans.parse import parse_plan
 from planbus.runs.private import is_private
 from planbus.runs.state import Run
-from planbus_bus.admin.live_runs import live_run_ids
+from planbus_bus.admin.live_runs import live_run_ids, may_list_live_runs
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
 from planbus_bus.stores.runlog import UnreadableLog
@@ -114,12 +114,14 @@ def describe(dependents: list[Dependent]) -> str:
 async def warn_of_dependents(bus: Bus, pools: Collection[str]) -> None:
     """For a service that is about to unregister tools. Nothing here may keep it from doing so."""
     removing = f"Unregistering {abridged(sorted(pools), _MAX_NAMED)}, which nothing serves any more."
+    unchecked = "%s Whether live runs depend on it could not be checked. %s"
+    if not may_list_live_runs(bus):
+        return log.warning(unchecked, removing, "This user may not read runs.")
     try:
         async with asyncio.timeout(_SEARCH_SECONDS):
             found = await dependents_of(bus, pools)
     except (PlanbusError, TimeoutError) as error:
-        why = str(error) or f"It took over {_SEARCH_SECONDS:g} s."
-        log.warning("%s Whether live runs depend on it could not be checked. %s", removing, why)
+        log.warning(unchecked, removing, str(error) or f"It took over {_SEARCH_SECONDS:g} s.")
     else:
         if found:
             fix = "Serve it again before these runs get there, or their calls fail as `unavailable`:"

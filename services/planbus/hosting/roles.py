@@ -209,9 +209,8 @@ async def run_roles(
                 # First, so that no tool can be called before its rules hold.
                 await enter(_app_policy(bus, roles, app.name, toolbox.tools if toolbox else app.tools))
             registrar = await _make_registrar(stack, bus, app, roles)
-            executor = toolbox and Executor(
-                ExecutorContext(bus, app, runner, registrar, roles.grant, deps), toolbox, roles.concurrency
-            )
+            context = ExecutorContext(bus, app, runner, registrar, roles.grant, deps) if toolbox else None
+            executor = Executor(context, toolbox, roles.concurrency) if context and toolbox else None
             planner = None
             if executor and not bus.registry.may_register(f"{app.name}:{CHECK}"):
                 await _wait_for_checks(bus, app)

@@ -11,6 +11,7 @@ from planbus.insight.formatting import format_cost, format_duration, format_time
 from planbus.insight.spans import Kind, Party
 from planbus.insight.timeline import StepFailure, Timeline
 from planbus.plans.references import BadReference
+from planbus.runs.world_keys import REFUSED
 from planbus_schemas.codes import LAYERS, Code, StepStatus
 from planbus_schemas.events import RunStopping
 
@@ -102,7 +103,7 @@ def _finding_for(timeline: Timeline, failed: StepFailure) -> Finding:
     layer = Party(failure.layer or LAYERS[failure.code])
     if failure.code is Code.APPROVAL_EXPIRED:
         layer = Party.PERSON
-    elif timeline.run.submission.world and "the run's `world` does not" in failure.message:
+    elif timeline.run.submission.world and REFUSED in failure.message:
         what = "waited in vain" if span and span.kind is Kind.WAIT else "was refused"
         layer = Party.PLANNER if span and span.kind is Kind.WAIT else layer
         advice = (

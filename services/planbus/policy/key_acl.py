@@ -9,6 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from planbus.common.text import preview
+from planbus.runs.world_keys import covers as covers
+from planbus.runs.world_keys import may_use as may_use
+from planbus.runs.world_keys import refusal_of
 from planbus.world.keys import DisputeRule, checked_key, matches
 from planbus.world.store import FactStore
 from planbus.world.writer import Author
@@ -66,35 +69,6 @@ def checked_world(given: KeyPatterns | WorldKeys | None) -> WorldKeys | None:
     if (count := sum(map(len, given.values()))) > MAX_PATTERNS:
         raise BadInput(f"`world` has {count:,} patterns, and the most is {MAX_PATTERNS}. Use wider ones.")
     return WorldKeys(**{verb: tuple(map(checked_key, patterns)) for verb, patterns in given.items()})
-
-
-def may_use(world: WorldKeys | None, key: str, *, writing: bool = False) -> bool:
-    """`key` may be a pattern. Only a `*` matches its `*`, so then this holds for all of its keys."""
-    if world is None:
-        return True
-    return any(matches(pattern, key) for pattern in (world.write if writing else world.read + world.write))
-
-
-def refusal_of(key: str, *, writing: bool = False) -> str:
-    """It is the same whether or not the key exists."""
-    verb = "write" if writing else "read"
-    return f"the run's `world` does not let it {verb} the shared key {preview(key)}"
-
-
-def covers(wider: WorldKeys | None, narrower: WorldKeys | None) -> bool:
-    """Whether `wider` allows all that `narrower` does."""
-    narrower = narrower or WorldKeys(write=("*",))
-    return all(may_use(wider, each) for each in narrower.read) and all(
-        may_use(wider, each, writing=True) for each in narrower.write
-    )
-
-
-def common_keys(worlds: Sequence[WorldKeys]) -> WorldKeys:
-    """Those of their patterns that all of them allow. Patterns that only overlap are left out."""
-    patterns = sorted({each for world in worlds for each in world.read + world.write})
-    write = [each for each in patterns if all(may_use(world, each, writing=True) for world in worlds)]
-    read = [each for each in patterns if each not in write and all(may_use(world, each) for world in worlds)]
-    return WorldKeys(tuple(read), tuple(write))
 
 
 def visible_facts(store: FactStore, world: WorldKeys | None) -> FactStore:

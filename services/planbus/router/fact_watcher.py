@@ -8,8 +8,8 @@ from collections import deque
 from planbus.common.json_values import digest
 from planbus.common.text import preview
 from planbus.history.reader import History
-from planbus.policy.key_acl import common_keys
 from planbus.router.outbox import from_router
+from planbus.runs.world_keys import common_keys
 from planbus.world.keys import declarations_for
 from planbus_bus.admin.backup import restored_from
 from planbus_bus.bus import Bus

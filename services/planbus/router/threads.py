@@ -19,12 +19,12 @@ from planbus.history.reader import History
 from planbus.history.secrets import SecretCollector
 from planbus.history.threads import next_message, owner_of, thread_owner
 from planbus.plans.secrets import Mask
-from planbus.policy.key_acl import covers
 from planbus.router.core.messages import ThreadMessage
 from planbus.runs.conversation import thread_entries
 from planbus.runs.private import thread_host_id, visible_pools
 from planbus.runs.secrets import tools_for_masking
 from planbus.runs.state import Run
+from planbus.runs.world_keys import covers
 from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
 from planbus_bus.stores.inbox import ROUTER

@@ -9,7 +9,7 @@ from planbus.common.json_values import check_json, digest
 from planbus.common.jsonschema.tighten import tight_fits
 from planbus.common.jsonschema.validate import Undecidable
 from planbus.common.text import preview
-from planbus.policy.key_acl import may_use
+from planbus.runs.world_keys import may_use
 from planbus.triggers.chains import MAX_CHAIN, depth_of, trace_id_for
 from planbus.triggers.schedule import schedule_of
 from planbus.world.keys import matches

@@ -11,7 +11,7 @@ from planbus.cli.triggers.listing import Listed, read_all
 from planbus.cli.values import text_of, value_of
 from planbus.client.names import user_name
 from planbus.common.text import preview
-from planbus.policy.key_acl import may_use
+from planbus.runs.world_keys import may_use
 from planbus.triggers import control
 from planbus.triggers.checks import key_named
 from planbus.triggers.firings import fact_cause, message_cause, time_cause

@@ -11,12 +11,12 @@ from planbus.common.jsonschema.costs import PLAN_BUDGET, SharedBudget
 from planbus.common.jsonschema.tighten import tight_violations
 from planbus.common.text import preview
 from planbus.plans.references import BadReference, is_per_item
-from planbus.policy.key_acl import may_use, refusal_of
 from planbus.router.core import step_outcomes
 from planbus.router.core.turn import Turn
 from planbus.runs.assumptions import FactRead
 from planbus.runs.state import Run
 from planbus.runs.tasks import UNSTARTED, Task
+from planbus.runs.world_keys import may_use, refusal_of
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Layer
 from planbus_schemas.facts import Change, Fact

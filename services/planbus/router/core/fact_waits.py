@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from planbus.common.json_values import as_text, compact
 from planbus.common.text import preview, printable
 from planbus.plans.references import BadReference, references_in, resolve_part
-from planbus.policy.key_acl import may_use, refusal_of
 from planbus.router.core import step_outcomes
 from planbus.router.core.assumptions import FactChecks
 from planbus.router.core.turn import Turn, failure_of
 from planbus.runs.fact_waits import FactWait
 from planbus.runs.tasks import Task
+from planbus.runs.world_keys import may_use, refusal_of
 from planbus_schemas import events as e
 from planbus_schemas.codes import Code, Layer
 from planbus_schemas.facts import MAX_KEY_LENGTH, Fact, KeyHistory
