@@ -1,8 +1,8 @@
 """How long a new client takes to list one tenant's failures of last night, among many runs.
 
-A router makes one run that succeeds and one that fails. The store is then filled with copies of their logs and
-index entries, dated over 30 days. They are all stored now, as after a restore, so the server cannot skip to
-last night: that is the slower case.
+A router makes one run that succeeds and one that fails. The store is then filled with copies of their logs
+and index entries, dated over 30 days. They are all stored now, as after a restore, so the server cannot skip
+to last night: that is the slower case.
 """
 
 import argparse

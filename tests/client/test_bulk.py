@@ -1,13 +1,18 @@
 """Retrying, cancelling, deleting and approving many runs."""
 
 import asyncio
+from contextlib import ExitStack
 
 import pytest
 
 import planbus
 from planbus import BadInput, Plan, Step
+from planbus.admin.backups.archive import reading
+from planbus.admin.backups.transfer import back_up, restore
+from planbus_bus.bus import open_bus
 from planbus_bus.stores.indexes import Indexes
 from support.billing import LOOKUP, ORDER, asking, billing, ended, ids, refund
+from support.secured import secured
 from support.services import eventually
 from support.story import plan, step
 
@@ -210,3 +215,42 @@ async def test_a_tool_does_not_match_the_approval_of_a_plan_that_has_other_calls
         await asking(client, "mixed", plan(*refund(1)["steps"], ORDER["steps"][0]))
         assert ids(await client.approvals(tool="refund")) == ["one"]
         assert ids(await client.approvals(**ACME)) == ["one", "mixed"]
+
+
+async def test_a_restored_run_is_still_marked_as_retried(client, tmp_path):
+    async with (app := billing()).serve():
+        await ended(client, "a", ORDER)
+        app.broken = False
+        await (new := await client.run("a").retry()).result(30)
+    await back_up(client._bus, tmp_path / "backup")
+    namespace = f"{client._bus.namespace}-2"
+    async with open_bus(None, namespace, name="test", retry_timeout=20, restoring=True) as bus:
+        with reading(tmp_path / "backup") as archive:
+            await restore(bus, archive, final=True)
+    async with planbus.connect(namespace=namespace) as restored:
+        [failure] = await restored.runs(**ACME, error="tool_error", since="1h")
+        assert (failure.run_id, failure.retried_as) == ("a", new.id)
+        assert (await restored.retry(**ACME)).done == []
+
+
+@pytest.mark.slow
+async def test_the_least_logins_can_filter_retry_and_approve(tmp_path):
+    users = {name: {"role": name} for name in ("admin", "client", "approver", "observer")}
+    with ExitStack() as stack:
+        place = await asyncio.to_thread(stack.enter_context, secured(tmp_path, users))
+        async with (
+            place.login("admin", (app := billing()).serve()),
+            place.login("client", planbus.connect()) as client,
+            place.login("approver", planbus.connect()) as approver,
+            place.login("observer", planbus.connect()) as observer,
+        ):
+            await ended(client, "a", ORDER)
+            app.broken = False
+            assert await answers(client, await client.retry(**ACME, since="1h")) == ["shipped"]
+            [failure] = await observer.runs(**ACME, status="failed", since="1h", tool="ship")
+            assert failure.retried_as
+            run = await asking(client, "b", refund(1))
+            with pytest.raises(planbus.NotGranted):
+                await client.approve(await client.approvals(**ACME))
+            assert ids((await approver.approve(await approver.approvals(**ACME))).done) == ["b"]
+            assert (await run.result(30)).answer == "refunded"

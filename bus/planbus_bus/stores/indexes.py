@@ -11,16 +11,15 @@ import msgspec
 from planbus_bus.encoding.codec import MalformedMessage, UnsupportedVersion
 from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.stores.claims import Claims
-from planbus_bus.stores.component import Component
+from planbus_bus.stores.component import Component, Context
 from planbus_bus.stores.run_entries import (
     UNSUCCESSFUL,
     Selection,
     entry_message,
     open_run_entry,
     run_token_of,
-    summary_from_log,
 )
-from planbus_bus.stores.runlog import RunLog
+from planbus_bus.stores.run_summaries import RunSummaries
 from planbus_bus.subjects import text_of
 from planbus_bus.transport.api import NOT_FOUND, Refused, Stored
 from planbus_bus.transport.jetstream import JetStream, Outgoing
@@ -29,8 +28,10 @@ from planbus_schemas.errors import StorageFull
 from planbus_schemas.messages import Asked, Envelope
 from planbus_schemas.outcomes import Summary
 
-_FIRST_WINDOW, _PAGE = 64, 500
-_MAX_WIDENING = 8
+_PAGE = 500
+# The newest runs are read in windows of sequences, each sized to hold up to about `_MAX_ENTRIES` matches.
+_FIRST_WINDOW, _FIRST_WINDOW_OF_FAILURES, _WIDENING, _MAX_ENTRIES = 64, 16_384, 8, 8192
+_READ_SINGLY = 16
 _LOGS_AT_ONCE = 16
 _SKEW_SECONDS = 60
 # A router whose clock is further than this from the server's takes no work.
@@ -46,6 +47,10 @@ def open_summary(stored: Stored) -> Summary:
 
 class Indexes(Component):
     area = "run"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.summaries = RunSummaries(context)
 
     def run_message(self, summary: Summary) -> Outgoing:
         """The entry of a run's start or, if the summary has failed or is cancelled, that of its end."""
@@ -82,15 +87,28 @@ class Indexes(Component):
         state = (await self._js.api(f"STREAM.INFO.{self._stream}"))["state"]
         first = max(state["first_seq"], await self._first_since(since, state["last_seq"]))
         end = state["last_seq"] if before is None else min(before - 1, state["last_seq"])
-        subjects, width = [selection.subject(self._subjects), *([old] if old else [])], _FIRST_WINDOW
+        subjects = [selection.subject(self._subjects), *([old] if old else [])]
+        width = _FIRST_WINDOW_OF_FAILURES if selection.of_failures and not old else _FIRST_WINDOW
         while state["messages"] and end >= first:
             after = max(end - width, first - 1)
-            found = [it for each in subjects async for it in self._js.read(self._stream, each, after, end)]
+            found = [stored for each in subjects for stored in await self._read(each, after, end)]
             found.sort(key=lambda stored: -stored.seq)
             for start in range(0, len(found), _PAGE // 2):
                 yield await self._summaries(found[start : start + _PAGE // 2])
             # A filter, or retention behind a run that waits long for a person, leaves wide gaps.
-            end, width = after, max(min(width * _MAX_WIDENING, width * _PAGE // (len(found) or 1)), _PAGE)
+            wanted = min(_WIDENING * max(len(found), _FIRST_WINDOW), _MAX_ENTRIES)
+            end, width = after, max(min(width * _WIDENING, width * wanted // (len(found) or 1)), 1)
+
+    async def _read(self, subject: str, after: int, end: int) -> list[Stored]:
+        """As `JetStream.read`, in few batches: for each, the server counts the matches in all the stream."""
+        js, found = self._js, list[Stored]()
+        while after < end and (stored := await js.next(self._stream, subject, after)) and stored.seq <= end:
+            found.append(stored)
+            if len(found) >= _READ_SINGLY:
+                count, size = end - stored.seq, self._connection.downloads.limit
+                found += await js.direct.batch(self._stream, subject, stored.seq, count, size, _MAX_ENTRIES)
+            after = found[-1].seq
+        return [stored for stored in found if stored.seq <= end]
 
     @property
     def _old_entries(self) -> str:
@@ -125,7 +143,7 @@ class Indexes(Component):
         async def complete(stored: Stored) -> None:
             known = found.get(stored.seq)
             run_id = known.run_id if known else text_of(run_token_of(stored))
-            if run_id and (run := await summary_from_log(RunLog(self.context), run_id)):
+            if run_id and (run := await self.summaries.of(run_id)):
                 if known:
                     # The first record may lack a plan's goal, or be one that stands for a lost history.
                     run.goal, run.started_at = known.goal, known.started_at
@@ -140,7 +158,7 @@ class Indexes(Component):
         if stored := await self._js.last(self._stream, f"{self._subjects.of('run', run_id)}.*.*.*.*"):
             with contextlib.suppress(MalformedMessage, UnsupportedVersion):
                 return open_summary(stored).error
-        run = await summary_from_log(RunLog(self.context), run_id)
+        run = await self.summaries.of(run_id)
         return run.error if run else None
 
     async def upgrade_entries(self) -> None:
@@ -157,7 +175,7 @@ class Indexes(Component):
                 await self._replace(page)
 
     async def _replace(self, old: list[Stored]) -> None:
-        messages = []
+        messages: list[Outgoing] = []
         for _, run in await self._summaries(old):
             start = msgspec.structs.replace(run, status=RunStatus.PLANNING, error=None)
             messages += map(self.run_message, [start, run] if run.status in UNSUCCESSFUL else [start])

@@ -1,24 +1,20 @@
-"""The entries of the index of runs: their subjects, their format, and how one is made from a log.
+"""The entries of the index of runs: their subjects and their format.
 
 Each run has an entry on `run.RUN.TENANT.APP`. One that fails or is cancelled gets a second, on
 `run.RUN.TENANT.APP.STATUS.CODE`. The run comes first, so that deleting it does not search every subject.
 Store format 1 had only `run.RUN`, with no principal.
 """
 
-import contextlib
 import hashlib
 from typing import NamedTuple
 
 import msgspec
 
 from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion, peek_fields
-from planbus_bus.stores.runlog import RunLog, UnreadableLog
 from planbus_bus.subjects import Subjects, token
 from planbus_bus.transport.api import Stored
 from planbus_bus.transport.jetstream import Outgoing
 from planbus_schemas.codes import Code, RunStatus
-from planbus_schemas.events import RunEnded, RunStarted
-from planbus_schemas.messages import Submit
 from planbus_schemas.names import principal_value
 from planbus_schemas.outcomes import Summary
 
@@ -84,34 +80,3 @@ def open_run_entry(stored: Stored) -> RunEntry:
     if run_token_of(stored) != token(entry.run.run_id) or not 0 <= (entry.run.started_at or 0) < 1e11:
         raise MalformedMessage("its run is not the one that its subject names, or its time is impossible")
     return entry
-
-
-def summarize(submission: Submit, run_id: str, trace_id: str, started_at: float | None) -> Summary:
-    return Summary(
-        run_id=run_id,
-        trace_id=trace_id,
-        app=submission.app,
-        goal=submission.goal and submission.goal[:200],
-        started_at=started_at,
-        parent=submission.parent and submission.parent.run_id,
-        principal=submission.principal,
-        retry_of=submission.retry_of,
-    )
-
-
-async def summary_from_log(log: RunLog, run_id: str) -> Summary | None:
-    """None if the run is deleted, or its first record cannot be read."""
-    summary = None
-    with contextlib.suppress(UnreadableLog):
-        async with contextlib.aclosing(log.read(run_id)) as records:
-            async for record in (record async for _, record in records if record):
-                if summary is None:
-                    if not (record.events and isinstance(started := record.events[0], RunStarted)):
-                        return None
-                    summary = summarize(started.submission, run_id, record.trace_id, record.at)
-                    if (await log.head(run_id))[1] not in UNSUCCESSFUL:
-                        break
-                for event in record.events:
-                    if isinstance(event, RunEnded):
-                        summary.status, summary.error = event.status, event.error and event.error.code
-    return summary

@@ -9,7 +9,7 @@ from planbus.client.filters import RunFilter
 from planbus.client.listing import each_of
 from planbus.client.run_client import Histories, RunClient
 from planbus_bus.bus import Bus
-from planbus_bus.stores.run_entries import summarize
+from planbus_bus.stores.run_summaries import summarize
 from planbus_bus.stores.runlog import UnreadableLog
 from planbus_schemas.codes import QuestionKind
 from planbus_schemas.errors import BadInput

@@ -9,7 +9,7 @@ from planbus.client.retries import NotRetryable, Retry, retry, top_run_of
 from planbus.client.run_client import RunClient
 from planbus.insight.display import counted
 from planbus_bus.bus import Bus
-from planbus_bus.stores.run_entries import UNSUCCESSFUL, summary_from_log
+from planbus_bus.stores.run_entries import UNSUCCESSFUL
 from planbus_schemas.codes import Code, RunStatus
 from planbus_schemas.errors import BadInput, NotGranted, Overloaded, PlanbusError, StorageFull, Unreachable
 from planbus_schemas.outcomes import BulkItem, BulkResult, Summary
@@ -93,7 +93,7 @@ async def retry_runs(bus: Bus, runs: Sequence[Summary], *, again: bool = False, 
 
 
 async def _top_of(bus: Bus, child: Summary) -> Summary | None:
-    return await summary_from_log(bus.log, await top_run_of(bus, child.run_id))
+    return await bus.indexes.summaries.of(await top_run_of(bus, child.run_id))
 
 
 def needs_of(made: Retry) -> str:

@@ -6,16 +6,10 @@ from collections import Counter, deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-import msgspec
-
 from planbus.client.filters import ALL_RUNS, RunFilter
 from planbus_bus.bus import Bus
-from planbus_bus.encoding.codec import DECODE_ERRORS, MalformedMessage, UnsupportedVersion, peek_fields
-from planbus_bus.stores.run_entries import UNSUCCESSFUL, summarize, summary_from_log
-from planbus_bus.stores.runlog import UnreadableLog
+from planbus_bus.stores.run_entries import UNSUCCESSFUL
 from planbus_schemas.codes import RunStatus
-from planbus_schemas.events import Dispatched
-from planbus_schemas.messages import Envelope, Submit
 from planbus_schemas.outcomes import Summary
 
 A = TypeVar("A")
@@ -23,7 +17,6 @@ T = TypeVar("T")
 
 _AT_ONCE = 16
 _PAGE = 250
-_LISTED_FIELDS = ("app", "goal", "parent", "principal", "retry_of")
 _Page = Sequence[tuple[int | None, Summary]]
 
 
@@ -83,7 +76,9 @@ async def _matching(bus: Bus, runs: list[Summary], where: RunFilter) -> dict[str
         run.error = code
     runs = [run for run in runs if where.error in (None, run.error)]
     if where.tool is not None:
-        called = await each_of(runs, lambda run: _has_called(bus, run.run_id, where))
+        called = await each_of(
+            runs, lambda run: bus.indexes.summaries.has_called(run.run_id, where.names_tool)
+        )
         runs = [run for run, has_called in zip(runs, called, strict=True) if has_called]
     retries = await bus.indexes.retries_of([run.run_id for run in runs if run.status in UNSUCCESSFUL])
     for run in runs:
@@ -91,51 +86,20 @@ async def _matching(bus: Bus, runs: list[Summary], where: RunFilter) -> dict[str
     return {run.run_id: heads[run.run_id].at if run.run_id in heads else None for run in runs}
 
 
-async def _has_called(bus: Bus, run_id: str, where: RunFilter) -> bool:
-    """From the log, since an index of calls would cost every step a write."""
-    with contextlib.suppress(UnreadableLog):
-        async with contextlib.aclosing(bus.log.read(run_id)) as records:
-            async for _, record in records:
-                calls = (event for event in (record.events if record else ()) if type(event) is Dispatched)
-                if any(where.names_tool(call.pool) for call in calls):
-                    return True
-    return False
-
-
 async def _pages(
     bus: Bus, unseen: int | None, before: int | None, where: RunFilter
 ) -> AsyncGenerator[_Page, None]:
     # The inbox first: a submission leaves it only once its run is in the index.
     if before is None and not where.selection.of_failures:
-        queued = await _queued(bus, unseen, where)
+        latest: deque[Summary] = deque(maxlen=unseen)
+        async for run in bus.indexes.summaries.queued():
+            if where.admits(run):
+                latest.appendleft(run)
+        queued = list(latest)
         for start in range(0, len(queued), _PAGE):
             yield [(None, run) for run in await _unindexed(bus, queued[start : start + _PAGE])]
     async for page in bus.indexes.newest_runs(before, where.selection, where.since):
         yield page
-
-
-async def _queued(bus: Bus, limit: int | None, where: RunFilter) -> list[Summary]:
-    found: deque[Summary] = deque(maxlen=limit)
-    async for stored in bus.inbox.pending("submit", None):
-        if (run := await _summary_of_submission(bus, stored.data, where)) and where.admits(run):
-            found.appendleft(run)
-    return list(found)
-
-
-async def _summary_of_submission(bus: Bus, data: bytes, where: RunFilter) -> Summary | None:
-    """Its large parts are fetched only if the filter depends on them."""
-    with contextlib.suppress(
-        *DECODE_ERRORS, LookupError, AttributeError, MalformedMessage, UnsupportedVersion
-    ):
-        fields = peek_fields(data)
-        payload = fields["payload"] or {}
-        kept = {name: payload[name] for name in _LISTED_FIELDS if payload.get(name) is not None}
-        submission: object = msgspec.convert(kept, Submit)
-        if where.principal and b'"spilled"' in data:
-            submission = (await bus.codec.decode(data, Envelope)).payload
-        run_id, trace_id = msgspec.convert([fields["run_id"], fields["trace_id"]], tuple[str, str])
-        return summarize(submission, run_id, trace_id, None) if isinstance(submission, Submit) else None
-    return None
 
 
 async def _unindexed(bus: Bus, queued: list[Summary]) -> list[Summary]:
@@ -145,7 +109,7 @@ async def _unindexed(bus: Bus, queued: list[Summary]) -> list[Summary]:
     async def current(run: Summary) -> Summary | None:
         if run.run_id not in heads:
             return run
-        return None if await bus.indexes.has_run(run.run_id) else await summary_from_log(bus.log, run.run_id)
+        return None if await bus.indexes.has_run(run.run_id) else await bus.indexes.summaries.of(run.run_id)
 
     return [run for run in await each_of(queued, current) if run]
 

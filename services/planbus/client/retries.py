@@ -8,7 +8,7 @@ from planbus.client.submit import submit
 from planbus.common.json_values import digest
 from planbus.runs.state import Run
 from planbus_bus.bus import Bus
-from planbus_bus.stores.run_entries import UNSUCCESSFUL, summary_from_log
+from planbus_bus.stores.run_entries import UNSUCCESSFUL
 from planbus_schemas.codes import Code
 from planbus_schemas.errors import BadInput
 from planbus_schemas.events import PlanProposed, Reconsidering
@@ -44,7 +44,7 @@ def retry_id(run: Run) -> str:
 
 async def top_run_of(bus: Bus, run_id: str) -> str:
     for _ in range(_MAX_DEPTH):
-        if not ((run := await summary_from_log(bus.log, run_id)) and run.parent):
+        if not ((run := await bus.indexes.summaries.of(run_id)) and run.parent):
             break
         run_id = run.parent
     return run_id

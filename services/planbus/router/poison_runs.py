@@ -20,7 +20,7 @@ from planbus_bus.bus import Bus
 from planbus_bus.encoding.codec import DECODE_ERRORS, peek_fields
 from planbus_bus.encoding.sharing import SharedValues
 from planbus_bus.stores.inbox import CLIENT, ROUTER, message_kind, run_id_of
-from planbus_bus.stores.run_entries import summarize
+from planbus_bus.stores.run_summaries import summarize
 from planbus_bus.transport.consumer import Delivery
 from planbus_schemas import events as e
 from planbus_schemas import messages as m
