@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Unpack, overload
 
-from planbus.client import bulk
+from planbus.client import bulk, pauses
 from planbus.client.approvals import find_approvals, respond_to_all
 from planbus.client.erasure import ERASE_SECONDS, Erasure, ErasureIncomplete, erase
 from planbus.client.filters import Filters, When, run_filter
@@ -181,6 +181,17 @@ class Client:
         """Every registered tool, whether or not an executor is serving it now."""
         await self._bus.registry.refresh()
         return [spec for _, spec in sorted(self._bus.registry.tools().items())]
+
+    async def pause(self, name: str, *, by: str | None = None, reason: str = "") -> None:
+        """Start no more calls of a tool or an app. Running calls finish, and runs wait for `resume`.
+
+        `name` is `APP:TOOL` or `APP:*`, or the tool's or app's name alone if that is not ambiguous.
+        """
+        await pauses.pause(self._bus, name, by=user_name(by), reason=reason)
+
+    async def resume(self, name: str) -> bool:
+        """End a pause. False if there was none."""
+        return await pauses.resume(self._bus, name) is not None
 
     async def questions(self) -> AsyncIterator[Question]:
         """Yields every open question of every run, and then each new one, indefinitely."""

@@ -207,6 +207,8 @@ class SyncClient(_Wrapper[Client]):
     erase = _blocking(Client.erase)
     usage = _blocking(Client.usage)
     tools = _blocking(Client.tools)
+    pause = _blocking(Client.pause)
+    resume = _blocking(Client.resume)
     questions = _iterating(Client.questions)
     subscriptions = _blocking(Client.subscriptions)
     unsubscribe = _blocking(Client.unsubscribe)

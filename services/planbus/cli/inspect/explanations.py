@@ -15,6 +15,7 @@ from planbus.common.text import listing
 from planbus.insight import display, explanation
 from planbus.insight.findings import Finding, brief
 from planbus.insight.formatting import format_offset
+from planbus.insight.pauses import PAUSED
 from planbus.insight.spans import Party
 from planbus.insight.story import Entry, story_of
 from planbus_schemas.codes import Code
@@ -34,7 +35,7 @@ _FIRST, _LAST, _CHANGES = 15, 25, 8
 def explain(server: ConnectionOptions, run_id: str, *, everything: bool, json: bool) -> None:
     logs = read_logs(server, run_id)
     if json:
-        found = explanation.explain(logs.family, run_id, logs.now)
+        found = explanation.explain(logs.family, run_id, logs.now, logs.pause_of)
         story = story_of(run_id, logs.records, everything=everything)
         output.emit_json({**msgspec.to_builtins(found), "story": story})
         return
@@ -51,7 +52,7 @@ def page(
     everything: bool = False,
     server: ConnectionOptions = _DEFAULT_SERVER,
 ) -> list[Text]:
-    found = explanation.explain(logs.family, run_id, logs.now)
+    found = explanation.explain(logs.family, run_id, logs.now, logs.pause_of)
     run, root = logs.family[run_id].run, logs.family[run_id].root
     next_step = ""
     if (
@@ -89,7 +90,8 @@ def _verdict(found: explanation.Explanation, width: int, next_step: str) -> Iter
     if found.seconds >= _QUICK_SECONDS or not found.status.ended:
         yield from [Text()] * bool(failure)
         most = "Most" if found.layers[delay.layer] >= found.seconds / 2 else "The largest share"
-        yield from _finding(f"{most} of the time lay with", delay, width)
+        lead = "It waits for" if delay.cause == PAUSED else f"{most} of the time lay with"
+        yield from _finding(lead, delay, width)
     elif not failure:
         yield Text("Nothing held it up.")
 

@@ -58,30 +58,34 @@ def _when(at: float | None) -> str:
 
 
 def tools(server: ConnectionOptions, app_options: AppOptions, *, json: bool) -> None:
-    async def read(bus: Bus) -> tuple[list[ToolSpec], Counter[str]]:
-        return await Client(bus).tools(), await agents_per_pool(bus)
+    async def read(bus: Bus) -> tuple[list[ToolSpec], Counter[str], set[str]]:
+        specs = await Client(bus).tools()
+        return specs, await agents_per_pool(bus), {s.pool for s in specs if bus.registry.pause_of(s.pool)}
 
     output.reserve_stdout()
     start_logging(verbose=False)
-    home, live = app_options.to or "default", None
+    home, live, paused = app_options.to or "default", None, set[str]()
     if (app := app_options.definition(check_name=True)) is None:
-        specs, live = server.execute(read)
+        specs, live, paused = server.execute(read)
     else:
         home, specs = app.name, run_loop(specs_of(app))
     counted = [(spec, None if live is None else live[spec.pool]) for spec in specs]
-    data = [{**msgspec.to_builtins(spec), "executors": count} for spec, count in counted]
+    data = [
+        {**msgspec.to_builtins(spec), "executors": count, "paused": spec.pool in paused}
+        for spec, count in counted
+    ]
     heads = ["TOOL", "EFFECT", "IDEMPOTENT", *([] if live is None else ["EXECUTORS"]), "DESCRIPTION"]
     start = server.command("executor", app="FILE")
     empty = f"No tools are registered. Start `{start}`, or with --mcp FILE."
-    rows = (_row(spec, home, count) for spec, count in counted)
+    rows = (_row(spec, home, count, spec.pool in paused) for spec, count in counted)
     emit_listing(data, heads, rows, app_options.lack_of_tools() if app else empty, json=json)
 
 
-def _row(spec: ToolSpec, home: str, executors: int | None) -> list[str]:
+def _row(spec: ToolSpec, home: str, executors: int | None, paused: bool) -> list[str]:
     return [
         name_in(home, spec.pool),
         spec.effect,
         "yes" if spec.idempotent else "no",
-        *([] if executors is None else [str(executors)]),
+        *([] if executors is None else [f"{executors}{', paused' * paused}"]),
         spec.description.partition("\n")[0],
     ]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from planbus.cli.connection import ConnectionOptions
 from planbus.client.run_client import RunClient
 from planbus.history.descendants import TimelineReader, read_family
+from planbus.insight.pauses import PauseOf
 from planbus.insight.timeline import Timeline
 from planbus_bus.bus import Bus
 from planbus_schemas.events import Record
@@ -16,6 +17,7 @@ class Logs(NamedTuple):
     #: The records of the run itself.
     records: list[Record]
     now: float
+    pause_of: PauseOf = lambda _: None
 
 
 def read_logs(server: ConnectionOptions, run_id: str) -> Logs:
@@ -25,6 +27,7 @@ def read_logs(server: ConnectionOptions, run_id: str) -> Logs:
         own = await TimelineReader.load(bus.log, run_id)
         client.raise_if_deleted(own.timeline.run)
         family = await read_family(bus.log, own.timeline, {})
-        return Logs(family, own.records, time.time())
+        await bus.registry.refresh()
+        return Logs(family, own.records, time.time(), bus.registry.pause_of)
 
     return server.execute(main)
