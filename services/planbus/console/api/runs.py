@@ -137,7 +137,8 @@ async def get_run(backend: Backend, run: str) -> Report:
 async def explain_run(backend: Backend, run: str) -> Explained:
     """Explain a run: which layer a failure or a delay lay with, the cost, and the story."""
     async with backend.open_run(run, family=lambda _: True) as cached:
-        found = explain(cached.family, run, time.time())
+        await backend.bus.registry.refresh()
+        found = explain(cached.family, run, time.time(), backend.bus.registry.pause_of)
         with display.masking_with(cached.mask):
             story = story_of(run, cached.records, everything=False)
         return masked(cached.mask, Explained(**msgspec.structs.asdict(found), story=story))

@@ -23,7 +23,7 @@ export async function load() {
   return { ...stats, tools: new Map(tools.map((tool) => [`${tool.app}:${tool.name}`, tool])) };
 }
 
-const stuck = (pool) => pool.waiting > 0 && !pool.alive;
+const stuck = (pool) => pool.waiting > 0 && !pool.alive && !pool.paused;
 
 export function draw({ agents, pools, tools }, route) {
   const sought = (route.find ?? "").toLowerCase();
@@ -55,9 +55,11 @@ export function draw({ agents, pools, tools }, route) {
       h("td", effect(tool?.effect)),
       h(
         "td",
-        pool.alive
-          ? status("succeeded", number(pool.alive))
-          : status(stuck(pool) ? "failed" : "pending", "nobody"),
+        pool.paused
+          ? status("waiting", `${number(pool.alive)}, paused`)
+          : pool.alive
+            ? status("succeeded", number(pool.alive))
+            : status(stuck(pool) ? "failed" : "pending", "nobody"),
       ),
       amount(pool.waiting),
       amount(pool.running),
