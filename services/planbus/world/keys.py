@@ -1,9 +1,7 @@
 """Keys, patterns of keys, and what may be stored under one."""
 
-import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -11,6 +9,7 @@ import msgspec
 from planbus.common.json_values import check_json
 from planbus.common.jsonschema.keywords import misspelt_keywords
 from planbus.common.jsonschema.validate import schema_error, violations
+from planbus.common.key_patterns import matches as matches
 from planbus.common.serialize.encoder import BadResult, to_json
 from planbus.common.text import preview
 from planbus_schemas.errors import BadInput
@@ -47,19 +46,6 @@ def checked_author(author: object) -> str:
             f"{author!r:.100} cannot be an author: use text of 1 to {_MAX_AUTHOR_LENGTH} characters."
         )
     return author
-
-
-@lru_cache(maxsize=1024)
-def _compiled(pattern: str) -> re.Pattern[str]:
-    *inner, last = map(re.escape, pattern.split("*"))
-    # Atomic groups, so that no pattern can make matching slow.
-    middle = "".join(f"(?>.*?{part})" for part in inner[1:])
-    return re.compile(f"{inner[0]}{middle}.*{last}" if inner else last, re.S)
-
-
-def matches(pattern: str, key: str) -> bool:
-    """In a pattern, `*` stands for any text, slashes included, and nothing else is special."""
-    return _compiled(pattern).fullmatch(key) is not None
 
 
 def declarations_for(declarations: Iterable[Declaration], key: str) -> list[Declaration]:
