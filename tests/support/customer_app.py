@@ -52,9 +52,9 @@ def customer_app():
         Path(folder, "wrote").write_text(str(os.getpid()))
         return f"{text} " * 60_000
 
-    @app.tool(effect="read")
+    @app.tool(effect="read", timeout=600)
     async def sleep(text: str) -> None:
-        await asyncio.sleep(120)
+        await asyncio.sleep(600)
 
     @app.planner
     async def plan(state):
