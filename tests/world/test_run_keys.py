@@ -1,5 +1,9 @@
 """A submission's `world`: on every path, a run reaches only the shared keys that it is given."""
 
+import asyncio
+import subprocess
+import sys
+
 import pytest
 
 import planbus
@@ -149,6 +153,9 @@ async def test_only_the_runs_own_key_ends_a_wait_for_a_hidden_one(client):
     async with shop().serve():
         run = await client.submit(plan=plan, app="shop", world=ACME)
         await eventually(waits)
+        log = await TimelineReader.load(run._bus.log, run.id)
+        delay = explain({run.id: log.timeline}, run.id, log.records[-1].at + 3600).delay
+        assert "that its `world` names" in " ".join(delay.evidence)
         await client.world.put("globex/a", "later")
         await run.world.put("globex/a", "mine")
         assert await answer(run) == "mine"
@@ -235,6 +242,20 @@ def test_a_triggers_runs_get_its_keys_and_fire_only_on_those():
         served.world.put_many({"globex/new": 1, "acme/new": 1})
         runs = [(run.input["trigger"]["name"], len(run.answer)) for run in served.advance(1).runs]
     assert sorted(runs) == [("acme", 3), ("all", 5), ("all", 5)]
+
+
+@pytest.mark.slow
+async def test_a_served_trigger_keeps_to_its_keys_also_when_fired_by_hand(client):
+    made = shop()
+    made.trigger("t", fact="*/a", plan=Plan([Step("k", "keys")], answer="${k}"), world=ACME)
+    fire = [sys.executable, "-m", "planbus", "triggers", "fire", "t", "--key", "globex/a"]
+    async with made.serve():
+        await client.world.put("globex/a", 2)
+        await client.world.put("acme/a", 2)
+        (started,) = await eventually(client.runs)
+        assert await answer(client.run(started.run_id)) == VISIBLE
+        refused = await asyncio.to_thread(subprocess.run, fire, capture_output=True, text=True)
+    assert refused.returncode == 2 and 'does not let it read "globex/a"' in refused.stderr
 
 
 def test_a_test_context_takes_keys():
