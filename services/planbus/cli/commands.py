@@ -14,6 +14,7 @@ from planbus.cli import options as o
 from planbus.cli import output
 from planbus.cli.admin import commands as admin
 from planbus.cli.inspect import commands as inspect
+from planbus.cli.pauses import commands as pauses
 from planbus.cli.run import commands as run
 from planbus.cli.serve import commands as serve
 from planbus.cli.steer import commands as steer
@@ -47,7 +48,7 @@ cli = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for folder in (run, steer, inspect, serve, admin, usage):
+for folder in (run, steer, inspect, serve, admin, pauses, usage):
     cli.add_typer(folder.cli)
 cli.add_typer(world.cli, name="world")
 cli.add_typer(admin.policy_cli, name="policy")
