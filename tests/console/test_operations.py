@@ -78,13 +78,16 @@ def test_of_many_approvals_each_is_judged_alone(api, ada):
     assert [api.get(at(each))["status"] for each in runs[2:]] == ["waiting", "waiting"]
 
 
-def test_a_tool_is_paused_and_resumed_in_a_verified_name(api):
+def test_a_tool_is_paused_and_resumed_in_a_verified_name(api, ada):
     root = signed_in(api, "root", "admin")
     try:
         assert root.post("v1/pauses", 200, name="issue", reason="a leak")["by"] == "root"
-        run = api.start(step("a", "issue"))
+        run = ada.start(step("a", "issue"))
         until(lambda: any(it["paused"] and it["waiting"] for it in api.get("v1/agents")["pools"]))
         assert [each["name"] for each in api.get("v1/pauses")["pauses"]] == ["desk:issue"]
+        until(lambda: "a leak" in str(api.get(f"{at(run)}/explanation")))
+        told = str(ada.get(f"{at(run)}/explanation"))
+        assert "paused" in told and "a leak" not in told
     finally:
         root.request("delete", "v1/pauses", 204, params={"name": "issue"})
     api.until(run, "succeeded")

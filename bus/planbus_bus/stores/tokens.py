@@ -73,7 +73,7 @@ class Tokens(Component):
     def _open(self, stored: Stored) -> Token | None:
         cell = self._claims.decode_cell(stored)
         try:
-            return msgspec.convert(cell and cell.value, Token | None)  # type: ignore[no-any-return]
+            return msgspec.convert(cell and cell.value, Token | None)
         except DECODE_ERRORS as error:
             self._dead_letters.skip(stored, f"it is not a token: {error}")
             return None

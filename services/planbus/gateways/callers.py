@@ -7,7 +7,8 @@ from typing import Any
 from planbus.client.filters import RunFilter
 from planbus.common.json_values import compact
 from planbus.common.text import listing, preview
-from planbus.policy.key_acl import checked_world, covers, may_use
+from planbus.policy.key_acl import checked_world
+from planbus.runs.world_keys import covers, may_use
 from planbus_bus.access.identity import Identity
 from planbus_schemas.errors import NotGranted, Overloaded, PlanbusError, Unreachable
 from planbus_schemas.messages import WorldKeys
@@ -107,10 +108,14 @@ class Caller:
         """The message of an error. One about the deployment counts other tenants' work, and names servers."""
         if self.identity.confined and isinstance(error, Overloaded):
             return "The deployment takes no more for now. Nothing was stored. Try again later."
-        if self.identity.confined and isinstance(error, Unreachable):
+        if self.identity.confined and isinstance(error, Unreachable) and not isinstance(error, NotTaken):
             return "The deployment has not answered in time. A write may still take effect, so repeat it."
         return str(error)
 
 
 class Unauthorized(PlanbusError):
     """A request has no token that is valid."""
+
+
+class NotTaken(Unreachable):
+    """No run has taken the caller's message yet. The error is only about that message."""

@@ -13,7 +13,7 @@ from planbus.console.api.steering import Attribution, Name, masking_errors
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Conflict, Routes
 from planbus.gateways.reach import origin_of
-from planbus.policy.key_acl import covers
+from planbus.runs.world_keys import covers
 from planbus_schemas.codes import Code, RunStatus
 from planbus_schemas.errors import BadInput, NotGranted
 from planbus_schemas.messages import Verdict

@@ -19,7 +19,7 @@ from planbus.console.backend import Backend
 from planbus.console.routing import PAGE, STABLE, Conflict, Routes, masked
 from planbus.gateways.reach import run_meant
 from planbus.plans.parse import parse_plan
-from planbus.policy.key_acl import covers
+from planbus.runs.world_keys import covers
 from planbus_schemas import events as e
 from planbus_schemas.errors import BadInput, NotGranted
 from planbus_schemas.messages import Fork, Submit

@@ -12,10 +12,10 @@ from planbus.console.access import CLIENT, READER
 from planbus.console.api.steering import Started
 from planbus.console.backend import Backend
 from planbus.console.routing import STABLE, Conflict, Limit, NotFound, Position, Routes, Sent
+from planbus.gateways.callers import NotTaken
 from planbus.gateways.reach import reaches_thread
 from planbus.plans.secrets import Mask
 from planbus.runs.conversation import MAX_MESSAGES
-from planbus_schemas.errors import Unreachable
 from planbus_schemas.stored import ThreadEntry
 
 routes = Routes()
@@ -66,7 +66,7 @@ async def send_message(backend: Backend, thread: str, body: NewMessage) -> Start
     except ThreadConflict as error:
         raise Conflict(str(error)) from None
     except TimeoutError as error:
-        raise Unreachable(str(error)) from None
+        raise NotTaken(str(error)) from None
     return Started(run.id, run.trace_id or "")
 
 
