@@ -60,9 +60,15 @@ def _info(server, stream, body):
     }
 
 
+def _remove(stream, seq):
+    for consumer in stream.consumers.values():
+        consumer.forget(seq)
+    return stream.remove(seq)
+
+
 def _purge(server, stream, body):
     seqs = [seq for seq in stream.matching(body.get("filter", ">")) if seq < body.get("seq", seq + 1)]
-    gone = [stream.remove(seq) for seq in seqs[: max(len(seqs) - body.get("keep", 0), 0)]]
+    gone = [_remove(stream, seq) for seq in seqs[: max(len(seqs) - body.get("keep", 0), 0)]]
     return {"success": True, "purged": len(gone)}
 
 
@@ -82,7 +88,7 @@ def _get(server, stream, body):
 
 
 def _delete(server, stream, body):
-    if not stream.remove(body["seq"]):
+    if not _remove(stream, body["seq"]):
         raise Refusal(10057, "no message found")
     return {"success": True}
 

@@ -37,6 +37,12 @@ class Consumer:
             self.fresh.append(message.seq)
             self.serve()
 
+    def forget(self, seq):
+        """Its message is deleted."""
+        self.pending.pop(seq, None)
+        if seq in self.fresh:
+            self.fresh.remove(seq)
+
     def pull(self, reply, request):
         pull = Pull(reply, request.get("batch", 1), request.get("priority", 0), request.get("max_bytes"))
         self.pulls.append(pull)
